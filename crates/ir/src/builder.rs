@@ -1,0 +1,206 @@
+//! Builds graphs that are typed from birth.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use smallvec::SmallVec;
+
+use crate::graph::Definition;
+use crate::requirement::Requirements;
+use crate::{DType, Dim, Expr, Graph, Name, Node, Op, Port, Tensor, Type, TypeError, Value, fold, ops};
+
+/// A graph under construction.
+///
+/// So that expressions read like formulas, adding a node never returns an error. The first [`TypeError`] is kept
+/// for [`Builder::check`] or [`Builder::finish`], and what follows it yields placeholders.
+pub struct Builder {
+    pub(crate) state: RefCell<State>,
+    simplifies: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub graph: Graph,
+    /// Nodes by their printed operator and operands.
+    known: HashMap<(String, SmallVec<[Value; 3]>), usize>,
+    origin: Name,
+    error: Option<TypeError>,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Builder {
+    /// A builder that shares equal nodes, and folds arithmetic on small constants and on sizes.
+    pub fn new() -> Self {
+        Self { state: RefCell::default(), simplifies: true }
+    }
+
+    /// A builder that adds every node as it is given.
+    pub fn literal() -> Self {
+        Self { state: RefCell::default(), simplifies: false }
+    }
+
+    /// Names the source node that the next nodes come from.
+    pub fn set_origin(&self, origin: impl Into<Name>) {
+        self.state.borrow_mut().origin = origin.into();
+    }
+
+    /// Adds an input.
+    pub fn input(&self, name: impl Into<Name>, ty: Type) -> Expr<'_> {
+        let graph = &mut self.state.borrow_mut().graph;
+        let value = define(graph, ty, None);
+        graph.inputs.push(Port { name: name.into(), value });
+        Expr::new(self, value)
+    }
+
+    /// Adds an output.
+    pub fn output(&self, name: impl Into<Name>, expr: Expr<'_>) {
+        self.state.borrow_mut().graph.outputs.push(Port { name: name.into(), value: expr.value() });
+    }
+
+    /// A constant that is stored in the graph itself, so a small one.
+    pub fn constant(&self, value: Tensor) -> Expr<'_> {
+        self.apply(ops::Const { value }, &[])
+    }
+
+    /// A constant of rank 0.
+    pub fn scalar(&self, dtype: DType, value: f64) -> Expr<'_> {
+        self.constant(Tensor::from_floats(dtype, &[], [value]))
+    }
+
+    /// A frozen weight.
+    pub fn param(&self, name: impl Into<Name>, ty: Type) -> Expr<'_> {
+        self.apply(ops::Param { name: name.into(), ty, frozen: true }, &[])
+    }
+
+    /// `dims` as a vector of `int64`.
+    pub fn sizes(&self, dims: &[Dim]) -> Expr<'_> {
+        self.apply(ops::SizeValues { dtype: DType::I64, shape: vec![dims.len()], values: dims.to_vec() }, &[])
+    }
+
+    /// `dim` as an `int64` of rank 0.
+    pub fn size(&self, dim: &Dim) -> Expr<'_> {
+        self.sizes(std::slice::from_ref(dim)).reshape(&[])
+    }
+
+    /// The `int64` vector `0, 1, .., len - 1`.
+    pub fn iota(&self, len: &Dim) -> Expr<'_> {
+        self.apply(ops::Iota { len: len.clone() }, &[])
+    }
+
+    /// Joins `parts` along `axis`.
+    pub fn concat<'g>(&'g self, parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
+        self.apply(ops::Concat { axis }, parts)
+    }
+
+    /// Adds a node with one result. Operands are not broadcast; the methods of [`Expr`] do that.
+    pub fn apply<'g>(&'g self, op: impl Into<Op>, operands: &[Expr<'g>]) -> Expr<'g> {
+        match self.apply_all(op, operands)[..] {
+            [result] => result,
+            _ => self.fail("expected an operator with one result"),
+        }
+    }
+
+    /// Adds a node with any number of results. There are none after an error.
+    pub fn apply_all<'g>(&'g self, op: impl Into<Op>, operands: &[Expr<'g>]) -> SmallVec<[Expr<'g>; 1]> {
+        let mut state = self.state.borrow_mut();
+        if state.error.is_some() {
+            return SmallVec::new();
+        }
+        let operands = operands.iter().map(|operand| operand.value()).collect();
+        match state.add(op.into(), operands, self.simplifies) {
+            Ok(results) => results.into_iter().map(|value| Expr::new(self, value)).collect(),
+            Err(error) => {
+                state.error = Some(error);
+                SmallVec::new()
+            }
+        }
+    }
+
+    /// Records an error, unless there is one already, and yields a placeholder.
+    pub fn fail(&self, message: impl Into<String>) -> Expr<'_> {
+        let mut state = self.state.borrow_mut();
+        state.error.get_or_insert_with(|| TypeError(message.into()));
+        Expr::new(self, define(&mut state.graph, Type::new(DType::F32, []), None))
+    }
+
+    /// Takes the recorded error. Expressions made since that error must not be used again.
+    pub fn check(&self) -> Result<(), TypeError> {
+        self.state.borrow_mut().error.take().map_or(Ok(()), Err)
+    }
+
+    /// The graph, without the nodes that no output needs.
+    pub fn finish(self) -> Result<Graph, TypeError> {
+        self.check()?;
+        Ok(self.state.into_inner().graph.prune())
+    }
+}
+
+impl State {
+    fn add(
+        &mut self,
+        op: Op,
+        operands: SmallVec<[Value; 3]>,
+        simplifies: bool,
+    ) -> Result<SmallVec<[Value; 1]>, TypeError> {
+        let operand_types: Vec<&Type> = operands.iter().map(|&operand| self.graph.ty(operand)).collect();
+        let types = op.infer(&operand_types, &mut Requirements::default())?;
+        if simplifies && let Some(folded) = fold::fold(&self.graph, &op, &operands, &types) {
+            return self.add(folded, SmallVec::new(), true);
+        }
+        let mut index = self.graph.nodes.len();
+        if simplifies && op.regions().is_empty() {
+            index = *self.known.entry((op.to_string(), operands.clone())).or_insert(index);
+        }
+        if index == self.graph.nodes.len() {
+            let results = types.into_iter().map(|ty| define(&mut self.graph, ty, Some(index))).collect();
+            self.graph.nodes.push(Node { op, operands, results, origin: self.origin.clone() });
+        }
+        Ok(self.graph.nodes[index].results.clone())
+    }
+}
+
+fn define(graph: &mut Graph, ty: Type, node: Option<usize>) -> Value {
+    graph.values.push(Definition { ty, node });
+    Value(graph.values.len() as u32 - 1)
+}
+
+impl Graph {
+    /// Copies the graph node by node, regions first. `rewrite` sees each copied node that has one result, with
+    /// operands that it has already seen, and returns that result or an equivalent.
+    pub fn rewrite(&self, rewrite: &dyn for<'g> Fn(Expr<'g>) -> Expr<'g>) -> Result<Graph, TypeError> {
+        let builder = Builder::new();
+        let mut copies: Vec<Option<Expr>> = vec![None; self.value_count()];
+        for port in &self.inputs {
+            copies[port.value.index()] = Some(builder.input(port.name.clone(), self.ty(port.value).clone()));
+        }
+        let copy_of = |copies: &[Option<_>], value: Value| copies[value.index()].expect("defined before its use");
+        for node in &self.nodes {
+            let mut op = node.op.clone();
+            for region in op.regions_mut() {
+                *region = region.rewrite(rewrite)?;
+            }
+            let operands: Vec<Expr> = node.operands.iter().map(|&operand| copy_of(&copies, operand)).collect();
+            builder.set_origin(node.origin.clone());
+            let mut results = builder.apply_all(op, &operands);
+            if let [result] = &mut results[..] {
+                *result = rewrite(*result);
+            }
+            builder.check().map_err(|error| TypeError(format!("node `{}`: {error}", node.origin)))?;
+            node.results.iter().zip(results).for_each(|(old, new)| copies[old.index()] = Some(new));
+        }
+        self.outputs.iter().for_each(|port| builder.output(port.name.clone(), copy_of(&copies, port.value)));
+        builder.finish()
+    }
+
+    /// The graph with `map` applied to every size.
+    pub fn with_dims(&self, map: &dyn Fn(&Dim) -> Dim) -> Result<Graph, TypeError> {
+        let mut mapped = self.clone();
+        mapped.map_dims(map);
+        mapped.rewrite(&|expr| expr)
+    }
+}

@@ -1,0 +1,160 @@
+//! The graph: nodes in an order in which they can run, over values that are defined once.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::requirement::Requirements;
+use crate::{Dim, Op, Requirement, Type};
+
+/// The name of an input, output, weight or source node.
+pub type Name = Arc<str>;
+
+/// A graph input or the result of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub(crate) u32);
+
+impl Value {
+    /// A dense number below [`Graph::value_count`], for tables.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A named input or output.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    /// The name that callers use.
+    pub name: Name,
+    /// The value behind it.
+    pub value: Value,
+}
+
+/// One application of an operator.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    /// The operator.
+    pub op: Op,
+    /// What it reads.
+    pub operands: SmallVec<[Value; 3]>,
+    /// What it defines.
+    pub results: SmallVec<[Value; 1]>,
+    /// The node of the source model that it came from, or an empty name.
+    pub origin: Name,
+}
+
+/// A pure function from inputs and weights to outputs. It is also the region of an `if` or a `loop`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Graph {
+    pub(crate) inputs: Vec<Port>,
+    pub(crate) outputs: Vec<Port>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) values: Vec<Definition>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Definition {
+    pub ty: Type,
+    /// The index of the defining node; `None` for an input.
+    pub node: Option<usize>,
+}
+
+impl Graph {
+    /// The inputs, in order.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The outputs, in order.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// The nodes, each after those that it reads.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The nodes of this graph and of all regions inside it.
+    pub fn all_nodes(&self) -> Vec<&Node> {
+        let nested = self.nodes.iter().flat_map(|node| node.op.regions()).flat_map(Graph::all_nodes);
+        self.nodes.iter().chain(nested).collect()
+    }
+
+    /// The number of values.
+    pub fn value_count(&self) -> usize {
+        self.values.len()
+    }
+
+    /// The type of `value`.
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.values[value.index()].ty
+    }
+
+    /// The node that defines `value`; `None` for an input.
+    pub fn producer(&self, value: Value) -> Option<&Node> {
+        self.values[value.index()].node.map(|node| &self.nodes[node])
+    }
+
+    /// For each value, the nodes that read it, once for each operand.
+    pub fn users(&self) -> Vec<SmallVec<[&Node; 2]>> {
+        let mut users = vec![SmallVec::new(); self.values.len()];
+        for node in &self.nodes {
+            node.operands.iter().for_each(|operand| users[operand.index()].push(node));
+        }
+        users
+    }
+
+    /// What `node` needs of the sizes and its types do not prove.
+    pub fn requirements_of(&self, node: &Node) -> Vec<Requirement> {
+        let mut requirements = Requirements::default();
+        let operands: Vec<&Type> = node.operands.iter().map(|&operand| self.ty(operand)).collect();
+        node.op.infer(&operands, &mut requirements).expect("the builder typed this node");
+        requirements.0
+    }
+
+    /// The distinct requirements of the nodes outside regions, each with the origin of the first that has it.
+    pub fn requirements(&self) -> Vec<(Requirement, Name)> {
+        let mut seen = HashSet::new();
+        let all = self.nodes.iter().flat_map(|node| {
+            self.requirements_of(node).into_iter().map(|requirement| (requirement, node.origin.clone()))
+        });
+        all.filter(|(requirement, _)| seen.insert(requirement.clone())).collect()
+    }
+
+    /// Drops the nodes that no output depends on.
+    pub(crate) fn prune(self) -> Graph {
+        let mut live = vec![false; self.values.len()];
+        self.outputs.iter().chain(&self.inputs).for_each(|port| live[port.value.index()] = true);
+        for node in self.nodes.iter().rev() {
+            if node.results.iter().any(|result| live[result.index()]) {
+                node.operands.iter().chain(&node.results).for_each(|value| live[value.index()] = true);
+            }
+        }
+
+        let Graph { mut inputs, mut outputs, mut nodes, values: old } = self;
+        nodes.retain(|node| node.results.iter().any(|result| live[result.index()]));
+        let (mut values, mut renamed) = (Vec::new(), vec![Value(0); old.len()]);
+        let mut define = |value: &mut Value, node: Option<usize>| {
+            renamed[value.index()] = Value(values.len() as u32);
+            values.push(Definition { ty: old[value.index()].ty.clone(), node });
+            *value = renamed[value.index()];
+        };
+        inputs.iter_mut().for_each(|port| define(&mut port.value, None));
+        for (index, node) in nodes.iter_mut().enumerate() {
+            node.results.iter_mut().for_each(|result| define(result, Some(index)));
+        }
+        let operands = nodes.iter_mut().flat_map(|node| &mut node.operands);
+        for value in operands.chain(outputs.iter_mut().map(|port| &mut port.value)) {
+            *value = renamed[value.index()];
+        }
+        Graph { inputs, outputs, nodes, values }
+    }
+
+    /// Changes every size in place. The types may then be stale: rebuild the graph before using it.
+    pub(crate) fn map_dims(&mut self, map: &dyn Fn(&Dim) -> Dim) {
+        self.values.iter_mut().flat_map(|value| &mut value.ty.shape).for_each(|dim| *dim = map(dim));
+        self.nodes.iter_mut().for_each(|node| node.op.map_dims(map));
+    }
+}

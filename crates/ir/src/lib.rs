@@ -1,0 +1,39 @@
+//! The one intermediate representation: a typed SSA graph whose sizes are symbolic.
+//!
+//! A [`Graph`] is made through a [`Builder`], which types each node as it is added. It prints, parses back
+//! ([`Graph::parse`]) and has a verifier ([`Graph::verify`]). The meaning of every operator is given by the
+//! reference evaluator ([`evaluate`]), which is the oracle for all passes and kernels.
+#![forbid(unsafe_code)]
+
+mod builder;
+mod dim;
+mod dtype;
+mod eval;
+mod expr;
+mod fold;
+mod graph;
+mod module;
+pub mod ops;
+mod requirement;
+mod tensor;
+pub mod testing;
+mod text;
+mod types;
+mod verify;
+
+pub use builder::Builder;
+pub use dim::{Dim, MAX_SIZE, Sizes, Symbol};
+pub use dtype::{DType, Element};
+pub use eval::{Datum, EvalError, Weights, evaluate, evaluate_node};
+pub use expr::Expr;
+pub use graph::{Graph, Name, Node, Port, Value};
+pub use module::Module;
+pub use ops::Op;
+pub use requirement::{Relation, Requirement};
+pub use tensor::{Tensor, TensorError};
+pub use text::ParseError;
+pub use types::{Container, List, Type, TypeError};
+pub use verify::VerifyError;
+
+/// The largest rank of a tensor. Far above real models; it bounds the work done for each node.
+pub const MAX_RANK: usize = 32;

@@ -1,0 +1,150 @@
+//! Scaled dot-product attention.
+
+use super::composite::widen;
+use super::{BinaryFn, Comparison, Composite, Reduction, Softmax};
+use crate::requirement::Requirements;
+use crate::text::{attrs, keywords};
+use crate::types::ensure;
+use crate::{DType, Dim, Expr, Type, TypeError};
+
+keywords! {
+    /// What a query gives when its softmax is NaN, as it is when all its scores are minus infinity.
+    pub enum EmptyRows {
+        /// Zeros.
+        Zeros = "zeros",
+        /// NaN.
+        Nan = "nan",
+    }
+}
+
+keywords! {
+    /// How the tokens of several sequences are laid out.
+    pub enum Sequences {
+        /// One sequence for each index of the leading axes.
+        Dense = "dense",
+        /// Sequences follow one another along the token axis. Two more operands, `int64[sequences + 1]`, hold the
+        /// ascending offsets of their queries and of their keys, from 0 to the number of tokens.
+        Packed = "packed",
+        /// As packed, but keys and values are `[.., pages, page size, width]`, and the key offsets only give lengths.
+        /// A third operand, `int64[sequences, most pages]`, lists the pages of each sequence.
+        Paged = "paged",
+    }
+}
+
+/// `softmax(scale * q kᵀ + bias) v`.
+///
+/// The operands are queries `[.., m, d]`, keys `[.., n, d]` and values `[.., n, e]`; then a bias `[.., m, n]`, which
+/// is optional, for dense sequences, or the tables that [`Sequences`] describes. Heads that share keys broadcast them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attention {
+    /// Multiplies the dot products.
+    pub scale: f64,
+    /// Whether a query sees only the keys up to its own place, with the last query at the last key.
+    pub causal: bool,
+    /// What a query that sees no key gives.
+    pub empty_rows: EmptyRows,
+    /// The layout of the tokens.
+    pub sequences: Sequences,
+}
+attrs!(Attention "attention" { scale, causal, empty_rows, sequences });
+
+impl Composite for Attention {
+    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+        let [q, k, v, rest @ ..] = operands else { return Err(TypeError("expected queries, keys and values".into())) };
+        q.expect_float()?;
+        let (batch, [queries, depth]) = q.split_last()?;
+        let (value_axes, [width]) = v.split_last()?;
+        let key_axes = if self.sequences == Sequences::Paged { 2 } else { 1 };
+        ensure!(value_axes.len() == batch.len() + key_axes, "values {v} do not go with queries {q}");
+        let keys = &value_axes[batch.len()..];
+        let tensor = |tail: &[Dim], last: &Dim| q.with_shape(batch.iter().chain(tail).chain([last]).cloned());
+        requirements.same_type(k, &tensor(keys, depth))?;
+        requirements.same_type(v, &tensor(keys, width))?;
+
+        match (self.sequences, rest) {
+            (Sequences::Dense, []) => {}
+            (Sequences::Dense, [bias]) => {
+                requirements.same_type(bias, &tensor(std::slice::from_ref(queries), &keys[0]))?
+            }
+            (Sequences::Packed, [offsets, key_offsets]) | (Sequences::Paged, [offsets, key_offsets, _]) => {
+                let ends = Type::new(DType::I64, [offsets.dim(0)?.clone()]);
+                requirements.at_most(&Dim::from(2_i64), &ends.shape[0])?;
+                requirements.same_type(offsets, &ends)?;
+                requirements.same_type(key_offsets, &ends)?;
+                if let Some(table) = rest.get(2) {
+                    requirements
+                        .same_type(table, &ends.with_shape([&ends.shape[0] - &Dim::ONE, table.dim(1)?.clone()]))?;
+                }
+            }
+            _ => {
+                return Err(TypeError(format!("{} attention cannot take {} operands", self.sequences, operands.len())));
+            }
+        }
+        Ok(tensor(std::slice::from_ref(queries), width))
+    }
+
+    fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
+        let [q, mut k, mut v] = [0, 1, 2].map(|operand| widen(operands[operand]));
+        let (builder, axis) = (q.builder(), q.rank() - 2);
+        let (queries, keys) = match self.sequences {
+            Sequences::Dense => (Tokens::dense(q, axis), Tokens::dense(k, axis)),
+            Sequences::Packed => (Tokens::packed(q, axis, operands[3]), Tokens::packed(k, axis, operands[4])),
+            Sequences::Paged => {
+                let (table, page_size) = (operands[5], k.dim(axis + 1));
+                [k, v] = [k, v].map(|pages| {
+                    let tokens = [table.ty().count() * page_size.clone(), pages.dim(axis + 2)];
+                    pages.gather(axis, table).reshape(&[&pages.shape()[..axis], &tokens].concat())
+                });
+                (Tokens::packed(q, axis, operands[3]), Tokens::paged(operands[4], table.dim(1) * page_size))
+            }
+        };
+
+        let mut scores = q.matmul(k.transpose_matrix()) * self.scale;
+        if let (Sequences::Dense, Some(&bias)) = (self.sequences, operands.get(3)) {
+            scores = scores + widen(bias);
+        }
+        if self.causal || self.sequences != Sequences::Dense {
+            let horizon = if self.causal { queries.place.unsqueeze(1) } else { keys.place.scalar(-1.0) };
+            let same_sequence = queries.sequence.unsqueeze(1).compare(Comparison::Equal, keys.sequence);
+            let visible = same_sequence.binary(BinaryFn::And, keys.place.compare(Comparison::AtMost, horizon));
+            scores = visible.select(scores, scores.scalar(f64::NEG_INFINITY));
+        }
+        let mut weights = builder.apply(Softmax {}, &[scores]);
+        if self.empty_rows == EmptyRows::Zeros {
+            weights = weights.is_nan().select(weights.scalar(0.0), weights);
+        }
+        weights.matmul(v).cast(operands[0].dtype())
+    }
+}
+
+/// For each token, its sequence and its place in it, counted so that the last token is at -1.
+struct Tokens<'g> {
+    sequence: Expr<'g>,
+    place: Expr<'g>,
+}
+
+impl<'g> Tokens<'g> {
+    fn dense(x: Expr<'g>, axis: usize) -> Self {
+        let index = x.builder().iota(&x.dim(axis));
+        Self { sequence: index * 0.0, place: index - x.builder().size(&x.dim(axis)) }
+    }
+
+    fn packed(x: Expr<'g>, axis: usize, offsets: Expr<'g>) -> Self {
+        let (index, ends) = (x.builder().iota(&x.dim(axis)), Self::shifted(offsets, 1));
+        let ended = ends.compare(Comparison::AtMost, index.unsqueeze(1)).cast(DType::I64);
+        let sequence = ended.reduce(Reduction::Sum, &[1]).reshape(&index.shape());
+        Self { sequence, place: index - ends.gather(0, sequence) }
+    }
+
+    /// Each sequence has `capacity` slots; the unused ones get a place of 0 or more.
+    fn paged(offsets: Expr<'g>, capacity: Dim) -> Self {
+        let (builder, lengths) = (offsets.builder(), Self::shifted(offsets, 1) - Self::shifted(offsets, 0));
+        let (index, capacity) = (builder.iota(&(&lengths.dim(0) * &capacity)), builder.size(&capacity));
+        let sequence = index / capacity;
+        Self { sequence, place: index - sequence * capacity - lengths.gather(0, sequence) }
+    }
+
+    fn shifted(offsets: Expr<'g>, by: i64) -> Expr<'g> {
+        offsets.slice(0, &by.into(), &(offsets.dim(0) - Dim::ONE), 1)
+    }
+}

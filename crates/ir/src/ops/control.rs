@@ -1,0 +1,124 @@
+//! Control flow, and sizes that depend on data.
+//!
+//! A region is a closed graph: what it reads from outside arrives as operands. It shares the symbols and weights
+//! of its surroundings. A symbol that is new in a declared type takes the size that the value turns out to have.
+
+use super::{Dynamic, RunRegion, exactly};
+use crate::requirement::Requirements;
+use crate::text::attrs;
+use crate::types::ensure;
+use crate::{DType, Datum, Dim, EvalError, Graph, List, Port, Tensor, Type, TypeError};
+
+fn types_of<'a>(region: &'a Graph, ports: &[Port]) -> Vec<&'a Type> {
+    ports.iter().map(|port| region.ty(port.value)).collect()
+}
+
+/// Checks all but the sizes, which are compared when values cross the border of a region.
+fn expect_alike(found: &[&Type], declared: &[&Type]) -> Result<(), TypeError> {
+    let outline = |ty: &&Type| (ty.dtype, ty.rank(), ty.container);
+    let alike = found.iter().map(outline).eq(declared.iter().map(outline));
+    ensure!(alike, "expected values like {}, found {}", List(declared), List(found));
+    Ok(())
+}
+
+pub(super) fn scalar(datum: &Datum) -> Result<i128, EvalError> {
+    Ok(datum.tensor()?.ints()[0])
+}
+
+/// Runs one of two regions on the operands that follow a `bool[]` condition.
+#[derive(Clone, Debug, PartialEq)]
+pub struct If {
+    /// The types of the results.
+    pub results: Vec<Type>,
+    /// Runs if the condition holds.
+    pub if_true: Graph,
+    /// Runs otherwise.
+    pub if_false: Graph,
+}
+attrs!(If "if" { results, if_true, if_false });
+
+impl Dynamic for If {
+    fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+        let condition = Type::new(DType::Bool, []);
+        for region in self.regions() {
+            expect_alike(operands, &[vec![&condition], types_of(region, region.inputs())].concat())?;
+            expect_alike(&types_of(region, region.outputs()), &self.results.iter().collect::<Vec<_>>())?;
+        }
+        Ok(self.results.clone())
+    }
+
+    fn eval(&self, operands: &[Datum], run: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
+        run(usize::from(scalar(&operands[0])? == 0), &operands[1..])
+    }
+
+    fn regions(&self) -> Vec<&Graph> {
+        vec![&self.if_true, &self.if_false]
+    }
+}
+
+/// Runs a region again and again, carrying values from each round to the next.
+///
+/// The operands are the most rounds (`int64[]`), whether to start (`bool[]`), the carried values, and values that
+/// every round reads. The body takes the round's number and the last two kinds; it gives whether to go on, and the
+/// carried values. The results are the carried values at the end.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Loop {
+    /// The types of the results.
+    pub results: Vec<Type>,
+    /// One round.
+    pub body: Graph,
+}
+attrs!(Loop "loop" { results, body });
+
+impl Dynamic for Loop {
+    fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+        let (counter, flag) = (Type::new(DType::I64, []), Type::new(DType::Bool, []));
+        let carried: Vec<&Type> = self.results.iter().collect();
+        ensure!(operands.len() >= 2 + carried.len(), "a loop needs a limit, a condition and its carried values");
+        expect_alike(&operands[..2 + carried.len()], &[&[&counter, &flag], &carried[..]].concat())?;
+        expect_alike(&types_of(&self.body, self.body.inputs()), &[&[&counter], &operands[2..]].concat())?;
+        expect_alike(&types_of(&self.body, self.body.outputs()), &[&[&flag], &carried[..]].concat())?;
+        Ok(self.results.clone())
+    }
+
+    fn eval(&self, operands: &[Datum], run: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
+        let carried = 1..=self.results.len();
+        // Slot 0 holds the condition between rounds, and the round's number during one.
+        let mut state = operands[1..].to_vec();
+        for round in 0..scalar(&operands[0])? {
+            if scalar(&state[0])? == 0 {
+                break;
+            }
+            state[0] = Datum::Tensor(Tensor::from_ints(DType::I64, &[], [round]));
+            let outputs = run(0, &state)?;
+            state.splice(..outputs.len(), outputs);
+        }
+        Ok(state.drain(carried).collect())
+    }
+
+    fn regions(&self) -> Vec<&Graph> {
+        vec![&self.body]
+    }
+}
+
+/// The positions, ascending, at which a `bool` vector is true.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NonZero {
+    /// A new symbol for their number.
+    pub count: Dim,
+}
+attrs!(NonZero "nonzero" { count });
+
+impl Dynamic for NonZero {
+    fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+        let [mask] = exactly(operands)?;
+        expect_alike(&[mask], &[&Type::new(DType::Bool, [Dim::ONE])])?;
+        Ok(vec![Type::new(DType::I64, [self.count.clone()])])
+    }
+
+    fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
+        let mask = operands[0].tensor()?.bytes();
+        let positions: Vec<i128> = (0..).zip(mask.iter()).filter(|&(_, &set)| set != 0).map(|(at, _)| at).collect();
+        Ok(vec![Datum::Tensor(Tensor::from_ints(DType::I64, &[positions.len()], positions))])
+    }
+}

@@ -1,0 +1,223 @@
+//! The operators. Each has one home, which holds its attributes, its type rule and its meaning.
+//!
+//! - A *primitive* gives one tensor whose shape follows from the sizes.
+//! - A *composite* is defined by its expansion, which is also its fallback and the oracle for its kernel.
+//! - A *dynamic* operator holds regions, works on containers, or gives sizes that depend on data.
+//!
+//! Operands never broadcast by themselves. The names and attributes below are the stored form of a graph, so they
+//! can be added to and never changed.
+
+mod attention;
+mod composite;
+mod container;
+mod control;
+mod elementwise;
+mod movement;
+mod product;
+mod reduce;
+mod source;
+
+use std::fmt;
+
+pub use attention::{Attention, EmptyRows, Sequences};
+pub use composite::{Gelu, Norm, Softmax};
+pub use container::{Append, Collect, Item, Length};
+pub use control::{If, Loop, NonZero};
+pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Select, Unary, UnaryFn};
+pub use movement::{Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows};
+pub use product::{Conv, MatMul};
+pub use reduce::{CumSum, Reduce, Reduction};
+pub use source::{Const, Iota, Param, SizeValues};
+
+use crate::requirement::Requirements;
+use crate::text::{Attrs, ParseError, Parser};
+use crate::types::ensure;
+use crate::{DType, Datum, Dim, EvalError, Expr, Graph, MAX_RANK, Sizes, Tensor, Type, TypeError, Weights};
+
+pub(crate) trait Primitive {
+    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError>;
+    /// May assume that the operands passed `infer` and that its requirements hold.
+    fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError>;
+}
+
+pub(crate) trait Composite {
+    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError>;
+    fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g>;
+}
+
+/// Runs the region of a dynamic operator with this index on the given inputs.
+pub type RunRegion<'a> = dyn FnMut(usize, &[Datum]) -> Result<Vec<Datum>, EvalError> + 'a;
+
+pub(crate) trait Dynamic {
+    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Vec<Type>, TypeError>;
+    fn eval(&self, operands: &[Datum], run: &mut RunRegion) -> Result<Vec<Datum>, EvalError>;
+
+    fn regions(&self) -> Vec<&Graph> {
+        Vec::new()
+    }
+}
+
+pub(crate) enum Class<'a> {
+    Primitive(&'a dyn Primitive),
+    Composite(&'a dyn Composite),
+    Dynamic(&'a dyn Dynamic),
+}
+
+/// What a primitive is evaluated in: the type of its result, and the run.
+pub(crate) struct Context<'a> {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub sizes: &'a Sizes,
+    pub weights: &'a dyn Weights,
+}
+
+impl Context<'_> {
+    fn value_of(&self, dim: &Dim) -> Result<i64, EvalError> {
+        dim.eval(self.sizes).ok_or_else(|| EvalError::SizeMismatch(format!("{dim} has no value")))
+    }
+
+    fn floats(&self, values: impl IntoIterator<Item = f64>) -> Tensor {
+        Tensor::from_floats(self.dtype, &self.shape, values)
+    }
+
+    fn ints(&self, values: impl IntoIterator<Item = i128>) -> Tensor {
+        Tensor::from_ints(self.dtype, &self.shape, values)
+    }
+}
+
+/// The operands of an operator that takes exactly `N`.
+fn exactly<T: Copy, const N: usize>(operands: &[T]) -> Result<[T; N], TypeError> {
+    operands.try_into().map_err(|_| TypeError(format!("expected {N} operands, found {}", operands.len())))
+}
+
+/// One of the operators inside [`Op`].
+pub trait Variant: Clone {
+    /// `op`, if it is this operator.
+    fn of(op: &Op) -> Option<&Self>;
+}
+
+macro_rules! operators {
+    ($($class:ident: $($op:ident),*;)*) => {
+        /// Any operator.
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Op {
+            $($(#[doc = concat!("See [`", stringify!($op), "`].")] $op($op),)*)*
+        }
+
+        impl Op {
+            /// The name in the text form.
+            pub fn name(&self) -> &'static str {
+                match self { $($(Self::$op(_) => $op::NAME,)*)* }
+            }
+
+            pub(crate) fn class(&self) -> Class<'_> {
+                match self { $($(Self::$op(op) => Class::$class(op),)*)* }
+            }
+
+            pub(crate) fn write_attrs(&self, out: &mut String) {
+                match self { $($(Self::$op(op) => op.write(out),)*)* }
+            }
+
+            pub(crate) fn parse_attrs(name: &str, parser: &mut Parser) -> Result<Self, ParseError> {
+                match name {
+                    $($($op::NAME => $op::parse(parser).map(Self::$op),)*)*
+                    _ => Err(parser.error(format!("unknown operator `{name}`"))),
+                }
+            }
+
+            pub(crate) fn map_dims(&mut self, map: &dyn Fn(&Dim) -> Dim) {
+                match self { $($(Self::$op(op) => op.map_dims(map),)*)* }
+            }
+        }
+
+        $($(
+            impl From<$op> for Op {
+                fn from(op: $op) -> Self {
+                    Self::$op(op)
+                }
+            }
+
+            impl Variant for $op {
+                fn of(op: &Op) -> Option<&Self> {
+                    if let Op::$op(op) = op { Some(op) } else { None }
+                }
+            }
+        )*)*
+    };
+}
+
+operators! {
+    Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reshape, Transpose, Broadcast,
+        Slice, Windows, Pad, Concat, Gather, Reduce, CumSum, MatMul, Conv;
+    Composite: Gelu, Softmax, Norm, Attention;
+    Dynamic: If, Loop, NonZero, Collect, Append, Item, Length;
+}
+
+impl Op {
+    /// Whether each element of the result depends only on the operands' elements at the same index.
+    pub fn is_elementwise(&self) -> bool {
+        use Op::*;
+        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) | Gelu(_))
+    }
+
+    /// Whether it holds regions, works on containers, or gives sizes that depend on data.
+    pub fn is_dynamic(&self) -> bool {
+        matches!(self.class(), Class::Dynamic(_))
+    }
+
+    /// The definition of a composite, applied to `operands`; `None` for any other operator.
+    pub fn expand<'g>(&self, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
+        match self.class() {
+            Class::Composite(op) => Some(op.expand(operands)),
+            _ => None,
+        }
+    }
+
+    /// The results of a dynamic operator, whose regions `run` executes; `None` for any other operator.
+    pub fn run_dynamic(&self, operands: &[Datum], run: &mut RunRegion) -> Option<Result<Vec<Datum>, EvalError>> {
+        match self.class() {
+            Class::Dynamic(op) => Some(op.eval(operands, run)),
+            _ => None,
+        }
+    }
+
+    /// The graphs inside it.
+    pub fn regions(&self) -> Vec<&Graph> {
+        match self.class() {
+            Class::Dynamic(op) => op.regions(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub(crate) fn regions_mut(&mut self) -> Vec<&mut Graph> {
+        match self {
+            Self::If(op) => vec![&mut op.if_true, &mut op.if_false],
+            Self::Loop(op) => vec![&mut op.body],
+            _ => Vec::new(),
+        }
+    }
+
+    pub(crate) fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+        if let Some(container) = operands.iter().find(|ty| ty.container.is_some()) {
+            ensure!(self.is_dynamic(), "expected a tensor, found {container}");
+        }
+        let results = match self.class() {
+            Class::Primitive(op) => vec![op.infer(operands, requirements)?],
+            Class::Composite(op) => vec![op.infer(operands, requirements)?],
+            Class::Dynamic(op) => op.infer(operands, requirements)?,
+        };
+        for ty in &results {
+            ensure!(ty.rank() <= MAX_RANK, "a tensor may have at most {MAX_RANK} axes, not {}", ty.rank());
+            ensure!(ty.shape.iter().filter_map(Dim::as_const).all(|size| size >= 0), "{ty} has a negative size");
+        }
+        Ok(results)
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut attrs = String::new();
+        self.write_attrs(&mut attrs);
+        write!(f, "{}({})", self.name(), attrs.trim_start_matches(", "))
+    }
+}
