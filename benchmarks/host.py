@@ -1,0 +1,32 @@
+"""Reads the CPU's name and this process's memory from Linux's /proc. A megabyte is 10^6 bytes."""
+
+import platform
+from pathlib import Path
+
+
+def field(file: str, name: str) -> str | None:
+    for line in Path(file).read_text().splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() == name:
+            return value.strip()
+    return None
+
+
+def cpu_name() -> str:
+    # Arm kernels give no model name.
+    return field("/proc/cpuinfo", "model name") or platform.machine()
+
+
+def status_mb(name: str) -> float:
+    kibibytes = field("/proc/self/status", name)
+    if kibibytes is None:
+        raise OSError(f"this kernel does not report {name}")
+    return int(kibibytes.removesuffix("kB")) * 1024 / 1e6
+
+
+def resident_mb() -> float:
+    return status_mb("VmRSS")
+
+
+def peak_mb() -> float:
+    return status_mb("VmHWM")
