@@ -1,0 +1,89 @@
+//! Maps files, and tells a whole model from whatever else a download may have left.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use bytes::Bytes;
+use prost::Message;
+
+use crate::error::{Outcome, ensure};
+use crate::proto::{GraphProto, ModelProto, NodeProto};
+
+/// The domain of the standard operators, which files also write as an empty name.
+pub const STANDARD_DOMAIN: &str = "ai.onnx";
+
+const FETCH_AGAIN: &str = "download or export it again";
+
+/// The contents of the file at `path`, which are read only as they are touched.
+pub fn map(path: &Path) -> io::Result<Bytes> {
+    // Asked before opening, which would wait for ever on a pipe that has no writer.
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let file = File::open(path)?;
+    #[allow(unsafe_code)]
+    // SAFETY: the mapping is read-only, and the contract of `import` is that nobody writes to the file meanwhile.
+    let mapping = unsafe { memmap2::Mmap::map(&file) }?;
+    Ok(Bytes::from_owner(mapping))
+}
+
+/// Whether `bytes` is the text that Git leaves in place of a large file that it has not fetched.
+pub fn is_lfs_pointer(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"version https://git-lfs")
+}
+
+/// A model that has a graph, and an opset for each of its nodes.
+pub struct Model {
+    pub graph: GraphProto,
+    opsets: HashMap<String, i64>,
+}
+
+impl Model {
+    /// The version of the domain of one of its nodes.
+    pub fn opset(&self, node: &NodeProto) -> i64 {
+        self.opsets[domain(&node.domain)]
+    }
+
+    /// Its nodes, with those of all subgraphs.
+    pub fn all_nodes(&self) -> Vec<&NodeProto> {
+        fn nodes_of(graph: &GraphProto) -> Vec<&NodeProto> {
+            graph.node.iter().chain(graph.node.iter().flat_map(NodeProto::subgraphs).flat_map(nodes_of)).collect()
+        }
+        nodes_of(&self.graph)
+    }
+}
+
+/// The one spelling of a domain.
+pub fn domain(name: &str) -> &str {
+    if name.is_empty() { STANDARD_DOMAIN } else { name }
+}
+
+/// Decodes a model, whose `raw_data` fields then point into `bytes`.
+pub fn decode(bytes: Bytes) -> Outcome<Model> {
+    ensure!(!bytes.is_empty(), "it is empty; {FETCH_AGAIN}");
+    decode_message(bytes.clone()).map_err(|damage| {
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_start();
+        if is_lfs_pointer(text) {
+            "it is a Git LFS pointer; fetch the real file with `git lfs pull`".into()
+        } else if text.starts_with(b"<") {
+            "it is a web page; download the raw file, not the page that shows it".into()
+        } else {
+            format!("it is cut short, damaged or in another format ({damage}); {FETCH_AGAIN}")
+        }
+    })
+}
+
+/// Protobuf has no end mark: a file that is cut between two fields decodes, and only lacks the later ones.
+fn decode_message(bytes: Bytes) -> Outcome<Model> {
+    let ModelProto { graph, opset_import } = ModelProto::decode(bytes).map_err(|error| error.to_string())?;
+    let opsets = opset_import.iter().map(|opset| (domain(&opset.domain).to_string(), opset.version)).collect();
+    let model = Model { graph: graph.ok_or("there is no graph")?, opsets };
+    ensure!(!model.opsets.is_empty(), "no opset is imported");
+    for node in model.all_nodes() {
+        let domain = domain(&node.domain);
+        ensure!(model.opsets.contains_key(domain), "no opset is imported for domain `{domain}`");
+    }
+    Ok(model)
+}

@@ -1,0 +1,182 @@
+//! A node as its lowering sees it: checked access to inputs and attributes.
+//!
+//! Every access is recorded. An input or attribute that the lowering never asked for is an error, so that what a
+//! later opset adds to an operator cannot be silently ignored.
+
+use std::cell::Cell;
+
+use schwann_ir::{Builder, Dim, Expr, Tensor};
+
+use crate::error::{Outcome, ensure};
+use crate::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
+use crate::scope::Scope;
+
+/// One node that is being lowered.
+pub struct Node<'n, 'g> {
+    pub proto: &'n NodeProto,
+    pub opset: i64,
+    pub scope: &'n Scope<'n, 'g>,
+    pub builder: &'g Builder,
+    inputs: Vec<Option<Expr<'g>>>,
+    input_is_read: Vec<Cell<bool>>,
+    attribute_is_read: Vec<Cell<bool>>,
+}
+
+impl<'n, 'g> Node<'n, 'g> {
+    pub fn new(scope: &'n Scope<'n, 'g>, proto: &'n NodeProto, opset: i64) -> Outcome<Self> {
+        let inputs = proto.input.iter().map(|name| (!name.is_empty()).then(|| scope.get(name)).transpose());
+        Ok(Self {
+            proto,
+            opset,
+            scope,
+            builder: scope.builder,
+            inputs: inputs.collect::<Outcome<_>>()?,
+            input_is_read: proto.input.iter().map(|name| Cell::new(name.is_empty())).collect(),
+            attribute_is_read: vec![Cell::new(false); proto.attribute.len()],
+        })
+    }
+
+    pub fn expect_all_read(&self) -> Outcome<()> {
+        for (index, is_read) in self.input_is_read.iter().enumerate() {
+            ensure!(is_read.get(), "input {index} (`{}`) is not supported", self.proto.input[index]);
+        }
+        for (attribute, is_read) in self.proto.attribute.iter().zip(&self.attribute_is_read) {
+            ensure!(is_read.get(), "attribute `{}` is not supported", attribute.name);
+        }
+        Ok(())
+    }
+
+    /// A new symbol for a size of one of its outputs that depends on data.
+    pub fn fresh_size(&self, output: usize, axis: usize) -> Dim {
+        let name = self.proto.output.get(output).unwrap_or(&self.proto.op_type);
+        self.scope.shared.symbols.borrow_mut().fresh(&format!("{name}.{axis}")).into()
+    }
+}
+
+/// Inputs.
+impl<'g> Node<'_, 'g> {
+    pub fn optional_input(&self, index: usize) -> Option<Expr<'g>> {
+        self.input_is_read.get(index)?.set(true);
+        self.inputs[index]
+    }
+
+    pub fn input(&self, index: usize) -> Outcome<Expr<'g>> {
+        self.optional_input(index).ok_or_else(|| format!("input {index} is missing"))
+    }
+
+    /// The inputs of an operator that takes one or more.
+    pub fn all_inputs(&self) -> Outcome<Vec<Expr<'g>>> {
+        (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect()
+    }
+
+    /// The elements of an input that has to follow from the sizes alone.
+    pub fn sizes(&self, index: usize) -> Outcome<Vec<Dim>> {
+        let input = self.input(index)?;
+        ensure!(!input.dtype().is_float(), "input {index} must hold integers, not {}", input.dtype());
+        let stored = || {
+            let values = self.scope.shared.store.borrow().value_of(input)?.ints();
+            values.into_iter().map(|value| i64::try_from(value).ok().map(Dim::from)).collect()
+        };
+        input.as_sizes().or_else(stored).ok_or_else(|| self.not_static(index))
+    }
+
+    /// The elements of an input that has to be constant.
+    pub fn constants(&self, index: usize) -> Outcome<Vec<i64>> {
+        self.sizes(index)?.iter().map(|size| size.as_const().ok_or_else(|| self.not_static(index))).collect()
+    }
+
+    /// As [`Node::constants`], for an input that may be absent.
+    pub fn optional_constants(&self, index: usize) -> Outcome<Option<Vec<i64>>> {
+        self.optional_input(index).map(|_| self.constants(index)).transpose()
+    }
+
+    /// Sizes that are the attribute `name` in older opsets and an input in newer ones.
+    pub fn sizes_either_way(&self, name: &str, index: usize) -> Outcome<Option<Vec<Dim>>> {
+        match self.ints(name)? {
+            Some(values) => Ok(Some(values.iter().map(|&value| value.into()).collect())),
+            None => self.optional_input(index).map(|_| self.sizes(index)).transpose(),
+        }
+    }
+
+    /// The attribute `axes` of older opsets, or the input that replaced it.
+    pub fn axes_either_way(&self, index: usize) -> Outcome<Option<Vec<i64>>> {
+        self.ints("axes")?.map_or_else(|| self.optional_constants(index), |axes| Ok(Some(axes.to_vec())))
+    }
+
+    /// The message for an input whose elements the lowering needs and cannot know.
+    pub fn not_static(&self, index: usize) -> String {
+        let name = &self.proto.input[index];
+        format!("input {index} (`{name}`) depends on data at run time, which is not supported yet; make it a constant")
+    }
+}
+
+/// Attributes.
+impl<'n> Node<'n, '_> {
+    /// Accepts attributes that have no bearing on the result.
+    pub fn allow(&self, names: &[&str]) {
+        for (attribute, is_read) in self.proto.attribute.iter().zip(&self.attribute_is_read) {
+            is_read.set(is_read.get() || names.contains(&attribute.name.as_str()));
+        }
+    }
+
+    pub fn attribute(&self, name: &str, expected: AttributeType) -> Outcome<Option<&'n AttributeProto>> {
+        let Some(index) = self.proto.attribute.iter().position(|attribute| attribute.name == name) else {
+            return Ok(None);
+        };
+        self.attribute_is_read[index].set(true);
+        let attribute = &self.proto.attribute[index];
+        ensure!(attribute.r#type() == expected, "attribute `{name}` must be of type {expected:?}");
+        Ok(Some(attribute))
+    }
+
+    pub fn optional_int(&self, name: &str) -> Outcome<Option<i64>> {
+        Ok(self.attribute(name, AttributeType::Int)?.map(|attribute| attribute.i))
+    }
+
+    pub fn required_int(&self, name: &str) -> Outcome<i64> {
+        self.optional_int(name)?.ok_or_else(|| missing(name))
+    }
+
+    pub fn int(&self, name: &str, default: i64) -> Outcome<i64> {
+        Ok(self.optional_int(name)?.unwrap_or(default))
+    }
+
+    pub fn flag(&self, name: &str, default: bool) -> Outcome<bool> {
+        Ok(self.int(name, default.into())? != 0)
+    }
+
+    pub fn ints(&self, name: &str) -> Outcome<Option<&'n [i64]>> {
+        Ok(self.attribute(name, AttributeType::Ints)?.map(|attribute| &attribute.ints[..]))
+    }
+
+    pub fn optional_float(&self, name: &str) -> Outcome<Option<f64>> {
+        Ok(self.attribute(name, AttributeType::Float)?.map(|attribute| attribute.f.into()))
+    }
+
+    pub fn float(&self, name: &str, default: f32) -> Outcome<f64> {
+        Ok(self.optional_float(name)?.unwrap_or(default.into()))
+    }
+
+    /// The meaning of a string attribute. The first choice is its default.
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<T> {
+        let Some(attribute) = self.attribute(name, AttributeType::String)? else { return Ok(choices[0].1) };
+        let chosen = choices.iter().find(|(word, _)| word.as_bytes() == attribute.s).map(|&(_, meaning)| meaning);
+        chosen.ok_or_else(|| format!("{name} `{}` is not supported", String::from_utf8_lossy(&attribute.s)))
+    }
+
+    pub fn tensor(&self, name: &str) -> Outcome<Option<Tensor>> {
+        let Some(attribute) = self.attribute(name, AttributeType::Tensor)? else { return Ok(None) };
+        let proto = attribute.t.as_ref().ok_or_else(|| missing(name))?;
+        self.scope.shared.store.borrow_mut().read(proto).map(Some)
+    }
+
+    pub fn graph(&self, name: &str) -> Outcome<&'n GraphProto> {
+        let attribute = self.attribute(name, AttributeType::Graph)?;
+        attribute.and_then(|attribute| attribute.g.as_deref()).ok_or_else(|| missing(name))
+    }
+}
+
+/// The message for a required attribute that is absent.
+pub fn missing(name: &str) -> String {
+    format!("attribute `{name}` is missing")
+}

@@ -1,0 +1,186 @@
+//! The table of operators. A lowering reads a [`Node`] and gives the values of its outputs.
+//!
+//! After a type error the builder yields placeholders of rank 0. So a lowering may index the shapes of its inputs,
+//! once it has checked their ranks, but never the shape of a value that it has made.
+
+mod activation;
+mod axes;
+mod control;
+mod index;
+mod layout;
+mod math;
+mod norm;
+mod product;
+mod reduce;
+mod slice;
+mod source;
+mod window;
+
+use schwann_ir::ops::{BinaryFn, Comparison, Reduction, UnaryFn};
+use schwann_ir::{DType, Expr};
+
+use crate::error::Outcome;
+use crate::file;
+use crate::node::Node;
+use crate::proto::NodeProto;
+
+/// How an operator is lowered, by the number of its outputs.
+pub enum Lowering {
+    One(for<'g> fn(&Node<'_, 'g>) -> Outcome<Expr<'g>>),
+    Many(for<'g> fn(&Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>>),
+    /// A function of the only input, with no attributes.
+    Map(for<'g> fn(Expr<'g>) -> Expr<'g>),
+}
+
+impl Lowering {
+    pub fn apply<'g>(self, node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
+        match self {
+            Self::One(lower) => Ok(vec![lower(node)?]),
+            Self::Many(lower) => lower(node),
+            Self::Map(function) => Ok(vec![function(node.input(0)?)]),
+        }
+    }
+}
+
+/// Before opset 7 these meant something else even without attributes. Other old forms show in their attributes.
+const REDEFINED_IN_OPSET_7: [&str; 3] = ["BatchNormalization", "Dropout", "PRelu"];
+
+/// The lowering of the operator of `node`, if there is one.
+pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
+    use Lowering::{Many, Map, One};
+
+    let op_type = node.op_type.as_str();
+    if file::domain(&node.domain) != file::STANDARD_DOMAIN || (opset < 7 && REDEFINED_IN_OPSET_7.contains(&op_type)) {
+        return None;
+    }
+    Some(match op_type {
+        "Abs" => Map(|x| x.unary(UnaryFn::Abs)),
+        "Acosh" => Map(math::acosh),
+        "Add" => One(|node| math::binary(node, BinaryFn::Add)),
+        "And" | "BitwiseAnd" => One(|node| math::binary(node, BinaryFn::And)),
+        "ArgMax" => One(|node| reduce::position_of(node, Reduction::Max)),
+        "ArgMin" => One(|node| reduce::position_of(node, Reduction::Min)),
+        "Asinh" => Map(math::asinh),
+        "Atanh" => Map(math::atanh),
+        "AveragePool" => One(window::average_pool),
+        "BatchNormalization" => One(norm::batch),
+        "BitwiseNot" => Map(math::bitwise_not),
+        "Cast" => One(math::cast),
+        "CastLike" => One(math::cast_like),
+        "Ceil" => Map(|x| x.unary(UnaryFn::Ceil)),
+        "Celu" => One(activation::celu),
+        "Clip" => One(activation::clip),
+        "Concat" => One(layout::concat),
+        "Constant" => One(source::constant),
+        "ConstantOfShape" => One(source::constant_of_shape),
+        "Conv" => One(window::conv),
+        "Cos" => Map(|x| x.unary(UnaryFn::Cos)),
+        "Cosh" => Map(math::cosh),
+        "CumSum" => One(reduce::running_sum),
+        "DepthToSpace" => One(layout::depth_to_space),
+        "Div" => One(|node| math::binary(node, BinaryFn::Div)),
+        "Dropout" => Many(activation::dropout),
+        "Elu" => One(activation::elu),
+        "Equal" => One(|node| math::compare(node, Comparison::Equal, [0, 1])),
+        "Erf" => Map(|x| x.unary(UnaryFn::Erf)),
+        "Exp" => Map(|x| x.unary(UnaryFn::Exp)),
+        "Expand" => One(layout::expand),
+        "Expm1" => Map(math::expm1),
+        "Flatten" => One(layout::flatten),
+        "Floor" => Map(|x| x.unary(UnaryFn::Floor)),
+        "Gather" => One(index::gather),
+        "GatherElements" => One(index::gather_elements),
+        "GatherND" => One(index::gather_nd),
+        "Gelu" => One(activation::gelu),
+        "Gemm" => One(product::gemm),
+        "GlobalAveragePool" => One(|node| reduce::global_pool(node, reduce::mean)),
+        "GlobalMaxPool" => One(|node| reduce::global_pool(node, reduce::max)),
+        "Greater" => One(|node| math::compare(node, Comparison::Less, [1, 0])),
+        "GreaterOrEqual" => One(|node| math::compare(node, Comparison::AtMost, [1, 0])),
+        "GroupNormalization" => One(norm::group),
+        "HardSigmoid" => One(activation::hard_sigmoid),
+        "HardSwish" => Map(activation::hard_swish),
+        "Identity" => Map(|x| x),
+        "If" => Many(control::branch),
+        "InstanceNormalization" => One(norm::instance),
+        "IsInf" => One(math::is_inf),
+        "IsNaN" => Map(|x| x.is_nan()),
+        "LayerNormalization" => Many(norm::layer),
+        "LeakyRelu" => One(activation::leaky_relu),
+        "Less" => One(|node| math::compare(node, Comparison::Less, [0, 1])),
+        "LessOrEqual" => One(|node| math::compare(node, Comparison::AtMost, [0, 1])),
+        "Log" => Map(|x| x.unary(UnaryFn::Log)),
+        "Log1p" => Map(math::log1p),
+        "LogSoftmax" => One(norm::log_softmax),
+        "MatMul" => One(product::matmul),
+        "Max" => One(|node| math::variadic(node, BinaryFn::Max)),
+        "MaxPool" => One(window::max_pool),
+        "Mean" => One(math::mean),
+        "Min" => One(|node| math::variadic(node, BinaryFn::Min)),
+        "Mish" => Map(|x| x * activation::softplus(x).unary(UnaryFn::Tanh)),
+        "Mod" => One(math::modulo),
+        "Mul" => One(|node| math::binary(node, BinaryFn::Mul)),
+        "Neg" => Map(|x| -x),
+        "NonZero" => One(index::nonzero),
+        "Not" => Map(|x| x.unary(UnaryFn::Not)),
+        "Or" | "BitwiseOr" => One(|node| math::binary(node, BinaryFn::Or)),
+        "PRelu" => One(activation::prelu),
+        "Pad" => One(slice::pad),
+        "Pow" => One(math::pow),
+        "RMSNormalization" | "SimplifiedLayerNormalization" => Many(norm::root_mean_square),
+        "Range" => One(source::range),
+        "Reciprocal" => Map(math::reciprocal),
+        "ReduceL1" => One(|node| reduce::over_axes(node, |x, axes| reduce::sum(x.unary(UnaryFn::Abs), axes))),
+        "ReduceL2" => One(|node| reduce::over_axes(node, reduce::length)),
+        "ReduceLogSum" => One(|node| reduce::over_axes(node, reduce::log_sum)),
+        "ReduceLogSumExp" => One(|node| reduce::over_axes(node, reduce::log_sum_exp)),
+        "ReduceMax" => One(|node| reduce::over_axes(node, reduce::max)),
+        "ReduceMean" => One(|node| reduce::over_axes(node, reduce::mean)),
+        "ReduceMin" => One(|node| reduce::over_axes(node, |x, axes| x.reduce(Reduction::Min, axes))),
+        "ReduceProd" => One(|node| reduce::over_axes(node, |x, axes| x.reduce(Reduction::Product, axes))),
+        "ReduceSum" => One(|node| reduce::over_axes(node, reduce::sum)),
+        "ReduceSumSquare" => One(|node| reduce::over_axes(node, |x, axes| reduce::sum(x * x, axes))),
+        "Relu" => Map(|x| x.max(x.scalar(0.0))),
+        "Reshape" => One(layout::reshape),
+        "Round" => Map(|x| x.unary(UnaryFn::Round)),
+        "Selu" => One(activation::selu),
+        "Shape" => One(source::shape),
+        "Shrink" => One(activation::shrink),
+        "Sigmoid" => Map(|x| x.unary(UnaryFn::Sigmoid)),
+        "Sign" => Map(math::sign),
+        "Sin" => Map(|x| x.unary(UnaryFn::Sin)),
+        "Sinh" => Map(|x| x.unary(UnaryFn::Tanh) * math::cosh(x)),
+        "Size" => Map(|x| x.builder().size(&x.ty().count())),
+        "Slice" => One(slice::slice),
+        "Softmax" => One(norm::softmax),
+        "Softplus" => Map(activation::softplus),
+        "Softsign" => Map(|x| x / (x.unary(UnaryFn::Abs) + 1.0)),
+        "SpaceToDepth" => One(layout::space_to_depth),
+        "Split" => Many(slice::split),
+        "Sqrt" => Map(|x| x.unary(UnaryFn::Sqrt)),
+        "Squeeze" => One(layout::squeeze),
+        "Sub" => One(|node| math::binary(node, BinaryFn::Sub)),
+        "Sum" => One(|node| math::variadic(node, BinaryFn::Add)),
+        "Swish" => One(activation::swish),
+        "Tan" => Map(|x| x.unary(UnaryFn::Sin) / x.unary(UnaryFn::Cos)),
+        "Tanh" => Map(|x| x.unary(UnaryFn::Tanh)),
+        "ThresholdedRelu" => One(activation::thresholded_relu),
+        "Tile" => One(layout::tile),
+        "Transpose" => One(layout::transpose),
+        "Trilu" => One(index::triangle),
+        "Unsqueeze" => One(layout::unsqueeze),
+        "Where" => One(|node| Ok(node.input(0)?.select(node.input(1)?, node.input(2)?))),
+        "Xor" | "BitwiseXor" => One(|node| math::binary(node, BinaryFn::Xor)),
+        _ => return None,
+    })
+}
+
+/// `x` in a type that can hold its sums: 16-bit floats become `f32`.
+fn widen(x: Expr<'_>) -> Expr<'_> {
+    if matches!(x.dtype(), DType::F16 | DType::BF16) { x.cast(DType::F32) } else { x }
+}
+
+/// `x * factor`, without a node where the factor is 1.
+fn scale(x: Expr<'_>, factor: f64) -> Expr<'_> {
+    if factor == 1.0 { x } else { x * factor }
+}

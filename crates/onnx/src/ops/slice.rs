@@ -1,0 +1,148 @@
+//! Operators that cut or extend axes.
+
+use schwann_ir::ops::{BinaryFn, UnaryFn};
+use schwann_ir::{DType, Dim, Expr, List, MAX_SIZE};
+
+use super::axes::{self, ceil_div};
+use crate::error::{Outcome, ensure};
+use crate::node::Node;
+
+/// `len` entries of `axis` from `start`, without a node where that is all of them.
+pub fn part<'g>(x: Expr<'g>, axis: usize, start: &Dim, len: &Dim) -> Expr<'g> {
+    if start.is(0) && *len == x.dim(axis) { x } else { x.slice(axis, start, len, 1) }
+}
+
+pub fn slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let mut x = node.input(0)?;
+    let starts = node.sizes_either_way("starts", 1)?.ok_or("the starts are missing")?;
+    let ends = node.sizes_either_way("ends", 2)?.ok_or("the ends are missing")?;
+    let listed = node.axes_either_way(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let steps = node.optional_constants(4)?.unwrap_or_else(|| vec![1; starts.len()]);
+    ensure!(
+        [ends.len(), listed.len(), steps.len()] == [starts.len(); 3],
+        "starts, ends, axes and steps differ in length"
+    );
+    for (index, axis) in axes::resolve_all(&listed, x.rank())?.into_iter().enumerate() {
+        // Any longer step also takes just one entry.
+        let step = steps[index].clamp(-MAX_SIZE, MAX_SIZE);
+        ensure!(step != 0, "a step cannot be 0");
+        let (start, len) = span(&x.dim(axis), &starts[index], &ends[index], step);
+        x = if step == 1 { part(x, axis, &start, &len) } else { x.slice(axis, &start, &len, step) };
+    }
+    Ok(x)
+}
+
+/// The first entry and the number of entries. An empty slice may start anywhere, which saves some clamping.
+fn span(size: &Dim, start: &Dim, end: &Dim, step: i64) -> (Dim, Dim) {
+    let (start, end, last) = (position(start, size), position(end, size), size - &Dim::ONE);
+    let (start, distance) = if step > 0 {
+        let start = start.larger(&Dim::ZERO);
+        let distance = &end.smaller(size) - &start;
+        (start, distance)
+    } else {
+        let start = if start == last { last } else { start.larger(&Dim::ZERO).smaller(&last) };
+        let distance = &start - &end.larger(&-&Dim::ONE);
+        (start, distance)
+    };
+    (start, ceil_div(&distance, step.abs()).larger(&Dim::ZERO))
+}
+
+/// Where a bound lies, counted from the front. It may be outside the axis.
+fn position(bound: &Dim, size: &Dim) -> Dim {
+    match bound.as_const() {
+        Some(MAX_SIZE..) => size.clone(),
+        Some(bound) if bound <= -MAX_SIZE => -&Dim::ONE,
+        // This folds to 0 or 1 wherever the sign is known.
+        _ => bound + &(size * &(-bound).larger(&Dim::ZERO).smaller(&Dim::ONE)),
+    }
+}
+
+pub fn split<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
+    let x = node.input(0)?;
+    let axis = axes::resolve(node.int("axis", 0)?, x.rank())?;
+    let (size, count) = (x.dim(axis), node.proto.output.len());
+    ensure!(count > 0 && node.int("num_outputs", count as i64)? == count as i64, "it cannot have {count} outputs");
+    let lengths = node.sizes_either_way("split", 1)?.filter(|lengths| !lengths.is_empty()).unwrap_or_else(|| {
+        let mut lengths = vec![ceil_div(&size, count as i64); count];
+        lengths[count - 1] = &size - &(&lengths[0] * &Dim::from(count - 1));
+        lengths
+    });
+    ensure!(lengths.len() == count, "expected {count} lengths, found {}", List(&lengths));
+
+    // The reshape does nothing but require that the parts cover the axis.
+    let mut covered = x.shape();
+    covered[axis] = lengths.iter().fold(Dim::ZERO, |total, len| &total + len);
+    let (x, mut start) = (x.reshape(&covered), Dim::ZERO);
+    let parts = lengths.iter().map(|len| {
+        let taken = part(x, axis, &start, len);
+        start = &start + len;
+        taken
+    });
+    Ok(parts.collect())
+}
+
+/// Where the entries beyond the ends of an axis come from.
+#[derive(Clone, Copy)]
+enum Border {
+    Edge,
+    Reflect,
+    Wrap,
+}
+
+pub fn pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let mut x = node.input(0)?;
+    let amounts = node.sizes_either_way("pads", 1)?.ok_or("the pads are missing")?;
+    let fill = node.optional_float("value")?.map(|fill| x.scalar(fill)).or_else(|| node.optional_input(2));
+    let listed = node.optional_constants(3)?.unwrap_or_else(|| (0..x.rank() as i64).collect());
+    ensure!(amounts.len() == 2 * listed.len(), "expected {} pads, found {}", 2 * listed.len(), amounts.len());
+    let borders = [
+        ("constant", None),
+        ("edge", Some(Border::Edge)),
+        ("reflect", Some(Border::Reflect)),
+        ("wrap", Some(Border::Wrap)),
+    ];
+    let border = node.choice("mode", &borders)?;
+
+    let (mut before, mut after) = (vec![Dim::ZERO; x.rank()], vec![Dim::ZERO; x.rank()]);
+    for (index, axis) in axes::resolve_all(&listed, x.rank())?.into_iter().enumerate() {
+        let ends = [&amounts[index], &amounts[listed.len() + index]];
+        [before[axis], after[axis]] = ends.map(|amount| amount.larger(&Dim::ZERO));
+        // A negative amount cuts. Written as this difference, the cut cancels out of the result's size.
+        let (front_cut, back_cut) = (&before[axis] - ends[0], &after[axis] - ends[1]);
+        x = part(x, axis, &front_cut, &(&(x.dim(axis) - back_cut) - &front_cut));
+    }
+    Ok(match border {
+        Some(border) => (0..before.len()).fold(x, |x, axis| extend(x, axis, &before[axis], &after[axis], border)),
+        None => surround(x, &before, &after, fill.map_or(x.scalar(0.0), |fill| fill.reshape(&[]))),
+    })
+}
+
+fn surround<'g>(x: Expr<'g>, before: &[Dim], after: &[Dim], fill: Expr<'g>) -> Expr<'g> {
+    match fill.as_scalar() {
+        Some(constant) => x.pad(before, after, constant),
+        None => {
+            let is_inside = x.builder().scalar(DType::Bool, 1.0).broadcast(&x.shape()).pad(before, after, 0.0);
+            is_inside.select(x.pad(before, after, 0.0), fill)
+        }
+    }
+}
+
+fn extend<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim, border: Border) -> Expr<'g> {
+    if before.is(0) && after.is(0) {
+        return x;
+    }
+    let (builder, size) = (x.builder(), x.dim(axis));
+    let places = builder.iota(&(&(before + &size) + after)) - builder.size(before);
+    let last = builder.size(&(&size - &Dim::ONE));
+    let sources = match border {
+        Border::Edge => places.max(places.scalar(0.0)).min(last),
+        // A negative remainder counts from the end, as it should here.
+        Border::Wrap => places.binary(BinaryFn::Rem, builder.size(&size)),
+        Border::Reflect => {
+            let period = (last * 2.0).max(last.scalar(1.0));
+            let phase = places.unary(UnaryFn::Abs).binary(BinaryFn::Rem, period);
+            phase.min(period - phase)
+        }
+    };
+    x.gather(axis, sources)
+}

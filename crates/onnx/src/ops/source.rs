@@ -1,0 +1,76 @@
+//! Operators whose results follow from attributes and sizes.
+
+use schwann_ir::ops::Cast;
+use schwann_ir::{DType, Dim, Expr, MAX_SIZE, Tensor};
+
+use super::axes::ceil_div;
+use super::{scale, widen};
+use crate::error::{Outcome, ensure};
+use crate::node::Node;
+use crate::proto::AttributeType;
+
+pub fn constant<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let floats =
+        |shape: &[usize], values: &[f32]| Tensor::from_floats(DType::F32, shape, values.iter().map(|&x| x.into()));
+    let ints = |shape: &[usize], values: &[i64]| Tensor::from_ints(DType::I64, shape, values.iter().map(|&x| x.into()));
+    let forms = [
+        node.tensor("value")?,
+        node.attribute("value_float", AttributeType::Float)?.map(|value| floats(&[], &[value.f])),
+        node.attribute("value_floats", AttributeType::Floats)?.map(|list| floats(&[list.floats.len()], &list.floats)),
+        node.optional_int("value_int")?.map(|value| ints(&[], &[value])),
+        node.ints("value_ints")?.map(|list| ints(&[list.len()], list)),
+    ];
+    let mut values = forms.into_iter().flatten();
+    let value = values.next().ok_or("it has no dense numeric value; others are not supported yet")?;
+    ensure!(values.next().is_none(), "it has several values");
+    let name = node.proto.output.first().ok_or("it has no output")?;
+    Ok(node.scope.shared.store.borrow_mut().define(node.builder, name, value))
+}
+
+pub fn constant_of_shape<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let value = node.tensor("value")?.unwrap_or_else(|| Tensor::from_floats(DType::F32, &[], [0.0]));
+    ensure!(value.len() == 1, "`value` must have one element, not {}", value.len());
+    Ok(node.builder.constant(value).reshape(&[]).broadcast(&node.sizes(0)?))
+}
+
+pub fn shape<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let shape = node.input(0)?.shape();
+    let rank = shape.len() as i64;
+    let clamp = |axis: i64| (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize;
+    let (start, end) = (clamp(node.int("start", 0)?), clamp(node.int("end", rank)?));
+    Ok(node.builder.sizes(&shape[start..end.max(start)]))
+}
+
+pub fn range<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    ensure!(node.int("stash_type", 1)? == 1, "a `stash_type` other than float32 is not supported");
+    let scalar = |index| node.input(index).map(|input| input.reshape(&[]));
+    let (start, limit, delta) = (scalar(0)?, scalar(1)?, scalar(2)?);
+    let step = delta.as_scalar().ok_or_else(|| node.not_static(2))?;
+    ensure!(step.is_finite() && step != 0.0, "the step cannot be {step}");
+
+    let whole = |index| whole_number(node.input(index)?).ok_or_else(|| node.not_static(index));
+    let len = match (start.as_scalar(), limit.as_scalar()) {
+        (Some(start), Some(limit)) => Dim::from(((limit - start) / step).ceil() as i64),
+        _ => {
+            let distance = if step > 0.0 { whole(1)? - whole(0)? } else { whole(0)? - whole(1)? };
+            ensure!(step.fract() == 0.0, "a fractional step between bounds that are not constant is not supported yet");
+            ceil_div(&distance, step.abs() as i64)
+        }
+    };
+    ensure!(len.as_const().is_none_or(|len| len <= MAX_SIZE), "the range has {len} elements, which is too many");
+
+    let first = widen(start);
+    let offsets = scale(node.builder.iota(&len.larger(&Dim::ZERO)).cast(first.dtype()), step);
+    Ok(if start.as_scalar() == Some(0.0) { offsets } else { offsets + first }.cast(start.dtype()))
+}
+
+/// The size that the one element of `x` equals. Position encodings count in floats, up to a size that was cast.
+fn whole_number(x: Expr<'_>) -> Option<Dim> {
+    if !x.dtype().is_float() {
+        return x.as_sizes()?.pop();
+    }
+    match x.matches::<Cast, 1>() {
+        Some((_, [source])) => source.as_sizes()?.pop(),
+        None => x.as_scalar().filter(|value| value.fract() == 0.0).map(|value| Dim::from(value as i64)),
+    }
+}

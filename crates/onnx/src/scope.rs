@@ -1,0 +1,82 @@
+//! Lowers one graph or subgraph, node by node, keeping the value that each name stands for.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use schwann_ir::{Builder, Expr};
+
+use crate::error::{Outcome, ensure};
+use crate::file::Model;
+use crate::node::Node;
+use crate::proto::{GraphProto, NodeProto};
+use crate::symbols::Symbols;
+use crate::tensor::Store;
+use crate::{ImportError, ops, order};
+
+/// What all graphs of a model have in common.
+pub struct Shared<'m> {
+    pub model: &'m Model,
+    pub store: RefCell<Store>,
+    pub symbols: RefCell<Symbols>,
+}
+
+/// The values that the nodes of a graph can read.
+#[derive(Clone)]
+pub struct Scope<'m, 'g> {
+    pub shared: &'m Shared<'m>,
+    pub builder: &'g Builder,
+    values: HashMap<&'m str, Expr<'g>>,
+}
+
+impl<'m, 'g> Scope<'m, 'g> {
+    pub fn new(shared: &'m Shared<'m>, builder: &'g Builder) -> Self {
+        Self { shared, builder, values: HashMap::new() }
+    }
+
+    pub fn define(&mut self, name: &'m str, value: Expr<'g>) {
+        self.values.insert(name, value);
+    }
+
+    pub fn get(&self, name: &str) -> Outcome<Expr<'g>> {
+        self.values.get(name).copied().ok_or_else(|| format!("nothing defines the value `{name}`"))
+    }
+
+    /// Adds the initializers and nodes of `graph`, whose inputs are defined already, and gives its outputs.
+    pub fn lower(mut self, graph: &'m GraphProto) -> Result<Vec<Expr<'g>>, ImportError> {
+        if !graph.sparse_initializer.is_empty() {
+            return Err(ImportError::InvalidGraph("it has sparse initializers, which must be made dense".into()));
+        }
+        for proto in &graph.initializer {
+            let mut store = self.shared.store.borrow_mut();
+            let tensor =
+                store.read(proto).map_err(|problem| ImportError::Weight { name: proto.name.clone(), problem })?;
+            self.builder.set_origin(proto.name.as_str());
+            self.define(&proto.name, store.define(self.builder, &proto.name, tensor));
+        }
+        for proto in order::sorted(graph).map_err(ImportError::InvalidGraph)? {
+            let opset = self.shared.model.opset(proto);
+            self.lower_node(proto, opset).map_err(|problem| ImportError::Node {
+                name: proto.label(),
+                op_type: proto.op_type.clone(),
+                opset,
+                problem,
+            })?;
+        }
+        graph.output.iter().map(|output| self.get(&output.name).map_err(ImportError::InvalidGraph)).collect()
+    }
+
+    fn lower_node(&mut self, proto: &'m NodeProto, opset: i64) -> Outcome<()> {
+        self.builder.set_origin(proto.label());
+        let node = Node::new(self, proto, opset)?;
+        let results = ops::find(proto, opset).ok_or("the operator is not supported yet")?.apply(&node);
+        // A type error comes first: whatever else went wrong may be due to the placeholders that followed it.
+        self.builder.check().map_err(|error| error.0)?;
+        let results = results?;
+        node.expect_all_read()?;
+        for (index, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            ensure!(index < results.len(), "output {index} (`{name}`) is not supported yet");
+            self.define(name, results[index]);
+        }
+        Ok(())
+    }
+}

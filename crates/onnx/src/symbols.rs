@@ -1,0 +1,59 @@
+//! Names the sizes that are known only at run time.
+//!
+//! A file's names for its axes are hints: exporters give one name to axes that differ, and `?` to all of them. So no
+//! two axes share a symbol.
+
+use std::collections::{BTreeMap, HashSet};
+
+use schwann_ir::{Dim, Symbol};
+
+use crate::proto::DimensionProto;
+
+/// What exporters write for an axis that has no name.
+const PLACEHOLDERS: [&str; 4] = ["", "?", "None", "-1"];
+
+/// The symbols of one model.
+#[derive(Default)]
+pub struct Symbols {
+    taken: HashSet<String>,
+    axis_names: BTreeMap<Symbol, String>,
+}
+
+impl Symbols {
+    /// The size of an axis of an input.
+    pub fn input_axis(&mut self, input: &str, axis: usize, declared: &DimensionProto) -> Dim {
+        let name = declared.dim_param.as_str();
+        if declared.dim_value > 0 {
+            return declared.dim_value.into();
+        }
+        if PLACEHOLDERS.contains(&name) {
+            return self.fresh(&format!("{input}.{axis}")).into();
+        }
+        let symbol = if self.taken.contains(name) { self.fresh(&format!("{input}.{name}")) } else { self.fresh(name) };
+        self.axis_names.insert(symbol.clone(), name.into());
+        symbol.into()
+    }
+
+    /// A new symbol, named after `name`.
+    pub fn fresh(&mut self, name: &str) -> Symbol {
+        let name = unused_name(name, |name| self.taken.contains(name));
+        let symbol = Symbol::new(&name);
+        self.taken.insert(name);
+        symbol
+    }
+
+    /// What the file calls the input axes that it names.
+    pub fn into_axis_names(self) -> BTreeMap<Symbol, String> {
+        self.axis_names
+    }
+}
+
+/// `wanted`, with a number after it if it is taken.
+pub fn unused_name(wanted: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let (mut name, mut number) = (wanted.to_string(), 1);
+    while is_taken(&name) {
+        number += 1;
+        name = format!("{wanted}.{number}");
+    }
+    name
+}
