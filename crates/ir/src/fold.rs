@@ -14,7 +14,8 @@ const MAX_ELEMENTS: usize = 256;
 pub(crate) fn fold(graph: &Graph, op: &Op, operands: &[Value], results: &[Type]) -> Option<Op> {
     let [result] = results else { return None };
     let shape = result.static_shape()?;
-    let is_small = result.count().as_size()? <= MAX_ELEMENTS;
+    // An empty tensor can still have an axis that is too long to walk.
+    let is_small = result.count().as_size()? <= MAX_ELEMENTS && shape.iter().all(|&size| size <= MAX_ELEMENTS);
     if !is_small || matches!(op, Op::Const(_) | Op::Param(_)) || matches!(op.class(), Class::Dynamic(_)) {
         return None;
     }

@@ -1,12 +1,13 @@
 //! The graph: nodes in an order in which they can run, over values that are defined once.
 
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use crate::requirement::Requirements;
-use crate::{Dim, Op, Requirement, Type};
+use crate::{Dim, Op, Requirement, Symbol, Type};
 
 /// The name of an input, output, weight or source node.
 pub type Name = Arc<str>;
@@ -123,13 +124,30 @@ impl Graph {
         all.filter(|(requirement, _)| seen.insert(requirement.clone())).collect()
     }
 
-    /// Drops the nodes that no output depends on.
+    /// For each size that depends on data, the result that determines it.
+    fn size_sources(&self) -> HashMap<&Symbol, Value> {
+        let introduced = |value: Value| {
+            let ty = self.ty(value);
+            ty.shape.iter().filter_map(Dim::as_symbol).filter(|_| ty.container.is_none())
+        };
+        let mut known: HashSet<&Symbol> = self.inputs.iter().flat_map(|port| introduced(port.value)).collect();
+        let results = self.nodes.iter().filter(|node| node.op.is_dynamic()).flat_map(|node| &node.results);
+        let sources = results.flat_map(|&result| introduced(result).map(move |symbol| (symbol, result)));
+        sources.filter(|&(symbol, _)| known.insert(symbol)).collect()
+    }
+
+    /// Drops the nodes that no output depends on, through a value or through a size.
     pub(crate) fn prune(self) -> Graph {
+        let size_sources = self.size_sources();
         let mut live = vec![false; self.values.len()];
         self.outputs.iter().chain(&self.inputs).for_each(|port| live[port.value.index()] = true);
         for node in self.nodes.iter().rev() {
             if node.results.iter().any(|result| live[result.index()]) {
                 node.operands.iter().chain(&node.results).for_each(|value| live[value.index()] = true);
+                if !size_sources.is_empty() {
+                    let symbols = symbols_in(&node.op);
+                    symbols.iter().filter_map(|symbol| size_sources.get(symbol)).for_each(|v| live[v.index()] = true);
+                }
             }
         }
 
@@ -157,4 +175,14 @@ impl Graph {
         self.values.iter_mut().flat_map(|value| &mut value.ty.shape).for_each(|dim| *dim = map(dim));
         self.nodes.iter_mut().for_each(|node| node.op.map_dims(map));
     }
+}
+
+/// The symbols in the attributes and regions of `op`.
+pub(crate) fn symbols_in(op: &Op) -> Vec<Symbol> {
+    let symbols = RefCell::new(Vec::new());
+    op.clone().map_dims(&|dim| {
+        symbols.borrow_mut().extend(dim.symbols().into_iter().cloned());
+        dim.clone()
+    });
+    symbols.into_inner()
 }

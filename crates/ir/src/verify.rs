@@ -2,11 +2,12 @@
 //!
 //! - every value is defined once, before its first use;
 //! - the types of each node's results are those that its operator infers;
-//! - every symbol in a type is introduced, alone on an axis, by an earlier input or dynamic operator;
+//! - every symbol in a type or attribute is introduced, alone on an axis, by an earlier input or dynamic operator;
 //! - the same holds in every region, which also sees the symbols introduced before it.
 
 use std::collections::HashSet;
 
+use crate::graph::symbols_in;
 use crate::ops::Class;
 use crate::{Dim, Graph, Symbol, Type};
 
@@ -48,6 +49,12 @@ impl Graph {
             let inferred = node.op.infer(&operands, &mut Default::default()).map_err(|error| fail(error.0))?;
             if !inferred.iter().eq(node.results.iter().map(|&result| self.ty(result))) {
                 return Err(fail("the types of the results are stale".into()));
+            }
+            // The attributes of a dynamic operator are its result types and regions, which are checked below.
+            if !node.op.is_dynamic()
+                && let Some(symbol) = symbols_in(&node.op).iter().find(|symbol| !symbols.contains(symbol))
+            {
+                return Err(fail(format!("nothing determines the size {symbol}")));
             }
             node.op.regions().into_iter().try_for_each(|region| region.verify_in(symbols.clone()))?;
             for &result in &node.results {
