@@ -90,7 +90,7 @@ enum Border {
 }
 
 pub fn pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let mut x = node.input(0)?;
+    let x = node.input(0)?;
     let amounts = node.sizes_either_way("pads", 1)?.ok_or("the pads are missing")?;
     let fill = node.optional_float("value")?.map(|fill| x.scalar(fill)).or_else(|| node.optional_input(2));
     let listed = node.optional_constants(3)?.unwrap_or_else(|| (0..x.rank() as i64).collect());
@@ -103,17 +103,22 @@ pub fn pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     ];
     let border = node.choice("mode", &borders)?;
 
-    let (mut before, mut after) = (vec![Dim::ZERO; x.rank()], vec![Dim::ZERO; x.rank()]);
+    let mut signed = vec![[Dim::ZERO; 2]; x.rank()];
     for (index, axis) in axes::resolve_all(&listed, x.rank())?.into_iter().enumerate() {
-        let ends = [&amounts[index], &amounts[listed.len() + index]];
-        [before[axis], after[axis]] = ends.map(|amount| amount.larger(&Dim::ZERO));
-        // A negative amount cuts. Written as this difference, the cut cancels out of the result's size.
-        let (front_cut, back_cut) = (&before[axis] - ends[0], &after[axis] - ends[1]);
-        x = part(x, axis, &front_cut, &(&(x.dim(axis) - back_cut) - &front_cut));
+        signed[axis] = [amounts[index].clone(), amounts[listed.len() + index].clone()];
     }
+    let [before, after] = [0, 1].map(|end| signed.iter().map(|pair| pair[end].larger(&Dim::ZERO)).collect::<Vec<_>>());
+    // A negative amount cuts. Written as these differences, the cuts cancel out of the result's size.
+    let cut = |x: Expr<'g>| {
+        signed.iter().enumerate().fold(x, |x, (axis, [front, back])| {
+            let (front_cut, back_cut) = (&before[axis] - front, &after[axis] - back);
+            part(x, axis, &front_cut, &(&(x.dim(axis) - back_cut) - &front_cut))
+        })
+    };
+    // Borders repeat what is left after the cut, whereas a cut may reach into constant padding.
     Ok(match border {
-        Some(border) => (0..before.len()).fold(x, |x, axis| extend(x, axis, &before[axis], &after[axis], border)),
-        None => surround(x, &before, &after, fill.map_or(x.scalar(0.0), |fill| fill.reshape(&[]))),
+        Some(border) => (0..x.rank()).fold(cut(x), |x, axis| extend(x, axis, &before[axis], &after[axis], border)),
+        None => cut(surround(x, &before, &after, fill.map_or(x.scalar(0.0), |fill| fill.reshape(&[])))),
     })
 }
 
