@@ -1,0 +1,117 @@
+//! The other instructions, as plain loops over blocks of fixed length, which the compiler vectorizes where it can.
+//!
+//! They cover the types of masks, indices and activations. A boolean is a `u8` that holds 0 or 1.
+
+use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
+use schwann_ir::{DType, EvalError, Op};
+
+use super::{Arguments, Routine};
+use crate::simd::MAX_LANES;
+
+/// A routine that computes `$body` from one element of each source. The body may return an error.
+macro_rules! routine {
+    (|$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {{
+        let run = |arguments: &Arguments| {
+            let Arguments { rows, columns, output, sources: [$($source,)* ..], .. } = *arguments;
+            let whole = columns - columns % MAX_LANES;
+            for row in 0..rows {
+                routine!(@columns (0..whole).step_by(MAX_LANES), MAX_LANES, output, row, |$($source: $ty),*| -> $result $body);
+                routine!(@columns whole..columns, 1, output, row, |$($source: $ty),*| -> $result $body);
+            }
+            Ok(())
+        };
+        Some(Routine { run, result_size: size_of::<$result>() })
+    }};
+    (@columns $columns:expr, $len:expr, $output:ident, $row:ident, |$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {
+        for column in $columns {
+            // SAFETY: the caller of a routine vouches for the row, or for the copies of a uniform source.
+            let ($($source,)*) = unsafe { ($($source.at::<[$ty; $len]>($row, column).read_unaligned(),)*) };
+            let mut results = [<$result>::default(); $len];
+            for (lane, result) in results.iter_mut().enumerate() {
+                $(let $source = $source[lane];)*
+                *result = $body;
+            }
+            // SAFETY: the caller of a routine vouches for the row.
+            unsafe { $output.at::<[$result; $len]>($row, column).write_unaligned(results) };
+        }
+    };
+}
+
+/// Evaluates `$body` with `$T` naming the Rust type of `$dtype`, if it is one of those listed.
+macro_rules! typed {
+    ($dtype:expr, [$($variant:ident $ty:ty),*], |$T:ident| $body:expr) => {
+        match $dtype {
+            $(DType::$variant => {
+                type $T = $ty;
+                $body
+            })*
+            _ => None,
+        }
+    };
+}
+
+pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
+    match (op, dtypes) {
+        (Op::Unary(unary), &[dtype]) => self::unary(unary.function, dtype),
+        (Op::Binary(binary), &[dtype, _]) => self::binary(binary.function, dtype),
+        (Op::Compare(compare), &[dtype, _]) => self::compare(compare.comparison, dtype),
+        (Op::Cast(cast), &[from]) => self::cast(from, cast.to),
+        (Op::Select(_), &[_, dtype, _]) => typed!(dtype, [Bool u8, I32 u32, F32 u32, I64 u64], |T| {
+            routine!(|condition: u8, a: T, b: T| -> T { if condition != 0 { a } else { b } })
+        }),
+        _ => None,
+    }
+}
+
+fn unary(function: UnaryFn, dtype: DType) -> Option<Routine> {
+    match (function, dtype) {
+        (UnaryFn::Not, _) => routine!(|x: u8| -> u8 { x ^ 1 }),
+        (UnaryFn::Log, DType::F32) => routine!(|x: f32| -> f32 { x.ln() }),
+        (UnaryFn::Sin, DType::F32) => routine!(|x: f32| -> f32 { x.sin() }),
+        (UnaryFn::Cos, DType::F32) => routine!(|x: f32| -> f32 { x.cos() }),
+        (UnaryFn::Ceil, DType::F32) => routine!(|x: f32| -> f32 { x.ceil() }),
+        (UnaryFn::Round, DType::F32) => routine!(|x: f32| -> f32 { x.round_ties_even() }),
+        (UnaryFn::Neg, _) => typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_neg() })),
+        (UnaryFn::Abs, _) => typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_abs() })),
+        _ => None,
+    }
+}
+
+fn binary(function: BinaryFn, dtype: DType) -> Option<Routine> {
+    match (function, dtype) {
+        (BinaryFn::Pow, DType::F32) => routine!(|a: f32, b: f32| -> f32 { a.powf(b) }),
+        (BinaryFn::Rem, DType::F32) => routine!(|a: f32, b: f32| -> f32 { a % b }),
+        _ => typed!(dtype, [Bool u8, I32 i32, I64 i64], |T| match function {
+            BinaryFn::Add => routine!(|a: T, b: T| -> T { a.wrapping_add(b) }),
+            BinaryFn::Sub => routine!(|a: T, b: T| -> T { a.wrapping_sub(b) }),
+            BinaryFn::Mul => routine!(|a: T, b: T| -> T { a.wrapping_mul(b) }),
+            BinaryFn::Div => routine!(|a: T, b: T| -> T { a.wrapping_div(divisor(b)?) }),
+            BinaryFn::Rem => routine!(|a: T, b: T| -> T { a.wrapping_rem(divisor(b)?) }),
+            BinaryFn::Max => routine!(|a: T, b: T| -> T { a.max(b) }),
+            BinaryFn::Min => routine!(|a: T, b: T| -> T { a.min(b) }),
+            BinaryFn::And => routine!(|a: T, b: T| -> T { a & b }),
+            BinaryFn::Or => routine!(|a: T, b: T| -> T { a | b }),
+            BinaryFn::Xor => routine!(|a: T, b: T| -> T { a ^ b }),
+            BinaryFn::Pow => None,
+        }),
+    }
+}
+
+fn divisor<T: Default + PartialEq>(value: T) -> Result<T, EvalError> {
+    if value == T::default() { Err(EvalError::DivisionByZero) } else { Ok(value) }
+}
+
+fn compare(comparison: Comparison, dtype: DType) -> Option<Routine> {
+    typed!(dtype, [Bool u8, I32 i32, I64 i64, F32 f32], |T| match comparison {
+        Comparison::Equal => routine!(|a: T, b: T| -> u8 { u8::from(a == b) }),
+        Comparison::Less => routine!(|a: T, b: T| -> u8 { u8::from(a < b) }),
+        Comparison::AtMost => routine!(|a: T, b: T| -> u8 { u8::from(a <= b) }),
+    })
+}
+
+fn cast(from: DType, to: DType) -> Option<Routine> {
+    typed!(from, [Bool u8, U8 u8, I32 i32, I64 i64, F32 f32], |T| match to {
+        DType::Bool => routine!(|x: T| -> u8 { u8::from(x != T::default()) }),
+        _ => typed!(to, [U8 u8, I32 i32, I64 i64, F32 f32], |R| routine!(|x: T| -> R { x as R })),
+    })
+}

@@ -1,0 +1,100 @@
+//! Kernels that work with indices.
+
+use schwann_ir::{DType, EvalError};
+
+use crate::copy::{Block, copy};
+use crate::simd::Isa;
+use crate::space::{Axis, Pointers, Space};
+use crate::{Context, Job, Kernel, Layout, Split, Work};
+
+/// Looks elements up by index.
+///
+/// The operands are the output, the table and the `int64` indices, all in the output's shape. The table has one
+/// more axis at the end: the one that the indices select from.
+#[derive(Debug)]
+pub struct Gather;
+
+impl Kernel for Gather {
+    fn name(&self) -> String {
+        "gather".into()
+    }
+
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        let [output, table, indices] = operands else { panic!("a gather has three operands") };
+        assert!(table.dtype == output.dtype && indices.dtype == DType::I64 && table.rank() == output.rank() + 1);
+        let all = Space::of(operands, 0..output.rank());
+        // Where one index serves a whole row, the row is copied at once.
+        let (lookups, row) =
+            if all.inner.strides[2] == 0 { (Space::new(all.outer), all.inner) } else { (all, Axis::UNIT) };
+        let chunks = Split::for_threads(lookups.len(), 8 + row.len / 2, context.threads);
+        let entries = Axis::only(operands, 1, output.rank());
+        Box::new(GatherJob { isa: context.isa, lookups, row, entries, chunks, size: output.dtype.size() })
+    }
+}
+
+struct GatherJob {
+    isa: Isa,
+    lookups: Space,
+    row: Axis,
+    entries: Axis,
+    chunks: Split,
+    size: usize,
+}
+
+impl Job for GatherJob {
+    fn work(&self) -> Work {
+        Work { chunks: self.chunks.parts, scratch: 0, flops: 0 }
+    }
+
+    unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
+        let points = self.chunks.range(chunk);
+        let mut cursor = self.lookups.cursor(*operands, points.start);
+        for _ in points {
+            let at = cursor.step();
+            // SAFETY: the cursor is at an element of the indices.
+            let index = unsafe { at.0[2].cast::<i64>().read_unaligned() };
+            let at = at.advance(&self.entries.strides, resolve_index(index, self.entries.len)?);
+            let block = |operand: usize| Block { start: at.0[operand], row: 0, column: self.row.strides[operand] };
+            // SAFETY: the index was checked, so both rows lie within their operands.
+            unsafe { copy(self.isa, block(0), block(1), [1, self.row.len], self.size) };
+        }
+        Ok(())
+    }
+}
+
+/// The entry that `index` names in an axis of `size`. A negative index counts from the end.
+pub(crate) fn resolve_index(index: i64, size: usize) -> Result<usize, EvalError> {
+    let entry = if index < 0 { index + size as i64 } else { index };
+    if (0..size as i64).contains(&entry) { Ok(entry as usize) } else { Err(EvalError::IndexOutOfRange { index, size }) }
+}
+
+/// Fills its one operand, an `int64` vector, with `0, 1, ..`.
+#[derive(Debug)]
+pub struct Iota;
+
+impl Kernel for Iota {
+    fn name(&self) -> String {
+        "iota".into()
+    }
+
+    fn bind(&self, operands: &[Layout], _: Context) -> Box<dyn Job> {
+        assert!(operands[0].dtype == DType::I64 && operands[0].rank() == 1);
+        Box::new(IotaJob(Axis::only(operands, 0, 0)))
+    }
+}
+
+struct IotaJob(Axis);
+
+impl Job for IotaJob {
+    fn work(&self) -> Work {
+        Work { chunks: 1, scratch: 0, flops: 0 }
+    }
+
+    unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
+        for index in 0..self.0.len {
+            // SAFETY: the index is within the vector.
+            unsafe { operands.advance(&self.0.strides, index).0[0].cast::<i64>().write_unaligned(index as i64) };
+        }
+        Ok(())
+    }
+}

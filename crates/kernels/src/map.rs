@@ -1,0 +1,100 @@
+//! Elementwise formulas and copies over operands with any strides.
+
+use schwann_ir::EvalError;
+
+use crate::copy::{Block, copy};
+use crate::simd::Isa;
+use crate::space::{Axis, Pointers, Space};
+use crate::{Axes, Context, Formula, Job, Kernel, Layout, Split, Work};
+
+/// Computes each element of the output from the elements of the inputs at the same index.
+#[derive(Clone, Debug)]
+pub enum Map {
+    /// Copies its one input.
+    Copy,
+    /// Evaluates a formula.
+    Formula(std::sync::Arc<Formula>),
+}
+
+impl Kernel for Map {
+    fn name(&self) -> String {
+        match self {
+            Self::Copy => "copy".into(),
+            Self::Formula(formula) => formula.name_after(""),
+        }
+    }
+
+    fn is_copy(&self) -> bool {
+        matches!(self, Self::Copy)
+    }
+
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        /// The most elements in a piece of one row; longer rows are shared among chunks.
+        const PIECE: usize = 8192;
+        let (instructions, scratch) = match self {
+            Self::Copy => {
+                assert_eq!(operands[0].dtype, operands[1].dtype);
+                (1, 0)
+            }
+            Self::Formula(formula) => {
+                formula.assert_fits(operands);
+                (formula.instructions().len(), formula.scratch())
+            }
+        };
+        let mut axes: Axes<Axis> = (0..operands[0].rank()).map(|axis| Axis::of(operands, axis, |_| true)).collect();
+        axes.sort_by_key(|axis| std::cmp::Reverse(axis.strides[0].abs()));
+        let Space { mut outer, inner: columns } = Space::new(axes);
+        // If an input lies across the output's rows, make its own rows the other side of each block.
+        let size_of = |operand: usize| operands[operand].dtype.size() as isize;
+        if let Some(across) = (1..operands.len()).find(|&operand| columns.strides[operand].abs() > size_of(operand))
+            && let Some(place) = outer.iter().position(|axis| axis.strides[across] == size_of(across))
+        {
+            outer[place..].rotate_left(1);
+        }
+
+        let (rows, pieces) = (Space::new(outer), Split::at_most(columns.len, PIECE));
+        let cycles = 8 + pieces.short * (1 + instructions) / 4;
+        let chunks = Split::for_threads(rows.len() * pieces.parts, cycles, context.threads);
+        let size = operands[0].dtype.size();
+        Box::new(MapJob { map: self.clone(), isa: context.isa, rows, columns, pieces, chunks, size, scratch })
+    }
+}
+
+struct MapJob {
+    map: Map,
+    isa: Isa,
+    rows: Space,
+    columns: Axis,
+    pieces: Split,
+    /// Over the rows of each piece in turn.
+    chunks: Split,
+    size: usize,
+    scratch: usize,
+}
+
+impl Job for MapJob {
+    fn work(&self) -> Work {
+        Work { chunks: self.chunks.parts, scratch: self.scratch, flops: 0 }
+    }
+
+    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+        let (items, height) = (self.chunks.range(chunk), self.rows.len());
+        for piece in items.start / height..items.end.div_ceil(height) {
+            let (span, first) = (self.pieces.range(piece), piece * height);
+            let columns = Axis { len: span.len(), ..self.columns };
+            let points = items.start.saturating_sub(first)..height.min(items.end - first);
+            for (at, len) in self.rows.runs(operands.advance(&columns.strides, span.start), points) {
+                let rows = Axis { len, ..self.rows.inner };
+                let block = |i: usize| Block { start: at.0[i], row: rows.strides[i], column: columns.strides[i] };
+                // SAFETY: the block lies within the operands, and no other chunk has it.
+                unsafe {
+                    match &self.map {
+                        Map::Copy => copy(self.isa, block(0), block(1), [len, columns.len], self.size),
+                        Map::Formula(formula) => formula.apply(self.isa, &at, [&rows, &columns], scratch)?,
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

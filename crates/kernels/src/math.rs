@@ -1,0 +1,90 @@
+//! Transcendental functions on vectors, accurate to a few units in the last place. NaN stays NaN.
+//!
+//! The polynomials are weighted minimax fits; each comment gives the interval and the largest error of the fit.
+
+use std::f32::consts::{FRAC_2_PI, LOG2_E, SQRT_2};
+
+use schwann_ir::ops::Gelu;
+
+use crate::simd::Vector;
+
+/// `coefficients[0] + coefficients[1] * x + ..`
+#[inline(always)]
+fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
+    let mut sum = x.splat(coefficients[N - 1]);
+    for power in (0..N - 1).rev() {
+        sum = sum.mul_add(x, x.splat(coefficients[power]));
+    }
+    sum
+}
+
+/// `2^fraction * 2^whole`. On [0, 1] the relative error is 8e-8.
+#[inline(always)]
+fn exp2_of_parts<V: Vector>(whole: V, fraction: V) -> V {
+    polynomial(fraction, [1.0, 0.693_151_3, 0.240_164_44, 0.055_799_94, 0.009_016_997, 0.001_867_145_9]).scale(whole)
+}
+
+/// `2^x` for `x <= 0`.
+#[inline(always)]
+pub(crate) fn exp2_of_negative<V: Vector>(x: V) -> V {
+    let x = x.at_least(x.splat(-127.0));
+    let whole = x.floor();
+    exp2_of_parts(whole, x - whole)
+}
+
+#[inline(always)]
+pub(crate) fn exp<V: Vector>(x: V) -> V {
+    // ln 2 in two parts; the first has so few bits that its product with a whole exponent is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let x = x.at_least(x.splat(-88.0)).at_most(x.splat(89.0));
+    let whole = (x * x.splat(LOG2_E)).floor();
+    let rest = whole.mul_add(x.splat(-LN_2[1]), whole.mul_add(x.splat(-LN_2[0]), x));
+    exp2_of_parts(whole, rest * x.splat(LOG2_E))
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<V: Vector>(x: V) -> V {
+    x.splat(1.0) / (x.splat(1.0) + exp(x.splat(0.0) - x))
+}
+
+#[inline(always)]
+pub(crate) fn tanh<V: Vector>(x: V) -> V {
+    // Near zero the quotient cancels. On [-0.5, 0.5] the relative error is 2e-8.
+    let small = x * polynomial(x * x, [1.0, -0.333_331_5, 0.133_259_86, -0.053_052_9, 0.017_256_863]);
+    let large = x.splat(1.0) - x.splat(2.0) / (exp(x + x) + x.splat(1.0));
+    x.abs().if_less(x.splat(0.5), small, large)
+}
+
+/// Beyond this, [`normal_tail`] is zero, and further out its polynomial would rise again.
+const TAIL_END: f32 = 16.0;
+
+/// The probability that a standard normal exceeds `x`, for `x` from 0 to [`TAIL_END`]. The absolute error, even
+/// when multiplied by `x`, is 2e-7.
+#[inline(always)]
+fn normal_tail<V: Vector>(x: V) -> V {
+    let log2 = [-1.0, -1.151_121_9, -0.459_041_54, -0.053_027_66, 0.007_823_5, -6.893_401e-4, 2.386_148e-5];
+    exp2_of_negative(polynomial(x, log2))
+}
+
+#[inline(always)]
+pub(crate) fn erf<V: Vector>(x: V) -> V {
+    // On [-0.75, 0.75] the relative error is 2e-9.
+    let series = [1.128_379_1, -0.376_126_2, 0.112_833_93, -0.026_835_432, 0.005_115_977_5, -6.761_063e-4];
+    let small = x * polynomial(x * x, series);
+    let tail = normal_tail((x.abs() * x.splat(SQRT_2)).at_most(x.splat(TAIL_END)));
+    let large = tail.mul_add(x.splat(-2.0), x.splat(1.0));
+    x.abs().if_less(x.splat(0.75), small, x.if_less(x.splat(0.0), x.splat(0.0) - large, large))
+}
+
+#[inline(always)]
+pub(crate) fn gelu<V: Vector>(x: V) -> V {
+    let distance = x.abs().at_most(x.splat(TAIL_END));
+    x.at_least(x.splat(0.0)) - distance * normal_tail(distance)
+}
+
+#[inline(always)]
+pub(crate) fn gelu_tanh<V: Vector>(x: V) -> V {
+    // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    let slope = -2.0 * FRAC_2_PI.sqrt();
+    x / (x.splat(1.0) + exp(x * polynomial(x * x, [slope, slope * Gelu::CUBIC as f32])))
+}

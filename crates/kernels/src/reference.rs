@@ -1,0 +1,58 @@
+//! The reference evaluator as a kernel, for operators and types that have no other.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use schwann_ir::{Datum, EvalError, Graph, Op, Sizes, Tensor, evaluate_node};
+
+use crate::space::{Pointers, Space};
+use crate::{Context, Job, Kernel, Layout, Work};
+
+/// Evaluates the one node of a graph, whose inputs are that node's operands. All operands must be dense.
+#[derive(Debug)]
+pub struct Reference(pub Arc<Graph>);
+
+impl Kernel for Reference {
+    fn name(&self) -> String {
+        format!("reference {}", self.0.nodes()[0].op.mnemonic())
+    }
+
+    fn reads_sizes(&self) -> bool {
+        matches!(self.0.nodes()[0].op, Op::SizeValues(_))
+    }
+
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        for operand in operands.iter().filter(|operand| operand.count() > 1) {
+            let space = Space::of(std::slice::from_ref(operand), 0..operand.rank());
+            assert!(space.outer.is_empty() && space.inner.strides[0] == operand.dtype.size() as isize);
+        }
+        Box::new(ReferenceJob { graph: self.0.clone(), operands: operands.to_vec(), sizes: context.sizes.clone() })
+    }
+}
+
+struct ReferenceJob {
+    graph: Arc<Graph>,
+    operands: Vec<Layout>,
+    sizes: Sizes,
+}
+
+impl Job for ReferenceJob {
+    fn work(&self) -> Work {
+        Work { chunks: 1, scratch: 0, flops: 0 }
+    }
+
+    unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
+        let len = |layout: &Layout| layout.count() * layout.dtype.size();
+        let inputs = self.operands.iter().zip(operands.0).skip(1).map(|(layout, start)| {
+            // SAFETY: the operand is dense.
+            let bytes = if len(layout) == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, len(layout)) } };
+            Datum::Tensor(Tensor::from_bytes(layout.dtype, &layout.shape, bytes.to_vec()).expect("a dense operand"))
+        });
+        let (node, inputs) = (&self.graph.nodes()[0], inputs.collect::<Vec<_>>());
+        let results = evaluate_node(&self.graph, node, &inputs, &mut self.sizes.clone(), &BTreeMap::new())?;
+        // SAFETY: the output is dense, and this is its only chunk.
+        let output = unsafe { std::slice::from_raw_parts_mut(operands.0[0], len(&self.operands[0])) };
+        output.copy_from_slice(results[0].tensor()?.bytes());
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! The SIMD layer. Holding a [`Simd`] token or a [`Vector`] proves that the CPU has the instructions, so arithmetic
+//! is safe; only memory access is not.
+//!
+//! Generic code gets the instructions by being inlined into [`Simd::vectorize`], so it is all `#[inline(always)]`.
+
+mod group;
+mod isa;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+pub(crate) use group::Group;
+pub use isa::{Isa, Target, with_subnormals_flushed};
+pub(crate) use isa::{Token, dispatch};
+
+/// The most lanes of any vector.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// Several `f32`, and arithmetic on each.
+pub(crate) trait Vector:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    /// A vector like this one with `value` in every lane.
+    fn splat(self, value: f32) -> Self;
+    /// `self * factor + addend`.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The larger of this and `floor`; this where either is NaN.
+    fn at_least(self, floor: Self) -> Self;
+    /// The smaller of this and `ceiling`; this where either is NaN.
+    fn at_most(self, ceiling: Self) -> Self;
+    /// NaN where `other` is, else this.
+    fn or_nan_of(self, other: Self) -> Self;
+    /// `then` where this is less than `limit`, else `otherwise`.
+    fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self;
+    fn abs(self) -> Self;
+    fn sqrt(self) -> Self;
+    fn floor(self) -> Self;
+    /// `self * 2^exponent`, for whole exponents from -127, which gives 0, to 128, which gives infinity.
+    fn scale(self, exponent: Self) -> Self;
+}
+
+/// An instruction set.
+pub(crate) trait Simd: Copy + Send + Sync + 'static {
+    type F32: Vector;
+    const LANES: usize;
+    /// The vectors in one row of a product's register tile.
+    const TILE_VECTORS: usize;
+
+    /// Runs `work` in a function of its own that may use the instructions.
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
+    fn splat(self, value: f32) -> Self::F32;
+    fn sum_lanes(self, vector: Self::F32) -> f32;
+    /// The largest lane; any value if one is NaN.
+    fn max_lane(self, vector: Self::F32) -> f32;
+    /// The lanes of the two in turns: those from their first halves, then those from their second.
+    fn interleave(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2];
+
+    /// Reads `count` lanes, at most all, and takes the rest from `fill`.
+    ///
+    /// # Safety
+    /// `count` floats at `from` must be readable.
+    unsafe fn load_first(self, from: *const f32, count: usize, fill: Self::F32) -> Self::F32;
+
+    /// Writes `count` lanes, at most all.
+    ///
+    /// # Safety
+    /// `count` floats at `to` must be writable.
+    unsafe fn store_first(self, to: *mut f32, count: usize, vector: Self::F32);
+
+    /// # Safety
+    /// A whole vector at `from` must be readable.
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Self::F32 {
+        // SAFETY: a vector is nothing but its lanes, and `self` proves that it may exist.
+        unsafe { from.cast::<Self::F32>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// A whole vector at `to` must be writable.
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: Self::F32) {
+        // SAFETY: a vector is nothing but its lanes.
+        unsafe { to.cast::<Self::F32>().write_unaligned(vector) }
+    }
+
+    /// Reads a vector of which only the first `count` lanes need exist; the others become zero.
+    ///
+    /// # Safety
+    /// `count` floats at `from`, or a whole vector if that is less, must be readable.
+    #[inline(always)]
+    unsafe fn load_upto(self, from: *const f32, count: usize) -> Self::F32 {
+        // SAFETY: neither reads more than the caller vouches for.
+        unsafe { if count >= Self::LANES { self.load(from) } else { self.load_first(from, count, self.splat(0.0)) } }
+    }
+
+    /// Writes at most `count` lanes.
+    ///
+    /// # Safety
+    /// `count` floats at `to`, or a whole vector if that is less, must be writable.
+    #[inline(always)]
+    unsafe fn store_upto(self, to: *mut f32, count: usize, vector: Self::F32) {
+        // SAFETY: neither writes more than the caller vouches for.
+        unsafe { if count >= Self::LANES { self.store(to, vector) } else { self.store_first(to, count, vector) } }
+    }
+}
+
+/// Asks for the line at `address`, which need not be valid, in the nearest cache.
+#[inline(always)]
+pub(crate) fn prefetch_near(address: *const u8) {
+    prefetch::<3>(address);
+}
+
+/// Asks for the line at `address`, which need not be valid, in the second cache.
+#[inline(always)]
+pub(crate) fn prefetch_far(address: *const u8) {
+    prefetch::<2>(address);
+}
+
+#[inline(always)]
+fn prefetch<const LOCALITY: i32>(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<LOCALITY>(_address.cast());
+    }
+}
+
+/// Implements the four operators for `$vector`, given how to apply one to `$a` and `$b`.
+macro_rules! operators {
+    ([$($generics:tt)*] $vector:ty, |$a:ident, $b:ident| { add: $add:expr, sub: $sub:expr, mul: $mul:expr, div: $div:expr }) => {
+        $crate::simd::operators!(@one [$($generics)*] $vector, Add add |$a, $b| $add);
+        $crate::simd::operators!(@one [$($generics)*] $vector, Sub sub |$a, $b| $sub);
+        $crate::simd::operators!(@one [$($generics)*] $vector, Mul mul |$a, $b| $mul);
+        $crate::simd::operators!(@one [$($generics)*] $vector, Div div |$a, $b| $div);
+    };
+    (@one [$($generics:tt)*] $vector:ty, $trait:ident $method:ident |$a:ident, $b:ident| $body:expr) => {
+        impl<$($generics)*> std::ops::$trait for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, $b: Self) -> Self {
+                let $a = self;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use operators;

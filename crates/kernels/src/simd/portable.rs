@@ -1,0 +1,108 @@
+//! Vectors in plain Rust, of any lane count, which the compiler maps to whatever the baseline CPU has.
+
+use super::{Group, Simd, Vector};
+
+/// `LANES` lanes, and register tiles `TILE_VECTORS` vectors wide.
+#[derive(Clone, Copy)]
+pub(crate) struct Portable<const LANES: usize, const TILE_VECTORS: usize>;
+
+impl Vector for f32 {
+    #[inline(always)]
+    fn splat(self, value: f32) -> f32 {
+        value
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: f32, addend: f32) -> f32 {
+        // Without the instruction, the fused form is a slow library call.
+        if cfg!(target_arch = "aarch64") { f32::mul_add(self, factor, addend) } else { self * factor + addend }
+    }
+
+    #[inline(always)]
+    fn at_least(self, floor: f32) -> f32 {
+        if floor > self { floor } else { self }
+    }
+
+    #[inline(always)]
+    fn at_most(self, ceiling: f32) -> f32 {
+        if ceiling < self { ceiling } else { self }
+    }
+
+    #[inline(always)]
+    fn or_nan_of(self, other: f32) -> f32 {
+        if other.is_nan() { other } else { self }
+    }
+
+    #[inline(always)]
+    fn if_less(self, limit: f32, then: f32, otherwise: f32) -> f32 {
+        if self < limit { then } else { otherwise }
+    }
+
+    #[inline(always)]
+    fn abs(self) -> f32 {
+        f32::abs(self)
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> f32 {
+        f32::sqrt(self)
+    }
+
+    #[inline(always)]
+    fn floor(self) -> f32 {
+        f32::floor(self)
+    }
+
+    #[inline(always)]
+    fn scale(self, exponent: f32) -> f32 {
+        self * f32::from_bits(((exponent as i32 + 127) as u32) << 23)
+    }
+}
+
+impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TILE_VECTORS> {
+    type F32 = Group<f32, LANES>;
+    const LANES: usize = LANES;
+    const TILE_VECTORS: usize = TILE_VECTORS;
+
+    #[inline(never)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::F32 {
+        Group([value; LANES])
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, vector: Self::F32) -> f32 {
+        vector.0.into_iter().sum()
+    }
+
+    #[inline(always)]
+    fn max_lane(self, vector: Self::F32) -> f32 {
+        vector.0.into_iter().fold(f32::NEG_INFINITY, Vector::at_least)
+    }
+
+    #[inline(always)]
+    fn interleave(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2] {
+        [0, LANES / 2].map(|first| Group(std::array::from_fn(|lane| [a, b][lane % 2].0[first + lane / 2])))
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(self, from: *const f32, count: usize, mut fill: Self::F32) -> Self::F32 {
+        for (lane, value) in fill.0.iter_mut().enumerate().take(count) {
+            // SAFETY: the lane is below `count`.
+            *value = unsafe { from.add(lane).read_unaligned() };
+        }
+        fill
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize, vector: Self::F32) {
+        for (lane, value) in vector.0.into_iter().enumerate().take(count) {
+            // SAFETY: the lane is below `count`.
+            unsafe { to.add(lane).write_unaligned(value) };
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! AVX2 and AVX-512.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+
+use super::{Simd, Vector, operators};
+
+/// Wraps intrinsics that need no more than the instruction set.
+macro_rules! proven {
+    ($intrinsics:expr) => {{
+        // SAFETY: tokens and vectors exist only after `detect` has found the instruction set.
+        unsafe { $intrinsics }
+    }};
+}
+
+macro_rules! methods {
+    ($(fn $name:ident($self:ident $(, $argument:ident: $ty:ty)*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name($self $(, $argument: $ty)*) -> $result {
+            proven!($body)
+        }
+    )*};
+}
+
+/// Proof of AVX2 and FMA.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct F32x8(__m256);
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+    }
+
+    methods! {
+        fn mask(self, count: usize) -> __m256i =
+            _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    }
+}
+
+operators!([] F32x8, |a, b| {
+    add: proven!(Self(_mm256_add_ps(a.0, b.0))),
+    sub: proven!(Self(_mm256_sub_ps(a.0, b.0))),
+    mul: proven!(Self(_mm256_mul_ps(a.0, b.0))),
+    div: proven!(Self(_mm256_div_ps(a.0, b.0)))
+});
+
+impl Vector for F32x8 {
+    methods! {
+        fn splat(self, value: f32) -> Self = Self(_mm256_set1_ps(value));
+        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_ps(self.0, factor.0, addend.0));
+        fn at_least(self, floor: Self) -> Self = Self(_mm256_max_ps(floor.0, self.0));
+        fn at_most(self, ceiling: Self) -> Self = Self(_mm256_min_ps(ceiling.0, self.0));
+        fn or_nan_of(self, other: Self) -> Self =
+            Self(_mm256_blendv_ps(self.0, other.0, _mm256_cmp_ps::<_CMP_UNORD_Q>(other.0, other.0)));
+        fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self =
+            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, limit.0)));
+        fn abs(self) -> Self = Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0));
+        fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
+        fn floor(self) -> Self = Self(_mm256_floor_ps(self.0));
+        fn scale(self, exponent: Self) -> Self = {
+            let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(127));
+            self * Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased)))
+        };
+    }
+}
+
+impl Simd for Avx2 {
+    type F32 = F32x8;
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        proven!(enabled(work))
+    }
+
+    methods! {
+        fn splat(self, value: f32) -> F32x8 = F32x8(_mm256_set1_ps(value));
+        fn sum_lanes(self, vector: F32x8) -> f32 = {
+            let four = _mm_add_ps(_mm256_castps256_ps128(vector.0), _mm256_extractf128_ps::<1>(vector.0));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        };
+        fn max_lane(self, vector: F32x8) -> f32 = {
+            let four = _mm_max_ps(_mm256_castps256_ps128(vector.0), _mm256_extractf128_ps::<1>(vector.0));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        };
+        fn interleave(self, a: F32x8, b: F32x8) -> [F32x8; 2] = {
+            let (low, high) = (_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
+            [F32x8(_mm256_permute2f128_ps::<0x20>(low, high)), F32x8(_mm256_permute2f128_ps::<0x31>(low, high))]
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(self, from: *const f32, count: usize, fill: F32x8) -> F32x8 {
+        let mask = self.mask(count);
+        // SAFETY: `self` proves AVX2, and masked lanes are not read.
+        unsafe { F32x8(_mm256_blendv_ps(fill.0, _mm256_maskload_ps(from, mask), _mm256_castsi256_ps(mask))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize, vector: F32x8) {
+        // SAFETY: `self` proves AVX2, and masked lanes are not written.
+        unsafe { _mm256_maskstore_ps(to, self.mask(count), vector.0) }
+    }
+}
+
+/// Proof of AVX-512 F and DQ.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct F32x16(__m512);
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")).then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn mask(count: usize) -> __mmask16 {
+        ((1_u32 << count) - 1) as __mmask16
+    }
+}
+
+operators!([] F32x16, |a, b| {
+    add: proven!(Self(_mm512_add_ps(a.0, b.0))),
+    sub: proven!(Self(_mm512_sub_ps(a.0, b.0))),
+    mul: proven!(Self(_mm512_mul_ps(a.0, b.0))),
+    div: proven!(Self(_mm512_div_ps(a.0, b.0)))
+});
+
+impl Vector for F32x16 {
+    methods! {
+        fn splat(self, value: f32) -> Self = Self(_mm512_set1_ps(value));
+        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
+        fn at_least(self, floor: Self) -> Self = Self(_mm512_max_ps(floor.0, self.0));
+        fn at_most(self, ceiling: Self) -> Self = Self(_mm512_min_ps(ceiling.0, self.0));
+        fn or_nan_of(self, other: Self) -> Self =
+            Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(other.0, other.0), self.0, other.0));
+        fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self =
+            Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, limit.0), otherwise.0, then.0));
+        fn abs(self) -> Self = Self(_mm512_abs_ps(self.0));
+        fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
+        fn floor(self) -> Self = Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0));
+        fn scale(self, exponent: Self) -> Self = Self(_mm512_scalef_ps(self.0, exponent.0));
+    }
+}
+
+impl Simd for Avx512 {
+    type F32 = F32x16;
+    const LANES: usize = 16;
+    const TILE_VECTORS: usize = 4;
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512dq")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        proven!(enabled(work))
+    }
+
+    methods! {
+        fn splat(self, value: f32) -> F32x16 = F32x16(_mm512_set1_ps(value));
+        fn sum_lanes(self, vector: F32x16) -> f32 = _mm512_reduce_add_ps(vector.0);
+        fn max_lane(self, vector: F32x16) -> f32 = {
+            let eight = _mm256_max_ps(_mm512_castps512_ps256(vector.0), _mm512_extractf32x8_ps::<1>(vector.0));
+            Avx2(()).max_lane(F32x8(eight))
+        };
+        fn interleave(self, a: F32x16, b: F32x16) -> [F32x16; 2] = {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [F32x16(_mm512_permutex2var_ps(a.0, low, b.0)), F32x16(_mm512_permutex2var_ps(a.0, high, b.0))]
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(self, from: *const f32, count: usize, fill: F32x16) -> F32x16 {
+        // SAFETY: `self` proves AVX-512, and masked lanes are not read.
+        unsafe { F32x16(_mm512_mask_loadu_ps(fill.0, Self::mask(count), from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize, vector: F32x16) {
+        // SAFETY: `self` proves AVX-512, and masked lanes are not written.
+        unsafe { _mm512_mask_storeu_ps(to, Self::mask(count), vector.0) }
+    }
+}
+
+/// While it lives, this thread reads and writes subnormal floats as zero.
+pub(super) struct FlushSubnormals {
+    previous: u32,
+}
+
+impl FlushSubnormals {
+    pub fn enter() -> Self {
+        /// Flush-to-zero and denormals-are-zero, with every exception masked and rounding to nearest.
+        const MODE: u32 = 0x9fc0;
+        let mut previous = 0_u32;
+        // SAFETY: this touches only the two words and MXCSR. The mode changes no result but a subnormal one.
+        unsafe { asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut previous, in(reg) &MODE, options(nostack)) };
+        Self { previous }
+    }
+}
+
+impl Drop for FlushSubnormals {
+    fn drop(&mut self) {
+        // SAFETY: this restores the value that `enter` read from MXCSR.
+        unsafe { asm!("ldmxcsr [{}]", in(reg) &self.previous, options(nostack)) };
+    }
+}

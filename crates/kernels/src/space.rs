@@ -1,0 +1,169 @@
+//! Loop nests that move a pointer through each operand.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::Layout;
+
+/// The most operands of a kernel, its output included. Their pointers then advance in one vector addition.
+pub const MAX_OPERANDS: usize = 8;
+
+/// A distance in bytes for each operand.
+pub(crate) type Strides = [isize; MAX_OPERANDS];
+
+/// A place in each operand.
+#[derive(Clone, Copy)]
+pub struct Pointers(pub [*mut u8; MAX_OPERANDS]);
+
+impl Pointers {
+    /// Null for every operand.
+    pub const NULL: Self = Self([std::ptr::null_mut(); MAX_OPERANDS]);
+
+    /// The places `steps` strides further.
+    #[inline(always)]
+    pub(crate) fn advance(mut self, strides: &Strides, steps: usize) -> Self {
+        for (pointer, stride) in self.0.iter_mut().zip(strides) {
+            *pointer = pointer.wrapping_offset(stride.wrapping_mul(steps as isize));
+        }
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn f32(&self, operand: usize) -> *mut f32 {
+        self.0[operand].cast()
+    }
+}
+
+/// One loop.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Axis {
+    pub len: usize,
+    pub strides: Strides,
+}
+
+impl Axis {
+    pub const UNIT: Self = Self { len: 1, strides: [0; MAX_OPERANDS] };
+
+    /// Axis `axis` of the first operand, and of those others for which `shares` holds. The rest stand still.
+    pub fn of(operands: &[Layout], axis: usize, shares: impl Fn(usize) -> bool) -> Self {
+        let mut result = Self { len: operands[0].shape[axis], ..Self::UNIT };
+        for (index, operand) in operands.iter().enumerate().filter(|&(index, _)| index == 0 || shares(index)) {
+            assert_eq!(operand.shape[axis], result.len, "operand {index} differs on axis {axis}");
+            result.strides[index] = operand.strides[axis];
+        }
+        result
+    }
+
+    /// Axis `axis` of one operand.
+    pub fn only(operands: &[Layout], operand: usize, axis: usize) -> Self {
+        let mut result = Self { len: operands[operand].shape[axis], ..Self::UNIT };
+        result.strides[operand] = operands[operand].strides[axis];
+        result
+    }
+}
+
+/// Nested loops, with those merged that walk on evenly. Points are numbered in row-major order.
+#[derive(Clone, Debug)]
+pub(crate) struct Space {
+    pub outer: SmallVec<[Axis; 2]>,
+    pub inner: Axis,
+}
+
+impl Space {
+    /// `axes` are ordered from the outermost.
+    pub fn new(axes: impl IntoIterator<Item = Axis>) -> Self {
+        let mut merged: SmallVec<[Axis; 2]> = SmallVec::new();
+        for axis in axes.into_iter().filter(|axis| axis.len != 1) {
+            match merged.last_mut() {
+                Some(outer) if outer.strides == axis.strides.map(|stride| stride.wrapping_mul(axis.len as isize)) => {
+                    *outer = Axis { len: outer.len * axis.len, ..axis };
+                }
+                _ => merged.push(axis),
+            }
+        }
+        Self { inner: merged.pop().unwrap_or(Axis::UNIT), outer: merged }
+    }
+
+    /// The loops over `axes` of all operands.
+    pub fn of(operands: &[Layout], axes: Range<usize>) -> Self {
+        Self::new(axes.map(|axis| Axis::of(operands, axis, |_| true)))
+    }
+
+    pub fn len(&self) -> usize {
+        self.outer.iter().fold(self.inner.len, |len, axis| len * axis.len)
+    }
+
+    /// The pointers at `point`, and how many points are left in its innermost loop.
+    #[inline(always)]
+    fn seek(&self, origin: &Pointers, point: usize) -> (Pointers, usize) {
+        let (mut rest, inner) =
+            if point < self.inner.len { (0, point) } else { (point / self.inner.len, point % self.inner.len) };
+        let mut at = origin.advance(&self.inner.strides, inner);
+        for axis in self.outer.iter().rev() {
+            at = at.advance(&axis.strides, rest % axis.len);
+            rest /= axis.len;
+        }
+        (at, self.inner.len - inner)
+    }
+
+    /// The pointers at `point`.
+    #[inline(always)]
+    pub fn at(&self, origin: &Pointers, point: usize) -> Pointers {
+        self.seek(origin, point).0
+    }
+
+    /// Covers `points` with stretches of the innermost loop: the start and the length of each.
+    #[inline(always)]
+    pub fn runs(&self, origin: Pointers, mut points: Range<usize>) -> impl Iterator<Item = (Pointers, usize)> {
+        std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                if points.is_empty() {
+                    return None;
+                }
+                let (at, left) = self.seek(&origin, points.start);
+                let len = left.min(points.len());
+                points.start += len;
+                Some((at, len))
+            },
+        )
+    }
+
+    /// Walks the points from `first` on.
+    #[inline(always)]
+    pub fn cursor(&self, origin: Pointers, first: usize) -> Cursor<'_> {
+        Cursor { space: self, origin, at: origin, point: first, left: 0 }
+    }
+
+    /// For each point, the distance of one operand from its origin in bytes.
+    pub fn offsets(&self, operand: usize) -> Vec<isize> {
+        self.outer.iter().chain([&self.inner]).fold(vec![0], |offsets, axis| {
+            let steps = |&start: &isize| (0..axis.len as isize).map(move |step| start + step * axis.strides[operand]);
+            offsets.iter().flat_map(steps).collect()
+        })
+    }
+}
+
+pub(crate) struct Cursor<'a> {
+    space: &'a Space,
+    origin: Pointers,
+    at: Pointers,
+    point: usize,
+    left: usize,
+}
+
+impl Cursor<'_> {
+    /// The pointers at the next point.
+    #[inline(always)]
+    pub fn step(&mut self) -> Pointers {
+        if self.left == 0 {
+            (self.at, self.left) = self.space.seek(&self.origin, self.point);
+            self.point += self.left;
+        }
+        let current = self.at;
+        self.at = current.advance(&self.space.inner.strides, 1);
+        self.left -= 1;
+        current
+    }
+}
