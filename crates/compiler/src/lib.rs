@@ -1,0 +1,21 @@
+//! From a graph to a plan.
+//!
+//! 1. [`specialize`] assumes likely equalities between sizes, under guards.
+//! 2. [`optimize`] simplifies the graph and recovers composites from their spelled-out forms.
+//! 3. [`Plan::new`] cuts it into segments, fuses, picks layouts and kernels, and hoists the work on frozen weights.
+//!
+//! The first two are the same for every back end. Sizes stay symbolic throughout.
+#![forbid(unsafe_code)]
+
+mod hoist;
+mod lower;
+mod partition;
+mod passes;
+mod plan;
+mod specialize;
+mod view;
+
+pub use passes::optimize;
+pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Segment, Step, Storage};
+pub use specialize::{Assumptions, Specialized, specialize};
+pub use view::View;

@@ -1,0 +1,128 @@
+//! Decides which nodes share a kernel.
+//!
+//! An elementwise node joins the group that holds all its readers, so no value is computed twice. A matrix product
+//! or convolution whose readers are all in one group becomes that group's anchor, and the group its epilogue.
+
+use std::collections::{HashMap, HashSet};
+
+use schwann_ir::{DType, Graph, Node, Op, Value};
+use schwann_kernels::{Instruction, MAX_OPERANDS};
+
+use super::Uses;
+
+/// What a kernel can read besides its output and an anchor's two operands.
+const MAX_INPUTS: usize = MAX_OPERANDS - 3;
+/// Keeps a formula's tiles within the second cache.
+const MAX_MEMBERS: usize = 24;
+
+pub(super) struct Group<'a> {
+    pub anchor: Option<&'a Node>,
+    /// The elementwise nodes, in order.
+    pub members: Vec<&'a Node>,
+}
+
+impl Group<'_> {
+    /// The value that it makes.
+    pub fn result(&self) -> Value {
+        self.members.last().copied().or(self.anchor).expect("a group is not empty").results[0]
+    }
+}
+
+pub(super) struct Groups<'a> {
+    groups: Vec<Group<'a>>,
+    group_of: HashMap<Value, usize>,
+}
+
+impl<'a> Groups<'a> {
+    pub fn new(graph: &Graph, nodes: &[&'a Node], uses: &Uses<'a>) -> Self {
+        let mut this = Self { groups: Vec::new(), group_of: HashMap::new() };
+        for &node in nodes.iter().rev().filter(|node| fits_formula(graph, node)) {
+            match this.shared_by_readers(node, uses).filter(|&group| this.has_room(graph, group, node)) {
+                Some(group) => {
+                    this.groups[group].members.insert(0, node);
+                    this.group_of.insert(node.results[0], group);
+                }
+                None => this.start(Group { anchor: None, members: vec![node] }),
+            }
+        }
+
+        let is_f32 = |value: Value| graph.ty(value).dtype == DType::F32;
+        for &node in
+            nodes.iter().filter(|node| matches!(node.op, Op::MatMul(_) | Op::Conv(_)) && is_f32(node.results[0]))
+        {
+            match this.shared_by_readers(node, uses) {
+                Some(group) if this.groups[group].anchor.is_none() && is_f32(this.groups[group].result()) => {
+                    this.groups[group].anchor = Some(node);
+                    this.group_of.insert(node.results[0], group);
+                }
+                Some(group) => {
+                    let members = this.take_chain(group, node, uses, &is_f32);
+                    this.start(Group { anchor: Some(node), members });
+                }
+                None => this.start(Group { anchor: Some(node), members: Vec::new() }),
+            }
+        }
+        this
+    }
+
+    pub fn contains(&self, node: &Node) -> bool {
+        self.group_of.contains_key(&node.results[0])
+    }
+
+    /// The group whose result is that of `node`.
+    pub fn rooted_at(&self, node: &Node) -> Option<&Group<'a>> {
+        let group = &self.groups[*self.group_of.get(&node.results[0])?];
+        (group.result() == node.results[0]).then_some(group)
+    }
+
+    fn start(&mut self, group: Group<'a>) {
+        for node in group.anchor.iter().chain(&group.members) {
+            self.group_of.insert(node.results[0], self.groups.len());
+        }
+        self.groups.push(group);
+    }
+
+    /// The group whose members are the only ones to need the result of `node`.
+    fn shared_by_readers(&self, node: &Node, uses: &Uses) -> Option<usize> {
+        let group_of = |reader: &&Node| self.group_of.get(&reader.results[0]).filter(|_| reader.op.is_elementwise());
+        let mut groups = uses.readers(node.results[0]).iter().map(group_of);
+        let first = groups.next()??;
+        (!uses.is_output(node.results[0]) && groups.all(|group| group == Some(first))).then_some(*first)
+    }
+
+    fn has_room(&self, graph: &Graph, group: usize, node: &Node) -> bool {
+        let members = &self.groups[group].members;
+        let operands = members.iter().chain([&node]).flat_map(|member| &member.operands);
+        let is_input = |&&value: &&Value| {
+            value != node.results[0] && self.group_of.get(&value) != Some(&group) && graph.scalar(value).is_none()
+        };
+        members.len() < MAX_MEMBERS && operands.filter(is_input).collect::<HashSet<_>>().len() <= MAX_INPUTS
+    }
+
+    /// Removes from `group` the members that only continue `anchor`, such as its bias.
+    fn take_chain(
+        &mut self,
+        group: usize,
+        anchor: &Node,
+        uses: &Uses<'a>,
+        is_f32: &dyn Fn(Value) -> bool,
+    ) -> Vec<&'a Node> {
+        let (mut chain, mut value) = (Vec::new(), anchor.results[0]);
+        while let Some(reader) = uses.sole_reader(value) {
+            let stands_alone =
+                reader.operands.iter().all(|other| *other == value || self.group_of.get(other) != Some(&group));
+            value = reader.results[0];
+            if !stands_alone || !is_f32(value) || value == self.groups[group].result() {
+                break;
+            }
+            self.groups[group].members.retain(|member| member.results[0] != value);
+            chain.push(reader);
+        }
+        chain
+    }
+}
+
+fn fits_formula(graph: &Graph, node: &Node) -> bool {
+    let dtypes: Vec<DType> = node.operands.iter().map(|&operand| graph.ty(operand).dtype).collect();
+    node.op.is_elementwise() && Instruction::is_supported(&node.op, &dtypes)
+}

@@ -1,0 +1,194 @@
+//! Turns the nodes of one segment into kernel calls.
+//!
+//! Every value becomes a [`View`]. Reshapes, transposes, slices, windows and broadcasts only change the view; a
+//! kernel that needs another layout gets a copy. Layouts spread forward: a convolution writes its channels
+//! innermost, and what follows keeps the order that it finds.
+
+mod elementwise;
+mod fusion;
+mod movement;
+mod placement;
+mod product;
+mod rows;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use fusion::Groups;
+use schwann_ir::{Builder, DType, Graph, Name, Node, Op, Type, Value};
+use schwann_kernels::{self as kernels, Kernel, Target};
+
+use crate::view::row_major;
+use crate::{Buffer, Segment, Step, Storage, View};
+
+/// The segment that computes `outputs` with `nodes`. Values that none of them defines are its inputs.
+pub(crate) fn lower(graph: &Graph, nodes: &[&Node], outputs: &[Value], target: Target) -> Segment {
+    let uses = Uses::new(nodes, outputs);
+    let groups = Groups::new(graph, nodes, &uses);
+    let mut lowering = Lowering {
+        graph,
+        target,
+        uses,
+        segment: Segment::default(),
+        views: HashMap::new(),
+        places: HashMap::new(),
+        copies: HashMap::new(),
+        origins: Vec::new(),
+    };
+    let mut required = HashSet::new();
+    for &node in nodes {
+        let fresh = graph.requirements_of(node).into_iter().filter(|requirement| required.insert(requirement.clone()));
+        lowering.segment.requirements.extend(fresh.map(|requirement| (requirement, node.origin.clone())));
+
+        let view = match groups.rooted_at(node) {
+            Some(group) => {
+                lowering.attribute_to(group.anchor.iter().chain(&group.members).copied());
+                lowering.group(group)
+            }
+            None if groups.contains(node) => continue,
+            None => {
+                lowering.attribute_to([node]);
+                lowering.node(node)
+            }
+        };
+        lowering.define(node.results[0], view);
+    }
+    lowering.segment
+}
+
+/// Who reads each value within a segment.
+struct Uses<'a> {
+    readers: HashMap<Value, Vec<&'a Node>>,
+    outputs: HashSet<Value>,
+}
+
+impl<'a> Uses<'a> {
+    fn new(nodes: &[&'a Node], outputs: &[Value]) -> Self {
+        let mut readers: HashMap<Value, Vec<&Node>> = HashMap::new();
+        for &node in nodes {
+            node.operands.iter().for_each(|&operand| readers.entry(operand).or_default().push(node));
+        }
+        Self { readers, outputs: outputs.iter().copied().collect() }
+    }
+
+    /// Once for each operand.
+    fn readers(&self, value: Value) -> &[&'a Node] {
+        self.readers.get(&value).map_or(&[], Vec::as_slice)
+    }
+
+    fn is_output(&self, value: Value) -> bool {
+        self.outputs.contains(&value)
+    }
+
+    /// The node that makes the only use of `value`.
+    fn sole_reader(&self, value: Value) -> Option<&'a Node> {
+        match self.readers(value) {
+            &[reader] if !self.is_output(value) => Some(reader),
+            _ => None,
+        }
+    }
+}
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    target: Target,
+    uses: Uses<'a>,
+    segment: Segment,
+    /// Where each value that has been lowered is.
+    views: HashMap<Value, View>,
+    /// Where values should be written, as far as that has been decided.
+    places: HashMap<Value, View>,
+    /// Copies that were made for a kernel, by their source and order, for other kernels to share.
+    copies: HashMap<(View, Vec<usize>), View>,
+    /// What the next steps are for.
+    origins: Vec<Name>,
+}
+
+impl Lowering<'_> {
+    fn node(&mut self, node: &Node) -> View {
+        let (result, ty) = (node.results[0], self.graph.ty(node.results[0]));
+        match &node.op {
+            Op::Const(constant) => self.whole(Storage::Constant(constant.value.clone()), ty),
+            Op::Param(param) => self.whole(Storage::Weight { name: param.name.clone(), frozen: param.frozen }, ty),
+            Op::Iota(_) => {
+                let output = self.destination(result, &[0]);
+                self.emit(kernels::Iota, vec![output])
+            }
+            Op::Reshape(_) => self.reshape(node),
+            Op::Transpose(transpose) => self.operand(node, 0).select(&transpose.perm),
+            Op::Broadcast(_) => self.operand(node, 0).broadcast(&ty.shape),
+            Op::Slice(slice) => self.operand(node, 0).slice(slice.axis, &slice.start, &slice.len, slice.step),
+            Op::Windows(op) => {
+                self.operand(node, 0).windows(op.axis, &ty.shape[op.axis], &op.size.into(), op.stride, op.dilation)
+            }
+            Op::Pad(pad) => self.pad(node, pad),
+            Op::Concat(concat) => self.concat(node, concat.axis),
+            Op::Gather(gather) => self.gather(node, gather.axis),
+            _ if ty.dtype != DType::F32 => self.reference(node),
+            Op::Reduce(reduce) => self.reduce(node, reduce),
+            Op::Softmax(_) => self.rows(node, kernels::Softmax),
+            Op::Norm(norm) => self.rows(node, kernels::Norm { centered: norm.centered, eps: norm.eps as f32 }),
+            Op::Attention(attention) => self.attention(node, attention),
+            _ => self.reference(node),
+        }
+    }
+
+    fn reference(&mut self, node: &Node) -> View {
+        let builder = Builder::literal();
+        let inputs: Vec<_> =
+            node.operands.iter().map(|&value| builder.input("x", self.graph.ty(value).clone())).collect();
+        builder.output("y", builder.apply(node.op.clone(), &inputs));
+        let kernel = kernels::Reference(Arc::new(builder.finish().expect("the node is well typed")));
+
+        let ty = self.graph.ty(node.results[0]);
+        let placed = self.destination(node.results[0], &row_major(ty.rank()));
+        let mut operands = vec![if placed.is_dense() { placed } else { self.whole(Storage::Temporary, ty) }];
+        for index in 0..node.operands.len() {
+            let view = self.operand(node, index);
+            operands.push(self.densify(&view));
+        }
+        self.emit(kernel, operands)
+    }
+
+    fn attribute_to<'n>(&mut self, nodes: impl IntoIterator<Item = &'n Node>) {
+        self.origins = nodes.into_iter().map(|node| node.origin.clone()).filter(|origin| !origin.is_empty()).collect();
+        self.origins.dedup();
+    }
+
+    fn define(&mut self, value: Value, view: View) {
+        if self.uses.is_output(value) {
+            let output = self.destination(value, &row_major(view.rank()));
+            self.copy(&output, &view);
+        }
+        self.views.insert(value, view);
+    }
+
+    fn view(&mut self, value: Value) -> View {
+        if let Some(view) = self.views.get(&value) {
+            return view.clone();
+        }
+        let input = self.whole(Storage::Input(value), self.graph.ty(value));
+        self.views.insert(value, input.clone());
+        input
+    }
+
+    fn operand(&mut self, node: &Node, index: usize) -> View {
+        self.view(node.operands[index])
+    }
+
+    /// A new buffer, in row-major order.
+    fn whole(&mut self, storage: Storage, ty: &Type) -> View {
+        self.segment.buffers.push(Buffer { storage, ty: ty.clone() });
+        View::dense(self.segment.buffers.len() - 1, ty.dtype, &ty.shape)
+    }
+
+    /// Adds a step, unless its output is always empty, and returns that output.
+    fn emit(&mut self, kernel: impl Kernel + 'static, operands: Vec<View>) -> View {
+        let output = operands[0].clone();
+        if !output.shape.iter().any(|size| size.is(0)) {
+            let origins = self.origins.clone();
+            self.segment.steps.push(Step { kernel: Arc::new(kernel), operands, origins });
+        }
+        output
+    }
+}

@@ -1,0 +1,64 @@
+//! Lowers the operators that move elements and cannot always be views.
+
+use schwann_ir::ops::Pad;
+use schwann_ir::{Dim, Node, Tensor};
+use schwann_kernels::Gather;
+
+use super::Lowering;
+use crate::view::row_major;
+use crate::{Storage, View};
+
+impl Lowering<'_> {
+    pub(super) fn reshape(&mut self, node: &Node) -> View {
+        let (x, ty) = (self.operand(node, 0), self.graph.ty(node.results[0]));
+        x.reshape(&ty.shape).unwrap_or_else(|| {
+            let order = row_major(ty.rank());
+            let placed = Some(self.destination(node.results[0], &order)).filter(View::is_dense);
+            let output = placed.unwrap_or_else(|| self.temporary(ty, &order));
+            self.copy(&output.reshape(&x.shape).expect("a dense view takes any shape"), &x);
+            output
+        })
+    }
+
+    pub(super) fn pad(&mut self, node: &Node, pad: &Pad) -> View {
+        let (x, result) = (self.operand(node, 0), node.results[0]);
+        let output = self.destination(result, &self.order_for(result, &x.order()));
+        let fill = Tensor::from_floats(x.dtype, &[], [pad.fill]);
+        let fill = self.whole(Storage::Constant(fill.clone()), &fill.ty());
+        // Fill the borders of each axis in turn, within what the earlier axes have left.
+        let mut rest = output.clone();
+        for axis in 0..x.rank() {
+            let end = &pad.before[axis] + &x.shape[axis];
+            for border in
+                [rest.slice(axis, &Dim::ZERO, &pad.before[axis], 1), rest.slice(axis, &end, &pad.after[axis], 1)]
+            {
+                self.copy(&border, &fill.broadcast(&border.shape));
+            }
+            rest = rest.slice(axis, &pad.before[axis], &x.shape[axis], 1);
+        }
+        self.copy(&rest, &x);
+        output
+    }
+
+    pub(super) fn concat(&mut self, node: &Node, axis: usize) -> View {
+        let (last, result) = (self.operand(node, node.operands.len() - 1), node.results[0]);
+        let output = self.destination(result, &self.order_for(result, &last.order()));
+        let mut start = Dim::ZERO;
+        for index in 0..node.operands.len() {
+            let part = self.operand(node, index);
+            self.copy(&output.slice(axis, &start, &part.shape[axis], 1), &part);
+            start = &start + &part.shape[axis];
+        }
+        output
+    }
+
+    pub(super) fn gather(&mut self, node: &Node, axis: usize) -> View {
+        let (x, indices) = (self.operand(node, 0), self.operand(node, 1));
+        let output = self.destination(node.results[0], &row_major(self.graph.ty(node.results[0]).rank()));
+        let repeated = |view: View, place: usize| view.insert(place, &output.shape[place], Dim::ZERO);
+        let picked = axis..axis + indices.rank();
+        let table = picked.clone().fold(x.select(&crate::view::with_innermost(&row_major(x.rank()), axis)), repeated);
+        let indices = (0..output.rank()).filter(|place| !picked.contains(place)).fold(indices, repeated);
+        self.emit(Gather, vec![output, table, indices])
+    }
+}

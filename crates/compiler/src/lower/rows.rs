@@ -1,0 +1,64 @@
+//! Lowers reductions, normalizations and attention.
+
+use schwann_ir::ops::{self, Sequences};
+use schwann_ir::{Dim, Node};
+use schwann_kernels::{self as kernels, Formula, Kernel, Stencil, Taps};
+
+use super::Lowering;
+use crate::View;
+use crate::view::{row_major, with_innermost};
+
+impl Lowering<'_> {
+    /// A kernel that works on the last axis of its first operand, and broadcasts the others.
+    pub(super) fn rows(&mut self, node: &Node, kernel: impl Kernel + 'static) -> View {
+        let ty = self.graph.ty(node.results[0]);
+        let mut operands = vec![self.destination_with_rows(node.results[0], &row_major(ty.rank()))];
+        for index in 0..node.operands.len() {
+            let view = self.operand(node, index);
+            operands.push(self.with_contiguous(&view, view.rank() - 1).broadcast(&ty.shape));
+        }
+        self.emit(kernel, operands)
+    }
+
+    pub(super) fn attention(&mut self, node: &Node, attention: &ops::Attention) -> View {
+        let rank = self.graph.ty(node.results[0]).rank();
+        let mut operands = vec![self.destination_with_rows(node.results[0], &row_major(rank))];
+        for index in 0..node.operands.len() {
+            let view = self.operand(node, index);
+            // Keys and values are packed by the kernel, from any layout.
+            let is_read_in_place = index == 0 || index == 3 && attention.sequences == Sequences::Dense;
+            operands.push(if is_read_in_place { self.with_contiguous(&view, rank - 1) } else { view });
+        }
+        self.emit(kernels::Attention(attention.clone()), operands)
+    }
+
+    /// Vectors run along whichever axis is contiguous, whether it is reduced or kept.
+    pub(super) fn reduce(&mut self, node: &Node, reduce: &ops::Reduce) -> View {
+        let x = self.operand(node, 0);
+        let order = x.order();
+        let (reduced, kept): (Vec<usize>, Vec<usize>) = order.iter().partition(|axis| reduce.axes.contains(axis));
+        let is_unit = |axis: &usize| x.strides[*axis].is(1) && !x.shape[*axis].is(1);
+
+        if let Some(columns) = kept.iter().copied().rfind(is_unit) {
+            let output = self.destination_with_rows(node.results[0], &with_innermost(&order, columns));
+            let points: Vec<usize> = kept.into_iter().filter(|&axis| axis != columns).collect();
+            let operands = vec![
+                output.select(&[&points[..], &[columns]].concat()),
+                x.select(&[points, reduced, vec![columns]].concat()),
+            ];
+            self.emit(
+                Stencil { taps: Taps::Reduced(reduce.reduction), epilogue: Formula::new(Vec::new()).into() },
+                operands,
+            );
+            return output;
+        }
+
+        let output = self.destination(node.results[0], &order);
+        let x = x.select(&[&kept[..], &reduced].concat());
+        let flat = [&x.shape[..kept.len()], &[Dim::product(&x.shape[kept.len()..])]].concat();
+        let x = x.reshape(&flat).unwrap_or(x);
+        let x = self.with_contiguous(&x, x.rank() - 1);
+        self.emit(kernels::Reduce(reduce.reduction), vec![output.select(&kept), x]);
+        output
+    }
+}

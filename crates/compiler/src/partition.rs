@@ -1,0 +1,82 @@
+//! Cuts a graph into segments at its dynamic operators.
+
+use std::collections::{BTreeSet, HashSet};
+
+use schwann_ir::{Graph, Node, Op, Value};
+use schwann_kernels::Target;
+
+use crate::hoist::Hoister;
+use crate::lower::lower;
+use crate::{Instruction, Program};
+
+pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister) -> Program {
+    let spans: Vec<&[Node]> = graph.nodes().split_inclusive(|node| node.op.is_dynamic()).collect();
+    let cuts = Cuts::new(graph, &spans);
+    let mut instructions = Vec::new();
+    for (index, span) in spans.iter().enumerate() {
+        let results = span.iter().filter(|node| !node.op.is_dynamic()).map(|node| node.results[0]);
+        let outputs: Vec<Value> = results.filter(|value| cuts.leaving.contains(value)).collect();
+        if !outputs.is_empty() {
+            let segment = lower(graph, &cuts.nodes_for(index, &outputs), &outputs, target);
+            instructions.push(Instruction::Segment(hoister.hoist(segment)));
+        }
+        if let Some(node) = span.last().filter(|node| node.op.is_dynamic()) {
+            instructions.push(Instruction::Dynamic {
+                node: node.clone(),
+                types: node.results.iter().map(|&result| graph.ty(result).clone()).collect(),
+                regions: node.op.regions().into_iter().map(|region| partition(region, target, hoister)).collect(),
+            });
+        }
+    }
+    Program {
+        inputs: graph.inputs().iter().map(|port| (port.value, graph.ty(port.value).clone())).collect(),
+        instructions,
+        outputs: graph.outputs().iter().map(|port| port.value).collect(),
+    }
+}
+
+/// Which values cross from one span of nodes to another.
+struct Cuts<'a> {
+    graph: &'a Graph,
+    /// For each value of a node that is not dynamic, its span.
+    span_of: Vec<Option<usize>>,
+    /// Values that depend only on weights and sizes. Each segment derives them again, so that it can hoist them.
+    derivable: Vec<bool>,
+    /// Values that their segment must give out.
+    leaving: HashSet<Value>,
+}
+
+impl<'a> Cuts<'a> {
+    fn new(graph: &'a Graph, spans: &[&[Node]]) -> Self {
+        let (mut span_of, mut derivable) = (vec![None; graph.value_count()], vec![false; graph.value_count()]);
+        let mut leaving: HashSet<Value> = graph.outputs().iter().map(|port| port.value).collect();
+        for (span, node) in
+            spans.iter().enumerate().flat_map(|(span, nodes)| nodes.iter().map(move |node| (span, node)))
+        {
+            if node.op.is_dynamic() {
+                leaving.extend(&node.operands);
+                continue;
+            }
+            let crosses = |operand: &&Value| span_of[operand.index()] != Some(span) && !derivable[operand.index()];
+            leaving.extend(node.operands.iter().filter(crosses));
+            let is_mutable = matches!(&node.op, Op::Param(param) if !param.frozen);
+            span_of[node.results[0].index()] = Some(span);
+            derivable[node.results[0].index()] =
+                !is_mutable && node.operands.iter().all(|operand| derivable[operand.index()]);
+        }
+        Self { graph, span_of, derivable, leaving }
+    }
+
+    /// The nodes that the segment of `span` computes to give `outputs`, in order.
+    fn nodes_for(&self, span: usize, outputs: &[Value]) -> Vec<&'a Node> {
+        let (mut computed, mut pending) = (BTreeSet::new(), outputs.to_vec());
+        while let Some(value) = pending.pop() {
+            let is_own = self.span_of[value.index()] == Some(span) || self.derivable[value.index()];
+            if is_own && computed.insert(value) {
+                pending.extend(self.graph.producer(value).into_iter().flat_map(|node| &node.operands));
+            }
+        }
+        // Values are numbered in the order of their nodes.
+        computed.into_iter().filter_map(|value| self.graph.producer(value)).collect()
+    }
+}

@@ -1,0 +1,56 @@
+//! Rules for elementwise operators.
+
+use schwann_ir::ops::{BinaryFn, UnaryFn};
+use schwann_ir::{DType, Dim, Expr};
+
+use super::{as_scaled, either_order, settle};
+
+/// Along an axis on which every operand is repeated, the result is too.
+pub(super) fn compute_before_broadcast(expr: Expr<'_>) -> Option<Expr<'_>> {
+    let (op, operands) = expr.definition().filter(|(op, _)| op.is_elementwise())?;
+    let sources: Vec<Expr> = operands.iter().map(|operand| operand.unbroadcast()).collect();
+    let (full, shapes) = (expr.shape(), sources.iter().map(|source| source.shape()).collect::<Vec<_>>());
+    let varies = |back: usize| shapes.iter().any(|shape| shape.iter().rev().nth(back).is_some_and(|size| !size.is(1)));
+    let size = |(axis, size): (usize, &Dim)| if varies(full.len() - 1 - axis) { size.clone() } else { Dim::ONE };
+    let small: Vec<Dim> = full.iter().enumerate().map(size).collect();
+    if small == full {
+        return None;
+    }
+    let operands: Vec<Expr> = sources.iter().map(|source| source.broadcast(&small)).collect();
+    Some(settle(expr.builder().apply(op, &operands)).broadcast(&full))
+}
+
+/// Two scales are one, and a scale of 1 is none.
+pub(super) fn merge_scales(expr: Expr<'_>) -> Option<Expr<'_>> {
+    let (outer, x) = as_scaled(expr)?;
+    if outer == 1.0 {
+        return Some(x);
+    }
+    // In a narrower type the product could overflow, or round by more than the model expects.
+    let (inner, x) = as_scaled(x).filter(|_| expr.dtype() == DType::F32)?;
+    // A division may be there to give whole numbers exactly, as for rounding; only powers of two keep that.
+    let is_exact = |scale: f64| scale.abs().log2().fract() == 0.0;
+    let divides = [expr, expr.definition()?.1[0]].iter().any(|node| node.as_binary(BinaryFn::Div).is_some());
+    let merges = ((outer * inner) as f32).is_normal() && (!divides || is_exact(outer) && is_exact(inner));
+    merges.then(|| x * (outer * inner))
+}
+
+/// Adding zero changes nothing but the sign of a zero.
+pub(super) fn drop_zero(expr: Expr<'_>) -> Option<Expr<'_>> {
+    let mut pairs = either_order(expr, BinaryFn::Add).chain(expr.as_binary(BinaryFn::Sub));
+    pairs.find(|[x, zero]| zero.as_scalar() == Some(0.0) && x.ty() == expr.ty()).map(|[x, _]| x)
+}
+
+/// The common powers are cheaper, and easier to recognize, as products and roots.
+pub(super) fn expand_power(expr: Expr<'_>) -> Option<Expr<'_>> {
+    let [x, exponent] = expr.as_binary(BinaryFn::Pow).filter(|_| expr.dtype().is_float())?;
+    match exponent.as_scalar()? {
+        1.0 => Some(x),
+        2.0 => Some(x * x),
+        3.0 => Some(x * x * x),
+        0.5 => Some(x.unary(UnaryFn::Sqrt)),
+        -0.5 => Some(x.scalar(1.0) / x.unary(UnaryFn::Sqrt)),
+        -1.0 => Some(x.scalar(1.0) / x),
+        _ => None,
+    }
+}

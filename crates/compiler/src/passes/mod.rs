@@ -1,0 +1,66 @@
+//! Rewrites that every back end shares.
+//!
+//! A rule looks at one new expression, whose operands are already in their final form, and may offer an equivalent.
+//! Every rule goes downhill: its result has fewer or cheaper nodes on the path, so applying them ends.
+
+mod arithmetic;
+mod attention;
+mod gelu;
+mod movement;
+mod norm;
+
+use schwann_ir::ops::BinaryFn;
+use schwann_ir::{Expr, Graph, TypeError};
+
+type Rule = for<'g> fn(Expr<'g>) -> Option<Expr<'g>>;
+
+const RULES: &[Rule] = &[
+    movement::drop_identity,
+    movement::merge_views,
+    movement::transpose_as_reshape,
+    movement::split_before_transpose,
+    movement::unflatten_matmul,
+    arithmetic::compute_before_broadcast,
+    arithmetic::merge_scales,
+    arithmetic::drop_zero,
+    arithmetic::expand_power,
+    gelu::recover,
+    norm::recover,
+    norm::absorb_affine,
+    attention::recover,
+];
+
+/// Simplifies `graph` and recovers its composites. Results may change by rounding.
+pub fn optimize(graph: &Graph) -> Result<Graph, TypeError> {
+    graph.rewrite(&settle)
+}
+
+/// Applies rules to `expr` until none offers anything. Rules call it on the inner nodes that they make.
+fn settle(mut expr: Expr<'_>) -> Expr<'_> {
+    while let Some(better) = RULES.iter().find_map(|rule| rule(expr).filter(|&better| better != expr)) {
+        expr = better;
+    }
+    expr
+}
+
+/// The operands of a commutative `function`, in both orders.
+fn either_order(expr: Expr<'_>, function: BinaryFn) -> impl Iterator<Item = [Expr<'_>; 2]> {
+    expr.as_binary(function).into_iter().flat_map(|[a, b]| [[a, b], [b, a]])
+}
+
+/// `expr` as a number times something, if it is a float that was multiplied or divided by one.
+fn as_scaled(expr: Expr<'_>) -> Option<(f64, Expr<'_>)> {
+    let product = either_order(expr, BinaryFn::Mul).find_map(|[x, by]| Some((by.as_scalar()?, x)));
+    let quotient = || expr.as_binary(BinaryFn::Div).and_then(|[x, by]| Some((by.as_scalar()?.recip(), x)));
+    product.or_else(quotient).filter(|(scale, _)| expr.dtype().is_float() && scale.is_normal())
+}
+
+/// As [`as_scaled`], with a scale of 1 for anything else.
+fn unscale(expr: Expr<'_>) -> (f64, Expr<'_>) {
+    as_scaled(expr).unwrap_or((1.0, expr))
+}
+
+/// Whether a constant of the model stands for `exact`, given that it was rounded to `f32` along the way.
+fn is_close(found: f64, exact: f64) -> bool {
+    (found - exact).abs() <= 1e-6 * exact.abs()
+}

@@ -1,0 +1,172 @@
+//! The plan: kernel calls on strided views, with sizes that are still symbolic.
+
+use std::fmt;
+use std::sync::Arc;
+
+use schwann_ir::{Dim, Graph, List, Name, Node, Requirement, Tensor, Type, Value};
+use schwann_kernels::{Kernel, Target};
+
+use crate::View;
+use crate::hoist::Hoister;
+
+/// Everything that is needed to run a graph, but its weights.
+#[derive(Debug)]
+pub struct Plan {
+    /// What each run does.
+    pub program: Program,
+    /// The work on frozen weights, which is done once. Each recipe follows those that it reads.
+    pub recipes: Vec<Recipe>,
+}
+
+impl Plan {
+    /// Plans `graph` for the kernels of `target`.
+    pub fn new(graph: &Graph, target: Target) -> Self {
+        let mut hoister = Hoister::default();
+        let program = crate::partition::partition(graph, target, &mut hoister);
+        Self { program, recipes: hoister.into_recipes() }
+    }
+}
+
+/// A graph or a region, as a list of instructions that pass whole values to one another.
+#[derive(Debug)]
+pub struct Program {
+    /// The values that it takes.
+    pub inputs: Vec<(Value, Type)>,
+    /// What it does, in order.
+    pub instructions: Vec<Instruction>,
+    /// The values that it gives.
+    pub outputs: Vec<Value>,
+}
+
+/// A part of a program.
+#[derive(Debug)]
+pub enum Instruction {
+    /// Steps whose sizes are all known before the first begins.
+    Segment(Segment),
+    /// A dynamic operator, which may run regions and may bind new symbols.
+    Dynamic {
+        /// The node.
+        node: Node,
+        /// The types of its results.
+        types: Vec<Type>,
+        /// The programs of its regions.
+        regions: Vec<Program>,
+    },
+}
+
+impl Program {
+    /// Its segments and those of its regions, in order.
+    pub fn segments(&self) -> Vec<&Segment> {
+        let nested = self.instructions.iter().map(|instruction| match instruction {
+            Instruction::Segment(segment) => vec![segment],
+            Instruction::Dynamic { regions, .. } => regions.iter().flat_map(Program::segments).collect(),
+        });
+        nested.flatten().collect()
+    }
+}
+
+/// A straight line of steps.
+#[derive(Debug, Default)]
+pub struct Segment {
+    /// What must hold of the sizes, each with the node that needs it.
+    pub requirements: Vec<(Requirement, Name)>,
+    /// The memory that its views refer to.
+    pub buffers: Vec<Buffer>,
+    /// The kernel calls. All that write a buffer come before all that read it.
+    pub steps: Vec<Step>,
+}
+
+/// A stretch of memory.
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    /// Where it comes from.
+    pub storage: Storage,
+    /// What it holds, in the order of its elements.
+    pub ty: Type,
+}
+
+impl Buffer {
+    /// Its size.
+    pub fn bytes(&self) -> Dim {
+        self.ty.count() * self.ty.dtype.size().into()
+    }
+}
+
+/// Where a buffer comes from.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Storage {
+    /// A value that the segment is given.
+    Input(Value),
+    /// A value that the segment makes.
+    Output(Value),
+    /// Lives from its first step to its last.
+    Temporary,
+    /// A constant of the graph.
+    Constant(Tensor),
+    /// A weight, as the model has it.
+    Weight {
+        /// Its name.
+        name: Name,
+        /// Whether it stays the same between runs.
+        frozen: bool,
+    },
+    /// The result of a recipe: in that recipe, the buffer to fill.
+    Prepared(Key),
+}
+
+/// One kernel call.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// The kernel.
+    pub kernel: Arc<dyn Kernel>,
+    /// The output, then the inputs.
+    pub operands: Vec<View>,
+    /// The nodes of the source model that it computes.
+    pub origins: Vec<Name>,
+}
+
+/// Identifies the contents of a prepared buffer, for given weights: a hash of the release and of all that goes into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key(pub u64);
+
+/// How to make one prepared buffer.
+#[derive(Debug)]
+pub struct Recipe {
+    /// What it makes.
+    pub key: Key,
+    /// The size of that.
+    pub bytes: usize,
+    /// Steps without symbols, which write buffer 0.
+    pub segment: Segment,
+    /// If it only rearranges all of one weight: that weight, and the new order. The result can then stand in for it.
+    pub reorders: Option<(Name, Order)>,
+}
+
+/// An order for the elements of a tensor. Counting through `shape` in row-major order visits the row-major
+/// positions `Σ index[axis] * strides[axis]` of the tensor.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Order {
+    /// The loops.
+    pub shape: Vec<usize>,
+    /// In elements.
+    pub strides: Vec<usize>,
+}
+
+impl Order {
+    /// Whether it visits each of `count` positions exactly once.
+    pub fn is_permutation_of(&self, count: usize) -> bool {
+        let mut loops: Vec<(&usize, &usize)> =
+            self.strides.iter().zip(&self.shape).filter(|(_, size)| **size != 1).collect();
+        loops.sort();
+        let covered = loops
+            .into_iter()
+            .try_fold(1_usize, |span, (&stride, &size)| span.checked_mul(size).filter(|_| stride == span));
+        self.shape.len() == self.strides.len() && covered == Some(count)
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}{}", self.kernel.name(), self.operands[0].dtype, List(&self.operands[0].shape))
+    }
+}

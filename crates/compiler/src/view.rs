@@ -1,0 +1,162 @@
+//! Strided views with symbolic sizes. Most operators that move elements are only a change of view.
+
+use schwann_ir::{DType, Dim, Sizes};
+
+/// The elements `offset + Σ index[axis] * strides[axis]` of a buffer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    /// The index of the buffer in its segment.
+    pub buffer: usize,
+    /// The element type.
+    pub dtype: DType,
+    /// In elements.
+    pub offset: Dim,
+    /// The size of each axis.
+    pub shape: Vec<Dim>,
+    /// In elements.
+    pub strides: Vec<Dim>,
+}
+
+impl View {
+    /// A whole buffer, whose axes lie in memory in `order`, from the outermost.
+    pub(crate) fn in_order(buffer: usize, dtype: DType, shape: &[Dim], order: &[usize]) -> Self {
+        let (mut strides, mut stride) = (vec![Dim::ZERO; shape.len()], Dim::ONE);
+        for &axis in order.iter().rev() {
+            strides[axis] = stride.clone();
+            stride = &stride * &shape[axis];
+        }
+        Self { buffer, dtype, offset: Dim::ZERO, shape: shape.to_vec(), strides }
+    }
+
+    /// A whole buffer in row-major order.
+    pub fn dense(buffer: usize, dtype: DType, shape: &[Dim]) -> Self {
+        Self::in_order(buffer, dtype, shape, &row_major(shape.len()))
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    /// The sizes that locate its elements.
+    pub(crate) fn dims(&self) -> impl Iterator<Item = &Dim> {
+        self.shape.iter().chain(&self.strides).chain([&self.offset])
+    }
+
+    /// Whether the two are the same elements in the same arrangement.
+    pub(crate) fn coincides_with(&self, other: &View) -> bool {
+        (self.buffer, &self.offset, &self.shape) == (other.buffer, &other.offset, &other.shape)
+            && (0..self.rank()).all(|axis| self.shape[axis].is(1) || self.strides[axis] == other.strides[axis])
+    }
+
+    /// Whether its elements follow one another in row-major order.
+    pub(crate) fn is_dense(&self) -> bool {
+        self.coincides_with(&Self { offset: self.offset.clone(), ..Self::dense(self.buffer, self.dtype, &self.shape) })
+    }
+
+    /// Whether the entries of `axis` are neighbours in memory.
+    pub(crate) fn is_contiguous(&self, axis: usize) -> bool {
+        self.strides[axis].is(1) || self.shape[axis].is(1)
+    }
+
+    /// Whether all entries of `axis` are the same.
+    pub(crate) fn repeats(&self, axis: usize) -> bool {
+        self.strides[axis].is(0) || self.shape[axis].is(1)
+    }
+
+    /// The axes from the largest stride to the smallest.
+    pub(crate) fn order(&self) -> Vec<usize> {
+        /// Any large value for the symbols ranks nested strides correctly.
+        const TYPICAL: i64 = 1000;
+        let mut sizes = Sizes::default();
+        self.strides.iter().flat_map(Dim::symbols).for_each(|symbol| sizes.set(symbol, TYPICAL));
+        let mut order = row_major(self.rank());
+        order.sort_by_key(|&axis| {
+            std::cmp::Reverse(self.strides[axis].eval(&sizes).map_or(u64::MAX, i64::unsigned_abs))
+        });
+        order
+    }
+
+    /// Axis `i` of the result is axis `axes[i]` of this. An axis that is left out stays at its first entry.
+    pub(crate) fn select(&self, axes: &[usize]) -> Self {
+        let pick = |dims: &[Dim]| axes.iter().map(|&axis| dims[axis].clone()).collect();
+        Self { shape: pick(&self.shape), strides: pick(&self.strides), ..self.clone() }
+    }
+
+    pub(crate) fn slice(&self, axis: usize, start: &Dim, len: &Dim, step: i64) -> Self {
+        let mut view = self.clone();
+        view.offset = &self.offset + &(start * &self.strides[axis]);
+        view.shape[axis] = len.clone();
+        view.strides[axis] = &self.strides[axis] * &step.into();
+        view
+    }
+
+    /// Inserts an axis before `axis`.
+    pub(crate) fn insert(&self, axis: usize, size: &Dim, stride: Dim) -> Self {
+        let mut view = self.clone();
+        view.shape.insert(axis, size.clone());
+        view.strides.insert(axis, stride);
+        view
+    }
+
+    /// Replaces `axis` by `count` parts of `len` entries each.
+    pub(crate) fn split(&self, axis: usize, count: &Dim, len: &Dim) -> Self {
+        self.slice(axis, &Dim::ZERO, len, 1).insert(axis, count, &self.strides[axis] * len)
+    }
+
+    /// `count` windows along `axis`, whose entries make a new last axis.
+    pub(crate) fn windows(&self, axis: usize, count: &Dim, size: &Dim, stride: usize, dilation: usize) -> Self {
+        self.slice(axis, &Dim::ZERO, count, stride as i64).insert(
+            self.rank(),
+            size,
+            &self.strides[axis] * &dilation.into(),
+        )
+    }
+
+    pub(crate) fn broadcast(&self, shape: &[Dim]) -> Self {
+        let added = shape.len() - self.rank();
+        let stride = |axis: usize| match axis.checked_sub(added) {
+            None => Dim::ZERO,
+            Some(own) if self.shape[own] == shape[axis] => self.strides[own].clone(),
+            // The factor is 0 if the size is 1, which may be known only at run time.
+            Some(own) => &self.strides[own] * &(&self.shape[own] - &Dim::ONE).larger(&Dim::ZERO).smaller(&Dim::ONE),
+        };
+        Self { shape: shape.to_vec(), strides: (0..shape.len()).map(stride).collect(), ..self.clone() }
+    }
+
+    /// The same elements in `shape`, which has as many, if strides can express that.
+    pub(crate) fn reshape(&self, shape: &[Dim]) -> Option<Self> {
+        // Stretches of evenly spaced elements, as (length, stride), from the outermost.
+        let mut stretches: Vec<(Dim, Dim)> = Vec::new();
+        for (size, stride) in self.shape.iter().zip(&self.strides).filter(|(size, _)| !size.is(1)) {
+            match stretches.last_mut() {
+                Some(outer) if outer.1 == size * stride => *outer = (&outer.0 * size, stride.clone()),
+                _ => stretches.push((size.clone(), stride.clone())),
+            }
+        }
+        let (mut left, mut stride) = stretches.pop().unwrap_or((Dim::ONE, Dim::ONE));
+        let mut strides = vec![Dim::ZERO; shape.len()];
+        for (size, own) in shape.iter().zip(&mut strides).rev() {
+            if left.is(1)
+                && let Some(next) = stretches.pop()
+            {
+                (left, stride) = next;
+            }
+            // The outermost stretch takes whatever remains, since the counts are equal.
+            if !stretches.is_empty() {
+                left = left.exact_div(size)?;
+            }
+            *own = stride.clone();
+            stride = &stride * size;
+        }
+        stretches.is_empty().then(|| Self { shape: shape.to_vec(), strides, ..self.clone() })
+    }
+}
+
+pub(crate) fn row_major(rank: usize) -> Vec<usize> {
+    (0..rank).collect()
+}
+
+/// `order` with `axis` moved to the innermost place.
+pub(crate) fn with_innermost(order: &[usize], axis: usize) -> Vec<usize> {
+    order.iter().copied().filter(|&other| other != axis).chain([axis]).collect()
+}
