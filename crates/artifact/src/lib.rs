@@ -1,0 +1,52 @@
+//! The `.schwann` file: one model, versioned, checksummed and made to be memory-mapped. It holds no machine code.
+//!
+//! The graph as imported, the weights and the options are permanent. Prepared buffers are disposable: a release or
+//! a CPU whose plan asks for other keys makes them again. `docs/artifact.md` describes the format.
+
+mod atomic;
+mod format;
+mod read;
+mod write;
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+pub use atomic::write_atomically;
+pub use format::VERSION;
+pub use read::{ReadError, is_artifact, read};
+use schwann_ir::{Graph, Symbol};
+use schwann_runtime::Store;
+pub use write::write;
+
+/// What a model is, apart from its weights.
+#[derive(Clone, Debug)]
+pub struct Definition {
+    /// The graph before any assumption about sizes, and before fusion.
+    pub graph: Graph,
+    /// What the source calls the free input axes.
+    pub axis_names: BTreeMap<Symbol, String>,
+    /// The sizes that the axes of each name may have.
+    pub limits: BTreeMap<String, RangeInclusive<usize>>,
+}
+
+/// The contents of a file.
+#[derive(Debug)]
+pub struct Artifact {
+    /// The model.
+    pub definition: Definition,
+    /// Its weights and prepared buffers.
+    pub store: Store,
+    /// Who wrote the file.
+    pub provenance: Provenance,
+}
+
+/// Who wrote a file, and for what.
+#[derive(Clone, Debug)]
+pub struct Provenance {
+    /// The version of the format.
+    pub format: u32,
+    /// The release of schwann.
+    pub release: String,
+    /// The CPUs that its buffers were prepared for.
+    pub target: String,
+}

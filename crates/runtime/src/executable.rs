@@ -1,0 +1,193 @@
+//! A plan that is joined to its weights and ready to run.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use schwann_compiler::{Instruction, Plan, Program, Segment, Step, Storage};
+use schwann_ir::{Datum, EvalError, Sizes, Tensor, Value};
+use smallvec::SmallVec;
+
+use crate::binding::{Binding, Memory};
+use crate::memory::Workspaces;
+use crate::store::zeroed;
+use crate::{Machine, Store, lock};
+
+/// Any number of threads may run it at once.
+pub struct Executable {
+    plan: Plan,
+    machine: Machine,
+    /// Mirrors the instructions of the plan's program.
+    states: Vec<State>,
+    workspaces: Workspaces,
+}
+
+enum State {
+    Segment(SegmentState),
+    Regions(Vec<Vec<State>>),
+}
+
+struct SegmentState {
+    /// For each buffer, its contents if they are the same in every run.
+    contents: Vec<Option<Bytes>>,
+    /// The latest first.
+    bindings: Mutex<Vec<(Sizes, Arc<Binding>)>>,
+}
+
+/// One kernel call of a timed run.
+#[derive(Clone, Debug)]
+pub struct StepTime<'a> {
+    /// The step.
+    pub step: &'a Step,
+    /// The sizes that it ran with.
+    pub sizes: Arc<Sizes>,
+    /// Its arithmetic in matrix products.
+    pub flops: u64,
+    /// How long it took.
+    pub time: Duration,
+}
+
+type Values = HashMap<Value, Datum>;
+
+impl Executable {
+    /// Joins `plan` to `store`, in which it prepares what is missing.
+    pub fn new(plan: Plan, store: &mut Store, machine: Machine) -> Result<Self, EvalError> {
+        store.prepare(&plan, machine)?;
+        let states = states(&plan.program, store, machine)?;
+        Ok(Self { plan, machine, states, workspaces: Workspaces::default() })
+    }
+
+    /// The plan.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The outputs for `inputs`. `sizes` may bind symbols beforehand; `times`, if given, receives every kernel call.
+    pub fn run<'a>(
+        &'a self,
+        inputs: &[Datum],
+        sizes: &Sizes,
+        times: Option<&mut Vec<StepTime<'a>>>,
+    ) -> Result<Vec<Datum>, EvalError> {
+        Run { executable: self, times }.program(&self.plan.program, &self.states, inputs, sizes.clone())
+    }
+}
+
+fn states(program: &Program, store: &Store, machine: Machine) -> Result<Vec<State>, EvalError> {
+    let state = |instruction: &Instruction| match instruction {
+        Instruction::Segment(segment) => {
+            let contents = segment.buffers.iter().map(|buffer| store.contents(&buffer.storage, machine));
+            Ok(State::Segment(SegmentState {
+                contents: contents.collect::<Result<_, _>>()?,
+                bindings: Mutex::default(),
+            }))
+        }
+        Instruction::Dynamic { regions, .. } => {
+            regions.iter().map(|region| states(region, store, machine)).collect::<Result<_, _>>().map(State::Regions)
+        }
+    };
+    program.instructions.iter().map(state).collect()
+}
+
+impl SegmentState {
+    fn binding(&self, segment: &Segment, sizes: &Sizes, machine: Machine) -> Result<Arc<Binding>, EvalError> {
+        /// Binding costs about a microsecond a step, so only the most recent are worth their memory.
+        const KEPT: usize = 16;
+        let mut bindings = lock(&self.bindings);
+        match bindings.iter().position(|(bound, _)| bound == sizes) {
+            Some(place) => bindings[..=place].rotate_right(1),
+            None => {
+                bindings.insert(0, (sizes.clone(), Arc::new(Binding::new(segment, sizes, machine)?)));
+                bindings.truncate(KEPT);
+            }
+        }
+        Ok(bindings[0].1.clone())
+    }
+}
+
+struct Run<'a, 't> {
+    executable: &'a Executable,
+    times: Option<&'t mut Vec<StepTime<'a>>>,
+}
+
+impl<'a> Run<'a, '_> {
+    fn program(
+        &mut self,
+        program: &'a Program,
+        states: &[State],
+        inputs: &[Datum],
+        mut sizes: Sizes,
+    ) -> Result<Vec<Datum>, EvalError> {
+        assert_eq!(inputs.len(), program.inputs.len(), "one value for each input");
+        let mut values = Values::new();
+        for ((value, ty), input) in program.inputs.iter().zip(inputs) {
+            input.unify(ty, &mut sizes)?;
+            values.insert(*value, input.clone());
+        }
+        for pair in program.instructions.iter().zip(states) {
+            match pair {
+                (Instruction::Segment(segment), State::Segment(state)) => {
+                    self.segment(segment, state, &sizes, &mut values)?
+                }
+                (Instruction::Dynamic { node, types, regions }, State::Regions(states)) => {
+                    let operands: Vec<Datum> = node.operands.iter().map(|operand| values[operand].clone()).collect();
+                    let results = node.op.run_dynamic(&operands, &mut |region, inputs| {
+                        self.program(&regions[region], &states[region], inputs, sizes.clone())
+                    });
+                    let results = results.expect("a dynamic operator").map_err(|error| error.at(&node.origin))?;
+                    for ((value, ty), result) in node.results.iter().zip(types).zip(results) {
+                        result.unify(ty, &mut sizes).map_err(|error| error.at(&node.origin))?;
+                        values.insert(*value, result);
+                    }
+                }
+                _ => unreachable!("states mirror instructions"),
+            }
+        }
+        Ok(program.outputs.iter().map(|output| values[output].clone()).collect())
+    }
+
+    fn segment(
+        &mut self,
+        segment: &'a Segment,
+        state: &SegmentState,
+        sizes: &Sizes,
+        values: &mut Values,
+    ) -> Result<(), EvalError> {
+        let Executable { machine, workspaces, .. } = self.executable;
+        let binding = state.binding(segment, sizes, *machine)?;
+        let mut outputs = SmallVec::<[(usize, Value, Vec<u8>); 4]>::new();
+        for (index, buffer) in segment.buffers.iter().enumerate() {
+            if let Storage::Output(value) = buffer.storage {
+                outputs.push((index, value, zeroed(binding.buffers[index].bytes)?));
+            }
+        }
+
+        let mut unfilled = outputs.iter_mut();
+        let memory =
+            segment.buffers.iter().zip(&state.contents).map(|(buffer, contents)| match (&buffer.storage, contents) {
+                (_, Some(contents)) => Memory::Read(contents),
+                (Storage::Input(value), _) => Memory::Read(values[value].tensor().map_or(&[], |tensor| tensor.bytes())),
+                (Storage::Output(_), _) => Memory::Write(&mut unfilled.next().expect("made above").2),
+                _ => Memory::Temporary,
+            });
+        let mut durations = Vec::new();
+        let timed = self.times.is_some().then_some(&mut durations);
+        workspaces.with(binding.workspace(), |workspace| binding.run(segment, memory, workspace, timed))??;
+
+        for (index, value, bytes) in outputs {
+            let tensor = Tensor::from_bytes(segment.buffers[index].ty.dtype, &binding.buffers[index].shape, bytes);
+            values.insert(value, Datum::Tensor(tensor.expect("the buffer was made for this shape")));
+        }
+        if let Some(times) = &mut self.times {
+            let sizes = Arc::new(sizes.clone());
+            times.extend(binding.calls.iter().zip(durations).map(|(call, time)| StepTime {
+                step: &segment.steps[call.step],
+                sizes: sizes.clone(),
+                flops: call.job.work().flops,
+                time,
+            }));
+        }
+        Ok(())
+    }
+}

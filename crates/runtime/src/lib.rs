@@ -1,0 +1,37 @@
+//! Runs plans on the CPU.
+//!
+//! A [`Store`] holds a model's weights and what recipes made of them. An [`Executable`] joins a plan to a store.
+//! For each run it binds every segment to the sizes at hand, which fixes the kernels' jobs and the place of every
+//! temporary, and then lets the threads of a process-wide pool walk through the steps together.
+
+mod arena;
+mod binding;
+mod executable;
+mod memory;
+mod pool;
+mod schedule;
+mod store;
+
+pub use executable::{Executable, StepTime};
+pub use store::{Store, Weight};
+
+use schwann_kernels::Isa;
+
+/// What a plan runs on.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    /// The instruction set.
+    pub isa: Isa,
+    /// The most threads for one run, the caller's included.
+    pub threads: usize,
+}
+
+/// The cores that this process may use at once, given its affinity mask and its cgroup's quota.
+pub fn available_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Locks `mutex`. What these mutexes guard is valid at every moment, so a panic elsewhere does not spoil it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,103 @@
+//! Lets several threads walk through a list of steps together.
+//!
+//! The chunks of a step are dealt out in consecutive runs, one for each seat, so that a thread tends to find its
+//! data in its own cache. Who finishes early takes chunks from the others. A step ends when its chunks are done,
+//! not when all threads have arrived, so a thread that is late or absent delays nobody.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use schwann_ir::EvalError;
+use schwann_kernels::with_subnormals_flushed;
+use smallvec::SmallVec;
+
+use crate::lock;
+use crate::pool::{spin_until, with_helpers};
+
+/// Runs `work(step, chunk, seat)` for each chunk of each step, a step at a time, on up to `threads` threads with
+/// distinct seats. Returns the first failure with its step. `times`, if given, receives the duration of each step.
+pub(crate) fn walk(
+    chunks: &[usize],
+    threads: usize,
+    times: Option<&mut Vec<Duration>>,
+    work: impl Fn(usize, usize, usize) -> Result<(), EvalError> + Sync,
+) -> Result<(), (usize, EvalError)> {
+    let seats = threads.min(chunks.iter().copied().max().unwrap_or(1)).max(1);
+    let walk = Walk {
+        chunks,
+        claims: (0..seats).map(|_| Padded::default()).collect(),
+        finished: Padded::default(),
+        has_failed: AtomicBool::new(false),
+        failure: OnceLock::new(),
+        times: times.map(Mutex::new),
+    };
+    with_helpers(seats - 1, &|seat| with_subnormals_flushed(|| walk.take_part(seat, &work)));
+    walk.failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Keeps a busy counter on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded<T>(T);
+
+struct Walk<'a> {
+    chunks: &'a [usize],
+    /// For each seat: a step in the upper half, and how many of the seat's chunks in it are taken in the lower.
+    /// The step makes resetting needless.
+    claims: SmallVec<[Padded<AtomicU64>; 8]>,
+    /// The chunks that are done, over all steps.
+    finished: Padded<AtomicUsize>,
+    has_failed: AtomicBool,
+    failure: OnceLock<(usize, EvalError)>,
+    times: Option<Mutex<&'a mut Vec<Duration>>>,
+}
+
+impl Walk<'_> {
+    fn take_part(&self, seat: usize, work: &impl Fn(usize, usize, usize) -> Result<(), EvalError>) {
+        let mut clock = self.times.as_ref().filter(|_| seat == 0).map(|times| (lock(times), Instant::now()));
+        let mut due = 0;
+        for (step, &chunks) in self.chunks.iter().enumerate() {
+            // A lone chunk stays with the caller, whose cache holds the other small steps' results.
+            let owners = if chunks > 1 { self.claims.len() } else { usize::from(seat == 0) };
+            let mut done = 0;
+            for owner in (seat..seat + owners).map(|owner| owner % self.claims.len()) {
+                while let Some(chunk) = self.claim(step, owner) {
+                    let panicked = |_| Err(EvalError::WrongValue("a kernel failed; please report this".into()));
+                    if let Err(error) =
+                        catch_unwind(AssertUnwindSafe(|| work(step, chunk, seat))).unwrap_or_else(panicked)
+                    {
+                        _ = self.failure.set((step, error));
+                        return self.has_failed.store(true, Release);
+                    }
+                    done += 1;
+                }
+            }
+            if done > 0 {
+                self.finished.0.fetch_add(done, Release);
+            }
+            due += chunks;
+            spin_until(|| self.finished.0.load(Acquire) >= due || self.has_failed.load(Acquire));
+            if self.has_failed.load(Relaxed) {
+                return;
+            }
+            if let Some((times, start)) = &mut clock {
+                let now = Instant::now();
+                times.push(now - std::mem::replace(start, now));
+            }
+        }
+    }
+
+    /// Takes the next of the chunks that were dealt to `owner` in `step`.
+    fn claim(&self, step: usize, owner: usize) -> Option<usize> {
+        let dealt = |seat: usize| (self.chunks[step] * seat).div_ceil(self.claims.len());
+        let (first, count, start) = (dealt(owner), (dealt(owner + 1) - dealt(owner)) as u64, (step as u64) << 32);
+        let taken = |claim: u64| claim.max(start) - start;
+        let claim = self.claims[owner]
+            .0
+            .fetch_update(Relaxed, Relaxed, |claim| (taken(claim) < count).then(|| claim.max(start) + 1));
+        claim.ok().map(|claim| first + taken(claim) as usize)
+    }
+}

@@ -1,0 +1,104 @@
+//! What a model is made of.
+
+use std::collections::BTreeMap;
+
+use schwann_ir::{Graph, Port};
+use serde::Serialize;
+
+use crate::Model;
+use crate::signature::Signature;
+
+/// A summary of a model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Description {
+    /// What it takes.
+    pub inputs: Vec<TensorInfo>,
+    /// What it gives.
+    pub outputs: Vec<TensorInfo>,
+    /// The smallest and the largest size of each axis that has limits.
+    pub dims: BTreeMap<String, [usize; 2]>,
+    /// The number of elements in its weights.
+    pub parameters: usize,
+    /// Their size.
+    pub weight_bytes: usize,
+    /// The instruction set that it runs with.
+    pub isa: String,
+    /// The most threads for one run.
+    pub threads: usize,
+    /// How many steps of its plan call each kernel. The names are for people, and may change between releases.
+    pub kernels: BTreeMap<String, usize>,
+    /// The file that it was loaded from, if that is an artifact.
+    pub artifact: Option<ArtifactInfo>,
+}
+
+/// An input or an output.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// Its name.
+    pub name: String,
+    /// Its element type, as NumPy names it.
+    pub dtype: String,
+    /// Each size as a number, the name of a free axis, or a formula of such names.
+    pub shape: Vec<String>,
+}
+
+/// Who wrote an artifact, and for what.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ArtifactInfo {
+    /// The version of the file format.
+    pub format: u32,
+    /// The release that wrote it.
+    pub release: String,
+    /// The CPUs that its weights are packed for.
+    pub target: String,
+}
+
+impl Model {
+    /// A summary of the model.
+    pub fn describe(&self) -> Description {
+        let ports = |graph: &Graph, ports: &[Port]| {
+            let info = |port: &Port| {
+                let ty = graph.ty(port.value);
+                TensorInfo {
+                    name: port.name.to_string(),
+                    dtype: ty.dtype.to_string(),
+                    shape: Signature(&self.definition).axis_labels(ty),
+                }
+            };
+            ports.iter().map(info).collect()
+        };
+        let mut kernels = BTreeMap::new();
+        for step in self.usual.executable.plan().program.segments().into_iter().flat_map(|segment| &segment.steps) {
+            *kernels.entry(step.kernel.name()).or_default() += 1;
+        }
+        let weights = self.store().weights;
+        Description {
+            inputs: ports(&self.definition.graph, self.definition.graph.inputs()),
+            outputs: ports(&self.usual.graph, self.usual.graph.outputs()),
+            dims: self
+                .definition
+                .limits
+                .iter()
+                .map(|(name, range)| (name.clone(), [*range.start(), *range.end()]))
+                .collect(),
+            parameters: weights.values().map(|weight| weight.tensor.len()).sum(),
+            weight_bytes: weights.values().map(|weight| weight.tensor.bytes().len()).sum(),
+            isa: self.machine.isa.target().name().into(),
+            threads: self.machine.threads,
+            kernels,
+            artifact: self.provenance.clone().map(|from| ArtifactInfo {
+                format: from.format,
+                release: from.release,
+                target: from.target,
+            }),
+        }
+    }
+
+    /// The graph after optimization, as text for people to read.
+    pub fn graph_text(&self) -> String {
+        format!("{:#}", self.usual.graph)
+    }
+}

@@ -1,0 +1,103 @@
+//! Errors.
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use schwann_ir::{DType, EvalError, List, Name, TensorError, TypeError};
+
+/// Anything that can go wrong. Its message names the cause and, where there is one, the remedy.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Cause>);
+
+/// What an [`Error`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An option or an environment variable has a value that cannot be used.
+    Option,
+    /// The model or artifact is missing, damaged or unsupported.
+    Model,
+    /// The inputs do not suit the model.
+    Input,
+    /// The system refused memory or a file.
+    System,
+}
+
+impl Error {
+    /// What it is about.
+    pub fn kind(&self) -> ErrorKind {
+        use Cause::*;
+        match &*self.0 {
+            Threads(_) | UnknownTarget { .. } | UnknownAxis { .. } | EmptyRange { .. } | Contradiction { .. } => {
+                ErrorKind::Option
+            }
+            Prepare(EvalError::OutOfMemory(_)) | Run { error: EvalError::OutOfMemory(_), .. } | Write { .. } => {
+                ErrorKind::System
+            }
+            Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) | Container(_) => ErrorKind::Model,
+            Tensor(_) | UnknownInput { .. } | RepeatedInput(_) | MissingInput { .. } | WrongType { .. } => {
+                ErrorKind::Input
+            }
+            WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
+        }
+    }
+}
+
+impl From<Cause> for Error {
+    fn from(cause: Cause) -> Self {
+        Self(Box::new(cause))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error("cannot use {0} threads; choose from 1 to {max}", max = crate::options::MAX_THREADS)]
+    Threads(usize),
+    #[error("{setting} cannot be `{name}`; choose one of native, {}", choices.join(", "))]
+    UnknownTarget { setting: &'static str, name: String, choices: Vec<&'static str> },
+    #[error("the model has no free input axis named `{name}`; {}", choices("its free axes are", known))]
+    UnknownAxis { name: String, known: Vec<String> },
+    #[error("axis `{name}` cannot have the sizes {}..{}; the range must ascend and stay below 2^31", range.start(), range.end())]
+    EmptyRange { name: String, range: RangeInclusive<usize> },
+    #[error("the model cannot run with the sizes that its axes are fixed to: {0}")]
+    Contradiction(TypeError),
+
+    #[error(transparent)]
+    Import(schwann_onnx::ImportError),
+    #[error("cannot open `{}`: {error}", path.display())]
+    Artifact { path: PathBuf, error: schwann_artifact::ReadError },
+    #[error("the model is invalid: {0}")]
+    Invalid(TypeError),
+    #[error("cannot prepare the model's weights: {0}")]
+    Prepare(EvalError),
+    #[error("`{0}` is a sequence or an optional, which a model cannot take or give yet")]
+    Container(Name),
+    #[error("cannot write `{}`: {error}", path.display())]
+    Write { path: PathBuf, error: io::Error },
+
+    #[error(transparent)]
+    Tensor(TensorError),
+    #[error("the model has no input `{name}`; {}", choices("its inputs are", known))]
+    UnknownInput { name: String, known: Vec<String> },
+    #[error("input `{0}` is given twice")]
+    RepeatedInput(Name),
+    #[error("input `{name}` is missing; the model needs it as {expected}")]
+    MissingInput { name: Name, expected: String },
+    #[error("input `{name}` is {found}, but the model needs {expected}; convert it first")]
+    WrongType { name: Name, found: DType, expected: DType },
+    #[error("input `{name}` has shape {}, but the model needs {expected}", List(found))]
+    WrongShape { name: Name, found: Vec<usize>, expected: String },
+    #[error(
+        "input `{input}` has {axis} = {found}, but the model was compiled for {low}..{high}; compile it with `--dim {axis}={}..{}`",
+        low.min(found), high.max(found)
+    )]
+    OutsideLimit { input: Name, axis: String, found: usize, low: usize, high: usize },
+    #[error("the model cannot run on {inputs}: {error}")]
+    Run { inputs: String, error: EvalError },
+}
+
+fn choices(introduction: &str, names: &[String]) -> String {
+    if names.is_empty() { "it has none".into() } else { format!("{introduction} `{}`", names.join("`, `")) }
+}

@@ -1,0 +1,180 @@
+//! A compiled model.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use schwann_artifact::{Artifact, Definition, Provenance};
+use schwann_compiler::{Assumptions, Plan, Specialized, optimize, specialize};
+use schwann_ir::{Datum, EvalError, Graph, List, Requirement, Sizes};
+use schwann_kernels::Target;
+use schwann_runtime::{Executable, Machine, Store};
+
+use crate::error::Cause;
+use crate::signature::Signature;
+use crate::{Error, Options, Outputs, Tensor};
+
+/// A model that is ready to run, at any input sizes. Several threads may run it at once.
+pub struct Model {
+    pub(crate) definition: Definition,
+    pub(crate) provenance: Option<Provenance>,
+    pub(crate) machine: Machine,
+    /// What to save for.
+    target: Target,
+    /// Compiled under the likeliest assumptions about sizes.
+    pub(crate) usual: Arc<Variant>,
+    reserve: Mutex<Reserve>,
+}
+
+/// The model compiled under one set of assumptions.
+pub(crate) struct Variant {
+    guards: Vec<Requirement>,
+    /// After the passes.
+    pub graph: Graph,
+    pub executable: Executable,
+}
+
+/// What is needed only when a guard of the usual variant fails. All variants share their packed weights.
+struct Reserve {
+    store: Store,
+    variants: Vec<Arc<Variant>>,
+}
+
+impl Variant {
+    fn new(specialized: Specialized, store: &mut Store, machine: Machine) -> Result<Arc<Self>, Error> {
+        let graph = optimize(&specialized.graph).map_err(Cause::Invalid)?;
+        let plan = Plan::new(&graph, machine.isa.target());
+        let executable = Executable::new(plan, store, machine).map_err(Cause::Prepare)?;
+        Ok(Arc::new(Self { guards: specialized.guards, graph, executable }))
+    }
+
+    fn admits(&self, sizes: &Sizes) -> bool {
+        self.guards.iter().all(|guard| guard.holds(sizes) == Some(true))
+    }
+}
+
+fn unspecialized(definition: &Definition) -> Specialized {
+    Specialized { graph: definition.graph.clone(), guards: Vec::new() }
+}
+
+fn specialized(definition: &Definition, witness: Option<&Sizes>) -> Result<Specialized, Error> {
+    let fixed = Signature(definition).fixed_sizes();
+    match specialize(&definition.graph, Assumptions { axis_names: &definition.axis_names, fixed: &fixed, witness }) {
+        Ok(specialized) => Ok(specialized),
+        // Either the user's sizes are impossible, or only the guesses are.
+        Err(_) => {
+            let value = |dim: &schwann_ir::Dim| fixed.get(dim.as_symbol()?).map(Into::into);
+            definition.graph.with_dims(&|dim| dim.replace(&value)).map_err(Cause::Contradiction)?;
+            Ok(unspecialized(definition))
+        }
+    }
+}
+
+impl Model {
+    pub(crate) fn from_onnx(path: &Path, options: &Options) -> Result<Self, Error> {
+        let module = schwann_onnx::import(path).map_err(Cause::Import)?;
+        let definition = Definition { graph: module.graph, axis_names: module.axis_names, limits: Default::default() };
+        Self::new(definition, Store::borrowing(module.weights), None, options)
+    }
+
+    pub(crate) fn from_artifact(path: &Path, options: &Options) -> Result<Self, Error> {
+        let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact { path: path.into(), error })?;
+        let Artifact { definition, store, provenance } = artifact;
+        Self::new(definition, store, Some(provenance), options)
+    }
+
+    fn new(
+        mut definition: Definition,
+        mut store: Store,
+        provenance: Option<Provenance>,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let machine = options.machine()?;
+        let target = options.foreign_target()?.unwrap_or(machine.isa.target());
+        definition.limits.extend(options.limits.clone());
+        Signature(&definition).validate()?;
+
+        let usual = Variant::new(specialized(&definition, None)?, &mut store, machine)?;
+        store.retain_for(usual.executable.plan());
+        Ok(Self {
+            definition,
+            provenance,
+            machine,
+            target,
+            usual,
+            reserve: Mutex::new(Reserve { store, variants: Vec::new() }),
+        })
+    }
+
+    /// Computes the outputs. Every input must be given, by name, with exactly the model's element type.
+    pub fn run<'a, N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Outputs, Error> {
+        let (inputs, sizes) = Signature(&self.definition).bind(inputs)?;
+        let variant = self.variant_for(&inputs, &sizes)?;
+        let results = variant.executable.run(&inputs, &sizes, None).map_err(|error| self.failure(&inputs, error))?;
+        let named = self.definition.graph.outputs().iter().zip(results).map(|(port, result)| match result {
+            Datum::Tensor(tensor) => Ok((port.name.clone(), Tensor(tensor))),
+            Datum::Container(_) => Err(Cause::Container(port.name.clone())),
+        });
+        Ok(Outputs(named.collect::<Result<_, _>>()?))
+    }
+
+    /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let (path, plan) = (path.as_ref(), Plan::new(&self.usual.graph, self.target));
+        let mut store = self.store();
+        store.prepare(&plan, self.machine).map_err(Cause::Prepare)?;
+        store.retain_for(&plan);
+        let written =
+            schwann_artifact::write(path, &self.definition, &store, &Store::read_plain(&plan), self.target.name());
+        Ok(written.map_err(|error| Cause::Write { path: path.into(), error })?)
+    }
+
+    pub(crate) fn store(&self) -> Store {
+        self.reserve().store.clone()
+    }
+
+    pub(crate) fn variant_for(&self, inputs: &[Datum], sizes: &Sizes) -> Result<Arc<Variant>, Error> {
+        /// Real models need one or two. Past this many, one without assumptions serves all other sizes.
+        const MAX_VARIANTS: usize = 8;
+        if self.usual.admits(sizes) {
+            return Ok(self.usual.clone());
+        }
+        let reserve = &mut *self.reserve();
+        if let Some(variant) = reserve.variants.iter().find(|variant| variant.admits(sizes)) {
+            return Ok(variant.clone());
+        }
+        // Sizes that the model itself rejects deserve no variant.
+        for (requirement, origin) in self.definition.graph.requirements() {
+            if requirement.holds(sizes).is_some() {
+                requirement.check(sizes, &origin).map_err(|error| self.failure(inputs, error))?;
+            }
+        }
+        let has_room = reserve.variants.len() < MAX_VARIANTS;
+        let specialized =
+            if has_room { specialized(&self.definition, Some(sizes))? } else { unspecialized(&self.definition) };
+        let variant = Variant::new(specialized, &mut reserve.store, self.machine)?;
+        reserve.variants.push(variant.clone());
+        Ok(variant)
+    }
+
+    pub(crate) fn failure(&self, inputs: &[Datum], error: EvalError) -> Error {
+        let shapes = self
+            .definition
+            .graph
+            .inputs()
+            .iter()
+            .zip(inputs)
+            .filter_map(|(port, input)| Some(format!("`{}` {}", port.name, List(input.tensor().ok()?.shape()))));
+        let inputs = shapes.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "no inputs".into());
+        Cause::Run { inputs, error }.into()
+    }
+
+    fn reserve(&self) -> MutexGuard<'_, Reserve> {
+        self.reserve.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Model").field("machine", &self.machine).finish_non_exhaustive()
+    }
+}
