@@ -16,6 +16,7 @@ mod scope;
 mod symbols;
 mod tensor;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -25,13 +26,27 @@ pub use error::{ImportError, UnsupportedOperator};
 
 /// Imports the model at `path`. Neither it nor its external data may be written to while the weights are in use.
 pub fn import(path: &Path) -> Result<Module, ImportError> {
-    let bytes = file::map(path).map_err(|error| ImportError::Unreadable { path: path.into(), error })?;
-    let model = file::decode(bytes).map_err(|reason| ImportError::NotAModel { path: Some(path.into()), reason })?;
-    model::lower(&model, path.parent())
+    model::lower(&open(path)?, path.parent())
 }
 
 /// Imports a serialized model. Its external data, if it has any, is looked for in `folder`.
 pub fn import_bytes(model: Bytes, folder: Option<&Path>) -> Result<Module, ImportError> {
     let model = file::decode(model).map_err(|reason| ImportError::NotAModel { path: None, reason })?;
     model::lower(&model, folder)
+}
+
+/// The locations of the external data of the model at `path`, unchecked and as the file spells them.
+pub fn external_files(path: &Path) -> Result<BTreeSet<String>, ImportError> {
+    let model = open(path)?;
+    let nodes = model.all_nodes();
+    let graphs = nodes.iter().flat_map(|node| node.subgraphs()).chain([&model.graph]);
+    let constants = nodes.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.t.as_deref());
+    let tensors = graphs.flat_map(|graph| &graph.initializer).chain(constants);
+    let entries = tensors.filter(|tensor| tensor.is_external).flat_map(|tensor| &tensor.external_data);
+    Ok(entries.filter(|entry| entry.key == "location").map(|entry| entry.value.clone()).collect())
+}
+
+fn open(path: &Path) -> Result<file::Model, ImportError> {
+    let bytes = file::map(path).map_err(|error| ImportError::Unreadable { path: path.into(), error })?;
+    file::decode(bytes).map_err(|reason| ImportError::NotAModel { path: Some(path.into()), reason })
 }
