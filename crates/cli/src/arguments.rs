@@ -1,0 +1,67 @@
+//! The arguments that name a model and say how to compile it, which every command takes.
+
+use std::fs;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use schwann::{Model, Options};
+use schwann_hub::Resolved;
+
+use crate::Usage;
+
+#[derive(Args)]
+pub struct ModelArguments {
+    /// An ONNX file, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`
+    model: PathBuf,
+    /// Allow only these sizes for an input axis, such as batch=1..64 (both ends included) or sequence=128
+    #[arg(long = "dim", value_name = "NAME=SIZES", value_parser = parse_dim)]
+    dims: Vec<(String, RangeInclusive<usize>)>,
+    /// The most threads to use [default: the cores that this process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+}
+
+impl ModelArguments {
+    pub fn options(&self) -> Result<Options> {
+        let mut options = self.threads.map_or_else(Options::new, |threads| Options::new().threads(threads));
+        for (place, (name, sizes)) in self.dims.iter().enumerate() {
+            let is_new = self.dims[..place].iter().all(|(earlier, _)| earlier != name);
+            ensure!(is_new, Usage(format!("`--dim` limits `{name}` twice")));
+            options = options.dim(name, sizes.clone());
+        }
+        Ok(options)
+    }
+
+    /// The model's file, downloaded if need be.
+    pub fn locate(&self) -> Result<Resolved> {
+        // Ctrl-C ends the process, so there is nothing to cancel.
+        Ok(schwann_hub::resolve(&self.model, &|| false)?)
+    }
+
+    pub fn open(&self) -> Result<Model> {
+        let options = self.options()?;
+        Ok(schwann::compile(self.locate()?.path, &options)?)
+    }
+}
+
+/// Fails if writing `output` would destroy the file `model` or its external data.
+pub fn protect_model(model: &Path, output: &Path) -> Result<()> {
+    let Ok(existing) = fs::canonicalize(output) else { return Ok(()) };
+    // An artifact has none, and compiling a damaged model says better what is wrong with it.
+    let data = schwann_onnx::external_files(model).unwrap_or_default();
+    let mut files = data.iter().map(|location| model.with_file_name(location)).chain([model.into()]);
+    let is_spared = files.all(|file| fs::canonicalize(file).ok().as_ref() != Some(&existing));
+    ensure!(is_spared, Usage(format!("`{}` holds the model itself; give `-o` another file", output.display())));
+    Ok(())
+}
+
+fn parse_dim(text: &str) -> Result<(String, RangeInclusive<usize>), &'static str> {
+    let parse = || {
+        let (name, sizes) = text.rsplit_once('=')?;
+        let (lowest, highest) = sizes.split_once("..").unwrap_or((sizes, sizes));
+        Some((name.into(), lowest.parse().ok()?..=highest.parse().ok()?))
+    };
+    parse().ok_or("write NAME=SIZE or NAME=LOWEST..HIGHEST, such as batch=1..64")
+}

@@ -1,0 +1,46 @@
+//! `schwann compile`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::arguments::{ModelArguments, protect_model};
+use crate::{table, terminal};
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann compile model.onnx
+  schwann compile model.onnx -o server.schwann --target avx512 --dim batch=1..64
+  schwann compile Xenova/all-MiniLM-L6-v2";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Compile {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// The artifact to write [default: the model's name with .schwann, in the current folder]
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+    /// The CPUs to pack the weights for; any other packs them again on loading
+    #[arg(long, default_value = "native", value_parser = ["native", "avx2", "avx512", "neon", "portable"])]
+    target: String,
+}
+
+impl Compile {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let options = self.model.options()?.target(&self.target);
+        let source = self.model.locate()?;
+        let output = self.output.clone().unwrap_or_else(|| source.stem.with_added_extension("schwann"));
+        // An artifact loses nothing by being compiled onto itself.
+        if !schwann_artifact::is_artifact(&output) {
+            protect_model(&source.path, &output)?;
+        }
+        let start = Instant::now();
+        schwann::compile(&source.path, &options)?.save(&output)?;
+        let (size, time) = (table::bytes(output.metadata()?.len()), table::time(start.elapsed().as_secs_f64()));
+        terminal::note(&format!("Wrote {} ({size}) in {time}", output.display()));
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,71 @@
+//! `schwann inspect`.
+
+use std::cmp::Reverse;
+
+use anyhow::Result;
+use clap::Args;
+use schwann::{Description, TensorInfo};
+use serde::Serialize;
+
+use crate::arguments::ModelArguments;
+use crate::table;
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann inspect model.schwann
+  schwann inspect model.onnx --dim batch=1 --graph";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Inspect {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// Also show the graph after optimization
+    #[arg(long)]
+    graph: bool,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    description: Description,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    graph: Option<String>,
+}
+
+impl Inspect {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let model = self.model.open()?;
+        let report = Report { description: model.describe(), graph: self.graph.then(|| model.graph_text()) };
+        if self.json {
+            return table::json(&report);
+        }
+        let mut lines = summary(&report.description);
+        if let Some(graph) = report.graph {
+            lines.push(String::new());
+            lines.extend(graph.lines().map(String::from));
+        }
+        Ok(lines)
+    }
+}
+
+fn summary(model: &Description) -> Vec<String> {
+    let signature = |tensor: &TensorInfo| table::signature(&tensor.name, &tensor.dtype, &tensor.shape);
+    let mut kernels: Vec<_> = model.kernels.iter().collect();
+    kernels.sort_by_key(|&(_, steps)| Reverse(steps));
+
+    let mut fields = Vec::new();
+    fields.extend(model.inputs.iter().map(|input| ("inputs", signature(input))));
+    fields.extend(model.outputs.iter().map(|output| ("outputs", signature(output))));
+    fields.extend(model.dims.iter().map(|(name, [lowest, highest])| ("dims", format!("{name}={lowest}..{highest}"))));
+    fields.push(("weights", format!("{} parameters, {}", model.parameters, table::bytes(model.weight_bytes as u64))));
+    fields.extend(model.artifact.iter().map(|file| {
+        ("artifact", format!("format {}, written by schwann {} for {}", file.format, file.release, file.target))
+    }));
+    fields.extend([("isa", model.isa.clone()), ("threads", model.threads.to_string())]);
+    fields.extend(kernels.iter().map(|(kernel, steps)| ("kernels", format!("{steps} x {kernel}"))));
+    table::fields(fields)
+}

@@ -1,0 +1,36 @@
+//! The commands. Each one's module has its arguments and its work, and gives the lines to print.
+
+mod bench;
+mod compile;
+mod inspect;
+mod profile;
+mod run;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Compile a model into one .schwann file that loads fast
+    Compile(compile::Compile),
+    /// Run a model on NumPy files
+    Run(run::Run),
+    /// Show a model's inputs, outputs, weights and kernels
+    Inspect(inspect::Inspect),
+    /// Measure how fast a model starts and runs
+    Bench(bench::Bench),
+    /// Show where a run's time goes, step by step
+    Profile(profile::Profile),
+}
+
+impl Command {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        match self {
+            Self::Compile(command) => command.execute(),
+            Self::Run(command) => command.execute(),
+            Self::Inspect(command) => command.execute(),
+            Self::Bench(command) => command.execute(),
+            Self::Profile(command) => command.execute(),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! `schwann run`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use crate::arguments::{ModelArguments, protect_model};
+use crate::inputs::InputArguments;
+use crate::{Usage, npz, table, terminal, values};
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann run model.onnx --input inputs.npz
+  schwann run model.schwann --input input_ids=ids.npy --input attention_mask=mask.npy -o outputs.npz";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Run {
+    #[command(flatten)]
+    model: ModelArguments,
+    #[command(flatten)]
+    inputs: InputArguments,
+    /// Write the outputs to this file instead of printing them
+    #[arg(short, long, value_name = "OUT.npz")]
+    output: Option<PathBuf>,
+}
+
+impl Run {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let (options, inputs) = (self.model.options()?, self.inputs.read()?);
+        let source = self.model.locate()?.path;
+        if let Some(path) = &self.output {
+            let is_npy = path.extension().is_some_and(|extension| extension == "npy");
+            ensure!(!is_npy, Usage("outputs are written by name, as an archive; give `-o` a .npz file".into()));
+            protect_model(&source, path)?;
+        }
+        let outputs = schwann::compile(source, &options)?.run(inputs.named())?;
+        if let Some(path) = &self.output {
+            npz::write(path, &outputs)?;
+            terminal::note(&format!("Wrote {}", path.display()));
+            return Ok(Vec::new());
+        }
+        let sections = outputs.tensors().map(|(name, tensor)| {
+            [vec![table::signature(name, tensor.dtype(), tensor.shape())], values::lines(tensor)].concat()
+        });
+        Ok(sections.collect::<Vec<_>>().join(&String::new()))
+    }
+}

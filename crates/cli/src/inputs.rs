@@ -1,0 +1,88 @@
+//! `--input`: the files that hold a model's inputs, and the samples that stand in for them when timing.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use schwann::{Model, Tensor};
+use serde::Serialize;
+
+use crate::{Usage, npy, npz, table};
+
+#[derive(Args)]
+pub struct InputArguments {
+    /// A .npz file of inputs by name, or one input as NAME=FILE.npy; may be repeated
+    #[arg(long = "input", value_name = "FILE.npz|NAME=FILE.npy")]
+    files: Vec<PathBuf>,
+}
+
+impl InputArguments {
+    pub fn read(&self) -> Result<Inputs> {
+        let mut tensors = Vec::new();
+        for argument in &self.files {
+            // A path may hold a `=` too.
+            let named = argument.to_str().and_then(|text| text.split_once('=')).filter(|_| !argument.exists());
+            let path = named.map_or(argument.as_path(), |(_, path)| Path::new(path));
+            let lacks_name = named.is_none() && path.extension().is_some_and(|extension| extension == "npy");
+            ensure!(!lacks_name, Usage(format!("say which input it is: `--input NAME={}`", path.display())));
+            let read = || {
+                let file = BufReader::new(File::open(path)?);
+                match named {
+                    Some((name, _)) => Ok(vec![(name.into(), npy::read(file)?)]),
+                    None => npz::read(file),
+                }
+            };
+            tensors.extend(read().with_context(|| format!("cannot read `{}`", path.display()))?);
+        }
+        Ok(Inputs { tensors, are_samples: false })
+    }
+
+    pub fn read_or_sample(&self, model: &Model) -> Result<Inputs> {
+        if self.files.is_empty() {
+            Ok(Inputs { tensors: model.sample_inputs()?, are_samples: true })
+        } else {
+            self.read()
+        }
+    }
+}
+
+pub struct Inputs {
+    tensors: Vec<(String, Tensor)>,
+    are_samples: bool,
+}
+
+impl Inputs {
+    pub fn named(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    pub fn report(&self) -> InputReport<'_> {
+        let inputs =
+            self.named().map(|(name, tensor)| Input { name, dtype: tensor.dtype().name(), shape: tensor.shape() });
+        InputReport { inputs: inputs.collect(), sample_inputs: self.are_samples }
+    }
+}
+
+/// What a measurement ran on.
+#[derive(Serialize)]
+pub struct InputReport<'a> {
+    inputs: Vec<Input<'a>>,
+    sample_inputs: bool,
+}
+
+#[derive(Serialize)]
+struct Input<'a> {
+    name: &'a str,
+    dtype: &'a str,
+    shape: &'a [usize],
+}
+
+impl InputReport<'_> {
+    pub fn fields(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let inputs = self.inputs.iter().map(|input| table::signature(input.name, input.dtype, input.shape));
+        let remark = self.sample_inputs.then(|| "(random samples; give real ones with --input)".into());
+        inputs.chain(remark).map(|line| ("inputs", line))
+    }
+}

@@ -1,0 +1,88 @@
+//! The `schwann` command, for the binary and for the Python wheel.
+//!
+//! Results go to stdout and everything else to stderr. A failure is one line that starts with `error:`.
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod commands;
+mod inputs;
+mod npy;
+mod npz;
+mod table;
+mod terminal;
+mod values;
+
+use std::ffi::OsString;
+use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
+
+use clap::Parser;
+use schwann::ErrorKind;
+
+use commands::Command;
+
+const DONE: u8 = 0;
+const FAILED: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+
+const AFTER_HELP: &str = "\
+Examples:
+  schwann compile model.onnx --dim batch=1..64
+  schwann run model.schwann --input inputs.npz -o outputs.npz
+  schwann bench Xenova/all-MiniLM-L6-v2 --threads 2
+
+Environment:
+  SCHWANN_ISA  Caps the instruction set: portable, avx2, avx512 or neon
+  HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN, HF_HUB_OFFLINE  As in huggingface_hub
+
+Exit codes: 0 done, 1 failed, 2 wrong usage.";
+
+/// Compile a machine-learning model once, then run it fast on the hardware you own
+#[derive(Parser)]
+#[command(name = "schwann", version = schwann::VERSION, after_help = AFTER_HELP)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// A mistake in the command line that the parser cannot see.
+#[derive(Debug)]
+struct Usage(String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Runs a command line, whose first word is the program, and gives its exit code. It takes over the panic hook.
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    let command = match CommandLine::try_parse_from(arguments) {
+        Ok(line) => line.command,
+        Err(message) => {
+            // If this cannot be printed, neither can a complaint about it.
+            let _ = message.print();
+            return if message.use_stderr() { WRONG_USAGE } else { DONE };
+        }
+    };
+    panic::set_hook(Box::new(|panic| {
+        // Several workers may meet the same bug.
+        static REPORTED: Once = Once::new();
+        let report = format!("error: schwann has a bug; please report this: {panic}").replace('\n', " ");
+        REPORTED.call_once(|| terminal::note(&report));
+    }));
+    match panic::catch_unwind(AssertUnwindSafe(|| terminal::print(&command.execute()?))) {
+        Ok(Ok(())) => DONE,
+        Ok(Err(error)) => {
+            // A list of causes comes as indented lines.
+            terminal::note(&format!("error: {error:#}").replace(":\n  ", ": ").replace("\n  ", "; "));
+            if is_usage(&error) { WRONG_USAGE } else { FAILED }
+        }
+        Err(_) => FAILED,
+    }
+}
+
+fn is_usage(error: &anyhow::Error) -> bool {
+    error.is::<Usage>() || error.downcast_ref::<schwann::Error>().is_some_and(|error| error.kind() == ErrorKind::Option)
+}

@@ -1,0 +1,70 @@
+//! Lays out reports: columns, quantities and JSON.
+
+use std::fmt::Display;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::terminal::printable;
+
+#[derive(Clone, Copy)]
+pub enum Align {
+    Left,
+    Right,
+}
+
+/// One line for each row, with each column as wide as its widest cell.
+pub fn columns<const N: usize>(aligns: [Align; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(aligns).zip(widths).map(|((cell, align), width)| match align {
+            Align::Left => format!("{cell:<width$}"),
+            Align::Right => format!("{cell:>width$}"),
+        });
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_string()
+    };
+    rows.iter().map(line).collect()
+}
+
+/// A label and a value on each line. A label that repeats is shown once.
+pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
+    let mut previous = "";
+    let rows = fields.into_iter().map(|(label, value)| {
+        let repeats = std::mem::replace(&mut previous, label) == label;
+        [if repeats { String::new() } else { label.into() }, value]
+    });
+    columns([Align::Left; 2], rows)
+}
+
+pub fn json(report: &impl Serialize) -> Result<Vec<String>> {
+    Ok(serde_json::to_string_pretty(report)?.lines().map(String::from).collect())
+}
+
+/// Such as `[1, 128]`.
+pub fn shape(sizes: &[impl Display]) -> String {
+    format!("[{}]", sizes.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))
+}
+
+/// Such as `mask: int64[1, 128]`.
+pub fn signature(name: &str, dtype: impl Display, sizes: &[impl Display]) -> String {
+    format!("{name}: {dtype}{}", shape(sizes))
+}
+
+pub fn time(seconds: f64) -> String {
+    match seconds {
+        1.0.. => format!("{seconds:.2} s"),
+        1e-3.. => format!("{:.2} ms", seconds * 1e3),
+        _ => format!("{:.1} µs", seconds * 1e6),
+    }
+}
+
+pub fn bytes(count: u64) -> String {
+    match count {
+        1_000_000_000.. => format!("{:.2} GB", count as f64 / 1e9),
+        1_000_000.. => format!("{:.1} MB", count as f64 / 1e6),
+        1_000.. => format!("{:.1} kB", count as f64 / 1e3),
+        _ => format!("{count} bytes"),
+    }
+}

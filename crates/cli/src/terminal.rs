@@ -1,0 +1,36 @@
+//! The only way out to stdout and stderr. Names come from files, so no control character passes raw.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+
+/// `text` on one line and safe to show. The escapes are JSON's, so JSON keeps its meaning.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        let reorders_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || reorders_text {
+            safe += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// Writes a result to stdout.
+pub fn print(lines: &[String]) -> Result<()> {
+    let text: String = lines.iter().map(|line| printable(line) + "\n").collect();
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        // The reader, such as `head`, has all that it wants.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write to standard output"),
+    }
+}
+
+/// Writes progress or an error to stderr.
+pub fn note(line: &str) {
+    // There is nowhere left to report a failure.
+    let _ = writeln!(io::stderr(), "{}", printable(line));
+}

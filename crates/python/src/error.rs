@@ -1,0 +1,32 @@
+//! Turns every failure, a panic included, into `schwann.Error`.
+
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+
+pyo3::create_exception!(schwann, Error, PyException, "The base of every exception that schwann raises.");
+
+pub fn failure(message: impl Display) -> PyErr {
+    Error::new_err(message.to_string())
+}
+
+/// The error for a `value` that is not what `subject` has to be.
+pub fn unsuitable(subject: impl Display, expected: &str, value: &Bound<PyAny>) -> PyErr {
+    /// Numbers and short tuples say more than their types do.
+    const MAX_QUOTED: usize = 40;
+    let ty = value.get_type().fully_qualified_name().map_or_else(|_| "object".into(), |name| name.to_string());
+    match value.repr().map(|text| text.to_string()) {
+        Ok(text) if text.len() <= MAX_QUOTED => failure(format!("{subject} must be {expected}, not {text} ({ty})")),
+        _ => failure(format!("{subject} must be {expected}, not a {ty}")),
+    }
+}
+
+/// Runs `work` while other Python threads run too.
+pub fn without_gil<T: Send>(py: Python, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    py.detach(|| catch_unwind(AssertUnwindSafe(work))).map_err(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        failure(format!("schwann has a bug; please report this: {}", message.unwrap_or("it panicked")))
+    })
+}
