@@ -1,0 +1,7 @@
+//! Runs the `schwann` binary as a user would. What needs NumPy or a purpose-built model is in the top-level `tests/`.
+
+mod compile;
+mod reports;
+mod run;
+mod shell;
+mod usage;
