@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyMapping};
+use pyo3::types::{PyBool, PyDict, PyList, PyMapping, PyTuple};
 use schwann::Options;
 
 use crate::error::unsuitable;
@@ -54,6 +54,8 @@ fn sizes(value: &Bound<PyAny>) -> Option<RangeInclusive<usize>> {
     if let Some(size) = count(value) {
         return Some(size..=size);
     }
-    let [lowest, highest]: [Bound<PyAny>; 2] = value.extract().ok()?;
+    // Not just any sequence: a `range` of two sizes would pass for a pair.
+    let is_pair = value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>();
+    let [lowest, highest]: [Bound<PyAny>; 2] = value.extract().ok().filter(|_| is_pair)?;
     Some(count(&lowest)?..=count(&highest)?)
 }
