@@ -110,6 +110,13 @@ def test_a_contiguous_input_is_neither_copied_nor_kept(perceptron):
     assert sys.getrefcount(x) == references
 
 
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_every_npy_version_is_read(perceptron, inputs, expected, version):
+    with open("x.npy", "wb") as file:
+        np.lib.format.write_array(file, inputs["x"], version)
+    models.assert_close(commands.outputs_of(perceptron, "--input", "x=x.npy"), expected)
+
+
 def test_pickles_in_files_are_refused(perceptron):
     np.savez("x.npz", x=np.array([{}], object))
     assert "pickled" in commands.fails("run", perceptron, "--input", "x.npz")

@@ -2,28 +2,71 @@
 
 use std::io::{self, Read, Write};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use npyz::{Endianness, NpyHeader, Order};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use schwann::{DType, Tensor};
 
-/// The letter for the kind of `dtype` in a header. NumPy has none for bfloat16.
-fn kind(dtype: DType) -> Option<&'static str> {
+const MAGIC: &[u8] = b"\x93NUMPY";
+
+/// What a header calls `dtype`, such as `f4`. NumPy has no name for bfloat16.
+fn code(dtype: DType) -> Option<String> {
     use DType::*;
-    match dtype {
-        Bool => Some("b"),
-        I8 | I16 | I32 | I64 => Some("i"),
-        U8 | U16 | U32 | U64 => Some("u"),
-        F16 | F32 | F64 => Some("f"),
-        _ => None,
+    let kind = match dtype {
+        Bool => 'b',
+        I8 | I16 | I32 | I64 => 'i',
+        U8 | U16 | U32 | U64 => 'u',
+        F16 | F32 | F64 => 'f',
+        _ => return None,
+    };
+    Some(format!("{kind}{}", dtype.size()))
+}
+
+/// Parsed here because npyz's parser of Python literals takes exponential time on a header of nested brackets.
+struct Header {
+    /// The element type, such as `<f4`.
+    descr: String,
+    is_fortran_order: bool,
+    shape: Vec<usize>,
+}
+
+impl Header {
+    fn read(source: &mut impl Read) -> Result<Self> {
+        /// NumPy's own limit.
+        const MAX_LENGTH: u32 = 10_000;
+        let not_npy = "it is not a whole .npy file";
+        let (mut start, mut length) = ([0; MAGIC.len() + 2], [0; 4]);
+        source.read_exact(&mut start).context(not_npy)?;
+        let length_bytes = match start.strip_prefix(MAGIC) {
+            Some([1, _]) => 2,
+            Some([2 | 3, _]) => 4,
+            _ => bail!(not_npy),
+        };
+        source.read_exact(&mut length[..length_bytes]).context(not_npy)?;
+        let length = u32::from_le_bytes(length);
+        ensure!(length <= MAX_LENGTH, not_npy);
+        let mut text = vec![0; length as usize];
+        source.read_exact(&mut text).context(not_npy)?;
+        Self::parse(&String::from_utf8_lossy(&text)).context("its header is damaged, or describes records")
+    }
+
+    /// Reads `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3)}`, in any order and spacing.
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.replace(' ', "").replace('"', "'");
+        let value = |key: &str, end: &[char]| text.split_once(key)?.1.split_once(end).map(|(value, _)| value);
+        let sizes = value("'shape':(", &[')'])?.split_terminator(',');
+        Some(Self {
+            descr: value("'descr':'", &['\''])?.into(),
+            is_fortran_order: value("'fortran_order':", &[',', '}'])?.to_lowercase().parse().ok()?,
+            shape: sizes.map(|size| size.parse().ok()).collect::<Option<_>>()?,
+        })
     }
 }
 
 pub fn read(mut source: impl Read) -> Result<Tensor> {
-    let header = NpyHeader::from_reader(&mut source).context("it is not a whole .npy file")?;
-    ensure!(!header.uses_pickled_array(), "it holds pickled Python objects; save a plain array of numbers");
-    let (dtype, is_big_endian) = element_type(&header.dtype())
-        .with_context(|| format!("its dtype is {}, which no model can take", header.dtype().descr()))?;
-    let shape: Vec<usize> = header.shape().iter().map(|&size| size.try_into()).collect::<Result<_, _>>()?;
+    let Header { descr, is_fortran_order, shape } = Header::read(&mut source)?;
+    let stored = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(&descr);
+    ensure!(!stored.starts_with('O'), "it holds pickled Python objects; save a plain array of numbers");
+    let dtype = DType::ALL.iter().copied().find(|&dtype| code(dtype).as_deref() == Some(stored));
+    let dtype = dtype.with_context(|| format!("its dtype is `{descr}`, which no model can take"))?;
     let length = shape.iter().try_fold(dtype.size(), |length, &size| length.checked_mul(size));
     let length = length.ok_or_else(|| anyhow!("its shape, {shape:?}, is impossibly large"))?;
 
@@ -32,21 +75,13 @@ pub fn read(mut source: impl Read) -> Result<Tensor> {
     source.take((length as u64).saturating_add(1)).read_to_end(&mut bytes)?;
     ensure!(bytes.len() >= length, "it is cut short: {} of its {length} bytes of data are there", bytes.len());
     ensure!(bytes.len() == length, "it has more data than its shape, {shape:?}, holds");
-    if is_big_endian {
+    if descr.starts_with('>') {
         bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
-    if header.order() == Order::Fortran {
+    if is_fortran_order {
         bytes = to_row_major(&bytes, &shape, dtype.size());
     }
     Ok(Tensor::from_bytes(dtype, &shape, bytes)?)
-}
-
-/// The type, and whether it is stored big-endian.
-fn element_type(stored: &npyz::DType) -> Option<(DType, bool)> {
-    let npyz::DType::Plain(stored) = stored else { return None };
-    let is_it =
-        |dtype: &DType| kind(*dtype) == Some(stored.type_char().to_str()) && stored.num_bytes() == Some(dtype.size());
-    Some((DType::ALL.iter().copied().find(is_it)?, stored.endianness() == Endianness::Big))
 }
 
 fn to_row_major(column_major: &[u8], shape: &[usize], element_size: usize) -> Vec<u8> {
@@ -60,17 +95,16 @@ fn to_row_major(column_major: &[u8], shape: &[usize], element_size: usize) -> Ve
     row_major
 }
 
-/// npyz writes only typed elements, one at a time, and the bytes are already as the format wants them.
 pub fn write(sink: &mut impl Write, tensor: &Tensor) -> io::Result<()> {
-    const MAGIC_AND_VERSION: &[u8] = b"\x93NUMPY\x01\x00";
+    const VERSION: &[u8] = &[1, 0];
     const DATA_ALIGNMENT: usize = 64;
     let dtype = tensor.dtype();
-    let kind = kind(dtype).ok_or_else(|| io::Error::other(format!("NumPy's files cannot hold {dtype}")))?;
+    let code = code(dtype).ok_or_else(|| io::Error::other(format!("NumPy's files cannot hold {dtype}")))?;
     let shape: String = tensor.shape().iter().map(|size| format!("{size}, ")).collect();
-    let fields = format!("{{'descr': '<{kind}{}', 'fortran_order': False, 'shape': ({shape})}}", dtype.size());
-    let start = MAGIC_AND_VERSION.len() + size_of::<u16>();
+    let fields = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape})}}");
+    let start = MAGIC.len() + VERSION.len() + size_of::<u16>();
     let length = (start + fields.len() + 1).next_multiple_of(DATA_ALIGNMENT) - start;
-    sink.write_all(MAGIC_AND_VERSION)?;
+    sink.write_all(&[MAGIC, VERSION].concat())?;
     sink.write_all(&u16::try_from(length).map_err(io::Error::other)?.to_le_bytes())?;
     writeln!(sink, "{fields:<0$}", length - 1)?;
     sink.write_all(tensor.as_bytes())

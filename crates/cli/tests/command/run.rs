@@ -42,6 +42,7 @@ fn unsuitable_inputs_are_named() {
         (npy("<f4", "1000000000000, 1, 8, 8", 0), "cut short"),
         (npy("<f4", "1000000000000, 1000000000000, 8, 8", 0), "impossibly large"),
         (npy("<c8", "1, 1, 8, 8", 512), "<c8"),
+        (npy("<f4", &"[".repeat(100), 0), "header is damaged"),
         (npy("|O", "1,", 8), "pickled"),
         (b"1,2,3\n".to_vec(), "not a whole .npy file"),
         (Vec::new(), "not a whole .npy file"),
