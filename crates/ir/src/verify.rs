@@ -2,7 +2,7 @@
 //!
 //! - every value is defined once, before its first use;
 //! - the types of each node's results are those that its operator infers;
-//! - every symbol in a type or attribute is introduced, alone on an axis, by an earlier input or dynamic operator;
+//! - every symbol in a type or attribute is introduced, alone on an axis, by an input or by an earlier dynamic operator;
 //! - the same holds in every region, which also sees the symbols introduced before it.
 
 use std::collections::HashSet;
@@ -33,9 +33,9 @@ impl Graph {
         };
 
         let mut defined = vec![false; self.value_count()];
+        symbols.extend(self.inputs.iter().flat_map(|port| introduced(self.ty(port.value))));
         for port in &self.inputs {
             defined[port.value.index()] = true;
-            symbols.extend(introduced(self.ty(port.value)));
             if let Some(problem) = unbound(self.ty(port.value), &symbols) {
                 return Err(VerifyError { place: port.name.to_string(), problem });
             }

@@ -19,6 +19,12 @@ impl Block {
         self.start.wrapping_offset(row as isize * self.row + column as isize * self.column).cast()
     }
 
+    /// The part that starts at an element.
+    #[inline(always)]
+    pub fn from(self, row: usize, column: usize) -> Self {
+        Self { start: self.at(row, column), ..self }
+    }
+
     #[inline(always)]
     pub fn transposed(self) -> Self {
         Self { row: self.column, column: self.row, ..self }

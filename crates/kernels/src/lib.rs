@@ -136,7 +136,7 @@ pub trait Job: Send + Sync {
     /// # Safety
     /// Each pointer must be the first element of an operand with the layout given to [`Kernel::bind`]. The output
     /// must not overlap itself or an input, and only other chunks of this job may access it meanwhile. `chunk` is
-    /// below [`Work::chunks`], and `scratch` is [`Work::scratch`] initialized bytes for this call alone.
+    /// below [`Work::chunks`], and `scratch` is [`Work::scratch`] initialized bytes, on a cache line, for this call alone.
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError>;
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The polynomials are weighted minimax fits; each comment gives the interval and the largest error of the fit.
 
-use std::f32::consts::{FRAC_2_PI, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use schwann_ir::ops::Gelu;
 
@@ -69,7 +69,7 @@ fn normal_tail<V: Vector>(x: V) -> V {
 #[inline(always)]
 pub(crate) fn erf<V: Vector>(x: V) -> V {
     // On [-0.75, 0.75] the relative error is 2e-9.
-    let series = [1.128_379_1, -0.376_126_2, 0.112_833_93, -0.026_835_432, 0.005_115_977_5, -6.761_063e-4];
+    let series = [FRAC_2_SQRT_PI, -0.376_126_2, 0.112_833_93, -0.026_835_432, 0.005_115_977_5, -6.761_063e-4];
     let small = x * polynomial(x * x, series);
     let tail = normal_tail((x.abs() * x.splat(SQRT_2)).at_most(x.splat(TAIL_END)));
     let large = tail.mul_add(x.splat(-2.0), x.splat(1.0));

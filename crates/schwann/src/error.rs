@@ -30,9 +30,12 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         use Cause::*;
         match &*self.0 {
-            Threads(_) | UnknownTarget { .. } | UnknownAxis { .. } | EmptyRange { .. } | Contradiction { .. } => {
-                ErrorKind::Option
-            }
+            Threads(_)
+            | NamedLikeSource(_)
+            | UnknownTarget { .. }
+            | UnknownAxis { .. }
+            | EmptyRange { .. }
+            | Contradiction { .. } => ErrorKind::Option,
             Prepare(EvalError::OutOfMemory(_)) | Run { error: EvalError::OutOfMemory(_), .. } | Write { .. } => {
                 ErrorKind::System
             }
@@ -63,6 +66,8 @@ pub(crate) enum Cause {
     EmptyRange { name: String, range: RangeInclusive<usize> },
     #[error("the model cannot run with the sizes that its axes are fixed to: {0}")]
     Contradiction(TypeError),
+    #[error("cannot save to `{}`: an artifact is not an ONNX file, and must not replace one; name it `.schwann`", .0.display())]
+    NamedLikeSource(PathBuf),
 
     #[error(transparent)]
     Import(schwann_onnx::ImportError),

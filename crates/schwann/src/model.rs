@@ -120,6 +120,9 @@ impl Model {
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let (path, plan) = (path.as_ref(), Plan::new(&self.usual.graph, self.target));
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) {
+            return Err(Cause::NamedLikeSource(path.into()).into());
+        }
         let mut store = self.store();
         store.prepare(&plan, self.machine).map_err(Cause::Prepare)?;
         store.retain_for(&plan);

@@ -5,9 +5,9 @@ use std::ops::Range;
 use schwann_ir::ops::{self, EmptyRows};
 
 use crate::copy::{Block, copy};
-use crate::product::tile::{self, LEFT, OUTPUT, Panel, Run, TILE_ROWS};
+use crate::product::tile::{self, LEFT, OUTPUT, Panel, RowTable, Run, Stage, Stream, TILE_ROWS};
 use crate::rows::exponentiate;
-use crate::simd::{Isa, MAX_LANES, Simd, Vector};
+use crate::simd::{Isa, LINE, MAX_LANES, Simd, Vector, prefetch_far};
 use crate::space::Pointers;
 use crate::{F32, Split};
 
@@ -95,6 +95,23 @@ pub(super) struct Head<'a> {
     /// How many keys the first query sees, if the attention is causal.
     pub first_horizon: isize,
     pub keys: Keys,
+    pub next: NextHead,
+}
+
+/// The operands of the head that comes next. Their rows are short pieces that lie far apart, which no hardware
+/// prefetcher foresees, so each phase of this head fetches one of them.
+#[derive(Clone, Copy)]
+pub(super) struct NextHead {
+    pub output: Block,
+    pub queries: Block,
+    pub keys: Block,
+    pub values: Block,
+}
+
+#[inline(always)]
+fn fetch_row(block: Block, row: usize, len: usize) {
+    let start = block.at::<f32>(row, 0);
+    (0..len).step_by(LINE / 4).for_each(|column| prefetch_far(start.wrapping_add(column).cast()));
 }
 
 impl Head<'_> {
@@ -117,13 +134,14 @@ impl Head<'_> {
             for first in (0..seen.max(1)).step_by(KEY_BLOCK) {
                 let end = seen.min(first + KEY_BLOCK);
                 self.pack(first..end, S::LANES * S::TILE_VECTORS, &scratch);
-                for queries in Split::at_most(self.count, QUERY_BLOCK).ranges() {
+                for tiles in Split::at_most(self.count.div_ceil(TILE_ROWS), QUERY_BLOCK / TILE_ROWS).ranges() {
+                    let queries = tiles.start * TILE_ROWS..self.count.min(tiles.end * TILE_ROWS);
                     let keys = first..self.horizon(queries.end.saturating_sub(1)).clamp(first, end);
-                    self.score(simd, queries.clone(), keys.len(), &scratch);
+                    self.score(simd, queries.clone(), keys.clone(), &scratch);
                     self.weigh(simd, queries.clone(), keys.clone(), &scratch);
-                    self.mix(simd, queries.clone(), keys, &scratch);
+                    self.mix(simd, queries.clone(), keys, end == seen, &scratch);
                     if end == seen {
-                        self.normalize(simd, queries, &scratch);
+                        self.clear_empty_rows(queries, &scratch);
                     }
                 }
             }
@@ -161,44 +179,49 @@ impl Head<'_> {
         }
     }
 
-    /// The dot products of the queries with the first `keys` packed keys.
+    /// The scaled and biased dot products of the queries with `keys`, which start where the packed ones do.
     #[inline(always)]
-    unsafe fn score<S: Simd>(&self, simd: S, queries: Range<usize>, keys: usize, scratch: &Scratch) {
+    unsafe fn score<S: Simd>(&self, simd: S, queries: Range<usize>, keys: Range<usize>, scratch: &Scratch) {
         let (depth, width) = (self.shape.depth, S::LANES * S::TILE_VECTORS);
-        let left = Block { start: self.queries.at(queries.start, 0), ..self.queries };
-        for first in (0..keys).step_by(width) {
-            let right = Right {
-                start: scratch.keys.wrapping_add(first * depth),
+        let stages = [Stage::Scale(self.op.scale as f32), Stage::Add(STAGED)];
+        for first in (0..keys.len()).step_by(width) {
+            let product = Product {
+                output: scratch.scores(first),
+                left: self.queries.from(queries.start, 0),
+                right: scratch.keys.wrapping_add(first * depth),
                 width,
                 depth,
-                columns: width.min(keys - first),
+                columns: width.min(keys.len() - first),
+                resumes: false,
+                stages: if self.bias.is_some() { &stages } else { &stages[..1] },
+                staged: self.bias.unwrap_or(self.queries).from(queries.start, keys.start + first),
+                fetched: (self.next.keys.from(queries.start, 0), if first == 0 { depth } else { 0 }),
             };
             // SAFETY: the panel was packed, and the scores have room for a block.
-            unsafe { multiply(simd, scratch.scores(first), left, right, queries.len(), false) };
+            unsafe { product.run(simd, queries.len()) };
         }
     }
 
     /// Turns scores into unnormalized weights, and scales down the earlier sums of a query whose largest score rose.
     #[inline(always)]
     unsafe fn weigh<S: Simd>(&self, simd: S, queries: Range<usize>, keys: Range<usize>, scratch: &Scratch) {
-        let (scale, lowest) = (simd.splat(self.op.scale as f32), simd.splat(f32::NEG_INFINITY));
-        let padded = keys.len().next_multiple_of(S::LANES);
-        // SAFETY: rows of scores have room for whole vectors; only visible keys are read from the bias.
+        let (Shape { depth, width, .. }, NextHead { queries: next_queries, output: next_output, .. }) =
+            (self.shape, self.next);
+        let (scores, padded, lowest) =
+            (scratch.scores(0), keys.len().next_multiple_of(S::LANES), simd.splat(f32::NEG_INFINITY));
+        // SAFETY: rows of scores have room for whole vectors, and each query has a largest score and a total.
         unsafe {
             // Two loops rather than one, so that the horizontal steps of neighbouring rows overlap.
             for (row, query) in queries.clone().enumerate() {
-                let (scores, mut largest) = (scratch.scores(0).at::<f32>(row, 0), lowest);
+                fetch_row(next_queries, query, depth);
+                let (scores, mut largest) = (scores.at::<f32>(row, 0), lowest);
                 let visible = self.horizon(query).clamp(keys.start, keys.end) - keys.start;
-                for at in (0..padded).step_by(S::LANES) {
-                    let left = visible.saturating_sub(at);
-                    let bias = match self.bias {
-                        Some(bias) => simd.load_upto(bias.at(query, keys.start + at), left),
-                        None => simd.splat(0.0),
-                    };
-                    let mut score = simd.load(scores.add(at)).mul_add(scale, bias);
-                    if left < S::LANES {
-                        score = simd.load(LANE_NUMBERS.as_ptr()).if_less(simd.splat(left as f32), score, lowest);
-                    }
+                let whole = visible - visible % S::LANES;
+                for at in (0..whole).step_by(S::LANES) {
+                    largest = largest.at_least(simd.load(scores.add(at)));
+                }
+                for at in (whole..padded).step_by(S::LANES) {
+                    let score = simd.load_first(scores.add(at), visible.saturating_sub(at), lowest);
                     simd.store(scores.add(at), score);
                     largest = largest.at_least(score);
                 }
@@ -211,34 +234,58 @@ impl Head<'_> {
                 }
             }
             for (row, query) in queries.enumerate() {
-                let scores = scratch.scores(0).at::<f32>(row, 0);
+                fetch_row(next_output, query, width);
+                let scores = scores.at::<f32>(row, 0);
                 *scratch.totals.add(query) += exponentiate(simd, scores, scores, padded, *scratch.largest.add(query));
             }
         }
     }
 
-    /// Adds the weighted values to the output.
+    /// Adds the weighted values to the output, which after the last keys is divided by the total of the weights.
     #[inline(always)]
-    unsafe fn mix<S: Simd>(&self, simd: S, queries: Range<usize>, keys: Range<usize>, scratch: &Scratch) {
-        let panel_width = S::LANES * S::TILE_VECTORS;
+    unsafe fn mix<S: Simd>(
+        &self,
+        simd: S,
+        queries: Range<usize>,
+        keys: Range<usize>,
+        is_last: bool,
+        scratch: &Scratch,
+    ) {
+        let (panel_width, mut factors) = (S::LANES * S::TILE_VECTORS, [0.0_f32; QUERY_BLOCK]);
+        for (factor, query) in factors.iter_mut().zip(queries.clone()) {
+            // SAFETY: the query has a total.
+            *factor = unsafe { *scratch.totals.add(query) }.recip();
+        }
         for first in (0..self.shape.width).step_by(panel_width) {
-            let output = Block { start: self.output.at(queries.start, first), ..self.output };
-            let (width, columns) = (self.shape.value_stride(), panel_width.min(self.shape.width - first));
-            let right = Right { start: scratch.values.wrapping_add(first), width, depth: keys.len(), columns };
+            let columns = panel_width.min(self.shape.width - first);
+            let product = Product {
+                output: self.output.from(queries.start, first),
+                left: scratch.scores(0),
+                right: scratch.values.wrapping_add(first),
+                width: self.shape.value_stride(),
+                depth: keys.len(),
+                columns,
+                resumes: keys.start > 0,
+                stages: if is_last { &[Stage::ScaleRows(STAGED)] } else { &[] },
+                staged: Block { start: factors.as_mut_ptr().cast(), row: F32, column: 0 },
+                fetched: (self.next.values.from(queries.start, first), columns),
+            };
             // SAFETY: the values were packed, with rows padded to whole vectors.
-            unsafe { multiply(simd, output, scratch.scores(0), right, queries.len(), keys.start > 0) };
+            unsafe { product.run(simd, queries.len()) };
         }
     }
 
+    /// Zeroes the output of the queries whose weights have no positive sum, where they should not give NaN.
     #[inline(always)]
-    unsafe fn normalize<S: Simd>(&self, simd: S, queries: Range<usize>, scratch: &Scratch) {
+    unsafe fn clear_empty_rows(&self, queries: Range<usize>, scratch: &Scratch) {
+        // With no keys at all there are no weights to be NaN.
+        if self.op.empty_rows == EmptyRows::Nan && self.keys.len > 0 {
+            return;
+        }
         for query in queries {
             // SAFETY: the query has a total and a row of output.
             unsafe {
-                let total = *scratch.totals.add(query);
-                if total > 0.0 || self.op.empty_rows == EmptyRows::Nan {
-                    self.scale_output(simd, query, total.recip());
-                } else {
+                if !(*scratch.totals.add(query)).is_normal() {
                     self.output.at::<u8>(query, 0).write_bytes(0, self.shape.width * F32 as usize);
                 }
             }
@@ -256,8 +303,6 @@ impl Head<'_> {
     }
 }
 
-const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-
 impl Scratch {
     /// The scores from key `first` on.
     #[inline(always)]
@@ -266,25 +311,49 @@ impl Scratch {
     }
 }
 
-/// A packed right operand of `depth` rows that are `width` floats apart.
-struct Right {
-    start: *const f32,
+const STAGED: usize = 2;
+const FETCHED: usize = 3;
+
+/// One of attention's two products, for a block of queries and one panel.
+struct Product<'a> {
+    output: Block,
+    left: Block,
+    /// Packed: `depth` rows that are `width` floats apart.
+    right: *const f32,
     width: usize,
     depth: usize,
     columns: usize,
+    resumes: bool,
+    stages: &'a [Stage],
+    /// Operand [`STAGED`] of the stages.
+    staged: Block,
+    /// Rows to fetch meanwhile, and the floats in each.
+    fetched: (Block, usize),
 }
 
-#[inline(always)]
-unsafe fn multiply<S: Simd>(simd: S, output: Block, left: Block, right: Right, rows: usize, resumes: bool) {
-    let Right { start, width, depth, columns } = right;
-    let runs = &[Run { offset: 0, len: depth }];
-    let panel = Panel { runs, right: start, width, columns, resumes, stages: &[], ahead: start.cast(), ahead_step: 0 };
-    let mut pointers = [Pointers::NULL; TILE_ROWS];
-    for tile in Split::at_most(rows, TILE_ROWS).ranges().filter(|tile| !tile.is_empty()) {
-        for (pointers, row) in pointers.iter_mut().zip(tile.clone()) {
-            (pointers.0[OUTPUT], pointers.0[LEFT]) = (output.at(row, 0), left.at(row, 0));
+impl Product<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S, rows: usize) {
+        let Self {
+            output,
+            left,
+            right,
+            width,
+            depth,
+            columns,
+            resumes,
+            stages,
+            staged,
+            fetched: (fetched, fetched_len),
+        } = self;
+        let (mut origin, mut table) = (Pointers::NULL, RowTable::<QUERY_BLOCK, 4>(Default::default()));
+        for (operand, block) in [(OUTPUT, output), (LEFT, left), (STAGED, staged), (FETCHED, fetched)] {
+            origin.0[operand] = block.start;
+            (0..).zip(&mut table.0[operand]).for_each(|(row, offset)| *offset = row * block.row);
         }
+        let runs = &[Run { offset: 0, len: depth }];
+        let panel = Panel { runs, right, width, columns, resumes, stages, fetched: &[FETCHED], fetched_len };
         // SAFETY: the caller's blocks hold these rows.
-        unsafe { tile::multiply(simd, &pointers[..tile.len()], &panel) };
+        unsafe { tile::multiply(simd, table.rows(&origin, rows), &panel, Stream::IDLE) };
     }
 }

@@ -7,7 +7,7 @@ mod head;
 
 use std::ops::Range;
 
-use head::{Head, Keys, Shape};
+use head::{Head, Keys, NextHead, Shape};
 use schwann_ir::ops::{self, Sequences};
 use schwann_ir::{DType, EvalError};
 
@@ -103,7 +103,10 @@ impl Job for AttentionJob {
             }
             let part = parts.range(part);
             let rows = |operand| self.block(&at, operand, queries.start + part.start);
+            let following = self.heads.at(operands, head % self.heads.len() + 1);
+            let next = |operand| self.block(&following, operand, queries.start + part.start);
             let head = Head {
+                next: NextHead { output: next(OUTPUT), queries: next(QUERIES), keys: next(KEYS), values: next(VALUES) },
                 op: &self.op,
                 isa: self.isa,
                 shape: self.shape,

@@ -108,6 +108,10 @@ impl Formula {
         &self.instructions
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.instructions.is_empty()
+    }
+
     /// `kernel`, followed by the names of the instructions.
     pub(crate) fn name_after(&self, kernel: &str) -> String {
         let names = self.instructions.iter().map(|instruction| instruction.op.mnemonic());
@@ -137,7 +141,7 @@ impl Formula {
         [rows, columns]: [&Axis; 2],
         scratch: *mut u8,
     ) -> Result<(), EvalError> {
-        if self.instructions.is_empty() {
+        if self.is_empty() {
             return Ok(());
         }
         let height = TILE / columns.len.clamp(MAX_LANES, TILE);

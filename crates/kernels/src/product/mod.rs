@@ -1,28 +1,28 @@
 //! Matrix products, and with them convolutions: a convolution is a product whose left operand is a strided view of
 //! overlapping windows.
 //!
-//! A chunk is a block of rows times some panels. The panel stays in the second cache while all rows go past it, and
-//! meanwhile the next one is fetched, so weights stream from memory without a stall.
+//! A layer of a panel stays in the second cache while a block of rows goes past it, and meanwhile the next one is
+//! fetched, so weights stream from memory without a stall.
 
+mod blocking;
 mod epilogue;
 pub(crate) mod tile;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use blocking::{BAND, Blocking, Layer, MAX_ROWS, Size};
 use epilogue::Epilogue;
 use schwann_ir::EvalError;
-use tile::{LEFT, Panel, Run, TILE_ROWS};
+use tile::{LEFT, Panel, RowTable, Rows, Stage, Stream, TILE_ROWS};
 
-use crate::simd::{Isa, Simd, dispatch};
+use crate::simd::{Isa, dispatch};
 use crate::space::{Axis, Pointers, Space};
-use crate::{Context, F32, Formula, Job, Kernel, Layout, Split, Work};
+use crate::{Context, F32, Formula, Job, Kernel, Layout, MAX_OPERANDS, Split, Work};
 
 const RIGHT: usize = 2;
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
+type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 
 /// Multiplies `f32` matrices. The operands are:
 ///
@@ -68,17 +68,18 @@ impl Kernel for Product {
         let batches = Space::of(operands, 0..batch_axes);
         let rows =
             Space::new((batch_axes..column_axis).map(|axis| Axis::of(operands, axis, |operand| operand != RIGHT)));
+        let epilogue = self.epilogues.iter().rfind(|epilogue| epilogue.fits(operands)).expect("one has no stages");
+        let varying = epilogue.stages.iter().filter_map(|stage| match *stage {
+            Stage::Add(operand) | Stage::Mul(operand) if rows.inner.strides[operand] != 0 => Some(operand),
+            _ => None,
+        });
         let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
         Box::new(ProductJob {
             isa: context.isa,
-            epilogue: self
-                .epilogues
-                .iter()
-                .rfind(|epilogue| epilogue.fits(operands))
-                .expect("one has no stages")
-                .clone(),
-            layers: Layer::cover(&depth, knob("KB", 196608) / (width * F32 as usize)),
-            blocking: size.blocking(context.threads),
+            epilogue: epilogue.clone(),
+            operands: operands.len(),
+            layers: Layer::cover(&depth, varying.collect()),
+            blocking: Blocking::new(size, context.threads),
             flops: 2 * (output.count() as u64).saturating_mul(size.depth as u64),
             batches,
             rows,
@@ -89,73 +90,10 @@ impl Kernel for Product {
     }
 }
 
-/// A part of the depth that is finished for all rows of a block before the next begins.
-struct Layer {
-    runs: Vec<Run>,
-    depth: usize,
-}
-
-impl Layer {
-    /// Even layers of at most `most` elements; one, even if the depth is empty.
-    fn cover(depth: &Space, most: usize) -> Vec<Layer> {
-        let layer = |span: Range<usize>| {
-            let mut runs = Vec::new();
-            for (at, len) in depth.runs(Pointers::NULL, span.clone()) {
-                let (offset, stride) = (at.0[LEFT] as isize, depth.inner.strides[LEFT]);
-                if stride == F32 {
-                    runs.push(Run { offset, len });
-                } else {
-                    runs.extend((0..len as isize).map(|step| Run { offset: offset + step * stride, len: 1 }));
-                }
-            }
-            Layer { runs, depth: span.len() }
-        };
-        Split::at_most(depth.len(), most).ranges().map(layer).collect()
-    }
-}
-
-struct Size {
-    batches: usize,
-    rows: usize,
-    panels: usize,
-    depth: usize,
-    width: usize,
-}
-
-/// How a product is cut into chunks: by batch, then by block of rows, then by group of panels.
-struct Blocking {
-    /// Over whole tiles.
-    blocks: Split,
-    groups: Split,
-    batches: Split,
-}
-
-impl Size {
-    fn blocking(&self, threads: usize) -> Blocking {
-        let tiles = self.rows.div_ceil(TILE_ROWS);
-        let tile_cycles = (self.depth + 8) * 12;
-        let most_rows =
-            (knob("AB", 400_000) / (self.depth.max(1) * F32 as usize)).clamp(knob("MINR", 96), knob("MAXR", 256));
-        let mut blocks = if self.rows <= knob("ONE", 256) { 1 } else { self.rows.div_ceil(most_rows) };
-        let wanted =
-            Split::for_threads(self.batches * tiles * self.panels, tile_cycles, threads).parts.div_ceil(self.batches);
-        let sharers = threads.div_ceil(self.batches).min(wanted);
-        // Threads share out the larger operand, so that each reads only its part of it.
-        if blocks > 1 || self.rows > self.panels * self.width || self.panels < sharers {
-            blocks = blocks.next_multiple_of(sharers);
-        }
-        let blocks = Split::new(tiles, blocks);
-        let groups = if threads == 1 { 1 } else { blocks.short * tile_cycles * self.panels / knob("GC", 20_000) };
-        let groups = Split::new(self.panels, if groups < self.panels { wanted.div_ceil(blocks.parts) } else { groups });
-        let is_whole = blocks.parts * groups.parts == 1;
-        let batches = Split::for_threads(self.batches, tiles * self.panels * tile_cycles, threads);
-        Blocking { blocks, groups, batches: if is_whole { batches } else { Split::new(self.batches, self.batches) } }
-    }
-}
-
 struct ProductJob {
     isa: Isa,
     epilogue: Arc<Epilogue>,
+    operands: usize,
     batches: Space,
     rows: Space,
     columns: Axis,
@@ -168,31 +106,43 @@ struct ProductJob {
 
 impl Job for ProductJob {
     fn work(&self) -> Work {
-        let Blocking { blocks, groups, batches } = self.blocking;
-        let chunks = batches.parts * blocks.parts * groups.parts;
-        Work { chunks, scratch: self.epilogue.tail.scratch(), flops: self.flops }
+        let scratch = size_of::<Table>() + self.epilogue.tail.scratch();
+        Work { chunks: self.blocking.chunks(), scratch, flops: self.flops }
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
-        let Blocking { blocks, groups, batches } = self.blocking;
-        let tiles = blocks.range(chunk / groups.parts % blocks.parts);
-        let rows = tiles.start * TILE_ROWS..self.rows.len().min(tiles.end * TILE_ROWS);
-        for batch in batches.range(chunk / groups.parts / blocks.parts) {
+        let [batches, rows, panels] = self.blocking.chunk(chunk);
+        // SAFETY: the scratch is aligned, initialized and this call's own, and begins with room for a table.
+        let (table, scratch) = unsafe { (&mut *scratch.cast::<Table>(), scratch.add(size_of::<Table>())) };
+        dispatch!(self.isa, |_simd| table.fill(&self.rows, rows.clone(), self.operands));
+
+        for batch in batches {
             let origin = self.batches.at(operands, batch);
-            for panel in groups.range(chunk % groups.parts) {
-                let columns = Axis { len: self.width.min(self.columns.len - panel * self.width), ..self.columns };
+            // What the next chunk, which this thread is likely to take, begins with.
+            let sequel = match self.panels.len - panels.end {
+                0 => self.batches.at(operands, batch + usize::from(rows.end == self.rows.len())),
+                _ => origin.advance(&self.panels.strides, panels.end),
+            };
+            let mut passes = self.passes(panels.clone()).peekable();
+            while let Some((panel, layer)) = passes.next() {
+                let weights = |panel, layer: &Layer| {
+                    origin.advance(&self.panels.strides, panel).f32(RIGHT).wrapping_add(layer.start * self.width)
+                };
+                let next = passes.peek().map_or(sequel.f32(RIGHT), |&(panel, layer)| weights(panel, layer));
                 let at = origin.advance(&self.panels.strides, panel);
-                let next = origin.advance(&self.panels.strides, (panel + 1) % self.panels.len).f32(RIGHT);
+                let columns = Axis { len: self.width.min(self.columns.len - panel * self.width), ..self.columns };
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
-                    dispatch!(self.isa, |simd| self.block(simd, &at, rows.clone(), columns.len, next));
-                    for (at, len) in self.rows.runs(at, rows.clone()) {
-                        self.epilogue.tail.apply(
-                            self.isa,
-                            &at,
-                            [&Axis { len, ..self.rows.inner }, &columns],
-                            scratch,
-                        )?;
+                    self.multiply(table.rows(&at, rows.len()), layer, [weights(panel, layer), next], columns.len);
+                    if layer.is_last && !self.epilogue.tail.is_empty() {
+                        for (at, len) in self.rows.runs(at, rows.clone()) {
+                            self.epilogue.tail.apply(
+                                self.isa,
+                                &at,
+                                [&Axis { len, ..self.rows.inner }, &columns],
+                                scratch,
+                            )?;
+                        }
                     }
                 }
             }
@@ -202,36 +152,29 @@ impl Job for ProductJob {
 }
 
 impl ProductJob {
-    /// Multiplies `rows` by the panel at `at`, while fetching the start of the panel at `next`.
-    #[inline(always)]
-    unsafe fn block<S: Simd>(&self, simd: S, at: &Pointers, rows: Range<usize>, columns: usize, next: *const f32) {
-        let tiles = Split::at_most(rows.len(), TILE_ROWS);
-        let ahead_step = (self.width * F32 as usize).div_ceil(tiles.parts).min(64);
-        let mut right = at.f32(RIGHT).cast_const();
-        for (index, layer) in self.layers.iter().enumerate() {
-            let (is_last, end) = (index + 1 == self.layers.len(), right.wrapping_add(layer.depth * self.width));
-            let mut panel = Panel {
-                runs: &layer.runs,
-                right,
-                width: self.width,
-                columns,
-                resumes: index > 0,
-                stages: if is_last { &self.epilogue.stages } else { &[] },
-                ahead: if is_last { next } else { end }.cast(),
-                ahead_step,
-            };
-            let mut cursor = self.rows.cursor(*at, rows.start);
-            let mut pointers = [Pointers::NULL; TILE_ROWS];
-            for tile in tiles.ranges() {
-                let pointers = &mut pointers[..tile.len()];
-                for row in pointers.iter_mut() {
-                    *row = cursor.step();
-                }
-                // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked.
-                unsafe { tile::multiply(simd, pointers, &panel) };
-                panel.ahead = panel.ahead.wrapping_add(ahead_step * layer.depth);
-            }
-            right = end;
-        }
+    /// Each layer of each panel. Within a band the layers are outermost, so that the left rows are read once.
+    fn passes(&self, panels: Range<usize>) -> impl Iterator<Item = (usize, &Layer)> {
+        Split::at_most(panels.len(), BAND / self.width).ranges().flat_map(move |band| {
+            let band = panels.start + band.start..panels.start + band.end;
+            self.layers.iter().flat_map(move |layer| band.clone().map(move |panel| (panel, layer)))
+        })
+    }
+
+    /// Multiplies `rows` by a layer of a panel at `right`, while fetching the one at `next`.
+    unsafe fn multiply(&self, rows: Rows, layer: &Layer, [right, next]: [*mut f32; 2], columns: usize) {
+        let panel = Panel {
+            runs: &layer.runs,
+            right,
+            width: self.width,
+            columns,
+            resumes: layer.start > 0,
+            stages: if layer.is_last { &self.epilogue.stages } else { &[] },
+            fetched: &layer.fetched,
+            fetched_len: columns,
+        };
+        // The pace that finishes the next layer with the last tile. One tile alone leaves half to the hardware.
+        let step = (self.width * F32 as usize).div_ceil(rows.count.div_ceil(TILE_ROWS).max(2));
+        // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked.
+        dispatch!(self.isa, |simd| unsafe { tile::multiply(simd, rows, &panel, Stream { next: next.cast(), step }) });
     }
 }

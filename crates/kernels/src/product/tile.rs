@@ -3,8 +3,11 @@
 //! The left operand is read where it lies, one element at a time, through a pointer for each row. The right one is
 //! a packed panel. Each sum runs through the depth in order, so blocking never changes a result.
 
-use crate::simd::{Simd, Vector, prefetch_far, prefetch_near};
-use crate::space::Pointers;
+use std::ops::Range;
+
+use crate::Split;
+use crate::simd::{LINE, Simd, Vector, prefetch_far, prefetch_near};
+use crate::space::{MAX_OPERANDS, Pointers, Space};
 
 /// With four vectors across, six rows take 24 of AVX-512's 32 registers; with two, 12 of AVX2's 16.
 pub(crate) const TILE_ROWS: usize = 6;
@@ -28,12 +31,63 @@ pub(crate) enum Stage {
     Add(usize),
     /// Multiplies by the operand with this index, whose rows are contiguous.
     Mul(usize),
+    /// Multiplies each row by its one element of the operand with this index.
+    ScaleRows(usize),
     Scale(f32),
     AtLeast(f32),
     AtMost(f32),
 }
 
-/// What the tiles of one block share.
+/// For each operand, where each of up to `N` rows starts, in bytes. Rows need not be evenly spaced.
+pub(crate) struct RowTable<const N: usize, const OPERANDS: usize>(pub [[isize; N]; OPERANDS]);
+
+impl<const N: usize, const OPERANDS: usize> RowTable<N, OPERANDS> {
+    /// Lists `points` of `rows` for the first `operands` operands.
+    #[inline(always)]
+    pub fn fill(&mut self, rows: &Space, points: Range<usize>, operands: usize) {
+        let mut done = 0;
+        for (at, len) in rows.runs(Pointers::NULL, points) {
+            for (operand, offsets) in self.0[..operands].iter_mut().enumerate() {
+                let mut offset = at.0[operand] as isize;
+                for entry in &mut offsets[done..done + len] {
+                    (*entry, offset) = (offset, offset + rows.inner.strides[operand]);
+                }
+            }
+            done += len;
+        }
+    }
+
+    /// The first `count` rows, with their offsets counted from `origin`.
+    #[inline(always)]
+    pub fn rows<'a>(&'a self, origin: &'a Pointers, count: usize) -> Rows<'a> {
+        assert!(count <= N);
+        Rows { origin, offsets: self.0.as_flattened(), capacity: N, count }
+    }
+}
+
+/// Rows of a [`RowTable`].
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    origin: &'a Pointers,
+    offsets: &'a [isize],
+    capacity: usize,
+    pub count: usize,
+}
+
+impl Rows<'_> {
+    /// # Safety
+    /// The row must be one of these, and the operand one of the table's.
+    #[inline(always)]
+    unsafe fn start(&self, operand: usize, row: usize) -> *mut f32 {
+        let operand = operand % MAX_OPERANDS;
+        // SAFETY: the table has `capacity` entries for each operand, and no fewer than there are rows.
+        self.origin
+            .f32(operand)
+            .wrapping_byte_offset(unsafe { *self.offsets.get_unchecked(operand * self.capacity + row) })
+    }
+}
+
+/// What rows are multiplied by.
 pub(crate) struct Panel<'a> {
     pub runs: &'a [Run],
     /// The right operand. Its rows may be read to the end of their last vector.
@@ -44,101 +98,219 @@ pub(crate) struct Panel<'a> {
     /// Whether the sums start from the output rather than from zero.
     pub resumes: bool,
     pub stages: &'a [Stage],
-    /// Memory to fetch meanwhile, `ahead_step` bytes for each step through the depth.
-    pub ahead: *const u8,
-    pub ahead_step: usize,
+    /// Operands whose rows of the tile are fetched: one as each run begins, since a core drops the prefetches of a
+    /// longer burst.
+    pub fetched: &'a [usize],
+    /// The floats to fetch of each such row.
+    pub fetched_len: usize,
 }
 
-/// Multiplies up to [`TILE_ROWS`] rows by the panel.
+/// Memory that is fetched into the second cache, a little at each step through the depth.
+#[derive(Clone, Copy)]
+pub(crate) struct Stream {
+    pub next: *const u8,
+    /// Bytes for each step, at most half a row of the widest panel.
+    pub step: usize,
+}
+
+impl Stream {
+    /// Stays on one line of the program's own.
+    pub const IDLE: Self = Self { next: &0, step: 0 };
+}
+
+/// Multiplies rows by a panel, a tile at a time.
 ///
 /// # Safety
 /// For each row, the left operand must hold the runs, and the output and the stages' operands `panel.columns`
 /// floats. The panel must hold a row for each element of the runs, and be no wider than the tile.
 #[inline(always)]
-pub(crate) unsafe fn multiply<S: Simd>(simd: S, rows: &[Pointers], panel: &Panel) {
-    macro_rules! choose {
-        ([$($rows:literal)*], $vectors:tt) => {
-            match rows.len() {
-                $($rows => choose!($rows, $vectors),)*
-                _ => unreachable!("more rows than a tile has"),
-            }
-        };
-        ($rows:literal, [$($vectors:literal)*]) => {
-            match panel.columns.div_ceil(S::LANES) {
-                $($vectors if const { $vectors <= S::TILE_VECTORS } => simd.vectorize(
-                    // SAFETY: the tile has the rows and columns that the caller vouches for.
-                    #[inline(always)] || unsafe { tile::<S, $rows, $vectors>(simd, rows.try_into().unwrap(), panel) },
-                ),)*
-                _ => unreachable!("more columns than a tile has"),
-            }
-        };
+pub(crate) unsafe fn multiply<S: Simd>(simd: S, rows: Rows, panel: &Panel, mut stream: Stream) {
+    // Tiles of nearly equal height, since a very low one would wait for its own sums.
+    let Split { parts, short, long } = Split::at_most(rows.count, TILE_ROWS);
+    for (height, span) in [(short + 1, 0..long * (short + 1)), (short, long * (short + 1)..long + parts * short)] {
+        macro_rules! choose {
+            ([$($rows:literal)*], $vectors:tt) => {
+                match height {
+                    $($rows => choose!($rows, $vectors),)*
+                    _ => unreachable!("more rows than a tile has"),
+                }
+            };
+            ($rows:literal, [$($vectors:literal)*]) => {
+                match panel.columns.div_ceil(S::LANES) {
+                    $($vectors if const { $vectors <= S::TILE_VECTORS } => simd.vectorize(
+                        // SAFETY: the tiles have the rows and columns that the caller vouches for.
+                        #[inline(always)] || unsafe { tiles::<S, $rows, $vectors>(simd, rows, span, panel, &mut stream) },
+                    ),)*
+                    _ => unreachable!("more columns than a tile has"),
+                }
+            };
+        }
+        if !span.is_empty() {
+            choose!([1 2 3 4 5 6], [1 2 3 4]);
+        }
     }
-    choose!([1 2 3 4 5 6], [1 2 3 4]);
 }
 
 #[inline(always)]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(simd: S, rows: &[Pointers; ROWS], panel: &Panel) {
-    let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
+unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    rows: Rows,
+    span: Range<usize>,
+    panel: &Panel,
+    stream: &mut Stream,
+) {
     let last_lanes = panel.columns - (VECTORS - 1) * S::LANES;
+    let mut ahead = *stream;
+    for first in span.step_by(ROWS) {
+        let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
 
-    /// Evaluates `$body` for each sum, with `$at(operand)` giving its place and `$lanes` its valid lanes.
-    macro_rules! for_each_sum {
-        (|$sum:ident, $at:ident, $lanes:ident| $body:expr) => {
-            for (row, sums) in rows.iter().zip(&mut sums) {
-                for (vector, $sum) in sums.iter_mut().enumerate() {
-                    let $at = |operand: usize| row.f32(operand).wrapping_add(vector * S::LANES);
-                    let $lanes = if vector + 1 < VECTORS { S::LANES } else { last_lanes };
-                    $body;
+        /// Evaluates `$body` for each sum, with `$at` its place in `$operand` and `$lanes` its valid lanes.
+        macro_rules! for_each_sum {
+            ($operand:expr, |$sum:ident, $at:ident, $lanes:ident| $body:expr) => {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let start = rows.start($operand, first + row);
+                    for (vector, $sum) in sums.iter_mut().enumerate() {
+                        let $at = start.wrapping_add(vector * S::LANES);
+                        let $lanes = if vector + 1 < VECTORS { S::LANES } else { last_lanes };
+                        $body;
+                    }
                 }
-            }
-        };
-    }
-
-    // SAFETY: all accesses are to the runs, the columns and the panel that the caller of `multiply` vouches for.
-    unsafe {
-        if panel.resumes {
-            for_each_sum!(|sum, at, lanes| *sum = simd.load_upto(at(OUTPUT), lanes));
-        } else {
-            for_each_sum!(|_sum, at, _lanes| prefetch_near(at(OUTPUT).cast()));
-        }
-        for stage in panel.stages {
-            if let Stage::Add(operand) | Stage::Mul(operand) = *stage {
-                for_each_sum!(|_sum, at, _lanes| prefetch_near(at(operand).cast()));
-            }
+            };
         }
 
-        let (mut right, mut ahead) = (panel.right, panel.ahead);
-        for run in panel.runs {
-            let mut left = [std::ptr::null::<f32>(); ROWS];
-            for (left, row) in left.iter_mut().zip(rows) {
-                *left = row.f32(LEFT).wrapping_byte_offset(run.offset);
+        // SAFETY: all accesses are to the runs, the columns and the panel that the caller of `multiply` vouches for.
+        unsafe {
+            if panel.resumes {
+                for_each_sum!(OUTPUT, |sum, at, lanes| *sum = simd.load_upto(at, lanes));
             }
-            for depth in 0..run.len {
-                prefetch_far(ahead);
-                ahead = ahead.wrapping_add(panel.ahead_step);
-                let mut factors = [simd.splat(0.0); VECTORS];
-                for (vector, factor) in factors.iter_mut().enumerate() {
-                    *factor = simd.load(right.add(vector * S::LANES));
+
+            let mut right = panel.right;
+            for (index, run) in panel.runs.iter().enumerate() {
+                if let Some(&operand) = panel.fetched.get(index) {
+                    for column in (0..panel.fetched_len).step_by(LINE / 4) {
+                        (first..first + ROWS)
+                            .for_each(|row| prefetch_near(rows.start(operand, row).wrapping_add(column).cast()));
+                    }
                 }
-                right = right.wrapping_add(panel.width);
-                for (left, sums) in left.iter().zip(&mut sums) {
-                    let element = simd.splat(left.add(depth).read_unaligned());
-                    for (sum, factor) in sums.iter_mut().zip(factors) {
-                        *sum = element.mul_add(factor, *sum);
+                let mut left = [std::ptr::null::<f32>(); ROWS];
+                for (row, left) in left.iter_mut().enumerate() {
+                    *left = rows.start(LEFT, first + row).wrapping_byte_offset(run.offset);
+                }
+                // The same run in the rows of the next tile, which are fetched in turns.
+                let mut coming = [left[0]; 8];
+                for (row, coming) in coming.iter_mut().enumerate().take(ROWS) {
+                    *coming =
+                        rows.start(LEFT, (first + ROWS + row).min(rows.count - 1)).wrapping_byte_offset(run.offset);
+                }
+                // Narrow tiles have no slots to spare for fetching at every step.
+                let stride = if S::TILE_VECTORS < 4 { 2 } else { 1 };
+                for depth in (0..run.len - run.len % stride).step_by(stride) {
+                    prefetch_far(coming[depth / stride % coming.len()].wrapping_add(depth).cast());
+                    prefetch_far(ahead.next);
+                    if stride == 1 {
+                        prefetch_far(ahead.next.wrapping_add(ahead.step / 2));
+                    }
+                    ahead.next = ahead.next.wrapping_add(ahead.step * stride);
+                    for depth in depth..depth + stride {
+                        accumulate(simd, &mut sums, &left, depth, right);
+                        right = right.wrapping_add(panel.width);
+                    }
+                }
+                if run.len % stride != 0 {
+                    accumulate(simd, &mut sums, &left, run.len - 1, right);
+                    right = right.wrapping_add(panel.width);
+                }
+            }
+
+            for stage in panel.stages {
+                match *stage {
+                    Stage::Add(operand) => {
+                        for_each_sum!(operand, |sum, at, lanes| *sum = *sum + simd.load_upto(at, lanes))
+                    }
+                    Stage::Mul(operand) => {
+                        for_each_sum!(operand, |sum, at, lanes| *sum = *sum * simd.load_upto(at, lanes))
+                    }
+                    Stage::ScaleRows(operand) => {
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            let by = simd.splat(rows.start(operand, first + row).read_unaligned());
+                            for sum in sums {
+                                *sum = *sum * by;
+                            }
+                        }
+                    }
+                    Stage::Scale(by) => for_each_sum!(OUTPUT, |sum, _at, _lanes| *sum = *sum * simd.splat(by)),
+                    Stage::AtLeast(floor) => {
+                        for_each_sum!(OUTPUT, |sum, _at, _lanes| *sum = sum.at_least(simd.splat(floor)))
+                    }
+                    Stage::AtMost(ceiling) => {
+                        for_each_sum!(OUTPUT, |sum, _at, _lanes| *sum = sum.at_most(simd.splat(ceiling)))
                     }
                 }
             }
+            for_each_sum!(OUTPUT, |sum, at, lanes| simd.store_upto(at, lanes, *sum));
         }
+    }
+    *stream = ahead;
+}
 
-        for stage in panel.stages {
-            match *stage {
-                Stage::Add(operand) => for_each_sum!(|sum, at, lanes| *sum = *sum + simd.load_upto(at(operand), lanes)),
-                Stage::Mul(operand) => for_each_sum!(|sum, at, lanes| *sum = *sum * simd.load_upto(at(operand), lanes)),
-                Stage::Scale(by) => for_each_sum!(|sum, _at, _lanes| *sum = *sum * simd.splat(by)),
-                Stage::AtLeast(floor) => for_each_sum!(|sum, _at, _lanes| *sum = sum.at_least(simd.splat(floor))),
-                Stage::AtMost(ceiling) => for_each_sum!(|sum, _at, _lanes| *sum = sum.at_most(simd.splat(ceiling))),
-            }
+/// One step through the depth.
+#[inline(always)]
+unsafe fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    sums: &mut [[S::F32; VECTORS]; ROWS],
+    left: &[*const f32; ROWS],
+    depth: usize,
+    right: *const f32,
+) {
+    let mut factors = [simd.splat(0.0); VECTORS];
+    for (vector, factor) in factors.iter_mut().enumerate() {
+        // SAFETY: `right` is a row of the panel.
+        *factor = unsafe { simd.load(right.add(vector * S::LANES)) };
+    }
+    for (left, sums) in left.iter().zip(sums) {
+        // SAFETY: `depth` lies within the run.
+        let element = simd.splat(unsafe { left.add(depth).read_unaligned() });
+        for (sum, factor) in sums.iter_mut().zip(factors) {
+            *sum = element.mul_add(factor, *sum);
         }
-        for_each_sum!(|sum, at, lanes| simd.store_upto(at(OUTPUT), lanes, *sum));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::Portable;
+
+    /// AVX-512's tile, on any CPU. The tests of the runtime cover the instruction sets that this one has.
+    #[test]
+    fn wide_tiles_multiply_every_height_and_width() {
+        const DEPTH: usize = 3;
+        let mut left: Vec<f32> = (0..13 * DEPTH).map(|at| at as f32).collect();
+        let right: Vec<f32> = (0..DEPTH * 64).map(|at| (at % 7) as f32).collect();
+        for (rows, columns) in (0..=13).flat_map(|rows| [1, 16, 17, 40, 63, 64].map(|columns| (rows, columns))) {
+            let mut output = vec![0.0_f32; rows * columns];
+            let (mut origin, mut table) = (Pointers::NULL, RowTable([[0; 13]; 2]));
+            for (operand, start, stride) in [(OUTPUT, output.as_mut_ptr(), columns), (LEFT, left.as_mut_ptr(), DEPTH)] {
+                (origin.0[operand], table.0[operand]) =
+                    (start.cast(), std::array::from_fn(|row| (row * stride * 4) as isize));
+            }
+            let (runs, stages) = (&[Run { offset: 0, len: DEPTH }], &[Stage::Scale(2.0)]);
+            let panel = Panel {
+                runs,
+                right: right.as_ptr(),
+                width: 64,
+                columns,
+                resumes: false,
+                stages,
+                fetched: &[],
+                fetched_len: 0,
+            };
+            // SAFETY: the vectors above have these rows, columns and depth.
+            unsafe { multiply(Portable::<16, 4>, table.rows(&origin, rows), &panel, Stream::IDLE) };
+            let sum = |at: usize| {
+                (0..DEPTH).map(|k| 2.0 * left[at / columns * DEPTH + k] * right[k * 64 + at % columns]).sum()
+            };
+            assert_eq!(output, (0..rows * columns).map(sum).collect::<Vec<f32>>());
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Choosing an instruction set at run time.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use super::Simd;
 use super::portable::Portable;
@@ -130,6 +131,20 @@ impl fmt::Debug for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.target().name())
     }
+}
+
+/// The size of one core's second cache.
+pub(crate) fn second_cache_bytes() -> usize {
+    const MODEST: usize = 512 << 10;
+    // Asked once, since under a hypervisor the question takes microseconds.
+    static BYTES: LazyLock<usize> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        if let kilobytes @ 128.. = std::arch::x86_64::__cpuid(0x8000_0006).ecx >> 16 {
+            return kilobytes as usize * 1024;
+        }
+        MODEST
+    });
+    *BYTES
 }
 
 /// Runs `work` with subnormal floats taken as zero, then restores the thread's mode. Many x86 cores are a hundred

@@ -13,10 +13,15 @@ use std::ops::{Add, Div, Mul, Sub};
 
 pub(crate) use group::Group;
 pub use isa::{Isa, Target, with_subnormals_flushed};
-pub(crate) use isa::{Token, dispatch};
+pub(crate) use isa::{Token, dispatch, second_cache_bytes};
+#[cfg(test)]
+pub(crate) use portable::Portable;
 
 /// The most lanes of any vector.
 pub(crate) const MAX_LANES: usize = 16;
+
+/// The bytes in a cache line.
+pub(crate) const LINE: usize = 64;
 
 /// Several `f32`, and arithmetic on each.
 pub(crate) trait Vector:

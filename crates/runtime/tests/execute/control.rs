@@ -1,0 +1,120 @@
+//! Segments, regions, faults and concurrent runs.
+
+use schwann_ir::Tensor;
+use schwann_kernels::Isa;
+use schwann_runtime::Machine;
+
+use crate::harness::Sample;
+
+fn floats(values: &[f32]) -> Tensor {
+    Tensor::new(&[values.len()], values.to_vec()).unwrap()
+}
+
+fn machine(threads: usize) -> Machine {
+    Machine { isa: Isa::available().pop().unwrap(), threads }
+}
+
+#[test]
+fn sizes_that_depend_on_data_start_a_new_segment() {
+    let text = "fn(x: float32[n]) {
+        squares = mul(x, x)
+        is_small = less(squares, x)
+        places = nonzero(is_small, count=found)
+        picked = gather(squares, places, axis=0)
+        counted = iota(len=found)
+        all = concat(picked, squares, axis=0)
+        return all = all, counted = counted
+    }";
+    for x in [&[0.5, 2.0, 0.25][..], &[3.0], &[]] {
+        assert!(Sample::parse(text, vec![floats(x)]).check("nonzero").contains(&"gather".into()));
+    }
+}
+
+#[test]
+fn only_the_chosen_branch_runs() {
+    let text = "fn(flag: bool[], x: float32[n], i: int64[]) {
+        y = if(flag, x, i, results=[float32[m]],
+            if_true=fn(x: float32[n], i: int64[]) { twice = concat(x, x, axis=0) return y = twice },
+            if_false=fn(x: float32[n], i: int64[]) { one = gather(x, i, axis=0) y = reshape(one, shape=[1]) return y = y })
+        z = exp(y)
+        return z = z
+    }";
+    for (flag, index, succeeds) in [(true, 9_i64, true), (false, 1, true), (false, 9, false)] {
+        let inputs =
+            vec![Tensor::new(&[], vec![flag]).unwrap(), floats(&[1.0, 2.0]), Tensor::new(&[], vec![index]).unwrap()];
+        let sample = Sample::parse(text, inputs);
+        sample.check("if");
+        assert_eq!(sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None).is_ok(), succeeds);
+    }
+}
+
+#[test]
+fn loops_carry_values_that_change_size() {
+    let text = "fn(rounds: int64[], x: float32[n]) {
+        yes = const(value=bool[] [1])
+        empty = collect(ty=sequence float32[1])
+        grown, history = loop(rounds, yes, x, empty, x, results=[float32[m], sequence float32[1]],
+            body=fn(round: int64[], so_far: float32[k], history: sequence float32[1], x: float32[n]) {
+                yes = const(value=bool[] [1])
+                joined = concat(so_far, x, axis=0)
+                next = tanh(joined)
+                longer = append(history, next)
+                return go = yes, next = next, history = longer
+            })
+        count = length(history)
+        return grown = grown, count = count, history = history
+    }";
+    for rounds in [0_i64, 1, 20] {
+        let kernels =
+            Sample::parse(text, vec![Tensor::new(&[], vec![rounds]).unwrap(), floats(&[1.0, -2.0])]).check("loop");
+        assert!(kernels.contains(&"tanh".into()));
+    }
+}
+
+#[test]
+fn a_fault_names_its_node_and_leaves_the_model_usable() {
+    let text = r#"fn(a: int64[n], b: int64[n]) { y = div(a, b) @ "the division" return y = y }"#;
+    let ints = |last: i64| Tensor::new(&[200_000], (1..200_000).chain([last]).collect()).unwrap();
+    let (bad, good) =
+        (Sample::parse(text, vec![ints(1), ints(0)]), Sample::parse(text, vec![ints(i64::MIN), ints(-1)]));
+    let executable = bad.executable(machine(4));
+    let error = executable.run(&bad.inputs, &bad.sizes, None).unwrap_err();
+    assert_eq!(error.to_string(), "at node `the division`: an integer is divided by zero");
+    let outputs = executable.run(&good.inputs, &good.sizes, None).unwrap();
+    assert_eq!(outputs[0].tensor().unwrap().ints().last(), Some(&i64::MIN.into()));
+}
+
+#[test]
+fn an_impossible_size_is_an_error() {
+    for shape in ["n, 1000000000000", "n, 2000000000, 2000000000"] {
+        let text = format!(
+            "fn(x: float32[n]) {{ one = const(value=float32[] [1.0]) y = broadcast(one, shape=[{shape}]) return y = y }}"
+        );
+        let sample = Sample::parse(&text, vec![floats(&[0.0; 1000])]);
+        let error = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None).unwrap_err().to_string();
+        assert!(error.contains("cannot allocate") || error.contains("absurdly large"), "{error}");
+    }
+}
+
+#[test]
+fn threads_share_an_executable_and_the_pool() {
+    let text = "fn(x: float32[n]) { a = exp(x) b = softmax(a) y = add(b, x) return y = y }";
+    let executable = Sample::parse(text, Vec::new()).executable(machine(3));
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            let executable = &executable;
+            scope.spawn(move || {
+                let sample = Sample::parse(text, vec![floats(&vec![thread as f32; 60_000 + thread])]);
+                let expected = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None);
+                (0..50).for_each(|_| assert_eq!(executable.run(&sample.inputs, &sample.sizes, None), expected));
+            });
+        }
+    });
+}
+
+#[test]
+fn the_callers_float_mode_is_restored() {
+    let sample = Sample::parse("fn(x: float32[n]) { y = neg(x) return y = y }", vec![floats(&[1.0])]);
+    sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None).unwrap();
+    assert!((std::hint::black_box(f32::MIN_POSITIVE) / 4.0).is_subnormal());
+}

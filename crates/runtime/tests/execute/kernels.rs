@@ -1,0 +1,329 @@
+//! Each kernel, with odd, empty, strided and broadcast operands.
+
+use schwann_ir::ops::{self, BinaryFn, Comparison, EmptyRows, Reduction, Sequences, UnaryFn};
+use schwann_ir::{DType, Dim, Expr, Tensor};
+use schwann_kernels::Isa;
+use schwann_runtime::Machine;
+
+use crate::harness::{Case, Sample, for_each_case};
+
+fn any_shape(case: &Case, limits: &[usize]) -> Vec<Dim> {
+    let rank = case.rng.borrow_mut().usize(1..=limits.len());
+    limits[limits.len() - rank..].iter().map(|&most| case.any_dim(most)).collect()
+}
+
+fn any_axis(case: &Case, x: Expr) -> usize {
+    case.rng.borrow_mut().usize(..x.rank())
+}
+
+/// A few of the operators that follow a product in real models.
+fn epilogue<'g>(case: &'g Case, mut y: Expr<'g>) -> Expr<'g> {
+    for _ in 0..case.pick(&[0, 1, 2, 3, 7]) {
+        y = match case.pick(&["add", "add", "mul", "scale", "relu", "cap", "gelu", "swish", "sub"]) {
+            "add" => case.floats(&y.shape()) + y,
+            "mul" => y * case.floats(&y.shape()),
+            "scale" => y * 0.3,
+            "relu" => y.max(y.scalar(0.0)),
+            "cap" => y.min(y.scalar(6.0)),
+            "gelu" => case.builder.apply(ops::Gelu { tanh: case.flip() }, &[y]),
+            "swish" => y * y.unary(UnaryFn::Sigmoid),
+            _ => case.floats(&y.shape()) - y,
+        };
+    }
+    y
+}
+
+#[test]
+fn the_instruction_sets_that_are_tested() {
+    let names: Vec<&str> = Isa::available().into_iter().map(|isa| isa.target().name()).collect();
+    assert_eq!(names[0], "portable");
+    for missing in ["avx2", "avx512"].into_iter().filter(|name| !names.contains(name)) {
+        // Written past the test harness, which would hide it.
+        std::io::Write::write_all(&mut std::io::stderr(), format!("NOT TESTED: this CPU lacks {missing}\n").as_bytes())
+            .unwrap();
+    }
+}
+
+#[test]
+fn matmul() {
+    for_each_case("matmul+", 200, |case| {
+        let (batch, [m, k, n]) = (any_shape(case, &[2, 3]), [33, 70, 70].map(|most| case.any_dim(most)));
+        let right_batch = if case.flip() { &batch[..] } else { &[] };
+        let left = case.floats(&[&batch[..], &[m, k.clone()]].concat());
+        epilogue(case, left.matmul(case.floats(&[right_batch, &[k, n]].concat())))
+    });
+}
+
+#[test]
+fn matmul_in_several_blocks_and_layers() {
+    for_each_case("matmul", 12, |case| {
+        let [m, k, n] =
+            case.pick(&[[7, 3200, 20], [530, 9, 130], [1, 900, 333], [270, 800, 5]]).map(|size| case.dim(size));
+        epilogue(case, (case.floats(&[m, k.clone()]) * 0.05).matmul(case.floats(&[k, n])))
+    });
+}
+
+#[test]
+fn two_products_that_meet_keep_their_own_epilogues() {
+    let case = Case::new(0);
+    let x = case.input(DType::F32, &[case.symbol(5), 8_i64.into()]);
+    let layer = || {
+        x.matmul(case.weight(DType::F32, &[8_i64.into(), 16_i64.into()])) + case.weight(DType::F32, &[16_i64.into()])
+    };
+    case.builder.output("y", (layer() + layer()).max(x.scalar(0.0)));
+    assert_eq!(case.finish().check("shortcut"), ["matmul+add", "matmul+add+add+max"]);
+}
+
+fn convolution<'g>(case: &'g Case, groups: usize, [channels, filters]: [usize; 2]) -> Expr<'g> {
+    let space = case.pick(&[1, 2, 2, 3]);
+    let small = |choices: &[usize]| (0..space).map(|_| case.pick(choices)).collect::<Vec<_>>();
+    let (window, strides, dilations) = (small(&[1, 2, 3]), small(&[1, 1, 2, 3]), small(&[1, 1, 2]));
+    let sizes = small(if space == 3 { &[5, 6] } else { &[5, 7, 10] }).into_iter().map(|size| case.dim(size));
+    let x = case.floats(&[case.any_dim(2), case.dim(groups * channels)].into_iter().chain(sizes).collect::<Vec<_>>());
+    let padding = || [0, 0].into_iter().chain(small(&[0, 1])).map(Dim::from).collect::<Vec<_>>();
+    let filters =
+        case.floats(&[groups * filters, channels].into_iter().chain(window).map(Dim::from).collect::<Vec<_>>());
+    epilogue(
+        case,
+        case.builder.apply(ops::Conv { strides, dilations, groups }, &[x.pad(&padding(), &padding(), 0.0), filters]),
+    )
+}
+
+#[test]
+fn conv() {
+    for_each_case("conv+", 80, |case| {
+        convolution(case, case.pick(&[1, 1, 2]), [case.pick(&[1, 3, 5]), case.pick(&[1, 4, 17])])
+    });
+}
+
+#[test]
+fn depthwise_conv() {
+    for_each_case("depthwise_conv+", 60, |case| convolution(case, case.pick(&[2, 7, 16, 35]), [1, 1]));
+}
+
+#[test]
+fn pooling() {
+    for_each_case("pool_", 60, |case| {
+        let x = case.floats(&[case.any_dim(2), case.dim(9), case.dim(17), case.any_dim(33)]).move_axis(3, 1);
+        let padding = [0_i64, 0, 1, 1].map(Dim::from);
+        let windows = x.pad(&padding, &padding, -1.0).windows(2, 3, 2, 1).windows(3, 2, case.pick(&[1, 2]), 2);
+        windows.reduce(case.pick(&[Reduction::Max, Reduction::Sum]), &[4, 5])
+    });
+}
+
+#[test]
+fn reductions() {
+    for_each_case("reduce_", 200, |case| {
+        let (x, reduction) = (case.floats(&any_shape(case, &[3, 9, 70])), case.pick(Reduction::ALL));
+        let axes: Vec<usize> = (0..x.rank()).filter(|_| case.flip()).collect();
+        // Sums that cancel and products that vanish have no relative accuracy.
+        if reduction == Reduction::Product { x * 0.01 + 1.0 } else { x + 1.0 }.reduce(reduction, &axes)
+    });
+}
+
+#[test]
+fn softmax_and_norms() {
+    for_each_case("softmax", 60, |case| {
+        case.builder.apply(ops::Softmax {}, &[case.floats(&any_shape(case, &[3, 70, 70])) * 20.0])
+    });
+    for (name, centered) in [("layer_norm", true), ("rms_norm", false)] {
+        for_each_case(name, 60, |case| {
+            let x = case.floats(&any_shape(case, &[3, 70, 70]));
+            let row = [x.dim(x.last_axis())];
+            case.builder.apply(ops::Norm { centered, eps: 0.1 }, &[x, case.floats(&row), case.floats(&row)])
+        });
+    }
+}
+
+fn attention<'g>(case: &'g Case, sequences: Sequences, queries: Dim, keys: &[Dim], tables: &[Expr<'g>]) -> Expr<'g> {
+    let (heads, [depth, width]) = (any_shape(case, &[2, 2]), [17, 70].map(|most| case.any_dim(most)));
+    let tensor = |tokens: &[Dim], last: &Dim| case.floats(&[&heads, tokens, std::slice::from_ref(last)].concat());
+    let queries = [queries];
+    let mut operands = [&[tensor(&queries, &depth), tensor(keys, &depth), tensor(keys, &width)], tables].concat();
+    if sequences == Sequences::Dense && case.flip() {
+        let bias = tensor(&queries, &keys[0]);
+        let hidden = bias.scalar(case.pick(&[f64::NEG_INFINITY, f32::MIN.into()]));
+        operands.push(bias.compare(Comparison::Less, bias.scalar(0.0)).select(hidden, bias));
+    }
+    let empty_rows = case.pick(EmptyRows::ALL);
+    case.builder.apply(ops::Attention { scale: 0.4, causal: case.flip(), empty_rows, sequences }, &operands)
+}
+
+#[test]
+fn dense_attention() {
+    for_each_case("attention", 150, |case| {
+        attention(case, Sequences::Dense, case.any_dim(33), &[case.any_dim(70)], &[])
+    });
+}
+
+#[test]
+fn attention_over_many_blocks() {
+    for_each_case("attention", 16, |case| {
+        let [queries, keys] = case.pick(&[[3, 600], [30, 257], [530, 9], [100, 290]]).map(|size| case.dim(size));
+        attention(case, Sequences::Dense, queries, &[keys], &[])
+    });
+}
+
+/// Random lengths for three sequences: their offsets, and their total.
+fn offsets<'g>(case: &'g Case, lengths: &[usize]) -> (Expr<'g>, Dim) {
+    let mut ends = vec![0];
+    (0..3).for_each(|index| ends.push(ends[index] + case.pick(lengths) as i64));
+    let total = case.dim(ends[3] as usize);
+    (case.given(&[case.dim(4)], Tensor::new(&[4], ends).unwrap()), total)
+}
+
+#[test]
+fn packed_attention() {
+    for_each_case("attention", 40, |case| {
+        let ((query_offsets, queries), (key_offsets, keys)) =
+            (offsets(case, &[0, 1, 7, 26]), offsets(case, &[0, 1, 7, 26]));
+        attention(case, Sequences::Packed, queries, &[keys], &[query_offsets, key_offsets])
+    });
+}
+
+#[test]
+fn paged_attention() {
+    for_each_case("attention", 40, |case| {
+        let ((query_offsets, queries), (key_offsets, _)) =
+            (offsets(case, &[0, 1, 7]), offsets(case, &[0, 1, 5, 23, 30]));
+        let pages: Vec<i64> = (0..18).map(|_| case.rng.borrow_mut().i64(0..7)).collect();
+        let table = case.given(&[case.dim(3), case.dim(6)], Tensor::new(&[3, 6], pages).unwrap());
+        attention(case, Sequences::Paged, queries, &[case.dim(7), case.dim(5)], &[query_offsets, key_offsets, table])
+    });
+}
+
+#[test]
+fn attention_refuses_tables_that_point_outside() {
+    let text = "fn(q: float32[2, 4], k: float32[2, 3, 4], a: int64[2], b: int64[2], t: int64[1, 2]) {
+        y = attention(q, k, k, a, b, t, scale=1.0, causal=true, empty_rows=zeros, sequences=paged)
+        return y = y
+    }";
+    for (queries, keys, pages, problem) in
+        [(3, 6, 1, "offsets"), (2, -1, 1, "offsets"), (2, 7, 1, "no room"), (2, 6, 2, "index 2")]
+    {
+        let ints = |shape: &[usize], last: i64| Tensor::new(shape, vec![0, last]).unwrap();
+        let zeros = |shape: &[usize]| Tensor::new(shape, vec![0.0_f32; shape.iter().product()]).unwrap();
+        let sample = Sample::parse(
+            text,
+            vec![zeros(&[2, 4]), zeros(&[2, 3, 4]), ints(&[2], queries), ints(&[2], keys), ints(&[1, 2], pages)],
+        );
+        let executable = sample.executable(Machine { isa: Isa::available()[0], threads: 1 });
+        let error = executable.run(&sample.inputs, &sample.sizes, None).unwrap_err().to_string();
+        assert!(error.contains(problem), "{error}");
+    }
+}
+
+#[test]
+fn copies_pads_and_concatenations() {
+    for_each_case("copy", 200, |case| {
+        let dtype = case.pick(&[DType::F32, DType::F32, DType::U8, DType::F16, DType::I64]);
+        let x = case.tensor(dtype, &any_shape(case, &[3, 70, 70]));
+        let amounts = || (0..x.rank()).map(|_| case.any_dim(2)).collect::<Vec<_>>();
+        match case.pick(&["pad", "concat", "reshape", "plain"]) {
+            "pad" => x.pad(&amounts(), &amounts(), 3.0),
+            "concat" => case.builder.concat(&[x, case.tensor(dtype, &x.shape()), x], any_axis(case, x)),
+            "reshape" => x.reshape(&x.shape().into_iter().rev().collect::<Vec<_>>()),
+            _ => x,
+        }
+    });
+}
+
+#[test]
+fn long_rows_are_cut_into_pieces() {
+    for_each_case("add", 8, |case| case.floats(&[case.dim(3), case.dim(20_011)]) + case.floats(&[case.dim(20_011)]));
+    for_each_case("pool_", 8, |case| {
+        case.floats(&[case.dim(2), case.dim(5), case.dim(2_500)]).reduce(Reduction::Max, &[1])
+    });
+}
+
+#[test]
+fn gather() {
+    for_each_case("gather", 120, |case| {
+        let mut shape = any_shape(case, &[3, 9, 33]);
+        let axis = case.rng.borrow_mut().usize(..shape.len());
+        shape[axis] = case.dim(5);
+        let x = case.tensor(case.pick(&[DType::F32, DType::Bool, DType::I64]), &shape);
+        let index_shape = if case.flip() { any_shape(case, &[3, 9]) } else { Vec::new() };
+        let indices = if case.flip() {
+            case.tensor(DType::I64, &index_shape) * 7.0 - 4.0
+        } else {
+            case.builder.iota(&case.any_dim(5))
+        };
+        x.gather(axis, indices)
+    });
+}
+
+#[test]
+fn integer_and_boolean_formulas() {
+    for_each_case("", 300, |case| {
+        let (shape, dtype) = (any_shape(case, &[3, 9, 33]), case.pick(&[DType::I32, DType::I64]));
+        let number = || (case.floats(&shape) * 50.0).cast(dtype);
+        let (a, b) = (number(), number());
+        let function = case.pick(&BinaryFn::ALL.iter().copied().filter(|&f| f != BinaryFn::Pow).collect::<Vec<_>>());
+        let y = a.unary(case.pick(&[UnaryFn::Neg, UnaryFn::Abs])).binary(function, b * 2.0 + 1.0);
+        let flag = a.compare(case.pick(Comparison::ALL), b).unary(UnaryFn::Not);
+        let flag =
+            flag.binary(case.pick(&[BinaryFn::And, BinaryFn::Or, BinaryFn::Xor]), case.tensor(DType::Bool, &shape));
+        flag.select(y, a).cast(case.pick(&[DType::Bool, DType::U8, DType::I32, DType::I64, DType::F32]))
+    });
+}
+
+/// Checks each element by itself, since a norm over all would hide the small ones.
+#[test]
+fn float_functions_are_accurate_everywhere() {
+    let magnitudes = (-200..=140).map(|step| 1.04_f32.powi(step)).chain([0.0, 1e-20, 1e20, f32::INFINITY, f32::NAN]);
+    let x: Vec<f32> = magnitudes.flat_map(|x| [x, -x]).collect();
+    let unary =
+        UnaryFn::ALL.iter().filter(|&&function| function != UnaryFn::Not).map(|function| format!("{function}(x)"));
+    let binary = ["max", "min", "div", "rem", "pow"]
+        .into_iter()
+        .flat_map(|name| [format!("{name}(x, z)"), format!("{name}(z, x)")]);
+    for call in unary.chain(binary).chain(["gelu(x, tanh=false)".into(), "gelu(x, tanh=true)".into()]) {
+        let inputs = [x.clone(), vec![1.5; x.len()]].map(|values| Tensor::new(&[x.len()], values).unwrap());
+        let sample =
+            Sample::parse(&format!("fn(x: float32[n], z: float32[n]) {{ y = {call} return y = y }}"), inputs.into());
+        let floats = |outputs: Vec<schwann_ir::Datum>| outputs[0].tensor().unwrap().floats();
+        let expected =
+            floats(schwann_ir::evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap());
+        for isa in Isa::available() {
+            let actual = floats(
+                sample.executable(Machine { isa, threads: 1 }).run(&sample.inputs, &sample.sizes, None).unwrap(),
+            );
+            for ((x, actual), expected) in x.iter().zip(actual).zip(&expected) {
+                // The definition of GELU cancels for negative inputs, and is NaN at minus infinity.
+                let is_gelu = call.starts_with("gelu");
+                let tolerance = 1e-6 * expected.abs() + if is_gelu { 4e-7 } else { 2e-38 };
+                let agrees = actual == *expected
+                    || (actual - expected).abs() <= tolerance
+                    || actual.is_nan() && expected.is_nan();
+                assert!(
+                    agrees || is_gelu && *x == f32::NEG_INFINITY,
+                    "{call} at {x} on {isa:?}: {actual}, not {expected}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_does_not_depend_on_its_neighbours() {
+    let text = "fn(x: float32[n, 900], w: float32[900, 70]) {
+        product = matmul(x, w)
+        weights = softmax(product)
+        sums = reduce(product, reduction=sum, axes=[1])
+        return weights = weights, sums = sums
+    }";
+    let case = Case::new(0);
+    let [x, w] = [[300_i64, 900], [900, 70]].map(|shape| case.random(DType::F32, &shape.map(Dim::from)));
+    for isa in Isa::available() {
+        let first_rows = [1, 5, 300].map(|rows| {
+            let x = Tensor::from_bytes(DType::F32, &[rows, 900], x.bytes().slice(..rows * 3600)).unwrap();
+            let sample = Sample::parse(text, vec![x, w.clone()]);
+            let outputs =
+                sample.executable(Machine { isa, threads: 2 }).run(&sample.inputs, &sample.sizes, None).unwrap();
+            let first_row = |tensor: &Tensor| tensor.bytes().slice(..tensor.bytes().len() / rows);
+            outputs.iter().map(|output| first_row(output.tensor().unwrap())).collect::<Vec<_>>()
+        });
+        assert!(first_rows.iter().all(|rows| *rows == first_rows[0]), "{isa:?}");
+    }
+}
