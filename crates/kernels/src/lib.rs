@@ -22,6 +22,7 @@ mod rows;
 mod simd;
 mod space;
 mod stencil;
+mod winograd;
 
 use std::fmt;
 
@@ -38,6 +39,7 @@ use schwann_ir::{DType, EvalError, Sizes};
 pub use simd::{Isa, Target, with_subnormals_flushed};
 pub use space::{MAX_OPERANDS, Pointers};
 pub use stencil::{Stencil, Taps};
+pub use winograd::Winograd;
 
 /// One number for each axis.
 pub type Axes<T> = smallvec::SmallVec<[T; 6]>;
@@ -140,12 +142,12 @@ pub trait Job: Send + Sync {
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError>;
 }
 
-/// Splits `0..len` into `parts` ranges whose lengths differ by at most one.
+/// Splits `0..len` into `parts` ranges whose lengths differ by at most one, the longer ones spread evenly.
 #[derive(Clone, Copy, Debug)]
 struct Split {
     parts: usize,
     short: usize,
-    /// The number of parts, at the front, that have one more.
+    /// The number of parts that have one more.
     long: usize,
 }
 
@@ -172,8 +174,8 @@ impl Split {
 
     #[inline(always)]
     fn range(self, part: usize) -> std::ops::Range<usize> {
-        let start = part * self.short + part.min(self.long);
-        start..start + self.short + usize::from(part < self.long)
+        let start = |part: usize| part * self.short + part * self.long / self.parts;
+        start(part)..start(part + 1)
     }
 
     #[inline(always)]

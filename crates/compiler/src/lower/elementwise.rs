@@ -10,16 +10,30 @@ use crate::view::row_major;
 
 /// The elementwise part of a group.
 pub(super) struct Epilogue {
-    pub formula: Formula,
+    /// They count the inputs from operand 1.
+    pub instructions: Vec<Instruction>,
     /// What the formula reads, in the shape of the result.
     pub inputs: Vec<View>,
     pub result: Value,
 }
 
+impl Epilogue {
+    /// The formula and the operands for a kernel whose own operands are `own`, the output first. `arrange` brings
+    /// an input into the arrangement of that output.
+    pub fn attach(mut self, mut own: Vec<View>, arrange: impl Fn(&View) -> View) -> (Formula, Vec<View>) {
+        for (source, _) in self.instructions.iter_mut().flat_map(|instruction| &mut instruction.sources) {
+            if let Source::Operand(operand @ 1..) = source {
+                *operand += own.len() - 1;
+            }
+        }
+        own.extend(self.inputs.iter().map(arrange));
+        (Formula::new(self.instructions), own)
+    }
+}
+
 impl Lowering<'_> {
     pub(super) fn group(&mut self, group: &Group) -> View {
-        // An anchor's kernel has two operands of its own after the output.
-        let epilogue = self.epilogue(group, if group.anchor.is_some() { 3 } else { 1 });
+        let epilogue = self.epilogue(group);
         match group.anchor {
             Some(anchor) => match &anchor.op {
                 Op::Conv(conv) => self.conv(anchor, conv, epilogue),
@@ -30,13 +44,13 @@ impl Lowering<'_> {
                 let is_full = |view: &&View| (0..rank).all(|axis| !view.strides[axis].is(0) || view.shape[axis].is(1));
                 let order = epilogue.inputs.iter().find(is_full).map_or(row_major(rank), View::order);
                 let output = self.destination(epilogue.result, &order);
-                self.emit(Map::Formula(epilogue.formula.into()), [vec![output], epilogue.inputs].concat())
+                let (formula, operands) = epilogue.attach(vec![output], View::clone);
+                self.emit(Map::Formula(formula.into()), operands)
             }
         }
     }
 
-    /// `first_input` is the place of the formula's first input among the kernel's operands.
-    fn epilogue(&mut self, group: &Group, first_input: usize) -> Epilogue {
+    fn epilogue(&mut self, group: &Group) -> Epilogue {
         let mut inputs: Vec<Value> = Vec::new();
         let mut source = |value: Value| {
             let dtype = self.graph.ty(value).dtype;
@@ -49,7 +63,7 @@ impl Lowering<'_> {
             } else {
                 let known = inputs.iter().position(|&input| input == value);
                 inputs.extend(known.is_none().then_some(value));
-                Source::Operand(first_input + known.unwrap_or(inputs.len() - 1))
+                Source::Operand(1 + known.unwrap_or(inputs.len() - 1))
             };
             (source, dtype)
         };
@@ -57,7 +71,11 @@ impl Lowering<'_> {
             op: member.op.clone(),
             sources: member.operands.iter().map(|&operand| source(operand)).collect(),
         });
-        let formula = Formula::new(instructions.collect());
-        Epilogue { formula, inputs: inputs.into_iter().map(|input| self.view(input)).collect(), result: group.result() }
+        let instructions = instructions.collect();
+        Epilogue {
+            instructions,
+            inputs: inputs.into_iter().map(|input| self.view(input)).collect(),
+            result: group.result(),
+        }
     }
 }

@@ -10,6 +10,7 @@ mod movement;
 mod placement;
 mod product;
 mod rows;
+mod winograd;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

@@ -116,6 +116,10 @@ pub(super) fn channels_last(rank: usize) -> Vec<usize> {
     with_innermost(&row_major(rank), 1)
 }
 
+pub(super) fn with_channels_last(view: &View) -> View {
+    view.select(&channels_last(view.rank()))
+}
+
 /// The part of a padded tensor that has `shape` and starts at `before`.
 pub(super) fn interior(padded: &View, before: &[Dim], shape: &[Dim]) -> View {
     (0..padded.rank()).fold(padded.clone(), |view, axis| view.slice(axis, &before[axis], &shape[axis], 1))

@@ -6,7 +6,7 @@ use schwann_kernels::{Product, Stencil, Taps};
 
 use super::Lowering;
 use super::elementwise::Epilogue;
-use super::placement::channels_last;
+use super::placement::{channels_last, with_channels_last};
 use crate::view::{row_major, with_innermost};
 use crate::{Storage, View};
 
@@ -21,9 +21,9 @@ impl Lowering<'_> {
         let (rows, batch): (Vec<usize>, Vec<usize>) = (0..matrix[0]).partition(|&axis| right.repeats(axis));
         let right = self.pack(&right.select(&[&batch[..], &matrix].concat()), batch.len());
         let axes = [&batch[..], &rows, &matrix].concat();
-        let mut operands = vec![output.select(&axes), left.select(&axes), right];
-        operands.extend(epilogue.inputs.iter().map(|input| input.select(&axes)));
-        self.emit(Product::new("matmul", &epilogue.formula), operands);
+        let (formula, operands) =
+            epilogue.attach(vec![output.select(&axes), left.select(&axes), right], |input| input.select(&axes));
+        self.emit(Product::new("matmul", &formula), operands);
         output
     }
 
@@ -31,8 +31,14 @@ impl Lowering<'_> {
         let (x, filters) = (self.operand(node, 0), self.operand(node, 1));
         let rank = x.rank();
         let output = self.destination_with_rows(epilogue.result, &channels_last(rank));
+        let x = self.with_contiguous(&x, 1);
+        if self.winograd_pays(conv, &filters, &output) {
+            self.winograd(&x, &filters, &output, epilogue);
+            return output;
+        }
+
         // [batch, channels, places.., taps..]
-        let windows = (2..rank).fold(self.with_contiguous(&x, 1), |view, axis| {
+        let windows = (2..rank).fold(x, |view, axis| {
             view.windows(
                 axis,
                 &output.shape[axis],
@@ -41,17 +47,16 @@ impl Lowering<'_> {
                 conv.dilations[axis - 2],
             )
         });
-        let channels_last = |view: &View| view.select(&channels_last(view.rank()));
         let (groups, channels) = (Dim::from(conv.groups), &filters.shape[1]);
         let group_filters = filters.shape[0].floor_div(&groups);
 
         if conv.groups > 1 && channels.is(1) && group_filters.is(1) {
-            let windows = channels_last(&windows);
+            let windows = with_channels_last(&windows);
             let weights = filters.select(&(2..rank).chain([0]).collect::<Vec<_>>());
             let weights = self.with_contiguous(&weights, rank - 2).broadcast(&windows.shape);
-            let mut operands = vec![channels_last(&output), windows, weights];
-            operands.extend(epilogue.inputs.iter().map(channels_last));
-            self.emit(Stencil { taps: Taps::Weighted, epilogue: epilogue.formula.into() }, operands);
+            let (formula, operands) =
+                epilogue.attach(vec![with_channels_last(&output), windows, weights], with_channels_last);
+            self.emit(Stencil { taps: Taps::Weighted, epilogue: formula.into() }, operands);
             return output;
         }
 
@@ -63,14 +68,16 @@ impl Lowering<'_> {
         // [group, taps.., channels of the group, filters of the group]
         let filter_axes: Vec<usize> = [0].into_iter().chain(3..=rank).chain([2, 1]).collect();
         let right = self.pack(&filters.split(0, &groups, &group_filters).select(&filter_axes), 1);
-        let mut operands = vec![grouped(&output, &group_filters), grouped(&windows, channels), right];
-        operands.extend(epilogue.inputs.iter().map(|input| grouped(input, &group_filters)));
-        self.emit(Product::new("conv", &epilogue.formula), operands);
+        let (formula, operands) = epilogue
+            .attach(vec![grouped(&output, &group_filters), grouped(&windows, channels), right], |input| {
+                grouped(input, &group_filters)
+            });
+        self.emit(Product::new("conv", &formula), operands);
         output
     }
 
     /// Copies `[batch.., depth.., columns]` into the panels `[batch.., panels, depth, width]` that [`Product`] reads.
-    fn pack(&mut self, right: &View, batch_axes: usize) -> View {
+    pub(super) fn pack(&mut self, right: &View, batch_axes: usize) -> View {
         let (column_axis, widest) = (right.rank() - 1, self.target.panel_width());
         let columns = &right.shape[column_axis];
         // Panels of even width waste the fewest lanes.

@@ -46,10 +46,7 @@ impl Lowering<'_> {
                 output.select(&[&points[..], &[columns]].concat()),
                 x.select(&[points, reduced, vec![columns]].concat()),
             ];
-            self.emit(
-                Stencil { taps: Taps::Reduced(reduce.reduction), epilogue: Formula::new(Vec::new()).into() },
-                operands,
-            );
+            self.emit(Stencil { taps: Taps::Reduced(reduce.reduction), epilogue: Formula::default().into() }, operands);
             return output;
         }
 

@@ -75,8 +75,8 @@ struct Compiled {
     constants: [[u8; MAX_LANES * 8]; 3],
 }
 
-/// Instructions whose last gives the output.
-#[derive(Clone)]
+/// Instructions whose last gives the output. Without any, the output stays as it is.
+#[derive(Clone, Default)]
 pub struct Formula {
     instructions: Vec<Instruction>,
     compiled: Vec<Compiled>,

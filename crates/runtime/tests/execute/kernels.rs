@@ -97,6 +97,19 @@ fn conv() {
 }
 
 #[test]
+fn winograd_conv() {
+    for_each_case("winograd_output+", 10, |case| {
+        let [inputs, outputs] = case.pick(&[[32, 33], [35, 32]]).map(|size: usize| Dim::from(size));
+        let [height, width] = case.pick(&[[1, 1], [2, 19], [4, 8], [7, 5]]).map(|size| case.symbol(size));
+        let x = case.floats(&[case.any_dim(2), inputs.clone(), height, width]) * 0.1;
+        let (filters, padding) =
+            (case.weight(DType::F32, &[outputs, inputs, 3_i64.into(), 3_i64.into()]), [0_i64, 0, 1, 1].map(Dim::from));
+        let conv = ops::Conv { strides: vec![1, 1], dilations: vec![1, 1], groups: 1 };
+        epilogue(case, case.builder.apply(conv, &[x.pad(&padding, &padding, 0.0), filters]))
+    });
+}
+
+#[test]
 fn depthwise_conv() {
     for_each_case("depthwise_conv+", 60, |case| convolution(case, case.pick(&[2, 7, 16, 35]), [1, 1]));
 }

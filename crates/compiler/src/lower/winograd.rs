@@ -1,0 +1,65 @@
+//! Lowers 3x3 convolutions to Winograd's algorithm, where that saves time.
+
+use schwann_ir::ops::Conv;
+use schwann_ir::{DType, Dim, Tensor, Type};
+use schwann_kernels::{Formula, Product, Winograd};
+
+use super::Lowering;
+use super::elementwise::Epilogue;
+use super::placement::with_channels_last;
+use crate::{Storage, View};
+
+impl Lowering<'_> {
+    /// Whether the transforms and the four times larger filters cost less than the multiplications that they save.
+    /// The batch has no say, so that an image's result does not depend on it.
+    pub(super) fn winograd_pays(&self, conv: &Conv, filters: &View, output: &View) -> bool {
+        /// With fewer rows than this, a product waits for its weights to come from memory.
+        const MEMORY_BOUND_ROWS: usize = 20;
+        /// Transforming one element, and moving it through the caches, takes as long as this many multiply-adds.
+        const TRANSFORM_COST: usize = 40;
+        /// What a size that is known only at run time is taken to be.
+        const TYPICAL_SIDE: usize = 64;
+        let sizes: Vec<usize> = filters.shape.iter().filter_map(Dim::as_size).collect();
+        let is_frozen = matches!(self.segment.buffers[filters.buffer].storage, Storage::Weight { frozen: true, .. });
+        let is_plain = conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
+        let (&[outputs, inputs, 3, 3], true) = (&sizes[..], is_frozen && is_plain) else { return false };
+
+        let [height, width] = [2, 3].map(|axis| output.shape[axis].as_size().unwrap_or(TYPICAL_SIDE));
+        let tiles = height.div_ceil(Winograd::TILE) as f64 * width.div_ceil(Winograd::TILE) as f64;
+        let product = |rows: f64| rows.max(MEMORY_BOUND_ROWS as f64) * (inputs * outputs) as f64;
+        let transforms = tiles * (TRANSFORM_COST * (inputs + outputs)) as f64;
+        Winograd::POINTS as f64 * (product(tiles) + transforms) < 9.0 * product(height as f64 * width as f64)
+    }
+
+    pub(super) fn winograd(&mut self, x: &View, filters: &View, output: &View, epilogue: Epilogue) {
+        let [x, output] = [x, output].map(with_channels_last);
+        let tiles =
+            |axis: usize| (&output.shape[axis] + &(Winograd::TILE - 1).into()).floor_div(&Winograd::TILE.into());
+        let [patches, products] = [&x, &output].map(|image| {
+            let shape = [output.shape[0].clone(), tiles(1), tiles(2), Winograd::POINTS.into(), image.shape[3].clone()];
+            self.whole(Storage::Temporary, &Type::new(DType::F32, shape))
+        });
+        let by_point = |view: &View| view.select(&[3, 0, 1, 2, 4]);
+        let filters = self.transform_filters(filters);
+
+        self.emit(Winograd::Input, vec![patches.clone(), x]);
+        self.emit(
+            Product::new("winograd_matmul", &Formula::default()),
+            vec![by_point(&products), by_point(&patches), filters],
+        );
+        let (formula, operands) = epilogue.attach(vec![output, products], with_channels_last);
+        self.emit(Winograd::Output(formula.into()), operands);
+    }
+
+    /// From `[outputs, inputs, 3, 3]` to a packed `[inputs, outputs]` matrix for each point. Hoisting does it once.
+    fn transform_filters(&mut self, filters: &View) -> View {
+        let (outputs, inputs, points) = (&filters.shape[0], &filters.shape[1], Dim::from(Winograd::POINTS));
+        let matrix = Tensor::from_floats(DType::F32, &[Winograd::POINTS, 9], Winograd::filter_transform());
+        let matrix = self.whole(Storage::Constant(matrix.clone()), &matrix.ty()).insert(0, inputs, Dim::ZERO);
+        let taps = self.pack(&filters.select(&[1, 2, 3, 0]), 1);
+        let transformed =
+            self.whole(Storage::Temporary, &Type::new(DType::F32, [inputs.clone(), points, outputs.clone()]));
+        self.emit(Product::new("matmul", &Formula::default()), vec![transformed.clone(), matrix, taps]);
+        self.pack(&transformed.select(&[1, 0, 2]), 1)
+    }
+}
