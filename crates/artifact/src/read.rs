@@ -93,14 +93,15 @@ pub fn read(path: &Path) -> Result<Artifact, ReadError> {
 fn checksum(mapping: &Mmap, cold: impl Iterator<Item = Range<usize>>) -> u32 {
     const PIECE: usize = 4 << 20;
     let (mut checksum, mut done) = (0, Preamble::CHECKED_FROM);
-    for end in cold.flat_map(|span| span.clone().step_by(PIECE).map(move |start| start..span.end.min(start + PIECE))) {
-        let from = std::mem::replace(&mut done, end.end.max(Preamble::CHECKED_FROM));
+    for piece in cold.flat_map(|span| span.clone().step_by(PIECE).map(move |start| start..span.end.min(start + PIECE)))
+    {
+        let from = std::mem::replace(&mut done, piece.end.max(Preamble::CHECKED_FROM));
         checksum = crc32c::crc32c_append(checksum, mapping.get(from..done).unwrap_or_default());
         #[cfg(unix)]
         #[allow(unsafe_code)]
         // SAFETY: the mapping is a read-only view of a file, so a dropped page comes back the same.
         unsafe {
-            _ = mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, end.start, end.len());
+            _ = mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, piece.start, piece.len());
         }
     }
     crc32c::crc32c_append(checksum, &mapping[done..])

@@ -2,7 +2,7 @@
 //!
 //! Packing a matrix and folding a batch norm are ordinary steps; this is all that makes them happen once.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use schwann_ir::{Dim, Name};
@@ -16,16 +16,17 @@ pub(crate) struct Hoister {
 }
 
 impl Hoister {
-    /// `segment` without the steps that recipes now do.
-    pub fn hoist(&mut self, segment: Segment) -> Segment {
+    /// `segment` without the steps that recipes now do. If it `may_not_run`, the steps that can fail stay.
+    pub fn hoist(&mut self, segment: Segment, may_not_run: bool) -> Segment {
         let Segment { requirements, mut buffers, steps } = segment;
         let mut is_frozen: Vec<bool> = buffers.iter().map(may_be_frozen).collect();
         let mut writers = vec![Vec::new(); buffers.len()];
         for (index, step) in steps.iter().enumerate() {
             let is_static = !step.kernel.reads_sizes()
                 && step.operands.iter().flat_map(|view| view.dims()).all(|dim| dim.as_const().is_some());
+            let may_move = is_static && !(may_not_run && step.kernel.can_fail());
             is_frozen[step.operands[0].buffer] &=
-                is_static && step.operands[1..].iter().all(|view| is_frozen[view.buffer]);
+                may_move && step.operands[1..].iter().all(|view| is_frozen[view.buffer]);
             writers[step.operands[0].buffer].push(index);
         }
 
@@ -54,7 +55,7 @@ fn may_be_frozen(buffer: &Buffer) -> bool {
     match buffer.storage {
         Storage::Input(_) | Storage::Output(_) => false,
         Storage::Weight { frozen, .. } => frozen,
-        Storage::Temporary | Storage::Constant(_) | Storage::Prepared(_) => buffer.bytes().as_size().is_some(),
+        Storage::Temporary | Storage::Constant(_) | Storage::Prepared(_) => buffer.ty.static_shape().is_some(),
     }
 }
 
@@ -64,7 +65,7 @@ fn extract(buffers: &[Buffer], steps: impl Iterator<Item = Step>) -> Segment {
 }
 
 fn extract_with(buffers: &[Buffer], mut kept: Vec<usize>, steps: impl Iterator<Item = Step>) -> Segment {
-    let mut places: std::collections::HashMap<usize, usize> = kept.iter().copied().zip(0..).collect();
+    let mut places: HashMap<usize, usize> = kept.iter().copied().zip(0..).collect();
     let mut steps: Vec<Step> = steps.collect();
     for view in steps.iter_mut().flat_map(|step| &mut step.operands) {
         view.buffer = *places.entry(view.buffer).or_insert_with(|| {

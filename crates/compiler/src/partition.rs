@@ -7,9 +7,9 @@ use schwann_kernels::Target;
 
 use crate::hoist::Hoister;
 use crate::lower::lower;
-use crate::{Instruction, Program};
+use crate::{Buffer, Instruction, Program, Storage};
 
-pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister) -> Program {
+pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister, is_region: bool) -> Program {
     let spans: Vec<&[Node]> = graph.nodes().split_inclusive(|node| node.op.is_dynamic()).collect();
     let cuts = Cuts::new(graph, &spans);
     let mut instructions = Vec::new();
@@ -18,21 +18,36 @@ pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister) ->
         let outputs: Vec<Value> = results.filter(|value| cuts.leaving.contains(value)).collect();
         if !outputs.is_empty() {
             let segment = lower(graph, &cuts.nodes_for(index, &outputs), &outputs, target);
-            instructions.push(Instruction::Segment(hoister.hoist(segment)));
+            instructions.push(Instruction::Segment(hoister.hoist(segment, is_region)));
         }
         if let Some(node) = span.last().filter(|node| node.op.is_dynamic()) {
             instructions.push(Instruction::Dynamic {
-                node: node.clone(),
+                node: Box::new(node.clone()),
                 types: node.results.iter().map(|&result| graph.ty(result).clone()).collect(),
-                regions: node.op.regions().into_iter().map(|region| partition(region, target, hoister)).collect(),
+                regions: node.op.regions().into_iter().map(|region| partition(region, target, hoister, true)).collect(),
             });
         }
     }
-    Program {
-        inputs: graph.inputs().iter().map(|port| (port.value, graph.ty(port.value).clone())).collect(),
-        instructions,
-        outputs: graph.outputs().iter().map(|port| port.value).collect(),
-    }
+    let inputs = graph.inputs().iter().map(|port| (port.value, graph.ty(port.value).clone())).collect();
+    let outputs: Vec<Value> = graph.outputs().iter().map(|port| port.value).collect();
+    Program { inputs, last_uses: last_uses(&instructions, &outputs), instructions, outputs }
+}
+
+fn last_uses(instructions: &[Instruction], outputs: &[Value]) -> Vec<Vec<Value>> {
+    let mut needed_later: HashSet<Value> = outputs.iter().copied().collect();
+    let last_uses = instructions.iter().rev().map(|instruction| {
+        let mut reads = match instruction {
+            Instruction::Dynamic { node, .. } => node.operands.to_vec(),
+            Instruction::Segment(segment) => {
+                let input =
+                    |buffer: &Buffer| if let Storage::Input(value) = buffer.storage { Some(value) } else { None };
+                segment.buffers.iter().filter_map(input).collect()
+            }
+        };
+        reads.retain(|&value| needed_later.insert(value));
+        reads
+    });
+    last_uses.collect::<Vec<_>>().into_iter().rev().collect()
 }
 
 /// Which values cross from one span of nodes to another.

@@ -22,7 +22,7 @@ impl Plan {
     /// Plans `graph` for the kernels of `target`.
     pub fn new(graph: &Graph, target: Target) -> Self {
         let mut hoister = Hoister::default();
-        let program = crate::partition::partition(graph, target, &mut hoister);
+        let program = crate::partition::partition(graph, target, &mut hoister, false);
         Self { program, recipes: hoister.into_recipes() }
     }
 }
@@ -34,6 +34,8 @@ pub struct Program {
     pub inputs: Vec<(Value, Type)>,
     /// What it does, in order.
     pub instructions: Vec<Instruction>,
+    /// For each instruction, the values that nothing needs after it.
+    pub last_uses: Vec<Vec<Value>>,
     /// The values that it gives.
     pub outputs: Vec<Value>,
 }
@@ -46,7 +48,7 @@ pub enum Instruction {
     /// A dynamic operator, which may run regions and may bind new symbols.
     Dynamic {
         /// The node.
-        node: Node,
+        node: Box<Node>,
         /// The types of its results.
         types: Vec<Type>,
         /// The programs of its regions.
@@ -121,6 +123,8 @@ pub struct Step {
     pub kernel: Arc<dyn Kernel>,
     /// The output, then the inputs.
     pub operands: Vec<View>,
+    /// The shape, as the graph has it, of the value that it works towards.
+    pub shape: Vec<Dim>,
     /// The nodes of the source model that it computes.
     pub origins: Vec<Name>,
 }
@@ -167,6 +171,6 @@ impl Order {
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}{}", self.kernel.name(), self.operands[0].dtype, List(&self.operands[0].shape))
+        write!(f, "{} {}{}", self.kernel.name(), self.operands[0].dtype, List(&self.shape))
     }
 }

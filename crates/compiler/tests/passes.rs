@@ -43,4 +43,4 @@ macro_rules! files {
     };
 }
 
-files!(movement, arithmetic, gelu, norm, attention);
+files!(movement, arithmetic, gelu, swish, norm, attention);

@@ -62,8 +62,9 @@ impl Builder {
         self.state.borrow_mut().graph.outputs.push(Port { name: name.into(), value: expr.value() });
     }
 
-    /// A constant that is stored in the graph itself, so a small one.
+    /// A constant that is stored in the graph itself, so a small one. It is copied, since it may point into a file.
     pub fn constant(&self, value: Tensor) -> Expr<'_> {
+        let value = Tensor::from_bytes(value.dtype(), value.shape(), value.bytes().to_vec()).expect("the same size");
         self.apply(ops::Const { value }, &[])
     }
 
@@ -181,10 +182,18 @@ impl Graph {
         let copy_of = |copies: &[Option<_>], value: Value| copies[value.index()].expect("defined before its use");
         for node in &self.nodes {
             let mut op = node.op.clone();
+            let operands: Vec<Expr> = node.operands.iter().map(|&operand| copy_of(&copies, operand)).collect();
+            // A branch that can no longer be taken need not make sense for the sizes that are now known.
+            if let Op::If(branches) = &mut op {
+                match operands[0].as_scalar() {
+                    Some(0.0) => branches.if_true = branches.if_false.clone(),
+                    Some(_) => branches.if_false = branches.if_true.clone(),
+                    None => {}
+                }
+            }
             for region in op.regions_mut() {
                 *region = region.rewrite(rewrite)?;
             }
-            let operands: Vec<Expr> = node.operands.iter().map(|&operand| copy_of(&copies, operand)).collect();
             builder.set_origin(node.origin.clone());
             let mut results = builder.apply_all(op, &operands);
             if let [result] = &mut results[..] {

@@ -32,7 +32,7 @@ const EVERY_OPERATOR: &str = r#"fn(x: float32[n, 4], image: float32[n, 2, h, 5],
   %25 = gelu(%24, tanh=true)
   %26 = softmax(%22)
   %27 = norm(x, %4, %4, centered=false, eps=1e-12)
-  %28 = attention(%27, x, x, %26, scale=0.125, causal=true, empty_rows=zeros, sequences=dense)
+  %28 = attention(%27, x, x, %26, scale=0.125, causal=true, masking=false, empty_rows=zeros, sequences=dense)
   %29 = if(flag, x, results=[float32[k, 4]], if_true=fn(x: float32[n, 4]) {
     return y = x
   }, if_false=fn(x: float32[n, 4]) {

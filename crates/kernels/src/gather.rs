@@ -1,4 +1,4 @@
-//! Kernels that work with indices.
+//! Looking elements up by index.
 
 use schwann_ir::{DType, EvalError};
 
@@ -17,6 +17,10 @@ pub struct Gather;
 impl Kernel for Gather {
     fn name(&self) -> String {
         "gather".into()
+    }
+
+    fn can_fail(&self) -> bool {
+        true
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
@@ -66,35 +70,4 @@ impl Job for GatherJob {
 pub(crate) fn resolve_index(index: i64, size: usize) -> Result<usize, EvalError> {
     let entry = if index < 0 { index + size as i64 } else { index };
     if (0..size as i64).contains(&entry) { Ok(entry as usize) } else { Err(EvalError::IndexOutOfRange { index, size }) }
-}
-
-/// Fills its one operand, an `int64` vector, with `0, 1, ..`.
-#[derive(Debug)]
-pub struct Iota;
-
-impl Kernel for Iota {
-    fn name(&self) -> String {
-        "iota".into()
-    }
-
-    fn bind(&self, operands: &[Layout], _: Context) -> Box<dyn Job> {
-        assert!(operands[0].dtype == DType::I64 && operands[0].rank() == 1);
-        Box::new(IotaJob(Axis::only(operands, 0, 0)))
-    }
-}
-
-struct IotaJob(Axis);
-
-impl Job for IotaJob {
-    fn work(&self) -> Work {
-        Work { chunks: 1, scratch: 0, flops: 0 }
-    }
-
-    unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
-        for index in 0..self.0.len {
-            // SAFETY: the index is within the vector.
-            unsafe { operands.advance(&self.0.strides, index).0[0].cast::<i64>().write_unaligned(index as i64) };
-        }
-        Ok(())
-    }
 }

@@ -10,8 +10,10 @@
 
 mod attention;
 mod copy;
+mod epilogue;
 mod formula;
 mod gather;
+mod integers;
 mod map;
 mod math;
 mod peak;
@@ -28,7 +30,8 @@ use std::fmt;
 
 pub use attention::Attention;
 pub use formula::{Formula, Instruction, Source};
-pub use gather::{Gather, Iota};
+pub use gather::Gather;
+pub use integers::Integers;
 pub use map::Map;
 pub use peak::peak_flops;
 pub use product::Product;
@@ -102,6 +105,11 @@ pub trait Kernel: fmt::Debug + Send + Sync {
 
     /// Whether it only copies its one input.
     fn is_copy(&self) -> bool {
+        false
+    }
+
+    /// Whether some values of its operands make it fail.
+    fn can_fail(&self) -> bool {
         false
     }
 

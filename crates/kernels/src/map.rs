@@ -28,6 +28,10 @@ impl Kernel for Map {
         matches!(self, Self::Copy)
     }
 
+    fn can_fail(&self) -> bool {
+        matches!(self, Self::Formula(formula) if formula.divides_integers())
+    }
+
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         /// The most elements in a piece of one row; longer rows are shared among chunks.
         const PIECE: usize = 8192;

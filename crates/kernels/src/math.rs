@@ -48,6 +48,16 @@ pub(crate) fn sigmoid<V: Vector>(x: V) -> V {
 }
 
 #[inline(always)]
+pub(crate) fn swish<V: Vector>(x: V) -> V {
+    x / (x.splat(1.0) + exp(x.splat(0.0) - x))
+}
+
+#[inline(always)]
+pub(crate) fn hard_swish<V: Vector>(x: V) -> V {
+    x * ((x + x.splat(3.0)) * x.splat(1.0 / 6.0)).at_least(x.splat(0.0)).at_most(x.splat(1.0))
+}
+
+#[inline(always)]
 pub(crate) fn tanh<V: Vector>(x: V) -> V {
     // Near zero the quotient cancels. On [-0.5, 0.5] the relative error is 2e-8.
     let small = x * polynomial(x * x, [1.0, -0.333_331_5, 0.133_259_86, -0.053_052_9, 0.017_256_863]);

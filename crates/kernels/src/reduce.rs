@@ -21,7 +21,7 @@ impl Kernel for Reduce {
         x.assert_f32_rows();
         assert!(output.dtype == DType::F32 && x.rank() > output.rank());
         let results = Space::of(operands, 0..output.rank());
-        let rows = Space::new((output.rank()..x.rank() - 1).map(|axis| Axis::only(operands, 1, axis))).offsets(1);
+        let rows = Space::new((output.rank()..x.rank() - 1).map(|axis| Axis::only(operands, 1, axis)));
         let len = x.size_from_end(1);
         let chunks = Split::for_threads(results.len(), 30 + rows.len() * (4 + len / 8), context.threads);
         Box::new(ReduceJob { reduction: self.0, isa: context.isa, results, rows, len, chunks })
@@ -32,8 +32,8 @@ struct ReduceJob {
     reduction: Reduction,
     isa: Isa,
     results: Space,
-    /// The offsets of the rows that go into one result.
-    rows: Vec<isize>,
+    /// The rows that go into one result.
+    rows: Space,
     len: usize,
     chunks: Split,
 }
@@ -77,9 +77,7 @@ impl Job for ReduceJob {
             for _ in points {
                 let at = cursor.step();
                 // SAFETY: the cursor is at one result and at the first of its rows.
-                unsafe {
-                    at.f32(0).write_unaligned(specialize!(self.reduction, |how| self.total(simd, how, at.f32(1))))
-                };
+                unsafe { at.f32(0).write_unaligned(specialize!(self.reduction, |how| self.total(simd, how, at))) };
             }
         });
         Ok(())
@@ -88,14 +86,15 @@ impl Job for ReduceJob {
 
 impl ReduceJob {
     #[inline(always)]
-    unsafe fn total<S: Simd>(&self, simd: S, how: Reduction, first: *const f32) -> f32 {
+    unsafe fn total<S: Simd>(&self, simd: S, how: Reduction, first: Pointers) -> f32 {
         const GROUP: usize = 4;
         let (identity, grouped) = (simd.splat(how.identity() as f32), self.len - self.len % (GROUP * S::LANES));
         let (mut totals, mut lanes) = ([identity; GROUP], [0.0; MAX_LANES]);
         // SAFETY: every read stays within a row, and `lanes` holds a vector.
         unsafe {
-            for &offset in &self.rows {
-                let row = first.wrapping_byte_offset(offset);
+            let mut cursor = self.rows.cursor(first, 0);
+            for _ in 0..self.rows.len() {
+                let row = cursor.step().f32(1);
                 for at in (0..grouped).step_by(GROUP * S::LANES) {
                     for (member, total) in totals.iter_mut().enumerate() {
                         *total = combine(how, *total, simd.load(row.add(at + member * S::LANES)));

@@ -21,6 +21,10 @@ impl Kernel for Reference {
         matches!(self.0.nodes()[0].op, Op::SizeValues(_))
     }
 
+    fn can_fail(&self) -> bool {
+        true
+    }
+
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         for operand in operands.iter().filter(|operand| operand.count() > 1) {
             let space = Space::of(std::slice::from_ref(operand), 0..operand.rank());
@@ -43,6 +47,16 @@ impl Job for ReferenceJob {
 
     unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         let len = |layout: &Layout| layout.count() * layout.dtype.size();
+        // The evaluator cannot survive a failed allocation, so try for about what it needs first.
+        const BYTES_PER_ELEMENT: usize = 48;
+        let needed = self
+            .operands
+            .iter()
+            .fold(0_usize, |sum, layout| sum.saturating_add(layout.count().saturating_mul(BYTES_PER_ELEMENT)));
+        std::hint::black_box(&mut Vec::<u8>::new())
+            .try_reserve_exact(needed)
+            .map_err(|_| EvalError::OutOfMemory(needed))?;
+
         let inputs = self.operands.iter().zip(operands.0).skip(1).map(|(layout, start)| {
             // SAFETY: the operand is dense.
             let bytes = if len(layout) == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, len(layout)) } };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use schwann_ir::EvalError;
 use schwann_ir::ops::Reduction;
 
+use crate::epilogue::{Divisions, Epilogue, Stage, mask};
 use crate::reduce::{combine, specialize};
 use crate::simd::{Isa, Simd, Vector, dispatch};
 use crate::space::{Axis, Pointers, Space};
@@ -23,10 +24,15 @@ pub enum Taps {
 /// The operands of the epilogue follow, in the shape of the output.
 #[derive(Debug)]
 pub struct Stencil {
-    /// How taps are combined.
-    pub taps: Taps,
-    /// Applied to the result.
-    pub epilogue: Arc<Formula>,
+    taps: Taps,
+    epilogue: Divisions,
+}
+
+impl Stencil {
+    /// A stencil that applies `epilogue` to its result.
+    pub fn new(taps: Taps, epilogue: &Formula) -> Self {
+        Self { taps, epilogue: Divisions::new(epilogue) }
+    }
 }
 
 impl Kernel for Stencil {
@@ -42,7 +48,6 @@ impl Kernel for Stencil {
         const PIECE: usize = 1024;
         let last_input = if self.taps == Taps::Weighted { 2 } else { 1 };
         operands[..=last_input].iter().for_each(Layout::assert_f32_rows);
-        self.epilogue.assert_fits(operands);
         let (output, x) = (&operands[0], &operands[1]);
         assert!(x.size_from_end(1) == output.size_from_end(1) && operands[last_input].shape == x.shape);
 
@@ -50,34 +55,41 @@ impl Kernel for Stencil {
         let points = Space::of(operands, 0..axis);
         let mut columns = Axis::of(operands, axis, |operand| operand > last_input);
         columns.strides[1..=last_input].fill(crate::F32);
-        let offsets =
-            |input| Space::new((axis..x.rank() - 1).map(|tap| Axis::only(operands, input, tap))).offsets(input);
-        let taps: Vec<[isize; 2]> = offsets(1).into_iter().zip(offsets(last_input)).map(Into::into).collect();
+        let tap = |axis: usize| {
+            let mut tap = Axis::only(operands, 1, axis);
+            tap.strides[last_input] = operands[last_input].strides[axis];
+            tap
+        };
+        let taps = Space::new((axis..x.rank() - 1).map(tap));
+        let outer = Space::new(taps.outer.clone());
+        let lines = outer.offsets(1).into_iter().zip(outer.offsets(last_input)).map(Into::into).collect();
         let pieces = columns.len.div_ceil(PIECE);
         let cycles = (taps.len() + 2) * (2 + columns.len.min(PIECE) / 8);
         Box::new(StencilJob {
             how: self.taps,
-            epilogue: self.epilogue.clone(),
+            epilogue: self.epilogue.best_for(operands),
             isa: context.isa,
             chunks: Split::for_threads(points.len() * pieces, cycles, context.threads),
             flops: if last_input == 2 { 2 * x.count() as u64 } else { 0 },
             piece: PIECE,
             points,
             columns,
-            taps,
+            lines,
+            line: taps.inner,
         })
     }
 }
 
 struct StencilJob {
     how: Taps,
-    epilogue: Arc<Formula>,
+    epilogue: Arc<Epilogue>,
     isa: Isa,
     points: Space,
     columns: Axis,
     piece: usize,
-    /// For each tap, its offsets in the input and in the weights.
-    taps: Vec<[isize; 2]>,
+    /// For each line of evenly spaced taps, its offsets in the input and in the weights.
+    lines: Vec<[isize; 2]>,
+    line: Axis,
     /// Over the points of each piece in turn.
     chunks: Split,
     flops: u64,
@@ -85,7 +97,7 @@ struct StencilJob {
 
 impl Job for StencilJob {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: self.epilogue.scratch(), flops: self.flops }
+        Work { chunks: self.chunks.parts, scratch: self.epilogue.tail.scratch(), flops: self.flops }
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
@@ -104,7 +116,7 @@ impl Job for StencilJob {
                             specialize!(reduction, |how| self.block(simd, Taps::Reduced(how), &at, &rows, columns.len))
                         }
                     });
-                    self.epilogue.apply(self.isa, &at, [&rows, &columns], scratch)?;
+                    self.epilogue.tail.apply(self.isa, &at, [&rows, &columns], scratch)?;
                 }
             }
         }
@@ -146,19 +158,54 @@ impl StencilJob {
 
     #[inline(always)]
     unsafe fn vectors<S: Simd, const N: usize>(&self, simd: S, how: Taps, at: &Pointers, rows: &Axis, lanes: usize) {
-        let identity = if let Taps::Reduced(reduction) = how { reduction.identity() as f32 } else { 0.0 };
-        let mut totals = [simd.splat(identity); N];
+        /// Taps are combined in blocks of this many, since one long sum of floats would drift.
+        const BLOCK: usize = 256;
+        let reduction = if let Taps::Reduced(reduction) = how { reduction } else { Reduction::Sum };
+        let identities = [simd.splat(reduction.identity() as f32); N];
+        let (mut totals, mut earlier, mut taken) = (identities, identities, 0);
         // SAFETY: each access is `lanes` floats at one of the `N` points, moved by the offset of a tap.
         unsafe {
-            for &[x_offset, weight_offset] in &self.taps {
-                for (point, total) in (0..).zip(&mut totals) {
-                    let x = simd.load_upto(at.f32(1).byte_offset(x_offset + point * rows.strides[1]), lanes);
-                    *total = match how {
-                        Taps::Reduced(reduction) => combine(reduction, *total, x),
-                        Taps::Weighted => {
-                            x.mul_add(simd.load_upto(at.f32(2).byte_offset(weight_offset), lanes), *total)
+            for &[x_offset, weight_offset] in &self.lines {
+                for tap in 0..self.line.len as isize {
+                    let x = at.f32(1).wrapping_byte_offset(x_offset + tap * self.line.strides[1]);
+                    let weights = at.f32(2).wrapping_byte_offset(weight_offset + tap * self.line.strides[2]);
+                    for (point, total) in (0..).zip(&mut totals) {
+                        let x = simd.load_upto(x.byte_offset(point * rows.strides[1]), lanes);
+                        *total = match how {
+                            Taps::Reduced(_) => combine(reduction, *total, x),
+                            Taps::Weighted => x.mul_add(simd.load_upto(weights, lanes), *total),
+                        };
+                    }
+                    taken += 1;
+                    if how != Taps::Weighted && taken % BLOCK == 0 {
+                        for (earlier, total) in earlier.iter_mut().zip(std::mem::replace(&mut totals, identities)) {
+                            *earlier = combine(reduction, *earlier, total);
+                        }
+                    }
+                }
+            }
+            if how != Taps::Weighted {
+                for (total, earlier) in totals.iter_mut().zip(earlier) {
+                    *total = combine(reduction, earlier, *total);
+                }
+            }
+            for &stage in &self.epilogue.stages {
+                macro_rules! update {
+                    ($operand:expr, |$total:ident, $at:ident| $value:expr) => {
+                        for (point, $total) in (0..).zip(&mut totals) {
+                            let $at = at.f32($operand).byte_offset(point * rows.strides[$operand]);
+                            *$total = $value;
                         }
                     };
+                }
+                match stage {
+                    Stage::Add(operand) => update!(operand, |total, at| *total + simd.load_upto(at, lanes)),
+                    Stage::Mul(operand) => update!(operand, |total, at| *total * simd.load_upto(at, lanes)),
+                    Stage::Mask(operand) => update!(operand, |total, at| mask(*total, simd.load_upto(at, lanes))),
+                    Stage::ScaleRows(operand) => update!(operand, |total, at| *total * simd.splat(at.read_unaligned())),
+                    Stage::Scale(by) => update!(0, |total, _at| *total * simd.splat(by)),
+                    Stage::AtLeast(floor) => update!(0, |total, _at| total.at_least(simd.splat(floor))),
+                    Stage::AtMost(ceiling) => update!(0, |total, _at| total.at_most(simd.splat(ceiling))),
                 }
             }
             for (point, total) in (0..).zip(totals) {

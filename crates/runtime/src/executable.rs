@@ -10,9 +10,9 @@ use schwann_ir::{Datum, EvalError, Sizes, Tensor, Value};
 use smallvec::SmallVec;
 
 use crate::binding::{Binding, Memory};
-use crate::memory::Workspaces;
+use crate::memory::{Workspace, Workspaces};
 use crate::store::zeroed;
-use crate::{Machine, Store, lock};
+use crate::{Machine, Store, try_lock};
 
 /// Any number of threads may run it at once.
 pub struct Executable {
@@ -70,7 +70,12 @@ impl Executable {
         sizes: &Sizes,
         times: Option<&mut Vec<StepTime<'a>>>,
     ) -> Result<Vec<Datum>, EvalError> {
-        Run { executable: self, times }.program(&self.plan.program, &self.states, inputs, sizes.clone())
+        Run { machine: self.machine, workspace: self.workspaces.lease(), times }.program(
+            &self.plan.program,
+            &self.states,
+            inputs,
+            sizes.clone(),
+        )
     }
 }
 
@@ -94,20 +99,24 @@ impl SegmentState {
     fn binding(&self, segment: &Segment, sizes: &Sizes, machine: Machine) -> Result<Arc<Binding>, EvalError> {
         /// Binding costs about a microsecond a step, so only the most recent are worth their memory.
         const KEPT: usize = 16;
-        let mut bindings = lock(&self.bindings);
-        match bindings.iter().position(|(bound, _)| bound == sizes) {
-            Some(place) => bindings[..=place].rotate_right(1),
-            None => {
-                bindings.insert(0, (sizes.clone(), Arc::new(Binding::new(segment, sizes, machine)?)));
-                bindings.truncate(KEPT);
-            }
+        if let Some(mut bindings) = try_lock(&self.bindings)
+            && let Some(place) = bindings.iter().position(|(bound, _)| bound == sizes)
+        {
+            bindings[..=place].rotate_right(1);
+            return Ok(bindings[0].1.clone());
         }
-        Ok(bindings[0].1.clone())
+        let binding = Arc::new(Binding::new(segment, sizes, machine)?);
+        if let Some(mut bindings) = try_lock(&self.bindings) {
+            bindings.insert(0, (sizes.clone(), binding.clone()));
+            bindings.truncate(KEPT);
+        }
+        Ok(binding)
     }
 }
 
 struct Run<'a, 't> {
-    executable: &'a Executable,
+    machine: Machine,
+    workspace: Workspace<'a>,
     times: Option<&'t mut Vec<StepTime<'a>>>,
 }
 
@@ -125,7 +134,7 @@ impl<'a> Run<'a, '_> {
             input.unify(ty, &mut sizes)?;
             values.insert(*value, input.clone());
         }
-        for pair in program.instructions.iter().zip(states) {
+        for (pair, last_uses) in program.instructions.iter().zip(states).zip(&program.last_uses) {
             match pair {
                 (Instruction::Segment(segment), State::Segment(state)) => {
                     self.segment(segment, state, &sizes, &mut values)?
@@ -143,6 +152,7 @@ impl<'a> Run<'a, '_> {
                 }
                 _ => unreachable!("states mirror instructions"),
             }
+            last_uses.iter().for_each(|value| _ = values.remove(value));
         }
         Ok(program.outputs.iter().map(|output| values[output].clone()).collect())
     }
@@ -154,8 +164,7 @@ impl<'a> Run<'a, '_> {
         sizes: &Sizes,
         values: &mut Values,
     ) -> Result<(), EvalError> {
-        let Executable { machine, workspaces, .. } = self.executable;
-        let binding = state.binding(segment, sizes, *machine)?;
+        let binding = state.binding(segment, sizes, self.machine)?;
         let mut outputs = SmallVec::<[(usize, Value, Vec<u8>); 4]>::new();
         for (index, buffer) in segment.buffers.iter().enumerate() {
             if let Storage::Output(value) = buffer.storage {
@@ -173,7 +182,7 @@ impl<'a> Run<'a, '_> {
             });
         let mut durations = Vec::new();
         let timed = self.times.is_some().then_some(&mut durations);
-        workspaces.with(binding.workspace(), |workspace| binding.run(segment, memory, workspace, timed))??;
+        binding.run(segment, memory, self.workspace.get(binding.workspace())?, timed)?;
 
         for (index, value, bytes) in outputs {
             let tensor = Tensor::from_bytes(segment.buffers[index].ty.dtype, &binding.buffers[index].shape, bytes);

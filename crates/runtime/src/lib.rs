@@ -12,6 +12,8 @@ mod pool;
 mod schedule;
 mod store;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use executable::{Executable, StepTime};
 pub use store::{Store, Weight};
 
@@ -32,6 +34,12 @@ pub fn available_cores() -> usize {
 }
 
 /// Locks `mutex`. What these mutexes guard is valid at every moment, so a panic elsewhere does not spoil it.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Locks a cache, unless that takes long: in a forked child, the thread that holds the lock may not exist.
+fn try_lock<T>(cache: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    const ATTEMPTS: usize = 200;
+    (0..ATTEMPTS).find_map(|_| cache.try_lock().inspect_err(|_| std::hint::spin_loop()).ok())
 }

@@ -1,12 +1,13 @@
 //! Large blocks of memory.
 
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use memmap2::MmapMut;
 use schwann_ir::EvalError;
 
-use crate::lock;
+use crate::try_lock;
 
 /// Buffers start on cache lines, so that no vector straddles two.
 pub(crate) const ALIGNMENT: usize = 64;
@@ -68,34 +69,77 @@ impl AsMut<[u8]> for Block {
 
 /// Memory for temporaries, kept between runs; one block for each run that is under way.
 #[derive(Default)]
-pub(crate) struct Workspaces(Mutex<Vec<Workspace>>);
+pub(crate) struct Workspaces(Mutex<Vec<Kept>>);
 
-struct Workspace {
+struct Kept {
     block: Block,
     /// The runs in a row that needed only a small part of it.
     underused: u32,
+    since: Instant,
 }
 
+/// A block up to this size is always worth keeping.
+const SMALL: usize = 16 << 20;
+/// A run that needs more than this takes so long that mapping it anew costs nothing.
+const HUGE: usize = 256 << 20;
+
 impl Workspaces {
-    /// Lends `len` bytes to `work`.
-    pub fn with<R>(&self, len: usize, work: impl FnOnce(&mut [u8]) -> R) -> Result<R, EvalError> {
-        /// A block up to this size is always worth keeping.
-        const SMALL: usize = 16 << 20;
-        /// A run that needs more than this takes so long that mapping it anew costs nothing.
-        const HUGE: usize = 256 << 20;
-        const PATIENCE: u32 = 8;
-        let kept = lock(&self.0).pop().filter(|workspace| workspace.block.len >= len);
-        let mut workspace = match kept {
-            Some(workspace) => workspace,
+    pub fn lease(&self) -> Workspace<'_> {
+        Workspace { home: self, kept: try_lock(&self.0).and_then(|mut kept| kept.pop()), most_needed: 0 }
+    }
+}
+
+/// The memory of one run, which goes back on drop.
+pub(crate) struct Workspace<'a> {
+    home: &'a Workspaces,
+    kept: Option<Kept>,
+    most_needed: usize,
+}
+
+impl Workspace<'_> {
+    /// `len` bytes, with any contents.
+    pub fn get(&mut self, len: usize) -> Result<&mut [u8], EvalError> {
+        self.most_needed = self.most_needed.max(len);
+        let large_enough = self.kept.take().filter(|kept| kept.block.len >= len);
+        let kept = match large_enough {
+            Some(kept) => kept,
             // Untouched pages cost nothing, and the headroom spares slowly growing requests a new block each.
-            None => Workspace { block: Block::new(len.saturating_add(len.min(HUGE) / 2))?, underused: 0 },
+            None => {
+                Kept { block: Block::new(len.saturating_add(len.min(HUGE) / 2))?, underused: 0, since: Instant::now() }
+            }
         };
-        let result = work(&mut workspace.block.as_mut()[..len]);
-        let is_underused = workspace.block.len > SMALL && workspace.block.len / 4 > len;
-        workspace.underused = if is_underused { workspace.underused + 1 } else { 0 };
-        if len <= HUGE && workspace.underused < PATIENCE {
-            lock(&self.0).push(workspace);
+        Ok(&mut self.kept.insert(kept).block.as_mut()[..len])
+    }
+}
+
+impl Drop for Workspace<'_> {
+    fn drop(&mut self) {
+        const PATIENCE: u32 = 8;
+        /// Blocks that a burst of concurrent runs left behind go after this long.
+        const IDLE: Duration = Duration::from_secs(10);
+        let Some(Kept { block, underused, .. }) = self.kept.take() else { return };
+        let underused = if block.len > SMALL && block.len / 4 > self.most_needed { underused + 1 } else { 0 };
+        if let Some(mut all) = try_lock(&self.home.0).filter(|_| self.most_needed <= HUGE && underused < PATIENCE) {
+            let since = Instant::now();
+            all.retain(|kept| since - kept.since < IDLE);
+            all.push(Kept { block, underused, since });
         }
-        Ok(result)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_memory_of_a_large_run_is_given_back() {
+        let workspaces = Workspaces::default();
+        let kept_after = |len: usize| {
+            workspaces.lease().get(len).unwrap();
+            workspaces.0.lock().unwrap().iter().map(|kept| kept.block.len).sum::<usize>()
+        };
+        assert_eq!(kept_after(HUGE + 1), 0);
+        assert!(kept_after(4 * SMALL) >= 4 * SMALL && kept_after(100) >= 4 * SMALL);
+        assert!((0..10).map(|_| kept_after(100)).min().unwrap() < SMALL);
     }
 }

@@ -1,6 +1,7 @@
 //! A model's weights, and the buffers that recipes have made of them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -53,7 +54,7 @@ impl Store {
             }
         }
         pending.reverse();
-        self.cook(&pending, &keys, machine)?;
+        self.make(&pending, &keys, machine)?;
 
         for name in &plain {
             let tensor = self.plain(name, machine)?;
@@ -119,68 +120,66 @@ impl Store {
         let segment = Segment {
             requirements: Vec::new(),
             buffers: vec![buffer(Storage::Prepared(Key(0))), buffer(Storage::Constant(tensor.clone()))],
-            steps: vec![Step { kernel: Arc::new(Map::Copy), operands, origins: Vec::new() }],
+            steps: vec![Step { kernel: Arc::new(Map::Copy), operands, shape: Vec::new(), origins: Vec::new() }],
         };
         let mut block = Block::new(tensor.bytes().len())?;
-        let inputs = [Memory::Read(tensor.bytes())].into_iter();
-        fill(&segment, block.as_mut(), inputs, &Workspaces::default(), machine)?;
+        self.follow(&segment, block.as_mut(), &Workspaces::default(), machine)?;
         with_elements(tensor, block.freeze())
     }
 
-    /// Runs `recipes`. The results in `kept` share one block; the others live only until their last use.
-    fn cook(&mut self, recipes: &[&Recipe], kept: &HashSet<Key>, machine: Machine) -> Result<(), EvalError> {
-        let lasting: Vec<&Recipe> = recipes.iter().copied().filter(|recipe| kept.contains(&recipe.key)).collect();
-        let (mut block, starts) = Block::for_buffers(lasting.iter().map(|recipe| recipe.bytes))?;
-        let places: HashMap<Key, _> =
-            lasting.iter().zip(starts).map(|(recipe, start)| (recipe.key, start..start + recipe.bytes)).collect();
-        let last_use: HashMap<Key, usize> = recipes
-            .iter()
-            .enumerate()
-            .flat_map(|(index, recipe)| ingredients(recipe).map(move |key| (key, index)))
-            .collect();
+    /// Runs `recipes`, and keeps the results in `kept`, which share one block.
+    fn make(&mut self, recipes: &[&Recipe], kept: &HashSet<Key>, machine: Machine) -> Result<(), EvalError> {
+        let lasting = || recipes.iter().filter(|recipe| kept.contains(&recipe.key));
+        let (mut block, starts) = Block::for_buffers(lasting().map(|recipe| recipe.bytes))?;
+        let places: HashMap<Key, Range<usize>> =
+            lasting().zip(starts).map(|(recipe, start)| (recipe.key, start..start + recipe.bytes)).collect();
+        let last_reader: HashMap<Key, Key> =
+            recipes.iter().flat_map(|recipe| ingredients(recipe).map(|key| (key, recipe.key))).collect();
 
-        let (workspaces, mut passing) = (Workspaces::default(), HashMap::<Key, Bytes>::new());
-        for (index, recipe) in recipes.iter().enumerate() {
-            let contents = |buffer: &Buffer| match &buffer.storage {
-                Storage::Prepared(key) if passing.contains_key(key) => Ok(passing.get(key).cloned()),
-                storage => self.contents(storage, machine),
-            };
-            let inputs = recipe.segment.buffers[1..].iter().map(contents).collect::<Result<Vec<_>, _>>()?;
-            let inputs = inputs.iter().map(|bytes| bytes.as_deref().map_or(Memory::Temporary, Memory::Read));
-            if last_use.contains_key(&recipe.key) {
+        // The block cannot be read while it is being filled, so ingredients get memory of their own for a while.
+        let (mut interim, workspaces) = (self.clone(), Workspaces::default());
+        for recipe in recipes {
+            if last_reader.contains_key(&recipe.key) {
                 let mut own = zeroed(recipe.bytes)?;
-                fill(&recipe.segment, &mut own, inputs, &workspaces, machine)?;
-                if let Some(place) = places.get(&recipe.key) {
-                    block.as_mut()[place.clone()].copy_from_slice(&own);
-                }
-                passing.insert(recipe.key, own.into());
-            } else {
-                fill(&recipe.segment, &mut block.as_mut()[places[&recipe.key].clone()], inputs, &workspaces, machine)?;
+                interim.follow(&recipe.segment, &mut own, &workspaces, machine)?;
+                interim.prepared.insert(recipe.key, own.into());
             }
-            ingredients(recipe).filter(|key| last_use[key] == index).for_each(|key| _ = passing.remove(&key));
+            if let Some(place) = places.get(&recipe.key) {
+                interim.follow(&recipe.segment, &mut block.as_mut()[place.clone()], &workspaces, machine)?;
+            }
+            ingredients(recipe)
+                .filter(|key| last_reader[key] == recipe.key)
+                .for_each(|key| _ = interim.prepared.remove(&key));
         }
         let block = block.freeze();
         self.prepared.extend(places.into_iter().map(|(key, place)| (key, block.slice(place))));
         Ok(())
+    }
+
+    /// Runs a segment without symbols, whose first buffer is `output` and whose others are in the store.
+    fn follow(
+        &self,
+        segment: &Segment,
+        output: &mut [u8],
+        workspaces: &Workspaces,
+        machine: Machine,
+    ) -> Result<(), EvalError> {
+        let inputs = segment.buffers[1..].iter().map(|buffer| self.contents(&buffer.storage, machine));
+        let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+        let inputs = inputs.iter().map(|bytes| bytes.as_deref().map_or(Memory::Temporary, Memory::Read));
+        let binding = Binding::new(segment, &Sizes::default(), machine)?;
+        binding.run(
+            segment,
+            [Memory::Write(output)].into_iter().chain(inputs),
+            workspaces.lease().get(binding.workspace())?,
+            None,
+        )
     }
 }
 
 /// Zeroed memory from the allocator.
 pub(crate) fn zeroed(bytes: usize) -> Result<Vec<u8>, EvalError> {
     bytemuck::try_zeroed_vec(bytes).map_err(|()| EvalError::OutOfMemory(bytes))
-}
-
-/// Runs a segment without symbols whose first buffer is its output.
-fn fill<'a>(
-    segment: &Segment,
-    output: &'a mut [u8],
-    inputs: impl Iterator<Item = Memory<'a>>,
-    workspaces: &Workspaces,
-    machine: Machine,
-) -> Result<(), EvalError> {
-    let binding = Binding::new(segment, &Sizes::default(), machine)?;
-    let memory = [Memory::Write(output)].into_iter().chain(inputs);
-    workspaces.with(binding.workspace(), |workspace| binding.run(segment, memory, workspace, None))?
 }
 
 fn with_elements(tensor: &Tensor, bytes: Bytes) -> Result<Tensor, EvalError> {

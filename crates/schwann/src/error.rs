@@ -95,7 +95,7 @@ pub(crate) enum Cause {
     #[error("input `{name}` has shape {}, but the model needs {expected}", List(found))]
     WrongShape { name: Name, found: Vec<usize>, expected: String },
     #[error(
-        "input `{input}` has {axis} = {found}, but the model was compiled for {low}..{high}; compile it with `--dim {axis}={}..{}`",
+        "input `{input}` has {axis} = {found}, but the model allows {low}..{high}; compile or load it with `--dim {axis}={}..{}`",
         low.min(found), high.max(found)
     )]
     OutsideLimit { input: Name, axis: String, found: usize, low: usize, high: usize },

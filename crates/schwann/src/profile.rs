@@ -33,7 +33,7 @@ pub struct Profile {
 pub struct StepProfile {
     /// The kernel and what is fused into it. The names are for people, and may change between releases.
     pub kernel: String,
-    /// The shape of its output.
+    /// The shape of the value that it works towards.
     pub shape: Vec<usize>,
     /// The nodes of the source model that it computes.
     pub nodes: Vec<String>,
@@ -105,7 +105,7 @@ impl Model {
 
 fn step_profile(call: &StepTime, mut times: Vec<Duration>) -> StepProfile {
     times.sort();
-    let sizes = call.step.operands[0].shape.iter().filter_map(|dim| dim.eval(&call.sizes));
+    let sizes = call.step.shape.iter().filter_map(|dim| dim.eval(&call.sizes));
     StepProfile {
         kernel: call.step.kernel.name(),
         shape: sizes.map(|size| size as usize).collect(),

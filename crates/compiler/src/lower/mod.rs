@@ -16,7 +16,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use fusion::Groups;
-use schwann_ir::{Builder, DType, Graph, Name, Node, Op, Type, Value};
+use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
 use schwann_kernels::{self as kernels, Kernel, Target};
 
 use crate::view::row_major;
@@ -35,12 +35,14 @@ pub(crate) fn lower(graph: &Graph, nodes: &[&Node], outputs: &[Value], target: T
         places: HashMap::new(),
         copies: HashMap::new(),
         origins: Vec::new(),
+        shape: Vec::new(),
     };
     let mut required = HashSet::new();
     for &node in nodes {
         let fresh = graph.requirements_of(node).into_iter().filter(|requirement| required.insert(requirement.clone()));
         lowering.segment.requirements.extend(fresh.map(|requirement| (requirement, node.origin.clone())));
 
+        lowering.shape.clone_from(&graph.ty(node.results[0]).shape);
         let view = match groups.rooted_at(node) {
             Some(group) => {
                 lowering.attribute_to(group.anchor.iter().chain(&group.members).copied());
@@ -103,6 +105,7 @@ struct Lowering<'a> {
     copies: HashMap<(View, Vec<usize>), View>,
     /// What the next steps are for.
     origins: Vec<Name>,
+    shape: Vec<Dim>,
 }
 
 impl Lowering<'_> {
@@ -113,7 +116,11 @@ impl Lowering<'_> {
             Op::Param(param) => self.whole(Storage::Weight { name: param.name.clone(), frozen: param.frozen }, ty),
             Op::Iota(_) => {
                 let output = self.destination(result, &[0]);
-                self.emit(kernels::Iota, vec![output])
+                self.emit(kernels::Integers::Iota, vec![output])
+            }
+            Op::SizeValues(sizes) if sizes.dtype == DType::I64 => {
+                let output = self.destination(result, &row_major(ty.rank()));
+                self.emit(kernels::Integers::Sizes(sizes.values.clone()), vec![output])
             }
             Op::Reshape(_) => self.reshape(node),
             Op::Transpose(transpose) => self.operand(node, 0).select(&transpose.perm),
@@ -188,7 +195,7 @@ impl Lowering<'_> {
         let output = operands[0].clone();
         if !output.shape.iter().any(|size| size.is(0)) {
             let origins = self.origins.clone();
-            self.segment.steps.push(Step { kernel: Arc::new(kernel), operands, origins });
+            self.segment.steps.push(Step { kernel: Arc::new(kernel), operands, shape: self.shape.clone(), origins });
         }
         output
     }

@@ -5,7 +5,7 @@ use schwann_ir::{Dim, Node, Tensor};
 use schwann_kernels::Gather;
 
 use super::Lowering;
-use crate::view::row_major;
+use crate::view::{row_major, with_innermost};
 use crate::{Storage, View};
 
 impl Lowering<'_> {
@@ -23,21 +23,27 @@ impl Lowering<'_> {
     pub(super) fn pad(&mut self, node: &Node, pad: &Pad) -> View {
         let (x, result) = (self.operand(node, 0), node.results[0]);
         let output = self.destination(result, &self.order_for(result, &x.order()));
-        let fill = Tensor::from_floats(x.dtype, &[], [pad.fill]);
-        let fill = self.whole(Storage::Constant(fill.clone()), &fill.ty());
         // Fill the borders of each axis in turn, within what the earlier axes have left.
         let mut rest = output.clone();
         for axis in 0..x.rank() {
             let end = &pad.before[axis] + &x.shape[axis];
-            for border in
-                [rest.slice(axis, &Dim::ZERO, &pad.before[axis], 1), rest.slice(axis, &end, &pad.after[axis], 1)]
-            {
-                self.copy(&border, &fill.broadcast(&border.shape));
+            let front = rest.slice(axis, &Dim::ZERO, &pad.before[axis], 1);
+            if pad.before[axis] == pad.after[axis] {
+                self.fill(&front.insert(0, &2_i64.into(), &end * &rest.strides[axis]), pad.fill);
+            } else {
+                self.fill(&front, pad.fill);
+                self.fill(&rest.slice(axis, &end, &pad.after[axis], 1), pad.fill);
             }
             rest = rest.slice(axis, &pad.before[axis], &x.shape[axis], 1);
         }
         self.copy(&rest, &x);
         output
+    }
+
+    pub(super) fn fill(&mut self, view: &View, value: f64) {
+        let scalar = Tensor::from_floats(view.dtype, &[], [value]);
+        let scalar = self.whole(Storage::Constant(scalar.clone()), &scalar.ty());
+        self.copy(view, &scalar.broadcast(&view.shape));
     }
 
     pub(super) fn concat(&mut self, node: &Node, axis: usize) -> View {
@@ -57,7 +63,7 @@ impl Lowering<'_> {
         let output = self.destination(node.results[0], &row_major(self.graph.ty(node.results[0]).rank()));
         let repeated = |view: View, place: usize| view.insert(place, &output.shape[place], Dim::ZERO);
         let picked = axis..axis + indices.rank();
-        let table = picked.clone().fold(x.select(&crate::view::with_innermost(&row_major(x.rank()), axis)), repeated);
+        let table = picked.clone().fold(x.select(&with_innermost(&row_major(x.rank()), axis)), repeated);
         let indices = (0..output.rank()).filter(|place| !picked.contains(place)).fold(indices, repeated);
         self.emit(Gather, vec![output, table, indices])
     }

@@ -7,7 +7,7 @@ use schwann_kernels::{Product, Stencil, Taps};
 use super::Lowering;
 use super::elementwise::Epilogue;
 use super::placement::{channels_last, with_channels_last};
-use crate::view::{row_major, with_innermost};
+use crate::view::row_major;
 use crate::{Storage, View};
 
 impl Lowering<'_> {
@@ -47,19 +47,18 @@ impl Lowering<'_> {
                 conv.dilations[axis - 2],
             )
         });
-        let (groups, channels) = (Dim::from(conv.groups), &filters.shape[1]);
-        let group_filters = filters.shape[0].floor_div(&groups);
-
-        if conv.groups > 1 && channels.is(1) && group_filters.is(1) {
+        if conv.groups > 1 && filters.shape[..2] == [conv.groups.into(), Dim::ONE] {
             let windows = with_channels_last(&windows);
             let weights = filters.select(&(2..rank).chain([0]).collect::<Vec<_>>());
             let weights = self.with_contiguous(&weights, rank - 2).broadcast(&windows.shape);
             let (formula, operands) =
                 epilogue.attach(vec![with_channels_last(&output), windows, weights], with_channels_last);
-            self.emit(Stencil { taps: Taps::Weighted, epilogue: formula.into() }, operands);
+            self.emit(Stencil::new(Taps::Weighted, &formula), operands);
             return output;
         }
 
+        let (filters, groups) = self.merge_narrow_groups(filters, conv.groups);
+        let (channels, group_filters) = (&filters.shape[1], filters.shape[0].floor_div(&groups));
         // [batch, channels, rest..] as [group, batch, rest.., channels of the group]
         let grouped = |view: &View, len: &Dim| {
             let axes: Vec<usize> = [1, 0].into_iter().chain(3..=view.rank()).chain([2]).collect();
@@ -74,6 +73,28 @@ impl Lowering<'_> {
             });
         self.emit(Product::new("conv", &formula), operands);
         output
+    }
+
+    /// Joins groups whose filters would leave most of a vector empty, with zeros between them. Gives the filters and
+    /// the number of groups that remain.
+    fn merge_narrow_groups(&mut self, filters: View, groups: usize) -> (View, Dim) {
+        let (width, channels) = (filters.shape[0].floor_div(&groups.into()), &filters.shape[1]);
+        let room = self.target.lanes() / width.as_size().unwrap_or(usize::MAX).max(1);
+        let Some(joined) = (2..=room).rfind(|&joined| groups.is_multiple_of(joined)) else {
+            return (filters, groups.into());
+        };
+        let (remaining, joined) = (Dim::from(groups / joined), Dim::from(joined));
+
+        let mut ty = Type::new(filters.dtype, filters.shape.clone());
+        ty.shape[1] = channels * &joined;
+        let merged = self.whole(Storage::Temporary, &ty);
+        self.fill(&merged, 0.0);
+        // [remaining group, joined group, filter, channel, taps..]
+        let by_group = |view: &View| view.split(0, &groups.into(), &width).split(0, &remaining, &joined);
+        let mut diagonal = by_group(&merged).slice(3, &Dim::ZERO, channels, 1);
+        diagonal.strides[1] = &diagonal.strides[1] + &(channels * &merged.strides[1]);
+        self.copy(&diagonal, &by_group(&filters));
+        (merged, remaining)
     }
 
     /// Copies `[batch.., depth.., columns]` into the panels `[batch.., panels, depth, width]` that [`Product`] reads.
@@ -91,15 +112,16 @@ impl Lowering<'_> {
             |depth: &[Dim]| [batch, std::slice::from_ref(&panels), depth, std::slice::from_ref(&width)].concat();
         let packed = self.whole(Storage::Temporary, &Type::new(right.dtype, shape(depth)));
 
-        // [batch.., depth.., width, panels]
-        let by_panel = packed.select(&with_innermost(&row_major(packed.rank()), batch_axes));
-        let (done, panel_axis) = (&full * &width, column_axis + 1);
+        // Both sides as [batch.., depth.., panels, width], which is `right` with its columns split.
+        let mut axes = row_major(packed.rank());
+        axes[batch_axes..=column_axis].rotate_left(1);
+        let (to, done) = (packed.select(&axes), &full * &width);
+        self.copy(&to.slice(column_axis, &Dim::ZERO, &full, 1), &right.split(column_axis, &full, &width));
+
+        // The columns that are left fill the front of one more panel.
         let rest = columns - &done;
-        let whole_panels =
-            right.split(column_axis, &full, &width).select(&with_innermost(&row_major(packed.rank()), column_axis));
-        self.copy(&by_panel.slice(panel_axis, &Dim::ZERO, &full, 1), &whole_panels);
-        let last_panel = by_panel.slice(panel_axis, &full, &Dim::ONE, 1).slice(column_axis, &Dim::ZERO, &rest, 1);
-        self.copy(&last_panel.select(&row_major(right.rank())), &right.slice(column_axis, &done, &rest, 1));
+        let last_panel = to.slice(column_axis, &full, &Dim::ONE, 1).slice(column_axis + 1, &Dim::ZERO, &rest, 1);
+        self.copy(&last_panel, &right.slice(column_axis, &done, &rest, 1).split(column_axis, &Dim::ONE, &rest));
         View::dense(packed.buffer, packed.dtype, &shape(&[Dim::product(depth)]))
     }
 }

@@ -46,7 +46,7 @@ impl Lowering<'_> {
                 output.select(&[&points[..], &[columns]].concat()),
                 x.select(&[points, reduced, vec![columns]].concat()),
             ];
-            self.emit(Stencil { taps: Taps::Reduced(reduce.reduction), epilogue: Formula::default().into() }, operands);
+            self.emit(Stencil::new(Taps::Reduced(reduce.reduction), &Formula::default()), operands);
             return output;
         }
 

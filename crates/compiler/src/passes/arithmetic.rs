@@ -1,7 +1,7 @@
 //! Rules for elementwise operators.
 
 use schwann_ir::ops::{BinaryFn, UnaryFn};
-use schwann_ir::{DType, Dim, Expr};
+use schwann_ir::{DType, Dim, Expr, Op};
 
 use super::{as_scaled, either_order, settle};
 
@@ -26,12 +26,12 @@ pub(super) fn merge_scales(expr: Expr<'_>) -> Option<Expr<'_>> {
     if outer == 1.0 {
         return Some(x);
     }
-    // In a narrower type the product could overflow, or round by more than the model expects.
+    // In a narrower type the product could overflow.
     let (inner, x) = as_scaled(x).filter(|_| expr.dtype() == DType::F32)?;
-    // A division may be there to give whole numbers exactly, as for rounding; only powers of two keep that.
-    let is_exact = |scale: f64| scale.abs().log2().fract() == 0.0;
-    let divides = [expr, expr.definition()?.1[0]].iter().any(|node| node.as_binary(BinaryFn::Div).is_some());
-    let merges = ((outer * inner) as f32).is_normal() && (!divides || is_exact(outer) && is_exact(inner));
+    // Rounding may follow, and would notice any change; but the scale of an activation comes from its recovery.
+    let is_exact = [outer, inner].iter().all(|scale| scale.abs().log2().fract() == 0.0);
+    let is_activation = matches!(x.definition(), Some((Op::Gelu(_) | Op::Swish(_), _)));
+    let merges = ((outer * inner) as f32).is_normal() && (is_exact || is_activation);
     merges.then(|| x * (outer * inner))
 }
 

@@ -7,19 +7,16 @@ use schwann_ir::{DType, Expr};
 
 use super::{as_scaled, either_order, settle, unscale};
 
-/// A score this low swallows any dot product that is added to it, so putting it in place equals adding it.
-const MASKED: f64 = -1e30;
-
 pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (_, [weights, v]) = expr.matches::<MatMul, 2>().filter(|_| expr.dtype() == DType::F32)?;
     let (weights, empty_rows) =
         without_nan_guard(weights).map_or((weights, EmptyRows::Nan), |raw| (raw, EmptyRows::Zeros));
     let (_, [scores]) = weights.matches::<Softmax, 1>()?;
-    let Scores { q, keys_transposed, scale, bias } = Scores::of(scores, 6)?;
+    let Scores { q, keys_transposed, scale, bias, masking } = Scores::of(scores, 6)?;
 
     let ((q_scale, q), (k_scale, keys_transposed)) = (unscale(q), unscale(keys_transposed));
     let attention =
-        Attention { scale: scale * q_scale * k_scale, causal: false, empty_rows, sequences: Sequences::Dense };
+        Attention { scale: scale * q_scale * k_scale, causal: false, masking, empty_rows, sequences: Sequences::Dense };
     let operands: Vec<Expr> = [q, settle(keys_transposed.transpose_matrix()), v].into_iter().chain(bias).collect();
     Some(expr.builder().apply(attention, &operands))
 }
@@ -37,13 +34,15 @@ struct Scores<'g> {
     keys_transposed: Expr<'g>,
     scale: f64,
     bias: Option<Expr<'g>>,
+    /// Whether the bias stands for a choice between the score and a very low constant.
+    masking: bool,
 }
 
 impl<'g> Scores<'g> {
     /// Looks for the product at most `depth` nodes below `expr`.
     fn of(expr: Expr<'g>, depth: usize) -> Option<Self> {
         if let Some((_, [q, keys_transposed])) = expr.matches::<MatMul, 2>() {
-            return Some(Self { q, keys_transposed, scale: 1.0, bias: None });
+            return Some(Self { q, keys_transposed, scale: 1.0, bias: None, masking: false });
         }
         let depth = depth.checked_sub(1)?;
         let biased = |inner: Expr<'g>, change: &dyn Fn(Expr<'g>) -> Expr<'g>| {
@@ -53,19 +52,21 @@ impl<'g> Scores<'g> {
         };
 
         if let Some((by, inner)) = as_scaled(expr) {
-            let scores = Self::of(inner, depth)?;
+            // A mask must stay low enough to be one.
+            let scores = Self::of(inner, depth).filter(|scores| !scores.masking || by > 1e-6)?;
             return Some(Self { scale: scores.scale * by, bias: scores.bias.map(|bias| settle(bias * by)), ..scores });
         }
         if let Some([inner, term]) = expr.as_binary(BinaryFn::Sub) {
             return biased(inner, &|bias| bias - term);
         }
         if let Some((_, [condition, a, b])) = expr.matches::<Select, 3>() {
-            let masks = |fill: Expr| fill.as_scalar().is_some_and(|fill| fill <= MASKED);
-            return match (masks(a), masks(b)) {
+            let masks = |fill: Expr| fill.as_scalar().is_some_and(|fill| fill < Attention::MASKED);
+            let scores = match (masks(a), masks(b)) {
                 (true, _) => biased(b, &|bias| condition.select(a, bias)),
                 (_, true) => biased(a, &|bias| condition.select(bias, b)),
                 _ => None,
             };
+            return scores.map(|scores| Self { masking: true, ..scores });
         }
         either_order(expr, BinaryFn::Add).find_map(|[inner, term]| biased(inner, &|bias| bias + term))
     }

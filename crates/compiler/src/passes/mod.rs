@@ -8,6 +8,8 @@ mod attention;
 mod gelu;
 mod movement;
 mod norm;
+mod polynomial;
+mod swish;
 
 use schwann_ir::ops::BinaryFn;
 use schwann_ir::{Expr, Graph, TypeError};
@@ -25,6 +27,7 @@ const RULES: &[Rule] = &[
     arithmetic::drop_zero,
     arithmetic::expand_power,
     gelu::recover,
+    swish::recover,
     norm::recover,
     norm::absorb_affine,
     attention::recover,

@@ -41,12 +41,19 @@ pub struct Attention {
     pub scale: f64,
     /// Whether a query sees only the keys up to its own place, with the last query at the last key.
     pub causal: bool,
+    /// Whether a bias below [`Attention::MASKED`] replaces the score, even one that is not finite.
+    pub masking: bool,
     /// What a query that sees no key gives.
     pub empty_rows: EmptyRows,
     /// The layout of the tokens.
     pub sequences: Sequences,
 }
-attrs!(Attention "attention" { scale, causal, empty_rows, sequences });
+attrs!(Attention "attention" { scale, causal, masking, empty_rows, sequences });
+
+impl Attention {
+    /// A bias below this swallows any finite dot product that is added to it.
+    pub const MASKED: f64 = -1e30;
+}
 
 impl Composite for Attention {
     fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
@@ -101,7 +108,9 @@ impl Composite for Attention {
 
         let mut scores = q.matmul(k.transpose_matrix()) * self.scale;
         if let (Sequences::Dense, Some(&bias)) = (self.sequences, operands.get(3)) {
-            scores = scores + widen(bias);
+            let bias = widen(bias);
+            let is_masked = bias.compare(Comparison::Less, bias.scalar(Self::MASKED));
+            scores = if self.masking { is_masked.select(bias, scores + bias) } else { scores + bias };
         }
         if self.causal || self.sequences != Sequences::Dense {
             let horizon = if self.causal { queries.place.unsqueeze(1) } else { keys.place.scalar(-1.0) };

@@ -42,6 +42,29 @@ impl Composite for Gelu {
     }
 }
 
+/// `x` times its sigmoid, also known as SiLU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Swish {
+    /// Whether a ramp from 0 at -3 to 1 at 3 stands in for the sigmoid.
+    pub hard: bool,
+}
+attrs!(Swish "swish" { hard });
+
+impl Composite for Swish {
+    fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
+        let [x] = exactly(operands)?;
+        x.expect_float()?;
+        Ok(x.clone())
+    }
+
+    fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
+        let x = widen(operands[0]);
+        let gate =
+            if self.hard { ((x + 3.0) / 6.0).max(x.scalar(0.0)).min(x.scalar(1.0)) } else { x.unary(UnaryFn::Sigmoid) };
+        (x * gate).cast(operands[0].dtype())
+    }
+}
+
 /// Exponentiates each row, along the last axis, and scales it to a sum of 1.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Softmax {}

@@ -20,7 +20,7 @@ mod source;
 use std::fmt;
 
 pub use attention::{Attention, EmptyRows, Sequences};
-pub use composite::{Gelu, Norm, Softmax};
+pub use composite::{Gelu, Norm, Softmax, Swish};
 pub use container::{Append, Collect, Item, Length};
 pub use control::{If, Loop, NonZero};
 pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Select, Unary, UnaryFn};
@@ -149,7 +149,7 @@ macro_rules! operators {
 operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reshape, Transpose, Broadcast,
         Slice, Windows, Pad, Concat, Gather, Reduce, CumSum, MatMul, Conv;
-    Composite: Gelu, Softmax, Norm, Attention;
+    Composite: Gelu, Swish, Softmax, Norm, Attention;
     Dynamic: If, Loop, NonZero, Collect, Append, Item, Length;
 }
 
@@ -157,7 +157,7 @@ impl Op {
     /// Whether each element of the result depends only on the operands' elements at the same index.
     pub fn is_elementwise(&self) -> bool {
         use Op::*;
-        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) | Gelu(_))
+        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) | Gelu(_) | Swish(_))
     }
 
     /// Whether it holds regions, works on containers, or gives sizes that depend on data.

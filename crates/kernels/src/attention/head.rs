@@ -5,7 +5,8 @@ use std::ops::Range;
 use schwann_ir::ops::{self, EmptyRows};
 
 use crate::copy::{Block, copy};
-use crate::product::tile::{self, LEFT, OUTPUT, Panel, RowTable, Run, Stage, Stream, TILE_ROWS};
+use crate::epilogue::Stage;
+use crate::product::tile::{self, LEFT, OUTPUT, Panel, RowTable, Run, Stream, TILE_ROWS};
 use crate::rows::exponentiate;
 use crate::simd::{Isa, LINE, MAX_LANES, Simd, Vector, prefetch_far};
 use crate::space::Pointers;
@@ -183,7 +184,10 @@ impl Head<'_> {
     #[inline(always)]
     unsafe fn score<S: Simd>(&self, simd: S, queries: Range<usize>, keys: Range<usize>, scratch: &Scratch) {
         let (depth, width) = (self.shape.depth, S::LANES * S::TILE_VECTORS);
-        let stages = [Stage::Scale(self.op.scale as f32), Stage::Add(STAGED)];
+        let stages = [
+            Stage::Scale(self.op.scale as f32),
+            if self.op.masking { Stage::Mask(STAGED) } else { Stage::Add(STAGED) },
+        ];
         for first in (0..keys.len()).step_by(width) {
             let product = Product {
                 output: scratch.scores(first),
@@ -279,7 +283,7 @@ impl Head<'_> {
     #[inline(always)]
     unsafe fn clear_empty_rows(&self, queries: Range<usize>, scratch: &Scratch) {
         // With no keys at all there are no weights to be NaN.
-        if self.op.empty_rows == EmptyRows::Nan && self.keys.len > 0 {
+        if self.op.empty_rows == EmptyRows::Nan && self.shape.most_keys > 0 {
             return;
         }
         for query in queries {
@@ -351,7 +355,7 @@ impl Product<'_> {
             origin.0[operand] = block.start;
             (0..).zip(&mut table.0[operand]).for_each(|(row, offset)| *offset = row * block.row);
         }
-        let runs = &[Run { offset: 0, len: depth }];
+        let runs = &[Run { start: 0, len: depth }];
         let panel = Panel { runs, right, width, columns, resumes, stages, fetched: &[FETCHED], fetched_len };
         // SAFETY: the caller's blocks hold these rows.
         unsafe { tile::multiply(simd, table.rows(&origin, rows), &panel, Stream::IDLE) };

@@ -8,6 +8,7 @@ mod vector;
 
 use std::fmt;
 
+use schwann_ir::ops::{Binary, BinaryFn};
 use schwann_ir::{DType, EvalError, Op, Tensor};
 
 use crate::copy::{Block, copy};
@@ -108,6 +109,12 @@ impl Formula {
         &self.instructions
     }
 
+    pub(crate) fn divides_integers(&self) -> bool {
+        self.instructions.iter().any(|Instruction { op, sources }| {
+            matches!(op, Op::Binary(Binary { function: BinaryFn::Div | BinaryFn::Rem })) && sources[0].1.is_integer()
+        })
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.instructions.is_empty()
     }
@@ -144,7 +151,12 @@ impl Formula {
         if self.is_empty() {
             return Ok(());
         }
-        let height = TILE / columns.len.clamp(MAX_LANES, TILE);
+        // One instruction on contiguous rows needs no slots, so its tiles can be taller.
+        let is_direct = |operand: usize, size: usize| columns.strides[operand] == size as isize;
+        let needs_slots = self.compiled.len() > 1
+            || !is_direct(0, self.compiled[0].routine.result_size)
+            || self.reads.iter().enumerate().any(|(operand, size)| size.is_some_and(|size| !is_direct(operand, size)));
+        let height = if needs_slots { TILE } else { 8 * TILE } / columns.len.clamp(MAX_LANES, TILE);
         for row in (0..rows.len).step_by(height) {
             for column in (0..columns.len).step_by(TILE) {
                 let at = at.advance(&rows.strides, row).advance(&columns.strides, column);

@@ -37,6 +37,8 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
     Some(match op {
         Op::Gelu(gelu) if gelu.tanh => routine!(|x| math::gelu_tanh(x)),
         Op::Gelu(_) => routine!(|x| math::gelu(x)),
+        Op::Swish(swish) if swish.hard => routine!(|x| math::hard_swish(x)),
+        Op::Swish(_) => routine!(|x| math::swish(x)),
         Op::Unary(unary) => match unary.function {
             UnaryFn::Neg => routine!(|x| x * x.splat(-1.0)),
             UnaryFn::Abs => routine!(|x| x.abs()),
@@ -64,31 +66,47 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
 #[inline(always)]
 unsafe fn map<S: Simd, F: Function<N>, const N: usize>(simd: S, arguments: &Arguments) {
     const GROUP: usize = 4;
-    let Arguments { rows, columns, output, sources, .. } = *arguments;
-    let (grouped, zero) = (columns - columns % (GROUP * S::LANES), simd.splat(0.0));
-    for row in 0..rows {
-        let output = output.at::<f32>(row, 0);
-        for column in (0..grouped).step_by(GROUP * S::LANES) {
-            let mut groups = [Group([zero; GROUP]); N];
-            for (group, source) in groups.iter_mut().zip(sources) {
-                for (member, vector) in group.0.iter_mut().enumerate() {
-                    // SAFETY: the whole vector lies in the row, or in the copies of a uniform source.
-                    *vector = unsafe { simd.load(source.at(row, column + member * S::LANES)) };
-                }
-            }
-            for (member, vector) in F::apply(groups).0.into_iter().enumerate() {
-                // SAFETY: the whole vector lies in the row.
-                unsafe { simd.store(output.add(column + member * S::LANES), vector) };
+    // A copy, which the compiler knows that no store changes.
+    let arguments = &Arguments { ..*arguments };
+    let Arguments { rows, columns, .. } = *arguments;
+    let (wide, tall) = (columns - columns % (GROUP * S::LANES), rows - rows % GROUP);
+    // SAFETY: every vector lies within the rows, and takes no more lanes than its row has left.
+    unsafe {
+        for row in 0..rows {
+            for column in (0..wide).step_by(GROUP * S::LANES) {
+                apply::<S, F, N, GROUP>(simd, arguments, [row, column], [0, S::LANES], S::LANES);
             }
         }
-        for column in (grouped..columns).step_by(S::LANES) {
-            let mut vectors = [zero; N];
-            for (vector, source) in vectors.iter_mut().zip(sources) {
-                // SAFETY: only the rest of the row is read.
-                *vector = unsafe { simd.load_upto(source.at(row, column), columns - column) };
+        // What is too narrow for a group side by side makes groups downwards.
+        for column in (wide..columns).step_by(S::LANES) {
+            for row in (0..tall).step_by(GROUP) {
+                apply::<S, F, N, GROUP>(simd, arguments, [row, column], [1, 0], columns - column);
             }
-            // SAFETY: only the rest of the row is written.
-            unsafe { simd.store_upto(output.add(column), columns - column, F::apply(vectors)) };
+            for row in tall..rows {
+                apply::<S, F, N, 1>(simd, arguments, [row, column], [0, 0], columns - column);
+            }
         }
+    }
+}
+
+/// Computes `GROUP` vectors of up to `lanes` lanes, which start at a row and a column and lie a step apart.
+#[inline(always)]
+unsafe fn apply<S: Simd, F: Function<N>, const N: usize, const GROUP: usize>(
+    simd: S,
+    arguments: &Arguments,
+    [row, column]: [usize; 2],
+    [down, across]: [usize; 2],
+    lanes: usize,
+) {
+    let mut groups = [Group([simd.splat(0.0); GROUP]); N];
+    for (group, source) in groups.iter_mut().zip(arguments.sources) {
+        for (member, vector) in group.0.iter_mut().enumerate() {
+            // SAFETY: the lanes lie in the row, or in the copies of a uniform source.
+            *vector = unsafe { simd.load_upto(source.at(row + member * down, column + member * across), lanes) };
+        }
+    }
+    for (member, vector) in F::apply(groups).0.into_iter().enumerate() {
+        // SAFETY: the lanes lie in the row.
+        unsafe { simd.store_upto(arguments.output.at(row + member * down, column + member * across), lanes, vector) };
     }
 }

@@ -33,7 +33,7 @@ impl Layer {
             let longest = if stride == F32 { span.len().div_ceil(fetched.len().max(1)) } else { 1 };
             let runs = depth.runs(Pointers::NULL, span.clone()).flat_map(|(at, len)| {
                 let run = move |part: Range<usize>| Run {
-                    offset: at.0[LEFT] as isize + part.start as isize * stride,
+                    start: (at.0[LEFT] as isize + part.start as isize * stride) / F32,
                     len: part.len(),
                 };
                 Split::at_most(len, longest).ranges().map(run)

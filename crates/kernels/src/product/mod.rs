@@ -5,17 +5,16 @@
 //! fetched, so weights stream from memory without a stall.
 
 mod blocking;
-mod epilogue;
 pub(crate) mod tile;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use blocking::{BAND, Blocking, Layer, MAX_ROWS, Size};
-use epilogue::Epilogue;
 use schwann_ir::EvalError;
-use tile::{LEFT, Panel, RowTable, Rows, Stage, Stream, TILE_ROWS};
+use tile::{LEFT, Panel, RowTable, Rows, Stream, TILE_ROWS};
 
+use crate::epilogue::{Divisions, Epilogue, Stage};
 use crate::simd::{Isa, dispatch};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, F32, Formula, Job, Kernel, Layout, MAX_OPERANDS, Split, Work};
@@ -35,26 +34,25 @@ type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 #[derive(Debug)]
 pub struct Product {
     label: &'static str,
-    epilogues: Vec<Arc<Epilogue>>,
+    epilogue: Divisions,
 }
 
 impl Product {
     /// A product that profiles call `label`, and that applies `epilogue` to its result.
     pub fn new(label: &'static str, epilogue: &Formula) -> Self {
-        Self { label, epilogues: Epilogue::divisions(epilogue).into_iter().map(Arc::new).collect() }
+        Self { label, epilogue: Divisions::new(epilogue) }
     }
 }
 
 impl Kernel for Product {
     fn name(&self) -> String {
-        self.epilogues[0].tail.name_after(self.label)
+        self.epilogue.name_after(self.label)
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, left, right, ..] = operands else { panic!("a product has at least three operands") };
         output.assert_f32_rows();
         right.assert_f32_rows();
-        self.epilogues[0].tail.assert_fits(operands);
         let (batch_axes, column_axis, target) = (right.rank() - 3, output.rank() - 1, context.isa.target());
         let depth = Space::new((column_axis..left.rank()).map(|axis| Axis::only(operands, LEFT, axis)));
         let columns = Axis::of(operands, column_axis, |operand| operand > RIGHT);
@@ -68,7 +66,7 @@ impl Kernel for Product {
         let batches = Space::of(operands, 0..batch_axes);
         let rows =
             Space::new((batch_axes..column_axis).map(|axis| Axis::of(operands, axis, |operand| operand != RIGHT)));
-        let epilogue = self.epilogues.iter().rfind(|epilogue| epilogue.fits(operands)).expect("one has no stages");
+        let epilogue = self.epilogue.best_for(operands);
         let varying = epilogue.stages.iter().filter_map(|stage| match *stage {
             Stage::Add(operand) | Stage::Mul(operand) if rows.inner.strides[operand] != 0 => Some(operand),
             _ => None,

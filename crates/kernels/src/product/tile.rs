@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use crate::Split;
+use crate::epilogue::{Stage, mask};
 use crate::simd::{LINE, Simd, Vector, prefetch_far, prefetch_near};
 use crate::space::{MAX_OPERANDS, Pointers, Space};
 
@@ -19,23 +20,9 @@ pub(crate) const LEFT: usize = 1;
 /// A contiguous stretch of the depth in the left operand.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Run {
-    /// Bytes from the start of a row.
-    pub offset: isize,
+    /// Floats from the start of a row.
+    pub start: isize,
     pub len: usize,
-}
-
-/// Work on the finished sums while they are still in registers.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Stage {
-    /// Adds the operand with this index, whose rows are contiguous.
-    Add(usize),
-    /// Multiplies by the operand with this index, whose rows are contiguous.
-    Mul(usize),
-    /// Multiplies each row by its one element of the operand with this index.
-    ScaleRows(usize),
-    Scale(f32),
-    AtLeast(f32),
-    AtMost(f32),
 }
 
 /// For each operand, where each of up to `N` rows starts, in bytes. Rows need not be evenly spaced.
@@ -184,6 +171,14 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 for_each_sum!(OUTPUT, |sum, at, lanes| *sum = simd.load_upto(at, lanes));
             }
 
+            // The rows of the next tile are fetched in turns, at the same place in the depth.
+            let (mut left, mut coming) = ([std::ptr::null::<f32>(); ROWS], [rows.start(LEFT, first).cast_const(); 8]);
+            for (row, (left, coming)) in left.iter_mut().zip(&mut coming).enumerate() {
+                *left = rows.start(LEFT, first + row);
+                *coming = rows.start(LEFT, (first + ROWS + row).min(rows.count - 1));
+            }
+            // Narrow tiles have no slots to spare for fetching at every step.
+            let stride = if VECTORS < 3 { 2 } else { 1 };
             let mut right = panel.right;
             for (index, run) in panel.runs.iter().enumerate() {
                 if let Some(&operand) = panel.fetched.get(index) {
@@ -192,32 +187,22 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
                             .for_each(|row| prefetch_near(rows.start(operand, row).wrapping_add(column).cast()));
                     }
                 }
-                let mut left = [std::ptr::null::<f32>(); ROWS];
-                for (row, left) in left.iter_mut().enumerate() {
-                    *left = rows.start(LEFT, first + row).wrapping_byte_offset(run.offset);
-                }
-                // The same run in the rows of the next tile, which are fetched in turns.
-                let mut coming = [left[0]; 8];
-                for (row, coming) in coming.iter_mut().enumerate().take(ROWS) {
-                    *coming =
-                        rows.start(LEFT, (first + ROWS + row).min(rows.count - 1)).wrapping_byte_offset(run.offset);
-                }
-                // Narrow tiles have no slots to spare for fetching at every step.
-                let stride = if S::TILE_VECTORS < 4 { 2 } else { 1 };
-                for depth in (0..run.len - run.len % stride).step_by(stride) {
-                    prefetch_far(coming[depth / stride % coming.len()].wrapping_add(depth).cast());
+                let mut depth = run.start;
+                let end = depth + (run.len - run.len % stride) as isize;
+                while depth != end {
+                    prefetch_far(coming[depth as usize / stride % coming.len()].wrapping_offset(depth).cast());
                     prefetch_far(ahead.next);
                     if stride == 1 {
                         prefetch_far(ahead.next.wrapping_add(ahead.step / 2));
                     }
                     ahead.next = ahead.next.wrapping_add(ahead.step * stride);
-                    for depth in depth..depth + stride {
+                    for _ in 0..stride {
                         accumulate(simd, &mut sums, &left, depth, right);
-                        right = right.wrapping_add(panel.width);
+                        (depth, right) = (depth + 1, right.wrapping_add(panel.width));
                     }
                 }
                 if run.len % stride != 0 {
-                    accumulate(simd, &mut sums, &left, run.len - 1, right);
+                    accumulate(simd, &mut sums, &left, depth, right);
                     right = right.wrapping_add(panel.width);
                 }
             }
@@ -229,6 +214,9 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
                     }
                     Stage::Mul(operand) => {
                         for_each_sum!(operand, |sum, at, lanes| *sum = *sum * simd.load_upto(at, lanes))
+                    }
+                    Stage::Mask(operand) => {
+                        for_each_sum!(operand, |sum, at, lanes| *sum = mask(*sum, simd.load_upto(at, lanes)))
                     }
                     Stage::ScaleRows(operand) => {
                         for (row, sums) in sums.iter_mut().enumerate() {
@@ -259,7 +247,7 @@ unsafe fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     sums: &mut [[S::F32; VECTORS]; ROWS],
     left: &[*const f32; ROWS],
-    depth: usize,
+    depth: isize,
     right: *const f32,
 ) {
     let mut factors = [simd.splat(0.0); VECTORS];
@@ -269,7 +257,7 @@ unsafe fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
     }
     for (left, sums) in left.iter().zip(sums) {
         // SAFETY: `depth` lies within the run.
-        let element = simd.splat(unsafe { left.add(depth).read_unaligned() });
+        let element = simd.splat(unsafe { left.offset(depth).read_unaligned() });
         for (sum, factor) in sums.iter_mut().zip(factors) {
             *sum = element.mul_add(factor, *sum);
         }
@@ -294,7 +282,7 @@ mod tests {
                 (origin.0[operand], table.0[operand]) =
                     (start.cast(), std::array::from_fn(|row| (row * stride * 4) as isize));
             }
-            let (runs, stages) = (&[Run { offset: 0, len: DEPTH }], &[Stage::Scale(2.0)]);
+            let (runs, stages) = (&[Run { start: 0, len: DEPTH }], &[Stage::Scale(2.0)]);
             let panel = Panel {
                 runs,
                 right: right.as_ptr(),

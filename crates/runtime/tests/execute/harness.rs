@@ -181,8 +181,7 @@ pub fn for_each_case(kernel: &str, count: u64, build: impl for<'g> Fn(&'g Case) 
         let sample = case.finish();
         evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();
         let kernels = sample.check(&format!("seed {seed}"));
-        let falls_back = |name: &String| name.starts_with("reference") && name != "reference sizes";
-        assert!(!kernels.iter().any(falls_back), "seed {seed}: {kernels:?}");
+        assert!(!kernels.iter().any(|name| name.starts_with("reference")), "seed {seed}: {kernels:?}");
         is_exercised |= kernels.iter().any(|name| name.starts_with(kernel));
     }
     assert!(is_exercised, "no case called `{kernel}`");

@@ -92,7 +92,7 @@ fn convolution<'g>(case: &'g Case, groups: usize, [channels, filters]: [usize; 2
 #[test]
 fn conv() {
     for_each_case("conv+", 80, |case| {
-        convolution(case, case.pick(&[1, 1, 2]), [case.pick(&[1, 3, 5]), case.pick(&[1, 4, 17])])
+        convolution(case, case.pick(&[1, 1, 2, 6]), [case.pick(&[1, 3, 5]), case.pick(&[1, 4, 17])])
     });
 }
 
@@ -159,7 +159,10 @@ fn attention<'g>(case: &'g Case, sequences: Sequences, queries: Dim, keys: &[Dim
         operands.push(bias.compare(Comparison::Less, bias.scalar(0.0)).select(hidden, bias));
     }
     let empty_rows = case.pick(EmptyRows::ALL);
-    case.builder.apply(ops::Attention { scale: 0.4, causal: case.flip(), empty_rows, sequences }, &operands)
+    case.builder.apply(
+        ops::Attention { scale: 0.4, causal: case.flip(), masking: case.flip(), empty_rows, sequences },
+        &operands,
+    )
 }
 
 #[test]
@@ -208,7 +211,7 @@ fn paged_attention() {
 #[test]
 fn attention_refuses_tables_that_point_outside() {
     let text = "fn(q: float32[2, 4], k: float32[2, 3, 4], a: int64[2], b: int64[2], t: int64[1, 2]) {
-        y = attention(q, k, k, a, b, t, scale=1.0, causal=true, empty_rows=zeros, sequences=paged)
+        y = attention(q, k, k, a, b, t, scale=1.0, causal=true, masking=false, empty_rows=zeros, sequences=paged)
         return y = y
     }";
     for (queries, keys, pages, problem) in
@@ -291,7 +294,12 @@ fn float_functions_are_accurate_everywhere() {
     let binary = ["max", "min", "div", "rem", "pow"]
         .into_iter()
         .flat_map(|name| [format!("{name}(x, z)"), format!("{name}(z, x)")]);
-    for call in unary.chain(binary).chain(["gelu(x, tanh=false)".into(), "gelu(x, tanh=true)".into()]) {
+    for call in unary.chain(binary).chain([
+        "gelu(x, tanh=false)".into(),
+        "gelu(x, tanh=true)".into(),
+        "swish(x, hard=false)".into(),
+        "swish(x, hard=true)".into(),
+    ]) {
         let inputs = [x.clone(), vec![1.5; x.len()]].map(|values| Tensor::new(&[x.len()], values).unwrap());
         let sample =
             Sample::parse(&format!("fn(x: float32[n], z: float32[n]) {{ y = {call} return y = y }}"), inputs.into());
@@ -303,14 +311,14 @@ fn float_functions_are_accurate_everywhere() {
                 sample.executable(Machine { isa, threads: 1 }).run(&sample.inputs, &sample.sizes, None).unwrap(),
             );
             for ((x, actual), expected) in x.iter().zip(actual).zip(&expected) {
-                // The definition of GELU cancels for negative inputs, and is NaN at minus infinity.
-                let is_gelu = call.starts_with("gelu");
-                let tolerance = 1e-6 * expected.abs() + if is_gelu { 4e-7 } else { 2e-38 };
+                // The definitions of these cancel or underflow for negative inputs, and are NaN at minus infinity.
+                let is_gated = call.starts_with("gelu") || call.starts_with("swish");
+                let tolerance = 1e-6 * expected.abs() + if is_gated { 4e-7 } else { 2e-38 };
                 let agrees = actual == *expected
                     || (actual - expected).abs() <= tolerance
                     || actual.is_nan() && expected.is_nan();
                 assert!(
-                    agrees || is_gelu && *x == f32::NEG_INFINITY,
+                    agrees || is_gated && *x == f32::NEG_INFINITY,
                     "{call} at {x} on {isa:?}: {actual}, not {expected}"
                 );
             }

@@ -45,7 +45,7 @@ fn grow<'g>(case: &'g Case, values: &[Expr<'g>]) -> Expr<'g> {
         16 if x.rank() >= 2 && has_room => {
             case.builder.apply(ops::Softmax {}, &[x.matmul(other.transpose_matrix()) * 0.1]).matmul(other)
         }
-        _ => x + 1.0,
+        _ => x + case.builder.size(&shape[axis]).cast(DType::F32) * 0.1,
     }
 }
 

@@ -1,21 +1,49 @@
-//! Divides a product's epilogue between the register tile and the formula interpreter.
+//! Divides a kernel's epilogue between its registers and the formula interpreter.
 
-use schwann_ir::ops::BinaryFn;
+use std::sync::Arc;
+
+use schwann_ir::ops::{Attention, BinaryFn};
 use schwann_ir::{DType, Op};
 
-use super::tile::Stage;
+use crate::simd::Vector;
 use crate::{F32, Formula, Instruction, Layout, Source};
+
+/// Work on the finished sums while they are still in registers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    /// Adds the operand with this index, whose rows are contiguous.
+    Add(usize),
+    /// As `Add`, but where the operand is below [`Attention::MASKED`] it
+    /// replaces the sum.
+    Mask(usize),
+    /// Multiplies by the operand with this index, whose rows are contiguous.
+    Mul(usize),
+    /// Multiplies each row by its one element of the operand with this index.
+    ScaleRows(usize),
+    Scale(f32),
+    AtLeast(f32),
+    AtMost(f32),
+}
+
+/// The result of [`Stage::Mask`].
+#[inline(always)]
+pub(crate) fn mask<V: Vector>(sum: V, bias: V) -> V {
+    bias.if_less(bias.splat(Attention::MASKED as f32), bias, sum + bias)
+}
 
 /// One way to divide an epilogue: a chain of stages, and the formula that finishes it.
 #[derive(Debug)]
-pub(super) struct Epilogue {
+pub(crate) struct Epilogue {
     pub stages: Vec<Stage>,
     pub tail: Formula,
 }
 
-impl Epilogue {
-    /// Every division of `formula`, from the one with no stages to the one with the most.
-    pub fn divisions(formula: &Formula) -> Vec<Epilogue> {
+/// Every division of a formula, from the one with no stages to the one with the most.
+#[derive(Debug)]
+pub(crate) struct Divisions(Vec<Arc<Epilogue>>);
+
+impl Divisions {
+    pub fn new(formula: &Formula) -> Self {
         let instructions = formula.instructions();
         let mut stages = Vec::new();
         let mut divisions = vec![Epilogue { stages: Vec::new(), tail: formula.clone() }];
@@ -29,17 +57,23 @@ impl Epilogue {
             let tail = Formula::new(rest.iter().map(|later| renumbered(later, index)).collect());
             divisions.push(Epilogue { stages: stages.clone(), tail });
         }
-        divisions
+        Self(divisions.into_iter().map(Arc::new).collect())
     }
 
-    /// Whether the operands of its stages have the contiguous rows that a tile needs.
-    pub fn fits(&self, operands: &[Layout]) -> bool {
-        self.stages.iter().all(|stage| match *stage {
+    pub fn name_after(&self, kernel: &str) -> String {
+        self.0[0].tail.name_after(kernel)
+    }
+
+    /// The division with the most stages whose operands have the contiguous rows that a stage needs.
+    pub fn best_for(&self, operands: &[Layout]) -> Arc<Epilogue> {
+        self.0[0].tail.assert_fits(operands);
+        let fits = |stage: &Stage| match *stage {
             Stage::Add(operand) | Stage::Mul(operand) => {
                 operands[operand].stride_from_end(1) == F32 || operands[operand].size_from_end(1) == 1
             }
             _ => true,
-        })
+        };
+        self.0.iter().rfind(|epilogue| epilogue.stages.iter().all(fits)).expect("one has no stages").clone()
     }
 }
 
