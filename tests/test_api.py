@@ -39,7 +39,7 @@ def test_an_artifact_stands_alone(perceptron, inputs, expected, path):
 def test_describes_itself(perceptron):
     model = schwann.compile(perceptron)
     assert model.inputs == [schwann.TensorInfo(name="x", dtype="float32", shape=("batch", WIDTH))]
-    assert model.outputs == [("scores", "float32", ("batch", 21)), ("hidden", "float32", ("batch", WIDTH))]
+    assert model.outputs == [("scores", "float32", ("batch", 21), None), ("hidden", "float32", ("batch", WIDTH), None)]
     assert "x: float32[batch, 48]" in repr(model)
     assert schwann.__version__ == version("schwann")
 
@@ -70,8 +70,10 @@ def test_a_size_outside_its_limits_is_refused(perceptron, sizes):
         ({"x": np.array(["text"])}, "`x` is <U4"),
         ({"x": random(1, 3)}, r"`x` has shape \[1, 3\].*\[batch, 48\]"),
         ({"x": random(WIDTH)}, r"`x` has shape \[48\]"),
-        ({"x": [[0.0] * WIDTH]}, "`x` must be a NumPy array, not a list"),
-        ({"x": None}, "`x` must be a NumPy array, not None"),
+        ({"x": [[0.0] * WIDTH]}, r"`x\[0\]` must be a NumPy array, not a list"),
+        ({"x": [random(1, WIDTH)]}, r"`x` is a sequence.*float32\[batch, 48\]"),
+        ({"x": 1.5}, "`x` must be a NumPy array, not 1.5"),
+        ({"x": None}, "`x` is absent"),
         ({0: random(1, WIDTH)}, "name of an input must be a str"),
         ([random(1, WIDTH)], "must be a mapping"),
     ],

@@ -74,7 +74,7 @@ def test_bfloat16_is_an_error_where_numpy_cannot_hold_it(inputs):
     commands.script("""
 import sys, numpy, pytest, schwann
 sys.modules["ml_dtypes"] = None
-with pytest.raises(schwann.Error, match="`y` is bfloat16.*pip install ml_dtypes"):
+with pytest.raises(schwann.Error, match="`y` is bfloat16.*pip install -U ml_dtypes"):
     schwann.compile("model.onnx").run(numpy.load("inputs.npz"))
 """)
 

@@ -5,6 +5,8 @@
 >>> model.save("model.schwann")
 """
 
+from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 from schwann._native import Error, Model, __version__, compile, load
@@ -20,3 +22,12 @@ class TensorInfo(NamedTuple):
     """The element type, as NumPy names it."""
     shape: tuple[int | str, ...]
     """Each size as a number, the name of a free axis, or a formula of such names."""
+    container: str | None = None
+    """`"sequence"` or `"optional"`, if it is not a plain tensor. The type and shape are then those of its contents."""
+
+
+def __getattr__(name: str) -> ModuleType:
+    # It needs the onnx package, so it is imported only on first use.
+    if name == "onnx_backend":
+        return import_module("schwann.onnx_backend")
+    raise AttributeError(f"module 'schwann' has no attribute {name!r}")

@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ __all__ = ["Error", "Model", "__version__", "compile", "load", "main"]
 
 __version__: str
 
+_Array: TypeAlias = NDArray[Any] | np.generic
+
 class Error(Exception): ...
 
 @final
@@ -19,11 +21,11 @@ class Model:
     def inputs(self) -> list[TensorInfo]: ...
     @property
     def outputs(self) -> list[TensorInfo]: ...
-    def run(self, inputs: Mapping[str, NDArray[Any] | np.generic]) -> dict[str, NDArray[Any]]: ...
+    def run(self, inputs: Mapping[str, _Array | Sequence[_Array] | None]) -> dict[str, Any]: ...
     def save(self, path: str | PathLike[str]) -> None: ...
 
 def compile(
-    model: str | PathLike[str],
+    model: str | PathLike[str] | bytes,
     *,
     threads: int | None = None,
     target: str | None = None,

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use schwann::{Model, Tensor};
+use schwann::{Model, Tensor, TensorInfo};
 use serde::Serialize;
 
 use crate::{Usage, npy, npz, table};
@@ -40,11 +40,20 @@ impl InputArguments {
     }
 
     pub fn read_or_sample(&self, model: &Model) -> Result<Inputs> {
+        expect_tensors(&model.describe().inputs)?;
         if self.files.is_empty() {
             Ok(Inputs { tensors: model.sample_inputs()?, are_samples: true })
         } else {
             self.read()
         }
+    }
+}
+
+/// Fails on a sequence or an optional.
+pub fn expect_tensors<'a>(ports: impl IntoIterator<Item = &'a TensorInfo>) -> Result<()> {
+    match ports.into_iter().find(|port| port.container.is_some()) {
+        Some(port) => bail!("NumPy's files cannot hold `{port}`; run this model from Python or Rust"),
+        None => Ok(()),
     }
 }
 

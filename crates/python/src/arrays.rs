@@ -116,25 +116,29 @@ fn plain_copy<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py,
 
 fn element_type(descriptor: &Bound<PyArrayDescr>) -> Option<DType> {
     use DType::*;
+    /// NumPy numbers the types of other packages from here.
+    const FIRST_USER_TYPE: c_int = 256;
     let family: &[DType] = match descriptor.kind() {
+        // The kinds that ml_dtypes gives its types do not tell them apart.
+        _ if descriptor.num() >= FIRST_USER_TYPE => &[],
         b'f' => &[F32, F64, F16],
         b'i' => &[I64, I32, I16, I8],
         b'u' => &[U8, U16, U32, U64],
         b'b' => &[Bool],
-        _ if descriptor.typeobj().name().is_ok_and(|name| name == BF16.name()) => &[BF16],
         _ => &[],
     };
-    family.iter().copied().find(|dtype| dtype.size() == descriptor.itemsize())
+    let by_name = || DType::from_name(descriptor.typeobj().name().ok()?.to_cow().ok()?.as_ref());
+    let has_size = |dtype: &DType| dtype.size() == descriptor.itemsize();
+    family.iter().copied().find(has_size).or_else(|| by_name().filter(has_size))
 }
 
 fn descriptor<'py>(py: Python<'py>, output: &str, dtype: DType) -> PyResult<Bound<'py, PyArrayDescr>> {
     static KNOWN: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] = [const { PyOnceLock::new() }; DType::ALL.len()];
     let create = || {
-        // Importing it teaches NumPy the name.
-        if dtype == DType::BF16 && py.import("ml_dtypes").is_err() {
-            return Err(failure(format!("output `{output}` is bfloat16, which NumPy lacks; `pip install ml_dtypes`")));
-        }
-        Ok(PyArrayDescr::new(py, dtype.name())?.unbind())
+        let from_ml_dtypes = |_| PyArrayDescr::new(py, py.import("ml_dtypes")?.getattr(dtype.name())?);
+        PyArrayDescr::new(py, dtype.name()).or_else(from_ml_dtypes).map(Bound::unbind).map_err(|_: PyErr| {
+            failure(format!("output `{output}` is {dtype}, which NumPy lacks; `pip install -U ml_dtypes`"))
+        })
     };
     Ok(KNOWN[dtype as usize].get_or_try_init(py, create)?.bind(py).clone())
 }

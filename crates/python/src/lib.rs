@@ -7,18 +7,20 @@ mod arguments;
 mod arrays;
 mod error;
 mod model;
+mod values;
 
 use std::cell::RefCell;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBytes, PyString};
 
 use error::{Error, failure, without_gil};
 use model::Model;
 
-/// Compiles an ONNX file or a hub id (`org/name[@revision][:path/in/repo]`) for this machine, or opens an artifact.
+/// Compiles an ONNX file, its bytes or a hub id (`org/name[@revision][:path/in/repo]`), or opens an artifact.
 ///
 /// `threads` is the most threads for one run; by default, the cores that this process may use. `target` names the CPUs
 /// that `Model.save` packs the weights for. `dim` limits input axes by name, as in `{"batch": (1, 64), "length": 128}`.
@@ -31,6 +33,10 @@ fn compile(
     dim: Option<&Bound<PyAny>>,
 ) -> PyResult<Model> {
     let (py, options) = (model.py(), arguments::options(threads, target, dim)?);
+    if let Ok(bytes) = model.cast::<PyBytes>() {
+        let bytes = PyBackedBytes::from(bytes.clone());
+        return without_gil(py, || schwann::compile_bytes(bytes, &options))?.map(Model::from).map_err(failure);
+    }
     let mut path = arguments::path("model", model)?;
     // A path object says that it is one, and has lost any leading `./`.
     if model.is_instance_of::<PyString>() {

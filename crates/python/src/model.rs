@@ -7,7 +7,7 @@ use pyo3::{IntoPyObjectExt, intern};
 use schwann::TensorInfo;
 
 use crate::error::{failure, unsuitable, without_gil};
-use crate::{arguments, arrays};
+use crate::{arguments, values};
 
 /// A model that is ready to run, made by `compile` or `load`. Several threads may run it at once.
 #[pyclass(frozen, weakref, module = "schwann")]
@@ -22,20 +22,23 @@ impl From<schwann::Model> for Model {
 #[pymethods]
 impl Model {
     /// Computes the outputs, in the model's order, as new arrays. Every input must have exactly the model's dtype.
+    ///
+    /// A sequence is a list of arrays, and an absent optional is `None`.
     fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
         let py = inputs.py();
-        let mut tensors = Vec::new();
-        for (name, value) in arguments::dictionary("`inputs`", "a mapping from names to arrays", inputs)? {
+        let mut given = Vec::new();
+        for (name, object) in arguments::dictionary("`inputs`", "a mapping from names to arrays", inputs)? {
             let name: PyBackedStr = name.extract().map_err(|_| unsuitable("the name of an input", "a str", &name))?;
-            let tensor = arrays::to_tensor(&name, &value)?;
-            tensors.push((name, tensor));
+            let value = values::from_python(&name, &object)?;
+            given.push((name, value));
         }
-        let outputs = without_gil(py, || self.0.run(tensors.iter().map(|(name, tensor)| (name, tensor))))?;
-        let arrays = PyDict::new(py);
-        for (name, tensor) in outputs.map_err(failure)?.into_tensors() {
-            arrays.set_item(&name, arrays::to_array(py, &name, tensor)?)?;
+        // Cloned, so that the last reference to each array is dropped with the GIL held.
+        let outputs = without_gil(py, || self.0.run_values(given.iter().map(|(name, value)| (name, value.clone()))))?;
+        let objects = PyDict::new(py);
+        for (name, value) in outputs.map_err(failure)?.into_values() {
+            objects.set_item(&name, values::to_python(py, &name, value)?)?;
         }
-        Ok(arrays)
+        Ok(objects)
     }
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
@@ -57,10 +60,7 @@ impl Model {
     }
 
     fn __repr__(&self, py: Python) -> PyResult<String> {
-        let list = |tensors: &[TensorInfo]| {
-            let typed = tensors.iter().map(|info| format!("{}: {}[{}]", info.name, info.dtype, info.shape.join(", ")));
-            typed.collect::<Vec<_>>().join(", ")
-        };
+        let list = |ports: &[TensorInfo]| ports.iter().map(TensorInfo::to_string).collect::<Vec<_>>().join(", ");
         let description = without_gil(py, || self.0.describe())?;
         Ok(format!("<schwann.Model ({}) -> ({})>", list(&description.inputs), list(&description.outputs)))
     }
@@ -72,5 +72,5 @@ fn tensor_info<'py>(py: Python<'py>, info: &TensorInfo) -> PyResult<Bound<'py, P
         Err(_) => label.into_bound_py_any(py),
     };
     let shape = PyTuple::new(py, info.shape.iter().map(size).collect::<PyResult<Vec<_>>>()?)?;
-    py.import("schwann")?.getattr(intern!(py, "TensorInfo"))?.call1((&info.name, &info.dtype, shape))
+    py.import("schwann")?.getattr(intern!(py, "TensorInfo"))?.call1((&info.name, &info.dtype, shape, info.container))
 }

@@ -1,12 +1,13 @@
 //! What a model is made of.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
-use schwann_ir::{Graph, Port};
+use schwann_ir::{Graph, List, Port};
 use serde::Serialize;
 
 use crate::Model;
-use crate::signature::Signature;
+use crate::signature::{Signature, container_name};
 
 /// A summary of a model.
 #[derive(Clone, Debug, Serialize)]
@@ -42,6 +43,16 @@ pub struct TensorInfo {
     pub dtype: String,
     /// Each size as a number, the name of a free axis, or a formula of such names.
     pub shape: Vec<String>,
+    /// `sequence` or `optional`, if it is not a plain tensor. The type and shape are then those of its contents.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<&'static str>,
+}
+
+impl fmt::Display for TensorInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let prefix = self.container.map_or(String::new(), |container| format!("{container} of "));
+        write!(f, "{}: {prefix}{}{}", self.name, self.dtype, List(&self.shape))
+    }
 }
 
 /// Who wrote an artifact, and for what.
@@ -66,6 +77,7 @@ impl Model {
                     name: port.name.to_string(),
                     dtype: ty.dtype.to_string(),
                     shape: Signature(&self.definition).axis_labels(ty),
+                    container: ty.container.map(container_name),
                 }
             };
             ports.iter().map(info).collect()

@@ -39,11 +39,11 @@ impl Error {
             Prepare(EvalError::OutOfMemory(_)) | Run { error: EvalError::OutOfMemory(_), .. } | Write { .. } => {
                 ErrorKind::System
             }
-            Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) | Container(_) => ErrorKind::Model,
+            Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) => ErrorKind::Model,
             Tensor(_) | UnknownInput { .. } | RepeatedInput(_) | MissingInput { .. } | WrongType { .. } => {
                 ErrorKind::Input
             }
-            WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
+            WrongKind { .. } | NoSample(_) | WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
         }
     }
 }
@@ -77,8 +77,6 @@ pub(crate) enum Cause {
     Invalid(TypeError),
     #[error("cannot prepare the model's weights: {0}")]
     Prepare(EvalError),
-    #[error("`{0}` is a sequence or an optional, which a model cannot take or give yet")]
-    Container(Name),
     #[error("cannot write `{}`: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
 
@@ -90,6 +88,10 @@ pub(crate) enum Cause {
     RepeatedInput(Name),
     #[error("input `{name}` is missing; the model needs it as {expected}")]
     MissingInput { name: Name, expected: String },
+    #[error("input `{name}` is {found}, but the model needs it as {expected}")]
+    WrongKind { name: Name, found: &'static str, expected: String },
+    #[error("input `{0}` is a sequence or an optional, for which there is no sample")]
+    NoSample(Name),
     #[error("input `{name}` is {found}, but the model needs {expected}; convert it first")]
     WrongType { name: Name, found: DType, expected: DType },
     #[error("input `{name}` has shape {}, but the model needs {expected}", List(found))]

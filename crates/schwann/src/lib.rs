@@ -22,8 +22,11 @@ mod options;
 mod profile;
 mod signature;
 mod tensor;
+mod value;
 
 use std::path::Path;
+
+use bytes::Bytes;
 
 pub use describe::{ArtifactInfo, Description, TensorInfo};
 pub use error::{Error, ErrorKind};
@@ -31,7 +34,8 @@ pub use model::Model;
 pub use options::Options;
 pub use profile::{Profile, StepProfile};
 pub use schwann_ir::{DType, Element};
-pub use tensor::{Outputs, Tensor};
+pub use tensor::Tensor;
+pub use value::{Outputs, Value};
 
 /// The version of this release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -42,7 +46,12 @@ pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error
     if schwann_artifact::is_artifact(path) || path.extension().is_some_and(|extension| extension == "schwann") {
         return load(path, options);
     }
-    Model::from_onnx(path, options)
+    Model::from_onnx(schwann_onnx::import(path), options)
+}
+
+/// Compiles a serialized ONNX model that has no external data. Its weights are read in place.
+pub fn compile_bytes(model: impl AsRef<[u8]> + Send + 'static, options: &Options) -> Result<Model, Error> {
+    Model::from_onnx(schwann_onnx::import_bytes(Bytes::from_owner(model), None), options)
 }
 
 /// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it only by renaming another over it.

@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use schwann_artifact::{Artifact, Definition, Provenance};
 use schwann_compiler::{Assumptions, Plan, Specialized, optimize, specialize};
-use schwann_ir::{Datum, EvalError, Graph, List, Requirement, Sizes};
+use schwann_ir::{Datum, EvalError, Graph, List, Module, Requirement, Sizes};
 use schwann_kernels::Target;
+use schwann_onnx::ImportError;
 use schwann_runtime::{Executable, Machine, Store};
 
 use crate::error::Cause;
 use crate::signature::Signature;
-use crate::{Error, Options, Outputs, Tensor};
+use crate::{Error, Options, Outputs, Tensor, Value, value};
 
 /// A model that is ready to run, at any input sizes. Several threads may run it at once.
 pub struct Model {
@@ -70,8 +71,8 @@ fn specialized(definition: &Definition, witness: Option<&Sizes>) -> Result<Speci
 }
 
 impl Model {
-    pub(crate) fn from_onnx(path: &Path, options: &Options) -> Result<Self, Error> {
-        let module = schwann_onnx::import(path).map_err(Cause::Import)?;
+    pub(crate) fn from_onnx(imported: Result<Module, ImportError>, options: &Options) -> Result<Self, Error> {
+        let module = imported.map_err(Cause::Import)?;
         let definition = Definition { graph: module.graph, axis_names: module.axis_names, limits: Default::default() };
         Self::new(definition, Store::borrowing(module.weights), None, options)
     }
@@ -107,14 +108,17 @@ impl Model {
 
     /// Computes the outputs. Every input must be given, by name, with exactly the model's element type.
     pub fn run<'a, N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Outputs, Error> {
+        self.run_values(value::from_tensors(inputs))
+    }
+
+    /// Like [`Model::run`], for inputs that are not all tensors. An optional input that is left out is absent.
+    pub fn run_values<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Value)>) -> Result<Outputs, Error> {
         let (inputs, sizes) = Signature(&self.definition).bind(inputs)?;
         let variant = self.variant_for(&inputs, &sizes)?;
         let results = variant.executable.run(&inputs, &sizes, None).map_err(|error| self.failure(&inputs, error))?;
-        let named = self.definition.graph.outputs().iter().zip(results).map(|(port, result)| match result {
-            Datum::Tensor(tensor) => Ok((port.name.clone(), Tensor(tensor))),
-            Datum::Container(_) => Err(Cause::Container(port.name.clone())),
-        });
-        Ok(Outputs(named.collect::<Result<_, _>>()?))
+        let (graph, results) = (&self.definition.graph, self.definition.graph.outputs().iter().zip(results));
+        let named = results.map(|(port, result)| (port.name.clone(), Value::from_datum(result, graph.ty(port.value))));
+        Ok(Outputs(named.collect()))
     }
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::error::Cause;
 use crate::signature::Signature;
-use crate::{Error, Model, Tensor};
+use crate::{Error, Model, Tensor, value};
 
 /// The steps of a run, with their times.
 #[derive(Clone, Debug, Serialize)]
@@ -50,7 +50,7 @@ impl Model {
         inputs: impl IntoIterator<Item = (N, &'a Tensor)>,
         runs: usize,
     ) -> Result<Profile, Error> {
-        let (inputs, sizes) = Signature(&self.definition).bind(inputs)?;
+        let (inputs, sizes) = Signature(&self.definition).bind(value::from_tensors(inputs))?;
         let variant = self.variant_for(&inputs, &sizes)?;
         let timed_run = || {
             let mut calls = Vec::new();
@@ -92,6 +92,9 @@ impl Model {
         let sample = |port: &schwann_ir::Port| {
             let (ty, fail) =
                 (graph.ty(port.value), |error| Cause::Run { inputs: format!("a sample of `{}`", port.name), error });
+            if ty.container.is_some() {
+                return Err(Cause::NoSample(port.name.clone()).into());
+            }
             let shape = ty.eval_shape(&sizes).map_err(fail)?;
             let bytes = shape.iter().product::<usize>() * ty.dtype.size();
             if bytes > MAX_BYTES {

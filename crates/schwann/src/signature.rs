@@ -4,22 +4,17 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use schwann_artifact::Definition;
-use schwann_ir::{Datum, Dim, List, MAX_SIZE, Port, Sizes, Symbol, Type};
+use schwann_ir::{Container, Datum, Dim, List, MAX_SIZE, Port, Sizes, Symbol, Type};
 
 use crate::error::Cause;
-use crate::{Error, Tensor};
+use crate::{Error, Tensor, Value};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Signature<'a>(pub &'a Definition);
 
 impl<'a> Signature<'a> {
-    /// Checks that the model's interface can be used, and that its limits name its axes.
+    /// Checks that the model's limits name its axes.
     pub fn validate(self) -> Result<(), Error> {
-        let graph = &self.0.graph;
-        if let Some(port) = graph.inputs().iter().chain(graph.outputs()).find(|port| self.ty(port).container.is_some())
-        {
-            return Err(Cause::Container(port.name.clone()).into());
-        }
         let known: BTreeSet<&str> = self.free_axes().map(|symbol| self.axis_name(symbol)).collect();
         for (name, range) in &self.0.limits {
             if !known.contains(name.as_str()) {
@@ -48,37 +43,59 @@ impl<'a> Signature<'a> {
     }
 
     /// The inputs in the graph's order, and the sizes that they give to its symbols.
-    pub fn bind<'t, N: AsRef<str>>(
+    pub fn bind<N: AsRef<str>>(
         self,
-        given: impl IntoIterator<Item = (N, &'t Tensor)>,
+        given: impl IntoIterator<Item = (N, Value)>,
     ) -> Result<(Vec<Datum>, Sizes), Error> {
         let ports = self.0.graph.inputs();
-        let mut slots: Vec<Option<&Tensor>> = vec![None; ports.len()];
-        for (name, tensor) in given {
+        let mut slots: Vec<Option<Value>> = vec![None; ports.len()];
+        for (name, value) in given {
             let Some(place) = ports.iter().position(|port| *port.name == *name.as_ref()) else {
                 let known = ports.iter().map(|port| port.name.to_string()).collect();
                 return Err(Cause::UnknownInput { name: name.as_ref().into(), known }.into());
             };
-            if slots[place].replace(tensor).is_some() {
+            if slots[place].replace(value).is_some() {
                 return Err(Cause::RepeatedInput(ports[place].name.clone()).into());
             }
         }
         let mut sizes = Sizes::default();
-        let inputs = ports.iter().zip(slots).map(|(port, tensor)| self.check(port, tensor, &mut sizes));
+        let inputs = ports.iter().zip(slots).map(|(port, value)| self.check(port, value, &mut sizes));
         Ok((inputs.collect::<Result<_, _>>()?, sizes))
     }
 
-    fn check(self, port: &Port, tensor: Option<&Tensor>, sizes: &mut Sizes) -> Result<Datum, Cause> {
+    fn check(self, port: &Port, value: Option<Value>, sizes: &mut Sizes) -> Result<Datum, Cause> {
+        let (name, ty) = (|| port.name.clone(), self.ty(port));
+        let wrong_kind = |found| Cause::WrongKind { name: name(), found, expected: self.type_label(ty) };
+        let mut checked = |tensor: Tensor| self.check_tensor(port, &tensor, sizes).map(|()| tensor.0);
+        match (value, ty.container) {
+            (Some(Value::Tensor(tensor)), None) => Ok(Datum::Tensor(checked(tensor)?)),
+            (Some(Value::Tensor(tensor)), Some(Container::Optional)) => Ok(Datum::Container(vec![checked(tensor)?])),
+            (Some(Value::Absent) | None, Some(Container::Optional)) => Ok(Datum::Container(Vec::new())),
+            (Some(Value::Sequence(tensors)), Some(Container::Sequence)) => {
+                tensors.into_iter().map(checked).collect::<Result<_, _>>().map(Datum::Container)
+            }
+            (Some(Value::Tensor(_)), _) => Err(wrong_kind("a tensor")),
+            (Some(Value::Sequence(_)), _) => Err(wrong_kind("a sequence")),
+            (Some(Value::Absent), _) => Err(wrong_kind("absent")),
+            (None, _) => Err(Cause::MissingInput { name: name(), expected: self.type_label(ty) }),
+        }
+    }
+
+    fn check_tensor(self, port: &Port, tensor: &Tensor, sizes: &mut Sizes) -> Result<(), Cause> {
         let (name, ty) = (port.name.clone(), self.ty(port));
-        let shape = || List(&self.axis_labels(ty)).to_string();
-        let Some(tensor) = tensor else {
-            return Err(Cause::MissingInput { name, expected: format!("{}{}", ty.dtype, shape()) });
+        let wrong_shape = |name| {
+            let expected = List(&self.axis_labels(ty)).to_string();
+            Cause::WrongShape { name, found: tensor.shape().to_vec(), expected }
         };
         if tensor.dtype() != ty.dtype {
             return Err(Cause::WrongType { name, found: tensor.dtype(), expected: ty.dtype });
         }
+        if ty.container.is_some() {
+            // Each tensor in a container has its own sizes.
+            return if tensor.shape().len() == ty.rank() { Ok(()) } else { Err(wrong_shape(name)) };
+        }
         if !sizes.unify(&ty.shape, tensor.shape()) {
-            return Err(Cause::WrongShape { name, found: tensor.shape().to_vec(), expected: shape() });
+            return Err(wrong_shape(name));
         }
         for (symbol, &found) in
             ty.shape.iter().zip(tensor.shape()).filter_map(|(dim, size)| Some((dim.as_symbol()?, size)))
@@ -88,7 +105,13 @@ impl<'a> Signature<'a> {
                 return Err(Cause::OutsideLimit { input: name, axis, found, low: *range.start(), high: *range.end() });
             }
         }
-        Ok(Datum::Tensor(tensor.0.clone()))
+        Ok(())
+    }
+
+    /// Such as `sequence of float32[n, 3]`.
+    fn type_label(self, ty: &Type) -> String {
+        let prefix = ty.container.map_or(String::new(), |container| format!("{} of ", container_name(container)));
+        format!("{prefix}{}{}", ty.dtype, List(&self.axis_labels(ty)))
     }
 
     /// Each size as a number, or as the name of its axis.
@@ -113,6 +136,14 @@ impl<'a> Signature<'a> {
     }
 
     fn free_axes(self) -> impl Iterator<Item = &'a Symbol> {
-        self.0.graph.inputs().iter().flat_map(move |port| &self.ty(port).shape).filter_map(Dim::as_symbol)
+        let types = self.0.graph.inputs().iter().map(move |port| self.ty(port));
+        types.filter(|ty| ty.container.is_none()).flat_map(|ty| &ty.shape).filter_map(Dim::as_symbol)
+    }
+}
+
+pub(crate) fn container_name(container: Container) -> &'static str {
+    match container {
+        Container::Sequence => "sequence",
+        Container::Optional => "optional",
     }
 }

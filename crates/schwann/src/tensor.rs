@@ -1,9 +1,9 @@
-//! The values that models take and give.
+//! Arrays of numbers.
 
 use std::fmt;
 
 use bytes::Bytes;
-use schwann_ir::{self as ir, DType, Element, Name};
+use schwann_ir::{self as ir, DType, Element};
 
 use crate::Error;
 use crate::error::Cause;
@@ -52,26 +52,5 @@ impl Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
-    }
-}
-
-/// The results of a run, in the model's order.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Outputs(pub(crate) Vec<(Name, Tensor)>);
-
-impl Outputs {
-    /// The output of this name.
-    pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.tensors().find(|&(own, _)| own == name).map(|(_, tensor)| tensor)
-    }
-
-    /// The outputs with their names.
-    pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.0.iter().map(|(name, tensor)| (&**name, tensor))
-    }
-
-    /// Gives up the outputs with their names.
-    pub fn into_tensors(self) -> impl Iterator<Item = (String, Tensor)> {
-        self.0.into_iter().map(|(name, tensor)| (name.to_string(), tensor))
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use anyhow::Result;
 use clap::Args;
-use schwann::{Description, TensorInfo};
+use schwann::Description;
 use serde::Serialize;
 
 use crate::arguments::ModelArguments;
@@ -53,13 +53,12 @@ impl Inspect {
 }
 
 fn summary(model: &Description) -> Vec<String> {
-    let signature = |tensor: &TensorInfo| table::signature(&tensor.name, &tensor.dtype, &tensor.shape);
     let mut kernels: Vec<_> = model.kernels.iter().collect();
     kernels.sort_by_key(|&(_, steps)| Reverse(steps));
 
     let mut fields = Vec::new();
-    fields.extend(model.inputs.iter().map(|input| ("inputs", signature(input))));
-    fields.extend(model.outputs.iter().map(|output| ("outputs", signature(output))));
+    fields.extend(model.inputs.iter().map(|input| ("inputs", input.to_string())));
+    fields.extend(model.outputs.iter().map(|output| ("outputs", output.to_string())));
     fields.extend(model.dims.iter().map(|(name, [lowest, highest])| ("dims", format!("{name}={lowest}..{highest}"))));
     fields.push(("weights", format!("{} parameters, {}", model.parameters, table::bytes(model.weight_bytes as u64))));
     fields.extend(model.artifact.iter().map(|file| {

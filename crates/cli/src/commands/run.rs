@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::arguments::{ModelArguments, protect_model};
-use crate::inputs::InputArguments;
+use crate::inputs::{InputArguments, expect_tensors};
 use crate::{Usage, npz, table, terminal, values};
 
 const EXAMPLES: &str = "\
@@ -35,7 +35,10 @@ impl Run {
             ensure!(!is_npy, Usage("outputs are written by name, as an archive; give `-o` a .npz file".into()));
             protect_model(&source, path)?;
         }
-        let outputs = schwann::compile(source, &options)?.run(inputs.named())?;
+        let model = schwann::compile(source, &options)?;
+        let description = model.describe();
+        expect_tensors(description.inputs.iter().chain(&description.outputs))?;
+        let outputs = model.run(inputs.named())?;
         if let Some(path) = &self.output {
             npz::write(path, &outputs)?;
             terminal::note(&format!("Wrote {}", path.display()));

@@ -1,0 +1,165 @@
+"""All of ONNX's node tests: each passes, with ONNX's tolerances, or is refused with a `schwann.Error`.
+
+As a script, it lists the wrong answers and the refusals, of all cases or of those whose names hold one of the words:
+
+    python tests/test_onnx_node.py [WORD...]
+"""
+
+import os
+import pickle
+import re
+import sys
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import schwann
+
+CASES = 2228
+MIN_PASSED = 1012
+
+# Patterns for the cases whose values may differ, though not their types or shapes. They do not count as passed.
+EXCUSED = [
+    # The expected values are random.
+    r"bernoulli.*",
+    r"training_dropout(_default)?(_mask)?",
+    # It counts what ceil_mode adds beyond the pads; PyTorch and ONNX Runtime do not.
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # The expanded graph rounds the result to zero, in ONNX's reference evaluator too.
+    r"logsoftmax_small_log_probability_.*_expanded(_ver18)?",
+    # Our fault, and ONNX Runtime's: LogSoftmax rounds a probability within an epsilon of 1 to 1.
+    r"logsoftmax_small_log_probability_float(32|64)_axis_-?\d",
+    # Our fault: two elements are off by two float16 steps, where the tolerance is one.
+    r"attention_4d_causal_fp16_expanded",
+]
+
+
+class WrongValues(AssertionError):
+    """An output has the right type and shape, but not the right elements."""
+
+
+def load_cases():
+    """onnx ships no data, only the code that computes it. That is slow, so the cases are kept between runs."""
+    cache = Path(__file__).parent / "__pycache__" / f"onnx-{onnx.__version__}-numpy-{np.__version__}.pickle"
+    if cache.exists():
+        return pickle.loads(cache.read_bytes())
+    from onnx.backend.test.case.node import collect_testcases
+
+    # Some cases overflow on purpose.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases()
+    cache.parent.mkdir(exist_ok=True)
+    partial = cache.with_suffix(f".{os.getpid()}")
+    partial.write_bytes(pickle.dumps(cases))
+    partial.replace(cache)
+    return cases
+
+
+def plain(value):
+    """An array, a list of arrays, or None."""
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if value is None else np.asarray(value)
+
+
+def assert_similar(output, expected, case):
+    """ONNX's comparison, which itself overlooks missing items of a sequence and cannot take None."""
+    assert type(output) is type(expected), f"{type(output).__name__}, not {type(expected).__name__}"
+    if isinstance(expected, list):
+        assert len(output) == len(expected), f"{len(output)} items, not {len(expected)}"
+        for item, expected_item in zip(output, expected, strict=True):
+            assert_similar(item, expected_item, case)
+    elif expected is not None:
+        found, wanted = (f"{array.dtype}{list(array.shape)}" for array in [output, expected])
+        assert found == wanted, f"{found}, not {wanted}"
+        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+        if expected.dtype.type.__module__ == "ml_dtypes":
+            output, expected = output.astype(np.float32), expected.astype(np.float32)
+        try:
+            np.testing.assert_allclose(output, expected, rtol=rtol, atol=case.atol)
+        except AssertionError as error:
+            raise WrongValues(error) from None
+
+
+@dataclass
+class Results:
+    passed: list[str] = field(default_factory=list)
+    # These map the name of a case to a message.
+    refused: dict[str, str] = field(default_factory=dict)
+    wrong: dict[str, str] = field(default_factory=dict)
+    excused: dict[str, str] = field(default_factory=dict)
+
+    def add(self, case):
+        try:
+            model = schwann.onnx_backend.prepare(case.model, threads=1)
+            for inputs, expected in case.data_sets:
+                assert_similar(list(model.run(plain(inputs))), plain(expected), case)
+        except schwann.Error as error:
+            (self.wrong if "has a bug" in str(error) else self.refused)[case.name] = str(error)
+        except AssertionError as error:
+            is_listed = any(re.fullmatch(f"test_{pattern}", case.name) for pattern in EXCUSED)
+            (self.excused if is_listed and isinstance(error, WrongValues) else self.wrong)[case.name] = str(error)
+        else:
+            self.passed.append(case.name)
+
+    def __str__(self):
+        return ", ".join(f"{len(names)} {outcome}" for outcome, names in vars(self).items())
+
+
+def run(cases):
+    results = Results()
+    for case in cases:
+        results.add(case)
+    return results
+
+
+@pytest.fixture(scope="module")
+def results():
+    cases = load_cases()
+    assert len(cases) == CASES
+    return run(cases)
+
+
+def test_no_answer_is_wrong(results):
+    assert results.wrong == {}
+
+
+def test_enough_cases_pass(results, capsys):
+    with capsys.disabled():
+        print(f"\nONNX node tests: {results}")
+    assert len(results.passed) >= MIN_PASSED
+
+
+def causes(refusal):
+    """Its message without names and numbers, or each of the operators that it lists."""
+    operators = re.findall(r"\n  (\w+) \(domain ([^,]+)", refusal)
+    general = re.sub(r"(?<![A-Za-z\d])\d+", "N", re.sub(r"`[^`]*`", "_", refusal))
+    return [f"no operator {name} in {domain}" for name, domain in operators] or [general]
+
+
+def main(words):
+    results = run(case for case in load_cases() if not words or any(word in case.name for word in words))
+    groups = defaultdict(list)
+    for name, refusal in results.refused.items():
+        for cause in causes(refusal):
+            groups[cause].append(name)
+    for cause, names in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0])):
+        print(f"{len(names):4} {cause}\n       {' '.join(names if words else names[:3])}")
+    for name, message in results.wrong.items():
+        print(f"WRONG {name}: {' '.join(message.split())[:300]}")
+    if words and results.excused:
+        print(f"excused: {' '.join(results.excused)}")
+    print(results)
+    return 1 if results.wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
