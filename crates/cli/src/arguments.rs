@@ -1,4 +1,4 @@
-//! The arguments that name a model and say how to compile it, which every command takes.
+//! The arguments that name a model and say how to compile it, which every command that runs one takes.
 
 use std::fs;
 use std::ops::RangeInclusive;
@@ -11,9 +11,12 @@ use schwann_hub::Resolved;
 
 use crate::Usage;
 
+pub const MODEL_HELP: &str =
+    "An ONNX file, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
+
 #[derive(Args)]
 pub struct ModelArguments {
-    /// An ONNX file, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`
+    #[arg(help = MODEL_HELP)]
     model: PathBuf,
     /// Allow only these sizes for an input axis, such as batch=1..64 (both ends included) or sequence=128
     #[arg(long = "dim", value_name = "NAME=SIZES", value_parser = parse_dim)]
@@ -34,16 +37,20 @@ impl ModelArguments {
         Ok(options)
     }
 
-    /// The model's file, downloaded if need be.
     pub fn locate(&self) -> Result<Resolved> {
-        // Ctrl-C ends the process, so there is nothing to cancel.
-        Ok(schwann_hub::resolve(&self.model, &|| false)?)
+        locate(&self.model)
     }
 
     pub fn open(&self) -> Result<Model> {
         let options = self.options()?;
         Ok(schwann::compile(self.locate()?.path, &options)?)
     }
+}
+
+/// The file of `model`, downloaded if need be.
+pub fn locate(model: &Path) -> Result<Resolved> {
+    // Ctrl-C ends the process, so there is nothing to cancel.
+    Ok(schwann_hub::resolve(model, &|| false)?)
 }
 
 /// Fails if writing `output` would destroy the file `model` or its external data.

@@ -5,6 +5,7 @@
 //! - Operators are lowered to their plainest form; fusing them and folding weights is left to the compiler.
 //! - A file that is damaged, or asks for something that cannot be honoured, gives an [`ImportError`].
 
+mod analysis;
 mod error;
 mod file;
 mod model;
@@ -22,6 +23,7 @@ use std::path::Path;
 use bytes::Bytes;
 use schwann_ir::Module;
 
+pub use analysis::{Analysis, OperatorUse, analyze};
 pub use error::{ImportError, UnsupportedOperator};
 
 /// Imports the model at `path`. Neither it nor its external data may be written to while the weights are in use.

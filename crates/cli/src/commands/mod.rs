@@ -1,5 +1,6 @@
 //! The commands. Each one's module has its arguments and its work, and gives the lines to print.
 
+mod analyze;
 mod bench;
 mod compile;
 mod inspect;
@@ -15,6 +16,8 @@ pub enum Command {
     Compile(compile::Compile),
     /// Run a model on NumPy files
     Run(run::Run),
+    /// Show which of a model's operators are supported, and all that blocks it
+    Analyze(analyze::Analyze),
     /// Show a model's inputs, outputs, weights and kernels
     Inspect(inspect::Inspect),
     /// Measure how fast a model starts and runs
@@ -28,6 +31,7 @@ impl Command {
         match self {
             Self::Compile(command) => command.execute(),
             Self::Run(command) => command.execute(),
+            Self::Analyze(command) => command.execute(),
             Self::Inspect(command) => command.execute(),
             Self::Bench(command) => command.execute(),
             Self::Profile(command) => command.execute(),

@@ -1,0 +1,101 @@
+//! `schwann analyze`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use schwann::Options;
+use schwann_onnx::Analysis;
+use serde::Serialize;
+
+use crate::table::{self, Align};
+use crate::{arguments, terminal};
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann analyze model.onnx
+  schwann analyze Xenova/all-MiniLM-L6-v2 --json
+
+The exit code is 1 if anything blocks the model.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Analyze {
+    #[arg(help = arguments::MODEL_HELP)]
+    model: PathBuf,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    operators: Vec<Operator<'a>>,
+    nodes: usize,
+    supported_nodes: usize,
+    supported_percent: f64,
+    blockers: &'a [String],
+}
+
+#[derive(Serialize)]
+struct Operator<'a> {
+    name: &'a str,
+    domain: &'a str,
+    opset: i64,
+    count: usize,
+    supported: bool,
+}
+
+impl Analyze {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let path = arguments::locate(&self.model)?.path;
+        let analysis = if schwann_artifact::is_artifact(&path) {
+            schwann::load(&path, &Options::new())?;
+            terminal::note("This is an artifact: it loads, and no longer holds its source's operators");
+            Analysis::default()
+        } else {
+            schwann_onnx::analyze(&path)?
+        };
+        let report = Report::new(&analysis);
+        let lines = if self.json { table::json(&report)? } else { report.lines() };
+        if report.blockers.is_empty() {
+            return Ok(lines);
+        }
+        terminal::print(&lines)?;
+        bail!("the model cannot be compiled; the report lists what blocks it")
+    }
+}
+
+impl<'a> Report<'a> {
+    fn new(analysis: &'a Analysis) -> Self {
+        let operators = analysis.operators.iter().map(|operator| Operator {
+            name: &operator.name,
+            domain: &operator.domain,
+            opset: operator.opset,
+            count: operator.count,
+            supported: operator.is_supported,
+        });
+        let operators: Vec<_> = operators.collect();
+        let nodes = operators.iter().map(|operator| operator.count).sum();
+        let supported_nodes = operators.iter().filter(|op| op.supported).map(|operator| operator.count).sum();
+        // Rounded down, so that only a wholly supported model shows 100.
+        let permille = usize::checked_div(1000 * supported_nodes, nodes).unwrap_or(1000);
+        let supported_percent = permille as f64 / 10.0;
+        Self { operators, nodes, supported_nodes, supported_percent, blockers: &analysis.blockers }
+    }
+
+    fn lines(&self) -> Vec<String> {
+        use Align::{Left, Right};
+        let heading = ["operator", "domain", "opset", "count", "supported"].map(String::from);
+        let rows = self.operators.iter().map(|&Operator { name, domain, opset, count, supported }| {
+            let verdict = if supported { "yes" } else { "no" };
+            [name.into(), domain.into(), opset.to_string(), count.to_string(), verdict.into()]
+        });
+        let mut lines = table::columns([Left, Left, Right, Right, Left], [heading].into_iter().chain(rows));
+        let share = format!("{:.1}% ({} of {} nodes)", self.supported_percent, self.supported_nodes, self.nodes);
+        let blockers = self.blockers.iter().cloned().chain(self.blockers.is_empty().then(|| "none".into()));
+        lines.push(String::new());
+        lines.extend(table::fields([("supported", share)].into_iter().chain(blockers.map(|line| ("blockers", line)))));
+        lines
+    }
+}
