@@ -1,6 +1,5 @@
 //! Lowers a whole model: checks its operators, declares its inputs, and gathers the module.
 
-use std::cell::RefCell;
 use std::collections::HashSet;
 use std::path::Path;
 
@@ -20,7 +19,7 @@ pub fn lower(model: &Model, folder: Option<&Path>) -> Result<Module, ImportError
     if model.graph.output.is_empty() {
         return Err(ImportError::InvalidGraph("it has no outputs".into()));
     }
-    let shared = Shared { model, store: RefCell::new(Store::new(folder)), symbols: RefCell::default() };
+    let shared = Shared::new(model, Store::new(folder));
     let builder = Builder::new();
     let mut scope = Scope::new(&shared, &builder);
 
@@ -56,8 +55,8 @@ fn check_operators(model: &Model) -> Result<(), ImportError> {
 }
 
 fn input_type(input: &ValueInfoProto, symbols: &mut Symbols) -> Outcome<Type> {
-    let declared = input.r#type.as_ref().and_then(|ty| ty.tensor_type.as_ref());
-    let declared = declared.ok_or("inputs other than tensors are not supported yet")?;
+    let ty = input.r#type.as_ref().ok_or("its type is not given")?;
+    let Some(declared) = &ty.tensor_type else { return ops::declared_container(ty) };
     let axes = &declared.shape.as_ref().ok_or("its rank is not given; export the model with input shapes")?.dim;
     ensure!(axes.len() <= MAX_RANK, "it has more than {MAX_RANK} axes");
     let shape = axes.iter().enumerate().map(|(axis, size)| symbols.input_axis(&input.name, axis, size));

@@ -68,6 +68,10 @@ pub struct AttributeProto {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "vec", repeated, tag = "9")]
+    pub strings: Vec<Vec<u8>>,
+    #[prost(message, optional, boxed, tag = "14")]
+    pub tp: Option<Box<TypeProto>>,
     #[prost(enumeration = "AttributeType", tag = "20")]
     pub r#type: i32,
 }
@@ -82,6 +86,8 @@ pub enum AttributeType {
     Graph = 5,
     Floats = 6,
     Ints = 7,
+    Strings = 8,
+    TypeProto = 13,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -131,6 +137,17 @@ pub struct ValueInfoProto {
 pub struct TypeProto {
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorTypeProto>,
+    #[prost(message, optional, tag = "4")]
+    pub sequence_type: Option<ContainerTypeProto>,
+    #[prost(message, optional, tag = "9")]
+    pub optional_type: Option<ContainerTypeProto>,
+}
+
+/// `TypeProto.Sequence` and `TypeProto.Optional`, which are alike.
+#[derive(Clone, PartialEq, Message)]
+pub struct ContainerTypeProto {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub elem_type: Option<Box<TypeProto>>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,9 +1,9 @@
 //! Lowers one graph or subgraph, node by node, keeping the value that each name stands for.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use schwann_ir::{Builder, Expr};
+use schwann_ir::{Builder, Dim, Expr};
 
 use crate::error::{Outcome, ensure};
 use crate::file::Model;
@@ -18,10 +18,28 @@ pub struct Shared<'m> {
     pub model: &'m Model,
     pub store: RefCell<Store>,
     pub symbols: RefCell<Symbols>,
+    /// How many more nodes may be lowered.
+    allowance: Cell<usize>,
+}
+
+/// A loop's body is lowered again when a carried size changes, which compounds in nested loops.
+const MAX_RELOWERED_NODES: usize = 200_000;
+
+impl<'m> Shared<'m> {
+    pub fn new(model: &'m Model, store: Store) -> Self {
+        let allowance = Cell::new(4 * model.all_nodes().len() + MAX_RELOWERED_NODES);
+        Self { model, store: RefCell::new(store), symbols: RefCell::default(), allowance }
+    }
+
+    /// A new symbol for a size that is bound at run time, named after its role.
+    pub fn fresh_size(&self, role: &str) -> Dim {
+        let mut symbols = self.symbols.borrow_mut();
+        let name = format!("{role}.{}", symbols.count());
+        symbols.fresh(&name).into()
+    }
 }
 
 /// The values that the nodes of a graph can read.
-#[derive(Clone)]
 pub struct Scope<'m, 'g> {
     pub shared: &'m Shared<'m>,
     pub builder: &'g Builder,
@@ -66,6 +84,8 @@ impl<'m, 'g> Scope<'m, 'g> {
     }
 
     fn lower_node(&mut self, proto: &'m NodeProto, opset: i64) -> Outcome<()> {
+        let allowance = self.shared.allowance.get().checked_sub(1);
+        self.shared.allowance.set(allowance.ok_or("loops whose carried sizes change are nested too deeply")?);
         self.builder.set_origin(proto.label());
         let node = Node::new(self, proto, opset)?;
         let results = ops::find(proto, opset).ok_or("the operator is not supported yet")?.apply(&node);

@@ -3,7 +3,7 @@
 //! A file's names for its axes are hints: exporters give one name to axes that differ, and `?` to all of them. So no
 //! two axes share a symbol.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use schwann_ir::{Dim, Symbol};
 
@@ -15,7 +15,8 @@ const PLACEHOLDERS: [&str; 4] = ["", "?", "None", "-1"];
 /// The symbols of one model.
 #[derive(Default)]
 pub struct Symbols {
-    taken: HashSet<String>,
+    /// Each name, with the number of symbols that came before it.
+    taken: HashMap<String, usize>,
     axis_names: BTreeMap<Symbol, String>,
 }
 
@@ -29,17 +30,28 @@ impl Symbols {
         if PLACEHOLDERS.contains(&name) {
             return self.fresh(&format!("{input}.{axis}")).into();
         }
-        let symbol = if self.taken.contains(name) { self.fresh(&format!("{input}.{name}")) } else { self.fresh(name) };
+        let symbol =
+            if self.taken.contains_key(name) { self.fresh(&format!("{input}.{name}")) } else { self.fresh(name) };
         self.axis_names.insert(symbol.clone(), name.into());
         symbol.into()
     }
 
     /// A new symbol, named after `name`.
     pub fn fresh(&mut self, name: &str) -> Symbol {
-        let name = unused_name(name, |name| self.taken.contains(name));
+        let name = unused_name(name, |name| self.taken.contains_key(name));
         let symbol = Symbol::new(&name);
-        self.taken.insert(name);
+        self.taken.insert(name, self.count());
         symbol
+    }
+
+    /// How many symbols there are.
+    pub fn count(&self) -> usize {
+        self.taken.len()
+    }
+
+    /// Whether `symbol` is one of the first `count`.
+    pub fn is_among_first(&self, symbol: &Symbol, count: usize) -> bool {
+        self.taken.get(symbol.name()).is_some_and(|&earlier| earlier < count)
     }
 
     /// What the file calls the input axes that it names.

@@ -7,14 +7,14 @@ use super::{Dynamic, RunRegion, exactly};
 use crate::requirement::Requirements;
 use crate::text::attrs;
 use crate::types::ensure;
-use crate::{DType, Datum, Dim, EvalError, Graph, List, Port, Tensor, Type, TypeError};
+use crate::{Container, DType, Datum, Dim, EvalError, Graph, List, Port, Tensor, Type, TypeError};
 
 fn types_of<'a>(region: &'a Graph, ports: &[Port]) -> Vec<&'a Type> {
     ports.iter().map(|port| region.ty(port.value)).collect()
 }
 
 /// Checks all but the sizes, which are compared when values cross the border of a region.
-fn expect_alike(found: &[&Type], declared: &[&Type]) -> Result<(), TypeError> {
+pub(super) fn expect_alike(found: &[&Type], declared: &[&Type]) -> Result<(), TypeError> {
     let outline = |ty: &&Type| (ty.dtype, ty.rank(), ty.container);
     let alike = found.iter().map(outline).eq(declared.iter().map(outline));
     ensure!(alike, "expected values like {}, found {}", List(declared), List(found));
@@ -61,6 +61,9 @@ impl Dynamic for If {
 /// The operands are the most rounds (`int64[]`), whether to start (`bool[]`), the carried values, and values that
 /// every round reads. The body takes the round's number and the last two kinds; it gives whether to go on, and the
 /// carried values. The results are the carried values at the end.
+///
+/// The body may end in more tensors, whose results are sequences: they gather the tensors of all rounds. That takes
+/// linear time, whereas a carried sequence is copied, though without its elements, in every round.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loop {
     /// The types of the results.
@@ -70,19 +73,32 @@ pub struct Loop {
 }
 attrs!(Loop "loop" { results, body });
 
+impl Loop {
+    /// The number of carried values. The other results are gathered.
+    fn carried(&self) -> usize {
+        let given = self.body.outputs().iter().skip(1).map(|port| self.body.ty(port.value));
+        self.results.iter().zip(given).take_while(|(result, given)| result.container == given.container).count()
+    }
+}
+
 impl Dynamic for Loop {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let (counter, flag) = (Type::new(DType::I64, []), Type::new(DType::Bool, []));
-        let carried: Vec<&Type> = self.results.iter().collect();
+        let (carried, gathered) = self.results.split_at(self.carried());
+        let are_sequences = gathered.iter().all(|ty| ty.container == Some(Container::Sequence));
+        ensure!(are_sequences, "a round does not give values like {}", List(&self.results));
+        let items: Vec<Type> = gathered.iter().map(|ty| ty.with_shape(ty.shape.clone())).collect();
+        let (carried, items): (Vec<&Type>, Vec<&Type>) = (carried.iter().collect(), items.iter().collect());
         ensure!(operands.len() >= 2 + carried.len(), "a loop needs a limit, a condition and its carried values");
         expect_alike(&operands[..2 + carried.len()], &[&[&counter, &flag], &carried[..]].concat())?;
         expect_alike(&types_of(&self.body, self.body.inputs()), &[&[&counter], &operands[2..]].concat())?;
-        expect_alike(&types_of(&self.body, self.body.outputs()), &[&[&flag], &carried[..]].concat())?;
+        expect_alike(&types_of(&self.body, self.body.outputs()), &[&[&flag], &carried[..], &items[..]].concat())?;
         Ok(self.results.clone())
     }
 
     fn eval(&self, operands: &[Datum], run: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        let carried = 1..=self.results.len();
+        let carried = self.carried();
+        let mut gathered = vec![Vec::new(); self.results.len() - carried];
         // Slot 0 holds the condition between rounds, and the round's number during one.
         let mut state = operands[1..].to_vec();
         for round in 0..scalar(&operands[0])? {
@@ -90,10 +106,13 @@ impl Dynamic for Loop {
                 break;
             }
             state[0] = Datum::Tensor(Tensor::from_ints(DType::I64, &[], [round]));
-            let outputs = run(0, &state)?;
+            let mut outputs = run(0, &state)?;
+            for (sequence, item) in gathered.iter_mut().zip(outputs.drain(1 + carried..)) {
+                sequence.push(item.tensor()?.clone());
+            }
             state.splice(..outputs.len(), outputs);
         }
-        Ok(state.drain(carried).collect())
+        Ok(state.drain(1..=carried).chain(gathered.into_iter().map(Datum::Container)).collect())
     }
 
     fn regions(&self) -> Vec<&Graph> {

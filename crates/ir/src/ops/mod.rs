@@ -21,7 +21,7 @@ use std::fmt;
 
 pub use attention::{Attention, EmptyRows, Sequences};
 pub use composite::{Gelu, Norm, Softmax, Swish};
-pub use container::{Append, Collect, Item, Length};
+pub use container::{Append, Collect, Cut, Erase, Insert, Item, Join, Length};
 pub use control::{If, Loop, NonZero};
 pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Select, Unary, UnaryFn};
 pub use movement::{Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows};
@@ -150,7 +150,7 @@ operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reshape, Transpose, Broadcast,
         Slice, Windows, Pad, Concat, Gather, Reduce, CumSum, MatMul, Conv;
     Composite: Gelu, Swish, Softmax, Norm, Attention;
-    Dynamic: If, Loop, NonZero, Collect, Append, Item, Length;
+    Dynamic: If, Loop, NonZero, Collect, Append, Insert, Erase, Item, Length, Join, Cut;
 }
 
 impl Op {

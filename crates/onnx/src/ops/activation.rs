@@ -51,7 +51,7 @@ pub fn selu<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(exponential_linear(node.input(0)?, node.float("alpha", 1.673_263_2)?, 1.0) * node.float("gamma", 1.050_701)?)
 }
 
-fn exponential_linear(x: Expr<'_>, alpha: f64, rate: f64) -> Expr<'_> {
+pub fn exponential_linear(x: Expr<'_>, alpha: f64, rate: f64) -> Expr<'_> {
     is_negative(x).select(scale(scale(x, rate).unary(UnaryFn::Exp) - 1.0, alpha), x)
 }
 
@@ -63,7 +63,7 @@ pub fn hard_swish(x: Expr<'_>) -> Expr<'_> {
     x * ramp(x, 1.0 / 6.0, 0.5)
 }
 
-fn ramp(x: Expr<'_>, slope: f64, offset: f64) -> Expr<'_> {
+pub fn ramp(x: Expr<'_>, slope: f64, offset: f64) -> Expr<'_> {
     (x * slope + offset).max(x.scalar(0.0)).min(x.scalar(1.0))
 }
 

@@ -4,20 +4,28 @@
 //! once it has checked their ranks, but never the shape of a value that it has made.
 
 mod activation;
+mod attention;
 mod axes;
 mod control;
+mod heads;
 mod index;
 mod layout;
 mod math;
 mod norm;
 mod product;
+mod recurrent;
 mod reduce;
+mod region;
+mod repeat;
+mod sequence;
 mod slice;
 mod source;
 mod window;
 
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, UnaryFn};
 use schwann_ir::{DType, Expr};
+
+pub use sequence::declared_container;
 
 use crate::error::Outcome;
 use crate::file;
@@ -62,6 +70,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "ArgMin" => One(|node| reduce::position_of(node, Reduction::Min)),
         "Asinh" => Map(math::asinh),
         "Atanh" => Map(math::atanh),
+        "Attention" => Many(attention::attention),
         "AveragePool" => One(window::average_pool),
         "BatchNormalization" => One(norm::batch),
         "BitwiseNot" => Map(math::bitwise_not),
@@ -71,6 +80,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Celu" => One(activation::celu),
         "Clip" => One(activation::clip),
         "Concat" => One(layout::concat),
+        "ConcatFromSequence" => One(sequence::concat),
         "Constant" => One(source::constant),
         "ConstantOfShape" => One(source::constant_of_shape),
         "Conv" => One(window::conv),
@@ -88,6 +98,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Expm1" => Map(math::expm1),
         "Flatten" => One(layout::flatten),
         "Floor" => Map(|x| x.unary(UnaryFn::Floor)),
+        "GRU" => Many(recurrent::gru),
         "Gather" => One(index::gather),
         "GatherElements" => One(index::gather_elements),
         "GatherND" => One(index::gather_nd),
@@ -105,6 +116,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "InstanceNormalization" => One(norm::instance),
         "IsInf" => One(math::is_inf),
         "IsNaN" => Map(|x| x.is_nan()),
+        "LSTM" => Many(recurrent::lstm),
         "LayerNormalization" => Many(norm::layer),
         "LeakyRelu" => One(activation::leaky_relu),
         "Less" => One(|node| math::compare(node, Comparison::Less, [0, 1])),
@@ -112,6 +124,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Log" => Map(|x| x.unary(UnaryFn::Log)),
         "Log1p" => Map(math::log1p),
         "LogSoftmax" => One(norm::log_softmax),
+        "Loop" => Many(control::while_loop),
         "MatMul" => One(product::matmul),
         "Max" => One(|node| math::variadic(node, BinaryFn::Max)),
         "MaxPool" => One(window::max_pool),
@@ -123,11 +136,15 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Neg" => Map(|x| -x),
         "NonZero" => One(index::nonzero),
         "Not" => Map(|x| x.unary(UnaryFn::Not)),
+        "Optional" => One(sequence::optional),
+        "OptionalGetElement" => One(sequence::get_element),
+        "OptionalHasElement" => One(sequence::has_element),
         "Or" | "BitwiseOr" => One(|node| math::binary(node, BinaryFn::Or)),
         "PRelu" => One(activation::prelu),
         "Pad" => One(slice::pad),
         "Pow" => One(math::pow),
         "RMSNormalization" | "SimplifiedLayerNormalization" => Many(norm::root_mean_square),
+        "RNN" => Many(recurrent::rnn),
         "Range" => One(source::range),
         "Reciprocal" => Map(math::reciprocal),
         "ReduceL1" => One(|node| reduce::over_axes(node, |x, axes| reduce::sum(x.unary(UnaryFn::Abs), axes))),
@@ -142,8 +159,17 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "ReduceSumSquare" => One(|node| reduce::over_axes(node, |x, axes| reduce::sum(x * x, axes))),
         "Relu" => Map(|x| x.max(x.scalar(0.0))),
         "Reshape" => One(layout::reshape),
+        "RotaryEmbedding" => One(attention::rotary_embedding),
         "Round" => Map(|x| x.unary(UnaryFn::Round)),
+        "Scan" => Many(control::scan),
         "Selu" => One(activation::selu),
+        "SequenceAt" => One(sequence::at),
+        "SequenceConstruct" => One(sequence::construct),
+        "SequenceEmpty" => One(sequence::empty),
+        "SequenceErase" => One(sequence::erase),
+        "SequenceInsert" => One(sequence::insert),
+        "SequenceLength" => Map(sequence::length),
+        "SequenceMap" => Many(sequence::map),
         "Shape" => One(source::shape),
         "Shrink" => One(activation::shrink),
         "Sigmoid" => Map(|x| x.unary(UnaryFn::Sigmoid)),
@@ -157,6 +183,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Softsign" => Map(|x| x / (x.unary(UnaryFn::Abs) + 1.0)),
         "SpaceToDepth" => One(layout::space_to_depth),
         "Split" => Many(slice::split),
+        "SplitToSequence" => One(sequence::split),
         "Sqrt" => Map(|x| x.unary(UnaryFn::Sqrt)),
         "Squeeze" => One(layout::squeeze),
         "Sub" => One(|node| math::binary(node, BinaryFn::Sub)),

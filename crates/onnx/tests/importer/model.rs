@@ -87,7 +87,10 @@ impl Model {
             Err(_) => DimensionProto { dim_param: text.to_string(), ..Default::default() },
         };
         let shape = Some(TensorShapeProto { dim: axes.iter().map(axis).collect() });
-        let ty = TypeProto { tensor_type: Some(TensorTypeProto { elem_type: type_code(dtype), shape }) };
+        let ty = TypeProto {
+            tensor_type: Some(TensorTypeProto { elem_type: type_code(dtype), shape }),
+            ..Default::default()
+        };
         self.graph.input.push(ValueInfoProto { name: name.into(), r#type: Some(ty) });
         self
     }

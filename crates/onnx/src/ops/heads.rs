@@ -1,0 +1,160 @@
+//! Attention over heads: what the standard operator and Microsoft's operators have in common.
+//!
+//! Tensors are `[batch, heads, tokens, width]`. All masks are added up into one bias.
+
+use schwann_ir::ops::{Attention, Comparison, EmptyRows, Sequences, Softmax, UnaryFn};
+use schwann_ir::{DType, Dim, Expr};
+
+use super::widen;
+use crate::error::{Outcome, ensure};
+use crate::node::Node;
+
+/// The sizes of `x`, which must have `N` axes.
+pub fn shape_of<const N: usize>(x: Expr<'_>) -> Outcome<[Dim; N]> {
+    x.shape().try_into().map_err(|_| format!("expected {N} axes, found {}", x.ty()))
+}
+
+/// An attribute that counts heads.
+pub fn count(node: &Node<'_, '_>, name: &str) -> Outcome<Dim> {
+    let count = node.required_int(name)?;
+    ensure!(count > 0, "`{name}` cannot be {count}");
+    Ok(count.into())
+}
+
+/// Cuts the last axis of `[batch, tokens, hidden]` into heads.
+pub fn split<'g>(x: Expr<'g>, heads: &Dim) -> Outcome<Expr<'g>> {
+    let [batch, tokens, hidden] = shape_of(x)?;
+    Ok(x.reshape(&[batch, tokens, heads.clone(), hidden.floor_div(heads)]).move_axis(2, 1))
+}
+
+/// Undoes [`split`].
+pub fn merge(x: Expr<'_>) -> Expr<'_> {
+    x.move_axis(1, 2).reshape(&[x.dim(0), x.dim(2), x.dim(1) * x.dim(3)])
+}
+
+/// Gives each entry of a vector its own batch.
+pub fn per_batch(values: Expr<'_>) -> Expr<'_> {
+    values.cast(DType::I64).reshape(&[values.ty().count(), Dim::ONE, Dim::ONE, Dim::ONE])
+}
+
+/// The scores at each stage of an attention that is spelled out in primitives.
+pub struct Stages<'g> {
+    pub products: Expr<'g>,
+    pub capped: Expr<'g>,
+    pub biased: Expr<'g>,
+    pub weights: Expr<'g>,
+}
+
+/// An attention whose masks are being gathered. Several query heads may share a key head.
+pub struct Heads<'g> {
+    queries: Expr<'g>,
+    keys: Expr<'g>,
+    values: Expr<'g>,
+    scale: f64,
+    /// If positive, products are squashed to lie within this bound.
+    pub softcap: f64,
+    bias: Option<Expr<'g>>,
+    /// Causal as the IR means it, with the last query at the last key.
+    causal: bool,
+}
+
+impl<'g> Heads<'g> {
+    /// The default `scale` is the inverse root of the width of a head.
+    pub fn new([mut queries, keys, values]: [Expr<'g>; 3], scale: Option<f64>) -> Outcome<Self> {
+        let ([.., width], _, _) = (shape_of::<4>(queries)?, shape_of::<4>(keys)?, shape_of::<4>(values)?);
+        let scale = scale.or_else(|| Some((width.as_const()? as f64).sqrt().recip())).unwrap_or_else(|| {
+            let root = queries.builder().size(&width).cast(widen(queries).dtype()).unary(UnaryFn::Sqrt);
+            queries = (widen(queries) / root).cast(queries.dtype());
+            1.0
+        });
+        Ok(Self { queries, keys, values, scale, softcap: 0.0, bias: None, causal: false })
+    }
+
+    /// The place of each key.
+    pub fn key_places(&self) -> Expr<'g> {
+        self.keys.builder().iota(&self.keys.dim(2))
+    }
+
+    /// The place of each query among the keys, as a column, given that of the first.
+    pub fn query_places(&self, first: Expr<'g>) -> Expr<'g> {
+        first.builder().iota(&self.queries.dim(2)).unsqueeze(1) + first
+    }
+
+    pub fn add_bias(&mut self, bias: Expr<'g>) {
+        let bias = bias.cast(self.queries.dtype());
+        self.bias = Some(self.bias.map_or(bias, |earlier| earlier + bias));
+    }
+
+    /// Adds `penalty` to the scores of the keys that are not `allowed`.
+    pub fn penalize(&mut self, allowed: Expr<'g>, penalty: f64) {
+        self.add_bias(allowed.select(self.queries.scalar(0.0), self.queries.scalar(penalty)));
+    }
+
+    /// Hides the keys at which `low <= high` does not hold.
+    pub fn keep(&mut self, low: Expr<'g>, high: Expr<'g>) {
+        self.penalize(low.compare(Comparison::AtMost, high), f64::NEG_INFINITY);
+    }
+
+    /// Hides the keys that come after a query, given the place of the first query.
+    pub fn hide_future(&mut self, first: Expr<'g>) {
+        if first.as_sizes() == Some(vec![self.keys.dim(2) - self.queries.dim(2)]) {
+            self.causal = true;
+        } else {
+            self.keep(self.key_places(), self.query_places(first));
+        }
+    }
+
+    /// The weighted values. A query that sees no key gives zeros.
+    pub fn attend(&self) -> Expr<'g> {
+        let values = self.shared(self.values.cast(self.queries.dtype()));
+        let result = if self.softcap > 0.0 {
+            self.grouped(self.stages().weights).matmul(widen(values)).cast(values.dtype())
+        } else {
+            let mut operands = vec![self.grouped(self.queries), self.shared(self.keys), values];
+            operands.extend(self.bias.map(|bias| self.grouped(bias.broadcast(&self.with_width(self.keys.dim(2))))));
+            let (scale, causal, masking) = (self.scale, self.causal, self.bias.is_some());
+            let op = Attention { scale, causal, masking, empty_rows: EmptyRows::Zeros, sequences: Sequences::Dense };
+            values.builder().apply(op, &operands)
+        };
+        result.reshape(&self.with_width(self.values.dim(3)))
+    }
+
+    pub fn stages(&self) -> Stages<'g> {
+        let (builder, shape) = (self.keys.builder(), self.with_width(self.keys.dim(2)));
+        let keys = self.shared(widen(self.keys)).transpose_matrix();
+        let products = (self.grouped(widen(self.queries)).matmul(keys) * self.scale).reshape(&shape);
+        let capped =
+            if self.softcap > 0.0 { (products / self.softcap).unary(UnaryFn::Tanh) * self.softcap } else { products };
+        let mut biased = self.bias.map_or(capped, |bias| capped + widen(bias).broadcast(&shape));
+        if self.causal {
+            let places = self.query_places(builder.size(&(self.keys.dim(2) - self.queries.dim(2))));
+            let is_visible = self.key_places().compare(Comparison::AtMost, places);
+            biased = is_visible.select(biased, biased.scalar(f64::NEG_INFINITY));
+        }
+        let weights = builder.apply(Softmax {}, &[biased]);
+        Stages { products, capped, biased, weights: weights.is_nan().select(weights.scalar(0.0), weights) }
+    }
+
+    fn with_width(&self, width: Dim) -> [Dim; 4] {
+        [self.queries.dim(0), self.queries.dim(1), self.queries.dim(2), width]
+    }
+
+    /// The axes before the tokens, with one for the query heads that share a key head, if any do.
+    fn leading_axes(&self) -> Vec<Dim> {
+        let (batch, heads, key_heads) = (self.queries.dim(0), self.queries.dim(1), self.keys.dim(1));
+        if heads == key_heads {
+            vec![batch, heads]
+        } else {
+            vec![batch, key_heads.clone(), heads.floor_div(&key_heads)]
+        }
+    }
+
+    fn grouped(&self, x: Expr<'g>) -> Expr<'g> {
+        x.reshape(&[self.leading_axes(), vec![x.dim(2), x.dim(3)]].concat())
+    }
+
+    fn shared(&self, x: Expr<'g>) -> Expr<'g> {
+        let shape = [self.leading_axes(), vec![x.dim(2), x.dim(3)]].concat();
+        if shape.len() > x.rank() { x.unsqueeze(2) } else { x }.broadcast(&shape)
+    }
+}
