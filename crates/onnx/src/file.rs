@@ -9,7 +9,8 @@ use bytes::Bytes;
 use prost::Message;
 
 use crate::error::{Outcome, ensure};
-use crate::proto::{GraphProto, ModelProto, NodeProto};
+use crate::function;
+use crate::proto::{FunctionProto, GraphProto, ModelProto, NodeProto};
 
 /// The domain of the standard operators, which files also write as an empty name.
 pub const STANDARD_DOMAIN: &str = "ai.onnx";
@@ -38,12 +39,28 @@ pub fn is_lfs_pointer(bytes: &[u8]) -> bool {
 pub struct Model {
     pub graph: GraphProto,
     opsets: HashMap<String, i64>,
+    functions: Vec<FunctionProto>,
 }
 
 impl Model {
+    /// The same model, with every call replaced by the nodes of its function.
+    pub fn inlined(mut self) -> Outcome<Self> {
+        function::inline(&mut self.graph, &std::mem::take(&mut self.functions))?;
+        self.expect_opsets()?;
+        Ok(self)
+    }
+
+    fn expect_opsets(&self) -> Outcome<()> {
+        for node in self.all_nodes().into_iter().filter(|node| node.opset.is_none()) {
+            let domain = domain(&node.domain);
+            ensure!(self.opsets.contains_key(domain), "no opset is imported for domain `{domain}`");
+        }
+        Ok(())
+    }
+
     /// The version of the domain of one of its nodes.
     pub fn opset(&self, node: &NodeProto) -> i64 {
-        self.opsets[domain(&node.domain)]
+        node.opset.unwrap_or_else(|| self.opsets[domain(&node.domain)])
     }
 
     /// Its nodes, with those of all subgraphs.
@@ -77,13 +94,10 @@ pub fn decode(bytes: Bytes) -> Outcome<Model> {
 
 /// Protobuf has no end mark: a file that is cut between two fields decodes, and only lacks the later ones.
 fn decode_message(bytes: Bytes) -> Outcome<Model> {
-    let ModelProto { graph, opset_import } = ModelProto::decode(bytes).map_err(|error| error.to_string())?;
+    let ModelProto { graph, opset_import, functions } = ModelProto::decode(bytes).map_err(|error| error.to_string())?;
     let opsets = opset_import.iter().map(|opset| (domain(&opset.domain).to_string(), opset.version)).collect();
-    let model = Model { graph: graph.ok_or("there is no graph")?, opsets };
+    let model = Model { graph: graph.ok_or("there is no graph")?, opsets, functions };
     ensure!(!model.opsets.is_empty(), "no opset is imported");
-    for node in model.all_nodes() {
-        let domain = domain(&node.domain);
-        ensure!(model.opsets.contains_key(domain), "no opset is imported for domain `{domain}`");
-    }
+    model.expect_opsets()?;
     Ok(model)
 }

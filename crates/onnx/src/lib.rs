@@ -8,6 +8,7 @@
 mod analysis;
 mod error;
 mod file;
+mod function;
 mod model;
 mod node;
 mod ops;
@@ -34,7 +35,7 @@ pub fn import(path: &Path) -> Result<Module, ImportError> {
 /// Imports a serialized model. Its external data, if it has any, is looked for in `folder`.
 pub fn import_bytes(model: Bytes, folder: Option<&Path>) -> Result<Module, ImportError> {
     let model = file::decode(model).map_err(|reason| ImportError::NotAModel { path: None, reason })?;
-    model::lower(&model, folder)
+    model::lower(&model.inlined().map_err(ImportError::InvalidGraph)?, folder)
 }
 
 /// The locations of the external data of the model at `path`, unchecked and as the file spells them.
@@ -50,5 +51,6 @@ pub fn external_files(path: &Path) -> Result<BTreeSet<String>, ImportError> {
 
 fn open(path: &Path) -> Result<file::Model, ImportError> {
     let bytes = file::map(path).map_err(|error| ImportError::Unreadable { path: path.into(), error })?;
-    file::decode(bytes).map_err(|reason| ImportError::NotAModel { path: Some(path.into()), reason })
+    let model = file::decode(bytes).map_err(|reason| ImportError::NotAModel { path: Some(path.into()), reason })?;
+    model.inlined().map_err(ImportError::InvalidGraph)
 }

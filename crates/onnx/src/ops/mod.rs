@@ -11,6 +11,7 @@ mod heads;
 mod index;
 mod layout;
 mod math;
+mod microsoft;
 mod norm;
 mod product;
 mod recurrent;
@@ -58,6 +59,9 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
     use Lowering::{Many, Map, One};
 
     let op_type = node.op_type.as_str();
+    if node.domain == microsoft::DOMAIN {
+        return microsoft::find(op_type);
+    }
     if file::domain(&node.domain) != file::STANDARD_DOMAIN || (opset < 7 && REDEFINED_IN_OPSET_7.contains(&op_type)) {
         return None;
     }

@@ -11,7 +11,7 @@ pub fn matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 /// A vector is a row on the left and a column on the right; the result does not have that axis.
-fn multiply<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
+pub fn multiply<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
     let (is_row, is_column) = (a.rank() == 1, b.rank() == 1);
     let product = if is_row { a.unsqueeze(0) } else { a }.matmul(if is_column { b.unsqueeze(1) } else { b });
     let column_axis = a.rank().max(b.rank()).max(2) - 1;

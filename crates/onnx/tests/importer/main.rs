@@ -2,7 +2,10 @@
 
 mod control;
 mod files;
+mod functions;
 mod graphs;
+mod loops;
+mod microsoft;
 mod model;
 mod operators;
 #[path = "../../src/proto.rs"]

@@ -70,6 +70,7 @@ pub fn subgraph(name: &str, model: Model) -> AttributeProto {
 pub struct Model {
     pub graph: GraphProto,
     pub opsets: Vec<OperatorSetIdProto>,
+    pub functions: Vec<FunctionProto>,
 }
 
 impl Model {
@@ -77,6 +78,7 @@ impl Model {
         Self {
             graph: GraphProto::default(),
             opsets: vec![OperatorSetIdProto { domain: String::new(), version: opset }],
+            functions: Vec::new(),
         }
     }
 
@@ -124,7 +126,12 @@ impl Model {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        ModelProto { graph: Some(self.graph.clone()), opset_import: self.opsets.clone() }.encode_to_vec()
+        ModelProto {
+            graph: Some(self.graph.clone()),
+            opset_import: self.opsets.clone(),
+            functions: self.functions.clone(),
+        }
+        .encode_to_vec()
     }
 
     #[track_caller]

@@ -1,0 +1,76 @@
+//! Chains of plain operators that were fused into one.
+
+use schwann_ir::ops::{Gelu, Norm, Reduction, UnaryFn};
+use schwann_ir::{DType, Dim, Expr};
+
+use crate::error::{Outcome, ensure};
+use crate::node::Node;
+use crate::ops::heads::shape_of;
+use crate::ops::math::reciprocal;
+use crate::ops::product::multiply;
+use crate::ops::{scale, widen};
+
+const DEFAULT_EPSILON: f32 = 1e-12;
+
+/// GELU, after a bias if there is one.
+pub fn gelu<'g>(node: &Node<'_, 'g>, tanh: bool) -> Outcome<Expr<'g>> {
+    Ok(node.builder.apply(Gelu { tanh }, &[biased(node.input(0)?, node.optional_input(1))]))
+}
+
+pub fn quick_gelu<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let x = node.input(0)?;
+    Ok(x * scale(x, node.float("alpha", 1.702)?).unary(UnaryFn::Sigmoid))
+}
+
+pub fn biased<'g>(x: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
+    bias.map_or(x, |bias| x + bias.broadcast(&x.shape()))
+}
+
+pub fn matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let operand = |index, batch_flag, flag| -> Outcome<_> {
+        let mut x = node.input(index)?;
+        if node.flag(batch_flag, false)? {
+            ensure!(x.rank() >= 3, "`{batch_flag}` needs a batch axis, but found {}", x.ty());
+            x = x.move_axis(0, x.rank() - 2);
+        }
+        Ok(if node.flag(flag, false)? && x.rank() > 1 { x.transpose_matrix() } else { x })
+    };
+    let product = multiply(operand(0, "transBatchA", "transA")?, operand(1, "transBatchB", "transB")?);
+    Ok(scale(product, node.float("alpha", 1.0)?))
+}
+
+fn normalize<'g>(norm: Norm, x: Expr<'g>, gain: Expr<'g>, shift: Option<Expr<'g>>) -> Expr<'g> {
+    let shift = shift.unwrap_or_else(|| x.scalar(0.0).broadcast(&gain.shape()));
+    x.builder().apply(norm, &[x, gain, shift])
+}
+
+/// Gives the normalized sum, its mean, its inverse deviation, and the sum.
+pub fn skip_norm<'g>(node: &Node<'_, 'g>, centered: bool) -> Outcome<Vec<Expr<'g>>> {
+    let (shift, bias) =
+        if centered { (node.optional_input(3), node.optional_input(4)) } else { (None, node.optional_input(3)) };
+    let sum = biased(biased(node.input(0)?, bias), Some(node.input(1)?));
+    let (eps, wide, row) = (node.float("epsilon", DEFAULT_EPSILON)?, widen(sum), [sum.last_axis()]);
+    let mean = if centered { wide.mean(&row) } else { wide.scalar(0.0).broadcast(&wide.mean(&row).shape()) };
+    let deviation = (((wide - mean) * (wide - mean)).mean(&row) + eps).unary(UnaryFn::Sqrt);
+    let normalized = normalize(Norm { centered, eps }, sum, node.input(2)?, shift);
+    Ok(vec![normalized, mean.cast(DType::F32), reciprocal(deviation).cast(DType::F32), sum])
+}
+
+/// Gives the normalized sum of BERT's embeddings, the number of tokens that each mask keeps, and the sum.
+pub fn embed_norm<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
+    // It says whether the second output is wanted, which shows anyway.
+    node.allow(&["mask_index_type"]);
+    let ids = node.input(0)?;
+    let [batch, tokens] = shape_of(ids)?;
+    let positions = node.optional_input(8).unwrap_or_else(|| node.builder.iota(&tokens));
+    let mut sum = biased(node.input(2)?.gather(0, ids), Some(node.input(3)?.gather(0, positions)));
+    if let Some(segments) = node.optional_input(1) {
+        sum = biased(sum, Some(node.input(4)?.gather(0, segments)));
+    }
+    let kept = match node.optional_input(7) {
+        Some(mask) => mask.cast(DType::I32).reduce(Reduction::Sum, &[1]),
+        None => node.builder.scalar(DType::I32, 0.0).broadcast(&[batch.clone(), Dim::ONE]),
+    };
+    let norm = Norm { centered: true, eps: node.float("epsilon", DEFAULT_EPSILON)? };
+    Ok(vec![normalize(norm, sum, node.input(5)?, Some(node.input(6)?)), kept.reshape(&[batch]), sum])
+}

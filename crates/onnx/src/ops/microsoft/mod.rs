@@ -1,0 +1,28 @@
+//! The operators of the domain `com.microsoft`, which ONNX Runtime's optimizers write into published models.
+//!
+//! They mean what ONNX Runtime computes on a CPU.
+
+mod attention;
+mod fused;
+
+use super::Lowering::{self, Many, One};
+
+pub const DOMAIN: &str = "com.microsoft";
+
+/// The lowering of an operator of this domain, if there is one.
+pub fn find(op_type: &str) -> Option<Lowering> {
+    Some(match op_type {
+        "Attention" => Many(attention::projected),
+        "BiasGelu" | "Gelu" => One(|node| fused::gelu(node, false)),
+        "EmbedLayerNormalization" => Many(fused::embed_norm),
+        "FastGelu" => One(|node| fused::gelu(node, true)),
+        "FusedMatMul" => One(fused::matmul),
+        "GroupQueryAttention" => Many(attention::group_query),
+        "MultiHeadAttention" => Many(attention::multi_head),
+        "QuickGelu" => One(fused::quick_gelu),
+        "RotaryEmbedding" => One(attention::rotary_embedding),
+        "SkipLayerNormalization" => Many(|node| fused::skip_norm(node, true)),
+        "SkipSimplifiedLayerNormalization" => Many(|node| fused::skip_norm(node, false)),
+        _ => return None,
+    })
+}
