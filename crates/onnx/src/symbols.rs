@@ -62,10 +62,15 @@ impl Symbols {
 
 /// `wanted`, with a number after it if it is taken.
 pub fn unused_name(wanted: &str, is_taken: impl Fn(&str) -> bool) -> String {
-    let (mut name, mut number) = (wanted.to_string(), 1);
-    while is_taken(&name) {
-        number += 1;
-        name = format!("{wanted}.{number}");
+    let numbered = |number: usize| if number == 1 { wanted.to_string() } else { format!("{wanted}.{number}") };
+    // Found by bisection, since a loop's body may ask for one name very many times.
+    let (mut taken, mut free) = (0, 1);
+    while is_taken(&numbered(free)) {
+        (taken, free) = (free, 2 * free);
     }
-    name
+    while free - taken > 1 {
+        let middle = taken.midpoint(free);
+        if is_taken(&numbered(middle)) { taken = middle } else { free = middle }
+    }
+    numbered(free)
 }

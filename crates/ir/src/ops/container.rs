@@ -40,7 +40,7 @@ impl Dynamic for Collect {
     }
 }
 
-/// A sequence with one more tensor at its end.
+/// A sequence with one more tensor at its end, or with those of another sequence.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Append {}
 attrs!(Append "append" {});
@@ -49,7 +49,7 @@ impl Dynamic for Append {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let [sequence, item] = exactly(operands)?;
         expect_sequence(sequence)?;
-        expect_item(sequence, item)?;
+        expect_item(sequence, &item.with_shape(item.shape.clone()))?;
         Ok(vec![sequence.clone()])
     }
 
@@ -67,7 +67,9 @@ impl Dynamic for Insert {
     fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let [sequence, item, index] = exactly(operands)?;
         requirements.same_type(index, &Type::new(DType::I64, []))?;
-        Append {}.infer(&[sequence, item], requirements)
+        expect_sequence(sequence)?;
+        expect_item(sequence, item)?;
+        Ok(vec![sequence.clone()])
     }
 
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {

@@ -153,7 +153,11 @@ fn layer<'g>(node: &Node<'_, 'g>, cell: Cell) -> Outcome<Vec<Expr<'g>>> {
                 Ok(Round { go_on: None, carried, emitted: vec![output] })
             })?;
         results[0].push(directed(finished.stacked(node.scope.shared)[0], 0, direction).unsqueeze(1));
-        results[1..].iter_mut().zip(finished.carried).for_each(|(parts, state)| parts.push(state.unsqueeze(0)));
+        for (parts, state) in results[1..].iter_mut().zip(finished.carried) {
+            // As in ONNX Runtime, an empty sequence ends in zeros, not in its initial state.
+            let if_any = |lengths: Expr<'g>| lengths.cast(DType::Bool).select(state, state.scalar(0.0));
+            parts.push(lengths.map_or(state, if_any).unsqueeze(0));
+        }
     }
 
     let join = |parts: &[Expr<'g>], axis: usize| {

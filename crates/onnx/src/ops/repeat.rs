@@ -1,7 +1,7 @@
 //! Builds the IR's loop from a function that lowers one round, and works out the types of what it carries.
 
-use schwann_ir::ops::{Join, Loop};
-use schwann_ir::{Builder, Container, DType, Dim, Expr, Type};
+use schwann_ir::ops::{Append, Join, Loop};
+use schwann_ir::{Builder, Container, DType, Dim, Expr, Graph, Op, Type};
 
 use super::region::Region;
 use super::sequence::{collect, holding, is_empty_sequence};
@@ -46,8 +46,6 @@ impl<'g> Finished<'g> {
 }
 
 /// Runs `round`, which takes its number and the carried values, at most `limit` times if `start` holds.
-///
-/// A round is first lowered for the initial sizes. Each size that it changes becomes a symbol, and it is lowered again.
 pub fn repeat<'g>(
     shared: &Shared<'_>,
     limit: Expr<'g>,
@@ -57,71 +55,142 @@ pub fn repeat<'g>(
 ) -> Outcome<Finished<'g>> {
     let outer = limit.builder();
     outer.check().map_err(|error| error.0)?;
-    let outer_symbols = shared.symbols.borrow().count();
-    let is_outer =
-        |size: &Dim| size.symbols().iter().all(|&symbol| shared.symbols.borrow().is_among_first(symbol, outer_symbols));
-    let mut types: Vec<Type> = initial.iter().map(|value| value.ty()).collect();
-    // An empty sequence has no rank until a round has put something into it.
-    let mut is_unranked: Vec<bool> = initial.iter().map(|&value| is_empty_sequence(value)).collect();
-
-    let (body, captured, never_stops) = loop {
-        let builder = Builder::new();
-        let region = Region::new(&builder);
-        let number = builder.input("round", Type::new(DType::I64, []));
-        let inputs = types.iter().zip(&is_unranked).enumerate().map(|(index, (ty, &is_unranked))| {
-            if is_unranked { collect(&builder, ty, &[]) } else { builder.input(format!("carried{index}"), ty.clone()) }
-        });
-        let outcome = round(&region, number, &inputs.collect::<Vec<_>>());
-        builder.check().map_err(|error| error.0)?;
-        let Round { go_on, carried, emitted } = outcome?;
-
-        let mut is_settled = true;
-        for ((ty, next), is_unranked) in types.iter_mut().zip(&carried).zip(&mut is_unranked) {
-            let next = next.ty();
-            if std::mem::take(is_unranked) {
-                (*ty, is_settled) = (holding(Container::Sequence, ty.dtype, next.rank()), false);
-            }
-            let is_alike = (ty.dtype, ty.rank(), ty.container) == (next.dtype, next.rank(), next.container);
-            ensure!(is_alike, "a carried value cannot change from {ty} to {next}; only its sizes may differ");
-            for (size, next_size) in ty.shape.iter_mut().zip(&next.shape).filter(|_| next.container.is_none()) {
-                if size != next_size && is_outer(size) {
-                    (*size, is_settled) = (shared.fresh_size("carried"), false);
-                }
-            }
-        }
-        if is_settled {
-            let go_on = go_on.map_or(builder.scalar(DType::Bool, 1.0), |go_on| go_on.reshape(&[]));
-            let never_stops = go_on.as_scalar() == Some(1.0);
-            for (index, &value) in [go_on].iter().chain(&carried).chain(&emitted).enumerate() {
-                builder.output(format!("result{index}"), value);
-            }
-            let captured = region.into_operands();
-            break (builder.finish().map_err(|error| error.0)?, captured, never_stops);
-        }
-    };
+    let sizes = LoopSizes { shared, outer_symbols: shared.symbols.borrow().count() };
+    let mut slots: Vec<Slot> = initial.iter().map(|&value| Slot::new(value)).collect();
+    let (body, captured) = settle(&sizes, &mut slots, round)?;
 
     let start = start.unwrap_or_else(|| outer.scalar(DType::Bool, 1.0));
-    let runs_to_limit = never_stops && start.as_scalar() == Some(1.0);
+    let runs_to_limit = [start.as_scalar(), body.scalar(body.outputs()[0].value)] == [Some(1.0); 2];
     let known_limit = limit.as_sizes().and_then(|mut sizes| sizes.pop()).filter(|_| runs_to_limit);
     ensure!(!known_limit.as_ref().is_some_and(|limit| limit.is(i64::MAX)), "the loop never ends");
     let rounds = known_limit.map_or_else(|| shared.fresh_size("rounds"), |limit| limit.larger(&Dim::ZERO));
 
-    let mut operands = vec![limit, start];
-    for (&value, ty) in initial.iter().zip(&mut types) {
-        operands.push(if is_empty_sequence(value) { collect(outer, ty, &[]) } else { value });
-        if ty.container.is_none() {
-            ty.shape.iter_mut().filter(|size| !is_outer(size)).for_each(|size| *size = shared.fresh_size("final"));
-        }
-    }
-    operands.extend(captured);
+    let ranked = |(&value, slot): (&Expr<'g>, &Slot)| {
+        if is_empty_sequence(value) { collect(outer, &slot.ty, &[]) } else { value }
+    };
+    let operands: Vec<Expr> =
+        [limit, start].into_iter().chain(initial.iter().zip(&slots).map(ranked)).chain(captured).collect();
+    let mut results: Vec<Type> = slots.iter().map(|slot| sizes.outside(&slot.ty)).collect();
     let mut item_shapes = Vec::new();
-    for item in body.outputs()[1 + initial.len()..].iter().map(|port| body.ty(port.value)) {
+    for item in body.outputs()[1 + slots.len()..].iter().map(|port| body.ty(port.value)) {
         ensure!(item.container.is_none(), "only tensors can be kept from every round, not {item}");
-        item_shapes.push(item.shape.iter().map(|size| is_outer(size).then(|| size.clone())).collect());
-        types.push(holding(Container::Sequence, item.dtype, item.rank()));
+        item_shapes.push(item.shape.iter().map(|size| sizes.is_outer(size).then(|| size.clone())).collect());
+        results.push(holding(Container::Sequence, item.dtype, item.rank()));
     }
-    let mut carried = outer.apply_all(Loop { results: types, body }, &operands).into_vec();
+    let mut carried = outer.apply_all(Loop { results, body }, &operands).into_vec();
     outer.check().map_err(|error| error.0)?;
-    let sequences = carried.split_off(initial.len());
+
+    let mut sequences = carried.split_off(slots.len());
+    for (sequence, _) in carried.iter_mut().zip(&slots).filter(|(_, slot)| slot.only_grows).rev() {
+        *sequence = outer.apply(Append {}, &[*sequence, sequences.pop().expect("its tensors are emitted")]);
+    }
     Ok(Finished { carried, sequences, item_shapes, rounds })
+}
+
+/// Tells the sizes that are known before a loop from those that differ by round.
+struct LoopSizes<'a> {
+    shared: &'a Shared<'a>,
+    outer_symbols: usize,
+}
+
+impl LoopSizes<'_> {
+    fn is_outer(&self, size: &Dim) -> bool {
+        size.symbols().iter().all(|symbol| self.shared.symbols.borrow().is_among_first(symbol, self.outer_symbols))
+    }
+
+    /// The type that a carried value has after the loop.
+    fn outside(&self, ty: &Type) -> Type {
+        let is_kept = |size| ty.container.is_some() || self.is_outer(size);
+        let shape =
+            ty.shape.iter().map(|size| if is_kept(size) { size.clone() } else { self.shared.fresh_size("final") });
+        Type { shape: shape.collect(), ..ty.clone() }
+    }
+}
+
+/// What is known of a carried value.
+struct Slot {
+    ty: Type,
+    /// An empty sequence has no rank until a round has put something into it.
+    is_unranked: bool,
+    /// A sequence that rounds append to and never read. Its tensors are emitted instead, which takes linear time.
+    only_grows: bool,
+}
+
+impl Slot {
+    fn new(initial: Expr<'_>) -> Self {
+        Self { ty: initial.ty(), is_unranked: is_empty_sequence(initial), only_grows: false }
+    }
+
+    /// Makes the type wide enough for `next` too, and says whether that changed it.
+    fn widen(&mut self, next: &Type, sizes: &LoopSizes<'_>) -> Outcome<bool> {
+        let (ty, mut has_changed) = (&mut self.ty, std::mem::take(&mut self.is_unranked));
+        if has_changed {
+            *ty = holding(Container::Sequence, ty.dtype, next.rank());
+        }
+        let is_alike = (ty.dtype, ty.rank(), ty.container) == (next.dtype, next.rank(), next.container);
+        ensure!(is_alike, "a carried value cannot change from {ty} to {next}; only its sizes may differ");
+        for (size, next_size) in ty.shape.iter_mut().zip(&next.shape).filter(|_| next.container.is_none()) {
+            if size != next_size && sizes.is_outer(size) {
+                (*size, has_changed) = (sizes.shared.fresh_size("carried"), true);
+            }
+        }
+        Ok(has_changed)
+    }
+}
+
+/// The body, and the outer values that it reads. A round is first lowered for the initial sizes, and then again
+/// until it teaches nothing new about the slots.
+fn settle<'g>(
+    sizes: &LoopSizes<'_>,
+    slots: &mut [Slot],
+    round: impl for<'r> Fn(&Region<'r, 'g>, Expr<'r>, &[Expr<'r>]) -> Outcome<Round<'r>>,
+) -> Outcome<(Graph, Vec<Expr<'g>>)> {
+    loop {
+        let builder = Builder::new();
+        let region = Region::new(&builder);
+        let number = builder.input("round", Type::new(DType::I64, []));
+        let inputs = slots.iter().enumerate().map(|(index, Slot { ty, is_unranked, .. })| {
+            if *is_unranked { collect(&builder, ty, &[]) } else { builder.input(format!("carried{index}"), ty.clone()) }
+        });
+        let outcome = round(&region, number, &inputs.collect::<Vec<_>>());
+        builder.check().map_err(|error| error.0)?;
+        let Round { go_on, mut carried, mut emitted } = outcome?;
+
+        let mut has_changed = false;
+        for (slot, next) in slots.iter_mut().zip(&mut carried) {
+            has_changed |= slot.widen(&next.ty(), sizes)?;
+            if slot.only_grows {
+                let (Append {}, [sequence, item]) = next.matches().expect("it is lowered as it was before");
+                *next = sequence;
+                emitted.push(item);
+            }
+        }
+        if has_changed {
+            continue;
+        }
+        let go_on = go_on.map_or(builder.scalar(DType::Bool, 1.0), |go_on| go_on.reshape(&[]));
+        for (index, &value) in [go_on].iter().chain(&carried).chain(&emitted).enumerate() {
+            builder.output(format!("result{index}"), value);
+        }
+        let captured = region.into_operands();
+        let body = builder.finish().map_err(|error| error.0)?;
+        let growing = only_growing(&body, slots.len());
+        if growing.is_empty() {
+            return Ok((body, captured));
+        }
+        growing.into_iter().for_each(|index| slots[index].only_grows = true);
+    }
+}
+
+/// The carried sequences to which `body` appends one tensor, and does nothing else.
+fn only_growing(body: &Graph, carried: usize) -> Vec<usize> {
+    let mut uses: Vec<usize> = body.users().iter().map(|users| users.len()).collect();
+    body.outputs().iter().for_each(|port| uses[port.value.index()] += 1);
+    let only_grows = |&index: &usize| {
+        let (before, after) = (body.inputs()[1 + index].value, body.outputs()[1 + index].value);
+        let append = body.producer(after).filter(|node| matches!(node.op, Op::Append(_)));
+        append.is_some_and(|node| node.operands[0] == before && body.ty(node.operands[1]).container.is_none())
+            && [uses[before.index()], uses[after.index()]] == [1, 1]
+    };
+    (0..carried).filter(only_grows).collect()
 }

@@ -100,6 +100,7 @@ pub fn at<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn insert<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (sequence, new, position) = (node.input(0)?, node.input(1)?, position(node, 2));
+    ensure!(new.ty().container.is_none(), "expected a tensor to insert, found {}", new.ty());
     let known = match position {
         Some(position) => known_place(sequence, position).filter(|(items, place)| *place <= items.len()),
         None => known_items(sequence).map(|items| (items.clone(), items.len())),

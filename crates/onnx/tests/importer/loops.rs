@@ -34,6 +34,8 @@ fn an_empty_sequence_takes_its_rank_from_the_loop_that_fills_it() {
     let model = Model::new(17).input("rounds", I64, &[]).input("x", F32, &["n"]).node("none = SequenceEmpty", &[]);
     let model = model.node("all = Loop rounds  none", &[subgraph("body", appending)]);
     let model = model.node("y = ConcatFromSequence all", &[int("axis", 1), int("new_axis", 1)]).output("y");
+    // Carrying the sequence through so many rounds would take minutes.
+    assert_eq!(model.run(&[&ints(&[], &[50_000]), &counting(&[1])])[0].shape(), [1, 50_000]);
     assert_eq!(model.run(&[&ints(&[], &[2]), &counting(&[2])]), [floats(&[2, 2], &[0.0, 0.0, 1.0, 1.0])]);
 }
 

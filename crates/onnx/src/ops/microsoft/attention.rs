@@ -34,12 +34,7 @@ fn entry(x: Expr<'_>, axis: usize, index: usize, count: usize) -> Outcome<Expr<'
 }
 
 /// Attends under the masks that Attention and MultiHeadAttention share: the inputs `mask` and `bias`, and causality.
-fn attend<'g>(
-    node: &Node<'_, 'g>,
-    operands: [Expr<'g>; 3],
-    past_len: &Dim,
-    [mask, bias]: [usize; 2],
-) -> Outcome<Expr<'g>> {
+fn attend<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 3], [mask, bias]: [usize; 2]) -> Outcome<Expr<'g>> {
     let mut heads = heads_of(node, operands)?;
     let penalty = node.float("mask_filter_value", -10_000.0)?;
     if let Some(mask) = node.optional_input(mask) {
@@ -47,15 +42,7 @@ fn attend<'g>(
     }
     node.optional_input(bias).into_iter().for_each(|bias| heads.add_bias(bias));
     if node.flag("unidirectional", false)? {
-        // A lone query sees all keys, even in cross-attention.
-        let later_keys = &operands[1].dim(2) - &Dim::ONE;
-        let (queries, is_self) = (operands[0].dim(2), past_len + &operands[0].dim(2) == operands[1].dim(2));
-        let is_lone = (Dim::from(2_i64) - queries).larger(&Dim::ZERO);
-        heads.hide_future(node.builder.size(&if is_self {
-            past_len.clone()
-        } else {
-            past_len + &(is_lone * later_keys)
-        }));
+        heads.hide_future(node.builder.size(&(operands[1].dim(2) - operands[0].dim(2))));
     }
     Ok(heads::merge(heads.attend()))
 }
@@ -65,6 +52,8 @@ fn allowed_keys<'g>(mask: Expr<'g>, batch: &Dim, places: Expr<'g>) -> Outcome<Ex
     let is_set = mask.scalar(0.0).compare(Comparison::Less, mask);
     match mask.rank() {
         1 => {
+            let is_longer = (batch + batch + Dim::ONE).is_at_most(&mask.dim(0));
+            ensure!(!is_longer, "a mask that holds the offsets of packed sequences is not supported");
             // Without starts, the padding supplies zeros.
             let bounds = mask.pad(&[Dim::ZERO], &[batch + batch - mask.dim(0)], 0.0);
             let [ends, starts] = [&Dim::ZERO, batch].map(|first| per_batch(part(bounds, 0, first, batch)));
@@ -89,14 +78,13 @@ pub fn projected<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         None => std::array::from_fn(|_| weights.dim(1).floor_div(&3_i64.into())),
     };
     let [queries, keys, values] = thirds(biased(node.input(0)?.matmul(weights), node.optional_input(2)), &shares);
-    let (mut cache, mut past_len) = ([heads::split(keys, &count)?, heads::split(values, &count)?], Dim::ZERO);
+    let mut cache = [heads::split(keys, &count)?, heads::split(values, &count)?];
     if let Some(past) = node.optional_input(4) {
-        past_len = past.dim(3);
         for (index, new) in cache.iter_mut().enumerate() {
             *new = node.builder.concat(&[entry(past, 0, index, 2)?, *new], 2);
         }
     }
-    let mut results = vec![attend(node, [heads::split(queries, &count)?, cache[0], cache[1]], &past_len, [3, 5])?];
+    let mut results = vec![attend(node, [heads::split(queries, &count)?, cache[0], cache[1]], [3, 5])?];
     if node.proto.output.get(1).is_some_and(|name| !name.is_empty()) {
         results.push(node.builder.concat(&cache.map(|x| x.unsqueeze(0)), 0));
     }
@@ -120,8 +108,13 @@ pub fn multi_head<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
             *x = heads::split(biased(*x, biases.map(|biases| biases[index])), &count)?;
         }
     }
-    let ([keys, values], past_len) = after_past(node, 6, [operands[1], operands[2]])?;
-    Ok(vec![attend(node, [operands[0], keys, values], &past_len, [4, 5])?, keys, values])
+    if node.flag("unidirectional", false)? && !operands[0].dim(2).is(1) {
+        // The reshape requires a new key for each query; nothing defines how others would line up.
+        let [batch, heads, _, width] = shape_of(operands[1])?;
+        operands[1] = operands[1].reshape(&[batch, heads, operands[0].dim(2), width]);
+    }
+    let ([keys, values], _) = after_past(node, 6, [operands[1], operands[2]])?;
+    Ok(vec![attend(node, [operands[0], keys, values], [4, 5])?, keys, values])
 }
 
 /// Causal attention over a cache in which each batch has its own length.
@@ -149,8 +142,16 @@ pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let (tables, given_positions) = ([7, 8].map(|index| node.optional_input(index)), node.optional_input(9));
     if node.flag("do_rotary", false)? {
         let [Some(cos), Some(sin)] = tables else { return Err("`do_rotary` needs cosines and sines".into()) };
-        let following = || past_lens.reshape(&[past_lens.dim(0), Dim::ONE]) + builder.iota(&tokens);
-        let angles = [cos, sin].map(|table| table.gather(0, given_positions.unwrap_or_else(following)));
+        let positions = match given_positions {
+            None => past_lens.reshape(&[past_lens.dim(0), Dim::ONE]) + builder.iota(&tokens),
+            // For a first prompt only the first position counts.
+            Some(given) => {
+                let first = given.reshape(&[given.ty().count()]).gather(0, builder.size(&Dim::ZERO));
+                let is_first_prompt = builder.size(&total).compare(Comparison::Equal, builder.size(&tokens));
+                is_first_prompt.select(first + builder.iota(&tokens), given)
+            }
+        };
+        let angles = [cos, sin].map(|table| table.gather(0, positions));
         let width = cos.dim(1) * 2_i64.into();
         (queries, keys) = (rotate(queries, &width, angles, interleaved)?, rotate(keys, &width, angles, interleaved)?);
     }
@@ -160,7 +161,7 @@ pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let mut heads = heads_of(node, [queries, keys, values])?;
     heads.softcap = node.float("softcap", 0.0)?;
     let places = heads.query_places(past_lens);
-    heads.keep(heads.key_places(), places);
+    heads.keep(heads.key_places(), places.min(lengths - 1.0));
     if let Some(size) = window(node, "local_window_size")? {
         heads.keep(places - (size - 1.0), heads.key_places());
     }
