@@ -32,8 +32,6 @@ EXCUSED = [
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     # The expanded graph rounds the result to zero, in ONNX's reference evaluator too.
     r"logsoftmax_small_log_probability_.*_expanded(_ver18)?",
-    # Our fault, and ONNX Runtime's: LogSoftmax rounds a probability within an epsilon of 1 to 1.
-    r"logsoftmax_small_log_probability_float(32|64)_axis_-?\d",
     # Our fault: two elements are off by two float16 steps, where the tolerance is one.
     r"attention_4d_causal_fp16_expanded",
 ]

@@ -14,6 +14,7 @@ mod passes;
 mod plan;
 mod specialize;
 mod view;
+mod widen;
 
 pub use passes::optimize;
 pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Segment, Step, Storage};

@@ -22,7 +22,7 @@ impl Plan {
     /// Plans `graph` for the kernels of `target`.
     pub fn new(graph: &Graph, target: Target) -> Self {
         let mut hoister = Hoister::default();
-        let program = crate::partition::partition(graph, target, &mut hoister, false);
+        let program = crate::partition::partition(&crate::widen::widen(graph), target, &mut hoister, false);
         Self { program, recipes: hoister.into_recipes() }
     }
 }

@@ -1,8 +1,11 @@
 //! Element types.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use half::{bf16, f16};
+
+use crate::minifloat::{Minifloat, Specials};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,16 +37,39 @@ pub enum DType {
     F32,
     /// IEEE double precision.
     F64,
+    /// 8 bits, 4 of them exponent; no infinities.
+    F8E4M3FN,
+    /// 8 bits, 4 of them exponent; no infinities and no negative zero.
+    F8E4M3FNUZ,
+    /// The upper half of an `F16`.
+    F8E5M2,
+    /// 8 bits, 5 of them exponent; no infinities and no negative zero.
+    F8E5M2FNUZ,
+    /// A power of two.
+    F8E8M0FNU,
+    /// 4 bits, 2 of them exponent, in the low bits of a byte.
+    F4E2M1FN,
+    /// Signed 4-bit integer, in the low bits of a byte.
+    I4,
+    /// Unsigned 4-bit integer, in the low bits of a byte.
+    U4,
+    /// Signed 2-bit integer, in the low bits of a byte.
+    I2,
+    /// Unsigned 2-bit integer, in the low bits of a byte.
+    U2,
 }
 
 impl DType {
     /// Every element type.
     pub const ALL: &[DType] = {
         use DType::*;
-        &[Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64]
+        &[
+            Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ,
+            F8E8M0FNU, F4E2M1FN, I4, U4, I2, U2,
+        ]
     };
 
-    /// The name that NumPy uses, such as `float32`.
+    /// The name that NumPy or ml_dtypes uses, such as `float32`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Bool => "bool",
@@ -59,6 +85,16 @@ impl DType {
             Self::BF16 => "bfloat16",
             Self::F32 => "float32",
             Self::F64 => "float64",
+            Self::F8E4M3FN => "float8_e4m3fn",
+            Self::F8E4M3FNUZ => "float8_e4m3fnuz",
+            Self::F8E5M2 => "float8_e5m2",
+            Self::F8E5M2FNUZ => "float8_e5m2fnuz",
+            Self::F8E8M0FNU => "float8_e8m0fnu",
+            Self::F4E2M1FN => "float4_e2m1fn",
+            Self::I4 => "int4",
+            Self::U4 => "uint4",
+            Self::I2 => "int2",
+            Self::U2 => "uint2",
         }
     }
 
@@ -70,16 +106,57 @@ impl DType {
     /// Bytes in one element.
     pub fn size(self) -> usize {
         match self {
-            Self::Bool | Self::I8 | Self::U8 => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
+            _ => 1,
         }
+    }
+
+    /// The bits of an element that count.
+    pub fn bits(self) -> usize {
+        match self {
+            Self::I2 | Self::U2 => 2,
+            Self::I4 | Self::U4 | Self::F4E2M1FN => 4,
+            _ => 8 * self.size(),
+        }
+    }
+
+    /// From the lowest number to the highest, as nearly as `f64` can hold them.
+    pub fn finite_range(self) -> RangeInclusive<f64> {
+        let span = 2_f64.powi(self.bits() as i32);
+        let highest = match self {
+            Self::Bool => return 0.0..=1.0,
+            Self::U2 | Self::U4 | Self::U8 | Self::U16 | Self::U32 | Self::U64 => return 0.0..=span - 1.0,
+            Self::F8E8M0FNU => return 2_f64.powi(-127)..=2_f64.powi(127),
+            Self::F16 => f16::MAX.into(),
+            Self::BF16 => bf16::MAX.into(),
+            Self::F32 => f32::MAX.into(),
+            Self::F64 => f64::MAX,
+            _ => match self.minifloat() {
+                Some(format) => format.highest(),
+                None => return -span / 2.0..=span / 2.0 - 1.0,
+            },
+        };
+        -highest..=highest
+    }
+
+    pub(crate) fn minifloat(self) -> Option<Minifloat> {
+        let (exponent_bits, mantissa_bits, bias, specials) = match self {
+            Self::F8E4M3FN => (4, 3, 7, Specials::HighestIsNan),
+            Self::F8E4M3FNUZ => (4, 3, 8, Specials::NegativeZeroIsNan),
+            Self::F8E5M2 => (5, 2, 15, Specials::Ieee),
+            Self::F8E5M2FNUZ => (5, 2, 16, Specials::NegativeZeroIsNan),
+            Self::F8E8M0FNU => (8, 0, 127, Specials::HighestIsNan),
+            Self::F4E2M1FN => (2, 1, 1, Specials::None),
+            _ => return None,
+        };
+        Some(Minifloat { exponent_bits, mantissa_bits, bias, specials })
     }
 
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64) || self.minifloat().is_some()
     }
 
     /// Whether this is a signed or unsigned integer type. `Bool` is neither.

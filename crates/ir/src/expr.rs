@@ -245,6 +245,11 @@ impl<'g> Expr<'g> {
         if axes.is_empty() { self } else { self.builder.apply(ops::Reduce { reduction, axes }, &[self]) }
     }
 
+    /// The running sum along `axis`, each entry included.
+    pub fn running_sum(self, axis: usize) -> Self {
+        self.builder.apply(ops::Cumulate { running: ops::Running::Sum, axis }, &[self])
+    }
+
     /// The mean over `axes`, which keep a size of 1.
     pub fn mean(self, axes: &[usize]) -> Self {
         let count = axes.iter().fold(Dim::ONE, |count, &axis| count * self.dim(axis));

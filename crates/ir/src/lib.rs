@@ -12,6 +12,7 @@ mod eval;
 mod expr;
 mod fold;
 mod graph;
+mod minifloat;
 mod module;
 pub mod ops;
 mod requirement;

@@ -116,7 +116,10 @@ impl Tensor {
             DType::BF16 => self.read().map(bf16::to_f64).collect(),
             DType::F32 => self.read::<f32>().map(f64::from).collect(),
             DType::F64 => self.read().collect(),
-            _ => self.ints().into_iter().map(|value| value as f64).collect(),
+            _ => match self.dtype.minifloat() {
+                Some(format) => self.data.iter().map(|&byte| format.decode(byte)).collect(),
+                None => self.ints().into_iter().map(|value| value as f64).collect(),
+            },
         }
     }
 
@@ -125,6 +128,7 @@ impl Tensor {
         fn widen<T: Element + Into<i128>>(tensor: &Tensor) -> Vec<i128> {
             tensor.read::<T>().map(Into::into).collect()
         }
+        let spare = 8 * self.dtype.size() - self.dtype.bits();
         match self.dtype {
             DType::Bool | DType::U8 => widen::<u8>(self),
             DType::U16 => widen::<u16>(self),
@@ -134,6 +138,8 @@ impl Tensor {
             DType::I16 => widen::<i16>(self),
             DType::I32 => widen::<i32>(self),
             DType::I64 => widen::<i64>(self),
+            DType::U4 | DType::U2 => self.read::<u8>().map(|byte| (byte << spare >> spare).into()).collect(),
+            DType::I4 | DType::I2 => self.read::<i8>().map(|byte| (byte << spare >> spare).into()).collect(),
             _ => self.floats().into_iter().map(|value| value as i128).collect(),
         }
     }
@@ -158,6 +164,17 @@ impl Tensor {
             DType::BF16 => Self::collect(shape, values.map(bf16::from_f64)),
             DType::F32 => Self::collect(shape, values.map(|value| value as f32)),
             DType::F64 => Self::collect(shape, values),
+            _ => match dtype.minifloat() {
+                Some(format) => Self { dtype, ..Self::collect(shape, values.map(|value| format.encode(value))) },
+                None => {
+                    let (lowest, highest) = dtype.finite_range().into_inner();
+                    Self::from_ints(
+                        dtype,
+                        shape,
+                        values.map(|value| value.clamp(lowest, highest) as i128).collect::<Vec<_>>(),
+                    )
+                }
+            },
         }
     }
 
@@ -168,9 +185,11 @@ impl Tensor {
     pub fn from_ints(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = i128>) -> Self {
         let values = values.into_iter();
         if !dtype.is_integer() {
-            return Self::from_floats(dtype, shape, values.map(|value| value as f64));
+            return Self::from_floats(dtype, shape, values.map(|value| value as f64).collect::<Vec<_>>());
         }
-        let bytes: Vec<u8> = values.flat_map(|value| value.to_le_bytes().into_iter().take(dtype.size())).collect();
+        let mask = (1 << dtype.bits()) - 1;
+        let bytes: Vec<u8> =
+            values.flat_map(|value| (value & mask).to_le_bytes().into_iter().take(dtype.size())).collect();
         Self::from_bytes(dtype, shape, bytes).expect("the values fill the shape")
     }
 

@@ -25,7 +25,7 @@ const EVERY_OPERATOR: &str = r#"fn(x: float32[n, 4], image: float32[n, 2, h, 5],
   %18 = concat(%17, %17, axis=0)
   %19 = gather(%18, %3, axis=2)
   %20 = reduce(%19, reduction=max, axes=[0, 2])
-  %21 = cumsum(%20, axis=1)
+  %21 = cumulate(%20, running=sum, axis=1)
   %22 = matmul(x, %13)
   %23 = param(name=filters, ty=float32[2, 1, 3, 3], frozen=false)
   %24 = conv(image, %23, strides=[2, 1], dilations=[1, 2], groups=2)

@@ -5,7 +5,8 @@
 
 use std::cell::Cell;
 
-use schwann_ir::{Builder, Dim, Expr, Tensor};
+use schwann_ir::ops::Measure;
+use schwann_ir::{Builder, DType, Dim, Expr, MAX_SIZE, Op, Tensor};
 
 use crate::error::{Outcome, ensure};
 use crate::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
@@ -69,20 +70,70 @@ impl<'g> Node<'_, 'g> {
         (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect()
     }
 
-    /// The elements of an input that has to follow from the sizes alone.
-    pub fn sizes(&self, index: usize) -> Outcome<Vec<Dim>> {
+    /// The elements of an integer input, if they follow from the sizes alone.
+    pub fn known_sizes(&self, index: usize) -> Outcome<Option<Vec<Dim>>> {
         let input = self.input(index)?;
         ensure!(!input.dtype().is_float(), "input {index} must hold integers, not {}", input.dtype());
+        if input.ty().count().is(0) {
+            return Ok(Some(Vec::new()));
+        }
         let stored = || {
             let values = self.scope.shared.store.borrow().value_of(input)?.ints();
             values.into_iter().map(|value| i64::try_from(value).ok().map(Dim::from)).collect()
         };
-        input.as_sizes().or_else(stored).ok_or_else(|| self.not_static(index))
+        Ok(input.as_sizes().or_else(stored))
+    }
+
+    /// The elements of an input that holds sizes. Those that depend on data are measured, and cannot be negative.
+    pub fn sizes(&self, index: usize) -> Outcome<Vec<Dim>> {
+        self.known_sizes(index)?.map_or_else(|| self.measure(self.input(index)?), Ok)
+    }
+
+    /// As [`Node::sizes`], for numbers of either sign.
+    pub fn offsets(&self, index: usize) -> Outcome<Vec<Dim>> {
+        self.known_sizes(index)?.map_or_else(|| self.measure_signed(self.input(index)?), Ok)
+    }
+
+    /// Sizes that equal the elements of `values`: new symbols, where they depend on data.
+    pub fn measure(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
+        let (count, known) = (crate::ops::length(values)?, known_entries(values));
+        let sizes: Vec<Dim> = (0..count)
+            .map(|entry| known.get(entry).cloned().flatten().unwrap_or_else(|| self.fresh_size(0, entry)))
+            .collect();
+        let unknown: Vec<usize> = (0..count).filter(|&entry| known.get(entry).is_none_or(Option::is_none)).collect();
+        if !unknown.is_empty() {
+            let places = self.builder.sizes(&unknown.iter().map(|&entry| entry.into()).collect::<Vec<_>>());
+            let measure = Measure { sizes: unknown.iter().map(|&entry| sizes[entry].clone()).collect() };
+            self.builder.apply_all(measure, &[values.reshape(&[count.into()]).cast(DType::I64).gather(0, places)]);
+        }
+        Ok(sizes)
+    }
+
+    /// As [`Node::measure`], for numbers of either sign. Those beyond every size are moved to the nearest.
+    pub fn measure_signed(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
+        let (known, values) = (known_entries(values), values.reshape(&[values.ty().count()]).cast(DType::I64));
+        let values = values.max(values.scalar(-MAX_SIZE as f64)).min(values.scalar(MAX_SIZE as f64));
+        let parts = self.measure(self.builder.concat(&[values, -values], 0).max(values.scalar(0.0)))?;
+        let (positive, negative) = parts.split_at(parts.len() / 2);
+        let entry =
+            |entry: usize| known.get(entry).cloned().flatten().unwrap_or_else(|| &positive[entry] - &negative[entry]);
+        Ok((0..positive.len()).map(entry).collect())
+    }
+
+    /// The elements of an input, if they are constant.
+    pub fn known_constants(&self, index: usize) -> Outcome<Option<Vec<i64>>> {
+        Ok(self.known_sizes(index)?.and_then(|sizes| sizes.iter().map(Dim::as_const).collect()))
     }
 
     /// The elements of an input that has to be constant.
     pub fn constants(&self, index: usize) -> Outcome<Vec<i64>> {
-        self.sizes(index)?.iter().map(|size| size.as_const().ok_or_else(|| self.not_static(index))).collect()
+        self.known_constants(index)?.ok_or_else(|| self.not_static(index))
+    }
+
+    /// The input, if it is present and its elements are not constant.
+    pub fn varying_input(&self, index: usize) -> Outcome<Option<Expr<'g>>> {
+        let Some(input) = self.optional_input(index) else { return Ok(None) };
+        Ok(self.known_constants(index)?.is_none().then_some(input))
     }
 
     /// As [`Node::constants`], for an input that may be absent.
@@ -90,11 +141,11 @@ impl<'g> Node<'_, 'g> {
         self.optional_input(index).map(|_| self.constants(index)).transpose()
     }
 
-    /// Sizes that are the attribute `name` in older opsets and an input in newer ones.
+    /// Numbers that are the attribute `name` in older opsets and an input in newer ones.
     pub fn sizes_either_way(&self, name: &str, index: usize) -> Outcome<Option<Vec<Dim>>> {
         match self.ints(name)? {
             Some(values) => Ok(Some(values.iter().map(|&value| value.into()).collect())),
-            None => self.optional_input(index).map(|_| self.sizes(index)).transpose(),
+            None => self.optional_input(index).map(|_| self.offsets(index)).transpose(),
         }
     }
 
@@ -173,6 +224,21 @@ impl<'n> Node<'n, '_> {
     pub fn graph(&self, name: &str) -> Outcome<&'n GraphProto> {
         let attribute = self.attribute(name, AttributeType::Graph)?;
         attribute.and_then(|attribute| attribute.g.as_deref()).ok_or_else(|| missing(name))
+    }
+}
+
+/// For each element of a short integer vector, its size if that is known. Shapes are often joined from parts of
+/// which only one depends on data. Empty if the vector is not short.
+pub fn known_entries(vector: Expr) -> Vec<Option<Dim>> {
+    let own = |part: Expr| match part.as_sizes() {
+        Some(sizes) => sizes.into_iter().map(Some).collect(),
+        None => vec![None; crate::ops::length(part).unwrap_or(0)],
+    };
+    match vector.definition() {
+        Some((Op::Concat(_), parts)) if vector.rank() == 1 && crate::ops::length(vector).is_ok() => {
+            parts.into_iter().flat_map(own).collect()
+        }
+        _ => own(vector),
     }
 }
 

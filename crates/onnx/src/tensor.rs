@@ -34,9 +34,16 @@ pub fn dtype(code: i64) -> Outcome<DType> {
         16 => DType::BF16,
         8 => return unsupported("string"),
         14 | 15 => return unsupported("complex"),
-        17..=20 | 24 => return unsupported("float8"),
-        21 | 22 => return unsupported("int4"),
-        23 => return unsupported("float4"),
+        17 => DType::F8E4M3FN,
+        18 => DType::F8E4M3FNUZ,
+        19 => DType::F8E5M2,
+        20 => DType::F8E5M2FNUZ,
+        21 => DType::U4,
+        22 => DType::I4,
+        23 => DType::F4E2M1FN,
+        24 => DType::F8E8M0FNU,
+        25 => DType::U2,
+        26 => DType::I2,
         _ => return unsupported(&format!("number {code}")),
     })
 }
@@ -60,14 +67,22 @@ impl Store {
         ensure!(proto.dims.len() <= MAX_RANK, "it has more than {MAX_RANK} axes");
         let shape: Option<Vec<usize>> = proto.dims.iter().map(|&size| size.try_into().ok()).collect();
         let shape = shape.ok_or_else(|| format!("its shape {:?} has a negative size", proto.dims))?;
-        let data = if proto.is_external {
-            let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        let count = shape.iter().fold(1_usize, |count, &size| count.saturating_mul(size));
+        let bytes = count.saturating_mul(dtype.bits()).div_ceil(8);
+        let mut data = if proto.is_external {
             self.external_data(proto, bytes)?
         } else if proto.raw_data.is_empty() {
             typed_data(proto, dtype)
         } else {
             proto.raw_data.clone()
         };
+        // Files pack several narrow elements into a byte, the first in the lowest bits.
+        if dtype.bits() < 8 {
+            ensure!(data.len() == bytes, "{count} elements of {dtype} take {bytes} bytes, not {}", data.len());
+            let unpack =
+                |&byte: &u8| (0..8).step_by(dtype.bits()).map(move |shift| (byte >> shift) % (1 << dtype.bits()));
+            data = data.iter().flat_map(unpack).take(count).collect();
+        }
         Tensor::from_bytes(dtype, &shape, data).map_err(|error| error.to_string())
     }
 

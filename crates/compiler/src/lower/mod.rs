@@ -16,8 +16,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use fusion::Groups;
+use schwann_ir::ops::{Cumulate, Reduction, Running};
 use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
-use schwann_kernels::{self as kernels, Kernel, Target};
+use schwann_kernels::{self as kernels, Kernel, Sequential, Target};
 
 use crate::view::row_major;
 use crate::{Buffer, Segment, Step, Storage, View};
@@ -111,6 +112,7 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     fn node(&mut self, node: &Node) -> View {
         let (result, ty) = (node.results[0], self.graph.ty(node.results[0]));
+        let is_sequential = node.operands.first().is_some_and(|&x| Sequential::supports(self.graph.ty(x).dtype));
         match &node.op {
             Op::Const(constant) => self.whole(Storage::Constant(constant.value.clone()), ty),
             Op::Param(param) => self.whole(Storage::Weight { name: param.name.clone(), frozen: param.frozen }, ty),
@@ -132,6 +134,17 @@ impl Lowering<'_> {
             Op::Pad(pad) => self.pad(node, pad),
             Op::Concat(concat) => self.concat(node, concat.axis),
             Op::Gather(gather) => self.gather(node, gather.axis),
+            Op::Scatter(scatter) if is_sequential => self.scatter(node, scatter.update),
+            Op::ArgSort(sort) if is_sequential => {
+                self.along(node, ty.rank() - 1, Sequential::ArgSort { descending: sort.descending })
+            }
+            &Op::Cumulate(Cumulate { running: Running::Sum, axis }) if is_sequential => {
+                self.along(node, axis, Sequential::Cumulate(Reduction::Sum))
+            }
+            &Op::Cumulate(Cumulate { running: Running::Product, axis }) if is_sequential => {
+                self.along(node, axis, Sequential::Cumulate(Reduction::Product))
+            }
+            Op::Reduce(reduce) if is_sequential && ty.dtype != DType::F32 => self.fold(node, reduce),
             _ if ty.dtype != DType::F32 => self.reference(node),
             Op::Reduce(reduce) => self.reduce(node, reduce),
             Op::Softmax(_) => self.rows(node, kernels::Softmax),

@@ -1,8 +1,8 @@
 //! Lowers the operators that move elements and cannot always be views.
 
-use schwann_ir::ops::Pad;
+use schwann_ir::ops::{Pad, Reduction, Update};
 use schwann_ir::{Dim, Node, Tensor};
-use schwann_kernels::Gather;
+use schwann_kernels::{Gather, Scatter};
 
 use super::Lowering;
 use crate::view::{row_major, with_innermost};
@@ -56,6 +56,20 @@ impl Lowering<'_> {
             start = &start + &part.shape[axis];
         }
         output
+    }
+
+    pub(super) fn scatter(&mut self, node: &Node, update: Update) -> View {
+        let [data, indices, updates] = [0, 1, 2].map(|index| self.operand(node, index));
+        let output = self.destination(node.results[0], &row_major(data.rank()));
+        let reduction = match update {
+            Update::Replace => None,
+            Update::Add => Some(Reduction::Sum),
+            Update::Mul => Some(Reduction::Product),
+            Update::Max => Some(Reduction::Max),
+            Update::Min => Some(Reduction::Min),
+        };
+        self.copy(&output, &data);
+        self.emit(Scatter(reduction), vec![output, indices, updates])
     }
 
     pub(super) fn gather(&mut self, node: &Node, axis: usize) -> View {

@@ -2,7 +2,7 @@
 
 use schwann_ir::ops::{self, Sequences};
 use schwann_ir::{Dim, Node};
-use schwann_kernels::{self as kernels, Formula, Kernel, Stencil, Taps};
+use schwann_kernels::{self as kernels, Formula, Kernel, Sequential, Stencil, Taps};
 
 use super::Lowering;
 use crate::View;
@@ -30,6 +30,27 @@ impl Lowering<'_> {
             operands.push(if is_read_in_place { self.with_contiguous(&view, rank - 1) } else { view });
         }
         self.emit(kernels::Attention(attention.clone()), operands)
+    }
+
+    /// A kernel that goes along `axis` of its operand and of its result.
+    pub(super) fn along(&mut self, node: &Node, axis: usize, kernel: Sequential) -> View {
+        let x = self.operand(node, 0);
+        let (output, axes) =
+            (self.destination(node.results[0], &x.order()), with_innermost(&row_major(x.rank()), axis));
+        self.emit(kernel, vec![output.select(&axes), x.select(&axes)]);
+        output
+    }
+
+    /// A reduction of integers or booleans.
+    pub(super) fn fold(&mut self, node: &Node, reduce: &ops::Reduce) -> View {
+        let x = self.operand(node, 0);
+        let kept: Vec<usize> = (0..x.rank()).filter(|axis| !reduce.axes.contains(axis)).collect();
+        let (output, x) =
+            (self.destination(node.results[0], &row_major(x.rank())), x.select(&[&kept[..], &reduce.axes].concat()));
+        let flat = [&x.shape[..kept.len()], &[Dim::product(&x.shape[kept.len()..])]].concat();
+        let lines = x.reshape(&flat).or_else(|| self.densify(&x).reshape(&flat)).expect("a dense view takes any shape");
+        self.emit(Sequential::Reduce(reduce.reduction), vec![output.select(&kept), lines]);
+        output
     }
 
     /// Vectors run along whichever axis is contiguous, whether it is reduced or kept.

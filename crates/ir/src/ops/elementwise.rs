@@ -31,6 +31,12 @@ keywords! {
         Sin = "sin",
         /// The cosine.
         Cos = "cos",
+        /// The inverse sine.
+        Asin = "asin",
+        /// The inverse cosine.
+        Acos = "acos",
+        /// The inverse tangent.
+        Atan = "atan",
         /// Rounds down.
         Floor = "floor",
         /// Rounds up.
@@ -55,6 +61,9 @@ impl UnaryFn {
             Self::Erf => libm::erf(x),
             Self::Sin => x.sin(),
             Self::Cos => x.cos(),
+            Self::Asin => x.asin(),
+            Self::Acos => x.acos(),
+            Self::Atan => x.atan(),
             Self::Floor => x.floor(),
             Self::Ceil => x.ceil(),
             Self::Round => x.round_ties_even(),
@@ -276,5 +285,25 @@ impl Primitive for Cast {
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         let x = operands[0];
         Ok(if x.dtype().is_float() { context.floats(x.floats()) } else { context.ints(x.ints()) })
+    }
+}
+
+/// Reads the bits of each element as another type of the same width.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reinterpret {
+    /// The new element type.
+    pub to: DType,
+}
+attrs!(Reinterpret "reinterpret" { to });
+
+impl Primitive for Reinterpret {
+    fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
+        let [x] = exactly(operands)?;
+        ensure!(x.dtype.bits() == self.to.bits(), "{} and {} differ in width", x.dtype, self.to);
+        Ok(x.with_dtype(self.to))
+    }
+
+    fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
+        Ok(Tensor::from_bytes(self.to, &context.shape, operands[0].bytes().clone()).expect("the same size"))
     }
 }

@@ -12,7 +12,9 @@ mod composite;
 mod container;
 mod control;
 mod elementwise;
+mod measure;
 mod movement;
+mod order;
 mod product;
 mod reduce;
 mod source;
@@ -23,10 +25,12 @@ pub use attention::{Attention, EmptyRows, Sequences};
 pub use composite::{Gelu, Norm, Softmax, Swish};
 pub use container::{Append, Collect, Cut, Erase, Insert, Item, Join, Length};
 pub use control::{If, Loop, NonZero};
-pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Select, Unary, UnaryFn};
+pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn};
+pub use measure::Measure;
 pub use movement::{Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows};
+pub use order::{ArgSort, Scatter, Suppress, Update};
 pub use product::{Conv, MatMul};
-pub use reduce::{CumSum, Reduce, Reduction};
+pub use reduce::{Cumulate, Reduce, Reduction, Running};
 pub use source::{Const, Iota, Param, SizeValues};
 
 use crate::requirement::Requirements;
@@ -147,10 +151,10 @@ macro_rules! operators {
 }
 
 operators! {
-    Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reshape, Transpose, Broadcast,
-        Slice, Windows, Pad, Concat, Gather, Reduce, CumSum, MatMul, Conv;
+    Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
+        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress;
     Composite: Gelu, Swish, Softmax, Norm, Attention;
-    Dynamic: If, Loop, NonZero, Collect, Append, Insert, Erase, Item, Length, Join, Cut;
+    Dynamic: If, Loop, NonZero, Measure, Collect, Append, Insert, Erase, Item, Length, Join, Cut;
 }
 
 impl Op {

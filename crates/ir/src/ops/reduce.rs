@@ -91,34 +91,53 @@ impl Primitive for Reduce {
     }
 }
 
-/// The running sum along one axis, each entry included.
+keywords! {
+    /// What a running total keeps.
+    pub enum Running {
+        /// The sum.
+        Sum = "sum",
+        /// The product.
+        Product = "product",
+        /// The logarithm of the sum of the exponentials.
+        LogSumExp = "log_sum_exp",
+    }
+}
+
+/// The running total along one axis, each entry included.
 #[derive(Clone, Debug, PartialEq)]
-pub struct CumSum {
+pub struct Cumulate {
+    /// The total.
+    pub running: Running,
     /// The axis.
     pub axis: usize,
 }
-attrs!(CumSum "cumsum" { axis });
+attrs!(Cumulate "cumulate" { running, axis });
 
-impl Primitive for CumSum {
+impl Primitive for Cumulate {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
         x.dim(self.axis)?;
-        ensure!(x.dtype != DType::Bool, "a running sum is not defined for bool");
+        let accepted = x.dtype.is_float() || x.dtype.is_integer() && self.running != Running::LogSumExp;
+        ensure!(accepted, "a running `{}` is not defined for {}", self.running, x.dtype);
         Ok(x.clone())
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        fn accumulate<T: Copy + std::ops::Add<Output = T>>(mut values: Vec<T>, len: usize, stride: usize) -> Vec<T> {
+        fn accumulate<T: Copy>(mut values: Vec<T>, [len, stride]: [usize; 2], step: impl Fn(T, T) -> T) -> Vec<T> {
             for at in (0..values.len()).filter(|at| !(at / stride).is_multiple_of(len)) {
-                values[at] = values[at] + values[at - stride];
+                values[at] = step(values[at - stride], values[at]);
             }
             values
         }
-        let (x, len, stride) = (operands[0], context.shape[self.axis], context.shape[self.axis + 1..].iter().product());
-        Ok(if x.dtype().is_float() {
-            context.floats(accumulate(x.floats(), len, stride))
-        } else {
-            context.ints(accumulate(x.ints(), len, stride))
+        let (x, axis) = (operands[0], [context.shape[self.axis], context.shape[self.axis + 1..].iter().product()]);
+        // Equal infinities have no difference.
+        let log_sum_exp = |a: f64, b: f64| a.max(b) + if a == b { 0.0 } else { -(a - b).abs() }.exp().ln_1p();
+        Ok(match (self.running, x.dtype().is_float()) {
+            (Running::Sum, true) => context.floats(accumulate(x.floats(), axis, |a, b| a + b)),
+            (Running::Sum, false) => context.ints(accumulate(x.ints(), axis, i128::wrapping_add)),
+            (Running::Product, true) => context.floats(accumulate(x.floats(), axis, |a, b| a * b)),
+            (Running::Product, false) => context.ints(accumulate(x.ints(), axis, i128::wrapping_mul)),
+            (Running::LogSumExp, _) => context.floats(accumulate(x.floats(), axis, log_sum_exp)),
         })
     }
 }

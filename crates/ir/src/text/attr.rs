@@ -89,9 +89,8 @@ pub(crate) use keywords;
 macro_rules! literals {
     ($($ty:ty),*) => {
         $(impl Attr for $ty {
-            /// The debug form of a float is the shortest that parses back to the same bits.
             fn write(&self, out: &mut String) {
-                out.push_str(&format!("{self:?}"));
+                out.push_str(&self.to_string());
             }
 
             fn parse(parser: &mut Parser) -> Result<Self, ParseError> {
@@ -101,7 +100,18 @@ macro_rules! literals {
     };
 }
 
-literals!(bool, usize, i64, i128, f64);
+literals!(bool, usize, i64, i128);
+
+impl Attr for f64 {
+    /// The debug form is the shortest that parses back to the same bits, but leaves out the sign of a NaN.
+    fn write(&self, out: &mut String) {
+        out.push_str(&format!("{}{self:?}", if self.is_nan() && self.is_sign_negative() { "-" } else { "" }));
+    }
+
+    fn parse(parser: &mut Parser) -> Result<Self, ParseError> {
+        parser.literal()
+    }
+}
 
 impl Attr for Name {
     fn write(&self, out: &mut String) {

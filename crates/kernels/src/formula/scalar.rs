@@ -2,6 +2,7 @@
 //!
 //! They cover the types of masks, indices and activations. A boolean is a `u8` that holds 0 or 1.
 
+use half::{bf16, f16};
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, EvalError, Op};
 
@@ -55,7 +56,7 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
         (Op::Unary(unary), &[dtype]) => self::unary(unary.function, dtype),
         (Op::Binary(binary), &[dtype, _]) => self::binary(binary.function, dtype),
         (Op::Compare(compare), &[dtype, _]) => self::compare(compare.comparison, dtype),
-        (Op::Cast(cast), &[from]) => self::cast(from, cast.to),
+        (Op::Cast(cast), &[from]) => cast_half(from, cast.to).or_else(|| self::cast(from, cast.to)),
         (Op::Select(_), &[_, dtype, _]) => typed!(dtype, [Bool u8, I32 u32, F32 u32, I64 u64], |T| {
             routine!(|condition: u8, a: T, b: T| -> T { if condition != 0 { a } else { b } })
         }),
@@ -69,6 +70,9 @@ fn unary(function: UnaryFn, dtype: DType) -> Option<Routine> {
         (UnaryFn::Log, DType::F32) => routine!(|x: f32| -> f32 { x.ln() }),
         (UnaryFn::Sin, DType::F32) => routine!(|x: f32| -> f32 { x.sin() }),
         (UnaryFn::Cos, DType::F32) => routine!(|x: f32| -> f32 { x.cos() }),
+        (UnaryFn::Asin, DType::F32) => routine!(|x: f32| -> f32 { x.asin() }),
+        (UnaryFn::Acos, DType::F32) => routine!(|x: f32| -> f32 { x.acos() }),
+        (UnaryFn::Atan, DType::F32) => routine!(|x: f32| -> f32 { x.atan() }),
         (UnaryFn::Ceil, DType::F32) => routine!(|x: f32| -> f32 { x.ceil() }),
         (UnaryFn::Round, DType::F32) => routine!(|x: f32| -> f32 { x.round_ties_even() }),
         (UnaryFn::Neg, _) => typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_neg() })),
@@ -109,9 +113,19 @@ fn compare(comparison: Comparison, dtype: DType) -> Option<Routine> {
     })
 }
 
+fn cast_half(from: DType, to: DType) -> Option<Routine> {
+    match (from, to) {
+        (DType::F16, DType::F32) => routine!(|x: f16| -> f32 { x.to_f32_const() }),
+        (DType::F32, DType::F16) => routine!(|x: f32| -> f16 { f16::from_f32_const(x) }),
+        (DType::BF16, DType::F32) => routine!(|x: bf16| -> f32 { x.to_f32_const() }),
+        (DType::F32, DType::BF16) => routine!(|x: f32| -> bf16 { bf16::from_f32_const(x) }),
+        _ => None,
+    }
+}
+
 fn cast(from: DType, to: DType) -> Option<Routine> {
-    typed!(from, [Bool u8, U8 u8, I32 i32, I64 i64, F32 f32], |T| match to {
+    typed!(from, [Bool u8, U8 u8, I8 i8, I32 i32, I64 i64, F32 f32, F64 f64], |T| match to {
         DType::Bool => routine!(|x: T| -> u8 { u8::from(x != T::default()) }),
-        _ => typed!(to, [U8 u8, I32 i32, I64 i64, F32 f32], |R| routine!(|x: T| -> R { x as R })),
+        _ => typed!(to, [U8 u8, I8 i8, I32 i32, I64 i64, F32 f32, F64 f64], |R| routine!(|x: T| -> R { x as R })),
     })
 }

@@ -1,6 +1,6 @@
-//! Operators that pick elements by their indices, or give indices.
+//! Operators that pick or write elements by their indices, or give indices.
 
-use schwann_ir::ops::{BinaryFn, Comparison, NonZero};
+use schwann_ir::ops::{BinaryFn, Comparison, NonZero, Scatter, UnaryFn, Update};
 use schwann_ir::{DType, Dim, Expr};
 
 use super::axes;
@@ -23,18 +23,95 @@ pub fn gather_elements<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (x, indices) = data_and_indices(node)?;
     let indexed = axes::resolve(node.int("axis", 0)?, x.rank())?;
     ensure!(indices.rank() == x.rank(), "{} and its indices {} differ in rank", x.ty(), indices.ty());
+    Ok(take_along(x, indexed, indices))
+}
+
+/// Picks along one axis, by `indices` of the same rank.
+pub fn take_along<'g>(x: Expr<'g>, indexed: usize, indices: Expr<'g>) -> Expr<'g> {
+    gather_at(x, &element_coordinates(x, indexed, indices))
+}
+
+fn element_coordinates<'g>(x: Expr<'g>, indexed: usize, indices: Expr<'g>) -> Vec<Expr<'g>> {
     let coordinates = (0..x.rank()).map(|axis| {
         if axis == indexed {
             return checked(indices, &x.dim(axis));
         }
-        let own_places = part(node.builder.iota(&x.dim(axis)), 0, &Dim::ZERO, &indices.dim(axis));
+        let own_places = part(x.builder().iota(&x.dim(axis)), 0, &Dim::ZERO, &indices.dim(axis));
         axes::align(own_places, axis, x.rank())
     });
-    Ok(gather_at(x, &coordinates.collect::<Vec<_>>()))
+    coordinates.collect()
 }
 
 pub fn gather_nd<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (x, indices) = data_and_indices(node)?;
+    Ok(gather_at(x, &tuple_coordinates(node, x, indices)?))
+}
+
+pub fn scatter_elements<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (x, indices) = data_and_indices(node)?;
+    let indexed = axes::resolve(node.int("axis", 0)?, x.rank())?;
+    ensure!(indices.rank() == x.rank(), "{} and its indices {} differ in rank", x.ty(), indices.ty());
+    scatter_at(node, x, &element_coordinates(x, indexed, indices))
+}
+
+pub fn scatter_nd<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (x, indices) = data_and_indices(node)?;
+    scatter_at(node, x, &tuple_coordinates(node, x, indices)?)
+}
+
+/// Writes new tokens into a cache, from a place that each sequence has for itself.
+pub fn tensor_scatter<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (builder, cache, updates) = (node.builder, node.input(0)?, node.input(1)?);
+    let axis = axes::resolve(node.int("axis", -2)?, cache.rank())?;
+    let mut coordinates: Vec<Expr> =
+        (0..=axis).map(|own| axes::align(builder.iota(&updates.dim(own)), own, axis + 1)).collect();
+    let mut places =
+        node.optional_input(2).map_or(coordinates[axis], |starts| coordinates[axis] + axes::align(starts, 0, axis + 1));
+    if node.choice("mode", &[("linear", false), ("circular", true)])? {
+        places = places.binary(BinaryFn::Rem, builder.size(&cache.dim(axis)));
+    }
+    coordinates[axis] = checked(places, &cache.dim(axis));
+    Ok(write_at(cache, &coordinates, updates, Update::Replace))
+}
+
+pub fn max_unpool<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (x, indices) = data_and_indices(node)?;
+    let (mut shape, kernel) = (axes::image_shape(x)?, node.ints("kernel_shape")?.unwrap_or_default());
+    let strides = node.ints("strides")?.map_or(vec![1; kernel.len()], <[i64]>::to_vec);
+    let pads = node.ints("pads")?.map_or(vec![0; 2 * kernel.len()], <[i64]>::to_vec);
+    let fits = kernel.len() + 2 == shape.len() && strides.len() == kernel.len() && pads.len() == 2 * kernel.len();
+    ensure!(fits, "the window does not fit {}", x.ty());
+    for (axis, size) in shape[2..].iter_mut().enumerate() {
+        let padding = Dim::from(pads[axis]) + pads[axis + kernel.len()].into();
+        *size = (&*size - &Dim::ONE) * strides[axis].into() + kernel[axis].into() - padding;
+    }
+    if node.optional_input(2).is_some() {
+        shape = node.sizes(2)?;
+    }
+    let zeros = x.scalar(0.0).broadcast(&[Dim::product(&shape)]);
+    Ok(write_at(zeros, &[indices.cast(DType::I64)], x, Update::Replace).reshape(&shape))
+}
+
+fn scatter_at<'g>(node: &Node<'_, 'g>, x: Expr<'g>, coordinates: &[Expr<'g>]) -> Outcome<Expr<'g>> {
+    let reductions = [
+        ("none", Some(Update::Replace)),
+        ("add", Some(Update::Add)),
+        ("mul", Some(Update::Mul)),
+        ("max", Some(Update::Max)),
+        ("min", Some(Update::Min)),
+        ("mean", None),
+    ];
+    let updates = node.input(2)?;
+    if let Some(update) = node.choice("reduction", &reductions)? {
+        return Ok(write_at(x, coordinates, updates, update));
+    }
+    let add = |[x, updates]: [Expr<'g>; 2]| write_at(x, coordinates, updates, Update::Add);
+    let operands = [x, updates].map(|operand| operand.cast(DType::F64));
+    let mean = add(operands) / add(operands.map(|operand| operand.scalar(1.0).broadcast(&operand.shape())));
+    Ok(if x.dtype().is_float() { mean } else { mean.unary(UnaryFn::Floor) }.cast(x.dtype()))
+}
+
+fn tuple_coordinates<'g>(node: &Node<'_, 'g>, x: Expr<'g>, indices: Expr<'g>) -> Outcome<Vec<Expr<'g>>> {
     let index_shape = indices.shape();
     let (depth, tuples) = index_shape.split_last().ok_or("the indices must have an axis")?;
     let depth = depth.as_size().ok_or("index tuples whose length is not fixed are not supported yet")?;
@@ -49,7 +126,7 @@ pub fn gather_nd<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         let column = part(indices, tuples.len(), &entry.into(), &Dim::ONE).reshape(tuples);
         checked(column, &x.dim(batch_rank + entry))
     });
-    Ok(gather_at(x, &batch_places.chain(given_places).collect::<Vec<_>>()))
+    Ok(batch_places.chain(given_places).collect())
 }
 
 /// `indices` counted from the front. One that is out of range fails here; in a flat position it could go unnoticed.
@@ -57,13 +134,25 @@ fn checked<'g>(indices: Expr<'g>, size: &Dim) -> Expr<'g> {
     indices.builder().iota(size).gather(0, indices)
 }
 
-/// Picks from the leading axes of `x`, given one or more `coordinates` that broadcast together.
-fn gather_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> Expr<'g> {
+/// `x` with its leading axes as one, and the positions in that of one or more `coordinates` that broadcast together.
+fn flatten_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> [Expr<'g>; 2] {
     let shape = x.shape();
     let (indexed, kept) = shape.split_at(coordinates.len());
     let later = coordinates.iter().zip(indexed).skip(1);
     let positions = later.fold(coordinates[0], |outer, (&place, size)| outer * x.builder().size(size) + place);
-    x.reshape(&[&[Dim::product(indexed)], kept].concat()).gather(0, positions)
+    [x.reshape(&[&[Dim::product(indexed)], kept].concat()), positions]
+}
+
+fn gather_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> Expr<'g> {
+    let [flat, positions] = flatten_at(x, coordinates);
+    flat.gather(0, positions)
+}
+
+fn write_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>], updates: Expr<'g>, update: Update) -> Expr<'g> {
+    let [flat, positions] = flatten_at(x, coordinates);
+    let count = [positions.ty().count()];
+    let updates = updates.reshape(&[&count, &x.shape()[coordinates.len()..]].concat());
+    x.builder().apply(Scatter { update }, &[flat, positions.reshape(&count), updates]).reshape(&x.shape())
 }
 
 pub fn nonzero<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

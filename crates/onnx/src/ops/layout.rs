@@ -3,16 +3,18 @@
 use schwann_ir::{Dim, Expr, List, MAX_RANK, Relation, Requirement};
 
 use super::axes;
+use super::dynamic::{self, Listed};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
 /// Only constants are read as the markers 0 and -1. A size that turns out to be 0 at run time means an empty axis,
 /// as it did in the program that was exported.
 pub fn reshape<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, requested) = (node.input(0)?, node.sizes(1)?);
+    let (x, zero_copies) = (node.input(0)?, !node.flag("allowzero", false)?);
+    let Some(requested) = node.known_sizes(1)? else { return dynamic::reshape(node, x, node.input(1)?, zero_copies) };
     ensure!(requested.len() <= MAX_RANK, "the shape has more than {MAX_RANK} axes");
     let mut shape = requested.clone();
-    if !node.flag("allowzero", false)? {
+    if zero_copies {
         shape.iter_mut().enumerate().filter(|(_, size)| size.is(0)).for_each(|(axis, size)| *size = x.dim(axis));
     }
     if let Some(inferred) = shape.iter().position(|size| size.is(-1)) {
@@ -33,6 +35,9 @@ pub fn flatten<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn squeeze<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
+    if let Some(listed) = node.varying_input(1)? {
+        return dynamic::squeeze(node, x, Listed::new(listed, x.rank()));
+    }
     let shape = x.shape();
     let is_one = |axis: usize| Requirement { left: x.dim(axis), relation: Relation::Equal, right: Dim::ONE }.decide();
     let squeezed = match node.axes_either_way(1)?.filter(|axes| !axes.is_empty()) {
@@ -54,6 +59,9 @@ pub fn squeeze<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 pub fn unsqueeze<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    if let Some(listed) = node.varying_input(1)? {
+        return dynamic::unsqueeze(node, node.input(0)?, listed);
+    }
     let (x, listed) = (node.input(0)?, node.axes_either_way(1)?.ok_or("the axes are missing")?);
     ensure!(listed.len() <= MAX_RANK, "the result has more than {MAX_RANK} axes");
     let mut inserted = axes::resolve_all(&listed, x.rank() + listed.len())?;

@@ -2,15 +2,12 @@
 
 use std::f64::consts::LN_2;
 
-use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Comparison, Reinterpret, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
 
 use crate::error::Outcome;
 use crate::node::Node;
 use crate::tensor;
-
-/// These apply only to casts to 8-bit floats, which are refused by their type.
-const FLOAT8_ATTRIBUTES: [&str; 2] = ["saturate", "round_mode"];
 
 pub fn binary<'g>(node: &Node<'_, 'g>, function: BinaryFn) -> Outcome<Expr<'g>> {
     Ok(node.input(0)?.binary(function, node.input(1)?))
@@ -51,13 +48,38 @@ pub fn modulo<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 pub fn cast<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    node.allow(&FLOAT8_ATTRIBUTES);
-    Ok(node.input(0)?.cast(tensor::dtype(node.required_int("to")?)?))
+    convert(node, tensor::dtype(node.required_int("to")?)?)
 }
 
 pub fn cast_like<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    node.allow(&FLOAT8_ATTRIBUTES);
-    Ok(node.input(0)?.cast(node.input(1)?.dtype()))
+    convert(node, node.input(1)?.dtype())
+}
+
+pub fn bit_cast<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    Ok(node.builder.apply(Reinterpret { to: tensor::dtype(node.required_int("to")?)? }, &[node.input(0)?]))
+}
+
+/// The attributes apply only to 8-bit floats.
+fn convert<'g>(node: &Node<'_, 'g>, to: DType) -> Outcome<Expr<'g>> {
+    let (x, saturates) = (node.input(0)?, node.flag("saturate", true)?);
+    let direction = node.choice("round_mode", &[("up", 1.0), ("down", -1.0), ("nearest", 0.0)])?;
+    let narrow = |x: Expr<'g>| if saturates { super::quantize::saturate(x, to) } else { x.cast(to) };
+    Ok(match to {
+        _ if to == x.dtype() || to.size() > 1 => x.cast(to),
+        DType::F8E8M0FNU => {
+            let x = x.cast(DType::F64).unary(UnaryFn::Abs);
+            let nearest = narrow(x).cast(DType::F64);
+            let went_astray = (nearest * direction).compare(Comparison::Less, x * direction);
+            narrow(went_astray.select(nearest * 2_f64.powf(direction), nearest))
+        }
+        _ if to.is_float() => narrow(x.cast(DType::F64)),
+        // ONNX leaves floats that are out of range undefined. These give 0, as they do in ml_dtypes.
+        _ if to.bits() < 8 && x.dtype().is_float() => {
+            let (whole, narrowed) = (x.cast(DType::I64), x.cast(to));
+            whole.compare(Comparison::Equal, narrowed.cast(DType::I64)).select(narrowed, narrowed.scalar(0.0))
+        }
+        _ => x.cast(to),
+    })
 }
 
 pub fn is_inf<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

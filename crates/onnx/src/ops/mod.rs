@@ -7,6 +7,8 @@ mod activation;
 mod attention;
 mod axes;
 mod control;
+mod dynamic;
+mod fused;
 mod heads;
 mod index;
 mod layout;
@@ -14,20 +16,23 @@ mod math;
 mod microsoft;
 mod norm;
 mod product;
+mod quantize;
 mod recurrent;
 mod reduce;
 mod region;
 mod repeat;
+mod select;
 mod sequence;
 mod slice;
 mod source;
 mod window;
 
-use schwann_ir::ops::{BinaryFn, Comparison, Reduction, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Comparison, Reduction, Running, UnaryFn};
 use schwann_ir::{DType, Expr};
 
 pub use sequence::declared_container;
 
+pub use self::dynamic::length;
 use crate::error::Outcome;
 use crate::file;
 use crate::node::Node;
@@ -67,33 +72,43 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
     }
     Some(match op_type {
         "Abs" => Map(|x| x.unary(UnaryFn::Abs)),
+        "Acos" => Map(|x| x.unary(UnaryFn::Acos)),
         "Acosh" => Map(math::acosh),
         "Add" => One(|node| math::binary(node, BinaryFn::Add)),
         "And" | "BitwiseAnd" => One(|node| math::binary(node, BinaryFn::And)),
         "ArgMax" => One(|node| reduce::position_of(node, Reduction::Max)),
         "ArgMin" => One(|node| reduce::position_of(node, Reduction::Min)),
+        "Asin" => Map(|x| x.unary(UnaryFn::Asin)),
         "Asinh" => Map(math::asinh),
+        "Atan" => Map(|x| x.unary(UnaryFn::Atan)),
         "Atanh" => Map(math::atanh),
         "Attention" => Many(attention::attention),
         "AveragePool" => One(window::average_pool),
         "BatchNormalization" => One(norm::batch),
+        "BitCast" => One(math::bit_cast),
         "BitwiseNot" => Map(math::bitwise_not),
         "Cast" => One(math::cast),
         "CastLike" => One(math::cast_like),
+        "CausalConvWithState" => Many(fused::causal_conv),
         "Ceil" => Map(|x| x.unary(UnaryFn::Ceil)),
         "Celu" => One(activation::celu),
         "Clip" => One(activation::clip),
+        "Compress" => One(select::compress),
         "Concat" => One(layout::concat),
         "ConcatFromSequence" => One(sequence::concat),
         "Constant" => One(source::constant),
         "ConstantOfShape" => One(source::constant_of_shape),
         "Conv" => One(window::conv),
+        "ConvInteger" => One(quantize::conv_integer),
         "Cos" => Map(|x| x.unary(UnaryFn::Cos)),
         "Cosh" => Map(math::cosh),
-        "CumSum" => One(reduce::running_sum),
+        "CumProd" => One(|node| reduce::running_total(node, Running::Product)),
+        "CumSum" => One(|node| reduce::running_total(node, Running::Sum)),
         "DepthToSpace" => One(layout::depth_to_space),
+        "DequantizeLinear" => One(quantize::dequantize),
         "Div" => One(|node| math::binary(node, BinaryFn::Div)),
         "Dropout" => Many(activation::dropout),
+        "DynamicQuantizeLinear" => Many(quantize::quantize_dynamically),
         "Elu" => One(activation::elu),
         "Equal" => One(|node| math::compare(node, Comparison::Equal, [0, 1])),
         "Erf" => Map(|x| x.unary(UnaryFn::Erf)),
@@ -106,6 +121,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Gather" => One(index::gather),
         "GatherElements" => One(index::gather_elements),
         "GatherND" => One(index::gather_nd),
+        "GeGLU" => One(fused::gelu_gate),
         "Gelu" => One(activation::gelu),
         "Gemm" => One(product::gemm),
         "GlobalAveragePool" => One(|node| reduce::global_pool(node, reduce::mean)),
@@ -113,6 +129,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Greater" => One(|node| math::compare(node, Comparison::Less, [1, 0])),
         "GreaterOrEqual" => One(|node| math::compare(node, Comparison::AtMost, [1, 0])),
         "GroupNormalization" => One(norm::group),
+        "GroupedMatMul" => One(fused::grouped_matmul),
         "HardSigmoid" => One(activation::hard_sigmoid),
         "HardSwish" => Map(activation::hard_swish),
         "Identity" => Map(|x| x),
@@ -127,17 +144,21 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "LessOrEqual" => One(|node| math::compare(node, Comparison::AtMost, [0, 1])),
         "Log" => Map(|x| x.unary(UnaryFn::Log)),
         "Log1p" => Map(math::log1p),
+        "LogCumSumExp" => One(reduce::running_log_sum_exp),
         "LogSoftmax" => One(norm::log_softmax),
         "Loop" => Many(control::while_loop),
         "MatMul" => One(product::matmul),
+        "MatMulInteger" => One(quantize::matmul_integer),
         "Max" => One(|node| math::variadic(node, BinaryFn::Max)),
         "MaxPool" => One(window::max_pool),
+        "MaxUnpool" => One(index::max_unpool),
         "Mean" => One(math::mean),
         "Min" => One(|node| math::variadic(node, BinaryFn::Min)),
         "Mish" => Map(|x| x * activation::softplus(x).unary(UnaryFn::Tanh)),
         "Mod" => One(math::modulo),
         "Mul" => One(|node| math::binary(node, BinaryFn::Mul)),
         "Neg" => Map(|x| -x),
+        "NonMaxSuppression" => One(select::non_max_suppression),
         "NonZero" => One(index::nonzero),
         "Not" => Map(|x| x.unary(UnaryFn::Not)),
         "Optional" => One(sequence::optional),
@@ -147,6 +168,9 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "PRelu" => One(activation::prelu),
         "Pad" => One(slice::pad),
         "Pow" => One(math::pow),
+        "QLinearConv" => One(quantize::linear_conv),
+        "QLinearMatMul" => One(quantize::linear_matmul),
+        "QuantizeLinear" => One(quantize::quantize),
         "RMSNormalization" | "SimplifiedLayerNormalization" => Many(norm::root_mean_square),
         "RNN" => Many(recurrent::rnn),
         "Range" => One(source::range),
@@ -166,6 +190,8 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "RotaryEmbedding" => One(attention::rotary_embedding),
         "Round" => Map(|x| x.unary(UnaryFn::Round)),
         "Scan" => Many(control::scan),
+        "Scatter" | "ScatterElements" => One(index::scatter_elements),
+        "ScatterND" => One(index::scatter_nd),
         "Selu" => One(activation::selu),
         "SequenceAt" => One(sequence::at),
         "SequenceConstruct" => One(sequence::construct),
@@ -192,13 +218,17 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Squeeze" => One(layout::squeeze),
         "Sub" => One(|node| math::binary(node, BinaryFn::Sub)),
         "Sum" => One(|node| math::variadic(node, BinaryFn::Add)),
+        "SwiGLU" => One(fused::swish_gate),
         "Swish" => One(activation::swish),
         "Tan" => Map(|x| x.unary(UnaryFn::Sin) / x.unary(UnaryFn::Cos)),
         "Tanh" => Map(|x| x.unary(UnaryFn::Tanh)),
+        "TensorScatter" => One(index::tensor_scatter),
         "ThresholdedRelu" => One(activation::thresholded_relu),
         "Tile" => One(layout::tile),
+        "TopK" => Many(select::top_k),
         "Transpose" => One(layout::transpose),
         "Trilu" => One(index::triangle),
+        "Unique" => Many(select::unique),
         "Unsqueeze" => One(layout::unsqueeze),
         "Where" => One(|node| Ok(node.input(0)?.select(node.input(1)?, node.input(2)?))),
         "Xor" | "BitwiseXor" => One(|node| math::binary(node, BinaryFn::Xor)),

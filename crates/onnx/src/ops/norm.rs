@@ -1,6 +1,6 @@
 //! Softmax and the normalizations. The IR's composites work on the last axis, so rows are brought there.
 
-use schwann_ir::ops::{Norm, Softmax, UnaryFn};
+use schwann_ir::ops::{Comparison, Norm, Softmax, UnaryFn};
 use schwann_ir::{DType, Dim, Expr};
 
 use super::math::reciprocal;
@@ -19,7 +19,11 @@ pub fn log_softmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     on_softmax_rows(node, |rows| {
         let (wide, row) = (widen(rows), [rows.last_axis()]);
         let shifted = wide - reduce::max(wide, &row);
-        (shifted - reduce::log_sum(shifted.unary(UnaryFn::Exp), &row)).cast(rows.dtype())
+        // The sum without the 1 of its largest term, which would round the others away.
+        let is_largest = shifted.compare(Comparison::Equal, shifted.scalar(0.0));
+        let smaller = reduce::sum(is_largest.select(shifted.scalar(0.0), shifted.unary(UnaryFn::Exp)), &row);
+        let ties = reduce::sum(is_largest.cast(wide.dtype()), &row) - 1.0;
+        (shifted - super::math::log1p(smaller + ties)).cast(rows.dtype())
     })
 }
 

@@ -1,8 +1,9 @@
 //! Operators that combine the entries of axes.
 
-use schwann_ir::ops::{BinaryFn, Comparison, CumSum, Reduction, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Comparison, Cumulate, Reduction, Running, UnaryFn};
 use schwann_ir::{DType, Dim, Expr};
 
+use super::dynamic::{self, Listed};
 use super::{axes, widen};
 use crate::error::Outcome;
 use crate::node::Node;
@@ -11,6 +12,12 @@ use crate::node::Node;
 type Reducer = for<'g> fn(Expr<'g>, &[usize]) -> Expr<'g>;
 
 pub fn over_axes<'g>(node: &Node<'_, 'g>, reducer: Reducer) -> Outcome<Expr<'g>> {
+    if let Some(listed) = node.varying_input(1)? {
+        let (x, all_if_empty) = (node.input(0)?, !node.flag("noop_with_empty_axes", false)?);
+        let listed = Listed::new(listed, x.rank());
+        let result = dynamic::reduce(node, x, listed, all_if_empty, reducer)?;
+        return if node.flag("keepdims", true)? { Ok(result) } else { dynamic::squeeze(node, result, listed) };
+    }
     let (x, listed) = (node.input(0)?, node.axes_either_way(1)?.unwrap_or_default());
     let reduces_all = !node.flag("noop_with_empty_axes", false)? && listed.is_empty();
     let reduced = if reduces_all { (0..x.rank()).collect() } else { axes::resolve_all(&listed, x.rank())? };
@@ -73,16 +80,30 @@ pub fn position_of<'g>(node: &Node<'_, 'g>, extreme: Reduction) -> Outcome<Expr<
     drop_unless_kept(node, is_extreme.select(places, places.scalar(pick.identity())).reduce(pick, &[axis]), &[axis])
 }
 
-pub fn running_sum<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn running_log_sum_exp<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
-    let [axis] = node.constants(1)?[..] else { return Err("expected one axis".into()) };
-    let axis = axes::resolve(axis, x.rank())?;
+    let axis = axes::resolve(node.int("axis", 0)?, x.rank())?;
+    Ok(node.builder.apply(Cumulate { running: Running::LogSumExp, axis }, &[x]))
+}
+
+pub fn running_total<'g>(node: &Node<'_, 'g>, running: Running) -> Outcome<Expr<'g>> {
+    let input = node.input(0)?;
+    let (x, axis) = match node.known_constants(1)?.as_deref() {
+        Some(&[axis]) => (input, axes::resolve(axis, input.rank())?),
+        Some(_) => return Err("expected one axis".into()),
+        None => (dynamic::around_axis(node, input, node.input(1)?)?, 1),
+    };
     let (size, is_reversed) = (x.dim(axis), node.flag("reverse", false)?);
     let orient = |x: Expr<'g>| if is_reversed { x.slice(axis, &(&size - &Dim::ONE), &size, -1) } else { x };
-    let mut sums = node.builder.apply(CumSum { axis }, &[orient(x)]);
+    let mut sums = node.builder.apply(Cumulate { running, axis }, &[orient(x)]);
     if node.flag("exclusive", false)? {
         let before: Vec<Dim> = (0..x.rank()).map(|other| usize::from(other == axis).into()).collect();
-        sums = sums.pad(&before, &vec![Dim::ZERO; x.rank()], 0.0).slice(axis, &Dim::ZERO, &size, 1);
+        sums = sums.pad(&before, &vec![Dim::ZERO; x.rank()], f64::from(running == Running::Product)).slice(
+            axis,
+            &Dim::ZERO,
+            &size,
+            1,
+        );
     }
-    Ok(orient(sums))
+    Ok(orient(sums).reshape(&input.shape()))
 }

@@ -4,6 +4,7 @@ use schwann_ir::ops::{BinaryFn, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, List, MAX_SIZE};
 
 use super::axes::{self, ceil_div};
+use super::dynamic::{self, Listed};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
@@ -13,6 +14,9 @@ pub fn part<'g>(x: Expr<'g>, axis: usize, start: &Dim, len: &Dim) -> Expr<'g> {
 }
 
 pub fn slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    if node.varying_input(3)?.or(node.varying_input(4)?).is_some() {
+        return dynamic::slice(node);
+    }
     let mut x = node.input(0)?;
     let starts = node.sizes_either_way("starts", 1)?.ok_or("the starts are missing")?;
     let ends = node.sizes_either_way("ends", 2)?.ok_or("the ends are missing")?;
@@ -91,9 +95,17 @@ enum Border {
 
 pub fn pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
-    let amounts = node.sizes_either_way("pads", 1)?.ok_or("the pads are missing")?;
+    let (amounts, listed) = match node.varying_input(3)? {
+        Some(listed) => {
+            let (listed, amounts) = (Listed::new(listed, x.rank()), node.input(1)?);
+            let ends =
+                [Dim::ZERO, listed.count()].map(|first| listed.spread(part(amounts, 0, &first, &listed.count()), 0.0));
+            (node.measure_signed(node.builder.concat(&ends, 0))?, None)
+        }
+        None => (node.sizes_either_way("pads", 1)?.ok_or("the pads are missing")?, node.optional_constants(3)?),
+    };
     let fill = node.optional_float("value")?.map(|fill| x.scalar(fill)).or_else(|| node.optional_input(2));
-    let listed = node.optional_constants(3)?.unwrap_or_else(|| (0..x.rank() as i64).collect());
+    let listed = listed.unwrap_or_else(|| (0..x.rank() as i64).collect());
     ensure!(amounts.len() == 2 * listed.len(), "expected {} pads, found {}", 2 * listed.len(), amounts.len());
     let borders = [
         ("constant", None),

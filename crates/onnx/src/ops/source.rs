@@ -1,6 +1,6 @@
 //! Operators whose results follow from attributes and sizes.
 
-use schwann_ir::ops::Cast;
+use schwann_ir::ops::{Cast, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, MAX_SIZE, Tensor};
 
 use super::axes::ceil_div;
@@ -45,23 +45,32 @@ pub fn range<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     ensure!(node.int("stash_type", 1)? == 1, "a `stash_type` other than float32 is not supported");
     let scalar = |index| node.input(index).map(|input| input.reshape(&[]));
     let (start, limit, delta) = (scalar(0)?, scalar(1)?, scalar(2)?);
-    let step = delta.as_scalar().ok_or_else(|| node.not_static(2))?;
-    ensure!(step.is_finite() && step != 0.0, "the step cannot be {step}");
-
-    let whole = |index| whole_number(node.input(index)?).ok_or_else(|| node.not_static(index));
-    let len = match (start.as_scalar(), limit.as_scalar()) {
-        (Some(start), Some(limit)) => Dim::from(((limit - start) / step).ceil() as i64),
-        _ => {
-            let distance = if step > 0.0 { whole(1)? - whole(0)? } else { whole(0)? - whole(1)? };
-            ensure!(step.fract() == 0.0, "a fractional step between bounds that are not constant is not supported yet");
-            ceil_div(&distance, step.abs() as i64)
+    let len = match known_length(node, [start, limit, delta])? {
+        Some(len) => len.larger(&Dim::ZERO),
+        None => {
+            let [start, limit, delta] =
+                [start, limit, delta].map(|x| if x.dtype().is_float() { widen(x) } else { x.cast(DType::F64) });
+            let len = ((limit - start) / delta).unary(UnaryFn::Ceil).cast(DType::I64);
+            node.measure(len.max(len.scalar(0.0)))?.remove(0)
         }
     };
     ensure!(len.as_const().is_none_or(|len| len <= MAX_SIZE), "the range has {len} elements, which is too many");
 
-    let first = widen(start);
-    let offsets = scale(node.builder.iota(&len.larger(&Dim::ZERO)).cast(first.dtype()), step);
+    let (first, counts) = (widen(start), node.builder.iota(&len).cast(widen(start).dtype()));
+    let offsets = delta.as_scalar().map_or_else(|| counts * widen(delta), |step| scale(counts, step));
     Ok(if start.as_scalar() == Some(0.0) { offsets } else { offsets + first }.cast(start.dtype()))
+}
+
+/// The length of a range, if it follows from the sizes alone. It may be negative.
+fn known_length(node: &Node, [start, limit, delta]: [Expr; 3]) -> Outcome<Option<Dim>> {
+    let Some(step) = delta.as_scalar() else { return Ok(None) };
+    ensure!(step.is_finite() && step != 0.0, "the step cannot be {step}");
+    if let (Some(start), Some(limit)) = (start.as_scalar(), limit.as_scalar()) {
+        return Ok(Some(Dim::from(((limit - start) / step).ceil() as i64)));
+    }
+    let bounds = whole_number(node.input(0)?).zip(whole_number(node.input(1)?)).filter(|_| step.fract() == 0.0);
+    Ok(bounds
+        .map(|(start, limit)| ceil_div(&if step > 0.0 { limit - start } else { start - limit }, step.abs() as i64)))
 }
 
 /// The size that the one element of `x` equals. Position encodings count in floats, up to a size that was cast.

@@ -106,7 +106,12 @@ fn same_padding(size: &Dim, reach: &Dim, stride: i64, odd_in_front: bool) -> [Di
 }
 
 pub fn conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, filters) = (node.input(0)?, node.input(1)?);
+    let sums = convolve(node, node.input(0)?, node.input(1)?)?;
+    Ok(node.optional_input(2).map_or(sums, |bias| sums + axes::per_channel(bias, sums)))
+}
+
+/// The convolution that the attributes of `node` describe.
+pub fn convolve<'g>(node: &Node<'_, 'g>, x: Expr<'g>, filters: Expr<'g>) -> Outcome<Expr<'g>> {
     let kernel: Option<Vec<i64>> = filters.shape().iter().skip(FIRST_SPATIAL).map(Dim::as_const).collect();
     let kernel = kernel.ok_or("filters whose size is not fixed are not supported yet")?;
     let agrees = node.ints("kernel_shape")?.is_none_or(|declared| declared == kernel);
@@ -115,9 +120,7 @@ pub fn conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
     let window = Window::of(node, x, &kernel, false)?;
     let padded = window.pad(x, 0.0);
-    let sums =
-        node.builder.apply(Conv { strides: window.strides, dilations: window.dilations, groups }, &[padded, filters]);
-    Ok(node.optional_input(2).map_or(sums, |bias| sums + axes::per_channel(bias, sums)))
+    Ok(node.builder.apply(Conv { strides: window.strides, dilations: window.dilations, groups }, &[padded, filters]))
 }
 
 pub fn max_pool<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

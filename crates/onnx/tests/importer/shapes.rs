@@ -155,9 +155,10 @@ fn finding_nothing_flows_through() {
 }
 
 #[test]
-fn a_shape_or_rank_that_is_known_only_at_run_time_is_refused() {
+fn a_shape_may_depend_on_data_but_a_rank_may_not() {
     let model = Model::new(17).input("x", F32, &["n"]).input("shape", I64, &["2"]);
-    let error = model.clone().node("y = Reshape x shape", &[]).output("y").error();
-    assert_mentions(&error, &["`Reshape y`", "`shape`", "not supported yet"]);
+    let reshape = model.clone().node("y = Reshape x shape", &[]).output("y");
+    assert_eq!(reshape.run(&[&counting(&[6]), &list(&[-1, 2])]), [counting(&[3, 2])]);
+    assert_eq!(reshape.run(&[&counting(&[6]), &list(&[0, 1])]), [counting(&[6, 1])]);
     assert_mentions(&model.node("y = Squeeze x", &[]).output("y").error(), &["`Squeeze y`", "not supported yet"]);
 }

@@ -134,6 +134,58 @@ fn reductions() {
     });
 }
 
+/// Small whole numbers, which have ties and exact totals in every type.
+fn whole_numbers<'g>(case: &'g Case, dtype: DType, shape: &[Dim]) -> Expr<'g> {
+    case.floats(shape).unary(UnaryFn::Floor).cast(dtype)
+}
+
+#[test]
+fn reductions_of_integers_and_booleans() {
+    for_each_case("fold_", 100, |case| {
+        let x = case.tensor(case.pick(&[DType::I32, DType::I64, DType::Bool]), &any_shape(case, &[3, 9, 33]));
+        let reduction =
+            case.pick(if x.dtype() == DType::Bool { &[Reduction::Max, Reduction::Min] } else { Reduction::ALL });
+        x.reduce(reduction, &(0..x.rank()).filter(|_| case.flip()).collect::<Vec<_>>())
+    });
+}
+
+#[test]
+fn running_totals_and_sorting() {
+    fn numbers(case: &Case) -> Expr<'_> {
+        whole_numbers(case, case.pick(&[DType::F32, DType::I32, DType::I64]), &any_shape(case, &[3, 9, 33]))
+    }
+    for_each_case("running_", 60, |case| {
+        let x = numbers(case);
+        let running = case.pick(&[ops::Running::Sum, ops::Running::Product]);
+        case.builder.apply(ops::Cumulate { running, axis: any_axis(case, x) }, &[x])
+    });
+    for_each_case("argsort", 60, |case| {
+        let x = numbers(case);
+        let x = if x.dtype().is_float() { x.unary(UnaryFn::Sqrt) } else { x };
+        case.builder.apply(ops::ArgSort { descending: case.flip() }, &[x])
+    });
+}
+
+#[test]
+fn scatter() {
+    for_each_case("scatter", 100, |case| {
+        let (dtype, entry, count) = (case.pick(&[DType::F32, DType::I64]), any_shape(case, &[3, 9]), [case.any_dim(9)]);
+        let [data, updates] =
+            [case.dim(4), count[0].clone()].map(|len| whole_numbers(case, dtype, &[vec![len], entry.clone()].concat()));
+        let indices = whole_numbers(case, DType::I64, &count);
+        case.builder.apply(ops::Scatter { update: case.pick(ops::Update::ALL) }, &[data, indices, updates])
+    });
+}
+
+#[test]
+fn sixteen_bit_floats_use_the_same_kernels() {
+    for_each_case("matmul", 30, |case| {
+        let (dtype, [m, k, n]) = (case.pick(&[DType::F16, DType::BF16]), [9, 17, 33].map(|most| case.any_dim(most)));
+        let product = whole_numbers(case, dtype, &[m, k.clone()]).matmul(whole_numbers(case, dtype, &[k, n.clone()]));
+        (product + case.tensor(dtype, &[n])).max(product.scalar(0.0))
+    });
+}
+
 #[test]
 fn softmax_and_norms() {
     for_each_case("softmax", 60, |case| {

@@ -41,7 +41,7 @@ fn grow<'g>(case: &'g Case, values: &[Expr<'g>]) -> Expr<'g> {
         11 => x.reduce(case.pick(&[Reduction::Sum, Reduction::Max]), &[axis]).max(x.scalar(-9.0)),
         12 | 13 if x.rank() >= 2 => x.matmul(case.floats(&[shape[x.last_axis()].clone(), case.any_dim(17)]) * 0.2),
         14 => case.builder.apply(ops::Softmax {}, &[x]),
-        15 => case.builder.apply(ops::CumSum { axis }, &[x.cast(DType::F64)]).cast(DType::F32),
+        15 => x.cast(DType::F64).running_sum(axis).cast(DType::F32),
         16 if x.rank() >= 2 && has_room => {
             case.builder.apply(ops::Softmax {}, &[x.matmul(other.transpose_matrix()) * 0.1]).matmul(other)
         }

@@ -1,0 +1,267 @@
+//! Kernels that go through elements one at a time: reductions of integers, running totals, sorting and scattering.
+//!
+//! They are plain loops over `float32`, `int32`, `int64` and `bool`, with any strides.
+
+use std::cmp::Ordering;
+
+use schwann_ir::ops::{BinaryFn, Reduction};
+use schwann_ir::{DType, EvalError};
+
+use crate::gather::resolve_index;
+use crate::space::{Axis, Pointers, Space};
+use crate::{Context, Job, Kernel, Layout, Split, Work};
+
+/// Works along the last axis of operand 1, for each index of the other axes.
+#[derive(Clone, Copy, Debug)]
+pub enum Sequential {
+    /// Reduces it. The output does not have that axis.
+    Reduce(Reduction),
+    /// Keeps a running total.
+    Cumulate(Reduction),
+    /// Gives the `int64` places of its elements in stable order, with NaN as the largest.
+    ArgSort {
+        /// Whether the largest comes first.
+        descending: bool,
+    },
+}
+
+impl Sequential {
+    /// Whether these kernels and [`Scatter`] take elements of this type.
+    pub fn supports(dtype: DType) -> bool {
+        matches!(dtype, DType::F32 | DType::I32 | DType::I64 | DType::Bool)
+    }
+}
+
+trait Number: Copy + PartialOrd + Send + Sync + 'static {
+    /// What a long total is kept in.
+    type Total: Copy;
+
+    fn widen(self) -> Self::Total;
+    fn narrow(total: Self::Total) -> Self;
+    fn identity(reduction: Reduction) -> Self;
+    /// `function` is one of the steps of a [`Reduction`].
+    fn combine(function: BinaryFn, total: Self::Total, next: Self) -> Self::Total;
+}
+
+impl Number for f32 {
+    type Total = f64;
+
+    fn widen(self) -> f64 {
+        self.into()
+    }
+
+    fn narrow(total: f64) -> f32 {
+        total as f32
+    }
+
+    fn identity(reduction: Reduction) -> f32 {
+        reduction.identity() as f32
+    }
+
+    fn combine(function: BinaryFn, total: f64, next: f32) -> f64 {
+        function.of_floats(total, next.into())
+    }
+}
+
+macro_rules! integers {
+    ($($ty:ty: $highest:expr),*) => {$(
+        impl Number for $ty {
+            type Total = Self;
+
+            fn widen(self) -> Self {
+                self
+            }
+
+            fn narrow(total: Self) -> Self {
+                total.min($highest)
+            }
+
+            fn identity(reduction: Reduction) -> Self {
+                reduction.identity() as Self
+            }
+
+            fn combine(function: BinaryFn, total: Self, next: Self) -> Self {
+                match function {
+                    BinaryFn::Add => total.wrapping_add(next),
+                    BinaryFn::Mul => total.wrapping_mul(next),
+                    BinaryFn::Max => total.max(next),
+                    _ => total.min(next),
+                }
+            }
+        }
+    )*};
+}
+
+integers!(u8: 1, i32: i32::MAX, i64: i64::MAX);
+
+/// Evaluates `$body` with `$T` naming the Rust type of `$dtype`.
+macro_rules! typed {
+    ($dtype:expr, |$T:ident| $body:expr) => {
+        typed!($dtype, $T, $body, [F32 f32, I32 i32, I64 i64, Bool u8])
+    };
+    ($dtype:expr, $T:ident, $body:expr, [$($variant:ident $ty:ty),*]) => {
+        match $dtype {
+            $(DType::$variant => {
+                type $T = $ty;
+                $body
+            })*
+            other => unreachable!("{other} is not supported"),
+        }
+    };
+}
+
+impl Kernel for Sequential {
+    fn name(&self) -> String {
+        match self {
+            Self::Reduce(reduction) => format!("fold_{reduction}"),
+            Self::Cumulate(reduction) => format!("running_{reduction}"),
+            Self::ArgSort { .. } => "argsort".into(),
+        }
+    }
+
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        let (dtype, axis) = (operands[1].dtype, operands[1].rank() - 1);
+        let (line, result, cycles) = match self {
+            Self::Reduce(_) => (Axis::only(operands, 1, axis), dtype, 2),
+            Self::Cumulate(_) => (Axis::of(operands, axis, |_| true), dtype, 4),
+            Self::ArgSort { .. } => (Axis::of(operands, axis, |_| true), DType::I64, 100),
+        };
+        assert!(Self::supports(dtype) && operands[0].dtype == result);
+        let lines = Space::of(operands, 0..axis);
+        let chunks = Split::for_threads(lines.len(), 10 + line.len * cycles, context.threads);
+        Box::new(SequentialJob { kernel: *self, dtype, lines, line, chunks })
+    }
+}
+
+struct SequentialJob {
+    kernel: Sequential,
+    dtype: DType,
+    lines: Space,
+    line: Axis,
+    chunks: Split,
+}
+
+impl Job for SequentialJob {
+    fn work(&self) -> Work {
+        Work { chunks: self.chunks.parts, scratch: 0, flops: 0 }
+    }
+
+    unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
+        let points = self.chunks.range(chunk);
+        let mut cursor = self.lines.cursor(*operands, points.start);
+        // SAFETY: the cursor is at a line that no other chunk has, of elements of this type.
+        points.for_each(|_| typed!(self.dtype, |T| unsafe { self.line::<T>(&cursor.step()) }));
+        Ok(())
+    }
+}
+
+impl SequentialJob {
+    unsafe fn line<T: Number>(&self, at: &Pointers) {
+        let place =
+            |operand: usize, index: usize| at.0[operand].wrapping_offset(index as isize * self.line.strides[operand]);
+        // SAFETY: each index lies within the line.
+        unsafe {
+            let elements = (0..self.line.len).map(|index| place(1, index).cast::<T>().read_unaligned());
+            match self.kernel {
+                Sequential::Reduce(how) => {
+                    let total =
+                        elements.fold(T::identity(how).widen(), |total, next| T::combine(how.step(), total, next));
+                    at.0[0].cast::<T>().write_unaligned(T::narrow(total));
+                }
+                Sequential::Cumulate(how) => {
+                    let mut total = T::identity(how).widen();
+                    for (index, next) in elements.enumerate() {
+                        total = T::combine(how.step(), total, next);
+                        place(0, index).cast::<T>().write_unaligned(T::narrow(total));
+                    }
+                }
+                Sequential::ArgSort { descending } => {
+                    let mut sorted: Vec<(T, i64)> = elements.zip(0..).collect();
+                    sorted.sort_by(|(a, _), (b, _)| if descending { compare(b, a) } else { compare(a, b) });
+                    for (index, (_, origin)) in sorted.into_iter().enumerate() {
+                        place(0, index).cast::<i64>().write_unaligned(origin);
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn compare<T: PartialOrd>(a: &T, b: &T) -> Ordering {
+    let is_nan = |x: &T| x.partial_cmp(x).is_none();
+    a.partial_cmp(b).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)))
+}
+
+/// Writes updates `[m, ..]`, operand 2, into the output `[n, ..]`, at the entries that operand 1, `int64[m]`, names.
+/// It replaces what is there, or else combines with it by the step of a reduction.
+#[derive(Debug)]
+pub struct Scatter(pub Option<Reduction>);
+
+impl Kernel for Scatter {
+    fn name(&self) -> String {
+        "scatter".into()
+    }
+
+    fn can_fail(&self) -> bool {
+        true
+    }
+
+    fn bind(&self, operands: &[Layout], _: Context) -> Box<dyn Job> {
+        let [output, indices, updates] = operands else { panic!("a scatter has three operands") };
+        assert!(Sequential::supports(output.dtype) && updates.dtype == output.dtype && indices.dtype == DType::I64);
+        assert_eq!(indices.shape[..], [updates.shape[0]]);
+        let mut writes = Axis::only(operands, 1, 0);
+        writes.strides[2] = updates.strides[0];
+        let entry = Space::new((1..output.rank()).map(|axis| Axis::of(operands, axis, |operand| operand == 2)));
+        Box::new(ScatterJob {
+            reduction: self.0,
+            dtype: output.dtype,
+            entries: Axis::only(operands, 0, 0),
+            writes,
+            entry,
+        })
+    }
+}
+
+struct ScatterJob {
+    reduction: Option<Reduction>,
+    dtype: DType,
+    entries: Axis,
+    writes: Axis,
+    entry: Space,
+}
+
+impl Job for ScatterJob {
+    /// One chunk, since writes may meet and their order counts.
+    fn work(&self) -> Work {
+        Work { chunks: 1, scratch: 0, flops: 0 }
+    }
+
+    unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
+        for write in 0..self.writes.len {
+            let at = operands.advance(&self.writes.strides, write);
+            // SAFETY: the index exists, and once it is checked, so does the entry that it names.
+            unsafe {
+                let entry = resolve_index(at.0[1].cast::<i64>().read_unaligned(), self.entries.len)?;
+                typed!(self.dtype, |T| self.write::<T>(at.advance(&self.entries.strides, entry)));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl ScatterJob {
+    unsafe fn write<T: Number>(&self, entry: Pointers) {
+        let mut cursor = self.entry.cursor(entry, 0);
+        for _ in 0..self.entry.len() {
+            let at = cursor.step();
+            // SAFETY: the cursor is at an element of the entry and of its update.
+            unsafe {
+                let (target, update) = (at.0[0].cast::<T>(), at.0[2].cast::<T>().read_unaligned());
+                let combined =
+                    |how: Reduction| T::narrow(T::combine(how.step(), target.read_unaligned().widen(), update));
+                target.write_unaligned(self.reduction.map_or(update, combined));
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Conversions to and from quantized values, and products of them.
+
+use schwann_ir::ops::{Comparison, Reduction, UnaryFn};
+use schwann_ir::{DType, Expr};
+
+use super::product::multiply;
+use super::slice::part;
+use super::{axes, widen};
+use crate::error::{Outcome, ensure};
+use crate::node::Node;
+use crate::tensor;
+
+/// `x` as `to`, with what is out of range moved to the nearest end.
+pub fn saturate(x: Expr<'_>, to: DType) -> Expr<'_> {
+    let range = to.finite_range();
+    x.max(x.scalar(*range.start())).min(x.scalar(*range.end())).cast(to)
+}
+
+/// The type that an attribute names, unless it is absent or 0.
+fn named_type(node: &Node, name: &str) -> Outcome<Option<DType>> {
+    node.optional_int(name)?.filter(|&code| code != 0).map(tensor::dtype).transpose()
+}
+
+/// Lines scales or zero points up with `x`: one for all, one for each entry of an axis, or one for each block.
+fn spread<'g>(node: &Node<'_, 'g>, values: Expr<'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
+    let (axis, block) = (node.int("axis", 1)?, node.int("block_size", 0)?);
+    if values.ty().count().is(1) && block == 0 {
+        return Ok(values.reshape(&[]));
+    }
+    let axis = axes::resolve(axis, x.rank())?;
+    if block == 0 {
+        return Ok(axes::align(values, axis, x.rank()).broadcast(&x.shape()));
+    }
+    ensure!(block > 0 && values.rank() == x.rank(), "{} cannot scale {} in blocks of {block}", values.ty(), x.ty());
+    Ok(values.gather(axis, node.builder.iota(&x.dim(axis)) / block as f64).broadcast(&x.shape()))
+}
+
+pub fn quantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (x, scale, zero) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let to = named_type(node, "output_dtype")?.or(zero.map(Expr::dtype)).unwrap_or(DType::U8);
+    let precision = named_type(node, "precision")?.unwrap_or(scale.dtype());
+    let precision = if precision.is_float() && precision.size() > 1 { precision } else { DType::F32 };
+    let mut steps = widen(x.cast(precision) / spread(node, scale.cast(precision), x)?);
+    if !to.is_float() {
+        steps = steps.unary(UnaryFn::Round);
+    }
+    if let Some(zero) = zero {
+        steps = steps + spread(node, zero.cast(steps.dtype()), x)?;
+    }
+    Ok(if node.flag("saturate", true)? || !to.is_float() { saturate(steps, to) } else { steps.cast(to) })
+}
+
+pub fn dequantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (x, scale) = (node.input(0)?.cast(DType::F32), node.input(1)?);
+    let to = named_type(node, "output_dtype")?.unwrap_or(scale.dtype());
+    let centered =
+        node.optional_input(2).map_or(Ok(x), |zero| spread(node, zero.cast(DType::F32), x).map(|zero| x - zero))?;
+    Ok((centered * spread(node, scale.cast(DType::F32), x)?).cast(to))
+}
+
+pub fn quantize_dynamically<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
+    let x = node.input(0)?;
+    let extreme = |reduction| x.reshape(&[x.ty().count()]).reduce(reduction, &[0]).reshape(&[]);
+    let (low, high) = (extreme(Reduction::Min).min(x.scalar(0.0)), extreme(Reduction::Max).max(x.scalar(0.0)));
+    let scale = high.compare(Comparison::Equal, low).select(x.scalar(1.0), (high - low) / 255.0);
+    let zero = saturate((-low / scale).unary(UnaryFn::Round), DType::U8);
+    Ok(vec![saturate((x / scale).unary(UnaryFn::Round) + zero.cast(x.dtype()), DType::U8), scale, zero])
+}
+
+/// `values`, if it is a vector of several, lined up with `axis` of a tensor of `rank`.
+fn along(values: Expr<'_>, axis: usize, rank: usize) -> Expr<'_> {
+    match values.rank() {
+        _ if values.ty().count().is(1) => values.reshape(&[]),
+        1 => axes::align(values, axis, rank),
+        _ => values,
+    }
+}
+
+/// An input minus its zero point, as `dtype`.
+fn centered<'g>(
+    node: &Node<'_, 'g>,
+    [value, zero]: [usize; 2],
+    axis: impl Fn(usize) -> usize,
+    dtype: DType,
+) -> Outcome<Expr<'g>> {
+    let x = node.input(value)?.cast(dtype);
+    Ok(node.optional_input(zero).map_or(x, |zero| x - along(zero.cast(dtype), axis(x.rank()), x.rank())))
+}
+
+fn factors<'g>(node: &Node<'_, 'g>, left: [usize; 2], right: [usize; 2]) -> Outcome<[Expr<'g>; 2]> {
+    let left = centered(node, left, |rank| rank.saturating_sub(2), DType::F32)?;
+    Ok([left, centered(node, right, |rank| rank.saturating_sub(1), DType::F32)?])
+}
+
+fn centered_conv<'g>(node: &Node<'_, 'g>, x: [usize; 2], filters: [usize; 2], dtype: DType) -> Outcome<Expr<'g>> {
+    super::window::convolve(node, centered(node, x, |_| 1, dtype)?, centered(node, filters, |_| 0, dtype)?)
+}
+
+/// Scales the sums of a product to the output's steps, which inputs 6 and 7 describe.
+fn requantize<'g>(node: &Node<'_, 'g>, sums: Expr<'g>, scale: Expr<'g>) -> Outcome<Expr<'g>> {
+    let (step, zero) = (widen(node.input(6)?), node.input(7)?);
+    let steps = sums * (scale / step.reshape(&[]));
+    ensure!(zero.dtype().is_integer(), "an output of {} is not supported yet", zero.dtype());
+    Ok(saturate(steps.unary(UnaryFn::Round) + zero.reshape(&[]).cast(DType::F32), zero.dtype()))
+}
+
+/// Sums in `f32`, a stretch of the depth at a time.
+pub fn matmul_integer<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    /// So many products of differences of bytes stay below 2^24, up to which `f32` is exact.
+    const EXACT_DEPTH: usize = 256;
+    const MAX_STRETCHES: usize = 256;
+    let [left, right] = factors(node, [0, 2], [1, 3])?;
+    let (left_axis, right_axis) = (left.last_axis(), right.rank().saturating_sub(2));
+    let depth = right
+        .dim(right_axis)
+        .as_size()
+        .filter(|&depth| depth <= EXACT_DEPTH * MAX_STRETCHES && left.dim(left_axis) == depth.into());
+    let Some(depth) = depth else { return Ok(multiply(left.cast(DType::I32), right.cast(DType::I32))) };
+    let stretch = |start: usize| {
+        let (len, start) = (EXACT_DEPTH.min(depth - start).into(), start.into());
+        multiply(part(left, left_axis, &start, &len), part(right, right_axis, &start, &len)).cast(DType::I32)
+    };
+    Ok((EXACT_DEPTH..depth).step_by(EXACT_DEPTH).fold(stretch(0), |sum, start| sum + stretch(start)))
+}
+
+/// In `f64`, which holds every sum exactly.
+pub fn conv_integer<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    Ok(centered_conv(node, [0, 2], [1, 3], DType::F64)?.cast(DType::I32))
+}
+
+pub fn linear_matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    ensure!(node.input(0)?.dtype().is_integer() && node.input(3)?.dtype().is_integer(), "only integers are supported");
+    let scale = along(widen(node.input(1)?), 0, 2) * along(widen(node.input(4)?), 1, 2);
+    let [left, right] = factors(node, [0, 2], [3, 5])?;
+    requantize(node, multiply(left, right), scale)
+}
+
+pub fn linear_conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let sums = centered_conv(node, [0, 2], [3, 5], DType::F32)?;
+    let sums = node.optional_input(8).map_or(sums, |bias| sums + axes::per_channel(bias.cast(DType::F32), sums));
+    requantize(node, sums, node.input(1)?.reshape(&[]) * along(node.input(4)?, 1, sums.rank()))
+}
