@@ -32,6 +32,8 @@ EXCUSED = [
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     # The expanded graph rounds the result to zero, in ONNX's reference evaluator too.
     r"logsoftmax_small_log_probability_.*_expanded(_ver18)?",
+    # It expects 1.9e-7, the rounding error of its own transform, where the exact result is zero.
+    r"dft_inverse(_opset19)?",
     # Our fault: two elements are off by two float16 steps, where the tolerance is one.
     r"attention_4d_causal_fp16_expanded",
 ]

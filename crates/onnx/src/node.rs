@@ -109,6 +109,11 @@ impl<'g> Node<'_, 'g> {
         Ok(sizes)
     }
 
+    /// As [`Node::measure`], for a tensor of one element.
+    pub fn measure_one(&self, value: Expr<'g>) -> Outcome<Dim> {
+        Ok(self.measure(value.reshape(&[Dim::ONE]))?.pop().unwrap_or_default())
+    }
+
     /// As [`Node::measure`], for numbers of either sign. Those beyond every size are moved to the nearest.
     pub fn measure_signed(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
         let (known, values) = (known_entries(values), values.reshape(&[values.ty().count()]).cast(DType::I64));

@@ -1,5 +1,7 @@
 //! Checks the axes that a file names, and lines values up with them.
 
+use std::ops::Range;
+
 use schwann_ir::{Dim, Expr, List};
 
 use crate::error::{Outcome, ensure};
@@ -31,6 +33,19 @@ pub fn align(values: Expr<'_>, axis: usize, rank: usize) -> Expr<'_> {
     let mut shape = values.shape();
     shape.resize(shape.len().max(rank.saturating_sub(axis)), Dim::ONE);
     values.reshape(&shape)
+}
+
+/// Reshapes the adjacent `axes` of `x` to `sizes`.
+pub fn regroup<'g>(x: Expr<'g>, axes: Range<usize>, sizes: &[Dim]) -> Expr<'g> {
+    let shape = x.shape();
+    let (before, after) = (shape.iter().take(axes.start), shape.iter().skip(axes.end));
+    x.reshape(&before.chain(sizes).chain(after).cloned().collect::<Vec<_>>())
+}
+
+/// Makes one axis of the adjacent `axes` of `x`.
+pub fn merge(x: Expr<'_>, axes: Range<usize>) -> Expr<'_> {
+    let size = axes.clone().fold(Dim::ONE, |size, axis| size * x.dim(axis));
+    regroup(x, axes, &[size])
 }
 
 /// The shape of `x`, which must start with a batch axis and a channel axis.

@@ -130,7 +130,7 @@ fn tuple_coordinates<'g>(node: &Node<'_, 'g>, x: Expr<'g>, indices: Expr<'g>) ->
 }
 
 /// `indices` counted from the front. One that is out of range fails here; in a flat position it could go unnoticed.
-fn checked<'g>(indices: Expr<'g>, size: &Dim) -> Expr<'g> {
+pub fn checked<'g>(indices: Expr<'g>, size: &Dim) -> Expr<'g> {
     indices.builder().iota(size).gather(0, indices)
 }
 
@@ -143,7 +143,7 @@ fn flatten_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> [Expr<'g>; 2] {
     [x.reshape(&[&[Dim::product(indexed)], kept].concat()), positions]
 }
 
-fn gather_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> Expr<'g> {
+pub fn gather_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> Expr<'g> {
     let [flat, positions] = flatten_at(x, coordinates);
     flat.gather(0, positions)
 }
@@ -172,4 +172,19 @@ pub fn triangle<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let border = node.optional_input(1).map_or(diagonals.scalar(0.0), |border| border.reshape(&[]));
     let (low, high) = if node.flag("upper", true)? { (border, diagonals) } else { (diagonals, border) };
     Ok(low.compare(Comparison::AtMost, high).select(x, x.scalar(0.0)))
+}
+
+pub fn reverse_sequence<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (x, lengths, builder) = (node.input(0)?, node.input(1)?.cast(DType::I64), node.builder);
+    let (batch, time) = match (node.int("batch_axis", 1)?, node.int("time_axis", 0)?) {
+        (0, 1) => (0, 1),
+        (1, 0) => (1, 0),
+        _ => return Err("`batch_axis` and `time_axis` must be 0 and 1, in either order".into()),
+    };
+    ensure!(x.rank() >= 2, "expected a batch axis and a time axis, found {}", x.ty());
+    let mut coordinates = [0, 1].map(|axis| axes::align(builder.iota(&x.dim(axis)), axis, 2));
+    let (steps, lengths) = (coordinates[time], axes::align(lengths.reshape(&[x.dim(batch)]), batch, 2));
+    let sources = steps.compare(Comparison::Less, lengths).select(lengths - 1.0 - steps, steps);
+    coordinates[time] = checked(sources, &x.dim(time));
+    Ok(gather_at(x, &coordinates))
 }

@@ -6,13 +6,19 @@
 mod activation;
 mod attention;
 mod axes;
+mod bits;
 mod control;
 mod dynamic;
+mod einsum;
+mod filter;
 mod fused;
 mod heads;
 mod index;
 mod layout;
+mod loss;
+mod magnitude;
 mod math;
+mod matrix;
 mod microsoft;
 mod norm;
 mod product;
@@ -21,10 +27,15 @@ mod recurrent;
 mod reduce;
 mod region;
 mod repeat;
+mod resize;
+mod sample;
 mod select;
 mod sequence;
+mod signal;
 mod slice;
 mod source;
+mod stretch;
+mod transposed;
 mod window;
 
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, Running, UnaryFn};
@@ -75,6 +86,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Acos" => Map(|x| x.unary(UnaryFn::Acos)),
         "Acosh" => Map(math::acosh),
         "Add" => One(|node| math::binary(node, BinaryFn::Add)),
+        "AffineGrid" => One(sample::affine_grid),
         "And" | "BitwiseAnd" => One(|node| math::binary(node, BinaryFn::And)),
         "ArgMax" => One(|node| reduce::position_of(node, Reduction::Max)),
         "ArgMin" => One(|node| reduce::position_of(node, Reduction::Min)),
@@ -84,15 +96,19 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Atanh" => Map(math::atanh),
         "Attention" => Many(attention::attention),
         "AveragePool" => One(window::average_pool),
-        "BatchNormalization" => One(norm::batch),
+        "BatchNormalization" => Many(norm::batch),
         "BitCast" => One(math::bit_cast),
+        "BitShift" => One(bits::shift),
         "BitwiseNot" => Map(math::bitwise_not),
+        "BlackmanWindow" => One(|node| signal::window(node, signal::BLACKMAN)),
         "Cast" => One(math::cast),
         "CastLike" => One(math::cast_like),
         "CausalConvWithState" => Many(fused::causal_conv),
         "Ceil" => Map(|x| x.unary(UnaryFn::Ceil)),
         "Celu" => One(activation::celu),
+        "CenterCropPad" => One(slice::center_crop_pad),
         "Clip" => One(activation::clip),
+        "Col2Im" => One(transposed::columns_to_image),
         "Compress" => One(select::compress),
         "Concat" => One(layout::concat),
         "ConcatFromSequence" => One(sequence::concat),
@@ -100,21 +116,27 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "ConstantOfShape" => One(source::constant_of_shape),
         "Conv" => One(window::conv),
         "ConvInteger" => One(quantize::conv_integer),
+        "ConvTranspose" => One(transposed::conv),
         "Cos" => Map(|x| x.unary(UnaryFn::Cos)),
         "Cosh" => Map(math::cosh),
         "CumProd" => One(|node| reduce::running_total(node, Running::Product)),
         "CumSum" => One(|node| reduce::running_total(node, Running::Sum)),
+        "DFT" => One(signal::dft),
+        "DeformConv" => One(sample::deformable_conv),
         "DepthToSpace" => One(layout::depth_to_space),
         "DequantizeLinear" => One(quantize::dequantize),
+        "Det" => One(matrix::determinant),
         "Div" => One(|node| math::binary(node, BinaryFn::Div)),
         "Dropout" => Many(activation::dropout),
         "DynamicQuantizeLinear" => Many(quantize::quantize_dynamically),
+        "Einsum" => One(einsum::einsum),
         "Elu" => One(activation::elu),
         "Equal" => One(|node| math::compare(node, Comparison::Equal, [0, 1])),
         "Erf" => Map(|x| x.unary(UnaryFn::Erf)),
         "Exp" => Map(|x| x.unary(UnaryFn::Exp)),
         "Expand" => One(layout::expand),
         "Expm1" => Map(math::expm1),
+        "EyeLike" => One(matrix::eye_like),
         "Flatten" => One(layout::flatten),
         "Floor" => Map(|x| x.unary(UnaryFn::Floor)),
         "GRU" => Many(recurrent::gru),
@@ -125,18 +147,24 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Gelu" => One(activation::gelu),
         "Gemm" => One(product::gemm),
         "GlobalAveragePool" => One(|node| reduce::global_pool(node, reduce::mean)),
+        "GlobalLpPool" => One(magnitude::global_lp_pool),
         "GlobalMaxPool" => One(|node| reduce::global_pool(node, reduce::max)),
         "Greater" => One(|node| math::compare(node, Comparison::Less, [1, 0])),
         "GreaterOrEqual" => One(|node| math::compare(node, Comparison::AtMost, [1, 0])),
+        "GridSample" => One(sample::grid_sample),
         "GroupNormalization" => One(norm::group),
         "GroupedMatMul" => One(fused::grouped_matmul),
+        "HammingWindow" => One(signal::hamming_window),
+        "HannWindow" => One(|node| signal::window(node, signal::HANN)),
         "HardSigmoid" => One(activation::hard_sigmoid),
         "HardSwish" => Map(activation::hard_swish),
+        "Hardmax" => One(norm::hardmax),
         "Identity" => Map(|x| x),
         "If" => Many(control::branch),
         "InstanceNormalization" => One(norm::instance),
         "IsInf" => One(math::is_inf),
         "IsNaN" => Map(|x| x.is_nan()),
+        "LRN" => One(magnitude::local_response),
         "LSTM" => Many(recurrent::lstm),
         "LayerNormalization" => Many(norm::layer),
         "LeakyRelu" => One(activation::leaky_relu),
@@ -147,25 +175,32 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "LogCumSumExp" => One(reduce::running_log_sum_exp),
         "LogSoftmax" => One(norm::log_softmax),
         "Loop" => Many(control::while_loop),
+        "LpNormalization" => One(magnitude::lp_normalize),
+        "LpPool" => One(magnitude::lp_pool),
         "MatMul" => One(product::matmul),
         "MatMulInteger" => One(quantize::matmul_integer),
         "Max" => One(|node| math::variadic(node, BinaryFn::Max)),
-        "MaxPool" => One(window::max_pool),
+        "MaxPool" => Many(window::max_pool),
         "MaxUnpool" => One(index::max_unpool),
         "Mean" => One(math::mean),
+        "MeanVarianceNormalization" => One(magnitude::standardize),
+        "MelWeightMatrix" => One(signal::mel_weights),
         "Min" => One(|node| math::variadic(node, BinaryFn::Min)),
         "Mish" => Map(|x| x * activation::softplus(x).unary(UnaryFn::Tanh)),
         "Mod" => One(math::modulo),
         "Mul" => One(|node| math::binary(node, BinaryFn::Mul)),
         "Neg" => Map(|x| -x),
+        "NegativeLogLikelihoodLoss" => One(loss::negative_log_likelihood),
         "NonMaxSuppression" => One(select::non_max_suppression),
         "NonZero" => One(index::nonzero),
         "Not" => Map(|x| x.unary(UnaryFn::Not)),
+        "OneHot" => One(matrix::one_hot),
         "Optional" => One(sequence::optional),
         "OptionalGetElement" => One(sequence::get_element),
         "OptionalHasElement" => One(sequence::has_element),
         "Or" | "BitwiseOr" => One(|node| math::binary(node, BinaryFn::Or)),
         "PRelu" => One(activation::prelu),
+        "Pack" => One(bits::pack),
         "Pad" => One(slice::pad),
         "Pow" => One(math::pow),
         "QLinearConv" => One(quantize::linear_conv),
@@ -187,8 +222,12 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "ReduceSumSquare" => One(|node| reduce::over_axes(node, |x, axes| reduce::sum(x * x, axes))),
         "Relu" => Map(|x| x.max(x.scalar(0.0))),
         "Reshape" => One(layout::reshape),
+        "Resize" => One(resize::resize),
+        "ReverseSequence" => One(index::reverse_sequence),
+        "RoiAlign" => One(sample::roi_align),
         "RotaryEmbedding" => One(attention::rotary_embedding),
         "Round" => Map(|x| x.unary(UnaryFn::Round)),
+        "STFT" => One(signal::stft),
         "Scan" => Many(control::scan),
         "Scatter" | "ScatterElements" => One(index::scatter_elements),
         "ScatterND" => One(index::scatter_nd),
@@ -209,6 +248,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Size" => Map(|x| x.builder().size(&x.ty().count())),
         "Slice" => One(slice::slice),
         "Softmax" => One(norm::softmax),
+        "SoftmaxCrossEntropyLoss" => Many(loss::softmax_cross_entropy),
         "Softplus" => Map(activation::softplus),
         "Softsign" => Map(|x| x / (x.unary(UnaryFn::Abs) + 1.0)),
         "SpaceToDepth" => One(layout::space_to_depth),
@@ -229,7 +269,9 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Transpose" => One(layout::transpose),
         "Trilu" => One(index::triangle),
         "Unique" => Many(select::unique),
+        "Unpack" => One(bits::unpack),
         "Unsqueeze" => One(layout::unsqueeze),
+        "Upsample" => One(resize::upsample),
         "Where" => One(|node| Ok(node.input(0)?.select(node.input(1)?, node.input(2)?))),
         "Xor" | "BitwiseXor" => One(|node| math::binary(node, BinaryFn::Xor)),
         _ => return None,

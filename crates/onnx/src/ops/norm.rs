@@ -1,9 +1,9 @@
 //! Softmax and the normalizations. The IR's composites work on the last axis, so rows are brought there.
 
-use schwann_ir::ops::{Comparison, Norm, Softmax, UnaryFn};
+use schwann_ir::ops::{Comparison, Norm, Reduction, Softmax, UnaryFn};
 use schwann_ir::{DType, Dim, Expr};
 
-use super::math::reciprocal;
+use super::math::{log1p, reciprocal};
 use super::{axes, reduce, widen};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -16,14 +16,21 @@ pub fn softmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 pub fn log_softmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    on_softmax_rows(node, |rows| log_softmax_along(widen(rows), rows.last_axis()).cast(rows.dtype()))
+}
+
+/// The largest entry adds 1 to the sum of powers. That is kept apart, or it would round a small loss to 0.
+pub fn log_softmax_along(x: Expr<'_>, axis: usize) -> Expr<'_> {
+    let shifted = x - reduce::max(x, &[axis]);
+    let is_largest = shifted.compare(Comparison::Equal, x.scalar(0.0)).cast(x.dtype());
+    let ties = reduce::sum(is_largest, &[axis]) - 1.0;
+    shifted - log1p(reduce::sum(shifted.unary(UnaryFn::Exp) - is_largest, &[axis]) + ties)
+}
+
+pub fn hardmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     on_softmax_rows(node, |rows| {
-        let (wide, row) = (widen(rows), [rows.last_axis()]);
-        let shifted = wide - reduce::max(wide, &row);
-        // The sum without the 1 of its largest term, which would round the others away.
-        let is_largest = shifted.compare(Comparison::Equal, shifted.scalar(0.0));
-        let smaller = reduce::sum(is_largest.select(shifted.scalar(0.0), shifted.unary(UnaryFn::Exp)), &row);
-        let ties = reduce::sum(is_largest.cast(wide.dtype()), &row) - 1.0;
-        (shifted - super::math::log1p(smaller + ties)).cast(rows.dtype())
+        let winner = reduce::extreme_place(rows, rows.last_axis(), Reduction::Max, false);
+        node.builder.iota(&rows.dim(rows.last_axis())).compare(Comparison::Equal, winner).cast(rows.dtype())
     })
 }
 
@@ -120,19 +127,27 @@ pub fn group<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     })
 }
 
-pub fn batch<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    // The momentum is for training. What `spatial` says shows in the shapes of the statistics.
-    node.allow(&["momentum", "spatial"]);
-    let is_training =
-        node.flag("training_mode", false)? || node.proto.output.iter().skip(1).any(|name| !name.is_empty());
-    ensure!(!is_training, "training mode is not supported yet; export the model for inference");
-    let x = node.input(0)?;
-    axes::image_shape(x)?;
-    let dtype = widen(x).dtype();
-    let vector = |index| node.input(index).map(|values| values.cast(dtype));
-    let (gain, bias, mean, variance) = (vector(1)?, vector(2)?, vector(3)?, vector(4)?);
+/// In training the statistics are those of the batch, and the running ones are given back, updated.
+pub fn batch<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
+    // What `spatial` says shows in the shapes of the statistics.
+    node.allow(&["spatial"]);
+    let (x, is_training) = (node.input(0)?, node.flag("training_mode", false)?);
+    let has_more_outputs = node.proto.output.iter().skip(1).any(|name| !name.is_empty());
+    ensure!(is_training || !has_more_outputs, "training mode needs opset 14 and `training_mode`");
+    let (shape, wide, momentum) = (axes::image_shape(x)?, widen(x), node.float("momentum", 0.9)?);
+    let vector = |index| node.input(index).map(|values| values.cast(wide.dtype()));
+    let (gain, bias, mut mean, mut variance) = (vector(1)?, vector(2)?, vector(3)?, vector(4)?);
+    let mut running = Vec::new();
+    if is_training {
+        let others: Vec<usize> = (0..shape.len()).filter(|&axis| axis != 1).collect();
+        let spread = wide - wide.mean(&others);
+        [mean, variance] = [wide, spread * spread].map(|values| values.mean(&others).reshape(&shape[1..2]));
+        for (index, current) in [(3, mean), (4, variance)] {
+            running.push((vector(index)? * momentum + current * (1.0 - momentum)).cast(node.input(index)?.dtype()));
+        }
+    }
     let factor = gain / (variance + node.float("epsilon", DEFAULT_EPSILON)?).unary(UnaryFn::Sqrt);
-    Ok(scale_channels(widen(x), factor, bias - mean * factor).cast(x.dtype()))
+    Ok([vec![scale_channels(wide, factor, bias - mean * factor).cast(x.dtype())], running].concat())
 }
 
 /// `x * factor + shift`, with both running along axis 1.

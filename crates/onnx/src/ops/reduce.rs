@@ -67,17 +67,21 @@ fn as_real(x: Expr<'_>) -> Expr<'_> {
     if x.dtype().is_float() { widen(x) } else { x.cast(DType::F64) }
 }
 
-/// The first or last position of the extreme entry. NaN counts as extreme, as in NumPy.
 pub fn position_of<'g>(node: &Node<'_, 'g>, extreme: Reduction) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let axis = axes::resolve(node.int("axis", 0)?, x.rank())?;
+    drop_unless_kept(node, extreme_place(x, axis, extreme, node.flag("select_last_index", false)?), &[axis])
+}
+
+/// The first or last position of the extreme entry. NaN counts as extreme, as in NumPy.
+pub fn extreme_place(x: Expr<'_>, axis: usize, extreme: Reduction, takes_last: bool) -> Expr<'_> {
     let mut is_extreme = x.compare(Comparison::Equal, x.reduce(extreme, &[axis]));
     if x.dtype().is_float() {
         is_extreme = is_extreme.binary(BinaryFn::Or, x.is_nan());
     }
-    let places = axes::align(node.builder.iota(&x.dim(axis)), axis, x.rank());
-    let pick = if node.flag("select_last_index", false)? { Reduction::Max } else { Reduction::Min };
-    drop_unless_kept(node, is_extreme.select(places, places.scalar(pick.identity())).reduce(pick, &[axis]), &[axis])
+    let places = axes::align(x.builder().iota(&x.dim(axis)), axis, x.rank());
+    let pick = if takes_last { Reduction::Max } else { Reduction::Min };
+    is_extreme.select(places, places.scalar(pick.identity())).reduce(pick, &[axis])
 }
 
 pub fn running_log_sum_exp<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -163,3 +163,27 @@ fn extend<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim, border: Borde
     };
     x.gather(axis, sources)
 }
+
+/// As [`part`], with a start and a length for each axis from `first` on. Entries outside `x` are zeros.
+pub fn excerpt<'g>(x: Expr<'g>, first: usize, spans: &[(Dim, Dim)]) -> Expr<'g> {
+    let [mut before, mut after] = [(); 2].map(|()| vec![Dim::ZERO; x.rank().max(first + spans.len())]);
+    for (axis, (start, len)) in (first..).zip(spans) {
+        before[axis] = (-start).larger(&Dim::ZERO);
+        after[axis] = (start + len - x.dim(axis)).larger(&Dim::ZERO);
+    }
+    let padded = x.pad(&before, &after, 0.0);
+    (first..).zip(spans).fold(padded, |x, (axis, (start, len))| part(x, axis, &(start + &before[axis]), len))
+}
+
+/// Where an odd number of entries is cut or added, the odd one is at the back.
+pub fn center_crop_pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (x, sizes) = (node.input(0)?, node.sizes(1)?);
+    let listed = node.ints("axes")?.map_or(Ok((0..x.rank()).collect()), |axes| axes::resolve_all(axes, x.rank()))?;
+    ensure!(sizes.len() == listed.len(), "expected {} sizes, found {}", listed.len(), List(&sizes));
+    let half = |excess: Dim| excess.larger(&Dim::ZERO).floor_div(&2_i64.into());
+    let mut spans: Vec<_> = x.shape().into_iter().map(|size| (Dim::ZERO, size)).collect();
+    for (axis, size) in listed.into_iter().zip(sizes) {
+        spans[axis] = (half(&x.dim(axis) - &size) - half(&size - &x.dim(axis)), size);
+    }
+    Ok(excerpt(x, 0, &spans))
+}

@@ -12,7 +12,7 @@ fn with_input() -> Model {
 
 #[test]
 fn all_unsupported_operators_are_listed_once() {
-    let branch = || Model::new(17).node("z = Det x", &[]).output("z");
+    let branch = || Model::new(17).node("z = Twiddle x", &[]).output("z");
     let mut model = with_input()
         .node("a = Relu x", &[])
         .node("b = Frobnicate undefined", &[])
@@ -24,7 +24,7 @@ fn all_unsupported_operators_are_listed_once() {
     let expected = [
         "  Relu (domain com.example, opset 3), first at node `custom`",
         "  Frobnicate (domain ai.onnx, opset 17), first at node `Frobnicate b`",
-        "  Det (domain ai.onnx, opset 17), first at node `Det z`",
+        "  Twiddle (domain ai.onnx, opset 17), first at node `Twiddle z`",
     ];
     assert_eq!(model.error().lines().skip(1).collect::<Vec<_>>(), expected);
 }
