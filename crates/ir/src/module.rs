@@ -1,6 +1,6 @@
 //! A whole model as an importer delivers it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Graph, Name, Symbol, Tensor};
 
@@ -13,4 +13,6 @@ pub struct Module {
     pub weights: BTreeMap<Name, Tensor>,
     /// What the source calls the free input axes. Axes that share a name are likely, not certain, to be equal.
     pub axis_names: BTreeMap<Symbol, String>,
+    /// The source's inputs that have a default. The graph has that value in their place.
+    pub defaults: BTreeSet<Name>,
 }

@@ -22,7 +22,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use bytes::Bytes;
-use schwann_ir::Module;
+use schwann_ir::{Module, Name};
 
 pub use analysis::{Analysis, OperatorUse, analyze};
 pub use error::{ImportError, UnsupportedOperator};
@@ -34,7 +34,17 @@ pub fn import(path: &Path) -> Result<Module, ImportError> {
 
 /// Imports a serialized model. Its external data, if it has any, is looked for in `folder`.
 pub fn import_bytes(model: Bytes, folder: Option<&Path>) -> Result<Module, ImportError> {
-    let model = file::decode(model).map_err(|reason| ImportError::NotAModel { path: None, reason })?;
+    import_overriding(model, folder, &BTreeSet::new())
+}
+
+/// Like [`import_bytes`], but the inputs among [`Module::defaults`] that are `overridden` lose their defaults.
+pub fn import_overriding(
+    model: Bytes,
+    folder: Option<&Path>,
+    overridden: &BTreeSet<Name>,
+) -> Result<Module, ImportError> {
+    let mut model = file::decode(model).map_err(|reason| ImportError::NotAModel { path: None, reason })?;
+    model.graph.initializer.retain(|tensor| !overridden.contains(tensor.name.as_str()));
     model::lower(&model.inlined().map_err(ImportError::InvalidGraph)?, folder)
 }
 

@@ -38,7 +38,9 @@ pub fn lower(model: &Model, folder: Option<&Path>) -> Result<Module, ImportError
 
     let graph = builder.finish().map_err(|error| ImportError::InvalidGraph(error.0))?;
     let weights = shared.store.into_inner().into_weights(&graph);
-    Ok(Module { graph, weights, axis_names: shared.symbols.into_inner().into_axis_names() })
+    let inputs = model.graph.input.iter().map(|input| input.name.as_str());
+    let defaults = inputs.filter(|name| initializers.contains(name)).map(Into::into).collect();
+    Ok(Module { graph, weights, axis_names: shared.symbols.into_inner().into_axis_names(), defaults })
 }
 
 fn check_operators(model: &Model) -> Result<(), ImportError> {

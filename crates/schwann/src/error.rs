@@ -39,7 +39,7 @@ impl Error {
             Prepare(EvalError::OutOfMemory(_)) | Run { error: EvalError::OutOfMemory(_), .. } | Write { .. } => {
                 ErrorKind::System
             }
-            Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) => ErrorKind::Model,
+            Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) | SourceChanged(_) => ErrorKind::Model,
             Tensor(_) | UnknownInput { .. } | RepeatedInput(_) | MissingInput { .. } | WrongType { .. } => {
                 ErrorKind::Input
             }
@@ -77,6 +77,8 @@ pub(crate) enum Cause {
     Invalid(TypeError),
     #[error("cannot prepare the model's weights: {0}")]
     Prepare(EvalError),
+    #[error("cannot override an input's default: `{}` has changed or gone; compile the model again", .0.display())]
+    SourceChanged(PathBuf),
     #[error("cannot write `{}`: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
 

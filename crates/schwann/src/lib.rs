@@ -15,6 +15,7 @@
 //! This crate is the whole public Rust interface. The crates below it may change in any release.
 #![forbid(unsafe_code)]
 
+mod defaults;
 mod describe;
 mod error;
 mod model;
@@ -27,6 +28,7 @@ mod value;
 use std::path::Path;
 
 use bytes::Bytes;
+use defaults::Source;
 
 pub use describe::{ArtifactInfo, Description, TensorInfo};
 pub use error::{Error, ErrorKind};
@@ -46,12 +48,12 @@ pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error
     if schwann_artifact::is_artifact(path) || path.extension().is_some_and(|extension| extension == "schwann") {
         return load(path, options);
     }
-    Model::from_onnx(schwann_onnx::import(path), options)
+    Model::from_onnx(Source::File(path.into()), options)
 }
 
-/// Compiles a serialized ONNX model that has no external data. Its weights are read in place.
+/// Compiles a serialized ONNX model that has no external data.
 pub fn compile_bytes(model: impl AsRef<[u8]> + Send + 'static, options: &Options) -> Result<Model, Error> {
-    Model::from_onnx(schwann_onnx::import_bytes(Bytes::from_owner(model), None), options)
+    Model::from_onnx(Source::Bytes(Bytes::from_owner(model)), options)
 }
 
 /// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it only by renaming another over it.

@@ -7,9 +7,9 @@ use schwann_artifact::{Artifact, Definition, Provenance};
 use schwann_compiler::{Assumptions, Plan, Specialized, optimize, specialize};
 use schwann_ir::{Datum, EvalError, Graph, List, Module, Requirement, Sizes};
 use schwann_kernels::Target;
-use schwann_onnx::ImportError;
 use schwann_runtime::{Executable, Machine, Store};
 
+use crate::defaults::{Defaults, Source};
 use crate::error::Cause;
 use crate::signature::Signature;
 use crate::{Error, Options, Outputs, Tensor, Value, value};
@@ -24,6 +24,7 @@ pub struct Model {
     /// Compiled under the likeliest assumptions about sizes.
     pub(crate) usual: Arc<Variant>,
     reserve: Mutex<Reserve>,
+    defaults: Option<Defaults>,
 }
 
 /// The model compiled under one set of assumptions.
@@ -71,8 +72,18 @@ fn specialized(definition: &Definition, witness: Option<&Sizes>) -> Result<Speci
 }
 
 impl Model {
-    pub(crate) fn from_onnx(imported: Result<Module, ImportError>, options: &Options) -> Result<Self, Error> {
-        let module = imported.map_err(Cause::Import)?;
+    pub(crate) fn from_onnx(source: Source, options: &Options) -> Result<Self, Error> {
+        let imported = match &source {
+            Source::File(path) => schwann_onnx::import(path),
+            Source::Bytes(bytes) => schwann_onnx::import_bytes(bytes.clone(), None),
+        };
+        let mut module = imported.map_err(Cause::Import)?;
+        let names = std::mem::take(&mut module.defaults);
+        let defaults = if names.is_empty() { None } else { Some(Defaults::new(names, source, options)?) };
+        Ok(Self { defaults, ..Self::from_module(module, options)? })
+    }
+
+    pub(crate) fn from_module(module: Module, options: &Options) -> Result<Self, Error> {
         let definition = Definition { graph: module.graph, axis_names: module.axis_names, limits: Default::default() };
         Self::new(definition, Store::borrowing(module.weights), None, options)
     }
@@ -103,16 +114,31 @@ impl Model {
             target,
             usual,
             reserve: Mutex::new(Reserve { store, variants: Vec::new() }),
+            defaults: None,
         })
     }
 
     /// Computes the outputs. Every input must be given, by name, with exactly the model's element type.
+    ///
+    /// An ONNX input that has a default may be left out. The first run that gives it compiles the source again, so
+    /// that must be unchanged; an artifact has only the default.
     pub fn run<'a, N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Outputs, Error> {
         self.run_values(value::from_tensors(inputs))
     }
 
     /// Like [`Model::run`], for inputs that are not all tensors. An optional input that is left out is absent.
     pub fn run_values<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Value)>) -> Result<Outputs, Error> {
+        let inputs: Vec<_> = inputs.into_iter().collect();
+        self.overriding(&inputs)?.as_deref().unwrap_or(self).compute(inputs)
+    }
+
+    /// The model to use instead of this one, if some of `inputs` override defaults.
+    pub(crate) fn overriding(&self, inputs: &[(impl AsRef<str>, Value)]) -> Result<Option<Arc<Self>>, Error> {
+        let names = inputs.iter().map(|(name, _)| name.as_ref());
+        self.defaults.as_ref().map_or(Ok(None), |defaults| defaults.model_for(names))
+    }
+
+    fn compute(&self, inputs: Vec<(impl AsRef<str>, Value)>) -> Result<Outputs, Error> {
         let (inputs, sizes) = Signature(&self.definition).bind(inputs)?;
         let variant = self.variant_for(&inputs, &sizes)?;
         let results = variant.executable.run(&inputs, &sizes, None).map_err(|error| self.failure(&inputs, error))?;

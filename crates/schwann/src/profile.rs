@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::error::Cause;
 use crate::signature::Signature;
-use crate::{Error, Model, Tensor, value};
+use crate::{Error, Model, Tensor, Value, value};
 
 /// The steps of a run, with their times.
 #[derive(Clone, Debug, Serialize)]
@@ -50,7 +50,12 @@ impl Model {
         inputs: impl IntoIterator<Item = (N, &'a Tensor)>,
         runs: usize,
     ) -> Result<Profile, Error> {
-        let (inputs, sizes) = Signature(&self.definition).bind(value::from_tensors(inputs))?;
+        let inputs: Vec<_> = value::from_tensors(inputs).collect();
+        self.overriding(&inputs)?.as_deref().unwrap_or(self).time_steps(inputs, runs)
+    }
+
+    fn time_steps(&self, inputs: Vec<(impl AsRef<str>, Value)>, runs: usize) -> Result<Profile, Error> {
+        let (inputs, sizes) = Signature(&self.definition).bind(inputs)?;
         let variant = self.variant_for(&inputs, &sizes)?;
         let timed_run = || {
             let mut calls = Vec::new();

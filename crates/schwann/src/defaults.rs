@@ -1,0 +1,86 @@
+//! Inputs that have a default: ONNX initializers that are also listed as inputs.
+//!
+//! They are compiled in like any weight, so they cost a run nothing. A run that overrides some gets another model,
+//! which is imported from the source again with just those as inputs.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+use std::{fs, io, path};
+
+use bytes::Bytes;
+use schwann_ir::{Module, Name};
+
+use crate::error::Cause;
+use crate::{Error, Model, Options};
+
+/// What a model was imported from.
+pub(crate) enum Source {
+    File(PathBuf),
+    Bytes(Bytes),
+}
+
+/// The length and the time of the last change.
+type Stamp = (u64, SystemTime);
+
+pub(crate) struct Defaults {
+    names: BTreeSet<Name>,
+    source: Source,
+    /// The source's files as they were. Users export to the same path again while a model is alive.
+    stamps: Vec<(PathBuf, Stamp)>,
+    options: Options,
+    /// By the names that they override, the latest first.
+    models: Mutex<Vec<(BTreeSet<Name>, Arc<Model>)>>,
+}
+
+impl Defaults {
+    pub fn new(names: BTreeSet<Name>, mut source: Source, options: &Options) -> Result<Self, Error> {
+        let mut stamps = Vec::new();
+        if let Source::File(path) = &mut source {
+            // The process may change its folder.
+            *path = path::absolute(&path).map_err(|_| Cause::SourceChanged(path.clone()))?;
+            let data = schwann_onnx::external_files(path).map_err(Cause::Import)?;
+            let files = data.iter().map(|location| path.with_file_name(location)).chain([path.clone()]);
+            stamps.extend(files.filter_map(|file| stamp(&file).ok().map(|stamp| (file, stamp))));
+        }
+        Ok(Self { names, source, stamps, options: options.clone(), models: Mutex::default() })
+    }
+
+    /// The model that takes these inputs, unless none of them has a default.
+    pub fn model_for<'a>(&self, inputs: impl Iterator<Item = &'a str>) -> Result<Option<Arc<Model>>, Error> {
+        /// Each has its own copy of the weights.
+        const KEPT: usize = 4;
+        let overridden: BTreeSet<Name> = inputs.filter_map(|name| self.names.get(name).cloned()).collect();
+        if overridden.is_empty() {
+            return Ok(None);
+        }
+        let mut models = self.models.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(place) = models.iter().position(|(names, _)| *names == overridden) {
+            models[..=place].rotate_right(1);
+        } else {
+            let model = Model::from_module(self.import(&overridden)?, &self.options)?;
+            models.insert(0, (overridden, Arc::new(model)));
+            models.truncate(KEPT);
+        }
+        Ok(Some(models[0].1.clone()))
+    }
+
+    fn import(&self, overridden: &BTreeSet<Name>) -> Result<Module, Cause> {
+        if let Some((file, _)) = self.stamps.iter().find(|(file, old)| stamp(file).ok() != Some(*old)) {
+            return Err(Cause::SourceChanged(file.clone()));
+        }
+        let (bytes, folder) = match &self.source {
+            Source::File(path) => {
+                (fs::read(path).map_err(|_| Cause::SourceChanged(path.clone()))?.into(), path.parent())
+            }
+            Source::Bytes(bytes) => (bytes.clone(), None),
+        };
+        schwann_onnx::import_overriding(bytes, folder, overridden).map_err(Cause::Import)
+    }
+}
+
+fn stamp(file: &Path) -> io::Result<Stamp> {
+    let metadata = file.metadata()?;
+    Ok((metadata.len(), metadata.modified()?))
+}
