@@ -15,6 +15,8 @@ import schwann
 from models import WIDTH, random
 
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
+NARROW_DTYPES = ["bfloat16", "float4_e2m1fn", "int4", "uint4", "int2", "uint2"]
+NARROW_DTYPES += [f"float8_{name}" for name in ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]]
 BLOCK = random(4, 5, 30)
 LAYOUTS = {
     "transposed": BLOCK.transpose(1, 2, 0),
@@ -59,12 +61,23 @@ def test_every_dtype_passes_through(dtype):
     assert [number(word) for word in values.strip("[]").split()] == x.tolist()
 
 
-def test_bfloat16_passes_through():
-    x = np.array([0, 1.5, -3, 7], ml_dtypes.bfloat16)
+@pytest.mark.parametrize("dtype", NARROW_DTYPES)
+def test_every_narrow_dtype_passes_through(dtype):
+    x = np.array([0, 1, -2, 4]).astype(getattr(ml_dtypes, dtype))
     model = schwann.compile(models.identity("model.onnx", 1, x.dtype))
     for view in [x, x[::2]]:
         y = model.run({"x": view})["y"]
         assert (y.dtype, y.tobytes()) == (x.dtype, view.tobytes())
+
+
+@pytest.mark.parametrize("dtype", NARROW_DTYPES)
+def test_every_narrow_dtype_is_printed_as_numbers(dtype):
+    w = np.array([1, -2, 4]).astype(getattr(ml_dtypes, dtype))
+    nodes = [helper.make_node("Identity", ["w"], ["y"])]
+    path = models.save("model.onnx", nodes, [], [models.tensor("y", [3], w.dtype)], {"w": w})
+    heading, values = commands.succeeds("run", path).splitlines()
+    assert heading == f"y: {dtype}[3]"
+    np.testing.assert_array_equal([float(word) for word in values.strip("[]").split()], w.astype(float))
 
 
 def test_bfloat16_is_an_error_where_numpy_cannot_hold_it(inputs):

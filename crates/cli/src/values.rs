@@ -1,6 +1,5 @@
 //! Shows a tensor's elements in nested rows, leaving out the middle of long axes as NumPy does.
 
-use half::{bf16, f16};
 use schwann::{DType, Tensor};
 
 /// A tensor with more elements is abbreviated.
@@ -52,18 +51,13 @@ impl Layout<'_> {
 }
 
 fn element(tensor: &Tensor, index: usize) -> String {
-    let size = tensor.dtype().size();
-    let mut bytes = [0; 8];
-    bytes[..size].copy_from_slice(&tensor.as_bytes()[index * size..][..size]);
-    let (bits, unused) = (u64::from_le_bytes(bytes), 64 - 8 * size);
-    match tensor.dtype() {
-        DType::Bool => (bits != 0).to_string(),
-        DType::F16 => float(f16::from_bits(bits as u16).into()),
-        DType::BF16 => float(bf16::from_bits(bits as u16).into()),
-        DType::F32 => float(f32::from_bits(bits as u32).into()),
-        DType::F64 => float(f64::from_bits(bits)),
-        DType::I8 | DType::I16 | DType::I32 | DType::I64 => ((bits << unused) as i64 >> unused).to_string(),
-        _ => bits.to_string(),
+    let dtype = tensor.dtype();
+    let bytes = tensor.as_bytes()[index * dtype.size()..][..dtype.size()].to_vec();
+    let scalar = schwann_ir::Tensor::from_bytes(dtype, &[], bytes).expect("an element of a tensor is a scalar");
+    match dtype {
+        DType::Bool => (scalar.ints()[0] != 0).to_string(),
+        _ if dtype.is_float() => float(scalar.floats()[0]),
+        _ => scalar.ints()[0].to_string(),
     }
 }
 
