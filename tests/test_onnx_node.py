@@ -21,7 +21,7 @@ import pytest
 import schwann
 
 CASES = 2228
-MIN_PASSED = 1012
+MIN_PASSED = 2093
 
 # Patterns for the cases whose values may differ, though not their types or shapes. They do not count as passed.
 EXCUSED = [

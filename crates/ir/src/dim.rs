@@ -264,6 +264,16 @@ impl Dim {
         })
     }
 
+    /// The number of symbols and functions in its formula.
+    pub fn complexity(&self) -> usize {
+        let inside = |atom: &Atom| match atom {
+            Atom::Symbol(_) => 0,
+            Atom::FloorDiv(a, b) => a.complexity() + b.complexity(),
+            Atom::Choice(_, dims) => dims.iter().map(Dim::complexity).sum(),
+        };
+        self.terms().iter().flat_map(|term| &term.atoms).map(|atom| 1 + inside(atom)).sum()
+    }
+
     /// The symbols in this size, with repeats.
     pub fn symbols(&self) -> Vec<&Symbol> {
         let atoms = self.terms().iter().flat_map(|term| &term.atoms);

@@ -10,6 +10,9 @@ use crate::{DType, Datum, Dim, Graph, Op, Relation, Requirement, Sizes, Tensor, 
 /// The most elements in a folded result.
 const MAX_ELEMENTS: usize = 256;
 
+/// Arithmetic on sizes with longer formulas is left to the run, so that formulas cannot grow without bound.
+const MAX_COMPLEXITY: usize = 100;
+
 /// An operator without operands that gives the same result as `op`.
 pub(crate) fn fold(graph: &Graph, op: &Op, operands: &[Value], results: &[Type]) -> Option<Op> {
     let [result] = results else { return None };
@@ -31,7 +34,9 @@ pub(crate) fn fold(graph: &Graph, op: &Op, operands: &[Value], results: &[Type])
     }
     let dims: Vec<Vec<Dim>> = operands.iter().map(|&operand| known_sizes(graph, operand)).collect::<Option<_>>()?;
     let types: Vec<&Type> = operands.iter().map(|&operand| graph.ty(operand)).collect();
-    let values = arithmetic(op, &dims, result).or_else(|| movement(op, &dims, &types, result))?;
+    let is_simple = dims.iter().flatten().all(|dim| dim.complexity() <= MAX_COMPLEXITY);
+    let values =
+        is_simple.then(|| arithmetic(op, &dims, result)).flatten().or_else(|| movement(op, &dims, &types, result))?;
     Some(ops::SizeValues { dtype: result.dtype, shape, values }.into())
 }
 

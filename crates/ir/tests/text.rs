@@ -49,7 +49,13 @@ const EVERY_OPERATOR: &str = r#"fn(x: float32[n, 4], image: float32[n, 2, h, 5],
   %35 = append(%34, %31)
   %36 = item(%35, %5, shape=[picked, 4])
   %37 = length(%35)
-  return a = %12, b = %21, c = %25, d = %33, e = %36, f = %37
+  %38 = swish(x, hard=true)
+  %39 = reinterpret(%38, to=int32)
+  %40 = argsort(%39, descending=true)
+  %41 = scatter(%33, %33, %33, update=add)
+  %42 = tick()
+  %43 = random(%5, %42, shape=[n, 2])
+  return a = %12, b = %21, c = %25, d = %33, e = %36, f = %37, g = %40, h = %41, i = %43
 }"#;
 
 fn assert_round_trip(graph: &Graph) {

@@ -16,6 +16,7 @@ mod measure;
 mod movement;
 mod order;
 mod product;
+mod random;
 mod reduce;
 mod source;
 
@@ -30,6 +31,7 @@ pub use measure::Measure;
 pub use movement::{Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows};
 pub use order::{ArgSort, Scatter, Suppress, Update};
 pub use product::{Conv, MatMul};
+pub use random::{Random, Tick};
 pub use reduce::{Cumulate, Reduce, Reduction, Running};
 pub use source::{Const, Iota, Param, SizeValues};
 
@@ -37,6 +39,9 @@ use crate::requirement::Requirements;
 use crate::text::{Attrs, ParseError, Parser};
 use crate::types::ensure;
 use crate::{DType, Datum, Dim, EvalError, Expr, Graph, MAX_RANK, Sizes, Tensor, Type, TypeError, Weights};
+
+/// Far above real models. Some operators double the length of a formula.
+const MAX_SIZE_COMPLEXITY: usize = 10_000;
 
 pub(crate) trait Primitive {
     fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError>;
@@ -152,9 +157,9 @@ macro_rules! operators {
 
 operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
-        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress;
+        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random;
     Composite: Gelu, Swish, Softmax, Norm, Attention;
-    Dynamic: If, Loop, NonZero, Measure, Collect, Append, Insert, Erase, Item, Length, Join, Cut;
+    Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut;
 }
 
 impl Op {
@@ -212,6 +217,8 @@ impl Op {
         };
         for ty in &results {
             ensure!(ty.rank() <= MAX_RANK, "a tensor may have at most {MAX_RANK} axes, not {}", ty.rank());
+            let is_manageable = ty.shape.iter().all(|size| size.complexity() <= MAX_SIZE_COMPLEXITY);
+            ensure!(is_manageable, "the formula for a size has grown too long; export the model with fixed sizes");
             ensure!(ty.shape.iter().filter_map(Dim::as_const).all(|size| size >= 0), "{ty} has a negative size");
         }
         Ok(results)

@@ -5,7 +5,7 @@ use schwann_ir::{DType, Expr};
 
 use super::math::{is_negative, log1p};
 use super::scale;
-use crate::error::{Outcome, ensure};
+use crate::error::Outcome;
 use crate::node::Node;
 
 pub fn gelu<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -82,17 +82,4 @@ pub fn shrink<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = if input.dtype().is_float() { input } else { input.cast(DType::F64) };
     let above = x.scalar(threshold).compare(Comparison::Less, x).select(x - bias, x.scalar(0.0));
     Ok(x.compare(Comparison::Less, x.scalar(-threshold)).select(x + bias, above).cast(input.dtype()))
-}
-
-/// Outside training nothing is dropped, whatever the ratio and the seed.
-pub fn dropout<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    node.allow(&["ratio", "seed"]);
-    let (x, ratio, training) = (node.input(0)?, node.optional_input(1), node.optional_input(2));
-    let is_zero = |value: Expr| value.as_scalar() == Some(0.0);
-    ensure!(
-        training.is_none_or(is_zero) || ratio.is_some_and(is_zero),
-        "training mode is not supported yet; export the model for inference"
-    );
-    let mask_dtype = if node.opset < 10 { x.dtype() } else { DType::Bool };
-    Ok(vec![x, node.builder.scalar(mask_dtype, 1.0).broadcast(&x.shape())])
 }

@@ -23,6 +23,7 @@ mod microsoft;
 mod norm;
 mod product;
 mod quantize;
+mod random;
 mod recurrent;
 mod reduce;
 mod region;
@@ -97,6 +98,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Attention" => Many(attention::attention),
         "AveragePool" => One(window::average_pool),
         "BatchNormalization" => Many(norm::batch),
+        "Bernoulli" => One(random::bernoulli),
         "BitCast" => One(math::bit_cast),
         "BitShift" => One(bits::shift),
         "BitwiseNot" => Map(math::bitwise_not),
@@ -127,7 +129,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "DequantizeLinear" => One(quantize::dequantize),
         "Det" => One(matrix::determinant),
         "Div" => One(|node| math::binary(node, BinaryFn::Div)),
-        "Dropout" => Many(activation::dropout),
+        "Dropout" => Many(random::dropout),
         "DynamicQuantizeLinear" => Many(quantize::quantize_dynamically),
         "Einsum" => One(einsum::einsum),
         "Elu" => One(activation::elu),
@@ -189,6 +191,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Mish" => Map(|x| x * activation::softplus(x).unary(UnaryFn::Tanh)),
         "Mod" => One(math::modulo),
         "Mul" => One(|node| math::binary(node, BinaryFn::Mul)),
+        "Multinomial" => One(random::multinomial),
         "Neg" => Map(|x| -x),
         "NegativeLogLikelihoodLoss" => One(loss::negative_log_likelihood),
         "NonMaxSuppression" => One(select::non_max_suppression),
@@ -208,6 +211,8 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "QuantizeLinear" => One(quantize::quantize),
         "RMSNormalization" | "SimplifiedLayerNormalization" => Many(norm::root_mean_square),
         "RNN" => Many(recurrent::rnn),
+        "RandomNormal" | "RandomNormalLike" => One(random::normal),
+        "RandomUniform" | "RandomUniformLike" => One(random::uniform),
         "Range" => One(source::range),
         "Reciprocal" => Map(math::reciprocal),
         "ReduceL1" => One(|node| reduce::over_axes(node, |x, axes| reduce::sum(x.unary(UnaryFn::Abs), axes))),

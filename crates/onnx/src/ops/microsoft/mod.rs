@@ -3,6 +3,7 @@
 //! They mean what ONNX Runtime computes on a CPU.
 
 mod attention;
+mod bits;
 mod fused;
 
 use super::Lowering::{self, Many, One};
@@ -18,6 +19,7 @@ pub fn find(op_type: &str) -> Option<Lowering> {
         "FastGelu" => One(|node| fused::gelu(node, true)),
         "FusedMatMul" => One(fused::matmul),
         "GroupQueryAttention" => Many(attention::group_query),
+        "MatMulNBits" => One(bits::matmul_bits),
         "MultiHeadAttention" => Many(attention::multi_head),
         "QuickGelu" => One(fused::quick_gelu),
         "RotaryEmbedding" => One(attention::rotary_embedding),

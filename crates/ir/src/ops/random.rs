@@ -1,0 +1,55 @@
+//! Random numbers, as a pure function of a seed and a counter; and the one operator that is not pure.
+
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use super::{Context, Dynamic, Primitive, RunRegion, exactly};
+use crate::requirement::Requirements;
+use crate::text::attrs;
+use crate::{DType, Datum, Dim, EvalError, Tensor, Type, TypeError};
+
+/// Uniform `float32` in [0, 1), determined by two `int64[]` operands: a seed and a counter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Random {
+    /// The shape to fill.
+    pub shape: Vec<Dim>,
+}
+attrs!(Random "random" { shape });
+
+/// Output number `index` of the SplitMix64 generator that starts at `state`.
+fn split_mix(state: u64, index: u64) -> u64 {
+    let x = state.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+impl Primitive for Random {
+    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+        let keys: [&Type; 2] = exactly(operands)?;
+        keys.into_iter().try_for_each(|key| requirements.same_type(key, &Type::new(DType::I64, [])))?;
+        Ok(Type::new(DType::F32, self.shape.clone()))
+    }
+
+    fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
+        let state = operands.iter().fold(0, |state, key| split_mix(state, key.ints()[0] as u64));
+        let count = context.shape.iter().product::<usize>() as u64;
+        Ok(context.floats((0..count).map(|index| (split_mix(state, index) >> 40) as f64 / f64::from(1 << 24))))
+    }
+}
+
+/// An `int64[]` that is new each time that it is evaluated in a process: the counter for a model that has none.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tick {}
+attrs!(Tick "tick" {});
+
+impl Dynamic for Tick {
+    fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+        let [] = exactly(operands)?;
+        Ok(vec![Type::new(DType::I64, [])])
+    }
+
+    fn eval(&self, _: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
+        static TICKS: AtomicI64 = AtomicI64::new(0);
+        Ok(vec![Datum::Tensor(Tensor::from_ints(DType::I64, &[], [TICKS.fetch_add(1, Ordering::Relaxed).into()]))])
+    }
+}
