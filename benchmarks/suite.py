@@ -3,7 +3,7 @@
     python suite.py [CASE...] [--suite DIR]
 
 Downloads the models from the Hugging Face hub and skips the cases that are already built.
-To add a case, add a line to RECIPES.
+Without names, builds the six core cases. To add a case, add a line to CORE or to breadth.RECIPES.
 """
 
 import re
@@ -21,6 +21,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
+import breadth
 from cases import INPUTS_FILE, MODEL_FILE, Case, Inputs, add_suite_option
 from command import new_parser
 
@@ -101,7 +102,7 @@ def sentiment(folder: Path) -> Inputs:
 
 
 # A recipe writes the model into the given folder and returns its inputs.
-RECIPES: dict[str, Callable[[Path], Inputs]] = {
+CORE: dict[str, Callable[[Path], Inputs]] = {
     "minilm-query": lambda folder: minilm(["How do I make a neural network run faster on a CPU?"], folder),
     "minilm-batch32": lambda folder: minilm(sentences()[:32], folder),
     "bert-128": bert,
@@ -109,6 +110,7 @@ RECIPES: dict[str, Callable[[Path], Inputs]] = {
     "resnet50": lambda folder: classifier("microsoft/resnet-50", folder),
     "vit-base": lambda folder: classifier("google/vit-base-patch16-224", folder),
 }
+RECIPES = CORE | breadth.RECIPES
 
 
 def build(case: Case) -> None:
@@ -127,12 +129,12 @@ def build(case: Case) -> None:
 
 def main() -> None:
     parser = new_parser(__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default, all of {', '.join(RECIPES)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(RECIPES)}")
     add_suite_option(parser)
     options = parser.parse_args()
     if unknown := [name for name in options.cases if name not in RECIPES]:
         parser.error(f"no case is named {unknown[0]}; choose from {', '.join(RECIPES)}")
-    for name in options.cases or RECIPES:
+    for name in options.cases or CORE:
         case = Case(options.suite / name)
         if not case.is_built():
             print(f"Building {name}", file=sys.stderr)

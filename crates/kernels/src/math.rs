@@ -2,7 +2,7 @@
 //!
 //! The polynomials are weighted minimax fits; each comment gives the interval and the largest error of the fit.
 
-use std::f32::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_PI, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use schwann_ir::ops::Gelu;
 
@@ -97,4 +97,34 @@ pub(crate) fn gelu_tanh<V: Vector>(x: V) -> V {
     // (1 + tanh(u)) / 2 is the sigmoid of 2u.
     let slope = -2.0 * FRAC_2_PI.sqrt();
     x / (x.splat(1.0) + exp(x * polynomial(x * x, [slope, slope * Gelu::CUBIC as f32])))
+}
+
+/// Rounds to the nearest integer, ties to even.
+#[inline(always)]
+pub(crate) fn round<V: Vector>(x: V) -> V {
+    // From this power of two on, floats have no fraction, so adding it rounds.
+    let whole = x.splat(8_388_608.0);
+    let magnitude = x.abs().if_less(whole, (x.abs() + whole) - whole, x.abs());
+    x.if_less(x.splat(0.0), magnitude * x.splat(-1.0), magnitude)
+}
+
+/// Up to this magnitude [`sine`] is accurate.
+pub(crate) const SINE_RANGE: f32 = 8192.0;
+
+/// The sine, or the cosine.
+#[inline(always)]
+pub(crate) fn sine<V: Vector>(x: V, is_cosine: bool) -> V {
+    // π in four parts; the first three have so few bits that their products with the turns are exact.
+    const PI: [f32; 4] = [201.0 / 64.0, 2029.0 / 2_097_152.0, 1297.0 / 8_589_934_592.0, 5.126_688_3e-12];
+    // Taylor's series. On [-π/2, π/2] the error is 6e-8.
+    const SERIES: [f32; 6] = [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0, -1.0 / 39_916_800.0];
+    let shift = if is_cosine { 0.5 } else { 0.0 };
+    // The nearest zero is `half_turns - shift` times π.
+    let half_turns = x.mul_add(x.splat(FRAC_1_PI), x.splat(0.5 + shift)).floor();
+    let mut rest = x;
+    for part in PI {
+        rest = (half_turns - x.splat(shift)).mul_add(x.splat(-part), rest);
+    }
+    let is_odd = (half_turns * x.splat(0.5)).floor().mul_add(x.splat(-2.0), half_turns);
+    rest * is_odd.mul_add(x.splat(-2.0), x.splat(1.0)) * polynomial(rest * rest, SERIES)
 }

@@ -68,13 +68,9 @@ fn unary(function: UnaryFn, dtype: DType) -> Option<Routine> {
     match (function, dtype) {
         (UnaryFn::Not, _) => routine!(|x: u8| -> u8 { x ^ 1 }),
         (UnaryFn::Log, DType::F32) => routine!(|x: f32| -> f32 { x.ln() }),
-        (UnaryFn::Sin, DType::F32) => routine!(|x: f32| -> f32 { x.sin() }),
-        (UnaryFn::Cos, DType::F32) => routine!(|x: f32| -> f32 { x.cos() }),
         (UnaryFn::Asin, DType::F32) => routine!(|x: f32| -> f32 { x.asin() }),
         (UnaryFn::Acos, DType::F32) => routine!(|x: f32| -> f32 { x.acos() }),
         (UnaryFn::Atan, DType::F32) => routine!(|x: f32| -> f32 { x.atan() }),
-        (UnaryFn::Ceil, DType::F32) => routine!(|x: f32| -> f32 { x.ceil() }),
-        (UnaryFn::Round, DType::F32) => routine!(|x: f32| -> f32 { x.round_ties_even() }),
         (UnaryFn::Neg, _) => typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_neg() })),
         (UnaryFn::Abs, _) => typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_abs() })),
         _ => None,

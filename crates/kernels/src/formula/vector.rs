@@ -5,7 +5,7 @@ use schwann_ir::{DType, Op};
 
 use super::{Arguments, Routine};
 use crate::math;
-use crate::simd::{Group, Simd, Vector, dispatch};
+use crate::simd::{Group, MAX_LANES, Simd, Vector, dispatch};
 
 trait Function<const N: usize> {
     fn apply<V: Vector>(sources: [V; N]) -> V;
@@ -44,6 +44,10 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
             UnaryFn::Abs => routine!(|x| x.abs()),
             UnaryFn::Sqrt => routine!(|x| x.sqrt()),
             UnaryFn::Floor => routine!(|x| x.floor()),
+            UnaryFn::Ceil => routine!(|x| (x * x.splat(-1.0)).floor() * x.splat(-1.0)),
+            UnaryFn::Round => routine!(|x| math::round(x)),
+            UnaryFn::Sin => periodic::<false>(),
+            UnaryFn::Cos => periodic::<true>(),
             UnaryFn::Exp => routine!(|x| math::exp(x)),
             UnaryFn::Tanh => routine!(|x| math::tanh(x)),
             UnaryFn::Sigmoid => routine!(|x| math::sigmoid(x)),
@@ -61,6 +65,37 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
         },
         _ => return None,
     })
+}
+
+/// The sine or the cosine. The rare elements beyond the range of the vector form are redone one by one.
+fn periodic<const IS_COSINE: bool>() -> Routine {
+    #[inline(always)]
+    unsafe fn rows<S: Simd>(simd: S, arguments: &Arguments, is_cosine: bool) {
+        let Arguments { rows, columns, output, sources: [source, ..], .. } = *arguments;
+        for row in 0..rows {
+            for column in (0..columns).step_by(S::LANES) {
+                let mut lanes = [0.0; MAX_LANES];
+                // SAFETY: only the rest of the row is touched, and `lanes` holds a vector.
+                unsafe {
+                    let x = simd.load_upto(source.at(row, column), columns - column);
+                    simd.store_upto(output.at(row, column), columns - column, math::sine(x, is_cosine));
+                    if simd.max_lane(simd.splat(0.0).at_least(x.abs())) <= math::SINE_RANGE {
+                        continue;
+                    }
+                    simd.store(lanes.as_mut_ptr(), x);
+                    for (column, x) in (column..columns).zip(lanes).filter(|(_, x)| x.abs() > math::SINE_RANGE) {
+                        output.at::<f32>(row, column).write_unaligned(if is_cosine { x.cos() } else { x.sin() });
+                    }
+                }
+            }
+        }
+    }
+    let run = |arguments: &Arguments| {
+        // SAFETY: the caller of a routine vouches for its arguments.
+        dispatch!(arguments.isa, |simd| unsafe { rows(simd, arguments, IS_COSINE) });
+        Ok(())
+    };
+    Routine { run, result_size: 4 }
 }
 
 #[inline(always)]

@@ -339,7 +339,7 @@ fn integer_and_boolean_formulas() {
 /// Checks each element by itself, since a norm over all would hide the small ones.
 #[test]
 fn float_functions_are_accurate_everywhere() {
-    let magnitudes = (-200..=140).map(|step| 1.04_f32.powi(step)).chain([0.0, 1e-20, 1e20, f32::INFINITY, f32::NAN]);
+    let magnitudes = (-200..=260).map(|step| 1.04_f32.powi(step)).chain([0.0, 1e-20, 1e20, f32::INFINITY, f32::NAN]);
     let x: Vec<f32> = magnitudes.flat_map(|x| [x, -x]).collect();
     let unary =
         UnaryFn::ALL.iter().filter(|&&function| function != UnaryFn::Not).map(|function| format!("{function}(x)"));
