@@ -26,6 +26,7 @@ use schwann_ir::{Module, Name};
 
 pub use analysis::{Analysis, OperatorUse, analyze};
 pub use error::{ImportError, UnsupportedOperator};
+pub use ops::supported_operators;
 
 /// Imports the model at `path`. Neither it nor its external data may be written to while the weights are in use.
 pub fn import(path: &Path) -> Result<Module, ImportError> {

@@ -4,6 +4,7 @@ mod analyze;
 mod bench;
 mod compile;
 mod inspect;
+mod operators;
 mod profile;
 mod run;
 
@@ -24,6 +25,8 @@ pub enum Command {
     Bench(bench::Bench),
     /// Show where a run's time goes, step by step
     Profile(profile::Profile),
+    /// List the ONNX operators that are supported
+    Operators(operators::Operators),
 }
 
 impl Command {
@@ -35,6 +38,7 @@ impl Command {
             Self::Inspect(command) => command.execute(),
             Self::Bench(command) => command.execute(),
             Self::Profile(command) => command.execute(),
+            Self::Operators(command) => command.execute(),
         }
     }
 }

@@ -51,6 +51,7 @@ use crate::node::Node;
 use crate::proto::NodeProto;
 
 /// How an operator is lowered, by the number of its outputs.
+#[derive(Clone, Copy)]
 pub enum Lowering {
     One(for<'g> fn(&Node<'_, 'g>) -> Outcome<Expr<'g>>),
     Many(for<'g> fn(&Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>>),
@@ -71,18 +72,43 @@ impl Lowering {
 /// Before opset 7 these meant something else even without attributes. Other old forms show in their attributes.
 const REDEFINED_IN_OPSET_7: [&str; 3] = ["BatchNormalization", "Dropout", "PRelu"];
 
+/// The operators of one domain: each lowering, with the names that it serves.
+type Table = &'static [(&'static [&'static str], Lowering)];
+
+/// A [`Table`], written like the arms of a `match`.
+macro_rules! table {
+    ($($($name:literal)|+ => $lowering:expr,)*) => {
+        &[$((&[$($name),+], $lowering)),*]
+    };
+}
+use table;
+
+const DOMAINS: &[(&str, Table)] = &[(file::STANDARD_DOMAIN, STANDARD), (microsoft::DOMAIN, microsoft::OPERATORS)];
+
+/// The domain and the name of every operator that can be imported, in order.
+pub fn supported_operators() -> Vec<(&'static str, &'static str)> {
+    let mut operators = Vec::new();
+    for &(domain, table) in DOMAINS {
+        operators.extend(table.iter().flat_map(|&(names, _)| names).map(|&name| (domain, name)));
+    }
+    operators.sort_unstable();
+    operators
+}
+
 /// The lowering of the operator of `node`, if there is one.
 pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
-    use Lowering::{Many, Map, One};
-
-    let op_type = node.op_type.as_str();
-    if node.domain == microsoft::DOMAIN {
-        return microsoft::find(op_type);
-    }
-    if file::domain(&node.domain) != file::STANDARD_DOMAIN || (opset < 7 && REDEFINED_IN_OPSET_7.contains(&op_type)) {
+    let (domain, op_type) = (file::domain(&node.domain), node.op_type.as_str());
+    if domain == file::STANDARD_DOMAIN && opset < 7 && REDEFINED_IN_OPSET_7.contains(&op_type) {
         return None;
     }
-    Some(match op_type {
+    let (_, table) = DOMAINS.iter().find(|&&(name, _)| name == domain)?;
+    table.iter().find(|(names, _)| names.contains(&op_type)).map(|&(_, lowering)| lowering)
+}
+
+const STANDARD: Table = {
+    use Lowering::{Many, Map, One};
+
+    table! {
         "Abs" => Map(|x| x.unary(UnaryFn::Abs)),
         "Acos" => Map(|x| x.unary(UnaryFn::Acos)),
         "Acosh" => Map(math::acosh),
@@ -279,9 +305,8 @@ pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
         "Upsample" => One(resize::upsample),
         "Where" => One(|node| Ok(node.input(0)?.select(node.input(1)?, node.input(2)?))),
         "Xor" | "BitwiseXor" => One(|node| math::binary(node, BinaryFn::Xor)),
-        _ => return None,
-    })
-}
+    }
+};
 
 /// `x` in a type that can hold its sums: 16-bit floats become `f32`.
 fn widen(x: Expr<'_>) -> Expr<'_> {

@@ -6,13 +6,14 @@ mod attention;
 mod bits;
 mod fused;
 
-use super::Lowering::{self, Many, One};
+use super::{Table, table};
 
 pub const DOMAIN: &str = "com.microsoft";
 
-/// The lowering of an operator of this domain, if there is one.
-pub fn find(op_type: &str) -> Option<Lowering> {
-    Some(match op_type {
+pub const OPERATORS: Table = {
+    use super::Lowering::{Many, One};
+
+    table! {
         "Attention" => Many(attention::projected),
         "BiasGelu" | "Gelu" => One(|node| fused::gelu(node, false)),
         "EmbedLayerNormalization" => Many(fused::embed_norm),
@@ -25,6 +26,5 @@ pub fn find(op_type: &str) -> Option<Lowering> {
         "RotaryEmbedding" => One(attention::rotary_embedding),
         "SkipLayerNormalization" => Many(|node| fused::skip_norm(node, true)),
         "SkipSimplifiedLayerNormalization" => Many(|node| fused::skip_norm(node, false)),
-        _ => return None,
-    })
-}
+    }
+};
