@@ -9,6 +9,7 @@ pub(crate) mod tile;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use blocking::{BAND, Blocking, Layer, MAX_ROWS, Size};
 use schwann_ir::EvalError;
@@ -79,6 +80,7 @@ impl Kernel for Product {
             layers: Layer::cover(&depth, varying.collect()),
             blocking: Blocking::new(size, context.threads),
             flops: 2 * (output.count() as u64).saturating_mul(size.depth as u64),
+            went_forth: AtomicBool::new(false),
             batches,
             rows,
             columns,
@@ -99,6 +101,7 @@ struct ProductJob {
     width: usize,
     layers: Vec<Layer>,
     blocking: Blocking,
+    went_forth: AtomicBool,
     flops: u64,
 }
 
@@ -114,6 +117,10 @@ impl Job for ProductJob {
         let (table, scratch) = unsafe { (&mut *scratch.cast::<Table>(), scratch.add(size_of::<Table>())) };
         dispatch!(self.isa, |_simd| table.fill(&self.rows, rows.clone(), self.operands));
 
+        // A recurrent cell multiplies one row by the same weights again and again. Going through them back and forth
+        // finds the latest still in the cache, even if they do not all fit.
+        let goes_back = rows.len() == 1 && self.blocking.chunks() == 1 && self.went_forth.fetch_not(Ordering::Relaxed);
+
         for batch in batches {
             let origin = self.batches.at(operands, batch);
             // What the next chunk, which this thread is likely to take, begins with.
@@ -121,7 +128,9 @@ impl Job for ProductJob {
                 0 => self.batches.at(operands, batch + usize::from(rows.end == self.rows.len())),
                 _ => origin.advance(&self.panels.strides, panels.end),
             };
-            let mut passes = self.passes(panels.clone()).peekable();
+            let mirrored =
+                |(panel, layer)| (if goes_back { panels.start + panels.end - 1 - panel } else { panel }, layer);
+            let mut passes = self.passes(panels.clone()).map(mirrored).peekable();
             while let Some((panel, layer)) = passes.next() {
                 let weights = |panel, layer: &Layer| {
                     origin.advance(&self.panels.strides, panel).f32(RIGHT).wrapping_add(layer.start * self.width)

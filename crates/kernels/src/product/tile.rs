@@ -190,12 +190,15 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 let mut depth = run.start;
                 let end = depth + (run.len - run.len % stride) as isize;
                 while depth != end {
-                    prefetch_far(coming[depth as usize / stride % coming.len()].wrapping_offset(depth).cast());
-                    prefetch_far(ahead.next);
-                    if stride == 1 {
-                        prefetch_far(ahead.next.wrapping_add(ahead.step / 2));
+                    // A single row reads weights as fast as they come; prefetches would only compete with it.
+                    if ROWS > 1 {
+                        prefetch_far(coming[depth as usize / stride % coming.len()].wrapping_offset(depth).cast());
+                        prefetch_far(ahead.next);
+                        if stride == 1 {
+                            prefetch_far(ahead.next.wrapping_add(ahead.step / 2));
+                        }
+                        ahead.next = ahead.next.wrapping_add(ahead.step * stride);
                     }
-                    ahead.next = ahead.next.wrapping_add(ahead.step * stride);
                     for _ in 0..stride {
                         accumulate(simd, &mut sums, &left, depth, right);
                         (depth, right) = (depth + 1, right.wrapping_add(panel.width));

@@ -149,7 +149,10 @@ impl Sample {
                 let executable = self.executable(Machine { isa, threads });
                 let steps = executable.plan().program.segments().into_iter().flat_map(|segment| &segment.steps);
                 kernels = steps.map(|step| step.kernel.name()).collect();
-                executable.run(&self.inputs, &self.sizes, None)
+                // The second run finds its binding, and the leftovers of the first in its memory.
+                let first = executable.run(&self.inputs, &self.sizes, None);
+                assert!(first.is_err() || first == executable.run(&self.inputs, &self.sizes, None), "{context}");
+                first
             });
             let fail =
                 |problem: String| -> ! { panic!("{context} on {isa:?}: {problem}\n{:#}\n{kernels:?}", self.graph) };
