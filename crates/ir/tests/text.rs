@@ -68,7 +68,7 @@ fn assert_round_trip(graph: &Graph) {
 fn every_operator_prints_as_it_was_written() {
     let graph = Graph::parse(EVERY_OPERATOR).unwrap();
     assert_eq!(graph.to_string(), EVERY_OPERATOR);
-    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<HashSet<_>>().len(), 32);
+    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<HashSet<_>>().len(), 38);
     assert_round_trip(&graph);
 }
 

@@ -115,7 +115,7 @@ pub(crate) const SINE_RANGE: f32 = 8192.0;
 #[inline(always)]
 pub(crate) fn sine<V: Vector>(x: V, is_cosine: bool) -> V {
     // π in four parts; the first three have so few bits that their products with the turns are exact.
-    const PI: [f32; 4] = [201.0 / 64.0, 2029.0 / 2_097_152.0, 1297.0 / 8_589_934_592.0, 5.126_688_3e-12];
+    const PI: [f32; 4] = [201.0 / 64.0, 2029.0 / 2_097_152.0, 1297.0 / 8_589_934_592.0, 5.126_688e-12];
     // Taylor's series. On [-π/2, π/2] the error is 6e-8.
     const SERIES: [f32; 6] = [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0, -1.0 / 39_916_800.0];
     let shift = if is_cosine { 0.5 } else { 0.0 };

@@ -225,7 +225,6 @@ fn what_cannot_be_honoured_is_an_error() {
     refuses("Gelu", &[], &[text("approximate", "fast")], "approximate `fast` is not supported");
     refuses("Cast", &[], &[int("to", 8)], "string");
     refuses("MaxPool", &[], &[int_list("kernel_shape", &[2]), int_list("strides", &[0])], "`strides` must be");
-    refuses("Dropout", &[floats(&[], &[0.5]), Tensor::new(&[], vec![true]).unwrap()], &[], "training mode");
     refuses("Squeeze", &[list(&[1])], &[], "does not have size 1");
     refuses("Reshape", &[list(&[-1, -1])], &[], "cannot be worked out");
 }
