@@ -1,6 +1,7 @@
 """Recipes for cases beyond the core suite: speech, detection, small CNNs and a recurrent network."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ def image_model(make: Callable[[], nn.Module], side: int, folder: Path) -> Input
 class UNet(nn.Module):
     def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
         super().__init__()
-        steps = list(zip(widths, widths[1:], strict=False))
+        steps = list(pairwise(widths))
         self.first, self.last = self.block(3, widths[0]), nn.Conv2d(widths[0], 2, 1)
         self.down = nn.ModuleList(nn.Sequential(nn.MaxPool2d(2), self.block(a, b)) for a, b in steps)
         self.up = nn.ModuleList(nn.ConvTranspose2d(b, a, 2, 2) for a, b in reversed(steps))

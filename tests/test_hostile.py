@@ -25,8 +25,8 @@ CASES = {
     "a terabyte output": (f"() => (float[a, b] y) {{ s = {TERABYTE} y = ConstantOfShape(s) }}", 0, "allocate"),
     "a terabyte from data": ("(int64[2] s) => (float[a, b] y) { y = ConstantOfShape(s) }", 10**6, "allocate"),
     "a terabyte of constants": (
-        f"(float[1] x) => (float[a] y) {{ s = {TERABYTE} c = ConstantOfShape(s) r = Constant <value_ints = [-1]> ()"
-        " i = Constant <value_ints = [5]> () f = Reshape(c, r) g = Gather(f, i) y = Add(x, g) }",
+        f"""(float[1] x) => (float[a] y) {{ s = {TERABYTE} c = ConstantOfShape(s) r = Constant <value_ints = [-1]> ()
+        i = Constant <value_ints = [5]> () f = Reshape(c, r) g = Gather(f, i) y = Add(x, g) }}""",
         0,
         "result",
     ),
