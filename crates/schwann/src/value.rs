@@ -45,14 +45,6 @@ impl Outputs {
         })
     }
 
-    /// Gives up the tensors with their names.
-    pub fn into_tensors(self) -> impl Iterator<Item = (String, Tensor)> {
-        self.into_values().filter_map(|(name, value)| match value {
-            Value::Tensor(tensor) => Some((name, tensor)),
-            _ => None,
-        })
-    }
-
     /// Gives up all outputs with their names.
     pub fn into_values(self) -> impl Iterator<Item = (String, Value)> {
         self.0.into_iter().map(|(name, value)| (name.to_string(), value))
