@@ -6,7 +6,9 @@ use std::collections::HashMap;
 use smallvec::SmallVec;
 
 use crate::graph::Definition;
+use crate::limits::{self, MAX_NODES};
 use crate::requirement::Requirements;
+use crate::types::ensure;
 use crate::{DType, Dim, Expr, Graph, Name, Node, Op, Port, Tensor, Type, TypeError, Value, fold, ops};
 
 /// A graph under construction.
@@ -51,6 +53,9 @@ impl Builder {
 
     /// Adds an input.
     pub fn input(&self, name: impl Into<Name>, ty: Type) -> Expr<'_> {
+        if let Err(error) = limits::check_shape(&ty.shape) {
+            return self.fail(error.0);
+        }
         let graph = &mut self.state.borrow_mut().graph;
         let value = define(graph, ty, None);
         graph.inputs.push(Port { name: name.into(), value });
@@ -148,6 +153,8 @@ impl State {
         operands: SmallVec<[Value; 3]>,
         simplifies: bool,
     ) -> Result<SmallVec<[Value; 1]>, TypeError> {
+        let has_room = self.graph.nodes.len() < MAX_NODES;
+        ensure!(has_room, "the graph has more than {MAX_NODES} operations; write what repeats as a loop");
         let operand_types: Vec<&Type> = operands.iter().map(|&operand| self.graph.ty(operand)).collect();
         let types = op.infer(&operand_types, &mut Requirements::default())?;
         if simplifies && let Some(folded) = fold::fold(&self.graph, &op, &operands, &types) {

@@ -12,6 +12,7 @@ mod eval;
 mod expr;
 mod fold;
 mod graph;
+mod limits;
 mod minifloat;
 mod module;
 pub mod ops;
@@ -28,6 +29,7 @@ pub use dtype::{DType, Element};
 pub use eval::{Datum, EvalError, Weights, evaluate, evaluate_node};
 pub use expr::Expr;
 pub use graph::{Graph, Name, Node, Port, Value};
+pub use limits::MAX_RANK;
 pub use module::Module;
 pub use ops::Op;
 pub use requirement::{Relation, Requirement};
@@ -35,6 +37,3 @@ pub use tensor::{Tensor, TensorError};
 pub use text::ParseError;
 pub use types::{Container, List, Type, TypeError};
 pub use verify::VerifyError;
-
-/// The largest rank of a tensor. Far above real models; it bounds the work done for each node.
-pub const MAX_RANK: usize = 32;

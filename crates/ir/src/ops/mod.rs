@@ -38,10 +38,7 @@ pub use source::{Const, Iota, Param, SizeValues};
 use crate::requirement::Requirements;
 use crate::text::{Attrs, ParseError, Parser};
 use crate::types::ensure;
-use crate::{DType, Datum, Dim, EvalError, Expr, Graph, MAX_RANK, Sizes, Tensor, Type, TypeError, Weights};
-
-/// Far above real models. Some operators double the length of a formula.
-const MAX_SIZE_COMPLEXITY: usize = 10_000;
+use crate::{DType, Datum, Dim, EvalError, Expr, Graph, Sizes, Tensor, Type, TypeError, Weights, limits};
 
 pub(crate) trait Primitive {
     fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError>;
@@ -215,12 +212,7 @@ impl Op {
             Class::Composite(op) => vec![op.infer(operands, requirements)?],
             Class::Dynamic(op) => op.infer(operands, requirements)?,
         };
-        for ty in &results {
-            ensure!(ty.rank() <= MAX_RANK, "a tensor may have at most {MAX_RANK} axes, not {}", ty.rank());
-            let is_manageable = ty.shape.iter().all(|size| size.complexity() <= MAX_SIZE_COMPLEXITY);
-            ensure!(is_manageable, "the formula for a size has grown too long; export the model with fixed sizes");
-            ensure!(ty.shape.iter().filter_map(Dim::as_const).all(|size| size >= 0), "{ty} has a negative size");
-        }
+        results.iter().try_for_each(|ty| limits::check_shape(&ty.shape))?;
         Ok(results)
     }
 }

@@ -5,11 +5,12 @@ use std::str::FromStr;
 
 use super::Attr;
 use super::print::is_word_char;
+use crate::limits::{self, MAX_FORMULA_DEPTH};
 use crate::ops::{self, BinaryFn, Comparison, UnaryFn};
 use crate::{Builder, Dim, Expr, Graph, Op, Type};
 
-/// Regions and sizes nest no deeper, so that no text can overflow the stack.
-const MAX_DEPTH: usize = 64;
+/// How deeply regions may nest, so that no text can overflow the stack. An imported model stays below it.
+const MAX_REGION_DEPTH: usize = 80;
 
 /// Why a text is not a graph.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -127,9 +128,13 @@ impl<'a> Parser<'a> {
         Ok(items)
     }
 
-    fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T, ParseError>) -> Result<T, ParseError> {
-        if self.depth == MAX_DEPTH {
-            return Err(self.error(format!("nested more than {MAX_DEPTH} deep")));
+    fn nested<T>(
+        &mut self,
+        max_depth: usize,
+        parse: impl FnOnce(&mut Self) -> Result<T, ParseError>,
+    ) -> Result<T, ParseError> {
+        if self.depth == max_depth {
+            return Err(self.error(format!("nested more than {max_depth} deep")));
         }
         self.depth += 1;
         let parsed = parse(self);
@@ -145,9 +150,10 @@ impl Parser<'_> {
         loop {
             let mut product = self.factor(negative)?;
             while self.eat("*") {
-                product = product * self.factor(false)?;
+                let factor = self.factor(false)?;
+                product = self.limited(product * factor)?;
             }
-            sum = sum + product;
+            sum = self.limited(sum + product)?;
             negative = self.eat("-");
             if !negative && !self.eat("+") {
                 return Ok(sum);
@@ -163,7 +169,9 @@ impl Parser<'_> {
             return number.map(Dim::from).map_err(|_| self.error(format!("{digits} is too large for a size")));
         }
         let name = self.name()?;
-        let atom = if self.sees("(") { self.nested(|parser| parser.call(&name))? } else { Dim::symbol(&name) };
+        let max_depth = MAX_REGION_DEPTH + MAX_FORMULA_DEPTH;
+        let atom =
+            if self.sees("(") { self.nested(max_depth, |parser| parser.call(&name))? } else { Dim::symbol(&name) };
         Ok(if negative { -&atom } else { atom })
     }
 
@@ -175,15 +183,20 @@ impl Parser<'_> {
             "broadcast" => Dim::broadcast,
             _ => return Err(self.error(format!("`{function}` is no function of sizes"))),
         };
-        let arguments = self.list("(", ")", Self::dim)?;
-        arguments.into_iter().reduce(|a, b| combine(&a, &b)).ok_or_else(|| self.error("expected a size"))
+        let mut arguments = self.list("(", ")", Self::dim)?.into_iter();
+        let first = arguments.next().ok_or_else(|| self.error("expected a size"))?;
+        arguments.try_fold(first, |a, b| self.limited(combine(&a, &b)))
+    }
+
+    fn limited(&self, size: Dim) -> Result<Dim, ParseError> {
+        limits::check_formula(&size).map(|()| size).map_err(|error| self.error(error.0))
     }
 }
 
 /// Graphs.
 impl Parser<'_> {
     pub fn graph(&mut self) -> Result<Graph, ParseError> {
-        self.nested(|parser| {
+        self.nested(MAX_REGION_DEPTH, |parser| {
             let builder = Builder::literal();
             parser.function(&builder)?;
             builder.finish().map_err(|error| parser.error(error.0))

@@ -3,8 +3,10 @@
 //! A [`Dim`] is always in a normal form, so `==` means "provably equal". Sizes that differ in form may still be
 //! equal at run time; a [`Requirement`](crate::Requirement) says that they must be.
 
+mod arithmetic;
+mod print;
+
 use std::fmt;
-use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
 use crate::text::Word;
@@ -50,6 +52,11 @@ impl Sizes {
             Some(entry) => entry.1 = value,
             None => self.0.push((symbol.clone(), value)),
         }
+    }
+
+    /// Unbinds `symbol`.
+    pub fn forget(&mut self, symbol: &Symbol) {
+        self.0.retain(|(bound, _)| bound != symbol);
     }
 
     /// Binds the free symbols that stand alone in `dims` to `shape`, and says whether the two then agree.
@@ -274,6 +281,27 @@ impl Dim {
         self.terms().iter().flat_map(|term| &term.atoms).map(|atom| 1 + inside(atom)).sum()
     }
 
+    /// How deeply the functions in its formula nest.
+    pub(crate) fn depth(&self) -> usize {
+        let depth = |atom: &Atom| match atom {
+            Atom::Symbol(_) => 0,
+            Atom::FloorDiv(a, b) => 1 + a.depth().max(b.depth()),
+            Atom::Choice(_, dims) => 1 + dims.iter().map(Dim::depth).max().unwrap_or(0),
+        };
+        self.terms().iter().flat_map(|term| &term.atoms).map(depth).max().unwrap_or(0)
+    }
+
+    /// The number of terms in its sum.
+    pub(crate) fn term_count(&self) -> usize {
+        (self.terms().len() + usize::from(self.constant != 0)).max(1)
+    }
+
+    /// The sum of its constant and coefficients, without their signs.
+    pub(crate) fn magnitude(&self) -> u64 {
+        let coefficients = self.terms().iter().map(|term| term.coefficient.unsigned_abs());
+        coefficients.fold(self.constant.unsigned_abs(), u64::saturating_add)
+    }
+
     /// The symbols in this size, with repeats.
     pub fn symbols(&self) -> Vec<&Symbol> {
         let atoms = self.terms().iter().flat_map(|term| &term.atoms);
@@ -427,110 +455,5 @@ impl From<Symbol> for Dim {
 impl From<Atom> for Dim {
     fn from(atom: Atom) -> Self {
         Self { terms: Some([Term { atoms: vec![atom], coefficient: 1 }].into()), constant: 0 }
-    }
-}
-
-impl Add for &Dim {
-    type Output = Dim;
-
-    fn add(self, other: &Dim) -> Dim {
-        match (&self.terms, &other.terms) {
-            (terms, None) | (None, terms) => {
-                Dim { terms: terms.clone(), constant: self.constant.saturating_add(other.constant) }
-            }
-            _ => Dim::from_terms(self.all_terms().chain(other.all_terms())),
-        }
-    }
-}
-
-impl Mul for &Dim {
-    type Output = Dim;
-
-    fn mul(self, other: &Dim) -> Dim {
-        match (self.as_const(), other.as_const()) {
-            (Some(a), Some(b)) => a.saturating_mul(b).into(),
-            (Some(1), _) => other.clone(),
-            (_, Some(1)) => self.clone(),
-            _ => Dim::from_terms(self.all_terms().flat_map(|a| {
-                other.all_terms().map(move |mut b| {
-                    b.atoms.extend_from_slice(&a.atoms);
-                    b.atoms.sort();
-                    Term { atoms: b.atoms, coefficient: a.coefficient.saturating_mul(b.coefficient) }
-                })
-            })),
-        }
-    }
-}
-
-impl Neg for &Dim {
-    type Output = Dim;
-
-    fn neg(self) -> Dim {
-        self * &Dim::from(-1_i64)
-    }
-}
-
-impl Sub for &Dim {
-    type Output = Dim;
-
-    fn sub(self, other: &Dim) -> Dim {
-        self + &-other
-    }
-}
-
-macro_rules! by_value {
-    ($($trait:ident $method:ident),*) => {
-        $(impl $trait for Dim {
-            type Output = Dim;
-
-            fn $method(self, other: Dim) -> Dim {
-                (&self).$method(&other)
-            }
-        })*
-    };
-}
-
-by_value!(Add add, Sub sub, Mul mul);
-
-impl fmt::Display for Dim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, term) in self.terms().iter().rev().enumerate() {
-            let sign = [["", "-"], [" + ", " - "]][usize::from(index > 0)][usize::from(term.coefficient < 0)];
-            f.write_str(sign)?;
-            if term.coefficient.unsigned_abs() != 1 {
-                write!(f, "{}*", term.coefficient.unsigned_abs())?;
-            }
-            for (index, atom) in term.atoms.iter().enumerate() {
-                write!(f, "{}{atom}", if index > 0 { "*" } else { "" })?;
-            }
-        }
-        match self.constant {
-            constant if self.terms.is_none() => write!(f, "{constant}"),
-            0 => Ok(()),
-            constant => write!(f, " {} {}", if constant < 0 { '-' } else { '+' }, constant.unsigned_abs()),
-        }
-    }
-}
-
-impl fmt::Debug for Dim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl fmt::Display for Atom {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Symbol(symbol) => symbol.fmt(f),
-            Self::FloorDiv(a, b) => write!(f, "floordiv({a}, {b})"),
-            Self::Choice(choice, dims) => {
-                let name = match choice {
-                    Choice::Min => "min",
-                    Choice::Max => "max",
-                    Choice::Broadcast => "broadcast",
-                };
-                write!(f, "{name}({})", dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(", "))
-            }
-        }
     }
 }
