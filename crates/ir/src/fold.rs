@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::ops::{self, BinaryFn, Class, Comparison, Reduction, UnaryFn};
+use crate::ops::{self, BinaryFn, Class, Comparison, UnaryFn};
 use crate::{DType, Datum, Dim, Graph, Op, Relation, Requirement, Sizes, Tensor, Type, Value, eval};
 
 /// The most elements in a folded result.
@@ -34,10 +34,13 @@ pub(crate) fn fold(graph: &Graph, op: &Op, operands: &[Value], results: &[Type])
     }
     let dims: Vec<Vec<Dim>> = operands.iter().map(|&operand| known_sizes(graph, operand)).collect::<Option<_>>()?;
     let types: Vec<&Type> = operands.iter().map(|&operand| graph.ty(operand)).collect();
-    let is_simple = dims.iter().flatten().all(|dim| dim.complexity() <= MAX_COMPLEXITY);
-    let values =
-        is_simple.then(|| arithmetic(op, &dims, result)).flatten().or_else(|| movement(op, &dims, &types, result))?;
+    let computed = dims.iter().flatten().all(is_simple).then(|| arithmetic(op, &dims, result)).flatten();
+    let values = computed.or_else(|| movement(op, &dims, &types, result))?;
     Some(ops::SizeValues { dtype: result.dtype, shape, values }.into())
+}
+
+fn is_simple(size: &Dim) -> bool {
+    size.complexity() <= MAX_COMPLEXITY
 }
 
 /// The elements of `value`, if they are integers that follow from the sizes alone.
@@ -84,29 +87,44 @@ fn arithmetic(op: &Op, operands: &[Vec<Dim>], result: &Type) -> Option<Vec<Dim>>
         Some(Dim::from(i64::from(holds)))
     };
     let element = |at: usize| match (op, operands) {
-        (Op::Cast(_), [x]) if matches!(result.dtype, DType::I32 | DType::I64) => Some(x[at].clone()),
-        (Op::Unary(ops::Unary { function }), [x]) => match function {
-            UnaryFn::Neg => Some(-&x[at]),
-            UnaryFn::Abs => Some(x[at].larger(&-&x[at])),
+        (Op::Cast(_), [x]) => match result.dtype {
+            DType::I64 => Some(x[at].clone()),
+            DType::I32 => unwrapped(x[at].clone(), DType::I32),
             _ => None,
         },
-        (Op::Binary(ops::Binary { function }), [a, b]) => binary(*function, &a[at], &b[at]),
+        (Op::Unary(ops::Unary { function }), [x]) => match function {
+            UnaryFn::Neg => unwrapped(-&x[at], result.dtype),
+            UnaryFn::Abs => Some(x[at].larger(&unwrapped(-&x[at], result.dtype)?)),
+            _ => None,
+        },
+        (Op::Binary(ops::Binary { function }), [a, b]) => binary(*function, &a[at], &b[at], result.dtype),
         (Op::Compare(ops::Compare { comparison }), [a, b]) => match comparison {
             Comparison::Equal => decide(&a[at], Relation::Equal, &b[at]),
             Comparison::Less => decide(&(&a[at] + &Dim::ONE), Relation::AtMost, &b[at]),
             Comparison::AtMost => decide(&a[at], Relation::AtMost, &b[at]),
         },
         (Op::Select(_), [condition, a, b]) => Some(if condition[at].as_const()? != 0 { a } else { b }[at].clone()),
-        (Op::Reduce(ops::Reduce { reduction, .. }), [x]) if result.count().is(1) => match reduction {
-            Reduction::Product => Some(Dim::product(x)),
-            _ => x.iter().cloned().map(Some).reduce(|a, b| binary(reduction.step(), &a?, &b?))?,
-        },
+        (Op::Reduce(ops::Reduce { reduction, .. }), [x]) if result.count().is(1) => {
+            let step = |a: Option<Dim>, b: Option<Dim>| binary(reduction.step(), &a?, &b?, result.dtype);
+            x.iter().cloned().map(Some).reduce(step)?
+        }
         _ => None,
     };
     (0..result.count().as_size()?).map(element).collect()
 }
 
-fn binary(function: BinaryFn, a: &Dim, b: &Dim) -> Option<Dim> {
+/// `size`, unless its numbers are so large that `dtype` may wrap around at the smallest sizes. A formula never
+/// wraps, so such arithmetic is left to the run.
+fn unwrapped(size: Dim, dtype: DType) -> Option<Dim> {
+    // In 64 bits the largest number is also what an overflow saturates to.
+    let largest = if dtype == DType::I32 { i32::MAX.into() } else { i64::MAX - 1 };
+    (size.magnitude() <= largest as u64).then_some(size)
+}
+
+fn binary(function: BinaryFn, a: &Dim, b: &Dim, dtype: DType) -> Option<Dim> {
+    if !is_simple(a) || !is_simple(b) {
+        return None;
+    }
     // Integer division truncates, which is rounding down only for these signs.
     let quotient = || match a.exact_div(b) {
         Some(exact) => Some(exact),
@@ -114,9 +132,9 @@ fn binary(function: BinaryFn, a: &Dim, b: &Dim) -> Option<Dim> {
             .then(|| a.larger(&Dim::ZERO).floor_div(b) - (-a).larger(&Dim::ZERO).floor_div(b)),
     };
     match function {
-        BinaryFn::Add => Some(a + b),
-        BinaryFn::Sub => Some(a - b),
-        BinaryFn::Mul => Some(a * b),
+        BinaryFn::Add => unwrapped(a + b, dtype),
+        BinaryFn::Sub => unwrapped(a - b, dtype),
+        BinaryFn::Mul => unwrapped(a * b, dtype),
         BinaryFn::Div => quotient(),
         BinaryFn::Rem => Some(a - &(&quotient()? * b)),
         BinaryFn::Max => Some(a.larger(b)),

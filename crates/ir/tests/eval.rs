@@ -129,3 +129,19 @@ fn folding_does_not_walk_the_long_axis_of_an_empty_tensor() {
     let empty = builder.constant(Tensor::from_ints(DType::I64, &[0, 1 << 40], []));
     assert_eq!(builder.concat(&[empty, empty], 1).dim(1), Dim::from(1_i64 << 41));
 }
+
+#[test]
+fn arithmetic_on_sizes_wraps_around_as_its_type_does() {
+    let cases = [(DType::I32, i32::MAX.into()), (DType::I32, 1 << 40), (DType::I64, i64::MAX)];
+    for ((dtype, large), function) in cases.into_iter().flat_map(|case| [(case, BinaryFn::Add), (case, BinaryFn::Mul)])
+    {
+        let [folded, literal] = [Builder::new(), Builder::literal()].map(|builder| {
+            let n = builder.input("x", Type::new(DType::I64, [Dim::symbol("n")])).dim(0);
+            let operands = [[&n + &Dim::ONE, large.into()], [large.into(), &n + &Dim::ONE]];
+            let [left, right] = operands.map(|sizes| builder.sizes(&sizes).cast(dtype));
+            builder.output("y", left.binary(function, right).cast(DType::I64));
+            run_graph(&builder.finish().unwrap(), &[ints(&[1], &[0])]).unwrap()
+        });
+        assert_eq!(folded, literal, "{function} of {large} in {dtype}");
+    }
+}
