@@ -55,7 +55,15 @@ const EVERY_OPERATOR: &str = r#"fn(x: float32[n, 4], image: float32[n, 2, h, 5],
   %41 = scatter(%33, %33, %33, update=add)
   %42 = tick()
   %43 = random(%5, %42, shape=[n, 2])
-  return a = %12, b = %21, c = %25, d = %33, e = %36, f = %37, g = %40, h = %41, i = %43
+  %44 = insert(%35, x, %5)
+  %45 = erase(%44, %5)
+  %46 = join(%45, axis=0, stacks=false, shape=[joined, 4])
+  %47 = cut(%46, %3, axis=0, unstacks=false)
+  %48, %49 = measure(%3, sizes=[first, second])
+  %50 = const(value=float32[] [0.5])
+  %51 = const(value=bool[2] [1, 0])
+  %52 = suppress(%46, %51, %50, %5)
+  return a = %12, b = %21, c = %25, d = %33, e = %36, f = %37, g = %40, h = %41, i = %43, j = %47, k = %49, l = %52
 }"#;
 
 fn assert_round_trip(graph: &Graph) {
@@ -68,7 +76,7 @@ fn assert_round_trip(graph: &Graph) {
 fn every_operator_prints_as_it_was_written() {
     let graph = Graph::parse(EVERY_OPERATOR).unwrap();
     assert_eq!(graph.to_string(), EVERY_OPERATOR);
-    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<HashSet<_>>().len(), 38);
+    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<HashSet<_>>().len(), 44);
     assert_round_trip(&graph);
 }
 
