@@ -22,18 +22,23 @@ pub struct VerifyError {
 impl Graph {
     /// Checks the invariants of the IR.
     pub fn verify(&self) -> Result<(), VerifyError> {
-        self.verify_in(HashSet::new())
+        self.verify_in(&[])
     }
 
-    fn verify_in<'a>(&'a self, mut symbols: HashSet<&'a Symbol>) -> Result<(), VerifyError> {
+    /// `outer` holds the symbols of each graph around this one.
+    fn verify_in<'a>(&'a self, outer: &[&HashSet<&'a Symbol>]) -> Result<(), VerifyError> {
         let introduced = |ty: &'a Type| ty.shape.iter().filter_map(Dim::as_symbol).filter(|_| ty.container.is_none());
+        let is_bound = |symbol: &Symbol, own: &HashSet<&Symbol>| {
+            own.contains(symbol) || outer.iter().any(|symbols| symbols.contains(symbol))
+        };
         let unbound = |ty: &Type, symbols: &HashSet<&Symbol>| {
-            let symbol = ty.shape.iter().flat_map(Dim::symbols).find(|symbol| !symbols.contains(symbol))?;
+            let symbol = ty.shape.iter().flat_map(Dim::symbols).find(|symbol| !is_bound(symbol, symbols))?;
             ty.container.is_none().then(|| format!("nothing determines the size {symbol}"))
         };
 
         let mut defined = vec![false; self.value_count()];
-        symbols.extend(self.inputs.iter().flat_map(|port| introduced(self.ty(port.value))));
+        let mut symbols: HashSet<&Symbol> =
+            self.inputs.iter().flat_map(|port| introduced(self.ty(port.value))).collect();
         for port in &self.inputs {
             defined[port.value.index()] = true;
             if let Some(problem) = unbound(self.ty(port.value), &symbols) {
@@ -52,11 +57,11 @@ impl Graph {
             }
             // The attributes of a dynamic operator are its result types and regions, which are checked below.
             if !node.op.is_dynamic()
-                && let Some(symbol) = symbols_in(&node.op).iter().find(|symbol| !symbols.contains(symbol))
+                && let Some(symbol) = symbols_in(&node.op).iter().find(|symbol| !is_bound(symbol, &symbols))
             {
                 return Err(fail(format!("nothing determines the size {symbol}")));
             }
-            node.op.regions().into_iter().try_for_each(|region| region.verify_in(symbols.clone()))?;
+            node.op.regions().into_iter().try_for_each(|region| region.verify_in(&[outer, &[&symbols]].concat()))?;
             for &result in &node.results {
                 if std::mem::replace(&mut defined[result.index()], true) {
                     return Err(fail("a result is defined twice".into()));
