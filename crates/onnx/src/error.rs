@@ -26,6 +26,9 @@ pub enum ImportError {
         /// What they seem to be, and what to do.
         reason: String,
     },
+    /// The file holds far more, or nests far deeper, than any real model.
+    #[error("the model is beyond the limits of schwann: {0}; split it into smaller models")]
+    BeyondLimits(String),
     /// Some operators have no lowering. All of them are listed.
     #[error(
         "the model uses operators that are not supported yet; export it without them:{}",

@@ -12,7 +12,7 @@ use crate::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 const MAX_DEPTH: usize = 64;
 
 /// Roughly the most bytes that all calls may expand to: a few functions that each call the next twice fill any memory.
-const MAX_EXPANDED_BYTES: usize = 1 << 30;
+const MAX_EXPANDED_BYTES: usize = 1 << 28;
 
 /// Replaces every call in `graph` by the nodes of its function.
 pub fn inline(graph: &mut GraphProto, functions: &[FunctionProto]) -> Outcome<()> {

@@ -6,6 +6,7 @@
 //! - A file that is damaged, or asks for something that cannot be honoured, gives an [`ImportError`].
 
 mod analysis;
+mod census;
 mod error;
 mod file;
 mod function;
@@ -44,7 +45,7 @@ pub fn import_overriding(
     folder: Option<&Path>,
     overridden: &BTreeSet<Name>,
 ) -> Result<Module, ImportError> {
-    let mut model = file::decode(model).map_err(|reason| ImportError::NotAModel { path: None, reason })?;
+    let mut model = decode(model, None)?;
     model.graph.initializer.retain(|tensor| !overridden.contains(tensor.name.as_str()));
     model::lower(&model.inlined().map_err(ImportError::InvalidGraph)?, folder)
 }
@@ -62,6 +63,10 @@ pub fn external_files(path: &Path) -> Result<BTreeSet<String>, ImportError> {
 
 fn open(path: &Path) -> Result<file::Model, ImportError> {
     let bytes = file::map(path).map_err(|error| ImportError::Unreadable { path: path.into(), error })?;
-    let model = file::decode(bytes).map_err(|reason| ImportError::NotAModel { path: Some(path.into()), reason })?;
-    model.inlined().map_err(ImportError::InvalidGraph)
+    decode(bytes, Some(path))?.inlined().map_err(ImportError::InvalidGraph)
+}
+
+fn decode(bytes: Bytes, path: Option<&Path>) -> Result<file::Model, ImportError> {
+    census::check(&bytes).map_err(ImportError::BeyondLimits)?;
+    file::decode(bytes).map_err(|reason| ImportError::NotAModel { path: path.map(Into::into), reason })
 }

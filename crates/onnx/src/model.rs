@@ -28,9 +28,10 @@ pub fn lower(model: &Model, folder: Option<&Path>) -> Result<Module, ImportError
         if scope.get(&input.name).is_ok() {
             return Err(ImportError::InvalidGraph(format!("it has two inputs named `{}`", input.name)));
         }
-        let ty = input_type(input, &mut shared.symbols.borrow_mut())
-            .map_err(|problem| ImportError::Input { name: input.name.clone(), problem })?;
+        let fail = |problem| ImportError::Input { name: input.name.clone(), problem };
+        let ty = input_type(input, &mut shared.symbols.borrow_mut()).map_err(fail)?;
         scope.define(&input.name, builder.input(input.name.as_str(), ty));
+        builder.check().map_err(|error| fail(error.0))?;
     }
     for (output, value) in model.graph.output.iter().zip(scope.lower(&model.graph)?) {
         builder.output(output.name.as_str(), value);

@@ -66,10 +66,11 @@ impl<'m, 'g> Scope<'m, 'g> {
         }
         for proto in &graph.initializer {
             let mut store = self.shared.store.borrow_mut();
-            let tensor =
-                store.read(proto).map_err(|problem| ImportError::Weight { name: proto.name.clone(), problem })?;
+            let fail = |problem| ImportError::Weight { name: proto.name.clone(), problem };
+            let tensor = store.read(proto).map_err(fail)?;
             self.builder.set_origin(proto.name.as_str());
             self.define(&proto.name, store.define(self.builder, &proto.name, tensor));
+            self.builder.check().map_err(|error| fail(error.0))?;
         }
         for proto in order::sorted(graph).map_err(ImportError::InvalidGraph)? {
             let opset = self.shared.model.opset(proto);

@@ -4,6 +4,7 @@ mod control;
 mod files;
 mod functions;
 mod graphs;
+mod limits;
 mod loops;
 mod microsoft;
 mod model;
