@@ -110,6 +110,8 @@ pub fn insert<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         return Ok(sequence_of(&items, sequence));
     }
     let sequence = if is_empty_sequence(sequence) { sequence_of(&[], new) } else { sequence };
+    let (held, rank) = (sequence.rank(), new.rank());
+    ensure!(held == rank, "a sequence that mixes the ranks {held} and {rank} is not supported; reshape its tensors");
     Ok(match position {
         Some(position) => node.builder.apply(Insert {}, &[sequence, new, position]),
         None => node.builder.apply(Append {}, &[sequence, new]),

@@ -18,9 +18,16 @@ pub fn slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         return dynamic::slice(node);
     }
     let mut x = node.input(0)?;
-    let starts = node.sizes_either_way("starts", 1)?.ok_or("the starts are missing")?;
-    let ends = node.sizes_either_way("ends", 2)?.ok_or("the ends are missing")?;
-    let listed = node.axes_either_way(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let listed = node.axes_either_way(3)?;
+    let bounds = |name: &str, index: usize| match (node.optional_input(index), &listed) {
+        // Bounds that were themselves sliced out of data have a length that only the axes tell.
+        (Some(bounds), Some(listed)) if bounds.ty().static_shape().is_none() => {
+            node.measure_signed(bounds.reshape(&[listed.len().into()]))
+        }
+        _ => node.sizes_either_way(name, index)?.ok_or_else(|| format!("the {name} are missing")),
+    };
+    let (starts, ends) = (bounds("starts", 1)?, bounds("ends", 2)?);
+    let listed = listed.unwrap_or_else(|| (0..starts.len() as i64).collect());
     let steps = node.optional_constants(4)?.unwrap_or_else(|| vec![1; starts.len()]);
     ensure!(
         [ends.len(), listed.len(), steps.len()] == [starts.len(); 3],
