@@ -1,5 +1,7 @@
 """Small ONNX models, and ONNX Runtime as the judge of their answers."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -46,6 +48,23 @@ def identity(path, rank, dtype=np.float32, output="y"):
     shape = [f"axis{axis}" for axis in range(rank)]
     node = helper.make_node("Identity", ["x"], [output])
     return save(path, [node], [tensor("x", shape, dtype)], [tensor(output, shape, dtype)])
+
+
+def single(op_type, inputs, weights=(), /, *, domain="", version=21, outputs=("y",), **attributes):
+    """A model of one node, and the inputs to feed it. `weights` name the inputs that are stored in it.
+
+    An input that is None is left out. `version` is the opset of the standard domain.
+    """
+    names = ["" if value is None else name for name, value in inputs.items()]
+    node = helper.make_node(op_type, names, outputs, domain=domain, **attributes)
+    inputs = {name: value for name, value in inputs.items() if value is not None}
+    fed = {name: value for name, value in inputs.items() if name not in weights}
+    declared = [tensor(name, value.shape, value.dtype) for name, value in fed.items()]
+    stored = [numpy_helper.from_array(inputs[name], name) for name in weights if name in inputs]
+    graph = helper.make_graph([node], "g", declared, [onnx.ValueInfoProto(name=name) for name in outputs], stored)
+    opsets = [helper.make_opsetid(*pair) for pair in [("", version), ("com.microsoft", 1), ("ai.onnx.ml", 4)]]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), "model.onnx")
+    return Path("model.onnx"), fed
 
 
 def reference(path, inputs):

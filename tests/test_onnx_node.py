@@ -21,7 +21,7 @@ import pytest
 import schwann
 
 CASES = 2228
-MIN_PASSED = 2093
+MIN_PASSED = 2159
 
 # Patterns for the cases whose values may differ, though not their types or shapes. They do not count as passed.
 EXCUSED = [
@@ -30,12 +30,10 @@ EXCUSED = [
     r"training_dropout(_default)?(_mask)?",
     # It counts what ceil_mode adds beyond the pads; PyTorch and ONNX Runtime do not.
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    # The expanded graph rounds the result to zero, in ONNX's reference evaluator too.
-    r"logsoftmax_small_log_probability_.*_expanded(_ver18)?",
+    # The expanded graph rounds the result to zero, in ONNX's reference evaluator and ONNX Runtime too.
+    r"logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?",
     # It expects 1.9e-7, the rounding error of its own transform, where the exact result is zero.
     r"dft_inverse(_opset19)?",
-    # Our fault: two elements are off by two float16 steps, where the tolerance is one.
-    r"attention_4d_causal_fp16_expanded",
 ]
 
 

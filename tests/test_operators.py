@@ -1,30 +1,15 @@
-"""Quantized, selecting and random operators, with values that the specification or ONNX Runtime gives."""
-
-from pathlib import Path
+"""Single operators, with values that the specification or ONNX Runtime gives."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper
+from onnx.reference import ReferenceEvaluator
 
 import models
 import schwann
 
 
-def single(op_type, inputs, weights=(), *, domain="", **attributes):
-    """A model of one node. `weights` name the inputs that are stored in it."""
-    node = helper.make_node(op_type, list(inputs), ["y"], domain=domain, **attributes)
-    fed = {name: value for name, value in inputs.items() if name not in weights}
-    declared = [models.tensor(name, value.shape, value.dtype) for name, value in fed.items()]
-    stored = [onnx.numpy_helper.from_array(inputs[name], name) for name in weights]
-    graph = helper.make_graph([node], "g", declared, [onnx.ValueInfoProto(name="y")], stored)
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), "model.onnx")
-    return Path("model.onnx"), fed
-
-
 def result(*arguments, **attributes):
-    path, fed = single(*arguments, **attributes)
+    path, fed = models.single(*arguments, **attributes)
     return schwann.compile(path).run(fed)["y"]
 
 
@@ -50,7 +35,7 @@ def test_weights_of_a_few_bits(bits, has_zeros):
     if has_zeros:
         inputs["zeros"] = rng.integers(0, 256, columns * -(-blocks * bits // 8), np.uint8)
     attributes = {"K": depth, "N": columns, "bits": bits, "block_size": 32}
-    path, fed = single("MatMulNBits", inputs, list(inputs)[1:], domain="com.microsoft", **attributes)
+    path, fed = models.single("MatMulNBits", inputs, list(inputs)[1:], domain="com.microsoft", **attributes)
     models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))
 
 
@@ -58,7 +43,7 @@ def test_weights_of_a_few_bits(bits, has_zeros):
 def test_suppression_of_many_boxes_or_of_none(lowest_score):
     settings = {"limit": np.int64([20]), "overlap": np.float32([0.3]), "lowest": np.float32([lowest_score])}
     inputs = {"boxes": models.random(2, 200, 4), "scores": models.random(2, 3, 200)} | settings
-    path, fed = single("NonMaxSuppression", inputs, list(settings))
+    path, fed = models.single("NonMaxSuppression", inputs, list(settings))
     assert np.array_equal(schwann.compile(path).run(fed)["y"], models.reference(path, fed)["y"])
 
 
@@ -67,7 +52,7 @@ def test_suppression_of_many_boxes_or_of_none(lowest_score):
     [("RandomNormal", {"mean": 2.0, "scale": 3.0}, 2, 3), ("RandomUniform", {"low": -1.0, "high": 5.0}, 2, 3**0.5)],
 )
 def test_random_numbers_have_their_distribution_and_differ_between_runs(op_type, attributes, mean, deviation):
-    model = schwann.compile(single(op_type, {}, shape=[100_000], **attributes)[0])
+    model = schwann.compile(models.single(op_type, {}, shape=[100_000], **attributes)[0])
     first, second = model.run({})["y"], model.run({})["y"]
     assert abs(first.mean() - mean) < 0.06 and abs(first.std() - deviation) < 0.06
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.02
@@ -76,3 +61,47 @@ def test_random_numbers_have_their_distribution_and_differ_between_runs(op_type,
 def test_classes_are_drawn_by_their_probabilities():
     draws = result("Multinomial", {"x": np.log(np.float32([[0.1, 0.7, 0.2]]))}, sample_size=20_000)
     assert np.abs(np.bincount(draws[0]) / 20_000 - [0.1, 0.7, 0.2]).max() < 0.02
+
+
+BLOCK_BYTES = {
+    32: {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36, "iq4_nl": 18, "mxfp4": 17},
+    256: {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210, "q8_k": 292, "iq4_xs": 136},
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("elements", "name"), [(size, name) for size in BLOCK_BYTES for name in BLOCK_BYTES[size]])
+def test_blocks_of_gguf_files(elements, name):
+    payload = np.random.default_rng(0).integers(0, 256, 12 * BLOCK_BYTES[elements][name], np.uint8)
+    attributes = {"format": f"gguf:{name}", "shape": [4, 3 * elements]}
+    path, fed = models.single("DequantizePacked", {"x": payload}, version=29, **attributes)
+    (expected,) = ReferenceEvaluator(str(path)).run(None, fed)
+    # Subnormal floats count as zero in a run.
+    np.testing.assert_allclose(schwann.compile(path).run(fed)["y"], expected, rtol=1e-6, atol=1e-35)
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_ngrams_are_counted_and_weighted(mode):
+    pool = {"pool_int64s": [0, 2, 0, 0, 1, 2, 2, 0, 1], "ngram_counts": [0, 2, 6], "ngram_indexes": [4, 2, 0, 1, 3]}
+    limits = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2, "weights": [0.5, 2.0, 3.0, 4.0, 5.0]}
+    tokens = np.random.default_rng(0).integers(0, 3, (4, 12))
+    path, fed = models.single("TfIdfVectorizer", {"x": tokens}, mode=mode, **pool, **limits)
+    models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))
+
+
+def test_simplified_layer_normalization():
+    inputs = {"x": models.random(2, 5, 40), "gain": models.random(40, seed=1)}
+    path, fed = models.single("SimplifiedLayerNormalization", inputs, ["gain"], epsilon=1e-6)
+    models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))
+
+
+@pytest.mark.parametrize(("past", "tokens"), [(0, 6), (6, 1)])
+def test_grouped_queries_read_a_prompt_and_then_a_token(past, tokens):
+    widths = {"queries": 64, "keys": 32, "values": 32}
+    inputs = {name: models.random(2, tokens, width, seed=seed) for seed, (name, width) in enumerate(widths.items())}
+    inputs |= {"past_keys": models.random(2, 2, past, 16, seed=3), "past_values": models.random(2, 2, past, 16, seed=4)}
+    inputs |= {"last": np.int32([past + tokens - 1] * 2), "total": np.array(past + tokens, np.int32)}
+    inputs |= {"cos": np.cos(models.random(16, 8)), "sin": np.sin(models.random(16, 8))}
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": ["y", "all_keys", "all_values"]}
+    path, fed = models.single("GroupQueryAttention", inputs, ["cos", "sin"], domain="com.microsoft", **attributes)
+    models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))

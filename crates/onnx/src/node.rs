@@ -47,6 +47,11 @@ impl<'n, 'g> Node<'n, 'g> {
         Ok(())
     }
 
+    /// A table that comes from its attributes. A large one becomes a weight.
+    pub fn table(&self, role: &str, values: Tensor) -> Expr<'g> {
+        self.scope.shared.store.borrow_mut().define(self.builder, &format!("{}.{role}", self.proto.label()), values)
+    }
+
     /// A new symbol for a size of one of its outputs that depends on data.
     pub fn fresh_size(&self, output: usize, axis: usize) -> Dim {
         let name = self.proto.output.get(output).unwrap_or(&self.proto.op_type);
@@ -205,6 +210,14 @@ impl<'n> Node<'n, '_> {
         Ok(self.attribute(name, AttributeType::Ints)?.map(|attribute| &attribute.ints[..]))
     }
 
+    pub fn required_ints(&self, name: &str) -> Outcome<&'n [i64]> {
+        self.ints(name)?.ok_or_else(|| missing(name))
+    }
+
+    pub fn floats(&self, name: &str) -> Outcome<Option<&'n [f32]>> {
+        Ok(self.attribute(name, AttributeType::Floats)?.map(|attribute| &attribute.floats[..]))
+    }
+
     pub fn optional_float(&self, name: &str) -> Outcome<Option<f64>> {
         Ok(self.attribute(name, AttributeType::Float)?.map(|attribute| attribute.f.into()))
     }
@@ -215,8 +228,16 @@ impl<'n> Node<'n, '_> {
 
     /// The meaning of a string attribute. The first choice is its default.
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<T> {
-        let Some(attribute) = self.attribute(name, AttributeType::String)? else { return Ok(choices[0].1) };
-        let chosen = choices.iter().find(|(word, _)| word.as_bytes() == attribute.s).map(|&(_, meaning)| meaning);
+        Ok(self.optional_choice(name, choices)?.unwrap_or(choices[0].1))
+    }
+
+    pub fn required_choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<T> {
+        self.optional_choice(name, choices)?.ok_or_else(|| missing(name))
+    }
+
+    pub fn optional_choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<Option<T>> {
+        let Some(attribute) = self.attribute(name, AttributeType::String)? else { return Ok(None) };
+        let chosen = choices.iter().find(|(word, _)| word.as_bytes() == attribute.s).map(|&(_, meaning)| Some(meaning));
         chosen.ok_or_else(|| format!("{name} `{}` is not supported", String::from_utf8_lossy(&attribute.s)))
     }
 

@@ -1,11 +1,15 @@
-//! The standard Attention and RotaryEmbedding.
+//! The standard Attention, FlexAttention and RotaryEmbedding.
 
+use schwann_ir::ops::Softmax;
 use schwann_ir::{DType, Dim, Expr};
 
 use super::heads::{self, Heads, shape_of};
+use super::region::Subgraph;
 use super::slice::part;
+use super::widen;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
+use crate::proto::AttributeType;
 use crate::tensor;
 
 pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
@@ -52,6 +56,24 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         results.push(stage.ok_or_else(|| format!("`qk_matmul_output_mode` cannot be {mode}"))?.cast(queries.dtype()));
     }
     Ok(results)
+}
+
+/// FlexAttention: subgraphs may change the scores before the softmax, and the weights after it.
+pub fn flexible<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let operands = [node.input(0)?, node.input(1)?, node.input(2)?];
+    let precision = node.optional_int("softmax_precision")?.map_or(Ok(widen(operands[0]).dtype()), tensor::dtype)?;
+    let heads = Heads::new(operands, node.optional_float("scale")?)?;
+    let modified = |name: &str, x: Expr<'g>| {
+        if node.attribute(name, AttributeType::Graph)?.is_none() {
+            return Ok(x);
+        }
+        match Subgraph::of(node, name)?.lower(node.builder, &[x])?[..] {
+            [result] => Ok(result.reshape(&x.shape())),
+            _ => Err(format!("`{name}` must have one output")),
+        }
+    };
+    let scores = modified("score_mod", heads.stages().products.cast(precision))?;
+    Ok(heads.weigh(modified("prob_mod", node.builder.apply(Softmax {}, &[scores]))?))
 }
 
 /// Puts the past keys and values, inputs `index` and the next, before the new ones. Also gives their number.

@@ -7,15 +7,14 @@ use super::math::{bitwise_not, is_negative};
 use super::slice::{excerpt, part};
 use super::{axes, filter, reduce};
 use crate::error::{Outcome, ensure};
-use crate::node::{Node, missing};
+use crate::node::Node;
 use crate::tensor;
 
 /// A shift to the right keeps the sign. An amount that is negative or too large shifts all bits out.
 pub fn shift<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (x, amounts) = (node.input(0)?, node.input(1)?);
     ensure!(x.dtype().is_integer(), "expected integers, found {}", x.ty());
-    let goes_left = node.choice("direction", &[("", None), ("LEFT", Some(true)), ("RIGHT", Some(false))])?;
-    let goes_left = goes_left.ok_or_else(|| missing("direction"))?;
+    let goes_left = node.required_choice("direction", &[("LEFT", true), ("RIGHT", false)])?;
     let in_range = filter::clamp(amounts, &(8 * x.dtype().size()).into());
     let power = x.scalar(2.0).binary(BinaryFn::Pow, in_range);
     let keeps_bits = in_range.compare(Comparison::Equal, amounts);

@@ -106,17 +106,21 @@ impl<'g> Heads<'g> {
 
     /// The weighted values. A query that sees no key gives zeros.
     pub fn attend(&self) -> Expr<'g> {
+        if self.softcap > 0.0 {
+            return self.weigh(self.stages().weights);
+        }
         let values = self.shared(self.values.cast(self.queries.dtype()));
-        let result = if self.softcap > 0.0 {
-            self.grouped(self.stages().weights).matmul(widen(values)).cast(values.dtype())
-        } else {
-            let mut operands = vec![self.grouped(self.queries), self.shared(self.keys), values];
-            operands.extend(self.bias.map(|bias| self.grouped(bias.broadcast(&self.with_width(self.keys.dim(2))))));
-            let (scale, causal, masking) = (self.scale, self.causal, self.bias.is_some());
-            let op = Attention { scale, causal, masking, empty_rows: EmptyRows::Zeros, sequences: Sequences::Dense };
-            values.builder().apply(op, &operands)
-        };
-        result.reshape(&self.with_width(self.values.dim(3)))
+        let mut operands = vec![self.grouped(self.queries), self.shared(self.keys), values];
+        operands.extend(self.bias.map(|bias| self.grouped(bias.broadcast(&self.with_width(self.keys.dim(2))))));
+        let (scale, causal, masking) = (self.scale, self.causal, self.bias.is_some());
+        let op = Attention { scale, causal, masking, empty_rows: EmptyRows::Zeros, sequences: Sequences::Dense };
+        values.builder().apply(op, &operands).reshape(&self.with_width(self.values.dim(3)))
+    }
+
+    /// The sum of the values under `weights`, which has an entry for each query and key.
+    pub fn weigh(&self, weights: Expr<'g>) -> Expr<'g> {
+        let sums = self.grouped(weights).matmul(self.shared(self.values.cast(weights.dtype())));
+        sums.cast(self.queries.dtype()).reshape(&self.with_width(self.values.dim(3)))
     }
 
     pub fn stages(&self) -> Stages<'g> {

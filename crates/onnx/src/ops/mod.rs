@@ -15,12 +15,17 @@ mod fused;
 mod heads;
 mod index;
 mod layout;
+mod linear_attention;
 mod loss;
 mod magnitude;
 mod math;
 mod matrix;
 mod microsoft;
+mod ml;
+mod ngrams;
 mod norm;
+mod optimizer;
+mod packed;
 mod product;
 mod quantize;
 mod random;
@@ -40,7 +45,7 @@ mod transposed;
 mod window;
 
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, Running, UnaryFn};
-use schwann_ir::{DType, Expr};
+use schwann_ir::{DType, Element, Expr, Tensor};
 
 pub use sequence::declared_container;
 
@@ -83,7 +88,13 @@ macro_rules! table {
 }
 use table;
 
-const DOMAINS: &[(&str, Table)] = &[(file::STANDARD_DOMAIN, STANDARD), (microsoft::DOMAIN, microsoft::OPERATORS)];
+const DOMAINS: &[(&str, Table)] = &[
+    (file::STANDARD_DOMAIN, STANDARD),
+    (microsoft::DOMAIN, microsoft::OPERATORS),
+    (ml::DOMAIN, ml::OPERATORS),
+    (optimizer::DOMAIN, optimizer::OPERATORS),
+    ("ai.onnx.preview", table! { "FlexAttention" => Lowering::One(attention::flexible), }),
+];
 
 /// The domain and the name of every operator that can be imported, in order.
 pub fn supported_operators() -> Vec<(&'static str, &'static str)> {
@@ -153,6 +164,7 @@ const STANDARD: Table = {
         "DeformConv" => One(sample::deformable_conv),
         "DepthToSpace" => One(layout::depth_to_space),
         "DequantizeLinear" => One(quantize::dequantize),
+        "DequantizePacked" => One(packed::dequantize),
         "Det" => One(matrix::determinant),
         "Div" => One(|node| math::binary(node, BinaryFn::Div)),
         "Dropout" => Many(random::dropout),
@@ -198,6 +210,7 @@ const STANDARD: Table = {
         "LeakyRelu" => One(activation::leaky_relu),
         "Less" => One(|node| math::compare(node, Comparison::Less, [0, 1])),
         "LessOrEqual" => One(|node| math::compare(node, Comparison::AtMost, [0, 1])),
+        "LinearAttention" => Many(linear_attention::attention),
         "Log" => Map(|x| x.unary(UnaryFn::Log)),
         "Log1p" => Map(math::log1p),
         "LogCumSumExp" => One(reduce::running_log_sum_exp),
@@ -294,6 +307,7 @@ const STANDARD: Table = {
         "Tan" => Map(|x| x.unary(UnaryFn::Sin) / x.unary(UnaryFn::Cos)),
         "Tanh" => Map(|x| x.unary(UnaryFn::Tanh)),
         "TensorScatter" => One(index::tensor_scatter),
+        "TfIdfVectorizer" => One(ngrams::vectorize),
         "ThresholdedRelu" => One(activation::thresholded_relu),
         "Tile" => One(layout::tile),
         "TopK" => Many(select::top_k),
@@ -316,4 +330,8 @@ fn widen(x: Expr<'_>) -> Expr<'_> {
 /// `x * factor`, without a node where the factor is 1.
 fn scale(x: Expr<'_>, factor: f64) -> Expr<'_> {
     if factor == 1.0 { x } else { x * factor }
+}
+
+fn vector<T: Element>(values: &[T]) -> Tensor {
+    Tensor::new(&[values.len()], values.to_vec()).expect("the shape is the length")
 }
