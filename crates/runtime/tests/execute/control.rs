@@ -86,7 +86,7 @@ fn a_fault_names_its_node_and_leaves_the_model_usable() {
 
 #[test]
 fn an_impossible_size_is_an_error() {
-    for shape in ["n, 1000000000000", "n, 2000000000, 2000000000"] {
+    for shape in ["n, 1000000000000", "n, n, 100000000000000"] {
         let text = format!(
             "fn(x: float32[n]) {{ one = const(value=float32[] [1.0]) y = broadcast(one, shape=[{shape}]) return y = y }}"
         );
