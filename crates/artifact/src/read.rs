@@ -11,7 +11,7 @@ use schwann_compiler::{Key, Order};
 use schwann_ir::{DType, Graph, Op, Symbol, Tensor};
 use schwann_runtime::{Store, Weight};
 
-use crate::format::{DATA_ALIGNMENT, Header, MAGIC, Preamble, StoredWeight, VERSION};
+use crate::format::{DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredWeight, VERSION};
 use crate::{Artifact, Definition, Provenance};
 
 /// Why a file cannot be opened as an artifact.
@@ -43,12 +43,17 @@ fn corrupt(problem: impl ToString) -> ReadError {
 /// Whether the file begins as an artifact does.
 pub fn is_artifact(path: &Path) -> bool {
     let mut start = [0; MAGIC.len()];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
+    open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    // Asked before opening, which would wait for ever on a pipe that has no writer.
+    if path.metadata()?.is_file() { File::open(path) } else { Err(io::Error::other("it is not a regular file")) }
 }
 
 /// Maps and checks an artifact. Its weights stay in the mapping, which processes share.
 pub fn read(path: &Path) -> Result<Artifact, ReadError> {
-    let file = File::open(path)?;
+    let file = open(path)?;
     #[allow(unsafe_code)]
     // SAFETY: schwann replaces artifacts and never changes them in place; the manual asks users to do the same.
     let mapping = unsafe { Mmap::map(&file)? };
@@ -76,6 +81,10 @@ pub fn read(path: &Path) -> Result<Artifact, ReadError> {
     });
     let spans: Vec<Range<usize>> =
         spans.collect::<Option<_>>().ok_or_else(|| corrupt("a section lies outside the file"))?;
+    let is_aligned = spans.iter().all(|span| span.start.is_multiple_of(SECTION_ALIGNMENT));
+    if !is_aligned || !spans.is_sorted_by(|span, next| span.end <= next.start) {
+        return Err(corrupt("its sections overlap or are not aligned"));
+    }
     let cold = header.sections.iter().zip(&spans).filter(|(section, _)| !section.hot).map(|(_, span)| span.clone());
     if checksum(&mapping, cold) != preamble.checksum {
         return Err(corrupt("its checksum does not match"));
@@ -95,8 +104,8 @@ fn checksum(mapping: &Mmap, cold: impl Iterator<Item = Range<usize>>) -> u32 {
     let (mut checksum, mut done) = (0, Preamble::CHECKED_FROM);
     for piece in cold.flat_map(|span| span.clone().step_by(PIECE).map(move |start| start..span.end.min(start + PIECE)))
     {
-        let from = std::mem::replace(&mut done, piece.end.max(Preamble::CHECKED_FROM));
-        checksum = crc32c::crc32c_append(checksum, mapping.get(from..done).unwrap_or_default());
+        let from = std::mem::replace(&mut done, piece.end);
+        checksum = crc32c::crc32c_append(checksum, &mapping[from..done]);
         #[cfg(unix)]
         #[allow(unsafe_code)]
         // SAFETY: the mapping is a read-only view of a file, so a dropped page comes back the same.

@@ -80,3 +80,21 @@ fn every_truncation_and_every_changed_byte_is_refused() {
     assert!(refusal(&[&whole[..8], &[2, 0, 0, 0], &whole[12..]].concat()).contains("upgrade schwann"));
     assert!(refusal(b"").contains("not a schwann artifact"));
 }
+
+#[test]
+fn sections_that_overlap_or_are_not_aligned_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.schwann");
+    digits(&Options::new()).save(&path).unwrap();
+    let whole = fs::read(&path).unwrap();
+    let key = b"\"offset\":";
+    let start = key.len() + whole.windows(key.len()).rposition(|window| window == key).unwrap();
+    let width = whole[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let last_offset: usize = str::from_utf8(&whole[start..][..width]).unwrap().parse().unwrap();
+    for offset in [0, last_offset - 1] {
+        fs::write(&path, [&whole[..start], format!("{offset:width$}").as_bytes(), &whole[start + width..]].concat())
+            .unwrap();
+        let error = schwann::load(&path, &Options::new()).unwrap_err();
+        assert!(error.to_string().contains("overlap or are not aligned"), "{error}");
+    }
+}
