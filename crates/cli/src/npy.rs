@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use schwann::{DType, Tensor};
+use schwann_ir::MAX_RANK;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -67,8 +68,11 @@ pub fn read(mut source: impl Read) -> Result<Tensor> {
     ensure!(!stored.starts_with('O'), "it holds pickled Python objects; save a plain array of numbers");
     let dtype = DType::ALL.iter().copied().find(|&dtype| code(dtype).as_deref() == Some(stored));
     let dtype = dtype.with_context(|| format!("its dtype is `{descr}`, which no model can take"))?;
-    let length = shape.iter().try_fold(dtype.size(), |length, &size| length.checked_mul(size));
-    let length = length.ok_or_else(|| anyhow!("its shape, {shape:?}, is impossibly large"))?;
+    ensure!(shape.len() <= MAX_RANK, "it has {} axes, and no model can take more than {MAX_RANK}", shape.len());
+    // An empty axis must not hide the others.
+    let span = shape.iter().try_fold(dtype.size(), |span, &size| span.checked_mul(size.max(1)));
+    let span = span.ok_or_else(|| anyhow!("its shape, {shape:?}, is impossibly large"))?;
+    let length = if shape.contains(&0) { 0 } else { span };
 
     // Memory grows with what the file holds, not with what it claims. Reading to the end lets an archive check its sum.
     let mut bytes = Vec::new();
@@ -79,20 +83,21 @@ pub fn read(mut source: impl Read) -> Result<Tensor> {
         bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
     if is_fortran_order {
-        bytes = to_row_major(&bytes, &shape, dtype.size());
+        bytes = to_row_major(&bytes, &shape, dtype.size())?;
     }
     Ok(Tensor::from_bytes(dtype, &shape, bytes)?)
 }
 
-fn to_row_major(column_major: &[u8], shape: &[usize], element_size: usize) -> Vec<u8> {
-    let mut row_major = Vec::with_capacity(column_major.len());
+fn to_row_major(column_major: &[u8], shape: &[usize], element_size: usize) -> Result<Vec<u8>> {
+    let mut row_major = Vec::new();
+    row_major.try_reserve_exact(column_major.len()).context("there is no memory to reorder it; save it in C order")?;
     for element in 0..column_major.len() / element_size {
         // The same digits, read from the other end.
         let (_, place) =
             shape.iter().rev().fold((element, 0), |(rest, place), size| (rest / size, place * size + rest % size));
         row_major.extend_from_slice(&column_major[place * element_size..][..element_size]);
     }
-    row_major
+    Ok(row_major)
 }
 
 pub fn write(sink: &mut impl Write, tensor: &Tensor) -> io::Result<()> {

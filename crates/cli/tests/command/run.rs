@@ -41,6 +41,8 @@ fn unsuitable_inputs_are_named() {
         (npy("<f4", "1, 1, 8, 8", 257), "more data"),
         (npy("<f4", "1000000000000, 1, 8, 8", 0), "cut short"),
         (npy("<f4", "1000000000000, 1000000000000, 8, 8", 0), "impossibly large"),
+        (npy("<f4", "0, 1000000000000, 1000000000000", 0), "impossibly large"),
+        (npy("<f4", &"1,".repeat(33), 4), "33 axes"),
         (npy("<c8", "1, 1, 8, 8", 512), "<c8"),
         (npy("<f4", &"[".repeat(100), 0), "header is damaged"),
         (npy("|O", "1,", 8), "pickled"),
