@@ -32,7 +32,8 @@ pub struct Specialized {
 pub fn specialize(graph: &Graph, assumptions: Assumptions) -> Result<Specialized, TypeError> {
     let input_dims = graph.inputs().iter().flat_map(|port| &graph.ty(port.value).shape);
     let symbols: Vec<&Symbol> = input_dims.filter_map(Dim::as_symbol).collect();
-    let mut solver = Solver { symbols: &symbols, witness: assumptions.witness, rules: Vec::new(), guards: Vec::new() };
+    let mut solver =
+        Solver { symbols: &symbols, witness: assumptions.witness, rules: BTreeMap::new(), guards: Vec::new() };
 
     let mut first_of_name = HashMap::new();
     for &symbol in &symbols {
@@ -63,13 +64,13 @@ struct Solver<'a> {
     symbols: &'a [&'a Symbol],
     witness: Option<&'a Sizes>,
     /// Atoms and what stands for them. No replacement holds a replaced atom.
-    rules: Vec<(Dim, Dim)>,
+    rules: BTreeMap<Dim, Dim>,
     guards: Vec<Requirement>,
 }
 
 impl Solver<'_> {
     fn apply(&self, dim: &Dim) -> Dim {
-        dim.replace(&|atom| self.rules.iter().find(|(from, _)| from == atom).map(|(_, to)| to.clone()))
+        dim.replace(&|atom| self.rules.get(atom).cloned())
     }
 
     /// Makes the two sizes equal if it may and can, and says whether they now are.
@@ -90,11 +91,9 @@ impl Solver<'_> {
         let candidates = [(&guard.left, &guard.right), (&guard.right, &guard.left)].into_iter();
         let sound = candidates.filter(|(from, to)| from.is_atom() && substitute(to, from, &Dim::ZERO) == **to);
         let Some((from, to)) = sound.max_by_key(|(from, _)| rank(from)) else { return false };
-        for (earlier_from, earlier_to) in &mut self.rules {
-            (*earlier_from, *earlier_to) = (substitute(earlier_from, from, to), substitute(earlier_to, from, to));
-        }
-        self.rules.retain(|(from, to)| from.is_atom() && from != to);
-        self.rules.push((from.clone(), to.clone()));
+        let earlier = self.rules.iter().map(|rule| (substitute(rule.0, from, to), substitute(rule.1, from, to)));
+        self.rules = earlier.filter(|(from, to)| from.is_atom() && from != to).collect();
+        self.rules.insert(from.clone(), to.clone());
         self.guards.push(guard);
         true
     }
