@@ -9,6 +9,8 @@ use crate::{Storage, View};
 
 /// How many readers ahead a place is looked for.
 const LOOKAHEAD: usize = 4;
+/// Each part of a concatenation finds its place by a walk over the others, so the parts of wider ones are copied.
+const MAX_PLACED_PARTS: usize = 256;
 
 impl Lowering<'_> {
     /// Where to write `value`: in `order`, unless its use suggests another.
@@ -54,7 +56,7 @@ impl Lowering<'_> {
             Op::Pad(pad) => {
                 Some(interior(&self.place(result, &self.order_for(result, order), lookahead), &pad.before, shape))
             }
-            Op::Concat(concat) => {
+            Op::Concat(concat) if reader.operands.len() <= MAX_PLACED_PARTS => {
                 let earlier = reader.operands.iter().take_while(|&&part| part != value);
                 let start = earlier.fold(Dim::ZERO, |start, &part| &start + &self.graph.ty(part).shape[concat.axis]);
                 let whole = self.place(result, &self.order_for(result, order), lookahead);
