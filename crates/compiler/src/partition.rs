@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use schwann_ir::{Graph, Node, Op, Value};
+use schwann_ir::{Graph, Node, Op, Symbol, Value};
 use schwann_kernels::Target;
 
 use crate::hoist::Hoister;
@@ -12,15 +12,18 @@ use crate::{Buffer, Instruction, Program, Storage};
 pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister, is_region: bool) -> Program {
     let spans: Vec<&[Node]> = graph.nodes().split_inclusive(|node| node.op.is_dynamic()).collect();
     let cuts = Cuts::new(graph, &spans);
-    let mut instructions = Vec::new();
+    let (mut instructions, mut nodes_of_instructions) = (Vec::new(), Vec::new());
     for (index, span) in spans.iter().enumerate() {
         let results = span.iter().filter(|node| !node.op.is_dynamic()).map(|node| node.results[0]);
         let outputs: Vec<Value> = results.filter(|value| cuts.leaving.contains(value)).collect();
         if !outputs.is_empty() {
-            let segment = lower(graph, &cuts.nodes_for(index, &outputs), &outputs, target);
+            let nodes = cuts.nodes_for(index, &outputs);
+            let segment = lower(graph, &nodes, &outputs, target);
+            nodes_of_instructions.push(nodes);
             instructions.push(Instruction::Segment(hoister.hoist(segment, is_region)));
         }
         if let Some(node) = span.last().filter(|node| node.op.is_dynamic()) {
+            nodes_of_instructions.push(vec![node]);
             instructions.push(Instruction::Dynamic {
                 node: Box::new(node.clone()),
                 types: node.results.iter().map(|&result| graph.ty(result).clone()).collect(),
@@ -30,7 +33,21 @@ pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister, is
     }
     let inputs = graph.inputs().iter().map(|port| (port.value, graph.ty(port.value).clone())).collect();
     let outputs: Vec<Value> = graph.outputs().iter().map(|port| port.value).collect();
-    Program { inputs, last_uses: last_uses(&instructions, &outputs), instructions, outputs }
+    let last_symbols = last_symbols(graph, &nodes_of_instructions);
+    Program { inputs, last_uses: last_uses(&instructions, &outputs), last_symbols, instructions, outputs }
+}
+
+fn last_symbols(graph: &Graph, nodes_of_instructions: &[Vec<&Node>]) -> Vec<Vec<Symbol>> {
+    let mut last = vec![Vec::new(); nodes_of_instructions.len()];
+    // Most programs are one instruction, after which there is nothing to gain.
+    if last.len() > 1 {
+        let mut needed_later = HashSet::new();
+        for (last, nodes) in last.iter_mut().zip(nodes_of_instructions).rev() {
+            let symbols = nodes.iter().flat_map(|node| graph.symbols_of(node));
+            last.extend(symbols.filter(|symbol| needed_later.insert(symbol.clone())));
+        }
+    }
+    last
 }
 
 fn last_uses(instructions: &[Instruction], outputs: &[Value]) -> Vec<Vec<Value>> {

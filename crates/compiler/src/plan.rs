@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use schwann_ir::{Dim, Graph, List, Name, Node, Requirement, Tensor, Type, Value};
+use schwann_ir::{Dim, Graph, List, Name, Node, Requirement, Symbol, Tensor, Type, Value};
 use schwann_kernels::{Kernel, Target};
 
 use crate::View;
@@ -36,6 +36,8 @@ pub struct Program {
     pub instructions: Vec<Instruction>,
     /// For each instruction, the values that nothing needs after it.
     pub last_uses: Vec<Vec<Value>>,
+    /// For each instruction, the symbols that nothing needs after it. Every binding holds a copy of those that remain.
+    pub last_symbols: Vec<Vec<Symbol>>,
     /// The values that it gives.
     pub outputs: Vec<Value>,
 }

@@ -124,6 +124,12 @@ impl Graph {
         all.filter(|(requirement, _)| seen.insert(requirement.clone())).collect()
     }
 
+    /// The symbols that `node` mentions in its attributes, regions, operands and results, with repeats.
+    pub fn symbols_of(&self, node: &Node) -> Vec<Symbol> {
+        let dims = node.operands.iter().chain(&node.results).flat_map(|&value| &self.ty(value).shape);
+        dims.flat_map(Dim::symbols).cloned().chain(symbols_in(&node.op)).collect()
+    }
+
     /// For each size that depends on data, the result that determines it.
     fn size_sources(&self) -> HashMap<&Symbol, Value> {
         let introduced = |value: Value| {

@@ -134,7 +134,7 @@ impl<'a> Run<'a, '_> {
             input.unify(ty, &mut sizes)?;
             values.insert(*value, input.clone());
         }
-        for (pair, last_uses) in program.instructions.iter().zip(states).zip(&program.last_uses) {
+        for (index, pair) in program.instructions.iter().zip(states).enumerate() {
             match pair {
                 (Instruction::Segment(segment), State::Segment(state)) => {
                     self.segment(segment, state, &sizes, &mut values)?
@@ -152,7 +152,8 @@ impl<'a> Run<'a, '_> {
                 }
                 _ => unreachable!("states mirror instructions"),
             }
-            last_uses.iter().for_each(|value| _ = values.remove(value));
+            program.last_uses[index].iter().for_each(|value| _ = values.remove(value));
+            program.last_symbols[index].iter().for_each(|symbol| sizes.forget(symbol));
         }
         Ok(program.outputs.iter().map(|output| values[output].clone()).collect())
     }

@@ -353,9 +353,10 @@ impl Dim {
         }
     }
 
-    fn choose(choice: Choice, pair: [&Dim; 2]) -> Dim {
-        let mut kept: Vec<Dim> = Vec::new();
-        for dim in pair.into_iter().flat_map(|dim| dim.candidates(choice)) {
+    fn choose(choice: Choice, [left, right]: [&Dim; 2]) -> Dim {
+        // None of these absorbs another, or it would not be among them.
+        let mut kept = left.candidates(choice).to_vec();
+        for dim in right.candidates(choice) {
             if !kept.iter().any(|other| choice.absorbs(other, dim)) {
                 kept.retain(|other| !choice.absorbs(dim, other));
                 kept.push(dim.clone());
