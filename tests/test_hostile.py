@@ -1,7 +1,9 @@
 """Models that ask for the impossible get an error or a result: never a signal, a panic or a hang."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx
 import onnx.parser
@@ -9,6 +11,7 @@ import pytest
 from onnx import helper
 
 import commands
+import models
 
 RUNNER = """
 import resource, numpy as np, schwann
@@ -47,7 +50,44 @@ CASES = {
         -(2**63),
         "result [-9223372036854775808]",
     ),
+    "the lowest 32-bit integer over -1": (
+        "(int32[9] x) => (int32[9] y) { z = Sub(x, x) o = Div(x, x) m = Sub(z, o) y = Div(x, m) }",
+        -(2**31),
+        "result [-2147483648]",
+    ),
+    "the lowest integer modulo -1": (
+        "(int64[1] x) => (int64[1] y) { m = Constant <value_int = -1> () y = Mod(x, m) }",
+        -(2**63),
+        "result [0]",
+    ),
+    "a constant division by zero": (
+        "(int64[1] x) => (int64[1] y) { z = Constant <value_int = 0> () q = Div(z, z) y = Add(x, q) }",
+        1,
+        "divided by zero",
+    ),
+    "an empty size over itself": (
+        "(int64[1] x) => (int64[1] y) { n = NonZero(x) s = Shape <start = 1> (n) y = Div(s, s) }",
+        0,
+        "result [1]",
+    ),
+    "a shape beyond every memory": (
+        "() => (float[a, b] y) { s = Constant <value_ints = [4000000000, 4000000000]> () y = ConstantOfShape(s) }",
+        0,
+        "too large",
+    ),
     "a cycle": ("(float[1] x) => (float[1] y) { a = Add(x, y) y = Neg(a) }", 0, "cycle"),
+}
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"
+# The file to damage, what to put in its place, and what the error must say.
+DAMAGE = {
+    "a Git LFS pointer": ("model.onnx", lambda path, _: path.write_bytes(LFS_POINTER), "git lfs pull"),
+    "a web page": ("model.onnx", lambda path, _: path.write_text("<!DOCTYPE html><html></html>"), "web page"),
+    "corrupt bytes": ("model.onnx", lambda path, old: path.write_bytes(old[::-1]), "damaged"),
+    "a model cut short": ("model.onnx", lambda path, old: path.write_bytes(old[:-30]), "cut short"),
+    "a pipe": ("model.onnx", lambda path, _: os.mkfifo(path), "not a regular file"),
+    "missing external data": ("weights.bin", lambda *_: None, "beside the model"),
+    "short external data": ("weights.bin", lambda path, old: path.write_bytes(old[:-1]), "has only"),
+    "a Git LFS pointer for data": ("weights.bin", lambda path, _: path.write_bytes(LFS_POINTER), "git lfs pull"),
 }
 
 
@@ -69,6 +109,17 @@ def test_impossible_requests(case):
     assert expected in outcome(fill)
 
 
+@pytest.mark.parametrize("case", DAMAGE)
+def test_damaged_files(case):
+    name, replace, expected = DAMAGE[case]
+    models.perceptron("model.onnx", save_as_external_data=True, location="weights.bin")
+    path = Path(name)
+    old = path.read_bytes()
+    path.unlink()
+    replace(path, old)
+    assert expected in outcome()
+
+
 def test_a_size_that_is_squared_again_and_again():
     lines = "".join(f"b{i} = Add(a{i}, m) a{i + 1} = Mul(b{i}, b{i}) " for i in range(40))
     text = f"g (float[n] x, float[k] z) => (int64[1] a40) {{ a0 = Shape(x) m = Shape(z) {lines} }}"
@@ -83,17 +134,42 @@ def test_a_size_that_is_clamped_again_and_again():
     assert commands.execute("inspect", "model.onnx").returncode == 0
 
 
-def test_very_deep_nesting():
-    def field(number, payload):
-        length, size = b"", len(payload)
-        while size >= 128:
-            length, size = length + bytes([size & 127 | 128]), size >> 7
-        return bytes([number << 3 | 2]) + length + bytes([size]) + payload
+def test_a_count_of_elements_with_billions_of_terms():
+    axes, ones = ", ".join(f"n{axis}" for axis in range(32)), ", ".join(["1"] * 64)
+    lines = f"p = Constant <value_ints = [{ones}]> () z = Pad(x, p) y = Flatten(z)"
+    save(onnx.parser.parse_graph(f"g (float[{axes}] x) => (float[a, b] y) {{ {lines} }}"))
+    assert "too long" in outcome()
 
-    # The Python package refuses to build this: a graph in an attribute of a node of a graph, and so on.
+
+def test_very_many_sizes_that_depend_on_data():
+    lines = "".join(f"b{i} = NonZero(a{i}) a{i + 1} = ReduceMax <keepdims = 0> (b{i}, first) " for i in range(20_000))
+    head = "g (int64[1] a0) => (int64[n] a20000) <int64[1] first = {0}>"
+    save(onnx.parser.parse_graph(f"{head} {{ {lines} }}"))
+    assert "result []" in outcome()
+
+
+def field(number, payload):
+    """A field of a protobuf message, for what the Python package refuses to build."""
+    length, size = b"", len(payload)
+    while size >= 128:
+        length, size = length + bytes([size & 127 | 128]), size >> 7
+    return bytes([number << 3 | 2]) + length + bytes([size]) + payload
+
+
+def save_encoded(graph):
+    Path("model.onnx").write_bytes(field(7, graph) + field(8, b"\x10\x12"))
+
+
+def test_very_deep_nesting():
+    # A graph in an attribute of a node of a graph, and so on.
     graph = b""
     for _ in range(5000):
         graph = field(1, field(4, b"If") + field(5, field(1, b"then_branch") + field(6, graph)))
-    with open("model.onnx", "wb") as file:
-        file.write(field(7, graph) + field(8, b"\x10\x12"))
-    assert outcome().startswith("error")
+    save_encoded(graph)
+    assert "nested more than 30 deep" in outcome()
+
+
+@pytest.mark.parametrize(("nodes", "expected"), [(999_000, "error"), (20_000_000, "beyond the limits")])
+def test_a_small_file_of_very_many_nodes(nodes, expected):
+    save_encoded(field(1, field(5, b"")) * nodes)
+    assert expected in outcome()
