@@ -1,0 +1,33 @@
+//! What the fuzz targets share. Any error is a right answer to damaged input; a panic or a signal is a finding.
+
+pub mod protobuf;
+
+use schwann::{DType, Model, Options, Tensor, TensorInfo, Value};
+use schwann_ir::testing::random_tensor;
+
+/// One thread, so that the coverage of an input is the same each time.
+pub fn options() -> Options {
+    Options::new().threads(1)
+}
+
+/// Runs `model` on made-up inputs, with free axes of a few small sizes.
+pub fn exercise(model: &Model) {
+    let (ports, mut rng) = (model.describe().inputs, fastrand::Rng::with_seed(0));
+    let has_free_axes = ports.iter().flat_map(|port| &port.shape).any(|size| size.parse::<usize>().is_err());
+    for &free_size in if has_free_axes { &[3, 1, 0][..] } else { &[0] } {
+        let inputs = ports.iter().map(|port| Some((&port.name, made_up(port, free_size, &mut rng)?)));
+        if let Some(Err(error)) = inputs.collect::<Option<Vec<_>>>().map(|inputs| model.run_values(inputs)) {
+            assert!(!error.to_string().is_empty());
+        }
+    }
+}
+
+/// A value for `port`, unless it would be slow to make.
+fn made_up(port: &TensorInfo, free_size: usize, rng: &mut fastrand::Rng) -> Option<Value> {
+    const MAX_ELEMENTS: usize = 1 << 14;
+    let shape: Vec<usize> = port.shape.iter().map(|size| size.parse().unwrap_or(free_size)).collect();
+    shape.iter().try_fold(1, |count, &size| size.max(1).checked_mul(count)).filter(|&count| count <= MAX_ELEMENTS)?;
+    let dtype = DType::from_name(&port.dtype)?;
+    let tensor = Tensor::from_bytes(dtype, &shape, random_tensor(dtype, &shape, rng).into_bytes()).ok()?;
+    Some(if port.container == Some("sequence") { Value::Sequence(vec![tensor; 2]) } else { Value::Tensor(tensor) })
+}

@@ -1,0 +1,82 @@
+//! Changes one field of a protobuf message and keeps the lengths around it right.
+//!
+//! Changing bytes blindly mostly breaks a length, and then the input ends in the decoder. There is no schema here:
+//! bytes that parse as a message are taken for one.
+
+use fastrand::Rng;
+use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
+
+/// Numbers at which sizes, axes and their arithmetic tend to go wrong.
+const EXTREMES: [i64; 9] =
+    [i64::MIN, i64::MIN + 1, -(1 << 31), 1 << 16, (1 << 31) - 1, 1 << 31, 1 << 32, 1 << 62, i64::MAX];
+
+#[derive(Clone)]
+struct Field {
+    number: u32,
+    wire_type: WireType,
+    /// As encoded, without the length.
+    payload: Vec<u8>,
+}
+
+/// `message` with one change, or `None` if it is no message. Strings and packed data are left to `mutate_bytes`.
+pub fn mutate(message: &[u8], rng: &mut Rng, mutate_bytes: &dyn Fn(&mut Vec<u8>)) -> Option<Vec<u8>> {
+    let mut fields = decode(message)?;
+    // Longer fields hold more that can be changed.
+    let tickets = fields.iter().enumerate().flat_map(|(at, field)| vec![at; 1 + field.payload.len().isqrt()]);
+    let chosen = rng.choice(tickets.collect::<Vec<_>>())?;
+    let (other, field) = (rng.usize(..fields.len()), &mut fields[chosen]);
+    match (rng.u8(..32), field.wire_type) {
+        (0, _) => _ = fields.remove(chosen),
+        (1, _) => fields.insert(other, fields[chosen].clone()),
+        (2, _) => fields[chosen] = fields[other].clone(),
+        (_, WireType::Varint) => {
+            field.payload.clear();
+            encode_varint(number(rng) as u64, &mut field.payload);
+        }
+        (_, WireType::LengthDelimited) => match mutate(&field.payload, rng, mutate_bytes) {
+            Some(inner) => field.payload = inner,
+            None => mutate_bytes(&mut field.payload),
+        },
+        _ => {
+            let floats = [f32::NAN, f32::INFINITY, 0.3, number(rng) as f32];
+            field.payload = rng.choice(floats)?.to_le_bytes().into();
+        }
+    }
+    Some(encode(&fields))
+}
+
+fn number(rng: &mut Rng) -> i64 {
+    match rng.u8(..4) {
+        0 => EXTREMES[rng.usize(..EXTREMES.len())],
+        1 => rng.i64(0..=34),
+        _ => rng.i64(-2..=4),
+    }
+}
+
+fn decode(mut rest: &[u8]) -> Option<Vec<Field>> {
+    let mut fields = Vec::new();
+    while !rest.is_empty() {
+        let (number, wire_type) = decode_key(&mut rest).ok()?;
+        let length = match wire_type {
+            WireType::Varint => 1 + rest.iter().position(|byte| byte & 0x80 == 0)?,
+            WireType::ThirtyTwoBit => 4,
+            WireType::LengthDelimited => decode_varint(&mut rest).ok()? as usize,
+            // ONNX has no fields of the other types.
+            _ => return None,
+        };
+        fields.push(Field { number, wire_type, payload: rest.split_off(..length)?.to_vec() });
+    }
+    Some(fields)
+}
+
+fn encode(fields: &[Field]) -> Vec<u8> {
+    let mut message = Vec::new();
+    for field in fields {
+        encode_key(field.number, field.wire_type, &mut message);
+        if field.wire_type == WireType::LengthDelimited {
+            encode_varint(field.payload.len() as u64, &mut message);
+        }
+        message.extend(&field.payload);
+    }
+    message
+}
