@@ -10,6 +10,7 @@ process's resident memory; "growth" is that peak less what was resident just aft
 import argparse
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -32,14 +33,16 @@ class Start:
     growth_mb: float
 
 
-def measure_start(engine: str, file: Path, case: Case, threads: int) -> Start:
+def measure_start(
+    engine: str, file: Path, case: Case, threads: int, clock: Callable[[], float] = time.perf_counter
+) -> Start:
     load = ENGINES[engine]()
     inputs = case.inputs()
     before_mb = host.resident_mb()
-    began = time.perf_counter()
+    began = clock()
     model = load(file, threads)
     model(inputs)
-    seconds = time.perf_counter() - began
+    seconds = clock() - began
     peak_mb = host.peak_mb()
     return Start(seconds, peak_mb, peak_mb - before_mb)
 
