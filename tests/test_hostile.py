@@ -75,6 +75,12 @@ CASES = {
         0,
         "too large",
     ),
+    "updates that do not fit": (
+        """(float[2, 3] x, int64[2, 1] i, float[2, 2] u) => (float[2, 3] y) {
+        y = ScatterND <reduction = "mean"> (x, i, u) }""",
+        0,
+        "cannot reshape",
+    ),
     "a cycle": ("(float[1] x) => (float[1] y) { a = Add(x, y) y = Neg(a) }", 0, "cycle"),
 }
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use smallvec::SmallVec;
 
-use crate::graph::Definition;
 use crate::limits::{self, MAX_NODES};
+use crate::placeholder::intended_rank;
 use crate::requirement::Requirements;
 use crate::types::ensure;
 use crate::{DType, Dim, Expr, Graph, Name, Node, Op, Port, Tensor, Type, TypeError, Value, fold, ops};
@@ -54,10 +54,11 @@ impl Builder {
     /// Adds an input.
     pub fn input(&self, name: impl Into<Name>, ty: Type) -> Expr<'_> {
         if let Err(error) = limits::check_shape(&ty.shape) {
-            return self.fail(error.0);
+            self.fail(error.0);
+            return self.placeholder(ty.rank());
         }
         let graph = &mut self.state.borrow_mut().graph;
-        let value = define(graph, ty, None);
+        let value = graph.define(ty, None);
         graph.inputs.push(Port { name: name.into(), value });
         Expr::new(self, value)
     }
@@ -105,10 +106,13 @@ impl Builder {
 
     /// Adds a node with one result. Operands are not broadcast; the methods of [`Expr`] do that.
     pub fn apply<'g>(&'g self, op: impl Into<Op>, operands: &[Expr<'g>]) -> Expr<'g> {
-        match self.apply_all(op, operands)[..] {
-            [result] => result,
-            _ => self.fail("expected an operator with one result"),
+        let op = op.into();
+        let rank = intended_rank(&op, operands);
+        if let [result] = self.apply_all(op, operands)[..] {
+            return result;
         }
+        self.fail("expected an operator with one result");
+        self.placeholder(rank)
     }
 
     /// Adds a node with any number of results. There are none after an error.
@@ -127,11 +131,9 @@ impl Builder {
         }
     }
 
-    /// Records an error, unless there is one already, and yields a placeholder.
-    pub fn fail(&self, message: impl Into<String>) -> Expr<'_> {
-        let mut state = self.state.borrow_mut();
-        state.error.get_or_insert_with(|| TypeError(message.into()));
-        Expr::new(self, define(&mut state.graph, Type::new(DType::F32, []), None))
+    /// Records an error, unless there is one already.
+    pub fn fail(&self, message: impl Into<String>) {
+        self.state.borrow_mut().error.get_or_insert_with(|| TypeError(message.into()));
     }
 
     /// Takes the recorded error. Expressions made since that error must not be used again.
@@ -165,16 +167,11 @@ impl State {
             index = *self.known.entry((op.to_string(), operands.clone())).or_insert(index);
         }
         if index == self.graph.nodes.len() {
-            let results = types.into_iter().map(|ty| define(&mut self.graph, ty, Some(index))).collect();
+            let results = types.into_iter().map(|ty| self.graph.define(ty, Some(index))).collect();
             self.graph.nodes.push(Node { op, operands, results, origin: self.origin.clone() });
         }
         Ok(self.graph.nodes[index].results.clone())
     }
-}
-
-fn define(graph: &mut Graph, ty: Type, node: Option<usize>) -> Value {
-    graph.values.push(Definition { ty, node });
-    Value(graph.values.len() as u32 - 1)
 }
 
 impl Graph {

@@ -128,7 +128,8 @@ impl<'g> Expr<'g> {
     pub fn unsqueeze(self, axis: usize) -> Self {
         let mut shape = self.shape();
         if axis > shape.len() {
-            return self.builder.fail(format!("cannot insert axis {axis} into {}", self.ty()));
+            self.builder.fail(format!("cannot insert axis {axis} into {}", self.ty()));
+            return self.builder.placeholder(shape.len() + 1);
         }
         shape.insert(axis, Dim::ONE);
         self.reshape(&shape)
@@ -145,7 +146,8 @@ impl<'g> Expr<'g> {
     /// Moves axis `from` to place `to`, keeping the order of the others.
     pub fn move_axis(self, from: usize, to: usize) -> Self {
         if from.max(to) >= self.rank() {
-            return self.builder.fail(format!("{} has no axis {}", self.ty(), from.max(to)));
+            self.builder.fail(format!("{} has no axis {}", self.ty(), from.max(to)));
+            return self;
         }
         let mut perm: Vec<usize> = (0..self.rank()).filter(|&axis| axis != from).collect();
         perm.insert(to, from);
@@ -261,7 +263,8 @@ impl<'g> Expr<'g> {
         let (left, right) = (self.shape(), other.shape());
         let (Some((a, rows)), Some((b, columns))) = (left.split_last_chunk::<2>(), right.split_last_chunk::<2>())
         else {
-            return self.builder.fail(format!("cannot multiply {} by {} as matrices", List(&left), List(&right)));
+            self.builder.fail(format!("cannot multiply {} by {} as matrices", List(&left), List(&right)));
+            return self.builder.placeholder(left.len().max(right.len()).max(2));
         };
         let batch = broadcast_shapes(a, b);
         let operands =

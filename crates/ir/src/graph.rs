@@ -142,6 +142,12 @@ impl Graph {
         sources.filter(|&(symbol, _)| known.insert(symbol)).collect()
     }
 
+    /// Adds a value of `node`, or of no node.
+    pub(crate) fn define(&mut self, ty: Type, node: Option<usize>) -> Value {
+        self.values.push(Definition { ty, node });
+        Value(self.values.len() as u32 - 1)
+    }
+
     /// Drops the nodes that no output depends on, through a value or through a size.
     pub(crate) fn prune(self) -> Graph {
         let size_sources = self.size_sources();

@@ -16,6 +16,7 @@ mod limits;
 mod minifloat;
 mod module;
 pub mod ops;
+mod placeholder;
 mod requirement;
 mod tensor;
 pub mod testing;

@@ -73,6 +73,16 @@ fn assert_round_trip(graph: &Graph) {
 }
 
 #[test]
+fn after_an_error_every_operator_still_yields_its_rank() {
+    let (graph, builder) = (Graph::parse(EVERY_OPERATOR).unwrap(), Builder::new());
+    builder.fail("an earlier error");
+    for node in graph.nodes().iter().filter(|node| node.results.len() == 1 && node.op.regions().is_empty()) {
+        let operands: Vec<_> = node.operands.iter().map(|&value| builder.input("x", graph.ty(value).clone())).collect();
+        assert_eq!(builder.apply(node.op.clone(), &operands).rank(), graph.ty(node.results[0]).rank(), "{}", node.op);
+    }
+}
+
+#[test]
 fn every_operator_prints_as_it_was_written() {
     let graph = Graph::parse(EVERY_OPERATOR).unwrap();
     assert_eq!(graph.to_string(), EVERY_OPERATOR);
