@@ -105,3 +105,30 @@ def test_grouped_queries_read_a_prompt_and_then_a_token(past, tokens):
     attributes = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": ["y", "all_keys", "all_values"]}
     path, fed = models.single("GroupQueryAttention", inputs, ["cos", "sin"], domain="com.microsoft", **attributes)
     models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))
+
+
+@pytest.mark.parametrize(
+    ("activation", "parameters"),
+    [
+        ("Relu", []),
+        ("Sigmoid", []),
+        ("Tanh", []),
+        ("LeakyRelu", [0.3]),
+        ("HardSigmoid", [0.1, 0.4]),
+        ("Clip", [-1.0, 6.0]),
+    ],
+)
+def test_a_convolution_fused_with_a_shortcut_and_an_activation(activation, parameters):
+    shapes = {"x": (2, 3, 6, 6), "filters": (5, 3, 3, 3), "bias": (5,), "shortcut": (2, 5, 4, 4)}
+    inputs = {name: models.random(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    attributes = {"activation": activation, "activation_params": parameters or None}
+    path, fed = models.single("FusedConv", inputs, ["filters", "bias"], domain="com.microsoft", **attributes)
+    models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))
+
+
+@pytest.mark.parametrize(("activation", "alpha"), [("Relu", None), ("Softplus", None), ("Elu", 0.7)])
+def test_a_product_fused_with_an_activation(activation, alpha):
+    inputs = {"x": models.random(4, 9), "w": models.random(7, 9, seed=1), "bias": models.random(7, seed=2)}
+    attributes = {"transB": 1, "activation": activation, "activation_alpha": alpha}
+    path, fed = models.single("FusedGemm", inputs, ["w", "bias"], domain="com.microsoft", **attributes)
+    models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))

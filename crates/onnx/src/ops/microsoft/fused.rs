@@ -6,9 +6,9 @@ use schwann_ir::{DType, Dim, Expr};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 use crate::ops::heads::shape_of;
-use crate::ops::math::reciprocal;
-use crate::ops::product::multiply;
-use crate::ops::{scale, widen};
+use crate::ops::math::{is_negative, reciprocal};
+use crate::ops::product::{self, multiply};
+use crate::ops::{activation, scale, widen, window};
 
 const DEFAULT_EPSILON: f32 = 1e-12;
 
@@ -37,6 +37,33 @@ pub fn matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     };
     let product = multiply(operand(0, "transBatchA", "transA")?, operand(1, "transBatchB", "transB")?);
     Ok(scale(product, node.float("alpha", 1.0)?))
+}
+
+/// A convolution, plus a shortcut if there is one, and then an activation.
+pub fn conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let listed = node.floats("activation_params")?.unwrap_or_default();
+    let parameters = [0, 1].map(|index| listed.get(index).map(|&parameter| parameter.into()));
+    activated(node, biased(window::conv(node)?, node.optional_input(3)), parameters)
+}
+
+pub fn gemm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    let parameters = [node.optional_float("activation_alpha")?, node.optional_float("activation_beta")?];
+    activated(node, product::gemm(node)?, parameters)
+}
+
+fn activated<'g>(node: &Node<'_, 'g>, x: Expr<'g>, [first, second]: [Option<f64>; 2]) -> Outcome<Expr<'g>> {
+    let functions: [(&str, &dyn Fn() -> Expr<'g>); 9] = [
+        ("", &|| x),
+        ("Clip", &|| x.max(x.scalar(first.unwrap_or(-f64::INFINITY))).min(x.scalar(second.unwrap_or(f64::INFINITY)))),
+        ("Elu", &|| activation::exponential_linear(x, first.unwrap_or(1.0), 1.0)),
+        ("HardSigmoid", &|| activation::ramp(x, first.unwrap_or(0.2), second.unwrap_or(0.5))),
+        ("LeakyRelu", &|| is_negative(x).select(x * first.unwrap_or(0.01), x)),
+        ("Relu", &|| x.max(x.scalar(0.0))),
+        ("Sigmoid", &|| x.unary(UnaryFn::Sigmoid)),
+        ("Softplus", &|| activation::softplus(x)),
+        ("Tanh", &|| x.unary(UnaryFn::Tanh)),
+    ];
+    Ok(node.choice("activation", &functions)?())
 }
 
 fn normalize<'g>(norm: Norm, x: Expr<'g>, gain: Expr<'g>, shift: Option<Expr<'g>>) -> Expr<'g> {
