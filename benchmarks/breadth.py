@@ -1,15 +1,19 @@
 """Recipes for cases beyond the core suite: speech, detection, small CNNs and a recurrent network."""
 
+import shutil
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 import torchvision
 import transformers as hf
+from huggingface_hub import hf_hub_download
 from torch import nn
 
+import engines
 from cases import MODEL_FILE, Inputs
 
 WHISPER = "openai/whisper-tiny"
@@ -128,11 +132,50 @@ def detr(folder: Path) -> Inputs:
     return export(folder, detector, lambda model, x: model(x)[:2], dynamo=True, image=noise(1, 3, 480, 640))
 
 
+def cut(model: Path, inputs: Inputs, tensors: dict[str, str]) -> Inputs:
+    """Cuts a model's file at `tensors`, which maps a label to a name in the graph, and returns the added inputs.
+
+    Each tensor becomes an output. Its readers get ONNX Runtime's value of it instead, as the input of that label.
+    """
+    whole = onnx.load(model)
+    graph = whole.graph
+    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, tensors.values()))
+    onnx.save(whole, model)
+    values = dict(zip(tensors, engines.load("onnxruntime", model, 1)(inputs)[-len(tensors) :], strict=True))
+    labels = {name: label for label, name in tensors.items()}
+    for node in graph.node:
+        node.input[:] = [labels.get(name, name) for name in node.input]
+    for label, value in values.items():
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(label, dtype, value.shape))
+    onnx.save(whole, model)
+    return values
+
+
+def kokoro(folder: Path) -> Inputs:
+    """Speech from seeded phonemes and a seeded style, cut at the two places where rounding errors explode.
+
+    The vocoder takes the sine of a phase that runs up to 9,000 radians, where floats are 0.001 apart, and then the
+    angle of each bin of that signal's spectrum, even of nearly empty ones. Uncut, ONNX Runtime's own waveform moves by
+    35% when the style moves by one ulp, and by 38% when its optimizations are off. With the cuts every node still
+    runs, and the phase, the spectrum and the waveform are each compared.
+    """
+    shutil.copyfile(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), folder / MODEL_FILE)
+    phonemes = np.pad(np.random.default_rng(0).integers(43, 69, (1, 30)), [(0, 0), (1, 1)])
+    inputs: Inputs = {"input_ids": phonemes, "style": 0.1 * noise(1, 256).numpy(), "speed": np.ones(1, np.float32)}
+    fragile = {
+        "phase": "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",
+        "spectrum": "/decoder/decoder/generator/STFT_output_0",
+    }
+    return inputs | cut(folder / MODEL_FILE, inputs, fragile)
+
+
 RECIPES: dict[str, Callable[[Path], Inputs]] = {
     "whisper-encoder": whisper_encoder,
     "whisper-decoder": whisper_decoder,
     "wav2vec2": wav2vec2,
     "detr": detr,
+    "kokoro": kokoro,
     "mobilenet-v3": lambda folder: image_model(torchvision.models.mobilenet_v3_large, 224, folder),
     "efficientnet-b0": lambda folder: image_model(torchvision.models.efficientnet_b0, 224, folder),
     "detector": lambda folder: image_model(Detector, 320, folder),
