@@ -33,7 +33,7 @@ Examples:
   schwann bench Xenova/all-MiniLM-L6-v2 --threads 2
 
 Environment:
-  SCHWANN_ISA  Caps the instruction set: portable, avx2, avx512 or neon
+  SCHWANN_ISA  Caps the instruction set: portable, neon, avx2, avx2-vnni, avx512, avx512-vnni or avx512-bf16
   HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN, HF_HUB_OFFLINE  As in huggingface_hub
 
 Exit codes: 0 done, 1 failed, 2 wrong usage.";

@@ -12,11 +12,14 @@ mod lower;
 mod partition;
 mod passes;
 mod plan;
+mod precision;
+mod quantized;
 mod specialize;
 mod view;
 mod widen;
 
 pub use passes::optimize;
 pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Segment, Step, Storage};
+pub use precision::{Format, Layer, Precision};
 pub use specialize::{Assumptions, Specialized, specialize};
 pub use view::View;

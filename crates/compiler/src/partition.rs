@@ -7,9 +7,9 @@ use schwann_kernels::Target;
 
 use crate::hoist::Hoister;
 use crate::lower::lower;
-use crate::{Buffer, Instruction, Program, Storage};
+use crate::{Buffer, Instruction, Precision, Program, Storage};
 
-pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister, is_region: bool) -> Program {
+pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut Hoister, is_region: bool) -> Program {
     let spans: Vec<&[Node]> = graph.nodes().split_inclusive(|node| node.op.is_dynamic()).collect();
     let cuts = Cuts::new(graph, &spans);
     let (mut instructions, mut nodes_of_instructions) = (Vec::new(), Vec::new());
@@ -18,7 +18,7 @@ pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister, is
         let outputs: Vec<Value> = results.filter(|value| cuts.leaving.contains(value)).collect();
         if !outputs.is_empty() {
             let nodes = cuts.nodes_for(index, &outputs);
-            let segment = lower(graph, &nodes, &outputs, target);
+            let segment = lower(graph, &nodes, &outputs, goal);
             nodes_of_instructions.push(nodes);
             instructions.push(Instruction::Segment(hoister.hoist(segment, is_region)));
         }
@@ -27,7 +27,7 @@ pub(crate) fn partition(graph: &Graph, target: Target, hoister: &mut Hoister, is
             instructions.push(Instruction::Dynamic {
                 node: Box::new(node.clone()),
                 types: node.results.iter().map(|&result| graph.ty(result).clone()).collect(),
-                regions: node.op.regions().into_iter().map(|region| partition(region, target, hoister, true)).collect(),
+                regions: node.op.regions().into_iter().map(|region| partition(region, goal, hoister, true)).collect(),
             });
         }
     }

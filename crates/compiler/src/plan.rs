@@ -6,8 +6,11 @@ use std::sync::Arc;
 use schwann_ir::{Dim, Graph, List, Name, Node, Requirement, Symbol, Tensor, Type, Value};
 use schwann_kernels::{Kernel, Target};
 
-use crate::View;
 use crate::hoist::Hoister;
+use crate::partition::partition;
+use crate::quantized::use_integers;
+use crate::widen::widen;
+use crate::{Precision, View};
 
 /// Everything that is needed to run a graph, but its weights.
 #[derive(Debug)]
@@ -20,9 +23,9 @@ pub struct Plan {
 
 impl Plan {
     /// Plans `graph` for the kernels of `target`.
-    pub fn new(graph: &Graph, target: Target) -> Self {
-        let mut hoister = Hoister::default();
-        let program = crate::partition::partition(&crate::widen::widen(graph), target, &mut hoister, false);
+    pub fn new(graph: &Graph, target: Target, precision: &Precision) -> Self {
+        let (graph, mut hoister) = (use_integers(&widen(graph)), Hoister::default());
+        let program = partition(&graph, (target, precision), &mut hoister, false);
         Self { program, recipes: hoister.into_recipes() }
     }
 }

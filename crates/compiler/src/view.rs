@@ -63,6 +63,24 @@ impl View {
         self.strides[axis].is(0) || self.shape[axis].is(1)
     }
 
+    /// With one entry for each axis that repeats, except for `kept`.
+    pub(crate) fn without_repeats(&self, kept: usize) -> Self {
+        let size = |axis: usize| if axis != kept && self.repeats(axis) { Dim::ONE } else { self.shape[axis].clone() };
+        Self { shape: (0..self.rank()).map(size).collect(), ..self.clone() }
+    }
+
+    /// The same bytes as `int32`, if its rows are whole words.
+    pub(crate) fn as_words(&self) -> Option<Self> {
+        let (axis, per_word) = (self.rank() - 1, Dim::from(4 / self.dtype.size()));
+        let mut words = Self { dtype: DType::I32, offset: self.offset.exact_div(&per_word)?, ..self.clone() };
+        words.shape[axis] = self.shape[axis].exact_div(&per_word).filter(|_| self.strides[axis].is(1))?;
+        for outer in 0..axis {
+            words.strides[outer] =
+                if self.repeats(outer) { Dim::ZERO } else { self.strides[outer].exact_div(&per_word)? };
+        }
+        Some(words)
+    }
+
     /// The axes from the largest stride to the smallest.
     pub(crate) fn order(&self) -> Vec<usize> {
         /// Any large value for the symbols ranks nested strides correctly.

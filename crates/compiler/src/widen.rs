@@ -1,18 +1,33 @@
-//! Lets the `f32` kernels do the arithmetic of 16-bit floats.
+//! Lets the `f32` kernels do the arithmetic of 16-bit floats, and the pooling of narrow integers.
 //!
 //! A result that goes straight into more arithmetic is not rounded on the way, which is both faster and more accurate.
 //! A cast that the model asks for always rounds, and whatever makes a decision sees rounded values.
 
-use schwann_ir::ops::{Cast, UnaryFn};
+use schwann_ir::ops::{Cast, Reduce, Reduction, UnaryFn};
 use schwann_ir::{DType, Expr, Graph, Op};
 
 /// `graph` with each computation on 16-bit floats done in `f32`. The casts fuse with their neighbours, and those of
 /// weights are hoisted.
 pub(crate) fn widen(graph: &Graph) -> Graph {
-    let widened = graph.rewrite(&|expr| pinned(expr).or_else(|| widened(expr)).unwrap_or(expr));
+    let widened =
+        graph.rewrite(&|expr| pinned(expr).or_else(|| widened(expr)).or_else(|| pooled(expr)).unwrap_or(expr));
     widened
         .and_then(|graph| graph.rewrite(&|expr| unpinned(expr).unwrap_or(expr)))
         .expect("casts keep a graph well typed")
+}
+
+fn pooled(expr: Expr<'_>) -> Option<Expr<'_>> {
+    /// Beneath the windows, so that nothing is converted twice.
+    fn wide(x: Expr<'_>) -> Expr<'_> {
+        match x.definition() {
+            Some((op @ Op::Windows(_), source)) => x.builder().apply(op, &[wide(source[0])]),
+            _ => x.cast(DType::F32),
+        }
+    }
+    let (reduce, [x]) = expr.matches::<Reduce, 1>()?;
+    let picks = matches!(reduce.reduction, Reduction::Max | Reduction::Min);
+    let is_narrow = matches!(x.dtype(), DType::U8 | DType::I8 | DType::I16);
+    (picks && is_narrow).then(|| x.builder().apply(reduce, &[wide(x)]).cast(x.dtype()))
 }
 
 fn is_half(x: Expr<'_>) -> bool {

@@ -18,6 +18,7 @@ mod map;
 mod math;
 mod peak;
 mod product;
+mod quantize;
 mod reduce;
 mod reference;
 mod rows;
@@ -36,12 +37,13 @@ pub use integers::Integers;
 pub use map::Map;
 pub use peak::peak_flops;
 pub use product::Product;
+pub use quantize::{Grid, Quantize};
 pub use reduce::Reduce;
 pub use reference::Reference;
 pub use rows::{Norm, Softmax};
 use schwann_ir::{DType, EvalError, Sizes};
 pub use sequential::{Scatter, Sequential};
-pub use simd::{Isa, Target, with_subnormals_flushed};
+pub use simd::{Factors, Isa, Target, with_subnormals_flushed};
 pub use space::{MAX_OPERANDS, Pointers};
 pub use stencil::{Stencil, Taps};
 pub use winograd::Winograd;
@@ -80,9 +82,14 @@ impl Layout {
     }
 
     /// Kernels that read whole vectors check this, since they would otherwise leave the operand.
-    fn assert_f32_rows(&self) {
+    fn assert_word_rows(&self) {
         let contiguous = self.stride_from_end(1) == F32 || self.size_from_end(1) <= 1 || self.count() == 0;
-        assert!(self.dtype == DType::F32 && contiguous, "expected contiguous rows of float32, found {self:?}");
+        assert!(self.dtype.size() == 4 && contiguous, "expected contiguous rows of 32 bits, found {self:?}");
+    }
+
+    fn assert_f32_rows(&self) {
+        assert_eq!(self.dtype, DType::F32);
+        self.assert_word_rows();
     }
 }
 

@@ -99,15 +99,6 @@ pub(crate) fn gelu_tanh<V: Vector>(x: V) -> V {
     x / (x.splat(1.0) + exp(x * polynomial(x * x, [slope, slope * Gelu::CUBIC as f32])))
 }
 
-/// Rounds to the nearest integer, ties to even.
-#[inline(always)]
-pub(crate) fn round<V: Vector>(x: V) -> V {
-    // From this power of two on, floats have no fraction, so adding it rounds.
-    let whole = x.splat(8_388_608.0);
-    let magnitude = x.abs().if_less(whole, (x.abs() + whole) - whole, x.abs());
-    x.if_less(x.splat(0.0), magnitude * x.splat(-1.0), magnitude)
-}
-
 /// Up to this magnitude [`sine`] is accurate.
 pub(crate) const SINE_RANGE: f32 = 8192.0;
 

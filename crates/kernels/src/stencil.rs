@@ -1,11 +1,9 @@
 //! Combines several rows of `f32` into one, lane by lane: pooling, depthwise convolution and outer reductions.
 
-use std::sync::Arc;
-
 use schwann_ir::EvalError;
 use schwann_ir::ops::Reduction;
 
-use crate::epilogue::{Divisions, Epilogue, Stage, mask};
+use crate::epilogue::{Divisions, Epilogue, Stage, with_stage};
 use crate::reduce::{combine, specialize};
 use crate::simd::{Isa, Simd, Vector, dispatch};
 use crate::space::{Axis, Pointers, Space};
@@ -47,7 +45,8 @@ impl Kernel for Stencil {
         /// The most columns in a piece; longer rows are shared among chunks.
         const PIECE: usize = 1024;
         let last_input = if self.taps == Taps::Weighted { 2 } else { 1 };
-        operands[..=last_input].iter().for_each(Layout::assert_f32_rows);
+        operands[0].assert_word_rows();
+        operands[1..=last_input].iter().for_each(Layout::assert_f32_rows);
         let (output, x) = (&operands[0], &operands[1]);
         assert!(x.size_from_end(1) == output.size_from_end(1) && operands[last_input].shape == x.shape);
 
@@ -82,7 +81,7 @@ impl Kernel for Stencil {
 
 struct StencilJob {
     how: Taps,
-    epilogue: Arc<Epilogue>,
+    epilogue: Epilogue,
     isa: Isa,
     points: Space,
     columns: Axis,
@@ -189,24 +188,19 @@ impl StencilJob {
                     *total = combine(reduction, earlier, *total);
                 }
             }
+            macro_rules! for_each_total {
+                ($operand:expr, row: |$total:ident, $at:ident| $body:expr) => {
+                    for_each_total!($operand, |$total, $at, _lanes| $body)
+                };
+                ($operand:expr, |$total:ident, $at:ident, $lanes:ident| $body:expr) => {
+                    for (point, $total) in (0..).zip(&mut totals) {
+                        let ($at, $lanes) = (at.f32($operand).byte_offset(point * rows.strides[$operand]), lanes);
+                        $body;
+                    }
+                };
+            }
             for &stage in &self.epilogue.stages {
-                macro_rules! update {
-                    ($operand:expr, |$total:ident, $at:ident| $value:expr) => {
-                        for (point, $total) in (0..).zip(&mut totals) {
-                            let $at = at.f32($operand).byte_offset(point * rows.strides[$operand]);
-                            *$total = $value;
-                        }
-                    };
-                }
-                match stage {
-                    Stage::Add(operand) => update!(operand, |total, at| *total + simd.load_upto(at, lanes)),
-                    Stage::Mul(operand) => update!(operand, |total, at| *total * simd.load_upto(at, lanes)),
-                    Stage::Mask(operand) => update!(operand, |total, at| mask(*total, simd.load_upto(at, lanes))),
-                    Stage::ScaleRows(operand) => update!(operand, |total, at| *total * simd.splat(at.read_unaligned())),
-                    Stage::Scale(by) => update!(0, |total, _at| *total * simd.splat(by)),
-                    Stage::AtLeast(floor) => update!(0, |total, _at| total.at_least(simd.splat(floor))),
-                    Stage::AtMost(ceiling) => update!(0, |total, _at| total.at_most(simd.splat(ceiling))),
-                }
+                with_stage!(simd, stage, for_each_total);
             }
             for (point, total) in (0..).zip(totals) {
                 simd.store_upto(at.f32(0).byte_offset(point * rows.strides[0]), lanes, total);

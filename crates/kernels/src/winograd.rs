@@ -83,7 +83,8 @@ impl Kernel for Winograd {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         /// The tiles side by side that share a call of the epilogue.
         const STRIP: usize = 4;
-        operands[..2].iter().for_each(Layout::assert_f32_rows);
+        operands[0].assert_word_rows();
+        operands[1].assert_f32_rows();
         let (transformed, border) = match self {
             Self::Input => (0, PATCH - TILE),
             Self::Output(epilogue) => {

@@ -61,6 +61,11 @@ impl Store {
         Self { folder: folder.map(Path::to_path_buf), external_files: HashMap::new(), weights: BTreeMap::new() }
     }
 
+    /// The elements of a weight.
+    pub fn weight(&self, name: &Name) -> Option<Tensor> {
+        self.weights.get(name).cloned()
+    }
+
     /// The tensor that `proto` describes.
     pub fn read(&mut self, proto: &TensorProto) -> Outcome<Tensor> {
         let dtype = dtype(proto.data_type.into())?;

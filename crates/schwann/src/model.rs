@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use schwann_artifact::{Artifact, Definition, Provenance};
-use schwann_compiler::{Assumptions, Plan, Specialized, optimize, specialize};
+use schwann_compiler::{Assumptions, Plan, Precision, Specialized, optimize, specialize};
 use schwann_ir::{Datum, EvalError, Graph, List, Module, Requirement, Sizes};
 use schwann_kernels::Target;
 use schwann_runtime::{Executable, Machine, Store};
@@ -44,7 +44,7 @@ struct Reserve {
 impl Variant {
     fn new(specialized: Specialized, store: &mut Store, machine: Machine) -> Result<Arc<Self>, Error> {
         let graph = optimize(&specialized.graph).map_err(Cause::Invalid)?;
-        let plan = Plan::new(&graph, machine.isa.target());
+        let plan = Plan::new(&graph, machine.isa.target(), &Precision::default());
         let executable = Executable::new(plan, store, machine).map_err(Cause::Prepare)?;
         Ok(Arc::new(Self { guards: specialized.guards, graph, executable }))
     }
@@ -149,7 +149,7 @@ impl Model {
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (path, plan) = (path.as_ref(), Plan::new(&self.usual.graph, self.target));
+        let (path, plan) = (path.as_ref(), Plan::new(&self.usual.graph, self.target, &Precision::default()));
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) {
             return Err(Cause::NamedLikeSource(path.into()).into());
         }

@@ -32,7 +32,8 @@ impl Options {
     }
 
     /// The CPUs that [`Model::save`](crate::Model::save) packs the weights for: `native`, which is the default,
-    /// `avx2`, `avx512`, `neon` or `portable`. It is only a hint: any other CPU packs them again when it loads them.
+    /// `avx2`, `avx2-vnni`, `avx512`, `avx512-vnni`, `avx512-bf16`, `neon` or `portable`. It is only a hint: any other
+    /// CPU packs them again when it loads them.
     #[must_use]
     pub fn target(self, target: impl Into<String>) -> Self {
         Self { target: Some(target.into()), ..self }
@@ -53,7 +54,7 @@ impl Options {
         }
         let cap = std::env::var_os("SCHWANN_ISA").filter(|name| !name.is_empty());
         let cap = parse_target("SCHWANN_ISA", cap.as_ref().map(|name| name.to_string_lossy()).as_deref())?;
-        Ok(Machine { isa: Isa::best_within(cap.unwrap_or(Target::Avx512)), threads })
+        Ok(Machine { isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)), threads })
     }
 
     /// What to save for, unless it is this machine.

@@ -15,6 +15,8 @@ Examples:
   schwann compile model.onnx -o server.schwann --target avx512 --dim batch=1..64
   schwann compile Xenova/all-MiniLM-L6-v2";
 
+const TARGETS: [&str; 8] = ["native", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "neon", "portable"];
+
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Compile {
@@ -24,7 +26,7 @@ pub struct Compile {
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
     /// The CPUs to pack the weights for; any other packs them again on loading
-    #[arg(long, default_value = "native", value_parser = ["native", "avx2", "avx512", "neon", "portable"])]
+    #[arg(long, default_value = "native", value_parser = TARGETS)]
     target: String,
 }
 

@@ -1,6 +1,6 @@
 //! Lowers fused groups.
 
-use schwann_ir::{Op, Tensor, Value};
+use schwann_ir::{DType, Op, Tensor, Value};
 use schwann_kernels::{Formula, Instruction, Map, Source};
 
 use super::Lowering;
@@ -18,16 +18,51 @@ pub(super) struct Epilogue {
 }
 
 impl Epilogue {
-    /// The formula and the operands for a kernel whose own operands are `own`, the output first. `arrange` brings
-    /// an input into the arrangement of that output.
-    pub fn attach(mut self, mut own: Vec<View>, arrange: impl Fn(&View) -> View) -> (Formula, Vec<View>) {
+    /// For an output that a kernel sees through `arrange`.
+    pub fn arranged(self, arrange: impl Fn(&View) -> View) -> Self {
+        Self { inputs: self.inputs.iter().map(arrange).collect(), ..self }
+    }
+
+    /// The formula and the operands for a kernel whose own operands are `own`, the output first.
+    pub fn attach(mut self, mut own: Vec<View>) -> (Formula, Vec<View>) {
         for (source, _) in self.instructions.iter_mut().flat_map(|instruction| &mut instruction.sources) {
             if let Source::Operand(operand @ 1..) = source {
                 *operand += own.len() - 1;
             }
         }
-        own.extend(self.inputs.iter().map(arrange));
+        own.append(&mut self.inputs);
         (Formula::new(self.instructions), own)
+    }
+
+    /// The instructions and inputs that apply each operator to the result so far, which has the given type, and to the
+    /// given input.
+    pub fn chain(terms: impl IntoIterator<Item = (Op, DType, Option<View>)>) -> (Vec<Instruction>, Vec<View>) {
+        let (mut instructions, mut inputs) = (Vec::new(), Vec::new());
+        for (op, dtype, input) in terms {
+            let mut sources =
+                vec![(instructions.len().checked_sub(1).map_or(Source::Operand(0), Source::Result), dtype)];
+            if let Some(input) = input {
+                inputs.push(input);
+                sources.push((Source::Operand(inputs.len()), dtype));
+            }
+            instructions.push(Instruction { op, sources });
+        }
+        (instructions, inputs)
+    }
+
+    /// This, applied to the result of a chain.
+    pub fn after(mut self, (mut instructions, mut inputs): (Vec<Instruction>, Vec<View>)) -> Self {
+        for (source, _) in self.instructions.iter_mut().flat_map(|instruction| &mut instruction.sources) {
+            match source {
+                Source::Operand(0) => *source = Source::Result(instructions.len() - 1),
+                Source::Operand(operand) => *operand += inputs.len(),
+                Source::Result(index) => *index += instructions.len(),
+                Source::Constant(_) => {}
+            }
+        }
+        instructions.append(&mut self.instructions);
+        inputs.append(&mut self.inputs);
+        Self { instructions, inputs, ..self }
     }
 }
 
@@ -44,7 +79,7 @@ impl Lowering<'_> {
                 let is_full = |view: &&View| (0..rank).all(|axis| !view.strides[axis].is(0) || view.shape[axis].is(1));
                 let order = epilogue.inputs.iter().find(is_full).map_or(row_major(rank), View::order);
                 let output = self.destination(epilogue.result, &order);
-                let (formula, operands) = epilogue.attach(vec![output], View::clone);
+                let (formula, operands) = epilogue.attach(vec![output]);
                 self.emit(Map::Formula(formula.into()), operands)
             }
         }

@@ -34,7 +34,8 @@ pub(super) struct Groups<'a> {
 }
 
 impl<'a> Groups<'a> {
-    pub fn new(graph: &Graph, nodes: &[&'a Node], uses: &Uses<'a>) -> Self {
+    /// `reserved` tells how many more operands a product needs for itself.
+    pub fn new(graph: &Graph, nodes: &[&'a Node], uses: &Uses<'a>, reserved: &dyn Fn(&Node) -> usize) -> Self {
         let mut this = Self { groups: Vec::new(), group_of: HashMap::new() };
         for &node in nodes.iter().rev().filter(|node| fits_formula(graph, node)) {
             match this.shared_by_readers(node, uses).filter(|&group| this.has_room(graph, group, node)) {
@@ -46,17 +47,20 @@ impl<'a> Groups<'a> {
             }
         }
 
-        let is_f32 = |value: Value| graph.ty(value).dtype == DType::F32;
-        for &node in
-            nodes.iter().filter(|node| matches!(node.op, Op::MatMul(_) | Op::Conv(_)) && is_f32(node.results[0]))
-        {
+        // The sums wait in the output, so an epilogue must end in a type of their size.
+        let is_word = |value: Value| graph.ty(value).dtype.size() == 4;
+        for &node in nodes.iter().filter(|node| has_product_kernel(graph, node)) {
+            let fits = |members: &[&Node]| {
+                let result = members[members.len() - 1].results[0];
+                is_word(result) && input_count(graph, members.iter().copied()) + reserved(node) <= MAX_INPUTS + 1
+            };
             match this.shared_by_readers(node, uses) {
-                Some(group) if this.groups[group].anchor.is_none() && is_f32(this.groups[group].result()) => {
+                Some(group) if this.groups[group].anchor.is_none() && fits(&this.groups[group].members) => {
                     this.groups[group].anchor = Some(node);
                     this.group_of.insert(node.results[0], group);
                 }
                 Some(group) => {
-                    let members = this.take_chain(group, node, uses, &is_f32);
+                    let members = this.take_chain(group, node, uses, &fits);
                     this.start(Group { anchor: Some(node), members });
                 }
                 None => this.start(Group { anchor: Some(node), members: Vec::new() }),
@@ -92,11 +96,7 @@ impl<'a> Groups<'a> {
 
     fn has_room(&self, graph: &Graph, group: usize, node: &Node) -> bool {
         let members = &self.groups[group].members;
-        let operands = members.iter().chain([&node]).flat_map(|member| &member.operands);
-        let is_input = |&&value: &&Value| {
-            value != node.results[0] && self.group_of.get(&value) != Some(&group) && graph.scalar(value).is_none()
-        };
-        members.len() < MAX_MEMBERS && operands.filter(is_input).collect::<HashSet<_>>().len() <= MAX_INPUTS
+        members.len() < MAX_MEMBERS && input_count(graph, members.iter().copied().chain([node])) <= MAX_INPUTS
     }
 
     /// Removes from `group` the members that only continue `anchor`, such as its bias.
@@ -105,14 +105,14 @@ impl<'a> Groups<'a> {
         group: usize,
         anchor: &Node,
         uses: &Uses<'a>,
-        is_f32: &dyn Fn(Value) -> bool,
+        fits: &dyn Fn(&[&Node]) -> bool,
     ) -> Vec<&'a Node> {
         let (mut chain, mut value) = (Vec::new(), anchor.results[0]);
         while let Some(reader) = uses.sole_reader(value) {
             let stands_alone =
                 reader.operands.iter().all(|other| *other == value || self.group_of.get(other) != Some(&group));
             value = reader.results[0];
-            if !stands_alone || !is_f32(value) || value == self.groups[group].result() {
+            if !stands_alone || value == self.groups[group].result() || !fits(&[&chain[..], &[reader]].concat()) {
                 break;
             }
             self.groups[group].members.retain(|member| member.results[0] != value);
@@ -120,6 +120,18 @@ impl<'a> Groups<'a> {
         }
         chain
     }
+}
+
+/// The operands that a formula of `members` reads.
+fn input_count<'a>(graph: &Graph, members: impl Iterator<Item = &'a Node> + Clone) -> usize {
+    let is_input =
+        |value: &&Value| graph.scalar(**value).is_none() && members.clone().all(|member| member.results[0] != **value);
+    members.clone().flat_map(|member| &member.operands).filter(is_input).collect::<HashSet<_>>().len()
+}
+
+fn has_product_kernel(graph: &Graph, node: &Node) -> bool {
+    let is_supported = |&x: &Value| matches!(graph.ty(x).dtype, DType::F32 | DType::U8 | DType::I8 | DType::I16);
+    matches!(node.op, Op::MatMul(_) | Op::Conv(_)) && node.operands.iter().all(is_supported)
 }
 
 fn fits_formula(graph: &Graph, node: &Node) -> bool {

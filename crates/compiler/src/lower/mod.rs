@@ -7,6 +7,7 @@
 mod elementwise;
 mod fusion;
 mod movement;
+mod narrow;
 mod placement;
 mod product;
 mod rows;
@@ -16,25 +17,34 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use fusion::Groups;
+use narrow::{Encoded, Encoding};
 use schwann_ir::ops::{Cumulate, Reduction, Running};
 use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
 use schwann_kernels::{self as kernels, Kernel, Sequential, Target};
 
 use crate::view::row_major;
-use crate::{Buffer, Segment, Step, Storage, View};
+use crate::{Buffer, Precision, Segment, Step, Storage, View};
 
 /// The segment that computes `outputs` with `nodes`. Values that none of them defines are its inputs.
-pub(crate) fn lower(graph: &Graph, nodes: &[&Node], outputs: &[Value], target: Target) -> Segment {
+pub(crate) fn lower(
+    graph: &Graph,
+    nodes: &[&Node],
+    outputs: &[Value],
+    (target, precision): (Target, &Precision),
+) -> Segment {
     let uses = Uses::new(nodes, outputs);
-    let groups = Groups::new(graph, nodes, &uses);
+    let groups =
+        Groups::new(graph, nodes, &uses, &|node| narrow::extra_operands(precision.format_for(graph, node), target));
     let mut lowering = Lowering {
         graph,
         target,
+        precision,
         uses,
         segment: Segment::default(),
         views: HashMap::new(),
         places: HashMap::new(),
         copies: HashMap::new(),
+        encoded: HashMap::new(),
         origins: Vec::new(),
         shape: Vec::new(),
     };
@@ -96,6 +106,7 @@ impl<'a> Uses<'a> {
 struct Lowering<'a> {
     graph: &'a Graph,
     target: Target,
+    precision: &'a Precision,
     uses: Uses<'a>,
     segment: Segment,
     /// Where each value that has been lowered is.
@@ -104,6 +115,8 @@ struct Lowering<'a> {
     places: HashMap<Value, View>,
     /// Copies that were made for a kernel, by their source and order, for other kernels to share.
     copies: HashMap<(View, Vec<usize>), View>,
+    /// Operands that were narrowed for a product, likewise.
+    encoded: HashMap<(View, Encoding), Encoded>,
     /// What the next steps are for.
     origins: Vec<Name>,
     shape: Vec<Dim>,

@@ -105,11 +105,8 @@ impl Lowering<'_> {
         if view.is_contiguous(axis) {
             return view.clone();
         }
-        let mut distinct = view.clone();
-        for other in (0..view.rank()).filter(|&other| other != axis && view.repeats(other)) {
-            distinct.shape[other] = Dim::ONE;
-        }
-        self.copy_in_order(&distinct, &with_innermost(&row_major(view.rank()), axis)).broadcast(&view.shape)
+        self.copy_in_order(&view.without_repeats(axis), &with_innermost(&row_major(view.rank()), axis))
+            .broadcast(&view.shape)
     }
 }
 

@@ -2,77 +2,106 @@
 
 use schwann_ir::ops::Conv;
 use schwann_ir::{Dim, Node, Type};
-use schwann_kernels::{Product, Stencil, Taps};
+use schwann_kernels::{Factors, Product, Stencil, Taps};
 
 use super::Lowering;
 use super::elementwise::Epilogue;
+use super::narrow::Encoded;
 use super::placement::{channels_last, with_channels_last};
-use crate::view::row_major;
+use crate::view::{row_major, with_innermost};
 use crate::{Storage, View};
 
 impl Lowering<'_> {
     pub(super) fn matmul(&mut self, node: &Node, epilogue: Epilogue) -> View {
         let (left, right) = (self.operand(node, 0), self.operand(node, 1));
-        let matrix = [left.rank() - 2, left.rank() - 1];
+        let [m, n] = [left.rank() - 2, left.rank() - 1];
         let output = self.destination_with_rows(epilogue.result, &row_major(left.rank()));
-        let left = self.with_contiguous(&left, matrix[1]);
+        let arithmetic = self.arithmetic(node, &left.shape[n]);
 
         // Leading axes along which the right factor repeats are just more rows.
-        let (rows, batch): (Vec<usize>, Vec<usize>) = (0..matrix[0]).partition(|&axis| right.repeats(axis));
-        let right = self.pack(&right.select(&[&batch[..], &matrix].concat()), batch.len());
-        let axes = [&batch[..], &rows, &matrix].concat();
-        let (formula, operands) =
-            epilogue.attach(vec![output.select(&axes), left.select(&axes), right], |input| input.select(&axes));
-        self.emit(Product::new("matmul", &formula), operands);
+        let (rows, batch): (Vec<usize>, Vec<usize>) = (0..m).partition(|&axis| right.repeats(axis));
+        let axes = [&batch[..], &rows, &[m, n]].concat();
+        let left = self.encode(&left.select(&axes), arithmetic.left);
+        let columns = right.select(&[&batch[..], &[n, m]].concat());
+        let columns =
+            if arithmetic.is_f32() { Encoded::plain(columns) } else { self.encode(&columns, arithmetic.right) };
+        let epilogue = epilogue.arranged(|input| input.select(&axes));
+        self.multiply("matmul", arithmetic.factors, output.select(&axes), [left, columns], batch.len(), epilogue);
         output
     }
 
     pub(super) fn conv(&mut self, node: &Node, conv: &Conv, epilogue: Epilogue) -> View {
         let (x, filters) = (self.operand(node, 0), self.operand(node, 1));
-        let rank = x.rank();
+        let (rank, arithmetic) = (x.rank(), self.arithmetic(node, &filters.shape[1]));
         let output = self.destination_with_rows(epilogue.result, &channels_last(rank));
         let x = self.with_contiguous(&x, 1);
-        if self.winograd_pays(conv, &filters, &output) {
+        if self.winograd_pays(conv, &filters, &output, arithmetic.factors) {
             self.winograd(&x, &filters, &output, epilogue);
             return output;
         }
 
-        // [batch, channels, places.., taps..]
-        let windows = (2..rank).fold(x, |view, axis| {
-            view.windows(
-                axis,
-                &output.shape[axis],
-                &filters.shape[axis],
-                conv.strides[axis - 2],
-                conv.dilations[axis - 2],
-            )
-        });
-        if conv.groups > 1 && filters.shape[..2] == [conv.groups.into(), Dim::ONE] {
-            let windows = with_channels_last(&windows);
+        // `[.., space.., channels]` as `[.., places.., taps.., channels]`.
+        let windows = |images: &View| {
+            let first = images.rank() - (rank - 1);
+            let slide = |view: View, axis: usize| {
+                let (count, taps) = (&output.shape[axis + 2], &filters.shape[axis + 2]);
+                view.windows(first + axis, count, taps, conv.strides[axis], conv.dilations[axis])
+            };
+            let windows = (0..rank - 2).fold(images.clone(), slide);
+            windows.select(&with_innermost(&row_major(windows.rank()), images.rank() - 1))
+        };
+        if arithmetic.is_f32() && conv.groups > 1 && filters.shape[..2] == [conv.groups.into(), Dim::ONE] {
+            let windows = windows(&with_channels_last(&x));
             let weights = filters.select(&(2..rank).chain([0]).collect::<Vec<_>>());
             let weights = self.with_contiguous(&weights, rank - 2).broadcast(&windows.shape);
             let (formula, operands) =
-                epilogue.attach(vec![with_channels_last(&output), windows, weights], with_channels_last);
+                epilogue.arranged(with_channels_last).attach(vec![with_channels_last(&output), windows, weights]);
             self.emit(Stencil::new(Taps::Weighted, &formula), operands);
             return output;
         }
 
-        let (filters, groups) = self.merge_narrow_groups(filters, conv.groups);
-        let (channels, group_filters) = (&filters.shape[1], filters.shape[0].floor_div(&groups));
-        // [batch, channels, rest..] as [group, batch, rest.., channels of the group]
+        let (merged, groups) = self.merge_narrow_groups(filters.clone(), conv.groups);
+        let (channels, group_filters) = (&merged.shape[1], merged.shape[0].floor_div(&groups));
+        // [batch, channels, space..] as [group, batch, space.., channels of the group]
         let grouped = |view: &View, len: &Dim| {
-            let axes: Vec<usize> = [1, 0].into_iter().chain(3..=view.rank()).chain([2]).collect();
+            let axes: Vec<usize> = [1, 0].into_iter().chain(3..=rank).chain([2]).collect();
             view.split(1, &groups, len).select(&axes)
         };
-        // [group, taps.., channels of the group, filters of the group]
-        let filter_axes: Vec<usize> = [0].into_iter().chain(3..=rank).chain([2, 1]).collect();
-        let right = self.pack(&filters.split(0, &groups, &group_filters).select(&filter_axes), 1);
-        let (formula, operands) = epilogue
-            .attach(vec![grouped(&output, &group_filters), grouped(&windows, channels), right], |input| {
-                grouped(input, &group_filters)
-            });
-        self.emit(Product::new("conv", &formula), operands);
+        let taps = Dim::product(&filters.shape[2..]).as_size().expect("filters have a fixed shape");
+        let left = if taps == 1 {
+            let windows = windows(&grouped(&x, channels));
+            self.encode(&windows.select(&(0..rank).chain([windows.rank() - 1]).collect::<Vec<_>>()), arithmetic.left)
+        } else {
+            let images = self.encode_images(&grouped(&x, channels), arithmetic.left, taps);
+            Encoded { words: windows(&images.words), ..images }
+        };
+        // [group, filters of the group, taps.., channels of the group]
+        let columns = merged.split(0, &groups, &group_filters).select(&with_innermost(&row_major(rank + 1), 2));
+        let columns =
+            if arithmetic.is_f32() { Encoded::plain(columns) } else { self.encode_filters(&columns, arithmetic.right) };
+        let epilogue = epilogue.arranged(|input| grouped(input, &group_filters));
+        self.multiply("conv", arithmetic.factors, grouped(&output, &group_filters), [left, columns], 1, epilogue);
         output
+    }
+
+    /// Multiplies `[batch.., rows.., depth..]` by the columns `[batch.., columns, depth..]`.
+    fn multiply(
+        &mut self,
+        label: &'static str,
+        factors: Factors,
+        output: View,
+        [left, columns]: [Encoded; 2],
+        batch_axes: usize,
+        mut epilogue: Epilogue,
+    ) {
+        let right = columns.words.select(&with_innermost(&row_major(columns.words.rank()), batch_axes));
+        let right = self.pack(&right, batch_axes);
+        if let (Some(row_steps), Some(column_steps)) = (&left.steps, &columns.steps) {
+            let column_steps = column_steps.select(&row_major(batch_axes + 1));
+            epilogue = epilogue.after(self.rescaling(factors, &output.shape, [row_steps, &column_steps], &right));
+        }
+        let (formula, operands) = epilogue.attach(vec![output, left.words, right]);
+        self.emit(Product::new(label, factors, &formula), operands);
     }
 
     /// Joins groups whose filters would leave most of a vector empty, with zeros between them. Gives the filters and

@@ -2,7 +2,7 @@
 
 use schwann_ir::ops::Conv;
 use schwann_ir::{DType, Dim, Tensor, Type};
-use schwann_kernels::{Formula, Product, Winograd};
+use schwann_kernels::{Factors, Formula, Product, Winograd};
 
 use super::Lowering;
 use super::elementwise::Epilogue;
@@ -10,9 +10,10 @@ use super::placement::with_channels_last;
 use crate::{Storage, View};
 
 impl Lowering<'_> {
-    /// Whether the transforms and the four times larger filters cost less than the multiplications that they save.
+    /// Whether the transforms and the four times larger filters cost less than the multiplications that they save
+    /// over a product of the factors `direct`.
     /// The batch has no say, so that an image's result does not depend on it.
-    pub(super) fn winograd_pays(&self, conv: &Conv, filters: &View, output: &View) -> bool {
+    pub(super) fn winograd_pays(&self, conv: &Conv, filters: &View, output: &View, direct: Factors) -> bool {
         /// With fewer rows than this, a product waits for its weights to come from memory.
         const MEMORY_BOUND_ROWS: usize = 20;
         /// Transforming one element, and moving it through the caches, takes as long as this many multiply-adds.
@@ -21,14 +22,16 @@ impl Lowering<'_> {
         const TYPICAL_SIDE: usize = 64;
         let sizes: Vec<usize> = filters.shape.iter().filter_map(Dim::as_size).collect();
         let is_frozen = matches!(self.segment.buffers[filters.buffer].storage, Storage::Weight { frozen: true, .. });
-        let is_plain = conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
+        let is_plain =
+            filters.dtype == DType::F32 && conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
         let (&[outputs, inputs, 3, 3], true) = (&sizes[..], is_frozen && is_plain) else { return false };
 
         let [height, width] = [2, 3].map(|axis| output.shape[axis].as_size().unwrap_or(TYPICAL_SIDE));
         let tiles = height.div_ceil(Winograd::TILE) as f64 * width.div_ceil(Winograd::TILE) as f64;
         let product = |rows: f64| rows.max(MEMORY_BOUND_ROWS as f64) * (inputs * outputs) as f64;
         let transforms = tiles * (TRANSFORM_COST * (inputs + outputs)) as f64;
-        Winograd::POINTS as f64 * (product(tiles) + transforms) < 9.0 * product(height as f64 * width as f64)
+        let direct = 9.0 * product(height as f64 * width as f64) / direct.per_word() as f64;
+        Winograd::POINTS as f64 * (product(tiles) + transforms) < direct
     }
 
     pub(super) fn winograd(&mut self, x: &View, filters: &View, output: &View, epilogue: Epilogue) {
@@ -44,10 +47,10 @@ impl Lowering<'_> {
 
         self.emit(Winograd::Input, vec![patches.clone(), x]);
         self.emit(
-            Product::new("winograd_matmul", &Formula::default()),
+            Product::new("winograd_matmul", Factors::F32, &Formula::default()),
             vec![by_point(&products), by_point(&patches), filters],
         );
-        let (formula, operands) = epilogue.attach(vec![output, products], with_channels_last);
+        let (formula, operands) = epilogue.arranged(with_channels_last).attach(vec![output, products]);
         self.emit(Winograd::Output(formula.into()), operands);
     }
 
@@ -59,7 +62,7 @@ impl Lowering<'_> {
         let taps = self.pack(&filters.select(&[1, 2, 3, 0]), 1);
         let transformed =
             self.whole(Storage::Temporary, &Type::new(DType::F32, [inputs.clone(), points, outputs.clone()]));
-        self.emit(Product::new("matmul", &Formula::default()), vec![transformed.clone(), matrix, taps]);
+        self.emit(Product::new("matmul", Factors::F32, &Formula::default()), vec![transformed.clone(), matrix, taps]);
         self.pack(&transformed.select(&[1, 0, 2]), 1)
     }
 }

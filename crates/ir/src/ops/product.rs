@@ -8,7 +8,33 @@ use crate::text::attrs;
 use crate::types::ensure;
 use crate::{DType, Dim, EvalError, Tensor, Type, TypeError};
 
-/// Multiplies `[.., m, k]` by `[.., k, n]`, with equal leading axes.
+/// The element type of the sums of products of `a` and `b`: `int32` for any mix of `uint8`, `int8` and `int16`, and
+/// otherwise the one type of both.
+fn sum_type(a: &Type, b: &Type) -> Option<DType> {
+    let is_narrow = |ty: &Type| matches!(ty.dtype, DType::U8 | DType::I8 | DType::I16);
+    if is_narrow(a) && is_narrow(b) {
+        return Some(DType::I32);
+    }
+    (a.dtype == b.dtype && a.dtype != DType::Bool).then_some(a.dtype)
+}
+
+/// A result whose every element sums the products at the positions that `pairs` lists for it. Integers wrap.
+fn sums<Pairs: Iterator<Item = (usize, usize)>>(
+    operands: &[&Tensor],
+    context: &Context,
+    pairs: impl Fn(usize) -> Pairs,
+) -> Tensor {
+    let (a, b, positions) = (operands[0], operands[1], 0..context.shape.iter().product());
+    if a.dtype().is_float() {
+        let (a, b) = (a.floats(), b.floats());
+        return context.floats(positions.map(|at| pairs(at).fold(0.0, |sum, (i, j)| sum + a[i] * b[j])));
+    }
+    let (a, b) = (a.ints(), b.ints());
+    let add = |sum: i128, (i, j): (usize, usize)| sum.wrapping_add(a[i].wrapping_mul(b[j]));
+    context.ints(positions.map(|at| pairs(at).fold(0, add)))
+}
+
+/// Multiplies `[.., m, k]` by `[.., k, n]`, with equal leading axes. Narrow integers are summed in `int32`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MatMul {}
 attrs!(MatMul "matmul" {});
@@ -17,29 +43,21 @@ impl Primitive for MatMul {
     fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
         let [a, b] = exactly(operands)?;
         let ((batch, [m, k]), (other_batch, [other_k, n])) = (a.split_last()?, b.split_last()?);
-        let fits = a.dtype == b.dtype && a.dtype != DType::Bool && requirements.equal(k, other_k).is_ok();
-        ensure!(fits, "cannot multiply {a} by {b}");
+        let dtype = sum_type(a, b).filter(|_| requirements.equal(k, other_k).is_ok());
+        let dtype = dtype.ok_or_else(|| TypeError(format!("cannot multiply {a} by {b}")))?;
         requirements.same_shape(batch, other_batch)?;
-        Ok(a.with_shape([batch, &[m.clone(), n.clone()]].concat()))
+        Ok(Type::new(dtype, [batch, &[m.clone(), n.clone()]].concat()))
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (a, b, rank) = (operands[0], operands[1], context.shape.len());
+        let (a, rank) = (operands[0], context.shape.len());
         let (m, n, k) = (context.shape[rank - 2], context.shape[rank - 1], a.shape()[rank - 1]);
-        let pairs = |at: usize| (0..k).map(move |i| (at / n * k + i, (at / (m * n) * k + i) * n + at % n));
-        let positions = 0..context.shape.iter().product();
-        Ok(if a.dtype().is_float() {
-            let (a, b) = (a.floats(), b.floats());
-            context.floats(positions.map(|at| pairs(at).fold(0.0, |sum, (i, j)| sum + a[i] * b[j])))
-        } else {
-            let (a, b) = (a.ints(), b.ints());
-            let add = |sum: i128, (i, j): (usize, usize)| sum.wrapping_add(a[i].wrapping_mul(b[j]));
-            context.ints(positions.map(|at| pairs(at).fold(0, add)))
-        })
+        Ok(sums(operands, context, |at| (0..k).map(move |i| (at / n * k + i, (at / (m * n) * k + i) * n + at % n))))
     }
 }
 
 /// Correlates `[batch, channels, space..]` with filters `[filters, channels / groups, window..]`, without padding.
+/// Narrow integers are summed in `int32`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conv {
     /// For each spatial axis, the distance between windows.
@@ -54,8 +72,7 @@ attrs!(Conv "conv" { strides, dilations, groups });
 impl Primitive for Conv {
     fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
         let [x, filters] = exactly(operands)?;
-        x.expect_float()?;
-        filters.expect_dtype(x.dtype)?;
+        let dtype = sum_type(x, filters).ok_or_else(|| TypeError(format!("cannot filter {x} with {filters}")))?;
         let ranks = [x.rank(), filters.rank(), self.dilations.len() + 2];
         ensure!(ranks == [self.strides.len() + 2; 3], "{x}, filters {filters} and the strides differ in rank");
         let Some(sizes) = filters.static_shape() else {
@@ -69,24 +86,26 @@ impl Primitive for Conv {
         for (axis, (&stride, &dilation)) in (2..).zip(self.strides.iter().zip(&self.dilations)) {
             shape.push(window_count(&x.shape[axis], [sizes[axis], stride, dilation], requirements)?);
         }
-        Ok(x.with_shape(shape))
+        Ok(Type::new(dtype, shape))
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         let (x, filters) = (operands[0], operands[1]);
-        let (x_values, filter_values) = (x.floats(), filters.floats());
-        let mut sums = Vec::new();
+        // A window's entries lie at the same distances from its first, wherever that is.
+        let (mut taps, mut windows) = (Vec::new(), Vec::new());
+        let spread =
+            |index: &[usize], gaps: &[usize]| index.iter().zip(gaps).map(|(at, gap)| at * gap).collect::<Vec<_>>();
+        for_each_index(&filters.shape()[1..], |tap| {
+            taps.push(x.position([0, tap[0]].into_iter().chain(spread(&tap[1..], &self.dilations))));
+        });
         for_each_index(&context.shape, |out| {
             let first_channel = out[1] / (filters.shape()[0] / self.groups) * filters.shape()[1];
-            let mut sum = 0.0;
-            for_each_index(&filters.shape()[1..], |tap| {
-                let space =
-                    (0..self.strides.len()).map(|i| out[i + 2] * self.strides[i] + tap[i + 1] * self.dilations[i]);
-                sum += x_values[x.position([out[0], first_channel + tap[0]].into_iter().chain(space))]
-                    * filter_values[filters.position([out[1]].into_iter().chain(tap.iter().copied()))];
-            });
-            sums.push(sum);
+            let first = x.position([out[0], first_channel].into_iter().chain(spread(&out[2..], &self.strides)));
+            windows.push((first, out[1] * taps.len()));
         });
-        Ok(context.floats(sums))
+        Ok(sums(operands, context, |at| {
+            let (first, filter) = windows[at];
+            taps.iter().map(move |tap| first + tap).zip(filter..)
+        }))
     }
 }

@@ -8,7 +8,7 @@ use crate::copy::{Block, copy};
 use crate::epilogue::Stage;
 use crate::product::tile::{self, LEFT, OUTPUT, Panel, RowTable, Run, Stream, TILE_ROWS};
 use crate::rows::exponentiate;
-use crate::simd::{Isa, LINE, MAX_LANES, Simd, Vector, prefetch_far};
+use crate::simd::{Dot, Isa, LINE, MAX_LANES, Simd, Vector, prefetch_far};
 use crate::space::Pointers;
 use crate::{F32, Split};
 
@@ -356,7 +356,8 @@ impl Product<'_> {
             (0..).zip(&mut table.0[operand]).for_each(|(row, offset)| *offset = row * block.row);
         }
         let runs = &[Run { start: 0, len: depth }];
-        let panel = Panel { runs, right, width, columns, resumes, stages, fetched: &[FETCHED], fetched_len };
+        let panel =
+            Panel { dot: Dot::Floats, runs, right, width, columns, resumes, stages, fetched: &[FETCHED], fetched_len };
         // SAFETY: the caller's blocks hold these rows.
         unsafe { tile::multiply(simd, table.rows(&origin, rows), &panel, Stream::IDLE) };
     }

@@ -2,26 +2,37 @@
 //!
 //! They cover the types of masks, indices and activations. A boolean is a `u8` that holds 0 or 1.
 
-use half::{bf16, f16};
+use half::f16;
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, EvalError, Op};
 
 use super::{Arguments, Routine};
-use crate::simd::MAX_LANES;
+use crate::simd::{MAX_LANES, Vector, dispatch};
 
 /// A routine that computes `$body` from one element of each source. The body may return an error.
 macro_rules! routine {
     (|$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {{
         let run = |arguments: &Arguments| {
-            let Arguments { rows, columns, output, sources: [$($source,)* ..], .. } = *arguments;
-            let whole = columns - columns % MAX_LANES;
-            for row in 0..rows {
-                routine!(@columns (0..whole).step_by(MAX_LANES), MAX_LANES, output, row, |$($source: $ty),*| -> $result $body);
-                routine!(@columns whole..columns, 1, output, row, |$($source: $ty),*| -> $result $body);
-            }
+            routine!(@rows arguments, |$($source: $ty),*| -> $result $body);
             Ok(())
         };
         Some(Routine { run, result_size: size_of::<$result>() })
+    }};
+    // Compiled for each instruction set, which only the conversions in narrow models' hot paths are worth.
+    (wide |$source:ident: $ty:ty| -> $result:ty $body:block) => {{
+        let run = |arguments: &Arguments| {
+            dispatch!(arguments.isa, |_simd| routine!(@rows arguments, |$source: $ty| -> $result $body));
+            Ok(())
+        };
+        Some(Routine { run, result_size: size_of::<$result>() })
+    }};
+    (@rows $arguments:ident, |$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {{
+        let Arguments { rows, columns, output, sources: [$($source,)* ..], .. } = *$arguments;
+        let whole = columns - columns % MAX_LANES;
+        for row in 0..rows {
+            routine!(@columns (0..whole).step_by(MAX_LANES), MAX_LANES, output, row, |$($source: $ty),*| -> $result $body);
+            routine!(@columns whole..columns, 1, output, row, |$($source: $ty),*| -> $result $body);
+        }
     }};
     (@columns $columns:expr, $len:expr, $output:ident, $row:ident, |$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {
         for column in $columns {
@@ -56,7 +67,7 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
         (Op::Unary(unary), &[dtype]) => self::unary(unary.function, dtype),
         (Op::Binary(binary), &[dtype, _]) => self::binary(binary.function, dtype),
         (Op::Compare(compare), &[dtype, _]) => self::compare(compare.comparison, dtype),
-        (Op::Cast(cast), &[from]) => cast_half(from, cast.to).or_else(|| self::cast(from, cast.to)),
+        (Op::Cast(cast), &[from]) => cast_narrow(from, cast.to).or_else(|| self::cast(from, cast.to)),
         (Op::Select(_), &[_, dtype, _]) => typed!(dtype, [Bool u8, I32 u32, F32 u32, I64 u64], |T| {
             routine!(|condition: u8, a: T, b: T| -> T { if condition != 0 { a } else { b } })
         }),
@@ -109,19 +120,40 @@ fn compare(comparison: Comparison, dtype: DType) -> Option<Routine> {
     })
 }
 
-fn cast_half(from: DType, to: DType) -> Option<Routine> {
+fn cast_narrow(from: DType, to: DType) -> Option<Routine> {
     match (from, to) {
-        (DType::F16, DType::F32) => routine!(|x: f16| -> f32 { x.to_f32_const() }),
-        (DType::F32, DType::F16) => routine!(|x: f32| -> f16 { f16::from_f32_const(x) }),
-        (DType::BF16, DType::F32) => routine!(|x: bf16| -> f32 { x.to_f32_const() }),
-        (DType::F32, DType::BF16) => routine!(|x: f32| -> bf16 { bf16::from_f32_const(x) }),
+        (DType::F16, DType::F32) => routine!(wide |x: f16| -> f32 { x.to_f32_const() }),
+        (DType::F32, DType::F16) => routine!(wide |x: f32| -> f16 { f16::from_f32_const(x) }),
+        (DType::BF16, DType::F32) => routine!(wide |x: u16| -> f32 { f32::from_bits(u32::from(x) << 16) }),
+        (DType::F32, DType::BF16) => routine!(wide |x: f32| -> u16 { to_bf16(x) }),
+        (_, DType::F32) => typed!(from, [U8 u8, I8 i8, I32 i32], |T| routine!(wide |x: T| -> f32 { x as f32 })),
+        (DType::F32, _) => typed!(to, [U8 u8, I8 i8, I16 i16], |R| {
+            routine!(wide |x: f32| -> R { truncate(x, R::MIN.into(), R::MAX.into()) as R })
+        }),
         _ => None,
     }
 }
 
+/// Rounds to the nearest, ties to even, without a branch.
+#[inline(always)]
+fn to_bf16(x: f32) -> u16 {
+    const QUIET: u32 = 1 << 22;
+    let bits = x.to_bits();
+    ((if x.is_nan() { bits | QUIET } else { bits + 0x7fff + (bits >> 16 & 1) }) >> 16) as u16
+}
+
+/// As the `as` operator, which the compiler does not vectorize.
+#[inline(always)]
+fn truncate(x: f32, lowest: f32, highest: f32) -> i32 {
+    // SAFETY: the value is a number within the range of a narrow integer.
+    unsafe { if x.is_nan() { 0.0 } else { x.at_least(lowest).at_most(highest) }.to_int_unchecked() }
+}
+
 fn cast(from: DType, to: DType) -> Option<Routine> {
-    typed!(from, [Bool u8, U8 u8, I8 i8, I32 i32, I64 i64, F32 f32, F64 f64], |T| match to {
+    typed!(from, [Bool u8, U8 u8, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64], |T| match to {
         DType::Bool => routine!(|x: T| -> u8 { u8::from(x != T::default()) }),
-        _ => typed!(to, [U8 u8, I8 i8, I32 i32, I64 i64, F32 f32, F64 f64], |R| routine!(|x: T| -> R { x as R })),
+        _ => typed!(to, [U8 u8, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64], |R| {
+            routine!(|x: T| -> R { x as R })
+        }),
     })
 }

@@ -45,7 +45,7 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
             UnaryFn::Sqrt => routine!(|x| x.sqrt()),
             UnaryFn::Floor => routine!(|x| x.floor()),
             UnaryFn::Ceil => routine!(|x| (x * x.splat(-1.0)).floor() * x.splat(-1.0)),
-            UnaryFn::Round => routine!(|x| math::round(x)),
+            UnaryFn::Round => routine!(|x| x.round()),
             UnaryFn::Sin => periodic::<false>(),
             UnaryFn::Cos => periodic::<true>(),
             UnaryFn::Exp => routine!(|x| math::exp(x)),

@@ -8,7 +8,6 @@ mod blocking;
 pub(crate) mod tile;
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use blocking::{BAND, Blocking, Layer, MAX_ROWS, Size};
@@ -16,7 +15,7 @@ use schwann_ir::EvalError;
 use tile::{LEFT, Panel, RowTable, Rows, Stream, TILE_ROWS};
 
 use crate::epilogue::{Divisions, Epilogue, Stage};
-use crate::simd::{Isa, dispatch};
+use crate::simd::{Dot, Factors, Isa, dispatch};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, F32, Formula, Job, Kernel, Layout, MAX_OPERANDS, Split, Work};
 
@@ -24,9 +23,9 @@ const RIGHT: usize = 2;
 
 type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 
-/// Multiplies `f32` matrices. The operands are:
+/// Multiplies matrices of 32-bit words. The operands are:
 ///
-/// - the output, `[batch.., rows.., columns]`, with contiguous rows;
+/// - the output, `[batch.., rows.., columns]`, of `f32` or `i32` with contiguous rows;
 /// - the left factor, `[batch.., rows.., depth..]`, with any strides;
 /// - the right factor in panels, `[batch.., panels, depth, width]`, each dense. The width is a whole number of
 ///   vectors, at most [`Target::panel_width`](crate::Target::panel_width); the last panel's spare columns may hold
@@ -35,30 +34,37 @@ type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 #[derive(Debug)]
 pub struct Product {
     label: &'static str,
+    factors: Factors,
     epilogue: Divisions,
 }
 
 impl Product {
     /// A product that profiles call `label`, and that applies `epilogue` to its result.
-    pub fn new(label: &'static str, epilogue: &Formula) -> Self {
-        Self { label, epilogue: Divisions::new(epilogue) }
+    pub fn new(label: &'static str, factors: Factors, epilogue: &Formula) -> Self {
+        Self { label, factors, epilogue: Divisions::new(epilogue) }
     }
 }
 
 impl Kernel for Product {
     fn name(&self) -> String {
-        self.epilogue.name_after(self.label)
+        let suffix = match self.factors {
+            Factors::F32 => "",
+            Factors::Bf16 => "_bf16",
+            Factors::I16 => "_int16",
+            Factors::Bytes => "_int8",
+        };
+        self.epilogue.name_after(&format!("{}{suffix}", self.label))
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, left, right, ..] = operands else { panic!("a product has at least three operands") };
-        output.assert_f32_rows();
-        right.assert_f32_rows();
+        output.assert_word_rows();
+        right.assert_word_rows();
         let (batch_axes, column_axis, target) = (right.rank() - 3, output.rank() - 1, context.isa.target());
         let depth = Space::new((column_axis..left.rank()).map(|axis| Axis::only(operands, LEFT, axis)));
         let columns = Axis::of(operands, column_axis, |operand| operand > RIGHT);
         let width = right.size_from_end(1);
-        assert!(left.dtype == output.dtype && width.is_multiple_of(target.lanes()) && width <= target.panel_width());
+        assert!(left.dtype.size() == 4 && width.is_multiple_of(target.lanes()) && width <= target.panel_width());
         assert_eq!(right.shape[batch_axes..][..2], [columns.len.div_ceil(width), depth.len()]);
         assert!(depth.len() <= 1 || right.stride_from_end(2) == width as isize * F32);
 
@@ -75,11 +81,12 @@ impl Kernel for Product {
         let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
         Box::new(ProductJob {
             isa: context.isa,
-            epilogue: epilogue.clone(),
+            dot: target.dot(self.factors).expect("the plan was made for this target"),
             operands: operands.len(),
             layers: Layer::cover(&depth, varying.collect()),
+            epilogue,
             blocking: Blocking::new(size, context.threads),
-            flops: 2 * (output.count() as u64).saturating_mul(size.depth as u64),
+            flops: 2 * (output.count() as u64).saturating_mul((size.depth * self.factors.per_word()) as u64),
             went_forth: AtomicBool::new(false),
             batches,
             rows,
@@ -92,7 +99,8 @@ impl Kernel for Product {
 
 struct ProductJob {
     isa: Isa,
-    epilogue: Arc<Epilogue>,
+    dot: Dot,
+    epilogue: Epilogue,
     operands: usize,
     batches: Space,
     rows: Space,
@@ -170,6 +178,7 @@ impl ProductJob {
     /// Multiplies `rows` by a layer of a panel at `right`, while fetching the one at `next`.
     unsafe fn multiply(&self, rows: Rows, layer: &Layer, [right, next]: [*mut f32; 2], columns: usize) {
         let panel = Panel {
+            dot: self.dot,
             runs: &layer.runs,
             right,
             width: self.width,
@@ -181,7 +190,7 @@ impl ProductJob {
         };
         // The pace that finishes the next layer with the last tile. One tile alone leaves half to the hardware.
         let step = (self.width * F32 as usize).div_ceil(rows.count.div_ceil(TILE_ROWS).max(2));
-        // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked.
+        // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked, as it did `dot`.
         dispatch!(self.isa, |simd| unsafe { tile::multiply(simd, rows, &panel, Stream { next: next.cast(), step }) });
     }
 }

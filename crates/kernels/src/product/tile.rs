@@ -1,13 +1,14 @@
 //! The register tile: the innermost loop of every matrix product, convolution and attention.
 //!
-//! The left operand is read where it lies, one element at a time, through a pointer for each row. The right one is
-//! a packed panel. Each sum runs through the depth in order, so blocking never changes a result.
+//! The left operand is read where it lies, one word at a time, through a pointer for each row. The right one is a
+//! packed panel. A word is an `f32`, or several narrower [`Factors`](crate::Factors) that take its place. Each sum
+//! runs through the depth in order, so blocking never changes a result.
 
 use std::ops::Range;
 
 use crate::Split;
-use crate::epilogue::{Stage, mask};
-use crate::simd::{LINE, Simd, Vector, prefetch_far, prefetch_near};
+use crate::epilogue::{Stage, with_stage};
+use crate::simd::{Dot, LINE, Simd, prefetch_far, prefetch_near};
 use crate::space::{MAX_OPERANDS, Pointers, Space};
 
 /// With four vectors across, six rows take 24 of AVX-512's 32 registers; with two, 12 of AVX2's 16.
@@ -20,7 +21,7 @@ pub(crate) const LEFT: usize = 1;
 /// A contiguous stretch of the depth in the left operand.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Run {
-    /// Floats from the start of a row.
+    /// Words from the start of a row.
     pub start: isize,
     pub len: usize,
 }
@@ -76,6 +77,7 @@ impl Rows<'_> {
 
 /// What rows are multiplied by.
 pub(crate) struct Panel<'a> {
+    pub dot: Dot,
     pub runs: &'a [Run],
     /// The right operand. Its rows may be read to the end of their last vector.
     pub right: *const f32,
@@ -109,7 +111,8 @@ impl Stream {
 ///
 /// # Safety
 /// For each row, the left operand must hold the runs, and the output and the stages' operands `panel.columns`
-/// floats. The panel must hold a row for each element of the runs, and be no wider than the tile.
+/// floats. The panel must hold a row for each element of the runs, and be no wider than the tile. The CPU
+/// must have its `dot`.
 #[inline(always)]
 pub(crate) unsafe fn multiply<S: Simd>(simd: S, rows: Rows, panel: &Panel, mut stream: Stream) {
     // Tiles of nearly equal height, since a very low one would wait for its own sums.
@@ -151,8 +154,16 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
     for first in span.step_by(ROWS) {
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
 
-        /// Evaluates `$body` for each sum, with `$at` its place in `$operand` and `$lanes` its valid lanes.
+        /// See [`with_stage`].
         macro_rules! for_each_sum {
+            ($operand:expr, row: |$sum:ident, $at:ident| $body:expr) => {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let $at = rows.start($operand, first + row);
+                    for $sum in sums {
+                        $body;
+                    }
+                }
+            };
             ($operand:expr, |$sum:ident, $at:ident, $lanes:ident| $body:expr) => {
                 for (row, sums) in sums.iter_mut().enumerate() {
                     let start = rows.start($operand, first + row);
@@ -171,72 +182,20 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 for_each_sum!(OUTPUT, |sum, at, lanes| *sum = simd.load_upto(at, lanes));
             }
 
-            // The rows of the next tile are fetched in turns, at the same place in the depth.
-            let (mut left, mut coming) = ([std::ptr::null::<f32>(); ROWS], [rows.start(LEFT, first).cast_const(); 8]);
-            for (row, (left, coming)) in left.iter_mut().zip(&mut coming).enumerate() {
-                *left = rows.start(LEFT, first + row);
-                *coming = rows.start(LEFT, (first + ROWS + row).min(rows.count - 1));
+            macro_rules! sweep_by {
+                ($($dot:ident),*) => {
+                    match panel.dot {
+                        $(Dot::$dot if S::DOTS.contains(&Dot::$dot) => {
+                            sweep(simd, Dot::$dot, &mut sums, rows, first, panel, &mut ahead)
+                        })*
+                        _ => unreachable!("the instruction set lacks this product"),
+                    }
+                };
             }
-            // Narrow tiles have no slots to spare for fetching at every step.
-            let stride = if VECTORS < 3 { 2 } else { 1 };
-            let mut right = panel.right;
-            for (index, run) in panel.runs.iter().enumerate() {
-                if let Some(&operand) = panel.fetched.get(index) {
-                    for column in (0..panel.fetched_len).step_by(LINE / 4) {
-                        (first..first + ROWS)
-                            .for_each(|row| prefetch_near(rows.start(operand, row).wrapping_add(column).cast()));
-                    }
-                }
-                let mut depth = run.start;
-                let end = depth + (run.len - run.len % stride) as isize;
-                while depth != end {
-                    // A single row reads weights as fast as they come; prefetches would only compete with it.
-                    if ROWS > 1 {
-                        prefetch_far(coming[depth as usize / stride % coming.len()].wrapping_offset(depth).cast());
-                        prefetch_far(ahead.next);
-                        if stride == 1 {
-                            prefetch_far(ahead.next.wrapping_add(ahead.step / 2));
-                        }
-                        ahead.next = ahead.next.wrapping_add(ahead.step * stride);
-                    }
-                    for _ in 0..stride {
-                        accumulate(simd, &mut sums, &left, depth, right);
-                        (depth, right) = (depth + 1, right.wrapping_add(panel.width));
-                    }
-                }
-                if run.len % stride != 0 {
-                    accumulate(simd, &mut sums, &left, depth, right);
-                    right = right.wrapping_add(panel.width);
-                }
-            }
+            sweep_by!(Floats, Pairs, FusedPairs, Quads, BrainPairs);
 
             for stage in panel.stages {
-                match *stage {
-                    Stage::Add(operand) => {
-                        for_each_sum!(operand, |sum, at, lanes| *sum = *sum + simd.load_upto(at, lanes))
-                    }
-                    Stage::Mul(operand) => {
-                        for_each_sum!(operand, |sum, at, lanes| *sum = *sum * simd.load_upto(at, lanes))
-                    }
-                    Stage::Mask(operand) => {
-                        for_each_sum!(operand, |sum, at, lanes| *sum = mask(*sum, simd.load_upto(at, lanes)))
-                    }
-                    Stage::ScaleRows(operand) => {
-                        for (row, sums) in sums.iter_mut().enumerate() {
-                            let by = simd.splat(rows.start(operand, first + row).read_unaligned());
-                            for sum in sums {
-                                *sum = *sum * by;
-                            }
-                        }
-                    }
-                    Stage::Scale(by) => for_each_sum!(OUTPUT, |sum, _at, _lanes| *sum = *sum * simd.splat(by)),
-                    Stage::AtLeast(floor) => {
-                        for_each_sum!(OUTPUT, |sum, _at, _lanes| *sum = sum.at_least(simd.splat(floor)))
-                    }
-                    Stage::AtMost(ceiling) => {
-                        for_each_sum!(OUTPUT, |sum, _at, _lanes| *sum = sum.at_most(simd.splat(ceiling)))
-                    }
-                }
+                with_stage!(simd, *stage, for_each_sum);
             }
             for_each_sum!(OUTPUT, |sum, at, lanes| simd.store_upto(at, lanes, *sum));
         }
@@ -244,25 +203,81 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
     *stream = ahead;
 }
 
+/// Takes the tile whose first row is `first` through the depth. `dot` should be a constant.
+#[inline(always)]
+unsafe fn sweep<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    dot: Dot,
+    sums: &mut [[S::F32; VECTORS]; ROWS],
+    rows: Rows,
+    first: usize,
+    panel: &Panel,
+    ahead: &mut Stream,
+) {
+    // SAFETY: all accesses are to the runs and the panel that the caller of `multiply` vouches for.
+    unsafe {
+        // The rows of the next tile are fetched in turns, at the same place in the depth.
+        let (mut left, mut coming) = ([std::ptr::null::<f32>(); ROWS], [rows.start(LEFT, first).cast_const(); 8]);
+        for (row, (left, coming)) in left.iter_mut().zip(&mut coming).enumerate() {
+            *left = rows.start(LEFT, first + row);
+            *coming = rows.start(LEFT, (first + ROWS + row).min(rows.count - 1));
+        }
+        // Narrow tiles have no slots to spare for fetching at every step.
+        let stride = if VECTORS < 3 { 2 } else { 1 };
+        let mut right = panel.right;
+        for (index, run) in panel.runs.iter().enumerate() {
+            if let Some(&operand) = panel.fetched.get(index) {
+                for column in (0..panel.fetched_len).step_by(LINE / 4) {
+                    (first..first + ROWS)
+                        .for_each(|row| prefetch_near(rows.start(operand, row).wrapping_add(column).cast()));
+                }
+            }
+            let mut depth = run.start;
+            let end = depth + (run.len - run.len % stride) as isize;
+            while depth != end {
+                // A single row reads weights as fast as they come; prefetches would only compete with it.
+                if ROWS > 1 {
+                    prefetch_far(coming[depth as usize / stride % coming.len()].wrapping_offset(depth).cast());
+                    prefetch_far(ahead.next);
+                    if stride == 1 {
+                        prefetch_far(ahead.next.wrapping_add(ahead.step / 2));
+                    }
+                    ahead.next = ahead.next.wrapping_add(ahead.step * stride);
+                }
+                for _ in 0..stride {
+                    accumulate(simd, dot, sums, &left, depth, right);
+                    (depth, right) = (depth + 1, right.wrapping_add(panel.width));
+                }
+            }
+            if run.len % stride != 0 {
+                accumulate(simd, dot, sums, &left, depth, right);
+                right = right.wrapping_add(panel.width);
+            }
+        }
+    }
+}
+
 /// One step through the depth.
 #[inline(always)]
 unsafe fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
+    dot: Dot,
     sums: &mut [[S::F32; VECTORS]; ROWS],
     left: &[*const f32; ROWS],
     depth: isize,
     right: *const f32,
 ) {
-    let mut factors = [simd.splat(0.0); VECTORS];
-    for (vector, factor) in factors.iter_mut().enumerate() {
-        // SAFETY: `right` is a row of the panel.
-        *factor = unsafe { simd.load(right.add(vector * S::LANES)) };
-    }
-    for (left, sums) in left.iter().zip(sums) {
-        // SAFETY: `depth` lies within the run.
-        let element = simd.splat(unsafe { left.offset(depth).read_unaligned() });
-        for (sum, factor) in sums.iter_mut().zip(factors) {
-            *sum = element.mul_add(factor, *sum);
+    // SAFETY: `right` is a row of the panel, `depth` lies within the run, and the CPU has `dot`.
+    unsafe {
+        let mut factors = [simd.splat(0.0); VECTORS];
+        for (vector, factor) in factors.iter_mut().enumerate() {
+            *factor = simd.load(right.add(vector * S::LANES));
+        }
+        for (left, sums) in left.iter().zip(sums) {
+            let word = simd.splat(left.offset(depth).read_unaligned());
+            for (sum, factor) in sums.iter_mut().zip(factors) {
+                *sum = simd.dot(dot, *sum, word, factor);
+            }
         }
     }
 }
@@ -287,6 +302,7 @@ mod tests {
             }
             let (runs, stages) = (&[Run { start: 0, len: DEPTH }], &[Stage::Scale(2.0)]);
             let panel = Panel {
+                dot: Dot::Floats,
                 runs,
                 right: right.as_ptr(),
                 width: 64,

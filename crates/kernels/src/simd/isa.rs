@@ -3,61 +3,14 @@
 use std::fmt;
 use std::sync::LazyLock;
 
-use super::Simd;
+use super::Target;
 use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
 
-/// A family of CPUs, whether or not this machine belongs to it. It decides how weights are packed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
-    /// Plain Rust, for any CPU.
-    Portable,
-    /// 64-bit Arm, which runs the portable kernels.
-    Neon,
-    /// x86-64 with AVX2 and FMA.
-    Avx2,
-    /// x86-64 with AVX-512 F and DQ.
-    Avx512,
-}
-
-impl Target {
-    /// Every target, from the narrowest vectors to the widest.
-    pub const ALL: [Target; 4] = [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512];
-
-    /// The name that users write.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Portable => "portable",
-            Self::Neon => "neon",
-            Self::Avx2 => "avx2",
-            Self::Avx512 => "avx512",
-        }
-    }
-
-    /// The inverse of [`Target::name`].
-    pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|target| target.name() == name)
-    }
-
-    /// The `f32` in a vector.
-    pub fn lanes(self) -> usize {
-        match self {
-            Self::Portable | Self::Neon => 4,
-            Self::Avx2 => 8,
-            Self::Avx512 => 16,
-        }
-    }
-
-    /// The columns in a panel of a product's right operand: the width of the register tile.
-    pub fn panel_width(self) -> usize {
-        self.lanes() * if self == Self::Avx512 { 4 } else { 2 }
-    }
-}
-
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy)]
-pub struct Isa(pub(crate) Token);
+pub struct Isa(pub(crate) Token, Target);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
@@ -93,37 +46,41 @@ macro_rules! dispatch {
 pub(crate) use dispatch;
 
 impl Isa {
+    const PORTABLE: Self = Self(Token::Portable(Portable), Target::Portable);
+
     /// Every instruction set of this CPU, from the slowest to the fastest.
     pub fn available() -> Vec<Isa> {
-        let tokens = [
-            Some(Token::Portable(Portable)),
-            #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Token::Avx2),
-            #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Token::Avx512),
-        ];
-        tokens.into_iter().flatten().map(Isa).collect()
+        Target::ALL.into_iter().filter_map(Self::detect).collect()
     }
 
-    /// The fastest instruction set of this CPU whose vectors are no wider than those of `cap`.
+    fn detect(target: Target) -> Option<Isa> {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let (vnni, bf16) = (is_x86_feature_detected!("avx512vnni"), is_x86_feature_detected!("avx512bf16"));
+            let (narrow, wide) = (Avx2::detect().map(Token::Avx2), Avx512::detect().map(Token::Avx512));
+            let token = match target {
+                Target::Portable | Target::Neon => None,
+                Target::Avx2 => narrow,
+                Target::Avx2Vnni => narrow.filter(|_| is_x86_feature_detected!("avxvnni")),
+                Target::Avx512 => wide,
+                Target::Avx512Vnni => wide.filter(|_| vnni),
+                Target::Avx512Bf16 => wide.filter(|_| vnni && bf16),
+            };
+            if let Some(token) = token {
+                return Some(Self(token, target));
+            }
+        }
+        (target == Target::Portable).then_some(Self::PORTABLE)
+    }
+
+    /// The fastest instruction set of this CPU that is no faster than `cap`.
     pub fn best_within(cap: Target) -> Isa {
-        let allowed = Self::available().into_iter().rfind(|isa| isa.target().lanes() <= cap.lanes());
-        allowed.unwrap_or(Isa(Token::Portable(Portable)))
+        Self::available().into_iter().rfind(|isa| isa.1 as u8 <= cap as u8).unwrap_or(Self::PORTABLE)
     }
 
     /// The target that packs for it.
     pub fn target(self) -> Target {
-        fn checked<S: Simd>(_: S, target: Target) -> Target {
-            assert_eq!((S::LANES, S::LANES * S::TILE_VECTORS), (target.lanes(), target.panel_width()));
-            target
-        }
-        match self.0 {
-            Token::Portable(simd) => checked(simd, Target::Portable),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2(simd) => checked(simd, Target::Avx2),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512(simd) => checked(simd, Target::Avx512),
-        }
+        self.1
     }
 }
 
@@ -153,4 +110,20 @@ pub fn with_subnormals_flushed<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     let _mode = super::x86::FlushSubnormals::enter();
     work()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::Simd;
+
+    #[test]
+    fn targets_describe_their_vectors() {
+        fn tile<S: Simd>(_: S) -> [usize; 2] {
+            [S::LANES, S::LANES * S::TILE_VECTORS]
+        }
+        for isa in Isa::available() {
+            assert_eq!(dispatch!(isa, |simd| tile(simd)), [isa.target().lanes(), isa.target().panel_width()]);
+        }
+    }
 }

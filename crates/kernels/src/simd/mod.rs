@@ -6,16 +6,19 @@
 mod group;
 mod isa;
 mod portable;
+mod target;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::ops::{Add, Div, Mul, Sub};
 
 pub(crate) use group::Group;
-pub use isa::{Isa, Target, with_subnormals_flushed};
+pub use isa::{Isa, with_subnormals_flushed};
 pub(crate) use isa::{Token, dispatch, second_cache_bytes};
 #[cfg(test)]
 pub(crate) use portable::Portable;
+pub(crate) use target::Dot;
+pub use target::{Factors, Target};
 
 /// The most lanes of any vector.
 pub(crate) const MAX_LANES: usize = 16;
@@ -23,7 +26,7 @@ pub(crate) const MAX_LANES: usize = 16;
 /// The bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 
-/// Several `f32`, and arithmetic on each.
+/// Several `f32`, and arithmetic on each. For the methods that speak of integers, a lane holds the bits of an `i32`.
 pub(crate) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
@@ -42,8 +45,15 @@ pub(crate) trait Vector:
     fn abs(self) -> Self;
     fn sqrt(self) -> Self;
     fn floor(self) -> Self;
+    /// The nearest whole number, ties to even.
+    fn round(self) -> Self;
     /// `self * 2^exponent`, for whole exponents from -127, which gives 0, to 128, which gives infinity.
     fn scale(self, exponent: Self) -> Self;
+    /// The nearest integers, ties to even; any value where there is none.
+    fn round_to_integers(self) -> Self;
+    fn integers_as_floats(self) -> Self;
+    /// The sums wrap.
+    fn add_integers(self, other: Self) -> Self;
 }
 
 /// An instruction set.
@@ -52,6 +62,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// The vectors in one row of a product's register tile.
     const TILE_VECTORS: usize;
+    /// Those that some CPUs with this instruction set have.
+    const DOTS: &[Dot];
 
     /// Runs `work` in a function of its own that may use the instructions.
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
@@ -61,6 +73,20 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn max_lane(self, vector: Self::F32) -> f32;
     /// The lanes of the two in turns: those from their first halves, then those from their second.
     fn interleave(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2];
+    /// Exchanges each lane with the one whose index differs in the bit `distance`.
+    fn swap_lanes(self, vector: Self::F32, distance: usize) -> Self::F32;
+
+    /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a constant.
+    ///
+    /// # Safety
+    /// `how` must come from the target of an [`Isa`] with this token.
+    unsafe fn dot(self, how: Dot, sum: Self::F32, left: Self::F32, right: Self::F32) -> Self::F32;
+
+    /// Writes the lowest `size` bytes, 1 or 2, of each integer.
+    ///
+    /// # Safety
+    /// That many bytes for each lane must be writable at `to`.
+    unsafe fn store_narrow(self, to: *mut u8, size: usize, integers: Self::F32);
 
     /// Reads `count` lanes, at most all, and takes the rest from `fill`.
     ///

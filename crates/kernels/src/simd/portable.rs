@@ -1,6 +1,6 @@
 //! Vectors in plain Rust, of any lane count, which the compiler maps to whatever the baseline CPU has.
 
-use super::{Group, Simd, Vector};
+use super::{Dot, Group, Simd, Vector};
 
 /// `LANES` lanes, and register tiles `TILE_VECTORS` vectors wide.
 #[derive(Clone, Copy)]
@@ -54,8 +54,30 @@ impl Vector for f32 {
     }
 
     #[inline(always)]
+    fn round(self) -> f32 {
+        // From this power of two on, floats have no fraction, so adding it rounds.
+        const WHOLE: f32 = 8_388_608.0;
+        if self.abs() < WHOLE { ((self.abs() + WHOLE) - WHOLE).copysign(self) } else { self }
+    }
+
+    #[inline(always)]
     fn scale(self, exponent: f32) -> f32 {
         self * f32::from_bits(((exponent as i32 + 127) as u32) << 23)
+    }
+
+    #[inline(always)]
+    fn round_to_integers(self) -> f32 {
+        f32::from_bits(Vector::round(self) as i32 as u32)
+    }
+
+    #[inline(always)]
+    fn integers_as_floats(self) -> f32 {
+        self.to_bits() as i32 as f32
+    }
+
+    #[inline(always)]
+    fn add_integers(self, other: f32) -> f32 {
+        f32::from_bits(self.to_bits().wrapping_add(other.to_bits()))
     }
 }
 
@@ -63,6 +85,7 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     type F32 = Group<f32, LANES>;
     const LANES: usize = LANES;
     const TILE_VECTORS: usize = TILE_VECTORS;
+    const DOTS: &[Dot] = &[Dot::Floats, Dot::Pairs];
 
     #[inline(never)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -87,6 +110,31 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     #[inline(always)]
     fn interleave(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2] {
         [0, LANES / 2].map(|first| Group(std::array::from_fn(|lane| [a, b][lane % 2].0[first + lane / 2])))
+    }
+
+    #[inline(always)]
+    fn swap_lanes(self, vector: Self::F32, distance: usize) -> Self::F32 {
+        Group(std::array::from_fn(|lane| vector.0[lane ^ distance]))
+    }
+
+    #[inline(always)]
+    unsafe fn dot(self, how: Dot, sum: Self::F32, left: Self::F32, right: Self::F32) -> Self::F32 {
+        if how == Dot::Floats {
+            return left.mul_add(right, sum);
+        }
+        let pair = |word: f32| [word.to_bits() as i16, (word.to_bits() >> 16) as i16].map(i32::from);
+        sum.add_integers(Group(std::array::from_fn(|lane| {
+            let ([a, b], [c, d]) = (pair(left.0[lane]), pair(right.0[lane]));
+            f32::from_bits((a * c).wrapping_add(b * d) as u32)
+        })))
+    }
+
+    #[inline(always)]
+    unsafe fn store_narrow(self, to: *mut u8, size: usize, integers: Self::F32) {
+        for (lane, integer) in integers.0.into_iter().enumerate() {
+            // SAFETY: the caller vouches for each lane's bytes.
+            unsafe { to.add(lane * size).copy_from_nonoverlapping(integer.to_le_bytes().as_ptr(), size) };
+        }
     }
 
     #[inline(always)]

@@ -3,7 +3,9 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Simd, Vector, operators};
+use super::{Dot, Simd, Vector, operators};
+
+const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
 /// Wraps intrinsics that need no more than the instruction set.
 macro_rules! proven {
@@ -20,6 +22,20 @@ macro_rules! methods {
             proven!($body)
         }
     )*};
+}
+
+/// `$sum` after an instruction that accumulates into it. As intrinsics these would need functions of their own, and
+/// the compiler would reorder the two-step form until its products no longer fit the registers.
+macro_rules! accumulated {
+    ($class:ident, $sum:expr, $left:expr, $right:expr, $($instruction:literal),+ $(; $product:ident)?) => {{
+        let mut sum = $sum;
+        asm!(
+            $($instruction),+,
+            sum = inout($class) sum, left = in($class) $left, right = in($class) $right, $($product = out($class) _,)?
+            options(pure, nomem, nostack, preserves_flags),
+        );
+        sum
+    }};
 }
 
 /// Proof of AVX2 and FMA.
@@ -61,6 +77,11 @@ impl Vector for F32x8 {
         fn abs(self) -> Self = Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0));
         fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
         fn floor(self) -> Self = Self(_mm256_floor_ps(self.0));
+        fn round(self) -> Self = Self(_mm256_round_ps::<NEAREST>(self.0));
+        fn round_to_integers(self) -> Self = Self(_mm256_castsi256_ps(_mm256_cvtps_epi32(self.0)));
+        fn integers_as_floats(self) -> Self = Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0)));
+        fn add_integers(self, other: Self) -> Self =
+            Self(_mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))));
         fn scale(self, exponent: Self) -> Self = {
             let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(127));
             self * Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased)))
@@ -72,6 +93,7 @@ impl Simd for Avx2 {
     type F32 = F32x8;
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
+    const DOTS: &[Dot] = &[Dot::Floats, Dot::Pairs, Dot::FusedPairs, Dot::Quads];
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -99,6 +121,45 @@ impl Simd for Avx2 {
             let (low, high) = (_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
             [F32x8(_mm256_permute2f128_ps::<0x20>(low, high)), F32x8(_mm256_permute2f128_ps::<0x31>(low, high))]
         };
+        fn swap_lanes(self, vector: F32x8, distance: usize) -> F32x8 = {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            F32x8(_mm256_permutevar8x32_ps(vector.0, _mm256_xor_si256(lanes, _mm256_set1_epi32(distance as i32))))
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn dot(self, how: Dot, sum: F32x8, left: F32x8, right: F32x8) -> F32x8 {
+        #[inline]
+        #[target_feature(enable = "avx2,fma")]
+        unsafe fn enabled(how: Dot, s: __m256, l: __m256, r: __m256) -> __m256 {
+            // SAFETY: these touch only their registers, and the caller vouches that the CPU has them.
+            unsafe {
+                match how {
+                    Dot::Floats => _mm256_fmadd_ps(l, r, s),
+                    Dot::Pairs => accumulated!(
+                        ymm_reg, s, l, r, "vpmaddwd {product}, {left}, {right}", "vpaddd {sum}, {sum}, {product}"; product
+                    ),
+                    Dot::FusedPairs => accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpwssd {sum}, {left}, {right}"),
+                    Dot::Quads => accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpbusd {sum}, {left}, {right}"),
+                    Dot::BrainPairs => unreachable!("no target with AVX2 has it"),
+                }
+            }
+        }
+        // SAFETY: `self` proves AVX2, and the caller the rest.
+        F32x8(unsafe { enabled(how, sum.0, left.0, right.0) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_narrow(self, to: *mut u8, size: usize, integers: F32x8) {
+        // SAFETY: `self` proves AVX2, and each branch writes `size` bytes for each lane.
+        unsafe {
+            let integers = _mm256_and_si256(_mm256_castps_si256(integers.0), _mm256_set1_epi32((1 << (8 * size)) - 1));
+            let halves = _mm_packus_epi32(_mm256_castsi256_si128(integers), _mm256_extracti128_si256::<1>(integers));
+            match size {
+                2 => _mm_storeu_si128(to.cast(), halves),
+                _ => _mm_storeu_si64(to, _mm_packus_epi16(halves, halves)),
+            }
+        }
     }
 
     #[inline(always)]
@@ -115,7 +176,7 @@ impl Simd for Avx2 {
     }
 }
 
-/// Proof of AVX-512 F and DQ.
+/// Proof of AVX-512 F, DQ and BW.
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
 
@@ -125,7 +186,8 @@ pub(crate) struct F32x16(__m512);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")).then_some(Self(()))
+        let has_floats = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
+        (has_floats && is_x86_feature_detected!("avx512bw")).then_some(Self(()))
     }
 
     #[inline(always)]
@@ -155,6 +217,11 @@ impl Vector for F32x16 {
         fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
         fn floor(self) -> Self = Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0));
         fn scale(self, exponent: Self) -> Self = Self(_mm512_scalef_ps(self.0, exponent.0));
+        fn round(self) -> Self = Self(_mm512_roundscale_ps::<NEAREST>(self.0));
+        fn round_to_integers(self) -> Self = Self(_mm512_castsi512_ps(_mm512_cvtps_epi32(self.0)));
+        fn integers_as_floats(self) -> Self = Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)));
+        fn add_integers(self, other: Self) -> Self =
+            Self(_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))));
     }
 }
 
@@ -162,11 +229,12 @@ impl Simd for Avx512 {
     type F32 = F32x16;
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
+    const DOTS: &[Dot] = &[Dot::Floats, Dot::Pairs, Dot::FusedPairs, Dot::Quads, Dot::BrainPairs];
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512dq")]
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw")]
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
@@ -185,6 +253,43 @@ impl Simd for Avx512 {
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             [F32x16(_mm512_permutex2var_ps(a.0, low, b.0)), F32x16(_mm512_permutex2var_ps(a.0, high, b.0))]
         };
+        fn swap_lanes(self, vector: F32x16, distance: usize) -> F32x16 = {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            F32x16(_mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), vector.0))
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn dot(self, how: Dot, sum: F32x16, left: F32x16, right: F32x16) -> F32x16 {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        unsafe fn enabled(how: Dot, s: __m512, l: __m512, r: __m512) -> __m512 {
+            // SAFETY: these touch only their registers, and the caller vouches that the CPU has them.
+            unsafe {
+                match how {
+                    Dot::Floats => _mm512_fmadd_ps(l, r, s),
+                    Dot::Pairs => accumulated!(
+                        zmm_reg, s, l, r, "vpmaddwd {product}, {left}, {right}", "vpaddd {sum}, {sum}, {product}"; product
+                    ),
+                    Dot::FusedPairs => accumulated!(zmm_reg, s, l, r, "vpdpwssd {sum}, {left}, {right}"),
+                    Dot::Quads => accumulated!(zmm_reg, s, l, r, "vpdpbusd {sum}, {left}, {right}"),
+                    Dot::BrainPairs => accumulated!(zmm_reg, s, l, r, "vdpbf16ps {sum}, {left}, {right}"),
+                }
+            }
+        }
+        // SAFETY: `self` proves AVX-512, and the caller the rest.
+        F32x16(unsafe { enabled(how, sum.0, left.0, right.0) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_narrow(self, to: *mut u8, size: usize, integers: F32x16) {
+        // SAFETY: `self` proves AVX-512, and each branch writes `size` bytes for each lane.
+        unsafe {
+            match size {
+                2 => _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_castps_si512(integers.0))),
+                _ => _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(integers.0))),
+            }
+        }
     }
 
     #[inline(always)]

@@ -140,7 +140,7 @@ impl<'g> Term<'g> {
         };
         let a = matrices(&left, [&rows, &summed], [&row_sizes, &depth]);
         let b = matrices(&right, [&summed, &columns], [&depth, &column_sizes]);
-        let product = if summed.is_empty() { a * b } else { a.matmul(b) };
+        let product = if summed.is_empty() { a * b } else { a.matmul(b).cast(a.dtype()) };
         let value = axes::regroup(product, batch.len()..batch.len() + 2, &[row_sizes, column_sizes].concat());
         Self { value, labels: [batch, rows, columns].concat() }
     }

@@ -1,10 +1,9 @@
 //! Conversions to and from quantized values, and products of them.
 
-use schwann_ir::ops::{Comparison, Reduction, UnaryFn};
+use schwann_ir::ops::{Comparison, Param, Reduction, UnaryFn};
 use schwann_ir::{DType, Expr};
 
 use super::product::multiply;
-use super::slice::part;
 use super::{axes, widen};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -12,6 +11,9 @@ use crate::tensor;
 
 /// `x` as `to`, with what is out of range moved to the nearest end.
 pub fn saturate(x: Expr<'_>, to: DType) -> Expr<'_> {
+    if x.dtype().is_float() && to.is_integer() {
+        return x.cast(to);
+    }
     let range = to.finite_range();
     x.max(x.scalar(*range.start())).min(x.scalar(*range.end())).cast(to)
 }
@@ -21,10 +23,30 @@ fn named_type(node: &Node, name: &str) -> Outcome<Option<DType>> {
     node.optional_int(name)?.filter(|&code| code != 0).map(tensor::dtype).transpose()
 }
 
+/// The zero points in an input. Weights have one for each channel, but usually the same, which the compiler should see.
+fn zero_points<'g>(node: &Node<'_, 'g>, index: usize) -> Option<Expr<'g>> {
+    let zeros = node.optional_input(index)?;
+    let stored =
+        zeros.matches::<Param, 0>().and_then(|(param, [])| node.scope.shared.store.borrow().weight(&param.name));
+    let values =
+        stored.filter(|stored| stored.dtype().is_integer() && stored.dtype().size() == 1).map(|stored| stored.floats());
+    Some(match values.as_deref() {
+        Some([first, rest @ ..]) if rest.iter().all(|value| value == first) => {
+            zeros.scalar(*first).broadcast(&zeros.shape())
+        }
+        _ => zeros,
+    })
+}
+
+/// As `f32`, in which the compiler expects the arithmetic on quantized values.
+fn float(x: Expr<'_>) -> Expr<'_> {
+    x.as_scalar().map_or_else(|| x.cast(DType::F32), |value| x.builder().scalar(DType::F32, value))
+}
+
 /// Lines scales or zero points up with `x`: one for all, one for each entry of an axis, or one for each block.
 fn spread<'g>(node: &Node<'_, 'g>, values: Expr<'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
     let (axis, block) = (node.int("axis", 1)?, node.int("block_size", 0)?);
-    if values.ty().count().is(1) && block == 0 {
+    if values.rank() == 0 || values.ty().count().is(1) && block == 0 {
         return Ok(values.reshape(&[]));
     }
     let axis = axes::resolve(axis, x.rank())?;
@@ -53,8 +75,7 @@ pub fn quantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 pub fn dequantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (x, scale) = (node.input(0)?.cast(DType::F32), node.input(1)?);
     let to = named_type(node, "output_dtype")?.unwrap_or(scale.dtype());
-    let centered =
-        node.optional_input(2).map_or(Ok(x), |zero| spread(node, zero.cast(DType::F32), x).map(|zero| x - zero))?;
+    let centered = zero_points(node, 2).map_or(Ok(x), |zero| spread(node, float(zero), x).map(|zero| x - zero))?;
     Ok((centered * spread(node, scale.cast(DType::F32), x)?).cast(to))
 }
 
@@ -83,13 +104,15 @@ fn centered<'g>(
     axis: impl Fn(usize) -> usize,
     dtype: DType,
 ) -> Outcome<Expr<'g>> {
-    let x = node.input(value)?.cast(dtype);
-    Ok(node.optional_input(zero).map_or(x, |zero| x - along(zero.cast(dtype), axis(x.rank()), x.rank())))
+    let x = node.input(value)?;
+    ensure!(x.dtype().is_integer() && x.dtype().size() == 1, "expected bytes as input {value}, found {}", x.dtype());
+    let x = x.cast(DType::F32);
+    Ok(zero_points(node, zero).map_or(x, |zero| x - along(float(zero), axis(x.rank()), x.rank())).cast(dtype))
 }
 
-fn factors<'g>(node: &Node<'_, 'g>, left: [usize; 2], right: [usize; 2]) -> Outcome<[Expr<'g>; 2]> {
-    let left = centered(node, left, |rank| rank.saturating_sub(2), DType::F32)?;
-    Ok([left, centered(node, right, |rank| rank.saturating_sub(1), DType::F32)?])
+fn centered_matmul<'g>(node: &Node<'_, 'g>, left: [usize; 2], right: [usize; 2], dtype: DType) -> Outcome<Expr<'g>> {
+    let left = centered(node, left, |rank| rank.saturating_sub(2), dtype)?;
+    Ok(multiply(left, centered(node, right, |rank| rank.saturating_sub(1), dtype)?))
 }
 
 fn centered_conv<'g>(node: &Node<'_, 'g>, x: [usize; 2], filters: [usize; 2], dtype: DType) -> Outcome<Expr<'g>> {
@@ -104,35 +127,17 @@ fn requantize<'g>(node: &Node<'_, 'g>, sums: Expr<'g>, scale: Expr<'g>) -> Outco
     Ok(saturate(steps.unary(UnaryFn::Round) + zero.reshape(&[]).cast(DType::F32), zero.dtype()))
 }
 
-/// Sums in `f32`, a stretch of the depth at a time.
 pub fn matmul_integer<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    /// So many products of differences of bytes stay below 2^24, up to which `f32` is exact.
-    const EXACT_DEPTH: usize = 256;
-    const MAX_STRETCHES: usize = 256;
-    let [left, right] = factors(node, [0, 2], [1, 3])?;
-    let (left_axis, right_axis) = (left.last_axis(), right.rank().saturating_sub(2));
-    let depth = right
-        .dim(right_axis)
-        .as_size()
-        .filter(|&depth| depth <= EXACT_DEPTH * MAX_STRETCHES && left.dim(left_axis) == depth.into());
-    let Some(depth) = depth else { return Ok(multiply(left.cast(DType::I32), right.cast(DType::I32))) };
-    let stretch = |start: usize| {
-        let (len, start) = (EXACT_DEPTH.min(depth - start).into(), start.into());
-        multiply(part(left, left_axis, &start, &len), part(right, right_axis, &start, &len)).cast(DType::I32)
-    };
-    Ok((EXACT_DEPTH..depth).step_by(EXACT_DEPTH).fold(stretch(0), |sum, start| sum + stretch(start)))
+    centered_matmul(node, [0, 2], [1, 3], DType::I16)
 }
 
-/// In `f64`, which holds every sum exactly.
 pub fn conv_integer<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    Ok(centered_conv(node, [0, 2], [1, 3], DType::F64)?.cast(DType::I32))
+    centered_conv(node, [0, 2], [1, 3], DType::I16)
 }
 
 pub fn linear_matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    ensure!(node.input(0)?.dtype().is_integer() && node.input(3)?.dtype().is_integer(), "only integers are supported");
     let scale = along(widen(node.input(1)?), 0, 2) * along(widen(node.input(4)?), 1, 2);
-    let [left, right] = factors(node, [0, 2], [3, 5])?;
-    requantize(node, multiply(left, right), scale)
+    requantize(node, centered_matmul(node, [0, 2], [3, 5], DType::F32)?, scale)
 }
 
 pub fn linear_conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use schwann_compiler::{Plan, optimize};
+use schwann_compiler::{Plan, Precision, optimize};
 use schwann_ir::testing::{distance, random_tensor};
 use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Name, Sizes, Tensor, Type, evaluate};
 use schwann_kernels::Isa;
@@ -12,6 +12,8 @@ use schwann_runtime::{Executable, Machine, Store};
 
 /// Around the edges of vectors, register tiles and panels of every instruction set.
 const SIZES: &[usize] = &[0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 33, 48, 64, 65, 70];
+
+const TOLERANCE: f64 = 2e-5;
 
 /// A graph under construction, with values for its inputs and weights.
 pub struct Case {
@@ -117,6 +119,8 @@ impl Case {
             inputs: self.inputs.into_inner(),
             weights: self.weights.into_inner(),
             sizes: self.sizes.into_inner(),
+            precision: Precision::default(),
+            tolerance: TOLERANCE,
         }
     }
 }
@@ -126,17 +130,27 @@ pub struct Sample {
     pub inputs: Vec<Datum>,
     pub weights: BTreeMap<Name, Tensor>,
     pub sizes: Sizes,
+    pub precision: Precision,
+    /// The largest distance from the reference.
+    pub tolerance: f64,
 }
 
 impl Sample {
     pub fn parse(text: &str, inputs: Vec<Tensor>) -> Self {
         let inputs = inputs.into_iter().map(Datum::Tensor).collect();
-        Self { graph: Graph::parse(text).unwrap(), inputs, weights: BTreeMap::new(), sizes: Sizes::default() }
+        Self { graph: Graph::parse(text).unwrap(), inputs, ..Case::new(0).finish() }
     }
 
     pub fn executable(&self, machine: Machine) -> Executable {
-        let plan = Plan::new(&optimize(&self.graph).unwrap(), machine.isa.target());
+        let plan = Plan::new(&optimize(&self.graph).unwrap(), machine.isa.target(), &self.precision);
         Executable::new(plan, &mut Store::borrowing(self.weights.clone()), machine).unwrap()
+    }
+
+    /// The outputs on each instruction set.
+    pub fn run_everywhere(&self) -> Vec<Vec<Tensor>> {
+        let run = |isa| self.executable(Machine { isa, threads: 2 }).run(&self.inputs, &self.sizes, None).unwrap();
+        let tensors = |outputs: Vec<Datum>| outputs.iter().map(|output| output.tensor().unwrap().clone()).collect();
+        Isa::available().into_iter().map(run).map(tensors).collect()
     }
 
     /// Checks every instruction set against the reference evaluator, and that threads change no bit. Returns the
@@ -159,7 +173,7 @@ impl Sample {
             match (&alone, &expected) {
                 (Ok(actual), Ok(expected)) => {
                     let error = actual.iter().zip(expected).map(|(a, e)| distance(a, e)).fold(0.0, f64::max);
-                    if error > 2e-5 || actual.len() != expected.len() {
+                    if error > self.tolerance || actual.len() != expected.len() {
                         fail(format!("error {error:e}: {actual:?} instead of {expected:?}"));
                     }
                     if alone != together {
@@ -177,11 +191,22 @@ impl Sample {
 /// Checks `count` seeded graphs, none of which may fail or need the reference evaluator. At least one must call a
 /// kernel whose name starts with `kernel`.
 pub fn for_each_case(kernel: &str, count: u64, build: impl for<'g> Fn(&'g Case) -> Expr<'g>) {
+    for_each_adjusted_case(kernel, count, build, |_| ());
+}
+
+/// As [`for_each_case`], with `adjust` applied to each sample.
+pub fn for_each_adjusted_case(
+    kernel: &str,
+    count: u64,
+    build: impl for<'g> Fn(&'g Case) -> Expr<'g>,
+    adjust: impl Fn(&mut Sample),
+) {
     let mut is_exercised = false;
     for seed in 0..count {
         let case = Case::new(seed);
         case.builder.output("y", build(&case));
-        let sample = case.finish();
+        let mut sample = case.finish();
+        adjust(&mut sample);
         evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();
         let kernels = sample.check(&format!("seed {seed}"));
         assert!(!kernels.iter().any(|name| name.starts_with("reference")), "seed {seed}: {kernels:?}");

@@ -2,12 +2,12 @@
 
 use schwann_ir::ops::{self, BinaryFn, Comparison, EmptyRows, Reduction, Sequences, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
-use schwann_kernels::Isa;
+use schwann_kernels::{Isa, Target};
 use schwann_runtime::Machine;
 
 use crate::harness::{Case, Sample, for_each_case};
 
-fn any_shape(case: &Case, limits: &[usize]) -> Vec<Dim> {
+pub fn any_shape(case: &Case, limits: &[usize]) -> Vec<Dim> {
     let rank = case.rng.borrow_mut().usize(1..=limits.len());
     limits[limits.len() - rank..].iter().map(|&most| case.any_dim(most)).collect()
 }
@@ -17,7 +17,7 @@ fn any_axis(case: &Case, x: Expr) -> usize {
 }
 
 /// A few of the operators that follow a product in real models.
-fn epilogue<'g>(case: &'g Case, mut y: Expr<'g>) -> Expr<'g> {
+pub fn epilogue<'g>(case: &'g Case, mut y: Expr<'g>) -> Expr<'g> {
     for _ in 0..case.pick(&[0, 1, 2, 3, 7]) {
         y = match case.pick(&["add", "add", "mul", "scale", "relu", "cap", "gelu", "swish", "sub"]) {
             "add" => case.floats(&y.shape()) + y,
@@ -37,7 +37,7 @@ fn epilogue<'g>(case: &'g Case, mut y: Expr<'g>) -> Expr<'g> {
 fn the_instruction_sets_that_are_tested() {
     let names: Vec<&str> = Isa::available().into_iter().map(|isa| isa.target().name()).collect();
     assert_eq!(names[0], "portable");
-    for missing in ["avx2", "avx512"].into_iter().filter(|name| !names.contains(name)) {
+    for missing in Target::ALL.map(Target::name).into_iter().filter(|&name| name != "neon" && !names.contains(&name)) {
         // Written past the test harness, which would hide it.
         std::io::Write::write_all(&mut std::io::stderr(), format!("NOT TESTED: this CPU lacks {missing}\n").as_bytes())
             .unwrap();
@@ -74,7 +74,7 @@ fn two_products_that_meet_keep_their_own_epilogues() {
     assert_eq!(case.finish().check("shortcut"), ["matmul+add", "matmul+add+add+max"]);
 }
 
-fn convolution<'g>(case: &'g Case, groups: usize, [channels, filters]: [usize; 2]) -> Expr<'g> {
+pub fn convolution<'g>(case: &'g Case, groups: usize, [channels, filters]: [usize; 2]) -> Expr<'g> {
     let space = case.pick(&[1, 2, 2, 3]);
     let small = |choices: &[usize]| (0..space).map(|_| case.pick(choices)).collect::<Vec<_>>();
     let (window, strides, dilations) = (small(&[1, 2, 3]), small(&[1, 1, 2, 3]), small(&[1, 1, 2]));

@@ -3,5 +3,7 @@
 mod control;
 mod harness;
 mod kernels;
+mod narrow;
+mod quantized;
 mod random_graphs;
 mod weights;

@@ -37,12 +37,13 @@ fn a_packed_copy_replaces_the_plain_one_and_can_be_packed_again() {
         Target::ALL.into_iter().flat_map(|target| Isa::available().into_iter().map(move |isa| (target, isa)))
     {
         let (machine, mut store) = (Machine { isa, threads: 2 }, Store::borrowing(sample.weights.clone()));
-        store.prepare(&Plan::new(&sample.graph, first), machine).unwrap();
+        store.prepare(&Plan::new(&sample.graph, first, &sample.precision), machine).unwrap();
         let (weight, packed) = (&store.weights["w0"], store.prepared.values().next().unwrap());
         assert!(weight.order.is_some() && weight.tensor.bytes().as_ptr() == packed.as_ptr());
 
         store.prepared.clear();
-        let executable = Executable::new(Plan::new(&sample.graph, isa.target()), &mut store, machine).unwrap();
+        let executable =
+            Executable::new(Plan::new(&sample.graph, isa.target(), &sample.precision), &mut store, machine).unwrap();
         assert!(distance(&executable.run(&sample.inputs, &sample.sizes, None).unwrap()[0], &expected[0]) < 1e-6);
     }
 }
@@ -51,7 +52,7 @@ fn a_packed_copy_replaces_the_plain_one_and_can_be_packed_again() {
 fn a_copy_that_pads_or_computes_keeps_the_plain_weight() {
     for sample in [linear(70, |weights| weights), linear(128, |weights| weights * 2.0)] {
         let (isa, mut store) = (Isa::available()[0], Store::borrowing(sample.weights.clone()));
-        store.prepare(&Plan::new(&sample.graph, isa.target()), Machine { isa, threads: 1 }).unwrap();
+        store.prepare(&Plan::new(&sample.graph, isa.target(), &sample.precision), Machine { isa, threads: 1 }).unwrap();
         assert_eq!((&store.weights["w0"].tensor, store.prepared.len()), (&sample.weights["w0"], 1));
     }
 }

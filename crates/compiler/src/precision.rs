@@ -1,0 +1,112 @@
+//! Which products of `f32` may round their operands, and to what.
+
+use std::collections::{BTreeMap, HashSet};
+
+use schwann_ir::{DType, Graph, Name, Node, Op, Value};
+
+/// What the operands of a product are rounded to. Sums always have 32 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    /// Nothing.
+    #[default]
+    F32,
+    /// `bfloat16`.
+    Bf16,
+    /// `float16`.
+    Fp16,
+    /// 16-bit integers, with a step for each row.
+    Int16,
+    /// 8-bit integers, with a step for each row, after a rotation.
+    Int8,
+}
+
+impl Format {
+    /// Every format.
+    pub const ALL: [Format; 5] = [Self::F32, Self::Bf16, Self::Fp16, Self::Int16, Self::Int8];
+
+    /// The name that users write.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::Fp16 => "fp16",
+            Self::Int16 => "int16",
+            Self::Int8 => "int8",
+        }
+    }
+
+    /// The inverse of [`Format::name`].
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|format| format.name() == name)
+    }
+}
+
+/// The format of each product. By default all are `f32`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Precision {
+    /// For matrix products and convolutions with frozen weights.
+    pub weighted: Format,
+    /// For products of two computed tensors.
+    pub computed: Format,
+    /// Layers that have a format of their own.
+    pub exceptions: BTreeMap<Name, Format>,
+}
+
+/// A product that can be narrowed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layer {
+    /// That of its weight, or else that of its source node.
+    pub name: Name,
+    /// Whether one operand is frozen.
+    pub is_weighted: bool,
+}
+
+impl Layer {
+    /// `node`, if it is a product of `f32` that is large enough to gain from narrow operands. That leaves out those
+    /// that compute positions and angles, which could not bear the rounding.
+    pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
+        const LEAST: usize = 16;
+        let right = graph.ty(*node.operands.get(1)?);
+        let (depth, columns) = match &node.op {
+            Op::MatMul(_) => (right.shape[right.rank() - 2].as_size(), right.shape[right.rank() - 1].as_size()),
+            Op::Conv(conv) => {
+                let shape = right.static_shape()?;
+                (Some(shape[1..].iter().product()), Some(shape[0] / conv.groups))
+            }
+            _ => return None,
+        };
+        if right.dtype != DType::F32 || [depth, columns].into_iter().flatten().any(|size| size < LEAST) {
+            return None;
+        }
+        let weight = node.operands.iter().rev().find_map(|&operand| weight_behind(graph, operand));
+        Some(Self { is_weighted: weight.is_some(), name: weight.unwrap_or(&node.origin).clone() })
+    }
+}
+
+impl Precision {
+    /// The format of `layer`.
+    pub fn format_of(&self, layer: &Layer) -> Format {
+        let usual = if layer.is_weighted { self.weighted } else { self.computed };
+        self.exceptions.get(&layer.name).copied().unwrap_or(usual)
+    }
+
+    pub(crate) fn format_for(&self, graph: &Graph, node: &Node) -> Format {
+        let layer = (*self != Self::default()).then(|| Layer::of(graph, node));
+        layer.flatten().map_or(Format::F32, |layer| self.format_of(&layer))
+    }
+}
+
+/// The largest weight that `value` is made from, if it is made from nothing but frozen weights and constants.
+fn weight_behind(graph: &Graph, value: Value) -> Option<&Name> {
+    /// Weights are prepared in a few steps; a longer search would make compiling quadratic.
+    const MAX_NODES: usize = 64;
+    let (mut seen, mut pending, mut weights) = (HashSet::from([value]), vec![value], Vec::new());
+    while let Some(value) = pending.pop() {
+        let node = graph.producer(value).filter(|node| !node.op.is_dynamic() && seen.len() <= MAX_NODES)?;
+        if let Op::Param(param) = &node.op {
+            weights.push(Some(param).filter(|param| param.frozen)?);
+        }
+        pending.extend(node.operands.iter().filter(|&&operand| seen.insert(operand)));
+    }
+    weights.into_iter().max_by_key(|weight| weight.ty.count().as_size()).map(|weight| &weight.name)
+}

@@ -1,0 +1,129 @@
+//! Products of `f32` whose operands are rounded.
+
+use schwann_compiler::{Format, Precision};
+use schwann_ir::{DType, Dim, Tensor, ops};
+
+use crate::harness::{Case, Sample, for_each_adjusted_case};
+use crate::kernels::{any_shape, convolution, epilogue};
+
+/// Each with an error that it keeps to, on random operands.
+const FORMATS: [(Format, f64); 4] =
+    [(Format::Bf16, 2e-2), (Format::Fp16, 3e-3), (Format::Int16, 1e-3), (Format::Int8, 6e-2)];
+
+fn everywhere(format: Format) -> Precision {
+    Precision { weighted: format, computed: format, ..Precision::default() }
+}
+
+fn in_format((format, tolerance): (Format, f64)) -> impl Fn(&mut Sample) {
+    move |sample| (sample.precision, sample.tolerance) = (everywhere(format), tolerance)
+}
+
+#[test]
+fn matmul() {
+    for format in FORMATS {
+        let kernel = if matches!(format.0, Format::Int16 | Format::Int8) { "matmul_int" } else { "matmul" };
+        for_each_adjusted_case(
+            kernel,
+            50,
+            |case| {
+                let (batch, m) = (any_shape(case, &[2, 3]), case.any_dim(17));
+                let [k, n] = [&[0, 1, 16, 17, 35, 64, 130], &[16, 17, 33, 48, 64, 65, 70]]
+                    .map(|sizes| case.dim(case.pick(sizes)));
+                let right = [if case.flip() { &batch[..] } else { &[] }, &[k.clone(), n]].concat();
+                epilogue(case, (case.floats(&[&batch[..], &[m, k]].concat()) * 0.1).matmul(case.floats(&right)))
+            },
+            in_format(format),
+        );
+    }
+}
+
+#[test]
+fn conv() {
+    for format in FORMATS {
+        let kernel = if matches!(format.0, Format::Int16 | Format::Int8) { "conv_int" } else { "conv" };
+        for_each_adjusted_case(
+            kernel,
+            20,
+            |case| convolution(case, case.pick(&[1, 1, 2]), [case.pick(&[3, 16, 21]), case.pick(&[16, 17])]),
+            in_format(format),
+        );
+    }
+}
+
+/// `rows` by 16 columns that all hold `column`.
+fn product(format: Format, rows: &[Vec<f32>], column: &[f32]) -> Vec<Vec<f64>> {
+    let text = "fn(x: float32[m, k], w: float32[k, 16]) { y = matmul(x, w) return y = y }";
+    let x = Tensor::new(&[rows.len(), column.len()], rows.concat()).unwrap();
+    let w = Tensor::new(&[column.len(), 16], column.iter().flat_map(|&value| [value; 16]).collect()).unwrap();
+    let sample = Sample { precision: everywhere(format), ..Sample::parse(text, vec![x, w]) };
+    sample.run_everywhere().iter().map(|outputs| outputs[0].floats().into_iter().step_by(16).collect()).collect()
+}
+
+#[test]
+fn sums_of_integers_cannot_overflow() {
+    // A row times itself is the worst case. A sum that wrapped would be off by more than its own size.
+    for len in [1, 2, 3, 16, 100, 255, 1000, 4096, 65_535, 65_536] {
+        let outlier = |size: f32| (0..len).map(|at| if at == len / 2 { size } else { 1.0 }).collect::<Vec<_>>();
+        let alternating = (0..len).map(|at| if at % 2 == 0 { 3.0 } else { -3.0 }).collect();
+        for row in [vec![1.0; len], vec![-7e-15; len], vec![3e15; len], outlier(1e6), outlier(-300.0), alternating] {
+            let exact: f64 = row.iter().map(|&value| f64::from(value).powi(2)).sum();
+            for (format, rounding) in [(Format::Int16, 0.02), (Format::Int8, 0.1)] {
+                for results in product(format, std::slice::from_ref(&row), &row) {
+                    assert!((results[0] / exact - 1.0).abs() < rounding, "{format:?}, {len}: {results:?} for {exact}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn sums_over_windows_cannot_overflow() {
+    for (channels, side) in [(2, 3), (64, 3), (300, 5), (16, 11)] {
+        let case = Case::new(0);
+        let ones = |shape: [usize; 4]| {
+            case.given(&shape.map(Dim::from), Tensor::new(&shape, vec![1.0_f32; shape.iter().product()]).unwrap())
+        };
+        let conv = ops::Conv { strides: vec![1, 1], dilations: vec![1, 1], groups: 1 };
+        case.builder.output(
+            "y",
+            case.builder.apply(conv, &[ones([1, channels, side, side]), ones([16, channels, side, side])]),
+        );
+        let kernels = Sample { precision: everywhere(Format::Int16), tolerance: 4e-3, ..case.finish() }.check("ones");
+        assert!(kernels.iter().any(|kernel| kernel.starts_with("conv_int16")), "{kernels:?}");
+    }
+}
+
+#[test]
+fn a_row_does_not_depend_on_its_neighbours() {
+    let case = Case::new(0);
+    let [row, column] = [0; 2].map(|_| case.random(DType::F32, &[200_i64.into()]).to_vec::<f32>().unwrap());
+    for (format, _) in FORMATS {
+        let among = product(
+            format,
+            &[row.clone(), vec![1e20; 200], vec![0.0; 200], vec![f32::NAN; 200], vec![f32::INFINITY; 200]],
+            &column,
+        );
+        for (alone, among) in product(format, std::slice::from_ref(&row), &column).into_iter().zip(among) {
+            assert!(
+                alone[0] == among[0] && among[2] == 0.0 && among[3].is_nan() && among[4].is_nan(),
+                "{format:?}: {among:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_cpu_rounds_as_the_format_says() {
+    let ones = vec![1.0; 16];
+    let first = |value: f32| [[&[value], &[0.0; 15][..]].concat()];
+    for (format, value, rounded) in
+        [(Format::Bf16, 257.0, 256.0), (Format::Fp16, 2049.0, 2048.0), (Format::F32, 2049.0, 2049.0)]
+    {
+        assert!(product(format, &first(value), &ones).iter().all(|results| *results == [rounded]), "{format:?}");
+    }
+    let row: Vec<f32> = (0..200).map(|at| (at as f32).sin()).collect();
+    for format in [Format::Int16, Format::Int8] {
+        let results = product(format, std::slice::from_ref(&row), &row);
+        assert!(results.iter().all(|result| (result[0] / results[0][0] - 1.0).abs() < 1e-4), "{results:?}");
+    }
+}
