@@ -4,6 +4,7 @@
 //! later opset adds to an operator cannot be silently ignored.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
 use schwann_ir::ops::Measure;
 use schwann_ir::{Builder, DType, Dim, Expr, MAX_SIZE, Op, Tensor};
@@ -20,7 +21,7 @@ pub struct Node<'n, 'g> {
     pub builder: &'g Builder,
     inputs: Vec<Option<Expr<'g>>>,
     input_is_read: Vec<Cell<bool>>,
-    attribute_is_read: Vec<Cell<bool>>,
+    attribute_is_read: Rc<[Cell<bool>]>,
 }
 
 impl<'n, 'g> Node<'n, 'g> {
@@ -33,15 +34,21 @@ impl<'n, 'g> Node<'n, 'g> {
             builder: scope.builder,
             inputs: inputs.collect::<Outcome<_>>()?,
             input_is_read: proto.input.iter().map(|name| Cell::new(name.is_empty())).collect(),
-            attribute_is_read: vec![Cell::new(false); proto.attribute.len()],
+            attribute_is_read: proto.attribute.iter().map(|_| Cell::new(false)).collect(),
         })
+    }
+
+    /// The same node with other inputs, for an operator that wraps another and shares its attributes.
+    pub fn with_inputs(&self, inputs: Vec<Option<Expr<'g>>>) -> Self {
+        let input_is_read = vec![Cell::new(false); inputs.len()];
+        Self { inputs, input_is_read, attribute_is_read: Rc::clone(&self.attribute_is_read), ..*self }
     }
 
     pub fn expect_all_read(&self) -> Outcome<()> {
         for (index, is_read) in self.input_is_read.iter().enumerate() {
             ensure!(is_read.get(), "input {index} (`{}`) is not supported", self.proto.input[index]);
         }
-        for (attribute, is_read) in self.proto.attribute.iter().zip(&self.attribute_is_read) {
+        for (attribute, is_read) in self.proto.attribute.iter().zip(&*self.attribute_is_read) {
             ensure!(is_read.get(), "attribute `{}` is not supported", attribute.name);
         }
         Ok(())
@@ -175,7 +182,7 @@ impl<'g> Node<'_, 'g> {
 impl<'n> Node<'n, '_> {
     /// Accepts attributes that have no bearing on the result.
     pub fn allow(&self, names: &[&str]) {
-        for (attribute, is_read) in self.proto.attribute.iter().zip(&self.attribute_is_read) {
+        for (attribute, is_read) in self.proto.attribute.iter().zip(&*self.attribute_is_read) {
             is_read.set(is_read.get() || names.contains(&attribute.name.as_str()));
         }
     }

@@ -79,17 +79,17 @@ pub fn dequantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok((centered * spread(node, scale.cast(DType::F32), x)?).cast(to))
 }
 
-pub fn quantize_dynamically<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let x = node.input(0)?;
+/// Bytes that span the range of `x`, their scale and their zero point.
+pub fn quantize_dynamically(x: Expr<'_>) -> [Expr<'_>; 3] {
     let extreme = |reduction| x.reshape(&[x.ty().count()]).reduce(reduction, &[0]).reshape(&[]);
     let (low, high) = (extreme(Reduction::Min).min(x.scalar(0.0)), extreme(Reduction::Max).max(x.scalar(0.0)));
     let scale = high.compare(Comparison::Equal, low).select(x.scalar(1.0), (high - low) / 255.0);
     let zero = saturate((-low / scale).unary(UnaryFn::Round), DType::U8);
-    Ok(vec![saturate((x / scale).unary(UnaryFn::Round) + zero.cast(x.dtype()), DType::U8), scale, zero])
+    [saturate((x / scale).unary(UnaryFn::Round) + zero.cast(x.dtype()), DType::U8), scale, zero]
 }
 
 /// `values`, if it is a vector of several, lined up with `axis` of a tensor of `rank`.
-fn along(values: Expr<'_>, axis: usize, rank: usize) -> Expr<'_> {
+pub fn along(values: Expr<'_>, axis: usize, rank: usize) -> Expr<'_> {
     match values.rank() {
         _ if values.ty().count().is(1) => values.reshape(&[]),
         1 => axes::align(values, axis, rank),
@@ -98,7 +98,7 @@ fn along(values: Expr<'_>, axis: usize, rank: usize) -> Expr<'_> {
 }
 
 /// An input minus its zero point, as `dtype`.
-fn centered<'g>(
+pub fn centered<'g>(
     node: &Node<'_, 'g>,
     [value, zero]: [usize; 2],
     axis: impl Fn(usize) -> usize,
@@ -110,7 +110,12 @@ fn centered<'g>(
     Ok(zero_points(node, zero).map_or(x, |zero| x - along(float(zero), axis(x.rank()), x.rank())).cast(dtype))
 }
 
-fn centered_matmul<'g>(node: &Node<'_, 'g>, left: [usize; 2], right: [usize; 2], dtype: DType) -> Outcome<Expr<'g>> {
+pub fn centered_matmul<'g>(
+    node: &Node<'_, 'g>,
+    left: [usize; 2],
+    right: [usize; 2],
+    dtype: DType,
+) -> Outcome<Expr<'g>> {
     let left = centered(node, left, |rank| rank.saturating_sub(2), dtype)?;
     Ok(multiply(left, centered(node, right, |rank| rank.saturating_sub(1), dtype)?))
 }

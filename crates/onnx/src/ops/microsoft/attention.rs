@@ -33,14 +33,14 @@ fn entry(x: Expr<'_>, axis: usize, index: usize, count: usize) -> Outcome<Expr<'
     Ok(part(x, axis, &index.into(), &Dim::ONE).reshape(&shape))
 }
 
-/// Attends under the masks that Attention and MultiHeadAttention share: the inputs `mask` and `bias`, and causality.
-fn attend<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 3], [mask, bias]: [usize; 2]) -> Outcome<Expr<'g>> {
+/// Attends under the masks that Attention and MultiHeadAttention share: a mask, a bias, and causality.
+fn attend<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 3], [mask, bias]: [Option<Expr<'g>>; 2]) -> Outcome<Expr<'g>> {
     let mut heads = heads_of(node, operands)?;
     let penalty = node.float("mask_filter_value", -10_000.0)?;
-    if let Some(mask) = node.optional_input(mask) {
+    if let Some(mask) = mask {
         heads.penalize(allowed_keys(mask, &operands[0].dim(0), heads.key_places())?, penalty);
     }
-    node.optional_input(bias).into_iter().for_each(|bias| heads.add_bias(bias));
+    bias.into_iter().for_each(|bias| heads.add_bias(bias));
     if node.flag("unidirectional", false)? {
         heads.hide_future(node.builder.size(&(operands[1].dim(2) - operands[0].dim(2))));
     }
@@ -65,26 +65,37 @@ fn allowed_keys<'g>(mask: Expr<'g>, batch: &Dim, places: Expr<'g>) -> Outcome<Ex
     }
 }
 
-/// Self-attention with its input projection. Past and present stack the keys and the values.
+/// Self-attention with its input projection.
 pub fn projected<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
+    let projection = biased(node.input(0)?.matmul(node.input(1)?), node.optional_input(2));
+    self_attention(node, projection, node.optional_input(4), [3, 5].map(|index| node.optional_input(index)))
+}
+
+/// `projection` holds queries, keys and values side by side. Past and present stack the keys and the values.
+pub fn self_attention<'g>(
+    node: &Node<'_, 'g>,
+    projection: Expr<'g>,
+    past: Option<Expr<'g>>,
+    masks: [Option<Expr<'g>>; 2],
+) -> Outcome<Vec<Expr<'g>>> {
     for flag in ["do_rotary", "past_present_share_buffer"] {
         ensure!(!node.flag(flag, false)?, "`{flag}` is not supported");
     }
     node.allow(&["rotary_embedding_dim"]);
-    let (count, weights) = (heads::count(node, "num_heads")?, node.input(1)?);
+    let (count, [_, _, width]) = (heads::count(node, "num_heads")?, shape_of(projection)?);
     let shares = match node.ints("qkv_hidden_sizes")? {
         Some(&[queries, keys, values]) => [queries, keys, values].map(Dim::from),
         Some(sizes) => return Err(format!("`qkv_hidden_sizes` cannot be {}", List(sizes))),
-        None => std::array::from_fn(|_| weights.dim(1).floor_div(&3_i64.into())),
+        None => std::array::from_fn(|_| width.floor_div(&3_i64.into())),
     };
-    let [queries, keys, values] = thirds(biased(node.input(0)?.matmul(weights), node.optional_input(2)), &shares);
+    let [queries, keys, values] = thirds(projection, &shares);
     let mut cache = [heads::split(keys, &count)?, heads::split(values, &count)?];
-    if let Some(past) = node.optional_input(4) {
+    if let Some(past) = past {
         for (index, new) in cache.iter_mut().enumerate() {
             *new = node.builder.concat(&[entry(past, 0, index, 2)?, *new], 2);
         }
     }
-    let mut results = vec![attend(node, [heads::split(queries, &count)?, cache[0], cache[1]], [3, 5])?];
+    let mut results = vec![attend(node, [heads::split(queries, &count)?, cache[0], cache[1]], masks)?];
     if node.proto.output.get(1).is_some_and(|name| !name.is_empty()) {
         results.push(node.builder.concat(&cache.map(|x| x.unsqueeze(0)), 0));
     }
@@ -114,7 +125,7 @@ pub fn multi_head<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         operands[1] = operands[1].reshape(&[batch, heads, operands[0].dim(2), width]);
     }
     let ([keys, values], _) = after_past(node, 6, [operands[1], operands[2]])?;
-    Ok(vec![attend(node, [operands[0], keys, values], [4, 5])?, keys, values])
+    Ok(vec![attend(node, [operands[0], keys, values], [4, 5].map(|index| node.optional_input(index)))?, keys, values])
 }
 
 /// Causal attention over a cache in which each batch has its own length.
