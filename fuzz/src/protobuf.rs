@@ -6,9 +6,7 @@
 use fastrand::Rng;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
 
-/// Numbers at which sizes, axes and their arithmetic tend to go wrong.
-const EXTREMES: [i64; 9] =
-    [i64::MIN, i64::MIN + 1, -(1 << 31), 1 << 16, (1 << 31) - 1, 1 << 31, 1 << 32, 1 << 62, i64::MAX];
+use crate::awkward_number;
 
 #[derive(Clone)]
 struct Field {
@@ -31,26 +29,18 @@ pub fn mutate(message: &[u8], rng: &mut Rng, mutate_bytes: &dyn Fn(&mut Vec<u8>)
         (2, _) => fields[chosen] = fields[other].clone(),
         (_, WireType::Varint) => {
             field.payload.clear();
-            encode_varint(number(rng) as u64, &mut field.payload);
+            encode_varint(awkward_number(rng) as u64, &mut field.payload);
         }
         (_, WireType::LengthDelimited) => match mutate(&field.payload, rng, mutate_bytes) {
             Some(inner) => field.payload = inner,
             None => mutate_bytes(&mut field.payload),
         },
         _ => {
-            let floats = [f32::NAN, f32::INFINITY, 0.3, number(rng) as f32];
+            let floats = [f32::NAN, f32::INFINITY, 0.3, awkward_number(rng) as f32];
             field.payload = rng.choice(floats)?.to_le_bytes().into();
         }
     }
     Some(encode(&fields))
-}
-
-fn number(rng: &mut Rng) -> i64 {
-    match rng.u8(..4) {
-        0 => EXTREMES[rng.usize(..EXTREMES.len())],
-        1 => rng.i64(0..=34),
-        _ => rng.i64(-2..=4),
-    }
 }
 
 fn decode(mut rest: &[u8]) -> Option<Vec<Field>> {

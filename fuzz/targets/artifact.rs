@@ -4,8 +4,8 @@
 //! checksum. An input that has its own preamble is taken as it is.
 #![no_main]
 
-use libfuzzer_sys::fuzz_target;
-use schwann_fuzz::{exercise, options};
+use libfuzzer_sys::{fuzz_mutator, fuzz_target};
+use schwann_fuzz::{exercise, mutate_with, options, text};
 
 const MAGIC: &[u8] = b"SCHWANN\0";
 
@@ -16,6 +16,10 @@ fuzz_target!(|input: &[u8]| {
     if let Ok(model) = schwann::load(&file, &options()) {
         exercise(&model);
     }
+});
+
+fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
+    mutate_with(text::mutate, data, [size, max_size], seed)
 });
 
 /// Follows `docs/artifact.md`.

@@ -2,7 +2,7 @@
 #![no_main]
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
-use schwann_fuzz::{exercise, options, protobuf};
+use schwann_fuzz::{exercise, mutate_with, options, protobuf};
 
 fuzz_target!(|file: &[u8]| {
     if let Ok(model) = schwann::compile_bytes(file.to_vec(), &options()) {
@@ -11,16 +11,7 @@ fuzz_target!(|file: &[u8]| {
 });
 
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
-    let mut rng = fastrand::Rng::with_seed(seed.into());
-    // One change in eight is blind, which tests the decoder.
-    let mutated = (rng.u8(..8) > 0).then(|| protobuf::mutate(&data[..size], &mut rng, &mutate_bytes)).flatten();
-    match mutated.filter(|message| message.len() <= max_size) {
-        Some(message) => {
-            data[..message.len()].copy_from_slice(&message);
-            message.len()
-        }
-        None => fuzzer_mutate(data, size, max_size),
-    }
+    mutate_with(|message, rng| protobuf::mutate(message, rng, &mutate_bytes), data, [size, max_size], seed)
 });
 
 fn mutate_bytes(bytes: &mut Vec<u8>) {
