@@ -353,10 +353,12 @@ impl Dim {
         }
     }
 
-    fn choose(choice: Choice, [left, right]: [&Dim; 2]) -> Dim {
+    fn choose(choice: Choice, pair: [&Dim; 2]) -> Dim {
+        let [left, right] = pair.map(|dim| dim.candidates(choice));
+        let (more, fewer) = if left.len() >= right.len() { (left, right) } else { (right, left) };
         // None of these absorbs another, or it would not be among them.
-        let mut kept = left.candidates(choice).to_vec();
-        for dim in right.candidates(choice) {
+        let mut kept = more.to_vec();
+        for dim in fewer {
             if !kept.iter().any(|other| choice.absorbs(other, dim)) {
                 kept.retain(|other| !choice.absorbs(dim, other));
                 kept.push(dim.clone());
