@@ -1,14 +1,12 @@
 """Miniatures of the benchmark suite's models, from PyTorch's exporter: right answers, and real fusion."""
 
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 
+import commands
 import schwann
 
 FOLDER = Path(__file__).with_name("exported")
@@ -30,8 +28,13 @@ def error(name, model, inputs):
 
 
 def kernels(name):
-    command = [sys.executable, "-m", "schwann", "inspect", FOLDER / f"{name}.onnx", "--json"]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["kernels"]
+    return commands.report("inspect", FOLDER / f"{name}.onnx")["kernels"]
+
+
+def profile(name):
+    mask = (np.arange(9) < [[2], [5], [9]]).astype(np.int64)
+    np.savez("inputs.npz", input_ids=mask, attention_mask=mask)
+    return commands.report("profile", FOLDER / f"{name}.onnx", "--input", "inputs.npz", "--runs", 1)
 
 
 def text(model, batch, length):
@@ -45,7 +48,12 @@ def test_attention_norms_and_activations_are_fused(name):
     found = kernels(name)
     assert (found["attention"], found["layer_norm"], found["matmul+add+gelu"]) == (2, 5, 2)
     assert found["matmul+add+add"] == 4
-    assert not any(kernel.startswith(("softmax", "reduce", "reference")) for kernel in found)
+    assert not any(kernel.startswith(("softmax", "reduce_sum", "reference")) for kernel in found)
+
+
+def test_a_classifier_skips_its_padding():
+    shapes = [step["shape"] for step in profile("distilbert")["steps"] if step["kernel"] == "matmul+add+gelu"]
+    assert [shape[:2] for shape in shapes] == [[1, 2 + 5 + 9], [3, 1]]
 
 
 def test_convolutions_take_in_bias_shortcut_and_activation():

@@ -48,10 +48,21 @@ pub(crate) struct Header {
     pub axis_names: BTreeMap<String, String>,
     /// The smallest and the largest size for each axis name.
     pub limits: BTreeMap<String, [usize; 2]>,
+    pub precision: StoredPrecision,
+    pub metadata: BTreeMap<String, serde_json::Value>,
     pub sections: Vec<Section>,
     pub weights: BTreeMap<String, StoredWeight>,
     /// The section of each key, which is written in hexadecimal.
     pub prepared: BTreeMap<String, usize>,
+}
+
+/// See [`schwann_compiler::Precision`]. Formats go by their names.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoredPrecision {
+    pub weighted: String,
+    pub computed: String,
+    pub exceptions: BTreeMap<String, String>,
+    pub weights: String,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -14,6 +14,7 @@ use std::ops::RangeInclusive;
 pub use atomic::write_atomically;
 pub use format::VERSION;
 pub use read::{ReadError, is_artifact, read};
+use schwann_compiler::{Precision, WeightFormat};
 use schwann_ir::{Graph, Symbol};
 use schwann_runtime::Store;
 pub use write::write;
@@ -27,6 +28,12 @@ pub struct Definition {
     pub axis_names: BTreeMap<Symbol, String>,
     /// The sizes that the axes of each name may have.
     pub limits: BTreeMap<String, RangeInclusive<usize>>,
+    /// What its products round their operands to.
+    pub precision: Precision,
+    /// What the graph's large weights have been rounded to.
+    pub weights: WeightFormat,
+    /// What is known about the model and changes no result, by kind.
+    pub metadata: BTreeMap<String, serde_json::Value>,
 }
 
 /// The contents of a file.

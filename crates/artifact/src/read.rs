@@ -7,11 +7,13 @@ use std::path::Path;
 
 use bytes::Bytes;
 use memmap2::Mmap;
-use schwann_compiler::{Key, Order};
+use schwann_compiler::{Format, Key, Order, Precision, WeightFormat};
 use schwann_ir::{DType, Graph, Op, Symbol, Tensor};
 use schwann_runtime::{Store, Weight};
 
-use crate::format::{DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredWeight, VERSION};
+use crate::format::{
+    DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredPrecision, StoredWeight, VERSION,
+};
 use crate::{Artifact, Definition, Provenance};
 
 /// Why a file cannot be opened as an artifact.
@@ -148,9 +150,21 @@ fn definition(header: Header, store: &Store) -> Result<Definition, ReadError> {
             return Err(corrupt(format!("weight `{}` is missing or has the wrong type", param.name)));
         }
     }
+    let (precision, weights) = precision(&header.precision).ok_or_else(|| corrupt("it names an unknown precision"))?;
     Ok(Definition {
         graph,
+        precision,
+        weights,
+        metadata: header.metadata,
         axis_names: header.axis_names.into_iter().map(|(symbol, name)| (Symbol::new(&symbol), name)).collect(),
         limits: header.limits.into_iter().map(|(name, [low, high])| (name, low..=high)).collect(),
     })
+}
+
+fn precision(stored: &StoredPrecision) -> Option<(Precision, WeightFormat)> {
+    let exceptions =
+        stored.exceptions.iter().map(|(layer, name)| Some((layer.as_str().into(), Format::from_name(name)?)));
+    let (weighted, computed) = (Format::from_name(&stored.weighted)?, Format::from_name(&stored.computed)?);
+    let precision = Precision { weighted, computed, exceptions: exceptions.collect::<Option<_>>()? };
+    Some((precision, WeightFormat::from_name(&stored.weights)?))
 }

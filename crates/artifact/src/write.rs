@@ -7,7 +7,9 @@ use std::path::Path;
 use schwann_ir::Name;
 use schwann_runtime::Store;
 
-use crate::format::{DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredWeight, VERSION};
+use crate::format::{
+    DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredPrecision, StoredWeight, VERSION,
+};
 use crate::{Definition, write_atomically};
 
 /// Writes a model whose `store` was prepared for `target`, atomically. `read_plain` are the weights that the
@@ -31,13 +33,24 @@ pub fn write(
         };
         (name.to_string(), stored)
     });
-    let weights = weights.collect();
+    let (weights, precision) = (weights.collect(), &definition.precision);
     let header = Header {
         release: env!("CARGO_PKG_VERSION").into(),
         target: target.into(),
         graph: definition.graph.to_string(),
         axis_names: definition.axis_names.iter().map(|(symbol, name)| (symbol.name().into(), name.clone())).collect(),
         limits: definition.limits.iter().map(|(name, range)| (name.clone(), [*range.start(), *range.end()])).collect(),
+        precision: StoredPrecision {
+            weighted: precision.weighted.name().into(),
+            computed: precision.computed.name().into(),
+            exceptions: precision
+                .exceptions
+                .iter()
+                .map(|(layer, format)| (layer.to_string(), format.name().into()))
+                .collect(),
+            weights: definition.weights.name().into(),
+        },
+        metadata: definition.metadata.clone(),
         sections: data.sections,
         weights,
         prepared,

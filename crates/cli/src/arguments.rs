@@ -9,7 +9,8 @@ use clap::Args;
 use schwann::{Model, Options};
 use schwann_hub::Resolved;
 
-use crate::Usage;
+use crate::precision::{self, PrecisionArguments};
+use crate::{Usage, table, terminal};
 
 pub const MODEL_HELP: &str =
     "An ONNX file, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
@@ -24,6 +25,8 @@ pub struct ModelArguments {
     /// The most threads to use [default: the cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
+    #[command(flatten)]
+    precision: PrecisionArguments,
 }
 
 impl ModelArguments {
@@ -34,7 +37,7 @@ impl ModelArguments {
             ensure!(is_new, Usage(format!("`--dim` limits `{name}` twice")));
             options = options.dim(name, sizes.clone());
         }
-        Ok(options)
+        self.precision.add_to(options)
     }
 
     pub fn locate(&self) -> Result<Resolved> {
@@ -43,7 +46,18 @@ impl ModelArguments {
 
     pub fn open(&self) -> Result<Model> {
         let options = self.options()?;
-        Ok(schwann::compile(self.locate()?.path, &options)?)
+        let model = schwann::compile(self.locate()?.path, &options)?;
+        self.remark_on(&model);
+        Ok(model)
+    }
+
+    /// Tells what was measured just now, and what else a user should know of the model's precision.
+    pub fn remark_on(&self, model: &Model) {
+        let precision = model.describe().precision;
+        if self.precision.measures() {
+            table::fields(precision::fields(&precision)).iter().for_each(|line| terminal::note(line));
+        }
+        precision.notes.iter().for_each(|note| terminal::note(&format!("note: {note}")));
     }
 }
 

@@ -8,6 +8,8 @@ mod commands;
 mod inputs;
 mod npy;
 mod npz;
+mod precision;
+mod samples;
 mod table;
 mod terminal;
 mod values;
@@ -21,6 +23,7 @@ use clap::Parser;
 use schwann::ErrorKind;
 
 use commands::Command;
+pub use samples::open_samples;
 
 const DONE: u8 = 0;
 const FAILED: u8 = 1;

@@ -7,6 +7,7 @@
 //! The first two are the same for every back end. Sizes stay symbolic throughout.
 #![forbid(unsafe_code)]
 
+mod compress;
 mod hoist;
 mod lower;
 mod partition;
@@ -18,6 +19,7 @@ mod specialize;
 mod view;
 mod widen;
 
+pub use compress::{WeightFormat, compress};
 pub use passes::optimize;
 pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Segment, Step, Storage};
 pub use precision::{Format, Layer, Precision};

@@ -62,7 +62,7 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// `node`, if it is a product of `f32` that is large enough to gain from narrow operands. That leaves out those
+    /// `node`, if it is a product of floats that is large enough to gain from narrow operands. That leaves out those
     /// that compute positions and angles, which could not bear the rounding.
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
         const LEAST: usize = 16;
@@ -75,7 +75,9 @@ impl Layer {
             }
             _ => return None,
         };
-        if right.dtype != DType::F32 || [depth, columns].into_iter().flatten().any(|size| size < LEAST) {
+        if !matches!(right.dtype, DType::F32 | DType::F16 | DType::BF16)
+            || [depth, columns].into_iter().flatten().any(|size| size < LEAST)
+        {
             return None;
         }
         let weight = node.operands.iter().rev().find_map(|&operand| weight_behind(graph, operand));
@@ -97,7 +99,7 @@ impl Precision {
 }
 
 /// The largest weight that `value` is made from, if it is made from nothing but frozen weights and constants.
-fn weight_behind(graph: &Graph, value: Value) -> Option<&Name> {
+pub(crate) fn weight_behind(graph: &Graph, value: Value) -> Option<&Name> {
     /// Weights are prepared in a few steps; a longer search would make compiling quadratic.
     const MAX_NODES: usize = 64;
     let (mut seen, mut pending, mut weights) = (HashSet::from([value]), vec![value], Vec::new());

@@ -69,7 +69,7 @@ impl<'g> Quantized<'g> {
             Op::Broadcast(_) => inner(0).map(|x| Self { bytes: x.bytes.broadcast(&expr.shape()), ..x }),
             Op::Transpose(transpose) => {
                 let x = inner(0)?;
-                let moved = |factor| aligned(factor, expr.rank()).transpose(&transpose.perm);
+                let moved = |factor: Expr<'g>| factor.with_rank(expr.rank()).transpose(&transpose.perm);
                 Some(Self {
                     bytes: x.bytes.transpose(&transpose.perm),
                     zero: x.zero.map(moved),
@@ -99,7 +99,7 @@ impl<'g> Quantized<'g> {
 
     /// Whether the scale is the same along `axes`, and along those that have a border.
     fn is_steady_along(&self, axes: Range<usize>) -> bool {
-        let Some(scale) = self.scale.map(|scale| aligned(scale, self.bytes.rank())) else { return true };
+        let Some(scale) = self.scale.map(|scale| scale.with_rank(self.bytes.rank())) else { return true };
         let has_border = |&axis: &usize| self.border.iter().any(|pad| !(&pad.before[axis] + &pad.after[axis]).is(0));
         axes.chain((0..scale.rank()).filter(has_border)).all(|axis| scale.dim(axis).is(1))
     }
@@ -141,11 +141,6 @@ fn is_byte_of(x: Expr<'_>, dtype: DType) -> bool {
     }
 }
 
-/// `x` with leading axes of size 1 up to `rank`.
-fn aligned(x: Expr<'_>, rank: usize) -> Expr<'_> {
-    x.reshape(&[vec![Dim::ONE; rank - x.rank()], x.shape()].concat())
-}
-
 fn integer_product(expr: Expr<'_>) -> Option<Expr<'_>> {
     /// So many products of differences of bytes stay below 2^24, up to which `f32` is exact.
     const EXACT_IN_F32: usize = 256;
@@ -174,7 +169,7 @@ fn integer_product(expr: Expr<'_>) -> Option<Expr<'_>> {
         None => multiply(left.centered(DType::I16), right.centered(DType::I16)),
     };
     // Filters count along their first axis, and results along their second.
-    let right_scale = right.scale.map(|scale| if is_conv { aligned(scale, rank).move_axis(0, 1) } else { scale });
+    let right_scale = right.scale.map(|scale| if is_conv { scale.with_rank(rank).move_axis(0, 1) } else { scale });
     let scale = left.scale.into_iter().chain(right_scale).reduce(|a, b| a * b);
     Some(scale.into_iter().fold(sums.cast(expr.dtype()), |product, scale| product * scale))
 }
@@ -183,7 +178,7 @@ fn integer_product(expr: Expr<'_>) -> Option<Expr<'_>> {
 fn column_sums<'g>(op: &Op, left: Expr<'g>, right: Expr<'g>) -> Expr<'g> {
     let (one, rank) = (left.scalar(1.0), left.rank());
     let Op::Conv(conv) = op else {
-        let distinct = aligned(right.unbroadcast(), rank);
+        let distinct = right.without_repeats();
         let matrices = distinct.broadcast(&[&distinct.shape()[..rank - 2], &right.shape()[rank - 2..]].concat());
         return one.broadcast(&[Dim::ONE, left.dim(rank - 1)]).matmul(matrices);
     };

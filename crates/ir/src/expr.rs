@@ -100,6 +100,11 @@ impl<'g> Expr<'g> {
         self.matches::<ops::Broadcast, 1>().map_or(self, |(_, [source])| source.unbroadcast())
     }
 
+    /// What was broadcast to give this, in the same rank.
+    pub fn without_repeats(self) -> Expr<'g> {
+        self.unbroadcast().with_rank(self.rank())
+    }
+
     /// The elements, if this is a constant in the graph.
     pub fn as_const(self) -> Option<Tensor> {
         self.matches::<ops::Const, 0>().map(|(op, [])| op.value)
@@ -133,6 +138,11 @@ impl<'g> Expr<'g> {
         }
         shape.insert(axis, Dim::ONE);
         self.reshape(&shape)
+    }
+
+    /// With leading axes of size 1 up to `rank`.
+    pub fn with_rank(self, rank: usize) -> Self {
+        self.reshape(&[vec![Dim::ONE; rank.saturating_sub(self.rank())], self.shape()].concat())
     }
 
     /// Axis `i` of the result is axis `perm[i]` of this.

@@ -10,6 +10,7 @@
 
 mod attention;
 mod copy;
+mod dequantize;
 mod epilogue;
 mod formula;
 mod gather;
@@ -19,6 +20,7 @@ mod math;
 mod peak;
 mod product;
 mod quantize;
+mod random;
 mod reduce;
 mod reference;
 mod rows;
@@ -26,18 +28,21 @@ mod sequential;
 mod simd;
 mod space;
 mod stencil;
+mod suppress;
 mod winograd;
 
 use std::fmt;
 
 pub use attention::Attention;
+pub use dequantize::Dequantize;
 pub use formula::{Formula, Instruction, Source};
 pub use gather::Gather;
 pub use integers::Integers;
 pub use map::Map;
 pub use peak::peak_flops;
-pub use product::Product;
+pub use product::{Compression, Product};
 pub use quantize::{Grid, Quantize};
+pub use random::Random;
 pub use reduce::Reduce;
 pub use reference::Reference;
 pub use rows::{Norm, Softmax};
@@ -46,6 +51,7 @@ pub use sequential::{Scatter, Sequential};
 pub use simd::{Factors, Isa, Target, with_subnormals_flushed};
 pub use space::{MAX_OPERANDS, Pointers};
 pub use stencil::{Stencil, Taps};
+pub use suppress::Suppress;
 pub use winograd::Winograd;
 
 /// One number for each axis.

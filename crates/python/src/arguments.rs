@@ -3,37 +3,67 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyList, PyMapping, PyTuple};
-use schwann::Options;
+use schwann::{Options, Samples};
 
-use crate::error::unsuitable;
+use crate::arrays;
+use crate::error::{failure, unsuitable};
 
 pub fn path(parameter: &str, value: &Bound<PyAny>) -> PyResult<PathBuf> {
     value.extract().map_err(|_| unsuitable(format!("`{parameter}`"), "a str or a path", value))
 }
 
-pub fn options(
-    threads: Option<&Bound<PyAny>>,
-    target: Option<&Bound<PyAny>>,
-    dim: Option<&Bound<PyAny>>,
-) -> PyResult<Options> {
-    let mut options = Options::new();
-    if let Some(threads) = threads {
-        options = options.threads(count(threads).ok_or_else(|| unsuitable("`threads`", "a positive int", threads))?);
-    }
-    if let Some(target) = target {
-        options = options.target(target.extract::<String>().map_err(|_| unsuitable("`target`", "a str", target))?);
-    }
-    if let Some(dim) = dim {
-        for (name, value) in dictionary("`dim`", "a mapping from axis names to sizes", dim)? {
-            let name: String = name.extract().map_err(|_| unsuitable("a key of `dim`", "a str", &name))?;
-            let wrong = || unsuitable(format!("`dim[{name:?}]`"), "a size or a pair (lowest, highest)", &value);
-            let sizes = sizes(&value).ok_or_else(wrong)?;
-            options = options.dim(name, sizes);
-        }
+/// `options` with the keyword `name`. `None` leaves the default.
+pub fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResult<Options> {
+    let wrong = |expected: &str| unsuitable(format!("`{name}`"), expected, value);
+    let text = || value.extract::<String>().map_err(|_| wrong("a str"));
+    let number = || value.extract::<f64>().ok().filter(|_| !value.is_instance_of::<PyBool>());
+    let set: &dyn Fn(Options) -> PyResult<Options> = match name {
+        "threads" => &|options| Ok(options.threads(count(value).ok_or_else(|| wrong("a positive int"))?)),
+        "target" => &|options| Ok(options.target(text()?)),
+        "dim" => &|options| with_limits(options, value),
+        "auto_cast" => &|options| Ok(options.auto_cast(text()?)),
+        "auto_cast_type" => &|options| Ok(options.auto_cast_type(text()?)),
+        "weights" => &|options| Ok(options.weights(text()?)),
+        "samples" => &|options| Ok(options.samples(samples(value)?)),
+        "max_error" => &|options| Ok(options.max_error(number().ok_or_else(|| wrong("a number"))?)),
+        _ => return Err(PyTypeError::new_err(format!("compile() got an unexpected keyword argument '{name}'"))),
+    };
+    if value.is_none() { Ok(options) } else { set(options) }
+}
+
+fn with_limits(mut options: Options, dim: &Bound<PyAny>) -> PyResult<Options> {
+    for (name, value) in dictionary("`dim`", "a mapping from axis names to sizes", dim)? {
+        let name: String = name.extract().map_err(|_| unsuitable("a key of `dim`", "a str", &name))?;
+        let wrong = || unsuitable(format!("`dim[{name:?}]`"), "a size or a pair (lowest, highest)", &value);
+        let sizes = sizes(&value).ok_or_else(wrong)?;
+        options = options.dim(name, sizes);
     }
     Ok(options)
+}
+
+/// Anything with a length and items will do, so a data set can load them when asked.
+fn samples(value: &Bound<PyAny>) -> PyResult<Samples> {
+    if let Ok(path) = value.extract::<PathBuf>() {
+        return schwann_cli::open_samples(&path).map_err(|error| failure(format!("{error:#}")));
+    }
+    let count = value.len().ok().filter(|_| value.cast::<PyMapping>().is_err());
+    let count =
+        count.ok_or_else(|| unsuitable("`samples`", "a path, or a list of mappings from names to arrays", value))?;
+    let sequence = value.clone().unbind();
+    Ok(Samples::new(count, move |index| {
+        Python::attach(|py| {
+            // Measuring may take long, and this is when Ctrl-C can end it.
+            py.check_signals()?;
+            let inputs = dictionary("it", "a mapping from names to arrays", &sequence.bind(py).get_item(index)?)?;
+            let named = inputs
+                .iter()
+                .map(|(name, array)| Ok((name.to_string(), arrays::to_tensor(&name.to_string(), &array)?)));
+            named.collect::<PyResult<_>>()
+        })
+    }))
 }
 
 /// The items of any mapping, in a dict that no other thread can change while it is read.

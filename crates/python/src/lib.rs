@@ -15,7 +15,8 @@ use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyString};
+use pyo3::types::{PyBytes, PyDict, PyString};
+use schwann::Options;
 
 use error::{Error, failure, without_gil};
 use model::Model;
@@ -24,15 +25,22 @@ use model::Model;
 ///
 /// `threads` is the most threads for one run; by default, the cores that this process may use. `target` names the CPUs
 /// that `Model.save` packs the weights for. `dim` limits input axes by name, as in `{"batch": (1, 64), "length": 128}`.
+///
+/// `auto_cast` (`"none"`, `"matmult"` or `"all"`) lets products round their operands to `auto_cast_type` (`"auto"`,
+/// `"bf16"`, `"fp16"`, `"int16"` or `"int8"`). `weights` (`"f32"`, `"bf16"`, `"int8"` or `"int4"`) is what the large
+/// weights are stored as. The error is measured on `samples`, which are a sequence of inputs or a path to `.npz` files,
+/// and sensitive layers stay wider until it is within `max_error`. `Model.precision` tells the result.
 #[pyfunction]
-#[pyo3(signature = (model, *, threads=None, target=None, dim=None))]
-fn compile(
-    model: &Bound<PyAny>,
-    threads: Option<&Bound<PyAny>>,
-    target: Option<&Bound<PyAny>>,
-    dim: Option<&Bound<PyAny>>,
-) -> PyResult<Model> {
-    let (py, options) = (model.py(), arguments::options(threads, target, dim)?);
+#[pyo3(
+    signature = (model, **keywords),
+    text_signature = "(model, *, threads=None, target=None, dim=None, auto_cast=None, auto_cast_type=None, \
+                      weights=None, samples=None, max_error=None)"
+)]
+fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
+    let (py, mut options) = (model.py(), Options::new());
+    for (name, value) in keywords.into_iter().flatten() {
+        options = arguments::with_option(options, &name.to_string(), &value)?;
+    }
     if let Ok(bytes) = model.cast::<PyBytes>() {
         let bytes = PyBackedBytes::from(bytes.clone());
         return without_gil(py, || schwann::compile_bytes(bytes, &options))?.map(Model::from).map_err(failure);
@@ -49,7 +57,9 @@ fn compile(
 #[pyfunction]
 #[pyo3(signature = (path, *, threads=None))]
 fn load(path: &Bound<PyAny>, threads: Option<&Bound<PyAny>>) -> PyResult<Model> {
-    let (file, options) = (arguments::path("path", path)?, arguments::options(threads, None, None)?);
+    let file = arguments::path("path", path)?;
+    let options =
+        threads.map_or(Ok(Options::new()), |value| arguments::with_option(Options::new(), "threads", value))?;
     without_gil(path.py(), || schwann::load(file, &options))?.map(Model::from).map_err(failure)
 }
 

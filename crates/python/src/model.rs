@@ -59,6 +59,13 @@ impl Model {
         without_gil(py, || self.0.describe())?.outputs.iter().map(|info| tensor_info(py, info)).collect()
     }
 
+    /// Its arithmetic, and the error that was measured on samples, as `schwann inspect --json` has them.
+    #[getter]
+    fn precision<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let json = serde_json::to_string(&without_gil(py, || self.0.describe())?.precision).map_err(failure)?;
+        py.import("json")?.call_method1("loads", (json,))
+    }
+
     fn __repr__(&self, py: Python) -> PyResult<String> {
         let list = |ports: &[TensorInfo]| ports.iter().map(TensorInfo::to_string).collect::<Vec<_>>().join(", ");
         let description = without_gil(py, || self.0.describe())?;

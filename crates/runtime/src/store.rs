@@ -76,6 +76,17 @@ impl Store {
         self.prepared.retain(|key, _| keys.contains(key));
     }
 
+    /// Drops the prepared buffers that do not stand in for a weight.
+    pub fn retain_stand_ins(&mut self) {
+        let weights: HashSet<*const u8> = self.weights.values().map(|weight| weight.tensor.bytes().as_ptr()).collect();
+        self.prepared.retain(|_, bytes| weights.contains(&bytes.as_ptr()));
+    }
+
+    /// All weights, with their elements in row-major order.
+    pub fn plain_weights(&self, machine: Machine) -> Result<BTreeMap<Name, Tensor>, EvalError> {
+        self.weights.keys().map(|name| Ok((name.clone(), self.plain(name, machine)?))).collect()
+    }
+
     /// The weights that `plan` reads at run time as they are.
     pub fn read_plain(plan: &Plan) -> HashSet<Name> {
         reads(plan).1

@@ -10,9 +10,11 @@ use std::time::SystemTime;
 use std::{fs, io, path};
 
 use bytes::Bytes;
+use schwann_compiler::Precision;
 use schwann_ir::{Module, Name};
 
 use crate::error::Cause;
+use crate::precision::Request;
 use crate::{Error, Model, Options};
 
 /// What a model was imported from.
@@ -29,13 +31,19 @@ pub(crate) struct Defaults {
     source: Source,
     /// The source's files as they were. Users export to the same path again while a model is alive.
     stamps: Vec<(PathBuf, Stamp)>,
+    precision: Precision,
     options: Options,
     /// By the names that they override, the latest first.
     models: Mutex<Vec<(BTreeSet<Name>, Arc<Model>)>>,
 }
 
 impl Defaults {
-    pub fn new(names: BTreeSet<Name>, mut source: Source, options: &Options) -> Result<Self, Error> {
+    pub fn new(
+        names: BTreeSet<Name>,
+        mut source: Source,
+        precision: &Precision,
+        options: &Options,
+    ) -> Result<Self, Error> {
         let mut stamps = Vec::new();
         if let Source::File(path) = &mut source {
             // The process may change its folder.
@@ -44,7 +52,10 @@ impl Defaults {
             let files = data.iter().map(|location| path.with_file_name(location)).chain([path.clone()]);
             stamps.extend(files.filter_map(|file| stamp(&file).ok().map(|stamp| (file, stamp))));
         }
-        Ok(Self { names, source, stamps, options: options.clone(), models: Mutex::default() })
+        // The types of the layers are settled, and the samples lack the inputs that will be overridden.
+        let mut options = options.clone();
+        options.precision = Request { weights: options.precision.weights, ..Request::default() };
+        Ok(Self { names, source, stamps, precision: precision.clone(), options, models: Mutex::default() })
     }
 
     /// The model that takes these inputs, unless none of them has a default.
@@ -59,7 +70,7 @@ impl Defaults {
         if let Some(place) = models.iter().position(|(names, _)| *names == overridden) {
             models[..=place].rotate_right(1);
         } else {
-            let model = Model::from_module(self.import(&overridden)?, &self.options)?;
+            let model = Model::from_module(self.import(&overridden)?, self.precision.clone(), &self.options)?;
             models.insert(0, (overridden, Arc::new(model)));
             models.truncate(KEPT);
         }

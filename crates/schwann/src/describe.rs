@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use schwann_ir::{Graph, List, Port};
+use schwann_ir::{Graph, List, Op, Port};
 use serde::Serialize;
 
-use crate::Model;
 use crate::signature::{Signature, container_name};
+use crate::{Model, PrecisionInfo};
 
 /// A summary of a model.
 #[derive(Clone, Debug, Serialize)]
@@ -19,10 +19,12 @@ pub struct Description {
     pub outputs: Vec<TensorInfo>,
     /// The smallest and the largest size of each axis that has limits.
     pub dims: BTreeMap<String, [usize; 2]>,
-    /// The number of elements in its weights.
+    /// The number of values in its weights.
     pub parameters: usize,
     /// Their size.
     pub weight_bytes: usize,
+    /// Its arithmetic.
+    pub precision: PrecisionInfo,
     /// The instruction set that it runs with.
     pub isa: String,
     /// The most threads for one run.
@@ -96,8 +98,10 @@ impl Model {
                 .iter()
                 .map(|(name, range)| (name.clone(), [*range.start(), *range.end()]))
                 .collect(),
-            parameters: weights.values().map(|weight| weight.tensor.len()).sum(),
+            parameters: weights.values().map(|weight| weight.tensor.len()).sum::<usize>()
+                + packed_codes(&self.definition.graph),
             weight_bytes: weights.values().map(|weight| weight.tensor.bytes().len()).sum(),
+            precision: PrecisionInfo::of(&self.definition, self.machine.isa.target()),
             isa: self.machine.isa.target().name().into(),
             threads: self.machine.threads,
             kernels,
@@ -113,4 +117,14 @@ impl Model {
     pub fn graph_text(&self) -> String {
         format!("{:#}", self.usual.graph)
     }
+}
+
+/// The values that share a byte with an earlier one.
+fn packed_codes(graph: &Graph) -> usize {
+    let shared = graph
+        .nodes()
+        .iter()
+        .filter(|node| matches!(node.op, Op::Dequantize(_)))
+        .filter_map(|node| (graph.ty(node.results[0]).count() - graph.ty(node.operands[0]).count()).as_size());
+    shared.sum()
 }

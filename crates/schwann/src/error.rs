@@ -4,6 +4,7 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use schwann_compiler::WeightFormat;
 use schwann_ir::{DType, EvalError, List, Name, TensorError, TypeError};
 
 /// Anything that can go wrong. Its message names the cause and, where there is one, the remedy.
@@ -32,17 +33,24 @@ impl Error {
         match &*self.0 {
             Threads(_)
             | NamedLikeSource(_)
-            | UnknownTarget { .. }
+            | UnknownChoice { .. }
+            | TypeWithoutCast
+            | Budget(_)
+            | BudgetWithoutSamples
+            | Compressed(_)
             | UnknownAxis { .. }
             | EmptyRange { .. }
             | Contradiction { .. } => ErrorKind::Option,
             Prepare(EvalError::OutOfMemory(_)) | Run { error: EvalError::OutOfMemory(_), .. } | Write { .. } => {
                 ErrorKind::System
             }
-            Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) | SourceChanged(_) => ErrorKind::Model,
+            Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) | SourceChanged(_) | OverBudget { .. } => {
+                ErrorKind::Model
+            }
             Tensor(_) | UnknownInput { .. } | RepeatedInput(_) | MissingInput { .. } | WrongType { .. } => {
                 ErrorKind::Input
             }
+            NoSamples | Sample { .. } => ErrorKind::Input,
             WrongKind { .. } | NoSample(_) | WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
         }
     }
@@ -58,8 +66,16 @@ impl From<Cause> for Error {
 pub(crate) enum Cause {
     #[error("cannot use {0} threads; choose from 1 to {max}", max = crate::options::MAX_THREADS)]
     Threads(usize),
-    #[error("{setting} cannot be `{name}`; choose one of native, {}", choices.join(", "))]
-    UnknownTarget { setting: &'static str, name: String, choices: Vec<&'static str> },
+    #[error("{setting} cannot be `{name}`; choose one of {}", choices.join(", "))]
+    UnknownChoice { setting: &'static str, name: String, choices: Vec<&'static str> },
+    #[error("an auto-cast type has no effect while auto-cast is `none`; choose `matmult` or `all`")]
+    TypeWithoutCast,
+    #[error("the largest error cannot be {0}; give a number above zero, such as 0.01")]
+    Budget(f64),
+    #[error("an error budget needs samples to be checked on")]
+    BudgetWithoutSamples,
+    #[error("this artifact has its weights only as {}; compile the source model instead", .0.name())]
+    Compressed(WeightFormat),
     #[error("the model has no free input axis named `{name}`; {}", choices("its free axes are", known))]
     UnknownAxis { name: String, known: Vec<String> },
     #[error("axis `{name}` cannot have the sizes {}..{}; the range must ascend and stay below 2^31", range.start(), range.end())]
@@ -81,6 +97,16 @@ pub(crate) enum Cause {
     SourceChanged(PathBuf),
     #[error("cannot write `{}`: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
+
+    #[error("there are no samples; give at least one")]
+    NoSamples,
+    #[error("sample {index} cannot be used: {problem}")]
+    Sample { index: usize, problem: String },
+    #[error(
+        "weights in {} alone give an error of {error:.1e}, which leaves no margin within {budget:.1e}; store them wider, or allow more",
+        weights.name()
+    )]
+    OverBudget { budget: f64, error: f64, weights: WeightFormat },
 
     #[error(transparent)]
     Tensor(TensorError),
@@ -105,6 +131,12 @@ pub(crate) enum Cause {
     OutsideLimit { input: Name, axis: String, found: usize, low: usize, high: usize },
     #[error("the model cannot run on {inputs}: {error}")]
     Run { inputs: String, error: EvalError },
+}
+
+impl Cause {
+    pub fn unknown(setting: &'static str, name: &str, choices: impl IntoIterator<Item = &'static str>) -> Self {
+        Self::UnknownChoice { setting, name: name.into(), choices: choices.into_iter().collect() }
+    }
 }
 
 fn choices(introduction: &str, names: &[String]) -> String {

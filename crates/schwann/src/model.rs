@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use schwann_artifact::{Artifact, Definition, Provenance};
-use schwann_compiler::{Assumptions, Plan, Precision, Specialized, optimize, specialize};
+use schwann_compiler::{Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize};
 use schwann_ir::{Datum, EvalError, Graph, List, Module, Requirement, Sizes};
 use schwann_kernels::Target;
 use schwann_runtime::{Executable, Machine, Store};
@@ -42,9 +42,14 @@ struct Reserve {
 }
 
 impl Variant {
-    fn new(specialized: Specialized, store: &mut Store, machine: Machine) -> Result<Arc<Self>, Error> {
+    fn new(
+        specialized: Specialized,
+        precision: &Precision,
+        store: &mut Store,
+        machine: Machine,
+    ) -> Result<Arc<Self>, Error> {
         let graph = optimize(&specialized.graph).map_err(Cause::Invalid)?;
-        let plan = Plan::new(&graph, machine.isa.target(), &Precision::default());
+        let plan = Plan::new(&graph, machine.isa.target(), precision);
         let executable = Executable::new(plan, store, machine).map_err(Cause::Prepare)?;
         Ok(Arc::new(Self { guards: specialized.guards, graph, executable }))
     }
@@ -79,43 +84,39 @@ impl Model {
         };
         let mut module = imported.map_err(Cause::Import)?;
         let names = std::mem::take(&mut module.defaults);
-        let defaults = if names.is_empty() { None } else { Some(Defaults::new(names, source, options)?) };
-        Ok(Self { defaults, ..Self::from_module(module, options)? })
+        let model = Self::from_module(module, Precision::default(), options)?;
+        let defaults = (!names.is_empty()).then(|| Defaults::new(names, source, &model.definition.precision, options));
+        Ok(Self { defaults: defaults.transpose()?, ..model })
     }
 
-    pub(crate) fn from_module(module: Module, options: &Options) -> Result<Self, Error> {
-        let definition = Definition { graph: module.graph, axis_names: module.axis_names, limits: Default::default() };
-        Self::new(definition, Store::borrowing(module.weights), None, options)
+    /// `precision` holds unless the options ask for another.
+    pub(crate) fn from_module(module: Module, precision: Precision, options: &Options) -> Result<Self, Error> {
+        let Module { graph, weights, axis_names, .. } = module;
+        let (limits, metadata) = Default::default();
+        let definition = Definition { graph, axis_names, limits, precision, weights: WeightFormat::F32, metadata };
+        Self::new(definition, Store::borrowing(weights), options)
     }
 
     pub(crate) fn from_artifact(path: &Path, options: &Options) -> Result<Self, Error> {
         let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact { path: path.into(), error })?;
         let Artifact { definition, store, provenance } = artifact;
-        Self::new(definition, store, Some(provenance), options)
+        Ok(Self { provenance: Some(provenance), ..Self::new(definition, store, options)? })
     }
 
-    fn new(
-        mut definition: Definition,
-        mut store: Store,
-        provenance: Option<Provenance>,
-        options: &Options,
-    ) -> Result<Self, Error> {
+    fn new(mut definition: Definition, store: Store, options: &Options) -> Result<Self, Error> {
         let machine = options.machine()?;
         let target = options.foreign_target()?.unwrap_or(machine.isa.target());
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
+        Ok(Self { target, ..options.precision.fulfil(definition, store, machine)? })
+    }
 
-        let usual = Variant::new(specialized(&definition, None)?, &mut store, machine)?;
+    /// Compiles `definition` as it is.
+    pub(crate) fn assemble(definition: Definition, mut store: Store, machine: Machine) -> Result<Self, Error> {
+        let usual = Variant::new(specialized(&definition, None)?, &definition.precision, &mut store, machine)?;
         store.retain_for(usual.executable.plan());
-        Ok(Self {
-            definition,
-            provenance,
-            machine,
-            target,
-            usual,
-            reserve: Mutex::new(Reserve { store, variants: Vec::new() }),
-            defaults: None,
-        })
+        let reserve = Mutex::new(Reserve { store, variants: Vec::new() });
+        Ok(Self { definition, provenance: None, machine, target: machine.isa.target(), usual, reserve, defaults: None })
     }
 
     /// Computes the outputs. Every input must be given, by name, with exactly the model's element type.
@@ -149,13 +150,17 @@ impl Model {
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (path, plan) = (path.as_ref(), Plan::new(&self.usual.graph, self.target, &Precision::default()));
+        let (path, plan) = (path.as_ref(), Plan::new(&self.usual.graph, self.target, &self.definition.precision));
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) {
             return Err(Cause::NamedLikeSource(path.into()).into());
         }
         let mut store = self.store();
         store.prepare(&plan, self.machine).map_err(Cause::Prepare)?;
         store.retain_for(&plan);
+        if self.definition.weights != WeightFormat::F32 {
+            // The file is meant to be small, so what would be wider than the weights is made on loading.
+            store.retain_stand_ins();
+        }
         let written =
             schwann_artifact::write(path, &self.definition, &store, &Store::read_plain(&plan), self.target.name());
         Ok(written.map_err(|error| Cause::Write { path: path.into(), error })?)
@@ -184,7 +189,7 @@ impl Model {
         let has_room = reserve.variants.len() < MAX_VARIANTS;
         let specialized =
             if has_room { specialized(&self.definition, Some(sizes))? } else { unspecialized(&self.definition) };
-        let variant = Variant::new(specialized, &mut reserve.store, self.machine)?;
+        let variant = Variant::new(specialized, &self.definition.precision, &mut reserve.store, self.machine)?;
         reserve.variants.push(variant.clone());
         Ok(variant)
     }

@@ -6,8 +6,9 @@ use std::ops::RangeInclusive;
 use schwann_kernels::{Isa, Target};
 use schwann_runtime::{Machine, available_cores};
 
-use crate::Error;
 use crate::error::Cause;
+use crate::precision::Request;
+use crate::{Error, Samples};
 
 pub(crate) const MAX_THREADS: usize = 1024;
 
@@ -17,6 +18,7 @@ pub struct Options {
     threads: Option<usize>,
     target: Option<String>,
     pub(crate) limits: BTreeMap<String, RangeInclusive<usize>>,
+    pub(crate) precision: Request,
 }
 
 impl Options {
@@ -46,6 +48,43 @@ impl Options {
         self
     }
 
+    /// Which products round their operands: `none`, `matmult` for those with weights, or `all`. By default `none`, or
+    /// what an artifact was compiled with; but `matmult` if a type or an error budget is given.
+    #[must_use]
+    pub fn auto_cast(mut self, scope: impl Into<String>) -> Self {
+        self.precision.auto_cast = Some(scope.into());
+        self
+    }
+
+    /// What they round them to: `bf16`, `fp16`, `int16`, `int8`, or `auto`, which is the default. That is `int16`, or
+    /// under an error budget the fastest mix that keeps to it.
+    #[must_use]
+    pub fn auto_cast_type(mut self, name: impl Into<String>) -> Self {
+        self.precision.auto_cast_type = Some(name.into());
+        self
+    }
+
+    /// What to store the large weights as: `bf16`, `int8`, `int4`, or `f32`, which leaves them as they are.
+    #[must_use]
+    pub fn weights(mut self, format: impl Into<String>) -> Self {
+        self.precision.weights = Some(format.into());
+        self
+    }
+
+    /// Measures the error against `f32` on these inputs. [`Model::describe`](crate::Model::describe) has the result.
+    #[must_use]
+    pub fn samples(mut self, samples: Samples) -> Self {
+        self.precision.samples = Some(samples);
+        self
+    }
+
+    /// Keeps the most sensitive layers wider, until the error on every sample is within `budget` with a margin.
+    #[must_use]
+    pub fn max_error(mut self, budget: f64) -> Self {
+        self.precision.max_error = Some(budget);
+        self
+    }
+
     /// What to run on. `SCHWANN_ISA` caps the instruction set.
     pub(crate) fn machine(&self) -> Result<Machine, Error> {
         let threads = self.threads.unwrap_or_else(|| available_cores().min(MAX_THREADS));
@@ -65,6 +104,6 @@ impl Options {
 
 fn parse_target(setting: &'static str, name: Option<&str>) -> Result<Option<Target>, Error> {
     let Some(name) = name.filter(|&name| name != "native") else { return Ok(None) };
-    let unknown = || Cause::UnknownTarget { setting, name: name.into(), choices: Target::ALL.map(Target::name).into() };
+    let unknown = || Cause::unknown(setting, name, ["native"].into_iter().chain(Target::ALL.map(Target::name)));
     Ok(Some(Target::from_name(name).ok_or_else(unknown)?))
 }

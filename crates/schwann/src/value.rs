@@ -16,6 +16,14 @@ pub enum Value {
 }
 
 impl Value {
+    pub(crate) fn into_tensors(self) -> Vec<Tensor> {
+        match self {
+            Self::Tensor(tensor) => vec![tensor],
+            Self::Sequence(tensors) => tensors,
+            Self::Absent => Vec::new(),
+        }
+    }
+
     pub(crate) fn from_datum(datum: Datum, ty: &Type) -> Self {
         match datum {
             Datum::Tensor(tensor) => Self::Tensor(Tensor(tensor)),

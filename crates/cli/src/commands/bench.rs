@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::arguments::ModelArguments;
 use crate::inputs::{InputArguments, InputReport};
-use crate::table;
+use crate::{precision, table};
 
 /// Lets caches fill and the clock speed settle after the first run.
 const WARM_UP: Duration = Duration::from_millis(200);
@@ -43,6 +43,7 @@ pub struct Bench {
 struct Report<'a> {
     #[serde(flatten)]
     inputs: InputReport<'a>,
+    precision: String,
     isa: String,
     threads: usize,
     from_artifact: bool,
@@ -66,6 +67,7 @@ impl Bench {
         let start = Instant::now();
         let model = schwann::compile(source.path, &options)?;
         let load_seconds = start.elapsed().as_secs_f64();
+        self.model.remark_on(&model);
 
         let inputs = self.inputs.read_or_sample(&model)?;
         let run = || Ok(model.run(inputs.named()).map(drop)?);
@@ -77,6 +79,7 @@ impl Bench {
         let description = model.describe();
         let report = Report {
             inputs: inputs.report(),
+            precision: precision::summary(&description.precision),
             isa: description.isa,
             threads: description.threads,
             from_artifact: description.artifact.is_some(),
@@ -98,6 +101,7 @@ impl Bench {
 impl Report<'_> {
     fn lines(&self) -> Vec<String> {
         table::fields(self.inputs.fields().chain([
+            ("precision", self.precision.clone()),
             ("isa", self.isa.clone()),
             ("threads", self.threads.to_string()),
             (if self.from_artifact { "load" } else { "compile" }, table::time(self.load_seconds)),

@@ -13,6 +13,7 @@ const EXAMPLES: &str = "\
 Examples:
   schwann compile model.onnx
   schwann compile model.onnx -o server.schwann --target avx512 --dim batch=1..64
+  schwann compile model.onnx --auto-cast matmult --samples samples/ --max-error 0.01
   schwann compile Xenova/all-MiniLM-L6-v2";
 
 const TARGETS: [&str; 8] = ["native", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "neon", "portable"];
@@ -40,7 +41,9 @@ impl Compile {
             protect_model(&source.path, &output)?;
         }
         let start = Instant::now();
-        schwann::compile(&source.path, &options)?.save(&output)?;
+        let model = schwann::compile(&source.path, &options)?;
+        self.model.remark_on(&model);
+        model.save(&output)?;
         let (size, time) = (table::bytes(output.metadata()?.len()), table::time(start.elapsed().as_secs_f64()));
         terminal::note(&format!("Wrote {} ({size}) in {time}", output.display()));
         Ok(Vec::new())

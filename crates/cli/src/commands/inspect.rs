@@ -8,7 +8,7 @@ use schwann::Description;
 use serde::Serialize;
 
 use crate::arguments::ModelArguments;
-use crate::table;
+use crate::{precision, table};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -61,6 +61,7 @@ fn summary(model: &Description) -> Vec<String> {
     fields.extend(model.outputs.iter().map(|output| ("outputs", output.to_string())));
     fields.extend(model.dims.iter().map(|(name, [lowest, highest])| ("dims", format!("{name}={lowest}..{highest}"))));
     fields.push(("weights", format!("{} parameters, {}", model.parameters, table::bytes(model.weight_bytes as u64))));
+    fields.extend(precision::fields(&model.precision));
     fields.extend(model.artifact.iter().map(|file| {
         ("artifact", format!("format {}, written by schwann {} for {}", file.format, file.release, file.target))
     }));

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::arguments::ModelArguments;
 use crate::inputs::{InputArguments, InputReport};
+use crate::precision;
 use crate::table::{self, Align};
 
 /// Longer names would push a step onto two lines. JSON has them whole.
@@ -42,6 +43,7 @@ pub struct Profile {
 struct Report<'a> {
     #[serde(flatten)]
     inputs: InputReport<'a>,
+    precision: String,
     isa: &'a str,
     threads: usize,
     runs: usize,
@@ -84,13 +86,13 @@ impl Profile {
         let model = self.model.open()?;
         let inputs = self.inputs.read_or_sample(&model)?;
         let profile = model.profile(inputs.named(), self.runs.get())?;
-        let report = Report::new(&profile, inputs.report());
+        let report = Report::new(&profile, inputs.report(), precision::summary(&model.describe().precision));
         if self.json { table::json(&report) } else { Ok(report.lines()) }
     }
 }
 
 impl<'a> Report<'a> {
-    fn new(profile: &'a schwann::Profile, inputs: InputReport<'a>) -> Self {
+    fn new(profile: &'a schwann::Profile, inputs: InputReport<'a>, precision: String) -> Self {
         let ratio = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
         let run_seconds = profile.steps.iter().map(|step| step.seconds).sum();
         let cost = |steps: &[&StepProfile]| {
@@ -112,6 +114,7 @@ impl<'a> Report<'a> {
         };
         Self {
             inputs,
+            precision,
             isa: &profile.isa,
             threads: profile.threads,
             runs: profile.runs,
@@ -125,6 +128,7 @@ impl<'a> Report<'a> {
     /// The summaries come last, where they stay on the screen.
     fn lines(&self) -> Vec<String> {
         let conditions = table::fields(self.inputs.fields().chain([
+            ("precision", self.precision.clone()),
             ("isa", self.isa.into()),
             ("threads", self.threads.to_string()),
             ("peak", format!("{:.1} GFLOP/s in float32", self.peak_gflops)),

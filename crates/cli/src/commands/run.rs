@@ -36,6 +36,7 @@ impl Run {
             protect_model(&source, path)?;
         }
         let model = schwann::compile(source, &options)?;
+        self.model.remark_on(&model);
         let description = model.describe();
         expect_tensors(description.inputs.iter().chain(&description.outputs))?;
         let outputs = model.run(inputs.named())?;

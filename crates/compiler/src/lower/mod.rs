@@ -4,6 +4,7 @@
 //! kernel that needs another layout gets a copy. Layouts spread forward: a convolution writes its channels
 //! innermost, and what follows keeps the order that it finds.
 
+mod compressed;
 mod elementwise;
 mod fusion;
 mod movement;
@@ -16,6 +17,7 @@ mod winograd;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use compressed::Compressed;
 use fusion::Groups;
 use narrow::{Encoded, Encoding};
 use schwann_ir::ops::{Cumulate, Reduction, Running};
@@ -23,7 +25,7 @@ use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
 use schwann_kernels::{self as kernels, Kernel, Sequential, Target};
 
 use crate::view::row_major;
-use crate::{Buffer, Precision, Segment, Step, Storage, View};
+use crate::{Buffer, Format, Precision, Segment, Step, Storage, View};
 
 /// The segment that computes `outputs` with `nodes`. Values that none of them defines are its inputs.
 pub(crate) fn lower(
@@ -33,8 +35,10 @@ pub(crate) fn lower(
     (target, precision): (Target, &Precision),
 ) -> Segment {
     let uses = Uses::new(nodes, outputs);
-    let groups =
-        Groups::new(graph, nodes, &uses, &|node| narrow::extra_operands(precision.format_for(graph, node), target));
+    let groups = Groups::new(graph, nodes, &uses, &|node| match precision.format_for(graph, node) {
+        Format::F32 => Compressed::right_of(graph, node).map_or(0, |right| right.compression.extra_operands()),
+        format => narrow::extra_operands(format, target),
+    });
     let mut lowering = Lowering {
         graph,
         target,
@@ -158,13 +162,29 @@ impl Lowering<'_> {
                 self.along(node, axis, Sequential::Cumulate(Reduction::Product))
             }
             Op::Reduce(reduce) if is_sequential && ty.dtype != DType::F32 => self.fold(node, reduce),
+            Op::Suppress(_) if self.graph.ty(node.operands[0]).dtype == DType::F32 => {
+                let mut operands = self.as_they_are(node);
+                operands[1] = self.with_contiguous(&operands[1], ty.rank());
+                self.emit(kernels::Suppress, operands)
+            }
+            Op::Random(_) => {
+                let operands = self.as_they_are(node);
+                self.emit(kernels::Random, operands)
+            }
             _ if ty.dtype != DType::F32 => self.reference(node),
             Op::Reduce(reduce) => self.reduce(node, reduce),
+            Op::Dequantize(op) => self.dequantize(node, op.bits),
             Op::Softmax(_) => self.rows(node, kernels::Softmax),
             Op::Norm(norm) => self.rows(node, kernels::Norm { centered: norm.centered, eps: norm.eps as f32 }),
             Op::Attention(attention) => self.attention(node, attention),
             _ => self.reference(node),
         }
+    }
+
+    /// A place for the result of `node`, and its operands.
+    fn as_they_are(&mut self, node: &Node) -> Vec<View> {
+        let output = self.destination(node.results[0], &row_major(self.graph.ty(node.results[0]).rank()));
+        [output].into_iter().chain(node.operands.iter().map(|&operand| self.view(operand))).collect()
     }
 
     fn reference(&mut self, node: &Node) -> View {

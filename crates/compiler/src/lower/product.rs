@@ -5,9 +5,11 @@ use schwann_ir::{Dim, Node, Type};
 use schwann_kernels::{Factors, Product, Stencil, Taps};
 
 use super::Lowering;
+use super::compressed::Compressed;
 use super::elementwise::Epilogue;
 use super::narrow::Encoded;
 use super::placement::{channels_last, with_channels_last};
+use crate::precision::weight_behind;
 use crate::view::{row_major, with_innermost};
 use crate::{Storage, View};
 
@@ -22,10 +24,16 @@ impl Lowering<'_> {
         let (rows, batch): (Vec<usize>, Vec<usize>) = (0..m).partition(|&axis| right.repeats(axis));
         let axes = [&batch[..], &rows, &[m, n]].concat();
         let left = self.encode(&left.select(&axes), arithmetic.left);
+        let epilogue = epilogue.arranged(|input| input.select(&axes));
+        if let Some(compressed) = Compressed::right_of(self.graph, node).filter(|_| arithmetic.is_f32()) {
+            let own = [vec![output.select(&axes), left.words], self.pack_compressed(&compressed, &right.shape[m])];
+            let (formula, operands) = epilogue.attach(own.concat());
+            self.emit(Product::compressed("matmul", compressed.compression, &formula), operands);
+            return output;
+        }
         let columns = right.select(&[&batch[..], &[n, m]].concat());
         let columns =
             if arithmetic.is_f32() { Encoded::plain(columns) } else { self.encode(&columns, arithmetic.right) };
-        let epilogue = epilogue.arranged(|input| input.select(&axes));
         self.multiply("matmul", arithmetic.factors, output.select(&axes), [left, columns], batch.len(), epilogue);
         output
     }
@@ -35,7 +43,9 @@ impl Lowering<'_> {
         let (rank, arithmetic) = (x.rank(), self.arithmetic(node, &filters.shape[1]));
         let output = self.destination_with_rows(epilogue.result, &channels_last(rank));
         let x = self.with_contiguous(&x, 1);
-        if self.winograd_pays(conv, &filters, &output, arithmetic.factors) {
+        if weight_behind(self.graph, node.operands[1]).is_some()
+            && self.winograd_pays(conv, &filters, &output, arithmetic)
+        {
             self.winograd(&x, &filters, &output, epilogue);
             return output;
         }

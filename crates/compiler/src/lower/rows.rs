@@ -1,7 +1,6 @@
 //! Lowers reductions, normalizations and attention.
 
-use schwann_ir::ops::{self, Sequences};
-use schwann_ir::{Dim, Node};
+use schwann_ir::{Dim, Node, ops};
 use schwann_kernels::{self as kernels, Formula, Kernel, Sequential, Stencil, Taps};
 
 use super::Lowering;
@@ -26,7 +25,7 @@ impl Lowering<'_> {
         for index in 0..node.operands.len() {
             let view = self.operand(node, index);
             // Keys and values are packed by the kernel, from any layout.
-            let is_read_in_place = index == 0 || index == 3 && attention.sequences == Sequences::Dense;
+            let is_read_in_place = index == 0 || index == 3 + attention.sequences.tables();
             operands.push(if is_read_in_place { self.with_contiguous(&view, rank - 1) } else { view });
         }
         self.emit(kernels::Attention(attention.clone()), operands)

@@ -6,14 +6,15 @@ use schwann_kernels::{Factors, Formula, Product, Winograd};
 
 use super::Lowering;
 use super::elementwise::Epilogue;
+use super::narrow::Arithmetic;
 use super::placement::with_channels_last;
 use crate::{Storage, View};
 
 impl Lowering<'_> {
     /// Whether the transforms and the four times larger filters cost less than the multiplications that they save
-    /// over a product of the factors `direct`.
+    /// over a product in the arithmetic `direct`.
     /// The batch has no say, so that an image's result does not depend on it.
-    pub(super) fn winograd_pays(&self, conv: &Conv, filters: &View, output: &View, direct: Factors) -> bool {
+    pub(super) fn winograd_pays(&self, conv: &Conv, filters: &View, output: &View, direct: Arithmetic) -> bool {
         /// With fewer rows than this, a product waits for its weights to come from memory.
         const MEMORY_BOUND_ROWS: usize = 20;
         /// Transforming one element, and moving it through the caches, takes as long as this many multiply-adds.
@@ -21,16 +22,15 @@ impl Lowering<'_> {
         /// What a size that is known only at run time is taken to be.
         const TYPICAL_SIDE: usize = 64;
         let sizes: Vec<usize> = filters.shape.iter().filter_map(Dim::as_size).collect();
-        let is_frozen = matches!(self.segment.buffers[filters.buffer].storage, Storage::Weight { frozen: true, .. });
         let is_plain =
             filters.dtype == DType::F32 && conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
-        let (&[outputs, inputs, 3, 3], true) = (&sizes[..], is_frozen && is_plain) else { return false };
+        let (&[outputs, inputs, 3, 3], true) = (&sizes[..], is_plain) else { return false };
 
         let [height, width] = [2, 3].map(|axis| output.shape[axis].as_size().unwrap_or(TYPICAL_SIDE));
         let tiles = height.div_ceil(Winograd::TILE) as f64 * width.div_ceil(Winograd::TILE) as f64;
         let product = |rows: f64| rows.max(MEMORY_BOUND_ROWS as f64) * (inputs * outputs) as f64;
         let transforms = tiles * (TRANSFORM_COST * (inputs + outputs)) as f64;
-        let direct = 9.0 * product(height as f64 * width as f64) / direct.per_word() as f64;
+        let direct = 9.0 * product(height as f64 * width as f64) / direct.factors.per_word() as f64;
         Winograd::POINTS as f64 * (product(tiles) + transforms) < direct
     }
 

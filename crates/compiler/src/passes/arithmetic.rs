@@ -1,6 +1,6 @@
 //! Rules for elementwise operators.
 
-use schwann_ir::ops::{BinaryFn, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Compare, Comparison, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Op};
 
 use super::{as_scaled, either_order, settle};
@@ -53,4 +53,17 @@ pub(super) fn expand_power(expr: Expr<'_>) -> Option<Expr<'_>> {
         -1.0 => Some(x.scalar(1.0) / x),
         _ => None,
     }
+}
+
+/// Exporters spell a mask's axis of queries as `0 <= position`. Without that, it is seen to be the same for all.
+pub(super) fn count_from_zero(expr: Expr<'_>) -> Option<Expr<'_>> {
+    fn is_position(x: Expr<'_>) -> bool {
+        match x.definition() {
+            Some((Op::Reshape(_) | Op::Broadcast(_), source)) => is_position(source[0]),
+            definition => matches!(definition, Some((Op::Iota(_), _))),
+        }
+    }
+    let (compare, [bound, x]) = expr.matches::<Compare, 2>()?;
+    let holds = compare.comparison == Comparison::AtMost && bound.as_scalar()? <= 0.0 && is_position(x);
+    holds.then(|| expr.scalar(1.0).broadcast(&expr.shape()))
 }

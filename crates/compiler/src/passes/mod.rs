@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod attention;
+mod dead;
 mod gelu;
 mod movement;
 mod norm;
@@ -22,10 +23,12 @@ const RULES: &[Rule] = &[
     movement::transpose_as_reshape,
     movement::split_before_transpose,
     movement::unflatten_matmul,
+    movement::gather_before_decoding,
     arithmetic::compute_before_broadcast,
     arithmetic::merge_scales,
     arithmetic::drop_zero,
     arithmetic::expand_power,
+    arithmetic::count_from_zero,
     gelu::recover,
     swish::recover,
     norm::recover,
@@ -33,9 +36,10 @@ const RULES: &[Rule] = &[
     attention::recover,
 ];
 
-/// Simplifies `graph` and recovers its composites. Results may change by rounding.
+/// Simplifies `graph`, recovers its composites and leaves out its dead work. Results may change by rounding.
 pub fn optimize(graph: &Graph) -> Result<Graph, TypeError> {
-    graph.rewrite(&settle)
+    let settled = graph.rewrite(&settle)?;
+    dead::skip(&settled)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
 }
 
 /// Applies rules to `expr` until none offers anything. Rules call it on the inner nodes that they make.

@@ -72,3 +72,18 @@ pub(super) fn unflatten_matmul(expr: Expr<'_>) -> Option<Expr<'_>> {
     let product = x.matmul(weights);
     Some(bias.map_or(product, |bias| product + bias))
 }
+
+/// A table that is stored in fewer bits stays so, if only the rows that are looked up are decoded.
+pub(super) fn gather_before_decoding(expr: Expr<'_>) -> Option<Expr<'_>> {
+    let (_, [table, indices]) = expr.matches::<ops::Gather, 2>().filter(|(gather, _)| gather.axis == 0)?;
+    let (op, parts) = table.definition().filter(|_| table.rank() >= 2)?;
+    let decodes = match op {
+        Op::Cast(_) => matches!(parts[0].definition(), Some((Op::Param(_) | Op::Dequantize(_), _))),
+        _ => matches!(op, Op::Dequantize(_)),
+    };
+    let rows = parts.iter().map(|part| match part.as_scalar() {
+        Some(value) => part.scalar(value).broadcast(&[indices.shape(), part.shape()[1..].to_vec()].concat()),
+        None => settle(part.gather(0, indices)),
+    });
+    decodes.then(|| expr.builder().apply(op, &rows.collect::<Vec<_>>()))
+}

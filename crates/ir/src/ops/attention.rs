@@ -33,8 +33,9 @@ keywords! {
 
 /// `softmax(scale * q kᵀ + bias) v`.
 ///
-/// The operands are queries `[.., m, d]`, keys `[.., n, d]` and values `[.., n, e]`; then a bias `[.., m, n]`, which
-/// is optional, for dense sequences, or the tables that [`Sequences`] describes. Heads that share keys broadcast them.
+/// The operands are queries `[.., m, d]`, keys `[.., n, d]` and values `[.., n, e]`; then the tables that
+/// [`Sequences`] describes; then, unless the keys are paged, an optional bias `[.., m, n]`. Heads that share keys
+/// broadcast them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     /// Multiplies the dot products.
@@ -49,6 +50,17 @@ pub struct Attention {
     pub sequences: Sequences,
 }
 attrs!(Attention "attention" { scale, causal, masking, empty_rows, sequences });
+
+impl Sequences {
+    /// The number of operands that describe the layout.
+    pub fn tables(self) -> usize {
+        match self {
+            Self::Dense => 0,
+            Self::Packed => 2,
+            Self::Paged => 3,
+        }
+    }
+}
 
 impl Attention {
     /// A bias below this swallows any finite dot product that is added to it.
@@ -68,23 +80,22 @@ impl Composite for Attention {
         requirements.same_type(k, &tensor(keys, depth))?;
         requirements.same_type(v, &tensor(keys, width))?;
 
-        match (self.sequences, rest) {
-            (Sequences::Dense, []) => {}
-            (Sequences::Dense, [bias]) => {
-                requirements.same_type(bias, &tensor(std::slice::from_ref(queries), &keys[0]))?
-            }
-            (Sequences::Packed, [offsets, key_offsets]) | (Sequences::Paged, [offsets, key_offsets, _]) => {
-                let ends = Type::new(DType::I64, [offsets.dim(0)?.clone()]);
-                requirements.at_most(&Dim::from(2_i64), &ends.shape[0])?;
-                requirements.same_type(offsets, &ends)?;
-                requirements.same_type(key_offsets, &ends)?;
-                if let Some(table) = rest.get(2) {
-                    requirements
-                        .same_type(table, &ends.with_shape([&ends.shape[0] - &Dim::ONE, table.dim(1)?.clone()]))?;
-                }
-            }
-            _ => {
-                return Err(TypeError(format!("{} attention cannot take {} operands", self.sequences, operands.len())));
+        let most_biases = usize::from(self.sequences != Sequences::Paged);
+        let split = rest.split_at_checked(self.sequences.tables()).filter(|(_, bias)| bias.len() <= most_biases);
+        let Some((tables, bias)) = split else {
+            return Err(TypeError(format!("{} attention cannot take {} operands", self.sequences, operands.len())));
+        };
+        if let [bias] = bias {
+            requirements.same_type(bias, &tensor(std::slice::from_ref(queries), &keys[0]))?;
+        }
+        if let [offsets, key_offsets, pages @ ..] = tables {
+            let ends = Type::new(DType::I64, [offsets.dim(0)?.clone()]);
+            let sequences = &ends.shape[0] - &Dim::ONE;
+            requirements.at_most(&queries.smaller(&Dim::ONE), &sequences)?;
+            requirements.same_type(offsets, &ends)?;
+            requirements.same_type(key_offsets, &ends)?;
+            if let [table] = pages {
+                requirements.same_type(table, &ends.with_shape([sequences, table.dim(1)?.clone()]))?;
             }
         }
         Ok(tensor(std::slice::from_ref(queries), width))
@@ -107,7 +118,7 @@ impl Composite for Attention {
         };
 
         let mut scores = q.matmul(k.transpose_matrix()) * self.scale;
-        if let (Sequences::Dense, Some(&bias)) = (self.sequences, operands.get(3)) {
+        if let Some(&bias) = operands.get(3 + self.sequences.tables()) {
             let bias = widen(bias);
             let is_masked = bias.compare(Comparison::Less, bias.scalar(Self::MASKED));
             scores = if self.masking { is_masked.select(bias, scores + bias) } else { scores + bias };

@@ -11,6 +11,7 @@ mod attention;
 mod composite;
 mod container;
 mod control;
+mod dequantize;
 mod elementwise;
 mod measure;
 mod movement;
@@ -26,12 +27,13 @@ pub use attention::{Attention, EmptyRows, Sequences};
 pub use composite::{Gelu, Norm, Softmax, Swish};
 pub use container::{Append, Collect, Cut, Erase, Insert, Item, Join, Length};
 pub use control::{If, Loop, NonZero};
+pub use dequantize::Dequantize;
 pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn};
 pub use measure::Measure;
 pub use movement::{Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows};
 pub use order::{ArgSort, Scatter, Suppress, Update};
 pub use product::{Conv, MatMul};
-pub use random::{Random, Tick};
+pub use random::{Random, Stream, Tick};
 pub use reduce::{Cumulate, Reduce, Reduction, Running};
 pub use source::{Const, Iota, Param, SizeValues};
 
@@ -155,7 +157,7 @@ macro_rules! operators {
 operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
         Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random;
-    Composite: Gelu, Swish, Softmax, Norm, Attention;
+    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize;
     Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut;
 }
 

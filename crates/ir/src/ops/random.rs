@@ -16,11 +16,29 @@ pub struct Random {
 attrs!(Random "random" { shape });
 
 /// Output number `index` of the SplitMix64 generator that starts at `state`.
+#[inline(always)]
 fn split_mix(state: u64, index: u64) -> u64 {
     let x = state.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     x ^ (x >> 31)
+}
+
+/// The numbers that [`Random`] gives.
+#[derive(Clone, Copy)]
+pub struct Stream(u64);
+
+impl Stream {
+    /// Those for a seed and a counter.
+    pub fn new(keys: [i64; 2]) -> Self {
+        Self(keys.into_iter().fold(0, |state, key| split_mix(state, key as u64)))
+    }
+
+    /// The one at a row-major position.
+    #[inline(always)]
+    pub fn uniform(self, position: usize) -> f32 {
+        (split_mix(self.0, position as u64) >> 40) as i32 as f32 / (1 << 24) as f32
+    }
 }
 
 impl Primitive for Random {
@@ -31,9 +49,8 @@ impl Primitive for Random {
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let state = operands.iter().fold(0, |state, key| split_mix(state, key.ints()[0] as u64));
-        let count = context.shape.iter().product::<usize>() as u64;
-        Ok(context.floats((0..count).map(|index| (split_mix(state, index) >> 40) as f64 / f64::from(1 << 24))))
+        let stream = Stream::new([0, 1].map(|key| operands[key].ints()[0] as i64));
+        Ok(context.floats((0..context.shape.iter().product()).map(|position| stream.uniform(position).into())))
     }
 }
 

@@ -95,7 +95,7 @@ pub(super) struct Head<'a> {
     pub count: usize,
     /// How many keys the first query sees, if the attention is causal.
     pub first_horizon: isize,
-    pub keys: Keys,
+    pub keys: &'a Keys,
     pub next: NextHead,
 }
 

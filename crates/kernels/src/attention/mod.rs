@@ -20,7 +20,6 @@ const OUTPUT: usize = 0;
 const QUERIES: usize = 1;
 const KEYS: usize = 2;
 const VALUES: usize = 3;
-const BIAS: usize = 4;
 const QUERY_OFFSETS: usize = 4;
 const KEY_OFFSETS: usize = 5;
 const PAGE_TABLE: usize = 6;
@@ -40,32 +39,33 @@ impl Kernel for Attention {
         const MIN_QUERIES: usize = 48;
         const MAX_QUERIES: usize = 512;
         let [output, q, k, v, rest @ ..] = operands else { panic!("attention has at least four operands") };
-        let (axis, is_dense) = (output.rank() - 2, self.0.sequences == Sequences::Dense);
+        let axis = output.rank() - 2;
         let (queries, depth, width) = (output.shape[axis], q.size_from_end(1), output.size_from_end(1));
         let key_shape = &k.shape[axis..k.rank() - 1];
         let keys: usize = key_shape.iter().product();
-        [output, q].into_iter().chain(rest.iter().filter(|_| is_dense)).for_each(Layout::assert_f32_rows);
+        let (tables, bias) = rest.split_at(self.0.sequences.tables());
+        [output, q].into_iter().chain(bias).for_each(Layout::assert_f32_rows);
         assert!(k.dtype == DType::F32 && v.dtype == DType::F32 && q.shape[axis] == queries);
         assert!(k.size_from_end(1) == depth && v.shape[axis..] == [key_shape, &[width]].concat());
-        assert!(rest.iter().all(|extra| if is_dense {
-            extra.shape[axis..] == [queries, keys]
-        } else {
-            extra.dtype == DType::I64
-        }));
+        assert!(bias.iter().all(|bias| bias.shape[axis..] == [queries, keys]));
+        assert!(tables.iter().all(|table| table.dtype == DType::I64));
 
-        let heads = Space::new((0..axis).map(|axis| Axis::of(operands, axis, |operand| is_dense || operand <= VALUES)));
-        let sequences = if is_dense { 1 } else { rest[0].shape[0] - 1 };
+        let bias = bias.first().map(|_| operands.len() - 1);
+        let has_heads = |operand: usize| operand <= VALUES || Some(operand) == bias;
+        let heads = Space::new((0..axis).map(|axis| Axis::of(operands, axis, has_heads)));
+        let sequences = tables.first().map_or(1, |offsets| offsets.shape[0] - 1);
         let sharers = context.threads.div_ceil(heads.len() * sequences).min(queries / MIN_QUERIES);
-        let query_parts = queries.div_ceil(MAX_QUERIES).max(sharers);
+        let query_parts = (queries / sequences).div_ceil(MAX_QUERIES).max(sharers).max(1);
         let items = heads.len() * sequences * query_parts;
         let flops = 2 * (heads.len() * queries) as u64 * (keys * (depth + width) / sequences) as u64;
         Box::new(AttentionJob {
             op: self.0.clone(),
             isa: context.isa,
             operands: operands.to_vec(),
-            shape: Shape { depth, width, most_queries: queries.div_ceil(query_parts), most_keys: keys },
+            shape: Shape { depth, width, most_queries: queries.min(MAX_QUERIES), most_keys: keys },
             chunks: Split::for_threads(items, 1000 + flops as usize / items / 32, context.threads),
             heads,
+            bias,
             sequences,
             query_parts,
             flops,
@@ -79,6 +79,8 @@ struct AttentionJob {
     operands: Vec<Layout>,
     shape: Shape,
     heads: Space,
+    /// The index of that operand.
+    bias: Option<usize>,
     sequences: usize,
     query_parts: usize,
     /// Over sequences, then heads, then parts of the queries.
@@ -92,33 +94,38 @@ impl Job for AttentionJob {
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+        // SAFETY: the operands are those of this job.
+        unsafe { self.check_offsets(operands)? };
         for item in self.chunks.range(chunk) {
-            let (head, part) = (item / self.query_parts, item % self.query_parts);
-            let at = self.heads.at(operands, head % self.heads.len());
-            // SAFETY: `at` is the start of a head, and the sequence is one of those that the tables list.
-            let (queries, keys) = unsafe { self.sequence(&at, head / self.heads.len())? };
-            let parts = Split::new(queries.len(), self.query_parts);
-            if part >= parts.parts {
-                continue;
+            let (head, share) = (item / self.query_parts, item % self.query_parts);
+            let [at, following] = [0, 1].map(|ahead| self.heads.at(operands, head % self.heads.len() + ahead));
+            // SAFETY: `at` is the start of a head, and the sequence is one of those that the checked tables list.
+            let (queries, first_key, keys) = unsafe { self.sequence(&at, head / self.heads.len())? };
+            let parts =
+                Split::new(queries.len(), self.query_parts.max(queries.len().div_ceil(self.shape.most_queries)));
+            for part in parts.ranges().skip(share).step_by(self.query_parts) {
+                let rows = |operand| self.block(&at, operand, queries.start + part.start);
+                let next = |operand| self.block(&following, operand, queries.start + part.start);
+                let head = Head {
+                    next: NextHead {
+                        output: next(OUTPUT),
+                        queries: next(QUERIES),
+                        keys: next(KEYS),
+                        values: next(VALUES),
+                    },
+                    op: &self.op,
+                    isa: self.isa,
+                    shape: self.shape,
+                    output: rows(OUTPUT),
+                    queries: rows(QUERIES),
+                    bias: self.bias.map(|bias| rows(bias).from(0, first_key)),
+                    count: part.len(),
+                    first_horizon: (keys.len + part.start + 1) as isize - queries.len() as isize,
+                    keys: &keys,
+                };
+                // SAFETY: the blocks lie within the operands, and no other item has these queries.
+                dispatch!(self.isa, |simd| unsafe { head.attend(simd, scratch.cast()) });
             }
-            let part = parts.range(part);
-            let rows = |operand| self.block(&at, operand, queries.start + part.start);
-            let following = self.heads.at(operands, head % self.heads.len() + 1);
-            let next = |operand| self.block(&following, operand, queries.start + part.start);
-            let head = Head {
-                next: NextHead { output: next(OUTPUT), queries: next(QUERIES), keys: next(KEYS), values: next(VALUES) },
-                op: &self.op,
-                isa: self.isa,
-                shape: self.shape,
-                output: rows(OUTPUT),
-                queries: rows(QUERIES),
-                bias: (self.op.sequences == Sequences::Dense && self.operands.len() > BIAS).then(|| rows(BIAS)),
-                count: part.len(),
-                first_horizon: (keys.len + part.start + 1) as isize - queries.len() as isize,
-                keys,
-            };
-            // SAFETY: the blocks lie within the operands, and no other item has these queries.
-            dispatch!(self.isa, |simd| unsafe { head.attend(simd, scratch.cast()) });
         }
         Ok(())
     }
@@ -131,30 +138,47 @@ impl AttentionJob {
         Block { start: at.0[operand].wrapping_offset(first as isize * row), row, column }
     }
 
-    /// The queries and the keys of one sequence. The tables are data, so this checks all that it reads from them.
-    unsafe fn sequence(&self, at: &Pointers, sequence: usize) -> Result<(Range<usize>, Keys), EvalError> {
+    /// Entry `index`, at most the number of sequences, of a table of offsets.
+    unsafe fn offset(&self, at: &Pointers, table: usize, index: usize) -> i64 {
+        let offsets = Block { start: at.0[table], row: 0, column: self.operands[table].strides[0] };
+        // SAFETY: there is one more offset than there are sequences.
+        unsafe { offsets.at::<i64>(0, index).read_unaligned() }
+    }
+
+    /// The tables are data, and may point anywhere.
+    unsafe fn check_offsets(&self, at: &Pointers) -> Result<(), EvalError> {
+        for (table, tokens) in
+            [(QUERY_OFFSETS, QUERIES), (KEY_OFFSETS, KEYS)].into_iter().take(self.op.sequences.tables())
+        {
+            // SAFETY: no index is above the number of sequences.
+            let offset = |index: usize| unsafe { self.offset(at, table, index) };
+            let is_paged = tokens == KEYS && self.op.sequences == Sequences::Paged;
+            let ends_right = is_paged || offset(self.sequences) == self.operands[tokens].size_from_end(2) as i64;
+            if offset(0) != 0 || !ends_right || !(0..=self.sequences).map(offset).is_sorted() {
+                return Err(EvalError::WrongValue(
+                    "sequence offsets must ascend from 0 to the number of tokens".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The queries of one sequence, the index of its first key, and its keys. The offsets must have been checked.
+    unsafe fn sequence(&self, at: &Pointers, sequence: usize) -> Result<(Range<usize>, usize, Keys), EvalError> {
         let tokens = |operand: usize| self.operands[operand].size_from_end(2);
         let whole = |span: Range<usize>| Keys {
             blocks: [KEYS, VALUES].map(|operand| self.block(at, operand, span.start)),
             len: span.len(),
             pages: None,
         };
-        let span = |operand: usize, total: Option<usize>| {
-            let offsets = Block { start: at.0[operand], row: 0, column: self.operands[operand].strides[0] };
-            // SAFETY: there is one more offset than there are sequences.
-            let offset = |index: usize| unsafe { offsets.at::<i64>(0, index).read_unaligned() };
-            let ascends = offset(0) == 0 && (0..self.sequences).all(|index| offset(index) <= offset(index + 1));
-            if ascends && total.is_none_or(|total| offset(self.sequences) == total as i64) {
-                return Ok(offset(sequence) as usize..offset(sequence + 1) as usize);
-            }
-            Err(EvalError::WrongValue("sequence offsets must ascend from 0 to the number of tokens".into()))
-        };
-        let queries = || span(QUERY_OFFSETS, Some(tokens(QUERIES)));
+        // SAFETY: the sequence is one of those that the tables list.
+        let span =
+            |table| unsafe { self.offset(at, table, sequence) as usize..self.offset(at, table, sequence + 1) as usize };
         match self.op.sequences {
-            Sequences::Dense => Ok((0..tokens(QUERIES), whole(0..tokens(KEYS)))),
-            Sequences::Packed => Ok((queries()?, whole(span(KEY_OFFSETS, Some(tokens(KEYS)))?))),
+            Sequences::Dense => Ok((0..tokens(QUERIES), 0, whole(0..tokens(KEYS)))),
+            Sequences::Packed => Ok((span(QUERY_OFFSETS), span(KEY_OFFSETS).start, whole(span(KEY_OFFSETS)))),
             Sequences::Paged => {
-                let (len, page_size) = (span(KEY_OFFSETS, None)?.len(), tokens(KEYS));
+                let (len, page_size) = (span(KEY_OFFSETS).len(), tokens(KEYS));
                 if len > page_size * self.operands[PAGE_TABLE].shape[1] {
                     return Err(EvalError::WrongValue(format!("the page table has no room for {len} keys")));
                 }
@@ -166,7 +190,7 @@ impl AttentionJob {
                     Ok([KEYS, VALUES].map(|operand| page * self.operands[operand].stride_from_end(3)))
                 };
                 let offsets = (0..len.div_ceil(page_size.max(1))).map(page).collect::<Result<_, EvalError>>()?;
-                Ok((queries()?, Keys { pages: Some((page_size, offsets)), ..whole(0..len) }))
+                Ok((span(QUERY_OFFSETS), 0, Keys { pages: Some((page_size, offsets)), ..whole(0..len) }))
             }
         }
     }

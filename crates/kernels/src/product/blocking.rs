@@ -12,11 +12,11 @@ pub(super) const MAX_ROWS: usize = 44 * TILE_ROWS;
 /// The most columns whose unfinished sums wait in the cache between layers.
 pub(super) const BAND: usize = 256;
 /// The deepest layer. Two of the widest panel then take 384 kB; shallower ones spend more on reloading their sums.
-const LAYER_DEPTH: usize = 768;
+pub(super) const LAYER_DEPTH: usize = 768;
 
 /// A part of the depth that is finished for all rows of a block before the next begins.
 pub(super) struct Layer {
-    pub start: usize,
+    pub span: Range<usize>,
     pub is_last: bool,
     pub runs: Vec<Run>,
     /// See [`Panel::fetched`](super::tile::Panel::fetched).
@@ -24,8 +24,8 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    /// Even layers; one, even if the depth is empty. The last needs `stage_operands`.
-    pub fn cover(depth: &Space, stage_operands: Axes<usize>) -> Vec<Layer> {
+    /// Even layers of at most `deepest`; one, even if the depth is empty. The last needs `stage_operands`.
+    pub fn cover(depth: &Space, deepest: usize, stage_operands: Axes<usize>) -> Vec<Layer> {
         let (stride, len) = (depth.inner.strides[LEFT], depth.len());
         let layer = |span: Range<usize>| {
             let mut fetched = if span.end == len { stage_operands.clone() } else { Axes::new() };
@@ -38,9 +38,9 @@ impl Layer {
                 };
                 Split::at_most(len, longest).ranges().map(run)
             });
-            Layer { start: span.start, is_last: span.end == len, runs: runs.collect(), fetched }
+            Layer { is_last: span.end == len, runs: runs.collect(), fetched, span }
         };
-        Split::at_most(len, LAYER_DEPTH).ranges().map(layer).collect()
+        Split::at_most(len, deepest).ranges().map(layer).collect()
     }
 }
 

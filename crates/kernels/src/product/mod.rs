@@ -5,12 +5,15 @@
 //! fetched, so weights stream from memory without a stall.
 
 mod blocking;
+mod compression;
 pub(crate) mod tile;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use blocking::{BAND, Blocking, Layer, MAX_ROWS, Size};
+use blocking::{BAND, Blocking, LAYER_DEPTH, Layer, MAX_ROWS, Size};
+pub use compression::Compression;
+use compression::Expander;
 use schwann_ir::EvalError;
 use tile::{LEFT, Panel, RowTable, Rows, Stream, TILE_ROWS};
 
@@ -20,6 +23,8 @@ use crate::space::{Axis, Pointers, Space};
 use crate::{Context, F32, Formula, Job, Kernel, Layout, MAX_OPERANDS, Split, Work};
 
 const RIGHT: usize = 2;
+/// A layer of the widest panel then takes 16 kB.
+const SHALLOW_LAYER: usize = 64;
 
 type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 
@@ -30,28 +35,37 @@ type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 /// - the right factor in panels, `[batch.., panels, depth, width]`, each dense. The width is a whole number of
 ///   vectors, at most [`Target::panel_width`](crate::Target::panel_width); the last panel's spare columns may hold
 ///   anything;
+/// - what a [`Compression`] of the right factor adds;
 /// - the operands of the epilogue, in the shape of the output.
 #[derive(Debug)]
 pub struct Product {
     label: &'static str,
     factors: Factors,
+    compression: Option<Compression>,
     epilogue: Divisions,
 }
 
 impl Product {
     /// A product that profiles call `label`, and that applies `epilogue` to its result.
     pub fn new(label: &'static str, factors: Factors, epilogue: &Formula) -> Self {
-        Self { label, factors, epilogue: Divisions::new(epilogue) }
+        Self { label, factors, compression: None, epilogue: Divisions::new(epilogue) }
+    }
+
+    /// A product of `f32` whose right factor is compressed.
+    pub fn compressed(label: &'static str, compression: Compression, epilogue: &Formula) -> Self {
+        Self { compression: Some(compression), ..Self::new(label, Factors::F32, epilogue) }
     }
 }
 
 impl Kernel for Product {
     fn name(&self) -> String {
-        let suffix = match self.factors {
-            Factors::F32 => "",
-            Factors::Bf16 => "_bf16",
-            Factors::I16 => "_int16",
-            Factors::Bytes => "_int8",
+        let suffix = match (self.compression, self.factors) {
+            (Some(Compression::Bf16), _) => "_w16",
+            (Some(Compression::Codes { bits, .. }), _) => &format!("_w{bits}"),
+            (None, Factors::F32) => "",
+            (None, Factors::Bf16) => "_bf16",
+            (None, Factors::I16) => "_int16",
+            (None, Factors::Bytes) => "_int8",
         };
         self.epilogue.name_after(&format!("{}{suffix}", self.label))
     }
@@ -59,31 +73,44 @@ impl Kernel for Product {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, left, right, ..] = operands else { panic!("a product has at least three operands") };
         output.assert_word_rows();
-        right.assert_word_rows();
+        let rights = RIGHT..=RIGHT + self.compression.map_or(0, Compression::extra_operands);
         let (batch_axes, column_axis, target) = (right.rank() - 3, output.rank() - 1, context.isa.target());
         let depth = Space::new((column_axis..left.rank()).map(|axis| Axis::only(operands, LEFT, axis)));
-        let columns = Axis::of(operands, column_axis, |operand| operand > RIGHT);
+        let columns = Axis::of(operands, column_axis, |operand| operand > *rights.end());
         let width = right.size_from_end(1);
         assert!(left.dtype.size() == 4 && width.is_multiple_of(target.lanes()) && width <= target.panel_width());
-        assert_eq!(right.shape[batch_axes..][..2], [columns.len.div_ceil(width), depth.len()]);
-        assert!(depth.len() <= 1 || right.stride_from_end(2) == width as isize * F32);
+        let expander = self.compression.map(|compression| Expander::new(compression, operands, depth.len()));
+        if expander.is_none() {
+            right.assert_word_rows();
+            assert_eq!(right.size_from_end(2), depth.len());
+            assert!(depth.len() <= 1 || right.stride_from_end(2) == width as isize * F32);
+        }
 
-        let mut panels = Axis::only(operands, RIGHT, batch_axes);
-        panels.strides.iter_mut().zip(columns.strides).for_each(|(stride, column)| *stride += column * width as isize);
+        let mut panels =
+            Axis { len: columns.len.div_ceil(width), strides: columns.strides.map(|column| column * width as isize) };
+        for operand in rights.clone() {
+            assert_eq!(operands[operand].shape[batch_axes], panels.len);
+            panels.strides[operand] = operands[operand].strides[batch_axes];
+        }
         let batches = Space::of(operands, 0..batch_axes);
-        let rows =
-            Space::new((batch_axes..column_axis).map(|axis| Axis::of(operands, axis, |operand| operand != RIGHT)));
+        let rows = Space::new(
+            (batch_axes..column_axis).map(|axis| Axis::of(operands, axis, |operand| !rights.contains(&operand))),
+        );
         let epilogue = self.epilogue.best_for(operands);
         let varying = epilogue.stages.iter().filter_map(|stage| match *stage {
             Stage::Add(operand) | Stage::Mul(operand) if rows.inner.strides[operand] != 0 => Some(operand),
             _ => None,
         });
         let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
+        // What few rows are multiplied by is not worth a trip through the second cache.
+        let deepest = if expander.is_some() && size.rows <= 2 * TILE_ROWS { SHALLOW_LAYER } else { LAYER_DEPTH };
         Box::new(ProductJob {
             isa: context.isa,
             dot: target.dot(self.factors).expect("the plan was made for this target"),
             operands: operands.len(),
-            layers: Layer::cover(&depth, varying.collect()),
+            layers: Layer::cover(&depth, deepest, varying.collect()),
+            expanded: expander.as_ref().map_or(0, |expander| expander.scratch(deepest)),
+            expander,
             epilogue,
             blocking: Blocking::new(size, context.threads),
             flops: 2 * (output.count() as u64).saturating_mul((size.depth * self.factors.per_word()) as u64),
@@ -108,6 +135,9 @@ struct ProductJob {
     panels: Axis,
     width: usize,
     layers: Vec<Layer>,
+    expander: Option<Expander>,
+    /// The bytes of scratch for an expanded layer.
+    expanded: usize,
     blocking: Blocking,
     went_forth: AtomicBool,
     flops: u64,
@@ -115,14 +145,15 @@ struct ProductJob {
 
 impl Job for ProductJob {
     fn work(&self) -> Work {
-        let scratch = size_of::<Table>() + self.epilogue.tail.scratch();
+        let scratch = size_of::<Table>() + self.expanded + self.epilogue.tail.scratch();
         Work { chunks: self.blocking.chunks(), scratch, flops: self.flops }
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
         let [batches, rows, panels] = self.blocking.chunk(chunk);
         // SAFETY: the scratch is aligned, initialized and this call's own, and begins with room for a table.
-        let (table, scratch) = unsafe { (&mut *scratch.cast::<Table>(), scratch.add(size_of::<Table>())) };
+        let (table, expanded) = unsafe { (&mut *scratch.cast::<Table>(), scratch.add(size_of::<Table>())) };
+        let scratch = expanded.wrapping_add(self.expanded);
         dispatch!(self.isa, |_simd| table.fill(&self.rows, rows.clone(), self.operands));
 
         // A recurrent cell multiplies one row by the same weights again and again. Going through them back and forth
@@ -140,15 +171,21 @@ impl Job for ProductJob {
                 |(panel, layer)| (if goes_back { panels.start + panels.end - 1 - panel } else { panel }, layer);
             let mut passes = self.passes(panels.clone()).map(mirrored).peekable();
             while let Some((panel, layer)) = passes.next() {
-                let weights = |panel, layer: &Layer| {
-                    origin.advance(&self.panels.strides, panel).f32(RIGHT).wrapping_add(layer.start * self.width)
-                };
-                let next = passes.peek().map_or(sequel.f32(RIGHT), |&(panel, layer)| weights(panel, layer));
+                let weights = |panel, layer| self.start_of(&origin.advance(&self.panels.strides, panel), layer);
+                let next = passes.peek().map_or(sequel.0[RIGHT], |&(panel, layer)| weights(panel, layer));
                 let at = origin.advance(&self.panels.strides, panel);
                 let columns = Axis { len: self.width.min(self.columns.len - panel * self.width), ..self.columns };
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
-                    self.multiply(table.rows(&at, rows.len()), layer, [weights(panel, layer), next], columns.len);
+                    let (right, next) = match &self.expander {
+                        None => (weights(panel, layer), Some(next)),
+                        Some(expander) => {
+                            let span = layer.span.clone();
+                            dispatch!(self.isa, |simd| expander.expand(simd, &at, span, expanded.cast(), next));
+                            (expanded, None)
+                        }
+                    };
+                    self.multiply(table.rows(&at, rows.len()), layer, right.cast(), next, columns.len);
                     if layer.is_last && !self.epilogue.tail.is_empty() {
                         for (at, len) in self.rows.runs(at, rows.clone()) {
                             self.epilogue.tail.apply(
@@ -175,22 +212,31 @@ impl ProductJob {
         })
     }
 
+    /// Where `layer` is stored, in the panel at `at`.
+    fn start_of(&self, at: &Pointers, layer: &Layer) -> *mut u8 {
+        at.0[RIGHT].wrapping_add(match &self.expander {
+            Some(expander) => expander.compression.offset(layer.span.start, self.width),
+            None => layer.span.start * self.width * F32 as usize,
+        })
+    }
+
     /// Multiplies `rows` by a layer of a panel at `right`, while fetching the one at `next`.
-    unsafe fn multiply(&self, rows: Rows, layer: &Layer, [right, next]: [*mut f32; 2], columns: usize) {
+    unsafe fn multiply(&self, rows: Rows, layer: &Layer, right: *const f32, next: Option<*mut u8>, columns: usize) {
         let panel = Panel {
             dot: self.dot,
             runs: &layer.runs,
             right,
             width: self.width,
             columns,
-            resumes: layer.start > 0,
+            resumes: layer.span.start > 0,
             stages: if layer.is_last { &self.epilogue.stages } else { &[] },
             fetched: &layer.fetched,
             fetched_len: columns,
         };
         // The pace that finishes the next layer with the last tile. One tile alone leaves half to the hardware.
         let step = (self.width * F32 as usize).div_ceil(rows.count.div_ceil(TILE_ROWS).max(2));
+        let stream = next.map_or(Stream::IDLE, |next| Stream { next, step });
         // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked, as it did `dot`.
-        dispatch!(self.isa, |simd| unsafe { tile::multiply(simd, rows, &panel, Stream { next: next.cast(), step }) });
+        dispatch!(self.isa, |simd| unsafe { tile::multiply(simd, rows, &panel, stream) });
     }
 }

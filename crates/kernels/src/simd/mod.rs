@@ -88,6 +88,18 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// That many bytes for each lane must be writable at `to`.
     unsafe fn store_narrow(self, to: *mut u8, size: usize, integers: Self::F32);
 
+    /// Reads a `bfloat16` for each lane.
+    ///
+    /// # Safety
+    /// They must be readable at `from`.
+    unsafe fn load_bf16(self, from: *const u8) -> Self::F32;
+
+    /// Reads a byte for each lane, and gives `byte >> shift & mask` as a float.
+    ///
+    /// # Safety
+    /// They must be readable at `from`.
+    unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> Self::F32;
+
     /// Reads `count` lanes, at most all, and takes the rest from `fill`.
     ///
     /// # Safety

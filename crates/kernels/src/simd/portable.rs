@@ -138,6 +138,18 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u8) -> Self::F32 {
+        // SAFETY: the caller vouches for each lane's bytes.
+        Group(unsafe { from.cast::<[u16; LANES]>().read_unaligned() }.map(|high| f32::from_bits(u32::from(high) << 16)))
+    }
+
+    #[inline(always)]
+    unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> Self::F32 {
+        // SAFETY: the caller vouches for each lane's byte.
+        Group(unsafe { from.cast::<[u8; LANES]>().read() }.map(|byte| (u32::from(byte) >> shift & mask) as i32 as f32))
+    }
+
+    #[inline(always)]
     unsafe fn load_first(self, from: *const f32, count: usize, mut fill: Self::F32) -> Self::F32 {
         for (lane, value) in fill.0.iter_mut().enumerate().take(count) {
             // SAFETY: the lane is below `count`.

@@ -163,6 +163,23 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u8) -> F32x8 {
+        // SAFETY: `self` proves AVX2, and two bytes are read for each lane.
+        unsafe {
+            F32x8(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x8 {
+        // SAFETY: `self` proves AVX2, and one byte is read for each lane.
+        unsafe {
+            let shifted = _mm256_srl_epi32(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)), _mm_cvtsi32_si128(shift as i32));
+            F32x8(_mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(mask as i32))))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_first(self, from: *const f32, count: usize, fill: F32x8) -> F32x8 {
         let mask = self.mask(count);
         // SAFETY: `self` proves AVX2, and masked lanes are not read.
@@ -289,6 +306,24 @@ impl Simd for Avx512 {
                 2 => _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_castps_si512(integers.0))),
                 _ => _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(integers.0))),
             }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u8) -> F32x16 {
+        // SAFETY: `self` proves AVX-512, and two bytes are read for each lane.
+        unsafe {
+            F32x16(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x16 {
+        // SAFETY: `self` proves AVX-512, and one byte is read for each lane.
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            let shifted = _mm512_srlv_epi32(bytes, _mm512_set1_epi32(shift as i32));
+            F32x16(_mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32(mask as i32))))
         }
     }
 

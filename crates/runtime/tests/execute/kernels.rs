@@ -178,6 +178,27 @@ fn scatter() {
 }
 
 #[test]
+fn suppression() {
+    for_each_case("suppress", 60, |case| {
+        let lists = any_shape(case, &[2, 3, 70]);
+        // Sixteenths, whose areas are exact.
+        let boxes = (case.floats(&[&lists[..], &[4_i64.into()]].concat()) * 8.0).unary(UnaryFn::Floor) / 16.0;
+        let (threshold, limit) = (boxes.scalar(case.pick(&[0.0, 0.25, 0.7])), case.pick(&[0.0, 3.0, 100.0]));
+        let operands = [boxes, case.tensor(DType::Bool, &lists), threshold, case.builder.scalar(DType::I64, limit)];
+        case.builder.apply(ops::Suppress {}, &operands)
+    });
+}
+
+#[test]
+fn random_numbers() {
+    for_each_case("random", 40, |case| {
+        let keys = [0; 2].map(|_| case.input(DType::I64, &[]));
+        let numbers = case.builder.apply(ops::Random { shape: any_shape(case, &[3, 70, 70]) }, &keys);
+        if case.flip() { numbers } else { numbers.move_axis(0, numbers.last_axis()) }
+    });
+}
+
+#[test]
 fn sixteen_bit_floats_use_the_same_kernels() {
     for_each_case("matmul", 30, |case| {
         let (dtype, [m, k, n]) = (case.pick(&[DType::F16, DType::BF16]), [9, 17, 33].map(|most| case.any_dim(most)));
@@ -205,7 +226,7 @@ fn attention<'g>(case: &'g Case, sequences: Sequences, queries: Dim, keys: &[Dim
     let tensor = |tokens: &[Dim], last: &Dim| case.floats(&[&heads, tokens, std::slice::from_ref(last)].concat());
     let queries = [queries];
     let mut operands = [&[tensor(&queries, &depth), tensor(keys, &depth), tensor(keys, &width)], tables].concat();
-    if sequences == Sequences::Dense && case.flip() {
+    if sequences != Sequences::Paged && case.flip() {
         let bias = tensor(&queries, &keys[0]);
         let hidden = bias.scalar(case.pick(&[f64::NEG_INFINITY, f32::MIN.into()]));
         operands.push(bias.compare(Comparison::Less, bias.scalar(0.0)).select(hidden, bias));

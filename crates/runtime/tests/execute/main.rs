@@ -1,6 +1,8 @@
 //! Holds compiled plans to the reference evaluator, on every instruction set of this CPU.
 
+mod compressed;
 mod control;
+mod dead;
 mod harness;
 mod kernels;
 mod narrow;

@@ -1,0 +1,115 @@
+//! Weights that stay narrow in memory. Each layer of a panel becomes `f32` in the cache, just before it is used.
+
+use std::ops::Range;
+
+use schwann_ir::DType;
+
+use super::RIGHT;
+use crate::simd::{Simd, prefetch_far};
+use crate::space::Pointers;
+use crate::{F32, Layout};
+
+const SCALES: usize = RIGHT + 1;
+const ZEROS: usize = RIGHT + 2;
+
+/// How the right factor of a product of `f32` is stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Compression {
+    /// The panels hold `bfloat16`.
+    Bf16,
+    /// The panels hold bytes, each with the codes of neighbours along the depth, as for
+    /// [`ops::Dequantize`](schwann_ir::ops::Dequantize). The scales and the zeros follow as two more operands,
+    /// `[batch.., panels, blocks, width]`.
+    Codes {
+        /// In each code.
+        bits: usize,
+        /// The codes that share a scale.
+        block: usize,
+    },
+}
+
+impl Compression {
+    /// The operands that follow the panels.
+    pub fn extra_operands(self) -> usize {
+        if self == Self::Bf16 { 0 } else { 2 }
+    }
+
+    /// The bytes in a panel of `width` before entry `depth`.
+    #[inline(always)]
+    pub(super) fn offset(self, depth: usize, width: usize) -> usize {
+        match self {
+            Self::Bf16 => 2 * depth * width,
+            Self::Codes { bits, .. } => depth * bits / 8 * width,
+        }
+    }
+}
+
+/// A compression that is bound to its operands.
+pub(super) struct Expander {
+    pub compression: Compression,
+    width: usize,
+    /// The bytes between the blocks of the scales, and of the zeros.
+    strides: [isize; 2],
+}
+
+impl Expander {
+    pub fn new(compression: Compression, operands: &[Layout], depth: usize) -> Self {
+        let (right, mut strides) = (&operands[RIGHT], [0; 2]);
+        let (width, size) = (right.size_from_end(1), right.dtype.size());
+        assert!(right.count() == 0 || right.stride_from_end(1) == size as isize);
+        assert!(right.size_from_end(2) <= 1 || right.stride_from_end(2) == (width * size) as isize);
+        match compression {
+            Compression::Bf16 => assert!(right.dtype == DType::BF16 && right.size_from_end(2) == depth),
+            Compression::Codes { bits, block } => {
+                assert!(right.dtype == DType::U8 && right.size_from_end(2) * 8 >= depth * bits);
+                for (stride, operand) in strides.iter_mut().zip(&operands[SCALES..]) {
+                    operand.assert_f32_rows();
+                    assert!(operand.size_from_end(1) == width && operand.size_from_end(2) * block >= depth);
+                    *stride = operand.stride_from_end(2);
+                }
+            }
+        }
+        Self { compression, width, strides }
+    }
+
+    pub fn scratch(&self, depth: usize) -> usize {
+        depth * self.width * F32 as usize
+    }
+
+    /// Writes the rows `span` of the panel at `at` to `to`, and fetches as much from `next` on.
+    ///
+    /// # Safety
+    /// The panel must have these rows, and `to` room for them.
+    #[inline(always)]
+    pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, to: *mut f32, next: *const u8) {
+        let offset = |depth: usize| self.compression.offset(depth, self.width);
+        let (panel, ahead) = (at.0[RIGHT], next.wrapping_sub(offset(span.start)));
+        let to = to.wrapping_sub(span.start * self.width);
+        let Compression::Codes { bits, block } = self.compression else {
+            for element in (span.start * self.width..span.end * self.width).step_by(S::LANES) {
+                prefetch_far(ahead.wrapping_add(2 * element));
+                // SAFETY: the width is whole vectors.
+                unsafe { simd.store(to.wrapping_add(element), simd.load_bf16(panel.add(2 * element))) };
+            }
+            return;
+        };
+        for index in span.start / block..span.end.div_ceil(block) {
+            let rows = span.start.max(index * block)..span.end.min((index + 1) * block);
+            for column in (0..self.width).step_by(S::LANES) {
+                // SAFETY: the block exists, and the width is whole vectors.
+                unsafe {
+                    let scales = simd.load(at.f32(SCALES).byte_offset(index as isize * self.strides[0]).add(column));
+                    let zeros = simd.load(at.f32(ZEROS).byte_offset(index as isize * self.strides[1]).add(column));
+                    for depth in rows.clone() {
+                        let (byte, shift) = (depth * bits / 8 * self.width + column, depth * bits % 8);
+                        if column == 0 {
+                            prefetch_far(ahead.wrapping_add(byte));
+                        }
+                        let codes = simd.load_codes(panel.add(byte), shift as u32, (1 << bits) - 1);
+                        simd.store(to.wrapping_add(depth * self.width + column), (codes - zeros) * scales);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! How far a model's outputs are from those in `f32`.
+
+use schwann_ir::ops::BinaryFn;
+use schwann_ir::testing::distance;
+use schwann_ir::{Datum, Graph, Op, Value};
+use serde::{Deserialize, Serialize};
+
+use crate::{Outputs, Tensor};
+
+/// What was measured on samples, against the same model in `f32`. Artifacts store it, so its fields keep their names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Accuracy {
+    /// Their number.
+    pub samples: usize,
+    /// The relative L2 distance of the worst float output of the worst sample. It is 1 for an output that differs in
+    /// its shape, or in what is not finite.
+    pub error: f64,
+    /// Likewise the share of the elements that differ, if there are other outputs.
+    pub mismatch_rate: Option<f64>,
+    /// The share of rows whose largest score is in the same place, if an output looks like scores.
+    pub top1_agreement: Option<f64>,
+    /// The time in `f32` over the time now.
+    pub speedup: f64,
+    /// The layers that do most harm in the type that was asked for, the worst first.
+    pub worst_layers: Vec<LayerError>,
+    /// The budget that was kept to.
+    pub max_error: Option<f64>,
+    /// The instruction set that all this was measured with.
+    pub isa: String,
+    /// And the release.
+    pub release: String,
+}
+
+/// The error of a model in which only one layer is narrow.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LayerError {
+    /// The name of its weight, or else of its node.
+    pub layer: String,
+    /// The error.
+    pub error: f64,
+}
+
+/// The differences in the samples so far.
+#[derive(Default)]
+pub(super) struct Tally {
+    pub error: f64,
+    pub mismatch_rate: Option<f64>,
+    /// Rows of scores, and those whose best is in the same place.
+    rows: usize,
+    agreeing: usize,
+}
+
+impl Tally {
+    /// `graph` is that of the model.
+    pub fn add(&mut self, graph: &Graph, actual: Outputs, expected: Outputs) {
+        for (port, (actual, expected)) in graph.outputs().iter().zip(actual.into_values().zip(expected.into_values())) {
+            let (actual, expected) = (actual.1.into_tensors(), expected.1.into_tensors());
+            if actual.len() != expected.len() {
+                self.error = self.error.max(1.0);
+            }
+            for (actual, expected) in actual.iter().zip(&expected) {
+                if actual.shape() != expected.shape() {
+                    self.error = self.error.max(1.0);
+                } else if expected.dtype().is_float() {
+                    self.add_floats(actual, expected, are_scores(graph, port.value));
+                } else {
+                    let differing = actual.0.ints().into_iter().zip(expected.0.ints()).filter(|(a, b)| a != b).count();
+                    let rate = differing as f64 / expected.0.len().max(1) as f64;
+                    self.mismatch_rate = Some(self.mismatch_rate.map_or(rate, |worst| worst.max(rate)));
+                }
+            }
+        }
+    }
+
+    fn add_floats(&mut self, actual: &Tensor, expected: &Tensor, are_scores: bool) {
+        let error = distance(&Datum::Tensor(actual.0.clone()), &Datum::Tensor(expected.0.clone()));
+        self.error = self.error.max(if error.is_finite() { error } else { 1.0 });
+        let Some(&classes @ 2..) = expected.shape().last().filter(|_| are_scores) else { return };
+        let best = |row: &[f64]| (0..classes).max_by(|&a, &b| row[a].total_cmp(&row[b]));
+        for (actual, expected) in actual.0.floats().chunks(classes).zip(expected.0.floats().chunks(classes)) {
+            self.rows += 1;
+            self.agreeing += usize::from(best(actual) == best(expected));
+        }
+    }
+
+    /// What a budget limits.
+    pub fn worst(&self) -> f64 {
+        self.error.max(self.mismatch_rate.unwrap_or(0.0))
+    }
+
+    pub fn top1_agreement(&self) -> Option<f64> {
+        (self.rows > 0).then(|| self.agreeing as f64 / self.rows as f64)
+    }
+}
+
+/// Whether `value` comes from a softmax, or straight from a linear layer.
+fn are_scores(graph: &Graph, mut value: Value) -> bool {
+    while let Some(node) = graph.producer(value) {
+        match &node.op {
+            Op::Softmax(_) | Op::MatMul(_) => return true,
+            Op::Reshape(_) | Op::Cast(_) => value = node.operands[0],
+            Op::Binary(binary) if binary.function == BinaryFn::Add => {
+                let is_bias = |&&x: &&Value| graph.producer(x).is_some_and(|node| matches!(node.op, Op::Broadcast(_)));
+                let Some(bias) = node.operands.iter().position(|x| is_bias(&x)) else { return false };
+                value = node.operands[1 - bias];
+            }
+            _ => return false,
+        }
+    }
+    false
+}

@@ -1,0 +1,170 @@
+//! Narrow arithmetic: what was asked for, and what a model ends up with.
+
+mod accuracy;
+mod samples;
+mod tuning;
+
+use std::collections::BTreeMap;
+
+pub use accuracy::{Accuracy, LayerError};
+pub use samples::Samples;
+use schwann_artifact::Definition;
+use schwann_compiler::{Format, Precision, WeightFormat, compress};
+use schwann_kernels::{Factors, Target};
+use schwann_runtime::{Machine, Store};
+use serde::Serialize;
+use tuning::Tuner;
+
+use crate::error::Cause;
+use crate::{Error, Model};
+
+/// Its key in an artifact's metadata.
+const ACCURACY: &str = "accuracy";
+
+/// The options that concern precision, as they were given.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Request {
+    pub auto_cast: Option<String>,
+    pub auto_cast_type: Option<String>,
+    pub weights: Option<String>,
+    pub samples: Option<Samples>,
+    pub max_error: Option<f64>,
+}
+
+impl Request {
+    /// The model that `definition` and `store` make under this request. What it leaves open stays as they have it.
+    pub fn fulfil(&self, mut definition: Definition, mut store: Store, machine: Machine) -> Result<Model, Error> {
+        let (precision, weights) = (self.precision(machine.isa.target())?, self.weights(definition.weights)?);
+        if let Some(budget) = self.max_error {
+            (budget > 0.0 && budget.is_finite()).then_some(()).ok_or(Cause::Budget(budget))?;
+            self.samples.as_ref().ok_or(Cause::BudgetWithoutSamples)?;
+        }
+        let exact = match &self.samples {
+            Some(_) if definition.weights != WeightFormat::F32 => {
+                return Err(Cause::Compressed(definition.weights).into());
+            }
+            Some(_) => {
+                Some(Model::assemble(with_precision(&definition, Precision::default()), store.clone(), machine)?)
+            }
+            None => None,
+        };
+
+        if weights != definition.weights {
+            let mut plain = store.plain_weights(machine).map_err(Cause::Prepare)?;
+            definition = Definition { graph: compress(&definition.graph, &mut plain, weights), weights, ..definition };
+            definition.metadata.remove(ACCURACY);
+            store = Store::borrowing(plain);
+        }
+        if let Some(precision) = precision.filter(|precision| *precision != definition.precision) {
+            definition = with_precision(&definition, precision);
+        }
+        let Some((samples, exact)) = self.samples.as_ref().zip(exact) else {
+            return Model::assemble(definition, store, machine);
+        };
+
+        let wide = match weights {
+            WeightFormat::F32 => None,
+            _ => Some(Model::assemble(with_precision(&definition, Precision::default()), store, machine)?),
+        };
+        let tuner = Tuner { exact: &exact, wide: wide.as_ref().unwrap_or(&exact), samples };
+        let (mut model, accuracy) = tuner.tune(definition.precision, self.max_error)?;
+        model.definition.metadata.insert(ACCURACY.into(), serde_json::to_value(accuracy).expect("it is plain data"));
+        Ok(model)
+    }
+
+    fn precision(&self, target: Target) -> Result<Option<Precision>, Cause> {
+        let is_implied = self.auto_cast_type.is_some() || self.max_error.is_some();
+        let Some(scope) = self.auto_cast.as_deref().or(is_implied.then_some("matmult")) else { return Ok(None) };
+        let format = match self.auto_cast_type.as_deref().unwrap_or("auto") {
+            // A budget makes it safe to start from the fastest.
+            "auto" if self.max_error.is_some() && target.multiplies(Factors::Bytes) => Format::Int8,
+            // No CPU that there are kernels for is faster in `bfloat16`, and that is less accurate.
+            "auto" => Format::Int16,
+            name => Format::from_name(name)
+                .filter(|&format| format != Format::F32)
+                .ok_or_else(|| Cause::unknown("the auto-cast type", name, ["auto", "bf16", "fp16", "int16", "int8"]))?,
+        };
+        let [weighted, computed] = match scope {
+            "none" if self.auto_cast_type.as_ref().is_some_and(|name| name != "auto") => {
+                return Err(Cause::TypeWithoutCast);
+            }
+            "none" => [Format::F32; 2],
+            "matmult" => [format, Format::F32],
+            "all" => [format; 2],
+            _ => return Err(Cause::unknown("auto-cast", scope, ["none", "matmult", "all"])),
+        };
+        Ok(Some(Precision { weighted, computed, exceptions: BTreeMap::new() }))
+    }
+
+    fn weights(&self, stored: WeightFormat) -> Result<WeightFormat, Cause> {
+        let Some(name) = &self.weights else { return Ok(stored) };
+        let unknown = || Cause::unknown("the format of the weights", name, WeightFormat::ALL.map(WeightFormat::name));
+        let format = WeightFormat::from_name(name).ok_or_else(unknown)?;
+        if stored == WeightFormat::F32 || stored == format { Ok(format) } else { Err(Cause::Compressed(stored)) }
+    }
+}
+
+/// Without what was measured of `definition`, which no longer holds.
+fn with_precision(definition: &Definition, precision: Precision) -> Definition {
+    let mut changed = Definition { precision, ..definition.clone() };
+    changed.metadata.remove(ACCURACY);
+    changed
+}
+
+/// The arithmetic of a model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PrecisionInfo {
+    /// Which products round their operands: `none`, `matmult` or `all`.
+    pub auto_cast: &'static str,
+    /// What they round them to; `f32` if none does.
+    pub auto_cast_type: &'static str,
+    /// The layers that an error budget keeps wider, each with its type.
+    pub wider_layers: BTreeMap<String, &'static str>,
+    /// What the large weights are stored as.
+    pub weights: &'static str,
+    /// What was measured on samples.
+    pub accuracy: Option<Accuracy>,
+    /// What its user should know, such as that a type brings no speed on this CPU.
+    pub notes: Vec<String>,
+}
+
+impl PrecisionInfo {
+    pub(crate) fn of(definition: &Definition, target: Target) -> Self {
+        let Precision { weighted, computed, exceptions } = &definition.precision;
+        let accuracy: Option<Accuracy> =
+            definition.metadata.get(ACCURACY).and_then(|stored| serde_json::from_value(stored.clone()).ok());
+        let is_exact = *weighted == Format::F32 && definition.weights == WeightFormat::F32;
+        let about_error = match &accuracy {
+            None if is_exact => None,
+            None => Some("the error is unmeasured; compile with samples to measure it".into()),
+            Some(measured) => (measured.isa != target.name() || measured.release != crate::VERSION)
+                .then(|| format!("the error was measured by schwann {} on {}", measured.release, measured.isa)),
+        };
+        Self {
+            auto_cast: match (weighted, computed) {
+                (Format::F32, _) => "none",
+                (_, Format::F32) => "matmult",
+                _ => "all",
+            },
+            auto_cast_type: weighted.name(),
+            wider_layers: exceptions.iter().map(|(layer, format)| (layer.to_string(), format.name())).collect(),
+            weights: definition.weights.name(),
+            accuracy,
+            notes: about_speed(*weighted, target).into_iter().chain(about_error).collect(),
+        }
+    }
+}
+
+fn about_speed(format: Format, target: Target) -> Option<String> {
+    let has_pairs = !matches!(target, Target::Portable | Target::Neon);
+    let no_faster_than = match format {
+        Format::F32 => return None,
+        Format::Bf16 if target.multiplies(Factors::Bf16) => return None,
+        Format::Int8 if target.multiplies(Factors::Bytes) => return None,
+        Format::Int16 if has_pairs => return None,
+        Format::Int8 if has_pairs => Format::Int16,
+        _ => Format::F32,
+    };
+    Some(format!("on {}, {} is no faster than {}", target.name(), format.name(), no_faster_than.name()))
+}

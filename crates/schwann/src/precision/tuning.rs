@@ -1,0 +1,179 @@
+//! Measures a choice of types on samples, and widens layers until the error is within a budget.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use schwann_compiler::{Format, Layer, Precision};
+use schwann_ir::{Dim, Graph, Name, Op, Sizes};
+
+use super::accuracy::{Accuracy, LayerError, Tally};
+use super::samples::run;
+use super::{Samples, with_precision};
+use crate::error::Cause;
+use crate::signature::Signature;
+use crate::{Error, Model, value};
+
+/// The share of a budget that the samples may use up. The rest is for inputs that are worse than all of them.
+const MARGIN: f64 = 0.8;
+/// The samples on which layers are compared and time is taken.
+const PROBES: usize = 2;
+
+pub(super) struct Tuner<'a> {
+    /// The reference.
+    pub exact: &'a Model,
+    /// With the weights as they will be stored, and all arithmetic in `f32`.
+    pub wide: &'a Model,
+    pub samples: &'a Samples,
+}
+
+/// A layer that is to be narrow.
+struct Candidate {
+    name: Name,
+    format: Format,
+    /// Its multiplications, roughly.
+    work: f64,
+    /// With only this layer narrow.
+    error: f64,
+}
+
+impl Tuner<'_> {
+    pub fn tune(&self, precision: Precision, budget: Option<f64>) -> Result<(Model, Accuracy), Error> {
+        if self.samples.count() == 0 {
+            return Err(Cause::NoSamples.into());
+        }
+        let mut layers = self.candidates(&precision)?;
+        let (model, tally) = match budget {
+            Some(budget) => self.within(budget, precision, &mut layers)?,
+            None => self.attempt(precision, f64::INFINITY)?,
+        };
+        layers.sort_by(|a, b| b.error.total_cmp(&a.error));
+        let worst = layers.iter().take(5).map(|layer| LayerError { layer: layer.name.to_string(), error: layer.error });
+        let accuracy = Accuracy {
+            samples: self.samples.count(),
+            error: tally.error,
+            mismatch_rate: tally.mismatch_rate,
+            top1_agreement: tally.top1_agreement(),
+            speedup: self.speedup(&model)?,
+            worst_layers: worst.collect(),
+            max_error: budget,
+            isa: model.machine.isa.target().name().into(),
+            release: crate::VERSION.into(),
+        };
+        Ok((model, accuracy))
+    }
+
+    fn with(&self, precision: Precision) -> Result<Model, Error> {
+        Model::assemble(with_precision(&self.wide.definition, precision), self.wide.store(), self.wide.machine)
+    }
+
+    /// Stops at the first sample whose error is above `limit`.
+    fn attempt(&self, precision: Precision, limit: f64) -> Result<(Model, Tally), Error> {
+        let (model, mut tally) = (self.with(precision)?, Tally::default());
+        for index in 0..self.samples.count() {
+            let [actual, expected] = self.samples.run(index, [&model, self.exact])?;
+            tally.add(&self.exact.usual.graph, actual, expected);
+            if tally.worst() > limit {
+                break;
+            }
+        }
+        Ok((model, tally))
+    }
+
+    fn probes(&self) -> impl Iterator<Item = usize> {
+        (0..self.samples.count()).step_by(self.samples.count().div_ceil(PROBES))
+    }
+
+    fn candidates(&self, precision: &Precision) -> Result<Vec<Candidate>, Error> {
+        let expected =
+            self.probes().map(|index| self.samples.run(index, [self.wide])).collect::<Result<Vec<_>, _>>()?;
+        let (sample, mut layers) = (self.samples.read(0)?, BTreeMap::new());
+        // A size that depends on data is most likely a number of tokens.
+        let unknown = sample.iter().map(|(_, tensor)| tensor.0.len()).min().unwrap_or(1);
+        let inputs = value::from_tensors(sample.iter().map(|(name, tensor)| (name, tensor)));
+        let sizes = Signature(&self.wide.definition).bind(inputs).map_or_else(|_| Sizes::default(), |(_, sizes)| sizes);
+        list_layers(
+            &self.wide.usual.graph,
+            precision,
+            &|dim| dim.eval(&sizes).map_or(unknown as f64, |size| size as f64),
+            &mut layers,
+        );
+
+        for layer in layers.values_mut() {
+            let alone = self
+                .with(Precision { exceptions: [(layer.name.clone(), layer.format)].into(), ..Precision::default() })?;
+            let mut tally = Tally::default();
+            for (index, [expected]) in self.probes().zip(&expected) {
+                let [actual] = self.samples.run(index, [&alone])?;
+                tally.add(&self.exact.usual.graph, actual, expected.clone());
+            }
+            layer.error = tally.worst();
+        }
+        Ok(layers.into_values().collect())
+    }
+
+    /// Widens as few layers as will do, first those that remove the most error for their work.
+    fn within(&self, budget: f64, precision: Precision, layers: &mut [Candidate]) -> Result<(Model, Tally), Error> {
+        // The errors of layers add up as squares.
+        let gain = |layer: &Candidate| layer.error.powi(2) / layer.work.max(1.0);
+        layers.sort_by(|a, b| gain(b).total_cmp(&gain(a)));
+        let to_int16 = layers.iter().filter(|layer| layer.format == Format::Int8).map(|layer| (layer, Format::Int16));
+        let moves: Vec<_> = to_int16.chain(layers.iter().map(|layer| (layer, Format::F32))).collect();
+        let after = |count: usize| {
+            let mut widened = precision.clone();
+            widened.exceptions.extend(moves[..count].iter().map(|(layer, format)| (layer.name.clone(), *format)));
+            self.attempt(widened, MARGIN * budget)
+        };
+
+        // `enough` is the fewest moves that are known to do. The first try is with none.
+        let (mut least, mut enough, mut count, mut best) = (0, moves.len() + 1, 0, None);
+        loop {
+            let (model, tally) = after(count)?;
+            if tally.worst() <= MARGIN * budget {
+                (enough, best) = (count, Some((model, tally)));
+            } else if count == moves.len() {
+                return Err(
+                    Cause::OverBudget { budget, error: tally.worst(), weights: model.definition.weights }.into()
+                );
+            } else {
+                least = count + 1;
+            }
+            if least == enough {
+                return Ok(best.expect("the last move is never too few"));
+            }
+            count = least.midpoint(enough);
+        }
+    }
+
+    fn speedup(&self, model: &Model) -> Result<f64, Error> {
+        const ROUNDS: usize = 3;
+        let mut totals = [Duration::from_nanos(1); 2];
+        for index in self.probes() {
+            let (sample, mut best) = (self.samples.read(index)?, [Duration::MAX; 2]);
+            for turn in 0..2 * ROUNDS {
+                let start = Instant::now();
+                run([self.exact, model][turn % 2], &sample)?;
+                best[turn % 2] = best[turn % 2].min(start.elapsed());
+            }
+            totals = [0, 1].map(|which| totals[which] + best[which]);
+        }
+        Ok(totals[0].div_duration_f64(totals[1]))
+    }
+}
+
+fn list_layers(
+    graph: &Graph,
+    precision: &Precision,
+    size: &dyn Fn(&Dim) -> f64,
+    layers: &mut BTreeMap<Name, Candidate>,
+) {
+    for node in graph.nodes() {
+        node.op.regions().into_iter().for_each(|region| list_layers(region, precision, size, layers));
+        let Some(layer) = Layer::of(graph, node).filter(|layer| precision.format_of(layer) != Format::F32) else {
+            continue;
+        };
+        let (result, right) = (&graph.ty(node.results[0]).shape, &graph.ty(node.operands[1]).shape);
+        let depth = if let Op::Conv(_) = node.op { &right[1..] } else { &right[right.len() - 2..][..1] };
+        let new = Candidate { name: layer.name.clone(), format: precision.format_of(&layer), work: 0.0, error: 0.0 };
+        layers.entry(layer.name).or_insert(new).work += result.iter().chain(depth).map(size).product::<f64>();
+    }
+}
