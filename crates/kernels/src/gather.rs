@@ -1,5 +1,7 @@
 //! Looking elements up by index.
 
+use std::ops::Range;
+
 use schwann_ir::{DType, EvalError};
 
 use crate::copy::{Block, copy};
@@ -52,6 +54,17 @@ impl Job for GatherJob {
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         let points = self.chunks.range(chunk);
+        if self.row.len == 1 {
+            // SAFETY: the type has the size of an element, and no other chunk has these points.
+            return unsafe {
+                match self.size {
+                    1 => self.elements::<u8>(operands, points),
+                    2 => self.elements::<u16>(operands, points),
+                    4 => self.elements::<u32>(operands, points),
+                    _ => self.elements::<u64>(operands, points),
+                }
+            };
+        }
         let mut cursor = self.lookups.cursor(*operands, points.start);
         for _ in points {
             let at = cursor.step();
@@ -66,7 +79,25 @@ impl Job for GatherJob {
     }
 }
 
+impl GatherJob {
+    unsafe fn elements<T>(&self, operands: &Pointers, points: Range<usize>) -> Result<(), EvalError> {
+        let (strides, entries) = (self.lookups.inner.strides, self.entries);
+        for (at, len) in self.lookups.runs(*operands, points) {
+            for step in 0..len as isize {
+                let [output, table, index] = [0, 1, 2].map(|operand| at.0[operand].wrapping_offset(step * strides[operand]));
+                // SAFETY: the run has this point, and once the index is checked the table has its entry.
+                unsafe {
+                    let entry = resolve_index(index.cast::<i64>().read_unaligned(), entries.len)? as isize;
+                    output.cast::<T>().write_unaligned(table.offset(entry * entries.strides[1]).cast::<T>().read_unaligned());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
 /// The entry that `index` names in an axis of `size`. A negative index counts from the end.
+#[inline]
 pub(crate) fn resolve_index(index: i64, size: usize) -> Result<usize, EvalError> {
     let entry = if index < 0 { index + size as i64 } else { index };
     if (0..size as i64).contains(&entry) { Ok(entry as usize) } else { Err(EvalError::IndexOutOfRange { index, size }) }

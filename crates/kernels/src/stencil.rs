@@ -5,7 +5,7 @@ use schwann_ir::ops::Reduction;
 
 use crate::epilogue::{Divisions, Epilogue, Stage, with_stage};
 use crate::reduce::{combine, specialize};
-use crate::simd::{Isa, Simd, Vector, dispatch};
+use crate::simd::{Isa, Simd, Vector, dispatch, prefetch_near};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Formula, Job, Kernel, Layout, Split, Work};
 
@@ -159,9 +159,20 @@ impl StencilJob {
     unsafe fn vectors<S: Simd, const N: usize>(&self, simd: S, how: Taps, at: &Pointers, rows: &Axis, lanes: usize) {
         /// Taps are combined in blocks of this many, since one long sum of floats would drift.
         const BLOCK: usize = 256;
+        /// In points.
+        const LOOKAHEAD: isize = 14;
         let reduction = if let Taps::Reduced(reduction) = how { reduction } else { Reduction::Sum };
         let identities = [simd.splat(reduction.identity() as f32); N];
         let (mut totals, mut earlier, mut taken) = (identities, identities, 0);
+        if let (2.., Some(&[last_line, _])) = (N, self.lines.last()) {
+            // Only the last line of taps is new to the cache.
+            for point in LOOKAHEAD..LOOKAHEAD + N as isize {
+                let x = at.0[1].wrapping_offset(last_line + point * rows.strides[1]);
+                prefetch_near(x);
+                prefetch_near(x.wrapping_offset(self.line.strides[1]));
+                prefetch_near(at.0[0].wrapping_offset(point * rows.strides[0]));
+            }
+        }
         // SAFETY: each access is `lanes` floats at one of the `N` points, moved by the offset of a tap.
         unsafe {
             for &[x_offset, weight_offset] in &self.lines {

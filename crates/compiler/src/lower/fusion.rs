@@ -9,6 +9,7 @@ use schwann_ir::{DType, Graph, Node, Op, Value};
 use schwann_kernels::{Instruction, MAX_OPERANDS};
 
 use super::Uses;
+use crate::precision::weight_behind;
 
 /// What a kernel can read besides its output and an anchor's two operands.
 const MAX_INPUTS: usize = MAX_OPERANDS - 3;
@@ -54,7 +55,10 @@ impl<'a> Groups<'a> {
                 let result = members[members.len() - 1].results[0];
                 is_word(result) && input_count(graph, members.iter().copied()) + reserved(node) <= MAX_INPUTS + 1
             };
-            match this.shared_by_readers(node, uses) {
+            // A product of weights alone leaves the run, unless its epilogue holds it back.
+            let is_frozen = |value| weight_behind(graph, value).is_some();
+            let may_join = |&group: &usize| !is_frozen(node.results[0]) || is_frozen(this.groups[group].result());
+            match this.shared_by_readers(node, uses).filter(may_join) {
                 Some(group) if this.groups[group].anchor.is_none() && fits(&this.groups[group].members) => {
                     this.groups[group].anchor = Some(node);
                     this.group_of.insert(node.results[0], group);

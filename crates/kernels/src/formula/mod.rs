@@ -3,6 +3,7 @@
 //! A formula runs one instruction at a time over a tile that stays in the first cache, so memory is read and
 //! written once, and the cost of interpreting is spread over the tile.
 
+mod convert;
 mod scalar;
 mod vector;
 
@@ -66,7 +67,7 @@ struct Routine {
 }
 
 fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
-    vector::routine(op, dtypes).or_else(|| scalar::routine(op, dtypes))
+    vector::routine(op, dtypes).or_else(|| convert::routine(op, dtypes)).or_else(|| scalar::routine(op, dtypes))
 }
 
 #[derive(Clone)]

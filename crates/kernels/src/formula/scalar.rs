@@ -7,7 +7,7 @@ use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, EvalError, Op};
 
 use super::{Arguments, Routine};
-use crate::simd::{MAX_LANES, Vector, dispatch};
+use crate::simd::{MAX_LANES, dispatch};
 
 /// A routine that computes `$body` from one element of each source. The body may return an error.
 macro_rules! routine {
@@ -124,12 +124,7 @@ fn cast_narrow(from: DType, to: DType) -> Option<Routine> {
     match (from, to) {
         (DType::F16, DType::F32) => routine!(wide |x: f16| -> f32 { x.to_f32_const() }),
         (DType::F32, DType::F16) => routine!(wide |x: f32| -> f16 { f16::from_f32_const(x) }),
-        (DType::BF16, DType::F32) => routine!(wide |x: u16| -> f32 { f32::from_bits(u32::from(x) << 16) }),
         (DType::F32, DType::BF16) => routine!(wide |x: f32| -> u16 { to_bf16(x) }),
-        (_, DType::F32) => typed!(from, [U8 u8, I8 i8, I32 i32], |T| routine!(wide |x: T| -> f32 { x as f32 })),
-        (DType::F32, _) => typed!(to, [U8 u8, I8 i8, I16 i16], |R| {
-            routine!(wide |x: f32| -> R { truncate(x, R::MIN.into(), R::MAX.into()) as R })
-        }),
         _ => None,
     }
 }
@@ -140,13 +135,6 @@ fn to_bf16(x: f32) -> u16 {
     const QUIET: u32 = 1 << 22;
     let bits = x.to_bits();
     ((if x.is_nan() { bits | QUIET } else { bits + 0x7fff + (bits >> 16 & 1) }) >> 16) as u16
-}
-
-/// As the `as` operator, which the compiler does not vectorize.
-#[inline(always)]
-fn truncate(x: f32, lowest: f32, highest: f32) -> i32 {
-    // SAFETY: the value is a number within the range of a narrow integer.
-    unsafe { if x.is_nan() { 0.0 } else { x.at_least(lowest).at_most(highest) }.to_int_unchecked() }
 }
 
 fn cast(from: DType, to: DType) -> Option<Routine> {

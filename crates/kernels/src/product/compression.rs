@@ -34,19 +34,18 @@ impl Compression {
         if self == Self::Bf16 { 0 } else { 2 }
     }
 
-    /// The bytes in a panel of `width` before entry `depth`.
-    #[inline(always)]
-    pub(super) fn offset(self, depth: usize, width: usize) -> usize {
+    /// In each weight.
+    pub(super) fn bits(self) -> usize {
         match self {
-            Self::Bf16 => 2 * depth * width,
-            Self::Codes { bits, .. } => depth * bits / 8 * width,
+            Self::Bf16 => 16,
+            Self::Codes { bits, .. } => bits,
         }
     }
 }
 
 /// A compression that is bound to its operands.
 pub(super) struct Expander {
-    pub compression: Compression,
+    compression: Compression,
     width: usize,
     /// The bytes between the blocks of the scales, and of the zeros.
     strides: [isize; 2],
@@ -76,18 +75,18 @@ impl Expander {
         depth * self.width * F32 as usize
     }
 
-    /// Writes the rows `span` of the panel at `at` to `to`, and fetches as much from `next` on.
+    /// Writes the rows `span` of the panel at `at` to `to`, and fetches as much from `next` on, if given.
     ///
     /// # Safety
     /// The panel must have these rows, and `to` room for them.
     #[inline(always)]
-    pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, to: *mut f32, next: *const u8) {
-        let offset = |depth: usize| self.compression.offset(depth, self.width);
-        let (panel, ahead) = (at.0[RIGHT], next.wrapping_sub(offset(span.start)));
+    pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, to: *mut f32, next: Option<*const u8>) {
+        let panel = at.0[RIGHT];
+        let ahead = next.map(|next| next.wrapping_sub(span.start * self.compression.bits() / 8 * self.width));
         let to = to.wrapping_sub(span.start * self.width);
         let Compression::Codes { bits, block } = self.compression else {
             for element in (span.start * self.width..span.end * self.width).step_by(S::LANES) {
-                prefetch_far(ahead.wrapping_add(2 * element));
+                ahead.inspect(|ahead| prefetch_far(ahead.wrapping_add(2 * element)));
                 // SAFETY: the width is whole vectors.
                 unsafe { simd.store(to.wrapping_add(element), simd.load_bf16(panel.add(2 * element))) };
             }
@@ -102,9 +101,7 @@ impl Expander {
                     let zeros = simd.load(at.f32(ZEROS).byte_offset(index as isize * self.strides[1]).add(column));
                     for depth in rows.clone() {
                         let (byte, shift) = (depth * bits / 8 * self.width + column, depth * bits % 8);
-                        if column == 0 {
-                            prefetch_far(ahead.wrapping_add(byte));
-                        }
+                        ahead.filter(|_| column == 0).inspect(|ahead| prefetch_far(ahead.wrapping_add(byte)));
                         let codes = simd.load_codes(panel.add(byte), shift as u32, (1 << bits) - 1);
                         simd.store(to.wrapping_add(depth * self.width + column), (codes - zeros) * scales);
                     }

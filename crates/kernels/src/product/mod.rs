@@ -110,6 +110,7 @@ impl Kernel for Product {
             operands: operands.len(),
             layers: Layer::cover(&depth, deepest, varying.collect()),
             expanded: expander.as_ref().map_or(0, |expander| expander.scratch(deepest)),
+            weight_bits: self.compression.map_or(32, Compression::bits),
             expander,
             epilogue,
             blocking: Blocking::new(size, context.threads),
@@ -135,6 +136,8 @@ struct ProductJob {
     panels: Axis,
     width: usize,
     layers: Vec<Layer>,
+    /// In each entry of a panel.
+    weight_bits: usize,
     expander: Option<Expander>,
     /// The bytes of scratch for an expanded layer.
     expanded: usize,
@@ -177,15 +180,14 @@ impl Job for ProductJob {
                 let columns = Axis { len: self.width.min(self.columns.len - panel * self.width), ..self.columns };
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
-                    let (right, next) = match &self.expander {
-                        None => (weights(panel, layer), Some(next)),
-                        Some(expander) => {
-                            let span = layer.span.clone();
-                            dispatch!(self.isa, |simd| expander.expand(simd, &at, span, expanded.cast(), next));
-                            (expanded, None)
-                        }
-                    };
-                    self.multiply(table.rows(&at, rows.len()), layer, right.cast(), next, columns.len);
+                    let mut right = weights(panel, layer);
+                    if let Some(expander) = &self.expander {
+                        // A tile of one row fetches nothing.
+                        let (span, ahead) = (layer.span.clone(), (rows.len() == 1).then_some(next.cast_const()));
+                        dispatch!(self.isa, |simd| expander.expand(simd, &at, span, expanded.cast(), ahead));
+                        right = expanded;
+                    }
+                    self.multiply(table.rows(&at, rows.len()), layer, [right, next], columns.len);
                     if layer.is_last && !self.epilogue.tail.is_empty() {
                         for (at, len) in self.rows.runs(at, rows.clone()) {
                             self.epilogue.tail.apply(
@@ -214,18 +216,15 @@ impl ProductJob {
 
     /// Where `layer` is stored, in the panel at `at`.
     fn start_of(&self, at: &Pointers, layer: &Layer) -> *mut u8 {
-        at.0[RIGHT].wrapping_add(match &self.expander {
-            Some(expander) => expander.compression.offset(layer.span.start, self.width),
-            None => layer.span.start * self.width * F32 as usize,
-        })
+        at.0[RIGHT].wrapping_add(layer.span.start * self.width * self.weight_bits / 8)
     }
 
     /// Multiplies `rows` by a layer of a panel at `right`, while fetching the one at `next`.
-    unsafe fn multiply(&self, rows: Rows, layer: &Layer, right: *const f32, next: Option<*mut u8>, columns: usize) {
+    unsafe fn multiply(&self, rows: Rows, layer: &Layer, [right, next]: [*mut u8; 2], columns: usize) {
         let panel = Panel {
             dot: self.dot,
             runs: &layer.runs,
-            right,
+            right: right.cast(),
             width: self.width,
             columns,
             resumes: layer.span.start > 0,
@@ -234,9 +233,8 @@ impl ProductJob {
             fetched_len: columns,
         };
         // The pace that finishes the next layer with the last tile. One tile alone leaves half to the hardware.
-        let step = (self.width * F32 as usize).div_ceil(rows.count.div_ceil(TILE_ROWS).max(2));
-        let stream = next.map_or(Stream::IDLE, |next| Stream { next, step });
+        let step = (self.width * self.weight_bits / 8).div_ceil(rows.count.div_ceil(TILE_ROWS).max(2));
         // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked, as it did `dot`.
-        dispatch!(self.isa, |simd| unsafe { tile::multiply(simd, rows, &panel, stream) });
+        dispatch!(self.isa, |simd| unsafe { tile::multiply(simd, rows, &panel, Stream { next, step }) });
     }
 }

@@ -357,6 +357,16 @@ fn integer_and_boolean_formulas() {
     });
 }
 
+#[test]
+fn casts_of_narrow_types() {
+    for_each_case("cast", 100, |case| {
+        let x = case.floats(&any_shape(case, &[3, 70]));
+        let x = case.pick(&[x * 100.0, x * 3e4, x.unary(UnaryFn::Sqrt) * 9.0, x / 0.0]);
+        let narrow = x.cast(case.pick(&[DType::U8, DType::I8, DType::I16, DType::I32, DType::BF16, DType::F16]));
+        if case.flip() { narrow } else { narrow.cast(DType::F32) }
+    });
+}
+
 /// Checks each element by itself, since a norm over all would hide the small ones.
 #[test]
 fn float_functions_are_accurate_everywhere() {
