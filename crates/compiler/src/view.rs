@@ -178,3 +178,9 @@ pub(crate) fn row_major(rank: usize) -> Vec<usize> {
 pub(crate) fn with_innermost(order: &[usize], axis: usize) -> Vec<usize> {
     order.iter().copied().filter(|&other| other != axis).chain([axis]).collect()
 }
+
+/// The axis of `reshaped` that is `axis` of `shape`, if a reshape between the two leaves that alone.
+pub(crate) fn surviving_axis(shape: &[Dim], axis: usize, reshaped: &[Dim]) -> Option<usize> {
+    let before = Dim::product(&shape[..axis]);
+    (0..reshaped.len()).find(|&other| reshaped[other] == shape[axis] && Dim::product(&reshaped[..other]) == before)
+}

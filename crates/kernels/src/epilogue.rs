@@ -88,8 +88,10 @@ impl Divisions {
         Self(divisions)
     }
 
-    pub fn name_after(&self, kernel: &str) -> String {
-        self.0[0].tail.name_after(kernel)
+    /// `kernel`, followed by the names of the instructions after the first `skipped`.
+    pub fn name_after(&self, kernel: &str, skipped: usize) -> String {
+        let names = self.0[0].tail.instructions()[skipped..].iter().map(|instruction| instruction.op.mnemonic());
+        [kernel].into_iter().chain(names).collect::<Vec<_>>().join("+")
     }
 
     /// The division with the most stages that suit the layouts of their operands.

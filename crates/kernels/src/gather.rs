@@ -84,11 +84,14 @@ impl GatherJob {
         let (strides, entries) = (self.lookups.inner.strides, self.entries);
         for (at, len) in self.lookups.runs(*operands, points) {
             for step in 0..len as isize {
-                let [output, table, index] = [0, 1, 2].map(|operand| at.0[operand].wrapping_offset(step * strides[operand]));
+                let [output, table, index] =
+                    [0, 1, 2].map(|operand| at.0[operand].wrapping_offset(step * strides[operand]));
                 // SAFETY: the run has this point, and once the index is checked the table has its entry.
                 unsafe {
                     let entry = resolve_index(index.cast::<i64>().read_unaligned(), entries.len)? as isize;
-                    output.cast::<T>().write_unaligned(table.offset(entry * entries.strides[1]).cast::<T>().read_unaligned());
+                    output
+                        .cast::<T>()
+                        .write_unaligned(table.offset(entry * entries.strides[1]).cast::<T>().read_unaligned());
                 }
             }
         }

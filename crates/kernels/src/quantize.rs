@@ -5,9 +5,10 @@
 
 use schwann_ir::{DType, EvalError};
 
+use crate::rows::RowFunction;
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_near};
 use crate::space::{Axis, Pointers, Space};
-use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
+use crate::{Context, F32, Job, Kernel, Layout, Norm, Split, Work};
 
 /// The integers that rows are rounded to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,6 +37,9 @@ impl Grid {
 pub enum Quantize {
     /// Writes each row's integers, and then its step as one more word.
     Rows(Grid),
+    /// Normalizes each row, as [`Norm`] does with the same operands, and quantizes it while it is in the first cache.
+    /// A row of the output holds the floats, and then what `Rows` writes.
+    Normalized(Norm, Grid),
     /// Writes only the smallest step that each row allows.
     Steps(Grid),
     /// Writes only the integers, for the steps in operand 2, which has one for each row.
@@ -44,11 +48,15 @@ pub enum Quantize {
 
 impl Kernel for Quantize {
     fn name(&self) -> String {
-        if matches!(self, Self::Steps(_)) { "measure_rows" } else { "quantize" }.into()
+        match self {
+            Self::Normalized(norm, _) => norm.name() + "+quantize",
+            Self::Steps(_) => "measure_rows".into(),
+            Self::Rows(_) | Self::By(_) => "quantize".into(),
+        }
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let (Self::Rows(grid) | Self::Steps(grid) | Self::By(grid)) = *self;
+        let (Self::Rows(grid) | Self::Normalized(_, grid) | Self::Steps(grid) | Self::By(grid)) = *self;
         let (output, x) = (&operands[0], &operands[1]);
         output.assert_word_rows();
         x.assert_f32_rows();
@@ -56,11 +64,15 @@ impl Kernel for Quantize {
         let words = (len.next_multiple_of(grid.rotation) * grid.stored.size()).div_ceil(4);
         let (written, inputs) = match self {
             Self::Rows(_) => (words + 1, 1),
+            Self::Normalized(..) => (len + words + 1, 3),
             Self::Steps(_) => (1, 1),
             Self::By(_) => (words, 2),
         };
         assert!(output.size_from_end(1) == written && operands.len() == 1 + inputs);
-        assert!(operands[2..].iter().all(|steps| steps.dtype == DType::F32 && steps.size_from_end(1) == 1));
+        operands[2..].iter().for_each(Layout::assert_f32_rows);
+        assert!(
+            operands[2..].iter().all(|other| other.size_from_end(1) == if let Self::By(_) = self { 1 } else { len })
+        );
         assert!(grid.rotation == 1 || grid.rotation.is_power_of_two() && Grid::ROTATIONS.contains(&grid.rotation));
 
         // In the order of the input's memory.
@@ -115,9 +127,13 @@ impl Job for QuantizeJob {
 impl QuantizeJob {
     #[inline(always)]
     unsafe fn row<S: Simd>(&self, simd: S, at: &Pointers, scratch: *mut f32) {
-        let (output, mut x, mut len) = (at.f32(0), at.f32(1), self.len);
+        let (mut output, mut x, mut len) = (at.f32(0), at.f32(1), self.len);
         // SAFETY: every access stays within the rows whose lengths `bind` checked, and within the scratch.
         unsafe {
+            if let Quantize::Normalized(norm, _) = self.kernel {
+                norm.apply(simd, at, len);
+                (x, output) = (output, output.add(len));
+            }
             macro_rules! rotate_by {
                 ($($width:literal)*) => {
                     match self.grid.rotation {
@@ -136,13 +152,14 @@ impl QuantizeJob {
             };
             match self.kernel {
                 Quantize::Steps(_) => return output.write_unaligned(step),
-                Quantize::Rows(_) => output.add(self.words).write_unaligned(step),
+                Quantize::Rows(_) | Quantize::Normalized(..) => output.add(self.words).write_unaligned(step),
                 Quantize::By(_) => {}
             }
+            let rows = [output, x, at.advance(&self.rows.inner.strides, 2).f32(1)];
             match self.grid.stored {
-                DType::I16 => self.round::<S, 2>(simd, at, x, len, step, 0),
-                DType::I8 => self.round::<S, 1>(simd, at, x, len, step, 0),
-                _ => self.round::<S, 1>(simd, at, x, len, step, Grid::OFFSET),
+                DType::I16 => self.round::<S, 2>(simd, rows, len, step, 0),
+                DType::I8 => self.round::<S, 1>(simd, rows, len, step, 0),
+                _ => self.round::<S, 1>(simd, rows, len, step, Grid::OFFSET),
             }
         }
     }
@@ -165,19 +182,18 @@ impl QuantizeJob {
         if squares.is_finite() { step.max(SMALLEST_STEP) } else { f32::NAN }
     }
 
-    /// Writes the integers of `x`, each of `SIZE` bytes, into the output at `at`.
+    /// Writes the integers of `x`, each of `SIZE` bytes, into `output`, and fetches the row `next`.
     #[inline(always)]
     unsafe fn round<S: Simd, const SIZE: usize>(
         &self,
         simd: S,
-        at: &Pointers,
-        x: *const f32,
+        [output, x, next]: [*mut f32; 3],
         len: usize,
         step: f32,
         offset: u8,
     ) {
         let (factor, offset) = (simd.splat(step.recip()), simd.splat(f32::from_bits(offset.into())));
-        let (output, whole, next) = (at.0[0], len - len % S::LANES, at.advance(&self.rows.inner.strides, 2).f32(1));
+        let (output, whole) = (output.cast::<u8>(), len - len % S::LANES);
         // SAFETY: whole vectors lie within both rows; of the last, only the bytes that the output has are written.
         unsafe {
             for at in (0..whole).step_by(S::LANES) {

@@ -12,7 +12,7 @@ use crate::{Context, Job, Kernel, Layout, Split, Work};
 /// Vectors in flight, to hide the latency of a running sum.
 const GROUP: usize = 4;
 
-trait RowFunction: Copy + Send + Sync + 'static {
+pub(crate) trait RowFunction: Copy + Send + Sync + 'static {
     /// Roughly, for each element.
     const CYCLES: f32;
 

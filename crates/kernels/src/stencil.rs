@@ -36,8 +36,8 @@ impl Stencil {
 impl Kernel for Stencil {
     fn name(&self) -> String {
         match self.taps {
-            Taps::Reduced(reduction) => self.epilogue.name_after(&format!("pool_{reduction}")),
-            Taps::Weighted => self.epilogue.name_after("depthwise_conv"),
+            Taps::Reduced(reduction) => self.epilogue.name_after(&format!("pool_{reduction}"), 0),
+            Taps::Weighted => self.epilogue.name_after("depthwise_conv", 0),
         }
     }
 

@@ -175,7 +175,10 @@ impl Lowering<'_> {
             Op::Reduce(reduce) => self.reduce(node, reduce),
             Op::Dequantize(op) => self.dequantize(node, op.bits),
             Op::Softmax(_) => self.rows(node, kernels::Softmax),
-            Op::Norm(norm) => self.rows(node, kernels::Norm { centered: norm.centered, eps: norm.eps as f32 }),
+            Op::Norm(norm) => {
+                let norm = kernels::Norm { centered: norm.centered, eps: norm.eps as f32 };
+                self.quantizing_norm(node, norm).unwrap_or_else(|| self.rows(node, norm))
+            }
             Op::Attention(attention) => self.attention(node, attention),
             _ => self.reference(node),
         }

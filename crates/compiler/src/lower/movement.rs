@@ -5,16 +5,21 @@ use schwann_ir::{Dim, Node, Tensor};
 use schwann_kernels::{Gather, Scatter};
 
 use super::Lowering;
-use crate::view::{row_major, with_innermost};
+use crate::view::{row_major, surviving_axis, with_innermost};
 use crate::{Storage, View};
 
 impl Lowering<'_> {
     pub(super) fn reshape(&mut self, node: &Node) -> View {
         let (x, ty) = (self.operand(node, 0), self.graph.ty(node.results[0]));
         x.reshape(&ty.shape).unwrap_or_else(|| {
-            let order = row_major(ty.rank());
-            let placed = Some(self.destination(node.results[0], &order)).filter(View::is_dense);
-            let output = placed.unwrap_or_else(|| self.temporary(ty, &order));
+            // An axis that is contiguous and survives stays so, as the channels do when an image is enlarged.
+            let contiguous = (0..x.rank()).find(|&axis| x.strides[axis].is(1) && !x.shape[axis].is(1));
+            let survivor = contiguous.and_then(|axis| surviving_axis(&x.shape, axis, &ty.shape));
+            let dense = row_major(ty.rank());
+            let order = survivor.map_or(dense.clone(), |axis| with_innermost(&dense, axis));
+            let placed =
+                Some(self.destination(node.results[0], &order)).filter(|placed| placed.reshape(&x.shape).is_some());
+            let output = placed.unwrap_or_else(|| self.temporary(ty, &dense));
             self.copy(&output.reshape(&x.shape).expect("a dense view takes any shape"), &x);
             output
         })

@@ -2,7 +2,7 @@
 
 use schwann_ir::ops::{Binary, BinaryFn, Cast, Reduction, Unary, UnaryFn};
 use schwann_ir::{DType, Dim, Node, Op, Tensor, Type};
-use schwann_kernels::{Factors, Formula, Grid, Instruction, Map, Product, Quantize, Reduce, Source, Target};
+use schwann_kernels::{Factors, Formula, Grid, Instruction, Map, Norm, Product, Quantize, Reduce, Source, Target};
 
 use super::Lowering;
 use super::elementwise::Epilogue;
@@ -61,6 +61,13 @@ impl Encoded {
     pub fn plain(words: View) -> Self {
         Self { words, steps: None }
     }
+
+    /// From `rows` that hold `count` words from `start` on, and then their step.
+    fn from_rows(rows: &View, start: &Dim, count: &Dim) -> Self {
+        let axis = rows.rank() - 1;
+        let steps = View { dtype: DType::F32, ..rows.slice(axis, &(start + count), &Dim::ONE, 1) };
+        Self { words: rows.slice(axis, start, count, 1), steps: Some(steps) }
+    }
 }
 
 /// The operands that [`Lowering::rescaling`] adds to a product in `format`.
@@ -116,13 +123,33 @@ impl Lowering<'_> {
                 let (x, count) = (self.with_contiguous(&distinct, axis), word_count(&view.shape[axis], grid));
                 let rows = self.words_like(&x, &count + &Dim::ONE);
                 self.emit(Quantize::Rows(grid), vec![rows.clone(), x]);
-                let steps = View { dtype: DType::F32, ..rows.slice(axis, &count, &Dim::ONE, 1) };
-                Encoded { words: rows.slice(axis, &Dim::ZERO, &count, 1), steps: Some(steps) }
+                Encoded::from_rows(&rows, &Dim::ZERO, &count)
             }
         });
         self.encoded.insert(key, Encoded { words: words.clone(), steps: steps.clone() });
         let repeated = |rows: View| rows.broadcast(&[&view.shape[..axis], &rows.shape[axis..]].concat());
         Encoded { words: repeated(words), steps: steps.map(repeated) }
+    }
+
+    /// Lowers `node` so that it also quantizes its result, if a product is going to need that.
+    pub(super) fn quantizing_norm(&mut self, node: &Node, norm: Norm) -> Option<View> {
+        /// The words in a cache line.
+        const LINE: usize = 16;
+        let (result, ty) = (node.results[0], self.graph.ty(node.results[0]));
+        let (axis, len) = (ty.rank() - 1, &ty.shape[ty.rank() - 1]);
+        let mut products = self.uses.readers(result).iter().filter(|reader| matches!(reader.op, Op::MatMul(_)));
+        let encoding = self.arithmetic(products.find(|product| product.operands[0] == result)?, len).left;
+        let (Encoding::Quantized(grid), false) = (encoding, self.uses.is_output(result)) else { return None };
+
+        let count = word_count(len, grid);
+        let used = len + &count + Dim::ONE;
+        let shape = [&ty.shape[..axis], &[blocks(&used, LINE) * LINE.into()]].concat();
+        let rows = self.whole(Storage::Temporary, &Type::new(DType::I32, shape)).slice(axis, &Dim::ZERO, &used, 1);
+        let operands = [vec![rows.clone()], self.row_operands(node)].concat();
+        self.emit(Quantize::Normalized(norm, grid), operands);
+        let floats = View { dtype: DType::F32, ..rows.slice(axis, &Dim::ZERO, len, 1) };
+        self.encoded.insert((floats.without_repeats(axis), encoding), Encoded::from_rows(&rows, len, &count));
+        Some(floats)
     }
 
     /// As [`Self::encode`], for `[group, batch, space.., channels]` under windows of `taps` places. The places that go

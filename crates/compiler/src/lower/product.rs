@@ -106,12 +106,14 @@ impl Lowering<'_> {
     ) {
         let right = columns.words.select(&with_innermost(&row_major(columns.words.rank()), batch_axes));
         let right = self.pack(&right, batch_axes);
+        let own_instructions = epilogue.instructions.len();
         if let (Some(row_steps), Some(column_steps)) = (&left.steps, &columns.steps) {
             let column_steps = column_steps.select(&row_major(batch_axes + 1));
             epilogue = epilogue.after(self.rescaling(factors, &output.shape, [row_steps, &column_steps], &right));
         }
+        let rescaling = epilogue.instructions.len() - own_instructions;
         let (formula, operands) = epilogue.attach(vec![output, left.words, right]);
-        self.emit(Product::new(label, factors, &formula), operands);
+        self.emit(Product::new(label, factors, &formula).with_unnamed(rescaling), operands);
     }
 
     /// Joins groups whose filters would leave most of a vector empty, with zeros between them. Gives the filters and

@@ -10,13 +10,18 @@ use crate::view::{row_major, with_innermost};
 impl Lowering<'_> {
     /// A kernel that works on the last axis of its first operand, and broadcasts the others.
     pub(super) fn rows(&mut self, node: &Node, kernel: impl Kernel + 'static) -> View {
-        let ty = self.graph.ty(node.results[0]);
-        let mut operands = vec![self.destination_with_rows(node.results[0], &row_major(ty.rank()))];
-        for index in 0..node.operands.len() {
-            let view = self.operand(node, index);
-            operands.push(self.with_contiguous(&view, view.rank() - 1).broadcast(&ty.shape));
-        }
+        let output = self.destination_with_rows(node.results[0], &row_major(self.graph.ty(node.results[0]).rank()));
+        let operands = [vec![output], self.row_operands(node)].concat();
         self.emit(kernel, operands)
+    }
+
+    /// With contiguous rows, in the shape of the result.
+    pub(super) fn row_operands(&mut self, node: &Node) -> Vec<View> {
+        let operand = |index| {
+            let view = self.operand(node, index);
+            self.with_contiguous(&view, view.rank() - 1).broadcast(&self.graph.ty(node.results[0]).shape)
+        };
+        (0..node.operands.len()).map(operand).collect()
     }
 
     pub(super) fn attention(&mut self, node: &Node, attention: &ops::Attention) -> View {

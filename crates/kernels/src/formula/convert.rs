@@ -19,7 +19,10 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
             }
         };
     }
-    Some(Routine { run: pairs!(U8 F32, I8 F32, I32 F32, BF16 F32, F32 U8, F32 I8, F32 I16), result_size: cast.to.size() })
+    Some(Routine {
+        run: pairs!(U8 F32, I8 F32, I32 F32, BF16 F32, F32 U8, F32 I8, F32 I16),
+        result_size: cast.to.size(),
+    })
 }
 
 /// `types` should be constants.

@@ -73,6 +73,8 @@ fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
 #[derive(Clone)]
 struct Compiled {
     routine: Routine,
+    /// Where its result goes, counted from the slots of the operands.
+    slot: usize,
     /// For each constant source, its repeated bytes.
     constants: [[u8; MAX_LANES * 8]; 3],
 }
@@ -91,7 +93,15 @@ impl Formula {
     /// If an instruction is not supported, or reads a result that does not precede it.
     pub fn new(instructions: Vec<Instruction>) -> Self {
         let (mut compiled, mut reads) = (Vec::<Compiled>::new(), [None; MAX_OPERANDS]);
-        for Instruction { op, sources } in &instructions {
+        let mut last_reader = vec![0; instructions.len()];
+        for (index, (source, _)) in
+            instructions.iter().enumerate().flat_map(|(at, x)| x.sources.iter().map(move |s| (at, s)))
+        {
+            if let Source::Result(earlier) = source {
+                last_reader[*earlier] = index;
+            }
+        }
+        for (index, Instruction { op, sources }) in instructions.iter().enumerate() {
             let mut constants = [[0; MAX_LANES * 8]; 3];
             for ((source, dtype), constant) in sources.iter().zip(&mut constants) {
                 match source {
@@ -101,7 +111,14 @@ impl Formula {
                 }
             }
             let dtypes: Vec<DType> = sources.iter().map(|&(_, dtype)| dtype).collect();
-            compiled.push(Compiled { routine: routine(op, &dtypes).expect("a supported operator"), constants });
+            let routine = routine(op, &dtypes).expect("a supported operator");
+            // Few slots stay in the first cache. A result may overwrite a source whose elements have its size.
+            let blocks = |(earlier, last): (&Compiled, &usize), slot: usize| {
+                earlier.slot == slot
+                    && (*last > index || *last == index && earlier.routine.result_size != routine.result_size)
+            };
+            let slot = (0..).find(|&slot| !compiled.iter().zip(&last_reader).any(|earlier| blocks(earlier, slot)));
+            compiled.push(Compiled { routine, slot: slot.expect("the slots do not end"), constants });
         }
         Self { instructions, compiled, reads }
     }
@@ -127,7 +144,7 @@ impl Formula {
     }
 
     pub(crate) fn scratch(&self) -> usize {
-        (MAX_OPERANDS + self.instructions.len()) * SLOT
+        (MAX_OPERANDS + self.compiled.iter().map(|compiled| compiled.slot + 1).max().unwrap_or(0)) * SLOT
     }
 
     /// Checks that [`Formula::apply`] takes elements of the sizes that `operands` have.
@@ -152,6 +169,9 @@ impl Formula {
         if self.is_empty() {
             return Ok(());
         }
+        // Very short rows, such as the colours of a pixel, would leave every vector nearly empty.
+        let [rows, columns] =
+            if columns.len <= MAX_LANES / 4 && rows.len > MAX_LANES { [columns, rows] } else { [rows, columns] };
         // One instruction on contiguous rows needs no slots, so its tiles can be taller.
         let is_direct = |operand: usize, size: usize| columns.strides[operand] == size as isize;
         let needs_slots = self.compiled.len() > 1
@@ -187,7 +207,8 @@ impl Formula {
             row: (columns.max(MAX_LANES) * size) as isize,
             column: size as isize,
         };
-        let result = |index: usize| slot(MAX_OPERANDS + index, self.compiled[index].routine.result_size);
+        let result =
+            |index: usize| slot(MAX_OPERANDS + self.compiled[index].slot, self.compiled[index].routine.result_size);
 
         for (index, (operand, size)) in operands.iter_mut().zip(self.reads).enumerate() {
             let Some(size) = size.filter(|&size| operand.column != size as isize) else { continue };

@@ -5,12 +5,12 @@ use std::ops::Range;
 use schwann_ir::DType;
 
 use super::RIGHT;
-use crate::simd::{Simd, prefetch_far};
+use crate::simd::{LINE, Simd, prefetch_far};
 use crate::space::Pointers;
 use crate::{F32, Layout};
 
+/// The zeros follow.
 const SCALES: usize = RIGHT + 1;
-const ZEROS: usize = RIGHT + 2;
 
 /// How the right factor of a product of `f32` is stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,30 +80,61 @@ impl Expander {
     /// # Safety
     /// The panel must have these rows, and `to` room for them.
     #[inline(always)]
-    pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, to: *mut f32, next: Option<*const u8>) {
-        let panel = at.0[RIGHT];
+    pub unsafe fn expand<S: Simd>(
+        &self,
+        simd: S,
+        at: &Pointers,
+        span: Range<usize>,
+        to: *mut f32,
+        next: Option<*const u8>,
+    ) {
         let ahead = next.map(|next| next.wrapping_sub(span.start * self.compression.bits() / 8 * self.width));
         let to = to.wrapping_sub(span.start * self.width);
-        let Compression::Codes { bits, block } = self.compression else {
-            for element in (span.start * self.width..span.end * self.width).step_by(S::LANES) {
-                ahead.inspect(|ahead| prefetch_far(ahead.wrapping_add(2 * element)));
-                // SAFETY: the width is whole vectors.
-                unsafe { simd.store(to.wrapping_add(element), simd.load_bf16(panel.add(2 * element))) };
+        // SAFETY: each form touches only the rows that the caller vouches for, whose width is whole vectors.
+        unsafe {
+            match self.compression {
+                Compression::Bf16 => {
+                    for element in (span.start * self.width..span.end * self.width).step_by(S::LANES) {
+                        ahead.inspect(|ahead| prefetch_far(ahead.wrapping_add(2 * element)));
+                        simd.store(to.wrapping_add(element), simd.load_bf16(at.0[RIGHT].add(2 * element)));
+                    }
+                }
+                Compression::Codes { bits: 2, block } => self.decode::<S, 2>(simd, at, span, block, to, ahead),
+                Compression::Codes { bits: 4, block } => self.decode::<S, 4>(simd, at, span, block, to, ahead),
+                Compression::Codes { block, .. } => self.decode::<S, 8>(simd, at, span, block, to, ahead),
             }
-            return;
-        };
+        }
+    }
+
+    /// `to` and `ahead` correspond to the start of the panel.
+    #[inline(always)]
+    unsafe fn decode<S: Simd, const BITS: usize>(
+        &self,
+        simd: S,
+        at: &Pointers,
+        span: Range<usize>,
+        block: usize,
+        to: *mut f32,
+        ahead: Option<*const u8>,
+    ) {
+        let (width, panel) = (self.width, at.0[RIGHT]);
         for index in span.start / block..span.end.div_ceil(block) {
             let rows = span.start.max(index * block)..span.end.min((index + 1) * block);
-            for column in (0..self.width).step_by(S::LANES) {
-                // SAFETY: the block exists, and the width is whole vectors.
+            if let Some(ahead) = ahead {
+                let bytes = rows.start * BITS / 8 * width..rows.end * BITS / 8 * width;
+                bytes.step_by(LINE).for_each(|byte| prefetch_far(ahead.wrapping_add(byte)));
+            }
+            for column in (0..width).step_by(S::LANES) {
+                // SAFETY: the block and its rows exist.
                 unsafe {
-                    let scales = simd.load(at.f32(SCALES).byte_offset(index as isize * self.strides[0]).add(column));
-                    let zeros = simd.load(at.f32(ZEROS).byte_offset(index as isize * self.strides[1]).add(column));
+                    let [scales, zeros] = [0, 1].map(|which| {
+                        at.f32(SCALES + which).byte_offset(index as isize * self.strides[which]).add(column)
+                    });
+                    let (scales, zeros) = (simd.load(scales), simd.load(zeros));
                     for depth in rows.clone() {
-                        let (byte, shift) = (depth * bits / 8 * self.width + column, depth * bits % 8);
-                        ahead.filter(|_| column == 0).inspect(|ahead| prefetch_far(ahead.wrapping_add(byte)));
-                        let codes = simd.load_codes(panel.add(byte), shift as u32, (1 << bits) - 1);
-                        simd.store(to.wrapping_add(depth * self.width + column), (codes - zeros) * scales);
+                        let byte = panel.add(depth * BITS / 8 * width + column);
+                        let codes = simd.load_codes(byte, (depth * BITS % 8) as u32, (1 << BITS) - 1);
+                        simd.store(to.wrapping_add(depth * width + column), (codes - zeros) * scales);
                     }
                 }
             }

@@ -23,8 +23,8 @@ use crate::space::{Axis, Pointers, Space};
 use crate::{Context, F32, Formula, Job, Kernel, Layout, MAX_OPERANDS, Split, Work};
 
 const RIGHT: usize = 2;
-/// A layer of the widest panel then takes 16 kB.
-const SHALLOW_LAYER: usize = 64;
+/// A layer of the widest panel then takes 24 kB.
+const SHALLOW_LAYER: usize = 96;
 
 type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 
@@ -43,12 +43,19 @@ pub struct Product {
     factors: Factors,
     compression: Option<Compression>,
     epilogue: Divisions,
+    unnamed: usize,
 }
 
 impl Product {
     /// A product that profiles call `label`, and that applies `epilogue` to its result.
     pub fn new(label: &'static str, factors: Factors, epilogue: &Formula) -> Self {
-        Self { label, factors, compression: None, epilogue: Divisions::new(epilogue) }
+        Self { label, factors, compression: None, epilogue: Divisions::new(epilogue), unnamed: 0 }
+    }
+
+    /// Leaves the first `count` instructions of the epilogue out of its name, since they only finish the product.
+    #[must_use]
+    pub fn with_unnamed(self, count: usize) -> Self {
+        Self { unnamed: count, ..self }
     }
 
     /// A product of `f32` whose right factor is compressed.
@@ -67,7 +74,7 @@ impl Kernel for Product {
             (None, Factors::I16) => "_int16",
             (None, Factors::Bytes) => "_int8",
         };
-        self.epilogue.name_after(&format!("{}{suffix}", self.label))
+        self.epilogue.name_after(&format!("{}{suffix}", self.label), self.unnamed)
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
@@ -103,7 +110,7 @@ impl Kernel for Product {
         });
         let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
         // What few rows are multiplied by is not worth a trip through the second cache.
-        let deepest = if expander.is_some() && size.rows <= 2 * TILE_ROWS { SHALLOW_LAYER } else { LAYER_DEPTH };
+        let deepest = if expander.is_some() && size.rows <= 8 * TILE_ROWS { SHALLOW_LAYER } else { LAYER_DEPTH };
         Box::new(ProductJob {
             isa: context.isa,
             dot: target.dot(self.factors).expect("the plan was made for this target"),

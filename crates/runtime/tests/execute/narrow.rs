@@ -50,6 +50,25 @@ fn conv() {
     }
 }
 
+#[test]
+fn a_norm_quantizes_its_own_rows() {
+    for format in FORMATS.into_iter().filter(|(format, _)| matches!(format, Format::Int16 | Format::Int8)) {
+        for_each_adjusted_case(
+            "layer_norm+quantize",
+            12,
+            |case| {
+                let row = [case.dim(case.pick(&[16, 35, 130]))];
+                let x = case.floats(&[any_shape(case, &[2, 17]), row.to_vec()].concat());
+                let normal = case
+                    .builder
+                    .apply(ops::Norm { centered: true, eps: 0.1 }, &[x, case.floats(&row), case.floats(&row)]);
+                normal.matmul(case.floats(&[row[0].clone(), row[0].clone()])) + normal
+            },
+            in_format(format),
+        );
+    }
+}
+
 /// `rows` by 16 columns that all hold `column`.
 fn product(format: Format, rows: &[Vec<f32>], column: &[f32]) -> Vec<Vec<f64>> {
     let text = "fn(x: float32[m, k], w: float32[k, 16]) { y = matmul(x, w) return y = y }";

@@ -3,6 +3,8 @@
 use schwann_ir::ops::{Broadcast, Reshape, Sequences, Slice};
 use schwann_ir::{Dim, Graph, Node, Op, Value};
 
+use crate::view::surviving_axis;
+
 /// For each operand of `node`, the axis whose entries go one by one into those of `axis` of the result; or `None`
 /// for an operand that all entries share. There is no answer if the operator mixes the entries.
 pub(super) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
@@ -27,10 +29,7 @@ pub(super) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Opt
             sources
         }
         Op::Transpose(transpose) => vec![Some(transpose.perm[axis])],
-        Op::Reshape(_) => {
-            let (from, before) = (operand(0), Dim::product(&shape[..axis]));
-            vec![Some((0..from.len()).find(|&own| from[own] == shape[axis] && Dim::product(&from[..own]) == before)?)]
-        }
+        Op::Reshape(_) => vec![Some(surviving_axis(shape, axis, operand(0))?)],
         Op::Broadcast(_) => {
             let own = axis.checked_sub(shape.len() - operand(0).len());
             vec![own.filter(|&own| !operand(0)[own].is(1) || shape[axis].is(1))]
