@@ -1,6 +1,6 @@
 """Races schwann's modes of precision against the peers, all taking turns in one run.
 
-    python precision.py [CASE...] [--threads 1 2] [--modes f32 int16 int8 ...] [--rounds 7]
+    python precision.py [CASE...] [--threads 1 2] [--modes f32 auto int8 ...] [--rounds 7]
 
 A speedup is over the faster of ONNX Runtime and OpenVINO in f32. An error is against ONNX Runtime in f32.
 The last row is schwann's int8 over ONNX Runtime's dynamic int8, for the cases that have no convolutions to speak of.
@@ -38,7 +38,7 @@ class Mode:
 
 MODES = {
     "f32": Mode({}, 1e-4),
-    "int16": Mode({"auto_cast": "matmult"}, 2e-3),
+    "auto": Mode({"auto_cast": "matmult"}, 2e-3),
     "bf16": Mode({"auto_cast_type": "bf16"}, 1e-2),
     "fp16": Mode({"auto_cast_type": "fp16"}, 2e-3),
     "int8": Mode({"auto_cast_type": "int8"}, 0.05),

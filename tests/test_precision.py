@@ -60,6 +60,8 @@ def test_nothing_is_rounded_unless_it_is_asked_for(wide):
 @pytest.mark.parametrize("kind", ERRORS)
 def test_each_type_rounds_and_is_stored(wide, kind):
     model = schwann.compile(wide, auto_cast="matmult", auto_cast_type=kind)
+    if "auto keeps to that" in model.precision["notes"][0]:
+        pytest.skip("this CPU has nothing faster than f32")
     assert 1e-5 < distance(model.run(rows(0)), models.reference(wide, rows(0))) < ERRORS[kind]
     assert any("unmeasured" in note for note in model.precision["notes"])
     model.save("model.schwann")
@@ -71,7 +73,7 @@ def test_each_type_rounds_and_is_stored(wide, kind):
 def test_only_all_rounds_a_product_of_two_inputs():
     path, inputs = models.single("MatMul", {"a": random(5, 64), "b": random(64, 32, seed=1)})
     errors = [
-        distance(schwann.compile(path, auto_cast=s).run(inputs), models.reference(path, inputs))
+        distance(schwann.compile(path, auto_cast=s, auto_cast_type="int16").run(inputs), models.reference(path, inputs))
         for s in ["matmult", "all"]
     ]
     assert errors[0] < 1e-6 and 1e-5 < errors[1] < 1e-3

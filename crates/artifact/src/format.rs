@@ -48,7 +48,10 @@ pub(crate) struct Header {
     pub axis_names: BTreeMap<String, String>,
     /// The smallest and the largest size for each axis name.
     pub limits: BTreeMap<String, [usize; 2]>,
-    pub precision: StoredPrecision,
+    /// Without it, nothing is rounded.
+    #[serde(default)]
+    pub precision: Option<StoredPrecision>,
+    #[serde(default)]
     pub metadata: BTreeMap<String, serde_json::Value>,
     pub sections: Vec<Section>,
     pub weights: BTreeMap<String, StoredWeight>,

@@ -150,7 +150,11 @@ fn definition(header: Header, store: &Store) -> Result<Definition, ReadError> {
             return Err(corrupt(format!("weight `{}` is missing or has the wrong type", param.name)));
         }
     }
-    let (precision, weights) = precision(&header.precision).ok_or_else(|| corrupt("it names an unknown precision"))?;
+    let (precision, weights) = header
+        .precision
+        .as_ref()
+        .map_or(Some(Default::default()), precision)
+        .ok_or_else(|| corrupt("it names an unknown precision"))?;
     Ok(Definition {
         graph,
         precision,

@@ -40,7 +40,7 @@ pub fn write(
         graph: definition.graph.to_string(),
         axis_names: definition.axis_names.iter().map(|(symbol, name)| (symbol.name().into(), name.clone())).collect(),
         limits: definition.limits.iter().map(|(name, range)| (name.clone(), [*range.start(), *range.end()])).collect(),
-        precision: StoredPrecision {
+        precision: Some(StoredPrecision {
             weighted: precision.weighted.name().into(),
             computed: precision.computed.name().into(),
             exceptions: precision
@@ -49,7 +49,7 @@ pub fn write(
                 .map(|(layer, format)| (layer.to_string(), format.name().into()))
                 .collect(),
             weights: definition.weights.name().into(),
-        },
+        }),
         metadata: definition.metadata.clone(),
         sections: data.sections,
         weights,

@@ -14,7 +14,7 @@ pub struct PrecisionArguments {
     /// Round the operands of products with weights (matmult), or of all products [default: none, or as stored]
     #[arg(long, value_name = "SCOPE", value_parser = ["none", "matmult", "all"])]
     auto_cast: Option<String>,
-    /// What to round them to; auto is int16, or with --max-error the fastest mix [default: auto]
+    /// What to round them to; auto is int16 where that is faster, or with --max-error the fastest mix [default: auto]
     #[arg(long, value_name = "TYPE", value_parser = ["auto", "bf16", "fp16", "int16", "int8"])]
     auto_cast_type: Option<String>,
     /// What to store the large weights as [default: f32, or as stored]
@@ -46,6 +46,7 @@ impl PrecisionArguments {
 pub fn summary(precision: &PrecisionInfo) -> String {
     let mut parts = vec![match precision.auto_cast {
         "none" => "f32".into(),
+        scope if precision.auto_cast_type == "auto" => format!("int16 where faster (auto-cast {scope})"),
         scope => format!("{} (auto-cast {scope})", precision.auto_cast_type),
     }];
     for format in ["int16", "f32"] {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use schwann_ir::{DType, Graph, Name, Node, Op, Value};
+use schwann_kernels::Target;
 
 /// What the operands of a product are rounded to. Sums always have 32 bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,11 +19,14 @@ pub enum Format {
     Int16,
     /// 8-bit integers, with a step for each row, after a rotation.
     Int8,
+    /// Whichever of `Int16` and `F32` is faster, for the layer and the CPU. No CPU that there are kernels for is
+    /// faster in `bfloat16`, which is less accurate.
+    Auto,
 }
 
 impl Format {
     /// Every format.
-    pub const ALL: [Format; 5] = [Self::F32, Self::Bf16, Self::Fp16, Self::Int16, Self::Int8];
+    pub const ALL: [Format; 6] = [Self::F32, Self::Bf16, Self::Fp16, Self::Int16, Self::Int8, Self::Auto];
 
     /// The name that users write.
     pub fn name(self) -> &'static str {
@@ -32,6 +36,7 @@ impl Format {
             Self::Fp16 => "fp16",
             Self::Int16 => "int16",
             Self::Int8 => "int8",
+            Self::Auto => "auto",
         }
     }
 
@@ -59,6 +64,8 @@ pub struct Layer {
     pub name: Name,
     /// Whether one operand is frozen.
     pub is_weighted: bool,
+    /// Whether it multiplies enough for each row to repay quantizing that.
+    repays: bool,
 }
 
 impl Layer {
@@ -66,35 +73,54 @@ impl Layer {
     /// that compute positions and angles, which could not bear the rounding.
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
         const LEAST: usize = 16;
+        /// Quantizing a row takes as long as this many multiply-adds, and each of its elements as long as these.
+        const ROW_COST: usize = 2048;
+        const ELEMENT_COST: usize = 24;
         let right = graph.ty(*node.operands.get(1)?);
-        let (depth, columns) = match &node.op {
-            Op::MatMul(_) => (right.shape[right.rank() - 2].as_size(), right.shape[right.rank() - 1].as_size()),
+        // `passes` is how many rows of `len` are gone through for each row of the result.
+        let (len, taps, passes, columns) = match &node.op {
+            Op::MatMul(_) => (right.shape[right.rank() - 2].as_size(), 1, 1, right.shape[right.rank() - 1].as_size()),
             Op::Conv(conv) => {
                 let shape = right.static_shape()?;
-                (Some(shape[1..].iter().product()), Some(shape[0] / conv.groups))
+                let (taps, places) = (
+                    shape[2..].iter().product(),
+                    conv.strides.iter().fold(1_usize, |all, &stride| all.saturating_mul(stride)),
+                );
+                (
+                    Some(shape[1]),
+                    taps,
+                    if taps == 1 { 1 } else { places.saturating_mul(2) },
+                    Some(shape[0] / conv.groups),
+                )
             }
             _ => return None,
         };
-        if !matches!(right.dtype, DType::F32 | DType::F16 | DType::BF16)
-            || [depth, columns].into_iter().flatten().any(|size| size < LEAST)
-        {
+        let is_small = [len.map(|len| len * taps), columns].into_iter().flatten().any(|size| size < LEAST);
+        if is_small || !matches!(right.dtype, DType::F32 | DType::F16 | DType::BF16) {
             return None;
         }
+        let repays = len
+            .zip(columns)
+            .is_none_or(|(len, columns)| len / 2 * taps * columns / passes > ROW_COST + len * ELEMENT_COST);
         let weight = node.operands.iter().rev().find_map(|&operand| weight_behind(graph, operand));
-        Some(Self { is_weighted: weight.is_some(), name: weight.unwrap_or(&node.origin).clone() })
+        Some(Self { is_weighted: weight.is_some(), repays, name: weight.unwrap_or(&node.origin).clone() })
     }
 }
 
 impl Precision {
-    /// The format of `layer`.
-    pub fn format_of(&self, layer: &Layer) -> Format {
+    /// The format of `layer` on `target`, which is never `Auto`.
+    pub fn format_of(&self, layer: &Layer, target: Target) -> Format {
         let usual = if layer.is_weighted { self.weighted } else { self.computed };
-        self.exceptions.get(&layer.name).copied().unwrap_or(usual)
+        match self.exceptions.get(&layer.name).copied().unwrap_or(usual) {
+            Format::Auto if layer.repays && target.has_integer_vectors() => Format::Int16,
+            Format::Auto => Format::F32,
+            format => format,
+        }
     }
 
-    pub(crate) fn format_for(&self, graph: &Graph, node: &Node) -> Format {
+    pub(crate) fn format_for(&self, graph: &Graph, node: &Node, target: Target) -> Format {
         let layer = (*self != Self::default()).then(|| Layer::of(graph, node));
-        layer.flatten().map_or(Format::F32, |layer| self.format_of(&layer))
+        layer.flatten().map_or(Format::F32, |layer| self.format_of(&layer, target))
     }
 }
 

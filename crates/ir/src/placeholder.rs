@@ -28,7 +28,7 @@ pub(crate) fn intended_rank(op: &Op, operands: &[Expr]) -> usize {
         Op::Windows(_) => rank(0) + 1,
         Op::Gather(_) => rank(0).saturating_sub(1) + rank(1),
         Op::Cut(op) => rank(0).saturating_sub(op.unstacks.into()),
-        Op::Suppress(_) => rank(1),
+        Op::Suppress(_) | Op::Dequantize(_) => rank(1),
         _ => rank(0),
     }
 }

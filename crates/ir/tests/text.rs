@@ -89,7 +89,7 @@ fn after_an_error_every_operator_still_yields_its_rank() {
 fn every_operator_prints_as_it_was_written() {
     let graph = Graph::parse(EVERY_OPERATOR).unwrap();
     assert_eq!(graph.to_string(), EVERY_OPERATOR);
-    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<HashSet<_>>().len(), 44);
+    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<HashSet<_>>().len(), 45);
     assert_round_trip(&graph);
 }
 

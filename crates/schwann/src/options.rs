@@ -56,8 +56,8 @@ impl Options {
         self
     }
 
-    /// What they round them to: `bf16`, `fp16`, `int16`, `int8`, or `auto`, which is the default. That is `int16`, or
-    /// under an error budget the fastest mix that keeps to it.
+    /// What they round them to: `bf16`, `fp16`, `int16`, `int8`, or `auto`, which is the default. That is `int16`
+    /// where it is faster, or under an error budget the fastest mix that keeps to it.
     #[must_use]
     pub fn auto_cast_type(mut self, name: impl Into<String>) -> Self {
         self.precision.auto_cast_type = Some(name.into());

@@ -35,7 +35,7 @@ pub(crate) fn lower(
     (target, precision): (Target, &Precision),
 ) -> Segment {
     let uses = Uses::new(nodes, outputs);
-    let groups = Groups::new(graph, nodes, &uses, &|node| match precision.format_for(graph, node) {
+    let groups = Groups::new(graph, nodes, &uses, &|node| match precision.format_for(graph, node, target) {
         Format::F32 => Compressed::right_of(graph, node).map_or(0, |right| right.compression.extra_operands()),
         format => narrow::extra_operands(format, target),
     });

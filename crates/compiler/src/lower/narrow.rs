@@ -75,7 +75,7 @@ pub(super) fn extra_operands(format: Format, target: Target) -> usize {
     match format {
         Format::Int8 if target.multiplies(Factors::Bytes) => 3,
         Format::Int8 | Format::Int16 => 2,
-        Format::F32 | Format::Bf16 | Format::Fp16 => 0,
+        Format::F32 | Format::Bf16 | Format::Fp16 | Format::Auto => 0,
     }
 }
 
@@ -93,8 +93,8 @@ impl Lowering<'_> {
         }
         let grid = |highest: u16, stored, rotation| Encoding::Quantized(Grid { highest, stored, rotation, terms: 1 });
         let byte = |stored| grid(i8::MAX as u16, stored, rotation_for(len));
-        match self.precision.format_for(self.graph, node) {
-            Format::F32 => Arithmetic::F32,
+        match self.precision.format_for(self.graph, node, self.target) {
+            Format::F32 | Format::Auto => Arithmetic::F32,
             Format::Bf16 if self.target.multiplies(Factors::Bf16) => {
                 Arithmetic::alike(Factors::Bf16, Encoding::Cast(DType::BF16))
             }

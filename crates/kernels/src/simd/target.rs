@@ -80,6 +80,11 @@ impl Target {
         self.lanes() * if self.lanes() == 16 { 4 } else { 2 }
     }
 
+    /// Whether its products of integers are faster than those of `f32`.
+    pub fn has_integer_vectors(self) -> bool {
+        !matches!(self, Self::Portable | Self::Neon)
+    }
+
     /// Whether its products take these factors.
     pub fn multiplies(self, factors: Factors) -> bool {
         self.dot(factors).is_some()

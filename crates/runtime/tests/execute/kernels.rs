@@ -359,7 +359,7 @@ fn integer_and_boolean_formulas() {
 
 #[test]
 fn casts_of_narrow_types() {
-    for_each_case("cast", 100, |case| {
+    for_each_case("mul+cast", 100, |case| {
         let x = case.floats(&any_shape(case, &[3, 70]));
         let x = case.pick(&[x * 100.0, x * 3e4, x.unary(UnaryFn::Sqrt) * 9.0, x / 0.0]);
         let narrow = x.cast(case.pick(&[DType::U8, DType::I8, DType::I16, DType::I32, DType::BF16, DType::F16]));

@@ -78,8 +78,6 @@ impl Request {
         let format = match self.auto_cast_type.as_deref().unwrap_or("auto") {
             // A budget makes it safe to start from the fastest.
             "auto" if self.max_error.is_some() && target.multiplies(Factors::Bytes) => Format::Int8,
-            // No CPU that there are kernels for is faster in `bfloat16`, and that is less accurate.
-            "auto" => Format::Int16,
             name => Format::from_name(name)
                 .filter(|&format| format != Format::F32)
                 .ok_or_else(|| Cause::unknown("the auto-cast type", name, ["auto", "bf16", "fp16", "int16", "int8"]))?,
@@ -117,7 +115,7 @@ fn with_precision(definition: &Definition, precision: Precision) -> Definition {
 pub struct PrecisionInfo {
     /// Which products round their operands: `none`, `matmult` or `all`.
     pub auto_cast: &'static str,
-    /// What they round them to; `f32` if none does.
+    /// What they round them to; `f32` if none does. `auto` is `int16` wherever that is faster.
     pub auto_cast_type: &'static str,
     /// The layers that an error budget keeps wider, each with its type.
     pub wider_layers: BTreeMap<String, &'static str>,
@@ -157,12 +155,15 @@ impl PrecisionInfo {
 }
 
 fn about_speed(format: Format, target: Target) -> Option<String> {
-    let has_pairs = !matches!(target, Target::Portable | Target::Neon);
+    let has_pairs = target.has_integer_vectors();
     let no_faster_than = match format {
         Format::F32 => return None,
         Format::Bf16 if target.multiplies(Factors::Bf16) => return None,
         Format::Int8 if target.multiplies(Factors::Bytes) => return None,
-        Format::Int16 if has_pairs => return None,
+        Format::Int16 | Format::Auto if has_pairs => return None,
+        Format::Auto => {
+            return Some(format!("on {}, nothing is faster than f32, so auto keeps to that", target.name()));
+        }
         Format::Int8 if has_pairs => Format::Int16,
         _ => Format::F32,
     };

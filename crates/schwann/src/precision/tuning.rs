@@ -91,12 +91,9 @@ impl Tuner<'_> {
         let unknown = sample.iter().map(|(_, tensor)| tensor.0.len()).min().unwrap_or(1);
         let inputs = value::from_tensors(sample.iter().map(|(name, tensor)| (name, tensor)));
         let sizes = Signature(&self.wide.definition).bind(inputs).map_or_else(|_| Sizes::default(), |(_, sizes)| sizes);
-        list_layers(
-            &self.wide.usual.graph,
-            precision,
-            &|dim| dim.eval(&sizes).map_or(unknown as f64, |size| size as f64),
-            &mut layers,
-        );
+        let size = |dim: &Dim| dim.eval(&sizes).map_or(unknown as f64, |size| size as f64);
+        let format = |layer: &Layer| precision.format_of(layer, self.wide.machine.isa.target());
+        list_layers(&self.wide.usual.graph, &format, &size, &mut layers);
 
         for layer in layers.values_mut() {
             let alone = self
@@ -162,18 +159,18 @@ impl Tuner<'_> {
 
 fn list_layers(
     graph: &Graph,
-    precision: &Precision,
+    format: &dyn Fn(&Layer) -> Format,
     size: &dyn Fn(&Dim) -> f64,
     layers: &mut BTreeMap<Name, Candidate>,
 ) {
     for node in graph.nodes() {
-        node.op.regions().into_iter().for_each(|region| list_layers(region, precision, size, layers));
-        let Some(layer) = Layer::of(graph, node).filter(|layer| precision.format_of(layer) != Format::F32) else {
+        node.op.regions().into_iter().for_each(|region| list_layers(region, format, size, layers));
+        let Some(layer) = Layer::of(graph, node).filter(|layer| format(layer) != Format::F32) else {
             continue;
         };
         let (result, right) = (&graph.ty(node.results[0]).shape, &graph.ty(node.operands[1]).shape);
         let depth = if let Op::Conv(_) = node.op { &right[1..] } else { &right[right.len() - 2..][..1] };
-        let new = Candidate { name: layer.name.clone(), format: precision.format_of(&layer), work: 0.0, error: 0.0 };
+        let new = Candidate { name: layer.name.clone(), format: format(&layer), work: 0.0, error: 0.0 };
         layers.entry(layer.name).or_insert(new).work += result.iter().chain(depth).map(size).product::<f64>();
     }
 }
