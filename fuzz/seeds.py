@@ -1,6 +1,6 @@
 """Writes the first inputs of a fuzz target into fuzz/corpus.
 
-python fuzz/seeds.py onnx|artifact|numpy
+python fuzz/seeds.py onnx|gguf|artifact|numpy
 """
 
 import argparse
@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-# Larger seeds only slow the fuzzer down.
+# Larger seeds only slow the fuzzer down, but no whole language model is this small.
 MAX_BYTES = 8192
 
 
@@ -61,6 +61,10 @@ def onnx_files() -> Iterator[bytes]:
         yield from (model.SerializeToString() for model in (case.model, fixed, with_free_axes(fixed)))
 
 
+def gguf_files() -> Iterator[bytes]:
+    return (path.read_bytes() for path in Path(__file__).parent.parent.glob("tests/checkpoints/gguf/*.gguf"))
+
+
 def artifacts() -> Iterator[bytes]:
     """In the form that the target takes: the header, a zero byte and the data."""
     import schwann
@@ -88,14 +92,19 @@ def numpy_files() -> Iterator[bytes]:
             yield file.getvalue()
 
 
-TARGETS: dict[str, Callable[[], Iterator[bytes]]] = {"onnx": onnx_files, "artifact": artifacts, "numpy": numpy_files}
+TARGETS: dict[str, Callable[[], Iterator[bytes]]] = {
+    "onnx": onnx_files,
+    "gguf": gguf_files,
+    "artifact": artifacts,
+    "numpy": numpy_files,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
     target = parser.parse_args().target
-    seeds = {seed for seed in TARGETS[target]() if len(seed) <= MAX_BYTES}
+    seeds = {seed for seed in TARGETS[target]() if len(seed) <= MAX_BYTES or target == "gguf"}
     corpus = Path(__file__).parent / "corpus" / target
     corpus.mkdir(parents=True, exist_ok=True)
     for seed in seeds:

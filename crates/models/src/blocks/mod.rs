@@ -1,0 +1,17 @@
+//! The parts that architectures are made of. All activations are `float32`, with a row for each token.
+
+mod activation;
+mod bias;
+mod heads;
+mod layers;
+mod network;
+mod rope;
+mod step;
+
+pub use activation::Activation;
+pub use bias::{RelativeBuckets, alibi, sliding_window};
+pub use heads::Heads;
+pub use layers::Scope;
+pub use network::Network;
+pub use rope::{Pairs, Rope, Yarn};
+pub use step::{Source, Step};

@@ -1,0 +1,67 @@
+//! A graph under construction, and the weights that it has taken from a checkpoint.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use schwann_ir::ops::Dequantize;
+use schwann_ir::{Builder, DType, Dim, Expr, List, Module, Name, Tensor};
+
+use crate::error::Result;
+use crate::tensors::{Encoding, Tensors};
+
+pub struct Network<'t> {
+    pub builder: Builder,
+    pub tensors: &'t Tensors,
+    /// The element type of the cache.
+    pub cache: DType,
+    params: RefCell<BTreeMap<Name, Tensor>>,
+}
+
+impl<'t> Network<'t> {
+    pub fn new(tensors: &'t Tensors, cache: Option<DType>) -> Self {
+        let cache = cache.unwrap_or(if tensors.is_quantized() { DType::BF16 } else { DType::F32 });
+        Self { builder: Builder::new(), tensors, cache, params: RefCell::default() }
+    }
+
+    /// The tensor that transformers calls `name`, as `float32`. It stays in its own type: the graph widens it.
+    pub fn weight(&self, name: &str, shape: &[Dim]) -> Result<Expr<'_>> {
+        let name = (self.tensors.stored_name)(self.tensors, name);
+        let error = |problem: &str| self.tensors.error(&name, problem);
+        let mismatch = |found: &str| error(&format!("{found}; check that the settings belong to these weights"));
+        let stored = self.tensors.stored.get(&name).ok_or_else(|| mismatch("is missing"))?;
+        let fits = |(&size, dim): (&usize, &Dim)| dim.as_size() == Some(size);
+        if stored.shape.len() != shape.len() || !stored.shape.iter().zip(shape).all(fits) {
+            return Err(mismatch(&format!("has the shape {}, not {}", List(&stored.shape), List(shape))));
+        }
+        match &stored.encoding {
+            Encoding::Float(dtype) => {
+                let tensor = Tensor::from_bytes(*dtype, &stored.shape, stored.data.clone());
+                Ok(self.param(&name, tensor.expect("the data fills the shape")).cast(DType::F32))
+            }
+            Encoding::Quantized(quantization) => {
+                let parts = quantization.unpack(&stored.shape, &stored.data);
+                let parts = parts.ok_or_else(|| error("has a scale that is not finite; download the file again"))?;
+                let scales = self.param(&format!("{name}.scales"), parts.scales).cast(DType::F32);
+                let zeros = match parts.zeros {
+                    Some(zeros) => self.param(&format!("{name}.zeros"), zeros),
+                    None => scales.scalar(f64::from(1 << (parts.bits - 1))).broadcast(&scales.shape()),
+                };
+                let codes = self.param(&name, parts.codes);
+                Ok(self.builder.apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
+            }
+            Encoding::Unsupported(kind) => {
+                Err(error(&format!("has the type {kind}, which is not supported; use a copy with 16-bit floats")))
+            }
+        }
+    }
+
+    fn param(&self, name: &str, tensor: Tensor) -> Expr<'_> {
+        let param = self.builder.param(name, tensor.ty());
+        self.params.borrow_mut().insert(name.into(), tensor);
+        param
+    }
+
+    pub fn finish(self) -> Result<Module> {
+        Ok(Module { graph: self.builder.finish()?, weights: self.params.into_inner(), ..Module::default() })
+    }
+}

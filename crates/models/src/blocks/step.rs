@@ -1,0 +1,177 @@
+//! One run of a model: its inputs and outputs, and attention through the paged cache.
+
+use schwann_ir::ops::{Attention, EmptyRows, Scatter, Sequences, Update};
+use schwann_ir::{Builder, DType, Dim, Expr, Type};
+
+use super::{Heads, Network};
+use crate::PAGE;
+
+/// Tokens that are new in this run.
+#[derive(Clone, Copy)]
+pub struct Tokens<'g> {
+    pub ids: Expr<'g>,
+    pub positions: Expr<'g>,
+    slots: Expr<'g>,
+}
+
+/// The input of an encoder, and where the decoder finds what was made of it.
+pub struct Source<'g> {
+    pub tokens: Tokens<'g>,
+    offsets: Expr<'g>,
+    memory_offsets: Expr<'g>,
+    memory_table: Expr<'g>,
+}
+
+/// The keys and values of one layer, with those of this run in place.
+pub struct Cache<'g>([Expr<'g>; 2]);
+
+/// Queries, keys and values are `[tokens, heads, size]`. A bias is `[heads or 1, tokens or 1, keys]`. Attention gives
+/// `[tokens, heads * size]`.
+pub struct Step<'g> {
+    pub tokens: Tokens<'g>,
+    network: &'g Network<'g>,
+    heads: Heads,
+    page_table: Expr<'g>,
+    query_offsets: Expr<'g>,
+    key_offsets: Expr<'g>,
+    wanted: Expr<'g>,
+    pages: Dim,
+    state: Vec<(String, Expr<'g>)>,
+}
+
+fn integers<'g, const RANK: usize>(builder: &'g Builder, name: &str, sizes: [&str; RANK]) -> Expr<'g> {
+    builder.input(name, Type::new(DType::I64, sizes.map(Dim::symbol)))
+}
+
+fn offsets<'g>(builder: &'g Builder, name: &str) -> Expr<'g> {
+    builder.input(name, Type::new(DType::I64, [Dim::symbol("S") + Dim::ONE]))
+}
+
+impl<'g> Tokens<'g> {
+    fn inputs(builder: &'g Builder, prefix: &str, count: &str) -> Self {
+        let input = |name: &str| integers(builder, &format!("{prefix}{name}"), [count]);
+        Self { ids: input("tokens"), positions: input("positions"), slots: input("slots") }
+    }
+}
+
+impl<'g> Step<'g> {
+    pub fn new(network: &'g Network<'g>, heads: Heads) -> Self {
+        let (builder, pages) = (&network.builder, Dim::symbol("P"));
+        let step = Self {
+            tokens: Tokens::inputs(builder, "", "T"),
+            network,
+            heads,
+            page_table: integers(builder, "page_table", ["S", "W"]),
+            query_offsets: offsets(builder, "query_offsets"),
+            key_offsets: offsets(builder, "key_offsets"),
+            wanted: integers(builder, "wanted", ["R"]),
+            pages: pages.clone(),
+            state: Vec::new(),
+        };
+        builder.input("pages", Type::new(DType::Bool, [Dim::ZERO, pages]));
+        step
+    }
+
+    /// Adds the inputs of an encoder.
+    pub fn source(&self) -> Source<'g> {
+        let builder = &self.network.builder;
+        Source {
+            tokens: Tokens::inputs(builder, "source_", "E"),
+            offsets: offsets(builder, "source_offsets"),
+            memory_table: integers(builder, "memory_table", ["S", "V"]),
+            memory_offsets: offsets(builder, "memory_offsets"),
+        }
+    }
+
+    /// The positions in a sequence that a bias has to cover.
+    pub fn key_positions(&self) -> Expr<'g> {
+        self.network.builder.iota(&(self.page_table.dim(1) * PAGE.into()))
+    }
+
+    /// After the last attention no row reads another, so only the wanted ones go on.
+    pub fn needed_rows<const N: usize>(&self, is_last_layer: bool, values: [Expr<'g>; N]) -> [Expr<'g>; N] {
+        values.map(|x| if is_last_layer { x.gather(0, self.wanted) } else { x })
+    }
+
+    /// Causal attention in the next layer.
+    pub fn attend(&mut self, [q, k, v]: [Expr<'g>; 3], scale: f64, bias: Option<Expr<'g>>) -> Expr<'g> {
+        let cache = self.store(self.tokens.slots, [k, v]);
+        self.attend_to_past(&cache, q, scale, bias)
+    }
+
+    /// The next layer's cache, which takes the keys and values of the decoder's `own` tokens and of the source's.
+    pub fn store_with_source(&mut self, source: &Source<'g>, own: [Expr<'g>; 2], other: [Expr<'g>; 2]) -> Cache<'g> {
+        let builder = &self.network.builder;
+        let slots = builder.concat(&[self.tokens.slots, source.tokens.slots], 0);
+        self.store(slots, [0, 1].map(|part| builder.concat(&[own[part], other[part]], 0)))
+    }
+
+    pub fn attend_to_past(&self, cache: &Cache<'g>, q: Expr<'g>, scale: f64, bias: Option<Expr<'g>>) -> Expr<'g> {
+        let tables = [self.query_offsets, self.key_offsets, self.page_table];
+        self.attention(attention(Sequences::Paged, scale, true), q, cache.0, &tables, bias)
+    }
+
+    pub fn attend_to_source(&self, cache: &Cache<'g>, source: &Source<'g>, q: Expr<'g>, scale: f64) -> Expr<'g> {
+        let tables = [self.query_offsets, source.memory_offsets, source.memory_table];
+        self.attention(attention(Sequences::Paged, scale, false), q, cache.0, &tables, None)
+    }
+
+    /// Attention of each new source to all of itself, which needs no cache.
+    pub fn attend_within(&self, source: &Source<'g>, [q, k, v]: [Expr<'g>; 3], scale: f64, bias: Expr<'g>) -> Expr<'g> {
+        let by_head = [k, v].map(|x| x.move_axis(0, 1));
+        self.attention(attention(Sequences::Packed, scale, false), q, by_head, &[source.offsets; 2], Some(bias))
+    }
+
+    pub fn finish(self, logits: Expr<'g>) {
+        self.network.builder.output("logits", logits);
+        self.state.into_iter().for_each(|(name, cache)| self.network.builder.output(name, cache));
+    }
+
+    fn store(&mut self, slots: Expr<'g>, [keys, values]: [Expr<'g>; 2]) -> Cache<'g> {
+        let (builder, layer) = (&self.network.builder, self.state.len() / 2);
+        let [heads, page, size] = [self.heads.keys, PAGE, self.heads.size].map(Dim::from);
+        // A page holds its tokens for one head, then for the next.
+        let first_rows = slots + slots / PAGE as f64 * ((self.heads.keys - 1) * PAGE) as f64;
+        let count = slots.dim(0) * heads.clone();
+        let rows = (first_rows.unsqueeze(1) + builder.iota(&heads) * PAGE as f64).reshape(std::slice::from_ref(&count));
+
+        let paged = [self.pages.clone(), heads, page, size.clone()];
+        let ty = Type::new(self.network.cache, [Dim::product(&paged[..3]), size.clone()]);
+        Cache([("keys", keys), ("values", values)].map(|(kind, new)| {
+            let name = format!("cache.{layer}.{kind}");
+            builder.set_origin(name.as_str());
+            let new = new.cast(ty.dtype).reshape(&[count.clone(), size.clone()]);
+            let old = builder.input(name.as_str(), ty.clone());
+            let cache = builder.apply(Scatter { update: Update::Replace }, &[old, rows, new]);
+            self.state.push((name, cache));
+            cache.reshape(&paged).move_axis(1, 0)
+        }))
+    }
+
+    /// The heads of `keys_and_values` are on their first axis.
+    fn attention(
+        &self,
+        op: Attention,
+        q: Expr<'g>,
+        keys_and_values: [Expr<'g>; 2],
+        tables: &[Expr<'g>],
+        bias: Option<Expr<'g>>,
+    ) -> Expr<'g> {
+        let (builder, tokens) = (q.builder(), q.dim(0));
+        builder.set_origin("attention");
+        let groups = [self.heads.keys, self.heads.queries / self.heads.keys].map(Dim::from);
+        let grouped = |rest: &[Dim]| [&groups[..], rest].concat();
+        let q = q.reshape(&[vec![tokens.clone()], grouped(&[self.heads.size.into()])].concat()).move_axis(0, 2);
+        let [k, v] = keys_and_values.map(|x| x.unsqueeze(1).broadcast(&grouped(&x.shape()[1..])));
+        let bias = bias.map(|bias| {
+            let bias = if bias.dim(0).is(1) { bias } else { bias.reshape(&grouped(&bias.shape()[1..])) };
+            bias.broadcast(&grouped(&[tokens.clone(), bias.dim(bias.last_axis())]))
+        });
+        let mixed = builder.apply(op, &[&[q, k, v], tables, bias.as_slice()].concat());
+        mixed.move_axis(2, 0).reshape(&[tokens, self.heads.width().into()])
+    }
+}
+
+fn attention(sequences: Sequences, scale: f64, causal: bool) -> Attention {
+    Attention { scale, causal, masking: false, empty_rows: EmptyRows::Nan, sequences }
+}

@@ -1,0 +1,36 @@
+//! What goes with a graph to make a language model of it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// What generating text needs to know besides the graph. Artifacts store it as JSON, so its fields keep their names.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    /// The family, as the checkpoint names it.
+    pub architecture: String,
+    /// The most tokens in a sequence.
+    pub context_length: usize,
+    /// The width of the logits.
+    pub vocabulary: usize,
+    /// Any of these ends a reply.
+    pub end_tokens: Vec<u32>,
+    /// The first token of a reply, if the model is an encoder-decoder.
+    pub decoder_start: Option<u32>,
+    /// The text of a `tokenizer.json`.
+    pub tokenizer: Option<String>,
+    /// A Jinja template that makes a prompt of messages.
+    pub chat_template: Option<String>,
+    /// The variables of that template: `bos_token`, `eos_token` and so on.
+    pub special_tokens: BTreeMap<String, String>,
+}
+
+impl Card {
+    /// Adds those of `ids` that the model can write. Configs often keep a default from a larger vocabulary.
+    pub(crate) fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = i64>) {
+        let ids = ids.into_iter().filter_map(|id| u32::try_from(id).ok());
+        self.end_tokens.extend(ids.filter(|&id| (id as usize) < self.vocabulary));
+        self.end_tokens.sort_unstable();
+        self.end_tokens.dedup();
+    }
+}

@@ -1,0 +1,175 @@
+//! Named settings, from a JSON file or from GGUF's metadata. An error names the file and the field.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+use crate::file;
+
+/// A type of setting.
+pub trait Field<'a>: Sized {
+    /// What `parse` accepts, in words.
+    fn expected() -> String;
+
+    fn parse(value: &'a Value) -> Option<Self>;
+}
+
+/// Far above any real size, yet the product of two fits the limits of a graph.
+const MAX_SIZE: u64 = 1 << 24;
+
+macro_rules! field {
+    ($type:ty, $expected:literal, $parse:expr) => {
+        impl<'a> Field<'a> for $type {
+            fn expected() -> String {
+                format!($expected)
+            }
+
+            fn parse(value: &'a Value) -> Option<Self> {
+                let parse: fn(&'a Value) -> Option<Self> = $parse;
+                parse(value)
+            }
+        }
+    };
+}
+
+field!(bool, "true or false", Value::as_bool);
+field!(&'a str, "a string", Value::as_str);
+field!(i64, "a whole number", Value::as_i64);
+field!(f32, "a number", |value| value.as_f64().map(|number| number as f32));
+field!(f64, "a positive number", |value| value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal()));
+field!(usize, "a whole number from 1 to {MAX_SIZE}", |value| {
+    value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size)).map(|size| size as usize)
+});
+
+/// One item stands for a list of it.
+impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
+    fn expected() -> String {
+        format!("a list in which each item is {}", T::expected())
+    }
+
+    fn parse(value: &'a Value) -> Option<Self> {
+        value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(T::parse).collect()
+    }
+}
+
+/// A field that is null counts as absent.
+pub struct Config {
+    path: PathBuf,
+    /// Precedes the names of the fields in errors.
+    prefix: String,
+    fields: Map<String, Value>,
+    asked_for: RefCell<BTreeSet<String>>,
+}
+
+impl Config {
+    pub fn new(path: &Path, fields: Map<String, Value>) -> Self {
+        Self { path: path.into(), prefix: String::new(), fields, asked_for: RefCell::default() }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let fields = serde_json::from_str(&file::text(path)?);
+        Ok(Self::new(path, fields.map_err(|error| Error::damaged(path, format!("it is no JSON object ({error})")))?))
+    }
+
+    /// A file that does not exist has no fields.
+    pub fn read_if_present(path: &Path) -> Result<Self> {
+        if path.exists() { Self::read(path) } else { Ok(Self::new(path, Map::new())) }
+    }
+
+    /// The fields of the object at `key`.
+    pub fn object(&self, key: &str) -> Result<Self> {
+        match self.value(key) {
+            None => Ok(self.part(key, Map::new())),
+            Some(Value::Object(fields)) => Ok(self.part(key, fields.clone())),
+            Some(_) => Err(self.invalid(key, "an object")),
+        }
+    }
+
+    /// The fields whose names go on from `key` and a dot.
+    pub fn section(&self, key: &str) -> Self {
+        let inner = |name: &str| Some(name.strip_prefix(key)?.strip_prefix('.')?.to_owned());
+        self.part(key, self.fields.iter().filter_map(|(name, value)| Some((inner(name)?, value.clone()))).collect())
+    }
+
+    fn part(&self, key: &str, fields: Map<String, Value>) -> Self {
+        Self { prefix: format!("{}{key}.", self.prefix), ..Self::new(&self.path, fields) }
+    }
+
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.asked_for.borrow_mut().insert(key.into());
+        self.fields.get(key).filter(|value| !value.is_null())
+    }
+
+    /// Whether `key` holds anything but false, zero or an empty collection.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.value(key).is_some_and(|value| match value {
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(fields) => !fields.is_empty(),
+            _ => value.as_bool() != Some(false) && value.as_f64() != Some(0.0),
+        })
+    }
+
+    /// `key`, unless the field goes by its `other` name here.
+    pub fn either<'k>(&self, key: &'k str, other: &'k str) -> &'k str {
+        if self.value(other).is_some() { other } else { key }
+    }
+
+    pub fn optional<'a, T: Field<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        self.value(key).map(|value| T::parse(value).ok_or_else(|| self.invalid(key, T::expected()))).transpose()
+    }
+
+    pub fn or<'a, T: Field<'a>>(&'a self, key: &str, default: T) -> Result<T> {
+        Ok(self.optional(key)?.unwrap_or(default))
+    }
+
+    pub fn required<'a, T: Field<'a>>(&'a self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| self.invalid(key, T::expected()))
+    }
+
+    /// The meaning of the string at `key`, or else of `default`, among `choices`.
+    pub fn choice<T: Copy>(&self, key: &str, default: &str, choices: &[(&str, T)]) -> Result<T> {
+        let name = self.or(key, default)?;
+        let found = choices.iter().find(|(choice, _)| *choice == name).map(|&(_, meaning)| meaning);
+        found.ok_or_else(|| self.not_among(key, choices.iter().map(|&(choice, _)| choice)))
+    }
+
+    /// Fails if `key` is set.
+    pub fn refuse(&self, key: &str) -> Result<()> {
+        let remedy = "which is not supported; remove the field if the model does not depend on it";
+        if self.is_set(key) { Err(self.error(key, remedy)) } else { Ok(()) }
+    }
+
+    /// Fails if any field that was never asked for is set, other than the `harmless` ones.
+    pub fn refuse_the_rest(&self, harmless: &[&str]) -> Result<()> {
+        let is_unknown = |key: &&String| !harmless.contains(&key.as_str()) && !self.asked_for.borrow().contains(*key);
+        self.fields.keys().filter(is_unknown).try_for_each(|key| self.refuse(key))
+    }
+
+    pub fn not_among<'c>(&self, key: &str, choices: impl IntoIterator<Item = &'c str>) -> Error {
+        let choices: Vec<&str> = choices.into_iter().collect();
+        self.error(key, format!("but only these are supported: {}", choices.join(", ")))
+    }
+
+    pub fn invalid(&self, key: &str, expected: impl Display) -> Error {
+        self.error(key, format!("but must be {expected}"))
+    }
+
+    /// Quotes the value at `key`, and goes on with `comment`.
+    pub fn error(&self, key: &str, comment: impl Display) -> Error {
+        const MAX_SHOWN: usize = 80;
+        let mut shown = self.value(key).map_or("missing".into(), Value::to_string);
+        if shown.len() > MAX_SHOWN {
+            shown.replace_range(shown.floor_char_boundary(MAX_SHOWN).., "...");
+        }
+        let (path, field) = (self.path.clone(), format!("{}{key}", self.prefix));
+        Error::Field { path, field, problem: format!("is {shown}, {comment}") }
+    }
+}

@@ -1,0 +1,42 @@
+//! GPT-J: attention and the feed-forward layer side by side after one norm, and a head with a bias.
+
+use super::layer_count;
+use crate::Card;
+use crate::blocks::{Activation, Heads, Network, Pairs, Rope, Scope, Step};
+use crate::config::Config;
+use crate::error::Result;
+
+pub fn build(config: &Config, network: &Network) -> Result<Card> {
+    let vocabulary = config.required("vocab_size")?;
+    let context_length = config.required(config.either("n_positions", "max_position_embeddings"))?;
+    let width = config.required(config.either("n_embd", "hidden_size"))?;
+    let inner_width = config.or("n_inner", 4 * width)?;
+    let heads = Heads::dividing(config, config.either("n_head", "num_attention_heads"), width)?;
+    let layers = layer_count(config, config.either("n_layer", "num_hidden_layers"))?;
+    let activation = Activation::read(config, "activation_function", "gelu_new")?;
+    let eps = config.or("layer_norm_epsilon", 1e-5)?;
+    let turning = Rope::checked_width(config, "rotary_dim", config.or("rotary_dim", 64)?, heads.size)?;
+    let rope = Rope::new(turning, 10_000.0, Pairs::Neighbours);
+    ["rope_scaling", "rope_parameters"].iter().try_for_each(|key| config.refuse(key))?;
+    let tied = config.or("tie_word_embeddings", false)?;
+
+    let (root, mut step) = (Scope::root(network), Step::new(network, heads));
+    let words = root.vocabulary(["transformer.wte", "lm_head"], [vocabulary, width], tied)?;
+    let mut x = words.embeddings.gather(0, step.tokens.ids);
+    let rotation = rope.at(step.tokens.positions);
+    for index in 0..layers {
+        let layer = root.enter(format!("transformer.h.{index}"));
+        let normed = layer.layer_norm("ln_1", x, eps)?;
+        let project = |name| layer.linear(name, normed, width, false).map(|x| heads.split(x));
+        let (q, k) = (rotation.apply(project("attn.q_proj")?), rotation.apply(project("attn.k_proj")?));
+        let mixed = step.attend([q, k, project("attn.v_proj")?], heads.scale(), None);
+        let [residual, normed, mixed] = step.needed_rows(index + 1 == layers, [x, normed, mixed]);
+        x = residual + layer.linear("attn.out_proj", mixed, width, false)?;
+
+        let inner = activation.apply(layer.linear("mlp.fc_in", normed, inner_width, true)?);
+        x = x + layer.linear("mlp.fc_out", inner, width, true)?;
+    }
+    let logits = words.logits(root.layer_norm("transformer.ln_f", x, eps)?);
+    step.finish(logits + root.weight("lm_head.bias", &[vocabulary.into()])?);
+    Ok(Card { vocabulary, context_length, ..Card::default() })
+}

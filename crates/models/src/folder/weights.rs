@@ -1,0 +1,64 @@
+//! The safetensors of a folder, in one file or in shards.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use safetensors::{Dtype, SafeTensors};
+use schwann_ir::DType;
+
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::file;
+use crate::tensors::{Encoding, Stored, Tensors};
+
+const WHOLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+pub fn read(folder: &Path) -> Result<Tensors> {
+    let mut stored = BTreeMap::new();
+    for path in files(folder)? {
+        stored.extend(read_file(&path)?);
+    }
+    Ok(Tensors { path: folder.into(), stored, stored_name })
+}
+
+fn files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
+    if folder.join(WHOLE).exists() {
+        return Ok([folder.join(WHOLE)].into());
+    }
+    if !folder.join(INDEX).exists() {
+        let remedy = "if its weights are in another format, load it in transformers and call `save_pretrained`";
+        return Err(Error::unsupported(folder, format!("it has neither {WHOLE} nor {INDEX}; {remedy}")));
+    }
+    let shards = Config::read(&folder.join(INDEX))?.object("weight_map")?;
+    let shard_of = |tensor: &String| {
+        let name: &str = shards.required(tensor)?;
+        let is_plain = Path::new(name).file_name().is_some_and(|last| last == name);
+        if is_plain { Ok(folder.join(name)) } else { Err(shards.invalid(tensor, "the name of a file in the folder")) }
+    };
+    shards.fields().keys().map(shard_of).collect()
+}
+
+fn read_file(path: &Path) -> Result<Vec<(String, Stored)>> {
+    let bytes = file::map(path)?;
+    let contents = SafeTensors::deserialize(&bytes)
+        .map_err(|error| Error::damaged(path, format!("it is not a whole safetensors file ({error})")))?;
+    let tensors = contents.iter().map(|(name, view)| {
+        let encoding = match view.dtype() {
+            Dtype::F64 => Encoding::Float(DType::F64),
+            Dtype::F32 => Encoding::Float(DType::F32),
+            Dtype::F16 => Encoding::Float(DType::F16),
+            Dtype::BF16 => Encoding::Float(DType::BF16),
+            other => Encoding::Unsupported(other.to_string()),
+        };
+        (name.into(), Stored { shape: view.shape().into(), encoding, data: bytes.slice_ref(view.data()) })
+    });
+    Ok(tensors.collect())
+}
+
+/// A model that was saved without its head lacks the first part of each name.
+fn stored_name(tensors: &Tensors, name: &str) -> String {
+    let bare = ["gpt_neox.", "model.", "transformer."].iter().find_map(|base| name.strip_prefix(base));
+    let is_stored = |name: &str| tensors.stored.contains_key(name);
+    bare.filter(|bare| !is_stored(name) && is_stored(bare)).unwrap_or(name).into()
+}
