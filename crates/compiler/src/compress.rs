@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use half::bf16;
-use schwann_ir::ops::{Dequantize, Param};
+use schwann_ir::ops::{Cast, Dequantize, Param};
 use schwann_ir::{DType, Dim, Expr, Graph, Name, Node, Op, Tensor, Value};
 
 use crate::Layer;
@@ -89,7 +89,8 @@ pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: Wei
     }
     let decoded = graph.rewrite(&|expr| {
         let parts = expr.matches::<Param, 0>().and_then(|(param, [])| stored.get(&param.name));
-        parts.map_or(expr, |(parts, is_transposed)| decode(expr, parts, *is_transposed))
+        let decoded = parts.map(|(parts, is_transposed)| decode(expr, parts, *is_transposed));
+        decoded.or_else(|| without_round_trip(expr, &|name| stored.contains_key(name))).unwrap_or(expr)
     });
     decoded.expect("the weights keep their types")
 }
@@ -180,4 +181,18 @@ fn decode<'g>(weight: Expr<'g>, parts: &[Param], is_transposed: bool) -> Expr<'g
     let padded = weight.builder().apply(Dequantize { bits }, &[part(0), scales, zeros]);
     let rows = padded.slice(1, &Dim::ZERO, &weight.ty().count().floor_div(&padded.dim(0)), 1);
     if is_transposed { rows.transpose_matrix() } else { rows.reshape(&weight.shape()) }.cast(weight.dtype())
+}
+
+/// A weight of 16 bits that the graph widens at once need not be rounded to those bits on the way.
+fn without_round_trip<'g>(expr: Expr<'g>, is_compressed: &dyn Fn(&Name) -> bool) -> Option<Expr<'g>> {
+    let (_, [narrow]) = expr.matches::<Cast, 1>()?;
+    let (_, [wide]) = narrow.matches::<Cast, 1>().filter(|(_, [wide])| wide.ty() == expr.ty())?;
+    let mut source = wide;
+    loop {
+        match source.definition()? {
+            (Op::Transpose(_) | Op::Reshape(_) | Op::Slice(_) | Op::Dequantize(_), operands) => source = operands[0],
+            (Op::Param(codes), _) => return is_compressed(&codes.name).then_some(wide),
+            _ => return None,
+        }
+    }
 }

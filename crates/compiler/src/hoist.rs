@@ -53,7 +53,7 @@ impl Hoister {
 
 fn may_be_frozen(buffer: &Buffer) -> bool {
     match buffer.storage {
-        Storage::Input(_) | Storage::Output(_) => false,
+        Storage::Input(_) | Storage::Output(_) | Storage::State(_) => false,
         Storage::Weight { frozen, .. } => frozen,
         Storage::Temporary | Storage::Constant(_) | Storage::Prepared(_) => buffer.ty.static_shape().is_some(),
     }
@@ -101,7 +101,13 @@ fn reordering(segment: &Segment) -> Option<(Name, Order)> {
     let [to, from] = &step.operands[..] else { return None };
     let (to, from) = (to.select(&to.order()), from.select(&to.order()));
     let sizes = |dims: &[Dim]| dims.iter().map(Dim::as_size).collect::<Option<Vec<_>>>();
-    let order = Order { shape: sizes(&from.shape)?, strides: sizes(&from.strides)? };
-    let is_whole = to.is_dense() && output.ty.count() == ty.count() && order.is_permutation_of(ty.count().as_size()?);
+    let mut order = Order { shape: sizes(&from.shape)?, strides: sizes(&from.strides)? };
+    // The copy may move several elements as one.
+    if let together @ 2.. = from.dtype.size() / ty.dtype.size() {
+        order.shape.push(together);
+        order.strides = order.strides.iter().map(|stride| stride * together).chain([1]).collect();
+    }
+    let is_whole =
+        to.is_dense() && output.bytes() == segment.buffers[1].bytes() && order.is_permutation_of(ty.count().as_size()?);
     (step.kernel.is_copy() && is_whole).then(|| (name.clone(), order))
 }

@@ -1,8 +1,8 @@
 //! Cuts a graph into segments at its dynamic operators.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use schwann_ir::{Graph, Node, Op, Symbol, Value};
+use schwann_ir::{Graph, Node, Op, Port, Symbol, Value};
 use schwann_kernels::Target;
 
 use crate::hoist::Hoister;
@@ -12,13 +12,16 @@ use crate::{Buffer, Instruction, Precision, Program, Storage};
 pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut Hoister, is_region: bool) -> Program {
     let spans: Vec<&[Node]> = graph.nodes().split_inclusive(|node| node.op.is_dynamic()).collect();
     let cuts = Cuts::new(graph, &spans);
+    let pairs = if is_region { Vec::new() } else { graph.state() };
+    let state: HashMap<Value, usize> =
+        pairs.iter().zip(0..).flat_map(|(state, index)| [(state.before, index), (state.after, index)]).collect();
     let (mut instructions, mut nodes_of_instructions) = (Vec::new(), Vec::new());
     for (index, span) in spans.iter().enumerate() {
         let results = span.iter().filter(|node| !node.op.is_dynamic()).map(|node| node.results[0]);
         let outputs: Vec<Value> = results.filter(|value| cuts.leaving.contains(value)).collect();
         if !outputs.is_empty() {
             let nodes = cuts.nodes_for(index, &outputs);
-            let segment = lower(graph, &nodes, &outputs, goal);
+            let segment = lower(graph, &nodes, &outputs, &state, goal);
             nodes_of_instructions.push(nodes);
             instructions.push(Instruction::Segment(hoister.hoist(segment, is_region)));
         }
@@ -31,8 +34,11 @@ pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut
             });
         }
     }
-    let inputs = graph.inputs().iter().map(|port| (port.value, graph.ty(port.value).clone())).collect();
-    let outputs: Vec<Value> = graph.outputs().iter().map(|port| port.value).collect();
+    let passed = |ports: &[Port]| {
+        ports.iter().map(|port| port.value).filter(|value| !state.contains_key(value)).collect::<Vec<_>>()
+    };
+    let inputs = passed(graph.inputs()).into_iter().map(|value| (value, graph.ty(value).clone())).collect();
+    let outputs = passed(graph.outputs());
     let last_symbols = last_symbols(graph, &nodes_of_instructions);
     Program { inputs, last_uses: last_uses(&instructions, &outputs), last_symbols, instructions, outputs }
 }

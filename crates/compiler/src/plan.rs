@@ -33,7 +33,7 @@ impl Plan {
 /// A graph or a region, as a list of instructions that pass whole values to one another.
 #[derive(Debug)]
 pub struct Program {
-    /// The values that it takes.
+    /// The values that it takes, without the state.
     pub inputs: Vec<(Value, Type)>,
     /// What it does, in order.
     pub instructions: Vec<Instruction>,
@@ -41,7 +41,7 @@ pub struct Program {
     pub last_uses: Vec<Vec<Value>>,
     /// For each instruction, the symbols that nothing needs after it. Every binding holds a copy of those that remain.
     pub last_symbols: Vec<Vec<Symbol>>,
-    /// The values that it gives.
+    /// The values that it gives, without the state.
     pub outputs: Vec<Value>,
 }
 
@@ -106,6 +106,8 @@ pub enum Storage {
     Input(Value),
     /// A value that the segment makes.
     Output(Value),
+    /// The entry of [`Graph::state`] with this index, which a run is lent and updates in place.
+    State(usize),
     /// Lives from its first step to its last.
     Temporary,
     /// A constant of the graph.

@@ -69,16 +69,15 @@ impl View {
         Self { shape: (0..self.rank()).map(size).collect(), ..self.clone() }
     }
 
-    /// The same bytes as `int32`, if its rows are whole words.
-    pub(crate) fn as_words(&self) -> Option<Self> {
-        let (axis, per_word) = (self.rank() - 1, Dim::from(4 / self.dtype.size()));
-        let mut words = Self { dtype: DType::I32, offset: self.offset.exact_div(&per_word)?, ..self.clone() };
-        words.shape[axis] = self.shape[axis].exact_div(&per_word).filter(|_| self.strides[axis].is(1))?;
+    /// The same bytes as `dtype`, if its rows are contiguous and whole elements of that.
+    pub(crate) fn retyped(&self, dtype: DType) -> Option<Self> {
+        let convert = |count: &Dim| (count * &self.dtype.size().into()).exact_div(&dtype.size().into());
+        let (axis, mut view) = (self.rank() - 1, Self { dtype, offset: convert(&self.offset)?, ..self.clone() });
+        view.shape[axis] = convert(&self.shape[axis]).filter(|_| self.strides[axis].is(1))?;
         for outer in 0..axis {
-            words.strides[outer] =
-                if self.repeats(outer) { Dim::ZERO } else { self.strides[outer].exact_div(&per_word)? };
+            view.strides[outer] = if self.repeats(outer) { Dim::ZERO } else { convert(&self.strides[outer])? };
         }
-        Some(words)
+        Some(view)
     }
 
     /// The axes from the largest stride to the smallest.
@@ -135,6 +134,10 @@ impl View {
         let stride = |axis: usize| match axis.checked_sub(added) {
             None => Dim::ZERO,
             Some(own) if self.shape[own] == shape[axis] => self.strides[own].clone(),
+            // A stride that is known to be 0 promises an entry to repeat.
+            Some(own) if !self.shape[own].is(1) && self.shape[own].is_at_most(&Dim::ONE) => {
+                &Dim::ONE - &self.shape[own]
+            }
             // The factor is 0 if the size is 1, which may be known only at run time.
             Some(own) => &self.strides[own] * &(&self.shape[own] - &Dim::ONE).larger(&Dim::ZERO).smaller(&Dim::ONE),
         };

@@ -55,6 +55,7 @@ fn widened(expr: Expr<'_>) -> Option<Expr<'_>> {
         Op::Compare(_) | Op::ArgSort(_) => true,
         Op::Unary(unary) => matches!(unary.function, UnaryFn::Floor | UnaryFn::Ceil | UnaryFn::Round),
         Op::MatMul(_) | Op::Conv(_) | Op::Reduce(_) | Op::Cumulate(_) => false,
+        Op::Attention(_) if !is_half(expr) => return None,
         Op::Softmax(_) | Op::Norm(_) | Op::Attention(_) => false,
         _ if op.is_elementwise() => false,
         _ => return None,

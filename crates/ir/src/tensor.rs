@@ -160,8 +160,8 @@ impl Tensor {
             DType::I16 => Self::collect(shape, values.map(|value| value as i16)),
             DType::I32 => Self::collect(shape, values.map(|value| value as i32)),
             DType::I64 => Self::collect(shape, values.map(|value| value as i64)),
-            DType::F16 => Self::collect(shape, values.map(f16::from_f64)),
-            DType::BF16 => Self::collect(shape, values.map(bf16::from_f64)),
+            DType::F16 => Self::collect(shape, values.map(shortened).map(f16::from_f64)),
+            DType::BF16 => Self::collect(shape, values.map(shortened).map(bf16::from_f64)),
             DType::F32 => Self::collect(shape, values.map(|value| value as f32)),
             DType::F64 => Self::collect(shape, values),
             _ => match dtype.minifloat() {
@@ -232,4 +232,9 @@ impl fmt::Debug for Tensor {
         write!(f, "{}{}", self.dtype, List(&self.shape))?;
         if self.len() <= MAX_SHOWN { write!(f, " {:?}", self.floats()) } else { Ok(()) }
     }
+}
+
+/// `half` drops the low word of an `f64`, which can make a tie of what is none. This keeps a trace of it in the high one.
+fn shortened(x: f64) -> f64 {
+    f64::from_bits((x.to_bits() >> 32 | u64::from(x.to_bits() as u32 != 0)) << 32)
 }

@@ -7,7 +7,9 @@ use std::cmp::Ordering;
 use schwann_ir::ops::{BinaryFn, Reduction};
 use schwann_ir::{DType, EvalError};
 
+use crate::copy::{Block, copy};
 use crate::gather::resolve_index;
+use crate::simd::Isa;
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
@@ -26,7 +28,7 @@ pub enum Sequential {
 }
 
 impl Sequential {
-    /// Whether these kernels and [`Scatter`] take elements of this type.
+    /// Whether these kernels, and a [`Scatter`] that combines, take elements of this type.
     pub fn supports(dtype: DType) -> bool {
         matches!(dtype, DType::F32 | DType::I32 | DType::I64 | DType::Bool)
     }
@@ -206,14 +208,16 @@ impl Kernel for Scatter {
         true
     }
 
-    fn bind(&self, operands: &[Layout], _: Context) -> Box<dyn Job> {
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, indices, updates] = operands else { panic!("a scatter has three operands") };
-        assert!(Sequential::supports(output.dtype) && updates.dtype == output.dtype && indices.dtype == DType::I64);
+        assert!(self.0.is_none() || Sequential::supports(output.dtype));
+        assert!(updates.dtype == output.dtype && indices.dtype == DType::I64);
         assert_eq!(indices.shape[..], [updates.shape[0]]);
         let mut writes = Axis::only(operands, 1, 0);
         writes.strides[2] = updates.strides[0];
         let entry = Space::new((1..output.rank()).map(|axis| Axis::of(operands, axis, |operand| operand == 2)));
         Box::new(ScatterJob {
+            isa: context.isa,
             reduction: self.0,
             dtype: output.dtype,
             entries: Axis::only(operands, 0, 0),
@@ -224,6 +228,7 @@ impl Kernel for Scatter {
 }
 
 struct ScatterJob {
+    isa: Isa,
     reduction: Option<Reduction>,
     dtype: DType,
     entries: Axis,
@@ -243,7 +248,11 @@ impl Job for ScatterJob {
             // SAFETY: the index exists, and once it is checked, so does the entry that it names.
             unsafe {
                 let entry = resolve_index(at.0[1].cast::<i64>().read_unaligned(), self.entries.len)?;
-                typed!(self.dtype, |T| self.write::<T>(at.advance(&self.entries.strides, entry)));
+                let at = at.advance(&self.entries.strides, entry);
+                match self.reduction {
+                    Some(how) => typed!(self.dtype, |T| self.combine::<T>(at, how)),
+                    None => self.replace(at),
+                }
             }
         }
         Ok(())
@@ -251,16 +260,23 @@ impl Job for ScatterJob {
 }
 
 impl ScatterJob {
-    unsafe fn write<T: Number>(&self, entry: Pointers) {
+    unsafe fn replace(&self, entry: Pointers) {
+        for (at, len) in self.entry.runs(entry, 0..self.entry.len()) {
+            let [to, from] =
+                [0, 2].map(|operand| Block { start: at.0[operand], row: 0, column: self.entry.inner.strides[operand] });
+            // SAFETY: the run lies within the entry and within its update.
+            unsafe { copy(self.isa, to, from, [1, len], self.dtype.size()) };
+        }
+    }
+
+    unsafe fn combine<T: Number>(&self, entry: Pointers, how: Reduction) {
         let mut cursor = self.entry.cursor(entry, 0);
         for _ in 0..self.entry.len() {
             let at = cursor.step();
             // SAFETY: the cursor is at an element of the entry and of its update.
             unsafe {
                 let (target, update) = (at.0[0].cast::<T>(), at.0[2].cast::<T>().read_unaligned());
-                let combined =
-                    |how: Reduction| T::narrow(T::combine(how.step(), target.read_unaligned().widen(), update));
-                target.write_unaligned(self.reduction.map_or(update, combined));
+                target.write_unaligned(T::narrow(T::combine(how.step(), target.read_unaligned().widen(), update)));
             }
         }
     }

@@ -110,10 +110,11 @@ impl Binding {
             (Memory::Write(bytes), None) if bytes.len() == buffer.bytes => Some(bytes.as_mut_ptr()),
             _ => None,
         };
-        let starts: Option<SmallVec<[Address; 512]>> =
-            self.buffers.iter().zip(memory).map(|pair| start(pair).map(Address)).collect();
-        let starts =
-            starts.ok_or_else(|| EvalError::WrongValue("a weight does not have the size of its type".into()))?;
+        let mut starts = SmallVec::<[Address; 1024]>::new();
+        for pair in self.buffers.iter().zip(memory) {
+            let misfit = || EvalError::WrongValue("a weight or some state does not have the size of its type".into());
+            starts.push(Address(start(pair).ok_or_else(misfit)?));
+        }
 
         let result = walk(&self.chunks, self.threads, times, |call, chunk, seat| {
             let (call, mut pointers) = (&self.calls[call], Pointers::NULL);

@@ -1,10 +1,10 @@
 //! A plan that is joined to its weights and ready to run.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
+use rustc_hash::FxHashMap;
 use schwann_compiler::{Instruction, Plan, Program, Segment, Step, Storage};
 use schwann_ir::{Datum, EvalError, Sizes, Tensor, Value};
 use smallvec::SmallVec;
@@ -48,7 +48,8 @@ pub struct StepTime<'a> {
     pub time: Duration,
 }
 
-type Values = HashMap<Value, Datum>;
+/// A loop fills one in each round, so its hash must be quick.
+type Values = FxHashMap<Value, Datum>;
 
 impl Executable {
     /// Joins `plan` to `store`, in which it prepares what is missing.
@@ -70,7 +71,18 @@ impl Executable {
         sizes: &Sizes,
         times: Option<&mut Vec<StepTime<'a>>>,
     ) -> Result<Vec<Datum>, EvalError> {
-        Run { machine: self.machine, workspace: self.workspaces.lease(), times }.program(
+        self.run_with_state(inputs, &mut [], sizes, times)
+    }
+
+    /// As [`Self::run`], for a graph that has `state`. A run that fails may have updated some of it.
+    pub fn run_with_state<'a>(
+        &'a self,
+        inputs: &[Datum],
+        state: &mut [&mut [u8]],
+        sizes: &Sizes,
+        times: Option<&mut Vec<StepTime<'a>>>,
+    ) -> Result<Vec<Datum>, EvalError> {
+        Run { machine: self.machine, workspace: self.workspaces.lease(), lent: state, times }.program(
             &self.plan.program,
             &self.states,
             inputs,
@@ -114,13 +126,15 @@ impl SegmentState {
     }
 }
 
-struct Run<'a, 't> {
+struct Run<'a, 't, 's> {
     machine: Machine,
     workspace: Workspace<'a>,
+    /// The graph's state.
+    lent: &'t mut [&'s mut [u8]],
     times: Option<&'t mut Vec<StepTime<'a>>>,
 }
 
-impl<'a> Run<'a, '_> {
+impl<'a> Run<'a, '_, '_> {
     fn program(
         &mut self,
         program: &'a Program,
@@ -129,7 +143,8 @@ impl<'a> Run<'a, '_> {
         mut sizes: Sizes,
     ) -> Result<Vec<Datum>, EvalError> {
         assert_eq!(inputs.len(), program.inputs.len(), "one value for each input");
-        let mut values = Values::new();
+        let mut values =
+            Values::with_capacity_and_hasher(program.inputs.len() + program.outputs.len(), Default::default());
         for ((value, ty), input) in program.inputs.iter().zip(inputs) {
             input.unify(ty, &mut sizes)?;
             values.insert(*value, input.clone());
@@ -174,11 +189,15 @@ impl<'a> Run<'a, '_> {
         }
 
         let mut unfilled = outputs.iter_mut();
+        let mut lent: Vec<_> = self.lent.iter_mut().map(Some).collect();
         let memory =
             segment.buffers.iter().zip(&state.contents).map(|(buffer, contents)| match (&buffer.storage, contents) {
                 (_, Some(contents)) => Memory::Read(contents),
                 (Storage::Input(value), _) => Memory::Read(values[value].tensor().map_or(&[], |tensor| tensor.bytes())),
                 (Storage::Output(_), _) => Memory::Write(&mut unfilled.next().expect("made above").2),
+                (Storage::State(index), _) => {
+                    lent.get_mut(*index).and_then(Option::take).map_or(Memory::Read(&[]), |bytes| Memory::Write(bytes))
+                }
                 _ => Memory::Temporary,
             });
         let mut durations = Vec::new();

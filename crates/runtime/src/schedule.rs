@@ -34,7 +34,7 @@ pub(crate) fn walk(
         failure: OnceLock::new(),
         times: times.map(Mutex::new),
     };
-    with_helpers(seats - 1, &|seat| with_subnormals_flushed(|| walk.take_part(seat, &work)));
+    with_helpers(seats - 1, &|seat| with_subnormals_flushed(|| _ = walk.take_part(seat, &work)));
     walk.failure.into_inner().map_or(Ok(()), Err)
 }
 
@@ -56,38 +56,55 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn take_part(&self, seat: usize, work: &impl Fn(usize, usize, usize) -> Result<(), EvalError>) {
+    /// Stops at a failure, which is then in `failure`.
+    fn take_part(&self, seat: usize, work: &impl Fn(usize, usize, usize) -> Result<(), EvalError>) -> Result<(), ()> {
         let mut clock = self.times.as_ref().filter(|_| seat == 0).map(|times| (lock(times), Instant::now()));
-        let mut due = 0;
-        for (step, &chunks) in self.chunks.iter().enumerate() {
-            // A lone chunk stays with the caller, whose cache holds the other small steps' results.
-            let owners = if chunks > 1 { self.claims.len() } else { usize::from(seat == 0) };
-            let mut done = 0;
-            for owner in (seat..seat + owners).map(|owner| owner % self.claims.len()) {
-                while let Some(chunk) = self.claim(step, owner) {
-                    let panicked = |_| Err(EvalError::WrongValue("a kernel failed; please report this".into()));
-                    if let Err(error) =
-                        catch_unwind(AssertUnwindSafe(|| work(step, chunk, seat))).unwrap_or_else(panicked)
-                    {
-                        _ = self.failure.set((step, error));
-                        return self.has_failed.store(true, Release);
+        // A lone chunk stays with the caller, whose cache holds the other small steps' results. The others hear of it
+        // only before the next step that they share, and leave after the last.
+        let end = if seat == 0 {
+            self.chunks.len()
+        } else {
+            self.chunks.iter().rposition(|&chunks| chunks > 1).map_or(0, |last| last + 1)
+        };
+        let (mut due, mut unreported) = (0, 0);
+        for (step, &chunks) in self.chunks[..end].iter().enumerate() {
+            let run = |chunk: usize| {
+                let panicked = |_| Err(EvalError::WrongValue("a kernel failed; please report this".into()));
+                catch_unwind(AssertUnwindSafe(|| work(step, chunk, seat))).unwrap_or_else(panicked).map_err(|error| {
+                    _ = self.failure.set((step, error));
+                    self.has_failed.store(true, Release);
+                })
+            };
+            if seat == 0 && (chunks == 1 || self.claims.len() == 1) {
+                (0..chunks).try_for_each(run)?;
+                unreported += chunks;
+            } else if chunks > 1 {
+                self.meet(std::mem::take(&mut unreported), due)?;
+                for owner in (seat..seat + self.claims.len()).map(|owner| owner % self.claims.len()) {
+                    while let Some(chunk) = self.claim(step, owner) {
+                        run(chunk)?;
+                        unreported += 1;
                     }
-                    done += 1;
                 }
-            }
-            if done > 0 {
-                self.finished.0.fetch_add(done, Release);
+                // Only the caller may go on to work without another meeting.
+                self.meet(std::mem::take(&mut unreported), if seat == 0 { due + chunks } else { 0 })?;
             }
             due += chunks;
-            spin_until(|| self.finished.0.load(Acquire) >= due || self.has_failed.load(Acquire));
-            if self.has_failed.load(Relaxed) {
-                return;
-            }
             if let Some((times, start)) = &mut clock {
                 let now = Instant::now();
                 times.push(now - std::mem::replace(start, now));
             }
         }
+        Ok(())
+    }
+
+    /// Reports chunks as `done`, and waits until `due` are, or one has failed.
+    fn meet(&self, done: usize, due: usize) -> Result<(), ()> {
+        if done > 0 {
+            self.finished.0.fetch_add(done, Release);
+        }
+        spin_until(|| due == 0 || self.finished.0.load(Acquire) >= due || self.has_failed.load(Acquire));
+        if self.has_failed.load(Relaxed) { Err(()) } else { Ok(()) }
     }
 
     /// Takes the next of the chunks that were dealt to `owner` in `step`.

@@ -112,7 +112,7 @@ impl Store {
             Storage::Constant(tensor) => Some(tensor.bytes().clone()),
             Storage::Weight { name, .. } => Some(self.plain(name, machine)?.into_bytes()),
             Storage::Prepared(key) => self.prepared.get(key).cloned(),
-            Storage::Input(_) | Storage::Output(_) | Storage::Temporary => None,
+            Storage::Input(_) | Storage::Output(_) | Storage::State(_) | Storage::Temporary => None,
         })
     }
 

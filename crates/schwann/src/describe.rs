@@ -82,7 +82,7 @@ impl Model {
                     container: ty.container.map(container_name),
                 }
             };
-            ports.iter().map(info).collect()
+            ports.iter().filter(|port| self.state.iter().all(|state| state.name != port.name)).map(info).collect()
         };
         let mut kernels = BTreeMap::new();
         for step in self.usual.executable.plan().program.segments().into_iter().flat_map(|segment| &segment.steps) {

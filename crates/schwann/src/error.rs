@@ -35,6 +35,7 @@ impl Error {
             | NamedLikeSource(_)
             | UnknownChoice { .. }
             | TypeWithoutCast
+            | EmptyCache
             | Budget(_)
             | BudgetWithoutSamples
             | Compressed(_)
@@ -50,6 +51,8 @@ impl Error {
             Tensor(_) | UnknownInput { .. } | RepeatedInput(_) | MissingInput { .. } | WrongType { .. } => {
                 ErrorKind::Input
             }
+            Checkpoint(_) | NotLanguage(_) | IsLanguage => ErrorKind::Model,
+            Cache(_) => ErrorKind::System,
             NoSamples | Sample { .. } => ErrorKind::Input,
             WrongKind { .. } | NoSample(_) | WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
         }
@@ -97,6 +100,17 @@ pub(crate) enum Cause {
     SourceChanged(PathBuf),
     #[error("cannot write `{}`: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
+
+    #[error(transparent)]
+    Checkpoint(schwann_models::Error),
+    #[error("`{}` is not a language model; give a Hugging Face checkpoint, a GGUF file, or an artifact of one", .0.display())]
+    NotLanguage(PathBuf),
+    #[error("this is a language model, which takes a prompt and not arrays; use `schwann generate` or `schwann.LLM`")]
+    IsLanguage,
+    #[error("the cache cannot hold 0 tokens; give more")]
+    EmptyCache,
+    #[error(transparent)]
+    Cache(schwann_llm::BatchError),
 
     #[error("there are no samples; give at least one")]
     NoSamples,

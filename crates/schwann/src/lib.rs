@@ -18,6 +18,7 @@
 mod defaults;
 mod describe;
 mod error;
+mod language;
 mod model;
 mod options;
 mod precision;
@@ -44,11 +45,14 @@ pub use value::{Outputs, Value};
 /// The version of this release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Compiles an ONNX file for this machine, in memory. An artifact is opened as by [`load`].
+/// Compiles an ONNX file, a Hugging Face checkpoint folder or a GGUF file for this machine, in memory. An artifact is opened as by [`load`].
 pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
     let path = path.as_ref();
     if schwann_artifact::is_artifact(path) || path.extension().is_some_and(|extension| extension == "schwann") {
         return load(path, options);
+    }
+    if schwann_models::is_checkpoint(path) {
+        return language::compile(path, options);
     }
     Model::from_onnx(Source::File(path.into()), options)
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use schwann_artifact::{Artifact, Definition, Provenance};
 use schwann_compiler::{Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize};
-use schwann_ir::{Datum, EvalError, Graph, List, Module, Requirement, Sizes};
+use schwann_ir::{Datum, EvalError, Graph, List, Module, Port, Requirement, Sizes, State};
 use schwann_kernels::Target;
 use schwann_runtime::{Executable, Machine, Store};
 
@@ -19,6 +19,11 @@ pub struct Model {
     pub(crate) definition: Definition,
     pub(crate) provenance: Option<Provenance>,
     pub(crate) machine: Machine,
+    /// That of its graph, which only a language model has.
+    pub(crate) state: Vec<State>,
+    /// Those of its graph, without the state.
+    pub(crate) inputs: Vec<Port>,
+    outputs: Vec<Port>,
     /// What to save for.
     target: Target,
     /// Compiled under the likeliest assumptions about sizes.
@@ -115,8 +120,23 @@ impl Model {
     pub(crate) fn assemble(definition: Definition, mut store: Store, machine: Machine) -> Result<Self, Error> {
         let usual = Variant::new(specialized(&definition, None)?, &definition.precision, &mut store, machine)?;
         store.retain_for(usual.executable.plan());
+        let (graph, state) = (&definition.graph, definition.graph.state());
+        let is_passed = |port: &&Port| state.iter().all(|state| state.name != port.name);
+        let [inputs, outputs] =
+            [graph.inputs(), graph.outputs()].map(|ports| ports.iter().filter(is_passed).cloned().collect());
         let reserve = Mutex::new(Reserve { store, variants: Vec::new() });
-        Ok(Self { definition, provenance: None, machine, target: machine.isa.target(), usual, reserve, defaults: None })
+        Ok(Self {
+            state,
+            inputs,
+            outputs,
+            definition,
+            provenance: None,
+            machine,
+            target: machine.isa.target(),
+            usual,
+            reserve,
+            defaults: None,
+        })
     }
 
     /// Computes the outputs. Every input must be given, by name, with exactly the model's element type.
@@ -129,8 +149,13 @@ impl Model {
 
     /// Like [`Model::run`], for inputs that are not all tensors. An optional input that is left out is absent.
     pub fn run_values<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Value)>) -> Result<Outputs, Error> {
+        self.expect_no_state()?;
         let inputs: Vec<_> = inputs.into_iter().collect();
-        self.overriding(&inputs)?.as_deref().unwrap_or(self).compute(inputs)
+        self.overriding(&inputs)?.as_deref().unwrap_or(self).compute(inputs, &mut [])
+    }
+
+    pub(crate) fn expect_no_state(&self) -> Result<(), Error> {
+        if self.state.is_empty() { Ok(()) } else { Err(Cause::IsLanguage.into()) }
     }
 
     /// The model to use instead of this one, if some of `inputs` override defaults.
@@ -139,11 +164,17 @@ impl Model {
         self.defaults.as_ref().map_or(Ok(None), |defaults| defaults.model_for(names))
     }
 
-    fn compute(&self, inputs: Vec<(impl AsRef<str>, Value)>) -> Result<Outputs, Error> {
-        let (inputs, sizes) = Signature(&self.definition).bind(inputs)?;
+    /// `state` has the memory for each of [`Model::state`].
+    pub(crate) fn compute(
+        &self,
+        inputs: Vec<(impl AsRef<str>, Value)>,
+        state: &mut [&mut [u8]],
+    ) -> Result<Outputs, Error> {
+        let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
         let variant = self.variant_for(&inputs, &sizes)?;
-        let results = variant.executable.run(&inputs, &sizes, None).map_err(|error| self.failure(&inputs, error))?;
-        let (graph, results) = (&self.definition.graph, self.definition.graph.outputs().iter().zip(results));
+        let results = variant.executable.run_with_state(&inputs, state, &sizes, None);
+        let (graph, results) =
+            (&self.definition.graph, self.outputs.iter().zip(results.map_err(|error| self.failure(&inputs, error))?));
         let named = results.map(|(port, result)| (port.name.clone(), Value::from_datum(result, graph.ty(port.value))));
         Ok(Outputs(named.collect()))
     }
@@ -196,9 +227,7 @@ impl Model {
 
     pub(crate) fn failure(&self, inputs: &[Datum], error: EvalError) -> Error {
         let shapes = self
-            .definition
-            .graph
-            .inputs()
+            .inputs
             .iter()
             .zip(inputs)
             .filter_map(|(port, input)| Some(format!("`{}` {}", port.name, List(input.tensor().ok()?.shape()))));

@@ -19,6 +19,8 @@ pub struct Options {
     target: Option<String>,
     pub(crate) limits: BTreeMap<String, RangeInclusive<usize>>,
     pub(crate) precision: Request,
+    pub(crate) cache_tokens: Option<usize>,
+    pub(crate) prefix_cache: Option<bool>,
 }
 
 impl Options {
@@ -83,6 +85,19 @@ impl Options {
     pub fn max_error(mut self, budget: f64) -> Self {
         self.precision.max_error = Some(budget);
         self
+    }
+
+    /// The most tokens in a language model's KV cache, over all its sequences. Only those in use cost memory. By default
+    /// 16 whole contexts, or what fits in 2 GiB if that is less and still 8,192 tokens.
+    #[must_use]
+    pub fn cache_tokens(self, tokens: usize) -> Self {
+        Self { cache_tokens: Some(tokens), ..self }
+    }
+
+    /// Whether a prompt may reuse the cache of an earlier one that began like it, as it does by default.
+    #[must_use]
+    pub fn prefix_cache(self, is_on: bool) -> Self {
+        Self { prefix_cache: Some(is_on), ..self }
     }
 
     /// What to run on. `SCHWANN_ISA` caps the instruction set.

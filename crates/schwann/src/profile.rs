@@ -55,7 +55,8 @@ impl Model {
     }
 
     fn time_steps(&self, inputs: Vec<(impl AsRef<str>, Value)>, runs: usize) -> Result<Profile, Error> {
-        let (inputs, sizes) = Signature(&self.definition).bind(inputs)?;
+        self.expect_no_state()?;
+        let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
         let variant = self.variant_for(&inputs, &sizes)?;
         let timed_run = || {
             let mut calls = Vec::new();
@@ -83,6 +84,7 @@ impl Model {
     pub fn sample_inputs(&self) -> Result<Vec<(String, Tensor)>, Error> {
         /// Keeps a mistyped limit from exhausting the memory.
         const MAX_BYTES: usize = 1 << 32;
+        self.expect_no_state()?;
         let (graph, signature) = (&self.usual.graph, Signature(&self.definition));
         let mut sizes = Sizes::default();
         for (axis, dim) in graph.inputs().iter().rev().flat_map(|port| graph.ty(port.value).shape.iter().enumerate()) {

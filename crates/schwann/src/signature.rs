@@ -42,12 +42,12 @@ impl<'a> Signature<'a> {
         sizes
     }
 
-    /// The inputs in the graph's order, and the sizes that they give to its symbols.
+    /// The values for `ports`, in their order, and the sizes that they give to its symbols.
     pub fn bind<N: AsRef<str>>(
         self,
+        ports: &[Port],
         given: impl IntoIterator<Item = (N, Value)>,
     ) -> Result<(Vec<Datum>, Sizes), Error> {
-        let ports = self.0.graph.inputs();
         let mut slots: Vec<Option<Value>> = vec![None; ports.len()];
         for (name, value) in given {
             let Some(place) = ports.iter().position(|port| *port.name == *name.as_ref()) else {

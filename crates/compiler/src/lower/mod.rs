@@ -20,29 +20,33 @@ use std::sync::Arc;
 use compressed::Compressed;
 use fusion::Groups;
 use narrow::{Encoded, Encoding};
-use schwann_ir::ops::{Cumulate, Reduction, Running};
+use schwann_ir::ops::{Cumulate, Reduction, Running, Update};
 use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
 use schwann_kernels::{self as kernels, Kernel, Sequential, Target};
 
 use crate::view::row_major;
-use crate::{Buffer, Format, Precision, Segment, Step, Storage, View};
+use crate::{Buffer, Precision, Segment, Step, Storage, View};
 
 /// The segment that computes `outputs` with `nodes`. Values that none of them defines are its inputs.
+/// `state` has the index of each value that is some state.
 pub(crate) fn lower(
     graph: &Graph,
     nodes: &[&Node],
     outputs: &[Value],
+    state: &HashMap<Value, usize>,
     (target, precision): (Target, &Precision),
 ) -> Segment {
     let uses = Uses::new(nodes, outputs);
-    let groups = Groups::new(graph, nodes, &uses, &|node| match precision.format_for(graph, node, target) {
-        Format::F32 => Compressed::right_of(graph, node).map_or(0, |right| right.compression.extra_operands()),
-        format => narrow::extra_operands(format, target),
+    let groups = Groups::new(graph, nodes, &uses, &|node| {
+        let format = precision.format_for(graph, node, target);
+        let compressed = Compressed::right_of(graph, node, format);
+        narrow::extra_operands(format, target) + compressed.map_or(0, |right| right.compression.extra_operands())
     });
     let mut lowering = Lowering {
         graph,
         target,
         precision,
+        state,
         uses,
         segment: Segment::default(),
         views: HashMap::new(),
@@ -111,6 +115,7 @@ struct Lowering<'a> {
     graph: &'a Graph,
     target: Target,
     precision: &'a Precision,
+    state: &'a HashMap<Value, usize>,
     uses: Uses<'a>,
     segment: Segment,
     /// Where each value that has been lowered is.
@@ -151,7 +156,9 @@ impl Lowering<'_> {
             Op::Pad(pad) => self.pad(node, pad),
             Op::Concat(concat) => self.concat(node, concat.axis),
             Op::Gather(gather) => self.gather(node, gather.axis),
-            Op::Scatter(scatter) if is_sequential => self.scatter(node, scatter.update),
+            Op::Scatter(scatter) if is_sequential || scatter.update == Update::Replace => {
+                self.scatter(node, scatter.update)
+            }
             Op::ArgSort(sort) if is_sequential => {
                 self.along(node, ty.rank() - 1, Sequential::ArgSort { descending: sort.descending })
             }
@@ -224,7 +231,8 @@ impl Lowering<'_> {
         if let Some(view) = self.views.get(&value) {
             return view.clone();
         }
-        let input = self.whole(Storage::Input(value), self.graph.ty(value));
+        let storage = self.state.get(&value).map_or(Storage::Input(value), |&index| Storage::State(index));
+        let input = self.whole(storage, self.graph.ty(value));
         self.views.insert(value, input.clone());
         input
     }

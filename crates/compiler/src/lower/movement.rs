@@ -65,6 +65,9 @@ impl Lowering<'_> {
 
     pub(super) fn scatter(&mut self, node: &Node, update: Update) -> View {
         let [data, indices, updates] = [0, 1, 2].map(|index| self.operand(node, index));
+        if self.state.contains_key(&node.results[0]) {
+            self.places.insert(node.results[0], data.clone());
+        }
         let output = self.destination(node.results[0], &row_major(data.rank()));
         let reduction = match update {
             Update::Replace => None,

@@ -223,10 +223,10 @@ impl Lowering<'_> {
         if dtype == DType::F32 {
             return self.with_contiguous(view, axis);
         }
-        let in_place = view.as_words().filter(|_| view.dtype == dtype);
+        let in_place = view.retyped(DType::I32).filter(|_| view.dtype == dtype);
         in_place.unwrap_or_else(|| {
             let padded = self.padded(view, dtype, 4 / dtype.size(), &rows_of(view));
-            padded.as_words().expect("its rows are whole words")
+            padded.retyped(DType::I32).expect("its rows are whole words")
         })
     }
 
@@ -256,7 +256,7 @@ impl Lowering<'_> {
     }
 
     /// Room for `count` words in place of each row of `x`.
-    fn words_like(&mut self, x: &View, count: Dim) -> View {
+    pub(super) fn words_like(&mut self, x: &View, count: Dim) -> View {
         let shape = [&x.shape[..x.rank() - 1], &[count]].concat();
         self.temporary(&Type::new(DType::I32, shape), &rows_of(x))
     }
@@ -271,7 +271,7 @@ fn blocks(len: &Dim, block: usize) -> Dim {
     (len + &(block - 1).into()).floor_div(&block.into())
 }
 
-fn word_count(len: &Dim, grid: Grid) -> Dim {
+pub(super) fn word_count(len: &Dim, grid: Grid) -> Dim {
     let block = Encoding::Quantized(grid).block();
     blocks(len, block) * (block * grid.stored.size() / 4).into()
 }

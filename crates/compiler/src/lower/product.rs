@@ -2,7 +2,7 @@
 
 use schwann_ir::ops::Conv;
 use schwann_ir::{Dim, Node, Type};
-use schwann_kernels::{Factors, Product, Stencil, Taps};
+use schwann_kernels::{Factors, Formula, Product, Stencil, Taps};
 
 use super::Lowering;
 use super::compressed::Compressed;
@@ -25,10 +25,11 @@ impl Lowering<'_> {
         let axes = [&batch[..], &rows, &[m, n]].concat();
         let left = self.encode(&left.select(&axes), arithmetic.left);
         let epilogue = epilogue.arranged(|input| input.select(&axes));
-        if let Some(compressed) = Compressed::right_of(self.graph, node).filter(|_| arithmetic.is_f32()) {
-            let own = [vec![output.select(&axes), left.words], self.pack_compressed(&compressed, &right.shape[m])];
-            let (formula, operands) = epilogue.attach(own.concat());
-            self.emit(Product::compressed("matmul", compressed.compression, &formula), operands);
+        let format = self.precision.format_for(self.graph, node, self.target);
+        if let Some(compressed) = Compressed::right_of(self.graph, node, format) {
+            let (right, steps) = self.pack_compressed(&compressed, &right.shape[m]);
+            let kernel = |formula: &Formula| Product::compressed("matmul", compressed.compression, formula);
+            self.emit_product(kernel, arithmetic.factors, output.select(&axes), left, (right, steps), epilogue);
             return output;
         }
         let columns = right.select(&[&batch[..], &[n, m]].concat());
@@ -102,18 +103,31 @@ impl Lowering<'_> {
         output: View,
         [left, columns]: [Encoded; 2],
         batch_axes: usize,
-        mut epilogue: Epilogue,
+        epilogue: Epilogue,
     ) {
         let right = columns.words.select(&with_innermost(&row_major(columns.words.rank()), batch_axes));
-        let right = self.pack(&right, batch_axes);
+        let right =
+            (vec![self.pack(&right, batch_axes)], columns.steps.map(|steps| steps.select(&row_major(batch_axes + 1))));
+        self.emit_product(|formula| Product::new(label, factors, formula), factors, output, left, right, epilogue);
+    }
+
+    /// The right factor comes as the operands that stand for it, and the steps of its columns if it has any.
+    fn emit_product(
+        &mut self,
+        kernel: impl Fn(&Formula) -> Product,
+        factors: Factors,
+        output: View,
+        left: Encoded,
+        (right, column_steps): (Vec<View>, Option<View>),
+        mut epilogue: Epilogue,
+    ) {
         let own_instructions = epilogue.instructions.len();
-        if let (Some(row_steps), Some(column_steps)) = (&left.steps, &columns.steps) {
-            let column_steps = column_steps.select(&row_major(batch_axes + 1));
-            epilogue = epilogue.after(self.rescaling(factors, &output.shape, [row_steps, &column_steps], &right));
+        if let (Some(row_steps), Some(column_steps)) = (&left.steps, &column_steps) {
+            epilogue = epilogue.after(self.rescaling(factors, &output.shape, [row_steps, column_steps], &right[0]));
         }
         let rescaling = epilogue.instructions.len() - own_instructions;
-        let (formula, operands) = epilogue.attach(vec![output, left.words, right]);
-        self.emit(Product::new(label, factors, &formula).with_unnamed(rescaling), operands);
+        let (formula, operands) = epilogue.attach([vec![output, left.words], right].concat());
+        self.emit(kernel(&formula).with_unnamed(rescaling), operands);
     }
 
     /// Joins groups whose filters would leave most of a vector empty, with zeros between them. Gives the filters and

@@ -1,6 +1,6 @@
 //! Lowers reductions, normalizations and attention.
 
-use schwann_ir::{Dim, Node, ops};
+use schwann_ir::{DType, Dim, Node, ops};
 use schwann_kernels::{self as kernels, Formula, Kernel, Sequential, Stencil, Taps};
 
 use super::Lowering;
@@ -29,9 +29,9 @@ impl Lowering<'_> {
         let mut operands = vec![self.destination_with_rows(node.results[0], &row_major(rank))];
         for index in 0..node.operands.len() {
             let view = self.operand(node, index);
-            // Keys and values are packed by the kernel, from any layout.
-            let is_read_in_place = index == 0 || index == 3 + attention.sequences.tables();
-            operands.push(if is_read_in_place { self.with_contiguous(&view, rank - 1) } else { view });
+            // The kernel packs keys and values of `f32` from any layout.
+            let is_read_in_place = index == 0 || index == 3 + attention.sequences.tables() || view.dtype == DType::BF16;
+            operands.push(if is_read_in_place { self.with_contiguous(&view, view.rank() - 1) } else { view });
         }
         self.emit(kernels::Attention(attention.clone()), operands)
     }

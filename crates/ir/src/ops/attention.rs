@@ -34,8 +34,8 @@ keywords! {
 /// `softmax(scale * q kᵀ + bias) v`.
 ///
 /// The operands are queries `[.., m, d]`, keys `[.., n, d]` and values `[.., n, e]`; then the tables that
-/// [`Sequences`] describes; then, unless the keys are paged, an optional bias `[.., m, n]`. Heads that share keys
-/// broadcast them.
+/// [`Sequences`] describes; then an optional bias `[.., m, n]`, whose `n` for paged keys is the room in a row of the
+/// page table. Heads that share keys broadcast them. With `float32` queries, keys and values may be `bfloat16`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     /// Multiplies the dot products.
@@ -77,16 +77,17 @@ impl Composite for Attention {
         ensure!(value_axes.len() == batch.len() + key_axes, "values {v} do not go with queries {q}");
         let keys = &value_axes[batch.len()..];
         let tensor = |tail: &[Dim], last: &Dim| q.with_shape(batch.iter().chain(tail).chain([last]).cloned());
-        requirements.same_type(k, &tensor(keys, depth))?;
-        requirements.same_type(v, &tensor(keys, width))?;
+        let stored = if [q.dtype, k.dtype] == [DType::F32, DType::BF16] { k.dtype } else { q.dtype };
+        requirements.same_type(k, &tensor(keys, depth).with_dtype(stored))?;
+        requirements.same_type(v, &tensor(keys, width).with_dtype(stored))?;
 
-        let most_biases = usize::from(self.sequences != Sequences::Paged);
-        let split = rest.split_at_checked(self.sequences.tables()).filter(|(_, bias)| bias.len() <= most_biases);
+        let split = rest.split_at_checked(self.sequences.tables()).filter(|(_, bias)| bias.len() <= 1);
         let Some((tables, bias)) = split else {
             return Err(TypeError(format!("{} attention cannot take {} operands", self.sequences, operands.len())));
         };
         if let [bias] = bias {
-            requirements.same_type(bias, &tensor(std::slice::from_ref(queries), &keys[0]))?;
+            let columns = if let [_, _, table] = tables { table.dim(1)? * &keys[1] } else { keys[0].clone() };
+            requirements.same_type(bias, &tensor(std::slice::from_ref(queries), &columns))?;
         }
         if let [offsets, key_offsets, pages @ ..] = tables {
             let ends = Type::new(DType::I64, [offsets.dim(0)?.clone()]);
@@ -119,7 +120,11 @@ impl Composite for Attention {
 
         let mut scores = q.matmul(k.transpose_matrix()) * self.scale;
         if let Some(&bias) = operands.get(3 + self.sequences.tables()) {
-            let bias = widen(bias);
+            let mut bias = widen(bias);
+            if self.sequences == Sequences::Paged {
+                let each = [&bias.shape()[..=axis], &[operands[5].dim(0), bias.dim(axis + 1)]].concat();
+                bias = bias.unsqueeze(axis + 1).broadcast(&each).reshape(&scores.shape());
+            }
             let is_masked = bias.compare(Comparison::Less, bias.scalar(Self::MASKED));
             scores = if self.masking { is_masked.select(bias, scores + bias) } else { scores + bias };
         }

@@ -28,6 +28,8 @@ pub(super) struct Shape {
     pub width: usize,
     pub most_queries: usize,
     pub most_keys: usize,
+    /// Whether keys and values are stored as `bfloat16`.
+    pub is_bf16: bool,
 }
 
 impl Shape {
@@ -37,11 +39,12 @@ impl Shape {
     }
 
     /// The floats in each field of [`Scratch`].
-    fn parts(self) -> [usize; 5] {
+    fn parts(self) -> [usize; 6] {
         let keys = if self.most_keys == 0 { 0 } else { KEY_BLOCK.next_multiple_of(WIDEST_PANEL) };
         [
             keys * self.depth,
             keys * self.value_stride(),
+            if self.is_bf16 { WIDEST_PANEL * self.depth } else { 0 },
             QUERY_BLOCK * SCORE_STRIDE,
             self.most_queries,
             self.most_queries,
@@ -57,6 +60,8 @@ struct Scratch {
     /// A block of keys, transposed, in panels.
     keys: *mut f32,
     values: *mut f32,
+    /// Narrow keys as `f32`, on their way into a panel.
+    widened: *mut f32,
     scores: *mut f32,
     /// For each query, the largest score so far.
     largest: *mut f32,
@@ -115,17 +120,35 @@ fn fetch_row(block: Block, row: usize, len: usize) {
     (0..len).step_by(LINE / 4).for_each(|column| prefetch_far(start.wrapping_add(column).cast()));
 }
 
+/// Copies contiguous rows of `bfloat16` as `f32`.
+#[inline(always)]
+unsafe fn widen<S: Simd>(simd: S, to: Block, from: Block, [rows, columns]: [usize; 2]) {
+    let whole = columns - columns % S::LANES;
+    for row in 0..rows {
+        let (to, from) = (to.at::<f32>(row, 0), from.at::<u16>(row, 0));
+        // SAFETY: both rows have `columns` elements.
+        unsafe {
+            for at in (0..whole).step_by(S::LANES) {
+                simd.store(to.add(at), simd.load_bf16(from.add(at).cast()));
+            }
+            for at in whole..columns {
+                to.add(at).write(f32::from_bits(u32::from(from.add(at).read_unaligned()) << 16));
+            }
+        }
+    }
+}
+
 impl Head<'_> {
     /// # Safety
     /// The blocks must hold the queries and keys that are counted here, and `scratch` be [`Shape::scratch`] bytes.
     #[inline(always)]
     pub unsafe fn attend<S: Simd>(&self, simd: S, mut scratch: *mut f32) {
-        let [keys, values, scores, largest, totals] = self.shape.parts().map(|len| {
+        let [keys, values, widened, scores, largest, totals] = self.shape.parts().map(|len| {
             let start = scratch;
             scratch = scratch.wrapping_add(len);
             start
         });
-        let scratch = Scratch { keys, values, scores, largest, totals };
+        let scratch = Scratch { keys, values, widened, scores, largest, totals };
         let seen = self.horizon(self.count.saturating_sub(1));
         // SAFETY: every step works on the queries and keys of this head, in the parts of the scratch made for them.
         unsafe {
@@ -134,7 +157,7 @@ impl Head<'_> {
             std::slice::from_raw_parts_mut(totals, self.count).fill(0.0);
             for first in (0..seen.max(1)).step_by(KEY_BLOCK) {
                 let end = seen.min(first + KEY_BLOCK);
-                self.pack(first..end, S::LANES * S::TILE_VECTORS, &scratch);
+                self.pack(simd, first..end, &scratch);
                 for tiles in Split::at_most(self.count.div_ceil(TILE_ROWS), QUERY_BLOCK / TILE_ROWS).ranges() {
                     let queries = tiles.start * TILE_ROWS..self.count.min(tiles.end * TILE_ROWS);
                     let keys = first..self.horizon(queries.end.saturating_sub(1)).clamp(first, end);
@@ -155,26 +178,36 @@ impl Head<'_> {
         if self.op.causal { query.saturating_add_signed(self.first_horizon).min(self.keys.len) } else { self.keys.len }
     }
 
-    unsafe fn pack(&self, keys: Range<usize>, panel_width: usize, scratch: &Scratch) {
-        let (depth, value_stride) = (self.shape.depth, self.shape.value_stride());
-        let mut done = 0;
+    #[inline(always)]
+    unsafe fn pack<S: Simd>(&self, simd: S, keys: Range<usize>, scratch: &Scratch) {
+        /// Pages lie anywhere, so the tokens this far ahead are fetched.
+        const LOOKAHEAD: usize = 32;
+        let (Shape { depth, width, is_bf16, .. }, value_stride) = (self.shape, self.shape.value_stride());
+        let (panel_width, mut done) = (S::LANES * S::TILE_VECTORS, 0);
         while done < keys.len() {
-            let ([k, v], spaced) = self.keys.stretch(keys.start + done);
+            let ([mut k, v], spaced) = self.keys.stretch(keys.start + done);
             let (panel, column) = (done / panel_width, done % panel_width);
             let len = spaced.min(panel_width - column).min(keys.len() - done);
+            if self.keys.pages.is_some() && keys.start + done + LOOKAHEAD < self.keys.len {
+                let (ahead, _) = self.keys.stretch(keys.start + done + LOOKAHEAD);
+                for (block, elements) in ahead.into_iter().zip([depth, width]) {
+                    (0..len).for_each(|row| fetch_row(block, row, if is_bf16 { elements / 2 } else { elements }));
+                }
+            }
             let dense =
                 |start: *mut f32, row: usize| Block { start: start.cast(), row: row as isize * F32, column: F32 };
             // SAFETY: the stretch holds `len` tokens, and the scratch a whole block of them.
             unsafe {
+                let values = dense(scratch.values.add(done * value_stride), value_stride);
+                if is_bf16 {
+                    widen(simd, values, v, [len, width]);
+                    widen(simd, dense(scratch.widened, depth), k, [len, depth]);
+                    k = dense(scratch.widened, depth);
+                } else {
+                    copy(self.isa, values, v, [len, width], 4);
+                }
                 let packed = dense(scratch.keys.add(panel * panel_width * depth + column), panel_width);
                 copy(self.isa, packed, k.transposed(), [depth, len], 4);
-                copy(
-                    self.isa,
-                    dense(scratch.values.add(done * value_stride), value_stride),
-                    v,
-                    [len, self.shape.width],
-                    4,
-                );
             }
             done += len;
         }
@@ -224,9 +257,9 @@ impl Head<'_> {
                 for at in (0..whole).step_by(S::LANES) {
                     largest = largest.at_least(simd.load(scores.add(at)));
                 }
-                for at in (whole..padded).step_by(S::LANES) {
-                    let score = simd.load_first(scores.add(at), visible.saturating_sub(at), lowest);
-                    simd.store(scores.add(at), score);
+                if whole < visible {
+                    let score = simd.load_first(scores.add(whole), visible - whole, lowest);
+                    simd.store(scores.add(whole), score);
                     largest = largest.at_least(score);
                 }
                 let (before, now) = (*scratch.largest.add(query), simd.max_lane(largest));
@@ -239,8 +272,13 @@ impl Head<'_> {
             }
             for (row, query) in queries.enumerate() {
                 fetch_row(next_output, query, width);
-                let scores = scores.at::<f32>(row, 0);
-                *scratch.totals.add(query) += exponentiate(simd, scores, scores, padded, *scratch.largest.add(query));
+                // Only what the query sees, so that the order of its sum does not depend on the other queries.
+                let visible = self.horizon(query).clamp(keys.start, keys.end) - keys.start;
+                let (scores, own) = (scores.at::<f32>(row, 0), visible.next_multiple_of(S::LANES));
+                *scratch.totals.add(query) += exponentiate(simd, scores, scores, own, *scratch.largest.add(query));
+                for at in (own..padded).step_by(S::LANES) {
+                    simd.store(scores.add(at), simd.splat(0.0));
+                }
             }
         }
     }

@@ -41,30 +41,46 @@ impl Kernel for Attention {
         let [output, q, k, v, rest @ ..] = operands else { panic!("attention has at least four operands") };
         let axis = output.rank() - 2;
         let (queries, depth, width) = (output.shape[axis], q.size_from_end(1), output.size_from_end(1));
-        let key_shape = &k.shape[axis..k.rank() - 1];
-        let keys: usize = key_shape.iter().product();
         let (tables, bias) = rest.split_at(self.0.sequences.tables());
+        let (key_shape, sequences) =
+            (&k.shape[axis..k.rank() - 1], tables.first().map_or(1, |offsets| offsets.shape[0] - 1));
+        // The most that one sequence can have, and about how many it has.
+        let keys = if let [_, _, table] = tables { table.shape[1] * key_shape[1] } else { key_shape[0] };
+        let usual_keys = if self.0.sequences == Sequences::Packed { keys / sequences } else { keys };
         [output, q].into_iter().chain(bias).for_each(Layout::assert_f32_rows);
-        assert!(k.dtype == DType::F32 && v.dtype == DType::F32 && q.shape[axis] == queries);
-        assert!(k.size_from_end(1) == depth && v.shape[axis..] == [key_shape, &[width]].concat());
+        let has_narrow_rows = |x: &Layout| {
+            x.dtype == DType::BF16 && (x.stride_from_end(1) == 2 || x.size_from_end(1) <= 1 || x.count() == 0)
+        };
+        assert!([k.dtype, v.dtype] == [DType::F32; 2] || has_narrow_rows(k) && has_narrow_rows(v));
+        assert!(
+            q.shape[axis] == queries
+                && k.size_from_end(1) == depth
+                && v.shape[axis..] == [key_shape, &[width]].concat()
+        );
         assert!(bias.iter().all(|bias| bias.shape[axis..] == [queries, keys]));
         assert!(tables.iter().all(|table| table.dtype == DType::I64));
 
         let bias = bias.first().map(|_| operands.len() - 1);
         let has_heads = |operand: usize| operand <= VALUES || Some(operand) == bias;
-        let heads = Space::new((0..axis).map(|axis| Axis::of(operands, axis, has_heads)));
-        let sequences = tables.first().map_or(1, |offsets| offsets.shape[0] - 1);
+        let mut axes: Vec<Axis> = (0..axis).map(|axis| Axis::of(operands, axis, has_heads)).collect();
+        // While tokens come one at a time, packing the keys is most of the work, so heads that share them go together.
+        let shares_keys = |heads: &mut Axis| heads.strides[KEYS..=VALUES] == [0, 0] && heads.len <= MAX_QUERIES;
+        let group = axes.pop_if(|heads| queries < 2 * sequences && shares_keys(heads)).unwrap_or(Axis::UNIT);
+        let heads = Space::new(axes);
         let sharers = context.threads.div_ceil(heads.len() * sequences).min(queries / MIN_QUERIES);
         let query_parts = (queries / sequences).div_ceil(MAX_QUERIES).max(sharers).max(1);
         let items = heads.len() * sequences * query_parts;
-        let flops = 2 * (heads.len() * queries) as u64 * (keys * (depth + width) / sequences) as u64;
+        let flops = 2 * (heads.len() * group.len * queries) as u64 * (usual_keys * (depth + width)) as u64;
+        let cycles = 1000 + flops as usize / items / 32 + usual_keys * (depth + width) / 4;
+        let most_queries = queries.min(MAX_QUERIES).max(group.len);
         Box::new(AttentionJob {
             op: self.0.clone(),
             isa: context.isa,
             operands: operands.to_vec(),
-            shape: Shape { depth, width, most_queries: queries.min(MAX_QUERIES), most_keys: keys },
-            chunks: Split::for_threads(items, 1000 + flops as usize / items / 32, context.threads),
+            shape: Shape { depth, width, most_queries, most_keys: keys, is_bf16: k.dtype == DType::BF16 },
+            chunks: Split::for_threads(items, cycles, context.threads),
             heads,
+            group,
             bias,
             sequences,
             query_parts,
@@ -79,6 +95,8 @@ struct AttentionJob {
     operands: Vec<Layout>,
     shape: Shape,
     heads: Space,
+    /// Heads that share their keys and make one item. They are not among `heads`.
+    group: Axis,
     /// The index of that operand.
     bias: Option<usize>,
     sequences: usize,
@@ -103,9 +121,16 @@ impl Job for AttentionJob {
             let (queries, first_key, keys) = unsafe { self.sequence(&at, head / self.heads.len())? };
             let parts =
                 Split::new(queries.len(), self.query_parts.max(queries.len().div_ceil(self.shape.most_queries)));
-            for part in parts.ranges().skip(share).step_by(self.query_parts) {
-                let rows = |operand| self.block(&at, operand, queries.start + part.start);
-                let next = |operand| self.block(&following, operand, queries.start + part.start);
+            // With one query each, the heads of a group are the rows of one product.
+            let (members, rows_each) = if queries.len() == 1 { (1, self.group.len) } else { (self.group.len, 1) };
+            let own_parts = parts.ranges().skip(share).step_by(self.query_parts);
+            for (part, member) in own_parts.flat_map(|part| (0..members).map(move |member| (part.clone(), member))) {
+                let rows_at = |at: &Pointers, operand: usize| {
+                    let rows =
+                        self.block(&at.advance(&self.group.strides, member), operand, queries.start + part.start);
+                    if rows_each > 1 { Block { row: self.group.strides[operand], ..rows } } else { rows }
+                };
+                let (rows, next) = (|operand| rows_at(&at, operand), |operand| rows_at(&following, operand));
                 let head = Head {
                     next: NextHead {
                         output: next(OUTPUT),
@@ -119,7 +144,7 @@ impl Job for AttentionJob {
                     output: rows(OUTPUT),
                     queries: rows(QUERIES),
                     bias: self.bias.map(|bias| rows(bias).from(0, first_key)),
-                    count: part.len(),
+                    count: part.len() * rows_each,
                     first_horizon: (keys.len + part.start + 1) as isize - queries.len() as isize,
                     keys: &keys,
                 };

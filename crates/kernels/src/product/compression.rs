@@ -1,18 +1,17 @@
-//! Weights that stay narrow in memory. Each layer of a panel becomes `f32` in the cache, just before it is used.
+//! Weights that stay narrow in memory. Each layer of a panel becomes whole words in the cache, just before it is used.
 
 use std::ops::Range;
-
-use schwann_ir::DType;
 
 use super::RIGHT;
 use crate::simd::{LINE, Simd, prefetch_far};
 use crate::space::Pointers;
-use crate::{F32, Layout};
+use crate::{F32, Factors, Layout};
 
-/// The zeros follow.
+/// The zeros or offsets follow.
 const SCALES: usize = RIGHT + 1;
+const MAX_TILE_VECTORS: usize = 4;
 
-/// How the right factor of a product of `f32` is stored.
+/// How the right factor of a product is stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Compression {
     /// The panels hold `bfloat16`.
@@ -26,19 +25,38 @@ pub enum Compression {
         /// The codes that share a scale.
         block: usize,
     },
+    /// For a product of [`Factors::I16`]. Each entry of a panel holds the codes of a word, which stand for
+    /// `(code / 2^(bits - 1) - 1) * scale + offset`. The scales and any offsets follow, as for `Codes` but in `int16`.
+    Pairs {
+        /// In each code: 4 or 8.
+        bits: usize,
+        /// The words that share a scale.
+        block: usize,
+        /// Whether there are offsets.
+        has_offsets: bool,
+    },
 }
 
 impl Compression {
     /// The operands that follow the panels.
     pub fn extra_operands(self) -> usize {
-        if self == Self::Bf16 { 0 } else { 2 }
+        match self {
+            Self::Bf16 => 0,
+            Self::Codes { .. } => 2,
+            Self::Pairs { has_offsets, .. } => 1 + usize::from(has_offsets),
+        }
     }
 
-    /// In each weight.
+    pub(super) fn factors(self) -> Factors {
+        if let Self::Pairs { .. } = self { Factors::I16 } else { Factors::F32 }
+    }
+
+    /// What is stored for each word.
     pub(super) fn bits(self) -> usize {
         match self {
             Self::Bf16 => 16,
             Self::Codes { bits, .. } => bits,
+            Self::Pairs { bits, .. } => 2 * bits,
         }
     }
 }
@@ -57,15 +75,15 @@ impl Expander {
         let (width, size) = (right.size_from_end(1), right.dtype.size());
         assert!(right.count() == 0 || right.stride_from_end(1) == size as isize);
         assert!(right.size_from_end(2) <= 1 || right.stride_from_end(2) == (width * size) as isize);
-        match compression {
-            Compression::Bf16 => assert!(right.dtype == DType::BF16 && right.size_from_end(2) == depth),
-            Compression::Codes { bits, block } => {
-                assert!(right.dtype == DType::U8 && right.size_from_end(2) * 8 >= depth * bits);
-                for (stride, operand) in strides.iter_mut().zip(&operands[SCALES..]) {
-                    operand.assert_f32_rows();
-                    assert!(operand.size_from_end(1) == width && operand.size_from_end(2) * block >= depth);
-                    *stride = operand.stride_from_end(2);
-                }
+        assert!(
+            right.size_from_end(2) * size * 8 >= depth * compression.bits() && size * 8 == compression.bits().max(8)
+        );
+        if let Compression::Codes { block, .. } | Compression::Pairs { block, .. } = compression {
+            let size = F32 / compression.factors().per_word() as isize;
+            for (stride, operand) in strides.iter_mut().zip(&operands[SCALES..][..compression.extra_operands()]) {
+                assert!(operand.dtype.size() as isize == size && operand.stride_from_end(1) == size);
+                assert!(operand.size_from_end(1) == width && operand.size_from_end(2) * block >= depth);
+                *stride = operand.stride_from_end(2);
             }
         }
         Self { compression, width, strides }
@@ -102,6 +120,12 @@ impl Expander {
                 Compression::Codes { bits: 2, block } => self.decode::<S, 2>(simd, at, span, block, to, ahead),
                 Compression::Codes { bits: 4, block } => self.decode::<S, 4>(simd, at, span, block, to, ahead),
                 Compression::Codes { block, .. } => self.decode::<S, 8>(simd, at, span, block, to, ahead),
+                Compression::Pairs { bits, block, has_offsets } => match (bits, has_offsets) {
+                    (4, false) => self.decode_pairs::<S, 4, false>(simd, at, span, block, to, ahead),
+                    (4, true) => self.decode_pairs::<S, 4, true>(simd, at, span, block, to, ahead),
+                    (_, false) => self.decode_pairs::<S, 8, false>(simd, at, span, block, to, ahead),
+                    (_, true) => self.decode_pairs::<S, 8, true>(simd, at, span, block, to, ahead),
+                },
             }
         }
     }
@@ -135,6 +159,53 @@ impl Expander {
                         let byte = panel.add(depth * BITS / 8 * width + column);
                         let codes = simd.load_codes(byte, (depth * BITS % 8) as u32, (1 << BITS) - 1);
                         simd.store(to.wrapping_add(depth * width + column), (codes - zeros) * scales);
+                    }
+                }
+            }
+        }
+    }
+
+    /// As [`Self::decode`]. This is what a language model spends its time in, so it reads the panel in order.
+    #[inline(always)]
+    unsafe fn decode_pairs<S: Simd, const BITS: usize, const HAS_OFFSETS: bool>(
+        &self,
+        simd: S,
+        at: &Pointers,
+        span: Range<usize>,
+        block: usize,
+        to: *mut f32,
+        ahead: Option<*const u8>,
+    ) {
+        /// In blocks.
+        const LOOKAHEAD: isize = 8;
+        let (width, panel) = (self.width, at.0[RIGHT]);
+        for index in span.start / block..span.end.div_ceil(block) {
+            let mut factors = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
+            // SAFETY: the block and its rows exist.
+            unsafe {
+                for (which, vectors) in factors[..1 + usize::from(HAS_OFFSETS)].iter_mut().enumerate() {
+                    let row = at.0[SCALES + which].offset(index as isize * self.strides[which]);
+                    for (vector, column) in vectors[..S::TILE_VECTORS].iter_mut().zip((0..).step_by(S::LANES)) {
+                        prefetch_far(row.wrapping_offset(LOOKAHEAD * self.strides[which]).wrapping_add(2 * column));
+                        *vector = simd.load_twice(row.add(2 * column.min(width - S::LANES)));
+                    }
+                }
+                for depth in span.start.max(index * block)..span.end.min((index + 1) * block) {
+                    for (vector, (&scales, &offsets)) in
+                        factors[0][..S::TILE_VECTORS].iter().zip(&factors[1]).enumerate()
+                    {
+                        let word = depth * width + vector * S::LANES;
+                        if vector * S::LANES >= width {
+                            break;
+                        }
+                        if let (Some(ahead), 0) = (ahead, vector * S::LANES * BITS / 4 % LINE) {
+                            prefetch_far(ahead.wrapping_add(word * BITS / 4));
+                        }
+                        let offsets = if HAS_OFFSETS { Some(offsets) } else { None };
+                        simd.store(
+                            to.wrapping_add(word),
+                            simd.load_pairs(panel.add(word * BITS / 4), BITS, scales, offsets),
+                        );
                     }
                 }
             }

@@ -58,9 +58,9 @@ impl Product {
         Self { unnamed: count, ..self }
     }
 
-    /// A product of `f32` whose right factor is compressed.
+    /// A product whose right factor is compressed.
     pub fn compressed(label: &'static str, compression: Compression, epilogue: &Formula) -> Self {
-        Self { compression: Some(compression), ..Self::new(label, Factors::F32, epilogue) }
+        Self { compression: Some(compression), ..Self::new(label, compression.factors(), epilogue) }
     }
 }
 
@@ -69,6 +69,7 @@ impl Kernel for Product {
         let suffix = match (self.compression, self.factors) {
             (Some(Compression::Bf16), _) => "_w16",
             (Some(Compression::Codes { bits, .. }), _) => &format!("_w{bits}"),
+            (Some(Compression::Pairs { bits, .. }), _) => &format!("_int16_w{bits}"),
             (None, Factors::F32) => "",
             (None, Factors::Bf16) => "_bf16",
             (None, Factors::I16) => "_int16",

@@ -100,6 +100,25 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// They must be readable at `from`.
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> Self::F32;
 
+    /// Reads an `i16` for each lane, into both its halves.
+    ///
+    /// # Safety
+    /// They must be readable at `from`.
+    unsafe fn load_twice(self, from: *const u8) -> Self::F32;
+
+    /// Reads two codes of `bits`, 4 or 8, for each lane. Each becomes the `i16` nearest to
+    /// `(code / 2^(bits - 1) - 1) * scale + offset`, with the `i16` in the same place of those two.
+    ///
+    /// # Safety
+    /// They must be readable at `from`.
+    unsafe fn load_pairs(
+        self,
+        from: *const u8,
+        bits: usize,
+        scales: Self::F32,
+        offsets: Option<Self::F32>,
+    ) -> Self::F32;
+
     /// Reads `count` lanes, at most all, and takes the rest from `fill`.
     ///
     /// # Safety

@@ -150,6 +150,36 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
+    unsafe fn load_twice(self, from: *const u8) -> Self::F32 {
+        // SAFETY: the caller vouches for each lane's bytes.
+        Group(
+            unsafe { from.cast::<[u16; LANES]>().read_unaligned() }
+                .map(|half| f32::from_bits(u32::from(half) * 0x1_0001)),
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs(
+        self,
+        from: *const u8,
+        bits: usize,
+        scales: Self::F32,
+        offsets: Option<Self::F32>,
+    ) -> Self::F32 {
+        Group(std::array::from_fn(|lane| {
+            let half = |place: usize| {
+                let own = |words: Self::F32| i32::from((words.0[lane].to_bits() >> (16 * place)) as i16);
+                let bit = (2 * lane + place) * bits;
+                // SAFETY: the caller vouches for each lane's codes.
+                let code = i32::from(unsafe { *from.add(bit / 8) } >> (bit % 8)) & ((1 << bits) - 1);
+                let scaled = (((code << (16 - bits)) - 0x8000) * own(scales) + 0x4000) >> 15;
+                u32::from((scaled + offsets.map_or(0, own)) as u16) << (16 * place)
+            };
+            f32::from_bits(half(0) | half(1))
+        }))
+    }
+
+    #[inline(always)]
     unsafe fn load_first(self, from: *const f32, count: usize, mut fill: Self::F32) -> Self::F32 {
         for (lane, value) in fill.0.iter_mut().enumerate().take(count) {
             // SAFETY: the lane is below `count`.

@@ -6,6 +6,7 @@ use std::arch::x86_64::*;
 use super::{Dot, Simd, Vector, operators};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+const TOP_NIBBLE: i16 = -0x1000;
 
 /// Wraps intrinsics that need no more than the instruction set.
 macro_rules! proven {
@@ -180,6 +181,35 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_twice(self, from: *const u8) -> F32x8 {
+        // SAFETY: `self` proves AVX2, and two bytes are read for each lane.
+        unsafe {
+            let low = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+            F32x8(_mm256_castsi256_ps(_mm256_or_si256(low, _mm256_slli_epi32::<16>(low))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs(self, from: *const u8, bits: usize, scales: F32x8, offsets: Option<F32x8>) -> F32x8 {
+        // SAFETY: `self` proves AVX2, and two codes are read for each lane.
+        unsafe {
+            let on_top = if bits == 8 {
+                _mm256_slli_epi16::<8>(_mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast())))
+            } else {
+                let bytes = _mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+                let spread = _mm256_or_si256(_mm256_slli_epi32::<12>(bytes), _mm256_slli_epi32::<24>(bytes));
+                _mm256_and_si256(spread, _mm256_set1_epi16(TOP_NIBBLE))
+            };
+            let centered = _mm256_xor_si256(on_top, _mm256_set1_epi16(i16::MIN));
+            let scaled = _mm256_mulhrs_epi16(centered, _mm256_castps_si256(scales.0));
+            F32x8(_mm256_castsi256_ps(match offsets {
+                Some(offsets) => _mm256_add_epi16(scaled, _mm256_castps_si256(offsets.0)),
+                None => scaled,
+            }))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_first(self, from: *const f32, count: usize, fill: F32x8) -> F32x8 {
         let mask = self.mask(count);
         // SAFETY: `self` proves AVX2, and masked lanes are not read.
@@ -324,6 +354,35 @@ impl Simd for Avx512 {
             let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
             let shifted = _mm512_srlv_epi32(bytes, _mm512_set1_epi32(shift as i32));
             F32x16(_mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32(mask as i32))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_twice(self, from: *const u8) -> F32x16 {
+        // SAFETY: `self` proves AVX-512, and two bytes are read for each lane.
+        unsafe {
+            let low = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+            F32x16(_mm512_castsi512_ps(_mm512_or_si512(low, _mm512_slli_epi32::<16>(low))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs(self, from: *const u8, bits: usize, scales: F32x16, offsets: Option<F32x16>) -> F32x16 {
+        // SAFETY: `self` proves AVX-512, and two codes are read for each lane.
+        unsafe {
+            let on_top = if bits == 8 {
+                _mm512_slli_epi16::<8>(_mm512_cvtepu8_epi16(_mm256_loadu_si256(from.cast())))
+            } else {
+                let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+                let spread = _mm512_or_si512(_mm512_slli_epi32::<12>(bytes), _mm512_slli_epi32::<24>(bytes));
+                _mm512_and_si512(spread, _mm512_set1_epi16(TOP_NIBBLE))
+            };
+            let centered = _mm512_xor_si512(on_top, _mm512_set1_epi16(i16::MIN));
+            let scaled = _mm512_mulhrs_epi16(centered, _mm512_castps_si512(scales.0));
+            F32x16(_mm512_castsi512_ps(match offsets {
+                Some(offsets) => _mm512_add_epi16(scaled, _mm512_castps_si512(offsets.0)),
+                None => scaled,
+            }))
         }
     }
 

@@ -1,11 +1,11 @@
 //! Weights that are stored in fewer bits.
 
-use schwann_compiler::{WeightFormat, compress};
+use schwann_compiler::{Format, WeightFormat, compress};
 use schwann_ir::ops::{self, Dequantize};
 use schwann_ir::testing::distance;
 use schwann_ir::{DType, Dim, Expr, evaluate};
 
-use crate::harness::{Case, Sample, for_each_case};
+use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};
 use crate::kernels::{any_shape, epilogue};
 
 /// `[rows, at least len]`.
@@ -13,8 +13,11 @@ fn dequantized<'g>(case: &'g Case, rows: usize, len: usize, source: impl Fn(&[Di
     let (bits, block) = (case.pick(&[2, 4, 8]), case.pick(&[8, 32, 128]));
     let shape = [rows, len.div_ceil(block), block * bits / 8].map(Dim::from);
     let codes = (source(&shape) * 64.0 + 128.0).cast(DType::U8);
-    let zeros =
-        if case.flip() { source(&shape[..2]) } else { case.builder.scalar(DType::F32, 2.0).broadcast(&shape[..2]) };
+    let zeros = if case.flip() {
+        source(&shape[..2])
+    } else {
+        case.builder.scalar(DType::F32, f64::from(1 << (bits - 1))).broadcast(&shape[..2])
+    };
     case.builder.apply(Dequantize { bits }, &[codes, source(&shape[..2]) * 0.5_f64.powi(bits as i32 + 3), zeros])
 }
 
@@ -37,6 +40,29 @@ fn products_expand_their_weights() {
             epilogue(case, x.matmul(weights))
         });
     }
+}
+
+#[test]
+fn products_of_int16_expand_their_weights_and_cannot_overflow() {
+    let int16 = |sample: &mut Sample| (sample.precision.weighted, sample.tolerance) = (Format::Int16, 1e-2);
+    for_each_adjusted_case(
+        "matmul_int16_w",
+        60,
+        |case| {
+            let (k, n) = (case.pick(&[17, 64, 130, 1601]), case.pick(&[16, 33, 70, 128]));
+            let mut x = case.floats(&[any_shape(case, &[2, 17]), vec![k.into()]].concat()).with_rank(3) * 0.1;
+            // In the worst case all weights are at one end, and the row is parallel to them.
+            let gain = case.pick(&[1.0, 1.0, 1e-6]);
+            if gain < 1.0 {
+                x = x * gain + 0.01;
+            }
+            let rows = dequantized(case, n, k, |shape| {
+                case.weight(DType::F32, shape) * gain + if gain < 1.0 { -2.0 } else { 0.0 }
+            });
+            epilogue(case, x.matmul(rows.slice(1, &Dim::ZERO, &k.into(), 1).transpose_matrix()))
+        },
+        int16,
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Segments, regions, faults and concurrent runs.
 
-use schwann_ir::Tensor;
+use schwann_ir::{Datum, Sizes, Tensor};
 use schwann_kernels::Isa;
 use schwann_runtime::Machine;
 
@@ -94,6 +94,23 @@ fn an_impossible_size_is_an_error() {
         let error = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None).unwrap_err().to_string();
         assert!(error.contains("cannot allocate") || error.contains("absurdly large"), "{error}");
     }
+}
+
+#[test]
+fn state_is_updated_in_place() {
+    let text = "fn(at: int64[1], new: float32[1], kept: float32[3]) {
+        next = scatter(kept, at, new, update=replace)
+        total = reduce(next, reduction=sum, axes=[0])
+        return total = total, kept = next
+    }";
+    let (executable, mut state) = (Sample::parse(text, Vec::new()).executable(machine(2)), [0; 12]);
+    let totals = [(0, 1.0), (2, 10.0), (0, 100.0)].map(|(at, new)| {
+        let inputs = [Tensor::new(&[1], vec![at as i64]).unwrap(), floats(&[new])].map(Datum::Tensor);
+        let outputs = executable.run_with_state(&inputs, &mut [&mut state], &Sizes::default(), None).unwrap();
+        assert!(executable.run(&inputs, &Sizes::default(), None).is_err(), "the state must be lent");
+        outputs.iter().flat_map(|output| output.tensor().unwrap().floats()).collect::<Vec<_>>()
+    });
+    assert_eq!(totals, [[1.0], [11.0], [110.0]]);
 }
 
 #[test]

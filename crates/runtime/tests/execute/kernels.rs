@@ -225,9 +225,15 @@ fn attention<'g>(case: &'g Case, sequences: Sequences, queries: Dim, keys: &[Dim
     let (heads, [depth, width]) = (any_shape(case, &[2, 2]), [17, 70].map(|most| case.any_dim(most)));
     let tensor = |tokens: &[Dim], last: &Dim| case.floats(&[&heads, tokens, std::slice::from_ref(last)].concat());
     let queries = [queries];
-    let mut operands = [&[tensor(&queries, &depth), tensor(keys, &depth), tensor(keys, &width)], tables].concat();
-    if sequences != Sequences::Paged && case.flip() {
-        let bias = tensor(&queries, &keys[0]);
+    let (stored, is_shared) = (case.pick(&[DType::F32, DType::F32, DType::BF16]), case.flip());
+    let [k, v] = [&depth, &width].map(|last| {
+        let all = tensor(keys, last);
+        let one_head = || all.slice(heads.len() - 1, &Dim::ZERO, &heads[heads.len() - 1].smaller(&Dim::ONE), 1);
+        if is_shared { one_head() } else { all }.cast(stored).broadcast(&all.shape())
+    });
+    let mut operands = [&[tensor(&queries, &depth), k, v], tables].concat();
+    if case.flip() {
+        let bias = tensor(&queries, &tables.get(2).map_or(keys[0].clone(), |table| table.dim(1) * keys[1].clone()));
         let hidden = bias.scalar(case.pick(&[f64::NEG_INFINITY, f32::MIN.into()]));
         operands.push(bias.compare(Comparison::Less, bias.scalar(0.0)).select(hidden, bias));
     }
@@ -272,9 +278,9 @@ fn packed_attention() {
 
 #[test]
 fn paged_attention() {
-    for_each_case("attention", 40, |case| {
+    for_each_case("attention", 80, |case| {
         let ((query_offsets, queries), (key_offsets, _)) =
-            (offsets(case, &[0, 1, 7]), offsets(case, &[0, 1, 5, 23, 30]));
+            (offsets(case, &[0, 1, 1, 1, 2, 7]), offsets(case, &[0, 1, 5, 23, 30]));
         let pages: Vec<i64> = (0..18).map(|_| case.rng.borrow_mut().i64(0..7)).collect();
         let table = case.given(&[case.dim(3), case.dim(6)], Tensor::new(&[3, 6], pages).unwrap());
         attention(case, Sequences::Paged, queries, &[case.dim(7), case.dim(5)], &[query_offsets, key_offsets, table])

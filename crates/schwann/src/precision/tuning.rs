@@ -38,6 +38,7 @@ struct Candidate {
 
 impl Tuner<'_> {
     pub fn tune(&self, precision: Precision, budget: Option<f64>) -> Result<(Model, Accuracy), Error> {
+        self.exact.expect_no_state()?;
         if self.samples.count() == 0 {
             return Err(Cause::NoSamples.into());
         }
@@ -90,7 +91,9 @@ impl Tuner<'_> {
         // A size that depends on data is most likely a number of tokens.
         let unknown = sample.iter().map(|(_, tensor)| tensor.0.len()).min().unwrap_or(1);
         let inputs = value::from_tensors(sample.iter().map(|(name, tensor)| (name, tensor)));
-        let sizes = Signature(&self.wide.definition).bind(inputs).map_or_else(|_| Sizes::default(), |(_, sizes)| sizes);
+        let sizes = Signature(&self.wide.definition)
+            .bind(&self.wide.inputs, inputs)
+            .map_or_else(|_| Sizes::default(), |(_, sizes)| sizes);
         let size = |dim: &Dim| dim.eval(&sizes).map_or(unknown as f64, |size| size as f64);
         let format = |layer: &Layer| precision.format_of(layer, self.wide.machine.isa.target());
         list_layers(&self.wide.usual.graph, &format, &size, &mut layers);

@@ -1,0 +1,42 @@
+//! Inputs that a run updates in place, such as a language model's cache.
+//!
+//! The graph stays a pure function. It declares state by giving an output the name of an input.
+
+use std::collections::HashMap;
+
+use crate::{Graph, Name, Op, Value};
+
+/// An input, and the output that takes its place.
+#[derive(Clone, Debug, PartialEq)]
+pub struct State {
+    /// That of both.
+    pub name: Name,
+    /// Its value when a run begins.
+    pub before: Value,
+    /// And when it ends.
+    pub after: Value,
+}
+
+impl Graph {
+    /// The inputs whose only reader is a scatter that gives the output of their name, in order. Nothing can then miss
+    /// their old contents.
+    pub fn state(&self) -> Vec<State> {
+        let outputs: HashMap<&Name, Value> = self.outputs.iter().map(|port| (&port.name, port.value)).collect();
+        let pairs = self.inputs.iter().filter_map(|port| {
+            let after = *outputs.get(&port.name)?;
+            let node = self.producer(after).filter(|node| matches!(node.op, Op::Scatter(_)))?;
+            (node.operands[0] == port.value).then(|| State { name: port.name.clone(), before: port.value, after })
+        });
+        let mut state: Vec<State> = pairs.collect();
+        if !state.is_empty() {
+            // An output or a dynamic operator would need a tensor of its own.
+            let users = self.users();
+            let given_out = |value: Value| self.outputs.iter().filter(|port| port.value == value).count();
+            state.retain(|&State { before, after, .. }| {
+                let stays_in_place = users[after.index()].iter().all(|user| !user.op.is_dynamic());
+                users[before.index()].len() == 1 && given_out(before) == 0 && given_out(after) == 1 && stays_in_place
+            });
+        }
+        state
+    }
+}

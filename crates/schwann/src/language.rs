@@ -1,0 +1,76 @@
+//! Opens language models. They are compiled like any other; their cache is the graph's state.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use schwann_compiler::{Format, Precision};
+use schwann_ir::{DType, Dim, Op, Sizes};
+use schwann_llm::{Batcher, CacheSettings};
+use schwann_models::{Card, PAGE};
+
+use crate::error::Cause;
+use crate::{Error, Model, Options, Tensor, Value};
+
+/// Its key in an artifact's metadata.
+const CARD: &str = "language";
+
+/// A model, and what feeds it tokens.
+pub(crate) struct Language {
+    pub model: Arc<Model>,
+    pub batcher: Batcher,
+}
+
+/// Opens a checkpoint, or an artifact that was made of one.
+pub(crate) fn open(path: &Path, options: &Options) -> Result<Language, Error> {
+    let model = Arc::new(crate::compile(path, options)?);
+    let card = model.definition.metadata.get(CARD).and_then(|card| serde_json::from_value::<Card>(card.clone()).ok());
+    let (card, page_bytes) = card.zip(page_bytes(&model)).ok_or_else(|| Cause::NotLanguage(path.into()))?;
+    let tokens = match options.cache_tokens {
+        Some(0) => return Err(Cause::EmptyCache.into()),
+        Some(tokens) => tokens,
+        None => usual_cache_tokens(&card, page_bytes.iter().sum()),
+    };
+    let cache = CacheSettings { page_bytes, tokens, shares_prefixes: options.prefix_cache.unwrap_or(true) };
+
+    let network = model.clone();
+    let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>, cache: &mut [&mut [u8]]| {
+        let inputs = inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor)))).collect();
+        let outputs = network.compute(inputs, cache).map_err(|error| error.to_string())?;
+        Ok(outputs.get("logits").ok_or("the model gives no logits")?.0.clone())
+    };
+    Ok(Language { batcher: Batcher::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?, model })
+}
+
+/// Compiles a checkpoint. Quantized weights come with `int16` arithmetic and a cache of `bfloat16`, whose errors are
+/// small beside their own.
+pub(crate) fn compile(path: &Path, options: &Options) -> Result<Model, Error> {
+    let quantizes = matches!(options.precision.weights.as_deref(), Some("int8" | "int4"));
+    let (module, card) = schwann_models::import(path, quantizes.then_some(DType::BF16)).map_err(Cause::Checkpoint)?;
+    let is_quantized = quantizes || module.graph.nodes().iter().any(|node| matches!(node.op, Op::Dequantize(_)));
+    let precision =
+        Precision { weighted: if is_quantized { Format::Auto } else { Format::F32 }, ..Precision::default() };
+    let mut model = Model::from_module(module, precision, options)?;
+    model.definition.metadata.insert(CARD.into(), serde_json::to_value(card).expect("it is plain data"));
+    Ok(model)
+}
+
+/// For each state, its size with one page.
+fn page_bytes(model: &Model) -> Option<Vec<usize>> {
+    let graph = &model.definition.graph;
+    let pages = graph.ty(graph.inputs().iter().find(|port| &*port.name == "pages")?.value).shape.get(1)?;
+    let mut sizes = Sizes::default();
+    sizes.set(Dim::as_symbol(pages)?, 1);
+    let bytes = model.state.iter().map(|state| {
+        let ty = graph.ty(state.before);
+        Some(ty.eval_shape(&sizes).ok()?.iter().product::<usize>() * ty.dtype.size())
+    });
+    bytes.collect()
+}
+
+/// Room for several whole contexts, as far as a bounded amount of memory allows.
+fn usual_cache_tokens(card: &Card, page_bytes: usize) -> usize {
+    const CONTEXTS: usize = 16;
+    const BYTES: usize = 2 << 30;
+    const LEAST: usize = 8192;
+    (BYTES / page_bytes.max(1) * PAGE).max(LEAST).min(card.context_length.saturating_mul(CONTEXTS).max(2 * PAGE))
+}
