@@ -73,8 +73,22 @@ def add_pieces(writer):
 
 def add_merges(writer, rule):
     """A byte-level vocabulary whose merges of digits apply only under some rules."""
-    merges = ["a b", "Ġ ab", "1 2", "12 1", "121 2"]
-    tokens = ["<think>", "<s>", "</s>", "Ã", "©", "Ġ", "a", "b", "1", "2", "ba", *(m.replace(" ", "") for m in merges)]
+    merges = ["a b", "Ġ ab", "1 2", "12 1", "b A"]
+    tokens = [
+        "<think>",
+        "<s>",
+        "</s>",
+        "Ã",
+        "©",
+        "Ġ",
+        "a",
+        "b",
+        "1",
+        "2",
+        "A",
+        "ba",
+        *(m.replace(" ", "") for m in merges),
+    ]
     kind = gguf.TokenType
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(rule)
@@ -83,11 +97,12 @@ def add_merges(writer, rule):
     writer.add_token_merges(merges)
 
 
-def convert(name, kinds, rule=None):
+def convert(name, kinds, rule=None, **options):
     """The matrices take `kinds` in turn. The logits are those of the values that the file holds."""
     model = load(name)
-    family = model.config.model_type
-    writer = gguf.GGUFWriter(FOLDER / f"{name}.gguf", family)
+    # GGUF files Mistral under Llama, and has no place for its window.
+    family, model.config.sliding_window = model.config.model_type.replace("mistral", "llama"), None
+    writer = gguf.GGUFWriter(FOLDER / f"{name}.gguf", family, **options)
     add_settings(writer, model)
     add_merges(writer, rule) if rule else add_pieces(writer)
     writer.add_bos_token_id(1)
@@ -126,6 +141,7 @@ if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     convert("llama2", [Type.F16])
     convert("llama3", [Type.BF16], "llama-bpe")
-    convert("qwen2", [Type.F32, Type.F16], "smollm")
+    convert("mistral", [Type.BF16], "tekken")
+    convert("qwen2", [Type.F32, Type.F16], "smollm", split_max_tensors=16)
     convert("qwen3", [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1], "qwen2")
     samples()

@@ -4,15 +4,18 @@ mod quantization;
 mod reader;
 mod settings;
 mod tokenizer;
+mod words;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use quantization::Quantization;
 use schwann_ir::{DType, Module};
 
 use crate::blocks::Network;
-use crate::error::Result;
-use crate::tensors::Tensors;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::tensors::{Stored, Tensors};
 use crate::{Card, file};
 
 /// The parts of transformers' names, and what stands for each here.
@@ -40,7 +43,7 @@ pub fn is_gguf(path: &Path) -> bool {
 }
 
 pub fn import(path: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
-    let (metadata, stored) = reader::read(path, &file::map(path)?)?;
+    let (metadata, stored) = read_parts(path)?;
     let mut tensors = Tensors { path: path.into(), stored, stored_name };
     let model = settings::read(&metadata, &mut tensors)?;
     let network = Network::new(&tensors, cache);
@@ -54,6 +57,20 @@ pub fn import(path: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
     card.architecture = metadata.required::<&str>(settings::ARCHITECTURE)?.into();
     tokenizer::describe(&metadata, &mut card)?;
     Ok((module, card))
+}
+
+/// A large model may be split over numbered files. The first has the metadata.
+fn read_parts(path: &Path) -> Result<(Config, BTreeMap<String, Stored>)> {
+    let (metadata, mut stored) = reader::read(path)?;
+    let count = metadata.or("split.count", 1_i64)?;
+    let ending = |part: i64| format!("-{part:05}-of-{count:05}.gguf");
+    for part in 2..=count {
+        let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(1)));
+        let remedy = || format!("it is one of {count} parts; give the first, with a name that ends in `{}`", ending(1));
+        let stem = stem.ok_or_else(|| Error::unsupported(path, remedy()))?;
+        stored.extend(reader::read(&path.with_file_name(format!("{stem}{}", ending(part))))?.1);
+    }
+    Ok((metadata, stored))
 }
 
 fn stored_name(_: &Tensors, name: &str) -> String {

@@ -244,8 +244,8 @@ mod tests {
 
     use super::*;
     use crate::blocks::Network;
+    use crate::gguf;
     use crate::tensors::Tensors;
-    use crate::{file, gguf};
 
     fn values(tensors: &Tensors, name: &str) -> Vec<f64> {
         let shape: Vec<Dim> = tensors.stored[name].shape.iter().map(|&size| size.into()).collect();
@@ -258,7 +258,7 @@ mod tests {
     #[test]
     fn each_type_decodes_as_in_the_gguf_package() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/checkpoints/gguf/types.gguf");
-        let (_, stored) = gguf::reader::read(&path, &file::map(&path).unwrap()).unwrap();
+        let (_, stored) = gguf::reader::read(&path).unwrap();
         let tensors = Tensors { path, stored, stored_name: |_, name| name.into() };
         let names: Vec<&str> = tensors.stored.keys().filter_map(|name| name.strip_suffix(".values")).collect();
         assert_eq!(names.len(), TYPES.len());

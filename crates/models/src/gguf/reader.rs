@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 use super::Quantization;
 use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::file;
 use crate::tensors::{Encoding, Stored};
 
 pub const MAGIC: &[u8] = b"GGUF";
@@ -35,8 +36,9 @@ const OTHER_TYPES: [(u32, &str); 12] = [
     (39, "MXFP4"),
 ];
 
-/// The metadata and the tensors in `bytes`, which are the contents of the file at `path`.
-pub fn read(path: &Path, bytes: &Bytes) -> Result<(Config, BTreeMap<String, Stored>)> {
+/// The metadata and the tensors of one file.
+pub fn read(path: &Path) -> Result<(Config, BTreeMap<String, Stored>)> {
+    let bytes = file::map(path)?;
     let Some(rest) = bytes.strip_prefix(MAGIC) else {
         return Err(Error::damaged(path, "it does not start as a GGUF file does"));
     };

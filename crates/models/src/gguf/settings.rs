@@ -12,9 +12,8 @@ pub const ARCHITECTURE: &str = "general.architecture";
 
 /// Takes the tensor that only adjusts the settings out of `tensors`.
 pub fn read(metadata: &Config, tensors: &mut Tensors) -> Result<Llama> {
-    if metadata.or("split.count", 1_i64)? > 1 {
-        return Err(metadata.error("split.count", "so this is one part of several; join them with `llama-gguf-split`"));
-    }
+    // Such files hold rotated weights, under the usual names.
+    metadata.section("prism.hadamard").refuse_the_rest(&[])?;
     // The converter reorders Llama's queries and keys so that the elements which turn together are neighbours.
     let families = [("llama", Pairs::Neighbours), ("qwen2", Pairs::Halves), ("qwen3", Pairs::Halves)];
     let pairs = metadata.choice(ARCHITECTURE, "", &families)?;
@@ -76,7 +75,7 @@ fn read_rope(config: &Config, heads: Heads, pairs: Pairs, context_length: usize)
             original_context,
             beta_fast: config.or("rope.scaling.yarn_beta_fast", 32.0)?,
             beta_slow: config.or("rope.scaling.yarn_beta_slow", 1.0)?,
-            truncate: true,
+            truncate: config.or("rope.scaling.yarn_truncate", true)?,
         }),
         _ => return Err(config.not_among(KIND, ["none", "linear", "yarn"])),
     }

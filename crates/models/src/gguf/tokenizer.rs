@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use super::words::{WORDS, Words, byte_level};
 use crate::Card;
 use crate::config::Config;
 use crate::error::Result;
@@ -23,25 +24,6 @@ const SPECIAL_TOKENS: [(&str, &str); 4] = [
     ("eos_token", "eos_token_id"),
     ("pad_token", "padding_token_id"),
     ("unk_token", "unknown_token_id"),
-];
-
-/// How byte-level vocabularies cut text into words. A file only names the rule.
-#[derive(Clone, Copy, PartialEq)]
-enum Words {
-    Gpt2,
-    Llama3,
-    Qwen2,
-    SmolLm,
-}
-
-const WORDS: [(&str, Words); 7] = [
-    ("deepseek-r1-qwen", Words::Qwen2),
-    ("gpt-2", Words::Gpt2),
-    ("llama-bpe", Words::Llama3),
-    ("llama-v3", Words::Llama3),
-    ("llama3", Words::Llama3),
-    ("qwen2", Words::Qwen2),
-    ("smollm", Words::SmolLm),
 ];
 
 pub fn describe(metadata: &Config, card: &mut Card) -> Result<()> {
@@ -103,23 +85,12 @@ impl<'a> Vocabulary<'a> {
         let merges: Option<Vec<_>> = merges.iter().map(|merge| merge.split_once(' ')).collect();
         let merges = merges.ok_or_else(|| self.config.invalid("merges", "pairs of tokens, with a space between"))?;
 
-        let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
-        let split = |number: &str| {
-            let word = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
-            let pattern = [word, number, r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"].join("|");
-            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
-        };
-        let steps = match words {
-            Words::Gpt2 => vec![bytes(true)],
-            Words::Llama3 => vec![split(r"\p{N}{1,3}"), bytes(false)],
-            Words::Qwen2 => vec![split(r"\p{N}"), bytes(false)],
-            Words::SmolLm => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
-        };
-        let mut tokenizer = self.tokenizer(&merges, words == Words::Llama3)?;
+        let is_tiktoken = matches!(words, Words::Llama3 | Words::Tekken);
+        let mut tokenizer = self.tokenizer(&merges, is_tiktoken)?;
         tokenizer["normalizer"] = json!((words == Words::Qwen2).then(|| json!({"type": "NFC"})));
-        tokenizer["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": steps});
-        tokenizer["decoder"] = bytes(true);
-        tokenizer["model"]["ignore_merges"] = (words == Words::Llama3).into();
+        tokenizer["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": words.steps()});
+        tokenizer["decoder"] = byte_level(true);
+        tokenizer["model"]["ignore_merges"] = is_tiktoken.into();
         Ok(tokenizer)
     }
 

@@ -1,0 +1,54 @@
+//! The rules by which byte-level vocabularies cut text into words. A GGUF file only names its rule.
+
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Words {
+    Gpt2,
+    Llama3,
+    Qwen2,
+    SmolLm,
+    Tekken,
+}
+
+pub const WORDS: [(&str, Words); 8] = [
+    ("deepseek-r1-qwen", Words::Qwen2),
+    ("gpt-2", Words::Gpt2),
+    ("llama-bpe", Words::Llama3),
+    ("llama-v3", Words::Llama3),
+    ("llama3", Words::Llama3),
+    ("qwen2", Words::Qwen2),
+    ("smollm", Words::SmolLm),
+    ("tekken", Words::Tekken),
+];
+
+impl Words {
+    /// The pre-tokenizers of a `tokenizer.json`.
+    pub fn steps(self) -> Vec<Value> {
+        const WORD: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
+        const SIGNS: &str = r" ?[^\s\p{L}\p{N}]+[\r\n]*";
+        let split = |kinds: [&str; 3]| {
+            let pattern = format!(r"{}|\s*[\r\n]+|\s+(?!\S)|\s+", kinds.join("|"));
+            let split =
+                json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+            vec![split, byte_level(false)]
+        };
+        match self {
+            Self::Gpt2 => vec![byte_level(true)],
+            Self::Llama3 => split([WORD, r"\p{N}{1,3}", SIGNS]),
+            Self::Qwen2 => split([WORD, r"\p{N}", SIGNS]),
+            Self::SmolLm => vec![json!({"type": "Digits", "individual_digits": true}), byte_level(true)],
+            Self::Tekken => {
+                let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+                let lead = r"[^\r\n\p{L}\p{N}]?";
+                let word = format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*");
+                split([&word, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"])
+            }
+        }
+    }
+}
+
+/// The step between bytes and the characters that stand for them. It also `splits` text as GPT-2 does, if asked.
+pub fn byte_level(splits: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits})
+}
