@@ -4,7 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import chat_model
 import models
+import schwann
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +40,8 @@ def one_core():
     os.sched_setaffinity(0, {max(allowed)})
     yield
     os.sched_setaffinity(0, allowed)
+
+
+@pytest.fixture(scope="session")
+def llm():
+    return schwann.LLM(chat_model.FOLDER, threads=1)

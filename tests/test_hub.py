@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+import chat_model
 import commands
 import models
 import schwann
@@ -146,3 +147,42 @@ def test_a_signal_handler_can_stop_a_download(hub):
         schwann.compile("org/net")
     signal.signal(signal.SIGUSR1, previous)
     assert [path for path in CACHE.rglob("*") if not path.is_dir()] == []
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_language_commands_take_the_checkpoint_and_others_the_onnx_file(hub, llm, perceptron, inputs, expected):
+    hub.publish({**contents(chat_model.FOLDER), "onnx/model.onnx": perceptron.read_bytes()})
+    messages = [{"role": "user", "content": "the cat"}]
+    assert schwann.LLM("org/net").chat(messages) == llm.chat(messages)
+    assert not list(CACHE.rglob("*.onnx"))
+    commands.succeeds("generate", "org/net", "--prompt", "the", "--max-tokens", 1)
+    assert_close(schwann.compile("org/net").run(inputs), expected)
+
+
+def test_a_sharded_checkpoint_is_fetched_once(hub, monkeypatch):
+    folder = chat_model.TESTS / "checkpoints/llama3"
+    hub.publish(contents(folder), "v2")
+    commands.succeeds("compile", "org/net@v2")
+    right = schwann.LLM(folder).generate([3], max_tokens=5)
+    assert schwann.LLM("net.schwann").generate([3], max_tokens=5) == right
+    assert len(hub.downloads()) == 4
+    hub.forced_status = 503
+    assert schwann.LLM("org/net@v2").generate([3], max_tokens=5) == right
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert schwann.LLM("org/net@v2").generate([3], max_tokens=5) == right
+
+
+@pytest.mark.parametrize("name", ["llama3.gguf", "qwen2-00001-of-00002.gguf"])
+def test_a_gguf_file_has_to_be_named(hub, name):
+    folder = chat_model.TESTS / "checkpoints/gguf"
+    hub.publish(contents(folder))
+    assert "`org/net:path/to/file.gguf`" in commands.fails("chat", "org/net")
+    assert (schwann.LLM(f"org/net:{name}").logits([3]) == schwann.LLM(folder / name).logits([3])).all()
+
+
+def test_shards_stay_in_the_snapshot(hub):
+    hub.publish({"config.json": b"{}", "model.safetensors.index.json": b'{"weight_map": {"w": "../../outside"}}'})
+    assert "free of `..`" in commands.fails("chat", "org/net")

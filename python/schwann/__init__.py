@@ -3,15 +3,30 @@
 >>> model = schwann.compile("model.onnx", threads=2)
 >>> outputs = model.run({"input_ids": ids})
 >>> model.save("model.schwann")
+>>> schwann.LLM("openai-community/gpt2").generate("Once upon a time", max_tokens=32).text
 """
 
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
-from schwann._native import Error, Model, __version__, compile, load
+from schwann._generation import Chunk, Completion, Decoding, Logprob
+from schwann._native import LLM, Error, Model, Stream, __version__, compile, load
 
-__all__ = ["Error", "Model", "TensorInfo", "__version__", "compile", "load"]
+__all__ = [
+    "LLM",
+    "Chunk",
+    "Completion",
+    "Decoding",
+    "Error",
+    "Logprob",
+    "Model",
+    "Stream",
+    "TensorInfo",
+    "__version__",
+    "compile",
+    "load",
+]
 
 
 class TensorInfo(NamedTuple):

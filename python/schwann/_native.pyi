@@ -1,17 +1,21 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self, Unpack
 
-from schwann import TensorInfo
+from schwann import Chunk, Completion, Decoding, TensorInfo
 
-__all__ = ["Error", "Model", "__version__", "compile", "load", "main"]
+__all__ = ["LLM", "Error", "Model", "Stream", "__version__", "compile", "load", "main"]
 
 __version__: str
 
 _Array: TypeAlias = NDArray[Any] | np.generic
+_Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+_Messages: TypeAlias = Sequence[Mapping[str, str]]
+_Prompt: TypeAlias = str | _Tokens | _Messages
 
 class Error(Exception): ...
 
@@ -25,6 +29,35 @@ class Model:
     def precision(self) -> dict[str, Any]: ...
     def run(self, inputs: Mapping[str, _Array | Sequence[_Array] | None]) -> dict[str, Any]: ...
     def save(self, path: str | PathLike[str]) -> None: ...
+
+@final
+class LLM:
+    def __new__(
+        cls,
+        model: str | PathLike[str],
+        *,
+        threads: int | None = None,
+        target: str | None = None,
+        auto_cast: Literal["none", "matmult", "all"] | None = None,
+        auto_cast_type: Literal["auto", "bf16", "fp16", "int16", "int8"] | None = None,
+        weights: Literal["f32", "bf16", "int8", "int4"] | None = None,
+        cache_tokens: int | None = None,
+        prefix_cache: bool | None = None,
+    ) -> Self: ...
+    def generate(self, prompt: _Prompt, **settings: Unpack[Decoding]) -> Completion: ...
+    def chat(self, messages: _Messages, **settings: Unpack[Decoding]) -> Completion: ...
+    def generate_batch(self, prompts: Iterable[_Prompt], **settings: Unpack[Decoding]) -> list[Completion]: ...
+    def stream(self, prompt: _Prompt, **settings: Unpack[Decoding]) -> Stream: ...
+    def logits(self, token_ids: _Tokens, *, source: _Tokens | None = None) -> NDArray[np.float32]: ...
+    def tokenize(self, prompt: _Prompt) -> list[int]: ...
+    def detokenize(self, token_ids: _Tokens) -> str: ...
+    def save(self, path: str | PathLike[str]) -> None: ...
+
+@final
+class Stream:
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Chunk: ...
+    def close(self) -> None: ...
 
 def compile(
     model: str | PathLike[str] | bytes,

@@ -7,13 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::{Model, Options};
-use schwann_hub::Resolved;
+use schwann_hub::{Resolved, Wanted};
 
 use crate::precision::{self, PrecisionArguments};
 use crate::{Usage, table, terminal};
 
-pub const MODEL_HELP: &str =
-    "An ONNX file, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
+pub const MODEL_HELP: &str = "An ONNX or GGUF file, a checkpoint folder, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
 
 #[derive(Args)]
 pub struct ModelArguments {
@@ -41,7 +40,11 @@ impl ModelArguments {
     }
 
     pub fn locate(&self) -> Result<Resolved> {
-        locate(&self.model)
+        locate(&self.model, Wanted::Any)
+    }
+
+    pub fn locate_checkpoint(&self) -> Result<Resolved> {
+        locate(&self.model, Wanted::Checkpoint)
     }
 
     pub fn open(&self) -> Result<Model> {
@@ -61,18 +64,19 @@ impl ModelArguments {
     }
 }
 
-/// The file of `model`, downloaded if need be.
-pub fn locate(model: &Path) -> Result<Resolved> {
+/// The file or folder of `model`, downloaded if need be.
+pub fn locate(model: &Path, wanted: Wanted) -> Result<Resolved> {
     // Ctrl-C ends the process, so there is nothing to cancel.
-    Ok(schwann_hub::resolve(model, &|| false)?)
+    Ok(schwann_hub::resolve(model, wanted, &|| false)?)
 }
 
-/// Fails if writing `output` would destroy the file `model` or its external data.
+/// Fails if writing `output` would destroy the file `model`, its external data, or a file of a checkpoint.
 pub fn protect_model(model: &Path, output: &Path) -> Result<()> {
     let Ok(existing) = fs::canonicalize(output) else { return Ok(()) };
     // An artifact has none, and compiling a damaged model says better what is wrong with it.
     let data = schwann_onnx::external_files(model).unwrap_or_default();
-    let mut files = data.iter().map(|location| model.with_file_name(location)).chain([model.into()]);
+    let parts = fs::read_dir(model).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut files = data.iter().map(|location| model.with_file_name(location)).chain(parts).chain([model.into()]);
     let is_spared = files.all(|file| fs::canonicalize(file).ok().as_ref() != Some(&existing));
     ensure!(is_spared, Usage(format!("`{}` holds the model itself; give `-o` another file", output.display())));
     Ok(())

@@ -3,8 +3,10 @@
 //! Results go to stdout and everything else to stderr. A failure is one line that starts with `error:`.
 #![forbid(unsafe_code)]
 
+mod answer;
 mod arguments;
 mod commands;
+mod decoding;
 mod inputs;
 mod npy;
 mod npz;
@@ -34,6 +36,7 @@ Examples:
   schwann compile model.onnx --dim batch=1..64
   schwann run model.schwann --input inputs.npz -o outputs.npz
   schwann bench Xenova/all-MiniLM-L6-v2 --threads 2
+  schwann chat HuggingFaceTB/SmolLM2-135M-Instruct --weights int8
 
 Environment:
   SCHWANN_ISA  Caps the instruction set: portable, neon, avx2, avx2-vnni, avx512, avx512-vnni or avx512-bf16

@@ -1,6 +1,6 @@
 //! The only way out to stdout and stderr. Names come from files, so no control character passes raw.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result};
 
@@ -21,11 +21,32 @@ pub fn printable(text: &str) -> String {
 /// Writes a result to stdout.
 pub fn print(lines: &[String]) -> Result<()> {
     let text: String = lines.iter().map(|line| printable(line) + "\n").collect();
+    write(&text).map(drop)
+}
+
+/// Writes generated text to stdout with its own lines and tabs, and tells whether anyone still reads it.
+pub fn print_prose(text: &str) -> Result<bool> {
+    const LAYOUT: [char; 3] = ['\n', '\r', '\t'];
+    let parts = text.split_inclusive(LAYOUT).map(|part| {
+        let words = part.trim_end_matches(LAYOUT);
+        printable(words) + &part[words.len()..]
+    });
+    write(&parts.collect::<String>())
+}
+
+fn write(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         // The reader, such as `head`, has all that it wants.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("cannot write to standard output"),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        outcome => outcome.map(|()| true).context("cannot write to standard output"),
+    }
+}
+
+/// Writes `sign` to stderr, if a person is typing the input.
+pub fn invite(sign: &'static str) {
+    if io::stdin().is_terminal() {
+        let _ = write!(io::stderr(), "{sign}");
     }
 }
 

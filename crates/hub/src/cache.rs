@@ -1,7 +1,7 @@
 //! One repository's folder in the Hugging Face cache.
 //!
 //! `blobs/ETAG` holds contents, `snapshots/COMMIT/FILE` links to them, and `refs/REVISION` holds a commit. Each
-//! appears in one step, so processes share the folder without locks.
+//! appears in one step, so processes share the folder without locks. `.no_exist/COMMIT/FILE` marks a missing file.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -40,6 +40,20 @@ impl Cache {
             return Ok(());
         }
         self.write(&self.folder.join("refs").join(revision), |file| file.write_all(commit.as_bytes()))
+    }
+
+    /// Whether the hub has said that there is no such file.
+    pub fn is_absent(&self, commit: &str, file: &str) -> bool {
+        self.absence_mark(commit, file).is_file()
+    }
+
+    /// The mark only saves asking again, so a read-only cache goes without.
+    pub fn set_absent(&self, commit: &str, file: &str) {
+        let _ = self.write(&self.absence_mark(commit, file), |_| Ok(()));
+    }
+
+    fn absence_mark(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(file)
     }
 
     /// Makes sure of the snapshot of `remote`, calling `download` if its contents are new.

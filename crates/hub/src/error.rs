@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::Wanted;
+
 /// Why a hub id gave no file.
 #[derive(Debug, thiserror::Error)]
 #[error("`{}` is not a local file, and fetching it from the Hugging Face hub failed: {problem}", model.display())]
@@ -29,10 +31,10 @@ pub(crate) enum Problem {
     NoFile { file: String, revision: String },
     #[error(
         "found no `{}` at revision `{revision}`; check the repository, or name the file as in \
-         `{repository}:path/to/file.onnx`",
-        crate::USUAL_FILES.join("` or `")
+         `{repository}:{}`",
+        wanted.files().join("` or `"), wanted.example()
     )]
-    NoUsualFile { repository: String, revision: String },
+    NoUsualFile { repository: String, revision: String, wanted: Wanted },
     #[error("the server's answer has {0}; check HF_ENDPOINT")]
     Unexpected(String),
     #[error("the download of `{file}` broke off or is damaged ({reason}); try again")]

@@ -1,4 +1,4 @@
-//! Turns the name of a model into a local file, downloading from the Hugging Face hub if the name is a hub id.
+//! Turns the name of a model into a local path, downloading from the Hugging Face hub if the name is a hub id.
 //!
 //! - A local path wins, and a name that looks like a mistyped path is never sent anywhere.
 //! - Files go into the cache that `huggingface_hub` uses, and appear there whole or not at all.
@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+mod checkpoint;
 mod client;
 mod error;
 mod id;
@@ -21,45 +22,91 @@ use settings::Settings;
 
 pub use error::Error;
 
-/// Where a repository usually keeps its model.
-const USUAL_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
+/// Where a repository usually keeps its ONNX model.
+const ONNX_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
+
+/// What to take from a repository if no file is named.
+#[derive(Clone, Copy, Debug)]
+pub enum Wanted {
+    /// Its ONNX model, or else its checkpoint.
+    Any,
+    /// Its checkpoint.
+    Checkpoint,
+}
+
+impl Wanted {
+    fn files(self) -> Vec<&'static str> {
+        match self {
+            Self::Any => [ONNX_FILES, checkpoint::WEIGHTS].concat(),
+            Self::Checkpoint => checkpoint::WEIGHTS.into(),
+        }
+    }
+
+    fn example(self) -> &'static str {
+        match self {
+            Self::Any => "path/to/file.onnx",
+            Self::Checkpoint => "path/to/file.gguf",
+        }
+    }
+}
 
 /// A model on this machine.
 #[derive(Debug)]
 pub struct Resolved {
-    /// Its file. A path that was given as one is passed through, whether or not it exists.
+    /// Its file or folder. A path that was given as one is passed through, whether or not it exists.
     pub path: PathBuf,
     /// A file name for it without an extension: that of the file, or of the repository if no file was named.
     pub stem: PathBuf,
 }
 
 /// Finds `model`, a path or `org/name[@revision][:path/in/repo]`. A download stops once `cancelled` returns true.
-pub fn resolve(model: &Path, cancelled: &dyn Fn() -> bool) -> Result<Resolved, Error> {
-    let stem = |path: &Path| path.file_stem().unwrap_or_default().into();
+pub fn resolve(model: &Path, wanted: Wanted, cancelled: &dyn Fn() -> bool) -> Result<Resolved, Error> {
     let Some(id) = HubId::recognize(model) else { return Ok(Resolved { path: model.into(), stem: stem(model) }) };
-    let path = fetch_model(&id, cancelled).map_err(|problem| Error::new(model, problem))?;
-    Ok(Resolved { stem: if id.file.is_some() { stem(&path) } else { id.name.into() }, path })
+    let path = fetch_model(&id, wanted, cancelled).map_err(|problem| Error::new(model, problem))?;
+    Ok(Resolved { stem: if path.is_file() && id.file.is_some() { stem(&path) } else { id.name.into() }, path })
 }
 
-fn fetch_model(id: &HubId, cancelled: &dyn Fn() -> bool) -> Result<PathBuf, Problem> {
+/// A folder has no extension, whatever dots are in its name, and may be given as `.`.
+fn stem(path: &Path) -> PathBuf {
+    match std::path::absolute(path) {
+        Ok(folder) if folder.is_dir() => folder.file_name().unwrap_or("model".as_ref()).into(),
+        _ => path.file_stem().unwrap_or_default().into(),
+    }
+}
+
+fn fetch_model(id: &HubId, wanted: Wanted, cancelled: &dyn Fn() -> bool) -> Result<PathBuf, Problem> {
     let settings = Settings::from_environment()?;
     let repository = Repository {
         cache: Cache::new(&settings.cache, id),
         client: (!settings.offline).then(|| Client::new(&settings, id)),
         cancelled,
     };
-    let candidates = id.file.as_ref().map_or(&USUAL_FILES[..], std::slice::from_ref);
-    let Some((commit, file)) = repository.fetch_first(id.revision, candidates)? else {
+    let candidates = id.file.map_or_else(|| wanted.files(), |file| vec![file]);
+    let Some((commit, file)) = repository.fetch_first(id.revision, &candidates)? else {
         let revision = id.revision.into();
         return Err(match id.file {
             Some(file) => Problem::NoFile { file: file.into(), revision },
-            None => Problem::NoUsualFile { repository: format!("{}/{}", id.organization, id.name), revision },
+            None => Problem::NoUsualFile { repository: format!("{}/{}", id.organization, id.name), revision, wanted },
         });
     };
-    repository.fetch_external_data(&commit, file)?;
+    let (folder, name) = file.split_at(file.rfind('/').map_or(0, |slash| slash + 1));
+    let path = repository.cache.snapshot(&commit, file);
+    let is_checkpoint = checkpoint::WEIGHTS.contains(&name);
+    if is_checkpoint {
+        repository.fetch_parts(&commit, folder, [checkpoint::CONFIG.into()])?;
+        for name in checkpoint::OPTIONAL {
+            repository.fetch_optional(&commit, &format!("{folder}{name}"))?;
+        }
+        repository.fetch_parts(&commit, folder, checkpoint::shards(&path))?;
+    } else if name.ends_with(".gguf") {
+        repository.fetch_parts(&commit, folder, checkpoint::gguf_parts(name).into_iter().flatten())?;
+    } else {
+        // An artifact has no external data, and compiling a damaged model says better what is wrong with it.
+        repository.fetch_parts(&commit, folder, schwann_onnx::external_files(&path).unwrap_or_default())?;
+    }
     // Last, so that the revision never leads to a model that lacks its data.
     repository.cache.set_revision(id.revision, &commit)?;
-    Ok(repository.cache.snapshot(&commit, file))
+    Ok(if is_checkpoint { repository.cache.snapshot(&commit, folder) } else { path })
 }
 
 struct Repository<'a> {
@@ -98,10 +145,22 @@ impl Repository<'_> {
         Ok(None)
     }
 
-    fn fetch_external_data(&self, commit: &str, model: &str) -> Result<(), Problem> {
-        // An artifact has none, and compiling a damaged model says better what is wrong with it.
-        let locations = schwann_onnx::external_files(&self.cache.snapshot(commit, model)).unwrap_or_default();
-        let folder = &model[..model.rfind('/').map_or(0, |slash| slash + 1)];
+    /// Offline, a file that is not in the cache is taken not to exist.
+    fn fetch_optional(&self, commit: &str, file: &str) -> Result<(), Problem> {
+        if self.client.is_some() && !self.cache.is_absent(commit, file) && self.fetch_first(commit, &[file])?.is_none()
+        {
+            self.cache.set_absent(commit, file);
+        }
+        Ok(())
+    }
+
+    /// Fetches the files that a model needs, whose locations are relative to `folder`.
+    fn fetch_parts(
+        &self,
+        commit: &str,
+        folder: &str,
+        locations: impl IntoIterator<Item = String>,
+    ) -> Result<(), Problem> {
         for location in locations {
             let file = format!("{folder}{}", location.trim_start_matches("./"));
             if !id::stays_inside(&file) {

@@ -5,21 +5,46 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyList, PyMapping, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyList, PyMapping, PyString, PyTuple};
 use schwann::{Options, Samples};
+use schwann_hub::Wanted;
 
 use crate::arrays;
-use crate::error::{failure, unsuitable};
+use crate::error::{failure, unsuitable, without_gil};
+use crate::signals::Signals;
 
 pub fn path(parameter: &str, value: &Bound<PyAny>) -> PyResult<PathBuf> {
     value.extract().map_err(|_| unsuitable(format!("`{parameter}`"), "a str or a path", value))
+}
+
+/// The file or folder of `model`, downloaded if need be.
+pub fn locate(model: &Bound<PyAny>, wanted: Wanted) -> PyResult<PathBuf> {
+    let (path, signals) = (path("model", model)?, Signals::default());
+    // A path object says that it is one, and has lost any leading `./`.
+    if !model.is_instance_of::<PyString>() {
+        return Ok(path);
+    }
+    let resolved = without_gil(model.py(), || schwann_hub::resolve(&path, wanted, &|| signals.check()))?;
+    Ok(resolved.map_err(|error| signals.explain(error))?.path)
+}
+
+/// Those of any model, and those of a KV cache.
+pub fn language_options(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
+    keywords.into_iter().flatten().try_fold(Options::new(), |options, (name, value)| {
+        let wrong = |expected| unsuitable(format!("`{name}`"), expected, &value);
+        match name.to_string().as_str() {
+            "cache_tokens" | "prefix_cache" if value.is_none() => Ok(options),
+            "cache_tokens" => Ok(options.cache_tokens(count(&value).ok_or_else(|| wrong("a positive int"))?)),
+            "prefix_cache" => Ok(options.prefix_cache(value.extract().map_err(|_| wrong("a bool"))?)),
+            name => with_option(options, name, &value),
+        }
+    })
 }
 
 /// `options` with the keyword `name`. `None` leaves the default.
 pub fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResult<Options> {
     let wrong = |expected: &str| unsuitable(format!("`{name}`"), expected, value);
     let text = || value.extract::<String>().map_err(|_| wrong("a str"));
-    let number = || value.extract::<f64>().ok().filter(|_| !value.is_instance_of::<PyBool>());
     let set: &dyn Fn(Options) -> PyResult<Options> = match name {
         "threads" => &|options| Ok(options.threads(count(value).ok_or_else(|| wrong("a positive int"))?)),
         "target" => &|options| Ok(options.target(text()?)),
@@ -28,8 +53,8 @@ pub fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResu
         "auto_cast_type" => &|options| Ok(options.auto_cast_type(text()?)),
         "weights" => &|options| Ok(options.weights(text()?)),
         "samples" => &|options| Ok(options.samples(samples(value)?)),
-        "max_error" => &|options| Ok(options.max_error(number().ok_or_else(|| wrong("a number"))?)),
-        _ => return Err(PyTypeError::new_err(format!("compile() got an unexpected keyword argument '{name}'"))),
+        "max_error" => &|options| Ok(options.max_error(number(value).ok_or_else(|| wrong("a number"))?)),
+        _ => return Err(PyTypeError::new_err(format!("got an unexpected keyword argument '{name}'"))),
     };
     if value.is_none() { Ok(options) } else { set(options) }
 }
@@ -76,7 +101,11 @@ pub fn dictionary<'py>(subject: &str, expected: &str, value: &Bound<'py, PyAny>)
     Ok(dict)
 }
 
-fn count(value: &Bound<PyAny>) -> Option<usize> {
+pub fn number(value: &Bound<PyAny>) -> Option<f64> {
+    value.extract().ok().filter(|_| !value.is_instance_of::<PyBool>())
+}
+
+pub fn count(value: &Bound<PyAny>) -> Option<usize> {
     value.extract().ok().filter(|_| !value.is_instance_of::<PyBool>())
 }
 

@@ -5,18 +5,20 @@
 
 mod arguments;
 mod arrays;
+mod decoding;
 mod error;
+mod llm;
 mod model;
+mod signals;
 mod values;
 
-use std::cell::RefCell;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyDict, PyString};
+use pyo3::types::{PyBytes, PyDict};
 use schwann::Options;
+use schwann_hub::Wanted;
 
 use error::{Error, failure, without_gil};
 use model::Model;
@@ -45,11 +47,7 @@ fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<M
         let bytes = PyBackedBytes::from(bytes.clone());
         return without_gil(py, || schwann::compile_bytes(bytes, &options))?.map(Model::from).map_err(failure);
     }
-    let mut path = arguments::path("model", model)?;
-    // A path object says that it is one, and has lost any leading `./`.
-    if model.is_instance_of::<PyString>() {
-        path = without_gil(py, || resolve(&path))??;
-    }
+    let path = arguments::locate(model, Wanted::Any)?;
     without_gil(py, || schwann::compile(path, &options))?.map(Model::from).map_err(failure)
 }
 
@@ -69,19 +67,13 @@ fn main(py: Python, arguments: Vec<OsString>) -> u8 {
     py.detach(|| schwann_cli::main(arguments))
 }
 
-/// Python's signal handlers run during a download, so that Ctrl-C stops it.
-fn resolve(model: &Path) -> PyResult<PathBuf> {
-    let raised = RefCell::new(None);
-    let cancelled = || Python::attach(|py| py.check_signals()).map_err(|error| raised.replace(Some(error))).is_err();
-    let resolved = schwann_hub::resolve(model, &cancelled);
-    resolved.map(|resolved| resolved.path).map_err(|error| raised.take().unwrap_or_else(|| failure(error)))
-}
-
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", schwann::VERSION)?;
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_class::<Model>()?;
+    module.add_class::<llm::Llm>()?;
+    module.add_class::<llm::Stream>()?;
     module.add_function(wrap_pyfunction!(compile, module)?)?;
     module.add_function(wrap_pyfunction!(load, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)

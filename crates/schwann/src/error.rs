@@ -24,6 +24,8 @@ pub enum ErrorKind {
     Input,
     /// The system refused memory or a file.
     System,
+    /// The caller asked for the work to stop.
+    Cancelled,
 }
 
 impl Error {
@@ -53,6 +55,7 @@ impl Error {
             }
             Checkpoint(_) | NotLanguage(_) | IsLanguage => ErrorKind::Model,
             Cache(_) => ErrorKind::System,
+            Generation(failure) => crate::llm::kind_of(failure),
             NoSamples | Sample { .. } => ErrorKind::Input,
             WrongKind { .. } | NoSample(_) | WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
         }
@@ -111,6 +114,8 @@ pub(crate) enum Cause {
     EmptyCache,
     #[error(transparent)]
     Cache(schwann_llm::BatchError),
+    #[error(transparent)]
+    Generation(schwann_llm::Error),
 
     #[error("there are no samples; give at least one")]
     NoSamples,

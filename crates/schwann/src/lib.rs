@@ -19,6 +19,7 @@ mod defaults;
 mod describe;
 mod error;
 mod language;
+mod llm;
 mod model;
 mod options;
 mod precision;
@@ -34,6 +35,7 @@ use defaults::Source;
 
 pub use describe::{ArtifactInfo, Description, TensorInfo};
 pub use error::{Error, ErrorKind};
+pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
 pub use model::Model;
 pub use options::Options;
 pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};

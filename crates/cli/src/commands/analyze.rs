@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::Args;
 use schwann::Options;
+use schwann_hub::Wanted;
 use schwann_onnx::Analysis;
 use serde::Serialize;
 
@@ -48,11 +49,15 @@ struct Operator<'a> {
 
 impl Analyze {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let path = arguments::locate(&self.model)?.path;
+        let path = arguments::locate(&self.model, Wanted::Any)?.path;
         let analysis = if schwann_artifact::is_artifact(&path) {
             schwann::load(&path, &Options::new())?;
             terminal::note("This is an artifact: it loads, and no longer holds its source's operators");
             Analysis::default()
+        } else if schwann_models::is_checkpoint(&path) {
+            let blockers = schwann_models::import(&path, None).err().iter().map(ToString::to_string).collect();
+            terminal::note("This is a checkpoint: it names an architecture, and holds no operators");
+            Analysis { blockers, ..Analysis::default() }
         } else {
             schwann_onnx::analyze(&path)?
         };

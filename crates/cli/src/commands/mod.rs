@@ -2,7 +2,9 @@
 
 mod analyze;
 mod bench;
+mod chat;
 mod compile;
+mod generate;
 mod inspect;
 mod operators;
 mod profile;
@@ -17,6 +19,10 @@ pub enum Command {
     Compile(compile::Compile),
     /// Run a model on NumPy files
     Run(run::Run),
+    /// Continue a prompt with a language model
+    Generate(generate::Generate),
+    /// Talk with a language model
+    Chat(chat::Chat),
     /// Show which of a model's operators are supported, and all that blocks it
     Analyze(analyze::Analyze),
     /// Show a model's inputs, outputs, weights and kernels
@@ -34,6 +40,8 @@ impl Command {
         match self {
             Self::Compile(command) => command.execute(),
             Self::Run(command) => command.execute(),
+            Self::Generate(command) => command.execute(),
+            Self::Chat(command) => command.execute(),
             Self::Analyze(command) => command.execute(),
             Self::Inspect(command) => command.execute(),
             Self::Bench(command) => command.execute(),

@@ -1,0 +1,47 @@
+//! Shows an answer as it comes, and then how fast it came.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use schwann::{Chunk, Finish, Stream};
+
+use crate::terminal;
+
+/// Prints what `show` makes of each chunk of one output, and gives all that text; or none if the reader has left.
+pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<Option<String>> {
+    let (start, prompt_tokens) = (Instant::now(), stream.prompt_tokens());
+    let (mut text, mut tokens, mut reading, mut finish) = (String::new(), 0, None, None);
+    for chunk in stream {
+        let chunk = chunk.inspect_err(|_| end_line(&text))?;
+        reading.get_or_insert_with(|| start.elapsed());
+        (tokens, finish) = (tokens + chunk.token_ids.len(), chunk.finish);
+        let piece = show(&chunk);
+        if !terminal::print_prose(&piece)? {
+            return Ok(None);
+        }
+        text += &piece;
+    }
+    let (reading, all) = (reading.unwrap_or_default(), start.elapsed());
+    terminal::print_prose("\n")?;
+    // The first token comes of reading the prompt.
+    let writing = if tokens > 1 { format!(" at {}", speed(tokens - 1, all - reading)) } else { String::new() };
+    let limit = if finish == Some(Finish::Length) { ", and reached the limit" } else { "" };
+    let read = format!("{} at {}", count(prompt_tokens), speed(prompt_tokens, reading));
+    terminal::note(&format!("Read {read}, wrote {tokens}{writing}{limit}"));
+    Ok(Some(text))
+}
+
+/// So that an error starts a line of its own.
+fn end_line(text: &str) {
+    if !text.is_empty() {
+        terminal::note("");
+    }
+}
+
+pub fn count(tokens: usize) -> String {
+    if tokens == 1 { "1 token".into() } else { format!("{tokens} tokens") }
+}
+
+pub fn speed(tokens: usize, time: Duration) -> String {
+    format!("{:.1} tokens/s", tokens as f64 / time.as_secs_f64())
+}

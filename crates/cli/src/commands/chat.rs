@@ -1,0 +1,55 @@
+//! `schwann chat`.
+
+use std::io;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use schwann::Message;
+
+use crate::decoding::{DecodingArguments, LanguageArguments};
+use crate::{answer, terminal};
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann chat HuggingFaceTB/SmolLM2-135M-Instruct --weights int8 --temperature 0.7
+  echo 'Why is the sky blue?' | schwann chat model.schwann --system 'Answer in one sentence.'
+
+Each line of standard input is one message. Ctrl-D ends the conversation.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Chat {
+    /// Instructions that open the conversation
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    #[command(flatten)]
+    model: LanguageArguments,
+    #[command(flatten)]
+    decoding: DecodingArguments,
+}
+
+impl Chat {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let (decoding, llm) = (self.decoding.decoding()?, self.model.open()?);
+        let mut messages: Vec<_> = self.system.iter().map(|text| Message::new("system", text)).collect();
+        // Whatever rules out any conversation is told before the user types. A stream that is not read costs nothing.
+        llm.stream([&messages[..], &[Message::new("user", "Hello")]].concat(), &decoding)?;
+
+        let mut lines = io::stdin().lines();
+        loop {
+            terminal::invite("> ");
+            let Some(line) = lines.next().transpose().context("cannot read standard input")? else {
+                terminal::invite("\n");
+                break;
+            };
+            if line.trim().is_empty() {
+                continue;
+            }
+            messages.push(Message::new("user", line));
+            let stream = llm.stream(messages.as_slice(), &decoding)?;
+            let Some(reply) = answer::print(stream, |chunk| chunk.text.clone())? else { break };
+            messages.push(Message::new("assistant", reply));
+        }
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,84 @@
+//! What a model answers, whole or in pieces.
+
+/// Why an output ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model chose an end token, the text reached a stop string, or the JSON value is complete.
+    Stop,
+    /// It has as many tokens as it may, or the context is full.
+    Length,
+}
+
+impl Finish {
+    /// `stop` or `length`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+        }
+    }
+}
+
+/// How likely a token was to the model itself, before any penalty, temperature or filter.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Logprob {
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// The likeliest tokens in its place with theirs, the likeliest first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// The next piece of an output.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Chunk {
+    /// Which of the prompt's outputs it belongs to.
+    pub output: usize,
+    /// It may lag behind the tokens, while they could be part of a character or of a stop string.
+    pub text: String,
+    /// The new tokens.
+    pub token_ids: Vec<u32>,
+    /// One for each token, if they were asked for.
+    pub logprobs: Vec<Logprob>,
+    /// Set in an output's last chunk.
+    pub finish: Option<Finish>,
+}
+
+/// The answer to a prompt.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// Without special tokens or the stop string. Empty if the model has no tokenizer.
+    pub text: String,
+    /// All that were generated, the one that ended the output included.
+    pub token_ids: Vec<u32>,
+    /// One for each token, if they were asked for.
+    pub logprobs: Vec<Logprob>,
+    /// Why it ended.
+    pub finish: Finish,
+    /// The length of the prompt.
+    pub prompt_tokens: usize,
+    /// The other outputs, if several were asked for. Those of a beam search are in falling order of score.
+    pub alternatives: Vec<Completion>,
+}
+
+impl Completion {
+    /// Joins all the chunks of all the outputs of a prompt.
+    pub(crate) fn join(chunks: Vec<Chunk>, prompt_tokens: usize) -> Self {
+        let (text, token_ids, logprobs, alternatives) = Default::default();
+        let empty = Self { text, token_ids, logprobs, finish: Finish::Length, prompt_tokens, alternatives };
+        let last = chunks.iter().map(|chunk| chunk.output).max().unwrap_or(0);
+        let mut outputs = vec![empty; last + 1];
+        for chunk in chunks {
+            let output = &mut outputs[chunk.output];
+            output.text += &chunk.text;
+            output.token_ids.extend(chunk.token_ids);
+            output.logprobs.extend(chunk.logprobs);
+            output.finish = chunk.finish.unwrap_or(output.finish);
+        }
+        let first = outputs.remove(0);
+        Self { alternatives: outputs, ..first }
+    }
+}

@@ -1,0 +1,124 @@
+//! Decodes tokens one at a time, into pieces that join to the decoding of them all.
+//!
+//! A token's text depends on its neighbours: a character may span several, and some tokenizers drop the space that
+//! starts a text. So the latest tokens are decoded behind the ones before them, whose own text is then cut off.
+
+use std::sync::Arc;
+
+use crate::Error;
+use crate::tokenizer::Tokenizer;
+
+/// The most tokens that a character spans.
+const MAX_CHARACTER_TOKENS: usize = 4;
+
+#[derive(Clone)]
+pub struct Detokenizer {
+    tokenizer: Arc<Tokenizer>,
+    /// The latest tokens whose text is out.
+    context: Vec<u32>,
+    /// Tokens that end in the middle of a character.
+    pending: Vec<u32>,
+}
+
+fn is_cut_short(text: &str) -> bool {
+    text.ends_with(char::REPLACEMENT_CHARACTER)
+}
+
+impl Detokenizer {
+    /// The text will read as the continuation of `preceding`.
+    pub fn new(tokenizer: Arc<Tokenizer>, preceding: &[u32]) -> Result<Self, Error> {
+        let mut context = Vec::new();
+        for &token in preceding.iter().rev().filter(|&&token| tokenizer.is_text(token)).take(MAX_CHARACTER_TOKENS) {
+            context.insert(0, token);
+            if !is_cut_short(&tokenizer.decode(&context)?) {
+                break;
+            }
+        }
+        Ok(Self { tokenizer, context, pending: Vec::new() })
+    }
+
+    /// The text that `token` completes.
+    pub fn push(&mut self, token: u32) -> Result<String, Error> {
+        if !self.tokenizer.is_text(token) {
+            return Ok(String::new());
+        }
+        self.pending.push(token);
+        let text = self.pending_text()?;
+        if is_cut_short(&text) {
+            return Ok(String::new());
+        }
+        self.context = std::mem::take(&mut self.pending);
+        Ok(text)
+    }
+
+    /// The text that is held back, with replacement characters for what is incomplete.
+    pub fn pending_text(&self) -> Result<String, Error> {
+        let before = self.tokenizer.decode(&self.context)?;
+        let after = self.tokenizer.decode(&[&self.context[..], &self.pending].concat())?;
+        // Tokenizers that fall back on bytes spoil a whole run of them for one that is wrong, and may do so to context.
+        match after.strip_prefix(&before) {
+            Some(text) => Ok(text.into()),
+            None => self.tokenizer.decode(&self.pending),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Map, Value, json};
+
+    use super::*;
+
+    /// Like Llama 2's: it marks spaces, drops the first one, and spells what it lacks in bytes.
+    fn tokenizer() -> Arc<Tokenizer> {
+        let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
+        let pieces = bytes.chain(["<s>", "▁", "a", "▁a"].map(String::from));
+        let vocab: Map<_, _> = pieces.zip((0..).map(Value::from)).collect();
+        let file = json!({
+            "added_tokens": [{
+                "id": 256, "content": "<s>", "special": true,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            }],
+            "normalizer": {"type": "Sequence", "normalizers": [
+                {"type": "Prepend", "prepend": "▁"},
+                {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            ]},
+            "decoder": {"type": "Sequence", "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+                {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+            ]},
+            "model": {"type": "BPE", "vocab": vocab, "merges": [["▁", "a"]], "byte_fallback": true},
+        });
+        Arc::new(Tokenizer::parse(&file.to_string()).unwrap())
+    }
+
+    fn streamed(tokenizer: &Arc<Tokenizer>, preceding: &[u32], tokens: &[u32]) -> String {
+        let mut detokenizer = Detokenizer::new(tokenizer.clone(), preceding).unwrap();
+        let text: String = tokens.iter().map(|&token| detokenizer.push(token).unwrap()).collect();
+        text + &detokenizer.pending_text().unwrap()
+    }
+
+    #[test]
+    fn pieces_join_to_the_whole_wherever_the_prompt_ends() {
+        let (tokenizer, mut random) = (tokenizer(), fastrand::Rng::with_seed(1));
+        for _ in 0..300 {
+            let parts = ["a", " ", " a", "\n", "é", "語", "🦀", "<s>"];
+            let text: String = (0..10).map(|_| random.choice(parts).unwrap()).collect();
+            let tokens = tokenizer.encode(&text).unwrap();
+            let whole = tokenizer.decode(&tokens).unwrap();
+            for (preceding, rest) in (0..tokens.len()).map(|length| tokens.split_at(length)) {
+                let start = tokenizer.decode(preceding).unwrap();
+                if !is_cut_short(&start) {
+                    assert_eq!(start + &streamed(&tokenizer, preceding, rest), whole, "{text:?} after {preceding:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_unfinished_character_is_replaced() {
+        assert_eq!(streamed(&tokenizer(), &[], &[0x0a, 0xe8]), "\n\u{fffd}");
+    }
+}

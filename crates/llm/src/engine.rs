@@ -1,0 +1,112 @@
+//! Turns prompts and settings into requests.
+//!
+//! There is no thread of its own: a caller that needs a token takes the lock and runs a step for everyone. The lock is
+//! fair, so a new request joins the batch within a step or so. Tokenizing and compiling a schema happen outside it.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::FairMutex;
+use schwann_models::Card;
+
+use crate::batch::Batcher;
+use crate::beams::BeamSearch;
+use crate::detokenizer::Detokenizer;
+use crate::draws::Draws;
+use crate::sampling::Penalties;
+use crate::scheduler::Scheduler;
+use crate::schema::{Constraint, SchemaCompiler};
+use crate::stop::StopFilter;
+use crate::strategy::Strategy;
+use crate::tokenizer::Tokenizer;
+use crate::transcript::Transcript;
+use crate::{Decoding, Error, Prompt, Stream, template};
+
+/// A language model that several threads may use at once.
+pub struct Engine {
+    card: Card,
+    tokenizer: Option<Arc<Tokenizer>>,
+    /// Made on first use, which takes a good part of a second.
+    schemas: OnceLock<Result<SchemaCompiler, Error>>,
+    scheduler: Arc<FairMutex<Scheduler>>,
+}
+
+impl Engine {
+    /// Fails if the model's tokenizer is damaged.
+    pub fn new(batcher: Batcher) -> Result<Self, Error> {
+        let card = batcher.card().clone();
+        let tokenizer = card.tokenizer.as_deref().map(Tokenizer::parse).transpose()?.map(Arc::new);
+        let scheduler = Arc::new(FairMutex::new(Scheduler::new(batcher)));
+        Ok(Self { card, tokenizer, schemas: OnceLock::new(), scheduler })
+    }
+
+    /// What is known of the model.
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    /// The tokens that the model reads for `prompt`.
+    pub fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Error> {
+        match prompt {
+            Prompt::Tokens(tokens) => Ok(tokens),
+            Prompt::Text(text) => self.tokenizer("text")?.encode(&text),
+            Prompt::Chat(messages) => {
+                let source = self.card.chat_template.as_deref().ok_or(Error::NoTemplate)?;
+                let text = template::render(source, &self.card.special_tokens, &messages)?;
+                self.tokenizer("a conversation")?.encode_verbatim(&text)
+            }
+        }
+    }
+
+    /// The text of `tokens`, without the special ones.
+    pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
+        self.tokenizer("text")?.decode(tokens)
+    }
+
+    /// See [`Batcher::logits`].
+    pub fn logits(&self, source: Option<&[u32]>, tokens: &[u32]) -> Result<Vec<f32>, Error> {
+        match (source, self.card.decoder_start) {
+            (None, Some(_)) => Err(Error::NoSource),
+            (Some(_), None) => Err(Error::NoEncoder),
+            _ => Ok(self.scheduler.lock().batcher.logits(source.unwrap_or_default(), tokens)?),
+        }
+    }
+
+    /// Puts a prompt into the batch. Nothing is computed until some stream is read.
+    pub fn stream(&self, prompt: Prompt, decoding: &Decoding) -> Result<Stream, Error> {
+        decoding.validate()?;
+        let is_chat = matches!(prompt, Prompt::Chat(_));
+        let tokens = self.tokenize(prompt)?;
+        // The decoder of an encoder-decoder model has seen only its start token.
+        let preceding = self.card.decoder_start.as_ref().map_or(&tokens[..], std::slice::from_ref);
+        let penalties = Penalties::new(decoding, preceding);
+        // A reply is a text of its own, which starts without a space.
+        let transcript = self.transcript(if is_chat { &[] } else { preceding }, decoding)?;
+        let strategy: Box<dyn Strategy> = match decoding.search_width() {
+            Some(width) => Box::new(BeamSearch::new(width, decoding, penalties, transcript)),
+            None => Box::new(Draws::new(decoding, penalties, self.constraint(decoding)?.as_ref(), transcript)),
+        };
+        let request = self.scheduler.lock().submit(&tokens, strategy)?;
+        Ok(Stream::new(self.scheduler.clone(), request, tokens.len(), decoding.cancellation.clone()))
+    }
+
+    fn tokenizer(&self, purpose: &'static str) -> Result<&Tokenizer, Error> {
+        self.tokenizer.as_deref().ok_or(Error::NoTokenizer(purpose))
+    }
+
+    fn transcript(&self, preceding: &[u32], decoding: &Decoding) -> Result<Transcript, Error> {
+        if !decoding.stop.is_empty() {
+            self.tokenizer("a stop string")?;
+        }
+        Ok(Transcript {
+            end_tokens: if decoding.ignore_eos { Arc::default() } else { self.card.end_tokens.as_slice().into() },
+            detokenizer: self.tokenizer.clone().map(|tokenizer| Detokenizer::new(tokenizer, preceding)).transpose()?,
+            stop_filter: StopFilter::new(&decoding.stop),
+        })
+    }
+
+    fn constraint(&self, decoding: &Decoding) -> Result<Option<Constraint>, Error> {
+        let Some(schema) = &decoding.json_schema else { return Ok(None) };
+        let compiler = self.schemas.get_or_init(|| SchemaCompiler::new(&self.card)).as_ref().map_err(Error::clone)?;
+        compiler.compile(schema).map(Some)
+    }
+}

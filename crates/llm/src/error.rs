@@ -1,0 +1,57 @@
+//! Errors.
+
+use crate::batch::BatchError;
+
+/// Why there is no text.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// A setting is out of its range.
+    #[error("{setting} cannot be {found}; give {allowed}")]
+    Setting {
+        /// Its name.
+        setting: &'static str,
+        /// Its value.
+        found: String,
+        /// Its range, in words.
+        allowed: &'static str,
+    },
+    /// Two settings exclude each other.
+    #[error("{0} cannot be combined with {1}; leave one out")]
+    Conflict(&'static str, &'static str),
+    /// The schema is malformed, unsupported or impossible to follow.
+    #[error("cannot follow the JSON schema: {0}")]
+    Schema(String),
+    /// Something needs a tokenizer, and the model has none.
+    #[error("the model has no tokenizer, which {0} needs; add a tokenizer.json to the checkpoint, or use token ids")]
+    NoTokenizer(&'static str),
+    /// The tokenizer is damaged.
+    #[error("the model's tokenizer cannot be used: {0}")]
+    Tokenizer(String),
+    /// The model is not made for conversations.
+    #[error("the model has no chat template; give it a plain prompt, or choose an instruction-tuned model")]
+    NoTemplate,
+    /// A conversation is empty.
+    #[error("the conversation is empty; give at least one message")]
+    NoMessages,
+    /// The template is damaged, or refuses the conversation.
+    #[error("the model's chat template fails on this conversation: {0}")]
+    Template(String),
+    /// An encoder has nothing to read.
+    #[error("this is an encoder-decoder model; give the tokens of a `source` too")]
+    NoSource,
+    /// A source has no encoder to read it.
+    #[error("this model has no encoder, so it takes no `source`")]
+    NoEncoder,
+    /// No token can be chosen.
+    #[error("the model's logits are infinite or not numbers; check its weights, or compile it with wider arithmetic")]
+    NotFinite,
+    /// The prompt does not fit, or a step failed. All requests of a batch share a step's error.
+    #[error(transparent)]
+    Batch(#[from] BatchError),
+    /// The caller gave up.
+    #[error("the generation was cancelled")]
+    Cancelled,
+    /// Another thread panicked in the middle of a step.
+    #[error("an earlier step of this model broke off; open the model again")]
+    Broken,
+}

@@ -1,0 +1,65 @@
+//! What a model is asked to continue.
+
+use serde::Serialize;
+
+/// Text, token ids or a conversation. Each converts into it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// The tokenizer adds the special tokens that it usually does.
+    Text(String),
+    /// Taken as they are.
+    Tokens(Vec<u32>),
+    /// Laid out by the model's chat template, up to the start of the assistant's next turn.
+    Chat(Vec<Message>),
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Message {
+    role: String,
+    content: String,
+}
+
+impl Message {
+    /// Most templates know the roles `system`, `user` and `assistant`.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+}
+
+impl From<&str> for Prompt {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<String> for Prompt {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<&[u32]> for Prompt {
+    fn from(tokens: &[u32]) -> Self {
+        Self::Tokens(tokens.into())
+    }
+}
+
+impl From<Vec<u32>> for Prompt {
+    fn from(tokens: Vec<u32>) -> Self {
+        Self::Tokens(tokens)
+    }
+}
+
+impl From<&[Message]> for Prompt {
+    fn from(messages: &[Message]) -> Self {
+        Self::Chat(messages.into())
+    }
+}
+
+impl From<Vec<Message>> for Prompt {
+    fn from(messages: Vec<Message>) -> Self {
+        Self::Chat(messages)
+    }
+}

@@ -1,0 +1,38 @@
+//! The text of one output as its tokens come, and where it ends.
+
+use std::sync::Arc;
+
+use crate::detokenizer::Detokenizer;
+use crate::stop::StopFilter;
+use crate::{Chunk, Error, Finish};
+
+#[derive(Clone)]
+pub struct Transcript {
+    /// Empty if they are ignored.
+    pub end_tokens: Arc<[u32]>,
+    /// Absent if the model has no tokenizer.
+    pub detokenizer: Option<Detokenizer>,
+    pub stop_filter: StopFilter,
+}
+
+impl Transcript {
+    /// Adds `token` and the text that it releases to `chunk`. If `last` is set, the output ends here in any case.
+    pub fn push(&mut self, token: u32, last: Option<Finish>, chunk: &mut Chunk) -> Result<(), Error> {
+        let is_end = self.end_tokens.contains(&token);
+        chunk.token_ids.push(token);
+        chunk.finish = if is_end { Some(Finish::Stop) } else { last };
+        let Some(detokenizer) = &mut self.detokenizer else { return Ok(()) };
+        let mut piece = if is_end { String::new() } else { detokenizer.push(token)? };
+        if chunk.finish.is_some() {
+            piece += &detokenizer.pending_text()?;
+        }
+        let (text, is_stopped) = self.stop_filter.push(&piece);
+        chunk.text += &text;
+        if is_stopped {
+            chunk.finish = Some(Finish::Stop);
+        } else if chunk.finish.is_some() {
+            chunk.text += self.stop_filter.held();
+        }
+        Ok(())
+    }
+}

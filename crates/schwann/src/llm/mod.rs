@@ -1,0 +1,103 @@
+//! Generating text.
+
+mod stream;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use schwann_llm::{BatchError, Engine, Error as Failure};
+
+use crate::error::Cause;
+use crate::language::{self, Language};
+use crate::{Error, ErrorKind, Model, Options, Tensor};
+
+pub use schwann_llm::{Chunk, Completion, Decoding, Finish, Logprob, Message, Prompt};
+pub use stream::Stream;
+
+/// A language model. Several threads may use it at once; their prompts then go through the model together.
+///
+/// ```no_run
+/// use schwann::{Decoding, LLM, Message, Options};
+///
+/// let llm = LLM::open("SmolLM2-135M-Instruct", &Options::new().weights("int8"))?;
+/// println!("{}", llm.generate("Once upon a time", &Decoding::new().max_tokens(64))?.text);
+///
+/// let conversation = vec![Message::new("user", "Why is the sky blue?")];
+/// for chunk in llm.stream(conversation, &Decoding::new().temperature(0.7))? {
+///     print!("{}", chunk?.text);
+/// }
+/// # Ok::<(), schwann::Error>(())
+/// ```
+pub struct LLM {
+    model: Arc<Model>,
+    engine: Engine,
+}
+
+impl LLM {
+    /// Compiles a Hugging Face checkpoint folder or a GGUF file, or opens an artifact that was made of one.
+    pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
+        let Language { model, batcher } = language::open(path.as_ref(), options)?;
+        Ok(Self { model, engine: Engine::new(batcher).map_err(Cause::Generation)? })
+    }
+
+    /// Answers text, token ids or a conversation.
+    pub fn generate(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Completion, Error> {
+        self.stream(prompt, decoding)?.complete()
+    }
+
+    /// Answers several prompts together, which is faster. Each gets the answer that it would get alone.
+    pub fn generate_batch(
+        &self,
+        prompts: impl IntoIterator<Item = impl Into<Prompt>>,
+        decoding: &Decoding,
+    ) -> Result<Vec<Completion>, Error> {
+        let streams: Vec<_> =
+            prompts.into_iter().map(|prompt| self.stream(prompt, decoding)).collect::<Result<_, _>>()?;
+        streams.into_iter().map(Stream::complete).collect()
+    }
+
+    /// Answers piece by piece. A prompt or a setting that cannot be used is refused at once.
+    pub fn stream(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Stream, Error> {
+        Ok(Stream(self.engine.stream(prompt.into(), decoding).map_err(Cause::Generation)?))
+    }
+
+    /// The logits after each of `tokens`, as `f32[tokens, vocabulary]`, by the kernels that generate. An encoder-decoder
+    /// model needs a `source`, and `tokens` then feed its decoder, from its start token on.
+    pub fn logits(&self, tokens: &[u32], source: Option<&[u32]>) -> Result<Tensor, Error> {
+        let logits = self.engine.logits(source, tokens).map_err(Cause::Generation)?;
+        Tensor::new(&[tokens.len(), self.engine.card().vocabulary], logits)
+    }
+
+    /// The tokens that the model reads for `prompt`.
+    pub fn tokenize(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>, Error> {
+        Ok(self.engine.tokenize(prompt.into()).map_err(Cause::Generation)?)
+    }
+
+    /// The text of `tokens`, without the special ones.
+    pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
+        Ok(self.engine.detokenize(tokens).map_err(Cause::Generation)?)
+    }
+
+    /// Writes one artifact, with the tokenizer and the chat template in it.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        self.model.save(path)
+    }
+}
+
+impl fmt::Debug for LLM {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LLM").field("architecture", &self.engine.card().architecture).finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn kind_of(failure: &Failure) -> ErrorKind {
+    use Failure::*;
+    match failure {
+        Setting { .. } | Conflict(..) | Schema(_) => ErrorKind::Option,
+        Tokenizer(_) | NotFinite | Broken | Batch(BatchError::Run(_)) => ErrorKind::Model,
+        Batch(BatchError::OutOfMemory(_)) => ErrorKind::System,
+        NoTokenizer(_) | NoTemplate | NoMessages | Template(_) | NoSource | NoEncoder | Batch(_) => ErrorKind::Input,
+        Cancelled => ErrorKind::Cancelled,
+    }
+}
