@@ -40,7 +40,8 @@ field!(bool, "true or false", Value::as_bool);
 field!(&'a str, "a string", Value::as_str);
 field!(i64, "a whole number", Value::as_i64);
 field!(f32, "a number", |value| value.as_f64().map(|number| number as f32));
-field!(f64, "a positive number", |value| value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal()));
+// Within these bounds, the quotient of two such numbers times any position is still a finite `f32`.
+field!(f64, "a positive number, from 1e-15 to 1e15", |value| value.as_f64().filter(|x| (1e-15..=1e15).contains(x)));
 field!(usize, "a whole number from 1 to {MAX_SIZE}", |value| {
     value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size)).map(|size| size as usize)
 });

@@ -13,5 +13,5 @@ pub use bias::{RelativeBuckets, alibi, sliding_window};
 pub use heads::Heads;
 pub use layers::Scope;
 pub use network::Network;
-pub use rope::{Pairs, Rope, Yarn};
+pub use rope::{Pairs, Rope, Theta, Yarn};
 pub use step::{Source, Step};

@@ -5,8 +5,9 @@ use std::f64::consts::TAU;
 
 use schwann_ir::ops::UnaryFn;
 use schwann_ir::{DType, Dim, Expr, Tensor};
+use serde_json::Value;
 
-use crate::config::Config;
+use crate::config::{Config, Field};
 use crate::error::Result;
 
 /// Which elements of a head turn together.
@@ -15,6 +16,24 @@ pub enum Pairs {
     /// Each of the first half with its match in the second.
     Halves,
     Neighbours,
+}
+
+/// How many times faster the first pair turns than one after the last would.
+#[derive(Clone, Copy)]
+pub struct Theta(f64);
+
+impl Theta {
+    pub const USUAL: Self = Self(10_000.0);
+}
+
+impl Field<'_> for Theta {
+    fn expected() -> String {
+        "a number above 1, up to 1e15".into()
+    }
+
+    fn parse(value: &Value) -> Option<Self> {
+        f64::parse(value).filter(|&theta| theta > 1.0).map(Self)
+    }
 }
 
 /// Turns the first elements of each head, pair by pair.
@@ -69,7 +88,7 @@ impl Rope {
         Ok(width)
     }
 
-    pub fn new(width: usize, theta: f64, pairs: Pairs) -> Self {
+    pub fn new(width: usize, Theta(theta): Theta, pairs: Pairs) -> Self {
         let period = |pair: usize| theta.powf(((2 * pair) as f32 / width as f32).into()) as f32;
         Self { frequencies: (0..width / 2).map(|pair| period(pair).recip()).collect(), theta, gain: 1.0, pairs }
     }
@@ -80,7 +99,7 @@ impl Rope {
     }
 
     /// With the scaling that the config asks for. `theta` holds unless the parameters have their own.
-    pub fn read(config: &Config, width: usize, theta: f64, context: usize) -> Result<Self> {
+    pub fn read(config: &Config, width: usize, theta: Theta, context: usize) -> Result<Self> {
         let rope = Self::parameters(config)?;
         let mut this = Self::new(width, rope.or("rope_theta", theta)?, Pairs::Halves);
         const ORIGINAL: &str = "original_max_position_embeddings";

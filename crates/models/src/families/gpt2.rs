@@ -6,15 +6,37 @@ use crate::blocks::{Activation, Heads, Network, Scope, Step};
 use crate::config::Config;
 use crate::error::Result;
 
+/// GPT-J has these too.
+pub struct Settings {
+    pub vocabulary: usize,
+    pub context_length: usize,
+    pub width: usize,
+    pub inner_width: usize,
+    pub heads: Heads,
+    pub layers: usize,
+    pub activation: Activation,
+    pub eps: f64,
+}
+
+impl Settings {
+    pub fn read(config: &Config) -> Result<Self> {
+        let width = config.required(config.either("n_embd", "hidden_size"))?;
+        Ok(Self {
+            vocabulary: config.required("vocab_size")?,
+            context_length: config.required(config.either("n_positions", "max_position_embeddings"))?,
+            width,
+            inner_width: config.or("n_inner", 4 * width)?,
+            heads: Heads::dividing(config, config.either("n_head", "num_attention_heads"), width)?,
+            layers: layer_count(config, config.either("n_layer", "num_hidden_layers"))?,
+            activation: Activation::read(config, "activation_function", "gelu_new")?,
+            eps: config.or("layer_norm_epsilon", 1e-5)?,
+        })
+    }
+}
+
 pub fn build(config: &Config, network: &Network) -> Result<Card> {
-    let vocabulary = config.required("vocab_size")?;
-    let context_length = config.required(config.either("n_positions", "max_position_embeddings"))?;
-    let width = config.required(config.either("n_embd", "hidden_size"))?;
-    let inner_width = config.or("n_inner", 4 * width)?;
-    let heads = Heads::dividing(config, config.either("n_head", "num_attention_heads"), width)?;
-    let layers = layer_count(config, config.either("n_layer", "num_hidden_layers"))?;
-    let activation = Activation::read(config, "activation_function", "gelu_new")?;
-    let eps = config.or("layer_norm_epsilon", 1e-5)?;
+    let Settings { vocabulary, context_length, width, inner_width, heads, layers, activation, eps } =
+        Settings::read(config)?;
     let scale = if config.or("scale_attn_weights", true)? { heads.scale() } else { 1.0 };
     let scales_by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
     let tied = config.or("tie_word_embeddings", true)?;

@@ -1,22 +1,16 @@
 //! GPT-J: attention and the feed-forward layer side by side after one norm, and a head with a bias.
 
-use super::layer_count;
+use super::gpt2::Settings;
 use crate::Card;
-use crate::blocks::{Activation, Heads, Network, Pairs, Rope, Scope, Step};
+use crate::blocks::{Network, Pairs, Rope, Scope, Step, Theta};
 use crate::config::Config;
 use crate::error::Result;
 
 pub fn build(config: &Config, network: &Network) -> Result<Card> {
-    let vocabulary = config.required("vocab_size")?;
-    let context_length = config.required(config.either("n_positions", "max_position_embeddings"))?;
-    let width = config.required(config.either("n_embd", "hidden_size"))?;
-    let inner_width = config.or("n_inner", 4 * width)?;
-    let heads = Heads::dividing(config, config.either("n_head", "num_attention_heads"), width)?;
-    let layers = layer_count(config, config.either("n_layer", "num_hidden_layers"))?;
-    let activation = Activation::read(config, "activation_function", "gelu_new")?;
-    let eps = config.or("layer_norm_epsilon", 1e-5)?;
+    let Settings { vocabulary, context_length, width, inner_width, heads, layers, activation, eps } =
+        Settings::read(config)?;
     let turning = Rope::checked_width(config, "rotary_dim", config.or("rotary_dim", 64)?, heads.size)?;
-    let rope = Rope::new(turning, 10_000.0, Pairs::Neighbours);
+    let rope = Rope::new(turning, Theta::USUAL, Pairs::Neighbours);
     ["rope_scaling", "rope_parameters"].iter().try_for_each(|key| config.refuse(key))?;
     let tied = config.or("tie_word_embeddings", false)?;
 

@@ -1,7 +1,7 @@
 //! Llama, and its close relatives Mistral, Qwen2 and Qwen3.
 
 use crate::Card;
-use crate::blocks::{Activation, Heads, Network, Rope, Scope, Step, sliding_window};
+use crate::blocks::{Activation, Heads, Network, Rope, Scope, Step, Theta, sliding_window};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -77,7 +77,7 @@ impl Llama {
             }
         }
         let turning = Rope::checked_width(config, config.either("hidden_size", "head_dim"), heads.size, heads.size)?;
-        let rope = Rope::read(config, turning, config.or("rope_theta", 10_000.0)?, context_length)?;
+        let rope = Rope::read(config, turning, config.or("rope_theta", Theta::USUAL)?, context_length)?;
         Ok(Self {
             vocabulary: config.required("vocab_size")?,
             context_length,

@@ -2,7 +2,7 @@
 
 use super::layer_count;
 use crate::Card;
-use crate::blocks::{Activation, Heads, Network, Rope, Scope, Step};
+use crate::blocks::{Activation, Heads, Network, Rope, Scope, Step, Theta};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -13,7 +13,8 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
     let layers = layer_count(config, "num_hidden_layers")?;
     let activation = Activation::read(config, "hidden_act", "gelu")?;
     let eps = config.or("layer_norm_eps", 1e-5)?;
-    let rope = Rope::read(config, turning(config, heads)?, config.or("rotary_emb_base", 10_000.0)?, context_length)?;
+    let rope =
+        Rope::read(config, turning(config, heads)?, config.or("rotary_emb_base", Theta::USUAL)?, context_length)?;
     let (is_parallel, has_bias) = (config.or("use_parallel_residual", true)?, config.or("attention_bias", true)?);
     let tied = config.or("tie_word_embeddings", false)?;
 

@@ -2,7 +2,7 @@
 
 use schwann_ir::Tensor;
 
-use crate::blocks::{Activation, Heads, Pairs, Rope, Yarn};
+use crate::blocks::{Activation, Heads, Pairs, Rope, Theta, Yarn};
 use crate::config::Config;
 use crate::error::Result;
 use crate::families::{Biases, Llama, layer_count};
@@ -62,7 +62,7 @@ fn read_rope(config: &Config, heads: Heads, pairs: Pairs, context_length: usize)
     const WIDTH: &str = "rope.dimension_count";
     const KIND: &str = "rope.scaling.type";
     let turning = Rope::checked_width(config, WIDTH, config.or(WIDTH, heads.size)?, heads.size)?;
-    let mut rope = Rope::new(turning, config.or("rope.freq_base", 10_000.0)?, pairs);
+    let mut rope = Rope::new(turning, config.or("rope.freq_base", Theta::USUAL)?, pairs);
 
     let factor = config.either("rope.scale_linear", "rope.scaling.factor");
     let factor = if config.is_set(factor) { config.required(factor)? } else { 1.0 };

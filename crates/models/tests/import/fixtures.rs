@@ -35,7 +35,7 @@ pub fn assert_refused(path: &Path, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
 }
 
-fn read_json(path: &Path) -> Value {
+pub fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 

@@ -7,7 +7,7 @@ use schwann_models::{Error, is_checkpoint};
 use serde_json::{Value, json};
 
 use crate::driver::prefill;
-use crate::fixtures::{Folder, assert_refused, floats, path, relative_error};
+use crate::fixtures::{Folder, assert_refused, floats, path, read_json, relative_error};
 
 #[track_caller]
 fn assert_same_logits(folder: Folder, name: &str) {
@@ -112,6 +112,7 @@ fn settings_that_are_not_understood_are_named() {
         ("llama2", json!({"rope_parameters": {"mrope_section": [2, 1, 1]}}), "rope_parameters.mrope_section` in"),
         ("llama2", json!({"num_key_value_heads": 3}), "a divisor of the 2 heads"),
         ("llama2", json!({"head_dim": 7}), "must make pairs"),
+        ("llama2", json!({"rope_theta": 1}), "above 1"),
         ("llama2", json!({"rms_norm_eps": -1}), "a positive number"),
         ("llama2", json!({"eos_token_id": "</s>"}), "a whole number"),
         ("qwen2", json!({"layer_types": ["full_attention", "linear_attention"]}), "`linear_attention`"),
@@ -127,26 +128,29 @@ fn settings_that_are_not_understood_are_named() {
     }
 }
 
+/// JSON pointers to the fields of a config, and to its rotary parameters.
+fn pointers(config: &Value) -> Vec<String> {
+    let within = |object: &'static str| {
+        let fields = config.pointer(object).and_then(Value::as_object).into_iter().flatten();
+        fields.map(move |(key, _)| format!("{object}/{key}"))
+    };
+    within("").chain(within("/rope_parameters")).collect()
+}
+
 #[test]
 fn any_field_may_be_absurd() {
     let values = json!([0, -1, 1, 3, 4096, 1 << 24, u64::MAX, 1e-300, 1e300, "", [], [[]], {"a": 1}, true, null]);
     for name in ["llama3", "mistral", "qwen2", "gpt2", "gptj", "neox", "opt", "bloom", "flan-t5"] {
-        let config: Value = serde_json::from_slice(&fs::read(path(name).join("config.json")).unwrap()).unwrap();
-        let keys =
-            |object: &Value| Vec::from_iter(object.as_object().into_iter().flatten().map(|(key, _)| key.clone()));
-        let outer = keys(&config).into_iter().map(|key| format!("/{key}"));
-        let inner = keys(&config["rope_parameters"]).into_iter().map(|key| format!("/rope_parameters/{key}"));
-        let mut folder = Folder::of(name);
-        for (pointer, value) in
-            outer.chain(inner).flat_map(|key| values.as_array().unwrap().iter().map(move |value| (key.clone(), value)))
-        {
-            let mut changed = config.clone();
-            *changed.pointer_mut(&pointer).unwrap() = value.clone();
-            folder = folder.with_file("config.json", changed.to_string());
-            match schwann_models::import(folder.path(), None) {
-                Ok((module, _)) => module.graph.verify().unwrap(),
-                Err(error) => {
-                    assert!(matches!(error, Error::Field { .. } | Error::Weight { .. }), "{pointer}: {error}")
+        let (mut folder, config) = (Folder::of(name), read_json(&path(name).join("config.json")));
+        for pointer in pointers(&config) {
+            for value in values.as_array().unwrap() {
+                let mut changed = config.clone();
+                *changed.pointer_mut(&pointer).unwrap() = value.clone();
+                folder = folder.with_file("config.json", changed.to_string());
+                match schwann_models::import(folder.path(), None) {
+                    Ok((module, _)) => module.graph.verify().unwrap(),
+                    Err(Error::Field { .. } | Error::Weight { .. }) => {}
+                    Err(error) => panic!("{pointer} = {value} is not named: {error}"),
                 }
             }
         }
