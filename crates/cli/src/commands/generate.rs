@@ -14,7 +14,7 @@ const EXAMPLES: &str = "\
 Examples:
   schwann generate openai-community/gpt2 --prompt 'Once upon a time' --max-tokens 64 --temperature 0.8
   schwann generate HuggingFaceTB/SmolLM2-135M-Instruct --weights int8 --chat --prompt 'Why is the sky blue?'
-  schwann generate google/flan-t5-small --prompt 'Translate to German: Good morning.' --beams 4";
+  schwann generate google/flan-t5-small --prompt 'translate English to German: Thank you.' --beams 4";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES, group = ArgGroup::new("input").required(true))]
