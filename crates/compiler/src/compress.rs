@@ -1,8 +1,11 @@
 //! Stores a model's large weights in fewer bits. The graph then computes them from what is stored.
 
 use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::thread;
 
-use half::bf16;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 use schwann_ir::ops::{Cast, Dequantize, Param};
 use schwann_ir::{DType, Dim, Expr, Graph, Name, Node, Op, Tensor, Value};
 
@@ -10,6 +13,8 @@ use crate::Layer;
 
 /// The values that share a scale.
 const BLOCK: usize = 32;
+/// The rows that a thread rounds at a time.
+const BAND: usize = 16;
 
 /// What weights are stored as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,7 +60,7 @@ enum Use {
 }
 
 /// `graph` with the matrices, filters and tables among its `weights` in `format`. Those change to match.
-pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: WeightFormat) -> Graph {
+pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: WeightFormat, threads: usize) -> Graph {
     /// Smaller weights would save nothing worth their error.
     const LEAST: usize = 4096;
     let mut uses = BTreeMap::new();
@@ -71,8 +76,8 @@ pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: Wei
         let parts = match format {
             WeightFormat::F32 => None,
             WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
-            WeightFormat::Int4 if used != Use::Table => to_codes(weight, is_transposed, 4),
-            WeightFormat::Int4 | WeightFormat::Int8 => to_codes(weight, is_transposed, 8),
+            WeightFormat::Int4 if used != Use::Table => to_codes(weight, is_transposed, 4, threads),
+            WeightFormat::Int4 | WeightFormat::Int8 => to_codes(weight, is_transposed, 8, threads),
         };
         let Some(parts) = parts else { continue };
         // The first part takes the place of the weight.
@@ -129,24 +134,40 @@ fn to_bf16(weight: &Tensor) -> Option<Tensor> {
 }
 
 /// The codes and the scales, for blocks that run along the rows. `None` unless all values are finite.
-fn to_codes(weight: &Tensor, is_transposed: bool, bits: usize) -> Option<Vec<Tensor>> {
-    let values = weight.to_vec::<f32>().unwrap_or_else(|_| weight.floats().into_iter().map(|x| x as f32).collect());
+fn to_codes(weight: &Tensor, is_transposed: bool, bits: usize, threads: usize) -> Option<Vec<Tensor>> {
+    let values = match weight.dtype() {
+        DType::BF16 => weight.to_vec::<bf16>().ok()?.to_f32_vec(),
+        DType::F16 => weight.to_vec::<f16>().ok()?.to_f32_vec(),
+        _ => weight.to_vec::<f32>().ok()?,
+    };
     values.iter().all(|value| value.is_finite()).then_some(())?;
     let (first, rest) = (weight.shape()[0], weight.len() / weight.shape()[0]);
     let ([rows, len], [row_stride, stride]) =
         if is_transposed { ([rest, first], [1, rest]) } else { ([first, rest], [rest, 1]) };
     let (blocks, bytes) = (len.div_ceil(BLOCK), BLOCK * bits / 8);
     let (mut codes, mut scales) = (vec![0_u8; rows * blocks * bytes], vec![bf16::ZERO; rows * blocks]);
-    // The rows are innermost, which keeps the reads of a transposed weight in the cache.
-    for (block, row) in (0..blocks).flat_map(|block| (0..rows).map(move |row| (block, row))) {
-        let value = |at: usize| if at < len { values[row * row_stride + at * stride] } else { 0.0 };
-        let (scale, steps) = round_block(&std::array::from_fn(|at| value(block * BLOCK + at)), zero_code(bits));
-        scales[row * blocks + block] = scale;
-        for (at, step) in steps.into_iter().enumerate() {
-            codes[(row * blocks + block) * bytes + at * bits / 8] |=
-                ((step + zero_code(bits)) as u8) << (at * bits % 8);
+    // A few rows at a time, which keeps the reads of a transposed weight in the cache.
+    let bands = codes.chunks_mut(BAND * blocks * bytes).zip(scales.chunks_mut(BAND * blocks)).enumerate();
+    let round_band = |(band, (codes, scales)): (usize, (&mut [u8], &mut [bf16]))| {
+        for (place, (codes, scale)) in codes.chunks_mut(bytes).zip(scales).enumerate() {
+            let (row, first) = (band * BAND + place / blocks, place % blocks * BLOCK);
+            let mut block = [0.0; BLOCK];
+            let source = values[row * row_stride + first * stride..].iter().step_by(stride).take(len - first);
+            block.iter_mut().zip(source).for_each(|(slot, value)| *slot = *value);
+            let steps;
+            (*scale, steps) = round_block(&block, zero_code(bits));
+            for (byte, steps) in codes.iter_mut().zip(steps.chunks(8 / bits)) {
+                *byte = steps.iter().rev().fold(0, |high, step| high << bits | (step + zero_code(bits)) as u32) as u8;
+            }
         }
-    }
+    };
+    let bands = Mutex::new(bands);
+    thread::scope(|scope| {
+        let work = || std::iter::from_fn(|| bands.lock().ok()?.next()).for_each(round_band);
+        // Without another thread, this one does it all.
+        (1..threads).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work));
+        work();
+    });
     Some(vec![Tensor::new(&[rows, blocks, bytes], codes).ok()?, Tensor::new(&[rows, blocks], scales).ok()?])
 }
 
@@ -164,8 +185,12 @@ fn round_block(values: &[f32; BLOCK], half: f32) -> (bf16, [f32; BLOCK]) {
         let scale = bf16::from_f32(extreme / -(half + beyond));
         let factor = Some(scale.to_f32().recip()).filter(|factor| factor.is_finite()).unwrap_or(0.0);
         let steps = values.map(|x| (x * factor).clamp(-half, half - 1.0) + ROUNDER - ROUNDER);
-        let error: f32 = values.iter().zip(steps).map(|(x, step)| (x - step * scale.to_f32()).powi(2)).sum();
-        (error, scale, steps)
+        // Four sums side by side, which the compiler can make a vector.
+        let mut errors = [0.0_f32; 4];
+        for (at, (x, step)) in values.iter().zip(steps).enumerate() {
+            errors[at % 4] += (x * factor - step).powi(2);
+        }
+        (errors.iter().sum::<f32>() * scale.to_f32().powi(2), scale, steps)
     });
     let (_, scale, steps) = tries.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are some");
     (scale, steps)

@@ -35,6 +35,8 @@ impl Kernel for Map {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         /// The most elements in a piece of one row; longer rows are shared among chunks.
         const PIECE: usize = 8192;
+        /// A block with fewer elements does not repay its set-up, so the longest axis gives the rows instead.
+        const SMALL_BLOCK: usize = 256;
         let (instructions, scratch) = match self {
             Self::Copy => {
                 assert_eq!(operands[0].dtype, operands[1].dtype);
@@ -52,6 +54,10 @@ impl Kernel for Map {
         let size_of = |operand: usize| operands[operand].dtype.size() as isize;
         if let Some(across) = (1..operands.len()).find(|&operand| columns.strides[operand].abs() > size_of(operand))
             && let Some(place) = outer.iter().position(|axis| axis.strides[across] == size_of(across))
+        {
+            outer[place..].rotate_left(1);
+        } else if outer.last().is_some_and(|rows| rows.len * columns.len < SMALL_BLOCK)
+            && let Some(place) = (0..outer.len()).max_by_key(|&place| outer[place].len)
         {
             outer[place..].rotate_left(1);
         }

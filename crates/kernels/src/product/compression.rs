@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::RIGHT;
-use crate::simd::{LINE, Simd, prefetch_far};
+use super::tile::{LEFT, OUTPUT};
+use crate::simd::{Dot, LINE, Simd, prefetch_far};
 use crate::space::Pointers;
 use crate::{F32, Factors, Layout};
 
@@ -39,6 +40,7 @@ pub enum Compression {
 
 impl Compression {
     /// The operands that follow the panels.
+    #[inline(always)]
     pub fn extra_operands(self) -> usize {
         match self {
             Self::Bf16 => 0,
@@ -47,11 +49,13 @@ impl Compression {
         }
     }
 
+    #[inline(always)]
     pub(super) fn factors(self) -> Factors {
         if let Self::Pairs { .. } = self { Factors::I16 } else { Factors::F32 }
     }
 
     /// What is stored for each word.
+    #[inline(always)]
     pub(super) fn bits(self) -> usize {
         match self {
             Self::Bf16 => 16,
@@ -93,122 +97,167 @@ impl Expander {
         depth * self.width * F32 as usize
     }
 
-    /// Writes the rows `span` of the panel at `at` to `to`, and fetches as much from `next` on, if given.
+    /// Writes the rows `span` of the panel at `at` to `to`.
     ///
     /// # Safety
     /// The panel must have these rows, and `to` room for them.
     #[inline(always)]
-    pub unsafe fn expand<S: Simd>(
-        &self,
-        simd: S,
-        at: &Pointers,
-        span: Range<usize>,
-        to: *mut f32,
-        next: Option<*const u8>,
-    ) {
-        let ahead = next.map(|next| next.wrapping_sub(span.start * self.compression.bits() / 8 * self.width));
-        let to = to.wrapping_sub(span.start * self.width);
-        // SAFETY: each form touches only the rows that the caller vouches for, whose width is whole vectors.
+    pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, to: *mut f32) {
+        let mut store = Store { to: to.wrapping_sub(span.start * self.width), width: self.width };
+        // SAFETY: the caller vouches for the rows on both sides.
+        unsafe { self.read(simd, at, span, &mut store) };
+    }
+
+    /// Writes the first `columns` sums of the row at `at` times its panel. The weights go straight from
+    /// memory into the sums, which is how a language model reads all of them for each token.
+    ///
+    /// # Safety
+    /// The row and the panel must have `depth` words, and the CPU must have `dot`.
+    #[inline(always)]
+    pub unsafe fn multiply_row<S: Simd>(&self, simd: S, dot: Dot, at: &Pointers, [depth, columns]: [usize; 2]) {
+        macro_rules! sums_by {
+            ($($dot:ident),*) => {
+                match dot {
+                    $(Dot::$dot if S::DOTS.contains(&Dot::$dot) => {
+                        let mut sink = Sums { dot: Dot::$dot, left: at.f32(LEFT), sums: [simd.splat(0.0); MAX_TILE_VECTORS] };
+                        self.read(simd, at, 0..depth, &mut sink);
+                        sink.sums
+                    })*
+                    _ => unreachable!("no compression has this product"),
+                }
+            };
+        }
+        // SAFETY: the caller vouches for the row and the panel, and only `columns` sums are written.
         unsafe {
-            match self.compression {
-                Compression::Bf16 => {
-                    for element in (span.start * self.width..span.end * self.width).step_by(S::LANES) {
-                        ahead.inspect(|ahead| prefetch_far(ahead.wrapping_add(2 * element)));
-                        simd.store(to.wrapping_add(element), simd.load_bf16(at.0[RIGHT].add(2 * element)));
-                    }
-                }
-                Compression::Codes { bits: 2, block } => self.decode::<S, 2>(simd, at, span, block, to, ahead),
-                Compression::Codes { bits: 4, block } => self.decode::<S, 4>(simd, at, span, block, to, ahead),
-                Compression::Codes { block, .. } => self.decode::<S, 8>(simd, at, span, block, to, ahead),
-                Compression::Pairs { bits, block, has_offsets } => match (bits, has_offsets) {
-                    (4, false) => self.decode_pairs::<S, 4, false>(simd, at, span, block, to, ahead),
-                    (4, true) => self.decode_pairs::<S, 4, true>(simd, at, span, block, to, ahead),
-                    (_, false) => self.decode_pairs::<S, 8, false>(simd, at, span, block, to, ahead),
-                    (_, true) => self.decode_pairs::<S, 8, true>(simd, at, span, block, to, ahead),
-                },
+            for (sum, column) in sums_by!(Floats, Pairs, FusedPairs).into_iter().zip((0..columns).step_by(S::LANES)) {
+                simd.store_upto(at.f32(OUTPUT).add(column), columns - column, sum);
             }
         }
     }
 
-    /// `to` and `ahead` correspond to the start of the panel.
+    /// Gives the rows `span` to `sink`, in code of its own for each form.
     #[inline(always)]
-    unsafe fn decode<S: Simd, const BITS: usize>(
-        &self,
-        simd: S,
-        at: &Pointers,
-        span: Range<usize>,
-        block: usize,
-        to: *mut f32,
-        ahead: Option<*const u8>,
-    ) {
-        let (width, panel) = (self.width, at.0[RIGHT]);
-        for index in span.start / block..span.end.div_ceil(block) {
-            let rows = span.start.max(index * block)..span.end.min((index + 1) * block);
-            if let Some(ahead) = ahead {
-                let bytes = rows.start * BITS / 8 * width..rows.end * BITS / 8 * width;
-                bytes.step_by(LINE).for_each(|byte| prefetch_far(ahead.wrapping_add(byte)));
-            }
-            for column in (0..width).step_by(S::LANES) {
-                // SAFETY: the block and its rows exist.
-                unsafe {
-                    let [scales, zeros] = [0, 1].map(|which| {
-                        at.f32(SCALES + which).byte_offset(index as isize * self.strides[which]).add(column)
-                    });
-                    let (scales, zeros) = (simd.load(scales), simd.load(zeros));
-                    for depth in rows.clone() {
-                        let byte = panel.add(depth * BITS / 8 * width + column);
-                        let codes = simd.load_codes(byte, (depth * BITS % 8) as u32, (1 << BITS) - 1);
-                        simd.store(to.wrapping_add(depth * width + column), (codes - zeros) * scales);
-                    }
+    unsafe fn read<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, sink: &mut impl Sink<S>) {
+        macro_rules! each_form {
+            ($($variant:ident { $($field:ident: $value:literal),* }),*) => {
+                match self.compression {
+                    Compression::Bf16 if sink.takes(Factors::F32) => self.read_as(simd, Compression::Bf16, at, span, sink),
+                    $(Compression::$variant { $($field: $value,)* block } if sink.takes(Compression::$variant { $($field: $value,)* block }.factors()) => {
+                        self.read_as(simd, Compression::$variant { $($field: $value,)* block }, at, span, sink)
+                    })*
+                    _ => unreachable!("no such compression"),
                 }
-            }
+            };
+        }
+        // SAFETY: the form is that of the operands.
+        unsafe {
+            each_form!(
+                Codes { bits: 2 }, Codes { bits: 4 }, Codes { bits: 8 },
+                Pairs { bits: 4, has_offsets: false }, Pairs { bits: 4, has_offsets: true },
+                Pairs { bits: 8, has_offsets: false }, Pairs { bits: 8, has_offsets: true }
+            )
         }
     }
 
-    /// As [`Self::decode`]. This is what a language model spends its time in, so it reads the panel in order.
+    /// `form` should be a constant, but for its block.
     #[inline(always)]
-    unsafe fn decode_pairs<S: Simd, const BITS: usize, const HAS_OFFSETS: bool>(
-        &self,
-        simd: S,
-        at: &Pointers,
-        span: Range<usize>,
-        block: usize,
-        to: *mut f32,
-        ahead: Option<*const u8>,
-    ) {
-        /// In blocks.
-        const LOOKAHEAD: isize = 8;
-        let (width, panel) = (self.width, at.0[RIGHT]);
+    unsafe fn read_as<S: Simd, K: Sink<S>>(&self, simd: S, form: Compression, at: &Pointers, span: Range<usize>, sink: &mut K) {
+        /// In bytes of a panel, and in blocks of its scales.
+        const LOOKAHEAD: (usize, isize) = (6144, 4);
+        let (width, panel, size) = (self.width, at.0[RIGHT], 4 / form.factors().per_word());
+        let block = match form {
+            Compression::Bf16 => span.end.max(1),
+            Compression::Codes { block, .. } | Compression::Pairs { block, .. } => block,
+        };
         for index in span.start / block..span.end.div_ceil(block) {
             let mut factors = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
-            // SAFETY: the block and its rows exist.
+            // SAFETY: the block and its rows exist, and the width is whole vectors.
             unsafe {
-                for (which, vectors) in factors[..1 + usize::from(HAS_OFFSETS)].iter_mut().enumerate() {
+                for (which, vectors) in factors[..form.extra_operands()].iter_mut().enumerate() {
                     let row = at.0[SCALES + which].offset(index as isize * self.strides[which]);
-                    for (vector, column) in vectors[..S::TILE_VECTORS].iter_mut().zip((0..).step_by(S::LANES)) {
-                        prefetch_far(row.wrapping_offset(LOOKAHEAD * self.strides[which]).wrapping_add(2 * column));
-                        *vector = simd.load_twice(row.add(2 * column.min(width - S::LANES)));
+                    for (vector, factor) in vectors[..S::TILE_VECTORS].iter_mut().enumerate() {
+                        let from = row.add(size * (vector * S::LANES).min(width - S::LANES));
+                        if (vector * S::LANES * size).is_multiple_of(LINE) {
+                            prefetch_far(from.wrapping_offset(LOOKAHEAD.1 * self.strides[which]));
+                        }
+                        *factor = if size == 2 { simd.load_twice(from) } else { simd.load(from.cast()) };
                     }
                 }
                 for depth in span.start.max(index * block)..span.end.min((index + 1) * block) {
-                    for (vector, (&scales, &offsets)) in
-                        factors[0][..S::TILE_VECTORS].iter().zip(&factors[1]).enumerate()
-                    {
-                        let word = depth * width + vector * S::LANES;
+                    let row = panel.add(depth * form.bits() / 8 * width);
+                    for (vector, (&scales, &other)) in factors[0][..S::TILE_VECTORS].iter().zip(&factors[1]).enumerate() {
                         if vector * S::LANES >= width {
                             break;
                         }
-                        if let (Some(ahead), 0) = (ahead, vector * S::LANES * BITS / 4 % LINE) {
-                            prefetch_far(ahead.wrapping_add(word * BITS / 4));
+                        let offset = vector * S::LANES * form.bits().div_ceil(8);
+                        if K::FETCHES && offset.is_multiple_of(LINE) {
+                            prefetch_far(row.wrapping_add(offset + LOOKAHEAD.0));
                         }
-                        let offsets = if HAS_OFFSETS { Some(offsets) } else { None };
-                        simd.store(
-                            to.wrapping_add(word),
-                            simd.load_pairs(panel.add(word * BITS / 4), BITS, scales, offsets),
-                        );
+                        let from = row.add(offset);
+                        let words = match form {
+                            Compression::Bf16 => simd.load_bf16(from),
+                            Compression::Codes { bits, .. } => {
+                                (simd.load_codes(from, (depth * bits % 8) as u32, (1 << bits) - 1) - other) * scales
+                            }
+                            Compression::Pairs { bits, has_offsets, .. } => {
+                                simd.load_pairs(from, bits, scales, if has_offsets { Some(other) } else { None })
+                            }
+                        };
+                        sink.take(simd, depth, vector, words);
                     }
                 }
             }
         }
+    }
+}
+
+/// What becomes of the vectors of a panel.
+trait Sink<S: Simd> {
+    /// Whether the reader should fetch ahead, since no tile does.
+    const FETCHES: bool;
+
+    fn takes(&self, factors: Factors) -> bool;
+    unsafe fn take(&mut self, simd: S, depth: usize, vector: usize, words: S::F32);
+}
+
+struct Store {
+    /// Where the first row of the panel would go.
+    to: *mut f32,
+    width: usize,
+}
+
+impl<S: Simd> Sink<S> for Store {
+    const FETCHES: bool = false;
+
+    #[inline(always)]
+    fn takes(&self, _: Factors) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    unsafe fn take(&mut self, simd: S, depth: usize, vector: usize, words: S::F32) {
+        // SAFETY: there is room for each row that is read.
+        unsafe { simd.store(self.to.wrapping_add(depth * self.width + vector * S::LANES), words) };
+    }
+}
+
+struct Sums<V> {
+    dot: Dot,
+    left: *const f32,
+    sums: [V; MAX_TILE_VECTORS],
+}
+
+impl<S: Simd> Sink<S> for Sums<S::F32> {
+    const FETCHES: bool = true;
+
+    #[inline(always)]
+    fn takes(&self, factors: Factors) -> bool {
+        (self.dot == Dot::Floats) == (factors == Factors::F32)
+    }
+
+    #[inline(always)]
+    unsafe fn take(&mut self, simd: S, depth: usize, vector: usize, words: S::F32) {
+        // SAFETY: the row has a word for each of the panel's, and the CPU has the product.
+        self.sums[vector] = unsafe { simd.dot(self.dot, self.sums[vector], simd.splat(self.left.add(depth).read_unaligned()), words) };
     }
 }

@@ -110,16 +110,22 @@ impl Kernel for Product {
             _ => None,
         });
         let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
-        // What few rows are multiplied by is not worth a trip through the second cache.
-        let deepest = if expander.is_some() && size.rows <= 8 * TILE_ROWS { SHALLOW_LAYER } else { LAYER_DEPTH };
+        let is_direct = expander.is_some() && size.rows == 1 && depth.outer.is_empty() && depth.inner.strides[LEFT] == F32;
+        let deepest = match expander {
+            Some(_) if is_direct => usize::MAX,
+            // What few rows are multiplied by is not worth a trip through the second cache.
+            Some(_) if size.rows <= 8 * TILE_ROWS => SHALLOW_LAYER,
+            _ => LAYER_DEPTH,
+        };
         Box::new(ProductJob {
             isa: context.isa,
             dot: target.dot(self.factors).expect("the plan was made for this target"),
             operands: operands.len(),
             layers: Layer::cover(&depth, deepest, varying.collect()),
-            expanded: expander.as_ref().map_or(0, |expander| expander.scratch(deepest)),
+            expanded: expander.as_ref().filter(|_| !is_direct).map_or(0, |expander| expander.scratch(deepest)),
             weight_bits: self.compression.map_or(32, Compression::bits),
             expander,
+            is_direct,
             epilogue,
             blocking: Blocking::new(size, context.threads),
             flops: 2 * (output.count() as u64).saturating_mul((size.depth * self.factors.per_word()) as u64),
@@ -147,6 +153,8 @@ struct ProductJob {
     /// In each entry of a panel.
     weight_bits: usize,
     expander: Option<Expander>,
+    /// Whether the expander multiplies the one row itself, which leaves only the stages to the tile.
+    is_direct: bool,
     /// The bytes of scratch for an expanded layer.
     expanded: usize,
     blocking: Blocking,
@@ -169,7 +177,7 @@ impl Job for ProductJob {
 
         // A recurrent cell multiplies one row by the same weights again and again. Going through them back and forth
         // finds the latest still in the cache, even if they do not all fit.
-        let goes_back = rows.len() == 1 && self.blocking.chunks() == 1 && self.went_forth.fetch_not(Ordering::Relaxed);
+        let goes_back = rows.len() == 1 && !self.is_direct && self.blocking.chunks() == 1 && self.went_forth.fetch_not(Ordering::Relaxed);
 
         for batch in batches {
             let origin = self.batches.at(operands, batch);
@@ -189,11 +197,15 @@ impl Job for ProductJob {
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
                     let mut right = weights(panel, layer);
-                    if let Some(expander) = &self.expander {
-                        // A tile of one row fetches nothing.
-                        let (span, ahead) = (layer.span.clone(), (rows.len() == 1).then_some(next.cast_const()));
-                        dispatch!(self.isa, |simd| expander.expand(simd, &at, span, expanded.cast(), ahead));
-                        right = expanded;
+                    match &self.expander {
+                        Some(expander) if self.is_direct => {
+                            dispatch!(self.isa, |simd| expander.multiply_row(simd, self.dot, &at, [layer.span.end, columns.len]));
+                        }
+                        Some(expander) => {
+                            dispatch!(self.isa, |simd| expander.expand(simd, &at, layer.span.clone(), expanded.cast()));
+                            right = expanded;
+                        }
+                        None => {}
                     }
                     self.multiply(table.rows(&at, rows.len()), layer, [right, next], columns.len);
                     if layer.is_last && !self.epilogue.tail.is_empty() {
@@ -231,11 +243,11 @@ impl ProductJob {
     unsafe fn multiply(&self, rows: Rows, layer: &Layer, [right, next]: [*mut u8; 2], columns: usize) {
         let panel = Panel {
             dot: self.dot,
-            runs: &layer.runs,
+            runs: if self.is_direct { &[] } else { &layer.runs },
             right: right.cast(),
             width: self.width,
             columns,
-            resumes: layer.span.start > 0,
+            resumes: self.is_direct || layer.span.start > 0,
             stages: if layer.is_last { &self.epilogue.stages } else { &[] },
             fetched: &layer.fetched,
             fetched_len: columns,

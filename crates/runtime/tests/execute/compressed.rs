@@ -95,7 +95,7 @@ fn compressing_keeps_the_answer_and_shrinks_the_weights() {
         (WeightFormat::Int4, "matmul_w4", 0.13, 0.19),
     ] {
         let (exact, mut sample) = (model(), model());
-        sample.graph = compress(&sample.graph, &mut sample.weights, format);
+        sample.graph = compress(&sample.graph, &mut sample.weights, format, 2);
         let kernels = sample.check(format.name());
         assert_eq!(kernels.iter().filter(|name| name.starts_with(kernel)).count(), 2, "{kernels:?}");
         let found = (distance(&answer(&sample)[0], &answer(&exact)[0]), bytes(&sample) / bytes(&exact));
