@@ -1,10 +1,11 @@
-//! The transforms of Winograd's F(4x4, 3x3), at the points 0, ±1, ±2 and infinity.
+//! The transforms of Winograd's F(4x4, 3x3), at the points 0, ±1, ±2 and infinity; and of F(2x2, 3x3), without ±2.
 //!
 //! A 6x6 patch of the input gives a 4x4 tile of a 3x3 convolution with 36 multiplications instead of 144. Between
-//! the two transforms, those are 36 ordinary matrix products over the channels.
+//! the two transforms, those are 36 ordinary matrix products over the channels. The smaller tile takes 16 instead of
+//! 36, and has smaller filters, which suits images of a few tiles.
 //!
-//! Images are `[batch, height, width, channels]`, and transformed ones `[batch, tiles down, tiles across, 36,
-//! channels]`, all `f32` with contiguous rows.
+//! Images are `[batch, height, width, channels]`, and transformed ones `[batch, tiles down, tiles across, points,
+//! channels]`, all `f32` with contiguous rows. The number of points tells the tile.
 
 use std::sync::Arc;
 
@@ -14,8 +15,9 @@ use crate::simd::{Isa, Simd, Vector, dispatch};
 use crate::space::{Axis, Pointers};
 use crate::{Context, Formula, Job, Kernel, Layout, Split, Work};
 
-const PATCH: usize = 6;
-const TILE: usize = 4;
+/// How much wider a patch is than its tile.
+const BORDER: usize = 2;
+const MAX_PATCH: usize = 6;
 
 /// One of the two transforms. Operand 1 is its input.
 #[derive(Clone, Debug)]
@@ -27,28 +29,31 @@ pub enum Winograd {
 }
 
 impl Winograd {
-    /// The side of a tile of the output.
-    pub const TILE: usize = TILE;
-    /// The elements of a transformed patch.
-    pub const POINTS: usize = PATCH * PATCH;
+    /// The sides that a tile of the output may have.
+    pub const TILES: [usize; 2] = [2, 4];
 
-    /// The row-major `[36, 9]` matrix that transforms a filter.
-    pub fn filter_transform() -> Vec<f64> {
-        let sixths = [
-            [1.5, 0.0, 0.0],
-            [-1.0, -1.0, -1.0],
-            [-1.0, 1.0, -1.0],
-            [0.25, 0.5, 1.0],
-            [0.25, -0.5, 1.0],
-            [0.0, 0.0, 6.0],
-        ];
-        let pairs = sixths.into_iter().flat_map(|down| sixths.map(|across| (down, across)));
-        pairs.flat_map(|(down, across)| down.into_iter().flat_map(move |a| across.map(|b| a * b / 36.0))).collect()
+    /// The elements of a transformed patch.
+    pub fn points(tile: usize) -> usize {
+        (tile + BORDER).pow(2)
+    }
+
+    /// The row-major `[points, 9]` matrix that transforms a filter.
+    pub fn filter_transform(tile: usize) -> Vec<f64> {
+        let sixths: &[[f64; 3]] = match tile {
+            2 => &[[6.0, 0.0, 0.0], [3.0, 3.0, 3.0], [3.0, -3.0, 3.0], [0.0, 0.0, 6.0]],
+            _ => &[[1.5, 0.0, 0.0], [-1.0; 3], [-1.0, 1.0, -1.0], [0.25, 0.5, 1.0], [0.25, -0.5, 1.0], [0.0, 0.0, 6.0]],
+        };
+        let pairs = sixths.iter().flat_map(|down| sixths.iter().map(move |across| (down, across)));
+        pairs.flat_map(|(down, across)| down.iter().flat_map(|a| across.map(|b| a * b / 36.0))).collect()
     }
 }
 
+/// Here and below, a smaller tile uses only the first entries of the arrays.
 #[inline(always)]
-fn transform_patch<V: Vector>([a, b, c, d, e, f]: [V; PATCH]) -> [V; PATCH] {
+fn transform_patch<V: Vector, const TILE: usize>([a, b, c, d, e, f]: [V; MAX_PATCH]) -> [V; MAX_PATCH] {
+    if TILE == 2 {
+        return [a - c, b + c, c - b, b - d, e, f];
+    }
     let (near_even, near_odd) = (c.mul_add(a.splat(-4.0), e), b.mul_add(a.splat(-4.0), d));
     let (far_even, far_odd) = (e - c, d - b);
     [
@@ -62,8 +67,11 @@ fn transform_patch<V: Vector>([a, b, c, d, e, f]: [V; PATCH]) -> [V; PATCH] {
 }
 
 #[inline(always)]
-fn transform_products<V: Vector>([a, b, c, d, e, f]: [V; PATCH]) -> [V; TILE] {
+fn transform_products<V: Vector, const TILE: usize>([a, b, c, d, e, f]: [V; MAX_PATCH]) -> [V; MAX_PATCH - BORDER] {
     let (near_even, near_odd, far_even, far_odd) = (b + c, b - c, d + e, d - e);
+    if TILE == 2 {
+        return [a + near_even, near_odd - d, e, f];
+    }
     [
         a + near_even + far_even,
         far_odd.mul_add(a.splat(2.0), near_odd),
@@ -86,15 +94,19 @@ impl Kernel for Winograd {
         operands[0].assert_word_rows();
         operands[1].assert_f32_rows();
         let (transformed, border) = match self {
-            Self::Input => (0, PATCH - TILE),
+            Self::Input => (0, BORDER),
             Self::Output(epilogue) => {
                 epilogue.assert_fits(operands);
                 (1, 0)
             }
         };
         let image = &operands[1 - transformed].shape;
-        let tiles = |axis: usize| (image[axis] - border).div_ceil(TILE);
-        assert_eq!(operands[transformed].shape[..], [image[0], tiles(1), tiles(2), Self::POINTS, image[3]]);
+        let tile = Self::TILES
+            .into_iter()
+            .find(|&tile| Self::points(tile) == operands[transformed].shape[3])
+            .expect("a known tile");
+        let tiles = |axis: usize| (image[axis] - border).div_ceil(tile);
+        assert_eq!(operands[transformed].shape[..], [image[0], tiles(1), tiles(2), Self::points(tile), image[3]]);
 
         let axis = |axis: usize| {
             let mut result = Axis { len: image[axis], ..Axis::UNIT };
@@ -108,6 +120,7 @@ impl Kernel for Winograd {
         let items = image[0] * tiles(1) * strips.parts;
         Box::new(WinogradJob {
             transform: self.clone(),
+            tile,
             isa: context.isa,
             pixels: std::array::from_fn(axis),
             tiles: std::array::from_fn(|axis| Axis::only(operands, transformed, axis)),
@@ -119,6 +132,7 @@ impl Kernel for Winograd {
 
 struct WinogradJob {
     transform: Winograd,
+    tile: usize,
     isa: Isa,
     /// The axes of the images.
     pixels: [Axis; 4],
@@ -142,26 +156,29 @@ impl Job for WinogradJob {
             let (row, strip) = (item / self.strips.parts, self.strips.range(item % self.strips.parts));
             let (image, row) = (row / self.tiles[1].len, row % self.tiles[1].len);
             let tile = |column: usize| {
-                let moves =
-                    [(image, 1), (row, TILE), (column, TILE)].into_iter().zip(self.pixels.iter().zip(&self.tiles));
+                let moves = [(image, 1), (row, self.tile), (column, self.tile)]
+                    .into_iter()
+                    .zip(self.pixels.iter().zip(&self.tiles));
                 moves.fold(*operands, |at, ((index, side), (pixels, tiles))| {
                     at.advance(&pixels.strides, index * side).advance(&tiles.strides, index)
                 })
             };
-            let room = |column: usize| [down.len - row * TILE, across.len - column * TILE];
+            let room = |column: usize| [down.len - row * self.tile, across.len - column * self.tile];
             // SAFETY: each tile exists, only the pixels within `room` are touched, and no other chunk has the strip.
             unsafe {
                 for column in strip.clone() {
                     let (at, room) = (tile(column), room(column));
-                    match &self.transform {
-                        Winograd::Input => dispatch!(self.isa, |simd| self.input(simd, &at, room)),
-                        Winograd::Output(_) => dispatch!(self.isa, |simd| self.output(simd, &at, room)),
+                    match (&self.transform, self.tile) {
+                        (Winograd::Input, 2) => dispatch!(self.isa, |simd| self.input::<_, 2>(simd, &at, room)),
+                        (Winograd::Input, _) => dispatch!(self.isa, |simd| self.input::<_, 4>(simd, &at, room)),
+                        (Winograd::Output(_), 2) => dispatch!(self.isa, |simd| self.output::<_, 2>(simd, &at, room)),
+                        (Winograd::Output(_), _) => dispatch!(self.isa, |simd| self.output::<_, 4>(simd, &at, room)),
                     }
                 }
                 if let Winograd::Output(epilogue) = &self.transform {
                     let (at, [height, width]) = (tile(strip.start), room(strip.start));
-                    let line = Axis { len: width.min(strip.len() * TILE), ..*across };
-                    for y in 0..height.min(TILE) {
+                    let line = Axis { len: width.min(strip.len() * self.tile), ..*across };
+                    for y in 0..height.min(self.tile) {
                         epilogue.apply(self.isa, &at.advance(&down.strides, y), [&line, channels], scratch)?;
                     }
                 }
@@ -182,53 +199,61 @@ impl WinogradJob {
 
     /// The channels of a point of transformed `operand`.
     #[inline(always)]
-    fn point(&self, at: &Pointers, operand: usize, y: usize, x: usize) -> *mut f32 {
-        at.f32(operand).wrapping_byte_offset((y * PATCH + x) as isize * self.tiles[3].strides[operand])
+    fn point(&self, at: &Pointers, operand: usize, index: usize) -> *mut f32 {
+        at.f32(operand).wrapping_byte_offset(index as isize * self.tiles[3].strides[operand])
     }
 
     #[inline(always)]
-    unsafe fn input<S: Simd>(&self, simd: S, at: &Pointers, [height, width]: [usize; 2]) {
+    unsafe fn input<S: Simd, const TILE: usize>(&self, simd: S, at: &Pointers, [height, width]: [usize; 2]) {
         let (zero, channels) = (simd.splat(0.0), self.pixels[3].len);
         for channel in (0..channels).step_by(S::LANES) {
-            let mut columns = [[zero; PATCH]; PATCH];
-            for y in 0..PATCH.min(height) {
-                let mut line = [zero; PATCH];
-                for (x, vector) in line.iter_mut().enumerate() {
+            let mut columns = [[zero; MAX_PATCH]; MAX_PATCH];
+            for y in 0..(TILE + BORDER).min(height) {
+                let mut line = [zero; MAX_PATCH];
+                for (x, vector) in line[..TILE + BORDER].iter_mut().enumerate() {
                     if x < width {
                         // SAFETY: the pixel lies within the image.
                         *vector = unsafe { simd.load_upto(self.pixel(at, 1, y, x).add(channel), channels - channel) };
                     }
                 }
-                for (column, vector) in columns.iter_mut().zip(transform_patch(line)) {
+                for (column, vector) in columns.iter_mut().zip(transform_patch::<_, TILE>(line)) {
                     column[y] = vector;
                 }
             }
-            for (x, &column) in columns.iter().enumerate() {
-                for (y, vector) in transform_patch(column).into_iter().enumerate() {
+            for (x, &column) in columns[..TILE + BORDER].iter().enumerate() {
+                for (y, vector) in transform_patch::<_, TILE>(column).into_iter().take(TILE + BORDER).enumerate() {
                     // SAFETY: a patch has all its points.
-                    unsafe { simd.store_upto(self.point(at, 0, y, x).add(channel), channels - channel, vector) };
+                    unsafe {
+                        simd.store_upto(
+                            self.point(at, 0, y * (TILE + BORDER) + x).add(channel),
+                            channels - channel,
+                            vector,
+                        )
+                    };
                 }
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn output<S: Simd>(&self, simd: S, at: &Pointers, [height, width]: [usize; 2]) {
+    unsafe fn output<S: Simd, const TILE: usize>(&self, simd: S, at: &Pointers, [height, width]: [usize; 2]) {
         let (zero, channels) = (simd.splat(0.0), self.pixels[3].len);
         for channel in (0..channels).step_by(S::LANES) {
-            let mut columns = [[zero; PATCH]; TILE];
-            for y in 0..PATCH {
-                let mut line = [zero; PATCH];
-                for (x, vector) in line.iter_mut().enumerate() {
+            let mut columns = [[zero; MAX_PATCH]; TILE];
+            for y in 0..TILE + BORDER {
+                let mut line = [zero; MAX_PATCH];
+                for (x, vector) in line[..TILE + BORDER].iter_mut().enumerate() {
                     // SAFETY: a patch has all its points.
-                    *vector = unsafe { simd.load_upto(self.point(at, 1, y, x).add(channel), channels - channel) };
+                    *vector = unsafe {
+                        simd.load_upto(self.point(at, 1, y * (TILE + BORDER) + x).add(channel), channels - channel)
+                    };
                 }
-                for (column, vector) in columns.iter_mut().zip(transform_products(line)) {
+                for (column, vector) in columns.iter_mut().zip(transform_products::<_, TILE>(line)) {
                     column[y] = vector;
                 }
             }
             for (x, &column) in columns.iter().enumerate().take(width) {
-                for (y, vector) in transform_products(column).into_iter().enumerate() {
+                for (y, vector) in transform_products::<_, TILE>(column).into_iter().take(TILE).enumerate() {
                     if y < height {
                         // SAFETY: the pixel lies within the image.
                         unsafe { simd.store_upto(self.pixel(at, 0, y, x).add(channel), channels - channel, vector) };

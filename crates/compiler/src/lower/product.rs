@@ -44,10 +44,9 @@ impl Lowering<'_> {
         let (rank, arithmetic) = (x.rank(), self.arithmetic(node, &filters.shape[1]));
         let output = self.destination_with_rows(epilogue.result, &channels_last(rank));
         let x = self.with_contiguous(&x, 1);
-        if weight_behind(self.graph, node.operands[1]).is_some()
-            && self.winograd_pays(conv, &filters, &output, arithmetic)
-        {
-            self.winograd(&x, &filters, &output, epilogue);
+        let tile = self.winograd_tile(conv, &filters, &output, arithmetic);
+        if let Some(tile) = tile.filter(|_| weight_behind(self.graph, node.operands[1]).is_some()) {
+            self.winograd(tile, &x, &filters, &output, epilogue);
             return output;
         }
 

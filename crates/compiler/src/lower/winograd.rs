@@ -11,10 +11,16 @@ use super::placement::with_channels_last;
 use crate::{Storage, View};
 
 impl Lowering<'_> {
-    /// Whether the transforms and the four times larger filters cost less than the multiplications that they save
+    /// The cheapest tile, if the transforms and the larger filters cost less than the multiplications that they save
     /// over a product in the arithmetic `direct`.
     /// The batch has no say, so that an image's result does not depend on it.
-    pub(super) fn winograd_pays(&self, conv: &Conv, filters: &View, output: &View, direct: Arithmetic) -> bool {
+    pub(super) fn winograd_tile(
+        &self,
+        conv: &Conv,
+        filters: &View,
+        output: &View,
+        direct: Arithmetic,
+    ) -> Option<usize> {
         /// With fewer rows than this, a product waits for its weights to come from memory.
         const MEMORY_BOUND_ROWS: usize = 20;
         /// Transforming one element, and moving it through the caches, takes as long as this many multiply-adds.
@@ -24,26 +30,28 @@ impl Lowering<'_> {
         let sizes: Vec<usize> = filters.shape.iter().filter_map(Dim::as_size).collect();
         let is_plain =
             filters.dtype == DType::F32 && conv.groups == 1 && conv.strides == [1, 1] && conv.dilations == [1, 1];
-        let (&[outputs, inputs, 3, 3], true) = (&sizes[..], is_plain) else { return false };
+        let (&[outputs, inputs, 3, 3], true) = (&sizes[..], is_plain) else { return None };
 
         let [height, width] = [2, 3].map(|axis| output.shape[axis].as_size().unwrap_or(TYPICAL_SIDE));
-        let tiles = height.div_ceil(Winograd::TILE) as f64 * width.div_ceil(Winograd::TILE) as f64;
         let product = |rows: f64| rows.max(MEMORY_BOUND_ROWS as f64) * (inputs * outputs) as f64;
-        let transforms = tiles * (TRANSFORM_COST * (inputs + outputs)) as f64;
+        let cost = |tile: usize| {
+            let tiles = height.div_ceil(tile) as f64 * width.div_ceil(tile) as f64;
+            Winograd::points(tile) as f64 * (product(tiles) + tiles * (TRANSFORM_COST * (inputs + outputs)) as f64)
+        };
         let direct = 9.0 * product(height as f64 * width as f64) / direct.factors.per_word() as f64;
-        Winograd::POINTS as f64 * (product(tiles) + transforms) < direct
+        Winograd::TILES.into_iter().filter(|&tile| cost(tile) < direct).min_by(|&a, &b| cost(a).total_cmp(&cost(b)))
     }
 
-    pub(super) fn winograd(&mut self, x: &View, filters: &View, output: &View, epilogue: Epilogue) {
+    pub(super) fn winograd(&mut self, tile: usize, x: &View, filters: &View, output: &View, epilogue: Epilogue) {
         let [x, output] = [x, output].map(with_channels_last);
-        let tiles =
-            |axis: usize| (&output.shape[axis] + &(Winograd::TILE - 1).into()).floor_div(&Winograd::TILE.into());
+        let tiles = |axis: usize| (&output.shape[axis] + &(tile - 1).into()).floor_div(&tile.into());
         let [patches, products] = [&x, &output].map(|image| {
-            let shape = [output.shape[0].clone(), tiles(1), tiles(2), Winograd::POINTS.into(), image.shape[3].clone()];
+            let shape =
+                [output.shape[0].clone(), tiles(1), tiles(2), Winograd::points(tile).into(), image.shape[3].clone()];
             self.whole(Storage::Temporary, &Type::new(DType::F32, shape))
         });
         let by_point = |view: &View| view.select(&[3, 0, 1, 2, 4]);
-        let filters = self.transform_filters(filters);
+        let filters = self.transform_filters(tile, filters);
 
         self.emit(Winograd::Input, vec![patches.clone(), x]);
         self.emit(
@@ -55,9 +63,9 @@ impl Lowering<'_> {
     }
 
     /// From `[outputs, inputs, 3, 3]` to a packed `[inputs, outputs]` matrix for each point. Hoisting does it once.
-    fn transform_filters(&mut self, filters: &View) -> View {
-        let (outputs, inputs, points) = (&filters.shape[0], &filters.shape[1], Dim::from(Winograd::POINTS));
-        let matrix = Tensor::from_floats(DType::F32, &[Winograd::POINTS, 9], Winograd::filter_transform());
+    fn transform_filters(&mut self, tile: usize, filters: &View) -> View {
+        let (outputs, inputs, points) = (&filters.shape[0], &filters.shape[1], Dim::from(Winograd::points(tile)));
+        let matrix = Tensor::from_floats(DType::F32, &[Winograd::points(tile), 9], Winograd::filter_transform(tile));
         let matrix = self.whole(Storage::Constant(matrix.clone()), &matrix.ty()).insert(0, inputs, Dim::ZERO);
         let taps = self.pack(&filters.select(&[1, 2, 3, 0]), 1);
         let transformed =

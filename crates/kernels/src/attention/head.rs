@@ -120,11 +120,12 @@ fn fetch_row(block: Block, row: usize, len: usize) {
     (0..len).step_by(LINE / 4).for_each(|column| prefetch_far(start.wrapping_add(column).cast()));
 }
 
-/// Copies contiguous rows of `bfloat16` as `f32`.
+/// Copies contiguous rows of `bfloat16` as `f32`, and fetches as many `ahead`.
 #[inline(always)]
-unsafe fn widen<S: Simd>(simd: S, to: Block, from: Block, [rows, columns]: [usize; 2]) {
+unsafe fn widen<S: Simd>(simd: S, [to, from, ahead]: [Block; 3], [rows, columns]: [usize; 2]) {
     let whole = columns - columns % S::LANES;
     for row in 0..rows {
+        fetch_row(ahead, row, columns.div_ceil(2));
         let (to, from) = (to.at::<f32>(row, 0), from.at::<u16>(row, 0));
         // SAFETY: both rows have `columns` elements.
         unsafe {
@@ -181,17 +182,18 @@ impl Head<'_> {
     #[inline(always)]
     unsafe fn pack<S: Simd>(&self, simd: S, keys: Range<usize>, scratch: &Scratch) {
         /// Pages lie anywhere, so the tokens this far ahead are fetched.
-        const LOOKAHEAD: usize = 32;
+        const LOOKAHEAD: usize = 48;
         let (Shape { depth, width, is_bf16, .. }, value_stride) = (self.shape, self.shape.value_stride());
         let (panel_width, mut done) = (S::LANES * S::TILE_VECTORS, 0);
         while done < keys.len() {
             let ([mut k, v], spaced) = self.keys.stretch(keys.start + done);
             let (panel, column) = (done / panel_width, done % panel_width);
             let len = spaced.min(panel_width - column).min(keys.len() - done);
-            if self.keys.pages.is_some() && keys.start + done + LOOKAHEAD < self.keys.len {
-                let (ahead, _) = self.keys.stretch(keys.start + done + LOOKAHEAD);
-                for (block, elements) in ahead.into_iter().zip([depth, width]) {
-                    (0..len).for_each(|row| fetch_row(block, row, if is_bf16 { elements / 2 } else { elements }));
+            let (ahead, _) = self.keys.stretch((keys.start + done + LOOKAHEAD).min(self.keys.len - 1));
+            if self.keys.pages.is_some() && !is_bf16 {
+                for row in 0..len {
+                    fetch_row(ahead[0], row, depth);
+                    fetch_row(ahead[1], row, width);
                 }
             }
             let dense =
@@ -200,8 +202,8 @@ impl Head<'_> {
             unsafe {
                 let values = dense(scratch.values.add(done * value_stride), value_stride);
                 if is_bf16 {
-                    widen(simd, values, v, [len, width]);
-                    widen(simd, dense(scratch.widened, depth), k, [len, depth]);
+                    widen(simd, [values, v, ahead[1]], [len, width]);
+                    widen(simd, [dense(scratch.widened, depth), k, ahead[0]], [len, depth]);
                     k = dense(scratch.widened, depth);
                 } else {
                     copy(self.isa, values, v, [len, width], 4);

@@ -152,16 +152,27 @@ impl Expander {
         // SAFETY: the form is that of the operands.
         unsafe {
             each_form!(
-                Codes { bits: 2 }, Codes { bits: 4 }, Codes { bits: 8 },
-                Pairs { bits: 4, has_offsets: false }, Pairs { bits: 4, has_offsets: true },
-                Pairs { bits: 8, has_offsets: false }, Pairs { bits: 8, has_offsets: true }
+                Codes { bits: 2 },
+                Codes { bits: 4 },
+                Codes { bits: 8 },
+                Pairs { bits: 4, has_offsets: false },
+                Pairs { bits: 4, has_offsets: true },
+                Pairs { bits: 8, has_offsets: false },
+                Pairs { bits: 8, has_offsets: true }
             )
         }
     }
 
     /// `form` should be a constant, but for its block.
     #[inline(always)]
-    unsafe fn read_as<S: Simd, K: Sink<S>>(&self, simd: S, form: Compression, at: &Pointers, span: Range<usize>, sink: &mut K) {
+    unsafe fn read_as<S: Simd, K: Sink<S>>(
+        &self,
+        simd: S,
+        form: Compression,
+        at: &Pointers,
+        span: Range<usize>,
+        sink: &mut K,
+    ) {
         /// In bytes of a panel, and in blocks of its scales.
         const LOOKAHEAD: (usize, isize) = (6144, 4);
         let (width, panel, size) = (self.width, at.0[RIGHT], 4 / form.factors().per_word());
@@ -185,7 +196,8 @@ impl Expander {
                 }
                 for depth in span.start.max(index * block)..span.end.min((index + 1) * block) {
                     let row = panel.add(depth * form.bits() / 8 * width);
-                    for (vector, (&scales, &other)) in factors[0][..S::TILE_VECTORS].iter().zip(&factors[1]).enumerate() {
+                    for (vector, (&scales, &other)) in factors[0][..S::TILE_VECTORS].iter().zip(&factors[1]).enumerate()
+                    {
                         if vector * S::LANES >= width {
                             break;
                         }
@@ -258,6 +270,7 @@ impl<S: Simd> Sink<S> for Sums<S::F32> {
     #[inline(always)]
     unsafe fn take(&mut self, simd: S, depth: usize, vector: usize, words: S::F32) {
         // SAFETY: the row has a word for each of the panel's, and the CPU has the product.
-        self.sums[vector] = unsafe { simd.dot(self.dot, self.sums[vector], simd.splat(self.left.add(depth).read_unaligned()), words) };
+        self.sums[vector] =
+            unsafe { simd.dot(self.dot, self.sums[vector], simd.splat(self.left.add(depth).read_unaligned()), words) };
     }
 }

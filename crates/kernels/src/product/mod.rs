@@ -110,7 +110,8 @@ impl Kernel for Product {
             _ => None,
         });
         let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
-        let is_direct = expander.is_some() && size.rows == 1 && depth.outer.is_empty() && depth.inner.strides[LEFT] == F32;
+        let is_direct =
+            expander.is_some() && size.rows == 1 && depth.outer.is_empty() && depth.inner.strides[LEFT] == F32;
         let deepest = match expander {
             Some(_) if is_direct => usize::MAX,
             // What few rows are multiplied by is not worth a trip through the second cache.
@@ -177,7 +178,10 @@ impl Job for ProductJob {
 
         // A recurrent cell multiplies one row by the same weights again and again. Going through them back and forth
         // finds the latest still in the cache, even if they do not all fit.
-        let goes_back = rows.len() == 1 && !self.is_direct && self.blocking.chunks() == 1 && self.went_forth.fetch_not(Ordering::Relaxed);
+        let goes_back = rows.len() == 1
+            && !self.is_direct
+            && self.blocking.chunks() == 1
+            && self.went_forth.fetch_not(Ordering::Relaxed);
 
         for batch in batches {
             let origin = self.batches.at(operands, batch);
@@ -199,7 +203,12 @@ impl Job for ProductJob {
                     let mut right = weights(panel, layer);
                     match &self.expander {
                         Some(expander) if self.is_direct => {
-                            dispatch!(self.isa, |simd| expander.multiply_row(simd, self.dot, &at, [layer.span.end, columns.len]));
+                            dispatch!(self.isa, |simd| expander.multiply_row(
+                                simd,
+                                self.dot,
+                                &at,
+                                [layer.span.end, columns.len]
+                            ));
                         }
                         Some(expander) => {
                             dispatch!(self.isa, |simd| expander.expand(simd, &at, layer.span.clone(), expanded.cast()));

@@ -106,7 +106,13 @@ impl Batcher {
     /// One without sequences.
     pub fn new(card: Card, forward: Box<Forward>, cache: &CacheSettings) -> Result<Self, BatchError> {
         let pages = cache.tokens.div_ceil(PAGE);
-        let reserve = |bytes: &usize| MmapMut::map_anon(bytes.checked_mul(pages)?).ok();
+        let reserve = |bytes: &usize| {
+            let memory = MmapMut::map_anon(bytes.checked_mul(pages)?).ok()?;
+            // Attention reads small pieces from all over it, and would wait for the TLB. It is only a hint.
+            #[cfg(target_os = "linux")]
+            let _ = memory.advise(memmap2::Advice::HugePage);
+            Some(memory)
+        };
         Ok(Self {
             cache: cache
                 .page_bytes

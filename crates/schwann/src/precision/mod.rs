@@ -51,7 +51,11 @@ impl Request {
 
         if weights != definition.weights {
             let mut plain = store.plain_weights(machine).map_err(Cause::Prepare)?;
-            definition = Definition { graph: compress(&definition.graph, &mut plain, weights, machine.threads), weights, ..definition };
+            definition = Definition {
+                graph: compress(&definition.graph, &mut plain, weights, machine.threads),
+                weights,
+                ..definition
+            };
             definition.metadata.remove(ACCURACY);
             store = Store::borrowing(plain);
         }
