@@ -157,7 +157,11 @@ def speeds(source: Path, file: Path, weights: Format, name: str, options: argpar
         entrants["llama.cpp"] = partial(prepare_peer, source, file, job, options.threads)
     ours, *peers = turns.race(entrants, options.rounds).values()
     rates = [f"{job.tokens / median(result.seconds):.1f}" for result in [ours, *peers]]
-    return [name, *rates, f"{turns.median_ratio(peers[0].seconds, ours.seconds):.2f}x"] if peers else [name, *rates, "-", "-"]
+    return (
+        [name, *rates, f"{turns.median_ratio(peers[0].seconds, ours.seconds):.2f}x"]
+        if peers
+        else [name, *rates, "-", "-"]
+    )
 
 
 def divergences(source: Path, file: Path, weights: Format, threads: int) -> list[str]:

@@ -119,6 +119,48 @@ def test_small_weights_make_a_small_file(branches, scope, form, error, share):
             schwann.compile("small.schwann", **options)
 
 
+@pytest.mark.parametrize("spelling", ["batched", "transposed", "einsum", "vector"])
+def test_blocks_run_along_the_sums_however_a_weight_is_written(spelling):
+    x, weights = rows(1)["x"], random(WIDTH, 64) * np.array([100] + [1] * 63, np.float32)
+    op, inputs, attributes = {
+        "batched": ("MatMul", {"x": x, "w": weights[None]}, {}),
+        "transposed": ("Gemm", {"x": x, "w": weights.T.copy()}, {"transB": 1}),
+        "einsum": ("Einsum", {"x": x, "w": weights.reshape(WIDTH, 4, 16)}, {"equation": "bk,khd->bhd"}),
+        "vector": ("MatMul", {"w": weights.T.copy(), "x": x[0]}, {}),
+    }[spelling]
+    path, fed = models.single(op, inputs, ["w"], **attributes)
+    outputs = [schwann.compile(path, weights="int8").run(fed), models.reference(path, fed)]
+    assert 1e-4 < distance(*({"y": output["y"].reshape(-1, 64)[:, 1:]} for output in outputs)) < 0.01
+
+
+def test_a_table_of_positions_is_not_rounded():
+    table = np.arange(8192, dtype=np.float32).reshape(128, 64)
+    path, fed = models.single("Gather", {"table": table, "at": np.array([4, 127])}, ["table"])
+    model = schwann.compile(path, weights="int8", auto_cast="matmult")
+    assert (model.run(fed)["y"] == table[[4, 127]]).all()
+    assert all(any(part in note for note in model.precision["notes"]) for part in ["no weight", "every product"])
+
+
+def test_a_layer_that_the_samples_do_not_reach_stays_f32():
+    nodes = [
+        helper.make_node("MatMul", ["x", "tried"], ["a"]),
+        helper.make_node("MatMul", ["z", "untried"], ["b"]),
+        helper.make_node("Add", ["a", "b"], ["y"]),
+    ]
+    weights, shape = {"tried": random(WIDTH, WIDTH), "untried": random(WIDTH, WIDTH)}, ["batch", WIDTH]
+    path = models.save(Path("m.onnx"), nodes, [tensor("x", shape), tensor("z", shape)], [tensor("y", shape)], weights)
+    model = schwann.compile(path, auto_cast_type="int8", max_error=0.1, samples=[rows(1) | {"z": 0 * rows(1)["x"]}])
+    assert model.precision["wider_layers"] == {"untried": "f32"}
+    with pytest.raises(schwann.Error, match="only zeros"):
+        schwann.compile(path, max_error=0.1, samples=[dict.fromkeys("xz", 0 * rows(1)["x"])])
+
+
+def test_random_answers_cannot_be_measured():
+    path, fed = models.single("RandomNormalLike", rows(0))
+    with pytest.raises(schwann.Error, match="random numbers"):
+        schwann.compile(path, auto_cast="matmult", samples=[fed])
+
+
 def test_samples_give_the_error_the_agreement_and_the_worst_layer(branches, wide):
     given = [rows(seed) for seed in range(5)]
     model = schwann.compile(branches, auto_cast_type="int8", samples=given)

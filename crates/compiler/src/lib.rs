@@ -7,6 +7,7 @@
 //! The first two are the same for every back end. Sizes stay symbolic throughout.
 #![forbid(unsafe_code)]
 
+mod axes;
 mod compress;
 mod hoist;
 mod lower;

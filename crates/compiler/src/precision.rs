@@ -69,8 +69,8 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// `node`, if it is a product of floats that is large enough to gain from narrow operands. That leaves out those
-    /// that compute positions and angles, which could not bear the rounding.
+    /// `node`, if it is a product of floats that is large enough to gain from narrow operands. That leaves out the outer
+    /// products of positions and angles, which could not bear the rounding.
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
         const LEAST: usize = 16;
         /// Quantizing a row takes as long as this many multiply-adds, and each of its elements as long as these.
@@ -95,7 +95,11 @@ impl Layer {
             }
             _ => return None,
         };
-        let is_small = [len.map(|len| len * taps), columns].into_iter().flatten().any(|size| size < LEAST);
+        // A matrix times a vector has its outputs in rows.
+        let left = graph.ty(node.operands[0]);
+        let is_left_weighted = matches!(node.op, Op::MatMul(_)) && weight_behind(graph, node.operands[0]).is_some();
+        let outputs = if is_left_weighted { left.shape[left.rank() - 2].as_size() } else { columns };
+        let is_small = [len.map(|len| len * taps), outputs].into_iter().flatten().any(|size| size < LEAST);
         if is_small || !matches!(right.dtype, DType::F32 | DType::F16 | DType::BF16) {
             return None;
         }

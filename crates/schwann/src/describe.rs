@@ -101,7 +101,7 @@ impl Model {
             parameters: weights.values().map(|weight| weight.tensor.len()).sum::<usize>()
                 + packed_codes(&self.definition.graph),
             weight_bytes: weights.values().map(|weight| weight.tensor.bytes().len()).sum(),
-            precision: PrecisionInfo::of(&self.definition, self.machine.isa.target()),
+            precision: PrecisionInfo::of(self),
             isa: self.machine.isa.target().name().into(),
             threads: self.machine.threads,
             kernels,

@@ -56,7 +56,7 @@ impl Error {
             Checkpoint(_) | NotLanguage(_) | IsLanguage => ErrorKind::Model,
             Cache(_) => ErrorKind::System,
             Generation(failure) => crate::llm::kind_of(failure),
-            NoSamples | Sample { .. } => ErrorKind::Input,
+            NoSamples | BlankSamples | Unrepeatable | Sample { .. } => ErrorKind::Input,
             WrongKind { .. } | NoSample(_) | WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
         }
     }
@@ -119,6 +119,10 @@ pub(crate) enum Cause {
 
     #[error("there are no samples; give at least one")]
     NoSamples,
+    #[error("on these samples the model gives only zeros, NaN or nothing, which shows no error; give real inputs")]
+    BlankSamples,
+    #[error("the model draws random numbers, so its error cannot be measured; compile it without samples")]
+    Unrepeatable,
     #[error("sample {index} cannot be used: {problem}")]
     Sample { index: usize, problem: String },
     #[error(

@@ -25,7 +25,7 @@ pub struct Model {
     pub(crate) inputs: Vec<Port>,
     outputs: Vec<Port>,
     /// What to save for.
-    target: Target,
+    pub(crate) target: Target,
     /// Compiled under the likeliest assumptions about sizes.
     pub(crate) usual: Arc<Variant>,
     reserve: Mutex<Reserve>,
@@ -113,7 +113,7 @@ impl Model {
         let target = options.foreign_target()?.unwrap_or(machine.isa.target());
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
-        Ok(Self { target, ..options.precision.fulfil(definition, store, machine)? })
+        Ok(Self { target, ..options.precision.fulfil(definition, store, machine, target)? })
     }
 
     /// Compiles `definition` as it is.

@@ -50,7 +50,7 @@ impl Options {
         self
     }
 
-    /// Which products round their operands: `none`, `matmult` for those with weights, or `all`. By default `none`, or
+    /// Which products round their operands: `none`, `matmult` for those with weights, or `all` outside attention. By default `none`, or
     /// what an artifact was compiled with; but `matmult` if a type or an error budget is given.
     #[must_use]
     pub fn auto_cast(mut self, scope: impl Into<String>) -> Self {

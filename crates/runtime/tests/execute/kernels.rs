@@ -111,10 +111,10 @@ fn winograd_conv() {
 
 #[test]
 fn winograd_conv_of_a_small_image() {
-    for_each_case("winograd_output", 2, |case| {
-        let x = case.floats(&[1_i64, 130, 9, 9].map(Dim::from)) * 0.1;
+    for_each_case("winograd_output", 1, |case| {
+        let x = case.floats(&[1_i64, 200, 9, 9].map(Dim::from)) * 0.1;
         let conv = ops::Conv { strides: vec![1, 1], dilations: vec![1, 1], groups: 1 };
-        epilogue(case, case.builder.apply(conv, &[x, case.weight(DType::F32, &[150_i64, 130, 3, 3].map(Dim::from))]))
+        epilogue(case, case.builder.apply(conv, &[x, case.weight(DType::F32, &[210_i64, 200, 3, 3].map(Dim::from))]))
     });
 }
 

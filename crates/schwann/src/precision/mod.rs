@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 pub use accuracy::{Accuracy, LayerError};
 pub use samples::Samples;
 use schwann_artifact::Definition;
-use schwann_compiler::{Format, Precision, WeightFormat, compress};
+use schwann_compiler::{Format, Layer, Precision, WeightFormat, compress};
+use schwann_ir::{DType, Graph, Node, Op};
 use schwann_kernels::{Factors, Target};
 use schwann_runtime::{Machine, Store};
 use serde::Serialize;
@@ -32,9 +33,16 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// The model that `definition` and `store` make under this request. What it leaves open stays as they have it.
-    pub fn fulfil(&self, mut definition: Definition, mut store: Store, machine: Machine) -> Result<Model, Error> {
-        let (precision, weights) = (self.precision(machine.isa.target())?, self.weights(definition.weights)?);
+    /// The model that `definition` and `store` make under this request, for use on `target`. What it leaves open stays
+    /// as they have it.
+    pub fn fulfil(
+        &self,
+        mut definition: Definition,
+        mut store: Store,
+        machine: Machine,
+        target: Target,
+    ) -> Result<Model, Error> {
+        let (precision, weights) = (self.precision(target)?, self.weights(definition.weights)?);
         if let Some(budget) = self.max_error {
             (budget > 0.0 && budget.is_finite()).then_some(()).ok_or(Cause::Budget(budget))?;
             self.samples.as_ref().ok_or(Cause::BudgetWithoutSamples)?;
@@ -132,7 +140,8 @@ pub struct PrecisionInfo {
 }
 
 impl PrecisionInfo {
-    pub(crate) fn of(definition: &Definition, target: Target) -> Self {
+    pub(crate) fn of(model: &Model) -> Self {
+        let (definition, target) = (&model.definition, model.machine.isa.target());
         let Precision { weighted, computed, exceptions } = &definition.precision;
         let accuracy: Option<Accuracy> =
             definition.metadata.get(ACCURACY).and_then(|stored| serde_json::from_value(stored.clone()).ok());
@@ -153,9 +162,34 @@ impl PrecisionInfo {
             wider_layers: exceptions.iter().map(|(layer, format)| (layer.to_string(), format.name())).collect(),
             weights: definition.weights.name(),
             accuracy,
-            notes: about_speed(*weighted, target).into_iter().chain(about_error).collect(),
+            notes: about_speed(*weighted, model.target)
+                .into_iter()
+                .chain(about_no_effect(model))
+                .chain(about_error)
+                .collect(),
         }
     }
+}
+
+/// The options that found nothing to work on.
+fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
+    fn narrows(graph: &Graph, precision: &Precision) -> bool {
+        graph.nodes().iter().any(|node| {
+            Layer::of(graph, node).is_some_and(|layer| precision.format_of(&layer, Target::Avx2) != Format::F32)
+                || node.op.regions().into_iter().any(|region| narrows(region, precision))
+        })
+    }
+    let Definition { graph, precision, weights, .. } = &model.definition;
+    let is_stored = |node: &&Node| match (&node.op, weights) {
+        (Op::Param(param), WeightFormat::Bf16) => param.ty.dtype == DType::BF16,
+        (op, _) => matches!(op, Op::Dequantize(_)),
+    };
+    let casts_nothing = precision.weighted != Format::F32 && !narrows(&model.usual.graph, precision);
+    let stores_nothing = *weights != WeightFormat::F32 && !graph.all_nodes().iter().any(is_stored);
+    let about_cast = casts_nothing.then(|| "auto-cast leaves every product of this model as it is".into());
+    about_cast
+        .into_iter()
+        .chain(stores_nothing.then(|| format!("no weight of this model is worth storing as {}", weights.name())))
 }
 
 fn about_speed(format: Format, target: Target) -> Option<String> {

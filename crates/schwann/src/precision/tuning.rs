@@ -42,6 +42,7 @@ impl Tuner<'_> {
         if self.samples.count() == 0 {
             return Err(Cause::NoSamples.into());
         }
+        self.expect_usable_reference()?;
         let mut layers = self.candidates(&precision)?;
         let (model, tally) = match budget {
             Some(budget) => self.within(budget, precision, &mut layers)?,
@@ -61,6 +62,23 @@ impl Tuner<'_> {
             release: crate::VERSION.into(),
         };
         Ok((model, accuracy))
+    }
+
+    /// An error means nothing against answers that change by themselves, or that hold no number but zero.
+    fn expect_usable_reference(&self) -> Result<(), Error> {
+        let ([first, second], mut tally) = (self.samples.run(0, [self.exact; 2])?, Tally::default());
+        tally.add(&self.exact.usual.graph, first, second);
+        if tally.worst() > 0.0 {
+            return Err(Cause::Unrepeatable.into());
+        }
+        for index in 0..self.samples.count() {
+            let [outputs] = self.samples.run(index, [self.exact])?;
+            let tensors = outputs.into_values().flat_map(|(_, value)| value.into_tensors());
+            if tensors.flat_map(|tensor| tensor.0.floats()).any(f64::is_normal) {
+                return Ok(());
+            }
+        }
+        Err(Cause::BlankSamples.into())
     }
 
     fn with(&self, precision: Precision) -> Result<Model, Error> {
@@ -112,7 +130,14 @@ impl Tuner<'_> {
     }
 
     /// Widens as few layers as will do, first those that remove the most error for their work.
-    fn within(&self, budget: f64, precision: Precision, layers: &mut [Candidate]) -> Result<(Model, Tally), Error> {
+    fn within(&self, budget: f64, mut precision: Precision, layers: &mut [Candidate]) -> Result<(Model, Tally), Error> {
+        // A layer that did no harm at all to a float was not really tried, as in a branch that was not taken.
+        let graph = &self.exact.usual.graph;
+        let gives_floats = graph.outputs().iter().any(|port| graph.ty(port.value).dtype.is_float());
+        for layer in layers.iter_mut().filter(|layer| gives_floats && layer.error == 0.0) {
+            layer.format = Format::F32;
+            precision.exceptions.insert(layer.name.clone(), Format::F32);
+        }
         // The errors of layers add up as squares.
         let gain = |layer: &Candidate| layer.error.powi(2) / layer.work.max(1.0);
         layers.sort_by(|a, b| gain(b).total_cmp(&gain(a)));

@@ -3,7 +3,6 @@
 //! Both passes go from the outputs to the inputs and ask what part of each value its readers need. Where they all need
 //! the same part, and the operator treats its entries separately, only that part is computed.
 
-mod axes;
 mod padding;
 mod slices;
 mod tokens;

@@ -9,9 +9,9 @@ use std::collections::HashSet;
 use schwann_ir::ops::{Attention, BinaryFn, Comparison, Reduction, Sequences, Slice, UnaryFn};
 use schwann_ir::{Builder, DType, Dim, Expr, Graph, Node, Op, TypeError, Value};
 
-use super::axes::{as_slice, repeats, resized, sources};
 use super::tokens::{Axes, Tokens};
 use super::{Copies, Demand, demands};
+use crate::axes::{as_slice, repeats, resized, sources};
 
 /// A node that needs only some tokens of an operand, and how to tell which.
 enum Reader {

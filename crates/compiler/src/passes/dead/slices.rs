@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use schwann_ir::ops::Slice;
 use schwann_ir::{Builder, Dim, Expr, Graph, Node, Op, TypeError};
 
-use super::axes::{as_slice, resized, sources};
 use super::{Copies, Demand, demands};
+use crate::axes::{as_slice, resized, sources};
 
 /// `None` if no slice gets past a product or a lookup.
 pub(super) fn move_up(graph: &Graph) -> Result<Option<Graph>, TypeError> {

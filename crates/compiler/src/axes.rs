@@ -7,7 +7,7 @@ use crate::view::surviving_axis;
 
 /// For each operand of `node`, the axis whose entries go one by one into those of `axis` of the result; or `None`
 /// for an operand that all entries share. There is no answer if the operator mixes the entries.
-pub(super) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
+pub(crate) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
     let shape = &graph.ty(node.results[0]).shape;
     let operand = |index: usize| &graph.ty(node.operands[index]).shape;
     let (is_last, is_before_last) = (axis + 1 == shape.len(), axis + 2 == shape.len());
@@ -47,7 +47,7 @@ pub(super) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Opt
 }
 
 /// `op` for a result whose `axis` has `size`.
-pub(super) fn resized(mut op: Op, axis: usize, size: &Dim) -> Op {
+pub(crate) fn resized(mut op: Op, axis: usize, size: &Dim) -> Op {
     if let Op::Reshape(Reshape { shape }) | Op::Broadcast(Broadcast { shape }) = &mut op {
         shape[axis] = size.clone();
     }
@@ -55,13 +55,13 @@ pub(super) fn resized(mut op: Op, axis: usize, size: &Dim) -> Op {
 }
 
 /// Whether all entries of `axis` of `value` are known to be the same.
-pub(super) fn repeats(graph: &Graph, value: Value, axis: usize) -> bool {
+pub(crate) fn repeats(graph: &Graph, value: Value, axis: usize) -> bool {
     let broadcast = graph.producer(value).filter(|node| matches!(node.op, Op::Broadcast(_)));
     graph.ty(value).shape[axis].is(1) || broadcast.and_then(|node| sources(graph, node, axis)) == Some(vec![None])
 }
 
 /// The entries of its first operand that `node` takes, if it is a slice or looks up one constant index.
-pub(super) fn as_slice(graph: &Graph, node: &Node) -> Option<Slice> {
+pub(crate) fn as_slice(graph: &Graph, node: &Node) -> Option<Slice> {
     match &node.op {
         Op::Slice(slice) => Some(slice.clone()),
         Op::Gather(gather) if graph.ty(node.operands[1]).count().is(1) => {
