@@ -37,6 +37,7 @@ impl Error {
             | NamedLikeSource(_)
             | UnknownChoice { .. }
             | TypeWithoutCast
+            | LanguageSamples
             | EmptyCache
             | Budget(_)
             | BudgetWithoutSamples
@@ -110,6 +111,8 @@ pub(crate) enum Cause {
     NotLanguage(PathBuf),
     #[error("this is a language model, which takes a prompt and not arrays; use `schwann generate` or `schwann.LLM`")]
     IsLanguage,
+    #[error("samples cannot measure a language model; compile it without them, and compare its logits")]
+    LanguageSamples,
     #[error("the cache cannot hold 0 tokens; give more")]
     EmptyCache,
     #[error(transparent)]

@@ -20,6 +20,8 @@ use sequence::Sequence;
 
 /// The prompt tokens in one step: enough to repay a pass over the weights, and few enough for the second cache.
 const CHUNK: usize = 256;
+/// In one step. Each has a row of logits, and more would be no faster.
+const MAX_SEQUENCES: usize = 128;
 
 /// Runs a model's graph on named inputs and on its cache, and gives the logits or says why not.
 pub type Forward = dyn Fn(Vec<(&'static str, Tensor)>, &mut [&mut [u8]]) -> Result<Tensor, String> + Send + Sync;
@@ -186,7 +188,7 @@ impl Batcher {
         let (mut chosen, mut budget) = (Vec::new(), CHUNK);
         for id in waiting {
             let is_prompt = self.sequences[&id].unread().len() > 1 || self.sequences[&id].read == 0;
-            if is_prompt && budget == 0 || !self.reserve(id, chosen.is_empty()) {
+            if chosen.len() == MAX_SEQUENCES || is_prompt && budget == 0 || !self.reserve(id, chosen.is_empty()) {
                 continue;
             }
             let sequence = &self.sequences[&id];
