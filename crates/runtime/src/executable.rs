@@ -11,7 +11,6 @@ use smallvec::SmallVec;
 
 use crate::binding::{Binding, Memory};
 use crate::memory::{Workspace, Workspaces};
-use crate::store::zeroed;
 use crate::{Machine, Store, try_lock};
 
 /// Any number of threads may run it at once.
@@ -167,7 +166,11 @@ impl<'a> Run<'a, '_, '_> {
                 }
                 _ => unreachable!("states mirror instructions"),
             }
-            program.last_uses[index].iter().for_each(|value| _ = values.remove(value));
+            for value in &program.last_uses[index] {
+                if let Some(Datum::Tensor(tensor)) = values.remove(value) {
+                    self.workspace.recycle(tensor.into_bytes());
+                }
+            }
             program.last_symbols[index].iter().for_each(|symbol| sizes.forget(symbol));
         }
         Ok(program.outputs.iter().map(|output| values[output].clone()).collect())
@@ -184,7 +187,7 @@ impl<'a> Run<'a, '_, '_> {
         let mut outputs = SmallVec::<[(usize, Value, Vec<u8>); 4]>::new();
         for (index, buffer) in segment.buffers.iter().enumerate() {
             if let Storage::Output(value) = buffer.storage {
-                outputs.push((index, value, zeroed(binding.buffers[index].bytes)?));
+                outputs.push((index, value, self.workspace.allocate(binding.buffers[index].bytes)?));
             }
         }
 

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use memmap2::MmapMut;
 use schwann_ir::EvalError;
 
+use crate::store::zeroed;
 use crate::try_lock;
 
 /// Buffers start on cache lines, so that no vector straddles two.
@@ -73,6 +74,7 @@ pub(crate) struct Workspaces(Mutex<Vec<Kept>>);
 
 struct Kept {
     block: Block,
+    spares: Vec<Vec<u8>>,
     /// The runs in a row that needed only a small part of it.
     underused: u32,
     since: Instant,
@@ -85,7 +87,9 @@ const HUGE: usize = 256 << 20;
 
 impl Workspaces {
     pub fn lease(&self) -> Workspace<'_> {
-        Workspace { home: self, kept: try_lock(&self.0).and_then(|mut kept| kept.pop()), most_needed: 0 }
+        let mut kept = try_lock(&self.0).and_then(|mut kept| kept.pop());
+        let spares = kept.as_mut().map(|kept| std::mem::take(&mut kept.spares)).unwrap_or_default();
+        Workspace { home: self, kept, spares, most_needed: 0 }
     }
 }
 
@@ -93,6 +97,8 @@ impl Workspaces {
 pub(crate) struct Workspace<'a> {
     home: &'a Workspaces,
     kept: Option<Kept>,
+    /// The memory of values that passed between segments, the latest last.
+    spares: Vec<Vec<u8>>,
     most_needed: usize,
 }
 
@@ -105,10 +111,31 @@ impl Workspace<'_> {
             Some(kept) => kept,
             // Untouched pages cost nothing, and the headroom spares slowly growing requests a new block each.
             None => {
-                Kept { block: Block::new(len.saturating_add(len.min(HUGE) / 2))?, underused: 0, since: Instant::now() }
+                let block = Block::new(len.saturating_add(len.min(HUGE) / 2))?;
+                Kept { block, spares: Vec::new(), underused: 0, since: Instant::now() }
             }
         };
         Ok(&mut self.kept.insert(kept).block.as_mut()[..len])
+    }
+
+    /// `len` bytes for a value that leaves its segment, with any contents.
+    pub fn allocate(&mut self, len: usize) -> Result<Vec<u8>, EvalError> {
+        match self.spares.iter().rposition(|spare| spare.len() == len) {
+            Some(place) => Ok(self.spares.remove(place)),
+            None => zeroed(len),
+        }
+    }
+
+    /// Takes back a value that is no longer needed. The allocator would give its pages to the system, and fault them in
+    /// again in the next run.
+    pub fn recycle(&mut self, bytes: Bytes) {
+        const LEAST: usize = 32 << 10;
+        if (LEAST..=SMALL).contains(&bytes.len()) && bytes.is_unique() {
+            self.spares.push(bytes.into());
+            while self.spares.iter().map(Vec::len).sum::<usize>() > SMALL {
+                self.spares.remove(0);
+            }
+        }
     }
 }
 
@@ -122,7 +149,7 @@ impl Drop for Workspace<'_> {
         if let Some(mut all) = try_lock(&self.home.0).filter(|_| self.most_needed <= HUGE && underused < PATIENCE) {
             let since = Instant::now();
             all.retain(|kept| since - kept.since < IDLE);
-            all.push(Kept { block, underused, since });
+            all.push(Kept { block, spares: std::mem::take(&mut self.spares), underused, since });
         }
     }
 }
