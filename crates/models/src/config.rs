@@ -76,6 +76,13 @@ impl Config {
         Ok(Self::new(path, fields.map_err(|error| Error::damaged(path, format!("it is no JSON object ({error})")))?))
     }
 
+    /// A file that holds a list of objects.
+    pub fn read_list(path: &Path) -> Result<Vec<Self>> {
+        let list: Vec<Map<_, _>> = serde_json::from_str(&file::text(path)?)
+            .map_err(|error| Error::damaged(path, format!("it is no JSON list of objects ({error})")))?;
+        Ok(list.into_iter().map(|fields| Self::new(path, fields)).collect())
+    }
+
     /// A file that does not exist has no fields.
     pub fn read_if_present(path: &Path) -> Result<Self> {
         if path.exists() { Self::read(path) } else { Ok(Self::new(path, Map::new())) }
@@ -137,7 +144,17 @@ impl Config {
 
     /// The meaning of the string at `key`, or else of `default`, among `choices`.
     pub fn choice<T: Copy>(&self, key: &str, default: &str, choices: &[(&str, T)]) -> Result<T> {
-        let name = self.or(key, default)?;
+        self.meaning(key, self.or(key, default)?, choices)
+    }
+
+    /// As [`Config::choice`], for the name of a Python class, whichever module precedes it.
+    pub fn class<T: Copy>(&self, key: &str, default: &str, choices: &[(&str, T)]) -> Result<T> {
+        let path = self.or(key, default)?;
+        self.meaning(key, path.rsplit_once('.').map_or(path, |(_, class)| class), choices)
+    }
+
+    /// The meaning of `name`, which was found at `key`.
+    pub fn meaning<T: Copy>(&self, key: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
         let found = choices.iter().find(|(choice, _)| *choice == name).map(|&(_, meaning)| meaning);
         found.ok_or_else(|| self.not_among(key, choices.iter().map(|&(choice, _)| choice)))
     }

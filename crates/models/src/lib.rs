@@ -1,6 +1,10 @@
-//! Turns the checkpoint of a language model, a Hugging Face folder or a GGUF file, into a graph with a paged cache.
+//! Turns a checkpoint, a Hugging Face folder or a GGUF file, into a graph.
 //!
-//! One run of the graph reads `T` tokens of `S` sequences, which follow one another along one axis. Its inputs are:
+//! An [encoder](import_encoder) of texts or images has the inputs and outputs that transformers gives it, and a
+//! [`usage::Usage`] says how to get from a text or a photo to an answer.
+//!
+//! A [language model](import) has a paged cache. One run of its graph reads `T` tokens of `S` sequences, which
+//! follow one another along one axis. Its inputs are:
 //!
 //! | Input | Type | Meaning |
 //! |---|---|---|
@@ -21,18 +25,21 @@
 mod blocks;
 mod card;
 mod config;
+mod encoders;
 mod error;
 mod families;
 mod file;
 mod folder;
 mod gguf;
 mod tensors;
+pub mod usage;
 
 use std::path::Path;
 
 use schwann_ir::{DType, Module};
 
 pub use card::Card;
+pub use encoders::{import_encoder, is_encoder};
 pub use error::Error;
 
 /// The tokens in a page of the cache.
@@ -43,7 +50,7 @@ pub fn is_checkpoint(path: &Path) -> bool {
     path.join(folder::CONFIG).is_file() || (path.is_file() && gguf::is_gguf(path))
 }
 
-/// The graph and the weights of the checkpoint at `path`. Its files are mapped, so nobody may write to them while the
+/// The graph and the weights of the language model at `path`. Its files are mapped, so nobody may write to them while the
 /// weights are in use.
 ///
 /// `cache` is the element type of the cache. By default it is `bfloat16` if the checkpoint is quantized, else `float32`.

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use schwann_ir::DType;
+use schwann_ir::{DType, Dim, List, Tensor};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::gguf::Quantization;
 
 #[derive(Clone, PartialEq)]
@@ -37,6 +37,33 @@ impl Tensors {
     /// The tensor to which transformers gives this name.
     pub fn get(&self, name: &str) -> Option<&Stored> {
         self.stored.get(&(self.stored_name)(self, name))
+    }
+
+    /// As [`Tensors::get`], with what the files call it, if it is there and has this shape.
+    pub fn with_shape(&self, name: &str, shape: &[Dim]) -> Result<(String, &Stored)> {
+        let name = (self.stored_name)(self, name);
+        let mismatch =
+            |found: &str| self.error(&name, format!("{found}; check that the settings belong to these weights"));
+        let stored = self.stored.get(&name).ok_or_else(|| mismatch("is missing"))?;
+        let fits = |(&size, dim): (&usize, &Dim)| dim.as_size() == Some(size);
+        if stored.shape.len() != shape.len() || !stored.shape.iter().zip(shape).all(fits) {
+            return Err(mismatch(&format!("has the shape {}, not {}", List(&stored.shape), List(shape))));
+        }
+        Ok((name, stored))
+    }
+
+    /// `stored` in its own type, if that is a float.
+    pub fn as_floats(&self, stored_name: &str, stored: &Stored) -> Result<Tensor> {
+        let kind = match &stored.encoding {
+            Encoding::Float(dtype) => {
+                let tensor = Tensor::from_bytes(*dtype, &stored.shape, stored.data.clone());
+                return Ok(tensor.expect("the data fills the shape"));
+            }
+            Encoding::Quantized(_) => "of quantized blocks",
+            Encoding::Unsupported(kind) => kind,
+        };
+        let problem = format!("has the type {kind}, which is not supported; use a copy with 16-bit floats");
+        Err(self.error(stored_name, problem))
     }
 
     pub fn is_quantized(&self) -> bool {

@@ -15,6 +15,7 @@ use schwann_ir::{Module, Name};
 
 use crate::error::Cause;
 use crate::precision::Request;
+use crate::tasks::Overrides;
 use crate::{Error, Model, Options};
 
 /// What a model was imported from.
@@ -55,6 +56,7 @@ impl Defaults {
         // The types of the layers are settled, and the samples lack the inputs that will be overridden.
         let mut options = options.clone();
         options.precision = Request { weights: options.precision.weights, ..Request::default() };
+        options.usage = Overrides::default();
         Ok(Self { names, source, stamps, precision: precision.clone(), options, models: Mutex::default() })
     }
 

@@ -56,6 +56,7 @@ impl Error {
             }
             Checkpoint(_) | NotLanguage(_) | IsLanguage => ErrorKind::Model,
             Cache(_) => ErrorKind::System,
+            Task(problem) => problem.kind(),
             Generation(failure) => crate::llm::kind_of(failure),
             NoSamples | BlankSamples | Unrepeatable | Sample { .. } => ErrorKind::Input,
             WrongKind { .. } | NoSample(_) | WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
@@ -119,6 +120,8 @@ pub(crate) enum Cause {
     Cache(schwann_llm::BatchError),
     #[error(transparent)]
     Generation(schwann_llm::Error),
+    #[error(transparent)]
+    Task(crate::tasks::Problem),
 
     #[error("there are no samples; give at least one")]
     NoSamples,

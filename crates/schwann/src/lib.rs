@@ -25,6 +25,7 @@ mod options;
 mod precision;
 mod profile;
 mod signature;
+mod tasks;
 mod tensor;
 mod value;
 
@@ -41,6 +42,7 @@ pub use options::Options;
 pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};
 pub use profile::{Profile, StepProfile};
 pub use schwann_ir::{DType, Element};
+pub use tasks::{Input, Task};
 pub use tensor::Tensor;
 pub use value::{Outputs, Value};
 
@@ -52,6 +54,9 @@ pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error
     let path = path.as_ref();
     if schwann_artifact::is_artifact(path) || path.extension().is_some_and(|extension| extension == "schwann") {
         return load(path, options);
+    }
+    if schwann_models::is_encoder(path) {
+        return Model::from_encoder(path, options);
     }
     if schwann_models::is_checkpoint(path) {
         return language::compile(path, options);

@@ -1,5 +1,6 @@
 //! A compiled model.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -12,7 +13,10 @@ use schwann_runtime::{Executable, Machine, Store};
 use crate::defaults::{Defaults, Source};
 use crate::error::Cause;
 use crate::signature::Signature;
+use crate::tasks::{self, Tasks};
 use crate::{Error, Options, Outputs, Tensor, Value, value};
+
+pub(crate) type Metadata = BTreeMap<String, serde_json::Value>;
 
 /// A model that is ready to run, at any input sizes. Several threads may run it at once.
 pub struct Model {
@@ -30,6 +34,7 @@ pub struct Model {
     pub(crate) usual: Arc<Variant>,
     reserve: Mutex<Reserve>,
     defaults: Option<Defaults>,
+    pub(crate) tasks: Tasks,
 }
 
 /// The model compiled under one set of assumptions.
@@ -89,15 +94,28 @@ impl Model {
         };
         let mut module = imported.map_err(Cause::Import)?;
         let names = std::mem::take(&mut module.defaults);
-        let model = Self::from_module(module, Precision::default(), options)?;
+        let metadata = match &source {
+            Source::File(path) => tasks::gather_if_sound(path, &mut module),
+            Source::Bytes(_) => Metadata::new(),
+        };
+        let model = Self::from_parts(module, metadata, Precision::default(), options)?;
         let defaults = (!names.is_empty()).then(|| Defaults::new(names, source, &model.definition.precision, options));
         Ok(Self { defaults: defaults.transpose()?, ..model })
     }
 
+    pub(crate) fn from_encoder(folder: &Path, options: &Options) -> Result<Self, Error> {
+        let mut module = schwann_models::import_encoder(folder).map_err(Cause::Checkpoint)?;
+        let metadata = tasks::gather(folder, &mut module).map_err(Cause::Checkpoint)?;
+        Self::from_parts(module, metadata, Precision::default(), options)?.checked()
+    }
+
     /// `precision` holds unless the options ask for another.
     pub(crate) fn from_module(module: Module, precision: Precision, options: &Options) -> Result<Self, Error> {
-        let Module { graph, weights, axis_names, .. } = module;
-        let (limits, metadata) = Default::default();
+        Self::from_parts(module, Metadata::new(), precision, options)
+    }
+
+    fn from_parts(module: Module, metadata: Metadata, precision: Precision, options: &Options) -> Result<Self, Error> {
+        let (Module { graph, weights, axis_names, .. }, limits) = (module, BTreeMap::new());
         let definition = Definition { graph, axis_names, limits, precision, weights: WeightFormat::F32, metadata };
         Self::new(definition, Store::borrowing(weights), options)
     }
@@ -113,7 +131,9 @@ impl Model {
         let target = options.foreign_target()?.unwrap_or(machine.isa.target());
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
-        Ok(Self { target, ..options.precision.fulfil(definition, store, machine, target)? })
+        options.usage.apply(&mut definition)?;
+        let model = Self { target, ..options.precision.fulfil(definition, store, machine, target)? };
+        if options.usage.is_empty() { Ok(model) } else { model.checked() }
     }
 
     /// Compiles `definition` as it is.
@@ -129,6 +149,7 @@ impl Model {
             state,
             inputs,
             outputs,
+            tasks: Tasks::of(&definition),
             definition,
             provenance: None,
             machine,

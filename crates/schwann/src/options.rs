@@ -8,6 +8,7 @@ use schwann_runtime::{Machine, available_cores};
 
 use crate::error::Cause;
 use crate::precision::Request;
+use crate::tasks::Overrides;
 use crate::{Error, Samples};
 
 pub(crate) const MAX_THREADS: usize = 1024;
@@ -19,6 +20,7 @@ pub struct Options {
     target: Option<String>,
     pub(crate) limits: BTreeMap<String, RangeInclusive<usize>>,
     pub(crate) precision: Request,
+    pub(crate) usage: Overrides,
     pub(crate) cache_tokens: Option<usize>,
     pub(crate) prefix_cache: Option<bool>,
 }
@@ -84,6 +86,35 @@ impl Options {
     #[must_use]
     pub fn max_error(mut self, budget: f64) -> Self {
         self.precision.max_error = Some(budget);
+        self
+    }
+
+    /// How [`Model::embed`](crate::Model::embed) makes one vector of those of all tokens: `cls`, `max`, `mean`,
+    /// `mean_sqrt_len_tokens`, `weightedmean` or `lasttoken`. By default as the model's files say, or else `mean`.
+    #[must_use]
+    pub fn pooling(mut self, mode: impl Into<String>) -> Self {
+        self.usage.pooling = Some(mode.into());
+        self
+    }
+
+    /// Whether embeddings are scaled to a length of one. By default only if the model's files say so.
+    #[must_use]
+    pub fn normalize(mut self, is_on: bool) -> Self {
+        self.usage.normalize = Some(is_on);
+        self
+    }
+
+    /// The number of tokens that a text is cut to, special ones included. By default the model's own limit.
+    #[must_use]
+    pub fn max_length(mut self, tokens: usize) -> Self {
+        self.usage.max_length = Some(tokens);
+        self
+    }
+
+    /// What goes before each text, such as `query: `. By default the model's default prompt, if it has one.
+    #[must_use]
+    pub fn prefix(mut self, text: impl Into<String>) -> Self {
+        self.usage.prefix = Some(text.into());
         self
     }
 

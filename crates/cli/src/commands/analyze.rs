@@ -55,7 +55,11 @@ impl Analyze {
             terminal::note("This is an artifact: it loads, and no longer holds its source's operators");
             Analysis::default()
         } else if schwann_models::is_checkpoint(&path) {
-            let blockers = schwann_models::import(&path, None).err().iter().map(ToString::to_string).collect();
+            let failure = match schwann_models::is_encoder(&path) {
+                true => schwann_models::import_encoder(&path).err(),
+                false => schwann_models::import(&path, None).err(),
+            };
+            let blockers = failure.iter().map(ToString::to_string).collect();
             terminal::note("This is a checkpoint: it names an architecture, and holds no operators");
             Analysis { blockers, ..Analysis::default() }
         } else {

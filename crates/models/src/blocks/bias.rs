@@ -13,6 +13,12 @@ pub fn sliding_window<'g>(queries: Expr<'g>, keys: Expr<'g>, window: usize) -> E
     is_too_old.select(hidden, visible).unsqueeze(0)
 }
 
+/// Hides the keys whose `mask`, `[batch, keys]`, is zero. It has one more axis than the others, for the batch.
+pub fn padding(mask: Expr<'_>) -> Expr<'_> {
+    let [hidden, visible] = [f32::MIN.into(), 0.0].map(|bias| mask.builder().scalar(DType::F32, bias));
+    mask.compare(Comparison::Equal, mask.scalar(0.0)).select(hidden, visible).unsqueeze(1).unsqueeze(1)
+}
+
 /// A penalty in proportion to distance. The query's position shifts a whole row alike, so it is left out.
 pub fn alibi(keys: Expr<'_>, heads: usize) -> Expr<'_> {
     // The heads beyond a power of two take the slopes that lie between those of the others.
@@ -31,11 +37,14 @@ pub struct RelativeBuckets {
 }
 
 impl RelativeBuckets {
+    pub const USUAL: Self = Self { count: 32, max_distance: 128 };
+
     pub fn read(config: &Config) -> Result<Self> {
         const COUNT: &str = "relative_attention_num_buckets";
         const DISTANCE: &str = "relative_attention_max_distance";
         const MAX_DISTANCE: usize = 1 << 14;
-        let (count, max_distance) = (config.or(COUNT, 32)?, config.or(DISTANCE, 128)?);
+        let (count, max_distance) =
+            (config.or(COUNT, Self::USUAL.count)?, config.or(DISTANCE, Self::USUAL.max_distance)?);
         if count < 4 {
             return Err(config.invalid(COUNT, "at least 4"));
         }

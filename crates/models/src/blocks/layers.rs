@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use schwann_ir::ops::Norm;
+use schwann_ir::ops::{Conv, Norm, UnaryFn};
 use schwann_ir::{Dim, Expr};
 
 use super::Network;
@@ -71,7 +71,7 @@ impl<'g> Scope<'g> {
     /// A linear layer whose weight has a row for each of its `width` outputs.
     pub fn linear(&self, name: &str, x: Expr<'g>, width: usize, has_bias: bool) -> Result<Expr<'g>> {
         let layer = self.enter(name);
-        let product = x.matmul(layer.weight("weight", &[width.into(), x.dim(1)])?.transpose_matrix());
+        let product = x.matmul(layer.weight("weight", &[width.into(), x.dim(x.last_axis())])?.transpose_matrix());
         Ok(if has_bias { product + layer.weight("bias", &[width.into()])? } else { product })
     }
 
@@ -88,8 +88,24 @@ impl<'g> Scope<'g> {
     }
 
     pub fn layer_norm(&self, name: &str, x: Expr<'g>, eps: f64) -> Result<Expr<'g>> {
-        let (layer, row) = (self.enter(name), [x.dim(1)]);
+        let (layer, row) = (self.enter(name), [x.dim(x.last_axis())]);
         let operands = [x, layer.weight("weight", &row)?, layer.weight("bias", &row)?];
         Ok(x.builder().apply(Norm { centered: true, eps }, &operands))
+    }
+
+    /// `width` square filters without a bias, over `[batch, channels, height, width]` that is padded already.
+    pub fn convolution(&self, name: &str, x: Expr<'g>, width: usize, size: usize, stride: usize) -> Result<Expr<'g>> {
+        let filters = self.enter(name).weight("weight", &[width.into(), x.dim(1), size.into(), size.into()])?;
+        Ok(x.builder().apply(Conv { strides: vec![stride; 2], dilations: vec![1; 2], groups: 1 }, &[x, filters]))
+    }
+
+    /// Normalizes each channel of an image by the statistics of training.
+    pub fn batch_norm(&self, name: &str, x: Expr<'g>, eps: f64) -> Result<Expr<'g>> {
+        let layer = self.enter(name);
+        let vector = |name| layer.weight(name, &[x.dim(1)]);
+        let factor = vector("weight")? / (vector("running_var")? + eps).unary(UnaryFn::Sqrt);
+        let shift = vector("bias")? - vector("running_mean")? * factor;
+        let [factor, shift] = [factor, shift].map(|vector| vector.unsqueeze(1).unsqueeze(2));
+        Ok(x * factor + shift)
     }
 }

@@ -9,7 +9,7 @@ mod rope;
 mod step;
 
 pub use activation::Activation;
-pub use bias::{RelativeBuckets, alibi, sliding_window};
+pub use bias::{RelativeBuckets, alibi, padding, sliding_window};
 pub use heads::Heads;
 pub use layers::Scope;
 pub use network::Network;

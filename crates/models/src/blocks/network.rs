@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use schwann_ir::ops::Dequantize;
-use schwann_ir::{Builder, DType, Dim, Expr, List, Module, Name, Tensor};
+use schwann_ir::{Builder, DType, Dim, Expr, Module, Name, Tensor};
 
 use crate::error::Result;
 use crate::tensors::{Encoding, Tensors};
@@ -25,34 +25,20 @@ impl<'t> Network<'t> {
 
     /// The tensor that transformers calls `name`, as `float32`. It stays in its own type: the graph widens it.
     pub fn weight(&self, name: &str, shape: &[Dim]) -> Result<Expr<'_>> {
-        let name = (self.tensors.stored_name)(self.tensors, name);
-        let error = |problem: &str| self.tensors.error(&name, problem);
-        let mismatch = |found: &str| error(&format!("{found}; check that the settings belong to these weights"));
-        let stored = self.tensors.stored.get(&name).ok_or_else(|| mismatch("is missing"))?;
-        let fits = |(&size, dim): (&usize, &Dim)| dim.as_size() == Some(size);
-        if stored.shape.len() != shape.len() || !stored.shape.iter().zip(shape).all(fits) {
-            return Err(mismatch(&format!("has the shape {}, not {}", List(&stored.shape), List(shape))));
-        }
-        match &stored.encoding {
-            Encoding::Float(dtype) => {
-                let tensor = Tensor::from_bytes(*dtype, &stored.shape, stored.data.clone());
-                Ok(self.param(&name, tensor.expect("the data fills the shape")).cast(DType::F32))
-            }
-            Encoding::Quantized(quantization) => {
-                let parts = quantization.unpack(&stored.shape, &stored.data);
-                let parts = parts.ok_or_else(|| error("has a scale that is not finite; download the file again"))?;
-                let scales = self.param(&format!("{name}.scales"), parts.scales).cast(DType::F32);
-                let zeros = match parts.zeros {
-                    Some(zeros) => self.param(&format!("{name}.zeros"), zeros),
-                    None => scales.scalar(f64::from(1 << (parts.bits - 1))).broadcast(&scales.shape()),
-                };
-                let codes = self.param(&name, parts.codes);
-                Ok(self.builder.apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
-            }
-            Encoding::Unsupported(kind) => {
-                Err(error(&format!("has the type {kind}, which is not supported; use a copy with 16-bit floats")))
-            }
-        }
+        let (name, stored) = self.tensors.with_shape(name, shape)?;
+        let Encoding::Quantized(quantization) = &stored.encoding else {
+            return Ok(self.param(&name, self.tensors.as_floats(&name, stored)?).cast(DType::F32));
+        };
+        let parts = quantization.unpack(&stored.shape, &stored.data);
+        let parts = parts
+            .ok_or_else(|| self.tensors.error(&name, "has a scale that is not finite; download the file again"))?;
+        let scales = self.param(&format!("{name}.scales"), parts.scales).cast(DType::F32);
+        let zeros = match parts.zeros {
+            Some(zeros) => self.param(&format!("{name}.zeros"), zeros),
+            None => scales.scalar(f64::from(1 << (parts.bits - 1))).broadcast(&scales.shape()),
+        };
+        let codes = self.param(&name, parts.codes);
+        Ok(self.builder.apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
     }
 
     fn param(&self, name: &str, tensor: Tensor) -> Expr<'_> {

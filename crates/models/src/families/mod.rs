@@ -66,7 +66,8 @@ const OPEN_CONTEXT: usize = 2048;
 
 /// The builder for a `config.json`.
 pub fn find(config: &Config) -> Result<Build> {
-    let build = config.choice("model_type", "", &FAMILIES)?;
+    let all_types = || FAMILIES.iter().map(|&(name, _)| name).chain(crate::encoders::model_types());
+    let build = config.choice("model_type", "", &FAMILIES).map_err(|_| config.not_among("model_type", all_types()))?;
     let writes_text = |class: &&str| {
         let class = class.to_lowercase();
         let mut rests = FAMILIES.iter().filter_map(|(family, _)| class.strip_prefix(&family.replace('_', "")));
@@ -76,14 +77,19 @@ pub fn find(config: &Config) -> Result<Build> {
     if !classes.is_empty() && !classes.iter().any(writes_text) {
         return Err(config.error("architectures", "which is no supported model that writes text; export it to ONNX"));
     }
-    if config.is_set("quantization_config") {
-        return Err(config.error("quantization_config", "which is not supported; use the unquantized model, or GGUF"));
-    }
     if !config.or("is_causal", true)? {
         return Err(config.invalid("is_causal", "true for a model that writes text"));
     }
-    REFUSED.iter().try_for_each(|key| config.refuse(key))?;
+    refuse_variants(config)?;
     Ok(build)
+}
+
+/// Fails if a field says that the model is not the plain one of its family.
+pub fn refuse_variants(config: &Config) -> Result<()> {
+    if config.is_set("quantization_config") {
+        return Err(config.error("quantization_config", "which is not supported; use the unquantized model, or GGUF"));
+    }
+    REFUSED.iter().try_for_each(|key| config.refuse(key))
 }
 
 /// The number of layers that the field `key` states.

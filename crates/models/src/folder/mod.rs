@@ -1,7 +1,7 @@
 //! Checkpoints as transformers saves them: a folder with `config.json` and safetensors.
 
 mod text;
-mod weights;
+pub mod weights;
 
 use std::path::Path;
 

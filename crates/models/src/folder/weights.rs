@@ -56,9 +56,13 @@ fn read_file(path: &Path) -> Result<Vec<(String, Stored)>> {
     Ok(tensors.collect())
 }
 
-/// A model that was saved without its head lacks the first part of each name.
+/// A model that was saved without its head lacks the first part of each name. The first BERTs had other names for the
+/// weights of a norm.
 fn stored_name(tensors: &Tensors, name: &str) -> String {
-    let bare = ["gpt_neox.", "model.", "transformer."].iter().find_map(|base| name.strip_prefix(base));
-    let is_stored = |name: &str| tensors.stored.contains_key(name);
-    bare.filter(|bare| !is_stored(name) && is_stored(bare)).unwrap_or(name).into()
+    const BASES: [&str; 9] =
+        ["bert", "distilbert", "gpt_neox", "model", "mpnet", "resnet", "roberta", "transformer", "vit"];
+    let bare = name.split_once('.').filter(|(base, _)| BASES.contains(base)).map(|(_, bare)| bare);
+    let older = |name: &str| name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta");
+    let mut spellings = [name].into_iter().chain(bare).flat_map(|name| [name.into(), older(name)]);
+    spellings.find(|name| tensors.stored.contains_key(name)).unwrap_or_else(|| name.into())
 }

@@ -78,8 +78,11 @@ impl Request {
             WeightFormat::F32 => None,
             _ => Some(Model::assemble(with_precision(&definition, Precision::default()), store, machine)?),
         };
-        let tuner = Tuner { exact: &exact, wide: wide.as_ref().unwrap_or(&exact), samples };
-        let (mut model, accuracy) = tuner.tune(definition.precision, self.max_error)?;
+        let (wide, feed) = (wide.as_ref().unwrap_or(&exact), samples.for_subject_of(&exact));
+        let tuner = Tuner { exact: samples.subject(&exact)?, wide: samples.subject(wide)?, samples: feed };
+        let (tuned, accuracy) = tuner.tune(definition.precision.clone(), self.max_error)?;
+        let definition = with_precision(&definition, tuned.definition.precision.clone());
+        let mut model = Model::assemble(definition, tuned.store(), machine)?;
         model.definition.metadata.insert(ACCURACY.into(), serde_json::to_value(accuracy).expect("it is plain data"));
         Ok(model)
     }

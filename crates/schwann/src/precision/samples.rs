@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::Cause;
-use crate::{Error, Model, Outputs, Tensor};
+use crate::{Error, Input, Model, Outputs, Tensor};
 
 /// The inputs of one run, by name.
 pub(super) type Sample = Vec<(String, Tensor)>;
@@ -13,7 +13,19 @@ pub(super) type Sample = Vec<(String, Tensor)>;
 #[derive(Clone)]
 pub struct Samples {
     count: usize,
-    read: Arc<dyn Fn(usize) -> Result<Sample, String> + Send + Sync>,
+    source: Source,
+}
+
+type Reader<T> = Arc<dyn Fn(usize) -> Result<T, String> + Send + Sync>;
+
+#[derive(Clone)]
+enum Source {
+    Tensors(Reader<Sample>),
+    Inputs(Reader<Input>),
+}
+
+fn reader<T, E: fmt::Display>(read: impl Fn(usize) -> Result<T, E> + Send + Sync + 'static) -> Reader<T> {
+    Arc::new(move |index| read(index).map_err(|error| format!("{error:#}")))
 }
 
 impl Samples {
@@ -22,15 +34,49 @@ impl Samples {
         count: usize,
         read: impl Fn(usize) -> Result<Vec<(String, Tensor)>, E> + Send + Sync + 'static,
     ) -> Self {
-        Self { count, read: Arc::new(move |index| read(index).map_err(|error| format!("{error:#}"))) }
+        Self { count, source: Source::Tensors(reader(read)) }
     }
 
+    /// As [`Samples::new`], for texts, pairs or images. The error is then that of the embeddings or the logits.
+    pub fn of_inputs<E: fmt::Display>(
+        count: usize,
+        read: impl Fn(usize) -> Result<Input, E> + Send + Sync + 'static,
+    ) -> Self {
+        Self { count, source: Source::Inputs(reader(read)) }
+    }
+
+    /// What measures `model` on these samples: itself, or for texts and images the model that gives its answers.
+    pub(super) fn subject<'m>(&self, model: &'m Model) -> Result<&'m Model, Error> {
+        Ok(if let Source::Inputs(_) = self.source { &model.answerer()?.model } else { model })
+    }
+
+    /// These samples as the [subject](Samples::subject) of `model` takes them.
+    pub(super) fn for_subject_of<'a>(&'a self, model: &'a Model) -> Feed<'a> {
+        Feed { samples: self, model }
+    }
+}
+
+/// Samples as tensors.
+pub(super) struct Feed<'a> {
+    samples: &'a Samples,
+    /// Prepares texts and images.
+    model: &'a Model,
+}
+
+impl Feed<'_> {
     pub(super) fn count(&self) -> usize {
-        self.count
+        self.samples.count
     }
 
     pub(super) fn read(&self, index: usize) -> Result<Sample, Error> {
-        Ok((self.read)(index).map_err(|problem| Cause::Sample { index, problem })?)
+        let sample = match &self.samples.source {
+            Source::Tensors(read) => read(index),
+            Source::Inputs(read) => {
+                let answerer = self.model.answerer()?;
+                read(index).and_then(|input| answerer.sample(&input).map_err(|error| error.to_string()))
+            }
+        };
+        Ok(sample.map_err(|problem| Cause::Sample { index, problem })?)
     }
 
     /// What each of `models` gives for one sample.

@@ -7,8 +7,8 @@ use schwann_compiler::{Format, Layer, Precision};
 use schwann_ir::{Dim, Graph, Name, Op, Sizes};
 
 use super::accuracy::{Accuracy, LayerError, Tally};
-use super::samples::run;
-use super::{Samples, with_precision};
+use super::samples::{Feed, run};
+use super::with_precision;
 use crate::error::Cause;
 use crate::signature::Signature;
 use crate::{Error, Model, value};
@@ -23,7 +23,7 @@ pub(super) struct Tuner<'a> {
     pub exact: &'a Model,
     /// With the weights as they will be stored, and all arithmetic in `f32`.
     pub wide: &'a Model,
-    pub samples: &'a Samples,
+    pub samples: Feed<'a>,
 }
 
 /// A layer that is to be narrow.

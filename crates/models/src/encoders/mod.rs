@@ -1,0 +1,96 @@
+//! Models that read a whole text or image at once. Each reads its settings, and builds a graph from blocks.
+
+mod bert;
+mod distilbert;
+mod mpnet;
+mod resnet;
+mod stack;
+mod vit;
+
+use std::path::Path;
+
+use schwann_ir::{Expr, Module};
+
+use crate::blocks::Network;
+use crate::config::Config;
+use crate::error::Result;
+use crate::{families, folder};
+
+/// Gives the logits if there is a number of labels, and otherwise the last hidden state.
+type Build = for<'g> fn(&Config, &'g Network<'g>, Option<usize>) -> Result<Expr<'g>>;
+
+/// By `model_type`.
+const FAMILIES: [(&str, Build); 7] = [
+    ("bert", bert::build),
+    ("distilbert", distilbert::build),
+    ("mpnet", mpnet::build),
+    ("resnet", resnet::build),
+    ("roberta", bert::build_roberta),
+    ("vit", vit::build),
+    ("xlm-roberta", bert::build_roberta),
+];
+
+/// How the names of the classes end that give hidden states. A head that only served pretraining is left off.
+const BASES: [&str; 4] = ["ForMaskedImageModeling", "ForMaskedLM", "ForPreTraining", "Model"];
+const CLASSIFIERS: [&str; 2] = ["ForImageClassification", "ForSequenceClassification"];
+
+pub(crate) fn model_types() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().map(|&(name, _)| name)
+}
+
+/// Whether `path` is a checkpoint folder of a family that [`import_encoder`] builds.
+pub fn is_encoder(path: &Path) -> bool {
+    Config::read(&path.join(folder::CONFIG)).is_ok_and(|config| config.choice("model_type", "", &FAMILIES).is_ok())
+}
+
+/// The graph and the weights of an encoder. Its files are mapped, so nobody may write to them while the weights are in
+/// use.
+///
+/// The inputs are `pixel_values`, or `input_ids`, `attention_mask` and, for BERT, `token_type_ids`. The output is
+/// `logits` for a classifier, and otherwise `last_hidden_state`.
+pub fn import_encoder(folder: &Path) -> Result<Module> {
+    let config = Config::read(&folder.join(folder::CONFIG))?;
+    let build = config.choice("model_type", "", &FAMILIES)?;
+    families::refuse_variants(&config)?;
+    ["auto_map", "is_causal", "is_decoder"].iter().try_for_each(|key| config.refuse(key))?;
+    config.choice("position_embedding_type", "absolute", &[("absolute", ())])?;
+    let labels = label_count(&config)?;
+
+    let tensors = folder::weights::read(folder)?;
+    let network = Network::new(&tensors, None);
+    let output = build(&config, &network, labels)?;
+    network.builder.output(if labels.is_some() { "logits" } else { "last_hidden_state" }, output);
+    network.finish()
+}
+
+pub(crate) fn is_classifier(config: &Config) -> Result<bool> {
+    has_class(config, &CLASSIFIERS)
+}
+
+fn has_class(config: &Config, endings: &[&str]) -> Result<bool> {
+    let classes: Vec<&str> = config.or("architectures", Vec::new())?;
+    Ok(classes.iter().any(|class| endings.iter().any(|ending| class.ends_with(ending))))
+}
+
+/// `None` for a model without a head.
+fn label_count(config: &Config) -> Result<Option<usize>> {
+    if is_classifier(config)? {
+        let named = config.object("id2label")?.fields().len();
+        return Ok(Some(if named > 0 { named } else { config.or("num_labels", 2)? }));
+    }
+    if config.is_set("architectures") && !has_class(config, &BASES)? {
+        let comment = "but the only supported heads classify a whole text or image; export the model to ONNX";
+        return Err(config.error("architectures", comment));
+    }
+    Ok(None)
+}
+
+/// The most tokens that a model has positions for, if its config says.
+pub(crate) fn longest_text(config: &Config) -> Result<Option<usize>> {
+    let unused = match config.or("model_type", "")? {
+        "camembert" | "roberta" | "xlm-roberta" => bert::roberta_padding(config)? + 1,
+        "mpnet" => mpnet::PADDING + 1,
+        _ => 0,
+    };
+    Ok(config.optional::<usize>("max_position_embeddings")?.map(|positions| positions.saturating_sub(unused)))
+}

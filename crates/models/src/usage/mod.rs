@@ -1,0 +1,196 @@
+//! How to get from a text or a photo to a model's inputs, and from its outputs to an answer.
+//!
+//! Artifacts store a [`Usage`] as JSON, so its fields and variants keep their names.
+
+mod answer;
+mod embedding;
+mod images;
+mod labels;
+mod read;
+mod text;
+mod word_pieces;
+
+use serde::{Deserialize, Serialize};
+
+pub use read::{Companions, read};
+
+/// The input that holds the ids of a text's tokens.
+pub const IDS: &str = "input_ids";
+/// The input that is one for a token, and zero for padding.
+pub const MASK: &str = "attention_mask";
+/// The input that says which text of a pair a token is from.
+pub const TYPES: &str = "token_type_ids";
+
+/// What goes with a graph to make an embedder, a classifier or a reranker of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// What it reads.
+    pub reads: Medium,
+    /// The output of the graph that answers come from.
+    pub output: String,
+    /// What becomes of that.
+    pub gives: Head,
+}
+
+/// What a model reads.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Medium {
+    /// Texts, or pairs of them.
+    Text(Text),
+    /// Images in RGB, as its only input.
+    Images(Images),
+}
+
+/// What happens to a text besides its tokenizer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Text {
+    /// Goes before each text, or before the first of a pair.
+    pub prefix: String,
+    /// Whether it is put in lower case first.
+    pub lowercase: bool,
+    /// The number of tokens that it is cut to, special ones included.
+    pub max_length: usize,
+    /// The most tokens that the model could take, if that is known.
+    pub longest: Option<usize>,
+}
+
+/// How an image is resized, cropped at its centre, and turned into numbers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    /// The size before cropping.
+    pub resize: Resize,
+    /// How it gets that size.
+    pub filter: Filter,
+    /// The height and the width after cropping.
+    pub size: [usize; 2],
+    /// For each channel, what its byte is multiplied by.
+    pub scale: [f32; 3],
+    /// What is then added.
+    pub offset: [f32; 3],
+}
+
+/// A size for images.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Resize {
+    /// This height and width, whatever the proportions were.
+    Exactly([usize; 2]),
+    /// This length of the shorter edge, in the same proportions.
+    ShortEdge(usize),
+}
+
+/// Pillow's filter of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Filter {
+    /// A triangle.
+    Bilinear,
+    /// The Catmull-Rom spline.
+    Bicubic,
+}
+
+/// What a model gives.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Head {
+    /// A vector for each input.
+    Embedding(Embedding),
+    /// A score for each label.
+    Labels(Labels),
+}
+
+/// The steps from hidden states to a vector.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Embedding {
+    /// The results of these are joined. There are none if the graph gives a vector already.
+    pub pooling: Vec<Pooling>,
+    /// Whether pooling counts the tokens of the prefix.
+    pub pools_prefix: bool,
+    /// The layers that follow.
+    pub dense: Vec<Dense>,
+    /// Whether the vector is then scaled to a length of one.
+    pub normalize: bool,
+}
+
+/// A way to make one vector of those of all tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pooling {
+    /// That of the first.
+    Cls,
+    /// The largest of each element.
+    Max,
+    /// Their mean.
+    Mean,
+    /// Their sum over the root of their number.
+    MeanSqrtLenTokens,
+    /// Their mean, weighted by position.
+    Weightedmean,
+    /// That of the last.
+    Lasttoken,
+}
+
+impl Pooling {
+    /// By the names that sentence-transformers has for them, in the order in which it joins them.
+    pub const NAMES: [(&str, Self); 6] = [
+        ("cls", Self::Cls),
+        ("max", Self::Max),
+        ("mean", Self::Mean),
+        ("mean_sqrt_len_tokens", Self::MeanSqrtLenTokens),
+        ("weightedmean", Self::Weightedmean),
+        ("lasttoken", Self::Lasttoken),
+    ];
+}
+
+/// A linear layer whose `float32` weights are stored with those of the graph.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dense {
+    /// The name of its matrix, which has a row for each output.
+    pub weight: String,
+    /// The name of its bias.
+    pub bias: Option<String>,
+    /// The number of its outputs.
+    pub width: usize,
+    /// Whether a hyperbolic tangent follows.
+    pub tanh: bool,
+}
+
+/// What logits mean.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Labels {
+    /// One for each logit.
+    pub names: Vec<String>,
+    /// How they become the scores of the labels.
+    pub scoring: Scoring,
+    /// How the logit becomes the relevance of a pair of texts, if there is only one.
+    pub relevance: Option<Scoring>,
+}
+
+/// A function of a row of logits.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scoring {
+    /// They stay as they are.
+    Raw,
+    /// Each becomes a probability of its own.
+    Sigmoid,
+    /// They become probabilities that add up to one.
+    Softmax,
+}
+
+impl Scoring {
+    /// The scores for `logits`.
+    pub fn apply(self, logits: &[f32]) -> Vec<f32> {
+        match self {
+            Self::Raw => logits.to_vec(),
+            Self::Sigmoid => logits.iter().map(|logit| (1.0 + (-logit).exp()).recip()).collect(),
+            Self::Softmax => {
+                let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+                let powers = logits.iter().map(|logit| f64::from(logit - largest).exp());
+                let sum: f64 = powers.clone().sum();
+                powers.map(|power| (power / sum) as f32).collect()
+            }
+        }
+    }
+}

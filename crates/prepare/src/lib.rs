@@ -1,0 +1,54 @@
+//! Turns texts into tokens and photos into pixels, as a model was trained to see them.
+#![forbid(unsafe_code)]
+
+mod picture;
+mod resample;
+mod text;
+
+pub use picture::Picture;
+pub use text::{Tokenizer, Tokens};
+
+/// Why an input, or a tokenizer, cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The `tokenizer.json` makes no sense.
+    #[error("the model's tokenizer is damaged ({0}); download it again")]
+    Tokenizer(String),
+    /// The length limit leaves no room for text.
+    #[error(
+        "texts cannot be cut to {length} tokens, which the prefix and the special tokens fill; allow at least {least}"
+    )]
+    NoRoom {
+        /// The limit.
+        length: usize,
+        /// The least that would do.
+        least: usize,
+    },
+    /// The tokenizer refuses a text.
+    #[error("the text cannot be tokenized: {0}")]
+    Text(String),
+    /// The data is not in a format that is read.
+    #[error("{0}; give a JPEG, PNG, WebP, GIF or BMP file")]
+    Format(String),
+    /// The decoder refuses a file.
+    #[error("the image is damaged or cut short: {0}")]
+    Damaged(String),
+    /// An image has no pixels, or too many.
+    #[error("the image has {width}x{height} pixels, but must have from 1 to {} million", picture::MAX_PIXELS / 1_000_000)]
+    Size {
+        /// Its width.
+        width: usize,
+        /// Its height.
+        height: usize,
+    },
+    /// Raw pixels do not fill their size.
+    #[error("an RGB image of {width}x{height} pixels has {} bytes, not {found}", 3 * width * height)]
+    Length {
+        /// Its width.
+        width: usize,
+        /// Its height.
+        height: usize,
+        /// The bytes that were given.
+        found: usize,
+    },
+}
