@@ -9,6 +9,7 @@ use clap::Args;
 use schwann::{Model, Options};
 use schwann_hub::{Resolved, Wanted};
 
+use crate::documents::Hints;
 use crate::precision::{self, PrecisionArguments};
 use crate::{Usage, table, terminal};
 
@@ -30,13 +31,18 @@ pub struct ModelArguments {
 
 impl ModelArguments {
     pub fn options(&self) -> Result<Options> {
+        self.options_with(&Hints::default(), None)
+    }
+
+    /// Texts among the samples are read as `hints` say, and paired with `query`.
+    pub fn options_with(&self, hints: &Hints, query: Option<&str>) -> Result<Options> {
         let mut options = self.threads.map_or_else(Options::new, |threads| Options::new().threads(threads));
         for (place, (name, sizes)) in self.dims.iter().enumerate() {
             let is_new = self.dims[..place].iter().all(|(earlier, _)| earlier != name);
             ensure!(is_new, Usage(format!("`--dim` limits `{name}` twice")));
             options = options.dim(name, sizes.clone());
         }
-        self.precision.add_to(options)
+        self.precision.add_to(options, hints, query)
     }
 
     pub fn locate(&self) -> Result<Resolved> {

@@ -7,12 +7,15 @@ mod answer;
 mod arguments;
 mod commands;
 mod decoding;
+mod documents;
 mod inputs;
 mod npy;
 mod npz;
 mod precision;
+mod reading;
 mod samples;
 mod table;
+mod task;
 mod terminal;
 mod values;
 
@@ -35,6 +38,7 @@ const AFTER_HELP: &str = "\
 Examples:
   schwann compile model.onnx --dim batch=1..64
   schwann run model.schwann --input inputs.npz -o outputs.npz
+  schwann embed sentence-transformers/all-MiniLM-L6-v2 reviews.csv -o vectors.npy
   schwann bench Xenova/all-MiniLM-L6-v2 --threads 2
   schwann chat HuggingFaceTB/SmolLM2-135M-Instruct --weights int8
 
@@ -62,6 +66,16 @@ impl fmt::Display for Usage {
     }
 }
 
+/// A failure whose cause has been told already.
+#[derive(Debug)]
+struct Told;
+
+impl fmt::Display for Told {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("see above")
+    }
+}
+
 /// Runs a command line, whose first word is the program, and gives its exit code. It takes over the panic hook.
 pub fn main(arguments: Vec<OsString>) -> u8 {
     let command = match CommandLine::try_parse_from(arguments) {
@@ -79,7 +93,8 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         REPORTED.call_once(|| terminal::note(&report));
     }));
     match panic::catch_unwind(AssertUnwindSafe(|| terminal::print(&command.execute()?))) {
-        Ok(Ok(())) => DONE,
+        Ok(Ok(_)) => DONE,
+        Ok(Err(error)) if error.is::<Told>() => FAILED,
         Ok(Err(error)) => {
             // A list of causes comes as indented lines.
             terminal::note(&format!("error: {error:#}").replace(":\n  ", ": ").replace("\n  ", "; "));

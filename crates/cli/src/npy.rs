@@ -101,16 +101,19 @@ fn to_row_major(column_major: &[u8], shape: &[usize], element_size: usize) -> Re
 }
 
 pub fn write(sink: &mut impl Write, tensor: &Tensor) -> io::Result<()> {
+    write_header(sink, tensor.dtype(), tensor.shape())?;
+    sink.write_all(tensor.as_bytes())
+}
+
+pub fn write_header(sink: &mut impl Write, dtype: DType, shape: &[usize]) -> io::Result<()> {
     const VERSION: &[u8] = &[1, 0];
     const DATA_ALIGNMENT: usize = 64;
-    let dtype = tensor.dtype();
     let code = code(dtype).ok_or_else(|| io::Error::other(format!("NumPy's files cannot hold {dtype}")))?;
-    let shape: String = tensor.shape().iter().map(|size| format!("{size}, ")).collect();
+    let shape: String = shape.iter().map(|size| format!("{size}, ")).collect();
     let fields = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape})}}");
     let start = MAGIC.len() + VERSION.len() + size_of::<u16>();
     let length = (start + fields.len() + 1).next_multiple_of(DATA_ALIGNMENT) - start;
     sink.write_all(&[MAGIC, VERSION].concat())?;
     sink.write_all(&u16::try_from(length).map_err(io::Error::other)?.to_le_bytes())?;
-    writeln!(sink, "{fields:<0$}", length - 1)?;
-    sink.write_all(tensor.as_bytes())
+    writeln!(sink, "{fields:<0$}", length - 1)
 }

@@ -6,7 +6,8 @@ use anyhow::Result;
 use clap::Args;
 use schwann::{Options, PrecisionInfo};
 
-use crate::open_samples;
+use crate::documents::Hints;
+use crate::samples;
 
 #[derive(Args)]
 #[command(next_help_heading = "Precision")]
@@ -20,7 +21,7 @@ pub struct PrecisionArguments {
     /// What to store the large weights as [default: f32, or as stored]
     #[arg(long, value_name = "FORMAT", value_parser = ["f32", "bf16", "int8", "int4"])]
     weights: Option<String>,
-    /// Measure the error against f32 on a .npz file of inputs, or on a folder of them
+    /// Measure the error against f32 on a file of texts, an image or a .npz file of inputs, or on a folder of them
     #[arg(long, value_name = "PATH")]
     samples: Option<PathBuf>,
     /// Keep the most sensitive layers wider, until the error on the samples is within this
@@ -29,12 +30,12 @@ pub struct PrecisionArguments {
 }
 
 impl PrecisionArguments {
-    pub fn add_to(&self, mut options: Options) -> Result<Options> {
+    pub fn add_to(&self, mut options: Options, hints: &Hints, query: Option<&str>) -> Result<Options> {
         options = self.auto_cast.iter().fold(options, Options::auto_cast);
         options = self.auto_cast_type.iter().fold(options, Options::auto_cast_type);
         options = self.weights.iter().fold(options, Options::weights);
         options = self.max_error.into_iter().fold(options, Options::max_error);
-        self.samples.iter().try_fold(options, |options, path| Ok(options.samples(open_samples(path)?)))
+        self.samples.iter().try_fold(options, |options, path| Ok(options.samples(samples::open(path, hints, query)?)))
     }
 
     pub fn measures(&self) -> bool {

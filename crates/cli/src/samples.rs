@@ -1,38 +1,74 @@
-//! `--samples`: the files that a model's error is measured on.
+//! `--samples`: the arrays, images or texts that a model's error is measured on.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use schwann::Samples;
+use schwann::{Input, Samples};
 
-use crate::npz;
+use crate::documents::{self, Hints, Reader, Source};
+use crate::{npz, terminal};
 
-/// The samples at `path`: one `.npz` file of inputs, or a folder of them.
+/// Texts are held in memory, and each sample is run many times.
+const MAX_TEXTS: usize = 1000;
+
+/// The samples in a file, or in a folder: its `.npz` files, or else its images, or else its texts.
 pub fn open_samples(path: &Path) -> Result<Samples> {
-    let files = list(path).with_context(|| format!("cannot read the samples in `{}`", path.display()))?;
-    ensure!(
-        !files.is_empty(),
-        "`{}` holds no samples; give a .npz file of inputs, or a folder of them",
-        path.display()
-    );
-    Ok(Samples::new(files.len(), move |index| {
-        let read = || npz::read(BufReader::new(File::open(&files[index])?));
-        read().with_context(|| format!("cannot read `{}`", files[index].display()))
-    }))
+    open(path, &Hints::default(), None)
 }
 
-fn list(path: &Path) -> io::Result<Vec<PathBuf>> {
-    if !path.metadata()?.is_dir() {
-        return Ok(vec![path.into()]);
+/// Each text is paired with `query`, if there is one.
+pub fn open(path: &Path, hints: &Hints, query: Option<&str>) -> Result<Samples> {
+    let files = list(path).with_context(|| format!("cannot read the samples in `{}`", path.display()))?;
+    let select = |is_wanted: fn(&Path) -> bool| files.iter().filter(|file| is_wanted(file)).cloned().collect();
+    let (archives, images): (Vec<_>, Vec<_>) = (select(is_archive), select(documents::is_image));
+    if archives.is_empty() && images.is_empty() || *hints != Hints::default() {
+        return texts(path, hints, query);
     }
-    let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    // macOS leaves a hidden file of the same kind beside each one that it copies.
-    let is_hidden = |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-    files.retain(|file| {
-        file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npz")) && !is_hidden(file)
-    });
-    files.sort();
-    Ok(files)
+    let cannot_read = |file: &Path| format!("cannot read `{}`", file.display());
+    Ok(if archives.is_empty() {
+        Samples::of_inputs(images.len(), move |index| {
+            fs::read(&images[index]).map(Input::image).with_context(|| cannot_read(&images[index]))
+        })
+    } else {
+        Samples::new(archives.len(), move |index| {
+            let read = || npz::read(BufReader::new(File::open(&archives[index])?));
+            read().with_context(|| cannot_read(&archives[index]))
+        })
+    })
+}
+
+fn list(path: &Path) -> Result<Vec<PathBuf>> {
+    if path.metadata()?.is_dir() {
+        Ok(documents::files(path).collect::<Result<_, _>>()?)
+    } else {
+        Ok(vec![path.into()])
+    }
+}
+
+fn is_archive(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npz"))
+}
+
+fn texts(path: &Path, hints: &Hints, query: Option<&str>) -> Result<Samples> {
+    let (mut inputs, mut problems) = (Vec::new(), Vec::new());
+    for document in Reader::new(hints.clone(), false).read(vec![Source::Path(path.into())]) {
+        if inputs.len() + problems.len() == MAX_TEXTS {
+            terminal::note(&format!("note: the samples are the first {MAX_TEXTS} texts of `{}`", path.display()));
+            break;
+        }
+        match document.content {
+            Ok(content) => inputs.push(content.into_input(query)),
+            Err(error) => problems.push(format!("{}: {error:#}", document.origin)),
+        }
+    }
+    ensure!(
+        !inputs.is_empty(),
+        "`{}` holds no samples; give .npz files of inputs, images or texts ({})",
+        path.display(),
+        problems.first().map_or("it is empty", String::as_str)
+    );
+    problems.iter().for_each(|problem| terminal::note(&format!("note: not among the samples: {problem}")));
+    Ok(Samples::of_inputs(inputs.len(), move |index| anyhow::Ok(inputs[index].clone())))
 }

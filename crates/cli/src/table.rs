@@ -15,17 +15,34 @@ pub enum Align {
 
 /// One line for each row, with each column as wide as its widest cell.
 pub fn columns<const N: usize>(aligns: [Align; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(aligns).zip(widths).map(|((cell, align), width)| match align {
-            Align::Left => format!("{cell:<width$}"),
-            Align::Right => format!("{cell:>width$}"),
-        });
-        cells.collect::<Vec<_>>().join("  ").trim_end().to_string()
-    };
-    rows.iter().map(line).collect()
+    Columns::new(aligns).lay_out(rows)
+}
+
+/// For rows that come in groups. A column never gets narrower than it was.
+pub struct Columns<const N: usize> {
+    aligns: [Align; N],
+    widths: [usize; N],
+}
+
+impl<const N: usize> Columns<N> {
+    pub fn new(aligns: [Align; N]) -> Self {
+        Self { aligns, widths: [0; N] }
+    }
+
+    pub fn lay_out(&mut self, rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+        let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+        for (column, width) in self.widths.iter_mut().enumerate() {
+            *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
+        }
+        let line = |row: &[String; N]| {
+            let cells = row.iter().zip(self.aligns).zip(self.widths).map(|((cell, align), width)| match align {
+                Align::Left => format!("{cell:<width$}"),
+                Align::Right => format!("{cell:>width$}"),
+            });
+            cells.collect::<Vec<_>>().join("  ").trim_end().to_string()
+        };
+        rows.iter().map(line).collect()
+    }
 }
 
 /// A label and a value on each line. A label that repeats is shown once.
@@ -50,6 +67,19 @@ pub fn shape(sizes: &[impl Display]) -> String {
 /// Such as `mask: int64[1, 128]`.
 pub fn signature(name: &str, dtype: impl Display, sizes: &[impl Display]) -> String {
     format!("{name}: {dtype}{}", shape(sizes))
+}
+
+/// The start of `text`, on one line.
+pub fn excerpt(text: &str) -> String {
+    const MAX_LENGTH: usize = 60;
+    let mut characters = text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    let start: String = characters.by_ref().take(MAX_LENGTH).collect();
+    if characters.next().is_some() { start + "..." } else { start }
+}
+
+/// Such as `1 row` or `2 rows`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 pub fn time(seconds: f64) -> String {

@@ -1,8 +1,14 @@
 //! The only way out to stdout and stderr. Names come from files, so no control character passes raw.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+/// Holds the progress bar, which has to make way for each line.
+static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// `text` on one line and safe to show. The escapes are JSON's, so JSON keeps its meaning.
 pub fn printable(text: &str) -> String {
@@ -18,10 +24,10 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// Writes a result to stdout.
-pub fn print(lines: &[String]) -> Result<()> {
+/// Writes a result to stdout, and tells whether anyone still reads it.
+pub fn print(lines: &[String]) -> Result<bool> {
     let text: String = lines.iter().map(|line| printable(line) + "\n").collect();
-    write(&text).map(drop)
+    write(&text)
 }
 
 /// Writes generated text to stdout with its own lines and tabs, and tells whether anyone still reads it.
@@ -36,7 +42,9 @@ pub fn print_prose(text: &str) -> Result<bool> {
 
 fn write(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    let is_on_screen = stdout.is_terminal();
+    let mut write = || stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+    match if is_on_screen { SCREEN.suspend(write) } else { write() } {
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         outcome => outcome.map(|()| true).context("cannot write to standard output"),
@@ -53,5 +61,46 @@ pub fn invite(sign: &'static str) {
 /// Writes progress or an error to stderr.
 pub fn note(line: &str) {
     // There is nowhere left to report a failure.
-    let _ = writeln!(io::stderr(), "{}", printable(line));
+    let _ = SCREEN.suspend(|| writeln!(io::stderr(), "{}", printable(line)));
+}
+
+/// A bar on stderr, if that is a terminal. Other lines appear above it, and it leaves no trace.
+pub struct Progress(ProgressBar);
+
+impl Progress {
+    /// It is hidden until [`show`](Self::show).
+    pub fn new() -> Self {
+        Self(ProgressBar::hidden())
+    }
+
+    /// Moves the bar by the bytes that are read through it.
+    pub fn meter(&self) -> ProgressBar {
+        self.0.clone()
+    }
+
+    /// `total` gives the bytes that there are to read, if that can be known.
+    pub fn show(&self, total: impl FnOnce() -> Option<u64>) {
+        if SCREEN.is_hidden() {
+            return;
+        }
+        let template = match total().filter(|&total| total > 0) {
+            Some(total) => {
+                self.0.set_length(total);
+                "{bar:30} {percent:>3}% read  {elapsed}  {msg}"
+            }
+            None => "{spinner} {elapsed}  {msg}",
+        };
+        self.0.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
+        SCREEN.add(self.0.clone()).enable_steady_tick(Duration::from_millis(200));
+    }
+
+    pub fn describe(&self, done: String) {
+        self.0.set_message(done);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use anyhow::Result;
 use clap::Args;
-use schwann::Description;
+use schwann::{Description, Task};
 use serde::Serialize;
 
 use crate::arguments::ModelArguments;
@@ -14,6 +14,10 @@ const EXAMPLES: &str = "\
 Examples:
   schwann inspect model.schwann
   schwann inspect model.onnx --dim batch=1 --graph";
+
+/// By the name of their commands.
+const TASKS: [(Task, &str); 4] =
+    [(Task::Generate, "generate"), (Task::Embed, "embed"), (Task::Classify, "classify"), (Task::Rerank, "rerank")];
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -30,6 +34,9 @@ pub struct Inspect {
 
 #[derive(Serialize)]
 struct Report {
+    tasks: Vec<&'static str>,
+    /// What those tasks take.
+    reads: Option<&'static str>,
     #[serde(flatten)]
     description: Description,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,11 +46,14 @@ struct Report {
 impl Inspect {
     pub fn execute(&self) -> Result<Vec<String>> {
         let model = self.model.open()?;
-        let report = Report { description: model.describe(), graph: self.graph.then(|| model.graph_text()) };
+        let tasks: Vec<_> = TASKS.into_iter().filter(|&(task, _)| model.can(task)).map(|(_, name)| name).collect();
+        let reads = (!tasks.is_empty()).then(|| if model.reads_images() { "images" } else { "text" });
+        let report =
+            Report { tasks, reads, description: model.describe(), graph: self.graph.then(|| model.graph_text()) };
         if self.json {
             return table::json(&report);
         }
-        let mut lines = summary(&report.description);
+        let mut lines = summary(&report);
         if let Some(graph) = report.graph {
             lines.push(String::new());
             lines.extend(graph.lines().map(String::from));
@@ -52,11 +62,13 @@ impl Inspect {
     }
 }
 
-fn summary(model: &Description) -> Vec<String> {
+fn summary(report: &Report) -> Vec<String> {
+    let model = &report.description;
     let mut kernels: Vec<_> = model.kernels.iter().collect();
     kernels.sort_by_key(|&(_, steps)| Reverse(steps));
 
-    let mut fields = Vec::new();
+    let mut fields =
+        Vec::from_iter(report.reads.map(|reads| ("tasks", format!("{} ({reads})", report.tasks.join(", ")))));
     fields.extend(model.inputs.iter().map(|input| ("inputs", input.to_string())));
     fields.extend(model.outputs.iter().map(|output| ("outputs", output.to_string())));
     fields.extend(model.dims.iter().map(|(name, [lowest, highest])| ("dims", format!("{name}={lowest}..{highest}"))));

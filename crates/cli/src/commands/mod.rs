@@ -3,11 +3,14 @@
 mod analyze;
 mod bench;
 mod chat;
+mod classify;
 mod compile;
+mod embed;
 mod generate;
 mod inspect;
 mod operators;
 mod profile;
+mod rerank;
 mod run;
 
 use anyhow::Result;
@@ -19,6 +22,12 @@ pub enum Command {
     Compile(compile::Compile),
     /// Run a model on NumPy files
     Run(run::Run),
+    /// Turn texts or images into vectors
+    Embed(embed::Embed),
+    /// Label texts or images
+    Classify(classify::Classify),
+    /// Order texts by how well they answer a query
+    Rerank(rerank::Rerank),
     /// Continue a prompt with a language model
     Generate(generate::Generate),
     /// Talk with a language model
@@ -40,6 +49,9 @@ impl Command {
         match self {
             Self::Compile(command) => command.execute(),
             Self::Run(command) => command.execute(),
+            Self::Embed(command) => command.execute(),
+            Self::Classify(command) => command.execute(),
+            Self::Rerank(command) => command.execute(),
             Self::Generate(command) => command.execute(),
             Self::Chat(command) => command.execute(),
             Self::Analyze(command) => command.execute(),

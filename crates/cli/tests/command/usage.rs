@@ -29,7 +29,9 @@ fn wrong_usage_exits_with_two() {
 #[test]
 fn help_has_examples() {
     let shell = Shell::new();
-    for command in ["", "compile", "run", "generate", "chat", "inspect", "bench", "profile"] {
+    for command in
+        ["", "compile", "run", "embed", "classify", "rerank", "generate", "chat", "inspect", "bench", "profile"]
+    {
         assert!(shell.succeeds(&format!("{command} --help")).contains("Examples:"));
     }
     assert_eq!(shell.succeeds("--version"), format!("schwann {}\n", schwann::VERSION));

@@ -1,0 +1,41 @@
+//! `schwann classify`.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use schwann::{Input, Model};
+
+use crate::Usage;
+use crate::task::{Answer, Job, Label, TaskArguments};
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann classify distilbert/distilbert-base-uncased-finetuned-sst-2-english 'What a fine film'
+  schwann classify microsoft/resnet-50 photos/ --top-k 3
+  schwann classify model.schwann reviews.csv -o labels.jsonl";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Classify {
+    /// How many of the likeliest labels to give for each input
+    #[arg(long, value_name = "K", default_value = "5")]
+    top_k: NonZeroUsize,
+    #[command(flatten)]
+    task: TaskArguments,
+}
+
+impl Classify {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        ensure!(!self.task.writes_array(), Usage("an array cannot hold labels; give `-o` a .jsonl file".into()));
+        self.task.execute(self)
+    }
+}
+
+impl Job for Classify {
+    fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error> {
+        let answer =
+            |labels: Vec<_>| Answer::Labels(labels.into_iter().map(|(label, score)| Label { label, score }).collect());
+        Ok(model.classify(inputs, self.top_k.get())?.into_iter().map(answer).collect())
+    }
+}

@@ -1,0 +1,75 @@
+//! Reads JSON Lines whose values are objects with a field of text, or plain strings.
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serde_json::{Map, Value};
+
+use super::column::{self, HEAD};
+use super::lines::Lines;
+use super::{Hints, decode, text_of};
+use crate::{table, terminal};
+
+pub struct Field(String);
+
+impl Field {
+    /// Looks no further ahead than the first line that settles it.
+    pub fn choose(source: &str, lines: &mut Lines, hints: &Hints) -> Result<Self> {
+        let first = lines.peek(0).unwrap_or_default().trim_ascii();
+        ensure!(!first.starts_with(b"["), "it is a JSON array, and not JSON Lines; convert it with `jq -c '.[]'`");
+        ensure!(first != b"{", "its JSON is spread over lines; put each object on one, as `jq -c .` does");
+        let wanted = hints.column.as_deref().unwrap_or(column::USUAL);
+        let (mut names, mut cells) = (Vec::new(), Vec::new());
+        for distance in 0..HEAD {
+            let object = match lines.peek(distance).map(parse) {
+                Some(Ok(Value::Object(object))) => object,
+                Some(Ok(Value::String(_))) if hints.column.is_none() => return Ok(Self(wanted.into())),
+                _ => continue,
+            };
+            if look_up(&object, wanted)?.is_some() {
+                return Ok(Self(wanted.into()));
+            }
+            for (name, value) in object {
+                let place = names.iter().position(|known| *known == name).unwrap_or_else(|| {
+                    names.push(name);
+                    names.len() - 1
+                });
+                cells.extend(value.as_str().map(|text| (place, text.into())));
+            }
+        }
+        if names.is_empty() {
+            lines.peek(0).map(parse).transpose()?;
+            bail!("its lines are not JSON objects with a field of text");
+        }
+        ensure!(hints.column.is_none(), column::missing(wanted, &names));
+        let name = names.swap_remove(column::infer(&names, &cells)?);
+        terminal::note(&format!("note: {source}: reading the field `{}`", table::excerpt(&name)));
+        Ok(Self(name))
+    }
+
+    pub fn read(&self, line: &[u8]) -> Result<String> {
+        let name = &self.0;
+        match parse(line)? {
+            Value::String(text) => text_of(text.as_bytes()),
+            Value::Object(object) => match look_up(&object, name)? {
+                Some(Value::String(text)) => text_of(text.as_bytes()),
+                Some(other) => bail!("`{name}` is {}, and not a string", table::excerpt(&other.to_string())),
+                None => bail!("the object has no field `{name}`"),
+            },
+            _ => bail!("the line is neither a JSON object nor a string"),
+        }
+    }
+}
+
+fn look_up<'a>(object: &'a Map<String, Value>, name: &str) -> Result<Option<&'a Value>> {
+    let place = column::find(&object.keys().collect::<Vec<_>>(), name)?;
+    Ok(place.and_then(|place| object.values().nth(place)))
+}
+
+pub fn is_object(line: &[u8]) -> bool {
+    parse(line).is_ok_and(|value| value.is_object())
+}
+
+fn parse(line: &[u8]) -> Result<Value> {
+    serde_json::from_str(decode::utf8(line)?).map_err(|error| {
+        anyhow!("the line is not JSON: {}", error.to_string().replace(" at line 1 column ", " at byte "))
+    })
+}

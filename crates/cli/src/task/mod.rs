@@ -1,0 +1,169 @@
+//! What `embed`, `classify` and `rerank` share: their arguments, and the way from documents to written answers.
+
+mod array;
+mod output;
+mod pipeline;
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use schwann::{Input, Model};
+use serde::Serialize;
+
+use crate::arguments::{ModelArguments, protect_model};
+use crate::documents::{self, Origin, Reader, Source};
+use crate::reading::{PreparationArguments, ReadingArguments};
+use crate::{Told, Usage, table, terminal};
+use output::Output;
+use pipeline::Pipeline;
+
+#[derive(Args)]
+pub struct TaskArguments {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// Texts, files or folders; `-` or none reads standard input
+    #[arg(value_name = "INPUT", help_heading = None)]
+    inputs: Vec<OsString>,
+    /// Take each INPUT as a text, even if it looks like a path
+    #[arg(long, requires = "inputs", help_heading = "Reading")]
+    text: bool,
+    #[command(flatten)]
+    reading: ReadingArguments,
+    #[command(flatten)]
+    preparation: PreparationArguments,
+    /// Print JSON Lines
+    #[arg(long, conflicts_with = "output", help_heading = "Output")]
+    json: bool,
+    /// Write a .jsonl or a .npy file instead of printing
+    #[arg(short, long, value_name = "OUT", help_heading = "Output")]
+    output: Option<PathBuf>,
+}
+
+/// One document on its way: first with the model's input, then with its answer.
+pub struct Entry<T> {
+    origin: Origin,
+    text: Option<String>,
+    blanks_before: u64,
+    pub outcome: Result<T>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Answer {
+    Embedding(Vec<f32>),
+    Labels(Vec<Label>),
+    Score(f32),
+}
+
+#[derive(Serialize)]
+pub struct Label {
+    pub label: String,
+    pub score: f32,
+}
+
+/// Entries in groups that were ready at the same time. An error ends the command.
+pub type Batches<'a> = Box<dyn Iterator<Item = Result<Vec<Entry<Answer>>>> + 'a>;
+
+/// What sets one command apart.
+pub trait Job {
+    /// What each document is paired with.
+    fn query(&self) -> Option<&str> {
+        None
+    }
+
+    fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error>;
+
+    /// Puts the answers in the order in which they are written.
+    fn arrange<'a>(&self, batches: Batches<'a>) -> Batches<'a> {
+        batches
+    }
+}
+
+impl TaskArguments {
+    pub fn writes_array(&self) -> bool {
+        matches!(Output::new(self.output.as_deref(), self.json), Ok(Output::Array(_)))
+    }
+
+    pub fn execute(&self, job: &impl Job) -> Result<Vec<String>> {
+        let output = Output::new(self.output.as_deref(), self.json)?;
+        let outputs = output.files();
+        self.protect_inputs(&outputs)?;
+        let hints = self.reading.hints();
+        let options = self.preparation.add_to(self.model.options_with(&hints, job.query())?);
+        let path = self.model.locate()?.path;
+        outputs.iter().try_for_each(|output| protect_model(&path, output))?;
+        let model = Arc::new(schwann::compile(path, &options)?);
+        self.model.remark_on(&model);
+        // With no inputs it costs nothing, and fails if the model is made for another task.
+        job.answer(&model, Vec::new())?;
+
+        let reads_images = model.reads_images();
+        let sources = self.sources(reads_images)?;
+        let is_typed = sources.iter().any(|source| matches!(source, Source::Stdin)) && io::stdin().is_terminal();
+        if is_typed {
+            ensure!(!reads_images, Usage("this model reads images; name their files or folders".into()));
+            terminal::note("Reading one text from each line; Ctrl-D ends the input.");
+        }
+        let progress = terminal::Progress::new();
+        let reader = Reader { outputs: outputs.into(), meter: progress.meter(), ..Reader::new(hints, reads_images) };
+        if !is_typed {
+            progress.show(|| reader.size(&sources));
+        }
+        let pipeline = Pipeline::start(&model, reader, sources, job.query());
+
+        let (mut total, mut failed) = (0, 0);
+        let batches = pipeline.map(|batch| {
+            let batch = pipeline::answer(batch, |inputs| job.answer(&model, inputs))?;
+            for entry in &batch {
+                if let Err(error) = &entry.outcome {
+                    terminal::note(&format!("error: {}: {error:#}", entry.origin));
+                    failed += 1;
+                }
+            }
+            total += batch.len();
+            progress.describe(table::count(total, "input"));
+            Ok(batch)
+        });
+        output.write(job.arrange(Box::new(batches)))?;
+        match (failed, &self.output) {
+            (0, _) => Ok(Vec::new()),
+            (_, Some(path)) if failed == total => {
+                bail!("no input has an answer, so `{}` was not written", path.display())
+            }
+            _ if total == 1 => bail!(Told),
+            _ => bail!("{failed} of {total} inputs failed"),
+        }
+    }
+
+    fn sources(&self, reads_images: bool) -> Result<Vec<Source>> {
+        if self.inputs.is_empty() {
+            return Ok(vec![Source::Stdin]);
+        }
+        if !self.text {
+            return Ok(documents::sources(&self.inputs, reads_images));
+        }
+        ensure!(!reads_images, Usage("this model reads images, and not `--text`".into()));
+        let text = |input: &OsString| match input.to_str() {
+            Some(text) => Ok(Source::Text(text.into())),
+            None => bail!(Usage(format!("`{}` is not UTF-8", input.display()))),
+        };
+        self.inputs.iter().map(text).collect()
+    }
+
+    fn protect_inputs(&self, outputs: &[PathBuf]) -> Result<()> {
+        for output in outputs.iter().filter(|output| output.is_file()) {
+            let is_output = |input: &OsString| {
+                let path = std::path::Path::new(input);
+                path.is_file() && same_file::is_same_file(path, output).unwrap_or(false)
+            };
+            let is_stdin = same_file::Handle::stdin().ok() == same_file::Handle::from_path(output).ok();
+            let is_read = is_stdin || self.inputs.iter().any(is_output);
+            ensure!(!is_read, Usage(format!("`{}` is also an input; give `-o` another file", output.display())));
+        }
+        Ok(())
+    }
+}
