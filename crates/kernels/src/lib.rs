@@ -32,6 +32,7 @@ mod suppress;
 mod winograd;
 
 use std::fmt;
+use std::ops::Range;
 
 pub use attention::Attention;
 pub use dequantize::Dequantize;
@@ -48,7 +49,7 @@ pub use reference::Reference;
 pub use rows::{Norm, Softmax};
 use schwann_ir::{DType, EvalError, Sizes};
 pub use sequential::{Scatter, Sequential};
-pub use simd::{Factors, Isa, Target, with_subnormals_flushed};
+pub use simd::{Factors, Isa, Target, second_cache_bytes, with_subnormals_flushed};
 pub use space::{MAX_OPERANDS, Pointers};
 pub use stencil::{Stencil, Taps};
 pub use suppress::Suppress;
@@ -156,6 +157,11 @@ pub trait Job: Send + Sync {
     /// How much there is to do.
     fn work(&self) -> Work;
 
+    /// An operand of which `chunks` read a long stretch from front to back, and that stretch in bytes.
+    fn streamed(&self, _chunks: Range<usize>) -> Option<(usize, Range<usize>)> {
+        None
+    }
+
     /// Computes one chunk of the output.
     ///
     /// # Safety
@@ -196,13 +202,13 @@ impl Split {
     }
 
     #[inline(always)]
-    fn range(self, part: usize) -> std::ops::Range<usize> {
+    fn range(self, part: usize) -> Range<usize> {
         let start = |part: usize| part * self.short + part * self.long / self.parts;
         start(part)..start(part + 1)
     }
 
     #[inline(always)]
-    fn ranges(self) -> impl Iterator<Item = std::ops::Range<usize>> {
+    fn ranges(self) -> impl Iterator<Item = Range<usize>> {
         (0..self.parts).map(move |part| self.range(part))
     }
 }

@@ -4,6 +4,7 @@
 //! that is read-only. So a fault in the compiler, or in a stored graph, cannot reach outside the run's memory.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::time::Duration;
 
 use schwann_compiler::{Segment, Step, Storage, View};
@@ -116,7 +117,19 @@ impl Binding {
             starts.push(Address(start(pair).ok_or_else(misfit)?));
         }
 
-        let result = walk(&self.chunks, self.threads, times, |call, chunk, seat| {
+        let weights = |call: usize, chunks: Range<usize>| {
+            let Call { job, operands, .. } = &self.calls[call];
+            let streamed = job.streamed(chunks).and_then(|(operand, bytes)| {
+                let (index, offset) = operands[operand];
+                let buffer =
+                    Some(&self.buffers[index]).filter(|buffer| !buffer.is_written && buffer.offset.is_none())?;
+                // SAFETY: the buffer has this size, and nothing writes it during the run.
+                let whole = unsafe { std::slice::from_raw_parts(starts[index].at(0), buffer.bytes) };
+                whole.get(offset..)?.get(bytes)
+            });
+            streamed.unwrap_or_default()
+        };
+        let result = walk(&self.chunks, self.threads, times, weights, |call, chunk, seat| {
             let (call, mut pointers) = (&self.calls[call], Pointers::NULL);
             for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
                 *pointer = starts[buffer].at(offset);

@@ -9,6 +9,7 @@ mod binding;
 mod executable;
 mod memory;
 mod pool;
+mod readahead;
 mod schedule;
 mod store;
 

@@ -4,6 +4,7 @@
 //! data in its own cache. Who finishes early takes chunks from the others. A step ends when its chunks are done,
 //! not when all threads have arrived, so a thread that is late or absent delays nobody.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -16,13 +17,16 @@ use smallvec::SmallVec;
 
 use crate::lock;
 use crate::pool::{spin_until, with_helpers};
+use crate::readahead::Readahead;
 
 /// Runs `work(step, chunk, seat)` for each chunk of each step, a step at a time, on up to `threads` threads with
 /// distinct seats. Returns the first failure with its step. `times`, if given, receives the duration of each step.
-pub(crate) fn walk(
+/// `weights(step, chunks)` is what is worth reading ahead for those.
+pub(crate) fn walk<'w>(
     chunks: &[usize],
     threads: usize,
     times: Option<&mut Vec<Duration>>,
+    weights: impl Fn(usize, Range<usize>) -> &'w [u8] + Sync,
     work: impl Fn(usize, usize, usize) -> Result<(), EvalError> + Sync,
 ) -> Result<(), (usize, EvalError)> {
     let seats = threads.min(chunks.iter().copied().max().unwrap_or(1)).max(1);
@@ -34,7 +38,7 @@ pub(crate) fn walk(
         failure: OnceLock::new(),
         times: times.map(Mutex::new),
     };
-    with_helpers(seats - 1, &|seat| with_subnormals_flushed(|| _ = walk.take_part(seat, &work)));
+    with_helpers(seats - 1, &|seat| with_subnormals_flushed(|| _ = walk.take_part(seat, &weights, &work)));
     walk.failure.into_inner().map_or(Ok(()), Err)
 }
 
@@ -57,7 +61,14 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     /// Stops at a failure, which is then in `failure`.
-    fn take_part(&self, seat: usize, work: &impl Fn(usize, usize, usize) -> Result<(), EvalError>) -> Result<(), ()> {
+    fn take_part<'w>(
+        &self,
+        seat: usize,
+        weights: &impl Fn(usize, Range<usize>) -> &'w [u8],
+        work: &impl Fn(usize, usize, usize) -> Result<(), EvalError>,
+    ) -> Result<(), ()> {
+        let mut ahead =
+            Readahead::new(|step| (step < self.chunks.len()).then(|| weights(step, self.dealt(step, seat))));
         let mut clock = self.times.as_ref().filter(|_| seat == 0).map(|times| (lock(times), Instant::now()));
         // A lone chunk stays with the caller, whose cache holds the other small steps' results. The others hear of it
         // only before the next step that they share, and leave after the last.
@@ -79,7 +90,7 @@ impl Walk<'_> {
                 (0..chunks).try_for_each(run)?;
                 unreported += chunks;
             } else if chunks > 1 {
-                self.meet(std::mem::take(&mut unreported), due)?;
+                self.meet(std::mem::take(&mut unreported), due, |is_due| ahead.until(step, is_due))?;
                 for owner in (seat..seat + self.claims.len()).map(|owner| owner % self.claims.len()) {
                     while let Some(chunk) = self.claim(step, owner) {
                         run(chunk)?;
@@ -87,7 +98,8 @@ impl Walk<'_> {
                     }
                 }
                 // Only the caller may go on to work without another meeting.
-                self.meet(std::mem::take(&mut unreported), if seat == 0 { due + chunks } else { 0 })?;
+                let due = if seat == 0 { due + chunks } else { 0 };
+                self.meet(std::mem::take(&mut unreported), due, |is_due| ahead.until(step + 1, is_due))?;
             }
             due += chunks;
             if let Some((times, start)) = &mut clock {
@@ -98,19 +110,26 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Reports chunks as `done`, and waits until `due` are, or one has failed.
-    fn meet(&self, done: usize, due: usize) -> Result<(), ()> {
+    /// Reports chunks as `done`, and waits until `due` are, or one has failed. `meanwhile` can ask whether that is so.
+    fn meet(&self, done: usize, due: usize, meanwhile: impl FnOnce(&dyn Fn() -> bool)) -> Result<(), ()> {
         if done > 0 {
             self.finished.0.fetch_add(done, Release);
         }
-        spin_until(|| due == 0 || self.finished.0.load(Acquire) >= due || self.has_failed.load(Acquire));
+        let is_due = || due == 0 || self.finished.0.load(Acquire) >= due || self.has_failed.load(Acquire);
+        meanwhile(&is_due);
+        spin_until(is_due);
         if self.has_failed.load(Relaxed) { Err(()) } else { Ok(()) }
+    }
+
+    fn dealt(&self, step: usize, seat: usize) -> Range<usize> {
+        let first = |seat: usize| (self.chunks[step] * seat).div_ceil(self.claims.len());
+        first(seat)..first(seat + 1)
     }
 
     /// Takes the next of the chunks that were dealt to `owner` in `step`.
     fn claim(&self, step: usize, owner: usize) -> Option<usize> {
-        let dealt = |seat: usize| (self.chunks[step] * seat).div_ceil(self.claims.len());
-        let (first, count, start) = (dealt(owner), (dealt(owner + 1) - dealt(owner)) as u64, (step as u64) << 32);
+        let dealt = self.dealt(step, owner);
+        let (first, count, start) = (dealt.start, dealt.len() as u64, (step as u64) << 32);
         let taken = |claim: u64| claim.max(start) - start;
         let claim = self.claims[owner]
             .0

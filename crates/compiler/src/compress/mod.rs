@@ -5,7 +5,7 @@ mod uses;
 
 use std::collections::BTreeMap;
 
-use rounding::{BLOCK, to_bf16, to_codes, zero_code};
+use rounding::{Matrix, to_bf16, zero_code};
 use schwann_ir::ops::{Cast, Dequantize, Param};
 use schwann_ir::{DType, Dim, Expr, Graph, Name, Op, Tensor};
 use uses::{Use, find_uses};
@@ -20,7 +20,7 @@ pub enum WeightFormat {
     Bf16,
     /// Eight bits, with a scale for each block.
     Int8,
-    /// Four bits, with a scale for each block. Tables, whose errors no sum evens out, keep eight.
+    /// Four bits, with a scale for each block. Tables, whose errors no sum evens out, and the smallest matrices keep eight.
     Int4,
 }
 
@@ -50,22 +50,25 @@ pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: Wei
     const LEAST: usize = 4096;
     let mut uses = BTreeMap::new();
     find_uses(graph, &mut uses);
-    let mut stored = BTreeMap::new();
+    uses.retain(|name, _| {
+        let weight = &weights[name];
+        weight.shape().len() >= 2
+            && weight.len() >= LEAST
+            && matches!(weight.dtype(), DType::F32 | DType::F16 | DType::BF16)
+    });
+    let matrices = uses.iter().filter(|(_, used)| **used != Use::Table).map(|(name, _)| weights[name].len());
+    let (least_for_four_bits, mut stored) = (least_for_four_bits(matrices.collect()), BTreeMap::new());
     for (name, used) in uses {
         let weight = &weights[&name];
-        let is_large = weight.shape().len() >= 2 && weight.len() >= LEAST;
-        if !is_large || !matches!(weight.dtype(), DType::F32 | DType::F16 | DType::BF16) {
-            continue;
-        }
         // As a matrix, with the sums running along its rows or down its columns.
         let (split, is_transposed) = if let Use::Columns { first } = used { (first, true) } else { (1, false) };
-        let height: usize = weight.shape()[..split].iter().product();
-        let matrix = ([height, weight.len() / height], is_transposed);
+        let matrix = Matrix::new(weight, split, is_transposed);
+        let bears_four_bits = used != Use::Table && weight.len() >= least_for_four_bits;
+        let bits = if format == WeightFormat::Int4 && bears_four_bits { 4 } else { 8 };
         let parts = match format {
             WeightFormat::F32 => None,
             WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
-            WeightFormat::Int4 if used != Use::Table => to_codes(weight, matrix, 4, threads),
-            WeightFormat::Int4 | WeightFormat::Int8 => to_codes(weight, matrix, 8, threads),
+            WeightFormat::Int4 | WeightFormat::Int8 => matrix.to_codes(bits, threads),
         };
         let saves =
             |parts: &Vec<Tensor>| parts.iter().map(|part| part.bytes().len()).sum::<usize>() < weight.bytes().len();
@@ -80,21 +83,42 @@ pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: Wei
             weights.insert(name, part);
             param
         });
-        stored.insert(name, (params.collect::<Vec<_>>(), is_transposed));
+        stored.insert(name, Stored { parts: params.collect(), bits, is_transposed });
     }
     let decoded = graph.rewrite(&|expr| {
         let parts = expr.matches::<Param, 0>().and_then(|(param, [])| stored.get(&param.name));
-        let decoded = parts.map(|(parts, is_transposed)| decode(expr, parts, *is_transposed));
+        let decoded = parts.map(|stored| decode(expr, stored));
         decoded.or_else(|| without_round_trip(expr, &|name| stored.contains_key(name))).unwrap_or(expr)
     });
     decoded.expect("the weights keep their types")
 }
 
-/// What stands for `weight`, given the `parts` that are stored of it.
-fn decode<'g>(weight: Expr<'g>, parts: &[Param], is_transposed: bool) -> Expr<'g> {
+/// A small matrix passes on as much error as a large one, and costs far less to keep wide: in a language model, the
+/// keys and values are a sixteenth of the weights and a third of the error. So the smallest twelfth keeps eight bits.
+fn least_for_four_bits(mut sizes: Vec<usize>) -> usize {
+    sizes.sort_unstable();
+    let (allowance, mut spent) = (sizes.iter().sum::<usize>() / 12, 0);
+    let exceeds = |size: &usize| {
+        spent += size;
+        spent > allowance
+    };
+    sizes.into_iter().find(exceeds).unwrap_or(0)
+}
+
+/// What is stored of a weight: its values, or else codes of `bits` and their scales.
+struct Stored {
+    parts: Vec<Param>,
+    bits: usize,
+    is_transposed: bool,
+}
+
+/// What stands for `weight`.
+fn decode<'g>(weight: Expr<'g>, stored: &Stored) -> Expr<'g> {
+    let Stored { ref parts, bits, is_transposed } = *stored;
     let part = |index: usize| weight.builder().apply(parts[index].clone(), &[]);
-    let [codes, _] = parts else { return part(0).cast(weight.dtype()) };
-    let bits = codes.ty.shape[2].as_size().expect("a weight has a fixed shape") * 8 / BLOCK;
+    if parts.len() == 1 {
+        return part(0).cast(weight.dtype());
+    }
     let scales = part(1).cast(DType::F32);
     let zeros = scales.scalar(zero_code(bits).into()).broadcast(&scales.shape());
     let padded = weight.builder().apply(Dequantize { bits }, &[part(0), scales, zeros]);
@@ -113,5 +137,17 @@ fn without_round_trip<'g>(expr: Expr<'g>, is_compressed: &dyn Fn(&Name) -> bool)
             (Op::Param(codes), _) => return is_compressed(&codes.name).then_some(wide),
             _ => return None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_classes_of_small_matrices_keep_eight_bits() {
+        assert_eq!(least_for_four_bits([9, 3, 3, 9, 24, 24, 24].repeat(30)), 9);
+        assert_eq!(least_for_four_bits([9, 9, 9, 9, 24, 24, 24].repeat(30)), 9);
+        assert_eq!(least_for_four_bits(vec![5]), 5);
     }
 }

@@ -1,89 +1,163 @@
-//! Rounds the values of one weight.
+//! Rounds the values of one weight. They are widened a few at a time, so it never exists as `f32`.
 
+use std::array;
 use std::sync::Mutex;
 use std::thread;
 
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use schwann_ir::{DType, Tensor};
 
-/// The values that share a scale.
-pub(super) const BLOCK: usize = 32;
-/// The rows that a thread rounds at a time.
+/// The rows that are rounded side by side, so that the compiler makes vectors of them.
 const BAND: usize = 16;
+const LONGEST_BLOCK: usize = 64;
 
-/// `None` unless it is `f32`, or if that would make a finite value infinite.
-pub(super) fn to_bf16(weight: &Tensor) -> Option<Tensor> {
-    let values = weight.to_vec::<f32>().ok()?;
-    let rounded: Vec<bf16> = values.iter().copied().map(bf16::from_f32).collect();
-    let fits = values.iter().zip(&rounded).all(|(value, rounded)| value.is_finite() == rounded.is_finite());
-    fits.then(|| Tensor::new(weight.shape(), rounded).expect("as many values"))
-}
+/// One number for each row of a band.
+type Lanes = [f32; BAND];
 
-/// The codes and the scales of `weight` as a matrix, in blocks along its rows or else its columns.
-/// `None` unless all values are finite.
-pub(super) fn to_codes(
-    weight: &Tensor,
-    ([first, rest], is_transposed): ([usize; 2], bool),
-    bits: usize,
-    threads: usize,
-) -> Option<Vec<Tensor>> {
-    let values = match weight.dtype() {
-        DType::BF16 => weight.to_vec::<bf16>().ok()?.to_f32_vec(),
-        DType::F16 => weight.to_vec::<f16>().ok()?.to_f32_vec(),
-        _ => weight.to_vec::<f32>().ok()?,
-    };
-    values.iter().all(|value| value.is_finite()).then_some(())?;
-    let ([rows, len], [row_stride, stride]) =
-        if is_transposed { ([rest, first], [1, rest]) } else { ([first, rest], [rest, 1]) };
-    let (blocks, bytes) = (len.div_ceil(BLOCK), BLOCK * bits / 8);
-    let (mut codes, mut scales) = (vec![0_u8; rows * blocks * bytes], vec![bf16::ZERO; rows * blocks]);
-    // A few rows at a time, which keeps the reads of a transposed weight in the cache.
-    let bands = codes.chunks_mut(BAND * blocks * bytes).zip(scales.chunks_mut(BAND * blocks)).enumerate();
-    let round_band = |(band, (codes, scales)): (usize, (&mut [u8], &mut [bf16]))| {
-        for (place, (codes, scale)) in codes.chunks_mut(bytes).zip(scales).enumerate() {
-            let (row, first) = (band * BAND + place / blocks, place % blocks * BLOCK);
-            let mut block = [0.0; BLOCK];
-            let source = values[row * row_stride + first * stride..].iter().step_by(stride).take(len - first);
-            block.iter_mut().zip(source).for_each(|(slot, value)| *slot = *value);
-            let steps;
-            (*scale, steps) = round_block(&block, zero_code(bits));
-            for (byte, steps) in codes.iter_mut().zip(steps.chunks(8 / bits)) {
-                *byte = steps.iter().rev().fold(0, |high, step| high << bits | (step + zero_code(bits)) as u32) as u8;
-            }
-        }
-    };
-    let bands = Mutex::new(bands);
-    thread::scope(|scope| {
-        let work = || std::iter::from_fn(|| bands.lock().ok()?.next()).for_each(round_band);
-        // Without another thread, this one does it all.
-        (1..threads).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work));
-        work();
-    });
-    Some(vec![Tensor::new(&[rows, blocks, bytes], codes).ok()?, Tensor::new(&[rows, blocks], scales).ok()?])
+/// The values that share a scale. With eight bits the error is small enough to save half of the scales.
+fn block_len(bits: usize) -> usize {
+    if bits == 8 { LONGEST_BLOCK } else { LONGEST_BLOCK / 2 }
 }
 
 pub(super) fn zero_code(bits: usize) -> f32 {
     f32::from(1_u8 << (bits - 1))
 }
 
-/// A scale, and whole numbers of it in `-half..half`: the closest of a few tries.
-fn round_block(values: &[f32; BLOCK], half: f32) -> (bf16, [f32; BLOCK]) {
-    /// Adding and subtracting this rounds a small number, with instructions that every CPU has for vectors.
-    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-    // The extreme takes the negative end, which has one more step.
-    let extreme = values.iter().copied().fold(0.0_f32, |extreme, x| if x.abs() > extreme.abs() { x } else { extreme });
-    let tries = [-1.0, -0.5, 0.0, 0.4, 0.8].map(|beyond| {
-        let scale = bf16::from_f32(extreme / -(half + beyond));
-        let factor = Some(scale.to_f32().recip()).filter(|factor| factor.is_finite()).unwrap_or(0.0);
-        let steps = values.map(|x| (x * factor).clamp(-half, half - 1.0) + ROUNDER - ROUNDER);
-        // Four sums side by side, which the compiler can make a vector.
-        let mut errors = [0.0_f32; 4];
-        for (at, (x, step)) in values.iter().zip(steps).enumerate() {
-            errors[at % 4] += (x * factor - step).powi(2);
+/// `None` unless it is `f32`, or if that would make a finite value infinite.
+pub(super) fn to_bf16(weight: &Tensor) -> Option<Tensor> {
+    let values = (weight.dtype() == DType::F32).then(|| weight.bytes().as_chunks().0)?;
+    let round = |&bytes| {
+        let value = f32::from_le_bytes(bytes);
+        Some(bf16::from_f32(value)).filter(|rounded| rounded.is_finite() == value.is_finite())
+    };
+    Tensor::new(weight.shape(), values.iter().map(round).collect::<Option<Vec<_>>>()?).ok()
+}
+
+/// A weight as rows, along which the blocks run.
+#[derive(Clone, Copy)]
+pub(super) struct Matrix<'a> {
+    weight: &'a Tensor,
+    rows: usize,
+    len: usize,
+    /// In elements, between rows and within one.
+    strides: [usize; 2],
+}
+
+impl<'a> Matrix<'a> {
+    /// The axes before `split` make the rows; or, if it `is_transposed`, the others.
+    pub fn new(weight: &'a Tensor, split: usize, is_transposed: bool) -> Self {
+        let first: usize = weight.shape()[..split].iter().product();
+        let rest = weight.len() / first;
+        let (rows, len, strides) = if is_transposed { (rest, first, [1, rest]) } else { (first, rest, [rest, 1]) };
+        Self { weight, rows, len, strides }
+    }
+
+    /// Its codes and scales. `None` unless all values are finite.
+    pub fn to_codes(self, bits: usize, threads: usize) -> Option<Vec<Tensor>> {
+        let (blocks, bytes) = (self.len.div_ceil(block_len(bits)), block_len(bits) * bits / 8);
+        let (mut codes, mut scales) = (vec![0; self.rows * blocks * bytes], vec![bf16::ZERO; self.rows * blocks]);
+        let bands = codes.chunks_mut(BAND * blocks * bytes).zip(scales.chunks_mut(BAND * blocks)).enumerate();
+        let bands = Mutex::new(bands);
+        let work = || {
+            std::iter::from_fn(|| bands.lock().ok()?.next())
+                .all(|(band, (codes, scales))| self.round_band(band * BAND, bits, codes, scales).is_some())
+        };
+        let is_finite = thread::scope(|scope| {
+            // Without another thread, this one does it all.
+            let others: Vec<_> = (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, work)).collect();
+            work() && others.into_iter().all(|other| other.join().expect("rounding does not panic"))
+        });
+        is_finite.then_some(())?;
+        Some(vec![
+            Tensor::new(&[self.rows, blocks, bytes], codes).ok()?,
+            Tensor::new(&[self.rows, blocks], scales).ok()?,
+        ])
+    }
+
+    fn round_band(self, first_row: usize, bits: usize, codes: &mut [u8], scales: &mut [bf16]) -> Option<()> {
+        let (len, half) = (block_len(bits), zero_code(bits));
+        let (blocks, bytes) = (self.len.div_ceil(len), len * bits / 8);
+        for block in 0..blocks {
+            let values = &mut [[0.0; BAND]; LONGEST_BLOCK][..len];
+            let start = [first_row, block * len];
+            match self.weight.dtype() {
+                DType::BF16 => {
+                    self.read(start, values, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16))
+                }
+                DType::F16 => self.read(start, values, |bytes| f16::from_le_bytes(bytes).to_f32_const()),
+                _ => self.read(start, values, f32::from_le_bytes),
+            }
+            values.as_flattened().iter().fold(true, |all, value| all & value.is_finite()).then_some(())?;
+            let chosen = best_scales(values, half);
+            let factors = chosen.map(reciprocal);
+            for (byte, values) in values.chunks(8 / bits).enumerate() {
+                let packed = values.iter().rev().fold([0; BAND], |high: [u32; BAND], values| {
+                    // A whole number from 0 to 255 is then the lowest byte.
+                    let code = |lane: usize| (nearest(values[lane] * factors[lane], half) + half + ROUNDER).to_bits();
+                    array::from_fn(|lane| high[lane] << bits | code(lane) & 0xff)
+                });
+                codes
+                    .chunks_exact_mut(blocks * bytes)
+                    .zip(packed)
+                    .for_each(|(row, code)| row[block * bytes + byte] = code as u8);
+            }
+            scales.chunks_exact_mut(blocks).zip(chosen).for_each(|(row, scale)| row[block] = bf16::from_f32(scale));
         }
-        (errors.iter().sum::<f32>() * scale.to_f32().powi(2), scale, steps)
+        Some(())
+    }
+
+    /// Fills `block` from this place on, as far as the matrix reaches.
+    fn read<const SIZE: usize>(
+        self,
+        [row, column]: [usize; 2],
+        block: &mut [Lanes],
+        widen: impl Fn([u8; SIZE]) -> f32,
+    ) {
+        let elements = self.weight.bytes().as_chunks().0;
+        for (lane, row) in (row..self.rows.min(row + BAND)).enumerate() {
+            for (lanes, column) in block.iter_mut().zip(column..self.len) {
+                lanes[lane] = widen(elements[row * self.strides[0] + column * self.strides[1]]);
+            }
+        }
+    }
+}
+
+/// Adding this rounds a small number, with instructions that every CPU has for vectors.
+const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+/// The nearest whole number in `-half..half`.
+fn nearest(x: f32, half: f32) -> f32 {
+    let x = if x > -half { x } else { -half };
+    (if x < half - 1.0 { x } else { half - 1.0 }) + ROUNDER - ROUNDER
+}
+
+fn reciprocal(scale: f32) -> f32 {
+    Some(scale.recip()).filter(|factor| factor.is_finite()).unwrap_or(0.0)
+}
+
+/// For each lane, the `bfloat16` that rounds its values most closely, of a few that are tried.
+fn best_scales(block: &[Lanes], half: f32) -> Lanes {
+    // The extreme takes the negative end, which has one more step.
+    let extremes = block.iter().fold([0.0; BAND], |extremes: Lanes, values| {
+        array::from_fn(|lane| if values[lane].abs() > extremes[lane].abs() { values[lane] } else { extremes[lane] })
     });
-    let (_, scale, steps) = tries.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are some");
-    (scale, steps)
+    let mut best = [(f32::INFINITY, 0.0); BAND];
+    for beyond in [-1.0, -0.5, 0.0, 0.4, 0.8] {
+        let scales = extremes.map(|extreme| bf16::from_f32(extreme / -(half + beyond)).to_f32());
+        let (factors, mut errors) = (scales.map(reciprocal), [0.0_f32; BAND]);
+        for values in block {
+            for lane in 0..BAND {
+                let steps = values[lane] * factors[lane];
+                errors[lane] += (steps - nearest(steps, half)).powi(2);
+            }
+        }
+        for lane in 0..BAND {
+            // Relative to the extreme, so that no square overflows.
+            let error = errors[lane] * (scales[lane] * reciprocal(extremes[lane])).powi(2);
+            if error < best[lane].0 {
+                best[lane] = (error, scales[lane]);
+            }
+        }
+    }
+    best.map(|(_, scale)| scale)
 }

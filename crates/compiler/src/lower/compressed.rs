@@ -64,7 +64,7 @@ impl Lowering<'_> {
         let stored = self.operand(right.decoder, 0);
         if right.compression == Compression::Bf16 {
             let matrix = stored.select(if right.is_transposed { &[1, 0] } else { &[0, 1] });
-            return (vec![self.pack(&matrix.slice(0, &Dim::ZERO, depth, 1), 0)], None);
+            return (vec![self.pack_widely(&matrix.slice(0, &Dim::ZERO, depth, 1))], None);
         }
         if let Compression::Pairs { bits, block, has_offsets } = right.compression {
             let pairs =
@@ -72,12 +72,12 @@ impl Lowering<'_> {
             let (factors, steps) = self.integer_factors(right.decoder, bits, 2 * block, has_offsets);
             let parts =
                 [pairs.select(&[1, 2, 0])].into_iter().chain(factors.iter().map(|factor| factor.select(&[1, 0])));
-            return (parts.map(|part| self.pack(&part, 0)).collect(), Some(steps));
+            return (parts.map(|part| self.pack_widely(&part)).collect(), Some(steps));
         }
-        let mut operands = vec![self.pack(&stored.select(&[1, 2, 0]), 0)];
+        let mut operands = vec![self.pack_widely(&stored.select(&[1, 2, 0]))];
         for index in [1, 2] {
             let blocks = self.operand(right.decoder, index).select(&[1, 0]);
-            let packed = self.pack(&blocks.without_repeats(1), 0);
+            let packed = self.pack_widely(&blocks.without_repeats(1));
             operands.push(packed.broadcast(&[
                 packed.shape[0].clone(),
                 blocks.shape[0].clone(),
@@ -85,6 +85,10 @@ impl Lowering<'_> {
             ]));
         }
         (operands, None)
+    }
+
+    fn pack_widely(&mut self, part: &View) -> View {
+        self.pack_by(part, 0, self.target.panel_width().into())
     }
 
     /// The scales and perhaps the offsets of [`Compression::Pairs`], `[columns, blocks]`, and the steps that they count.

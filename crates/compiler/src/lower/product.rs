@@ -153,13 +153,19 @@ impl Lowering<'_> {
 
     /// Copies `[batch.., depth.., columns]` into the panels `[batch.., panels, depth, width]` that [`Product`] reads.
     pub(super) fn pack(&mut self, right: &View, batch_axes: usize) -> View {
-        let (column_axis, widest) = (right.rank() - 1, self.target.panel_width());
-        let columns = &right.shape[column_axis];
+        let widest = self.target.panel_width();
         // Panels of even width waste the fewest lanes.
-        let width = Dim::from(match columns.as_size() {
+        let width = match right.shape[right.rank() - 1].as_size() {
             Some(columns @ 1..) => columns.div_ceil(columns.div_ceil(widest)).next_multiple_of(self.target.lanes()),
             _ => widest,
-        });
+        };
+        self.pack_by(right, batch_axes, width.into())
+    }
+
+    /// As [`Self::pack`], with panels of `width`.
+    pub(super) fn pack_by(&mut self, right: &View, batch_axes: usize, width: Dim) -> View {
+        let column_axis = right.rank() - 1;
+        let columns = &right.shape[column_axis];
         let (full, panels) = (columns.floor_div(&width), (columns + &(&width - &Dim::ONE)).floor_div(&width));
         let (batch, depth) = right.shape[..column_axis].split_at(batch_axes);
         let shape =

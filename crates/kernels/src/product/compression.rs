@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::RIGHT;
 use super::tile::{LEFT, OUTPUT};
-use crate::simd::{Dot, LINE, Simd, prefetch_far};
+use crate::simd::{Dot, LINE, Simd, prefetch_far, prefetch_near};
 use crate::space::Pointers;
 use crate::{F32, Factors, Layout};
 
@@ -12,7 +12,7 @@ use crate::{F32, Factors, Layout};
 const SCALES: usize = RIGHT + 1;
 const MAX_TILE_VECTORS: usize = 4;
 
-/// How the right factor of a product is stored.
+/// How the right factor of a product is stored. Its panels are as wide as the target allows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Compression {
     /// The panels hold `bfloat16`.
@@ -103,7 +103,7 @@ impl Expander {
     /// The panel must have these rows, and `to` room for them.
     #[inline(always)]
     pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, to: *mut f32) {
-        let mut store = Store { to: to.wrapping_sub(span.start * self.width), width: self.width };
+        let mut store = Store { to: to.wrapping_sub(span.start * self.width) };
         // SAFETY: the caller vouches for the rows on both sides.
         unsafe { self.read(simd, at, span, &mut store) };
     }
@@ -174,20 +174,20 @@ impl Expander {
         sink: &mut K,
     ) {
         /// In bytes of a panel, and in blocks of its scales.
-        const LOOKAHEAD: (usize, isize) = (6144, 4);
-        let (width, panel, size) = (self.width, at.0[RIGHT], 4 / form.factors().per_word());
+        const LOOKAHEAD: (usize, isize) = (8192, 16);
+        let (width, panel, size) = (S::TILE_VECTORS * S::LANES, at.0[RIGHT], 4 / form.factors().per_word());
         let block = match form {
             Compression::Bf16 => span.end.max(1),
             Compression::Codes { block, .. } | Compression::Pairs { block, .. } => block,
         };
         for index in span.start / block..span.end.div_ceil(block) {
             let mut factors = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
-            // SAFETY: the block and its rows exist, and the width is whole vectors.
+            // SAFETY: the block and its rows exist, and the panel has the full width.
             unsafe {
                 for (which, vectors) in factors[..form.extra_operands()].iter_mut().enumerate() {
                     let row = at.0[SCALES + which].offset(index as isize * self.strides[which]);
                     for (vector, factor) in vectors[..S::TILE_VECTORS].iter_mut().enumerate() {
-                        let from = row.add(size * (vector * S::LANES).min(width - S::LANES));
+                        let from = row.add(size * vector * S::LANES);
                         if (vector * S::LANES * size).is_multiple_of(LINE) {
                             prefetch_far(from.wrapping_offset(LOOKAHEAD.1 * self.strides[which]));
                         }
@@ -198,12 +198,9 @@ impl Expander {
                     let row = panel.add(depth * form.bits() / 8 * width);
                     for (vector, (&scales, &other)) in factors[0][..S::TILE_VECTORS].iter().zip(&factors[1]).enumerate()
                     {
-                        if vector * S::LANES >= width {
-                            break;
-                        }
                         let offset = vector * S::LANES * form.bits().div_ceil(8);
                         if K::FETCHES && offset.is_multiple_of(LINE) {
-                            prefetch_far(row.wrapping_add(offset + LOOKAHEAD.0));
+                            prefetch_near(row.wrapping_add(offset + LOOKAHEAD.0));
                         }
                         let from = row.add(offset);
                         let words = match form {
@@ -235,7 +232,6 @@ trait Sink<S: Simd> {
 struct Store {
     /// Where the first row of the panel would go.
     to: *mut f32,
-    width: usize,
 }
 
 impl<S: Simd> Sink<S> for Store {
@@ -249,7 +245,7 @@ impl<S: Simd> Sink<S> for Store {
     #[inline(always)]
     unsafe fn take(&mut self, simd: S, depth: usize, vector: usize, words: S::F32) {
         // SAFETY: there is room for each row that is read.
-        unsafe { simd.store(self.to.wrapping_add(depth * self.width + vector * S::LANES), words) };
+        unsafe { simd.store(self.to.wrapping_add((depth * S::TILE_VECTORS + vector) * S::LANES), words) };
     }
 }
 

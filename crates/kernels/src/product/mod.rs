@@ -88,7 +88,9 @@ impl Kernel for Product {
         let width = right.size_from_end(1);
         assert!(left.dtype.size() == 4 && width.is_multiple_of(target.lanes()) && width <= target.panel_width());
         let expander = self.compression.map(|compression| Expander::new(compression, operands, depth.len()));
-        if expander.is_none() {
+        if expander.is_some() {
+            assert_eq!(width, target.panel_width());
+        } else {
             right.assert_word_rows();
             assert_eq!(right.size_from_end(2), depth.len());
             assert!(depth.len() <= 1 || right.stride_from_end(2) == width as isize * F32);
@@ -167,6 +169,14 @@ impl Job for ProductJob {
     fn work(&self) -> Work {
         let scratch = size_of::<Table>() + self.expanded + self.epilogue.tail.scratch();
         Work { chunks: self.blocking.chunks(), scratch, flops: self.flops }
+    }
+
+    fn streamed(&self, chunks: Range<usize>) -> Option<(usize, Range<usize>)> {
+        let ([_, rows, first], [.., last]) =
+            (self.blocking.chunk(chunks.clone().next()?), self.blocking.chunk(chunks.end - 1));
+        let stride = usize::try_from(self.panels.strides[RIGHT]).ok()?;
+        let is_one_pass = self.batches.len() == 1 && rows.len() == self.rows.len();
+        is_one_pass.then(|| (RIGHT, first.start * stride..last.end * stride))
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {

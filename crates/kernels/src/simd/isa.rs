@@ -91,7 +91,7 @@ impl fmt::Debug for Isa {
 }
 
 /// The size of one core's second cache.
-pub(crate) fn second_cache_bytes() -> usize {
+pub fn second_cache_bytes() -> usize {
     const MODEST: usize = 512 << 10;
     // Asked once, since under a hypervisor the question takes microseconds.
     static BYTES: LazyLock<usize> = LazyLock::new(|| {

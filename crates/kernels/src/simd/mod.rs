@@ -13,8 +13,8 @@ mod x86;
 use std::ops::{Add, Div, Mul, Sub};
 
 pub(crate) use group::Group;
-pub use isa::{Isa, with_subnormals_flushed};
-pub(crate) use isa::{Token, dispatch, second_cache_bytes};
+pub use isa::{Isa, second_cache_bytes, with_subnormals_flushed};
+pub(crate) use isa::{Token, dispatch};
 #[cfg(test)]
 pub(crate) use portable::Portable;
 pub(crate) use target::Dot;

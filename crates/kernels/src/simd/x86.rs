@@ -7,6 +7,17 @@ use super::{Dot, Simd, Vector, operators};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 const TOP_NIBBLE: i16 = -0x1000;
+/// A shuffle that puts byte `n` into the upper byte of both halves of lane `n`, above zeros.
+const ATOP_BOTH_HALVES: [u32; 16] = {
+    let (mut lanes, mut lane) = ([0; 16], 0);
+    while lane < 16 {
+        lanes[lane as usize] = 0x0080_0080 | (lane * 0x0100_0100);
+        lane += 1;
+    }
+    lanes
+};
+/// Factors for those halves, after which each has its own code on top.
+const RAISE_FIRST_CODE: i32 = 1 << 16 | 16;
 
 /// Wraps intrinsics that need no more than the instruction set.
 macro_rules! proven {
@@ -196,8 +207,9 @@ impl Simd for Avx2 {
             let on_top = if bits == 8 {
                 _mm256_slli_epi16::<8>(_mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast())))
             } else {
-                let bytes = _mm256_cvtepu8_epi32(_mm_loadu_si64(from));
-                let spread = _mm256_or_si256(_mm256_slli_epi32::<12>(bytes), _mm256_slli_epi32::<24>(bytes));
+                let bytes = _mm256_set1_epi64x(from.cast::<i64>().read_unaligned());
+                let twice = _mm256_shuffle_epi8(bytes, _mm256_loadu_si256(ATOP_BOTH_HALVES.as_ptr().cast()));
+                let spread = _mm256_mullo_epi16(twice, _mm256_set1_epi32(RAISE_FIRST_CODE));
                 _mm256_and_si256(spread, _mm256_set1_epi16(TOP_NIBBLE))
             };
             let centered = _mm256_xor_si256(on_top, _mm256_set1_epi16(i16::MIN));
@@ -373,8 +385,9 @@ impl Simd for Avx512 {
             let on_top = if bits == 8 {
                 _mm512_slli_epi16::<8>(_mm512_cvtepu8_epi16(_mm256_loadu_si256(from.cast())))
             } else {
-                let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
-                let spread = _mm512_or_si512(_mm512_slli_epi32::<12>(bytes), _mm512_slli_epi32::<24>(bytes));
+                let bytes = _mm512_broadcast_i32x4(_mm_loadu_si128(from.cast()));
+                let twice = _mm512_shuffle_epi8(bytes, _mm512_loadu_si512(ATOP_BOTH_HALVES.as_ptr().cast()));
+                let spread = _mm512_mullo_epi16(twice, _mm512_set1_epi32(RAISE_FIRST_CODE));
                 _mm512_and_si512(spread, _mm512_set1_epi16(TOP_NIBBLE))
             };
             let centered = _mm512_xor_si512(on_top, _mm512_set1_epi16(i16::MIN));
