@@ -54,17 +54,24 @@ impl Store {
             }
         }
         pending.reverse();
-        self.make(&pending, &keys, machine)?;
+
+        let mut stand_ins = HashMap::new();
+        for recipe in plan.recipes.iter().filter(|recipe| keys.contains(&recipe.key)) {
+            if let Some((name, order)) = recipe.reorders.as_ref().filter(|(name, _)| !plain.contains(name)) {
+                let tensor = &self.weight(name)?.tensor;
+                stand_ins.insert(name, (recipe.key, order, tensor.dtype(), tensor.shape().to_vec()));
+            }
+        }
+        // No model depends on a new store yet, so a failure may leave it without those weights.
+        let is_new = self.is_borrowed;
+        self.make(&pending, &keys, |name| is_new && stand_ins.contains_key(name), machine)?;
 
         for name in &plain {
             let tensor = self.plain(name, machine)?;
             self.weights.insert(name.clone(), Weight { tensor, order: None });
         }
-        for recipe in plan.recipes.iter().filter(|recipe| keys.contains(&recipe.key)) {
-            let Some((name, order)) = recipe.reorders.as_ref().filter(|(name, _)| !plain.contains(name)) else {
-                continue;
-            };
-            let tensor = with_elements(&self.weight(name)?.tensor, self.prepared[&recipe.key].clone())?;
+        for (name, (key, order, dtype, shape)) in stand_ins {
+            let tensor = Tensor::from_bytes(dtype, &shape, self.prepared[&key].clone()).map_err(misfit)?;
             self.weights.insert(name.clone(), Weight { tensor, order: Some(order.clone()) });
         }
         if std::mem::take(&mut self.is_borrowed) { self.detach() } else { Ok(()) }
@@ -138,14 +145,23 @@ impl Store {
         with_elements(tensor, block.freeze())
     }
 
-    /// Runs `recipes`, and keeps the results in `kept`, which share one block.
-    fn make(&mut self, recipes: &[&Recipe], kept: &HashSet<Key>, machine: Machine) -> Result<(), EvalError> {
+    /// Runs `recipes`, and keeps the results in `kept`, which share one block. A weight that `is_replaced` goes as soon
+    /// as it has been read, so that a model never exists twice.
+    fn make(
+        &mut self,
+        recipes: &[&Recipe],
+        kept: &HashSet<Key>,
+        is_replaced: impl Fn(&Name) -> bool,
+        machine: Machine,
+    ) -> Result<(), EvalError> {
         let lasting = || recipes.iter().filter(|recipe| kept.contains(&recipe.key));
         let (mut block, starts) = Block::for_buffers(lasting().map(|recipe| recipe.bytes))?;
         let places: HashMap<Key, Range<usize>> =
             lasting().zip(starts).map(|(recipe, start)| (recipe.key, start..start + recipe.bytes)).collect();
         let last_reader: HashMap<Key, Key> =
             recipes.iter().flat_map(|recipe| ingredients(recipe).map(|key| (key, recipe.key))).collect();
+        let last_user: HashMap<&Name, Key> =
+            recipes.iter().flat_map(|recipe| weights_in(recipe).map(|name| (name, recipe.key))).collect();
 
         // The block cannot be read while it is being filled, so ingredients get memory of their own for a while.
         let (mut interim, workspaces) = (self.clone(), Workspaces::default());
@@ -161,6 +177,10 @@ impl Store {
             ingredients(recipe)
                 .filter(|key| last_reader[key] == recipe.key)
                 .for_each(|key| _ = interim.prepared.remove(&key));
+            for name in weights_in(recipe).filter(|&name| last_user[name] == recipe.key && is_replaced(name)) {
+                interim.weights.remove(name);
+                self.weights.remove(name);
+            }
         }
         let block = block.freeze();
         self.prepared.extend(places.into_iter().map(|(key, place)| (key, block.slice(place))));
@@ -194,7 +214,18 @@ pub(crate) fn zeroed(bytes: usize) -> Result<Vec<u8>, EvalError> {
 }
 
 fn with_elements(tensor: &Tensor, bytes: Bytes) -> Result<Tensor, EvalError> {
-    Tensor::from_bytes(tensor.dtype(), tensor.shape(), bytes).map_err(|error| EvalError::WrongValue(error.to_string()))
+    Tensor::from_bytes(tensor.dtype(), tensor.shape(), bytes).map_err(misfit)
+}
+
+fn misfit(error: impl ToString) -> EvalError {
+    EvalError::WrongValue(error.to_string())
+}
+
+fn weights_in(recipe: &Recipe) -> impl Iterator<Item = &Name> {
+    recipe.segment.buffers.iter().filter_map(|buffer| match &buffer.storage {
+        Storage::Weight { name, .. } => Some(name),
+        _ => None,
+    })
 }
 
 fn ingredients(recipe: &Recipe) -> impl Iterator<Item = Key> {
