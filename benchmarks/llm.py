@@ -4,16 +4,19 @@
     python llm.py [MODEL...] [--formats int8 int4] [--jobs prefill decode ...] [--threads 2] [--rounds 5] [--quality]
 
 `prefill` reads 512 tokens. `decode` writes 64, and `deep` does so after 2,000. `eight` writes 64 for each of eight
-prompts at once, which only schwann is timed at. `--quality` gives the mean KL divergence from transformers' f32
+prompts at once, which only schwann is timed at. `decode` also takes turns with plain reads of as many bytes as the
+weights have, which gives schwann's share of the memory's bandwidth. `--quality` gives the mean KL divergence from transformers' f32
 logits over 512 tokens instead. The model `1b` has the shape of Llama 3.2 1B and seeded weights.
 """
 
 import argparse
 import itertools
+import json
 import subprocess
 import sys
 import tarfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -149,19 +152,33 @@ def prepare_peer(source: Path, file: Path, job: Job, threads: int) -> turns.Work
     return work
 
 
+def weight_bytes(source: Path, weights: Format) -> int:
+    """These models' tables are also their heads, so a token reads all of this."""
+    command = [sys.executable, "-m", "schwann", "inspect", str(source), "--weights", weights, "--json"]
+    return int(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["weight_bytes"])
+
+
+def prepare_reading(size: int, job: Job, threads: int) -> turns.Work:
+    shares, pool = np.array_split(np.ones(size // 8, np.uint64), threads), ThreadPoolExecutor(threads)
+    return lambda: list(pool.map(lambda share: np.array([share.max() for _ in range(job.written)]), shares))
+
+
 def speeds(source: Path, file: Path, weights: Format, name: str, options: argparse.Namespace) -> list[str]:
     print(f"Racing {file}: {name}", file=sys.stderr)
     job = JOBS[name]
     entrants: dict[str, turns.Prepare] = {"schwann": partial(prepare_schwann, source, weights, job, options.threads)}
     if job.sequences == 1:
         entrants["llama.cpp"] = partial(prepare_peer, source, file, job, options.threads)
-    ours, *peers = turns.race(entrants, options.rounds).values()
-    rates = [f"{job.tokens / median(result.seconds):.1f}" for result in [ours, *peers]]
-    return (
-        [name, *rates, f"{turns.median_ratio(peers[0].seconds, ours.seconds):.2f}x"]
-        if peers
-        else [name, *rates, "-", "-"]
-    )
+    if name == "decode":
+        size = weight_bytes(source, weights)
+        entrants["reading"] = partial(prepare_reading, size, job, options.threads)
+    seconds = {entrant: result.seconds for entrant, result in turns.race(entrants, options.rounds).items()}
+    ours, peer, reading = seconds["schwann"], seconds.get("llama.cpp"), seconds.get("reading")
+    row = [name, f"{job.tokens / median(ours):.1f}"]
+    row += [f"{job.tokens / median(peer):.1f}", f"{turns.median_ratio(peer, ours):.2f}x"] if peer else ["-", "-"]
+    if not reading:
+        return [*row, "-"]
+    return [*row, f"{turns.median_ratio(reading, ours):.0%} of {size * job.written / median(reading) / 1e9:.0f} GB/s"]
 
 
 def divergences(source: Path, file: Path, weights: Format, threads: int) -> list[str]:
@@ -203,7 +220,8 @@ def main() -> None:
             rows.append([model, weights, *divergences(source, file, weights, options.threads)])
         else:
             rows += [[model, weights, *speeds(source, file, weights, job, options)] for job in options.jobs]
-    figures = ["schwann KL", "llama.cpp KL"] if options.quality else ["job", "schwann/s", "llama.cpp/s", "speedup"]
+    speed = ["job", "schwann/s", "llama.cpp/s", "speedup", "bandwidth"]
+    figures = ["schwann KL", "llama.cpp KL"] if options.quality else speed
     print(table(["model", "weights", *figures], rows))
 
 
