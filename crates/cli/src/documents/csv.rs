@@ -86,6 +86,13 @@ impl Table {
     }
 }
 
+/// Names with separators between them, and no space after those as in prose.
+pub fn looks_like_header(line: &[u8]) -> bool {
+    let is_name = |cell: &[u8]| cell.len() <= 30 && cell.first().is_some_and(|&c| c.is_ascii_alphabetic() || c == b'"');
+    let separates = |separator: &u8| line.contains(separator) && line.split(|byte| byte == separator).all(is_name);
+    SEPARATORS.iter().any(separates)
+}
+
 /// Excel's `sep=;`.
 fn take_stated_separator(lines: &mut Lines) -> Option<u8> {
     let line = lines.peek(0)?;

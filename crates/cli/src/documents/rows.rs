@@ -4,10 +4,11 @@ use std::io::BufRead;
 
 use anyhow::{Result, anyhow};
 
-use super::csv::Table;
+use super::csv::{self, Table};
 use super::json_lines::{self, Field};
 use super::lines::Lines;
 use super::{Content, Document, Format, Hints, text_of};
+use crate::terminal;
 
 pub struct Rows {
     source: String,
@@ -31,7 +32,14 @@ impl Rows {
             Some(format) => format,
             None if json_lines::is_object(first) => Format::Jsonl,
             None if has_columns => Format::Csv,
-            None => Format::Lines,
+            None => {
+                if csv::looks_like_header(first) {
+                    terminal::note(&format!(
+                        "note: {source}: reading whole lines; if it is a table, give `--format csv`"
+                    ));
+                }
+                Format::Lines
+            }
         });
         let layout = match format {
             Some(Format::Csv) => Layout::Table(Table::open(source, &mut lines, hints)?.into()),

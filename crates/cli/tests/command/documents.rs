@@ -128,6 +128,13 @@ fn quotes_are_text_in_a_tab_separated_file_that_does_not_pair_them() {
 }
 
 #[test]
+fn a_table_that_is_read_as_lines_gets_a_note() {
+    assert!(embed("a.txt", CLEAN, "").succeeded().stderr.contains("give `--format csv`"));
+    assert_eq!(embed("a.txt", CLEAN, "--format lines").succeeded().stderr, "");
+    assert_eq!(embed("a.txt", TEXTS.join("\n"), "").succeeded().stderr, "");
+}
+
+#[test]
 fn a_mistyped_path_is_not_a_text() {
     let shell = shell();
     fs::create_dir(shell.path("my docs")).unwrap();
