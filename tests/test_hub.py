@@ -11,6 +11,7 @@ import pytest
 
 import chat_model
 import commands
+import miniatures
 import models
 import schwann
 from mock_hub import MockHub
@@ -186,3 +187,32 @@ def test_a_gguf_file_has_to_be_named(hub, name):
 def test_shards_stay_in_the_snapshot(hub):
     hub.publish({"config.json": b"{}", "model.safetensors.index.json": b'{"weight_map": {"w": "../../outside"}}'})
     assert "free of `..`" in commands.fails("chat", "org/net")
+
+
+def files_of(name):
+    folder = miniatures.FOLDER / name
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_embedder_comes_with_its_modules(hub, monkeypatch):
+    hub.publish(files_of("bert-dense"), "v2")
+    for offline in ["0", "1"]:
+        monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+        vectors = schwann.compile("org/net@v2").embed(miniatures.TEXTS)
+        miniatures.assert_close(vectors, miniatures.expected("bert-dense")["embed"])
+    assert not any("expected.npz" in request.path for request in hub.requests)
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("distilbert", miniatures.TEXTS), ("resnet", miniatures.PHOTOS)])
+def test_a_classifier_comes_with_its_vocabulary_or_preprocessor(hub, name, inputs):
+    hub.publish(files_of(name), "v2")
+    assert schwann.compile("org/net@v2").classify(inputs) == schwann.compile(miniatures.FOLDER / name).classify(inputs)
+
+
+def test_an_onnx_file_comes_with_the_files_beside_it_and_above(hub):
+    files = files_of("bert") | {"onnx/model.onnx": (miniatures.FOLDER.parent / "exported/bert.onnx").read_bytes()}
+    hub.publish(files | {"onnx/tokenizer.json": files["tokenizer.json"]}, "v2")
+    schwann.compile("org/net@v2")
+    snapshot = CACHE / "snapshots" / (CACHE / "refs/v2").read_text()
+    fetched = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
+    assert fetched == {*files, "onnx/tokenizer.json"} - {"tokenizer.json", "model.safetensors", "expected.npz"}

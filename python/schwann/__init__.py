@@ -3,6 +3,7 @@
 >>> model = schwann.compile("model.onnx", threads=2)
 >>> outputs = model.run({"input_ids": ids})
 >>> model.save("model.schwann")
+>>> schwann.compile("sentence-transformers/all-MiniLM-L6-v2").embed(["A cat sits on the mat."])
 >>> schwann.LLM("openai-community/gpt2").generate("Once upon a time", max_tokens=32).text
 """
 

@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, Literal, Protocol, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,12 @@ _Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 _Messages: TypeAlias = Sequence[Mapping[str, str]]
 _Prompt: TypeAlias = str | _Tokens | _Messages
 
+class _PillowImage(Protocol):
+    def getexif(self) -> Any: ...
+
+_Image: TypeAlias = str | PathLike[str] | bytes | bytearray | NDArray[np.uint8] | _PillowImage
+_Input: TypeAlias = str | tuple[str, str] | _Image
+
 class Error(Exception): ...
 
 @final
@@ -28,6 +34,9 @@ class Model:
     @property
     def precision(self) -> dict[str, Any]: ...
     def run(self, inputs: Mapping[str, _Array | Sequence[_Array] | None]) -> dict[str, Any]: ...
+    def embed(self, inputs: Iterable[_Input]) -> NDArray[np.float32]: ...
+    def classify(self, inputs: Iterable[_Input], top_k: int = 5) -> list[list[tuple[str, float]]]: ...
+    def rerank(self, query: str, documents: Iterable[str]) -> NDArray[np.float32]: ...
     def save(self, path: str | PathLike[str]) -> None: ...
 
 @final
@@ -68,8 +77,12 @@ def compile(
     auto_cast: Literal["none", "matmult", "all"] | None = None,
     auto_cast_type: Literal["auto", "bf16", "fp16", "int16", "int8"] | None = None,
     weights: Literal["f32", "bf16", "int8", "int4"] | None = None,
-    samples: str | PathLike[str] | Sequence[Mapping[str, _Array]] | None = None,
+    samples: str | PathLike[str] | Sequence[Mapping[str, _Array]] | Sequence[_Input] | None = None,
     max_error: float | None = None,
+    pooling: Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"] | None = None,
+    normalize: bool | None = None,
+    max_length: int | None = None,
+    prefix: str | None = None,
 ) -> Model: ...
 def load(path: str | PathLike[str], *, threads: int | None = None) -> Model: ...
 def main(arguments: Sequence[str]) -> int: ...

@@ -8,10 +8,12 @@
 mod cache;
 mod checkpoint;
 mod client;
+mod companions;
 mod error;
 mod id;
 mod settings;
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
 use cache::Cache;
@@ -79,6 +81,7 @@ fn fetch_model(id: &HubId, wanted: Wanted, cancelled: &dyn Fn() -> bool) -> Resu
     let repository = Repository {
         cache: Cache::new(&settings.cache, id),
         client: (!settings.offline).then(|| Client::new(&settings, id)),
+        is_down: Cell::new(false),
         cancelled,
     };
     let candidates = id.file.map_or_else(|| wanted.files(), |file| vec![file]);
@@ -104,6 +107,15 @@ fn fetch_model(id: &HubId, wanted: Wanted, cancelled: &dyn Fn() -> bool) -> Resu
         // An artifact has no external data, and compiling a damaged model says better what is wrong with it.
         repository.fetch_parts(&commit, folder, schwann_onnx::external_files(&path).unwrap_or_default())?;
     }
+    if is_checkpoint || name.ends_with(".onnx") {
+        // Those of an ONNX file may also lie one folder up.
+        let above = folder.strip_suffix('/').map(|own| &own[..own.rfind('/').map_or(0, |slash| slash + 1)]);
+        let folders = [folder].into_iter().chain(above.filter(|_| !is_checkpoint));
+        companions::fetch(|name| {
+            let fetch = |folder| repository.fetch_optional(&commit, &format!("{folder}{name}")).transpose();
+            folders.clone().find_map(fetch).transpose()
+        })?;
+    }
     // Last, so that the revision never leads to a model that lacks its data.
     repository.cache.set_revision(id.revision, &commit)?;
     Ok(if is_checkpoint { repository.cache.snapshot(&commit, folder) } else { path })
@@ -113,6 +125,8 @@ struct Repository<'a> {
     cache: Cache,
     /// Absent when offline.
     client: Option<Client>,
+    /// Whether the cache has had to stand in for the hub.
+    is_down: Cell<bool>,
     cancelled: &'a dyn Fn() -> bool,
 }
 
@@ -138,20 +152,23 @@ impl Repository<'_> {
                     self.cache.add(&remote, |blob| client.download(&remote, blob, self.cancelled))?;
                     return Ok(Some((remote.commit, file)));
                 }
-                Err(problem @ Problem::Unreachable { .. }) => return cached(files).map(Some).ok_or(problem),
+                Err(problem @ Problem::Unreachable { .. }) => {
+                    self.is_down.set(true);
+                    return cached(files).map(Some).ok_or(problem);
+                }
                 Err(problem) => return Err(problem),
             }
         }
         Ok(None)
     }
 
-    /// Offline, a file that is not in the cache is taken not to exist.
-    fn fetch_optional(&self, commit: &str, file: &str) -> Result<(), Problem> {
-        if self.client.is_some() && !self.cache.is_absent(commit, file) && self.fetch_first(commit, &[file])?.is_none()
-        {
+    /// The path of `file`, if it exists. Without the hub, a file that is not in the cache is taken not to.
+    fn fetch_optional(&self, commit: &str, file: &str) -> Result<Option<PathBuf>, Problem> {
+        let asks = self.client.is_some() && !self.is_down.get() && !self.cache.is_absent(commit, file);
+        if asks && self.fetch_first(commit, &[file])?.is_none() {
             self.cache.set_absent(commit, file);
         }
-        Ok(())
+        Ok(Some(self.cache.snapshot(commit, file)).filter(|path| path.is_file()))
     }
 
     /// Fetches the files that a model needs, whose locations are relative to `folder`.

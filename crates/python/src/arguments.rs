@@ -9,9 +9,9 @@ use pyo3::types::{PyBool, PyDict, PyList, PyMapping, PyString, PyTuple};
 use schwann::{Options, Samples};
 use schwann_hub::Wanted;
 
-use crate::arrays;
 use crate::error::{failure, unsuitable, without_gil};
 use crate::signals::Signals;
+use crate::{arrays, inputs};
 
 pub fn path(parameter: &str, value: &Bound<PyAny>) -> PyResult<PathBuf> {
     value.extract().map_err(|_| unsuitable(format!("`{parameter}`"), "a str or a path", value))
@@ -54,6 +54,10 @@ pub fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResu
         "weights" => &|options| Ok(options.weights(text()?)),
         "samples" => &|options| Ok(options.samples(samples(value)?)),
         "max_error" => &|options| Ok(options.max_error(number(value).ok_or_else(|| wrong("a number"))?)),
+        "pooling" => &|options| Ok(options.pooling(text()?)),
+        "normalize" => &|options| Ok(options.normalize(value.extract().map_err(|_| wrong("a bool"))?)),
+        "max_length" => &|options| Ok(options.max_length(count(value).ok_or_else(|| wrong("a positive int"))?)),
+        "prefix" => &|options| Ok(options.prefix(text()?)),
         _ => return Err(PyTypeError::new_err(format!("got an unexpected keyword argument '{name}'"))),
     };
     if value.is_none() { Ok(options) } else { set(options) }
@@ -75,20 +79,27 @@ fn samples(value: &Bound<PyAny>) -> PyResult<Samples> {
         return schwann_cli::open_samples(&path).map_err(|error| failure(format!("{error:#}")));
     }
     let count = value.len().ok().filter(|_| value.cast::<PyMapping>().is_err());
-    let count =
-        count.ok_or_else(|| unsuitable("`samples`", "a path, or a list of mappings from names to arrays", value))?;
-    let sequence = value.clone().unbind();
-    Ok(Samples::new(count, move |index| {
+    let expected = "a path, a list of texts or images, or a list of mappings from names to arrays";
+    let count = count.ok_or_else(|| unsuitable("`samples`", expected, value))?;
+    if value.get_item(0).is_ok_and(|first| first.cast::<PyMapping>().is_err()) {
+        return Ok(Samples::of_inputs(count, reader(value, inputs::sample)));
+    }
+    let tensors = |sample: &Bound<PyAny>| {
+        let inputs = dictionary("it", "a mapping from names to arrays", sample)?;
+        inputs.iter().map(|(name, array)| Ok((name.to_string(), arrays::to_tensor(&name.to_string(), &array)?))).collect()
+    };
+    Ok(Samples::new(count, reader(value, tensors)))
+}
+
+fn reader<T>(sequence: &Bound<PyAny>, convert: fn(&Bound<PyAny>) -> PyResult<T>) -> impl Fn(usize) -> PyResult<T> + use<T> {
+    let sequence = sequence.clone().unbind();
+    move |index| {
         Python::attach(|py| {
             // Measuring may take long, and this is when Ctrl-C can end it.
             py.check_signals()?;
-            let inputs = dictionary("it", "a mapping from names to arrays", &sequence.bind(py).get_item(index)?)?;
-            let named = inputs
-                .iter()
-                .map(|(name, array)| Ok((name.to_string(), arrays::to_tensor(&name.to_string(), &array)?)));
-            named.collect::<PyResult<_>>()
+            convert(&sequence.bind(py).get_item(index)?)
         })
-    }))
+    }
 }
 
 /// The items of any mapping, in a dict that no other thread can change while it is read.

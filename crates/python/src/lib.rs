@@ -7,9 +7,11 @@ mod arguments;
 mod arrays;
 mod decoding;
 mod error;
+mod inputs;
 mod llm;
 mod model;
 mod signals;
+mod tasks;
 mod values;
 
 use std::ffi::OsString;
@@ -23,7 +25,8 @@ use schwann_hub::Wanted;
 use error::{Error, failure, without_gil};
 use model::Model;
 
-/// Compiles an ONNX file, its bytes or a hub id (`org/name[@revision][:path/in/repo]`), or opens an artifact.
+/// Compiles an ONNX file or its bytes, a checkpoint folder or a hub id (`org/name[@revision][:path/in/repo]`), or opens
+/// an artifact.
 ///
 /// `threads` is the most threads for one run; by default, the cores that this process may use. `target` names the CPUs
 /// that `Model.save` packs the weights for. `dim` limits input axes by name, as in `{"batch": (1, 64), "length": 128}`.
@@ -32,11 +35,14 @@ use model::Model;
 /// `"bf16"`, `"fp16"`, `"int16"` or `"int8"`). `weights` (`"f32"`, `"bf16"`, `"int8"` or `"int4"`) is what the large
 /// weights are stored as. The error is measured on `samples`, which are a sequence of inputs or a path to `.npz` files,
 /// and sensitive layers stay wider until it is within `max_error`. `Model.precision` tells the result.
+///
+/// `pooling`, `normalize`, `max_length` and `prefix` replace what the model's files say about texts and embeddings.
 #[pyfunction]
 #[pyo3(
     signature = (model, **keywords),
     text_signature = "(model, *, threads=None, target=None, dim=None, auto_cast=None, auto_cast_type=None, \
-                      weights=None, samples=None, max_error=None)"
+                      weights=None, samples=None, max_error=None, pooling=None, normalize=None, \
+                      max_length=None, prefix=None)"
 )]
 fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
     let (py, mut options) = (model.py(), Options::new());

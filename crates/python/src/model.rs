@@ -1,13 +1,15 @@
 //! `schwann.Model`.
 
+use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
-use schwann::TensorInfo;
+use schwann::{Input, Tensor, TensorInfo};
 
 use crate::error::{failure, unsuitable, without_gil};
-use crate::{arguments, values};
+use crate::inputs::{self, Item};
+use crate::{arguments, arrays, tasks, values};
 
 /// A model that is ready to run, made by `compile` or `load`. Several threads may run it at once.
 #[pyclass(frozen, weakref, module = "schwann")]
@@ -39,6 +41,35 @@ impl Model {
             objects.set_item(&name, values::to_python(py, &name, value)?)?;
         }
         Ok(objects)
+    }
+
+    /// A vector for each text or image, as `float32[len(inputs), width]`. A text is cut to the model's length limit.
+    ///
+    /// An image is a path, the bytes of a file, a PIL image, or a `uint8` array of `[height, width, channels]`.
+    fn embed<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
+        let (py, values) = (inputs.py(), inputs::list("inputs", inputs)?);
+        let width = without_gil(py, || self.0.embed([""; 0]))?.map_err(failure)?.shape()[1];
+        let rows = tasks::answer_all(py, &self.0, &values, Item::new, |inputs| {
+            Ok(self.0.embed(inputs)?.to_vec::<f32>()?.chunks(width).map(<[f32]>::to_vec).collect())
+        })?;
+        arrays::to_array(py, "embeddings", Tensor::new(&[rows.len(), width], rows.concat()).map_err(failure)?)
+    }
+
+    /// For each text, pair of texts or image, its `top_k` likeliest labels as `(label, score)`, the best first.
+    #[pyo3(signature = (inputs, top_k=None), text_signature = "($self, inputs, top_k=5)")]
+    fn classify(&self, inputs: &Bound<PyAny>, top_k: Option<&Bound<PyAny>>) -> PyResult<Vec<Vec<(String, f32)>>> {
+        let positive = |value| arguments::count(value).filter(|&count| count > 0);
+        let top_k = top_k.map_or(Ok(5), |k| positive(k).ok_or_else(|| unsuitable("`top_k`", "a positive int", k)))?;
+        let values = inputs::list("inputs", inputs)?;
+        tasks::answer_all(inputs.py(), &self.0, &values, Item::new, |inputs| self.0.classify(inputs, top_k))
+    }
+
+    /// The relevance of each document to `query`, as `float32[len(documents)]` in their order. Higher is better.
+    fn rerank<'py>(&self, query: &Bound<'py, PyAny>, documents: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
+        let (py, query, values) = (query.py(), inputs::text("`query`", query)?, inputs::list("documents", documents)?);
+        let pair = |subject: &str, value: &Bound<PyAny>| Ok(Item::Input(Input::pair(&query, inputs::text(subject, value)?)));
+        let scores = tasks::answer_all(py, &self.0, &values, pair, |pairs| self.0.score(pairs))?;
+        arrays::to_array(py, "scores", Tensor::new(&[scores.len()], scores).map_err(failure)?)
     }
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.

@@ -1,4 +1,4 @@
-//! What only Rust's interface to texts and images has. `tests/test_tasks.py` compares the answers with the real
+//! What only Rust's interface to texts and images has. `tests/test_encoders.py` compares the answers with the real
 //! libraries.
 
 use std::convert::Infallible;

@@ -3,12 +3,12 @@
 use std::ops::RangeInclusive;
 
 use schwann_artifact::Definition;
-use schwann_ir::{self as ir, DType, Port, TypeError};
+use schwann_ir::{self as ir, DType, List, Port, TypeError};
 use schwann_models::usage::{IDS, MASK, Medium, Usage};
 
 use super::input::{Input, Ready};
 use super::preparer::{Preparer, Reader};
-use super::usage;
+use super::{Problem, usage};
 use crate::error::Cause;
 use crate::signature::Signature;
 use crate::{Error, Model, Tensor};
@@ -40,12 +40,8 @@ impl Answerer {
             weights: own.weights,
             metadata: Default::default(),
         };
-        if let (Medium::Images(images), [port]) = (&usage.reads, &source.inputs[..]) {
-            // The best way to convolve depends on the size.
-            for (dim, size) in own.graph.ty(port.value).shape.iter().skip(2).zip(images.size) {
-                let name = dim.as_symbol().map(|symbol| Signature(own).axis_name(symbol).to_owned());
-                name.into_iter().for_each(|name| _ = definition.limits.entry(name).or_insert(size..=size));
-            }
+        if let Medium::Images(images) = &usage.reads {
+            fix_image_size(&mut definition, source, images.size)?;
         }
         let model = Model::assemble(definition, source.store(), source.machine)?;
         let graph = &model.usual.graph;
@@ -141,6 +137,20 @@ impl Answerer {
         };
         self.model.inputs.iter().map(|port| (port.name.to_string(), Tensor(tensor(port)))).collect()
     }
+}
+
+/// The best way to convolve depends on the size.
+fn fix_image_size(definition: &mut Definition, source: &Model, size: [usize; 2]) -> Result<(), Problem> {
+    let own = &source.definition;
+    for ty in source.inputs.iter().map(|port| own.graph.ty(port.value)) {
+        for ((axis, dim), edge) in ty.shape.iter().enumerate().skip(2).zip(size) {
+            if !sizes(source, axis).contains(&edge) {
+                return Err(Problem::ImageSize { size, shape: List(&Signature(own).axis_labels(ty)).to_string() });
+            }
+            definition.limits.extend(dim.as_symbol().map(|symbol| (Signature(own).axis_name(symbol).into(), edge..=edge)));
+        }
+    }
+    Ok(())
 }
 
 /// The row of a text in the input called `name`.

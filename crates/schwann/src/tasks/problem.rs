@@ -14,6 +14,8 @@ pub(crate) enum Problem {
     NoEffect { option: &'static str, because: String },
     #[error("texts cannot have {length} tokens, since the model has room for {longest}; choose a lower max length")]
     BeyondModel { length: usize, longest: usize },
+    #[error("the model's preprocessor makes images of {}x{} pixels, which its input {shape} does not take", size[1], size[0])]
+    ImageSize { size: [usize; 2], shape: String },
 
     #[error("the model reads {expected}, not {found}")]
     WrongMedium { expected: &'static str, found: &'static str },
@@ -33,7 +35,7 @@ impl Problem {
     pub fn kind(&self) -> ErrorKind {
         use Problem::*;
         match self {
-            OnlyArrays(_) | Unable { .. } | Prepare(schwann_prepare::Error::Tokenizer(_)) => ErrorKind::Model,
+            OnlyArrays(_) | Unable { .. } | ImageSize { .. } | Prepare(schwann_prepare::Error::Tokenizer(_)) => ErrorKind::Model,
             NoEffect { .. } | BeyondModel { .. } | Prepare(schwann_prepare::Error::NoRoom { .. }) => ErrorKind::Option,
             WrongMedium { .. } | NoPair | Foreign | BeyondLimit { .. } | Prepare(_) => ErrorKind::Input,
             At { error, .. } => error.kind(),
