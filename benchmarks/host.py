@@ -1,4 +1,4 @@
-"""Reads the CPU's name and this process's memory from Linux's /proc. A megabyte is 10^6 bytes."""
+"""Reads the CPU's name and a process's memory from Linux's /proc. A megabyte is 10^6 bytes."""
 
 import platform
 from pathlib import Path
@@ -17,8 +17,8 @@ def cpu_name() -> str:
     return field("/proc/cpuinfo", "model name") or platform.machine()
 
 
-def status_mb(name: str) -> float:
-    kibibytes = field("/proc/self/status", name)
+def status_mb(name: str, process: int | str = "self") -> float:
+    kibibytes = field(f"/proc/{process}/status", name)
     if kibibytes is None:
         raise OSError(f"this kernel does not report {name}")
     return int(kibibytes.removesuffix("kB")) * 1024 / 1e6

@@ -18,7 +18,7 @@ pub const MODEL_HELP: &str = "An ONNX or GGUF file, a checkpoint folder, a .schw
 #[derive(Args)]
 pub struct ModelArguments {
     #[arg(help = MODEL_HELP)]
-    model: PathBuf,
+    pub model: PathBuf,
     /// Allow only these sizes for an input axis, such as batch=1..64 (both ends included) or sequence=128
     #[arg(long = "dim", value_name = "NAME=SIZES", value_parser = parse_dim)]
     dims: Vec<(String, RangeInclusive<usize>)>,

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod axes;
+mod batch;
 mod compress;
 mod hoist;
 mod lower;
@@ -20,6 +21,7 @@ mod specialize;
 mod view;
 mod widen;
 
+pub use batch::Separation;
 pub use compress::{WeightFormat, compress};
 pub use passes::optimize;
 pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Segment, Step, Storage};

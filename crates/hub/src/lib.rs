@@ -34,6 +34,8 @@ pub enum Wanted {
     Any,
     /// Its checkpoint.
     Checkpoint,
+    /// Its checkpoint, or else its ONNX model.
+    CheckpointFirst,
 }
 
 impl Wanted {
@@ -41,12 +43,13 @@ impl Wanted {
         match self {
             Self::Any => [ONNX_FILES, checkpoint::WEIGHTS].concat(),
             Self::Checkpoint => checkpoint::WEIGHTS.into(),
+            Self::CheckpointFirst => [&checkpoint::WEIGHTS[..], &ONNX_FILES].concat(),
         }
     }
 
     fn example(self) -> &'static str {
         match self {
-            Self::Any => "path/to/file.onnx",
+            Self::Any | Self::CheckpointFirst => "path/to/file.onnx",
             Self::Checkpoint => "path/to/file.gguf",
         }
     }

@@ -106,7 +106,7 @@ mod tests {
         for _ in 0..300 {
             let parts = ["a", " ", " a", "\n", "é", "語", "🦀", "<s>"];
             let text: String = (0..10).map(|_| random.choice(parts).unwrap()).collect();
-            let tokens = tokenizer.encode(&text).unwrap();
+            let tokens = tokenizer.encode(&text, usize::MAX).unwrap();
             let whole = tokenizer.decode(&tokens).unwrap();
             for (preceding, rest) in (0..tokens.len()).map(|length| tokens.split_at(length)) {
                 let start = tokenizer.decode(preceding).unwrap();

@@ -14,7 +14,7 @@ use crate::detokenizer::Detokenizer;
 use crate::draws::Draws;
 use crate::sampling::Penalties;
 use crate::scheduler::Scheduler;
-use crate::schema::{Constraint, SchemaCompiler};
+use crate::schema::{self, Constraint, SchemaCompiler};
 use crate::stop::StopFilter;
 use crate::strategy::Strategy;
 use crate::tokenizer::Tokenizer;
@@ -27,6 +27,8 @@ pub struct Engine {
     tokenizer: Option<Arc<Tokenizer>>,
     /// Made on first use, which takes a good part of a second.
     schemas: OnceLock<Result<SchemaCompiler, Error>>,
+    /// Made on first use too. Empty unless the tokenizer works on bytes.
+    spellings: OnceLock<Vec<Vec<u8>>>,
     scheduler: Arc<FairMutex<Scheduler>>,
 }
 
@@ -36,7 +38,7 @@ impl Engine {
         let card = batcher.card().clone();
         let tokenizer = card.tokenizer.as_deref().map(Tokenizer::parse).transpose()?.map(Arc::new);
         let scheduler = Arc::new(FairMutex::new(Scheduler::new(batcher)));
-        Ok(Self { card, tokenizer, schemas: OnceLock::new(), scheduler })
+        Ok(Self { card, tokenizer, schemas: OnceLock::new(), spellings: OnceLock::new(), scheduler })
     }
 
     /// What is known of the model.
@@ -46,15 +48,29 @@ impl Engine {
 
     /// The tokens that the model reads for `prompt`.
     pub fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Error> {
-        match prompt {
-            Prompt::Tokens(tokens) => Ok(tokens),
-            Prompt::Text(text) => self.tokenizer("text")?.encode(&text),
-            Prompt::Chat(messages) => {
-                let source = self.card.chat_template.as_deref().ok_or(Error::NoTemplate)?;
-                let text = template::render(source, &self.card.special_tokens, &messages)?;
-                self.tokenizer("a conversation")?.encode_verbatim(&text)
+        self.tokenize_within(prompt, usize::MAX)
+    }
+
+    fn tokenize_within(&self, prompt: Prompt, limit: usize) -> Result<Vec<u32>, Error> {
+        let variables = match prompt {
+            Prompt::Tokens(tokens) => return Ok(tokens),
+            Prompt::Text(text) => return self.tokenizer("text")?.encode(&text, limit),
+            Prompt::Chat(messages) => template::variables_of(&messages),
+            Prompt::ChatJson(json) => {
+                serde_json::from_str(&json).map_err(|error| Error::Variables(error.to_string()))?
             }
-        }
+        };
+        let source = self.card.chat_template.as_deref().ok_or(Error::NoTemplate)?;
+        let text = template::render(source, &self.card.special_tokens, variables)?;
+        self.tokenizer("a conversation")?.encode_verbatim(&text, limit)
+    }
+
+    /// What `token` stands for. A special token gives its name.
+    pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>, Error> {
+        let tokenizer = self.tokenizer("text")?;
+        let spellings = self.spellings.get_or_init(|| schema::spellings(&self.card).unwrap_or_default());
+        let spelling = spellings.get(token as usize).filter(|_| tokenizer.is_text(token));
+        Ok(spelling.cloned().unwrap_or_else(|| tokenizer.name(token).into()))
     }
 
     /// The text of `tokens`, without the special ones.
@@ -74,8 +90,8 @@ impl Engine {
     /// Puts a prompt into the batch. Nothing is computed until some stream is read.
     pub fn stream(&self, prompt: Prompt, decoding: &Decoding) -> Result<Stream, Error> {
         decoding.validate()?;
-        let is_chat = matches!(prompt, Prompt::Chat(_));
-        let tokens = self.tokenize(prompt)?;
+        let is_chat = matches!(prompt, Prompt::Chat(_) | Prompt::ChatJson(_));
+        let tokens = self.tokenize_within(prompt, self.card.context_length)?;
         // The decoder of an encoder-decoder model has seen only its start token.
         let preceding = self.card.decoder_start.as_ref().map_or(&tokens[..], std::slice::from_ref);
         let penalties = Penalties::new(decoding, preceding);

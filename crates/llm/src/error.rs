@@ -36,6 +36,20 @@ pub enum Error {
     /// The template is damaged, or refuses the conversation.
     #[error("the model's chat template fails on this conversation: {0}")]
     Template(String),
+    /// A conversation is not given as the template takes it.
+    #[error("the conversation is not a JSON object: {0}")]
+    Variables(String),
+    /// The template would leave out a part of the conversation.
+    #[error("the model's chat template ignores {0}; leave them out, or choose a model that is made for tools")]
+    Dropped(&'static str),
+    /// A text was not tokenized to its end.
+    #[error("the prompt has over {tokens} tokens, but the model's context holds {limit}; shorten it")]
+    FarBeyondContext {
+        /// Those of its beginning.
+        tokens: usize,
+        /// The length of the context.
+        limit: usize,
+    },
     /// An encoder has nothing to read.
     #[error("this is an encoder-decoder model; give the tokens of a `source` too")]
     NoSource,

@@ -20,6 +20,7 @@ mod stop;
 mod strategy;
 mod stream;
 mod template;
+mod tojson;
 mod tokenizer;
 mod transcript;
 

@@ -12,6 +12,9 @@ pub enum Prompt {
     Tokens(Vec<u32>),
     /// Laid out by the model's chat template, up to the start of the assistant's next turn.
     Chat(Vec<Message>),
+    /// Like a chat, as the text of a JSON object with the template's variables: `messages`, which may have any fields,
+    /// and `tools` or others that the template knows. It is an error if the template drops tools or their calls.
+    ChatJson(String),
 }
 
 /// One turn of a conversation.

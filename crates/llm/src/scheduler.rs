@@ -15,6 +15,7 @@ pub struct Scheduler {
     /// Has exactly the sequences of the batcher.
     owners: HashMap<SequenceId, RequestId>,
     submitted: u64,
+    steps: u64,
     /// Found set only after a panic, when logits may have been lost and waiting for them would never end.
     is_mid_step: bool,
 }
@@ -24,6 +25,8 @@ struct Request {
     strategy: Option<Box<dyn Strategy>>,
     chunks: VecDeque<Chunk>,
     failure: Option<Error>,
+    /// How many steps had been taken when it was last asked about.
+    steps_seen: u64,
 }
 
 /// What has come of a request since it was last asked about.
@@ -35,7 +38,7 @@ pub struct Progress {
 
 impl Scheduler {
     pub fn new(batcher: Batcher) -> Self {
-        Self { batcher, requests: HashMap::new(), owners: HashMap::new(), submitted: 0, is_mid_step: false }
+        Self { batcher, requests: HashMap::new(), owners: HashMap::new(), submitted: 0, steps: 0, is_mid_step: false }
     }
 
     /// The request stays until it is removed.
@@ -44,22 +47,28 @@ impl Scheduler {
         self.submitted += 1;
         strategy.start(sequence);
         self.owners.insert(sequence, id);
-        self.requests.insert(id, Request { strategy: Some(strategy), chunks: VecDeque::new(), failure: None });
+        self.requests.insert(
+            id,
+            Request { strategy: Some(strategy), chunks: VecDeque::new(), failure: None, steps_seen: self.steps },
+        );
         Ok(id)
     }
 
-    /// Takes a step unless there is already something to tell.
+    /// Takes a step unless there is already something to tell, or another caller has taken one since this one last
+    /// asked. Otherwise whoever waits for the lock would wait a step for each caller ahead that has no tokens yet.
     pub fn poll(&mut self, id: RequestId) -> Progress {
         let request = &self.requests[&id];
-        if request.chunks.is_empty() && request.strategy.is_some() {
+        if request.chunks.is_empty() && request.strategy.is_some() && request.steps_seen == self.steps {
             if self.is_mid_step {
                 return Progress { chunks: VecDeque::new(), end: Some(Err(Error::Broken)) };
             }
             self.is_mid_step = true;
             self.step();
             self.is_mid_step = false;
+            self.steps += 1;
         }
         let request = self.requests.get_mut(&id).expect("it has not been removed");
+        request.steps_seen = self.steps;
         let end = request.strategy.is_none().then(|| request.failure.take().map_or(Ok(()), Err));
         Progress { chunks: std::mem::take(&mut request.chunks), end }
     }

@@ -16,6 +16,13 @@ fn refusal(problem: impl Display) -> Error {
     Error::Schema(problem.to_string().lines().next().unwrap_or_default().into())
 }
 
+/// The bytes of each token.
+pub fn spellings(card: &Card) -> Result<Vec<Vec<u8>>, Error> {
+    let tokenizer = card.tokenizer.as_deref().ok_or(Error::NoTokenizer("a JSON schema"))?;
+    let unsuited = |problem| refusal(format!("that needs a tokenizer that can spell any byte ({problem})"));
+    token_bytes_from_tokenizer_json(&serde_json::from_str(tokenizer).map_err(refusal)?).map_err(unsuited)
+}
+
 /// An index of a model's vocabulary, which all schemas share.
 pub struct SchemaCompiler {
     factory: ParserFactory,
@@ -24,10 +31,7 @@ pub struct SchemaCompiler {
 
 impl SchemaCompiler {
     pub fn new(card: &Card) -> Result<Self, Error> {
-        let tokenizer = card.tokenizer.as_deref().ok_or(Error::NoTokenizer("a JSON schema"))?;
-        let tokenizer = serde_json::from_str(tokenizer).map_err(refusal)?;
-        let unsuited = |problem| refusal(format!("that needs a tokenizer that can spell any byte ({problem})"));
-        let mut spellings = token_bytes_from_tokenizer_json(&tokenizer).map_err(unsuited)?;
+        let mut spellings = spellings(card)?;
         spellings.resize(card.vocabulary, Vec::new());
         for &token in &card.end_tokens {
             spellings.get_mut(token as usize).map(std::mem::take);

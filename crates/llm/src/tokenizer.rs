@@ -25,7 +25,8 @@ impl Tokenizer {
     }
 
     /// With the special tokens that the model expects around a text.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+    pub fn encode(&self, text: &str, limit: usize) -> Result<Vec<u32>, Error> {
+        self.refuse_hopeless(text, limit)?;
         let encoding = self.inner.encode_fast(text, true).map_err(damaged)?;
         let is_added = encoding.get_special_tokens_mask();
         match encoding.get_ids() {
@@ -36,8 +37,31 @@ impl Tokenizer {
     }
 
     /// With no special tokens but those that `text` spells out.
-    pub fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>, Error> {
+    pub fn encode_verbatim(&self, text: &str, limit: usize) -> Result<Vec<u32>, Error> {
+        self.refuse_hopeless(text, limit)?;
         Ok(self.inner.encode_fast(text, false).map_err(damaged)?.get_ids().into())
+    }
+
+    /// Fails if the beginning of `text` already has far more than `limit` tokens. Tokenizing takes a hundred times the
+    /// memory of a text, so a huge one is not read to its end only to be refused.
+    fn refuse_hopeless(&self, text: &str, limit: usize) -> Result<(), Error> {
+        const GENEROUS_TOKEN_BYTES: usize = 16;
+        let mut length = limit.saturating_mul(GENEROUS_TOKEN_BYTES).max(1 << 16);
+        while length < text.len() {
+            let tokens =
+                self.inner.encode_fast(&text[..text.floor_char_boundary(length)], false).map_err(damaged)?.len();
+            if tokens / 2 > limit {
+                return Err(Error::FarBeyondContext { tokens, limit });
+            }
+            length *= 2;
+        }
+        Ok(())
+    }
+
+    /// Its entry in the vocabulary, with spaces for SentencePiece's marks. Empty if there is none.
+    pub fn name(&self, token: u32) -> String {
+        let name = self.inner.id_to_token(token).unwrap_or_default();
+        if self.special.contains(&token) { name } else { name.replace('▁', " ") }
     }
 
     /// Leaves out the tokens that are not text.

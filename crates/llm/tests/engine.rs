@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use schwann_ir::Tensor;
@@ -58,6 +59,17 @@ fn assert_is_idle(engine: &Engine, steps: &Steps) {
     steps.take();
     start(engine, &[0; 5], Decoding::new().max_tokens(3)).complete().unwrap();
     assert_eq!(steps.take(), [5, 1, 1], "nothing else is read");
+}
+
+#[test]
+fn a_caller_that_finds_a_step_taken_lets_the_others_have_the_lock_first() {
+    let (engine, steps) = engine();
+    let turns = AtomicUsize::new(0);
+    let has_one_turn = Decoding::new().cancel_when(move || turns.fetch_add(1, Ordering::Relaxed) > 0);
+    let (mut first, mut waiting) = (start(&engine, &[0; 5], Decoding::new()), start(&engine, &[0; 999], has_one_turn));
+    first.next();
+    assert!(matches!(waiting.next(), Some(Err(Error::Cancelled))));
+    assert_eq!(steps.take().len(), 1);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schwann_compiler::Separation;
 use schwann_ir::{Graph, List, Op, Port};
 use serde::Serialize;
 
@@ -69,6 +70,17 @@ pub struct ArtifactInfo {
     pub target: String,
 }
 
+/// The knowledge that joining a model's inputs along their first axis only joins its outputs.
+#[derive(Debug)]
+pub struct Batching(Separation);
+
+impl Batching {
+    /// Whether that holds for inputs of these shapes, in the model's order. The first axis may have any one size.
+    pub fn covers(&self, shapes: &[&[usize]]) -> bool {
+        self.0.covers(shapes)
+    }
+}
+
 impl Model {
     /// A summary of the model.
     pub fn describe(&self) -> Description {
@@ -111,6 +123,11 @@ impl Model {
                 target: from.target,
             }),
         }
+    }
+
+    /// Absent unless the graph proves that the entries of a batch cannot affect each other. It takes a walk of the graph.
+    pub fn batching(&self) -> Option<Batching> {
+        Separation::prove(&self.definition.graph, &self.definition.axis_names).map(Batching)
     }
 
     /// The graph after optimization, as text for people to read.

@@ -22,6 +22,8 @@ pub enum ErrorKind {
     Model,
     /// The inputs do not suit the model.
     Input,
+    /// A prompt does not fit a language model's context or cache.
+    TooLong,
     /// The system refused memory or a file.
     System,
     /// The caller asked for the work to stop.
@@ -54,7 +56,7 @@ impl Error {
             Tensor(_) | UnknownInput { .. } | RepeatedInput(_) | MissingInput { .. } | WrongType { .. } => {
                 ErrorKind::Input
             }
-            Checkpoint(_) | NotLanguage(_) | IsLanguage => ErrorKind::Model,
+            Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
             Cache(_) => ErrorKind::System,
             Task(problem) => problem.kind(),
             Generation(failure) => crate::llm::kind_of(failure),
@@ -108,8 +110,8 @@ pub(crate) enum Cause {
 
     #[error(transparent)]
     Checkpoint(schwann_models::Error),
-    #[error("`{}` is not a language model; give a Hugging Face checkpoint, a GGUF file, or an artifact of one", .0.display())]
-    NotLanguage(PathBuf),
+    #[error("this is not a language model; give the checkpoint, GGUF file or artifact of one")]
+    NotLanguage,
     #[error("this is a language model, which takes a prompt and not arrays; use `schwann generate` or `schwann.LLM`")]
     IsLanguage,
     #[error("samples cannot measure a language model; compile it without them, and compare its logits")]

@@ -20,11 +20,11 @@ pub(crate) struct Language {
     pub batcher: Batcher,
 }
 
-/// Opens a checkpoint, or an artifact that was made of one.
-pub(crate) fn open(path: &Path, options: &Options) -> Result<Language, Error> {
-    let model = Arc::new(crate::compile(path, options)?);
+/// `model` was compiled from a checkpoint.
+pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
+    let model = Arc::new(model);
     let card = model.definition.metadata.get(CARD).and_then(|card| serde_json::from_value::<Card>(card.clone()).ok());
-    let (card, page_bytes) = card.zip(page_bytes(&model)).ok_or_else(|| Cause::NotLanguage(path.into()))?;
+    let (card, page_bytes) = card.zip(page_bytes(&model)).ok_or(Cause::NotLanguage)?;
     let tokens = match options.cache_tokens {
         Some(0) => return Err(Cause::EmptyCache.into()),
         Some(tokens) => tokens,

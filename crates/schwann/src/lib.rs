@@ -34,7 +34,7 @@ use std::path::Path;
 use bytes::Bytes;
 use defaults::Source;
 
-pub use describe::{ArtifactInfo, Description, TensorInfo};
+pub use describe::{ArtifactInfo, Batching, Description, TensorInfo};
 pub use error::{Error, ErrorKind};
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
 pub use model::Model;

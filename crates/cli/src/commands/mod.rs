@@ -12,6 +12,7 @@ mod operators;
 mod profile;
 mod rerank;
 mod run;
+mod serve;
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -32,6 +33,8 @@ pub enum Command {
     Generate(generate::Generate),
     /// Talk with a language model
     Chat(chat::Chat),
+    /// Serve models over HTTP, by the OpenAI API and KServe v2
+    Serve(serve::Serve),
     /// Show which of a model's operators are supported, and all that blocks it
     Analyze(analyze::Analyze),
     /// Show a model's inputs, outputs, weights and kernels
@@ -54,6 +57,7 @@ impl Command {
             Self::Rerank(command) => command.execute(),
             Self::Generate(command) => command.execute(),
             Self::Chat(command) => command.execute(),
+            Self::Serve(command) => command.execute(),
             Self::Analyze(command) => command.execute(),
             Self::Inspect(command) => command.execute(),
             Self::Bench(command) => command.execute(),

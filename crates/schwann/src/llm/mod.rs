@@ -37,7 +37,12 @@ pub struct LLM {
 impl LLM {
     /// Compiles a Hugging Face checkpoint folder or a GGUF file, or opens an artifact that was made of one.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
-        let Language { model, batcher } = language::open(path.as_ref(), options)?;
+        Self::new(crate::compile(path, options)?, options)
+    }
+
+    /// Gives a compiled language model its cache, for which alone `options` count here.
+    pub fn new(model: Model, options: &Options) -> Result<Self, Error> {
+        let Language { model, batcher } = language::open(model, options)?;
         Ok(Self { model, engine: Engine::new(batcher).map_err(Cause::Generation)? })
     }
 
@@ -79,6 +84,11 @@ impl LLM {
         Ok(self.engine.detokenize(tokens).map_err(Cause::Generation)?)
     }
 
+    /// What one token stands for, which may be part of a character. A special token gives its name.
+    pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>, Error> {
+        Ok(self.engine.token_bytes(token).map_err(Cause::Generation)?)
+    }
+
     /// Writes one artifact, with the tokenizer and the chat template in it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         self.model.save(path)
@@ -97,6 +107,10 @@ pub(crate) fn kind_of(failure: &Failure) -> ErrorKind {
         Setting { .. } | Conflict(..) | Schema(_) => ErrorKind::Option,
         Tokenizer(_) | NotFinite | Broken | Batch(BatchError::Run(_)) => ErrorKind::Model,
         Batch(BatchError::OutOfMemory(_)) => ErrorKind::System,
+        FarBeyondContext { .. } | Batch(BatchError::BeyondContext { .. } | BatchError::BeyondCache { .. }) => {
+            ErrorKind::TooLong
+        }
+        Variables(_) | Dropped(_) => ErrorKind::Input,
         NoTokenizer(_) | NoTemplate | NoMessages | Template(_) | NoSource | NoEncoder | Batch(_) => ErrorKind::Input,
         Cancelled => ErrorKind::Cancelled,
     }

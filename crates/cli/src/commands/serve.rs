@@ -1,0 +1,156 @@
+//! `schwann serve`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use schwann::{LLM, Options, Task};
+use schwann_hub::Wanted;
+use schwann_serve::{Engine, Offer, Server, Settings};
+
+use crate::arguments::{ModelArguments, locate};
+use crate::{Usage, terminal};
+
+const KEY_VARIABLE: &str = "SCHWANN_API_KEY";
+
+const MODEL_HELP: &str = "An ONNX or GGUF file, a checkpoint folder, a .schwann artifact or a Hugging Face id; \
+                          as NAME=MODEL under another name";
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann serve HuggingFaceTB/SmolLM2-135M-Instruct --weights int8
+  schwann serve gpt-4o=chat.schwann sentence-transformers/all-MiniLM-L6-v2 resnet.onnx
+  SCHWANN_API_KEY=secret schwann serve model.onnx --host 0.0.0.0";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES, mut_arg("model", |model| model.index(1).help(MODEL_HELP)))]
+pub struct Serve {
+    /// More models, or more names for one
+    #[arg(index = 2, display_order = 1000, value_name = "MODEL")]
+    others: Vec<PathBuf>,
+    /// The most tokens in each language model's KV cache [default: 16 whole contexts, within 2 GiB]
+    #[arg(long, value_name = "N")]
+    cache_tokens: Option<usize>,
+    #[command(flatten)]
+    first: ModelArguments,
+    #[command(flatten)]
+    server: ServerArguments,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Server")]
+struct ServerArguments {
+    /// The address to listen on; 0.0.0.0 lets other machines in
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port; 0 takes a free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// Answer only requests with this bearer token [default: $SCHWANN_API_KEY, which other users cannot see]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Answer 413 to a larger body
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(4096))]
+    max_body_mb: usize,
+    /// Answer 429 while a model has this many requests waiting or running
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1000))]
+    max_queue: usize,
+    /// Give up an answer that takes longer
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
+    timeout: Duration,
+    /// Give up a client that takes longer to send its headers or its body, or to read on
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    client_timeout: Duration,
+}
+
+/// A model as it was typed, with the names that were given to it.
+struct Source {
+    model: PathBuf,
+    names: Vec<String>,
+}
+
+impl Serve {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let options = self.cache_tokens.into_iter().fold(self.first.options()?, Options::cache_tokens);
+        let (sources, settings) =
+            (sources([&self.first.model].into_iter().chain(&self.others))?, self.server.settings()?);
+        let ServerArguments { host, port, .. } = &self.server;
+        let has_key = settings.api_key.is_some();
+        let server = Server::bind(host, *port, settings)
+            .with_context(|| format!("cannot listen on {host}, port {port}; choose another `--host` or `--port`"))?;
+        let address = server.address()?;
+        if !has_key && !address.ip().is_loopback() {
+            terminal::note("warning: anyone who can reach this machine can use the server; set an API key");
+        }
+        terminal::print(&[format!("Listening on http://{address}")])?;
+        server.run(move |opening| {
+            let offers = sources.into_iter().map(|source| source.open(&options)).collect::<Result<Vec<_>>>()?;
+            let names: Vec<_> = offers.iter().flat_map(|offer| offer.names.clone()).collect();
+            opening.open(offers);
+            terminal::print(&[format!("Serving {}", names.join(", "))])
+        })?;
+        Ok(Vec::new())
+    }
+}
+
+impl ServerArguments {
+    fn settings(&self) -> Result<Settings> {
+        let from_environment = || std::env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned());
+        let api_key = self.api_key.clone().or_else(from_environment);
+        // An empty one is most likely a secret that failed to arrive.
+        let is_sendable = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            api_key.as_ref().is_none_or(is_sendable),
+            Usage("the API key must be some ASCII without blanks".into())
+        );
+        let Self { max_body_mb, max_queue, timeout, client_timeout, .. } = *self;
+        Ok(Settings { api_key, max_body: max_body_mb.saturating_mul(1 << 20), max_queue, timeout, client_timeout })
+    }
+}
+
+fn sources<'a>(arguments: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Source>> {
+    let mut sources: Vec<Source> = Vec::new();
+    for argument in arguments {
+        let (name, model) = match argument.to_str().and_then(|text| text.split_once('=')) {
+            Some((name, model)) if !name.is_empty() && !argument.exists() => (name.into(), model.into()),
+            _ => (usual_name(argument)?, argument.clone()),
+        };
+        let is_new = sources.iter().all(|source| !source.names.contains(&name));
+        ensure!(is_new, Usage(format!("two models are called `{name}`; give one as NAME=MODEL")));
+        match sources.iter_mut().find(|source| source.model == model) {
+            Some(source) => source.names.push(name),
+            None => sources.push(Source { model, names: vec![name] }),
+        }
+    }
+    Ok(sources)
+}
+
+/// A hub id as it is, and a file without its folder and extension.
+fn usual_name(model: &Path) -> Result<String> {
+    let name = if model.exists() { locate(model, Wanted::Any)?.stem } else { model.into() };
+    Ok(name.to_string_lossy().into())
+}
+
+impl Source {
+    fn open(self, options: &Options) -> Result<Offer> {
+        let model = schwann::compile(locate(&self.model, Wanted::CheckpointFirst)?.path, options)?;
+        model.describe().precision.notes.iter().for_each(|note| terminal::note(&format!("note: {note}")));
+        let engine = if model.can(Task::Generate) {
+            Engine::Language(LLM::new(model, options)?.into())
+        } else {
+            Engine::Plain(model.into())
+        };
+        Ok(Offer { names: self.names, engine })
+    }
+}
+
+fn count(most: u64) -> RangedU64ValueParser<usize> {
+    (1..=most).into()
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= 1e6);
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above 0, up to 1000000")
+}

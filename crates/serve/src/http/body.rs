@@ -1,0 +1,69 @@
+//! Reads the bodies of requests, within limits on each and on all together.
+
+use std::time::Duration;
+
+use axum::body::{BodyDataStream, HttpBody};
+use axum::http::StatusCode;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+use crate::{Failure, Settings};
+
+/// How many bodies of the largest size may be held at once.
+const LARGEST_AT_ONCE: usize = 16;
+
+pub struct Bodies {
+    limit: usize,
+    patience: Duration,
+    /// In bytes.
+    room: Semaphore,
+}
+
+/// What a body takes of the room for all.
+pub type Share<'a> = Option<SemaphorePermit<'a>>;
+
+impl Bodies {
+    pub fn new(settings: &Settings) -> Self {
+        let room = settings.max_body.saturating_mul(LARGEST_AT_ONCE).clamp(64 << 20, Semaphore::MAX_PERMITS);
+        Self { limit: settings.max_body, patience: settings.client_timeout, room: Semaphore::new(room) }
+    }
+
+    pub async fn read(&self, body: &mut BodyDataStream) -> Result<(Bytes, Share<'_>), Failure> {
+        timeout(self.patience, self.collect(body)).await.unwrap_or_else(|_| {
+            let message = format!("the body did not arrive within {:?}, which is `--client-timeout`", self.patience);
+            Err(Failure::new(StatusCode::REQUEST_TIMEOUT, message))
+        })
+    }
+
+    /// Most clients read no answer until they have sent everything, and would only see their connection break.
+    pub fn discard(&self, body: BodyDataStream) {
+        tokio::spawn(timeout(self.patience, body.all(|part| std::future::ready(part.is_ok()))));
+    }
+
+    async fn collect(&self, body: &mut BodyDataStream) -> Result<(Bytes, Share<'_>), Failure> {
+        self.check(body.size_hint().lower())?;
+        let (mut bytes, mut share) = (Vec::new(), Share::None);
+        while let Some(part) = body.next().await {
+            let part = part.map_err(|error| Failure::invalid(format!("cannot read the body: {error}")))?;
+            self.check((bytes.len() + part.len()) as u64)?;
+            let more = self.room.try_acquire_many(part.len() as u32);
+            let more = more.map_err(|_| Failure::overloaded("the server holds too many large requests"))?;
+            match &mut share {
+                Some(share) => share.merge(more),
+                None => share = Some(more),
+            }
+            bytes.extend_from_slice(&part);
+        }
+        Ok((bytes.into(), share))
+    }
+
+    fn check(&self, size: u64) -> Result<(), Failure> {
+        if size <= self.limit as u64 {
+            return Ok(());
+        }
+        let message = format!("the body has more than {} bytes; send less, or raise `--max-body-mb`", self.limit);
+        Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+    }
+}

@@ -1,0 +1,130 @@
+//! Reads an inference request: JSON, and after it the bytes of binary tensors.
+
+use bytes::Bytes;
+use schwann::Tensor;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::{Data, datatype};
+use crate::Failure;
+
+pub struct Request {
+    pub inputs: Vec<(String, Data)>,
+    pub wishes: Wishes,
+}
+
+/// What the answer should be like.
+pub struct Wishes {
+    pub id: Option<String>,
+    /// Each with whether it should be binary. Empty for all.
+    pub outputs: Vec<(String, bool)>,
+    /// Whether all should be.
+    pub is_binary: bool,
+}
+
+#[derive(Deserialize)]
+struct Head<'a> {
+    id: Option<String>,
+    #[serde(borrow)]
+    inputs: Vec<Input<'a>>,
+    outputs: Option<Vec<Output>>,
+    parameters: Option<HeadParameters>,
+}
+
+#[derive(Deserialize)]
+struct Input<'a> {
+    name: String,
+    shape: Vec<usize>,
+    datatype: String,
+    parameters: Option<InputParameters>,
+    #[serde(borrow)]
+    data: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Output {
+    name: String,
+    parameters: Option<OutputParameters>,
+}
+
+// Other parameters ask for sequences, shared memory or classification, which must not be passed over in silence.
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct HeadParameters {
+    binary_data_output: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct InputParameters {
+    binary_data_size: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct OutputParameters {
+    binary_data: Option<bool>,
+}
+
+impl Request {
+    /// The first `json_length` bytes of `body` are JSON.
+    pub fn parse(mut body: Bytes, json_length: usize) -> Result<Self, Failure> {
+        let json = body.split_to(json_length);
+        let head: Head = serde_json::from_slice(&json)
+            .map_err(|error| Failure::invalid(format!("the request is not valid: {error}")))?;
+        let inputs = head.inputs.into_iter().map(|input| match input.data(&mut body) {
+            Ok(data) => Ok((input.name, data)),
+            Err(problem) => Err(Failure::invalid(format!("input `{}` {problem}", input.name))),
+        });
+        let inputs = inputs.collect::<Result<_, _>>()?;
+        if !body.is_empty() {
+            return Err(Failure::invalid(format!("the last {} bytes of the body belong to no input", body.len())));
+        }
+        let is_binary = head.parameters.and_then(|all| all.binary_data_output).unwrap_or(false);
+        let outputs = head.outputs.into_iter().flatten();
+        let outputs =
+            outputs.map(|output| (output.name, output.parameters.and_then(|own| own.binary_data).unwrap_or(is_binary)));
+        Ok(Self { inputs, wishes: Wishes { id: head.id, outputs: outputs.collect(), is_binary } })
+    }
+}
+
+impl Input<'_> {
+    /// Takes its bytes from the front of `rest`. A problem continues a sentence about the input.
+    fn data(&self, rest: &mut Bytes) -> Result<Data, String> {
+        let dtype = (self.datatype != datatype::BYTES).then(|| datatype::named(&self.datatype)).transpose()?;
+        let size = self.parameters.as_ref().and_then(|own| own.binary_data_size);
+        match (self.data, size, dtype) {
+            (Some(_), Some(_), _) | (None, None, _) => Err("needs either `data` or `binary_data_size`".into()),
+            (_, Some(size), _) if size > rest.len() => Err(format!("claims {size} bytes, but {} are left", rest.len())),
+            (_, Some(size), Some(dtype)) => Tensor::from_bytes(dtype, &self.shape, rest.split_to(size))
+                .map(Data::Tensor)
+                .map_err(|error| format!("has the wrong size: {error}")),
+            (_, Some(size), None) => self.strings(prefixed(rest.split_to(size))?),
+            (Some(json), _, Some(dtype)) => datatype::parse(dtype, &self.shape, json).map(Data::Tensor),
+            (Some(json), _, None) => {
+                let flat = serde_json::from_str::<Vec<String>>(json.get());
+                let texts = flat.or_else(|_| serde_json::from_str::<Vec<Vec<_>>>(json.get()).map(|rows| rows.concat()));
+                self.strings(texts.map_err(|_| "must hold a list of strings")?.into_iter().map(Bytes::from).collect())
+            }
+        }
+    }
+
+    fn strings(&self, values: Vec<Bytes>) -> Result<Data, String> {
+        if self.shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size)) != Some(values.len()) {
+            return Err(format!("has {} values, which do not fill the shape {:?}", values.len(), self.shape));
+        }
+        Ok(Data::Strings { shape: self.shape.clone(), values })
+    }
+}
+
+/// Each value follows its length, of four bytes.
+fn prefixed(mut bytes: Bytes) -> Result<Vec<Bytes>, &'static str> {
+    let mut values = Vec::new();
+    while !bytes.is_empty() {
+        let length = bytes.first_chunk().map(|&length| u32::from_le_bytes(length) as usize);
+        let length = length.filter(|&length| length <= bytes.len() - 4).ok_or("ends in the middle of a value")?;
+        values.push(bytes.split_to(4 + length).slice(4..));
+    }
+    Ok(values)
+}

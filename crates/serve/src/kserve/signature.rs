@@ -1,0 +1,63 @@
+//! What a model takes and gives, in the two forms that clients ask for.
+
+use schwann::{DType, TensorInfo};
+use serde_json::{Value, json};
+
+use super::{VERSION, datatype};
+use crate::batching::Joining;
+
+const PLATFORM: &str = "schwann";
+/// A size that may vary.
+const FREE: i64 = -1;
+
+pub struct Signature {
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    /// Whether requests are joined along the first axis.
+    is_batched: bool,
+}
+
+struct Port {
+    name: String,
+    datatype: String,
+    shape: Vec<i64>,
+}
+
+impl Signature {
+    pub fn new(joining: &Joining) -> Self {
+        let port = |info: &TensorInfo| {
+            let mut shape: Vec<_> = info.shape.iter().map(|label| label.parse().unwrap_or(FREE)).collect();
+            if joining.frees_first_axis() {
+                shape[0] = FREE;
+            }
+            let datatype = DType::from_name(&info.dtype).and_then(datatype::name_of).unwrap_or(&info.dtype);
+            Port { name: info.name.clone(), datatype: datatype.into(), shape }
+        };
+        let [inputs, outputs] =
+            [&joining.description.inputs, &joining.description.outputs].map(|all| all.iter().map(port).collect());
+        Self { inputs, outputs, is_batched: joining.capacity() > 1 }
+    }
+
+    pub fn metadata(&self, name: &str) -> Value {
+        let [inputs, outputs] =
+            self.ports(|port| json!({"name": port.name, "datatype": port.datatype, "shape": port.shape}));
+        json!({"name": name, "versions": [VERSION], "platform": PLATFORM, "inputs": inputs, "outputs": outputs})
+    }
+
+    /// Triton's. With a `max_batch_size` of 0, shapes are given in full and a request may have any number of rows.
+    pub fn config(&self, name: &str) -> Value {
+        let [input, output] = self.ports(
+            |port| json!({"name": port.name, "data_type": format!("TYPE_{}", port.datatype), "dims": port.shape}),
+        );
+        let mut config =
+            json!({"name": name, "platform": PLATFORM, "max_batch_size": 0, "input": input, "output": output});
+        if self.is_batched {
+            config["dynamic_batching"] = json!({});
+        }
+        config
+    }
+
+    fn ports(&self, describe: impl Fn(&Port) -> Value) -> [Value; 2] {
+        [&self.inputs, &self.outputs].map(|ports| ports.iter().map(&describe).collect())
+    }
+}

@@ -1,0 +1,56 @@
+//! Texts and image files as `BYTES` inputs, for models that bring their own preprocessing.
+
+use bytes::Bytes;
+use schwann::{Input, Task, Tensor};
+
+use super::Data;
+use crate::Failure;
+use crate::batching::{Batched, MAX_INPUTS, Purpose};
+
+pub async fn answer(
+    batched: &Batched,
+    mut given: Vec<(String, Data)>,
+) -> Result<impl Iterator<Item = (&'static str, Data)>, Failure> {
+    let model = &batched.model;
+    let (purpose, output) = match [Task::Rerank, Task::Classify, Task::Embed].into_iter().find(|&task| model.can(task))
+    {
+        Some(Task::Rerank) if given.iter().any(|(name, _)| name == "query") => (Purpose::Score, "score"),
+        Some(Task::Rerank | Task::Classify) => (Purpose::Classify, "score"),
+        Some(_) => (Purpose::Embed, "embedding"),
+        None => return Err(Failure::invalid("this model has no tokenizer or preprocessor, so it takes no BYTES")),
+    };
+    let mut take = |name| take(&mut given, name);
+    let inputs: Vec<Input> = if model.reads_images() {
+        take("image")?.into_iter().map(Input::image).collect()
+    } else if purpose == Purpose::Score {
+        let (queries, documents) = (texts(take("query")?)?, texts(take("text")?)?);
+        if queries.len() != documents.len() {
+            return Err(Failure::invalid("inputs `query` and `text` must have as many values as there are pairs"));
+        }
+        queries.into_iter().zip(documents).map(|(query, document)| Input::pair(query, document)).collect()
+    } else {
+        texts(take("text")?)?.into_iter().map(Input::from).collect()
+    };
+    if let Some((name, _)) = given.first() {
+        return Err(Failure::invalid(format!("input `{name}` has no use beside these BYTES; leave it out")));
+    }
+
+    let rows = batched.answer(purpose, inputs).await?.rows;
+    let shape = vec![rows.len(), rows[0].values.len()];
+    let values = Tensor::new(&shape, rows.iter().flat_map(|row| &row.values).copied().collect())?;
+    let labels = rows.into_iter().flat_map(|row| row.labels).map(Bytes::from).collect();
+    let labels = (purpose == Purpose::Classify).then_some(("label", Data::Strings { shape, values: labels }));
+    Ok(labels.into_iter().chain([(output, Data::Tensor(values))]))
+}
+
+fn take(given: &mut Vec<(String, Data)>, name: &str) -> Result<Vec<Bytes>, Failure> {
+    match given.iter().position(|(own, _)| own == name).map(|place| given.remove(place).1) {
+        Some(Data::Strings { values, .. }) if (1..=MAX_INPUTS).contains(&values.len()) => Ok(values),
+        _ => Err(Failure::invalid(format!("give the model an input `{name}` with 1 to {MAX_INPUTS} values of BYTES"))),
+    }
+}
+
+fn texts(values: Vec<Bytes>) -> Result<Vec<String>, Failure> {
+    let texts = values.into_iter().map(|value| String::from_utf8(value.into()));
+    texts.collect::<Result<_, _>>().map_err(|error| Failure::invalid(format!("a text is not UTF-8: {error}")))
+}

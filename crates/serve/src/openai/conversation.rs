@@ -1,0 +1,55 @@
+//! Turns OpenAI's messages into those that chat templates expect.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::parameters::unsupported;
+use crate::Failure;
+
+#[derive(Deserialize, Serialize)]
+pub struct Message {
+    role: String,
+    #[serde(default)]
+    content: Value,
+    /// Such as `name`, `tool_calls` and `tool_call_id`.
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+impl Message {
+    pub fn suit_template(&mut self) -> Result<(), Failure> {
+        if self.role == "developer" {
+            self.role = "system".into();
+        }
+        self.content = text_of(self.content.take())?.into();
+        // Clients send back the nulls of an answer, and templates ask only whether a field is there.
+        self.others.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty()));
+        if let Some(name) = ["audio", "function_call"].into_iter().find(|&name| self.others.contains_key(name)) {
+            return Err(unsupported("messages", &format!("cannot have `{name}` here")));
+        }
+        let calls = self.others.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+            // Templates write them as JSON themselves, and would quote a string.
+            if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+                *arguments = parsed;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn text_of(content: Value) -> Result<String, Failure> {
+    match content {
+        Value::Null => Ok(String::new()),
+        Value::String(text) => Ok(text),
+        Value::Array(parts) => Ok(parts.iter().map(text_of_part).collect::<Result<Vec<_>, _>>()?.join("\n")),
+        _ => Err(Failure::parameter("messages", "must have a string or a list of parts as their `content`")),
+    }
+}
+
+fn text_of_part(part: &Value) -> Result<&str, Failure> {
+    let text = part["text"].as_str().filter(|_| part["type"] == "text");
+    text.ok_or_else(|| {
+        unsupported("messages", &format!("can have only text here, but a part has type {}", part["type"]))
+    })
+}

@@ -1,0 +1,90 @@
+//! `/v1/embeddings`.
+
+use axum::response::Response;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use schwann::{Input, Task};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::parameters::{Parameters, unsupported};
+use crate::batching::{Answers, MAX_INPUTS, Purpose};
+use crate::catalog::Ticket;
+use crate::http::{self, Shared};
+use crate::{Failure, blocking};
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Encoding {
+    Float,
+    Base64,
+}
+
+struct Request {
+    ticket: Ticket,
+    inputs: Vec<Input>,
+    encoding: Encoding,
+    dimensions: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct List<'a> {
+    object: &'a str,
+    data: Vec<Entry>,
+    model: &'a str,
+    usage: Value,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Vector {
+    Float(Vec<f32>),
+    Base64(String),
+}
+
+pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
+    let Request { ticket, inputs, encoding, dimensions } = super::read(&state, body, read).await?;
+    let answers = ticket.model.batched()?.answer(Purpose::Embed, inputs).await?;
+    let width = answers.rows[0].values.len();
+    if dimensions.is_some_and(|wanted| wanted != width) {
+        return Err(unsupported("dimensions", &format!("can only be {width} for this model")));
+    }
+    Ok(blocking(move || write(&ticket.name, answers, encoding)).await)
+}
+
+fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request, Failure> {
+    ticket.expect_for_texts(Task::Embed, "embed text")?;
+    let texts: Vec<String> = parameters.one_or_many("input").unwrap_or_default();
+    if parameters.one_or_many::<Vec<u32>>("input").is_some() {
+        let problem = "holds token ids, which mean nothing to this model; send text, in LangChain by giving \
+                       `check_embedding_ctx_length=False`";
+        return Err(Failure::parameter("input", problem));
+    }
+    if !(1..=MAX_INPUTS).contains(&texts.len()) {
+        return Err(Failure::parameter("input", format!("must be a string, or a list of 1 to {MAX_INPUTS} strings")));
+    }
+    Ok(Request {
+        ticket,
+        inputs: texts.into_iter().map(Input::from).collect(),
+        encoding: parameters.optional("encoding_format")?.unwrap_or(Encoding::Float),
+        dimensions: parameters.optional("dimensions")?,
+    })
+}
+
+fn write(model: &str, Answers { rows, tokens }: Answers, encoding: Encoding) -> Response {
+    let vectors = rows.into_iter().map(|row| match encoding {
+        Encoding::Float => Vector::Float(row.values),
+        Encoding::Base64 => Vector::Base64(
+            BASE64_STANDARD.encode(row.values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()),
+        ),
+    });
+    let data = vectors.enumerate().map(|(index, embedding)| Entry { object: "embedding", index, embedding }).collect();
+    http::json(&List { object: "list", data, model, usage: json!({"prompt_tokens": tokens, "total_tokens": tokens}) })
+}

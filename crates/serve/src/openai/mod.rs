@@ -1,0 +1,89 @@
+//! The OpenAI API.
+
+mod answer;
+mod calls;
+mod chat;
+mod completions;
+mod conversation;
+mod decoding;
+mod embeddings;
+mod generation;
+mod parameters;
+mod rerank;
+mod tools;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use axum::Router;
+use axum::extract::Path;
+use axum::response::Response;
+use axum::routing::{get, post};
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use crate::catalog::Ticket;
+use crate::http::{self, Shared};
+use crate::{Failure, State, blocking};
+use parameters::Parameters;
+
+pub fn routes() -> Router<Arc<State>> {
+    let chat =
+        |state: Shared, body| async move { read(&state, body, chat::read).await?.answer(state.settings.timeout).await };
+    let completions = |state: Shared, body| async move {
+        read(&state, body, completions::read).await?.answer(state.settings.timeout).await
+    };
+    Router::new()
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .route("/v1/chat/completions", post(chat))
+        .route("/v1/completions", post(completions))
+        .route("/v1/embeddings", post(embeddings::answer))
+        .route("/v1/rerank", post(rerank::answer))
+}
+
+pub fn error(failure: &Failure) -> Value {
+    let kind = match failure.status.as_u16() {
+        429 => "rate_limit_error",
+        500.. => "server_error",
+        _ => "invalid_request_error",
+    };
+    json!({"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.code}})
+}
+
+/// Admits a request to its model, and lets `reader` take the other parameters.
+async fn read<T: Send + 'static>(
+    state: &Arc<State>,
+    body: Bytes,
+    reader: fn(Ticket, &mut Parameters) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let state = state.clone();
+    let work = move || {
+        let mut parameters = Parameters::parse(&body)?;
+        let ticket = state.catalog()?.admit(&parameters.required::<String>("model")?)?;
+        let request = reader(ticket, &mut parameters)?;
+        parameters.finish().map(|()| request)
+    };
+    blocking(work).await
+}
+
+async fn models(state: Shared) -> Result<Response, Failure> {
+    let catalog = state.catalog()?;
+    Ok(http::json(&json!({"object": "list", "data": catalog.names().map(entry).collect::<Value>()})))
+}
+
+async fn model(state: Shared, Path(name): Path<String>) -> Result<Response, Failure> {
+    state.catalog()?.find(&name).map(|_| http::json(&entry(&name)))
+}
+
+fn entry(name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": 0, "owned_by": "schwann"})
+}
+
+fn random_id(length: usize) -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(length).collect()
+}
+
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}

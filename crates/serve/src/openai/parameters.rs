@@ -1,0 +1,78 @@
+//! The fields of a request. Each is taken once, and one that nobody takes is refused: it might have changed the result.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::Failure;
+
+/// Tags and hints for OpenAI's own records, billing and caches.
+const WITHOUT_EFFECT: [&str; 8] = [
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+];
+
+/// A null counts as absent.
+pub struct Parameters<'a>(BTreeMap<String, &'a RawValue>);
+
+impl<'a> Parameters<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self, Failure> {
+        let fields: BTreeMap<String, Option<&RawValue>> = serde_json::from_slice(body)
+            .map_err(|error| Failure::invalid(format!("the body is not a JSON object: {error}")))?;
+        Ok(Self(fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()))
+    }
+
+    pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Failure> {
+        self.0.remove(name).map(|value| serde_json::from_str(value.get())).transpose().map_err(|error| {
+            // The place would count from the start of this value.
+            let problem =
+                error.to_string().replace(&format!(" at line {} column {}", error.line(), error.column()), "");
+            Failure::parameter(name, format!("is not valid: {problem}"))
+        })
+    }
+
+    pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Failure> {
+        self.optional(name)?.ok_or_else(|| Failure::parameter(name, "is missing"))
+    }
+
+    /// Takes it only if it has the form of a `T`.
+    pub fn shaped<T: DeserializeOwned>(&mut self, name: &str) -> Option<T> {
+        let value = serde_json::from_str(self.0.get(name)?.get()).ok()?;
+        self.0.remove(name).map(|_| value)
+    }
+
+    /// Takes it if it is a `T`, or a list of them.
+    pub fn one_or_many<T: DeserializeOwned>(&mut self, name: &str) -> Option<Vec<T>> {
+        self.shaped(name).or_else(|| Some(vec![self.shaped(name)?]))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    /// For a feature that is not supported, and the value that turns it off.
+    pub fn allow_only(&mut self, name: &str, neutral: impl Into<Value>) -> Result<(), Failure> {
+        let neutral = neutral.into();
+        match self.optional::<Value>(name)? {
+            Some(value) if value != neutral => Err(unsupported(name, &format!("can only be {neutral} here"))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn finish(self) -> Result<(), Failure> {
+        let unknown = self.0.keys().find(|name| !WITHOUT_EFFECT.contains(&name.as_str()));
+        unknown.map_or(Ok(()), |name| Err(unsupported(name, "is not supported here; leave it out")))
+    }
+}
+
+pub fn unsupported(name: &str, problem: &str) -> Failure {
+    Failure::parameter(name, problem).coded("unsupported_parameter")
+}

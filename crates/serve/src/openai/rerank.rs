@@ -1,0 +1,67 @@
+//! `/v1/rerank`, as Cohere and Jina define it.
+
+use axum::response::Response;
+use bytes::Bytes;
+use schwann::{Input, Task};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::parameters::Parameters;
+use crate::batching::{Answers, MAX_INPUTS, Purpose};
+use crate::catalog::Ticket;
+use crate::http::{self, Shared};
+use crate::{Failure, blocking};
+
+/// It is copied for each document, and no reranker reads so far.
+const MAX_QUERY_BYTES: usize = 32 << 10;
+
+#[derive(Deserialize)]
+struct Document {
+    text: String,
+}
+
+struct Request {
+    ticket: Ticket,
+    top_n: usize,
+    /// If they should be returned.
+    documents: Option<Vec<String>>,
+}
+
+pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
+    let (request, pairs) = super::read(&state, body, read).await?;
+    let answers = request.ticket.model.batched()?.answer(Purpose::Score, pairs).await?;
+    Ok(blocking(move || write(&request, &answers)).await)
+}
+
+fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<(Request, Vec<Input>), Failure> {
+    ticket.expect_for_texts(Task::Rerank, "rerank")?;
+    let query: String = parameters.required("query")?;
+    if query.len() > MAX_QUERY_BYTES {
+        return Err(Failure::parameter("query", format!("has more than {MAX_QUERY_BYTES} bytes; shorten it")));
+    }
+    let documents: Vec<String> = match parameters.shaped::<Vec<Document>>("documents") {
+        Some(documents) => documents.into_iter().map(|document| document.text).collect(),
+        None => parameters.required("documents")?,
+    };
+    if documents.len() > MAX_INPUTS {
+        return Err(Failure::parameter("documents", format!("can be at most {MAX_INPUTS}")));
+    }
+    let pairs = documents.iter().map(|document| Input::pair(&query, document)).collect();
+    let top_n = parameters.optional("top_n")?.unwrap_or(usize::MAX);
+    let returns_documents = parameters.optional("return_documents")?.unwrap_or(false);
+    Ok((Request { ticket, top_n, documents: returns_documents.then_some(documents) }, pairs))
+}
+
+fn write(request: &Request, answers: &Answers) -> Response {
+    let mut ranking: Vec<_> = answers.rows.iter().map(|row| row.values[0]).enumerate().collect();
+    ranking.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+    let results = ranking.into_iter().take(request.top_n).map(|(index, score)| {
+        let mut result = json!({"index": index, "relevance_score": score});
+        if let Some(documents) = &request.documents {
+            result["document"] = json!({"text": documents[index]});
+        }
+        result
+    });
+    let (results, usage) = (results.collect::<Value>(), json!({"total_tokens": answers.tokens}));
+    http::json(&json!({"model": request.ticket.name, "results": results, "usage": usage}))
+}
