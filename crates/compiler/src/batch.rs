@@ -31,7 +31,8 @@ impl Separation {
         };
         let first_axes: Vec<_> = graph.inputs().iter().map(|port| first_axis(graph, port)).collect::<Option<_>>()?;
         let batch = first_axes.first().filter(|batch| !batch.is(0))?;
-        let graph = graph.with_dims(&|dim| dim.replace(&|atom| first_axes.contains(atom).then(|| batch.clone()))).ok()?;
+        let graph =
+            graph.with_dims(&|dim| dim.replace(&|atom| first_axes.contains(atom).then(|| batch.clone()))).ok()?;
         let shapes = graph.inputs().iter().map(|port| graph.ty(port.value).shape.to_vec()).collect();
         let assumptions = Assumptions { axis_names, fixed: &Sizes::default(), witness: None };
         let Specialized { graph, guards } = specialize(&graph, assumptions).ok()?;

@@ -33,7 +33,8 @@ pub fn fetch(fetch: impl Fn(&str) -> Result<Option<PathBuf>, Problem>) -> Result
     let Some(list) = fetch("modules.json")? else { return Ok(()) };
     fetch("sentence_bert_config.json")?;
     // Compiling a model with a damaged list says better what is wrong with it.
-    let modules: Vec<Module> = fs::read(list).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
+    let modules: Vec<Module> =
+        fs::read(list).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
     for Module { path, class } in modules.into_iter().filter(|module| id::stays_inside(&module.path)) {
         let names: &[_] = match class.rsplit('.').next() {
             Some("Pooling") => &[checkpoint::CONFIG],

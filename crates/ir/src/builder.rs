@@ -179,10 +179,29 @@ impl Graph {
     /// operands that it has already seen, and returns that result or an equivalent.
     pub fn rewrite(&self, rewrite: &dyn for<'g> Fn(Expr<'g>) -> Expr<'g>) -> Result<Graph, TypeError> {
         let builder = Builder::new();
+        let outputs = self.inline_rewritten(&builder, &self.declare_inputs(&builder), rewrite)?;
+        self.outputs.iter().zip(outputs).for_each(|(port, output)| builder.output(port.name.clone(), output));
+        builder.finish()
+    }
+
+    /// Gives `builder` inputs like this graph's.
+    pub fn declare_inputs<'g>(&self, builder: &'g Builder) -> Vec<Expr<'g>> {
+        self.inputs.iter().map(|port| builder.input(port.name.clone(), self.ty(port.value).clone())).collect()
+    }
+
+    /// The graph's outputs, computed in `builder` from `inputs`.
+    pub fn inline<'g>(&self, builder: &'g Builder, inputs: &[Expr<'g>]) -> Result<Vec<Expr<'g>>, TypeError> {
+        self.inline_rewritten(builder, inputs, &|expr| expr)
+    }
+
+    fn inline_rewritten<'b>(
+        &self,
+        builder: &'b Builder,
+        inputs: &[Expr<'b>],
+        rewrite: &dyn for<'g> Fn(Expr<'g>) -> Expr<'g>,
+    ) -> Result<Vec<Expr<'b>>, TypeError> {
         let mut copies: Vec<Option<Expr>> = vec![None; self.value_count()];
-        for port in &self.inputs {
-            copies[port.value.index()] = Some(builder.input(port.name.clone(), self.ty(port.value).clone()));
-        }
+        self.inputs.iter().zip(inputs).for_each(|(port, &input)| copies[port.value.index()] = Some(input));
         let copy_of = |copies: &[Option<_>], value: Value| copies[value.index()].expect("defined before its use");
         for node in &self.nodes {
             let mut op = node.op.clone();
@@ -206,8 +225,7 @@ impl Graph {
             builder.check().map_err(|error| TypeError(format!("node `{}`: {error}", node.origin)))?;
             node.results.iter().zip(results).for_each(|(old, new)| copies[old.index()] = Some(new));
         }
-        self.outputs.iter().for_each(|port| builder.output(port.name.clone(), copy_of(&copies, port.value)));
-        builder.finish()
+        Ok(self.outputs.iter().map(|port| copy_of(&copies, port.value)).collect())
     }
 
     /// The graph with `map` applied to every size.

@@ -86,12 +86,18 @@ fn samples(value: &Bound<PyAny>) -> PyResult<Samples> {
     }
     let tensors = |sample: &Bound<PyAny>| {
         let inputs = dictionary("it", "a mapping from names to arrays", sample)?;
-        inputs.iter().map(|(name, array)| Ok((name.to_string(), arrays::to_tensor(&name.to_string(), &array)?))).collect()
+        inputs
+            .iter()
+            .map(|(name, array)| Ok((name.to_string(), arrays::to_tensor(&name.to_string(), &array)?)))
+            .collect()
     };
     Ok(Samples::new(count, reader(value, tensors)))
 }
 
-fn reader<T>(sequence: &Bound<PyAny>, convert: fn(&Bound<PyAny>) -> PyResult<T>) -> impl Fn(usize) -> PyResult<T> + use<T> {
+fn reader<T>(
+    sequence: &Bound<PyAny>,
+    convert: fn(&Bound<PyAny>) -> PyResult<T>,
+) -> impl Fn(usize) -> PyResult<T> + use<T> {
     let sequence = sequence.clone().unbind();
     move |index| {
         Python::attach(|py| {

@@ -111,7 +111,8 @@ fn from_array(subject: &str, array: &Bound<PyUntypedArray>) -> PyResult<Input> {
         let found = format!("{} of shape {:?}", array.dtype(), array.shape());
         failure(format!("{subject} must be uint8 of [height, width] or [height, width, 1, 3 or 4], not {found}"))
     };
-    let tensor = arrays::to_tensor(subject, array).ok().filter(|tensor| tensor.dtype() == DType::U8).ok_or_else(wrong)?;
+    let tensor =
+        arrays::to_tensor(subject, array).ok().filter(|tensor| tensor.dtype() == DType::U8).ok_or_else(wrong)?;
     let (height, width, rgb) = match (tensor.shape(), tensor.as_bytes()) {
         (&[height, width, 3], rgb) => (height, width, rgb.to_vec()),
         (&[height, width] | &[height, width, 1], gray) => (height, width, gray.iter().flat_map(|&y| [y; 3]).collect()),

@@ -65,9 +65,14 @@ impl Model {
     }
 
     /// The relevance of each document to `query`, as `float32[len(documents)]` in their order. Higher is better.
-    fn rerank<'py>(&self, query: &Bound<'py, PyAny>, documents: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
+    fn rerank<'py>(
+        &self,
+        query: &Bound<'py, PyAny>,
+        documents: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyUntypedArray>> {
         let (py, query, values) = (query.py(), inputs::text("`query`", query)?, inputs::list("documents", documents)?);
-        let pair = |subject: &str, value: &Bound<PyAny>| Ok(Item::Input(Input::pair(&query, inputs::text(subject, value)?)));
+        let pair =
+            |subject: &str, value: &Bound<PyAny>| Ok(Item::Input(Input::pair(&query, inputs::text(subject, value)?)));
         let scores = tasks::answer_all(py, &self.0, &values, pair, |pairs| self.0.score(pairs))?;
         arrays::to_array(py, "scores", Tensor::new(&[scores.len()], scores).map_err(failure)?)
     }

@@ -71,7 +71,8 @@ fn answer<T>(
     let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
     task(&inputs).map_err(|error| {
         let suspects = items.iter().zip(&inputs).filter(|_| error.kind() == ErrorKind::Input);
-        let mut faults = suspects.filter_map(|(entry, input)| Some(blame(entry, model.prepare(input).err()?.to_string())));
+        let mut faults =
+            suspects.filter_map(|(entry, input)| Some(blame(entry, model.prepare(input).err()?.to_string())));
         faults.next().unwrap_or_else(|| error.to_string())
     })
 }

@@ -11,35 +11,19 @@ impl Usage {
     /// `graph` with one output, the embeddings or the logits as `float32[batch, width]`. A prefix has `prefix_tokens`.
     pub fn answering(&self, graph: &Graph, prefix_tokens: usize) -> Result<Graph, TypeError> {
         let builder = Builder::new();
-        let copies = copy(graph, &builder)?;
-        let find = |ports: &[Port], name: &str| {
-            ports.iter().find(|port| &*port.name == name).and_then(|port| copies[port.value.index()])
-        };
+        let inputs = graph.declare_inputs(&builder);
+        let outputs = graph.inline(&builder, &inputs)?;
+        let place = |ports: &[Port], name: &str| ports.iter().position(|port| &*port.name == name);
+        let mask = place(graph.inputs(), MASK).map(|place| inputs[place]);
         let missing = || TypeError(format!("it has no output `{}`", self.output));
-        let output = find(graph.outputs(), &self.output).ok_or_else(missing)?.cast(DType::F32);
+        let output = outputs[place(graph.outputs(), &self.output).ok_or_else(missing)?].cast(DType::F32);
         let answer = match &self.gives {
-            Head::Embedding(embedding) => embedding.of(output, find(graph.inputs(), MASK), prefix_tokens),
+            Head::Embedding(embedding) => embedding.of(output, mask, prefix_tokens),
             Head::Labels(labels) => output.reshape(&[output.dim(0), labels.names.len().into()]),
         };
         builder.output("answer", answer);
         builder.finish()
     }
-}
-
-/// Adds the inputs and nodes of `graph` to `builder`, and gives the copy of each value.
-fn copy<'g>(graph: &Graph, builder: &'g Builder) -> Result<Vec<Option<Expr<'g>>>, TypeError> {
-    let mut copies = vec![None; graph.value_count()];
-    for port in graph.inputs() {
-        copies[port.value.index()] = Some(builder.input(port.name.clone(), graph.ty(port.value).clone()));
-    }
-    for node in graph.nodes() {
-        builder.set_origin(node.origin.clone());
-        let operands: Vec<Expr> = node.operands.iter().filter_map(|operand| copies[operand.index()]).collect();
-        let results = builder.apply_all(node.op.clone(), &operands);
-        builder.check()?;
-        node.results.iter().zip(results).for_each(|(old, new)| copies[old.index()] = Some(new));
-    }
-    Ok(copies)
 }
 
 impl Embedding {

@@ -25,7 +25,11 @@ pub fn read(files: &Files, config: &Config, graph: &Graph) -> Result<(Text, Stri
     let (settings, module) = (files.config("tokenizer_config.json")?, files.config("sentence_bert_config.json")?);
     settings.choice("truncation_side", "right", &[("right", ())])?;
     ["processing_kwargs", "query_expansion"].iter().try_for_each(|key| module.refuse(key))?;
-    module.choice("transformer_task", "feature-extraction", &[("feature-extraction", ()), ("sequence-classification", ())])?;
+    module.choice(
+        "transformer_task",
+        "feature-extraction",
+        &[("feature-extraction", ()), ("sequence-classification", ())],
+    )?;
     let tokenizer = match files.find(TOKENIZER) {
         Some(path) => file::text(&path)?,
         None => word_pieces::tokenizer(files, &settings, config)?,

@@ -147,7 +147,9 @@ fn fix_image_size(definition: &mut Definition, source: &Model, size: [usize; 2])
             if !sizes(source, axis).contains(&edge) {
                 return Err(Problem::ImageSize { size, shape: List(&Signature(own).axis_labels(ty)).to_string() });
             }
-            definition.limits.extend(dim.as_symbol().map(|symbol| (Signature(own).axis_name(symbol).into(), edge..=edge)));
+            definition
+                .limits
+                .extend(dim.as_symbol().map(|symbol| (Signature(own).axis_name(symbol).into(), edge..=edge)));
         }
     }
     Ok(())

@@ -35,7 +35,9 @@ impl Problem {
     pub fn kind(&self) -> ErrorKind {
         use Problem::*;
         match self {
-            OnlyArrays(_) | Unable { .. } | ImageSize { .. } | Prepare(schwann_prepare::Error::Tokenizer(_)) => ErrorKind::Model,
+            OnlyArrays(_) | Unable { .. } | ImageSize { .. } | Prepare(schwann_prepare::Error::Tokenizer(_)) => {
+                ErrorKind::Model
+            }
             NoEffect { .. } | BeyondModel { .. } | Prepare(schwann_prepare::Error::NoRoom { .. }) => ErrorKind::Option,
             WrongMedium { .. } | NoPair | Foreign | BeyondLimit { .. } | Prepare(_) => ErrorKind::Input,
             At { error, .. } => error.kind(),
