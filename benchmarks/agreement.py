@@ -13,14 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import schwann
 import skimage
 import sklearn.datasets
 import torch
 import transformers
 from numpy.typing import NDArray
 from sentence_transformers import CrossEncoder, SentenceTransformer
-
-import schwann
 
 Array = NDArray[np.floating[Any]]
 Answer = Callable[[schwann.Model], Array]
@@ -65,7 +64,9 @@ def cosine_distance(actual: Array, expected: Array) -> Array:
 COSINE = Measure("1 - cosine", cosine_distance, 1e-4)
 LOGIT = Measure("difference of logits", lambda a, b: np.abs(a - b), 1e-3)
 PROBABILITY = Measure("difference of probabilities", lambda a, b: np.abs(a - b), 1e-2)
-RELATIVE = Measure("relative L2 of hidden states", lambda a, b: np.linalg.norm(a - b, axis=1) / np.linalg.norm(b, axis=1), 1e-4)
+RELATIVE = Measure(
+    "relative L2 of hidden states", lambda a, b: np.linalg.norm(a - b, axis=1) / np.linalg.norm(b, axis=1), 1e-4
+)
 
 
 def embedder(name: str) -> tuple[Array, Answer]:

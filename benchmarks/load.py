@@ -26,9 +26,9 @@ from http.client import HTTPConnection
 from statistics import median
 
 import numpy as np
+import schwann
 
 import host
-import schwann
 from cases import Array
 from clients import HOST, Outcome, Request, post, send
 from command import new_parser, positive, table
@@ -104,9 +104,8 @@ def mixture(options: argparse.Namespace, texts: list[str], vectors: Array) -> li
         messages = [{"role": "user", "content": text}]
         reply = llm.chat(messages, max_tokens=REPLY_TOKENS, seed=seed).text
         body = {"model": "chat", "messages": messages, "seed": seed, "stream": True}
-        short, endless = (
-            post("/v1/chat/completions", body | end) for end in [{"max_tokens": REPLY_TOKENS}, {"ignore_eos": True}]
-        )
+        short = post("/v1/chat/completions", body | {"max_tokens": REPLY_TOKENS})
+        endless = post("/v1/chat/completions", body | {"ignore_eos": True})
         chats.append(Request("chat", short, is_right=partial(has_text, reply)))
         leavers.append(Request("chat, left", endless, leaves=True))
     bodies = [

@@ -20,7 +20,8 @@ def answers(model, name):
     tasks = {
         "embed": lambda: model.embed(inputs),
         "classify": lambda: scores(model.classify(inputs)),
-        "pairs": lambda: scores(model.classify([(QUERY, text) for text in TEXTS])),
+        # transformers' pipeline takes an empty second text for none.
+        "pairs": lambda: scores(model.classify([(QUERY, text) if text else QUERY for text in TEXTS])),
         "rerank": lambda: model.rerank(QUERY, TEXTS),
     }
     return {task: np.asarray(answer()) for task, answer in tasks.items() if task in expected(name)}

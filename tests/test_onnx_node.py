@@ -14,6 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -43,7 +44,8 @@ class WrongValues(AssertionError):
 
 def load_cases():
     """onnx ships no data, only the code that computes it. That is slow, so the cases are kept between runs."""
-    cache = Path(__file__).parent / "__pycache__" / f"onnx-{onnx.__version__}-numpy-{np.__version__}.pickle"
+    versions = "-".join(module.__version__ for module in [onnx, np, ml_dtypes])
+    cache = Path(__file__).parent / "__pycache__" / f"onnx-{versions}.pickle"
     if cache.exists():
         return pickle.loads(cache.read_bytes())
     from onnx.backend.test.case.node import collect_testcases

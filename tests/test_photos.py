@@ -50,7 +50,9 @@ def squashed(image):
 def test_resizing_gives_pillows_bytes(filter, shape):
     noise = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
     view = viewer(size={"height": 19, "width": 31}, resample=int(filter))
-    np.testing.assert_array_equal(view(noise), pixels(Image.fromarray(noise).resize((31, 19), filter)))
+    # Left to itself, Pillow takes the passes of a tall image in the other order, and rounds between them.
+    narrowed = Image.fromarray(noise).resize((31, shape[0]), filter)
+    np.testing.assert_array_equal(view(noise), pixels(narrowed.resize((31, 19), filter)))
 
 
 @pytest.mark.parametrize(
@@ -130,6 +132,7 @@ UNREADABLE = {
     "not an image": b"<html>",
     "damaged or cut short": PHOTOS[0].read_bytes()[:500],
     "cut short": saved(PHOTO, "JPEG")[:-600],
+    "has no end": saved(PHOTO, "JPEG", comment=saved(SMOOTH, "JPEG"))[:-600],
     "60000x60000 pixels": claiming(60_000, 60_000),
 }
 

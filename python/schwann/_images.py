@@ -13,7 +13,7 @@ def pixels(subject: str, image: Image.Image) -> NDArray[np.uint8]:
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith("I;16"):
             # Pillow's own conversion would clip nearly every pixel to white.
-            return np.rint(np.asarray(upright) / 257).astype(np.uint8)
+            return np.asarray(np.rint(np.asarray(upright) / 257), np.uint8)
         return np.asarray(upright.convert("RGB"))
     except (OSError, ValueError) as error:
         raise Error(f"{subject} cannot be used: {error}") from error

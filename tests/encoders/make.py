@@ -94,7 +94,8 @@ def save_tokenizer(folder, family):
     tokenizer.enable_padding(length=8, pad_id=1)
     if family == "distilbert":
         (folder / "vocab.txt").write_text("\n".join(PIECES) + "\n")
-        write(folder / "tokenizer_config.json", {"do_lower_case": True, "model_max_length": 40})
+        settings = {"do_lower_case": True, "model_input_names": ["input_ids", "attention_mask"], "model_max_length": 40}
+        write(folder / "tokenizer_config.json", settings)
         return
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     names = ["input_ids", "attention_mask", *(["token_type_ids"] if family == "bert" else [])]
@@ -182,6 +183,8 @@ if __name__ == "__main__":
             save_older_modules(folder)
         if name == "bert-dense":
             save_newer_modules(folder)
-        answers = dict((image_answers if config.model_type in PROCESSORS else text_answers)(folder, model_class, config))
+        answers = dict(
+            (image_answers if config.model_type in PROCESSORS else text_answers)(folder, model_class, config)
+        )
         answers |= dict(pooled_answers(folder)) if name == "bert" else {}
         np.savez_compressed(folder / "expected.npz", **{key: np.asarray(value) for key, value in answers.items()})

@@ -157,6 +157,11 @@ impl Proof<'_> {
             let stride = if axis.is_some() { iota.len.exact_div(self.batch)? } else { Dim::ZERO };
             return Some(Offsets { reach: if axis.is_some() { &stride } else { &iota.len } - &Dim::ONE, stride });
         }
+        // A short count has been folded.
+        if let (Op::Const(constant), None) = (&node.op, axis) {
+            let reach = constant.value.ints().into_iter().try_fold(0, |most, own| (own >= 0).then(|| own.max(most)));
+            return Some(Offsets { stride: Dim::ZERO, reach: i64::from(i32::try_from(reach?).ok()?).into() });
+        }
         let operands = self.operands(node, axis)?;
         let of = |index: usize| self.offsets(operands[index], depth + 1);
         match (&node.op, self.graph.producer(operands.first()?.0)) {

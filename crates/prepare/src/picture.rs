@@ -3,7 +3,7 @@
 use std::io::Cursor;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 use schwann_models::usage::{Images, Resize};
 
 use crate::Error;
@@ -36,6 +36,10 @@ impl Picture {
         const MAX_BYTES: u64 = 4 * MAX_PIXELS as u64;
         let format = image::guess_format(file).ok().filter(|format| format.reading_enabled());
         let mut reader = ImageReader::with_format(Cursor::new(file), format.ok_or_else(|| unreadable(file))?);
+        // Its decoder would paint the rest grey.
+        if format == Some(ImageFormat::Jpeg) && !has_jpeg_end(file) {
+            return Err(Error::Damaged("the JPEG data has no end".into()));
+        }
         let mut limits = Limits::no_limits();
         limits.max_alloc = Some(MAX_BYTES);
         reader.limits(limits);
@@ -77,6 +81,17 @@ impl Picture {
 
 fn check_size(width: usize, height: usize) -> Result<(), Error> {
     if (1..=MAX_PIXELS).contains(&width.saturating_mul(height)) { Ok(()) } else { Err(Error::Size { width, height }) }
+}
+
+/// Skips the segments before the pixels, since a thumbnail among them has an end of its own.
+fn has_jpeg_end(file: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xda;
+    const END: [u8; 2] = [0xff, 0xd9];
+    let mut rest = &file[2..];
+    while let [0xff, 0xc0..START_OF_SCAN | 0xdb..0xff, high, low, ..] = *rest {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    rest.windows(2).any(|pair| pair == END)
 }
 
 fn unreadable(file: &[u8]) -> Error {

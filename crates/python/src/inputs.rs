@@ -93,7 +93,8 @@ pub fn list<'py>(parameter: &str, value: &Bound<'py, PyAny>) -> PyResult<Vec<Bou
 
 pub fn text(subject: &str, value: &Bound<PyAny>) -> PyResult<String> {
     let text = value.cast::<PyString>().map_err(|_| unsuitable(subject, "a str", value))?;
-    text.extract().map_err(|error| failure(format!("{subject} is not valid Unicode: {}", error.value(value.py()))))
+    text.extract::<String>()
+        .map_err(|error| failure(format!("{subject} is not valid Unicode: {}", error.value(value.py()))))
 }
 
 /// Whoever has one has imported Pillow.

@@ -89,7 +89,7 @@ impl Serve {
             let offers = sources.into_iter().map(|source| source.open(&options)).collect::<Result<Vec<_>>>()?;
             let names: Vec<_> = offers.iter().flat_map(|offer| offer.names.clone()).collect();
             opening.open(offers);
-            terminal::print(&[format!("Serving {}", names.join(", "))])
+            terminal::print(&[format!("Serving {}", names.join(", "))]).map(drop)
         })?;
         Ok(Vec::new())
     }

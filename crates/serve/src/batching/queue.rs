@@ -22,6 +22,7 @@ pub trait Work: Send + Sync + 'static {
 }
 
 type Reply<W> = oneshot::Sender<Result<<W as Work>::Answer, Failure>>;
+type Batch<W> = (Vec<<W as Work>::Job>, Vec<Reply<W>>);
 
 pub struct Queue<W: Work> {
     pub work: W,
@@ -58,7 +59,7 @@ impl<W: Work> Queue<W> {
     }
 
     /// The oldest job, and all that fit in with it.
-    fn next_batch(&self) -> Option<(Vec<W::Job>, Vec<Reply<W>>)> {
+    fn next_batch(&self) -> Option<Batch<W>> {
         let (mut line, mut batch, mut replies) = (self.line(), Vec::new(), Vec::new());
         for (job, reply) in std::mem::take(&mut line.waiting) {
             if batch.is_empty() || self.work.fits(&batch, &job) {
