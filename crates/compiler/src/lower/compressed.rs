@@ -24,7 +24,9 @@ impl<'a> Compressed<'a> {
         let stored = Self::find(graph, product)?;
         match (format, stored.compression) {
             (Format::F32, _) => Some(stored),
-            (Format::Int16, Compression::Codes { bits: bits @ (4 | 8), block }) if block.is_multiple_of(2) => {
+            (Format::Int16, Compression::Codes { bits: bits @ (4 | 8), block })
+                if (block * bits).is_multiple_of(32) =>
+            {
                 let has_offsets = graph.scalar(stored.decoder.operands[2]) != Some(middle(bits));
                 Some(Self { compression: Compression::Pairs { bits, block: block / 2, has_offsets }, ..stored })
             }
@@ -67,11 +69,10 @@ impl Lowering<'_> {
             return (vec![self.pack_widely(&matrix.slice(0, &Dim::ZERO, depth, 1))], None);
         }
         if let Compression::Pairs { bits, block, has_offsets } = right.compression {
-            let pairs =
-                if bits == 8 { self.densify(&stored).retyped(DType::I16).expect("the block is even") } else { stored };
+            let entries = self.densify(&stored).retyped(DType::I32).expect("a block is whole entries");
             let (factors, steps) = self.integer_factors(right.decoder, bits, 2 * block, has_offsets);
             let parts =
-                [pairs.select(&[1, 2, 0])].into_iter().chain(factors.iter().map(|factor| factor.select(&[1, 0])));
+                [entries.select(&[1, 2, 0])].into_iter().chain(factors.iter().map(|factor| factor.select(&[1, 0])));
             return (parts.map(|part| self.pack_widely(&part)).collect(), Some(steps));
         }
         let mut operands = vec![self.pack_widely(&stored.select(&[1, 2, 0]))];

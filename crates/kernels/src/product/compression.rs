@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
-use super::RIGHT;
 use super::tile::{LEFT, OUTPUT};
-use crate::simd::{Dot, LINE, Simd, prefetch_far, prefetch_near};
+use super::{RIGHT, pairs};
+use crate::simd::{Dot, LINE, Simd, Vector, prefetch_far, prefetch_near};
 use crate::space::Pointers;
 use crate::{F32, Factors, Layout};
 
 /// The zeros or offsets follow.
 const SCALES: usize = RIGHT + 1;
-const MAX_TILE_VECTORS: usize = 4;
+pub(super) const MAX_TILE_VECTORS: usize = 4;
+/// The bytes of a panel that are fetched ahead of a single row, for which no tile does it.
+pub(super) const LOOKAHEAD: usize = 8192;
 
 /// How the right factor of a product is stored. Its panels are as wide as the target allows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,12 +28,12 @@ pub enum Compression {
         /// The codes that share a scale.
         block: usize,
     },
-    /// For a product of [`Factors::I16`]. Each entry of a panel holds the codes of a word, which stand for
+    /// For a product of [`Factors::I16`]. Each entry of a panel is 32 bits of neighbouring codes, which stand for
     /// `(code / 2^(bits - 1) - 1) * scale + offset`. The scales and any offsets follow, as for `Codes` but in `int16`.
     Pairs {
         /// In each code: 4 or 8.
         bits: usize,
-        /// The words that share a scale.
+        /// The words that share a scale: those of whole entries.
         block: usize,
         /// Whether there are offsets.
         has_offsets: bool,
@@ -69,8 +71,36 @@ impl Compression {
 pub(super) struct Expander {
     compression: Compression,
     width: usize,
-    /// The bytes between the blocks of the scales, and of the zeros.
-    strides: [isize; 2],
+    scales: Scales,
+}
+
+/// The bytes between the blocks of the scales, and of the zeros or offsets.
+#[derive(Clone, Copy)]
+pub(super) struct Scales([isize; 2]);
+
+/// Evaluates `$floats` or `$pairs` for the panel at `$at`, in code of its own for each form.
+macro_rules! each_form {
+    ($expander:expr, $at:expr, |$form:ident| $floats:expr, |$panel:ident| $pairs:expr) => {
+        each_form!(@match $expander, $at, |$form| $floats, [2, 4, 8], |$panel| $pairs, [4 false, 4 true, 8 false, 8 true])
+    };
+    (@match $expander:expr, $at:expr, |$form:ident| $floats:expr, [$($code:literal),*], |$panel:ident| $pairs:expr,
+     [$($bits:literal $has_offsets:literal),*]) => {
+        match $expander.compression {
+            Compression::Bf16 => {
+                let $form = Compression::Bf16;
+                $floats
+            }
+            $(Compression::Codes { bits: $code, block } => {
+                let $form = Compression::Codes { bits: $code, block };
+                $floats
+            })*
+            $(Compression::Pairs { bits: $bits, block, has_offsets: $has_offsets } => {
+                let $panel = pairs::Panel::<$bits, $has_offsets> { at: $at, scales: $expander.scales, block };
+                $pairs
+            })*
+            _ => unreachable!("no such compression"),
+        }
+    };
 }
 
 impl Expander {
@@ -79,9 +109,12 @@ impl Expander {
         let (width, size) = (right.size_from_end(1), right.dtype.size());
         assert!(right.count() == 0 || right.stride_from_end(1) == size as isize);
         assert!(right.size_from_end(2) <= 1 || right.stride_from_end(2) == (width * size) as isize);
-        assert!(
-            right.size_from_end(2) * size * 8 >= depth * compression.bits() && size * 8 == compression.bits().max(8)
-        );
+        assert!(right.size_from_end(2) * size * 8 >= depth * compression.bits());
+        assert!(match compression {
+            Compression::Bf16 => size == 2,
+            Compression::Codes { .. } => size == 1,
+            Compression::Pairs { bits, block, .. } => size == 4 && (block * bits).is_multiple_of(16),
+        });
         if let Compression::Codes { block, .. } | Compression::Pairs { block, .. } = compression {
             let size = F32 / compression.factors().per_word() as isize;
             for (stride, operand) in strides.iter_mut().zip(&operands[SCALES..][..compression.extra_operands()]) {
@@ -90,129 +123,147 @@ impl Expander {
                 *stride = operand.stride_from_end(2);
             }
         }
-        Self { compression, width, strides }
+        Self { compression, width, scales: Scales(strides) }
     }
 
-    pub fn scratch(&self, depth: usize) -> usize {
-        depth * self.width * F32 as usize
+    /// The bytes for a layer of `depth`.
+    pub fn layer_scratch(&self, depth: usize) -> usize {
+        (depth + 2 * pairs::MAX_WORDS) * self.width * F32 as usize
     }
 
-    /// Writes the rows `span` of the panel at `at` to `to`.
+    /// The bytes for a single row of `depth`.
+    pub fn row_scratch(&self, depth: usize) -> usize {
+        (depth * F32 as usize).next_multiple_of(LINE)
+    }
+
+    /// Writes the rows `span` of the panel at `at` into `scratch`, and gives the place of the first.
     ///
     /// # Safety
-    /// The panel must have these rows, and `to` room for them.
+    /// The panel must have these rows, and the scratch be [`Self::layer_scratch`] for them.
     #[inline(always)]
-    pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, to: *mut f32) {
-        let mut store = Store { to: to.wrapping_sub(span.start * self.width) };
+    pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, scratch: *mut f32) -> *mut f32 {
+        let origin = scratch.wrapping_sub(span.start * self.width);
         // SAFETY: the caller vouches for the rows on both sides.
-        unsafe { self.read(simd, at, span, &mut store) };
+        unsafe {
+            each_form!(
+                self,
+                at,
+                |form| {
+                    self.visit_floats(
+                        simd,
+                        form,
+                        at,
+                        span,
+                        false,
+                        #[inline(always)]
+                        |depth, vector, floats| {
+                            simd.store(origin.wrapping_add((depth * S::TILE_VECTORS + vector) * S::LANES), floats);
+                        },
+                    );
+                    scratch
+                },
+                |panel| panel.expand(simd, span, scratch)
+            )
+        }
     }
 
-    /// Writes the first `columns` sums of the row at `at` times its panel. The weights go straight from
-    /// memory into the sums, which is how a language model reads all of them for each token.
+    /// Gives the row at `at` in the form that [`Self::multiply_row`] takes, which may be in `scratch`.
     ///
     /// # Safety
-    /// The row and the panel must have `depth` words, and the CPU must have `dot`.
+    /// The row must have `depth` contiguous words, and the scratch be [`Self::row_scratch`] for them.
     #[inline(always)]
-    pub unsafe fn multiply_row<S: Simd>(&self, simd: S, dot: Dot, at: &Pointers, [depth, columns]: [usize; 2]) {
-        macro_rules! sums_by {
-            ($($dot:ident),*) => {
-                match dot {
-                    $(Dot::$dot if S::DOTS.contains(&Dot::$dot) => {
-                        let mut sink = Sums { dot: Dot::$dot, left: at.f32(LEFT), sums: [simd.splat(0.0); MAX_TILE_VECTORS] };
-                        self.read(simd, at, 0..depth, &mut sink);
-                        sink.sums
-                    })*
-                    _ => unreachable!("no compression has this product"),
-                }
-            };
+    pub unsafe fn prepare_row(&self, at: &Pointers, depth: usize, scratch: *mut u8) -> *const f32 {
+        let Compression::Pairs { bits, .. } = self.compression else { return at.f32(LEFT) };
+        // SAFETY: a word is two halves, and the scratch is this thread's own.
+        let (row, crossed) = unsafe {
+            let row = std::slice::from_raw_parts(at.0[LEFT].cast(), 2 * depth);
+            (row, std::slice::from_raw_parts_mut(scratch.cast(), self.row_scratch(depth) / 2))
+        };
+        if bits == 4 {
+            pairs::cross::<8>(row, crossed)
+        } else {
+            pairs::cross::<4>(row, crossed)
         }
+        scratch.cast()
+    }
+
+    /// Writes the first `columns` sums of `row` times the panel at `at`. The weights go straight from memory into the
+    /// sums, which is how a language model reads all of them for each token.
+    ///
+    /// # Safety
+    /// The prepared row and the panel must have `depth` words, and the CPU must have `dot`.
+    #[inline(always)]
+    pub unsafe fn multiply_row<S: Simd>(
+        &self,
+        simd: S,
+        dot: Dot,
+        row: *const f32,
+        at: &Pointers,
+        [depth, columns]: [usize; 2],
+    ) {
         // SAFETY: the caller vouches for the row and the panel, and only `columns` sums are written.
         unsafe {
-            for (sum, column) in sums_by!(Floats, Pairs, FusedPairs).into_iter().zip((0..columns).step_by(S::LANES)) {
+            let sums = each_form!(
+                self,
+                at,
+                |form| {
+                    let mut sums = [simd.splat(0.0); MAX_TILE_VECTORS];
+                    self.visit_floats(
+                        simd,
+                        form,
+                        at,
+                        0..depth,
+                        true,
+                        #[inline(always)]
+                        |depth, vector, floats| {
+                            sums[vector] = simd.splat(row.add(depth).read_unaligned()).mul_add(floats, sums[vector]);
+                        },
+                    );
+                    sums
+                },
+                |panel| if dot == Dot::FusedPairs && S::DOTS.contains(&Dot::FusedPairs) {
+                    panel.sums(simd, Dot::FusedPairs, row, depth)
+                } else {
+                    panel.sums(simd, Dot::Pairs, row, depth)
+                }
+            );
+            for (sum, column) in sums.into_iter().zip((0..columns).step_by(S::LANES)) {
                 simd.store_upto(at.f32(OUTPUT).add(column), columns - column, sum);
             }
         }
     }
 
-    /// Gives the rows `span` to `sink`, in code of its own for each form.
+    /// Gives `take` each vector of the rows `span`, after its two indices. `form` should be a constant but for its block.
     #[inline(always)]
-    unsafe fn read<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, sink: &mut impl Sink<S>) {
-        macro_rules! each_form {
-            ($($variant:ident { $($field:ident: $value:literal),* }),*) => {
-                match self.compression {
-                    Compression::Bf16 if sink.takes(Factors::F32) => self.read_as(simd, Compression::Bf16, at, span, sink),
-                    $(Compression::$variant { $($field: $value,)* block } if sink.takes(Compression::$variant { $($field: $value,)* block }.factors()) => {
-                        self.read_as(simd, Compression::$variant { $($field: $value,)* block }, at, span, sink)
-                    })*
-                    _ => unreachable!("no such compression"),
-                }
-            };
-        }
-        // SAFETY: the form is that of the operands.
-        unsafe {
-            each_form!(
-                Codes { bits: 2 },
-                Codes { bits: 4 },
-                Codes { bits: 8 },
-                Pairs { bits: 4, has_offsets: false },
-                Pairs { bits: 4, has_offsets: true },
-                Pairs { bits: 8, has_offsets: false },
-                Pairs { bits: 8, has_offsets: true }
-            )
-        }
-    }
-
-    /// `form` should be a constant, but for its block.
-    #[inline(always)]
-    unsafe fn read_as<S: Simd, K: Sink<S>>(
+    unsafe fn visit_floats<S: Simd>(
         &self,
         simd: S,
         form: Compression,
         at: &Pointers,
         span: Range<usize>,
-        sink: &mut K,
+        fetches: bool,
+        mut take: impl FnMut(usize, usize, S::F32),
     ) {
-        /// In bytes of a panel, and in blocks of its scales.
-        const LOOKAHEAD: (usize, isize) = (8192, 16);
-        let (width, panel, size) = (S::TILE_VECTORS * S::LANES, at.0[RIGHT], 4 / form.factors().per_word());
-        let block = match form {
-            Compression::Bf16 => span.end.max(1),
-            Compression::Codes { block, .. } | Compression::Pairs { block, .. } => block,
-        };
+        let (width, bits) = (S::TILE_VECTORS * S::LANES, form.bits());
+        let block = if let Compression::Codes { block, .. } = form { block } else { span.end.max(1) };
         for index in span.start / block..span.end.div_ceil(block) {
-            let mut factors = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
             // SAFETY: the block and its rows exist, and the panel has the full width.
             unsafe {
-                for (which, vectors) in factors[..form.extra_operands()].iter_mut().enumerate() {
-                    let row = at.0[SCALES + which].offset(index as isize * self.strides[which]);
-                    for (vector, factor) in vectors[..S::TILE_VECTORS].iter_mut().enumerate() {
-                        let from = row.add(size * vector * S::LANES);
-                        if (vector * S::LANES * size).is_multiple_of(LINE) {
-                            prefetch_far(from.wrapping_offset(LOOKAHEAD.1 * self.strides[which]));
-                        }
-                        *factor = if size == 2 { simd.load_twice(from) } else { simd.load(from.cast()) };
-                    }
-                }
+                let [scales, zeros] = self.scales.load(simd, at, index, form.extra_operands(), 4);
                 for depth in span.start.max(index * block)..span.end.min((index + 1) * block) {
-                    let row = panel.add(depth * form.bits() / 8 * width);
-                    for (vector, (&scales, &other)) in factors[0][..S::TILE_VECTORS].iter().zip(&factors[1]).enumerate()
-                    {
-                        let offset = vector * S::LANES * form.bits().div_ceil(8);
-                        if K::FETCHES && offset.is_multiple_of(LINE) {
-                            prefetch_near(row.wrapping_add(offset + LOOKAHEAD.0));
+                    for vector in 0..S::TILE_VECTORS {
+                        let offset = vector * S::LANES * bits.div_ceil(8);
+                        let from = at.0[RIGHT].add(depth * bits / 8 * width + offset);
+                        if fetches && offset.is_multiple_of(LINE) {
+                            prefetch_near(from.wrapping_add(LOOKAHEAD));
                         }
-                        let from = row.add(offset);
-                        let words = match form {
-                            Compression::Bf16 => simd.load_bf16(from),
-                            Compression::Codes { bits, .. } => {
-                                (simd.load_codes(from, (depth * bits % 8) as u32, (1 << bits) - 1) - other) * scales
-                            }
-                            Compression::Pairs { bits, has_offsets, .. } => {
-                                simd.load_pairs(from, bits, scales, if has_offsets { Some(other) } else { None })
-                            }
+                        let floats = if form == Compression::Bf16 {
+                            simd.load_bf16(from)
+                        } else {
+                            let codes = simd.load_codes(from, (depth * bits % 8) as u32, (1 << bits) - 1);
+                            (codes - zeros[vector]) * scales[vector]
                         };
-                        sink.take(simd, depth, vector, words);
+                        take(depth, vector, floats);
                     }
                 }
             }
@@ -220,53 +271,36 @@ impl Expander {
     }
 }
 
-/// What becomes of the vectors of a panel.
-trait Sink<S: Simd> {
-    /// Whether the reader should fetch ahead, since no tile does.
-    const FETCHES: bool;
-
-    fn takes(&self, factors: Factors) -> bool;
-    unsafe fn take(&mut self, simd: S, depth: usize, vector: usize, words: S::F32);
-}
-
-struct Store {
-    /// Where the first row of the panel would go.
-    to: *mut f32,
-}
-
-impl<S: Simd> Sink<S> for Store {
-    const FETCHES: bool = false;
-
+impl Scales {
+    /// The first `count` of the two operands, for block `index` of the panel at `at`. Elements of `size` 2 fill both
+    /// halves of their lane.
+    ///
+    /// # Safety
+    /// They must exist.
     #[inline(always)]
-    fn takes(&self, _: Factors) -> bool {
-        true
-    }
-
-    #[inline(always)]
-    unsafe fn take(&mut self, simd: S, depth: usize, vector: usize, words: S::F32) {
-        // SAFETY: there is room for each row that is read.
-        unsafe { simd.store(self.to.wrapping_add((depth * S::TILE_VECTORS + vector) * S::LANES), words) };
-    }
-}
-
-struct Sums<V> {
-    dot: Dot,
-    left: *const f32,
-    sums: [V; MAX_TILE_VECTORS],
-}
-
-impl<S: Simd> Sink<S> for Sums<S::F32> {
-    const FETCHES: bool = true;
-
-    #[inline(always)]
-    fn takes(&self, factors: Factors) -> bool {
-        (self.dot == Dot::Floats) == (factors == Factors::F32)
-    }
-
-    #[inline(always)]
-    unsafe fn take(&mut self, simd: S, depth: usize, vector: usize, words: S::F32) {
-        // SAFETY: the row has a word for each of the panel's, and the CPU has the product.
-        self.sums[vector] =
-            unsafe { simd.dot(self.dot, self.sums[vector], simd.splat(self.left.add(depth).read_unaligned()), words) };
+    pub unsafe fn load<S: Simd>(
+        self,
+        simd: S,
+        at: &Pointers,
+        index: usize,
+        count: usize,
+        size: usize,
+    ) -> [[S::F32; MAX_TILE_VECTORS]; 2] {
+        const BLOCKS_AHEAD: isize = 16;
+        let mut operands = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
+        for (which, vectors) in operands[..count].iter_mut().enumerate() {
+            for (vector, factor) in vectors[..S::TILE_VECTORS].iter_mut().enumerate() {
+                let offset = vector * S::LANES * size;
+                // SAFETY: the caller vouches for the block, which has the full width.
+                unsafe {
+                    let from = at.0[SCALES + which].offset(index as isize * self.0[which]).add(offset);
+                    if offset.is_multiple_of(LINE) {
+                        prefetch_far(from.wrapping_offset(BLOCKS_AHEAD * self.0[which]));
+                    }
+                    *factor = if size == 2 { simd.load_twice(from) } else { simd.load(from.cast()) };
+                }
+            }
+        }
+        operands
     }
 }

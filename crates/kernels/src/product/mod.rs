@@ -6,6 +6,7 @@
 
 mod blocking;
 mod compression;
+mod pairs;
 pub(crate) mod tile;
 
 use std::ops::Range;
@@ -125,7 +126,11 @@ impl Kernel for Product {
             dot: target.dot(self.factors).expect("the plan was made for this target"),
             operands: operands.len(),
             layers: Layer::cover(&depth, deepest, varying.collect()),
-            expanded: expander.as_ref().filter(|_| !is_direct).map_or(0, |expander| expander.scratch(deepest)),
+            expanded: match &expander {
+                Some(expander) if is_direct => expander.row_scratch(size.depth),
+                Some(expander) => expander.layer_scratch(deepest),
+                None => 0,
+            },
             weight_bits: self.compression.map_or(32, Compression::bits),
             expander,
             is_direct,
@@ -158,7 +163,7 @@ struct ProductJob {
     expander: Option<Expander>,
     /// Whether the expander multiplies the one row itself, which leaves only the stages to the tile.
     is_direct: bool,
-    /// The bytes of scratch for an expanded layer.
+    /// The bytes of scratch for an expanded layer, or for that row.
     expanded: usize,
     blocking: Blocking,
     went_forth: AtomicBool,
@@ -195,6 +200,10 @@ impl Job for ProductJob {
 
         for batch in batches {
             let origin = self.batches.at(operands, batch);
+            let row = self.expander.as_ref().filter(|_| self.is_direct).map(|expander| {
+                // SAFETY: the one layer spans the row, which is contiguous.
+                dispatch!(self.isa, |_simd| unsafe { expander.prepare_row(&origin, self.layers[0].span.end, expanded) })
+            });
             // What the next chunk, which this thread is likely to take, begins with.
             let sequel = match self.panels.len - panels.end {
                 0 => self.batches.at(operands, batch + usize::from(rows.end == self.rows.len())),
@@ -211,20 +220,16 @@ impl Job for ProductJob {
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
                     let mut right = weights(panel, layer);
-                    match &self.expander {
-                        Some(expander) if self.is_direct => {
-                            dispatch!(self.isa, |simd| expander.multiply_row(
-                                simd,
-                                self.dot,
-                                &at,
-                                [layer.span.end, columns.len]
-                            ));
+                    match (&self.expander, row) {
+                        (Some(expander), Some(row)) => {
+                            let size = [layer.span.end, columns.len];
+                            dispatch!(self.isa, |simd| expander.multiply_row(simd, self.dot, row, &at, size));
                         }
-                        Some(expander) => {
-                            dispatch!(self.isa, |simd| expander.expand(simd, &at, layer.span.clone(), expanded.cast()));
-                            right = expanded;
+                        (Some(expander), None) => {
+                            let (span, scratch) = (layer.span.clone(), expanded.cast());
+                            right = dispatch!(self.isa, |simd| expander.expand(simd, &at, span, scratch)).cast();
                         }
-                        None => {}
+                        (None, _) => {}
                     }
                     self.multiply(table.rows(&at, rows.len()), layer, [right, next], columns.len);
                     if layer.is_last && !self.epilogue.tail.is_empty() {

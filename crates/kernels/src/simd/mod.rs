@@ -76,6 +76,21 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Exchanges each lane with the one whose index differs in the bit `distance`.
     fn swap_lanes(self, vector: Self::F32, distance: usize) -> Self::F32;
 
+    /// Of the codes of `bits` in each lane, puts number `2 * pair` on top of the lower half and the next on top of the
+    /// upper one. The bits below them may be anything. `bits` and `pair` should be constants.
+    fn raise_pair(self, codes: Self::F32, bits: usize, pair: usize) -> Self::F32;
+
+    /// In each half of each lane, takes the code of `bits`, 4 or 8, that has `above` others above it. It becomes the
+    /// `i16` nearest to `(code / 2^(bits - 1) - 1) * scale + offset`, with the `i16` in the same place of those two.
+    fn scale_codes(
+        self,
+        codes: Self::F32,
+        bits: usize,
+        above: usize,
+        scales: Self::F32,
+        offsets: Option<Self::F32>,
+    ) -> Self::F32;
+
     /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a constant.
     ///
     /// # Safety
@@ -105,19 +120,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// They must be readable at `from`.
     unsafe fn load_twice(self, from: *const u8) -> Self::F32;
-
-    /// Reads two codes of `bits`, 4 or 8, for each lane. Each becomes the `i16` nearest to
-    /// `(code / 2^(bits - 1) - 1) * scale + offset`, with the `i16` in the same place of those two.
-    ///
-    /// # Safety
-    /// They must be readable at `from`.
-    unsafe fn load_pairs(
-        self,
-        from: *const u8,
-        bits: usize,
-        scales: Self::F32,
-        offsets: Option<Self::F32>,
-    ) -> Self::F32;
 
     /// Reads `count` lanes, at most all, and takes the rest from `fill`.
     ///

@@ -159,19 +159,26 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
-    unsafe fn load_pairs(
+    fn raise_pair(self, codes: Self::F32, bits: usize, pair: usize) -> Self::F32 {
+        Group(codes.0.map(|lane| {
+            let raised = lane.to_bits() << (32 - 2 * bits * (pair + 1));
+            f32::from_bits(raised & 0xffff_0000 | raised >> (16 - bits) & 0xffff)
+        }))
+    }
+
+    #[inline(always)]
+    fn scale_codes(
         self,
-        from: *const u8,
+        codes: Self::F32,
         bits: usize,
+        above: usize,
         scales: Self::F32,
         offsets: Option<Self::F32>,
     ) -> Self::F32 {
         Group(std::array::from_fn(|lane| {
             let half = |place: usize| {
                 let own = |words: Self::F32| i32::from((words.0[lane].to_bits() >> (16 * place)) as i16);
-                let bit = (2 * lane + place) * bits;
-                // SAFETY: the caller vouches for each lane's codes.
-                let code = i32::from(unsafe { *from.add(bit / 8) } >> (bit % 8)) & ((1 << bits) - 1);
+                let code = own(codes) >> (16 - bits * (above + 1)) & ((1 << bits) - 1);
                 let scaled = (((code << (16 - bits)) - 0x8000) * own(scales) + 0x4000) >> 15;
                 u32::from((scaled + offsets.map_or(0, own)) as u16) << (16 * place)
             };

@@ -6,18 +6,11 @@ use std::arch::x86_64::*;
 use super::{Dot, Simd, Vector, operators};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
-const TOP_NIBBLE: i16 = -0x1000;
-/// A shuffle that puts byte `n` into the upper byte of both halves of lane `n`, above zeros.
-const ATOP_BOTH_HALVES: [u32; 16] = {
-    let (mut lanes, mut lane) = ([0; 16], 0);
-    while lane < 16 {
-        lanes[lane as usize] = 0x0080_0080 | (lane * 0x0100_0100);
-        lane += 1;
-    }
-    lanes
-};
-/// Factors for those halves, after which each has its own code on top.
-const RAISE_FIRST_CODE: i32 = 1 << 16 | 16;
+
+/// The top bit of each code of `bits` in a half of a lane.
+const fn sign_bits(bits: usize) -> i16 {
+    (if bits == 4 { 0x8888_u16 } else { 0x8080 }) as i16
+}
 
 /// Wraps intrinsics that need no more than the instruction set.
 macro_rules! proven {
@@ -201,24 +194,28 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn load_pairs(self, from: *const u8, bits: usize, scales: F32x8, offsets: Option<F32x8>) -> F32x8 {
-        // SAFETY: `self` proves AVX2, and two codes are read for each lane.
-        unsafe {
-            let on_top = if bits == 8 {
-                _mm256_slli_epi16::<8>(_mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast())))
-            } else {
-                let bytes = _mm256_set1_epi64x(from.cast::<i64>().read_unaligned());
-                let twice = _mm256_shuffle_epi8(bytes, _mm256_loadu_si256(ATOP_BOTH_HALVES.as_ptr().cast()));
-                let spread = _mm256_mullo_epi16(twice, _mm256_set1_epi32(RAISE_FIRST_CODE));
-                _mm256_and_si256(spread, _mm256_set1_epi16(TOP_NIBBLE))
-            };
-            let centered = _mm256_xor_si256(on_top, _mm256_set1_epi16(i16::MIN));
-            let scaled = _mm256_mulhrs_epi16(centered, _mm256_castps_si256(scales.0));
+    fn raise_pair(self, codes: F32x8, bits: usize, pair: usize) -> F32x8 {
+        proven!({
+            let count = (32 - 2 * bits * (pair + 1)) as i32;
+            let upper = _mm256_sll_epi32(_mm256_castps_si256(codes.0), _mm_cvtsi32_si128(count));
+            let lower = _mm256_srl_epi32(upper, _mm_cvtsi32_si128(16 - bits as i32));
+            F32x8(_mm256_castsi256_ps(_mm256_blend_epi16::<0xaa>(lower, upper)))
+        })
+    }
+
+    #[inline(always)]
+    fn scale_codes(self, codes: F32x8, bits: usize, above: usize, scales: F32x8, offsets: Option<F32x8>) -> F32x8 {
+        proven!({
+            // All codes at once, so that the calls for the others share it.
+            let signed = _mm256_xor_si256(_mm256_castps_si256(codes.0), _mm256_set1_epi16(sign_bits(bits)));
+            let on_top = _mm256_sll_epi16(signed, _mm_cvtsi32_si128((bits * above) as i32));
+            let alone = _mm256_and_si256(on_top, _mm256_set1_epi16(-1 << (16 - bits)));
+            let scaled = _mm256_mulhrs_epi16(alone, _mm256_castps_si256(scales.0));
             F32x8(_mm256_castsi256_ps(match offsets {
                 Some(offsets) => _mm256_add_epi16(scaled, _mm256_castps_si256(offsets.0)),
                 None => scaled,
             }))
-        }
+        })
     }
 
     #[inline(always)]
@@ -379,24 +376,28 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn load_pairs(self, from: *const u8, bits: usize, scales: F32x16, offsets: Option<F32x16>) -> F32x16 {
-        // SAFETY: `self` proves AVX-512, and two codes are read for each lane.
-        unsafe {
-            let on_top = if bits == 8 {
-                _mm512_slli_epi16::<8>(_mm512_cvtepu8_epi16(_mm256_loadu_si256(from.cast())))
-            } else {
-                let bytes = _mm512_broadcast_i32x4(_mm_loadu_si128(from.cast()));
-                let twice = _mm512_shuffle_epi8(bytes, _mm512_loadu_si512(ATOP_BOTH_HALVES.as_ptr().cast()));
-                let spread = _mm512_mullo_epi16(twice, _mm512_set1_epi32(RAISE_FIRST_CODE));
-                _mm512_and_si512(spread, _mm512_set1_epi16(TOP_NIBBLE))
-            };
-            let centered = _mm512_xor_si512(on_top, _mm512_set1_epi16(i16::MIN));
-            let scaled = _mm512_mulhrs_epi16(centered, _mm512_castps_si512(scales.0));
+    fn raise_pair(self, codes: F32x16, bits: usize, pair: usize) -> F32x16 {
+        proven!({
+            let count = (32 - 2 * bits * (pair + 1)) as i32;
+            let upper = _mm512_sll_epi32(_mm512_castps_si512(codes.0), _mm_cvtsi32_si128(count));
+            let lower = _mm512_srl_epi32(upper, _mm_cvtsi32_si128(16 - bits as i32));
+            F32x16(_mm512_castsi512_ps(_mm512_mask_blend_epi16(0xaaaa_aaaa, lower, upper)))
+        })
+    }
+
+    #[inline(always)]
+    fn scale_codes(self, codes: F32x16, bits: usize, above: usize, scales: F32x16, offsets: Option<F32x16>) -> F32x16 {
+        proven!({
+            // All codes at once, so that the calls for the others share it.
+            let signed = _mm512_xor_si512(_mm512_castps_si512(codes.0), _mm512_set1_epi16(sign_bits(bits)));
+            let on_top = _mm512_sll_epi16(signed, _mm_cvtsi32_si128((bits * above) as i32));
+            let alone = _mm512_and_si512(on_top, _mm512_set1_epi16(-1 << (16 - bits)));
+            let scaled = _mm512_mulhrs_epi16(alone, _mm512_castps_si512(scales.0));
             F32x16(_mm512_castsi512_ps(match offsets {
                 Some(offsets) => _mm512_add_epi16(scaled, _mm512_castps_si512(offsets.0)),
                 None => scaled,
             }))
-        }
+        })
     }
 
     #[inline(always)]
