@@ -1,6 +1,8 @@
 """Reads the CPU's name and a process's memory from Linux's /proc. A megabyte is 10^6 bytes."""
 
+import ctypes
 import platform
+import signal
 from pathlib import Path
 
 
@@ -30,3 +32,9 @@ def resident_mb() -> float:
 
 def peak_mb() -> float:
     return status_mb("VmHWM")
+
+
+def die_with_parent() -> None:
+    """A racer is killed, so it cannot end the processes that it has started."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)

@@ -2,13 +2,15 @@
 
     python startup.py CASE [--threads 2] [--engines schwann onnxruntime openvino] [--rounds 5]
 
-schwann starts both from the ONNX file and from an artifact. Every start is a fresh process with a warm file
-cache, the engines take turns, and the figures are medians. The time leaves out imports. "Peak" is the whole
+schwann starts from the ONNX file with its compile cache off, empty and warm, and from an artifact. Every start is a
+fresh process with a warm file cache, the engines take turns, and the figures are medians. The time leaves out imports. "Peak" is the whole
 process's resident memory; "growth" is that peak less what was resident just after the imports.
 """
 
 import argparse
 import math
+import os
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,8 +36,14 @@ class Start:
 
 
 def measure_start(
-    engine: str, file: Path, case: Case, threads: int, clock: Callable[[], float] = time.perf_counter
+    engine: str,
+    file: Path,
+    case: Case,
+    threads: int,
+    clock: Callable[[], float] = time.perf_counter,
+    cache_size: str = "0",
 ) -> Start:
+    os.environ["SCHWANN_CACHE_SIZE"] = cache_size
     load = ENGINES[engine]()
     inputs = case.inputs()
     before_mb = host.resident_mb()
@@ -45,6 +53,13 @@ def measure_start(
     seconds = clock() - began
     peak_mb = host.peak_mb()
     return Start(seconds, peak_mb, peak_mb - before_mb)
+
+
+def measure_cached_start(case: Case, threads: int, cache: Path, is_warm: bool) -> Start:
+    if not is_warm:
+        shutil.rmtree(cache, ignore_errors=True)
+    os.environ["SCHWANN_CACHE_URL"] = str(cache)
+    return measure_start("schwann", case.model, case, threads, cache_size="100GB")
 
 
 def weigh(model: Path) -> float:
@@ -66,6 +81,10 @@ def measure_starts(case: Case, names: list[str], threads: int, rounds: int) -> d
         for name in names:
             tasks[f"{name} from ONNX"] = partial(measure_start, name, case.model, case, threads)
             if name == "schwann":
+                for label, is_warm in [("filling its cache", False), ("from its cache", True)]:
+                    tasks[f"{name} {label}"] = partial(
+                        measure_cached_start, case, threads, Path(scratch, "cache"), is_warm
+                    )
                 artifact = Path(scratch, "model").with_suffix(engines.ARTIFACT_SUFFIX)
                 in_fresh_process(partial(engines.save_artifact, case.model, artifact, threads))
                 tasks[f"{name} from artifact"] = partial(measure_start, name, artifact, case, threads)

@@ -11,8 +11,8 @@ SCHWANN = [sys.executable, "-m", "schwann"]
 TIMEOUT = 600
 
 
-def capture(command):
-    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=False)
+def capture(command, **settings):
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=False, **settings)
 
 
 def execute(*arguments):
@@ -37,6 +37,10 @@ def fails(*arguments):
 
 def report(*arguments):
     return json.loads(succeeds(*arguments, "--json"))
+
+
+def cache_outcome(description):
+    return description["cache"] and ("hit" if description["cache"]["hit"] else "stored")
 
 
 def outputs_of(model, *arguments):

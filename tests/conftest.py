@@ -9,6 +9,27 @@ import models
 import schwann
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_surroundings(tmp_path_factory):
+    """The tests share a cache, so many of them meet an entry, and leave the user's cache and claims alone."""
+    for variable in ["SCHWANN_CACHE_SIZE", "SCHWANN_LOG", "SCHWANN_NUM_CORES", "SCHWANN_VISIBLE_CORES"]:
+        os.environ.pop(variable, None)
+    for variable in ["SCHWANN_CACHE_URL", "SCHWANN_RUNTIME_DIR"]:
+        os.environ[variable] = str(tmp_path_factory.mktemp(variable.lower()))
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCHWANN_CACHE_URL", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def operators(tmp_path_factory):
+    source, library = Path(__file__).parent / "native/operators.c", tmp_path_factory.mktemp("native") / "operators.so"
+    return schwann.build_operators(source, output=library, flags=["-Wall", "-Wextra", "-Werror"])
+
+
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -22,7 +22,8 @@ def random(*shape, seed=0):
 def save(path, nodes, inputs, outputs, weights=None, **options):
     initializers = [numpy_helper.from_array(values, name) for name, values in (weights or {}).items()]
     graph = helper.make_graph(nodes, "test", inputs, outputs, initializers)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path, **options)
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("test", 1)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path, **options)
     return path
 
 

@@ -174,7 +174,7 @@ def test_seven_rows_for_a_model_of_exactly_four(server):
 
 def test_rows_that_affect_each_other_are_never_padded_or_cut(server):
     for rows in [3, 7]:
-        with pytest.raises(triton.InferenceServerException, match=r"needs \[4, width\]"):
+        with pytest.raises(triton.InferenceServerException, match="needs 4, and its rows might affect each other"):
             infer(server, "columns4", random(rows, 5))
 
 

@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 from schwann._generation import Chunk, Completion, Decoding, Logprob
-from schwann._native import LLM, Error, Model, Stream, __version__, compile, load
+from schwann._native import LLM, Error, Model, Stream, Timeout, __version__, compile, load
+from schwann._operators import build_operators
 
 __all__ = [
     "LLM",
@@ -24,7 +25,9 @@ __all__ = [
     "Model",
     "Stream",
     "TensorInfo",
+    "Timeout",
     "__version__",
+    "build_operators",
     "compile",
     "load",
 ]

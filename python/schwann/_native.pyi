@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias, final
 
@@ -8,9 +9,23 @@ from typing_extensions import Self, Unpack
 
 from schwann import Chunk, Completion, Decoding, TensorInfo
 
-__all__ = ["LLM", "Error", "Model", "Stream", "__version__", "compile", "load", "main"]
+__all__ = [
+    "HEADER",
+    "LLM",
+    "Doorbell",
+    "Error",
+    "Model",
+    "Pending",
+    "Stream",
+    "Timeout",
+    "__version__",
+    "compile",
+    "load",
+    "main",
+]
 
 __version__: str
+HEADER: str
 
 _Array: TypeAlias = NDArray[Any] | np.generic
 _Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
@@ -24,6 +39,17 @@ _Image: TypeAlias = str | PathLike[str] | bytes | bytearray | NDArray[np.uint8] 
 _Input: TypeAlias = str | tuple[str, str] | _Image
 
 class Error(Exception): ...
+class Timeout(Error): ...
+
+@final
+class Pending:
+    def poll(self, doorbell: Doorbell, number: int) -> dict[str, Any] | None: ...
+
+@final
+class Doorbell:
+    def __new__(cls) -> Self: ...
+    def ring(self, number: int) -> None: ...
+    def wait(self) -> int: ...
 
 @final
 class Model:
@@ -34,6 +60,7 @@ class Model:
     @property
     def precision(self) -> dict[str, Any]: ...
     def run(self, inputs: Mapping[str, _Array | Sequence[_Array] | None]) -> dict[str, Any]: ...
+    def submit(self, inputs: Mapping[str, _Array | Sequence[_Array] | None]) -> Future[dict[str, Any]]: ...
     def embed(self, inputs: Iterable[_Input]) -> NDArray[np.float32]: ...
     def classify(self, inputs: Iterable[_Input], top_k: int = 5) -> list[list[tuple[str, float]]]: ...
     def rerank(self, query: str, documents: Iterable[str]) -> NDArray[np.float32]: ...
@@ -46,6 +73,9 @@ class LLM:
         model: str | PathLike[str],
         *,
         threads: int | None = None,
+        cores: Iterable[int] | None = None,
+        check_nan: bool | None = None,
+        cache: bool | None = None,
         target: str | None = None,
         auto_cast: Literal["none", "matmult", "all"] | None = None,
         auto_cast_type: Literal["auto", "bf16", "fp16", "int16", "int8"] | None = None,
@@ -72,6 +102,14 @@ def compile(
     model: str | PathLike[str] | bytes,
     *,
     threads: int | None = None,
+    cores: Iterable[int] | None = None,
+    replicas: int | None = None,
+    stages: int | None = None,
+    dynamic_batch: bool | None = None,
+    timeout: float | None = None,
+    check_nan: bool | None = None,
+    operators: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
+    cache: bool | None = None,
     target: str | None = None,
     dim: Mapping[str, int | tuple[int, int]] | None = None,
     auto_cast: Literal["none", "matmult", "all"] | None = None,
@@ -84,5 +122,16 @@ def compile(
     max_length: int | None = None,
     prefix: str | None = None,
 ) -> Model: ...
-def load(path: str | PathLike[str], *, threads: int | None = None) -> Model: ...
+def load(
+    path: str | PathLike[str],
+    *,
+    threads: int | None = None,
+    cores: Iterable[int] | None = None,
+    replicas: int | None = None,
+    stages: int | None = None,
+    dynamic_batch: bool | None = None,
+    timeout: float | None = None,
+    check_nan: bool | None = None,
+    operators: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
+) -> Model: ...
 def main(arguments: Sequence[str]) -> int: ...

@@ -58,7 +58,7 @@ class Backend(base.Backend):
         if not isinstance(model, onnx.ModelProto):
             raise Error(f"`model` must be an onnx.ModelProto, not a {type(model).__name__}")
         options = {name: value for name, value in kwargs.items() if name not in _RUNNER_SETTINGS}
-        return PreparedModel(compile(model.SerializeToString(), **options))
+        return PreparedModel(compile(model.SerializeToString(), **{"cache": False, **options}))
 
     @classmethod
     def run_node(

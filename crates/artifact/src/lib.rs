@@ -13,11 +13,11 @@ use std::ops::RangeInclusive;
 
 pub use atomic::write_atomically;
 pub use format::VERSION;
-pub use read::{ReadError, is_artifact, read};
+pub use read::{ReadError, are_artifact, is_artifact, read, read_bytes};
 use schwann_compiler::{Precision, WeightFormat};
 use schwann_ir::{Graph, Symbol};
 use schwann_runtime::Store;
-pub use write::write;
+pub use write::{Encoded, encode};
 
 /// What a model is, apart from its weights.
 #[derive(Clone, Debug)]

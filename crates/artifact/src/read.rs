@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use bytes::Bytes;
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 use schwann_compiler::{Format, Key, Order, Precision, WeightFormat};
 use schwann_ir::{DType, Graph, Op, Symbol, Tensor};
 use schwann_runtime::{Store, Weight};
@@ -59,6 +59,22 @@ pub fn read(path: &Path) -> Result<Artifact, ReadError> {
     #[allow(unsafe_code)]
     // SAFETY: schwann replaces artifacts and never changes them in place; the manual asks users to do the same.
     let mapping = unsafe { Mmap::map(&file)? };
+    check(mapping, true)
+}
+
+/// Whether `bytes` begin as an artifact does.
+pub fn are_artifact(bytes: &[u8]) -> bool {
+    bytes.starts_with(&MAGIC)
+}
+
+/// Checks a copy of an artifact, which is aligned as a file's mapping is.
+pub fn read_bytes(bytes: &[u8]) -> Result<Artifact, ReadError> {
+    let mut copy = MmapMut::map_anon(bytes.len())?;
+    copy.copy_from_slice(bytes);
+    check(copy.make_read_only()?, false)
+}
+
+fn check(mapping: Mmap, is_file: bool) -> Result<Artifact, ReadError> {
     if mapping.is_empty() || !mapping.starts_with(&MAGIC[..MAGIC.len().min(mapping.len())]) {
         return Err(ReadError::NotAnArtifact);
     }
@@ -87,8 +103,8 @@ pub fn read(path: &Path) -> Result<Artifact, ReadError> {
     if !is_aligned || !spans.is_sorted_by(|span, next| span.end <= next.start) {
         return Err(corrupt("its sections overlap or are not aligned"));
     }
-    let cold = header.sections.iter().zip(&spans).filter(|(section, _)| !section.hot).map(|(_, span)| span.clone());
-    if checksum(&mapping, cold) != preamble.checksum {
+    let cold = header.sections.iter().zip(&spans).filter(|(section, _)| is_file && !section.hot);
+    if checksum(&mapping, cold.map(|(_, span)| span.clone())) != preamble.checksum {
         return Err(corrupt("its checksum does not match"));
     }
 
@@ -110,7 +126,7 @@ fn checksum(mapping: &Mmap, cold: impl Iterator<Item = Range<usize>>) -> u32 {
         checksum = crc32c::crc32c_append(checksum, &mapping[from..done]);
         #[cfg(unix)]
         #[allow(unsafe_code)]
-        // SAFETY: the mapping is a read-only view of a file, so a dropped page comes back the same.
+        // SAFETY: only a read-only view of a file has cold spans, so a dropped page comes back the same.
         unsafe {
             _ = mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, piece.start, piece.len());
         }

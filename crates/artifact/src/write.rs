@@ -2,25 +2,35 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
 
+use bytes::Bytes;
 use schwann_ir::Name;
 use schwann_runtime::Store;
 
+use crate::Definition;
 use crate::format::{
     DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredPrecision, StoredWeight, VERSION,
 };
-use crate::{Definition, write_atomically};
 
-/// Writes a model whose `store` was prepared for `target`, atomically. `read_plain` are the weights that the
-/// plan reads as they are.
-pub fn write(
-    path: &Path,
-    definition: &Definition,
-    store: &Store,
-    read_plain: &HashSet<Name>,
-    target: &str,
-) -> io::Result<()> {
+/// An artifact that is ready to be written. It shares the memory of its weights.
+pub struct Encoded(Vec<Bytes>);
+
+impl Encoded {
+    /// The size of the file.
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().map(|part| part.len() as u64).sum()
+    }
+
+    /// Writes all of it.
+    pub fn write_to(&self, file: impl Write) -> io::Result<()> {
+        let mut file = BufWriter::new(file);
+        self.0.iter().try_for_each(|part| file.write_all(part))?;
+        file.flush()
+    }
+}
+
+/// A model whose `store` was prepared for `target`. `read_plain` are the weights that the plan reads as they are.
+pub fn encode(definition: &Definition, store: &Store, read_plain: &HashSet<Name>, target: &str) -> Encoded {
     let mut data = Data::default();
     let prepared =
         store.prepared.iter().map(|(key, bytes)| (format!("{:016x}", key.0), data.add(bytes, true))).collect();
@@ -55,35 +65,32 @@ pub fn write(
         weights,
         prepared,
     };
-    let json = serde_json::to_vec(&header)?;
+    let json = Bytes::from(serde_json::to_vec(&header).expect("it is plain data"));
 
-    let padding = |len: usize, alignment: usize| &[0; DATA_ALIGNMENT][..len.next_multiple_of(alignment) - len];
-    let mut body = vec![&json[..], padding(Preamble::LEN + json.len(), DATA_ALIGNMENT)];
-    body.extend(data.contents.iter().flat_map(|&bytes| [bytes, padding(bytes.len(), SECTION_ALIGNMENT)]));
-    let file_len = body.iter().fold(Preamble::LEN, |len, part| len + part.len()) as u64;
+    let padding = |len: usize, alignment: usize| {
+        Bytes::from_static(&[0; DATA_ALIGNMENT]).slice(..len.next_multiple_of(alignment) - len)
+    };
+    let mut parts = vec![json.clone(), padding(Preamble::LEN + json.len(), DATA_ALIGNMENT)];
+    parts.extend(data.contents.iter().flat_map(|&bytes| [bytes.clone(), padding(bytes.len(), SECTION_ALIGNMENT)]));
+    let file_len = parts.iter().fold(Preamble::LEN, |len, part| len + part.len()) as u64;
     let mut preamble = Preamble { version: VERSION, checksum: 0, file_len, header_len: json.len() as u64 };
     let start = crc32c::crc32c(&preamble.encode()[Preamble::CHECKED_FROM..]);
-    preamble.checksum = body.iter().fold(start, |checksum, part| crc32c::crc32c_append(checksum, part));
-
-    write_atomically(path, |file| {
-        let mut file = BufWriter::new(file);
-        file.write_all(&preamble.encode())?;
-        body.iter().try_for_each(|part| file.write_all(part))?;
-        file.flush()
-    })
+    preamble.checksum = parts.iter().fold(start, |checksum, part| crc32c::crc32c_append(checksum, part));
+    parts.insert(0, preamble.encode().into());
+    Encoded(parts)
 }
 
 #[derive(Default)]
 struct Data<'a> {
     sections: Vec<Section>,
-    contents: Vec<&'a [u8]>,
+    contents: Vec<&'a Bytes>,
     /// A weight and the prepared buffer that stands in for it are the same memory, and share a section.
     by_address: HashMap<*const [u8], usize>,
 }
 
 impl<'a> Data<'a> {
-    fn add(&mut self, bytes: &'a [u8], hot: bool) -> usize {
-        *self.by_address.entry(bytes).or_insert_with(|| {
+    fn add(&mut self, bytes: &'a Bytes, hot: bool) -> usize {
+        *self.by_address.entry(&**bytes).or_insert_with(|| {
             let end = self.sections.last().map_or(0, |last| last.offset + last.len);
             self.sections.push(Section { offset: end.next_multiple_of(SECTION_ALIGNMENT), len: bytes.len(), hot });
             self.contents.push(bytes);

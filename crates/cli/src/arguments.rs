@@ -11,6 +11,7 @@ use schwann_hub::{Resolved, Wanted};
 
 use crate::documents::Hints;
 use crate::precision::{self, PrecisionArguments};
+use crate::running::RunningArguments;
 use crate::{Usage, table, terminal};
 
 pub const MODEL_HELP: &str = "An ONNX or GGUF file, a checkpoint folder, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
@@ -19,30 +20,43 @@ pub const MODEL_HELP: &str = "An ONNX or GGUF file, a checkpoint folder, a .schw
 pub struct ModelArguments {
     #[arg(help = MODEL_HELP)]
     pub model: PathBuf,
+    #[command(flatten)]
+    compiling: CompilingArguments,
+    #[command(flatten)]
+    running: RunningArguments,
+}
+
+#[derive(Args)]
+pub struct CompilingArguments {
     /// Allow only these sizes for an input axis, such as batch=1..64 (both ends included) or sequence=128
     #[arg(long = "dim", value_name = "NAME=SIZES", value_parser = parse_dim)]
     dims: Vec<(String, RangeInclusive<usize>)>,
     /// The most threads to use [default: the cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
+    /// Run the code of this library for its custom operators
+    #[arg(long, value_name = "LIBRARY")]
+    operators: Vec<PathBuf>,
+    /// Neither look in the compile cache nor add to it
+    #[arg(long)]
+    no_cache: bool,
     #[command(flatten)]
     precision: PrecisionArguments,
 }
 
 impl ModelArguments {
     pub fn options(&self) -> Result<Options> {
-        self.options_with(&Hints::default(), None)
+        self.options_among(0, 1)
     }
 
-    /// Texts among the samples are read as `hints` say, and paired with `query`.
+    /// For the model at `place` among `count`.
+    pub fn options_among(&self, place: usize, count: usize) -> Result<Options> {
+        self.running.add_to(self.compiling.options(&Hints::default(), None)?, place, count)
+    }
+
+    /// See [`CompilingArguments::options`].
     pub fn options_with(&self, hints: &Hints, query: Option<&str>) -> Result<Options> {
-        let mut options = self.threads.map_or_else(Options::new, |threads| Options::new().threads(threads));
-        for (place, (name, sizes)) in self.dims.iter().enumerate() {
-            let is_new = self.dims[..place].iter().all(|(earlier, _)| earlier != name);
-            ensure!(is_new, Usage(format!("`--dim` limits `{name}` twice")));
-            options = options.dim(name, sizes.clone());
-        }
-        self.precision.add_to(options, hints, query)
+        self.running.add_to(self.compiling.options(hints, query)?, 0, 1)
     }
 
     pub fn locate(&self) -> Result<Resolved> {
@@ -60,13 +74,30 @@ impl ModelArguments {
         Ok(model)
     }
 
-    /// Tells what was measured just now, and what else a user should know of the model's precision.
     pub fn remark_on(&self, model: &Model) {
-        let precision = model.describe().precision;
-        if self.precision.measures() {
-            table::fields(precision::fields(&precision)).iter().for_each(|line| terminal::note(line));
+        terminal::notes(&self.compiling.remarks_on(model));
+    }
+}
+
+impl CompilingArguments {
+    /// Texts among the samples are read as `hints` say, and paired with `query`.
+    pub fn options(&self, hints: &Hints, query: Option<&str>) -> Result<Options> {
+        let mut options = self.threads.map_or_else(Options::new, |threads| Options::new().threads(threads));
+        for (place, (name, sizes)) in self.dims.iter().enumerate() {
+            let is_new = self.dims[..place].iter().all(|(earlier, _)| earlier != name);
+            ensure!(is_new, Usage(format!("`--dim` limits `{name}` twice")));
+            options = options.dim(name, sizes.clone());
         }
-        precision.notes.iter().for_each(|note| terminal::note(&format!("note: {note}")));
+        options = self.operators.iter().fold(options, Options::operator_library);
+        self.precision.add_to(options.cache(!self.no_cache), hints, query)
+    }
+
+    /// What was measured on samples, and what else a user should know of the model's precision.
+    pub fn remarks_on(&self, model: &Model) -> Vec<String> {
+        let precision = model.describe().precision;
+        let measured =
+            if self.precision.measures() { table::fields(precision::fields(&precision)) } else { Vec::new() };
+        measured.into_iter().chain(precision.notes.iter().map(|note| format!("note: {note}"))).collect()
     }
 }
 

@@ -13,6 +13,7 @@ mod npy;
 mod npz;
 mod precision;
 mod reading;
+mod running;
 mod samples;
 mod table;
 mod task;
@@ -43,7 +44,12 @@ Examples:
   schwann chat HuggingFaceTB/SmolLM2-135M-Instruct --weights int8
 
 Environment:
-  SCHWANN_ISA  Caps the instruction set: portable, neon, avx2, avx2-vnni, avx512, avx512-vnni or avx512-bf16
+  SCHWANN_VISIBLE_CORES  Claims these cores for the process, such as 0-3
+  SCHWANN_NUM_CORES      Claims this many free cores
+  SCHWANN_CACHE_URL      The compile cache: a folder or s3://BUCKET/PREFIX [default: ~/.cache/schwann]
+  SCHWANN_CACHE_SIZE     The most that it keeps on this machine [default: 20GB]
+  SCHWANN_LOG            off, warn or info
+  SCHWANN_ISA            Caps the instruction set: portable, neon, avx2, avx2-vnni, avx512, avx512-vnni or avx512-bf16
   HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN, HF_HUB_OFFLINE  As in huggingface_hub
 
 Exit codes: 0 done, 1 failed, 2 wrong usage.";
@@ -96,12 +102,16 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         Ok(Ok(_)) => DONE,
         Ok(Err(error)) if error.is::<Told>() => FAILED,
         Ok(Err(error)) => {
-            // A list of causes comes as indented lines.
-            terminal::note(&format!("error: {error:#}").replace(":\n  ", ": ").replace("\n  ", "; "));
+            report(&error);
             if is_usage(&error) { WRONG_USAGE } else { FAILED }
         }
         Err(_) => FAILED,
     }
+}
+
+fn report(error: &anyhow::Error) {
+    // A list of causes comes as indented lines.
+    terminal::note(&format!("error: {error:#}").replace(":\n  ", ": ").replace("\n  ", "; "));
 }
 
 fn is_usage(error: &anyhow::Error) -> bool {

@@ -60,8 +60,14 @@ pub fn invite(sign: &'static str) {
 
 /// Writes progress or an error to stderr.
 pub fn note(line: &str) {
+    notes(&[line]);
+}
+
+/// Likewise, for lines that another thread must not come between.
+pub fn notes(lines: &[impl AsRef<str>]) {
+    let text: String = lines.iter().map(|line| printable(line.as_ref()) + "\n").collect();
     // There is nowhere left to report a failure.
-    let _ = SCREEN.suspend(|| writeln!(io::stderr(), "{}", printable(line)));
+    let _ = SCREEN.suspend(|| io::stderr().write_all(text.as_bytes()));
 }
 
 /// A bar on stderr, if that is a terminal. Other lines appear above it, and it leaves no trace.

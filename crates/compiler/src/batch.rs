@@ -40,8 +40,8 @@ impl Separation {
         let proof = Proof { graph: &graph, batch };
         let is_proved = guards.iter().all(|guard| proof.ignores_batch(&guard.left) && proof.ignores_batch(&guard.right))
             && graph.inputs().iter().chain(graph.outputs()).all(|port| first_axis(&graph, port).as_ref() == Some(batch))
-            // An entry that is alone has nothing to mix with.
-            && (batch.is(1) || proof.holds());
+            // An entry that is alone has nothing to mix with, but its outputs must still stack with the others'.
+            && if batch.is(1) { proof.has_regular_outputs() } else { proof.holds() };
         is_proved.then_some(Self { shapes, guards })
     }
 
@@ -73,6 +73,14 @@ struct Proof<'g> {
 }
 
 impl Proof<'_> {
+    /// Whether the sizes of the outputs follow from those of the inputs.
+    fn has_regular_outputs(&self) -> bool {
+        let symbols = |ports: &[Port]| -> HashSet<&Symbol> {
+            ports.iter().flat_map(|port| &self.graph.ty(port.value).shape).flat_map(Dim::symbols).collect()
+        };
+        symbols(self.graph.outputs()).is_subset(&symbols(self.graph.inputs()))
+    }
+
     fn holds(&self) -> bool {
         // Data could reach a size through these, and so any value.
         if self.graph.nodes().iter().any(|node| node.op.is_dynamic()) {

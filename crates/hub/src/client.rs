@@ -1,15 +1,12 @@
 //! Asks the hub about one repository's files, and downloads them. The token goes to the endpoint's host only.
 
 use std::io::{self, Read, Write};
-use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ring::digest::{Context, SHA256};
-use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
@@ -66,22 +63,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(settings: &Settings, id: &HubId) -> Self {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::new_with_certs(&roots))
-            .unversioned_rustls_crypto_provider(provider);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("schwann/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(SILENCE_TIMEOUT));
         Self {
-            agent: config.build().new_agent(),
+            agent: schwann_http::agent(CONNECT_TIMEOUT, SILENCE_TIMEOUT),
             endpoint: settings.endpoint.clone(),
             repository: format!("{}/{}", id.organization, id.name),
             token: settings.token.clone(),

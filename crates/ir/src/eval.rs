@@ -23,6 +23,11 @@ impl Datum {
         }
     }
 
+    /// Whether any element is NaN.
+    pub fn has_nan(&self) -> bool {
+        self.contents().iter().any(Tensor::has_nan)
+    }
+
     pub(crate) fn contents(&self) -> &[Tensor] {
         match self {
             Self::Tensor(tensor) => std::slice::from_ref(tensor),
@@ -74,6 +79,25 @@ pub enum EvalError {
     /// Memory could not be allocated.
     #[error("cannot allocate {0} bytes of memory; use smaller inputs")]
     OutOfMemory(usize),
+    /// A custom operator failed.
+    #[error("operator `{name}` failed: {problem}")]
+    Custom {
+        /// The operator.
+        name: Name,
+        /// What it said.
+        problem: String,
+    },
+    /// The run was told to give up.
+    #[error("it was stopped")]
+    Stopped,
+    /// A step gave NaN, in a run that looks for that.
+    #[error("the first step to give NaN is `{kernel}`, which computes `{}`", origins.join("`, `"))]
+    NotANumber {
+        /// What the step called.
+        kernel: String,
+        /// The nodes of the source model that it computes.
+        origins: Vec<Name>,
+    },
     /// Another error, with the node of the source model at which it arose.
     #[error("at node `{origin}`: {error}")]
     At {
@@ -85,10 +109,10 @@ pub enum EvalError {
 }
 
 impl EvalError {
-    /// Attributes the error to a source node, unless it names one already.
+    /// Attributes the error to a source node, unless it names one already or is no node's fault.
     pub fn at(self, origin: &Name) -> Self {
         match self {
-            Self::At { .. } => self,
+            Self::At { .. } | Self::NotANumber { .. } | Self::Stopped => self,
             _ if origin.is_empty() => self,
             _ => Self::At { origin: origin.clone(), error: Box::new(self) },
         }

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use crate::{DType, Dim, Element, List, Type};
 
 /// A dense, row-major array. Cloning shares the elements.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
@@ -120,6 +120,15 @@ impl Tensor {
                 Some(format) => self.data.iter().map(|&byte| format.decode(byte)).collect(),
                 None => self.ints().into_iter().map(|value| value as f64).collect(),
             },
+        }
+    }
+
+    /// Whether any element is NaN.
+    pub fn has_nan(&self) -> bool {
+        match self.dtype {
+            // Without an early exit, so that it is vectorized.
+            DType::F32 => self.read().fold(false, |found, value: f32| found | value.is_nan()),
+            dtype => dtype.is_float() && self.floats().into_iter().any(f64::is_nan),
         }
     }
 

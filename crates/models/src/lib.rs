@@ -31,6 +31,7 @@ mod families;
 mod file;
 mod folder;
 mod gguf;
+mod sources;
 mod tensors;
 pub mod usage;
 
@@ -41,6 +42,7 @@ use schwann_ir::{DType, Module};
 pub use card::Card;
 pub use encoders::{import_encoder, is_encoder};
 pub use error::Error;
+pub use sources::sources;
 
 /// The tokens in a page of the cache.
 pub const PAGE: usize = 16;

@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use schwann_ir::ops::Operators;
+
 use crate::{ImportError, file, model};
 
 /// What a model asks of the importer.
@@ -31,9 +33,9 @@ pub struct OperatorUse {
 }
 
 /// Analyzes the model at `path`. It fails only if the file is not a model.
-pub fn analyze(path: &Path) -> Result<Analysis, ImportError> {
-    let model = crate::open(path)?;
-    let (blockers, unsupported) = match model::lower(&model, path.parent()) {
+pub fn analyze(path: &Path, operators: &Operators) -> Result<Analysis, ImportError> {
+    let model = crate::open(path, operators)?;
+    let (blockers, unsupported) = match model::lower(&model, path.parent(), operators) {
         Ok(_) => (Vec::new(), Vec::new()),
         Err(ImportError::UnsupportedOperators(operators)) => {
             (operators.iter().map(|operator| format!("unsupported operator {operator}")).collect(), operators)

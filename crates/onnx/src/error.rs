@@ -31,7 +31,7 @@ pub enum ImportError {
     BeyondLimits(String),
     /// Some operators have no lowering. All of them are listed.
     #[error(
-        "the model uses operators that are not supported yet; export it without them:{}",
+        "the model uses operators that are not supported yet; export it without them, or bring them as custom operators:{}",
         .0.iter().map(|operator| format!("\n  {operator}")).collect::<String>()
     )]
     UnsupportedOperators(Vec<UnsupportedOperator>),

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use prost::Message;
+use schwann_ir::ops::Operators;
 
 use crate::error::{Outcome, ensure};
 use crate::function;
@@ -43,8 +44,9 @@ pub struct Model {
 }
 
 impl Model {
-    /// The same model, with every call replaced by the nodes of its function.
-    pub fn inlined(mut self) -> Outcome<Self> {
+    /// The same model, with every call replaced by the nodes of its function, unless `operators` has one of its name.
+    pub fn inlined(mut self, operators: &Operators) -> Outcome<Self> {
+        self.functions.retain(|function| operators.get(domain(&function.domain), &function.name).is_none());
         function::inline(&mut self.graph, &std::mem::take(&mut self.functions))?;
         self.expect_opsets()?;
         Ok(self)

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use schwann_ir::ops::Operators;
 use schwann_ir::{Builder, MAX_RANK, Module, Type};
 
 use crate::error::{Outcome, ensure};
@@ -14,12 +15,12 @@ use crate::tensor::{self, Store};
 use crate::{ImportError, UnsupportedOperator, ops};
 
 /// The module of `model`, whose external data is in `folder`.
-pub fn lower(model: &Model, folder: Option<&Path>) -> Result<Module, ImportError> {
-    check_operators(model)?;
+pub fn lower(model: &Model, folder: Option<&Path>, operators: &Operators) -> Result<Module, ImportError> {
+    check_operators(model, operators)?;
     if model.graph.output.is_empty() {
         return Err(ImportError::InvalidGraph("it has no outputs".into()));
     }
-    let shared = Shared::new(model, Store::new(folder));
+    let shared = Shared::new(model, Store::new(folder), operators);
     let builder = Builder::new();
     let mut scope = Scope::new(&shared, &builder);
 
@@ -44,12 +45,13 @@ pub fn lower(model: &Model, folder: Option<&Path>) -> Result<Module, ImportError
     Ok(Module { graph, weights, axis_names: shared.symbols.into_inner().into_axis_names(), defaults })
 }
 
-fn check_operators(model: &Model) -> Result<(), ImportError> {
+fn check_operators(model: &Model, operators: &Operators) -> Result<(), ImportError> {
     let mut seen = HashSet::new();
     let mut unsupported = Vec::new();
     for node in model.all_nodes() {
         let (domain, opset) = (file::domain(&node.domain), model.opset(node));
-        if ops::find(node, opset).is_none() && seen.insert((domain, &node.op_type)) {
+        let is_known = ops::find(node, opset).is_some() || operators.get(domain, &node.op_type).is_some();
+        if !is_known && seen.insert((domain, &node.op_type)) {
             let op_type = node.op_type.clone();
             unsupported.push(UnsupportedOperator { domain: domain.into(), op_type, opset, node: node.label() });
         }

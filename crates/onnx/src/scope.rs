@@ -3,10 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
+use schwann_ir::ops::Operators;
 use schwann_ir::{Builder, Dim, Expr};
 
 use crate::error::{Outcome, ensure};
-use crate::file::Model;
+use crate::file::{self, Model};
 use crate::node::Node;
 use crate::proto::{GraphProto, NodeProto};
 use crate::symbols::Symbols;
@@ -18,6 +19,7 @@ pub struct Shared<'m> {
     pub model: &'m Model,
     pub store: RefCell<Store>,
     pub symbols: RefCell<Symbols>,
+    operators: &'m Operators,
     /// How many more nodes may be lowered.
     allowance: Cell<usize>,
 }
@@ -26,9 +28,9 @@ pub struct Shared<'m> {
 const MAX_RELOWERED_NODES: usize = 200_000;
 
 impl<'m> Shared<'m> {
-    pub fn new(model: &'m Model, store: Store) -> Self {
+    pub fn new(model: &'m Model, store: Store, operators: &'m Operators) -> Self {
         let allowance = Cell::new(4 * model.all_nodes().len() + MAX_RELOWERED_NODES);
-        Self { model, store: RefCell::new(store), symbols: RefCell::default(), allowance }
+        Self { model, store: RefCell::new(store), symbols: RefCell::default(), operators, allowance }
     }
 
     /// A new symbol for a size that is bound at run time, named after its role.
@@ -89,7 +91,10 @@ impl<'m, 'g> Scope<'m, 'g> {
         self.shared.allowance.set(allowance.ok_or("loops whose carried sizes change are nested too deeply")?);
         self.builder.set_origin(proto.label());
         let node = Node::new(self, proto, opset)?;
-        let results = ops::find(proto, opset).ok_or("the operator is not supported yet")?.apply(&node);
+        let results = match self.shared.operators.get(file::domain(&proto.domain), &proto.op_type) {
+            Some(implementation) => ops::custom::lower(&node, implementation),
+            None => ops::find(proto, opset).ok_or("the operator is not supported yet")?.apply(&node),
+        };
         // A type error comes first: whatever else went wrong may be due to the placeholders that followed it.
         self.builder.check().map_err(|error| error.0)?;
         let results = results?;

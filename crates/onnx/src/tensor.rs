@@ -48,6 +48,16 @@ pub fn dtype(code: i64) -> Outcome<DType> {
     })
 }
 
+/// The inverse of [`dtype`].
+pub fn number_of(wanted: DType) -> i32 {
+    (1..).find(|&code| dtype(code.into()) == Ok(wanted)).expect("ONNX has every type")
+}
+
+/// Whether the `location` of external data lies within the model's folder.
+pub fn stays_inside(location: &str) -> bool {
+    Path::new(location).components().all(|c| matches!(c, Component::Normal(_) | Component::CurDir))
+}
+
 /// The tensors of one model.
 pub struct Store {
     folder: Option<PathBuf>,
@@ -148,9 +158,7 @@ impl Store {
 
     /// Only the location's text is checked. Links are followed: the Hugging Face cache consists of them.
     fn locate(&self, location: &str) -> Outcome<PathBuf> {
-        let stays_inside =
-            Path::new(location).components().all(|c| matches!(c, Component::Normal(_) | Component::CurDir));
-        ensure!(stays_inside, "the location `{location}` is refused: it must be relative and free of `..`");
+        ensure!(stays_inside(location), "the location `{location}` is refused: it must be relative and free of `..`");
         match &self.folder {
             Some(folder) => Ok(folder.join(location)),
             None => Err(format!("its data is in the file `{location}`; import the model by its path")),

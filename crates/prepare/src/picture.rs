@@ -13,7 +13,7 @@ use crate::resample::{self, Taps};
 pub const MAX_PIXELS: usize = 250_000_000;
 
 /// Rows of pixels from the top, with a byte each for red, green and blue.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub struct Picture {
     width: usize,
     height: usize,

@@ -13,7 +13,7 @@ pub struct Tokenizer {
 }
 
 /// A text or a pair of them, framed by special tokens.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Tokens {
     /// Their places in the vocabulary.
     pub ids: Vec<u32>,

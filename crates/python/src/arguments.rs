@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -28,6 +29,13 @@ pub fn locate(model: &Bound<PyAny>, wanted: Wanted) -> PyResult<PathBuf> {
     Ok(resolved.map_err(|error| signals.explain(error))?.path)
 }
 
+pub fn options(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
+    keywords
+        .into_iter()
+        .flatten()
+        .try_fold(Options::new(), |options, (name, value)| with_option(options, &name.to_string(), &value))
+}
+
 /// Those of any model, and those of a KV cache.
 pub fn language_options(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
     keywords.into_iter().flatten().try_fold(Options::new(), |options, (name, value)| {
@@ -42,11 +50,23 @@ pub fn language_options(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
 }
 
 /// `options` with the keyword `name`. `None` leaves the default.
-pub fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResult<Options> {
+fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResult<Options> {
     let wrong = |expected: &str| unsuitable(format!("`{name}`"), expected, value);
     let text = || value.extract::<String>().map_err(|_| wrong("a str"));
+    let (positive, flag) =
+        (|| count(value).ok_or_else(|| wrong("a positive int")), || value.extract().map_err(|_| wrong("a bool")));
     let set: &dyn Fn(Options) -> PyResult<Options> = match name {
-        "threads" => &|options| Ok(options.threads(count(value).ok_or_else(|| wrong("a positive int"))?)),
+        "threads" => &|options| Ok(options.threads(positive()?)),
+        "cores" => &|options| Ok(options.cores(counts(value).ok_or_else(|| wrong("a list or a range of ints"))?)),
+        "replicas" => &|options| Ok(options.replicas(positive()?)),
+        "stages" => &|options| Ok(options.stages(positive()?)),
+        "dynamic_batch" => &|options| Ok(options.dynamic_batch(flag()?)),
+        "timeout" => {
+            &|options| Ok(options.timeout(seconds(value).ok_or_else(|| wrong("a positive number of seconds"))?))
+        }
+        "check_nan" => &|options| Ok(options.check_nan(flag()?)),
+        "operators" => &|options| Ok(libraries(value)?.into_iter().fold(options, Options::operator_library)),
+        "cache" => &|options| Ok(options.cache(flag()?)),
         "target" => &|options| Ok(options.target(text()?)),
         "dim" => &|options| with_limits(options, value),
         "auto_cast" => &|options| Ok(options.auto_cast(text()?)),
@@ -55,8 +75,8 @@ pub fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResu
         "samples" => &|options| Ok(options.samples(samples(value)?)),
         "max_error" => &|options| Ok(options.max_error(number(value).ok_or_else(|| wrong("a number"))?)),
         "pooling" => &|options| Ok(options.pooling(text()?)),
-        "normalize" => &|options| Ok(options.normalize(value.extract().map_err(|_| wrong("a bool"))?)),
-        "max_length" => &|options| Ok(options.max_length(count(value).ok_or_else(|| wrong("a positive int"))?)),
+        "normalize" => &|options| Ok(options.normalize(flag()?)),
+        "max_length" => &|options| Ok(options.max_length(positive()?)),
         "prefix" => &|options| Ok(options.prefix(text()?)),
         _ => return Err(PyTypeError::new_err(format!("got an unexpected keyword argument '{name}'"))),
     };
@@ -124,6 +144,21 @@ pub fn number(value: &Bound<PyAny>) -> Option<f64> {
 
 pub fn count(value: &Bound<PyAny>) -> Option<usize> {
     value.extract().ok().filter(|_| !value.is_instance_of::<PyBool>())
+}
+
+fn counts(value: &Bound<PyAny>) -> Option<Vec<usize>> {
+    /// More than any machine has cores. A range may be endless in all but name.
+    const MOST: usize = 1 << 16;
+    value.try_iter().ok()?.take(MOST).map(|item| count(&item.ok()?)).collect()
+}
+
+fn seconds(value: &Bound<PyAny>) -> Option<Duration> {
+    Duration::try_from_secs_f64(number(value)?).ok().filter(|time| !time.is_zero())
+}
+
+fn libraries(value: &Bound<PyAny>) -> PyResult<Vec<PathBuf>> {
+    let paths = value.extract().map(|path| vec![path]).or_else(|_| value.extract());
+    paths.map_err(|_| unsuitable("`operators`", "the path of a library, or a list of them", value))
 }
 
 fn sizes(value: &Bound<PyAny>) -> Option<RangeInclusive<usize>> {

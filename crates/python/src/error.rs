@@ -5,8 +5,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use schwann::ErrorKind;
 
 pyo3::create_exception!(schwann, Error, PyException, "The base of every exception that schwann raises.");
+pyo3::create_exception!(schwann, Timeout, Error, "A run took longer than its timeout.");
+
+/// The subclass of `Error` for its kind, if there is one.
+pub fn from_facade(error: schwann::Error) -> PyErr {
+    match error.kind() {
+        ErrorKind::Timeout => Timeout::new_err(error.to_string()),
+        _ => failure(error),
+    }
+}
 
 pub fn failure(message: impl Display) -> PyErr {
     Error::new_err(message.to_string())

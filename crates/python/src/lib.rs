@@ -10,26 +10,27 @@ mod error;
 mod inputs;
 mod llm;
 mod model;
+mod pending;
 mod signals;
 mod tasks;
 mod values;
 
 use std::ffi::OsString;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict};
-use schwann::Options;
 use schwann_hub::Wanted;
 
-use error::{Error, failure, without_gil};
+use error::{Error, Timeout, failure, without_gil};
 use model::Model;
 
 /// Compiles an ONNX file or its bytes, a checkpoint folder or a hub id (`org/name[@revision][:path/in/repo]`), or opens
 /// an artifact.
 ///
-/// `threads` is the most threads for one run; by default, the cores that this process may use. `target` names the CPUs
-/// that `Model.save` packs the weights for. `dim` limits input axes by name, as in `{"batch": (1, 64), "length": 128}`.
+/// It takes the keywords of `load` too. `cache=False` leaves the compile cache alone. `target` names the CPUs that
+/// `Model.save` packs the weights for. `dim` limits input axes by name, as in `{"batch": (1, 64), "length": 128}`.
 ///
 /// `auto_cast` (`"none"`, `"matmult"` or `"all"`) lets products round their operands to `auto_cast_type` (`"auto"`,
 /// `"bf16"`, `"fp16"`, `"int16"` or `"int8"`). `weights` (`"f32"`, `"bf16"`, `"int8"` or `"int4"`) is what the large
@@ -40,15 +41,14 @@ use model::Model;
 #[pyfunction]
 #[pyo3(
     signature = (model, **keywords),
-    text_signature = "(model, *, threads=None, target=None, dim=None, auto_cast=None, auto_cast_type=None, \
+    text_signature = "(model, *, threads=None, cores=None, replicas=None, stages=None, dynamic_batch=None, \
+                      timeout=None, check_nan=None, operators=None, cache=None, \
+                      target=None, dim=None, auto_cast=None, auto_cast_type=None, \
                       weights=None, samples=None, max_error=None, pooling=None, normalize=None, \
                       max_length=None, prefix=None)"
 )]
 fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
-    let (py, mut options) = (model.py(), Options::new());
-    for (name, value) in keywords.into_iter().flatten() {
-        options = arguments::with_option(options, &name.to_string(), &value)?;
-    }
+    let (py, options) = (model.py(), arguments::options(keywords)?);
     if let Ok(bytes) = model.cast::<PyBytes>() {
         let bytes = PyBackedBytes::from(bytes.clone());
         return without_gil(py, || schwann::compile_bytes(bytes, &options))?.map(Model::from).map_err(failure);
@@ -58,12 +58,26 @@ fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<M
 }
 
 /// Opens an artifact that `Model.save` or `schwann compile` wrote.
+///
+/// `threads` is the most threads for one run; by default, its cores. `cores` keeps the model to some of the process's, which
+/// count from 0. They can be divided among `replicas`, and each of those into the `stages` of a pipeline.
+///
+/// `dynamic_batch` lets a model that was exported for a fixed batch take any number of rows. A run raises `Timeout` after
+/// `timeout` seconds, and with `check_nan` an `Error` that names the step which put NaN into an output. `operators` are
+/// libraries of custom operators, whose code then runs in this process.
 #[pyfunction]
-#[pyo3(signature = (path, *, threads=None))]
-fn load(path: &Bound<PyAny>, threads: Option<&Bound<PyAny>>) -> PyResult<Model> {
-    let file = arguments::path("path", path)?;
-    let options =
-        threads.map_or(Ok(Options::new()), |value| arguments::with_option(Options::new(), "threads", value))?;
+#[pyo3(
+    signature = (path, **keywords),
+    text_signature = "(path, *, threads=None, cores=None, replicas=None, stages=None, dynamic_batch=None, \
+                      timeout=None, check_nan=None, operators=None)"
+)]
+fn load(path: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
+    const KEYWORDS: [&str; 8] =
+        ["threads", "cores", "replicas", "stages", "dynamic_batch", "timeout", "check_nan", "operators"];
+    if let Some((name, _)) = keywords.into_iter().flatten().find(|(name, _)| !KEYWORDS.contains(&&*name.to_string())) {
+        return Err(PyTypeError::new_err(format!("load() got an unexpected keyword argument '{name}'")));
+    }
+    let (file, options) = (arguments::path("path", path)?, arguments::options(keywords)?);
     without_gil(path.py(), || schwann::load(file, &options))?.map(Model::from).map_err(failure)
 }
 
@@ -77,7 +91,11 @@ fn main(py: Python, arguments: Vec<OsString>) -> u8 {
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", schwann::VERSION)?;
     module.add("Error", module.py().get_type::<Error>())?;
+    module.add("Timeout", module.py().get_type::<Timeout>())?;
+    module.add("HEADER", include_str!("../../../include/schwann.h"))?;
     module.add_class::<Model>()?;
+    module.add_class::<pending::Pending>()?;
+    module.add_class::<pending::Doorbell>()?;
     module.add_class::<llm::Llm>()?;
     module.add_class::<llm::Stream>()?;
     module.add_function(wrap_pyfunction!(compile, module)?)?;

@@ -1,23 +1,25 @@
 //! `schwann.Model`.
 
+use std::sync::Arc;
+
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 use schwann::{Input, Tensor, TensorInfo};
 
-use crate::error::{failure, unsuitable, without_gil};
+use crate::error::{failure, from_facade, unsuitable, without_gil};
 use crate::inputs::{self, Item};
+use crate::pending::Pending;
 use crate::{arguments, arrays, tasks, values};
 
 /// A model that is ready to run, made by `compile` or `load`. Several threads may run it at once.
 #[pyclass(frozen, weakref, module = "schwann")]
-pub struct Model(schwann::Model);
+pub struct Model(Arc<schwann::Model>);
 
 impl From<schwann::Model> for Model {
     fn from(model: schwann::Model) -> Self {
-        Self(model)
+        Self(model.into())
     }
 }
 
@@ -27,20 +29,19 @@ impl Model {
     ///
     /// A sequence is a list of arrays, and an absent optional is `None`.
     fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
-        let py = inputs.py();
-        let mut given = Vec::new();
-        for (name, object) in arguments::dictionary("`inputs`", "a mapping from names to arrays", inputs)? {
-            let name: PyBackedStr = name.extract().map_err(|_| unsuitable("the name of an input", "a str", &name))?;
-            let value = values::from_python(&name, &object)?;
-            given.push((name, value));
-        }
+        let (py, given) = (inputs.py(), values::inputs_from_python(inputs)?);
         // Cloned, so that the last reference to each array is dropped with the GIL held.
         let outputs = without_gil(py, || self.0.run_values(given.iter().map(|(name, value)| (name, value.clone()))))?;
-        let objects = PyDict::new(py);
-        for (name, value) in outputs.map_err(failure)?.into_values() {
-            objects.set_item(&name, values::to_python(py, &name, value)?)?;
-        }
-        Ok(objects)
+        values::outputs_to_python(py, outputs.map_err(from_facade)?)
+    }
+
+    /// Starts a run on a copy of `inputs`, and returns a `concurrent.futures.Future` of its outputs at once.
+    ///
+    /// Submissions that wait together share a run, if that cannot change their outputs. One that is at fault fails alone.
+    fn submit<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, given) = (inputs.py(), values::inputs_from_python(inputs)?);
+        let pending = without_gil(py, || self.0.submit(given.iter().map(|(name, value)| (name, values::copy(value)))))?;
+        py.import("schwann._futures")?.call_method1("collect", (Pending(pending.into()),))
     }
 
     /// A vector for each text or image, as `float32[len(inputs), width]`. A text is cut to the model's length limit.

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use schwann::{ErrorKind, Input, Model};
 
-use crate::error::{failure, without_gil};
+use crate::error::{failure, from_facade, without_gil};
 use crate::inputs::Item;
 
 /// The characters in the first portion, which make about one batch.
@@ -37,7 +37,7 @@ pub fn answer_all<T: Send>(
         let indices = rest.split_off(..count).expect("they were counted").iter().map(|&(index, _)| index);
         let items = indices.clone().map(|index| Ok((index, convert(&format!("input {index}"), &values[index])?)));
         let (items, start) = (items.collect::<PyResult<Vec<_>>>()?, Instant::now());
-        answers.extend(indices.zip(without_gil(py, || answer(model, &items, &task))?.map_err(failure)?));
+        answers.extend(indices.zip(without_gil(py, || answer(model, &items, &task))??));
         if start.elapsed() < BRIEF {
             budget = budget.saturating_mul(2);
         }
@@ -62,10 +62,10 @@ fn answer<T>(
     model: &Model,
     items: &[(usize, Item)],
     task: impl Fn(&[Input]) -> Result<Vec<T>, schwann::Error>,
-) -> Result<Vec<T>, String> {
+) -> PyResult<Vec<T>> {
     let blame = |(index, item): &(usize, Item), problem: String| {
         let file = item.path(model.reads_images()).map_or(String::new(), |path| format!(" (`{}`)", path.display()));
-        format!("input {index}{file} cannot be used: {problem}")
+        failure(format!("input {index}{file} cannot be used: {problem}"))
     };
     let inputs = items.iter().map(|entry| entry.1.load(model.reads_images()).map_err(|problem| blame(entry, problem)));
     let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
@@ -73,6 +73,6 @@ fn answer<T>(
         let suspects = items.iter().zip(&inputs).filter(|_| error.kind() == ErrorKind::Input);
         let mut faults =
             suspects.filter_map(|(entry, input)| Some(blame(entry, model.prepare(input).err()?.to_string())));
-        faults.next().unwrap_or_else(|| error.to_string())
+        faults.next().unwrap_or_else(|| from_facade(error))
     })
 }

@@ -1,13 +1,15 @@
 //! Converts inputs and outputs of any kind: a sequence is a list of arrays, and an absent optional is `None`.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
-use schwann::Value;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use schwann::{Outputs, Tensor, Value};
 
-use crate::arrays;
+use crate::error::unsuitable;
+use crate::{arguments, arrays};
 
 /// The input called `name`.
-pub fn from_python(name: &str, object: &Bound<PyAny>) -> PyResult<Value> {
+fn from_python(name: &str, object: &Bound<PyAny>) -> PyResult<Value> {
     if object.is_none() {
         Ok(Value::Absent)
     } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
@@ -20,7 +22,7 @@ pub fn from_python(name: &str, object: &Bound<PyAny>) -> PyResult<Value> {
 }
 
 /// The output called `name`.
-pub fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'py, PyAny>> {
+fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'py, PyAny>> {
     let array = |tensor| arrays::to_array(py, name, tensor);
     Ok(match value {
         Value::Tensor(tensor) => array(tensor)?.into_any(),
@@ -29,4 +31,33 @@ pub fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bou
         }
         Value::Absent => py.None().into_bound(py),
     })
+}
+
+pub fn inputs_from_python(inputs: &Bound<PyAny>) -> PyResult<Vec<(PyBackedStr, Value)>> {
+    let named = arguments::dictionary("`inputs`", "a mapping from names to arrays", inputs)?.into_iter();
+    let input = |(name, object): (Bound<PyAny>, Bound<PyAny>)| {
+        let name: PyBackedStr = name.extract().map_err(|_| unsuitable("the name of an input", "a str", &name))?;
+        from_python(&name, &object).map(|value| (name, value))
+    };
+    named.map(input).collect()
+}
+
+pub fn outputs_to_python(py: Python, outputs: Outputs) -> PyResult<Bound<PyDict>> {
+    let objects = PyDict::new(py);
+    for (name, value) in outputs.into_values() {
+        objects.set_item(&name, to_python(py, &name, value)?)?;
+    }
+    Ok(objects)
+}
+
+/// `value` in memory that no array owns.
+pub fn copy(value: &Value) -> Value {
+    let copy = |tensor: &Tensor| {
+        Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes().to_vec()).expect("the same size")
+    };
+    match value {
+        Value::Tensor(tensor) => Value::Tensor(copy(tensor)),
+        Value::Sequence(tensors) => Value::Sequence(tensors.iter().map(copy).collect()),
+        Value::Absent => Value::Absent,
+    }
 }

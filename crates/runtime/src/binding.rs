@@ -8,14 +8,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use schwann_compiler::{Segment, Step, Storage, View};
-use schwann_ir::{Dim, EvalError, Name, Sizes};
+use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor};
 use schwann_kernels::{Context, Job, Layout, MAX_OPERANDS, Pointers};
 use smallvec::SmallVec;
 
-use crate::Machine;
 use crate::arena::Arena;
 use crate::memory::ALIGNMENT;
 use crate::schedule::walk;
+use crate::{Limits, Machine};
 
 /// The memory of one buffer in one run.
 pub(crate) enum Memory<'a> {
@@ -48,6 +48,8 @@ pub(crate) struct Call {
     /// The index of its step.
     pub step: usize,
     pub job: Box<dyn Job>,
+    /// The cycles of one core up to its end, roughly.
+    elapsed: u64,
     /// For each operand, its buffer and the offset of its first element in bytes.
     operands: SmallVec<[(usize, usize); MAX_OPERANDS]>,
 }
@@ -63,7 +65,7 @@ impl Binding {
         let mut buffers = segment.buffers.iter().map(buffer).collect::<Result<Vec<_>, EvalError>>()?;
 
         let context = Context { isa: machine.isa, threads: machine.threads, sizes };
-        let mut calls = Vec::with_capacity(segment.steps.len());
+        let mut calls: Vec<Call> = Vec::with_capacity(segment.steps.len());
         for (index, step) in segment.steps.iter().enumerate() {
             let (mut layouts, mut operands) = (SmallVec::<[Layout; 5]>::new(), SmallVec::new());
             for view in &step.operands {
@@ -78,7 +80,9 @@ impl Binding {
             }
             if layouts[0].count() > 0 {
                 buffers[output].is_written = true;
-                calls.push(Call { step: index, job: step.kernel.bind(&layouts, context), operands });
+                let job = step.kernel.bind(&layouts, context);
+                let elapsed = calls.last().map_or(0, |last| last.elapsed).saturating_add(cycles(&*job, &layouts));
+                calls.push(Call { step: index, job, elapsed, operands });
             }
         }
 
@@ -93,13 +97,28 @@ impl Binding {
         self.temporaries.saturating_add(self.scratch.saturating_mul(self.threads))
     }
 
-    /// Runs `segment`, from which this was made, with `memory` for each of its buffers.
-    pub fn run<'a>(
+    /// Cuts the calls into `count` stretches of about equal time; or into one, if moving between cores would not pay.
+    pub fn stages(&self, count: usize) -> SmallVec<[Range<usize>; 4]> {
+        const MIN_CYCLES: u64 = 100_000;
+        let elapsed = |end: usize| self.calls[..end].last().map_or(0, |call| call.elapsed);
+        let share = elapsed(self.calls.len()) / count as u64;
+        let count = if share < MIN_CYCLES { 1 } else { count };
+        let cut = |stage: usize| {
+            let due = share * stage as u64;
+            let early = self.calls.partition_point(|call| call.elapsed <= due);
+            early + usize::from(elapsed(early + 1) - due < due - elapsed(early))
+        };
+        let ends = (1..count).map(cut).chain([self.calls.len()]);
+        ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end)).collect()
+    }
+
+    /// Lets `drive` run `segment`, from which this was made, with `memory` for each of its buffers.
+    pub fn launch<'a>(
         &self,
         segment: &Segment,
         memory: impl Iterator<Item = Memory<'a>>,
         workspace: &mut [u8],
-        times: Option<&mut Vec<Duration>>,
+        drive: impl FnOnce(&mut Launch) -> Result<(), EvalError>,
     ) -> Result<(), EvalError> {
         assert!(workspace.len() >= self.workspace() && workspace.as_ptr().addr().is_multiple_of(ALIGNMENT));
         let workspace = Address(workspace.as_mut_ptr());
@@ -116,30 +135,88 @@ impl Binding {
             let misfit = || EvalError::WrongValue("a weight or some state does not have the size of its type".into());
             starts.push(Address(start(pair).ok_or_else(misfit)?));
         }
+        drive(&mut Launch { binding: self, segment, starts: &starts, workspace })
+    }
+}
 
+/// A binding with its memory.
+pub(crate) struct Launch<'a> {
+    pub binding: &'a Binding,
+    segment: &'a Segment,
+    starts: &'a [Address],
+    workspace: Address,
+}
+
+impl Launch<'_> {
+    pub fn step(&self, call: usize) -> &Step {
+        &self.segment.steps[self.binding.calls[call].step]
+    }
+
+    /// Makes `calls`. `times`, if given, receives the duration of each.
+    pub fn run(
+        &mut self,
+        calls: Range<usize>,
+        limits: &Limits,
+        times: Option<&mut Vec<Duration>>,
+    ) -> Result<(), EvalError> {
+        let Self { binding, starts, workspace, .. } = *self;
+        let (first, chunks, calls) = (calls.start, &binding.chunks[calls.clone()], &binding.calls[calls]);
         let weights = |call: usize, chunks: Range<usize>| {
-            let Call { job, operands, .. } = &self.calls[call];
+            let Call { job, operands, .. } = &calls[call];
             let streamed = job.streamed(chunks).and_then(|(operand, bytes)| {
                 let (index, offset) = operands[operand];
                 let buffer =
-                    Some(&self.buffers[index]).filter(|buffer| !buffer.is_written && buffer.offset.is_none())?;
+                    Some(&binding.buffers[index]).filter(|buffer| !buffer.is_written && buffer.offset.is_none())?;
                 // SAFETY: the buffer has this size, and nothing writes it during the run.
                 let whole = unsafe { std::slice::from_raw_parts(starts[index].at(0), buffer.bytes) };
                 whole.get(offset..)?.get(bytes)
             });
             streamed.unwrap_or_default()
         };
-        let result = walk(&self.chunks, self.threads, times, weights, |call, chunk, seat| {
-            let (call, mut pointers) = (&self.calls[call], Pointers::NULL);
+        let result = walk(chunks, binding.threads, times, weights, |call, chunk, seat| {
+            limits.check()?;
+            let (call, mut pointers) = (&calls[call], Pointers::NULL);
             for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
                 *pointer = starts[buffer].at(offset);
             }
             // SAFETY: `new` checked that each layout lies within its buffer and that the output's buffer is no
             // input's; the memory has the buffers' sizes, and temporaries that are alive together do not overlap.
             // `walk` runs one call at a time, each chunk once, and no two threads in one seat.
-            unsafe { call.job.run(chunk, &pointers, workspace.at(self.temporaries + seat * self.scratch)) }
+            unsafe { call.job.run(chunk, &pointers, workspace.at(binding.temporaries + seat * binding.scratch)) }
         });
-        result.map_err(|(call, error)| error.at(&origin(&segment.steps[self.calls[call].step])))
+        result.map_err(|(call, error)| error.at(&origin(self.step(first + call))))
+    }
+
+    /// Whether the output of `call`, which was the last to run, holds NaN. State is large, and only gets copies.
+    pub fn gave_nan(&self, call: usize, sizes: &Sizes) -> bool {
+        let view = &self.step(call).operands[0];
+        let (len, storage) = (self.binding.buffers[view.buffer].bytes, &self.segment.buffers[view.buffer].storage);
+        let is_watched = view.dtype.is_float() && !matches!(storage, Storage::State(_));
+        let Some((layout, offset)) = locate(view, sizes, len).filter(|_| is_watched) else { return false };
+        // SAFETY: the buffer has this size, and no call is running.
+        let buffer = unsafe { std::slice::from_raw_parts(self.starts[view.buffer].at(0), len) };
+        let element = |mut position: usize| {
+            let axes = layout.shape.iter().zip(&layout.strides).rev();
+            let place = axes.fold(offset, |place, (&len, &stride)| {
+                let index = position % len;
+                position /= len;
+                place.wrapping_add_signed(index as isize * stride)
+            });
+            &buffer[place..][..view.dtype.size()]
+        };
+        let elements: Vec<u8> = (0..layout.count()).flat_map(element).copied().collect();
+        Tensor::from_bytes(view.dtype, &layout.shape, elements).is_ok_and(|tensor| tensor.has_nan())
+    }
+}
+
+/// A product takes the time of its arithmetic and of reading its right factor; any other job, of passing over its output.
+fn cycles(job: &dyn Job, operands: &[Layout]) -> u64 {
+    const FLOPS_PER_CYCLE: u64 = 32;
+    const BYTES_PER_CYCLE: u64 = 8;
+    let bytes = |layout: &Layout| (layout.count() as u64).saturating_mul(layout.dtype.size() as u64);
+    match job.work().flops {
+        0 => bytes(&operands[0]) / BYTES_PER_CYCLE * 2,
+        flops => flops / FLOPS_PER_CYCLE + operands.get(2).map_or(0, bytes) / BYTES_PER_CYCLE,
     }
 }
 

@@ -2,23 +2,29 @@
 //!
 //! A [`Store`] holds a model's weights and what recipes made of them. An [`Executable`] joins a plan to a store.
 //! For each run it binds every segment to the sizes at hand, which fixes the kernels' jobs and the place of every
-//! temporary, and then lets the threads of a process-wide pool walk through the steps together.
+//! temporary, and then lets the threads of its [`Placement`] walk through the steps together.
 
 mod arena;
 mod binding;
+mod control;
 mod executable;
 mod memory;
+mod placement;
 mod pool;
 mod readahead;
+mod run;
 mod schedule;
 mod store;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use executable::{Executable, StepTime};
-pub use store::{Store, Weight};
-
+pub use control::{Control, Lent, Limits, StepTime};
+pub use executable::Executable;
+pub use placement::Placement;
+pub use pool::{Membership, for_each};
+use schwann_ir::ops::Operators;
 use schwann_kernels::Isa;
+pub use store::{Store, Weight};
 
 /// What a plan runs on.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +33,30 @@ pub struct Machine {
     pub isa: Isa,
     /// The most threads for one run, the caller's included.
     pub threads: usize,
+}
+
+/// All that a plan needs of its surroundings.
+#[derive(Clone)]
+pub struct Host {
+    /// That of each stage of each replica.
+    pub machine: Machine,
+    /// The cores.
+    pub placement: Arc<Placement>,
+    /// The code of its custom operators.
+    pub operators: Operators,
+}
+
+impl Host {
+    /// The threads of all stages and replicas together.
+    pub fn threads(&self) -> usize {
+        self.machine.threads * self.placement.width()
+    }
+}
+
+impl From<Machine> for Host {
+    fn from(machine: Machine) -> Self {
+        Self { machine, placement: Arc::default(), operators: Operators::default() }
+    }
 }
 
 /// The cores that this process may use at once, given its affinity mask and its cgroup's quota.

@@ -9,9 +9,9 @@ use schwann_compiler::{Buffer, Key, Order, Plan, Recipe, Segment, Step, Storage,
 use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor, Type};
 use schwann_kernels::Map;
 
-use crate::Machine;
 use crate::binding::{Binding, Memory};
 use crate::memory::{Block, Workspaces};
+use crate::{Limits, Machine};
 
 /// One weight.
 #[derive(Clone, Debug)]
@@ -199,12 +199,10 @@ impl Store {
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
         let inputs = inputs.iter().map(|bytes| bytes.as_deref().map_or(Memory::Temporary, Memory::Read));
         let binding = Binding::new(segment, &Sizes::default(), machine)?;
-        binding.run(
-            segment,
-            [Memory::Write(output)].into_iter().chain(inputs),
-            workspaces.lease().get(binding.workspace())?,
-            None,
-        )
+        let (memory, mut workspace) = ([Memory::Write(output)].into_iter().chain(inputs), workspaces.lease());
+        binding.launch(segment, memory, workspace.get(binding.workspace())?, |launch| {
+            launch.run(0..binding.calls.len(), &Limits::default(), None)
+        })
     }
 }
 

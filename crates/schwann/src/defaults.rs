@@ -4,31 +4,23 @@
 //! which is imported from the source again with just those as inputs.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::SystemTime;
-use std::{fs, io, path};
+use std::{fs, path};
 
-use bytes::Bytes;
+use schwann_cache::Stamp;
 use schwann_compiler::Precision;
 use schwann_ir::{Module, Name};
+use schwann_runtime::Host;
 
 use crate::error::Cause;
 use crate::precision::Request;
+use crate::source::Source;
 use crate::tasks::Overrides;
 use crate::{Error, Model, Options};
 
-/// What a model was imported from.
-pub(crate) enum Source {
-    File(PathBuf),
-    Bytes(Bytes),
-}
-
-/// The length and the time of the last change.
-type Stamp = (u64, SystemTime);
-
 pub(crate) struct Defaults {
-    names: BTreeSet<Name>,
+    pub names: BTreeSet<Name>,
     source: Source,
     /// The source's files as they were. Users export to the same path again while a model is alive.
     stamps: Vec<(PathBuf, Stamp)>,
@@ -49,9 +41,8 @@ impl Defaults {
         if let Source::File(path) = &mut source {
             // The process may change its folder.
             *path = path::absolute(&path).map_err(|_| Cause::SourceChanged(path.clone()))?;
-            let data = schwann_onnx::external_files(path).map_err(Cause::Import)?;
-            let files = data.iter().map(|location| path.with_file_name(location)).chain([path.clone()]);
-            stamps.extend(files.filter_map(|file| stamp(&file).ok().map(|stamp| (file, stamp))));
+            stamps
+                .extend(Source::onnx_files(path).filter_map(|(_, file)| Some((file.clone(), Stamp::of(&file).ok()?))));
         }
         // The types of the layers are settled, and the samples lack the inputs that will be overridden.
         let mut options = options.clone();
@@ -61,7 +52,11 @@ impl Defaults {
     }
 
     /// The model that takes these inputs, unless none of them has a default.
-    pub fn model_for<'a>(&self, inputs: impl Iterator<Item = &'a str>) -> Result<Option<Arc<Model>>, Error> {
+    pub fn model_for<'a>(
+        &self,
+        inputs: impl Iterator<Item = &'a str>,
+        host: &Host,
+    ) -> Result<Option<Arc<Model>>, Error> {
         /// Each has its own copy of the weights.
         const KEPT: usize = 4;
         let overridden: BTreeSet<Name> = inputs.filter_map(|name| self.names.get(name).cloned()).collect();
@@ -72,15 +67,16 @@ impl Defaults {
         if let Some(place) = models.iter().position(|(names, _)| *names == overridden) {
             models[..=place].rotate_right(1);
         } else {
-            let model = Model::from_module(self.import(&overridden)?, self.precision.clone(), &self.options)?;
+            let module = self.import(&overridden, host)?;
+            let model = Model::from_module(module, Default::default(), self.precision.clone(), &self.options, host)?;
             models.insert(0, (overridden, Arc::new(model)));
             models.truncate(KEPT);
         }
         Ok(Some(models[0].1.clone()))
     }
 
-    fn import(&self, overridden: &BTreeSet<Name>) -> Result<Module, Cause> {
-        if let Some((file, _)) = self.stamps.iter().find(|(file, old)| stamp(file).ok() != Some(*old)) {
+    fn import(&self, overridden: &BTreeSet<Name>, host: &Host) -> Result<Module, Cause> {
+        if let Some((file, _)) = self.stamps.iter().find(|(file, old)| Stamp::of(file).ok() != Some(*old)) {
             return Err(Cause::SourceChanged(file.clone()));
         }
         let (bytes, folder) = match &self.source {
@@ -89,11 +85,6 @@ impl Defaults {
             }
             Source::Bytes(bytes) => (bytes.clone(), None),
         };
-        schwann_onnx::import_overriding(bytes, folder, overridden).map_err(Cause::Import)
+        schwann_onnx::import_with(bytes, folder, &host.operators, overridden).map_err(Cause::Import)
     }
-}
-
-fn stamp(file: &Path) -> io::Result<Stamp> {
-    let metadata = file.metadata()?;
-    Ok((metadata.len(), metadata.modified()?))
 }

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use schwann_compiler::Separation;
 use schwann_ir::{Graph, List, Op, Port};
 use serde::Serialize;
 
 use crate::signature::{Signature, container_name};
-use crate::{Model, PrecisionInfo};
+use crate::{CacheInfo, Model, PrecisionInfo};
 
 /// A summary of a model.
 #[derive(Clone, Debug, Serialize)]
@@ -28,8 +27,16 @@ pub struct Description {
     pub precision: PrecisionInfo,
     /// The instruction set that it runs with.
     pub isa: String,
-    /// The most threads for one run.
+    /// The most threads for one run, or for each of its stages.
     pub threads: usize,
+    /// How many replicas share its cores.
+    pub replicas: usize,
+    /// The stages of each.
+    pub stages: usize,
+    /// For each stage of each replica, its cores by the system's numbers, such as `0-3`. Empty if it may run anywhere.
+    pub cores: Vec<String>,
+    /// Its entry in the compile cache, if it has one.
+    pub cache: Option<CacheInfo>,
     /// How many steps of its plan call each kernel. The names are for people, and may change between releases.
     pub kernels: BTreeMap<String, usize>,
     /// The file that it was loaded from, if that is an artifact.
@@ -70,27 +77,21 @@ pub struct ArtifactInfo {
     pub target: String,
 }
 
-/// The knowledge that joining a model's inputs along their first axis only joins its outputs.
-#[derive(Debug)]
-pub struct Batching(Separation);
-
-impl Batching {
-    /// Whether that holds for inputs of these shapes, in the model's order. The first axis may have any one size.
-    pub fn covers(&self, shapes: &[&[usize]]) -> bool {
-        self.0.covers(shapes)
-    }
-}
-
 impl Model {
     /// A summary of the model.
     pub fn describe(&self) -> Description {
+        let is_freed = self.conduct.frees_batch && self.rows().is_some_and(|rows| rows.is_freed);
         let ports = |graph: &Graph, ports: &[Port]| {
             let info = |port: &Port| {
                 let ty = graph.ty(port.value);
+                let mut shape = Signature(&self.definition).axis_labels(ty);
+                if is_freed {
+                    shape[0] = "batch".into();
+                }
                 TensorInfo {
                     name: port.name.to_string(),
                     dtype: ty.dtype.to_string(),
-                    shape: Signature(&self.definition).axis_labels(ty),
+                    shape,
                     container: ty.container.map(container_name),
                 }
             };
@@ -114,8 +115,12 @@ impl Model {
                 + packed_codes(&self.definition.graph),
             weight_bytes: weights.values().map(|weight| weight.tensor.bytes().len()).sum(),
             precision: PrecisionInfo::of(self),
-            isa: self.machine.isa.target().name().into(),
-            threads: self.machine.threads,
+            isa: self.host.machine.isa.target().name().into(),
+            threads: self.host.machine.threads,
+            replicas: self.host.placement.replicas(),
+            stages: self.host.placement.stages(),
+            cores: self.host.placement.groups().iter().map(ToString::to_string).collect(),
+            cache: self.cached.clone(),
             kernels,
             artifact: self.provenance.clone().map(|from| ArtifactInfo {
                 format: from.format,
@@ -123,11 +128,6 @@ impl Model {
                 target: from.target,
             }),
         }
-    }
-
-    /// Absent unless the graph proves that the entries of a batch cannot affect each other. It takes a walk of the graph.
-    pub fn batching(&self) -> Option<Batching> {
-        Separation::prove(&self.definition.graph, &self.definition.axis_names).map(Batching)
     }
 
     /// The graph after optimization, as text for people to read.

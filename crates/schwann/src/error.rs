@@ -3,8 +3,10 @@
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use schwann_compiler::WeightFormat;
+use schwann_cores::Cores;
 use schwann_ir::{DType, EvalError, List, Name, TensorError, TypeError};
 
 /// Anything that can go wrong. Its message names the cause and, where there is one, the remedy.
@@ -24,10 +26,16 @@ pub enum ErrorKind {
     Input,
     /// A prompt does not fit a language model's context or cache.
     TooLong,
-    /// The system refused memory or a file.
+    /// A run took longer than its timeout.
+    Timeout,
+    /// An output holds NaN, and that is checked.
+    NotANumber,
+    /// The system refused memory, a file or cores.
     System,
     /// The caller asked for the work to stop.
     Cancelled,
+    /// A submitted run panicked.
+    Bug,
 }
 
 impl Error {
@@ -35,7 +43,15 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         use Cause::*;
         match &*self.0 {
+            Claim(schwann_cores::Error::Taken { .. } | schwann_cores::Error::Registry { .. }) => ErrorKind::System,
+            Late(_) => ErrorKind::Timeout,
+            NotANumber { .. } => ErrorKind::NotANumber,
             Threads(_)
+            | Claim(_)
+            | NoSuchCores { .. }
+            | Indivisible { .. }
+            | NotForLanguage
+            | CacheSetting(_)
             | NamedLikeSource(_)
             | UnknownChoice { .. }
             | TypeWithoutCast
@@ -57,6 +73,9 @@ impl Error {
                 ErrorKind::Input
             }
             Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
+            ArtifactBytes(_) | Library { .. } | NotLoaded(_) => ErrorKind::Model,
+            Panicked => ErrorKind::Bug,
+            UnknownOutput { .. } | NoRoom { .. } | Inseparable { .. } => ErrorKind::Input,
             Cache(_) => ErrorKind::System,
             Task(problem) => problem.kind(),
             Generation(failure) => crate::llm::kind_of(failure),
@@ -74,8 +93,20 @@ impl From<Cause> for Error {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Cause {
-    #[error("cannot use {0} threads; choose from 1 to {max}", max = crate::options::MAX_THREADS)]
+    #[error("cannot use {0} threads; choose from 1 to {max}", max = crate::host::MAX_THREADS)]
     Threads(usize),
+    #[error(transparent)]
+    Claim(schwann_cores::Error),
+    #[error("cannot use cores `{asked}`; this process has {own}, which count from 0")]
+    NoSuchCores { asked: Cores, own: usize },
+    #[error(
+        "cannot divide {cores} cores into {replicas} replicas of {stages} stages; there must be some, each with a core"
+    )]
+    Indivisible { cores: usize, replicas: usize, stages: usize },
+    #[error("a language model has no replicas, stages or timeout; open it several times, each on its own cores")]
+    NotForLanguage,
+    #[error(transparent)]
+    CacheSetting(schwann_cache::SettingError),
     #[error("{setting} cannot be `{name}`; choose one of {}", choices.join(", "))]
     UnknownChoice { setting: &'static str, name: String, choices: Vec<&'static str> },
     #[error("an auto-cast type has no effect while auto-cast is `none`; choose `matmult` or `all`")]
@@ -99,6 +130,12 @@ pub(crate) enum Cause {
     Import(schwann_onnx::ImportError),
     #[error("cannot open `{}`: {error}", path.display())]
     Artifact { path: PathBuf, error: schwann_artifact::ReadError },
+    #[error("cannot open these bytes: {0}")]
+    ArtifactBytes(schwann_artifact::ReadError),
+    #[error("cannot load operators from `{}`: {problem}", path.display())]
+    Library { path: PathBuf, problem: String },
+    #[error("the model needs the custom operators `{}`; name the library that has them", .0.join("`, `"))]
+    NotLoaded(Vec<String>),
     #[error("the model is invalid: {0}")]
     Invalid(TypeError),
     #[error("cannot prepare the model's weights: {0}")]
@@ -162,6 +199,21 @@ pub(crate) enum Cause {
     OutsideLimit { input: Name, axis: String, found: usize, low: usize, high: usize },
     #[error("the model cannot run on {inputs}: {error}")]
     Run { inputs: String, error: EvalError },
+    #[error(
+        "input `{name}` has {found} rows, but the model needs {expected}, and its rows might affect each other or the sizes of its outputs; \
+         export it with a free batch axis"
+    )]
+    Inseparable { name: Name, found: usize, expected: usize },
+    #[error("the model has no output `{name}`; {}", choices("its outputs are", known))]
+    UnknownOutput { name: String, known: Vec<String> },
+    #[error("output `{name}` needs {needed} bytes, and its memory has {found}")]
+    NoRoom { name: Name, needed: usize, found: usize },
+    #[error("the run was given up after {0:?}; give it less to do, or a longer timeout")]
+    Late(Duration),
+    #[error("output `{output}` holds NaN; {cause}")]
+    NotANumber { output: Name, cause: String },
+    #[error("schwann or a custom operator has a bug: the run panicked")]
+    Panicked,
 }
 
 impl Cause {

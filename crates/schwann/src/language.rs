@@ -7,6 +7,7 @@ use schwann_compiler::{Format, Precision};
 use schwann_ir::{DType, Dim, Op, Sizes};
 use schwann_llm::{Batcher, CacheSettings};
 use schwann_models::{Card, PAGE};
+use schwann_runtime::{Control, Host};
 
 use crate::error::Cause;
 use crate::{Error, Model, Options, Tensor, Value};
@@ -35,7 +36,9 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let network = model.clone();
     let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>, cache: &mut [&mut [u8]]| {
         let inputs = inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor)))).collect();
-        let outputs = network.compute(inputs, cache).map_err(|error| error.to_string())?;
+        let outputs = network
+            .compute(inputs, Control { state: cache, ..Control::default() })
+            .map_err(|error| error.to_string())?;
         Ok(outputs.get("logits").ok_or("the model gives no logits")?.0.clone())
     };
     Ok(Language { batcher: Batcher::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?, model })
@@ -43,15 +46,14 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
 
 /// Compiles a checkpoint. Quantized weights come with `int16` arithmetic and a cache of `bfloat16`, whose errors are
 /// small beside their own.
-pub(crate) fn compile(path: &Path, options: &Options) -> Result<Model, Error> {
+pub(crate) fn compile(path: &Path, options: &Options, host: &Host) -> Result<Model, Error> {
     let quantizes = matches!(options.precision.weights.as_deref(), Some("int8" | "int4"));
     let (module, card) = schwann_models::import(path, quantizes.then_some(DType::BF16)).map_err(Cause::Checkpoint)?;
     let is_quantized = quantizes || module.graph.nodes().iter().any(|node| matches!(node.op, Op::Dequantize(_)));
     let precision =
         Precision { weighted: if is_quantized { Format::Auto } else { Format::F32 }, ..Precision::default() };
-    let mut model = Model::from_module(module, precision, options)?;
-    model.definition.metadata.insert(CARD.into(), serde_json::to_value(card).expect("it is plain data"));
-    Ok(model)
+    let metadata = [(CARD.into(), serde_json::to_value(card).expect("it is plain data"))].into();
+    Model::from_module(module, metadata, precision, options, host)
 }
 
 /// For each state, its size with one page.

@@ -15,16 +15,22 @@
 //! This crate is the whole public Rust interface. The crates below it may change in any release.
 #![forbid(unsafe_code)]
 
+mod cache;
+mod custom;
 mod defaults;
 mod describe;
 mod error;
+mod host;
 mod language;
 mod llm;
+mod log;
 mod model;
 mod options;
 mod precision;
 mod profile;
+mod running;
 mod signature;
+mod source;
 mod tasks;
 mod tensor;
 mod value;
@@ -32,15 +38,19 @@ mod value;
 use std::path::Path;
 
 use bytes::Bytes;
-use defaults::Source;
+use error::Cause;
+use source::Source;
 
-pub use describe::{ArtifactInfo, Batching, Description, TensorInfo};
+pub use cache::CacheInfo;
+pub use custom::{Call, Operator};
+pub use describe::{ArtifactInfo, Description, TensorInfo};
 pub use error::{Error, ErrorKind};
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
 pub use model::Model;
 pub use options::Options;
 pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};
 pub use profile::{Profile, StepProfile};
+pub use running::Pending;
 pub use schwann_ir::{DType, Element};
 pub use tasks::{Input, Task};
 pub use tensor::Tensor;
@@ -49,27 +59,42 @@ pub use value::{Outputs, Value};
 /// The version of this release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Compiles an ONNX file, a Hugging Face checkpoint folder or a GGUF file for this machine, in memory. An artifact is opened as by [`load`].
+/// Compiles an ONNX file, a Hugging Face checkpoint folder or a GGUF file for this machine, or finds it in the
+/// [cache](Options::cache). An artifact is opened as by [`load`].
 pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
     let path = path.as_ref();
     if schwann_artifact::is_artifact(path) || path.extension().is_some_and(|extension| extension == "schwann") {
         return load(path, options);
     }
-    if schwann_models::is_encoder(path) {
-        return Model::from_encoder(path, options);
-    }
-    if schwann_models::is_checkpoint(path) {
-        return language::compile(path, options);
-    }
-    Model::from_onnx(Source::File(path.into()), options)
+    on_host(options, |host| cache::compile(&Source::File(path.into()), options, host))
 }
 
-/// Compiles a serialized ONNX model that has no external data.
+/// Like [`compile`], for the contents of an artifact or of an ONNX file that has no external data.
 pub fn compile_bytes(model: impl AsRef<[u8]> + Send + 'static, options: &Options) -> Result<Model, Error> {
-    Model::from_onnx(Source::Bytes(Bytes::from_owner(model)), options)
+    let bytes = Bytes::from_owner(model);
+    on_host(options, |host| {
+        if !schwann_artifact::are_artifact(&bytes) {
+            return cache::compile(&Source::Bytes(bytes), options, host);
+        }
+        Model::from_artifact(schwann_artifact::read_bytes(&bytes).map_err(Cause::ArtifactBytes)?, options, host)
+    })
 }
 
 /// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it only by renaming another over it.
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
-    Model::from_artifact(path.as_ref(), options)
+    let path = path.as_ref();
+    on_host(options, |host| {
+        let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact { path: path.into(), error })?;
+        Model::from_artifact(artifact, options, host)
+    })
+}
+
+/// Opens a model on the cores that it will run on, so that its memory is near them.
+fn on_host(
+    options: &Options,
+    open: impl FnOnce(&schwann_runtime::Host) -> Result<Model, Error>,
+) -> Result<Model, Error> {
+    let host = options.host()?;
+    let _on_its_cores = host.placement.join();
+    open(&host)
 }

@@ -2,21 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use schwann_kernels::{Isa, Target};
-use schwann_runtime::{Machine, available_cores};
+use schwann_kernels::Target;
+use schwann_runtime::Host;
 
+use crate::custom::Brought;
 use crate::error::Cause;
+use crate::host::Seating;
 use crate::precision::Request;
+use crate::running::Conduct;
 use crate::tasks::Overrides;
-use crate::{Error, Samples};
-
-pub(crate) const MAX_THREADS: usize = 1024;
+use crate::{Error, Operator, Samples};
 
 /// How to compile or load a model. Values are checked when the options are used.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    threads: Option<usize>,
+    pub(crate) seating: Seating,
+    pub(crate) conduct: Conduct,
+    pub(crate) operators: Brought,
+    pub(crate) skips_cache: bool,
     target: Option<String>,
     pub(crate) limits: BTreeMap<String, RangeInclusive<usize>>,
     pub(crate) precision: Request,
@@ -31,10 +37,77 @@ impl Options {
         Self::default()
     }
 
-    /// The most threads for one run. By default, the cores that the affinity mask and the cgroup's quota allow.
+    /// The most threads for one run, or for each of its stages. By default its cores, within the cgroup's quota.
     #[must_use]
-    pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), ..self }
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.seating.threads = Some(threads);
+        self
+    }
+
+    /// Keeps the model's work to these of the process's cores, which count from 0. Models with different cores run side by
+    /// side without disturbing each other.
+    #[must_use]
+    pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
+        self.seating.cores = Some(cores.into_iter().collect());
+        self
+    }
+
+    /// Divides the cores among this many replicas, which share one copy of the weights. Each takes one run at a time, and a
+    /// batch is split among the idle ones if that cannot change its outputs.
+    #[must_use]
+    pub fn replicas(mut self, count: usize) -> Self {
+        self.seating.replicas = Some(count);
+        self
+    }
+
+    /// Divides the cores of each replica among this many stages of about equal work, through which runs follow one another.
+    #[must_use]
+    pub fn stages(mut self, count: usize) -> Self {
+        self.seating.stages = Some(count);
+        self
+    }
+
+    /// Whether a model that was exported for a fixed batch takes any number of rows, in several runs or a filled one. That
+    /// is done only if it cannot change the outputs.
+    #[must_use]
+    pub fn dynamic_batch(mut self, is_on: bool) -> Self {
+        self.conduct.frees_batch = is_on;
+        self
+    }
+
+    /// Gives up a run that takes longer, its waiting included, with [`ErrorKind::Timeout`](crate::ErrorKind::Timeout).
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.conduct.timeout = Some(timeout);
+        self
+    }
+
+    /// Whether NaN in an output is an error, which names the first step that gave one.
+    #[must_use]
+    pub fn check_nan(mut self, is_on: bool) -> Self {
+        self.conduct.checks_nan = is_on;
+        self
+    }
+
+    /// Lets `operator` compute the ONNX nodes of this domain and name. An artifact holds only those names.
+    #[must_use]
+    pub fn operator(mut self, domain: &str, name: &str, operator: impl Operator) -> Self {
+        self.operators.add(domain, name, operator);
+        self
+    }
+
+    /// Takes the operators of a shared library that was built against `schwann.h`. Its code runs in this process, so name
+    /// only one that you trust.
+    #[must_use]
+    pub fn operator_library(mut self, path: impl Into<PathBuf>) -> Self {
+        self.operators.libraries.push(path.into());
+        self
+    }
+
+    /// Whether compiled models are kept and found again where `SCHWANN_CACHE_URL` says, as they are by default.
+    #[must_use]
+    pub fn cache(self, is_on: bool) -> Self {
+        Self { skips_cache: !is_on, ..self }
     }
 
     /// The CPUs that [`Model::save`](crate::Model::save) packs the weights for: `native`, which is the default,
@@ -131,24 +204,46 @@ impl Options {
         Self { prefix_cache: Some(is_on), ..self }
     }
 
-    /// What to run on. `SCHWANN_ISA` caps the instruction set.
-    pub(crate) fn machine(&self) -> Result<Machine, Error> {
-        let threads = self.threads.unwrap_or_else(|| available_cores().min(MAX_THREADS));
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(Cause::Threads(threads).into());
-        }
-        let cap = std::env::var_os("SCHWANN_ISA").filter(|name| !name.is_empty());
-        let cap = parse_target("SCHWANN_ISA", cap.as_ref().map(|name| name.to_string_lossy()).as_deref())?;
-        Ok(Machine { isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)), threads })
+    /// What to save for.
+    pub(crate) fn target_on(&self, host: &Host) -> Result<Target, Error> {
+        Ok(parse_target("the target", self.target.as_deref())?.unwrap_or(host.machine.isa.target()))
     }
 
-    /// What to save for, unless it is this machine.
-    pub(crate) fn foreign_target(&self) -> Result<Option<Target>, Error> {
-        parse_target("the target", self.target.as_deref())
+    /// Those that were given and bear on what is compiled, each as a name and a value; of the samples, only their number.
+    pub(crate) fn compiling(&self) -> Vec<(&'static str, String)> {
+        // No field is left out by `..`, so that a new one cannot be forgotten here.
+        let Self {
+            target,
+            limits,
+            precision,
+            usage,
+            seating: _,
+            conduct: _,
+            operators: _,
+            skips_cache: _,
+            cache_tokens: _,
+            prefix_cache: _,
+        } = self;
+        let Request { auto_cast, auto_cast_type, weights, samples, max_error } = precision;
+        let Overrides { pooling, normalize, max_length, prefix } = usage;
+        let given = [
+            ("target", target.clone().filter(|name| name != "native")),
+            ("auto_cast", auto_cast.clone()),
+            ("auto_cast_type", auto_cast_type.clone()),
+            ("weights", weights.clone()),
+            ("samples", samples.as_ref().map(|samples| samples.count.to_string())),
+            ("max_error", max_error.map(|error| error.to_string())),
+            ("pooling", pooling.clone()),
+            ("normalize", normalize.map(|is_on| is_on.to_string())),
+            ("max_length", max_length.map(|length| length.to_string())),
+            ("prefix", prefix.clone()),
+        ];
+        let dims = limits.iter().map(|(name, sizes)| ("dim", format!("{name}={}..{}", sizes.start(), sizes.end())));
+        given.into_iter().filter_map(|(name, value)| Some((name, value?))).chain(dims).collect()
     }
 }
 
-fn parse_target(setting: &'static str, name: Option<&str>) -> Result<Option<Target>, Error> {
+pub(crate) fn parse_target(setting: &'static str, name: Option<&str>) -> Result<Option<Target>, Error> {
     let Some(name) = name.filter(|&name| name != "native") else { return Ok(None) };
     let unknown = || Cause::unknown(setting, name, ["native"].into_iter().chain(Target::ALL.map(Target::name)));
     Ok(Some(Target::from_name(name).ok_or_else(unknown)?))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use schwann_ir::testing::random_tensor;
 use schwann_ir::{Dim, EvalError, Sizes};
-use schwann_runtime::StepTime;
+use schwann_runtime::{Control, StepTime};
 use serde::Serialize;
 
 use crate::error::Cause;
@@ -37,6 +37,8 @@ pub struct StepProfile {
     pub shape: Vec<usize>,
     /// The nodes of the source model that it computes.
     pub nodes: Vec<String>,
+    /// The stage of the pipeline that runs it, from 0.
+    pub stage: usize,
     /// The median over the runs.
     pub seconds: f64,
     /// Its arithmetic in matrix products, where a multiply-add counts as two.
@@ -56,12 +58,9 @@ impl Model {
 
     fn time_steps(&self, inputs: Vec<(impl AsRef<str>, Value)>, runs: usize) -> Result<Profile, Error> {
         self.expect_no_state()?;
-        let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
-        let variant = self.variant_for(&inputs, &sizes)?;
         let timed_run = || {
-            let mut calls = Vec::new();
-            variant.executable.run(&inputs, &sizes, Some(&mut calls)).map_err(|error| self.failure(&inputs, error))?;
-            Ok::<_, Error>(calls)
+            let (mut calls, inputs) = (Vec::new(), inputs.iter().map(|(name, value)| (name, value.clone())).collect());
+            self.compute(inputs, Control { times: Some(&mut calls), ..Control::default() }).map(|_| calls)
         };
         // The same inputs make the same calls each time.
         let (calls, runs) = (timed_run()?, runs.max(1));
@@ -69,12 +68,12 @@ impl Model {
         for _ in 0..runs {
             times.iter_mut().zip(timed_run()?).for_each(|(times, call)| times.push(call.time));
         }
-        let cores = self.machine.threads.min(schwann_runtime::available_cores());
+        let cores = self.host.machine.threads.min(schwann_runtime::available_cores());
         Ok(Profile {
             runs,
-            isa: self.machine.isa.target().name().into(),
-            threads: self.machine.threads,
-            peak_gflops: schwann_kernels::peak_flops(self.machine.isa) * cores as f64 / 1e9,
+            isa: self.host.machine.isa.target().name().into(),
+            threads: self.host.machine.threads,
+            peak_gflops: schwann_kernels::peak_flops(self.host.machine.isa) * cores as f64 / 1e9,
             steps: calls.iter().zip(times).map(|(call, times)| step_profile(call, times)).collect(),
         })
     }
@@ -115,11 +114,11 @@ impl Model {
 
 fn step_profile(call: &StepTime, mut times: Vec<Duration>) -> StepProfile {
     times.sort();
-    let sizes = call.step.shape.iter().filter_map(|dim| dim.eval(&call.sizes));
     StepProfile {
-        kernel: call.step.kernel.name(),
-        shape: sizes.map(|size| size as usize).collect(),
-        nodes: call.step.origins.iter().map(|origin| origin.to_string()).collect(),
+        kernel: call.kernel.clone(),
+        shape: call.shape.clone(),
+        nodes: call.origins.iter().map(|origin| origin.to_string()).collect(),
+        stage: call.stage,
         seconds: times.get(times.len() / 2).map_or(0.0, Duration::as_secs_f64),
         flops: call.flops,
     }

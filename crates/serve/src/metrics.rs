@@ -48,7 +48,7 @@ impl Metrics {
             in_progress: add(all, "requests_in_progress", "Requests that wait or run", Family::default()),
             input_tokens: add(all, "input_tokens", "Tokens in accepted prompts and texts", Family::default()),
             output_tokens: add(all, "output_tokens", "Tokens generated", Family::default()),
-            batch_requests: add(all, "batch_requests", "Requests in a run, generation aside", sizes),
+            batch_requests: add(all, "batch_requests", "For each request, those in its run; generation aside", sizes),
             registry,
         }
     }

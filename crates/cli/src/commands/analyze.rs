@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use schwann::Options;
 use schwann_hub::Wanted;
@@ -24,6 +24,9 @@ The exit code is 1 if anything blocks the model.";
 pub struct Analyze {
     #[arg(help = arguments::MODEL_HELP)]
     model: PathBuf,
+    /// Run the code of this library for its custom operators
+    #[arg(long, value_name = "LIBRARY")]
+    operators: Vec<PathBuf>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -51,7 +54,7 @@ impl Analyze {
     pub fn execute(&self) -> Result<Vec<String>> {
         let path = arguments::locate(&self.model, Wanted::Any)?.path;
         let analysis = if schwann_artifact::is_artifact(&path) {
-            schwann::load(&path, &Options::new())?;
+            schwann::load(&path, &self.operators.iter().fold(Options::new(), Options::operator_library))?;
             terminal::note("This is an artifact: it loads, and no longer holds its source's operators");
             Analysis::default()
         } else if schwann_models::is_checkpoint(&path) {
@@ -63,7 +66,12 @@ impl Analyze {
             terminal::note("This is a checkpoint: it names an architecture, and holds no operators");
             Analysis { blockers, ..Analysis::default() }
         } else {
-            schwann_onnx::analyze(&path)?
+            let mut operators = Default::default();
+            for library in &self.operators {
+                let failed = |problem| anyhow!("cannot load operators from `{}`: {problem}", library.display());
+                schwann_plugin::load(library, &mut operators).map_err(failed)?;
+            }
+            schwann_onnx::analyze(&path, &operators)?
         };
         let report = Report::new(&analysis);
         let lines = if self.json { table::json(&report)? } else { report.lines() };

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::arguments::ModelArguments;
 use crate::inputs::{InputArguments, InputReport};
+use crate::running::parse_seconds;
 use crate::{precision, table};
 
 /// Lets caches fill and the clock speed settle after the first run.
@@ -134,9 +135,4 @@ fn time_until(run: impl Fn() -> Result<()>, is_enough: impl Fn(usize, Duration) 
 /// By nearest rank, so it is a time that was really seen.
 fn percentile(sorted: &[f64], percent: usize) -> f64 {
     sorted[(sorted.len() * percent).div_ceil(100) - 1]
-}
-
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    duration.filter(|duration| !duration.is_zero()).ok_or("give a positive number of seconds")
 }

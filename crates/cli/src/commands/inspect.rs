@@ -8,7 +8,7 @@ use schwann::{Description, Task};
 use serde::Serialize;
 
 use crate::arguments::ModelArguments;
-use crate::{precision, table};
+use crate::{precision, running, table};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -78,6 +78,7 @@ fn summary(report: &Report) -> Vec<String> {
         ("artifact", format!("format {}, written by schwann {} for {}", file.format, file.release, file.target))
     }));
     fields.extend([("isa", model.isa.clone()), ("threads", model.threads.to_string())]);
+    fields.extend(running::fields(model));
     fields.extend(kernels.iter().map(|(kernel, steps)| ("kernels", format!("{steps} x {kernel}"))));
     table::fields(fields)
 }

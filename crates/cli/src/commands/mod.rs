@@ -2,6 +2,7 @@
 
 mod analyze;
 mod bench;
+mod cache;
 mod chat;
 mod classify;
 mod compile;
@@ -19,7 +20,7 @@ use clap::Subcommand;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Compile a model into one .schwann file that loads fast
+    /// Compile models, each into one .schwann file that loads fast
     Compile(compile::Compile),
     /// Run a model on NumPy files
     Run(run::Run),
@@ -45,6 +46,8 @@ pub enum Command {
     Profile(profile::Profile),
     /// List the ONNX operators that are supported
     Operators(operators::Operators),
+    /// List or remove the models in the compile cache
+    Cache(cache::Cache),
 }
 
 impl Command {
@@ -63,6 +66,7 @@ impl Command {
             Self::Bench(command) => command.execute(),
             Self::Profile(command) => command.execute(),
             Self::Operators(command) => command.execute(),
+            Self::Cache(command) => command.execute(),
         }
     }
 }

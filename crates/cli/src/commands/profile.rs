@@ -59,6 +59,7 @@ struct Step<'a> {
     kernel: &'a str,
     shape: &'a [usize],
     nodes: &'a [String],
+    stage: usize,
     #[serde(flatten)]
     cost: Cost,
 }
@@ -110,6 +111,7 @@ impl<'a> Report<'a> {
             kernel: &step.kernel,
             shape: &step.shape,
             nodes: &step.nodes,
+            stage: step.stage,
             cost: cost(&[step]),
         };
         Self {

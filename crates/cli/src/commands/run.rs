@@ -1,12 +1,15 @@
 //! `schwann run`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use schwann::Options;
 
 use crate::arguments::{ModelArguments, protect_model};
 use crate::inputs::{InputArguments, expect_tensors};
+use crate::running::parse_seconds;
 use crate::{Usage, npz, table, terminal, values};
 
 const EXAMPLES: &str = "\
@@ -24,11 +27,15 @@ pub struct Run {
     /// Write the outputs to this file instead of printing them
     #[arg(short, long, value_name = "OUT.npz")]
     output: Option<PathBuf>,
+    /// Give up a run that takes longer
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "Running")]
+    timeout: Option<Duration>,
 }
 
 impl Run {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let (options, inputs) = (self.model.options()?, self.inputs.read()?);
+        let (options, inputs) =
+            (self.timeout.into_iter().fold(self.model.options()?, Options::timeout), self.inputs.read()?);
         let source = self.model.locate()?.path;
         if let Some(path) = &self.output {
             let is_npy = path.extension().is_some_and(|extension| extension == "npy");

@@ -11,6 +11,7 @@ use schwann_hub::Wanted;
 use schwann_serve::{Engine, Offer, Server, Settings};
 
 use crate::arguments::{ModelArguments, locate};
+use crate::running::parse_seconds;
 use crate::{Usage, terminal};
 
 const KEY_VARIABLE: &str = "SCHWANN_API_KEY";
@@ -22,6 +23,7 @@ const EXAMPLES: &str = "\
 Examples:
   schwann serve HuggingFaceTB/SmolLM2-135M-Instruct --weights int8
   schwann serve gpt-4o=chat.schwann sentence-transformers/all-MiniLM-L6-v2 resnet.onnx
+  schwann serve a.onnx b.onnx --cores 0-3 --cores 4-7
   SCHWANN_API_KEY=secret schwann serve model.onnx --host 0.0.0.0";
 
 #[derive(Args)]
@@ -58,10 +60,10 @@ struct ServerArguments {
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1000))]
     max_queue: usize,
     /// Give up an answer that takes longer
-    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = parse_seconds)]
     timeout: Duration,
     /// Give up a client that takes longer to send its headers or its body, or to read on
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
     client_timeout: Duration,
 }
 
@@ -73,9 +75,13 @@ struct Source {
 
 impl Serve {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let options = self.cache_tokens.into_iter().fold(self.first.options()?, Options::cache_tokens);
         let (sources, settings) =
             (sources([&self.first.model].into_iter().chain(&self.others))?, self.server.settings()?);
+        let options = (0..sources.len()).map(|place| {
+            let options = self.first.options_among(place, sources.len())?.dynamic_batch(true);
+            Ok(self.cache_tokens.into_iter().fold(options, Options::cache_tokens))
+        });
+        let options = options.collect::<Result<Vec<_>>>()?;
         let ServerArguments { host, port, .. } = &self.server;
         let has_key = settings.api_key.is_some();
         let server = Server::bind(host, *port, settings)
@@ -86,7 +92,11 @@ impl Serve {
         }
         terminal::print(&[format!("Listening on http://{address}")])?;
         server.run(move |opening| {
-            let offers = sources.into_iter().map(|source| source.open(&options)).collect::<Result<Vec<_>>>()?;
+            let offers = sources
+                .into_iter()
+                .zip(&options)
+                .map(|(source, options)| source.open(options))
+                .collect::<Result<Vec<_>>>()?;
             let names: Vec<_> = offers.iter().flat_map(|offer| offer.names.clone()).collect();
             opening.open(offers);
             terminal::print(&[format!("Serving {}", names.join(", "))]).map(drop)
@@ -148,9 +158,4 @@ impl Source {
 
 fn count(most: u64) -> RangedU64ValueParser<usize> {
     (1..=most).into()
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= 1e6);
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above 0, up to 1000000")
 }

@@ -2,7 +2,7 @@
 //!
 //! - A *primitive* gives one tensor whose shape follows from the sizes.
 //! - A *composite* is defined by its expansion, which is also its fallback and the oracle for its kernel.
-//! - A *dynamic* operator holds regions, works on containers, or gives sizes that depend on data.
+//! - A *dynamic* operator holds regions, works on containers, gives sizes that depend on data, or is the user's own.
 //!
 //! Operands never broadcast by themselves. The names and attributes below are the stored form of a graph, so they
 //! can be added to and never changed.
@@ -11,6 +11,7 @@ mod attention;
 mod composite;
 mod container;
 mod control;
+mod custom;
 mod dequantize;
 mod elementwise;
 mod measure;
@@ -27,6 +28,7 @@ pub use attention::{Attention, EmptyRows, Sequences};
 pub use composite::{Gelu, Norm, Softmax, Swish};
 pub use container::{Append, Collect, Cut, Erase, Insert, Item, Join, Length};
 pub use control::{If, Loop, NonZero};
+pub use custom::{Custom, Implementation, Operators, Outline};
 pub use dequantize::Dequantize;
 pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn};
 pub use measure::Measure;
@@ -158,7 +160,7 @@ operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
         Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random;
     Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize;
-    Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut;
+    Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut, Custom;
 }
 
 impl Op {
@@ -168,7 +170,7 @@ impl Op {
         matches!(self, Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) | Gelu(_) | Swish(_))
     }
 
-    /// Whether it holds regions, works on containers, or gives sizes that depend on data.
+    /// Whether it holds regions, works on containers, gives sizes that depend on data, or is the user's own.
     pub fn is_dynamic(&self) -> bool {
         matches!(self.class(), Class::Dynamic(_))
     }

@@ -22,7 +22,7 @@ pub fn read(folder: &Path) -> Result<Tensors> {
     Ok(Tensors { path: folder.into(), stored, stored_name })
 }
 
-fn files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
+pub fn files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
     if folder.join(WHOLE).exists() {
         return Ok([folder.join(WHOLE)].into());
     }

@@ -69,7 +69,7 @@ pub fn read(files: &Files, shape: &[Dim], reads: &Medium, weights: &mut BTreeMap
     Ok(embedding)
 }
 
-fn folder_of(module: &Config, list: &Path) -> Result<PathBuf> {
+pub fn folder_of(module: &Config, list: &Path) -> Result<PathBuf> {
     let name: &str = module.required("path")?;
     let is_plain = Path::new(name).file_name().is_some_and(|last| last == name);
     if is_plain { Ok(list.with_file_name(name)) } else { Err(module.invalid("path", "the name of a folder beside it")) }

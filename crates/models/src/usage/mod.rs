@@ -12,6 +12,8 @@ mod word_pieces;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use embedding::{MODULES, folder_of};
+pub(crate) use read::Files;
 pub use read::{Companions, read};
 
 /// The input that holds the ids of a text's tokens.

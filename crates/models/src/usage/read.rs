@@ -22,20 +22,26 @@ pub struct Companions {
 }
 
 /// The folders that hold a model's files, the nearest first.
-pub(super) struct Files<'a> {
+pub(crate) struct Files<'a> {
     pub model: &'a Path,
     folders: Vec<PathBuf>,
 }
 
 impl<'a> Files<'a> {
-    fn around(model: &'a Path) -> Self {
+    pub fn around(model: &'a Path) -> Self {
         // Links are not followed: in the hub's cache they lead away from the other files.
         let absolute = std::path::absolute(model).unwrap_or_else(|_| model.into());
         let folders = if model.is_dir() { vec![model.into()] } else { folders_above(&absolute) };
         Self { model, folders }
     }
 
+    /// Whether there is a tokenizer or a preprocessor, without which no other file is read.
+    pub fn describe_usage(&self) -> bool {
+        text::has_tokenizer(self) || self.find(images::SETTINGS).is_some()
+    }
+
     pub fn find(&self, name: &str) -> Option<PathBuf> {
+        debug_assert!(crate::sources::SETTINGS.contains(&name), "the compile cache would not notice {name} change");
         self.folders.iter().map(|folder| folder.join(name)).find(|path| path.exists())
     }
 
@@ -53,10 +59,10 @@ fn folders_above(file: &Path) -> Vec<PathBuf> {
 /// or one folder up. There are none if it has neither a tokenizer nor a `preprocessor_config.json`.
 pub fn read(model: &Path, graph: &Graph) -> Result<Option<Companions>> {
     let files = Files::around(model);
-    let (has_tokenizer, has_preprocessor) = (text::has_tokenizer(&files), files.find(images::SETTINGS).is_some());
-    if !has_tokenizer && !has_preprocessor {
+    if !files.describe_usage() {
         return Ok(None);
     }
+    let (has_tokenizer, has_preprocessor) = (text::has_tokenizer(&files), files.find(images::SETTINGS).is_some());
     let config = files.config(CONFIG)?;
     let (reads, tokenizer) = if has_tokenizer && takes_tokens(graph) {
         let (settings, tokenizer) = text::read(&files, &config, graph)?;

@@ -8,6 +8,7 @@ mod attention;
 mod axes;
 mod bits;
 mod control;
+pub mod custom;
 mod dynamic;
 mod einsum;
 mod filter;

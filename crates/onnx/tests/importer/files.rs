@@ -24,7 +24,7 @@ fn with_external(entries: &[(&str, &str)]) -> Model {
 fn error_of(folder: &Path, model: &[u8]) -> String {
     let path = folder.join("model.onnx");
     fs::write(&path, model).unwrap();
-    import(&path).unwrap_err().to_string()
+    import(&path, &Default::default()).unwrap_err().to_string()
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn links_load_as_in_the_hugging_face_cache() {
         fs::write(blobs.join(hash), contents).unwrap();
         std::os::unix::fs::symlink(format!("../../blobs/{hash}"), snapshot.join(name)).unwrap();
     }
-    assert_eq!(import(&snapshot.join("model.onnx")).unwrap().weights["w"], counting(&[20]));
+    assert_eq!(import(&snapshot.join("model.onnx"), &Default::default()).unwrap().weights["w"], counting(&[20]));
 }
 
 #[test]
@@ -106,10 +106,10 @@ fn other_files_are_told_for_what_they_are() {
         );
     }
     assert_mentions(
-        &import(&folder.path().join("absent.onnx")).unwrap_err().to_string(),
+        &import(&folder.path().join("absent.onnx"), &Default::default()).unwrap_err().to_string(),
         &["cannot read", "absent.onnx"],
     );
-    assert_mentions(&import(folder.path()).unwrap_err().to_string(), &["not a regular file"]);
+    assert_mentions(&import(folder.path(), &Default::default()).unwrap_err().to_string(), &["not a regular file"]);
 }
 
 /// A small model that takes many paths through the importer.

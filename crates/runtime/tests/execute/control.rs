@@ -2,7 +2,7 @@
 
 use schwann_ir::{Datum, Sizes, Tensor};
 use schwann_kernels::Isa;
-use schwann_runtime::Machine;
+use schwann_runtime::{Control, Machine};
 
 use crate::harness::Sample;
 
@@ -44,7 +44,7 @@ fn only_the_chosen_branch_runs() {
             vec![Tensor::new(&[], vec![flag]).unwrap(), floats(&[1.0, 2.0]), Tensor::new(&[], vec![index]).unwrap()];
         let sample = Sample::parse(text, inputs);
         sample.check("if");
-        assert_eq!(sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None).is_ok(), succeeds);
+        assert_eq!(sample.executable(machine(1)).run(&sample.inputs, &sample.sizes).is_ok(), succeeds);
     }
 }
 
@@ -78,9 +78,9 @@ fn a_fault_names_its_node_and_leaves_the_model_usable() {
     let (bad, good) =
         (Sample::parse(text, vec![ints(1), ints(0)]), Sample::parse(text, vec![ints(i64::MIN), ints(-1)]));
     let executable = bad.executable(machine(4));
-    let error = executable.run(&bad.inputs, &bad.sizes, None).unwrap_err();
+    let error = executable.run(&bad.inputs, &bad.sizes).unwrap_err();
     assert_eq!(error.to_string(), "at node `the division`: an integer is divided by zero");
-    let outputs = executable.run(&good.inputs, &good.sizes, None).unwrap();
+    let outputs = executable.run(&good.inputs, &good.sizes).unwrap();
     assert_eq!(outputs[0].tensor().unwrap().ints().last(), Some(&i64::MIN.into()));
 }
 
@@ -91,7 +91,7 @@ fn an_impossible_size_is_an_error() {
             "fn(x: float32[n]) {{ one = const(value=float32[] [1.0]) y = broadcast(one, shape=[{shape}]) return y = y }}"
         );
         let sample = Sample::parse(&text, vec![floats(&[0.0; 1000])]);
-        let error = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None).unwrap_err().to_string();
+        let error = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes).unwrap_err().to_string();
         assert!(error.contains("cannot allocate") || error.contains("absurdly large"), "{error}");
     }
 }
@@ -106,8 +106,10 @@ fn state_is_updated_in_place() {
     let (executable, mut state) = (Sample::parse(text, Vec::new()).executable(machine(2)), [0; 12]);
     let totals = [(0, 1.0), (2, 10.0), (0, 100.0)].map(|(at, new)| {
         let inputs = [Tensor::new(&[1], vec![at as i64]).unwrap(), floats(&[new])].map(Datum::Tensor);
-        let outputs = executable.run_with_state(&inputs, &mut [&mut state], &Sizes::default(), None).unwrap();
-        assert!(executable.run(&inputs, &Sizes::default(), None).is_err(), "the state must be lent");
+        let outputs = executable
+            .run_with(&inputs, &Sizes::default(), Control { state: &mut [&mut state], ..Control::default() })
+            .unwrap();
+        assert!(executable.run(&inputs, &Sizes::default()).is_err(), "the state must be lent");
         outputs.iter().flat_map(|output| output.tensor().unwrap().floats()).collect::<Vec<_>>()
     });
     assert_eq!(totals, [[1.0], [11.0], [110.0]]);
@@ -122,8 +124,8 @@ fn threads_share_an_executable_and_the_pool() {
             let executable = &executable;
             scope.spawn(move || {
                 let sample = Sample::parse(text, vec![floats(&vec![thread as f32; 60_000 + thread])]);
-                let expected = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None);
-                (0..50).for_each(|_| assert_eq!(executable.run(&sample.inputs, &sample.sizes, None), expected));
+                let expected = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes);
+                (0..50).for_each(|_| assert_eq!(executable.run(&sample.inputs, &sample.sizes), expected));
             });
         }
     });
@@ -132,6 +134,6 @@ fn threads_share_an_executable_and_the_pool() {
 #[test]
 fn the_callers_float_mode_is_restored() {
     let sample = Sample::parse("fn(x: float32[n]) { y = neg(x) return y = y }", vec![floats(&[1.0])]);
-    sample.executable(machine(1)).run(&sample.inputs, &sample.sizes, None).unwrap();
+    sample.executable(machine(1)).run(&sample.inputs, &sample.sizes).unwrap();
     assert!((std::hint::black_box(f32::MIN_POSITIVE) / 4.0).is_subnormal());
 }

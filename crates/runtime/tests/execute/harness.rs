@@ -148,7 +148,7 @@ impl Sample {
 
     /// The outputs on each instruction set.
     pub fn run_everywhere(&self) -> Vec<Vec<Tensor>> {
-        let run = |isa| self.executable(Machine { isa, threads: 2 }).run(&self.inputs, &self.sizes, None).unwrap();
+        let run = |isa| self.executable(Machine { isa, threads: 2 }).run(&self.inputs, &self.sizes).unwrap();
         let tensors = |outputs: Vec<Datum>| outputs.iter().map(|output| output.tensor().unwrap().clone()).collect();
         Isa::available().into_iter().map(run).map(tensors).collect()
     }
@@ -164,8 +164,8 @@ impl Sample {
                 let steps = executable.plan().program.segments().into_iter().flat_map(|segment| &segment.steps);
                 kernels = steps.map(|step| step.kernel.name()).collect();
                 // The second run finds its binding, and the leftovers of the first in its memory.
-                let first = executable.run(&self.inputs, &self.sizes, None);
-                assert!(first.is_err() || first == executable.run(&self.inputs, &self.sizes, None), "{context}");
+                let first = executable.run(&self.inputs, &self.sizes);
+                assert!(first.is_err() || first == executable.run(&self.inputs, &self.sizes), "{context}");
                 first
             });
             let fail =

@@ -312,7 +312,7 @@ fn attention_refuses_tables_that_point_outside() {
             vec![zeros(&[2, 4]), zeros(&[2, 3, 4]), ints(&[2], queries), ints(&[2], keys), ints(&[1, 2], pages)],
         );
         let executable = sample.executable(Machine { isa: Isa::available()[0], threads: 1 });
-        let error = executable.run(&sample.inputs, &sample.sizes, None).unwrap_err().to_string();
+        let error = executable.run(&sample.inputs, &sample.sizes).unwrap_err().to_string();
         assert!(error.contains(problem), "{error}");
     }
 }
@@ -405,9 +405,8 @@ fn float_functions_are_accurate_everywhere() {
         let expected =
             floats(schwann_ir::evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap());
         for isa in Isa::available() {
-            let actual = floats(
-                sample.executable(Machine { isa, threads: 1 }).run(&sample.inputs, &sample.sizes, None).unwrap(),
-            );
+            let actual =
+                floats(sample.executable(Machine { isa, threads: 1 }).run(&sample.inputs, &sample.sizes).unwrap());
             for ((x, actual), expected) in x.iter().zip(actual).zip(&expected) {
                 // The definitions of these cancel or underflow for negative inputs, and are NaN at minus infinity.
                 let is_gated = call.starts_with("gelu") || call.starts_with("swish");
@@ -438,8 +437,7 @@ fn a_row_does_not_depend_on_its_neighbours() {
         let first_rows = [1, 5, 300].map(|rows| {
             let x = Tensor::from_bytes(DType::F32, &[rows, 900], x.bytes().slice(..rows * 3600)).unwrap();
             let sample = Sample::parse(text, vec![x, w.clone()]);
-            let outputs =
-                sample.executable(Machine { isa, threads: 2 }).run(&sample.inputs, &sample.sizes, None).unwrap();
+            let outputs = sample.executable(Machine { isa, threads: 2 }).run(&sample.inputs, &sample.sizes).unwrap();
             let first_row = |tensor: &Tensor| tensor.bytes().slice(..tensor.bytes().len() / rows);
             outputs.iter().map(|output| first_row(output.tensor().unwrap())).collect::<Vec<_>>()
         });

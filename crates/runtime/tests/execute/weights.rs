@@ -44,7 +44,7 @@ fn a_packed_copy_replaces_the_plain_one_and_can_be_packed_again() {
         store.prepared.clear();
         let executable =
             Executable::new(Plan::new(&sample.graph, isa.target(), &sample.precision), &mut store, machine).unwrap();
-        assert!(distance(&executable.run(&sample.inputs, &sample.sizes, None).unwrap()[0], &expected[0]) < 1e-6);
+        assert!(distance(&executable.run(&sample.inputs, &sample.sizes).unwrap()[0], &expected[0]) < 1e-6);
     }
 }
 

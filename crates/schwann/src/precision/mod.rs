@@ -12,7 +12,7 @@ use schwann_artifact::Definition;
 use schwann_compiler::{Format, Layer, Precision, WeightFormat, compress};
 use schwann_ir::{DType, Graph, Node, Op};
 use schwann_kernels::{Factors, Target};
-use schwann_runtime::{Machine, Store};
+use schwann_runtime::{Host, Store};
 use serde::Serialize;
 use tuning::Tuner;
 
@@ -39,7 +39,7 @@ impl Request {
         &self,
         mut definition: Definition,
         mut store: Store,
-        machine: Machine,
+        host: &Host,
         target: Target,
     ) -> Result<Model, Error> {
         let (precision, weights) = (self.precision(target)?, self.weights(definition.weights)?);
@@ -51,16 +51,14 @@ impl Request {
             Some(_) if definition.weights != WeightFormat::F32 => {
                 return Err(Cause::Compressed(definition.weights).into());
             }
-            Some(_) => {
-                Some(Model::assemble(with_precision(&definition, Precision::default()), store.clone(), machine)?)
-            }
+            Some(_) => Some(Model::assemble(with_precision(&definition, Precision::default()), store.clone(), host)?),
             None => None,
         };
 
         if weights != definition.weights {
-            let mut plain = store.plain_weights(machine).map_err(Cause::Prepare)?;
+            let mut plain = store.plain_weights(host.machine).map_err(Cause::Prepare)?;
             definition = Definition {
-                graph: compress(&definition.graph, &mut plain, weights, machine.threads),
+                graph: compress(&definition.graph, &mut plain, weights, host.threads()),
                 weights,
                 ..definition
             };
@@ -71,18 +69,18 @@ impl Request {
             definition = with_precision(&definition, precision);
         }
         let Some((samples, exact)) = self.samples.as_ref().zip(exact) else {
-            return Model::assemble(definition, store, machine);
+            return Model::assemble(definition, store, host);
         };
 
         let wide = match weights {
             WeightFormat::F32 => None,
-            _ => Some(Model::assemble(with_precision(&definition, Precision::default()), store, machine)?),
+            _ => Some(Model::assemble(with_precision(&definition, Precision::default()), store, host)?),
         };
         let (wide, feed) = (wide.as_ref().unwrap_or(&exact), samples.for_subject_of(&exact));
         let tuner = Tuner { exact: samples.subject(&exact)?, wide: samples.subject(wide)?, samples: feed };
         let (tuned, accuracy) = tuner.tune(definition.precision.clone(), self.max_error)?;
         let definition = with_precision(&definition, tuned.definition.precision.clone());
-        let mut model = Model::assemble(definition, tuned.store(), machine)?;
+        let mut model = Model::assemble(definition, tuned.store(), host)?;
         model.definition.metadata.insert(ACCURACY.into(), serde_json::to_value(accuracy).expect("it is plain data"));
         Ok(model)
     }
@@ -144,7 +142,7 @@ pub struct PrecisionInfo {
 
 impl PrecisionInfo {
     pub(crate) fn of(model: &Model) -> Self {
-        let (definition, target) = (&model.definition, model.machine.isa.target());
+        let (definition, target) = (&model.definition, model.host.machine.isa.target());
         let Precision { weighted, computed, exceptions } = &definition.precision;
         let accuracy: Option<Accuracy> =
             definition.metadata.get(ACCURACY).and_then(|stored| serde_json::from_value(stored.clone()).ok());

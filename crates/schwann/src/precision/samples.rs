@@ -1,6 +1,7 @@
 //! Inputs to measure a model's error on.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use crate::error::Cause;
@@ -12,7 +13,7 @@ pub(super) type Sample = Vec<(String, Tensor)>;
 /// Inputs like those that a model will meet. They are read one at a time, and again when they are needed again.
 #[derive(Clone)]
 pub struct Samples {
-    count: usize,
+    pub(crate) count: usize,
     source: Source,
 }
 
@@ -43,6 +44,18 @@ impl Samples {
         read: impl Fn(usize) -> Result<Input, E> + Send + Sync + 'static,
     ) -> Self {
         Self { count, source: Source::Inputs(reader(read)) }
+    }
+
+    /// Reads them all into `hasher`.
+    pub(crate) fn hash(&self, hasher: &mut impl Hasher) -> Result<(), Cause> {
+        (0..self.count).try_for_each(|index| {
+            let outcome = match &self.source {
+                Source::Tensors(read) => read(index)
+                    .map(|sample| sample.iter().for_each(|(name, tensor)| (index, name, &tensor.0).hash(hasher))),
+                Source::Inputs(read) => read(index).map(|input| input.0.hash(hasher)),
+            };
+            outcome.map_err(|problem| Cause::Sample { index, problem })
+        })
     }
 
     /// What measures `model` on these samples: itself, or for texts and images the model that gives its answers.

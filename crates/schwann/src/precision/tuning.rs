@@ -58,7 +58,7 @@ impl Tuner<'_> {
             speedup: self.speedup(&model)?,
             worst_layers: worst.collect(),
             max_error: budget,
-            isa: model.machine.isa.target().name().into(),
+            isa: model.host.machine.isa.target().name().into(),
             release: crate::VERSION.into(),
         };
         Ok((model, accuracy))
@@ -82,7 +82,7 @@ impl Tuner<'_> {
     }
 
     fn with(&self, precision: Precision) -> Result<Model, Error> {
-        Model::assemble(with_precision(&self.wide.definition, precision), self.wide.store(), self.wide.machine)
+        Model::assemble(with_precision(&self.wide.definition, precision), self.wide.store(), &self.wide.host)
     }
 
     /// Stops at the first sample whose error is above `limit`.
@@ -113,7 +113,7 @@ impl Tuner<'_> {
             .bind(&self.wide.inputs, inputs)
             .map_or_else(|_| Sizes::default(), |(_, sizes)| sizes);
         let size = |dim: &Dim| dim.eval(&sizes).map_or(unknown as f64, |size| size as f64);
-        let format = |layer: &Layer| precision.format_of(layer, self.wide.machine.isa.target());
+        let format = |layer: &Layer| precision.format_of(layer, self.wide.host.machine.isa.target());
         list_layers(&self.wide.usual.graph, &format, &size, &mut layers);
 
         for layer in layers.values_mut() {

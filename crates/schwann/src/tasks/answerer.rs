@@ -43,7 +43,7 @@ impl Answerer {
         if let Medium::Images(images) = &usage.reads {
             fix_image_size(&mut definition, source, images.size)?;
         }
-        let model = Model::assemble(definition, source.store(), source.machine)?;
+        let model = Model { conduct: source.conduct, ..Model::assemble(definition, source.store(), &source.host)? };
         let graph = &model.usual.graph;
         let width = graph.ty(graph.outputs()[0].value).shape[1].as_size().filter(|&width| width > 0);
         let width = width.ok_or_else(|| Cause::Invalid(TypeError("its answers have no fixed width".into())))?;
@@ -52,13 +52,13 @@ impl Answerer {
 
     /// A row for each of `inputs`, in their order.
     pub(super) fn answer(&self, mut inputs: impl Iterator<Item = Input>) -> Result<Vec<f32>, Error> {
-        let threads = self.model.machine.threads;
+        let threads = self.model.host.threads();
         // Enough to keep all threads busy and to find texts of like length, yet little memory.
         let at_once = if let Reader::Images(_) = self.preparer.reader { 32 * threads } else { 8192 };
         let mut rows = Vec::new();
         loop {
             let (some, done) = (inputs.by_ref().take(at_once).collect::<Vec<_>>(), rows.len() / self.width);
-            let prepared = self.preparer.prepare_all(&some, done, threads)?;
+            let prepared = self.preparer.prepare_all(&some, done, &self.model.host)?;
             rows.resize((done + prepared.len()) * self.width, 0.0);
             self.answer_prepared(&prepared, &mut rows[done * self.width..])?;
             if some.len() < at_once {
@@ -98,7 +98,7 @@ impl Answerer {
             Reader::Images(images) => images.size[0] * images.size[1] / PIXELS_PER_TOKEN,
         };
         let (least, most) = sizes(&self.model, 0).into_inner();
-        let room = (BATCH_TOKENS / tokens.max(1)).min(most).max(least).max(1);
+        let room = (self.model.host.placement.width() * BATCH_TOKENS / tokens.max(1)).min(most).max(least).max(1);
         waiting.div_ceil(waiting.div_ceil(room)).max(least)
     }
 

@@ -10,9 +10,10 @@ use crate::Error;
 
 /// What a model embeds, classifies or scores. A string converts to a text. Cloning shares the contents.
 #[derive(Clone)]
-pub struct Input(pub(super) Arc<Contents>);
+pub struct Input(pub(crate) Arc<Contents>);
 
-pub(super) enum Contents {
+#[derive(Hash)]
+pub(crate) enum Contents {
     Text(String, Option<String>),
     File(Vec<u8>),
     Pixels(Picture),
@@ -24,7 +25,8 @@ pub(super) enum Contents {
 }
 
 /// As a model's graph takes it, but for the padding and the type.
-pub(super) enum Ready {
+#[derive(Hash)]
+pub(crate) enum Ready {
     Tokens { tokens: Tokens, is_pair: bool },
     Pixels(Picture),
 }

@@ -1,10 +1,10 @@
 //! Tokenizes texts and decodes images for one model.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::thread;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use schwann_models::usage::{Images, Medium};
 use schwann_prepare::{Picture, Tokenizer};
+use schwann_runtime::{Host, for_each};
 
 use super::Problem;
 use super::input::{Contents, Input, Ready};
@@ -59,28 +59,19 @@ impl Preparer {
         Ok(Contents::Prepared { by: self.number, ready }.into_input())
     }
 
-    /// Prepares `inputs` on up to `threads` threads. An error counts them from `first`.
-    pub fn prepare_all(&self, inputs: &[Input], first: usize, threads: usize) -> Result<Vec<Input>, Error> {
-        /// Tokenizing less than this takes no longer than starting a thread.
+    /// Prepares `inputs` on the threads of `host`. An error counts them from `first`.
+    pub fn prepare_all(&self, inputs: &[Input], first: usize, host: &Host) -> Result<Vec<Input>, Error> {
+        /// Tokenizing less than this takes no longer than waking a thread.
         const BYTES_PER_THREAD: usize = 1024;
         let worthwhile = inputs.iter().map(Input::raw_bytes).sum::<usize>() / BYTES_PER_THREAD;
-        let next = AtomicUsize::new(0);
-        let work = || {
-            let claimed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            claimed.map_while(|index| Some((index, self.prepare(inputs.get(index)?)))).collect::<Vec<_>>()
-        };
-        let mut results = thread::scope(|scope| {
-            // If the system refuses a thread, the others do its share.
-            let start = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (1..threads.min(worthwhile).min(inputs.len())).filter_map(start).collect();
-            let mut results = work();
-            for helper in helpers {
-                results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            }
-            results
-        });
-        results.sort_unstable_by_key(|&(index, _)| index);
-        let located = |index, problem: Problem| Problem::At { index: first + index, error: problem.into() }.into();
-        results.into_iter().map(|(index, result)| result.map_err(|problem| located(index, problem))).collect()
+        let (mut prepared, _on_its_cores) = (Vec::from_iter(inputs.iter().cloned().map(Ok)), host.placement.join());
+        let slots = prepared.iter_mut().zip(inputs);
+        for_each(host.threads().min(worthwhile), slots, |(slot, input)| *slot = self.prepare(input));
+        let located = |index, problem: Problem| Problem::At { index, error: problem.into() }.into();
+        prepared
+            .into_iter()
+            .zip(first..)
+            .map(|(result, index)| result.map_err(|problem| located(index, problem)))
+            .collect()
     }
 }

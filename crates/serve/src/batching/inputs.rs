@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use prometheus_client::metrics::histogram::Histogram;
 use schwann::{Input, Model};
+use schwann_queue::Work;
 
-use super::queue::Work;
 use crate::Failure;
 
 /// In a run. More would be no faster, and keep the first request waiting.
@@ -23,7 +24,10 @@ pub enum Purpose {
     Score,
 }
 
-pub struct Answering(pub Arc<Model>);
+pub struct Answering {
+    pub model: Arc<Model>,
+    pub company: Histogram,
+}
 
 pub struct Job {
     purpose: Purpose,
@@ -71,27 +75,33 @@ fn weight(input: &Input) -> usize {
 impl Work for Answering {
     type Job = Job;
     type Answer = Vec<Row>;
+    type Failure = Failure;
 
     fn fits(&self, batch: &[Job], next: &Job) -> bool {
         let inputs = batch.iter().chain([next]).flat_map(|job| &job.inputs);
         batch[0].purpose == next.purpose && inputs.map(weight).sum::<usize>() <= MAX_TOKENS
     }
 
-    fn run(&self, batch: &[Job]) -> Result<Vec<Vec<Row>>, Failure> {
+    fn run(&self, batch: &[Job], _: &(dyn Fn() -> bool + Sync)) -> Result<Vec<Vec<Row>>, Failure> {
         let inputs = batch.iter().flat_map(|job| job.inputs.iter().cloned());
         let unlabelled = |values: &[f32]| Row { values: values.into(), labels: Vec::new() };
         let rows: Vec<_> = match batch[0].purpose {
             Purpose::Embed => {
-                let vectors = self.0.embed(inputs)?;
+                let vectors = self.model.embed(inputs)?;
                 vectors.to_vec()?.chunks(vectors.shape()[1]).map(unlabelled).collect()
             }
-            Purpose::Score => self.0.score(inputs)?.chunks(1).map(unlabelled).collect(),
+            Purpose::Score => self.model.score(inputs)?.chunks(1).map(unlabelled).collect(),
             Purpose::Classify => {
-                let best = self.0.classify(inputs, TOP_LABELS)?.into_iter().map(|best| best.into_iter().unzip());
+                let best = self.model.classify(inputs, TOP_LABELS)?.into_iter().map(|best| best.into_iter().unzip());
                 best.map(|(labels, values)| Row { values, labels }).collect()
             }
         };
+        batch.iter().for_each(|_| self.company.observe(batch.len() as f64));
         let mut rows = rows.into_iter();
         Ok(batch.iter().map(|job| rows.by_ref().take(job.inputs.len()).collect()).collect())
+    }
+
+    fn bug() -> Failure {
+        Failure::bug()
     }
 }

@@ -1,33 +1,32 @@
 //! The models that answer in one run, behind queues that put requests together.
 //!
-//! A large request is cut into jobs that queue one at a time. So it takes turns with the others, and stops soon after
-//! its client leaves.
+//! A large request of texts or images is cut into jobs that queue one at a time, so it takes turns with the others.
 
 mod inputs;
-mod queue;
-mod tensors;
 
 use std::sync::Arc;
 
 use prometheus_client::metrics::counter::Counter;
-use schwann::{Input, Model};
+use prometheus_client::metrics::histogram::Histogram;
+use schwann::{Description, Input, Model, Outputs, Tensor, Value};
+use schwann_queue::Queue;
 
 use crate::metrics::ModelMetrics;
 use crate::{Failure, blocking};
 use inputs::Answering;
 pub use inputs::{Purpose, Row};
-use queue::Queue;
-pub use tensors::Joining;
-use tensors::Named;
 
 /// The most texts or images in a request, as at OpenAI.
 pub const MAX_INPUTS: usize = 2048;
 
 pub struct Batched {
     pub model: Arc<Model>,
-    tensors: Arc<Queue<Joining>>,
+    pub description: Description,
+    /// Whether tensors are joined along the first axis.
+    pub joins: bool,
     inputs: Arc<Queue<Answering>>,
     input_tokens: Counter,
+    company: Histogram,
 }
 
 pub struct Answers {
@@ -38,24 +37,23 @@ pub struct Answers {
 
 impl Batched {
     pub fn new(model: Arc<Model>, metrics: &ModelMetrics) -> Self {
+        let (description, company) = (model.describe(), metrics.batch_requests.clone());
+        let answering = Answering { model: model.clone(), company: company.clone() };
         Self {
-            tensors: Queue::new(Joining::new(model.clone()), metrics.batch_requests.clone()),
-            inputs: Queue::new(Answering(model.clone()), metrics.batch_requests.clone()),
+            inputs: Queue::new(answering, description.replicas * description.stages),
             input_tokens: metrics.input_tokens.clone(),
+            joins: model.joined_rows() > 1,
+            description,
+            company,
             model,
         }
     }
 
-    pub fn joining(&self) -> &Joining {
-        &self.tensors.work
-    }
-
-    pub async fn run(&self, inputs: Named) -> Result<Named, Failure> {
-        let mut parts = Vec::new();
-        for job in self.joining().jobs(inputs) {
-            parts.push(self.tensors.submit(job?).await?);
-        }
-        tensors::join(&parts.iter().collect::<Vec<_>>())
+    pub async fn run(&self, inputs: Vec<(String, Tensor)>) -> Result<Outputs, Failure> {
+        let mut pending = self.model.submit(inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(tensor))));
+        let outputs = (&mut pending).await?;
+        self.company.observe(pending.company() as f64);
+        Ok(outputs)
     }
 
     pub async fn answer(&self, purpose: Purpose, inputs: Vec<Input>) -> Result<Answers, Failure> {

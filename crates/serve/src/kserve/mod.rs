@@ -62,7 +62,7 @@ async fn describe(state: Shared, Path(path): Path<String>) -> Result<Response, F
     };
     let name = name_in(catalog, model);
     let model = catalog.find(name)?;
-    let signature = || model.batched().map(|batched| Signature::new(batched.joining()));
+    let signature = || model.batched().map(Signature::new);
     Ok(match aspect {
         Some("ready") => StatusCode::OK.into_response(),
         Some(_) => http::json(&signature()?.config(name)),
@@ -79,8 +79,13 @@ async fn infer(state: Shared, Path(path): Path<String>, headers: HeaderMap, body
     let tensors: Option<Vec<_>> = inputs.iter().map(|(name, data)| Some((name.clone(), data.tensor()?))).collect();
     let (results, names): (Vec<_>, Vec<_>) = match tensors {
         Some(tensors) => (
-            batched.run(tensors).await?.into_iter().map(|(name, tensor)| (name, Data::Tensor(tensor))).collect(),
-            batched.joining().description.outputs.iter().map(|output| output.name.clone()).collect(),
+            batched
+                .run(tensors)
+                .await?
+                .tensors()
+                .map(|(name, tensor)| (name.into(), Data::Tensor(tensor.clone())))
+                .collect(),
+            batched.description.outputs.iter().map(|output| output.name.clone()).collect(),
         ),
         None => strings::answer(batched, inputs).await?.map(|(name, data)| ((name.into(), data), name.into())).unzip(),
     };

@@ -4,7 +4,7 @@ use schwann::{DType, TensorInfo};
 use serde_json::{Value, json};
 
 use super::{VERSION, datatype};
-use crate::batching::Joining;
+use crate::batching::Batched;
 
 const PLATFORM: &str = "schwann";
 /// A size that may vary.
@@ -24,18 +24,15 @@ struct Port {
 }
 
 impl Signature {
-    pub fn new(joining: &Joining) -> Self {
+    pub fn new(model: &Batched) -> Self {
         let port = |info: &TensorInfo| {
-            let mut shape: Vec<_> = info.shape.iter().map(|label| label.parse().unwrap_or(FREE)).collect();
-            if joining.frees_first_axis() {
-                shape[0] = FREE;
-            }
+            let shape = info.shape.iter().map(|label| label.parse().unwrap_or(FREE)).collect();
             let datatype = DType::from_name(&info.dtype).and_then(datatype::name_of).unwrap_or(&info.dtype);
             Port { name: info.name.clone(), datatype: datatype.into(), shape }
         };
         let [inputs, outputs] =
-            [&joining.description.inputs, &joining.description.outputs].map(|all| all.iter().map(port).collect());
-        Self { inputs, outputs, is_batched: joining.capacity() > 1 }
+            [&model.description.inputs, &model.description.outputs].map(|all| all.iter().map(port).collect());
+        Self { inputs, outputs, is_batched: model.joins }
     }
 
     pub fn metadata(&self, name: &str) -> Value {

@@ -1,0 +1,73 @@
+//! Options as text, so that new ones need no new functions.
+
+use std::ffi::c_char;
+use std::time::Duration;
+
+use schwann::Options;
+use schwann_cores::Cores;
+
+use crate::pointers::{items, path, text};
+use crate::status::{Outcome, bad_argument};
+
+/// An option, as on the command line.
+///
+///     threads, replicas, stages         a number
+///     cores                             a list, such as 0-3,6
+///     timeout                           seconds
+///     dynamic_batch, check_nan, cache   true or false
+///     operators                         the path of a library; it may be repeated
+///     dim                               NAME=SIZE or NAME=LOWEST..HIGHEST; it may be repeated
+///     auto_cast, auto_cast_type, weights, target
+#[repr(C)]
+pub struct SchwannOption {
+    /// Its name.
+    pub name: *const c_char,
+    /// Its value.
+    pub value: *const c_char,
+}
+
+pub unsafe fn read(options: *const SchwannOption, count: usize) -> Outcome<Options> {
+    // SAFETY: the caller vouches for that many, and for their strings.
+    unsafe {
+        items(options, count, "`options`")?.iter().try_fold(Options::new(), |options, option| {
+            match text(option.name, "the name of an option")? {
+                "operators" => Ok(options.operator_library(path(option.value, "the value of `operators`")?)),
+                name => with(options, name, text(option.value, &format!("the value of `{name}`"))?),
+            }
+        })
+    }
+}
+
+fn with(options: Options, name: &str, value: &str) -> Outcome<Options> {
+    let wrong = |expected: &str| bad_argument(format!("`{name}` cannot be `{value}`; give {expected}"));
+    let count = || value.parse().map_err(|_| wrong("a number"));
+    let flag = || value.parse().map_err(|_| wrong("true or false"));
+    Ok(match name {
+        "threads" => options.threads(count()?),
+        "replicas" => options.replicas(count()?),
+        "stages" => options.stages(count()?),
+        "cores" => options.cores(Cores::parse(value).ok_or_else(|| wrong("a list, such as 0-3,6"))?.iter().copied()),
+        "timeout" => {
+            let timeout = value.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+            options
+                .timeout(timeout.filter(|time| !time.is_zero()).ok_or_else(|| wrong("a positive number of seconds"))?)
+        }
+        "dynamic_batch" => options.dynamic_batch(flag()?),
+        "check_nan" => options.check_nan(flag()?),
+        "cache" => options.cache(flag()?),
+        "dim" => {
+            let (axis, sizes) = value.rsplit_once('=').unwrap_or_default();
+            let (lowest, highest) = sizes.split_once("..").unwrap_or((sizes, sizes));
+            let sizes = lowest.parse().ok().zip(highest.parse().ok());
+            options.dim(
+                axis,
+                sizes.map(|(low, high)| low..=high).ok_or_else(|| wrong("NAME=SIZE or NAME=LOWEST..HIGHEST"))?,
+            )
+        }
+        "auto_cast" => options.auto_cast(value),
+        "auto_cast_type" => options.auto_cast_type(value),
+        "weights" => options.weights(value),
+        "target" => options.target(value),
+        _ => return Err(bad_argument(format!("there is no option `{name}`; schwann.h lists them"))),
+    })
+}

@@ -1,0 +1,63 @@
+//! The arguments that say where and how a model runs, and change nothing of what is compiled.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use schwann::{Description, Options};
+use schwann_cores::Cores;
+
+use crate::Usage;
+
+#[derive(Args)]
+#[command(next_help_heading = "Running")]
+pub struct RunningArguments {
+    /// Keep to these of the process's cores, which count from 0, such as 0-3,6
+    #[arg(long, value_name = "LIST", value_parser = parse_cores)]
+    cores: Vec<Cores>,
+    /// Divide the cores among replicas, which share the weights and the rows of a batch
+    #[arg(long, value_name = "N")]
+    replicas: Option<usize>,
+    /// Divide each replica into the stages of a pipeline
+    #[arg(long, value_name = "N")]
+    stages: Option<usize>,
+    /// Let a model that was exported for a fixed batch take any number of rows
+    #[arg(long)]
+    dynamic_batch: bool,
+    /// Fail on NaN in an output, and name the first step that gave one
+    #[arg(long)]
+    check_nan: bool,
+}
+
+impl RunningArguments {
+    /// For the model at `place` among `count`.
+    pub fn add_to(&self, mut options: Options, place: usize, count: usize) -> Result<Options> {
+        let is_clear = self.cores.len() <= 1 || self.cores.len() == count;
+        ensure!(is_clear, Usage("give `--cores` once, or once for each model".into()));
+        if let Some(cores) = self.cores.get(place).or(self.cores.first()) {
+            options = options.cores(cores.iter().copied());
+        }
+        options = self.replicas.into_iter().fold(options, Options::replicas);
+        options = self.stages.into_iter().fold(options, Options::stages);
+        Ok(options.dynamic_batch(self.dynamic_batch).check_nan(self.check_nan))
+    }
+}
+
+/// A line for each group of cores, if the model is kept to some.
+pub fn fields(model: &Description) -> Vec<(&'static str, String)> {
+    let line = |(place, cores): (usize, &String)| {
+        let replica = (model.replicas > 1).then(|| format!(", replica {}", place / model.stages));
+        let stage = (model.stages > 1).then(|| format!(", stage {}", place % model.stages));
+        ("cores", format!("{cores}{}{}", replica.unwrap_or_default(), stage.unwrap_or_default()))
+    };
+    model.cores.iter().enumerate().map(line).collect()
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= 1e6);
+    seconds.map(Duration::from_secs_f64).ok_or("give a positive number of seconds, up to 1000000")
+}
+
+fn parse_cores(text: &str) -> Result<Cores, &'static str> {
+    Cores::parse(text).ok_or("give numbers and ranges, such as 0-3,6")
+}

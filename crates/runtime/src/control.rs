@@ -1,0 +1,67 @@
+//! What a caller may ask of one run, besides its outputs.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use schwann_ir::{EvalError, Name};
+
+/// By default, nothing.
+#[derive(Default)]
+pub struct Control<'c, 's> {
+    /// The memory for each state of the graph. A run that fails may have updated some of it.
+    pub state: &'c mut [&'s mut [u8]],
+    /// For each output, memory to compute it in. That is taken if it is large enough and a kernel makes the output.
+    pub outputs: &'c mut [Option<Box<dyn Lent>>],
+    /// Receives every kernel call.
+    pub times: Option<&'c mut Vec<StepTime>>,
+    /// When to give up.
+    pub limits: Limits<'c>,
+    /// Whether to fail at the first step that gives NaN, which makes the run several times slower.
+    pub finds_nan: bool,
+}
+
+/// Memory of the caller's.
+pub trait Lent: AsRef<[u8]> + AsMut<[u8]> + Send {
+    /// Shares it, for reading only.
+    fn freeze(self: Box<Self>) -> Bytes;
+}
+
+impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + 'static> Lent for T {
+    fn freeze(self: Box<Self>) -> Bytes {
+        Bytes::from_owner(*self)
+    }
+}
+
+/// When a run gives up. It looks before each chunk of a kernel.
+#[derive(Clone, Copy, Default)]
+pub struct Limits<'a> {
+    /// When its time is up.
+    pub deadline: Option<Instant>,
+    /// Tells whether nobody wants its results any more.
+    pub is_abandoned: Option<&'a (dyn Fn() -> bool + Sync)>,
+}
+
+impl Limits<'_> {
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), EvalError> {
+        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        if is_late || self.is_abandoned.is_some_and(|ask| ask()) { Err(EvalError::Stopped) } else { Ok(()) }
+    }
+}
+
+/// One call of a kernel or a custom operator in a timed run.
+#[derive(Clone, Debug)]
+pub struct StepTime {
+    /// What was called.
+    pub kernel: String,
+    /// The shape of the value that it works towards.
+    pub shape: Vec<usize>,
+    /// The nodes of the source model that it computes.
+    pub origins: Vec<Name>,
+    /// Its arithmetic in matrix products.
+    pub flops: u64,
+    /// The stage of the pipeline that ran it.
+    pub stage: usize,
+    /// How long it took.
+    pub time: Duration,
+}

@@ -1,0 +1,209 @@
+//! One run of a plan: instruction by instruction, and each long segment through all stages of its pipeline.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use schwann_compiler::{Instruction, Program, Segment, Storage};
+use schwann_ir::ops::Custom;
+use schwann_ir::{Datum, EvalError, Name, Op, Sizes, Tensor, Value};
+use smallvec::SmallVec;
+
+use crate::binding::{Launch, Memory};
+use crate::executable::{SegmentState, State};
+use crate::memory::Workspace;
+use crate::placement::Passage;
+use crate::{Host, Lent, Limits, StepTime};
+
+/// A loop fills one in each round, so its hash must be quick.
+type Values = FxHashMap<Value, Datum>;
+
+pub(crate) struct Run<'a, 'c, 's> {
+    pub host: &'a Host,
+    pub workspace: Workspace<'a>,
+    pub course: Course<'a, 'c>,
+    pub state: &'c mut [&'s mut [u8]],
+}
+
+/// Where a run is, and what it watches for on its way.
+pub(crate) struct Course<'a, 'c> {
+    pub passage: Passage<'a>,
+    pub times: Option<&'c mut Vec<StepTime>>,
+    pub limits: Limits<'c>,
+    pub finds_nan: bool,
+}
+
+/// The memory of a value that leaves its segment.
+enum Output {
+    Own(Vec<u8>),
+    Lent(Box<dyn Lent>, usize),
+}
+
+impl Run<'_, '_, '_> {
+    /// `lent` has memory for some of the outputs.
+    pub fn program(
+        &mut self,
+        program: &Program,
+        states: &[State],
+        inputs: &[Datum],
+        mut sizes: Sizes,
+        lent: &mut [Option<Box<dyn Lent>>],
+    ) -> Result<Vec<Datum>, EvalError> {
+        assert_eq!(inputs.len(), program.inputs.len(), "one value for each input");
+        self.course.limits.check()?;
+        let mut values =
+            Values::with_capacity_and_hasher(program.inputs.len() + program.outputs.len(), Default::default());
+        for ((value, ty), input) in program.inputs.iter().zip(inputs) {
+            input.unify(ty, &mut sizes)?;
+            values.insert(*value, input.clone());
+        }
+        for (index, pair) in program.instructions.iter().zip(states).enumerate() {
+            match pair {
+                (Instruction::Segment(segment), State::Segment(state)) => {
+                    let mut lent_for = |value: Value, len: usize| {
+                        let mut offered = lent.iter_mut().zip(&program.outputs).filter(|(_, own)| **own == value);
+                        offered.find_map(|(memory, _)| memory.take_if(|memory| (**memory).as_ref().len() >= len))
+                    };
+                    self.segment(segment, state, &sizes, &mut values, &mut lent_for)?
+                }
+                (Instruction::Dynamic { node, types, regions }, State::Regions(states)) => {
+                    let operands: Vec<Datum> = node.operands.iter().map(|operand| values[operand].clone()).collect();
+                    let mut region = |region: usize, inputs: &[Datum]| {
+                        self.program(&regions[region], &states[region], inputs, sizes.clone(), &mut [])
+                    };
+                    let results = match &node.op {
+                        Op::Custom(custom) => self.custom(custom, &operands, &node.origin),
+                        op => op.run_dynamic(&operands, &mut region).expect("a dynamic operator"),
+                    };
+                    let results = results.map_err(|error| error.at(&node.origin))?;
+                    for ((value, ty), result) in node.results.iter().zip(types).zip(results) {
+                        result.unify(ty, &mut sizes).map_err(|error| error.at(&node.origin))?;
+                        values.insert(*value, result);
+                    }
+                }
+                _ => unreachable!("states mirror instructions"),
+            }
+            for value in &program.last_uses[index] {
+                if let Some(Datum::Tensor(tensor)) = values.remove(value) {
+                    self.workspace.recycle(tensor.into_bytes());
+                }
+            }
+            program.last_symbols[index].iter().for_each(|symbol| sizes.forget(symbol));
+        }
+        Ok(program.outputs.iter().map(|output| values[output].clone()).collect())
+    }
+
+    fn custom(&mut self, custom: &Custom, operands: &[Datum], origin: &Name) -> Result<Vec<Datum>, EvalError> {
+        let (course, start) = (&mut self.course, Instant::now());
+        let results = custom.run(&self.host.operators, operands, self.host.machine.threads)?;
+        let (kernel, time) = (|| format!("custom {}", custom.name), start.elapsed());
+        let tensors = || results.iter().flat_map(Datum::tensor);
+        if course.finds_nan && tensors().any(Tensor::has_nan) {
+            return Err(EvalError::NotANumber { kernel: kernel(), origins: vec![origin.clone()] });
+        }
+        if let Some(times) = &mut course.times {
+            let (shape, origins) = (tensors().take(1).flat_map(Tensor::shape).copied().collect(), vec![origin.clone()]);
+            times.push(StepTime { kernel: kernel(), shape, origins, flops: 0, stage: course.passage.stage(), time });
+        }
+        course.limits.check().map(|()| results)
+    }
+
+    fn segment(
+        &mut self,
+        segment: &Segment,
+        state: &SegmentState,
+        sizes: &Sizes,
+        values: &mut Values,
+        lent_for: &mut dyn FnMut(Value, usize) -> Option<Box<dyn Lent>>,
+    ) -> Result<(), EvalError> {
+        let binding = state.binding(segment, sizes, self.host.machine)?;
+        let mut outputs = SmallVec::<[(usize, Value, Output); 4]>::new();
+        for (index, buffer) in segment.buffers.iter().enumerate() {
+            if let Storage::Output(value) = buffer.storage {
+                let len = binding.buffers[index].bytes;
+                let lent = lent_for(value, len).map(|memory| Ok(Output::Lent(memory, len)));
+                outputs.push((index, value, lent.unwrap_or_else(|| self.workspace.allocate(len).map(Output::Own))?));
+            }
+        }
+
+        let mut unfilled = outputs.iter_mut();
+        let mut lent: Vec<_> = self.state.iter_mut().map(Some).collect();
+        let memory =
+            segment.buffers.iter().zip(&state.contents).map(|(buffer, contents)| match (&buffer.storage, contents) {
+                (_, Some(contents)) => Memory::Read(contents),
+                (Storage::Input(value), _) => Memory::Read(values[value].tensor().map_or(&[], |tensor| tensor.bytes())),
+                (Storage::Output(_), _) => Memory::Write(unfilled.next().expect("made above").2.as_mut()),
+                (Storage::State(index), _) => {
+                    lent.get_mut(*index).and_then(Option::take).map_or(Memory::Read(&[]), |bytes| Memory::Write(bytes))
+                }
+                _ => Memory::Temporary,
+            });
+        let workspace = self.workspace.get(binding.workspace())?;
+        binding.launch(segment, memory, workspace, |launch| self.course.follow(launch, sizes))?;
+
+        for (index, value, output) in outputs {
+            let (dtype, shape) = (segment.buffers[index].ty.dtype, &binding.buffers[index].shape);
+            let tensor = Tensor::from_bytes(dtype, shape, output.freeze()).expect("the buffer was made for this shape");
+            values.insert(value, Datum::Tensor(tensor));
+        }
+        Ok(())
+    }
+}
+
+impl Course<'_, '_> {
+    fn follow(&mut self, launch: &mut Launch, sizes: &Sizes) -> Result<(), EvalError> {
+        let stages = launch.binding.stages(self.passage.stages());
+        for (stage, calls) in stages.iter().enumerate().filter(|(_, calls)| !calls.is_empty()) {
+            if stages.len() > 1 {
+                self.passage.go_to(stage, &self.limits)?;
+            }
+            if !self.finds_nan {
+                self.calls(launch, calls.clone(), sizes)?;
+                continue;
+            }
+            for call in calls.clone() {
+                self.calls(launch, call..call + 1, sizes)?;
+                if launch.gave_nan(call, sizes) {
+                    let step = launch.step(call);
+                    return Err(EvalError::NotANumber { kernel: step.kernel.name(), origins: step.origins.clone() });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn calls(&mut self, launch: &mut Launch, calls: Range<usize>, sizes: &Sizes) -> Result<(), EvalError> {
+        let Some(times) = &mut self.times else { return launch.run(calls, &self.limits, None) };
+        let mut durations = Vec::new();
+        launch.run(calls.clone(), &self.limits, Some(&mut durations))?;
+        times.extend(calls.zip(durations).map(|(call, time)| {
+            let step = launch.step(call);
+            StepTime {
+                kernel: step.kernel.name(),
+                shape: step.shape.iter().filter_map(|dim| Some(dim.eval(sizes)? as usize)).collect(),
+                origins: step.origins.clone(),
+                flops: launch.binding.calls[call].job.work().flops,
+                stage: self.passage.stage(),
+                time,
+            }
+        }));
+        Ok(())
+    }
+}
+
+impl Output {
+    fn as_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Own(bytes) => bytes,
+            Self::Lent(memory, len) => &mut (**memory).as_mut()[..*len],
+        }
+    }
+
+    fn freeze(self) -> Bytes {
+        match self {
+            Self::Own(bytes) => bytes.into(),
+            Self::Lent(memory, len) => memory.freeze().slice(..len),
+        }
+    }
+}

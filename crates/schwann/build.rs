@@ -1,0 +1,29 @@
+//! Fingerprints the sources that a compiled model depends on, so that the compile cache tells apart two builds of one
+//! version.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::{fs, io};
+
+const CRATES: [&str; 9] = ["artifact", "compiler", "ir", "kernels", "models", "onnx", "prepare", "runtime", "schwann"];
+
+fn main() -> io::Result<()> {
+    let mut hasher = DefaultHasher::new();
+    // A published crate has no siblings, and its version says it all.
+    for folder in CRATES.map(|name| format!("../{name}/src")).iter().map(Path::new).filter(|folder| folder.is_dir()) {
+        println!("cargo::rerun-if-changed={}", folder.display());
+        add(folder, &mut hasher)?;
+    }
+    println!("cargo::rustc-env=SCHWANN_BUILD={:016x}", hasher.finish());
+    Ok(())
+}
+
+fn add(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
+    if !path.is_dir() {
+        return fs::read(path).map(|contents| contents.hash(hasher));
+    }
+    let mut entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|entry| entry.is_dir() || entry.extension().is_some_and(|extension| extension == "rs"));
+    entries.sort();
+    entries.iter().try_for_each(|entry| add(entry, hasher))
+}

@@ -1,0 +1,59 @@
+//! Turns options and the environment into the cores, the instruction set and the custom operators of a model.
+
+use schwann_cores::{Cores, Grant, Topology};
+use schwann_kernels::{Isa, Target};
+use schwann_runtime::{Host, Machine, Placement, available_cores};
+
+use crate::error::Cause;
+use crate::options::parse_target;
+use crate::{Error, Options};
+
+pub(crate) const MAX_THREADS: usize = 1024;
+
+/// The options that concern cores, as they were given.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Seating {
+    pub threads: Option<usize>,
+    pub cores: Option<Cores>,
+    pub replicas: Option<usize>,
+    pub stages: Option<usize>,
+}
+
+impl Options {
+    /// `SCHWANN_ISA` caps the instruction set.
+    pub(crate) fn host(&self) -> Result<Host, Error> {
+        let cap = std::env::var_os("SCHWANN_ISA").filter(|name| !name.is_empty());
+        let cap = parse_target("SCHWANN_ISA", cap.as_ref().map(|name| name.to_string_lossy()).as_deref())?;
+        let (placement, threads) = self.seating.place(schwann_cores::grant().map_err(Cause::Claim)?)?;
+        let machine = Machine { isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)), threads };
+        Ok(Host { machine, placement: placement.into(), operators: self.operators.load()? })
+    }
+}
+
+impl Seating {
+    /// Also the threads of each stage.
+    fn place(&self, grant: Grant) -> Result<(Placement, usize), Cause> {
+        let kept_to = self.cores.as_ref().map(|places| among(&grant.own, places)).transpose()?.or(grant.preferred);
+        let cores = kept_to.clone().unwrap_or(grant.own);
+        let [replicas, stages] = [self.replicas, self.stages].map(|count| count.unwrap_or(1));
+        let indivisible = || Cause::Indivisible { cores: cores.len(), replicas, stages };
+        let groups = match replicas.checked_mul(stages) {
+            None | Some(0) => return Err(indivisible()),
+            Some(1) => Vec::new(),
+            Some(count) => Topology::of_this_machine(&cores).split(count).ok_or_else(indivisible)?,
+        };
+        // A cgroup's quota may allow fewer than there are cores.
+        let share = available_cores() / groups.len().max(1);
+        let usual = groups.iter().map(|group| group.len()).fold(cores.len().min(share), usize::min);
+        let threads = self.threads.unwrap_or(usual.clamp(1, MAX_THREADS));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Cause::Threads(threads));
+        }
+        Ok((Placement::new(kept_to, &groups.chunks(stages).collect::<Vec<_>>()), threads))
+    }
+}
+
+fn among(own: &Cores, places: &Cores) -> Result<Cores, Cause> {
+    let chosen: Option<Cores> = places.iter().map(|&place| own.get(place).copied()).collect();
+    chosen.filter(|cores| !cores.is_empty()).ok_or_else(|| Cause::NoSuchCores { asked: places.clone(), own: own.len() })
+}

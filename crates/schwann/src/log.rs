@@ -1,0 +1,39 @@
+//! Remarks on standard error, as far as `SCHWANN_LOG` wants them.
+
+use std::io::{self, Write};
+
+use crate::error::Cause;
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Log {
+    Off,
+    Warn,
+    Info,
+}
+
+impl Log {
+    pub fn from_environment() -> Result<Self, Cause> {
+        const VARIABLE: &str = "SCHWANN_LOG";
+        match &*std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().to_lowercase() {
+            "off" | "error" => Ok(Self::Off),
+            "" | "warn" => Ok(Self::Warn),
+            "info" | "debug" | "trace" => Ok(Self::Info),
+            other => Err(Cause::unknown(VARIABLE, other, ["off", "warn", "info"])),
+        }
+    }
+
+    pub fn warn(self, message: String) {
+        self.write(Self::Warn, "warning", &message);
+    }
+
+    pub fn info(self, message: String) {
+        self.write(Self::Info, "note", &message);
+    }
+
+    fn write(self, level: Self, label: &str, message: &str) {
+        if self >= level {
+            // There is nowhere left to report a failure.
+            _ = writeln!(io::stderr(), "schwann: {label}: {}", message.replace(char::is_control, " "));
+        }
+    }
+}
