@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from onnx import helper
 import commands
 import models
 import schwann
+from programs import needs
 
 ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "examples/digits/model.onnx"
@@ -65,7 +65,7 @@ def test_the_example_reads_its_digits_as_onnx_runtime_does(example):
     np.testing.assert_allclose(found[:, 1], expected.max(1), atol=1e-4)
 
 
-@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed")
+@needs("valgrind")
 @pytest.mark.parametrize("start", ["cold", "warm"])
 def test_the_example_is_clean_under_valgrind(example, own_cache, start):
     checker = ["valgrind", "--error-exitcode=9", "--leak-check=full", "--quiet"]

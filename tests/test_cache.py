@@ -198,7 +198,7 @@ def test_the_longest_unused_go_first_and_running_models_are_unharmed(own_cache, 
         time.sleep(0.02)
         schwann.compile(path)
     assert [Path(entry["model"]).name for entry in entries()] == ["2.onnx", "0.onnx"]
-    commands.succeeds("cache", "clean", "--keep", entries()[0]["bytes"])
+    commands.succeeds("cache", "clean", "--keep", f"{entries()[0]['bytes']}B")
     assert [Path(entry["model"]).name for entry in entries()] == ["2.onnx"]
     running.save(own_cache / "mine.schwann")
     commands.succeeds("cache", "clean")
@@ -228,7 +228,11 @@ def test_many_models_compile_at_once_and_a_bad_one_fails_alone(inputs):
     result = commands.execute("compile", "bad.onnx", *paths, "--cache-only", "--jobs", 3)
     assert result.returncode == 1 and "error: bad.onnx: " in result.stderr and "1 of 6" in result.stderr
     assert len(entries()) == 5 and not list(Path().glob("*.schwann"))
-    commands.succeeds("compile", *paths, "-o", "out")
+    commands.succeeds("compile", paths[0], "-o", "out/")
+    commands.succeeds("compile", *paths[1:], "-o", "out")
+    assert commands.execute("compile", *paths, "-o", "all.schwann").returncode == 2
+    assert commands.execute("cache", "clean", "--keep", 5).returncode == 2
+    assert "without a `config.json`" in commands.fails("inspect", "./out")
     for seed, path in enumerate(paths):
         assert_close(schwann.load(f"out/{seed}.schwann").run(inputs), models.reference(path, inputs))
     result = commands.execute("compile", paths[0], shutil.copy(paths[0], "out"))

@@ -131,7 +131,7 @@ def test_concurrent_runs_spread_over_replicas_and_a_pipeline_ends_on_its_last_co
 
 
 def test_stages_get_equal_shares_of_the_work():
-    steps = commands.report("profile", layers(6), "--stages", 2, "--dim", "batch=32")["steps"]
+    steps = commands.report("profile", layers(6), "--stages", 2, "--dim", "batch=32")["sections"][0]["steps"]
     assert [step["stage"] for step in steps] == [0, 0, 0, 1, 1, 1]
 
 

@@ -48,7 +48,7 @@ def test_only_the_caller_loads_code(tutorial):
         assert "Snake" in commands.fails("run", unaided, "--input", "inputs.npz")
     outputs = commands.outputs_of("mlp.schwann", "--operators", library, "--input", "inputs.npz")
     np.testing.assert_equal(outputs, schwann.compile(model, operators=[library]).run({"x": random(3, 64)}))
-    steps = commands.report("profile", model, "--operators", library)["steps"]
+    steps = commands.report("profile", model, "--operators", library)["sections"][0]["steps"]
     assert [step["nodes"] for step in steps if step["kernel"] == "custom Snake"] == [["activation"]]
 
 

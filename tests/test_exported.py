@@ -34,7 +34,7 @@ def kernels(name):
 def profile(name):
     mask = (np.arange(9) < [[2], [5], [9]]).astype(np.int64)
     np.savez("inputs.npz", input_ids=mask, attention_mask=mask)
-    return commands.report("profile", FOLDER / f"{name}.onnx", "--input", "inputs.npz", "--runs", 1)
+    return commands.report("profile", FOLDER / f"{name}.onnx", "--input", "inputs.npz", "--runs", 1)["sections"][0]
 
 
 def text(model, batch, length):

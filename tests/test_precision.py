@@ -198,8 +198,8 @@ def test_the_command_line_reports_and_stores_what_it_measured(branches, samples)
         )
     assert "unmeasured" not in report
     assert commands.report("inspect", "branches.schwann", "--auto-cast-type", "bf16")["precision"]["accuracy"] is None
-    for command in ["bench", "profile"]:
-        assert commands.report(command, "branches.schwann", "--runs", 1)["precision"].startswith("int8")
+    for command, parts in [("bench", "results"), ("profile", "sections")]:
+        assert commands.report(command, "branches.schwann", "--runs", 1)[parts][0]["precision"].startswith("int8")
 
 
 def test_another_cpu_is_told_what_is_slow_there_and_where_the_error_was_measured(branches, samples, monkeypatch):

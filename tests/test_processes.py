@@ -69,7 +69,7 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
 def test_two_processes_with_defaults_both_run(wide):
     with ThreadPoolExecutor(2) as pool:
         reports = pool.map(lambda _: commands.report("bench", wide, "--dim", "batch=64", "--runs", 50), range(2))
-        assert [report["runs"] for report in reports] == [50, 50]
+        assert [report["results"][0]["runs"] for report in reports] == [50, 50]
 
 
 def test_the_affinity_mask_sets_the_threads(perceptron, one_core):

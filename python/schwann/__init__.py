@@ -11,8 +11,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
+from schwann._bench import bench
 from schwann._generation import Chunk, Completion, Decoding, Logprob
-from schwann._native import LLM, Error, Model, Stream, Timeout, __version__, compile, load
+from schwann._native import LLM, Error, Model, Profiler, Stream, Timeout, __version__, compile, load
 from schwann._operators import build_operators
 
 __all__ = [
@@ -23,10 +24,12 @@ __all__ = [
     "Error",
     "Logprob",
     "Model",
+    "Profiler",
     "Stream",
     "TensorInfo",
     "Timeout",
     "__version__",
+    "bench",
     "build_operators",
     "compile",
     "load",

@@ -59,6 +59,11 @@ impl ModelArguments {
         self.running.add_to(self.compiling.options(hints, query)?, 0, 1)
     }
 
+    /// For an artifact that was compiled with the others.
+    pub fn loading(&self) -> Result<Options> {
+        self.running.add_to(self.compiling.loading(), 0, 1)
+    }
+
     pub fn locate(&self) -> Result<Resolved> {
         locate(&self.model, Wanted::Any)
     }
@@ -80,15 +85,20 @@ impl ModelArguments {
 }
 
 impl CompilingArguments {
+    fn loading(&self) -> Options {
+        self.operators
+            .iter()
+            .fold(self.threads.into_iter().fold(Options::new(), Options::threads), Options::operator_library)
+    }
+
     /// Texts among the samples are read as `hints` say, and paired with `query`.
     pub fn options(&self, hints: &Hints, query: Option<&str>) -> Result<Options> {
-        let mut options = self.threads.map_or_else(Options::new, |threads| Options::new().threads(threads));
+        let mut options = self.loading();
         for (place, (name, sizes)) in self.dims.iter().enumerate() {
             let is_new = self.dims[..place].iter().all(|(earlier, _)| earlier != name);
             ensure!(is_new, Usage(format!("`--dim` limits `{name}` twice")));
             options = options.dim(name, sizes.clone());
         }
-        options = self.operators.iter().fold(options, Options::operator_library);
         self.precision.add_to(options.cache(!self.no_cache), hints, query)
     }
 

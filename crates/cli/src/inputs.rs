@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::BufReader;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,6 +20,10 @@ pub struct InputArguments {
 }
 
 impl InputArguments {
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
     pub fn read(&self) -> Result<Inputs> {
         let mut tensors = Vec::new();
         for argument in &self.files {
@@ -36,7 +41,7 @@ impl InputArguments {
             };
             tensors.extend(read().with_context(|| format!("cannot read `{}`", path.display()))?);
         }
-        Ok(Inputs { tensors, are_samples: false })
+        Ok(Inputs::new(tensors))
     }
 
     pub fn read_or_sample(&self, model: &Model) -> Result<Inputs> {
@@ -63,6 +68,28 @@ pub struct Inputs {
 }
 
 impl Inputs {
+    pub fn new(tensors: Vec<(String, Tensor)>) -> Self {
+        Self { tensors, are_samples: false }
+    }
+
+    /// The size of the first axis that any has.
+    pub fn batch(&self) -> usize {
+        self.named().find_map(|(_, tensor)| tensor.shape().first().copied()).unwrap_or(1).max(1)
+    }
+
+    /// These rows of each input that has a batch of them, which start over after the last.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let (batch, mut tensors) = (self.batch(), self.tensors.clone());
+        ensure!(self.named().any(|(_, tensor)| tensor.shape().first() == Some(&batch)), "the inputs have no rows");
+        for (_, tensor) in tensors.iter_mut().filter(|(_, tensor)| tensor.shape().first() == Some(&batch)) {
+            let (width, mut bytes) = (tensor.as_bytes().len() / batch, Vec::new());
+            bytes.try_reserve_exact(width.saturating_mul(rows.len())).context("the batch is too large")?;
+            rows.clone().for_each(|row| bytes.extend_from_slice(&tensor.as_bytes()[row % batch * width..][..width]));
+            *tensor = Tensor::from_bytes(tensor.dtype(), &[&[rows.len()], &tensor.shape()[1..]].concat(), bytes)?;
+        }
+        Ok(Self { tensors, ..*self })
+    }
+
     pub fn named(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }

@@ -5,6 +5,7 @@
 
 mod answer;
 mod arguments;
+mod bench;
 mod commands;
 mod decoding;
 mod documents;
@@ -15,9 +16,11 @@ mod precision;
 mod reading;
 mod running;
 mod samples;
+mod steps;
 mod table;
 mod task;
 mod terminal;
+mod top;
 mod values;
 
 use std::ffi::OsString;
@@ -30,6 +33,7 @@ use schwann::ErrorKind;
 
 use commands::Command;
 pub use samples::open_samples;
+pub use steps::lines as profile_lines;
 
 const DONE: u8 = 0;
 const FAILED: u8 = 1;

@@ -58,6 +58,10 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a positive number of seconds, up to 1000000")
 }
 
+pub fn parse_positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite()).ok_or("give a positive number")
+}
+
 fn parse_cores(text: &str) -> Result<Cores, &'static str> {
     Cores::parse(text).ok_or("give numbers and ranges, such as 0-3,6")
 }

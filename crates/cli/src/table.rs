@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use anyhow::Result;
+use schwann_profiler::Roof;
 use serde::Serialize;
 
 use crate::terminal::printable;
@@ -18,6 +19,11 @@ pub fn columns<const N: usize>(aligns: [Align; N], rows: impl IntoIterator<Item 
     Columns::new(aligns).lay_out(rows)
 }
 
+/// The same for a number of columns that varies.
+pub fn columns_of(aligns: &[Align], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
+    lay_out(aligns, &mut vec![0; aligns.len()], rows)
+}
+
 /// For rows that come in groups. A column never gets narrower than it was.
 pub struct Columns<const N: usize> {
     aligns: [Align; N],
@@ -30,19 +36,28 @@ impl<const N: usize> Columns<N> {
     }
 
     pub fn lay_out(&mut self, rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
-        let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
-        for (column, width) in self.widths.iter_mut().enumerate() {
-            *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
-        }
-        let line = |row: &[String; N]| {
-            let cells = row.iter().zip(self.aligns).zip(self.widths).map(|((cell, align), width)| match align {
-                Align::Left => format!("{cell:<width$}"),
-                Align::Right => format!("{cell:>width$}"),
-            });
-            cells.collect::<Vec<_>>().join("  ").trim_end().to_string()
-        };
-        rows.iter().map(line).collect()
+        lay_out(&self.aligns, &mut self.widths, rows)
     }
+}
+
+fn lay_out(
+    aligns: &[Align],
+    widths: &mut [usize],
+    rows: impl IntoIterator<Item = impl AsRef<[String]>>,
+) -> Vec<String> {
+    let rows: Vec<Vec<String>> =
+        rows.into_iter().map(|row| row.as_ref().iter().map(|cell| printable(cell)).collect()).collect();
+    for (column, width) in widths.iter_mut().enumerate() {
+        *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
+    }
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(aligns).zip(&*widths).map(|((cell, align), &width)| match align {
+            Align::Left => format!("{cell:<width$}"),
+            Align::Right => format!("{cell:>width$}"),
+        });
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_string()
+    };
+    rows.iter().map(line).collect()
 }
 
 /// A label and a value on each line. A label that repeats is shown once.
@@ -80,6 +95,10 @@ pub fn excerpt(text: &str) -> String {
 /// Such as `1 row` or `2 rows`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn roof(roof: Roof) -> String {
+    format!("{:.0} GFLOP/s in float32, {:.1} GB/s from memory", roof.peak_gflops, roof.bandwidth_gb_per_second)
 }
 
 pub fn time(seconds: f64) -> String {

@@ -22,7 +22,7 @@ mod view;
 mod widen;
 
 pub use batch::Separation;
-pub use compress::{WeightFormat, compress};
+pub use compress::{WeightFormat, compress, outline_compression};
 pub use passes::optimize;
 pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Segment, Step, Storage};
 pub use precision::{Format, Layer, Precision};

@@ -21,7 +21,8 @@ impl Drop for Confinement {
     }
 }
 
-pub(crate) fn allowed() -> Cores {
+/// The cores that the calling thread may use.
+pub fn allowed() -> Cores {
     let all = || (0..std::thread::available_parallelism().map_or(1, usize::from)).collect();
     mask::get().map_or_else(all, |mask| mask::cores(&mask))
 }

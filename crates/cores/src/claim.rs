@@ -27,11 +27,16 @@ pub struct Claim {
 /// The folder that the processes of all users share.
 pub struct Registry(PathBuf);
 
+/// Where processes leave what is of use only while the machine runs.
+pub fn runtime_folder() -> PathBuf {
+    let named = env::var_os("SCHWANN_RUNTIME_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    let shared = || Some(Path::new("/dev/shm")).filter(|folder| folder.is_dir()).map(PathBuf::from);
+    named.or_else(shared).unwrap_or_else(env::temp_dir)
+}
+
 impl Registry {
     pub fn from_environment() -> Self {
-        let named = env::var_os("SCHWANN_RUNTIME_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        let shared = || Some(Path::new("/dev/shm")).filter(|folder| folder.is_dir()).map(PathBuf::from);
-        Self(named.or_else(shared).unwrap_or_else(env::temp_dir))
+        Self(runtime_folder())
     }
 
     pub fn holders(&self, cores: &Cores) -> Holders {

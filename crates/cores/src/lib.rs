@@ -12,8 +12,9 @@ use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{env, io};
 
-pub use affinity::{Confinement, confine};
+pub use affinity::{Confinement, allowed, confine};
 use claim::{Claim, Registry};
+pub use claim::{Holders, runtime_folder};
 pub use list::Cores;
 pub use topology::Topology;
 
@@ -45,12 +46,26 @@ pub struct Grant {
     pub preferred: Option<Cores>,
 }
 
+static CLAIM: OnceLock<Claim> = OnceLock::new();
+/// Closing any handle of a file drops the process's lock on it, so nobody may look while another thread claims, or at the
+/// files of the claim.
+static LOOKING: Mutex<()> = Mutex::new(());
+
+/// Who has claimed which of the cores that this process may use.
+pub fn holders() -> Holders {
+    let _looking = LOOKING.lock().unwrap_or_else(PoisonError::into_inner);
+    let own: Holders = CLAIM
+        .get()
+        .iter()
+        .flat_map(|claim| claim.cores.iter())
+        .map(|&core| (core, Some(std::process::id() as i32)))
+        .collect();
+    Registry::from_environment().holders(&allowed().without(&own)).into_iter().chain(own).collect()
+}
+
 /// The cores that the environment asks for, which the first call claims until the process ends. If it asks for none,
 /// it prefers those that no other process has claimed.
 pub fn grant() -> Result<Grant, Error> {
-    static CLAIM: OnceLock<Claim> = OnceLock::new();
-    // Closing any handle of a file drops the process's lock on it, so nobody may look while another thread claims.
-    static LOOKING: Mutex<()> = Mutex::new(());
     if CLAIM.get().is_none() {
         let (wish, allowed, registry) = (Wish::from_environment()?, affinity::allowed(), Registry::from_environment());
         let _looking = LOOKING.lock().unwrap_or_else(PoisonError::into_inner);

@@ -89,6 +89,11 @@ impl Topology {
         (parts <= units.len()).then(|| (0..parts).map(group).collect())
     }
 
+    /// The number of its cores without the further threads of each.
+    pub fn physical_count(&self) -> usize {
+        self.physical_cores().len()
+    }
+
     /// The hardware threads of each, in the order of their places.
     fn physical_cores(&self) -> Vec<Vec<usize>> {
         let mut threads: BTreeMap<Place, Vec<usize>> = BTreeMap::new();

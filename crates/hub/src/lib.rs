@@ -71,6 +71,13 @@ pub fn resolve(model: &Path, wanted: Wanted, cancelled: &dyn Fn() -> bool) -> Re
     Ok(Resolved { stem: if path.is_file() && id.file.is_some() { stem(&path) } else { id.name.into() }, path })
 }
 
+/// Like [`resolve`], for one file: that which `model` names, or else the `usual` one of its repository.
+pub fn resolve_file(model: &Path, usual: &str) -> Result<PathBuf, Error> {
+    let Some(id) = HubId::recognize(model) else { return Ok(model.into()) };
+    let id = HubId { file: id.file.or(Some(usual)), ..id };
+    fetch_model(&id, Wanted::Any, &|| false).map_err(|problem| Error::new(model, problem))
+}
+
 /// A folder has no extension, whatever dots are in its name, and may be given as `.`.
 fn stem(path: &Path) -> PathBuf {
     match std::path::absolute(path) {

@@ -42,6 +42,7 @@ use schwann_ir::{DType, Module};
 pub use card::Card;
 pub use encoders::{import_encoder, is_encoder};
 pub use error::Error;
+pub use folder::outline;
 pub use sources::sources;
 
 /// The tokens in a page of the cache.

@@ -11,6 +11,7 @@ mod inputs;
 mod llm;
 mod model;
 mod pending;
+mod profiler;
 mod signals;
 mod tasks;
 mod values;
@@ -96,6 +97,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Model>()?;
     module.add_class::<pending::Pending>()?;
     module.add_class::<pending::Doorbell>()?;
+    module.add_class::<profiler::Profiler>()?;
     module.add_class::<llm::Llm>()?;
     module.add_class::<llm::Stream>()?;
     module.add_function(wrap_pyfunction!(compile, module)?)?;

@@ -1,6 +1,7 @@
 //! What a caller may ask of one run, besides its outputs.
 
-use std::time::{Duration, Instant};
+use std::ops::Range;
+use std::time::Instant;
 
 use bytes::Bytes;
 use schwann_ir::{EvalError, Name};
@@ -62,6 +63,12 @@ pub struct StepTime {
     pub flops: u64,
     /// The stage of the pipeline that ran it.
     pub stage: usize,
-    /// How long it took.
-    pub time: Duration,
+    /// What it must read and write.
+    pub bytes: u64,
+    /// When it ran.
+    pub time: Range<Instant>,
+    /// For each seat that took part, when it began and ended.
+    pub spans: Vec<(usize, Range<Instant>)>,
+    /// The temporaries that it is the first to write: their places in the workspace, and for how many steps they live.
+    pub temporaries: Vec<(Range<usize>, usize)>,
 }

@@ -40,7 +40,7 @@ impl Executable {
         let _on_its_cores = host.placement.join();
         store.prepare(&plan, host.machine)?;
         let states = states(&plan.program, store, host.machine)?;
-        let workspaces = (0..host.placement.replicas()).map(|_| Workspaces::default()).collect();
+        let workspaces = (0..host.placement.replicas()).map(|_| Workspaces::new(host.meter.clone())).collect();
         Ok(Self { plan, host, states, workspaces })
     }
 

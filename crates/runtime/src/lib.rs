@@ -8,6 +8,7 @@ mod arena;
 mod binding;
 mod control;
 mod executable;
+mod launch;
 mod memory;
 mod placement;
 mod pool;
@@ -22,6 +23,7 @@ pub use control::{Control, Lent, Limits, StepTime};
 pub use executable::Executable;
 pub use placement::Placement;
 pub use pool::{Membership, for_each};
+use schwann_counters::Meter;
 use schwann_ir::ops::Operators;
 use schwann_kernels::Isa;
 pub use store::{Store, Weight};
@@ -44,6 +46,8 @@ pub struct Host {
     pub placement: Arc<Placement>,
     /// The code of its custom operators.
     pub operators: Operators,
+    /// Counts its arithmetic and its temporaries.
+    pub meter: Meter,
 }
 
 impl Host {
@@ -55,7 +59,7 @@ impl Host {
 
 impl From<Machine> for Host {
     fn from(machine: Machine) -> Self {
-        Self { machine, placement: Arc::default(), operators: Operators::default() }
+        Self { machine, placement: Arc::default(), operators: Operators::default(), meter: Meter::default() }
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use memmap2::MmapMut;
+use schwann_counters::{Category, Charge, Meter};
 use schwann_ir::EvalError;
 
 use crate::store::zeroed;
@@ -70,10 +71,12 @@ impl AsMut<[u8]> for Block {
 
 /// Memory for temporaries, kept between runs; one block for each run that is under way.
 #[derive(Default)]
-pub(crate) struct Workspaces(Mutex<Vec<Kept>>);
+pub(crate) struct Workspaces(Mutex<Vec<Kept>>, Meter);
 
 struct Kept {
     block: Block,
+    /// For the part of it that has been used.
+    charge: Charge,
     spares: Vec<Vec<u8>>,
     /// The runs in a row that needed only a small part of it.
     underused: u32,
@@ -86,6 +89,10 @@ const SMALL: usize = 16 << 20;
 const HUGE: usize = 256 << 20;
 
 impl Workspaces {
+    pub fn new(meter: Meter) -> Self {
+        Self(Mutex::default(), meter)
+    }
+
     pub fn lease(&self) -> Workspace<'_> {
         let mut kept = try_lock(&self.0).and_then(|mut kept| kept.pop());
         let spares = kept.as_mut().map(|kept| std::mem::take(&mut kept.spares)).unwrap_or_default();
@@ -107,14 +114,21 @@ impl Workspace<'_> {
     pub fn get(&mut self, len: usize) -> Result<&mut [u8], EvalError> {
         self.most_needed = self.most_needed.max(len);
         let large_enough = self.kept.take().filter(|kept| kept.block.len >= len);
-        let kept = match large_enough {
+        let mut kept = match large_enough {
             Some(kept) => kept,
             // Untouched pages cost nothing, and the headroom spares slowly growing requests a new block each.
             None => {
                 let block = Block::new(len.saturating_add(len.min(HUGE) / 2))?;
-                Kept { block, spares: Vec::new(), underused: 0, since: Instant::now() }
+                Kept {
+                    block,
+                    charge: self.home.1.charge(Category::Scratch),
+                    spares: Vec::new(),
+                    underused: 0,
+                    since: Instant::now(),
+                }
             }
         };
+        kept.charge.raise_to(len);
         Ok(&mut self.kept.insert(kept).block.as_mut()[..len])
     }
 
@@ -144,12 +158,12 @@ impl Drop for Workspace<'_> {
         const PATIENCE: u32 = 8;
         /// Blocks that a burst of concurrent runs left behind go after this long.
         const IDLE: Duration = Duration::from_secs(10);
-        let Some(Kept { block, underused, .. }) = self.kept.take() else { return };
+        let Some(Kept { block, charge, underused, .. }) = self.kept.take() else { return };
         let underused = if block.len > SMALL && block.len / 4 > self.most_needed { underused + 1 } else { 0 };
         if let Some(mut all) = try_lock(&self.home.0).filter(|_| self.most_needed <= HUGE && underused < PATIENCE) {
             let since = Instant::now();
             all.retain(|kept| since - kept.since < IDLE);
-            all.push(Kept { block, spares: std::mem::take(&mut self.spares), underused, since });
+            all.push(Kept { block, charge, spares: std::mem::take(&mut self.spares), underused, since });
         }
     }
 }

@@ -58,7 +58,7 @@ mod tests {
             (step < 8).then_some(if step == 1 { &[] } else { &weights[..] })
         });
         ahead.until(0, || true);
-        assert_eq!(asked.take(), []);
+        assert_eq!(asked.take(), [0_usize; 0]);
         ahead.until(0, || false);
         ahead.until(1, || false);
         assert_eq!(asked.take(), [0, 1, 2]);

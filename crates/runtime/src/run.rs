@@ -10,8 +10,8 @@ use schwann_ir::ops::Custom;
 use schwann_ir::{Datum, EvalError, Name, Op, Sizes, Tensor, Value};
 use smallvec::SmallVec;
 
-use crate::binding::{Launch, Memory};
 use crate::executable::{SegmentState, State};
+use crate::launch::{Launch, Memory};
 use crate::memory::Workspace;
 use crate::placement::Passage;
 use crate::{Host, Lent, Limits, StepTime};
@@ -97,14 +97,26 @@ impl Run<'_, '_, '_> {
     fn custom(&mut self, custom: &Custom, operands: &[Datum], origin: &Name) -> Result<Vec<Datum>, EvalError> {
         let (course, start) = (&mut self.course, Instant::now());
         let results = custom.run(&self.host.operators, operands, self.host.machine.threads)?;
-        let (kernel, time) = (|| format!("custom {}", custom.name), start.elapsed());
+        let (kernel, time) = (|| format!("custom {}", custom.name), start..Instant::now());
         let tensors = || results.iter().flat_map(Datum::tensor);
         if course.finds_nan && tensors().any(Tensor::has_nan) {
             return Err(EvalError::NotANumber { kernel: kernel(), origins: vec![origin.clone()] });
         }
         if let Some(times) = &mut course.times {
-            let (shape, origins) = (tensors().take(1).flat_map(Tensor::shape).copied().collect(), vec![origin.clone()]);
-            times.push(StepTime { kernel: kernel(), shape, origins, flops: 0, stage: course.passage.stage(), time });
+            times.push(StepTime {
+                kernel: kernel(),
+                shape: tensors().take(1).flat_map(Tensor::shape).copied().collect(),
+                origins: vec![origin.clone()],
+                flops: 0,
+                bytes: tensors()
+                    .chain(operands.iter().flat_map(Datum::tensor))
+                    .map(|tensor| tensor.bytes().len() as u64)
+                    .sum(),
+                stage: course.passage.stage(),
+                spans: vec![(0, time.clone())],
+                time,
+                temporaries: Vec::new(),
+            });
         }
         course.limits.check().map(|()| results)
     }
@@ -141,6 +153,7 @@ impl Run<'_, '_, '_> {
             });
         let workspace = self.workspace.get(binding.workspace())?;
         binding.launch(segment, memory, workspace, |launch| self.course.follow(launch, sizes))?;
+        self.host.meter.computed(binding.flops);
 
         for (index, value, output) in outputs {
             let (dtype, shape) = (segment.buffers[index].ty.dtype, &binding.buffers[index].shape);
@@ -174,20 +187,9 @@ impl Course<'_, '_> {
     }
 
     fn calls(&mut self, launch: &mut Launch, calls: Range<usize>, sizes: &Sizes) -> Result<(), EvalError> {
-        let Some(times) = &mut self.times else { return launch.run(calls, &self.limits, None) };
-        let mut durations = Vec::new();
-        launch.run(calls.clone(), &self.limits, Some(&mut durations))?;
-        times.extend(calls.zip(durations).map(|(call, time)| {
-            let step = launch.step(call);
-            StepTime {
-                kernel: step.kernel.name(),
-                shape: step.shape.iter().filter_map(|dim| Some(dim.eval(sizes)? as usize)).collect(),
-                origins: step.origins.clone(),
-                flops: launch.binding.calls[call].job.work().flops,
-                stage: self.passage.stage(),
-                time,
-            }
-        }));
+        let Some(times) = &mut self.times else { return launch.run(calls, &self.limits) };
+        let timed = launch.run_timed(calls, &self.limits, sizes)?;
+        times.extend(timed.into_iter().map(|call| StepTime { stage: self.passage.stage(), ..call }));
         Ok(())
     }
 }

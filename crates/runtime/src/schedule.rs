@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use schwann_ir::EvalError;
 use schwann_kernels::with_subnormals_flushed;
@@ -20,12 +20,12 @@ use crate::pool::{spin_until, with_helpers};
 use crate::readahead::Readahead;
 
 /// Runs `work(step, chunk, seat)` for each chunk of each step, a step at a time, on up to `threads` threads with
-/// distinct seats. Returns the first failure with its step. `times`, if given, receives the duration of each step.
+/// distinct seats. Returns the first failure with its step. `times`, if given, receives when each step ran.
 /// `weights(step, chunks)` is what is worth reading ahead for those.
 pub(crate) fn walk<'w>(
     chunks: &[usize],
     threads: usize,
-    times: Option<&mut Vec<Duration>>,
+    times: Option<&mut Vec<Range<Instant>>>,
     weights: impl Fn(usize, Range<usize>) -> &'w [u8] + Sync,
     work: impl Fn(usize, usize, usize) -> Result<(), EvalError> + Sync,
 ) -> Result<(), (usize, EvalError)> {
@@ -56,7 +56,7 @@ struct Walk<'a> {
     finished: Padded<AtomicUsize>,
     has_failed: AtomicBool,
     failure: OnceLock<(usize, EvalError)>,
-    times: Option<Mutex<&'a mut Vec<Duration>>>,
+    times: Option<Mutex<&'a mut Vec<Range<Instant>>>>,
 }
 
 impl Walk<'_> {
@@ -104,7 +104,7 @@ impl Walk<'_> {
             due += chunks;
             if let Some((times, start)) = &mut clock {
                 let now = Instant::now();
-                times.push(now - std::mem::replace(start, now));
+                times.push(std::mem::replace(start, now)..now);
             }
         }
         Ok(())

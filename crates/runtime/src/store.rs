@@ -9,7 +9,8 @@ use schwann_compiler::{Buffer, Key, Order, Plan, Recipe, Segment, Step, Storage,
 use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor, Type};
 use schwann_kernels::Map;
 
-use crate::binding::{Binding, Memory};
+use crate::binding::Binding;
+use crate::launch::Memory;
 use crate::memory::{Block, Workspaces};
 use crate::{Limits, Machine};
 
@@ -97,6 +98,16 @@ impl Store {
     /// The weights that `plan` reads at run time as they are.
     pub fn read_plain(plan: &Plan) -> HashSet<Name> {
         reads(plan).1
+    }
+
+    /// The bytes that runs of `plan` read: of prepared buffers, and of weights as they are.
+    pub fn bytes_read(plan: &Plan) -> [usize; 2] {
+        let (keys, mut names) = reads(plan);
+        let buffers = plan.program.segments().into_iter().flat_map(|segment| &segment.buffers);
+        let plain =
+            buffers.filter(|buffer| matches!(&buffer.storage, Storage::Weight { name, .. } if names.remove(name)));
+        let prepared = plan.recipes.iter().filter(|recipe| keys.contains(&recipe.key));
+        [prepared.map(|recipe| recipe.bytes).sum(), plain.filter_map(|buffer| buffer.bytes().as_size()).sum()]
     }
 
     /// Copies the plain weights into memory of its own.
@@ -201,7 +212,7 @@ impl Store {
         let binding = Binding::new(segment, &Sizes::default(), machine)?;
         let (memory, mut workspace) = ([Memory::Write(output)].into_iter().chain(inputs), workspaces.lease());
         binding.launch(segment, memory, workspace.get(binding.workspace())?, |launch| {
-            launch.run(0..binding.calls.len(), &Limits::default(), None)
+            launch.run(0..binding.calls.len(), &Limits::default())
         })
     }
 }

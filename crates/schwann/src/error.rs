@@ -73,7 +73,7 @@ impl Error {
                 ErrorKind::Input
             }
             Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
-            ArtifactBytes(_) | Library { .. } | NotLoaded(_) => ErrorKind::Model,
+            PlainFolder(_) | ArtifactBytes(_) | Library { .. } | NotLoaded(_) => ErrorKind::Model,
             Panicked => ErrorKind::Bug,
             UnknownOutput { .. } | NoRoom { .. } | Inseparable { .. } => ErrorKind::Input,
             Cache(_) => ErrorKind::System,
@@ -100,7 +100,7 @@ pub(crate) enum Cause {
     #[error("cannot use cores `{asked}`; this process has {own}, which count from 0")]
     NoSuchCores { asked: Cores, own: usize },
     #[error(
-        "cannot divide {cores} cores into {replicas} replicas of {stages} stages; there must be some, each with a core"
+        "cannot divide {cores} cores by replicas = {replicas} and stages = {stages}; each needs a core, and `schwann ls` shows any that others have claimed"
     )]
     Indivisible { cores: usize, replicas: usize, stages: usize },
     #[error("a language model has no replicas, stages or timeout; open it several times, each on its own cores")]
@@ -130,6 +130,8 @@ pub(crate) enum Cause {
     Import(schwann_onnx::ImportError),
     #[error("cannot open `{}`: {error}", path.display())]
     Artifact { path: PathBuf, error: schwann_artifact::ReadError },
+    #[error("`{}` is a folder without a `config.json`, so no checkpoint; name the model's file in it", .0.display())]
+    PlainFolder(PathBuf),
     #[error("cannot open these bytes: {0}")]
     ArtifactBytes(schwann_artifact::ReadError),
     #[error("cannot load operators from `{}`: {problem}", path.display())]

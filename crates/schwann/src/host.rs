@@ -26,7 +26,7 @@ impl Options {
         let cap = parse_target("SCHWANN_ISA", cap.as_ref().map(|name| name.to_string_lossy()).as_deref())?;
         let (placement, threads) = self.seating.place(schwann_cores::grant().map_err(Cause::Claim)?)?;
         let machine = Machine { isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)), threads };
-        Ok(Host { machine, placement: placement.into(), operators: self.operators.load()? })
+        Ok(Host { machine, placement: placement.into(), operators: self.operators.load()?, meter: Default::default() })
     }
 }
 

@@ -1,10 +1,12 @@
 //! Opens language models. They are compiled like any other; their cache is the graph's state.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use schwann_compiler::{Format, Precision};
-use schwann_ir::{DType, Dim, Op, Sizes};
+use schwann_counters::Category;
+use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
 use schwann_llm::{Batcher, CacheSettings};
 use schwann_models::{Card, PAGE};
 use schwann_runtime::{Control, Host};
@@ -25,44 +27,66 @@ pub(crate) struct Language {
 pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let model = Arc::new(model);
     let card = model.definition.metadata.get(CARD).and_then(|card| serde_json::from_value::<Card>(card.clone()).ok());
-    let (card, page_bytes) = card.zip(page_bytes(&model)).ok_or(Cause::NotLanguage)?;
+    let (card, page_bytes) = card.zip(page_bytes(&model.definition.graph)).ok_or(Cause::NotLanguage)?;
     let tokens = match options.cache_tokens {
         Some(0) => return Err(Cause::EmptyCache.into()),
         Some(tokens) => tokens,
         None => usual_cache_tokens(&card, page_bytes.iter().sum()),
     };
+    let all_layers: usize = page_bytes.iter().sum();
     let cache = CacheSettings { page_bytes, tokens, shares_prefixes: options.prefix_cache.unwrap_or(true) };
 
-    let network = model.clone();
+    let (network, used) = (model.clone(), Mutex::new(model.host.meter.charge(Category::KvCache)));
     let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>, cache: &mut [&mut [u8]]| {
+        // Pages come into use in order, and cost memory from then on.
+        let slots = inputs.iter().filter(|(name, _)| name.ends_with("slots")).flat_map(|(_, slots)| slots.ints());
+        let pages = slots.max().map_or(0, |last| last as usize / PAGE + 1);
+        used.lock().unwrap_or_else(PoisonError::into_inner).raise_to(pages * all_layers);
+
         let inputs = inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor)))).collect();
-        let outputs = network
-            .compute(inputs, Control { state: cache, ..Control::default() })
-            .map_err(|error| error.to_string())?;
-        Ok(outputs.get("logits").ok_or("the model gives no logits")?.0.clone())
+        let (start, outputs) =
+            (Instant::now(), network.compute(inputs, Control { state: cache, ..Control::default() }));
+        network.count(start, &outputs);
+        Ok(outputs.map_err(|error| error.to_string())?.get("logits").ok_or("the model gives no logits")?.0.clone())
     };
     Ok(Language { batcher: Batcher::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?, model })
 }
 
-/// Compiles a checkpoint. Quantized weights come with `int16` arithmetic and a cache of `bfloat16`, whose errors are
-/// small beside their own.
+/// What profiles call a run of `model` on `inputs`.
+pub(crate) fn phase(model: &Model, inputs: &[Datum]) -> &'static str {
+    let rows = |name: &str| {
+        let place = model.inputs.iter().position(|port| *port.name == *name).filter(|_| !model.state.is_empty())?;
+        inputs[place].tensor().ok()?.shape().first().copied()
+    };
+    match rows("tokens").zip(rows("page_table")) {
+        Some((tokens, sequences)) if tokens + rows("source_tokens").unwrap_or(0) > sequences => "prefill",
+        Some(_) => "decode",
+        None => "run",
+    }
+}
+
+/// The type of the cache, unless the checkpoint decides, and the precision. Quantized weights come with `int16` arithmetic and a
+/// cache of `bfloat16`, whose errors are small beside their own.
+pub(crate) fn arithmetic(is_quantized: bool) -> (Option<DType>, Precision) {
+    let weighted = if is_quantized { Format::Auto } else { Format::F32 };
+    (is_quantized.then_some(DType::BF16), Precision { weighted, ..Precision::default() })
+}
+
 pub(crate) fn compile(path: &Path, options: &Options, host: &Host) -> Result<Model, Error> {
     let quantizes = matches!(options.precision.weights.as_deref(), Some("int8" | "int4"));
-    let (module, card) = schwann_models::import(path, quantizes.then_some(DType::BF16)).map_err(Cause::Checkpoint)?;
-    let is_quantized = quantizes || module.graph.nodes().iter().any(|node| matches!(node.op, Op::Dequantize(_)));
-    let precision =
-        Precision { weighted: if is_quantized { Format::Auto } else { Format::F32 }, ..Precision::default() };
+    let (module, card) = schwann_models::import(path, arithmetic(quantizes).0).map_err(Cause::Checkpoint)?;
+    let (_, precision) =
+        arithmetic(quantizes || module.graph.nodes().iter().any(|node| matches!(node.op, Op::Dequantize(_))));
     let metadata = [(CARD.into(), serde_json::to_value(card).expect("it is plain data"))].into();
     Model::from_module(module, metadata, precision, options, host)
 }
 
 /// For each state, its size with one page.
-fn page_bytes(model: &Model) -> Option<Vec<usize>> {
-    let graph = &model.definition.graph;
+pub(crate) fn page_bytes(graph: &Graph) -> Option<Vec<usize>> {
     let pages = graph.ty(graph.inputs().iter().find(|port| &*port.name == "pages")?.value).shape.get(1)?;
     let mut sizes = Sizes::default();
     sizes.set(Dim::as_symbol(pages)?, 1);
-    let bytes = model.state.iter().map(|state| {
+    let bytes = graph.state().into_iter().map(|state| {
         let ty = graph.ty(state.before);
         Some(ty.eval_shape(&sizes).ok()?.iter().product::<usize>() * ty.dtype.size())
     });

@@ -16,10 +16,12 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+mod counters;
 mod custom;
 mod defaults;
 mod describe;
 mod error;
+mod footprint;
 mod host;
 mod language;
 mod llm;
@@ -31,6 +33,7 @@ mod profile;
 mod running;
 mod signature;
 mod source;
+mod stand_ins;
 mod tasks;
 mod tensor;
 mod value;
@@ -45,11 +48,12 @@ pub use cache::CacheInfo;
 pub use custom::{Call, Operator};
 pub use describe::{ArtifactInfo, Description, TensorInfo};
 pub use error::{Error, ErrorKind};
+pub use footprint::Footprint;
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
 pub use model::Model;
 pub use options::Options;
 pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};
-pub use profile::{Profile, StepProfile};
+pub use profile::{Profile, Profiler, RunProfile, StepProfile, Temporary};
 pub use running::Pending;
 pub use schwann_ir::{DType, Element};
 pub use tasks::{Input, Task};
@@ -66,13 +70,13 @@ pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error
     if schwann_artifact::is_artifact(path) || path.extension().is_some_and(|extension| extension == "schwann") {
         return load(path, options);
     }
-    on_host(options, |host| cache::compile(&Source::File(path.into()), options, host))
+    on_host(Some(path), options, |host| cache::compile(&Source::File(path.into()), options, host))
 }
 
 /// Like [`compile`], for the contents of an artifact or of an ONNX file that has no external data.
 pub fn compile_bytes(model: impl AsRef<[u8]> + Send + 'static, options: &Options) -> Result<Model, Error> {
     let bytes = Bytes::from_owner(model);
-    on_host(options, |host| {
+    on_host(None, options, |host| {
         if !schwann_artifact::are_artifact(&bytes) {
             return cache::compile(&Source::Bytes(bytes), options, host);
         }
@@ -83,7 +87,7 @@ pub fn compile_bytes(model: impl AsRef<[u8]> + Send + 'static, options: &Options
 /// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it only by renaming another over it.
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
     let path = path.as_ref();
-    on_host(options, |host| {
+    on_host(Some(path), options, |host| {
         let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact { path: path.into(), error })?;
         Model::from_artifact(artifact, options, host)
     })
@@ -91,10 +95,11 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
 
 /// Opens a model on the cores that it will run on, so that its memory is near them.
 fn on_host(
+    path: Option<&Path>,
     options: &Options,
     open: impl FnOnce(&schwann_runtime::Host) -> Result<Model, Error>,
 ) -> Result<Model, Error> {
     let host = options.host()?;
     let _on_its_cores = host.placement.join();
-    open(&host)
+    Ok(open(&host)?.published(path))
 }

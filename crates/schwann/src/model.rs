@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use schwann_artifact::{Artifact, Definition, Encoded, Provenance, encode, write_atomically};
 use schwann_compiler::{Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize};
+use schwann_counters::Charge;
 use schwann_ir::{Datum, Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_kernels::Target;
 use schwann_runtime::{Executable, Host, Store};
@@ -39,6 +40,7 @@ pub struct Model {
     pub(crate) reserve: Mutex<Reserve>,
     pub(crate) defaults: Option<Defaults>,
     pub(crate) batching: Batching,
+    pub(crate) _weights: Option<Charge>,
     pub(crate) tasks: Tasks,
 }
 
@@ -164,6 +166,7 @@ impl Model {
             reserve,
             defaults: None,
             batching: Batching::default(),
+            _weights: None,
         })
     }
 

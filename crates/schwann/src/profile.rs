@@ -1,33 +1,71 @@
-//! Where a model's time goes.
+//! Records where the time of runs goes.
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
-use schwann_ir::testing::random_tensor;
-use schwann_ir::{Dim, EvalError, Sizes};
-use schwann_runtime::{Control, StepTime};
+use schwann_runtime::StepTime;
 use serde::Serialize;
 
-use crate::error::Cause;
-use crate::signature::Signature;
-use crate::{Error, Model, Tensor, Value, value};
+use crate::Model;
 
-/// The steps of a run, with their times.
-#[derive(Clone, Debug, Serialize)]
+/// Bounds the memory of a record to about 100 MB.
+const MAX_STEPS: usize = 200_000;
+
+static RECORDS: Mutex<Vec<Arc<Mutex<Record>>>> = Mutex::new(Vec::new());
+/// Their number, which every run looks at.
+static OPEN: AtomicUsize = AtomicUsize::new(0);
+
+/// Records every step of every model of this process, on any thread, until it is stopped or dropped.
+///
+/// ```
+/// # std::env::set_current_dir("../..").unwrap();
+/// let model = schwann::compile("examples/digits/model.onnx", &schwann::Options::new())?;
+/// let inputs = model.sample_inputs()?;
+/// let profiler = schwann::Profiler::start();
+/// model.run(inputs.iter().map(|(name, tensor)| (name, tensor)))?;
+/// assert!(profiler.stop().runs[0].steps.iter().any(|step| step.flops > 0));
+/// # Ok::<(), schwann::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Profiler(Arc<Mutex<Record>>);
+
+#[derive(Debug)]
+struct Record {
+    start: Instant,
+    steps: usize,
+    profile: Profile,
+}
+
+/// What a [`Profiler`] has recorded.
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Profile {
-    /// The number of timed runs, which followed one to warm up.
-    pub runs: usize,
+    /// Those that succeeded, in the order in which they ended.
+    pub runs: Vec<RunProfile>,
+    /// Those that came after 200,000 steps.
+    pub dropped_runs: usize,
+}
+
+/// One run of a plan: a request, a part of one, or a step of a language model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RunProfile {
+    /// The model's name.
+    pub model: String,
+    /// `run`; for a language model `prefill` if it reads any prompt, and else `decode`.
+    pub phase: &'static str,
+    /// Its arithmetic.
+    pub precision: String,
     /// The instruction set.
     pub isa: String,
-    /// The most threads for one run.
+    /// The most threads for one step.
     pub threads: usize,
-    /// The measured `float32` multiply-add rate of one core with that instruction set, times the cores in use.
-    pub peak_gflops: f64,
     /// The kernel calls, in order.
     pub steps: Vec<StepProfile>,
 }
 
-/// One kernel call.
+/// One kernel call. Times are in seconds, from the start of the profiler.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepProfile {
@@ -39,87 +77,105 @@ pub struct StepProfile {
     pub nodes: Vec<String>,
     /// The stage of the pipeline that runs it, from 0.
     pub stage: usize,
-    /// The median over the runs.
+    /// When it began.
+    pub start: f64,
+    /// How long it took.
     pub seconds: f64,
     /// Its arithmetic in matrix products, where a multiply-add counts as two.
     pub flops: u64,
+    /// What it must read and write, each byte once; but nothing of a KV cache.
+    pub bytes: u64,
+    /// For each thread that took part, its number in the run, and when it began and ended.
+    pub spans: Vec<(usize, [f64; 2])>,
+    /// Those that it is the first to write.
+    pub temporaries: Vec<Temporary>,
+}
+
+/// A buffer that lives within a run.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Temporary {
+    /// Its place in the run's memory.
+    pub offset: usize,
+    /// Its size.
+    pub bytes: usize,
+    /// For how many steps it lives.
+    pub steps: usize,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Profiler {
+    /// Begins to record.
+    pub fn start() -> Self {
+        let record = Arc::new(Mutex::new(Record { start: Instant::now(), steps: 0, profile: Profile::default() }));
+        lock(&RECORDS).push(record.clone());
+        OPEN.fetch_add(1, Ordering::Relaxed);
+        Self(record)
+    }
+
+    /// The runs that have ended since then.
+    pub fn stop(self) -> Profile {
+        std::mem::take(&mut lock(&self.0).profile)
+    }
+
+    pub(crate) fn is_any_open() -> bool {
+        OPEN.load(Ordering::Relaxed) > 0
+    }
+}
+
+impl Drop for Profiler {
+    fn drop(&mut self) {
+        OPEN.fetch_sub(1, Ordering::Relaxed);
+        lock(&RECORDS).retain(|record| !Arc::ptr_eq(record, &self.0));
+    }
 }
 
 impl Model {
-    /// Runs the model `runs` times, at least once, and times each step.
-    pub fn profile<'a, N: AsRef<str>>(
-        &self,
-        inputs: impl IntoIterator<Item = (N, &'a Tensor)>,
-        runs: usize,
-    ) -> Result<Profile, Error> {
-        let inputs: Vec<_> = value::from_tensors(inputs).collect();
-        self.overriding(&inputs)?.as_deref().unwrap_or(self).time_steps(inputs, runs)
-    }
-
-    fn time_steps(&self, inputs: Vec<(impl AsRef<str>, Value)>, runs: usize) -> Result<Profile, Error> {
-        self.expect_no_state()?;
-        let timed_run = || {
-            let (mut calls, inputs) = (Vec::new(), inputs.iter().map(|(name, value)| (name, value.clone())).collect());
-            self.compute(inputs, Control { times: Some(&mut calls), ..Control::default() }).map(|_| calls)
-        };
-        // The same inputs make the same calls each time.
-        let (calls, runs) = (timed_run()?, runs.max(1));
-        let mut times = vec![Vec::new(); calls.len()];
-        for _ in 0..runs {
-            times.iter_mut().zip(timed_run()?).for_each(|(times, call)| times.push(call.time));
+    /// Gives a run to each profiler.
+    pub(crate) fn record(&self, phase: &'static str, calls: &[StepTime]) {
+        // What runs while a model is compiled is no run of the user's.
+        let Some(identity) = self.host.meter.identity() else { return };
+        for record in lock(&RECORDS).iter() {
+            let Record { start, steps, profile } = &mut *lock(record);
+            *steps += calls.len();
+            if *steps > MAX_STEPS && !profile.runs.is_empty() {
+                profile.dropped_runs += 1;
+                continue;
+            }
+            profile.runs.push(RunProfile {
+                model: identity.name.clone(),
+                phase,
+                precision: identity.precision.clone(),
+                isa: identity.isa.clone(),
+                threads: self.host.machine.threads,
+                steps: calls.iter().map(|call| StepProfile::of(call, *start)).collect(),
+            });
         }
-        let cores = self.host.machine.threads.min(schwann_runtime::available_cores());
-        Ok(Profile {
-            runs,
-            isa: self.host.machine.isa.target().name().into(),
-            threads: self.host.machine.threads,
-            peak_gflops: schwann_kernels::peak_flops(self.host.machine.isa) * cores as f64 / 1e9,
-            steps: calls.iter().zip(times).map(|(call, times)| step_profile(call, times)).collect(),
-        })
-    }
-
-    /// Seeded inputs for timing: floats between -2 and 2, and integers that are 0 or 1. A free axis takes the largest
-    /// size that its limits allow; without limits, 1 if it is the first axis of an input and 128 otherwise.
-    pub fn sample_inputs(&self) -> Result<Vec<(String, Tensor)>, Error> {
-        /// Keeps a mistyped limit from exhausting the memory.
-        const MAX_BYTES: usize = 1 << 32;
-        self.expect_no_state()?;
-        let (graph, signature) = (&self.usual.graph, Signature(&self.definition));
-        let mut sizes = Sizes::default();
-        for (axis, dim) in graph.inputs().iter().rev().flat_map(|port| graph.ty(port.value).shape.iter().enumerate()) {
-            for symbol in Dim::symbols(dim) {
-                sizes.set(
-                    symbol,
-                    signature.limit(symbol).map_or(if axis == 0 { 1 } else { 128 }, |range| *range.end() as i64),
-                );
-            }
-        }
-        let mut rng = fastrand::Rng::with_seed(0);
-        let sample = |port: &schwann_ir::Port| {
-            let (ty, fail) =
-                (graph.ty(port.value), |error| Cause::Run { inputs: format!("a sample of `{}`", port.name), error });
-            if ty.container.is_some() {
-                return Err(Cause::NoSample(port.name.clone()).into());
-            }
-            let shape = ty.eval_shape(&sizes).map_err(fail)?;
-            let bytes = shape.iter().product::<usize>() * ty.dtype.size();
-            if bytes > MAX_BYTES {
-                return Err(fail(EvalError::OutOfMemory(bytes)).into());
-            }
-            Ok((port.name.to_string(), Tensor(random_tensor(ty.dtype, &shape, &mut rng))))
-        };
-        graph.inputs().iter().map(sample).collect()
     }
 }
 
-fn step_profile(call: &StepTime, mut times: Vec<Duration>) -> StepProfile {
-    times.sort();
-    StepProfile {
-        kernel: call.kernel.clone(),
-        shape: call.shape.clone(),
-        nodes: call.origins.iter().map(|origin| origin.to_string()).collect(),
-        stage: call.stage,
-        seconds: times.get(times.len() / 2).map_or(0.0, Duration::as_secs_f64),
-        flops: call.flops,
+impl StepProfile {
+    fn of(call: &StepTime, origin: Instant) -> Self {
+        let seconds = |time: Instant| time.saturating_duration_since(origin).as_secs_f64();
+        let temporaries = call.temporaries.iter().map(|(place, steps)| Temporary {
+            offset: place.start,
+            bytes: place.len(),
+            steps: *steps,
+        });
+        Self {
+            kernel: call.kernel.clone(),
+            shape: call.shape.clone(),
+            nodes: call.origins.iter().map(|origin| origin.to_string()).collect(),
+            stage: call.stage,
+            start: seconds(call.time.start),
+            seconds: (call.time.end - call.time.start).as_secs_f64(),
+            flops: call.flops,
+            bytes: call.bytes,
+            spans: call.spans.iter().map(|(thread, span)| (*thread, [span.start, span.end].map(seconds))).collect(),
+            temporaries: temporaries.collect(),
+        }
     }
 }

@@ -28,6 +28,7 @@ impl Source {
                 return Model::from_module(module, metadata, Precision::default(), options, host)?.checked();
             }
             Self::File(path) if schwann_models::is_checkpoint(path) => return language::compile(path, options, host),
+            Self::File(folder) if folder.is_dir() => return Err(Cause::PlainFolder(folder.clone()).into()),
             Self::File(path) => schwann_onnx::import(path, &host.operators),
             Self::Bytes(bytes) => schwann_onnx::import_with(bytes.clone(), None, &host.operators, &Default::default()),
         };

@@ -23,6 +23,7 @@ use tokio::runtime::{Builder, Runtime};
 use catalog::Catalog;
 pub use catalog::{Engine, Offer};
 use failure::Failure;
+pub use http::export;
 use http::{MAX_CONNECTIONS, Signals};
 use metrics::Metrics;
 

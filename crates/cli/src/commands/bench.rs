@@ -1,138 +1,210 @@
 //! `schwann bench`.
 
+use std::io::Write;
 use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use serde::Serialize;
+use clap::builder::ArgPredicate;
+use schwann::{Model, Options, Profiler, Task};
+use schwann_profiler::Roof;
 
 use crate::arguments::ModelArguments;
-use crate::inputs::{InputArguments, InputReport};
-use crate::running::parse_seconds;
-use crate::{precision, table};
+use crate::bench::accuracy::{Data, DataArguments, Scores};
+use crate::bench::matmul;
+use crate::bench::results::{self, Report, Row};
+use crate::bench::sweep::{self, Axis, Setting};
+use crate::bench::timing::{Extent, Times};
+use crate::inputs::{InputArguments, Inputs};
+use crate::running::{parse_positive, parse_seconds};
+use crate::{Usage, precision, table, terminal};
 
 /// Lets caches fill and the clock speed settle after the first run.
 const WARM_UP: Duration = Duration::from_millis(200);
 
 const EXAMPLES: &str = "\
-Without --input it times random samples, whose sizes --dim chooses.
+Without --input or --data it times random samples, whose sizes --dim chooses.
 
 Examples:
   schwann bench model.schwann --input inputs.npz --threads 2
-  schwann bench model.onnx --dim batch=8 --dim sequence=256 --runs 100 --json";
+  schwann bench model.onnx --sweep batch=1,8,32 --sweep replicas=1,2 --max-latency 0.05 -o results.csv
+  schwann bench model.onnx --sweep precision=f32,auto,int8 --data test.npz --cost-per-hour 0.34
+  schwann bench --matmul --sweep precision=f32,int16,int8";
 
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
+#[command(
+    after_help = EXAMPLES,
+    mut_arg("model", |model| model.required(false).required_unless_present("matmul").default_value_if("matmul", ArgPredicate::IsPresent, "matmul"))
+)]
 pub struct Bench {
     #[command(flatten)]
-    model: ModelArguments,
-    #[command(flatten)]
     inputs: InputArguments,
-    /// Measure for this long
+    /// Try each value of batch, threads, replicas, stages, workers or precision, such as batch=1,8; may be repeated
+    #[arg(long, value_name = "NAME=VALUES", value_parser = sweep::parse_axis)]
+    sweep: Vec<Axis>,
+    /// Measure each setting for this long
     #[arg(long, value_name = "S", default_value = "3", value_parser = parse_seconds)]
     seconds: Duration,
     /// Measure this many runs instead
     #[arg(long, value_name = "N", conflicts_with = "seconds")]
     runs: Option<NonZeroUsize>,
+    /// Name the best setting whose p99 is within this
+    #[arg(long, value_name = "SECONDS", value_parser = parse_positive)]
+    max_latency: Option<f64>,
+    /// What the machine costs, for the cost of a million inferences
+    #[arg(long, value_name = "PRICE", value_parser = parse_positive)]
+    cost_per_hour: Option<f64>,
+    /// Instead of a model, time products of square matrices, and measure the machine's limits
+    #[arg(long, value_name = "SIZE", num_args = 0..=1, default_missing_value = "1024", conflicts_with_all = ["model", "files", "data"],
+          value_parser = clap::value_parser!(u16).range(1..=16384))]
+    matmul: Option<u16>,
+    /// Also write the results to a .csv or .json file
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    model: ModelArguments,
+    #[command(flatten)]
+    data: DataArguments,
 }
 
-#[derive(Serialize)]
-struct Report<'a> {
-    #[serde(flatten)]
-    inputs: InputReport<'a>,
-    precision: String,
-    isa: String,
-    threads: usize,
-    from_artifact: bool,
-    /// Compiling or loading, without any download.
-    load_seconds: f64,
-    first_run_seconds: f64,
-    /// These include the first run.
-    warm_up_runs: usize,
-    warm_up_seconds: f64,
-    runs: usize,
-    median_seconds: f64,
-    p90_seconds: f64,
-    p99_seconds: f64,
-    min_seconds: f64,
-    runs_per_second: f64,
+/// A model in one precision.
+struct Compiled<'a> {
+    artifact: &'a Path,
+    seconds: Option<f64>,
+    accuracy: Scores,
 }
 
 impl Bench {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let (options, source) = (self.model.options()?, self.model.locate()?);
-        let start = Instant::now();
-        let model = schwann::compile(source.path, &options)?;
-        let load_seconds = start.elapsed().as_secs_f64();
-        self.model.remark_on(&model);
-
-        let inputs = self.inputs.read_or_sample(&model)?;
-        let run = || Ok(model.run(inputs.named()).map(drop)?);
-        let warm_up = time_until(run, |_, elapsed| elapsed >= WARM_UP)?;
-        let is_enough = |runs, elapsed| self.runs.map_or(elapsed >= self.seconds, |wanted| runs >= wanted.get());
-        let mut times = time_until(run, is_enough)?;
-        times.sort_by(f64::total_cmp);
-
-        let description = model.describe();
+        let is = |kind: &str| self.output.as_ref().is_some_and(|path| path.extension().is_some_and(|own| own == kind));
+        ensure!(self.output.is_none() || is("csv") || is("json"), Usage("give `-o` a .csv or .json file".into()));
+        let (compilations, settings) = sweep::expand(&self.sweep, self.model.options()?.cache(false))?;
+        let (data, folder) = (self.data.read()?, tempfile::tempdir().context("cannot make a temporary folder")?);
+        // `schwann top` shows this name.
+        let name = self.model.model.file_stem().unwrap_or("bench".as_ref());
+        let (artifact, mut given) = (folder.path().join(name).with_added_extension("schwann"), None);
+        let (mut results, mut failures, mut isa) = (Vec::new(), Vec::new(), String::new());
+        for options in &compilations {
+            let (model, seconds) = self.compile(options)?;
+            let inputs = match given {
+                Some(ref inputs) => inputs,
+                None => given.insert(self.inputs_for(&model, data.as_ref())?),
+            };
+            isa = model.describe().isa;
+            model.save(&artifact)?;
+            drop(model);
+            let evaluate = |data: &Data| {
+                data.evaluate(&schwann::load(&artifact, &self.model.loading()?.dynamic_batch(true))?, inputs.batch())
+            };
+            let compiled = Compiled {
+                artifact: &artifact,
+                seconds,
+                accuracy: data.as_ref().map_or(Ok(Scores::default()), evaluate)?,
+            };
+            for &setting in &settings {
+                match self.measure(&compiled, setting, inputs) {
+                    Ok(row) => results.push(row),
+                    Err(error) if settings.len() == 1 => return Err(error),
+                    Err(error) => {
+                        failures.push(format!("{}: {error:#}", setting.label()));
+                        terminal::note(&format!("warning: skipped {}", failures[failures.len() - 1]));
+                    }
+                }
+            }
+        }
+        let inputs = given.filter(|_| !results.is_empty()).context("no setting could run")?;
+        let roof = self.matmul.map(|_| {
+            Roof::measure(&isa, results.iter().map(|row| row.threads * row.replicas * row.stages).fold(1, usize::max))
+        });
+        let best = results::best(&results, self.max_latency);
         let report = Report {
             inputs: inputs.report(),
-            precision: precision::summary(&description.precision),
-            isa: description.isa,
-            threads: description.threads,
-            from_artifact: description.artifact.is_some(),
-            load_seconds,
-            first_run_seconds: warm_up[0],
-            warm_up_runs: warm_up.len(),
-            warm_up_seconds: warm_up.iter().sum(),
-            runs: times.len(),
-            median_seconds: percentile(&times, 50),
-            p90_seconds: percentile(&times, 90),
-            p99_seconds: percentile(&times, 99),
-            min_seconds: times[0],
-            runs_per_second: times.len() as f64 / times.iter().sum::<f64>(),
+            isa,
+            roof,
+            results,
+            failures,
+            max_latency_seconds: self.max_latency,
+            best,
         };
+        if let Some(path) = &self.output {
+            let text = if is("csv") { report.csv() } else { serde_json::to_string_pretty(&report)? };
+            let written = schwann_artifact::write_atomically(path, |file| file.write_all(text.as_bytes()));
+            written.with_context(|| format!("cannot write `{}`", path.display()))?;
+        }
         if self.json { table::json(&report) } else { Ok(report.lines()) }
     }
-}
 
-impl Report<'_> {
-    fn lines(&self) -> Vec<String> {
-        table::fields(self.inputs.fields().chain([
-            ("precision", self.precision.clone()),
-            ("isa", self.isa.clone()),
-            ("threads", self.threads.to_string()),
-            (if self.from_artifact { "load" } else { "compile" }, table::time(self.load_seconds)),
-            ("first run", table::time(self.first_run_seconds)),
-            ("warm-up", format!("{} runs in {}", self.warm_up_runs, table::time(self.warm_up_seconds))),
-            ("runs", self.runs.to_string()),
-            ("median", table::time(self.median_seconds)),
-            ("p90", table::time(self.p90_seconds)),
-            ("p99", table::time(self.p99_seconds)),
-            ("min", table::time(self.min_seconds)),
-            ("runs/s", format!("{:.2}", self.runs_per_second)),
-        ]))
+    /// Also the seconds that it took, without any download, unless it was compiled already.
+    fn compile(&self, options: &Options) -> Result<(Model, Option<f64>)> {
+        if let Some(size) = self.matmul {
+            return Ok((schwann::compile_bytes(matmul::artifact(size.into())?, options)?, None));
+        }
+        let (source, start) = (self.model.locate()?.path, Instant::now());
+        let model = schwann::compile(&source, options)?;
+        let seconds = Some(start.elapsed().as_secs_f64()).filter(|_| !schwann_artifact::is_artifact(&source));
+        ensure!(
+            !model.can(Task::Generate),
+            "this is a language model; `schwann generate` and `schwann profile` time those"
+        );
+        self.model.remark_on(&model);
+        Ok((model, seconds))
     }
-}
 
-/// The seconds that each call of `run` took. There is at least one.
-fn time_until(run: impl Fn() -> Result<()>, is_enough: impl Fn(usize, Duration) -> bool) -> Result<Vec<f64>> {
-    let (mut times, start) = (Vec::new(), Instant::now());
-    loop {
-        let before = Instant::now();
-        run()?;
-        let after = Instant::now();
-        times.push((after - before).as_secs_f64());
-        if is_enough(times.len(), after - start) {
-            return Ok(times);
+    fn inputs_for(&self, model: &Model, data: Option<&Data>) -> Result<Inputs> {
+        match (self.matmul, data.filter(|_| self.inputs.is_empty())) {
+            (Some(size), _) => self.inputs.read_or_sample(model)?.rows(0..size.into()),
+            (_, Some(data)) => data.inputs.rows(0..self.inputs.read_or_sample(model)?.batch()),
+            _ => self.inputs.read_or_sample(model),
         }
     }
-}
 
-/// By nearest rank, so it is a time that was really seen.
-fn percentile(sorted: &[f64], percent: usize) -> f64 {
-    sorted[(sorted.len() * percent).div_ceil(100) - 1]
+    fn measure(&self, compiled: &Compiled, setting: Setting, inputs: &Inputs) -> Result<Row> {
+        let resized = setting.batch().map(|batch| inputs.rows(0..batch)).transpose()?;
+        let (inputs, options, start) =
+            (resized.as_ref().unwrap_or(inputs), setting.add_to(self.model.loading()?), Instant::now());
+        let model = schwann::load(compiled.artifact, &options)?;
+        let (load_seconds, description) = (start.elapsed().as_secs_f64(), model.describe());
+        let (run, workers) = (
+            || Ok(model.run(inputs.named()).map(drop)?),
+            setting.workers().unwrap_or(description.replicas * description.stages),
+        );
+
+        let (first, warm_up) = (Times::of(run, 1, Extent::Runs(1))?, Times::of(run, workers, Extent::Time(WARM_UP))?);
+        let times =
+            Times::of(run, workers, self.runs.map_or(Extent::Time(self.seconds), |runs| Extent::Runs(runs.get())))?;
+        let profiler = Profiler::start();
+        run()?;
+        let flops: u64 = profiler.stop().runs.iter().flat_map(|run| &run.steps).map(|step| step.flops).sum();
+        let runs_per_second = times.runs() as f64 / times.seconds;
+        let inferences_per_second = runs_per_second * inputs.batch() as f64;
+        Ok(Row {
+            precision: precision::summary(&description.precision),
+            threads: description.threads,
+            replicas: description.replicas,
+            stages: description.stages,
+            workers,
+            batch: inputs.batch(),
+            compile_seconds: compiled.seconds,
+            load_seconds,
+            first_run_seconds: first.percentile(100),
+            warm_up_runs: warm_up.runs(),
+            warm_up_seconds: warm_up.seconds,
+            runs: times.runs(),
+            inferences_per_second,
+            gflops: runs_per_second * flops as f64 / 1e9,
+            p0_seconds: times.percentile(0),
+            p50_seconds: times.percentile(50),
+            p90_seconds: times.percentile(90),
+            p95_seconds: times.percentile(95),
+            p99_seconds: times.percentile(99),
+            p100_seconds: times.percentile(100),
+            cost_per_million: self.cost_per_hour.map(|cost| cost / 3600.0 / inferences_per_second * 1e6),
+            accuracy: compiled.accuracy.clone(),
+        })
+    }
 }

@@ -150,6 +150,9 @@ fn age(seconds: u64) -> String {
     }
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
-    parse_size(text).ok_or("give a size, such as 500MB or 20GB")
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    // A bare number may be meant as models or as gigabytes.
+    parse_size(text)
+        .filter(|&size| size == 0 || text.contains(char::is_alphabetic))
+        .ok_or("give a size, such as 500MB or 20GB")
 }

@@ -63,6 +63,12 @@ impl Compile {
     pub fn execute(&self) -> Result<Vec<String>> {
         let options = self.compiling.options(&self.reading.hints(), self.query.as_deref())?;
         let options = self.preparation.add_to(options).target(&self.target);
+        let names_folder = |path: &&PathBuf| path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        if let Some(folder) = self.output.as_ref().filter(|path| self.models.len() > 1 || names_folder(path)) {
+            let is_artifact = folder.extension().is_some_and(|extension| extension == "schwann");
+            ensure!(!is_artifact, Usage("several models need a folder for `-o`".into()));
+            fs::create_dir_all(folder).with_context(|| format!("cannot make the folder `{}`", folder.display()))?;
+        }
         if let [model] = &self.models[..] {
             let source = locate(model, Wanted::Any)?;
             let output = self.output.clone().filter(|path| !path.is_dir()).unwrap_or_else(|| self.artifact_of(&source));
@@ -81,9 +87,6 @@ impl Compile {
             let remedy = "compile them one at a time with `-o`, or give `--cache-only`";
             let clash = Usage(format!("two models would be written to `{}`; {remedy}", output.display()));
             ensure!(!outputs[..place].contains(output), clash);
-        }
-        if let Some(folder) = &self.output {
-            fs::create_dir_all(folder).with_context(|| format!("cannot make the folder `{}`", folder.display()))?;
         }
 
         let (waiting, failures) = (Mutex::new(self.models.iter().zip(sources)), AtomicUsize::new(0));

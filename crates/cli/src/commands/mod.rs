@@ -3,17 +3,22 @@
 mod analyze;
 mod bench;
 mod cache;
+mod calc;
 mod chat;
 mod classify;
 mod compile;
 mod embed;
+mod gather_info;
 mod generate;
 mod inspect;
+mod ls;
+mod monitor;
 mod operators;
 mod profile;
 mod rerank;
 mod run;
 mod serve;
+mod top;
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -44,10 +49,20 @@ pub enum Command {
     Bench(bench::Bench),
     /// Show where a run's time goes, step by step
     Profile(profile::Profile),
+    /// Work out the memory and the speed of a language model from its configuration
+    Calc(calc::Calc),
     /// List the ONNX operators that are supported
     Operators(operators::Operators),
     /// List or remove the models in the compile cache
     Cache(cache::Cache),
+    /// Show the cores and the memory, and which processes and models use them
+    Ls(ls::Ls),
+    /// Watch them live
+    Top(top::Top),
+    /// Report them as lines of JSON, or to Prometheus
+    Monitor(monitor::Monitor),
+    /// Write one archive for a bug report
+    GatherInfo(gather_info::GatherInfo),
 }
 
 impl Command {
@@ -67,6 +82,11 @@ impl Command {
             Self::Profile(command) => command.execute(),
             Self::Operators(command) => command.execute(),
             Self::Cache(command) => command.execute(),
+            Self::Calc(command) => command.execute(),
+            Self::Ls(command) => command.execute(),
+            Self::Top(command) => command.execute(),
+            Self::Monitor(command) => command.execute(),
+            Self::GatherInfo(command) => command.execute(),
         }
     }
 }

@@ -1,195 +1,96 @@
 //! `schwann profile`.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use schwann::StepProfile;
+use schwann::{Decoding, LLM, Model, Options, Profiler, Task};
+use schwann_profiler::{Form, Report};
 use serde::Serialize;
 
 use crate::arguments::ModelArguments;
 use crate::inputs::{InputArguments, InputReport};
-use crate::precision;
-use crate::table::{self, Align};
+use crate::{Usage, steps, table, terminal};
 
-/// Longer names would push a step onto two lines. JSON has them whole.
-const MAX_KERNEL_WIDTH: usize = 32;
-const MAX_NODE_WIDTH: usize = 48;
+const USUAL_PROMPT: usize = 128;
 
 const EXAMPLES: &str = "\
 Without --input it times random samples, whose sizes --dim chooses. GFLOP/s counts matrix products only.
 
 Examples:
   schwann profile model.schwann --input inputs.npz --threads 1
-  schwann profile model.onnx --dim batch=8 --runs 50 --json";
+  schwann profile model.onnx --dim batch=8 -o report.html -o trace.json
+  schwann profile HuggingFaceTB/SmolLM2-135M-Instruct --weights int8 --prompt-tokens 256";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Profile {
     #[command(flatten)]
-    model: ModelArguments,
-    #[command(flatten)]
     inputs: InputArguments,
     /// Report the median of this many runs, after one to warm up
     #[arg(long, value_name = "N", default_value = "10")]
     runs: NonZeroUsize,
+    /// What a language model reads before it writes --runs tokens [default: 128]
+    #[arg(long, value_name = "N", conflicts_with = "files")]
+    prompt_tokens: Option<NonZeroUsize>,
+    /// Write a .html report, a .json trace for Perfetto, a .csv table or a folder for TensorBoard; may be repeated
+    #[arg(short, long, value_name = "OUT")]
+    output: Vec<PathBuf>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    model: ModelArguments,
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct WithInputs<'a> {
     #[serde(flatten)]
-    inputs: InputReport<'a>,
-    precision: String,
-    isa: &'a str,
-    threads: usize,
-    runs: usize,
-    peak_gflops: f64,
-    total: Cost,
-    steps: Vec<Step<'a>>,
-    /// The slowest first.
-    kernels: Vec<Kernel<'a>>,
-}
-
-#[derive(Serialize)]
-struct Step<'a> {
-    kernel: &'a str,
-    shape: &'a [usize],
-    nodes: &'a [String],
-    stage: usize,
+    inputs: Option<InputReport<'a>>,
     #[serde(flatten)]
-    cost: Cost,
-}
-
-#[derive(Serialize)]
-struct Kernel<'a> {
-    kernel: &'a str,
-    steps: usize,
-    #[serde(flatten)]
-    cost: Cost,
-}
-
-/// What some steps take together.
-#[derive(Serialize)]
-struct Cost {
-    seconds: f64,
-    share_of_run: f64,
-    flops: u64,
-    gflops: f64,
-    share_of_peak: f64,
+    report: &'a Report,
 }
 
 impl Profile {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let model = self.model.open()?;
-        let inputs = self.inputs.read_or_sample(&model)?;
-        let profile = model.profile(inputs.named(), self.runs.get())?;
-        let report = Report::new(&profile, inputs.report(), precision::summary(&model.describe().precision));
-        if self.json { table::json(&report) } else { Ok(report.lines()) }
-    }
-}
-
-impl<'a> Report<'a> {
-    fn new(profile: &'a schwann::Profile, inputs: InputReport<'a>, precision: String) -> Self {
-        let ratio = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
-        let run_seconds = profile.steps.iter().map(|step| step.seconds).sum();
-        let cost = |steps: &[&StepProfile]| {
-            let (seconds, flops) = steps.iter().fold((0.0, 0), |sum, step| (sum.0 + step.seconds, sum.1 + step.flops));
-            let gflops = ratio(flops as f64 / 1e9, seconds);
-            let (share_of_run, share_of_peak) = (ratio(seconds, run_seconds), ratio(gflops, profile.peak_gflops));
-            Cost { seconds, share_of_run, flops, gflops, share_of_peak }
+        let form = |path: &PathBuf| {
+            Form::of(path)
+                .map_err(|remedy| anyhow::anyhow!(Usage(format!("cannot write `{}`; {remedy}", path.display()))))
         };
-        let mut by_kernel = BTreeMap::<&str, Vec<_>>::new();
-        profile.steps.iter().for_each(|step| by_kernel.entry(&step.kernel).or_default().push(step));
-        let mut kernels: Vec<_> =
-            by_kernel.iter().map(|(kernel, steps)| Kernel { kernel, steps: steps.len(), cost: cost(steps) }).collect();
-        kernels.sort_by(|a, b| b.cost.seconds.total_cmp(&a.cost.seconds));
-        let step = |step: &'a StepProfile| Step {
-            kernel: &step.kernel,
-            shape: &step.shape,
-            nodes: &step.nodes,
-            stage: step.stage,
-            cost: cost(&[step]),
+        let (forms, model) = (self.output.iter().map(form).collect::<Result<Vec<_>>>()?, self.model.open()?);
+        let (inputs, profile) = if model.can(Task::Generate) {
+            ensure!(self.inputs.is_empty(), Usage("a language model takes `--prompt-tokens`, not `--input`".into()));
+            (None, self.generate(model)?)
+        } else {
+            ensure!(self.prompt_tokens.is_none(), Usage("`--prompt-tokens` is for language models".into()));
+            let inputs = self.inputs.read_or_sample(&model)?;
+            model.run(inputs.named())?;
+            let profiler = Profiler::start();
+            (0..self.runs.get()).try_for_each(|_| model.run(inputs.named()).map(drop))?;
+            (Some(inputs), profiler.stop())
         };
-        Self {
-            inputs,
-            precision,
-            isa: &profile.isa,
-            threads: profile.threads,
-            runs: profile.runs,
-            peak_gflops: profile.peak_gflops,
-            total: cost(&profile.steps.iter().collect::<Vec<_>>()),
-            steps: profile.steps.iter().map(step).collect(),
-            kernels,
+        let report = Report::new(profile);
+        for (path, form) in self.output.iter().zip(forms) {
+            report.save(path, form).with_context(|| format!("cannot write `{}`", path.display()))?;
+            terminal::note(&format!("Wrote {}", path.display()));
+        }
+        let inputs = inputs.as_ref().map(|inputs| inputs.report());
+        match (self.json, self.output.is_empty()) {
+            (true, _) => table::json(&WithInputs { inputs, report: &report }),
+            (false, true) => Ok(steps::lines(&report, inputs.iter().flat_map(InputReport::fields).collect())),
+            (false, false) => Ok(Vec::new()),
         }
     }
 
-    /// The summaries come last, where they stay on the screen.
-    fn lines(&self) -> Vec<String> {
-        let conditions = table::fields(self.inputs.fields().chain([
-            ("precision", self.precision.clone()),
-            ("isa", self.isa.into()),
-            ("threads", self.threads.to_string()),
-            ("peak", format!("{:.1} GFLOP/s in float32", self.peak_gflops)),
-            ("times", format!("medians of {} runs, after one to warm up", self.runs)),
-        ]));
-        [self.step_table(), self.kernel_table(), conditions].join(&String::new())
+    fn generate(&self, model: Model) -> Result<schwann::Profile> {
+        let llm = LLM::new(model, &Options::new().prefix_cache(false))?;
+        // Which tokens they are makes no difference to the time.
+        let prompt = vec![0_u32; self.prompt_tokens.map_or(USUAL_PROMPT, usize::from)];
+        let writing = |tokens| Decoding::new().max_tokens(tokens).temperature(0.0).ignore_eos(true);
+        llm.generate(prompt.clone(), &writing(2))?;
+        let profiler = Profiler::start();
+        llm.generate(prompt, &writing(self.runs.get().saturating_add(1)))?;
+        Ok(profiler.stop())
     }
-
-    fn step_table(&self) -> Vec<String> {
-        use Align::*;
-        let heading = ["step", "time", "share", "GFLOP/s", "of peak", "kernel", "shape", "node"].map(String::from);
-        let rows = self.steps.iter().enumerate().map(|(index, step)| {
-            let [time, share, gflops, of_peak] = step.cost.cells();
-            let (kernel, shape) = (shortened(step.kernel, MAX_KERNEL_WIDTH), table::shape(step.shape));
-            [index.to_string(), time, share, gflops, of_peak, kernel, shape, source(step.nodes)]
-        });
-        table::columns([Right, Right, Right, Right, Right, Left, Left, Left], [heading].into_iter().chain(rows))
-    }
-
-    fn kernel_table(&self) -> Vec<String> {
-        use Align::*;
-        let heading = ["steps", "time", "share", "GFLOP/s", "of peak", "kernel"].map(String::from);
-        let row = |steps: usize, cost: &Cost, name: &str| {
-            let [time, share, gflops, of_peak] = cost.cells();
-            [steps.to_string(), time, share, gflops, of_peak, name.into()]
-        };
-        let rows = self.kernels.iter().map(|kernel| row(kernel.steps, &kernel.cost, kernel.kernel));
-        let total = row(self.steps.len(), &self.total, "total");
-        table::columns([Right, Right, Right, Right, Right, Left], [heading].into_iter().chain(rows).chain([total]))
-    }
-}
-
-impl Cost {
-    fn cells(&self) -> [String; 4] {
-        let if_counted = |text: String| if self.flops > 0 { text } else { String::new() };
-        [
-            table::time(self.seconds),
-            format!("{:.1}%", self.share_of_run * 100.0),
-            if_counted(format!("{:.1}", self.gflops)),
-            if_counted(format!("{:.0}%", self.share_of_peak * 100.0)),
-        ]
-    }
-}
-
-/// The first node, and how many more are fused with it.
-fn source(nodes: &[String]) -> String {
-    match nodes {
-        [] => String::new(),
-        [only] => shortened(only, MAX_NODE_WIDTH),
-        [first, rest @ ..] => format!("{} +{}", shortened(first, MAX_NODE_WIDTH), rest.len()),
-    }
-}
-
-/// Keeps both ends: one has the layer, the other the operator.
-fn shortened(name: &str, width: usize) -> String {
-    let letters: Vec<char> = name.chars().collect();
-    if letters.len() <= width {
-        return name.into();
-    }
-    let kept = (width - 1) / 2;
-    letters[..kept].iter().chain(&['…']).chain(&letters[letters.len() - kept..]).collect()
 }

@@ -6,8 +6,8 @@ mod uses;
 use std::collections::BTreeMap;
 
 use rounding::{Matrix, to_bf16, zero_code};
-use schwann_ir::ops::{Cast, Dequantize, Param};
-use schwann_ir::{DType, Dim, Expr, Graph, Name, Op, Tensor};
+use schwann_ir::ops::{Cast, Dequantize, Param, Variant};
+use schwann_ir::{DType, Dim, Expr, Graph, Name, Op, Tensor, Type};
 use uses::{Use, find_uses};
 
 /// What weights are stored as.
@@ -46,45 +46,61 @@ impl WeightFormat {
 
 /// `graph` with the matrices, filters and tables among its `weights` in `format`. Those change to match.
 pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: WeightFormat, threads: usize) -> Graph {
+    let mut chosen = choose(graph, format);
+    chosen.retain(|name, Stored { parts, bits, matrix }| {
+        let weight = &weights[name];
+        let rounded = match format {
+            WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
+            _ => matrix.to_codes(weight, *bits, threads),
+        };
+        rounded.map(|rounded| weights.extend(parts.iter().map(|part| part.name.clone()).zip(rounded))).is_some()
+    });
+    with_stored(graph, &chosen)
+}
+
+/// The graph that [`compress`] gives if all weights are finite.
+pub fn outline_compression(graph: &Graph, format: WeightFormat) -> Graph {
+    with_stored(graph, &choose(graph, format))
+}
+
+/// The weights that are worth storing in `format`, and how.
+fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, Stored> {
     /// Smaller weights would save nothing worth their error.
     const LEAST: usize = 4096;
-    let mut uses = BTreeMap::new();
+    let params = graph.all_nodes().into_iter().filter_map(|node| Param::of(&node.op));
+    let types: BTreeMap<&Name, &Type> = params.map(|param| (&param.name, &param.ty)).collect();
+    let (count, mut uses) = (|ty: &Type| ty.count().as_size().unwrap_or(0), BTreeMap::new());
     find_uses(graph, &mut uses);
     uses.retain(|name, _| {
-        let weight = &weights[name];
-        weight.shape().len() >= 2
-            && weight.len() >= LEAST
-            && matches!(weight.dtype(), DType::F32 | DType::F16 | DType::BF16)
+        let ty = types[name];
+        ty.rank() >= 2 && count(ty) >= LEAST && matches!(ty.dtype, DType::F32 | DType::F16 | DType::BF16)
     });
-    let matrices = uses.iter().filter(|(_, used)| **used != Use::Table).map(|(name, _)| weights[name].len());
-    let (least_for_four_bits, mut stored) = (least_for_four_bits(matrices.collect()), BTreeMap::new());
-    for (name, used) in uses {
-        let weight = &weights[&name];
+    let matrices = uses.iter().filter(|(_, used)| **used != Use::Table).map(|(name, _)| count(types[name]));
+    let least_for_four_bits = least_for_four_bits(matrices.collect());
+    let stored = uses.into_iter().filter_map(|(name, used)| {
+        let ty = types[&name];
         // As a matrix, with the sums running along its rows or down its columns.
         let (split, is_transposed) = if let Use::Columns { first } = used { (first, true) } else { (1, false) };
-        let matrix = Matrix::new(weight, split, is_transposed);
-        let bears_four_bits = used != Use::Table && weight.len() >= least_for_four_bits;
+        let matrix = Matrix::new(&ty.static_shape()?, split, is_transposed);
+        let bears_four_bits = used != Use::Table && count(ty) >= least_for_four_bits;
         let bits = if format == WeightFormat::Int4 && bears_four_bits { 4 } else { 8 };
         let parts = match format {
-            WeightFormat::F32 => None,
-            WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
-            WeightFormat::Int4 | WeightFormat::Int8 => matrix.to_codes(bits, threads),
+            WeightFormat::F32 => return None,
+            WeightFormat::Bf16 => vec![ty.with_dtype(DType::BF16)],
+            WeightFormat::Int4 | WeightFormat::Int8 => matrix.types(bits).into(),
         };
-        let saves =
-            |parts: &Vec<Tensor>| parts.iter().map(|part| part.bytes().len()).sum::<usize>() < weight.bytes().len();
-        let Some(parts) = parts.filter(saves) else { continue };
+        let bytes = |ty: &Type| count(ty) * ty.dtype.size();
+        let saves = parts.iter().map(bytes).sum::<usize>() < bytes(ty);
         // The first part takes the place of the weight.
-        let scales = (1..)
-            .map(|more| Name::from(format!("{name}{}", ".scales".repeat(more))))
-            .find(|name| !weights.contains_key(name));
-        let names = [name.clone()].into_iter().chain(scales);
-        let params = names.zip(parts).map(|(name, part)| {
-            let param = Param { name: name.clone(), ty: part.ty(), frozen: true };
-            weights.insert(name, part);
-            param
-        });
-        stored.insert(name, Stored { parts: params.collect(), bits, is_transposed });
-    }
+        let mut unused = (1..).map(|more| Name::from(format!("{name}{}", ".scales".repeat(more))));
+        let names = [name.clone()].into_iter().chain(unused.find(|name| !types.contains_key(name)));
+        let parts = names.zip(parts).map(|(name, ty)| Param { name, ty, frozen: true }).collect();
+        saves.then_some((name, Stored { parts, bits, matrix }))
+    });
+    stored.collect()
+}
+
+fn with_stored(graph: &Graph, stored: &BTreeMap<Name, Stored>) -> Graph {
     let decoded = graph.rewrite(&|expr| {
         let parts = expr.matches::<Param, 0>().and_then(|(param, [])| stored.get(&param.name));
         let decoded = parts.map(|stored| decode(expr, stored));
@@ -109,12 +125,12 @@ fn least_for_four_bits(mut sizes: Vec<usize>) -> usize {
 struct Stored {
     parts: Vec<Param>,
     bits: usize,
-    is_transposed: bool,
+    matrix: Matrix,
 }
 
 /// What stands for `weight`.
 fn decode<'g>(weight: Expr<'g>, stored: &Stored) -> Expr<'g> {
-    let Stored { ref parts, bits, is_transposed } = *stored;
+    let Stored { ref parts, bits, matrix } = *stored;
     let part = |index: usize| weight.builder().apply(parts[index].clone(), &[]);
     if parts.len() == 1 {
         return part(0).cast(weight.dtype());
@@ -123,7 +139,7 @@ fn decode<'g>(weight: Expr<'g>, stored: &Stored) -> Expr<'g> {
     let zeros = scales.scalar(zero_code(bits).into()).broadcast(&scales.shape());
     let padded = weight.builder().apply(Dequantize { bits }, &[part(0), scales, zeros]);
     let rows = padded.slice(1, &Dim::ZERO, &weight.ty().count().floor_div(&padded.dim(0)), 1);
-    if is_transposed { rows.transpose_matrix() } else { rows }.reshape(&weight.shape()).cast(weight.dtype())
+    if matrix.is_transposed { rows.transpose_matrix() } else { rows }.reshape(&weight.shape()).cast(weight.dtype())
 }
 
 /// A weight of 16 bits that the graph widens at once need not be rounded to those bits on the way.

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::thread;
 
 use half::{bf16, f16};
-use schwann_ir::{DType, Tensor};
+use schwann_ir::{DType, Dim, Tensor, Type};
 
 /// The rows that are rounded side by side, so that the compiler makes vectors of them.
 const BAND: usize = 16;
@@ -35,32 +35,37 @@ pub(super) fn to_bf16(weight: &Tensor) -> Option<Tensor> {
 
 /// A weight as rows, along which the blocks run.
 #[derive(Clone, Copy)]
-pub(super) struct Matrix<'a> {
-    weight: &'a Tensor,
+pub(super) struct Matrix {
+    pub is_transposed: bool,
     rows: usize,
     len: usize,
     /// In elements, between rows and within one.
     strides: [usize; 2],
 }
 
-impl<'a> Matrix<'a> {
+impl Matrix {
     /// The axes before `split` make the rows; or, if it `is_transposed`, the others.
-    pub fn new(weight: &'a Tensor, split: usize, is_transposed: bool) -> Self {
-        let first: usize = weight.shape()[..split].iter().product();
-        let rest = weight.len() / first;
+    pub fn new(shape: &[usize], split: usize, is_transposed: bool) -> Self {
+        let [first, rest] = [&shape[..split], &shape[split..]].map(|sizes| sizes.iter().product());
         let (rows, len, strides) = if is_transposed { (rest, first, [1, rest]) } else { (first, rest, [rest, 1]) };
-        Self { weight, rows, len, strides }
+        Self { is_transposed, rows, len, strides }
     }
 
-    /// Its codes and scales. `None` unless all values are finite.
-    pub fn to_codes(self, bits: usize, threads: usize) -> Option<Vec<Tensor>> {
+    /// Those of its codes and scales.
+    pub fn types(self, bits: usize) -> [Type; 2] {
+        let shape = [self.rows, self.len.div_ceil(block_len(bits)), block_len(bits) * bits / 8].map(Dim::from);
+        [Type::new(DType::U8, shape.clone()), Type::new(DType::BF16, shape.into_iter().take(2))]
+    }
+
+    /// The codes and scales of `weight`. `None` unless all values are finite.
+    pub fn to_codes(self, weight: &Tensor, bits: usize, threads: usize) -> Option<Vec<Tensor>> {
         let (blocks, bytes) = (self.len.div_ceil(block_len(bits)), block_len(bits) * bits / 8);
         let (mut codes, mut scales) = (vec![0; self.rows * blocks * bytes], vec![bf16::ZERO; self.rows * blocks]);
         let bands = codes.chunks_mut(BAND * blocks * bytes).zip(scales.chunks_mut(BAND * blocks)).enumerate();
         let bands = Mutex::new(bands);
         let work = || {
             std::iter::from_fn(|| bands.lock().ok()?.next())
-                .all(|(band, (codes, scales))| self.round_band(band * BAND, bits, codes, scales).is_some())
+                .all(|(band, (codes, scales))| self.round_band(weight, band * BAND, bits, codes, scales).is_some())
         };
         let is_finite = thread::scope(|scope| {
             // Without another thread, this one does it all.
@@ -74,18 +79,25 @@ impl<'a> Matrix<'a> {
         ])
     }
 
-    fn round_band(self, first_row: usize, bits: usize, codes: &mut [u8], scales: &mut [bf16]) -> Option<()> {
+    fn round_band(
+        self,
+        weight: &Tensor,
+        first_row: usize,
+        bits: usize,
+        codes: &mut [u8],
+        scales: &mut [bf16],
+    ) -> Option<()> {
         let (len, half) = (block_len(bits), zero_code(bits));
         let (blocks, bytes) = (self.len.div_ceil(len), len * bits / 8);
         for block in 0..blocks {
             let values = &mut [[0.0; BAND]; LONGEST_BLOCK][..len];
             let start = [first_row, block * len];
-            match self.weight.dtype() {
+            match weight.dtype() {
                 DType::BF16 => {
-                    self.read(start, values, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16))
+                    self.read(weight, start, values, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16))
                 }
-                DType::F16 => self.read(start, values, |bytes| f16::from_le_bytes(bytes).to_f32_const()),
-                _ => self.read(start, values, f32::from_le_bytes),
+                DType::F16 => self.read(weight, start, values, |bytes| f16::from_le_bytes(bytes).to_f32_const()),
+                _ => self.read(weight, start, values, f32::from_le_bytes),
             }
             values.as_flattened().iter().fold(true, |all, value| all & value.is_finite()).then_some(())?;
             let chosen = best_scales(values, half);
@@ -109,11 +121,12 @@ impl<'a> Matrix<'a> {
     /// Fills `block` from this place on, as far as the matrix reaches.
     fn read<const SIZE: usize>(
         self,
+        weight: &Tensor,
         [row, column]: [usize; 2],
         block: &mut [Lanes],
         widen: impl Fn([u8; SIZE]) -> f32,
     ) {
-        let elements = self.weight.bytes().as_chunks().0;
+        let elements = weight.bytes().as_chunks().0;
         for (lane, row) in (row..self.rows.min(row + BAND)).enumerate() {
             for (lanes, column) in block.iter_mut().zip(column..self.len) {
                 lanes[lane] = widen(elements[row * self.strides[0] + column * self.strides[1]]);

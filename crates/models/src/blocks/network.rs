@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use schwann_ir::ops::Dequantize;
-use schwann_ir::{Builder, DType, Dim, Expr, Module, Name, Tensor};
+use schwann_ir::{Builder, DType, Dim, Expr, Module, Name, Tensor, Type};
 
 use crate::error::Result;
 use crate::tensors::{Encoding, Tensors};
@@ -14,17 +14,22 @@ pub struct Network<'t> {
     pub tensors: &'t Tensors,
     /// The element type of the cache.
     pub cache: DType,
+    /// If it is set, there are no tensors, and every weight is taken to exist with this type.
+    pub assumed: Option<DType>,
     params: RefCell<BTreeMap<Name, Tensor>>,
 }
 
 impl<'t> Network<'t> {
     pub fn new(tensors: &'t Tensors, cache: Option<DType>) -> Self {
         let cache = cache.unwrap_or(if tensors.is_quantized() { DType::BF16 } else { DType::F32 });
-        Self { builder: Builder::new(), tensors, cache, params: RefCell::default() }
+        Self { builder: Builder::new(), tensors, cache, assumed: None, params: RefCell::default() }
     }
 
     /// The tensor that transformers calls `name`, as `float32`. It stays in its own type: the graph widens it.
     pub fn weight(&self, name: &str, shape: &[Dim]) -> Result<Expr<'_>> {
+        if let Some(dtype) = self.assumed {
+            return Ok(self.builder.param(name, Type::new(dtype, shape.iter().cloned())).cast(DType::F32));
+        }
         let (name, stored) = self.tensors.with_shape(name, shape)?;
         let Encoding::Quantized(quantization) = &stored.encoding else {
             return Ok(self.param(&name, self.tensors.as_floats(&name, stored)?).cast(DType::F32));

@@ -5,11 +5,12 @@ pub mod weights;
 
 use std::path::Path;
 
-use schwann_ir::{DType, Module};
+use schwann_ir::{DType, Graph, Module};
 
 use crate::blocks::Network;
 use crate::config::Config;
 use crate::error::Result;
+use crate::tensors::Tensors;
 use crate::{Card, families};
 
 pub const CONFIG: &str = "config.json";
@@ -27,4 +28,16 @@ pub fn import(folder: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
     }
     text::describe(folder, &mut card)?;
     Ok((network.finish()?, card))
+}
+
+/// The graph of the language model whose `config.json` is at `path`, without its weights. `cache` is as for
+/// [`import`](crate::import).
+pub fn outline(path: &Path, cache: Option<DType>) -> Result<(Graph, Card)> {
+    let config = Config::read(path)?;
+    let tensors = Tensors { path: path.into(), stored: Default::default(), stored_name: |_, name| name.into() };
+    let mut network = Network::new(&tensors, cache);
+    let types = [("float32", DType::F32), ("float16", DType::F16), ("bfloat16", DType::BF16)];
+    network.assumed = Some(config.choice(config.either("dtype", "torch_dtype"), "float32", &types)?);
+    let card = families::find(&config)?(&config, &network)?;
+    Ok((network.finish()?.graph, card))
 }

@@ -107,7 +107,7 @@ impl Request {
         Ok(Some(Precision { weighted, computed, exceptions: BTreeMap::new() }))
     }
 
-    fn weights(&self, stored: WeightFormat) -> Result<WeightFormat, Cause> {
+    pub fn weights(&self, stored: WeightFormat) -> Result<WeightFormat, Cause> {
         let Some(name) = &self.weights else { return Ok(stored) };
         let unknown = || Cause::unknown("the format of the weights", name, WeightFormat::ALL.map(WeightFormat::name));
         let format = WeightFormat::from_name(name).ok_or_else(unknown)?;
@@ -183,14 +183,15 @@ fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
     let Definition { graph, precision, weights, .. } = &model.definition;
     let is_stored = |node: &&Node| match (&node.op, weights) {
         (Op::Param(param), WeightFormat::Bf16) => param.ty.dtype == DType::BF16,
+        (Op::Dequantize(op), WeightFormat::Int4) => op.bits == 4,
         (op, _) => matches!(op, Op::Dequantize(_)),
     };
     let casts_nothing = precision.weighted != Format::F32 && !narrows(&model.usual.graph, precision);
     let stores_nothing = *weights != WeightFormat::F32 && !graph.all_nodes().iter().any(is_stored);
     let about_cast = casts_nothing.then(|| "auto-cast leaves every product of this model as it is".into());
-    about_cast
-        .into_iter()
-        .chain(stores_nothing.then(|| format!("no weight of this model is worth storing as {}", weights.name())))
+    about_cast.into_iter().chain(stores_nothing.then(|| {
+        format!("no weight of this model is worth storing as {}, or they are quantized already", weights.name())
+    }))
 }
 
 fn about_speed(format: Format, target: Target) -> Option<String> {

@@ -17,7 +17,7 @@ pub use submission::Pending;
 use crate::error::Cause;
 use crate::model::Variant;
 use crate::signature::Signature;
-use crate::{Error, Model, Outputs, Tensor, Value, value};
+use crate::{Error, Model, Outputs, Profiler, Tensor, Value, language, value};
 
 /// The options that concern each run.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,7 +47,7 @@ impl Model {
 
     /// Like [`Model::run`], for inputs that are not all tensors. An optional input that is left out is absent.
     pub fn run_values<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Value)>) -> Result<Outputs, Error> {
-        self.dispatch(inputs.into_iter().collect(), &mut [], self.limits())
+        self.run_counted(inputs.into_iter().collect(), &mut [])
     }
 
     /// Like [`Model::run`], with some outputs computed in the start of your own `memory`, which their tensors then own.
@@ -64,7 +64,7 @@ impl Model {
             };
             lent[place] = Some(Box::new(memory));
         }
-        let mut outputs = self.dispatch(value::from_tensors(inputs).collect(), &mut lent, self.limits())?;
+        let mut outputs = self.run_counted(value::from_tensors(inputs).collect(), &mut lent)?;
         // What no single kernel made is copied.
         for ((name, output), memory) in outputs.0.iter_mut().zip(lent) {
             let (Value::Tensor(tensor), Some(mut memory)) = (output, memory) else { continue };
@@ -78,12 +78,20 @@ impl Model {
         Ok(outputs)
     }
 
-    /// For a run that is asked for now.
-    fn limits(&self) -> Limits<'static> {
-        Limits {
-            deadline: self.conduct.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
-            is_abandoned: None,
-        }
+    fn run_counted(
+        &self,
+        inputs: Vec<(impl AsRef<str>, Value)>,
+        outputs: &mut [Option<Box<dyn Lent>>],
+    ) -> Result<Outputs, Error> {
+        let start = Instant::now();
+        let outcome = self.dispatch(inputs, outputs, Limits { deadline: self.deadline(start), is_abandoned: None });
+        self.count(start, &outcome);
+        outcome
+    }
+
+    /// For a run that is asked for at `start`.
+    fn deadline(&self, start: Instant) -> Option<Instant> {
+        start.checked_add(self.conduct.timeout?)
     }
 
     fn dispatch(
@@ -113,10 +121,12 @@ impl Model {
     /// One run of the plan.
     pub(crate) fn compute(&self, inputs: Vec<(impl AsRef<str>, Value)>, control: Control) -> Result<Outputs, Error> {
         let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
-        let (variant, Control { state, outputs, times, limits, .. }) = (self.variant_for(&inputs, &sizes)?, control);
-        let control = Control { state: &mut *state, outputs, times, limits, finds_nan: false };
+        let (variant, Control { state, outputs, limits, .. }) = (self.variant_for(&inputs, &sizes)?, control);
+        let mut times = Profiler::is_any_open().then(Vec::new);
+        let control = Control { state: &mut *state, outputs, times: times.as_mut(), limits, finds_nan: false };
         let results =
             variant.executable.run_with(&inputs, &sizes, control).map_err(|error| self.failure(&inputs, error))?;
+        times.iter().for_each(|calls| self.record(language::phase(self, &inputs), calls));
         if self.conduct.checks_nan
             && let Some(output) = results.iter().position(Datum::has_nan)
         {

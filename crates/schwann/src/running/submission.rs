@@ -32,7 +32,7 @@ pub(super) struct Job {
     inputs: Named,
     /// Absent if it must run alone.
     batch: Option<Batch>,
-    deadline: Option<Instant>,
+    start: Instant,
 }
 
 impl Model {
@@ -51,7 +51,7 @@ impl Model {
     /// ```
     pub fn submit<N: AsRef<str>>(self: &Arc<Self>, inputs: impl IntoIterator<Item = (N, Value)>) -> Pending {
         let inputs: Named = inputs.into_iter().map(|(name, value)| (name.as_ref().into(), value)).collect();
-        let job = Job { deadline: self.limits().deadline, batch: self.batch_of(&inputs), inputs, model: self.clone() };
+        let job = Job { start: Instant::now(), batch: self.batch_of(&inputs), inputs, model: self.clone() };
         let queue = self.batching.queue.get_or_init(|| Queue::new(Joining, self.host.placement.width()));
         Pending { answer: Box::pin(queue.submit(job)), company: 0 }
     }
@@ -94,24 +94,33 @@ impl Work for Joining {
         let rows: Option<usize> = jobs.iter().chain([next]).map(|job| job.batch.as_ref().map(Batch::rows)).sum();
         rows.is_some_and(|rows| rows <= next.model.joined_rows())
             // One whose time is up would end the run for all.
-            && jobs[0].deadline.is_none_or(|deadline| Instant::now() < deadline)
+            && next.model.deadline(jobs[0].start).is_none_or(|deadline| Instant::now() < deadline)
             && jobs[0].batch.iter().zip(&next.batch).all(|(first, next)| first.is_like(next))
     }
 
     fn run(&self, jobs: &[Job], is_abandoned: &(dyn Fn() -> bool + Sync)) -> Result<Vec<Self::Answer>, Error> {
-        let (first, is_abandoned) = (&jobs[0], Some(is_abandoned));
         // The oldest has the least time left.
-        let limits = Limits { deadline: first.deadline, is_abandoned };
-        if jobs.len() == 1 {
-            return Ok(vec![(first.model.dispatch(first.inputs.clone(), &mut [], limits)?, 1)]);
+        let limits = Limits { deadline: jobs[0].model.deadline(jobs[0].start), is_abandoned: Some(is_abandoned) };
+        let outcome = run_together(jobs, limits);
+        // Jobs that fail together run again alone, and one that is given up has no outcome.
+        if outcome.is_ok() || (jobs.len() == 1 && !is_abandoned()) {
+            jobs.iter().for_each(|job| job.model.count(job.start, &outcome));
         }
-        let parts: Vec<Batch> = jobs.iter().filter_map(|job| job.batch.clone()).collect();
-        let outputs = Batch::from(first.model.dispatch(Batch::join(parts.clone()).into_values(), &mut [], limits)?);
-        let ranges = parts.iter().scan(0, |end, part| Some(std::mem::replace(end, *end + part.rows())..*end));
-        Ok(ranges.map(|rows| (outputs.take(rows).into(), jobs.len())).collect())
+        outcome
     }
 
     fn bug() -> Error {
         Cause::Panicked.into()
     }
+}
+
+fn run_together(jobs: &[Job], limits: Limits) -> Result<Vec<Answer>, Error> {
+    let model = &jobs[0].model;
+    if let [alone] = jobs {
+        return Ok(vec![(model.dispatch(alone.inputs.clone(), &mut [], limits)?, 1)]);
+    }
+    let parts: Vec<Batch> = jobs.iter().filter_map(|job| job.batch.clone()).collect();
+    let outputs = Batch::from(model.dispatch(Batch::join(parts.clone()).into_values(), &mut [], limits)?);
+    let ranges = parts.iter().scan(0, |end, part| Some(std::mem::replace(end, *end + part.rows())..*end));
+    Ok(ranges.map(|rows| (outputs.take(rows).into(), jobs.len())).collect())
 }

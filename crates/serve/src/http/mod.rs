@@ -1,6 +1,7 @@
 //! Connections, and the routes behind them.
 
 mod body;
+mod exporter;
 mod gate;
 mod signals;
 mod socket;
@@ -23,6 +24,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{Failure, State, kserve, metrics, openai};
+pub use exporter::export;
 use gate::Gate;
 pub use signals::Signals;
 use socket::Socket;

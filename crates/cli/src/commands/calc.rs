@@ -1,0 +1,175 @@
+//! `schwann calc`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use schwann::{Footprint, Options};
+use schwann_profiler::Roof;
+use serde::Serialize;
+
+use crate::running::parse_positive;
+use crate::table::{self, Align};
+
+/// The shares of the bandwidth and of the `float32` peak that decoding reaches, over the machines that were measured.
+const SHARE_OF_BANDWIDTH: f64 = 0.7;
+const SHARE_OF_PEAK: f64 = 0.45;
+
+const EXAMPLES: &str = "\
+No weights are read or downloaded. Lists are separated by commas.
+
+Examples:
+  schwann calc HuggingFaceTB/SmolLM2-360M-Instruct
+  schwann calc config.json --weights int4 --batch 1,8,32 --length 4096
+  schwann calc config.json --bandwidth 300 --gflops 5000 --memory 64GB";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Calc {
+    /// The config.json of a language model, its folder, or a Hugging Face id
+    model: PathBuf,
+    /// What the weights are stored as; f32 leaves them as the checkpoint has them
+    #[arg(long, value_name = "FORMATS", value_delimiter = ',', default_value = "f32,int8,int4", value_parser = ["f32", "bf16", "int8", "int4"])]
+    weights: Vec<String>,
+    /// Sequences at once
+    #[arg(long, value_name = "NUMBERS", value_delimiter = ',', default_value = "1,8")]
+    batch: Vec<NonZeroUsize>,
+    /// Tokens in each [default: 128, and the whole context]
+    #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
+    length: Vec<NonZeroUsize>,
+    /// The threads to measure this machine with [default: the cores that this process may use]
+    #[arg(long, value_name = "N", conflicts_with = "bandwidth")]
+    threads: Option<usize>,
+    /// Describes another machine: the GB/s that it reads from memory
+    #[arg(long, value_name = "GB/S", requires = "gflops", value_parser = parse_positive)]
+    bandwidth: Option<f64>,
+    /// Its float32 peak
+    #[arg(long, value_name = "GFLOP/S", requires = "bandwidth", value_parser = parse_positive)]
+    gflops: Option<f64>,
+    /// Mark what needs more memory than this
+    #[arg(long, value_name = "SIZE", value_parser = super::cache::size)]
+    memory: Option<u64>,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    parameters: usize,
+    context_length: usize,
+    #[serde(flatten)]
+    roof: Roof,
+    /// Absent for a machine that is only described.
+    threads: Option<usize>,
+    rows: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    weights: String,
+    batch: usize,
+    length: usize,
+    weight_bytes: u64,
+    cache_bytes: u64,
+    total_bytes: u64,
+    fits: Option<bool>,
+    /// Of all sequences together, at that length.
+    tokens_per_second: f64,
+    limit: &'static str,
+}
+
+impl Calc {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let (config, options) = (self.config()?, self.threads.into_iter().fold(Options::new(), Options::threads));
+        let footprints = self.weights.iter().map(|weights| Footprint::of(&config, &options.clone().weights(weights)));
+        let footprints = footprints.collect::<Result<Vec<_>, _>>()?;
+        let Footprint { parameters, context_length, ref isa, threads, .. } = footprints[0];
+        let mut lengths: Vec<usize> = self.length.iter().map(|length| length.get()).collect();
+        if let Some(length) = lengths.iter().find(|&&length| length > context_length) {
+            anyhow::bail!(crate::Usage(format!("the model's context has {context_length} tokens, not {length}")));
+        } else if lengths.is_empty() {
+            lengths = [128].into_iter().filter(|&short| short < context_length).chain([context_length]).collect();
+        }
+
+        let described = self
+            .gflops
+            .zip(self.bandwidth)
+            .map(|(peak_gflops, bandwidth_gb_per_second)| Roof { peak_gflops, bandwidth_gb_per_second });
+        let (roof, mut rows) = (described.unwrap_or_else(|| Roof::measure(isa, threads)), Vec::new());
+        for (weights, footprint) in self.weights.iter().zip(&footprints) {
+            for batch in &self.batch {
+                rows.extend(lengths.iter().map(|&length| self.row(weights, footprint, [batch.get(), length], roof)));
+            }
+        }
+        let report = Report { parameters, context_length, roof, threads: described.is_none().then_some(threads), rows };
+        if self.json { table::json(&report) } else { Ok(report.lines()) }
+    }
+
+    fn config(&self) -> Result<PathBuf> {
+        const CONFIG: &str = "config.json";
+        if self.model.is_dir() {
+            return Ok(self.model.join(CONFIG));
+        }
+        Ok(schwann_hub::resolve_file(&self.model, CONFIG)?)
+    }
+
+    fn row(&self, weights: &str, footprint: &Footprint, [batch, length]: [usize; 2], roof: Roof) -> Row {
+        let cache_bytes = (length.next_multiple_of(schwann_models::PAGE) as u64)
+            .saturating_mul(batch as u64)
+            .saturating_mul(footprint.token_bytes as u64);
+        let total_bytes = cache_bytes.saturating_add(footprint.weight_bytes as u64);
+        let reading = |bytes: f64| bytes / (SHARE_OF_BANDWIDTH * roof.bandwidth_gb_per_second * 1e9);
+        // The sequences share one reading of the weights, which goes on during their arithmetic. Each reads its own cache.
+        let streaming = reading(footprint.streamed_bytes as f64);
+        let computing = batch as f64 * footprint.token_flops as f64 / (SHARE_OF_PEAK * roof.peak_gflops * 1e9);
+        let attending = reading(cache_bytes as f64);
+        Row {
+            weights: weights.into(),
+            batch,
+            length,
+            weight_bytes: footprint.weight_bytes as u64,
+            cache_bytes,
+            total_bytes,
+            fits: self.memory.map(|memory| total_bytes <= memory),
+            tokens_per_second: batch as f64 / (streaming.max(computing) + attending),
+            limit: if computing > streaming.max(attending) { "arithmetic" } else { "bandwidth" },
+        }
+    }
+}
+
+impl Report {
+    fn lines(&self) -> Vec<String> {
+        use Align::{Left, Right};
+        let origin = self
+            .threads
+            .map_or("as described".into(), |threads| format!("measured here on {}", table::count(threads, "thread")));
+        let facts = table::fields([
+            ("model", format!("{:.0}M parameters, a context of {}", self.parameters as f64 / 1e6, self.context_length)),
+            ("machine", format!("{}, {origin}", table::roof(self.roof))),
+        ]);
+        let heading = ["weights", "batch", "length", "for weights", "KV cache", "together", "tokens/s", "limit"]
+            .map(String::from);
+        let rows = self.rows.iter().map(|row| {
+            let [weights, cache, total] = [row.weight_bytes, row.cache_bytes, row.total_bytes].map(table::bytes);
+            let (speed, limit) = match row.fits {
+                Some(false) => ("-".into(), "does not fit"),
+                _ => (format!("{:.*}", usize::from(row.tokens_per_second < 10.0), row.tokens_per_second), row.limit),
+            };
+            [
+                row.weights.clone(),
+                row.batch.to_string(),
+                row.length.to_string(),
+                weights,
+                cache,
+                total,
+                speed,
+                limit.into(),
+            ]
+        });
+        let rows =
+            table::columns([Left, Right, Right, Right, Right, Right, Right, Left], [heading].into_iter().chain(rows));
+        [facts, rows].join(&String::new())
+    }
+}

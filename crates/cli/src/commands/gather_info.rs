@@ -1,0 +1,111 @@
+//! `schwann gather-info`. All that goes in is named here, so that nothing secret gets in by being nearby.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use schwann::Options;
+use schwann_artifact::write_atomically;
+use schwann_hub::Wanted;
+use zip::ZipWriter;
+use zip::write::SimpleFileOptions;
+
+use super::ls;
+use crate::arguments::locate;
+use crate::{Usage, table, terminal};
+
+const SYSTEM_FILES: [&str; 9] = [
+    "/etc/os-release",
+    "/proc/cpuinfo",
+    "/proc/meminfo",
+    "/proc/self/limits",
+    "/proc/sys/kernel/osrelease",
+    "/sys/fs/cgroup/cpu.max",
+    "/sys/fs/cgroup/cpu/cpu.cfs_quota_us",
+    "/sys/fs/cgroup/memory.max",
+    "/sys/kernel/mm/transparent_hugepage/enabled",
+];
+/// Of the variables with these beginnings, only the names are told.
+const RELATED: [&str; 4] = ["AWS_", "HF_", "SCHWANN_", "SSL_CERT_"];
+const HARMLESS: [&str; 8] = [
+    "AWS_REGION",
+    "HF_HUB_OFFLINE",
+    "SCHWANN_CACHE_SIZE",
+    "SCHWANN_COUNTERS",
+    "SCHWANN_ISA",
+    "SCHWANN_LOG",
+    "SCHWANN_NUM_CORES",
+    "SCHWANN_VISIBLE_CORES",
+];
+
+const EXAMPLES: &str = "\
+It holds no weights, inputs, command lines, tokens or keys. It does hold the names of open models and their tags.
+
+Examples:
+  schwann gather-info
+  schwann gather-info model.onnx -o report.zip";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct GatherInfo {
+    /// Also tell the inputs, outputs and kernels of these models, or why they fail
+    #[arg(value_name = "MODEL")]
+    models: Vec<PathBuf>,
+    /// The archive to write
+    #[arg(short, long, value_name = "OUT.zip", default_value = "schwann-info.zip")]
+    output: PathBuf,
+}
+
+impl GatherInfo {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let is_zip = self.output.extension().is_some_and(|extension| extension == "zip");
+        ensure!(is_zip, Usage("the report is an archive; give `-o` a .zip file".into()));
+        let or_why = |lines: Result<Vec<String>>| {
+            lines.unwrap_or_else(|error| vec![format!("error: {error:#}")]).join("\n") + "\n"
+        };
+        let mut files = vec![
+            (
+                "version.txt".to_string(),
+                format!("schwann {} on {} {}\n", schwann::VERSION, env::consts::OS, env::consts::ARCH),
+            ),
+            ("environment.txt".into(), environment()),
+            ("ls.json".into(), or_why(ls::Report::take().and_then(|report| table::json(&report)))),
+        ];
+        files.extend(SYSTEM_FILES.iter().filter_map(|path| Some((path[1..].into(), fs::read_to_string(path).ok()?))));
+        for (model, number) in self.models.iter().zip(1..) {
+            let describe = || {
+                table::json(
+                    &schwann::compile(locate(model, Wanted::Any)?.path, &Options::new().cache(false))?.describe(),
+                )
+            };
+            files.push((format!("model-{number}.txt"), format!("{}\n{}", model.display(), or_why(describe()))));
+        }
+        let written = write_atomically(&self.output, |file| {
+            let mut archive = ZipWriter::new(file);
+            for (name, contents) in &files {
+                archive.start_file(name, SimpleFileOptions::default())?;
+                archive.write_all(contents.as_bytes())?;
+            }
+            Ok(archive.finish().map(drop)?)
+        });
+        written.with_context(|| format!("cannot write `{}`", self.output.display()))?;
+        terminal::note(&format!("Wrote {} ({})", self.output.display(), table::count(files.len(), "file")));
+        Ok(Vec::new())
+    }
+}
+
+fn environment() -> String {
+    let line = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        let name = name.into_string().ok().filter(|name| RELATED.iter().any(|start| name.starts_with(start)))?;
+        Some(if HARMLESS.contains(&&*name) {
+            format!("{name}={}\n", value.display())
+        } else {
+            format!("{name} is set\n")
+        })
+    };
+    let mut lines: Vec<String> = env::vars_os().filter_map(line).collect();
+    lines.sort();
+    lines.concat()
+}

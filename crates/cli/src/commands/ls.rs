@@ -1,0 +1,113 @@
+//! `schwann ls`.
+
+use anyhow::Result;
+use clap::Args;
+use schwann_cores::Cores;
+use schwann_counters::{Status, Totals};
+use schwann_kernels::Isa;
+use schwann_monitor::{Device, ProcessReport, Snapshot, cpu_name, devices};
+use serde::Serialize;
+
+use crate::table::{self, Align};
+
+#[derive(Args)]
+pub struct Ls {
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    cpu: String,
+    /// The best last.
+    instruction_sets: Vec<&'static str>,
+    devices: Vec<Device>,
+    claims: Vec<Claim>,
+    processes: Vec<ProcessReport>,
+    totals: Totals,
+}
+
+#[derive(Serialize)]
+struct Claim {
+    /// 0 for a process of another container.
+    pid: u32,
+    cores: String,
+}
+
+impl Ls {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let report = Report::take()?;
+        if self.json { table::json(&report) } else { Ok(report.lines()) }
+    }
+}
+
+impl Report {
+    pub fn take() -> Result<Self> {
+        let now = Snapshot::take()?;
+        let schwann_monitor::Report { mut cores, processes, totals, .. } = schwann_monitor::Report::new(&now, &now);
+        cores.sort_by_key(|core| core.claimed_by);
+        let claims = cores.chunk_by(|a, b| a.claimed_by == b.claimed_by).filter_map(|held| {
+            Some(Claim {
+                pid: held[0].claimed_by?,
+                cores: Cores::from_iter(held.iter().map(|core| core.core)).to_string(),
+            })
+        });
+        let instruction_sets = Isa::available().into_iter().map(|isa| isa.target().name()).collect();
+        Ok(Self { cpu: cpu_name(), instruction_sets, devices: devices(), claims: claims.collect(), processes, totals })
+    }
+
+    fn lines(&self) -> Vec<String> {
+        use Align::{Left, Right};
+        let (runs, completed) =
+            (self.totals.runs.values().sum::<u64>(), self.totals.runs.get(&Status::Completed).unwrap_or(&0));
+        let claims = self.claims.iter().map(|claim| ("claims", format!("process {} holds {}", claim.pid, claim.cores)));
+        let totals = format!(
+            "{}, {}, {} failed",
+            table::count(self.totals.models as usize, "model"),
+            table::count(runs as usize, "run"),
+            runs - completed
+        );
+        let facts = [("cpu", self.cpu.clone()), ("isa", self.instruction_sets.join(", "))];
+        let facts = table::fields(facts.into_iter().chain(claims).chain([("so far", totals)]));
+
+        let devices = self.devices.iter().map(|Device { node, cores, physical_cores, memory }| {
+            [
+                format!("cpu:{node}"),
+                cores.clone(),
+                physical_cores.to_string(),
+                table::bytes(memory.total_bytes),
+                table::bytes(memory.used_bytes),
+            ]
+        });
+        let heading = ["device", "cores", "physical", "memory", "used"].map(String::from);
+        let devices = table::columns([Left, Left, Right, Right, Right], [heading].into_iter().chain(devices));
+
+        let models =
+            self.processes.iter().flat_map(|process| process.models.iter().map(move |model| (&process.owner, model)));
+        let models = models.map(|(owner, model)| {
+            let ([completed, failed], identity) = (model.outcomes(), &model.identity);
+            [
+                owner.pid.to_string(),
+                if owner.tag.is_empty() { &owner.command } else { &owner.tag }.clone(),
+                if identity.cores.is_empty() { "any" } else { &identity.cores }.into(),
+                identity.threads.to_string(),
+                table::bytes(model.memory_bytes.values().sum()),
+                completed.to_string(),
+                failed.to_string(),
+                identity.precision.clone(),
+                identity.name.clone(),
+            ]
+        });
+        let heading =
+            ["pid", "process", "cores", "threads", "memory", "runs", "failed", "precision", "model"].map(String::from);
+        let models = match self.processes.is_empty() {
+            true => vec!["No process of this user has a model open.".into()],
+            false => table::columns(
+                [Right, Left, Left, Right, Right, Right, Right, Left, Left],
+                [heading].into_iter().chain(models),
+            ),
+        };
+        [facts, devices, models].join(&String::new())
+    }
+}

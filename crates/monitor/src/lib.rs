@@ -1,0 +1,36 @@
+//! What the machine and this user's models are doing: a [`Snapshot`] of all counters, a [`Report`] of what happened between
+//! two, and the [`metrics`] that Prometheus scrapes.
+#![forbid(unsafe_code)]
+
+mod metrics;
+mod report;
+mod system;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Instant;
+
+pub use metrics::metrics;
+pub use report::{CoreReport, ModelReport, ProcessReport, Report};
+use schwann_counters::Census;
+use system::{CoreTime, Usage};
+pub use system::{Device, Memory, cpu_name, devices};
+
+/// All counters at one moment.
+pub struct Snapshot {
+    taken: Instant,
+    census: Census,
+    /// By process, for those that can be seen from here.
+    usage: BTreeMap<u32, Usage>,
+    cores: BTreeMap<usize, CoreTime>,
+    memory: Memory,
+}
+
+impl Snapshot {
+    /// It fails only if the counters cannot be read. What the system does not tell is left out.
+    pub fn take() -> io::Result<Self> {
+        let census = schwann_counters::census()?;
+        let usage = census.live.iter().filter_map(|model| Some((model.owner.pid, Usage::of(&model.owner)?))).collect();
+        Ok(Self { taken: Instant::now(), census, usage, cores: system::core_times(), memory: Memory::of_machine() })
+    }
+}

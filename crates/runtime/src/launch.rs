@@ -1,0 +1,201 @@
+//! The one place where kernels are launched: a binding with the memory of one run.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use schwann_compiler::{Segment, Step, Storage, View};
+use schwann_ir::{EvalError, Sizes, Tensor};
+use schwann_kernels::Pointers;
+use smallvec::SmallVec;
+
+use crate::binding::{Binding, BoundBuffer, Call, locate, origin};
+use crate::memory::ALIGNMENT;
+use crate::schedule::walk;
+use crate::{Limits, StepTime, lock};
+
+/// The memory of one buffer in one run.
+pub(crate) enum Memory<'a> {
+    Read(&'a [u8]),
+    Write(&'a mut [u8]),
+    /// A part of the workspace.
+    Temporary,
+}
+
+impl Binding {
+    /// Lets `drive` run `segment`, from which this was made, with `memory` for each of its buffers.
+    pub fn launch<'a>(
+        &self,
+        segment: &Segment,
+        memory: impl Iterator<Item = Memory<'a>>,
+        workspace: &mut [u8],
+        drive: impl FnOnce(&mut Launch) -> Result<(), EvalError>,
+    ) -> Result<(), EvalError> {
+        assert!(workspace.len() >= self.workspace() && workspace.as_ptr().addr().is_multiple_of(ALIGNMENT));
+        let workspace = Address(workspace.as_mut_ptr());
+        let start = |(buffer, memory): (&BoundBuffer, Memory)| match (memory, buffer.offset) {
+            (Memory::Temporary, Some(offset)) => Some(workspace.at(offset)),
+            (Memory::Read(bytes), None) if bytes.len() == buffer.bytes && !buffer.is_written => {
+                Some(bytes.as_ptr().cast_mut())
+            }
+            (Memory::Write(bytes), None) if bytes.len() == buffer.bytes => Some(bytes.as_mut_ptr()),
+            _ => None,
+        };
+        let mut starts = SmallVec::<[Address; 1024]>::new();
+        for pair in self.buffers.iter().zip(memory) {
+            let misfit = || EvalError::WrongValue("a weight or some state does not have the size of its type".into());
+            starts.push(Address(start(pair).ok_or_else(misfit)?));
+        }
+        drive(&mut Launch { binding: self, segment, starts: &starts, workspace })
+    }
+}
+
+/// A binding with its memory.
+pub(crate) struct Launch<'a> {
+    pub binding: &'a Binding,
+    segment: &'a Segment,
+    starts: &'a [Address],
+    workspace: Address,
+}
+
+impl Launch<'_> {
+    pub fn step(&self, call: usize) -> &Step {
+        &self.segment.steps[self.binding.calls[call].step]
+    }
+
+    /// Makes `calls`.
+    pub fn run(&mut self, calls: Range<usize>, limits: &Limits) -> Result<(), EvalError> {
+        self.walk(calls, None, |_, _, work| limits.check().and_then(|()| work()))
+    }
+
+    /// Likewise, and tells of each. Their stage is left at 0.
+    pub fn run_timed(
+        &mut self,
+        calls: Range<usize>,
+        limits: &Limits,
+        sizes: &Sizes,
+    ) -> Result<Vec<StepTime>, EvalError> {
+        // For each seat, its span in each call.
+        let spans: Vec<_> =
+            (0..self.binding.threads).map(|_| Mutex::new(vec![None::<Range<Instant>>; calls.len()])).collect();
+        let mut times = Vec::new();
+        self.walk(calls.clone(), Some(&mut times), |call, seat, work| {
+            let (start, outcome) = (Instant::now(), limits.check().and_then(|()| work()));
+            lock(&spans[seat])[call].get_or_insert(start..start).end = Instant::now();
+            outcome
+        })?;
+        let timed = calls.zip(times).enumerate().map(|(place, (call, time))| {
+            let (step, output) = (self.step(call), &self.binding.buffers[self.step(call).operands[0].buffer]);
+            let born = output
+                .offset
+                .filter(|_| output.life.start == call)
+                .map(|offset| (offset..offset + output.bytes, output.life.len()));
+            StepTime {
+                kernel: step.kernel.name(),
+                shape: step.shape.iter().filter_map(|dim| Some(dim.eval(sizes)? as usize)).collect(),
+                origins: step.origins.clone(),
+                flops: self.binding.calls[call].job.work().flops,
+                bytes: self.traffic(call, sizes),
+                stage: 0,
+                time,
+                spans: spans
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(seat, spans)| Some((seat, lock(spans)[place].clone()?)))
+                    .collect(),
+                temporaries: born.into_iter().collect(),
+            }
+        });
+        Ok(timed.collect())
+    }
+
+    /// The bytes of the operands of `call`, each once. Only its indices tell how much of a table or of state it touches: a
+    /// table counts as the output does, and state not at all.
+    fn traffic(&self, call: usize, sizes: &Sizes) -> u64 {
+        let (operands, is_product) = (&self.step(call).operands, self.binding.calls[call].job.work().flops > 0);
+        let spanned = |view: &View| {
+            let len = self.binding.buffers[view.buffer].bytes;
+            let Some((layout, _)) = locate(view, sizes, len) else { return 0 };
+            let axes = layout.shape.iter().zip(&layout.strides).filter(|(_, stride)| **stride != 0);
+            axes.fold(view.dtype.size(), |bytes, (&len, _)| bytes.saturating_mul(len)).min(len)
+        };
+        let bytes = operands.iter().map(|view| match self.segment.buffers[view.buffer].storage {
+            Storage::State(_) => 0,
+            Storage::Weight { .. } | Storage::Prepared(_) if !is_product => spanned(view).min(spanned(&operands[0])),
+            _ => spanned(view),
+        });
+        bytes.sum::<usize>() as u64
+    }
+
+    /// `around` is given the place of a call among `calls`, a seat, and the work of one chunk.
+    fn walk(
+        &mut self,
+        calls: Range<usize>,
+        times: Option<&mut Vec<Range<Instant>>>,
+        around: impl Fn(usize, usize, &dyn Fn() -> Result<(), EvalError>) -> Result<(), EvalError> + Sync,
+    ) -> Result<(), EvalError> {
+        let Self { binding, starts, workspace, .. } = *self;
+        let (first, chunks, calls) = (calls.start, &binding.chunks[calls.clone()], &binding.calls[calls]);
+        let weights = |call: usize, chunks: Range<usize>| {
+            let Call { job, operands, .. } = &calls[call];
+            let streamed = job.streamed(chunks).and_then(|(operand, bytes)| {
+                let (index, offset) = operands[operand];
+                let buffer =
+                    Some(&binding.buffers[index]).filter(|buffer| !buffer.is_written && buffer.offset.is_none())?;
+                // SAFETY: the buffer has this size, and nothing writes it during the run.
+                let whole = unsafe { std::slice::from_raw_parts(starts[index].at(0), buffer.bytes) };
+                whole.get(offset..)?.get(bytes)
+            });
+            streamed.unwrap_or_default()
+        };
+        let result = walk(chunks, binding.threads, times, weights, |place, chunk, seat| {
+            let (call, mut pointers) = (&calls[place], Pointers::NULL);
+            for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
+                *pointer = starts[buffer].at(offset);
+            }
+            // SAFETY: `Binding::new` checked that each layout lies within its buffer and that the output's buffer is no
+            // input's; the memory has the buffers' sizes, and temporaries that are alive together do not overlap.
+            // `walk` runs one call at a time, each chunk once, and no two threads in one seat.
+            let work = || unsafe {
+                call.job.run(chunk, &pointers, workspace.at(binding.temporaries + seat * binding.scratch))
+            };
+            around(place, seat, &work)
+        });
+        result.map_err(|(call, error)| error.at(&origin(self.step(first + call))))
+    }
+
+    /// Whether the output of `call`, which was the last to run, holds NaN. State is large, and only gets copies.
+    pub fn gave_nan(&self, call: usize, sizes: &Sizes) -> bool {
+        let view = &self.step(call).operands[0];
+        let (len, storage) = (self.binding.buffers[view.buffer].bytes, &self.segment.buffers[view.buffer].storage);
+        let is_watched = view.dtype.is_float() && !matches!(storage, Storage::State(_));
+        let Some((layout, offset)) = locate(view, sizes, len).filter(|_| is_watched) else { return false };
+        // SAFETY: the buffer has this size, and no call is running.
+        let buffer = unsafe { std::slice::from_raw_parts(self.starts[view.buffer].at(0), len) };
+        let element = |mut position: usize| {
+            let axes = layout.shape.iter().zip(&layout.strides).rev();
+            let place = axes.fold(offset, |place, (&len, &stride)| {
+                let index = position % len;
+                position /= len;
+                place.wrapping_add_signed(index as isize * stride)
+            });
+            &buffer[place..][..view.dtype.size()]
+        };
+        let elements: Vec<u8> = (0..layout.count()).flat_map(element).copied().collect();
+        Tensor::from_bytes(view.dtype, &layout.shape, elements).is_ok_and(|tensor| tensor.has_nan())
+    }
+}
+
+/// The start of memory that the threads of a run share.
+#[derive(Clone, Copy)]
+struct Address(*mut u8);
+
+// SAFETY: an address is only a number until a job uses it, under the rules of `Job::run`.
+unsafe impl Sync for Address {}
+
+impl Address {
+    fn at(self, offset: usize) -> *mut u8 {
+        self.0.wrapping_add(offset)
+    }
+}
