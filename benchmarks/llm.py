@@ -4,9 +4,10 @@
     python llm.py [MODEL...] [--formats int8 int4] [--jobs prefill decode ...] [--threads 2] [--rounds 5] [--quality]
 
 `prefill` reads 512 tokens. `decode` writes 64, and `deep` does so after 2,000. `eight` writes 64 for each of eight
-prompts at once, which only schwann is timed at. `decode` also takes turns with plain reads of as many bytes as the
-weights have, which gives schwann's share of the memory's bandwidth. `--quality` gives the mean KL divergence from transformers' f32
-logits over 512 tokens instead. The model `1b` has the shape of Llama 3.2 1B and seeded weights.
+prompts at once, and takes turns with schwann's own `decode`. `decode` also takes turns with plain reads of as many
+bytes as the weights have, which gives schwann's share of the memory's bandwidth.
+`--quality` gives the mean KL divergence from transformers' f32 logits over 512 tokens instead.
+The model `1b` has the shape of Llama 3.2 1B and seeded weights.
 """
 
 import argparse
@@ -169,13 +170,18 @@ def speeds(source: Path, file: Path, weights: Format, name: str, options: argpar
     entrants: dict[str, turns.Prepare] = {"schwann": partial(prepare_schwann, source, weights, job, options.threads)}
     if job.sequences == 1:
         entrants["llama.cpp"] = partial(prepare_peer, source, file, job, options.threads)
+    else:
+        entrants["one"] = partial(prepare_schwann, source, weights, JOBS["decode"], options.threads)
     if name == "decode":
         size = weight_bytes(source, weights)
         entrants["reading"] = partial(prepare_reading, size, job, options.threads)
     seconds = {entrant: result.seconds for entrant, result in turns.race(entrants, options.rounds).items()}
     ours, peer, reading = seconds["schwann"], seconds.get("llama.cpp"), seconds.get("reading")
     row = [name, f"{job.tokens / median(ours):.1f}"]
-    row += [f"{job.tokens / median(peer):.1f}", f"{turns.median_ratio(peer, ours):.2f}x"] if peer else ["-", "-"]
+    if peer:
+        row += [f"{job.tokens / median(peer):.1f}", f"{turns.median_ratio(peer, ours):.2f}x"]
+    else:
+        row += ["-", f"{job.sequences * turns.median_ratio(seconds['one'], ours):.2f}x of one"]
     if not reading:
         return [*row, "-"]
     return [*row, f"{turns.median_ratio(reading, ours):.0%} of {size * job.written / median(reading) / 1e9:.0f} GB/s"]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::tile::{LEFT, OUTPUT};
+use super::tile::{LEFT, OUTPUT, Rows};
 use super::{RIGHT, pairs};
 use crate::simd::{Dot, LINE, Simd, Vector, prefetch_far, prefetch_near};
 use crate::space::Pointers;
@@ -11,7 +11,7 @@ use crate::{F32, Factors, Layout};
 /// The zeros or offsets follow.
 const SCALES: usize = RIGHT + 1;
 pub(super) const MAX_TILE_VECTORS: usize = 4;
-/// The bytes of a panel that are fetched ahead of a single row, for which no tile does it.
+/// The bytes of a panel that are fetched ahead of a few rows, for which no tile does it.
 pub(super) const LOOKAHEAD: usize = 8192;
 
 /// How the right factor of a product is stored. Its panels are as wide as the target allows.
@@ -78,6 +78,14 @@ pub(super) struct Expander {
 #[derive(Clone, Copy)]
 pub(super) struct Scales([isize; 2]);
 
+/// Rows in the form that [`Expander::multiply`] takes.
+#[derive(Clone, Copy)]
+pub(super) struct Prepared {
+    pub words: *const f32,
+    /// Those of each row.
+    pub depth: usize,
+}
+
 /// Evaluates `$floats` or `$pairs` for the panel at `$at`, in code of its own for each form.
 macro_rules! each_form {
     ($expander:expr, $at:expr, |$form:ident| $floats:expr, |$panel:ident| $pairs:expr) => {
@@ -131,9 +139,15 @@ impl Expander {
         (depth + 2 * pairs::MAX_WORDS) * self.width * F32 as usize
     }
 
-    /// The bytes for a single row of `depth`.
-    pub fn row_scratch(&self, depth: usize) -> usize {
-        (depth * F32 as usize).next_multiple_of(LINE)
+    /// The most rows that it is worth to [`Self::multiply`] itself. More repay expanding a layer for the tile.
+    pub fn most_rows(&self) -> usize {
+        if let Compression::Pairs { .. } = self.compression { 16 } else { 1 }
+    }
+
+    /// The bytes for preparing `rows` of `depth`.
+    #[inline(always)]
+    pub fn row_scratch(&self, rows: usize, depth: usize) -> usize {
+        rows * (depth * F32 as usize).next_multiple_of(LINE)
     }
 
     /// Writes the rows `span` of the panel at `at` into `scratch`, and gives the place of the first.
@@ -167,69 +181,70 @@ impl Expander {
         }
     }
 
-    /// Gives the row at `at` in the form that [`Self::multiply_row`] takes, which may be in `scratch`.
+    /// Gives `rows`, of which there are [`Self::most_rows`] at most, in the form that [`Self::multiply`] takes.
     ///
     /// # Safety
-    /// The row must have `depth` contiguous words, and the scratch be [`Self::row_scratch`] for them.
+    /// Each must have `depth` contiguous words, and the scratch be [`Self::row_scratch`] for them.
     #[inline(always)]
-    pub unsafe fn prepare_row(&self, at: &Pointers, depth: usize, scratch: *mut u8) -> *const f32 {
-        let Compression::Pairs { bits, .. } = self.compression else { return at.f32(LEFT) };
+    pub unsafe fn prepare(&self, rows: Rows, depth: usize, scratch: *mut u8) -> Prepared {
         // SAFETY: a word is two halves, and the scratch is this thread's own.
-        let (row, crossed) = unsafe {
-            let row = std::slice::from_raw_parts(at.0[LEFT].cast(), 2 * depth);
-            (row, std::slice::from_raw_parts_mut(scratch.cast(), self.row_scratch(depth) / 2))
-        };
-        if bits == 4 {
-            pairs::cross::<8>(row, crossed)
-        } else {
-            pairs::cross::<4>(row, crossed)
+        unsafe {
+            let Compression::Pairs { bits, .. } = self.compression else {
+                return Prepared { words: rows.start(LEFT, 0), depth };
+            };
+            let crossed = std::slice::from_raw_parts_mut(scratch.cast(), self.row_scratch(rows.count, depth) / 2);
+            for index in 0..rows.count {
+                let (row, turn) =
+                    (std::slice::from_raw_parts(rows.start(LEFT, index).cast(), 2 * depth), [index, rows.count]);
+                if bits == 4 { pairs::cross::<8>(row, turn, crossed) } else { pairs::cross::<4>(row, turn, crossed) }
+            }
         }
-        scratch.cast()
+        Prepared { words: scratch.cast(), depth }
     }
 
-    /// Writes the first `columns` sums of `row` times the panel at `at`. The weights go straight from memory into the
-    /// sums, which is how a language model reads all of them for each token.
+    /// Writes the first `columns` sums of `rows`, whose words `left` has, times the panel at `at`. The weights go
+    /// straight from memory into the sums, which is how a language model reads all of them for each token.
     ///
     /// # Safety
-    /// The prepared row and the panel must have `depth` words, and the CPU must have `dot`.
+    /// The panel must be as deep as the rows, the output have these columns, and the CPU have `dot`.
     #[inline(always)]
-    pub unsafe fn multiply_row<S: Simd>(
+    pub unsafe fn multiply<S: Simd>(
         &self,
         simd: S,
         dot: Dot,
-        row: *const f32,
+        left: Prepared,
+        rows: Rows,
         at: &Pointers,
-        [depth, columns]: [usize; 2],
+        columns: usize,
     ) {
-        // SAFETY: the caller vouches for the row and the panel, and only `columns` sums are written.
+        // SAFETY: the caller vouches for the rows and the panel, and only `columns` sums are written.
         unsafe {
-            let sums = each_form!(
+            each_form!(
                 self,
                 at,
                 |form| {
-                    let mut sums = [simd.splat(0.0); MAX_TILE_VECTORS];
+                    let (mut sums, row) = ([simd.splat(0.0); MAX_TILE_VECTORS], left.words);
                     self.visit_floats(
                         simd,
                         form,
                         at,
-                        0..depth,
+                        0..left.depth,
                         true,
                         #[inline(always)]
                         |depth, vector, floats| {
                             sums[vector] = simd.splat(row.add(depth).read_unaligned()).mul_add(floats, sums[vector]);
                         },
                     );
-                    sums
+                    for (sum, column) in sums.into_iter().zip((0..columns).step_by(S::LANES)) {
+                        simd.store_upto(rows.start(OUTPUT, 0).add(column), columns - column, sum);
+                    }
                 },
                 |panel| if dot == Dot::FusedPairs && S::DOTS.contains(&Dot::FusedPairs) {
-                    panel.sums(simd, Dot::FusedPairs, row, depth)
+                    panel.multiply::<S, true>(simd, left, rows, columns);
                 } else {
-                    panel.sums(simd, Dot::Pairs, row, depth)
+                    panel.multiply::<S, false>(simd, left, rows, columns);
                 }
             );
-            for (sum, column) in sums.into_iter().zip((0..columns).step_by(S::LANES)) {
-                simd.store_upto(at.f32(OUTPUT).add(column), columns - column, sum);
-            }
         }
     }
 
@@ -249,7 +264,7 @@ impl Expander {
         for index in span.start / block..span.end.div_ceil(block) {
             // SAFETY: the block and its rows exist, and the panel has the full width.
             unsafe {
-                let [scales, zeros] = self.scales.load(simd, at, index, form.extra_operands(), 4);
+                let [scales, zeros] = self.scales.load(simd, at, index, [0, S::TILE_VECTORS], form.extra_operands(), 4);
                 for depth in span.start.max(index * block)..span.end.min((index + 1) * block) {
                     for vector in 0..S::TILE_VECTORS {
                         let offset = vector * S::LANES * bits.div_ceil(8);
@@ -272,8 +287,8 @@ impl Expander {
 }
 
 impl Scales {
-    /// The first `count` of the two operands, for block `index` of the panel at `at`. Elements of `size` 2 fill both
-    /// halves of their lane.
+    /// The first `count` of the two operands, for block `index` of the panel at `at`: `len` vectors from `first`. Elements
+    /// of `size` 2 fill both halves of their lane.
     ///
     /// # Safety
     /// They must exist.
@@ -283,17 +298,20 @@ impl Scales {
         simd: S,
         at: &Pointers,
         index: usize,
+        [first, len]: [usize; 2],
         count: usize,
         size: usize,
     ) -> [[S::F32; MAX_TILE_VECTORS]; 2] {
         const BLOCKS_AHEAD: isize = 16;
         let mut operands = [[simd.splat(0.0); MAX_TILE_VECTORS]; 2];
         for (which, vectors) in operands[..count].iter_mut().enumerate() {
-            for (vector, factor) in vectors[..S::TILE_VECTORS].iter_mut().enumerate() {
+            for (vector, factor) in vectors[..len].iter_mut().enumerate() {
                 let offset = vector * S::LANES * size;
                 // SAFETY: the caller vouches for the block, which has the full width.
                 unsafe {
-                    let from = at.0[SCALES + which].offset(index as isize * self.0[which]).add(offset);
+                    let from = at.0[SCALES + which]
+                        .offset(index as isize * self.0[which])
+                        .add(first * S::LANES * size + offset);
                     if offset.is_multiple_of(LINE) {
                         prefetch_far(from.wrapping_offset(BLOCKS_AHEAD * self.0[which]));
                     }

@@ -113,8 +113,9 @@ impl Kernel for Product {
             _ => None,
         });
         let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
+        let is_contiguous = depth.outer.is_empty() && depth.inner.strides[LEFT] == F32;
         let is_direct =
-            expander.is_some() && size.rows == 1 && depth.outer.is_empty() && depth.inner.strides[LEFT] == F32;
+            is_contiguous && expander.as_ref().is_some_and(|expander| (1..=expander.most_rows()).contains(&size.rows));
         let deepest = match expander {
             Some(_) if is_direct => usize::MAX,
             // What few rows are multiplied by is not worth a trip through the second cache.
@@ -127,7 +128,7 @@ impl Kernel for Product {
             operands: operands.len(),
             layers: Layer::cover(&depth, deepest, varying.collect()),
             expanded: match &expander {
-                Some(expander) if is_direct => expander.row_scratch(size.depth),
+                Some(expander) if is_direct => expander.row_scratch(size.rows, size.depth),
                 Some(expander) => expander.layer_scratch(deepest),
                 None => 0,
             },
@@ -161,9 +162,9 @@ struct ProductJob {
     /// In each entry of a panel.
     weight_bits: usize,
     expander: Option<Expander>,
-    /// Whether the expander multiplies the one row itself, which leaves only the stages to the tile.
+    /// Whether the expander multiplies the few rows itself, which leaves only the stages to the tile.
     is_direct: bool,
-    /// The bytes of scratch for an expanded layer, or for that row.
+    /// The bytes of scratch for an expanded layer, or for those rows.
     expanded: usize,
     blocking: Blocking,
     went_forth: AtomicBool,
@@ -200,9 +201,10 @@ impl Job for ProductJob {
 
         for batch in batches {
             let origin = self.batches.at(operands, batch);
-            let row = self.expander.as_ref().filter(|_| self.is_direct).map(|expander| {
-                // SAFETY: the one layer spans the row, which is contiguous.
-                dispatch!(self.isa, |_simd| unsafe { expander.prepare_row(&origin, self.layers[0].span.end, expanded) })
+            let prepared = self.expander.as_ref().filter(|_| self.is_direct).map(|expander| {
+                let (rows, depth) = (table.rows(&origin, rows.len()), self.layers[0].span.end);
+                // SAFETY: the one layer spans the rows, which are contiguous.
+                dispatch!(self.isa, |_simd| unsafe { expander.prepare(rows, depth, expanded) })
             });
             // What the next chunk, which this thread is likely to take, begins with.
             let sequel = match self.panels.len - panels.end {
@@ -220,10 +222,17 @@ impl Job for ProductJob {
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
                     let mut right = weights(panel, layer);
-                    match (&self.expander, row) {
-                        (Some(expander), Some(row)) => {
-                            let size = [layer.span.end, columns.len];
-                            dispatch!(self.isa, |simd| expander.multiply_row(simd, self.dot, row, &at, size));
+                    let block = table.rows(&at, rows.len());
+                    match (&self.expander, prepared) {
+                        (Some(expander), Some(left)) => {
+                            dispatch!(self.isa, |simd| expander.multiply(
+                                simd,
+                                self.dot,
+                                left,
+                                block,
+                                &at,
+                                columns.len
+                            ));
                         }
                         (Some(expander), None) => {
                             let (span, scratch) = (layer.span.clone(), expanded.cast());
@@ -231,7 +240,7 @@ impl Job for ProductJob {
                         }
                         (None, _) => {}
                     }
-                    self.multiply(table.rows(&at, rows.len()), layer, [right, next], columns.len);
+                    self.multiply(block, layer, [right, next], columns.len);
                     if layer.is_last && !self.epilogue.tail.is_empty() {
                         for (at, len) in self.rows.runs(at, rows.clone()) {
                             self.epilogue.tail.apply(

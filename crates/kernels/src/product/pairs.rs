@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::RIGHT;
-use super::compression::{LOOKAHEAD, MAX_TILE_VECTORS, Scales};
+use super::compression::{LOOKAHEAD, MAX_TILE_VECTORS, Prepared, Scales};
+use super::tile::{OUTPUT, Rows};
 use crate::simd::{Dot, LINE, Simd, prefetch_near};
 use crate::space::Pointers;
 
@@ -35,12 +36,17 @@ impl<const BITS: usize, const HAS_OFFSETS: bool> Panel<'_, BITS, HAS_OFFSETS> {
             self.visit(
                 simd,
                 entries,
+                [0, S::TILE_VECTORS],
                 false,
                 #[inline(always)]
-                |entry, vector, codes, scales, offsets| {
-                    for word in 0..Self::WORDS {
-                        let pair = simd.scale_codes(simd.raise_pair(codes, BITS, word), BITS, 0, scales, offsets);
-                        simd.store(origin.wrapping_add((entry * Self::WORDS + word) * width + vector * S::LANES), pair);
+                |entry, Entry { codes, scales, offsets }| {
+                    for vector in 0..S::TILE_VECTORS {
+                        for word in 0..Self::WORDS {
+                            let raised = simd.raise_pair(codes[vector], BITS, word);
+                            let offsets = HAS_OFFSETS.then_some(offsets[vector]);
+                            let to = origin.wrapping_add((entry * Self::WORDS + word) * width + vector * S::LANES);
+                            simd.store(to, simd.scale_codes(raised, BITS, 0, scales[vector], offsets));
+                        }
                     }
                 },
             );
@@ -48,68 +54,140 @@ impl<const BITS: usize, const HAS_OFFSETS: bool> Panel<'_, BITS, HAS_OFFSETS> {
         origin.wrapping_add(span.start * width)
     }
 
-    /// The sums of a row of `depth` words that has been through [`cross`], times the panel.
+    /// Writes the first `columns` sums of `rows` times the panel. `left` has their words, after [`cross`].
     ///
     /// # Safety
-    /// The panel must be that deep, and the CPU must have `dot`.
+    /// The panel must be as deep as the rows, the output have these columns, and the CPU have that [`Dot`].
     #[inline(always)]
-    pub unsafe fn sums<S: Simd>(&self, simd: S, dot: Dot, row: *const f32, depth: usize) -> [S::F32; MAX_TILE_VECTORS] {
-        let mut sums = [simd.splat(0.0); MAX_TILE_VECTORS];
-        // SAFETY: the row has words for whole entries.
-        unsafe {
-            self.visit(
-                simd,
-                0..depth.div_ceil(Self::WORDS),
-                true,
-                #[inline(always)]
-                |entry, vector, codes, scales, offsets| {
-                    for place in 0..Self::WORDS {
-                        let left = simd.splat(*row.add(entry * Self::WORDS + place));
-                        let right = simd.scale_codes(codes, BITS, Self::WORDS - 1 - place, scales, offsets);
-                        sums[vector] = simd.dot(dot, sums[vector], left, right);
-                    }
-                },
-            );
+    pub unsafe fn multiply<S: Simd, const IS_FUSED: bool>(&self, simd: S, left: Prepared, rows: Rows, columns: usize) {
+        let mut done = 0;
+        macro_rules! in_groups_of {
+            ($($count:literal)*) => {$(
+                while rows.count - done >= $count {
+                    simd.vectorize(
+                        // SAFETY: these rows exist, and the caller vouches for the rest.
+                        #[inline(always)] || unsafe { self.group::<S, IS_FUSED, $count>(simd, left, rows, done, columns) },
+                    );
+                    done += $count;
+                }
+            )*};
         }
-        sums
+        in_groups_of!(8 4 2 1);
     }
 
-    /// Gives `take` each vector of the `entries`: both indices, its codes, their scales and any offsets.
+    /// [`Self::multiply`] for the `ROWS` from `first`, in strips whose sums take half of the registers.
+    #[inline(always)]
+    unsafe fn group<S: Simd, const IS_FUSED: bool, const ROWS: usize>(
+        &self,
+        simd: S,
+        left: Prepared,
+        rows: Rows,
+        first: usize,
+        columns: usize,
+    ) {
+        let dot = if IS_FUSED { Dot::FusedPairs } else { Dot::Pairs };
+        let vectors =
+            const { if ROWS > 4 && S::TILE_VECTORS % 2 == 0 { S::TILE_VECTORS / 2 } else { S::TILE_VECTORS } };
+        for strip in (0..columns.div_ceil(S::LANES)).step_by(vectors) {
+            let mut sums = [[simd.splat(0.0); MAX_TILE_VECTORS]; ROWS];
+            // SAFETY: the rows have words for whole entries, and only `columns` sums are written.
+            unsafe {
+                self.visit(
+                    simd,
+                    0..left.depth.div_ceil(Self::WORDS),
+                    [strip, vectors],
+                    true,
+                    #[inline(always)]
+                    |entry, Entry { codes, scales, offsets }| {
+                        let words = left.words.add((entry * rows.count + first) * Self::WORDS);
+                        // Spelled out, since the compiler would keep this loop and shift by a variable.
+                        macro_rules! each_place {
+                            ($($place:literal)*) => {$(
+                                if let Some(above) = (Self::WORDS - 1).checked_sub($place) {
+                                    let mut right = codes;
+                                    for vector in 0..vectors {
+                                        let offsets = HAS_OFFSETS.then_some(offsets[vector]);
+                                        right[vector] =
+                                            simd.scale_codes(codes[vector], BITS, above, scales[vector], offsets);
+                                    }
+                                    for (row, sums) in sums.iter_mut().enumerate() {
+                                        let word = simd.splat(*words.add(row * Self::WORDS + $place));
+                                        for vector in 0..vectors {
+                                            sums[vector] = simd.dot(dot, sums[vector], word, right[vector]);
+                                        }
+                                    }
+                                }
+                            )*};
+                        }
+                        each_place!(0 1 2 3);
+                    },
+                );
+                for (row, sums) in sums.iter().enumerate() {
+                    for (vector, &sum) in sums[..vectors].iter().enumerate() {
+                        let column = (strip + vector) * S::LANES;
+                        if column < columns {
+                            simd.store_upto(rows.start(OUTPUT, first + row).add(column), columns - column, sum);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Gives `take` each of the `entries` after its index, with `count` vectors from `first`. `count` should be a constant.
     #[inline(always)]
     unsafe fn visit<S: Simd>(
         &self,
         simd: S,
         entries: Range<usize>,
+        [first, count]: [usize; 2],
         fetches: bool,
-        mut take: impl FnMut(usize, usize, S::F32, S::F32, Option<S::F32>),
+        mut take: impl FnMut(usize, Entry<S>),
     ) {
         let (panel, block) = (self.at.0[RIGHT].cast::<f32>(), self.block / Self::WORDS);
         for index in entries.start / block..entries.end.div_ceil(block) {
             // SAFETY: the block and its entries exist, and the panel has the full width.
             unsafe {
-                let [scales, offsets] = self.scales.load(simd, self.at, index, 1 + usize::from(HAS_OFFSETS), 2);
+                let operands = 1 + usize::from(HAS_OFFSETS);
+                let [scales, offsets] = self.scales.load(simd, self.at, index, [first, count], operands, 2);
                 for entry in entries.start.max(index * block)..entries.end.min((index + 1) * block) {
-                    for vector in 0..S::TILE_VECTORS {
-                        let from = panel.add((entry * S::TILE_VECTORS + vector) * S::LANES);
+                    let mut codes = [simd.splat(0.0); MAX_TILE_VECTORS];
+                    for (vector, codes) in codes[..count].iter_mut().enumerate() {
+                        let from = panel.add((entry * S::TILE_VECTORS + first + vector) * S::LANES);
                         if fetches && (vector * size_of::<S::F32>()).is_multiple_of(LINE) {
                             prefetch_near(from.cast::<u8>().wrapping_add(LOOKAHEAD));
                         }
-                        take(entry, vector, simd.load(from), scales[vector], HAS_OFFSETS.then_some(offsets[vector]));
+                        *codes = simd.load(from);
                     }
+                    take(entry, Entry { codes, scales, offsets });
                 }
             }
         }
     }
 }
 
+/// Some vectors of an entry of a panel.
+struct Entry<S: Simd> {
+    codes: [S::F32; MAX_TILE_VECTORS],
+    scales: [S::F32; MAX_TILE_VECTORS],
+    offsets: [S::F32; MAX_TILE_VECTORS],
+}
+
 /// Pairs each value of `row` with the one half an entry later, and fills the last entry with zeros. Those two codes
 /// have the same place in the halves of their entry, so one shift finds both. Integer sums are the same in any order.
+///
+/// In `to` the entries of all rows take turns, so that one pointer serves a group. This row is number `index` of `count`.
 #[inline(always)]
-pub(super) fn cross<const CODES: usize>(row: &[[u8; 2]], to: &mut [[u8; 2]]) {
+pub(super) fn cross<const CODES: usize>(row: &[[u8; 2]], [index, count]: [usize; 2], to: &mut [[u8; 2]]) {
     let crossed = |entry: &[[u8; 2]; CODES]| std::array::from_fn(|place| entry[place / 2 + place % 2 * CODES / 2]);
     let ((entries, rest), to) = (row.as_chunks(), to.as_chunks_mut::<CODES>().0);
-    to.iter_mut().zip(entries).for_each(|(to, entry)| *to = crossed(entry));
+    if count == 1 {
+        to.iter_mut().zip(entries).for_each(|(to, entry)| *to = crossed(entry));
+    } else {
+        to.chunks_exact_mut(count).zip(entries).for_each(|(turn, entry)| turn[index] = crossed(entry));
+    }
     if !rest.is_empty() {
-        to[entries.len()] = crossed(&std::array::from_fn(|place| rest.get(place).copied().unwrap_or_default()));
+        let filled = std::array::from_fn(|place| rest.get(place).copied().unwrap_or_default());
+        to[entries.len() * count + index] = crossed(&filled);
     }
 }

@@ -66,7 +66,7 @@ impl Rows<'_> {
     /// # Safety
     /// The row must be one of these, and the operand one of the table's.
     #[inline(always)]
-    unsafe fn start(&self, operand: usize, row: usize) -> *mut f32 {
+    pub unsafe fn start(&self, operand: usize, row: usize) -> *mut f32 {
         let operand = operand % MAX_OPERANDS;
         // SAFETY: the table has `capacity` entries for each operand, and no fewer than there are rows.
         self.origin
@@ -222,8 +222,8 @@ unsafe fn sweep<S: Simd, const ROWS: usize, const VECTORS: usize>(
             *left = rows.start(LEFT, first + row);
             *coming = rows.start(LEFT, (first + ROWS + row).min(rows.count - 1));
         }
-        // Narrow tiles have no slots to spare for fetching at every step.
-        let stride = if VECTORS < 3 { 2 } else { 1 };
+        // A core has few slots to spare beside the arithmetic, and fewer still if it runs a second thread.
+        const STRIDE: usize = 2;
         let mut right = panel.right;
         for (index, run) in panel.runs.iter().enumerate() {
             if let Some(&operand) = panel.fetched.get(index) {
@@ -233,23 +233,23 @@ unsafe fn sweep<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 }
             }
             let mut depth = run.start;
-            let end = depth + (run.len - run.len % stride) as isize;
+            let end = depth + (run.len - run.len % STRIDE) as isize;
             while depth != end {
                 // A single row reads weights as fast as they come; prefetches would only compete with it.
                 if ROWS > 1 {
-                    prefetch_far(coming[depth as usize / stride % coming.len()].wrapping_offset(depth).cast());
+                    prefetch_far(coming[depth as usize / STRIDE % coming.len()].wrapping_offset(depth).cast());
                     prefetch_far(ahead.next);
-                    if stride == 1 {
-                        prefetch_far(ahead.next.wrapping_add(ahead.step / 2));
+                    if VECTORS > 2 && ahead.step * STRIDE > LINE {
+                        (1..4).for_each(|part| prefetch_far(ahead.next.wrapping_add(part * (ahead.step / 2))));
                     }
-                    ahead.next = ahead.next.wrapping_add(ahead.step * stride);
+                    ahead.next = ahead.next.wrapping_add(ahead.step * STRIDE);
                 }
-                for _ in 0..stride {
+                for _ in 0..STRIDE {
                     accumulate(simd, dot, sums, &left, depth, right);
                     (depth, right) = (depth + 1, right.wrapping_add(panel.width));
                 }
             }
-            if run.len % stride != 0 {
+            if !run.len.is_multiple_of(STRIDE) {
                 accumulate(simd, dot, sums, &left, depth, right);
                 right = right.wrapping_add(panel.width);
             }

@@ -110,9 +110,9 @@ impl Batcher {
         let pages = cache.tokens.div_ceil(PAGE);
         let reserve = |bytes: &usize| {
             let memory = MmapMut::map_anon(bytes.checked_mul(pages)?).ok()?;
-            // Attention reads small pieces from all over it, and would wait for the TLB. It is only a hint.
+            // With huge pages the first token would take 2 MB for each state. It is only a hint.
             #[cfg(target_os = "linux")]
-            let _ = memory.advise(memmap2::Advice::HugePage);
+            let _ = memory.advise(memmap2::Advice::NoHugePage);
             Some(memory)
         };
         Ok(Self {
