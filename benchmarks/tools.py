@@ -27,6 +27,8 @@ from command import new_parser, positive, table
 from llm import REPOSITORIES, Format, checkpoint
 
 PROMPT, WRITTEN = 480, 64
+# Of `calc` and the model, since the bandwidth of a shared machine changes from minute to minute.
+TURNS = 3
 
 
 def overhead(plain: Callable[[], float], watched: Callable[[], float], pairs: int) -> str:
@@ -70,12 +72,14 @@ def against_calc(source: Path, weights: Format) -> list[str]:
     command = [sys.executable, "-m", "schwann"]
     subprocess.run([*command, "compile", source, "--weights", weights, "--cache-only"], check=True)
     command += ["calc", str(source), "--json", f"--weights={weights}", "--batch=1", f"--length={PROMPT + WRITTEN}"]
-    [row] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["rows"]
-    pairs = zip(
-        [row["total_bytes"] / 1e6, row["tokens_per_second"]],
-        turns.in_fresh_process(partial(decoding, source, weights)),
-        strict=True,
-    )
+
+    def turn() -> list[float]:
+        [row] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["rows"]
+        memory, speed = turns.in_fresh_process(partial(decoding, source, weights))
+        return [row["total_bytes"] / 1e6, memory, row["tokens_per_second"], speed]
+
+    medians = [median(column) for column in zip(*(turn() for _ in range(TURNS)), strict=True)]
+    pairs = [medians[:2], medians[2:]]
     return [cell for said, found in pairs for cell in [f"{said:.0f}", f"{found:.0f}", f"{said / found - 1:+.0%}"]]
 
 

@@ -1,6 +1,6 @@
 """Writes the first inputs of a fuzz target into fuzz/corpus.
 
-python fuzz/seeds.py onnx|gguf|artifact|numpy
+python fuzz/seeds.py onnx|stablehlo|gguf|artifact|numpy
 """
 
 import argparse
@@ -61,6 +61,10 @@ def onnx_files() -> Iterator[bytes]:
         yield from (model.SerializeToString() for model in (case.model, fixed, with_free_axes(fixed)))
 
 
+def stablehlo_files() -> Iterator[bytes]:
+    return (path.read_bytes() for path in Path(__file__).parent.parent.glob("crates/stablehlo/tests/programs/*.mlir"))
+
+
 def gguf_files() -> Iterator[bytes]:
     return (path.read_bytes() for path in Path(__file__).parent.parent.glob("tests/checkpoints/gguf/*.gguf"))
 
@@ -94,6 +98,7 @@ def numpy_files() -> Iterator[bytes]:
 
 TARGETS: dict[str, Callable[[], Iterator[bytes]]] = {
     "onnx": onnx_files,
+    "stablehlo": stablehlo_files,
     "gguf": gguf_files,
     "artifact": artifacts,
     "numpy": numpy_files,

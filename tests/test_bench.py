@@ -54,6 +54,12 @@ def test_classes_are_scored_as_scikit_learn_does(perceptron):
     assert row["accuracy"] == pytest.approx(dict(zip(["precision", "recall", "f1"], means, strict=False)) | tops)
 
 
+def test_data_need_not_fill_the_last_batch(perceptron):
+    data = {"x": random(10, models.WIDTH), "labels": random(10, 21)}
+    whole, parts = (schwann.bench(perceptron, data=data, dim={"batch": size}, runs=1) for size in [10, 4])
+    assert parts["results"][0]["accuracy"] == pytest.approx(whole["results"][0]["accuracy"])
+
+
 def test_numbers_are_scored_as_scikit_learn_does(perceptron, inputs, expected):
     truth = random(5, models.WIDTH, seed=3)
     [row] = schwann.bench(perceptron, data=inputs | {"y": truth}, labels="y", prediction="hidden", runs=1)["results"]
@@ -73,6 +79,7 @@ def test_numbers_are_scored_as_scikit_learn_does(perceptron, inputs, expected):
         ({"sweep": {"colour": [1]}}, "one of threads"),
         ({"sweep": {"replicas": [4000, 5000]}}, "no setting could run"),
         ({"output": "results.txt"}, r"\.csv or \.json"),
+        ({"output": "missing/results.csv", "sweep": {"replicas": [4000, 5000]}}, "cannot write `missing/results.csv`"),
     ],
 )
 def test_what_cannot_be_measured_is_refused(perceptron, options, words):
@@ -107,6 +114,10 @@ def test_the_cache_and_the_speed_follow_from_the_configuration():
     ]
     assert [rows[weights, 1]["weight_bytes"] / 8.03e9 for weights in ["f32", "int8"]] == pytest.approx(
         [2, 1.03], abs=0.03
+    )
+    assert all(
+        row["total_bytes"] == sum(row[f"{part}_bytes"] for part in ["weight", "cache", "other"])
+        for row in rows.values()
     )
     assert [(row["fits"], row["limit"]) for row in rows.values()][::3] == [(False, "bandwidth"), (True, "arithmetic")]
     assert 100 / 8.3 / 2 < rows["int8", 1]["tokens_per_second"] < 100 / 7.5

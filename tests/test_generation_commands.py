@@ -68,6 +68,12 @@ def test_chat_remembers_the_conversation(llm, printable):
     assert f"Read {len(llm.tokenize(messages[:-1]))} tokens" in result.stderr
 
 
+def test_chat_forgets_what_no_longer_fits(printable):
+    command = [*commands.SCHWANN, "chat", FOLDER, "--system", "be a cat", "--cache-tokens", "96", *printable]
+    result = subprocess.run(command, input="the cat\n" * 8, capture_output=True, text=True, check=True)
+    assert len(result.stdout.splitlines()) == 8 and "oldest exchange is left out" in result.stderr
+
+
 def test_failures_name_their_cause(perceptron):
     assert "no chat template" in commands.fails("chat", chat_model.TESTS / "checkpoints/llama2")
     assert "not a language model" in commands.fails("generate", perceptron, "--prompt", "the")

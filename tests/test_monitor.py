@@ -106,6 +106,25 @@ def test_ls_shows_who_runs_what_and_totals_outlive_a_killed_process(workers, fol
         )
 
 
+def test_ls_tells_no_rates(perceptron):
+    with running(sys.executable, "-c", WORKER, perceptron) as worker:
+        ask(worker, 1)
+        [process] = commands.report("ls")["processes"]
+    assert not {"cpu_usage", "runs_per_second", "gflops", "latency_seconds"} & {*process, *process["models"][0]}
+
+
+def test_a_process_that_changes_its_name_stays_one(perceptron):
+    rename = """
+import pathlib, sys, schwann
+earlier = schwann.compile(sys.argv[1])
+pathlib.Path("/proc/self/comm").write_text("a) b")
+"""
+    with running(sys.executable, "-c", rename + WORKER, perceptron) as worker:
+        ask(worker, 1)
+        [process] = commands.report("ls")["processes"]
+    assert len(process["models"]) == 2 and process["resident_bytes"] > 0
+
+
 def test_monitor_reports_each_period(workers):
     with running(*commands.SCHWANN, "monitor", "--period", 0.05) as monitor:
         reports = [json.loads(monitor.stdout.readline())]

@@ -118,6 +118,7 @@ def test_a_language_model_has_a_prefill_and_a_decode():
     assert [(section["phase"], section["runs"]) for section in [prefill, decode]] == [("prefill", 1), ("decode", 5)]
     assert prefill["total"]["flops"] > 5 * decode["total"]["flops"]
     assert any("self_attn" in node for step in decode["steps"] for node in step["nodes"])
+    assert {"chat, prefill", "chat, decode"} <= set(commands.succeeds("profile", chat_model.FOLDER).splitlines())
 
 
 def test_a_block_records_all_threads_and_models_and_nothing_else(perceptron, inputs, llm):
@@ -135,5 +136,7 @@ def test_a_block_records_all_threads_and_models_and_nothing_else(perceptron, inp
     assert found == [("run", 200), ("prefill", 1), ("decode", 2)] and "of roof" in str(profiler)
     profiler.save("trace.json")
     assert_tracks_do_not_overlap(json.loads(Path("trace.json").read_text())["traceEvents"])
+    profiler.save("logs/v1.2/")
+    assert len(list(Path("logs/v1.2").iterdir())) == 1
     with pytest.raises(schwann.Error, match="give a .html"):
         profiler.save("profile.onnx")

@@ -49,7 +49,7 @@ class TensorInfo(NamedTuple):
 
 
 def __getattr__(name: str) -> ModuleType:
-    # It needs the onnx package, so it is imported only on first use.
-    if name == "onnx_backend":
-        return import_module("schwann.onnx_backend")
+    # Each needs another package, so it is imported only on first use.
+    if name in ("onnx_backend", "torch", "jax", "tensorflow"):
+        return import_module(f"schwann.{name}")
     raise AttributeError(f"module 'schwann' has no attribute {name!r}")

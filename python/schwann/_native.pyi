@@ -20,9 +20,13 @@ __all__ = [
     "Stream",
     "Timeout",
     "__version__",
+    "aten_obstacles",
+    "aten_operators",
     "compile",
+    "compile_program",
     "load",
     "main",
+    "run_on_openmp",
 ]
 
 __version__: str
@@ -144,4 +148,10 @@ def load(
     check_nan: bool | None = None,
     operators: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
 ) -> Model: ...
+def compile_program(
+    dialect: Literal["aten", "stablehlo"], text: str, weights: dict[str, NDArray[Any]], /, **options: Any
+) -> Model: ...
+def aten_operators() -> list[str]: ...
+def aten_obstacles(text: str) -> list[str | None]: ...
+def run_on_openmp(model: Model, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]: ...
 def main(arguments: Sequence[str]) -> int: ...

@@ -5,6 +5,7 @@
 
 mod atomic;
 mod format;
+mod pages;
 mod read;
 mod write;
 

@@ -14,7 +14,7 @@ use schwann_runtime::{Store, Weight};
 use crate::format::{
     DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredPrecision, StoredWeight, VERSION,
 };
-use crate::{Artifact, Definition, Provenance};
+use crate::{Artifact, Definition, Provenance, pages};
 
 /// Why a file cannot be opened as an artifact.
 #[derive(Debug, thiserror::Error)]
@@ -103,7 +103,11 @@ fn check(mapping: Mmap, is_file: bool) -> Result<Artifact, ReadError> {
     if !is_aligned || !spans.is_sorted_by(|span, next| span.end <= next.start) {
         return Err(corrupt("its sections overlap or are not aligned"));
     }
-    let cold = header.sections.iter().zip(&spans).filter(|(section, _)| is_file && !section.hot);
+    let sections: Vec<_> = header.sections.iter().zip(&spans).collect();
+    for run in sections.chunk_by(|(a, _), (b, _)| a.hot == b.hot).filter(|run| run[0].0.hot) {
+        pages::gather(&mapping, run[0].1.start..run[run.len() - 1].1.end);
+    }
+    let cold = sections.into_iter().filter(|(section, _)| is_file && !section.hot);
     if checksum(&mapping, cold.map(|(_, span)| span.clone())) != preamble.checksum {
         return Err(corrupt("its checksum does not match"));
     }

@@ -1,16 +1,16 @@
 //! Writes artifacts.
 
 use std::collections::{HashMap, HashSet};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
 use bytes::Bytes;
 use schwann_ir::Name;
 use schwann_runtime::Store;
 
-use crate::Definition;
 use crate::format::{
     DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredPrecision, StoredWeight, VERSION,
 };
+use crate::{Definition, pages};
 
 /// An artifact that is ready to be written. It shares the memory of its weights.
 pub struct Encoded(Vec<Bytes>);
@@ -23,9 +23,7 @@ impl Encoded {
 
     /// Writes all of it.
     pub fn write_to(&self, file: impl Write) -> io::Result<()> {
-        let mut file = BufWriter::new(file);
-        self.0.iter().try_for_each(|part| file.write_all(part))?;
-        file.flush()
+        pages::write(&self.0, file)
     }
 }
 

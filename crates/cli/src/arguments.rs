@@ -14,7 +14,7 @@ use crate::precision::{self, PrecisionArguments};
 use crate::running::RunningArguments;
 use crate::{Usage, table, terminal};
 
-pub const MODEL_HELP: &str = "An ONNX or GGUF file, a checkpoint folder, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
+pub const MODEL_HELP: &str = "An ONNX, StableHLO or GGUF file, a checkpoint folder, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
 
 #[derive(Args)]
 pub struct ModelArguments {

@@ -3,6 +3,7 @@
 use schwann_profiler::{Cost, Report, Section};
 
 use crate::table::{self, Align};
+use crate::terminal::printable;
 
 /// Longer names would push a step onto two lines. JSON has them whole.
 const MAX_KERNEL_WIDTH: usize = 32;
@@ -23,7 +24,11 @@ pub fn lines(report: &Report, conditions: Vec<(&'static str, String)>) -> Vec<St
     };
     let dropped =
         (report.dropped_runs > 0).then(|| vec![format!("{} later runs were not recorded", report.dropped_runs)]);
-    let parts = report.sections.iter().map(step_table).chain(report.sections.iter().flat_map(summary)).chain(dropped);
+    let steps = |section: &Section| {
+        let title = (report.sections.len() > 1).then(|| printable(&section.title()));
+        title.into_iter().chain(step_table(section)).collect::<Vec<_>>()
+    };
+    let parts = report.sections.iter().map(steps).chain(report.sections.iter().flat_map(summary)).chain(dropped);
     parts.collect::<Vec<_>>().join(&String::new())
 }
 

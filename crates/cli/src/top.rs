@@ -20,6 +20,8 @@ const CATEGORIES: [(Category, &str, Color); 3] = [
 ];
 /// More than any terminal is wide.
 const HISTORY: usize = 1000;
+/// A core's number, its percentage and the mark of a claim. With less room it gets one character.
+const LEAST_CORE_WIDTH: usize = 11;
 
 pub struct Screen {
     cpu: String,
@@ -49,6 +51,8 @@ impl Screen {
         let (area, cores) = (frame.area(), self.report.cores.len());
         // As many columns as keep the cores within a third of the screen.
         let columns = cores.div_ceil((usize::from(area.height) / 3).max(1)).max(cores.min(2)).max(1);
+        let room = usize::from(panel("").inner(area).width).max(1);
+        let columns = if columns * LEAST_CORE_WIDTH <= room { columns } else { room };
         let heights = [1, cores.div_ceil(columns) as u16 + 2, 7].map(Constraint::Length);
         let [title, top, middle, bottom] =
             Layout::vertical(heights.into_iter().chain([Constraint::Fill(1)])).areas(area);
@@ -72,6 +76,9 @@ impl Screen {
         let block = panel("Cores");
         let width = usize::from(block.inner(area).width) / columns;
         let cell = |core: &CoreReport| {
+            if width < LEAST_CORE_WIDTH {
+                return vec![level(core)];
+            }
             // In a narrow cell there is room only for a mark.
             let holder = match core.claimed_by {
                 Some(pid) if width >= 36 => format!(" pid {pid:<8}"),
@@ -140,7 +147,7 @@ impl Screen {
             let models = process
                 .models
                 .iter()
-                .map(|model| row(format!("  {}", printable(&model.identity.name)).into(), of_model(model)));
+                .map(|model| row(format!("  {}", printable(&model.state.identity.name)).into(), of_model(model)));
             [row(heading_of(process), of_process(process))].into_iter().chain(models)
         });
         let rows: Vec<Row> = rows.collect();
@@ -150,6 +157,13 @@ impl Screen {
         frame
             .render_widget(table.header(row("".into(), COLUMNS.map(|(name, _)| name.into())).dim()).block(block), area);
     }
+}
+
+/// A column as high as the core is busy, in the colour of a process if one has claimed it.
+fn level(core: &CoreReport) -> Span<'static> {
+    const LEVELS: [&str; 8] = ["▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
+    let color = if core.claimed_by.is_some() { Color::Cyan } else { Color::Green };
+    LEVELS[(core.utilization * (LEVELS.len() - 1) as f64).round() as usize].fg(color)
 }
 
 fn heading_of(process: &ProcessReport) -> Line<'static> {
@@ -165,7 +179,7 @@ fn of_process(process: &ProcessReport) -> [String; 9] {
 }
 
 fn of_model(model: &ModelReport) -> [String; 9] {
-    let ([completed, failed], identity) = (model.outcomes(), &model.identity);
+    let ([completed, failed], identity) = (model.state.outcomes(), &model.state.identity);
     let latency =
         |percentile: &str| model.latency_seconds.get(percentile).map_or("-".into(), |&seconds| table::time(seconds));
     [
@@ -175,7 +189,7 @@ fn of_model(model: &ModelReport) -> [String; 9] {
         format!("{:.1}", model.gflops),
         latency("p50"),
         latency("p99"),
-        table::bytes(model.memory_bytes.values().sum()),
+        table::bytes(model.state.memory_bytes.values().sum()),
         if identity.cores.is_empty() { "any" } else { &identity.cores }.into(),
         identity.precision.clone(),
     ]
@@ -197,4 +211,28 @@ fn bar(parts: &[(f64, Color)], width: usize) -> Vec<Span<'static>> {
     let mut spans: Vec<_> = parts.iter().map(part).collect();
     spans.push("─".repeat(width - filled).dark_gray());
     spans
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+    use schwann_monitor::Memory;
+
+    use super::*;
+
+    #[test]
+    fn every_core_of_a_large_machine_fits_a_small_terminal() {
+        for count in [2, 48, 64, 384] {
+            let cores = (0..count).map(|core| CoreReport { core, utilization: 1.0, claimed_by: None }).collect();
+            let (memory, totals) = (Memory { total_bytes: 1, used_bytes: 0 }, Default::default());
+            let mut screen =
+                Screen::new(Report { time: 0.0, period: 1.0, cores, memory, processes: Vec::new(), totals });
+            let mut terminal = Terminal::new(TestBackend::new(80, 24)).unwrap();
+            terminal.draw(|frame| screen.draw(frame)).unwrap();
+            let text = terminal.backend().to_string();
+            assert_eq!(text.matches("100%").count() + text.matches('█').count(), count, "{text}");
+            assert!(text.contains("No process"), "{text}");
+        }
+    }
 }

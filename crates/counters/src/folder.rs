@@ -4,8 +4,8 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufReader, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::Duration;
-use std::{env, process, thread};
 
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,13 @@ pub struct Census {
     pub live: Vec<Live>,
     /// Of those and of all that have gone.
     pub totals: Totals,
+}
+
+impl Census {
+    /// The open models of each process.
+    pub fn processes(&self) -> impl Iterator<Item = &[Live]> {
+        self.live.chunk_by(|a, b| a.owner.key() == b.owner.key())
+    }
 }
 
 /// A model that is open.
@@ -65,12 +72,7 @@ pub(crate) fn add(identity: &Identity) -> io::Result<(Mapped, File)> {
     if folder.try_lock().is_ok() {
         _ = sweep(&path, folder);
     }
-    let owner = Owner {
-        pid: process::id(),
-        command: fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().into(),
-        tag: env::var("SCHWANN_PROCESS_TAG").unwrap_or_default(),
-        version: env!("CARGO_PKG_VERSION").into(),
-    };
+    let owner = Owner::this_process();
     let mut file = tempfile::Builder::new().prefix("").rand_bytes(10).suffix(PARTIAL).tempfile_in(&path)?;
     file.as_file().try_lock()?;
     // Written, not just sized: a store to a page that a full disk cannot give would end the process.

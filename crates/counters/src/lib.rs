@@ -8,12 +8,14 @@ mod cells;
 mod folder;
 mod latency;
 mod meter;
+mod owner;
 
 use std::collections::BTreeMap;
 
 pub use folder::{Census, Live, census};
 pub use latency::Latencies;
 pub use meter::{Charge, Meter};
+pub use owner::{Owner, Usage};
 use serde::{Deserialize, Serialize};
 
 /// What a model says of itself. Readers of other releases may meet it, so a field can be added and never changed.
@@ -30,20 +32,6 @@ pub struct Identity {
     pub threads: usize,
     /// The cores that it is kept to; empty if it runs anywhere.
     pub cores: String,
-}
-
-/// The process that opened a model.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Owner {
-    /// Its id.
-    pub pid: u32,
-    /// The name of its program. Arguments may hold secrets.
-    pub command: String,
-    /// `SCHWANN_PROCESS_TAG`, if it is set.
-    pub tag: String,
-    /// Its release of schwann.
-    pub version: String,
 }
 
 /// How a run ended. The order is that of the cells in a file.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 const MODEL_EXTENSIONS: &[&str] =
-    &["onnx", "schwann", "ort", "pb", "gguf", "mlir", "safetensors", "bin", "pt", "pth", "npy", "npz"];
+    &["onnx", "schwann", "ort", "pb", "gguf", "mlir", "stablehlo", "safetensors", "bin", "pt", "pth", "npy", "npz"];
 
 /// `organization/name[@revision][:file]`.
 #[derive(Debug, PartialEq)]

@@ -11,17 +11,17 @@ use std::io;
 use std::time::Instant;
 
 pub use metrics::metrics;
-pub use report::{CoreReport, ModelReport, ProcessReport, Report};
-use schwann_counters::Census;
-use system::{CoreTime, Usage};
+pub use report::{CoreReport, ModelReport, ModelState, ProcessReport, Report};
+use schwann_counters::{Census, Usage};
+use system::CoreTime;
 pub use system::{Device, Memory, cpu_name, devices};
 
 /// All counters at one moment.
 pub struct Snapshot {
     taken: Instant,
     census: Census,
-    /// By process, for those that can be seen from here.
-    usage: BTreeMap<u32, Usage>,
+    /// By the key of a process, for those that can be seen from here.
+    usage: BTreeMap<(u32, u64), Usage>,
     cores: BTreeMap<usize, CoreTime>,
     memory: Memory,
 }
@@ -30,7 +30,11 @@ impl Snapshot {
     /// It fails only if the counters cannot be read. What the system does not tell is left out.
     pub fn take() -> io::Result<Self> {
         let census = schwann_counters::census()?;
-        let usage = census.live.iter().filter_map(|model| Some((model.owner.pid, Usage::of(&model.owner)?))).collect();
+        let usage = census
+            .processes()
+            .map(|models| &models[0].owner)
+            .filter_map(|owner| Some((owner.key(), owner.usage()?)))
+            .collect();
         Ok(Self { taken: Instant::now(), census, usage, cores: system::core_times(), memory: Memory::of_machine() })
     }
 }

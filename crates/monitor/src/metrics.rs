@@ -36,8 +36,8 @@ impl Collector for Scrape {
         let with = |labels: Labels, name, value: &str| [labels, vec![(name, value.into())]].concat();
         let (models, totals) = (|| census.live.iter(), &census.totals);
         let processes = || {
-            let owners = census.live.chunk_by(|a, b| a.owner == b.owner).map(|models| &models[0].owner);
-            owners.filter_map(|owner| Some((of_process(owner), usage.get(&owner.pid)?)))
+            let owners = census.processes().map(|models| &models[0].owner);
+            owners.filter_map(|owner| Some((of_process(owner), usage.get(&owner.key())?)))
         };
 
         let runs = models().flat_map(|model| {

@@ -55,6 +55,20 @@ pub struct ProcessReport {
 /// One model.
 #[derive(Debug, Serialize)]
 pub struct ModelReport {
+    /// At the end of the period.
+    #[serde(flatten)]
+    pub state: ModelState,
+    /// Of those that completed.
+    pub runs_per_second: f64,
+    /// In matrix products.
+    pub gflops: f64,
+    /// By percentile, such as `p50`; empty if no run completed.
+    pub latency_seconds: BTreeMap<String, f64>,
+}
+
+/// What can be told of a model without a period.
+#[derive(Debug, Serialize)]
+pub struct ModelState {
     /// No other has it.
     pub id: String,
     /// What it is.
@@ -64,12 +78,6 @@ pub struct ModelReport {
     pub runs: BTreeMap<Status, u64>,
     /// Likewise.
     pub flops: u64,
-    /// Of those that completed.
-    pub runs_per_second: f64,
-    /// In matrix products.
-    pub gflops: f64,
-    /// By percentile, such as `p50`; empty if no run completed.
-    pub latency_seconds: BTreeMap<String, f64>,
     /// By category.
     pub memory_bytes: BTreeMap<Category, u64>,
 }
@@ -90,19 +98,21 @@ impl Report {
             let latencies = then.map_or(reading.latencies.clone(), |then| reading.latencies.since(&then.latencies));
             let percentile = |&percent: &u64| Some((format!("p{percent}"), latencies.percentile(percent)?));
             ModelReport {
-                id: id.clone(),
-                identity: identity.clone(),
-                runs: reading.runs.clone(),
-                flops: reading.flops,
+                state: ModelState {
+                    id: id.clone(),
+                    identity: identity.clone(),
+                    runs: reading.runs.clone(),
+                    flops: reading.flops,
+                    memory_bytes: reading.memory.clone(),
+                },
                 runs_per_second: rate(latencies.count() as f64, period),
                 gflops: rate(reading.flops.wrapping_sub(then.map_or(0, |then| then.flops)) as f64 / 1e9, period),
                 latency_seconds: PERCENTILES.iter().filter_map(percentile).collect(),
-                memory_bytes: reading.memory.clone(),
             }
         };
-        let processes = now.census.live.chunk_by(|a, b| a.owner == b.owner).map(|models| {
+        let processes = now.census.processes().map(|models| {
             let owner = models[0].owner.clone();
-            let (usage, then) = (now.usage.get(&owner.pid), before.usage.get(&owner.pid));
+            let (usage, then) = (now.usage.get(&owner.key()), before.usage.get(&owner.key()));
             ProcessReport {
                 owner,
                 cpu_usage: usage.zip(then).map(|(usage, then)| rate(usage.cpu_seconds - then.cpu_seconds, period)),
@@ -124,11 +134,11 @@ impl Report {
 impl ProcessReport {
     /// The memory of all its models in `category`.
     pub fn bytes(&self, category: Category) -> u64 {
-        self.models.iter().map(|model| model.memory_bytes[&category]).sum()
+        self.models.iter().map(|model| model.state.memory_bytes[&category]).sum()
     }
 }
 
-impl ModelReport {
+impl ModelState {
     /// The runs that completed, and the others.
     pub fn outcomes(&self) -> [u64; 2] {
         let completed = self.runs[&Status::Completed];

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use rustix::param::{clock_ticks_per_second, page_size};
+use rustix::param::clock_ticks_per_second;
 use schwann_cores::{Cores, Topology};
-use schwann_counters::Owner;
 use serde::Serialize;
 
 /// A NUMA node, as far as this process may use it.
@@ -35,12 +34,6 @@ pub struct Memory {
 pub(crate) struct CoreTime {
     pub busy_seconds: f64,
     pub seconds: f64,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Usage {
-    pub cpu_seconds: f64,
-    pub resident_bytes: u64,
 }
 
 fn text(path: impl AsRef<std::path::Path>) -> String {
@@ -111,16 +104,4 @@ pub(crate) fn core_times() -> BTreeMap<usize, CoreTime> {
         ))
     };
     text("/proc/stat").lines().filter_map(core).collect()
-}
-
-impl Usage {
-    /// Absent if the id means another process here, as one from another container may.
-    pub(crate) fn of(owner: &Owner) -> Option<Self> {
-        let line = text(format!("/proc/{}/stat", owner.pid));
-        let (_, rest) = line.split_once(&format!(" ({}) ", owner.command))?;
-        // They count from 1, and the rest begins with the third.
-        let number = |field: usize| rest.split_whitespace().nth(field - 3)?.parse::<u64>().ok();
-        let cpu_seconds = (number(14)? + number(15)?) as f64 / clock_ticks_per_second() as f64;
-        Some(Self { cpu_seconds, resident_bytes: number(24)? * page_size() as u64 })
-    }
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
+pub(crate) use schwann_formulas::{Outcome, ensure};
+
 /// Why a model could not be imported.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -86,16 +88,3 @@ impl fmt::Display for UnsupportedOperator {
         write!(f, "{} (domain {}, opset {}), first at node `{}`", self.op_type, self.domain, self.opset, self.node)
     }
 }
-
-/// The result of a step that can say what is wrong; its caller knows where, and makes the [`ImportError`].
-pub(crate) type Outcome<T> = Result<T, String>;
-
-/// Returns the message as a failed [`Outcome`] unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)*) => {
-        if !$condition {
-            return Err(format!($($message)*));
-        }
-    };
-}
-pub(crate) use ensure;

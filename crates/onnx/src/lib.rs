@@ -16,7 +16,6 @@ mod ops;
 mod order;
 mod proto;
 mod scope;
-mod symbols;
 mod tensor;
 
 use std::collections::BTreeSet;

@@ -56,13 +56,17 @@ impl<'n, 'g> Node<'n, 'g> {
 
     /// A table that comes from its attributes. A large one becomes a weight.
     pub fn table(&self, role: &str, values: Tensor) -> Expr<'g> {
-        self.scope.shared.store.borrow_mut().define(self.builder, &format!("{}.{role}", self.proto.label()), values)
+        self.scope.shared.store.borrow_mut().weights.define(
+            self.builder,
+            &format!("{}.{role}", self.proto.label()),
+            values,
+        )
     }
 
     /// A new symbol for a size of one of its outputs that depends on data.
     pub fn fresh_size(&self, output: usize, axis: usize) -> Dim {
         let name = self.proto.output.get(output).unwrap_or(&self.proto.op_type);
-        self.scope.shared.symbols.borrow_mut().fresh(&format!("{name}.{axis}")).into()
+        self.scope.shared.symbols.fresh(&format!("{name}.{axis}")).into()
     }
 }
 
@@ -90,7 +94,7 @@ impl<'g> Node<'_, 'g> {
             return Ok(Some(Vec::new()));
         }
         let stored = || {
-            let values = self.scope.shared.store.borrow().value_of(input)?.ints();
+            let values = self.scope.shared.store.borrow().weights.value_of(input)?.ints();
             values.into_iter().map(|value| i64::try_from(value).ok().map(Dim::from)).collect()
         };
         Ok(input.as_sizes().or_else(stored))

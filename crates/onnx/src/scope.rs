@@ -3,14 +3,14 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
+use schwann_formulas::symbols::Symbols;
 use schwann_ir::ops::Operators;
-use schwann_ir::{Builder, Dim, Expr};
+use schwann_ir::{Builder, Expr};
 
 use crate::error::{Outcome, ensure};
 use crate::file::{self, Model};
 use crate::node::Node;
 use crate::proto::{GraphProto, NodeProto};
-use crate::symbols::Symbols;
 use crate::tensor::Store;
 use crate::{ImportError, ops, order};
 
@@ -18,7 +18,7 @@ use crate::{ImportError, ops, order};
 pub struct Shared<'m> {
     pub model: &'m Model,
     pub store: RefCell<Store>,
-    pub symbols: RefCell<Symbols>,
+    pub symbols: Symbols,
     operators: &'m Operators,
     /// How many more nodes may be lowered.
     allowance: Cell<usize>,
@@ -30,14 +30,7 @@ const MAX_RELOWERED_NODES: usize = 200_000;
 impl<'m> Shared<'m> {
     pub fn new(model: &'m Model, store: Store, operators: &'m Operators) -> Self {
         let allowance = Cell::new(4 * model.all_nodes().len() + MAX_RELOWERED_NODES);
-        Self { model, store: RefCell::new(store), symbols: RefCell::default(), operators, allowance }
-    }
-
-    /// A new symbol for a size that is bound at run time, named after its role.
-    pub fn fresh_size(&self, role: &str) -> Dim {
-        let mut symbols = self.symbols.borrow_mut();
-        let name = format!("{role}.{}", symbols.count());
-        symbols.fresh(&name).into()
+        Self { model, store: RefCell::new(store), symbols: Symbols::default(), operators, allowance }
     }
 }
 
@@ -71,7 +64,7 @@ impl<'m, 'g> Scope<'m, 'g> {
             let fail = |problem| ImportError::Weight { name: proto.name.clone(), problem };
             let tensor = store.read(proto).map_err(fail)?;
             self.builder.set_origin(proto.name.as_str());
-            self.define(&proto.name, store.define(self.builder, &proto.name, tensor));
+            self.define(&proto.name, store.weights.define(self.builder, &proto.name, tensor));
             self.builder.check().map_err(|error| fail(error.0))?;
         }
         for proto in order::sorted(graph).map_err(ImportError::InvalidGraph)? {

@@ -1,19 +1,15 @@
 //! Reads stored tensors, wherever their elements are, and keeps the large ones as weights.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
-use schwann_ir::{Builder, DType, Expr, Graph, MAX_RANK, Name, Op, Tensor};
+use schwann_formulas::weights::Weights;
+use schwann_ir::{DType, MAX_RANK, Tensor};
 
 use crate::error::{Outcome, ensure};
 use crate::file;
 use crate::proto::TensorProto;
-
-/// Floats in the graph are scalars and the like; anything longer may be trained.
-const MAX_INLINE_FLOATS: usize = 16;
-/// Integers in the graph are shapes, axes and short lists of indices, which lowering has to read.
-const MAX_INLINE_INTEGERS: usize = 256;
 
 /// The element type with this number in `TensorProto.DataType`.
 pub fn dtype(code: i64) -> Outcome<DType> {
@@ -62,18 +58,13 @@ pub fn stays_inside(location: &str) -> bool {
 pub struct Store {
     folder: Option<PathBuf>,
     external_files: HashMap<PathBuf, Bytes>,
-    weights: BTreeMap<Name, Tensor>,
+    pub weights: Weights,
 }
 
 impl Store {
     /// An empty store, which looks for external data in `folder`.
     pub fn new(folder: Option<&Path>) -> Self {
-        Self { folder: folder.map(Path::to_path_buf), external_files: HashMap::new(), weights: BTreeMap::new() }
-    }
-
-    /// The elements of a weight.
-    pub fn weight(&self, name: &Name) -> Option<Tensor> {
-        self.weights.get(name).cloned()
+        Self { folder: folder.map(Path::to_path_buf), external_files: HashMap::new(), weights: Weights::default() }
     }
 
     /// The tensor that `proto` describes.
@@ -99,36 +90,6 @@ impl Store {
             data = data.iter().flat_map(unpack).take(count).collect();
         }
         Tensor::from_bytes(dtype, &shape, data).map_err(|error| error.to_string())
-    }
-
-    /// `tensor` as a constant if it is small, else as a weight that is named after `name`.
-    pub fn define<'g>(&mut self, builder: &'g Builder, name: &str, tensor: Tensor) -> Expr<'g> {
-        if tensor.len() <= if tensor.dtype().is_float() { MAX_INLINE_FLOATS } else { MAX_INLINE_INTEGERS } {
-            return builder.constant(tensor);
-        }
-        // Two branches may each have their own tensor of one name.
-        let name: Name = crate::symbols::unused_name(name, |name| self.weights.contains_key(name)).into();
-        let param = builder.param(name.clone(), tensor.ty());
-        self.weights.insert(name, tensor);
-        param
-    }
-
-    /// The elements of `expr`, if it is a constant or a weight.
-    pub fn value_of(&self, expr: Expr<'_>) -> Option<Tensor> {
-        match expr.definition()?.0 {
-            Op::Const(constant) => Some(constant.value),
-            Op::Param(param) => self.weights.get(&param.name).cloned(),
-            _ => None,
-        }
-    }
-
-    /// The weights that `graph` reads.
-    pub fn into_weights(mut self, graph: &Graph) -> BTreeMap<Name, Tensor> {
-        let used = graph.all_nodes().into_iter().filter_map(|node| match &node.op {
-            Op::Param(param) => self.weights.remove_entry(&param.name),
-            _ => None,
-        });
-        used.collect()
     }
 
     fn external_data(&mut self, proto: &TensorProto, expected_length: usize) -> Outcome<Bytes> {

@@ -99,7 +99,8 @@ type Work = (f64, u64, u64);
 
 impl Report {
     /// It measures the machine's limits, so nothing else should be running.
-    pub fn new(Profile { runs, dropped_runs, .. }: Profile) -> Self {
+    pub fn new(Profile { mut runs, dropped_runs, .. }: Profile) -> Self {
+        runs.iter_mut().for_each(|run| fit_to_spans(&mut run.steps));
         let (mut groups, mut roofs) = (HashMap::<_, Vec<usize>>::new(), HashMap::new());
         for (place, run) in runs.iter().enumerate() {
             let kernels: Vec<&str> = run.steps.iter().map(|step| &*step.kernel).collect();
@@ -182,8 +183,42 @@ impl Cost {
     }
 }
 
+/// Steps are timed by the calling thread. While that is off its core the others go on without it, so one step gets the time
+/// of several, and those seem to take none. Their spans tell when they really began.
+fn fit_to_spans(steps: &mut [StepProfile]) {
+    let mut next = f64::INFINITY;
+    for step in steps.iter_mut().rev() {
+        let end = next.min(step.start + step.seconds);
+        step.start = step.spans.iter().map(|(_, [start, _])| *start).fold(end.min(step.start), f64::min);
+        (step.seconds, next) = (end - step.start, step.start);
+    }
+}
+
 fn median<T: Copy + PartialOrd>(values: impl Iterator<Item = T>) -> T {
     let mut values: Vec<T> = values.collect();
     let middle = values.len() / 2;
     *values.select_nth_unstable_by(middle, |a, b| a.partial_cmp(b).expect("times are numbers")).1
+}
+
+#[cfg(test)]
+mod tests {
+    use schwann::{Options, Profiler};
+
+    use super::*;
+
+    #[test]
+    fn steps_keep_their_times_while_the_calling_thread_is_off_its_core() {
+        let model = schwann::compile("../../examples/digits/model.onnx", &Options::new().cache(false)).unwrap();
+        let (inputs, profiler) = (model.sample_inputs().unwrap(), Profiler::start());
+        model.run(inputs.iter().map(|(name, tensor)| (name, tensor))).unwrap();
+        let mut profile = profiler.stop();
+        // The caller is away from 1 to 7.
+        let seen = [(0.0, 7.0, (0, [0.0, 1.0])), (7.0, 0.0, (1, [2.0, 5.0])), (7.0, 2.0, (1, [5.0, 8.0]))];
+        profile.runs[0].steps.truncate(seen.len());
+        for (step, (start, seconds, span)) in profile.runs[0].steps.iter_mut().zip(seen) {
+            (step.start, step.seconds, step.spans) = (start, seconds, vec![span]);
+        }
+        let times: Vec<_> = Report::new(profile).sections[0].steps.iter().map(|step| step.cost.seconds).collect();
+        assert_eq!(times, [2.0, 3.0, 4.0]);
+    }
 }

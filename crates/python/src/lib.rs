@@ -7,6 +7,7 @@ mod arguments;
 mod arrays;
 mod decoding;
 mod error;
+mod frameworks;
 mod inputs;
 mod llm;
 mod model;
@@ -27,8 +28,8 @@ use schwann_hub::Wanted;
 use error::{Error, Timeout, failure, without_gil};
 use model::Model;
 
-/// Compiles an ONNX file or its bytes, a checkpoint folder or a hub id (`org/name[@revision][:path/in/repo]`), or opens
-/// an artifact.
+/// Compiles an ONNX file or its bytes, a StableHLO file, a checkpoint folder or a hub id
+/// (`org/name[@revision][:path/in/repo]`), or opens an artifact.
 ///
 /// It takes the keywords of `load` too. `cache=False` leaves the compile cache alone. `target` names the CPUs that
 /// `Model.save` packs the weights for. `dim` limits input axes by name, as in `{"batch": (1, 64), "length": 128}`.
@@ -102,5 +103,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<llm::Stream>()?;
     module.add_function(wrap_pyfunction!(compile, module)?)?;
     module.add_function(wrap_pyfunction!(load, module)?)?;
+    module.add_function(wrap_pyfunction!(frameworks::compile_program, module)?)?;
+    module.add_function(wrap_pyfunction!(frameworks::aten_operators, module)?)?;
+    module.add_function(wrap_pyfunction!(frameworks::aten_obstacles, module)?)?;
+    module.add_function(wrap_pyfunction!(frameworks::run_on_openmp, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -28,7 +28,7 @@ impl Model {
     /// Computes the outputs, in the model's order, as new arrays. Every input must have exactly the model's dtype.
     ///
     /// A sequence is a list of arrays, and an absent optional is `None`.
-    fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+    pub(crate) fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
         let (py, given) = (inputs.py(), values::inputs_from_python(inputs)?);
         // Cloned, so that the last reference to each array is dropped with the GIL held.
         let outputs = without_gil(py, || self.0.run_values(given.iter().map(|(name, value)| (name, value.clone()))))?;

@@ -10,6 +10,7 @@ mod control;
 mod executable;
 mod launch;
 mod memory;
+mod openmp;
 mod placement;
 mod pool;
 mod readahead;
@@ -21,6 +22,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use control::{Control, Lent, Limits, StepTime};
 pub use executable::Executable;
+pub use openmp::on_openmp;
 pub use placement::Placement;
 pub use pool::{Membership, for_each};
 use schwann_counters::Meter;

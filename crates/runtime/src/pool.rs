@@ -17,12 +17,13 @@ use std::{mem, process};
 use schwann_cores::{Confinement, Cores, confine};
 use smallvec::SmallVec;
 
+use crate::openmp::OpenMp;
 use crate::{available_cores, lock, try_lock};
 
 /// Long enough to bridge the caller's work between two requests; waking a parked thread costs tens of microseconds.
 const SPIN: Duration = Duration::from_micros(500);
 
-type Task<'a> = dyn Fn(usize) + Sync + 'a;
+pub(crate) type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
 thread_local! {
     // Without a destructor, so that it still serves while a program exits. Each membership puts back what it found.
@@ -32,6 +33,10 @@ thread_local! {
 /// Calls `task(0)` on this thread, and `task(1)` up to `task(helpers)` on workers of the team that it has joined, as far
 /// as any are free and start in time. So `task(0)` must be able to do everything alone. Returns when all calls have.
 pub(crate) fn with_helpers(helpers: usize, task: &Task) {
+    let is_free = || CURRENT.with_borrow(|team| team.as_ref().is_some_and(|team| team.cores.is_none()));
+    if let Some(lender) = OpenMp::lending(helpers).filter(|_| helpers > 0 && is_free()) {
+        return lender.run(helpers, task);
+    }
     let hire = |team: &Option<Arc<Team>>| team.as_ref().filter(|_| helpers > 0).map(|team| team.hire(helpers));
     let crew = Crew(CURRENT.with_borrow(|team| hire(team)).unwrap_or_default());
     // SAFETY: only the lifetime changes, and dropping `crew` waits until no worker can use the task.

@@ -125,8 +125,10 @@ fn key(
         let Ok(contents) = cache.folder.digest(file, *stamp) else { return Ok(None) };
         (name, contents.as_bytes()).hash(&mut digest);
     }
-    if let Source::Bytes(bytes) = source {
-        bytes.hash(&mut digest);
+    match source {
+        Source::File(_) => {}
+        Source::Bytes(bytes) => bytes.hash(&mut digest),
+        Source::Captured(program) => program.hash(&mut digest),
     }
     options.precision.samples.iter().try_for_each(|samples| samples.hash(&mut digest))?;
     Ok(Some(digest.0.finalize()))
@@ -148,6 +150,7 @@ fn label(source: &Source, options: &Options) -> String {
     let name = match source {
         Source::File(path) => std::path::absolute(path).unwrap_or_else(|_| path.clone()).display().to_string(),
         Source::Bytes(_) => "a model from memory".into(),
+        Source::Captured(_) => "a traced model".into(),
     };
     options.compiling().iter().fold(name, |label, (option, value)| format!("{label} {option}={value}"))
 }

@@ -84,6 +84,7 @@ impl Defaults {
                 (fs::read(path).map_err(|_| Cause::SourceChanged(path.clone()))?.into(), path.parent())
             }
             Source::Bytes(bytes) => (bytes.clone(), None),
+            Source::Captured(_) => unreachable!("only ONNX gives inputs a default"),
         };
         schwann_onnx::import_with(bytes, folder, &host.operators, overridden).map_err(Cause::Import)
     }

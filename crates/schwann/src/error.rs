@@ -72,7 +72,7 @@ impl Error {
             Tensor(_) | UnknownInput { .. } | RepeatedInput(_) | MissingInput { .. } | WrongType { .. } => {
                 ErrorKind::Input
             }
-            Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
+            Aten(_) | StableHlo(_) | Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
             PlainFolder(_) | ArtifactBytes(_) | Library { .. } | NotLoaded(_) => ErrorKind::Model,
             Panicked => ErrorKind::Bug,
             UnknownOutput { .. } | NoRoom { .. } | Inseparable { .. } => ErrorKind::Input,
@@ -128,6 +128,10 @@ pub(crate) enum Cause {
 
     #[error(transparent)]
     Import(schwann_onnx::ImportError),
+    #[error(transparent)]
+    Aten(#[from] schwann_aten::ImportError),
+    #[error(transparent)]
+    StableHlo(#[from] schwann_stablehlo::ImportError),
     #[error("cannot open `{}`: {error}", path.display())]
     Artifact { path: PathBuf, error: schwann_artifact::ReadError },
     #[error("`{}` is a folder without a `config.json`, so no checkpoint; name the model's file in it", .0.display())]

@@ -19,6 +19,8 @@ pub struct Footprint {
     pub parameters: usize,
     /// The most tokens in a sequence.
     pub context_length: usize,
+    /// The tokens that it knows.
+    pub vocabulary: usize,
     /// The memory of its weights, as this machine packs them.
     pub weight_bytes: usize,
     /// The part of that which each step reads. The rest are tables, of which it looks up a few rows.
@@ -53,6 +55,7 @@ impl Footprint {
         Ok(Self {
             parameters,
             context_length: card.context_length,
+            vocabulary: card.vocabulary,
             weight_bytes: packed + plain,
             streamed_bytes: packed,
             token_bytes: language::page_bytes(&graph).ok_or(Cause::NotLanguage)?.iter().sum::<usize>() / PAGE,

@@ -16,6 +16,8 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+#[doc(hidden)]
+pub mod captured;
 mod counters;
 mod custom;
 mod defaults;
@@ -63,7 +65,7 @@ pub use value::{Outputs, Value};
 /// The version of this release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Compiles an ONNX file, a Hugging Face checkpoint folder or a GGUF file for this machine, or finds it in the
+/// Compiles an ONNX, StableHLO or GGUF file or a Hugging Face checkpoint folder for this machine, or finds it in the
 /// [cache](Options::cache). An artifact is opened as by [`load`].
 pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
     let path = path.as_ref();

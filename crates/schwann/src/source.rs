@@ -7,21 +7,23 @@ use bytes::Bytes;
 use schwann_compiler::Precision;
 use schwann_runtime::Host;
 
+use crate::captured::Captured;
 use crate::error::Cause;
 use crate::model::Metadata;
 use crate::{Error, Model, Options, language, tasks};
 
 #[derive(Clone)]
 pub(crate) enum Source {
-    /// An ONNX or GGUF file, or the folder of a checkpoint.
+    /// An ONNX, StableHLO or GGUF file, or the folder of a checkpoint.
     File(PathBuf),
     /// An ONNX model.
     Bytes(Bytes),
+    Captured(Captured),
 }
 
 impl Source {
     pub fn compile(&self, options: &Options, host: &Host) -> Result<Model, Error> {
-        let imported = match self {
+        let mut module = match self {
             Self::File(folder) if schwann_models::is_encoder(folder) => {
                 let mut module = schwann_models::import_encoder(folder).map_err(Cause::Checkpoint)?;
                 let metadata = tasks::gather(folder, &mut module).map_err(Cause::Checkpoint)?;
@@ -29,14 +31,18 @@ impl Source {
             }
             Self::File(path) if schwann_models::is_checkpoint(path) => return language::compile(path, options, host),
             Self::File(folder) if folder.is_dir() => return Err(Cause::PlainFolder(folder.clone()).into()),
-            Self::File(path) => schwann_onnx::import(path, &host.operators),
-            Self::Bytes(bytes) => schwann_onnx::import_with(bytes.clone(), None, &host.operators, &Default::default()),
+            Self::File(path) if schwann_stablehlo::is_stablehlo(path) => {
+                schwann_stablehlo::import_file(path).map_err(Cause::StableHlo)?
+            }
+            Self::File(path) => schwann_onnx::import(path, &host.operators).map_err(Cause::Import)?,
+            Self::Bytes(bytes) => schwann_onnx::import_with(bytes.clone(), None, &host.operators, &Default::default())
+                .map_err(Cause::Import)?,
+            Self::Captured(program) => program.import()?,
         };
-        let mut module = imported.map_err(Cause::Import)?;
         let defaults = std::mem::take(&mut module.defaults);
         let metadata = match self {
             Self::File(path) => tasks::gather_if_sound(path, &mut module),
-            Self::Bytes(_) => Metadata::new(),
+            Self::Bytes(_) | Self::Captured(_) => Metadata::new(),
         };
         Model::from_module(module, metadata, Precision::default(), options, host)?
             .with_defaults(defaults, self, options)

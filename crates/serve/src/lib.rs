@@ -2,11 +2,11 @@
 //!
 //! One thread moves all bytes. Whatever takes time in proportion to a request, such as parsing and tokenizing, runs on
 //! threads beside it. When a client leaves, the future of its request is dropped, and that stops the work.
-#![forbid(unsafe_code)]
 
 mod batching;
 mod catalog;
 mod failure;
+mod heaps;
 mod http;
 mod kserve;
 mod metrics;
@@ -62,6 +62,7 @@ struct State {
 impl Server {
     /// Takes the port, and takes over SIGTERM and Ctrl-C for the rest of the process.
     pub fn bind(host: &str, port: u16, settings: Settings) -> io::Result<Self> {
+        heaps::limit();
         // A generation has a thread to itself, and none may wait for one.
         let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(4 * MAX_CONNECTIONS).build()?;
         let (listener, signals) =

@@ -80,7 +80,7 @@ impl<'n, 'g> Node<'n, 'g> {
         }
         let count = vector.ty().count().as_size().filter(|&count| count <= MAX_RANK && vector.dtype().is_integer());
         let count = count.ok_or_else(|| format!("{} cannot be a list of sizes", vector.ty()))?;
-        let sizes: Vec<Dim> = (0..count).map(|_| self.shared.fresh_size()).collect();
+        let sizes: Vec<Dim> = (0..count).map(|_| self.shared.symbols.fresh_size("measured")).collect();
         self.builder.apply_all(Measure { sizes: sizes.clone() }, &[vector.cast(DType::I64).reshape(&[count.into()])]);
         Ok(sizes)
     }

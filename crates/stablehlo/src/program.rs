@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use schwann_ir::{Builder, Dim, Expr, Graph, Module, Name, Op, Tensor, Type};
+use schwann_ir::{Builder, Dim, Expr, Graph, Module, Name, Tensor, Type};
 
 use crate::error::{Outcome, ensure};
 use crate::scope::{Body, Shared};
@@ -16,12 +16,8 @@ pub fn lower(program: &Program, weights: Vec<(Name, Tensor)>) -> Result<Module, 
     };
     let shared = Shared::new(program);
     let graph = graph(&shared, main, weights).map_err(|fault| fault.at(main.name, main.line))?;
-    let mut stored = shared.weights.into_inner();
-    let used = graph.all_nodes().into_iter().filter_map(|node| match &node.op {
-        Op::Param(param) => stored.remove_entry(&param.name),
-        _ => None,
-    });
-    let (weights, axis_names) = (used.collect(), shared.assertions.into_inner().axis_names());
+    let (weights, axis_names) =
+        (shared.weights.into_inner().read_by(&graph), shared.assertions.into_inner().axis_names());
     Ok(Module { graph, weights, axis_names, ..Module::default() })
 }
 
@@ -33,13 +29,14 @@ fn graph<'p>(shared: &'p Shared<'p>, main: &'p Operation<'p>, weights: Vec<(Name
         let fits = tensor.dtype() == argument.ty.dtype && argument.ty.static_shape().as_deref() == Some(tensor.shape());
         ensure!(fits, "weight `{name}` is {}, but its argument is {}", tensor.ty(), argument.ty);
         builder.set_origin(name.clone());
-        arguments.push(shared.define(&builder, &name, tensor));
+        arguments.push(shared.weights.borrow_mut().define(&builder, &name, tensor));
     }
     let mut inputs = Names::default();
     for (index, argument) in declared.iter().enumerate().skip(arguments.len()) {
         let name = inputs.unused(argument_name(shared.program, main, index), "arg");
-        let size =
-            |(axis, size): (usize, &Option<usize>)| size.map_or(Dim::symbol(&format!("{name}.{axis}")), Dim::from);
+        let size = |(axis, size): (usize, &Option<usize>)| {
+            size.map_or_else(|| shared.symbols.fresh(&format!("{name}.{axis}")).into(), Dim::from)
+        };
         let ty = Type::new(argument.ty.dtype, argument.ty.shape.iter().enumerate().map(size));
         arguments.push(builder.input(name, ty));
     }

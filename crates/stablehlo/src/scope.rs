@@ -1,13 +1,16 @@
 //! Lowers a block, operation by operation, keeping the value that each name stands for.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use schwann_ir::{Builder, Dim, Expr, Name, Tensor};
+use schwann_formulas::region::Region;
+use schwann_formulas::symbols::Symbols;
+use schwann_formulas::weights::Weights;
+use schwann_ir::{Builder, Dim, Expr, Op};
 
 use crate::error::{Outcome, UNSUPPORTED, ensure};
 use crate::node::Node;
-use crate::ops::{self, Assertions, Region};
+use crate::ops::{self, Assertions};
 use crate::syntax::{Block, Declared, Operation, Program, ValueName};
 
 /// Calls are inlined, so a short text can stand for any number of operations.
@@ -19,13 +22,13 @@ const MAX_DEPTH: usize = 64;
 /// What all blocks of a program have in common.
 pub struct Shared<'p> {
     pub program: &'p Program<'p>,
-    pub weights: RefCell<BTreeMap<Name, Tensor>>,
-    /// The weight that each large constant became, by the address of its operation.
-    pub constants: RefCell<HashMap<usize, Name>>,
+    pub weights: RefCell<Weights>,
+    pub symbols: Symbols,
+    /// What each constant became, by the address of its operation, since a function may be inlined many times.
+    pub constants: RefCell<HashMap<usize, Op>>,
     pub assertions: RefCell<Assertions>,
     /// The operands of the latest division of sizes.
     pub divided_sizes: RefCell<Option<(Dim, Dim)>>,
-    fresh_sizes: Cell<usize>,
     operations: Cell<usize>,
     depth: Cell<usize>,
 }
@@ -38,24 +41,10 @@ impl<'p> Shared<'p> {
             constants: RefCell::default(),
             assertions: RefCell::default(),
             divided_sizes: RefCell::default(),
-            fresh_sizes: Cell::new(0),
+            symbols: Symbols::default(),
             operations: Cell::new(0),
             depth: Cell::new(0),
         }
-    }
-
-    pub fn define<'g>(&self, builder: &'g Builder, name: &str, tensor: Tensor) -> Expr<'g> {
-        if tensor.len() <= if tensor.dtype().is_float() { 16 } else { 256 } {
-            return builder.constant(tensor);
-        }
-        let param = builder.param(name, tensor.ty());
-        self.weights.borrow_mut().insert(name.into(), tensor);
-        param
-    }
-
-    /// A new symbol for a size that is bound at run time. Unlike those of the inputs, it has no dot.
-    pub fn fresh_size(&self) -> Dim {
-        Dim::symbol(&format!("size{}", self.fresh_sizes.replace(self.fresh_sizes.get() + 1)))
     }
 
     /// Counts operations that are about to be lowered.
@@ -140,7 +129,7 @@ impl<'p, 'g> Body<'p, 'g> {
 
     /// The same block, to be lowered in `region`.
     pub fn inside<'r>(&self, region: &Region<'r, 'g>) -> Body<'p, 'r> {
-        let captures = self.captures.iter().map(|&(name, outer)| (name, region.capture(outer))).collect();
+        let captures = self.captures.iter().map(|&(name, outer)| (name, region.capture(name.name, outer))).collect();
         Body { block: self.block, shared: self.shared, captures }
     }
 

@@ -60,19 +60,20 @@ impl DataArguments {
 }
 
 impl Data<'_> {
-    /// It runs `batch` rows at a time.
+    /// It runs `batch` rows at a time. The model may take no fewer, so the last batch is filled up with the first rows.
     pub fn evaluate(&self, model: &Model, batch: usize) -> Result<Scores> {
-        let (rows, wanted, mut predictions) = (self.labels.shape()[0], &self.arguments.prediction, Vec::new());
+        let (rows, wanted, mut predictions) = (self.labels.shape()[0], &self.arguments.prediction, Vec::<f64>::new());
         let mut are_scores = true;
         for start in (0..rows).step_by(batch) {
-            let outputs = model.run(self.inputs.rows(start..rows.min(start + batch))?.named())?;
+            let outputs = model.run(self.inputs.rows(start..start + batch)?.named())?;
             let is_it = |(name, tensor): &(&str, &Tensor)| {
                 wanted.as_ref().map_or(tensor.dtype().is_float(), |wanted| wanted == name)
             };
             let (_, output) =
                 outputs.tensors().find(is_it).context("the model has no such output; name one with `--prediction`")?;
             are_scores = output.dtype().is_float();
-            predictions.extend(numbers(output)?);
+            let values = numbers(output)?;
+            predictions.extend(&values[..values.len() * batch.min(rows - start) / batch]);
         }
         let (labels, width) = (numbers(&self.labels)?, predictions.len() / rows);
         let misfit = || {

@@ -65,6 +65,10 @@ impl Analyze {
             let blockers = failure.iter().map(ToString::to_string).collect();
             terminal::note("This is a checkpoint: it names an architecture, and holds no operators");
             Analysis { blockers, ..Analysis::default() }
+        } else if schwann_stablehlo::is_stablehlo(&path) {
+            let blockers = schwann_stablehlo::import_file(&path).err().iter().map(ToString::to_string).collect();
+            terminal::note("This is StableHLO: its operations are not counted, and the first obstacle is named");
+            Analysis { blockers, ..Analysis::default() }
         } else {
             let mut operators = Default::default();
             for library in &self.operators {

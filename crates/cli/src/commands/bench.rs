@@ -83,6 +83,11 @@ impl Bench {
     pub fn execute(&self) -> Result<Vec<String>> {
         let is = |kind: &str| self.output.as_ref().is_some_and(|path| path.extension().is_some_and(|own| own == kind));
         ensure!(self.output.is_none() || is("csv") || is("json"), Usage("give `-o` a .csv or .json file".into()));
+        if let Some(path) = &self.output {
+            // A sweep may take hours, which should not be lost at its end.
+            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+            tempfile::tempfile_in(folder).with_context(|| format!("cannot write `{}`", path.display()))?;
+        }
         let (compilations, settings) = sweep::expand(&self.sweep, self.model.options()?.cache(false))?;
         let (data, folder) = (self.data.read()?, tempfile::tempdir().context("cannot make a temporary folder")?);
         // `schwann top` shows this name.
@@ -98,9 +103,8 @@ impl Bench {
             isa = model.describe().isa;
             model.save(&artifact)?;
             drop(model);
-            let evaluate = |data: &Data| {
-                data.evaluate(&schwann::load(&artifact, &self.model.loading()?.dynamic_batch(true))?, inputs.batch())
-            };
+            let evaluate =
+                |data: &Data| data.evaluate(&schwann::load(&artifact, &self.model.loading()?)?, inputs.batch());
             let compiled = Compiled {
                 artifact: &artifact,
                 seconds,

@@ -13,8 +13,13 @@ use crate::running::parse_positive;
 use crate::table::{self, Align};
 
 /// The shares of the bandwidth and of the `float32` peak that decoding reaches, over the machines that were measured.
-const SHARE_OF_BANDWIDTH: f64 = 0.7;
-const SHARE_OF_PEAK: f64 = 0.45;
+const SHARE_OF_BANDWIDTH: f64 = 0.75;
+const SHARE_OF_PEAK: f64 = 0.4;
+/// Attention reads its cache in small pieces.
+const SHARE_FOR_CACHE: f64 = 0.4;
+/// As measured: the code, the plan and the temporaries of a step; and the tokenizer's tables for each of its tokens.
+const RUNTIME_BYTES: u64 = 28_000_000;
+const TOKENIZER_BYTES: u64 = 600;
 
 const EXAMPLES: &str = "\
 No weights are read or downloaded. Lists are separated by commas.
@@ -73,6 +78,8 @@ struct Row {
     length: usize,
     weight_bytes: u64,
     cache_bytes: u64,
+    /// The tokenizer, the logits and the runtime.
+    other_bytes: u64,
     total_bytes: u64,
     fits: Option<bool>,
     /// Of all sequences together, at that length.
@@ -119,21 +126,25 @@ impl Calc {
         let cache_bytes = (length.next_multiple_of(schwann_models::PAGE) as u64)
             .saturating_mul(batch as u64)
             .saturating_mul(footprint.token_bytes as u64);
-        let total_bytes = cache_bytes.saturating_add(footprint.weight_bytes as u64);
-        let reading = |bytes: f64| bytes / (SHARE_OF_BANDWIDTH * roof.bandwidth_gb_per_second * 1e9);
-        // The sequences share one reading of the weights, which goes on during their arithmetic. Each reads its own cache.
-        let streaming = reading(footprint.streamed_bytes as f64);
-        let computing = batch as f64 * footprint.token_flops as f64 / (SHARE_OF_PEAK * roof.peak_gflops * 1e9);
-        let attending = reading(cache_bytes as f64);
+        let for_a_token = (batch as u64).saturating_mul(size_of::<f32>() as u64).saturating_add(TOKENIZER_BYTES);
+        let other_bytes = for_a_token.saturating_mul(footprint.vocabulary as u64).saturating_add(RUNTIME_BYTES);
+        let total_bytes = cache_bytes.saturating_add(other_bytes).saturating_add(footprint.weight_bytes as u64);
+        let reading = |bytes: f64, share: f64| bytes / (share * roof.bandwidth_gb_per_second * 1e9);
+        // The sequences share one reading of the weights, which mostly overlaps their arithmetic. Each reads its own cache.
+        let streaming = reading(footprint.streamed_bytes as f64, SHARE_OF_BANDWIDTH);
+        // Bringing the weights into the registers costs about as much as one more sequence.
+        let computing = (batch as f64 + 1.0) * footprint.token_flops as f64 / (SHARE_OF_PEAK * roof.peak_gflops * 1e9);
+        let attending = reading(cache_bytes as f64, SHARE_FOR_CACHE);
         Row {
             weights: weights.into(),
             batch,
             length,
             weight_bytes: footprint.weight_bytes as u64,
             cache_bytes,
+            other_bytes,
             total_bytes,
             fits: self.memory.map(|memory| total_bytes <= memory),
-            tokens_per_second: batch as f64 / (streaming.max(computing) + attending),
+            tokens_per_second: batch as f64 / (streaming.hypot(computing) + attending),
             limit: if computing > streaming.max(attending) { "arithmetic" } else { "bandwidth" },
         }
     }
@@ -149,10 +160,12 @@ impl Report {
             ("model", format!("{:.0}M parameters, a context of {}", self.parameters as f64 / 1e6, self.context_length)),
             ("machine", format!("{}, {origin}", table::roof(self.roof))),
         ]);
-        let heading = ["weights", "batch", "length", "for weights", "KV cache", "together", "tokens/s", "limit"]
-            .map(String::from);
+        let heading =
+            ["weights", "batch", "length", "for weights", "KV cache", "other", "together", "tokens/s", "limit"]
+                .map(String::from);
         let rows = self.rows.iter().map(|row| {
-            let [weights, cache, total] = [row.weight_bytes, row.cache_bytes, row.total_bytes].map(table::bytes);
+            let [weights, cache, other, total] =
+                [row.weight_bytes, row.cache_bytes, row.other_bytes, row.total_bytes].map(table::bytes);
             let (speed, limit) = match row.fits {
                 Some(false) => ("-".into(), "does not fit"),
                 _ => (format!("{:.*}", usize::from(row.tokens_per_second < 10.0), row.tokens_per_second), row.limit),
@@ -163,13 +176,16 @@ impl Report {
                 row.length.to_string(),
                 weights,
                 cache,
+                other,
                 total,
                 speed,
                 limit.into(),
             ]
         });
-        let rows =
-            table::columns([Left, Right, Right, Right, Right, Right, Right, Left], [heading].into_iter().chain(rows));
+        let rows = table::columns(
+            [Left, Right, Right, Right, Right, Right, Right, Right, Left],
+            [heading].into_iter().chain(rows),
+        );
         [facts, rows].join(&String::new())
     }
 }

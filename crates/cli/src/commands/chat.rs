@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use schwann::Message;
+use schwann::{ErrorKind, Message};
 
 use crate::decoding::{DecodingArguments, LanguageArguments};
 use crate::{answer, terminal};
@@ -14,7 +14,8 @@ Examples:
   schwann chat HuggingFaceTB/SmolLM2-135M-Instruct --weights int8 --temperature 0.7
   echo 'Why is the sky blue?' | schwann chat model.schwann --system 'Answer in one sentence.'
 
-Each line of standard input is one message. Ctrl-D ends the conversation.";
+Each line of standard input is one message. Ctrl-D ends the conversation. One that outgrows the context loses its
+oldest exchanges.";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -46,7 +47,16 @@ impl Chat {
                 continue;
             }
             messages.push(Message::new("user", line));
-            let stream = llm.stream(messages.as_slice(), &decoding)?;
+            let oldest = usize::from(self.system.is_some());
+            let stream = loop {
+                match llm.stream(messages.as_slice(), &decoding) {
+                    Err(error) if error.kind() == ErrorKind::TooLong && messages.len() > oldest + 1 => {
+                        terminal::note("note: the conversation no longer fits, so its oldest exchange is left out");
+                        messages.drain(oldest..oldest + 2);
+                    }
+                    stream => break stream?,
+                }
+            };
             let Some(reply) = answer::print(stream, |chunk| chunk.text.clone())? else { break };
             messages.push(Message::new("assistant", reply));
         }

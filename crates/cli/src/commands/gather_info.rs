@@ -1,6 +1,7 @@
 //! `schwann gather-info`. All that goes in is named here, so that nothing secret gets in by being nearby.
 
 use std::io::Write;
+use std::panic::{self, UnwindSafe};
 use std::path::PathBuf;
 use std::{env, fs};
 
@@ -62,16 +63,13 @@ impl GatherInfo {
     pub fn execute(&self) -> Result<Vec<String>> {
         let is_zip = self.output.extension().is_some_and(|extension| extension == "zip");
         ensure!(is_zip, Usage("the report is an archive; give `-o` a .zip file".into()));
-        let or_why = |lines: Result<Vec<String>>| {
-            lines.unwrap_or_else(|error| vec![format!("error: {error:#}")]).join("\n") + "\n"
-        };
         let mut files = vec![
             (
                 "version.txt".to_string(),
                 format!("schwann {} on {} {}\n", schwann::VERSION, env::consts::OS, env::consts::ARCH),
             ),
             ("environment.txt".into(), environment()),
-            ("ls.json".into(), or_why(ls::Report::take().and_then(|report| table::json(&report)))),
+            ("ls.json".into(), or_why(|| table::json(&ls::Report::take()?))),
         ];
         files.extend(SYSTEM_FILES.iter().filter_map(|path| Some((path[1..].into(), fs::read_to_string(path).ok()?))));
         for (model, number) in self.models.iter().zip(1..) {
@@ -80,7 +78,7 @@ impl GatherInfo {
                     &schwann::compile(locate(model, Wanted::Any)?.path, &Options::new().cache(false))?.describe(),
                 )
             };
-            files.push((format!("model-{number}.txt"), format!("{}\n{}", model.display(), or_why(describe()))));
+            files.push((format!("model-{number}.txt"), format!("{}\n{}", model.display(), or_why(describe))));
         }
         let written = write_atomically(&self.output, |file| {
             let mut archive = ZipWriter::new(file);
@@ -96,6 +94,26 @@ impl GatherInfo {
     }
 }
 
+/// The lines, or why there are none. A report is wanted most where schwann has a bug, so a panic does not end it.
+fn or_why(lines: impl FnOnce() -> Result<Vec<String>> + UnwindSafe) -> String {
+    let why = match panic::catch_unwind(lines) {
+        Ok(Ok(lines)) => return lines.join("\n") + "\n",
+        Ok(Err(error)) => format!("{error:#}"),
+        Err(panic) => {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            format!("schwann has a bug: {}", message.unwrap_or_default())
+        }
+    };
+    format!("error: {}\n", why.split(' ').map(without_credentials).collect::<Vec<_>>().join(" "))
+}
+
+/// The URL of a hub or a proxy may begin with a password, and that of a download may end with a signature.
+fn without_credentials(word: &str) -> String {
+    let Some((scheme, rest)) = word.split_once("://") else { return word.into() };
+    let rest = rest.rsplit_once('@').map_or(rest, |(_, place)| place);
+    format!("{scheme}://{}", rest.split_once('?').map_or(rest, |(place, _)| place))
+}
+
 fn environment() -> String {
     let line = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         let name = name.into_string().ok().filter(|name| RELATED.iter().any(|start| name.starts_with(start)))?;
@@ -108,4 +126,16 @@ fn environment() -> String {
     let mut lines: Vec<String> = env::vars_os().filter_map(line).collect();
     lines.sort();
     lines.concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_told_without_credentials() {
+        let fail = || anyhow::bail!("cannot reach https://me:p@ss@hub/file?signature=1 through http://proxy:80");
+        assert_eq!(or_why(fail), "error: cannot reach https://hub/file through http://proxy:80\n");
+        assert_eq!(or_why(|| panic!("no layout")), "error: schwann has a bug: no layout\n");
+    }
 }

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use clap::Args;
 use schwann_cores::Cores;
-use schwann_counters::{Status, Totals};
+use schwann_counters::{Owner, Status, Totals};
 use schwann_kernels::Isa;
-use schwann_monitor::{Device, ProcessReport, Snapshot, cpu_name, devices};
+use schwann_monitor::{Device, ModelState, ProcessReport, Snapshot, cpu_name, devices};
 use serde::Serialize;
 
 use crate::table::{self, Align};
@@ -24,7 +24,7 @@ pub struct Report {
     instruction_sets: Vec<&'static str>,
     devices: Vec<Device>,
     claims: Vec<Claim>,
-    processes: Vec<ProcessReport>,
+    processes: Vec<Process>,
     totals: Totals,
 }
 
@@ -33,6 +33,15 @@ struct Claim {
     /// 0 for a process of another container.
     pid: u32,
     cores: String,
+}
+
+/// Without rates, which one look cannot give.
+#[derive(Serialize)]
+struct Process {
+    #[serde(flatten)]
+    owner: Owner,
+    resident_bytes: Option<u64>,
+    models: Vec<ModelState>,
 }
 
 impl Ls {
@@ -54,6 +63,12 @@ impl Report {
             })
         });
         let instruction_sets = Isa::available().into_iter().map(|isa| isa.target().name()).collect();
+        let process = |ProcessReport { owner, resident_bytes, models, .. }| Process {
+            owner,
+            resident_bytes,
+            models: models.into_iter().map(|model| model.state).collect(),
+        };
+        let processes = processes.into_iter().map(process).collect();
         Ok(Self { cpu: cpu_name(), instruction_sets, devices: devices(), claims: claims.collect(), processes, totals })
     }
 

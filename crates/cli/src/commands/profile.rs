@@ -14,6 +14,8 @@ use crate::inputs::{InputArguments, InputReport};
 use crate::{Usage, steps, table, terminal};
 
 const USUAL_PROMPT: usize = 128;
+/// Beyond any context. It keeps a mistyped number from exhausting the memory.
+const MAX_PROMPT: i64 = 100_000_000;
 
 const EXAMPLES: &str = "\
 Without --input it times random samples, whose sizes --dim chooses. GFLOP/s counts matrix products only.
@@ -32,8 +34,8 @@ pub struct Profile {
     #[arg(long, value_name = "N", default_value = "10")]
     runs: NonZeroUsize,
     /// What a language model reads before it writes --runs tokens [default: 128]
-    #[arg(long, value_name = "N", conflicts_with = "files")]
-    prompt_tokens: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", conflicts_with = "files", value_parser = clap::value_parser!(u32).range(1..=MAX_PROMPT))]
+    prompt_tokens: Option<u32>,
     /// Write a .html report, a .json trace for Perfetto, a .csv table or a folder for TensorBoard; may be repeated
     #[arg(short, long, value_name = "OUT")]
     output: Vec<PathBuf>,
@@ -86,7 +88,7 @@ impl Profile {
     fn generate(&self, model: Model) -> Result<schwann::Profile> {
         let llm = LLM::new(model, &Options::new().prefix_cache(false))?;
         // Which tokens they are makes no difference to the time.
-        let prompt = vec![0_u32; self.prompt_tokens.map_or(USUAL_PROMPT, usize::from)];
+        let prompt = vec![0_u32; self.prompt_tokens.map_or(USUAL_PROMPT, |tokens| tokens as usize)];
         let writing = |tokens| Decoding::new().max_tokens(tokens).temperature(0.0).ignore_eos(true);
         llm.generate(prompt.clone(), &writing(2))?;
         let profiler = Profiler::start();

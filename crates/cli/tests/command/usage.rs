@@ -20,6 +20,7 @@ fn wrong_usage_exits_with_two() {
         ("bench model.onnx --runs 3 --seconds 1", "cannot be used with"),
         ("bench model.onnx --seconds nan", "positive"),
         ("profile model.onnx --runs 0", "--runs"),
+        ("profile model.onnx --prompt-tokens 99999999999999", "--prompt-tokens"),
     ];
     cases.iter().for_each(|(line, cause)| shell.refuses(line, cause));
     let status = shell.command("inspect model.onnx").env("SCHWANN_ISA", "sse").output().unwrap().status;

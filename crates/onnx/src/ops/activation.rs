@@ -1,9 +1,10 @@
 //! Activation functions.
 
+pub use schwann_formulas::activation::*;
 use schwann_ir::ops::{Comparison, Gelu, UnaryFn};
 use schwann_ir::{DType, Expr};
 
-use super::math::{is_negative, log1p};
+use super::math::is_negative;
 use super::scale;
 use crate::error::Outcome;
 use crate::node::Node;
@@ -51,30 +52,13 @@ pub fn selu<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(exponential_linear(node.input(0)?, node.float("alpha", 1.673_263_2)?, 1.0) * node.float("gamma", 1.050_701)?)
 }
 
-pub fn exponential_linear(x: Expr<'_>, alpha: f64, rate: f64) -> Expr<'_> {
-    is_negative(x).select(scale(scale(x, rate).unary(UnaryFn::Exp) - 1.0, alpha), x)
-}
-
 pub fn hard_sigmoid<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(ramp(node.input(0)?, node.float("alpha", 0.2)?, node.float("beta", 0.5)?))
-}
-
-pub fn hard_swish(x: Expr<'_>) -> Expr<'_> {
-    x * ramp(x, 1.0 / 6.0, 0.5)
-}
-
-pub fn ramp(x: Expr<'_>, slope: f64, offset: f64) -> Expr<'_> {
-    (x * slope + offset).max(x.scalar(0.0)).min(x.scalar(1.0))
 }
 
 pub fn swish<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     Ok(x * scale(x, node.float("alpha", 1.0)?).unary(UnaryFn::Sigmoid))
-}
-
-/// `ln(1 + e^x)`, in a form that does not overflow.
-pub fn softplus(x: Expr<'_>) -> Expr<'_> {
-    x.max(x.scalar(0.0)) + log1p((-x.unary(UnaryFn::Abs)).unary(UnaryFn::Exp))
 }
 
 pub fn shrink<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -4,9 +4,8 @@ use schwann_ir::ops::If;
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Tensor, Type};
 
 use super::axes;
-use super::region::{Region, Subgraph};
+use super::region::{Region, Subgraph, collect, is_empty_sequence};
 use super::repeat::{Round, repeat};
-use super::sequence::{collect, is_empty_sequence};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
@@ -67,14 +66,14 @@ pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         vec![Dim::ONE; is_vector.into()]
     };
 
-    let finished = repeat(body.shared, limit, start, &initial, |region, number, carried| {
+    let finished = repeat(&body.shared.symbols, limit, start, &initial, |region, number, carried| {
         let condition = region.builder.scalar(DType::Bool, 1.0).reshape(&declared_shape(1));
         let inputs = [&[number.reshape(&declared_shape(0)), condition], carried].concat();
         let outputs = body.inside(region).lower(region.builder, &inputs)?;
         let (&go_on, rest) = outputs.split_first().ok_or("its body gives no condition")?;
         Ok(Round { go_on: Some(go_on), ..round_of(rest, carried.len())? })
     })?;
-    Ok([finished.carried.clone(), finished.stacked(body.shared)].concat())
+    Ok([finished.carried.clone(), finished.stacked(&body.shared.symbols)].concat())
 }
 
 fn round_of<'r>(outputs: &[Expr<'r>], carried: usize) -> Outcome<Round<'r>> {
@@ -99,12 +98,12 @@ pub fn scan<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     if is_batched {
         let scanned = scanned.iter().zip(listed("directions", scanned.len())?).map(|(&x, back)| directed(x, 1, back));
         let inputs: Vec<Expr> = states.iter().copied().chain(scanned).collect();
-        let finished = repeat(body.shared, common_length(&inputs), None, &[], |region, number, _| {
+        let finished = repeat(&body.shared.symbols, common_length(&inputs), None, &[], |region, number, _| {
             let rows = entries(region, &inputs, number);
             let (states, scanned) = rows.split_at(states.len());
             round_of(&scan_first_axis(&body.inside(region), states, scanned)?, 0)
         })?;
-        return Ok(finished.stacked(body.shared));
+        return Ok(finished.stacked(&body.shared.symbols));
     }
 
     let mut ordered = Vec::new();
@@ -125,11 +124,11 @@ pub fn scan<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
 
 /// The final states, then the stacked outputs.
 fn scan_first_axis<'g>(body: &Subgraph<'_, 'g>, states: &[Expr<'g>], scanned: &[Expr<'g>]) -> Outcome<Vec<Expr<'g>>> {
-    let finished = repeat(body.shared, common_length(scanned), None, states, |region, number, carried| {
+    let finished = repeat(&body.shared.symbols, common_length(scanned), None, states, |region, number, carried| {
         let inputs = [carried, &entries(region, scanned, number)].concat();
         round_of(&body.inside(region).lower(region.builder, &inputs)?, carried.len())
     })?;
-    Ok([finished.carried.clone(), finished.stacked(body.shared)].concat())
+    Ok([finished.carried.clone(), finished.stacked(&body.shared.symbols)].concat())
 }
 
 /// The longest first axis of one or more tensors, so that a shorter one is an error rather than the end.
@@ -144,5 +143,5 @@ fn entries<'r, 'g>(region: &Region<'r, 'g>, tensors: &[Expr<'g>], number: Expr<'
 
 /// `x`, reversed along `axis` unless `direction` is 0.
 pub fn directed(x: Expr<'_>, axis: usize, direction: i64) -> Expr<'_> {
-    if direction == 0 { x } else { x.slice(axis, &(x.dim(axis) - Dim::ONE), &x.dim(axis), -1) }
+    if direction == 0 { x } else { axes::reversed(x, axis) }
 }

@@ -1,6 +1,7 @@
 //! Operators that pick or write elements by their indices, or give indices.
 
-use schwann_ir::ops::{BinaryFn, Comparison, NonZero, Scatter, UnaryFn, Update};
+pub use schwann_formulas::index::*;
+use schwann_ir::ops::{BinaryFn, Comparison, NonZero, UnaryFn, Update};
 use schwann_ir::{DType, Dim, Expr};
 
 use super::axes;
@@ -24,22 +25,6 @@ pub fn gather_elements<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let indexed = axes::resolve(node.int("axis", 0)?, x.rank())?;
     ensure!(indices.rank() == x.rank(), "{} and its indices {} differ in rank", x.ty(), indices.ty());
     Ok(take_along(x, indexed, indices))
-}
-
-/// Picks along one axis, by `indices` of the same rank.
-pub fn take_along<'g>(x: Expr<'g>, indexed: usize, indices: Expr<'g>) -> Expr<'g> {
-    gather_at(x, &element_coordinates(x, indexed, indices))
-}
-
-fn element_coordinates<'g>(x: Expr<'g>, indexed: usize, indices: Expr<'g>) -> Vec<Expr<'g>> {
-    let coordinates = (0..x.rank()).map(|axis| {
-        if axis == indexed {
-            return checked(indices, &x.dim(axis));
-        }
-        let own_places = part(x.builder().iota(&x.dim(axis)), 0, &Dim::ZERO, &indices.dim(axis));
-        axes::align(own_places, axis, x.rank())
-    });
-    coordinates.collect()
 }
 
 pub fn gather_nd<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -127,32 +112,6 @@ fn tuple_coordinates<'g>(node: &Node<'_, 'g>, x: Expr<'g>, indices: Expr<'g>) ->
         checked(column, &x.dim(batch_rank + entry))
     });
     Ok(batch_places.chain(given_places).collect())
-}
-
-/// `indices` counted from the front. One that is out of range fails here; in a flat position it could go unnoticed.
-pub fn checked<'g>(indices: Expr<'g>, size: &Dim) -> Expr<'g> {
-    indices.builder().iota(size).gather(0, indices)
-}
-
-/// `x` with its leading axes as one, and the positions in that of one or more `coordinates` that broadcast together.
-fn flatten_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> [Expr<'g>; 2] {
-    let shape = x.shape();
-    let (indexed, kept) = shape.split_at(coordinates.len());
-    let later = coordinates.iter().zip(indexed).skip(1);
-    let positions = later.fold(coordinates[0], |outer, (&place, size)| outer * x.builder().size(size) + place);
-    [x.reshape(&[&[Dim::product(indexed)], kept].concat()), positions]
-}
-
-pub fn gather_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> Expr<'g> {
-    let [flat, positions] = flatten_at(x, coordinates);
-    flat.gather(0, positions)
-}
-
-fn write_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>], updates: Expr<'g>, update: Update) -> Expr<'g> {
-    let [flat, positions] = flatten_at(x, coordinates);
-    let count = [positions.ty().count()];
-    let updates = updates.reshape(&[&count, &x.shape()[coordinates.len()..]].concat());
-    x.builder().apply(Scatter { update }, &[flat, positions.reshape(&count), updates]).reshape(&x.shape())
 }
 
 pub fn nonzero<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

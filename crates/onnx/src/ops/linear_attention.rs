@@ -20,7 +20,7 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let keeps_states = node.proto.output.get(2).is_some_and(|name| !name.is_empty());
 
     let finished =
-        repeat(node.scope.shared, node.builder.size(&count), None, &[initial], |region, number, carried| {
+        repeat(&node.scope.shared.symbols, node.builder.size(&count), None, &[initial], |region, number, carried| {
             let current = |name, x| region.capture(name, x).gather(0, number);
             let (key, mut value, mut state) =
                 (current("keys", tokens.keys), current("values", tokens.values), carried[0]);
@@ -36,7 +36,8 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
             Ok(Round { go_on: None, carried: vec![state], emitted: emitted.collect() })
         })?;
 
-    let stacked: Vec<Expr> = finished.stacked(node.scope.shared).into_iter().map(|x| x.move_axis(0, 1)).collect();
+    let stacked: Vec<Expr> =
+        finished.stacked(&node.scope.shared.symbols).into_iter().map(|x| x.move_axis(0, 1)).collect();
     let sums = axes::merge(stacked[0], 2..5);
     let output = match node.float("scale", 0.0)? {
         0.0 => sums / node.builder.size(&key_width).cast(DType::F32).unary(UnaryFn::Sqrt),

@@ -1,9 +1,8 @@
 //! Arithmetic, comparisons and conversions, element by element.
 
-use std::f64::consts::LN_2;
-
+pub use schwann_formulas::math::*;
 use schwann_ir::ops::{BinaryFn, Comparison, Reinterpret, UnaryFn};
-use schwann_ir::{DType, Dim, Expr, Tensor};
+use schwann_ir::{DType, Dim, Expr};
 
 use crate::error::Outcome;
 use crate::node::Node;
@@ -36,15 +35,12 @@ pub fn pow<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 /// The remainder has the sign of the dividend with `fmod`, and else that of the divisor.
 pub fn modulo<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (dividend, divisor) = (node.input(0)?, node.input(1)?);
-    let remainder = dividend.binary(BinaryFn::Rem, divisor);
     // Correcting the sign would hide from shape arithmetic that the remainder of two sizes is a size.
     let is_size = |x: Expr| x.as_sizes().is_some_and(|sizes| sizes.iter().all(|size| Dim::ZERO.is_at_most(size)));
     if node.flag("fmod", false)? || (is_size(dividend) && is_size(divisor)) {
-        return Ok(remainder);
+        return Ok(dividend.binary(BinaryFn::Rem, divisor));
     }
-    let is_exact = remainder.compare(Comparison::Equal, remainder.scalar(0.0));
-    let signs_agree = is_negative(remainder).compare(Comparison::Equal, is_negative(divisor));
-    Ok(is_exact.binary(BinaryFn::Or, signs_agree).select(remainder, remainder + divisor))
+    Ok(floored_remainder(dividend, divisor))
 }
 
 pub fn cast<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -91,56 +87,4 @@ pub fn is_inf<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         (false, true) => is_infinity(x),
         (false, false) => node.builder.scalar(DType::Bool, 0.0).broadcast(&x.shape()),
     })
-}
-
-pub fn is_negative(x: Expr<'_>) -> Expr<'_> {
-    x.compare(Comparison::Less, x.scalar(0.0))
-}
-
-/// Zero and NaN stay as they are.
-pub fn sign(x: Expr<'_>) -> Expr<'_> {
-    let is_positive = x.scalar(0.0).compare(Comparison::Less, x);
-    is_positive.select(x.scalar(1.0), is_negative(x).select(x.scalar(-1.0), x))
-}
-
-pub fn bitwise_not(x: Expr<'_>) -> Expr<'_> {
-    x.binary(BinaryFn::Xor, x.builder().constant(Tensor::from_ints(x.dtype(), &[], [-1])))
-}
-
-pub fn reciprocal(x: Expr<'_>) -> Expr<'_> {
-    x.scalar(1.0) / x
-}
-
-/// `ln(1 + x)`, accurate near 0: the quotient undoes the rounding of the sum.
-pub fn log1p(x: Expr<'_>) -> Expr<'_> {
-    let (sum, rounded) = (x + 1.0, x + 1.0 - 1.0);
-    let log = sum.unary(UnaryFn::Log);
-    let corrected = rounded.compare(Comparison::Equal, x).select(log, log * (x / rounded));
-    sum.compare(Comparison::Equal, x.scalar(1.0)).select(x, corrected)
-}
-
-/// `e^x - 1`, in a form that does not cancel near 0.
-pub fn expm1(x: Expr<'_>) -> Expr<'_> {
-    (x * 0.5).unary(UnaryFn::Tanh) * (x.unary(UnaryFn::Exp) + 1.0)
-}
-
-/// Halves inside the exponential, which would otherwise overflow before the result does.
-pub fn cosh(x: Expr<'_>) -> Expr<'_> {
-    let half_power = (super::widen(x.unary(UnaryFn::Abs)) - LN_2).unary(UnaryFn::Exp);
-    (half_power + half_power.scalar(0.25) / half_power).cast(x.dtype())
-}
-
-pub fn acosh(x: Expr<'_>) -> Expr<'_> {
-    log1p(x - 1.0 + (x - 1.0).unary(UnaryFn::Sqrt) * (x + 1.0).unary(UnaryFn::Sqrt))
-}
-
-/// `ln(a + sqrt(a² + 1))` for `a = |x|`, rearranged so that it neither cancels near 0 nor squares a large number.
-pub fn asinh(x: Expr<'_>) -> Expr<'_> {
-    let magnitude = x.unary(UnaryFn::Abs);
-    let inverse = reciprocal(magnitude);
-    sign(x) * log1p(magnitude + magnitude / (inverse + (inverse * inverse + 1.0).unary(UnaryFn::Sqrt)))
-}
-
-pub fn atanh(x: Expr<'_>) -> Expr<'_> {
-    (log1p(x) - log1p(-x)) * 0.5
 }

@@ -1,17 +1,17 @@
 //! The table of operators. A lowering reads a [`Node`] and gives the values of its outputs.
 //!
+//! A module that has a namesake among the shared formulas reads the nodes for those, and passes them on.
+//!
 //! After a type error the builder yields placeholders of rank 0. So a lowering may index the shapes of its inputs,
 //! once it has checked their ranks, but never the shape of a value that it has made.
 
 mod activation;
 mod attention;
-mod axes;
 mod bits;
 mod control;
 pub mod custom;
 mod dynamic;
 mod einsum;
-mod filter;
 mod fused;
 mod heads;
 mod index;
@@ -33,7 +33,6 @@ mod random;
 mod recurrent;
 mod reduce;
 mod region;
-mod repeat;
 mod resize;
 mod sample;
 mod select;
@@ -45,8 +44,9 @@ mod stretch;
 mod transposed;
 mod window;
 
+use schwann_formulas::{axes, filter, repeat, scale, widen};
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, Running, UnaryFn};
-use schwann_ir::{DType, Element, Expr, Tensor};
+use schwann_ir::{Element, Expr, Tensor};
 
 pub use sequence::declared_container;
 
@@ -322,16 +322,6 @@ const STANDARD: Table = {
         "Xor" | "BitwiseXor" => One(|node| math::binary(node, BinaryFn::Xor)),
     }
 };
-
-/// `x` in a type that can hold its sums: 16-bit floats become `f32`.
-fn widen(x: Expr<'_>) -> Expr<'_> {
-    if matches!(x.dtype(), DType::F16 | DType::BF16) { x.cast(DType::F32) } else { x }
-}
-
-/// `x * factor`, without a node where the factor is 1.
-fn scale(x: Expr<'_>, factor: f64) -> Expr<'_> {
-    if factor == 1.0 { x } else { x * factor }
-}
 
 fn vector<T: Element>(values: &[T]) -> Tensor {
     Tensor::new(&[values.len()], values.to_vec()).expect("the shape is the length")

@@ -1,9 +1,10 @@
 //! Softmax and the normalizations. The IR's composites work on the last axis, so rows are brought there.
 
+pub use schwann_formulas::norm::*;
 use schwann_ir::ops::{Comparison, Norm, Reduction, Softmax, UnaryFn};
-use schwann_ir::{DType, Dim, Expr};
+use schwann_ir::{DType, Expr};
 
-use super::math::{log1p, reciprocal};
+use super::math::reciprocal;
 use super::{axes, reduce, widen};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -17,14 +18,6 @@ pub fn softmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn log_softmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     on_softmax_rows(node, |rows| log_softmax_along(widen(rows), rows.last_axis()).cast(rows.dtype()))
-}
-
-/// The largest entry adds 1 to the sum of powers. That is kept apart, or it would round a small loss to 0.
-pub fn log_softmax_along(x: Expr<'_>, axis: usize) -> Expr<'_> {
-    let shifted = x - reduce::max(x, &[axis]);
-    let is_largest = shifted.compare(Comparison::Equal, x.scalar(0.0)).cast(x.dtype());
-    let ties = reduce::sum(is_largest, &[axis]) - 1.0;
-    shifted - log1p(reduce::sum(shifted.unary(UnaryFn::Exp) - is_largest, &[axis]) + ties)
 }
 
 pub fn hardmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -43,24 +36,6 @@ fn on_softmax_rows<'g>(node: &Node<'_, 'g>, function: impl Fn(Expr<'g>) -> Expr<
     } else {
         function(x.move_axis(axis, x.last_axis())).move_axis(x.last_axis(), axis)
     })
-}
-
-/// Merges `axis` and all later axes into one.
-fn merge_from(x: Expr<'_>, axis: usize) -> Expr<'_> {
-    let mut shape = x.shape();
-    let row = Dim::product(&shape.split_off(axis.min(shape.len())));
-    shape.push(row);
-    x.reshape(&shape)
-}
-
-/// Normalizes over `axis` and all later axes. The gain and the bias broadcast to those axes.
-fn normalize<'g>(norm: &Norm, x: Expr<'g>, axis: usize, [gain, bias]: [Option<Expr<'g>>; 2]) -> Expr<'g> {
-    let row_shape: Vec<Dim> = x.shape().into_iter().skip(axis).collect();
-    let row = |given: Option<Expr<'g>>, neutral| match given {
-        Some(values) => merge_from(values.broadcast(&row_shape), 0),
-        None => x.scalar(neutral).broadcast(&[Dim::product(&row_shape)]),
-    };
-    x.builder().apply(norm.clone(), &[merge_from(x, axis), row(gain, 1.0), row(bias, 0.0)]).reshape(&x.shape())
 }
 
 /// The type in which the model wants the statistics. `Norm` computes in `f32`, or in `f64` for such an input.
@@ -117,9 +92,7 @@ pub fn group<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (shape, groups) = (axes::image_shape(x)?, node.required_int("num_groups")?);
     ensure!(groups > 0, "there cannot be {groups} groups");
     stash_type(node, x)?;
-    let norm = Norm { centered: true, eps: node.float("epsilon", DEFAULT_EPSILON)? };
-    let row = shape[1].floor_div(&groups.into()) * Dim::product(&shape[2..]);
-    let normalized = normalize(&norm, x.reshape(&[shape[0].clone(), groups.into(), row]), 2, [None, None]);
+    let normalized = normalize_groups(x, groups as usize, node.float("epsilon", DEFAULT_EPSILON)?);
     Ok(if node.opset < 21 {
         scale_channels(normalized, gain, bias).reshape(&shape)
     } else {
@@ -134,23 +107,17 @@ pub fn batch<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let (x, is_training) = (node.input(0)?, node.flag("training_mode", false)?);
     let has_more_outputs = node.proto.output.iter().skip(1).any(|name| !name.is_empty());
     ensure!(is_training || !has_more_outputs, "training mode needs opset 14 and `training_mode`");
-    let (shape, wide, momentum) = (axes::image_shape(x)?, widen(x), node.float("momentum", 0.9)?);
+    axes::image_shape(x)?;
+    let (wide, momentum) = (widen(x), node.float("momentum", 0.9)?);
     let vector = |index| node.input(index).map(|values| values.cast(wide.dtype()));
     let (gain, bias, mut mean, mut variance) = (vector(1)?, vector(2)?, vector(3)?, vector(4)?);
     let mut running = Vec::new();
     if is_training {
-        let others: Vec<usize> = (0..shape.len()).filter(|&axis| axis != 1).collect();
-        let spread = wide - wide.mean(&others);
-        [mean, variance] = [wide, spread * spread].map(|values| values.mean(&others).reshape(&shape[1..2]));
+        [mean, variance] = channel_statistics(wide);
         for (index, current) in [(3, mean), (4, variance)] {
             running.push((vector(index)? * momentum + current * (1.0 - momentum)).cast(node.input(index)?.dtype()));
         }
     }
-    let factor = gain / (variance + node.float("epsilon", DEFAULT_EPSILON)?).unary(UnaryFn::Sqrt);
-    Ok([vec![scale_channels(wide, factor, bias - mean * factor).cast(x.dtype())], running].concat())
-}
-
-/// `x * factor + shift`, with both running along axis 1.
-fn scale_channels<'g>(x: Expr<'g>, factor: Expr<'g>, shift: Expr<'g>) -> Expr<'g> {
-    x * axes::per_channel(factor, x) + axes::per_channel(shift, x)
+    let normalized = normalize_channels(wide, [gain, bias, mean, variance], node.float("epsilon", DEFAULT_EPSILON)?);
+    Ok([vec![normalized.cast(x.dtype())], running].concat())
 }

@@ -27,7 +27,7 @@ fn named_type(node: &Node, name: &str) -> Outcome<Option<DType>> {
 fn zero_points<'g>(node: &Node<'_, 'g>, index: usize) -> Option<Expr<'g>> {
     let zeros = node.optional_input(index)?;
     let stored =
-        zeros.matches::<Param, 0>().and_then(|(param, [])| node.scope.shared.store.borrow().weight(&param.name));
+        zeros.matches::<Param, 0>().and_then(|(param, [])| node.scope.shared.store.borrow().weights.get(&param.name));
     let values =
         stored.filter(|stored| stored.dtype().is_integer() && stored.dtype().size() == 1).map(|stored| stored.floats());
     Some(match values.as_deref() {

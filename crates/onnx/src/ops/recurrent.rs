@@ -132,7 +132,7 @@ fn layer<'g>(node: &Node<'_, 'g>, cell: Cell) -> Outcome<Vec<Expr<'g>>> {
         let initial: Vec<Expr> = initial.collect();
 
         let finished =
-            repeat(node.scope.shared, node.builder.size(&steps), None, &initial, |region, number, states| {
+            repeat(&node.scope.shared.symbols, node.builder.size(&steps), None, &initial, |region, number, states| {
                 region.builder.set_origin(node.proto.label());
                 let time = if direction == 0 { number } else { region.builder.size(&(&steps - &Dim::ONE)) - number };
                 let step = Step {
@@ -152,7 +152,7 @@ fn layer<'g>(node: &Node<'_, 'g>, cell: Cell) -> Outcome<Vec<Expr<'g>>> {
                 }
                 Ok(Round { go_on: None, carried, emitted: vec![output] })
             })?;
-        results[0].push(directed(finished.stacked(node.scope.shared)[0], 0, direction).unsqueeze(1));
+        results[0].push(directed(finished.stacked(&node.scope.shared.symbols)[0], 0, direction).unsqueeze(1));
         for (parts, state) in results[1..].iter_mut().zip(finished.carried) {
             // As in ONNX Runtime, an empty sequence ends in zeros, not in its initial state.
             let if_any = |lengths: Expr<'g>| lengths.cast(DType::Bool).select(state, state.scalar(0.0));

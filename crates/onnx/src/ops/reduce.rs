@@ -1,15 +1,13 @@
 //! Operators that combine the entries of axes.
 
-use schwann_ir::ops::{BinaryFn, Comparison, Cumulate, Reduction, Running, UnaryFn};
-use schwann_ir::{DType, Dim, Expr};
+pub use schwann_formulas::reduce::*;
+use schwann_ir::ops::{Cumulate, Reduction, Running};
+use schwann_ir::{Dim, Expr};
 
+use super::axes;
 use super::dynamic::{self, Listed};
-use super::{axes, widen};
 use crate::error::Outcome;
 use crate::node::Node;
-
-/// Reduces the given axes to size 1.
-type Reducer = for<'g> fn(Expr<'g>, &[usize]) -> Expr<'g>;
 
 pub fn over_axes<'g>(node: &Node<'_, 'g>, reducer: Reducer) -> Outcome<Expr<'g>> {
     if let Some(listed) = node.varying_input(1)? {
@@ -33,55 +31,10 @@ fn drop_unless_kept<'g>(node: &Node<'_, 'g>, result: Expr<'g>, reduced: &[usize]
     Ok(if node.flag("keepdims", true)? { result } else { result.reshape(&axes::without(&result.shape(), reduced)) })
 }
 
-pub fn sum<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-    x.reduce(Reduction::Sum, axes)
-}
-
-pub fn max<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-    x.reduce(Reduction::Max, axes)
-}
-
-pub fn mean<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-    widen(x).mean(axes).cast(x.dtype())
-}
-
-pub fn length<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-    let real = as_real(x);
-    sum(real * real, axes).unary(UnaryFn::Sqrt).cast(x.dtype())
-}
-
-pub fn log_sum<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-    sum(as_real(x), axes).unary(UnaryFn::Log).cast(x.dtype())
-}
-
-/// Shifts by the largest entry so that no power overflows; but not by an infinity, which would give NaN.
-pub fn log_sum_exp<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-    let real = as_real(x);
-    let largest = max(real, axes);
-    let is_finite = largest.unary(UnaryFn::Abs).compare(Comparison::Less, real.scalar(f64::INFINITY));
-    let shift = is_finite.select(largest, real.scalar(0.0));
-    (log_sum((real - shift).unary(UnaryFn::Exp), axes) + shift).cast(x.dtype())
-}
-
-fn as_real(x: Expr<'_>) -> Expr<'_> {
-    if x.dtype().is_float() { widen(x) } else { x.cast(DType::F64) }
-}
-
 pub fn position_of<'g>(node: &Node<'_, 'g>, extreme: Reduction) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let axis = axes::resolve(node.int("axis", 0)?, x.rank())?;
     drop_unless_kept(node, extreme_place(x, axis, extreme, node.flag("select_last_index", false)?), &[axis])
-}
-
-/// The first or last position of the extreme entry. NaN counts as extreme, as in NumPy.
-pub fn extreme_place(x: Expr<'_>, axis: usize, extreme: Reduction, takes_last: bool) -> Expr<'_> {
-    let mut is_extreme = x.compare(Comparison::Equal, x.reduce(extreme, &[axis]));
-    if x.dtype().is_float() {
-        is_extreme = is_extreme.binary(BinaryFn::Or, x.is_nan());
-    }
-    let places = axes::align(x.builder().iota(&x.dim(axis)), axis, x.rank());
-    let pick = if takes_last { Reduction::Max } else { Reduction::Min };
-    is_extreme.select(places, places.scalar(pick.identity())).reduce(pick, &[axis])
 }
 
 pub fn running_log_sum_exp<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

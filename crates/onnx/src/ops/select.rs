@@ -4,7 +4,7 @@ use schwann_ir::ops::{ArgSort, Comparison, NonZero, Reduction, Scatter, Suppress
 use schwann_ir::{DType, Dim, Expr};
 
 use super::axes;
-use super::index::take_along;
+use super::index::{first_sorted, take_along};
 use super::slice::part;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -30,12 +30,10 @@ pub fn top_k<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     // Sorted is one of the orders that an unsorted result may have.
     node.allow(&["sorted"]);
     let x = node.input(0)?;
-    let (axis, last) = (axes::resolve(node.int("axis", -1)?, x.rank())?, x.last_axis());
+    let axis = axes::resolve(node.int("axis", -1)?, x.rank())?;
     let count = node.optional_int("k")?.map_or_else(|| node.sizes(1), |count| Ok(vec![count.into()]))?;
     let [count] = &count[..] else { return Err("expected one number of elements".into()) };
-    let places = part(argsort(x.move_axis(axis, last), node.flag("largest", true)?), last, &Dim::ZERO, count);
-    let places = places.move_axis(last, axis);
-    Ok(vec![take_along(x, axis, places), places])
+    Ok(first_sorted(x, axis, count, node.flag("largest", true)?).into())
 }
 
 pub fn compress<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -3,8 +3,9 @@
 //! - A container whose tensors are known while importing is looked through, so it costs nothing at run time.
 //! - The IR has no optional sequence. One that is present is the sequence itself; an absent one is refused.
 
-use schwann_ir::ops::{Append, Collect, Comparison, Cut, Erase, Insert, Item, Join, Length};
-use schwann_ir::{Builder, Container, DType, Dim, Expr, MAX_RANK, Type};
+use schwann_formulas::region::{collect, holding, is_empty_sequence};
+use schwann_ir::ops::{Append, Comparison, Cut, Erase, Insert, Item, Join, Length};
+use schwann_ir::{Container, DType, Dim, Expr, MAX_RANK, Type};
 
 use super::axes;
 use super::region::Subgraph;
@@ -18,11 +19,6 @@ use crate::tensor;
 
 /// The most tensors that are tracked one by one. It keeps a long chain of insertions from taking quadratic time.
 const MAX_TRACKED: usize = 256;
-
-/// The type of a container. Its tensors have their own sizes, so one symbol that is never bound stands for all.
-pub fn holding(container: Container, dtype: DType, rank: usize) -> Type {
-    Type { dtype, shape: vec![Dim::symbol("?"); rank], container: Some(container) }
-}
 
 /// The type of the container that the file declares.
 pub fn declared_container(declared: &TypeProto) -> Outcome<Type> {
@@ -42,10 +38,6 @@ pub fn declared_container(declared: &TypeProto) -> Outcome<Type> {
     Ok(holding(container, tensor::dtype(item.elem_type.into())?, rank))
 }
 
-pub fn collect<'g>(builder: &'g Builder, ty: &Type, items: &[Expr<'g>]) -> Expr<'g> {
-    builder.apply(Collect { ty: ty.clone() }, items)
-}
-
 /// A sequence of `items`, which has the type of `like` if there are none.
 fn sequence_of<'g>(items: &[Expr<'g>], like: Expr<'g>) -> Expr<'g> {
     let rank = items.first().unwrap_or(&like).rank();
@@ -55,10 +47,6 @@ fn sequence_of<'g>(items: &[Expr<'g>], like: Expr<'g>) -> Expr<'g> {
 fn known_items(container: Expr<'_>) -> Option<Vec<Expr<'_>>> {
     let (op, items) = container.definition()?;
     (matches!(op, schwann_ir::Op::Collect(_)) && items.len() <= MAX_TRACKED).then_some(items)
-}
-
-pub fn is_empty_sequence(value: Expr<'_>) -> bool {
-    value.matches::<Collect, 0>().is_some_and(|(op, [])| op.ty.container == Some(Container::Sequence))
 }
 
 /// The tensors of `container`, and the place among them that `position` names, if both are known.
@@ -74,7 +62,7 @@ fn position<'g>(node: &Node<'_, 'g>, index: usize) -> Option<Expr<'g>> {
 
 fn item<'g>(shared: &Shared<'_>, container: Expr<'g>, position: Expr<'g>) -> Expr<'g> {
     known_place(container, position).and_then(|(items, place)| items.get(place).copied()).unwrap_or_else(|| {
-        let shape = (0..container.rank()).map(|_| shared.fresh_size("item")).collect();
+        let shape = (0..container.rank()).map(|_| shared.symbols.fresh_size("item")).collect();
         container.builder().apply(Item { shape }, &[container, position])
     })
 }
@@ -172,7 +160,7 @@ pub fn map<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     // The longest, so that a shorter sequence is an error rather than the end.
     let lengths = inputs.iter().filter(|input| input.ty().container.is_some()).map(|&sequence| length(sequence));
     let limit = lengths.reduce(Expr::max).ok_or("none of its inputs is a sequence")?;
-    let finished = repeat(body.shared, limit, None, &[], |region, number, _| {
+    let finished = repeat(&body.shared.symbols, limit, None, &[], |region, number, _| {
         let arguments = inputs.iter().zip(&node.proto.input).map(|(&outer, name)| {
             let input = region.capture(name, outer);
             if input.ty().container.is_some() { item(body.shared, input, number) } else { input }

@@ -1,17 +1,12 @@
 //! Operators that cut or extend axes.
 
-use schwann_ir::ops::{BinaryFn, UnaryFn};
+pub use schwann_formulas::slice::*;
 use schwann_ir::{DType, Dim, Expr, List, MAX_SIZE};
 
 use super::axes::{self, ceil_div};
 use super::dynamic::{self, Listed};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
-
-/// `len` entries of `axis` from `start`, without a node where that is all of them.
-pub fn part<'g>(x: Expr<'g>, axis: usize, start: &Dim, len: &Dim) -> Expr<'g> {
-    if start.is(0) && *len == x.dim(axis) { x } else { x.slice(axis, start, len, 1) }
-}
 
 pub fn slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     if node.varying_input(3)?.or(node.varying_input(4)?).is_some() {
@@ -58,16 +53,6 @@ fn span(size: &Dim, start: &Dim, end: &Dim, step: i64) -> (Dim, Dim) {
     (start, ceil_div(&distance, step.abs()).larger(&Dim::ZERO))
 }
 
-/// Where a bound lies, counted from the front. It may be outside the axis.
-fn position(bound: &Dim, size: &Dim) -> Dim {
-    match bound.as_const() {
-        Some(MAX_SIZE..) => size.clone(),
-        Some(bound) if bound <= -MAX_SIZE => -&Dim::ONE,
-        // This folds to 0 or 1 wherever the sign is known.
-        _ => bound + &(size * &(-bound).larger(&Dim::ZERO).smaller(&Dim::ONE)),
-    }
-}
-
 pub fn split<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let x = node.input(0)?;
     let axis = axes::resolve(node.int("axis", 0)?, x.rank())?;
@@ -90,14 +75,6 @@ pub fn split<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         taken
     });
     Ok(parts.collect())
-}
-
-/// Where the entries beyond the ends of an axis come from.
-#[derive(Clone, Copy)]
-enum Border {
-    Edge,
-    Reflect,
-    Wrap,
 }
 
 pub fn pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -149,37 +126,6 @@ fn surround<'g>(x: Expr<'g>, before: &[Dim], after: &[Dim], fill: Expr<'g>) -> E
             is_inside.select(x.pad(before, after, 0.0), fill)
         }
     }
-}
-
-fn extend<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim, border: Border) -> Expr<'g> {
-    if before.is(0) && after.is(0) {
-        return x;
-    }
-    let (builder, size) = (x.builder(), x.dim(axis));
-    let places = builder.iota(&(&(before + &size) + after)) - builder.size(before);
-    let last = builder.size(&(&size - &Dim::ONE));
-    let sources = match border {
-        Border::Edge => places.max(places.scalar(0.0)).min(last),
-        // A negative remainder counts from the end, as it should here.
-        Border::Wrap => places.binary(BinaryFn::Rem, builder.size(&size)),
-        Border::Reflect => {
-            let period = (last * 2.0).max(last.scalar(1.0));
-            let phase = places.unary(UnaryFn::Abs).binary(BinaryFn::Rem, period);
-            phase.min(period - phase)
-        }
-    };
-    x.gather(axis, sources)
-}
-
-/// As [`part`], with a start and a length for each axis from `first` on. Entries outside `x` are zeros.
-pub fn excerpt<'g>(x: Expr<'g>, first: usize, spans: &[(Dim, Dim)]) -> Expr<'g> {
-    let [mut before, mut after] = [(); 2].map(|()| vec![Dim::ZERO; x.rank().max(first + spans.len())]);
-    for (axis, (start, len)) in (first..).zip(spans) {
-        before[axis] = (-start).larger(&Dim::ZERO);
-        after[axis] = (start + len - x.dim(axis)).larger(&Dim::ZERO);
-    }
-    let padded = x.pad(&before, &after, 0.0);
-    (first..).zip(spans).fold(padded, |x, (axis, (start, len))| part(x, axis, &(start + &before[axis]), len))
 }
 
 /// Where an odd number of entries is cut or added, the odd one is at the back.

@@ -24,7 +24,7 @@ pub fn constant<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let value = values.next().ok_or("it has no dense numeric value; others are not supported yet")?;
     ensure!(values.next().is_none(), "it has several values");
     let name = node.proto.output.first().ok_or("it has no output")?;
-    Ok(node.scope.shared.store.borrow_mut().define(node.builder, name, value))
+    Ok(node.scope.shared.store.borrow_mut().weights.define(node.builder, name, value))
 }
 
 pub fn constant_of_shape<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

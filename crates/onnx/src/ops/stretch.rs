@@ -1,43 +1,12 @@
 //! Works out the new size and the scale of each axis of a resize, from whichever of the two is given.
 
+use schwann_formulas::resize::Stretch;
 use schwann_ir::ops::{Concat, Reduction};
 use schwann_ir::{DType, Dim, Expr, MAX_SIZE, Op};
 
 use super::slice::part;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
-
-/// How one axis changes.
-pub struct Stretch<'g> {
-    pub axis: usize,
-    pub from: Dim,
-    pub to: Dim,
-    /// A numerator and a denominator, in `f64`. `to` is `from` times their quotient, rounded.
-    pub scale: [Expr<'g>; 2],
-    /// The scale, if it is known to be a whole number.
-    pub factor: Option<i64>,
-    /// The start and the end of the part that is resized, as fractions of the axis; `None` for all of it.
-    pub region: Option<[Expr<'g>; 2]>,
-}
-
-impl<'g> Stretch<'g> {
-    fn by_ratio(x: Expr<'g>, axis: usize, to: Dim, ratio: [&Dim; 2]) -> Self {
-        let factor = ratio[0].exact_div(ratio[1]).and_then(|factor| factor.as_const()).filter(|&factor| factor > 0);
-        let scale = ratio.map(|term| x.builder().size(term).cast(DType::F64));
-        Self { axis, from: x.dim(axis), to, scale, factor, region: None }
-    }
-
-    fn by_scale(x: Expr<'g>, axis: usize, to: Dim, scale: Expr<'g>) -> Self {
-        let scale = scale.cast(DType::F64);
-        Self { axis, from: x.dim(axis), to, scale: [scale, scale.scalar(1.0)], factor: None, region: None }
-    }
-
-    /// No less than `length` divided by the scale. Rounding has added at most a half to `to`.
-    pub fn bound_in_input(&self, length: &Dim) -> Dim {
-        let halves = (&(&self.to + &self.to) - &Dim::ONE).larger(&Dim::ONE);
-        (length * &(&self.from + &self.from)).floor_div(&halves) + Dim::ONE
-    }
-}
 
 /// The `count` elements of a vector. Exporters join constant scales to computed ones; those stay constants here.
 pub fn entries(vector: Expr<'_>, count: usize) -> Outcome<Vec<Expr<'_>>> {

@@ -1,15 +1,11 @@
 //! Convolution and pooling: operators that slide a window over the spatial axes of a padded image.
 
-use schwann_ir::ops::{BinaryFn, Comparison, Conv, Reduction};
+pub use schwann_formulas::window::*;
 use schwann_ir::{Dim, Expr, List, MAX_SIZE};
 
 use super::axes::{self, ceil_div};
-use super::widen;
 use crate::error::{Outcome, ensure};
 use crate::node::{Node, missing};
-
-/// The batch axis and the channel axis come before the spatial ones.
-pub const FIRST_SPATIAL: usize = 2;
 
 #[derive(Clone, Copy)]
 pub enum Padding {
@@ -37,67 +33,29 @@ impl Padding {
     }
 }
 
-/// How a window moves. The padding is given for every axis, the rest for the spatial ones.
-struct Window {
-    sizes: Vec<usize>,
-    strides: Vec<usize>,
-    dilations: Vec<usize>,
-    before: Vec<Dim>,
-    after: Vec<Dim>,
-    /// `after`, and the room for a last window that hangs over the edge.
-    after_with_overhang: Vec<Dim>,
+fn window_of(node: &Node<'_, '_>, x: Expr<'_>, kernel: &[i64], ceil_mode: bool) -> Outcome<Window> {
+    let shape = axes::image_shape(x)?;
+    let count = shape.len() - FIRST_SPATIAL;
+    let sizes = checked("kernel_shape", kernel, count, 1)?;
+    let (strides, dilations) = (listed(node, "strides", count, 1)?, listed(node, "dilations", count, 1)?);
+    let pads = listed(node, "pads", 2 * count, 0)?;
+    let rule = Padding::of(node, &pads)?;
+    let slide = |(axis, len): (usize, &Dim)| {
+        let (size, stride, dilation) = (sizes[axis], strides[axis], dilations[axis]);
+        let padding = match rule {
+            Padding::Listed | Padding::None => [pads[axis].into(), pads[count + axis].into()],
+            Padding::Same { odd_in_front } => {
+                same_padding(len, &((size - 1) * dilation).into(), stride as i64, odd_in_front)
+            }
+        };
+        Slide { size, stride, dilation, padding, overhangs: ceil_mode && !matches!(rule, Padding::Same { .. }) }
+    };
+    Ok(shape[FIRST_SPATIAL..].iter().enumerate().map(slide).collect())
 }
 
-impl Window {
-    fn of(node: &Node<'_, '_>, x: Expr<'_>, kernel: &[i64], ceil_mode: bool) -> Outcome<Self> {
-        let shape = axes::image_shape(x)?;
-        let count = shape.len() - FIRST_SPATIAL;
-        let sizes = checked("kernel_shape", kernel, count, 1)?;
-        let (strides, dilations) = (listed(node, "strides", count, 1)?, listed(node, "dilations", count, 1)?);
-        let pads = listed(node, "pads", 2 * count, 0)?;
-        let padding = Padding::of(node, &pads)?;
-
-        let [mut before, mut after, mut after_with_overhang] = [(); 3].map(|()| vec![Dim::ZERO; FIRST_SPATIAL]);
-        for (axis, size) in shape[FIRST_SPATIAL..].iter().enumerate() {
-            let (stride, reach) = (strides[axis] as i64, Dim::from((sizes[axis] - 1) * dilations[axis]));
-            let [front, back] = match padding {
-                Padding::Listed | Padding::None => [pads[axis].into(), pads[count + axis].into()],
-                Padding::Same { odd_in_front } => same_padding(size, &reach, stride, odd_in_front),
-            };
-            // `stride - 1` more entries round the count up; at most `reach` let no window start behind the input.
-            let overhangs = ceil_mode && !matches!(padding, Padding::Same { .. });
-            let room = if overhangs { (&back + &Dim::from(stride - 1)).smaller(&reach) } else { back.clone() };
-            before.push(front);
-            after.push(back.smaller(&room));
-            after_with_overhang.push(room);
-        }
-        Ok(Self { sizes, strides, dilations, before, after, after_with_overhang })
-    }
-
-    fn of_pool(node: &Node<'_, '_>, x: Expr<'_>) -> Outcome<Self> {
-        let kernel = node.ints("kernel_shape")?.ok_or_else(|| missing("kernel_shape"))?;
-        Self::of(node, x, kernel, node.flag("ceil_mode", false)?)
-    }
-
-    fn pad<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
-        x.pad(&self.before, &self.after_with_overhang, fill)
-    }
-
-    /// The windows of an image that is padded already. Their entries run along new last axes.
-    fn slide<'g>(&self, padded: Expr<'g>) -> Expr<'g> {
-        (0..self.sizes.len()).fold(padded, |x, axis| {
-            x.windows(FIRST_SPATIAL + axis, self.sizes[axis], self.strides[axis], self.dilations[axis])
-        })
-    }
-
-    fn reduce<'g>(&self, windows: Expr<'g>, reduction: Reduction) -> Expr<'g> {
-        let inside: Vec<usize> = (FIRST_SPATIAL + self.sizes.len()..).take(self.sizes.len()).collect();
-        windows.reduce(reduction, &inside).reshape(&axes::without(&windows.shape(), &inside))
-    }
-
-    fn pool<'g>(&self, padded: Expr<'g>, reduction: Reduction) -> Expr<'g> {
-        self.reduce(self.slide(padded), reduction)
-    }
+fn pool_window(node: &Node<'_, '_>, x: Expr<'_>) -> Outcome<Window> {
+    let kernel = node.ints("kernel_shape")?.ok_or_else(|| missing("kernel_shape"))?;
+    window_of(node, x, kernel, node.flag("ceil_mode", false)?)
 }
 
 /// An attribute of `len` numbers, whose default is also their least value.
@@ -130,9 +88,7 @@ pub fn conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 /// The convolution that the attributes of `node` describe.
 pub fn convolve<'g>(node: &Node<'_, 'g>, x: Expr<'g>, filters: Expr<'g>) -> Outcome<Expr<'g>> {
     let (kernel, groups) = kernel_and_groups(node, filters)?;
-    let window = Window::of(node, x, &kernel, false)?;
-    let padded = window.pad(x, 0.0);
-    Ok(node.builder.apply(Conv { strides: window.strides, dilations: window.dilations, groups }, &[padded, filters]))
+    Ok(window_of(node, x, &kernel, false)?.convolve(x, filters, groups))
 }
 
 pub fn kernel_and_groups(node: &Node<'_, '_>, filters: Expr<'_>) -> Outcome<(Vec<i64>, usize)> {
@@ -147,17 +103,12 @@ pub fn kernel_and_groups(node: &Node<'_, '_>, filters: Expr<'_>) -> Outcome<(Vec
 /// The second output has the flat position in the input of the first largest entry of each window.
 pub fn max_pool<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let (x, is_column_major) = (node.input(0)?, node.flag("storage_order", false)?);
-    let window = Window::of_pool(node, x)?;
-    let entries = window.slide(window.pad(x, f64::NEG_INFINITY));
-    let largest = window.reduce(entries, Reduction::Max);
+    let window = pool_window(node, x)?;
+    let largest = window.largest(x);
     if node.proto.output.len() < 2 {
         return Ok(vec![largest]);
     }
-    let is_largest = entries.compare(Comparison::Equal, axes::align(largest, 0, entries.rank()));
-    let flat = node.builder.iota(&x.ty().count());
-    let positions = window.slide(window.pad(flat.reshape(&x.shape()), f64::INFINITY));
-    let candidates = is_largest.binary(BinaryFn::Or, entries.is_nan()).select(positions, flat.scalar(f64::INFINITY));
-    let mut first = window.reduce(candidates, Reduction::Min);
+    let (flat, mut first) = (node.builder.iota(&x.ty().count()), window.places_of_largest(x));
     if is_column_major {
         let perm: Vec<usize> = (0..FIRST_SPATIAL).chain((FIRST_SPATIAL..x.rank()).rev()).collect();
         let renumbered = flat.reshape(&x.transpose(&perm).shape()).transpose(&perm);
@@ -168,30 +119,10 @@ pub fn max_pool<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
 
 /// The sum of each window of a pooling node.
 pub fn sums<'g>(node: &Node<'_, 'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
-    let window = Window::of_pool(node, x)?;
-    Ok(window.pool(window.pad(x, 0.0), Reduction::Sum))
+    Ok(pool_window(node, x)?.sums(x))
 }
 
-/// Padding is counted if the node says so; the overhang of a last window never is.
 pub fn average_pool<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let input = node.input(0)?;
-    let (x, window) = (widen(input), Window::of_pool(node, input)?);
-    let counts_padding = node.flag("count_include_pad", false)?;
-    let sums = window.pool(window.pad(x, 0.0), Reduction::Sum);
-
-    let (mut counted, mut before, mut after) =
-        (input.shape(), window.before.clone(), window.after_with_overhang.clone());
-    counted[..FIRST_SPATIAL].fill(Dim::ONE);
-    if counts_padding {
-        for axis in FIRST_SPATIAL..counted.len() {
-            counted[axis] = &(&counted[axis] + &window.before[axis]) + &window.after[axis];
-            (before[axis], after[axis]) = (Dim::ZERO, &after[axis] - &window.after[axis]);
-        }
-    }
-    let counts = if before.iter().chain(&after).all(|amount| amount.is(0)) {
-        x.scalar(window.sizes.iter().map(|&size| size as f64).product())
-    } else {
-        window.pool(x.scalar(1.0).broadcast(&counted).pad(&before, &after, 0.0), Reduction::Sum)
-    };
-    Ok((sums / counts).cast(input.dtype()))
+    let x = node.input(0)?;
+    Ok(pool_window(node, x)?.means(x, node.flag("count_include_pad", false)?))
 }

@@ -1,5 +1,6 @@
 //! Operations on bits, written as arithmetic that wraps.
 
+use schwann_formulas::math::bitwise_not;
 use schwann_ir::ops::{BinaryFn, Reduction, Reinterpret, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
 
@@ -32,10 +33,7 @@ fn unsigned(x: Expr<'_>) -> Expr<'_> {
 }
 
 pub fn not(x: Expr<'_>) -> Expr<'_> {
-    match x.dtype() {
-        DType::Bool => x.unary(UnaryFn::Not),
-        dtype => x.binary(BinaryFn::Xor, x.builder().constant(Tensor::from_ints(dtype, &[], [-1]))),
-    }
+    if x.dtype() == DType::Bool { x.unary(UnaryFn::Not) } else { bitwise_not(x) }
 }
 
 /// Integers in the total order of floats: from -NaN over -0 and 0 to NaN.

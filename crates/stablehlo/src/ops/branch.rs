@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use schwann_formulas::region::Region;
 use schwann_ir::ops::{If, UnaryFn};
 use schwann_ir::{Builder, DType, Expr, Graph, Type};
 
-use super::Region;
 use super::math::is_below;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -44,7 +44,7 @@ fn choose<'g>(shared: &Shared<'_>, index: Expr<'g>, branches: &[Body<'_, 'g>]) -
         let region = Region::new(&inner);
         // Both halves take the same operands.
         let (index, inside): (_, Vec<Body>) =
-            (region.capture(index), branches.iter().map(|body| body.inside(&region)).collect());
+            (region.capture("index", index), branches.iter().map(|body| body.inside(&region)).collect());
         shared.spend(branches.iter().map(|body| 1 + body.captures().count()).sum())?;
         let results = shared.nested(|| choose(shared, index - taken.start as f64, &inside[taken]))?;
         results.into_iter().enumerate().for_each(|(at, result)| inner.output(format!("result{at}"), result));
@@ -54,7 +54,12 @@ fn choose<'g>(shared: &Shared<'_>, index: Expr<'g>, branches: &[Body<'_, 'g>]) -
     let (if_true, if_false) = (half(early)?, half(late)?);
     let results = if_true.outputs().iter().zip(if_false.outputs()).map(|(a, b)| {
         let (a, b) = (if_true.ty(a.value), if_false.ty(b.value));
-        a.with_shape(a.shape.iter().zip(&b.shape).map(|(a, b)| if a == b { a.clone() } else { shared.fresh_size() }))
+        a.with_shape(
+            a.shape
+                .iter()
+                .zip(&b.shape)
+                .map(|(a, b)| if a == b { a.clone() } else { shared.symbols.fresh_size("chosen") }),
+        )
     });
     Ok(builder.apply_all(If { results: results.collect(), if_true, if_false }, &operands).into_vec())
 }

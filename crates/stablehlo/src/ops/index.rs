@@ -1,9 +1,11 @@
 //! Operations that read or write windows whose starts are data.
 
+use schwann_formulas::axes::align;
+use schwann_formulas::slice::part;
 use schwann_ir::ops::{BinaryFn, Comparison, Scatter, Update};
 use schwann_ir::{DType, Dim, Expr};
 
-use super::axes::{self, others, part, sizes_of};
+use super::axes::{self, others, sizes_of};
 use super::scalar::{Combiner, Scalar};
 use super::slice::{as_size, clamped, signed, starts_of};
 use crate::error::{Outcome, ensure};
@@ -59,8 +61,10 @@ impl<'g> Windows<'g> {
         for (axis, index_axis) in batching.into_iter().zip(index_batching) {
             let own = index_axis - usize::from(index_axis > vector_axis);
             // The reshape requires the two sizes to be equal.
-            starts[axis] =
-                Some(axes::align(node.builder.iota(&x.dim(axis)).reshape(&batch[own..=own]), own, batch.len()));
+            starts[axis] = Some(
+                align(node.builder.iota(&x.dim(axis)).reshape(&batch[own..=own]), own, batch.len())
+                    .with_rank(batch.len()),
+            );
         }
         Ok(Self { batch_places: others(batch.len() + kept.len(), &window_axes), batch, places, starts })
     }
@@ -83,9 +87,9 @@ impl<'g> Windows<'g> {
     fn coordinates(&self, lengths: &[Dim]) -> (Vec<Expr<'g>>, Vec<Dim>) {
         let (rank, mut shape, mut coordinates) = (self.coordinate_places().len(), self.batch.clone(), Vec::new());
         for (axis, start) in self.starts.iter().enumerate().filter_map(|(axis, start)| Some((axis, (*start)?))) {
-            let mut coordinate = axes::align(start, 0, rank);
+            let mut coordinate = align(start, 0, rank);
             if self.places[axis].is_some() {
-                coordinate = coordinate + axes::align(start.builder().iota(&lengths[axis]), shape.len(), rank);
+                coordinate = coordinate + align(start.builder().iota(&lengths[axis]), shape.len(), rank);
                 shape.push(lengths[axis].clone());
             }
             coordinates.push(coordinate);

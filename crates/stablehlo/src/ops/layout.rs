@@ -1,5 +1,6 @@
 //! Operations that rearrange or convert whole tensors.
 
+use schwann_formulas::axes::reversed;
 use schwann_ir::ops::Reshape;
 use schwann_ir::{Dim, Expr};
 
@@ -57,7 +58,7 @@ pub fn transpose<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn reverse<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x] = node.exactly()?;
-    Ok(node.axes("dimensions", x.rank())?.into_iter().fold(x, axes::reversed))
+    Ok(node.axes("dimensions", x.rank())?.into_iter().fold(x, reversed))
 }
 
 pub fn concatenate<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -1,6 +1,6 @@
 //! Comparisons and choices.
 
-use schwann_ir::ops::{Compare, Comparison, Select, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Compare, Comparison, Select, UnaryFn};
 use schwann_ir::{DType, Expr};
 
 use super::{bits, division, math};
@@ -42,5 +42,5 @@ pub fn select<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn is_finite<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x] = node.exactly()?;
-    Ok(math::is_below(math::widen(x).unary(UnaryFn::Abs), f64::INFINITY))
+    Ok(math::is_equal(x.binary(BinaryFn::Sub, x), 0.0))
 }

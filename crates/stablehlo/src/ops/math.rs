@@ -1,17 +1,16 @@
 //! Arithmetic that has no primitive of its own.
 
-use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, PI};
+use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 
+use schwann_formulas::math::{reciprocal, sign as float_sign};
+use schwann_formulas::norm::normalize_channels;
+use schwann_formulas::widen;
 use schwann_ir::ops::{Binary, BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, Expr};
 
-use super::{axes, bits};
+use super::bits;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
-
-pub fn widen(x: Expr<'_>) -> Expr<'_> {
-    if x.dtype() == DType::F64 { x } else { x.cast(DType::F32) }
-}
 
 pub fn is_below(x: Expr<'_>, bound: f64) -> Expr<'_> {
     x.compare(Comparison::Less, x.scalar(bound))
@@ -33,15 +32,13 @@ pub fn binary<'g>(function: BinaryFn, [a, b]: [Expr<'g>; 2]) -> Expr<'g> {
     a.builder().apply(Binary { function }, &[a, b])
 }
 
+/// That of an integer is a clamp, which folds for sizes.
 pub fn sign(x: Expr<'_>) -> Expr<'_> {
-    if x.dtype().is_float() {
-        return is_below(x, 0.0).select(x.scalar(-1.0), is_below(-x, 0.0).select(x.scalar(1.0), x));
-    }
-    x.max(x.scalar(-1.0)).min(x.scalar(1.0))
+    if x.dtype().is_float() { float_sign(x) } else { x.max(x.scalar(-1.0)).min(x.scalar(1.0)) }
 }
 
 pub fn rsqrt(x: Expr<'_>) -> Expr<'_> {
-    x.scalar(1.0) / x.unary(UnaryFn::Sqrt)
+    reciprocal(x.unary(UnaryFn::Sqrt))
 }
 
 pub fn cbrt(x: Expr<'_>) -> Expr<'_> {
@@ -55,32 +52,6 @@ pub fn round_away(x: Expr<'_>) -> Expr<'_> {
 
 fn is_small(x: Expr<'_>, bound: f64) -> Expr<'_> {
     is_below(x.unary(UnaryFn::Abs), bound)
-}
-
-/// Near 0 the quotient takes back what the sum lost by rounding.
-pub fn log1p(x: Expr<'_>) -> Expr<'_> {
-    let sum = x + 1.0;
-    let log = sum.unary(UnaryFn::Log);
-    is_equal(sum, 1.0).select(x, is_small(x, 0.5).select(log * (x / (sum - 1.0)), log))
-}
-
-pub fn expm1(x: Expr<'_>) -> Expr<'_> {
-    let tanh = (x * 0.5).unary(UnaryFn::Tanh);
-    is_small(x, 0.5).select(tanh * 2.0 / (x.scalar(1.0) - tanh), x.unary(UnaryFn::Exp) - 1.0)
-}
-
-/// The halves are in the exponents, so that nothing overflows before the result does.
-fn halved_powers(x: Expr<'_>) -> [Expr<'_>; 2] {
-    [x, -x].map(|x| (x - LN_2).unary(UnaryFn::Exp))
-}
-
-pub fn cosh(x: Expr<'_>) -> Expr<'_> {
-    let [rising, falling] = halved_powers(x);
-    rising + falling
-}
-
-pub fn sinh(x: Expr<'_>) -> Expr<'_> {
-    x.unary(UnaryFn::Tanh) * cosh(x)
 }
 
 /// In the tails `1 - erf(x)` has no digits left, and Laplace's continued fraction takes over.
@@ -107,6 +78,6 @@ pub fn atan2<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 pub fn batch_norm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x, gain, bias, mean, variance] = node.exactly()?;
     let epsilon: f64 = node.text("epsilon")?.parse().map_err(|_| "`epsilon` must be a number")?;
-    let (axis, scale) = (node.axis("feature_index", x.rank())?, gain * rsqrt(variance + epsilon));
-    Ok(x * axes::align(scale, axis, x.rank()) + axes::align(bias - mean * scale, axis, x.rank()))
+    let axis = node.axis("feature_index", x.rank())?;
+    Ok(normalize_channels(x.move_axis(axis, 1), [gain, bias, mean, variance], epsilon).move_axis(1, axis))
 }

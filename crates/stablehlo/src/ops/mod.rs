@@ -12,7 +12,6 @@ mod logic;
 mod math;
 mod product;
 mod reduce;
-mod region;
 mod repeat;
 mod scalar;
 mod scan;
@@ -21,11 +20,11 @@ mod sort;
 mod source;
 mod window;
 
+use schwann_formulas::{math as functions, widen};
 use schwann_ir::Expr;
 use schwann_ir::ops::{BinaryFn, UnaryFn};
 
 pub use assertion::Assertions;
-pub use region::Region;
 
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -47,7 +46,7 @@ impl Lowering {
             Self::Formula(formula) => {
                 let [x] = node.exactly()?;
                 ensure!(x.dtype().is_float(), "expected floats, found {}", x.ty());
-                formula(math::widen(x)).cast(x.dtype())
+                formula(widen(x)).cast(x.dtype())
             }
             Self::One(lower) => lower(node)?,
             Self::Many(lower) => return lower(node),
@@ -59,12 +58,15 @@ pub fn find(name: &str) -> Option<Lowering> {
     use Lowering::*;
     Some(match name {
         "chlo.acos" => Unary(UnaryFn::Acos),
+        "chlo.acosh" => Formula(functions::acosh),
         "chlo.asin" => Unary(UnaryFn::Asin),
+        "chlo.asinh" => Formula(functions::asinh),
         "chlo.atan" => Unary(UnaryFn::Atan),
-        "chlo.cosh" => Formula(math::cosh),
+        "chlo.atanh" => Formula(functions::atanh),
+        "chlo.cosh" => Formula(functions::cosh),
         "chlo.erf" => Unary(UnaryFn::Erf),
         "chlo.erfc" => Formula(math::erfc),
-        "chlo.sinh" => Formula(math::sinh),
+        "chlo.sinh" => Formula(|x| x.unary(UnaryFn::Tanh) * functions::cosh(x)),
         "chlo.square" => One(|node| node.exactly().map(|[x]| x * x)),
         "chlo.top_k" => Many(sort::top_k),
         "func.call" => Many(call::call),
@@ -108,7 +110,7 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "dynamic_slice" => One(slice::dynamic_slice),
         "dynamic_update_slice" => One(index::dynamic_update_slice),
         "exponential" => Unary(UnaryFn::Exp),
-        "exponential_minus_one" => Formula(math::expm1),
+        "exponential_minus_one" => Formula(functions::expm1),
         "floor" => Unary(UnaryFn::Floor),
         "gather" => One(index::gather),
         "get_dimension_size" => One(source::dimension_size),
@@ -116,7 +118,7 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "iota" => One(source::iota),
         "is_finite" => One(logic::is_finite),
         "log" => Unary(UnaryFn::Log),
-        "log_plus_one" => Formula(math::log1p),
+        "log_plus_one" => Formula(functions::log1p),
         "logistic" => Unary(UnaryFn::Sigmoid),
         "maximum" => Binary(BinaryFn::Max),
         "minimum" => Binary(BinaryFn::Min),

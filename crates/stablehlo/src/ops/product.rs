@@ -1,5 +1,7 @@
 //! Matrix products and convolutions.
 
+use schwann_formulas::axes::{merge, regroup, reversed};
+use schwann_formulas::transposed::{self, Spread};
 use schwann_ir::ops::{Conv, MatMul};
 use schwann_ir::{DType, Dim, Expr};
 
@@ -105,7 +107,7 @@ fn convolve<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 2], pairs: &[Dim]) -> 
     let mut x = x.transpose(&layout(node, "input_layout", ["b", "f"], rank)?);
     let filters = filters.transpose(&layout(node, "kernel_layout", ["o", "i"], rank)?);
     let is_reversed = node.listed("window_reversal", count, Some(0))?;
-    let filters = (2..rank).filter(|axis| !is_reversed[axis - 2].is(0)).fold(filters, axes::reversed);
+    let filters = (2..rank).filter(|axis| !is_reversed[axis - 2].is(0)).fold(filters, reversed);
     let ones = |name, len| positive(&node.listed(name, len, Some(1))?, name);
     let (strides, dilations) = (ones("window_strides", count)?, ones("rhs_dilation", count)?);
     let (batch_groups, feature_groups) = (ones("batch_group_count", 1)?[0], ones("feature_group_count", 1)?[0]);
@@ -117,9 +119,32 @@ fn convolve<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 2], pairs: &[Dim]) -> 
         x = split.move_axis(0, 1).reshape(&[&[entries, channels], &shape[2..]].concat());
     }
 
-    let spacing = [vec![Dim::ONE; 2], node.listed("lhs_dilation", count, Some(1))?].concat();
-    let padded = Padding::of_window(&[&[Dim::ZERO; 4], pairs].concat(), &spacing).apply(x, x.scalar(0.0))?;
-    let sums =
-        node.builder.apply(Conv { strides, dilations, groups: batch_groups * feature_groups }, &[padded, filters]);
+    let (spacing, groups) = (ones("lhs_dilation", count)?, batch_groups * feature_groups);
+    let sums = if spacing.iter().any(|&distance| distance > 1) && strides.iter().all(|&stride| stride == 1) {
+        spread(x, filters, groups, [&spacing, &dilations], pairs)?
+    } else {
+        let spacing: Vec<Dim> = [1, 1].into_iter().chain(spacing).map(Dim::from).collect();
+        let padded = Padding::of_window(&[&[Dim::ZERO; 4], pairs].concat(), &spacing).apply(x, x.scalar(0.0))?;
+        node.builder.apply(Conv { strides, dilations, groups }, &[padded, filters])
+    };
     Ok(axes::arrange(sums, &layout(node, "output_layout", ["b", "f"], rank)?).cast(dtype))
+}
+
+/// With zeros between the entries of its input, a convolution is the transposed one with mirrored filters.
+fn spread<'g>(
+    x: Expr<'g>,
+    filters: Expr<'g>,
+    groups: usize,
+    [spacing, dilations]: [&[usize]; 2],
+    pairs: &[Dim],
+) -> Outcome<Expr<'g>> {
+    let sizes = positive(&filters.shape(), "the sizes of filters")?;
+    let spreads = sizes[2..].iter().enumerate().map(|(axis, &size)| {
+        let (stride, dilation, reach) = (spacing[axis], dilations[axis], Dim::from((size - 1) * dilations[axis]));
+        let (front, spaced) = (&reach - &pairs[2 * axis], (x.dim(2 + axis) - Dim::ONE) * stride.into() + Dim::ONE);
+        Spread { size, stride, dilation, len: &(&spaced - &front) + &pairs[2 * axis + 1], front }
+    });
+    let grouped = regroup((2..sizes.len()).fold(filters, reversed), 0..1, &[groups.into(), (sizes[0] / groups).into()]);
+    let swapped = merge(grouped.move_axis(2, 1), 0..2);
+    Ok(transposed::convolve(x, swapped, None, groups, &spreads.collect::<Vec<_>>())?)
 }

@@ -1,9 +1,10 @@
 //! Reductions. The usual reducers become primitives, and any other is applied as a tree.
 
+use schwann_formulas::slice::part;
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, UnaryFn};
 use schwann_ir::{Builder, DType, Dim, Expr};
 
-use super::axes::{self, others, part, sizes_of};
+use super::axes::{self, others, sizes_of};
 use super::scalar::{Combiner, Scalar};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;

@@ -1,9 +1,9 @@
 //! Loops. What a round passes on unchanged is not carried, so a weight stays frozen.
 
+use schwann_formulas::region::Region;
 use schwann_ir::ops::Loop;
 use schwann_ir::{Builder, DType, Expr, Graph, Type};
 
-use super::Region;
 use super::scan::Scan;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -52,7 +52,7 @@ fn one_round<'g>(node: &Node<'_, 'g>, changing: &[usize]) -> Outcome<(Graph, Vec
     let state: Vec<Expr> = carried
         .into_iter()
         .zip(&node.operands)
-        .map(|(own, &outer)| own.unwrap_or_else(|| region.capture(outer)))
+        .map(|(own, &outer)| own.unwrap_or_else(|| region.capture("unchanged", outer)))
         .collect();
     let next = body.inside(&region).lower(&builder, &state)?;
     builder.output("go_on", goes_on(&condition.inside(&region), &builder, &next)?);

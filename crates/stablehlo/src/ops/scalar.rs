@@ -1,9 +1,9 @@
 //! Regions that are functions of scalars: reducers, comparators and the updates of a scatter.
 
+use schwann_formulas::region::Region;
 use schwann_ir::ops::BinaryFn;
 use schwann_ir::{Builder, DType, Expr, Graph, Op, Type};
 
-use super::Region;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 use crate::scope::Body;

@@ -3,10 +3,11 @@
 //! Such a loop writes one row of its outputs in each round, and carrying them would copy all rows every time. They
 //! are gathered instead. A short loop is unrolled, so that the weights which each round picks are packed only once.
 
+use schwann_formulas::axes::reversed;
+use schwann_formulas::region::holding;
 use schwann_ir::ops::{BinaryFn, Compare, Comparison, Join, Loop, Scatter, Update};
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Graph, Type};
 
-use super::axes;
 use super::slice::{as_size, clamped};
 use crate::error::Outcome;
 use crate::node::Node;
@@ -86,7 +87,7 @@ impl<'g> Scan<'g> {
             self.initial.iter().map(|x| node.builder.size(&self.rounds).cast(x.dtype())).collect();
         for (index, value) in carried.into_iter().chain(stacked).zip(finished) {
             let is_reversed = self.roles[index] == Role::Stacked { backwards: true };
-            results[index] = if is_reversed { axes::reversed(value, 0) } else { value };
+            results[index] = if is_reversed { reversed(value, 0) } else { value };
         }
         Ok(results)
     }
@@ -113,10 +114,7 @@ impl<'g> Scan<'g> {
     }
 
     fn repeat(&self, builder: &'g Builder, state: Vec<Expr<'g>>, stacks: Vec<Expr<'g>>) -> Vec<Expr<'g>> {
-        let sequence = |stack: &Expr| Type {
-            container: Some(Container::Sequence),
-            ..Type::new(stack.dtype(), vec![Dim::symbol("?"); stack.rank()])
-        };
+        let sequence = |stack: &Expr| holding(Container::Sequence, stack.dtype(), stack.rank());
         let results = state.iter().map(|value| value.ty()).chain(stacks.iter().map(sequence)).collect();
         let operands =
             [&[builder.size(&self.rounds), builder.scalar(DType::Bool, 1.0)], &state[..], &self.captured].concat();

@@ -1,9 +1,10 @@
 //! Operations that cut or extend axes.
 
+use schwann_formulas::axes::ceil_div;
+use schwann_formulas::slice::part;
 use schwann_ir::ops::BinaryFn;
-use schwann_ir::{DType, Dim, Expr, List};
+use schwann_ir::{DType, Dim, Expr, List, MAX_SIZE};
 
-use super::axes::part;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
@@ -16,8 +17,9 @@ pub fn known(values: Expr<'_>, len: usize, role: &str) -> Outcome<Vec<Dim>> {
 
 /// Sizes that must be fixed and positive.
 pub fn positive(sizes: &[Dim], role: &str) -> Outcome<Vec<usize>> {
-    let fixed: Option<Vec<usize>> = sizes.iter().map(|size| size.as_size().filter(|&size| size > 0)).collect();
-    Ok(fixed.ok_or_else(|| format!("{role} must be fixed and positive, not {}", List(sizes)))?)
+    let fixed: Option<Vec<usize>> =
+        sizes.iter().map(|size| size.as_size().filter(|size| (1..=MAX_SIZE as usize).contains(size))).collect();
+    Ok(fixed.ok_or_else(|| format!("{role} must be fixed, from 1 to {MAX_SIZE}, not {}", List(sizes)))?)
 }
 
 /// `index` as `int64`, without wrapping.
@@ -45,10 +47,6 @@ fn take<'g>(x: Expr<'g>, axis: usize, start: Expr<'g>, len: &Dim, step: usize) -
     }
 }
 
-fn stepped(span: Dim, step: usize) -> Dim {
-    (span + (step - 1).into()).floor_div(&step.into())
-}
-
 pub fn slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x] = node.exactly()?;
     let (starts, limits) =
@@ -56,7 +54,7 @@ pub fn slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let steps = positive(&node.listed("strides", x.rank(), None)?, "strides")?;
     Ok((0..x.rank()).fold(x, |x, axis| match steps[axis] {
         1 => part(x, axis, &starts[axis], &(&limits[axis] - &starts[axis])),
-        step => x.slice(axis, &starts[axis], &stepped(&limits[axis] - &starts[axis], step), step as i64),
+        step => x.slice(axis, &starts[axis], &ceil_div(&(&limits[axis] - &starts[axis]), step as i64), step as i64),
     }))
 }
 
@@ -85,7 +83,7 @@ pub fn real_dynamic_slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(spans.into_iter().enumerate().fold(x, |x, (axis, span)| {
         let start = part(starts, 0, &axis.into(), &Dim::ONE).reshape(&[]);
         let start = if start.as_sizes().is_some() { start } else { clamped(start, &span, &x.dim(axis)) };
-        take(x, axis, start, &stepped(span, steps[axis]), steps[axis])
+        take(x, axis, start, &ceil_div(&span, steps[axis] as i64), steps[axis])
     }))
 }
 

@@ -1,21 +1,13 @@
 //! Sorting. A comparator is taken apart into the keys that it compares.
 
+use schwann_formulas::index::{first_sorted, take_along};
 use schwann_ir::ops::{ArgSort, BinaryFn, Compare, Comparison};
 use schwann_ir::{Builder, DType, Dim, Expr, Graph};
 
-use super::axes::{self, part};
 use super::scalar::Scalar;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 use crate::syntax::Attribute;
-
-/// Picks along the last axis of `x`, in each row by that row of `places`.
-fn take_in_rows<'g>(x: Expr<'g>, places: Expr<'g>) -> Expr<'g> {
-    let (builder, mut rows) = (x.builder(), x.shape());
-    let len = rows.pop().unwrap_or_default();
-    let starts = builder.iota(&Dim::product(&rows)).reshape(&rows) * builder.size(&len);
-    x.reshape(&[x.ty().count()]).gather(0, axes::align(starts, 0, x.rank()) + places)
-}
 
 /// The pairs that `a < b || a == b && (..)` compares, the most significant first.
 fn comparisons(mut order: Expr<'_>) -> Option<Vec<[Expr<'_>; 2]>> {
@@ -65,31 +57,34 @@ pub fn sort<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let (axis, last) = (listed.rem_euclid(rank as i64) as usize, rank - 1);
     let comparator = Scalar::of(node, body, 2 * node.operands.len())?;
     let (keys, descending) = keys(&comparator.0).ok_or("its comparator must compare keys, one after another")?;
+    ensure!(node.operands.iter().all(|x| x.rank() == rank), "its operands differ in rank");
     let rows: Vec<Expr> = node.operands.iter().map(|x| x.move_axis(axis, last)).collect();
 
     // Each sort is stable, so the most significant key comes last.
     let mut order: Option<Expr> = None;
     for (key, descending) in keys.map(node, &rows)?.into_iter().zip(descending).rev() {
-        let places = node.builder.apply(ArgSort { descending }, &[order.map_or(key, |order| take_in_rows(key, order))]);
-        order = Some(order.map_or(places, |order| take_in_rows(order, places)));
+        let places =
+            node.builder.apply(ArgSort { descending }, &[order.map_or(key, |order| take_along(key, last, order))]);
+        order = Some(order.map_or(places, |order| take_along(order, last, places)));
     }
     let order = order.ok_or("its comparator has no key")?;
-    Ok(rows.into_iter().map(|x| take_in_rows(x, order).move_axis(last, axis)).collect())
+    Ok(rows.into_iter().map(|x| take_along(x, last, order).move_axis(last, axis)).collect())
 }
 
 pub fn top_k<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let nested = node.optional("composite_attributes").and_then(|attributes| attributes.field("k"));
     let count = nested.or(node.optional("k")).and_then(Attribute::as_ints);
     let (Some(&[count]), [x]) = (count.as_deref(), node.exactly()?) else { return Err("`k` must be a number".into()) };
-    Ok(largest(x, &count.into()))
+    largest(x, &count.into())
 }
 
 pub fn dynamic_top_k<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let [x, count] = node.exactly()?;
-    Ok(largest(x, &Dim::product(&node.measure(count.reshape(&[]))?)))
+    largest(x, &Dim::product(&node.measure(count.reshape(&[]))?))
 }
 
-fn largest<'g>(x: Expr<'g>, count: &Dim) -> Vec<Expr<'g>> {
-    let places = part(x.builder().apply(ArgSort { descending: true }, &[x]), x.last_axis(), &Dim::ZERO, count);
-    vec![take_in_rows(x, places), places.cast(DType::I32)]
+fn largest<'g>(x: Expr<'g>, count: &Dim) -> Outcome<Vec<Expr<'g>>> {
+    ensure!(x.rank() > 0, "a scalar has no largest entries");
+    let [values, places] = first_sorted(x, x.last_axis(), count, true);
+    Ok(vec![values, places.cast(DType::I32)])
 }

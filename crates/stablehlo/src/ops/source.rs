@@ -1,8 +1,8 @@
 //! Operations that read no elements.
 
+use schwann_formulas::axes::align;
 use schwann_ir::{DType, Dim, Expr};
 
-use super::axes;
 use crate::error::Outcome;
 use crate::node::Node;
 use crate::syntax::Attribute;
@@ -11,13 +11,13 @@ pub fn constant<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let ([], Attribute::Dense(dense)) = (node.exactly()?, node.attribute("value")?) else {
         return Err("`value` must be dense elements".into());
     };
-    let address = std::ptr::from_ref(node.operation).addr();
-    let mut constants = node.shared.constants.borrow_mut();
-    let count = constants.len();
-    let name = constants.entry(address).or_insert_with(|| format!("constant.{count}").into());
-    let known = node.shared.weights.borrow().get(name).cloned();
-    let tensor = known.map_or_else(|| dense.decode(), Ok)?;
-    Ok(node.shared.define(node.builder, name, tensor).broadcast(&node.static_shape()?))
+    let (address, mut constants) = (std::ptr::from_ref(node.operation).addr(), node.shared.constants.borrow_mut());
+    let elements = match constants.get(&address) {
+        Some(op) => node.builder.apply(op.clone(), &[]),
+        None => node.shared.weights.borrow_mut().define(node.builder, "constant", dense.decode()?),
+    };
+    constants.extend(elements.definition().map(|(op, _)| (address, op)));
+    Ok(elements.broadcast(&node.static_shape()?))
 }
 
 pub fn iota<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -32,7 +32,7 @@ pub fn dynamic_iota<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 fn count_in<'g>(node: &Node<'_, 'g>, shape: &[Dim]) -> Outcome<Expr<'g>> {
     let axis = node.axis("iota_dimension", shape.len())?;
-    Ok(axes::align(node.builder.iota(&shape[axis]).cast(node.result()?.dtype), axis, shape.len()).broadcast(shape))
+    Ok(align(node.builder.iota(&shape[axis]).cast(node.result()?.dtype), axis, shape.len()).broadcast(shape))
 }
 
 pub fn dimension_size<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -1,9 +1,9 @@
 //! Reductions over sliding windows: pooling, and running totals.
 
+use schwann_formulas::axes::reversed;
 use schwann_ir::ops::{Cumulate, Reduction, Running};
 use schwann_ir::{Dim, Expr};
 
-use super::axes;
 use super::reduce::{Reducer, is_identity};
 use super::slice::{Padding, known, positive};
 use crate::error::Outcome;
@@ -49,7 +49,7 @@ impl Window {
         if [before, after] == [&overhang, &none] {
             return Some(total(x));
         }
-        ([before, after] == [&none, &overhang]).then(|| axes::reversed(total(axes::reversed(x, axis)), axis))
+        ([before, after] == [&none, &overhang]).then(|| reversed(total(reversed(x, axis)), axis))
     }
 
     fn reduce<'g>(&self, node: &Node<'_, 'g>, reducer: &Reducer<'g>, tensors: &[Expr<'g>]) -> Outcome<Vec<Expr<'g>>> {

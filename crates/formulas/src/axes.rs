@@ -1,10 +1,10 @@
-//! Checks the axes that a file names, and lines values up with them.
+//! Checks the axes that a model names, and lines values up with them.
 
 use std::ops::Range;
 
 use schwann_ir::{Dim, Expr, List};
 
-use crate::error::{Outcome, ensure};
+use crate::{Outcome, ensure};
 
 /// The axis of a tensor of `rank` that `axis` names. A negative one counts from the end.
 pub fn resolve(axis: i64, rank: usize) -> Outcome<usize> {
@@ -46,6 +46,11 @@ pub fn regroup<'g>(x: Expr<'g>, axes: Range<usize>, sizes: &[Dim]) -> Expr<'g> {
 pub fn merge(x: Expr<'_>, axes: Range<usize>) -> Expr<'_> {
     let size = axes.clone().fold(Dim::ONE, |size, axis| size * x.dim(axis));
     regroup(x, axes, &[size])
+}
+
+/// `x`, with the entries of `axis` in the opposite order.
+pub fn reversed(x: Expr<'_>, axis: usize) -> Expr<'_> {
+    x.slice(axis, &(x.dim(axis) - Dim::ONE), &x.dim(axis), -1)
 }
 
 /// The shape of `x`, which must start with a batch axis and a channel axis.

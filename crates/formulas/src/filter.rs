@@ -6,11 +6,14 @@ use schwann_ir::{DType, Dim, Expr};
 /// The usual slope of the cubic filter at a distance of 1.
 pub const CUBIC_SLOPE: f32 = -0.75;
 
+/// How the weight of an entry falls with its distance.
 #[derive(Clone, Copy)]
 pub enum Filter {
+    /// Along a straight line.
     Linear,
     /// Keys' cubic convolution.
     Cubic {
+        /// At a distance of 1.
         slope: f64,
     },
 }

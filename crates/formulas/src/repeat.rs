@@ -3,15 +3,15 @@
 use schwann_ir::ops::{Append, Join, Loop};
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Graph, Op, Type};
 
-use super::region::Region;
-use super::sequence::{collect, holding, is_empty_sequence};
-use crate::error::{Outcome, ensure};
-use crate::scope::Shared;
+use crate::region::{Region, collect, holding, is_empty_sequence};
+use crate::symbols::Symbols;
+use crate::{Outcome, ensure};
 
 /// What one round gives.
 pub struct Round<'r> {
     /// Whether another may follow; `None` for always.
     pub go_on: Option<Expr<'r>>,
+    /// What the next round starts with.
     pub carried: Vec<Expr<'r>>,
     /// Tensors that are kept from every round.
     pub emitted: Vec<Expr<'r>>,
@@ -19,6 +19,7 @@ pub struct Round<'r> {
 
 /// What a loop gives.
 pub struct Finished<'g> {
+    /// What the last round left.
     pub carried: Vec<Expr<'g>>,
     /// For each emitted tensor, the sequence of all rounds.
     pub sequences: Vec<Expr<'g>>,
@@ -29,7 +30,7 @@ pub struct Finished<'g> {
 
 impl<'g> Finished<'g> {
     /// The emitted tensors, each with the rounds along a new first axis.
-    pub fn stacked(&self, shared: &Shared<'_>) -> Vec<Expr<'g>> {
+    pub fn stacked(&self, symbols: &Symbols) -> Vec<Expr<'g>> {
         let stack = |(&sequence, item): (&Expr<'g>, &Vec<Option<Dim>>)| {
             let shape = |first: &Dim, unknown: &dyn Fn() -> Dim| -> Vec<Dim> {
                 [first.clone()]
@@ -38,7 +39,7 @@ impl<'g> Finished<'g> {
                     .collect()
             };
             let if_empty = sequence.scalar(0.0).broadcast(&shape(&Dim::ZERO, &|| Dim::ZERO));
-            let join = Join { axis: 0, stacks: true, shape: shape(&self.rounds, &|| shared.fresh_size("emitted")) };
+            let join = Join { axis: 0, stacks: true, shape: shape(&self.rounds, &|| symbols.fresh_size("emitted")) };
             sequence.builder().apply(join, &[sequence, if_empty])
         };
         self.sequences.iter().zip(&self.item_shapes).map(stack).collect()
@@ -47,7 +48,7 @@ impl<'g> Finished<'g> {
 
 /// Runs `round`, which takes its number and the carried values, at most `limit` times if `start` holds.
 pub fn repeat<'g>(
-    shared: &Shared<'_>,
+    symbols: &Symbols,
     limit: Expr<'g>,
     start: Option<Expr<'g>>,
     initial: &[Expr<'g>],
@@ -55,7 +56,7 @@ pub fn repeat<'g>(
 ) -> Outcome<Finished<'g>> {
     let outer = limit.builder();
     outer.check().map_err(|error| error.0)?;
-    let sizes = LoopSizes { shared, outer_symbols: shared.symbols.borrow().count() };
+    let sizes = LoopSizes { symbols, outer_symbols: symbols.count() };
     let mut slots: Vec<Slot> = initial.iter().map(|&value| Slot::new(value)).collect();
     let (body, captured) = settle(&sizes, &mut slots, round)?;
 
@@ -63,7 +64,7 @@ pub fn repeat<'g>(
     let runs_to_limit = [start.as_scalar(), body.scalar(body.outputs()[0].value)] == [Some(1.0); 2];
     let known_limit = limit.as_sizes().and_then(|mut sizes| sizes.pop()).filter(|_| runs_to_limit);
     ensure!(!known_limit.as_ref().is_some_and(|limit| limit.is(i64::MAX)), "the loop never ends");
-    let rounds = known_limit.map_or_else(|| shared.fresh_size("rounds"), |limit| limit.larger(&Dim::ZERO));
+    let rounds = known_limit.map_or_else(|| symbols.fresh_size("rounds"), |limit| limit.larger(&Dim::ZERO));
 
     let ranked = |(&value, slot): (&Expr<'g>, &Slot)| {
         if is_empty_sequence(value) { collect(outer, &slot.ty, &[]) } else { value }
@@ -89,20 +90,20 @@ pub fn repeat<'g>(
 
 /// Tells the sizes that are known before a loop from those that differ by round.
 struct LoopSizes<'a> {
-    shared: &'a Shared<'a>,
+    symbols: &'a Symbols,
     outer_symbols: usize,
 }
 
 impl LoopSizes<'_> {
     fn is_outer(&self, size: &Dim) -> bool {
-        size.symbols().iter().all(|symbol| self.shared.symbols.borrow().is_among_first(symbol, self.outer_symbols))
+        size.symbols().iter().all(|symbol| self.symbols.is_among_first(symbol, self.outer_symbols))
     }
 
     /// The type that a carried value has after the loop.
     fn outside(&self, ty: &Type) -> Type {
         let is_kept = |size| ty.container.is_some() || self.is_outer(size);
         let shape =
-            ty.shape.iter().map(|size| if is_kept(size) { size.clone() } else { self.shared.fresh_size("final") });
+            ty.shape.iter().map(|size| if is_kept(size) { size.clone() } else { self.symbols.fresh_size("final") });
         Type { shape: shape.collect(), ..ty.clone() }
     }
 }
@@ -131,7 +132,7 @@ impl Slot {
         ensure!(is_alike, "a carried value cannot change from {ty} to {next}; only its sizes may differ");
         for (size, next_size) in ty.shape.iter_mut().zip(&next.shape).filter(|_| next.container.is_none()) {
             if size != next_size && sizes.is_outer(size) {
-                (*size, has_changed) = (sizes.shared.fresh_size("carried"), true);
+                (*size, has_changed) = (sizes.symbols.fresh_size("carried"), true);
             }
         }
         Ok(has_changed)

@@ -1,0 +1,76 @@
+//! Keeps an artifact in huge pages where the system can. Weights in small ones make large products wait for the TLB.
+//!
+//! The file cache uses a huge page for what is written in one aligned piece, and for what is read into it on advice.
+//! Anything else, such as a fresh copy of the file, has to be gathered.
+
+use std::io::{self, Write};
+use std::ops::Range;
+
+use bytes::Bytes;
+use memmap2::Mmap;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Writes `parts` one after the other, a whole page at a time.
+pub fn write(parts: &[Bytes], mut file: impl Write) -> io::Result<()> {
+    let mut page = Vec::with_capacity(HUGE_PAGE);
+    for mut rest in parts.iter().map(|part| &part[..]) {
+        while !rest.is_empty() {
+            let taken;
+            (taken, rest) = rest.split_at(rest.len().min(HUGE_PAGE - page.len()));
+            page.extend_from_slice(taken);
+            if page.len() == HUGE_PAGE {
+                file.write_all(&page)?;
+                page.clear();
+            }
+        }
+    }
+    file.write_all(&page)?;
+    file.flush()
+}
+
+/// Asks for huge pages for the whole ones within `span`. That costs nothing if it has them, and all processes profit.
+pub fn gather(mapping: &Mmap, span: Range<usize>) {
+    let pages = mapping.get(span.start.next_multiple_of(HUGE_PAGE)..span.end / HUGE_PAGE * HUGE_PAGE);
+    #[cfg(target_os = "linux")]
+    if let Some(pages) = pages {
+        /// Linux has it since 6.1, and not every C library names it.
+        const MADV_COLLAPSE: i32 = 25;
+        for advice in [libc::MADV_HUGEPAGE, MADV_COLLAPSE] {
+            #[allow(unsafe_code)]
+            // SAFETY: the range is mapped, and neither advice changes its contents. If they fail, small pages work too.
+            unsafe {
+                libc::madvise(pages.as_ptr().cast_mut().cast(), pages.len(), advice);
+            }
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = pages;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Writes(Vec<Vec<u8>>);
+
+    impl Write for &mut Writes {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0.push(bytes.into());
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn all_writes_but_the_last_are_whole_pages() {
+        let parts = [100, 0, 2 * HUGE_PAGE, 7].map(|len| (0..len).map(|at| (at % 251) as u8).collect::<Bytes>());
+        let mut writes = Writes(Vec::new());
+        write(&parts, &mut writes).unwrap();
+        assert_eq!(writes.0.iter().map(Vec::len).collect::<Vec<_>>(), [HUGE_PAGE, HUGE_PAGE, 107]);
+        assert!(writes.0.concat() == parts.concat());
+    }
+}

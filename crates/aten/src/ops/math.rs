@@ -1,0 +1,130 @@
+//! Arithmetic, comparisons and activations, element by element.
+
+use std::f64::consts::PI;
+
+use schwann_formulas::math::{bitwise_not, floored_remainder, is_negative, reciprocal};
+use schwann_formulas::{Outcome, activation, scale};
+use schwann_ir::ops::{BinaryFn, Comparison, Gelu, UnaryFn};
+use schwann_ir::{DType, Expr};
+
+use crate::call::Call;
+
+pub fn binary<'g>(call: &Call<'_, 'g>, function: BinaryFn) -> Outcome<Expr<'g>> {
+    Ok(call.operand("self")?.binary(function, call.operand("other")?))
+}
+
+/// `x` times the argument `factor`, without a node where that is 1.
+pub fn times<'g>(call: &Call<'_, 'g>, x: Expr<'g>, factor: &str) -> Outcome<Expr<'g>> {
+    let factor = call.value(factor)?.cast(x.dtype());
+    Ok(if factor.as_scalar() == Some(1.0) { x } else { x * factor })
+}
+
+pub fn scaled<'g>(call: &Call<'_, 'g>, function: BinaryFn) -> Outcome<Expr<'g>> {
+    Ok(call.operand("self")?.binary(function, times(call, call.operand("other")?, "alpha")?))
+}
+
+pub fn bitwise<'g>(call: &Call<'_, 'g>, function: BinaryFn) -> Outcome<Expr<'g>> {
+    Ok(call.stored("self")?.binary(function, call.stored("other")?))
+}
+
+pub fn not<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let x = call.stored("self")?;
+    Ok(if x.dtype() == DType::Bool { x.unary(UnaryFn::Not) } else { bitwise_not(x) })
+}
+
+pub fn divide<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (dividend, divisor) = (call.operand("self")?, call.operand("other")?);
+    let floors =
+        call.if_given("rounding_mode", |call, name| call.choice(name, &[("trunc", false), ("floor", true)]))?;
+    let plain = dividend / divisor;
+    Ok(match floors {
+        None => plain,
+        Some(false) => truncate(plain),
+        // A quotient that is only rounded up to a whole number must not count as that.
+        Some(true) => {
+            let exact = whole((dividend - floored_remainder(dividend, divisor)) / divisor, UnaryFn::Round);
+            let by_zero = divisor.compare(Comparison::Equal, divisor.scalar(0.0));
+            if plain.dtype().is_float() { by_zero.select(plain, exact) } else { exact }
+        }
+    })
+}
+
+/// Rounds floats. Integers are whole already.
+pub fn whole(x: Expr<'_>, rounding: UnaryFn) -> Expr<'_> {
+    if x.dtype().is_float() { x.unary(rounding) } else { x }
+}
+
+pub fn truncate(x: Expr<'_>) -> Expr<'_> {
+    if x.dtype().is_float() { is_negative(x).select(x.unary(UnaryFn::Ceil), x.unary(UnaryFn::Floor)) } else { x }
+}
+
+pub fn power<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (base, exponent) = (call.operand("self")?, call.operand("exponent")?);
+    Ok(match exponent.as_scalar().filter(|_| exponent.rank() == 0 && base.dtype().is_float()) {
+        Some(0.5) => base.unary(UnaryFn::Sqrt),
+        Some(-0.5) => reciprocal(base.unary(UnaryFn::Sqrt)),
+        Some(-1.0) => reciprocal(base),
+        _ => base.binary(BinaryFn::Pow, exponent),
+    })
+}
+
+pub fn angle<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let (y, x) = (call.operand("self")?, call.operand("other")?);
+    // Of a zero, only the reciprocal shows the sign.
+    let has_sign = |value: Expr<'g>| is_negative(value).binary(BinaryFn::Or, is_negative(reciprocal(value)));
+    let unit = |value: Expr<'g>| has_sign(value).select(x.scalar(-1.0), x.scalar(1.0));
+    let is_diagonal = y.unary(UnaryFn::Abs).compare(Comparison::Equal, x.unary(UnaryFn::Abs));
+    let slope = is_diagonal.select(unit(y) * unit(x), y / x);
+    let near = y.compare(Comparison::Equal, y.scalar(0.0)).select(y, slope).unary(UnaryFn::Atan);
+    Ok(has_sign(x).select(near + unit(y) * PI, near))
+}
+
+pub fn compare<'g>(call: &Call<'_, 'g>, comparison: Comparison, names: [&str; 2]) -> Outcome<Expr<'g>> {
+    let (left, right) = (call.value(names[0])?, call.value(names[1])?);
+    let dtype = promoted([(left, call.is_tensor(names[0])), (right, call.is_tensor(names[1]))]);
+    Ok(left.cast(dtype).compare(comparison, right.cast(dtype)))
+}
+
+/// The type in which PyTorch compares two values, each of which may be a tensor. The higher kind wins; within a kind,
+/// tensors with axes come before those without, and those before numbers.
+fn promoted(values: [(Expr<'_>, bool); 2]) -> DType {
+    let kind = |dtype: DType| u8::from(dtype != DType::Bool) + u8::from(dtype.is_float());
+    let rank = |(x, is_tensor): (Expr, bool)| (kind(x.dtype()), is_tensor, x.rank() > 0);
+    let [lower, higher] = if rank(values[0]) > rank(values[1]) { [values[1], values[0]] } else { values };
+    match [lower.0.dtype(), higher.0.dtype()] {
+        [_, DType::F64] if !higher.1 => DType::F32,
+        // A number may lie beyond the range of a narrow integer.
+        [_, integer] if integer.is_integer() && !lower.1 => DType::I64,
+        [a, b] if a == b || rank(lower) < rank(higher) => b,
+        [a, b] if [a, b].contains(&DType::F64) => DType::F64,
+        [a, _] if a.is_float() => DType::F32,
+        _ => DType::I64,
+    }
+}
+
+pub fn is_infinite<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let x = call.tensor("self")?;
+    let x = if x.dtype().is_float() { x } else { x.cast(DType::F32) };
+    Ok(x.unary(UnaryFn::Abs).compare(Comparison::Equal, x.scalar(f64::INFINITY)))
+}
+
+pub fn clamp<'g>(call: &Call<'_, 'g>, [low, high]: [&str; 2]) -> Outcome<Expr<'g>> {
+    let x = call.operand("self")?;
+    let raised = call.if_given(low, Call::operand)?.map_or(x, |low| x.max(low));
+    Ok(call.if_given(high, Call::operand)?.map_or(raised, |high| raised.min(high)))
+}
+
+pub fn gelu<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let tanh = call.choice("approximate", &[("none", false), ("tanh", true)])?;
+    Ok(call.builder.apply(Gelu { tanh }, &[call.operand("self")?]))
+}
+
+pub fn leaky<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let x = call.operand("self")?;
+    Ok(is_negative(x).select(x * call.operand("negative_slope")?, x))
+}
+
+pub fn exponential_linear<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let curve = activation::exponential_linear(call.operand("self")?, call.float("alpha")?, call.float("input_scale")?);
+    Ok(scale(curve, call.float("scale")?))
+}

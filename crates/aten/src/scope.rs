@@ -1,0 +1,77 @@
+//! Lowers nodes one by one, keeping the value that each name stands for.
+
+use std::collections::HashMap;
+
+use schwann_formulas::slice::part;
+use schwann_formulas::symbols::Symbols;
+use schwann_formulas::{Outcome, ensure};
+use schwann_ir::{Builder, Dim, Expr, Type};
+
+use crate::call::Call;
+use crate::ops;
+use crate::program::{Input, Node, Program, Size};
+
+pub struct Scope<'g> {
+    program: &'g Program,
+    pub builder: &'g Builder,
+    pub symbols: &'g Symbols,
+    values: HashMap<String, Expr<'g>>,
+}
+
+impl<'g> Scope<'g> {
+    pub fn new(program: &'g Program, builder: &'g Builder, symbols: &'g Symbols) -> Self {
+        Self { program, builder, symbols, values: HashMap::new() }
+    }
+
+    pub fn define(&mut self, name: &str, value: Expr<'g>) {
+        self.register(&value.ty());
+        self.values.insert(name.into(), value);
+    }
+
+    pub fn define_input(&mut self, input: &Input) -> Outcome<()> {
+        let ty = self.program.type_of(&input.name)?;
+        self.builder.set_origin(input.name.as_str());
+        let given = self.builder.input(input.name.as_str(), ty.with_shape(input.shape.iter().map(Size::dim)));
+        self.register(&given.ty());
+        self.define(&input.name, given.reshape(&ty.shape));
+        self.builder.check().map_err(|error| error.0)
+    }
+
+    /// A loop must know which symbols come from outside it.
+    fn register(&self, ty: &Type) {
+        for symbol in ty.shape.iter().flat_map(Dim::symbols).filter(|symbol| !self.symbols.has(symbol.name())) {
+            self.symbols.fresh(symbol.name());
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Outcome<Expr<'g>> {
+        self.values.get(name).copied().ok_or_else(|| format!("nothing defines the value `{name}`"))
+    }
+
+    pub fn lower(&mut self, node: &Node) -> Outcome<()> {
+        let lowering = ops::find(&node.operator).ok_or("schwann lacks this operator")?;
+        self.builder.check().map_err(|error| error.0)?;
+        self.builder.set_origin(node.origin.as_str());
+        let call = Call::new(self, node)?;
+        let results = lowering.apply(&call);
+        // A type error comes first: whatever else went wrong may be due to the placeholders that followed it.
+        self.builder.check().map_err(|error| error.0)?;
+        let (results, declared) = (results?, call.finish()?);
+        for (place, name) in &node.names {
+            let pair = results.get(*place).zip(declared.get(*place));
+            let (&result, declared) = pair.ok_or_else(|| format!("its result {place} is not supported"))?;
+            self.define(name, conform(result, declared)?);
+        }
+        self.builder.check().map_err(|error| error.0)
+    }
+}
+
+/// `value` with the type that PyTorch gives it. A size that the two only spell differently takes PyTorch's spelling, in
+/// which later sizes are written.
+fn conform<'g>(value: Expr<'g>, declared: &Type) -> Outcome<Expr<'g>> {
+    let may_equal = |(ours, theirs): (&Dim, &Dim)| (ours - theirs).as_const().is_none_or(|difference| difference == 0);
+    let agrees = value.rank() == declared.rank() && value.shape().iter().zip(&declared.shape).all(may_equal);
+    ensure!(agrees, "it would give {}, where PyTorch has {declared}", value.ty());
+    let sizes = declared.shape.iter().enumerate();
+    Ok(sizes.fold(value.cast(declared.dtype), |value, (axis, size)| part(value, axis, &Dim::ZERO, size)))
+}

@@ -1,0 +1,27 @@
+//! Activation functions.
+
+use schwann_ir::Expr;
+use schwann_ir::ops::UnaryFn;
+
+use crate::math::{is_negative, log1p};
+use crate::scale;
+
+/// `alpha * (e^(rate * x) - 1)` below zero, and else `x`.
+pub fn exponential_linear(x: Expr<'_>, alpha: f64, rate: f64) -> Expr<'_> {
+    is_negative(x).select(scale(scale(x, rate).unary(UnaryFn::Exp) - 1.0, alpha), x)
+}
+
+/// `x` times a ramp from -3 to 3.
+pub fn hard_swish(x: Expr<'_>) -> Expr<'_> {
+    x * ramp(x, 1.0 / 6.0, 0.5)
+}
+
+/// A straight line, kept between 0 and 1.
+pub fn ramp(x: Expr<'_>, slope: f64, offset: f64) -> Expr<'_> {
+    (x * slope + offset).max(x.scalar(0.0)).min(x.scalar(1.0))
+}
+
+/// `ln(1 + e^x)`, in a form that does not overflow.
+pub fn softplus(x: Expr<'_>) -> Expr<'_> {
+    x.max(x.scalar(0.0)) + log1p((-x.unary(UnaryFn::Abs)).unary(UnaryFn::Exp))
+}

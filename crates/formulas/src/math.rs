@@ -1,0 +1,71 @@
+//! Functions of single elements.
+
+use std::f64::consts::LN_2;
+
+use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
+use schwann_ir::{Expr, Tensor};
+
+/// Whether it is below zero.
+pub fn is_negative(x: Expr<'_>) -> Expr<'_> {
+    x.compare(Comparison::Less, x.scalar(0.0))
+}
+
+/// Zero and NaN stay as they are.
+pub fn sign(x: Expr<'_>) -> Expr<'_> {
+    let is_positive = x.scalar(0.0).compare(Comparison::Less, x);
+    is_positive.select(x.scalar(1.0), is_negative(x).select(x.scalar(-1.0), x))
+}
+
+/// An integer with all bits flipped.
+pub fn bitwise_not(x: Expr<'_>) -> Expr<'_> {
+    x.binary(BinaryFn::Xor, x.builder().constant(Tensor::from_ints(x.dtype(), &[], [-1])))
+}
+
+/// `1 / x`.
+pub fn reciprocal(x: Expr<'_>) -> Expr<'_> {
+    x.scalar(1.0) / x
+}
+
+/// `ln(1 + x)`, accurate near 0: the quotient undoes the rounding of the sum.
+pub fn log1p(x: Expr<'_>) -> Expr<'_> {
+    let (sum, rounded) = (x + 1.0, x + 1.0 - 1.0);
+    let log = sum.unary(UnaryFn::Log);
+    let corrected = rounded.compare(Comparison::Equal, x).select(log, log * (x / rounded));
+    sum.compare(Comparison::Equal, x.scalar(1.0)).select(x, corrected)
+}
+
+/// `e^x - 1`, in a form that does not cancel near 0.
+pub fn expm1(x: Expr<'_>) -> Expr<'_> {
+    (x * 0.5).unary(UnaryFn::Tanh) * (x.unary(UnaryFn::Exp) + 1.0)
+}
+
+/// Halves inside the exponential, which would otherwise overflow before the result does.
+pub fn cosh(x: Expr<'_>) -> Expr<'_> {
+    let half_power = (super::widen(x.unary(UnaryFn::Abs)) - LN_2).unary(UnaryFn::Exp);
+    (half_power + half_power.scalar(0.25) / half_power).cast(x.dtype())
+}
+
+/// The inverse hyperbolic cosine.
+pub fn acosh(x: Expr<'_>) -> Expr<'_> {
+    log1p(x - 1.0 + (x - 1.0).unary(UnaryFn::Sqrt) * (x + 1.0).unary(UnaryFn::Sqrt))
+}
+
+/// `ln(a + sqrt(a² + 1))` for `a = |x|`, rearranged so that it neither cancels near 0 nor squares a large number.
+pub fn asinh(x: Expr<'_>) -> Expr<'_> {
+    let magnitude = x.unary(UnaryFn::Abs);
+    let inverse = reciprocal(magnitude);
+    sign(x) * log1p(magnitude + magnitude / (inverse + (inverse * inverse + 1.0).unary(UnaryFn::Sqrt)))
+}
+
+/// The inverse hyperbolic tangent.
+pub fn atanh(x: Expr<'_>) -> Expr<'_> {
+    (log1p(x) - log1p(-x)) * 0.5
+}
+
+/// The remainder of a division that rounds down, which has the sign of the divisor.
+pub fn floored_remainder<'g>(dividend: Expr<'g>, divisor: Expr<'g>) -> Expr<'g> {
+    let remainder = dividend.binary(BinaryFn::Rem, divisor);
+    let is_exact = remainder.compare(Comparison::Equal, remainder.scalar(0.0));
+    let signs_agree = is_negative(remainder).compare(Comparison::Equal, is_negative(divisor));
+    is_exact.binary(BinaryFn::Or, signs_agree).select(remainder, remainder + divisor)
+}

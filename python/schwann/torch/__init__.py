@@ -1,0 +1,19 @@
+"""Runs PyTorch modules on schwann.
+
+>>> fast = schwann.torch.trace(module.eval(), example_inputs)
+>>> fast = torch.compile(module, backend="schwann")
+"""
+
+from importlib.util import find_spec
+
+from schwann._native import Error
+
+if find_spec("torch") is None:
+    raise Error("`schwann.torch` needs PyTorch; `pip install 'schwann[torch]'`")
+
+from schwann.torch._analysis import Analysis, Unsupported, analyze
+from schwann.torch._parallel import DataParallel
+from schwann.torch._partition import FallbackWarning
+from schwann.torch._trace import Traced, trace
+
+__all__ = ["Analysis", "DataParallel", "FallbackWarning", "Traced", "Unsupported", "analyze", "trace"]

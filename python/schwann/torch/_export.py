@@ -1,0 +1,61 @@
+"""Captures a module with `torch.export`."""
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from schwann._native import Error
+from schwann.torch._operators import WholeRecurrent, adapted
+from schwann.torch._partition import drop_checks
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def as_module(model: object) -> torch.nn.Module:
+    if not callable(model):
+        raise Error(f"expected an `nn.Module` or a function, not a {type(model).__name__}")
+    return model if isinstance(model, torch.nn.Module) else Function(model)
+
+
+def as_arguments(example_inputs: object, keywords: Mapping[str, Any] | None) -> Arguments:
+    """A tuple holds positional arguments, and a mapping keywords. Anything else is the only argument."""
+    if isinstance(example_inputs, Mapping) and keywords is None:
+        return (), dict(example_inputs)
+    return tuple(example_inputs) if isinstance(example_inputs, tuple) else (example_inputs,), dict(keywords or {})
+
+
+def export(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: object) -> ExportedProgram:
+    """The module as a functional graph, in the operators that suit the importer."""
+    if "transformers" in sys.modules:
+        register_caches()
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            # Recurrent layers list their own parameters again as they run, which is harmless.
+            warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
+            with WholeRecurrent():
+                exported = torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes, strict=False)
+            exported = exported.run_decompositions(adapted(torch.export.default_decompositions()))
+    except Exception as error:
+        remedy = 'if the model cannot be one graph, use `torch.compile(module, backend="schwann")`'
+        raise Error(f"`torch.export` failed ({remedy}): {error}") from error
+    drop_checks(exported.graph)
+    return exported
+
+
+def register_caches() -> None:
+    """Decoders return their KV cache, which `torch.export` can take apart only once it has been told how."""
+    try:
+        from transformers.integrations.executorch import register_dynamic_cache_export_support
+    except ImportError:
+        return
+    register_dynamic_cache_export_support()

@@ -1,0 +1,79 @@
+"""Chooses the operators that a graph is captured in: those that schwann has stay whole, and others are decomposed."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from schwann.torch._program import OPERATORS
+
+Table = TypeVar("Table", bound=MutableMapping[Any, Callable[..., Any]])
+aten = torch.ops.aten
+
+# Core ATen has these, but PyTorch can also write them in operators that schwann has.
+DECOMPOSED_TOO = [aten.grid_sampler_2d, aten.col2im, aten.adaptive_max_pool2d, aten.floor_divide, aten.var_mean]
+CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
+
+
+def adapted(table: Table) -> Table:
+    """One of PyTorch's tables of decompositions, changed to suit the importer."""
+    for overload, decomposition in torch._decomp.get_decompositions(DECOMPOSED_TOO).items():
+        table[overload] = decomposition
+    for overload in [overload for overload in table.keys() if str(overload) in OPERATORS]:  # noqa: SIM118
+        del table[overload]
+    return table
+
+
+def run_recurrent(
+    cell: str,
+    input: torch.Tensor,
+    states: Sequence[torch.Tensor],
+    weights: Sequence[torch.Tensor],
+    has_biases: bool,
+    bidirectional: bool,
+) -> list[torch.Tensor]:
+    """All layers of an `nn.RNN`, `nn.GRU` or `nn.LSTM`. PyTorch would trace each step of those, and so fix their number."""
+    layers, initial = len(states[0]) // (1 + bidirectional), states if cell == "lstm" else states[0]
+    results = getattr(torch, cell)(input, initial, weights, has_biases, layers, 0.0, False, bidirectional, False)
+    return [result.contiguous() for result in results]
+
+
+def outline_recurrent(
+    cell: str,
+    input: torch.Tensor,
+    states: Sequence[torch.Tensor],
+    weights: Sequence[torch.Tensor],
+    has_biases: bool,
+    bidirectional: bool,
+) -> list[torch.Tensor]:
+    output = input.new_empty(*input.shape[:2], states[0].shape[2] * (1 + bidirectional))
+    return [output, *(state.new_empty(state.shape) for state in states)]
+
+
+torch.library.custom_op("schwann::recurrent", run_recurrent, mutates_args=()).register_fake(outline_recurrent)
+
+
+def is_recurrent(function: object, arguments: Sequence[Any]) -> bool:
+    """Whether it is a call of a recurrent layer on a dense batch, without dropout."""
+    if function not in CELLS or len(arguments) != 9 or not isinstance(arguments[3], bool):
+        return False
+    dropout, is_training = arguments[5:7]
+    return not (is_training and dropout)
+
+
+def whole_recurrent(cell: str, input: torch.Tensor, initial: Any, weights: Any, has_biases: bool, *rest: Any) -> Any:
+    """Takes the place of such a call."""
+    bidirectional, is_batch_first = rest[-2:]
+    steps, states = input.transpose(0, 1) if is_batch_first else input, initial if cell == "lstm" else [initial]
+    output, *last = torch.ops.schwann.recurrent(cell, steps, list(states), list(weights), has_biases, bidirectional)
+    return output.transpose(0, 1) if is_batch_first else output, *last
+
+
+class WholeRecurrent(TorchFunctionMode):
+    """While it is active, recurrent layers are one operator each."""
+
+    def __torch_function__(self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if is_recurrent(function, args):
+            return whole_recurrent(CELLS[function], *args)
+        return function(*args, **(kwargs or {}))

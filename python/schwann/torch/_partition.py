@@ -1,0 +1,186 @@
+"""Decides which nodes of a graph schwann runs, and gathers them into as few parts as PyTorch's own nodes allow."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from schwann.torch._program import is_item, obstacles, operator_of, value_of
+from schwann.torch._sizes import symbols_in, told_symbols
+
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+# They compute nothing, and would cut the graph in two.
+DROPPED_CHECKS = ("aten._assert_tensor_metadata", "aten._assert_async")
+PYTORCH = str(Path(torch.__file__).parent)
+
+
+class FallbackWarning(UserWarning):
+    """Some of a model's operators run in PyTorch, because schwann lacks them."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Nodes that are compiled together."""
+
+    inputs: list[Node]
+    weights: list[Node]
+    nodes: list[Node]
+    outputs: list[Node]
+
+
+def is_bookkeeping(node: Node) -> bool:
+    """Whether it only computes or checks a number, which needs no more than Python."""
+    has_no_tensor = isinstance(value_of(node), NUMBERS) or operator_of(node).startswith(("aten._assert", "aten.sym_"))
+    return has_no_tensor and not node.meta.get("unbacked_bindings")
+
+
+def operations(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "call_function" and not (is_item(node) or is_bookkeeping(node))]
+
+
+def is_view(node: Node) -> bool:
+    if is_item(node):
+        return is_view(node.args[0])
+    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target.is_view)
+
+
+def is_plain(node: Node) -> bool:
+    """Whether PyTorch would keep its elements as schwann does: in their order, and in memory of their own."""
+    value = value_of(node)
+    if isinstance(value, list | tuple):
+        return False
+    return not isinstance(value, torch.Tensor) or (not is_view(node) and bool(value.is_contiguous()))
+
+
+def symbols_of(node: Node) -> set[sympy.Symbol]:
+    return symbols_in([value_of(own) for own in [node, *node.all_input_nodes]])
+
+
+def source_line(node: Node) -> str:
+    """The innermost line outside PyTorch that led to it."""
+    frames = re.findall(r'File "(.*)", line (\d+), in .*\n *(.*)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(PYTORCH)] or frames
+    return "{}:{}: {}".format(*own[-1]) if own else ""
+
+
+def drop_checks(graph: Graph) -> None:
+    for node in [node for node in graph.nodes if operator_of(node).startswith(DROPPED_CHECKS)]:
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+
+
+def tellers(graph: Graph, obstructed: Collection[Node]) -> dict[sympy.Symbol, Node]:
+    """For each symbol, a value of PyTorch's that shows it at run time."""
+    given = [
+        node
+        for node in graph.nodes
+        if node.op == "placeholder" or (node.args[0] if is_item(node) else node) in obstructed
+    ]
+    # An input that is a number mostly repeats the size of a tensor, which is passed anyway.
+    given.sort(key=lambda node: (node.op != "placeholder", not isinstance(value_of(node), torch.Tensor)))
+    return {symbol: node for node in reversed(given) for symbol in told_symbols(value_of(node))}
+
+
+def unsupported(graph: Graph) -> dict[Node, str]:
+    """The operations that stay in PyTorch, in their order, with the reasons."""
+    candidates = operations(graph)
+    found = obstacles(candidates)
+    told = tellers(graph, found)
+    for node in candidates:
+        if node not in found and not symbols_of(node) <= told.keys():
+            found[node] = "it depends on a number that is no size"
+    # An operator that addresses memory by strides needs its operand laid out as PyTorch would have it.
+    strided = [node for node in candidates if "as_strided" in operator_of(node) and not is_plain(node.args[0])]
+    while strided:
+        node = strided.pop()
+        if node.op == "call_function":
+            if not is_item(node):
+                found.setdefault(node, "it depends on how PyTorch lays tensors out in memory")
+            strided.extend(source for source in node.all_input_nodes if not is_plain(source) and source not in found)
+    return {node: found[node] for node in candidates if node in found}
+
+
+def warn_of(obstructed: Mapping[Node, str], stacklevel: int) -> None:
+    counts = Counter((operator_of(node), reason) for node, reason in obstructed.items())
+    lines = "".join(f"\n  {name} ({count}x): {reason}" for (name, reason), count in counts.items())
+    if lines:
+        message = f"these operators stay in PyTorch; `schwann.torch.analyze` tells where they are:{lines}"
+        warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
+
+
+class Partition:
+    """Nodes run in stages: schwann's in the even ones, and PyTorch's in the odd ones."""
+
+    def __init__(self, graph: Graph, weights: Collection[Node], kept: Collection[Node]) -> None:
+        """The operations that are `kept` stay in PyTorch."""
+        self.graph, self.weights, self.tellers = graph, weights, tellers(graph, kept)
+        self.ours = set(operations(graph)).difference(kept)
+        self.ours.update(node for node in graph.nodes if is_item(node) and node.args[0] in self.ours)
+        self.stages: dict[Node, int] = {}
+        # What follows from weights and sizes alone is repeated by each part that needs it, so that it can be folded.
+        self.fixed = set(weights)
+        latest = -1
+        for node in graph.nodes:
+            self.stages[node] = max((self.stages[source] for source in self.sources(node)), default=-1)
+            if node in self.ours:
+                self.stages[node] += self.stages[node] % 2
+                if all(source in self.fixed for source in self.operands(node)):
+                    self.fixed.add(node)
+            elif node.op == "call_function":
+                self.stages[node] += 1 - self.stages[node] % 2
+                # They keep their order, in which they may draw random numbers.
+                if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                    self.stages[node] = latest = max(latest, self.stages[node])
+
+    def operands(self, node: Node) -> list[Node]:
+        """What one of schwann's nodes reads. It works out sizes by itself."""
+        return [source for source in node.all_input_nodes if not isinstance(value_of(source), NUMBERS)]
+
+    def sources(self, node: Node) -> list[Node]:
+        if node not in self.ours:
+            return list(node.all_input_nodes)
+        return [*self.operands(node), *(self.tellers[symbol] for symbol in symbols_of(node))]
+
+    def schedule(self) -> list[Part | Node]:
+        """The parts, and the nodes that PyTorch runs, in an order in which they can."""
+        place = {node: place for place, node in enumerate(self.graph.nodes)}
+        needed = {node for node in place if node not in self.ours and node.is_impure()}
+        needed.update(self.graph.output_node().all_input_nodes)
+        steps: list[Part | Node] = []
+        for stage in sorted(set(self.stages.values()), reverse=True):
+            own = [node for node in place if self.stages[node] == stage and node.op != "output"]
+            if stage % 2 == 0:
+                outputs = [node for node in own if node in needed]
+                if outputs:
+                    steps.append(part := self.part(stage, outputs, place))
+                    needed.update(part.inputs)
+                continue
+            for node in reversed(own):
+                if node in needed:
+                    steps.append(node)
+                    needed.update(node.all_input_nodes)
+        return steps[::-1]
+
+    def part(self, stage: int, outputs: list[Node], place: Mapping[Node, int]) -> Part:
+        reached, pending, nodes = set(outputs), list(outputs), set()
+        while pending:
+            node = pending.pop()
+            if node in self.ours and (self.stages[node] == stage or node in self.fixed):
+                nodes.add(node)
+                pending.extend(source for source in self.operands(node) if source not in reached)
+                reached.update(self.operands(node))
+        weights = reached.intersection(self.weights)
+        inputs = reached - nodes - weights
+        told = {symbol for node in inputs for symbol in told_symbols(value_of(node))}
+        inputs.update(self.tellers[symbol] for node in nodes for symbol in symbols_of(node) - told)
+
+        def ordered(group: Iterable[Node]) -> list[Node]:
+            return sorted(group, key=place.__getitem__)
+
+        return Part(ordered(inputs), ordered(weights), ordered(nodes), outputs)

@@ -1,0 +1,136 @@
+"""Writes nodes of an FX graph as the JSON that the importer reads (`crates/aten/src/program.rs`)."""
+
+import json
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from schwann import _native
+from schwann.torch._sizes import Inexpressible, Json, Sizes, formula, told_sizes
+
+OPERATORS = frozenset(_native.aten_operators())
+DTYPES = {
+    getattr(torch, name): name
+    for name in ["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
+}
+# Arguments that say how a result is stored, or whose effect shows in its type.
+UNWRITTEN = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype"}
+
+
+def value_of(node: Node) -> Any:
+    """A stand-in for what it gives: a tensor without elements, a symbolic number, or a list of those."""
+    return node.meta.get("val")
+
+
+def is_item(node: Node) -> bool:
+    """Whether it only picks one of another node's results."""
+    return node.target is operator.getitem
+
+
+def operator_of(node: Node) -> str:
+    is_named = isinstance(node.target, torch._ops.OpOverload)
+    return str(node.target if is_named else getattr(node.target, "__name__", node.target))
+
+
+def origin(node: Node) -> str:
+    """The path of its module, and what it does there."""
+    path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0].removeprefix("L['self']").lstrip(".")
+    return f"{path}/{node.name}" if path else str(node.name)
+
+
+class Writer:
+    """Writes one program. Values have the names of their nodes, unless `names` has others."""
+
+    def __init__(self, sizes: Sizes, names: Mapping[Node, str]) -> None:
+        self.sizes = sizes
+        self.names = names
+        self.types: dict[str, Json] = {}
+        self.inputs: list[Json] = []
+        self.nodes: list[Json] = []
+
+    def name(self, node: Node) -> str:
+        # No name that a user can give to a parameter or an input begins like this.
+        return self.names.get(node, f"%{node.name}")
+
+    def add_inputs(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            name, sizes = self.name(node), told_sizes(value_of(node))
+            shape = [self.sizes.axis(size, f"{name}.{axis}") for axis, size in enumerate(sizes)]
+            is_number = isinstance(value_of(node), torch.SymInt)
+            self.inputs.append({"name": name, "shape": [*shape, {"int": 0}] if is_number else shape})
+        # Only now are all symbols known.
+        for node, declared in zip(nodes, self.inputs, strict=True):
+            is_number = isinstance(value_of(node), torch.SymInt)
+            empty = {"dtype": "float32", "shape": declared["shape"]}
+            self.types[self.name(node)] = empty if is_number else self.type_of(value_of(node))
+
+    def add(self, node: Node) -> None:
+        if operator_of(node) not in OPERATORS:
+            raise Inexpressible("schwann lacks this operator")
+        if node.meta.get("unbacked_bindings"):
+            raise Inexpressible("the size of its result depends on data")
+        has_several = isinstance(value_of(node), list | tuple)
+        named = [(item.args[1], item) for item in node.users if is_item(item)] if has_several else [(0, node)]
+        written = {
+            "operator": operator_of(node),
+            "origin": origin(node),
+            "arguments": list(self.arguments(node)),
+            "results": [self.type_of(result) for result in (value_of(node) if has_several else [value_of(node)])],
+            "names": [(place, self.name(item)) for place, item in named],
+        }
+        self.nodes.append(written)
+
+    def text(self, outputs: Iterable[tuple[str, Node]] = ()) -> str:
+        named = [(name, self.name(node)) for name, node in outputs]
+        return json.dumps({"types": self.types, "inputs": self.inputs, "nodes": self.nodes, "outputs": named})
+
+    def type_of(self, tensor: object) -> Json:
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+            raise Inexpressible("only dense tensors are supported")
+        if tensor.device.type != "cpu" or tensor.dtype not in DTYPES:
+            raise Inexpressible(f"{tensor.dtype} on {tensor.device} is not supported")
+        return {"dtype": DTYPES[tensor.dtype], "shape": [self.sizes.write(formula(size)) for size in tensor.shape]}
+
+    def arguments(self, node: Node) -> Iterable[Json]:
+        for place, declared in enumerate(node.target._schema.arguments):
+            default = declared.default_value
+            given = node.args[place] if place < len(node.args) else node.kwargs.get(declared.name, default)
+            if declared.name not in UNWRITTEN:
+                is_default = given is None or (declared.has_default_value() and given == default)
+                yield {"name": declared.name, "value": self.value(given), "is_default": is_default}
+
+    def value(self, given: object) -> Json:
+        if isinstance(given, Node) and isinstance(value_of(given), torch.Tensor):
+            self.types[self.name(given)] = self.type_of(value_of(given))
+            return {"tensor": self.name(given)}
+        match value_of(given) if isinstance(given, Node) else given:
+            case None if given is None:
+                return "none"
+            case bool(flag):
+                return {"bool": flag}
+            case int() | torch.SymInt() as size:
+                return {"size": self.sizes.write(formula(size))}
+            case float(number):
+                return {"float": repr(number)}
+            case str(word):
+                return {"text": word}
+            case list() | tuple() as items:
+                return {"list": [self.value(item) for item in items]}
+            case other:
+                raise Inexpressible(f"an argument of type {type(other).__name__} is not supported")
+
+
+def obstacles(nodes: Iterable[Node]) -> dict[Node, str]:
+    """Those of the nodes that cannot be imported, with the reasons."""
+    writer, written, found = Writer(Sizes(None), {}), [], {}
+    for node in nodes:
+        try:
+            writer.add(node)
+            written.append(node)
+        except Inexpressible as reason:
+            found[node] = str(reason)
+    verdicts = zip(written, _native.aten_obstacles(writer.text()), strict=True)
+    return found | {node: reason for node, reason in verdicts if reason}

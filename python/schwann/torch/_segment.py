@@ -1,0 +1,133 @@
+"""Compiles the parts of a graph, and puts them in their places."""
+
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from numpy.typing import NDArray
+from torch.fx import Graph, GraphModule, Node
+
+from schwann import _native
+from schwann.torch._partition import Part
+from schwann.torch._program import Writer, is_item
+from schwann.torch._sizes import Sizes
+
+
+def to_array(value: torch.Tensor | int) -> NDArray[Any]:
+    """Shares the tensor's memory. An integer becomes the length of an empty array."""
+    if not isinstance(value, torch.Tensor):
+        return np.empty((value, 0), np.float32)
+    array: NDArray[Any]
+    if value.dtype == torch.bfloat16:
+        import ml_dtypes
+
+        array = value.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    else:
+        array = value.numpy(force=True)
+    return array
+
+
+def to_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """Shares the array's memory."""
+    # The one type here that NumPy itself lacks.
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What users call the values and the sizes of a graph."""
+
+    values: Mapping[Node, str]
+    outputs: Mapping[Node, str]
+    sizes: Mapping[sympy.Expr, str]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A part as the importer reads it."""
+
+    text: str
+    inputs: list[str]
+    weights: list[str]
+    # The name of the input axis that is each symbol.
+    axes: dict[sympy.Symbol, str]
+
+    @classmethod
+    def of(cls, part: Part, naming: Naming, thawed: Collection[Node] = ()) -> "Program":
+        """Weights that are `thawed` follow the part's inputs as more of them."""
+        writer = Writer(Sizes(naming.sizes), naming.values)
+        inputs = [*part.inputs, *(weight for weight in part.weights if weight in thawed)]
+        writer.add_inputs(inputs)
+        for node in part.nodes:
+            if not is_item(node):
+                writer.add(node)
+        return cls(
+            text=writer.text((naming.outputs.get(node, node.name), node) for node in part.outputs),
+            inputs=[writer.name(node) for node in inputs],
+            weights=[writer.name(weight) for weight in part.weights if weight not in thawed],
+            axes={symbol: size["symbol"] for symbol, size in writer.sizes.known.items() if "symbol" in size},
+        )
+
+    def compile(self, weights: Sequence[torch.Tensor], options: Mapping[str, Any]) -> "Segment":
+        arrays = dict(zip(self.weights, map(to_array, weights), strict=True))
+        # PyTorch's setting holds, unless schwann is told about cores itself.
+        if not any(options.get(name) for name in ["threads", "cores", "replicas", "stages"]):
+            options = {**options, "threads": torch.get_num_threads()}
+        return Segment(_native.compile_program("aten", self.text, arrays, **options), self.inputs)
+
+
+class Segment(torch.nn.Module):
+    """A compiled part."""
+
+    def __init__(self, model: _native.Model, inputs: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.inputs = model, inputs
+
+    def forward(self, *values: torch.Tensor | int) -> list[torch.Tensor]:
+        outputs = _native.run_on_openmp(self.model, dict(zip(self.inputs, map(to_array, values), strict=True)))
+        return [to_tensor(array) for array in outputs.values()]
+
+
+def assemble(
+    steps: Sequence[Part | Node],
+    output: Node,
+    compile_part: Callable[[Part], tuple[torch.nn.Module, Sequence[Node]]],
+    stored: Mapping[Node, object],
+) -> GraphModule:
+    """A module that takes the placeholders among `steps`. `compile_part` also says what its module is called with.
+
+    The nodes that are `stored` are not passed. The module keeps a copy of those that it needs.
+    """
+    graph, root = Graph(), torch.nn.Module()
+    copies: dict[Node, Node] = {}
+
+    def copy_of(node: Node) -> Node:
+        if node not in copies:
+            name, value = f"stored_{node.name}", stored[node]
+            if isinstance(value, torch.Tensor):
+                root.register_buffer(name, value.detach().clone())
+            else:
+                setattr(root, name, value)
+            copies[node] = graph.get_attr(name)
+        return copies[node]
+
+    graph.owning_module = root
+    for index, step in enumerate(steps):
+        if isinstance(step, Part):
+            module, passed = compile_part(step)
+            root.add_module(f"part{index}", module)
+            results = graph.call_module(f"part{index}", tuple(map(copy_of, passed)))
+            for place, node in enumerate(step.outputs):
+                copies[node] = graph.call_function(operator.getitem, (results, place))
+        elif step not in stored:
+            copies[step] = graph.node_copy(step, copy_of)
+            # The stand-ins would keep the whole capture alive.
+            copies[step].meta.clear()
+    graph.output(torch.fx.map_arg(output.args[0], copy_of))
+    return GraphModule(root, graph)

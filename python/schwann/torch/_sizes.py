@@ -1,0 +1,124 @@
+"""Writes PyTorch's symbolic sizes for the importer, and finds the values that tell them."""
+
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from functools import reduce
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+
+Json: TypeAlias = Any
+# Beyond this, a float is no longer meant as a fraction.
+LARGEST_DENOMINATOR = 1 << 16
+
+
+class Inexpressible(Exception):
+    """Says why something cannot be written for the importer."""
+
+
+def formula(size: int | torch.SymInt) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def symbols_in(value: object) -> set[sympy.Symbol]:
+    if isinstance(value, torch.SymInt):
+        return set(formula(value).free_symbols)
+    parts = value.shape if isinstance(value, torch.Tensor) else value if isinstance(value, list | tuple) else ()
+    return {symbol for part in parts for symbol in symbols_in(part)}
+
+
+def told_sizes(value: object) -> list[sympy.Expr]:
+    """Those that a value shows at run time. An integer travels as the length of an empty tensor, so it cannot be negative."""
+    if isinstance(value, torch.SymInt):
+        is_size = value.node.shape_env.bound_sympy(formula(value)).lower >= 0
+        return [formula(value)] if is_size else []
+    return [formula(size) for size in value.shape] if isinstance(value, torch.Tensor) else []
+
+
+def as_line(size: sympy.Expr) -> tuple[sympy.Symbol, int, int] | None:
+    """The symbol, the slope and the offset, if the size is such a line, from which the symbol can be worked out."""
+    offset, term = size.as_coeff_Add()
+    slope, symbol = term.as_coeff_Mul()
+    is_line = symbol.is_Symbol and slope.is_Integer and slope > 0 and offset.is_Integer
+    return (symbol, int(slope), int(offset)) if is_line else None
+
+
+def told_symbols(value: object) -> list[sympy.Symbol]:
+    return [line[0] for line in map(as_line, told_sizes(value)) if line]
+
+
+def combined(kind: str, parts: Iterable[Json]) -> Json:
+    return {kind: list(parts)}
+
+
+def difference(a: Json, b: Json) -> Json:
+    return combined("sum", [a, combined("product", [{"int": -1}, b])])
+
+
+class Sizes:
+    """What each of PyTorch's symbols is in terms of the axes of a program's inputs."""
+
+    def __init__(self, names: Mapping[sympy.Symbol, str] | None) -> None:
+        """`names` are those that users have given. Without any, symbols stand for themselves."""
+        self.names = names
+        self.known: dict[sympy.Symbol, Json] = {}
+
+    def axis(self, size: sympy.Expr, name: str) -> Json:
+        """Declares the axis of an input that has `size`. If it is free, and has no name yet, it gets `name`."""
+        if size.is_Integer:
+            return self.write(size)
+        line = as_line(size)
+        if line is None:
+            return {"symbol": name}
+        symbol, slope, offset = line
+        if symbol not in self.known:
+            own = {"symbol": (self.names or {}).get(size, name)}
+            self.known[symbol] = own
+            if size != symbol:
+                self.known[symbol] = combined("quotient", [difference(own, {"int": offset}), {"int": slope}])
+            return own
+        return self.known[symbol] if size == symbol and "symbol" in self.known[symbol] else {"symbol": name}
+
+    def write(self, size: sympy.Expr) -> Json:
+        kind, parts = type(size).__name__, map(self.write, size.args)
+        if size.is_Integer:
+            return {"int": int(size)}
+        if size.is_Symbol:
+            return {"symbol": size.name} if self.names is None else self.known[size]
+        if size.is_Add or size.is_Mul:
+            return combined("sum" if size.is_Add else "product", parts)
+        if kind in ("Pow", "PowByNatural") and size.args[1].is_Integer and size.args[1] > 0:
+            return combined("product", [next(parts)] * int(size.args[1]))
+        if kind in ("FloorDiv", "CleanDiv"):
+            return combined("quotient", parts)
+        if kind in ("Min", "Max"):
+            return reduce(lambda a, b: combined(kind.lower(), [a, b]), parts)
+        if kind in ("Mod", "PythonMod"):
+            dividend, divisor = parts
+            return difference(dividend, combined("product", [divisor, combined("quotient", [dividend, divisor])]))
+        # Sizes are not negative, so truncating rounds down.
+        if kind in ("FloorToInt", "TruncToInt", "CeilToInt"):
+            numerator, denominator = as_ratio(size.args[0])
+            numerator += denominator - 1 if kind == "CeilToInt" else 0
+            return combined("quotient", map(self.write, [numerator, denominator]))
+        raise Inexpressible(f"the size {size} is not supported")
+
+
+def as_ratio(real: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    """The whole numerator and denominator of a float that was computed from sizes, if that is exact."""
+    kind = type(real).__name__
+    if real.is_integer:
+        return real, sympy.Integer(1)
+    if real.is_Number and (exact := Fraction(float(real))).denominator <= LARGEST_DENOMINATOR:
+        return sympy.Integer(exact.numerator), sympy.Integer(exact.denominator)
+    parts = [as_ratio(part) for part in real.args]
+    if kind == "ToFloat":
+        return parts[0]
+    if kind in ("IntTrueDiv", "FloatTrueDiv"):
+        return parts[0][0] * parts[1][1], parts[0][1] * parts[1][0]
+    if real.is_Mul:
+        return reduce(lambda a, b: (a[0] * b[0], a[1] * b[1]), parts)
+    if real.is_Add:
+        return reduce(lambda a, b: (a[0] * b[1] + b[0] * a[1], a[1] * b[1]), parts)
+    raise Inexpressible(f"the size {real} is not supported")

@@ -1,0 +1,190 @@
+"""`schwann.torch.trace`."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from schwann._native import Error, Model
+from schwann.torch._export import as_arguments, as_module, export
+from schwann.torch._partition import Part, Partition, unsupported, warn_of
+from schwann.torch._program import operator_of, value_of
+from schwann.torch._segment import Naming, Program, Segment, assemble
+from schwann.torch._signature import Signature
+from schwann.torch._sizes import symbols_in
+
+# That of an axis in schwann.
+LARGEST_SIZE = 2**31 - 1
+
+
+class Traced(torch.nn.Module):
+    """A compiled module, made by `trace`. It has its own copy of the weights, and gives no gradients."""
+
+    def __init__(
+        self,
+        body: GraphModule,
+        signature: Signature,
+        structure: pytree.TreeSpec,
+        state: Sequence[torch.Tensor],
+        updated: Sequence[int],
+        obstacle: str | None,
+    ) -> None:
+        """`body` takes the `state` and the leaves of the arguments. Its first results replace those that are `updated`."""
+        super().__init__()
+        self._body, self._signature, self._structure = body, signature, structure
+        self._state, self._updated, self._obstacle = list(state), updated, obstacle
+        self.eval()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return pytree.tree_unflatten(self._run(self._signature.leaves(args, kwargs)), self._structure)
+
+    def _run(self, leaves: Sequence[Any]) -> list[Any]:
+        self._signature.check(leaves)
+        values = [*self._state, *leaves]
+        with torch.no_grad():
+            results = self._body.forward(*values)
+            for place, result in zip(self._updated, results, strict=False):
+                values[place].copy_(result)
+        return list(results[len(self._updated) :])
+
+    @property
+    def model(self) -> Model:
+        """The whole module as a model of schwann's, which takes and gives arrays by name."""
+        if self._obstacle:
+            raise Error(f"the module cannot do without PyTorch: {self._obstacle}")
+        [segment] = [module for module in self._body.children() if isinstance(module, Segment)]
+        return segment.model
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes an artifact, which `schwann.load` and the command line run without PyTorch."""
+        self.model.save(path)
+
+
+def trace(
+    module: object,
+    example_inputs: object,
+    *,
+    example_kwarg_inputs: Mapping[str, Any] | None = None,
+    dynamic_shapes: object = None,
+    **options: Any,
+) -> Traced:
+    """Compiles a module or a function as it runs on the examples: a tuple of arguments, a mapping of keywords, or a tensor.
+
+    `dynamic_shapes` frees axes, as for `torch.export.export`. The `options` are those of `schwann.compile`. Operators that
+    schwann lacks stay in PyTorch, with one `FallbackWarning`.
+    """
+    module = as_module(module)
+    exported = export(module, as_arguments(example_inputs, example_kwarg_inputs), dynamic_shapes)
+    graph, capture = exported.graph, Capture(exported)
+    obstructed = unsupported(graph)
+    warn_of(obstructed, stacklevel=2)
+
+    def compile_part(part: Part) -> tuple[Segment, list[Node]]:
+        program = Program.of(part, capture.naming)
+        free = {name: capture.ranges[symbol] for symbol, name in program.axes.items() if symbol in capture.ranges}
+        limits = {name: (allowed[0], allowed[-1]) for name, allowed in free.items() if len(allowed) <= LARGEST_SIZE}
+        weights = [capture.weights[weight] for weight in part.weights]
+        return program.compile(weights, {**options, "dim": limits | (options.get("dim") or {})}), part.inputs
+
+    steps = Partition(graph, capture.weights, obstructed).schedule()
+    regions = {node: getattr(exported.graph_module, node.target) for node in graph.nodes if node.op == "get_attr"}
+    body = assemble(steps, graph.output_node(), compile_part, capture.weights | regions)
+    examples = {node.name: value_of(node) for node in capture.inputs}
+    forward, structures = inspect.signature(module.forward), exported.call_spec
+    signature = Signature(forward, structures.in_spec, examples, capture.ranges, capture.conditions)
+    lacking = ", ".join(dict.fromkeys(map(operator_of, obstructed)))
+    parts = [step for step in steps if isinstance(step, Part)]
+    obstacle = f"it needs {lacking}" if lacking else None if len(parts) == 1 else "it computes no tensor"
+    return Traced(body, signature, structures.out_spec, capture.state, capture.updated, obstacle)
+
+
+class Capture:
+    """What an exported program says about its graph, which this prepares for compiling."""
+
+    def __init__(self, exported: ExportedProgram) -> None:
+        graph, specs = exported.graph, exported.graph_signature
+        placeholders = dict(zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
+        kinds = (InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        if any(spec.kind not in kinds for spec in specs.input_specs):
+            raise Error("the module has side effects or script objects, which cannot be traced; use `torch.compile`")
+        names = {node: spec.target or node.name for node, spec in placeholders.items()}
+        changed = [spec.target for spec in specs.output_specs if spec.kind != OutputKind.USER_OUTPUT]
+        stored = {**exported.state_dict, **exported.constants}
+        self.inputs = [node for node, spec in placeholders.items() if spec.kind == InputKind.USER_INPUT]
+        self.weights = {
+            node: stored[name] for node, name in names.items() if node not in self.inputs and name not in changed
+        }
+        passed = [name for node, name in names.items() if node not in self.weights]
+        self.state = [stored[name].detach().clone() for name in passed[: len(passed) - len(self.inputs)]]
+        self.updated = [passed.index(name) for name in changed]
+        self.ranges = {size: as_range(bounds) for size, bounds in exported.range_constraints.items()}
+        self.conditions = take_conditions(graph, symbols_in([value_of(node) for node in self.inputs]))
+        results = [*(f"{name}.updated" for name in changed), *leaf_names(exported.call_spec.out_spec)]
+        self.naming = Naming(names, name_outputs(graph, results), size_names(self.inputs))
+
+
+def as_range(bounds: Any) -> range:
+    # PyTorch reasons as if a free size were at least 2, and lets it be less.
+    lowest = int(bounds.lower) if bounds.lower > 2 else 0
+    return range(lowest, int(min(bounds.upper, LARGEST_SIZE)) + 1)
+
+
+def take_conditions(graph: torch.fx.Graph, symbols: set[sympy.Symbol]) -> list[sympy.Basic]:
+    """What the graph assumes about the `symbols` of its inputs. Its own checks of those go, since they would read values."""
+    conditions = []
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+        condition = value_of(node.args[0]) if isinstance(node.args[0], Node) else node.args[0]
+        condition = condition.node.expr if isinstance(condition, torch.SymBool) else sympy.sympify(condition)
+        if condition.free_symbols <= symbols:
+            conditions.append(condition)
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+    return conditions
+
+
+def name_outputs(graph: torch.fx.Graph, names: Sequence[str]) -> dict[Node, str]:
+    """Gives each tensor among the results a node of its own, even one that is an input or comes twice."""
+    output, named = graph.output_node(), {}
+    results = list(output.args[0])
+    with graph.inserting_before(output):
+        for place, (result, name) in enumerate(zip(results, names, strict=True)):
+            if isinstance(result, Node) and isinstance(value_of(result), torch.Tensor):
+                results[place] = graph.call_function(torch.ops.aten.alias.default, (result,))
+                results[place].meta["val"] = value_of(result)
+                named[results[place]] = name
+    output.args = (tuple(results),)
+    return named
+
+
+def leaf_names(structure: pytree.TreeSpec, path: str = "") -> Iterator[str]:
+    """The keys that lead to each leaf, as in `logits` or `output.0`."""
+    if structure.is_leaf():
+        yield path or "output"
+        return
+    children, keys = structure.children(), getattr(structure.context, "_fields", structure.context)
+    has_names = (
+        isinstance(keys, list | tuple) and len(keys) == len(children) and all(isinstance(key, str) for key in keys)
+    )
+    for key, child in zip(keys if has_names else range(len(children)), children, strict=True):
+        yield from leaf_names(child, f"{path}.{key}" if path else key if has_names else f"output.{key}")
+
+
+def size_names(inputs: Sequence[Node]) -> dict[sympy.Expr, str]:
+    """The names of the `Dim`s in `dynamic_shapes`."""
+    sizes = [size for node in inputs for size in getattr(value_of(node), "shape", ()) if isinstance(size, torch.SymInt)]
+    if not sizes:
+        return {}
+    known = sizes[0].node.shape_env
+    names = {
+        symbol: known.source_name_to_debug_name.get(source.name)
+        for symbol, sources in known.var_to_sources.items()
+        for source in sources[:1]
+    }
+    return {symbol: name for symbol, name in names.items() if name and name.isidentifier()}
