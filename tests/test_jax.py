@@ -289,7 +289,7 @@ def test_transformer():
         assert_same(fast(*tokens(*size)), jax.jit(model)(*tokens(*size)), atol=1e-3)
     with pytest.raises(schwann.Error, match="the sizes do not fit"):
         fast(*tokens(1, 17))
-    with pytest.raises(schwann.Error, match="inconsistency"):
+    with pytest.raises(schwann.Error, match=r"mask\.1 = 7 must equal"):
         fast(tokens(2, 7)[0], tokens(1, 7)[1])
 
 

@@ -61,7 +61,9 @@ def mobilenet():
 MODELS = {
     "bert": (lambda: hf.BertModel(hf.BertConfig(**SIZES, vocab_size=100)), text),
     "distilbert": (
-        lambda: hf.DistilBertForSequenceClassification(hf.DistilBertConfig(100, dim=32, n_layers=2, n_heads=2)),
+        lambda: hf.DistilBertForSequenceClassification(
+            hf.DistilBertConfig(vocab_size=100, dim=32, n_layers=2, n_heads=2)
+        ),
         text,
     ),
     "gpt2": (lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=100, n_embd=32, n_layer=2, n_head=2)), text),

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias, final
@@ -148,6 +148,24 @@ def load(
     check_nan: bool | None = None,
     operators: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
 ) -> Model: ...
+
+class Trainer:
+    def __init__(self, seed: int, **options: Any) -> None: ...
+    def share(self, name: str, moment: str | None, array: NDArray[Any]) -> None: ...
+    def add(
+        self,
+        text: str,
+        groups: dict[str, int],
+        callbacks: dict[str, tuple[Callable[..., Any], Callable[..., Any]]],
+        clip: float | None,
+        recomputes: bool,
+    ) -> tuple[int, list[str]]: ...
+    def clear(self) -> None: ...
+    def step(
+        self, objective: int, inputs: list[NDArray[Any]], weight: float, groups: Sequence[object] | None
+    ) -> tuple[list[NDArray[Any]], float | None]: ...
+    def compilations(self) -> int: ...
+
 def compile_program(
     dialect: Literal["aten", "stablehlo"], text: str, weights: dict[str, NDArray[Any]], /, **options: Any
 ) -> Model: ...

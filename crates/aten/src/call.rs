@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 
+use schwann_formulas::random::Draws;
 use schwann_formulas::symbols::Symbols;
 use schwann_formulas::{Outcome, axes, ensure};
 use schwann_ir::{Builder, DType, Dim, Expr, MAX_SIZE, Type};
@@ -39,6 +40,10 @@ impl<'n, 'g> Call<'n, 'g> {
 
     pub fn symbols(&self) -> &'g Symbols {
         self.scope.symbols
+    }
+
+    pub fn draws(&self) -> Outcome<&'n Draws<'g>> {
+        self.scope.draws.as_ref().ok_or_else(|| "it must draw from PyTorch's generator".into())
     }
 
     pub fn origin(&self) -> &'n str {
@@ -195,6 +200,10 @@ impl<'n> Call<'n, '_> {
         self.list(name, "fixed numbers", as_float)
     }
 
+    pub fn word(&self, name: &str) -> Outcome<&'n str> {
+        self.read(name, "a word", |value| if let Value::Text(word) = value { Some(word.as_str()) } else { None })
+    }
+
     /// False if this overload lacks it.
     pub fn flag(&self, name: &str) -> bool {
         matches!(self.optional(name), Some(Value::Bool(true)))
@@ -202,8 +211,8 @@ impl<'n> Call<'n, '_> {
 
     /// The meaning of a word.
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<T> {
-        let word = self.read(name, "a word", |value| if let Value::Text(word) = value { Some(word) } else { None })?;
-        let chosen = choices.iter().find(|(own, _)| own == word).map(|&(_, meaning)| meaning);
+        let word = self.word(name)?;
+        let chosen = choices.iter().find(|(own, _)| *own == word).map(|&(_, meaning)| meaning);
         chosen.ok_or_else(|| format!("{name} `{word}` is not supported"))
     }
 }

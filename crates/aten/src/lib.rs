@@ -17,6 +17,9 @@ pub use ops::supported_operators;
 use program::{Node, Program};
 use scope::Scope;
 
+/// The domain of the custom operators that stand for Python functions.
+pub const CALLBACKS: &str = "python";
+
 /// Why a graph could not be imported.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot import the PyTorch graph: {0}")]
@@ -29,6 +32,10 @@ pub fn import(text: &str, weights: Vec<(Name, Tensor)>) -> Result<Module, Import
     for input in &program.inputs {
         scope.define_input(input).map_err(|problem| ImportError(format!("input `{}`: {problem}", input.name)))?;
     }
+    scope.define_key();
+    for (name, stored) in &program.variables {
+        scope.define_variable(name, stored).map_err(|problem| ImportError(format!("`{name}`: {problem}")))?;
+    }
     for (name, tensor) in weights {
         builder.set_origin(name.clone());
         scope.define(&name, stored.define(&builder, &name, tensor));
@@ -38,7 +45,7 @@ pub fn import(text: &str, weights: Vec<(Name, Tensor)>) -> Result<Module, Import
         scope.lower(node).map_err(locate)?;
     }
     for (name, value) in &program.outputs {
-        builder.output(name.as_str(), scope.get(value).map_err(ImportError)?);
+        builder.output(name.as_str(), scope.output(name, value).map_err(ImportError)?);
     }
     let graph = builder.finish().map_err(|error| ImportError(error.0))?;
     Ok(Module { weights: stored.read_by(&graph), graph, ..Module::default() })
@@ -54,6 +61,7 @@ pub fn obstacles(text: &str) -> Result<Vec<Option<String>>, ImportError> {
         for name in node.arguments.iter().flat_map(|argument| argument.value.tensors()) {
             scope.define(name, builder.input(name, program.type_of(name)?));
         }
+        scope.define_key();
         scope.lower(node)
     };
     Ok(program.nodes.iter().map(|node| attempt(node).err()).collect())

@@ -13,6 +13,10 @@ pub struct Program {
     /// Of every tensor, by its name.
     types: HashMap<String, Declared>,
     pub inputs: Vec<Input>,
+    /// The weights that may change, each with the type that it is stored in.
+    pub variables: Vec<(String, Declared)>,
+    /// Whether it takes a key for random numbers, as a last input.
+    pub draws: bool,
     pub nodes: Vec<Node>,
     /// The name of each, and its value.
     pub outputs: Vec<(String, String)>,

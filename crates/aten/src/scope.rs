@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use schwann_formulas::random::{Draws, KEY};
 use schwann_formulas::slice::part;
 use schwann_formulas::symbols::Symbols;
 use schwann_formulas::{Outcome, ensure};
@@ -9,18 +10,19 @@ use schwann_ir::{Builder, Dim, Expr, Type};
 
 use crate::call::Call;
 use crate::ops;
-use crate::program::{Input, Node, Program, Size};
+use crate::program::{Declared, Input, Node, Program, Size};
 
 pub struct Scope<'g> {
     program: &'g Program,
     pub builder: &'g Builder,
     pub symbols: &'g Symbols,
+    pub draws: Option<Draws<'g>>,
     values: HashMap<String, Expr<'g>>,
 }
 
 impl<'g> Scope<'g> {
     pub fn new(program: &'g Program, builder: &'g Builder, symbols: &'g Symbols) -> Self {
-        Self { program, builder, symbols, values: HashMap::new() }
+        Self { program, builder, symbols, draws: None, values: HashMap::new() }
     }
 
     pub fn define(&mut self, name: &str, value: Expr<'g>) {
@@ -35,6 +37,26 @@ impl<'g> Scope<'g> {
         self.register(&given.ty());
         self.define(&input.name, given.reshape(&ty.shape));
         self.builder.check().map_err(|error| error.0)
+    }
+
+    /// It must follow the other inputs.
+    pub fn define_key(&mut self) {
+        self.draws = self.program.draws.then(|| Draws::new(self.builder, KEY, 0));
+    }
+
+    pub fn define_variable(&mut self, name: &str, stored: &Declared) -> Outcome<()> {
+        self.builder.set_origin(name);
+        let variable = self.builder.variable(name, stored.ty()?);
+        self.define(name, self.program.type_of(name).map_or(variable, |seen| variable.cast(seen.dtype)));
+        Ok(())
+    }
+
+    /// `value` as the output `name`. The update of a variable has the type that this is stored in.
+    pub fn output(&self, name: &str, value: &str) -> Outcome<Expr<'g>> {
+        match self.program.variables.iter().find(|(own, _)| own == name) {
+            Some((_, stored)) => Ok(self.get(value)?.cast(stored.ty()?.dtype)),
+            None => self.get(value),
+        }
     }
 
     /// A loop must know which symbols come from outside it.

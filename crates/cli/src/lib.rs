@@ -21,6 +21,7 @@ mod table;
 mod task;
 mod terminal;
 mod top;
+mod training;
 mod values;
 
 use std::ffi::OsString;

@@ -28,6 +28,7 @@ impl ReadingArguments {
         Hints {
             format: self.format,
             column: self.column.clone(),
+            label_column: None,
             lacks_header: self.no_header,
             encoding: self.encoding,
         }

@@ -100,6 +100,16 @@ impl Progress {
         SCREEN.add(self.0.clone()).enable_steady_tick(Duration::from_millis(200));
     }
 
+    /// Shows it for `steps`, of which so many are `done`.
+    pub fn show_steps(&self, done: usize, steps: usize) {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {elapsed}, {eta} left  {msg}");
+        self.0.set_style(style.expect("the template is valid"));
+        self.0.set_length(steps as u64);
+        self.0.set_position(done as u64);
+        self.0.reset_eta();
+        SCREEN.add(self.0.clone());
+    }
+
     pub fn describe(&self, done: String) {
         self.0.set_message(done);
     }

@@ -54,7 +54,7 @@ impl Hoister {
 fn may_be_frozen(buffer: &Buffer) -> bool {
     match buffer.storage {
         Storage::Input(_) | Storage::Output(_) | Storage::State(_) => false,
-        Storage::Weight { frozen, .. } => frozen,
+        Storage::Weight(_) => true,
         Storage::Temporary | Storage::Constant(_) | Storage::Prepared(_) => buffer.ty.static_shape().is_some(),
     }
 }
@@ -93,8 +93,7 @@ fn recipe(mut segment: Segment) -> Recipe {
 }
 
 fn reordering(segment: &Segment) -> Option<(Name, Order)> {
-    let ([step], [output, Buffer { storage: Storage::Weight { name, .. }, ty }]) =
-        (&segment.steps[..], &segment.buffers[..])
+    let ([step], [output, Buffer { storage: Storage::Weight(name), ty }]) = (&segment.steps[..], &segment.buffers[..])
     else {
         return None;
     };

@@ -9,6 +9,7 @@
 
 mod axes;
 mod batch;
+mod commit;
 mod compress;
 mod hoist;
 mod lower;
@@ -23,7 +24,7 @@ mod widen;
 
 pub use batch::Separation;
 pub use compress::{WeightFormat, compress, outline_compression};
-pub use passes::optimize;
+pub use passes::{optimize, simplify};
 pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Segment, Step, Storage};
 pub use precision::{Format, Layer, Precision};
 pub use specialize::{Assumptions, Specialized, specialize};

@@ -2,26 +2,58 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use schwann_ir::{Graph, Node, Op, Port, Symbol, Value};
+use schwann_ir::{Graph, Name, Node, Op, Port, Symbol, Value, Variable};
 use schwann_kernels::Target;
 
+use crate::commit::{Update, commit};
 use crate::hoist::Hoister;
 use crate::lower::lower;
 use crate::{Buffer, Instruction, Precision, Program, Storage};
 
-pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut Hoister, is_region: bool) -> Program {
-    let spans: Vec<&[Node]> = graph.nodes().split_inclusive(|node| node.op.is_dynamic()).collect();
+pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut Hoister) -> Program {
+    let (first, variables) = (graph.state().len(), graph.variables());
+    let places: HashMap<&Name, usize> = variables.iter().map(|variable| &variable.name).zip(first..).collect();
+    let updates = variables.iter().filter_map(|Variable { name, ty, update }| {
+        Some((name, Update { state: places[name], value: (*update)?, ty: ty.clone() }))
+    });
+    let (updated, updates): (HashSet<&Name>, Vec<Update>) = updates.unzip();
+    program(graph, goal, hoister, &places, Some((&updated, &updates)))
+}
+
+/// `variables` has the index of each among the state. Only a whole graph has `updates`, with the names of their outputs.
+fn program(
+    graph: &Graph,
+    goal: (Target, &Precision),
+    hoister: &mut Hoister,
+    variables: &HashMap<&Name, usize>,
+    updates: Option<(&HashSet<&Name>, &[Update])>,
+) -> Program {
+    let (is_region, none) = (updates.is_none(), HashSet::new());
+    let (updated, updates) = updates.unwrap_or((&none, &[]));
+    let mut spans: Vec<&[Node]> = graph.nodes().split_inclusive(|node| node.op.is_dynamic()).collect();
+    // The updates come last.
+    if graph.nodes().last().is_some_and(|node| node.op.is_dynamic()) {
+        spans.push(&[]);
+    }
     let cuts = Cuts::new(graph, &spans);
     let pairs = if is_region { Vec::new() } else { graph.state() };
     let state: HashMap<Value, usize> =
         pairs.iter().zip(0..).flat_map(|(state, index)| [(state.before, index), (state.after, index)]).collect();
+    let is_passed = |port: &&Port| !state.contains_key(&port.value);
+    let given_out = graph.outputs().iter().filter(is_passed).filter(|port| !updated.contains(&port.name));
+    let given_out: Vec<Value> = given_out.map(|port| port.value).collect();
+
     let (mut instructions, mut nodes_of_instructions) = (Vec::new(), Vec::new());
     for (index, span) in spans.iter().enumerate() {
         let results = span.iter().filter(|node| !node.op.is_dynamic()).map(|node| node.results[0]);
         let outputs: Vec<Value> = results.filter(|value| cuts.leaving.contains(value)).collect();
-        if !outputs.is_empty() {
+        let commits = index + 1 == spans.len() && !updates.is_empty();
+        if !outputs.is_empty() || commits {
             let nodes = cuts.nodes_for(index, &outputs);
-            let segment = lower(graph, &nodes, &outputs, &state, goal);
+            let mut segment = lower(graph, &nodes, &outputs, (&state, variables), goal);
+            if commits {
+                segment = commit(segment, updates, &given_out.iter().copied().collect());
+            }
             nodes_of_instructions.push(nodes);
             instructions.push(Instruction::Segment(hoister.hoist(segment, is_region)));
         }
@@ -30,17 +62,19 @@ pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut
             instructions.push(Instruction::Dynamic {
                 node: Box::new(node.clone()),
                 types: node.results.iter().map(|&result| graph.ty(result).clone()).collect(),
-                regions: node.op.regions().into_iter().map(|region| partition(region, goal, hoister, true)).collect(),
+                regions: node
+                    .op
+                    .regions()
+                    .into_iter()
+                    .map(|region| program(region, goal, hoister, variables, None))
+                    .collect(),
             });
         }
     }
-    let passed = |ports: &[Port]| {
-        ports.iter().map(|port| port.value).filter(|value| !state.contains_key(value)).collect::<Vec<_>>()
-    };
-    let inputs = passed(graph.inputs()).into_iter().map(|value| (value, graph.ty(value).clone())).collect();
-    let outputs = passed(graph.outputs());
+    let inputs =
+        graph.inputs().iter().filter(is_passed).map(|port| (port.value, graph.ty(port.value).clone())).collect();
     let last_symbols = last_symbols(graph, &nodes_of_instructions);
-    Program { inputs, last_uses: last_uses(&instructions, &outputs), last_symbols, instructions, outputs }
+    Program { inputs, last_uses: last_uses(&instructions, &given_out), last_symbols, instructions, outputs: given_out }
 }
 
 fn last_symbols(graph: &Graph, nodes_of_instructions: &[Vec<&Node>]) -> Vec<Vec<Symbol>> {
@@ -78,7 +112,7 @@ struct Cuts<'a> {
     graph: &'a Graph,
     /// For each value of a node that is not dynamic, its span.
     span_of: Vec<Option<usize>>,
-    /// Values that depend only on weights and sizes. Each segment derives them again, so that it can hoist them.
+    /// Variables, and what depends only on frozen weights and sizes. Each segment derives those again, and hoists them.
     derivable: Vec<bool>,
     /// Values that their segment must give out.
     leaving: HashSet<Value>,
@@ -87,6 +121,8 @@ struct Cuts<'a> {
 impl<'a> Cuts<'a> {
     fn new(graph: &'a Graph, spans: &[&[Node]]) -> Self {
         let (mut span_of, mut derivable) = (vec![None; graph.value_count()], vec![false; graph.value_count()]);
+        let is_variable =
+            |value| graph.producer(value).is_some_and(|node| matches!(&node.op, Op::Param(param) if !param.frozen));
         let mut leaving: HashSet<Value> = graph.outputs().iter().map(|port| port.value).collect();
         for (span, node) in
             spans.iter().enumerate().flat_map(|(span, nodes)| nodes.iter().map(move |node| (span, node)))
@@ -97,10 +133,10 @@ impl<'a> Cuts<'a> {
             }
             let crosses = |operand: &&Value| span_of[operand.index()] != Some(span) && !derivable[operand.index()];
             leaving.extend(node.operands.iter().filter(crosses));
-            let is_mutable = matches!(&node.op, Op::Param(param) if !param.frozen);
+
             span_of[node.results[0].index()] = Some(span);
             derivable[node.results[0].index()] =
-                !is_mutable && node.operands.iter().all(|operand| derivable[operand.index()]);
+                node.operands.iter().all(|&operand| derivable[operand.index()] && !is_variable(operand));
         }
         Self { graph, span_of, derivable, leaving }
     }

@@ -25,7 +25,7 @@ impl Plan {
     /// Plans `graph` for the kernels of `target`.
     pub fn new(graph: &Graph, target: Target, precision: &Precision) -> Self {
         let (graph, mut hoister) = (use_integers(&widen(graph)), Hoister::default());
-        let program = partition(&graph, (target, precision), &mut hoister, false);
+        let program = partition(&graph, (target, precision), &mut hoister);
         Self { program, recipes: hoister.into_recipes() }
     }
 }
@@ -41,7 +41,7 @@ pub struct Program {
     pub last_uses: Vec<Vec<Value>>,
     /// For each instruction, the symbols that nothing needs after it. Every binding holds a copy of those that remain.
     pub last_symbols: Vec<Vec<Symbol>>,
-    /// The values that it gives, without the state.
+    /// The values that it gives, without the state and the updates of variables.
     pub outputs: Vec<Value>,
 }
 
@@ -79,7 +79,7 @@ pub struct Segment {
     pub requirements: Vec<(Requirement, Name)>,
     /// The memory that its views refer to.
     pub buffers: Vec<Buffer>,
-    /// The kernel calls. All that write a buffer come before all that read it.
+    /// The kernel calls. Except for a variable, all that write a buffer come before all that read it.
     pub steps: Vec<Step>,
 }
 
@@ -106,19 +106,14 @@ pub enum Storage {
     Input(Value),
     /// A value that the segment makes.
     Output(Value),
-    /// The entry of [`Graph::state`] with this index, which a run is lent and updates in place.
+    /// Memory that a run is lent and may update in place. It counts through [`Graph::state`], then [`Graph::variables`].
     State(usize),
     /// Lives from its first step to its last.
     Temporary,
     /// A constant of the graph.
     Constant(Tensor),
-    /// A weight, as the model has it.
-    Weight {
-        /// Its name.
-        name: Name,
-        /// Whether it stays the same between runs.
-        frozen: bool,
-    },
+    /// A frozen weight, as the model has it.
+    Weight(Name),
     /// The result of a recipe: in that recipe, the buffer to fill.
     Prepared(Key),
 }
@@ -173,6 +168,16 @@ impl Order {
             .into_iter()
             .try_fold(1_usize, |span, (&stride, &size)| span.checked_mul(size).filter(|_| stride == span));
         self.shape.len() == self.strides.len() && covered == Some(count)
+    }
+}
+
+impl Step {
+    /// Whether it could write an element that it has yet to read.
+    pub fn overwrites_an_input(&self) -> bool {
+        let (output, inputs) = (&self.operands[0], &self.operands[1..]);
+        let is_in_place =
+            |input: &View| self.kernel.works_in_place() && input.dtype == output.dtype && input.coincides_with(output);
+        inputs.iter().any(|input| input.buffer == output.buffer && !is_in_place(input))
     }
 }
 

@@ -26,12 +26,11 @@ pub fn reciprocal(x: Expr<'_>) -> Expr<'_> {
     x.scalar(1.0) / x
 }
 
-/// `ln(1 + x)`, accurate near 0: the quotient undoes the rounding of the sum.
+/// `ln(1 + x)`, accurate near 0: the second term undoes the rounding of the sum.
 pub fn log1p(x: Expr<'_>) -> Expr<'_> {
     let (sum, rounded) = (x + 1.0, x + 1.0 - 1.0);
     let log = sum.unary(UnaryFn::Log);
-    let corrected = rounded.compare(Comparison::Equal, x).select(log, log * (x / rounded));
-    sum.compare(Comparison::Equal, x.scalar(1.0)).select(x, corrected)
+    rounded.compare(Comparison::Equal, x).select(log, log - (rounded - x) / sum)
 }
 
 /// `e^x - 1`, in a form that does not cancel near 0.

@@ -63,6 +63,12 @@ impl Builder {
         Expr::new(self, value)
     }
 
+    /// The input of this name, if there is one.
+    pub fn input_named(&self, name: &str) -> Option<Expr<'_>> {
+        let state = self.state.borrow();
+        state.graph.inputs.iter().find(|port| &*port.name == name).map(|port| Expr::new(self, port.value))
+    }
+
     /// Adds an output.
     pub fn output(&self, name: impl Into<Name>, expr: Expr<'_>) {
         self.state.borrow_mut().graph.outputs.push(Port { name: name.into(), value: expr.value() });
@@ -82,6 +88,11 @@ impl Builder {
     /// A frozen weight.
     pub fn param(&self, name: impl Into<Name>, ty: Type) -> Expr<'_> {
         self.apply(ops::Param { name: name.into(), ty, frozen: true }, &[])
+    }
+
+    /// A weight that may change between runs. An output of its name is its next value.
+    pub fn variable(&self, name: impl Into<Name>, ty: Type) -> Expr<'_> {
+        self.apply(ops::Param { name: name.into(), ty, frozen: false }, &[])
     }
 
     /// `dims` as a vector of `int64`.

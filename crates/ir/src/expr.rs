@@ -5,7 +5,7 @@
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use crate::ops::{self, BinaryFn, Comparison, Reduction, UnaryFn, Variant};
-use crate::{Builder, DType, Dim, List, Op, Tensor, Type, Value, fold};
+use crate::{Builder, DType, Dim, List, Name, Op, Tensor, Type, Value, fold};
 
 /// A value in a [`Builder`]. Two expressions are equal if they are the same value.
 #[derive(Clone, Copy)]
@@ -39,6 +39,11 @@ impl<'g> Expr<'g> {
     /// Its type.
     pub fn ty(self) -> Type {
         self.builder.state.borrow().graph.ty(self.value).clone()
+    }
+
+    /// The source node that it comes from, or an empty name.
+    pub fn origin(self) -> Name {
+        self.builder.state.borrow().graph.producer(self.value).map(|node| node.origin.clone()).unwrap_or_default()
     }
 
     /// Its element type.
@@ -127,6 +132,11 @@ impl<'g> Expr<'g> {
     /// The same elements, in the same order, in `shape`.
     pub fn reshape(self, shape: &[Dim]) -> Self {
         if self.shape() == shape { self } else { self.builder.apply(ops::Reshape { shape: shape.to_vec() }, &[self]) }
+    }
+
+    /// The same elements, without a gradient.
+    pub fn detach(self) -> Self {
+        self.builder.apply(ops::Detach {}, &[self])
     }
 
     /// Inserts an axis of size 1 before `axis`.

@@ -35,7 +35,7 @@ pub use limits::MAX_RANK;
 pub use module::Module;
 pub use ops::Op;
 pub use requirement::{Relation, Requirement};
-pub use state::State;
+pub use state::{State, Variable};
 pub use tensor::{Tensor, TensorError};
 pub use text::ParseError;
 pub use types::{Container, List, Type, TypeError};

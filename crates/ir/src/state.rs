@@ -1,10 +1,10 @@
-//! Inputs that a run updates in place, such as a language model's cache.
+//! What a run updates in place: inputs such as a language model's cache, and the weights of a model in training.
 //!
-//! The graph stays a pure function. It declares state by giving an output the name of an input.
+//! The graph stays a pure function. It declares an update by giving an output the name of an input or of a weight.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use crate::{Graph, Name, Op, Value};
+use crate::{Graph, Name, Op, Type, Value};
 
 /// An input, and the output that takes its place.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,7 +17,32 @@ pub struct State {
     pub after: Value,
 }
 
+/// A weight that is not frozen.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Variable {
+    /// Its name.
+    pub name: Name,
+    /// Its type.
+    pub ty: Type,
+    /// The output that takes its place when a run ends, if there is one of its name and type.
+    pub update: Option<Value>,
+}
+
 impl Graph {
+    /// Those that it or its regions read, in the order of their names.
+    pub fn variables(&self) -> Vec<Variable> {
+        let outputs: HashMap<&Name, Value> = self.outputs.iter().map(|port| (&port.name, port.value)).collect();
+        let read = self.all_nodes().into_iter().filter_map(|node| match &node.op {
+            Op::Param(param) if !param.frozen => Some((&param.name, &param.ty)),
+            _ => None,
+        });
+        let variable = |(name, ty): (&Name, &Type)| {
+            let update = outputs.get(name).copied().filter(|&update| self.ty(update) == ty);
+            Variable { name: name.clone(), ty: ty.clone(), update }
+        };
+        read.collect::<BTreeMap<_, _>>().into_iter().map(variable).collect()
+    }
+
     /// The inputs whose only reader is a scatter that gives the output of their name, in order. Nothing can then miss
     /// their old contents.
     pub fn state(&self) -> Vec<State> {

@@ -10,6 +10,7 @@
 
 mod attention;
 mod copy;
+mod cross_entropy;
 mod dequantize;
 mod epilogue;
 mod formula;
@@ -34,7 +35,8 @@ mod winograd;
 use std::fmt;
 use std::ops::Range;
 
-pub use attention::Attention;
+pub use attention::{Attention, AttentionGradient};
+pub use cross_entropy::CrossEntropy;
 pub use dequantize::Dequantize;
 pub use formula::{Formula, Instruction, Source};
 pub use gather::Gather;
@@ -46,7 +48,7 @@ pub use quantize::{Grid, Quantize};
 pub use random::Random;
 pub use reduce::Reduce;
 pub use reference::Reference;
-pub use rows::{Norm, Softmax};
+pub use rows::{Norm, NormGradient, Softmax};
 use schwann_ir::{DType, EvalError, Sizes};
 pub use sequential::{Scatter, Sequential};
 pub use simd::{Factors, Isa, Target, second_cache_bytes, with_subnormals_flushed};
@@ -124,6 +126,11 @@ pub trait Kernel: fmt::Debug + Send + Sync {
         false
     }
 
+    /// Whether an input may be the very elements of the output.
+    fn works_in_place(&self) -> bool {
+        false
+    }
+
     /// Whether some values of its operands make it fail.
     fn can_fail(&self) -> bool {
         false
@@ -166,8 +173,9 @@ pub trait Job: Send + Sync {
     ///
     /// # Safety
     /// Each pointer must be the first element of an operand with the layout given to [`Kernel::bind`]. The output
-    /// must not overlap itself or an input, and only other chunks of this job may access it meanwhile. `chunk` is
-    /// below [`Work::chunks`], and `scratch` is [`Work::scratch`] initialized bytes, on a cache line, for this call alone.
+    /// must not overlap itself, nor an input but as [`Kernel::works_in_place`] allows, and only other chunks of this job
+    /// may access it meanwhile. `chunk` is below [`Work::chunks`], and `scratch` is [`Work::scratch`] initialized bytes, on
+    /// a cache line, for this call alone.
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError>;
 }
 

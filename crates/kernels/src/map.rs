@@ -28,6 +28,10 @@ impl Kernel for Map {
         matches!(self, Self::Copy)
     }
 
+    fn works_in_place(&self) -> bool {
+        !self.is_copy()
+    }
+
     fn can_fail(&self) -> bool {
         matches!(self, Self::Formula(formula) if formula.divides_integers())
     }

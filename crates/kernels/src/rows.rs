@@ -99,6 +99,49 @@ impl RowFunction for Norm {
     }
 }
 
+/// The gradient of a [`Norm`] for its input. The operands are the output, the input, the gain and the gradient of the
+/// result, all in one shape.
+#[derive(Clone, Copy, Debug)]
+pub struct NormGradient(pub Norm);
+
+impl Kernel for NormGradient {
+    fn name(&self) -> String {
+        self.0.name() + "_gradient"
+    }
+
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        assert_eq!(operands.len(), 4);
+        self.bind_rows(operands, context)
+    }
+}
+
+impl RowFunction for NormGradient {
+    const CYCLES: f32 = 1.0;
+
+    #[inline(always)]
+    unsafe fn apply<S: Simd>(self, simd: S, rows: &Pointers, len: usize) {
+        let [output, x, gain, gradient] = [rows.f32(0), rows.f32(1), rows.f32(2), rows.f32(3)];
+        // SAFETY: every access stays within the first `len` floats of a row.
+        unsafe {
+            let mean = if self.0.centered { moment::<S, false>(simd, x, len, 0.0) } else { 0.0 };
+            let (power, mean) = (moment::<S, true>(simd, x, len, mean) + self.0.eps, simd.splat(mean));
+            let (mut total, mut along) = (simd.splat(0.0), simd.splat(0.0));
+            for at in (0..len).step_by(S::LANES) {
+                let own = simd.load_upto(gradient.add(at), len - at) * simd.load_upto(gain.add(at), len - at);
+                simd.store_upto(output.add(at), len - at, own);
+                (total, along) = (total + own, own.mul_add(simd.load_upto(x.add(at), len - at) - mean, along));
+            }
+            let shift = simd.splat(if self.0.centered { simd.sum_lanes(total) / len as f32 } else { 0.0 });
+            let (slope, scale) =
+                (simd.splat(-simd.sum_lanes(along) / len as f32 / power), simd.splat(power.sqrt().recip()));
+            for at in (0..len).step_by(S::LANES) {
+                let (own, x) = (simd.load_upto(output.add(at), len - at), simd.load_upto(x.add(at), len - at));
+                simd.store_upto(output.add(at), len - at, (x - mean).mul_add(slope, own - shift) * scale);
+            }
+        }
+    }
+}
+
 /// The mean of `x - center`, or of its square.
 #[inline(always)]
 unsafe fn moment<S: Simd, const SQUARE: bool>(simd: S, x: *const f32, len: usize, center: f32) -> f32 {
@@ -141,18 +184,31 @@ impl RowFunction for Softmax {
 
     #[inline(always)]
     unsafe fn apply<S: Simd>(self, simd: S, rows: &Pointers, len: usize) {
-        let (output, x, lowest) = (rows.f32(0), rows.f32(1), simd.splat(f32::NEG_INFINITY));
+        let (output, x) = (rows.f32(0), rows.f32(1));
         // SAFETY: every access stays within the first `len` floats of a row.
         unsafe {
-            let mut largest = lowest;
-            for at in (0..len).step_by(S::LANES) {
-                largest = largest.at_least(simd.load_first(x.add(at), S::LANES.min(len - at), lowest));
-            }
-            let scale = simd.splat(exponentiate(simd, output, x, len, simd.max_lane(largest)).recip());
+            let scale = simd.splat(exponentiate(simd, output, x, len, largest(simd, x, len)).recip());
             for at in (0..len).step_by(S::LANES) {
                 simd.store_upto(output.add(at), len - at, simd.load_upto(output.add(at), len - at) * scale);
             }
         }
+    }
+}
+
+/// The largest of a row, without its NaNs.
+///
+/// # Safety
+/// It must hold `len` floats.
+#[inline(always)]
+pub(crate) unsafe fn largest<S: Simd>(simd: S, x: *const f32, len: usize) -> f32 {
+    let (lowest, whole) = (simd.splat(f32::NEG_INFINITY), len - len % S::LANES);
+    // SAFETY: every access stays within the first `len` floats.
+    unsafe {
+        let mut largest = lowest.at_least(simd.load_first(x.add(whole), len - whole, lowest));
+        for at in (0..whole).step_by(S::LANES) {
+            largest = largest.at_least(simd.load(x.add(at)));
+        }
+        simd.max_lane(largest)
     }
 }
 

@@ -107,6 +107,10 @@ impl Config {
         Self { prefix: format!("{}{key}.", self.prefix), ..Self::new(&self.path, fields) }
     }
 
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.fields.insert(key.into(), value);
+    }
+
     pub fn fields(&self) -> &Map<String, Value> {
         &self.fields
     }

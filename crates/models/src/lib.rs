@@ -33,6 +33,7 @@ mod folder;
 mod gguf;
 mod sources;
 mod tensors;
+pub mod training;
 pub mod usage;
 
 use std::path::Path;

@@ -1,7 +1,7 @@
 //! The tensors of a checkpoint, as its files store them.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use schwann_ir::{DType, Dim, List, Tensor};
@@ -34,6 +34,11 @@ pub struct Tensors {
 }
 
 impl Tensors {
+    /// Those of a config at `path` that has no weights.
+    pub fn none(path: &Path) -> Self {
+        Self { path: path.into(), stored: BTreeMap::new(), stored_name: |_, name| name.into() }
+    }
+
     /// The tensor to which transformers gives this name.
     pub fn get(&self, name: &str) -> Option<&Stored> {
         self.stored.get(&(self.stored_name)(self, name))

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod csv;
+pub mod events;
 mod page;
 mod report;
 mod roof;
@@ -51,7 +52,7 @@ impl Report {
             Form::Csv => (path.into(), csv::of(self).into_bytes()),
             Form::TensorBoard => {
                 std::fs::create_dir_all(path)?;
-                (path.join(tensorboard::file_name()), tensorboard::of(self))
+                (path.join(events::file_name()), tensorboard::of(self))
             }
         };
         write_atomically(&path, |file| file.write_all(&contents))

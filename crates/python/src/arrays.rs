@@ -25,7 +25,7 @@ struct Borrowed {
     length: usize,
 }
 
-// SAFETY: the pointer is only read, and `Py` may be dropped on any thread.
+// SAFETY: the pointer is tied to no thread, and `Py` may be dropped on any thread.
 unsafe impl Send for Borrowed {}
 
 impl AsRef<[u8]> for Borrowed {
@@ -33,6 +33,34 @@ impl AsRef<[u8]> for Borrowed {
         // SAFETY: a contiguous array has `length` bytes at a pointer that is not null even if it is empty, and NumPy
         // will not resize it while it is referenced. Callers of `run` are told not to write to it meanwhile.
         unsafe { slice::from_raw_parts(self.start, self.length) }
+    }
+}
+
+/// The same, to be written to.
+pub struct Shared(Borrowed);
+
+impl Shared {
+    /// The memory of `array`, which must be contiguous and writable.
+    pub fn new(name: &str, array: &Bound<PyUntypedArray>) -> PyResult<Self> {
+        if !array.is_c_contiguous() || !array.getattr("flags")?.getattr("writeable")?.is_truthy()? {
+            return Err(failure(format!("`{name}` must be contiguous and writable")));
+        }
+        let length = array.len() * array.dtype().itemsize();
+        Ok(Self(Borrowed { start: data(array), length, _array: array.clone().unbind() }))
+    }
+}
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_ref()
+    }
+}
+
+impl AsMut<[u8]> for Shared {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for reading, and the array is writable. The trainer shares no two arrays that overlap, and its
+        // users are told to leave them alone during a step.
+        unsafe { slice::from_raw_parts_mut(self.0.start.cast_mut(), self.0.length) }
     }
 }
 

@@ -15,6 +15,7 @@ mod pending;
 mod profiler;
 mod signals;
 mod tasks;
+mod training;
 mod values;
 
 use std::ffi::OsString;
@@ -101,6 +102,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<profiler::Profiler>()?;
     module.add_class::<llm::Llm>()?;
     module.add_class::<llm::Stream>()?;
+    module.add_class::<training::Trainer>()?;
     module.add_function(wrap_pyfunction!(compile, module)?)?;
     module.add_function(wrap_pyfunction!(load, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::compile_program, module)?)?;

@@ -1,6 +1,6 @@
 //! A segment with its sizes filled in.
 //!
-//! Binding checks that every operand lies within its buffer, and that no step writes a buffer that it reads. So a fault in
+//! Binding checks that every operand lies within its buffer, and that no step writes what it has yet to read. So a fault in
 //! the compiler, or in a stored graph, cannot reach outside the run's memory.
 
 use std::ops::Range;
@@ -68,7 +68,7 @@ impl Binding {
                 operands.push((view.buffer, offset));
             }
             let output = step.operands[0].buffer;
-            if step.operands[1..].iter().any(|input| input.buffer == output) {
+            if step.overwrites_an_input() {
                 return Err(misplaced(step));
             }
             if layouts[0].count() > 0 {

@@ -6,13 +6,17 @@ use std::time::Instant;
 use bytes::Bytes;
 use schwann_ir::{EvalError, Name};
 
+use crate::Workspaces;
+
 /// By default, nothing.
 #[derive(Default)]
 pub struct Control<'c, 's> {
-    /// The memory for each state of the graph. A run that fails may have updated some of it.
+    /// The memory for each state of the graph, and then for each variable. A run that fails may have updated some of it.
     pub state: &'c mut [&'s mut [u8]],
     /// For each output, memory to compute it in. That is taken if it is large enough and a kernel makes the output.
     pub outputs: &'c mut [Option<Box<dyn Lent>>],
+    /// Where to keep the temporaries, in place of the executable's own.
+    pub workspaces: Option<&'c Workspaces>,
     /// Receives every kernel call.
     pub times: Option<&'c mut Vec<StepTime>>,
     /// When to give up.

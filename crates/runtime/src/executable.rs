@@ -56,9 +56,9 @@ impl Executable {
 
     /// As [`Self::run`], under `control`.
     pub fn run_with(&self, inputs: &[Datum], sizes: &Sizes, control: Control) -> Result<Vec<Datum>, EvalError> {
-        let Control { state, outputs, times, limits, finds_nan } = control;
+        let Control { state, outputs, workspaces, times, limits, finds_nan } = control;
         let passage = self.host.placement.admit(&limits)?;
-        let workspace = self.workspaces[passage.replica()].lease();
+        let workspace = workspaces.unwrap_or(&self.workspaces[passage.replica()]).lease();
         let mut run = Run { host: &self.host, workspace, course: Course { passage, times, limits, finds_nan }, state };
         run.program(&self.plan.program, &self.states, inputs, sizes.clone(), outputs)
     }

@@ -122,7 +122,7 @@ impl Launch<'_> {
         };
         let bytes = operands.iter().map(|view| match self.segment.buffers[view.buffer].storage {
             Storage::State(_) => 0,
-            Storage::Weight { .. } | Storage::Prepared(_) if !is_product => spanned(view).min(spanned(&operands[0])),
+            Storage::Weight(_) | Storage::Prepared(_) if !is_product => spanned(view).min(spanned(&operands[0])),
             _ => spanned(view),
         });
         bytes.sum::<usize>() as u64
@@ -154,8 +154,8 @@ impl Launch<'_> {
             for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
                 *pointer = starts[buffer].at(offset);
             }
-            // SAFETY: `Binding::new` checked that each layout lies within its buffer and that the output's buffer is no
-            // input's; the memory has the buffers' sizes, and temporaries that are alive together do not overlap.
+            // SAFETY: `Binding::new` checked that each layout lies within its buffer and that no input is overwritten
+            // too early; the memory has the buffers' sizes, and temporaries that are alive together do not overlap.
             // `walk` runs one call at a time, each chunk once, and no two threads in one seat.
             let work = || unsafe {
                 call.job.run(chunk, &pointers, workspace.at(binding.temporaries + seat * binding.scratch))

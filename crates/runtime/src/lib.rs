@@ -22,6 +22,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use control::{Control, Lent, Limits, StepTime};
 pub use executable::Executable;
+pub use memory::{Workspaces, lend_zeros};
 pub use openmp::on_openmp;
 pub use placement::Placement;
 pub use pool::{Membership, for_each};

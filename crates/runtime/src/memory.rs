@@ -9,7 +9,7 @@ use schwann_counters::{Category, Charge, Meter};
 use schwann_ir::EvalError;
 
 use crate::store::zeroed;
-use crate::try_lock;
+use crate::{Lent, try_lock};
 
 /// Buffers start on cache lines, so that no vector straddles two.
 pub(crate) const ALIGNMENT: usize = 64;
@@ -69,9 +69,19 @@ impl AsMut<[u8]> for Block {
     }
 }
 
+/// Aligned memory for some state.
+pub fn lend_zeros(len: usize) -> Result<Box<dyn Lent>, EvalError> {
+    Ok(Box::new(Block::new(len)?))
+}
+
 /// Memory for temporaries, kept between runs; one block for each run that is under way.
 #[derive(Default)]
-pub(crate) struct Workspaces(Mutex<Vec<Kept>>, Meter);
+pub struct Workspaces {
+    kept: Mutex<Vec<Kept>>,
+    meter: Meter,
+    /// Whether a block stays however large it is, and however little of it is used.
+    lasts: bool,
+}
 
 struct Kept {
     block: Block,
@@ -89,12 +99,17 @@ const SMALL: usize = 16 << 20;
 const HUGE: usize = 256 << 20;
 
 impl Workspaces {
-    pub fn new(meter: Meter) -> Self {
-        Self(Mutex::default(), meter)
+    pub(crate) fn new(meter: Meter) -> Self {
+        Self { meter, ..Self::default() }
     }
 
-    pub fn lease(&self) -> Workspace<'_> {
-        let mut kept = try_lock(&self.0).and_then(|mut kept| kept.pop());
+    /// Memory that is never given back while this lives, for runs that are sure to come again.
+    pub fn lasting(meter: Meter) -> Self {
+        Self { meter, lasts: true, ..Self::default() }
+    }
+
+    pub(crate) fn lease(&self) -> Workspace<'_> {
+        let mut kept = try_lock(&self.kept).and_then(|mut kept| kept.pop());
         let spares = kept.as_mut().map(|kept| std::mem::take(&mut kept.spares)).unwrap_or_default();
         Workspace { home: self, kept, spares, most_needed: 0 }
     }
@@ -121,7 +136,7 @@ impl Workspace<'_> {
                 let block = Block::new(len.saturating_add(len.min(HUGE) / 2))?;
                 Kept {
                     block,
-                    charge: self.home.1.charge(Category::Scratch),
+                    charge: self.home.meter.charge(Category::Scratch),
                     spares: Vec::new(),
                     underused: 0,
                     since: Instant::now(),
@@ -160,7 +175,8 @@ impl Drop for Workspace<'_> {
         const IDLE: Duration = Duration::from_secs(10);
         let Some(Kept { block, charge, underused, .. }) = self.kept.take() else { return };
         let underused = if block.len > SMALL && block.len / 4 > self.most_needed { underused + 1 } else { 0 };
-        if let Some(mut all) = try_lock(&self.home.0).filter(|_| self.most_needed <= HUGE && underused < PATIENCE) {
+        let stays = self.home.lasts || self.most_needed <= HUGE && underused < PATIENCE;
+        if let Some(mut all) = try_lock(&self.home.kept).filter(|_| stays) {
             let since = Instant::now();
             all.retain(|kept| since - kept.since < IDLE);
             all.push(Kept { block, charge, spares: std::mem::take(&mut self.spares), underused, since });

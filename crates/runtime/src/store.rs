@@ -104,8 +104,7 @@ impl Store {
     pub fn bytes_read(plan: &Plan) -> [usize; 2] {
         let (keys, mut names) = reads(plan);
         let buffers = plan.program.segments().into_iter().flat_map(|segment| &segment.buffers);
-        let plain =
-            buffers.filter(|buffer| matches!(&buffer.storage, Storage::Weight { name, .. } if names.remove(name)));
+        let plain = buffers.filter(|buffer| matches!(&buffer.storage, Storage::Weight(name) if names.remove(name)));
         let prepared = plan.recipes.iter().filter(|recipe| keys.contains(&recipe.key));
         [prepared.map(|recipe| recipe.bytes).sum(), plain.filter_map(|buffer| buffer.bytes().as_size()).sum()]
     }
@@ -128,7 +127,7 @@ impl Store {
     pub(crate) fn contents(&self, storage: &Storage, machine: Machine) -> Result<Option<Bytes>, EvalError> {
         Ok(match storage {
             Storage::Constant(tensor) => Some(tensor.bytes().clone()),
-            Storage::Weight { name, .. } => Some(self.plain(name, machine)?.into_bytes()),
+            Storage::Weight(name) => Some(self.plain(name, machine)?.into_bytes()),
             Storage::Prepared(key) => self.prepared.get(key).cloned(),
             Storage::Input(_) | Storage::Output(_) | Storage::State(_) | Storage::Temporary => None,
         })
@@ -232,7 +231,7 @@ fn misfit(error: impl ToString) -> EvalError {
 
 fn weights_in(recipe: &Recipe) -> impl Iterator<Item = &Name> {
     recipe.segment.buffers.iter().filter_map(|buffer| match &buffer.storage {
-        Storage::Weight { name, .. } => Some(name),
+        Storage::Weight(name) => Some(name),
         _ => None,
     })
 }
@@ -250,7 +249,7 @@ fn reads(plan: &Plan) -> (HashSet<Key>, HashSet<Name>) {
     for buffer in plan.program.segments().into_iter().flat_map(|segment| &segment.buffers) {
         match &buffer.storage {
             Storage::Prepared(key) => _ = keys.insert(*key),
-            Storage::Weight { name, .. } => _ = names.insert(name.clone()),
+            Storage::Weight(name) => _ = names.insert(name.clone()),
             _ => {}
         }
     }

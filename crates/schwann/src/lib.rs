@@ -38,6 +38,8 @@ mod source;
 mod stand_ins;
 mod tasks;
 mod tensor;
+#[doc(hidden)]
+pub mod training;
 mod value;
 
 use std::path::Path;

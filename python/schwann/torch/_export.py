@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -34,17 +35,26 @@ def as_arguments(example_inputs: object, keywords: Mapping[str, Any] | None) -> 
     return tuple(example_inputs) if isinstance(example_inputs, tuple) else (example_inputs,), dict(keywords or {})
 
 
-def export(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: object) -> ExportedProgram:
-    """The module as a functional graph, in the operators that suit the importer."""
+def export(
+    module: torch.nn.Module,
+    arguments: Arguments,
+    dynamic_shapes: object,
+    capture: Callable[[], AbstractContextManager[Any]] = WholeRecurrent,
+) -> ExportedProgram:
+    """The module as a functional graph, in the operators that suit the importer. It runs within `capture`."""
     if "transformers" in sys.modules:
         register_caches()
     try:
         with torch.no_grad(), warnings.catch_warnings():
             # Recurrent layers list their own parameters again as they run, which is harmless.
             warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
-            with WholeRecurrent():
+            with capture():
                 exported = torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes, strict=False)
+            # They are checked from their formulas. As code they do not survive decomposing a module that takes `**kwargs`.
+            vars(exported)["_guards_code"] = []
             exported = exported.run_decompositions(adapted(torch.export.default_decompositions()))
+    except Error:
+        raise
     except Exception as error:
         remedy = 'if the model cannot be one graph, use `torch.compile(module, backend="schwann")`'
         raise Error(f"`torch.export` failed ({remedy}): {error}") from error

@@ -12,7 +12,7 @@ Table = TypeVar("Table", bound=MutableMapping[Any, Callable[..., Any]])
 aten = torch.ops.aten
 
 # Core ATen has these, but PyTorch can also write them in operators that schwann has.
-DECOMPOSED_TOO = [aten.grid_sampler_2d, aten.col2im, aten.adaptive_max_pool2d, aten.floor_divide, aten.var_mean]
+DECOMPOSED_TOO = [aten.grid_sampler_2d, aten.col2im, aten.adaptive_max_pool2d, aten.floor_divide]
 CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 
 

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from schwann.torch._program import is_item, obstacles, operator_of, value_of
+from schwann.torch._program import is_item, is_random, obstacles, operator_of, value_of
 from schwann.torch._sizes import symbols_in, told_symbols
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -87,10 +87,10 @@ def tellers(graph: Graph, obstructed: Collection[Node]) -> dict[sympy.Symbol, No
     return {symbol: node for node in reversed(given) for symbol in told_symbols(value_of(node))}
 
 
-def unsupported(graph: Graph) -> dict[Node, str]:
-    """The operations that stay in PyTorch, in their order, with the reasons."""
+def unsupported(graph: Graph, draws: bool = False) -> dict[Node, str]:
+    """The operations that stay in PyTorch, in their order, with the reasons. Random ones do, unless schwann `draws`."""
     candidates = operations(graph)
-    found = obstacles(candidates)
+    found = obstacles(candidates, draws)
     told = tellers(graph, found)
     for node in candidates:
         if node not in found and not symbols_of(node) <= told.keys():
@@ -130,12 +130,12 @@ class Partition:
             self.stages[node] = max((self.stages[source] for source in self.sources(node)), default=-1)
             if node in self.ours:
                 self.stages[node] += self.stages[node] % 2
-                if all(source in self.fixed for source in self.operands(node)):
+                if not is_random(node) and all(source in self.fixed for source in self.operands(node)):
                     self.fixed.add(node)
             elif node.op == "call_function":
                 self.stages[node] += 1 - self.stages[node] % 2
                 # They keep their order, in which they may draw random numbers.
-                if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                if is_random(node):
                     self.stages[node] = latest = max(latest, self.stages[node])
 
     def operands(self, node: Node) -> list[Node]:

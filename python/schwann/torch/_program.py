@@ -16,6 +16,8 @@ DTYPES = {
     getattr(torch, name): name
     for name in ["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
 }
+# Stands for a gradient that was not asked for.
+ABSENT: Json = {"dtype": "float32", "shape": []}
 # Arguments that say how a result is stored, or whose effect shows in its type.
 UNWRITTEN = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype"}
 
@@ -35,6 +37,14 @@ def operator_of(node: Node) -> str:
     return str(node.target if is_named else getattr(node.target, "__name__", node.target))
 
 
+def is_random(node: Node) -> bool:
+    """Whether it draws random numbers. Attention is marked so even without dropout."""
+    declared = [argument.name for argument in node.target._schema.arguments] if hasattr(node.target, "_schema") else []
+    if "dropout_p" in declared:
+        return bool((dict(zip(declared, node.args, strict=False)) | node.kwargs).get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def origin(node: Node) -> str:
     """The path of its module, and what it does there."""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0].removeprefix("L['self']").lstrip(".")
@@ -44,7 +54,10 @@ def origin(node: Node) -> str:
 class Writer:
     """Writes one program. Values have the names of their nodes, unless `names` has others."""
 
-    def __init__(self, sizes: Sizes, names: Mapping[Node, str]) -> None:
+    def __init__(self, sizes: Sizes, names: Mapping[Node, str], draws: bool = False) -> None:
+        """If it `draws` random numbers itself, it takes a key as one more input."""
+        self.draws = draws
+        self.variables: list[tuple[str, Json]] = []
         self.sizes = sizes
         self.names = names
         self.types: dict[str, Json] = {}
@@ -73,19 +86,21 @@ class Writer:
         if node.meta.get("unbacked_bindings"):
             raise Inexpressible("the size of its result depends on data")
         has_several = isinstance(value_of(node), list | tuple)
+        results = value_of(node) if has_several else [value_of(node)]
         named = [(item.args[1], item) for item in node.users if is_item(item)] if has_several else [(0, node)]
         written = {
             "operator": operator_of(node),
             "origin": origin(node),
             "arguments": list(self.arguments(node)),
-            "results": [self.type_of(result) for result in (value_of(node) if has_several else [value_of(node)])],
+            "results": [ABSENT if result is None and has_several else self.type_of(result) for result in results],
             "names": [(place, self.name(item)) for place, item in named],
         }
         self.nodes.append(written)
 
     def text(self, outputs: Iterable[tuple[str, Node]] = ()) -> str:
         named = [(name, self.name(node)) for name, node in outputs]
-        return json.dumps({"types": self.types, "inputs": self.inputs, "nodes": self.nodes, "outputs": named})
+        parts = {"types": self.types, "inputs": self.inputs, "variables": self.variables, "draws": self.draws}
+        return json.dumps({**parts, "nodes": self.nodes, "outputs": named})
 
     def type_of(self, tensor: object) -> Json:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
@@ -123,9 +138,9 @@ class Writer:
                 raise Inexpressible(f"an argument of type {type(other).__name__} is not supported")
 
 
-def obstacles(nodes: Iterable[Node]) -> dict[Node, str]:
+def obstacles(nodes: Iterable[Node], draws: bool) -> dict[Node, str]:
     """Those of the nodes that cannot be imported, with the reasons."""
-    writer, written, found = Writer(Sizes(None), {}), [], {}
+    writer, written, found = Writer(Sizes(None), {}, draws), [], {}
     for node in nodes:
         try:
             writer.add(node)

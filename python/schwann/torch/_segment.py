@@ -9,12 +9,21 @@ import numpy as np
 import sympy
 import torch
 from numpy.typing import NDArray
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
 from schwann import _native
 from schwann.torch._partition import Part
-from schwann.torch._program import Writer, is_item
+from schwann.torch._program import Writer, is_item, is_random
 from schwann.torch._sizes import Sizes
+
+# The input that a program's random numbers follow from.
+KEY = "%key"
+
+
+def new_key() -> torch.Tensor:
+    """From PyTorch's generator, so that `torch.manual_seed` holds."""
+    return torch.randint(2**62, ())
 
 
 def to_array(value: torch.Tensor | int) -> NDArray[Any]:
@@ -61,7 +70,7 @@ class Program:
     @classmethod
     def of(cls, part: Part, naming: Naming, thawed: Collection[Node] = ()) -> "Program":
         """Weights that are `thawed` follow the part's inputs as more of them."""
-        writer = Writer(Sizes(naming.sizes), naming.values)
+        writer = Writer(Sizes(naming.sizes), naming.values, any(map(is_random, part.nodes)))
         inputs = [*part.inputs, *(weight for weight in part.weights if weight in thawed)]
         writer.add_inputs(inputs)
         for node in part.nodes:
@@ -69,7 +78,7 @@ class Program:
                 writer.add(node)
         return cls(
             text=writer.text((naming.outputs.get(node, node.name), node) for node in part.outputs),
-            inputs=[writer.name(node) for node in inputs],
+            inputs=[*map(writer.name, inputs), *[KEY] * writer.draws],
             weights=[writer.name(weight) for weight in part.weights if weight not in thawed],
             axes={symbol: size["symbol"] for symbol, size in writer.sizes.known.items() if "symbol" in size},
         )
@@ -90,6 +99,8 @@ class Segment(torch.nn.Module):
         self.model, self.inputs = model, inputs
 
     def forward(self, *values: torch.Tensor | int) -> list[torch.Tensor]:
+        if KEY in self.inputs[-1:]:
+            values = (*values, new_key())
         outputs = _native.run_on_openmp(self.model, dict(zip(self.inputs, map(to_array, values), strict=True)))
         return [to_tensor(array) for array in outputs.values()]
 
@@ -111,7 +122,9 @@ def assemble(
         if node not in copies:
             name, value = f"stored_{node.name}", stored[node]
             if isinstance(value, torch.Tensor):
-                root.register_buffer(name, value.detach().clone())
+                # A back end is called while tensors are fake.
+                with unset_fake_temporarily():
+                    root.register_buffer(name, value.detach().clone())
             else:
                 setattr(root, name, value)
             copies[node] = graph.get_attr(name)

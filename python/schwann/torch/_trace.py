@@ -138,7 +138,9 @@ def as_range(bounds: Any) -> range:
 
 def take_conditions(graph: torch.fx.Graph, symbols: set[sympy.Symbol]) -> list[sympy.Basic]:
     """What the graph assumes about the `symbols` of its inputs. Its own checks of those go, since they would read values."""
-    conditions = []
+    sizes = free_sizes(graph.find_nodes(op="placeholder"))
+    guards = [guard.expr for size in sizes[:1] for guard in size.node.shape_env.guards]
+    conditions = [guard for guard in guards if guard.free_symbols <= symbols and not only_excludes_one(guard)]
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
         condition = value_of(node.args[0]) if isinstance(node.args[0], Node) else node.args[0]
         condition = condition.node.expr if isinstance(condition, torch.SymBool) else sympy.sympify(condition)
@@ -147,6 +149,16 @@ def take_conditions(graph: torch.fx.Graph, symbols: set[sympy.Symbol]) -> list[s
             graph.erase_node(node)
     graph.eliminate_dead_code()
     return conditions
+
+
+def only_excludes_one(guard: sympy.Basic) -> bool:
+    """PyTorch takes every size to be at least 2, so as not to reason about broadcasting."""
+    return (type(guard), guard.args[-1]) in [(sympy.Ne, 0), (sympy.Ne, 1), (sympy.Ge, 2), (sympy.Gt, 1)]
+
+
+def free_sizes(inputs: Sequence[Node]) -> list[torch.SymInt]:
+    sizes = [size for node in inputs for size in getattr(value_of(node), "shape", [value_of(node)])]
+    return [size for size in sizes if isinstance(size, torch.SymInt)]
 
 
 def name_outputs(graph: torch.fx.Graph, names: Sequence[str]) -> dict[Node, str]:
@@ -178,7 +190,7 @@ def leaf_names(structure: pytree.TreeSpec, path: str = "") -> Iterator[str]:
 
 def size_names(inputs: Sequence[Node]) -> dict[sympy.Expr, str]:
     """The names of the `Dim`s in `dynamic_shapes`."""
-    sizes = [size for node in inputs for size in getattr(value_of(node), "shape", ()) if isinstance(size, torch.SymInt)]
+    sizes = free_sizes(inputs)
     if not sizes:
         return {}
     known = sizes[0].node.shape_env

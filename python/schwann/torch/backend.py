@@ -21,6 +21,14 @@ from schwann.torch._sizes import symbols_in
 # Otherwise PyTorch would cut the graph at each recurrent layer, and run that itself. A back end has no later say.
 torch._dynamo.config.allow_rnn = True
 
+# Core ATen has these, and PyTorch can write them in operators that schwann has.
+BACKWARD = [
+    torch.ops.aten.embedding_dense_backward,
+    torch.ops.aten.max_pool2d_with_indices_backward,
+    torch.ops.aten.native_batch_norm_backward,
+    torch.ops.aten.native_group_norm_backward,
+]
+
 # The elements of each weight that are compared in every call.
 SAMPLES = 8
 # A weight that has changed more often than this is no longer packed ahead of time.
@@ -33,12 +41,19 @@ def compile_graph(
     """`options` are those of `schwann.compile`. The cache is off unless they ask for it, since weights may change."""
     if mode is not None:
         raise Error(f"schwann has no mode `{mode}`; pass `options`, such as {{'auto_cast': 'matmult'}}")
-    if not torch.is_grad_enabled() or not any(getattr(example, "requires_grad", False) for example in examples):
+    trains = torch.is_grad_enabled() and any(getattr(example, "requires_grad", False) for example in examples)
+    if not trains:
         keep_recurrent_whole(captured)
+    settings = {"cache": False, **(options or {})}
+    # In training no weight is frozen, so it is the products of computed tensors that have to be narrow.
+    if trains and settings.get("auto_cast") == "matmult":
+        settings["auto_cast"] = "all"
     compiler = aot_autograd(
-        fw_compiler=lambda forward, _: make_boxed_func(compile_forward(forward, {"cache": False, **(options or {})})),
-        bw_compiler=lambda backward, _: make_boxed_func(backward.forward),
-        decompositions=adapted(dict(torch._decomp.core_aten_decompositions())),
+        fw_compiler=lambda forward, _: make_boxed_func(compile_pass(forward, settings, trains)),
+        bw_compiler=lambda backward, _: make_boxed_func(compile_pass(backward, settings, trains)),
+        decompositions=adapted(
+            {**torch._decomp.core_aten_decompositions(), **torch._decomp.get_decompositions(BACKWARD)}
+        ),
     )
     compiled: Callable[..., Any] = compiler(captured, examples)
     return compiled
@@ -51,15 +66,17 @@ def keep_recurrent_whole(captured: GraphModule) -> None:
     captured.recompile()
 
 
-def compile_forward(forward: GraphModule, options: Mapping[str, Any]) -> Callable[..., Any]:
-    graph, facts = forward.graph, torch._guards.TracingContext.get().fw_metadata
+def compile_pass(captured: GraphModule, options: Mapping[str, Any], trains: bool) -> Callable[..., Any]:
+    """Weights that are in training change in every step, so they are passed like any other input."""
+    graph = captured.graph
     drop_checks(graph)
-    obstructed = unsupported(graph)
+    obstructed = unsupported(graph, draws=trains)
     warn_of(obstructed, stacklevel=1)
-    placeholders = graph.find_nodes(op="placeholder")
-    changing = set(facts.mutated_inp_runtime_indices)
-    static = [placeholders[place] for place in facts.static_input_indices if place not in changing]
-    stored = {node: getattr(forward, node.target) for node in graph.nodes if node.op == "get_attr"}
+    placeholders, static = graph.find_nodes(op="placeholder"), []
+    if not trains:
+        facts = torch._guards.TracingContext.get().fw_metadata
+        static = [placeholders[at] for at in facts.static_input_indices if at not in facts.mutated_inp_runtime_indices]
+    stored = {node: getattr(captured, node.target) for node in graph.nodes if node.op == "get_attr"}
     tensors = [node for node in [*static, *stored] if isinstance(value_of(node), torch.Tensor)]
     weights = {node for node in tensors if not symbols_in(value_of(node))}
     steps = Partition(graph, weights, {*obstructed, *returned_views(graph)}).schedule()

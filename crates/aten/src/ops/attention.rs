@@ -1,7 +1,7 @@
 //! Scaled dot-product attention.
 
 use schwann_formulas::reduce::log_sum_exp;
-use schwann_formulas::{Outcome, axes, ensure};
+use schwann_formulas::{Outcome, axes};
 use schwann_ir::ops::{Attention, Comparison, EmptyRows, Sequences};
 use schwann_ir::{DType, Dim, Expr};
 
@@ -9,10 +9,13 @@ use crate::call::Call;
 
 /// The second result, which only a backward pass reads, is the logarithm of each softmax's denominator.
 pub fn attend<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
+    attention(call, [call.operand("query")?, call.operand("key")?, call.operand("value")?], call.shape())
+}
+
+/// As [`attend`], with the settings of `call`, for a result of `shape`.
+pub fn attention<'g>(call: &Call<'_, 'g>, [q, k, v]: [Expr<'g>; 3], shape: &[Dim]) -> Outcome<Vec<Expr<'g>>> {
     call.allow(&["enable_gqa"]);
-    ensure!(call.float("dropout_p")? == 0.0, "dropout must draw from PyTorch's generator");
-    let (q, k, v) = (call.operand("query")?, call.operand("key")?, call.operand("value")?);
-    let (batch, [queries, _]) = call.shape().split_last_chunk().ok_or("expected matrices")?;
+    let (batch, [queries, _]) = shape.split_last_chunk().ok_or("expected matrices")?;
     let keys = k.dim(k.rank().saturating_sub(2));
     let usual = || q.dim(q.last_axis()).as_size().map(|depth| (depth as f64).sqrt().recip());
     let scale = call.if_given("scale", Call::float)?.or_else(usual).ok_or("the width of the heads must be fixed")?;
@@ -31,12 +34,18 @@ pub fn attend<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     operands.extend(if causal { given } else { whole }.map(own_bias));
     let empty_rows = if mask.is_some() { EmptyRows::Zeros } else { EmptyRows::Nan };
     let attention = Attention { scale, causal, masking: operands.len() > 3, empty_rows, sequences: Sequences::Dense };
-    let result = call.builder.apply(attention, &operands).reshape(call.shape());
+    let result = match call.float("dropout_p")? {
+        0.0 => call.builder.apply(attention, &operands),
+        rate => {
+            let weights = attention.weights(operands[0], operands[1], operands.get(3).copied());
+            call.draws()?.dropout(weights, rate)[0].matmul(operands[2])
+        }
+    };
 
     let scores = operands[0].matmul(operands[1].transpose_matrix()) * scale;
     let logarithms = log_sum_exp(whole.map_or(scores, |bias| scores + own_bias(bias)), &[scores.last_axis()]);
     let is_empty = logarithms.compare(Comparison::Equal, q.scalar(f64::NEG_INFINITY));
-    Ok(vec![result, is_empty.select(q.scalar(0.0), logarithms).reshape(&call.shape()[..=batch.len()])])
+    Ok(vec![result.reshape(shape), is_empty.select(q.scalar(0.0), logarithms).reshape(&shape[..=batch.len()])])
 }
 
 /// The leading axes, the last of which counts the heads. If several heads share their keys, it is split in two.

@@ -3,16 +3,24 @@
 use schwann_formulas::index::{checked, element_coordinates, gather_at, take_along, write_at};
 use schwann_formulas::slice::{part, position};
 use schwann_formulas::{Outcome, axes, ensure};
-use schwann_ir::ops::Update;
+use schwann_ir::ops::{Cast, Comparison, Param, Update};
 use schwann_ir::{DType, Dim, Expr};
 
 use super::layout::sliced;
 use crate::call::Call;
 
 pub fn embedding<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    // These only concern the gradient.
-    call.allow(&["padding_idx", "scale_grad_by_freq", "sparse"]);
-    Ok(call.tensor("weight")?.gather(0, call.tensor("indices")?))
+    let (table, indices) = (call.tensor("weight")?, call.tensor("indices")?);
+    let (rows, padding) = (table.gather(0, indices), call.int("padding_idx")?);
+    let stored = table.matches::<Cast, 1>().map_or(table, |(_, [stored])| stored);
+    call.allow(&["sparse"]);
+    // The other arguments concern only the gradient.
+    if stored.matches::<Param, 0>().is_none_or(|(param, [])| param.frozen) {
+        call.allow(&["scale_grad_by_freq"]);
+        return Ok(rows);
+    }
+    let is_padding = indices.compare(Comparison::Equal, indices.scalar(padding as f64)).unsqueeze(indices.rank());
+    Ok(if padding < 0 { rows } else { is_padding.select(rows.detach(), rows) })
 }
 
 pub fn select_many<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {

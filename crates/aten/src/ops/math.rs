@@ -76,7 +76,7 @@ pub fn angle<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let is_diagonal = y.unary(UnaryFn::Abs).compare(Comparison::Equal, x.unary(UnaryFn::Abs));
     let slope = is_diagonal.select(unit(y) * unit(x), y / x);
     let near = y.compare(Comparison::Equal, y.scalar(0.0)).select(y, slope).unary(UnaryFn::Atan);
-    Ok(has_sign(x).select(near + unit(y) * PI, near))
+    Ok(x.is_nan().select(x, has_sign(x).select(near + unit(y) * PI, near)))
 }
 
 pub fn compare<'g>(call: &Call<'_, 'g>, comparison: Comparison, names: [&str; 2]) -> Outcome<Expr<'g>> {

@@ -1,11 +1,14 @@
 //! The table of operators: Core ATen, and the larger ones that are worth keeping whole. PyTorch decomposes what is not here.
 
 mod attention;
+mod backward;
 mod index;
 mod layout;
+mod loss;
 mod math;
 mod norm;
 mod product;
+mod random;
 mod recurrent;
 mod reduce;
 mod resize;
@@ -16,6 +19,7 @@ use std::f64::consts::{LN_2, LN_10};
 use std::sync::LazyLock;
 
 use schwann_formulas::filter::{CUBIC_SLOPE, Filter};
+use schwann_formulas::random::Draws;
 use schwann_formulas::slice::Border;
 use schwann_formulas::{Outcome, activation, math as formula, reduce as reducer};
 use schwann_ir::Expr;
@@ -47,7 +51,7 @@ impl Lowering {
 static OPERATORS: LazyLock<BTreeMap<String, Lowering>> = LazyLock::new(|| {
     let full = |name: &str| format!("aten.{name}{}", if name.contains('.') { "" } else { ".default" });
     let aten = ATEN.iter().flat_map(|&(names, lowering)| names.iter().map(move |name| (full(name), lowering)));
-    aten.chain([("schwann.recurrent.default".into(), Lowering::Many(recurrent::layers))]).collect()
+    aten.chain(OWN.iter().map(|&(name, lowering)| (format!("schwann.{name}.default"), lowering))).collect()
 });
 
 /// The name of every operator that can be imported, with its overload, in order.
@@ -66,6 +70,13 @@ macro_rules! table {
     };
 }
 
+/// The operators that the capture adds.
+const OWN: &[(&str, Lowering)] = &[
+    ("callback", Lowering::Many(backward::callback)),
+    ("recurrent", Lowering::Many(recurrent::layers)),
+    ("stop_gradient", Lowering::One(|call| Ok(call.tensor("input")?.detach()))),
+];
+
 const ATEN: &[(&[&str], Lowering)] = {
     use Lowering::{Many, Map, One};
     table! {
@@ -75,6 +86,7 @@ const ATEN: &[(&[&str], Lowering)] = {
         "_native_batch_norm_legit_functional" | "_native_batch_norm_legit.no_stats" => Many(norm::batch),
         "_native_batch_norm_legit_no_training" => Many(norm::batch),
         "_scaled_dot_product_flash_attention_for_cpu" | "scaled_dot_product_attention" => Many(attention::attend),
+        "_scaled_dot_product_flash_attention_for_cpu_backward" => Many(backward::attention),
         "_softmax" => One(norm::softmax),
         "_to_copy" | "alias" | "clone" | "detach" | "lift_fresh_copy" => One(|call| call.tensor("self")),
         "_upsample_bicubic2d_aa" | "_upsample_bicubic2d_aa.vec" => One(|call| resize::blend(call, resize::SMOOTH_CUBIC, true)),
@@ -101,6 +113,7 @@ const ATEN: &[(&[&str], Lowering)] = {
         "avg_pool2d" => One(|call| window::average(call, 2)),
         "avg_pool3d" => One(|call| window::average(call, 3)),
         "baddbmm" => One(|call| product::add_to(call, ["batch1", "batch2"])),
+        "bernoulli" | "bernoulli.p" => One(random::coins),
         "bitwise_and.Tensor" | "bitwise_and.Scalar" => One(|call| math::bitwise(call, BinaryFn::And)),
         "bitwise_not" => One(math::not),
         "bitwise_or.Tensor" | "bitwise_or.Scalar" => One(|call| math::bitwise(call, BinaryFn::Or)),
@@ -111,9 +124,11 @@ const ATEN: &[(&[&str], Lowering)] = {
         "clamp" | "clamp.Tensor" => One(|call| math::clamp(call, ["min", "max"])),
         "constant_pad_nd" => One(layout::pad),
         "convolution" => One(window::convolve),
+        "convolution_backward" => Many(backward::convolution),
         "copy" => One(layout::copy),
         "cos" => Map(|x| x.unary(UnaryFn::Cos)),
         "cosh" => Map(formula::cosh),
+        "cross_entropy_loss" => One(loss::cross_entropy),
         "cumprod" => One(|call| reduce::running(call, Running::Product)),
         "cumsum" => One(|call| reduce::running(call, Running::Sum)),
         "diagonal" => One(index::diagonal),
@@ -166,13 +181,17 @@ const ATEN: &[(&[&str], Lowering)] = {
         "min.dim" => Many(|call| reduce::extreme(call, Reduction::Min)),
         "minimum" => One(|call| math::binary(call, BinaryFn::Min)),
         "mul.Tensor" | "mul.Scalar" => One(|call| math::binary(call, BinaryFn::Mul)),
+        "native_dropout" => Many(random::dropout),
         "native_group_norm" => Many(norm::group),
         "native_layer_norm" => Many(norm::layer),
+        "native_layer_norm_backward" => Many(backward::layer_norm),
         "ne.Tensor" | "ne.Scalar" => One(|call| Ok(math::compare(call, Comparison::Equal, ["self", "other"])?.unary(UnaryFn::Not))),
         "neg" => Map(|x| -x),
         "permute" => One(layout::permute),
         "pow.Tensor_Scalar" | "pow.Tensor_Tensor" | "pow.Scalar" => One(math::power),
         "prod" | "prod.dim_int" => One(|call| reduce::over_axes(call, |x, axes| x.reduce(Reduction::Product, axes))),
+        "rand" | "rand_like" => One(|call| random::noise(call, Draws::uniform)),
+        "randn" | "randn_like" => One(|call| random::noise(call, Draws::normal)),
         "reciprocal" => Map(formula::reciprocal),
         "reflection_pad1d" | "reflection_pad2d" | "reflection_pad3d" => One(|call| layout::extend(call, Border::Reflect)),
         "relu" => Map(|x| x.max(x.scalar(0.0))),

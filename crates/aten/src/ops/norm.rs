@@ -26,7 +26,7 @@ pub fn log_softmax<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 /// The input, and the first of the axes that make up a row.
-fn with_rows<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, usize)> {
+pub fn with_rows<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, usize)> {
     let x = call.operand("input")?;
     let axis = x.rank().checked_sub(call.sizes("normalized_shape")?.len());
     Ok((x, axis.ok_or("the normalized shape has more axes than the input")?))

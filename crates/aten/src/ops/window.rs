@@ -20,8 +20,18 @@ fn window(sizes: &[usize], [strides, dilations, pads]: [&[usize]; 3], overhangs:
 }
 
 pub fn convolve<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    call.allow(&["output_padding"]);
     let (x, filters, bias) = (call.operand("input")?, call.operand("weight")?, call.if_given("bias", Call::operand)?);
+    convolution(call, [x, filters], bias, call.shape())
+}
+
+/// The one with the settings of `call`, whose result has `shape`.
+pub fn convolution<'g>(
+    call: &Call<'_, 'g>,
+    [x, filters]: [Expr<'g>; 2],
+    bias: Option<Expr<'g>>,
+    shape: &[Dim],
+) -> Outcome<Expr<'g>> {
+    call.allow(&["output_padding"]);
     let sizes = filters.ty().static_shape().filter(|shape| shape.len() > FIRST_SPATIAL && !shape.contains(&0));
     let sizes = sizes.ok_or("its filters must have a fixed size")?.split_off(FIRST_SPATIAL);
     ensure!(x.rank() == filters.rank(), "{} and its filters {} differ in rank", x.ty(), filters.ty());
@@ -31,7 +41,13 @@ pub fn convolve<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     if call.flag("transposed") {
         let spread = |axis: usize| {
             let (size, stride, dilation) = (sizes[axis], strides[axis], dilations[axis]);
-            Ok(Spread { size, stride, dilation, front: pads[axis].into(), len: call.dim(FIRST_SPATIAL + axis)? })
+            Ok(Spread {
+                size,
+                stride,
+                dilation,
+                front: pads[axis].into(),
+                len: shape.get(FIRST_SPATIAL + axis).ok_or("its result lacks an axis")?.clone(),
+            })
         };
         let spreads: Vec<Spread> = (0..sizes.len()).map(spread).collect::<Outcome<_>>()?;
         return transposed::convolve(x, filters, bias, groups, &spreads);

@@ -1,11 +1,13 @@
 //! `schwann analyze`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use schwann::Options;
 use schwann_hub::Wanted;
+use schwann_ir::ops::Operators;
+use schwann_models::training::Trainee;
 use schwann_onnx::Analysis;
 use serde::Serialize;
 
@@ -15,6 +17,7 @@ use crate::{arguments, terminal};
 const EXAMPLES: &str = "\
 Examples:
   schwann analyze model.onnx
+  schwann analyze model.onnx --train
   schwann analyze Xenova/all-MiniLM-L6-v2 --json
 
 The exit code is 1 if anything blocks the model.";
@@ -27,6 +30,9 @@ pub struct Analyze {
     /// Run the code of this library for its custom operators
     #[arg(long, value_name = "LIBRARY")]
     operators: Vec<PathBuf>,
+    /// Also list the operators that have no gradient
+    #[arg(long)]
+    train: bool,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -53,7 +59,12 @@ struct Operator<'a> {
 impl Analyze {
     pub fn execute(&self) -> Result<Vec<String>> {
         let path = arguments::locate(&self.model, Wanted::Any)?.path;
-        let analysis = if schwann_artifact::is_artifact(&path) {
+        let mut operators = Operators::default();
+        for library in &self.operators {
+            let failed = |problem| anyhow!("cannot load operators from `{}`: {problem}", library.display());
+            schwann_plugin::load(library, &mut operators).map_err(failed)?;
+        }
+        let mut analysis = if schwann_artifact::is_artifact(&path) {
             schwann::load(&path, &self.operators.iter().fold(Options::new(), Options::operator_library))?;
             terminal::note("This is an artifact: it loads, and no longer holds its source's operators");
             Analysis::default()
@@ -70,21 +81,36 @@ impl Analyze {
             terminal::note("This is StableHLO: its operations are not counted, and the first obstacle is named");
             Analysis { blockers, ..Analysis::default() }
         } else {
-            let mut operators = Default::default();
-            for library in &self.operators {
-                let failed = |problem| anyhow!("cannot load operators from `{}`: {problem}", library.display());
-                schwann_plugin::load(library, &mut operators).map_err(failed)?;
-            }
             schwann_onnx::analyze(&path, &operators)?
         };
+        let can_run = analysis.blockers.is_empty();
+        if self.train && can_run {
+            analysis.blockers = without_gradient(&path, &operators)?;
+        }
         let report = Report::new(&analysis);
         let lines = if self.json { table::json(&report)? } else { report.lines() };
         if report.blockers.is_empty() {
             return Ok(lines);
         }
         terminal::print(&lines)?;
-        bail!("the model cannot be compiled; the report lists what blocks it")
+        bail!("the model cannot be {}; the report lists what blocks it", if can_run { "trained" } else { "compiled" })
     }
+}
+
+/// What stops the training of a model that can run.
+fn without_gradient(path: &Path, operators: &Operators) -> Result<Vec<String>> {
+    let graph = if schwann_artifact::is_artifact(path) {
+        schwann_artifact::read(path)?.definition.graph
+    } else if schwann_models::is_checkpoint(path) {
+        let built = Trainee::open(path, None).and_then(|trainee| trainee.graph(true));
+        return Ok(built.err().iter().map(ToString::to_string).collect());
+    } else if schwann_stablehlo::is_stablehlo(path) {
+        schwann_stablehlo::import_file(path)?.graph
+    } else {
+        schwann_onnx::import(path, operators)?.graph
+    };
+    let obstacles = schwann_grad::obstacles(&graph, operators);
+    Ok(obstacles.iter().map(|own| format!("`{}` at `{}` has no gradient", own.operator, own.origin)).collect())
 }
 
 impl<'a> Report<'a> {

@@ -19,6 +19,7 @@ mod rerank;
 mod run;
 mod serve;
 mod top;
+mod train;
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -41,6 +42,8 @@ pub enum Command {
     Chat(chat::Chat),
     /// Serve models over HTTP, by the OpenAI API and KServe v2
     Serve(serve::Serve),
+    /// Fine-tune a checkpoint on images or texts, or train a model from its config
+    Train(train::Train),
     /// Show which of a model's operators are supported, and all that blocks it
     Analyze(analyze::Analyze),
     /// Show a model's inputs, outputs, weights and kernels
@@ -76,6 +79,7 @@ impl Command {
             Self::Generate(command) => command.execute(),
             Self::Chat(command) => command.execute(),
             Self::Serve(command) => command.execute(),
+            Self::Train(command) => command.execute(),
             Self::Analyze(command) => command.execute(),
             Self::Inspect(command) => command.execute(),
             Self::Bench(command) => command.execute(),

@@ -49,6 +49,10 @@ pub fn missing(wanted: &str, names: &[String]) -> anyhow::Error {
     anyhow::anyhow!("there is no column `{wanted}`; give `--column` one of {}", list(names))
 }
 
+pub fn missing_labels(wanted: &str, names: &[String]) -> anyhow::Error {
+    anyhow::anyhow!("there is no column `{wanted}` beside the text; give `--label-column` one of {}", list(names))
+}
+
 fn list(names: &[String]) -> String {
     const MAX_SHOWN: usize = 40;
     let named = names.iter().filter(|name| !name.is_empty());

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::column::{self, HEAD};
 use super::lines::{self, Lines};
 use super::records::{Cells, Record, Splitter};
-use super::{Hints, text_of};
+use super::{Hints, Labelled, label_of, text_of};
 use crate::{table, terminal};
 
 /// The later ones are rarer in text, so they win a tie.
@@ -15,11 +15,21 @@ pub struct Table {
     splitter: Splitter,
     names: Vec<String>,
     column: usize,
+    label_column: Option<usize>,
 }
 
 impl Table {
     /// Leaves `lines` after the header.
     pub fn open(source: &str, lines: &mut Lines, hints: &Hints) -> Result<Self> {
+        let mut table = Self::find_text(source, lines, hints)?;
+        if let Some(wanted) = &hints.label_column {
+            let found = column::find(&table.names, wanted)?.filter(|&found| found != table.column);
+            table.label_column = Some(found.ok_or_else(|| column::missing_labels(wanted, &table.names))?);
+        }
+        Ok(table)
+    }
+
+    fn find_text(source: &str, lines: &mut Lines, hints: &Hints) -> Result<Self> {
         let separators = take_stated_separator(lines).map_or(SEPARATORS.into(), |separator| vec![separator]);
         let mut splitters: Vec<_> = separators.into_iter().map(|separator| Splitter::new(Some(separator))).collect();
         // A spreadsheet saves an empty row as separators.
@@ -62,17 +72,22 @@ impl Table {
     }
 
     fn new(splitter: Splitter, names: Vec<String>, column: usize) -> Self {
-        Self { splitter: if names.len() == 1 { Splitter::new(None) } else { splitter }, names, column }
+        Self {
+            splitter: if names.len() == 1 { Splitter::new(None) } else { splitter },
+            names,
+            column,
+            label_column: None,
+        }
     }
 
     /// Passes the next row, and gives its text unless it is blank.
-    pub fn read(&mut self, lines: &mut Lines) -> Option<Result<String>> {
+    pub fn read(&mut self, lines: &mut Lines) -> Option<Result<Labelled>> {
         let record = self.splitter.peek(lines, 0)?;
         lines.advance(record.span);
         (!record.is_blank()).then(|| self.text_in(record))
     }
 
-    fn text_in(&self, record: Record) -> Result<String> {
+    fn text_in(&self, record: Record) -> Result<Labelled> {
         let (cells, width) = (record.cells?, self.names.len());
         // Writers differ in whether they keep the separators of empty columns at the end.
         let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
@@ -82,7 +97,8 @@ impl Table {
             "the table has {width} columns, but this row has {}; put a text in quotes if it holds the separator or a line break",
             cells.len()
         );
-        text_of(&cells[self.column])
+        let label = self.label_column.map(|column| label_of(cells.get(column).map_or(&[], Vec::as_slice)));
+        Ok((text_of(&cells[self.column])?, label.transpose()?))
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::column::{self, HEAD};
 use super::lines::Lines;
-use super::{Hints, decode, text_of};
+use super::{Hints, decode, label_of, text_of};
 use crate::{table, terminal};
 
 pub struct Field(String);
@@ -56,6 +56,17 @@ impl Field {
             },
             _ => bail!("the line is neither a JSON object nor a string"),
         }
+    }
+}
+
+/// What the object on `line` has in its field `name`.
+pub fn label(line: &[u8], name: &str) -> Result<String> {
+    let object = if let Value::Object(object) = parse(line)? { object } else { Map::new() };
+    match look_up(&object, name)? {
+        Some(Value::String(label)) => label_of(label.as_bytes()),
+        Some(plain @ (Value::Number(_) | Value::Bool(_))) => Ok(plain.to_string()),
+        Some(other) => bail!("`{name}` is {}, and not one label", table::excerpt(&other.to_string())),
+        None => Err(column::missing_labels(name, &object.keys().cloned().collect::<Vec<_>>())),
     }
 }
 

@@ -34,6 +34,8 @@ use rows::Rows;
 pub struct Document {
     pub origin: Origin,
     pub content: Result<Content>,
+    /// What its row has in the column of labels, if that was asked for.
+    pub label: Option<String>,
     /// The blank rows between it and the previous document of its file.
     pub blanks_before: u64,
 }
@@ -73,7 +75,7 @@ impl fmt::Display for Origin {
 
 impl Document {
     fn new(source: impl ToString, line: Option<u64>, content: Result<Content>) -> Self {
-        Self { origin: Origin { source: source.to_string(), line }, content, blanks_before: 0 }
+        Self { origin: Origin { source: source.to_string(), line }, content, label: None, blanks_before: 0 }
     }
 }
 
@@ -82,6 +84,8 @@ impl Document {
 pub struct Hints {
     pub format: Option<Format>,
     pub column: Option<String>,
+    /// The column of labels, if those are wanted.
+    pub label_column: Option<String>,
     pub lacks_header: bool,
     pub encoding: Option<&'static Encoding>,
 }
@@ -90,6 +94,8 @@ pub struct Hints {
 pub struct Reader {
     pub hints: Hints,
     pub reads_images: bool,
+    /// How a file holds its texts if neither the user nor its name says; by default as its first line suggests.
+    pub plain: Option<Format>,
     /// What this run writes, which is no input even if it lies in a folder of them.
     pub outputs: Arc<[PathBuf]>,
     /// Counts the bytes that were read.
@@ -100,7 +106,7 @@ type Documents = Box<dyn Iterator<Item = Document>>;
 
 impl Reader {
     pub fn new(hints: Hints, reads_images: bool) -> Self {
-        Self { hints, reads_images, outputs: Arc::default(), meter: ProgressBar::hidden() }
+        Self { hints, reads_images, plain: None, outputs: Arc::default(), meter: ProgressBar::hidden() }
     }
 
     pub fn read(self, sources: Vec<Source>) -> impl Iterator<Item = Document> {
@@ -137,7 +143,7 @@ impl Reader {
     }
 
     fn stream(&self, name: String, named_format: Option<Format>, source: impl Read + 'static) -> Documents {
-        let (source, format) = (self.meter.wrap_read(source), self.hints.format.or(named_format));
+        let (source, format) = (self.meter.wrap_read(source), self.hints.format.or(named_format).or(self.plain));
         if self.reads_images {
             return only(Document::new(name, None, whole(source).map(Content::Image)));
         }
@@ -147,6 +153,15 @@ impl Reader {
         });
         documents.unwrap_or_else(|error| only(Document::new(name, None, Err(error))))
     }
+}
+
+/// A text, and perhaps its label.
+type Labelled = (String, Option<String>);
+
+fn label_of(cell: &[u8]) -> Result<String> {
+    let label = decode::utf8(cell)?.trim();
+    ensure!(!label.is_empty(), "the label is empty");
+    Ok(label.into())
 }
 
 fn only(document: Document) -> Documents {

@@ -14,6 +14,7 @@ pub struct Rows {
     source: String,
     lines: Lines,
     layout: Layout,
+    label_column: Option<String>,
     has_given_any: bool,
 }
 
@@ -27,7 +28,7 @@ impl Rows {
     pub fn new(source: &str, text: Box<dyn BufRead>, format: Option<Format>, hints: &Hints) -> Result<Self> {
         let mut lines = Lines::new(text);
         lines.skip_blanks();
-        let has_columns = hints.column.is_some() || hints.lacks_header;
+        let has_columns = hints.column.is_some() || hints.label_column.is_some() || hints.lacks_header;
         let format = lines.peek(0).map(|first| match format {
             Some(format) => format,
             None if json_lines::is_object(first) => Format::Jsonl,
@@ -46,7 +47,13 @@ impl Rows {
             Some(Format::Jsonl) => Layout::Json(Field::choose(source, &mut lines, hints)?),
             _ => Layout::Plain,
         };
-        Ok(Self { source: source.into(), lines, layout, has_given_any: false })
+        Ok(Self {
+            source: source.into(),
+            lines,
+            layout,
+            label_column: hints.label_column.clone(),
+            has_given_any: false,
+        })
     }
 
     fn next_row(&mut self) -> Option<Document> {
@@ -56,16 +63,20 @@ impl Rows {
             let number = self.lines.number();
             let line = self.lines.peek(0)?;
             let text = match &mut self.layout {
-                Layout::Plain => Some(text_of(line)),
-                Layout::Json(field) => Some(field.read(line)),
+                Layout::Plain => Some(text_of(line).map(|text| (text, None))),
+                Layout::Json(field) => {
+                    let label = self.label_column.as_ref().map(|name| json_lines::label(line, name)).transpose();
+                    Some(field.read(line).and_then(|text| Ok((text, label?))))
+                }
                 Layout::Table(table) => table.read(&mut self.lines),
             };
             if !matches!(self.layout, Layout::Table(_)) {
                 self.lines.advance(1);
             }
             if let Some(text) = text {
-                let document = Document::new(&self.source, Some(number), text.map(Content::Text));
-                return Some(Document { blanks_before, ..document });
+                let label = text.as_ref().ok().and_then(|(_, label)| label.clone());
+                let document = Document::new(&self.source, Some(number), text.map(|(text, _)| Content::Text(text)));
+                return Some(Document { label, blanks_before, ..document });
             }
             blanks_before += 1;
         }

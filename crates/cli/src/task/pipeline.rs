@@ -96,7 +96,7 @@ impl Iterator for Pipeline {
 }
 
 fn prepare(model: &Model, document: Document, query: Option<&str>) -> Entry<Input> {
-    let Document { origin, content, blanks_before } = document;
+    let Document { origin, content, blanks_before, .. } = document;
     let text = match &content {
         Ok(Content::Text(text)) => Some(text.clone()),
         _ => None,

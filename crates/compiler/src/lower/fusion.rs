@@ -100,7 +100,7 @@ impl<'a> Groups<'a> {
 
     fn has_room(&self, graph: &Graph, group: usize, node: &Node) -> bool {
         let members = &self.groups[group].members;
-        members.len() < MAX_MEMBERS && input_count(graph, members.iter().copied().chain([node])) <= MAX_INPUTS
+        members.len() < MAX_MEMBERS && input_count(graph, members.iter().copied().chain([node])) < MAX_OPERANDS
     }
 
     /// Removes from `group` the members that only continue `anchor`, such as its bias.

@@ -28,12 +28,12 @@ use crate::view::row_major;
 use crate::{Buffer, Precision, Segment, Step, Storage, View};
 
 /// The segment that computes `outputs` with `nodes`. Values that none of them defines are its inputs.
-/// `state` has the index of each value that is some state.
+/// `state` and `variables` have the index of each value and each weight that is some state.
 pub(crate) fn lower(
     graph: &Graph,
     nodes: &[&Node],
     outputs: &[Value],
-    state: &HashMap<Value, usize>,
+    (state, variables): (&HashMap<Value, usize>, &HashMap<&Name, usize>),
     (target, precision): (Target, &Precision),
 ) -> Segment {
     let uses = Uses::new(nodes, outputs);
@@ -47,6 +47,7 @@ pub(crate) fn lower(
         target,
         precision,
         state,
+        variables,
         uses,
         segment: Segment::default(),
         views: HashMap::new(),
@@ -116,6 +117,7 @@ struct Lowering<'a> {
     target: Target,
     precision: &'a Precision,
     state: &'a HashMap<Value, usize>,
+    variables: &'a HashMap<&'a Name, usize>,
     uses: Uses<'a>,
     segment: Segment,
     /// Where each value that has been lowered is.
@@ -137,7 +139,14 @@ impl Lowering<'_> {
         let is_sequential = node.operands.first().is_some_and(|&x| Sequential::supports(self.graph.ty(x).dtype));
         match &node.op {
             Op::Const(constant) => self.whole(Storage::Constant(constant.value.clone()), ty),
-            Op::Param(param) => self.whole(Storage::Weight { name: param.name.clone(), frozen: param.frozen }, ty),
+            Op::Param(param) if param.frozen => self.whole(Storage::Weight(param.name.clone()), ty),
+            Op::Param(param) => self.whole(Storage::State(self.variables[&param.name]), ty),
+            Op::Detach(_) => {
+                // What is computed again from here would otherwise keep the first time's copies alive.
+                self.copies.clear();
+                self.encoded.clear();
+                self.operand(node, 0)
+            }
             Op::Iota(_) => {
                 let output = self.destination(result, &[0]);
                 self.emit(kernels::Integers::Iota, vec![output])
@@ -187,6 +196,15 @@ impl Lowering<'_> {
                 self.quantizing_norm(node, norm).unwrap_or_else(|| self.rows(node, norm))
             }
             Op::Attention(attention) => self.attention(node, attention),
+            Op::CrossEntropy(_) => {
+                let mut operands = self.as_they_are(node);
+                operands[1] = self.with_contiguous(&operands[1], ty.rank() - 1);
+                self.emit(kernels::CrossEntropy, operands)
+            }
+            Op::NormGradient(norm) => {
+                self.rows(node, kernels::NormGradient(kernels::Norm { centered: norm.centered, eps: norm.eps as f32 }))
+            }
+            Op::AttentionGradient(gradient) => self.attention_gradient(node, &gradient.of),
             _ => self.reference(node),
         }
     }

@@ -36,6 +36,18 @@ impl Lowering<'_> {
         self.emit(kernels::Attention(attention.clone()), operands)
     }
 
+    /// The gradients lie as the queries do, so that joining their heads again needs no copy.
+    pub(super) fn attention_gradient(&mut self, node: &Node, attention: &ops::Attention) -> View {
+        let queries = self.operand(node, 1);
+        let rows = queries.rank() - 1;
+        let mut operands = vec![self.destination_with_rows(node.results[0], &with_innermost(&queries.order(), rows))];
+        for index in 0..node.operands.len() {
+            let view = self.operand(node, index);
+            operands.push(self.with_contiguous(&view, rows));
+        }
+        self.emit(kernels::AttentionGradient(attention.clone()), operands)
+    }
+
     /// A kernel that goes along `axis` of its operand and of its result.
     pub(super) fn along(&mut self, node: &Node, axis: usize, kernel: Sequential) -> View {
         let x = self.operand(node, 0);

@@ -42,6 +42,12 @@ pub fn optimize(graph: &Graph) -> Result<Graph, TypeError> {
     dead::skip(&settled)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
 }
 
+/// As [`optimize`], but the padding stays, whose removal has no gradient.
+pub fn simplify(graph: &Graph) -> Result<Graph, TypeError> {
+    let settled = graph.rewrite(&settle)?;
+    dead::move_slices_up(&settled)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
+}
+
 /// Applies rules to `expr` until none offers anything. Rules call it on the inner nodes that they make.
 fn settle(mut expr: Expr<'_>) -> Expr<'_> {
     while let Some(better) = RULES.iter().find_map(|rule| rule(expr).filter(|&better| better != expr)) {

@@ -65,6 +65,35 @@ impl Sequences {
 impl Attention {
     /// A bias below this swallows any finite dot product that is added to it.
     pub const MASKED: f64 = -1e30;
+
+    /// What dense attention multiplies the values by.
+    pub fn weights<'g>(&self, q: Expr<'g>, k: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
+        self.weights_among([q, k], bias, [q, k].map(|x| Tokens::dense(x, x.rank().saturating_sub(2))))
+    }
+
+    fn weights_among<'g>(
+        &self,
+        [q, k]: [Expr<'g>; 2],
+        bias: Option<Expr<'g>>,
+        [queries, keys]: [Tokens<'g>; 2],
+    ) -> Expr<'g> {
+        let mut scores = q.matmul(k.transpose_matrix()) * self.scale;
+        if let Some(bias) = bias {
+            let is_masked = bias.compare(Comparison::Less, bias.scalar(Self::MASKED));
+            scores = if self.masking { is_masked.select(bias, scores + bias) } else { scores + bias };
+        }
+        if self.causal || self.sequences != Sequences::Dense {
+            let horizon = if self.causal { queries.place.unsqueeze(1) } else { keys.place.scalar(-1.0) };
+            let same_sequence = queries.sequence.unsqueeze(1).compare(Comparison::Equal, keys.sequence);
+            let visible = same_sequence.binary(BinaryFn::And, keys.place.compare(Comparison::AtMost, horizon));
+            scores = visible.select(scores, scores.scalar(f64::NEG_INFINITY));
+        }
+        let weights = q.builder().apply(Softmax {}, &[scores]);
+        match self.empty_rows {
+            EmptyRows::Zeros => weights.is_nan().select(weights.scalar(0.0), weights),
+            EmptyRows::Nan => weights,
+        }
+    }
 }
 
 impl Composite for Attention {
@@ -104,7 +133,7 @@ impl Composite for Attention {
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
         let [q, mut k, mut v] = [0, 1, 2].map(|operand| widen(operands[operand]));
-        let (builder, axis) = (q.builder(), q.rank() - 2);
+        let axis = q.rank() - 2;
         let (queries, keys) = match self.sequences {
             Sequences::Dense => (Tokens::dense(q, axis), Tokens::dense(k, axis)),
             Sequences::Packed => (Tokens::packed(q, axis, operands[3]), Tokens::packed(k, axis, operands[4])),
@@ -118,27 +147,14 @@ impl Composite for Attention {
             }
         };
 
-        let mut scores = q.matmul(k.transpose_matrix()) * self.scale;
-        if let Some(&bias) = operands.get(3 + self.sequences.tables()) {
-            let mut bias = widen(bias);
-            if self.sequences == Sequences::Paged {
-                let each = [&bias.shape()[..=axis], &[operands[5].dim(0), bias.dim(axis + 1)]].concat();
-                bias = bias.unsqueeze(axis + 1).broadcast(&each).reshape(&scores.shape());
+        let bias = operands.get(3 + self.sequences.tables()).copied().map(widen).map(|bias| {
+            if self.sequences != Sequences::Paged {
+                return bias;
             }
-            let is_masked = bias.compare(Comparison::Less, bias.scalar(Self::MASKED));
-            scores = if self.masking { is_masked.select(bias, scores + bias) } else { scores + bias };
-        }
-        if self.causal || self.sequences != Sequences::Dense {
-            let horizon = if self.causal { queries.place.unsqueeze(1) } else { keys.place.scalar(-1.0) };
-            let same_sequence = queries.sequence.unsqueeze(1).compare(Comparison::Equal, keys.sequence);
-            let visible = same_sequence.binary(BinaryFn::And, keys.place.compare(Comparison::AtMost, horizon));
-            scores = visible.select(scores, scores.scalar(f64::NEG_INFINITY));
-        }
-        let mut weights = builder.apply(Softmax {}, &[scores]);
-        if self.empty_rows == EmptyRows::Zeros {
-            weights = weights.is_nan().select(weights.scalar(0.0), weights);
-        }
-        weights.matmul(v).cast(operands[0].dtype())
+            let (rows, each) = (&bias.shape()[..=axis], [operands[5].dim(0), bias.dim(axis + 1)]);
+            bias.unsqueeze(axis + 1).broadcast(&[rows, &each].concat()).reshape(&[rows, &[k.dim(axis)]].concat())
+        });
+        self.weights_among([q, k], bias, [queries, keys]).matmul(v).cast(operands[0].dtype())
     }
 }
 

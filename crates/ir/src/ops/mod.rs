@@ -21,6 +21,7 @@ mod product;
 mod random;
 mod reduce;
 mod source;
+mod training;
 
 use std::fmt;
 
@@ -32,12 +33,13 @@ pub use custom::{Custom, Implementation, Operators, Outline};
 pub use dequantize::Dequantize;
 pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn};
 pub use measure::Measure;
-pub use movement::{Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows};
+pub use movement::{Broadcast, Concat, Detach, Gather, Pad, Reshape, Slice, Transpose, Windows};
 pub use order::{ArgSort, Scatter, Suppress, Update};
 pub use product::{Conv, MatMul};
 pub use random::{Random, Stream, Tick};
 pub use reduce::{Cumulate, Reduce, Reduction, Running};
 pub use source::{Const, Iota, Param, SizeValues};
+pub use training::{AttentionGradient, CrossEntropy, NormGradient};
 
 use crate::requirement::Requirements;
 use crate::text::{Attrs, ParseError, Parser};
@@ -158,8 +160,8 @@ macro_rules! operators {
 
 operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
-        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random;
-    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize;
+        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random, Detach;
+    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, NormGradient, AttentionGradient;
     Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut, Custom;
 }
 

@@ -48,6 +48,22 @@ impl Primitive for Reshape {
     }
 }
 
+/// Its operand, as a value of its own: no gradient goes through it, and no work is shared between the two.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Detach {}
+attrs!(Detach "detach" {});
+
+impl Primitive for Detach {
+    fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
+        let [x] = exactly(operands)?;
+        Ok(x.clone())
+    }
+
+    fn eval(&self, operands: &[&Tensor], _: &Context) -> Result<Tensor, EvalError> {
+        Ok(operands[0].clone())
+    }
+}
+
 /// Reorders the axes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Transpose {

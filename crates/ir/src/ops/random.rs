@@ -34,6 +34,11 @@ impl Stream {
         Self(keys.into_iter().fold(0, |state, key| split_mix(state, key as u64)))
     }
 
+    /// A seed that is as good as independent of that of any other stream.
+    pub fn key(self) -> i64 {
+        self.0 as i64
+    }
+
     /// The one at a row-major position.
     #[inline(always)]
     pub fn uniform(self, position: usize) -> f32 {

@@ -4,18 +4,18 @@ use std::ops::Range;
 
 use schwann_ir::ops::{self, EmptyRows};
 
+use super::product::{MAX_ROWS, Product, STAGED};
 use crate::copy::{Block, copy};
 use crate::epilogue::Stage;
-use crate::product::tile::{self, LEFT, OUTPUT, Panel, RowTable, Run, Stream, TILE_ROWS};
+use crate::product::tile::TILE_ROWS;
 use crate::rows::exponentiate;
-use crate::simd::{Dot, Isa, LINE, MAX_LANES, Simd, Vector, prefetch_far};
-use crate::space::Pointers;
+use crate::simd::{Isa, LINE, MAX_LANES, Simd, Vector, prefetch_far};
 use crate::{F32, Split};
 
 /// The keys that are packed at a time: a multiple of every panel width.
 const KEY_BLOCK: usize = 256;
 /// The queries whose scores exist at a time.
-const QUERY_BLOCK: usize = 4 * TILE_ROWS;
+const QUERY_BLOCK: usize = MAX_ROWS;
 /// Floats between rows of scores. The extra line spreads them over the cache's sets.
 const SCORE_STRIDE: usize = KEY_BLOCK + MAX_LANES;
 /// A multiple of every panel width.
@@ -352,53 +352,5 @@ impl Scratch {
     #[inline(always)]
     fn scores(&self, first: usize) -> Block {
         Block { start: self.scores.wrapping_add(first).cast(), row: SCORE_STRIDE as isize * F32, column: F32 }
-    }
-}
-
-const STAGED: usize = 2;
-const FETCHED: usize = 3;
-
-/// One of attention's two products, for a block of queries and one panel.
-struct Product<'a> {
-    output: Block,
-    left: Block,
-    /// Packed: `depth` rows that are `width` floats apart.
-    right: *const f32,
-    width: usize,
-    depth: usize,
-    columns: usize,
-    resumes: bool,
-    stages: &'a [Stage],
-    /// Operand [`STAGED`] of the stages.
-    staged: Block,
-    /// Rows to fetch meanwhile, and the floats in each.
-    fetched: (Block, usize),
-}
-
-impl Product<'_> {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(self, simd: S, rows: usize) {
-        let Self {
-            output,
-            left,
-            right,
-            width,
-            depth,
-            columns,
-            resumes,
-            stages,
-            staged,
-            fetched: (fetched, fetched_len),
-        } = self;
-        let (mut origin, mut table) = (Pointers::NULL, RowTable::<QUERY_BLOCK, 4>(Default::default()));
-        for (operand, block) in [(OUTPUT, output), (LEFT, left), (STAGED, staged), (FETCHED, fetched)] {
-            origin.0[operand] = block.start;
-            (0..).zip(&mut table.0[operand]).for_each(|(row, offset)| *offset = row * block.row);
-        }
-        let runs = &[Run { start: 0, len: depth }];
-        let panel =
-            Panel { dot: Dot::Floats, runs, right, width, columns, resumes, stages, fetched: &[FETCHED], fetched_len };
-        // SAFETY: the caller's blocks hold these rows.
-        unsafe { tile::multiply(simd, table.rows(&origin, rows), &panel, Stream::IDLE) };
     }
 }

@@ -3,10 +3,13 @@
 //! Keys are taken a block at a time with a running softmax, so the scores never leave the first caches and memory
 //! does not grow with the square of the length. Both products use the register tile of the matrix product.
 
+mod gradient;
 mod head;
+mod product;
 
 use std::ops::Range;
 
+pub use gradient::AttentionGradient;
 use head::{Head, Keys, NextHead, Shape};
 use schwann_ir::ops::{self, Sequences};
 use schwann_ir::{DType, EvalError};

@@ -2,6 +2,8 @@
 //!
 //! They cover the types of masks, indices and activations. A boolean is a `u8` that holds 0 or 1.
 
+use std::hint::select_unpredictable;
+
 use half::f16;
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, EvalError, Op};
@@ -18,10 +20,10 @@ macro_rules! routine {
         };
         Some(Routine { run, result_size: size_of::<$result>() })
     }};
-    // Compiled for each instruction set, which only the conversions in narrow models' hot paths are worth.
-    (wide |$source:ident: $ty:ty| -> $result:ty $body:block) => {{
+    // Compiled for each instruction set, which only the hot paths of narrow models and of gradients are worth.
+    (wide |$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {{
         let run = |arguments: &Arguments| {
-            dispatch!(arguments.isa, |_simd| routine!(@rows arguments, |$source: $ty| -> $result $body));
+            dispatch!(arguments.isa, |_simd| routine!(@rows arguments, |$($source: $ty),*| -> $result $body));
             Ok(())
         };
         Some(Routine { run, result_size: size_of::<$result>() })
@@ -68,7 +70,10 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
         (Op::Binary(binary), &[dtype, _]) => self::binary(binary.function, dtype),
         (Op::Compare(compare), &[dtype, _]) => self::compare(compare.comparison, dtype),
         (Op::Cast(cast), &[from]) => cast_narrow(from, cast.to).or_else(|| self::cast(from, cast.to)),
-        (Op::Select(_), &[_, dtype, _]) => typed!(dtype, [Bool u8, I32 u32, F32 u32, I64 u64], |T| {
+        (Op::Select(_), &[_, DType::I32 | DType::F32, _]) => {
+            routine!(wide |condition: u8, a: u32, b: u32| -> u32 { select_unpredictable(condition != 0, a, b) })
+        }
+        (Op::Select(_), &[_, dtype, _]) => typed!(dtype, [Bool u8, I64 u64], |T| {
             routine!(|condition: u8, a: T, b: T| -> T { if condition != 0 { a } else { b } })
         }),
         _ => None,

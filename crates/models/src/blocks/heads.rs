@@ -3,6 +3,7 @@
 use schwann_ir::ops::{Attention, EmptyRows, Sequences};
 use schwann_ir::{Dim, Expr};
 
+use super::Network;
 use crate::config::Config;
 use crate::error::Result;
 
@@ -64,14 +65,14 @@ impl Heads {
 
     /// Attention among all the tokens of each sequence, on rows of `[batch, length, heads * size]`. `bias` broadcasts
     /// to `[batch, heads, length, length]`.
-    pub fn attend_both_ways<'g>(self, rows: [Expr<'g>; 3], bias: Option<Expr<'g>>) -> Expr<'g> {
+    pub fn attend_both_ways<'g>(self, network: &Network, rows: [Expr<'g>; 3], bias: Option<Expr<'g>>) -> Expr<'g> {
         let (batch, length) = (rows[0].dim(0), rows[0].dim(1));
         let by_head = [batch.clone(), length.clone(), self.queries.into(), self.size.into()];
         let mut operands = rows.map(|rows| rows.reshape(&by_head).move_axis(2, 1)).to_vec();
         operands.extend(bias.map(|bias| bias.broadcast(&[batch, self.queries.into(), length.clone(), length])));
         let (empty_rows, sequences) = (EmptyRows::Nan, Sequences::Dense);
         let attention = Attention { scale: self.scale(), causal: false, masking: false, empty_rows, sequences };
-        rows[0].builder().apply(attention, &operands).move_axis(1, 2).reshape(&rows[0].shape())
+        network.attend(attention, &operands).move_axis(1, 2).reshape(&rows[0].shape())
     }
 
     /// Queries, keys and values from rows that hold all three of one head, then those of the next.

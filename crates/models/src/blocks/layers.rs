@@ -2,16 +2,17 @@
 
 use std::fmt::Display;
 
-use schwann_ir::ops::{Conv, Norm, UnaryFn};
+use schwann_formulas::norm::{channel_statistics, normalize_channels};
+use schwann_ir::ops::{Conv, Norm};
 use schwann_ir::{Dim, Expr};
 
-use super::Network;
+use super::{Network, Place, Purpose};
 use crate::error::Result;
 
 /// A module of the checkpoint, such as `model.layers.3`, whose layers are named from there.
 #[derive(Clone)]
 pub struct Scope<'g> {
-    network: &'g Network<'g>,
+    pub network: &'g Network<'g>,
     prefix: String,
 }
 
@@ -46,6 +47,11 @@ impl<'g> Scope<'g> {
 
     pub fn weight(&self, name: &str, shape: &[Dim]) -> Result<Expr<'g>> {
         self.network.weight(&format!("{}{name}", self.prefix), shape)
+    }
+
+    /// `x` with the dropout of `place`, if there is any.
+    pub fn dropped(&self, place: Place, x: Expr<'g>) -> Expr<'g> {
+        self.network.dropout.apply(place, x)
     }
 
     /// The table of the embedding layer `name`.
@@ -99,13 +105,21 @@ impl<'g> Scope<'g> {
         Ok(x.builder().apply(Conv { strides: vec![stride; 2], dilations: vec![1; 2], groups: 1 }, &[x, filters]))
     }
 
-    /// Normalizes each channel of an image by the statistics of training.
+    /// Normalizes each channel of an image: in training by the statistics of the batch, and else by their running means.
     pub fn batch_norm(&self, name: &str, x: Expr<'g>, eps: f64) -> Result<Expr<'g>> {
-        let layer = self.enter(name);
+        const MOMENTUM: f64 = 0.1;
+        let (layer, builder) = (self.enter(name), x.builder());
         let vector = |name| layer.weight(name, &[x.dim(1)]);
-        let factor = vector("weight")? / (vector("running_var")? + eps).unary(UnaryFn::Sqrt);
-        let shift = vector("bias")? - vector("running_mean")? * factor;
-        let [factor, shift] = [factor, shift].map(|vector| vector.unsqueeze(1).unsqueeze(2));
-        Ok(x * factor + shift)
+        let [mut mean, mut variance] = [vector("running_mean")?, vector("running_var")?];
+        if self.network.purpose == Purpose::Training {
+            let ([own_mean, own_variance], count) = (channel_statistics(x), x.dim(0) * x.dim(2) * x.dim(3));
+            let count = builder.size(&count).cast(x.dtype());
+            let unbiased = own_variance * (count / (count - 1.0).max(x.scalar(1.0)));
+            for (name, last, own) in [("running_mean", mean, own_mean), ("running_var", variance, unbiased)] {
+                builder.output(format!("{}{name}", layer.prefix), last + (own - last) * MOMENTUM);
+            }
+            [mean, variance] = [own_mean, own_variance];
+        }
+        Ok(normalize_channels(x, [vector("weight")?, vector("bias")?, mean, variance], eps))
     }
 }

@@ -2,6 +2,7 @@
 
 mod activation;
 mod bias;
+mod dropout;
 mod heads;
 mod layers;
 mod network;
@@ -10,8 +11,9 @@ mod step;
 
 pub use activation::Activation;
 pub use bias::{RelativeBuckets, alibi, padding, sliding_window};
+pub use dropout::{Dropout, Place};
 pub use heads::Heads;
 pub use layers::Scope;
-pub use network::Network;
+pub use network::{Network, Purpose};
 pub use rope::{Pairs, Rope, Theta, Yarn};
 pub use step::{Source, Step};

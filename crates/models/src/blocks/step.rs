@@ -5,18 +5,19 @@ use schwann_ir::{Builder, DType, Dim, Expr, Type};
 
 use super::{Heads, Network};
 use crate::PAGE;
+use crate::usage::IDS;
 
 /// Tokens that are new in this run.
 #[derive(Clone, Copy)]
 pub struct Tokens<'g> {
     pub ids: Expr<'g>,
     pub positions: Expr<'g>,
-    slots: Expr<'g>,
 }
 
 /// The input of an encoder, and where the decoder finds what was made of it.
 pub struct Source<'g> {
     pub tokens: Tokens<'g>,
+    slots: Expr<'g>,
     offsets: Expr<'g>,
     memory_offsets: Expr<'g>,
     memory_table: Expr<'g>,
@@ -31,12 +32,24 @@ pub struct Step<'g> {
     pub tokens: Tokens<'g>,
     network: &'g Network<'g>,
     heads: Heads,
+    layout: Layout<'g>,
+    state: Vec<(String, Expr<'g>)>,
+}
+
+/// How the tokens of a run make sequences.
+enum Layout<'g> {
+    Paged(Paging<'g>),
+    /// In training: so many whole sequences, of this length.
+    Dense([Dim; 2]),
+}
+
+struct Paging<'g> {
+    slots: Expr<'g>,
     page_table: Expr<'g>,
     query_offsets: Expr<'g>,
     key_offsets: Expr<'g>,
     wanted: Expr<'g>,
     pages: Dim,
-    state: Vec<(String, Expr<'g>)>,
 }
 
 fn integers<'g, const RANK: usize>(builder: &'g Builder, name: &str, sizes: [&str; RANK]) -> Expr<'g> {
@@ -50,26 +63,36 @@ fn offsets<'g>(builder: &'g Builder, name: &str) -> Expr<'g> {
 impl<'g> Tokens<'g> {
     fn inputs(builder: &'g Builder, prefix: &str, count: &str) -> Self {
         let input = |name: &str| integers(builder, &format!("{prefix}{name}"), [count]);
-        Self { ids: input("tokens"), positions: input("positions"), slots: input("slots") }
+        Self { ids: input("tokens"), positions: input("positions") }
     }
 }
 
 impl<'g> Step<'g> {
     pub fn new(network: &'g Network<'g>, heads: Heads) -> Self {
         let (builder, pages) = (&network.builder, Dim::symbol("P"));
-        let step = Self {
-            tokens: Tokens::inputs(builder, "", "T"),
-            network,
-            heads,
+        if network.purpose.has_variables() {
+            let ids = integers(builder, IDS, ["batch", "length"]);
+            let [ids_in_a_row, positions] =
+                [ids, builder.iota(&ids.dim(1)).broadcast(&ids.shape())].map(|each| each.reshape(&[ids.ty().count()]));
+            let (tokens, layout) = (Tokens { ids: ids_in_a_row, positions }, Layout::Dense([ids.dim(0), ids.dim(1)]));
+            return Self { tokens, network, heads, layout, state: Vec::new() };
+        }
+        let tokens = Tokens::inputs(builder, "", "T");
+        let paging = Paging {
+            slots: integers(builder, "slots", ["T"]),
             page_table: integers(builder, "page_table", ["S", "W"]),
             query_offsets: offsets(builder, "query_offsets"),
             key_offsets: offsets(builder, "key_offsets"),
             wanted: integers(builder, "wanted", ["R"]),
             pages: pages.clone(),
-            state: Vec::new(),
         };
         builder.input("pages", Type::new(DType::Bool, [Dim::ZERO, pages]));
-        step
+        Self { tokens, network, heads, layout: Layout::Paged(paging), state: Vec::new() }
+    }
+
+    fn paging(&self) -> &Paging<'g> {
+        let Layout::Paged(paging) = &self.layout else { unreachable!("an encoder-decoder is not trained") };
+        paging
     }
 
     /// Adds the inputs of an encoder.
@@ -77,6 +100,7 @@ impl<'g> Step<'g> {
         let builder = &self.network.builder;
         Source {
             tokens: Tokens::inputs(builder, "source_", "E"),
+            slots: integers(builder, "source_slots", ["E"]),
             offsets: offsets(builder, "source_offsets"),
             memory_table: integers(builder, "memory_table", ["S", "V"]),
             memory_offsets: offsets(builder, "memory_offsets"),
@@ -85,34 +109,43 @@ impl<'g> Step<'g> {
 
     /// The positions in a sequence that a bias has to cover.
     pub fn key_positions(&self) -> Expr<'g> {
-        self.network.builder.iota(&(self.page_table.dim(1) * PAGE.into()))
+        self.network.builder.iota(&match &self.layout {
+            Layout::Paged(paging) => paging.page_table.dim(1) * PAGE.into(),
+            Layout::Dense([_, length]) => length.clone(),
+        })
     }
 
     /// After the last attention no row reads another, so only the wanted ones go on.
     pub fn needed_rows<const N: usize>(&self, is_last_layer: bool, values: [Expr<'g>; N]) -> [Expr<'g>; N] {
-        values.map(|x| if is_last_layer { x.gather(0, self.wanted) } else { x })
+        match &self.layout {
+            Layout::Paged(paging) if is_last_layer => values.map(|x| x.gather(0, paging.wanted)),
+            _ => values,
+        }
     }
 
     /// Causal attention in the next layer.
     pub fn attend(&mut self, [q, k, v]: [Expr<'g>; 3], scale: f64, bias: Option<Expr<'g>>) -> Expr<'g> {
-        let cache = self.store(self.tokens.slots, [k, v]);
+        if let Layout::Dense(sequences) = &self.layout {
+            return self.attend_densely(sequences, [q, k, v], scale, bias);
+        }
+        let cache = self.store(self.paging().slots, [k, v]);
         self.attend_to_past(&cache, q, scale, bias)
     }
 
     /// The next layer's cache, which takes the keys and values of the decoder's `own` tokens and of the source's.
     pub fn store_with_source(&mut self, source: &Source<'g>, own: [Expr<'g>; 2], other: [Expr<'g>; 2]) -> Cache<'g> {
         let builder = &self.network.builder;
-        let slots = builder.concat(&[self.tokens.slots, source.tokens.slots], 0);
+        let slots = builder.concat(&[self.paging().slots, source.slots], 0);
         self.store(slots, [0, 1].map(|part| builder.concat(&[own[part], other[part]], 0)))
     }
 
     pub fn attend_to_past(&self, cache: &Cache<'g>, q: Expr<'g>, scale: f64, bias: Option<Expr<'g>>) -> Expr<'g> {
-        let tables = [self.query_offsets, self.key_offsets, self.page_table];
+        let tables = [self.paging().query_offsets, self.paging().key_offsets, self.paging().page_table];
         self.attention(attention(Sequences::Paged, scale, true), q, cache.0, &tables, bias)
     }
 
     pub fn attend_to_source(&self, cache: &Cache<'g>, source: &Source<'g>, q: Expr<'g>, scale: f64) -> Expr<'g> {
-        let tables = [self.query_offsets, source.memory_offsets, source.memory_table];
+        let tables = [self.paging().query_offsets, source.memory_offsets, source.memory_table];
         self.attention(attention(Sequences::Paged, scale, false), q, cache.0, &tables, None)
     }
 
@@ -135,7 +168,7 @@ impl<'g> Step<'g> {
         let count = slots.dim(0) * heads.clone();
         let rows = (first_rows.unsqueeze(1) + builder.iota(&heads) * PAGE as f64).reshape(std::slice::from_ref(&count));
 
-        let paged = [self.pages.clone(), heads, page, size.clone()];
+        let paged = [self.paging().pages.clone(), heads, page, size.clone()];
         let ty = Type::new(self.network.cache, [Dim::product(&paged[..3]), size.clone()]);
         Cache([("keys", keys), ("values", values)].map(|(kind, new)| {
             let name = format!("cache.{layer}.{kind}");
@@ -146,6 +179,32 @@ impl<'g> Step<'g> {
             self.state.push((name, cache));
             cache.reshape(&paged).move_axis(1, 0)
         }))
+    }
+
+    fn attend_densely(
+        &self,
+        sequences: &[Dim; 2],
+        rows: [Expr<'g>; 3],
+        scale: f64,
+        bias: Option<Expr<'g>>,
+    ) -> Expr<'g> {
+        self.network.builder.set_origin("attention");
+        let ([batch, length], [keys, size]) = (sequences.clone(), [self.heads.keys, self.heads.size].map(Dim::from));
+        let grouped = |last: &Dim| {
+            [batch.clone(), keys.clone(), (self.heads.queries / self.heads.keys).into(), length.clone(), last.clone()]
+        };
+        let by_head = |x: Expr<'g>| {
+            let split = [batch.clone(), length.clone(), keys.clone(), x.dim(1).floor_div(&keys), size.clone()];
+            x.reshape(&split).move_axis(1, 3).broadcast(&grouped(&size))
+        };
+        let bias = bias.map(|bias| {
+            let heads = if bias.dim(0).is(1) { &[Dim::ONE; 2] } else { &grouped(&size)[1..3] };
+            let tokens = if bias.dim(1).is(1) { &[Dim::ONE; 2] } else { sequences };
+            bias.reshape(&[heads, tokens, &[bias.dim(2)]].concat()).move_axis(2, 0).broadcast(&grouped(&length))
+        });
+        let operands: Vec<Expr> = rows.into_iter().map(by_head).chain(bias).collect();
+        let mixed = self.network.attend(attention(Sequences::Dense, scale, true), &operands);
+        mixed.move_axis(3, 1).reshape(&[rows[0].dim(0), self.heads.width().into()])
     }
 
     /// The heads of `keys_and_values` are on their first axis.

@@ -3,7 +3,7 @@
 use schwann_ir::Expr;
 
 use super::stack::{Names, Stack, first_token, from_zero, token_inputs};
-use crate::blocks::{Activation, Heads, Network, Scope, padding};
+use crate::blocks::{Activation, Heads, Network, Place, Scope, padding};
 use crate::config::Config;
 use crate::error::Result;
 use crate::families::layer_count;
@@ -32,5 +32,5 @@ pub fn build<'g>(config: &Config, network: &'g Network<'g>, labels: Option<usize
     let x = stack.encode(&base, &NAMES, words + from_zero(places, ids), padding(mask))?;
     let Some(labels) = labels else { return Ok(x) };
     let pooled = root.linear("pre_classifier", first_token(x), width, true)?;
-    root.linear("classifier", Activation::Relu.apply(pooled), labels, true)
+    root.linear("classifier", root.dropped(Place::Head, Activation::Relu.apply(pooled)), labels, true)
 }

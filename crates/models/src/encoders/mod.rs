@@ -50,10 +50,7 @@ pub fn is_encoder(path: &Path) -> bool {
 /// `logits` for a classifier, and otherwise `last_hidden_state`.
 pub fn import_encoder(folder: &Path) -> Result<Module> {
     let config = Config::read(&folder.join(folder::CONFIG))?;
-    let build = config.choice("model_type", "", &FAMILIES)?;
-    families::refuse_variants(&config)?;
-    ["auto_map", "is_causal", "is_decoder"].iter().try_for_each(|key| config.refuse(key))?;
-    config.choice("position_embedding_type", "absolute", &[("absolute", ())])?;
+    let build = find(&config)?;
     let labels = label_count(&config)?;
 
     let tensors = folder::weights::read(folder)?;
@@ -61,6 +58,15 @@ pub fn import_encoder(folder: &Path) -> Result<Module> {
     let output = build(&config, &network, labels)?;
     network.builder.output(if labels.is_some() { "logits" } else { "last_hidden_state" }, output);
     network.finish()
+}
+
+/// The builder for a `config.json`.
+pub(crate) fn find(config: &Config) -> Result<Build> {
+    let build = config.choice("model_type", "", &FAMILIES)?;
+    families::refuse_variants(config)?;
+    ["auto_map", "is_causal", "is_decoder"].iter().try_for_each(|key| config.refuse(key))?;
+    config.choice("position_embedding_type", "absolute", &[("absolute", ())])?;
+    Ok(build)
 }
 
 pub(crate) fn is_classifier(config: &Config) -> Result<bool> {

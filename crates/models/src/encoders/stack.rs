@@ -3,7 +3,7 @@
 use schwann_ir::ops::{Comparison, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Type};
 
-use crate::blocks::{Activation, Heads, Network, Scope};
+use crate::blocks::{Activation, Heads, Network, Place, Scope};
 use crate::config::Config;
 use crate::error::Result;
 use crate::families::layer_count;
@@ -51,7 +51,7 @@ impl Stack {
 
     /// The norm of the embeddings, and then layers that normalize after each residual sum.
     pub fn encode<'g>(&self, base: &Scope<'g>, names: &Names, embedded: Expr<'g>, bias: Expr<'g>) -> Result<Expr<'g>> {
-        let mut x = base.layer_norm("embeddings.LayerNorm", embedded, self.eps)?;
+        let mut x = base.dropped(Place::Embeddings, base.layer_norm("embeddings.LayerNorm", embedded, self.eps)?);
         for index in 0..self.layers {
             let layer = base.enter(format!("{}.{index}", names.layer));
             x = layer.layer_norm(names.mix[1], x + self.attend(&layer, names, x, true, Some(bias))?, self.eps)?;
@@ -70,18 +70,22 @@ impl Stack {
     ) -> Result<Expr<'g>> {
         let [q, k, v] = names.qkv.map(|name| layer.linear(name, x, self.width, has_qkv_bias));
         layer.enter("attention");
-        layer.linear(names.mix[0], self.heads.attend_both_ways([q?, k?, v?], bias), self.width, true)
+        let mixed = self.heads.attend_both_ways(layer.network, [q?, k?, v?], bias);
+        Ok(layer.dropped(Place::Branch, layer.linear(names.mix[0], mixed, self.width, true)?))
     }
 
     pub fn feed_forward<'g>(&self, layer: &Scope<'g>, names: &Names, x: Expr<'g>) -> Result<Expr<'g>> {
         let inner = layer.linear(names.feed_forward[0], x, self.inner_width, true)?;
-        layer.linear(names.feed_forward[1], self.activation.apply(inner), self.width, true)
+        Ok(layer.dropped(
+            Place::Branch,
+            layer.linear(names.feed_forward[1], self.activation.apply(inner), self.width, true)?,
+        ))
     }
 
     /// Two layers on the first token, with a hyperbolic tangent between them.
     pub fn classify<'g>(&self, root: &Scope<'g>, names: [&str; 2], x: Expr<'g>, labels: usize) -> Result<Expr<'g>> {
         let pooled = root.linear(names[0], first_token(x), self.width, true)?;
-        root.linear(names[1], pooled.unary(UnaryFn::Tanh), labels, true)
+        root.linear(names[1], root.dropped(Place::Head, pooled.unary(UnaryFn::Tanh)), labels, true)
     }
 }
 

@@ -3,7 +3,7 @@
 use schwann_ir::{DType, Dim, Expr, Type};
 
 use super::stack::{Names, Stack, first_token};
-use crate::blocks::{Network, Scope};
+use crate::blocks::{Network, Place, Scope};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -40,5 +40,5 @@ fn embed<'g>(config: &Config, network: &'g Network<'g>, tables: &Scope<'g>, widt
         + tables.weight("patch_embeddings.projection.bias", &[width.into()])?;
     let whole = tables.weight("cls_token", &[1, 1, width].map(Dim::from))?.broadcast(&[batch, Dim::ONE, width.into()]);
     let places = tables.weight("position_embeddings", &[1, 1 + count, width].map(Dim::from))?;
-    Ok(network.builder.concat(&[whole, patches], 1) + places)
+    Ok(tables.dropped(Place::Embeddings, network.builder.concat(&[whole, patches], 1) + places))
 }

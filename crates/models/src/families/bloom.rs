@@ -2,7 +2,7 @@
 
 use super::{OPEN_CONTEXT, layer_count};
 use crate::Card;
-use crate::blocks::{Activation, Heads, Network, Scope, Step, alibi};
+use crate::blocks::{Activation, Heads, Network, Place, Scope, Step, alibi};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -32,12 +32,12 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
         let mixed = step.attend(qkv, heads.scale(), Some(bias));
         let residual = if adds_to_normed { normed } else { x };
         let [residual, mixed] = step.needed_rows(index + 1 == layers, [residual, mixed]);
-        x = residual + layer.linear("self_attention.dense", mixed, width, true)?;
+        x = residual + layer.dropped(Place::Branch, layer.linear("self_attention.dense", mixed, width, true)?);
 
         let normed = layer.layer_norm("post_attention_layernorm", x, eps)?;
         let inner = Activation::TanhGelu.apply(layer.linear("mlp.dense_h_to_4h", normed, 4 * width, true)?);
         let residual = if adds_to_normed { normed } else { x };
-        x = residual + layer.linear("mlp.dense_4h_to_h", inner, width, true)?;
+        x = residual + layer.dropped(Place::Branch, layer.linear("mlp.dense_4h_to_h", inner, width, true)?);
     }
     step.finish(words.logits(root.layer_norm("transformer.ln_f", x, eps)?));
     Ok(Card { vocabulary, context_length, ..Card::default() })

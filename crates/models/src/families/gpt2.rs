@@ -2,7 +2,7 @@
 
 use super::layer_count;
 use crate::Card;
-use crate::blocks::{Activation, Heads, Network, Scope, Step};
+use crate::blocks::{Activation, Heads, Network, Place, Scope, Step};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -44,17 +44,20 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
     let (root, mut step) = (Scope::root(network), Step::new(network, heads));
     let words = root.vocabulary(["transformer.wte", "lm_head"], [vocabulary, width], tied)?;
     let places = root.table("transformer.wpe", [context_length, width])?;
-    let mut x = words.embeddings.gather(0, step.tokens.ids) + places.gather(0, step.tokens.positions);
+    let mut x = root.dropped(
+        Place::Embeddings,
+        words.embeddings.gather(0, step.tokens.ids) + places.gather(0, step.tokens.positions),
+    );
     for index in 0..layers {
         let layer = root.enter(format!("transformer.h.{index}"));
         let qkv = layer.linear_by_columns("attn.c_attn", layer.layer_norm("ln_1", x, eps)?, 3 * width)?;
         let scale = if scales_by_depth { scale / (index + 1) as f64 } else { scale };
         let mixed = step.attend(heads.split_by_kind(qkv), scale, None);
         let [residual, mixed] = step.needed_rows(index + 1 == layers, [x, mixed]);
-        x = residual + layer.linear_by_columns("attn.c_proj", mixed, width)?;
+        x = residual + layer.dropped(Place::Branch, layer.linear_by_columns("attn.c_proj", mixed, width)?);
 
         let inner = layer.linear_by_columns("mlp.c_fc", layer.layer_norm("ln_2", x, eps)?, inner_width)?;
-        x = x + layer.linear_by_columns("mlp.c_proj", activation.apply(inner), width)?;
+        x = x + layer.dropped(Place::Branch, layer.linear_by_columns("mlp.c_proj", activation.apply(inner), width)?);
     }
     step.finish(words.logits(root.layer_norm("transformer.ln_f", x, eps)?));
     Ok(Card { vocabulary, context_length, ..Card::default() })

@@ -2,7 +2,7 @@
 
 use super::gpt2::Settings;
 use crate::Card;
-use crate::blocks::{Network, Pairs, Rope, Scope, Step, Theta};
+use crate::blocks::{Network, Pairs, Place, Rope, Scope, Step, Theta};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -16,7 +16,7 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
 
     let (root, mut step) = (Scope::root(network), Step::new(network, heads));
     let words = root.vocabulary(["transformer.wte", "lm_head"], [vocabulary, width], tied)?;
-    let mut x = words.embeddings.gather(0, step.tokens.ids);
+    let mut x = root.dropped(Place::Embeddings, words.embeddings.gather(0, step.tokens.ids));
     let rotation = rope.at(step.tokens.positions);
     for index in 0..layers {
         let layer = root.enter(format!("transformer.h.{index}"));
@@ -25,10 +25,10 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
         let (q, k) = (rotation.apply(project("attn.q_proj")?), rotation.apply(project("attn.k_proj")?));
         let mixed = step.attend([q, k, project("attn.v_proj")?], heads.scale(), None);
         let [residual, normed, mixed] = step.needed_rows(index + 1 == layers, [x, normed, mixed]);
-        x = residual + layer.linear("attn.out_proj", mixed, width, false)?;
+        x = residual + layer.dropped(Place::Branch, layer.linear("attn.out_proj", mixed, width, false)?);
 
         let inner = activation.apply(layer.linear("mlp.fc_in", normed, inner_width, true)?);
-        x = x + layer.linear("mlp.fc_out", inner, width, true)?;
+        x = x + layer.dropped(Place::Branch, layer.linear("mlp.fc_out", inner, width, true)?);
     }
     let logits = words.logits(root.layer_norm("transformer.ln_f", x, eps)?);
     step.finish(logits + root.weight("lm_head.bias", &[vocabulary.into()])?);

@@ -2,7 +2,7 @@
 
 use super::layer_count;
 use crate::Card;
-use crate::blocks::{Activation, Heads, Network, Rope, Scope, Step, Theta};
+use crate::blocks::{Activation, Heads, Network, Place, Rope, Scope, Step, Theta};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -21,7 +21,7 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
     let (root, mut step) = (Scope::root(network), Step::new(network, heads));
     let head = if root.has("lm_head.weight") { "lm_head" } else { "embed_out" };
     let words = root.vocabulary(["gpt_neox.embed_in", head], [vocabulary, width], tied)?;
-    let mut x = words.embeddings.gather(0, step.tokens.ids);
+    let mut x = root.dropped(Place::Embeddings, words.embeddings.gather(0, step.tokens.ids));
     let rotation = rope.at(step.tokens.positions);
     for index in 0..layers {
         let layer = root.enter(format!("gpt_neox.layers.{index}"));
@@ -29,11 +29,11 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
         let [q, k, v] = heads.split_by_head(layer.linear("attention.query_key_value", normed, 3 * width, has_bias)?);
         let mixed = step.attend([rotation.apply(q), rotation.apply(k), v], heads.scale(), None);
         let [residual, mixed] = step.needed_rows(index + 1 == layers, [x, mixed]);
-        x = residual + layer.linear("attention.dense", mixed, width, has_bias)?;
+        x = residual + layer.dropped(Place::Branch, layer.linear("attention.dense", mixed, width, has_bias)?);
 
         let normed = layer.layer_norm("post_attention_layernorm", if is_parallel { residual } else { x }, eps)?;
         let inner = activation.apply(layer.linear("mlp.dense_h_to_4h", normed, inner_width, true)?);
-        x = x + layer.linear("mlp.dense_4h_to_h", inner, width, true)?;
+        x = x + layer.dropped(Place::Branch, layer.linear("mlp.dense_4h_to_h", inner, width, true)?);
     }
     step.finish(words.logits(root.layer_norm("gpt_neox.final_layer_norm", x, eps)?));
     Ok(Card { vocabulary, context_length, ..Card::default() })

@@ -2,7 +2,7 @@
 
 use super::layer_count;
 use crate::Card;
-use crate::blocks::{Activation, Heads, Network, Scope, Step};
+use crate::blocks::{Activation, Heads, Network, Place, Scope, Step};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -40,11 +40,11 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
         let qkv = [project("self_attn.q_proj")?, project("self_attn.k_proj")?, project("self_attn.v_proj")?];
         let mixed = step.attend(qkv, heads.scale(), None);
         let [residual, mixed] = step.needed_rows(index + 1 == layers, [x, mixed]);
-        x = residual + layer.linear("self_attn.out_proj", mixed, width, has_bias)?;
+        x = residual + layer.dropped(Place::Branch, layer.linear("self_attn.out_proj", mixed, width, has_bias)?);
         x = norm_if(!norms_first, "self_attn_layer_norm", x)?;
 
         let inner = layer.linear("fc1", norm_if(norms_first, "final_layer_norm", x)?, inner_width, has_bias)?;
-        x = x + layer.linear("fc2", activation.apply(inner), width, has_bias)?;
+        x = x + layer.dropped(Place::Branch, layer.linear("fc2", activation.apply(inner), width, has_bias)?);
         x = norm_if(!norms_first, "final_layer_norm", x)?;
     }
     if has_last_norm {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use schwann_ir::{DType, Graph, Module};
 
-use crate::blocks::Network;
+use crate::blocks::{Network, Purpose};
 use crate::config::Config;
 use crate::error::Result;
 use crate::tensors::Tensors;
@@ -34,10 +34,10 @@ pub fn import(folder: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
 /// [`import`](crate::import).
 pub fn outline(path: &Path, cache: Option<DType>) -> Result<(Graph, Card)> {
     let config = Config::read(path)?;
-    let tensors = Tensors { path: path.into(), stored: Default::default(), stored_name: |_, name| name.into() };
+    let tensors = Tensors::none(path);
     let mut network = Network::new(&tensors, cache);
     let types = [("float32", DType::F32), ("float16", DType::F16), ("bfloat16", DType::BF16)];
-    network.assumed = Some(config.choice(config.either("dtype", "torch_dtype"), "float32", &types)?);
+    network.purpose = Purpose::Outline(config.choice(config.either("dtype", "torch_dtype"), "float32", &types)?);
     let card = families::find(&config)?(&config, &network)?;
     Ok((network.finish()?.graph, card))
 }

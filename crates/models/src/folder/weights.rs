@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::file;
 use crate::tensors::{Encoding, Stored, Tensors};
 
-const WHOLE: &str = "model.safetensors";
+pub const WHOLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 pub fn read(folder: &Path) -> Result<Tensors> {

@@ -13,8 +13,8 @@ mod word_pieces;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use embedding::{MODULES, folder_of};
-pub(crate) use read::Files;
 pub use read::{Companions, read};
+pub(crate) use read::{Files, medium};
 
 /// The input that holds the ids of a text's tokens.
 pub const IDS: &str = "input_ids";

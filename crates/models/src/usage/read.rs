@@ -62,23 +62,8 @@ pub fn read(model: &Path, graph: &Graph) -> Result<Option<Companions>> {
     if !files.describe_usage() {
         return Ok(None);
     }
-    let (has_tokenizer, has_preprocessor) = (text::has_tokenizer(&files), files.find(images::SETTINGS).is_some());
     let config = files.config(CONFIG)?;
-    let (reads, tokenizer) = if has_tokenizer && takes_tokens(graph) {
-        let (settings, tokenizer) = text::read(&files, &config, graph)?;
-        (Medium::Text(settings), Some(tokenizer))
-    } else if has_preprocessor && takes_pixels(graph) {
-        (Medium::Images(images::read(&files, &config)?), None)
-    } else {
-        let needed = match has_tokenizer {
-            true => format!("a text becomes only `{IDS}`, `{MASK}` and `{TYPES}`"),
-            false => "an image becomes one of [batch, 3, height, width]".into(),
-        };
-        return Err(Error::unsupported(
-            model,
-            format!("its inputs are {}, but {needed}", listed(graph, graph.inputs())),
-        ));
-    };
+    let (reads, tokenizer) = medium(&files, &config, graph)?;
 
     let (output, are_logits) = choose_output(&files, &config, graph)?;
     let (shape, mut weights) = (&graph.ty(output.value).shape, BTreeMap::new());
@@ -87,6 +72,26 @@ pub fn read(model: &Path, graph: &Graph) -> Result<Option<Companions>> {
         None => Head::Embedding(embedding::read(&files, shape, &reads, &mut weights)?),
     };
     Ok(Some(Companions { usage: Usage { reads, output: output.name.to_string(), gives }, tokenizer, weights }))
+}
+
+/// What `graph` reads, and for texts their tokenizer.
+pub(crate) fn medium(files: &Files, config: &Config, graph: &Graph) -> Result<(Medium, Option<String>)> {
+    let (has_tokenizer, has_preprocessor) = (text::has_tokenizer(files), files.find(images::SETTINGS).is_some());
+    Ok(if has_tokenizer && takes_tokens(graph) {
+        let (settings, tokenizer) = text::read(files, config, graph)?;
+        (Medium::Text(settings), Some(tokenizer))
+    } else if has_preprocessor && takes_pixels(graph) {
+        (Medium::Images(images::read(files, config)?), None)
+    } else {
+        let needed = match has_tokenizer {
+            true => format!("a text becomes only `{IDS}`, `{MASK}` and `{TYPES}`"),
+            false => "an image becomes one of [batch, 3, height, width]".into(),
+        };
+        return Err(Error::unsupported(
+            files.model,
+            format!("its inputs are {}, but {needed}", listed(graph, graph.inputs())),
+        ));
+    })
 }
 
 fn takes_tokens(graph: &Graph) -> bool {

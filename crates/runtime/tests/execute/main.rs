@@ -8,4 +8,6 @@ mod kernels;
 mod narrow;
 mod quantized;
 mod random_graphs;
+mod training;
+mod variables;
 mod weights;

@@ -22,14 +22,6 @@ fn work_on_frozen_weights_leaves_the_run() {
 }
 
 #[test]
-fn mutable_weights_are_packed_in_every_run() {
-    let mut sample = linear(128, |weights| weights);
-    sample.graph = Graph::parse(&sample.graph.to_string().replace("frozen=true", "frozen=false")).unwrap();
-    assert!(matches!(sample.graph.nodes()[0].op, Op::Param(ops::Param { frozen: false, .. })));
-    assert_eq!(sample.check("mutable"), ["copy", "matmul"]);
-}
-
-#[test]
 fn a_packed_copy_replaces_the_plain_one_and_can_be_packed_again() {
     let sample = linear(128, |weights| weights);
     let expected = evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();

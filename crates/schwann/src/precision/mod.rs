@@ -85,7 +85,7 @@ impl Request {
         Ok(model)
     }
 
-    fn precision(&self, target: Target) -> Result<Option<Precision>, Cause> {
+    pub fn precision(&self, target: Target) -> Result<Option<Precision>, Cause> {
         let is_implied = self.auto_cast_type.is_some() || self.max_error.is_some();
         let Some(scope) = self.auto_cast.as_deref().or(is_implied.then_some("matmult")) else { return Ok(None) };
         let format = match self.auto_cast_type.as_deref().unwrap_or("auto") {

@@ -123,7 +123,8 @@ impl Model {
         let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
         let (variant, Control { state, outputs, limits, .. }) = (self.variant_for(&inputs, &sizes)?, control);
         let mut times = Profiler::is_any_open().then(Vec::new);
-        let control = Control { state: &mut *state, outputs, times: times.as_mut(), limits, finds_nan: false };
+        let control =
+            Control { workspaces: None, state: &mut *state, outputs, times: times.as_mut(), limits, finds_nan: false };
         let results =
             variant.executable.run_with(&inputs, &sizes, control).map_err(|error| self.failure(&inputs, error))?;
         times.iter().for_each(|calls| self.record(language::phase(self, &inputs), calls));

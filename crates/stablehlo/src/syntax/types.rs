@@ -6,7 +6,7 @@ use schwann_ir::{DType, List, MAX_RANK, MAX_SIZE};
 
 use super::{Cursor, Parsed};
 
-const ELEMENT_TYPES: [(&str, DType); 23] = {
+const ELEMENT_TYPES: [(&str, DType); 24] = {
     use DType::*;
     [
         ("i1", Bool),
@@ -16,6 +16,7 @@ const ELEMENT_TYPES: [(&str, DType); 23] = {
         ("i16", I16),
         ("i32", I32),
         ("i64", I64),
+        ("index", I64),
         ("ui2", U2),
         ("ui4", U4),
         ("ui8", U8),

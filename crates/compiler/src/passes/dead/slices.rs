@@ -9,7 +9,7 @@ use super::{Copies, Demand, demands};
 use crate::axes::{as_slice, resized, sources};
 
 /// `None` if no slice gets past a product or a lookup.
-pub(super) fn move_up(graph: &Graph) -> Result<Option<Graph>, TypeError> {
+pub(crate) fn move_up(graph: &Graph) -> Result<Option<Graph>, TypeError> {
     // A size that depends on data may not be known yet further up.
     let known: HashSet<_> =
         graph.inputs().iter().flat_map(|port| &graph.ty(port.value).shape).flat_map(Dim::symbols).collect();

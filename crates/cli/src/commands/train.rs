@@ -1,0 +1,290 @@
+//! `schwann train`.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use schwann::Options;
+use schwann_finetune::{Examples, Folder, Method, Reader, Run, Schedule, Score, Settings, labels_of};
+use schwann_hub::Wanted;
+use schwann_models::training::{Subject, Trainee};
+use schwann_runtime::Host;
+use serde_json::json;
+
+use crate::documents::Hints;
+use crate::reading::ReadingArguments;
+use crate::terminal::{self, Progress};
+use crate::training::data;
+use crate::training::log::Log;
+use crate::{Usage, arguments, table};
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann train google/vit-base-patch16-224 --data photos/ -o my-vit --auto-cast matmult
+  schwann train distilbert/distilbert-base-uncased --data reviews.csv --label-column stars -o my-classifier
+  schwann train HuggingFaceTB/SmolLM2-135M-Instruct --data notes.txt -o my-writer --epochs 1
+  schwann train config.json --preprocessor openai-community/gpt2 --data books/ -o from-scratch --learning-rate 1e-3
+  tensorboard --logdir my-vit";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Train {
+    /// A checkpoint folder or its Hugging Face id; or a config.json, to start from random weights
+    model: PathBuf,
+    /// A folder with a folder of images for each label; texts with labels, in CSV or JSON Lines; or plain text
+    #[arg(long, value_name = "PATH")]
+    data: PathBuf,
+    /// The folder for the trained checkpoint
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// Go on with the run in that folder, if it has begun
+    #[arg(long)]
+    resume: bool,
+    /// Save after so many updates, as well as after each epoch
+    #[arg(long, value_name = "N", default_value = "500")]
+    save_every: NonZeroUsize,
+    /// The most threads to use [default: the cores that this process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    inputs: DataArguments,
+    #[command(flatten)]
+    recipe: RecipeArguments,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Data")]
+struct DataArguments {
+    /// What to measure the model on after each epoch: a share of the data, or a path like `--data`
+    #[arg(long, value_name = "SHARE|PATH", default_value = "0.1")]
+    validation: PathBuf,
+    /// The column or JSON field that holds the label [default: label]
+    #[arg(long, value_name = "NAME")]
+    label_column: Option<String>,
+    /// The tokens that a text is cut to [default: the model's limit], or in an example of a language model [default: 256]
+    #[arg(long, value_name = "TOKENS")]
+    max_length: Option<NonZeroUsize>,
+    /// The model whose tokenizer or image preprocessor to use [default: the model's own]
+    #[arg(long, value_name = "MODEL")]
+    preprocessor: Option<PathBuf>,
+    /// Leave out the rows and images that cannot be used, rather than stop
+    #[arg(long)]
+    skip_bad: bool,
+    #[command(flatten)]
+    reading: ReadingArguments,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Recipe")]
+struct RecipeArguments {
+    /// The passes over the data
+    #[arg(long, value_name = "N", default_value = "3")]
+    epochs: NonZeroUsize,
+    /// The examples that are computed together
+    #[arg(long, value_name = "N", default_value = "8")]
+    batch_size: NonZeroUsize,
+    /// The batches in each update
+    #[arg(long, value_name = "N", default_value = "1")]
+    accumulate: NonZeroUsize,
+    /// The highest rate
+    #[arg(long, alias = "lr", value_name = "RATE", default_value = "5e-5", value_parser = parse_amount)]
+    learning_rate: f64,
+    /// How it falls to zero
+    #[arg(long, default_value = "linear", value_parser = choice(&[("linear", Schedule::Linear), ("cosine", Schedule::Cosine), ("constant", Schedule::Constant)]))]
+    schedule: Schedule,
+    /// The updates over which it first rises
+    #[arg(long, value_name = "N", default_value = "0")]
+    warmup: usize,
+    /// SGD has a momentum of 0.9
+    #[arg(long, default_value = "adamw", value_parser = choice(&[("adamw", Method::AdamW), ("sgd", Method::Sgd), ("lamb", Method::Lamb)]))]
+    optimizer: Method,
+    /// For all weights but biases and norms
+    #[arg(long, value_name = "X", default_value = "0.01", value_parser = parse_amount)]
+    weight_decay: f64,
+    /// The longest that all gradients together may be, or 0 for no limit
+    #[arg(long, value_name = "NORM", default_value = "1", value_parser = parse_amount)]
+    clip: f64,
+    /// Leave the weights alone whose names begin like this
+    #[arg(long, value_name = "PREFIX")]
+    freeze: Vec<String>,
+    /// Of new weights, the order of the data, and dropout
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+    /// Whether products round their operands: none or matmult [default: none]
+    #[arg(long, value_name = "SCOPE")]
+    auto_cast: Option<String>,
+    /// What they round them to: auto, int16, bf16 or fp16 [default: auto]
+    #[arg(long, value_name = "TYPE")]
+    auto_cast_type: Option<String>,
+    /// Compute most activations twice rather than keep them, which saves memory
+    #[arg(long)]
+    checkpointing: bool,
+}
+
+fn choice<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+    let meaning = |name: String| choices.iter().find(|(own, _)| *own == name).expect("it is one of them").1;
+    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)).map(meaning)
+}
+
+fn parse_amount(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&amount: &f64| amount.is_finite() && amount >= 0.0)
+        .ok_or("give a number that is not negative")
+}
+
+impl Train {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let (recipe, options) = (&self.recipe, self.threads.into_iter().fold(Options::new(), Options::threads));
+        let options = recipe
+            .auto_cast_type
+            .iter()
+            .fold(recipe.auto_cast.iter().fold(options, Options::auto_cast), Options::auto_cast_type);
+        let (host, format) = schwann::training::setting(&options)?;
+        let locate = |model: &Path| arguments::locate(model, Wanted::Checkpoint).map(|found| found.path);
+        let companions = self.inputs.preprocessor.as_deref().map(locate).transpose()?;
+        let mut trainee = Trainee::open(&locate(&self.model)?, companions.as_deref())?;
+        let folder = Folder::open(&self.output, self.resume)?;
+        let [examples, held_out] = self.examples(&mut trainee, &host)?;
+        let counts = [examples.count(), held_out.count()];
+        let mut run = Run::new(&trainee, examples, recipe.settings(format.name()), recipe.checkpointing, folder, host)?;
+        let resumed = if run.updates > 0 { format!(", from update {}", run.updates + 1) } else { String::new() };
+        let [examples, updates] = [table::count(counts[0], "example"), table::count(run.total(), "update")];
+        terminal::note(&format!("Training on {examples} in {updates}{resumed}; {} held out", counts[1]));
+
+        let score = self.follow(&mut run, &held_out, trainee.subject)?;
+        if self.json {
+            let validation = score.map(|Score { loss, accuracy }| json!({ "loss": loss, "accuracy": accuracy }));
+            return table::json(
+                &json!({ "examples": counts[0], "held_out": counts[1], "updates": run.updates, "validation": validation }),
+            );
+        }
+        let fields = [("checkpoint", self.output.display().to_string()), ("updates", run.updates.to_string())];
+        Ok(table::fields(fields.into_iter().chain(score.map(|score| ("validation", described(score))))))
+    }
+
+    /// Those to train on, and those that are held out. A classifier gets its labels from them.
+    fn examples(&self, trainee: &mut Trainee, host: &Host) -> Result<[Examples; 2]> {
+        let (inputs, subject) = (&self.inputs, trainee.subject);
+        let has_columns = subject == Subject::Texts;
+        ensure!(has_columns || inputs.label_column.is_none(), Usage("this model takes no labels from a column".into()));
+        let reading = inputs.reading.hints();
+        ensure!(
+            subject != Subject::Images || reading == Hints::default(),
+            Usage("this model reads images, and no files of text".into())
+        );
+        let hints = Hints {
+            label_column: has_columns.then(|| inputs.label_column.clone().unwrap_or("label".into())),
+            ..reading
+        };
+        let share = inputs.validation.to_str().and_then(|text| text.parse::<f64>().ok());
+        ensure!(
+            share.is_none_or(|share| (0.0..1.0).contains(&share)),
+            Usage("`--validation` must be a path, or from 0 up to 1".into())
+        );
+
+        let (items, mut problems) = data::read(&self.data, subject, &hints)?;
+        let mut labels = labels_of(&items);
+        if subject != Subject::Language {
+            if labels.len() < 2 {
+                data::report(&problems, inputs.skip_bad)?;
+            }
+            ensure!(labels.len() >= 2, "a classifier needs two labels or more, and the data has {}", labels.len());
+            labels = trainee.classify(&labels)?;
+        }
+        if trainee.has_new_head() {
+            terminal::note(&format!("note: the model gets a new head, for the {} labels of the data", labels.len()));
+        }
+        let reader = Reader::new(trainee, labels, inputs.max_length.map(NonZeroUsize::get))?;
+        let (mut examples, unusable) = reader.read(&items, host);
+        problems.extend(unusable);
+        let held_out = match share {
+            Some(share) => examples.split_off(share, self.recipe.seed),
+            None => {
+                let (items, unreadable) = data::read(&inputs.validation, subject, &hints)?;
+                let (held_out, unusable) = reader.read(&items, host);
+                problems.extend(unreadable.into_iter().chain(unusable));
+                held_out
+            }
+        };
+        data::report(&problems, inputs.skip_bad).map(|()| [examples, held_out])
+    }
+
+    /// Takes the run to its end, and gives its last score.
+    fn follow(&self, run: &mut Run, held_out: &Examples, subject: Subject) -> Result<Option<Score>> {
+        let (mut log, progress) = (Log::create(&self.output.join("logs"), run.updates)?, Progress::new());
+        let measure = |run: &mut Run| (held_out.count() > 0).then(|| run.score(held_out)).transpose();
+        // A run may have ended between the two files of its last checkpoint.
+        if run.updates >= run.total() {
+            return Ok(run.save().and_then(|()| measure(run))?);
+        }
+        progress.show_steps(run.updates, run.total());
+        let unit = if subject == Subject::Language { "tokens" } else { "examples" };
+        let (mut saved, mut losses, mut score) = (run.updates, Vec::new(), None);
+        while run.updates < run.total() {
+            let (start, update) = (Instant::now(), run.updates + 1);
+            let stopped = |saved: usize| match saved {
+                0 => format!("stopped at update {update}, before any checkpoint"),
+                _ => format!(
+                    "stopped at update {update}; `{}` keeps the checkpoint of update {saved}",
+                    self.output.display()
+                ),
+            };
+            let stepped = run.step().with_context(|| stopped(saved))?;
+            let throughput = stepped.targets as f64 / start.elapsed().as_secs_f64();
+            log.update(run, &stepped, throughput)?;
+            losses.push(stepped.loss);
+            progress.meter().inc(1);
+            progress.describe(format!("loss {:.4}, {throughput:.1} {unit}/s", stepped.loss));
+            let ends_epoch = update.is_multiple_of(run.per_epoch());
+            if ends_epoch {
+                score = measure(run)?;
+                score.map_or(Ok(()), |score| log.score(run, score))?;
+                let (epoch, mean) = (update / run.per_epoch(), losses.iter().sum::<f64>() / losses.len() as f64);
+                let validation = score.map_or(String::new(), |score| format!("; validation {}", described(score)));
+                terminal::note(&format!("Epoch {epoch}: loss {mean:.4}{validation}"));
+                losses.clear();
+            }
+            if ends_epoch || update.is_multiple_of(self.save_every.get()) {
+                run.save().with_context(|| stopped(saved))?;
+                saved = update;
+            }
+        }
+        Ok(score)
+    }
+}
+
+impl RecipeArguments {
+    fn settings(&self, auto_cast_type: &'static str) -> Settings {
+        let Self { learning_rate, schedule, warmup, optimizer, weight_decay, seed, .. } = *self;
+        let [epochs, batch_size, accumulate] = [self.epochs, self.batch_size, self.accumulate].map(NonZeroUsize::get);
+        let (clip, freeze) = (Some(self.clip).filter(|&clip| clip > 0.0), self.freeze.clone());
+        Settings {
+            epochs,
+            batch_size,
+            accumulate,
+            optimizer,
+            learning_rate,
+            schedule,
+            warmup,
+            weight_decay,
+            clip,
+            freeze,
+            seed,
+            auto_cast_type,
+        }
+    }
+}
+
+fn described(Score { loss, accuracy }: Score) -> String {
+    match accuracy {
+        Some(accuracy) => format!("loss {loss:.4}, accuracy {:.1}%", 100.0 * accuracy),
+        None => format!("loss {loss:.4}, perplexity {:.2}", loss.exp()),
+    }
+}

@@ -1,0 +1,4 @@
+//! What `schwann train` reads and tells.
+
+pub mod data;
+pub mod log;

@@ -1,0 +1,55 @@
+//! Trains a checkpoint on examples, epoch by epoch, and keeps a folder from which the run can go on after any end.
+//!
+//! Everything random follows from the seed and the number of the step, and no sum depends on the threads. So a run that is
+//! resumed ends in the same bits as one that never stopped, on a CPU with the same instruction set.
+
+#![forbid(unsafe_code)]
+
+mod examples;
+mod folder;
+mod loss;
+mod run;
+mod settings;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use examples::{Content, Examples, Item, Reader, labels_of};
+pub use folder::Folder;
+pub use run::{Run, Score, Stepped};
+pub use settings::{Method, Schedule, Settings};
+
+/// Why a run could not start or go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// See there.
+    #[error(transparent)]
+    Model(#[from] schwann_models::Error),
+    /// See there.
+    #[error(transparent)]
+    Train(#[from] schwann_train::Error),
+    /// See there.
+    #[error(transparent)]
+    Prepare(#[from] schwann_prepare::Error),
+    /// An example, a setting or the folder does not suit the run.
+    #[error("{0}")]
+    Unsuitable(String),
+    /// A file of the folder cannot be written.
+    #[error("cannot write `{}`: {error}", path.display())]
+    Write {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        error: io::Error,
+    },
+}
+
+/// Returns [`Error::Unsuitable`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err($crate::Error::Unsuitable(format!($($message)*)));
+        }
+    };
+}
+pub(crate) use ensure;

@@ -1,0 +1,89 @@
+//! Rules for the operators that combine several elements into one. Equal extremes share their cotangent evenly.
+
+use schwann_formulas::axes::reversed;
+use schwann_formulas::reduce::sum;
+use schwann_ir::Expr;
+use schwann_ir::ops::{Comparison, Cumulate, Reduce, Reduction, Running, Scatter, UnaryFn, Update};
+
+use super::{Step, is_zero, only_where};
+
+/// `x` with ones for its zeros; and ones that mark those.
+fn without_zeros(x: Expr<'_>) -> [Expr<'_>; 2] {
+    [is_zero(x).select(x.scalar(1.0), x), is_zero(x).cast(x.dtype())]
+}
+
+/// The product of all factors but `x`, from the product of those that are not zero and the number of those that are.
+fn product_of_others<'g>(x: Expr<'g>, [product, zeros]: [Expr<'g>; 2]) -> Expr<'g> {
+    let [own, own_zero] = without_zeros(x);
+    only_where(zeros.compare(Comparison::Equal, own_zero), product / own)
+}
+
+fn ones_where_equal<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
+    a.compare(Comparison::Equal, b).select(a.scalar(1.0), a.scalar(0.0))
+}
+
+pub(super) fn reduce<'g>(Reduce { reduction, axes }: &Reduce, step: &mut Step<'_, 'g>) -> Expr<'g> {
+    let (g, x) = (step.cotangent, step.operand(0));
+    match reduction {
+        Reduction::Sum => g.broadcast(&x.shape()),
+        Reduction::Product => {
+            let [factors, zeros] = without_zeros(x);
+            g * product_of_others(x, [factors.reduce(Reduction::Product, axes), sum(zeros, axes)])
+        }
+        Reduction::Max | Reduction::Min => {
+            let is_extreme = ones_where_equal(x, step.result());
+            is_extreme * (g / sum(is_extreme, axes))
+        }
+    }
+}
+
+pub(super) fn cumulate<'g>(&Cumulate { running, axis }: &Cumulate, step: &mut Step<'_, 'g>) -> Expr<'g> {
+    let (g, x, y) = (step.cotangent, step.operand(0), step.result());
+    let forth = |running, x: Expr<'g>| x.builder().apply(Cumulate { running, axis }, &[x]);
+    let back = |running, x: Expr<'g>| reversed(forth(running, reversed(x, axis)), axis);
+    match running {
+        Running::Sum => back(Running::Sum, g),
+        Running::Product => {
+            let [factors, zeros] = without_zeros(x);
+            let after_one_zero =
+                ones_where_equal(forth(Running::Sum, zeros), x.scalar(1.0)) * forth(Running::Product, factors);
+            is_zero(x).select(back(Running::Sum, g * after_one_zero), back(Running::Sum, g * y) / factors)
+        }
+        Running::LogSumExp => {
+            // In logarithms, where nothing overflows; and so for each sign by itself.
+            let [positive, negative] = [g, -g].map(|signed| {
+                let terms = signed.max(g.scalar(0.0)).unary(UnaryFn::Log) - y;
+                (back(Running::LogSumExp, terms) + x).unary(UnaryFn::Exp)
+            });
+            positive - negative
+        }
+    }
+}
+
+pub(super) fn scatter<'g>(update: Update, step: &mut Step<'_, 'g>) {
+    let (g, y, [data, indices, updates]) = (step.cotangent, step.result(), [0, 1, 2].map(|index| step.operand(index)));
+    let write =
+        |update, data: Expr<'g>, updates: Expr<'g>| g.builder().apply(Scatter { update }, &[data, indices, updates]);
+    let read = |x: Expr<'g>| x.gather(0, indices);
+    let [of_data, of_updates] = match update {
+        Update::Add => [g, read(g)],
+        Update::Replace => {
+            let turns = g.builder().iota(&indices.dim(0));
+            let last = write(Update::Replace, g.builder().iota(&g.dim(0)), turns);
+            let stays = (1..g.rank()).fold(read(last).compare(Comparison::Equal, turns), Expr::unsqueeze);
+            [write(Update::Replace, g, g.scalar(0.0).broadcast(&updates.shape())), only_where(stays, read(g))]
+        }
+        Update::Mul => {
+            let ([data_factors, data_zeros], [factors, zeros]) = (without_zeros(data), without_zeros(updates));
+            let all = [write(Update::Mul, data_factors, factors), write(Update::Add, data_zeros, zeros)];
+            [g * product_of_others(data, all), read(g) * product_of_others(updates, all.map(read))]
+        }
+        Update::Max | Update::Min => {
+            let (data_wins, update_wins) = (ones_where_equal(data, y), ones_where_equal(updates, read(y)));
+            let share = g / write(Update::Add, data_wins, update_wins);
+            [data_wins * share, update_wins * read(share)]
+        }
+    };
+    step.give(0, |_| of_data);
+    step.give(2, |_| of_updates);
+}

@@ -1,0 +1,186 @@
+//! Checkpoints to train: their graphs over variables, the values that those start from, and the files that they end in.
+
+mod initial;
+mod tensor_file;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use schwann_ir::Graph;
+use serde_json::{Map, Value, json};
+pub use tensor_file::{read_tensors, write_tensors};
+
+use crate::blocks::{Dropout, Network, Purpose};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::folder::{CONFIG, weights};
+use crate::tensors::Tensors;
+use crate::usage::{self, Files, Medium, Text};
+use crate::{encoders, families, file};
+
+/// The file of a checkpoint's weights.
+pub const WEIGHTS: &str = weights::WHOLE;
+
+/// What a model learns.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subject {
+    /// To label images.
+    Images,
+    /// To label texts.
+    Texts,
+    /// The next token.
+    Language,
+}
+
+/// For each family that classifies, the class in transformers that does.
+const CLASSIFIERS: [(&str, (&str, Subject)); 7] = [
+    ("bert", ("BertForSequenceClassification", Subject::Texts)),
+    ("distilbert", ("DistilBertForSequenceClassification", Subject::Texts)),
+    ("mpnet", ("MPNetForSequenceClassification", Subject::Texts)),
+    ("resnet", ("ResNetForImageClassification", Subject::Images)),
+    ("roberta", ("RobertaForSequenceClassification", Subject::Texts)),
+    ("vit", ("ViTForImageClassification", Subject::Images)),
+    ("xlm-roberta", ("XLMRobertaForSequenceClassification", Subject::Texts)),
+];
+
+/// The files that tell how to read a model's inputs. A trained model gets copies of them.
+const COMPANIONS: [&str; 10] = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+];
+
+/// A checkpoint, or a config alone.
+pub struct Trainee {
+    /// What it learns.
+    pub subject: Subject,
+    config: Config,
+    tensors: Tensors,
+    /// The folder of its companions.
+    companions: PathBuf,
+    labels: Option<usize>,
+    /// Whether the last layer of its classifier is for other labels.
+    replaces_head: bool,
+}
+
+impl Trainee {
+    /// `path` is a checkpoint folder, or a config file for a model that starts from random weights. Its tokenizer or
+    /// preprocessor is in the folder `companions`, or else with it.
+    pub fn open(path: &Path, companions: Option<&Path>) -> Result<Self> {
+        let (config, folder) = match path.is_dir() {
+            true => (Config::read(&path.join(CONFIG))?, path),
+            false if path.extension().is_some_and(|extension| extension == "json") => {
+                (Config::read(path)?, path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new(".")))
+            }
+            false => {
+                return Err(Error::unsupported(
+                    path,
+                    "only a Hugging Face checkpoint or a `config.json` can be trained",
+                ));
+            }
+        };
+        let subject = config.choice("model_type", "", &CLASSIFIERS).map_or(Subject::Language, |(_, subject)| subject);
+        if config.or("model_type", "")? == "t5" {
+            return Err(
+                config.error("model_type", "whose pairs of texts are not read; train it with `schwann.torch.Trainer`")
+            );
+        }
+        let tensors = if path.is_dir() { weights::read(path)? } else { Tensors::none(path) };
+        Ok(Self {
+            subject,
+            config,
+            tensors,
+            companions: companions.unwrap_or(folder).into(),
+            labels: None,
+            replaces_head: false,
+        })
+    }
+
+    /// Makes it a classifier for `labels`, and gives the label of each logit. It keeps its head if that has just these.
+    pub fn classify(&mut self, labels: &[String]) -> Result<Vec<String>> {
+        let by_id = self.config.object("id2label")?;
+        let own: Vec<String> =
+            (0..by_id.fields().len()).filter_map(|id| Some(by_id.value(&id.to_string())?.as_str()?.into())).collect();
+        let are_same = own.len() == labels.len() && own.iter().collect::<BTreeSet<_>>() == labels.iter().collect();
+        self.replaces_head = !(are_same && encoders::is_classifier(&self.config)?);
+        let labels = if self.replaces_head { labels.to_vec() } else { own };
+        let (class, _) = self.config.choice("model_type", "", &CLASSIFIERS)?;
+        self.config.set("architectures", json!([class]));
+        self.config.set("problem_type", json!("single_label_classification"));
+        self.config
+            .set("id2label", labels.iter().enumerate().map(|(id, label)| (id.to_string(), json!(label))).collect());
+        self.config.set("label2id", labels.iter().enumerate().map(|(id, label)| (label.clone(), json!(id))).collect());
+        self.labels = Some(labels.len());
+        Ok(labels)
+    }
+
+    /// Whether [`Self::classify`] has replaced its head.
+    pub fn has_new_head(&self) -> bool {
+        self.replaces_head
+    }
+
+    /// From `pixel_values`, or from `input_ids` and what goes with them, to `logits` with a row for each example or token.
+    /// If it `learns`, it has dropout, and more outputs that update the statistics of its batch norms.
+    pub fn graph(&self, learns: bool) -> Result<Graph> {
+        Ok(self.build(learns)?.0)
+    }
+
+    /// Also the context of a language model.
+    fn build(&self, learns: bool) -> Result<(Graph, Option<usize>)> {
+        let mut network = Network::new(&self.tensors, None);
+        (network.purpose, network.dropout) = match learns {
+            true => (Purpose::Training, Dropout::read(&self.config)?),
+            false => (Purpose::Validation, Dropout::default()),
+        };
+        let mut context = None;
+        if self.subject == Subject::Language {
+            context = Some(families::find(&self.config)?(&self.config, &network)?.context_length);
+        } else {
+            network.builder.output("logits", encoders::find(&self.config)?(&self.config, &network, self.labels)?);
+        }
+        Ok((network.finish()?.graph, context))
+    }
+
+    /// How its inputs are read, and for texts the contents of a `tokenizer.json`.
+    pub fn reads(&self) -> Result<(Medium, Option<String>)> {
+        let (files, (graph, context)) = (Files::around(&self.companions), self.build(false)?);
+        let needed: &[&str] = match self.subject {
+            Subject::Images => &["preprocessor_config.json"],
+            Subject::Texts => &["tokenizer.json", "vocab.txt"],
+            Subject::Language => &["tokenizer.json"],
+        };
+        let Some(found) = needed.iter().find_map(|name| files.find(name)) else {
+            let problem = format!("it has no {}; name a model that has one with `--preprocessor`", needed[0]);
+            return Err(Error::unsupported(&self.companions, problem));
+        };
+        if context.is_none() {
+            return usage::medium(&files, &self.config, &graph);
+        }
+        let whole = Text { prefix: String::new(), lowercase: false, max_length: usize::MAX, longest: context };
+        Ok((Medium::Text(whole), Some(file::text(&found)?)))
+    }
+
+    /// The number of its tokens, and the one that ends a document, as far as its config says.
+    pub fn vocabulary(&self) -> Result<(Option<usize>, Option<i64>)> {
+        Ok((self.config.optional("vocab_size")?, self.config.or("eos_token_id", Vec::new())?.first().copied()))
+    }
+
+    /// The files of its checkpoint other than the weights, by name.
+    pub fn files(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
+        let mut fields: Map<String, Value> = self.config.fields().clone();
+        fields.retain(|key, _| !["torch_dtype", "num_labels", "_num_labels", "_name_or_path"].contains(&key.as_str()));
+        fields.insert("dtype".into(), json!("float32"));
+        let mut files = vec![(CONFIG, format!("{:#}\n", Value::Object(fields)).into_bytes())];
+        for name in COMPANIONS.into_iter().filter(|name| self.companions.join(name).exists()) {
+            files.push((name, file::map(&self.companions.join(name))?.into()));
+        }
+        Ok(files)
+    }
+}

@@ -1,0 +1,40 @@
+//! Safetensors files of `float32` and counters, with notes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Write};
+use std::path::Path;
+
+use bytes::Bytes;
+use safetensors::SafeTensors;
+use serde_json::{Map, json};
+
+use crate::error::{Error, Result};
+use crate::file;
+
+/// Writes each tensor, given as its name, shape and bytes, straight from where it lies. One without axes is an `int64`.
+pub fn write_tensors(
+    out: &mut dyn Write,
+    notes: &[(&str, &str)],
+    tensors: &[(&str, &[usize], &[u8])],
+) -> io::Result<()> {
+    let (mut header, mut end) = (Map::new(), 0);
+    header.insert("__metadata__".into(), notes.iter().copied().collect());
+    for &(name, shape, bytes) in tensors {
+        header.insert(name.into(), json!({ "dtype": if shape.is_empty() { "I64" } else { "F32" }, "shape": shape, "data_offsets": [end, end + bytes.len()] }));
+        end += bytes.len();
+    }
+    let mut header = serde_json::to_vec(&header)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+    tensors.iter().try_for_each(|(_, _, bytes)| out.write_all(bytes))
+}
+
+/// The notes of the file at `path`, and the bytes of each tensor, which stay mapped.
+pub fn read_tensors(path: &Path) -> Result<(HashMap<String, String>, BTreeMap<String, Bytes>)> {
+    let (bytes, damaged) =
+        (file::map(path)?, |error| Error::unsupported(path, format!("it is not a whole safetensors file ({error})")));
+    let notes = SafeTensors::read_metadata(&bytes).map_err(damaged)?.1.metadata().clone().unwrap_or_default();
+    let contents = SafeTensors::deserialize(&bytes).map_err(damaged)?;
+    Ok((notes, contents.iter().map(|(name, view)| (name.into(), bytes.slice_ref(view.data()))).collect()))
+}

@@ -1,0 +1,81 @@
+"""Reads the settings of a PyTorch optimizer, and keeps its state where PyTorch does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from schwann._native import Error
+
+# The only value that schwann has for each of these settings.
+FIXED = {
+    "amsgrad": False,
+    "maximize": False,
+    "bias_correction": True,
+    "grad_averaging": True,
+    "caution": False,
+    "decoupled_decay": False,
+    "corrected_weight_decay": False,
+}
+FLAGS = ["nesterov", "decoupled_weight_decay", "always_adapt", "trust_clip"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of one parameter group in one step, as `crates/python/src/training.rs` reads them."""
+
+    kind: str
+    rate: float
+    decay: float
+    step: int
+    shares: tuple[float, float]
+    eps: float
+    flags: list[str]
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer, group: Mapping[str, Any], step: int) -> "Settings":
+        for name, value in FIXED.items():
+            if group.get(name, value) != value:
+                raise Error(
+                    f"schwann's optimizers have no `{name}={group[name]}`; do without it, or use `torch.compile`"
+                )
+        kind = kind_of(optimizer)
+        first, second = (group["momentum"], group["dampening"]) if kind == "sgd" else group["betas"]
+        flags = [flag for flag in FLAGS if group.get(flag)]
+        flags += ["decoupled_weight_decay"] * isinstance(optimizer, torch.optim.AdamW)
+        rate, decay, eps = (float(group.get(name, 0)) for name in ["lr", "weight_decay", "eps"])
+        return cls(kind, rate, decay, step, (float(first), float(second)), eps, flags)
+
+    @property
+    def moments(self) -> list[str]:
+        """What the optimizer keeps for each element of a parameter."""
+        return ["exp_avg", "exp_avg_sq"] if self.kind != "sgd" else ["momentum_buffer"] * (self.shares[0] != 0)
+
+
+def kind_of(optimizer: object) -> str:
+    """A subclass may step in its own way, so only these very classes will do."""
+    own = type(optimizer)
+    if (own.__module__, own.__name__) == ("timm.optim.lamb", "Lamb"):
+        return "lamb"
+    if own not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        raise Error(f"the optimizer must be PyTorch's SGD, Adam or AdamW, or timm's Lamb, not a {own.__name__}")
+    return "sgd" if own is torch.optim.SGD else "adam"
+
+
+def steps_taken(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], parameter: torch.Tensor) -> int:
+    """Of SGD, only whether there were any."""
+    state = optimizer.state.get(parameter, {})
+    if kind_of(optimizer) == "sgd":
+        return int(state.get("momentum_buffer") is not None)
+    return int((group if kind_of(optimizer) == "lamb" else state).get("step", 0))
+
+
+def count_step(
+    optimizer: torch.optim.Optimizer, group: dict[str, Any], parameters: list[torch.Tensor], step: int
+) -> None:
+    if kind_of(optimizer) == "lamb":
+        group["step"] = torch.tensor(float(step))
+    elif kind_of(optimizer) == "adam":
+        for parameter in parameters:
+            optimizer.state[parameter]["step"] = torch.tensor(float(step))

@@ -1,0 +1,241 @@
+"""`schwann.torch.Trainer`."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from schwann import _native
+from schwann._native import Error
+from schwann.torch._export import Arguments, as_arguments
+from schwann.torch._objective import Captured, freed_axes, storage_type
+from schwann.torch._optimizer import Settings, count_step, kind_of, steps_taken
+from schwann.torch._segment import new_key, to_array, to_tensor
+from schwann.torch._signature import outline
+
+
+@dataclass
+class Variant:
+    """The step for inputs of some shapes."""
+
+    captured: Captured
+    number: int
+    trained: set[str]
+
+
+class Shared:
+    """A tensor whose memory the steps work in; or in a copy, if that has another type or order."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        self.tensor, self.memory = tensor, tensor.detach().to(dtype).contiguous()
+        self.state = self.state_now()
+
+    def state_now(self) -> tuple[int, int]:
+        is_copy = self.memory.data_ptr() != self.tensor.data_ptr()
+        return self.tensor.data_ptr(), self.tensor._version if is_copy else -1
+
+    def is_current(self, tensor: torch.Tensor | None) -> bool:
+        return tensor is self.tensor and self.state == self.state_now()
+
+    def write_back(self) -> None:
+        if self.memory.data_ptr() != self.tensor.data_ptr():
+            self.tensor.detach().copy_(self.memory)
+        self.state = self.state_now()
+
+
+class Trainer:
+    """Trains a module that returns its loss. A step is one compiled graph: the forward pass, the gradients and the update.
+
+    The `optimizer` gives the parameters and the settings, which are read in every step, so a scheduler works as usual. The
+    module may also return a tuple that begins with the loss, or a mapping that has it as `loss`.
+
+    `max_grad_norm` clips all gradients together. With `accumulation`, only every so many steps update, by the mean of their
+    gradients. `checkpointing` computes most activations again rather than keep them. `seed` is that of dropout and of
+    rounding; by default it comes from PyTorch's generator. The rest is as for `schwann.compile`.
+    """
+
+    grad_norm: float | None
+    """The length of the last step's gradients before they were clipped, if they were."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        example_inputs: object,
+        *,
+        optimizer: torch.optim.Optimizer,
+        max_grad_norm: float | None = None,
+        accumulation: int = 1,
+        checkpointing: bool = False,
+        seed: int | None = None,
+        auto_cast: str | None = None,
+        auto_cast_type: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise Error(f"expected an `nn.Module`, not a {type(module).__name__}")
+        if not isinstance(accumulation, int) or accumulation < 1:
+            raise Error(f"`accumulation` must be a positive int, not {accumulation!r}")
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise Error(f"`max_grad_norm` must be above 0, not {max_grad_norm!r}")
+        # timm's LAMB clips by itself.
+        limits = [max_grad_norm, optimizer.defaults["max_grad_norm"] if kind_of(optimizer) == "lamb" else None]
+        self._clip = min((limit for limit in limits if limit is not None), default=None)
+        self._module, self._optimizer, self._recomputes = module, optimizer, checkpointing
+        self._accumulation, self._waiting, self.grad_norm = accumulation, 0, None
+        options = {
+            "auto_cast": auto_cast,
+            "auto_cast_type": auto_cast_type,
+            "threads": threads or torch.get_num_threads(),
+        }
+        self._core = _native.Trainer(int(new_key()) if seed is None else seed % 2**64, **options)
+        self._shared: dict[tuple[str, str | None], Shared] = {}
+        self._variants: list[Variant] = []
+        self._examples: list[Arguments] = []
+        # Parameters that have the same group and have taken as many steps, with their names.
+        self._cohorts: list[tuple[int, dict[str, torch.Tensor]]] = []
+        self._arrangement: object = None
+        self._variant_for(as_arguments(example_inputs, None))
+
+    def step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Trains on one batch, which the module is called with, and returns the loss.
+
+        If that is not finite, it raises `schwann.Error` and changes nothing. Other threads must leave the module alone
+        meanwhile.
+        """
+        variant, leaves = self._variant_for((args, kwargs))
+        for name, tensor in variant.captured.variables.items():
+            self._share(name, None, tensor, storage_type(tensor))
+        settings = self._prepare_update(variant) if self._waiting + 1 == self._accumulation else None
+        inputs = [
+            to_array(leaf) for leaf, is_passed in zip(leaves, variant.captured.is_passed, strict=True) if is_passed
+        ]
+        [loss], self.grad_norm = self._core.step(variant.number, inputs, 1 / self._accumulation, settings)
+        self._waiting = (self._waiting + 1) % self._accumulation
+        torch.autograd.graph.increment_version([shared.memory for shared in self._shared.values()])
+        if settings is not None:
+            self._count_update(variant, settings)
+        return to_tensor(loss)
+
+    def sync(self) -> None:
+        """Makes the module and the optimizer hold all that the steps have done. Call it before using or saving them."""
+        for shared in self._shared.values():
+            if shared.is_current(shared.tensor):
+                shared.write_back()
+
+    def _share(self, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        shared = self._shared.get((name, moment))
+        if shared is None or not shared.is_current(tensor):
+            shared = Shared(tensor, dtype)
+            self._core.share(name, moment, to_array(shared.memory))
+            self._shared[name, moment] = shared
+
+    def _prepare_update(self, variant: Variant) -> list[Settings]:
+        optimizer, found = self._optimizer, []
+        for place, parameters in self._cohorts:
+            group = optimizer.param_groups[place]
+            trained = {name: parameter for name, parameter in parameters.items() if name in variant.trained}
+            taken = max((steps_taken(optimizer, group, parameter) for parameter in trained.values()), default=0)
+            found.append(settings := Settings.of(optimizer, group, taken + 1))
+            for (name, parameter), moment in itertools.product(trained.items(), settings.moments):
+                own, dtype = (
+                    optimizer.state.get(parameter, {}).get(moment),
+                    torch.promote_types(parameter.dtype, torch.float32),
+                )
+                # The optimizer gets a new one only when the step has been taken.
+                self._share(name, moment, torch.zeros_like(parameter) if own is None else own, dtype)
+        return found
+
+    def _count_update(self, variant: Variant, settings: list[Settings]) -> None:
+        optimizer = self._optimizer
+        for (place, parameters), own in zip(self._cohorts, settings, strict=True):
+            trained = {name: parameter for name, parameter in parameters.items() if name in variant.trained}
+            for (name, parameter), moment in itertools.product(trained.items(), own.moments):
+                optimizer.state[parameter][moment] = self._shared[name, moment].tensor
+            count_step(optimizer, optimizer.param_groups[place], list(trained.values()), own.step)
+        # A scheduler warns unless it has seen the optimizer step.
+        vars(optimizer)["_opt_called"] = True
+
+    def _variant_for(self, arguments: Arguments) -> tuple[Variant, list[Any]]:
+        """Also the leaves of the arguments."""
+        self._follow_changes()
+        found = next(filter(None, (fitted(variant, arguments) for variant in self._variants)), None)
+        if found:
+            return found
+        # Copies, or one tensor that is passed twice would be taken for one input.
+        example: Arguments = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), arguments)
+        alike = [other for other in self._examples if kinds(other) == kinds(example)]
+        self._examples.append(example)
+        if alike:
+            # PyTorch fixes an axis of one entry, so the example with the fewest of those frees the most.
+            base = min([example, *alike], key=count_of_ones)
+            found = fitted(self._add(Captured(self._module, base, freed_axes(base, [example, *alike]))), arguments)
+        if not found:
+            variant = self._add(Captured(self._module, example, None))
+            found = variant, variant.captured.signature.leaves(*arguments)
+        return found
+
+    def _add(self, captured: Captured) -> Variant:
+        groups = {name: place for place, (_, parameters) in enumerate(self._cohorts) for name in parameters}
+        number, trained = self._core.add(captured.text, groups, captured.callbacks, self._clip, self._recomputes)
+        self._variants.append(Variant(captured, number, set(trained)))
+        return self._variants[-1]
+
+    def _follow_changes(self) -> None:
+        """Starts anew if layers were frozen, replaced or switched between training and evaluation."""
+        modules, groups = list(self._module.modules()), self._optimizer.param_groups
+        arrangement = (
+            [
+                (module.training, *map(id, module._parameters.values()), *map(id, module._buffers.values()))
+                for module in modules
+            ],
+            [[(id(own), own.requires_grad, own.dtype) for own in group["params"]] for group in groups],
+        )
+        if arrangement == self._arrangement:
+            return
+        if self._waiting:
+            raise Error(
+                "the module or its optimizer changed while gradients were accumulating; change them after an update"
+            )
+        names = {parameter: name for name, parameter in self._module.named_parameters()}
+        if any(module._backward_hooks or module._backward_pre_hooks for module in modules) or any(
+            own._backward_hooks for own in names
+        ):
+            raise Error("a compiled step cannot call backward hooks; use `torch.compile`, or an `autograd.Function`")
+        cohorts: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
+        for place, group in enumerate(groups):
+            Settings.of(self._optimizer, group, 1)
+            for parameter in [own for own in group["params"] if own.requires_grad]:
+                if parameter not in names:
+                    raise Error(
+                        "the optimizer has a parameter that is not the module's; make it from `module.parameters()`"
+                    )
+                cohorts.setdefault((place, steps_taken(self._optimizer, group, parameter)), {})[names[parameter]] = (
+                    parameter
+                )
+        if not cohorts:
+            raise Error("all parameters of the optimizer are frozen")
+        self.sync()
+        self._core.clear()
+        self._cohorts = [(place, parameters) for (place, _), parameters in cohorts.items()]
+        self._variants, self._arrangement = [], arrangement
+
+
+def fitted(variant: Variant, arguments: Arguments) -> tuple[Variant, list[Any]] | None:
+    try:
+        leaves = variant.captured.signature.leaves(*arguments)
+        variant.captured.signature.check(leaves)
+    except Error:
+        return None
+    return variant, leaves
+
+
+def kinds(arguments: Arguments) -> object:
+    """All about them but the sizes of their tensors."""
+    leaves, structure = pytree.tree_flatten(arguments)
+    return structure, [(leaf.dtype, leaf.ndim) if isinstance(leaf, torch.Tensor) else outline(leaf) for leaf in leaves]
+
+
+def count_of_ones(arguments: Arguments) -> int:
+    return sum(leaf.shape.count(1) for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor))

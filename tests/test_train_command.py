@@ -1,0 +1,203 @@
+"""`schwann train` on miniatures, against transformers."""
+
+import csv
+import json
+import re
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+import schwann
+from commands import SCHWANN, TIMEOUT, execute, fails, report, succeeds
+
+ENCODERS, CHECKPOINTS = Path(__file__).parent / "encoders", Path(__file__).parent / "checkpoints"
+CHAT = Path(__file__).parent / "generation/chat"
+ROWS = [("the cat is good", "yes"), ("a dog", "no"), ("it is not bad, it is good", "yes"), ("the the dog is", "maybe")]
+ONE_BATCH = ["--validation", 0, "--batch-size", 64, "--optimizer", "sgd", "--weight-decay", 0, "--clip", 0]
+ONE_BATCH += ["--schedule", "constant"]
+
+
+@pytest.fixture
+def table():
+    with Path("rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("Text", "Label"), *ROWS])
+    return "rows.csv"
+
+
+@pytest.fixture
+def photos():
+    noise = np.random.default_rng(0)
+    for place in range(12):
+        (folder := Path("photos", ["dark", "light"][place % 2])).mkdir(parents=True, exist_ok=True)
+        pixels = noise.integers(100, size=(40, 30, 3), dtype=np.uint8) + 150 * (place % 2)
+        Image.fromarray(pixels).save(folder / f"{place}.png")
+    return "photos"
+
+
+def without_dropout(source):
+    folder = Path(shutil.copytree(source, "model"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: 0.0 if "drop" in k else v for k, v in config.items()}))
+    return folder
+
+
+def opened(kind, folder):
+    model, found = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(found.values()), found
+    return model
+
+
+def assert_trains_as_transformers(kind, model, arguments, batch, rate):
+    """A run at a rate of 0 gives the weights that both start from."""
+    for output, own_rate in [("start", 0), ("end", rate)]:
+        succeeds("train", model, *arguments, *ONE_BATCH, "-o", output, "--epochs", 2, "--learning-rate", own_rate)
+    start, theirs, ours = opened(kind, "start"), opened(kind, "start").train(), opened(kind, "end")
+    optimizer = torch.optim.SGD(theirs.parameters(), rate, momentum=0.9)
+    for _ in range(2):
+        optimizer.zero_grad()
+        theirs(**batch).loss.backward()
+        optimizer.step()
+    before, expected, found = (torch.nn.utils.parameters_to_vector(own.parameters()) for own in [start, theirs, ours])
+    assert (found - expected).norm() < 2e-3 * (expected - before).norm()
+    return ours
+
+
+@pytest.mark.parametrize("name", ["bert", "distilbert", "mpnet", "xlm-roberta"])
+def test_a_text_classifier_trains_as_in_transformers(name, table):
+    model, (texts, labels) = without_dropout(ENCODERS / name), zip(*ROWS, strict=True)
+    batch = hf.AutoTokenizer.from_pretrained(model)(list(texts), padding=True, truncation=True, return_tensors="pt")
+    classes = torch.tensor([sorted(set(labels)).index(label) for label in labels])
+    kind = hf.AutoModelForSequenceClassification
+    ours = assert_trains_as_transformers(kind, model, ["--data", table], {**batch, "labels": classes}, 0.02)
+    likeliest = [own[0][0] for own in schwann.compile("end").classify(list(texts))]
+    assert likeliest == [ours.config.id2label[int(best)] for best in ours(**batch).logits.argmax(1)]
+
+
+@pytest.mark.parametrize("name", ["vit", "resnet"])
+def test_an_image_classifier_trains_as_in_transformers(name, photos):
+    model, files = without_dropout(ENCODERS / name), sorted(Path(photos).glob("*/*"))
+    batch = AutoImageProcessor.from_pretrained(model, backend="pil")(list(map(Image.open, files)), return_tensors="pt")
+    batch["labels"] = torch.tensor([file.parent.name == "light" for file in files]).long()
+    ours = assert_trains_as_transformers(hf.AutoModelForImageClassification, model, ["--data", photos], batch, 0.002)
+    assert ours.config.id2label == {0: "dark", 1: "light"}
+
+
+@pytest.mark.parametrize("name", ["bloom", "gpt2", "gptj", "llama3", "neox", "opt", "qwen3-sliding"])
+def test_a_language_model_trains_as_in_transformers(name):
+    model = without_dropout(CHECKPOINTS / name)
+    words = {"type": "WordLevel", "vocab": {str(id): id for id in range(24)}, "unk_token": "0"}
+    (model / "tokenizer.json").write_text(json.dumps({"model": words, "pre_tokenizer": {"type": "Whitespace"}}))
+    ids = np.random.default_rng(0).integers(3, 24, 24).tolist()
+    Path("text.txt").write_text(" ".join(map(str, ids)))
+    ids += np.ravel(json.loads((model / "config.json").read_text()).get("eos_token_id") or []).tolist()[:1]
+    blocks = [torch.tensor(ids[start : start + 11]) for start in range(0, len(ids) - 1, 10)]
+    labels = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True, padding_value=-100)
+    batch = {"input_ids": labels.clamp(min=0), "labels": labels}
+    assert_trains_as_transformers(
+        hf.AutoModelForCausalLM, model, ["--data", "text.txt", "--max-length", 10], batch, 0.02
+    )
+
+
+def test_a_bare_config_learns_a_text():
+    Path("text.txt").write_text("one two three four five. " * 200)
+    shutil.copy(CHAT / "config.json", ".")
+    arguments = ["train", "config.json", "--data", "text.txt", "-o", "out", "--learning-rate", 0.01, "--max-length", 32]
+    assert "--preprocessor" in fails(*arguments)
+    assert report(*arguments, "--preprocessor", CHAT, "--epochs", 8)["validation"]["loss"] < 0.5
+    assert schwann.LLM("out").generate("one two three", max_tokens=8, temperature=0).text.startswith(" four")
+    opened(hf.AutoModelForCausalLM, "out")
+
+
+def test_the_head_stays_for_its_own_labels_and_frozen_layers_stay(photos):
+    arguments = ["--data", photos, "--learning-rate", 0.01, "--batch-size", 4, "--validation", photos]
+    assert report("train", ENCODERS / "vit", *arguments, "-o", "first")["validation"]["accuracy"] == 1
+    second = execute("train", "first", *arguments, "-o", "second", "--freeze", "vit.", "--auto-cast", "matmult")
+    assert second.returncode == 0
+    assert "new head" not in second.stderr
+    before, after = (opened(hf.AutoModelForImageClassification, own).state_dict() for own in ["first", "second"])
+    assert {name for name in before if not torch.equal(before[name], after[name])} == {
+        "classifier.weight",
+        "classifier.bias",
+    }
+
+    events = EventAccumulator("second/logs", {"histograms": 0, "scalars": 0}).Reload()
+    rates = [event.value for event in events.Scalars("train/learning_rate")]
+    assert rates == pytest.approx([0.01 * (1 - step / 9) for step in range(9)])
+    assert {"train/loss", "train/throughput", "validation/accuracy"} <= set(events.Tags()["scalars"])
+    last = events.Histograms("parameters/classifier.weight")[-1].histogram_value
+    assert (last.max, sum(last.bucket)) == (float(after["classifier.weight"].max()), after["classifier.weight"].numel())
+    assert "gradients/classifier.weight" in events.Tags()["histograms"]
+
+
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(table):
+    arguments = ["train", ENCODERS / "bert", "--data", table, "--epochs", 60, "--batch-size", 1, "--accumulate", 2]
+    arguments += ["--learning-rate", 1e-3, "--save-every", 1, "--auto-cast-type", "fp16", "--checkpointing", "--resume"]
+    succeeds(*arguments, "-o", "unbroken")
+    state, kills = Path("broken/training-state.safetensors"), 0
+    for delay in [0, 0.001, 0.002, 0.004, 0.007, 0.01]:
+        before = state.exists() and state.stat().st_mtime_ns
+        with subprocess.Popen([*SCHWANN, *map(str, arguments), "-o", "broken"], stderr=subprocess.DEVNULL) as run:
+            deadline = time.monotonic() + TIMEOUT
+            while (state.exists() and state.stat().st_mtime_ns) == before and run.poll() is None:
+                assert time.monotonic() < deadline
+            time.sleep(delay)
+            run.kill()
+        kills += run.returncode == -signal.SIGKILL
+    assert kills > 1
+    succeeds(*arguments, "-o", "broken", "--threads", 1)
+    assert Path("broken/model.safetensors").read_bytes() == Path("unbroken/model.safetensors").read_bytes()
+    assert not list(Path("broken").glob(".*"))
+    assert "another `seed`" in execute(*arguments, "-o", "broken", "--seed", 1).stderr
+    Path(table).write_text(Path(table).read_text().replace("a dog", "the dog"))
+    assert "another `data`" in execute(*arguments, "-o", "broken").stderr
+
+
+def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_checkpoint(table):
+    result = execute("train", ENCODERS / "bert", "--data", table, "-o", "out", *ONE_BATCH, "--learning-rate", 1e30)
+    assert result.returncode == 1
+    assert re.search("stopped at update 2; `out` keeps the checkpoint of update 1: the .* is not finite", result.stderr)
+    assert all(own.isfinite().all() for own in opened(hf.AutoModelForSequenceClassification, "out").parameters())
+
+
+def test_bad_rows_and_images_are_named(photos):
+    Path("rows.jsonl").write_text('{"text": "a", "stars": 10}\n{"text": "b"}\n\n{oops\n{"text": "c", "stars": 9}\n')
+    Path(photos, "dark/cut.png").write_bytes(Path(photos, "dark/0.png").read_bytes()[:100])
+    for model, data, named in [
+        ("bert", ["rows.jsonl", "--label-column", "stars"], ["rows.jsonl:2: there is no column", "rows.jsonl:4: "]),
+        ("vit", [photos], ["photos/dark/cut.png: the image is damaged"]),
+    ]:
+        arguments = ["train", ENCODERS / model, "--data", *data, "-o", model, "--epochs", 1]
+        for result, code in [(execute(*arguments), 1), (execute(*arguments, "--skip-bad"), 0)]:
+            assert result.returncode == code
+            assert all(own in result.stderr for own in named), result.stderr
+    assert json.loads(Path("bert/config.json").read_text())["id2label"] == {"0": "9", "1": "10"}
+
+
+def test_what_cannot_be_trained_is_refused(table):
+    bert = ["train", ENCODERS / "bert", "--data", table]
+    assert "holds other files" in fails(*bert, "-o", ".", "--resume")
+    succeeds(*bert, "-o", "out", "--epochs", 1)
+    assert "--resume" in fails(*bert, "-o", "out")
+    assert "`Text`, `Label`" in execute(*bert, "-o", "new", "--label-column", "stars").stderr
+    assert "no weight begins with `nothing`" in execute(*bert, "-o", "new", "--freeze", "nothing").stderr
+    assert "folder of images for each label" in fails("train", ENCODERS / "vit", "--data", table, "-o", "new")
+    assert "schwann.torch.Trainer" in fails("train", CHECKPOINTS / "t5", "--data", table, "-o", "new")
+
+
+def test_analyze_lists_what_has_no_gradient(perceptron):
+    assert report("analyze", perceptron, "--train")["blockers"] == []
+    lstm = torch.nn.LSTM(3, 4)
+    torch.onnx.export(lstm, torch.ones(5, 1, 3), "lstm.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
+    result = execute("analyze", "lstm.onnx", "--train")
+    assert result.returncode == 1
+    assert re.search("`loop` at `.*LSTM.*` has no gradient", result.stdout)
