@@ -41,6 +41,8 @@ impl Kernel for Map {
         const PIECE: usize = 8192;
         /// A block with fewer elements does not repay its set-up, so the longest axis gives the rows instead.
         const SMALL_BLOCK: usize = 256;
+        /// The elements in a row of the widest panel.
+        const SHORT_ROW: usize = 64;
         let (instructions, scratch) = match self {
             Self::Copy => {
                 assert_eq!(operands[0].dtype, operands[1].dtype);
@@ -59,6 +61,14 @@ impl Kernel for Map {
         if let Some(across) = (1..operands.len()).find(|&operand| columns.strides[operand].abs() > size_of(operand))
             && let Some(place) = outer.iter().position(|axis| axis.strides[across] == size_of(across))
         {
+            outer[place..].rotate_left(1);
+        } else if self.is_copy()
+            && columns.len <= SHORT_ROW
+            && let Some(place) =
+                outer.iter().position(|axis| axis.strides[1] == columns.strides[1] * columns.len as isize)
+            && outer[place].len * columns.len >= SMALL_BLOCK
+        {
+            // Packing a matrix from memory is faster along its own rows than down each narrow panel.
             outer[place..].rotate_left(1);
         } else if outer.last().is_some_and(|rows| rows.len * columns.len < SMALL_BLOCK)
             && let Some(place) = (0..outer.len()).max_by_key(|&place| outer[place].len)

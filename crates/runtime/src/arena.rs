@@ -39,6 +39,27 @@ impl Arena {
     }
 }
 
+/// Offsets for buffers, each with its size and the steps that it lives for, and the size of their block.
+///
+/// The largest are placed first, each as low as it fits. That takes quadratic time, and wastes less than an [`Arena`], in which
+/// a small buffer may split the gap that a large one needs later.
+pub(crate) fn pack(buffers: &[(usize, Range<usize>)]) -> (Vec<usize>, usize) {
+    let mut order: Vec<usize> = (0..buffers.len()).collect();
+    order.sort_by_key(|&index| std::cmp::Reverse(buffers[index].0));
+    let (mut offsets, mut placed) = (vec![0; buffers.len()], Vec::<(Range<usize>, &Range<usize>)>::new());
+    for index in order {
+        let ((len, life), offset) = (&buffers[index], &mut offsets[index]);
+        for (taken, _) in placed.iter().filter(|(_, other)| other.start < life.end && life.start < other.end) {
+            if taken.start >= *offset + len {
+                break;
+            }
+            *offset = taken.end.max(*offset);
+        }
+        placed.insert(placed.partition_point(|(taken, _)| taken.start < *offset), (*offset..*offset + len, life));
+    }
+    (offsets, placed.iter().map(|(taken, _)| taken.end).max().unwrap_or(0))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -60,5 +81,23 @@ mod tests {
         live.into_iter().for_each(|range| arena.release(range));
         assert_eq!((arena.gaps.len(), arena.gaps[0].len()), (1, arena.len));
         assert!(arena.len < 2000, "memory is reused");
+    }
+
+    #[test]
+    fn packed_buffers_that_live_together_do_not_overlap() {
+        let rng = &mut fastrand::Rng::with_seed(0);
+        let mut buffer = |_| {
+            let first = rng.usize(..100);
+            (rng.usize(1..1000), first..first + rng.usize(1..20))
+        };
+        let buffers: Vec<_> = (0..200).map(&mut buffer).collect();
+        let (offsets, len) = super::pack(&buffers);
+        for step in 0..120 {
+            let alive = buffers.iter().zip(&offsets).filter(|((_, life), _)| life.contains(&step));
+            let mut taken: Vec<_> = alive.map(|((len, _), &offset)| [offset, offset + len]).collect();
+            taken.sort_unstable();
+            assert!(taken.as_flattened().iter().chain([&len]).is_sorted());
+        }
+        assert!(len < buffers.iter().map(|(len, _)| len).sum::<usize>() / 4);
     }
 }

@@ -11,7 +11,7 @@ use schwann_kernels::{Context, Job, Layout, MAX_OPERANDS};
 use smallvec::SmallVec;
 
 use crate::Machine;
-use crate::arena::Arena;
+use crate::arena::{Arena, pack};
 use crate::memory::ALIGNMENT;
 
 pub(crate) struct Binding {
@@ -174,11 +174,27 @@ fn place_temporaries(segment: &Segment, calls: &[Call], buffers: &mut [BoundBuff
             arena.release(start..start + padded(&buffers[buffer]));
         }
     }
+    // A run that needs so much takes far longer than placing its buffers with more care.
+    const LARGE: usize = 128 << 20;
+    const MOST_PACKED: usize = 1 << 13;
+    let mut len = arena.len;
+    if len > LARGE && len < usize::MAX / MOST_PACKED && buffers.len() <= MOST_PACKED {
+        let used = buffers.iter().filter(|buffer| buffer.offset.is_some());
+        let (offsets, packed) = pack(&used.map(|buffer| (padded(buffer), buffer.life.clone())).collect::<Vec<_>>());
+        if packed < len {
+            buffers
+                .iter_mut()
+                .filter_map(|buffer| buffer.offset.as_mut())
+                .zip(offsets)
+                .for_each(|(own, offset)| *own = offset);
+            len = packed;
+        }
+    }
     // No call touches the others.
     for (_, buffer) in
         segment.buffers.iter().zip(buffers).filter(|(declared, _)| declared.storage == Storage::Temporary)
     {
         buffer.offset.get_or_insert(0);
     }
-    Some(arena.len)
+    Some(len)
 }

@@ -15,7 +15,7 @@ use crate::error::Cause;
 use crate::{Error, Model, Options, Tensor, Value};
 
 /// Its key in an artifact's metadata.
-const CARD: &str = "language";
+pub(crate) const CARD: &str = "language";
 
 /// A model, and what feeds it tokens.
 pub(crate) struct Language {

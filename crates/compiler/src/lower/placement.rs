@@ -37,7 +37,7 @@ impl Lowering<'_> {
         } else {
             let reader = self.uses.sole_reader(value).filter(|_| lookahead > 0);
             let inside = reader.and_then(|reader| self.place_inside(value, reader, order, lookahead - 1));
-            inside.unwrap_or_else(|| self.temporary(ty, order))
+            inside.or_else(|| self.spaced_rows(value, order)).unwrap_or_else(|| self.temporary(ty, order))
         };
         self.places.insert(value, place.clone());
         place
@@ -64,6 +64,23 @@ impl Lowering<'_> {
             }
             _ => None,
         }
+    }
+
+    /// A place with a gap after each row, if a product reads the rows of `value` and they would otherwise be whole pages
+    /// apart. They would then all compete for the same sets of the caches.
+    fn spaced_rows(&mut self, value: Value, order: &[usize]) -> Option<View> {
+        const PAGE: usize = 4096;
+        const LINE: usize = 64;
+        let (ty, &axis) = (self.graph.ty(value), order.last()?);
+        let len = ty.shape[axis]
+            .as_size()
+            .filter(|len| axis + 1 == ty.rank() && (len * ty.dtype.size()).is_multiple_of(PAGE))?;
+        self.uses
+            .readers(value)
+            .iter()
+            .find(|reader| matches!(reader.op, Op::MatMul(_)) && reader.operands[0] == value)?;
+        let spaced = ty.with_shape([&ty.shape[..axis], &[(len + LINE / ty.dtype.size()).into()]].concat());
+        Some(self.temporary(&spaced, order).slice(axis, &Dim::ZERO, &ty.shape[axis], 1))
     }
 
     /// The order in which to assemble `value` from parts in `order`.

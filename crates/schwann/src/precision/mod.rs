@@ -149,6 +149,8 @@ impl PrecisionInfo {
         let is_exact = *weighted == Format::F32 && definition.weights == WeightFormat::F32;
         let about_error = match &accuracy {
             None if is_exact => None,
+            // Samples cannot measure a language model.
+            None if definition.metadata.contains_key(crate::language::CARD) => None,
             None => Some("the error is unmeasured; compile with samples to measure it".into()),
             Some(measured) => (measured.isa != target.name() || measured.release != crate::VERSION)
                 .then(|| format!("the error was measured by schwann {} on {}", measured.release, measured.isa)),
