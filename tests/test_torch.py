@@ -86,6 +86,18 @@ def test_structures_go_in_and_come_out():
             wrong()
 
 
+def test_one_example_may_stand_for_two_inputs():
+    example, free = torch.ones(3), torch.export.ShapesCollection()
+    free[example] = {0: Dim("length")}
+    traced = trace(lambda x, y: 10 * x + y, (example, example), dynamic_shapes=free)
+    assert traced(torch.ones(4), torch.zeros(4)).tolist() == [10] * 4
+
+
+def test_a_module_that_still_trains_gets_a_warning():
+    with pytest.warns(UserWarning, match="eval"):
+        trace(nn.BatchNorm1d(3), torch.randn(4, 3))
+
+
 def test_sizes_that_the_trace_does_not_hold_for_are_refused():
     def halves(x):
         return x.view(-1, 2).sum(1) if x.shape[0] % 4 == 0 else -x

@@ -165,7 +165,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(table):
 def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_checkpoint(table):
     result = execute("train", ENCODERS / "bert", "--data", table, "-o", "out", *ONE_BATCH, "--learning-rate", 1e30)
     assert result.returncode == 1
-    assert re.search("stopped at update 2; `out` keeps the checkpoint of update 1: the .* is not finite", result.stderr)
+    assert re.search("stopped at update 2; `out` keeps the checkpoint of update 1: .* is not finite", result.stderr)
     assert all(own.isfinite().all() for own in opened(hf.AutoModelForSequenceClassification, "out").parameters())
 
 
@@ -188,6 +188,11 @@ def test_what_cannot_be_trained_is_refused(table):
     assert "holds other files" in fails(*bert, "-o", ".", "--resume")
     succeeds(*bert, "-o", "out", "--epochs", 1)
     assert "--resume" in fails(*bert, "-o", "out")
+    other = shutil.copytree(ENCODERS / "bert", Path("other")) / "config.json"
+    other.write_text(json.dumps(json.loads(other.read_text()) | {"hidden_act": "relu"}))
+    assert "another `model`" in execute("train", "other", *bert[2:], "-o", "out", "--epochs", 1, "--resume").stderr
+    Path("out/training-state.safetensors").unlink()
+    assert "is over" in fails(*bert, "-o", "out", "--resume")
     assert "`Text`, `Label`" in execute(*bert, "-o", "new", "--label-column", "stars").stderr
     assert "no weight begins with `nothing`" in execute(*bert, "-o", "new", "--freeze", "nothing").stderr
     assert "folder of images for each label" in fails("train", ENCODERS / "vit", "--data", table, "-o", "new")

@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW
+from torch.utils.checkpoint import checkpoint
 
 import schwann
 from against_torch import assert_close, compile_whole
@@ -182,7 +183,7 @@ def test_a_scheduler_is_followed_without_compiling_again_and_pytorch_can_take_ov
 
 
 def test_other_batch_sizes_cost_one_more_compilation():
-    trainer, _ = follow(mlp(), sgd, [rows(count) for count in [16, 16, 5, 16, 1, 9, 5]])
+    trainer, _ = follow(mlp(), sgd, [rows(count) for count in [16, 16, 5, 16, 9, 5, 2]])
     assert trainer._core.compilations() == 2
 
 
@@ -240,12 +241,31 @@ class Reversal(torch.autograd.Function):
         return -context.strength * gradient, None
 
 
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.round()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient
+
+
+reverse = Reversal.apply
+
+
 @pytest.mark.parametrize(
     "layer",
     [
         Lambda(lambda x: x + (x.round() - x).detach() + x.data * x),
         Lambda(without_gradient),
-        Lambda(lambda x: Reversal.apply(x, 0.5)),
+        Lambda(lambda x: Reversal.apply(x, 0.5) + Doubling.apply(x)),
+        Lambda(lambda x: reverse(x, 0.5) + torch.no_grad()(reverse)(x, 3.0).sin()),
+        Lambda(lambda x: checkpoint(lambda x: reverse(x, 2.0) * x.detach(), x, use_reentrant=True)),
         nn.Sequential(nn.BatchNorm1d(40), nn.GELU(), nn.LayerNorm(40), nn.SiLU(), nn.RMSNorm(40), nn.Softplus()),
         nn.Sequential(
             nn.Unflatten(1, (2, 4, 5)),
@@ -259,6 +279,81 @@ class Reversal(torch.autograd.Function):
 )
 def test_gradients_go_where_pytorchs_go(layer):
     follow(mlp(layer), sgd, [rows()] * 3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.detach_(),
+        lambda x: x.data.clamp_(-1, 1),
+        lambda x: x.detach()[0].zero_(),
+        lambda x: setattr(x, "data", x.sign()),
+        torch.no_grad()(lambda x: x.__itruediv__(2)),
+    ],
+)
+def test_a_change_behind_the_back_of_the_gradients_is_refused(change):
+    module = mlp(Lambda(lambda x: [change(x), x][1]))
+    with pytest.raises(schwann.Error, match="in place"):
+        Trainer(module, rows(), optimizer=sgd(module))
+
+
+def test_slopes_at_zero():
+    names = "abs asin asinh atan atanh cos cosh erf exp expm1 log1p relu sigmoid sin sinh square tan tanh"
+    activations = "celu elu gelu hardsigmoid hardswish leaky_relu logsigmoid mish selu silu softplus softsign"
+    functions = [
+        *(getattr(torch, name) for name in names.split()),
+        *(getattr(F, name) for name in activations.split()),
+        *(lambda x, y=y, run=run: torch.atan2(x + y, 2 * x + run) for y, run in [(1, 0), (0, -2), (1, 1)]),
+        lambda x: torch.xlogy(x, x + 2),
+        lambda x: torch.logaddexp(x, 2 * x),
+        lambda x: F.binary_cross_entropy_with_logits(x, torch.ones_like(x)),
+    ]
+    module = Lambda(lambda x: sum(function(own + x) for function, own in zip(functions, module.at, strict=True)))
+    module.at = nn.Parameter(torch.zeros(len(functions)))
+    [expected] = torch.autograd.grad(module(torch.zeros(())), module.at)
+    Trainer(module, torch.zeros(()), optimizer=SGD([module.at], 1)).step(torch.zeros(()))
+    torch.testing.assert_close(-module.at.detach(), expected)
+
+
+def test_changes_between_steps_are_followed():
+    def build():
+        torch.manual_seed(0)
+        image = [nn.Unflatten(1, (2, 4, 5)), nn.Conv2d(2, 2, 3, padding=1), nn.Flatten()]
+        module = mlp(nn.LeakyReLU(), *image).to(memory_format=torch.channels_last)
+        return module, sgd(module)
+
+    (module, optimizer), twin = build(), build()
+    trainer = Trainer(module, rows(), optimizer=optimizer)
+    for change in [
+        lambda body: setattr(body[1], "negative_slope", 0.5),
+        lambda body: body.__setitem__(1, nn.Tanh()),
+        lambda body: body[0].register_forward_hook(lambda layer, inputs, output: 2 * output),
+        lambda body: body[3].weight.detach().clamp_(-10, 10),
+        lambda body: body[3].weight.data.mul_(0.5),
+    ]:
+        change(module.body), change(twin[0].body)
+        assert_close(trainer.step(**rows()), eager_step(*twin, rows()))
+    optimizer.register_step_post_hook(print)
+    with pytest.raises(schwann.Error, match="optimizer's hooks"):
+        trainer.step(**rows())
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList([mlp(), mlp()])
+
+    def forward(self, x, labels):
+        return self.heads[0 if len(x) > 1 else 1](x, labels)
+
+
+def test_batches_may_reach_different_parameters_but_not_within_an_update():
+    batches = [rows(count) for count in [6, 4, 5, 1, 3, 1]]
+    follow(TwoHeads(), lambda module: Adam(module.parameters(), 0.02), batches)
+    trainer = Trainer(module := TwoHeads(), rows(), optimizer=sgd(module), accumulation=2)
+    trainer.step(**rows())
+    with pytest.raises(schwann.Error, match="different parameters"):
+        trainer.step(**rows(1))
 
 
 def test_the_padding_of_an_embedding_is_not_trained():

@@ -53,6 +53,9 @@ impl Folder {
             file.file_name().to_str().is_some_and(|name| name.starts_with(".schwann-") && name.ends_with(".partial"))
         };
         if path.join(RECIPE).exists() {
+            // The state is written first, so it has been deleted.
+            let is_over = path.join(WEIGHTS).exists() && !path.join(STATE).exists();
+            ensure!(!is_over, "the run in `{shown}` is over, since it has no `{STATE}`; give `-o` another folder");
             ensure!(resumes, "`{shown}` holds a run already; go on with `--resume`, or give `-o` another folder");
         } else {
             ensure!(files.iter().all(is_partial), "`{shown}` holds other files; give `-o` a new or empty folder");
@@ -75,7 +78,9 @@ impl Folder {
                 "`{}` is damaged, so the run cannot be resumed",
                 self.path.join(RECIPE).display()
             );
-            for (name, value) in earlier {
+            // The seed splits the data, so that is the last thing to blame.
+            let (data, others): (Vec<_>, Vec<_>) = earlier.into_iter().partition(|(name, _)| name == "data");
+            for (name, value) in others.into_iter().chain(data) {
                 let own = &recipe[&name];
                 ensure!(
                     *own == value,
@@ -117,7 +122,7 @@ impl Folder {
         let is_finite =
             |bytes: &[u8]| bytes.as_chunks().0.iter().fold(true, |all, &own| all & f32::from_le_bytes(own).is_finite());
         if !memories().all(|(_, bytes)| is_finite(bytes)) {
-            return Err(schwann_train::Error::NotFinite("update").into());
+            return Err(Error::Unsuitable("a weight is not finite; lower the learning rate".into()));
         }
         let Progress { steps, loss_scale, calm_steps, .. } = trainer.progress;
         let position = Position { format: FORMAT, updates, batches: steps, loss_scale, calm_steps };

@@ -86,8 +86,11 @@ impl Run {
 
         let (mut description, files) = (json!(settings), trainee.files()?);
         description["data"] = examples.digest().into();
-        let shapes: String = weights.iter().map(|weight| format!("{} {}\n", weight.name, weight.ty)).collect();
-        description["model"] = blake3::hash(shapes.as_bytes()).to_hex()[..32].into();
+        let mut digest = blake3::Hasher::new();
+        for (name, contents) in &files {
+            digest.update(name.as_bytes()).update(contents);
+        }
+        description["model"] = digest.finalize().to_hex()[..32].into();
         let mut trainer = Trainer::new(settings.seed, &host);
         let restored = folder.restore(&mut trainer)?;
         for weight in weights.iter().filter(|_| restored.is_none()) {

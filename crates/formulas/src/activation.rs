@@ -3,12 +3,12 @@
 use schwann_ir::Expr;
 use schwann_ir::ops::UnaryFn;
 
-use crate::math::{is_negative, log1p};
+use crate::math::{is_positive, log1p};
 use crate::scale;
 
-/// `alpha * (e^(rate * x) - 1)` below zero, and else `x`.
+/// `x` above zero, and else `alpha * (e^(rate * x) - 1)`.
 pub fn exponential_linear(x: Expr<'_>, alpha: f64, rate: f64) -> Expr<'_> {
-    is_negative(x).select(scale(scale(x, rate).unary(UnaryFn::Exp) - 1.0, alpha), x)
+    is_positive(x).select(x, scale(scale(x, rate).unary(UnaryFn::Exp) - 1.0, alpha))
 }
 
 /// `x` times a ramp from -3 to 3.

@@ -10,10 +10,14 @@ pub fn is_negative(x: Expr<'_>) -> Expr<'_> {
     x.compare(Comparison::Less, x.scalar(0.0))
 }
 
+/// Whether it is above zero.
+pub fn is_positive(x: Expr<'_>) -> Expr<'_> {
+    x.scalar(0.0).compare(Comparison::Less, x)
+}
+
 /// Zero and NaN stay as they are.
 pub fn sign(x: Expr<'_>) -> Expr<'_> {
-    let is_positive = x.scalar(0.0).compare(Comparison::Less, x);
-    is_positive.select(x.scalar(1.0), is_negative(x).select(x.scalar(-1.0), x))
+    is_positive(x).select(x.scalar(1.0), is_negative(x).select(x.scalar(-1.0), x))
 }
 
 /// An integer with all bits flipped.
@@ -51,9 +55,12 @@ pub fn acosh(x: Expr<'_>) -> Expr<'_> {
 
 /// `ln(a + sqrt(a² + 1))` for `a = |x|`, rearranged so that it neither cancels near 0 nor squares a large number.
 pub fn asinh(x: Expr<'_>) -> Expr<'_> {
-    let magnitude = x.unary(UnaryFn::Abs);
-    let inverse = reciprocal(magnitude);
-    sign(x) * log1p(magnitude + magnitude / (inverse + (inverse * inverse + 1.0).unary(UnaryFn::Sqrt)))
+    // With `sign` and `abs`, the slope at 0 would be lost.
+    let (one, unit) = (x.scalar(1.0), is_negative(x).select(x.scalar(-1.0), x.scalar(1.0)));
+    let magnitude = x * unit;
+    let is_small = magnitude.compare(Comparison::Less, one);
+    let (rise, run) = (is_small.select(magnitude, one), is_small.select(one, reciprocal(magnitude)));
+    unit * log1p(magnitude + magnitude * (rise / (run + (rise * rise + run * run).unary(UnaryFn::Sqrt))))
 }
 
 /// The inverse hyperbolic tangent.

@@ -1,5 +1,6 @@
 """Keeps what a module says about its gradients, which `torch.export` would drop, and runs what schwann lacks in PyTorch."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointFunction
 
 from schwann._native import Error
 from schwann.torch._program import operator_of, value_of
@@ -36,39 +38,56 @@ torch.library.custom_op("schwann::stop_gradient", copy_of, mutates_args=()).regi
 torch.library.custom_op("schwann::callback", call_captured, mutates_args=()).register_fake(call_captured)
 
 
+IN_PLACE = {f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "pow", "mod"]} | {"__setitem__"}
+DATA: Any = torch.Tensor.data
+
+
 class StopGradients(TorchFunctionMode):
     """While it is active, `detach`, `.data` and `no_grad` leave an operator in the graph."""
 
     def __init__(self) -> None:
         super().__init__()
         self.copies: list[torch.Tensor] = []
+        # What the module has asked for. PyTorch itself turns gradients off within every `autograd.Function`.
+        self.wants_gradients = True
 
     def stopped(self, value: object) -> object:
         if not isinstance(value, torch.Tensor) or not value.requires_grad:
             return value
-        copy = torch.ops.schwann.stop_gradient(value).detach()
-        self.copies += [copy] * value.is_leaf
-        return copy
+        self.copies.append(torch.ops.schwann.stop_gradient(value).detach())
+        return self.copies[-1]
 
     def __torch_function__(self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
+        if name == "_set_grad_enabled":
+            self.wants_gradients = args[0]
         if name == "register_hook":
             raise Error("a compiled step cannot call a tensor's hook; use `torch.compile`, or an `autograd.Function`")
-        if name == "detach" or function == torch.Tensor.data.__get__:  # type: ignore[attr-defined, unused-ignore]
+        if name == "detach" or function == DATA.__get__:
             return self.stopped(args[0]) if args[0].requires_grad else args[0].detach()
-        changes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if changes and args and any(args[0] is copy for copy in self.copies):
-            raise Error("the module changes a parameter through `.data`; do that between steps")
-        if not torch.is_grad_enabled() and name != "__get__":
+        changes = name in IN_PLACE or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
+        if function == DATA.__set__ or (changes and args and self.hides_change(name, args[0])):
+            raise Error(
+                "the module changes a tensor in place where gradients do not see it (`.data`, `detach` or `no_grad`); "
+                "write `x + (changed - x).detach()`, work on a clone, or change a parameter between steps"
+            )
+        if function is torch.tensor or (not torch.is_grad_enabled() and name != "__get__"):
             args, kwargs = (
                 (*args[:changes], *pytree.tree_map(self.stopped, args[changes:])),
                 pytree.tree_map(self.stopped, kwargs),
             )
         return function(*args, **(kwargs or {}))
 
+    def hides_change(self, name: str, target: object) -> bool:
+        if not isinstance(target, torch.Tensor):
+            return False
+        if target.requires_grad:
+            return name == "detach_" or not (target.is_leaf or torch.is_grad_enabled())
+        return any(own is copy for own in [target, target._base] for copy in self.copies)
+
 
 def as_callback(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Takes the place of `autograd.Function.apply`, whose backward pass only Python can run."""
+    """Takes the place of an `autograd.Function`, whose backward pass only Python can run."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     places += [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.SymInt)]
@@ -78,7 +97,7 @@ def as_callback(function: Any, *args: Any, **kwargs: Any) -> Any:
     def call(*values: Any) -> Sequence[torch.Tensor]:
         own = dict(zip(places, values, strict=True))
         args, kwargs = pytree.tree_unflatten([own.get(place, leaf) for place, leaf in enumerate(fixed)], structure)
-        results = APPLY.__get__(None, function)(*args, **kwargs)
+        results = function.apply(*args, **kwargs)
         is_single[0] = isinstance(results, torch.Tensor)
         return [results] if is_single[0] else list(results)
 
@@ -88,17 +107,35 @@ def as_callback(function: Any, *args: Any, **kwargs: Any) -> Any:
     return results[0] if is_single[0] else tuple(results)
 
 
-APPLY = vars(torch.autograd.Function)["apply"]
-
-
 @contextmanager
 def keeping_gradients() -> Iterator[None]:
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        # PyTorch's own, such as that of a custom operator, are part of the operators in the graph.
-        is_own = function.__module__.startswith(("torch.", "abc"))
-        return APPLY.__get__(None, function)(*args, **kwargs) if is_own else as_callback(function, *args, **kwargs)
+    """An `autograd.Function` is caught at its `forward`, since modules often hold its `apply` from long before."""
+    stops, running = StopGradients(), []
 
-    with torch.enable_grad(), mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)), StopGradients():
+    def forward_of(function: Any) -> Any:
+        original = next(vars(base)["forward"] for base in function.__mro__ if "forward" in vars(base))
+        original = original.__get__(None, function)
+        # That of a custom operator is part of the operator in the graph.
+        if running or function.__module__ == "abc" or function.__module__.startswith("torch._"):
+            return original
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            has_context = function.setup_context is torch.autograd.Function.setup_context
+            with torch._C.DisableTorchFunction():
+                torch._C._set_grad_enabled(stops.wants_gradients and not torch.is_inference_mode_enabled())
+            if function is CheckpointFunction:
+                return args[1](*args[3:])
+            running.append(function)
+            try:
+                return as_callback(function, *args[has_context:], **kwargs)
+            finally:
+                running.pop()
+
+        return forward
+
+    caught = mock.patch.object(type(torch.autograd.Function), "forward", property(forward_of), create=True)
+    with torch.enable_grad(), caught, stops:
         yield
 
 
@@ -153,12 +190,9 @@ class Callback:
 
     def backward(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         pairs = zip(self.results, map(to_tensor, arrays[-len(self.results) :]), strict=True)
-        flowing = {result: cotangent for result, cotangent in pairs if result.requires_grad}
-        found = (
-            torch.autograd.grad(list(flowing), self.inputs, list(flowing.values()), allow_unused=True)
-            if flowing
-            else ()
-        )
+        flowing = [pair for pair in pairs if pair[0].requires_grad]
+        results, cotangents = ([pair[side] for pair in flowing] for side in range(2))
+        found = torch.autograd.grad(results, self.inputs, cotangents, allow_unused=True) if flowing else ()
         gradients = [
             torch.zeros_like(input) if own is None else own for input, own in itertools.zip_longest(self.inputs, found)
         ]

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ShapesCollection
+from torch.utils import _pytree as pytree
 
 from schwann._native import Error
 from schwann.torch._operators import WholeRecurrent, adapted
@@ -45,6 +46,9 @@ def export(
     if "transformers" in sys.modules:
         register_caches()
     try:
+        if isinstance(dynamic_shapes, ShapesCollection):
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *arguments)
+        arguments = without_repeats(arguments)
         with torch.no_grad(), warnings.catch_warnings():
             # Recurrent layers list their own parameters again as they run, which is harmless.
             warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
@@ -57,9 +61,24 @@ def export(
         raise
     except Exception as error:
         remedy = 'if the model cannot be one graph, use `torch.compile(module, backend="schwann")`'
+        if isinstance(error, TypeError) and "argument" in str(error):
+            remedy = "several arguments go in a tuple, and keywords in a mapping"
         raise Error(f"`torch.export` failed ({remedy}): {error}") from error
     drop_checks(exported.graph)
     return exported
+
+
+def without_repeats(arguments: Arguments) -> Arguments:
+    """PyTorch would take a tensor that is passed twice for one input."""
+    seen: set[torch.Tensor] = set()
+
+    def distinct(tensor: torch.Tensor) -> torch.Tensor:
+        own = tensor.detach().clone() if tensor in seen else tensor
+        seen.add(tensor)
+        return own
+
+    found: Arguments = pytree.tree_map_only(torch.Tensor, distinct, arguments)
+    return found
 
 
 def register_caches() -> None:

@@ -79,6 +79,8 @@ class Captured:
 
         examples = {node.name: value_of(node) for node in inputs}
         ranges = {size: as_range(bounds) for size, bounds in exported.range_constraints.items()}
+        # The module may have a branch of its own for fewer than two entries, which a free axis never takes.
+        ranges = {size: range(max(own.start, 2), own.stop) for size, own in ranges.items()}
         conditions = take_conditions(graph, set(ranges))
         self.signature = Signature(
             inspect.signature(module.forward), exported.call_spec.in_spec, examples, ranges, conditions

@@ -16,9 +16,25 @@ DECOMPOSED_TOO = [aten.grid_sampler_2d, aten.col2im, aten.adaptive_max_pool2d, a
 CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 
 
+def log_sigmoid(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    power = torch.where(x < 0, x, -x).exp()
+    return torch.where(x < 0, x, 0) - power.log1p(), power
+
+
+def times_logarithm(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return x * torch.where((x == 0) & ((y <= 0) | y.isinf()), 1, y).log()
+
+
+# PyTorch's own decompositions of these have the right value at 0, but not the right slope.
+SMOOTH: dict[Any, Callable[..., Any]] = {
+    aten.log_sigmoid_forward.default: log_sigmoid,
+    aten.xlogy.Tensor: times_logarithm,
+}
+
+
 def adapted(table: Table) -> Table:
     """One of PyTorch's tables of decompositions, changed to suit the importer."""
-    for overload, decomposition in torch._decomp.get_decompositions(DECOMPOSED_TOO).items():
+    for overload, decomposition in (torch._decomp.get_decompositions(DECOMPOSED_TOO) | SMOOTH).items():
         table[overload] = decomposition
     for overload in [overload for overload in table.keys() if str(overload) in OPERATORS]:  # noqa: SIM118
         del table[overload]

@@ -1,6 +1,7 @@
 """`schwann.torch.trace`."""
 
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -22,6 +23,8 @@ from schwann.torch._sizes import symbols_in
 
 # That of an axis in schwann.
 LARGEST_SIZE = 2**31 - 1
+# Those that compute something else while they train.
+MODAL_LAYERS = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
 
 
 class Traced(torch.nn.Module):
@@ -81,6 +84,8 @@ def trace(
     schwann lacks stay in PyTorch, with one `FallbackWarning`.
     """
     module = as_module(module)
+    if any(own.training and isinstance(own, MODAL_LAYERS) for own in module.modules()):
+        warnings.warn("the module is traced as it trains; call `eval()` first for inference", stacklevel=2)
     exported = export(module, as_arguments(example_inputs, example_kwarg_inputs), dynamic_shapes)
     graph, capture = exported.graph, Capture(exported)
     obstructed = unsupported(graph)
@@ -139,7 +144,9 @@ def as_range(bounds: Any) -> range:
 def take_conditions(graph: torch.fx.Graph, symbols: set[sympy.Symbol]) -> list[sympy.Basic]:
     """What the graph assumes about the `symbols` of its inputs. Its own checks of those go, since they would read values."""
     sizes = free_sizes(graph.find_nodes(op="placeholder"))
-    guards = [guard.expr for size in sizes[:1] for guard in size.node.shape_env.guards]
+    noted = [guard for size in sizes[:1] for guard in size.node.shape_env.guards]
+    # PyTorch's own comparisons of strides say nothing about the module.
+    guards = [guard.expr for guard in noted if "has_same_metadata" not in str(guard.sloc)]
     conditions = [guard for guard in guards if guard.free_symbols <= symbols and not only_excludes_one(guard)]
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
         condition = value_of(node.args[0]) if isinstance(node.args[0], Node) else node.args[0]

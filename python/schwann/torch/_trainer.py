@@ -1,7 +1,9 @@
 """`schwann.torch.Trainer`."""
 
 import itertools
+import warnings
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -13,7 +15,13 @@ from schwann.torch._export import Arguments, as_arguments
 from schwann.torch._objective import Captured, freed_axes, storage_type
 from schwann.torch._optimizer import Settings, count_step, kind_of, steps_taken
 from schwann.torch._segment import new_key, to_array, to_tensor
+from schwann.torch._shared import Mirrored, Shared
 from schwann.torch._signature import outline
+
+# After so many compilations, something that changes with every step is likely to be the cause.
+MANY_COMPILATIONS = 12
+# The attributes of a layer that are watched for changes.
+SETTINGS = (int, float, str, NoneType, FunctionType, BuiltinFunctionType)
 
 
 @dataclass
@@ -23,26 +31,6 @@ class Variant:
     captured: Captured
     number: int
     trained: set[str]
-
-
-class Shared:
-    """A tensor whose memory the steps work in; or in a copy, if that has another type or order."""
-
-    def __init__(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
-        self.tensor, self.memory = tensor, tensor.detach().to(dtype).contiguous()
-        self.state = self.state_now()
-
-    def state_now(self) -> tuple[int, int]:
-        is_copy = self.memory.data_ptr() != self.tensor.data_ptr()
-        return self.tensor.data_ptr(), self.tensor._version if is_copy else -1
-
-    def is_current(self, tensor: torch.Tensor | None) -> bool:
-        return tensor is self.tensor and self.state == self.state_now()
-
-    def write_back(self) -> None:
-        if self.memory.data_ptr() != self.tensor.data_ptr():
-            self.tensor.detach().copy_(self.memory)
-        self.state = self.state_now()
 
 
 class Trainer:
@@ -96,6 +84,8 @@ class Trainer:
         # Parameters that have the same group and have taken as many steps, with their names.
         self._cohorts: list[tuple[int, dict[str, torch.Tensor]]] = []
         self._arrangement: object = None
+        self._accumulating: set[str] = set()
+        self._compilations = 0
         self._variant_for(as_arguments(example_inputs, None))
 
     def step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -105,6 +95,11 @@ class Trainer:
         meanwhile.
         """
         variant, leaves = self._variant_for((args, kwargs))
+        if self._waiting and variant.trained != self._accumulating:
+            raise Error("the batches of one update reach different parameters; accumulate only those that are alike")
+        if not self._is_in_step(variant):
+            self._arrangement = None
+            variant, leaves = self._variant_for((args, kwargs))
         for name, tensor in variant.captured.variables.items():
             self._share(name, None, tensor, storage_type(tensor))
         settings = self._prepare_update(variant) if self._waiting + 1 == self._accumulation else None
@@ -112,7 +107,9 @@ class Trainer:
             to_array(leaf) for leaf, is_passed in zip(leaves, variant.captured.is_passed, strict=True) if is_passed
         ]
         [loss], self.grad_norm = self._core.step(variant.number, inputs, 1 / self._accumulation, settings)
-        self._waiting = (self._waiting + 1) % self._accumulation
+        self._waiting, self._accumulating = (self._waiting + 1) % self._accumulation, variant.trained
+        for name in variant.captured.variables:
+            self._shared[name, None].write_back()
         torch.autograd.graph.increment_version([shared.memory for shared in self._shared.values()])
         if settings is not None:
             self._count_update(variant, settings)
@@ -127,9 +124,22 @@ class Trainer:
     def _share(self, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         shared = self._shared.get((name, moment))
         if shared is None or not shared.is_current(tensor):
-            shared = Shared(tensor, dtype)
+            shared = (Shared if moment else Mirrored)(tensor, dtype)
             self._core.share(name, moment, to_array(shared.memory))
             self._shared[name, moment] = shared
+
+    def _is_in_step(self, variant: Variant) -> bool:
+        """Whether those of each cohort that `variant` trains have taken as many steps. Other variants may train others."""
+        groups = self._optimizer.param_groups
+        counts = (
+            {
+                steps_taken(self._optimizer, groups[place], own)
+                for name, own in cohort.items()
+                if name in variant.trained
+            }
+            for place, cohort in self._cohorts
+        )
+        return all(len(own) < 2 for own in counts)
 
     def _prepare_update(self, variant: Variant) -> list[Settings]:
         optimizer, found = self._optimizer, []
@@ -163,14 +173,11 @@ class Trainer:
         found = next(filter(None, (fitted(variant, arguments) for variant in self._variants)), None)
         if found:
             return found
-        # Copies, or one tensor that is passed twice would be taken for one input.
         example: Arguments = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), arguments)
         alike = [other for other in self._examples if kinds(other) == kinds(example)]
         self._examples.append(example)
         if alike:
-            # PyTorch fixes an axis of one entry, so the example with the fewest of those frees the most.
-            base = min([example, *alike], key=count_of_ones)
-            found = fitted(self._add(Captured(self._module, base, freed_axes(base, [example, *alike]))), arguments)
+            found = fitted(self._add(Captured(self._module, example, freed_axes(example, alike))), arguments)
         if not found:
             variant = self._add(Captured(self._module, example, None))
             found = variant, variant.captured.signature.leaves(*arguments)
@@ -180,19 +187,18 @@ class Trainer:
         groups = {name: place for place, (_, parameters) in enumerate(self._cohorts) for name in parameters}
         number, trained = self._core.add(captured.text, groups, captured.callbacks, self._clip, self._recomputes)
         self._variants.append(Variant(captured, number, set(trained)))
+        # Capturing runs the module, which may set attributes.
+        self._arrangement = arrangement_of(self._module, self._optimizer)
+        self._compilations += 1
+        if self._compilations == MANY_COMPILATIONS:
+            remedy = "keep a number that changes in a buffer, or pass it as a tensor"
+            warnings.warn(f"the step has been compiled {MANY_COMPILATIONS} times; {remedy}", stacklevel=4)
         return self._variants[-1]
 
     def _follow_changes(self) -> None:
-        """Starts anew if layers were frozen, replaced or switched between training and evaluation."""
+        """Starts anew if anything has changed that a captured graph depends on."""
         modules, groups = list(self._module.modules()), self._optimizer.param_groups
-        arrangement = (
-            [
-                (module.training, *map(id, module._parameters.values()), *map(id, module._buffers.values()))
-                for module in modules
-            ],
-            [[(id(own), own.requires_grad, own.dtype) for own in group["params"]] for group in groups],
-        )
-        if arrangement == self._arrangement:
+        if arrangement_of(self._module, self._optimizer) == self._arrangement:
             return
         if self._waiting:
             raise Error(
@@ -203,7 +209,11 @@ class Trainer:
             own._backward_hooks for own in names
         ):
             raise Error("a compiled step cannot call backward hooks; use `torch.compile`, or an `autograd.Function`")
-        cohorts: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
+        if self._optimizer._optimizer_step_pre_hooks or self._optimizer._optimizer_step_post_hooks:
+            raise Error("a compiled step cannot call the optimizer's hooks; do their work between steps")
+        # Cohorts that have parted stay apart, or heads that take turns would be compiled again and again.
+        earlier = {name: number for number, (_, parameters) in enumerate(self._cohorts) for name in parameters}
+        cohorts: dict[tuple[int, int, int | None], dict[str, torch.Tensor]] = {}
         for place, group in enumerate(groups):
             Settings.of(self._optimizer, group, 1)
             for parameter in [own for own in group["params"] if own.requires_grad]:
@@ -211,15 +221,31 @@ class Trainer:
                     raise Error(
                         "the optimizer has a parameter that is not the module's; make it from `module.parameters()`"
                     )
-                cohorts.setdefault((place, steps_taken(self._optimizer, group, parameter)), {})[names[parameter]] = (
-                    parameter
-                )
+                cohort = place, steps_taken(self._optimizer, group, parameter), earlier.get(names[parameter])
+                cohorts.setdefault(cohort, {})[names[parameter]] = parameter
         if not cohorts:
             raise Error("all parameters of the optimizer are frozen")
         self.sync()
         self._core.clear()
-        self._cohorts = [(place, parameters) for (place, _), parameters in cohorts.items()]
-        self._variants, self._arrangement = [], arrangement
+        self._cohorts = [(place, parameters) for (place, *_), parameters in cohorts.items()]
+        self._variants = []
+
+
+def arrangement_of(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> object:
+    """The layers with their settings and hooks, and what is trained. Elements of parameters and buffers are left out."""
+    layers = [
+        (
+            own,
+            [*map(id, own._parameters.values()), *map(id, own._buffers.values())],
+            [*own._forward_pre_hooks, *own._forward_hooks, *own._backward_pre_hooks, *own._backward_hooks],
+            [value for value in vars(own).values() if isinstance(value, SETTINGS)],
+            # Tensors that differ do so in their `id`, and are never compared.
+            [(id(value), value._version, value) for value in vars(own).values() if isinstance(value, torch.Tensor)],
+        )
+        for own in module.modules()
+    ]
+    trained = [[(id(own), own.requires_grad, own.dtype) for own in group["params"]] for group in optimizer.param_groups]
+    return layers, trained, [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
 
 
 def fitted(variant: Variant, arguments: Arguments) -> tuple[Variant, list[Any]] | None:
@@ -232,10 +258,8 @@ def fitted(variant: Variant, arguments: Arguments) -> tuple[Variant, list[Any]] 
 
 
 def kinds(arguments: Arguments) -> object:
-    """All about them but the sizes of their tensors."""
+    """All about them but the sizes that PyTorch can leave free, which are those from 2."""
     leaves, structure = pytree.tree_flatten(arguments)
-    return structure, [(leaf.dtype, leaf.ndim) if isinstance(leaf, torch.Tensor) else outline(leaf) for leaf in leaves]
-
-
-def count_of_ones(arguments: Arguments) -> int:
-    return sum(leaf.shape.count(1) for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor))
+    return structure, [
+        outline(leaf, lambda size: min(size, 2)) if isinstance(leaf, torch.Tensor) else outline(leaf) for leaf in leaves
+    ]

@@ -1,8 +1,8 @@
 //! Arithmetic, comparisons and activations, element by element.
 
-use std::f64::consts::PI;
+use std::f64::consts::{FRAC_PI_2, PI};
 
-use schwann_formulas::math::{bitwise_not, floored_remainder, is_negative, reciprocal};
+use schwann_formulas::math::{bitwise_not, floored_remainder, is_negative, is_positive, reciprocal};
 use schwann_formulas::{Outcome, activation, scale};
 use schwann_ir::ops::{BinaryFn, Comparison, Gelu, UnaryFn};
 use schwann_ir::{DType, Expr};
@@ -73,10 +73,15 @@ pub fn angle<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     // Of a zero, only the reciprocal shows the sign.
     let has_sign = |value: Expr<'g>| is_negative(value).binary(BinaryFn::Or, is_negative(reciprocal(value)));
     let unit = |value: Expr<'g>| has_sign(value).select(x.scalar(-1.0), x.scalar(1.0));
-    let is_diagonal = y.unary(UnaryFn::Abs).compare(Comparison::Equal, x.unary(UnaryFn::Abs));
-    let slope = is_diagonal.select(unit(y) * unit(x), y / x);
-    let near = y.compare(Comparison::Equal, y.scalar(0.0)).select(y, slope).unary(UnaryFn::Atan);
-    Ok(x.is_nan().select(x, has_sign(x).select(near + unit(y) * PI, near)))
+    let [rise, run] = [y, x].map(|side| side.unary(UnaryFn::Abs));
+    // The smaller is divided by the larger, so that the gradient is finite on the axes too.
+    let is_steep = run.compare(Comparison::Less, rise);
+    let quotient = is_steep.select(x, y) / is_steep.select(y, x);
+    // Two zeros or two infinities have no quotient.
+    let limit = y.compare(Comparison::Equal, y.scalar(0.0)).select(y, unit(y) * unit(x));
+    let is_undefined = quotient.is_nan().binary(BinaryFn::And, rise.compare(Comparison::Equal, run));
+    let near = is_undefined.select(limit, quotient).unary(UnaryFn::Atan);
+    Ok(is_steep.select(unit(y) * FRAC_PI_2 - near, has_sign(x).select(near + unit(y) * PI, near)))
 }
 
 pub fn compare<'g>(call: &Call<'_, 'g>, comparison: Comparison, names: [&str; 2]) -> Outcome<Expr<'g>> {
@@ -121,7 +126,7 @@ pub fn gelu<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn leaky<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.operand("self")?;
-    Ok(is_negative(x).select(x * call.operand("negative_slope")?, x))
+    Ok(is_positive(x).select(x, x * call.operand("negative_slope")?))
 }
 
 pub fn exponential_linear<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {

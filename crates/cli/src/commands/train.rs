@@ -116,8 +116,8 @@ struct RecipeArguments {
     /// Of new weights, the order of the data, and dropout
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
-    /// Whether products round their operands: none or matmult [default: none]
-    #[arg(long, value_name = "SCOPE")]
+    /// Whether products round their operands [default: none]
+    #[arg(long, value_name = "SCOPE", value_parser = ["none", "matmult"])]
     auto_cast: Option<String>,
     /// What they round them to: auto, int16, bf16 or fp16 [default: auto]
     #[arg(long, value_name = "TYPE")]
@@ -154,6 +154,12 @@ impl Train {
         let [examples, held_out] = self.examples(&mut trainee, &host)?;
         let counts = [examples.count(), held_out.count()];
         let mut run = Run::new(&trainee, examples, recipe.settings(format.name()), recipe.checkpointing, folder, host)?;
+        if trainee.has_new_head() && run.updates == 0 {
+            terminal::note("note: the model gets a new head, for the labels of the data");
+        }
+        if recipe.warmup > run.total() {
+            terminal::note("warning: `--warmup` is longer than the run, which so never reaches the learning rate");
+        }
         let resumed = if run.updates > 0 { format!(", from update {}", run.updates + 1) } else { String::new() };
         let [examples, updates] = [table::count(counts[0], "example"), table::count(run.total(), "update")];
         terminal::note(&format!("Training on {examples} in {updates}{resumed}; {} held out", counts[1]));
@@ -185,8 +191,8 @@ impl Train {
         };
         let share = inputs.validation.to_str().and_then(|text| text.parse::<f64>().ok());
         ensure!(
-            share.is_none_or(|share| (0.0..1.0).contains(&share)),
-            Usage("`--validation` must be a path, or from 0 up to 1".into())
+            share.map_or_else(|| inputs.validation.exists(), |share| (0.0..1.0).contains(&share)),
+            Usage("`--validation` must be a file, a folder, or a share from 0 up to 1, such as 0.1".into())
         );
 
         let (items, mut problems) = data::read(&self.data, subject, &hints)?;
@@ -198,8 +204,8 @@ impl Train {
             ensure!(labels.len() >= 2, "a classifier needs two labels or more, and the data has {}", labels.len());
             labels = trainee.classify(&labels)?;
         }
-        if trainee.has_new_head() {
-            terminal::note(&format!("note: the model gets a new head, for the {} labels of the data", labels.len()));
+        if let Some(label) = labels.iter().find(|label| label.parse::<f64>().is_ok_and(|own| own.fract() != 0.0)) {
+            terminal::note(&format!("warning: each label is a class, even a number like {label}"));
         }
         let reader = Reader::new(trainee, labels, inputs.max_length.map(NonZeroUsize::get))?;
         let (mut examples, unusable) = reader.read(&items, host);

@@ -8,19 +8,21 @@ mod scalar;
 mod vector;
 
 use std::fmt;
+use std::iter::zip;
 
 use schwann_ir::ops::{Binary, BinaryFn};
 use schwann_ir::{DType, EvalError, Op, Tensor};
 
 use crate::copy::{Block, copy};
-use crate::simd::{Isa, MAX_LANES};
+use crate::simd::{Isa, MAX_LANES, prefetch_far};
 use crate::space::{Axis, Pointers};
-use crate::{Layout, MAX_OPERANDS};
+use crate::{F32, Layout, MAX_OPERANDS};
 
 /// The most elements in a tile.
 const TILE: usize = 1024;
 /// The bytes for one value of a tile. The extra line keeps slots from sharing cache sets.
 const SLOT: usize = TILE * 8 + 64;
+const FLOATS_IN_LINE: usize = 16;
 
 /// What an instruction reads.
 #[derive(Clone, Debug, PartialEq)]
@@ -221,6 +223,15 @@ impl Formula {
         let last = self.instructions.len() - 1;
         let in_place = output.column == result(last).column;
         for (index, (instruction, compiled)) in self.instructions.iter().zip(&self.compiled).enumerate() {
+            // Memory would idle while the slots are worked on, so each instruction asks for a part of the next tile.
+            if columns == TILE && last > 0 {
+                let part = TILE + index * TILE / (last + 1)..TILE + (index + 1) * TILE / (last + 1);
+                for (block, _) in
+                    zip(&operands, self.reads).filter(|(block, size)| block.column == F32 && size.is_some())
+                {
+                    part.clone().step_by(FLOATS_IN_LINE).for_each(|column| prefetch_far(block.at(0, column)));
+                }
+            }
             let mut sources = [output; 3];
             for (place, (source, _)) in instruction.sources.iter().enumerate() {
                 sources[place] = match source {
