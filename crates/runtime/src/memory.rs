@@ -193,7 +193,7 @@ mod tests {
         let workspaces = Workspaces::default();
         let kept_after = |len: usize| {
             workspaces.lease().get(len).unwrap();
-            workspaces.0.lock().unwrap().iter().map(|kept| kept.block.len).sum::<usize>()
+            workspaces.kept.lock().unwrap().iter().map(|kept| kept.block.len).sum::<usize>()
         };
         assert_eq!(kept_after(HUGE + 1), 0);
         assert!(kept_after(4 * SMALL) >= 4 * SMALL && kept_after(100) >= 4 * SMALL);

@@ -14,7 +14,7 @@ use crate::table::{self, Align};
 
 /// The shares of the bandwidth and of the `float32` peak that decoding reaches, over the machines that were measured.
 const SHARE_OF_BANDWIDTH: f64 = 0.75;
-const SHARE_OF_PEAK: f64 = 0.4;
+const SHARE_OF_PEAK: f64 = 0.5;
 /// Attention reads its cache in small pieces.
 const SHARE_FOR_CACHE: f64 = 0.4;
 /// As measured: the code, the plan and the temporaries of a step; and the tokenizer's tables for each of its tokens.
