@@ -45,7 +45,7 @@ def test_describes_itself(perceptron):
 
 
 def test_the_stubs_match_the_module():
-    subprocess.run([sys.executable, "-m", "mypy.stubtest", "schwann"], check=True)
+    subprocess.run([sys.executable, "-m", "mypy.stubtest", "schwann._native"], check=True)
 
 
 @pytest.mark.parametrize("sizes", [(2, 4), [2, 4], 4, np.int64(4)])

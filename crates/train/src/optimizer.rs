@@ -63,6 +63,9 @@ pub(crate) enum Rule {
 
 pub(crate) const COEFFICIENTS: usize = 6;
 
+/// From the last value of a moment to its next.
+type Recurrence<'a, 'g> = &'a dyn Fn(Expr<'g>) -> Expr<'g>;
+
 impl Group {
     /// The names of what the optimizer keeps for each parameter, which are PyTorch's. All start from zero.
     pub fn moments(&self) -> &'static [&'static str] {
@@ -113,13 +116,12 @@ impl Rule {
         }
     }
 
-    /// The next value of `weight`. `advance` is given the place of a moment and how to get its next value from its last, and
-    /// returns that next value.
+    /// The next value of `weight`. `advance` is given the place of a moment and its recurrence, and returns its next value.
     pub fn apply<'g>(
         self,
         [weight, gradient]: [Expr<'g>; 2],
         [rate, decay, first, second, eps, correction]: [Expr<'g>; COEFFICIENTS],
-        advance: &mut dyn FnMut(usize, &dyn Fn(Expr<'g>) -> Expr<'g>) -> Expr<'g>,
+        advance: &mut dyn FnMut(usize, Recurrence<'_, 'g>) -> Expr<'g>,
     ) -> Expr<'g> {
         let mut adaptive = |g: Expr<'g>| {
             let mean = advance(0, &|mean| mean + (g - mean) * first);

@@ -110,7 +110,8 @@ def as_callback(function: Any, *args: Any, **kwargs: Any) -> Any:
 @contextmanager
 def keeping_gradients() -> Iterator[None]:
     """An `autograd.Function` is caught at its `forward`, since modules often hold its `apply` from long before."""
-    stops, running = StopGradients(), []
+    stops = StopGradients()
+    running: list[type] = []
 
     def forward_of(function: Any) -> Any:
         original = next(vars(base)["forward"] for base in function.__mro__ if "forward" in vars(base))

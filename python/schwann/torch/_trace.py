@@ -71,7 +71,7 @@ class Traced(torch.nn.Module):
 
 
 def trace(
-    module: object,
+    module: Any,
     example_inputs: object,
     *,
     example_kwarg_inputs: Mapping[str, Any] | None = None,
@@ -192,7 +192,7 @@ def leaf_names(structure: pytree.TreeSpec, path: str = "") -> Iterator[str]:
         isinstance(keys, list | tuple) and len(keys) == len(children) and all(isinstance(key, str) for key in keys)
     )
     for key, child in zip(keys if has_names else range(len(children)), children, strict=True):
-        yield from leaf_names(child, f"{path}.{key}" if path else key if has_names else f"output.{key}")
+        yield from leaf_names(child, f"{path}.{key}" if path else str(key) if has_names else f"output.{key}")
 
 
 def size_names(inputs: Sequence[Node]) -> dict[sympy.Expr, str]:

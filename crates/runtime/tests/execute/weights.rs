@@ -1,9 +1,9 @@
 //! Hoisting, and the store of prepared weights.
 
 use schwann_compiler::Plan;
-use schwann_ir::ops::{self, UnaryFn};
+use schwann_ir::ops::UnaryFn;
 use schwann_ir::testing::distance;
-use schwann_ir::{DType, Dim, Graph, Op, evaluate};
+use schwann_ir::{DType, Dim, evaluate};
 use schwann_kernels::{Isa, Target};
 use schwann_runtime::{Executable, Machine, Store};
 
