@@ -19,6 +19,7 @@ __all__ = [
     "Profiler",
     "Stream",
     "Timeout",
+    "Trainer",
     "__version__",
     "aten_obstacles",
     "aten_operators",
@@ -149,8 +150,9 @@ def load(
     operators: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
 ) -> Model: ...
 
+@final
 class Trainer:
-    def __init__(self, seed: int, **options: Any) -> None: ...
+    def __new__(cls, seed: int, **options: Any) -> Self: ...
     def share(self, name: str, moment: str | None, array: NDArray[Any]) -> None: ...
     def add(
         self,
