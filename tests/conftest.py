@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,11 @@ import pytest
 import chat_model
 import models
 import schwann
+
+
+def pytest_configure():
+    # A shell starts its background jobs with Ctrl-C ignored, which the tests that press it would wait out for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -43,8 +43,6 @@ llm = schwann.LLM("{chat_model.FOLDER}", threads=1)
 before = llm.generate_batch(["the"], max_tokens=5)
 # The signal can be sent only once the main thread lets go of the GIL, and the work is too much to ever end.
 sys.setswitchinterval(1000)
-# A shell starts its background jobs with this signal ignored.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 started = threading.Event()
 threading.Thread(target=lambda: started.wait() and signal.raise_signal(signal.SIGINT)).start()
 signal.alarm(120)
