@@ -112,8 +112,10 @@ def test_stablehlo_from_xla():
     compiled = tf.function(lambda x: model(x), jit_compile=True)
     Path("vit.mlir").write_text(compiled.experimental_get_compiler_ir(images)(stage="stablehlo"))
     fast = schwann.compile("vit.mlir")
-    # The variables follow the inputs, in the order in which the function first reads them.
-    values = [images, *(variable.numpy() for variable in compiled.get_concrete_function(images).variables)]
+    # The variables follow the inputs, in the order in which the function captured them.
+    concrete = compiled.get_concrete_function(images)
+    variables = {id(variable.handle): variable.numpy() for variable in concrete.variables}
+    values = [images, *(variables[id(handle)] for handle in concrete.captured_inputs)]
     outputs = fast.run({port.name: value for port, value in zip(fast.inputs, values, strict=True)})
     assert_same(list(outputs.values()), [model(images)])
 

@@ -158,6 +158,7 @@ def test_tensors_are_not_copied_and_any_layout_or_type_will_do(layers):
     assert_close(trace_whole(narrow, x.bfloat16())(x.bfloat16()), narrow(x.bfloat16()), 2e-2)
 
 
+@pytest.mark.filterwarnings("ignore:the module is traced as it trains")
 def test_buffers_and_inputs_are_updated():
     class Counting(nn.BatchNorm1d):
         def forward(self, x):

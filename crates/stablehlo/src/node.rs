@@ -10,7 +10,7 @@ use crate::scope::{Body, Scope, Shared};
 use crate::syntax::{Attribute, Declared, Operation, lookup};
 
 /// They allow a faster or a less exact result, which is not taken up, or describe a calling convention.
-const HINTS: [&str; 12] = [
+const HINTS: [&str; 14] = [
     "api_version",
     "has_side_effect",
     "indices_are_sorted",
@@ -23,6 +23,8 @@ const HINTS: [&str; 12] = [
     "sharding",
     "unique_indices",
     "version",
+    "result_layout",
+    "xla_shape",
 ];
 
 pub struct Node<'n, 'g> {
