@@ -44,7 +44,7 @@ pub use integers::Integers;
 pub use map::Map;
 pub use peak::peak_flops;
 pub use product::{Compression, Product};
-pub use quantize::{Grid, Quantize};
+pub use quantize::{Grid, Quantize, QuantizeColumns};
 pub use random::Random;
 pub use reduce::Reduce;
 pub use reference::Reference;

@@ -99,6 +99,22 @@ pub(crate) fn gelu_tanh<V: Vector>(x: V) -> V {
     x / (x.splat(1.0) + exp(x * polynomial(x * x, [slope, slope * Gelu::CUBIC as f32])))
 }
 
+#[inline(always)]
+pub(crate) fn gelu_slope<V: Vector>(x: V) -> V {
+    const DENSITY_AT_ZERO: f32 = FRAC_2_SQRT_PI / (2.0 * SQRT_2);
+    let distance = x.abs().at_most(x.splat(TAIL_END));
+    let density = exp2_of_negative(distance * distance * x.splat(-LOG2_E / 2.0)) * x.splat(DENSITY_AT_ZERO);
+    let on_the_left = normal_tail(distance) - distance * density;
+    x.if_less(x.splat(0.0), on_the_left, x.splat(1.0) - on_the_left)
+}
+
+#[inline(always)]
+pub(crate) fn gelu_tanh_slope<V: Vector>(x: V) -> V {
+    let (scale, cubic) = (2.0 * FRAC_2_PI.sqrt(), Gelu::CUBIC as f32);
+    let gate = sigmoid(x * polynomial(x * x, [scale, scale * cubic]));
+    gate + x * gate * (x.splat(1.0) - gate) * polynomial(x * x, [scale, 3.0 * scale * cubic])
+}
+
 /// Up to this magnitude [`sine`] is accurate.
 pub(crate) const SINE_RANGE: f32 = 8192.0;
 

@@ -2,7 +2,9 @@
 
 use schwann_ir::ops::{Binary, BinaryFn, Cast, Reduction, Unary, UnaryFn};
 use schwann_ir::{DType, Dim, Node, Op, Tensor, Type};
-use schwann_kernels::{Factors, Formula, Grid, Instruction, Map, Norm, Product, Quantize, Reduce, Source, Target};
+use schwann_kernels::{
+    Factors, Formula, Grid, Instruction, Map, Norm, Product, Quantize, QuantizeColumns, Reduce, Source, Target,
+};
 
 use super::Lowering;
 use super::elementwise::Epilogue;
@@ -119,6 +121,7 @@ impl Lowering<'_> {
                 self.cast(&words, &distinct, &[dtype, DType::F32]);
                 Encoded::plain(words)
             }
+            Encoding::Quantized(grid) if is_by_columns(&distinct, grid) => self.quantize_columns(&distinct, grid),
             Encoding::Quantized(grid) => {
                 let (x, count) = (self.with_contiguous(&distinct, axis), word_count(&view.shape[axis], grid));
                 let rows = self.words_like(&x, &count + &Dim::ONE);
@@ -129,6 +132,17 @@ impl Lowering<'_> {
         self.encoded.insert(key, Encoded { words: words.clone(), steps: steps.clone() });
         let repeated = |rows: View| rows.broadcast(&[&view.shape[..axis], &rows.shape[axis..]].concat());
         Encoded { words: repeated(words), steps: steps.map(repeated) }
+    }
+
+    /// The words lie across their rows, as the elements of `x` do.
+    fn quantize_columns(&mut self, x: &View, grid: Grid) -> Encoded {
+        let (axis, count) = (x.rank() - 1, word_count(&x.shape[x.rank() - 1], grid));
+        let order = with_innermost(&row_major(x.rank()), axis - 1);
+        let rows = self.temporary(&Type::new(DType::I32, [&x.shape[..axis], &[&count + &Dim::ONE]].concat()), &order);
+        self.emit(QuantizeColumns(grid), vec![rows.select(&order), x.select(&order)]);
+        let Encoded { words, steps } = Encoded::from_rows(&rows, &Dim::ZERO, &count);
+        // In a buffer of their own, so that the words need not outlive their packed copy.
+        Encoded { words, steps: steps.map(|steps| self.copy_in_order(&steps, &order)) }
     }
 
     /// Lowers `node` so that it also quantizes its result, if a product is going to need that.
@@ -260,6 +274,12 @@ impl Lowering<'_> {
         let shape = [&x.shape[..x.rank() - 1], &[count]].concat();
         self.temporary(&Type::new(DType::I32, shape), &rows_of(x))
     }
+}
+
+/// Whether `x` is a transposed matrix that can be quantized as it lies.
+fn is_by_columns(x: &View, grid: Grid) -> bool {
+    let [.., across, along] = &row_major(x.rank())[..] else { return false };
+    (grid.stored, grid.rotation) == (DType::I16, 1) && !x.is_contiguous(*along) && x.strides[*across].is(1)
 }
 
 /// The order of `view` in memory, but with contiguous rows.

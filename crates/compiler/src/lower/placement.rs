@@ -101,7 +101,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn copy_in_order(&mut self, view: &View, order: &[usize]) -> View {
+    pub(super) fn copy_in_order(&mut self, view: &View, order: &[usize]) -> View {
         let key = (view.clone(), order.to_vec());
         if let Some(copy) = self.copies.get(&key) {
             return copy.clone();

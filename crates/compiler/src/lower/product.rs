@@ -24,6 +24,7 @@ impl Lowering<'_> {
         let (rows, batch): (Vec<usize>, Vec<usize>) = (0..m).partition(|&axis| right.repeats(axis));
         let axes = [&batch[..], &rows, &[m, n]].concat();
         let left = self.encode(&left.select(&axes), arithmetic.left);
+        let left = Encoded { words: self.with_contiguous(&left.words, n), ..left };
         let epilogue = epilogue.arranged(|input| input.select(&axes));
         let format = self.precision.format_for(self.graph, node, self.target);
         if let Some(compressed) = Compressed::right_of(self.graph, node, format) {

@@ -1,13 +1,12 @@
 //! Rules for the composites whose expansions would keep much more, or compute much more, than they need to.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
-
 use schwann_formulas::activation::ramp;
 use schwann_formulas::reduce::sum;
 use schwann_formulas::slice::part;
 use schwann_formulas::widen;
 use schwann_ir::ops::{
-    Attention, AttentionGradient, Comparison, CrossEntropy, Gelu, Norm, NormGradient, Sequences, Swish, UnaryFn,
+    Attention, AttentionGradient, Comparison, CrossEntropy, Gelu, GeluSlope, Norm, NormGradient, Sequences, Swish,
+    UnaryFn,
 };
 use schwann_ir::{DType, Dim, Expr};
 
@@ -15,14 +14,7 @@ use super::movement::summed_to;
 use super::{Step, is_zero, only_where};
 
 pub(super) fn gelu<'g>(gelu: &Gelu, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let x = widen(step.operand(0));
-    let slope = if gelu.tanh {
-        let scale = 2.0 * FRAC_2_PI.sqrt();
-        let gate = (x * (x * x * (scale * Gelu::CUBIC) + scale)).unary(UnaryFn::Sigmoid);
-        gate + x * gate * (x.scalar(1.0) - gate) * (x * x * (3.0 * scale * Gelu::CUBIC) + scale)
-    } else {
-        (x * FRAC_1_SQRT_2).unary(UnaryFn::Erf) * 0.5 + 0.5 + x * (x * x * -0.5 - TAU.ln() / 2.0).unary(UnaryFn::Exp)
-    };
+    let slope = step.cotangent.builder().apply(GeluSlope { tanh: gelu.tanh }, &[widen(step.operand(0))]);
     step.cotangent * slope.cast(step.result.dtype())
 }
 

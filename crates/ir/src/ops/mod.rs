@@ -39,7 +39,7 @@ pub use product::{Conv, MatMul};
 pub use random::{Random, Stream, Tick};
 pub use reduce::{Cumulate, Reduce, Reduction, Running};
 pub use source::{Const, Iota, Param, SizeValues};
-pub use training::{AttentionGradient, CrossEntropy, NormGradient};
+pub use training::{AttentionGradient, CrossEntropy, GeluSlope, NormGradient};
 
 use crate::requirement::Requirements;
 use crate::text::{Attrs, ParseError, Parser};
@@ -161,7 +161,7 @@ macro_rules! operators {
 operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
         Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random, Detach;
-    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, NormGradient, AttentionGradient;
+    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluSlope, NormGradient, AttentionGradient;
     Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut, Custom;
 }
 
@@ -169,7 +169,7 @@ impl Op {
     /// Whether each element of the result depends only on the operands' elements at the same index.
     pub fn is_elementwise(&self) -> bool {
         use Op::*;
-        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) | Gelu(_) | Swish(_))
+        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) | Gelu(_) | GeluSlope(_) | Swish(_))
     }
 
     /// Whether it holds regions, works on containers, gives sizes that depend on data, or is the user's own.

@@ -1,7 +1,9 @@
 //! The composites that only training needs: a loss, and the gradients that have kernels of their own.
 
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
+
 use super::composite::widen;
-use super::{Attention, Comparison, Composite, Norm, Reduction, Sequences, UnaryFn, exactly};
+use super::{Attention, Comparison, Composite, Gelu, Norm, Reduction, Sequences, UnaryFn, exactly};
 use crate::requirement::Requirements;
 use crate::text::{Attr, Attrs, Parser, attrs};
 use crate::types::ensure;
@@ -41,6 +43,34 @@ impl Composite for CrossEntropy {
         let largest = x.reduce(Reduction::Max, &row);
         let total = (x - largest).unary(UnaryFn::Exp).reduce(Reduction::Sum, &row);
         (total.unary(UnaryFn::Log) + (largest - Self::picked(x, operands[1]))).cast(operands[0].dtype())
+    }
+}
+
+/// The derivative of a [`Gelu`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct GeluSlope {
+    /// As in that.
+    pub tanh: bool,
+}
+attrs!(GeluSlope "gelu_slope" { tanh });
+
+impl Composite for GeluSlope {
+    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+        Gelu { tanh: self.tanh }.infer(operands, requirements)
+    }
+
+    fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
+        let x = widen(operands[0]);
+        let slope = if self.tanh {
+            let scale = 2.0 * FRAC_2_PI.sqrt();
+            let gate = (x * (x * x * (scale * Gelu::CUBIC) + scale)).unary(UnaryFn::Sigmoid);
+            gate + x * gate * (x.scalar(1.0) - gate) * (x * x * (3.0 * scale * Gelu::CUBIC) + scale)
+        } else {
+            (x * FRAC_1_SQRT_2).unary(UnaryFn::Erf) * 0.5
+                + 0.5
+                + x * (x * x * -0.5 - TAU.ln() / 2.0).unary(UnaryFn::Exp)
+        };
+        slope.cast(operands[0].dtype())
     }
 }
 

@@ -37,6 +37,8 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
     Some(match op {
         Op::Gelu(gelu) if gelu.tanh => routine!(|x| math::gelu_tanh(x)),
         Op::Gelu(_) => routine!(|x| math::gelu(x)),
+        Op::GeluSlope(slope) if slope.tanh => routine!(|x| math::gelu_tanh_slope(x)),
+        Op::GeluSlope(_) => routine!(|x| math::gelu_slope(x)),
         Op::Swish(swish) if swish.hard => routine!(|x| math::hard_swish(x)),
         Op::Swish(_) => routine!(|x| math::swish(x)),
         Op::Unary(unary) => match unary.function {

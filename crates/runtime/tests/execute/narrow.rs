@@ -38,6 +38,22 @@ fn matmul() {
 }
 
 #[test]
+fn matmul_of_transposed_operands() {
+    for_each_adjusted_case(
+        "quantize",
+        30,
+        |case| {
+            let batch = any_shape(case, &[2]);
+            let [m, k, n] =
+                [&[2, 17, 40][..], &[2, 7, 35, 130], &[16, 21, 1100]].map(|sizes| case.dim(case.pick(sizes)));
+            let [left, right] = [[k.clone(), m], [n, k]].map(|own| case.floats(&[&batch[..], &own].concat()));
+            (left * 0.1).transpose_matrix().matmul(right.transpose_matrix())
+        },
+        in_format(FORMATS.into_iter().find(|(format, _)| *format == Format::Int16).unwrap()),
+    );
+}
+
+#[test]
 fn conv() {
     for format in FORMATS {
         let kernel = if matches!(format.0, Format::Int16 | Format::Int8) { "conv_int" } else { "conv" };

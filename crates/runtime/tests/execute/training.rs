@@ -31,6 +31,14 @@ fn a_label_outside_the_classes_fails() {
 }
 
 #[test]
+fn gelu_slope() {
+    for_each_case("gelu_slope", 40, |case| {
+        let x = case.input(DType::F32, &any_shape(case, &[9, 70])) * case.pick(&[1.0, 4.0, 100.0]);
+        case.builder.apply(ops::GeluSlope { tanh: case.flip() }, &[x])
+    });
+}
+
+#[test]
 fn norm_gradient() {
     for_each_case("layer_norm_gradient", 80, |case| {
         let shape = any_shape(case, &[3, 9, 70]);

@@ -3,6 +3,9 @@
 //! The step keeps a row's largest element within its type, and its norm below the root of 2^31. By Cauchy-Schwarz the
 //! dot product of two such rows then fits an `i32`, whatever their outliers, and nothing needs calibration.
 
+mod columns;
+
+pub use columns::QuantizeColumns;
 use schwann_ir::{DType, EvalError};
 
 use crate::rows::RowFunction;
@@ -29,6 +32,38 @@ impl Grid {
     pub const ROTATIONS: std::ops::RangeInclusive<usize> = MAX_LANES..=SIGNS.len();
     /// What `U8` stores for zero.
     pub const OFFSET: u8 = 128;
+}
+
+/// Chooses the steps of rows of one length.
+#[derive(Clone, Copy)]
+struct Stepping {
+    highest: f32,
+    steps_per_norm: f32,
+}
+
+impl Stepping {
+    /// Its reciprocal is finite.
+    const SMALLEST: f32 = 1e-37;
+
+    fn new(grid: Grid, len: usize) -> Self {
+        // Rounding adds up to half a step to each element. The rest of the margin is for the error of the norm.
+        let norm = 0.999 * (f64::from(i32::MAX) / grid.terms as f64).sqrt() - (len as f64).sqrt() / 2.0;
+        Self { highest: grid.highest.into(), steps_per_norm: norm.max(1.0) as f32 }
+    }
+
+    /// What to measure a row in, so that its squares neither overflow nor vanish.
+    #[inline(always)]
+    fn unit(largest: f32) -> f32 {
+        let is_safe = (1e-12..1e12).contains(&largest) || largest == 0.0;
+        if is_safe { 1.0 } else { largest.clamp(Self::SMALLEST, Self::SMALLEST.recip()) }
+    }
+
+    /// `squares` is their sum in that unit.
+    #[inline(always)]
+    fn step(self, largest: f32, squares: f32) -> f32 {
+        let step = (squares.sqrt() / self.steps_per_norm * Self::unit(largest)).max(largest / self.highest);
+        if squares.is_finite() { step.max(Self::SMALLEST) } else { f32::NAN }
+    }
 }
 
 /// The input, operand 1, has contiguous rows. A row of the output holds the integers as 32-bit words, filled up with
@@ -79,14 +114,12 @@ impl Kernel for Quantize {
         let mut axes: Vec<Axis> = (0..x.rank() - 1).map(|axis| Axis::of(operands, axis, |_| true)).collect();
         axes.sort_by_key(|axis| std::cmp::Reverse(axis.strides[1].abs()));
         let rows = Space::new(axes);
-        // Rounding adds up to half a step to each element. The rest of the margin is for the error of the norm.
-        let norm = 0.999 * (f64::from(i32::MAX) / grid.terms as f64).sqrt() - (len as f64).sqrt() / 2.0;
         Box::new(QuantizeJob {
             kernel: *self,
             grid,
             isa: context.isa,
             chunks: Split::for_threads(rows.len(), 60 + len / 3, context.threads),
-            steps_per_norm: norm.max(1.0) as f32,
+            stepping: Stepping::new(grid, len),
             rows,
             len,
             words,
@@ -101,7 +134,7 @@ struct QuantizeJob {
     rows: Space,
     len: usize,
     words: usize,
-    steps_per_norm: f32,
+    stepping: Stepping,
     chunks: Split,
 }
 
@@ -166,20 +199,13 @@ impl QuantizeJob {
 
     #[inline(always)]
     unsafe fn step<S: Simd>(&self, simd: S, x: *const f32, len: usize) -> f32 {
-        /// Beyond these magnitudes, squares could overflow or vanish.
-        const SAFE: std::ops::Range<f32> = 1e-12..1e12;
-        /// Its reciprocal is finite.
-        const SMALLEST_STEP: f32 = 1e-37;
         // SAFETY: the row holds `len` floats.
         let (largest, mut squares) = unsafe { magnitudes(simd, x, len, 1.0) };
-        let mut unit = 1.0;
-        if !SAFE.contains(&largest) {
-            unit = largest.clamp(SMALLEST_STEP, SMALLEST_STEP.recip());
+        if Stepping::unit(largest) != 1.0 {
             // SAFETY: as above.
-            squares = unsafe { magnitudes(simd, x, len, unit.recip()) }.1;
+            squares = unsafe { magnitudes(simd, x, len, Stepping::unit(largest).recip()) }.1;
         }
-        let step = (squares.sqrt() / self.steps_per_norm * unit).max(largest / f32::from(self.grid.highest));
-        if squares.is_finite() { step.max(SMALLEST_STEP) } else { f32::NAN }
+        self.stepping.step(largest, squares)
     }
 
     /// Writes the integers of `x`, each of `SIZE` bytes, into `output`, and fetches the row `next`.
