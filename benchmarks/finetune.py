@@ -2,7 +2,8 @@
 
     python finetune.py [--model google/vit-base-patch16-224] [--images 500] [--held-out 300]
 
-Each draws its own new head and its own order of the images.
+PyTorch gets the new head and the order of the images that schwann draws from its seed, since those alone move the accuracy by
+several points.
 """
 
 import argparse
@@ -43,17 +44,37 @@ def with_schwann(folder: Path, model: str, auto_cast: str) -> float:
     return float(report["validation"]["accuracy"])
 
 
+def split_mix(state: int, *indices: int) -> int:
+    """For each index in turn, that output of the SplitMix64 generator which starts at the last."""
+    for index in indices:
+        state = (state + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+        for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
+            state = (state ^ state >> shift) * factor % 2**64
+    return state
+
+
+def new_weights(name: str, count: int) -> Any:
+    """Standard normal, as schwann draws them for seed 0."""
+    stream = split_mix(0, 0, 0)
+    for byte in name.encode():
+        stream = split_mix(0, stream, byte)
+    radii, angles = np.array([split_mix(stream, place) >> 40 for place in range(2 * count)]).reshape(-1, 2).T / 2**24
+    return np.sqrt(-2 * np.log(1 - radii)) * np.cos(2 * np.pi * angles)
+
+
 def with_pytorch(folder: Path, name: str) -> float:
     import torch
     import transformers as hf
 
-    torch.manual_seed(0)
     model = hf.AutoModelForImageClassification.from_pretrained(name, num_labels=10, ignore_mismatched_sizes=True)
+    head = torch.tensor(new_weights("classifier.weight", model.classifier.weight.numel())).float().view(10, -1)
+    model.classifier.load_state_dict({"weight": head * model.config.initializer_range, "bias": torch.zeros(10)})
     processor = hf.AutoImageProcessor.from_pretrained(name)
 
     def batches(part: str) -> Any:
         files = sorted((folder / part).glob("*/*.png"))
-        for places in torch.randperm(len(files)).split(BATCH):
+        order = sorted(range(len(files)), key=lambda place: split_mix(0, split_mix(0, -1, 0), place) ^ 2**63)
+        for places in torch.tensor(order).split(BATCH):
             pixels = processor([Image.open(files[place]).convert("RGB") for place in places], return_tensors="pt")
             yield {**pixels, "labels": torch.tensor([int(files[place].parent.name) for place in places])}
 

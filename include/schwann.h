@@ -44,6 +44,7 @@ typedef struct SchwannPending SchwannPending;
 // An option, as on the command line.
 //
 //     threads, replicas, stages         a number
+//     tp_degree                         a number
 //     cores                             a list, such as 0-3,6
 //     timeout                           seconds
 //     dynamic_batch, check_nan, cache   true or false

@@ -12,6 +12,7 @@ use crate::status::{Outcome, bad_argument};
 /// An option, as on the command line.
 ///
 ///     threads, replicas, stages         a number
+///     tp_degree                         a number
 ///     cores                             a list, such as 0-3,6
 ///     timeout                           seconds
 ///     dynamic_batch, check_nan, cache   true or false
@@ -46,6 +47,7 @@ fn with(options: Options, name: &str, value: &str) -> Outcome<Options> {
         "threads" => options.threads(count()?),
         "replicas" => options.replicas(count()?),
         "stages" => options.stages(count()?),
+        "tp_degree" => options.tp_degree(count()?),
         "cores" => options.cores(Cores::parse(value).ok_or_else(|| wrong("a list, such as 0-3,6"))?.iter().copied()),
         "timeout" => {
             let timeout = value.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());

@@ -64,6 +64,12 @@ impl ModelArguments {
         self.running.add_to(self.compiling.loading(), 0, 1)
     }
 
+    /// Whether this process only serves rank 0 of an MPI job, once it has opened the model.
+    pub fn follows(&self) -> Result<bool> {
+        let is_split = self.running.tp_degree.is_some_and(|degree| degree > 1);
+        Ok(is_split && schwann_ranks::launched()?.is_some_and(|rank| rank.index() > 0))
+    }
+
     pub fn locate(&self) -> Result<Resolved> {
         locate(&self.model, Wanted::Any)
     }

@@ -12,6 +12,7 @@ mod documents;
 mod inputs;
 mod npy;
 mod npz;
+mod parallel;
 mod precision;
 mod reading;
 mod running;
@@ -53,6 +54,8 @@ Environment:
   SCHWANN_NUM_CORES      Claims this many free cores
   SCHWANN_CACHE_URL      The compile cache: a folder or s3://BUCKET/PREFIX [default: ~/.cache/schwann]
   SCHWANN_CACHE_SIZE     The most that it keeps on this machine [default: 20GB]
+  SCHWANN_RANK_TIMEOUT   The seconds that a rank waits for another [default: 600]
+  SCHWANN_MPI_LIBRARY    The libmpi_abi.so.1 of a job that mpiexec or srun has started
   SCHWANN_LOG            off, warn or info
   SCHWANN_ISA            Caps the instruction set: portable, neon, avx2, avx2-vnni, avx512, avx512-vnni or avx512-bf16
   HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN, HF_HUB_OFFLINE  As in huggingface_hub

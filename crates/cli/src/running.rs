@@ -21,6 +21,9 @@ pub struct RunningArguments {
     /// Divide each replica into the stages of a pipeline
     #[arg(long, value_name = "N")]
     stages: Option<usize>,
+    /// Split each layer among this many ranks: groups of cores, or the processes of an MPI job
+    #[arg(long, value_name = "N")]
+    pub tp_degree: Option<usize>,
     /// Let a model that was exported for a fixed batch take any number of rows
     #[arg(long)]
     dynamic_batch: bool,
@@ -39,6 +42,7 @@ impl RunningArguments {
         }
         options = self.replicas.into_iter().fold(options, Options::replicas);
         options = self.stages.into_iter().fold(options, Options::stages);
+        options = self.tp_degree.into_iter().fold(options, Options::tp_degree);
         Ok(options.dynamic_batch(self.dynamic_batch).check_nan(self.check_nan))
     }
 }
@@ -50,7 +54,8 @@ pub fn fields(model: &Description) -> Vec<(&'static str, String)> {
         let stage = (model.stages > 1).then(|| format!(", stage {}", place % model.stages));
         ("cores", format!("{cores}{}{}", replica.unwrap_or_default(), stage.unwrap_or_default()))
     };
-    model.cores.iter().enumerate().map(line).collect()
+    let ranks = (model.tp_degree > 1).then(|| ("ranks", model.tp_degree.to_string()));
+    model.cores.iter().enumerate().map(line).chain(ranks).collect()
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

@@ -24,7 +24,7 @@ impl Hoister {
         for (index, step) in steps.iter().enumerate() {
             let is_static = !step.kernel.reads_sizes()
                 && step.operands.iter().flat_map(|view| view.dims()).all(|dim| dim.as_const().is_some());
-            let may_move = is_static && !(may_not_run && step.kernel.can_fail());
+            let may_move = is_static && !step.kernel.communicates() && !(may_not_run && step.kernel.can_fail());
             is_frozen[step.operands[0].buffer] &=
                 may_move && step.operands[1..].iter().all(|view| is_frozen[view.buffer]);
             writers[step.operands[0].buffer].push(index);

@@ -7,7 +7,7 @@ use schwann_kernels::Target;
 
 use crate::commit::{Update, commit};
 use crate::hoist::Hoister;
-use crate::lower::lower;
+use crate::lower::{channels, lower};
 use crate::{Buffer, Instruction, Precision, Program, Storage};
 
 pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut Hoister) -> Program {
@@ -35,7 +35,7 @@ fn program(
     if graph.nodes().last().is_some_and(|node| node.op.is_dynamic()) {
         spans.push(&[]);
     }
-    let cuts = Cuts::new(graph, &spans);
+    let (cuts, channels) = (Cuts::new(graph, &spans), channels(graph));
     let pairs = if is_region { Vec::new() } else { graph.state() };
     let state: HashMap<Value, usize> =
         pairs.iter().zip(0..).flat_map(|(state, index)| [(state.before, index), (state.after, index)]).collect();
@@ -50,7 +50,7 @@ fn program(
         let commits = index + 1 == spans.len() && !updates.is_empty();
         if !outputs.is_empty() || commits {
             let nodes = cuts.nodes_for(index, &outputs);
-            let mut segment = lower(graph, &nodes, &outputs, (&state, variables), goal);
+            let mut segment = lower(graph, &nodes, &outputs, (&state, variables), &channels, goal);
             if commits {
                 segment = commit(segment, updates, &given_out.iter().copied().collect());
             }
@@ -135,8 +135,8 @@ impl<'a> Cuts<'a> {
             leaving.extend(node.operands.iter().filter(crosses));
 
             span_of[node.results[0].index()] = Some(span);
-            derivable[node.results[0].index()] =
-                node.operands.iter().all(|&operand| derivable[operand.index()] && !is_variable(operand));
+            derivable[node.results[0].index()] = !node.op.communicates()
+                && node.operands.iter().all(|&operand| derivable[operand.index()] && !is_variable(operand));
         }
         Self { graph, span_of, derivable, leaving }
     }

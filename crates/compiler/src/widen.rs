@@ -57,6 +57,7 @@ fn widened(expr: Expr<'_>) -> Option<Expr<'_>> {
         Op::MatMul(_) | Op::Conv(_) | Op::Reduce(_) | Op::Cumulate(_) => false,
         Op::Attention(_) if !is_half(expr) => return None,
         Op::Softmax(_) | Op::Norm(_) | Op::Attention(_) => false,
+        Op::AllReduce(_) | Op::ReduceScatter(_) => false,
         Op::CrossEntropy(_) | Op::NormGradient(_) | Op::AttentionGradient(_) => false,
         _ if op.is_elementwise() => false,
         _ => return None,

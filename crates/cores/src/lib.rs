@@ -51,6 +51,11 @@ static CLAIM: OnceLock<Claim> = OnceLock::new();
 /// files of the claim.
 static LOOKING: Mutex<()> = Mutex::new(());
 
+/// Tells this machine from the others of a job.
+pub fn machine_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
 /// Who has claimed which of the cores that this process may use.
 pub fn holders() -> Holders {
     let _looking = LOOKING.lock().unwrap_or_else(PoisonError::into_inner);

@@ -1,6 +1,6 @@
 //! The folder of a run: a Hugging Face checkpoint, and what it takes to go on.
 //!
-//! Every file is replaced in one step. All that a run resumes from is in one of them, so no end can leave two that disagree.
+//! Every file is replaced in one step. One of them names all that a run resumes from, so no end can leave two that disagree.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,36 +9,24 @@ use std::path::{Path, PathBuf};
 
 use schwann_artifact::write_atomically;
 use schwann_ir::Variable;
-use schwann_models::training::{WEIGHTS, read_tensors, write_tensors};
-use schwann_runtime::lend_zeros;
-use schwann_train::{Progress, Trainer};
-use serde::{Deserialize, Serialize};
+use schwann_models::training::{WEIGHTS, write_tensors};
+use schwann_ranks::Rank;
+use schwann_train::{Objective, Progress, Trainer};
 use serde_json::Value;
 
+use crate::state::{FORMAT, Position, SHARD, STATE, State};
 use crate::{Error, ensure};
 
 /// The settings and the data of the run. It also marks the folder as one that may be written to.
 const RECIPE: &str = "training.json";
-/// The variables, the optimizer's among them.
-const STATE: &str = "training-state.safetensors";
-/// The note in that which holds a [`Position`].
-const POSITION: &str = "schwann";
-const FORMAT: u32 = 1;
-
-/// How far a run has come.
-#[derive(Serialize, Deserialize)]
-struct Position {
-    format: u32,
-    updates: usize,
-    batches: u64,
-    loss_scale: f64,
-    calm_steps: u64,
-}
 
 /// A folder that no other run can have while this lives.
 pub struct Folder {
     path: PathBuf,
-    _lock: File,
+    /// Rank 0 has it, and looks after all files but the others' own.
+    lock: Option<File>,
+    /// That of the latest state.
+    generation: u64,
 }
 
 impl Folder {
@@ -65,7 +53,12 @@ impl Folder {
             .filter(|file| is_partial(file))
             .try_for_each(|file| fs::remove_file(file.path()))
             .map_err(failed)?;
-        Ok(Self { path: path.into(), _lock: lock })
+        Ok(Self { path: path.into(), lock: Some(lock), generation: 0 })
+    }
+
+    /// For another rank, the folder that rank 0 has opened.
+    pub fn beside(path: &Path) -> Self {
+        Self { path: path.into(), lock: None, generation: 0 }
     }
 
     /// Records `recipe`, or checks it against that of a run that has been saved; and writes the other `files`.
@@ -88,60 +81,102 @@ impl Folder {
                 );
             }
         }
+        if self.lock.is_none() {
+            return Ok(());
+        }
         self.write(RECIPE, |out| writeln!(out, "{recipe:#}"))?;
         files.iter().try_for_each(|(name, contents)| self.write(name, |out| out.write_all(contents)))
     }
 
-    /// Gives `trainer` what was saved last, and tells the number of its updates; `None` if nothing was.
-    pub(crate) fn restore(&self, trainer: &mut Trainer) -> Result<Option<usize>, Error> {
-        let path = self.path.join(STATE);
-        if !path.exists() {
-            return Ok(None);
-        }
-        let (notes, tensors) = read_tensors(&path)?;
-        let position = notes.get(POSITION).and_then(|note| serde_json::from_str::<Position>(note).ok());
-        let Some(Position { format: ..=FORMAT, updates, batches, loss_scale, calm_steps }) = position else {
-            return Err(Error::Unsuitable(format!(
-                "`{}` is damaged, or from a later release of schwann",
-                path.display()
-            )));
-        };
-        for (name, bytes) in tensors {
-            let mut memory = lend_zeros(bytes.len()).map_err(schwann_train::Error::Run)?;
-            (*memory).as_mut().copy_from_slice(&bytes);
-            trainer.variables.insert(name.into(), memory);
-        }
-        trainer.progress = Progress { steps: batches, loss_scale, calm_steps, ..trainer.progress };
-        Ok(Some(updates))
+    /// Fails unless all ranks see what rank 0 has begun.
+    pub(crate) fn expect_shared(&self, rank: &Rank, recipe: &Value) -> Result<(), Error> {
+        let (own, shown) = (format!("{recipe:#}\n"), self.path.display());
+        let other = rank.exchange("recipe", own.as_bytes())?.iter().position(|theirs| **theirs != *own.as_bytes());
+        ensure!(
+            other.is_none(),
+            "rank {} has another model, other data or other settings than rank {}",
+            other.unwrap_or(0),
+            rank.index()
+        );
+        let is_shared = fs::read(self.path.join(RECIPE)).is_ok_and(|found| found == own.as_bytes());
+        ensure!(
+            is_shared,
+            "rank {} does not see what rank 0 wrote to `{shown}`; give `-o` a folder that all hosts share",
+            rank.index()
+        );
+        Ok(())
     }
 
-    /// Saves all that `trainer` has after so many `updates`, and its `weights` as those of the checkpoint.
-    pub(crate) fn save(&self, trainer: &Trainer, weights: &[Variable], updates: usize) -> Result<(), Error> {
-        let memories = || trainer.variables.iter().map(|(name, memory)| (&**name, (**memory).as_ref()));
+    /// What was saved last, if anything was.
+    pub(crate) fn state(&mut self) -> Result<Option<State>, Error> {
+        let state = self.path.join(STATE).exists().then(|| State::read(&self.path)).transpose()?;
+        Ok(state.inspect(|state| self.generation = state.position.generation))
+    }
+
+    /// Saves all that the ranks have after so many `updates`, and the `weights` among that as those of the checkpoint.
+    pub(crate) fn save(
+        &mut self,
+        (trainer, objective, rank): (&Trainer, &Objective, Option<&Rank>),
+        weights: &[Variable],
+        updates: usize,
+    ) -> Result<(), Error> {
+        let own = trainer.variables.iter().filter_map(|(name, memory)| {
+            Some((&**name, objective.holding(name).filter(|holding| holding.is_first)?.share, (**memory).as_ref()))
+        });
+        let own: Vec<_> = own.collect();
         // Without an early exit, so that it is vectorized.
         let is_finite =
             |bytes: &[u8]| bytes.as_chunks().0.iter().fold(true, |all, &own| all & f32::from_le_bytes(own).is_finite());
-        if !memories().all(|(_, bytes)| is_finite(bytes)) {
-            return Err(Error::Unsuitable("a weight is not finite; lower the learning rate".into()));
+        ensure!(own.iter().all(|(.., bytes)| is_finite(bytes)), "a weight is not finite; lower the learning rate");
+        self.generation += 1;
+        let (Progress { steps, loss_scale, calm_steps, .. }, ranks) = (trainer.progress, rank.map_or(1, Rank::count));
+        let position = Position {
+            format: FORMAT,
+            updates,
+            batches: steps,
+            loss_scale,
+            calm_steps,
+            generation: self.generation,
+            ranks,
+        };
+        let write = |index: usize| self.write(&position.file_of(index), |out| position.write(out, &own));
+        if let Some(rank) = rank {
+            (rank.index() > 0).then(|| write(rank.index())).transpose()?;
+            rank.exchange("saved", &[])?;
         }
-        let Progress { steps, loss_scale, calm_steps, .. } = trainer.progress;
-        let position = Position { format: FORMAT, updates, batches: steps, loss_scale, calm_steps };
-        let position = serde_json::to_string(&position).expect("it is plain data");
-        let counts: Vec<[usize; 1]> = memories().map(|(_, bytes)| [bytes.len() / size_of::<f32>()]).collect();
-        let state: Vec<_> = memories().zip(&counts).map(|((name, bytes), count)| (name, &count[..], bytes)).collect();
-        self.write(STATE, |out| write_tensors(out, &[(POSITION, &position)], &state))?;
+        if self.lock.is_none() {
+            return Ok(());
+        }
+        write(0)?;
+        let (files, current): (_, Vec<String>) =
+            (fs::read_dir(&self.path), (0..ranks).map(|rank| position.file_of(rank)).collect());
+        for file in files.into_iter().flatten().flatten() {
+            if file
+                .file_name()
+                .to_str()
+                .is_some_and(|name| name.starts_with(SHARD) && !current.iter().any(|own| own == name))
+            {
+                // The next save tries again.
+                _ = fs::remove_file(file.path());
+            }
+        }
+        self.merge(&State::read(&self.path)?, weights)
+    }
 
-        let shapes: Vec<Vec<usize>> = weights.iter().filter_map(|weight| weight.ty.static_shape()).collect();
-        let tensors = weights
-            .iter()
-            .zip(&shapes)
-            .map(|(weight, shape)| (&*weight.name, &shape[..], (*trainer.variables[&weight.name]).as_ref()));
-        // transformers expects each batch norm to have counted its batches.
+    /// Writes the weights as transformers reads them, one at a time.
+    fn merge(&self, state: &State, weights: &[Variable]) -> Result<(), Error> {
+        // It expects each batch norm to have counted its batches.
         let norms = weights.iter().filter_map(|weight| weight.name.strip_suffix("running_mean"));
-        let (counters, count): (Vec<String>, _) =
-            (norms.map(|norm| format!("{norm}num_batches_tracked")).collect(), steps.to_le_bytes());
-        let tensors: Vec<_> = counters.iter().map(|name| (&**name, &[][..], &count[..])).chain(tensors).collect();
-        self.write(WEIGHTS, |out| write_tensors(out, &[("format", "pt")], &tensors))
+        let counters: Vec<String> = norms.map(|norm| format!("{norm}num_batches_tracked")).collect();
+        let shaped = weights.iter().filter_map(|weight| Some((&*weight.name, weight.ty.static_shape()?)));
+        let tensors: Vec<_> = counters.iter().map(|name| (&**name, Vec::new())).chain(shaped).collect();
+        let contents = |place: usize, out: &mut dyn Write| match place < counters.len() {
+            true => out.write_all(&state.position.batches.to_le_bytes()),
+            false => out.write_all(
+                &state.whole(tensors[place].0).ok_or_else(|| io::Error::other("no rank has saved a weight"))?,
+            ),
+        };
+        self.write(WEIGHTS, |out| write_tensors(out, &[("format", "pt")], &tensors, contents))
     }
 
     fn write(&self, name: &str, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {

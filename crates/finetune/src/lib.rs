@@ -1,21 +1,24 @@
 //! Trains a checkpoint on examples, epoch by epoch, and keeps a folder from which the run can go on after any end.
 //!
 //! Everything random follows from the seed and the number of the step, and no sum depends on the threads. So a run that is
-//! resumed ends in the same bits as one that never stopped, on a CPU with the same instruction set.
+//! resumed ends in the same bits as one that never stopped, on a CPU with the same instruction set and with the same ranks.
 
 #![forbid(unsafe_code)]
 
 mod examples;
 mod folder;
 mod loss;
+mod objectives;
 mod run;
 mod settings;
+mod state;
 
 use std::io;
 use std::path::PathBuf;
 
 pub use examples::{Content, Examples, Item, Reader, labels_of};
 pub use folder::Folder;
+pub use objectives::{Execution, estimate};
 pub use run::{Run, Score, Stepped};
 pub use settings::{Method, Schedule, Settings};
 
@@ -31,6 +34,9 @@ pub enum Error {
     /// See there.
     #[error(transparent)]
     Prepare(#[from] schwann_prepare::Error),
+    /// See there.
+    #[error(transparent)]
+    Ranks(#[from] schwann_ranks::Error),
     /// An example, a setting or the folder does not suit the run.
     #[error("{0}")]
     Unsuitable(String),

@@ -1,13 +1,14 @@
 //! One run, update by update.
 
-use schwann_compiler::Format;
+use schwann_compiler::Share;
 use schwann_ir::{Name, Tensor, Variable};
 use schwann_models::training::{Subject, Trainee};
-use schwann_runtime::{Host, lend_zeros};
-use schwann_train::{Objective, Recipe, Trainer};
+use schwann_runtime::{Host, Lent, lend_zeros};
+use schwann_train::{Axis, Batch, Mesh, Progress, Trainer};
 use serde_json::json;
 
-use crate::{Error, Examples, Folder, Settings, ensure, loss};
+use crate::objectives::Goal;
+use crate::{Error, Examples, Execution, Folder, Settings, ensure};
 
 /// What an update found.
 pub struct Stepped {
@@ -32,57 +33,54 @@ pub struct Score {
     pub accuracy: Option<f64>,
 }
 
-/// A run that is under way.
-pub struct Run {
+/// One rank's part in a run that is under way. All ranks make the same calls.
+pub struct Run<'a> {
     /// The updates so far.
     pub updates: usize,
     settings: Settings,
-    examples: Examples,
+    examples: &'a Examples,
     /// The places of the examples in this epoch.
     order: Vec<usize>,
     folder: Folder,
     host: Host,
+    mesh: Mesh,
     trainer: Trainer,
     weights: Vec<Variable>,
-    /// For training and for validation, each with the names of its inputs.
-    objectives: [(Objective, Vec<Name>); 2],
+    learning: Goal,
+    validating: Goal,
+    counts_hits: bool,
 }
 
-impl Run {
-    /// Goes on from what `folder` holds, if anything. If it `recomputes`, most activations are not kept.
+/// Memory with the `share` of `whole`.
+fn holding(name: &str, share: &Share, whole: &[u8]) -> Result<Box<dyn Lent>, schwann_train::Error> {
+    if whole.len() != share.count * size_of::<f32>() {
+        return Err(schwann_train::Error::Misfit(name.into()));
+    }
+    let mut memory = lend_zeros(share.len() * size_of::<f32>())?;
+    share.take(whole, (*memory).as_mut());
+    Ok(memory)
+}
+
+impl<'a> Run<'a> {
+    /// Goes on from what `folder` holds, if anything, whatever ranks saved that.
     pub fn new(
         trainee: &Trainee,
-        examples: Examples,
+        examples: &'a Examples,
         settings: Settings,
-        recomputes: bool,
-        folder: Folder,
+        execution: Execution,
+        mut folder: Folder,
         host: Host,
     ) -> Result<Self, Error> {
+        let (model, replicas) = (trainee.graph(true)?, execution.mesh.size(Axis::Data));
         ensure!(examples.count() > 0, "there is nothing to train on");
-        let (learning, validating) = (trainee.graph(true)?, trainee.graph(false)?);
-        let weights = learning.variables();
-        for prefix in &settings.freeze {
-            let (matches, example) =
-                (weights.iter().any(|weight| weight.name.starts_with(prefix)), &weights[weights.len() / 2].name);
-            ensure!(matches, "the name of no weight begins with `{prefix}`; they are like `{example}`");
-        }
-        let is_trained = |weight: &&Variable| {
-            weight.update.is_none() && !settings.freeze.iter().any(|prefix| weight.name.starts_with(prefix))
-        };
-        let groups =
-            weights.iter().filter(is_trained).map(|weight| (weight.name.clone(), usize::from(weight.ty.rank() < 2)));
-        let format = Format::from_name(settings.auto_cast_type).unwrap_or_default();
-        let recipe = Recipe { groups: groups.collect(), format, clip: settings.clip, recomputes, samples: true };
-        ensure!(!recipe.groups.is_empty(), "all weights are frozen");
-        let objective = |model, counts_hits, recipe| -> Result<_, schwann_train::Error> {
-            let module = loss::objective(model, counts_hits)?;
-            let inputs = module.graph.inputs().iter().map(|port| port.name.clone()).collect();
-            Ok((Objective::new(module, recipe, host.clone())?, inputs))
-        };
-        let objectives = [
-            objective(&learning, false, recipe)?,
-            objective(&validating, trainee.subject != Subject::Language, Recipe::default())?,
-        ];
+        ensure!(
+            settings.batch_size >= replicas,
+            "{replicas} data-parallel ranks divide each batch; raise `--batch-size` to {replicas} or more"
+        );
+        let (weights, counts_hits) = (model.variables(), trainee.subject != Subject::Language);
+        let learning = Goal::learning(&model, &settings, &execution, &host)?;
+        let validating = Goal::validating(&trainee.graph(false)?, counts_hits, &execution.mesh, &host)?;
+        validating.objective.expect_divided_as(&learning.objective)?;
 
         let (mut description, files) = (json!(settings), trainee.files()?);
         description["data"] = examples.digest().into();
@@ -91,28 +89,48 @@ impl Run {
             digest.update(name.as_bytes()).update(contents);
         }
         description["model"] = digest.finalize().to_hex()[..32].into();
-        let mut trainer = Trainer::new(settings.seed, &host);
-        let restored = folder.restore(&mut trainer)?;
-        for weight in weights.iter().filter(|_| restored.is_none()) {
-            let bytes = weight.ty.count().as_size().expect("a weight has a fixed size") * size_of::<f32>();
-            let mut memory = lend_zeros(bytes).map_err(schwann_train::Error::Run)?;
-            trainee.initialize(weight, settings.seed, (*memory).as_mut())?;
-            trainer.variables.insert(weight.name.clone(), memory);
+
+        let (mut trainer, state) = (Trainer::new(settings.seed, &host), folder.state()?);
+        let share_of = |name: &str| learning.objective.holding(name).map(|holding| holding.share);
+        for (weight, share) in
+            weights.iter().filter(|_| state.is_none()).filter_map(|weight| Some((weight, share_of(&weight.name)?)))
+        {
+            let mut whole = vec![0; share.count * size_of::<f32>()];
+            trainee.initialize(weight, settings.seed, &mut whole)?;
+            trainer.variables.insert(weight.name.clone(), holding(&weight.name, &share, &whole)?);
         }
         folder.begin(&description, &files)?;
-        if let Some(missing) = weights.iter().find(|weight| !trainer.variables.contains_key(&weight.name)) {
-            return Err(schwann_train::Error::Misfit(missing.name.clone()).into());
+        if let Some(state) = &state {
+            for name in state.names().chain(weights.iter().map(|weight| &*weight.name)) {
+                if let Some(share) = share_of(name).filter(|_| !trainer.variables.contains_key(name)) {
+                    trainer
+                        .variables
+                        .insert(name.into(), holding(name, &share, &state.whole(name).unwrap_or_default())?);
+                }
+            }
+            let saved = &state.position;
+            trainer.progress = Progress {
+                steps: saved.batches,
+                loss_scale: saved.loss_scale,
+                calm_steps: saved.calm_steps,
+                ..trainer.progress
+            };
         }
+        host.rank.iter().try_for_each(|rank| folder.expect_shared(rank, &description))?;
+        let (updates, mesh) = (state.map_or(0, |state| state.position.updates), execution.mesh);
         Ok(Self {
-            updates: restored.unwrap_or(0),
+            updates,
             settings,
             examples,
             order: Vec::new(),
             folder,
             host,
+            mesh,
             trainer,
             weights,
-            objectives,
+            learning,
+            validating,
+            counts_hits,
         })
     }
 
@@ -138,46 +156,73 @@ impl Run {
         }
         let places = self.order.chunks(self.per_update()).nth(within).expect("the epoch has this update");
         let (groups, targets) = (self.settings.groups(self.updates + 1, self.total()), self.examples.targets(places));
-        let mut stepped = Stepped { loss: 0.0, rate: groups[0].rate, targets, norm: None, samples: Vec::new() };
-        let (mut batches, (objective, inputs)) = (places.chunks(self.settings.batch_size), &mut self.objectives[0]);
-        while let Some(batch) = batches.next() {
-            let (share, groups) =
-                (self.examples.targets(batch) as f64 / targets as f64, (batches.len() == 0).then_some(&groups[..]));
-            let report =
-                self.trainer.step(objective, &self.examples.batch(batch, inputs, &self.host)?, share, groups)?;
-            stepped = Stepped {
-                loss: stepped.loss + share * report.loss(),
-                norm: report.norm,
-                samples: report.samples,
-                ..stepped
-            };
-        }
+        let (batches, Goal { objective, inputs }): (Vec<_>, _) =
+            (places.chunks(self.settings.batch_size).collect(), &mut self.learning);
+        let (share_of, mesh) = (|batch: &[usize]| self.examples.targets(batch) as f64 / targets as f64, &self.mesh);
+        let batch = |turn: usize| {
+            let bound = |replica: usize| batches[turn].len() * replica / mesh.size(Axis::Data);
+            let own = &batches[turn][bound(mesh.place(Axis::Data))..bound(mesh.place(Axis::Data) + 1)];
+            // In a short batch, a rank without an example takes one that does not count.
+            let inputs =
+                self.examples.batch(if own.is_empty() { &batches[turn][..1] } else { own }, inputs, &self.host)?;
+            Ok::<_, Error>(Batch { inputs, weight: share_of(own) })
+        };
+        let mut reports = self.trainer.step(objective, batches.len(), batch, Some(&groups))?;
+        let loss = reports.iter().zip(&batches).map(|(report, batch)| share_of(batch) * report.loss()).sum();
+        let last = reports.pop().expect("an update has a batch");
         self.updates += 1;
-        Ok(stepped)
+        Ok(Stepped { loss, rate: groups[0].rate, targets, norm: last.norm, samples: last.samples })
     }
 
     /// In `float32`, and without dropout.
     pub fn score(&mut self, examples: &Examples) -> Result<Score, Error> {
-        let (places, (objective, inputs)): (Vec<usize>, _) = ((0..examples.count()).collect(), &mut self.objectives[1]);
-        let (mut loss, mut hits, targets) = (0.0, None, examples.targets(&places) as f64);
-        for batch in places.chunks(self.settings.batch_size) {
-            let report = self.trainer.evaluate(objective, &examples.batch(batch, inputs, &self.host)?)?;
-            loss += report.loss() * examples.targets(batch) as f64 / targets;
-            hits = report.outputs.get(1).map(|own| own.floats()[0] + hits.unwrap_or(0.0));
+        let (places, Goal { objective, inputs }): (Vec<usize>, _) =
+            ((0..examples.count()).collect(), &mut self.validating);
+        let (replicas, mut sums) = (self.mesh.size(Axis::Data), [0.0; 2]);
+        for batch in
+            places.chunks(self.settings.batch_size / replicas).skip(self.mesh.place(Axis::Data)).step_by(replicas)
+        {
+            let report = self.trainer.evaluate(objective, examples.batch(batch, inputs, &self.host)?)?;
+            sums[0] += report.loss() * examples.targets(batch) as f64;
+            sums[1] += report.outputs.get(1).map_or(0.0, |hits| hits.floats()[0]);
         }
-        Ok(Score { loss, accuracy: hits.map(|hits| hits / targets) })
+        if let Some(rank) = &self.host.rank {
+            let speaks = self.mesh.place(Axis::Tensor) == 0
+                && self.mesh.place(Axis::Pipeline) + 1 == self.mesh.size(Axis::Pipeline);
+            let all =
+                rank.exchange("score", sums.map(|sum| if speaks { sum } else { 0.0 }.to_le_bytes()).as_flattened())?;
+            sums = [0, 1].map(|place| all.iter().map(|theirs| f64::from_le_bytes(theirs.as_chunks().0[place])).sum());
+        }
+        let [loss, accuracy] = sums.map(|sum| sum / examples.targets(&places) as f64);
+        Ok(Score { loss, accuracy: self.counts_hits.then_some(accuracy) })
     }
 
     /// Writes the checkpoint, unless a weight is not finite.
-    pub fn save(&self) -> Result<(), Error> {
-        self.folder.save(&self.trainer, &self.weights, self.updates)
+    pub fn save(&mut self) -> Result<(), Error> {
+        self.folder.save(
+            (&self.trainer, &self.learning.objective, self.host.rank.as_deref()),
+            &self.weights,
+            self.updates,
+        )
     }
 
-    /// The name and the elements of each weight.
+    /// The name of each weight that this rank has a share of, and the elements of that.
     pub fn weights(&self) -> impl Iterator<Item = (&Name, impl Iterator<Item = f32> + Clone)> {
-        self.weights.iter().map(|weight| {
-            let bytes = (*self.trainer.variables[&weight.name]).as_ref();
-            (&weight.name, bytes.as_chunks().0.iter().map(|&own| f32::from_le_bytes(own)))
+        self.weights.iter().filter_map(|weight| {
+            let bytes = (**self.trainer.variables.get(&weight.name)?).as_ref();
+            Some((&weight.name, bytes.as_chunks().0.iter().map(|&own| f32::from_le_bytes(own))))
         })
+    }
+
+    /// The bytes of this rank's weights, and of its optimizer's moments.
+    pub fn memory(&self) -> [usize; 2] {
+        let mut bytes = [0; 2];
+        for (name, memory) in
+            self.trainer.variables.iter().filter(|(name, _)| self.learning.objective.holding(name).is_some())
+        {
+            bytes[usize::from(self.weights.binary_search_by_key(&name, |weight| &weight.name).is_err())] +=
+                (**memory).as_ref().len();
+        }
+        bytes
     }
 }

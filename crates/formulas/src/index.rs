@@ -48,7 +48,7 @@ pub fn write_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>], updates: Expr<'g>, up
     let [flat, positions] = flatten_at(x, coordinates);
     let count = [positions.ty().count()];
     let updates = updates.reshape(&[&count, &x.shape()[coordinates.len()..]].concat());
-    x.builder().apply(Scatter { update }, &[flat, positions.reshape(&count), updates]).reshape(&x.shape())
+    x.builder().apply(Scatter { axis: 0, update }, &[flat, positions.reshape(&count), updates]).reshape(&x.shape())
 }
 
 /// The first `count` entries of `axis` in sorted order, and their places.

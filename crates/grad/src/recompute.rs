@@ -34,7 +34,9 @@ impl<'g> Recomputation<'g> {
         let cuts = cuts(&values, &last_readers);
         let fate = |place: usize| {
             let cut = *cuts.get(cuts.partition_point(|&cut| cut < place))?;
-            let is_repeatable = values[place].definition().is_some_and(|(op, _)| !op.is_dynamic());
+            // Other ranks may cut elsewhere.
+            let is_repeatable =
+                values[place].definition().is_some_and(|(op, _)| !op.is_dynamic() && !op.communicates());
             let is_dropped = is_repeatable && last_readers[place] <= cut;
             Some((values[place].value(), if is_dropped { Activation::Dropped } else { Activation::Kept }))
         };
@@ -74,9 +76,9 @@ fn activations(result: Expr<'_>) -> Vec<Expr<'_>> {
     }
     let mut found = BTreeMap::new();
     for (value, x) in reached {
-        if x.definition()
-            .is_none_or(|(_, operands)| operands.iter().any(|operand| found.contains_key(&operand.value())))
-        {
+        if x.definition().is_none_or(|(op, operands)| {
+            op.communicates() || operands.iter().any(|operand| found.contains_key(&operand.value()))
+        }) {
             found.insert(value, x);
         }
     }

@@ -176,8 +176,12 @@ fn products_with_zeros_among_their_factors() {
 #[test]
 fn scatters_whose_writes_meet() {
     for &update in Update::ALL {
+        check(&[&[2, 4], &[2, 3]], |x, _| {
+            x[0].builder().apply(ops::Scatter { axis: 1, update }, &[x[0], integers(x[0], &[3], &[3, 0, -1]), x[1]])
+        });
         check(&[&[4, 2], &[5, 2]], |x, _| {
-            x[0].builder().apply(ops::Scatter { update }, &[x[0], integers(x[0], &[5], &[3, 0, -1, 3, 1]), x[1]])
+            x[0].builder()
+                .apply(ops::Scatter { axis: 0, update }, &[x[0], integers(x[0], &[5], &[3, 0, -1, 3, 1]), x[1]])
         });
     }
 }

@@ -87,6 +87,9 @@ pub enum EvalError {
         /// What it said.
         problem: String,
     },
+    /// Another rank has failed, left or not answered.
+    #[error("{0}")]
+    Ranks(String),
     /// The run was told to give up.
     #[error("it was stopped")]
     Stopped,
@@ -112,7 +115,7 @@ impl EvalError {
     /// Attributes the error to a source node, unless it names one already or is no node's fault.
     pub fn at(self, origin: &Name) -> Self {
         match self {
-            Self::At { .. } | Self::NotANumber { .. } | Self::Stopped => self,
+            Self::At { .. } | Self::NotANumber { .. } | Self::Ranks(_) | Self::Stopped => self,
             _ if origin.is_empty() => self,
             _ => Self::At { origin: origin.clone(), error: Box::new(self) },
         }

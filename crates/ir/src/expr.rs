@@ -278,6 +278,11 @@ impl<'g> Expr<'g> {
         self.reduce(Reduction::Sum, axes) / self.builder.size(&count).cast(self.dtype())
     }
 
+    /// The sum over the ranks of `group`.
+    pub fn all_reduce(self, group: &ops::Group) -> Self {
+        if group.size() == 1 { self } else { self.builder.apply(ops::AllReduce { group: group.clone() }, &[self]) }
+    }
+
     /// The matrix product over the last two axes, broadcasting the others.
     pub fn matmul(self, other: Self) -> Self {
         let (left, right) = (self.shape(), other.shape());

@@ -17,6 +17,7 @@ pub(crate) fn intended_rank(op: &Op, operands: &[Expr]) -> usize {
     match op {
         Op::Const(op) => op.value.shape().len(),
         Op::Param(op) => op.ty.rank(),
+        Op::Receive(op) => op.ty.rank(),
         Op::Collect(op) => op.ty.rank(),
         Op::SizeValues(op) => op.shape.len(),
         Op::Reshape(op) => op.shape.len(),

@@ -52,7 +52,7 @@ const EVERY_OPERATOR: &str = r#"fn(x: float32[n, 4], image: float32[n, 2, h, 5],
   %38 = swish(x, hard=true)
   %39 = reinterpret(%38, to=int32)
   %40 = argsort(%39, descending=true)
-  %41 = scatter(%33, %33, %33, update=add)
+  %41 = scatter(%33, %33, %33, axis=0, update=add)
   %42 = tick()
   %43 = random(%5, %42, shape=[n, 2])
   %44 = insert(%35, x, %5)

@@ -18,6 +18,7 @@ mod gather;
 mod integers;
 mod map;
 mod math;
+mod message;
 mod peak;
 mod product;
 mod quantize;
@@ -34,6 +35,7 @@ mod winograd;
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use attention::{Attention, AttentionGradient};
 pub use cross_entropy::CrossEntropy;
@@ -42,6 +44,7 @@ pub use formula::{Formula, Instruction, Source};
 pub use gather::Gather;
 pub use integers::Integers;
 pub use map::Map;
+pub use message::Transfer;
 pub use peak::peak_flops;
 pub use product::{Compression, Product};
 pub use quantize::{Grid, Quantize, QuantizeColumns};
@@ -50,6 +53,7 @@ pub use reduce::Reduce;
 pub use reference::Reference;
 pub use rows::{Norm, NormGradient, Softmax};
 use schwann_ir::{DType, EvalError, Sizes};
+use schwann_ranks::Rank;
 pub use sequential::{Scatter, Sequential};
 pub use simd::{Factors, Isa, Target, second_cache_bytes, with_subnormals_flushed};
 pub use space::{MAX_OPERANDS, Pointers};
@@ -114,6 +118,8 @@ pub struct Context<'a> {
     pub threads: usize,
     /// The values of the symbols.
     pub sizes: &'a Sizes,
+    /// Its end of the job, if it is one of several ranks.
+    pub rank: Option<&'a Arc<Rank>>,
 }
 
 /// A computation with everything but the sizes decided. Its `Debug` form identifies what it computes.
@@ -141,6 +147,11 @@ pub trait Kernel: fmt::Debug + Send + Sync {
         false
     }
 
+    /// Whether it sends or receives, so that it must happen in each run.
+    fn communicates(&self) -> bool {
+        false
+    }
+
     /// Prepares to run on operands with these layouts. The output is not empty.
     ///
     /// # Panics
@@ -163,6 +174,11 @@ pub struct Work {
 pub trait Job: Send + Sync {
     /// How much there is to do.
     fn work(&self) -> Work;
+
+    /// The bytes that it sends to other ranks.
+    fn sent(&self) -> usize {
+        0
+    }
 
     /// An operand of which `chunks` read a long stretch from front to back, and that stretch in bytes.
     fn streamed(&self, _chunks: Range<usize>) -> Option<(usize, Range<usize>)> {

@@ -24,7 +24,7 @@ mod tojson;
 mod tokenizer;
 mod transcript;
 
-pub use batch::{BatchError, Batcher, CacheSettings, Forward, Logits, SequenceId};
+pub use batch::{BatchError, Batcher, Cache, CacheSettings, Forward, Logits, SequenceId, StateSize};
 pub use completion::{Chunk, Completion, Finish, Logprob};
 pub use decoding::Decoding;
 pub use engine::Engine;

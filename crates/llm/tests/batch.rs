@@ -20,7 +20,7 @@ fn digest(tokens: impl Iterator<Item = u32>) -> f32 {
 fn batcher(tokens: usize, shares_prefixes: bool, decoder_start: Option<u32>) -> (Batcher, Arc<AtomicUsize>) {
     let counter = Arc::new(AtomicUsize::new(0));
     let read = counter.clone();
-    let forward = move |inputs: Vec<(&'static str, Tensor)>, cache: &mut [&mut [u8]]| {
+    let forward = move |inputs: Vec<(&'static str, Tensor)>, cache: &mut [&mut [u8]], _: &[[usize; 2]]| {
         let inputs: HashMap<_, Vec<usize>> = inputs
             .into_iter()
             .map(|(name, values)| (name, values.ints().into_iter().map(|x| x as usize).collect()))
@@ -53,7 +53,8 @@ fn batcher(tokens: usize, shares_prefixes: bool, decoder_start: Option<u32>) -> 
         chat_template: None,
         special_tokens: BTreeMap::new(),
     };
-    let cache = CacheSettings { page_bytes: vec![PAGE], tokens, shares_prefixes };
+    let cache =
+        CacheSettings { states: vec![schwann_llm::StateSize { heads: 1, page_bytes: PAGE }], tokens, shares_prefixes };
     (Batcher::new(card, Box::new(forward), &cache).unwrap(), counter)
 }
 

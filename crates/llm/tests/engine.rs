@@ -26,7 +26,7 @@ impl Steps {
 fn engine() -> (Engine, Steps) {
     let steps = Steps::default();
     let record = steps.clone();
-    let forward = move |inputs: Vec<(&'static str, Tensor)>, _: &mut [&mut [u8]]| {
+    let forward = move |inputs: Vec<(&'static str, Tensor)>, _: &mut [&mut [u8]], _: &[[usize; 2]]| {
         let inputs: HashMap<_, _> = inputs.into_iter().map(|(name, values)| (name, values.ints())).collect();
         assert!(!inputs["tokens"].contains(&PANICKING.into()));
         if inputs["tokens"].contains(&FAILING.into()) {
@@ -46,7 +46,11 @@ fn engine() -> (Engine, Steps) {
         chat_template: None,
         special_tokens: BTreeMap::new(),
     };
-    let cache = CacheSettings { page_bytes: vec![PAGE], tokens: 4096, shares_prefixes: false };
+    let cache = CacheSettings {
+        states: vec![schwann_llm::StateSize { heads: 1, page_bytes: PAGE }],
+        tokens: 4096,
+        shares_prefixes: false,
+    };
     (Engine::new(Batcher::new(card, Box::new(forward), &cache).unwrap()).unwrap(), steps)
 }
 

@@ -1,9 +1,9 @@
 //! Named settings, from a JSON file or from GGUF's metadata. An error names the file and the field.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Map, Value};
 
@@ -63,12 +63,16 @@ pub struct Config {
     /// Precedes the names of the fields in errors.
     prefix: String,
     fields: Map<String, Value>,
-    asked_for: RefCell<BTreeSet<String>>,
+    asked_for: Mutex<BTreeSet<String>>,
 }
 
 impl Config {
     pub fn new(path: &Path, fields: Map<String, Value>) -> Self {
-        Self { path: path.into(), prefix: String::new(), fields, asked_for: RefCell::default() }
+        Self { path: path.into(), prefix: String::new(), fields, asked_for: Mutex::default() }
+    }
+
+    fn asked_for(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.asked_for.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -116,7 +120,7 @@ impl Config {
     }
 
     pub fn value(&self, key: &str) -> Option<&Value> {
-        self.asked_for.borrow_mut().insert(key.into());
+        self.asked_for().insert(key.into());
         self.fields.get(key).filter(|value| !value.is_null())
     }
 
@@ -171,7 +175,7 @@ impl Config {
 
     /// Fails if any field that was never asked for is set, other than the `harmless` ones.
     pub fn refuse_the_rest(&self, harmless: &[&str]) -> Result<()> {
-        let is_unknown = |key: &&String| !harmless.contains(&key.as_str()) && !self.asked_for.borrow().contains(*key);
+        let is_unknown = |key: &&String| !harmless.contains(&key.as_str()) && !self.asked_for().contains(*key);
         self.fields.keys().filter(is_unknown).try_for_each(|key| self.refuse(key))
     }
 

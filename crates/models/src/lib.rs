@@ -15,7 +15,7 @@
 //! | `key_offsets` | `int64[S + 1]` | The running sum of their whole lengths. |
 //! | `wanted` | `int64[R]` | The tokens to give logits for. |
 //! | `pages` | `bool[0, P]` | Only gives the number of pages. |
-//! | `cache.L.keys`, `cache.L.values` | `[P * heads * PAGE, head size]` | The state of layer `L`. |
+//! | `cache.L.keys`, `cache.L.values` | `[heads, P * PAGE, head size]` | The state of layer `L`. |
 //!
 //! An encoder-decoder also takes `source_tokens`, `source_positions`, `source_slots` and `source_offsets` for the whole
 //! sources that are new in this run, and `memory_table` and `memory_offsets` for the pages that hold every source.

@@ -60,6 +60,7 @@ fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResult<O
         "cores" => &|options| Ok(options.cores(counts(value).ok_or_else(|| wrong("a list or a range of ints"))?)),
         "replicas" => &|options| Ok(options.replicas(positive()?)),
         "stages" => &|options| Ok(options.stages(positive()?)),
+        "tp_degree" => &|options| Ok(options.tp_degree(positive()?)),
         "dynamic_batch" => &|options| Ok(options.dynamic_batch(flag()?)),
         "timeout" => {
             &|options| Ok(options.timeout(seconds(value).ok_or_else(|| wrong("a positive number of seconds"))?))

@@ -109,5 +109,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(frameworks::aten_operators, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::aten_obstacles, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::run_on_openmp, module)?)?;
+    module.add_function(wrap_pyfunction!(training::job, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use numpy::PyUntypedArray;
+use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use schwann::training::{setting, unwrap, wrap};
-use schwann_compiler::Format;
+use schwann_compiler::{Format, Share, Style, TensorPlan};
 use schwann_grad::GRADIENT_SUFFIX;
 use schwann_ir::Tensor;
 use schwann_ir::ops::{Custom, Implementation, Outline};
-use schwann_runtime::Host;
-use schwann_train::{Group, Objective, Optimizer, Recipe};
+use schwann_ranks::Channel;
+use schwann_runtime::{Host, lend_zeros};
+use schwann_train::{Axis, Batch, Group, Mesh, Objective, Optimizer, Parallelism, Recipe};
 
 use crate::arguments;
 use crate::arrays::{self, Shared};
@@ -25,11 +26,46 @@ pub struct Trainer {
     core: Mutex<Core>,
     host: Host,
     format: Format,
+    mesh: Mesh,
 }
 
 struct Core {
     trainer: schwann_train::Trainer,
     objectives: Vec<Objective>,
+}
+
+/// How the ranks divide a step.
+#[derive(FromPyObject)]
+pub struct Division {
+    tp_degree: usize,
+    /// The style of each weight.
+    tp_plan: Option<HashMap<String, String>>,
+    sequence_parallel: bool,
+    pp_degree: usize,
+    zero1: bool,
+}
+
+impl Division {
+    fn parallelism(self) -> PyResult<Parallelism> {
+        let styled = |(name, style): (String, String)| {
+            let unknown = || {
+                failure(format!(
+                    "`{name}` cannot be split as `{style}`; choose {}",
+                    Style::ALL.map(Style::name).join(", ")
+                ))
+            };
+            Ok((name.as_str().into(), Style::ALL.into_iter().find(|own| own.name() == style).ok_or_else(unknown)?))
+        };
+        let styles = self.tp_plan.map(|plan| plan.into_iter().map(styled).collect::<PyResult<_>>()).transpose()?;
+        let plan = TensorPlan { styles, splits_tokens: self.sequence_parallel, ..TensorPlan::default() };
+        Ok(Parallelism { tensor: self.tp_degree, plan, pipeline: self.pp_degree, divides_optimizer: self.zero1 })
+    }
+}
+
+/// This process's rank in its MPI job, and the number of ranks. The first call waits for all of them.
+#[pyfunction]
+pub fn job(py: Python) -> PyResult<(usize, usize)> {
+    Ok(without_gil(py, schwann_ranks::launched)?.map_err(failure)?.map_or((0, 1), |rank| (rank.index(), rank.count())))
 }
 
 /// A parameter group of a PyTorch optimizer.
@@ -67,16 +103,80 @@ impl Settings {
 #[pymethods]
 impl Trainer {
     #[new]
-    #[pyo3(signature = (seed, **keywords))]
-    fn new(seed: u64, keywords: Option<&Bound<PyDict>>) -> PyResult<Self> {
-        let (host, format) = setting(&arguments::options(keywords)?).map_err(failure)?;
-        let core = Core { trainer: schwann_train::Trainer::new(seed, &host), objectives: Vec::new() };
-        Ok(Self { core: core.into(), host, format })
+    #[pyo3(signature = (seed, division, **keywords))]
+    fn new(py: Python, seed: u64, division: Division, keywords: Option<&Bound<PyDict>>) -> PyResult<Self> {
+        let (options, (own, count)) = (arguments::options(keywords)?, job(py)?);
+        let mesh = Mesh::new(division.parallelism()?, own, count).map_err(failure)?;
+        let (mut hosts, format) = without_gil(py, || setting(&options, 1))?.map_err(failure)?;
+        let (host, mut seed) = (hosts.remove(0), seed.to_le_bytes());
+        announce(py, &host, &mut seed)?;
+        let core =
+            Core { trainer: schwann_train::Trainer::new(u64::from_le_bytes(seed), &host), objectives: Vec::new() };
+        Ok(Self { core: core.into(), host, format, mesh })
+    }
+
+    /// Which of the data-parallel ranks this one is, and their number.
+    fn data_place(&self) -> (usize, usize) {
+        (self.mesh.place(Axis::Data), self.mesh.size(Axis::Data))
+    }
+
+    /// Gives `array` the elements that it has on rank 0.
+    fn announce(&self, name: &str, array: &Bound<PyUntypedArray>) -> PyResult<()> {
+        announce(array.py(), &self.host, Shared::new(name, array)?.as_mut())
+    }
+
+    /// Copies this rank's share of a variable, or of one `moment` of it, out of the whole `array`.
+    fn load(&mut self, objective: usize, name: &str, moment: Option<&str>, array: &Bound<PyAny>) -> PyResult<()> {
+        let (name, whole, core) = (variable(name, moment), unwrap(arrays::to_tensor(name, array)?), self.core());
+        let Some(share) = core.objective(objective)?.holding(&name).map(|own| own.share) else { return Ok(()) };
+        if share.count != whole.len() {
+            return Err(failure(schwann_train::Error::Misfit(name)));
+        }
+        let mut memory = lend_zeros(share.len() * whole.dtype().size()).map_err(failure)?;
+        share.take(whole.bytes(), (*memory).as_mut());
+        core.trainer.variables.insert(name, memory);
+        Ok(())
+    }
+
+    /// Makes a moment start from zero again.
+    fn forget(&mut self, name: &str, moment: &str) {
+        self.core().trainer.variables.remove(&variable(name, Some(moment)));
+    }
+
+    /// Copies the shares of all ranks into the whole `array`.
+    fn gather(&mut self, name: &str, moment: Option<&str>, array: &Bound<PyUntypedArray>) -> PyResult<()> {
+        let (name, rank) =
+            (variable(name, moment), self.host.rank.clone().ok_or_else(|| failure("there are no other ranks"))?);
+        let (Core { trainer, objectives }, mut whole, count) = (self.core(), Shared::new(&name, array)?, array.len());
+        let holding = objectives.iter().find_map(|objective| objective.holding(&name)).filter(|own| own.is_first);
+        let own = holding.map(|own| own.share).zip(trainer.variables.get(&name).map(|memory| (**memory).as_ref()));
+        let share = serde_json::to_vec(&own.as_ref().map(|(share, _)| share)).map_err(failure)?;
+        let bytes = own.map_or(&[][..], |(_, bytes)| bytes);
+        let exchange = || Ok::<_, schwann_ranks::Error>((rank.exchange(&name, &share)?, rank.exchange(&name, bytes)?));
+        let (shares, parts) = without_gil(array.py(), exchange)?.map_err(failure)?;
+        for (share, part) in shares.iter().zip(parts) {
+            let Some(share) = serde_json::from_slice::<Option<Share>>(share).map_err(failure)? else { continue };
+            if share.count != count || part.len() != share.len() * array.dtype().itemsize() {
+                return Err(failure(schwann_train::Error::Misfit(name)));
+            }
+            share.put(&part, whole.as_mut());
+        }
+        Ok(())
+    }
+
+    /// The bytes of each variable on this rank.
+    fn memory(&mut self) -> HashMap<String, usize> {
+        self.core()
+            .trainer
+            .variables
+            .iter()
+            .map(|(name, memory)| (name.to_string(), (**memory).as_ref().len()))
+            .collect()
     }
 
     /// Makes `array` the memory of a variable, or of one `moment` of it.
     fn share(&mut self, name: &str, moment: Option<&str>, array: &Bound<PyUntypedArray>) -> PyResult<()> {
-        let name = moment.map_or(name.into(), |moment| schwann_train::Trainer::moment(name, moment));
+        let name = variable(name, moment);
         let (memory, variables) = (Shared::new(&name, array)?, &mut self.core().trainer.variables);
         variables.remove(&name);
         let own = memory.as_ref().as_ptr_range();
@@ -112,13 +212,14 @@ impl Trainer {
             host.operators.insert(schwann_aten::CALLBACKS, &name, Arc::new(Callback(function)));
         }
         let groups = groups.into_iter().map(|(name, group)| (name.into(), group)).collect();
-        let recipe = Recipe { groups, format: self.format, clip, recomputes, samples: false };
+        let recipe = Recipe { groups, format: self.format, clip, recomputes, samples: false, mesh: self.mesh.clone() };
         let objective = without_gil(py, || {
             let module = schwann_aten::import(text, Vec::new()).map_err(failure)?;
             Objective::new(module, recipe, host).map_err(failure)
         })??;
         let (trained, objectives) =
             (objective.trained().map(|name| name.to_string()).collect(), &mut self.core().objectives);
+        objectives.iter().try_for_each(|earlier| objective.expect_divided_as(earlier)).map_err(failure)?;
         objectives.push(objective);
         Ok((objectives.len() - 1, trained))
     }
@@ -126,23 +227,32 @@ impl Trainer {
     /// Drops all objectives.
     fn clear(&mut self) {
         self.core().objectives.clear();
+        // The next may be divided otherwise.
+        if self.mesh.count() > 1 {
+            self.core().trainer.variables.clear();
+        }
     }
 
-    /// Gives the outputs, and the norm of the gradients if it was taken.
+    /// Takes the inputs and the weight of each batch. Gives the loss of each, and the norm of the gradients if it was taken.
     fn step<'py>(
         &mut self,
         py: Python<'py>,
         objective: usize,
-        inputs: Vec<Bound<'py, PyAny>>,
-        weight: f64,
+        batches: Vec<(Vec<Bound<'py, PyAny>>, f64)>,
         groups: Option<Vec<Settings>>,
     ) -> PyResult<(Vec<Bound<'py, PyUntypedArray>>, Option<f64>)> {
         let groups: Option<Vec<Group>> = groups.map(|all| all.iter().map(Settings::group).collect());
-        let (inputs, Core { trainer, objectives }) = (tensors(&inputs)?, self.core());
-        let objective = objectives.get_mut(objective).ok_or_else(|| failure("there is no such objective"))?;
-        let step = || schwann_runtime::on_openmp(|| trainer.step(objective, &inputs, weight, groups.as_deref()));
-        let report = without_gil(py, step)?.map_err(failure)?;
-        Ok((to_arrays(py, report.outputs)?, report.norm))
+        let batches =
+            batches.iter().map(|(inputs, weight)| Ok((tensors(inputs)?, *weight))).collect::<PyResult<Vec<_>>>()?;
+        let Core { trainer, objectives } = self.core();
+        let objective = objectives.get_mut(objective).ok_or_else(no_objective)?;
+        let batch = |turn: usize| {
+            Ok::<_, schwann_train::Error>(Batch { inputs: batches[turn].0.clone(), weight: batches[turn].1 })
+        };
+        let step = || schwann_runtime::on_openmp(|| trainer.step(objective, batches.len(), batch, groups.as_deref()));
+        let reports = without_gil(py, step)?.map_err(failure)?;
+        let norm = reports.last().and_then(|last| last.norm);
+        Ok((to_arrays(py, reports.into_iter().map(|mut report| report.outputs.swap_remove(0)).collect())?, norm))
     }
 
     /// The kinds of step that have been compiled for the objectives.
@@ -155,6 +265,37 @@ impl Trainer {
     fn core(&mut self) -> &mut Core {
         self.core.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+impl Core {
+    fn objective(&self, number: usize) -> PyResult<&Objective> {
+        self.objectives.get(number).ok_or_else(no_objective)
+    }
+}
+
+fn no_objective() -> PyErr {
+    failure("there is no such objective")
+}
+
+fn variable(name: &str, moment: Option<&str>) -> schwann_ir::Name {
+    moment.map_or(name.into(), |moment| schwann_train::Trainer::moment(name, moment))
+}
+
+/// Gives `bytes` the contents that they have on rank 0.
+fn announce(py: Python, host: &Host, bytes: &mut [u8]) -> PyResult<()> {
+    let (Some(rank), channel) = (&host.rank, Channel::of("announcement")) else { return Ok(()) };
+    let announce = || match rank.index() {
+        // The others answer, so that rank 0 never holds a whole model for each of them.
+        0 => rank.others().try_for_each(|peer| {
+            rank.send(peer, channel, (&*bytes).into());
+            rank.receive(peer, channel).map(drop)
+        }),
+        _ => rank.receive_exactly(0, channel, bytes.len()).map(|message| {
+            bytes.copy_from_slice(&message);
+            rank.send(0, channel, [][..].into());
+        }),
+    };
+    without_gil(py, announce)?.map_err(failure)
 }
 
 fn tensors(arrays: &[Bound<PyAny>]) -> PyResult<Vec<Tensor>> {

@@ -4,10 +4,12 @@
 //! the compiler, or in a stored graph, cannot reach outside the run's memory.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use schwann_compiler::{Segment, Step, Storage, View};
+use schwann_compiler::{Plan, Segment, Step, Storage, View};
 use schwann_ir::{Dim, EvalError, Name, Sizes};
 use schwann_kernels::{Context, Job, Layout, MAX_OPERANDS};
+use schwann_ranks::Rank;
 use smallvec::SmallVec;
 
 use crate::Machine;
@@ -48,7 +50,12 @@ pub(crate) struct Call {
 }
 
 impl Binding {
-    pub fn new(segment: &Segment, sizes: &Sizes, machine: Machine) -> Result<Self, EvalError> {
+    pub fn new(
+        segment: &Segment,
+        sizes: &Sizes,
+        machine: Machine,
+        rank: Option<&Arc<Rank>>,
+    ) -> Result<Self, EvalError> {
         segment.requirements.iter().try_for_each(|(requirement, origin)| requirement.check(sizes, origin))?;
         let buffer = |buffer: &schwann_compiler::Buffer| {
             let shape = buffer.ty.eval_shape(sizes)?;
@@ -57,7 +64,7 @@ impl Binding {
         };
         let mut buffers = segment.buffers.iter().map(buffer).collect::<Result<Vec<_>, EvalError>>()?;
 
-        let context = Context { isa: machine.isa, threads: machine.threads, sizes };
+        let context = Context { isa: machine.isa, threads: machine.threads, sizes, rank };
         let mut calls: Vec<Call> = Vec::with_capacity(segment.steps.len());
         for (index, step) in segment.steps.iter().enumerate() {
             let (mut layouts, mut operands) = (SmallVec::<[Layout; 5]>::new(), SmallVec::new());
@@ -197,4 +204,34 @@ fn place_temporaries(segment: &Segment, calls: &[Call], buffers: &mut [BoundBuff
         buffer.offset.get_or_insert(0);
     }
     Some(len)
+}
+
+/// What a run of a plan takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    /// The bytes of its temporaries.
+    pub scratch: usize,
+    /// Those of its outputs, and of the values that pass between its segments.
+    pub outputs: usize,
+    /// Those that it sends to other ranks.
+    pub sent: usize,
+}
+
+impl Demand {
+    /// Worked out without any memory or weights. All of the plan's symbols must be among the `sizes`.
+    pub fn of(plan: &Plan, sizes: &Sizes, machine: Machine) -> Result<Self, EvalError> {
+        let mut demand = Self::default();
+        for segment in plan.program.segments() {
+            let binding = Binding::new(segment, sizes, machine, None)?;
+            let outputs = segment
+                .buffers
+                .iter()
+                .zip(&binding.buffers)
+                .filter(|(own, _)| matches!(own.storage, Storage::Output(_)));
+            demand.scratch = demand.scratch.max(binding.workspace());
+            demand.outputs += outputs.map(|(_, bound)| bound.bytes).sum::<usize>();
+            demand.sent += binding.calls.iter().map(|call| call.job.sent()).sum::<usize>();
+        }
+        Ok(demand)
+    }
 }

@@ -81,7 +81,7 @@ fn states(program: &Program, store: &Store, machine: Machine) -> Result<Vec<Stat
 }
 
 impl SegmentState {
-    pub fn binding(&self, segment: &Segment, sizes: &Sizes, machine: Machine) -> Result<Arc<Binding>, EvalError> {
+    pub fn binding(&self, segment: &Segment, sizes: &Sizes, host: &Host) -> Result<Arc<Binding>, EvalError> {
         /// Binding costs about a microsecond a step, so only the most recent are worth their memory.
         const KEPT: usize = 16;
         if let Some(mut bindings) = try_lock(&self.bindings)
@@ -90,7 +90,7 @@ impl SegmentState {
             bindings[..=place].rotate_right(1);
             return Ok(bindings[0].1.clone());
         }
-        let binding = Arc::new(Binding::new(segment, sizes, machine)?);
+        let binding = Arc::new(Binding::new(segment, sizes, host.machine, host.rank.as_ref())?);
         if let Some(mut bindings) = try_lock(&self.bindings) {
             bindings.insert(0, (sizes.clone(), binding.clone()));
             bindings.truncate(KEPT);

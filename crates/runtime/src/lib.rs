@@ -20,6 +20,7 @@ mod store;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use binding::Demand;
 pub use control::{Control, Lent, Limits, StepTime};
 pub use executable::Executable;
 pub use memory::{Workspaces, lend_zeros};
@@ -29,6 +30,7 @@ pub use pool::{Membership, for_each};
 use schwann_counters::Meter;
 use schwann_ir::ops::Operators;
 use schwann_kernels::Isa;
+use schwann_ranks::Rank;
 pub use store::{Store, Weight};
 
 /// What a plan runs on.
@@ -51,6 +53,8 @@ pub struct Host {
     pub operators: Operators,
     /// Counts its arithmetic and its temporaries.
     pub meter: Meter,
+    /// Its end of the job, if it is one of several ranks.
+    pub rank: Option<Arc<Rank>>,
 }
 
 impl Host {
@@ -62,7 +66,13 @@ impl Host {
 
 impl From<Machine> for Host {
     fn from(machine: Machine) -> Self {
-        Self { machine, placement: Arc::default(), operators: Operators::default(), meter: Meter::default() }
+        Self {
+            machine,
+            placement: Arc::default(),
+            operators: Operators::default(),
+            meter: Meter::default(),
+            rank: None,
+        }
     }
 }
 

@@ -129,7 +129,7 @@ impl Run<'_, '_, '_> {
         values: &mut Values,
         lent_for: &mut dyn FnMut(Value, usize) -> Option<Box<dyn Lent>>,
     ) -> Result<(), EvalError> {
-        let binding = state.binding(segment, sizes, self.host.machine)?;
+        let binding = state.binding(segment, sizes, self.host)?;
         let mut outputs = SmallVec::<[(usize, Value, Output); 4]>::new();
         for (index, buffer) in segment.buffers.iter().enumerate() {
             if let Storage::Output(value) = buffer.storage {

@@ -138,7 +138,7 @@ impl Store {
     }
 
     /// The weight with its elements in row-major order.
-    fn plain(&self, name: &Name, machine: Machine) -> Result<Tensor, EvalError> {
+    pub fn plain(&self, name: &Name, machine: Machine) -> Result<Tensor, EvalError> {
         let Weight { tensor, order } = self.weight(name)?;
         let Some(order) = order else { return Ok(tensor.clone()) };
         let dims = |sizes: &[usize]| sizes.iter().map(|&size| Dim::from(size)).collect::<Vec<_>>();
@@ -208,7 +208,7 @@ impl Store {
         let inputs = segment.buffers[1..].iter().map(|buffer| self.contents(&buffer.storage, machine));
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
         let inputs = inputs.iter().map(|bytes| bytes.as_deref().map_or(Memory::Temporary, Memory::Read));
-        let binding = Binding::new(segment, &Sizes::default(), machine)?;
+        let binding = Binding::new(segment, &Sizes::default(), machine, None)?;
         let (memory, mut workspace) = ([Memory::Write(output)].into_iter().chain(inputs), workspaces.lease());
         binding.launch(segment, memory, workspace.get(binding.workspace())?, |launch| {
             launch.run(0..binding.calls.len(), &Limits::default())

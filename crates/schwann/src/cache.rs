@@ -28,8 +28,8 @@ pub struct CacheInfo {
 
 /// The model of `source`: from the cache, or compiled and put there.
 pub(crate) fn compile(source: &Source, options: &Options, host: &Host) -> Result<Model, Error> {
-    // Nothing tells when the code of a custom operator changes.
-    if options.skips_cache || !host.operators.is_empty() {
+    // Nothing tells when the code of a custom operator changes, and no rank packs all weights.
+    if options.skips_cache || !host.operators.is_empty() || options.degree() != 1 {
         return source.compile(options, host);
     }
     let (cache, log) = (Cache::from_environment().map_err(Cause::CacheSetting)?, Log::from_environment()?);

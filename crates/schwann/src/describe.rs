@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schwann_ir::ops::{Param, Variant};
 use schwann_ir::{Graph, List, Op, Port};
 use serde::Serialize;
 
@@ -33,6 +34,8 @@ pub struct Description {
     pub replicas: usize,
     /// The stages of each.
     pub stages: usize,
+    /// The ranks that share each layer. Its threads, cores and kernels are those of the first.
+    pub tp_degree: usize,
     /// For each stage of each replica, its cores by the system's numbers, such as `0-3`. Empty if it may run anywhere.
     pub cores: Vec<String>,
     /// Its entry in the compile cache, if it has one.
@@ -101,7 +104,9 @@ impl Model {
         for step in self.usual.executable.plan().program.segments().into_iter().flat_map(|segment| &segment.steps) {
             *kernels.entry(step.kernel.name()).or_default() += 1;
         }
-        let weights = self.store().weights;
+        let params = self.definition.graph.all_nodes().into_iter().filter_map(|node| Param::of(&node.op));
+        let weights: BTreeMap<_, _> =
+            params.map(|Param { name, ty, .. }| (name, (ty.count().as_size().unwrap_or(0), ty.dtype))).collect();
         Description {
             inputs: ports(&self.definition.graph, self.definition.graph.inputs()),
             outputs: ports(&self.usual.graph, self.usual.graph.outputs()),
@@ -111,14 +116,14 @@ impl Model {
                 .iter()
                 .map(|(name, range)| (name.clone(), [*range.start(), *range.end()]))
                 .collect(),
-            parameters: weights.values().map(|weight| weight.tensor.len()).sum::<usize>()
-                + packed_codes(&self.definition.graph),
-            weight_bytes: weights.values().map(|weight| weight.tensor.bytes().len()).sum(),
+            parameters: weights.values().map(|(count, _)| count).sum::<usize>() + packed_codes(&self.definition.graph),
+            weight_bytes: weights.values().map(|(count, dtype)| count * dtype.size()).sum(),
             precision: PrecisionInfo::of(self),
             isa: self.host.machine.isa.target().name().into(),
             threads: self.host.machine.threads,
             replicas: self.host.placement.replicas(),
             stages: self.host.placement.stages(),
+            tp_degree: self.usual.shared.as_ref().map_or(1, |shared| shared.leader.degree()),
             cores: self.host.placement.groups().iter().map(ToString::to_string).collect(),
             cache: self.cached.clone(),
             kernels,

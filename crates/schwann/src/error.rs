@@ -44,6 +44,12 @@ impl Error {
         use Cause::*;
         match &*self.0 {
             Claim(schwann_cores::Error::Taken { .. } | schwann_cores::Error::Registry { .. }) => ErrorKind::System,
+            Ranks(schwann_ranks::Error::Setting(_))
+            | RankCount(_)
+            | OtherDegree { .. }
+            | SecondModel
+            | NotWithRanks(_) => ErrorKind::Option,
+            Ranks(_) | NoThread(_) | Run { error: EvalError::Ranks(_), .. } => ErrorKind::System,
             Late(_) => ErrorKind::Timeout,
             NotANumber { .. } => ErrorKind::NotANumber,
             Threads(_)
@@ -105,6 +111,20 @@ pub(crate) enum Cause {
     Indivisible { cores: usize, replicas: usize, stages: usize },
     #[error("a language model has no replicas, stages or timeout; open it several times, each on its own cores")]
     NotForLanguage,
+    #[error(transparent)]
+    Ranks(schwann_ranks::Error),
+    #[error("cannot use {0} ranks; choose from 1 to {max}", max = crate::host::MAX_RANKS)]
+    RankCount(usize),
+    #[error("the job has {ranks} processes, but the tensor-parallel degree is {degree}; make the two the same")]
+    OtherDegree { degree: usize, ranks: usize },
+    #[error("the other processes of this job serve a model already; start a job for each")]
+    SecondModel,
+    #[error(
+        "{0} for a model on one rank; leave out the tensor-parallel degree, which any artifact takes when it is loaded"
+    )]
+    NotWithRanks(&'static str),
+    #[error("cannot start the thread of a rank: {0}")]
+    NoThread(io::Error),
     #[error(transparent)]
     CacheSetting(schwann_cache::SettingError),
     #[error("{setting} cannot be `{name}`; choose one of {}", choices.join(", "))]

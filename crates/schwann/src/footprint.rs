@@ -2,16 +2,19 @@
 
 use std::path::Path;
 
-use schwann_compiler::{Plan, WeightFormat, optimize, outline_compression};
-use schwann_ir::{Dim, Op};
+use schwann_compiler::{Plan, TensorPlan, WeightFormat, optimize, outline_compression, shard};
+use schwann_ir::ops::Group;
+use schwann_ir::{Dim, Graph, Op, Sizes};
 use schwann_models::PAGE;
-use schwann_runtime::Store;
+use schwann_runtime::{Demand, Store};
 use serde::Serialize;
 
 use crate::error::Cause;
+use crate::host::MAX_RANKS;
 use crate::{Error, Options, language};
 
-/// The sizes that decide a language model's memory and speed.
+/// The sizes that decide a language model's memory and speed. With several ranks, the bytes and the arithmetic are those of the
+/// first, which has the largest share.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Footprint {
@@ -29,6 +32,8 @@ pub struct Footprint {
     pub token_bytes: usize,
     /// The arithmetic with weights for each token that it writes, where a multiply-add counts as two.
     pub token_flops: usize,
+    /// What it sends to other ranks for each token that it writes.
+    pub sent_bytes: usize,
     /// The instruction set that it is packed for.
     pub isa: String,
     /// The most threads for a step.
@@ -36,29 +41,46 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// That of the checkpoint whose `config.json` is at `path`, with the `weights` and `threads` of `options`.
+    /// That of the checkpoint whose `config.json` is at `path`, with the `weights`, `threads` and `tp_degree` of `options`.
     pub fn of(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         let (machine, format) = (options.host()?.machine, options.precision.weights(WeightFormat::F32)?);
         let (cache, precision) = language::arithmetic(matches!(format, WeightFormat::Int8 | WeightFormat::Int4));
         let (graph, card) = schwann_models::outline(path.as_ref(), cache).map_err(Cause::Checkpoint)?;
         let count = |dims: &[Dim]| Dim::product(dims).as_size().unwrap_or(0);
-        let counts = graph.nodes().iter().map(|node| match &node.op {
-            Op::Param(param) => [count(&param.ty.shape), 0],
-            Op::MatMul(_) => {
-                [0, 2 * graph.ty(node.operands[1]).shape.last_chunk::<2>().map_or(0, |matrix| count(matrix))]
-            }
-            _ => [0; 2],
+        let total = |graph: &Graph, own: &dyn Fn(&Op, &[Dim]) -> usize| -> usize {
+            graph
+                .nodes()
+                .iter()
+                .map(|node| own(&node.op, node.operands.get(1).map_or(&[], |&right| &graph.ty(right).shape)))
+                .sum()
+        };
+        let parameters = total(&graph, &|op, _| if let Op::Param(param) = op { count(&param.ty.shape) } else { 0 });
+        let degree = Some(options.degree())
+            .filter(|degree| (1..=MAX_RANKS).contains(degree))
+            .ok_or(Cause::RankCount(options.degree()))?;
+        let (whole, group) =
+            (optimize(&outline_compression(&graph, format)), Group { ranks: (0..degree).collect(), place: 0 });
+        let graph =
+            whole.and_then(|whole| shard(&whole, &group, &TensorPlan::default())).map_err(Cause::Invalid)?.graph;
+        let token_flops = total(&graph, &|op, right| {
+            right.last_chunk::<2>().filter(|_| matches!(op, Op::MatMul(_))).map_or(0, |matrix| 2 * count(matrix))
         });
-        let [parameters, token_flops] = counts.fold([0; 2], |all, own| [all[0] + own[0], all[1] + own[1]]);
-        let optimized = optimize(&outline_compression(&graph, format)).map_err(Cause::Invalid)?;
-        let [packed, plain] = Store::bytes_read(&Plan::new(&optimized, machine.isa.target(), &precision));
+        let (plan, mut one_token) = (Plan::new(&graph, machine.isa.target(), &precision), Sizes::default());
+        graph
+            .inputs()
+            .iter()
+            .flat_map(|port| &graph.ty(port.value).shape)
+            .flat_map(Dim::symbols)
+            .for_each(|symbol| one_token.set(symbol, 1));
+        let [packed, plain] = Store::bytes_read(&plan);
         Ok(Self {
             parameters,
             context_length: card.context_length,
             vocabulary: card.vocabulary,
             weight_bytes: packed + plain,
             streamed_bytes: packed,
-            token_bytes: language::page_bytes(&graph).ok_or(Cause::NotLanguage)?.iter().sum::<usize>() / PAGE,
+            token_bytes: language::page_bytes(&language::state_sizes(&graph).ok_or(Cause::NotLanguage)?) / PAGE,
+            sent_bytes: Demand::of(&plan, &one_token, machine).map_err(Cause::Prepare)?.sent,
             token_flops,
             isa: machine.isa.target().name().into(),
             threads: machine.threads,

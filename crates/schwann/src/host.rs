@@ -1,7 +1,10 @@
 //! Turns options and the environment into the cores, the instruction set and the custom operators of a model.
 
+use std::sync::Arc;
+
 use schwann_cores::{Cores, Grant, Topology};
 use schwann_kernels::{Isa, Target};
+use schwann_ranks::Rank;
 use schwann_runtime::{Host, Machine, Placement, available_cores};
 
 use crate::error::Cause;
@@ -9,6 +12,7 @@ use crate::options::parse_target;
 use crate::{Error, Options};
 
 pub(crate) const MAX_THREADS: usize = 1024;
+pub(crate) const MAX_RANKS: usize = 1024;
 
 /// The options that concern cores, as they were given.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +21,7 @@ pub(crate) struct Seating {
     pub cores: Option<Cores>,
     pub replicas: Option<usize>,
     pub stages: Option<usize>,
+    pub tp_degree: Option<usize>,
 }
 
 impl Options {
@@ -26,7 +31,42 @@ impl Options {
         let cap = parse_target("SCHWANN_ISA", cap.as_ref().map(|name| name.to_string_lossy()).as_deref())?;
         let (placement, threads) = self.seating.place(schwann_cores::grant().map_err(Cause::Claim)?)?;
         let machine = Machine { isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)), threads };
-        Ok(Host { machine, placement: placement.into(), operators: self.operators.load()?, meter: Default::default() })
+        Ok(Host {
+            machine,
+            placement: placement.into(),
+            operators: self.operators.load()?,
+            meter: Default::default(),
+            rank: None,
+        })
+    }
+
+    /// One for each rank of this process: its own in an MPI job, or else `count` that divide its cores. With too few cores, each
+    /// has one thread anywhere.
+    pub(crate) fn rank_hosts(&self, whole: &Host, count: usize) -> Result<Vec<Host>, Error> {
+        let cores = whole.placement.groups().first().map_or_else(schwann_cores::allowed, |&cores| cores.clone());
+        let host = |rank: Arc<Rank>, place: usize, sharers: usize| {
+            let own = Topology::of_this_machine(&cores).split(sharers).map(|mut groups| groups.swap_remove(place));
+            let usual = own.as_ref().map_or(1, |own| own.len().min(available_cores() / sharers).clamp(1, MAX_THREADS));
+            let machine = Machine { threads: self.seating.threads.unwrap_or(usual), ..whole.machine };
+            let placement = own.map_or(whole.placement.clone(), |own| Placement::new(Some(own), &[]).into());
+            Host { machine, placement, rank: Some(rank), ..whole.clone() }
+        };
+        if let Some(rank) = schwann_ranks::launched().map_err(Cause::Ranks)? {
+            // A launcher may or may not have bound its processes to cores.
+            let own = format!("{} {cores}", schwann_cores::machine_name());
+            let all = rank.exchange("cores", own.as_bytes()).map_err(Cause::Ranks)?;
+            let [place, sharers] = [rank.index(), rank.count()]
+                .map(|end| all[..end].iter().filter(|other| ***other == *own.as_bytes()).count());
+            return Ok(vec![host(rank, place, sharers)]);
+        }
+        match count {
+            1 => Ok(vec![whole.clone()]),
+            2..=MAX_RANKS => {
+                let ranks = Rank::in_process(count).map_err(Cause::Ranks)?.into_iter().enumerate();
+                Ok(ranks.map(|(place, rank)| host(rank.into(), place, count)).collect())
+            }
+            _ => Err(Cause::RankCount(count).into()),
+        }
     }
 }
 

@@ -7,11 +7,12 @@ use std::time::Instant;
 use schwann_compiler::{Format, Precision};
 use schwann_counters::Category;
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
-use schwann_llm::{Batcher, CacheSettings};
+use schwann_llm::{Batcher, CacheSettings, StateSize};
 use schwann_models::{Card, PAGE};
 use schwann_runtime::{Control, Host};
 
 use crate::error::Cause;
+use crate::ranks::Paging;
 use crate::{Error, Model, Options, Tensor, Value};
 
 /// Its key in an artifact's metadata.
@@ -27,28 +28,31 @@ pub(crate) struct Language {
 pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let model = Arc::new(model);
     let card = model.definition.metadata.get(CARD).and_then(|card| serde_json::from_value::<Card>(card.clone()).ok());
-    let (card, page_bytes) = card.zip(page_bytes(&model.definition.graph)).ok_or(Cause::NotLanguage)?;
+    let (card, whole) = card.zip(state_sizes(&model.definition.graph)).ok_or(Cause::NotLanguage)?;
     let tokens = match options.cache_tokens {
         Some(0) => return Err(Cause::EmptyCache.into()),
         Some(tokens) => tokens,
-        None => usual_cache_tokens(&card, page_bytes.iter().sum()),
+        None => usual_cache_tokens(&card, page_bytes(&whole)),
     };
-    let all_layers: usize = page_bytes.iter().sum();
-    let cache = CacheSettings { page_bytes, tokens, shares_prefixes: options.prefix_cache.unwrap_or(true) };
+    let shared = model.usual.shared.as_ref();
+    let states = shared.and_then(|shared| state_sizes(&shared.graph)).unwrap_or(whole.clone());
+    let all_layers = page_bytes(if shared.is_some_and(|shared| shared.leader.is_alone()) { &whole } else { &states });
+    let cache = CacheSettings { states, tokens, shares_prefixes: options.prefix_cache.unwrap_or(true) };
 
     let (network, used) = (model.clone(), Mutex::new(model.host.meter.charge(Category::KvCache)));
-    let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>, cache: &mut [&mut [u8]]| {
-        // Pages come into use in order, and cost memory from then on.
-        let slots = inputs.iter().filter(|(name, _)| name.ends_with("slots")).flat_map(|(_, slots)| slots.ints());
-        let pages = slots.max().map_or(0, |last| last as usize / PAGE + 1);
-        used.lock().unwrap_or_else(PoisonError::into_inner).raise_to(pages * all_layers);
+    let forward =
+        move |inputs: Vec<(&'static str, schwann_ir::Tensor)>, cache: &mut [&mut [u8]], copied: &[[usize; 2]]| {
+            // Pages come into use in order, and cost memory from then on.
+            let slots = inputs.iter().filter(|(name, _)| name.ends_with("slots")).flat_map(|(_, slots)| slots.ints());
+            let pages = slots.max().map_or(0, |last| last as usize / PAGE + 1);
+            used.lock().unwrap_or_else(PoisonError::into_inner).raise_to(pages * all_layers);
 
-        let inputs = inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor)))).collect();
-        let (start, outputs) =
-            (Instant::now(), network.compute(inputs, Control { state: cache, ..Control::default() }));
-        network.count(start, &outputs);
-        Ok(outputs.map_err(|error| error.to_string())?.get("logits").ok_or("the model gives no logits")?.0.clone())
-    };
+            let inputs = inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor)))).collect();
+            let (start, paging) = (Instant::now(), Paging { pages: tokens.div_ceil(PAGE), copied: copied.to_vec() });
+            let outputs = network.compute_paged(inputs, Control { state: cache, ..Control::default() }, paging);
+            network.count(start, &outputs);
+            Ok(outputs.map_err(|error| error.to_string())?.get("logits").ok_or("the model gives no logits")?.0.clone())
+        };
     Ok(Language { batcher: Batcher::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?, model })
 }
 
@@ -81,16 +85,22 @@ pub(crate) fn compile(path: &Path, options: &Options, host: &Host) -> Result<Mod
     Model::from_module(module, metadata, precision, options, host)
 }
 
-/// For each state, its size with one page.
-pub(crate) fn page_bytes(graph: &Graph) -> Option<Vec<usize>> {
+/// `None` unless it is the graph of a language model.
+pub(crate) fn state_sizes(graph: &Graph) -> Option<Vec<StateSize>> {
     let pages = graph.ty(graph.inputs().iter().find(|port| &*port.name == "pages")?.value).shape.get(1)?;
     let mut sizes = Sizes::default();
     sizes.set(Dim::as_symbol(pages)?, 1);
-    let bytes = graph.state().into_iter().map(|state| {
+    let states = graph.state().into_iter().map(|state| {
         let ty = graph.ty(state.before);
-        Some(ty.eval_shape(&sizes).ok()?.iter().product::<usize>() * ty.dtype.size())
+        let [heads, tokens, width] = ty.eval_shape(&sizes).ok()?[..] else { return None };
+        Some(StateSize { heads, page_bytes: tokens * width * ty.dtype.size() })
     });
-    bytes.collect()
+    states.collect()
+}
+
+/// The memory of one page in all of them.
+pub(crate) fn page_bytes(states: &[StateSize]) -> usize {
+    states.iter().map(|state| state.heads * state.page_bytes).sum()
 }
 
 /// Room for several whole contexts, as far as a bounded amount of memory allows.

@@ -32,6 +32,7 @@ mod model;
 mod options;
 mod precision;
 mod profile;
+mod ranks;
 mod running;
 mod signature;
 mod source;

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use schwann_artifact::{Artifact, Definition, Encoded, Provenance, encode, write_atomically};
 use schwann_compiler::{Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize};
 use schwann_counters::Charge;
-use schwann_ir::{Datum, Graph, Module, Name, Port, Requirement, Sizes, State};
+use schwann_ir::{Datum, EvalError, Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_kernels::Target;
-use schwann_runtime::{Executable, Host, Store};
+use schwann_runtime::{Control, Executable, Host, Store};
 
 use crate::defaults::Defaults;
 use crate::error::Cause;
+use crate::ranks::{Leader, Paging, Shared};
 use crate::running::{Batching, Conduct};
 use crate::signature::Signature;
 use crate::source::Source;
@@ -49,12 +50,27 @@ pub(crate) struct Variant {
     guards: Vec<Requirement>,
     /// After the passes.
     pub graph: Graph,
+    /// With several ranks, the leader's part.
     pub executable: Executable,
+    pub shared: Option<Shared>,
+}
+
+/// Where the weights of a model are.
+#[derive(Clone)]
+pub(crate) enum Weights {
+    Whole(Store),
+    Split(Arc<Leader>),
+}
+
+impl From<Store> for Weights {
+    fn from(store: Store) -> Self {
+        Self::Whole(store)
+    }
 }
 
 /// What is needed only when a guard of the usual variant fails. All variants share their packed weights.
 pub(crate) struct Reserve {
-    store: Store,
+    weights: Weights,
     variants: Vec<Arc<Variant>>,
 }
 
@@ -62,13 +78,31 @@ impl Variant {
     fn new(
         specialized: Specialized,
         precision: &Precision,
-        store: &mut Store,
+        weights: &mut Weights,
         host: &Host,
     ) -> Result<Arc<Self>, Error> {
         let graph = optimize(&specialized.graph).map_err(Cause::Invalid)?;
-        let plan = Plan::new(&graph, host.machine.isa.target(), precision);
-        let executable = Executable::new(plan, store, host.clone()).map_err(Cause::Prepare)?;
-        Ok(Arc::new(Self { guards: specialized.guards, graph, executable }))
+        let (shared, executable) = match weights {
+            Weights::Whole(store) => {
+                let plan = Plan::new(&graph, host.machine.isa.target(), precision);
+                (None, Executable::new(plan, store, host.clone()).map_err(Cause::Prepare)?)
+            }
+            Weights::Split(leader) => leader.compile(&graph).map(|(shared, own)| (Some(shared), own))?,
+        };
+        Ok(Arc::new(Self { guards: specialized.guards, graph, executable, shared }))
+    }
+
+    pub fn run(
+        &self,
+        inputs: &[Datum],
+        sizes: &Sizes,
+        control: Control,
+        paging: Paging,
+    ) -> Result<Vec<Datum>, EvalError> {
+        match &self.shared {
+            Some(shared) => shared.run(&self.executable, inputs, sizes, control, paging),
+            None => self.executable.run_with(inputs, sizes, control),
+        }
     }
 
     fn admits(&self, sizes: &Sizes) -> bool {
@@ -117,7 +151,18 @@ impl Model {
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
         options.usage.apply(&mut definition)?;
-        let model = options.precision.fulfil(definition, store, host, options.target_on(host)?)?.for_use(options)?;
+        if options.degree() != 1 && (host.placement.width() > 1 || options.precision.samples.is_some()) {
+            return Err(Cause::NotWithRanks("replicas, stages and samples are").into());
+        }
+        let assemble = |definition, store| {
+            if options.degree() == 1 {
+                return Self::assemble(definition, store, host);
+            }
+            let leader = Leader::new(&definition, store, options, host)?;
+            Self::assemble(definition, Weights::Split(leader.clone()), &leader.host)
+        };
+        let model =
+            options.precision.fulfil(definition, store, host, options.target_on(host)?, assemble)?.for_use(options)?;
         if options.usage.is_empty() { Ok(model) } else { model.checked() }
     }
 
@@ -139,18 +184,24 @@ impl Model {
         options: &Options,
     ) -> Result<Self, Error> {
         let defaults = |names| Defaults::new(names, source.clone(), &self.definition.precision, options);
-        Ok(Self { defaults: (!names.is_empty()).then(|| defaults(names)).transpose()?, ..self })
+        Ok(Self {
+            defaults: (!names.is_empty() && options.degree() == 1).then(|| defaults(names)).transpose()?,
+            ..self
+        })
     }
 
     /// Compiles `definition` as it is.
-    pub(crate) fn assemble(definition: Definition, mut store: Store, host: &Host) -> Result<Self, Error> {
-        let usual = Variant::new(specialized(&definition, None)?, &definition.precision, &mut store, host)?;
-        store.retain_for(usual.executable.plan());
+    pub(crate) fn assemble(definition: Definition, weights: impl Into<Weights>, host: &Host) -> Result<Self, Error> {
+        let mut weights = weights.into();
+        let usual = Variant::new(specialized(&definition, None)?, &definition.precision, &mut weights, host)?;
+        if let Weights::Whole(store) = &mut weights {
+            store.retain_for(usual.executable.plan());
+        }
         let (graph, state) = (&definition.graph, definition.graph.state());
         let is_passed = |port: &&Port| state.iter().all(|state| state.name != port.name);
         let [inputs, outputs] =
             [graph.inputs(), graph.outputs()].map(|ports| ports.iter().filter(is_passed).cloned().collect());
-        let reserve = Mutex::new(Reserve { store, variants: Vec::new() });
+        let reserve = Mutex::new(Reserve { weights, variants: Vec::new() });
         Ok(Self {
             state,
             inputs,
@@ -176,6 +227,9 @@ impl Model {
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) {
             return Err(Cause::NamedLikeSource(path.into()).into());
         }
+        if self.usual.shared.is_some() {
+            return Err(Cause::NotWithRanks("saving is").into());
+        }
         let (mut store, _on_its_cores) = (self.store(), self.host.placement.join());
         store.prepare(&plan, self.host.machine).map_err(Cause::Prepare)?;
         store.retain_for(&plan);
@@ -194,8 +248,16 @@ impl Model {
         encode(definition, &self.store(), &read_plain, self.host.machine.isa.target().name())
     }
 
+    pub(crate) fn weights(&self) -> Weights {
+        self.reserve().weights.clone()
+    }
+
+    /// With several ranks, the leader's share.
     pub(crate) fn store(&self) -> Store {
-        self.reserve().store.clone()
+        match self.weights() {
+            Weights::Whole(store) => store,
+            Weights::Split(leader) => leader.store(),
+        }
     }
 
     pub(crate) fn variant_for(&self, inputs: &[Datum], sizes: &Sizes) -> Result<Arc<Variant>, Error> {
@@ -217,7 +279,7 @@ impl Model {
         let has_room = reserve.variants.len() < MAX_VARIANTS;
         let specialized =
             if has_room { specialized(&self.definition, Some(sizes))? } else { unspecialized(&self.definition) };
-        let variant = Variant::new(specialized, &self.definition.precision, &mut reserve.store, &self.host)?;
+        let variant = Variant::new(specialized, &self.definition.precision, &mut reserve.weights, &self.host)?;
         reserve.variants.push(variant.clone());
         Ok(variant)
     }

@@ -37,7 +37,7 @@ impl Options {
         Self::default()
     }
 
-    /// The most threads for one run, or for each of its stages. By default its cores, within the cgroup's quota.
+    /// The most threads for one run, or for each of its stages or ranks. By default its cores, within the cgroup's quota.
     #[must_use]
     pub fn threads(mut self, threads: usize) -> Self {
         self.seating.threads = Some(threads);
@@ -64,6 +64,15 @@ impl Options {
     #[must_use]
     pub fn stages(mut self, count: usize) -> Self {
         self.seating.stages = Some(count);
+        self
+    }
+
+    /// Splits the weights and the work of each layer among this many ranks, which divide the cores. In a job that `mpiexec` or
+    /// `srun` has started, its processes are the ranks: rank 0 gets the model, and on the others opening it serves rank 0 and then
+    /// ends the process.
+    #[must_use]
+    pub fn tp_degree(mut self, ranks: usize) -> Self {
+        self.seating.tp_degree = Some(ranks);
         self
     }
 
@@ -202,6 +211,10 @@ impl Options {
     #[must_use]
     pub fn prefix_cache(self, is_on: bool) -> Self {
         Self { prefix_cache: Some(is_on), ..self }
+    }
+
+    pub(crate) fn degree(&self) -> usize {
+        self.seating.tp_degree.unwrap_or(1)
     }
 
     /// What to save for.

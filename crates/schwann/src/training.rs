@@ -6,11 +6,17 @@ use schwann_runtime::Host;
 
 use crate::{Error, Options, Tensor};
 
-/// The cores, and what the operands of products are rounded to.
-pub fn setting(options: &Options) -> Result<(Host, Format), Error> {
+/// That of this process alone.
+pub fn host(options: &Options) -> Result<Host, Error> {
+    options.host()
+}
+
+/// The host of each rank of this process, and what the operands of products are rounded to. Outside an MPI job it has all
+/// the `ranks`.
+pub fn setting(options: &Options, ranks: usize) -> Result<(Vec<Host>, Format), Error> {
     let host = options.host()?;
     let format = options.precision.precision(host.machine.isa.target())?.unwrap_or_default().weighted;
-    Ok((host, format))
+    Ok((options.rank_hosts(&host, ranks)?, format))
 }
 
 /// As the crates below have it.

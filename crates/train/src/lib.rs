@@ -3,18 +3,29 @@
 //!
 //! An [`Objective`] is a graph whose first output is a loss, and whose weights are variables. A [`Trainer`] holds their
 //! memory. Several objectives may share a trainer, such as one for each shape of input and one for validation.
+//!
+//! In a job of several ranks each has its own of both, for its place in the [`Mesh`], and all take the same steps.
 
 #![forbid(unsafe_code)]
 
+mod buckets;
+mod estimate;
+mod mesh;
 mod objective;
 mod optimizer;
+mod portion;
+mod relay;
 mod step;
 mod trainer;
+mod update;
 
+pub use estimate::Estimate;
+pub use mesh::{Axis, Mesh, Parallelism};
 pub use objective::{Objective, Recipe};
 pub use optimizer::{Group, Optimizer};
+pub use portion::Holding;
 use schwann_ir::{EvalError, Name, TypeError};
-pub use trainer::{Progress, Report, Trainer};
+pub use trainer::{Batch, Progress, Report, Trainer};
 
 /// Why a step could not be compiled or taken.
 #[derive(Debug, thiserror::Error)]
@@ -33,16 +44,49 @@ pub enum Error {
     TooNarrow,
     /// The graph of the step is not well typed.
     #[error("cannot build the step: {0}")]
-    Invalid(#[from] TypeError),
+    Invalid(TypeError),
     /// A variable has no memory, or too little.
     #[error("weight `{0}` is missing, or has another size than the model gives it")]
     Misfit(Name),
     /// The step failed. It may have changed some weights, unless it failed in the forward pass.
     #[error("the step failed: {0}")]
-    Run(#[from] EvalError),
+    Run(EvalError),
+    /// The mesh does not come out even.
+    #[error(
+        "cannot divide {count} ranks by a tensor-parallel degree of {tensor} and {pipeline} stages; start a multiple of their product"
+    )]
+    Indivisible {
+        /// The ranks of the job.
+        count: usize,
+        /// Those that share a layer.
+        tensor: usize,
+        /// The stages.
+        pipeline: usize,
+    },
+    /// An option would have no effect.
+    #[error("{0}, and there is only one")]
+    Pointless(&'static str),
+    /// Two objectives disagree on who has a weight.
+    #[error(
+        "the model is no longer divided among the ranks as before, at `{0}`; keep its layers the same for all inputs"
+    )]
+    Redivided(Name),
     /// Nothing was changed.
     #[error(
         "the {0} is not finite, so the step was left out; lower the learning rate, clip the gradients, or check the data"
     )]
     NotFinite(&'static str),
+}
+
+// As sources, their words would be repeated in a chain of causes.
+impl From<TypeError> for Error {
+    fn from(error: TypeError) -> Self {
+        Self::Invalid(error)
+    }
+}
+
+impl From<EvalError> for Error {
+    fn from(error: EvalError) -> Self {
+        Self::Run(error)
+    }
 }

@@ -7,8 +7,9 @@ use schwann_grad::Sweep;
 use schwann_ir::{Builder, DType, Graph, Module, Name, Type, Variable};
 use schwann_runtime::{Executable, Host, Store};
 
-use crate::Error;
+use crate::portion::Portion;
 use crate::step::{self, Phase};
+use crate::{Error, Holding, Mesh, relay};
 
 /// How an objective is trained.
 #[derive(Clone, Debug, Default)]
@@ -23,15 +24,19 @@ pub struct Recipe {
     pub recomputes: bool,
     /// Whether an update gives out a sample of each gradient.
     pub samples: bool,
+    /// Who else takes part. The host must be that rank of such a job.
+    pub mesh: Mesh,
 }
 
 /// A graph whose first output is a loss. An output that is named after a variable, such as a running mean, updates that.
 pub struct Objective {
-    pub(crate) graph: Graph,
+    pub(crate) portion: Portion,
     pub(crate) recipe: Recipe,
     pub(crate) host: Host,
     /// Those of the recipe's variables that the loss depends on.
-    pub(crate) trained: Vec<Parameter>,
+    trained: Vec<Name>,
+    /// What this rank has of those.
+    pub(crate) parameters: Vec<Parameter>,
     /// Whether gradients pass through `float16`, in which small ones would vanish.
     pub(crate) scales_loss: bool,
     store: Store,
@@ -45,6 +50,12 @@ pub(crate) struct Parameter {
 }
 
 pub(crate) struct Compiled {
+    /// In a stage that others follow, the forward pass. It gives a flag, and then more inputs for the rest.
+    pub forward: Option<Program>,
+    pub rest: Program,
+}
+
+pub(crate) struct Program {
     pub executable: Executable,
     pub variables: Vec<Variable>,
     /// The names of what a run gives.
@@ -66,12 +77,32 @@ impl Objective {
         let has_halves =
             graph.nodes().iter().flat_map(|node| &node.results).any(|&value| graph.ty(value).dtype == DType::F16);
         let (scales_loss, store) = (has_halves || recipe.format == Format::Fp16, Store::borrowing(module.weights));
-        Ok(Self { graph, recipe, host, trained, scales_loss, store, compiled: HashMap::new() })
+        let portion = Portion::of(&graph, &recipe.mesh)?;
+        let own = portion.graph.variables().into_iter().filter(|own| trained.binary_search(&own.name).is_ok());
+        let parameters =
+            own.map(|Variable { name, ty, .. }| Parameter { group: recipe.groups[&name], name, ty }).collect();
+        Ok(Self { portion, recipe, host, trained, parameters, scales_loss, store, compiled: HashMap::new() })
     }
 
-    /// The variables that its steps update by their gradients.
+    /// The variables that its steps update by their gradients, on any rank.
     pub fn trained(&self) -> impl Iterator<Item = &Name> {
-        self.trained.iter().map(|parameter| &parameter.name)
+        self.trained.iter()
+    }
+
+    /// What this rank has of a weight, or of one of its [moments](crate::Trainer::moment).
+    pub fn holding(&self, variable: &str) -> Option<Holding> {
+        let of = |name, is_moment| self.portion.holding(name, is_moment, &self.recipe.mesh);
+        of(variable, false).or_else(|| of(variable.rsplit_once(':').filter(|&(_, what)| what != step::SUM)?.0, true))
+    }
+
+    /// Fails unless the two can work on the same memory.
+    pub fn expect_divided_as(&self, other: &Self) -> Result<(), Error> {
+        let differs =
+            |(name, held): &(&Name, _)| other.portion.variables.get(*name).is_some_and(|theirs| theirs != *held);
+        let has_moved = |name: &&Name| other.trained.contains(name) && !other.portion.variables.contains_key(*name);
+        let own = &self.portion.variables;
+        let found = own.iter().find(differs).map(|(name, _)| name).or_else(|| own.keys().find(has_moved));
+        found.filter(|_| self.recipe.mesh.count() > 1).map_or(Ok(()), |name| Err(Error::Redivided(name.clone())))
     }
 
     /// The number of kinds of step that have been compiled.
@@ -79,26 +110,44 @@ impl Objective {
         self.compiled.len()
     }
 
-    pub(crate) fn compiled(&mut self, phase: &Phase) -> Result<&Compiled, Error> {
+    pub(crate) fn compiled(&mut self, phase: &Phase) -> Result<(&Portion, &Compiled), Error> {
         if !self.compiled.contains_key(phase) {
-            let graph = optimize(&step::build(self, phase)?)?;
-            // No weight is frozen here, so every product counts as one of computed tensors.
-            let precision =
-                Precision { weighted: self.recipe.format, computed: self.recipe.format, ..Precision::default() };
-            let plan = Plan::new(&graph, self.host.machine.isa.target(), &precision);
-            let variables = graph.variables();
-            let is_update =
-                |name: &&Name| variables.iter().any(|variable| variable.name == **name && variable.update.is_some());
-            let outputs =
-                graph.outputs().iter().map(|port| &port.name).filter(|name| !is_update(name)).cloned().collect();
-            let executable = Executable::new(plan, &mut self.store, self.host.clone())?;
-            self.compiled.insert(phase.clone(), Compiled { executable, variables, outputs });
+            let (forward, rest) = self.graphs(phase)?;
+            let compiled =
+                Compiled { forward: forward.map(|own| self.program(&own)).transpose()?, rest: self.program(&rest)? };
+            self.compiled.insert(phase.clone(), compiled);
         }
-        Ok(&self.compiled[phase])
+        Ok((&self.portion, &self.compiled[phase]))
+    }
+
+    /// Those of the two parts of [`Compiled`].
+    pub(crate) fn graphs(&self, phase: &Phase) -> Result<(Option<Graph>, Graph), Error> {
+        let (step, mesh) = (step::build(self, phase)?, &self.recipe.mesh);
+        if *phase == Phase::Evaluate || mesh.neighbours()[1].is_none() {
+            return Ok((None, if mesh.count() == 1 { optimize(&step) } else { simplify(&step) }?));
+        }
+        let [forward, rest] = relay::halves(&simplify(&step)?)?;
+        Ok((Some(forward), rest))
+    }
+
+    pub(crate) fn plan(&self, graph: &Graph) -> Plan {
+        // No weight is frozen here, so every product counts as one of computed tensors.
+        let precision =
+            Precision { weighted: self.recipe.format, computed: self.recipe.format, ..Precision::default() };
+        Plan::new(graph, self.host.machine.isa.target(), &precision)
+    }
+
+    fn program(&mut self, graph: &Graph) -> Result<Program, Error> {
+        let variables = graph.variables();
+        let is_update =
+            |name: &&Name| variables.iter().any(|variable| variable.name == **name && variable.update.is_some());
+        let outputs = graph.outputs().iter().map(|port| &port.name).filter(|name| !is_update(name)).cloned().collect();
+        let executable = Executable::new(self.plan(graph), &mut self.store, self.host.clone())?;
+        Ok(Program { executable, variables, outputs })
     }
 }
 
-fn trained(graph: &Graph, recipe: &Recipe, host: &Host) -> Result<Vec<Parameter>, Error> {
+fn trained(graph: &Graph, recipe: &Recipe, host: &Host) -> Result<Vec<Name>, Error> {
     let (builder, mut asked) = (Builder::new(), graph.variables());
     asked.retain(|variable| recipe.groups.contains_key(&variable.name));
     let loss = graph.inline(&builder, &graph.declare_inputs(&builder))?[0];
@@ -110,10 +159,5 @@ fn trained(graph: &Graph, recipe: &Recipe, host: &Host) -> Result<Vec<Parameter>
     if sweep.reached().is_empty() && !recipe.groups.is_empty() {
         return Err(Error::NothingToTrain);
     }
-    let parameter = |Variable { name, ty, .. }: &Variable| Parameter {
-        name: name.clone(),
-        ty: ty.clone(),
-        group: recipe.groups[name],
-    };
-    Ok(sweep.reached().into_iter().map(|place| parameter(&asked[place])).collect())
+    Ok(sweep.reached().into_iter().map(|place| asked[place].name.clone()).collect())
 }

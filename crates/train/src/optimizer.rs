@@ -2,7 +2,6 @@
 //!
 //! Whatever may change from step to step, such as the rate, is worked out beforehand and reaches the graph as an input.
 
-use schwann_formulas::reduce::length;
 use schwann_ir::Expr;
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 
@@ -117,10 +116,12 @@ impl Rule {
     }
 
     /// The next value of `weight`. `advance` is given the place of a moment and its recurrence, and returns its next value.
+    /// `length` is that of a tensor of which this rank may have only a part.
     pub fn apply<'g>(
         self,
         [weight, gradient]: [Expr<'g>; 2],
         [rate, decay, first, second, eps, correction]: [Expr<'g>; COEFFICIENTS],
+        length: &dyn Fn(Expr<'g>) -> Expr<'g>,
         advance: &mut dyn FnMut(usize, Recurrence<'_, 'g>) -> Expr<'g>,
     ) -> Expr<'g> {
         let mut adaptive = |g: Expr<'g>| {
@@ -143,7 +144,7 @@ impl Rule {
                 if !adapts {
                     return weight - direction * rate;
                 }
-                let [own, step] = [weight, direction].map(|x| length(x, &(0..x.rank()).collect::<Vec<_>>()));
+                let [own, step] = [weight, direction].map(length);
                 let [one, zero] = [1.0, 0.0].map(|value| weight.scalar(value));
                 let has_both =
                     zero.compare(Comparison::Less, own).binary(BinaryFn::And, zero.compare(Comparison::Less, step));

@@ -14,7 +14,8 @@ if find_spec("torch") is None:
 from schwann.torch._analysis import Analysis, Unsupported, analyze
 from schwann.torch._parallel import DataParallel
 from schwann.torch._partition import FallbackWarning
+from schwann.torch._ranks import job
 from schwann.torch._trace import Traced, trace
 from schwann.torch._trainer import Trainer
 
-__all__ = ["Analysis", "DataParallel", "FallbackWarning", "Traced", "Trainer", "Unsupported", "analyze", "trace"]
+__all__ = ["Analysis", "DataParallel", "FallbackWarning", "Traced", "Trainer", "Unsupported", "analyze", "job", "trace"]

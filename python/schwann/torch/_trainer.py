@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
@@ -14,6 +15,7 @@ from schwann._native import Error
 from schwann.torch._export import Arguments, as_arguments
 from schwann.torch._objective import Captured, freed_axes, storage_type
 from schwann.torch._optimizer import Settings, count_step, kind_of, steps_taken
+from schwann.torch._ranks import Division, Shares, job, split, styles_of
 from schwann.torch._segment import new_key, to_array, to_tensor
 from schwann.torch._shared import Mirrored, Shared
 from schwann.torch._signature import outline
@@ -42,10 +44,19 @@ class Trainer:
     `max_grad_norm` clips all gradients together. With `accumulation`, only every so many steps update, by the mean of their
     gradients. `checkpointing` computes most activations again rather than keep them. `seed` is that of dropout and of
     rounding; by default it comes from PyTorch's generator. The rest is as for `schwann.compile`.
+
+    In a job that `mpiexec` or `srun` has started, each process is a rank, and all make the same calls. `tp_degree` ranks share each
+    layer: those that `tp_plan` names, or by default all that gain from it. `pp_degree` is the number of stages, through which
+    the `micro_batches` of a step follow one another. The ranks that are left each take their own batch, as `data_rank` says,
+    and with `zero1` they divide the optimizer's state.
     """
 
     grad_norm: float | None
     """The length of the last step's gradients before they were clipped, if they were."""
+    data_rank: int
+    """Ranks that have the same must be given the same batches."""
+    data_size: int
+    """The number of different batches in each step."""
 
     def __init__(
         self,
@@ -60,11 +71,23 @@ class Trainer:
         auto_cast: str | None = None,
         auto_cast_type: str | None = None,
         threads: int | None = None,
+        tp_degree: int = 1,
+        tp_plan: Mapping[str, str] | None = None,
+        sequence_parallel: bool = False,
+        pp_degree: int = 1,
+        micro_batches: int = 1,
+        zero1: bool = False,
     ) -> None:
         if not isinstance(module, torch.nn.Module):
             raise Error(f"expected an `nn.Module`, not a {type(module).__name__}")
-        if not isinstance(accumulation, int) or accumulation < 1:
-            raise Error(f"`accumulation` must be a positive int, not {accumulation!r}")
+        counts = {"accumulation": accumulation, "micro_batches": micro_batches}
+        for name, count in (counts | {"tp_degree": tp_degree, "pp_degree": pp_degree}).items():
+            if not isinstance(count, int) or count < 1:
+                raise Error(f"`{name}` must be a positive int, not {count!r}")
+        if accumulation > 1 and (micro_batches > 1 or pp_degree > 1):
+            raise Error("a pipeline and `micro_batches` take no `accumulation`; give larger batches and more `micro_batches`")
+        if (ranks := job().size) == 1 and tp_degree * pp_degree > 1:
+            raise Error(f"each rank of a `Trainer` is a process; start this script with `mpiexec -n {tp_degree * pp_degree}`")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise Error(f"`max_grad_norm` must be above 0, not {max_grad_norm!r}")
         # timm's LAMB clips by itself.
@@ -75,9 +98,12 @@ class Trainer:
         options = {
             "auto_cast": auto_cast,
             "auto_cast_type": auto_cast_type,
-            "threads": threads or torch.get_num_threads(),
+            "threads": threads or (torch.get_num_threads() if ranks == 1 else None),
         }
-        self._core = _native.Trainer(int(new_key()) if seed is None else seed % 2**64, **options)
+        division = Division(tp_degree, styles_of(module, tp_plan), sequence_parallel, pp_degree, zero1)
+        self._core = _native.Trainer(int(new_key()) if seed is None else seed % 2**64, division, **options)
+        (self.data_rank, self.data_size), self._micro_batches = self._core.data_place(), micro_batches
+        self._shares = Shares(self._core, module) if ranks > 1 else None
         self._shared: dict[tuple[str, str | None], Shared] = {}
         self._variants: list[Variant] = []
         self._examples: list[Arguments] = []
@@ -86,44 +112,54 @@ class Trainer:
         self._arrangement: object = None
         self._accumulating: set[str] = set()
         self._compilations = 0
-        self._variant_for(as_arguments(example_inputs, None))
+        self._variant_for(split(as_arguments(example_inputs, None), micro_batches)[0])
 
     def step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Trains on one batch, which the module is called with, and returns the loss.
+        """Trains on one batch, which the module is called with, and returns the loss: the mean over all ranks and micro-batches.
 
-        If that is not finite, it raises `schwann.Error` and changes nothing. Other threads must leave the module alone
+        If that is not finite, it raises `schwann.Error` and changes no parameter. Other threads must leave the module alone
         meanwhile.
         """
-        variant, leaves = self._variant_for((args, kwargs))
+        parts = split((args, kwargs), self._micro_batches)
+        variant, leaves = self._variant_for(parts[0])
         if self._waiting and variant.trained != self._accumulating:
             raise Error("the batches of one update reach different parameters; accumulate only those that are alike")
         if not self._is_in_step(variant):
             self._arrangement = None
-            variant, leaves = self._variant_for((args, kwargs))
-        for name, tensor in variant.captured.variables.items():
-            self._share(name, None, tensor, storage_type(tensor))
+            variant, leaves = self._variant_for(parts[0])
+        captured, weight = variant.captured, 1 / (self._accumulation * len(parts) * self.data_size)
+        for name, tensor in captured.variables.items():
+            self._share(variant, name, None, tensor, storage_type(tensor))
         settings = self._prepare_update(variant) if self._waiting + 1 == self._accumulation else None
-        inputs = [
-            to_array(leaf) for leaf, is_passed in zip(leaves, variant.captured.is_passed, strict=True) if is_passed
+        batches = [
+            ([to_array(leaf) for leaf in itertools.compress(own, captured.is_passed)], weight)
+            for own in [leaves, *(captured.signature.leaves(*part) for part in parts[1:])]
         ]
-        [loss], self.grad_norm = self._core.step(variant.number, inputs, 1 / self._accumulation, settings)
+        losses, self.grad_norm = self._core.step(variant.number, batches, settings)
         self._waiting, self._accumulating = (self._waiting + 1) % self._accumulation, variant.trained
-        for name in variant.captured.variables:
+        for name in [] if self._shares else captured.variables:
             self._shared[name, None].write_back()
         torch.autograd.graph.increment_version([shared.memory for shared in self._shared.values()])
         if settings is not None:
             self._count_update(variant, settings)
-        return to_tensor(loss)
+        return torch.stack([to_tensor(loss) for loss in losses]).mean(0)
 
     def sync(self) -> None:
-        """Makes the module and the optimizer hold all that the steps have done. Call it before using or saving them."""
+        """Makes the module and the optimizer hold all that the steps have done. Call it before using or saving them.
+
+        All ranks must call it, and each then has the whole of both.
+        """
+        if self._shares:
+            self._shares.gather(self._optimizer)
         for shared in self._shared.values():
             if shared.is_current(shared.tensor):
                 shared.write_back()
 
-    def _share(self, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    def _share(self, variant: Variant, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         shared = self._shared.get((name, moment))
-        if shared is None or not shared.is_current(tensor):
+        if self._shares:
+            self._shares.load(variant.number, name, moment, tensor, dtype)
+        elif shared is None or not shared.is_current(tensor):
             shared = (Shared if moment else Mirrored)(tensor, dtype)
             self._core.share(name, moment, to_array(shared.memory))
             self._shared[name, moment] = shared
@@ -149,12 +185,12 @@ class Trainer:
             taken = max((steps_taken(optimizer, group, parameter) for parameter in trained.values()), default=0)
             found.append(settings := Settings.of(optimizer, group, taken + 1))
             for (name, parameter), moment in itertools.product(trained.items(), settings.moments):
-                own, dtype = (
-                    optimizer.state.get(parameter, {}).get(moment),
-                    torch.promote_types(parameter.dtype, torch.float32),
-                )
+                own = optimizer.state.get(parameter, {}).get(moment)
                 # The optimizer gets a new one only when the step has been taken.
-                self._share(name, moment, torch.zeros_like(parameter) if own is None else own, dtype)
+                if own is None and self._shares:
+                    self._core.forget(name, moment)
+                else:
+                    self._share(variant, name, moment, torch.zeros_like(parameter) if own is None else own, moment_type(parameter))
         return found
 
     def _count_update(self, variant: Variant, settings: list[Settings]) -> None:
@@ -162,7 +198,8 @@ class Trainer:
         for (place, parameters), own in zip(self._cohorts, settings, strict=True):
             trained = {name: parameter for name, parameter in parameters.items() if name in variant.trained}
             for (name, parameter), moment in itertools.product(trained.items(), own.moments):
-                optimizer.state[parameter][moment] = self._shared[name, moment].tensor
+                left = self._shares and self._shares.leave(name, moment, parameter, moment_type(parameter))
+                optimizer.state[parameter][moment] = self._shared[name, moment].tensor if left is None else left
             count_step(optimizer, optimizer.param_groups[place], list(trained.values()), own.step)
         # A scheduler warns unless it has seen the optimizer step.
         vars(optimizer)["_opt_called"] = True
@@ -227,8 +264,14 @@ class Trainer:
             raise Error("all parameters of the optimizer are frozen")
         self.sync()
         self._core.clear()
+        if self._shares:
+            self._shares.clear()
         self._cohorts = [(place, parameters) for (place, *_), parameters in cohorts.items()]
         self._variants = []
+
+
+def moment_type(parameter: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)
 
 
 def arrangement_of(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> object:

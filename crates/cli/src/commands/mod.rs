@@ -6,6 +6,7 @@ mod cache;
 mod calc;
 mod chat;
 mod classify;
+mod collectives;
 mod compile;
 mod embed;
 mod gather_info;
@@ -54,6 +55,8 @@ pub enum Command {
     Profile(profile::Profile),
     /// Work out the memory and the speed of a language model from its configuration
     Calc(calc::Calc),
+    /// Measure how fast ranks exchange tensors
+    Collectives(collectives::Collectives),
     /// List the ONNX operators that are supported
     Operators(operators::Operators),
     /// List or remove the models in the compile cache
@@ -87,6 +90,7 @@ impl Command {
             Self::Operators(command) => command.execute(),
             Self::Cache(command) => command.execute(),
             Self::Calc(command) => command.execute(),
+            Self::Collectives(command) => command.execute(),
             Self::Ls(command) => command.execute(),
             Self::Top(command) => command.execute(),
             Self::Monitor(command) => command.execute(),

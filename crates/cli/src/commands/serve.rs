@@ -82,6 +82,13 @@ impl Serve {
             Ok(self.cache_tokens.into_iter().fold(options, Options::cache_tokens))
         });
         let options = options.collect::<Result<Vec<_>>>()?;
+        if self.first.follows()? {
+            return sources
+                .into_iter()
+                .zip(&options)
+                .try_for_each(|(source, options)| source.open(options).map(drop))
+                .map(|()| Vec::new());
+        }
         let ServerArguments { host, port, .. } = &self.server;
         let has_key = settings.api_key.is_some();
         let server = Server::bind(host, *port, settings)

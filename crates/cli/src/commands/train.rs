@@ -8,13 +8,14 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use schwann::Options;
-use schwann_finetune::{Examples, Folder, Method, Reader, Run, Schedule, Score, Settings, labels_of};
+use schwann_finetune::{Examples, Execution, Folder, Method, Reader, Run, Schedule, Score, Settings, labels_of};
 use schwann_hub::Wanted;
 use schwann_models::training::{Subject, Trainee};
 use schwann_runtime::Host;
 use serde_json::json;
 
 use crate::documents::Hints;
+use crate::parallel::{ParallelArguments, on_each, place_of};
 use crate::reading::ReadingArguments;
 use crate::terminal::{self, Progress};
 use crate::training::data;
@@ -27,6 +28,7 @@ Examples:
   schwann train distilbert/distilbert-base-uncased --data reviews.csv --label-column stars -o my-classifier
   schwann train HuggingFaceTB/SmolLM2-135M-Instruct --data notes.txt -o my-writer --epochs 1
   schwann train config.json --preprocessor openai-community/gpt2 --data books/ -o from-scratch --learning-rate 1e-3
+  mpiexec -n 4 schwann train EleutherAI/pythia-70m --data books/ -o my-writer --tp-degree 2 --zero1
   tensorboard --logdir my-vit";
 
 #[derive(Args)]
@@ -46,7 +48,7 @@ pub struct Train {
     /// Save after so many updates, as well as after each epoch
     #[arg(long, value_name = "N", default_value = "500")]
     save_every: NonZeroUsize,
-    /// The most threads to use [default: the cores that this process may use]
+    /// The most threads for each rank [default: its share of the cores]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Report as JSON
@@ -56,6 +58,8 @@ pub struct Train {
     inputs: DataArguments,
     #[command(flatten)]
     recipe: RecipeArguments,
+    #[command(flatten)]
+    parallel: ParallelArguments,
 }
 
 #[derive(Args)]
@@ -86,7 +90,7 @@ struct RecipeArguments {
     /// The passes over the data
     #[arg(long, value_name = "N", default_value = "3")]
     epochs: NonZeroUsize,
-    /// The examples that are computed together
+    /// The examples that are computed together, by all data-parallel ranks
     #[arg(long, value_name = "N", default_value = "8")]
     batch_size: NonZeroUsize,
     /// The batches in each update
@@ -146,30 +150,55 @@ impl Train {
             .auto_cast_type
             .iter()
             .fold(recipe.auto_cast.iter().fold(options, Options::auto_cast), Options::auto_cast_type);
-        let (host, format) = schwann::training::setting(&options)?;
+        let (hosts, format) = schwann::training::setting(&options, self.parallel.ranks())?;
+        let [index, ranks] = place_of(&hosts[0]);
+        self.parallel.mesh(index, ranks)?;
         let locate = |model: &Path| arguments::locate(model, Wanted::Checkpoint).map(|found| found.path);
         let companions = self.inputs.preprocessor.as_deref().map(locate).transpose()?;
         let mut trainee = Trainee::open(&locate(&self.model)?, companions.as_deref())?;
-        let folder = Folder::open(&self.output, self.resume)?;
-        let [examples, held_out] = self.examples(&mut trainee, &host)?;
-        let counts = [examples.count(), held_out.count()];
-        let mut run = Run::new(&trainee, examples, recipe.settings(format.name()), recipe.checkpointing, folder, host)?;
+        let folder = if index == 0 { Folder::open(&self.output, self.resume)? } else { Folder::beside(&self.output) };
+        let [examples, held_out] = self.examples(&mut trainee, &hosts[0])?;
+        let take_part = |host: &Host, folder: Folder| {
+            let (_on_its_cores, [index, ranks]) = (host.placement.join(), place_of(host));
+            let execution = Execution { recomputes: recipe.checkpointing, mesh: self.parallel.mesh(index, ranks)? };
+            let mut run =
+                Run::new(&trainee, &examples, recipe.settings(format.name()), execution, folder, host.clone())?;
+            let counts = [examples.count(), held_out.count()];
+            if index == 0 {
+                self.introduce(&run, &trainee, counts, ranks);
+            }
+            let score = self.follow(&mut run, &held_out, trainee.subject, index == 0)?;
+            if index == 0 { self.conclude(&run, counts, score) } else { Ok(Vec::new()) }
+        };
+        on_each(hosts, |host| take_part(host, folder), |host| take_part(host, Folder::beside(&self.output)))
+    }
+
+    fn introduce(&self, run: &Run, trainee: &Trainee, [examples, held_out]: [usize; 2], ranks: usize) {
         if trainee.has_new_head() && run.updates == 0 {
             terminal::note("note: the model gets a new head, for the labels of the data");
         }
-        if recipe.warmup > run.total() {
+        if self.recipe.warmup > run.total() {
             terminal::note("warning: `--warmup` is longer than the run, which so never reaches the learning rate");
         }
-        let resumed = if run.updates > 0 { format!(", from update {}", run.updates + 1) } else { String::new() };
-        let [examples, updates] = [table::count(counts[0], "example"), table::count(run.total(), "update")];
-        terminal::note(&format!("Training on {examples} in {updates}{resumed}; {} held out", counts[1]));
-
-        let score = self.follow(&mut run, &held_out, trainee.subject)?;
-        if self.json {
-            let validation = score.map(|Score { loss, accuracy }| json!({ "loss": loss, "accuracy": accuracy }));
-            return table::json(
-                &json!({ "examples": counts[0], "held_out": counts[1], "updates": run.updates, "validation": validation }),
+        if self.parallel.pp_degree > self.recipe.accumulate {
+            terminal::note(
+                "warning: the stages mostly wait for each other; raise `--accumulate` to several times `--pp-degree`",
             );
+        }
+        let resumed = if run.updates > 0 { format!(", from update {}", run.updates + 1) } else { String::new() };
+        let ranks = if ranks > 1 { format!(" on {ranks} ranks") } else { String::new() };
+        let [examples, updates] = [table::count(examples, "example"), table::count(run.total(), "update")];
+        terminal::note(&format!("Training on {examples} in {updates}{ranks}{resumed}; {held_out} held out"));
+    }
+
+    fn conclude(&self, run: &Run, [examples, held_out]: [usize; 2], score: Option<Score>) -> Result<Vec<String>> {
+        if self.json {
+            let (validation, [weights, optimizer]) =
+                (score.map(|Score { loss, accuracy }| json!({ "loss": loss, "accuracy": accuracy })), run.memory());
+            return table::json(&json!({
+                "examples": examples, "held_out": held_out, "updates": run.updates, "validation": validation,
+                "weight_bytes": weights, "optimizer_bytes": optimizer,
+            }));
         }
         let fields = [("checkpoint", self.output.display().to_string()), ("updates", run.updates.to_string())];
         Ok(table::fields(fields.into_iter().chain(score.map(|score| ("validation", described(score))))))
@@ -222,15 +251,18 @@ impl Train {
         data::report(&problems, inputs.skip_bad).map(|()| [examples, held_out])
     }
 
-    /// Takes the run to its end, and gives its last score.
-    fn follow(&self, run: &mut Run, held_out: &Examples, subject: Subject) -> Result<Option<Score>> {
-        let (mut log, progress) = (Log::create(&self.output.join("logs"), run.updates)?, Progress::new());
+    /// Takes the run to its end, and gives its last score. One rank `reports` for all.
+    fn follow(&self, run: &mut Run, held_out: &Examples, subject: Subject, reports: bool) -> Result<Option<Score>> {
+        let (mut log, progress) =
+            (reports.then(|| Log::create(&self.output.join("logs"), run.updates)).transpose()?, Progress::new());
         let measure = |run: &mut Run| (held_out.count() > 0).then(|| run.score(held_out)).transpose();
         // A run may have ended between the two files of its last checkpoint.
         if run.updates >= run.total() {
             return Ok(run.save().and_then(|()| measure(run))?);
         }
-        progress.show_steps(run.updates, run.total());
+        if reports {
+            progress.show_steps(run.updates, run.total());
+        }
         let unit = if subject == Subject::Language { "tokens" } else { "examples" };
         let (mut saved, mut losses, mut score) = (run.updates, Vec::new(), None);
         while run.updates < run.total() {
@@ -244,13 +276,15 @@ impl Train {
             };
             let stepped = run.step().with_context(|| stopped(saved))?;
             let throughput = stepped.targets as f64 / start.elapsed().as_secs_f64();
-            log.update(run, &stepped, throughput)?;
+            log.iter_mut().try_for_each(|log| log.update(run, &stepped, throughput))?;
             losses.push(stepped.loss);
             progress.meter().inc(1);
             progress.describe(format!("loss {:.4}, {throughput:.1} {unit}/s", stepped.loss));
             let ends_epoch = update.is_multiple_of(run.per_epoch());
             if ends_epoch {
                 score = measure(run)?;
+            }
+            if let Some(log) = log.as_mut().filter(|_| ends_epoch) {
                 score.map_or(Ok(()), |score| log.score(run, score))?;
                 let (epoch, mean) = (update / run.per_epoch(), losses.iter().sum::<f64>() / losses.len() as f64);
                 let validation = score.map_or(String::new(), |score| format!("; validation {}", described(score)));

@@ -4,6 +4,7 @@
 //! kernel that needs another layout gets a copy. Layouts spread forward: a convolution writes its channels
 //! innermost, and what follows keeps the order that it finds.
 
+mod collective;
 mod compressed;
 mod elementwise;
 mod fusion;
@@ -17,6 +18,8 @@ mod winograd;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use collective::Channels;
+pub(crate) use collective::channels;
 use compressed::Compressed;
 use fusion::Groups;
 use narrow::{Encoded, Encoding};
@@ -34,6 +37,7 @@ pub(crate) fn lower(
     nodes: &[&Node],
     outputs: &[Value],
     (state, variables): (&HashMap<Value, usize>, &HashMap<&Name, usize>),
+    channels: &Channels,
     (target, precision): (Target, &Precision),
 ) -> Segment {
     let uses = Uses::new(nodes, outputs);
@@ -48,6 +52,8 @@ pub(crate) fn lower(
         precision,
         state,
         variables,
+        channels,
+        awaited: HashMap::new(),
         uses,
         segment: Segment::default(),
         views: HashMap::new(),
@@ -69,6 +75,11 @@ pub(crate) fn lower(
                 lowering.group(group)
             }
             None if groups.contains(node) => continue,
+            None if node.op.communicates() => {
+                lowering.attribute_to([node]);
+                lowering.start(node);
+                continue;
+            }
             None => {
                 lowering.attribute_to([node]);
                 lowering.node(node)
@@ -76,6 +87,8 @@ pub(crate) fn lower(
         };
         lowering.define(node.results[0], view);
     }
+    // No message may be left behind, even if only an empty step would have read it.
+    nodes.iter().for_each(|node| lowering.arrive(node.results[0]));
     lowering.segment
 }
 
@@ -118,6 +131,9 @@ struct Lowering<'a> {
     precision: &'a Precision,
     state: &'a HashMap<Value, usize>,
     variables: &'a HashMap<&'a Name, usize>,
+    channels: &'a Channels,
+    /// The collectives that have sent their part, and not yet received the others.
+    awaited: HashMap<Value, &'a Node>,
     uses: Uses<'a>,
     segment: Segment,
     /// Where each value that has been lowered is.
@@ -147,6 +163,7 @@ impl Lowering<'_> {
                 self.encoded.clear();
                 self.operand(node, 0)
             }
+            Op::Diverge(_) => self.operand(node, 0),
             Op::Iota(_) => {
                 let output = self.destination(result, &[0]);
                 self.emit(kernels::Integers::Iota, vec![output])
@@ -165,9 +182,7 @@ impl Lowering<'_> {
             Op::Pad(pad) => self.pad(node, pad),
             Op::Concat(concat) => self.concat(node, concat.axis),
             Op::Gather(gather) => self.gather(node, gather.axis),
-            Op::Scatter(scatter) if is_sequential || scatter.update == Update::Replace => {
-                self.scatter(node, scatter.update)
-            }
+            Op::Scatter(scatter) if is_sequential || scatter.update == Update::Replace => self.scatter(node, scatter),
             Op::ArgSort(sort) if is_sequential => {
                 self.along(node, ty.rank() - 1, Sequential::ArgSort { descending: sort.descending })
             }
@@ -246,6 +261,7 @@ impl Lowering<'_> {
     }
 
     fn view(&mut self, value: Value) -> View {
+        self.arrive(value);
         if let Some(view) = self.views.get(&value) {
             return view.clone();
         }

@@ -1,6 +1,6 @@
 //! Lowers the operators that move elements and cannot always be views.
 
-use schwann_ir::ops::{Pad, Reduction, Update};
+use schwann_ir::ops::{self, Pad, Reduction, Update};
 use schwann_ir::{Dim, Node, Tensor};
 use schwann_kernels::{Gather, Scatter};
 
@@ -63,7 +63,7 @@ impl Lowering<'_> {
         output
     }
 
-    pub(super) fn scatter(&mut self, node: &Node, update: Update) -> View {
+    pub(super) fn scatter(&mut self, node: &Node, &ops::Scatter { axis, update }: &ops::Scatter) -> View {
         let [data, indices, updates] = [0, 1, 2].map(|index| self.operand(node, index));
         if self.state.contains_key(&node.results[0]) {
             self.places.insert(node.results[0], data.clone());
@@ -77,7 +77,10 @@ impl Lowering<'_> {
             Update::Min => Some(Reduction::Min),
         };
         self.copy(&output, &data);
-        self.emit(Scatter(reduction), vec![output, indices, updates])
+        let mut axes = row_major(data.rank());
+        axes[..=axis].rotate_right(1);
+        self.emit(Scatter(reduction), vec![output.select(&axes), indices, updates.select(&axes)]);
+        output
     }
 
     pub(super) fn gather(&mut self, node: &Node, axis: usize) -> View {

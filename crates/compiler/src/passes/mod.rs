@@ -48,6 +48,11 @@ pub fn simplify(graph: &Graph) -> Result<Graph, TypeError> {
     dead::move_slices_up(&settled)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
 }
 
+/// Only the rules, which leave all collectives in place and in order.
+pub(crate) fn tidy(graph: &Graph) -> Result<Graph, TypeError> {
+    graph.rewrite(&settle)
+}
+
 /// Applies rules to `expr` until none offers anything. Rules call it on the inner nodes that they make.
 fn settle(mut expr: Expr<'_>) -> Expr<'_> {
     while let Some(better) = RULES.iter().find_map(|rule| rule(expr).filter(|&better| better != expr)) {

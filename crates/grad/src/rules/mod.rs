@@ -1,5 +1,6 @@
 //! The rule of each operator.
 
+mod collective;
 mod composite;
 mod elementwise;
 mod movement;
@@ -66,11 +67,16 @@ pub(crate) fn apply(op: &Op, step: &mut Step) -> Result<(), NoGradient> {
         Op::Pad(pad) => step.give(0, |step| movement::pad(pad, step)),
         Op::Concat(concat) => movement::concat(concat.axis, step),
         Op::Gather(gather) => step.give(0, |step| movement::gather(gather.axis, step)),
-        Op::Scatter(scatter) => reduce::scatter(scatter.update, step),
+        Op::Scatter(scatter) => reduce::scatter(scatter, step),
         Op::Reduce(reduce) => step.give(0, |step| reduce::reduce(reduce, step)),
         Op::Cumulate(cumulate) => step.give(0, |step| reduce::cumulate(cumulate, step)),
         Op::MatMul(_) => product::matmul(step),
         Op::Conv(conv) => product::conv(conv, step),
+        Op::AllReduce(_) => step.give(0, |_| g),
+        Op::Diverge(diverge) => step.give(0, |_| g.all_reduce(&diverge.group)),
+        Op::AllGather(gather) => step.give(0, |_| collective::all_gather(gather, g)),
+        Op::ReduceScatter(scatter) => step.give(0, |_| collective::reduce_scatter(scatter, g)),
+        Op::AllToAll(_) => step.give(0, |_| g.builder().apply(op.clone(), &[g])),
         Op::Gelu(gelu) => step.give(0, |step| composite::gelu(gelu, step)),
         Op::Swish(swish) => step.give(0, |step| composite::swish(swish, step)),
         Op::Softmax(_) => step.give(0, composite::softmax),

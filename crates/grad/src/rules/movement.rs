@@ -58,7 +58,8 @@ pub(super) fn gather<'g>(axis: usize, step: &mut Step<'_, 'g>) -> Expr<'g> {
     let (x, indices) = (step.operands[0], step.operand(1));
     let rows = widen(axes::merge(step.cotangent, axis..axis + indices.rank()).move_axis(axis, 0));
     let zeros = rows.scalar(0.0).broadcast(&[&[x.dim(axis)], &rows.shape()[1..]].concat());
-    let sums =
-        x.builder().apply(Scatter { update: Update::Add }, &[zeros, axes::merge(indices, 0..indices.rank()), rows]);
+    let sums = x
+        .builder()
+        .apply(Scatter { axis: 0, update: Update::Add }, &[zeros, axes::merge(indices, 0..indices.rank()), rows]);
     sums.move_axis(0, axis).cast(x.dtype())
 }

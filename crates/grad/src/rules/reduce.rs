@@ -60,10 +60,13 @@ pub(super) fn cumulate<'g>(&Cumulate { running, axis }: &Cumulate, step: &mut St
     }
 }
 
-pub(super) fn scatter<'g>(update: Update, step: &mut Step<'_, 'g>) {
-    let (g, y, [data, indices, updates]) = (step.cotangent, step.result(), [0, 1, 2].map(|index| step.operand(index)));
-    let write =
-        |update, data: Expr<'g>, updates: Expr<'g>| g.builder().apply(Scatter { update }, &[data, indices, updates]);
+pub(super) fn scatter<'g>(&Scatter { axis, update }: &Scatter, step: &mut Step<'_, 'g>) {
+    let indices = step.operand(1);
+    let [g, y, data, updates] =
+        [step.cotangent, step.result(), step.operand(0), step.operand(2)].map(|x| x.move_axis(axis, 0));
+    let write = |update, data: Expr<'g>, updates: Expr<'g>| {
+        g.builder().apply(Scatter { axis: 0, update }, &[data, indices, updates])
+    };
     let read = |x: Expr<'g>| x.gather(0, indices);
     let [of_data, of_updates] = match update {
         Update::Add => [g, read(g)],
@@ -84,6 +87,6 @@ pub(super) fn scatter<'g>(update: Update, step: &mut Step<'_, 'g>) {
             [data_wins * share, update_wins * read(share)]
         }
     };
-    step.give(0, |_| of_data);
-    step.give(2, |_| of_updates);
+    step.give(0, |_| of_data.move_axis(0, axis));
+    step.give(2, |_| of_updates.move_axis(0, axis));
 }

@@ -8,6 +8,7 @@
 //! can be added to and never changed.
 
 mod attention;
+mod collective;
 mod composite;
 mod container;
 mod control;
@@ -26,6 +27,9 @@ mod training;
 use std::fmt;
 
 pub use attention::{Attention, EmptyRows, Sequences};
+pub use collective::{
+    AllGather, AllReduce, AllToAll, Announce, Diverge, Group, Receive, ReduceScatter, Transmit, is_summable,
+};
 pub use composite::{Gelu, Norm, Softmax, Swish};
 pub use container::{Append, Collect, Cut, Erase, Insert, Item, Join, Length};
 pub use control::{If, Loop, NonZero};
@@ -160,7 +164,8 @@ macro_rules! operators {
 
 operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
-        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random, Detach;
+        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random, Detach,
+        AllReduce, AllGather, ReduceScatter, AllToAll, Announce, Diverge, Transmit, Receive;
     Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluSlope, NormGradient, AttentionGradient;
     Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut, Custom;
 }
@@ -170,6 +175,23 @@ impl Op {
     pub fn is_elementwise(&self) -> bool {
         use Op::*;
         matches!(self, Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) | Gelu(_) | GeluSlope(_) | Swish(_))
+    }
+
+    /// The ranks that take part, if it is a collective.
+    pub fn group(&self) -> Option<&Group> {
+        match self {
+            Self::AllReduce(AllReduce { group })
+            | Self::AllGather(AllGather { group, .. })
+            | Self::ReduceScatter(ReduceScatter { group, .. })
+            | Self::AllToAll(AllToAll { group })
+            | Self::Announce(Announce { group }) => Some(group),
+            _ => None,
+        }
+    }
+
+    /// Whether it sends or receives, so that it must happen exactly once in each run.
+    pub fn communicates(&self) -> bool {
+        self.group().is_some() || matches!(self, Self::Transmit(_) | Self::Receive(_))
     }
 
     /// Whether it holds regions, works on containers, gives sizes that depend on data, or is the user's own.

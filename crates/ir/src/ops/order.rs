@@ -53,29 +53,35 @@ keywords! {
     }
 }
 
-/// Writes updates `[m, ..]` into data `[n, ..]`, one after another, at the entries that `int64[m]` indices name. The
-/// operands are the data, the indices and the updates. A negative index counts from the end.
+/// Writes updates into data, one after another, at the entries of an axis that `int64[m]` indices name. The operands are the
+/// data, the indices and the updates, which have `m` entries there. A negative index counts from the end.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scatter {
+    /// The axis.
+    pub axis: usize,
     /// What a write does.
     pub update: Update,
 }
-attrs!(Scatter "scatter" { update });
+attrs!(Scatter "scatter" { axis, update });
 
 impl Primitive for Scatter {
     fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
         let [data, indices, updates] = exactly(operands)?;
-        data.dim(0)?;
+        data.dim(self.axis)?;
         ensure!(indices.dtype == DType::I64 && indices.rank() == 1, "expected a vector of int64, found {indices}");
-        requirements.same_type(updates, &data.with_shape([&indices.shape, &data.shape[1..]].concat()))?;
+        let shape = [&data.shape[..self.axis], &indices.shape, &data.shape[self.axis + 1..]].concat();
+        requirements.same_type(updates, &data.with_shape(shape))?;
         Ok(data.clone())
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (data, updates, width) = (operands[0], operands[2], context.shape[1..].iter().product::<usize>());
-        let entries = operands[1].ints().into_iter().map(|index| resolve_index(index, context.shape[0]));
+        let (data, updates, len) = (operands[0], operands[2], context.shape[self.axis]);
+        let [blocks, width] =
+            [&context.shape[..self.axis], &context.shape[self.axis + 1..]].map(|sizes| sizes.iter().product());
+        let entries = operands[1].ints().into_iter().map(|index| resolve_index(index, len));
         let entries = entries.collect::<Result<Vec<_>, _>>()?;
-        let targets = entries.into_iter().flat_map(|entry| entry * width..(entry + 1) * width);
+        let rows = (0..blocks).flat_map(|block| entries.iter().map(move |entry| block * len + entry));
+        let targets = rows.flat_map(|row| row * width..(row + 1) * width);
         let function = match self.update {
             Update::Replace => None,
             Update::Add => Some(BinaryFn::Add),

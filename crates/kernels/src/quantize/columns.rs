@@ -77,6 +77,15 @@ impl Job for ColumnsJob {
     }
 }
 
+/// Repeats its body for the vectors that cover a width. It is compiled apart for the whole ones, which need no mask.
+macro_rules! each_vector {
+    ($width:ident, |$column:ident, $lanes:ident| $body:block) => {
+        let (whole, $lanes) = ($width - $width % S::LANES, S::LANES);
+        for $column in (0..whole).step_by(S::LANES) $body
+        if let ($column, $lanes @ 1..) = (whole, $width - whole) $body
+    };
+}
+
 impl ColumnsJob {
     #[inline(always)]
     unsafe fn stripe<S: Simd>(&self, simd: S, output: Block, x: Block, width: usize, lines: &mut [Line; 3]) {
@@ -98,24 +107,18 @@ impl ColumnsJob {
         }
 
         for word in 0..words {
-            for column in (0..width).step_by(S::LANES) {
-                let (lanes, mut pair, mut last) = (width - column, [simd.splat(0.0); 2], [0_u32; MAX_LANES]);
-                // SAFETY: only rows and columns that exist are touched; `last` stands in for a vector that is not whole.
+            let (rows, to) = (self.rows::<2>(x, 2 * word), output.at::<f32>(word, 0));
+            each_vector!(width, |column, lanes| {
+                // SAFETY: a line holds whole vectors, and of a row only what it has left is touched.
                 unsafe {
-                    for (row, half) in (2 * word..self.len).zip(&mut pair) {
-                        prefetch_far(x.at(row + GROUP, column));
-                        let scaled = simd.load_upto(x.at(row, column), lanes) * simd.load(factors[column..].as_ptr());
-                        *half = scaled.round_to_integers();
-                    }
-                    let to = if lanes < S::LANES { last.as_mut_ptr() } else { output.at(word, column) };
-                    let [front, back] = simd.interleave(pair[0], pair[1]);
-                    simd.store_narrow(to.cast(), 2, front);
-                    simd.store_narrow(to.add(S::LANES / 2).cast(), 2, back);
-                    if lanes < S::LANES {
-                        output.at::<u8>(word, column).copy_from_nonoverlapping(to.cast(), lanes * size_of::<u32>());
-                    }
+                    let factor = simd.load(factors.as_ptr().add(column));
+                    let lower = (simd.load_upto(rows[0].add(column), lanes) * factor).round_to_integers();
+                    let upper = (simd.load_upto(rows[1].add(column), lanes) * factor).round_to_integers();
+                    rows.iter()
+                        .for_each(|row| prefetch_far(row.wrapping_add(column).wrapping_byte_offset(2 * x.row).cast()));
+                    simd.store_upto(to.add(column), lanes, lower.join_halves(upper));
                 }
-            }
+            });
         }
     }
 
@@ -125,21 +128,29 @@ impl ColumnsJob {
         largest.fill(0.0);
         squares.fill(0.0);
         for first in (0..self.len).step_by(GROUP) {
-            for column in (0..width).step_by(S::LANES) {
+            let rows = self.rows::<GROUP>(x, first);
+            each_vector!(width, |column, lanes| {
                 // SAFETY: a line holds whole vectors, and of a row only what it has left is read.
                 unsafe {
-                    let (most_at, sum_at) = (largest[column..].as_mut_ptr(), squares[column..].as_mut_ptr());
-                    let (mut most, mut sum) = (simd.load(most_at), simd.load(sum_at));
-                    for row in first..self.len.min(first + GROUP) {
-                        prefetch_far(x.at(row + GROUP, column));
-                        let x =
-                            simd.load_upto(x.at(row, column), width - column) * simd.load(factors[column..].as_ptr());
+                    let (most_at, sum_at) = (largest.as_mut_ptr().add(column), squares.as_mut_ptr().add(column));
+                    let (mut most, mut sum, factor) =
+                        (simd.load(most_at), simd.load(sum_at), simd.load(factors.as_ptr().add(column)));
+                    for row in rows {
+                        prefetch_far(row.wrapping_add(column).wrapping_byte_offset(GROUP as isize * x.row).cast());
+                        let x = simd.load_upto(row.add(column), lanes) * factor;
                         (most, sum) = (most.at_least(x.abs()), x.mul_add(x, sum));
                     }
                     simd.store(most_at, most);
                     simd.store(sum_at, sum);
                 }
-            }
+            });
         }
+    }
+
+    /// Those from `first` on. Zeros stand in for the ones past the end.
+    #[inline(always)]
+    fn rows<const N: usize>(&self, x: Block, first: usize) -> [*const f32; N] {
+        static ZEROS: Line = [0.0; STRIPE];
+        std::array::from_fn(|row| if first + row < self.len { x.at(first + row, 0) } else { ZEROS.as_ptr() })
     }
 }

@@ -42,5 +42,5 @@ impl<V: Vector, const N: usize> Vector for Group<V, N> {
 
     forward!(mul_add(factor, addend), at_least(floor), at_most(ceiling), or_nan_of(other), abs(), sqrt(), floor());
     forward!(if_less(limit, then, otherwise), scale(exponent), round());
-    forward!(round_to_integers(), integers_as_floats(), add_integers(other));
+    forward!(round_to_integers(), integers_as_floats(), add_integers(other), join_halves(upper));
 }

@@ -54,6 +54,8 @@ pub(crate) trait Vector:
     fn integers_as_floats(self) -> Self;
     /// The sums wrap.
     fn add_integers(self, other: Self) -> Self;
+    /// The lower 16 bits of each lane, with those of `upper` above them.
+    fn join_halves(self, upper: Self) -> Self;
 }
 
 /// An instruction set.

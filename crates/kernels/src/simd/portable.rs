@@ -79,6 +79,11 @@ impl Vector for f32 {
     fn add_integers(self, other: f32) -> f32 {
         f32::from_bits(self.to_bits().wrapping_add(other.to_bits()))
     }
+
+    #[inline(always)]
+    fn join_halves(self, upper: f32) -> f32 {
+        f32::from_bits(self.to_bits() & 0xffff | upper.to_bits() << 16)
+    }
 }
 
 impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TILE_VECTORS> {

@@ -84,6 +84,10 @@ impl Vector for F32x8 {
         fn floor(self) -> Self = Self(_mm256_floor_ps(self.0));
         fn round(self) -> Self = Self(_mm256_round_ps::<NEAREST>(self.0));
         fn round_to_integers(self) -> Self = Self(_mm256_castsi256_ps(_mm256_cvtps_epi32(self.0)));
+        fn join_halves(self, upper: Self) -> Self = {
+            let raised = _mm256_slli_epi32::<16>(_mm256_castps_si256(upper.0));
+            Self(_mm256_castsi256_ps(_mm256_blend_epi16::<0xaa>(_mm256_castps_si256(self.0), raised)))
+        };
         fn integers_as_floats(self) -> Self = Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0)));
         fn add_integers(self, other: Self) -> Self =
             Self(_mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))));
@@ -275,6 +279,10 @@ impl Vector for F32x16 {
         fn scale(self, exponent: Self) -> Self = Self(_mm512_scalef_ps(self.0, exponent.0));
         fn round(self) -> Self = Self(_mm512_roundscale_ps::<NEAREST>(self.0));
         fn round_to_integers(self) -> Self = Self(_mm512_castsi512_ps(_mm512_cvtps_epi32(self.0)));
+        fn join_halves(self, upper: Self) -> Self = {
+            let lower = _mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(0xffff));
+            Self(_mm512_castsi512_ps(_mm512_or_si512(lower, _mm512_slli_epi32::<16>(_mm512_castps_si512(upper.0)))))
+        };
         fn integers_as_floats(self) -> Self = Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)));
         fn add_integers(self, other: Self) -> Self =
             Self(_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))));

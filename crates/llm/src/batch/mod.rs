@@ -3,6 +3,7 @@
 //! Sequences join and leave between steps. Each step takes one token of every sequence that is being continued, and a
 //! chunk of the prompts. When pages run out, the youngest sequences give theirs back, and are read again later.
 
+mod cache;
 mod inputs;
 mod pages;
 mod sequence;
@@ -11,8 +12,8 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
+pub use cache::{Cache, StateSize};
 use inputs::{Part, inputs};
-use memmap2::MmapMut;
 use pages::{Pages, Prefix};
 use schwann_ir::Tensor;
 use schwann_models::{Card, PAGE};
@@ -23,13 +24,15 @@ const CHUNK: usize = 256;
 /// In one step. Each has a row of logits, and more would be no faster.
 const MAX_SEQUENCES: usize = 128;
 
-/// Runs a model's graph on named inputs and on its cache, and gives the logits or says why not.
-pub type Forward = dyn Fn(Vec<(&'static str, Tensor)>, &mut [&mut [u8]]) -> Result<Tensor, String> + Send + Sync;
+/// Runs a model's graph on named inputs and on its cache, and gives the logits or says why not. It is told which pages have been
+/// copied over which since the last run, for other ranks to do likewise.
+pub type Forward =
+    dyn Fn(Vec<(&'static str, Tensor)>, &mut [&mut [u8]], &[[usize; 2]]) -> Result<Tensor, String> + Send + Sync;
 
 /// The size and the use of a KV cache.
 pub struct CacheSettings {
-    /// For each state of the graph, its bytes for one page.
-    pub page_bytes: Vec<usize>,
+    /// For each state of the graph, its size.
+    pub states: Vec<StateSize>,
     /// The most tokens, over all sequences.
     pub tokens: usize,
     /// Whether a prompt may use the pages of an earlier one that began like it.
@@ -96,8 +99,8 @@ impl Deref for Logits {
 pub struct Batcher {
     card: Card,
     forward: Box<Forward>,
-    /// For each state of the graph. Pages cost nothing until they are written.
-    cache: Vec<MmapMut>,
+    cache: Cache,
+    copied: Vec<[usize; 2]>,
     pages: Pages,
     shares_prefixes: bool,
     sequences: BTreeMap<SequenceId, Sequence>,
@@ -108,20 +111,9 @@ impl Batcher {
     /// One without sequences.
     pub fn new(card: Card, forward: Box<Forward>, cache: &CacheSettings) -> Result<Self, BatchError> {
         let pages = cache.tokens.div_ceil(PAGE);
-        let reserve = |bytes: &usize| {
-            let memory = MmapMut::map_anon(bytes.checked_mul(pages)?).ok()?;
-            // With huge pages the first token would take 2 MB for each state. It is only a hint.
-            #[cfg(target_os = "linux")]
-            let _ = memory.advise(memmap2::Advice::NoHugePage);
-            Some(memory)
-        };
         Ok(Self {
-            cache: cache
-                .page_bytes
-                .iter()
-                .map(reserve)
-                .collect::<Option<_>>()
-                .ok_or(BatchError::OutOfMemory(cache.tokens))?,
+            cache: Cache::new(&cache.states, pages).ok_or(BatchError::OutOfMemory(cache.tokens))?,
+            copied: Vec::new(),
             pages: Pages::new(pages),
             // What a decoder caches depends on its source too.
             shares_prefixes: cache.shares_prefixes && card.decoder_start.is_none(),
@@ -260,10 +252,8 @@ impl Batcher {
         if fits {
             if let Some(index) = own.shared_page(&self.pages) {
                 let (shared, copy) = (own.pages[index], self.pages.take());
-                for state in &mut self.cache {
-                    let bytes = state.len() / self.pages.capacity();
-                    state.copy_within(shared * bytes..(shared + 1) * bytes, copy * bytes);
-                }
+                self.cache.copy_page([shared, copy]);
+                self.copied.push([shared, copy]);
                 self.pages.release(std::mem::replace(&mut own.pages[index], copy));
             }
             own.pages.resize_with(own.tokens.len().div_ceil(PAGE), || self.pages.take());
@@ -283,7 +273,7 @@ impl Batcher {
         let parts: Vec<Part> =
             chosen.iter().map(|&(id, count, wanted)| Part { sequence: &self.sequences[&id], count, wanted }).collect();
         let inputs = inputs(&parts, self.pages.capacity(), self.card.decoder_start.is_some());
-        let logits = (self.forward)(inputs, &mut self.cache.iter_mut().map(|state| &mut state[..]).collect::<Vec<_>>());
+        let logits = (self.forward)(inputs, &mut self.cache.states(), &std::mem::take(&mut self.copied));
         let shape = [parts.iter().map(|part| part.wanted).sum(), self.card.vocabulary];
         let logits = Some(logits.map_err(BatchError::Run)?).filter(|logits| logits.shape() == shape);
         let logits = logits.and_then(|logits| logits.to_vec().ok());

@@ -163,21 +163,15 @@ impl<'g> Step<'g> {
     fn store(&mut self, slots: Expr<'g>, [keys, values]: [Expr<'g>; 2]) -> Cache<'g> {
         let (builder, layer) = (&self.network.builder, self.state.len() / 2);
         let [heads, page, size] = [self.heads.keys, PAGE, self.heads.size].map(Dim::from);
-        // A page holds its tokens for one head, then for the next.
-        let first_rows = slots + slots / PAGE as f64 * ((self.heads.keys - 1) * PAGE) as f64;
-        let count = slots.dim(0) * heads.clone();
-        let rows = (first_rows.unsqueeze(1) + builder.iota(&heads) * PAGE as f64).reshape(std::slice::from_ref(&count));
-
-        let paged = [self.paging().pages.clone(), heads, page, size.clone()];
-        let ty = Type::new(self.network.cache, [Dim::product(&paged[..3]), size.clone()]);
+        let paged = [heads.clone(), self.paging().pages.clone(), page, size.clone()];
+        let ty = Type::new(self.network.cache, [heads, Dim::product(&paged[1..3]), size]);
         Cache([("keys", keys), ("values", values)].map(|(kind, new)| {
             let name = format!("cache.{layer}.{kind}");
             builder.set_origin(name.as_str());
-            let new = new.cast(ty.dtype).reshape(&[count.clone(), size.clone()]);
-            let old = builder.input(name.as_str(), ty.clone());
-            let cache = builder.apply(Scatter { update: Update::Replace }, &[old, rows, new]);
+            let (old, new) = (builder.input(name.as_str(), ty.clone()), new.cast(ty.dtype).move_axis(1, 0));
+            let cache = builder.apply(Scatter { axis: 1, update: Update::Replace }, &[old, slots, new]);
             self.state.push((name, cache));
-            cache.reshape(&paged).move_axis(1, 0)
+            cache.reshape(&paged)
         }))
     }
 

@@ -11,23 +11,25 @@ use serde_json::{Map, json};
 use crate::error::{Error, Result};
 use crate::file;
 
-/// Writes each tensor, given as its name, shape and bytes, straight from where it lies. One without axes is an `int64`.
+/// Writes tensors of these names and shapes. One without axes is an `int64`. `write` is asked for one at a time, by its place.
 pub fn write_tensors(
     out: &mut dyn Write,
     notes: &[(&str, &str)],
-    tensors: &[(&str, &[usize], &[u8])],
+    tensors: &[(&str, Vec<usize>)],
+    write: impl Fn(usize, &mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
     let (mut header, mut end) = (Map::new(), 0);
     header.insert("__metadata__".into(), notes.iter().copied().collect());
-    for &(name, shape, bytes) in tensors {
-        header.insert(name.into(), json!({ "dtype": if shape.is_empty() { "I64" } else { "F32" }, "shape": shape, "data_offsets": [end, end + bytes.len()] }));
-        end += bytes.len();
+    for (name, shape) in tensors {
+        let (dtype, len) = if shape.is_empty() { ("I64", 8) } else { ("F32", 4 * shape.iter().product::<usize>()) };
+        header.insert((*name).into(), json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + len] }));
+        end += len;
     }
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;
-    tensors.iter().try_for_each(|(_, _, bytes)| out.write_all(bytes))
+    (0..tensors.len()).try_for_each(|place| write(place, out))
 }
 
 /// The notes of the file at `path`, and the bytes of each tensor, which stay mapped.

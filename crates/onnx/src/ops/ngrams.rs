@@ -33,7 +33,7 @@ pub fn vectorize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let width = Dim::from(places.iter().copied().max().unwrap_or(-1)) + Dim::ONE;
     let operands =
         [counts.scalar(0.0).broadcast(&[width, tokens.dim(0)]), node.table("places", vector(places)), counts];
-    let result = builder.apply(Scatter { update: Update::Add }, &operands).transpose_matrix();
+    let result = builder.apply(Scatter { axis: 0, update: Update::Add }, &operands).transpose_matrix();
     Ok(if x.rank() == 1 { axes::merge(result, 0..2) } else { result })
 }
 

@@ -66,7 +66,7 @@ pub fn unique<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         (firsts, groups) = (firsts.gather(0, by_appearance), argsort(by_appearance, false).gather(0, groups));
     }
     let [zeros, ones] = [(0.0, firsts), (1.0, groups)].map(|(value, like)| like.scalar(value).broadcast(&like.shape()));
-    let counts = builder.apply(Scatter { update: Update::Add }, &[zeros, groups, ones]);
+    let counts = builder.apply(Scatter { axis: 0, update: Update::Add }, &[zeros, groups, ones]);
     Ok(vec![x.gather(axis, firsts), firsts, groups, counts])
 }
 

@@ -99,7 +99,7 @@ fn an_impossible_size_is_an_error() {
 #[test]
 fn state_is_updated_in_place() {
     let text = "fn(at: int64[1], new: float32[1], kept: float32[3]) {
-        next = scatter(kept, at, new, update=replace)
+        next = scatter(kept, at, new, axis=0, update=replace)
         total = reduce(next, reduction=sum, axes=[0])
         return total = total, kept = next
     }";

@@ -182,7 +182,9 @@ fn scatter() {
         let [data, updates] =
             [case.dim(4), count[0].clone()].map(|len| whole_numbers(case, dtype, &[vec![len], entry.clone()].concat()));
         let indices = whole_numbers(case, DType::I64, &count);
-        case.builder.apply(ops::Scatter { update: case.pick(ops::Update::ALL) }, &[data, indices, updates])
+        let (axis, update) = (any_axis(case, data), case.pick(ops::Update::ALL));
+        case.builder
+            .apply(ops::Scatter { axis, update }, &[data.move_axis(0, axis), indices, updates.move_axis(0, axis)])
     });
 }
 

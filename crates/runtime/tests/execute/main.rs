@@ -8,6 +8,7 @@ mod kernels;
 mod narrow;
 mod quantized;
 mod random_graphs;
+mod ranks;
 mod training;
 mod variables;
 mod weights;

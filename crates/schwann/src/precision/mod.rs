@@ -34,13 +34,14 @@ pub(crate) struct Request {
 
 impl Request {
     /// The model that `definition` and `store` make under this request, for use on `target`. What it leaves open stays
-    /// as they have it.
+    /// as they have it. Unless there are samples to try it on, `assemble` makes it.
     pub fn fulfil(
         &self,
         mut definition: Definition,
         mut store: Store,
         host: &Host,
         target: Target,
+        assemble: impl FnOnce(Definition, Store) -> Result<Model, Error>,
     ) -> Result<Model, Error> {
         let (precision, weights) = (self.precision(target)?, self.weights(definition.weights)?);
         if let Some(budget) = self.max_error {
@@ -69,7 +70,7 @@ impl Request {
             definition = with_precision(&definition, precision);
         }
         let Some((samples, exact)) = self.samples.as_ref().zip(exact) else {
-            return Model::assemble(definition, store, host);
+            return assemble(definition, store);
         };
 
         let wide = match weights {

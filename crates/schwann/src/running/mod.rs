@@ -16,6 +16,7 @@ pub use submission::Pending;
 
 use crate::error::Cause;
 use crate::model::Variant;
+use crate::ranks::Paging;
 use crate::signature::Signature;
 use crate::{Error, Model, Outputs, Profiler, Tensor, Value, language, value};
 
@@ -120,13 +121,21 @@ impl Model {
 
     /// One run of the plan.
     pub(crate) fn compute(&self, inputs: Vec<(impl AsRef<str>, Value)>, control: Control) -> Result<Outputs, Error> {
+        self.compute_paged(inputs, control, Paging::default())
+    }
+
+    pub(crate) fn compute_paged(
+        &self,
+        inputs: Vec<(impl AsRef<str>, Value)>,
+        control: Control,
+        paging: Paging,
+    ) -> Result<Outputs, Error> {
         let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
         let (variant, Control { state, outputs, limits, .. }) = (self.variant_for(&inputs, &sizes)?, control);
         let mut times = Profiler::is_any_open().then(Vec::new);
         let control =
             Control { workspaces: None, state: &mut *state, outputs, times: times.as_mut(), limits, finds_nan: false };
-        let results =
-            variant.executable.run_with(&inputs, &sizes, control).map_err(|error| self.failure(&inputs, error))?;
+        let results = variant.run(&inputs, &sizes, control, paging).map_err(|error| self.failure(&inputs, error))?;
         times.iter().for_each(|calls| self.record(language::phase(self, &inputs), calls));
         if self.conduct.checks_nan
             && let Some(output) = results.iter().position(Datum::has_nan)
@@ -145,7 +154,7 @@ impl Model {
         if let Some(input) = inputs.iter().position(Datum::has_nan) {
             return format!("so does input `{}`", self.inputs[input].name);
         }
-        match variant.executable.run_with(inputs, sizes, Control { finds_nan: true, ..control }) {
+        match variant.run(inputs, sizes, Control { finds_nan: true, ..control }, Paging::default()) {
             Err(EvalError::Stopped) => "there was no time left to find the step that gave it".into(),
             Err(error) => error.to_string(),
             Ok(_) => "no step gave it in a second run, so it comes from random numbers or a stored value".into(),

@@ -43,7 +43,7 @@ impl Answerer {
         if let Medium::Images(images) = &usage.reads {
             fix_image_size(&mut definition, source, images.size)?;
         }
-        let model = Model { conduct: source.conduct, ..Model::assemble(definition, source.store(), &source.host)? };
+        let model = Model { conduct: source.conduct, ..Model::assemble(definition, source.weights(), &source.host)? };
         let graph = &model.usual.graph;
         let width = graph.ty(graph.outputs()[0].value).shape[1].as_size().filter(|&width| width > 0);
         let width = width.ok_or_else(|| Cause::Invalid(TypeError("its answers have no fixed width".into())))?;

@@ -125,8 +125,9 @@ impl<'g> Windows<'g> {
         let places: Vec<usize> =
             self.coordinate_places().into_iter().chain(whole.iter().filter_map(|&axis| self.places[axis])).collect();
         let updates = in_rows(updates.transpose(&places), &count);
-        let written =
-            x.builder().apply(Scatter { update }, &[table, positions.broadcast(&shape).reshape(&[count]), updates]);
+        let written = x
+            .builder()
+            .apply(Scatter { axis: 0, update }, &[table, positions.broadcast(&shape).reshape(&[count]), updates]);
         Ok(axes::arrange(part(written, 0, &Dim::ZERO, &rows).reshape(&sizes_of(x, &order)), &order))
     }
 }

@@ -153,7 +153,9 @@ fn roles(round: &Graph, counter: usize, rounds: &Dim) -> Outcome<Vec<Role>> {
     let mut reads: Vec<usize> = round.users().iter().map(|users| users.len()).collect();
     round.outputs().iter().for_each(|port| reads[port.value.index()] += 1);
     let stacked = |index: usize| {
-        let (Scatter { update: Update::Replace }, [stack, place, _]) = outputs[index].matches()? else { return None };
+        let (Scatter { axis: 0, update: Update::Replace }, [stack, place, _]) = outputs[index].matches()? else {
+            return None;
+        };
         let is_unread = [round.inputs(), round.outputs()].iter().all(|ports| reads[ports[index].value.index()] == 1);
         let place = as_size(place).filter(|_| is_unread && stack == inputs[index] && stack.dim(0) == *rounds)?;
         let rows = [(false, number.clone()), (true, &(rounds - &Dim::ONE) - &number)];

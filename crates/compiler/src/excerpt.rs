@@ -1,0 +1,79 @@
+//! Takes a graph apart, for parts that run at different times or on different ranks.
+
+use std::collections::{BTreeSet, HashMap};
+
+use schwann_ir::{Builder, Expr, Graph, Node, Op, TypeError, Value};
+
+/// A graph, with the values that each part computes for itself.
+pub struct Excerpts<'a> {
+    graph: &'a Graph,
+    /// For each value, whether it passes from part to part. All parts have the inputs.
+    is_passed: Vec<bool>,
+}
+
+impl<'a> Excerpts<'a> {
+    /// Views are made again, as is whatever follows from the weights alone. So is whatever follows from the inputs alone, since
+    /// that is mostly masks and positions.
+    pub fn new(graph: &'a Graph) -> Self {
+        let (mut has_weights, mut has_inputs) = (vec![false; graph.value_count()], vec![true; graph.value_count()]);
+        let mut is_passed = vec![false; graph.value_count()];
+        for node in graph.nodes() {
+            let any =
+                |flags: &[bool]| node.op.communicates() || node.operands.iter().any(|operand| flags[operand.index()]);
+            let (weights, inputs) = (matches!(node.op, Op::Param(_)) || any(&has_weights), any(&has_inputs));
+            let is_view = matches!(
+                node.op,
+                Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice(_) | Op::Windows(_) | Op::Diverge(_)
+            );
+            for result in node.results.iter().map(|result| result.index()) {
+                (has_weights[result], has_inputs[result], is_passed[result]) =
+                    (weights, inputs, weights && inputs && !is_view);
+            }
+        }
+        Self { graph, is_passed }
+    }
+
+    pub(crate) fn is_passed(&self, value: Value) -> bool {
+        self.is_passed[value.index()]
+    }
+
+    /// All values that `wanted` need, as far back as those that are `given`; and the ones among those that they need.
+    pub fn reach(
+        &self,
+        wanted: impl IntoIterator<Item = Value>,
+        is_given: impl Fn(Value) -> bool,
+    ) -> [BTreeSet<Value>; 2] {
+        let (mut computed, mut read, mut pending) = (BTreeSet::new(), BTreeSet::new(), Vec::from_iter(wanted));
+        while let Some(value) = pending.pop() {
+            if self.is_passed(value) && is_given(value) {
+                read.insert(value);
+            } else if let Some(node) = self.graph.producer(value).filter(|_| !computed.contains(&value)) {
+                computed.extend(&node.results);
+                pending.extend(&node.operands);
+            }
+        }
+        [computed, read]
+    }
+
+    /// Builds `wanted` from the graph's `inputs` and from the values that are `given`.
+    pub fn build<'g>(
+        &self,
+        builder: &'g Builder,
+        inputs: &[Expr<'g>],
+        given: HashMap<Value, Expr<'g>>,
+        wanted: &[Value],
+    ) -> Result<Vec<Expr<'g>>, TypeError> {
+        let ([computed, _], mut copies) =
+            (self.reach(wanted.iter().copied(), |value| given.contains_key(&value)), given);
+        copies.extend(self.graph.inputs().iter().map(|port| port.value).zip(inputs.iter().copied()));
+        let is_needed = |node: &&Node| node.results.iter().any(|result| computed.contains(result));
+        for node in self.graph.nodes().iter().filter(is_needed) {
+            builder.set_origin(node.origin.clone());
+            let results = builder
+                .apply_all(node.op.clone(), &node.operands.iter().map(|operand| copies[operand]).collect::<Vec<_>>());
+            builder.check()?;
+            copies.extend(node.results.iter().copied().zip(results));
+        }
+        Ok(wanted.iter().map(|value| copies[value]).collect())
+    }
+}

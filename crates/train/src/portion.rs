@@ -1,0 +1,99 @@
+//! The part of a model that one rank has: one share of one stage.
+
+use std::collections::{BTreeMap, HashSet};
+
+use schwann_compiler::{Share, TensorPlan, cut_stages, shard};
+use schwann_ir::ops::Receive;
+use schwann_ir::{Builder, Graph, Name, Type, TypeError};
+
+use crate::mesh::{Axis, Mesh};
+
+/// What a rank has of a variable.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Holding {
+    /// Its elements.
+    pub share: Share,
+    /// Whether it is the first of the ranks that have those, and so the one to save them.
+    pub is_first: bool,
+}
+
+#[derive(PartialEq)]
+pub(crate) struct Held {
+    pub share: Share,
+    /// Whether other tensor-parallel ranks have the rest.
+    pub is_split: bool,
+    /// Those that read it. A tied weight has several.
+    pub stages: Vec<usize>,
+}
+
+pub(crate) struct Portion {
+    /// It has the model's inputs, and receives the rest from the stage before.
+    pub graph: Graph,
+    /// The number of its first outputs that are for the next stage.
+    pub passed: usize,
+    pub variables: BTreeMap<Name, Held>,
+}
+
+impl Portion {
+    pub fn of(model: &Graph, mesh: &Mesh) -> Result<Self, TypeError> {
+        let (stages, own) = (cut_stages(model, mesh.size(Axis::Pipeline))?, mesh.place(Axis::Pipeline));
+        let (common, line) = (model.inputs().len(), mesh.group(&[Axis::Pipeline]));
+        let (read, mut seen): (Vec<_>, _) = (stages.iter().map(Graph::variables).collect(), HashSet::new());
+        let tied =
+            read.iter().flatten().map(|variable| &variable.name).filter(|&name| !seen.insert(name)).cloned().collect();
+        let plan = TensorPlan { tied, ..mesh.plan.clone() };
+        let sharded = |stage: usize| {
+            let graph =
+                if stage == 0 { stages[0].clone() } else { receiving(&stages[stage], common, line.ranks[stage - 1])? };
+            shard(&graph, &mesh.group(&[Axis::Tensor]), &plan)
+        };
+        let mut all = (0..stages.len()).map(sharded).collect::<Result<Vec<_>, _>>()?;
+
+        let mut variables = BTreeMap::new();
+        for variable in &read[own] {
+            let (name, whole) = (&variable.name, Share::whole(element_count(&variable.ty)));
+            let reads = |&stage: &usize| read[stage].binary_search_by_key(&name, |other| &other.name).is_ok();
+            let (stages, share): (Vec<usize>, _) =
+                ((0..stages.len()).filter(reads).collect(), all[own].shares.get(name));
+            if stages.iter().any(|&stage| all[stage].shares.get(name) != share) {
+                return Err(TypeError(format!(
+                    "two stages would split `{name}` differently; leave it out of the plan"
+                )));
+            }
+            variables.insert(
+                name.clone(),
+                Held { is_split: share.is_some(), share: share.cloned().unwrap_or(whole), stages },
+            );
+        }
+        let passed = stages.get(own + 1).map_or(0, |next| next.inputs().len() - common);
+        Ok(Self { graph: all.swap_remove(own).graph, passed, variables })
+    }
+
+    /// Of a weight; or, if it is `of_optimizer`, of what that keeps for each element of the weight.
+    pub fn holding(&self, name: &str, of_optimizer: bool, mesh: &Mesh) -> Option<Holding> {
+        let (Held { share, is_split, stages }, is_divided) =
+            (self.variables.get(name)?, of_optimizer && mesh.divides_optimizer);
+        let is_first = (*is_split || mesh.place(Axis::Tensor) == 0)
+            && (is_divided || mesh.place(Axis::Data) == 0)
+            && stages[0] == mesh.place(Axis::Pipeline);
+        let piece =
+            || share.narrowed(crate::buckets::piece(share.len(), mesh.place(Axis::Data), mesh.size(Axis::Data)));
+        Some(Holding { share: if is_divided { piece() } else { share.clone() }, is_first })
+    }
+}
+
+pub(crate) fn element_count(ty: &Type) -> usize {
+    ty.count().as_size().expect("a weight has a fixed size")
+}
+
+/// `stage` with its inputs after the `common` ones coming from a rank.
+fn receiving(stage: &Graph, common: usize, from: usize) -> Result<Graph, TypeError> {
+    let builder = Builder::new();
+    let inputs = stage.inputs().iter().enumerate().map(|(place, port)| {
+        let (name, ty) = (port.name.clone(), stage.ty(port.value).clone());
+        if place < common { builder.input(name, ty) } else { builder.apply(Receive { from, channel: name, ty }, &[]) }
+    });
+    let outputs = stage.inline(&builder, &inputs.collect::<Vec<_>>())?;
+    stage.outputs().iter().zip(outputs).for_each(|(port, output)| builder.output(port.name.clone(), output));
+    builder.finish()
+}

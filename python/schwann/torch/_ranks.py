@@ -1,0 +1,117 @@
+"""What a `Trainer` needs when it is one of several ranks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from schwann import _native
+from schwann._native import Error
+from schwann.torch._export import Arguments
+from schwann.torch._segment import to_array
+
+
+class Job(NamedTuple):
+    rank: int
+    size: int
+
+
+def job() -> Job:
+    """This process's rank among those that `mpiexec` or `srun` has started, and their number; or 0 of 1."""
+    return Job(*_native.job())
+
+
+@dataclass(frozen=True)
+class Division:
+    """As `crates/python/src/training.rs` reads it."""
+
+    tp_degree: int
+    tp_plan: dict[str, str] | None
+    sequence_parallel: bool
+    pp_degree: int
+    zero1: bool
+
+
+def styles_of(module: torch.nn.Module, plan: Mapping[str, str] | None) -> dict[str, str] | None:
+    """The style of each parameter that a pattern of `plan` names. A tied one goes by its first name."""
+    if plan is None:
+        return None
+    first = {parameter: name for name, parameter in module.named_parameters()}
+    styles, names = {}, dict(module.named_parameters(remove_duplicate=False))
+    for pattern, style in plan.items():
+        if not (found := [first[own] for name, own in names.items() if fnmatchcase(name, pattern)]):
+            raise Error(f"no parameter is called `{pattern}`; their names are like `{[*names][len(names) // 2]}`")
+        styles |= dict.fromkeys(found, style)
+    return styles
+
+
+def split(arguments: Arguments, count: int) -> list[Arguments]:
+    """Equal parts along the first axis of each tensor."""
+    if count == 1:
+        return [arguments]
+    leaves, structure = pytree.tree_flatten(arguments)
+    rows = {len(leaf) for leaf in leaves if has_rows(leaf)}
+    if len(rows) != 1 or any(own % count or not own for own in rows):
+        raise Error(f"{count} micro-batches need one multiple of {count} rows in all inputs, not {sorted(rows)}")
+    parts = [leaf.chunk(count) if has_rows(leaf) else [leaf] * count for leaf in leaves]
+    return [pytree.tree_unflatten(own, structure) for own in zip(*parts, strict=True)]
+
+
+def has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.ndim > 0
+
+
+class Shares:
+    """Copies this rank's shares out of PyTorch's whole tensors, and gathers them back. All ranks make the same calls."""
+
+    def __init__(self, core: _native.Trainer, module: torch.nn.Module) -> None:
+        self._core, self._module = core, module
+        # For each variable and moment: its tensor, the version of that which has been seen, and the type that it is kept in.
+        self._loaded: dict[tuple[str, str | None], tuple[torch.Tensor, int, torch.dtype]] = {}
+        for name, tensor in self._own_tensors():
+            memory = tensor.detach().contiguous()
+            core.announce(name, to_array(memory))
+            tensor.detach().copy_(memory)
+
+    def _own_tensors(self) -> list[tuple[str, torch.Tensor]]:
+        return [*self._module.named_parameters(), *self._module.named_buffers()]
+
+    def load(self, objective: int, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        """Unless it has been, and has not changed since."""
+        last, version, _ = self._loaded.get((name, moment), (None, None, None))
+        if last is not tensor or version != tensor._version:
+            if moment and is_placeholder(tensor):
+                raise Error("this optimizer's state was left with the ranks; call `sync()` before saving or reusing it")
+            self._core.load(objective, name, moment, to_array(tensor.detach().to(dtype).contiguous()))
+            self._loaded[name, moment] = tensor, tensor._version, dtype
+
+    def leave(self, name: str, moment: str, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """What stands for a moment in the optimizer while only the ranks have it. It takes no memory."""
+        placeholder = torch.full((), torch.nan, dtype=parameter.dtype).expand(parameter.shape)
+        self._loaded[name, moment] = placeholder, placeholder._version, dtype
+        return placeholder
+
+    def gather(self, optimizer: torch.optim.Optimizer) -> None:
+        for name, tensor in self._own_tensors():
+            state = optimizer.state.get(tensor, {})
+            for moment in [None, *sorted(state)]:
+                own = state[moment] if moment else tensor
+                last, version, dtype = self._loaded.get((name, moment), (None, None, tensor.dtype))
+                if last is own and version == own._version:
+                    whole = own.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
+                    self._core.gather(name, moment, to_array(whole))
+                    if moment:
+                        own = state[moment] = whole.to(own.dtype)
+                    else:
+                        own.detach().copy_(whole)
+                    self._loaded[name, moment] = own, own._version, dtype
+
+    def clear(self) -> None:
+        self._loaded.clear()
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    return not any(tensor.stride()) and tensor.numel() > 0 and bool(tensor[(0,) * tensor.ndim].isnan())
