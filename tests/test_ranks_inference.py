@@ -128,7 +128,9 @@ print(json.dumps([logits.tolist(), list(answer.token_ids)]))
 
 def test_generate_and_embed_as_jobs():
     arguments = ["generate", chat_model.FOLDER, "--prompt", "the cat", "--temperature", 0, "--max-tokens", 12]
-    assert json.loads(schwann_job(2, *arguments, "--tp-degree", 2, "--json"))["outputs"] == report(*arguments)["outputs"]
+    assert (
+        json.loads(schwann_job(2, *arguments, "--tp-degree", 2, "--json"))["outputs"] == report(*arguments)["outputs"]
+    )
     Path("texts.txt").write_text("the cat\na good dog\n")
     schwann_job(2, "embed", miniatures.FOLDER / "bert", "texts.txt", "-o", "vectors.npy", "--tp-degree", 2)
     expected = schwann.compile(miniatures.FOLDER / "bert").embed(["the cat", "a good dog"])

@@ -101,7 +101,11 @@ def test_the_ranks_that_have_joined_tell_of_one_that_never_does():
 
 @pytest.mark.parametrize(
     ("library", "message"),
-    [("missing.so", "cannot be loaded"), (Path(sys.prefix) / "lib/libmpi.so.12", "standard ABI"), ("libm.so.6", "lacks MPI_")],
+    [
+        ("missing.so", "cannot be loaded"),
+        (Path(sys.prefix) / "lib/libmpi.so.12", "standard ABI"),
+        ("libm.so.6", "lacks MPI_"),
+    ],
 )
 def test_an_unsuitable_library_is_an_error_that_says_what_to_install(library, message):
     result = launch(2, *SCHWANN, "collectives", SCHWANN_MPI_LIBRARY=str(library))

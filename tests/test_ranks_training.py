@@ -144,7 +144,9 @@ def children(pid):
     return [int(child) for own in lists for child in own.read_text().split()]
 
 
-@pytest.mark.parametrize(("blow", "message"), [(signal.SIGKILL, "BAD TERMINATION"), (signal.SIGSTOP, "rank 1 sent nothing")])
+@pytest.mark.parametrize(
+    ("blow", "message"), [(signal.SIGKILL, "BAD TERMINATION"), (signal.SIGSTOP, "rank 1 sent nothing")]
+)
 def test_a_rank_that_dies_or_hangs_ends_the_job_which_resumes_under_another_layout(alone, blow, message):
     arguments = [*map(str, alone[0]), "-o", "out", "--save-every", "1"]
     command = [*MPIEXEC, "-n", "2", *SCHWANN, *arguments, "--tp-degree", "2"]

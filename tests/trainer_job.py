@@ -14,7 +14,10 @@ PLAN = {"*.dense_h_to_4h.weight": "column", "*.dense_4h_to_h.weight": "row", "*.
 PLAN |= {"*.query_key_value.weight": "column", "*.dense.weight": "row"}
 LAYOUTS = {
     2: [{}, {"tp_degree": 2, "tp_plan": PLAN}, {"pp_degree": 2, "micro_batches": 4}],
-    4: [{"tp_degree": 2, "zero1": True, "sequence_parallel": True}, {"tp_degree": 2, "pp_degree": 2, "micro_batches": 2}],
+    4: [
+        {"tp_degree": 2, "zero1": True, "sequence_parallel": True},
+        {"tp_degree": 2, "pp_degree": 2, "micro_batches": 2},
+    ],
 }
 IDS = torch.randint(64, (8, 12), generator=torch.Generator().manual_seed(0))
 
@@ -72,7 +75,12 @@ for layout in LAYOUTS[job().size]:
     assert held < (1.01 if trainer.data_size == job().size else 0.7) * 4 * len(flat(model.parameters()))
     trainer.sync()
     assert_close([*model.parameters()], [*theirs.parameters()])
-    assert_close(*([state["exp_avg_sq"] for state in map(own.state.get, own.param_groups[0]["params"])] for own in [optimizer, their_optimizer]))
+    assert_close(
+        *(
+            [state["exp_avg_sq"] for state in map(own.state.get, own.param_groups[0]["params"])]
+            for own in [optimizer, their_optimizer]
+        )
+    )
 
 with pytest.raises(schwann.Error, match="no parameter is called"):
     Trainer(Loss(model), (own, one), optimizer=optimizer, tp_degree=2, tp_plan={"dense": "row"})

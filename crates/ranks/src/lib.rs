@@ -4,13 +4,14 @@
 //! name it. Collectives are not here: the compiler makes them of messages and of its own kernels.
 
 mod inbox;
+mod message;
 mod mpi;
 mod rank;
 
 use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
-pub use inbox::Message;
+pub use message::Message;
 pub use mpi::launched;
 pub use rank::Rank;
 

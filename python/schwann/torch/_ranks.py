@@ -40,7 +40,8 @@ def styles_of(module: torch.nn.Module, plan: Mapping[str, str] | None) -> dict[s
     if plan is None:
         return None
     first = {parameter: name for name, parameter in module.named_parameters()}
-    styles, names = {}, dict(module.named_parameters(remove_duplicate=False))
+    styles: dict[str, str] = {}
+    names = dict(module.named_parameters(remove_duplicate=False))
     for pattern, style in plan.items():
         if not (found := [first[own] for name, own in names.items() if fnmatchcase(name, pattern)]):
             raise Error(f"no parameter is called `{pattern}`; their names are like `{[*names][len(names) // 2]}`")
@@ -79,10 +80,13 @@ class Shares:
     def _own_tensors(self) -> list[tuple[str, torch.Tensor]]:
         return [*self._module.named_parameters(), *self._module.named_buffers()]
 
+    def _is_loaded(self, name: str, moment: str | None, tensor: torch.Tensor) -> bool:
+        last = self._loaded.get((name, moment))
+        return last is not None and last[0] is tensor and last[1] == tensor._version
+
     def load(self, objective: int, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """Unless it has been, and has not changed since."""
-        last, version, _ = self._loaded.get((name, moment), (None, None, None))
-        if last is not tensor or version != tensor._version:
+        if not self._is_loaded(name, moment, tensor):
             if moment and is_placeholder(tensor):
                 raise Error("this optimizer's state was left with the ranks; call `sync()` before saving or reusing it")
             self._core.load(objective, name, moment, to_array(tensor.detach().to(dtype).contiguous()))
@@ -99,8 +103,8 @@ class Shares:
             state = optimizer.state.get(tensor, {})
             for moment in [None, *sorted(state)]:
                 own = state[moment] if moment else tensor
-                last, version, dtype = self._loaded.get((name, moment), (None, None, tensor.dtype))
-                if last is own and version == own._version:
+                if self._is_loaded(name, moment, own):
+                    dtype = self._loaded[name, moment][2]
                     whole = own.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
                     self._core.gather(name, moment, to_array(whole))
                     if moment:

@@ -85,9 +85,13 @@ class Trainer:
             if not isinstance(count, int) or count < 1:
                 raise Error(f"`{name}` must be a positive int, not {count!r}")
         if accumulation > 1 and (micro_batches > 1 or pp_degree > 1):
-            raise Error("a pipeline and `micro_batches` take no `accumulation`; give larger batches and more `micro_batches`")
+            raise Error(
+                "a pipeline and `micro_batches` take no `accumulation`; give larger batches and more `micro_batches`"
+            )
         if (ranks := job().size) == 1 and tp_degree * pp_degree > 1:
-            raise Error(f"each rank of a `Trainer` is a process; start this script with `mpiexec -n {tp_degree * pp_degree}`")
+            raise Error(
+                f"each rank of a `Trainer` is a process; start this script with `mpiexec -n {tp_degree * pp_degree}`"
+            )
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise Error(f"`max_grad_norm` must be above 0, not {max_grad_norm!r}")
         # timm's LAMB clips by itself.
@@ -190,7 +194,13 @@ class Trainer:
                 if own is None and self._shares:
                     self._core.forget(name, moment)
                 else:
-                    self._share(variant, name, moment, torch.zeros_like(parameter) if own is None else own, moment_type(parameter))
+                    self._share(
+                        variant,
+                        name,
+                        moment,
+                        torch.zeros_like(parameter) if own is None else own,
+                        moment_type(parameter),
+                    )
         return found
 
     def _count_update(self, variant: Variant, settings: list[Settings]) -> None:

@@ -9,7 +9,8 @@ use schwann::Options;
 use schwann_compiler::{Plan, Precision};
 use schwann_ir::ops::{AllGather, AllReduce, AllToAll, Announce, Group, Receive, ReduceScatter, Transmit};
 use schwann_ir::{Builder, DType, Datum, Dim, Graph, Sizes, Tensor, Type};
-use schwann_runtime::{Executable, Host, Store};
+use schwann_ranks::Message;
+use schwann_runtime::{Control, Executable, Host, Store};
 use serde::Serialize;
 
 use crate::Usage;
@@ -178,7 +179,11 @@ impl Collectives {
         let (expected, mut times) = (self.check.then(|| operation.expected([own, ranks], part)), Vec::new());
         for _ in 0..self.warmup.saturating_add(self.iterations.get()) {
             rank.exchange("ready", &[])?;
-            let (start, outputs) = (Instant::now(), executable.run(&input, &Sizes::default())?);
+            // In a model the result goes into memory that has been used before.
+            let mut lent: Vec<_> =
+                graph.outputs().iter().map(|_| Some(Box::new(Message::new(size.max(4 * ranks))) as _)).collect();
+            let (start, control) = (Instant::now(), Control { outputs: &mut lent, ..Control::default() });
+            let outputs = executable.run_with(&input, &Sizes::default(), control)?;
             let all = rank.exchange("time", &start.elapsed().as_secs_f64().to_le_bytes())?;
             times.push(all.iter().map(|theirs| f64::from_le_bytes(theirs.as_chunks().0[0])).fold(0.0, f64::max));
             if let Some(expected) = &expected {

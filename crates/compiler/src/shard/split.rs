@@ -123,13 +123,15 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
     if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
 
-/// The blocks that `len` entries can be dealt out in, the best first: those that balance the ranks, and among those the
-/// ones that fill the panels of a product.
+/// The blocks that `len` entries can be dealt out in, the best first: those that balance the ranks and leave none without,
+/// and among those the ones that fill the panels of a product.
 pub(super) fn blocks(len: usize, ranks: usize) -> Vec<usize> {
     const PANEL: usize = 64;
     let mut blocks: Vec<usize> = (1..=len).filter(|&block| len.is_multiple_of(block)).collect();
     // Shares that differ by a few percent count as equal.
     let excess = |block: usize| ((len / block).div_ceil(ranks) * block * ranks - len) * 25 / len;
-    blocks.sort_by_key(|&block| (excess(block), std::cmp::Reverse(greatest_common_divisor(block, PANEL)), block));
+    blocks.sort_by_key(|&block| {
+        (excess(block), len / block < ranks, std::cmp::Reverse(greatest_common_divisor(block, PANEL)), block)
+    });
     blocks
 }

@@ -63,11 +63,10 @@ impl Functions {
         const FILE: &str = if cfg!(target_os = "macos") { "libmpi_abi.1.dylib" } else { "libmpi_abi.so.1" };
         let named = env::var_os(LIBRARY).filter(|path| !path.is_empty()).map(PathBuf::from);
         let path = named.unwrap_or_else(|| {
-            // The path of a script tells of its virtual environment, where that of Python does not.
-            let own = env::args_os()
-                .take(1)
-                .chain(env::var_os("_"))
-                .filter_map(|program| Some(PathBuf::from(program).parent()?.into()));
+            // The launcher is mostly the parent, and Python's own path tells of its virtual environment.
+            let launcher = std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id()));
+            let programs = launcher.into_iter().chain(env::args_os().take(1).map(PathBuf::from));
+            let own = programs.filter_map(|program| Some(program.parent()?.into()));
             let folders = own.chain(env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>());
             let mut beside =
                 folders.filter(|folder| folder.join("mpiexec").exists()).map(|folder| folder.join("../lib").join(FILE));
