@@ -25,3 +25,14 @@ def job_succeeds(ranks, *command, **settings):
 
 def schwann_job(ranks, *arguments, **settings):
     return job_succeeds(ranks, *SCHWANN, *arguments, **settings)
+
+
+def children(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for own in lists for child in own.read_text().split()]
+
+
+def process_of(job, rank):
+    [proxy], mark = children(job.pid), f"PMI_RANK={rank}\0".encode()
+    [found] = [own for own in children(proxy) if mark in Path(f"/proc/{own}/environ").read_bytes()]
+    return found

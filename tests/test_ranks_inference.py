@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +18,7 @@ import chat_model
 import miniatures
 import schwann
 from commands import SCHWANN, TIMEOUT, execute, report
-from jobs import MPIEXEC, TRANSPORTS, job_succeeds, launch, schwann_job
+from jobs import MPIEXEC, TRANSPORTS, job_succeeds, launch, process_of, schwann_job
 from server import HELLO, HOST
 from test_families import CHECKPOINTS, FAMILIES, IDS, error, source_of
 
@@ -87,7 +89,7 @@ def test_beams_copy_pages_on_all_ranks():
 
 
 @pytest.mark.parametrize("degree", [2, 4])
-@pytest.mark.parametrize("name", miniatures.NAMES)
+@pytest.mark.parametrize("name", [name for name in miniatures.NAMES if "resnet" not in name])
 def test_every_encoder(name, degree):
     whole, split = (schwann.compile(miniatures.FOLDER / name, tp_degree=own) for own in [1, degree])
     for found, expected in zip(*(own.run(miniatures.arrays(name)).values() for own in [split, whole]), strict=True):
@@ -100,11 +102,22 @@ def test_an_encoder_embeds_and_outlives_a_bad_input():
     with pytest.raises(schwann.Error, match="index 100000 is out of range"):
         split.run(inputs | {"input_ids": np.full_like(inputs["input_ids"], 100_000)})
     miniatures.assert_close(split.embed(miniatures.TEXTS), whole.embed(miniatures.TEXTS))
+    assert report("bench", miniatures.FOLDER / "bert", "--tp-degree", 2, "--runs", 2)
     alone, shared = (report("inspect", miniatures.FOLDER / "bert", "--tp-degree", own) for own in [1, 2])
     assert (shared["parameters"], shared["tp_degree"]) == (alone["parameters"], 2) and shared["kernels"]["send"] > 0
 
 
+def test_ranks_with_different_weights_refuse():
+    shutil.copytree(seeded_llama(2, 2), "0")
+    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained("llama"))
+    model.save_pretrained("1")
+    result = launch(2, "sh", "-c", f"{shlex.join(SCHWANN)} generate $PMI_RANK --token-ids 1 --tp-degree 2")
+    assert result.returncode != 0 and "rank 1 has other weights" in result.stderr
+
+
 def test_what_does_not_go_with_ranks():
+    with pytest.raises(schwann.Error, match="no linear layer or table"):
+        schwann.compile(miniatures.FOLDER / "resnet-base", tp_degree=2)
     with pytest.raises(schwann.Error, match="saving is for a model on one rank"):
         schwann.LLM(chat_model.FOLDER, tp_degree=2).save("model.schwann")
     assert "cannot use 0 ranks" in execute("generate", chat_model.FOLDER, "--prompt", "a", "--tp-degree", 0).stderr
@@ -137,18 +150,22 @@ def test_generate_and_embed_as_jobs():
     miniatures.assert_close(np.load("vectors.npy"), expected)
 
 
-def test_a_job_serves_from_its_first_rank(llm):
+def test_a_job_serves_from_its_first_rank_and_ends_when_another_hangs(llm):
     command = [*MPIEXEC, "-n", "2", *SCHWANN, "serve", f"chat={chat_model.FOLDER}", "--port", "0", "--tp-degree", "2"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as job:
+    pipes, environment = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}, {"SCHWANN_RANK_TIMEOUT": "5"}
+    with subprocess.Popen(command, text=True, env=os.environ | environment, **pipes) as job:
         try:
             port = int(job.stdout.readline().removeprefix(f"Listening on http://{HOST}:"))
             assert job.stdout.readline().startswith("Serving chat")
             client = openai.OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="none", max_retries=0)
             answer = client.chat.completions.create(model="chat", messages=HELLO, temperature=0, max_tokens=10)
             assert answer.choices[0].message.content == llm.generate(HELLO, temperature=0, max_tokens=10).text
+            os.kill(process_of(job, 1), signal.SIGSTOP)
+            with pytest.raises(openai.APIError):
+                client.chat.completions.create(model="chat", messages=HELLO)
+            assert "rank 1 sent nothing" in job.communicate(timeout=TIMEOUT)[1] and job.returncode != 0
         finally:
-            os.killpg(job.pid, signal.SIGTERM)
-            job.wait(TIMEOUT)
+            job.terminate()
 
 
 def test_calc_finds_the_ranks_that_a_model_needs():

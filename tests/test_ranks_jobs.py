@@ -90,6 +90,13 @@ def test_a_rank_that_fails_is_named():
     assert "rank 1 ended while rank 0 was waiting" in with_odd_rank(joins_and("raise ValueError"))
 
 
+def test_a_rank_that_fails_does_not_wait_for_ever_for_one_that_hangs():
+    result = launch(
+        2, "sh", "-c", joins_and("schwann._native.job()[0] and time.sleep(500); 1 / 0"), SCHWANN_RANK_TIMEOUT="4"
+    )
+    assert result.returncode != 0 and result.stderr.count("ZeroDivisionError") == 1
+
+
 def test_a_rank_that_sends_another_size_is_named():
     assert "rank 1 sent 192 bytes where rank 0 expected 96" in with_odd_rank(COLLECTIVES.replace("100B", "200B"))
 

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import chat_model
 from commands import SCHWANN, TIMEOUT, execute, report, succeeds
-from jobs import MPIEXEC, TRANSPORTS, job_succeeds, schwann_job
+from jobs import MPIEXEC, TRANSPORTS, job_succeeds, process_of, schwann_job
 from test_train_command import CHECKPOINTS, ENCODERS, opened, photos, table, without_dropout  # noqa: F401
 
 # The ranks of each, and its flags.
@@ -139,11 +139,6 @@ def test_a_classifier_of_images(name, flags, photos):  # noqa: F811
     assert_everything_follows(without_dropout(ENCODERS / name), "--data", photos, "--validation", 0.3, flags=flags)
 
 
-def children(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for own in lists for child in own.read_text().split()]
-
-
 @pytest.mark.parametrize(
     ("blow", "message"), [(signal.SIGKILL, "BAD TERMINATION"), (signal.SIGSTOP, "rank 1 sent nothing")]
 )
@@ -154,9 +149,7 @@ def test_a_rank_that_dies_or_hangs_ends_the_job_which_resumes_under_another_layo
     with subprocess.Popen(command, env=os.environ | {"SCHWANN_RANK_TIMEOUT": "5"}, **streams) as job:
         while not Path("out/training-state.safetensors").exists() and job.poll() is None:
             time.sleep(0.001)
-        [proxy] = children(job.pid)
-        [victim] = [own for own in children(proxy) if b"PMI_RANK=1\0" in Path(f"/proc/{own}/environ").read_bytes()]
-        os.kill(victim, blow)
+        os.kill(process_of(job, 1), blow)
         assert message in job.communicate(timeout=TIMEOUT)[0] and job.returncode != 0
     shutil.rmtree("out/logs")
     result = execute(*arguments, "--resume", "--pp-degree", 2, "--dp-degree", 2, "--zero1")

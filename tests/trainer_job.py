@@ -82,6 +82,44 @@ for layout in LAYOUTS[job().size]:
         )
     )
 
+trainer.step(own, one)
+with torch.no_grad(), pytest.raises(schwann.Error, match="before changing it"):
+    next(model.parameters()).mul_(2)
+    trainer.step(own, one)
 with pytest.raises(schwann.Error, match="no parameter is called"):
     Trainer(Loss(model), (own, one), optimizer=optimizer, tp_degree=2, tp_plan={"dense": "row"})
+
+
+class Quirks(torch.nn.Module):
+    """Heads that take turns, a counter that the first stage reads, and a buffer that is only written."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(3)])
+        self.heads = torch.nn.ModuleList([torch.nn.Linear(8, 1) for _ in range(2)])
+        self.register_buffer("count", torch.ones(()))
+        self.register_buffer("last", torch.zeros(()))
+
+    def forward(self, x, head):
+        self.count += 1
+        loss = self.heads[head](self.body(x * self.count)).square().mean()
+        self.last.copy_(loss.detach())
+        return loss
+
+
+if job().size == 2:
+    torch.manual_seed(0)
+    theirs, x = Quirks(), torch.randn(4, 8)
+    ours = copy.deepcopy(theirs)
+    their_optimizer, optimizer = (torch.optim.SGD(own.parameters(), 0.01) for own in [theirs, ours])
+    trainer = Trainer(ours, (x, 0), optimizer=optimizer, pp_degree=2)
+    for head in [0, 1, 0, 1]:
+        their_optimizer.zero_grad()
+        theirs(x, head).backward()
+        their_optimizer.step()
+        trainer.step(x, head)
+    trainer.sync()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    with pytest.raises(schwann.Error, match="not in step"):
+        Trainer(ours, (x, 0), optimizer=optimizer).step(x, job().rank)
 sys.stdout.write("follows\n")

@@ -3,11 +3,13 @@
 use std::fs;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::{Model, Options};
 use schwann_hub::{Resolved, Wanted};
+use schwann_ranks::Rank;
 
 use crate::documents::Hints;
 use crate::precision::{self, PrecisionArguments};
@@ -64,10 +66,9 @@ impl ModelArguments {
         self.running.add_to(self.compiling.loading(), 0, 1)
     }
 
-    /// Whether this process only serves rank 0 of an MPI job, once it has opened the model.
-    pub fn follows(&self) -> Result<bool> {
-        let is_split = self.running.tp_degree.is_some_and(|degree| degree > 1);
-        Ok(is_split && schwann_ranks::launched()?.is_some_and(|rank| rank.index() > 0))
+    /// This process's, if it shares the model with the others of an MPI job.
+    pub fn rank(&self) -> Result<Option<Arc<Rank>>> {
+        Ok(if self.running.tp_degree.is_some_and(|degree| degree > 1) { schwann_ranks::launched()? } else { None })
     }
 
     pub fn locate(&self) -> Result<Resolved> {

@@ -57,7 +57,8 @@ Environment:
   SCHWANN_RANK_TIMEOUT   The seconds that a rank waits for another [default: 600]
   SCHWANN_MPI_LIBRARY    The libmpi_abi.so.1 of a job that mpiexec or srun has started
   SCHWANN_LOG            off, warn or info
-  SCHWANN_ISA            Caps the instruction set: portable, neon, avx2, avx2-vnni, avx512, avx512-vnni or avx512-bf16
+  SCHWANN_ISA            Caps the instruction set: portable; neon, neon-dotprod or neon-i8mm;
+                         avx2, avx2-vnni, avx512, avx512-vnni or avx512-bf16
   HF_HOME, HF_HUB_CACHE, HF_ENDPOINT, HF_TOKEN, HF_HUB_OFFLINE  As in huggingface_hub
 
 Exit codes: 0 done, 1 failed, 2 wrong usage.";

@@ -116,7 +116,7 @@ impl Precision {
     pub fn format_of(&self, layer: &Layer, target: Target) -> Format {
         let usual = if layer.is_weighted { self.weighted } else { self.computed };
         match self.exceptions.get(&layer.name).copied().unwrap_or(usual) {
-            Format::Auto if layer.repays && target.has_integer_vectors() => Format::Int16,
+            Format::Auto if layer.repays && target.has_fast_pairs() => Format::Int16,
             Format::Auto => Format::F32,
             format => format,
         }

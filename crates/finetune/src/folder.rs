@@ -91,7 +91,7 @@ impl Folder {
     /// Fails unless all ranks see what rank 0 has begun.
     pub(crate) fn expect_shared(&self, rank: &Rank, recipe: &Value) -> Result<(), Error> {
         let (own, shown) = (format!("{recipe:#}\n"), self.path.display());
-        let other = rank.exchange("recipe", own.as_bytes())?.iter().position(|theirs| **theirs != *own.as_bytes());
+        let other = rank.dissenter("recipe", own.as_bytes())?;
         ensure!(
             other.is_none(),
             "rank {} has another model, other data or other settings than rank {}",
@@ -148,14 +148,10 @@ impl Folder {
             return Ok(());
         }
         write(0)?;
-        let (files, current): (_, Vec<String>) =
-            (fs::read_dir(&self.path), (0..ranks).map(|rank| position.file_of(rank)).collect());
-        for file in files.into_iter().flatten().flatten() {
-            if file
-                .file_name()
-                .to_str()
-                .is_some_and(|name| name.starts_with(SHARD) && !current.iter().any(|own| own == name))
-            {
+        // Another rank may have written its next one already.
+        let generation = |name: &str| name.strip_prefix(SHARD)?.split_once('-')?.0.parse::<u64>().ok();
+        for file in fs::read_dir(&self.path).into_iter().flatten().flatten() {
+            if file.file_name().to_str().and_then(generation).is_some_and(|own| own < self.generation) {
                 // The next save tries again.
                 _ = fs::remove_file(file.path());
             }

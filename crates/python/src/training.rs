@@ -138,6 +138,17 @@ impl Trainer {
         Ok(())
     }
 
+    /// Whether this rank has a share of the variable.
+    fn has(&mut self, name: &str) -> bool {
+        self.core().trainer.variables.contains_key(name)
+    }
+
+    /// The first rank that gives another `intention`, once all have given theirs.
+    fn dissenter(&self, py: Python, intention: &[u8]) -> PyResult<Option<usize>> {
+        let Some(rank) = &self.host.rank else { return Ok(None) };
+        without_gil(py, || rank.dissenter("intention", intention))?.map_err(failure)
+    }
+
     /// Makes a moment start from zero again.
     fn forget(&mut self, name: &str, moment: &str) {
         self.core().trainer.variables.remove(&variable(name, Some(moment)));

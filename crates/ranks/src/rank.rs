@@ -19,6 +19,8 @@ const SPIN: Duration = Duration::from_micros(20);
 /// Up to here a rank only lets others have its core. That bridges the work between two steps of a language model.
 const YIELD: Duration = Duration::from_millis(3);
 
+const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+
 pub(crate) enum Route {
     /// The inbox of each rank.
     Threads(Vec<Arc<Inbox>>),
@@ -120,8 +122,20 @@ impl Rank {
     }
 
     /// Waits for all others to leave, and tells whether they did and all went well.
-    pub(crate) fn outlast(&self) -> bool {
-        self.breakdown.get().is_none() && self.others().all(|peer| self.wait(peer, GOODBYE, Duration::MAX).is_ok())
+    pub(crate) fn outlast(&self, has_failed: bool) -> bool {
+        // After a good end, another rank may well have long work of its own.
+        let patience = if has_failed { self.timeout } else { Duration::MAX };
+        self.breakdown.get().is_none() && self.others().all(|peer| self.wait(peer, GOODBYE, patience).is_ok())
+    }
+
+    /// The first rank whose `own` differs from this one's, once all have given theirs.
+    pub fn dissenter(&self, purpose: &str, own: &[u8]) -> Result<Option<usize>, Error> {
+        Ok(self.exchange(purpose, own)?.iter().position(|theirs| **theirs != *own))
+    }
+
+    /// Waits until the ranks can no longer work together, which may be never.
+    pub fn breakdown(&self) -> &Error {
+        self.breakdown.wait()
     }
 
     fn note(&self, error: &Error) {
@@ -132,7 +146,7 @@ impl Rank {
 
     fn wait(&self, from: usize, channel: Channel, patience: Duration) -> Result<Message, Error> {
         self.breakdown.get().cloned().map_or(Ok(()), Err)?;
-        let (start, mut seen) = (Instant::now(), None);
+        let (mut last, mut waited, mut seen) = (Instant::now(), Duration::ZERO, None);
         loop {
             if let Route::Mpi(network) = &self.route {
                 network.progress()?;
@@ -143,14 +157,16 @@ impl Rank {
             {
                 return outcome;
             }
-            match start.elapsed() {
+            // Time for which the process was suspended is not held against the other rank.
+            waited += std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_SLEEP);
+            match waited {
                 waited if waited > patience => {
                     return Err(Error::Silent { own: self.index, peer: from, waited: patience });
                 }
                 waited if waited < SPIN => std::hint::spin_loop(),
                 waited if waited < YIELD => thread::yield_now(),
                 waited => match &self.route {
-                    Route::Threads(_) => self.inbox.sleep(arrivals, patience.min(Duration::from_secs(1))),
+                    Route::Threads(_) => self.inbox.sleep(arrivals, patience.min(LONGEST_SLEEP)),
                     // MPI moves only while it is called, and wakes nobody.
                     Route::Mpi(network) if network.is_receiving() => thread::yield_now(),
                     Route::Mpi(_) => self.inbox.sleep(arrivals, (waited / 32).min(Duration::from_millis(2))),

@@ -48,6 +48,8 @@ impl Error {
             | RankCount(_)
             | OtherDegree { .. }
             | SecondModel
+            | OtherModel(_)
+            | NothingToSplit
             | NotWithRanks(_) => ErrorKind::Option,
             Ranks(_) | NoThread(_) | Run { error: EvalError::Ranks(_), .. } => ErrorKind::System,
             Late(_) => ErrorKind::Timeout,
@@ -119,6 +121,10 @@ pub(crate) enum Cause {
     OtherDegree { degree: usize, ranks: usize },
     #[error("the other processes of this job serve a model already; start a job for each")]
     SecondModel,
+    #[error("rank {0} has other weights or another precision; give every host the same files and options")]
+    OtherModel(usize),
+    #[error("the model has no linear layer or table that ranks could share; use replicas instead")]
+    NothingToSplit,
     #[error(
         "{0} for a model on one rank; leave out the tensor-parallel degree, which any artifact takes when it is loaded"
     )]

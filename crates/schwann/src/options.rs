@@ -120,7 +120,7 @@ impl Options {
     }
 
     /// The CPUs that [`Model::save`](crate::Model::save) packs the weights for: `native`, which is the default,
-    /// `avx2`, `avx2-vnni`, `avx512`, `avx512-vnni`, `avx512-bf16`, `neon` or `portable`. It is only a hint: any other
+    /// `avx2`, `avx2-vnni`, `avx512`, `avx512-vnni`, `avx512-bf16`, `neon`, `neon-dotprod`, `neon-i8mm` or `portable`. It is only a hint: any other
     /// CPU packs them again when it loads them.
     #[must_use]
     pub fn target(self, target: impl Into<String>) -> Self {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use schwann_compiler::{Format, Plan, Precision, optimize, simplify};
 use schwann_grad::Sweep;
-use schwann_ir::{Builder, DType, Graph, Module, Name, Type, Variable};
+use schwann_ir::{Builder, DType, Graph, Module, Name, Type, TypeError, Variable};
 use schwann_runtime::{Executable, Host, Store};
 
 use crate::portion::Portion;
@@ -77,6 +77,14 @@ impl Objective {
         let has_halves =
             graph.nodes().iter().flat_map(|node| &node.results).any(|&value| graph.ty(value).dtype == DType::F16);
         let (scales_loss, store) = (has_halves || recipe.format == Format::Fp16, Store::borrowing(module.weights));
+        let is_wide = |own: &Variable| own.ty.dtype == DType::F64 && trained.contains(&own.name);
+        if let Some(wide) = graph.variables().into_iter().find(is_wide).filter(|_| recipe.mesh.count() > 1) {
+            return Err(TypeError(format!(
+                "ranks cannot sum the gradients of `{}`, which is float64; make it float32",
+                wide.name
+            ))
+            .into());
+        }
         let portion = Portion::of(&graph, &recipe.mesh)?;
         let own = portion.graph.variables().into_iter().filter(|own| trained.binary_search(&own.name).is_ok());
         let parameters =

@@ -60,12 +60,34 @@ impl Portion {
                     "two stages would split `{name}` differently; leave it out of the plan"
                 )));
             }
+            let updates =
+                |&stage: &usize| read[stage].iter().any(|other| other.name == *name && other.update.is_some());
+            if stages.iter().any(updates) && !stages.iter().all(updates) {
+                return Err(TypeError(format!(
+                    "one stage changes `{name}` and another reads it; do without a pipeline"
+                )));
+            }
             variables.insert(
                 name.clone(),
                 Held { is_split: share.is_some(), share: share.cloned().unwrap_or(whole), stages },
             );
         }
         let passed = stages.get(own + 1).map_or(0, |next| next.inputs().len() - common);
+        // A buffer that is only written is just an output.
+        for port in stages[own].outputs().iter().skip(passed) {
+            if let Some(count) = stages[own].ty(port.value).count().as_size() {
+                variables.entry(port.name.clone()).or_insert(Held {
+                    share: Share::whole(count),
+                    is_split: false,
+                    stages: vec![own],
+                });
+            }
+        }
+        if mesh.size(Axis::Tensor) > 1 && all.iter().all(|stage| stage.shares.is_empty()) {
+            return Err(TypeError(
+                "the model has no linear layer or table that ranks could share; divide the data instead".into(),
+            ));
+        }
         Ok(Self { graph: all.swap_remove(own).graph, passed, variables })
     }
 

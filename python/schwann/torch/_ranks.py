@@ -1,5 +1,6 @@
 """What a `Trainer` needs when it is one of several ranks."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -72,6 +73,9 @@ class Shares:
         self._core, self._module = core, module
         # For each variable and moment: its tensor, the version of that which has been seen, and the type that it is kept in.
         self._loaded: dict[tuple[str, str | None], tuple[torch.Tensor, int, torch.dtype]] = {}
+        self.are_ahead = False
+        """Whether steps have updated the shares since they were gathered."""
+        self._met: set[tuple[int, str]] = set()
         for name, tensor in self._own_tensors():
             memory = tensor.detach().contiguous()
             core.announce(name, to_array(memory))
@@ -80,15 +84,31 @@ class Shares:
     def _own_tensors(self) -> list[tuple[str, torch.Tensor]]:
         return [*self._module.named_parameters(), *self._module.named_buffers()]
 
+    def agree(self, intention: object) -> None:
+        """Fails unless all ranks are about to do the same."""
+        other = self._core.dissenter(hashlib.sha256(repr(intention).encode()).digest())
+        if other is not None:
+            raise Error(
+                f"rank {other} is not in step with rank {job().rank}; all must make the same calls, with the same optimizer "
+                "state and settings, on batches that reach the same parameters"
+            )
+
     def _is_loaded(self, name: str, moment: str | None, tensor: torch.Tensor) -> bool:
         last = self._loaded.get((name, moment))
         return last is not None and last[0] is tensor and last[1] == tensor._version
 
     def load(self, objective: int, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """Unless it has been, and has not changed since."""
-        if not self._is_loaded(name, moment, tensor):
+        if self._is_loaded(name, moment, tensor):
+            # An objective may read what the earlier ones did not, which no step has then changed.
+            if not moment and (objective, name) not in self._met and not self._core.has(name):
+                self._core.load(objective, name, None, to_array(tensor.detach().to(dtype).contiguous()))
+            self._met.add((objective, name))
+        else:
             if moment and is_placeholder(tensor):
                 raise Error("this optimizer's state was left with the ranks; call `sync()` before saving or reusing it")
+            if self.are_ahead and tensor.requires_grad and (name, moment) in self._loaded:
+                raise Error(f"`{name}` was changed while the ranks had a newer one; call `sync()` before changing it")
             self._core.load(objective, name, moment, to_array(tensor.detach().to(dtype).contiguous()))
             self._loaded[name, moment] = tensor, tensor._version, dtype
 
@@ -99,6 +119,8 @@ class Shares:
         return placeholder
 
     def gather(self, optimizer: torch.optim.Optimizer) -> None:
+        self.agree("sync")
+        self.are_ahead = False
         for name, tensor in self._own_tensors():
             state = optimizer.state.get(tensor, {})
             for moment in [None, *sorted(state)]:
@@ -115,6 +137,7 @@ class Shares:
 
     def clear(self) -> None:
         self._loaded.clear()
+        self._met.clear()
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:

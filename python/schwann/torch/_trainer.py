@@ -139,6 +139,8 @@ class Trainer:
             ([to_array(leaf) for leaf in itertools.compress(own, captured.is_passed)], weight)
             for own in [leaves, *(captured.signature.leaves(*part) for part in parts[1:])]
         ]
+        if self._shares:
+            self._shares.agree((sorted(variant.trained), settings, len(batches)))
         losses, self.grad_norm = self._core.step(variant.number, batches, settings)
         self._waiting, self._accumulating = (self._waiting + 1) % self._accumulation, variant.trained
         for name in [] if self._shares else captured.variables:
@@ -211,6 +213,8 @@ class Trainer:
                 left = self._shares and self._shares.leave(name, moment, parameter, moment_type(parameter))
                 optimizer.state[parameter][moment] = self._shared[name, moment].tensor if left is None else left
             count_step(optimizer, optimizer.param_groups[place], list(trained.values()), own.step)
+        if self._shares:
+            self._shares.are_ahead = True
         # A scheduler warns unless it has seen the optimizer step.
         vars(optimizer)["_opt_called"] = True
 

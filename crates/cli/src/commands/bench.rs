@@ -145,6 +145,8 @@ impl Bench {
 
     /// Also the seconds that it took, without any download, unless it was compiled already.
     fn compile(&self, options: &Options) -> Result<(Model, Option<f64>)> {
+        // The artifact is split when it is loaded.
+        let options = &options.clone().tp_degree(1);
         if let Some(size) = self.matmul {
             return Ok((schwann::compile_bytes(matmul::artifact(size.into())?, options)?, None));
         }

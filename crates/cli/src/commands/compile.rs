@@ -29,7 +29,18 @@ Examples:
   schwann compile Xenova/all-MiniLM-L6-v2
   schwann compile models/*.onnx --cache-only --jobs 8";
 
-const TARGETS: [&str; 8] = ["native", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "neon", "portable"];
+const TARGETS: [&str; 10] = [
+    "native",
+    "avx2",
+    "avx2-vnni",
+    "avx512",
+    "avx512-vnni",
+    "avx512-bf16",
+    "neon",
+    "neon-dotprod",
+    "neon-i8mm",
+    "portable",
+];
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES, mut_group("ReadingArguments", |group| group.requires("samples")))]

@@ -82,12 +82,20 @@ impl Serve {
             Ok(self.cache_tokens.into_iter().fold(options, Options::cache_tokens))
         });
         let options = options.collect::<Result<Vec<_>>>()?;
-        if self.first.follows()? {
+        let rank = self.first.rank()?;
+        if rank.as_ref().is_some_and(|rank| rank.index() > 0) {
             return sources
                 .into_iter()
                 .zip(&options)
                 .try_for_each(|(source, options)| source.open(options).map(drop))
                 .map(|()| Vec::new());
+        }
+        if let Some(rank) = rank {
+            // No request could succeed any more, and whoever watches the job should start it again.
+            std::thread::spawn(move || {
+                terminal::note(&format!("error: {}", rank.breakdown()));
+                std::process::exit(crate::FAILED.into())
+            });
         }
         let ServerArguments { host, port, .. } = &self.server;
         let has_key = settings.api_key.is_some();

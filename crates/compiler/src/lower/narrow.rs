@@ -84,12 +84,13 @@ pub(super) fn extra_operands(format: Format, target: Target) -> usize {
 impl Lowering<'_> {
     /// The arithmetic for the product `node`, whose operands have contiguous stretches of `len` along the depth.
     pub(super) fn arithmetic(&self, node: &Node, len: &Dim) -> Arithmetic {
-        let has_bytes = self.target.multiplies(Factors::Bytes);
-        match [0, 1].map(|index| self.graph.ty(node.operands[index]).dtype) {
-            [DType::F32, _] => {}
-            [DType::U8, DType::I8] if has_bytes => {
-                let [left, right] = [DType::U8, DType::I8].map(Encoding::Cast);
-                return Arithmetic { factors: Factors::Bytes, left, right };
+        let bytes =
+            self.target.bytes().map(|factors| (factors, if factors == Factors::Bytes { DType::U8 } else { DType::I8 }));
+        match ([0, 1].map(|index| self.graph.ty(node.operands[index]).dtype), bytes) {
+            ([DType::F32, _], _) => {}
+            (found, Some((factors, left))) if found == [left, DType::I8] => {
+                let [left, right] = found.map(Encoding::Cast);
+                return Arithmetic { factors, left, right };
             }
             _ => return Arithmetic::alike(Factors::I16, Encoding::Cast(DType::I16)),
         }
@@ -103,10 +104,10 @@ impl Lowering<'_> {
             Format::Bf16 => Arithmetic::alike(Factors::F32, Encoding::Through(DType::BF16)),
             Format::Fp16 => Arithmetic::alike(Factors::F32, Encoding::Through(DType::F16)),
             Format::Int16 => Arithmetic::alike(Factors::I16, grid(i16::MAX as u16, DType::I16, 1)),
-            Format::Int8 if has_bytes => {
-                Arithmetic { factors: Factors::Bytes, left: byte(DType::U8), right: byte(DType::I8) }
-            }
-            Format::Int8 => Arithmetic::alike(Factors::I16, byte(DType::I16)),
+            Format::Int8 => match bytes {
+                Some((factors, left)) => Arithmetic { factors, left: byte(left), right: byte(DType::I8) },
+                None => Arithmetic::alike(Factors::I16, byte(DType::I16)),
+            },
         }
     }
 

@@ -27,15 +27,17 @@ enum Need {
     #[default]
     Unread,
     Part(Split),
+    /// A part that it is computed in even if other readers need more, which is then gathered.
+    Firm(Split),
     Whole,
 }
 
 impl Need {
     fn add(&mut self, layout: &Layout) {
         *self = match (std::mem::take(self), layout) {
+            (Self::Firm(split), _) => Self::Firm(split),
             // Gathering the tokens for one reader is better than computing all of them on every rank.
-            (Self::Part(split), _) if split.parts == Parts::Even => Self::Part(split),
-            (_, Some(split)) if split.parts == Parts::Even => Self::Part(split.clone()),
+            (_, Some(split)) if split.parts == Parts::Even => Self::Firm(split.clone()),
             (Self::Unread, Some(split)) => Self::Part(split.clone()),
             (Self::Part(earlier), Some(split)) => earlier.joined(split).map_or(Self::Whole, Self::Part),
             _ => Self::Whole,
@@ -43,7 +45,7 @@ impl Need {
     }
 
     fn layout(&self) -> Layout {
-        if let Self::Part(split) = self { Some(split.filled()) } else { None }
+        if let Self::Part(split) | Self::Firm(split) = self { Some(split.filled()) } else { None }
     }
 }
 
@@ -59,6 +61,10 @@ pub(super) fn lay_out(graph: &Graph, chooser: &Chooser, splits_tokens: bool) -> 
             // Between the layers that need all tokens, each rank has only its own.
             let is_gathered = splits_tokens && place == 0 && way.result.is_some() && chooser.is_layer(node);
             needs[operand.index()].add(&if is_gathered { tokens(graph, operand) } else { layout.clone() });
+        }
+        // Validation reads the logits too, and must find the weights as training has them.
+        if let Some(Role::Loss(classes)) = &way.role {
+            needs[node.operands[0].index()] = Need::Firm(classes.clone());
         }
         way
     });

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use schwann_ir::ops::{Param, Variant};
 use schwann_ir::{Builder, Dim, Graph, Node, Op, Port, Sizes, TypeError, Value};
 
 use crate::Excerpts;
@@ -16,20 +17,34 @@ pub fn cut_stages(graph: &Graph, count: usize) -> Result<Vec<Graph>, TypeError> 
     }
     let excerpts = Excerpts::new(graph);
     let ends = ends(graph, &excerpts, count)?;
-    let stage_of = |(place, port): (usize, &Port)| match place == 0 || !excerpts.is_passed(port.value) {
-        true => count - 1,
-        false => ends.partition_point(|&end| end < port.value),
+    // The stage that computes each output. There is none for one that needs no activations, such as a counter.
+    let home = |(place, port): (usize, &Port)| {
+        let latest = excerpts.reach([port.value], |_| true)[1].last().copied();
+        if place == 0 { Some(count - 1) } else { latest.map(|latest| ends.partition_point(|&end| end < latest)) }
     };
-    let homes: Vec<usize> = graph.outputs().iter().enumerate().map(stage_of).collect();
+    let homes: Vec<Option<usize>> = graph.outputs().iter().enumerate().map(home).collect();
     let name = |value: &Value| format!("%passed.{}", value.index());
 
     let (mut stages, mut leaving) = (Vec::new(), BTreeSet::new());
     for stage in (0..count).rev() {
-        let own = graph.outputs().iter().zip(&homes).filter(|(_, home)| **home == stage);
-        let own = own.map(|(port, _)| (port.name.to_string(), port.value));
-        let (names, wanted): (Vec<String>, Vec<Value>) =
-            leaving.iter().map(|value| (name(value), *value)).chain(own).unzip();
-        let [_, entering] = excerpts.reach(wanted.iter().copied(), |value| stage > 0 && value <= ends[stage - 1]);
+        let mut read = BTreeSet::new();
+        let (names, wanted, entering) = loop {
+            // Each stage that has a copy of such a variable keeps that up to date.
+            let is_own = |(port, home): &(&Port, &Option<usize>)| {
+                home.map_or(stage + 1 == count || read.contains(&port.name), |home| home == stage)
+            };
+            let own =
+                graph.outputs().iter().zip(&homes).filter(is_own).map(|(port, _)| (port.name.to_string(), port.value));
+            let (names, wanted): (Vec<String>, Vec<Value>) =
+                leaving.iter().map(|value| (name(value), *value)).chain(own).unzip();
+            let [computed, entering] =
+                excerpts.reach(wanted.iter().copied(), |value| stage > 0 && value <= ends[stage - 1]);
+            let params = computed.into_iter().filter_map(|value| Param::of(&graph.producer(value)?.op));
+            let weights: BTreeSet<_> = params.map(|param| &param.name).collect();
+            if std::mem::replace(&mut read, weights) == read {
+                break (names, wanted, entering);
+            }
+        };
 
         let builder = Builder::new();
         let inputs = graph.declare_inputs(&builder);

@@ -74,7 +74,7 @@ impl Kernel for Product {
             (None, Factors::F32) => "",
             (None, Factors::Bf16) => "_bf16",
             (None, Factors::I16) => "_int16",
-            (None, Factors::Bytes) => "_int8",
+            (None, Factors::Bytes | Factors::SignedBytes) => "_int8",
         };
         self.epilogue.name_after(&format!("{}{suffix}", self.label), self.unnamed)
     }

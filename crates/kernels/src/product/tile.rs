@@ -11,7 +11,7 @@ use crate::epilogue::{Stage, with_stage};
 use crate::simd::{Dot, LINE, Simd, prefetch_far, prefetch_near};
 use crate::space::{MAX_OPERANDS, Pointers, Space};
 
-/// With four vectors across, six rows take 24 of AVX-512's 32 registers; with two, 12 of AVX2's 16.
+/// With four vectors across, six rows take 24 of the 32 registers of AVX-512 and NEON; with two, 12 of AVX2's 16.
 pub(crate) const TILE_ROWS: usize = 6;
 
 /// The operand that a tile writes, and the one that it multiplies.
@@ -192,7 +192,7 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
                     }
                 };
             }
-            sweep_by!(Floats, Pairs, FusedPairs, Quads, BrainPairs);
+            sweep_by!(Floats, Pairs, FusedPairs, Quads, SignedQuads, Blocks, BrainPairs);
 
             for stage in panel.stages {
                 with_stage!(simd, *stage, for_each_sum);
@@ -225,6 +225,7 @@ unsafe fn sweep<S: Simd, const ROWS: usize, const VECTORS: usize>(
         // A core has few slots to spare beside the arithmetic, and fewer still if it runs a second thread.
         const STRIDE: usize = 2;
         let mut right = panel.right;
+        swap_blocks(simd, dot, sums);
         for (index, run) in panel.runs.iter().enumerate() {
             if let Some(&operand) = panel.fetched.get(index) {
                 for column in (0..panel.fetched_len).step_by(LINE / 4) {
@@ -244,14 +245,73 @@ unsafe fn sweep<S: Simd, const ROWS: usize, const VECTORS: usize>(
                     }
                     ahead.next = ahead.next.wrapping_add(ahead.step * STRIDE);
                 }
+                if dot == Dot::Blocks {
+                    accumulate_blocks(simd, sums, &left, depth, &[right, right.wrapping_add(panel.width)]);
+                    (depth, right) = (depth + STRIDE as isize, right.wrapping_add(STRIDE * panel.width));
+                    continue;
+                }
                 for _ in 0..STRIDE {
                     accumulate(simd, dot, sums, &left, depth, right);
                     (depth, right) = (depth + 1, right.wrapping_add(panel.width));
                 }
             }
             if !run.len.is_multiple_of(STRIDE) {
-                accumulate(simd, dot, sums, &left, depth, right);
+                match dot {
+                    Dot::Blocks => accumulate_blocks(simd, sums, &left, depth, &[right]),
+                    _ => accumulate(simd, dot, sums, &left, depth, right),
+                }
                 right = right.wrapping_add(panel.width);
+            }
+        }
+        swap_blocks(simd, dot, sums);
+    }
+}
+
+/// Changes each two rows of sums into the order of [`Dot::Blocks`], or back.
+#[inline(always)]
+fn swap_blocks<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    dot: Dot,
+    sums: &mut [[S::F32; VECTORS]; ROWS],
+) {
+    for [upper, lower] in sums.as_chunks_mut().0.iter_mut().filter(|_| dot == Dot::Blocks) {
+        for vector in 0..VECTORS {
+            [upper[vector], lower[vector]] = simd.interleave_pairs(upper[vector], lower[vector]);
+        }
+    }
+}
+
+/// A step through the depth for each row of the panel in `right`, which are one or two.
+#[inline(always)]
+unsafe fn accumulate_blocks<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    sums: &mut [[S::F32; VECTORS]; ROWS],
+    left: &[*const f32; ROWS],
+    depth: isize,
+    right: &[*const f32],
+) {
+    let (zero, (pairs, odd)) = (simd.splat(0.0), sums.as_chunks_mut::<2>());
+    // SAFETY: these are rows of the panel, the run has a word for each from `depth` on, and the CPU has both products.
+    unsafe {
+        let mut blocks = [zero; TILE_ROWS / 2];
+        for (block, [upper, lower]) in blocks.iter_mut().zip(left.as_chunks().0) {
+            let upper = simd.load_first(upper.offset(depth), right.len(), zero);
+            *block = simd.interleave_pairs(upper, simd.load_first(lower.offset(depth), right.len(), zero))[0];
+        }
+        for vector in 0..VECTORS {
+            let mut factors = [zero; 2];
+            for (step, row) in right.iter().enumerate() {
+                factors[step] = simd.load(row.add(vector * S::LANES));
+                for sums in odd.iter_mut() {
+                    let word = simd.splat(left[ROWS - 1].offset(depth).add(step).read_unaligned());
+                    sums[vector] = simd.dot(Dot::Quads, sums[vector], word, factors[step]);
+                }
+            }
+            let columns = simd.interleave(factors[0], factors[1]);
+            for (halves, block) in pairs.iter_mut().zip(blocks) {
+                for (sums, columns) in halves.iter_mut().zip(columns) {
+                    sums[vector] = simd.dot(Dot::Blocks, sums[vector], block, columns);
+                }
             }
         }
     }

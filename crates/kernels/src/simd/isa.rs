@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use super::Target;
+#[cfg(target_arch = "aarch64")]
+use super::neon::Neon;
 use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
@@ -15,6 +17,8 @@ pub struct Isa(pub(crate) Token, Target);
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
     Portable(Portable<4, 2>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
@@ -27,6 +31,11 @@ macro_rules! dispatch {
         use $crate::simd::{Simd as _, Token};
         match $isa.0 {
             Token::Portable($simd) => $simd.vectorize(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon($simd) => $simd.vectorize(
                 #[inline(always)]
                 || $body,
             ),
@@ -59,7 +68,7 @@ impl Isa {
             let (vnni, bf16) = (is_x86_feature_detected!("avx512vnni"), is_x86_feature_detected!("avx512bf16"));
             let (narrow, wide) = (Avx2::detect().map(Token::Avx2), Avx512::detect().map(Token::Avx512));
             let token = match target {
-                Target::Portable | Target::Neon => None,
+                Target::Portable | Target::Neon | Target::NeonDot | Target::NeonI8mm => None,
                 Target::Avx2 => narrow,
                 Target::Avx2Vnni => narrow.filter(|_| is_x86_feature_detected!("avxvnni")),
                 Target::Avx512 => wide,
@@ -68,6 +77,18 @@ impl Isa {
             };
             if let Some(token) = token {
                 return Some(Self(token, target));
+            }
+        }
+        #[cfg(target_arch = "aarch64")]
+        {
+            let has_extensions = match target {
+                Target::Neon => true,
+                Target::NeonDot => std::arch::is_aarch64_feature_detected!("dotprod"),
+                Target::NeonI8mm => std::arch::is_aarch64_feature_detected!("i8mm"),
+                _ => false,
+            };
+            if let Some(neon) = Neon::detect().filter(|_| has_extensions) {
+                return Some(Self(Token::Neon(neon), target));
             }
         }
         (target == Target::Portable).then_some(Self::PORTABLE)
@@ -109,6 +130,8 @@ pub fn second_cache_bytes() -> usize {
 pub fn with_subnormals_flushed<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     let _mode = super::x86::FlushSubnormals::enter();
+    #[cfg(target_arch = "aarch64")]
+    let _mode = super::neon::FlushSubnormals::enter();
     work()
 }
 

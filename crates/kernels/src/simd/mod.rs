@@ -4,7 +4,11 @@
 //! Generic code gets the instructions by being inlined into [`Simd::vectorize`], so it is all `#[inline(always)]`.
 
 mod group;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod intrinsics;
 mod isa;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 mod target;
 #[cfg(target_arch = "x86_64")]
@@ -75,6 +79,21 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn max_lane(self, vector: Self::F32) -> f32;
     /// The lanes of the two in turns: those from their first halves, then those from their second.
     fn interleave(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2];
+    /// Likewise, for pairs of lanes.
+    #[inline(always)]
+    fn interleave_pairs(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2] {
+        let [mut lanes, mut result] = [[[0.0; MAX_LANES]; 2]; 2];
+        // SAFETY: each array holds a vector.
+        unsafe {
+            self.store(lanes[0].as_mut_ptr(), a);
+            self.store(lanes[1].as_mut_ptr(), b);
+            for place in 0..2 * Self::LANES {
+                result[place / Self::LANES][place % Self::LANES] = lanes[place / 2 % 2][place / 4 * 2 + place % 2];
+            }
+            [self.load(result[0].as_ptr()), self.load(result[1].as_ptr())]
+        }
+    }
+
     /// Exchanges each lane with the one whose index differs in the bit `distance`.
     fn swap_lanes(self, vector: Self::F32, distance: usize) -> Self::F32;
 
@@ -93,7 +112,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         offsets: Option<Self::F32>,
     ) -> Self::F32;
 
-    /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a constant.
+    /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a constant. Except for
+    /// [`Dot::Blocks`], `left` has one word in all lanes.
     ///
     /// # Safety
     /// `how` must come from the target of an [`Isa`] with this token.
@@ -190,6 +210,14 @@ fn prefetch<const LOCALITY: i32>(_address: *const u8) {
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<LOCALITY>(_address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        match LOCALITY {
+            3 => std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags)),
+            _ => std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags)),
+        }
     }
 }
 

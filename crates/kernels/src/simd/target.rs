@@ -11,6 +11,8 @@ pub enum Factors {
     I16,
     /// Four `u8` on the left and four `i8` on the right, summed in `i32`, which wraps.
     Bytes,
+    /// Likewise, with `i8` on both sides.
+    SignedBytes,
 }
 
 impl Factors {
@@ -19,7 +21,7 @@ impl Factors {
         match self {
             Self::F32 => 1,
             Self::Bf16 | Self::I16 => 2,
-            Self::Bytes => 4,
+            Self::Bytes | Self::SignedBytes => 4,
         }
     }
 }
@@ -29,8 +31,12 @@ impl Factors {
 pub enum Target {
     /// Plain Rust, for any CPU.
     Portable,
-    /// 64-bit Arm, which runs the portable kernels.
+    /// 64-bit Arm.
     Neon,
+    /// With dot products of bytes.
+    NeonDot,
+    /// With matrix products of bytes.
+    NeonI8mm,
     /// x86-64 with AVX2 and FMA.
     Avx2,
     /// With AVX-VNNI as well.
@@ -45,14 +51,25 @@ pub enum Target {
 
 impl Target {
     /// Every target, from the slowest to the fastest.
-    pub const ALL: [Target; 7] =
-        [Self::Portable, Self::Neon, Self::Avx2, Self::Avx2Vnni, Self::Avx512, Self::Avx512Vnni, Self::Avx512Bf16];
+    pub const ALL: [Target; 9] = [
+        Self::Portable,
+        Self::Neon,
+        Self::NeonDot,
+        Self::NeonI8mm,
+        Self::Avx2,
+        Self::Avx2Vnni,
+        Self::Avx512,
+        Self::Avx512Vnni,
+        Self::Avx512Bf16,
+    ];
 
     /// The name that users write.
     pub fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
             Self::Neon => "neon",
+            Self::NeonDot => "neon-dotprod",
+            Self::NeonI8mm => "neon-i8mm",
             Self::Avx2 => "avx2",
             Self::Avx2Vnni => "avx2-vnni",
             Self::Avx512 => "avx512",
@@ -69,7 +86,7 @@ impl Target {
     /// The `f32` in a vector.
     pub fn lanes(self) -> usize {
         match self {
-            Self::Portable | Self::Neon => 4,
+            Self::Portable | Self::Neon | Self::NeonDot | Self::NeonI8mm => 4,
             Self::Avx2 | Self::Avx2Vnni => 8,
             Self::Avx512 | Self::Avx512Vnni | Self::Avx512Bf16 => 16,
         }
@@ -77,12 +94,18 @@ impl Target {
 
     /// The columns in a panel of a product's right operand: the width of the register tile.
     pub fn panel_width(self) -> usize {
-        self.lanes() * if self.lanes() == 16 { 4 } else { 2 }
+        // AVX2 has 16 registers, and the others 32.
+        self.lanes() * if matches!(self, Self::Portable | Self::Avx2 | Self::Avx2Vnni) { 2 } else { 4 }
     }
 
-    /// Whether its products of integers are faster than those of `f32`.
-    pub fn has_integer_vectors(self) -> bool {
-        !matches!(self, Self::Portable | Self::Neon)
+    /// Whether its products of `i16` are faster than those of `f32`. NEON multiplies four of either at a time.
+    pub fn has_fast_pairs(self) -> bool {
+        self.lanes() > 4
+    }
+
+    /// The factors for bytes that its products take, if any.
+    pub fn bytes(self) -> Option<Factors> {
+        [Factors::Bytes, Factors::SignedBytes].into_iter().find(|&factors| self.multiplies(factors))
     }
 
     /// Whether its products take these factors.
@@ -96,6 +119,8 @@ impl Target {
             Factors::F32 => Some(Dot::Floats),
             Factors::Bf16 => (self == Self::Avx512Bf16).then_some(Dot::BrainPairs),
             Factors::I16 => Some(if has_vnni { Dot::FusedPairs } else { Dot::Pairs }),
+            Factors::Bytes if self == Self::NeonI8mm => Some(Dot::Blocks),
+            Factors::SignedBytes => (self == Self::NeonDot).then_some(Dot::SignedQuads),
             // The older instruction for bytes saturates.
             Factors::Bytes => has_vnni.then_some(Dot::Quads),
         }
@@ -111,5 +136,9 @@ pub(crate) enum Dot {
     /// [`Factors::I16`], by VNNI.
     FusedPairs,
     Quads,
+    SignedQuads,
+    /// [`Factors::Bytes`], for two words each of two rows and of two columns. The lanes hold the first row's two sums, and then the
+    /// second's. A CPU that has it has `Quads` too.
+    Blocks,
     BrainPairs,
 }

@@ -3,31 +3,10 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
+use super::intrinsics::{methods, proven, sign_bits};
 use super::{Dot, Simd, Vector, operators};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
-
-/// The top bit of each code of `bits` in a half of a lane.
-const fn sign_bits(bits: usize) -> i16 {
-    (if bits == 4 { 0x8888_u16 } else { 0x8080 }) as i16
-}
-
-/// Wraps intrinsics that need no more than the instruction set.
-macro_rules! proven {
-    ($intrinsics:expr) => {{
-        // SAFETY: tokens and vectors exist only after `detect` has found the instruction set.
-        unsafe { $intrinsics }
-    }};
-}
-
-macro_rules! methods {
-    ($(fn $name:ident($self:ident $(, $argument:ident: $ty:ty)*) -> $result:ty = $body:expr;)*) => {$(
-        #[inline(always)]
-        fn $name($self $(, $argument: $ty)*) -> $result {
-            proven!($body)
-        }
-    )*};
-}
 
 /// `$sum` after an instruction that accumulates into it. As intrinsics these would need functions of their own, and
 /// the compiler would reorder the two-step form until its products no longer fit the registers.
@@ -150,7 +129,7 @@ impl Simd for Avx2 {
                     ),
                     Dot::FusedPairs => accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpwssd {sum}, {left}, {right}"),
                     Dot::Quads => accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpbusd {sum}, {left}, {right}"),
-                    Dot::BrainPairs => unreachable!("no target with AVX2 has it"),
+                    Dot::BrainPairs | Dot::SignedQuads | Dot::Blocks => unreachable!("no target with AVX2 has it"),
                 }
             }
         }
@@ -338,6 +317,7 @@ impl Simd for Avx512 {
                     Dot::FusedPairs => accumulated!(zmm_reg, s, l, r, "vpdpwssd {sum}, {left}, {right}"),
                     Dot::Quads => accumulated!(zmm_reg, s, l, r, "vpdpbusd {sum}, {left}, {right}"),
                     Dot::BrainPairs => accumulated!(zmm_reg, s, l, r, "vdpbf16ps {sum}, {left}, {right}"),
+                    Dot::SignedQuads | Dot::Blocks => unreachable!("no target with AVX-512 has it"),
                 }
             }
         }

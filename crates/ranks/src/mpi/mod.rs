@@ -59,8 +59,7 @@ fn join(count: usize, stated_index: String) -> Result<Membership, Error> {
     let courier = Mutex::new(Some(courier.map_err(|error| Error::Transport(error.to_string()))?));
     let (index, network) =
         outcome.recv_timeout(timeout).map_err(|_| Error::Alone { own: stated_index, waited: timeout })??;
-    // SAFETY: the library that holds the function is never unloaded.
-    unsafe { libc::atexit(depart) };
+    depart_at_exit();
     let rank = Arc::new(Rank::new([index, count], inbox, Route::Mpi(network.clone()), timeout));
     Ok(Membership { rank, network, courier, process: process::id() })
 }
@@ -90,7 +89,30 @@ fn initialize(mpi: &Functions, count: usize) -> Result<usize, Error> {
     }
 }
 
-extern "C" fn depart() {
+/// Only glibc tells how the process ends.
+#[cfg(target_env = "gnu")]
+fn depart_at_exit() {
+    unsafe extern "C" {
+        fn on_exit(function: extern "C" fn(libc::c_int, *mut libc::c_void), argument: *mut libc::c_void)
+        -> libc::c_int;
+    }
+    extern "C" fn with_status(status: libc::c_int, _: *mut libc::c_void) {
+        depart(status != 0);
+    }
+    // SAFETY: the library that holds the function is never unloaded.
+    unsafe { on_exit(with_status, ptr::null_mut()) };
+}
+
+#[cfg(not(target_env = "gnu"))]
+fn depart_at_exit() {
+    extern "C" fn without_status() {
+        depart(false);
+    }
+    // SAFETY: the library that holds the function is never unloaded.
+    unsafe { libc::atexit(without_status) };
+}
+
+fn depart(has_failed: bool) {
     /// For the ranks that fail at about the same time to say why, since one of them has the first cause.
     const GRACE: Duration = Duration::from_secs(1);
     let Some(Ok(own)) = MEMBERSHIP.get().filter(|own| own.as_ref().is_ok_and(|own| own.process == process::id()))
@@ -98,7 +120,7 @@ extern "C" fn depart() {
         return;
     };
     own.rank.leave();
-    if own.rank.outlast() {
+    if own.rank.outlast(has_failed) {
         own.network.close();
         _ = own.courier.lock().take().map(JoinHandle::join);
     } else {

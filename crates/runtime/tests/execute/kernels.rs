@@ -37,7 +37,15 @@ pub fn epilogue<'g>(case: &'g Case, mut y: Expr<'g>) -> Expr<'g> {
 fn the_instruction_sets_that_are_tested() {
     let names: Vec<&str> = Isa::available().into_iter().map(|isa| isa.target().name()).collect();
     assert_eq!(names[0], "portable");
-    for missing in Target::ALL.map(Target::name).into_iter().filter(|&name| name != "neon" && !names.contains(&name)) {
+    // Under an emulator the right answer is known.
+    if let Ok(best) = std::env::var("EXPECTED_ISA") {
+        return assert_eq!(names[names.len() - 1], best);
+    }
+    for missing in Target::ALL
+        .map(Target::name)
+        .into_iter()
+        .filter(|&name| name.starts_with("neon") == cfg!(target_arch = "aarch64") && !names.contains(&name))
+    {
         // Written past the test harness, which would hide it.
         std::io::Write::write_all(&mut std::io::stderr(), format!("NOT TESTED: this CPU lacks {missing}\n").as_bytes())
             .unwrap();

@@ -91,7 +91,7 @@ impl Request {
         let Some(scope) = self.auto_cast.as_deref().or(is_implied.then_some("matmult")) else { return Ok(None) };
         let format = match self.auto_cast_type.as_deref().unwrap_or("auto") {
             // A budget makes it safe to start from the fastest.
-            "auto" if self.max_error.is_some() && target.multiplies(Factors::Bytes) => Format::Int8,
+            "auto" if self.max_error.is_some() && target.bytes().is_some() => Format::Int8,
             name => Format::from_name(name)
                 .filter(|&format| format != Format::F32)
                 .ok_or_else(|| Cause::unknown("the auto-cast type", name, ["auto", "bf16", "fp16", "int16", "int8"]))?,
@@ -198,11 +198,11 @@ fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
 }
 
 fn about_speed(format: Format, target: Target) -> Option<String> {
-    let has_pairs = target.has_integer_vectors();
+    let has_pairs = target.has_fast_pairs();
     let no_faster_than = match format {
         Format::F32 => return None,
         Format::Bf16 if target.multiplies(Factors::Bf16) => return None,
-        Format::Int8 if target.multiplies(Factors::Bytes) => return None,
+        Format::Int8 if target.bytes().is_some() => return None,
         Format::Int16 | Format::Auto if has_pairs => return None,
         Format::Auto => {
             return Some(format!("on {}, nothing is faster than f32, so auto keeps to that", target.name()));

@@ -24,6 +24,8 @@ pub(super) struct Member {
     whole: Option<Store>,
     pub own: Store,
     shares: BTreeMap<Name, Share>,
+    /// Of the precision, and of a sample of each weight.
+    fingerprint: blake3::Hash,
     /// The graphs so far, those that failed included.
     pub compiled: usize,
 }
@@ -39,7 +41,23 @@ struct Duties {
 impl Member {
     pub fn new(host: Host, whole: Store, definition: &Definition) -> Self {
         let (rank, precision) = (host.rank.clone().expect("it is one of several ranks"), definition.precision.clone());
-        Self { host, rank, precision, whole: Some(whole), own: Store::default(), shares: BTreeMap::new(), compiled: 0 }
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{precision:?}").as_bytes());
+        for bytes in whole.weights.values().map(|weight| weight.tensor.bytes()) {
+            bytes
+                .chunks(bytes.len().div_ceil(4).max(1))
+                .for_each(|part| _ = hasher.update(&part[..part.len().min(256)]));
+        }
+        Self {
+            host,
+            rank,
+            precision,
+            fingerprint: hasher.finalize(),
+            whole: Some(whole),
+            own: Store::default(),
+            shares: BTreeMap::new(),
+            compiled: 0,
+        }
     }
 
     /// Its part of `graph`, once all ranks have theirs.
@@ -48,11 +66,16 @@ impl Member {
         let _on_its_cores = self.host.placement.join();
         let group = Group { ranks: (0..self.rank.count()).collect(), place: self.rank.index() };
         let sharded = shard(graph, &group, &TensorPlan::default()).map_err(Cause::Invalid)?;
+        if sharded.shares.is_empty() && self.compiled == 1 {
+            return Err(Cause::NothingToSplit.into());
+        }
         self.take_shares(&sharded).map_err(Cause::Prepare)?;
         self.whole.take_if(|_| !graph.state().is_empty());
         let plan = Plan::new(&sharded.graph, self.host.machine.isa.target(), &self.precision);
         let executable = Executable::new(plan, &mut self.own, self.host.clone()).map_err(Cause::Prepare)?;
-        self.rank.exchange("compiled", &[]).map_err(Cause::Ranks)?;
+        if let Some(other) = self.rank.dissenter("compiled", self.fingerprint.as_bytes()).map_err(Cause::Ranks)? {
+            return Err(Cause::OtherModel(other).into());
+        }
         Ok((sharded.graph, executable))
     }
 
