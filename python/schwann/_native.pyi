@@ -80,6 +80,7 @@ class LLM:
         *,
         threads: int | None = None,
         cores: Iterable[int] | None = None,
+        tp_degree: int | None = None,
         check_nan: bool | None = None,
         cache: bool | None = None,
         target: str | None = None,
