@@ -10,6 +10,7 @@ import pytest
 from sklearn import metrics
 
 import commands
+import miniatures
 import models
 import schwann
 from models import random
@@ -34,6 +35,11 @@ def test_a_sweep_tries_each_combination_and_names_the_best(perceptron):
     assert report["best"] == np.argmax([row["inferences_per_second"] for row in rows])
     with open("results.csv", newline="") as file:
         assert [float(row["p99_seconds"]) for row in csv.DictReader(file)] == [row["p99_seconds"] for row in rows]
+
+
+def test_samples_are_no_longer_than_the_model_can_take():
+    report = schwann.bench(miniatures.FOLDER / "bert", runs=1)
+    assert [given["shape"] for given in report["inputs"]] == [[1, 48]] * 3
 
 
 def test_a_latency_limit_may_leave_no_setting(perceptron, inputs):

@@ -107,6 +107,14 @@ def test_an_encoder_embeds_and_outlives_a_bad_input():
     assert (shared["parameters"], shared["tp_degree"]) == (alone["parameters"], 2) and shared["kernels"]["send"] > 0
 
 
+def test_an_artifact_is_split_as_it_is_loaded():
+    schwann.compile(miniatures.FOLDER / "bert").save("model.schwann")
+    whole, split = (schwann.load("model.schwann", tp_degree=own) for own in [1, 2])
+    miniatures.assert_close(split.embed(miniatures.TEXTS), whole.embed(miniatures.TEXTS))
+    with pytest.raises(schwann.Error, match="saving is for a model on one rank"):
+        split.save("again.schwann")
+
+
 def test_ranks_with_different_weights_refuse():
     shutil.copytree(seeded_llama(2, 2), "0")
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained("llama"))

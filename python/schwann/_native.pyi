@@ -25,6 +25,7 @@ __all__ = [
     "aten_operators",
     "compile",
     "compile_program",
+    "job",
     "load",
     "main",
     "run_on_openmp",

@@ -44,8 +44,8 @@ use model::Model;
 #[pyfunction]
 #[pyo3(
     signature = (model, **keywords),
-    text_signature = "(model, *, threads=None, cores=None, replicas=None, stages=None, dynamic_batch=None, \
-                      timeout=None, check_nan=None, operators=None, cache=None, \
+    text_signature = "(model, *, threads=None, cores=None, replicas=None, stages=None, tp_degree=None, \
+                      dynamic_batch=None, timeout=None, check_nan=None, operators=None, cache=None, \
                       target=None, dim=None, auto_cast=None, auto_cast_type=None, \
                       weights=None, samples=None, max_error=None, pooling=None, normalize=None, \
                       max_length=None, prefix=None)"
@@ -71,12 +71,12 @@ fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<M
 #[pyfunction]
 #[pyo3(
     signature = (path, **keywords),
-    text_signature = "(path, *, threads=None, cores=None, replicas=None, stages=None, dynamic_batch=None, \
-                      timeout=None, check_nan=None, operators=None)"
+    text_signature = "(path, *, threads=None, cores=None, replicas=None, stages=None, tp_degree=None, \
+                      dynamic_batch=None, timeout=None, check_nan=None, operators=None)"
 )]
 fn load(path: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
-    const KEYWORDS: [&str; 8] =
-        ["threads", "cores", "replicas", "stages", "dynamic_batch", "timeout", "check_nan", "operators"];
+    const KEYWORDS: [&str; 9] =
+        ["threads", "cores", "replicas", "stages", "tp_degree", "dynamic_batch", "timeout", "check_nan", "operators"];
     if let Some((name, _)) = keywords.into_iter().flatten().find(|(name, _)| !KEYWORDS.contains(&&*name.to_string())) {
         return Err(PyTypeError::new_err(format!("load() got an unexpected keyword argument '{name}'")));
     }

@@ -37,7 +37,8 @@ impl<'m> Driver<'m> {
             } else if name.starts_with("cache.") {
                 // Large, so that reading a slot which was never written would show.
                 let shape = ty.eval_shape(&sizes).unwrap();
-                inputs.insert(name.to_string(), Tensor::from_floats(ty.dtype, &shape, vec![1e4; shape[0] * shape[1]]));
+                inputs
+                    .insert(name.to_string(), Tensor::from_floats(ty.dtype, &shape, vec![1e4; shape.iter().product()]));
             }
         }
         Self { module, pages, inputs }
