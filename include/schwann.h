@@ -43,6 +43,7 @@ typedef struct SchwannPending SchwannPending;
 
 // An option, as on the command line.
 //
+//     device                            cpu, gpu or gpu:N
 //     threads, replicas, stages         a number
 //     tp_degree                         a number
 //     cores                             a list, such as 0-3,6

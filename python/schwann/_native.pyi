@@ -79,6 +79,7 @@ class LLM:
         cls,
         model: str | PathLike[str],
         *,
+        device: str | None = None,
         threads: int | None = None,
         cores: Iterable[int] | None = None,
         tp_degree: int | None = None,
@@ -118,6 +119,7 @@ class Stream:
 def compile(
     model: str | PathLike[str] | bytes,
     *,
+    device: str | None = None,
     threads: int | None = None,
     cores: Iterable[int] | None = None,
     replicas: int | None = None,
@@ -143,6 +145,7 @@ def compile(
 def load(
     path: str | PathLike[str],
     *,
+    device: str | None = None,
     threads: int | None = None,
     cores: Iterable[int] | None = None,
     replicas: int | None = None,
@@ -158,6 +161,7 @@ def load(
 class Trainer:
     def __new__(cls, seed: int, division: object, **options: Any) -> Self: ...
     def data_place(self) -> tuple[int, int]: ...
+    def keeps_copies(self) -> bool: ...
     def announce(self, name: str, array: NDArray[Any]) -> None: ...
     def load(self, objective: int, name: str, moment: str | None, array: NDArray[Any]) -> None: ...
     def has(self, name: str) -> bool: ...

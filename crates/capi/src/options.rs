@@ -11,6 +11,7 @@ use crate::status::{Outcome, bad_argument};
 
 /// An option, as on the command line.
 ///
+///     device                            cpu, gpu or gpu:N
 ///     threads, replicas, stages         a number
 ///     tp_degree                         a number
 ///     cores                             a list, such as 0-3,6
@@ -44,6 +45,7 @@ fn with(options: Options, name: &str, value: &str) -> Outcome<Options> {
     let count = || value.parse().map_err(|_| wrong("a number"));
     let flag = || value.parse().map_err(|_| wrong("true or false"));
     Ok(match name {
+        "device" => options.device(value),
         "threads" => options.threads(count()?),
         "replicas" => options.replicas(count()?),
         "stages" => options.stages(count()?),

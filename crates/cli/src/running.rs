@@ -9,9 +9,13 @@ use schwann_cores::Cores;
 
 use crate::Usage;
 
+pub const DEVICE_HELP: &str = "Where it runs: cpu, gpu, or gpu:N as `schwann ls` numbers them [default: cpu]";
+
 #[derive(Args)]
 #[command(next_help_heading = "Running")]
 pub struct RunningArguments {
+    #[arg(long, help = DEVICE_HELP)]
+    device: Option<String>,
     /// Keep to these of the process's cores, which count from 0, such as 0-3,6
     #[arg(long, value_name = "LIST", value_parser = parse_cores)]
     cores: Vec<Cores>,
@@ -40,6 +44,7 @@ impl RunningArguments {
         if let Some(cores) = self.cores.get(place).or(self.cores.first()) {
             options = options.cores(cores.iter().copied());
         }
+        options = self.device.iter().fold(options, Options::device);
         options = self.replicas.into_iter().fold(options, Options::replicas);
         options = self.stages.into_iter().fold(options, Options::stages);
         options = self.tp_degree.into_iter().fold(options, Options::tp_degree);

@@ -15,6 +15,7 @@ pub fn lines(report: &Report, conditions: Vec<(&'static str, String)>) -> Vec<St
         let own = [
             ("model", section.title()),
             ("precision", section.precision.clone()),
+            ("device", section.device.clone()),
             ("isa", section.isa.clone()),
             ("threads", section.threads.to_string()),
             ("roof", table::roof(section.roof)),

@@ -4,12 +4,10 @@
 //! variable, so a step of training holds its weights once and copies none.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use schwann_ir::{Type, Value};
-use schwann_kernels::Map;
 
-use crate::{Buffer, Segment, Step, Storage, View};
+use crate::{Buffer, Routine, Segment, Step, Storage, View};
 
 /// The next value of some state.
 pub(crate) struct Update {
@@ -22,7 +20,7 @@ pub(crate) struct Update {
 /// The last `segment` of a program, changed to make the `updates`. The values that are `given_out` stay outputs.
 pub(crate) fn commit(mut segment: Segment, updates: &[Update], given_out: &HashSet<Value>) -> Segment {
     let pairs = buffers_of(&mut segment.buffers, updates);
-    let Segment { buffers, steps, .. } = &mut segment;
+    let Segment { side, buffers, steps, .. } = &mut segment;
     let (mut readers, mut writers) = (vec![Vec::new(); buffers.len()], vec![Vec::new(); buffers.len()]);
     for (index, step) in steps.iter().enumerate() {
         writers[step.operands[0].buffer].push(index);
@@ -58,7 +56,7 @@ pub(crate) fn commit(mut segment: Segment, updates: &[Update], given_out: &HashS
                 let written = writers[next].last().map(|&writer| turns[writer].0);
                 turns.push((written.max(readers[state].last().copied()).unwrap_or(0), true));
                 readers[next].push(steps.len());
-                steps.push(Step { kernel: Arc::new(Map::Copy), operands, shape, origins });
+                steps.push(Step { kernel: Routine::copy(*side), operands, shape, origins });
             }
         }
     }

@@ -6,8 +6,9 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use schwann_ir::{Dim, Name};
+use schwann_kernels::Kernel;
 
-use crate::{Buffer, Key, Order, Recipe, Segment, Step, Storage};
+use crate::{Buffer, Key, Order, Recipe, Routine, Segment, Step, Storage};
 
 #[derive(Default)]
 pub(crate) struct Hoister {
@@ -18,13 +19,15 @@ pub(crate) struct Hoister {
 impl Hoister {
     /// `segment` without the steps that recipes now do. If it `may_not_run`, the steps that can fail stay.
     pub fn hoist(&mut self, segment: Segment, may_not_run: bool) -> Segment {
-        let Segment { requirements, mut buffers, steps } = segment;
+        let Segment { side, requirements, mut buffers, steps } = segment;
         let mut is_frozen: Vec<bool> = buffers.iter().map(may_be_frozen).collect();
         let mut writers = vec![Vec::new(); buffers.len()];
         for (index, step) in steps.iter().enumerate() {
-            let is_static = !step.kernel.reads_sizes()
-                && step.operands.iter().flat_map(|view| view.dims()).all(|dim| dim.as_const().is_some());
-            let may_move = is_static && !step.kernel.communicates() && !(may_not_run && step.kernel.can_fail());
+            let is_static = step.operands.iter().flat_map(|view| view.dims()).all(|dim| dim.as_const().is_some());
+            let is_free = |kernel: &dyn Kernel| {
+                !(kernel.reads_sizes() || kernel.communicates() || may_not_run && kernel.can_fail())
+            };
+            let may_move = is_static && matches!(&step.kernel, Routine::Kernel(kernel) if is_free(&**kernel));
             is_frozen[step.operands[0].buffer] &=
                 may_move && step.operands[1..].iter().all(|view| is_frozen[view.buffer]);
             writers[step.operands[0].buffer].push(index);
@@ -43,7 +46,7 @@ impl Hoister {
         let remaining = steps.into_iter().filter(|step| !is_frozen[step.operands[0].buffer]);
         // An empty output has no step, and must still be made.
         let outputs = buffers.iter().enumerate().filter(|(_, buffer)| matches!(buffer.storage, Storage::Output(_)));
-        Segment { requirements, ..extract_with(&buffers, outputs.map(|(index, _)| index).collect(), remaining) }
+        Segment { side, requirements, ..extract_with(&buffers, outputs.map(|(index, _)| index).collect(), remaining) }
     }
 
     pub fn into_recipes(self) -> Vec<Recipe> {
@@ -73,7 +76,7 @@ fn extract_with(buffers: &[Buffer], mut kept: Vec<usize>, steps: impl Iterator<I
             kept.len() - 1
         });
     }
-    Segment { requirements: Vec::new(), buffers: kept.into_iter().map(|index| buffers[index].clone()).collect(), steps }
+    Segment { buffers: kept.into_iter().map(|index| buffers[index].clone()).collect(), steps, ..Segment::default() }
 }
 
 fn recipe(mut segment: Segment) -> Recipe {
@@ -108,5 +111,5 @@ fn reordering(segment: &Segment) -> Option<(Name, Order)> {
     }
     let is_whole =
         to.is_dense() && output.bytes() == segment.buffers[1].bytes() && order.is_permutation_of(ty.count().as_size()?);
-    (step.kernel.is_copy() && is_whole).then(|| (name.clone(), order))
+    (matches!(&step.kernel, Routine::Kernel(kernel) if kernel.is_copy()) && is_whole).then(|| (name.clone(), order))
 }

@@ -4,7 +4,7 @@
 //! 2. [`optimize`] simplifies the graph and recovers composites from their spelled-out forms.
 //! 3. [`Plan::new`] cuts it into segments, fuses, picks layouts and kernels, and hoists the work on frozen weights.
 //!
-//! The first two are the same for every back end. Sizes stay symbolic throughout.
+//! [`Plan::for_gpu`] does the same with shaders. The first two are the same for every back end. Sizes stay symbolic throughout.
 #![forbid(unsafe_code)]
 
 mod axes;
@@ -19,7 +19,9 @@ mod passes;
 mod plan;
 mod precision;
 mod quantized;
+mod shader;
 mod shard;
+mod sides;
 mod specialize;
 mod view;
 mod widen;
@@ -28,8 +30,10 @@ pub use batch::Separation;
 pub use compress::{WeightFormat, compress, outline_compression};
 pub use excerpt::Excerpts;
 pub use passes::{optimize, simplify};
-pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Segment, Step, Storage};
+pub use plan::{Buffer, Instruction, Key, Order, Plan, Program, Recipe, Routine, Segment, Step, Storage};
 pub use precision::{Format, Layer, Precision};
+pub use shader::{Abilities, Product, Reduce, Shader};
 pub use shard::{Sharded, Share, Style, TensorPlan, cut_stages, shard};
+pub use sides::Side;
 pub use specialize::{Assumptions, Specialized, specialize};
 pub use view::View;

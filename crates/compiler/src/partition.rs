@@ -1,16 +1,17 @@
-//! Cuts a graph into segments at its dynamic operators.
+//! Cuts a graph into segments at its dynamic operators, and where it passes between a GPU and the CPU.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use schwann_ir::{Graph, Name, Node, Op, Port, Symbol, Value, Variable};
-use schwann_kernels::Target;
 
 use crate::commit::{Update, commit};
 use crate::hoist::Hoister;
 use crate::lower::{channels, lower};
-use crate::{Buffer, Instruction, Precision, Program, Storage};
+use crate::plan::Goal;
+use crate::sides::{Division, Piece};
+use crate::{Instruction, Program};
 
-pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut Hoister) -> Program {
+pub(crate) fn partition(graph: &Graph, goal: Goal, hoister: &mut Hoister) -> Program {
     let (first, variables) = (graph.state().len(), graph.variables());
     let places: HashMap<&Name, usize> = variables.iter().map(|variable| &variable.name).zip(first..).collect();
     let updates = variables.iter().filter_map(|Variable { name, ty, update }| {
@@ -23,19 +24,16 @@ pub(crate) fn partition(graph: &Graph, goal: (Target, &Precision), hoister: &mut
 /// `variables` has the index of each among the state. Only a whole graph has `updates`, with the names of their outputs.
 fn program(
     graph: &Graph,
-    goal: (Target, &Precision),
+    goal: Goal,
     hoister: &mut Hoister,
     variables: &HashMap<&Name, usize>,
     updates: Option<(&HashSet<&Name>, &[Update])>,
 ) -> Program {
     let (is_region, none) = (updates.is_none(), HashSet::new());
     let (updated, updates) = updates.unwrap_or((&none, &[]));
-    let mut spans: Vec<&[Node]> = graph.nodes().split_inclusive(|node| node.op.is_dynamic()).collect();
-    // The updates come last.
-    if graph.nodes().last().is_some_and(|node| node.op.is_dynamic()) {
-        spans.push(&[]);
-    }
-    let (cuts, channels) = (Cuts::new(graph, &spans), channels(graph));
+    let division = Division::new(graph, goal.gpu, is_region);
+    let pieces = division.pieces(!updates.is_empty());
+    let (cuts, channels) = (Cuts::new(graph, &pieces, &division), channels(graph));
     let pairs = if is_region { Vec::new() } else { graph.state() };
     let state: HashMap<Value, usize> =
         pairs.iter().zip(0..).flat_map(|(state, index)| [(state.before, index), (state.after, index)]).collect();
@@ -44,20 +42,22 @@ fn program(
     let given_out: Vec<Value> = given_out.map(|port| port.value).collect();
 
     let (mut instructions, mut nodes_of_instructions) = (Vec::new(), Vec::new());
-    for (index, span) in spans.iter().enumerate() {
+    for (index, Piece { side, nodes: span }) in pieces.iter().enumerate() {
         let results = span.iter().filter(|node| !node.op.is_dynamic()).map(|node| node.results[0]);
         let outputs: Vec<Value> = results.filter(|value| cuts.leaving.contains(value)).collect();
-        let commits = index + 1 == spans.len() && !updates.is_empty();
+        let commits = index + 1 == pieces.len() && !updates.is_empty();
         if !outputs.is_empty() || commits {
             let nodes = cuts.nodes_for(index, &outputs);
-            let mut segment = lower(graph, &nodes, &outputs, (&state, variables), &channels, goal);
+            let mut segment = lower(graph, &nodes, &outputs, (&state, variables), &channels, goal, (*side, &division));
             if commits {
                 segment = commit(segment, updates, &given_out.iter().copied().collect());
             }
             nodes_of_instructions.push(nodes);
             instructions.push(Instruction::Segment(hoister.hoist(segment, is_region)));
         }
-        if let Some(node) = span.last().filter(|node| node.op.is_dynamic()) {
+        if let Some(&node) = span.last().filter(|node| node.op.is_dynamic()) {
+            // Each round of a loop would wait for the GPU.
+            let goal = Goal { gpu: goal.gpu.filter(|_| !matches!(node.op, Op::Loop(_))), ..goal };
             nodes_of_instructions.push(vec![node]);
             instructions.push(Instruction::Dynamic {
                 node: Box::new(node.clone()),
@@ -93,14 +93,7 @@ fn last_symbols(graph: &Graph, nodes_of_instructions: &[Vec<&Node>]) -> Vec<Vec<
 fn last_uses(instructions: &[Instruction], outputs: &[Value]) -> Vec<Vec<Value>> {
     let mut needed_later: HashSet<Value> = outputs.iter().copied().collect();
     let last_uses = instructions.iter().rev().map(|instruction| {
-        let mut reads = match instruction {
-            Instruction::Dynamic { node, .. } => node.operands.to_vec(),
-            Instruction::Segment(segment) => {
-                let input =
-                    |buffer: &Buffer| if let Storage::Input(value) = buffer.storage { Some(value) } else { None };
-                segment.buffers.iter().filter_map(input).collect()
-            }
-        };
+        let mut reads = instruction.reads();
         reads.retain(|&value| needed_later.insert(value));
         reads
     });
@@ -119,13 +112,13 @@ struct Cuts<'a> {
 }
 
 impl<'a> Cuts<'a> {
-    fn new(graph: &'a Graph, spans: &[&[Node]]) -> Self {
+    fn new(graph: &'a Graph, pieces: &[Piece], division: &Division) -> Self {
         let (mut span_of, mut derivable) = (vec![None; graph.value_count()], vec![false; graph.value_count()]);
         let is_variable =
             |value| graph.producer(value).is_some_and(|node| matches!(&node.op, Op::Param(param) if !param.frozen));
         let mut leaving: HashSet<Value> = graph.outputs().iter().map(|port| port.value).collect();
         for (span, node) in
-            spans.iter().enumerate().flat_map(|(span, nodes)| nodes.iter().map(move |node| (span, node)))
+            pieces.iter().enumerate().flat_map(|(span, piece)| piece.nodes.iter().map(move |node| (span, node)))
         {
             if node.op.is_dynamic() {
                 leaving.extend(&node.operands);
@@ -136,6 +129,7 @@ impl<'a> Cuts<'a> {
 
             span_of[node.results[0].index()] = Some(span);
             derivable[node.results[0].index()] = !node.op.communicates()
+                && division.suits_any_piece(node)
                 && node.operands.iter().all(|&operand| derivable[operand.index()] && !is_variable(operand));
         }
         Self { graph, span_of, derivable, leaving }

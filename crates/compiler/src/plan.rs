@@ -4,13 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use schwann_ir::{Dim, Graph, List, Name, Node, Requirement, Symbol, Tensor, Type, Value};
-use schwann_kernels::{Kernel, Target};
+use schwann_kernels::{Kernel, Map, Target};
 
 use crate::hoist::Hoister;
 use crate::partition::partition;
 use crate::quantized::use_integers;
+use crate::sides::expand_for_gpu;
 use crate::widen::widen;
-use crate::{Precision, View};
+use crate::{Abilities, Precision, Shader, Side, View};
 
 /// Everything that is needed to run a graph, but its weights.
 #[derive(Debug)]
@@ -24,10 +25,27 @@ pub struct Plan {
 impl Plan {
     /// Plans `graph` for the kernels of `target`.
     pub fn new(graph: &Graph, target: Target, precision: &Precision) -> Self {
-        let (graph, mut hoister) = (use_integers(&widen(graph)), Hoister::default());
-        let program = partition(&graph, (target, precision), &mut hoister);
+        Self::towards(&use_integers(&widen(graph)), Goal { target, precision, gpu: None })
+    }
+
+    /// Plans `graph` for a GPU. The kernels of `target` prepare its weights, and run what it cannot.
+    pub fn for_gpu(graph: &Graph, target: Target, precision: &Precision, gpu: Abilities) -> Self {
+        Self::towards(&widen(&expand_for_gpu(graph)), Goal { target, precision, gpu: Some(gpu) })
+    }
+
+    fn towards(graph: &Graph, goal: Goal) -> Self {
+        let mut hoister = Hoister::default();
+        let program = partition(graph, goal, &mut hoister);
         Self { program, recipes: hoister.into_recipes() }
     }
+}
+
+/// What a plan is made for.
+#[derive(Clone, Copy)]
+pub(crate) struct Goal<'a> {
+    pub target: Target,
+    pub precision: &'a Precision,
+    pub gpu: Option<Abilities>,
 }
 
 /// A graph or a region, as a list of instructions that pass whole values to one another.
@@ -61,6 +79,17 @@ pub enum Instruction {
     },
 }
 
+impl Instruction {
+    /// The values that it is given.
+    pub fn reads(&self) -> Vec<Value> {
+        let input = |buffer: &Buffer| if let Storage::Input(value) = buffer.storage { Some(value) } else { None };
+        match self {
+            Self::Dynamic { node, .. } => node.operands.to_vec(),
+            Self::Segment(segment) => segment.buffers.iter().filter_map(input).collect(),
+        }
+    }
+}
+
 impl Program {
     /// Its segments and those of its regions, in order.
     pub fn segments(&self) -> Vec<&Segment> {
@@ -75,6 +104,8 @@ impl Program {
 /// A straight line of steps.
 #[derive(Debug, Default)]
 pub struct Segment {
+    /// Where all of them run.
+    pub side: Side,
     /// What must hold of the sizes, each with the node that needs it.
     pub requirements: Vec<(Requirement, Name)>,
     /// The memory that its views refer to.
@@ -122,13 +153,47 @@ pub enum Storage {
 #[derive(Clone, Debug)]
 pub struct Step {
     /// The kernel.
-    pub kernel: Arc<dyn Kernel>,
+    pub kernel: Routine,
     /// The output, then the inputs.
     pub operands: Vec<View>,
     /// The shape, as the graph has it, of the value that it works towards.
     pub shape: Vec<Dim>,
     /// The nodes of the source model that it computes.
     pub origins: Vec<Name>,
+}
+
+/// The code of a step.
+#[derive(Clone, Debug)]
+pub enum Routine {
+    /// For the CPU.
+    Kernel(Arc<dyn Kernel>),
+    /// For a GPU.
+    Shader(Arc<Shader>),
+}
+
+impl Routine {
+    /// One that copies its input.
+    pub fn copy(side: Side) -> Self {
+        match side {
+            Side::Cpu => Self::Kernel(Arc::new(Map::Copy)),
+            Side::Gpu => Self::Shader(Shader::Copy.into()),
+        }
+    }
+
+    /// A short description for profiles.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Kernel(kernel) => kernel.name(),
+            Self::Shader(shader) => shader.name(),
+        }
+    }
+
+    fn works_in_place(&self) -> bool {
+        match self {
+            Self::Kernel(kernel) => kernel.works_in_place(),
+            Self::Shader(shader) => matches!(**shader, Shader::Map(_)),
+        }
+    }
 }
 
 /// Identifies the contents of a prepared buffer, for given weights: a hash of the release and of all that goes into it.

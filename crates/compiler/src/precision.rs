@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use schwann_ir::{DType, Graph, Name, Node, Op, Value};
 use schwann_kernels::Target;
 
+use crate::Abilities;
+
 /// What the operands of a product are rounded to. Sums always have 32 bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -43,6 +45,16 @@ impl Format {
     /// The inverse of [`Format::name`].
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|format| format.name() == name)
+    }
+
+    /// What a GPU makes of it. Integers would be no faster there, so those products stay exact.
+    #[must_use]
+    pub fn on_gpu(self, gpu: Abilities) -> Self {
+        match self {
+            Self::Auto if gpu.tensor_cores => Self::Fp16,
+            Self::Auto | Self::Int16 | Self::Int8 => Self::F32,
+            Self::F32 | Self::Bf16 | Self::Fp16 => self,
+        }
     }
 }
 
@@ -112,19 +124,20 @@ impl Layer {
 }
 
 impl Precision {
-    /// The format of `layer` on `target`, which is never `Auto`.
-    pub fn format_of(&self, layer: &Layer, target: Target) -> Format {
+    /// The format of `layer` on `target`, or on a `gpu`. It is never `Auto`.
+    pub fn format_of(&self, layer: &Layer, target: Target, gpu: Option<Abilities>) -> Format {
         let usual = if layer.is_weighted { self.weighted } else { self.computed };
-        match self.exceptions.get(&layer.name).copied().unwrap_or(usual) {
-            Format::Auto if layer.repays && target.has_fast_pairs() => Format::Int16,
-            Format::Auto => Format::F32,
-            format => format,
+        match (self.exceptions.get(&layer.name).copied().unwrap_or(usual), gpu) {
+            (format, Some(gpu)) => format.on_gpu(gpu),
+            (Format::Auto, _) if layer.repays && target.has_fast_pairs() => Format::Int16,
+            (Format::Auto, _) => Format::F32,
+            (format, _) => format,
         }
     }
 
     pub(crate) fn format_for(&self, graph: &Graph, node: &Node, target: Target) -> Format {
         let layer = (*self != Self::default()).then(|| Layer::of(graph, node));
-        layer.flatten().map_or(Format::F32, |layer| self.format_of(&layer, target))
+        layer.flatten().map_or(Format::F32, |layer| self.format_of(&layer, target, None))
     }
 }
 

@@ -33,7 +33,8 @@ impl View {
         Self::in_order(buffer, dtype, shape, &row_major(shape.len()))
     }
 
-    pub(crate) fn rank(&self) -> usize {
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
         self.shape.len()
     }
 
@@ -54,7 +55,7 @@ impl View {
     }
 
     /// Whether the entries of `axis` are neighbours in memory.
-    pub(crate) fn is_contiguous(&self, axis: usize) -> bool {
+    pub fn is_contiguous(&self, axis: usize) -> bool {
         self.strides[axis].is(1) || self.shape[axis].is(1)
     }
 
@@ -70,7 +71,7 @@ impl View {
     }
 
     /// The same bytes as `dtype`, if its rows are contiguous and whole elements of that.
-    pub(crate) fn retyped(&self, dtype: DType) -> Option<Self> {
+    pub fn retyped(&self, dtype: DType) -> Option<Self> {
         let convert = |count: &Dim| (count * &self.dtype.size().into()).exact_div(&dtype.size().into());
         let (axis, mut view) = (self.rank() - 1, Self { dtype, offset: convert(&self.offset)?, ..self.clone() });
         view.shape[axis] = convert(&self.shape[axis]).filter(|_| self.strides[axis].is(1))?;
@@ -81,7 +82,7 @@ impl View {
     }
 
     /// The axes from the largest stride to the smallest.
-    pub(crate) fn order(&self) -> Vec<usize> {
+    pub fn order(&self) -> Vec<usize> {
         /// Any large value for the symbols ranks nested strides correctly.
         const TYPICAL: i64 = 1000;
         let mut sizes = Sizes::default();
@@ -94,7 +95,7 @@ impl View {
     }
 
     /// Axis `i` of the result is axis `axes[i]` of this. An axis that is left out stays at its first entry.
-    pub(crate) fn select(&self, axes: &[usize]) -> Self {
+    pub fn select(&self, axes: &[usize]) -> Self {
         let pick = |dims: &[Dim]| axes.iter().map(|&axis| dims[axis].clone()).collect();
         Self { shape: pick(&self.shape), strides: pick(&self.strides), ..self.clone() }
     }

@@ -120,8 +120,8 @@ impl Folder {
         weights: &[Variable],
         updates: usize,
     ) -> Result<(), Error> {
-        let own = trainer.variables.iter().filter_map(|(name, memory)| {
-            Some((&**name, objective.holding(name).filter(|holding| holding.is_first)?.share, (**memory).as_ref()))
+        let own = trainer.variables().filter_map(|(name, memory)| {
+            Some((&**name, objective.holding(name).filter(|holding| holding.is_first)?.share, memory))
         });
         let own: Vec<_> = own.collect();
         // Without an early exit, so that it is vectorized.

@@ -97,15 +97,13 @@ impl<'a> Run<'a> {
         {
             let mut whole = vec![0; share.count * size_of::<f32>()];
             trainee.initialize(weight, settings.seed, &mut whole)?;
-            trainer.variables.insert(weight.name.clone(), holding(&weight.name, &share, &whole)?);
+            trainer.insert(weight.name.clone(), holding(&weight.name, &share, &whole)?);
         }
         folder.begin(&description, &files)?;
         if let Some(state) = &state {
             for name in state.names().chain(weights.iter().map(|weight| &*weight.name)) {
-                if let Some(share) = share_of(name).filter(|_| !trainer.variables.contains_key(name)) {
-                    trainer
-                        .variables
-                        .insert(name.into(), holding(name, &share, &state.whole(name).unwrap_or_default())?);
+                if let Some(share) = share_of(name).filter(|_| trainer.variable(name).is_none()) {
+                    trainer.insert(name.into(), holding(name, &share, &state.whole(name).unwrap_or_default())?);
                 }
             }
             let saved = &state.position;
@@ -199,6 +197,7 @@ impl<'a> Run<'a> {
 
     /// Writes the checkpoint, unless a weight is not finite.
     pub fn save(&mut self) -> Result<(), Error> {
+        self.trainer.fetch()?;
         self.folder.save(
             (&self.trainer, &self.learning.objective, self.host.rank.as_deref()),
             &self.weights,
@@ -207,21 +206,22 @@ impl<'a> Run<'a> {
     }
 
     /// The name of each weight that this rank has a share of, and the elements of that.
-    pub fn weights(&self) -> impl Iterator<Item = (&Name, impl Iterator<Item = f32> + Clone)> {
-        self.weights.iter().filter_map(|weight| {
-            let bytes = (**self.trainer.variables.get(&weight.name)?).as_ref();
+    pub fn weights(&mut self) -> Result<impl Iterator<Item = (&Name, impl Iterator<Item = f32> + Clone)>, Error> {
+        self.trainer.fetch()?;
+        Ok(self.weights.iter().filter_map(|weight| {
+            let bytes = self.trainer.variable(&weight.name)?;
             Some((&weight.name, bytes.as_chunks().0.iter().map(|&own| f32::from_le_bytes(own))))
-        })
+        }))
     }
 
     /// The bytes of this rank's weights, and of its optimizer's moments.
     pub fn memory(&self) -> [usize; 2] {
         let mut bytes = [0; 2];
         for (name, memory) in
-            self.trainer.variables.iter().filter(|(name, _)| self.learning.objective.holding(name).is_some())
+            self.trainer.variables().filter(|(name, _)| self.learning.objective.holding(name).is_some())
         {
             bytes[usize::from(self.weights.binary_search_by_key(&name, |weight| &weight.name).is_err())] +=
-                (**memory).as_ref().len();
+                memory.len();
         }
         bytes
     }

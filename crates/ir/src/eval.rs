@@ -90,6 +90,9 @@ pub enum EvalError {
     /// Another rank has failed, left or not answered.
     #[error("{0}")]
     Ranks(String),
+    /// A GPU has failed, or has too little of something.
+    #[error("{0}")]
+    Gpu(String),
     /// The run was told to give up.
     #[error("it was stopped")]
     Stopped,

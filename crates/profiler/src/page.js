@@ -176,13 +176,14 @@ class View {
 }
 
 function show(index) {
-  const view = new View(index), { precision, isa, threads, runs } = view.section;
+  const view = new View(index), { precision, device, isa, threads, runs } = view.section;
+  const processor = device === "cpu" ? `${isa} · ${threads} thread${threads > 1 ? "s" : ""}` : device;
   const tabs = report.sections.map((section, own) => html("button", { "aria-pressed": own === index, onclick: () => show(own) }, title(section)));
   const dropped = report.dropped_runs ? ` · ${report.dropped_runs} later runs were not recorded` : "";
   document.title = `${title(view.section)} · schwann profile`;
   document.body.replaceChildren(
     html("h1", {}, title(view.section)),
-    html("p", {}, `${precision} · ${isa} · ${threads} thread${threads > 1 ? "s" : ""} · ${runs} run${runs > 1 ? "s" : ""}${dropped}`),
+    html("p", {}, `${precision} · ${processor} · ${runs} run${runs > 1 ? "s" : ""}${dropped}`),
     tabs.length > 1 ? html("nav", {}, tabs) : "",
     view.figures(), view.timeline(), html("div", { class: "pair" }, view.roofline(), view.memory()), view.table());
 }

@@ -27,13 +27,15 @@ pub struct Section {
     pub phase: &'static str,
     /// Its arithmetic.
     pub precision: String,
+    /// `cpu`, or its GPU.
+    pub device: String,
     /// Its instruction set.
     pub isa: String,
     /// The most threads for one step.
     pub threads: usize,
     /// Their number.
     pub runs: usize,
-    /// The limits of those threads.
+    /// The limits of those threads, or of the GPU.
     #[serde(flatten)]
     pub roof: Roof,
     /// Of all steps.
@@ -104,13 +106,20 @@ impl Report {
         let (mut groups, mut roofs) = (HashMap::<_, Vec<usize>>::new(), HashMap::new());
         for (place, run) in runs.iter().enumerate() {
             let kernels: Vec<&str> = run.steps.iter().map(|step| &*step.kernel).collect();
-            groups.entry((&run.model, run.phase, &run.precision, run.threads, kernels)).or_default().push(place);
+            groups
+                .entry((&run.model, &run.device, run.phase, &run.precision, run.threads, kernels))
+                .or_default()
+                .push(place);
         }
         let mut groups: Vec<_> = groups.into_values().collect();
         groups.sort();
         let sections = groups.into_iter().map(|places| {
-            let RunProfile { isa, threads, .. } = &runs[places[0]];
-            Section::new(&runs, places, *roofs.entry((isa, threads)).or_insert_with(|| Roof::measure(isa, *threads)))
+            let RunProfile { device, isa, threads, .. } = &runs[places[0]];
+            Section::new(
+                &runs,
+                places,
+                *roofs.entry((device, isa, threads)).or_insert_with(|| Roof::of(device, isa, *threads)),
+            )
         });
         Self { sections: sections.collect(), dropped_runs, runs }
     }
@@ -149,6 +158,7 @@ impl Section {
             model: run.model.clone(),
             phase: run.phase,
             precision: run.precision.clone(),
+            device: run.device.clone(),
             isa: run.isa.clone(),
             threads: run.threads,
             runs: places.len(),

@@ -3,12 +3,14 @@
 use std::hint::black_box;
 use std::sync::Barrier;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use schwann_ir::{Datum, Graph, Sizes, Tensor};
 use schwann_kernels::{Isa, Target, peak_flops};
+use schwann_runtime::{Control, Executable, Host, Machine, StepTime, Store};
 use serde::Serialize;
 
-/// What some threads can do together.
+/// What some threads can do together, or a GPU.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Roof {
     /// Of `float32` multiply-adds, each counting as two.
@@ -18,6 +20,21 @@ pub struct Roof {
 }
 
 impl Roof {
+    /// That of the `device` of a model, as it describes itself. On a CPU, see [`Self::measure`].
+    pub fn of(device: &str, isa: &str, threads: usize) -> Self {
+        let Some(index) = device.strip_prefix("gpu:").and_then(|rest| rest.split(' ').next()?.parse().ok()) else {
+            return Self::measure(isa, threads);
+        };
+        // A GPU that fails now has no known limit.
+        let rate = |graph: &str, work: fn(&StepTime) -> u64| {
+            best_rate(index, graph, work).map_or(f64::INFINITY, |rate| rate / 1e9)
+        };
+        Self {
+            peak_gflops: rate("y = matmul(x, x)", |step| step.flops),
+            bandwidth_gb_per_second: rate("y = neg(x)", |step| step.bytes),
+        }
+    }
+
     /// With the instruction set of this name, on up to `threads` cores. It takes a few tenths of a second.
     pub fn measure(isa: &str, threads: usize) -> Self {
         let isa = Isa::best_within(Target::from_name(isa).unwrap_or(Target::Portable));
@@ -39,6 +56,31 @@ impl Roof {
     /// The least time for this much work.
     pub fn seconds(&self, flops: u64, bytes: u64) -> f64 {
         (flops as f64 / self.peak_gflops).max(bytes as f64 / self.bandwidth_gb_per_second) / 1e9
+    }
+}
+
+/// The `work` for each second that a GPU gets through, in the one `node` on squares that grow until they take a while.
+fn best_rate(gpu: usize, node: &str, work: fn(&StepTime) -> u64) -> Option<f64> {
+    /// Beyond the last cache of most GPUs.
+    const LAST_SIDE: usize = 8192;
+    const ENOUGH: Duration = Duration::from_millis(30);
+    let machine = Machine { isa: Isa::best_within(Target::Portable), threads: 1 };
+    let host = Host { device: Some(schwann_gpu::open(Some(gpu)).ok()?), ..machine.into() };
+    let graph = Graph::parse(&format!("fn(x: float32[n, n]) {{ {node} return y = y }}")).ok()?;
+    let executable = Executable::new(host.plan(&graph, &Default::default()), &mut Store::default(), host).ok()?;
+    let mut side = 128;
+    loop {
+        let (x, mut times) = ([Datum::Tensor(Tensor::new(&[side; 2], vec![1.0_f32; side * side]).ok()?)], Vec::new());
+        for _ in 0..2 {
+            executable
+                .run_with(&x, &Sizes::default(), Control { times: Some(&mut times), ..Control::default() })
+                .ok()?;
+        }
+        let time = times.iter().map(|step| step.time.end - step.time.start).min()?;
+        if time >= ENOUGH || side == LAST_SIDE {
+            return Some(work(&times[0]) as f64 / time.as_secs_f64());
+        }
+        side *= 2;
     }
 }
 

@@ -56,6 +56,7 @@ fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResult<O
     let (positive, flag) =
         (|| count(value).ok_or_else(|| wrong("a positive int")), || value.extract().map_err(|_| wrong("a bool")));
     let set: &dyn Fn(Options) -> PyResult<Options> = match name {
+        "device" => &|options| Ok(options.device(text()?)),
         "threads" => &|options| Ok(options.threads(positive()?)),
         "cores" => &|options| Ok(options.cores(counts(value).ok_or_else(|| wrong("a list or a range of ints"))?)),
         "replicas" => &|options| Ok(options.replicas(positive()?)),

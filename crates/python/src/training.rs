@@ -120,6 +120,11 @@ impl Trainer {
         (self.mesh.place(Axis::Data), self.mesh.size(Axis::Data))
     }
 
+    /// Whether it works on copies of PyTorch's tensors, as ranks and GPUs do, and not in their memory.
+    fn keeps_copies(&self) -> bool {
+        self.mesh.count() > 1 || self.host.device.is_some()
+    }
+
     /// Gives `array` the elements that it has on rank 0.
     fn announce(&self, name: &str, array: &Bound<PyUntypedArray>) -> PyResult<()> {
         announce(array.py(), &self.host, Shared::new(name, array)?.as_mut())
@@ -134,13 +139,13 @@ impl Trainer {
         }
         let mut memory = lend_zeros(share.len() * whole.dtype().size()).map_err(failure)?;
         share.take(whole.bytes(), (*memory).as_mut());
-        core.trainer.variables.insert(name, memory);
+        core.trainer.insert(name, memory);
         Ok(())
     }
 
     /// Whether this rank has a share of the variable.
     fn has(&mut self, name: &str) -> bool {
-        self.core().trainer.variables.contains_key(name)
+        self.core().trainer.variable(name).is_some()
     }
 
     /// The first rank that gives another `intention`, once all have given theirs.
@@ -151,54 +156,59 @@ impl Trainer {
 
     /// Makes a moment start from zero again.
     fn forget(&mut self, name: &str, moment: &str) {
-        self.core().trainer.variables.remove(&variable(name, Some(moment)));
+        let name = variable(name, Some(moment));
+        self.core().trainer.retain(|other| other != &*name);
     }
 
     /// Copies the shares of all ranks into the whole `array`.
     fn gather(&mut self, name: &str, moment: Option<&str>, array: &Bound<PyUntypedArray>) -> PyResult<()> {
-        let (name, rank) =
-            (variable(name, moment), self.host.rank.clone().ok_or_else(|| failure("there are no other ranks"))?);
+        let (name, rank) = (variable(name, moment), self.host.rank.clone().filter(|rank| rank.count() > 1));
         let (Core { trainer, objectives }, mut whole, count) = (self.core(), Shared::new(&name, array)?, array.len());
+        without_gil(array.py(), || trainer.fetch())?.map_err(failure)?;
         let holding = objectives.iter().find_map(|objective| objective.holding(&name)).filter(|own| own.is_first);
-        let own = holding.map(|own| own.share).zip(trainer.variables.get(&name).map(|memory| (**memory).as_ref()));
+        let own = holding.map(|own| own.share).zip(trainer.variable(&name));
+        let mut put = |share: Share, part: &[u8]| {
+            if share.count != count || part.len() != share.len() * array.dtype().itemsize() {
+                return Err(failure(schwann_train::Error::Misfit(name.clone())));
+            }
+            share.put(part, whole.as_mut());
+            Ok(())
+        };
+        let Some(rank) = rank else { return own.map_or(Ok(()), |(share, part)| put(share, part)) };
         let share = serde_json::to_vec(&own.as_ref().map(|(share, _)| share)).map_err(failure)?;
         let bytes = own.map_or(&[][..], |(_, bytes)| bytes);
         let exchange = || Ok::<_, schwann_ranks::Error>((rank.exchange(&name, &share)?, rank.exchange(&name, bytes)?));
         let (shares, parts) = without_gil(array.py(), exchange)?.map_err(failure)?;
         for (share, part) in shares.iter().zip(parts) {
-            let Some(share) = serde_json::from_slice::<Option<Share>>(share).map_err(failure)? else { continue };
-            if share.count != count || part.len() != share.len() * array.dtype().itemsize() {
-                return Err(failure(schwann_train::Error::Misfit(name)));
-            }
-            share.put(&part, whole.as_mut());
+            serde_json::from_slice::<Option<Share>>(share)
+                .map_err(failure)?
+                .map_or(Ok(()), |share| put(share, &part))?;
         }
         Ok(())
     }
 
     /// The bytes of each variable on this rank.
     fn memory(&mut self) -> HashMap<String, usize> {
-        self.core()
-            .trainer
-            .variables
-            .iter()
-            .map(|(name, memory)| (name.to_string(), (**memory).as_ref().len()))
-            .collect()
+        self.core().trainer.variables().map(|(name, memory)| (name.to_string(), memory.len())).collect()
     }
 
     /// Makes `array` the memory of a variable, or of one `moment` of it.
     fn share(&mut self, name: &str, moment: Option<&str>, array: &Bound<PyUntypedArray>) -> PyResult<()> {
         let name = variable(name, moment);
-        let (memory, variables) = (Shared::new(&name, array)?, &mut self.core().trainer.variables);
-        variables.remove(&name);
+        let (memory, trainer) = (Shared::new(&name, array)?, &mut self.core().trainer);
         let own = memory.as_ref().as_ptr_range();
-        for (other, theirs) in variables.iter().map(|(other, memory)| (other, (**memory).as_ref().as_ptr_range())) {
+        for (other, theirs) in trainer
+            .variables()
+            .filter(|(other, _)| **other != name)
+            .map(|(other, memory)| (other, memory.as_ptr_range()))
+        {
             if own.start.max(theirs.start) < own.end.min(theirs.end) {
                 return Err(failure(format!(
                     "`{name}` and `{other}` overlap in memory; make them one tensor, or clone one"
                 )));
             }
         }
-        variables.insert(name, Box::new(memory));
+        trainer.insert(name, Box::new(memory));
         Ok(())
     }
 
@@ -239,8 +249,8 @@ impl Trainer {
     fn clear(&mut self) {
         self.core().objectives.clear();
         // The next may be divided otherwise.
-        if self.mesh.count() > 1 {
-            self.core().trainer.variables.clear();
+        if self.keeps_copies() {
+            self.core().trainer.retain(|_| false);
         }
     }
 

@@ -6,8 +6,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use schwann_compiler::{Plan, Segment, Step, Storage, View};
-use schwann_ir::{Dim, EvalError, Name, Sizes};
+use schwann_compiler::{Plan, Routine, Segment, Step, Storage, View};
+use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor};
 use schwann_kernels::{Context, Job, Layout, MAX_OPERANDS};
 use schwann_ranks::Rank;
 use smallvec::SmallVec;
@@ -75,12 +75,12 @@ impl Binding {
                 operands.push((view.buffer, offset));
             }
             let output = step.operands[0].buffer;
-            if step.overwrites_an_input() {
+            let (Routine::Kernel(kernel), false) = (&step.kernel, step.overwrites_an_input()) else {
                 return Err(misplaced(step));
-            }
+            };
             if layouts[0].count() > 0 {
                 buffers[output].is_written = true;
-                let job = step.kernel.bind(&layouts, context);
+                let job = kernel.bind(&layouts, context);
                 let elapsed = calls.last().map_or(0, |last| last.elapsed).saturating_add(cycles(&*job, &layouts));
                 calls.push(Call { step: index, job, elapsed, operands });
             }
@@ -131,6 +131,28 @@ pub(crate) fn origin(step: &Step) -> Name {
 
 fn misplaced(step: &Step) -> EvalError {
     EvalError::SizeMismatch(format!("an operand of `{step}` does not lie within its buffer")).at(&origin(step))
+}
+
+pub(crate) fn misfit() -> EvalError {
+    EvalError::WrongValue("a weight or some state does not have the size of its type".into())
+}
+
+/// Whether `step` has put NaN into the buffer that it has `written`. State is large, and only gets copies.
+pub(crate) fn has_nan(segment: &Segment, step: &Step, sizes: &Sizes, written: &[u8]) -> bool {
+    let view = &step.operands[0];
+    let is_watched = view.dtype.is_float() && !matches!(segment.buffers[view.buffer].storage, Storage::State(_));
+    let Some((layout, offset)) = locate(view, sizes, written.len()).filter(|_| is_watched) else { return false };
+    let element = |mut position: usize| {
+        let axes = layout.shape.iter().zip(&layout.strides).rev();
+        let place = axes.fold(offset, |place, (&len, &stride)| {
+            let index = position % len;
+            position /= len;
+            place.wrapping_add_signed(index as isize * stride)
+        });
+        &written[place..][..view.dtype.size()]
+    };
+    let elements: Vec<u8> = (0..layout.count()).flat_map(element).copied().collect();
+    Tensor::from_bytes(view.dtype, &layout.shape, elements).is_ok_and(|tensor| tensor.has_nan())
 }
 
 /// The layout of `view` and the offset of its first element, if it lies within a buffer of `bytes`.

@@ -3,13 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use schwann_compiler::{Instruction, Plan, Program, Segment};
+use schwann_compiler::{Instruction, Plan, Program, Segment, Side};
 use schwann_ir::{Datum, EvalError, Sizes};
 
 use crate::binding::Binding;
 use crate::memory::Workspaces;
+use crate::offload::{Offloaded, Readers};
 use crate::run::{Course, Run};
-use crate::{Control, Host, Machine, Store, try_lock};
+use crate::{Control, Host, Mirror, Store, try_lock};
 
 /// Any number of threads may run it at once.
 pub struct Executable {
@@ -23,6 +24,7 @@ pub struct Executable {
 
 pub(crate) enum State {
     Segment(SegmentState),
+    Offloaded(Offloaded),
     Regions(Vec<Vec<State>>),
 }
 
@@ -39,7 +41,7 @@ impl Executable {
         let host = host.into();
         let _on_its_cores = host.placement.join();
         store.prepare(&plan, host.machine)?;
-        let states = states(&plan.program, store, host.machine)?;
+        let states = states(&plan.program, store, &host)?;
         let workspaces = (0..host.placement.replicas()).map(|_| Workspaces::new(host.meter.clone())).collect();
         Ok(Self { plan, host, states, workspaces })
     }
@@ -56,25 +58,34 @@ impl Executable {
 
     /// As [`Self::run`], under `control`.
     pub fn run_with(&self, inputs: &[Datum], sizes: &Sizes, control: Control) -> Result<Vec<Datum>, EvalError> {
-        let Control { state, outputs, workspaces, times, limits, finds_nan } = control;
+        let Control { state, mirrors, outputs, workspaces, times, limits, finds_nan } = control;
         let passage = self.host.placement.admit(&limits)?;
         let workspace = workspaces.unwrap_or(&self.workspaces[passage.replica()]).lease();
-        let mut run = Run { host: &self.host, workspace, course: Course { passage, times, limits, finds_nan }, state };
-        run.program(&self.plan.program, &self.states, inputs, sizes.clone(), outputs)
+        let lacks_mirrors = self.host.device.is_some() && mirrors.is_empty();
+        let mut passing: Vec<Mirror> = state.iter().filter(|_| lacks_mirrors).map(|_| Mirror::default()).collect();
+        let mirrors = mirrors.iter_mut().map(|mirror| &mut **mirror).filter(|_| self.host.device.is_some());
+        let (mirrors, course) = (mirrors.chain(&mut passing).collect(), Course { passage, times, limits, finds_nan });
+        let mut run = Run { host: &self.host, workspace, course, state: &mut *state, mirrors };
+        let results = run.program(&self.plan.program, &self.states, inputs, sizes.clone(), outputs)?;
+        drop(run);
+        passing.iter_mut().zip(state).try_for_each(|(mirror, host)| mirror.fetch(host))?;
+        Ok(results)
     }
 }
 
-fn states(program: &Program, store: &Store, machine: Machine) -> Result<Vec<State>, EvalError> {
+fn states(program: &Program, store: &Store, host: &Host) -> Result<Vec<State>, EvalError> {
+    let device = host.device.as_ref().map(|device| (device, Readers::of(program)));
     let state = |instruction: &Instruction| match instruction {
         Instruction::Segment(segment) => {
-            let contents = segment.buffers.iter().map(|buffer| store.contents(&buffer.storage, machine));
-            Ok(State::Segment(SegmentState {
-                contents: contents.collect::<Result<_, _>>()?,
-                bindings: Mutex::default(),
-            }))
+            let contents = segment.buffers.iter().map(|buffer| store.contents(&buffer.storage, host.machine));
+            let contents = contents.collect::<Result<Vec<_>, _>>()?;
+            match device.as_ref().filter(|_| segment.side == Side::Gpu) {
+                Some((device, readers)) => Offloaded::new(device, segment, &contents, readers).map(State::Offloaded),
+                None => Ok(State::Segment(SegmentState { contents, bindings: Mutex::default() })),
+            }
         }
         Instruction::Dynamic { regions, .. } => {
-            regions.iter().map(|region| states(region, store, machine)).collect::<Result<_, _>>().map(State::Regions)
+            regions.iter().map(|region| states(region, store, host)).collect::<Result<_, _>>().map(State::Regions)
         }
     };
     program.instructions.iter().map(state).collect()

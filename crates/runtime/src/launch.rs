@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use schwann_compiler::{Segment, Step, Storage, View};
-use schwann_ir::{EvalError, Sizes, Tensor};
+use schwann_compiler::{Segment, Step};
+use schwann_ir::{EvalError, Sizes};
 use schwann_kernels::Pointers;
 use smallvec::SmallVec;
 
-use crate::binding::{Binding, BoundBuffer, Call, locate, origin};
+use crate::binding::{Binding, BoundBuffer, Call, has_nan, misfit, origin};
 use crate::memory::ALIGNMENT;
 use crate::schedule::walk;
 use crate::{Limits, StepTime, lock};
@@ -44,7 +44,6 @@ impl Binding {
         };
         let mut starts = SmallVec::<[Address; 1024]>::new();
         for pair in self.buffers.iter().zip(memory) {
-            let misfit = || EvalError::WrongValue("a weight or some state does not have the size of its type".into());
             starts.push(Address(start(pair).ok_or_else(misfit)?));
         }
         drive(&mut Launch { binding: self, segment, starts: &starts, workspace })
@@ -91,41 +90,19 @@ impl Launch<'_> {
                 .offset
                 .filter(|_| output.life.start == call)
                 .map(|offset| (offset..offset + output.bytes, output.life.len()));
+            let (flops, len) =
+                (self.binding.calls[call].job.work().flops, |buffer: usize| self.binding.buffers[buffer].bytes);
             StepTime {
-                kernel: step.kernel.name(),
-                shape: step.shape.iter().filter_map(|dim| Some(dim.eval(sizes)? as usize)).collect(),
-                origins: step.origins.clone(),
-                flops: self.binding.calls[call].job.work().flops,
-                bytes: self.traffic(call, sizes),
-                stage: 0,
-                time,
                 spans: spans
                     .iter()
                     .enumerate()
                     .filter_map(|(seat, spans)| Some((seat, lock(spans)[place].clone()?)))
                     .collect(),
                 temporaries: born.into_iter().collect(),
+                ..StepTime::of(self.segment, step, sizes, len, flops, time)
             }
         });
         Ok(timed.collect())
-    }
-
-    /// The bytes of the operands of `call`, each once. Only its indices tell how much of a table or of state it touches: a
-    /// table counts as the output does, and state not at all.
-    fn traffic(&self, call: usize, sizes: &Sizes) -> u64 {
-        let (operands, is_product) = (&self.step(call).operands, self.binding.calls[call].job.work().flops > 0);
-        let spanned = |view: &View| {
-            let len = self.binding.buffers[view.buffer].bytes;
-            let Some((layout, _)) = locate(view, sizes, len) else { return 0 };
-            let axes = layout.shape.iter().zip(&layout.strides).filter(|(_, stride)| **stride != 0);
-            axes.fold(view.dtype.size(), |bytes, (&len, _)| bytes.saturating_mul(len)).min(len)
-        };
-        let bytes = operands.iter().map(|view| match self.segment.buffers[view.buffer].storage {
-            Storage::State(_) => 0,
-            Storage::Weight(_) | Storage::Prepared(_) if !is_product => spanned(view).min(spanned(&operands[0])),
-            _ => spanned(view),
-        });
-        bytes.sum::<usize>() as u64
     }
 
     /// `around` is given the place of a call among `calls`, a seat, and the work of one chunk.
@@ -165,25 +142,13 @@ impl Launch<'_> {
         result.map_err(|(call, error)| error.at(&origin(self.step(first + call))))
     }
 
-    /// Whether the output of `call`, which was the last to run, holds NaN. State is large, and only gets copies.
+    /// Whether the output of `call`, which was the last to run, holds NaN.
     pub fn gave_nan(&self, call: usize, sizes: &Sizes) -> bool {
-        let view = &self.step(call).operands[0];
-        let (len, storage) = (self.binding.buffers[view.buffer].bytes, &self.segment.buffers[view.buffer].storage);
-        let is_watched = view.dtype.is_float() && !matches!(storage, Storage::State(_));
-        let Some((layout, offset)) = locate(view, sizes, len).filter(|_| is_watched) else { return false };
+        let buffer = self.step(call).operands[0].buffer;
         // SAFETY: the buffer has this size, and no call is running.
-        let buffer = unsafe { std::slice::from_raw_parts(self.starts[view.buffer].at(0), len) };
-        let element = |mut position: usize| {
-            let axes = layout.shape.iter().zip(&layout.strides).rev();
-            let place = axes.fold(offset, |place, (&len, &stride)| {
-                let index = position % len;
-                position /= len;
-                place.wrapping_add_signed(index as isize * stride)
-            });
-            &buffer[place..][..view.dtype.size()]
-        };
-        let elements: Vec<u8> = (0..layout.count()).flat_map(element).copied().collect();
-        Tensor::from_bytes(view.dtype, &layout.shape, elements).is_ok_and(|tensor| tensor.has_nan())
+        let written =
+            unsafe { std::slice::from_raw_parts(self.starts[buffer].at(0), self.binding.buffers[buffer].bytes) };
+        has_nan(self.segment, self.step(call), sizes, written)
     }
 }
 

@@ -1,15 +1,18 @@
-//! Runs plans on the CPU.
+//! Runs plans.
 //!
 //! A [`Store`] holds a model's weights and what recipes made of them. An [`Executable`] joins a plan to a store.
 //! For each run it binds every segment to the sizes at hand, which fixes the kernels' jobs and the place of every
-//! temporary, and then lets the threads of its [`Placement`] walk through the steps together.
+//! temporary, and then lets the threads of its [`Placement`] walk through the steps together. Segments for a GPU go
+//! to a [`Device`].
 
 mod arena;
 mod binding;
 mod control;
+mod device;
 mod executable;
 mod launch;
 mod memory;
+mod offload;
 mod openmp;
 mod placement;
 mod pool;
@@ -22,13 +25,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use binding::Demand;
 pub use control::{Control, Lent, Limits, StepTime};
+pub use device::{Access, Allocation, Device, Dispatch, Inspect, Loaded, Mirror, Watch};
 pub use executable::Executable;
 pub use memory::{Workspaces, lend_zeros};
 pub use openmp::on_openmp;
 pub use placement::Placement;
 pub use pool::{Membership, for_each};
+use schwann_compiler::{Abilities, Plan, Precision};
 use schwann_counters::Meter;
 use schwann_ir::ops::Operators;
+use schwann_ir::{Graph, TypeError};
 use schwann_kernels::Isa;
 use schwann_ranks::Rank;
 pub use store::{Store, Weight};
@@ -55,9 +61,39 @@ pub struct Host {
     pub meter: Meter,
     /// Its end of the job, if it is one of several ranks.
     pub rank: Option<Arc<Rank>>,
+    /// The GPU, if it is to use one.
+    pub device: Option<Arc<dyn Device>>,
 }
 
 impl Host {
+    /// `graph` after the passes that pay here. A GPU would have to stop to learn how much padding there is, so it keeps that.
+    pub fn optimize(&self, graph: &Graph) -> Result<Graph, TypeError> {
+        if self.device.is_some() { schwann_compiler::simplify(graph) } else { schwann_compiler::optimize(graph) }
+    }
+
+    /// The plan for running `graph` here.
+    pub fn plan(&self, graph: &Graph, precision: &Precision) -> Plan {
+        match self.gpu() {
+            Some(gpu) => Plan::for_gpu(graph, self.machine.isa.target(), precision, gpu),
+            None => Plan::new(graph, self.machine.isa.target(), precision),
+        }
+    }
+
+    /// What its GPU can do, if it has one.
+    pub fn gpu(&self) -> Option<Abilities> {
+        self.device.as_ref().map(|device| device.abilities())
+    }
+
+    /// `cpu`, or the name of its GPU.
+    pub fn device_name(&self) -> String {
+        self.device.as_ref().map_or("cpu".into(), |device| device.name())
+    }
+
+    /// What its arithmetic depends on: the name of its GPU, or else its instruction set.
+    pub fn processor(&self) -> String {
+        self.device.as_ref().map_or(self.machine.isa.target().name().into(), |device| device.name())
+    }
+
     /// The threads of all stages and replicas together.
     pub fn threads(&self) -> usize {
         self.machine.threads * self.placement.width()
@@ -72,6 +108,7 @@ impl From<Machine> for Host {
             operators: Operators::default(),
             meter: Meter::default(),
             rank: None,
+            device: None,
         }
     }
 }

@@ -10,20 +10,27 @@ use schwann_ir::ops::Custom;
 use schwann_ir::{Datum, EvalError, Name, Op, Sizes, Tensor, Value};
 use smallvec::SmallVec;
 
+use crate::binding::Binding;
 use crate::executable::{SegmentState, State};
 use crate::launch::{Launch, Memory};
 use crate::memory::Workspace;
+use crate::offload::Residents;
 use crate::placement::Passage;
-use crate::{Host, Lent, Limits, StepTime};
+use crate::{Host, Lent, Limits, Mirror, StepTime};
 
 /// A loop fills one in each round, so its hash must be quick.
-type Values = FxHashMap<Value, Datum>;
+pub(crate) type Values = FxHashMap<Value, Datum>;
+
+/// Gives the caller's memory for a value of some size, if there is any.
+pub(crate) type LentFor<'a> = dyn FnMut(Value, usize) -> Option<Box<dyn Lent>> + 'a;
 
 pub(crate) struct Run<'a, 'c, 's> {
     pub host: &'a Host,
     pub workspace: Workspace<'a>,
     pub course: Course<'a, 'c>,
     pub state: &'c mut [&'s mut [u8]],
+    /// One for each of those, if the host has a GPU.
+    pub mirrors: Vec<&'c mut Mirror>,
 }
 
 /// Where a run is, and what it watches for on its way.
@@ -34,7 +41,9 @@ pub(crate) struct Course<'a, 'c> {
     pub finds_nan: bool,
 }
 
-/// The memory of a value that leaves its segment.
+/// The values that leave a segment, each with the index of its buffer.
+pub(crate) struct Outputs(SmallVec<[(usize, Value, Output); 4]>);
+
 enum Output {
     Own(Vec<u8>),
     Lent(Box<dyn Lent>, usize),
@@ -58,14 +67,18 @@ impl Run<'_, '_, '_> {
             input.unify(ty, &mut sizes)?;
             values.insert(*value, input.clone());
         }
+        let mut residents = Residents::default();
+        let mut lent_for = |value: Value, len: usize| {
+            let mut offered = lent.iter_mut().zip(&program.outputs).filter(|(_, own)| **own == value);
+            offered.find_map(|(memory, _)| memory.take_if(|memory| (**memory).as_ref().len() >= len))
+        };
         for (index, pair) in program.instructions.iter().zip(states).enumerate() {
             match pair {
                 (Instruction::Segment(segment), State::Segment(state)) => {
-                    let mut lent_for = |value: Value, len: usize| {
-                        let mut offered = lent.iter_mut().zip(&program.outputs).filter(|(_, own)| **own == value);
-                        offered.find_map(|(memory, _)| memory.take_if(|memory| (**memory).as_ref().len() >= len))
-                    };
                     self.segment(segment, state, &sizes, &mut values, &mut lent_for)?
+                }
+                (Instruction::Segment(segment), State::Offloaded(state)) => {
+                    self.offload(segment, state, &sizes, (&mut values, &mut residents), &mut lent_for)?
                 }
                 (Instruction::Dynamic { node, types, regions }, State::Regions(states)) => {
                     let operands: Vec<Datum> = node.operands.iter().map(|operand| values[operand].clone()).collect();
@@ -85,6 +98,7 @@ impl Run<'_, '_, '_> {
                 _ => unreachable!("states mirror instructions"),
             }
             for value in &program.last_uses[index] {
+                residents.remove(value);
                 if let Some(Datum::Tensor(tensor)) = values.remove(value) {
                     self.workspace.recycle(tensor.into_bytes());
                 }
@@ -127,25 +141,22 @@ impl Run<'_, '_, '_> {
         state: &SegmentState,
         sizes: &Sizes,
         values: &mut Values,
-        lent_for: &mut dyn FnMut(Value, usize) -> Option<Box<dyn Lent>>,
+        lent_for: &mut LentFor,
     ) -> Result<(), EvalError> {
         let binding = state.binding(segment, sizes, self.host)?;
-        let mut outputs = SmallVec::<[(usize, Value, Output); 4]>::new();
-        for (index, buffer) in segment.buffers.iter().enumerate() {
-            if let Storage::Output(value) = buffer.storage {
-                let len = binding.buffers[index].bytes;
-                let lent = lent_for(value, len).map(|memory| Ok(Output::Lent(memory, len)));
-                outputs.push((index, value, lent.unwrap_or_else(|| self.workspace.allocate(len).map(Output::Own))?));
-            }
+        let mut outputs =
+            Outputs::new(segment, |index| Some(binding.buffers[index].bytes), &mut self.workspace, lent_for)?;
+        if !self.mirrors.is_empty() {
+            self.recall(segment, &binding)?;
         }
 
-        let mut unfilled = outputs.iter_mut();
+        let mut unfilled = outputs.memory();
         let mut lent: Vec<_> = self.state.iter_mut().map(Some).collect();
         let memory =
             segment.buffers.iter().zip(&state.contents).map(|(buffer, contents)| match (&buffer.storage, contents) {
                 (_, Some(contents)) => Memory::Read(contents),
                 (Storage::Input(value), _) => Memory::Read(values[value].tensor().map_or(&[], |tensor| tensor.bytes())),
-                (Storage::Output(_), _) => Memory::Write(unfilled.next().expect("made above").2.as_mut()),
+                (Storage::Output(_), _) => Memory::Write(unfilled.next().expect("made above")),
                 (Storage::State(index), _) => {
                     lent.get_mut(*index).and_then(Option::take).map_or(Memory::Read(&[]), |bytes| Memory::Write(bytes))
                 }
@@ -154,13 +165,57 @@ impl Run<'_, '_, '_> {
         let workspace = self.workspace.get(binding.workspace())?;
         binding.launch(segment, memory, workspace, |launch| self.course.follow(launch, sizes))?;
         self.host.meter.computed(binding.flops);
+        drop(unfilled);
+        outputs.finish(segment, |index| &binding.buffers[index].shape, values);
+        Ok(())
+    }
 
-        for (index, value, output) in outputs {
-            let (dtype, shape) = (segment.buffers[index].ty.dtype, &binding.buffers[index].shape);
-            let tensor = Tensor::from_bytes(dtype, shape, output.freeze()).expect("the buffer was made for this shape");
-            values.insert(value, Datum::Tensor(tensor));
+    /// Fetches the state that a segment on the CPU uses.
+    fn recall(&mut self, segment: &Segment, binding: &Binding) -> Result<(), EvalError> {
+        for (buffer, bound) in segment.buffers.iter().zip(&binding.buffers) {
+            if let Storage::State(index) = buffer.storage
+                && let Some((mirror, host)) = self.mirrors.get_mut(index).zip(self.state.get_mut(index))
+            {
+                mirror.fetch(host)?;
+                if bound.is_written {
+                    mirror.outdate();
+                }
+            }
         }
         Ok(())
+    }
+}
+
+impl Outputs {
+    /// Memory for those to whose buffers `len` gives a size.
+    pub fn new(
+        segment: &Segment,
+        len: impl Fn(usize) -> Option<usize>,
+        workspace: &mut Workspace,
+        lent_for: &mut LentFor,
+    ) -> Result<Self, EvalError> {
+        let mut outputs = SmallVec::new();
+        for (index, buffer) in segment.buffers.iter().enumerate() {
+            if let Storage::Output(value) = buffer.storage
+                && let Some(len) = len(index)
+            {
+                let lent = lent_for(value, len).map(|memory| Ok(Output::Lent(memory, len)));
+                outputs.push((index, value, lent.unwrap_or_else(|| workspace.allocate(len).map(Output::Own))?));
+            }
+        }
+        Ok(Self(outputs))
+    }
+
+    pub fn memory(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        self.0.iter_mut().map(|(.., output)| output.as_mut())
+    }
+
+    /// Adds them to `values`, once they are filled.
+    pub fn finish<'a>(self, segment: &Segment, shape: impl Fn(usize) -> &'a Vec<usize>, values: &mut Values) {
+        for (index, value, output) in self.0 {
+            let tensor = Tensor::from_bytes(segment.buffers[index].ty.dtype, shape(index), output.freeze());
+            values.insert(value, Datum::Tensor(tensor.expect("the buffer was made for this shape")));
+        }
     }
 }
 

@@ -2,12 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
-use std::sync::Arc;
 
 use bytes::Bytes;
-use schwann_compiler::{Buffer, Key, Order, Plan, Recipe, Segment, Step, Storage, View};
+use schwann_compiler::{Buffer, Key, Order, Plan, Recipe, Routine, Segment, Side, Step, Storage, View};
 use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor, Type};
-use schwann_kernels::Map;
 
 use crate::binding::Binding;
 use crate::launch::Memory;
@@ -146,9 +144,9 @@ impl Store {
         let operands = vec![View { buffer: 0, strides: dims(&order.strides), ..stored.clone() }, stored];
         let buffer = |storage| Buffer { storage, ty: Type::new(tensor.dtype(), [tensor.len().into()]) };
         let segment = Segment {
-            requirements: Vec::new(),
             buffers: vec![buffer(Storage::Prepared(Key(0))), buffer(Storage::Constant(tensor.clone()))],
-            steps: vec![Step { kernel: Arc::new(Map::Copy), operands, shape: Vec::new(), origins: Vec::new() }],
+            steps: vec![Step { kernel: Routine::copy(Side::Cpu), operands, shape: Vec::new(), origins: Vec::new() }],
+            ..Segment::default()
         };
         let mut block = Block::new(tensor.bytes().len())?;
         self.follow(&segment, block.as_mut(), &Workspaces::default(), machine)?;

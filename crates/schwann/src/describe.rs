@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schwann_compiler::{Instruction, Program, Side};
 use schwann_ir::ops::{Param, Variant};
-use schwann_ir::{Graph, List, Op, Port};
+use schwann_ir::{Graph, List, Name, Op, Port};
 use serde::Serialize;
 
 use crate::signature::{Signature, container_name};
@@ -26,6 +27,8 @@ pub struct Description {
     pub weight_bytes: usize,
     /// Its arithmetic.
     pub precision: PrecisionInfo,
+    /// `cpu`, or a GPU with its number and name.
+    pub device: String,
     /// The instruction set that it runs with.
     pub isa: String,
     /// The most threads for one run, or for each of its stages.
@@ -42,6 +45,8 @@ pub struct Description {
     pub cache: Option<CacheInfo>,
     /// How many steps of its plan call each kernel. The names are for people, and may change between releases.
     pub kernels: BTreeMap<String, usize>,
+    /// The stretches of its plan that run on one device, in order.
+    pub pieces: Vec<Piece>,
     /// The file that it was loaded from, if that is an artifact.
     pub artifact: Option<ArtifactInfo>,
 }
@@ -66,6 +71,18 @@ impl fmt::Display for TensorInfo {
         let prefix = self.container.map_or(String::new(), |container| format!("{container} of "));
         write!(f, "{}: {prefix}{}{}", self.name, self.dtype, List(&self.shape))
     }
+}
+
+/// A stretch of a plan that runs on one device.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Piece {
+    /// `cpu` or `gpu`.
+    pub device: &'static str,
+    /// How many of its steps call each kernel, or each operator that has none, such as `loop`.
+    pub kernels: BTreeMap<String, usize>,
+    /// The node of the source model that it begins with.
+    pub first_node: String,
 }
 
 /// Who wrote an artifact, and for what.
@@ -119,6 +136,8 @@ impl Model {
             parameters: weights.values().map(|(count, _)| count).sum::<usize>() + packed_codes(&self.definition.graph),
             weight_bytes: weights.values().map(|(count, dtype)| count * dtype.size()).sum(),
             precision: PrecisionInfo::of(self),
+            device: self.host.device_name(),
+            pieces: pieces(&self.usual.executable.plan().program),
             isa: self.host.machine.isa.target().name().into(),
             threads: self.host.machine.threads,
             replicas: self.host.placement.replicas(),
@@ -139,6 +158,30 @@ impl Model {
     pub fn graph_text(&self) -> String {
         format!("{:#}", self.usual.graph)
     }
+}
+
+fn pieces(program: &Program) -> Vec<Piece> {
+    fn steps(program: &Program) -> Vec<(Side, String, Option<&Name>)> {
+        let nested = program.instructions.iter().map(|instruction| match instruction {
+            Instruction::Segment(segment) => segment
+                .steps
+                .iter()
+                .map(|step| (segment.side, step.kernel.name(), step.origins.first()))
+                .collect::<Vec<_>>(),
+            Instruction::Dynamic { node, regions, .. } => [(Side::Cpu, node.op.name().into(), Some(&node.origin))]
+                .into_iter()
+                .chain(regions.iter().flat_map(steps))
+                .collect(),
+        });
+        nested.flatten().collect()
+    }
+    let piece = |steps: &[(Side, String, Option<&Name>)]| {
+        let (mut kernels, first_node) = (BTreeMap::new(), steps.iter().find_map(|(.., origin)| *origin));
+        steps.iter().for_each(|(_, kernel, _)| *kernels.entry(kernel.clone()).or_default() += 1);
+        let device = if steps[0].0 == Side::Gpu { "gpu" } else { "cpu" };
+        Piece { device, kernels, first_node: first_node.map(Name::to_string).unwrap_or_default() }
+    };
+    steps(program).chunk_by(|a, b| a.0 == b.0).map(piece).collect()
 }
 
 /// The values that share a byte with an earlier one.

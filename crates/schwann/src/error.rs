@@ -59,6 +59,9 @@ impl Error {
             | NoSuchCores { .. }
             | Indivisible { .. }
             | NotForLanguage
+            | NotOnGpu
+            | FormatOnGpu(_)
+            | Gpu(schwann_gpu::Error::NoSuchGpu { .. })
             | CacheSetting(_)
             | NamedLikeSource(_)
             | UnknownChoice { .. }
@@ -74,6 +77,7 @@ impl Error {
             Prepare(EvalError::OutOfMemory(_)) | Run { error: EvalError::OutOfMemory(_), .. } | Write { .. } => {
                 ErrorKind::System
             }
+            Gpu(_) | Prepare(EvalError::Gpu(_)) | Run { error: EvalError::Gpu(_), .. } => ErrorKind::System,
             Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) | SourceChanged(_) | OverBudget { .. } => {
                 ErrorKind::Model
             }
@@ -111,6 +115,12 @@ pub(crate) enum Cause {
         "cannot divide {cores} cores by replicas = {replicas} and stages = {stages}; each needs a core, and `schwann ls` shows any that others have claimed"
     )]
     Indivisible { cores: usize, replicas: usize, stages: usize },
+    #[error(transparent)]
+    Gpu(schwann_gpu::Error),
+    #[error("replicas, stages and ranks divide the cores of CPUs; leave them out, or use the device `cpu`")]
+    NotOnGpu,
+    #[error("a GPU does not train in `{0}`; choose the auto-cast type `auto`, `fp16` or `bf16`")]
+    FormatOnGpu(&'static str),
     #[error("a language model has no replicas, stages or timeout; open it several times, each on its own cores")]
     NotForLanguage,
     #[error(transparent)]

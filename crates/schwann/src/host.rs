@@ -1,11 +1,11 @@
-//! Turns options and the environment into the cores, the instruction set and the custom operators of a model.
+//! Turns options and the environment into the device, the cores, the instruction set and the custom operators of a model.
 
 use std::sync::Arc;
 
 use schwann_cores::{Cores, Grant, Topology};
 use schwann_kernels::{Isa, Target};
 use schwann_ranks::Rank;
-use schwann_runtime::{Host, Machine, Placement, available_cores};
+use schwann_runtime::{Device, Host, Machine, Placement, available_cores};
 
 use crate::error::Cause;
 use crate::options::parse_target;
@@ -14,9 +14,10 @@ use crate::{Error, Options};
 pub(crate) const MAX_THREADS: usize = 1024;
 pub(crate) const MAX_RANKS: usize = 1024;
 
-/// The options that concern cores, as they were given.
+/// The options that say where a model runs, as they were given.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Seating {
+    pub device: Option<String>,
     pub threads: Option<usize>,
     pub cores: Option<Cores>,
     pub replicas: Option<usize>,
@@ -37,6 +38,7 @@ impl Options {
             operators: self.operators.load()?,
             meter: Default::default(),
             rank: None,
+            device: self.seating.open_device()?,
         })
     }
 
@@ -51,7 +53,11 @@ impl Options {
             let placement = own.map_or(whole.placement.clone(), |own| Placement::new(Some(own), &[]).into());
             Host { machine, placement, rank: Some(rank), ..whole.clone() }
         };
-        if let Some(rank) = schwann_ranks::launched().map_err(Cause::Ranks)? {
+        let launched = schwann_ranks::launched().map_err(Cause::Ranks)?;
+        if whole.device.is_some() && launched.as_ref().map_or(count, |rank| rank.count()) > 1 {
+            return Err(Cause::NotOnGpu.into());
+        }
+        if let Some(rank) = launched {
             // A launcher may or may not have bound its processes to cores.
             let own = format!("{} {cores}", schwann_cores::machine_name());
             let all = rank.exchange("cores", own.as_bytes()).map_err(Cause::Ranks)?;
@@ -71,6 +77,21 @@ impl Options {
 }
 
 impl Seating {
+    fn open_device(&self) -> Result<Option<Arc<dyn Device>>, Cause> {
+        let index = match self.device.as_deref() {
+            None | Some("cpu") => return Ok(None),
+            Some("gpu") => None,
+            Some(name) => {
+                let index = name.strip_prefix("gpu:").and_then(|index| index.parse().ok());
+                Some(index.ok_or_else(|| Cause::unknown("the device", name, ["cpu", "gpu", "gpu:N"]))?)
+            }
+        };
+        if [self.replicas, self.stages, self.tp_degree].into_iter().flatten().any(|count| count > 1) {
+            return Err(Cause::NotOnGpu);
+        }
+        schwann_gpu::open(index).map(Some).map_err(Cause::Gpu)
+    }
+
     /// Also the threads of each stage.
     fn place(&self, grant: Grant) -> Result<(Placement, usize), Cause> {
         let kept_to = self.cores.as_ref().map(|places| among(&grant.own, places)).transpose()?.or(grant.preferred);

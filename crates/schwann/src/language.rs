@@ -9,7 +9,7 @@ use schwann_counters::Category;
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
 use schwann_llm::{Batcher, CacheSettings, StateSize};
 use schwann_models::{Card, PAGE};
-use schwann_runtime::{Control, Host};
+use schwann_runtime::{Control, Host, Mirror};
 
 use crate::error::Cause;
 use crate::ranks::Paging;
@@ -32,11 +32,12 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let tokens = match options.cache_tokens {
         Some(0) => return Err(Cause::EmptyCache.into()),
         Some(tokens) => tokens,
-        None => usual_cache_tokens(&card, page_bytes(&whole)),
+        None => usual_cache_tokens(&card, page_bytes(&whole), model.host.device.is_some()),
     };
     let shared = model.usual.shared.as_ref();
     let states = shared.and_then(|shared| state_sizes(&shared.graph)).unwrap_or(whole.clone());
     let all_layers = page_bytes(if shared.is_some_and(|shared| shared.leader.is_alone()) { &whole } else { &states });
+    let mirrors = Mutex::new(Vec::from_iter(states.iter().map(|&size| (Mirror::of_zeros(), size))));
     let cache = CacheSettings { states, tokens, shares_prefixes: options.prefix_cache.unwrap_or(true) };
 
     let (network, used) = (model.clone(), Mutex::new(model.host.meter.charge(Category::KvCache)));
@@ -49,7 +50,16 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
 
             let inputs = inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor)))).collect();
             let (start, paging) = (Instant::now(), Paging { pages: tokens.div_ceil(PAGE), copied: copied.to_vec() });
-            let outputs = network.compute_paged(inputs, Control { state: cache, ..Control::default() }, paging);
+            let mut mirrors = mirrors.lock().unwrap_or_else(PoisonError::into_inner);
+            for (mirror, size) in mirrors.iter_mut().filter(|_| !copied.is_empty()) {
+                mirror
+                    .copy_within(&size.copies(paging.pages, copied), size.page_bytes)
+                    .map_err(|error| error.to_string())?;
+            }
+            let (mut state, mut mirrors): (Vec<_>, Vec<_>) =
+                cache.iter_mut().zip(mirrors.iter_mut()).map(|(host, (mirror, _))| (&mut **host, mirror)).unzip();
+            let control = Control { state: &mut state, mirrors: &mut mirrors, ..Control::default() };
+            let outputs = network.compute_paged(inputs, control, paging);
             network.count(start, &outputs);
             Ok(outputs.map_err(|error| error.to_string())?.get("logits").ok_or("the model gives no logits")?.0.clone())
         };
@@ -104,9 +114,10 @@ pub(crate) fn page_bytes(states: &[StateSize]) -> usize {
 }
 
 /// Room for several whole contexts, as far as a bounded amount of memory allows.
-fn usual_cache_tokens(card: &Card, page_bytes: usize) -> usize {
+fn usual_cache_tokens(card: &Card, page_bytes: usize, is_on_gpu: bool) -> usize {
     const CONTEXTS: usize = 16;
-    const BYTES: usize = 2 << 30;
     const LEAST: usize = 8192;
-    (BYTES / page_bytes.max(1) * PAGE).max(LEAST).min(card.context_length.saturating_mul(CONTEXTS).max(2 * PAGE))
+    // A GPU commits all of it at once.
+    let bytes: usize = if is_on_gpu { 512 << 20 } else { 2 << 30 };
+    (bytes / page_bytes.max(1) * PAGE).max(LEAST).min(card.context_length.saturating_mul(CONTEXTS).max(2 * PAGE))
 }

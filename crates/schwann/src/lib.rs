@@ -51,7 +51,7 @@ use source::Source;
 
 pub use cache::CacheInfo;
 pub use custom::{Call, Operator};
-pub use describe::{ArtifactInfo, Description, TensorInfo};
+pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
 pub use error::{Error, ErrorKind};
 pub use footprint::Footprint;
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};

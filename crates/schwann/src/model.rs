@@ -81,11 +81,10 @@ impl Variant {
         weights: &mut Weights,
         host: &Host,
     ) -> Result<Arc<Self>, Error> {
-        let graph = optimize(&specialized.graph).map_err(Cause::Invalid)?;
+        let graph = host.optimize(&specialized.graph).map_err(Cause::Invalid)?;
         let (shared, executable) = match weights {
             Weights::Whole(store) => {
-                let plan = Plan::new(&graph, host.machine.isa.target(), precision);
-                (None, Executable::new(plan, store, host.clone()).map_err(Cause::Prepare)?)
+                (None, Executable::new(host.plan(&graph, precision), store, host.clone()).map_err(Cause::Prepare)?)
             }
             Weights::Split(leader) => leader.compile(&graph).map(|(shared, own)| (Some(shared), own))?,
         };
@@ -223,7 +222,14 @@ impl Model {
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (path, plan) = (path.as_ref(), Plan::new(&self.usual.graph, self.target, &self.definition.precision));
+        // It is packed for CPUs, wherever it runs now.
+        let for_cpus =
+            || Ok::<_, Error>(optimize(&specialized(&self.definition, None)?.graph).map_err(Cause::Invalid)?);
+        let graph = self.host.device.is_some().then(for_cpus).transpose()?;
+        let (path, plan) = (
+            path.as_ref(),
+            Plan::new(graph.as_ref().unwrap_or(&self.usual.graph), self.target, &self.definition.precision),
+        );
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) {
             return Err(Cause::NamedLikeSource(path.into()).into());
         }

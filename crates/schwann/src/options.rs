@@ -44,6 +44,14 @@ impl Options {
         self
     }
 
+    /// Where the model runs: `cpu`, which is the default; `gpu`, the best one that is not emulated; or `gpu:N`, as `schwann ls`
+    /// numbers them. What a GPU cannot run stays on the CPU.
+    #[must_use]
+    pub fn device(mut self, device: impl Into<String>) -> Self {
+        self.seating.device = Some(device.into());
+        self
+    }
+
     /// Keeps the model's work to these of the process's cores, which count from 0. Models with different cores run side by
     /// side without disturbing each other.
     #[must_use]
@@ -143,7 +151,7 @@ impl Options {
     }
 
     /// What they round them to: `bf16`, `fp16`, `int16`, `int8`, or `auto`, which is the default. That is `int16`
-    /// where it is faster, or under an error budget the fastest mix that keeps to it.
+    /// where it is faster, `fp16` on tensor cores, or under an error budget the fastest mix that keeps to it.
     #[must_use]
     pub fn auto_cast_type(mut self, name: impl Into<String>) -> Self {
         self.precision.auto_cast_type = Some(name.into());
@@ -201,7 +209,8 @@ impl Options {
     }
 
     /// The most tokens in a language model's KV cache, over all its sequences. Only those in use cost memory. By default
-    /// 16 whole contexts, or what fits in 2 GiB if that is less and still 8,192 tokens.
+    /// 16 whole contexts, or what fits in 2 GiB if that is less and still 8,192 tokens. A GPU holds them all from the start,
+    /// and its default is what fits in 512 MiB.
     #[must_use]
     pub fn cache_tokens(self, tokens: usize) -> Self {
         Self { cache_tokens: Some(tokens), ..self }

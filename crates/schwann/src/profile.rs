@@ -57,6 +57,8 @@ pub struct RunProfile {
     pub phase: &'static str,
     /// Its arithmetic.
     pub precision: String,
+    /// `cpu`, or a GPU with its number and name.
+    pub device: String,
     /// The instruction set.
     pub isa: String,
     /// The most threads for one step.
@@ -149,6 +151,7 @@ impl Model {
                 model: identity.name.clone(),
                 phase,
                 precision: identity.precision.clone(),
+                device: self.host.device_name(),
                 isa: identity.isa.clone(),
                 threads: self.host.machine.threads,
                 steps: calls.iter().map(|call| StepProfile::of(call, *start)).collect(),

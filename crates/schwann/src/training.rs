@@ -4,6 +4,7 @@
 use schwann_compiler::Format;
 use schwann_runtime::Host;
 
+use crate::error::Cause;
 use crate::{Error, Options, Tensor};
 
 /// That of this process alone.
@@ -15,8 +16,11 @@ pub fn host(options: &Options) -> Result<Host, Error> {
 /// the `ranks`.
 pub fn setting(options: &Options, ranks: usize) -> Result<(Vec<Host>, Format), Error> {
     let host = options.host()?;
-    let format = options.precision.precision(host.machine.isa.target())?.unwrap_or_default().weighted;
-    Ok((options.rank_hosts(&host, ranks)?, format))
+    let format = options.precision.precision(false)?.unwrap_or_default().weighted;
+    if host.device.is_some() && matches!(format, Format::Int16 | Format::Int8) {
+        return Err(Cause::FormatOnGpu(format.name()).into());
+    }
+    Ok((options.rank_hosts(&host, ranks)?, host.gpu().map_or(format, |gpu| format.on_gpu(gpu))))
 }
 
 /// As the crates below have it.

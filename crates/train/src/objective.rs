@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use schwann_compiler::{Format, Plan, Precision, optimize, simplify};
+use schwann_compiler::{Format, Plan, Precision, simplify};
 use schwann_grad::Sweep;
 use schwann_ir::{Builder, DType, Graph, Module, Name, Type, TypeError, Variable};
 use schwann_runtime::{Executable, Host, Store};
@@ -132,7 +132,7 @@ impl Objective {
     pub(crate) fn graphs(&self, phase: &Phase) -> Result<(Option<Graph>, Graph), Error> {
         let (step, mesh) = (step::build(self, phase)?, &self.recipe.mesh);
         if *phase == Phase::Evaluate || mesh.neighbours()[1].is_none() {
-            return Ok((None, if mesh.count() == 1 { optimize(&step) } else { simplify(&step) }?));
+            return Ok((None, if mesh.count() == 1 { self.host.optimize(&step) } else { simplify(&step) }?));
         }
         let [forward, rest] = relay::halves(&simplify(&step)?)?;
         Ok((Some(forward), rest))
@@ -142,7 +142,7 @@ impl Objective {
         // No weight is frozen here, so every product counts as one of computed tensors.
         let precision =
             Precision { weighted: self.recipe.format, computed: self.recipe.format, ..Precision::default() };
-        Plan::new(graph, self.host.machine.isa.target(), &precision)
+        self.host.plan(graph, &precision)
     }
 
     fn program(&mut self, graph: &Graph) -> Result<Program, Error> {

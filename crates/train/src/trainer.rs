@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use schwann_formulas::random::KEY;
 use schwann_ir::ops::Stream;
 use schwann_ir::{DType, Datum, Name, Sizes, Tensor};
-use schwann_runtime::{Control, Host, Lent, Workspaces};
+use schwann_runtime::{Control, Host, Lent, Mirror, Workspaces};
 
 use crate::objective::Program;
 use crate::portion::{Portion, element_count};
@@ -71,8 +71,8 @@ impl Report {
 
 /// Takes steps.
 pub struct Trainer {
-    /// The elements of each variable. The optimizer's own are added, as zeros, when they are missing.
-    pub variables: BTreeMap<Name, Box<dyn Lent>>,
+    /// The optimizer's own are added, as zeros, when they are missing.
+    variables: BTreeMap<Name, (Box<dyn Lent>, Mirror)>,
     /// How far it has come.
     pub progress: Progress,
     has_sums: bool,
@@ -89,6 +89,31 @@ impl Trainer {
             has_sums: false,
             workspaces: Workspaces::lasting(host.meter.clone()),
         }
+    }
+
+    /// Makes `memory` hold the elements of a variable.
+    pub fn insert(&mut self, name: Name, memory: Box<dyn Lent>) {
+        self.variables.insert(name, (memory, Mirror::default()));
+    }
+
+    /// Keeps only the variables whose names `stay`.
+    pub fn retain(&mut self, stay: impl Fn(&str) -> bool) {
+        self.variables.retain(|name, _| stay(name));
+    }
+
+    /// The elements of a variable. Those that are on a GPU are as of the last [`Self::fetch`].
+    pub fn variable(&self, name: &str) -> Option<&[u8]> {
+        self.variables.get(name).map(|(memory, _)| (**memory).as_ref())
+    }
+
+    /// Likewise, all of them.
+    pub fn variables(&self) -> impl Iterator<Item = (&Name, &[u8])> {
+        self.variables.iter().map(|(name, (memory, _))| (name, (**memory).as_ref()))
+    }
+
+    /// Brings the variables that steps have changed on a GPU to the host.
+    pub fn fetch(&mut self) -> Result<(), Error> {
+        Ok(self.variables.values_mut().try_for_each(|(memory, mirror)| mirror.fetch((**memory).as_mut()))?)
     }
 
     /// The name of the variable that holds one of the [moments](Group::moments) of `parameter`.
@@ -118,7 +143,7 @@ impl Trainer {
             let outcome = if let Some(rank) = rank { rank.round(attempt) } else { attempt() };
             match outcome {
                 Ok(reports) if reports.iter().all(|report| report.is_taken) => break reports,
-                _ if count > 1 => self.variables.retain(|name, _| !name.ends_with(SUM)),
+                _ if count > 1 => self.retain(|name| !name.ends_with(SUM)),
                 _ => {}
             }
             if outcome?.iter().any(|report| !report.loss().is_finite()) {
@@ -217,9 +242,12 @@ impl Trainer {
         let mut outputs = Vec::new();
         for (name, output) in names.iter().filter_map(|name| Some((name, named.remove(&**name)?))) {
             // The graph does not know a buffer as a variable if it only writes it.
-            match self.variables.get_mut(name).map(|memory| (**memory).as_mut()) {
-                Some(memory) if memory.len() != output.bytes().len() => return Err(Error::Misfit(name.clone())),
-                Some(memory) if is_taken => memory.copy_from_slice(output.bytes()),
+            match self.variables.get_mut(name).map(|(memory, mirror)| ((**memory).as_mut(), mirror)) {
+                Some((memory, _)) if memory.len() != output.bytes().len() => return Err(Error::Misfit(name.clone())),
+                Some((memory, mirror)) if is_taken => {
+                    memory.copy_from_slice(output.bytes());
+                    mirror.outdate();
+                }
                 Some(_) => {}
                 None => outputs.push(output),
             }
@@ -231,17 +259,23 @@ impl Trainer {
         for variable in &program.variables {
             let bytes = element_count(&variable.ty) * variable.ty.dtype.size();
             if !self.variables.contains_key(&variable.name) && !portion.variables.contains_key(&variable.name) {
-                self.variables.insert(variable.name.clone(), schwann_runtime::lend_zeros(bytes)?);
+                self.variables.insert(variable.name.clone(), (schwann_runtime::lend_zeros(bytes)?, Mirror::of_zeros()));
             }
-            if self.variables.get(&variable.name).is_none_or(|memory| (**memory).as_ref().len() != bytes) {
+            if self.variable(&variable.name).is_none_or(|memory| memory.len() != bytes) {
                 return Err(Error::Misfit(variable.name.clone()));
             }
         }
         // Both are in the order of their names.
         let is_used = |name: &Name| program.variables.binary_search_by_key(&name, |variable| &variable.name).is_ok();
         let used = self.variables.iter_mut().filter(|(name, _)| is_used(name));
-        let mut state: Vec<&mut [u8]> = used.map(|(_, memory)| (**memory).as_mut()).collect();
-        let control = Control { state: &mut state, workspaces: Some(&self.workspaces), ..Control::default() };
+        let (mut state, mut mirrors): (Vec<_>, Vec<_>) =
+            used.map(|(_, (memory, mirror))| ((**memory).as_mut(), mirror)).unzip();
+        let control = Control {
+            state: &mut state,
+            mirrors: &mut mirrors,
+            workspaces: Some(&self.workspaces),
+            ..Control::default()
+        };
         Ok(program.executable.run_with(inputs, &Sizes::default(), control)?)
     }
 }

@@ -1,4 +1,4 @@
-"""What a `Trainer` needs when it is one of several ranks."""
+"""What a `Trainer` needs when it is one of several ranks, or is on a GPU."""
 
 import hashlib
 from collections.abc import Mapping
@@ -106,9 +106,11 @@ class Shares:
             self._met.add((objective, name))
         else:
             if moment and is_placeholder(tensor):
-                raise Error("this optimizer's state was left with the ranks; call `sync()` before saving or reusing it")
+                raise Error(
+                    "this optimizer's state was left with the trainer; call `sync()` before saving or reusing it"
+                )
             if self.are_ahead and tensor.requires_grad and (name, moment) in self._loaded:
-                raise Error(f"`{name}` was changed while the ranks had a newer one; call `sync()` before changing it")
+                raise Error(f"`{name}` was changed while the trainer had a newer one; call `sync()` before changing it")
             self._core.load(objective, name, moment, to_array(tensor.detach().to(dtype).contiguous()))
             self._loaded[name, moment] = tensor, tensor._version, dtype
 

@@ -70,6 +70,7 @@ class Trainer:
         seed: int | None = None,
         auto_cast: str | None = None,
         auto_cast_type: str | None = None,
+        device: str | None = None,
         threads: int | None = None,
         tp_degree: int = 1,
         tp_plan: Mapping[str, str] | None = None,
@@ -102,12 +103,13 @@ class Trainer:
         options = {
             "auto_cast": auto_cast,
             "auto_cast_type": auto_cast_type,
+            "device": device,
             "threads": threads or (torch.get_num_threads() if ranks == 1 else None),
         }
         division = Division(tp_degree, styles_of(module, tp_plan), sequence_parallel, pp_degree, zero1)
         self._core = _native.Trainer(int(new_key()) if seed is None else seed % 2**64, division, **options)
         (self.data_rank, self.data_size), self._micro_batches = self._core.data_place(), micro_batches
-        self._shares = Shares(self._core, module) if ranks > 1 else None
+        self._shares = Shares(self._core, module) if self._core.keeps_copies() else None
         self._shared: dict[tuple[str, str | None], Shared] = {}
         self._variants: list[Variant] = []
         self._examples: list[Arguments] = []

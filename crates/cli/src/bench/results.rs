@@ -12,6 +12,7 @@ use crate::table::{self, Align};
 pub struct Report<'a> {
     #[serde(flatten)]
     pub inputs: InputReport<'a>,
+    pub device: String,
     pub isa: String,
     /// Of all cores, for `--matmul`.
     #[serde(flatten)]
@@ -70,7 +71,8 @@ impl Report<'_> {
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let mut facts: Vec<_> = self.inputs.fields().chain([("isa", self.isa.clone())]).collect();
+        let mut facts: Vec<_> =
+            self.inputs.fields().chain([("device", self.device.clone()), ("isa", self.isa.clone())]).collect();
         facts.extend(self.roof.map(|roof| ("machine", table::roof(roof))));
         let cells: Vec<Vec<(&str, String)>> = self.results.iter().map(Row::cells).collect();
         // What is the same for all is said once.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
-use schwann::Options;
+use schwann::{Options, Piece};
 use schwann_hub::Wanted;
 use schwann_ir::ops::Operators;
 use schwann_models::training::Trainee;
@@ -18,6 +18,7 @@ const EXAMPLES: &str = "\
 Examples:
   schwann analyze model.onnx
   schwann analyze model.onnx --train
+  schwann analyze model.onnx --device gpu
   schwann analyze Xenova/all-MiniLM-L6-v2 --json
 
 The exit code is 1 if anything blocks the model.";
@@ -33,6 +34,9 @@ pub struct Analyze {
     /// Also list the operators that have no gradient
     #[arg(long)]
     train: bool,
+    /// Also compile it for this device, and show what runs where: gpu, or gpu:N as `schwann ls` numbers them
+    #[arg(long)]
+    device: Option<String>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -45,6 +49,8 @@ struct Report<'a> {
     supported_nodes: usize,
     supported_percent: f64,
     blockers: &'a [String],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pieces: Option<Vec<Piece>>,
 }
 
 #[derive(Serialize)]
@@ -87,7 +93,12 @@ impl Analyze {
         if self.train && can_run {
             analysis.blockers = without_gradient(&path, &operators)?;
         }
-        let report = Report::new(&analysis);
+        let pieces = |device: &String| {
+            let options = self.operators.iter().fold(Options::new().device(device), Options::operator_library);
+            schwann::compile(&path, &options).map(|model| model.describe().pieces)
+        };
+        let pieces = self.device.as_ref().filter(|_| can_run).map(pieces).transpose()?;
+        let report = Report { pieces, ..Report::new(&analysis) };
         let lines = if self.json { table::json(&report)? } else { report.lines() };
         if report.blockers.is_empty() {
             return Ok(lines);
@@ -128,7 +139,7 @@ impl<'a> Report<'a> {
         // Rounded down, so that only a wholly supported model shows 100.
         let permille = usize::checked_div(1000 * supported_nodes, nodes).unwrap_or(1000);
         let supported_percent = permille as f64 / 10.0;
-        Self { operators, nodes, supported_nodes, supported_percent, blockers: &analysis.blockers }
+        Self { operators, nodes, supported_nodes, supported_percent, blockers: &analysis.blockers, pieces: None }
     }
 
     fn lines(&self) -> Vec<String> {
@@ -143,6 +154,23 @@ impl<'a> Report<'a> {
         let blockers = self.blockers.iter().cloned().chain(self.blockers.is_empty().then(|| "none".into()));
         lines.push(String::new());
         lines.extend(table::fields([("supported", share)].into_iter().chain(blockers.map(|line| ("blockers", line)))));
+        lines.extend(self.pieces.iter().flat_map(|pieces| [vec![String::new()], split(pieces)].concat()));
         lines
     }
+}
+
+/// Only those of the CPU name their kernels, since those are what a GPU could not take.
+fn split(pieces: &[Piece]) -> Vec<String> {
+    use Align::{Left, Right};
+    let rows = pieces.iter().zip(1..).map(|(piece, number): (_, usize)| {
+        let kernels = piece
+            .kernels
+            .keys()
+            .filter(|_| piece.device == "cpu")
+            .map(|kernel| kernel.trim_start_matches("reference "));
+        let (steps, kernels) = (piece.kernels.values().sum::<usize>(), kernels.collect::<Vec<_>>().join(", "));
+        [number.to_string(), piece.device.into(), steps.to_string(), piece.first_node.clone(), kernels]
+    });
+    let heading = ["piece", "device", "steps", "first node", "kernels"].map(String::from);
+    table::columns([Right, Left, Right, Left, Left], [heading].into_iter().chain(rows))
 }

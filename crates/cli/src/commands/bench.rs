@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::ArgPredicate;
-use schwann::{Model, Options, Profiler, Task};
+use schwann::{Description, Model, Options, Profiler, Task};
 use schwann_profiler::Roof;
 
 use crate::arguments::ModelArguments;
@@ -93,14 +93,14 @@ impl Bench {
         // `schwann top` shows this name.
         let name = self.model.model.file_stem().unwrap_or("bench".as_ref());
         let (artifact, mut given) = (folder.path().join(name).with_added_extension("schwann"), None);
-        let (mut results, mut failures, mut isa) = (Vec::new(), Vec::new(), String::new());
+        let (mut results, mut failures, mut isa, mut device) = (Vec::new(), Vec::new(), String::new(), String::new());
         for options in &compilations {
             let (model, seconds) = self.compile(options)?;
             let inputs = match given {
                 Some(ref inputs) => inputs,
                 None => given.insert(self.inputs_for(&model, data.as_ref())?),
             };
-            isa = model.describe().isa;
+            Description { isa, device, .. } = model.describe();
             model.save(&artifact)?;
             drop(model);
             let evaluate =
@@ -123,11 +123,16 @@ impl Bench {
         }
         let inputs = given.filter(|_| !results.is_empty()).context("no setting could run")?;
         let roof = self.matmul.map(|_| {
-            Roof::measure(&isa, results.iter().map(|row| row.threads * row.replicas * row.stages).fold(1, usize::max))
+            Roof::of(
+                &device,
+                &isa,
+                results.iter().map(|row| row.threads * row.replicas * row.stages).fold(1, usize::max),
+            )
         });
         let best = results::best(&results, self.max_latency);
         let report = Report {
             inputs: inputs.report(),
+            device,
             isa,
             roof,
             results,

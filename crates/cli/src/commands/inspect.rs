@@ -77,7 +77,11 @@ fn summary(report: &Report) -> Vec<String> {
     fields.extend(model.artifact.iter().map(|file| {
         ("artifact", format!("format {}, written by schwann {} for {}", file.format, file.release, file.target))
     }));
-    fields.extend([("isa", model.isa.clone()), ("threads", model.threads.to_string())]);
+    fields.extend([
+        ("device", model.device.clone()),
+        ("isa", model.isa.clone()),
+        ("threads", model.threads.to_string()),
+    ]);
     fields.extend(running::fields(model));
     fields.extend(kernels.iter().map(|(kernel, steps)| ("kernels", format!("{steps} x {kernel}"))));
     table::fields(fields)

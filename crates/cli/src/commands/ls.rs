@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use schwann_cores::Cores;
 use schwann_counters::{Owner, Status, Totals};
+use schwann_gpu::Adapter;
 use schwann_kernels::Isa;
 use schwann_monitor::{Device, ModelState, ProcessReport, Snapshot, cpu_name, devices};
 use serde::Serialize;
@@ -23,6 +24,7 @@ pub struct Report {
     /// The best last.
     instruction_sets: Vec<&'static str>,
     devices: Vec<Device>,
+    gpus: Vec<Adapter>,
     claims: Vec<Claim>,
     processes: Vec<Process>,
     totals: Totals,
@@ -69,7 +71,15 @@ impl Report {
             models: models.into_iter().map(|model| model.state).collect(),
         };
         let processes = processes.into_iter().map(process).collect();
-        Ok(Self { cpu: cpu_name(), instruction_sets, devices: devices(), claims: claims.collect(), processes, totals })
+        Ok(Self {
+            cpu: cpu_name(),
+            instruction_sets,
+            devices: devices(),
+            gpus: schwann_gpu::adapters(),
+            claims: claims.collect(),
+            processes,
+            totals,
+        })
     }
 
     fn lines(&self) -> Vec<String> {
@@ -98,6 +108,16 @@ impl Report {
         let heading = ["device", "cores", "physical", "memory", "used"].map(String::from);
         let devices = table::columns([Left, Left, Right, Right, Right], [heading].into_iter().chain(devices));
 
+        let gpus = self.gpus.iter().map(|Adapter { index, name, kind, api, driver, tensor_cores }| {
+            [&*format!("gpu:{index}"), kind, api, if *tensor_cores { "yes" } else { "no" }, name, driver]
+                .map(String::from)
+        });
+        let heading = ["device", "kind", "api", "tensor cores", "name", "driver"].map(String::from);
+        let gpus = match self.gpus.is_empty() {
+            true => vec!["No GPU has a Vulkan, Metal or DirectX 12 driver.".into()],
+            false => table::columns([Left; 6], [heading].into_iter().chain(gpus)),
+        };
+
         let models =
             self.processes.iter().flat_map(|process| process.models.iter().map(move |model| (&process.owner, model)));
         let models = models.map(|(owner, model)| {
@@ -123,6 +143,6 @@ impl Report {
                 [heading].into_iter().chain(models),
             ),
         };
-        [facts, devices, models].join(&String::new())
+        [facts, devices, gpus, models].join(&String::new())
     }
 }

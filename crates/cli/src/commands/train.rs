@@ -48,6 +48,8 @@ pub struct Train {
     /// Save after so many updates, as well as after each epoch
     #[arg(long, value_name = "N", default_value = "500")]
     save_every: NonZeroUsize,
+    #[arg(long, help = crate::running::DEVICE_HELP)]
+    device: Option<String>,
     /// The most threads for each rank [default: its share of the cores]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -146,6 +148,7 @@ fn parse_amount(text: &str) -> Result<f64, &'static str> {
 impl Train {
     pub fn execute(&self) -> Result<Vec<String>> {
         let (recipe, options) = (&self.recipe, self.threads.into_iter().fold(Options::new(), Options::threads));
+        let options = self.device.iter().fold(options, Options::device);
         let options = recipe
             .auto_cast_type
             .iter()

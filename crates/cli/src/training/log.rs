@@ -24,13 +24,13 @@ impl Log {
     }
 
     /// `throughput` is in labels a second.
-    pub fn update(&mut self, run: &Run, stepped: &Stepped, throughput: f64) -> Result<()> {
+    pub fn update(&mut self, run: &mut Run, stepped: &Stepped, throughput: f64) -> Result<()> {
         let numbers = [("loss", stepped.loss), ("learning_rate", stepped.rate), ("throughput", throughput)];
         let numbers = numbers.into_iter().chain(stepped.norm.map(|norm| ("gradient_norm", norm)));
         let mut values: Vec<Value> =
             numbers.map(|(name, number)| Value::point(format!("train/{name}"), number)).collect();
         if run.updates % HISTOGRAM_PERIOD == 1 || run.updates == run.total() {
-            for (name, elements) in run.weights() {
+            for (name, elements) in run.weights()? {
                 // An odd step, so that it does not stay in one column.
                 let step = (elements.size_hint().0 / SAMPLE) | 1;
                 values.push(Value::histogram(format!("parameters/{name}"), elements.step_by(step).map(f64::from)));

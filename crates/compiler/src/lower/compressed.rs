@@ -14,8 +14,8 @@ use crate::{Format, Storage, View};
 pub(super) struct Compressed<'a> {
     pub compression: Compression,
     /// What makes `f32` of it.
-    decoder: &'a Node,
-    is_transposed: bool,
+    pub decoder: &'a Node,
+    pub is_transposed: bool,
 }
 
 impl<'a> Compressed<'a> {
@@ -89,7 +89,7 @@ impl Lowering<'_> {
     }
 
     fn pack_widely(&mut self, part: &View) -> View {
-        self.pack_by(part, 0, self.target.panel_width().into())
+        self.pack_by(part, 0, self.goal.target.panel_width().into())
     }
 
     /// The scales and perhaps the offsets of [`Compression::Pairs`], `[columns, blocks]`, and the steps that they count.

@@ -1,6 +1,6 @@
 //! Lowers fused groups.
 
-use schwann_ir::{DType, Op, Tensor, Value};
+use schwann_ir::{DType, Graph, Node, Op, Tensor, Value};
 use schwann_kernels::{Formula, Instruction, Map, Source};
 
 use super::Lowering;
@@ -24,14 +24,27 @@ impl Epilogue {
     }
 
     /// The formula and the operands for a kernel whose own operands are `own`, the output first.
-    pub fn attach(mut self, mut own: Vec<View>) -> (Formula, Vec<View>) {
+    pub fn attach(self, own: Vec<View>) -> (Formula, Vec<View>) {
+        let (instructions, operands) = self.joined(own);
+        (Formula::new(instructions), operands)
+    }
+
+    /// Likewise, for a shader.
+    pub fn joined(mut self, mut own: Vec<View>) -> (Vec<Instruction>, Vec<View>) {
         for (source, _) in self.instructions.iter_mut().flat_map(|instruction| &mut instruction.sources) {
             if let Source::Operand(operand @ 1..) = source {
                 *operand += own.len() - 1;
             }
         }
         own.append(&mut self.inputs);
-        (Formula::new(self.instructions), own)
+        (self.instructions, own)
+    }
+
+    /// The order in memory of its first input that repeats nothing.
+    pub fn order(&self, graph: &Graph) -> Vec<usize> {
+        let rank = graph.ty(self.result).rank();
+        let is_full = |view: &&View| (0..rank).all(|axis| !view.strides[axis].is(0) || view.shape[axis].is(1));
+        self.inputs.iter().find(is_full).map_or(row_major(rank), View::order)
     }
 
     /// The instructions and inputs that apply each operator to the result so far, which has the given type, and to the
@@ -68,30 +81,27 @@ impl Epilogue {
 
 impl Lowering<'_> {
     pub(super) fn group(&mut self, group: &Group) -> View {
-        let epilogue = self.epilogue(group);
+        let epilogue = self.epilogue(group.anchor, &group.members, group.result());
         match group.anchor {
             Some(anchor) => match &anchor.op {
                 Op::Conv(conv) => self.conv(anchor, conv, epilogue),
                 _ => self.matmul(anchor, epilogue),
             },
             None => {
-                let rank = self.graph.ty(epilogue.result).rank();
-                let is_full = |view: &&View| (0..rank).all(|axis| !view.strides[axis].is(0) || view.shape[axis].is(1));
-                let order = epilogue.inputs.iter().find(is_full).map_or(row_major(rank), View::order);
-                let output = self.destination(epilogue.result, &order);
+                let output = self.destination(epilogue.result, &epilogue.order(self.graph));
                 let (formula, operands) = epilogue.attach(vec![output]);
                 self.emit(Map::Formula(formula.into()), operands)
             }
         }
     }
 
-    fn epilogue(&mut self, group: &Group) -> Epilogue {
+    pub(super) fn epilogue(&mut self, anchor: Option<&Node>, members: &[&Node], result: Value) -> Epilogue {
         let mut inputs: Vec<Value> = Vec::new();
         let mut source = |value: Value| {
             let dtype = self.graph.ty(value).dtype;
-            let source = if group.anchor.is_some_and(|anchor| anchor.results[0] == value) {
+            let source = if anchor.is_some_and(|anchor| anchor.results[0] == value) {
                 Source::Operand(0)
-            } else if let Some(index) = group.members.iter().position(|member| member.results[0] == value) {
+            } else if let Some(index) = members.iter().position(|member| member.results[0] == value) {
                 Source::Result(index)
             } else if let Some(scalar) = self.graph.scalar(value) {
                 Source::Constant(Tensor::from_floats(dtype, &[], [scalar]))
@@ -102,15 +112,11 @@ impl Lowering<'_> {
             };
             (source, dtype)
         };
-        let instructions = group.members.iter().map(|member| Instruction {
+        let instructions = members.iter().map(|member| Instruction {
             op: member.op.clone(),
             sources: member.operands.iter().map(|&operand| source(operand)).collect(),
         });
         let instructions = instructions.collect();
-        Epilogue {
-            instructions,
-            inputs: inputs.into_iter().map(|input| self.view(input)).collect(),
-            result: group.result(),
-        }
+        Epilogue { instructions, inputs: inputs.into_iter().map(|input| self.view(input)).collect(), result }
     }
 }

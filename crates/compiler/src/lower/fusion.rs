@@ -1,7 +1,8 @@
 //! Decides which nodes share a kernel.
 //!
 //! An elementwise node joins the group that holds all its readers, so no value is computed twice. A matrix product
-//! or convolution whose readers are all in one group becomes that group's anchor, and the group its epilogue.
+//! or convolution whose readers are all in one group becomes that group's anchor, and the group its epilogue. On a GPU
+//! a reduction can be an anchor too, and takes the group that makes its terms as a prologue.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,6 +10,7 @@ use schwann_ir::{DType, Graph, Node, Op, Value};
 use schwann_kernels::{Instruction, MAX_OPERANDS};
 
 use super::Uses;
+use crate::Side;
 use crate::precision::weight_behind;
 
 /// What a kernel can read besides its output and an anchor's two operands.
@@ -16,9 +18,23 @@ const MAX_INPUTS: usize = MAX_OPERANDS - 3;
 /// Keeps a formula's tiles within the second cache.
 const MAX_MEMBERS: usize = 24;
 
+/// What a node can be in a group.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Member,
+    /// It needs so many more operands for itself.
+    Anchor {
+        reserved: usize,
+    },
+    Alone,
+}
+
+#[derive(Default)]
 pub(super) struct Group<'a> {
+    /// The elementwise nodes before the anchor, in order.
+    pub prologue: Vec<&'a Node>,
     pub anchor: Option<&'a Node>,
-    /// The elementwise nodes, in order.
+    /// Those after it.
     pub members: Vec<&'a Node>,
 }
 
@@ -35,39 +51,47 @@ pub(super) struct Groups<'a> {
 }
 
 impl<'a> Groups<'a> {
-    /// `reserved` tells how many more operands a product needs for itself.
-    pub fn new(graph: &Graph, nodes: &[&'a Node], uses: &Uses<'a>, reserved: &dyn Fn(&Node) -> usize) -> Self {
+    /// Nodes of different sides stay apart.
+    pub fn new(graph: &Graph, nodes: &[&'a Node], uses: &Uses<'a>, role: &dyn Fn(&Node) -> (Side, Role)) -> Self {
         let mut this = Self { groups: Vec::new(), group_of: HashMap::new() };
-        for &node in nodes.iter().rev().filter(|node| fits_formula(graph, node)) {
-            match this.shared_by_readers(node, uses).filter(|&group| this.has_room(graph, group, node)) {
+        let joinable = |this: &Self, node: &Node| {
+            this.shared_by_readers(node, uses).filter(|&group| role(this.groups[group].members[0]).0 == role(node).0)
+        };
+        for &node in nodes.iter().rev().filter(|node| role(node).1 == Role::Member) {
+            match joinable(&this, node).filter(|&group| this.has_room(graph, group, node)) {
                 Some(group) => {
                     this.groups[group].members.insert(0, node);
                     this.group_of.insert(node.results[0], group);
                 }
-                None => this.start(Group { anchor: None, members: vec![node] }),
+                None => this.start(Group { members: vec![node], ..Group::default() }),
             }
         }
 
         // The sums wait in the output, so an epilogue must end in a type of their size.
         let is_word = |value: Value| graph.ty(value).dtype.size() == 4;
-        for &node in nodes.iter().filter(|node| has_product_kernel(graph, node)) {
+        for &node in nodes {
+            let (_, Role::Anchor { reserved }) = role(node) else { continue };
             let fits = |members: &[&Node]| {
                 let result = members[members.len() - 1].results[0];
-                is_word(result) && input_count(graph, members.iter().copied()) + reserved(node) <= MAX_INPUTS + 1
+                is_word(result) && input_count(graph, members.iter().copied()) + reserved <= MAX_INPUTS + 1
             };
             // A product of weights alone leaves the run, unless its epilogue holds it back.
             let is_frozen = |value| weight_behind(graph, value).is_some();
             let may_join = |&group: &usize| !is_frozen(node.results[0]) || is_frozen(this.groups[group].result());
-            match this.shared_by_readers(node, uses).filter(may_join) {
+            match joinable(&this, node).filter(may_join) {
                 Some(group) if this.groups[group].anchor.is_none() && fits(&this.groups[group].members) => {
                     this.groups[group].anchor = Some(node);
                     this.group_of.insert(node.results[0], group);
                 }
                 Some(group) => {
                     let members = this.take_chain(group, node, uses, &fits);
-                    this.start(Group { anchor: Some(node), members });
+                    this.start(Group { anchor: Some(node), members, ..Group::default() });
                 }
-                None => this.start(Group { anchor: Some(node), members: Vec::new() }),
+                None => this.start(Group { anchor: Some(node), ..Group::default() }),
+            }
+            let terms = node.operands[0];
+            if matches!(node.op, Op::Reduce(_)) && uses.sole_reader(terms).is_some() {
+                this.take_prologue(node, &|member| role(member).0 == role(node).0);
             }
         }
         this
@@ -81,6 +105,17 @@ impl<'a> Groups<'a> {
     pub fn rooted_at(&self, node: &Node) -> Option<&Group<'a>> {
         let group = &self.groups[*self.group_of.get(&node.results[0])?];
         (group.result() == node.results[0]).then_some(group)
+    }
+
+    /// Moves the group that makes the terms of `reduction` into its own, if that has only members that `suit`.
+    fn take_prologue(&mut self, reduction: &Node, suit: &dyn Fn(&Node) -> bool) {
+        let Some(&terms) = self.group_of.get(&reduction.operands[0]) else { return };
+        if self.groups[terms].anchor.is_none() && suit(self.groups[terms].members[0]) {
+            let (own, prologue) =
+                (self.group_of[&reduction.results[0]], std::mem::take(&mut self.groups[terms].members));
+            self.group_of.extend(prologue.iter().map(|member| (member.results[0], own)));
+            self.groups[own].prologue = prologue;
+        }
     }
 
     fn start(&mut self, group: Group<'a>) {
@@ -133,12 +168,8 @@ fn input_count<'a>(graph: &Graph, members: impl Iterator<Item = &'a Node> + Clon
     members.clone().flat_map(|member| &member.operands).filter(is_input).collect::<HashSet<_>>().len()
 }
 
-fn has_product_kernel(graph: &Graph, node: &Node) -> bool {
-    let is_supported = |&x: &Value| matches!(graph.ty(x).dtype, DType::F32 | DType::U8 | DType::I8 | DType::I16);
-    matches!(node.op, Op::MatMul(_) | Op::Conv(_)) && node.operands.iter().all(is_supported)
-}
-
-fn fits_formula(graph: &Graph, node: &Node) -> bool {
+/// Whether the CPU has a kernel for it.
+pub(crate) fn fits_formula(graph: &Graph, node: &Node) -> bool {
     let dtypes: Vec<DType> = node.operands.iter().map(|&operand| graph.ty(operand).dtype).collect();
     node.op.is_elementwise() && Instruction::is_supported(&node.op, &dtypes)
 }

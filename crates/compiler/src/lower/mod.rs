@@ -3,11 +3,15 @@
 //! Every value becomes a [`View`]. Reshapes, transposes, slices, windows and broadcasts only change the view; a
 //! kernel that needs another layout gets a copy. Layouts spread forward: a convolution writes its channels
 //! innermost, and what follows keeps the order that it finds.
+//!
+//! In a segment for a GPU, the work on frozen weights is lowered for the CPU, into buffers of its own. Hoisting then
+//! takes all of it away.
 
 mod collective;
 mod compressed;
 mod elementwise;
 mod fusion;
+mod gpu;
 mod movement;
 mod narrow;
 mod placement;
@@ -21,14 +25,17 @@ use std::sync::Arc;
 use collective::Channels;
 pub(crate) use collective::channels;
 use compressed::Compressed;
-use fusion::Groups;
+pub(crate) use fusion::fits_formula;
+use fusion::{Groups, Role};
 use narrow::{Encoded, Encoding};
 use schwann_ir::ops::{Cumulate, Reduction, Running, Update};
 use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
-use schwann_kernels::{self as kernels, Kernel, Sequential, Target};
+use schwann_kernels::{self as kernels, Kernel, Sequential};
 
+use crate::plan::Goal;
+use crate::sides::Division;
 use crate::view::row_major;
-use crate::{Buffer, Precision, Segment, Step, Storage, View};
+use crate::{Buffer, Routine, Segment, Shader, Side, Step, Storage, View};
 
 /// The segment that computes `outputs` with `nodes`. Values that none of them defines are its inputs.
 /// `state` and `variables` have the index of each value and each weight that is some state.
@@ -38,24 +45,24 @@ pub(crate) fn lower(
     outputs: &[Value],
     (state, variables): (&HashMap<Value, usize>, &HashMap<&Name, usize>),
     channels: &Channels,
-    (target, precision): (Target, &Precision),
+    goal: Goal,
+    (side, division): (Side, &Division),
 ) -> Segment {
     let uses = Uses::new(nodes, outputs);
-    let groups = Groups::new(graph, nodes, &uses, &|node| {
-        let format = precision.format_for(graph, node, target);
-        let compressed = Compressed::right_of(graph, node, format);
-        narrow::extra_operands(format, target) + compressed.map_or(0, |right| right.compression.extra_operands())
-    });
+    let side_of = |node: &Node| if division.is_frozen(node.results[0]) { Side::Cpu } else { side };
+    let groups = Groups::new(graph, nodes, &uses, &|node| (side_of(node), role(graph, node, side_of(node), goal)));
     let mut lowering = Lowering {
         graph,
-        target,
-        precision,
+        goal,
+        division,
+        side,
+        frozen: HashSet::new(),
         state,
         variables,
         channels,
         awaited: HashMap::new(),
         uses,
-        segment: Segment::default(),
+        segment: Segment { side, ..Segment::default() },
         views: HashMap::new(),
         places: HashMap::new(),
         copies: HashMap::new(),
@@ -69,10 +76,11 @@ pub(crate) fn lower(
         lowering.segment.requirements.extend(fresh.map(|requirement| (requirement, node.origin.clone())));
 
         lowering.shape.clone_from(&graph.ty(node.results[0]).shape);
+        lowering.side = side_of(node);
         let view = match groups.rooted_at(node) {
             Some(group) => {
-                lowering.attribute_to(group.anchor.iter().chain(&group.members).copied());
-                lowering.group(group)
+                lowering.attribute_to(group.prologue.iter().chain(&group.anchor).chain(&group.members).copied());
+                if lowering.side == Side::Gpu { lowering.gpu_group(group) } else { lowering.group(group) }
             }
             None if groups.contains(node) => continue,
             None if node.op.communicates() => {
@@ -82,14 +90,32 @@ pub(crate) fn lower(
             }
             None => {
                 lowering.attribute_to([node]);
-                lowering.node(node)
+                if lowering.side == Side::Gpu { lowering.gpu_node(node) } else { lowering.node(node) }
             }
         };
+        lowering.side = side;
         lowering.define(node.results[0], view);
     }
     // No message may be left behind, even if only an empty step would have read it.
     nodes.iter().for_each(|node| lowering.arrive(node.results[0]));
     lowering.segment
+}
+
+fn role(graph: &Graph, node: &Node, side: Side, Goal { target, precision, .. }: Goal) -> Role {
+    let has_kernel = |&x: &Value| matches!(graph.ty(x).dtype, DType::F32 | DType::U8 | DType::I8 | DType::I16);
+    match (&node.op, side) {
+        (op, Side::Gpu) if op.is_elementwise() => Role::Member,
+        // It may have scales and zeros.
+        (Op::MatMul(_) | Op::Conv(_) | Op::Reduce(_), Side::Gpu) => Role::Anchor { reserved: 2 },
+        (_, Side::Cpu) if fits_formula(graph, node) => Role::Member,
+        (Op::MatMul(_) | Op::Conv(_), Side::Cpu) if node.operands.iter().all(has_kernel) => {
+            let format = precision.format_for(graph, node, target);
+            let stored =
+                Compressed::right_of(graph, node, format).map_or(0, |right| right.compression.extra_operands());
+            Role::Anchor { reserved: narrow::extra_operands(format, target) + stored }
+        }
+        _ => Role::Alone,
+    }
 }
 
 /// Who reads each value within a segment.
@@ -127,8 +153,12 @@ impl<'a> Uses<'a> {
 
 struct Lowering<'a> {
     graph: &'a Graph,
-    target: Target,
-    precision: &'a Precision,
+    goal: Goal<'a>,
+    division: &'a Division<'a>,
+    /// That of the next steps.
+    side: Side,
+    /// In a segment for a GPU, the buffers that the CPU fills before the first run.
+    frozen: HashSet<usize>,
     state: &'a HashMap<Value, usize>,
     variables: &'a HashMap<&'a Name, usize>,
     channels: &'a Channels,
@@ -141,7 +171,7 @@ struct Lowering<'a> {
     /// Where values should be written, as far as that has been decided.
     places: HashMap<Value, View>,
     /// Copies that were made for a kernel, by their source and order, for other kernels to share.
-    copies: HashMap<(View, Vec<usize>), View>,
+    copies: HashMap<(View, Vec<usize>, Side), View>,
     /// Operands that were narrowed for a product, likewise.
     encoded: HashMap<(View, Encoding), Encoded>,
     /// What the next steps are for.
@@ -277,16 +307,39 @@ impl Lowering<'_> {
 
     /// A new buffer, in row-major order.
     fn whole(&mut self, storage: Storage, ty: &Type) -> View {
+        self.frozen.extend(self.is_hoisting().then_some(self.segment.buffers.len()));
         self.segment.buffers.push(Buffer { storage, ty: ty.clone() });
         View::dense(self.segment.buffers.len() - 1, ty.dtype, &ty.shape)
     }
 
-    /// Adds a step, unless its output is always empty, and returns that output.
+    /// Whether the next steps are the CPU's, in a segment for a GPU.
+    fn is_hoisting(&self) -> bool {
+        self.side != self.segment.side
+    }
+
     fn emit(&mut self, kernel: impl Kernel + 'static, operands: Vec<View>) -> View {
+        self.step(Routine::Kernel(Arc::new(kernel)), operands)
+    }
+
+    fn dispatch(&mut self, shader: Shader, operands: Vec<View>) -> View {
+        self.step(Routine::Shader(shader.into()), operands)
+    }
+
+    /// Whichever of the two is for the side at hand.
+    fn either(&mut self, kernel: impl Kernel + 'static, shader: Shader, operands: Vec<View>) -> View {
+        if self.side == Side::Gpu { self.dispatch(shader, operands) } else { self.emit(kernel, operands) }
+    }
+
+    /// Adds a step, unless its output is always empty, and returns that output.
+    fn step(&mut self, kernel: Routine, operands: Vec<View>) -> View {
         let output = operands[0].clone();
         if !output.shape.iter().any(|size| size.is(0)) {
-            let origins = self.origins.clone();
-            self.segment.steps.push(Step { kernel: Arc::new(kernel), operands, shape: self.shape.clone(), origins });
+            self.segment.steps.push(Step {
+                kernel,
+                operands,
+                shape: self.shape.clone(),
+                origins: self.origins.clone(),
+            });
         }
         output
     }

@@ -6,7 +6,7 @@ use schwann_kernels::{Gather, Scatter};
 
 use super::Lowering;
 use crate::view::{row_major, surviving_axis, with_innermost};
-use crate::{Storage, View};
+use crate::{Shader, Storage, View};
 
 impl Lowering<'_> {
     pub(super) fn reshape(&mut self, node: &Node) -> View {
@@ -79,7 +79,11 @@ impl Lowering<'_> {
         self.copy(&output, &data);
         let mut axes = row_major(data.rank());
         axes[..=axis].rotate_right(1);
-        self.emit(Scatter(reduction), vec![output.select(&axes), indices, updates.select(&axes)]);
+        self.either(
+            Scatter(reduction),
+            Shader::Scatter(reduction),
+            vec![output.select(&axes), indices, updates.select(&axes)],
+        );
         output
     }
 
@@ -90,6 +94,6 @@ impl Lowering<'_> {
         let picked = axis..axis + indices.rank();
         let table = picked.clone().fold(x.select(&with_innermost(&row_major(x.rank()), axis)), repeated);
         let indices = (0..output.rank()).filter(|place| !picked.contains(place)).fold(indices, repeated);
-        self.emit(Gather, vec![output, table, indices])
+        self.either(Gather, Shader::Gather, vec![output, table, indices])
     }
 }

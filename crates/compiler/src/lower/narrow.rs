@@ -84,8 +84,11 @@ pub(super) fn extra_operands(format: Format, target: Target) -> usize {
 impl Lowering<'_> {
     /// The arithmetic for the product `node`, whose operands have contiguous stretches of `len` along the depth.
     pub(super) fn arithmetic(&self, node: &Node, len: &Dim) -> Arithmetic {
-        let bytes =
-            self.target.bytes().map(|factors| (factors, if factors == Factors::Bytes { DType::U8 } else { DType::I8 }));
+        let bytes = self
+            .goal
+            .target
+            .bytes()
+            .map(|factors| (factors, if factors == Factors::Bytes { DType::U8 } else { DType::I8 }));
         match ([0, 1].map(|index| self.graph.ty(node.operands[index]).dtype), bytes) {
             ([DType::F32, _], _) => {}
             (found, Some((factors, left))) if found == [left, DType::I8] => {
@@ -96,9 +99,9 @@ impl Lowering<'_> {
         }
         let grid = |highest: u16, stored, rotation| Encoding::Quantized(Grid { highest, stored, rotation, terms: 1 });
         let byte = |stored| grid(i8::MAX as u16, stored, rotation_for(len));
-        match self.precision.format_for(self.graph, node, self.target) {
+        match self.goal.precision.format_for(self.graph, node, self.goal.target) {
             Format::F32 | Format::Auto => Arithmetic::F32,
-            Format::Bf16 if self.target.multiplies(Factors::Bf16) => {
+            Format::Bf16 if self.goal.target.multiplies(Factors::Bf16) => {
                 Arithmetic::alike(Factors::Bf16, Encoding::Cast(DType::BF16))
             }
             Format::Bf16 => Arithmetic::alike(Factors::F32, Encoding::Through(DType::BF16)),
@@ -262,7 +265,7 @@ impl Lowering<'_> {
     }
 
     /// Converts `from` to each of `types` in turn.
-    fn cast(&mut self, to: &View, from: &View, types: &[DType]) {
+    pub(super) fn cast(&mut self, to: &View, from: &View, types: &[DType]) {
         let earlier =
             [(Source::Operand(1), from.dtype)].into_iter().chain((0..).map(Source::Result).zip(types.to_vec()));
         let casts =

@@ -1,11 +1,10 @@
 //! Decides where results are written, so that what follows needs no copy; and makes the copies that remain.
 
 use schwann_ir::{Dim, Node, Op, Type, Value};
-use schwann_kernels::Map;
 
 use super::Lowering;
 use crate::view::{row_major, with_innermost};
-use crate::{Storage, View};
+use crate::{Routine, Side, Storage, View};
 
 /// How many readers ahead a place is looked for.
 const LOOKAHEAD: usize = 4;
@@ -15,7 +14,11 @@ const MAX_PLACED_PARTS: usize = 256;
 impl Lowering<'_> {
     /// Where to write `value`: in `order`, unless its use suggests another.
     pub(super) fn destination(&mut self, value: Value, order: &[usize]) -> View {
-        self.place(value, order, LOOKAHEAD)
+        if self.is_hoisting() {
+            self.temporary(self.graph.ty(value), order)
+        } else {
+            self.place(value, order, LOOKAHEAD)
+        }
     }
 
     /// As [`Self::destination`], for a kernel that needs the innermost axis of `order` to be contiguous.
@@ -71,7 +74,7 @@ impl Lowering<'_> {
     fn spaced_rows(&mut self, value: Value, order: &[usize]) -> Option<View> {
         const PAGE: usize = 4096;
         const LINE: usize = 64;
-        let (ty, &axis) = (self.graph.ty(value), order.last()?);
+        let (ty, &axis) = (self.graph.ty(value), order.last().filter(|_| self.side == Side::Cpu)?);
         let len = ty.shape[axis]
             .as_size()
             .filter(|len| axis + 1 == ty.rank() && (len * ty.dtype.size()).is_multiple_of(PAGE))?;
@@ -97,12 +100,12 @@ impl Lowering<'_> {
     /// Copies, unless `from` was written in place.
     pub(super) fn copy(&mut self, to: &View, from: &View) {
         if !to.coincides_with(from) {
-            self.emit(Map::Copy, vec![to.clone(), from.clone()]);
+            self.step(Routine::copy(self.side), vec![to.clone(), from.clone()]);
         }
     }
 
     pub(super) fn copy_in_order(&mut self, view: &View, order: &[usize]) -> View {
-        let key = (view.clone(), order.to_vec());
+        let key = (view.clone(), order.to_vec(), self.side);
         if let Some(copy) = self.copies.get(&key) {
             return copy.clone();
         }

@@ -20,23 +20,21 @@ impl Lowering<'_> {
         let output = self.destination_with_rows(epilogue.result, &row_major(left.rank()));
         let arithmetic = self.arithmetic(node, &left.shape[n]);
 
-        // Leading axes along which the right factor repeats are just more rows.
-        let (rows, batch): (Vec<usize>, Vec<usize>) = (0..m).partition(|&axis| right.repeats(axis));
-        let axes = [&batch[..], &rows, &[m, n]].concat();
+        let (axes, batch_axes) = matrix_axes(&right);
         let left = self.encode(&left.select(&axes), arithmetic.left);
         let left = Encoded { words: self.with_contiguous(&left.words, n), ..left };
         let epilogue = epilogue.arranged(|input| input.select(&axes));
-        let format = self.precision.format_for(self.graph, node, self.target);
+        let format = self.goal.precision.format_for(self.graph, node, self.goal.target);
         if let Some(compressed) = Compressed::right_of(self.graph, node, format) {
             let (right, steps) = self.pack_compressed(&compressed, &right.shape[m]);
             let kernel = |formula: &Formula| Product::compressed("matmul", compressed.compression, formula);
             self.emit_product(kernel, arithmetic.factors, output.select(&axes), left, (right, steps), epilogue);
             return output;
         }
-        let columns = right.select(&[&batch[..], &[n, m]].concat());
+        let columns = right.select(&[&axes[..batch_axes], &[n, m]].concat());
         let columns =
             if arithmetic.is_f32() { Encoded::plain(columns) } else { self.encode(&columns, arithmetic.right) };
-        self.multiply("matmul", arithmetic.factors, output.select(&axes), [left, columns], batch.len(), epilogue);
+        self.multiply("matmul", arithmetic.factors, output.select(&axes), [left, columns], batch_axes, epilogue);
         output
     }
 
@@ -51,16 +49,7 @@ impl Lowering<'_> {
             return output;
         }
 
-        // `[.., space.., channels]` as `[.., places.., taps.., channels]`.
-        let windows = |images: &View| {
-            let first = images.rank() - (rank - 1);
-            let slide = |view: View, axis: usize| {
-                let (count, taps) = (&output.shape[axis + 2], &filters.shape[axis + 2]);
-                view.windows(first + axis, count, taps, conv.strides[axis], conv.dilations[axis])
-            };
-            let windows = (0..rank - 2).fold(images.clone(), slide);
-            windows.select(&with_innermost(&row_major(windows.rank()), images.rank() - 1))
-        };
+        let windows = |images: &View| windows(images, conv, &output, &filters);
         if arithmetic.is_f32() && conv.groups > 1 && filters.shape[..2] == [conv.groups.into(), Dim::ONE] {
             let windows = windows(&with_channels_last(&x));
             let weights = filters.select(&(2..rank).chain([0]).collect::<Vec<_>>());
@@ -73,11 +62,7 @@ impl Lowering<'_> {
 
         let (merged, groups) = self.merge_narrow_groups(filters.clone(), conv.groups);
         let (channels, group_filters) = (&merged.shape[1], merged.shape[0].floor_div(&groups));
-        // [batch, channels, space..] as [group, batch, space.., channels of the group]
-        let grouped = |view: &View, len: &Dim| {
-            let axes: Vec<usize> = [1, 0].into_iter().chain(3..=rank).chain([2]).collect();
-            view.split(1, &groups, len).select(&axes)
-        };
+        let grouped = |view: &View, len: &Dim| by_group(view, &groups, len);
         let taps = Dim::product(&filters.shape[2..]).as_size().expect("filters have a fixed shape");
         let left = if taps == 1 {
             let windows = windows(&grouped(&x, channels));
@@ -134,7 +119,7 @@ impl Lowering<'_> {
     /// the number of groups that remain.
     fn merge_narrow_groups(&mut self, filters: View, groups: usize) -> (View, Dim) {
         let (width, channels) = (filters.shape[0].floor_div(&groups.into()), &filters.shape[1]);
-        let room = self.target.lanes() / width.as_size().unwrap_or(usize::MAX).max(1);
+        let room = self.goal.target.lanes() / width.as_size().unwrap_or(usize::MAX).max(1);
         let Some(joined) = (2..=room).rfind(|&joined| groups.is_multiple_of(joined)) else {
             return (filters, groups.into());
         };
@@ -154,10 +139,12 @@ impl Lowering<'_> {
 
     /// Copies `[batch.., depth.., columns]` into the panels `[batch.., panels, depth, width]` that [`Product`] reads.
     pub(super) fn pack(&mut self, right: &View, batch_axes: usize) -> View {
-        let widest = self.target.panel_width();
+        let widest = self.goal.target.panel_width();
         // Panels of even width waste the fewest lanes.
         let width = match right.shape[right.rank() - 1].as_size() {
-            Some(columns @ 1..) => columns.div_ceil(columns.div_ceil(widest)).next_multiple_of(self.target.lanes()),
+            Some(columns @ 1..) => {
+                columns.div_ceil(columns.div_ceil(widest)).next_multiple_of(self.goal.target.lanes())
+            }
             _ => widest,
         };
         self.pack_by(right, batch_axes, width.into())
@@ -185,4 +172,28 @@ impl Lowering<'_> {
         self.copy(&last_panel, &right.slice(column_axis, &done, &rest, 1).split(column_axis, &Dim::ONE, &rest));
         View::dense(packed.buffer, packed.dtype, &shape(&[Dim::product(depth)]))
     }
+}
+
+/// The axes of a matrix product as `[batch.., rows.., columns]`, and the number of the first kind. Leading axes along which
+/// its `right` factor repeats are just more rows.
+pub(super) fn matrix_axes(right: &View) -> (Vec<usize>, usize) {
+    let (rows, batch): (Vec<usize>, Vec<usize>) = (0..right.rank() - 2).partition(|&axis| right.repeats(axis));
+    ([&batch[..], &rows, &[right.rank() - 2, right.rank() - 1]].concat(), batch.len())
+}
+
+/// `[batch, channels, space..]` as `[group, batch, space.., channels of the group]`.
+pub(super) fn by_group(view: &View, groups: &Dim, channels: &Dim) -> View {
+    let axes: Vec<usize> = [1, 0].into_iter().chain(3..=view.rank()).chain([2]).collect();
+    view.split(1, groups, channels).select(&axes)
+}
+
+/// `[.., space.., channels]` as `[.., places.., taps.., channels]`.
+pub(super) fn windows(images: &View, conv: &Conv, output: &View, filters: &View) -> View {
+    let first = images.rank() - 1 - conv.strides.len();
+    let slide = |view: View, axis: usize| {
+        let (count, taps) = (&output.shape[axis + 2], &filters.shape[axis + 2]);
+        view.windows(first + axis, count, taps, conv.strides[axis], conv.dilations[axis])
+    };
+    let windows = (0..conv.strides.len()).fold(images.clone(), slide);
+    windows.select(&with_innermost(&row_major(windows.rank()), images.rank() - 1))
 }

@@ -11,31 +11,41 @@ pub struct StateSize {
     pub page_bytes: usize,
 }
 
+impl StateSize {
+    /// The offsets from and to which bytes move, in a cache of so many `pages`, when these are `copied` over each other.
+    pub fn copies(&self, pages: usize, copied: &[[usize; 2]]) -> Vec<[usize; 2]> {
+        let in_heads = |pair: [usize; 2]| {
+            (0..self.heads).map(move |head| pair.map(|page| (head * pages + page) * self.page_bytes))
+        };
+        copied.iter().copied().flat_map(in_heads).collect()
+    }
+}
+
 /// Pages cost nothing until they are written.
 pub struct Cache {
-    states: Vec<(MmapMut, usize)>,
+    states: Vec<(MmapMut, StateSize)>,
     pages: usize,
 }
 
 impl Cache {
     /// `None` if the system refuses the memory.
     pub fn new(sizes: &[StateSize], pages: usize) -> Option<Self> {
-        let reserve = |&StateSize { heads, page_bytes }: &StateSize| {
-            let memory = MmapMut::map_anon(page_bytes.checked_mul(pages)?.checked_mul(heads)?).ok()?;
+        let reserve = |size: &StateSize| {
+            let memory = MmapMut::map_anon(size.page_bytes.checked_mul(pages)?.checked_mul(size.heads)?).ok()?;
             // With huge pages the first token would take 2 MB for each head. It is only a hint.
             #[cfg(target_os = "linux")]
             let _ = memory.advise(memmap2::Advice::NoHugePage);
-            Some((memory, page_bytes))
+            Some((memory, *size))
         };
         Some(Self { states: sizes.iter().map(reserve).collect::<Option<_>>()?, pages })
     }
 
     /// Copies one page over another.
-    pub fn copy_page(&mut self, [from, to]: [usize; 2]) {
-        for (memory, bytes) in &mut self.states {
-            for head in memory.chunks_mut(self.pages * *bytes) {
-                head.copy_within(from * *bytes..(from + 1) * *bytes, to * *bytes);
-            }
+    pub fn copy_page(&mut self, pair: [usize; 2]) {
+        for (memory, size) in &mut self.states {
+            size.copies(self.pages, &[pair])
+                .into_iter()
+                .for_each(|[from, to]| memory.copy_within(from..from + size.page_bytes, to));
         }
     }
 

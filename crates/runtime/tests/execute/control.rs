@@ -1,17 +1,13 @@
 //! Segments, regions, faults and concurrent runs.
 
 use schwann_ir::{Datum, Sizes, Tensor};
-use schwann_kernels::Isa;
-use schwann_runtime::{Control, Machine};
+use schwann_runtime::Control;
 
 use crate::harness::Sample;
+use crate::hosts;
 
 fn floats(values: &[f32]) -> Tensor {
     Tensor::new(&[values.len()], values.to_vec()).unwrap()
-}
-
-fn machine(threads: usize) -> Machine {
-    Machine { isa: Isa::available().pop().unwrap(), threads }
 }
 
 #[test]
@@ -44,7 +40,7 @@ fn only_the_chosen_branch_runs() {
             vec![Tensor::new(&[], vec![flag]).unwrap(), floats(&[1.0, 2.0]), Tensor::new(&[], vec![index]).unwrap()];
         let sample = Sample::parse(text, inputs);
         sample.check("if");
-        assert_eq!(sample.executable(machine(1)).run(&sample.inputs, &sample.sizes).is_ok(), succeeds);
+        assert_eq!(sample.executable(hosts::best(1)).run(&sample.inputs, &sample.sizes).is_ok(), succeeds);
     }
 }
 
@@ -77,7 +73,7 @@ fn a_fault_names_its_node_and_leaves_the_model_usable() {
     let ints = |last: i64| Tensor::new(&[200_000], (1..200_000).chain([last]).collect()).unwrap();
     let (bad, good) =
         (Sample::parse(text, vec![ints(1), ints(0)]), Sample::parse(text, vec![ints(i64::MIN), ints(-1)]));
-    let executable = bad.executable(machine(4));
+    let executable = bad.executable(hosts::best(4));
     let error = executable.run(&bad.inputs, &bad.sizes).unwrap_err();
     assert_eq!(error.to_string(), "at node `the division`: an integer is divided by zero");
     let outputs = executable.run(&good.inputs, &good.sizes).unwrap();
@@ -91,7 +87,7 @@ fn an_impossible_size_is_an_error() {
             "fn(x: float32[n]) {{ one = const(value=float32[] [1.0]) y = broadcast(one, shape=[{shape}]) return y = y }}"
         );
         let sample = Sample::parse(&text, vec![floats(&[0.0; 1000])]);
-        let error = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes).unwrap_err().to_string();
+        let error = sample.executable(hosts::best(1)).run(&sample.inputs, &sample.sizes).unwrap_err().to_string();
         assert!(error.contains("cannot allocate") || error.contains("absurdly large"), "{error}");
     }
 }
@@ -103,7 +99,7 @@ fn state_is_updated_in_place() {
         total = reduce(next, reduction=sum, axes=[0])
         return total = total, kept = next
     }";
-    let (executable, mut state) = (Sample::parse(text, Vec::new()).executable(machine(2)), [0; 12]);
+    let (executable, mut state) = (Sample::parse(text, Vec::new()).executable(hosts::best(2)), [0; 12]);
     let totals = [(0, 1.0), (2, 10.0), (0, 100.0)].map(|(at, new)| {
         let inputs = [Tensor::new(&[1], vec![at as i64]).unwrap(), floats(&[new])].map(Datum::Tensor);
         let outputs = executable
@@ -118,22 +114,15 @@ fn state_is_updated_in_place() {
 #[test]
 fn threads_share_an_executable_and_the_pool() {
     let text = "fn(x: float32[n]) { a = exp(x) b = softmax(a) y = add(b, x) return y = y }";
-    let executable = Sample::parse(text, Vec::new()).executable(machine(3));
+    let executable = Sample::parse(text, Vec::new()).executable(hosts::best(3));
     std::thread::scope(|scope| {
         for thread in 0..4 {
             let executable = &executable;
             scope.spawn(move || {
                 let sample = Sample::parse(text, vec![floats(&vec![thread as f32; 60_000 + thread])]);
-                let expected = sample.executable(machine(1)).run(&sample.inputs, &sample.sizes);
+                let expected = sample.executable(hosts::best(1)).run(&sample.inputs, &sample.sizes);
                 (0..50).for_each(|_| assert_eq!(executable.run(&sample.inputs, &sample.sizes), expected));
             });
         }
     });
-}
-
-#[test]
-fn the_callers_float_mode_is_restored() {
-    let sample = Sample::parse("fn(x: float32[n]) { y = neg(x) return y = y }", vec![floats(&[1.0])]);
-    sample.executable(machine(1)).run(&sample.inputs, &sample.sizes).unwrap();
-    assert!((std::hint::black_box(f32::MIN_POSITIVE) / 4.0).is_subnormal());
 }

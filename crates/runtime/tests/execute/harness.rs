@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use schwann_compiler::{Plan, Precision, optimize};
+use schwann_compiler::Precision;
 use schwann_ir::testing::{distance, random_tensor};
-use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Name, Sizes, Tensor, Type, evaluate};
-use schwann_kernels::Isa;
-use schwann_runtime::{Executable, Machine, Store};
+use schwann_ir::{Builder, DType, Datum, Dim, EvalError, Expr, Graph, Name, Sizes, Tensor, Type, evaluate};
+use schwann_runtime::{Executable, Host, Store};
+
+use crate::hosts;
 
 /// Around the edges of vectors, register tiles and panels of every instruction set.
 const SIZES: &[usize] = &[0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 33, 48, 64, 65, 70];
@@ -141,47 +142,50 @@ impl Sample {
         Self { graph: Graph::parse(text).unwrap(), inputs, ..Case::new(0).finish() }
     }
 
-    pub fn executable(&self, machine: Machine) -> Executable {
-        let plan = Plan::new(&optimize(&self.graph).unwrap(), machine.isa.target(), &self.precision);
-        Executable::new(plan, &mut Store::borrowing(self.weights.clone()), machine).unwrap()
+    pub fn executable(&self, host: impl Into<Host>) -> Executable {
+        let host = host.into();
+        let plan = host.plan(&host.optimize(&self.graph).unwrap(), &self.precision);
+        Executable::new(plan, &mut Store::borrowing(self.weights.clone()), host).unwrap()
     }
 
-    /// The outputs on each instruction set.
+    /// The outputs on each kind of host.
     pub fn run_everywhere(&self) -> Vec<Vec<Tensor>> {
-        let run = |isa| self.executable(Machine { isa, threads: 2 }).run(&self.inputs, &self.sizes).unwrap();
+        let run = |mut alike: Vec<Host>| self.executable(alike.remove(0)).run(&self.inputs, &self.sizes).unwrap();
         let tensors = |outputs: Vec<Datum>| outputs.iter().map(|output| output.tensor().unwrap().clone()).collect();
-        Isa::available().into_iter().map(run).map(tensors).collect()
+        hosts::kinds().into_iter().map(run).map(tensors).collect()
     }
 
-    /// Checks every instruction set against the reference evaluator, and that threads change no bit. Returns the
+    /// Checks every kind of host against the reference evaluator, and that those of a kind agree in every bit. Returns the
     /// names of the kernels that a run calls.
     pub fn check(&self, context: &str) -> Vec<String> {
         let expected = evaluate(&self.graph, &self.inputs, &self.sizes, &self.weights);
         let mut kernels = Vec::new();
-        for isa in Isa::available() {
-            let [alone, together] = [1, 3].map(|threads| {
-                let executable = self.executable(Machine { isa, threads });
-                let steps = executable.plan().program.segments().into_iter().flat_map(|segment| &segment.steps);
-                kernels = steps.map(|step| step.kernel.name()).collect();
+        for alike in hosts::kinds() {
+            let machine = alike[0].machine;
+            let results = alike.into_iter().map(|host| {
+                let executable = self.executable(host);
+                kernels = hosts::kernels(executable.plan());
                 // The second run finds its binding, and the leftovers of the first in its memory.
                 let first = executable.run(&self.inputs, &self.sizes);
                 assert!(first.is_err() || first == executable.run(&self.inputs, &self.sizes), "{context}");
                 first
             });
+            let results: Vec<_> = results.collect();
             let fail =
-                |problem: String| -> ! { panic!("{context} on {isa:?}: {problem}\n{:#}\n{kernels:?}", self.graph) };
-            match (&alone, &expected) {
+                |problem: String| -> ! { panic!("{context} on {machine:?}: {problem}\n{:#}\n{kernels:?}", self.graph) };
+            match (&results[0], &expected) {
                 (Ok(actual), Ok(expected)) => {
                     let error = actual.iter().zip(expected).map(|(a, e)| distance(a, e)).fold(0.0, f64::max);
                     if error > self.tolerance || actual.len() != expected.len() {
                         fail(format!("error {error:e}: {actual:?} instead of {expected:?}"));
                     }
-                    if alone != together {
+                    if results.iter().any(|other| *other != results[0]) {
                         fail("the threads changed the result".into());
                     }
                 }
-                (Err(_), Err(_)) => assert!(together.is_err()),
-                _ => fail(format!("{alone:?} instead of {expected:?}")),
+                (Err(EvalError::Gpu(problem)), _) => fail(problem.clone()),
+                (Err(_), Err(_)) => assert!(results.iter().all(Result::is_err)),
+                (found, _) => fail(format!("{found:?} instead of {expected:?}")),
             }
         }
         kernels
@@ -202,7 +206,7 @@ pub fn for_each_adjusted_case(
     adjust: impl Fn(&mut Sample),
 ) {
     let mut is_exercised = false;
-    for seed in 0..count {
+    for seed in hosts::seeds(count) {
         let case = Case::new(seed);
         case.builder.output("y", build(&case));
         let mut sample = case.finish();
@@ -210,7 +214,7 @@ pub fn for_each_adjusted_case(
         evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();
         let kernels = sample.check(&format!("seed {seed}"));
         assert!(!kernels.iter().any(|name| name.starts_with("reference")), "seed {seed}: {kernels:?}");
-        is_exercised |= kernels.iter().any(|name| name.starts_with(kernel));
+        is_exercised |= kernels.iter().any(|name| name.starts_with(hosts::counterpart(kernel)));
     }
     assert!(is_exercised, "no case called `{kernel}`");
 }

@@ -2,10 +2,9 @@
 
 use schwann_ir::ops::{self, BinaryFn, Comparison, EmptyRows, Reduction, Sequences, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
-use schwann_kernels::{Isa, Target};
-use schwann_runtime::Machine;
 
 use crate::harness::{Case, Sample, for_each_case};
+use crate::hosts;
 
 pub fn any_shape(case: &Case, limits: &[usize]) -> Vec<Dim> {
     let rank = case.rng.borrow_mut().usize(1..=limits.len());
@@ -31,25 +30,6 @@ pub fn epilogue<'g>(case: &'g Case, mut y: Expr<'g>) -> Expr<'g> {
         };
     }
     y
-}
-
-#[test]
-fn the_instruction_sets_that_are_tested() {
-    let names: Vec<&str> = Isa::available().into_iter().map(|isa| isa.target().name()).collect();
-    assert_eq!(names[0], "portable");
-    // Under an emulator the right answer is known.
-    if let Ok(best) = std::env::var("EXPECTED_ISA") {
-        return assert_eq!(names[names.len() - 1], best);
-    }
-    for missing in Target::ALL
-        .map(Target::name)
-        .into_iter()
-        .filter(|&name| name.starts_with("neon") == cfg!(target_arch = "aarch64") && !names.contains(&name))
-    {
-        // Written past the test harness, which would hide it.
-        std::io::Write::write_all(&mut std::io::stderr(), format!("NOT TESTED: this CPU lacks {missing}\n").as_bytes())
-            .unwrap();
-    }
 }
 
 #[test]
@@ -321,7 +301,7 @@ fn attention_refuses_tables_that_point_outside() {
             text,
             vec![zeros(&[2, 4]), zeros(&[2, 3, 4]), ints(&[2], queries), ints(&[2], keys), ints(&[1, 2], pages)],
         );
-        let executable = sample.executable(Machine { isa: Isa::available()[0], threads: 1 });
+        let executable = sample.executable(hosts::best(1));
         let error = executable.run(&sample.inputs, &sample.sizes).unwrap_err().to_string();
         assert!(error.contains(problem), "{error}");
     }
@@ -411,12 +391,10 @@ fn float_functions_are_accurate_everywhere() {
         let inputs = [x.clone(), vec![1.5; x.len()]].map(|values| Tensor::new(&[x.len()], values).unwrap());
         let sample =
             Sample::parse(&format!("fn(x: float32[n], z: float32[n]) {{ y = {call} return y = y }}"), inputs.into());
-        let floats = |outputs: Vec<schwann_ir::Datum>| outputs[0].tensor().unwrap().floats();
-        let expected =
-            floats(schwann_ir::evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap());
-        for isa in Isa::available() {
-            let actual =
-                floats(sample.executable(Machine { isa, threads: 1 }).run(&sample.inputs, &sample.sizes).unwrap());
+        let expected = schwann_ir::evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();
+        let expected = expected[0].tensor().unwrap().floats();
+        for (host, outputs) in sample.run_everywhere().into_iter().enumerate() {
+            let actual = outputs[0].floats();
             for ((x, actual), expected) in x.iter().zip(actual).zip(&expected) {
                 // The definitions of these cancel or underflow for negative inputs, and are NaN at minus infinity.
                 let is_gated = call.starts_with("gelu") || call.starts_with("swish");
@@ -426,31 +404,9 @@ fn float_functions_are_accurate_everywhere() {
                     || actual.is_nan() && expected.is_nan();
                 assert!(
                     agrees || is_gated && *x == f32::NEG_INFINITY,
-                    "{call} at {x} on {isa:?}: {actual}, not {expected}"
+                    "{call} at {x} on host {host}: {actual}, not {expected}"
                 );
             }
         }
-    }
-}
-
-#[test]
-fn a_row_does_not_depend_on_its_neighbours() {
-    let text = "fn(x: float32[n, 900], w: float32[900, 70]) {
-        product = matmul(x, w)
-        weights = softmax(product)
-        sums = reduce(product, reduction=sum, axes=[1])
-        return weights = weights, sums = sums
-    }";
-    let case = Case::new(0);
-    let [x, w] = [[300_i64, 900], [900, 70]].map(|shape| case.random(DType::F32, &shape.map(Dim::from)));
-    for isa in Isa::available() {
-        let first_rows = [1, 5, 300].map(|rows| {
-            let x = Tensor::from_bytes(DType::F32, &[rows, 900], x.bytes().slice(..rows * 3600)).unwrap();
-            let sample = Sample::parse(text, vec![x, w.clone()]);
-            let outputs = sample.executable(Machine { isa, threads: 2 }).run(&sample.inputs, &sample.sizes).unwrap();
-            let first_row = |tensor: &Tensor| tensor.bytes().slice(..tensor.bytes().len() / rows);
-            outputs.iter().map(|output| first_row(output.tensor().unwrap())).collect::<Vec<_>>()
-        });
-        assert!(first_rows.iter().all(|rows| *rows == first_rows[0]), "{isa:?}");
     }
 }

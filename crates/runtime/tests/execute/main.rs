@@ -2,8 +2,10 @@
 
 mod compressed;
 mod control;
+mod cpu;
 mod dead;
 mod harness;
+mod hosts;
 mod kernels;
 mod narrow;
 mod quantized;

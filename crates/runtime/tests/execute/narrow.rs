@@ -4,6 +4,7 @@ use schwann_compiler::{Format, Precision};
 use schwann_ir::{DType, Dim, Tensor, ops};
 
 use crate::harness::{Case, Sample, for_each_adjusted_case};
+use crate::hosts;
 use crate::kernels::{any_shape, convolution, epilogue};
 
 /// Each with an error that it keeps to, on random operands.
@@ -124,7 +125,7 @@ fn sums_over_windows_cannot_overflow() {
             case.builder.apply(conv, &[ones([1, channels, side, side]), ones([16, channels, side, side])]),
         );
         let kernels = Sample { precision: everywhere(Format::Int16), tolerance: 4e-3, ..case.finish() }.check("ones");
-        assert!(kernels.iter().any(|kernel| kernel.starts_with("conv_int16")), "{kernels:?}");
+        assert!(kernels.iter().any(|kernel| kernel.starts_with(hosts::counterpart("conv_int16"))), "{kernels:?}");
     }
 }
 
@@ -148,7 +149,7 @@ fn a_row_does_not_depend_on_its_neighbours() {
 }
 
 #[test]
-fn every_cpu_rounds_as_the_format_says() {
+fn every_host_rounds_as_the_format_says() {
     let ones = vec![1.0; 16];
     let first = |value: f32| [[&[value], &[0.0; 15][..]].concat()];
     for (format, value, rounded) in

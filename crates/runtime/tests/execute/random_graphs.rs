@@ -6,6 +6,7 @@ use schwann_ir::testing::distance;
 use schwann_ir::{DType, Dim, Expr, evaluate};
 
 use crate::harness::Case;
+use crate::hosts;
 
 fn grow<'g>(case: &'g Case, values: &[Expr<'g>]) -> Expr<'g> {
     let x = if case.flip() { values[values.len() - 1] } else { case.pick(values) };
@@ -51,7 +52,7 @@ fn grow<'g>(case: &'g Case, values: &[Expr<'g>]) -> Expr<'g> {
 
 #[test]
 fn random_graphs_match_the_reference() {
-    for seed in 0..400 {
+    for seed in hosts::seeds(400) {
         let case = Case::new(seed);
         let shape: Vec<Dim> =
             (0..case.pick(&[1, 2, 3, 3])).map(|_| case.dim(case.pick(&[0, 1, 2, 3, 3, 4, 5, 6, 8]))).collect();

@@ -2,10 +2,9 @@
 
 use schwann_ir::ops::{self, Comparison, EmptyRows, Sequences};
 use schwann_ir::{DType, Dim, Expr, Tensor};
-use schwann_kernels::Isa;
-use schwann_runtime::Machine;
 
 use crate::harness::{Case, for_each_case};
+use crate::hosts;
 use crate::kernels::any_shape;
 
 #[test]
@@ -26,7 +25,7 @@ fn a_label_outside_the_classes_fails() {
     case.builder
         .output("y", case.builder.apply(ops::CrossEntropy {}, &[case.input(DType::F32, &[5_usize.into()]), labels]));
     let sample = case.finish();
-    let machine = Machine { isa: Isa::available()[0], threads: 1 };
+    let machine = hosts::best(1);
     assert!(sample.executable(machine).run(&sample.inputs, &sample.sizes).unwrap_err().to_string().contains("index 5"));
 }
 

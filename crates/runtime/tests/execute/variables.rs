@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use schwann_ir::ops::{self, Reduction, UnaryFn};
 use schwann_ir::testing::distance;
 use schwann_ir::{DType, Datum, Dim, Expr, Tensor, Type, evaluate};
-use schwann_kernels::Isa;
-use schwann_runtime::{Control, Machine};
+use schwann_runtime::Control;
 
 use crate::harness::{Case, Sample};
+use crate::hosts;
 
 const SIDE: usize = 20;
 
@@ -25,7 +25,7 @@ fn check(case: Case) -> Vec<String> {
         variables.iter().map(|variable| variable.name.clone()).zip(values.clone()).collect::<BTreeMap<_, _>>();
     let expected = graph.outputs().iter().zip(evaluate(graph, &sample.inputs, &sample.sizes, &weights).unwrap());
 
-    let executable = sample.executable(Machine { isa: *Isa::available().last().unwrap(), threads: 2 });
+    let executable = sample.executable(hosts::best(2));
     let mut memory: Vec<Vec<u8>> = values.iter().map(|value| value.bytes().to_vec()).collect();
     let mut state: Vec<&mut [u8]> = memory.iter_mut().map(Vec::as_mut_slice).collect();
     let control = Control { state: &mut state, ..Control::default() };
@@ -40,14 +40,7 @@ fn check(case: Case) -> Vec<String> {
     for ((variable, memory), value) in variables.iter().zip(&memory).zip(&values) {
         assert!(variable.update.is_some() || memory[..] == value.bytes()[..], "`{}` of {graph}", variable.name);
     }
-    executable
-        .plan()
-        .program
-        .segments()
-        .into_iter()
-        .flat_map(|segment| &segment.steps)
-        .map(|step| step.kernel.name())
-        .collect()
+    hosts::kernels(executable.plan())
 }
 
 #[test]
@@ -64,7 +57,7 @@ fn a_formula_updates_its_variable_without_a_copy_after_its_last_reader() {
 
 #[test]
 fn any_updates_see_the_values_from_before_the_run() {
-    for seed in 0..300 {
+    for seed in hosts::seeds(300) {
         let (case, names) = (Case::new(seed), ["a", "b", "c"]);
         let mut values = names.map(|name| variable(&case, name)).to_vec();
         for turn in 0..case.pick(&[0, 2, 5, 9]) {

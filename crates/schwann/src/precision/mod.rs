@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 pub use accuracy::{Accuracy, LayerError};
 pub use samples::Samples;
 use schwann_artifact::Definition;
-use schwann_compiler::{Format, Layer, Precision, WeightFormat, compress};
+use schwann_compiler::{Abilities, Format, Layer, Precision, WeightFormat, compress};
 use schwann_ir::{DType, Graph, Node, Op};
 use schwann_kernels::{Factors, Target};
 use schwann_runtime::{Host, Store};
@@ -43,7 +43,8 @@ impl Request {
         target: Target,
         assemble: impl FnOnce(Definition, Store) -> Result<Model, Error>,
     ) -> Result<Model, Error> {
-        let (precision, weights) = (self.precision(target)?, self.weights(definition.weights)?);
+        let has_bytes = host.device.is_none() && target.bytes().is_some();
+        let (precision, weights) = (self.precision(has_bytes)?, self.weights(definition.weights)?);
         if let Some(budget) = self.max_error {
             (budget > 0.0 && budget.is_finite()).then_some(()).ok_or(Cause::Budget(budget))?;
             self.samples.as_ref().ok_or(Cause::BudgetWithoutSamples)?;
@@ -86,12 +87,13 @@ impl Request {
         Ok(model)
     }
 
-    pub fn precision(&self, target: Target) -> Result<Option<Precision>, Cause> {
+    /// For a processor that `has_bytes` as its fastest factors, or not.
+    pub fn precision(&self, has_bytes: bool) -> Result<Option<Precision>, Cause> {
         let is_implied = self.auto_cast_type.is_some() || self.max_error.is_some();
         let Some(scope) = self.auto_cast.as_deref().or(is_implied.then_some("matmult")) else { return Ok(None) };
         let format = match self.auto_cast_type.as_deref().unwrap_or("auto") {
             // A budget makes it safe to start from the fastest.
-            "auto" if self.max_error.is_some() && target.bytes().is_some() => Format::Int8,
+            "auto" if self.max_error.is_some() && has_bytes => Format::Int8,
             name => Format::from_name(name)
                 .filter(|&format| format != Format::F32)
                 .ok_or_else(|| Cause::unknown("the auto-cast type", name, ["auto", "bf16", "fp16", "int16", "int8"]))?,
@@ -143,7 +145,7 @@ pub struct PrecisionInfo {
 
 impl PrecisionInfo {
     pub(crate) fn of(model: &Model) -> Self {
-        let (definition, target) = (&model.definition, model.host.machine.isa.target());
+        let (definition, processor) = (&model.definition, model.host.processor());
         let Precision { weighted, computed, exceptions } = &definition.precision;
         let accuracy: Option<Accuracy> =
             definition.metadata.get(ACCURACY).and_then(|stored| serde_json::from_value(stored.clone()).ok());
@@ -153,7 +155,7 @@ impl PrecisionInfo {
             // Samples cannot measure a language model.
             None if definition.metadata.contains_key(crate::language::CARD) => None,
             None => Some("the error is unmeasured; compile with samples to measure it".into()),
-            Some(measured) => (measured.isa != target.name() || measured.release != crate::VERSION)
+            Some(measured) => (measured.isa != processor || measured.release != crate::VERSION)
                 .then(|| format!("the error was measured by schwann {} on {}", measured.release, measured.isa)),
         };
         Self {
@@ -166,7 +168,10 @@ impl PrecisionInfo {
             wider_layers: exceptions.iter().map(|(layer, format)| (layer.to_string(), format.name())).collect(),
             weights: definition.weights.name(),
             accuracy,
-            notes: about_speed(*weighted, model.target)
+            notes: model
+                .host
+                .gpu()
+                .map_or_else(|| about_speed(*weighted, model.target), |gpu| about_speed_on_gpu(*weighted, gpu))
                 .into_iter()
                 .chain(about_no_effect(model))
                 .chain(about_error)
@@ -179,7 +184,7 @@ impl PrecisionInfo {
 fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
     fn narrows(graph: &Graph, precision: &Precision) -> bool {
         graph.nodes().iter().any(|node| {
-            Layer::of(graph, node).is_some_and(|layer| precision.format_of(&layer, Target::Avx2) != Format::F32)
+            Layer::of(graph, node).is_some_and(|layer| precision.format_of(&layer, Target::Avx2, None) != Format::F32)
                 || node.op.regions().into_iter().any(|region| narrows(region, precision))
         })
     }
@@ -211,4 +216,14 @@ fn about_speed(format: Format, target: Target) -> Option<String> {
         _ => Format::F32,
     };
     Some(format!("on {}, {} is no faster than {}", target.name(), format.name(), no_faster_than.name()))
+}
+
+fn about_speed_on_gpu(format: Format, gpu: Abilities) -> Option<String> {
+    match (format, format.on_gpu(gpu)) {
+        (Format::F32, _) => None,
+        (_, Format::Fp16) if gpu.tensor_cores => None,
+        (Format::Auto, _) => Some("this GPU has no tensor cores that schwann can use, so auto keeps to f32".into()),
+        (_, Format::F32) => Some(format!("a GPU is no faster in {}, so its products stay in f32", format.name())),
+        _ => Some(format!("on this GPU, {} halves the weights but multiplies no faster than f32", format.name())),
+    }
 }

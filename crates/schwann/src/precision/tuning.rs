@@ -58,7 +58,7 @@ impl Tuner<'_> {
             speedup: self.speedup(&model)?,
             worst_layers: worst.collect(),
             max_error: budget,
-            isa: model.host.machine.isa.target().name().into(),
+            isa: model.host.processor(),
             release: crate::VERSION.into(),
         };
         Ok((model, accuracy))
@@ -113,7 +113,8 @@ impl Tuner<'_> {
             .bind(&self.wide.inputs, inputs)
             .map_or_else(|_| Sizes::default(), |(_, sizes)| sizes);
         let size = |dim: &Dim| dim.eval(&sizes).map_or(unknown as f64, |size| size as f64);
-        let format = |layer: &Layer| precision.format_of(layer, self.wide.host.machine.isa.target());
+        let format =
+            |layer: &Layer| precision.format_of(layer, self.wide.host.machine.isa.target(), self.wide.host.gpu());
         list_layers(&self.wide.usual.graph, &format, &size, &mut layers);
 
         for layer in layers.values_mut() {

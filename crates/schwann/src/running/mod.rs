@@ -131,16 +131,24 @@ impl Model {
         paging: Paging,
     ) -> Result<Outputs, Error> {
         let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
-        let (variant, Control { state, outputs, limits, .. }) = (self.variant_for(&inputs, &sizes)?, control);
+        let (variant, Control { state, mirrors, outputs, limits, .. }) = (self.variant_for(&inputs, &sizes)?, control);
         let mut times = Profiler::is_any_open().then(Vec::new);
-        let control =
-            Control { workspaces: None, state: &mut *state, outputs, times: times.as_mut(), limits, finds_nan: false };
+        let control = Control {
+            workspaces: None,
+            state: &mut *state,
+            mirrors: &mut *mirrors,
+            outputs,
+            times: times.as_mut(),
+            limits,
+            finds_nan: false,
+        };
         let results = variant.run(&inputs, &sizes, control, paging).map_err(|error| self.failure(&inputs, error))?;
         times.iter().for_each(|calls| self.record(language::phase(self, &inputs), calls));
         if self.conduct.checks_nan
             && let Some(output) = results.iter().position(Datum::has_nan)
         {
-            let cause = self.cause_of_nan(&variant, &inputs, &sizes, Control { state, limits, ..Control::default() });
+            let cause =
+                self.cause_of_nan(&variant, &inputs, &sizes, Control { state, mirrors, limits, ..Control::default() });
             return Err(Cause::NotANumber { output: self.outputs[output].name.clone(), cause }.into());
         }
         let (graph, results) = (&self.definition.graph, self.outputs.iter().zip(results));

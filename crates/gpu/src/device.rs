@@ -1,0 +1,184 @@
+//! An open GPU, and how its failures become errors.
+
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Once, OnceLock, mpsc};
+use std::time::Duration;
+
+use bytes::Bytes;
+use schwann_compiler::{Abilities, Segment};
+use schwann_ir::EvalError;
+use schwann_runtime::{Allocation, Device, Limits, Loaded};
+
+use crate::adapter::{FORKED, TensorCores, is_forked};
+use crate::memory::{Memory, Uploads};
+use crate::pipeline::Pipelines;
+use crate::segment::LoadedSegment;
+
+pub(crate) struct Gpu {
+    pub name: String,
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub abilities: Abilities,
+    pub tensor_cores: Option<TensorCores>,
+    pub limits: wgpu::Limits,
+    /// The most bytes in one binding. It is a power of two.
+    pub part_len: usize,
+    pub pipelines: Pipelines,
+    pub uploads: Uploads,
+    /// Why it was lost.
+    lost: Arc<OnceLock<String>>,
+}
+
+impl Gpu {
+    pub fn new(
+        name: String,
+        (device, queue): (wgpu::Device, wgpu::Queue),
+        abilities: Abilities,
+        tensor_cores: Option<TensorCores>,
+        binding_len: Option<usize>,
+    ) -> Self {
+        let (lost, limits) = (Arc::new(OnceLock::new()), device.limits());
+        let reason = lost.clone();
+        device.set_device_lost_callback(move |_, message| _ = reason.set(message));
+        let largest = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) as usize;
+        let part_len = 1 << binding_len.map_or(largest, |len| len.min(largest)).ilog2();
+        let (pipelines, uploads) = Default::default();
+        Self { name, device, queue, abilities, tensor_cores, limits, part_len, pipelines, uploads, lost }
+    }
+
+    /// `problem` follows the device's name.
+    pub fn error(&self, problem: impl std::fmt::Display) -> EvalError {
+        EvalError::Gpu(format!("`{}` {problem}", self.name))
+    }
+
+    pub fn out_of_memory(&self) -> EvalError {
+        self.error("has too little free memory; use smaller inputs, narrower `weights` or fewer `cache_tokens`, or the device `cpu`")
+    }
+
+    /// Fails if it can no longer be used.
+    pub fn check(&self) -> Result<(), EvalError> {
+        match self.lost.get() {
+            _ if is_forked() => Err(EvalError::Gpu(FORKED.into())),
+            Some(reason) => Err(self.error(format_args!(
+                "was lost{}: its driver was reset, or a run took too long for it; load the model again",
+                if reason.is_empty() { String::new() } else { format!(" ({reason})") }
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Does `work`, and fails with the cause of whatever goes wrong in it. Every call of wgpu goes through here.
+    pub fn guarded<T>(&self, work: impl FnOnce() -> Result<T, EvalError>) -> Result<T, EvalError> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        self.check()?;
+        let scopes = [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let outcome = work();
+        let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        if !errors.is_empty() || outcome.is_err() {
+            // A loss is announced only to whoever polls.
+            _ = self.poll(wgpu::PollType::Poll);
+        }
+        self.check()?;
+        match (errors.first(), outcome) {
+            (Some(wgpu::Error::OutOfMemory { .. }), _) => Err(self.out_of_memory()),
+            (_, Err(error)) if error == self.out_of_memory() => Err(error),
+            (Some(error), _) => {
+                Err(self.error(format_args!("has refused its work, which is a bug of schwann or the driver: {error}")))
+            }
+            (None, outcome) => outcome,
+        }
+    }
+
+    /// Whether it did not time out.
+    ///
+    /// wgpu panics if the device is lost meanwhile. That is no bug, so it is caught, and kept from the process's panic hook.
+    fn poll(&self, how: wgpu::PollType) -> Result<bool, EvalError> {
+        thread_local!(static IS_POLLING: Cell<bool> = const { Cell::new(false) });
+        static HOOK: Once = Once::new();
+        HOOK.call_once(|| {
+            let usual = panic::take_hook();
+            panic::set_hook(Box::new(move |panic| _ = (!IS_POLLING.get()).then(|| usual(panic))));
+        });
+        IS_POLLING.set(true);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.device.poll(how)));
+        IS_POLLING.set(false);
+        if outcome.is_err() {
+            self.lost.get_or_init(String::new);
+        }
+        self.check().map(|()| !matches!(outcome, Ok(Err(wgpu::PollError::Timeout))))
+    }
+
+    pub fn buffer(&self, len: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
+        // A binding cannot be empty.
+        let size = len.max(1).next_multiple_of(16) as u64;
+        self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+    }
+
+    /// One that the host can read what is copied into.
+    pub fn outbox(&self, len: usize) -> wgpu::Buffer {
+        self.buffer(len, wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST)
+    }
+
+    pub fn encoder(&self) -> wgpu::CommandEncoder {
+        self.device.create_command_encoder(&Default::default())
+    }
+
+    /// Submits `encoder`, waits for it, and shows `read` the start of each of the `outboxes`. After an error those are of
+    /// no more use.
+    pub fn complete<T>(
+        &self,
+        encoder: wgpu::CommandEncoder,
+        outboxes: &[&wgpu::Buffer],
+        limits: &Limits,
+        read: impl FnOnce(&[wgpu::BufferView]) -> T,
+    ) -> Result<T, EvalError> {
+        /// How often the limits are looked at.
+        const PATIENCE: Duration = Duration::from_millis(20);
+        let submission = self.queue.submit([encoder.finish()]).ok_or_else(|| self.error("has taken no work"))?;
+        let (sender, mapped) = mpsc::channel();
+        for outbox in outboxes {
+            let sender = sender.clone();
+            outbox.map_async(wgpu::MapMode::Read, .., move |outcome| _ = sender.send(outcome));
+        }
+        drop(sender);
+        let wait = || wgpu::PollType::Wait { submission_index: Some(submission.clone()), timeout: Some(PATIENCE) };
+        while !self.poll(wait())? {
+            limits.check()?;
+        }
+        let unreadable = |error: &dyn std::error::Error| self.error(format_args!("gave no results: {error}"));
+        // Another thread may be the one that polled, and still be calling back.
+        loop {
+            match mapped.recv_timeout(PATIENCE) {
+                Ok(outcome) => outcome.map_err(|error| unreadable(&error))?,
+                Err(mpsc::RecvTimeoutError::Disconnected) => break,
+                Err(mpsc::RecvTimeoutError::Timeout) => _ = self.poll(wgpu::PollType::Poll)?,
+            }
+        }
+        let views = outboxes.iter().map(|outbox| outbox.get_mapped_range(..)).collect::<Result<Vec<_>, _>>();
+        let result = read(&views.map_err(|error| unreadable(&error))?);
+        outboxes.iter().for_each(|outbox| outbox.unmap());
+        Ok(result)
+    }
+}
+
+/// A GPU, as the runtime has it.
+pub(crate) struct Handle(pub Arc<Gpu>);
+
+impl Device for Handle {
+    fn name(&self) -> String {
+        self.0.name.clone()
+    }
+
+    fn abilities(&self) -> Abilities {
+        self.0.abilities
+    }
+
+    fn allocate(&self, len: usize) -> Result<Arc<dyn Allocation>, EvalError> {
+        Ok(Memory::new(&self.0, len)?)
+    }
+
+    fn load(&self, segment: &Segment, contents: &[Option<Bytes>]) -> Result<Box<dyn Loaded>, EvalError> {
+        Ok(Box::new(self.0.guarded(|| LoadedSegment::new(&self.0, segment, contents))?))
+    }
+}

@@ -1,0 +1,16 @@
+//! Runs segments on a GPU, through wgpu.
+//!
+//! No driver is loaded before [`adapters`] or [`open`] is called. A segment's steps become shaders once, its weights stay on
+//! the device, and a run is one submission.
+
+mod adapter;
+mod device;
+mod fault;
+mod memory;
+mod pipeline;
+mod segment;
+mod shaders;
+mod slots;
+mod timing;
+
+pub use adapter::{Adapter, Error, Restrictions, adapters, open, open_restricted};

@@ -1,0 +1,160 @@
+//! Memory of a GPU. What is larger than one binding comes in parts, among which shaders choose at each access.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use schwann_ir::EvalError;
+use schwann_runtime::{Allocation, Limits};
+use wgpu::BufferUsages;
+
+use crate::device::Gpu;
+
+/// What goes through the host's staging memory at a time.
+const TRANSFER: usize = 64 << 20;
+const WORD: usize = size_of::<u32>();
+
+pub(crate) struct Memory {
+    gpu: Arc<Gpu>,
+    /// No other memory ever has it.
+    pub id: u64,
+    pub len: usize,
+    pub parts: Vec<wgpu::Buffer>,
+    /// If it holds weights: those, whose address must not be given to others meanwhile.
+    _source: Option<Bytes>,
+}
+
+/// The weights that are on a GPU, by their place in the host's memory. So all plans of a model share them.
+#[derive(Default)]
+pub(crate) struct Uploads(Mutex<HashMap<Range<usize>, Weak<Memory>>>);
+
+impl Memory {
+    /// It holds zeros.
+    pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>, EvalError> {
+        Self::holding(gpu, len, None)
+    }
+
+    /// A copy of `bytes`, which others may have too.
+    pub fn of_constant(gpu: &Arc<Gpu>, bytes: &Bytes) -> Result<Arc<Self>, EvalError> {
+        let (place, mut uploads) = (bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len(), gpu.uploads.0.lock());
+        if let Some(known) = uploads.get(&place).and_then(Weak::upgrade) {
+            return Ok(known);
+        }
+        let memory = Self::holding(gpu, bytes.len(), Some(bytes.clone()))?;
+        memory.write(bytes)?;
+        if uploads.len() == uploads.capacity() {
+            uploads.retain(|_, known| known.strong_count() > 0);
+        }
+        uploads.insert(place, Arc::downgrade(&memory));
+        Ok(memory)
+    }
+
+    fn holding(gpu: &Arc<Gpu>, len: usize, source: Option<Bytes>) -> Result<Arc<Self>, EvalError> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let count = Self::parts_for(gpu, len);
+        if count >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
+            return Err(gpu.error(format_args!("cannot address a tensor of {len} bytes; use smaller inputs")));
+        }
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let part = |part: usize| gpu.guarded(|| Ok(gpu.buffer((len - part * gpu.part_len).min(gpu.part_len), usage)));
+        let (id, parts) = (IDS.fetch_add(1, Ordering::Relaxed), (0..count).map(part).collect::<Result<_, _>>()?);
+        Ok(Arc::new(Self { gpu: gpu.clone(), id, len, parts, _source: source }))
+    }
+
+    /// The bindings that `len` bytes take.
+    pub fn parts_for(gpu: &Gpu, len: usize) -> usize {
+        len.div_ceil(gpu.part_len).max(1)
+    }
+
+    /// Cuts `bytes` into stretches that lie in one part and are at most `most` long: that part, the offset there, and the
+    /// stretch.
+    fn stretches(
+        &self,
+        mut bytes: Range<usize>,
+        most: usize,
+    ) -> impl Iterator<Item = (&wgpu::Buffer, u64, Range<usize>)> {
+        std::iter::from_fn(move || {
+            let (part, offset) = (bytes.start / self.gpu.part_len, bytes.start % self.gpu.part_len);
+            let stretch = bytes.start..bytes.start + bytes.len().min(most).min(self.gpu.part_len - offset);
+            bytes.start = stretch.end;
+            (!stretch.is_empty()).then(|| (&self.parts[part], offset as u64, stretch))
+        })
+    }
+
+    /// Replaces its start, before the next submission.
+    pub fn enqueue(&self, bytes: &[u8]) -> Result<(), EvalError> {
+        for (part, offset, stretch) in self.stretches(0..bytes.len(), TRANSFER) {
+            let (words, rest) = bytes[stretch.clone()].as_chunks::<WORD>();
+            if !words.is_empty() {
+                self.gpu.queue.write_buffer(part, offset, words.as_flattened());
+            }
+            if !rest.is_empty() {
+                let last: [u8; WORD] = std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0));
+                self.gpu.queue.write_buffer(part, offset + size_of_val(words) as u64, &last);
+            }
+            if stretch.len() == TRANSFER {
+                self.gpu.complete(self.gpu.encoder(), &[], &Limits::default(), |_| ())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies some of its `bytes`, which start on a word, to `other` at `start`.
+    pub fn copy_to(&self, encoder: &mut wgpu::CommandEncoder, bytes: Range<usize>, other: &wgpu::Buffer, start: usize) {
+        for (part, offset, stretch) in self.stretches(bytes.start..bytes.end.next_multiple_of(WORD), usize::MAX) {
+            let to = start + stretch.start - bytes.start;
+            encoder.copy_buffer_to_buffer(part, offset, other, to as u64, stretch.len() as u64);
+        }
+    }
+}
+
+impl Allocation for Memory {
+    fn write(&self, bytes: &[u8]) -> Result<(), EvalError> {
+        // The staging memory is given back only by a submission.
+        const WORTH_WAITING: usize = 1 << 20;
+        self.gpu.guarded(|| {
+            self.enqueue(bytes)?;
+            let wait = || self.gpu.complete(self.gpu.encoder(), &[], &Limits::default(), |_| ());
+            if bytes.len() >= WORTH_WAITING { wait() } else { Ok(()) }
+        })
+    }
+
+    fn read(&self, bytes: &mut [u8]) -> Result<(), EvalError> {
+        self.gpu.guarded(|| {
+            let outbox = self.gpu.outbox(bytes.len().min(TRANSFER));
+            for (start, chunk) in (0..).step_by(TRANSFER).zip(bytes.chunks_mut(TRANSFER)) {
+                let (mut encoder, len) = (self.gpu.encoder(), chunk.len());
+                self.copy_to(&mut encoder, start..start + len, &outbox, 0);
+                self.gpu.complete(encoder, &[&outbox], &Limits::default(), |views| {
+                    chunk.copy_from_slice(&views[0][..len])
+                })?;
+            }
+            Ok(())
+        })
+    }
+
+    fn copy_within(&self, pairs: &[[usize; 2]], len: usize) -> Result<(), EvalError> {
+        self.gpu.guarded(|| {
+            // A buffer cannot be copied into itself.
+            let (mut encoder, between) =
+                (self.gpu.encoder(), self.gpu.buffer(len, BufferUsages::COPY_SRC | BufferUsages::COPY_DST));
+            for &[from, to] in pairs {
+                self.copy_to(&mut encoder, from..from + len, &between, 0);
+                for (part, offset, stretch) in self.stretches(to..to + len, usize::MAX) {
+                    encoder.copy_buffer_to_buffer(
+                        &between,
+                        (stretch.start - to) as u64,
+                        part,
+                        offset,
+                        stretch.len() as u64,
+                    );
+                }
+            }
+            self.gpu.queue.submit([encoder.finish()]);
+            Ok(())
+        })
+    }
+}

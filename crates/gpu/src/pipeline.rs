@@ -1,0 +1,74 @@
+//! Compiled shaders. Steps with the same text share one.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use schwann_ir::EvalError;
+use wgpu::BufferBindingType;
+
+use crate::device::Gpu;
+use crate::shaders::Program;
+
+pub(crate) struct Pipeline {
+    pub compute: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+}
+
+/// Those of a GPU, by their text.
+#[derive(Default)]
+pub(crate) struct Pipelines(Mutex<HashMap<String, Weak<Pipeline>>>);
+
+impl Pipeline {
+    /// For buffers that come in so many `parts` each. Its bindings are the words, the fault, and then those.
+    pub fn of(gpu: &Gpu, program: &Program, parts: &[usize]) -> Result<Arc<Self>, EvalError> {
+        if parts.iter().sum::<usize>() >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
+            let problem = format_args!("cannot bind all operands of `{}` at once; use smaller inputs", program.name);
+            return Err(gpu.error(problem));
+        }
+        let (source, mut known) = (program.source(parts, gpu.part_len), gpu.pipelines.0.lock());
+        if let Some(pipeline) = known.get(&source).and_then(Weak::upgrade) {
+            return Ok(pipeline);
+        }
+        let pipeline = Arc::new(gpu.guarded(|| Ok(Self::compile(&gpu.device, &source, parts)))?);
+        if known.len() == known.capacity() {
+            known.retain(|_, pipeline| pipeline.strong_count() > 0);
+        }
+        known.insert(source, Arc::downgrade(&pipeline));
+        Ok(pipeline)
+    }
+
+    #[allow(unsafe_code)]
+    fn compile(device: &wgpu::Device, source: &str, parts: &[usize]) -> Self {
+        let storage =
+            (0..=parts.iter().sum()).map(|place: usize| BufferBindingType::Storage { read_only: place > parts[0] });
+        let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        };
+        let entries: Vec<_> = [BufferBindingType::Uniform].into_iter().chain(storage).zip(0..).map(entry).collect();
+        let layout =
+            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+        let whole = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[Some(&layout)], ..Default::default() };
+
+        let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
+        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+        // SAFETY: every loop counts up to a size below 2^31, or halves a range. A counter in each would keep drivers from
+        // unrolling it. Accesses are still checked.
+        let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
+        let compute = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: None,
+            layout: Some(&device.create_pipeline_layout(&whole)),
+            module: &module,
+            entry_point: None,
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: None,
+        });
+        Self { compute, layout }
+    }
+}

@@ -1,0 +1,140 @@
+// A workgroup takes QUERIES queries of one head and sequence through their keys, THREADS at a time, with a running softmax.
+// A thread scores one key, and then sums COLUMNS columns of the values. A vector holds four queries.
+
+const QUERIES = 4u * QUADS;
+const SLAB = 16u;
+const LOWEST = -3.4028234e38;
+
+var<workgroup> query_slab: array<vec4f, SLAB * QUADS>;
+var<workgroup> key_slab: array<f32, THREADS * (SLAB + 1u)>;
+var<workgroup> places: array<vec2u, THREADS>;
+var<workgroup> weights: array<vec4f, THREADS * QUADS>;
+var<workgroup> tops: array<vec4f, QUADS>;
+
+// This leaves enough tiles for each sequence, and can be searched.
+fn first_tile(sequence: u32) -> u32 { return query_offset(sequence) / QUERIES + sequence; }
+
+fn sequence_of(tile: u32) -> u32 {
+    var bounds = vec2(0u, sequences());
+    while bounds.y - bounds.x > 1u {
+        let middle = (bounds.x + bounds.y) / 2u;
+        bounds = select(vec2(bounds.x, middle), vec2(middle, bounds.y), first_tile(middle) <= tile);
+    }
+    return bounds.x;
+}
+
+fn fade4(x: vec4f) -> vec4f { return vec4(fade(x.x), fade(x.y), fade(x.z), fade(x.w)); }
+
+// The dot products of this thread's key with the queries from `rows.x` up to `rows.y`.
+fn products(head: u32, rows: vec2u, thread: u32) -> array<vec4f, QUADS> {
+    var sums = array<vec4f, QUADS>();
+    for (var first = 0u; first < depth(); first += SLAB) {
+        // Neighbours read along the depth.
+        let d = min(first + thread % SLAB, depth() - 1u);
+        let exists = first + thread % SLAB < depth();
+        workgroupBarrier();
+        for (var j = thread / SLAB; j < THREADS; j += THREADS / SLAB) {
+            key_slab[j * (SLAB + 1u) + thread % SLAB] = select(0.0, key(head, places[j].x, places[j].y, d), exists);
+        }
+        for (var quad = thread / SLAB; quad < QUADS; quad += THREADS / SLAB) {
+            let row = min(rows.x + 4u * quad + vec4(0u, 1u, 2u, 3u), vec4(rows.y - 1u));
+            let four = vec4(query(head, row.x, d), query(head, row.y, d), query(head, row.z, d), query(head, row.w, d));
+            query_slab[thread % SLAB * QUADS + quad] = select(vec4f(), four, exists);
+        }
+        workgroupBarrier();
+        for (var along = 0u; along < SLAB; along++) {
+            let own = key_slab[thread * (SLAB + 1u) + along];
+            for (var quad = 0u; quad < QUADS; quad++) {
+                sums[quad] += query_slab[along * QUADS + quad] * own;
+            }
+        }
+    }
+    return sums;
+}
+
+// The score of key `j` of a sequence that has `count`, for the query in `row`. That is `behind` its last.
+fn score(head: u32, row: u32, behind: u32, first_key: u32, j: u32, count: u32, product: f32) -> f32 {
+    let added = bias(head, row, first_key + min(j, count - 1u));
+    let biased = select(product * scale() + added, added, MASKING && added < -1e30);
+    return select(-infinity(), biased, j + select(0u, behind, CAUSAL) < count);
+}
+
+fn work(group: u32, thread: u32) {
+    check_tables(group, thread);
+    let tile = group % tiles();
+    let first_column = group / tiles() % parts() * COLUMNS * THREADS + thread;
+    let head = group / tiles() / parts();
+    let sequence = sequence_of(tile);
+    let end = min(query_offset(sequence + 1u), queries());
+    let first_row = query_offset(sequence) + (tile - first_tile(sequence)) * QUERIES;
+    if first_row >= end {
+        return;
+    }
+    let count = min(key_offset(sequence + 1u) - key_offset(sequence), keys());
+    let unseen = select(0u, end - min(first_row + QUERIES, end), CAUSAL);
+    let seen = count - min(unseen, count);
+
+    var top: array<vec4f, QUADS>;
+    var totals: array<vec4f, QUADS>;
+    var sums: array<array<vec4f, QUADS>, COLUMNS>;
+    for (var quad = 0u; quad < QUADS; quad++) {
+        top[quad] = vec4(LOWEST);
+    }
+    if thread < QUADS {
+        tops[thread] = vec4(LOWEST);
+    }
+    for (var first = 0u; first < seen; first += THREADS) {
+        let taken = min(THREADS, seen - first);
+        places[thread] = place_of(sequence, min(first + thread, seen - 1u));
+        var scores = products(head, vec2(first_row, end), thread);
+        for (var quad = 0u; quad < QUADS; quad++) {
+            for (var i = 0u; i < 4u; i++) {
+                let row = min(first_row + 4u * quad + i, end - 1u);
+                scores[quad][i] = score(head, row, end - 1u - row, first_key(sequence), first + thread, count, scores[quad][i]);
+            }
+            weights[thread * QUADS + quad] = scores[quad];
+        }
+        workgroupBarrier();
+        if thread < QUADS {
+            var highest = tops[thread];
+            for (var j = 0u; j < taken; j++) {
+                highest = max(highest, weights[j * QUADS + thread]);
+            }
+            tops[thread] = highest;
+        }
+        workgroupBarrier();
+        for (var quad = 0u; quad < QUADS; quad++) {
+            let kept = fade4(top[quad] - tops[quad]);
+            top[quad] = tops[quad];
+            weights[thread * QUADS + quad] = fade4(scores[quad] - top[quad]);
+            totals[quad] *= kept;
+            for (var column = 0u; column < COLUMNS; column++) {
+                sums[column][quad] *= kept;
+            }
+        }
+        workgroupBarrier();
+        for (var j = 0u; j < taken; j++) {
+            for (var column = 0u; column < COLUMNS; column++) {
+                let own = value(head, places[j].x, places[j].y, min(first_column + column * THREADS, width() - 1u));
+                for (var quad = 0u; quad < QUADS; quad++) {
+                    sums[column][quad] += weights[j * QUADS + quad] * own;
+                }
+            }
+            for (var quad = 0u; quad < QUADS; quad++) {
+                totals[quad] += weights[j * QUADS + quad];
+            }
+        }
+        workgroupBarrier();
+    }
+
+    let empty = select(0.0, nan(), EMPTY_IS_NAN && keys() > 0u);
+    for (var column = 0u; column < COLUMNS; column++) {
+        for (var i = 0u; i < QUERIES; i++) {
+            let total = totals[i / 4u][i % 4u];
+            if first_row + i < end && first_column + column * THREADS < width() {
+                let result = select(sums[column][i / 4u][i % 4u] / total, empty, total == 0.0 || is_nan(total));
+                put(head, first_row + i, first_column + column * THREADS, result);
+            }
+        }
+    }
+}

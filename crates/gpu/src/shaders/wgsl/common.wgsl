@@ -1,0 +1,77 @@
+// What every shader has: faults, indices, and each element type as the bits that are stored.
+
+struct Fault {
+    count: atomic<u32>,
+    // Of the first: its step, its kind, an index as two words, and a size.
+    details: array<u32, 5>,
+}
+
+@group(0) @binding(1) var<storage, read_write> fault: Fault;
+
+fn fail(kind: u32, index: vec2u, size: u32) {
+    if atomicAdd(&fault.count, 1u) == 0u {
+        fault.details = array(words[0].x, kind, index.x, index.y, size);
+    }
+}
+
+// The entry that an int64 names among `size`. A negative one counts from the end. If there is none, it gives `size`.
+fn entry_of(index: vec2u, size: u32) -> u32 {
+    let entry = select(index.x, index.x + size, index.y != 0u);
+    if entry < size && (index.y == 0u || index.y == 0xffffffffu) {
+        return entry;
+    }
+    fail(INDEX_OUT_OF_RANGE, index, size);
+    return size;
+}
+
+// By the bits, since a driver may assume that no float is NaN.
+fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
+fn nan() -> f32 { return from_float32(0x7fc00000u); }
+fn infinity() -> f32 { return from_float32(0x7f800000u); }
+
+// A narrow type has its bits at the low end, and anything above them.
+fn from_float32(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn from_float16(bits: u32) -> f32 { return unpack2x16float(bits).x; }
+fn from_bfloat16(bits: u32) -> f32 { return bitcast<f32>(bits << 16u); }
+fn from_bool(bits: u32) -> bool { return (bits & 0xffu) != 0u; }
+fn from_int8(bits: u32) -> i32 { return extractBits(bitcast<i32>(bits), 0u, 8u); }
+fn from_int16(bits: u32) -> i32 { return extractBits(bitcast<i32>(bits), 0u, 16u); }
+fn from_int32(bits: u32) -> i32 { return bitcast<i32>(bits); }
+fn from_uint8(bits: u32) -> u32 { return bits & 0xffu; }
+fn from_uint16(bits: u32) -> u32 { return bits & 0xffffu; }
+fn from_uint32(bits: u32) -> u32 { return bits; }
+fn from_uint64(bits: vec2u) -> vec2u { return bits; }
+
+fn to_float32(x: f32) -> u32 { return bitcast<u32>(x); }
+fn to_bool(x: bool) -> u32 { return u32(x); }
+fn to_int8(x: i32) -> u32 { return bitcast<u32>(x); }
+fn to_int16(x: i32) -> u32 { return bitcast<u32>(x); }
+fn to_int32(x: i32) -> u32 { return bitcast<u32>(x); }
+fn to_uint8(x: u32) -> u32 { return x; }
+fn to_uint16(x: u32) -> u32 { return x; }
+fn to_uint32(x: u32) -> u32 { return x; }
+fn to_uint64(x: vec2u) -> vec2u { return x; }
+
+// Both round to the nearest, ties to even, which the built-in conversion does not promise.
+fn to_float16(x: f32) -> u32 {
+    let magnitude = bitcast<u32>(x) & 0x7fffffffu;
+    let normal = min((magnitude - 0x38000000u + 0xfffu + ((magnitude >> 13u) & 1u)) >> 13u, 0x7c00u);
+    let number = select(normal, u32(round(abs(x) * 16777216.0)), magnitude < 0x38800000u);
+    return ((bitcast<u32>(x) >> 16u) & 0x8000u) | select(number, 0x7e00u, is_nan(x));
+}
+
+fn to_bfloat16(x: f32) -> u32 {
+    let bits = bitcast<u32>(x);
+    return select(bits + 0x7fffu + ((bits >> 16u) & 1u), bits | 0x400000u, is_nan(x)) >> 16u;
+}
+
+fn larger(a: f32, b: f32) -> f32 { return select(max(a, b), nan(), is_nan(a) | is_nan(b)); }
+fn smaller(a: f32, b: f32) -> f32 { return select(min(a, b), nan(), is_nan(a) | is_nan(b)); }
+
+// A driver may make anything of a division by zero.
+fn quotient(a: f32, b: f32) -> f32 {
+    return select(a / b, a * from_float32(bitcast<u32>(b) | 0x7f800000u), (bitcast<u32>(b) << 1u) == 0u);
+}
+
+// e^x for x <= 0, where only the large results need to be accurate.
+fn fade(x: f32) -> f32 { return select(exp(x), 0.0, x < -87.0); }

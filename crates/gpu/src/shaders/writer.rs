@@ -1,0 +1,265 @@
+//! Puts a shader together.
+
+use std::fmt::Write;
+
+use schwann_compiler::View;
+use schwann_ir::{DType, Dim, Sizes};
+
+use super::elements::{self, register};
+use crate::fault::Kind;
+
+macro_rules! wgsl {
+    ($name:literal) => {
+        include_str!(concat!("wgsl/", $name, ".wgsl"))
+    };
+}
+pub(super) use wgsl;
+
+/// A shader but for the bindings of its buffers, and how to dispatch it.
+pub(crate) struct Program {
+    /// For profiles.
+    pub name: String,
+    /// The segment's buffers that it uses. It writes the first.
+    pub buffers: Vec<usize>,
+    /// Its uniform buffer, after the index of the step and the number of workgroups.
+    pub words: Vec<Word>,
+    pub workgroups: Dim,
+    /// It is only for sizes at which the first of these is at most the second.
+    pub limit: Option<[Dim; 2]>,
+    /// Its multiply-adds.
+    pub products: Dim,
+    writes_whole_words: bool,
+    code: String,
+}
+
+/// A number that a shader is told for each shape.
+#[derive(PartialEq)]
+pub(crate) enum Word {
+    Size(Dim),
+    /// The bits of an `int64` from this one on.
+    Bits(Dim, u32),
+}
+
+impl Word {
+    /// Those that come before a program's own.
+    pub const COMMON: usize = 2;
+
+    /// `None` if a shader's arithmetic could overflow with it.
+    pub fn value(&self, sizes: &Sizes) -> Option<u32> {
+        match self {
+            Self::Size(dim) => i32::try_from(dim.eval(sizes)?).ok().map(i32::cast_unsigned),
+            Self::Bits(dim, first) => Some((dim.eval(sizes)? >> first) as u32),
+        }
+    }
+}
+
+impl Program {
+    pub(super) fn limited(self, limit: [Dim; 2]) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+
+    /// The bytes of its uniform buffer.
+    pub fn uniform_len(&self) -> usize {
+        (Word::COMMON + self.words.len()).next_multiple_of(4) * size_of::<u32>()
+    }
+
+    /// The whole text, if its buffers come in so many `parts` each, which but for the last have `part_len` bytes.
+    pub fn source(&self, parts: &[usize], part_len: usize) -> String {
+        let (mut source, mut binding, words) = (self.code.clone(), 2, part_len / size_of::<u32>());
+        for (buffer, &parts) in parts.iter().enumerate() {
+            let is_atomic = buffer == 0 && !self.writes_whole_words;
+            let (access, word) =
+                (if buffer == 0 { "read_write" } else { "read" }, if is_atomic { "atomic<u32>" } else { "u32" });
+            let names: Vec<String> = (0..parts).map(|part| format!("buffer{buffer}_{part}")).collect();
+            for name in &names {
+                _ = writeln!(source, "@group(0) @binding({binding}) var<storage, {access}> {name}: array<{word}>;");
+                binding += 1;
+            }
+            // What `statement` does with word `i`.
+            let with_word = |statement: &dyn Fn(&str) -> String| {
+                let case = |(part, name)| (part, statement(&format!("{name}[i - {}u]", part * words)));
+                let mut cases = names.iter().enumerate().map(case).rev();
+                let last = cases.next().map(|(_, last)| last).unwrap_or_default();
+                cases.fold(last, |rest, (part, own)| {
+                    format!("if i < {}u {{ {own} }} else {{ {rest} }}", (part + 1) * words)
+                })
+            };
+            let load = with_word(&|word| {
+                if is_atomic { format!("return atomicLoad(&{word});") } else { format!("return {word};") }
+            });
+            _ = writeln!(source, "fn load{buffer}(i: u32) -> u32 {{ {load} }}");
+            if is_atomic {
+                let store = with_word(&|word| format!("atomicAnd(&{word}, ~mask); atomicOr(&{word}, bits & mask);"));
+                _ = writeln!(source, "fn store(i: u32, bits: u32, mask: u32) {{ {store} }}");
+            } else if buffer == 0 {
+                _ = writeln!(
+                    source,
+                    "fn store(i: u32, bits: u32) {{ {} }}",
+                    with_word(&|word| format!("{word} = bits;"))
+                );
+            }
+        }
+        source
+    }
+}
+
+pub(super) struct Writer {
+    name: String,
+    pub products: Dim,
+    /// Whether it needs `math.wgsl`.
+    pub has_math: bool,
+    pub has_int64: bool,
+    /// Whether it uses cooperative matrices, and so `subgroup`.
+    pub is_cooperative: bool,
+    code: String,
+    buffers: Vec<usize>,
+    words: Vec<Word>,
+    writes_whole_words: bool,
+}
+
+/// The same bits as unsigned integers, for what only moves them.
+pub(super) fn raw(view: &View) -> View {
+    let unsigned = [DType::U8, DType::U16, DType::U32, DType::U64];
+    View { dtype: unsigned[view.dtype.size().ilog2() as usize], ..view.clone() }
+}
+
+/// `i0: u32, i1: u32, ` and `i0, i1, `, for so many indices.
+pub(super) fn indices(count: usize) -> [String; 2] {
+    [": u32", ""].map(|ty| (0..count).map(|index| format!("i{index}{ty}, ")).collect())
+}
+
+impl Writer {
+    /// For a step that writes the buffer of `output`.
+    pub fn new(name: String, output: &View) -> Self {
+        Self {
+            name,
+            products: Dim::ZERO,
+            has_math: false,
+            has_int64: false,
+            is_cooperative: false,
+            code: String::new(),
+            buffers: vec![output.buffer],
+            words: Vec::new(),
+            writes_whole_words: output.dtype.size() >= size_of::<u32>(),
+        }
+    }
+
+    pub fn add(&mut self, code: impl AsRef<str>) {
+        self.code.extend([code.as_ref(), "\n"]);
+    }
+
+    pub fn constant(&mut self, name: &str, value: usize) {
+        self.add(format!("const {name} = {value}u;"));
+    }
+
+    pub fn flag(&mut self, name: &str, value: bool) {
+        self.add(format!("const {name} = {value};"));
+    }
+
+    /// Defines `name()`.
+    pub fn size(&mut self, name: &str, dim: &Dim) {
+        let value = self.number(dim);
+        self.add(format!("fn {name}() -> u32 {{ return {value}; }}"));
+    }
+
+    /// Likewise.
+    pub fn float(&mut self, name: &str, value: f64) {
+        self.add(format!("fn {name}() -> f32 {{ return {}; }}", elements::number(DType::F32, value)));
+    }
+
+    /// The two words of `dim`.
+    pub fn int64(&mut self, dim: &Dim) -> String {
+        let [low, high] = [0, 32].map(|first| self.word(Word::Bits(dim.clone(), first)));
+        format!("vec2({low}, {high})")
+    }
+
+    /// Defines `name(i0, i1, ..)`, an element of `view`. Each index counts through as many axes as its entry of `axes` says.
+    pub fn reader(&mut self, name: &str, view: &View, axes: &[usize]) {
+        let known = self.buffers.iter().position(|&buffer| buffer == view.buffer);
+        self.buffers.extend(known.is_none().then_some(view.buffer));
+        let load = format!("load{}", known.unwrap_or(self.buffers.len() - 1));
+        let bits = match view.dtype.size() {
+            4 => format!("{load}(at)"),
+            8 => format!("vec2({load}(2u * at), {load}(2u * at + 1u))"),
+            size => format!("{load}(at / {0}u) >> (at % {0}u * {1}u)", 4 / size, 8 * size),
+        };
+        let ([parameters, _], at, dtype) = (indices(axes.len()), self.address(view, axes), view.dtype);
+        self.add(format!(
+            "fn {name}({parameters}) -> {} {{ let at = {at}; return from_{dtype}({bits}); }}",
+            register(dtype)
+        ));
+    }
+
+    /// Defines `put(i0, i1, .., value)`.
+    pub fn output(&mut self, view: &View, axes: &[usize]) {
+        let store = match view.dtype.size() {
+            4 => "store(at, bits);".into(),
+            8 => "store(2u * at, bits.x); store(2u * at + 1u, bits.y);".into(),
+            // Other threads have the rest of the word.
+            size => {
+                let (count, width, mask) = (4 / size, 8 * size, (1 << (8 * size)) - 1);
+                format!("let shift = at % {count}u * {width}u; store(at / {count}u, bits << shift, {mask}u << shift);")
+            }
+        };
+        let ([parameters, _], at, dtype) = (indices(axes.len()), self.address(view, axes), view.dtype);
+        let value = register(dtype);
+        self.add(format!(
+            "fn put({parameters}value: {value}) {{ let at = {at}; let bits = to_{dtype}(value); {store} }}"
+        ));
+    }
+
+    /// The place of an element in its buffer. Negative strides wrap.
+    fn address(&mut self, view: &View, axes: &[usize]) -> String {
+        self.has_int64 |= view.dtype == DType::I64;
+        // Never compiled in, so that the slices of one tensor share their shader.
+        let mut terms = vec![if view.offset.is(0) { "0u".into() } else { self.word(Word::Size(view.offset.clone())) }];
+        let mut all = view.shape.iter().zip(&view.strides);
+        for (index, &count) in axes.iter().enumerate() {
+            let mut loops: Vec<(Dim, &Dim)> = Vec::new();
+            for (len, stride) in all.by_ref().take(count).filter(|(len, _)| !len.is(1)) {
+                match loops.last_mut() {
+                    Some(outer) if *outer.1 == len * stride => *outer = (&outer.0 * len, stride),
+                    _ => loops.push((len.clone(), stride)),
+                }
+            }
+            let mut rest = format!("i{index}");
+            for (place, (len, stride)) in loops.iter().enumerate().rev() {
+                // An empty axis is never read, and must not make a division by zero.
+                let len = if place == 0 { None } else { Some(self.number(if len.is(0) { &Dim::ONE } else { len })) };
+                if !stride.is(0) {
+                    let entry = len.as_ref().map_or(rest.clone(), |len| format!("{rest} % {len}"));
+                    terms.push(format!("{entry} * {}", self.number(stride)));
+                }
+                rest.extend(len.map(|len| format!(" / {len}")));
+            }
+        }
+        terms.join(" + ")
+    }
+
+    fn number(&mut self, dim: &Dim) -> String {
+        match dim.as_const().and_then(|value| i32::try_from(value).ok()) {
+            Some(value) => format!("{}u", value.cast_unsigned()),
+            None => self.word(Word::Size(dim.clone())),
+        }
+    }
+
+    fn word(&mut self, word: Word) -> String {
+        let place = self.words.iter().position(|known| *known == word).unwrap_or(self.words.len());
+        self.words.extend((place == self.words.len()).then_some(word));
+        format!("words[{}][{}]", (Word::COMMON + place) / 4, (Word::COMMON + place) % 4)
+    }
+
+    /// The kernel has defined `work(group, thread)`.
+    pub fn finish(mut self, threads: usize, workgroups: Dim) -> Program {
+        self.constant("THREADS", threads);
+        Kind::ALL.into_iter().for_each(|kind| self.constant(kind.name(), kind as usize));
+        let vectors = (Word::COMMON + self.words.len()).div_ceil(4);
+        self.add(format!("@group(0) @binding(0) var<uniform> words: array<vec4u, {vectors}>;"));
+        let main = if self.is_cooperative { wgsl!("cooperative_main") } else { wgsl!("main") };
+        let libraries = [(true, wgsl!("common")), (self.has_math, wgsl!("math")), (self.has_int64, wgsl!("int64"))];
+        let libraries = libraries.into_iter().filter_map(|(is_used, library)| is_used.then_some(library));
+        let Self { name, products, code, buffers, words, writes_whole_words, .. } = self;
+        let code = [main, &code].into_iter().chain(libraries).collect();
+        Program { name, buffers, words, workgroups, limit: None, products, writes_whole_words, code }
+    }
+}

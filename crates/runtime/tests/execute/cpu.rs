@@ -1,0 +1,57 @@
+//! What only the CPU promises.
+
+use schwann_ir::{DType, Dim, Tensor};
+use schwann_kernels::{Isa, Target};
+use schwann_runtime::Machine;
+
+use crate::harness::{Case, Sample};
+use crate::hosts;
+
+#[test]
+fn the_instruction_sets_that_are_tested() {
+    let names: Vec<&str> = Isa::available().into_iter().map(|isa| isa.target().name()).collect();
+    assert_eq!(names[0], "portable");
+    // Under an emulator the right answer is known.
+    if let Ok(best) = std::env::var("EXPECTED_ISA") {
+        return assert_eq!(names[names.len() - 1], best);
+    }
+    for missing in Target::ALL
+        .map(Target::name)
+        .into_iter()
+        .filter(|&name| name.starts_with("neon") == cfg!(target_arch = "aarch64") && !names.contains(&name))
+    {
+        // Written past the test harness, which would hide it.
+        std::io::Write::write_all(&mut std::io::stderr(), format!("NOT TESTED: this CPU lacks {missing}\n").as_bytes())
+            .unwrap();
+    }
+}
+
+#[test]
+fn a_row_does_not_depend_on_its_neighbours() {
+    let text = "fn(x: float32[n, 900], w: float32[900, 70]) {
+        product = matmul(x, w)
+        weights = softmax(product)
+        sums = reduce(product, reduction=sum, axes=[1])
+        return weights = weights, sums = sums
+    }";
+    let case = Case::new(0);
+    let [x, w] = [[300_i64, 900], [900, 70]].map(|shape| case.random(DType::F32, &shape.map(Dim::from)));
+    for isa in Isa::available() {
+        let first_rows = [1, 5, 300].map(|rows| {
+            let x = Tensor::from_bytes(DType::F32, &[rows, 900], x.bytes().slice(..rows * 3600)).unwrap();
+            let sample = Sample::parse(text, vec![x, w.clone()]);
+            let outputs = sample.executable(Machine { isa, threads: 2 }).run(&sample.inputs, &sample.sizes).unwrap();
+            let first_row = |tensor: &Tensor| tensor.bytes().slice(..tensor.bytes().len() / rows);
+            outputs.iter().map(|output| first_row(output.tensor().unwrap())).collect::<Vec<_>>()
+        });
+        assert!(first_rows.iter().all(|rows| *rows == first_rows[0]), "{isa:?}");
+    }
+}
+
+#[test]
+fn the_callers_float_mode_is_restored() {
+    let sample =
+        Sample::parse("fn(x: float32[n]) { y = neg(x) return y = y }", vec![Tensor::new(&[1], vec![1.0_f32]).unwrap()]);
+    sample.executable(hosts::best(1)).run(&sample.inputs, &sample.sizes).unwrap();
+    assert!((std::hint::black_box(f32::MIN_POSITIVE) / 4.0).is_subnormal());
+}
