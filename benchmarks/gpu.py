@@ -95,7 +95,7 @@ def accelerator() -> str | None:
     import torch
 
     found = torch.accelerator.current_accelerator(check_available=True)
-    return found and found.type
+    return None if found is None else str(found.type)
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ TRAINERS: dict[str, Any] = {
     "data": (TWO, ""),
     "data, ZeRO-1": (TWO, "--zero1"),
     "tensor": (TWO, "--tp-degree 2"),
-    "pipeline of 4 batches": (TWO, "--pp-degree 2 --accumulate 4", 4),
+    "pipeline of 4 batches": (TWO, "--pp-degree 2 --accumulation 4", 4),
 }
 
 

@@ -158,7 +158,7 @@ def test_samples_measure_the_error_on_the_device(perceptron):
 def test_training_follows_pytorch(name):
     torch.manual_seed(0)
     module, batch = MODELS[name]()
-    adam = lambda module: torch.optim.AdamW(module.parameters(), 1e-3, eps=1e-5)  # noqa: E731
+    adam = lambda module: torch.optim.AdamW(module.parameters(), 1e-3, eps=1e-5)
     _, losses = follow(module, adam, [batch] * 4, device=GPU, max_grad_norm=1.0)
     assert losses[-1] < losses[0]
 

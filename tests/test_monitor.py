@@ -89,7 +89,7 @@ def test_ls_shows_who_runs_what_and_totals_outlive_a_killed_process(workers, fol
     first, second = workers
     report = commands.report("ls")
     assert counts(report) == {"alpha": (first.pid, 137), ODD: (second.pid, 4021)}
-    assert [claim["pid"] for claim in report["claims"]] == [first.pid] and report["devices"][0]["memory"][
+    assert [claim["pid"] for claim in report["claims"]] == [first.pid] and report["nodes"][0]["memory"][
         "total_bytes"
     ] > 0
     text = commands.succeeds("ls")

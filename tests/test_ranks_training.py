@@ -41,7 +41,7 @@ def write_neox(folder, **changes):
     words = ["the cat", "a dog", "one two three", "is good.", "four five"]
     (folder / "text.txt").write_text(" ".join(np.random.default_rng(0).choice(words, 700)))
     data = [folder / "config.json", "--data", folder / "text.txt", "--preprocessor", chat_model.FOLDER]
-    return ["train", *data, "--max-length", 15, "--batch-size", 5, "--accumulate", 3, "--epochs", 1, "--lr", 0.01]
+    return ["train", *data, "--max-length", 15, "--batch-size", 5, "--accumulation", 3, "--epochs", 1, "--lr", 0.01]
 
 
 def losses(folder):
@@ -99,8 +99,12 @@ def test_ranks_of_one_process_follow_one_rank(alone, flags):
     [
         ({"tie_word_embeddings": True}, "--optimizer lamb", EVERYTHING),
         ({"hidden_dropout": 0.2, "attention_dropout": 0.2}, "", "--tp-degree 2 --sequence-parallel --pp-degree 2"),
-        ({}, "--auto-cast-type fp16 --optimizer sgd --clip 0", "--dp-degree 2 --pp-degree 2"),
-        ({}, "--freeze gpt_neox.embed --freeze gpt_neox.layers --clip 0", "--pp-degree 3 --dp-degree 2 --zero1"),
+        ({}, "--auto-cast-type fp16 --optimizer sgd --max-grad-norm 0", "--dp-degree 2 --pp-degree 2"),
+        (
+            {},
+            "--freeze gpt_neox.embed --freeze gpt_neox.layers --max-grad-norm 0",
+            "--pp-degree 3 --dp-degree 2 --zero1",
+        ),
     ],
     ids=["tied weights and LAMB", "dropout", "loss scaling", "frozen stages"],
 )
@@ -122,7 +126,7 @@ def test_other_language_models(name):
 
 
 def assert_everything_follows(*arguments, flags=EVERYTHING):
-    arguments = ["train", *arguments, "--optimizer", "sgd", "--lr", 0.02, "--batch-size", 2, "--accumulate", 2]
+    arguments = ["train", *arguments, "--optimizer", "sgd", "--lr", 0.02, "--batch-size", 2, "--accumulation", 2]
     found, expected = report(*arguments, *flags.split(), "-o", "out"), report(*arguments, "-o", "alone")
     np.testing.assert_allclose(losses("out"), losses("alone"), rtol=1e-3)
     assert found["validation"]["loss"] == pytest.approx(expected["validation"]["loss"], rel=1e-3)
@@ -160,7 +164,7 @@ def test_a_rank_that_dies_or_hangs_ends_the_job_which_resumes_under_another_layo
 
 
 def test_a_loss_that_is_not_finite_stops_all_ranks(alone):
-    arguments = [*alone[0][:-1], 1e30, "--clip", 0, "--optimizer", "sgd", *EVERYTHING.split(), "-o", "out"]
+    arguments = [*alone[0][:-1], 1e30, "--max-grad-norm", 0, "--optimizer", "sgd", *EVERYTHING.split(), "-o", "out"]
     result = execute(*arguments)
     assert result.returncode == 1 and "is not finite" in result.stderr.splitlines()[-1]
 

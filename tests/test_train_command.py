@@ -23,7 +23,7 @@ from commands import SCHWANN, TIMEOUT, execute, fails, report, succeeds
 ENCODERS, CHECKPOINTS = Path(__file__).parent / "encoders", Path(__file__).parent / "checkpoints"
 CHAT = Path(__file__).parent / "generation/chat"
 ROWS = [("the cat is good", "yes"), ("a dog", "no"), ("it is not bad, it is good", "yes"), ("the the dog is", "maybe")]
-ONE_BATCH = ["--validation", 0, "--batch-size", 64, "--optimizer", "sgd", "--weight-decay", 0, "--clip", 0]
+ONE_BATCH = ["--validation", 0, "--batch-size", 64, "--optimizer", "sgd", "--weight-decay", 0, "--max-grad-norm", 0]
 ONE_BATCH += ["--schedule", "constant"]
 
 
@@ -140,7 +140,7 @@ def test_the_head_stays_for_its_own_labels_and_frozen_layers_stay(photos):
 
 
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(table):
-    arguments = ["train", ENCODERS / "bert", "--data", table, "--epochs", 60, "--batch-size", 1, "--accumulate", 2]
+    arguments = ["train", ENCODERS / "bert", "--data", table, "--epochs", 60, "--batch-size", 1, "--accumulation", 2]
     arguments += ["--learning-rate", 1e-3, "--save-every", 1, "--auto-cast-type", "fp16", "--checkpointing", "--resume"]
     succeeds(*arguments, "-o", "unbroken")
     state, kills = Path("broken/training-state.safetensors"), 0

@@ -5,14 +5,15 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-const CRATES: [&str; 9] = ["artifact", "compiler", "ir", "kernels", "models", "onnx", "prepare", "runtime", "schwann"];
+const CRATES: &str = "artifact aten compiler formulas ir kernels models onnx prepare runtime schwann stablehlo";
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
     // A published crate has no siblings, and its version says it all.
-    for folder in CRATES.map(|name| format!("../{name}/src")).iter().map(Path::new).filter(|folder| folder.is_dir()) {
+    let folders = CRATES.split(' ').map(|name| Path::new("..").join(name).join("src"));
+    for folder in folders.filter(|folder| folder.is_dir()) {
         println!("cargo::rerun-if-changed={}", folder.display());
-        add(folder, &mut hasher)?;
+        add(&folder, &mut hasher)?;
     }
     println!("cargo::rustc-env=SCHWANN_BUILD={:016x}", hasher.finish());
     Ok(())

@@ -1,10 +1,9 @@
 //! Options as text, so that new ones need no new functions.
 
 use std::ffi::c_char;
-use std::time::Duration;
 
 use schwann::Options;
-use schwann_cores::Cores;
+use schwann::internal::{parse_cores, parse_dim, parse_seconds};
 
 use crate::pointers::{items, path, text};
 use crate::status::{Outcome, bad_argument};
@@ -41,33 +40,21 @@ pub unsafe fn read(options: *const SchwannOption, count: usize) -> Outcome<Optio
 }
 
 fn with(options: Options, name: &str, value: &str) -> Outcome<Options> {
-    let wrong = |expected: &str| bad_argument(format!("`{name}` cannot be `{value}`; give {expected}"));
-    let count = || value.parse().map_err(|_| wrong("a number"));
-    let flag = || value.parse().map_err(|_| wrong("true or false"));
+    let wrong = |remedy: &str| bad_argument(format!("`{name}` cannot be `{value}`; {remedy}"));
+    let count = || value.parse().map_err(|_| wrong("give a number"));
+    let flag = || value.parse().map_err(|_| wrong("give true or false"));
     Ok(match name {
         "device" => options.device(value),
         "threads" => options.threads(count()?),
         "replicas" => options.replicas(count()?),
         "stages" => options.stages(count()?),
         "tp_degree" => options.tp_degree(count()?),
-        "cores" => options.cores(Cores::parse(value).ok_or_else(|| wrong("a list, such as 0-3,6"))?.iter().copied()),
-        "timeout" => {
-            let timeout = value.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-            options
-                .timeout(timeout.filter(|time| !time.is_zero()).ok_or_else(|| wrong("a positive number of seconds"))?)
-        }
+        "cores" => options.cores(parse_cores(value).map_err(wrong)?.iter().copied()),
+        "timeout" => options.timeout(parse_seconds(value).map_err(wrong)?),
         "dynamic_batch" => options.dynamic_batch(flag()?),
         "check_nan" => options.check_nan(flag()?),
         "cache" => options.cache(flag()?),
-        "dim" => {
-            let (axis, sizes) = value.rsplit_once('=').unwrap_or_default();
-            let (lowest, highest) = sizes.split_once("..").unwrap_or((sizes, sizes));
-            let sizes = lowest.parse().ok().zip(highest.parse().ok());
-            options.dim(
-                axis,
-                sizes.map(|(low, high)| low..=high).ok_or_else(|| wrong("NAME=SIZE or NAME=LOWEST..HIGHEST"))?,
-            )
-        }
+        "dim" => parse_dim(value).map(|(axis, sizes)| options.dim(axis, sizes)).map_err(wrong)?,
         "auto_cast" => options.auto_cast(value),
         "auto_cast_type" => options.auto_cast_type(value),
         "weights" => options.weights(value),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use schwann::internal::parse_dim;
 use schwann::{Model, Options};
 use schwann_hub::{Resolved, Wanted};
 use schwann_ranks::Rank;
@@ -134,13 +135,4 @@ pub fn protect_model(model: &Path, output: &Path) -> Result<()> {
     let is_spared = files.all(|file| fs::canonicalize(file).ok().as_ref() != Some(&existing));
     ensure!(is_spared, Usage(format!("`{}` holds the model itself; give `-o` another file", output.display())));
     Ok(())
-}
-
-fn parse_dim(text: &str) -> Result<(String, RangeInclusive<usize>), &'static str> {
-    let parse = || {
-        let (name, sizes) = text.rsplit_once('=')?;
-        let (lowest, highest) = sizes.split_once("..").unwrap_or((sizes, sizes));
-        Some((name.into(), lowest.parse().ok()?..=highest.parse().ok()?))
-    };
-    parse().ok_or("write NAME=SIZE or NAME=LOWEST..HIGHEST, such as batch=1..64")
 }

@@ -56,6 +56,10 @@ Environment:
   SCHWANN_CACHE_SIZE     The most that it keeps on this machine [default: 20GB]
   SCHWANN_RANK_TIMEOUT   The seconds that a rank waits for another [default: 600]
   SCHWANN_MPI_LIBRARY    The libmpi_abi.so.1 of a job that mpiexec or srun has started
+  SCHWANN_API_KEY        What clients of `serve` must send
+  SCHWANN_RUNTIME_DIR    The folder of claims and counters [default: in /dev/shm]
+  SCHWANN_COUNTERS       off hides the process from `ls`, `top` and `monitor`
+  SCHWANN_PROCESS_TAG    What those call the process
   SCHWANN_LOG            off, warn or info
   SCHWANN_ISA            Caps the instruction set: portable; neon, neon-dotprod or neon-i8mm;
                          avx2, avx2-vnni, avx512, avx512-vnni or avx512-bf16

@@ -1,9 +1,8 @@
 //! The arguments that say where and how a model runs, and change nothing of what is compiled.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
 use clap::Args;
+use schwann::internal::parse_cores;
 use schwann::{Description, Options};
 use schwann_cores::Cores;
 
@@ -63,15 +62,6 @@ pub fn fields(model: &Description) -> Vec<(&'static str, String)> {
     model.cores.iter().enumerate().map(line).chain(ranks).collect()
 }
 
-pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= 1e6);
-    seconds.map(Duration::from_secs_f64).ok_or("give a positive number of seconds, up to 1000000")
-}
-
 pub fn parse_positive(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite()).ok_or("give a positive number")
-}
-
-fn parse_cores(text: &str) -> Result<Cores, &'static str> {
-    Cores::parse(text).ok_or("give numbers and ranges, such as 0-3,6")
 }

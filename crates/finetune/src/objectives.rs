@@ -38,7 +38,8 @@ impl Goal {
             weights.iter().filter(is_trained).map(|weight| (weight.name.clone(), usize::from(weight.ty.rank() < 2)));
         let (format, Execution { recomputes, mesh }) =
             (Format::from_name(settings.auto_cast_type).unwrap_or_default(), execution.clone());
-        let recipe = Recipe { groups: groups.collect(), format, clip: settings.clip, recomputes, samples: true, mesh };
+        let recipe =
+            Recipe { groups: groups.collect(), format, clip: settings.max_grad_norm, recomputes, samples: true, mesh };
         ensure!(!recipe.groups.is_empty(), "all weights are frozen");
         Self::new(model, false, recipe, host)
     }
@@ -66,5 +67,5 @@ pub fn estimate(
     [("batch", settings.batch_size), ("length", length)]
         .into_iter()
         .for_each(|(name, size)| sizes.set(&Symbol::new(name), size as i64));
-    Ok(goal.objective.estimate(&sizes, settings.accumulate, &settings.groups(1, 1))?)
+    Ok(goal.objective.estimate(&sizes, settings.accumulation, &settings.groups(1, 1))?)
 }

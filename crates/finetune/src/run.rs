@@ -143,7 +143,7 @@ impl<'a> Run<'a> {
     }
 
     fn per_update(&self) -> usize {
-        self.settings.batch_size.saturating_mul(self.settings.accumulate)
+        self.settings.batch_size.saturating_mul(self.settings.accumulation)
     }
 
     /// Makes the next update.

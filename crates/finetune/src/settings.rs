@@ -38,7 +38,7 @@ pub struct Settings {
     /// The examples that are computed together.
     pub batch_size: usize,
     /// The batches in one update.
-    pub accumulate: usize,
+    pub accumulation: usize,
     /// See there.
     pub optimizer: Method,
     /// The highest learning rate.
@@ -50,7 +50,7 @@ pub struct Settings {
     /// Of matrices and filters. Biases and norms have none.
     pub weight_decay: f64,
     /// The longest that the gradients may be together.
-    pub clip: Option<f64>,
+    pub max_grad_norm: Option<f64>,
     /// How the names of the weights begin that stay as they are.
     pub freeze: Vec<String>,
     /// Of new weights, the order of the examples, and dropout.

@@ -14,7 +14,7 @@ pub use metrics::metrics;
 pub use report::{CoreReport, ModelReport, ModelState, ProcessReport, Report};
 use schwann_counters::{Census, Usage};
 use system::CoreTime;
-pub use system::{Device, Memory, cpu_name, devices};
+pub use system::{Memory, Node, cpu_name, nodes};
 
 /// All counters at one moment.
 pub struct Snapshot {

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 /// A NUMA node, as far as this process may use it.
 #[derive(Debug, Serialize)]
-pub struct Device {
+pub struct Node {
     /// The system's number for it.
     pub node: usize,
     /// Such as `0-15`.
@@ -56,28 +56,28 @@ pub fn cpu_name() -> String {
 }
 
 /// The nodes that have cores of this process. A machine that tells of none is one.
-pub fn devices() -> Vec<Device> {
+pub fn nodes() -> Vec<Node> {
     let allowed = schwann_cores::allowed();
-    let device = |node, cores: &Cores, memory| Device {
+    let described = |node, cores: &Cores, memory| Node {
         node,
         cores: cores.to_string(),
         physical_cores: Topology::of_this_machine(cores).physical_count(),
         memory,
     };
-    let nodes =
+    let online =
         Cores::parse(&text("/sys/devices/system/node/online")).filter(|nodes| nodes.len() > 1).unwrap_or_default();
-    let devices = nodes.iter().filter_map(|&node| {
+    let nodes = online.iter().filter_map(|&node| {
         let [cores, memory] =
             ["cpulist", "meminfo"].map(|file| text(format!("/sys/devices/system/node/node{node}/{file}")));
         let cores: Cores = Cores::parse(&cores)?.iter().copied().filter(|core| allowed.contains(core)).collect();
         let [total_bytes, free, cached] =
             ["MemTotal", "MemFree", "FilePages"].map(|name| bytes(&memory, name).unwrap_or(0));
         let memory = Memory { total_bytes, used_bytes: total_bytes.saturating_sub(free + cached) };
-        (!cores.is_empty()).then(|| device(node, &cores, memory))
+        (!cores.is_empty()).then(|| described(node, &cores, memory))
     });
-    Some(devices.collect::<Vec<_>>())
+    Some(nodes.collect::<Vec<_>>())
         .filter(|all| !all.is_empty())
-        .unwrap_or_else(|| vec![device(0, &allowed, Memory::of_machine())])
+        .unwrap_or_else(|| vec![described(0, &allowed, Memory::of_machine())])
 }
 
 impl Memory {

@@ -88,6 +88,10 @@ pub fn decode(bytes: Bytes) -> Outcome<Model> {
             "it is a Git LFS pointer; fetch the real file with `git lfs pull`".into()
         } else if text.starts_with(b"<") {
             "it is a web page; download the raw file, not the page that shows it".into()
+        } else if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\x89HDF") {
+            "it is an archive, as PyTorch and Keras save them; load it there and give the module to \
+             `schwann.torch.trace` or `schwann.tensorflow.trace`, or export it to ONNX"
+                .into()
         } else {
             format!("it is cut short, damaged or in another format ({damage}); {FETCH_AGAIN}")
         }

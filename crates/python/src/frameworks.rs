@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use schwann::captured::{Captured, Dialect};
+use schwann::internal::{Captured, Dialect};
 
 use crate::error::{failure, without_gil};
 use crate::model::Model;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use schwann::training::{setting, unwrap, wrap};
+use schwann::internal::training::{setting, unwrap, wrap};
 use schwann_compiler::{Format, Share, Style, TensorPlan};
 use schwann_grad::GRADIENT_SUFFIX;
 use schwann_ir::Tensor;

@@ -100,11 +100,11 @@ pub(crate) struct Brought {
 }
 
 impl Brought {
-    pub fn add(&mut self, domain: &str, name: &str, operator: impl Operator) {
+    pub(crate) fn add(&mut self, domain: &str, name: &str, operator: impl Operator) {
         self.native.insert(domain, name, Arc::new(Native(operator)));
     }
 
-    pub fn load(&self) -> Result<Operators, Cause> {
+    pub(crate) fn load(&self) -> Result<Operators, Cause> {
         let mut operators = self.native.clone();
         for path in &self.libraries {
             schwann_plugin::load(path, &mut operators)

@@ -31,7 +31,7 @@ pub(crate) struct Defaults {
 }
 
 impl Defaults {
-    pub fn new(
+    pub(crate) fn new(
         names: BTreeSet<Name>,
         mut source: Source,
         precision: &Precision,
@@ -52,7 +52,7 @@ impl Defaults {
     }
 
     /// The model that takes these inputs, unless none of them has a default.
-    pub fn model_for<'a>(
+    pub(crate) fn model_for<'a>(
         &self,
         inputs: impl Iterator<Item = &'a str>,
         host: &Host,

@@ -259,7 +259,7 @@ pub(crate) enum Cause {
 }
 
 impl Cause {
-    pub fn unknown(setting: &'static str, name: &str, choices: impl IntoIterator<Item = &'static str>) -> Self {
+    pub(crate) fn unknown(setting: &'static str, name: &str, choices: impl IntoIterator<Item = &'static str>) -> Self {
         Self::UnknownChoice { setting, name: name.into(), choices: choices.into_iter().collect() }
     }
 }

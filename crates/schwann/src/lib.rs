@@ -14,17 +14,18 @@
 //!
 //! This crate is the whole public Rust interface. The crates below it may change in any release.
 #![forbid(unsafe_code)]
+// So that what is `pub` here is what users can name.
+#![warn(unreachable_pub)]
 
 mod cache;
-#[doc(hidden)]
-pub mod captured;
 mod counters;
 mod custom;
 mod defaults;
 mod describe;
 mod error;
-mod footprint;
 mod host;
+#[doc(hidden)]
+pub mod internal;
 mod language;
 mod llm;
 mod log;
@@ -39,8 +40,6 @@ mod source;
 mod stand_ins;
 mod tasks;
 mod tensor;
-#[doc(hidden)]
-pub mod training;
 mod value;
 
 use std::path::Path;
@@ -53,7 +52,6 @@ pub use cache::CacheInfo;
 pub use custom::{Call, Operator};
 pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
 pub use error::{Error, ErrorKind};
-pub use footprint::Footprint;
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
 pub use model::Model;
 pub use options::Options;

@@ -12,7 +12,7 @@ pub(crate) enum Log {
 }
 
 impl Log {
-    pub fn from_environment() -> Result<Self, Cause> {
+    pub(crate) fn from_environment() -> Result<Self, Cause> {
         const VARIABLE: &str = "SCHWANN_LOG";
         match &*std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().to_lowercase() {
             "off" | "error" => Ok(Self::Off),
@@ -22,11 +22,11 @@ impl Log {
         }
     }
 
-    pub fn warn(self, message: String) {
+    pub(crate) fn warn(self, message: String) {
         self.write(Self::Warn, "warning", &message);
     }
 
-    pub fn info(self, message: String) {
+    pub(crate) fn info(self, message: String) {
         self.write(Self::Info, "note", &message);
     }
 

@@ -91,7 +91,7 @@ impl Variant {
         Ok(Arc::new(Self { guards: specialized.guards, graph, executable, shared }))
     }
 
-    pub fn run(
+    pub(crate) fn run(
         &self,
         inputs: &[Datum],
         sizes: &Sizes,

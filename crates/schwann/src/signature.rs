@@ -14,7 +14,7 @@ pub(crate) struct Signature<'a>(pub &'a Definition);
 
 impl<'a> Signature<'a> {
     /// Checks that the model's limits name its axes.
-    pub fn validate(self) -> Result<(), Error> {
+    pub(crate) fn validate(self) -> Result<(), Error> {
         let known: BTreeSet<&str> = self.free_axes().map(|symbol| self.axis_name(symbol)).collect();
         for (name, range) in &self.0.limits {
             if !known.contains(name.as_str()) {
@@ -32,7 +32,7 @@ impl<'a> Signature<'a> {
     }
 
     /// The symbols whose limits leave one size.
-    pub fn fixed_sizes(self) -> Sizes {
+    pub(crate) fn fixed_sizes(self) -> Sizes {
         let mut sizes = Sizes::default();
         for symbol in self.free_axes() {
             if let Some(range) = self.limit(symbol).filter(|range| range.start() == range.end()) {
@@ -43,7 +43,7 @@ impl<'a> Signature<'a> {
     }
 
     /// The values for `ports`, in their order, and the sizes that they give to its symbols.
-    pub fn bind<N: AsRef<str>>(
+    pub(crate) fn bind<N: AsRef<str>>(
         self,
         ports: &[Port],
         given: impl IntoIterator<Item = (N, Value)>,
@@ -115,16 +115,16 @@ impl<'a> Signature<'a> {
     }
 
     /// Each size as a number, or as the name of its axis.
-    pub fn axis_labels(self, ty: &Type) -> Vec<String> {
+    pub(crate) fn axis_labels(self, ty: &Type) -> Vec<String> {
         let label = |dim: &Dim| dim.as_symbol().map_or_else(|| dim.to_string(), |symbol| self.axis_name(symbol).into());
         ty.shape.iter().map(label).collect()
     }
 
-    pub fn limit(self, symbol: &Symbol) -> Option<&'a RangeInclusive<usize>> {
+    pub(crate) fn limit(self, symbol: &Symbol) -> Option<&'a RangeInclusive<usize>> {
         self.0.limits.get(self.axis_name(symbol))
     }
 
-    pub fn axis_name<'s>(self, symbol: &'s Symbol) -> &'s str
+    pub(crate) fn axis_name<'s>(self, symbol: &'s Symbol) -> &'s str
     where
         'a: 's,
     {

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use schwann_compiler::Precision;
 use schwann_runtime::Host;
 
-use crate::captured::Captured;
 use crate::error::Cause;
+use crate::internal::Captured;
 use crate::model::Metadata;
 use crate::{Error, Model, Options, language, tasks};
 
@@ -22,7 +22,7 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    pub fn compile(&self, options: &Options, host: &Host) -> Result<Model, Error> {
+    pub(crate) fn compile(&self, options: &Options, host: &Host) -> Result<Model, Error> {
         let mut module = match self {
             Self::File(folder) if schwann_models::is_encoder(folder) => {
                 let mut module = schwann_models::import_encoder(folder).map_err(Cause::Checkpoint)?;
@@ -49,7 +49,7 @@ impl Source {
     }
 
     /// All files that compiling reads, by names that do not depend on where the model is.
-    pub fn files(&self) -> BTreeMap<String, PathBuf> {
+    pub(crate) fn files(&self) -> BTreeMap<String, PathBuf> {
         let Self::File(path) = self else { return BTreeMap::new() };
         let mut files = schwann_models::sources(path);
         match schwann_models::is_checkpoint(path) {
@@ -60,7 +60,7 @@ impl Source {
     }
 
     /// Of those, an ONNX file itself and its external data. The importer refuses data that lies elsewhere.
-    pub fn onnx_files(path: &Path) -> impl Iterator<Item = (String, PathBuf)> {
+    pub(crate) fn onnx_files(path: &Path) -> impl Iterator<Item = (String, PathBuf)> {
         let data = schwann_onnx::external_files(path).unwrap_or_default();
         let data = data.into_iter().filter(|location| schwann_onnx::stays_inside(location));
         data.map(|location| (format!("data/{location}"), path.with_file_name(location)))

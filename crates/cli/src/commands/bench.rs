@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::ArgPredicate;
+use schwann::internal::parse_seconds;
 use schwann::{Description, Model, Options, Profiler, Task};
 use schwann_profiler::Roof;
 
@@ -18,7 +19,7 @@ use crate::bench::results::{self, Report, Row};
 use crate::bench::sweep::{self, Axis, Setting};
 use crate::bench::timing::{Extent, Times};
 use crate::inputs::{InputArguments, Inputs};
-use crate::running::{parse_positive, parse_seconds};
+use crate::running::parse_positive;
 use crate::{Usage, precision, table, terminal};
 
 /// Lets caches fill and the clock speed settle after the first run.

@@ -143,7 +143,7 @@ impl Collectives {
     pub fn execute(&self) -> Result<Vec<String>> {
         let is_range = self.min_size > 0 && self.min_size <= self.max_size && self.max_size <= 4 << 30;
         ensure!(is_range, Usage("the sizes must ascend from above zero to at most 4GB".into()));
-        let (hosts, _) = schwann::training::setting(&Options::new(), self.ranks.unwrap_or(2))?;
+        let (hosts, _) = schwann::internal::training::setting(&Options::new(), self.ranks.unwrap_or(2))?;
         let [own, ranks] = place_of(&hosts[0]);
         ensure!(ranks > 1, Usage("a collective needs two ranks or more".into()));
         ensure!(

@@ -6,12 +6,18 @@ use schwann_cores::Cores;
 use schwann_counters::{Owner, Status, Totals};
 use schwann_gpu::Adapter;
 use schwann_kernels::Isa;
-use schwann_monitor::{Device, ModelState, ProcessReport, Snapshot, cpu_name, devices};
+use schwann_monitor::{ModelState, Node, ProcessReport, Snapshot, cpu_name, nodes};
 use serde::Serialize;
 
 use crate::table::{self, Align};
 
+const EXAMPLES: &str = "\
+Examples:
+  schwann ls
+  schwann ls --json";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Ls {
     /// Report as JSON
     #[arg(long)]
@@ -23,7 +29,7 @@ pub struct Report {
     cpu: String,
     /// The best last.
     instruction_sets: Vec<&'static str>,
-    devices: Vec<Device>,
+    nodes: Vec<Node>,
     gpus: Vec<Adapter>,
     claims: Vec<Claim>,
     processes: Vec<Process>,
@@ -74,7 +80,7 @@ impl Report {
         Ok(Self {
             cpu: cpu_name(),
             instruction_sets,
-            devices: devices(),
+            nodes: nodes(),
             gpus: schwann_gpu::adapters(),
             claims: claims.collect(),
             processes,
@@ -96,17 +102,17 @@ impl Report {
         let facts = [("cpu", self.cpu.clone()), ("isa", self.instruction_sets.join(", "))];
         let facts = table::fields(facts.into_iter().chain(claims).chain([("so far", totals)]));
 
-        let devices = self.devices.iter().map(|Device { node, cores, physical_cores, memory }| {
+        let nodes = self.nodes.iter().map(|Node { node, cores, physical_cores, memory }| {
             [
-                format!("cpu:{node}"),
+                node.to_string(),
                 cores.clone(),
                 physical_cores.to_string(),
                 table::bytes(memory.total_bytes),
                 table::bytes(memory.used_bytes),
             ]
         });
-        let heading = ["device", "cores", "physical", "memory", "used"].map(String::from);
-        let devices = table::columns([Left, Left, Right, Right, Right], [heading].into_iter().chain(devices));
+        let heading = ["NUMA node", "cores", "physical", "memory", "used"].map(String::from);
+        let nodes = table::columns([Left, Left, Right, Right, Right], [heading].into_iter().chain(nodes));
 
         let gpus = self.gpus.iter().map(|Adapter { index, name, kind, api, driver, tensor_cores }| {
             [&*format!("gpu:{index}"), kind, api, if *tensor_cores { "yes" } else { "no" }, name, driver]
@@ -143,6 +149,6 @@ impl Report {
                 [heading].into_iter().chain(models),
             ),
         };
-        [facts, devices, gpus, models].join(&String::new())
+        [facts, nodes, gpus, models].join(&String::new())
     }
 }

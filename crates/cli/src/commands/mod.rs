@@ -8,6 +8,7 @@ mod chat;
 mod classify;
 mod collectives;
 mod compile;
+mod completions;
 mod embed;
 mod gather_info;
 mod generate;
@@ -61,7 +62,7 @@ pub enum Command {
     Operators(operators::Operators),
     /// List or remove the models in the compile cache
     Cache(cache::Cache),
-    /// Show the cores and the memory, and which processes and models use them
+    /// Show the cores, the GPUs and the memory, and which processes and models use them
     Ls(ls::Ls),
     /// Watch them live
     Top(top::Top),
@@ -69,6 +70,8 @@ pub enum Command {
     Monitor(monitor::Monitor),
     /// Write one archive for a bug report
     GatherInfo(gather_info::GatherInfo),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Completions),
 }
 
 impl Command {
@@ -95,6 +98,7 @@ impl Command {
             Self::Top(command) => command.execute(),
             Self::Monitor(command) => command.execute(),
             Self::GatherInfo(command) => command.execute(),
+            Self::Completions(command) => command.execute(),
         }
     }
 }

@@ -5,11 +5,11 @@ use std::num::NonZeroUsize;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
+use schwann::internal::parse_seconds;
 use schwann_monitor::{Report, Snapshot, metrics};
 
-use crate::running::parse_seconds;
 use crate::terminal;
 
 const EXAMPLES: &str = "\
@@ -45,8 +45,8 @@ impl Monitor {
         }
         let mut before = Snapshot::take()?;
         if let Some(port) = self.port {
-            let failed = || format!("cannot listen on {}, port {port}; choose another `--host` or `--port`", self.host);
-            let listener = TcpListener::bind((&*self.host, port)).with_context(failed)?;
+            let listener = TcpListener::bind((&*self.host, port))
+                .map_err(|error| super::serve::cannot_listen(&self.host, port, &error))?;
             terminal::print(&[format!("Listening on http://{}/metrics", listener.local_addr()?)])?;
             schwann_serve::export(listener, || Snapshot::take().map(metrics))?;
             return Ok(Vec::new());

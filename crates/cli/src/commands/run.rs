@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::Options;
+use schwann::internal::parse_seconds;
 
 use crate::arguments::{ModelArguments, protect_model};
 use crate::inputs::{InputArguments, expect_tensors};
-use crate::running::parse_seconds;
 use crate::{Usage, npz, table, terminal, values};
 
 const EXAMPLES: &str = "\

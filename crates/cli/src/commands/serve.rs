@@ -3,20 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use schwann::internal::parse_seconds;
 use schwann::{LLM, Options, Task};
 use schwann_hub::Wanted;
 use schwann_serve::{Engine, Offer, Server, Settings};
 
 use crate::arguments::{ModelArguments, locate};
-use crate::running::parse_seconds;
 use crate::{Usage, terminal};
 
 const KEY_VARIABLE: &str = "SCHWANN_API_KEY";
 
-const MODEL_HELP: &str = "An ONNX or GGUF file, a checkpoint folder, a .schwann artifact or a Hugging Face id; \
+const MODEL_HELP: &str = "An ONNX, StableHLO or GGUF file, a checkpoint folder, a .schwann artifact or a Hugging Face id; \
                           as NAME=MODEL under another name";
 
 const EXAMPLES: &str = "\
@@ -99,8 +99,7 @@ impl Serve {
         }
         let ServerArguments { host, port, .. } = &self.server;
         let has_key = settings.api_key.is_some();
-        let server = Server::bind(host, *port, settings)
-            .with_context(|| format!("cannot listen on {host}, port {port}; choose another `--host` or `--port`"))?;
+        let server = Server::bind(host, *port, settings).map_err(|error| cannot_listen(host, *port, &error))?;
         let address = server.address()?;
         if !has_key && !address.ip().is_loopback() {
             terminal::note("warning: anyone who can reach this machine can use the server; set an API key");
@@ -150,6 +149,10 @@ fn sources<'a>(arguments: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Sourc
         }
     }
     Ok(sources)
+}
+
+pub fn cannot_listen(host: &str, port: u16, cause: &std::io::Error) -> anyhow::Error {
+    anyhow::anyhow!("cannot listen on {host}, port {port}: {cause}; choose another `--host` or `--port`")
 }
 
 /// A hub id as it is, and a file without its folder and extension.

@@ -7,13 +7,19 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use schwann::internal::parse_seconds;
 use schwann_monitor::{Report, Snapshot};
 
 use crate::Usage;
-use crate::running::parse_seconds;
 use crate::top::Screen;
 
+const EXAMPLES: &str = "\
+Examples:
+  schwann top
+  schwann top --period 0.2";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Top {
     /// The time between two updates
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]

@@ -97,7 +97,7 @@ struct RecipeArguments {
     batch_size: NonZeroUsize,
     /// The batches in each update
     #[arg(long, value_name = "N", default_value = "1")]
-    accumulate: NonZeroUsize,
+    accumulation: NonZeroUsize,
     /// The highest rate
     #[arg(long, alias = "lr", value_name = "RATE", default_value = "5e-5", value_parser = parse_amount)]
     learning_rate: f64,
@@ -115,7 +115,7 @@ struct RecipeArguments {
     weight_decay: f64,
     /// The longest that all gradients together may be, or 0 for no limit
     #[arg(long, value_name = "NORM", default_value = "1", value_parser = parse_amount)]
-    clip: f64,
+    max_grad_norm: f64,
     /// Leave the weights alone whose names begin like this
     #[arg(long, value_name = "PREFIX")]
     freeze: Vec<String>,
@@ -153,7 +153,7 @@ impl Train {
             .auto_cast_type
             .iter()
             .fold(recipe.auto_cast.iter().fold(options, Options::auto_cast), Options::auto_cast_type);
-        let (hosts, format) = schwann::training::setting(&options, self.parallel.ranks())?;
+        let (hosts, format) = schwann::internal::training::setting(&options, self.parallel.ranks())?;
         let [index, ranks] = place_of(&hosts[0]);
         self.parallel.mesh(index, ranks)?;
         let locate = |model: &Path| arguments::locate(model, Wanted::Checkpoint).map(|found| found.path);
@@ -183,9 +183,9 @@ impl Train {
         if self.recipe.warmup > run.total() {
             terminal::note("warning: `--warmup` is longer than the run, which so never reaches the learning rate");
         }
-        if self.parallel.pp_degree > self.recipe.accumulate {
+        if self.parallel.pp_degree > self.recipe.accumulation {
             terminal::note(
-                "warning: the stages mostly wait for each other; raise `--accumulate` to several times `--pp-degree`",
+                "warning: the stages mostly wait for each other; raise `--accumulation` to several times `--pp-degree`",
             );
         }
         let resumed = if run.updates > 0 { format!(", from update {}", run.updates + 1) } else { String::new() };
@@ -306,18 +306,19 @@ impl Train {
 impl RecipeArguments {
     fn settings(&self, auto_cast_type: &'static str) -> Settings {
         let Self { learning_rate, schedule, warmup, optimizer, weight_decay, seed, .. } = *self;
-        let [epochs, batch_size, accumulate] = [self.epochs, self.batch_size, self.accumulate].map(NonZeroUsize::get);
-        let (clip, freeze) = (Some(self.clip).filter(|&clip| clip > 0.0), self.freeze.clone());
+        let [epochs, batch_size, accumulation] =
+            [self.epochs, self.batch_size, self.accumulation].map(NonZeroUsize::get);
+        let (max_grad_norm, freeze) = (Some(self.max_grad_norm).filter(|&clip| clip > 0.0), self.freeze.clone());
         Settings {
             epochs,
             batch_size,
-            accumulate,
+            accumulation,
             optimizer,
             learning_rate,
             schedule,
             warmup,
             weight_decay,
-            clip,
+            max_grad_norm,
             freeze,
             seed,
             auto_cast_type,

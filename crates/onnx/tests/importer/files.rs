@@ -98,6 +98,7 @@ fn other_files_are_told_for_what_they_are() {
         (LFS_POINTER, "git lfs pull"),
         ("\n<!DOCTYPE html><html></html>", "web page"),
         ("{\"error\": \"not found\"}", "another format"),
+        ("PK\u{3}\u{4}archive/data.pkl", "schwann.torch.trace"),
     ];
     for (contents, cause) in cases {
         assert_mentions(

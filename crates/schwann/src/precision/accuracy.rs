@@ -54,7 +54,7 @@ pub(super) struct Tally {
 
 impl Tally {
     /// `graph` is that of the model.
-    pub fn add(&mut self, graph: &Graph, actual: Outputs, expected: Outputs) {
+    pub(crate) fn add(&mut self, graph: &Graph, actual: Outputs, expected: Outputs) {
         for (port, (actual, expected)) in graph.outputs().iter().zip(actual.into_values().zip(expected.into_values())) {
             let (actual, expected) = (actual.1.into_tensors(), expected.1.into_tensors());
             if actual.len() != expected.len() {
@@ -86,11 +86,11 @@ impl Tally {
     }
 
     /// What a budget limits.
-    pub fn worst(&self) -> f64 {
+    pub(crate) fn worst(&self) -> f64 {
         self.error.max(self.mismatch_rate.unwrap_or(0.0))
     }
 
-    pub fn top1_agreement(&self) -> Option<f64> {
+    pub(crate) fn top1_agreement(&self) -> Option<f64> {
         (self.rows > 0).then(|| self.agreeing as f64 / self.rows as f64)
     }
 }

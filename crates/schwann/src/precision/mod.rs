@@ -35,7 +35,7 @@ pub(crate) struct Request {
 impl Request {
     /// The model that `definition` and `store` make under this request, for use on `target`. What it leaves open stays
     /// as they have it. Unless there are samples to try it on, `assemble` makes it.
-    pub fn fulfil(
+    pub(crate) fn fulfil(
         &self,
         mut definition: Definition,
         mut store: Store,
@@ -88,7 +88,7 @@ impl Request {
     }
 
     /// For a processor that `has_bytes` as its fastest factors, or not.
-    pub fn precision(&self, has_bytes: bool) -> Result<Option<Precision>, Cause> {
+    pub(crate) fn precision(&self, has_bytes: bool) -> Result<Option<Precision>, Cause> {
         let is_implied = self.auto_cast_type.is_some() || self.max_error.is_some();
         let Some(scope) = self.auto_cast.as_deref().or(is_implied.then_some("matmult")) else { return Ok(None) };
         let format = match self.auto_cast_type.as_deref().unwrap_or("auto") {
@@ -110,7 +110,7 @@ impl Request {
         Ok(Some(Precision { weighted, computed, exceptions: BTreeMap::new() }))
     }
 
-    pub fn weights(&self, stored: WeightFormat) -> Result<WeightFormat, Cause> {
+    pub(crate) fn weights(&self, stored: WeightFormat) -> Result<WeightFormat, Cause> {
         let Some(name) = &self.weights else { return Ok(stored) };
         let unknown = || Cause::unknown("the format of the weights", name, WeightFormat::ALL.map(WeightFormat::name));
         let format = WeightFormat::from_name(name).ok_or_else(unknown)?;

@@ -37,7 +37,7 @@ struct Candidate {
 }
 
 impl Tuner<'_> {
-    pub fn tune(&self, precision: Precision, budget: Option<f64>) -> Result<(Model, Accuracy), Error> {
+    pub(crate) fn tune(&self, precision: Precision, budget: Option<f64>) -> Result<(Model, Accuracy), Error> {
         self.exact.expect_no_state().map_err(|_| Cause::LanguageSamples)?;
         if self.samples.count() == 0 {
             return Err(Cause::NoSamples.into());

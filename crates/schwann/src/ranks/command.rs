@@ -33,7 +33,7 @@ pub(super) enum Command {
 }
 
 impl Command {
-    pub fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         let mut out = Writer(Vec::new());
         match self {
             Self::Compile(text) => {
@@ -61,7 +61,7 @@ impl Command {
         out.0
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader(bytes);
         let [number, pages, count] = reader.numbers()?[..] else { return Some(Self::Compile(reader.text()?.into())) };
         let paging = Paging { pages, copied: reader.numbers()?.as_chunks().0.to_vec() };

@@ -39,7 +39,7 @@ struct Duties {
 }
 
 impl Member {
-    pub fn new(host: Host, whole: Store, definition: &Definition) -> Self {
+    pub(crate) fn new(host: Host, whole: Store, definition: &Definition) -> Self {
         let (rank, precision) = (host.rank.clone().expect("it is one of several ranks"), definition.precision.clone());
         let mut hasher = blake3::Hasher::new();
         hasher.update(format!("{precision:?}").as_bytes());
@@ -61,7 +61,7 @@ impl Member {
     }
 
     /// Its part of `graph`, once all ranks have theirs.
-    pub fn compile(&mut self, graph: &Graph) -> Result<(Graph, Executable), Error> {
+    pub(crate) fn compile(&mut self, graph: &Graph) -> Result<(Graph, Executable), Error> {
         self.compiled += 1;
         let _on_its_cores = self.host.placement.join();
         let group = Group { ranks: (0..self.rank.count()).collect(), place: self.rank.index() };
@@ -104,7 +104,7 @@ impl Member {
     }
 
     /// Does what the leader says, until that ends. The leader hears of a command that fails, and the next may well succeed.
-    pub fn follow(mut self) -> Result<(), schwann_ranks::Error> {
+    pub(crate) fn follow(mut self) -> Result<(), schwann_ranks::Error> {
         let (rank, mut duties) = (self.rank.clone(), Duties::default());
         let _on_its_cores = self.host.placement.join();
         while let Some(message) = rank.listen(0, command::channel())? {

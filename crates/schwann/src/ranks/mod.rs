@@ -41,7 +41,12 @@ pub(crate) struct Shared {
 
 impl Leader {
     /// In an MPI job, the other ranks follow from here until rank 0 ends, and then end their process.
-    pub fn new(definition: &Definition, whole: Store, options: &Options, host: &Host) -> Result<Arc<Self>, Error> {
+    pub(crate) fn new(
+        definition: &Definition,
+        whole: Store,
+        options: &Options,
+        host: &Host,
+    ) -> Result<Arc<Self>, Error> {
         static HAS_MODEL: AtomicBool = AtomicBool::new(false);
         let degree = options.degree();
         let mut hosts = options.rank_hosts(host, degree)?;
@@ -69,21 +74,21 @@ impl Leader {
         Ok(leader.into())
     }
 
-    pub fn degree(&self) -> usize {
+    pub(crate) fn degree(&self) -> usize {
         self.rank.count()
     }
 
     /// Whether this process has all ranks.
-    pub fn is_alone(&self) -> bool {
+    pub(crate) fn is_alone(&self) -> bool {
         !self.threads.is_empty()
     }
 
     /// Its own share.
-    pub fn store(&self) -> Store {
+    pub(crate) fn store(&self) -> Store {
         self.member().own.clone()
     }
 
-    pub fn compile(self: &Arc<Self>, graph: &Graph) -> Result<(Shared, Executable), Error> {
+    pub(crate) fn compile(self: &Arc<Self>, graph: &Graph) -> Result<(Shared, Executable), Error> {
         let mut member = self.member();
         let (graph, executable) = self.rank.round(|| {
             self.tell(&Command::Compile(graph.to_string()));
@@ -104,7 +109,7 @@ impl Leader {
 
 impl Shared {
     /// `own` is the leader's part.
-    pub fn run(
+    pub(crate) fn run(
         &self,
         own: &Executable,
         inputs: &[Datum],

@@ -42,14 +42,13 @@ impl Rows {
         Some(Self { proof, sizes, is_freed: fixed.is_some() && model.conduct.frees_batch })
     }
 
-    pub fn most_joined(&self) -> usize {
+    pub(crate) fn most_joined(&self) -> usize {
         MAX_JOINED.max(*self.sizes.start()).min(*self.sizes.end())
     }
 }
 
 impl Model {
-    /// The most rows that [`Model::submit`] joins into one run; 0 if they might affect each other, so that it joins none.
-    pub fn joined_rows(&self) -> usize {
+    pub(crate) fn joined_rows(&self) -> usize {
         self.rows().map_or(0, Rows::most_joined)
     }
 
@@ -138,17 +137,17 @@ fn concurrently<P: Sync, T: Send>(
 }
 
 impl Batch {
-    pub fn rows(&self) -> usize {
+    pub(crate) fn rows(&self) -> usize {
         self.0[0].1.shape()[0]
     }
 
     /// Whether the two differ only in their rows.
-    pub fn is_like(&self, other: &Self) -> bool {
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
         self.0.iter().zip(&other.0).all(|((_, a), (_, b))| a.dtype() == b.dtype() && a.shape()[1..] == b.shape()[1..])
     }
 
     /// It shares their memory.
-    pub fn take(&self, rows: Range<usize>) -> Self {
+    pub(crate) fn take(&self, rows: Range<usize>) -> Self {
         self.map(rows.len(), |_, tensor| {
             let width = tensor.bytes().len() / tensor.shape()[0];
             tensor.bytes().slice(rows.start * width..rows.end * width)
@@ -156,7 +155,7 @@ impl Batch {
     }
 
     /// The parts are alike, and there is one at least.
-    pub fn join(parts: Vec<Self>) -> Self {
+    pub(crate) fn join(parts: Vec<Self>) -> Self {
         if let [whole] = &parts[..] {
             return whole.clone();
         }
@@ -164,7 +163,7 @@ impl Batch {
         parts[0].map(parts.iter().map(Self::rows).sum(), |place, _| bytes(place).into())
     }
 
-    pub fn into_values(self) -> Vec<(Name, Value)> {
+    pub(crate) fn into_values(self) -> Vec<(Name, Value)> {
         self.0.into_iter().map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor)))).collect()
     }
 

@@ -19,7 +19,7 @@ use crate::{Error, Model, Outputs, Value};
 #[must_use = "dropping it gives the run up"]
 pub struct Pending {
     answer: Pin<Box<dyn Future<Output = Result<Answer, Error>> + Send>>,
-    company: usize,
+    pub(crate) company: usize,
 }
 
 /// With the number of submissions in its run.
@@ -61,11 +61,6 @@ impl Pending {
     /// Blocks until the run is over.
     pub fn wait(self) -> Result<Outputs, Error> {
         pollster::block_on(self)
-    }
-
-    /// How many submissions shared the run, this one included; 0 until it has given its outputs.
-    pub fn company(&self) -> usize {
-        self.company
     }
 }
 

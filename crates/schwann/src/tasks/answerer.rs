@@ -103,7 +103,7 @@ impl Answerer {
     }
 
     /// The inputs of one run on `input` alone.
-    pub fn sample(&self, input: &Input) -> Result<Vec<(String, Tensor)>, Error> {
+    pub(crate) fn sample(&self, input: &Input) -> Result<Vec<(String, Tensor)>, Error> {
         Ok(self.tensors(&[&self.preparer.prepare(input)?]))
     }
 

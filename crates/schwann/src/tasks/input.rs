@@ -77,7 +77,7 @@ impl Input {
 }
 
 impl Contents {
-    pub fn into_input(self) -> Input {
+    pub(crate) fn into_input(self) -> Input {
         Input(Arc::new(self))
     }
 }

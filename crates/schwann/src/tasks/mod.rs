@@ -55,7 +55,7 @@ pub(crate) struct Tasks {
 }
 
 impl Tasks {
-    pub fn of(definition: &Definition) -> Self {
+    pub(crate) fn of(definition: &Definition) -> Self {
         Self { usage: usage::stored(definition), answerer: OnceLock::new(), making: Mutex::default() }
     }
 }

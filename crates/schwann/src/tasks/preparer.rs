@@ -25,7 +25,7 @@ pub(super) enum Reader {
 
 impl Preparer {
     /// `tokenizer` is the text of a `tokenizer.json`, if the model reads text.
-    pub fn new(medium: &Medium, tokenizer: &str, most_tokens: usize) -> Result<Self, Problem> {
+    pub(crate) fn new(medium: &Medium, tokenizer: &str, most_tokens: usize) -> Result<Self, Problem> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let reader = match medium {
             Medium::Text(text) => Reader::Text(Tokenizer::parse(tokenizer, text).map_err(Problem::Prepare)?.into()),
@@ -34,11 +34,11 @@ impl Preparer {
         Ok(Self { number: COUNT.fetch_add(1, Ordering::Relaxed), reader, most_tokens })
     }
 
-    pub fn prefix_tokens(&self) -> usize {
+    pub(crate) fn prefix_tokens(&self) -> usize {
         if let Reader::Text(tokenizer) = &self.reader { tokenizer.prefix_tokens() } else { 0 }
     }
 
-    pub fn prepare(&self, input: &Input) -> Result<Input, Problem> {
+    pub(crate) fn prepare(&self, input: &Input) -> Result<Input, Problem> {
         let ready = match (&*input.0, &self.reader) {
             (Contents::Prepared { by, .. }, _) if *by == self.number => return Ok(input.clone()),
             (Contents::Prepared { .. }, _) => return Err(Problem::Foreign),
@@ -60,7 +60,7 @@ impl Preparer {
     }
 
     /// Prepares `inputs` on the threads of `host`. An error counts them from `first`.
-    pub fn prepare_all(&self, inputs: &[Input], first: usize, host: &Host) -> Result<Vec<Input>, Error> {
+    pub(crate) fn prepare_all(&self, inputs: &[Input], first: usize, host: &Host) -> Result<Vec<Input>, Error> {
         /// Tokenizing less than this takes no longer than waking a thread.
         const BYTES_PER_THREAD: usize = 1024;
         let worthwhile = inputs.iter().map(Input::raw_bytes).sum::<usize>() / BYTES_PER_THREAD;

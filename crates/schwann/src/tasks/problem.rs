@@ -32,7 +32,7 @@ pub(crate) enum Problem {
 }
 
 impl Problem {
-    pub fn kind(&self) -> ErrorKind {
+    pub(crate) fn kind(&self) -> ErrorKind {
         use Problem::*;
         match self {
             OnlyArrays(_) | Unable { .. } | ImageSize { .. } | Prepare(schwann_prepare::Error::Tokenizer(_)) => {

@@ -63,11 +63,11 @@ pub(super) fn tokenizer(definition: &Definition) -> &str {
 }
 
 impl Overrides {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
-    pub fn apply(&self, definition: &mut Definition) -> Result<(), Error> {
+    pub(crate) fn apply(&self, definition: &mut Definition) -> Result<(), Error> {
         let mut usage = stored(definition);
         if let Some(name) = &self.pooling {
             let mode = Pooling::NAMES.into_iter().find(|(known, _)| known == name);

@@ -42,7 +42,7 @@ impl Batched {
         Self {
             inputs: Queue::new(answering, description.replicas * description.stages),
             input_tokens: metrics.input_tokens.clone(),
-            joins: model.joined_rows() > 1,
+            joins: schwann::internal::joined_rows(&model) > 1,
             description,
             company,
             model,
@@ -52,7 +52,7 @@ impl Batched {
     pub async fn run(&self, inputs: Vec<(String, Tensor)>) -> Result<Outputs, Failure> {
         let mut pending = self.model.submit(inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(tensor))));
         let outputs = (&mut pending).await?;
-        self.company.observe(pending.company() as f64);
+        self.company.observe(schwann::internal::company(&pending) as f64);
         Ok(outputs)
     }
 

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use schwann::{Footprint, Options};
+use schwann::Options;
+use schwann::internal::Footprint;
 use schwann_profiler::Roof;
 use serde::Serialize;
 
@@ -36,7 +37,7 @@ Examples:
   schwann calc config.json --weights int4 --batch 1,8,32 --length 4096
   schwann calc config.json --bandwidth 300 --gflops 5000 --memory 64GB
   schwann calc EleutherAI/gpt-neox-20b --tp-degree 8
-  schwann calc EleutherAI/gpt-neox-20b --train --tp-degree 8 --pp-degree 4 --dp-degree 2 --zero1 --accumulate 16";
+  schwann calc EleutherAI/gpt-neox-20b --train --tp-degree 8 --pp-degree 4 --dp-degree 2 --zero1 --accumulation 16";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -72,7 +73,7 @@ pub struct Calc {
     train: bool,
     /// The batches in that update
     #[arg(long, value_name = "N", default_value = "1", requires = "train")]
-    accumulate: NonZeroUsize,
+    accumulation: NonZeroUsize,
     /// Compute most of its activations twice rather than keep them
     #[arg(long, requires = "train")]
     checkpointing: bool,

@@ -40,18 +40,18 @@ impl Calc {
         let settings = Settings {
             epochs: 1,
             batch_size,
-            accumulate: self.accumulate.get(),
+            accumulation: self.accumulation.get(),
             optimizer: Method::AdamW,
             learning_rate: 1.0,
             schedule: Schedule::Constant,
             warmup: 0,
             weight_decay: 0.01,
-            clip: Some(1.0),
+            max_grad_norm: Some(1.0),
             freeze: Vec::new(),
             seed: 0,
             auto_cast_type: "f32",
         };
-        let (ranks, host): (_, Host) = (self.parallel.ranks(), schwann::training::host(&Options::new())?);
+        let (ranks, host): (_, Host) = (self.parallel.ranks(), schwann::internal::training::host(&Options::new())?);
         ensure!(ranks <= 1 << 16, Usage("that is too many ranks".into()));
         let stages = (0..ranks).step_by(ranks / self.parallel.pp_degree).map(|rank| {
             let execution = Execution { recomputes: self.checkpointing, mesh: self.parallel.mesh(rank, ranks)? };
@@ -76,7 +76,7 @@ impl Calc {
 
         let each = format!(
             "{} of {batch_size} x {length} tokens on each data-parallel rank",
-            table::count(settings.accumulate, "run")
+            table::count(settings.accumulation, "run")
         );
         let facts = table::fields([("ranks", format!("{ranks}; the bytes are those of one")), ("update", each)]);
         let heading = ["stage", "weights", "optimizer", "work", "together", "sent", ""].map(String::from);

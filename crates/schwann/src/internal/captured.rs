@@ -1,4 +1,4 @@
-//! Programs that the Python package captures from a framework. This is its way in, and no part of the public interface.
+//! Programs that the Python package captures from a framework.
 
 use std::hash::{Hash, Hasher};
 

@@ -1,5 +1,4 @@
-//! What the options mean for training. This is the way in for the command line and the Python package, and no part of the
-//! public interface.
+//! What the options mean for training.
 
 use schwann_compiler::Format;
 use schwann_runtime::Host;

@@ -1,0 +1,28 @@
+//! `schwann completions`.
+
+use anyhow::Result;
+use clap::{Args, CommandFactory};
+use clap_complete::Shell;
+
+use crate::{CommandLine, terminal};
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann completions bash > ~/.local/share/bash-completion/completions/schwann
+  schwann completions zsh > ~/.zfunc/_schwann
+  schwann completions fish > ~/.config/fish/completions/schwann.fish";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Completions {
+    /// The shell
+    shell: Shell,
+}
+
+impl Completions {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut CommandLine::command(), "schwann", &mut script);
+        terminal::print_prose(&String::from_utf8(script)?).map(|_| Vec::new())
+    }
+}

@@ -1,0 +1,22 @@
+//! What the command line, the server and the bindings need beyond the public interface. It may change in any release.
+
+mod captured;
+mod footprint;
+mod text;
+pub mod training;
+
+pub use captured::{Captured, Dialect};
+pub use footprint::Footprint;
+pub use text::{parse_cores, parse_dim, parse_seconds};
+
+use crate::{Model, Pending};
+
+/// The most rows that [`Model::submit`] joins into one run; 0 if they might affect each other, so that it joins none.
+pub fn joined_rows(model: &Model) -> usize {
+    model.joined_rows()
+}
+
+/// How many submissions shared the run, this one included; 0 until it has given its outputs.
+pub fn company(pending: &Pending) -> usize {
+    pending.company
+}
