@@ -1,0 +1,126 @@
+"""All that users can name, against `surface.txt`. A line there may be added, and never changed or removed.
+
+python tests/test_surface.py > tests/surface.txt
+"""
+
+import ast
+import functools
+import re
+from pathlib import Path
+
+import commands
+
+ROOT = Path(__file__).parent.parent
+CRATES = ROOT / "crates"
+# The facade, and where the types are that it takes from the crates below it.
+RUST = [
+    *(path for path in (CRATES / "schwann/src").rglob("*.rs") if "internal" not in path.parts),
+    *(CRATES / f"llm/src/{name}.rs" for name in ["completion", "decoding", "prompt"]),
+    CRATES / "ir/src/dtype.rs",
+]
+
+
+def command_line(words=()):
+    text = commands.succeeds(*words, "--help")
+    for usage in re.findall(r"^ +((?:-\w, )?--[\w-]+)", text, re.MULTILINE):
+        if not usage.endswith("--help"):
+            yield " ".join(["schwann", *words, usage])
+    listed = re.search(r"^Commands:\n((?:  .*\n)+)", text, re.MULTILINE)
+    for name in re.findall(r"^  ([\w-]+)", listed[1], re.MULTILINE) if listed else []:
+        if name != "help":
+            yield " ".join(["schwann", *words, name])
+            yield from command_line([*words, name])
+
+
+def python():
+    package = ROOT / "python/schwann"
+    for module in ["__init__", "jax", "tensorflow", "onnx_backend", "torch/__init__"]:
+        prefix = ".".join(["schwann", *module.removesuffix("__init__").split("/")]).strip(".")
+        body = ast.parse((package / f"{module}.py").read_text()).body
+        [names] = (ast.literal_eval(own.value) for own in body if ast.unparse(own).startswith("__all__ ="))
+        for own in [own for own in body if isinstance(own, ast.ImportFrom) and own.module.startswith("schwann.")]:
+            [source] = package.glob(f"{own.module.removeprefix('schwann.').replace('.', '/')}.py*")
+            body = (
+                [*body, *ast.parse(source.read_text()).body] if {name.name for name in own.names} & set(names) else body
+            )
+        yield from (f"{prefix}.{name}" for name in names)
+        yield from definitions(prefix, [own for own in body if getattr(own, "name", None) in names])
+
+
+def definitions(prefix, nodes):
+    for node in nodes:
+        name = ast.unparse(node.target) if isinstance(node, ast.AnnAssign) else getattr(node, "name", "_")
+        if name.startswith("_") and not name.endswith("__"):
+            continue
+        yield f"{prefix}.{name}"
+        if isinstance(node, ast.ClassDef):
+            yield from definitions(f"{prefix}.{name}", node.body)
+        elif isinstance(node, ast.FunctionDef):
+            positional = [own.arg for own in node.args.posonlyargs + node.args.args if own.arg not in ("self", "cls")]
+            yield from (f"{prefix}.{name}({place}: {own})" for place, own in enumerate(positional))
+            yield from (f"{prefix}.{name}({own.arg}=)" for own in node.args.kwonlyargs)
+
+
+def rust():
+    for path in RUST:
+        source = re.sub(r"^( *(//|#\[).*|(pub\S* )?use [^;]*;)\n", "", path.read_text(), flags=re.MULTILINE)
+        for head, body in re.findall(r"^(\w[^{;]*)(?:;|\{(\}|.*?^\}))", source, re.MULTILINE | re.DOTALL):
+            head = " ".join(head.split())
+            if head.startswith("pub ") and not head.startswith(("pub use", "pub mod")):
+                yield re.sub(r"\(pub\(.*| =.*", "", head.removeprefix("pub "))
+            members = {"impl": "pub ", "pub struct": "pub ", "pub trait": "(?=fn)", "pub enum": r"(?=\w)"}
+            for start, mark in members.items():
+                pattern = rf"^    {mark}(fn .*?(?= *[{{;]$)|[^\n=]*?(?=,$| =))"
+                for member in re.findall(pattern, body, re.MULTILINE | re.DOTALL) if head.startswith(start) else []:
+                    member = re.sub(r"\( |,? \)", lambda found: found[0].strip(", "), " ".join(member.split()))
+                    yield f"{head.split(':')[0].split()[-1]}::{member.replace('(mut self', '(self')}"
+
+
+def c():
+    header = re.sub(r"//.*", "", (ROOT / "include/schwann.h").read_text())
+    yield from (
+        " ".join(own.split()) for own in re.findall(r"^\w[^;{}#]*\bschwann_\w+\([^;{]*\)", header, re.MULTILINE)
+    )
+    yield from map(" = ".join, re.findall(r"\b(SCHWANN_\w+) (?:= )?(\d+)", header))
+    for name, fields in re.findall(r"typedef struct (\w+) \{(.*?)\}", header, re.DOTALL):
+        yield f"{name} {{ {' '.join(fields.split())} }}"
+
+
+def in_sources(pattern, crates="*"):
+    return [own for path in CRATES.glob(f"{crates}/src/**/*.rs") for own in re.findall(pattern, path.read_text())]
+
+
+@functools.cache
+def surface():
+    kinds = {
+        "cli": command_line(),
+        "python": python(),
+        "rust": rust(),
+        "c": c(),
+        "route": in_sources(r'(?:route\(|&str = )"(/[^"]+)"', "serve"),
+        "env": [name for name in in_sources(r'"(SCHWANN_[A-Z_]+)"') if name != "SCHWANN_BUILD"],
+    }
+    return [f"{kind} {line}" for kind, lines in kinds.items() for line in sorted(set(lines))]
+
+
+def test_the_public_surface_is_the_recorded_one():
+    found, recorded = set(surface()), set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+    assert sorted(recorded - found) == [], "programs that use these would break"
+    assert sorted(found - recorded) == [], "these would be public for ever; if they should be, record them"
+
+
+def test_the_manual_names_every_command_and_variable():
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    names = [line.split()[-1] for line in surface() if line.startswith(("cli", "env"))]
+    assert [name for name in names if name not in manual] == []
+
+
+def test_every_shell_gets_completions():
+    for shell in ["bash", "zsh", "fish"]:
+        assert "auto-cast-type" in commands.succeeds("completions", shell)
+    asked = "COMP_WORDS=(schwann run --dev); COMP_CWORD=2; _schwann schwann --dev run; echo ${COMPREPLY[*]}"
+    assert commands.capture(["bash", "-c", commands.succeeds("completions", "bash") + asked]).stdout == "--device\n"
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
