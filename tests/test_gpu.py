@@ -183,6 +183,56 @@ def test_weights_stay_on_the_device_and_a_bad_batch_leaves_them_alone():
     assert not any(map(torch.equal, module.parameters(), before.parameters()))
 
 
+class Picks(nn.Linear):
+    """Its loss is finite whatever the labels are."""
+
+    def __init__(self, mask):
+        super().__init__(4, 3)
+        self.mask = mask
+
+    def forward(self, x, labels):
+        return (super().forward(x) * self.mask(labels[:, None])).sum()
+
+
+@pytest.mark.parametrize(
+    ("mask", "label", "problem"),
+    [
+        (lambda labels: torch.zeros(2, 3).scatter(1, labels, 1.0), 8, "index 8"),
+        (lambda labels: torch.div(6, labels, rounding_mode="trunc").clamp(1, 2), 0, "by zero"),
+    ],
+)
+def test_no_step_with_a_fault_is_taken(mask, label, problem):
+    module, x, labels = Picks(mask), torch.ones(2, 4), torch.tensor([1, 2])
+    before, trainer = copy.deepcopy(module), Trainer(module, (x, labels), optimizer=sgd(module), device=GPU)
+    trainer.step(x, labels)
+    trainer.sync()
+    after = copy.deepcopy(module)
+    with pytest.raises(schwann.Error, match=problem):
+        trainer.step(x, torch.tensor([1, label]))
+    trainer.sync()
+    assert torch.equal(module.weight, after.weight) and not torch.equal(module.weight, before.weight)
+
+
+def test_a_parameter_that_is_changed_before_a_sync_is_reported():
+    module, batch = mlp(), rows()
+    before, trainer = copy.deepcopy(module), Trainer(module, batch, optimizer=sgd(module), device=GPU)
+    trainer.step(**batch)
+    with torch.no_grad():
+        next(module.parameters()).mul_(1)
+    with pytest.raises(schwann.Error, match="was changed while the trainer had a newer one"):
+        trainer.sync()
+    assert not any([*map(torch.equal, module.parameters(), before.parameters())][1:])
+    assert trainer.step(**batch).isfinite()
+
+
+def test_the_logarithm_of_subnormal_numbers():
+    x = np.array([1e-38, 1e-40, 1e-45, -1e-40, 0, -0.0, 2e-38, -1, np.inf, -np.inf, np.nan] * 10_000, np.float32)
+    path, _ = models.single("Log", {"x": x})
+    assert [piece["device"] for piece in pieces(path)] == ["gpu"]
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(schwann.compile(path, device=GPU).run({"x": x})["y"], np.log(x), rtol=1e-6)
+
+
 def test_the_train_command_writes_what_the_cpu_does():
     Path("rows.csv").write_text("text,label\nthe cat is good,yes\na dog,no\nit is bad,no\nit is good,yes\n")
     arguments = ["--data", "rows.csv", "--validation", "rows.csv", "--epochs", 2, "--optimizer", "sgd", "--lr", 0.05]

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use schwann_compiler::Segment;
+use schwann_compiler::{Segment, Storage};
 use schwann_ir::{EvalError, Sizes};
 use schwann_runtime::{Access, Allocation, Dispatch, Loaded, Watch};
 use wgpu::BufferUsages;
@@ -68,7 +68,9 @@ impl LoadedSegment {
         let (mut steps, mut kept, mut end) = (Vec::new(), Kept::default(), 0);
         let parts_of = |&buffer: &usize| Memory::parts_for(gpu, segment.buffers[buffer].bytes().as_size().unwrap_or(0));
         for step in &segment.steps {
-            let programs = programs(step, gpu.tensor_cores);
+            let mut programs = programs(step, gpu.tensor_cores);
+            let writes_state = matches!(segment.buffers[step.operands[0].buffer].storage, Storage::State(_));
+            programs.iter_mut().for_each(|program| program.writes_state = writes_state);
             let bound =
                 programs.iter().map(|program| Bound::new(gpu, program, program.buffers.iter().map(parts_of).collect()));
             kept.bound.push(bound.collect::<Result<_, _>>()?);

@@ -73,8 +73,8 @@ class Shares:
         self._core, self._module = core, module
         # For each variable and moment: its tensor, the version of that which has been seen, and the type that it is kept in.
         self._loaded: dict[tuple[str, str | None], tuple[torch.Tensor, int, torch.dtype]] = {}
-        self.are_ahead = False
-        """Whether steps have updated the shares since they were gathered."""
+        self.ahead: set[str] = set()
+        """The parameters whose shares steps have updated since they were gathered."""
         self._met: set[tuple[int, str]] = set()
         for name, tensor in self._own_tensors():
             memory = tensor.detach().contiguous()
@@ -109,8 +109,8 @@ class Shares:
                 raise Error(
                     "this optimizer's state was left with the trainer; call `sync()` before saving or reusing it"
                 )
-            if self.are_ahead and tensor.requires_grad and (name, moment) in self._loaded:
-                raise Error(f"`{name}` was changed while the trainer had a newer one; call `sync()` before changing it")
+            if name in self.ahead and (name, moment) in self._loaded:
+                raise changed_too_early(name)
             self._core.load(objective, name, moment, to_array(tensor.detach().to(dtype).contiguous()))
             self._loaded[name, moment] = tensor, tensor._version, dtype
 
@@ -122,8 +122,9 @@ class Shares:
 
     def gather(self, optimizer: torch.optim.Optimizer) -> None:
         self.agree("sync")
-        self.are_ahead = False
-        for name, tensor in self._own_tensors():
+        tensors, ahead, self.ahead = self._own_tensors(), self.ahead, set()
+        changed = [name for name, tensor in tensors if name in ahead and not self._is_loaded(name, None, tensor)]
+        for name, tensor in tensors:
             state = optimizer.state.get(tensor, {})
             for moment in [None, *sorted(state)]:
                 own = state[moment] if moment else tensor
@@ -136,10 +137,17 @@ class Shares:
                     else:
                         own.detach().copy_(whole)
                     self._loaded[name, moment] = own, own._version, dtype
+        # Only now, so that the training of all others is kept.
+        if changed:
+            raise changed_too_early(changed[0])
 
     def clear(self) -> None:
         self._loaded.clear()
         self._met.clear()
+
+
+def changed_too_early(name: str) -> Error:
+    return Error(f"`{name}` was changed while the trainer had a newer one; call `sync()` before changing it")
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:

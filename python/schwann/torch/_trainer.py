@@ -216,7 +216,7 @@ class Trainer:
                 optimizer.state[parameter][moment] = self._shared[name, moment].tensor if left is None else left
             count_step(optimizer, optimizer.param_groups[place], list(trained.values()), own.step)
         if self._shares:
-            self._shares.are_ahead = True
+            self._shares.ahead |= variant.trained
         # A scheduler warns unless it has seen the optimizer step.
         vars(optimizer)["_opt_called"] = True
 

@@ -92,7 +92,6 @@ fn gather(mut writer: Writer, operands: &[View]) -> Program {
     writer.reader("table", &table, &[rank, 1]);
     writer.reader("index", &indices, &[rank]);
     writer.size("entries", &table.shape[rank]);
-    writer.add(format!("alias Element = {};", elements::register(output.dtype)));
     for_each(writer, &Dim::product(&output.shape), wgsl!("gather"))
 }
 

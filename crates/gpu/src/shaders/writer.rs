@@ -28,6 +28,8 @@ pub(crate) struct Program {
     pub limit: Option<[Dim; 2]>,
     /// Its multiply-adds.
     pub products: Dim,
+    /// Whether what it writes outlasts the run. A run goes on after a fault, but then changes none of that.
+    pub writes_state: bool,
     writes_whole_words: bool,
     code: String,
 }
@@ -66,6 +68,7 @@ impl Program {
     /// The whole text, if its buffers come in so many `parts` each, which but for the last have `part_len` bytes.
     pub fn source(&self, parts: &[usize], part_len: usize) -> String {
         let (mut source, mut binding, words) = (self.code.clone(), 2, part_len / size_of::<u32>());
+        let guard = if self.writes_state { "if atomicLoad(&fault.count) != 0u { return; }" } else { "" };
         for (buffer, &parts) in parts.iter().enumerate() {
             let is_atomic = buffer == 0 && !self.writes_whole_words;
             let (access, word) =
@@ -90,11 +93,11 @@ impl Program {
             _ = writeln!(source, "fn load{buffer}(i: u32) -> u32 {{ {load} }}");
             if is_atomic {
                 let store = with_word(&|word| format!("atomicAnd(&{word}, ~mask); atomicOr(&{word}, bits & mask);"));
-                _ = writeln!(source, "fn store(i: u32, bits: u32, mask: u32) {{ {store} }}");
+                _ = writeln!(source, "fn store(i: u32, bits: u32, mask: u32) {{ {guard} {store} }}");
             } else if buffer == 0 {
                 _ = writeln!(
                     source,
-                    "fn store(i: u32, bits: u32) {{ {} }}",
+                    "fn store(i: u32, bits: u32) {{ {guard} {} }}",
                     with_word(&|word| format!("{word} = bits;"))
                 );
             }
@@ -260,6 +263,16 @@ impl Writer {
         let libraries = libraries.into_iter().filter_map(|(is_used, library)| is_used.then_some(library));
         let Self { name, products, code, buffers, words, writes_whole_words, .. } = self;
         let code = [main, &code].into_iter().chain(libraries).collect();
-        Program { name, buffers, words, workgroups, limit: None, products, writes_whole_words, code }
+        Program {
+            name,
+            buffers,
+            words,
+            workgroups,
+            limit: None,
+            products,
+            writes_state: false,
+            writes_whole_words,
+            code,
+        }
     }
 }

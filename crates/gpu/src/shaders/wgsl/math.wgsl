@@ -21,13 +21,18 @@ fn math_exp(x: f32) -> f32 {
 
 fn math_log(x: f32) -> f32 {
     // x is 2^exponent times a mantissa between the square roots of a half and of two.
-    let exponent = bitcast<i32>(bitcast<u32>(x) - 0x3f3504f3u) >> 23u;
-    let mantissa = bitcast<f32>(bitcast<i32>(x) - (exponent << 23u));
+    // The bits of a subnormal, which a GPU may take for zero, count its multiples of 2^-149.
+    let magnitude = bitcast<u32>(x) & 0x7fffffffu;
+    let is_subnormal = magnitude < 0x800000u;
+    let bits = select(magnitude, bitcast<u32>(f32(magnitude)), is_subnormal);
+    let scaled = bitcast<i32>(bits - 0x3f3504f3u) >> 23u;
+    let exponent = scaled - select(0, 149, is_subnormal);
+    let mantissa = bitcast<f32>(bitcast<i32>(bits) - (scaled << 23u));
     let s = (mantissa - 1.0) / (mantissa + 1.0);
     let z = s * s;
     let series = s * (2.0 + z * (2.0 / 3.0 + z * (2.0 / 5.0 + z * (2.0 / 7.0 + z * (2.0 / 9.0)))));
-    let positive = select(f32(exponent) * 0.6931472 + series, x, bitcast<u32>(x) >= 0x7f800000u);
-    return select(select(positive, nan(), x < 0.0), -infinity(), (bitcast<u32>(x) & 0x7f800000u) == 0u);
+    let positive = select(f32(exponent) * 0.6931472 + series, x, magnitude >= 0x7f800000u);
+    return select(select(positive, nan(), bitcast<i32>(x) < 0), -infinity(), magnitude == 0u);
 }
 
 fn math_sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + math_exp(-x)); }
