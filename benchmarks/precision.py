@@ -1,6 +1,6 @@
 """Races schwann's modes of precision against the peers, all taking turns in one run.
 
-    python precision.py [CASE...] [--threads 1 2] [--modes f32 auto int8 ...] [--rounds 7]
+    python precision.py [CASE...] [--threads 1 2] [--modes f32 auto int8 ...] [--rounds 7] [--chart FILE.svg]
 
 A speedup is over the faster of ONNX Runtime and OpenVINO in f32. An error is against ONNX Runtime in f32.
 The last row is schwann's int8 over ONNX Runtime's dynamic int8, for the cases that have no convolutions to speak of.
@@ -17,6 +17,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import cases
+import chart
 import engines
 import host
 import turns
@@ -46,6 +47,8 @@ MODES = {
     "weights-int8": Mode({"weights": "int8"}),
     "weights-int4": Mode({"weights": "int4"}),
 }
+
+CHARTED = {"f32": "float32", "auto": "--auto-cast matmult", "int8": "--auto-cast-type int8"}
 
 # For each entrant, then for each case.
 Figures = dict[str, dict[str, float]]
@@ -113,6 +116,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2], metavar="N")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--rounds", type=positive, default=7, help="turns that each entrant takes")
+    parser.add_argument("--chart", type=Path, help="draw f32, auto and int8 for the last number of threads")
     return parser.parse_args()
 
 
@@ -124,6 +128,9 @@ def main() -> None:
     for threads in options.threads:
         speedups, errors = race_modes(chosen, options.modes, threads, options.rounds)
         print("\n" + figures_table(f"speedup, threads: {threads}", speedups, names, "{:.2f}x".format, mean=True))
+    if options.chart:
+        title = f"Speedup over the faster of ONNX Runtime and OpenVINO in float32, on {threads} threads"
+        chart.draw({label: speedups[mode] for mode, label in CHARTED.items() if mode in speedups}, title, options.chart)
     # Threads change no result.
     print("\n" + figures_table("error", errors, names, "{:.1e}".format, mean=False))
 

@@ -111,7 +111,7 @@ def test_the_cache_and_the_speed_follow_from_the_configuration():
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
     Path("config.json").write_text(json.dumps({"model_type": "llama", "torch_dtype": "bfloat16"} | sizes | heads))
     machine = ["--bandwidth", 100, "--gflops", 4000, "--memory", "12GB"]
-    report = commands.report("calc", ".", "--weights", "f32,int8", "--batch", "1,64", "--length", 100, *machine)
+    report = commands.report("calc", ".", "--weights", "f32,int8", "--batch-size", "1,64", "--length", 100, *machine)
     # That of Llama 3 8B.
     assert report["parameters"] == 8_030_261_248
     rows = {(row["weights"], row["batch"]): row for row in report["rows"]}

@@ -80,6 +80,16 @@ def test_failures_name_their_cause(perceptron):
     assert "cache holds 16" in commands.fails("generate", FOLDER, "--prompt", "the " * 40, "--cache-tokens", 16)
     for wrong in [[], ["--prompt", "the", "--top-p", 2], ["--prompt", "the", "--logprobs", 1]]:
         assert commands.execute("generate", FOLDER, *wrong).returncode == 2
+    refusal = commands.execute("chat", FOLDER, "--dynamic-batch")
+    assert refusal.returncode == 2 and "has no `--dynamic-batch`" in refusal.stderr
+
+
+def test_an_artifact_is_quantized_like_its_checkpoint(llm):
+    llm.save("exact.schwann")
+    sources = [FOLDER, "exact.schwann"]
+    assert {commands.report("inspect", own, "--weights", "int8")["precision"]["auto_cast"] for own in sources} == {
+        "matmult"
+    }
 
 
 def test_analyze_tells_what_blocks_a_checkpoint():

@@ -103,6 +103,7 @@ def test_an_artifact_moves_between_devices(perceptron, inputs, expected):
     schwann.compile(perceptron, device=GPU).save("from-gpu.schwann")
     schwann.compile(perceptron).save("from-cpu.schwann")
     models.assert_close(schwann.load("from-gpu.schwann").run(inputs), expected)
+    models.assert_close(schwann.load("from-cpu.schwann", device=GPU).run(inputs), expected)
     models.assert_close(commands.outputs_of("from-cpu.schwann", "--input", "inputs.npz", "--device", GPU), expected)
 
 
@@ -235,7 +236,18 @@ def test_the_logarithm_of_subnormal_numbers():
 
 def test_the_train_command_writes_what_the_cpu_does():
     Path("rows.csv").write_text("text,label\nthe cat is good,yes\na dog,no\nit is bad,no\nit is good,yes\n")
-    arguments = ["--data", "rows.csv", "--validation", "rows.csv", "--epochs", 2, "--optimizer", "sgd", "--lr", 0.05]
+    arguments = [
+        "--data",
+        "rows.csv",
+        "--validation",
+        "rows.csv",
+        "--epochs",
+        2,
+        "--optimizer",
+        "sgd",
+        "--learning-rate",
+        0.05,
+    ]
     reports = [
         commands.report("train", miniatures.FOLDER / "bert", *arguments, "--device", device, "-o", device[:3])
         for device in ["cpu", GPU]

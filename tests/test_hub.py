@@ -209,6 +209,13 @@ def test_a_classifier_comes_with_its_vocabulary_or_preprocessor(hub, name, input
     assert schwann.compile("org/net@v2").classify(inputs) == schwann.compile(miniatures.FOLDER / name).classify(inputs)
 
 
+def test_a_language_model_is_its_checkpoint_even_beside_an_onnx_file(hub):
+    files = {path.name: path.read_bytes() for path in chat_model.FOLDER.iterdir() if path.is_file()}
+    hub.publish({"generation_config.json": b"{}"} | files | {"onnx/model.onnx": b"never read"}, "v2")
+    schwann.compile("org/net@v2").save("net.schwann")
+    assert schwann.LLM("net.schwann").generate("the cat", max_tokens=2).token_ids
+
+
 def test_an_onnx_file_comes_with_the_files_beside_it_and_above(hub):
     files = files_of("bert") | {"onnx/model.onnx": (miniatures.FOLDER.parent / "exported/bert.onnx").read_bytes()}
     hub.publish(files | {"onnx/tokenizer.json": files["tokenizer.json"]}, "v2")

@@ -160,7 +160,18 @@ def test_memory_is_told_by_category_as_calc_expects_it():
     llm = schwann.LLM("chat.schwann")
     llm.generate([1] * 40, max_tokens=4, ignore_eos=True)
     [expected] = commands.report(
-        "calc", chat_model.FOLDER, "--weights", "f32", "--batch", 1, "--length", 43, "--bandwidth", 1, "--gflops", 1
+        "calc",
+        chat_model.FOLDER,
+        "--weights",
+        "f32",
+        "--batch-size",
+        1,
+        "--length",
+        43,
+        "--bandwidth",
+        1,
+        "--gflops",
+        1,
     )["rows"]
     memory = own()["memory_bytes"]
     assert own()["runs"]["completed"] == 4 and memory["kv_cache"] == expected["cache_bytes"] and memory["scratch"] > 0

@@ -179,7 +179,20 @@ def test_a_job_serves_from_its_first_rank_and_ends_when_another_hangs(llm):
 def test_calc_finds_the_ranks_that_a_model_needs():
     config = hf.GPTNeoXConfig(hidden_size=4096, intermediate_size=16384, num_hidden_layers=4, num_attention_heads=32)
     config.save_pretrained("neox")
-    arguments = ["calc", "neox", "--weights", "bf16", "--batch", 1, "--length", 128, "--bandwidth", 1, "--gflops", 1]
+    arguments = [
+        "calc",
+        "neox",
+        "--weights",
+        "bf16",
+        "--batch-size",
+        1,
+        "--length",
+        128,
+        "--bandwidth",
+        1,
+        "--gflops",
+        1,
+    ]
     [row] = report(*arguments, "--memory", "800MB")["rows"]
     assert (row["fits"], row["ranks_needed"], row["sent_bytes"]) == (False, 4, 0)
     [row] = report(*arguments, "--memory", "800MB", "--tp-degree", 4)["rows"]

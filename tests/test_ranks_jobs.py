@@ -13,7 +13,7 @@ from commands import SCHWANN, capture, report, succeeds
 from jobs import MPIEXEC, OVER_TCP, TRANSPORTS, launch, schwann_job
 
 OPERATIONS = ["all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast", "send-receive"]
-QUICK = ["--check", "--min-size", "100B", "--max-size", "2MB", "--factor", "20", "--iterations", "2", "--warmup", "1"]
+QUICK = ["--check", "--min-size", "100B", "--max-size", "2MB", "--factor", "20", "--runs", "2", "--warmup", "1"]
 COLLECTIVES = shlex.join([*SCHWANN, "collectives", *QUICK])
 
 

@@ -41,7 +41,20 @@ def write_neox(folder, **changes):
     words = ["the cat", "a dog", "one two three", "is good.", "four five"]
     (folder / "text.txt").write_text(" ".join(np.random.default_rng(0).choice(words, 700)))
     data = [folder / "config.json", "--data", folder / "text.txt", "--preprocessor", chat_model.FOLDER]
-    return ["train", *data, "--max-length", 15, "--batch-size", 5, "--accumulation", 3, "--epochs", 1, "--lr", 0.01]
+    return [
+        "train",
+        *data,
+        "--max-length",
+        15,
+        "--batch-size",
+        5,
+        "--accumulation",
+        3,
+        "--epochs",
+        1,
+        "--learning-rate",
+        0.01,
+    ]
 
 
 def losses(folder):
@@ -126,7 +139,18 @@ def test_other_language_models(name):
 
 
 def assert_everything_follows(*arguments, flags=EVERYTHING):
-    arguments = ["train", *arguments, "--optimizer", "sgd", "--lr", 0.02, "--batch-size", 2, "--accumulation", 2]
+    arguments = [
+        "train",
+        *arguments,
+        "--optimizer",
+        "sgd",
+        "--learning-rate",
+        0.02,
+        "--batch-size",
+        2,
+        "--accumulation",
+        2,
+    ]
     found, expected = report(*arguments, *flags.split(), "-o", "out"), report(*arguments, "-o", "alone")
     np.testing.assert_allclose(losses("out"), losses("alone"), rtol=1e-3)
     assert found["validation"]["loss"] == pytest.approx(expected["validation"]["loss"], rel=1e-3)

@@ -65,8 +65,8 @@ def test_it_is_alive_before_it_is_ready(monkeypatch, tmp_path):
 
 
 def test_large_bodies_get_413():
-    with Server(endless_model(), "--max-body-mb", 1) as server:
-        with pytest.raises(openai.APIStatusError, match="--max-body-mb") as caught:
+    with Server(endless_model(), "--max-body", "1MiB") as server:
+        with pytest.raises(openai.APIStatusError, match="--max-body") as caught:
             server.openai().embeddings.create(model="endless", input="a" * 20_000_000)
         assert caught.value.status_code == 413
         assert server.ask("/v2/models/endless/infer", (b" " * 100_000 for _ in range(11)))[0] == 413

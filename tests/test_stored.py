@@ -7,6 +7,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import chat_model
+import miniatures
+import models
 import schwann
 from commands import execute, succeeds
 
@@ -19,6 +21,38 @@ def test_a_language_model_in_format_1():
     np.testing.assert_allclose(*(llm.logits(chat_model.tokens(40)) for llm in [stored, fresh]), atol=1e-4)
     question = [{"role": "user", "content": "the cat"}]
     assert stored.chat(question, max_tokens=12).text == fresh.chat(question, max_tokens=12).text
+
+
+def test_a_classifier_of_photos_in_format_1():
+    """It is `schwann compile tests/encoders/resnet --target avx2`."""
+    stored = schwann.load(STORED / "classifier-format-1.schwann").classify(miniatures.PHOTOS)
+    fresh = schwann.compile(miniatures.FOLDER / "resnet").classify(miniatures.PHOTOS)
+    assert [dict(own).keys() for own in stored] == [dict(own).keys() for own in fresh]
+    miniatures.assert_close(miniatures.scores(stored), miniatures.scores(fresh))
+
+
+def test_an_error_budget_in_format_1():
+    """It adds two products in int8, of which the budget has kept the louder in int16."""
+    model, x = schwann.load(STORED / "budget-format-1.schwann"), models.random(6, 64, seed=2)
+    assert model.precision["wider_layers"] == {"loud": "int16"}
+    accuracy = model.precision["accuracy"]
+    assert (accuracy["max_error"], accuracy["worst_layers"][0]["layer"]) == (1e-3, "loud")
+    exact = x @ (0.01 * models.random(64, 64, seed=0) + models.random(64, 64, seed=1))
+    miniatures.assert_close(model.run({"x": x})["y"], exact, 1e-3)
+
+
+def test_small_weights_in_format_1():
+    model, run = schwann.load(STORED / "int4-format-1.schwann"), np.load(STORED / "int4-format-1.npz")
+    assert model.precision["weights"] == "int4"
+    miniatures.assert_close(model.run({"x": run["x"]})["y"], run["y"])
+
+
+def test_control_flow_in_format_1():
+    """A loop adds rows to a sequence, each by one of two branches, and the result gets a shape that is an input."""
+    model, x = schwann.load(STORED / "control-format-1.schwann"), models.random(3, 4)
+    for flag, function in [(True, np.negative), (False, np.abs)]:
+        inputs = {"x": x, "count": np.array(2), "flag": np.array(flag), "shape": np.array([4, 2])}
+        np.testing.assert_array_equal(model.run(inputs)["y"], function(x[:2]).reshape(4, 2))
 
 
 def test_a_training_checkpoint_in_format_1():

@@ -1,4 +1,4 @@
-"""All that users can name, against `surface.txt`. A line there may be added, and never changed or removed.
+"""All that users can name or store, against `surface.txt`. A line there may be added, and never changed or removed.
 
 python tests/test_surface.py > tests/surface.txt
 """
@@ -50,7 +50,8 @@ def python():
 def definitions(prefix, nodes):
     for node in nodes:
         name = ast.unparse(node.target) if isinstance(node, ast.AnnAssign) else getattr(node, "name", "_")
-        if name.startswith("_") and not name.endswith("__"):
+        is_made_by_us = name == "__init__" and prefix.endswith((".Traced", ".PreparedModel"))
+        if is_made_by_us or name.startswith("_") and not name.endswith("__"):
             continue
         yield f"{prefix}.{name}"
         if isinstance(node, ast.ClassDef):
@@ -63,11 +64,18 @@ def definitions(prefix, nodes):
 
 def rust():
     for path in RUST:
-        source = re.sub(r"^( *(//|#\[).*|(pub\S* )?use [^;]*;)\n", "", path.read_text(), flags=re.MULTILINE)
+        source = re.sub(r"#\[doc\(hidden\)\]\s*pub ", "", path.read_text())
+        for attributes, name in re.findall(r"((?:^#\[.*\n)+)pub (?:struct|enum) (\w+)", source, re.MULTILINE):
+            derived = re.findall(r"\w+", "".join(re.findall(r"derive\((.*)\)", attributes)))
+            yield from (f"{name}: {own}" for own in derived + re.findall("non_exhaustive", attributes))
+        for trait, name in re.findall(r"^impl(?:<.*?>)? (\S+) for ([A-Z]\w*)", source, re.MULTILINE):
+            if re.search(rf"^pub (struct|enum) {name}\b", source, re.MULTILINE):
+                yield f"{name}: {trait}"
+        source = re.sub(r"^( *(//|#\[).*|(pub\S* )?use [^;]*;)\n", "", source, flags=re.MULTILINE)
         for head, body in re.findall(r"^(\w[^{;]*)(?:;|\{(\}|.*?^\}))", source, re.MULTILINE | re.DOTALL):
             head = " ".join(head.split())
             if head.startswith("pub ") and not head.startswith(("pub use", "pub mod")):
-                yield re.sub(r"\(pub\(.*| =.*", "", head.removeprefix("pub "))
+                yield re.sub(r"(?<=^struct )(\w+)\(.*| =.*|: sealed.*", r"\1", head.removeprefix("pub "))
             members = {"impl": "pub ", "pub struct": "pub ", "pub trait": "(?=fn)", "pub enum": r"(?=\w)"}
             for start, mark in members.items():
                 pattern = rf"^    {mark}(fn .*?(?= *[{{;]$)|[^\n=]*?(?=,$| =))"
@@ -86,6 +94,15 @@ def c():
         yield f"{name} {{ {' '.join(fields.split())} }}"
 
 
+def graph_words():
+    """Artifacts hold graphs as text."""
+    for name, fields in in_sources(r'attrs!\(\w+ "(\w+)" \{ ?(.*?) ?\}', "ir"):
+        yield f"{name}({fields})"
+    for kind, body in in_sources(r"(?s)keywords! \{.*?pub enum (\w+)(.*?)\n\}", "ir"):
+        yield from (f"{kind} {word}" for word in re.findall(r'= "(\w+)"', body))
+    yield from re.findall(r'=> "(\w+)"', (CRATES / "ir/src/dtype.rs").read_text())
+
+
 def in_sources(pattern, crates="*"):
     return [own for path in CRATES.glob(f"{crates}/src/**/*.rs") for own in re.findall(pattern, path.read_text())]
 
@@ -98,7 +115,8 @@ def surface():
         "rust": rust(),
         "c": c(),
         "route": in_sources(r'(?:route\(|&str = )"(/[^"]+)"', "serve"),
-        "env": [name for name in in_sources(r'"(SCHWANN_[A-Z_]+)"') if name != "SCHWANN_BUILD"],
+        "graph": graph_words(),
+        "env": in_sources(r'"(SCHWANN_[A-Z_]+)"'),
     }
     return [f"{kind} {line}" for kind, lines in kinds.items() for line in sorted(set(lines))]
 

@@ -213,9 +213,9 @@ def test_analyze_names_operators_and_lines():
     analysis = analyze(Wavy(), torch.rand(2, 8))
     assert analysis.supported_operators == {"aten.linear.default": 2, "aten.add.Tensor": 2}
     assert analysis.support_percentage == pytest.approx(400 / 7)
-    for operator, _, source in analysis.unsupported_operators:
-        file, line, code = source.split(":", 2)
-        assert operator == "tests.wave.default" and "wave(hidden)" in code
+    for call in analysis.unsupported_operators:
+        file, line, code = call.source.split(":", 2)
+        assert call.operator == "tests.wave.default" and "wave(hidden)" in code
         assert Path(file).read_text().splitlines()[int(line) - 1].strip() == code.strip()
     assert "57.1%" in str(analysis) and "wave(hidden)" in str(analysis)
 
@@ -282,3 +282,6 @@ def test_data_parallel_splits_any_batch(layers):
     assert_close(DataParallel(fixed, [0, 1], dim=1)(x := torch.rand(4, 7, 8)), layers(x))
     with pytest.raises(schwann.Error, match="4 rows for each of 2"):
         DataParallel(fixed, [0, 1], set_dynamic_batching=False)(torch.rand(9, 3, 8))
+    checked = DataParallel(trace(layers, torch.rand(4, 3, 8), check_nan=True), [0, 1])
+    with pytest.raises(schwann.Error, match="NaN"):
+        checked(torch.full((8, 3, 8), torch.nan))

@@ -3,8 +3,8 @@
 pub mod protobuf;
 pub mod text;
 
-use schwann::{DType, Model, Options, Tensor, TensorInfo, Value};
-use schwann_ir::testing::random_tensor;
+use schwann::{Model, Options, Tensor, TensorInfo, Value};
+use schwann_ir::probe::random_tensor;
 
 /// One thread, so that the coverage of an input is the same each time.
 pub fn options() -> Options {
@@ -58,7 +58,7 @@ fn made_up(port: &TensorInfo, free_size: usize, rng: &mut fastrand::Rng) -> Opti
     const MAX_ELEMENTS: usize = 1 << 14;
     let shape: Vec<usize> = port.shape.iter().map(|size| size.parse().unwrap_or(free_size)).collect();
     shape.iter().try_fold(1, |count, &size| size.max(1).checked_mul(count)).filter(|&count| count <= MAX_ELEMENTS)?;
-    let dtype = DType::from_name(&port.dtype)?;
+    let dtype = port.dtype;
     let tensor = Tensor::from_bytes(dtype, &shape, random_tensor(dtype, &shape, rng).into_bytes()).ok()?;
     Some(if port.container == Some("sequence") { Value::Sequence(vec![tensor; 2]) } else { Value::Tensor(tensor) })
 }

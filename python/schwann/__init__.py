@@ -7,9 +7,9 @@
 >>> schwann.LLM("openai-community/gpt2").generate("Once upon a time", max_tokens=32).text
 """
 
+from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
 
 from schwann._bench import bench
 from schwann._generation import Chunk, Completion, Decoding, Logprob
@@ -36,7 +36,8 @@ __all__ = [
 ]
 
 
-class TensorInfo(NamedTuple):
+@dataclass(frozen=True)
+class TensorInfo:
     """An input or an output of a model."""
 
     name: str

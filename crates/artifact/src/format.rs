@@ -42,6 +42,9 @@ impl Preamble {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Header {
     pub release: String,
+    /// See [`BUILD`](crate::BUILD).
+    #[serde(default)]
+    pub build: String,
     pub target: String,
     /// In the text form of the IR.
     pub graph: String,

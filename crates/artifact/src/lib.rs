@@ -1,9 +1,8 @@
 //! The `.schwann` file: one model, versioned, checksummed and made to be memory-mapped. It holds no machine code.
 //!
-//! The graph as imported, the weights and the options are permanent. Prepared buffers are disposable: a release or
-//! a CPU whose plan asks for other keys makes them again. `docs/artifact.md` describes the format.
+//! The graph as imported, the weights and the options are permanent. Prepared buffers are disposable: another
+//! [`BUILD`], or a CPU whose plan asks for other keys, makes them again. `docs/artifact.md` describes the format.
 
-mod atomic;
 mod format;
 mod pages;
 mod read;
@@ -12,13 +11,15 @@ mod write;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-pub use atomic::write_atomically;
 pub use format::VERSION;
 pub use read::{ReadError, are_artifact, is_artifact, read, read_bytes};
 use schwann_compiler::{Precision, WeightFormat};
 use schwann_ir::{Graph, Symbol};
 use schwann_runtime::Store;
 pub use write::{Encoded, encode};
+
+/// The release, with a fingerprint of the sources that a compiled model depends on.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCES_FINGERPRINT"));
 
 /// What a model is, apart from its weights.
 #[derive(Clone, Debug)]
@@ -33,7 +34,7 @@ pub struct Definition {
     pub precision: Precision,
     /// What the graph's large weights have been rounded to.
     pub weights: WeightFormat,
-    /// What is known about the model and changes no result, by kind.
+    /// What goes with the graph, such as a tokenizer or a measured error, by kind.
     pub metadata: BTreeMap<String, serde_json::Value>,
 }
 

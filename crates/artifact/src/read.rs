@@ -1,6 +1,5 @@
 //! Opens artifacts. Nothing in a file is trusted before it is checked.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
@@ -14,7 +13,7 @@ use schwann_runtime::{Store, Weight};
 use crate::format::{
     DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredPrecision, StoredWeight, VERSION,
 };
-use crate::{Artifact, Definition, Provenance, pages};
+use crate::{Artifact, BUILD, Definition, Provenance, pages};
 
 /// Why a file cannot be opened as an artifact.
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +29,16 @@ pub enum ReadError {
         "it has format version {0}, and this release reads up to {VERSION}; upgrade schwann, or compile the model again"
     )]
     Newer(u32),
+    /// It is whole, and another release wrote something into it that this one cannot read.
+    #[error(
+        "schwann {release} wrote it, and this release cannot read it ({problem}); upgrade schwann, or compile the model again"
+    )]
+    Unknown {
+        /// That release.
+        release: String,
+        /// What is not understood.
+        problem: String,
+    },
     /// It is shorter than it says.
     #[error("the artifact is truncated after {0} bytes; copy it again, or compile the model again")]
     Truncated(usize),
@@ -45,21 +54,12 @@ fn corrupt(problem: impl ToString) -> ReadError {
 /// Whether the file begins as an artifact does.
 pub fn is_artifact(path: &Path) -> bool {
     let mut start = [0; MAGIC.len()];
-    open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
-}
-
-fn open(path: &Path) -> io::Result<File> {
-    // Asked before opening, which would wait for ever on a pipe that has no writer.
-    if path.metadata()?.is_file() { File::open(path) } else { Err(io::Error::other("it is not a regular file")) }
+    schwann_files::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
 }
 
 /// Maps and checks an artifact. Its weights stay in the mapping, which processes share.
 pub fn read(path: &Path) -> Result<Artifact, ReadError> {
-    let file = open(path)?;
-    #[allow(unsafe_code)]
-    // SAFETY: schwann replaces artifacts and never changes them in place; the manual asks users to do the same.
-    let mapping = unsafe { Mmap::map(&file)? };
-    check(mapping, true)
+    check(schwann_files::map(path)?, true)
 }
 
 /// Whether `bytes` begin as an artifact does.
@@ -114,10 +114,16 @@ fn check(mapping: Mmap, is_file: bool) -> Result<Artifact, ReadError> {
 
     let file = Bytes::from_owner(mapping);
     let sections: Vec<Bytes> = spans.into_iter().map(|span| file.slice(span)).collect();
-    let store = store(&header, &sections)?;
-    let provenance =
-        Provenance { format: preamble.version, release: header.release.clone(), target: header.target.clone() };
-    Ok(Artifact { definition: definition(header, &store)?, store, provenance })
+    let release = header.release.clone();
+    let provenance = Provenance { format: preamble.version, release: release.clone(), target: header.target.clone() };
+    let contents = store(&header, &sections).and_then(|store| Ok((definition(header, &store)?, store)));
+    match contents {
+        Ok((definition, store)) => Ok(Artifact { definition, store, provenance }),
+        Err(ReadError::Corrupt(problem)) if release != env!("CARGO_PKG_VERSION") => {
+            Err(ReadError::Unknown { release, problem })
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// Reads the whole file, and lets go of the `cold` spans on the way so that they never add up in memory.
@@ -152,10 +158,10 @@ fn store(header: &Header, sections: &[Bytes]) -> Result<Store, ReadError> {
         let weight = weight(stored).ok_or_else(|| corrupt(format!("weight `{name}` does not match its data")))?;
         store.weights.insert(name.as_str().into(), weight);
     }
-    let prepared = header
-        .prepared
-        .iter()
-        .filter_map(|(key, &section)| Some((Key(u64::from_str_radix(key, 16).ok()?), sections.get(section)?.clone())));
+    let prepared =
+        header.prepared.iter().filter(|_| header.build == BUILD).filter_map(|(key, &section)| {
+            Some((Key(u64::from_str_radix(key, 16).ok()?), sections.get(section)?.clone()))
+        });
     store.prepared = prepared.collect();
     Ok(store)
 }

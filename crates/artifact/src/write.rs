@@ -10,7 +10,7 @@ use schwann_runtime::Store;
 use crate::format::{
     DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredPrecision, StoredWeight, VERSION,
 };
-use crate::{Definition, pages};
+use crate::{BUILD, Definition, pages};
 
 /// An artifact that is ready to be written. It shares the memory of its weights.
 pub struct Encoded(Vec<Bytes>);
@@ -44,6 +44,7 @@ pub fn encode(definition: &Definition, store: &Store, read_plain: &HashSet<Name>
     let (weights, precision) = (weights.collect(), &definition.precision);
     let header = Header {
         release: env!("CARGO_PKG_VERSION").into(),
+        build: BUILD.into(),
         target: target.into(),
         graph: definition.graph.to_string(),
         axis_names: definition.axis_names.iter().map(|(symbol, name)| (symbol.name().into(), name.clone())).collect(),

@@ -1,7 +1,7 @@
 //! An artifact runs on a CPU that it was not packed for.
 
 use schwann_compiler::{Plan, optimize};
-use schwann_ir::testing::distance;
+use schwann_ir::probe::distance;
 use schwann_ir::{Datum, Sizes, Tensor, evaluate};
 use schwann_kernels::Isa;
 use schwann_runtime::{Executable, Machine};

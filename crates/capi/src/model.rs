@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::thread;
 
-use schwann::{DType, Model, Options, TensorInfo};
+use schwann::{Model, Options, TensorInfo};
 use schwann_plugin::SchwannTensor;
 
 use crate::options::{self, SchwannOption};
@@ -31,9 +31,8 @@ impl Ports {
         }
         let names: Vec<_> = ports.iter().map(|port| c_string(&port.name)).collect();
         let tensors = ports.iter().zip(&names).map(|(port, name)| {
-            let dtype = DType::from_name(&port.dtype).expect("a description names its types");
             let shape = port.shape.iter().map(|label| label.parse().unwrap_or(-1));
-            SchwannTensor { name: name.as_ptr(), ..SchwannTensor::describing(dtype, shape) }
+            SchwannTensor { name: name.as_ptr(), ..SchwannTensor::describing(port.dtype, shape) }
         });
         Ok(Self { tensors: tensors.collect(), _names: names })
     }

@@ -60,13 +60,7 @@ pub fn guarded(body: impl FnOnce() -> Outcome) -> SchwannStatus {
     let Failure(status, message) = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return SchwannStatus::Ok,
         Ok(Err(failure)) => failure,
-        Err(panic) => {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Failure(
-                SchwannStatus::Bug,
-                format!("schwann has a bug; please report this: {}", message.unwrap_or("it panicked")),
-            )
-        }
+        Err(panic) => Failure(SchwannStatus::Bug, schwann::internal::bug_report(&*panic)),
     };
     // It is gone while the thread ends.
     _ = MESSAGE.try_with(|own| own.replace(c_string(&message)));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use schwann::{Chunk, Finish, Stream};
 
-use crate::terminal;
+use crate::{table, terminal};
 
 /// Prints what `show` makes of each chunk of one output, and gives all that text; or none if the reader has left.
 pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<Option<String>> {
@@ -26,7 +26,7 @@ pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<O
     // The first token comes of reading the prompt.
     let writing = if tokens > 1 { format!(" at {}", speed(tokens - 1, all - reading)) } else { String::new() };
     let limit = if finish == Some(Finish::Length) { ", and reached the limit" } else { "" };
-    let read = format!("{} at {}", count(prompt_tokens), speed(prompt_tokens, reading));
+    let read = format!("{} at {}", table::count(prompt_tokens, "token"), speed(prompt_tokens, reading));
     terminal::note(&format!("Read {read}, wrote {tokens}{writing}{limit}"));
     Ok(Some(text))
 }
@@ -36,10 +36,6 @@ fn end_line(text: &str) {
     if !text.is_empty() {
         terminal::note("");
     }
-}
-
-pub fn count(tokens: usize) -> String {
-    if tokens == 1 { "1 token".into() } else { format!("{tokens} tokens") }
 }
 
 pub fn speed(tokens: usize, time: Duration) -> String {

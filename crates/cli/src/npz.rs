@@ -25,7 +25,7 @@ pub fn read(source: impl Read + Seek) -> Result<Vec<(String, Tensor)>> {
 
 /// An existing file is replaced in one step, or not at all.
 pub fn write(path: &Path, outputs: &Outputs) -> Result<()> {
-    schwann_artifact::write_atomically(path, |file| write_archive(BufWriter::new(file), outputs))
+    schwann_files::write_atomically(path, |file| write_archive(BufWriter::new(file), outputs))
         .with_context(|| format!("cannot write `{}`", path.display()))
 }
 

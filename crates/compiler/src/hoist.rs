@@ -81,7 +81,6 @@ fn extract_with(buffers: &[Buffer], mut kept: Vec<usize>, steps: impl Iterator<I
 
 fn recipe(mut segment: Segment) -> Recipe {
     let mut hasher = DefaultHasher::new();
-    env!("CARGO_PKG_VERSION").hash(&mut hasher);
     for buffer in &segment.buffers {
         (&buffer.ty, format!("{:?}", buffer.storage)).hash(&mut hasher);
         if let Storage::Constant(value) = &buffer.storage {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use schwann_compiler::optimize;
-use schwann_ir::testing::{distance, random_inputs};
+use schwann_ir::probe::{distance, random_inputs};
 use schwann_ir::{Graph, Op, Sizes, evaluate};
 
 fn check(file: &str) {
@@ -43,4 +43,4 @@ macro_rules! files {
     };
 }
 
-files!(movement, arithmetic, gelu, swish, norm, attention);
+files!(movement, arithmetic, gelu, swish, softmax, norm, attention);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use schwann_compiler::{Assumptions, Specialized, specialize};
-use schwann_ir::testing::random_tensor;
+use schwann_ir::probe::random_tensor;
 use schwann_ir::{DType, Datum, Graph, Sizes, Symbol, evaluate};
 
 /// Adds two matrices of which every axis is free, and the first rows of a table.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
 use schwann_ir::ops::Stream;
 use schwann_ir::{Name, Tensor};
@@ -149,14 +148,9 @@ fn picture(file: &Path) -> Result<Picture, Error> {
 }
 
 fn in_parallel<T: Sync, R: Send>(items: &[T], host: &Host, work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let (_on_its_cores, results) = (host.placement.join(), Mutex::new(Vec::new()));
-    for_each(host.threads(), items.iter().enumerate(), |(place, item)| {
-        let result = work(item);
-        results.lock().expect("pushing does not panic").push((place, result));
-    });
-    let mut results = results.into_inner().expect("pushing does not panic");
-    results.sort_by_key(|&(place, _)| place);
-    results.into_iter().map(|(_, result)| result).collect()
+    let (_on_its_cores, mut results) = (host.placement.join(), Vec::from_iter(items.iter().map(|_| None)));
+    for_each(host.threads(), results.iter_mut().zip(items), |(slot, item)| *slot = Some(work(item)));
+    results.into_iter().flatten().collect()
 }
 
 impl Example {

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use schwann_artifact::write_atomically;
+use schwann_files::write_atomically;
 use schwann_ir::Variable;
 use schwann_models::training::{WEIGHTS, write_tensors};
 use schwann_ranks::Rank;

@@ -1,9 +1,9 @@
 //! Functions of single elements.
 
-use std::f64::consts::LN_2;
+use std::f64::consts::{FRAC_PI_2, LN_2, PI};
 
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
-use schwann_ir::{Expr, Tensor};
+use schwann_ir::{DType, Expr, Tensor};
 
 /// Whether it is below zero.
 pub fn is_negative(x: Expr<'_>) -> Expr<'_> {
@@ -20,14 +20,38 @@ pub fn sign(x: Expr<'_>) -> Expr<'_> {
     is_positive(x).select(x.scalar(1.0), is_negative(x).select(x.scalar(-1.0), x))
 }
 
-/// An integer with all bits flipped.
+/// An integer or a boolean with all bits flipped.
 pub fn bitwise_not(x: Expr<'_>) -> Expr<'_> {
+    if x.dtype() == DType::Bool {
+        return x.unary(UnaryFn::Not);
+    }
     x.binary(BinaryFn::Xor, x.builder().constant(Tensor::from_ints(x.dtype(), &[], [-1])))
 }
 
 /// `1 / x`.
 pub fn reciprocal(x: Expr<'_>) -> Expr<'_> {
     x.scalar(1.0) / x
+}
+
+/// `1 / sqrt(x)`.
+pub fn rsqrt(x: Expr<'_>) -> Expr<'_> {
+    reciprocal(x.unary(UnaryFn::Sqrt))
+}
+
+/// The angle of the point `(x, y)`.
+pub fn atan2<'g>(y: Expr<'g>, x: Expr<'g>) -> Expr<'g> {
+    // Of a zero, only the reciprocal shows the sign.
+    let has_sign = |value: Expr<'g>| is_negative(value).binary(BinaryFn::Or, is_negative(reciprocal(value)));
+    let unit = |value: Expr<'g>| has_sign(value).select(x.scalar(-1.0), x.scalar(1.0));
+    let [rise, run] = [y, x].map(|side| side.unary(UnaryFn::Abs));
+    // The smaller is divided by the larger, so that the gradient is finite on the axes too.
+    let is_steep = run.compare(Comparison::Less, rise);
+    let quotient = is_steep.select(x, y) / is_steep.select(y, x);
+    // Two zeros or two infinities have no quotient.
+    let limit = y.compare(Comparison::Equal, y.scalar(0.0)).select(y, unit(y) * unit(x));
+    let is_undefined = quotient.is_nan().binary(BinaryFn::And, rise.compare(Comparison::Equal, run));
+    let near = is_undefined.select(limit, quotient).unary(UnaryFn::Atan);
+    is_steep.select(unit(y) * FRAC_PI_2 - near, has_sign(x).select(near + unit(y) * PI, near))
 }
 
 /// `ln(1 + x)`, accurate near 0: the second term undoes the rounding of the sum.
@@ -46,6 +70,11 @@ pub fn expm1(x: Expr<'_>) -> Expr<'_> {
 pub fn cosh(x: Expr<'_>) -> Expr<'_> {
     let half_power = (super::widen(x.unary(UnaryFn::Abs)) - LN_2).unary(UnaryFn::Exp);
     (half_power + half_power.scalar(0.25) / half_power).cast(x.dtype())
+}
+
+/// The hyperbolic sine, in a form that does not cancel near 0.
+pub fn sinh(x: Expr<'_>) -> Expr<'_> {
+    x.unary(UnaryFn::Tanh) * cosh(x)
 }
 
 /// The inverse hyperbolic cosine.

@@ -9,6 +9,11 @@ use schwann_ir::{Builder, DType, Dim, Expr, Type};
 /// The name of that input, an `int64[]`.
 pub const KEY: &str = "%key";
 
+/// A standard normal number from two uniform ones.
+pub fn box_muller([radius, angle]: [Expr<'_>; 2]) -> Expr<'_> {
+    ((-radius + 1.0).unary(UnaryFn::Log) * -2.0).unary(UnaryFn::Sqrt) * (angle * TAU).unary(UnaryFn::Cos)
+}
+
 /// Hands out independent random numbers.
 pub struct Draws<'g> {
     key: Expr<'g>,
@@ -30,8 +35,7 @@ impl<'g> Draws<'g> {
 
     /// Standard normal `float32`.
     pub fn normal(&self, shape: &[Dim]) -> Expr<'g> {
-        let (radius, angle) = (self.uniform(shape), self.uniform(shape));
-        ((-radius + 1.0).unary(UnaryFn::Log) * -2.0).unary(UnaryFn::Sqrt) * (angle * TAU).unary(UnaryFn::Cos)
+        box_muller([self.uniform(shape), self.uniform(shape)])
     }
 
     /// Booleans that hold with `probability`.

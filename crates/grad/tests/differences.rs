@@ -7,7 +7,7 @@ use schwann_grad::{Sweep, obstacles};
 use schwann_ir::ops::{
     self, BinaryFn, Comparison, EmptyRows, Operators, Reduction, Running, Sequences, UnaryFn, Update,
 };
-use schwann_ir::testing::random_tensor;
+use schwann_ir::probe::random_tensor;
 use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Sizes, Tensor, Type, evaluate};
 
 const SEEDS: u64 = 6;

@@ -10,13 +10,10 @@ const INDEX: &str = "model.safetensors.index.json";
 /// A checkpoint has one of these. A configuration proves nothing, since repositories of ONNX files have one too.
 pub const WEIGHTS: [&str; 2] = ["model.safetensors", INDEX];
 pub const CONFIG: &str = "config.json";
-pub const OPTIONAL: [&str; 5] = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-];
+/// What transformers saves with a model that generates text.
+pub const GENERATION: &str = "generation_config.json";
+pub const OPTIONAL: [&str; 5] =
+    [GENERATION, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
 
 #[derive(Deserialize)]
 struct Index {

@@ -30,12 +30,10 @@ const ONNX_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
 /// What to take from a repository if no file is named.
 #[derive(Clone, Copy, Debug)]
 pub enum Wanted {
-    /// Its ONNX model, or else its checkpoint.
+    /// The checkpoint of a language model. Otherwise its ONNX model, or else its checkpoint.
     Any,
     /// Its checkpoint.
     Checkpoint,
-    /// Its checkpoint, or else its ONNX model.
-    CheckpointFirst,
 }
 
 impl Wanted {
@@ -43,13 +41,12 @@ impl Wanted {
         match self {
             Self::Any => [ONNX_FILES, checkpoint::WEIGHTS].concat(),
             Self::Checkpoint => checkpoint::WEIGHTS.into(),
-            Self::CheckpointFirst => [&checkpoint::WEIGHTS[..], &ONNX_FILES].concat(),
         }
     }
 
     fn example(self) -> &'static str {
         match self {
-            Self::Any | Self::CheckpointFirst => "path/to/file.onnx",
+            Self::Any => "path/to/file.onnx",
             Self::Checkpoint => "path/to/file.gguf",
         }
     }
@@ -94,8 +91,11 @@ fn fetch_model(id: &HubId, wanted: Wanted, cancelled: &dyn Fn() -> bool) -> Resu
         is_down: Cell::new(false),
         cancelled,
     };
-    let candidates = id.file.map_or_else(|| wanted.files(), |file| vec![file]);
-    let Some((commit, file)) = repository.fetch_first(id.revision, &candidates)? else {
+    let found = match id.file {
+        Some(file) => repository.fetch_first(id.revision, &[file])?,
+        None => repository.fetch_usual(id.revision, wanted)?,
+    };
+    let Some((commit, file)) = found else {
         let revision = id.revision.into();
         return Err(match id.file {
             Some(file) => Problem::NoFile { file: file.into(), revision },
@@ -141,6 +141,17 @@ struct Repository<'a> {
 }
 
 impl Repository<'_> {
+    /// As [`Self::fetch_first`], for the file that is taken if none is named.
+    fn fetch_usual(&self, revision: &str, wanted: Wanted) -> Result<Option<(String, &'static str)>, Problem> {
+        let mut files = wanted.files();
+        // Only the checkpoint of a language model can generate.
+        let generates = || self.fetch_first(revision, &[checkpoint::GENERATION]).is_ok_and(|found| found.is_some());
+        if matches!(wanted, Wanted::Any) && generates() {
+            files.rotate_left(ONNX_FILES.len());
+        }
+        self.fetch_first(revision, &files)
+    }
+
     /// Brings the first of `files` that exists into the cache, and gives it with its commit.
     fn fetch_first<'f>(&self, revision: &str, files: &[&'f str]) -> Result<Option<(String, &'f str)>, Problem> {
         let cached = |files: &[&'f str]| {

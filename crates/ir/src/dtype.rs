@@ -114,6 +114,7 @@ impl DType {
     }
 
     /// The bits of an element that count.
+    #[doc(hidden)]
     pub fn bits(self) -> usize {
         match self {
             Self::I2 | Self::U2 => 2,
@@ -123,6 +124,7 @@ impl DType {
     }
 
     /// From the lowest number to the highest, as nearly as `f64` can hold them.
+    #[doc(hidden)]
     pub fn finite_range(self) -> RangeInclusive<f64> {
         let span = 2_f64.powi(self.bits() as i32);
         let highest = match self {
@@ -172,14 +174,20 @@ impl fmt::Display for DType {
 }
 
 /// A Rust type that a tensor can hold.
-pub trait Element: bytemuck::NoUninit + bytemuck::CheckedBitPattern + Send + Sync {
+pub trait Element: sealed::Plain {
     /// The element type that it stands for.
     const DTYPE: DType;
 }
 
+mod sealed {
+    /// Nobody else can name it, so its bounds and the items of [`Element`](super::Element) may change.
+    pub trait Plain: bytemuck::NoUninit + bytemuck::CheckedBitPattern + Send + Sync {}
+}
+
 macro_rules! elements {
     ($($rust:ty => $dtype:ident),*) => {
-        $(impl Element for $rust {
+        $(impl sealed::Plain for $rust {}
+        impl Element for $rust {
             const DTYPE: DType = DType::$dtype;
         })*
     };

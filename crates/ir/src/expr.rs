@@ -100,6 +100,17 @@ impl<'g> Expr<'g> {
         self.matches::<ops::Binary, 2>().filter(|(op, _)| op.function == function).map(|(_, operands)| operands)
     }
 
+    /// Likewise for a commutative `function`, in both orders.
+    pub fn as_either_order(self, function: BinaryFn) -> impl Iterator<Item = [Expr<'g>; 2]> {
+        self.as_binary(function).into_iter().flat_map(|[a, b]| [[a, b], [b, a]])
+    }
+
+    /// The operand and the axis, if this is that `reduction` along one axis.
+    pub fn as_reduced(self, reduction: Reduction) -> Option<(Expr<'g>, usize)> {
+        let (reduce, [x]) = self.matches::<ops::Reduce, 1>()?;
+        (reduce.reduction == reduction && reduce.axes.len() == 1).then(|| (x, reduce.axes[0]))
+    }
+
     /// What was broadcast to give this; itself if nothing was.
     pub fn unbroadcast(self) -> Expr<'g> {
         self.matches::<ops::Broadcast, 1>().map_or(self, |(_, [source])| source.unbroadcast())

@@ -33,6 +33,9 @@ pub enum Error {
     /// A conversation is empty.
     #[error("the conversation is empty; give at least one message")]
     NoMessages,
+    /// Neither chat models in general nor the template know a role.
+    #[error("a message has the unknown role {0}; use `system`, `user` or `assistant`")]
+    Role(String),
     /// The template is damaged, or refuses the conversation.
     #[error("the model's chat template fails on this conversation: {0}")]
     Template(String),

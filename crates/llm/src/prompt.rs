@@ -25,7 +25,7 @@ pub struct Message {
 }
 
 impl Message {
-    /// Most templates know the roles `system`, `user` and `assistant`.
+    /// The role is `system`, `user`, `assistant`, `tool`, or one that the chat template names.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into() }
     }

@@ -13,6 +13,8 @@ use crate::{Error, Message};
 /// Templates come with models, so one that would run for hours has to fail instead.
 const MAX_INSTRUCTIONS: u64 = 50_000_000;
 
+const USUAL_ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+
 pub type Variables = Map<String, Value>;
 
 pub fn variables_of(messages: &[Message]) -> Variables {
@@ -24,8 +26,15 @@ pub fn render(template: &str, special_tokens: &BTreeMap<String, String>, given: 
     let tokens = special_tokens.iter().map(|(name, text)| (name.as_str(), text.as_str().into()));
     let mut variables: Variables = usual.into_iter().chain(tokens).map(|(name, value)| (name.into(), value)).collect();
     variables.extend(given);
-    if variables.get("messages").and_then(Value::as_array).is_none_or(Vec::is_empty) {
-        return Err(Error::NoMessages);
+    let messages = variables.get("messages").and_then(Value::as_array).filter(|all| !all.is_empty());
+    // Most templates would write a mistyped role into the prompt, or drop its message.
+    let is_known = |role: &str| {
+        USUAL_ROLES.contains(&role)
+            || ['"', '\''].iter().any(|quote| template.contains(&format!("{quote}{role}{quote}")))
+    };
+    let mut roles = messages.ok_or(Error::NoMessages)?.iter().map(|message| &message["role"]);
+    if let Some(role) = roles.find(|role| !role.as_str().is_some_and(is_known)) {
+        return Err(Error::Role(role.to_string()));
     }
     let (environment, source) = (environment(), without_generation_tags(template));
     let failure = |error: minijinja::Error| Error::Template(error.to_string());
@@ -130,5 +139,12 @@ mod tests {
             let message = rendered(template).unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");
         }
+    }
+
+    #[test]
+    fn a_role_must_be_usual_or_in_the_template() {
+        let render = |template| render(template, &BTreeMap::new(), variables_of(&[Message::new("critic", "a")]));
+        assert!(render("{{ messages[0].role }}").unwrap_err().to_string().contains("unknown role \"critic\""));
+        assert_eq!(render("{% if messages[0].role == 'critic' %}known{% endif %}").unwrap(), "known");
     }
 }

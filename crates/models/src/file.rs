@@ -1,7 +1,5 @@
 //! Reading files.
 
-use std::fs::File;
-use std::io;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -10,23 +8,11 @@ use crate::error::{Error, Result};
 
 /// The contents of a file, mapped into memory.
 pub fn map(path: &Path) -> Result<Bytes> {
-    let bytes = map_regular(path).map_err(|error| Error::Unreadable { path: path.into(), error })?;
-    if bytes.starts_with(b"version https://git-lfs") {
+    let bytes = schwann_files::map(path).map_err(|error| Error::Unreadable { path: path.into(), error })?;
+    if schwann_files::is_lfs_pointer(&bytes) {
         return Err(Error::unsupported(path, "it is a Git LFS pointer; fetch the file itself with `git lfs pull`"));
     }
-    Ok(bytes)
-}
-
-fn map_regular(path: &Path) -> io::Result<Bytes> {
-    // Asked before opening, which would wait for ever on a pipe that has no writer.
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let file = File::open(path)?;
-    #[allow(unsafe_code)]
-    // SAFETY: the mapping is read-only, and the contract of `import` is that nobody writes to the file meanwhile.
-    let mapping = unsafe { memmap2::Mmap::map(&file) }?;
-    Ok(Bytes::from_owner(mapping))
+    Ok(Bytes::from_owner(bytes))
 }
 
 /// The text of a file, without the byte order mark that some editors add.

@@ -21,6 +21,7 @@
 //! sources that are new in this run, and `memory_table` and `memory_offsets` for the pages that hold every source.
 //!
 //! The outputs are `logits`, `float32[R, vocabulary]`, and then the state.
+#![forbid(unsafe_code)]
 
 mod blocks;
 mod card;
@@ -46,7 +47,7 @@ pub use error::Error;
 pub use folder::outline;
 pub use sources::sources;
 
-/// The tokens in a page of the cache.
+/// The tokens in a page of the cache. Stored graphs have it built in, like the names of their inputs.
 pub const PAGE: usize = 16;
 
 /// Whether `path` is a folder with a `config.json`, or a file that starts as GGUF does or ends in `.gguf`.

@@ -1,12 +1,10 @@
-//! Maps files, and tells a whole model from whatever else a download may have left.
+//! Tells a whole model from whatever else a download may have left.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io;
-use std::path::Path;
 
 use bytes::Bytes;
 use prost::Message;
+use schwann_files::is_lfs_pointer;
 use schwann_ir::ops::Operators;
 
 use crate::error::{Outcome, ensure};
@@ -17,24 +15,6 @@ use crate::proto::{FunctionProto, GraphProto, ModelProto, NodeProto};
 pub const STANDARD_DOMAIN: &str = "ai.onnx";
 
 const FETCH_AGAIN: &str = "download or export it again";
-
-/// The contents of the file at `path`, which are read only as they are touched.
-pub fn map(path: &Path) -> io::Result<Bytes> {
-    // Asked before opening, which would wait for ever on a pipe that has no writer.
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let file = File::open(path)?;
-    #[allow(unsafe_code)]
-    // SAFETY: the mapping is read-only, and the contract of `import` is that nobody writes to the file meanwhile.
-    let mapping = unsafe { memmap2::Mmap::map(&file) }?;
-    Ok(Bytes::from_owner(mapping))
-}
-
-/// Whether `bytes` is the text that Git leaves in place of a large file that it has not fetched.
-pub fn is_lfs_pointer(bytes: &[u8]) -> bool {
-    bytes.starts_with(b"version https://git-lfs")
-}
 
 /// A model that has a graph, and an opset for each of its nodes.
 pub struct Model {

@@ -4,6 +4,7 @@
 //! - Each free input axis gets its own symbol. Shapes that the file stores for other values are not trusted.
 //! - Operators are lowered to their plainest form; fusing them and folding weights is left to the compiler.
 //! - A file that is damaged, or asks for something that cannot be honoured, gives an [`ImportError`].
+#![forbid(unsafe_code)]
 
 mod analysis;
 mod census;
@@ -65,7 +66,9 @@ pub fn external_files(path: &Path) -> Result<BTreeSet<String>, ImportError> {
 }
 
 fn open(path: &Path, operators: &Operators) -> Result<file::Model, ImportError> {
-    let bytes = file::map(path).map_err(|error| ImportError::Unreadable { path: path.into(), error })?;
+    let bytes = schwann_files::map(path)
+        .map(Bytes::from_owner)
+        .map_err(|error| ImportError::Unreadable { path: path.into(), error })?;
     decode(bytes, Some(path))?.inlined(operators).map_err(ImportError::InvalidGraph)
 }
 

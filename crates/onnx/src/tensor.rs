@@ -8,7 +8,6 @@ use schwann_formulas::weights::Weights;
 use schwann_ir::{DType, MAX_RANK, Tensor};
 
 use crate::error::{Outcome, ensure};
-use crate::file;
 use crate::proto::TensorProto;
 
 /// The element type with this number in `TensorProto.DataType`.
@@ -101,10 +100,14 @@ impl Store {
         let (offset, length) = (number("offset", 0)?, number("length", expected_length)?);
         let path = self.locate(entry("location").ok_or("its external data has no location")?)?;
         if !self.external_files.contains_key(&path) {
-            let contents = file::map(&path).map_err(|error| {
+            let contents = schwann_files::map(&path).map(Bytes::from_owner).map_err(|error| {
                 format!("cannot read `{}`: {error}; keep this data file beside the model", path.display())
             })?;
-            ensure!(!file::is_lfs_pointer(&contents), "`{}` is a Git LFS pointer; run `git lfs pull`", path.display());
+            ensure!(
+                !schwann_files::is_lfs_pointer(&contents),
+                "`{}` is a Git LFS pointer; run `git lfs pull`",
+                path.display()
+            );
             self.external_files.insert(path.clone(), contents);
         }
         let (contents, end) = (&self.external_files[&path], offset.saturating_add(length));

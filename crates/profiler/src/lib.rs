@@ -14,7 +14,7 @@ use std::path::Path;
 
 pub use report::{Cost, Report, Section};
 pub use roof::Roof;
-use schwann_artifact::write_atomically;
+use schwann_files::write_atomically;
 
 /// What [`Report::save`] can write.
 #[derive(Clone, Copy)]

@@ -35,8 +35,5 @@ pub fn unsuitable(subject: impl Display, expected: &str, value: &Bound<PyAny>) -
 
 /// Runs `work` while other Python threads run too.
 pub fn without_gil<T: Send>(py: Python, work: impl FnOnce() -> T + Send) -> PyResult<T> {
-    py.detach(|| catch_unwind(AssertUnwindSafe(work))).map_err(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        failure(format!("schwann has a bug; please report this: {}", message.unwrap_or("it panicked")))
-    })
+    py.detach(|| catch_unwind(AssertUnwindSafe(work))).map_err(|panic| failure(schwann::internal::bug_report(&*panic)))
 }

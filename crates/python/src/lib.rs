@@ -44,7 +44,7 @@ use model::Model;
 #[pyfunction]
 #[pyo3(
     signature = (model, **keywords),
-    text_signature = "(model, *, threads=None, cores=None, replicas=None, stages=None, tp_degree=None, \
+    text_signature = "(model, *, device=None, threads=None, cores=None, replicas=None, stages=None, tp_degree=None, \
                       dynamic_batch=None, timeout=None, check_nan=None, operators=None, cache=None, \
                       target=None, dim=None, auto_cast=None, auto_cast_type=None, \
                       weights=None, samples=None, max_error=None, pooling=None, normalize=None, \
@@ -62,7 +62,7 @@ fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<M
 
 /// Opens an artifact that `Model.save` or `schwann compile` wrote.
 ///
-/// `threads` is the most threads for one run; by default, its cores. `cores` keeps the model to some of the process's, which
+/// `device` is `"cpu"`, `"gpu"` or `"gpu:N"`. `threads` is the most threads for one run; by default, its cores. `cores` keeps the model to some of the process's, which
 /// count from 0. They can be divided among `replicas`, and each of those into the `stages` of a pipeline.
 ///
 /// `dynamic_batch` lets a model that was exported for a fixed batch take any number of rows. A run raises `Timeout` after
@@ -71,12 +71,22 @@ fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<M
 #[pyfunction]
 #[pyo3(
     signature = (path, **keywords),
-    text_signature = "(path, *, threads=None, cores=None, replicas=None, stages=None, tp_degree=None, \
+    text_signature = "(path, *, device=None, threads=None, cores=None, replicas=None, stages=None, tp_degree=None, \
                       dynamic_batch=None, timeout=None, check_nan=None, operators=None)"
 )]
 fn load(path: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
-    const KEYWORDS: [&str; 9] =
-        ["threads", "cores", "replicas", "stages", "tp_degree", "dynamic_batch", "timeout", "check_nan", "operators"];
+    const KEYWORDS: [&str; 10] = [
+        "device",
+        "threads",
+        "cores",
+        "replicas",
+        "stages",
+        "tp_degree",
+        "dynamic_batch",
+        "timeout",
+        "check_nan",
+        "operators",
+    ];
     if let Some((name, _)) = keywords.into_iter().flatten().find(|(name, _)| !KEYWORDS.contains(&&*name.to_string())) {
         return Err(PyTypeError::new_err(format!("load() got an unexpected keyword argument '{name}'")));
     }

@@ -23,7 +23,7 @@ impl Llm {
     #[new]
     #[pyo3(
         signature = (model, **options),
-        text_signature = "(model, *, threads=None, cores=None, tp_degree=None, check_nan=None, cache=None, \
+        text_signature = "(model, *, device=None, threads=None, cores=None, tp_degree=None, check_nan=None, cache=None, \
                           target=None, auto_cast=None, auto_cast_type=None, weights=None, cache_tokens=None, \
                           prefix_cache=None)"
     )]

@@ -116,5 +116,10 @@ fn tensor_info<'py>(py: Python<'py>, info: &TensorInfo) -> PyResult<Bound<'py, P
         Err(_) => label.into_bound_py_any(py),
     };
     let shape = PyTuple::new(py, info.shape.iter().map(size).collect::<PyResult<Vec<_>>>()?)?;
-    py.import("schwann")?.getattr(intern!(py, "TensorInfo"))?.call1((&info.name, &info.dtype, shape, info.container))
+    py.import("schwann")?.getattr(intern!(py, "TensorInfo"))?.call1((
+        &info.name,
+        info.dtype.name(),
+        shape,
+        info.container,
+    ))
 }

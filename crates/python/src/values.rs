@@ -30,6 +30,7 @@ fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'
             PyList::new(py, tensors.into_iter().map(array).collect::<PyResult<Vec<_>>>()?)?.into_any()
         }
         Value::Absent => py.None().into_bound(py),
+        other => unreachable!("no model gives {other:?}"),
     })
 }
 
@@ -58,6 +59,6 @@ pub fn copy(value: &Value) -> Value {
     match value {
         Value::Tensor(tensor) => Value::Tensor(copy(tensor)),
         Value::Sequence(tensors) => Value::Sequence(tensors.iter().map(copy).collect()),
-        Value::Absent => Value::Absent,
+        other => other.clone(),
     }
 }

@@ -120,8 +120,7 @@ fn key(
     cache: &Cache,
 ) -> Result<Option<Key>, Error> {
     let mut digest = Digest(blake3::Hasher::new());
-    (crate::VERSION, env!("SCHWANN_BUILD"), host.machine.isa.target().name(), options.compiling(), host.gpu())
-        .hash(&mut digest);
+    (schwann_artifact::BUILD, host.machine.isa.target().name(), options.compiling(), host.gpu()).hash(&mut digest);
     for (name, (file, stamp)) in files {
         let Ok(contents) = cache.folder.digest(file, *stamp) else { return Ok(None) };
         (name, contents.as_bytes()).hash(&mut digest);

@@ -10,13 +10,14 @@ use schwann_ir::{self as ir, DType, Graph, Op};
 use crate::Tensor;
 use crate::error::Cause;
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+/// Why an [`Operator`] failed.
+pub type OperatorError = Box<dyn std::error::Error + Send + Sync>;
 
 /// An operator of your own, for [`Options::operator`](crate::Options::operator). Its results must depend only on its
 /// inputs and attributes.
 ///
 /// ```
-/// use schwann::{Call, DType, Operator, Tensor};
+/// use schwann::{Call, DType, Operator, OperatorError, Tensor};
 ///
 /// struct Cube;
 ///
@@ -25,11 +26,11 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 ///         &self,
 ///         inputs: &[(DType, Vec<i64>)],
 ///         _: &Call,
-///     ) -> Result<Vec<(DType, Vec<i64>)>, Box<dyn std::error::Error + Send + Sync>> {
+///     ) -> Result<Vec<(DType, Vec<i64>)>, OperatorError> {
 ///         Ok(inputs.to_vec())
 ///     }
 ///
-///     fn compute(&self, inputs: &[Tensor], call: &Call) -> Result<Vec<Tensor>, Box<dyn std::error::Error + Send + Sync>> {
+///     fn compute(&self, inputs: &[Tensor], call: &Call) -> Result<Vec<Tensor>, OperatorError> {
 ///         let mut values = inputs[0].to_vec::<f32>()?;
 ///         call.for_each(values.chunks_mut(4096), |chunk| chunk.iter_mut().for_each(|x| *x = x.powi(3)));
 ///         Ok(vec![Tensor::new(inputs[0].shape(), values)?])
@@ -43,10 +44,10 @@ pub trait Operator: Send + Sync + 'static {
     ///
     /// It is called while compiling, when a size that is not known yet is negative. An output size that is a copy of such
     /// a one stays equal to it. For any other size that is not known yet, even one that depends on data, give -1.
-    fn shapes(&self, inputs: &[(DType, Vec<i64>)], call: &Call) -> Result<Vec<(DType, Vec<i64>)>, Failure>;
+    fn shapes(&self, inputs: &[(DType, Vec<i64>)], call: &Call) -> Result<Vec<(DType, Vec<i64>)>, OperatorError>;
 
     /// The outputs.
-    fn compute(&self, inputs: &[Tensor], call: &Call) -> Result<Vec<Tensor>, Failure>;
+    fn compute(&self, inputs: &[Tensor], call: &Call) -> Result<Vec<Tensor>, OperatorError>;
 }
 
 /// The node that an [`Operator`] is called for, and the threads of its run.

@@ -5,8 +5,8 @@ use std::fmt;
 
 use schwann_compiler::{Instruction, Program, Side};
 use schwann_ir::ops::{Param, Variant};
-use schwann_ir::{Graph, List, Name, Op, Port};
-use serde::Serialize;
+use schwann_ir::{DType, Graph, List, Name, Op, Port};
+use serde::{Serialize, Serializer};
 
 use crate::signature::{Signature, container_name};
 use crate::{CacheInfo, Model, PrecisionInfo};
@@ -57,13 +57,18 @@ pub struct Description {
 pub struct TensorInfo {
     /// Its name.
     pub name: String,
-    /// Its element type, as NumPy names it.
-    pub dtype: String,
+    /// Its element type.
+    #[serde(serialize_with = "by_name")]
+    pub dtype: DType,
     /// Each size as a number, the name of a free axis, or a formula of such names.
     pub shape: Vec<String>,
     /// `sequence` or `optional`, if it is not a plain tensor. The type and shape are then those of its contents.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container: Option<&'static str>,
+}
+
+fn by_name<S: Serializer>(dtype: &DType, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(dtype.name())
 }
 
 impl fmt::Display for TensorInfo {
@@ -110,7 +115,7 @@ impl Model {
                 }
                 TensorInfo {
                     name: port.name.to_string(),
-                    dtype: ty.dtype.to_string(),
+                    dtype: ty.dtype,
                     shape,
                     container: ty.container.map(container_name),
                 }

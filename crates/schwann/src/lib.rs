@@ -49,7 +49,7 @@ use error::Cause;
 use source::Source;
 
 pub use cache::CacheInfo;
-pub use custom::{Call, Operator};
+pub use custom::{Call, Operator, OperatorError};
 pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
 pub use error::{Error, ErrorKind};
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use schwann_artifact::{Artifact, Definition, Encoded, Provenance, encode, write_atomically};
+use schwann_artifact::{Artifact, Definition, Encoded, Provenance, encode};
 use schwann_compiler::{Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize};
 use schwann_counters::Charge;
+use schwann_files::write_atomically;
 use schwann_ir::{Datum, EvalError, Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_kernels::Target;
 use schwann_runtime::{Control, Executable, Host, Store};

@@ -1,6 +1,6 @@
 //! Inputs that stand in for real ones.
 
-use schwann_ir::testing::random_tensor;
+use schwann_ir::probe::random_tensor;
 use schwann_ir::{Dim, EvalError, Sizes};
 
 use crate::error::Cause;

@@ -6,6 +6,7 @@ use crate::Tensor;
 
 /// An input or an output of any kind.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Value {
     /// A tensor, or an optional that holds one.
     Tensor(Tensor),

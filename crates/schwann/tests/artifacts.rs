@@ -98,3 +98,24 @@ fn sections_that_overlap_or_are_not_aligned_are_refused() {
         assert!(error.to_string().contains("overlap or are not aligned"), "{error}");
     }
 }
+
+/// The bytes of a fresh artifact with each first text replaced by the second, and with the checksum made good.
+fn edited(changes: [(&str, &str); 2]) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    digits(&Options::new()).save(folder.path().join("model.schwann")).unwrap();
+    let mut bytes = fs::read(folder.path().join("model.schwann")).unwrap();
+    for (old, new) in changes {
+        let at = bytes.windows(old.len()).position(|window| window == old.as_bytes()).unwrap();
+        bytes[at..][..old.len()].copy_from_slice(new.as_bytes());
+    }
+    let checksum = crc32c::crc32c(&bytes[16..]);
+    bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
+    bytes
+}
+
+#[test]
+fn what_a_later_release_added_is_not_called_corrupt() {
+    let bytes = edited([("\"release\":\"0", "\"release\":\"9"), ("= conv(", "= twin(")]);
+    let error = schwann::compile_bytes(bytes, &Options::new()).unwrap_err().to_string();
+    assert!(error.contains("unknown operator `twin`") && error.contains("upgrade schwann"), "{error}");
+}

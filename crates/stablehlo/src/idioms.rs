@@ -4,16 +4,12 @@
 
 use std::collections::HashMap;
 
-use schwann_ir::ops::{BinaryFn, Compare, Reduce, Reduction, Reshape, Select, Softmax, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Compare, Reduction, Reshape, Select, UnaryFn};
 use schwann_ir::{Dim, Expr, Op, Value};
 
 pub fn restore(expr: Expr<'_>) -> Expr<'_> {
-    let rules = [keep_row_axis, centered_variance, scale_before_gain, softmax, gate_by_erf];
+    let rules = [keep_row_axis, centered_variance, scale_before_gain, gate_by_erf];
     rules.iter().find_map(|rule| rule(expr)).unwrap_or(expr)
-}
-
-fn either_order(expr: Expr<'_>, function: BinaryFn) -> impl Iterator<Item = [Expr<'_>; 2]> {
-    expr.as_binary(function).into_iter().flat_map(|[a, b]| [[a, b], [b, a]])
 }
 
 /// A reduction drops its axis, and JAX brings it back only after the arithmetic on the statistics.
@@ -38,19 +34,13 @@ fn keep_row_axis(expr: Expr<'_>) -> Option<Expr<'_>> {
 /// What `expr` is the mean of, along the last axis.
 fn row_mean(expr: Expr<'_>) -> Option<Expr<'_>> {
     let [sum, count] = expr.as_binary(BinaryFn::Div)?;
-    let (x, axis) = reduced(sum, Reduction::Sum)?;
+    let (x, axis) = sum.as_reduced(Reduction::Sum)?;
     (axis == x.last_axis() && count.as_scalar()? == x.dim(axis).as_const()? as f64).then_some(x)
-}
-
-/// The operand and the one axis of a reduction.
-fn reduced(expr: Expr<'_>, wanted: Reduction) -> Option<(Expr<'_>, usize)> {
-    let (Reduce { reduction, axes }, [x]) = expr.matches()?;
-    (reduction == wanted && axes.len() == 1).then(|| (x, axes[0]))
 }
 
 /// Flax takes `max(0, mean(x * x) - mean(x)^2)` for the variance.
 fn centered_variance(expr: Expr<'_>) -> Option<Expr<'_>> {
-    let [_, difference] = either_order(expr, BinaryFn::Max).find(|[zero, _]| zero.as_scalar() == Some(0.0))?;
+    let [_, difference] = expr.as_either_order(BinaryFn::Max).find(|[zero, _]| zero.as_scalar() == Some(0.0))?;
     let [power, square] = difference.as_binary(BinaryFn::Sub)?;
     let [mean, _] = square.as_binary(BinaryFn::Mul).filter(|[a, b]| a == b)?;
     let x = row_mean(mean).filter(|x| x.dtype().is_float())?;
@@ -63,31 +53,24 @@ fn scale_before_gain(expr: Expr<'_>) -> Option<Expr<'_>> {
         let root = scale.as_binary(BinaryFn::Div).and_then(|[_, root]| root.as_unary(UnaryFn::Sqrt));
         root.is_some() && scale.shape().last().is_some_and(|size| size.is(1))
     };
-    either_order(expr, BinaryFn::Mul).find_map(|[x, factor]| {
-        let [scale, gain] = either_order(factor, BinaryFn::Mul).find(|[scale, _]| is_row_scale(scale.unbroadcast()))?;
+    expr.as_either_order(BinaryFn::Mul).find_map(|[x, factor]| {
+        let [scale, gain] =
+            factor.as_either_order(BinaryFn::Mul).find(|[scale, _]| is_row_scale(scale.unbroadcast()))?;
         (scale.shape() == x.shape() && gain.shape() == x.shape()).then(|| x * scale * gain)
     })
-}
-
-fn softmax(expr: Expr<'_>) -> Option<Expr<'_>> {
-    let [powers, total] = expr.as_binary(BinaryFn::Div)?;
-    let [x, largest] = powers.as_unary(UnaryFn::Exp)?.as_binary(BinaryFn::Sub)?;
-    let (summed, axis) = reduced(total.unbroadcast(), Reduction::Sum)?;
-    let is_softmax = summed == powers && reduced(largest.unbroadcast(), Reduction::Max)? == (x, axis);
-    let last = x.last_axis();
-    is_softmax.then(|| expr.builder().apply(Softmax {}, &[x.move_axis(axis, last)]).move_axis(last, axis))
 }
 
 /// JAX's exact GELU is `x / 2 * erfc(-x * c)`, and `jax.export` expands that `erfc` into polynomials. They differ by
 /// release and type, so the gate is known by its outer form and by its values.
 fn gate_by_erf(expr: Expr<'_>) -> Option<Expr<'_>> {
-    either_order(expr, BinaryFn::Mul).find_map(|[half, gate]| {
+    expr.as_either_order(BinaryFn::Mul).find_map(|[half, gate]| {
         let (Select {}, [is_small, _, _]) = gate.matches()?;
         let (Compare { .. }, [magnitude, _]) = is_small.matches()?;
         let argument = magnitude.as_unary(UnaryFn::Abs)?;
-        let (x, scale) = either_order(argument, BinaryFn::Mul)
+        let (x, scale) = argument
+            .as_either_order(BinaryFn::Mul)
             .find_map(|[negated, scale]| Some((negated.as_unary(UnaryFn::Neg)?, scale.as_scalar()?)))?;
-        either_order(half, BinaryFn::Mul).find(|[own, by]| *own == x && by.as_scalar() == Some(0.5))?;
+        half.as_either_order(BinaryFn::Mul).find(|[own, by]| *own == x && by.as_scalar() == Some(0.5))?;
         let agrees = |step: i32| {
             let at = f64::from(step) * 0.23;
             let found = value_of(gate, &mut HashMap::from([(argument.value(), at)]), 64);

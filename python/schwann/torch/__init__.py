@@ -6,10 +6,8 @@
 
 from importlib.util import find_spec
 
-from schwann._native import Error
-
 if find_spec("torch") is None:
-    raise Error("`schwann.torch` needs PyTorch; `pip install 'schwann[torch]'`")
+    raise ModuleNotFoundError("`schwann.torch` needs PyTorch; `pip install 'schwann[torch]'`", name="torch")
 
 from schwann.torch._analysis import Analysis, Unsupported, analyze
 from schwann.torch._parallel import DataParallel

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from schwann.torch._export import as_arguments, as_module, export
 from schwann.torch._partition import operations, source_line, unsupported
 from schwann.torch._program import operator_of
 
 
-class Unsupported(NamedTuple):
+@dataclass(frozen=True)
+class Unsupported:
     """One call that would stay in PyTorch."""
 
     operator: str
@@ -36,8 +37,8 @@ class Analysis:
     def __str__(self) -> str:
         lines = [f"{self.support_percentage:.1f}% of the calls are supported", ""]
         lines += [f"{count:6}  {name}" for name, count in self.supported_operators.items()]
-        for (name, reason, source), count in Counter(self.unsupported_operators).items():
-            lines += ["", f"{count:6}  {name} stays in PyTorch: {reason}", f"        {source}"]
+        for call, count in Counter(self.unsupported_operators).items():
+            lines += ["", f"{count:6}  {call.operator} stays in PyTorch: {call.reason}", f"        {call.source}"]
         return "\n".join(lines)
 
 

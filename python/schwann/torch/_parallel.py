@@ -97,5 +97,6 @@ def replicated(module: Traced, cores: list[int]) -> Traced:
         for segment in [segment for segment in module.modules() if isinstance(segment, Segment)]:
             file = Path(folder, f"{len(copies)}.schwann")
             segment.model.save(file)
-            copies[id(segment)] = Segment(load(file, cores=cores, replicas=len(cores)), segment.inputs)
+            model = load(file, cores=cores, replicas=len(cores), **segment.options)
+            copies[id(segment)] = Segment(model, segment.inputs, segment.options)
     return copy.deepcopy(module, copies)

@@ -88,15 +88,17 @@ class Program:
         # PyTorch's setting holds, unless schwann is told about cores itself.
         if not any(options.get(name) for name in ["threads", "cores", "replicas", "stages"]):
             options = {**options, "threads": torch.get_num_threads()}
-        return Segment(_native.compile_program("aten", self.text, arrays, **options), self.inputs)
+        return Segment(_native.compile_program("aten", self.text, arrays, **options), self.inputs, options)
 
 
 class Segment(torch.nn.Module):
     """A compiled part."""
 
-    def __init__(self, model: _native.Model, inputs: Sequence[str]) -> None:
+    def __init__(self, model: _native.Model, inputs: Sequence[str], options: Mapping[str, Any]) -> None:
         super().__init__()
         self.model, self.inputs = model, inputs
+        # Those that an artifact does not keep, apart from the cores.
+        self.options = {name: options[name] for name in ["device", "timeout", "check_nan"] if name in options}
 
     def forward(self, *values: torch.Tensor | int) -> list[torch.Tensor]:
         if KEY in self.inputs[-1:]:

@@ -1,8 +1,6 @@
 //! Arithmetic, comparisons and activations, element by element.
 
-use std::f64::consts::{FRAC_PI_2, PI};
-
-use schwann_formulas::math::{bitwise_not, floored_remainder, is_negative, is_positive, reciprocal};
+use schwann_formulas::math::{atan2, floored_remainder, is_negative, is_positive, reciprocal, rsqrt};
 use schwann_formulas::{Outcome, activation, scale};
 use schwann_ir::ops::{BinaryFn, Comparison, Gelu, UnaryFn};
 use schwann_ir::{DType, Expr};
@@ -25,11 +23,6 @@ pub fn scaled<'g>(call: &Call<'_, 'g>, function: BinaryFn) -> Outcome<Expr<'g>> 
 
 pub fn bitwise<'g>(call: &Call<'_, 'g>, function: BinaryFn) -> Outcome<Expr<'g>> {
     Ok(call.stored("self")?.binary(function, call.stored("other")?))
-}
-
-pub fn not<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let x = call.stored("self")?;
-    Ok(if x.dtype() == DType::Bool { x.unary(UnaryFn::Not) } else { bitwise_not(x) })
 }
 
 pub fn divide<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -62,26 +55,14 @@ pub fn power<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let (base, exponent) = (call.operand("self")?, call.operand("exponent")?);
     Ok(match exponent.as_scalar().filter(|_| exponent.rank() == 0 && base.dtype().is_float()) {
         Some(0.5) => base.unary(UnaryFn::Sqrt),
-        Some(-0.5) => reciprocal(base.unary(UnaryFn::Sqrt)),
+        Some(-0.5) => rsqrt(base),
         Some(-1.0) => reciprocal(base),
         _ => base.binary(BinaryFn::Pow, exponent),
     })
 }
 
 pub fn angle<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (y, x) = (call.operand("self")?, call.operand("other")?);
-    // Of a zero, only the reciprocal shows the sign.
-    let has_sign = |value: Expr<'g>| is_negative(value).binary(BinaryFn::Or, is_negative(reciprocal(value)));
-    let unit = |value: Expr<'g>| has_sign(value).select(x.scalar(-1.0), x.scalar(1.0));
-    let [rise, run] = [y, x].map(|side| side.unary(UnaryFn::Abs));
-    // The smaller is divided by the larger, so that the gradient is finite on the axes too.
-    let is_steep = run.compare(Comparison::Less, rise);
-    let quotient = is_steep.select(x, y) / is_steep.select(y, x);
-    // Two zeros or two infinities have no quotient.
-    let limit = y.compare(Comparison::Equal, y.scalar(0.0)).select(y, unit(y) * unit(x));
-    let is_undefined = quotient.is_nan().binary(BinaryFn::And, rise.compare(Comparison::Equal, run));
-    let near = is_undefined.select(limit, quotient).unary(UnaryFn::Atan);
-    Ok(is_steep.select(unit(y) * FRAC_PI_2 - near, has_sign(x).select(near + unit(y) * PI, near)))
+    Ok(atan2(call.operand("self")?, call.operand("other")?))
 }
 
 pub fn compare<'g>(call: &Call<'_, 'g>, comparison: Comparison, names: [&str; 2]) -> Outcome<Expr<'g>> {

@@ -143,7 +143,7 @@ impl Bench {
         };
         if let Some(path) = &self.output {
             let text = if is("csv") { report.csv() } else { serde_json::to_string_pretty(&report)? };
-            let written = schwann_artifact::write_atomically(path, |file| file.write_all(text.as_bytes()));
+            let written = schwann_files::write_atomically(path, |file| file.write_all(text.as_bytes()));
             written.with_context(|| format!("cannot write `{}`", path.display()))?;
         }
         if self.json { table::json(&report) } else { Ok(report.lines()) }

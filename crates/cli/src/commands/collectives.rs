@@ -44,7 +44,7 @@ pub struct Collectives {
     factor: u64,
     /// The timed rounds for each size
     #[arg(long, value_name = "N", default_value = "20")]
-    iterations: NonZeroUsize,
+    runs: NonZeroUsize,
     /// The rounds before those
     #[arg(long, value_name = "N", default_value_t = 5)]
     warmup: usize,
@@ -177,7 +177,7 @@ impl Collectives {
         let input =
             [Datum::Tensor(Tensor::new(&[given, part], (0..given * part).map(|place| element(own, place)).collect())?)];
         let (expected, mut times) = (self.check.then(|| operation.expected([own, ranks], part)), Vec::new());
-        for _ in 0..self.warmup.saturating_add(self.iterations.get()) {
+        for _ in 0..self.warmup.saturating_add(self.runs.get()) {
             rank.exchange("ready", &[])?;
             // In a model the result goes into memory that has been used before.
             let mut lent: Vec<_> =

@@ -2,14 +2,13 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use schwann::Options;
+use schwann::internal::concurrently;
 use schwann_cache::{Cache, Key};
 use schwann_hub::{Resolved, Wanted};
 
@@ -100,24 +99,15 @@ impl Compile {
             ensure!(!outputs[..place].contains(output), clash);
         }
 
-        let (waiting, failures) = (Mutex::new(self.models.iter().zip(sources)), AtomicUsize::new(0));
-        let work = || {
-            for (model, source) in std::iter::from_fn(|| waiting.lock().ok()?.next()) {
-                let outcome =
-                    source.and_then(|source| self.compile(model, &source, &self.artifact_of(&source), options));
-                if let Err(error) = outcome {
-                    crate::report(&error.context(model.display().to_string()));
-                    failures.fetch_add(1, Ordering::Relaxed);
-                }
-            }
+        let fails = |(model, source): &(&PathBuf, Result<Resolved>)| {
+            let source = source.as_ref().map_err(|error| anyhow!("{error:#}"));
+            let outcome = source.and_then(|source| self.compile(model, source, &self.artifact_of(source), options));
+            Ok(outcome.map_err(|error| crate::report(&error.context(model.display().to_string()))).is_err())
         };
         let usual = || thread::available_parallelism().map_or(1, usize::from).min(MAX_USUAL_JOBS);
-        let jobs = self.jobs.map_or_else(usual, usize::from).min(self.models.len());
-        thread::scope(|scope| {
-            (1..jobs).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work));
-            work();
-        });
-        Ok(failures.into_inner())
+        let all: Vec<_> = self.models.iter().zip(sources).collect();
+        let failed: Result<Vec<bool>> = concurrently(&all, self.jobs.map_or_else(usual, usize::from), fails);
+        Ok(failed?.into_iter().filter(|&failed| failed).count())
     }
 
     fn artifact_of(&self, source: &Resolved) -> PathBuf {

@@ -1,10 +1,11 @@
 //! `schwann completions`.
 
 use anyhow::Result;
-use clap::{Args, CommandFactory};
+use clap::Args;
 use clap_complete::Shell;
 
-use crate::{CommandLine, terminal};
+use crate::grammar::grammar;
+use crate::terminal;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -22,7 +23,7 @@ pub struct Completions {
 impl Completions {
     pub fn execute(&self) -> Result<Vec<String>> {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut CommandLine::command(), "schwann", &mut script);
+        clap_complete::generate(self.shell, &mut grammar(), "schwann", &mut script);
         terminal::print_prose(&String::from_utf8(script)?).map(|_| Vec::new())
     }
 }

@@ -8,7 +8,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use schwann::Options;
-use schwann_artifact::write_atomically;
+use schwann_files::write_atomically;
 use schwann_hub::Wanted;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
@@ -99,10 +99,7 @@ fn or_why(lines: impl FnOnce() -> Result<Vec<String>> + UnwindSafe) -> String {
     let why = match panic::catch_unwind(lines) {
         Ok(Ok(lines)) => return lines.join("\n") + "\n",
         Ok(Err(error)) => format!("{error:#}"),
-        Err(panic) => {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            format!("schwann has a bug: {}", message.unwrap_or_default())
-        }
+        Err(panic) => schwann::internal::bug_report(&*panic),
     };
     format!("error: {}\n", why.split(' ').map(without_credentials).collect::<Vec<_>>().join(" "))
 }

@@ -121,7 +121,7 @@ impl Generate {
             let texts: Vec<_> = outputs.iter().map(|output| self.shown(output.text, output.token_ids, true)).collect();
             terminal::print_prose(&(texts.join("\n---\n") + "\n"))?;
         }
-        let (read, speed) = (answer::count(prompt_tokens), answer::speed(tokens, time));
+        let (read, speed) = (table::count(prompt_tokens, "token"), answer::speed(tokens, time));
         terminal::note(&format!("Read {read} and wrote {tokens}, at {speed} in all"));
         Ok(())
     }

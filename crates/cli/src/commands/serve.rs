@@ -45,7 +45,7 @@ pub struct Serve {
 #[command(next_help_heading = "Server")]
 struct ServerArguments {
     /// The address to listen on; 0.0.0.0 lets other machines in
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, default_value = "127.0.0.1", overrides_with = "host")]
     host: String,
     /// The port; 0 takes a free one
     #[arg(long, default_value_t = 8000)]
@@ -54,10 +54,10 @@ struct ServerArguments {
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
     /// Answer 413 to a larger body
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(4096))]
-    max_body_mb: usize,
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = parse_body_size)]
+    max_body: usize,
     /// Answer 429 while a model has this many requests waiting or running
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1000))]
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = RangedU64ValueParser::<usize>::from(1..=1000))]
     max_queue: usize,
     /// Give up an answer that takes longer
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = parse_seconds)]
@@ -98,7 +98,7 @@ impl Serve {
             });
         }
         let ServerArguments { host, port, .. } = &self.server;
-        let has_key = settings.api_key.is_some();
+        let (has_key, limits_cache) = (settings.api_key.is_some(), self.cache_tokens.is_some());
         let server = Server::bind(host, *port, settings).map_err(|error| cannot_listen(host, *port, &error))?;
         let address = server.address()?;
         if !has_key && !address.ip().is_loopback() {
@@ -111,6 +111,8 @@ impl Serve {
                 .zip(&options)
                 .map(|(source, options)| source.open(options))
                 .collect::<Result<Vec<_>>>()?;
+            let generates = offers.iter().any(|offer| matches!(offer.engine, Engine::Language(_)));
+            ensure!(generates || !limits_cache, Usage("`--cache-tokens` is for language models".into()));
             let names: Vec<_> = offers.iter().flat_map(|offer| offer.names.clone()).collect();
             opening.open(offers);
             terminal::print(&[format!("Serving {}", names.join(", "))]).map(drop)
@@ -129,8 +131,8 @@ impl ServerArguments {
             api_key.as_ref().is_none_or(is_sendable),
             Usage("the API key must be some ASCII without blanks".into())
         );
-        let Self { max_body_mb, max_queue, timeout, client_timeout, .. } = *self;
-        Ok(Settings { api_key, max_body: max_body_mb.saturating_mul(1 << 20), max_queue, timeout, client_timeout })
+        let Self { max_body, max_queue, timeout, client_timeout, .. } = *self;
+        Ok(Settings { api_key, max_body, max_queue, timeout, client_timeout })
     }
 }
 
@@ -163,7 +165,7 @@ fn usual_name(model: &Path) -> Result<String> {
 
 impl Source {
     fn open(self, options: &Options) -> Result<Offer> {
-        let model = schwann::compile(locate(&self.model, Wanted::CheckpointFirst)?.path, options)?;
+        let model = schwann::compile(locate(&self.model, Wanted::Any)?.path, options)?;
         model.describe().precision.notes.iter().for_each(|note| terminal::note(&format!("note: {note}")));
         let engine = if model.can(Task::Generate) {
             Engine::Language(LLM::new(model, options)?.into())
@@ -174,6 +176,7 @@ impl Source {
     }
 }
 
-fn count(most: u64) -> RangedU64ValueParser<usize> {
-    (1..=most).into()
+fn parse_body_size(text: &str) -> Result<usize, &'static str> {
+    let bytes = schwann_cache::parse_size(text).filter(|bytes| (1 << 10..=4 << 30).contains(bytes));
+    bytes.map(|bytes| bytes as usize).ok_or("give a size from 1KiB to 4GiB")
 }

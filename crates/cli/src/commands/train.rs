@@ -99,7 +99,7 @@ struct RecipeArguments {
     #[arg(long, value_name = "N", default_value = "1")]
     accumulation: NonZeroUsize,
     /// The highest rate
-    #[arg(long, alias = "lr", value_name = "RATE", default_value = "5e-5", value_parser = parse_amount)]
+    #[arg(long, value_name = "RATE", default_value = "5e-5", value_parser = parse_amount)]
     learning_rate: f64,
     /// How it falls to zero
     #[arg(long, default_value = "linear", value_parser = choice(&[("linear", Schedule::Linear), ("cosine", Schedule::Cosine), ("constant", Schedule::Constant)]))]

@@ -9,7 +9,6 @@ use clap::ValueEnum;
 pub enum Format {
     Lines,
     Document,
-    #[value(alias = "tsv")]
     Csv,
     Jsonl,
 }

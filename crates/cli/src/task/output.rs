@@ -131,7 +131,7 @@ fn write_json(path: &Path, batches: Batches) -> Result<()> {
 /// Replaces `path` in one step with what `fill` writes, unless that fails or gives none.
 pub fn replace<T>(path: &Path, fill: impl FnOnce(&mut BufWriter<&mut File>) -> Result<Option<T>>) -> Result<Option<T>> {
     let mut filled = None;
-    let replaced = schwann_artifact::write_atomically(path, |file| {
+    let replaced = schwann_files::write_atomically(path, |file| {
         let mut file = BufWriter::new(file);
         match filled.insert(fill(&mut file)) {
             Ok(Some(_)) => file.flush(),

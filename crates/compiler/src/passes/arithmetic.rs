@@ -3,7 +3,7 @@
 use schwann_ir::ops::{BinaryFn, Compare, Comparison, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Op};
 
-use super::{as_scaled, either_order, settle};
+use super::{as_scaled, settle};
 
 /// Along an axis on which every operand is repeated, the result is too.
 pub(super) fn compute_before_broadcast(expr: Expr<'_>) -> Option<Expr<'_>> {
@@ -37,7 +37,7 @@ pub(super) fn merge_scales(expr: Expr<'_>) -> Option<Expr<'_>> {
 
 /// Adding zero changes nothing but the sign of a zero.
 pub(super) fn drop_zero(expr: Expr<'_>) -> Option<Expr<'_>> {
-    let mut pairs = either_order(expr, BinaryFn::Add).chain(expr.as_binary(BinaryFn::Sub));
+    let mut pairs = expr.as_either_order(BinaryFn::Add).chain(expr.as_binary(BinaryFn::Sub));
     pairs.find(|[x, zero]| zero.as_scalar() == Some(0.0) && x.ty() == expr.ty()).map(|[x, _]| x)
 }
 

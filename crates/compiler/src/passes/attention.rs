@@ -5,7 +5,7 @@ use schwann_ir::ops::{
 };
 use schwann_ir::{DType, Expr};
 
-use super::{as_scaled, either_order, settle, unscale};
+use super::{as_scaled, settle, unscale};
 
 pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (_, [weights, v]) = expr.matches::<MatMul, 2>().filter(|_| expr.dtype() == DType::F32)?;
@@ -68,6 +68,6 @@ impl<'g> Scores<'g> {
             };
             return scores.map(|scores| Self { masking: true, ..scores });
         }
-        either_order(expr, BinaryFn::Add).find_map(|[inner, term]| biased(inner, &|bias| bias + term))
+        expr.as_either_order(BinaryFn::Add).find_map(|[inner, term]| biased(inner, &|bias| bias + term))
     }
 }

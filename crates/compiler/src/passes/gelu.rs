@@ -6,12 +6,12 @@ use schwann_ir::Expr;
 use schwann_ir::ops::{BinaryFn, Gelu, UnaryFn};
 
 use super::polynomial::cubic;
-use super::{either_order, is_close, unscale};
+use super::{is_close, unscale};
 
 pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
-    either_order(expr, BinaryFn::Mul).find_map(|[x, gate]| {
+    expr.as_either_order(BinaryFn::Mul).find_map(|[x, gate]| {
         let ((x_scale, x), (gate_scale, gate)) = (unscale(x), unscale(gate));
-        let [odd_part, _] = either_order(gate, BinaryFn::Add).find(|[_, one]| one.as_scalar() == Some(1.0))?;
+        let [odd_part, _] = gate.as_either_order(BinaryFn::Add).find(|[_, one]| one.as_scalar() == Some(1.0))?;
         let slope = FRAC_2_PI.sqrt();
         let forms =
             [(UnaryFn::Erf, [0.0, FRAC_1_SQRT_2, 0.0, 0.0]), (UnaryFn::Tanh, [0.0, slope, 0.0, slope * Gelu::CUBIC])];

@@ -10,6 +10,7 @@ mod gelu;
 mod movement;
 mod norm;
 mod polynomial;
+mod softmax;
 mod swish;
 
 use schwann_ir::ops::BinaryFn;
@@ -31,6 +32,7 @@ const RULES: &[Rule] = &[
     arithmetic::count_from_zero,
     gelu::recover,
     swish::recover,
+    softmax::recover,
     norm::recover,
     norm::absorb_affine,
     attention::recover,
@@ -61,14 +63,9 @@ fn settle(mut expr: Expr<'_>) -> Expr<'_> {
     expr
 }
 
-/// The operands of a commutative `function`, in both orders.
-fn either_order(expr: Expr<'_>, function: BinaryFn) -> impl Iterator<Item = [Expr<'_>; 2]> {
-    expr.as_binary(function).into_iter().flat_map(|[a, b]| [[a, b], [b, a]])
-}
-
 /// `expr` as a number times something, if it is a float that was multiplied or divided by one.
 fn as_scaled(expr: Expr<'_>) -> Option<(f64, Expr<'_>)> {
-    let product = either_order(expr, BinaryFn::Mul).find_map(|[x, by]| Some((by.as_scalar()?, x)));
+    let product = expr.as_either_order(BinaryFn::Mul).find_map(|[x, by]| Some((by.as_scalar()?, x)));
     let quotient = || expr.as_binary(BinaryFn::Div).and_then(|[x, by]| Some((by.as_scalar()?.recip(), x)));
     product.or_else(quotient).filter(|(scale, _)| expr.dtype().is_float() && scale.is_normal())
 }

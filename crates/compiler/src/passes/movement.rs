@@ -3,7 +3,7 @@
 use schwann_ir::ops::{self, BinaryFn};
 use schwann_ir::{Dim, Expr, Op};
 
-use super::{either_order, settle};
+use super::settle;
 
 /// A node that gives back its operand.
 pub(super) fn drop_identity(expr: Expr<'_>) -> Option<Expr<'_>> {
@@ -60,7 +60,7 @@ pub(super) fn split_before_transpose(expr: Expr<'_>) -> Option<Expr<'_>> {
 /// Exporters flatten the rows for a linear layer and restore them afterwards. Without that, what follows can fuse.
 pub(super) fn unflatten_matmul(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (reshape, [flat]) = expr.matches::<ops::Reshape, 1>()?;
-    let with_bias = either_order(flat, BinaryFn::Add).find(|[_, bias]| bias.unbroadcast().rank() <= 1);
+    let with_bias = flat.as_either_order(BinaryFn::Add).find(|[_, bias]| bias.unbroadcast().rank() <= 1);
     let (product, bias) = with_bias.map_or((flat, None), |[product, bias]| (product, Some(bias.unbroadcast())));
     let (_, [rows, weights]) = product.matches::<ops::MatMul, 2>()?;
     let (_, [x]) = rows.matches::<ops::Reshape, 1>()?;

@@ -1,20 +1,20 @@
 //! Recovers layer and RMS normalization, first bare and then with the gain and the bias that follow.
 
 use schwann_ir::Expr;
-use schwann_ir::ops::{BinaryFn, Norm, Reduce, Reduction, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Norm, Reduction, UnaryFn};
 
-use super::{either_order, is_close, settle, unscale};
+use super::{is_close, settle, unscale};
 
 /// `x / sqrt(mean(x * x) + eps)`, where `x` may be some `y - mean(y)`.
 pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
-    let times_reciprocal = either_order(expr, BinaryFn::Mul).filter_map(|[x, factor]| {
+    let times_reciprocal = expr.as_either_order(BinaryFn::Mul).filter_map(|[x, factor]| {
         let [one, divisor] = factor.unbroadcast().as_binary(BinaryFn::Div)?;
         (one.as_scalar() == Some(1.0)).then_some([x, divisor])
     });
     expr.as_binary(BinaryFn::Div).into_iter().chain(times_reciprocal).find_map(|[x, divisor]| {
         let radicand = divisor.unbroadcast().as_unary(UnaryFn::Sqrt)?;
         let (power, eps) =
-            either_order(radicand, BinaryFn::Add).find_map(|[power, eps]| Some((power, eps.as_scalar()?)))?;
+            radicand.as_either_order(BinaryFn::Add).find_map(|[power, eps]| Some((power, eps.as_scalar()?)))?;
         if row_mean(power)?.as_binary(BinaryFn::Mul)? != [x, x] {
             return None;
         }
@@ -28,15 +28,14 @@ pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
 /// What `expr` is the mean of, along the last axis.
 fn row_mean(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (scale, sum) = unscale(expr);
-    let (reduce, [x]) = sum.matches::<Reduce, 1>()?;
-    let is_row_sum = reduce.reduction == Reduction::Sum && reduce.axes == [x.last_axis()];
-    (is_row_sum && is_close(scale * x.dim(x.last_axis()).as_const()? as f64, 1.0)).then_some(x)
+    let (x, axis) = sum.as_reduced(Reduction::Sum)?;
+    (axis == x.last_axis() && is_close(scale * x.dim(axis).as_const()? as f64, 1.0)).then_some(x)
 }
 
 /// A row vector that multiplies a bare norm is its gain; one that is added to a norm without bias is its bias.
 pub(super) fn absorb_affine(expr: Expr<'_>) -> Option<Expr<'_>> {
     [BinaryFn::Mul, BinaryFn::Add].into_iter().find_map(|function| {
-        either_order(expr, function).find_map(|[normal, other]| {
+        expr.as_either_order(function).find_map(|[normal, other]| {
             let (norm, [x, gain, bias]) = normal.matches::<Norm, 3>()?;
             let (vector, row) = (other.unbroadcast(), gain.shape());
             let is_row = vector.shape().ends_with(&row) && vector.ty().count() == row[0];

@@ -4,17 +4,18 @@ use schwann_ir::Expr;
 use schwann_ir::ops::{BinaryFn, Swish, UnaryFn};
 
 use super::polynomial::cubic;
-use super::{either_order, is_close, unscale};
+use super::{is_close, unscale};
 
-pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
-    either_order(expr, BinaryFn::Mul).find_map(|[x, gate]| {
+pub(super) fn recover<'g>(expr: Expr<'g>) -> Option<Expr<'g>> {
+    expr.as_either_order(BinaryFn::Mul).find_map(|[x, gate]| {
         if gate.as_unary(UnaryFn::Sigmoid) == Some(x) {
             return Some(x.builder().apply(Swish { hard: false }, &[x]));
         }
         // The ramp may rise to any height, such as 6, and be scaled down before or after the product.
         let (scale, ramp) = unscale(gate);
-        let bound =
-            |expr, function| either_order(expr, function).find_map(|[inner, bound]| Some((inner, bound.as_scalar()?)));
+        let bound = |expr: Expr<'g>, function| {
+            expr.as_either_order(function).find_map(|[inner, bound]| Some((inner, bound.as_scalar()?)))
+        };
         let (floored, height) = bound(ramp, BinaryFn::Min)?;
         let (line, floor) = bound(floored, BinaryFn::Max)?;
         let is_ramp = cubic(line, x)?

@@ -5,7 +5,7 @@
 //! - A *dynamic* operator holds regions, works on containers, gives sizes that depend on data, or is the user's own.
 //!
 //! Operands never broadcast by themselves. The names and attributes below are the stored form of a graph, so they
-//! can be added to and never changed.
+//! never change, and the parser would have to do without any attribute that is added.
 
 mod attention;
 mod collective;

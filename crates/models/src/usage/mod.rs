@@ -196,3 +196,41 @@ impl Scoring {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde::de::DeserializeOwned;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn assert_kept<T: Serialize + DeserializeOwned>(stored: Value) {
+        let kept = serde_json::to_value(serde_json::from_value::<T>(stored.clone()).unwrap()).unwrap();
+        assert_eq!(kept, stored);
+    }
+
+    /// With no `null`, since an optional field under a new name would read as one.
+    #[test]
+    fn every_name_of_format_1_is_understood() {
+        let text = json!({"text": {"prefix": "query: ", "lowercase": true, "max_length": 8, "longest": 16}});
+        let embedding = json!({"embedding": {
+            "pooling": ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"],
+            "pools_prefix": true,
+            "dense": [{"weight": "w", "bias": "b", "width": 4, "tanh": true}],
+            "normalize": true,
+        }});
+        assert_kept::<Usage>(json!({"reads": text, "output": "y", "gives": embedding}));
+        for (resize, filter) in [(json!({"exactly": [4, 4]}), "bilinear"), (json!({"short_edge": 4}), "bicubic")] {
+            let each = [0.5; 3];
+            let images = json!({"resize": resize, "filter": filter, "size": [4, 4], "scale": each, "offset": each});
+            assert_kept::<Medium>(json!({"images": images}));
+        }
+        for scoring in ["raw", "sigmoid", "softmax"] {
+            assert_kept::<Head>(json!({"labels": {"names": ["a"], "scoring": scoring, "relevance": scoring}}));
+        }
+        assert_kept::<crate::Card>(json!({
+            "architecture": "t5", "context_length": 8, "vocabulary": 4, "end_tokens": [1], "decoder_start": 0,
+            "tokenizer": "{}", "chat_template": "", "special_tokens": {"eos_token": "</s>"},
+        }));
+    }
+}

@@ -1,8 +1,8 @@
 //! Operators that draw random numbers. Each node has its own stream, and each run goes further along it.
 
-use std::f64::consts::TAU;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use schwann_formulas::random::box_muller;
 use schwann_ir::ops::{ArgSort, Comparison, Random, Tick, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
 
@@ -31,12 +31,9 @@ pub fn uniform<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok((draw(node, &shape, node.optional_float("seed")?, 0) * (high - low) + low).cast(dtype))
 }
 
-/// By the Box-Muller transform.
 pub fn normal<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let ((dtype, shape), seed) = (result_type(node)?, node.optional_float("seed")?);
-    let [length, angle] = [0, 1].map(|index| draw(node, &shape, seed, index));
-    let standard =
-        ((-length + 1.0).unary(UnaryFn::Log) * -2.0).unary(UnaryFn::Sqrt) * (angle * TAU).unary(UnaryFn::Cos);
+    let standard = box_muller([0, 1].map(|index| draw(node, &shape, seed, index)));
     Ok((standard * node.float("scale", 1.0)? + node.float("mean", 0.0)?).cast(dtype))
 }
 

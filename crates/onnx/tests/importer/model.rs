@@ -187,7 +187,7 @@ pub fn apply(op_type: &str, opset: i64, x: &Tensor, constants: &[Tensor], attrib
 
 #[track_caller]
 pub fn assert_close(actual: Tensor, expected: Tensor) {
-    let distance = schwann_ir::testing::distance(&Datum::Tensor(actual.clone()), &Datum::Tensor(expected.clone()));
+    let distance = schwann_ir::probe::distance(&Datum::Tensor(actual.clone()), &Datum::Tensor(expected.clone()));
     assert!(distance < 1e-5, "found {actual:?}, expected {expected:?}");
 }
 

@@ -2,7 +2,7 @@
 
 use schwann_compiler::{Format, WeightFormat, compress};
 use schwann_ir::ops::{self, Dequantize};
-use schwann_ir::testing::distance;
+use schwann_ir::probe::distance;
 use schwann_ir::{DType, Dim, Expr, evaluate};
 
 use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use schwann_compiler::Precision;
-use schwann_ir::testing::{distance, random_tensor};
+use schwann_ir::probe::{distance, random_tensor};
 use schwann_ir::{Builder, DType, Datum, Dim, EvalError, Expr, Graph, Name, Sizes, Tensor, Type, evaluate};
 use schwann_runtime::{Executable, Host, Store};
 

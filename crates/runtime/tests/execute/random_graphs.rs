@@ -2,7 +2,7 @@
 
 use schwann_compiler::optimize;
 use schwann_ir::ops::{self, Reduction, UnaryFn};
-use schwann_ir::testing::distance;
+use schwann_ir::probe::distance;
 use schwann_ir::{DType, Dim, Expr, evaluate};
 
 use crate::harness::Case;

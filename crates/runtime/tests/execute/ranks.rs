@@ -5,7 +5,7 @@ use std::thread;
 
 use schwann_compiler::{Plan, Precision, Share, TensorPlan, shard};
 use schwann_ir::ops::{self, Group, Reduction, UnaryFn};
-use schwann_ir::testing::distance;
+use schwann_ir::probe::distance;
 use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Op, Tensor, evaluate};
 use schwann_kernels::Isa;
 use schwann_ranks::Rank;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use schwann_ir::ops::{self, Reduction, UnaryFn};
-use schwann_ir::testing::distance;
+use schwann_ir::probe::distance;
 use schwann_ir::{DType, Datum, Dim, Expr, Tensor, Type, evaluate};
 use schwann_runtime::Control;
 

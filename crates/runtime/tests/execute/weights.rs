@@ -2,7 +2,7 @@
 
 use schwann_compiler::Plan;
 use schwann_ir::ops::UnaryFn;
-use schwann_ir::testing::distance;
+use schwann_ir::probe::distance;
 use schwann_ir::{DType, Dim, evaluate};
 use schwann_kernels::{Isa, Target};
 use schwann_runtime::{Executable, Machine, Store};

@@ -1,11 +1,15 @@
 //! What the command line, the server and the bindings need beyond the public interface. It may change in any release.
 
 mod captured;
+mod concurrently;
 mod footprint;
 mod text;
 pub mod training;
 
+use std::any::Any;
+
 pub use captured::{Captured, Dialect};
+pub use concurrently::concurrently;
 pub use footprint::Footprint;
 pub use text::{parse_cores, parse_dim, parse_seconds};
 
@@ -19,4 +23,10 @@ pub fn joined_rows(model: &Model) -> usize {
 /// How many submissions shared the run, this one included; 0 until it has given its outputs.
 pub fn company(pending: &Pending) -> usize {
     pending.company
+}
+
+/// What a user is told of a caught `panic`.
+pub fn bug_report(panic: &(dyn Any + Send)) -> String {
+    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    format!("schwann has a bug; please report this: {}", message.unwrap_or("it panicked"))
 }

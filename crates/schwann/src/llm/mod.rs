@@ -111,7 +111,9 @@ pub(crate) fn kind_of(failure: &Failure) -> ErrorKind {
             ErrorKind::TooLong
         }
         Variables(_) | Dropped(_) => ErrorKind::Input,
-        NoTokenizer(_) | NoTemplate | NoMessages | Template(_) | NoSource | NoEncoder | Batch(_) => ErrorKind::Input,
+        NoTokenizer(_) | NoTemplate | NoMessages | Role(_) | Template(_) | NoSource | NoEncoder | Batch(_) => {
+            ErrorKind::Input
+        }
         Cancelled => ErrorKind::Cancelled,
     }
 }

@@ -1,7 +1,7 @@
 //! How far a model's outputs are from those in `f32`.
 
 use schwann_ir::ops::BinaryFn;
-use schwann_ir::testing::distance;
+use schwann_ir::probe::distance;
 use schwann_ir::{Datum, Graph, Op, Value};
 use serde::{Deserialize, Serialize};
 

@@ -17,7 +17,7 @@ use serde::Serialize;
 use tuning::Tuner;
 
 use crate::error::Cause;
-use crate::{Error, Model};
+use crate::{Error, Model, language};
 
 /// Its key in an artifact's metadata.
 const ACCURACY: &str = "accuracy";
@@ -66,6 +66,11 @@ impl Request {
             };
             definition.metadata.remove(ACCURACY);
             store = Store::borrowing(plain);
+            // The artifact of a language model gets the arithmetic that its checkpoint would.
+            if definition.metadata.contains_key(language::CARD) && definition.precision == Precision::default() {
+                definition.precision =
+                    language::arithmetic(matches!(weights, WeightFormat::Int8 | WeightFormat::Int4)).1;
+            }
         }
         if let Some(precision) = precision.filter(|precision| *precision != definition.precision) {
             definition = with_precision(&definition, precision);
@@ -153,7 +158,7 @@ impl PrecisionInfo {
         let about_error = match &accuracy {
             None if is_exact => None,
             // Samples cannot measure a language model.
-            None if definition.metadata.contains_key(crate::language::CARD) => None,
+            None if definition.metadata.contains_key(language::CARD) => None,
             None => Some("the error is unmeasured; compile with samples to measure it".into()),
             Some(measured) => (measured.isa != processor || measured.release != crate::VERSION)
                 .then(|| format!("the error was measured by schwann {} on {}", measured.release, measured.isa)),

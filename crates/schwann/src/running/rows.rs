@@ -1,14 +1,13 @@
 //! Splits and joins batches along their first axis, where the graph proves that rows cannot affect each other.
 
 use std::ops::{Range, RangeInclusive};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 
 use schwann_compiler::Separation;
 use schwann_ir::{self as ir, Name};
 use schwann_runtime::{Control, Limits};
 
 use crate::error::Cause;
+use crate::internal::concurrently;
 use crate::signature::Signature;
 use crate::{Error, Model, Outputs, Tensor, Value};
 
@@ -94,7 +93,7 @@ impl Model {
             let fillers = (part.len()..least).map(|_| batch.take(part.start..part.start + 1));
             let filled = Batch::join([batch.take(part.clone())].into_iter().chain(fillers).collect());
             let outputs = self.compute(filled.into_values(), Control { limits, ..Control::default() })?;
-            Ok(Batch::from(outputs).take(0..part.len()))
+            Ok::<_, Error>(Batch::from(outputs).take(0..part.len()))
         };
         (parts.len() > 1 || count < least).then(|| Ok(Batch::join(concurrently(&parts, at_once, run)?).into()))
     }
@@ -110,30 +109,6 @@ impl Model {
         let is_at_fault = found != expected && tensor.shape().len() == shape.len();
         is_at_fault.then(|| Cause::Inseparable { name: port.name.clone(), found, expected }.into())
     }
-}
-
-/// The result of each of `parts`, in order, on up to `threads`. After a failure no more are begun.
-fn concurrently<P: Sync, T: Send>(
-    parts: &[P],
-    threads: usize,
-    run: impl Fn(&P) -> Result<T, Error> + Sync,
-) -> Result<Vec<T>, Error> {
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let claimed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let run = |part| run(part).inspect_err(|_| next.store(parts.len(), Ordering::Relaxed));
-        claimed.map_while(|place| Some((place, run(parts.get(place)?)))).collect::<Vec<_>>()
-    };
-    let mut results = thread::scope(|scope| {
-        // If the system refuses a thread, the others do its share.
-        let start = |_| thread::Builder::new().name("schwann".into()).spawn_scoped(scope, work).ok();
-        let others: Vec<_> = (1..threads.min(parts.len())).filter_map(start).collect();
-        let joined =
-            |other: thread::ScopedJoinHandle<_>| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        work().into_iter().chain(others.into_iter().flat_map(joined)).collect::<Vec<_>>()
-    });
-    results.sort_unstable_by_key(|&(place, _)| place);
-    results.into_iter().map(|(_, result)| result).collect()
 }
 
 impl Batch {

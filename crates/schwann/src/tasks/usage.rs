@@ -40,7 +40,13 @@ pub(crate) fn gather(path: &Path, module: &mut Module) -> Result<Metadata, schwa
 
 /// As [`gather`], for a model that is whole without those files. A failure is kept until the usage is needed.
 pub(crate) fn gather_if_sound(path: &Path, module: &mut Module) -> Metadata {
-    gather(path, module).unwrap_or_else(|error| [(OBSTACLE.into(), error.to_string().into())].into())
+    gather(path, module).unwrap_or_else(|error| {
+        // An artifact does not tell where it was compiled. The files may lie one folder up.
+        let folders = path.ancestors().skip(1).take(2).filter(|folder| folder.file_name().is_some());
+        let message =
+            folders.fold(error.to_string(), |text, folder| text.replace(&format!("`{}/", folder.display()), "`"));
+        [(OBSTACLE.into(), message.into())].into()
+    })
 }
 
 fn entry(usage: &Usage) -> (String, Value) {

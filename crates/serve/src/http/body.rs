@@ -63,7 +63,7 @@ impl Bodies {
         if size <= self.limit as u64 {
             return Ok(());
         }
-        let message = format!("the body has more than {} bytes; send less, or raise `--max-body-mb`", self.limit);
+        let message = format!("the body has more than {} bytes; send less, or raise `--max-body`", self.limit);
         Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message))
     }
 }

@@ -1,6 +1,6 @@
 //! What a model takes and gives, in the two forms that clients ask for.
 
-use schwann::{DType, TensorInfo};
+use schwann::TensorInfo;
 use serde_json::{Value, json};
 
 use super::{VERSION, datatype};
@@ -27,7 +27,7 @@ impl Signature {
     pub fn new(model: &Batched) -> Self {
         let port = |info: &TensorInfo| {
             let shape = info.shape.iter().map(|label| label.parse().unwrap_or(FREE)).collect();
-            let datatype = DType::from_name(&info.dtype).and_then(datatype::name_of).unwrap_or(&info.dtype);
+            let datatype = datatype::name_of(info.dtype).unwrap_or(info.dtype.name());
             Port { name: info.name.clone(), datatype: datatype.into(), shape }
         };
         let [inputs, outputs] =

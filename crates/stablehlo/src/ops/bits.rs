@@ -1,7 +1,7 @@
 //! Operations on bits, written as arithmetic that wraps.
 
 use schwann_formulas::math::bitwise_not;
-use schwann_ir::ops::{BinaryFn, Reduction, Reinterpret, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Reduction, Reinterpret};
 use schwann_ir::{DType, Dim, Expr, Tensor};
 
 use super::{axes, math};
@@ -30,10 +30,6 @@ fn signed(x: Expr<'_>) -> Expr<'_> {
 
 fn unsigned(x: Expr<'_>) -> Expr<'_> {
     reinterpret(x, integers_like(x.dtype())[1])
-}
-
-pub fn not(x: Expr<'_>) -> Expr<'_> {
-    if x.dtype() == DType::Bool { x.unary(UnaryFn::Not) } else { bitwise_not(x) }
 }
 
 /// Integers in the total order of floats: from -NaN over -0 and 0 to NaN.
@@ -68,7 +64,7 @@ pub fn shift_right_logical<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 /// The complement of a negative number takes zeros where the number takes ones.
 pub fn shift_right_arithmetic<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x, amount] = node.exactly()?;
-    let complement = |values| math::is_below(signed(x), 0.0).select(not(values), values);
+    let complement = |values| math::is_below(signed(x), 0.0).select(bitwise_not(values), values);
     shifted(complement(x), amount, BinaryFn::Div).map(complement)
 }
 

@@ -3,7 +3,6 @@
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{Dim, Expr};
 
-use super::bits;
 use super::math::{binary, is_below, is_equal, sign};
 use super::slice::as_size;
 use crate::error::Outcome;
@@ -11,7 +10,7 @@ use crate::node::Node;
 
 pub fn divide<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [a, b] = node.exactly()?;
-    Ok(dividing(node, BinaryFn::Div, [a, b], || bits::not(a.scalar(0.0))))
+    Ok(dividing(node, BinaryFn::Div, [a, b], || schwann_formulas::math::bitwise_not(a.scalar(0.0))))
 }
 
 pub fn remainder<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -1,14 +1,13 @@
 //! Arithmetic that has no primitive of its own.
 
-use std::f64::consts::{FRAC_2_SQRT_PI, PI};
+use std::f64::consts::FRAC_2_SQRT_PI;
 
-use schwann_formulas::math::{reciprocal, sign as float_sign};
+use schwann_formulas::math::sign as float_sign;
 use schwann_formulas::norm::normalize_channels;
 use schwann_formulas::widen;
 use schwann_ir::ops::{Binary, BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, Expr};
 
-use super::bits;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
@@ -37,10 +36,6 @@ pub fn sign(x: Expr<'_>) -> Expr<'_> {
     if x.dtype().is_float() { float_sign(x) } else { x.max(x.scalar(-1.0)).min(x.scalar(1.0)) }
 }
 
-pub fn rsqrt(x: Expr<'_>) -> Expr<'_> {
-    reciprocal(x.unary(UnaryFn::Sqrt))
-}
-
 pub fn cbrt(x: Expr<'_>) -> Expr<'_> {
     sign(x) * x.unary(UnaryFn::Abs).binary(BinaryFn::Pow, x.scalar(1.0 / 3.0))
 }
@@ -67,12 +62,7 @@ pub fn atan2<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let operands: [Expr; 2] = node.exactly()?;
     ensure!(operands[0].dtype().is_float(), "expected floats, found {}", operands[0].ty());
     let [y, x] = operands.map(widen);
-    let [rise, run] = [y, x].map(|side| side.unary(UnaryFn::Abs));
-    // Two zeros or two infinities have no quotient.
-    let slope = rise.compare(Comparison::Equal, run).select(sign(rise), rise / run);
-    let acute = slope.unary(UnaryFn::Atan);
-    let angle = is_below(bits::ordered(x), 0.0).select(x.scalar(PI) - acute, acute);
-    Ok(is_below(bits::ordered(y), 0.0).select(-angle, angle).cast(operands[0].dtype()))
+    Ok(schwann_formulas::math::atan2(y, x).cast(operands[0].dtype()))
 }
 
 pub fn batch_norm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -53,12 +53,12 @@ fn leading_arguments_are_weights() {
 }
 
 #[test]
-fn names_free_axes_and_softmax_are_kept() {
+fn names_and_free_axes_are_kept() {
     let module = program("network.mlir");
     let text = module.graph.to_string();
     assert!(text.starts_with("fn(images: float32[images.0, 4, 4, 2])"), "{text}");
     assert!(text.contains("\"network/conv:7\"") && text.contains("return scores"), "{text}");
-    assert!(has(&module, |op| matches!(op, Op::Softmax(_))) && !has(&module, Op::is_dynamic));
+    assert!(!has(&module, Op::is_dynamic));
     assert_eq!(&*program("generic.mlir").graph.inputs()[0].name, "a \"b\"");
 }
 

@@ -34,7 +34,7 @@ No weights are read or downloaded. Lists are separated by commas.
 
 Examples:
   schwann calc HuggingFaceTB/SmolLM2-360M-Instruct
-  schwann calc config.json --weights int4 --batch 1,8,32 --length 4096
+  schwann calc config.json --weights int4 --batch-size 1,8,32 --length 4096
   schwann calc config.json --bandwidth 300 --gflops 5000 --memory 64GB
   schwann calc EleutherAI/gpt-neox-20b --tp-degree 8
   schwann calc EleutherAI/gpt-neox-20b --train --tp-degree 8 --pp-degree 4 --dp-degree 2 --zero1 --accumulation 16";
@@ -49,7 +49,7 @@ pub struct Calc {
     weights: Vec<String>,
     /// Sequences at once [default: 1,8]
     #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
-    batch: Vec<NonZeroUsize>,
+    batch_size: Vec<NonZeroUsize>,
     /// Tokens in each [default: 128, and the whole context]
     #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
     length: Vec<NonZeroUsize>,
@@ -139,8 +139,11 @@ impl Calc {
             .zip(self.bandwidth)
             .map(|(peak_gflops, bandwidth_gb_per_second)| Roof { peak_gflops, bandwidth_gb_per_second });
         let (roof, mut rows) = (described.unwrap_or_else(|| Roof::measure(isa, threads)), Vec::new());
-        let batches =
-            if self.batch.is_empty() { vec![1, 8] } else { self.batch.iter().map(|batch| batch.get()).collect() };
+        let batches = if self.batch_size.is_empty() {
+            vec![1, 8]
+        } else {
+            self.batch_size.iter().map(|batch| batch.get()).collect()
+        };
         for (weights, own) in self.weights.iter().zip(&footprints) {
             let sizes = batches.iter().flat_map(|&batch| lengths.iter().map(move |&length| [batch, length]));
             let mut found: Vec<Row> = sizes.map(|sizes| self.row(weights, own, sizes, roof)).collect();

@@ -35,7 +35,7 @@ impl Calc {
             Ok(given.first().map_or(usual, |own| own.get()))
         };
         let (batch_size, length, trainee) =
-            (one(&self.batch, 1)?, one(&self.length, 2048)?, Trainee::open(config, None)?);
+            (one(&self.batch_size, 1)?, one(&self.length, 2048)?, Trainee::open(config, None)?);
         ensure!(trainee.subject == Subject::Language, "this is not a language model");
         let settings = Settings {
             epochs: 1,

@@ -1,11 +1,11 @@
-//! Fingerprints the sources that a compiled model depends on, so that the compile cache tells apart two builds of one
-//! version.
+//! Fingerprints the sources that a compiled model depends on, so that two builds of one version do not take each
+//! other's prepared buffers or cached models.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-const CRATES: &str = "artifact aten compiler formulas ir kernels models onnx prepare runtime schwann stablehlo";
+const CRATES: &str = "artifact aten compiler formulas grad ir kernels models onnx prepare runtime schwann stablehlo";
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
@@ -15,7 +15,7 @@ fn main() -> io::Result<()> {
         println!("cargo::rerun-if-changed={}", folder.display());
         add(&folder, &mut hasher)?;
     }
-    println!("cargo::rustc-env=SCHWANN_BUILD={:016x}", hasher.finish());
+    println!("cargo::rustc-env=SOURCES_FINGERPRINT={:016x}", hasher.finish());
     Ok(())
 }
 

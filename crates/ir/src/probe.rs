@@ -1,4 +1,4 @@
-//! Seeded inputs and comparisons, for tests and for benchmarks that are given no inputs.
+//! Tries a graph out: seeded inputs, and the measure of error that artifacts store and tests share.
 
 use fastrand::Rng;
 
