@@ -71,7 +71,7 @@ def decoding(source: Path, weights: Format) -> tuple[float, float]:
 def against_calc(source: Path, weights: Format) -> list[str]:
     command = [sys.executable, "-m", "schwann"]
     subprocess.run([*command, "compile", source, "--weights", weights, "--cache-only"], check=True)
-    command += ["calc", str(source), "--json", f"--weights={weights}", "--batch=1", f"--length={PROMPT + WRITTEN}"]
+    command += ["calc", str(source), "--json", f"--weights={weights}", "--batch-size=1", f"--length={PROMPT + WRITTEN}"]
 
     def turn() -> list[float]:
         [row] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["rows"]

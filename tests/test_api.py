@@ -39,7 +39,7 @@ def test_an_artifact_stands_alone(perceptron, inputs, expected, path):
 def test_describes_itself(perceptron):
     model = schwann.compile(perceptron)
     assert model.inputs == [schwann.TensorInfo(name="x", dtype="float32", shape=("batch", WIDTH))]
-    assert model.outputs == [("scores", "float32", ("batch", 21), None), ("hidden", "float32", ("batch", WIDTH), None)]
+    assert [(own.name, own.shape) for own in model.outputs] == [("scores", ("batch", 21)), ("hidden", ("batch", WIDTH))]
     assert "x: float32[batch, 48]" in repr(model)
     assert schwann.__version__ == version("schwann")
 

@@ -156,7 +156,8 @@ def test_a_damaged_tokenizer_is_refused():
         ("\ud800", "surrogates"),
         ([{"role": "user"}], "`content`"),
         ([{"role": "user", "content": None}], "`content` must be a str"),
-        ([{"role": "wizard", "content": ""}], "unknown role wizard"),
+        ([{"role": "wizard", "content": ""}], 'unknown role "wizard"'),
+        ([{"role": "tool", "content": ""}], "template fails.*unknown role tool"),
     ],
 )
 def test_a_bad_prompt_is_refused(llm, prompt, cause):

@@ -154,13 +154,15 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_language_commands_take_the_checkpoint_and_others_the_onnx_file(hub, llm, perceptron, inputs, expected):
+def test_a_language_model_is_its_checkpoint_unless_the_onnx_file_is_named(hub, llm, perceptron, inputs, expected):
     hub.publish({**contents(chat_model.FOLDER), "onnx/model.onnx": perceptron.read_bytes()})
     messages = [{"role": "user", "content": "the cat"}]
     assert schwann.LLM("org/net").chat(messages) == llm.chat(messages)
     assert not list(CACHE.rglob("*.onnx"))
     commands.succeeds("generate", "org/net", "--prompt", "the", "--max-tokens", 1)
-    assert_close(schwann.compile("org/net").run(inputs), expected)
+    commands.succeeds("compile", "org/net")
+    assert schwann.LLM("net.schwann").chat(messages) == llm.chat(messages)
+    assert_close(schwann.compile("org/net:onnx/model.onnx").run(inputs), expected)
 
 
 def test_a_sharded_checkpoint_is_fetched_once(hub, monkeypatch):

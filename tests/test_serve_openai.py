@@ -158,7 +158,7 @@ REFUSALS = [
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "cat"}}}}, "JSON schema"),
     ({"messages": []}, "conversation is empty"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
-    ({"messages": [{"role": "cat", "content": ""}]}, "unknown role cat"),
+    ({"messages": [{"role": "cat", "content": ""}]}, 'unknown role "cat"'),
     ({"tools": [TOOL]}, "template ignores `tools`"),
     ({"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "template ignores `tool_calls`"),
     ({"model": "bert"}, "does not generate text"),

@@ -133,6 +133,6 @@ mod tests {
     fn a_failure_is_told_without_credentials() {
         let fail = || anyhow::bail!("cannot reach https://me:p@ss@hub/file?signature=1 through http://proxy:80");
         assert_eq!(or_why(fail), "error: cannot reach https://hub/file through http://proxy:80\n");
-        assert_eq!(or_why(|| panic!("no layout")), "error: schwann has a bug: no layout\n");
+        assert_eq!(or_why(|| panic!("no layout")), "error: schwann has a bug; please report this: no layout\n");
     }
 }
