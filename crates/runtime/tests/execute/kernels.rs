@@ -111,6 +111,19 @@ fn depthwise_conv() {
     for_each_case("depthwise_conv+", 60, |case| convolution(case, case.pick(&[2, 7, 16, 35]), [1, 1]));
 }
 
+/// Lines of fewer points than a group has, of whole groups, and of groups that overlap.
+#[test]
+fn depthwise_conv_along_a_line() {
+    for_each_case("depthwise_conv+", 40, |case| {
+        let [taps, stride] = case.pick(&[[3, 1], [3, 2], [5, 1], [5, 2], [7, 1]]);
+        let (groups, width) = (case.pick(&[3, 16, 21]), (case.pick(&[6, 7, 9, 14, 20]) - 1) * stride + taps);
+        let x = case.floats(&[Dim::ONE, groups.into(), case.dim(3), case.dim(width)]);
+        let filters = case.floats(&[groups, 1, 2, taps].map(Dim::from));
+        let conv = ops::Conv { strides: vec![1, stride], dilations: vec![1, 1], groups };
+        epilogue(case, case.builder.apply(conv, &[x, filters]))
+    });
+}
+
 #[test]
 fn pooling() {
     for_each_case("pool_", 60, |case| {
