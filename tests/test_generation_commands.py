@@ -80,8 +80,9 @@ def test_failures_name_their_cause(perceptron):
     assert "cache holds 16" in commands.fails("generate", FOLDER, "--prompt", "the " * 40, "--cache-tokens", 16)
     for wrong in [[], ["--prompt", "the", "--top-p", 2], ["--prompt", "the", "--logprobs", 1]]:
         assert commands.execute("generate", FOLDER, *wrong).returncode == 2
-    refusal = commands.execute("chat", FOLDER, "--dynamic-batch")
-    assert refusal.returncode == 2 and "has no `--dynamic-batch`" in refusal.stderr
+    for command, needless in [("chat", "--dynamic-batch"), ("serve", "--dynamic-batch"), ("bench", "--no-cache")]:
+        refusal = commands.execute(command, FOLDER, needless)
+        assert refusal.returncode == 2 and f"has no `{needless}`" in refusal.stderr
 
 
 def test_an_artifact_is_quantized_like_its_checkpoint(llm):

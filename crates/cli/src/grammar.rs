@@ -38,12 +38,15 @@ const NOT_FOR_LANGUAGE: &[&str] = &["samples", "max_error", "replicas", "stages"
 const ONLY_FOR_EMBEDDING: &[&str] = &["pooling", "normalize"];
 
 /// Commands share their arguments in groups. These are the members that a command has no use for.
-const LEFT_OUT: [(&str, &[&str]); 5] = [
+const LEFT_OUT: [(&str, &[&str]); 7] = [
     ("generate", NOT_FOR_LANGUAGE),
     ("chat", NOT_FOR_LANGUAGE),
     ("classify", ONLY_FOR_EMBEDDING),
     ("rerank", ONLY_FOR_EMBEDDING),
     ("inspect", &["check_nan"]),
+    // These two always do what the flag would ask for.
+    ("serve", &["dynamic_batch"]),
+    ("bench", &["no_cache"]),
 ];
 
 /// Compile a machine-learning model once, then run it fast on the hardware you own
