@@ -17,6 +17,7 @@ mod narrow;
 mod placement;
 mod product;
 mod rows;
+mod spacing;
 mod winograd;
 
 use std::collections::{HashMap, HashSet};
@@ -170,8 +171,8 @@ struct Lowering<'a> {
     views: HashMap<Value, View>,
     /// Where values should be written, as far as that has been decided.
     places: HashMap<Value, View>,
-    /// Copies that were made for a kernel, by their source and order, for other kernels to share.
-    copies: HashMap<(View, Vec<usize>, Side), View>,
+    /// Copies that were made for a kernel, by their source, order and gap, for other kernels to share.
+    copies: HashMap<(View, Vec<usize>, usize, Side), View>,
     /// Operands that were narrowed for a product, likewise.
     encoded: HashMap<(View, Encoding), Encoded>,
     /// What the next steps are for.

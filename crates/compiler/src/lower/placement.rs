@@ -4,7 +4,7 @@ use schwann_ir::{Dim, Node, Op, Type, Value};
 
 use super::Lowering;
 use crate::view::{row_major, with_innermost};
-use crate::{Routine, Side, Storage, View};
+use crate::{Routine, Storage, View};
 
 /// How many readers ahead a place is looked for.
 const LOOKAHEAD: usize = 4;
@@ -40,7 +40,7 @@ impl Lowering<'_> {
         } else {
             let reader = self.uses.sole_reader(value).filter(|_| lookahead > 0);
             let inside = reader.and_then(|reader| self.place_inside(value, reader, order, lookahead - 1));
-            inside.or_else(|| self.spaced_rows(value, order)).unwrap_or_else(|| self.temporary(ty, order))
+            inside.unwrap_or_else(|| self.spaced(ty, order, self.gap_for_readers(value, order)))
         };
         self.places.insert(value, place.clone());
         place
@@ -51,8 +51,11 @@ impl Lowering<'_> {
         let (result, shape) = (reader.results[0], &self.graph.ty(value).shape);
         let dense = row_major(self.graph.ty(result).rank());
         let is_reshaped = self.uses.sole_reader(result).is_some_and(|next| matches!(next.op, Op::Reshape(_)));
+        let is_spaced = order == row_major(order.len()) && self.gap_for_readers(result, &dense) > 0;
         match &reader.op {
-            Op::Reshape(_) if self.uses.is_output(result) => self.place(result, &dense, lookahead).reshape(shape),
+            Op::Reshape(_) if is_spaced || self.uses.is_output(result) => {
+                self.place(result, &dense, lookahead).reshape(shape)
+            }
             Op::Transpose(transpose) if is_reshaped || self.uses.is_output(result) => {
                 Some(self.place(result, &dense, lookahead).select(&transpose.inverse()))
             }
@@ -69,23 +72,6 @@ impl Lowering<'_> {
         }
     }
 
-    /// A place with a gap after each row, if a product reads the rows of `value` and they would otherwise be whole pages
-    /// apart. They would then all compete for the same sets of the caches.
-    fn spaced_rows(&mut self, value: Value, order: &[usize]) -> Option<View> {
-        const PAGE: usize = 4096;
-        const LINE: usize = 64;
-        let (ty, &axis) = (self.graph.ty(value), order.last().filter(|_| self.side == Side::Cpu)?);
-        let len = ty.shape[axis]
-            .as_size()
-            .filter(|len| axis + 1 == ty.rank() && (len * ty.dtype.size()).is_multiple_of(PAGE))?;
-        self.uses
-            .readers(value)
-            .iter()
-            .find(|reader| matches!(reader.op, Op::MatMul(_)) && reader.operands[0] == value)?;
-        let spaced = ty.with_shape([&ty.shape[..axis], &[(len + LINE / ty.dtype.size()).into()]].concat());
-        Some(self.temporary(&spaced, order).slice(axis, &Dim::ZERO, &ty.shape[axis], 1))
-    }
-
     /// The order in which to assemble `value` from parts in `order`.
     pub(super) fn order_for(&self, value: Value, order: &[usize]) -> Vec<usize> {
         let convolves = |reader: &&Node| matches!(reader.op, Op::Conv(_)) && reader.operands[0] == value;
@@ -97,6 +83,14 @@ impl Lowering<'_> {
         View::in_order(self.whole(Storage::Temporary, &stored).buffer, ty.dtype, &ty.shape, order)
     }
 
+    /// A temporary with a [`gap`](Self::gap) after each row.
+    pub(super) fn spaced(&mut self, ty: &Type, order: &[usize], gap: usize) -> View {
+        let Some(&axis) = order.last().filter(|_| gap > 0) else { return self.temporary(ty, order) };
+        let mut wider = ty.clone();
+        wider.shape[axis] = &ty.shape[axis] + &gap.into();
+        self.temporary(&wider, order).slice(axis, &Dim::ZERO, &ty.shape[axis], 1)
+    }
+
     /// Copies, unless `from` was written in place.
     pub(super) fn copy(&mut self, to: &View, from: &View) {
         if !to.coincides_with(from) {
@@ -105,11 +99,15 @@ impl Lowering<'_> {
     }
 
     pub(super) fn copy_in_order(&mut self, view: &View, order: &[usize]) -> View {
-        let key = (view.clone(), order.to_vec(), self.side);
+        self.spaced_copy(view, order, 0)
+    }
+
+    fn spaced_copy(&mut self, view: &View, order: &[usize], gap: usize) -> View {
+        let key = (view.clone(), order.to_vec(), gap, self.side);
         if let Some(copy) = self.copies.get(&key) {
             return copy.clone();
         }
-        let copy = self.temporary(&Type::new(view.dtype, view.shape.clone()), order);
+        let copy = self.spaced(&Type::new(view.dtype, view.shape.clone()), order, gap);
         self.copy(&copy, view);
         self.copies.insert(key, copy.clone());
         copy
@@ -125,8 +123,9 @@ impl Lowering<'_> {
         if view.is_contiguous(axis) {
             return view.clone();
         }
-        self.copy_in_order(&view.without_repeats(axis), &with_innermost(&row_major(view.rank()), axis))
-            .broadcast(&view.shape)
+        let order = with_innermost(&row_major(view.rank()), axis);
+        let gap = self.gap(&Type::new(view.dtype, view.shape.clone()), &order, 1);
+        self.spaced_copy(&view.without_repeats(axis), &order, gap).broadcast(&view.shape)
     }
 }
 

@@ -8,6 +8,7 @@ use super::Lowering;
 use super::elementwise::Epilogue;
 use super::narrow::Arithmetic;
 use super::placement::with_channels_last;
+use crate::view::row_major;
 use crate::{Storage, View};
 
 impl Lowering<'_> {
@@ -48,7 +49,8 @@ impl Lowering<'_> {
         let [patches, products] = [&x, &output].map(|image| {
             let shape =
                 [output.shape[0].clone(), tiles(1), tiles(2), Winograd::points(tile).into(), image.shape[3].clone()];
-            self.whole(Storage::Temporary, &Type::new(DType::F32, shape))
+            let (order, ty) = (row_major(shape.len()), Type::new(DType::F32, shape));
+            self.spaced(&ty, &order, self.gap(&ty, &order, Winograd::points(tile)))
         });
         let by_point = |view: &View| view.select(&[3, 0, 1, 2, 4]);
         let filters = self.transform_filters(tile, filters);

@@ -11,6 +11,7 @@ mod narrow;
 mod quantized;
 mod random_graphs;
 mod ranks;
+mod spacing;
 mod training;
 mod variables;
 mod weights;
