@@ -29,7 +29,7 @@ pub fn kinds() -> Vec<Vec<Host>> {
 
 /// Each case compiles shaders of its own, which takes lavapipe a fifth of a second. `ALL_SEEDS=1` takes them all.
 pub fn seeds(count: u64) -> Range<u64> {
-    0..if std::env::var_os("ALL_SEEDS").is_some() { count } else { count.min(8).max(count / 8) }
+    0..if std::env::var_os("ALL_SEEDS").is_some() { count } else { count.min(6).max(count / 10) }
 }
 
 pub fn best(threads: usize) -> Host {

@@ -1,7 +1,8 @@
 //! Products of `f32` whose operands are rounded.
 
 use schwann_compiler::{Format, Precision};
-use schwann_ir::{DType, Dim, Tensor, ops};
+use schwann_ir::{DType, Datum, Dim, Sizes, Tensor, ops};
+use schwann_runtime::Executable;
 
 use crate::harness::{Case, Sample, for_each_adjusted_case};
 use crate::hosts;
@@ -86,26 +87,38 @@ fn a_norm_quantizes_its_own_rows() {
     }
 }
 
-/// `rows` by 16 columns that all hold `column`.
-fn product(format: Format, rows: &[Vec<f32>], column: &[f32]) -> Vec<Vec<f64>> {
-    let text = "fn(x: float32[m, k], w: float32[k, 16]) { y = matmul(x, w) return y = y }";
-    let x = Tensor::new(&[rows.len(), column.len()], rows.concat()).unwrap();
-    let w = Tensor::new(&[column.len(), 16], column.iter().flat_map(|&value| [value; 16]).collect()).unwrap();
-    let sample = Sample { precision: everywhere(format), ..Sample::parse(text, vec![x, w]) };
-    sample.run_everywhere().iter().map(|outputs| outputs[0].floats().into_iter().step_by(16).collect()).collect()
+/// A product of any size, compiled once for each kind of host.
+struct Product(Vec<Executable>);
+
+impl Product {
+    fn new(format: Format) -> Self {
+        let text = "fn(x: float32[m, k], w: float32[k, 16]) { y = matmul(x, w) return y = y }";
+        let sample = Sample { precision: everywhere(format), ..Sample::parse(text, Vec::new()) };
+        Self(hosts::kinds().into_iter().map(|mut alike| sample.executable(alike.remove(0))).collect())
+    }
+
+    /// On each host, `rows` by 16 columns that all hold `column`.
+    fn of(&self, rows: &[Vec<f32>], column: &[f32]) -> Vec<Vec<f64>> {
+        let x = Tensor::new(&[rows.len(), column.len()], rows.concat()).unwrap();
+        let w = Tensor::new(&[column.len(), 16], column.iter().flat_map(|&value| [value; 16]).collect()).unwrap();
+        let inputs = [x, w].map(Datum::Tensor);
+        let outputs = self.0.iter().map(|executable| executable.run(&inputs, &Sizes::default()).unwrap());
+        outputs.map(|outputs| outputs[0].tensor().unwrap().floats().into_iter().step_by(16).collect()).collect()
+    }
 }
 
 #[test]
 fn sums_of_integers_cannot_overflow() {
+    let products = [(Format::Int16, 0.02), (Format::Int8, 0.1)].map(|own| (own, Product::new(own.0)));
     // A row times itself is the worst case. A sum that wrapped would be off by more than its own size.
     for len in [1, 2, 3, 16, 100, 255, 1000, 4096, 65_535, 65_536] {
         let outlier = |size: f32| (0..len).map(|at| if at == len / 2 { size } else { 1.0 }).collect::<Vec<_>>();
         let alternating = (0..len).map(|at| if at % 2 == 0 { 3.0 } else { -3.0 }).collect();
         for row in [vec![1.0; len], vec![-7e-15; len], vec![3e15; len], outlier(1e6), outlier(-300.0), alternating] {
             let exact: f64 = row.iter().map(|&value| f64::from(value).powi(2)).sum();
-            for (format, rounding) in [(Format::Int16, 0.02), (Format::Int8, 0.1)] {
-                for results in product(format, std::slice::from_ref(&row), &row) {
-                    assert!((results[0] / exact - 1.0).abs() < rounding, "{format:?}, {len}: {results:?} for {exact}");
+            for ((format, rounding), product) in &products {
+                for results in product.of(std::slice::from_ref(&row), &row) {
+                    assert!((results[0] / exact - 1.0).abs() < *rounding, "{format:?}, {len}: {results:?} for {exact}");
                 }
             }
         }
@@ -134,12 +147,12 @@ fn a_row_does_not_depend_on_its_neighbours() {
     let case = Case::new(0);
     let [row, column] = [0; 2].map(|_| case.random(DType::F32, &[200_i64.into()]).to_vec::<f32>().unwrap());
     for (format, _) in FORMATS {
-        let among = product(
-            format,
+        let product = Product::new(format);
+        let among = product.of(
             &[row.clone(), vec![1e20; 200], vec![0.0; 200], vec![f32::NAN; 200], vec![f32::INFINITY; 200]],
             &column,
         );
-        for (alone, among) in product(format, std::slice::from_ref(&row), &column).into_iter().zip(among) {
+        for (alone, among) in product.of(std::slice::from_ref(&row), &column).into_iter().zip(among) {
             assert!(
                 alone[0] == among[0] && among[2] == 0.0 && among[3].is_nan() && among[4].is_nan(),
                 "{format:?}: {among:?}"
@@ -155,11 +168,12 @@ fn every_host_rounds_as_the_format_says() {
     for (format, value, rounded) in
         [(Format::Bf16, 257.0, 256.0), (Format::Fp16, 2049.0, 2048.0), (Format::F32, 2049.0, 2049.0)]
     {
-        assert!(product(format, &first(value), &ones).iter().all(|results| *results == [rounded]), "{format:?}");
+        let results = Product::new(format).of(&first(value), &ones);
+        assert!(results.iter().all(|results| *results == [rounded]), "{format:?}");
     }
     let row: Vec<f32> = (0..200).map(|at| (at as f32).sin()).collect();
     for format in [Format::Int16, Format::Int8] {
-        let results = product(format, std::slice::from_ref(&row), &row);
+        let results = Product::new(format).of(std::slice::from_ref(&row), &row);
         assert!(results.iter().all(|result| (result[0] / results[0][0] - 1.0).abs() < 1e-4), "{results:?}");
     }
 }
