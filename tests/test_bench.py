@@ -83,6 +83,9 @@ def test_numbers_are_scored_as_scikit_learn_does(perceptron, inputs, expected):
         ({"data": {"x": random(2, 48), "labels": np.array([1, 21])}}, "label 21"),
         ({"data": {"x": random(2, 48), "labels": np.ones(2)}}, "give classes as integers"),
         ({"sweep": {"colour": [1]}}, "one of threads"),
+        ({"sweep": {"batch": 8}}, "must be a list"),
+        ({"sweep": ["batch"]}, "must be a dict"),
+        ({"inputs": [random(2, 48)]}, "must be a dict or a path"),
         ({"sweep": {"replicas": [4000, 5000]}}, "no setting could run"),
         ({"output": "results.txt"}, r"\.csv or \.json"),
         ({"output": "missing/results.csv", "sweep": {"replicas": [4000, 5000]}}, "cannot write `missing/results.csv`"),
@@ -91,6 +94,17 @@ def test_numbers_are_scored_as_scikit_learn_does(perceptron, inputs, expected):
 def test_what_cannot_be_measured_is_refused(perceptron, options, words):
     with pytest.raises(schwann.Error, match=words):
         schwann.bench(perceptron, runs=1, **options)
+
+
+def test_a_model_that_is_loaded_is_refused(perceptron):
+    with pytest.raises(schwann.Error, match="a path or a hub id"):
+        schwann.bench(schwann.compile(perceptron))
+
+
+def test_calc_takes_only_the_configuration_of_a_language_model(perceptron):
+    assert "is no configuration" in commands.execute("calc", perceptron).stderr
+    Path("config.json").write_text(json.dumps({"model_type": "bert"}))
+    assert "which is an encoder" in commands.fails("calc", ".")
 
 
 def test_matmul_gives_the_rates_of_the_machine():

@@ -80,6 +80,7 @@ def test_failures_name_their_cause(perceptron):
     assert "cache holds 16" in commands.fails("generate", FOLDER, "--prompt", "the " * 40, "--cache-tokens", 16)
     for wrong in [[], ["--prompt", "the", "--top-p", 2], ["--prompt", "the", "--logprobs", 1]]:
         assert commands.execute("generate", FOLDER, *wrong).returncode == 2
+    assert "`max_tokens`" in commands.execute("compile", FOLDER, "--max-length", 20).stderr
     for command, needless in [("chat", "--dynamic-batch"), ("serve", "--dynamic-batch"), ("bench", "--no-cache")]:
         refusal = commands.execute(command, FOLDER, needless)
         assert refusal.returncode == 2 and f"has no `{needless}`" in refusal.stderr

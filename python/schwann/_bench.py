@@ -33,11 +33,14 @@ def bench(
     >>> report = schwann.bench("model.onnx", sweep={"batch": [1, 8], "threads": [1, 2]}, max_latency=0.05)
     >>> report["results"][report["best"]]
     """
-    words = [f"--sweep={name}={','.join(map(str, values))}" for name, values in (sweep or {}).items()]
+    if model is not None:
+        _expect("model", model, (str, PathLike), "a path or a hub id, since it is loaded in another process")
+    words = [f"--sweep={name}={_listed(f'sweep[{name!r}]', values)}" for name, values in _items("sweep", sweep or {})]
     words += [word for name, value in options.items() for word in _option(name, value)]
     with TemporaryDirectory() as folder:
         for name, arrays in {"input": inputs, "data": data}.items():
             if arrays is not None:
+                _expect("inputs" if name == "input" else name, arrays, (Mapping, str, PathLike), "a dict or a path")
                 words.append(f"--{name}={_file(arrays, Path(folder, f'{name}.npz'))}")
         if model is not None:
             words += ["--", model if isinstance(model, str) else fspath(Path(model).absolute())]
@@ -49,14 +52,29 @@ def bench(
     return report
 
 
+def _expect(name: str, value: object, types: type | tuple[type, ...], expected: str) -> None:
+    if not isinstance(value, types):
+        raise Error(f"`{name}` must be {expected}, but is of type {type(value).__name__}")
+
+
+def _items(name: str, mapping: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+    _expect(name, mapping, Mapping, "a dict")
+    return mapping.items()
+
+
+def _listed(name: str, values: Iterable[object]) -> str:
+    _expect(name, values, Iterable, "a list")
+    return values if isinstance(values, str) else ",".join(map(str, values))
+
+
 def _option(name: str, value: Any) -> list[str]:
     flag = "--" + name.replace("_", "-")
     if value is None or isinstance(value, bool):
         return [flag] if value else []
     if name == "dim":
-        return [f"{flag}={axis}={'..'.join(map(str, np.atleast_1d(sizes)))}" for axis, sizes in value.items()]
+        return [f"{flag}={axis}={'..'.join(map(str, np.atleast_1d(sizes)))}" for axis, sizes in _items(name, value)]
     if name == "cores":
-        return [f"{flag}={','.join(map(str, value))}"]
+        return [f"{flag}={_listed(name, value)}"]
     return [f"{flag}={item}" for item in (value if isinstance(value, list | tuple) else [value])]
 
 

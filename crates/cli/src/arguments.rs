@@ -32,8 +32,8 @@ pub struct ModelArguments {
 #[derive(Args)]
 pub struct CompilingArguments {
     /// Allow only these sizes for an input axis, such as batch=1..64 (both ends included) or sequence=128
-    #[arg(long = "dim", value_name = "NAME=SIZES", value_parser = parse_dim)]
-    dims: Vec<(String, RangeInclusive<usize>)>,
+    #[arg(long, value_name = "NAME=SIZES", value_parser = parse_dim)]
+    dim: Vec<(String, RangeInclusive<usize>)>,
     /// The most threads to use [default: the cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -102,8 +102,8 @@ impl CompilingArguments {
     /// Texts among the samples are read as `hints` say, and paired with `query`.
     pub fn options(&self, hints: &Hints, query: Option<&str>) -> Result<Options> {
         let mut options = self.loading();
-        for (place, (name, sizes)) in self.dims.iter().enumerate() {
-            let is_new = self.dims[..place].iter().all(|(earlier, _)| earlier != name);
+        for (place, (name, sizes)) in self.dim.iter().enumerate() {
+            let is_new = self.dim[..place].iter().all(|(earlier, _)| earlier != name);
             ensure!(is_new, Usage(format!("`--dim` limits `{name}` twice")));
             options = options.dim(name, sizes.clone());
         }
@@ -134,5 +134,17 @@ pub fn protect_model(model: &Path, output: &Path) -> Result<()> {
     let mut files = data.iter().map(|location| model.with_file_name(location)).chain(parts).chain([model.into()]);
     let is_spared = files.all(|file| fs::canonicalize(file).ok().as_ref() != Some(&existing));
     ensure!(is_spared, Usage(format!("`{}` holds the model itself; give `-o` another file", output.display())));
+    Ok(())
+}
+
+/// Fails if writing `output` would destroy one of the files among `inputs`, or what is redirected to stdin.
+pub fn protect_inputs(inputs: &[impl AsRef<Path>], output: &Path) -> Result<()> {
+    if !output.is_file() {
+        return Ok(());
+    }
+    let is_output = |input: &Path| input.is_file() && same_file::is_same_file(input, output).unwrap_or(false);
+    let is_stdin = same_file::Handle::stdin().ok() == same_file::Handle::from_path(output).ok();
+    let is_read = is_stdin || inputs.iter().map(AsRef::as_ref).any(is_output);
+    ensure!(!is_read, Usage(format!("`{}` is also an input; give `-o` another file", output.display())));
     Ok(())
 }

@@ -34,7 +34,7 @@ Environment:
 
 Exit codes: 0 done, 1 failed, 2 wrong usage.";
 
-const NOT_FOR_LANGUAGE: &[&str] = &["samples", "max_error", "replicas", "stages", "dynamic_batch"];
+const NOT_FOR_LANGUAGE: &[&str] = &["dim", "samples", "max_error", "replicas", "stages", "dynamic_batch"];
 const ONLY_FOR_EMBEDDING: &[&str] = &["pooling", "normalize"];
 
 /// Commands share their arguments in groups. These are the members that a command has no use for.

@@ -16,7 +16,7 @@ use crate::{Usage, npy, npz, table};
 pub struct InputArguments {
     /// A .npz file of inputs by name, or one input as NAME=FILE.npy; may be repeated
     #[arg(long = "input", value_name = "FILE.npz|NAME=FILE.npy")]
-    files: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
 }
 
 impl InputArguments {

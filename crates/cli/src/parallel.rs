@@ -11,18 +11,19 @@ use schwann_runtime::Host;
 use schwann_train::{Mesh, Parallelism};
 
 use crate::Usage;
+use crate::running::parse_count;
 
 #[derive(Args)]
 #[command(next_help_heading = "Ranks")]
 pub struct ParallelArguments {
     /// The ranks that share each layer
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse_count)]
     pub tp_degree: NonZeroUsize,
     /// The stages of a pipeline, through which the batches of an update follow one another
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse_count)]
     pub pp_degree: NonZeroUsize,
     /// The ranks that divide each batch [default: as many as an MPI job leaves over, or 1]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
     pub dp_degree: Option<NonZeroUsize>,
     /// Let those divide the optimizer's state too
     #[arg(long)]

@@ -12,7 +12,7 @@ use crate::samples;
 #[derive(Args)]
 #[command(next_help_heading = "Precision")]
 pub struct PrecisionArguments {
-    /// Round the operands of products with weights (matmult), or also of others outside attention (all) [default: none, or as stored]
+    /// Round the operands of products with weights (matmult), or also of others outside attention (all) [default: as stored, or none; matmult for a quantized language model]
     #[arg(long, value_name = "SCOPE", value_parser = ["none", "matmult", "all"])]
     auto_cast: Option<String>,
     /// What to round them to; auto is int16 where that is faster, or with --max-error the fastest mix [default: auto]

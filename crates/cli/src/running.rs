@@ -1,5 +1,7 @@
 //! The arguments that say where and how a model runs, and change nothing of what is compiled.
 
+use std::num::NonZeroUsize;
+
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::internal::parse_cores;
@@ -64,4 +66,8 @@ pub fn fields(model: &Description) -> Vec<(&'static str, String)> {
 
 pub fn parse_positive(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite()).ok_or("give a positive number")
+}
+
+pub fn parse_count(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "give a whole number from 1")
 }

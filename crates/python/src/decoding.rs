@@ -67,6 +67,8 @@ pub fn decoding(keywords: Option<&Bound<PyDict>>) -> PyResult<Decoding> {
 fn with_setting(decoding: Decoding, name: &str, value: &Bound<PyAny>) -> PyResult<Decoding> {
     let wrong = |expected: &str| unsuitable(format!("`{name}`"), expected, value);
     let whole = || count(value).ok_or_else(|| wrong("an int from 0"));
+    // The library refuses a zero.
+    let positive = || count(value).ok_or_else(|| wrong("a positive int"));
     let real = || number(value).map(|number| number as f32).ok_or_else(|| wrong("a number"));
     let flag = || value.cast::<PyBool>().map(|flag| flag.is_true()).map_err(|_| wrong("a bool"));
     let set: &dyn Fn(Decoding) -> PyResult<Decoding> = match name {
@@ -74,7 +76,7 @@ fn with_setting(decoding: Decoding, name: &str, value: &Bound<PyAny>) -> PyResul
         "ignore_eos" => &|decoding| Ok(decoding.ignore_eos(flag()?)),
         "stop" => &|decoding| Ok(stop_strings(value)?.into_iter().fold(decoding, Decoding::stop)),
         "temperature" => &|decoding| Ok(decoding.temperature(real()?)),
-        "top_k" => &|decoding| Ok(decoding.top_k(whole()?)),
+        "top_k" => &|decoding| Ok(decoding.top_k(positive()?)),
         "top_p" => &|decoding| Ok(decoding.top_p(real()?)),
         "min_p" => &|decoding| Ok(decoding.min_p(real()?)),
         "seed" => &|decoding| Ok(decoding.seed(whole()? as u64)),
@@ -82,8 +84,8 @@ fn with_setting(decoding: Decoding, name: &str, value: &Bound<PyAny>) -> PyResul
         "presence_penalty" => &|decoding| Ok(decoding.presence_penalty(real()?)),
         "frequency_penalty" => &|decoding| Ok(decoding.frequency_penalty(real()?)),
         "logprobs" => &|decoding| Ok(decoding.logprobs(whole()?)),
-        "outputs" => &|decoding| Ok(decoding.outputs(whole()?)),
-        "beams" => &|decoding| Ok(decoding.beams(whole()?)),
+        "outputs" => &|decoding| Ok(decoding.outputs(positive()?)),
+        "beams" => &|decoding| Ok(decoding.beams(positive()?)),
         "length_penalty" => &|decoding| Ok(decoding.length_penalty(real()?)),
         "json_schema" => &|decoding| Ok(decoding.json_schema(schema(value)?)),
         _ => return Err(PyTypeError::new_err(format!("got an unexpected keyword argument '{name}'"))),

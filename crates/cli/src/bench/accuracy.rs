@@ -12,6 +12,7 @@ use schwann::{Model, Tensor};
 use serde::Serialize;
 
 use crate::inputs::Inputs;
+use crate::running::parse_count;
 use crate::{npz, table};
 
 #[derive(Args)]
@@ -27,7 +28,7 @@ pub struct DataArguments {
     #[arg(long, value_name = "NAME", requires = "data")]
     prediction: Option<String>,
     /// Also count a label among this many best as right
-    #[arg(long, value_name = "K", default_value = "5", requires = "data")]
+    #[arg(long, value_name = "K", default_value = "5", requires = "data", value_parser = parse_count)]
     top_k: NonZeroUsize,
 }
 

@@ -19,7 +19,7 @@ use crate::bench::results::{self, Report, Row};
 use crate::bench::sweep::{self, Axis, Setting};
 use crate::bench::timing::{Extent, Times};
 use crate::inputs::{InputArguments, Inputs};
-use crate::running::parse_positive;
+use crate::running::{parse_count, parse_positive};
 use crate::{Usage, precision, table, terminal};
 
 /// Lets caches fill and the clock speed settle after the first run.
@@ -49,7 +49,7 @@ pub struct Bench {
     #[arg(long, value_name = "S", default_value = "3", value_parser = parse_seconds)]
     seconds: Duration,
     /// Measure this many runs instead
-    #[arg(long, value_name = "N", conflicts_with = "seconds")]
+    #[arg(long, value_name = "N", conflicts_with = "seconds", value_parser = parse_count)]
     runs: Option<NonZeroUsize>,
     /// Name the best setting whose p99 is within this
     #[arg(long, value_name = "SECONDS", value_parser = parse_positive)]

@@ -7,6 +7,7 @@ use clap::Args;
 use schwann::{Input, Model};
 
 use crate::Usage;
+use crate::running::parse_count;
 use crate::task::{Answer, Job, Label, TaskArguments};
 
 const EXAMPLES: &str = "\
@@ -19,7 +20,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Classify {
     /// How many of the likeliest labels to give for each input
-    #[arg(long, value_name = "K", default_value = "5")]
+    #[arg(long, value_name = "K", default_value = "5", value_parser = parse_count)]
     top_k: NonZeroUsize,
     #[command(flatten)]
     task: TaskArguments,

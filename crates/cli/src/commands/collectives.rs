@@ -15,6 +15,7 @@ use serde::Serialize;
 
 use crate::Usage;
 use crate::parallel::{on_each, place_of};
+use crate::running::parse_count;
 use crate::table::{self, Align};
 
 const EXAMPLES: &str = "\
@@ -43,7 +44,7 @@ pub struct Collectives {
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u64).range(2..))]
     factor: u64,
     /// The timed rounds for each size
-    #[arg(long, value_name = "N", default_value = "20")]
+    #[arg(long, value_name = "N", default_value = "20", value_parser = parse_count)]
     runs: NonZeroUsize,
     /// The rounds before those
     #[arg(long, value_name = "N", default_value_t = 5)]

@@ -14,6 +14,7 @@ use schwann_hub::{Resolved, Wanted};
 
 use crate::arguments::{CompilingArguments, MODEL_HELP, locate, protect_model};
 use crate::reading::{PreparationArguments, ReadingArguments};
+use crate::running::parse_count;
 use crate::{Usage, table, terminal};
 
 /// Each holds its weights in memory, and has threads of its own.
@@ -53,7 +54,7 @@ pub struct Compile {
     #[arg(long, conflicts_with_all = ["output", "no_cache", "operators", "target"])]
     cache_only: bool,
     /// The most models to compile at once [default: the cores, up to 4]
-    #[arg(short, long, value_name = "N")]
+    #[arg(short, long, value_name = "N", value_parser = parse_count)]
     jobs: Option<NonZeroUsize>,
     /// The CPUs to pack the weights for; any other packs them again on loading
     #[arg(long, default_value = "native", value_parser = TARGETS)]

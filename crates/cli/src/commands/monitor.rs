@@ -10,6 +10,7 @@ use clap::Args;
 use schwann::internal::parse_seconds;
 use schwann_monitor::{Report, Snapshot, metrics};
 
+use crate::running::parse_count;
 use crate::terminal;
 
 const EXAMPLES: &str = "\
@@ -25,7 +26,7 @@ pub struct Monitor {
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = parse_seconds)]
     period: Duration,
     /// End after this many lines
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
     count: Option<NonZeroUsize>,
     /// Serve /metrics for Prometheus on this port instead; 0 takes a free one
     #[arg(long, conflicts_with_all = ["period", "count"])]

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::arguments::ModelArguments;
 use crate::inputs::{InputArguments, InputReport};
+use crate::running::parse_count;
 use crate::{Usage, steps, table, terminal};
 
 const USUAL_PROMPT: usize = 128;
@@ -31,7 +32,7 @@ pub struct Profile {
     #[command(flatten)]
     inputs: InputArguments,
     /// Report the median of this many runs, after one to warm up
-    #[arg(long, value_name = "N", default_value = "10")]
+    #[arg(long, value_name = "N", default_value = "10", value_parser = parse_count)]
     runs: NonZeroUsize,
     /// What a language model reads before it writes --runs tokens [default: 128]
     #[arg(long, value_name = "N", conflicts_with = "files", value_parser = clap::value_parser!(u32).range(1..=MAX_PROMPT))]

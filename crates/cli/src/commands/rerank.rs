@@ -7,6 +7,7 @@ use clap::Args;
 use schwann::{Input, Model};
 
 use crate::Usage;
+use crate::running::parse_count;
 use crate::task::{Answer, Batches, Entry, Job, TaskArguments};
 
 const EXAMPLES: &str = "\
@@ -21,7 +22,7 @@ pub struct Rerank {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     query: String,
     /// Keep only this many of the best [default: all]
-    #[arg(long, value_name = "K")]
+    #[arg(long, value_name = "K", value_parser = parse_count)]
     top_k: Option<NonZeroUsize>,
     /// Give each score as soon as it is known, in the order of the inputs
     #[arg(long, conflicts_with = "top_k")]

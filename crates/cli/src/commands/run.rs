@@ -8,7 +8,7 @@ use clap::Args;
 use schwann::Options;
 use schwann::internal::parse_seconds;
 
-use crate::arguments::{ModelArguments, protect_model};
+use crate::arguments::{ModelArguments, protect_inputs, protect_model};
 use crate::inputs::{InputArguments, expect_tensors};
 use crate::{Usage, npz, table, terminal, values};
 
@@ -38,9 +38,10 @@ impl Run {
             (self.timeout.into_iter().fold(self.model.options()?, Options::timeout), self.inputs.read()?);
         let source = self.model.locate()?.path;
         if let Some(path) = &self.output {
-            let is_npy = path.extension().is_some_and(|extension| extension == "npy");
-            ensure!(!is_npy, Usage("outputs are written by name, as an archive; give `-o` a .npz file".into()));
             protect_model(&source, path)?;
+            protect_inputs(&self.inputs.files, path)?;
+            let is_npz = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npz"));
+            ensure!(is_npz, Usage("outputs are written by name, as an archive; give `-o` a .npz file".into()));
         }
         let model = schwann::compile(source, &options)?;
         self.model.remark_on(&model);

@@ -17,6 +17,7 @@ use serde_json::json;
 use crate::documents::Hints;
 use crate::parallel::{ParallelArguments, on_each, place_of};
 use crate::reading::ReadingArguments;
+use crate::running::parse_count;
 use crate::terminal::{self, Progress};
 use crate::training::data;
 use crate::training::log::Log;
@@ -46,7 +47,7 @@ pub struct Train {
     #[arg(long)]
     resume: bool,
     /// Save after so many updates, as well as after each epoch
-    #[arg(long, value_name = "N", default_value = "500")]
+    #[arg(long, value_name = "N", default_value = "500", value_parser = parse_count)]
     save_every: NonZeroUsize,
     #[arg(long, help = crate::running::DEVICE_HELP)]
     device: Option<String>,
@@ -74,7 +75,7 @@ struct DataArguments {
     #[arg(long, value_name = "NAME")]
     label_column: Option<String>,
     /// The tokens that a text is cut to [default: the model's limit], or in an example of a language model [default: 256]
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_count)]
     max_length: Option<NonZeroUsize>,
     /// The model whose tokenizer or image preprocessor to use [default: the model's own]
     #[arg(long, value_name = "MODEL")]
@@ -90,13 +91,13 @@ struct DataArguments {
 #[command(next_help_heading = "Recipe")]
 struct RecipeArguments {
     /// The passes over the data
-    #[arg(long, value_name = "N", default_value = "3")]
+    #[arg(long, value_name = "N", default_value = "3", value_parser = parse_count)]
     epochs: NonZeroUsize,
     /// The examples that are computed together, by all data-parallel ranks
-    #[arg(long, value_name = "N", default_value = "8")]
+    #[arg(long, value_name = "N", default_value = "8", value_parser = parse_count)]
     batch_size: NonZeroUsize,
     /// The batches in each update
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse_count)]
     accumulation: NonZeroUsize,
     /// The highest rate
     #[arg(long, value_name = "RATE", default_value = "5e-5", value_parser = parse_amount)]

@@ -14,7 +14,7 @@ use clap::Args;
 use schwann::{Input, Model};
 use serde::Serialize;
 
-use crate::arguments::{ModelArguments, protect_model};
+use crate::arguments::{ModelArguments, protect_inputs, protect_model};
 use crate::documents::{self, Origin, Reader, Source};
 use crate::reading::{PreparationArguments, ReadingArguments};
 use crate::{Told, Usage, table, terminal};
@@ -91,7 +91,7 @@ impl TaskArguments {
     pub fn execute(&self, job: &impl Job) -> Result<Vec<String>> {
         let output = Output::new(self.output.as_deref(), self.json)?;
         let outputs = output.files();
-        self.protect_inputs(&outputs)?;
+        outputs.iter().try_for_each(|output| protect_inputs(&self.inputs, output))?;
         let hints = self.reading.hints();
         let options = self.preparation.add_to(self.model.options_with(&hints, job.query())?);
         let path = self.model.locate()?.path;
@@ -152,18 +152,5 @@ impl TaskArguments {
             None => bail!(Usage(format!("`{}` is not UTF-8", input.display()))),
         };
         self.inputs.iter().map(text).collect()
-    }
-
-    fn protect_inputs(&self, outputs: &[PathBuf]) -> Result<()> {
-        for output in outputs.iter().filter(|output| output.is_file()) {
-            let is_output = |input: &OsString| {
-                let path = std::path::Path::new(input);
-                path.is_file() && same_file::is_same_file(path, output).unwrap_or(false)
-            };
-            let is_stdin = same_file::Handle::stdin().ok() == same_file::Handle::from_path(output).ok();
-            let is_read = is_stdin || self.inputs.iter().any(is_output);
-            ensure!(!is_read, Usage(format!("`{}` is also an input; give `-o` another file", output.display())));
-        }
-        Ok(())
     }
 }

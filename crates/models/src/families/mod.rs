@@ -66,6 +66,9 @@ const OPEN_CONTEXT: usize = 2048;
 
 /// The builder for a `config.json`.
 pub fn find(config: &Config) -> Result<Build> {
+    if config.or("model_type", "").is_ok_and(|name| crate::encoders::model_types().any(|own| own == name)) {
+        return Err(config.error("model_type", "which is an encoder; give a language model"));
+    }
     let all_types = || FAMILIES.iter().map(|&(name, _)| name).chain(crate::encoders::model_types());
     let build = config.choice("model_type", "", &FAMILIES).map_err(|_| config.not_among("model_type", all_types()))?;
     let writes_text = |class: &&str| {

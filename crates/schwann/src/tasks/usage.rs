@@ -60,6 +60,9 @@ pub(super) fn stored(definition: &Definition) -> Result<Usage, String> {
     match definition.metadata.get(USAGE) {
         Some(usage) => Usage::deserialize(usage)
             .map_err(|error| format!("its usage is damaged or from a later release ({error}); compile it again")),
+        None if definition.metadata.contains_key(crate::language::CARD) => {
+            Err("it is a language model, which takes settings such as `max_tokens` with each prompt".into())
+        }
         None => Err(definition.metadata.get(OBSTACLE).and_then(Value::as_str).unwrap_or(NO_FILES).into()),
     }
 }

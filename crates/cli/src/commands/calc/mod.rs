@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use crate::Usage;
 use crate::parallel::ParallelArguments;
-use crate::running::parse_positive;
+use crate::running::{parse_count, parse_positive};
 use crate::table::{self, Align};
 
 /// The shares of the bandwidth and of the `float32` peak that decoding reaches, over the machines that were measured.
@@ -48,10 +48,10 @@ pub struct Calc {
     #[arg(long, value_name = "FORMATS", value_delimiter = ',', default_value = "f32,int8,int4", value_parser = ["f32", "bf16", "int8", "int4"])]
     weights: Vec<String>,
     /// Sequences at once [default: 1,8]
-    #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
+    #[arg(long, value_name = "NUMBERS", value_delimiter = ',', value_parser = parse_count)]
     batch_size: Vec<NonZeroUsize>,
     /// Tokens in each [default: 128, and the whole context]
-    #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
+    #[arg(long, value_name = "NUMBERS", value_delimiter = ',', value_parser = parse_count)]
     length: Vec<NonZeroUsize>,
     /// The threads to measure this machine with [default: the cores that this process may use]
     #[arg(long, value_name = "N", conflicts_with = "bandwidth")]
@@ -72,7 +72,7 @@ pub struct Calc {
     #[arg(long, conflicts_with_all = ["weights", "bandwidth", "threads"])]
     train: bool,
     /// The batches in that update
-    #[arg(long, value_name = "N", default_value = "1", requires = "train")]
+    #[arg(long, value_name = "N", default_value = "1", requires = "train", value_parser = parse_count)]
     accumulation: NonZeroUsize,
     /// Compute most of its activations twice rather than keep them
     #[arg(long, requires = "train")]
@@ -171,6 +171,10 @@ impl Calc {
         if self.model.is_dir() {
             return Ok(self.model.join(CONFIG));
         }
+        let is_model = self.model.is_file() && self.model.extension().is_some_and(|extension| extension != "json");
+        let remedy =
+            "give the config.json of a language model, its folder or its id; `schwann inspect` describes a file";
+        ensure!(!is_model, Usage(format!("`{}` is no configuration; {remedy}", self.model.display())));
         Ok(schwann_hub::resolve_file(&self.model, CONFIG)?)
     }
 
