@@ -86,6 +86,12 @@ def test_sampling_settings_reach_the_model(client, llm):
     assert [choice.message.content for choice in answer.choices] == [expected.text, expected.alternatives[0].text]
 
 
+@pytest.mark.parametrize("count", [-1, 0])
+def test_a_top_k_below_one_is_no_limit(client, llm, count):
+    answer = chat(client, max_tokens=20, seed=7, extra_body={"top_k": count})
+    assert answer.choices[0].message.content == llm.chat(HELLO, max_tokens=20, seed=7, temperature=1).text
+
+
 def test_a_stop_string_ends_the_text(client):
     settings = GREEDY | {"extra_body": {"ignore_eos": True}}
     text = chat(client, **settings).choices[0].message.content

@@ -55,7 +55,9 @@ impl Parameters<'_> {
         // OpenAI allows 0, for the likeliest token alone.
         let top_p = self.within("top_p", 0.0..=1.0_f32)?.map(|share| share.max(f32::MIN_POSITIVE));
         decoding = top_p.into_iter().fold(decoding, Decoding::top_p);
-        decoding = self.optional("top_k")?.into_iter().fold(decoding, Decoding::top_k);
+        // Clients of vLLM and llama.cpp send -1 or 0 for no limit.
+        let top_k = self.within("top_k", -1..=i32::MAX)?.filter(|&count| count > 0);
+        decoding = top_k.map(|count| count as usize).into_iter().fold(decoding, Decoding::top_k);
         decoding = self.optional("min_p")?.into_iter().fold(decoding, Decoding::min_p);
         decoding = self.optional("seed")?.map(|seed: i128| seed as u64).into_iter().fold(decoding, Decoding::seed);
         decoding = self.optional("ignore_eos")?.into_iter().fold(decoding, Decoding::ignore_eos);
