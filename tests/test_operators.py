@@ -39,6 +39,20 @@ def test_weights_of_a_few_bits(bits, has_zeros):
     models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))
 
 
+@pytest.mark.parametrize("steps", [1, 8, 21])
+@pytest.mark.parametrize(("op_type", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_recurrent_layers_over_sequences_of_unequal_length(op_type, gates, steps):
+    weights = {
+        "w": models.random(2, gates * 6, 5, seed=1) / 3,
+        "r": models.random(2, gates * 6, 6, seed=2) / 3,
+        "b": models.random(2, gates * 12, seed=3),
+    }
+    inputs = {"x": models.random(steps, 3, 5)} | weights | {"lengths": np.int32([steps, 1, steps // 2])}
+    attributes = {"hidden_size": 6, "direction": "bidirectional"}
+    path, fed = models.single(op_type, inputs, list(weights), outputs=("y", "last"), **attributes)
+    models.assert_close(schwann.compile(path).run(fed), models.reference(path, fed))
+
+
 @pytest.mark.parametrize("lowest_score", [0.0, 99.0])
 def test_suppression_of_many_boxes_or_of_none(lowest_score):
     settings = {"limit": np.int64([20]), "overlap": np.float32([0.3]), "lowest": np.float32([lowest_score])}

@@ -255,5 +255,5 @@ def test_recurrent_layers_take_any_number_of_steps():
     lstms = [nn.LSTM(5, 6, batch_first=True, **both), nn.LSTM(5, 6, proj_size=3, bias=False)]
     layers = Layers([*lstms, nn.GRU(5, 4, **both), nn.RNN(5, 3), nn.RNN(5, 3, nonlinearity="relu")]).eval()
     traced = trace_whole(layers, image(3, 4, 5), dynamic_shapes=({0: Dim("a"), 1: Dim("b")},))
-    for x in [image(1, 1, 5), image(7, 9, 5)]:
+    for x in [image(1, 1, 5), image(7, 9, 5), image(16, 27, 5)]:
         assert_close(traced(x), layers(x))

@@ -205,4 +205,4 @@ def test_analyze_lists_what_has_no_gradient(perceptron):
     torch.onnx.export(lstm, torch.ones(5, 1, 3), "lstm.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
     result = execute("analyze", "lstm.onnx", "--train")
     assert result.returncode == 1
-    assert re.search("`loop` at `.*LSTM.*` has no gradient", result.stdout)
+    assert len(re.findall("`loop` at `.*LSTM.*` has no gradient", result.stdout)) == 1

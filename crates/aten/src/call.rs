@@ -46,10 +46,6 @@ impl<'n, 'g> Call<'n, 'g> {
         self.scope.draws.as_ref().ok_or_else(|| "it must draw from PyTorch's generator".into())
     }
 
-    pub fn origin(&self) -> &'n str {
-        &self.node.origin
-    }
-
     /// Accepts arguments whose whole effect shows in the result's type, or that have none on the result.
     pub fn allow(&self, names: &[&str]) {
         names.iter().for_each(|name| _ = self.optional(name));

@@ -14,6 +14,7 @@ pub mod math;
 pub mod norm;
 pub mod product;
 pub mod random;
+pub mod recur;
 pub mod reduce;
 pub mod region;
 pub mod repeat;

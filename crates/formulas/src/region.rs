@@ -1,9 +1,10 @@
 //! Builds regions. A region is closed, and takes the outer values that it reads as operands.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 
 use schwann_ir::ops::Collect;
-use schwann_ir::{Builder, Container, DType, Dim, Expr, Op, Type};
+use schwann_ir::{Builder, Container, DType, Dim, Expr, Op, Type, Value};
 
 /// The most nodes that are repeated for one value. Exporters cut and reorder a weight in a few dozen.
 const MAX_REPEATED_NODES: usize = 64;
@@ -13,12 +14,14 @@ pub struct Region<'r, 'g> {
     /// That of the region itself.
     pub builder: &'r Builder,
     passed: RefCell<Vec<Expr<'g>>>,
+    /// By their names and their outer values.
+    inputs: RefCell<HashMap<(String, Value), Expr<'r>>>,
 }
 
 impl<'r, 'g> Region<'r, 'g> {
     /// One that has read nothing from outside yet.
     pub fn new(builder: &'r Builder) -> Self {
-        Self { builder, passed: RefCell::default() }
+        Self { builder, passed: RefCell::default(), inputs: RefCell::default() }
     }
 
     /// `outer` as the region sees it. What follows from weights and constants is derived again rather than passed,
@@ -28,8 +31,10 @@ impl<'r, 'g> Region<'r, 'g> {
         if outer.as_sizes().is_some() || is_empty_sequence(outer) || is_fixed(outer, &mut allowance) {
             return self.derive(outer);
         }
-        self.passed.borrow_mut().push(outer);
-        self.builder.input(name, outer.ty())
+        *self.inputs.borrow_mut().entry((name.into(), outer.value())).or_insert_with(|| {
+            self.passed.borrow_mut().push(outer);
+            self.builder.input(name, outer.ty())
+        })
     }
 
     fn derive(&self, outer: Expr<'g>) -> Expr<'r> {

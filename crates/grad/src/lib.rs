@@ -10,6 +10,8 @@ mod recompute;
 mod rules;
 mod sweep;
 
+use std::collections::HashSet;
+
 use schwann_ir::ops::{Custom, Operators};
 use schwann_ir::{Expr, Graph, Name, Op, Value};
 pub use sweep::Sweep;
@@ -41,11 +43,14 @@ impl NoGradient {
     }
 }
 
-/// The operators of `graph` that compute floats from floats and have no gradient, in order.
+/// The operators of `graph` that compute floats from floats and have no gradient, in order. Those of one kind and origin
+/// count once.
 pub fn obstacles(graph: &Graph, operators: &Operators) -> Vec<NoGradient> {
     let has_floats = |values: &[Value]| values.iter().any(|&value| graph.ty(value).dtype.is_float());
     let carry_floats = graph.nodes().iter().filter(|node| has_floats(&node.operands) && has_floats(&node.results));
-    carry_floats.filter_map(|node| NoGradient::of(&node.op, node.origin.clone(), operators)).collect()
+    let found = carry_floats.filter_map(|node| NoGradient::of(&node.op, node.origin.clone(), operators));
+    let mut seen = HashSet::new();
+    found.filter(|own| seen.insert((own.operator.clone(), own.origin.clone()))).collect()
 }
 
 /// The cotangents of `leaves`, given that of `result`; `None` for one that it does not depend on.

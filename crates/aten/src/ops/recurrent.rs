@@ -1,7 +1,7 @@
 //! `nn.RNN`, `nn.GRU` and `nn.LSTM`, which the capture keeps whole as one operator of its own. The inputs of all steps are
 //! projected by one product; a loop then does only what recurs.
 
-use schwann_formulas::repeat::{Round, repeat};
+use schwann_formulas::recur::recur;
 use schwann_formulas::slice::part;
 use schwann_formulas::{Outcome, axes, ensure};
 use schwann_ir::ops::UnaryFn;
@@ -68,26 +68,22 @@ fn sweep<'g>(
     initial: &[Expr<'g>],
     goes_back: bool,
 ) -> Outcome<(Expr<'g>, Vec<Expr<'g>>)> {
-    let (steps, mut projected, mut hidden_bias) = (x.dim(0), x.matmul(weights.input.transpose_matrix()), None);
+    let (mut projected, mut hidden_bias) = (x.matmul(weights.input.transpose_matrix()), None);
     match weights.biases {
         // A GRU resets its hidden state together with the bias.
         Some([input, hidden]) if cell == Cell::Gru => (projected, hidden_bias) = (projected + input, Some(hidden)),
         Some([input, hidden]) => projected = projected + (input + hidden),
         None => {}
     }
-    let finished = repeat(call.symbols(), call.builder.size(&steps), None, initial, |region, number, states| {
-        region.builder.set_origin(call.origin());
-        let time = if goes_back { region.builder.size(&(&steps - &Dim::ONE)) - number } else { number };
+    recur(call.symbols(), &[projected], goes_back, initial, |region, inputs, states| {
         let recurrent = states[0].matmul(region.capture("weights", weights.hidden).transpose_matrix());
         let recurrent = hidden_bias.map_or(recurrent, |bias| recurrent + region.capture("bias", bias));
-        let mut carried = step(cell, region.capture("projected", projected).gather(0, time), recurrent, states);
+        let mut carried = step(cell, inputs[0], recurrent, states);
         if let Some(projection) = weights.projection {
             carried[0] = carried[0].matmul(region.capture("projection", projection).transpose_matrix());
         }
-        Ok(Round { go_on: None, emitted: vec![carried[0]], carried })
-    })?;
-    let outputs = finished.stacked(call.symbols())[0];
-    Ok((if goes_back { axes::reversed(outputs, 0) } else { outputs }, finished.carried))
+        (carried[0], carried)
+    })
 }
 
 /// The next states, from the shares that the input and the hidden state have in all gates.

@@ -142,6 +142,6 @@ fn entries<'r, 'g>(region: &Region<'r, 'g>, tensors: &[Expr<'g>], number: Expr<'
 }
 
 /// `x`, reversed along `axis` unless `direction` is 0.
-pub fn directed(x: Expr<'_>, axis: usize, direction: i64) -> Expr<'_> {
+fn directed(x: Expr<'_>, axis: usize, direction: i64) -> Expr<'_> {
     if direction == 0 { x } else { axes::reversed(x, axis) }
 }

@@ -1,12 +1,11 @@
 //! RNN, GRU and LSTM. The inputs of all steps are projected by one product; a loop then does only what recurs.
 
+use schwann_formulas::recur::recur;
 use schwann_ir::ops::{Comparison, UnaryFn};
 use schwann_ir::{DType, Dim, Expr};
 
-use super::control::directed;
 use super::heads::shape_of;
 use super::math::is_negative;
-use super::repeat::{Round, repeat};
 use super::slice::part;
 use super::{activation, widen};
 use crate::error::{Outcome, ensure};
@@ -87,7 +86,8 @@ fn layer<'g>(node: &Node<'_, 'g>, cell: Cell) -> Outcome<Vec<Expr<'g>>> {
         Cell::Gru { .. } => (3, 1, &["sigmoid", "tanh"]),
         Cell::Lstm { .. } => (4, 2, &["sigmoid", "tanh", "tanh"]),
     };
-    let choices: [(_, &[i64]); 3] = [("forward", &[0]), ("reverse", &[1]), ("bidirectional", &[0, 1])];
+    // Whether each goes back.
+    let choices: [(_, &[bool]); 3] = [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
     let directions = node.choice("direction", &choices)?;
     let activations = activations(node, defaults, directions.len())?;
     let (clip, is_batch_first) = (node.optional_float("clip")?, node.flag("layout", false)?);
@@ -99,9 +99,11 @@ fn layer<'g>(node: &Node<'_, 'g>, cell: Cell) -> Outcome<Vec<Expr<'g>>> {
     let hidden = node.optional_int("hidden_size")?.map_or(stored_hidden, Dim::from);
     let rows = &hidden * &gates.into();
     let lengths = node.optional_input(4).map(|lengths| lengths.cast(DType::I64).reshape(&[batch.clone(), Dim::ONE]));
+    let times = node.builder.iota(&steps).reshape(&[steps, Dim::ONE, Dim::ONE]);
+    let is_active = lengths.map(|lengths| times.compare(Comparison::Less, lengths));
 
     let mut results = vec![Vec::new(); 1 + state_count];
-    for (index, (&direction, activations)) in directions.iter().zip(activations.chunks(defaults.len())).enumerate() {
+    for (index, (&goes_back, activations)) in directions.iter().zip(activations.chunks(defaults.len())).enumerate() {
         let own = |all: Expr<'g>, shape: &[Dim]| {
             let all = widen(all).broadcast(&[&[directions.len().into()], shape].concat());
             part(all, 0, &index.into(), &Dim::ONE).reshape(shape)
@@ -131,12 +133,11 @@ fn layer<'g>(node: &Node<'_, 'g>, cell: Cell) -> Outcome<Vec<Expr<'g>>> {
         });
         let initial: Vec<Expr> = initial.collect();
 
-        let finished =
-            repeat(&node.scope.shared.symbols, node.builder.size(&steps), None, &initial, |region, number, states| {
-                region.builder.set_origin(node.proto.label());
-                let time = if direction == 0 { number } else { region.builder.size(&(&steps - &Dim::ONE)) - number };
+        let inputs: Vec<Expr> = [projected].into_iter().chain(is_active).collect();
+        let (outputs, last) =
+            recur(&node.scope.shared.symbols, &inputs, goes_back, &initial, |region, inputs, states| {
                 let step = Step {
-                    projected: region.capture("projected", projected).gather(0, time),
+                    projected: inputs[0],
                     weights: region.capture("weights", weights),
                     extra: extra.map(|extra| region.capture("extra", extra)),
                     hidden: &hidden,
@@ -145,15 +146,14 @@ fn layer<'g>(node: &Node<'_, 'g>, cell: Cell) -> Outcome<Vec<Expr<'g>>> {
                 };
                 let mut carried = step.next(cell, states);
                 let mut output = carried[0];
-                if let Some(lengths) = lengths {
-                    let is_active = time.compare(Comparison::Less, region.capture("lengths", lengths));
+                if let Some(is_active) = inputs.get(1) {
                     output = is_active.select(output, output.scalar(0.0));
                     carried.iter_mut().zip(states).for_each(|(next, &old)| *next = is_active.select(*next, old));
                 }
-                Ok(Round { go_on: None, carried, emitted: vec![output] })
+                (output, carried)
             })?;
-        results[0].push(directed(finished.stacked(&node.scope.shared.symbols)[0], 0, direction).unsqueeze(1));
-        for (parts, state) in results[1..].iter_mut().zip(finished.carried) {
+        results[0].push(outputs.unsqueeze(1));
+        for (parts, state) in results[1..].iter_mut().zip(last) {
             // As in ONNX Runtime, an empty sequence ends in zeros, not in its initial state.
             let if_any = |lengths: Expr<'g>| lengths.cast(DType::Bool).select(state, state.scalar(0.0));
             parts.push(lengths.map_or(state, if_any).unsqueeze(0));
