@@ -103,6 +103,11 @@ impl Target {
         self.lanes() > 4
     }
 
+    /// Whether they are twice as fast.
+    pub fn has_fused_pairs(self) -> bool {
+        self.dot(Factors::I16) == Some(Dot::FusedPairs)
+    }
+
     /// The factors for bytes that its products take, if any.
     pub fn bytes(self) -> Option<Factors> {
         [Factors::Bytes, Factors::SignedBytes].into_iter().find(|&factors| self.multiplies(factors))

@@ -32,6 +32,8 @@ pub struct Footprint {
     pub token_bytes: usize,
     /// The arithmetic with weights for each token that it writes, where a multiply-add counts as two.
     pub token_flops: usize,
+    /// Whether this machine does that at twice its rate for `float32`.
+    pub has_double_rate: bool,
     /// What it sends to other ranks for each token that it writes.
     pub sent_bytes: usize,
     /// The instruction set that it is packed for.
@@ -44,7 +46,8 @@ impl Footprint {
     /// That of the checkpoint whose `config.json` is at `path`, with the `weights`, `threads` and `tp_degree` of `options`.
     pub fn of(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         let (machine, format) = (options.host()?.machine, options.precision.weights(WeightFormat::F32)?);
-        let (cache, precision) = language::arithmetic(matches!(format, WeightFormat::Int8 | WeightFormat::Int4));
+        let is_quantized = matches!(format, WeightFormat::Int8 | WeightFormat::Int4);
+        let (cache, precision) = language::arithmetic(is_quantized);
         let (graph, card) = schwann_models::outline(path.as_ref(), cache).map_err(Cause::Checkpoint)?;
         let count = |dims: &[Dim]| Dim::product(dims).as_size().unwrap_or(0);
         let total = |graph: &Graph, own: &dyn Fn(&Op, &[Dim]) -> usize| -> usize {
@@ -82,6 +85,7 @@ impl Footprint {
             token_bytes: language::page_bytes(&language::state_sizes(&graph).ok_or(Cause::NotLanguage)?) / PAGE,
             sent_bytes: Demand::of(&plan, &one_token, machine).map_err(Cause::Prepare)?.sent,
             token_flops,
+            has_double_rate: is_quantized && machine.isa.target().has_fused_pairs(),
             isa: machine.isa.target().name().into(),
             threads: machine.threads,
         })

@@ -17,7 +17,7 @@ use crate::parallel::ParallelArguments;
 use crate::running::{parse_count, parse_positive};
 use crate::table::{self, Align};
 
-/// The shares of the bandwidth and of the `float32` peak that decoding reaches, over the machines that were measured.
+/// The shares of the bandwidth and of the peak that decoding reaches, over the machines that were measured.
 const SHARE_OF_BANDWIDTH: f64 = 0.75;
 const SHARE_OF_PEAK: f64 = 0.5;
 /// Attention reads its cache in small pieces.
@@ -188,8 +188,10 @@ impl Calc {
         let reading = |bytes: f64, share: f64| bytes / (share * roof.bandwidth_gb_per_second * 1e9);
         // The sequences share one reading of the weights, which mostly overlaps their arithmetic. Each reads its own cache.
         let streaming = reading(footprint.streamed_bytes as f64, SHARE_OF_BANDWIDTH);
+        // Of a machine that is only described, no more than the `float32` peak is known.
+        let peak = roof.peak_gflops * if footprint.has_double_rate && self.gflops.is_none() { 2e9 } else { 1e9 };
         // Bringing the weights into the registers costs about as much as one more sequence.
-        let computing = (batch as f64 + 1.0) * footprint.token_flops as f64 / (SHARE_OF_PEAK * roof.peak_gflops * 1e9);
+        let computing = (batch as f64 + 1.0) * footprint.token_flops as f64 / (SHARE_OF_PEAK * peak);
         let attending = reading(cache_bytes as f64, SHARE_FOR_CACHE);
         Row {
             weights: weights.into(),
