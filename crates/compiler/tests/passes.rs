@@ -44,3 +44,17 @@ macro_rules! files {
 }
 
 files!(movement, arithmetic, gelu, swish, softmax, norm, attention);
+
+#[test]
+fn a_mask_of_known_size_is_seen_to_be_the_same_for_all_queries() {
+    let text = "fn(keys: bool[n, 1, 3]) {
+        queries = const(value=bool[3, 1] [1, 1, 1])
+        a = broadcast(queries, shape=[n, 3, 3])
+        b = broadcast(keys, shape=[n, 3, 3])
+        mask = and(a, b)
+        return mask = mask
+    }";
+    let after = optimize(&Graph::parse(text).unwrap()).unwrap();
+    let computed = after.nodes().iter().find(|node| node.op.mnemonic() == "and").unwrap();
+    assert_eq!(after.ty(computed.results[0]).to_string(), "bool[n, 1, 3]");
+}

@@ -8,7 +8,9 @@ use super::{as_scaled, settle};
 /// Along an axis on which every operand is repeated, the result is too.
 pub(super) fn compute_before_broadcast(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (op, operands) = expr.definition().filter(|(op, _)| op.is_elementwise())?;
-    let sources: Vec<Expr> = operands.iter().map(|operand| operand.unbroadcast()).collect();
+    // Where sizes are known, a small broadcast has been folded into a constant.
+    let sources: Vec<Expr> =
+        operands.iter().map(|x| x.as_scalar().map_or(x.unbroadcast(), |one| x.scalar(one))).collect();
     let (full, shapes) = (expr.shape(), sources.iter().map(|source| source.shape()).collect::<Vec<_>>());
     let varies = |back: usize| shapes.iter().any(|shape| shape.iter().rev().nth(back).is_some_and(|size| !size.is(1)));
     let size = |(axis, size): (usize, &Dim)| if varies(full.len() - 1 - axis) { size.clone() } else { Dim::ONE };
