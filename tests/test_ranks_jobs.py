@@ -70,9 +70,9 @@ def test_two_ranks_in_separate_network_namespaces():
     assert cable["stats64"]["tx"]["bytes"] > 2_000_000
 
 
-def with_odd_rank(command):
-    """Rank 1 runs `command`, and the others the collectives."""
-    script = f'if [ "$PMI_RANK" = 1 ]; then exec {command}; else exec {COLLECTIVES}; fi'
+def with_odd_rank(command, lag=0):
+    """Rank 1 runs `command`, and the others the collectives: rank 2 after `lag` seconds."""
+    script = f"case $PMI_RANK in 1) exec {command};; 2) sleep {lag};; esac; exec {COLLECTIVES}"
     result = launch(3, "sh", "-c", script, SCHWANN_RANK_TIMEOUT="4")
     assert result.returncode != 0
     return result.stderr
@@ -102,7 +102,7 @@ def test_a_rank_that_sends_another_size_is_named():
 
 
 def test_the_ranks_that_have_joined_tell_of_one_that_never_does():
-    errors = with_odd_rank("sleep 500")
+    errors = with_odd_rank("sleep 500", lag=1)
     assert "rank 0 waited 4s" in errors and "rank 2 waited 4s" in errors and "rank 1 waited" not in errors
 
 

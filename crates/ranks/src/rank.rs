@@ -36,7 +36,7 @@ pub struct Rank {
     timeout: Duration,
     round: AtomicU64,
     /// After this the ranks may be out of step for good.
-    breakdown: OnceLock<Error>,
+    pub(crate) breakdown: OnceLock<Error>,
 }
 
 impl Rank {

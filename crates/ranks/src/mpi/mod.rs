@@ -57,9 +57,9 @@ fn join(count: usize, stated_index: String) -> Result<Membership, Error> {
         }
     });
     let courier = Mutex::new(Some(courier.map_err(|error| Error::Transport(error.to_string()))?));
+    depart_at_exit();
     let (index, network) =
         outcome.recv_timeout(timeout).map_err(|_| Error::Alone { own: stated_index, waited: timeout })??;
-    depart_at_exit();
     let rank = Arc::new(Rank::new([index, count], inbox, Route::Mpi(network.clone()), timeout));
     Ok(Membership { rank, network, courier, process: process::id() })
 }
@@ -113,18 +113,26 @@ fn depart_at_exit() {
 }
 
 fn depart(has_failed: bool) {
-    /// For the ranks that fail at about the same time to say why, since one of them has the first cause.
-    const GRACE: Duration = Duration::from_secs(1);
-    let Some(Ok(own)) = MEMBERSHIP.get().filter(|own| own.as_ref().is_ok_and(|own| own.process == process::id()))
-    else {
-        return;
+    let own = match MEMBERSHIP.get() {
+        Some(Ok(own)) if own.process == process::id() => own,
+        Some(Err(error @ Error::Alone { .. })) => return thread::sleep(grace_after(Some(error))),
+        _ => return,
     };
     own.rank.leave();
     if own.rank.outlast(has_failed) {
         own.network.close();
         _ = own.courier.lock().take().map(JoinHandle::join);
     } else {
-        thread::sleep(GRACE);
+        thread::sleep(grace_after(own.rank.breakdown.get()));
         own.network.abort();
+    }
+}
+
+/// The launcher ends all ranks with the first that fails, so that one leaves the others this long to say what they know.
+fn grace_after(error: Option<&Error>) -> Duration {
+    match error {
+        // Another may have begun to wait later, and would look like the culprit if it were cut short.
+        Some(Error::Alone { waited, .. } | Error::Silent { waited, .. }) => Duration::from_secs(30).min(*waited),
+        _ => Duration::from_secs(1),
     }
 }
