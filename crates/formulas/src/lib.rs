@@ -7,6 +7,7 @@
 
 pub mod activation;
 pub mod axes;
+pub mod bits;
 pub mod filter;
 pub mod index;
 pub mod loss;

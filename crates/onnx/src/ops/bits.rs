@@ -1,30 +1,20 @@
 //! Operators on the bits of integers, written as arithmetic that wraps.
 
-use schwann_ir::ops::{BinaryFn, Comparison};
+use schwann_formulas::bits::{self, Shift};
+use schwann_ir::ops::BinaryFn;
 use schwann_ir::{DType, Dim, Expr};
 
-use super::math::{bitwise_not, is_negative};
 use super::slice::{excerpt, part};
-use super::{axes, filter, reduce};
+use super::{axes, reduce};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 use crate::tensor;
 
-/// A shift to the right keeps the sign. An amount that is negative or too large shifts all bits out.
+/// A shift to the right keeps the sign, if the type has one.
 pub fn shift<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (x, amounts) = (node.input(0)?, node.input(1)?);
-    ensure!(x.dtype().is_integer(), "expected integers, found {}", x.ty());
-    let goes_left = node.required_choice("direction", &[("LEFT", true), ("RIGHT", false)])?;
-    let in_range = filter::clamp(amounts, &(8 * x.dtype().size()).into());
-    let power = x.scalar(2.0).binary(BinaryFn::Pow, in_range);
-    let keeps_bits = in_range.compare(Comparison::Equal, amounts);
-    if goes_left {
-        return Ok(keeps_bits.select(x * power, x.scalar(0.0)));
-    }
-    // Division truncates, so a negative number is complemented before and after. A power that wrapped to the lowest
-    // number gives 0, as it should.
-    let complement = |values| is_negative(x).select(bitwise_not(values), values);
-    Ok(complement(keeps_bits.select(complement(x) / power, x.scalar(0.0))))
+    let right = if bits::integers_like(x.dtype())[0] == x.dtype() { Shift::RightWithSign } else { Shift::Right };
+    bits::shift(x, amounts, node.required_choice("direction", &[("LEFT", Shift::Left), ("RIGHT", right)])?)
 }
 
 /// A way to write a number as `count` digits, the least significant first.

@@ -20,6 +20,7 @@ mod sort;
 mod source;
 mod window;
 
+use schwann_formulas::bits::Shift;
 use schwann_formulas::{math as functions, widen};
 use schwann_ir::Expr;
 use schwann_ir::ops::{BinaryFn, UnaryFn};
@@ -141,9 +142,9 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "rsqrt" => Formula(functions::rsqrt),
         "scatter" => Many(index::scatter),
         "select" => One(logic::select),
-        "shift_left" => One(bits::shift_left),
-        "shift_right_arithmetic" => One(bits::shift_right_arithmetic),
-        "shift_right_logical" => One(bits::shift_right_logical),
+        "shift_left" => One(|node| bits::shift(node, Shift::Left)),
+        "shift_right_arithmetic" => One(|node| bits::shift(node, Shift::RightWithSign)),
+        "shift_right_logical" => One(|node| bits::shift(node, Shift::Right)),
         "sign" => One(|node| node.exactly().map(|[x]| math::sign(x))),
         "sine" => Unary(UnaryFn::Sin),
         "slice" => One(slice::slice),
