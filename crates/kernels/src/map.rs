@@ -1,11 +1,12 @@
 //! Elementwise formulas and copies over operands with any strides.
 
-use schwann_ir::EvalError;
+use schwann_ir::ops::{Binary, BinaryFn};
+use schwann_ir::{DType, EvalError};
 
 use crate::copy::{Block, copy};
 use crate::simd::Isa;
 use crate::space::{Axis, Pointers, Space};
-use crate::{Axes, Context, Formula, Job, Kernel, Layout, Split, Work};
+use crate::{Axes, Context, Formula, Instruction, Job, Kernel, Layout, Source, Split, Work};
 
 /// Computes each element of the output from the elements of the inputs at the same index.
 #[derive(Clone, Debug)]
@@ -14,6 +15,14 @@ pub enum Map {
     Copy,
     /// Evaluates a formula.
     Formula(std::sync::Arc<Formula>),
+}
+
+impl Map {
+    /// Adds its two inputs.
+    pub fn sum(dtype: DType) -> Self {
+        let sources = [1, 2].map(|operand| (Source::Operand(operand), dtype)).into();
+        Self::Formula(Formula::new(vec![Instruction { op: Binary { function: BinaryFn::Add }.into(), sources }]).into())
+    }
 }
 
 impl Kernel for Map {

@@ -14,11 +14,18 @@ pub enum Transfer {
     Send(usize, Channel),
     /// Waits for the output to come from a rank.
     Receive(usize, Channel),
+    /// Likewise, and adds operand 1 to what comes.
+    Accumulate(usize, Channel),
 }
 
 impl Kernel for Transfer {
     fn name(&self) -> String {
-        if let Self::Send(..) = self { "send" } else { "receive" }.into()
+        let name = match self {
+            Self::Send(..) => "send",
+            Self::Receive(..) => "receive",
+            Self::Accumulate(..) => "receive+add",
+        };
+        name.into()
     }
 
     fn communicates(&self) -> bool {
@@ -28,7 +35,7 @@ impl Kernel for Transfer {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let own = match (self, operands) {
             (Self::Send(..), [flag, own]) if flag.dtype == DType::Bool => own,
-            (Self::Receive(..), [own]) => own,
+            (Self::Receive(..), [own]) | (Self::Accumulate(..), [own, _]) => own,
             _ => panic!("unexpected operands for {self:?}"),
         };
         let (mut strides, mut len) = (Axes::from_elem(0, own.rank()), own.dtype.size());
@@ -36,8 +43,12 @@ impl Kernel for Transfer {
             (*stride, len) = (len as isize, len * size);
         }
         let dense = Layout { strides, ..own.clone() };
-        let sides = if let Self::Send(..) = self { [dense, own.clone()] } else { [own.clone(), dense] };
-        let copy = (len > 0).then(|| Map::Copy.bind(&sides, Context { threads: 1, ..context }));
+        let (map, sides) = match self {
+            Self::Send(..) => (Map::Copy, vec![dense, own.clone()]),
+            Self::Receive(..) => (Map::Copy, vec![own.clone(), dense]),
+            Self::Accumulate(..) => (Map::sum(own.dtype), [operands, &[dense]].concat()),
+        };
+        let copy = (len > 0).then(|| map.bind(&sides, Context { threads: 1, ..context }));
         Box::new(TransferJob { transfer: *self, rank: context.rank.cloned(), copy, len })
     }
 }
@@ -52,7 +63,7 @@ struct TransferJob {
 
 impl Job for TransferJob {
     fn work(&self) -> Work {
-        Work { chunks: 1, scratch: 0, flops: 0 }
+        Work { chunks: 1, scratch: self.copy.as_ref().map_or(0, |copy| copy.work().scratch), flops: 0 }
     }
 
     fn sent(&self) -> usize {
@@ -60,7 +71,11 @@ impl Job for TransferJob {
     }
 
     unsafe fn run(&self, _: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
-        let (Transfer::Send(peer, channel) | Transfer::Receive(peer, channel)) = self.transfer;
+        let (place, peer, channel) = match self.transfer {
+            Transfer::Send(peer, channel) => (0, peer, channel),
+            Transfer::Receive(peer, channel) => (1, peer, channel),
+            Transfer::Accumulate(peer, channel) => (2, peer, channel),
+        };
         let rank = self.rank.as_ref().filter(|rank| peer < rank.count());
         let rank = rank.ok_or_else(|| EvalError::Ranks(format!("there is no rank {peer}")))?;
         let sends = matches!(self.transfer, Transfer::Send(..));
@@ -76,8 +91,8 @@ impl Job for TransferJob {
             }
         };
         let mut sides = *operands;
-        sides.0[usize::from(!sends)] = message.as_mut_ptr();
-        // SAFETY: the message has the layout that the copy was bound for, and a copy needs no scratch.
+        sides.0[place] = message.as_mut_ptr();
+        // SAFETY: the message has the layout that the copy was bound for, and the scratch is the copy's.
         (0..copy.work().chunks).try_for_each(|chunk| unsafe { copy.run(chunk, &sides, scratch) })?;
         if sends {
             rank.send(peer, channel, message);

@@ -5,9 +5,9 @@
 
 use std::collections::HashMap;
 
-use schwann_ir::ops::{Binary, BinaryFn, Group};
+use schwann_ir::ops::Group;
 use schwann_ir::{DType, Dim, Graph, Node, Op, Type, Value};
-use schwann_kernels::{Formula, Instruction, MAX_OPERANDS, Map, Source, Transfer};
+use schwann_kernels::{Map, Transfer};
 use schwann_ranks::Channel;
 
 use super::Lowering;
@@ -136,34 +136,32 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Adds what all ranks have sent, in their order.
+    /// Adds what all ranks have sent, in their order, as it is taken out of their messages.
     fn sum(&mut self, group: &Group, channel: Channel, own: View, output: &View) {
-        let (ty, mut terms) = (Type::new(own.dtype, own.shape.clone()), Vec::new());
-        for (place, &rank) in group.ranks.iter().enumerate() {
-            if terms.len() == MAX_OPERANDS - 1 {
-                let partial = self.whole(Storage::Temporary, &ty);
-                self.add(&partial, std::mem::replace(&mut terms, vec![partial.clone()]));
-            }
-            if place == group.place {
-                terms.push(own.clone());
-            } else {
-                let term = self.whole(Storage::Temporary, &ty);
-                terms.push(self.emit(Transfer::Receive(rank, channel), vec![term]));
-            }
+        let (ty, mut places) = (Type::new(own.dtype, own.shape.clone()), Vec::from_iter(0..group.size()));
+        // The first two terms commute, and a sum that starts with this rank's own needs no copy.
+        if group.place == 1 {
+            places.swap(0, 1);
         }
-        self.add(output, terms);
-    }
-
-    fn add(&mut self, output: &View, terms: Vec<View>) {
-        if let [term] = &terms[..] {
-            return self.copy(output, term);
+        let mut so_far = None;
+        for (count, place) in (1..).zip(places) {
+            let (rank, is_last) = (group.ranks[place], count == group.size());
+            let mut next = || if is_last { output.clone() } else { self.whole(Storage::Temporary, &ty) };
+            so_far = Some(match (so_far, place == group.place) {
+                (None, true) => own.clone(),
+                (None, false) => {
+                    let first = next();
+                    self.emit(Transfer::Receive(rank, channel), vec![first])
+                }
+                (Some(sum), is_own) => {
+                    let operands = vec![next(), sum];
+                    match is_own {
+                        true => self.emit(Map::sum(ty.dtype), [operands, vec![own.clone()]].concat()),
+                        false => self.emit(Transfer::Accumulate(rank, channel), operands),
+                    }
+                }
+            });
         }
-        let add = |term: usize| {
-            let so_far = term.checked_sub(2).map_or(Source::Operand(1), Source::Result);
-            let sources = [so_far, Source::Operand(term + 1)].map(|source| (source, output.dtype)).into();
-            Instruction { op: Binary { function: BinaryFn::Add }.into(), sources }
-        };
-        let formula = Formula::new((1..terms.len()).map(add).collect());
-        self.emit(Map::Formula(formula.into()), [vec![output.clone()], terms].concat());
+        self.copy(output, &so_far.expect("a group has a rank"));
     }
 }
