@@ -36,7 +36,8 @@ def to_array(value: torch.Tensor | int) -> NDArray[Any]:
 
         array = value.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     else:
-        array = value.numpy(force=True)
+        # Forcing takes four of PyTorch's operators, which shows on a small model.
+        array = value.numpy(force=value.requires_grad or value.is_neg() or not value.is_cpu)
     return array
 
 
@@ -105,6 +106,9 @@ class Segment(torch.nn.Module):
             values = (*values, new_key())
         outputs = _native.run_on_openmp(self.model, dict(zip(self.inputs, map(to_array, values), strict=True)))
         return [to_tensor(array) for array in outputs.values()]
+
+    # It has no hooks to look for.
+    __call__ = forward
 
 
 def assemble(

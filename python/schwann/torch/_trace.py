@@ -43,14 +43,18 @@ class Traced(torch.nn.Module):
         super().__init__()
         self._body, self._signature, self._structure = body, signature, structure
         self._state, self._updated, self._obstacle = list(state), updated, obstacle
+        self._gives_one = structure.is_leaf()
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return pytree.tree_unflatten(self._run(self._signature.leaves(args, kwargs)), self._structure)
+        results = self._run(self._signature.leaves(args, kwargs))
+        return results[0] if self._gives_one else self._structure.unflatten(results)
 
     def _run(self, leaves: Sequence[Any]) -> list[Any]:
         self._signature.check(leaves)
         values = [*self._state, *leaves]
+        if not self._obstacle and not self._updated:
+            return list(self._body.forward(*values))
         with torch.no_grad():
             results = self._body.forward(*values)
             for place, result in zip(self._updated, results, strict=False):
