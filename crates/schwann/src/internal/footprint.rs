@@ -34,6 +34,8 @@ pub struct Footprint {
     pub token_flops: usize,
     /// Whether this machine does that at twice its rate for `float32`.
     pub has_double_rate: bool,
+    /// The kernel calls for each token.
+    pub steps: usize,
     /// What it sends to other ranks for each token that it writes.
     pub sent_bytes: usize,
     /// The instruction set that it is packed for.
@@ -85,6 +87,7 @@ impl Footprint {
             token_bytes: language::page_bytes(&language::state_sizes(&graph).ok_or(Cause::NotLanguage)?) / PAGE,
             sent_bytes: Demand::of(&plan, &one_token, machine).map_err(Cause::Prepare)?.sent,
             token_flops,
+            steps: plan.program.segments().into_iter().map(|segment| segment.steps.len()).sum(),
             has_double_rate: is_quantized && machine.isa.target().has_fused_pairs(),
             isa: machine.isa.target().name().into(),
             threads: machine.threads,

@@ -18,10 +18,12 @@ use crate::running::{parse_count, parse_positive};
 use crate::table::{self, Align};
 
 /// The shares of the bandwidth and of the peak that decoding reaches, over the machines that were measured.
-const SHARE_OF_BANDWIDTH: f64 = 0.75;
-const SHARE_OF_PEAK: f64 = 0.5;
+const SHARE_OF_BANDWIDTH: f64 = 0.9;
+const SHARE_OF_PEAK: f64 = 0.6;
 /// Attention reads its cache in small pieces.
 const SHARE_FOR_CACHE: f64 = 0.4;
+/// For the threads to meet, and for the small kernels between the products.
+const SECONDS_PER_CALL: f64 = 2e-6;
 /// As measured: the code, the plan and the temporaries of a step; and the tokenizer's tables for each of its tokens.
 const RUNTIME_BYTES: u64 = 28_000_000;
 const TOKENIZER_BYTES: u64 = 600;
@@ -193,6 +195,7 @@ impl Calc {
         // Bringing the weights into the registers costs about as much as one more sequence.
         let computing = (batch as f64 + 1.0) * footprint.token_flops as f64 / (SHARE_OF_PEAK * peak);
         let attending = reading(cache_bytes as f64, SHARE_FOR_CACHE);
+        let calling = footprint.steps as f64 * SECONDS_PER_CALL;
         Row {
             weights: weights.into(),
             batch,
@@ -204,7 +207,7 @@ impl Calc {
             fits: self.memory.map(|memory| total_bytes <= memory),
             ranks_needed: None,
             sent_bytes: (batch as u64).saturating_mul(footprint.sent_bytes as u64),
-            tokens_per_second: batch as f64 / (streaming.hypot(computing) + attending),
+            tokens_per_second: batch as f64 / (streaming.hypot(computing) + attending + calling),
             limit: if computing > streaming.max(attending) { "arithmetic" } else { "bandwidth" },
         }
     }
