@@ -104,6 +104,12 @@ impl Tensor {
         Ok(self.read().collect())
     }
 
+    /// This tensor, or a copy if its bytes are not aligned for its elements, which must be of type `T`.
+    pub fn aligned<T: Element>(self) -> Result<Self, TensorError> {
+        let is_fit = self.dtype == T::DTYPE && self.data.as_ptr().cast::<T>().is_aligned();
+        if is_fit { Ok(self) } else { Self::new(&self.shape, self.to_vec::<T>()?) }
+    }
+
     /// Its type in a graph.
     pub fn ty(&self) -> Type {
         Type::new(self.dtype, self.shape.iter().map(|&size| Dim::from(size)))
@@ -239,7 +245,12 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const MAX_SHOWN: usize = 64;
         write!(f, "{}{}", self.dtype, List(&self.shape))?;
-        if self.len() <= MAX_SHOWN { write!(f, " {:?}", self.floats()) } else { Ok(()) }
+        match self.len() {
+            // An `f64` would make neighbours of 64 bits look alike.
+            ..=MAX_SHOWN if self.dtype.is_integer() => write!(f, " {:?}", self.ints()),
+            ..=MAX_SHOWN => write!(f, " {:?}", self.floats()),
+            _ => Ok(()),
+        }
     }
 }
 

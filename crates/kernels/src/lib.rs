@@ -65,7 +65,7 @@ pub use winograd::Winograd;
 pub type Axes<T> = smallvec::SmallVec<[T; 6]>;
 
 /// Where the elements of an operand lie, relative to its first.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     /// The element type.
     pub dtype: DType,
@@ -193,6 +193,15 @@ pub trait Job: Send + Sync {
     /// may access it meanwhile. `chunk` is below [`Work::chunks`], and `scratch` is [`Work::scratch`] initialized bytes, on
     /// a cache line, for this call alone.
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError>;
+
+    /// Computes another chunk, perhaps with what an earlier one has prepared.
+    ///
+    /// # Safety
+    /// As for [`Job::run`]. The scratch must be as a chunk of this job left it, and the inputs unchanged since.
+    unsafe fn resume(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+        // SAFETY: the conditions include those of `run`.
+        unsafe { self.run(chunk, operands, scratch) }
+    }
 }
 
 /// Splits `0..len` into `parts` ranges whose lengths differ by at most one, the longer ones spread evenly.

@@ -3,18 +3,20 @@
 //! Binding checks that every operand lies within its buffer, and that no step writes what it has yet to read. So a fault in
 //! the compiler, or in a stored graph, cannot reach outside the run's memory.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use schwann_compiler::{Plan, Routine, Segment, Step, Storage, View};
 use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor};
-use schwann_kernels::{Context, Job, Layout, MAX_OPERANDS};
+use schwann_kernels::{Context, Job, Layout, MAX_OPERANDS, Work};
 use schwann_ranks::Rank;
 use smallvec::SmallVec;
 
 use crate::Machine;
 use crate::arena::{Arena, pack};
 use crate::memory::ALIGNMENT;
+use crate::schedule::Pace;
 
 pub(crate) struct Binding {
     pub buffers: Vec<BoundBuffer>,
@@ -22,7 +24,7 @@ pub(crate) struct Binding {
     /// Their arithmetic in matrix products.
     pub flops: u64,
     /// For each call.
-    pub chunks: Vec<usize>,
+    pub paces: Vec<Pace>,
     pub threads: usize,
     /// The workspace holds the temporaries, then this much scratch for each thread.
     pub scratch: usize,
@@ -42,7 +44,9 @@ pub(crate) struct BoundBuffer {
 pub(crate) struct Call {
     /// The index of its step.
     pub step: usize,
-    pub job: Box<dyn Job>,
+    /// Shared with the calls that differ only in where their operands are, as a model's layers do. So it stays in the caches
+    /// while weights stream through them.
+    pub job: Arc<dyn Job>,
     /// The cycles of one core up to its end, roughly.
     elapsed: u64,
     /// For each operand, its buffer and the offset of its first element in bytes.
@@ -65,7 +69,7 @@ impl Binding {
         let mut buffers = segment.buffers.iter().map(buffer).collect::<Result<Vec<_>, EvalError>>()?;
 
         let context = Context { isa: machine.isa, threads: machine.threads, sizes, rank };
-        let mut calls: Vec<Call> = Vec::with_capacity(segment.steps.len());
+        let (mut calls, mut jobs) = (Vec::<Call>::with_capacity(segment.steps.len()), HashMap::new());
         for (index, step) in segment.steps.iter().enumerate() {
             let (mut layouts, mut operands) = (SmallVec::<[Layout; 5]>::new(), SmallVec::new());
             for view in &step.operands {
@@ -80,17 +84,21 @@ impl Binding {
             };
             if layouts[0].count() > 0 {
                 buffers[output].is_written = true;
-                let job = kernel.bind(&layouts, context);
-                let elapsed = calls.last().map_or(0, |last| last.elapsed).saturating_add(cycles(&*job, &layouts));
+                let bind = |(_, layouts): &(_, SmallVec<[Layout; 5]>)| {
+                    let job: Arc<dyn Job> = kernel.bind(layouts, context).into();
+                    (cycles(&*job, layouts), job)
+                };
+                let (cycles, job) = jobs.entry((Arc::as_ptr(kernel).addr(), layouts)).or_insert_with_key(bind).clone();
+                let elapsed = calls.last().map_or(0, |last| last.elapsed).saturating_add(cycles);
                 calls.push(Call { step: index, job, elapsed, operands });
             }
         }
 
         let temporaries = place_temporaries(segment, &calls, &mut buffers).ok_or(EvalError::OutOfMemory(usize::MAX))?;
         let scratch = calls.iter().map(|call| call.job.work().scratch).max().unwrap_or(0).next_multiple_of(ALIGNMENT);
-        let chunks = calls.iter().map(|call| call.job.work().chunks).collect();
+        let paces = paces(&calls, &buffers);
         let flops = calls.iter().map(|call| call.job.work().flops).fold(0, u64::saturating_add);
-        Ok(Self { buffers, calls, flops, chunks, threads: machine.threads, scratch, temporaries })
+        Ok(Self { buffers, calls, flops, paces, threads: machine.threads, scratch, temporaries })
     }
 
     /// The bytes of workspace that a run needs.
@@ -112,6 +120,33 @@ impl Binding {
         let ends = (1..count).map(cut).chain([self.calls.len()]);
         ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end)).collect()
     }
+}
+
+/// Lets neighbouring products overlap if none writes memory that another uses, as with queries, keys and values.
+fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<Pace> {
+    /// Keeps the search linear.
+    const MOST_TOGETHER: usize = 8;
+    let share_memory = |a: usize, b: usize| match (buffers[a].offset, buffers[b].offset) {
+        (Some(first), Some(second)) => first < second + buffers[b].bytes && second < first + buffers[a].bytes,
+        _ => a == b,
+    };
+    let disturbs = |writer: &Call, other: &Call| {
+        other.operands.iter().any(|&(buffer, _)| share_memory(writer.operands[0].0, buffer))
+    };
+    let mut together = SmallVec::<[&Call; MOST_TOGETHER]>::new();
+    let pace = |call: &'a Call| {
+        let Work { chunks, flops, .. } = call.job.work();
+        let is_shared_product = chunks > 1 && flops > 0;
+        let overlaps = is_shared_product
+            && (1..MOST_TOGETHER).contains(&together.len())
+            && together.iter().all(|other| !disturbs(call, other) && !disturbs(other, call));
+        if !overlaps {
+            together.clear();
+        }
+        together.extend(is_shared_product.then_some(call));
+        Pace { chunks, overlaps }
+    };
+    calls.iter().map(pace).collect()
 }
 
 /// A product takes the time of its arithmetic and of reading its right factor; any other job, of passing over its output.

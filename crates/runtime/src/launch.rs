@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::binding::{Binding, BoundBuffer, Call, has_nan, misfit, origin};
 use crate::memory::ALIGNMENT;
-use crate::schedule::walk;
+use crate::schedule::{Turn, walk};
 use crate::{Limits, StepTime, lock};
 
 /// The memory of one buffer in one run.
@@ -113,7 +113,7 @@ impl Launch<'_> {
         around: impl Fn(usize, usize, &dyn Fn() -> Result<(), EvalError>) -> Result<(), EvalError> + Sync,
     ) -> Result<(), EvalError> {
         let Self { binding, starts, workspace, .. } = *self;
-        let (first, chunks, calls) = (calls.start, &binding.chunks[calls.clone()], &binding.calls[calls]);
+        let (first, paces, calls) = (calls.start, &binding.paces[calls.clone()], &binding.calls[calls]);
         let weights = |call: usize, chunks: Range<usize>| {
             let Call { job, operands, .. } = &calls[call];
             let streamed = job.streamed(chunks).and_then(|(operand, bytes)| {
@@ -126,16 +126,21 @@ impl Launch<'_> {
             });
             streamed.unwrap_or_default()
         };
-        let result = walk(chunks, binding.threads, times, weights, |place, chunk, seat| {
+        let result = walk(paces, binding.threads, times, weights, |Turn { step: place, chunk, seat, resumes }| {
             let (call, mut pointers) = (&calls[place], Pointers::NULL);
             for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
                 *pointer = starts[buffer].at(offset);
             }
             // SAFETY: `Binding::new` checked that each layout lies within its buffer and that no input is overwritten
             // too early; the memory has the buffers' sizes, and temporaries that are alive together do not overlap.
-            // `walk` runs one call at a time, each chunk once, and no two threads in one seat.
+            // `walk` runs each chunk once, no two threads in one seat, and calls together only if neither writes what the other uses.
             let work = || unsafe {
-                call.job.run(chunk, &pointers, workspace.at(binding.temporaries + seat * binding.scratch))
+                let scratch = workspace.at(binding.temporaries + seat * binding.scratch);
+                if resumes {
+                    call.job.resume(chunk, &pointers, scratch)
+                } else {
+                    call.job.run(chunk, &pointers, scratch)
+                }
             };
             around(place, seat, &work)
         });

@@ -2,7 +2,8 @@
 //!
 //! The chunks of a step are dealt out in consecutive runs, one for each seat, so that a thread tends to find its
 //! data in its own cache. Who finishes early takes chunks from the others. A step ends when its chunks are done,
-//! not when all threads have arrived, so a thread that is late or absent delays nobody.
+//! not when all threads have arrived, so a thread that is late or absent delays nobody. Nobody waits for that if the
+//! next step does not depend on it.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,19 +20,37 @@ use crate::lock;
 use crate::pool::{spin_until, with_helpers};
 use crate::readahead::Readahead;
 
-/// Runs `work(step, chunk, seat)` for each chunk of each step, a step at a time, on up to `threads` threads with
+/// What the threads need to know of a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    pub chunks: usize,
+    /// Whether it may run beside the step before, and so beside all that that one may. Both have several chunks.
+    pub overlaps: bool,
+}
+
+/// A chunk in the hands of a thread.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    pub step: usize,
+    pub chunk: usize,
+    pub seat: usize,
+    /// Whether the seat's previous turn was in this step too.
+    pub resumes: bool,
+}
+
+/// Runs `work` for each chunk of each step, in their order, on up to `threads` threads with
 /// distinct seats. Returns the first failure with its step. `times`, if given, receives when each step ran.
 /// `weights(step, chunks)` is what is worth reading ahead for those.
 pub(crate) fn walk<'w>(
-    chunks: &[usize],
+    steps: &[Pace],
     threads: usize,
     times: Option<&mut Vec<Range<Instant>>>,
     weights: impl Fn(usize, Range<usize>) -> &'w [u8] + Sync,
-    work: impl Fn(usize, usize, usize) -> Result<(), EvalError> + Sync,
+    work: impl Fn(Turn) -> Result<(), EvalError> + Sync,
 ) -> Result<(), (usize, EvalError)> {
-    let seats = threads.min(chunks.iter().copied().max().unwrap_or(1)).max(1);
+    let seats = threads.min(steps.iter().map(|step| step.chunks).max().unwrap_or(1)).max(1);
     let walk = Walk {
-        chunks,
+        steps,
         claims: (0..seats).map(|_| Padded::default()).collect(),
         finished: Padded::default(),
         has_failed: AtomicBool::new(false),
@@ -48,7 +67,7 @@ pub(crate) fn walk<'w>(
 struct Padded<T>(T);
 
 struct Walk<'a> {
-    chunks: &'a [usize],
+    steps: &'a [Pace],
     /// For each seat: a step in the upper half, and how many of the seat's chunks in it are taken in the lower.
     /// The step makes resetting needless.
     claims: SmallVec<[Padded<AtomicU64>; 8]>,
@@ -65,23 +84,24 @@ impl Walk<'_> {
         &self,
         seat: usize,
         weights: &impl Fn(usize, Range<usize>) -> &'w [u8],
-        work: &impl Fn(usize, usize, usize) -> Result<(), EvalError>,
+        work: &impl Fn(Turn) -> Result<(), EvalError>,
     ) -> Result<(), ()> {
-        let mut ahead =
-            Readahead::new(|step| (step < self.chunks.len()).then(|| weights(step, self.dealt(step, seat))));
+        let mut ahead = Readahead::new(|step| (step < self.steps.len()).then(|| weights(step, self.dealt(step, seat))));
         let mut clock = self.times.as_ref().filter(|_| seat == 0).map(|times| (lock(times), Instant::now()));
         // A lone chunk stays with the caller, whose cache holds the other small steps' results. The others hear of it
         // only before the next step that they share, and leave after the last.
         let end = if seat == 0 {
-            self.chunks.len()
+            self.steps.len()
         } else {
-            self.chunks.iter().rposition(|&chunks| chunks > 1).map_or(0, |last| last + 1)
+            self.steps.iter().rposition(|step| step.chunks > 1).map_or(0, |last| last + 1)
         };
         let (mut due, mut unreported) = (0, 0);
-        for (step, &chunks) in self.chunks[..end].iter().enumerate() {
-            let run = |chunk: usize| {
+        for (step, &Pace { chunks, overlaps }) in self.steps[..end].iter().enumerate() {
+            let mut resumes = false;
+            let mut run = |chunk: usize| {
+                let turn = Turn { step, chunk, seat, resumes: std::mem::replace(&mut resumes, true) };
                 let panicked = |_| Err(EvalError::WrongValue("a kernel failed; please report this".into()));
-                catch_unwind(AssertUnwindSafe(|| work(step, chunk, seat))).unwrap_or_else(panicked).map_err(|error| {
+                catch_unwind(AssertUnwindSafe(|| work(turn))).unwrap_or_else(panicked).map_err(|error| {
                     _ = self.failure.set((step, error));
                     self.has_failed.store(true, Release);
                 })
@@ -90,16 +110,20 @@ impl Walk<'_> {
                 (0..chunks).try_for_each(run)?;
                 unreported += chunks;
             } else if chunks > 1 {
-                self.meet(std::mem::take(&mut unreported), due, |is_due| ahead.until(step, is_due))?;
+                if step == 0 || !overlaps {
+                    self.meet(std::mem::take(&mut unreported), due, |is_due| ahead.until(step, is_due))?;
+                }
                 for owner in (seat..seat + self.claims.len()).map(|owner| owner % self.claims.len()) {
                     while let Some(chunk) = self.claim(step, owner) {
                         run(chunk)?;
                         unreported += 1;
                     }
                 }
-                // Only the caller may go on to work without another meeting.
-                let due = if seat == 0 { due + chunks } else { 0 };
-                self.meet(std::mem::take(&mut unreported), due, |is_due| ahead.until(step + 1, is_due))?;
+                if !self.steps.get(step + 1).is_some_and(|next| next.overlaps) {
+                    // Only the caller may go on to work without another meeting.
+                    let due = if seat == 0 { due + chunks } else { 0 };
+                    self.meet(std::mem::take(&mut unreported), due, |is_due| ahead.until(step + 1, is_due))?;
+                }
             }
             due += chunks;
             if let Some((times, start)) = &mut clock {
@@ -122,7 +146,7 @@ impl Walk<'_> {
     }
 
     fn dealt(&self, step: usize, seat: usize) -> Range<usize> {
-        let first = |seat: usize| (self.chunks[step] * seat).div_ceil(self.claims.len());
+        let first = |seat: usize| (self.steps[step].chunks * seat).div_ceil(self.claims.len());
         first(seat)..first(seat + 1)
     }
 

@@ -68,6 +68,7 @@ pub(crate) fn lower(
         places: HashMap::new(),
         copies: HashMap::new(),
         encoded: HashMap::new(),
+        kernels: HashMap::new(),
         origins: Vec::new(),
         shape: Vec::new(),
     };
@@ -175,6 +176,8 @@ struct Lowering<'a> {
     copies: HashMap<(View, Vec<usize>, usize, Side), View>,
     /// Operands that were narrowed for a product, likewise.
     encoded: HashMap<(View, Encoding), Encoded>,
+    /// By what they compute. Steps that share a kernel can share its binding too.
+    kernels: HashMap<String, Arc<dyn Kernel>>,
     /// What the next steps are for.
     origins: Vec<Name>,
     shape: Vec<Dim>,
@@ -319,7 +322,8 @@ impl Lowering<'_> {
     }
 
     fn emit(&mut self, kernel: impl Kernel + 'static, operands: Vec<View>) -> View {
-        self.step(Routine::Kernel(Arc::new(kernel)), operands)
+        let kernel = self.kernels.entry(format!("{kernel:?}")).or_insert_with(|| Arc::new(kernel)).clone();
+        self.step(Routine::Kernel(kernel), operands)
     }
 
     fn dispatch(&mut self, shader: Shader, operands: Vec<View>) -> View {

@@ -101,17 +101,19 @@ pub(super) struct Head<'a> {
     /// How many keys the first query sees, if the attention is causal.
     pub first_horizon: isize,
     pub keys: &'a Keys,
-    pub next: NextHead,
+    pub next: NextHead<'a>,
 }
 
 /// The operands of the head that comes next. Their rows are short pieces that lie far apart, which no hardware
 /// prefetcher foresees, so each phase of this head fetches one of them.
 #[derive(Clone, Copy)]
-pub(super) struct NextHead {
+pub(super) struct NextHead<'a> {
     pub output: Block,
     pub queries: Block,
     pub keys: Block,
     pub values: Block,
+    /// Its keys and values, if they are in pages.
+    pub paged: Option<&'a Keys>,
 }
 
 #[inline(always)]
@@ -179,17 +181,28 @@ impl Head<'_> {
         if self.op.causal { query.saturating_add_signed(self.first_horizon).min(self.keys.len) } else { self.keys.len }
     }
 
+    /// The keys and values to fetch while those from `token` on are packed, since pages lie anywhere. After this head's come the
+    /// first of the next.
+    #[inline(always)]
+    fn ahead_of(&self, token: usize) -> [Block; 2] {
+        const LOOKAHEAD: usize = 48;
+        let end = self.keys.len.next_multiple_of(self.keys.pages.as_ref().map_or(1, |(size, _)| *size));
+        let ahead = token + LOOKAHEAD.min(end);
+        match self.next.paged {
+            Some(next) if (end..end + next.len).contains(&ahead) => next.stretch(ahead - end).0,
+            _ => self.keys.stretch(ahead.min(self.keys.len - 1)).0,
+        }
+    }
+
     #[inline(always)]
     unsafe fn pack<S: Simd>(&self, simd: S, keys: Range<usize>, scratch: &Scratch) {
-        /// Pages lie anywhere, so the tokens this far ahead are fetched.
-        const LOOKAHEAD: usize = 48;
         let (Shape { depth, width, is_bf16, .. }, value_stride) = (self.shape, self.shape.value_stride());
         let (panel_width, mut done) = (S::LANES * S::TILE_VECTORS, 0);
         while done < keys.len() {
             let ([mut k, v], spaced) = self.keys.stretch(keys.start + done);
             let (panel, column) = (done / panel_width, done % panel_width);
             let len = spaced.min(panel_width - column).min(keys.len() - done);
-            let (ahead, _) = self.keys.stretch((keys.start + done + LOOKAHEAD).min(self.keys.len - 1));
+            let ahead = self.ahead_of(keys.start + done);
             if self.keys.pages.is_some() && !is_bf16 {
                 for row in 0..len {
                     fetch_row(ahead[0], row, depth);

@@ -117,11 +117,20 @@ impl Job for AttentionJob {
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
         // SAFETY: the operands are those of this job.
         unsafe { self.check_offsets(operands)? };
+        let at_head = |head: usize| self.heads.at(operands, head % self.heads.len());
+        let sequence_of = |item: usize| {
+            let head = item / self.query_parts;
+            // SAFETY: that is the start of a head, and the sequence is one of those that the checked tables list.
+            unsafe { self.sequence(&at_head(head), head / self.heads.len()) }
+        };
+        let (items, mut upcoming) = (self.heads.len() * self.sequences * self.query_parts, None);
         for item in self.chunks.range(chunk) {
             let (head, share) = (item / self.query_parts, item % self.query_parts);
-            let [at, following] = [0, 1].map(|ahead| self.heads.at(operands, head % self.heads.len() + ahead));
-            // SAFETY: `at` is the start of a head, and the sequence is one of those that the checked tables list.
-            let (queries, first_key, keys) = unsafe { self.sequence(&at, head / self.heads.len())? };
+            let [at, following] = [head, head + 1].map(at_head);
+            let (queries, first_key, keys) = upcoming.take().map_or_else(|| sequence_of(item), Ok)?;
+            if keys.pages.is_some() && item + 1 < items {
+                upcoming = Some(sequence_of(item + 1)?);
+            }
             let parts =
                 Split::new(queries.len(), self.query_parts.max(queries.len().div_ceil(self.shape.most_queries)));
             // With one query each, the heads of a group are the rows of one product.
@@ -140,6 +149,7 @@ impl Job for AttentionJob {
                         queries: next(QUERIES),
                         keys: next(KEYS),
                         values: next(VALUES),
+                        paged: upcoming.as_ref().map(|(.., keys)| keys),
                     },
                     op: &self.op,
                     isa: self.isa,

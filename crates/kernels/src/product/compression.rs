@@ -181,17 +181,15 @@ impl Expander {
         }
     }
 
-    /// Gives `rows`, of which there are [`Self::most_rows`] at most, in the form that [`Self::multiply`] takes.
+    /// Brings `rows`, of which there are [`Self::most_rows`] at most, into the form that [`Self::multiply`] takes.
     ///
     /// # Safety
     /// Each must have `depth` contiguous words, and the scratch be [`Self::row_scratch`] for them.
     #[inline(always)]
-    pub unsafe fn prepare(&self, rows: Rows, depth: usize, scratch: *mut u8) -> Prepared {
+    pub unsafe fn prepare(&self, rows: Rows, depth: usize, scratch: *mut u8) {
+        let Compression::Pairs { bits, .. } = self.compression else { return };
         // SAFETY: a word is two halves, and the scratch is this thread's own.
         unsafe {
-            let Compression::Pairs { bits, .. } = self.compression else {
-                return Prepared { words: rows.start(LEFT, 0), depth };
-            };
             let crossed = std::slice::from_raw_parts_mut(scratch.cast(), self.row_scratch(rows.count, depth) / 2);
             for index in 0..rows.count {
                 let (row, turn) =
@@ -199,7 +197,17 @@ impl Expander {
                 if bits == 4 { pairs::cross::<8>(row, turn, crossed) } else { pairs::cross::<4>(row, turn, crossed) }
             }
         }
-        Prepared { words: scratch.cast(), depth }
+    }
+
+    /// Where [`Self::prepare`] leaves them.
+    ///
+    /// # Safety
+    /// There must be a row.
+    #[inline(always)]
+    pub unsafe fn prepared(&self, rows: Rows, depth: usize, scratch: *mut u8) -> Prepared {
+        let is_crossed = matches!(self.compression, Compression::Pairs { .. });
+        // SAFETY: the caller vouches for the row.
+        Prepared { words: if is_crossed { scratch.cast() } else { unsafe { rows.start(LEFT, 0) } }, depth }
     }
 
     /// Writes the first `columns` sums of `rows`, whose words `left` has, times the panel at `at`. The weights go

@@ -122,6 +122,7 @@ impl Kernel for Product {
             Some(_) if size.rows <= 8 * TILE_ROWS => SHALLOW_LAYER,
             _ => LAYER_DEPTH,
         };
+        let blocking = Blocking::new(size, context.threads);
         Box::new(ProductJob {
             isa: context.isa,
             dot: target.dot(self.factors).expect("the plan was made for this target"),
@@ -136,7 +137,8 @@ impl Kernel for Product {
             expander,
             is_direct,
             epilogue,
-            blocking: Blocking::new(size, context.threads),
+            is_one_pass: size.batches == 1 && blocking.chunk(0)[1].len() == size.rows,
+            blocking,
             flops: 2 * (output.count() as u64).saturating_mul((size.depth * self.factors.per_word()) as u64),
             went_forth: AtomicBool::new(false),
             batches,
@@ -167,6 +169,8 @@ struct ProductJob {
     /// The bytes of scratch for an expanded layer, or for those rows.
     expanded: usize,
     blocking: Blocking,
+    /// Whether each chunk has all rows, so that each panel is read once.
+    is_one_pass: bool,
     went_forth: AtomicBool,
     flops: u64,
 }
@@ -178,19 +182,39 @@ impl Job for ProductJob {
     }
 
     fn streamed(&self, chunks: Range<usize>) -> Option<(usize, Range<usize>)> {
-        let ([_, rows, first], [.., last]) =
+        let ([.., first], [.., last]) =
             (self.blocking.chunk(chunks.clone().next()?), self.blocking.chunk(chunks.end - 1));
         let stride = usize::try_from(self.panels.strides[RIGHT]).ok()?;
-        let is_one_pass = self.batches.len() == 1 && rows.len() == self.rows.len();
-        is_one_pass.then(|| (RIGHT, first.start * stride..last.end * stride))
+        self.is_one_pass.then(|| (RIGHT, first.start * stride..last.end * stride))
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+        // SAFETY: the caller vouches for the chunk, and nothing is taken from the scratch.
+        unsafe { self.compute(chunk, operands, scratch, false) }
+    }
+
+    unsafe fn resume(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+        // SAFETY: if all chunks have the same rows, the earlier one has left these.
+        unsafe { self.compute(chunk, operands, scratch, self.is_one_pass) }
+    }
+}
+
+impl ProductJob {
+    /// [`Job::run`]. If it `has_rows`, the scratch already holds their table, and their prepared form if they need one.
+    unsafe fn compute(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+        has_rows: bool,
+    ) -> Result<(), EvalError> {
         let [batches, rows, panels] = self.blocking.chunk(chunk);
         // SAFETY: the scratch is aligned, initialized and this call's own, and begins with room for a table.
         let (table, expanded) = unsafe { (&mut *scratch.cast::<Table>(), scratch.add(size_of::<Table>())) };
         let scratch = expanded.wrapping_add(self.expanded);
-        dispatch!(self.isa, |_simd| table.fill(&self.rows, rows.clone(), self.operands));
+        if !has_rows {
+            dispatch!(self.isa, |_simd| table.fill(&self.rows, rows.clone(), self.operands));
+        }
 
         // A recurrent cell multiplies one row by the same weights again and again. Going through them back and forth
         // finds the latest still in the cache, even if they do not all fit.
@@ -204,7 +228,12 @@ impl Job for ProductJob {
             let prepared = self.expander.as_ref().filter(|_| self.is_direct).map(|expander| {
                 let (rows, depth) = (table.rows(&origin, rows.len()), self.layers[0].span.end);
                 // SAFETY: the one layer spans the rows, which are contiguous.
-                dispatch!(self.isa, |_simd| unsafe { expander.prepare(rows, depth, expanded) })
+                unsafe {
+                    if !has_rows {
+                        dispatch!(self.isa, |_simd| expander.prepare(rows, depth, expanded));
+                    }
+                    expander.prepared(rows, depth, expanded)
+                }
             });
             // What the next chunk, which this thread is likely to take, begins with.
             let sequel = match self.panels.len - panels.end {
@@ -256,9 +285,7 @@ impl Job for ProductJob {
         }
         Ok(())
     }
-}
 
-impl ProductJob {
     /// Each layer of each panel. Within a band the layers are outermost, so that the left rows are read once.
     fn passes(&self, panels: Range<usize>) -> impl Iterator<Item = (usize, &Layer)> {
         Split::at_most(panels.len(), BAND / self.width).ranges().flat_map(move |band| {

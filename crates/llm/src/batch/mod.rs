@@ -9,9 +9,9 @@ mod pages;
 mod sequence;
 
 use std::collections::BTreeMap;
-use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::ops::Deref;
 
+use bytes::Bytes;
 pub use cache::{Cache, StateSize};
 use inputs::{Part, inputs};
 use pages::{Pages, Prefix};
@@ -85,13 +85,13 @@ pub struct SequenceId(u64);
 
 /// The scores of the next token.
 #[derive(Clone)]
-pub struct Logits(Arc<Vec<f32>>, Range<usize>);
+pub struct Logits(Bytes);
 
 impl Deref for Logits {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        &self.0[self.1.clone()]
+        bytemuck::cast_slice(&self.0)
     }
 }
 
@@ -190,9 +190,9 @@ impl Batcher {
             }
             chosen.push((id, count, usize::from(count == sequence.unread().len())));
         }
-        let (all, width) = (Arc::new(self.read(&chosen)?), self.card.vocabulary);
+        let (all, width) = (self.read(&chosen)?, self.card.vocabulary * size_of::<f32>());
         let finished = chosen.into_iter().filter(|&(.., wanted)| wanted > 0).zip(0..);
-        Ok(finished.map(|((id, ..), row)| (id, Logits(all.clone(), row * width..(row + 1) * width))).collect())
+        Ok(finished.map(|((id, ..), row)| (id, Logits(all.slice(row * width..(row + 1) * width)))).collect())
     }
 
     /// The logits after each of `tokens`, row by row. `source` is for an encoder-decoder.
@@ -201,9 +201,9 @@ impl Batcher {
         let id = self.insert(sequence);
         self.reserve(id, true);
         let chunks = tokens.chunks(CHUNK).map(|chunk| self.read(&[(id, chunk.len(), chunk.len())]));
-        let rows = chunks.collect::<Result<Vec<_>, _>>();
+        let rows = chunks.map(|chunk| chunk.map(Logits)).collect::<Result<Vec<_>, _>>();
         self.remove(id);
-        Ok(rows?.concat())
+        Ok(rows?.iter().map(Deref::deref).collect::<Vec<_>>().concat())
     }
 
     fn checked(&self, source: &[u32], tokens: &[u32]) -> Result<Sequence, BatchError> {
@@ -265,10 +265,10 @@ impl Batcher {
         fits
     }
 
-    /// Reads `(sequence, count of tokens, count of those whose logits are wanted)`, and gives those logits.
-    fn read(&mut self, chosen: &[(SequenceId, usize, usize)]) -> Result<Vec<f32>, BatchError> {
+    /// Reads `(sequence, count of tokens, count of those whose logits are wanted)`, and gives those logits, aligned for `f32`.
+    fn read(&mut self, chosen: &[(SequenceId, usize, usize)]) -> Result<Bytes, BatchError> {
         if chosen.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Bytes::new());
         }
         let parts: Vec<Part> =
             chosen.iter().map(|&(id, count, wanted)| Part { sequence: &self.sequences[&id], count, wanted }).collect();
@@ -276,7 +276,7 @@ impl Batcher {
         let logits = (self.forward)(inputs, &mut self.cache.states(), &std::mem::take(&mut self.copied));
         let shape = [parts.iter().map(|part| part.wanted).sum(), self.card.vocabulary];
         let logits = Some(logits.map_err(BatchError::Run)?).filter(|logits| logits.shape() == shape);
-        let logits = logits.and_then(|logits| logits.to_vec().ok());
+        let logits = logits.and_then(|logits| logits.aligned::<f32>().ok()).map(Tensor::into_bytes);
         let logits = logits.ok_or_else(|| BatchError::Run("the model's logits do not match its vocabulary".into()))?;
         for (id, count, _) in chosen {
             self.sequences.get_mut(id).expect("it was chosen").advance(*count, &mut self.pages);

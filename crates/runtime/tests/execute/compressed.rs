@@ -49,7 +49,7 @@ fn products_of_int16_expand_their_weights_and_cannot_overflow() {
         "matmul_int16_w",
         60,
         |case| {
-            let (k, n) = (case.pick(&[17, 64, 130, 1601]), case.pick(&[16, 33, 70, 128]));
+            let (k, n) = (case.pick(&[17, 64, 130, 1601]), case.pick(&[16, 33, 70, 128, 520]));
             let mut x = case.floats(&[any_shape(case, &[2, 17]), vec![k.into()]].concat()).with_rank(3) * 0.1;
             // In the worst case all weights are at one end, and the row is parallel to them.
             let gain = case.pick(&[1.0, 1.0, 1e-6]);

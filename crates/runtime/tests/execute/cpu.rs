@@ -48,6 +48,36 @@ fn a_row_does_not_depend_on_its_neighbours() {
     }
 }
 
+/// Each has many chunks. Some read the same rows, some an earlier product, and some take over its memory.
+#[test]
+fn products_overlap_only_where_that_changes_nothing() {
+    for seed in hosts::seeds(6) {
+        let (case, width) = (Case::new(seed), Dim::from(384_usize));
+        let mut values = vec![case.input(DType::F32, &[case.symbol(case.pick(&[1, 3, 8])), width.clone()])];
+        let weights = [(); 2].map(|()| case.weight(DType::F32, &[width.clone(), width.clone()]) * 0.05);
+        for index in 0..8 {
+            let bias = case.weight(DType::F32, std::slice::from_ref(&width));
+            values.push(case.pick(&values).matmul(case.pick(&weights)) + bias);
+            if index == 7 || case.flip() {
+                case.builder.output(format!("y{index}"), values[index + 1]);
+            }
+        }
+        case.finish().check(&format!("seed {seed}"));
+    }
+}
+
+#[test]
+fn steps_share_no_kernel_if_a_constant_differs_in_its_last_bit() {
+    let case = Case::new(0);
+    let x = case.given(&[case.symbol(1)], Tensor::new(&[1], vec![0_i64]).unwrap());
+    for (name, term) in [("even", 1 << 60), ("odd", (1 << 60) + 1_i64)] {
+        case.builder.output(name, x + case.builder.constant(Tensor::new(&[], vec![term]).unwrap()));
+    }
+    for outputs in case.finish().run_everywhere() {
+        assert_eq!([outputs[0].ints(), outputs[1].ints()].concat(), [1 << 60, (1 << 60) + 1]);
+    }
+}
+
 #[test]
 fn the_callers_float_mode_is_restored() {
     let sample =
