@@ -88,6 +88,8 @@ impl<const BITS: usize, const HAS_OFFSETS: bool> Panel<'_, BITS, HAS_OFFSETS> {
         let dot = if IS_FUSED { Dot::FusedPairs } else { Dot::Pairs };
         let vectors =
             const { if ROWS > 4 && S::TILE_VECTORS % 2 == 0 { S::TILE_VECTORS / 2 } else { S::TILE_VECTORS } };
+        // The lightest loop reads as fast as memory delivers, and prefetches would only compete with it.
+        let fetches = !(IS_FUSED && BITS == 8 && ROWS == 1);
         for strip in (0..columns.div_ceil(S::LANES)).step_by(vectors) {
             let mut sums = [[simd.splat(0.0); MAX_TILE_VECTORS]; ROWS];
             // SAFETY: the rows have words for whole entries, and only `columns` sums are written.
@@ -96,7 +98,7 @@ impl<const BITS: usize, const HAS_OFFSETS: bool> Panel<'_, BITS, HAS_OFFSETS> {
                     simd,
                     0..left.depth.div_ceil(Self::WORDS),
                     [strip, vectors],
-                    true,
+                    fetches,
                     #[inline(always)]
                     |entry, Entry { codes, scales, offsets }| {
                         let words = left.words.add((entry * rows.count + first) * Self::WORDS);
