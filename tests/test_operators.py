@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import ValueInfoProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import models
@@ -16,6 +17,17 @@ def result(*arguments, **attributes):
 def test_quantizing_rounds_to_even_and_saturates():
     y = result("QuantizeLinear", {"x": np.float32([0.5, 1.5, 2.5, 300]), "scale": np.float32(1)})
     assert (y.dtype, list(y)) == (np.uint8, [0, 2, 2, 255])
+
+
+@pytest.mark.parametrize(("direction", "expected"), [("LEFT", 48), ("RIGHT", 3)])
+def test_a_shift_takes_its_shape_from_a_repeated_amount_too(direction, expected):
+    nodes = [
+        helper.make_node("Expand", ["two", "shape"], ["amounts"]),
+        helper.make_node("BitShift", ["x", "amounts"], ["y"], direction=direction),
+    ]
+    ports = [models.tensor("x", [1], np.dtype(np.uint8))], [ValueInfoProto(name="y")]
+    path = models.save("model.onnx", nodes, *ports, {"two": np.uint8([2]), "shape": np.int64([400])})
+    assert schwann.compile(path).run({"x": np.uint8([12])})["y"].tolist() == [expected] * 400
 
 
 @pytest.mark.parametrize("depth", [64, 257, 5000])

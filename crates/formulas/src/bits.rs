@@ -34,7 +34,7 @@ pub fn unsigned(x: Expr<'_>) -> Expr<'_> {
 }
 
 /// Where the bits go, and what takes their place.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Shift {
     /// Zeros come in.
     Left,
@@ -48,14 +48,22 @@ pub enum Shift {
 pub fn shift<'g>(x: Expr<'g>, amount: Expr<'g>, how: Shift) -> Outcome<Expr<'g>> {
     ensure!(x.dtype().is_integer(), "expected integers, found {}", x.ty());
     let is_below = |x: Expr<'g>, limit: f64| x.compare(Comparison::Less, x.scalar(limit));
-    if how == Shift::RightWithSign {
-        // The complement of a negative number takes zeros where the number takes ones.
-        let complement = |values| is_below(signed(x), 0.0).select(bitwise_not(values), values);
-        return shift(complement(x), amount, Shift::Right).map(complement);
-    }
-    let (bits, amount, width) = (unsigned(x), unsigned(amount.unbroadcast()), x.dtype().bits() as f64);
-    let power = bits.scalar(2.0).binary(BinaryFn::Pow, amount.min(amount.scalar(width - 1.0)));
-    let (keeps_bits, scaled) = (is_below(amount, width), if how == Shift::Left { bits * power } else { bits / power });
-    let kept = if keeps_bits.as_scalar() == Some(1.0) { scaled } else { keeps_bits.select(scaled, bits.scalar(0.0)) };
-    Ok(reinterpret(kept, x.dtype()))
+    let x = x.broadcast(&x.common_shape(&amount.shape()));
+    let (amount, width) = (unsigned(amount.unbroadcast()), x.dtype().bits() as f64);
+    let power = amount.scalar(2.0).binary(BinaryFn::Pow, amount.min(amount.scalar(width - 1.0)));
+    let scale = |bits: Expr<'g>, scaling: BinaryFn| {
+        let (keeps_bits, scaled) = (is_below(amount, width), bits.binary(scaling, reinterpret(power, bits.dtype())));
+        if keeps_bits.as_scalar() == Some(1.0) { scaled } else { keeps_bits.select(scaled, bits.scalar(0.0)) }
+    };
+    let shifted = match how {
+        Shift::Left => scale(x, BinaryFn::Mul),
+        Shift::Right => scale(unsigned(x), BinaryFn::Div),
+        // Division truncates, so a negative number is complemented before and after. A power that wrapped to the lowest
+        // number gives 0, as it should.
+        Shift::RightWithSign => {
+            let complement = |bits| is_below(signed(x), 0.0).select(bitwise_not(bits), bits);
+            complement(scale(complement(signed(x)), BinaryFn::Div))
+        }
+    };
+    Ok(reinterpret(shifted, x.dtype()))
 }
