@@ -57,9 +57,10 @@ fn join(count: usize, stated_index: String) -> Result<Membership, Error> {
         }
     });
     let courier = Mutex::new(Some(courier.map_err(|error| Error::Transport(error.to_string()))?));
+    let outcome = outcome.recv_timeout(timeout);
+    // Only now, so that it runs before any handlers of the library's own.
     depart_at_exit();
-    let (index, network) =
-        outcome.recv_timeout(timeout).map_err(|_| Error::Alone { own: stated_index, waited: timeout })??;
+    let (index, network) = outcome.map_err(|_| Error::Alone { own: stated_index, waited: timeout })??;
     let rank = Arc::new(Rank::new([index, count], inbox, Route::Mpi(network.clone()), timeout));
     Ok(Membership { rank, network, courier, process: process::id() })
 }
