@@ -246,7 +246,8 @@ impl fmt::Debug for Tensor {
         const MAX_SHOWN: usize = 64;
         write!(f, "{}{}", self.dtype, List(&self.shape))?;
         match self.len() {
-            // An `f64` would make neighbours of 64 bits look alike.
+            // Kernels are told apart by this, and as `f64` all NaNs, and neighbours of 64 bits, would look alike.
+            ..=MAX_SHOWN if self.has_nan() => write!(f, " {:?} {:x}", self.floats(), self.data),
             ..=MAX_SHOWN if self.dtype.is_integer() => write!(f, " {:?}", self.ints()),
             ..=MAX_SHOWN => write!(f, " {:?}", self.floats()),
             _ => Ok(()),

@@ -79,6 +79,19 @@ fn steps_share_no_kernel_if_a_constant_differs_in_its_last_bit() {
 }
 
 #[test]
+fn steps_share_no_kernel_if_their_nans_differ() {
+    let (case, nans) = (Case::new(0), [f32::NAN, -f32::NAN]);
+    let x = case.given(&[case.symbol(1)], Tensor::new(&[1], vec![0.0_f32]).unwrap());
+    let always = case.given(&[case.symbol(1)], Tensor::from_ints(DType::Bool, &[1], [1]));
+    for (name, nan) in ["positive", "negative"].into_iter().zip(nans) {
+        case.builder.output(name, always.select(case.builder.constant(Tensor::new(&[], vec![nan]).unwrap()), x));
+    }
+    for outputs in case.finish().run_everywhere() {
+        assert_eq!([0, 1].map(|index| outputs[index].to_vec::<f32>().unwrap()[0].to_bits()), nans.map(f32::to_bits));
+    }
+}
+
+#[test]
 fn the_callers_float_mode_is_restored() {
     let sample =
         Sample::parse("fn(x: float32[n]) { y = neg(x) return y = y }", vec![Tensor::new(&[1], vec![1.0_f32]).unwrap()]);
