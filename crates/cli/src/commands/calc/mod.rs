@@ -17,7 +17,7 @@ use crate::parallel::ParallelArguments;
 use crate::running::{parse_count, parse_positive};
 use crate::table::{self, Align};
 
-/// The shares of the bandwidth and of the peak that decoding reaches, over the machines that were measured.
+/// The shares of the bandwidth and of the peak that the products of decoding reach, as measured on Zen 4.
 const SHARE_OF_BANDWIDTH: f64 = 0.9;
 const SHARE_OF_PEAK: f64 = 0.6;
 /// Attention reads its cache in small pieces.
