@@ -122,7 +122,7 @@ pub struct Context<'a> {
     pub rank: Option<&'a Arc<Rank>>,
 }
 
-/// A computation with everything but the sizes decided. Its `Debug` form identifies what it computes.
+/// A computation with everything but the sizes decided. Its type and its `Debug` form identify what it computes.
 pub trait Kernel: fmt::Debug + Send + Sync {
     /// A short description for profiles, such as `matmul+add+gelu`.
     fn name(&self) -> String;

@@ -20,6 +20,7 @@ mod rows;
 mod spacing;
 mod winograd;
 
+use std::any::{Any, TypeId};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -177,7 +178,7 @@ struct Lowering<'a> {
     /// Operands that were narrowed for a product, likewise.
     encoded: HashMap<(View, Encoding), Encoded>,
     /// By what they compute. Steps that share a kernel can share its binding too.
-    kernels: HashMap<String, Arc<dyn Kernel>>,
+    kernels: HashMap<(TypeId, String), Arc<dyn Kernel>>,
     /// What the next steps are for.
     origins: Vec<Name>,
     shape: Vec<Dim>,
@@ -322,7 +323,8 @@ impl Lowering<'_> {
     }
 
     fn emit(&mut self, kernel: impl Kernel + 'static, operands: Vec<View>) -> View {
-        let kernel = self.kernels.entry(format!("{kernel:?}")).or_insert_with(|| Arc::new(kernel)).clone();
+        let kernel =
+            self.kernels.entry((kernel.type_id(), format!("{kernel:?}"))).or_insert_with(|| Arc::new(kernel)).clone();
         self.step(Routine::Kernel(kernel), operands)
     }
 

@@ -1,5 +1,6 @@
 //! What only the CPU promises.
 
+use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, Dim, Tensor};
 use schwann_kernels::{Isa, Target};
 use schwann_runtime::Machine;
@@ -76,6 +77,15 @@ fn steps_share_no_kernel_if_a_constant_differs_in_its_last_bit() {
     for outputs in case.finish().run_everywhere() {
         assert_eq!([outputs[0].ints(), outputs[1].ints()].concat(), [1 << 60, (1 << 60) + 1]);
     }
+}
+
+#[test]
+fn steps_share_no_kernel_if_two_kinds_only_print_alike() {
+    let case = Case::new(0);
+    for dtype in [DType::F32, DType::I64] {
+        case.builder.output(dtype.to_string(), case.input(dtype, &[case.symbol(5)]).reduce(Reduction::Max, &[0]));
+    }
+    case.finish().check("two reductions");
 }
 
 #[test]
