@@ -98,6 +98,25 @@ def test_texts_as_bytes(server, binary):
     assert classified.as_numpy("label").tolist() == [[label.encode() for label, _ in row] for row in expected]
 
 
+def test_texts_that_are_cut_are_counted_and_marked_or_refused(server):
+    texts = ["the cat", "a " * 99]
+    for route, request, key in [
+        ("/v1/embeddings", {"model": "bert", "input": texts}, "data"),
+        ("/v1/rerank", {"model": "bert-reranker", "query": "a", "documents": texts}, "results"),
+    ]:
+        answer = server.ask(route, request)[1]
+        assert {entry["index"]: entry.get("truncated") for entry in answer[key]} == {0: None, 1: True}
+        assert answer["usage"]["truncated_inputs"] == 1
+        status, answer = server.ask(route, request | {"truncate": False})
+        assert status == 400 and "input 1 cannot be used: the text has more" in answer["error"]["message"]
+
+    assert infer(server, "distilbert", text=texts).as_numpy("truncated").tolist() == [False, True]
+    inputs = [{"name": "text", "datatype": "BYTES", "shape": [2], "data": texts}]
+    for truncate, status in [(True, 200), (False, 400)]:
+        option = {"name": "truncate", "datatype": "BOOL", "shape": [1], "data": [truncate]}
+        assert server.ask("/v2/models/bert/infer", {"inputs": [*inputs, option]})[0] == status
+
+
 def test_photos_as_bytes(server):
     expected = np.load(ENCODERS / "vit/expected.npz")["classify"]
     np.testing.assert_allclose(infer(server, "vit", image=PHOTOS).as_numpy("score"), expected, atol=1e-3)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -61,6 +62,21 @@ def test_a_long_text_is_read_only_as_far_as_the_limit(embedder):
     vectors = embedder.embed([story * 500_000, spaces + story, "猫" * 100_000, "猫" * 22])
     assert_close(vectors[:2], expected("bert")["embed"][[-1, -1]])
     np.testing.assert_array_equal(vectors[2], vectors[3])
+
+
+@pytest.mark.parametrize(("name", "task"), [("bert", "embed"), ("distilbert", "classify"), ("bert-reranker", "rerank")])
+def test_texts_that_are_cut_are_counted_and_marked_or_refused(name, task):
+    model, texts = schwann.compile(FOLDER / name), ["a " * 99, "the cat", "a " * 200]
+    query = ["a"] if task == "rerank" else []
+    with pytest.warns(schwann.TruncationWarning, match="truncated 2 of 3") as caught:
+        assert len(getattr(model, task)(*query, texts)) == 3
+    assert [(own.message.indices, own.filename) for own in caught] == [([0, 2], __file__)]
+    assert model.is_truncated([(*query, text) if query else text for text in texts]) == [True, False, True]
+    with pytest.raises(schwann.Error, match="input 1 cannot be used: the text has more than the limit"):
+        getattr(model, task)(*query, texts[1:], truncate=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(getattr(model, task)(*query, texts[1:2], truncate=False)) == 1
 
 
 @pytest.mark.parametrize("dim", [{"batch": 4}, {"batch": (2, 3)}, {"length": 30}])

@@ -13,7 +13,7 @@ from types import ModuleType
 
 from schwann._bench import bench
 from schwann._generation import Chunk, Completion, Decoding, Logprob
-from schwann._native import LLM, Error, Model, Profiler, Stream, Timeout, __version__, compile, load
+from schwann._native import LLM, Error, Model, Profiler, Stream, Timeout, TruncationWarning, __version__, compile, load
 from schwann._operators import build_operators
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Stream",
     "TensorInfo",
     "Timeout",
+    "TruncationWarning",
     "__version__",
     "bench",
     "build_operators",

@@ -2,7 +2,10 @@
 #![forbid(unsafe_code)]
 
 mod picture;
+mod pieces;
 mod resample;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use picture::Picture;
@@ -23,6 +26,12 @@ pub enum Error {
         length: usize,
         /// The least that would do.
         least: usize,
+    },
+    /// A text is over the length limit, and may not be cut.
+    #[error("the text has more than the limit of {limit} tokens; shorten or split it, or allow truncation")]
+    TooLong {
+        /// The limit, special tokens included.
+        limit: usize,
     },
     /// The tokenizer refuses a text.
     #[error("the text cannot be tokenized: {0}")]

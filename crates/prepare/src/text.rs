@@ -1,9 +1,11 @@
 //! Texts to tokens, by a `tokenizer.json`.
 
-use schwann_models::usage::Text;
-use tokenizers::{Encoding, PostProcessor, TruncationParams, truncate_encodings};
+use std::borrow::Cow;
 
-use crate::Error;
+use schwann_models::usage::Text;
+use tokenizers::{Encoding, PostProcessor, Token};
+
+use crate::{Error, pieces};
 
 /// A tokenizer with a model's prefix and length limit.
 pub struct Tokenizer {
@@ -19,6 +21,8 @@ pub struct Tokens {
     pub ids: Vec<u32>,
     /// For each, the text of the pair that it belongs to.
     pub types: Vec<u32>,
+    /// Whether tokens were cut off to keep to the length limit.
+    pub is_truncated: bool,
 }
 
 fn refused(problem: tokenizers::Error) -> Error {
@@ -34,7 +38,7 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
         let mut tokenizer = Self { inner, settings: settings.clone(), prefix_tokens: 0 };
 
-        let prefix = tokenizer.inner.encode_fast(tokenizer.cased(&settings.prefix), true).map_err(damaged)?;
+        let prefix = tokenizer.inner.encode_fast(tokenizer.spelled(&settings.prefix, ""), true).map_err(damaged)?;
         let least = prefix.len() + 1;
         if settings.max_length < least {
             return Err(Error::NoRoom { length: settings.max_length, least });
@@ -50,43 +54,97 @@ impl Tokenizer {
         self.prefix_tokens
     }
 
-    /// Cuts what is over the limit from the end, and in a pair from the longer text.
-    pub fn encode(&self, first: &str, second: Option<&str>) -> Result<Tokens, Error> {
-        let frame = self.inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
-        let length = self.settings.max_length;
-        let room = length.checked_sub(frame + 1).ok_or(Error::NoRoom { length, least: frame + 1 })? + 1;
-        let (first, second) =
-            (self.start_of(&self.settings.prefix, first)?, second.map(|text| self.start_of("", text)).transpose()?);
-        let limit = TruncationParams { max_length: room, ..TruncationParams::default() };
-        let (mut first, mut second) = truncate_encodings(first, second, &limit).map_err(refused)?;
-        // Otherwise every combination of the pieces that were cut off would be framed too.
-        second.iter_mut().chain([&mut first]).for_each(|text| text.set_overflowing(Vec::new()));
-        let framed = self.inner.post_process(first, second, true).map_err(refused)?;
-        if framed.is_empty() {
-            return Err(Error::Text("it has no tokens".into()));
-        }
-        Ok(Tokens { ids: framed.get_ids().into(), types: framed.get_type_ids().into() })
+    /// Fails if `tokens`, which this tokenizer made, are not those of the whole text.
+    pub fn expect_whole(&self, tokens: &Tokens) -> Result<(), Error> {
+        if tokens.is_truncated { Err(Error::TooLong { limit: self.settings.max_length }) } else { Ok(()) }
     }
 
-    /// The tokens of `prefix` and `text`, or of enough of a long text that those within the limit are the same.
-    fn start_of(&self, prefix: &str, text: &str) -> Result<Encoding, Error> {
-        /// More than a cut through a word can change.
+    /// Cuts what is over the limit from the end, and in a pair from the longer text.
+    pub fn encode(&self, first: &str, second: Option<&str>) -> Result<Tokens, Error> {
+        let special = self.inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
+        let length = self.settings.max_length;
+        if length <= special {
+            return Err(Error::NoRoom { length, least: special + 1 });
+        }
+        let room = length - special;
+        let mut texts = match second {
+            Some(second) => self.starts_of_pair(first, second, room)?.into(),
+            None => vec![self.start_of(&self.settings.prefix, first, room.saturating_add(1))?],
+        };
+        let is_truncated = texts.iter().map(Vec::len).sum::<usize>() > room;
+        match &mut texts[..] {
+            [first, second] => {
+                let (shorter, longer) = if first.len() <= second.len() { (first, second) } else { (second, first) };
+                shorter.truncate(room / 2);
+                longer.truncate(room - shorter.len());
+            }
+            single => single[0].truncate(room),
+        }
+        let tokens = Tokens { is_truncated, ..self.frame(&texts)? };
+        if tokens.ids.is_empty() {
+            return Err(Error::Text("it has no tokens".into()));
+        }
+        Ok(tokens)
+    }
+
+    /// Adds the special tokens to one text or two. The library frames a placeholder for each, since its own form of a token is large.
+    fn frame(&self, texts: &[Vec<u32>]) -> Result<Tokens, Error> {
+        let placeholder =
+            |index: u32| Encoding::from_tokens(vec![Token::new(u32::MAX - index, String::new(), (0, 0))], index);
+        let second = (texts.len() > 1).then(|| placeholder(1));
+        let template = self.inner.post_process(placeholder(0), second, true).map_err(refused)?;
+        let mut tokens = Tokens { ids: Vec::new(), types: Vec::new(), is_truncated: false };
+        for (&id, &type_id) in template.get_ids().iter().zip(template.get_type_ids()) {
+            match texts.get((u32::MAX - id) as usize) {
+                Some(text) => tokens.ids.extend(text),
+                None => tokens.ids.push(id),
+            }
+            tokens.types.resize(tokens.ids.len(), type_id);
+        }
+        Ok(tokens)
+    }
+
+    /// Enough ids of two texts to fill `room`, and to tell which is the longer: that one gets the odd token.
+    fn starts_of_pair(&self, first: &str, second: &str, room: usize) -> Result<[Vec<u32>; 2], Error> {
+        /// Texts that both have this many tokens count as equally long, so that the work is bounded.
+        const MAX_COMPARED: usize = 1 << 14;
+        let mut enough = room.saturating_add(1);
+        loop {
+            let texts = [self.start_of(&self.settings.prefix, first, enough)?, self.start_of("", second, enough)?];
+            if room.is_multiple_of(2) || enough >= MAX_COMPARED || texts.iter().any(|ids| ids.len() < enough) {
+                return Ok(texts);
+            }
+            enough *= 4;
+        }
+    }
+
+    /// The first `count` ids of `prefix` and `text`, or all if there are fewer.
+    fn start_of(&self, prefix: &str, text: &str, count: usize) -> Result<Vec<u32>, Error> {
+        /// More tokens than a cut through a word can change.
         const MARGIN: usize = 128;
         /// Twice what a token of English has.
         const BYTES_PER_TOKEN: usize = 8;
-        let enough = self.settings.max_length.saturating_add(MARGIN);
-        let mut bytes = enough.saturating_mul(BYTES_PER_TOKEN);
-        loop {
-            let start = [prefix, &text[..text.floor_char_boundary(bytes)]].concat();
-            let tokens = self.inner.encode_fast(self.cased(&start), false).map_err(refused)?;
-            if bytes >= text.len() || tokens.len() >= enough {
-                return Ok(tokens);
+        let enough = count.saturating_add(MARGIN);
+        let head = &text[..text.floor_char_boundary(enough.saturating_mul(BYTES_PER_TOKEN))];
+        if head.len() <= pieces::PIECE {
+            let encoding = self.inner.encode_fast(self.spelled(prefix, head), false).map_err(refused)?;
+            if head.len() == text.len() || encoding.len() >= enough {
+                return Ok(encoding.get_ids().iter().copied().take(count).collect());
             }
-            bytes *= 4;
         }
+        let mut ids = pieces::tokenize(&self.inner, &self.spelled(prefix, text), count).map_err(refused)?;
+        ids.truncate(count);
+        Ok(ids)
     }
 
-    fn cased(&self, text: &str) -> String {
-        if self.settings.lowercase { text.chars().flat_map(char::to_lowercase).collect() } else { text.into() }
+    /// `prefix` and `text` as the tokenizer gets them.
+    fn spelled<'a>(&self, prefix: &str, text: &'a str) -> Cow<'a, str> {
+        if self.settings.lowercase {
+            prefix.chars().chain(text.chars()).flat_map(char::to_lowercase).collect()
+        } else if prefix.is_empty() {
+            text.into()
+        } else {
+            [prefix, text].concat().into()
+        }
     }
 }

@@ -105,6 +105,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", schwann::VERSION)?;
     module.add("Error", module.py().get_type::<Error>())?;
     module.add("Timeout", module.py().get_type::<Timeout>())?;
+    module.add("TruncationWarning", module.py().get_type::<tasks::TruncationWarning>())?;
     module.add("HEADER", include_str!("../../../include/schwann.h"))?;
     module.add_class::<Model>()?;
     module.add_class::<pending::Pending>()?;

@@ -44,38 +44,67 @@ impl Model {
         py.import("schwann._futures")?.call_method1("collect", (Pending(pending.into()),))
     }
 
-    /// A vector for each text or image, as `float32[len(inputs), width]`. A text is cut to the model's length limit.
+    /// A vector for each text or image, as `float32[len(inputs), width]`.
+    ///
+    /// A text that is over the model's length limit is cut, with a `TruncationWarning`; with `truncate=False` it is an error.
     ///
     /// An image is a path, the bytes of a file, a PIL image, or a `uint8` array of `[height, width, channels]`.
-    fn embed<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
+    #[pyo3(signature = (inputs, *, truncate=None), text_signature = "($self, inputs, *, truncate=True)")]
+    fn embed<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+        truncate: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyUntypedArray>> {
         let (py, values) = (inputs.py(), inputs::list("inputs", inputs)?);
         let width = without_gil(py, || self.0.embed([""; 0]))?.map_err(failure)?.shape()[1];
-        let rows = tasks::answer_all(py, &self.0, &values, Item::new, |inputs| {
+        let answers = tasks::answer_all(py, &self.0, &values, tasks::truncates(truncate)?, Item::new, |inputs| {
             Ok(self.0.embed(inputs)?.to_vec::<f32>()?.chunks(width).map(<[f32]>::to_vec).collect())
         })?;
+        let rows = tasks::warn_of_truncation(py, answers)?;
         arrays::to_array(py, "embeddings", Tensor::new(&[rows.len(), width], rows.concat()).map_err(failure)?)
     }
 
     /// For each text, pair of texts or image, its `top_k` likeliest labels as `(label, score)`, the best first.
-    #[pyo3(signature = (inputs, top_k=None), text_signature = "($self, inputs, top_k=5)")]
-    fn classify(&self, inputs: &Bound<PyAny>, top_k: Option<&Bound<PyAny>>) -> PyResult<Vec<Vec<(String, f32)>>> {
+    #[pyo3(signature = (inputs, top_k=None, *, truncate=None), text_signature = "($self, inputs, top_k=5, *, truncate=True)")]
+    fn classify(
+        &self,
+        inputs: &Bound<PyAny>,
+        top_k: Option<&Bound<PyAny>>,
+        truncate: Option<&Bound<PyAny>>,
+    ) -> PyResult<Vec<Vec<(String, f32)>>> {
         let positive = |value| arguments::count(value).filter(|&count| count > 0);
         let top_k = top_k.map_or(Ok(5), |k| positive(k).ok_or_else(|| unsuitable("`top_k`", "a positive int", k)))?;
         let values = inputs::list("inputs", inputs)?;
-        tasks::answer_all(inputs.py(), &self.0, &values, Item::new, |inputs| self.0.classify(inputs, top_k))
+        let classify = |inputs: &[Input]| self.0.classify(inputs, top_k);
+        let answers =
+            tasks::answer_all(inputs.py(), &self.0, &values, tasks::truncates(truncate)?, Item::new, classify)?;
+        tasks::warn_of_truncation(inputs.py(), answers)
     }
 
     /// The relevance of each document to `query`, as `float32[len(documents)]` in their order. Higher is better.
+    #[pyo3(signature = (query, documents, *, truncate=None), text_signature = "($self, query, documents, *, truncate=True)")]
     fn rerank<'py>(
         &self,
         query: &Bound<'py, PyAny>,
         documents: &Bound<'py, PyAny>,
+        truncate: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyUntypedArray>> {
         let (py, query, values) = (query.py(), inputs::text("`query`", query)?, inputs::list("documents", documents)?);
         let pair =
             |subject: &str, value: &Bound<PyAny>| Ok(Item::Input(Input::pair(&query, inputs::text(subject, value)?)));
-        let scores = tasks::answer_all(py, &self.0, &values, pair, |pairs| self.0.score(pairs))?;
+        let answers =
+            tasks::answer_all(py, &self.0, &values, tasks::truncates(truncate)?, pair, |pairs| self.0.score(pairs))?;
+        let scores = tasks::warn_of_truncation(py, answers)?;
         arrays::to_array(py, "scores", Tensor::new(&[scores.len()], scores).map_err(failure)?)
+    }
+
+    /// For each text or pair of texts, whether it is over the model's length limit, and so would be cut. It only tokenizes.
+    fn is_truncated(&self, inputs: &Bound<PyAny>) -> PyResult<Vec<bool>> {
+        let values = inputs::list("inputs", inputs)?;
+        let answers = tasks::answer_all(inputs.py(), &self.0, &values, true, Item::new, |inputs| {
+            self.0.prepare_all(inputs).map(|all| vec![(); all.len()])
+        })?;
+        Ok(answers.iter().map(|answer| answer.is_truncated).collect())
     }
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.

@@ -43,6 +43,18 @@ fn prepared_inputs_count_their_tokens_and_give_the_same_answers() {
 }
 
 #[test]
+fn a_text_over_the_limit_is_marked_or_refused() {
+    let model = schwann::compile(path("encoders/bert"), &Options::new().max_length(4)).unwrap();
+    let prepared = model.prepare_all(["the cat", "the cat a"]).unwrap();
+    assert_eq!(prepared.iter().map(Input::is_truncated).collect::<Vec<_>>(), [false, true]);
+    for long in [Input::from("the cat a"), prepared[1].clone()] {
+        let error = model.embed([Input::from("the cat"), long].map(|input| input.truncate(false))).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Input);
+        assert!(error.to_string().starts_with("input 1 cannot be used: the text has more than the limit of 4"));
+    }
+}
+
+#[test]
 fn an_input_that_another_model_prepared_is_refused() {
     let error = open("mpnet").embed([open("bert").prepare("the cat").unwrap()]).unwrap_err();
     assert!(error.kind() == ErrorKind::Input && error.to_string().contains("another model"), "{error}");

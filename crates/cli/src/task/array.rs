@@ -19,6 +19,8 @@ struct Source<'a> {
     row: usize,
     #[serde(flatten)]
     origin: &'a Origin,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    truncated: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
 }
@@ -56,7 +58,12 @@ fn fill(array: &mut (impl Write + Seek), sources: &mut impl Write, batches: Batc
     for batch in batches {
         for entry in batch? {
             let error = entry.outcome.as_ref().err().map(|error| format!("{error:#}"));
-            let source = serde_json::to_string(&Source { row: rows, origin: &entry.origin, error })?;
+            let source = serde_json::to_string(&Source {
+                row: rows,
+                origin: &entry.origin,
+                truncated: entry.is_truncated,
+                error,
+            })?;
             writeln!(sources, "{}", terminal::printable(&source))?;
             (rows, blanks) = (rows + 1, blanks + entry.blanks_before);
             let values = match &entry.outcome {

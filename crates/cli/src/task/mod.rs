@@ -19,7 +19,7 @@ use crate::documents::{self, Origin, Reader, Source};
 use crate::reading::{PreparationArguments, ReadingArguments};
 use crate::{Told, Usage, table, terminal};
 use output::Output;
-use pipeline::Pipeline;
+use pipeline::{Pipeline, Preparation};
 
 #[derive(Args)]
 pub struct TaskArguments {
@@ -35,6 +35,9 @@ pub struct TaskArguments {
     reading: ReadingArguments,
     #[command(flatten)]
     preparation: PreparationArguments,
+    /// Fail on a text that is over the length limit, rather than cut it
+    #[arg(long, help_heading = "Text")]
+    no_truncate: bool,
     /// Print JSON Lines
     #[arg(long, conflicts_with = "output", help_heading = "Output")]
     json: bool,
@@ -46,8 +49,11 @@ pub struct TaskArguments {
 /// One document on its way: first with the model's input, then with its answer.
 pub struct Entry<T> {
     origin: Origin,
+    /// As much of it as the output shows.
     text: Option<String>,
     blanks_before: u64,
+    /// Whether the model reads only the start of its text.
+    is_truncated: bool,
     pub outcome: Result<T>,
 }
 
@@ -102,6 +108,10 @@ impl TaskArguments {
         job.answer(&model, Vec::new())?;
 
         let reads_images = model.reads_images();
+        ensure!(
+            !(reads_images && self.no_truncate),
+            Usage("this model reads images, which have no length limit".into())
+        );
         let sources = self.sources(reads_images)?;
         let is_typed = sources.iter().any(|source| matches!(source, Source::Stdin)) && io::stdin().is_terminal();
         if is_typed {
@@ -113,9 +123,15 @@ impl TaskArguments {
         if !is_typed {
             progress.show(|| reader.size(&sources));
         }
-        let pipeline = Pipeline::start(&model, reader, sources, job.query());
+        let preparation = Preparation {
+            query: job.query().map(String::from),
+            truncates: !self.no_truncate,
+            keeps_whole_text: matches!(output, Output::Json | Output::JsonFile(_)),
+        };
+        let pipeline = Pipeline::start(&model, reader, sources, &preparation);
 
         let (mut total, mut failed) = (0, 0);
+        let mut truncated = 0;
         let batches = pipeline.map(|batch| {
             let batch = pipeline::answer(batch, |inputs| job.answer(&model, inputs))?;
             for entry in &batch {
@@ -125,10 +141,17 @@ impl TaskArguments {
                 }
             }
             total += batch.len();
+            truncated += batch.iter().filter(|entry| entry.is_truncated).count();
             progress.describe(table::count(total, "input"));
             Ok(batch)
         });
         output.write(job.arrange(Box::new(batches)))?;
+        if truncated > 0 {
+            terminal::note(&format!(
+                "warning: truncated {truncated} of {} to the length limit; `--no-truncate` makes that an error",
+                table::count(total, "input")
+            ));
+        }
         match (failed, &self.output) {
             (0, _) => Ok(Vec::new()),
             (_, Some(path)) if failed == total => {

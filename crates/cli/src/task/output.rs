@@ -88,7 +88,8 @@ fn rows(entry: &Entry<Answer>, answer: &Answer) -> Vec<[String; 3]> {
         Answer::Labels(labels) => labels.iter().map(|one| format!("{:.4}  {}", one.score, one.label)).collect(),
         Answer::Score(score) => vec![format!("{score:8.4}")],
     };
-    let mut margins = Some((entry.origin.to_string(), entry.text.as_deref().map(table::excerpt).unwrap_or_default()));
+    let mark = if entry.is_truncated { " (truncated)" } else { "" };
+    let mut margins = Some((format!("{}{mark}", entry.origin), entry.text.clone().unwrap_or_default()));
     let row = |cell| {
         let (source, text) = margins.take().unwrap_or_default();
         [source, cell, text]
@@ -103,11 +104,17 @@ fn json_lines(batch: &[Entry<Answer>]) -> Result<Vec<String>> {
         origin: &'a Origin,
         #[serde(skip_serializing_if = "Option::is_none")]
         text: Option<&'a str>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        truncated: bool,
         #[serde(flatten)]
         answer: &'a Answer,
     }
-    let lines =
-        answered(batch).map(|(entry, answer)| Line { origin: &entry.origin, text: entry.text.as_deref(), answer });
+    let lines = answered(batch).map(|(entry, answer)| Line {
+        origin: &entry.origin,
+        text: entry.text.as_deref(),
+        truncated: entry.is_truncated,
+        answer,
+    });
     Ok(lines.map(|line| serde_json::to_string(&line)).collect::<Result<_, _>>()?)
 }
 

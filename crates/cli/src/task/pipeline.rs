@@ -13,6 +13,7 @@ use schwann::{ErrorKind, Input, Model};
 
 use super::{Answer, Entry};
 use crate::documents::{Content, Document, Reader, Source};
+use crate::table;
 
 /// The most of a batch. About as many again wait for the next.
 const TEXTS: usize = 256;
@@ -21,6 +22,16 @@ const IMAGES: usize = 16;
 const PATIENCE: Duration = Duration::from_millis(20);
 /// How many of the model's threads one thread of preparation keeps busy.
 const THREADS_PER_LANE: usize = 4;
+
+/// How a document becomes an entry.
+#[derive(Clone)]
+pub struct Preparation {
+    /// What each text is paired with.
+    pub query: Option<String>,
+    pub truncates: bool,
+    /// Otherwise an entry keeps an excerpt, since hundreds of them wait at a time.
+    pub keeps_whole_text: bool,
+}
 
 pub struct Pipeline {
     reader: Option<JoinHandle<()>>,
@@ -36,17 +47,17 @@ struct Lane {
 }
 
 impl Pipeline {
-    pub fn start(model: &Arc<Model>, reader: Reader, sources: Vec<Source>, query: Option<&str>) -> Self {
+    pub fn start(model: &Arc<Model>, reader: Reader, sources: Vec<Source>, preparation: &Preparation) -> Self {
         let batch_size = if reader.reads_images { IMAGES } else { TEXTS };
         let count = model.describe().threads.div_ceil(THREADS_PER_LANE);
         let lane = |_| {
             let (deal, dealt) = sync_channel(batch_size / IMAGES);
             let (hand_over, prepared) = sync_channel(batch_size.div_ceil(count));
-            let (model, query) = (model.clone(), query.map(String::from));
+            let model = model.clone();
+            let preparation = preparation.clone();
             let thread = thread::spawn(move || {
-                let _ = dealt
-                    .iter()
-                    .try_for_each(|document| hand_over.send(prepare(&model, document, query.as_deref())).ok());
+                let _ =
+                    dealt.iter().try_for_each(|document| hand_over.send(prepare(&model, document, &preparation)).ok());
             });
             (deal, Lane { prepared, thread })
         };
@@ -95,14 +106,17 @@ impl Iterator for Pipeline {
     }
 }
 
-fn prepare(model: &Model, document: Document, query: Option<&str>) -> Entry<Input> {
+fn prepare(model: &Model, document: Document, preparation: &Preparation) -> Entry<Input> {
     let Document { origin, content, blanks_before, .. } = document;
     let text = match &content {
-        Ok(Content::Text(text)) => Some(text.clone()),
+        Ok(Content::Text(text)) if preparation.keeps_whole_text => Some(text.clone()),
+        Ok(Content::Text(text)) => Some(table::excerpt(text)),
         _ => None,
     };
-    let outcome = content.and_then(|content| Ok(model.prepare(content.into_input(query))?));
-    Entry { origin, text, blanks_before, outcome }
+    let input = content.map(|content| content.into_input(preparation.query.as_deref()).truncate(preparation.truncates));
+    let outcome = input.and_then(|input| Ok(model.prepare(input)?));
+    let is_truncated = outcome.as_ref().is_ok_and(Input::is_truncated);
+    Entry { origin, text, blanks_before, is_truncated, outcome }
 }
 
 /// Answers the entries that were prepared. An input that the model refuses fails alone.
@@ -116,7 +130,7 @@ pub fn answer(
         outcome => Ok(outcome),
     };
     let mut together = attempt(inputs)?.unwrap_or_default().into_iter();
-    let answer = |Entry { origin, text, blanks_before, outcome }| {
+    let answer = |Entry { origin, text, blanks_before, is_truncated, outcome }| {
         let outcome = match outcome {
             Ok(input) => match together.next() {
                 Some(answer) => Ok(answer),
@@ -124,7 +138,7 @@ pub fn answer(
             },
             Err(error) => Err(error),
         };
-        Ok(Entry { origin, text, blanks_before, outcome })
+        Ok(Entry { origin, text, blanks_before, is_truncated, outcome })
     };
     batch.into_iter().map(answer).collect()
 }

@@ -66,6 +66,27 @@ fn a_failed_input_keeps_its_row_of_an_array() {
 }
 
 #[test]
+fn a_text_that_is_cut_is_counted_and_marked_or_refused() {
+    let shell = shell();
+    shell.write("a.txt", format!("the cat\n{}\n", "a ".repeat(99)));
+    let run = |line: &str| Run::of(&mut shell.command(line));
+    for task in
+        ["embed encoders/bert", "classify encoders/distilbert", "rerank encoders/bert-reranker --query a --unsorted"]
+    {
+        let marked = run(&format!("{task} a.txt --json")).succeeded();
+        assert_eq!(marked.field("truncated"), [Value::Null, json!(true)]);
+        assert!(marked.stderr.contains("truncated 1 of 2 inputs"), "{}", marked.stderr);
+        let strict = run(&format!("{task} a.txt --json --no-truncate"));
+        strict.failed_with(&["a.txt:2: the text has more than the limit of", "1 of 2 inputs failed"]);
+        assert_eq!(strict.origins(), ["a.txt:1"]);
+    }
+    let table = run("embed encoders/bert a.txt").stdout;
+    assert!(table.contains("a.txt:2 (truncated)") && !table.contains("a.txt:1 (truncated)"), "{table}");
+    run("embed encoders/bert a.txt -o out.npy").succeeded();
+    assert_eq!(json_lines(&shell.read("out.sources.jsonl"))[1]["truncated"], true);
+}
+
+#[test]
 fn no_answer_leaves_the_output_as_it_was() {
     let shell = shell();
     for output in ["out.npy", "out.jsonl"] {

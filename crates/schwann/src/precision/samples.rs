@@ -52,7 +52,7 @@ impl Samples {
             let outcome = match &self.source {
                 Source::Tensors(read) => read(index)
                     .map(|sample| sample.iter().for_each(|(name, tensor)| (index, name, &tensor.0).hash(hasher))),
-                Source::Inputs(read) => read(index).map(|input| input.0.hash(hasher)),
+                Source::Inputs(read) => read(index).map(|input| input.contents.hash(hasher)),
             };
             outcome.map_err(|problem| Cause::Sample { index, problem })
         })

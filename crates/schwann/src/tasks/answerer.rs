@@ -10,6 +10,7 @@ use super::input::{Input, Ready};
 use super::preparer::{Preparer, Reader};
 use super::{Problem, usage};
 use crate::error::Cause;
+use crate::log::Log;
 use crate::signature::Signature;
 use crate::{Error, Model, Tensor};
 
@@ -56,15 +57,26 @@ impl Answerer {
         // Enough to keep all threads busy and to find texts of like length, yet little memory.
         let at_once = if let Reader::Images(_) = self.preparer.reader { 32 * threads } else { 8192 };
         let mut rows = Vec::new();
+        let mut truncated = 0;
         loop {
             let (some, done) = (inputs.by_ref().take(at_once).collect::<Vec<_>>(), rows.len() / self.width);
             let prepared = self.preparer.prepare_all(&some, done, &self.model.host)?;
             rows.resize((done + prepared.len()) * self.width, 0.0);
             self.answer_prepared(&prepared, &mut rows[done * self.width..])?;
+            // A caller that has prepared an input can see its mark.
+            truncated +=
+                some.iter().zip(&prepared).filter(|(given, own)| own.is_truncated() && !given.is_truncated()).count();
             if some.len() < at_once {
-                return Ok(rows);
+                break;
             }
         }
+        if truncated > 0 {
+            Log::from_environment()?.warn(format!(
+                "truncated {truncated} of {} inputs to the model's length limit; `Model::prepare_all` marks which",
+                rows.len() / self.width
+            ));
+        }
+        Ok(rows)
     }
 
     fn answer_prepared(&self, inputs: &[Input], rows: &mut [f32]) -> Result<(), Error> {

@@ -10,7 +10,10 @@ use crate::Error;
 
 /// What a model embeds, classifies or scores. A string converts to a text. Cloning shares the contents.
 #[derive(Clone)]
-pub struct Input(pub(crate) Arc<Contents>);
+pub struct Input {
+    pub(crate) contents: Arc<Contents>,
+    pub(super) may_truncate: bool,
+}
 
 #[derive(Hash)]
 pub(crate) enum Contents {
@@ -47,6 +50,17 @@ impl Input {
         Ok(Contents::Pixels(Picture::new(width, height, rgb).map_err(Problem::Prepare)?).into_input())
     }
 
+    /// Whether a text that is over the model's length limit is cut to it, as it is by default. If not, it is an error.
+    #[must_use]
+    pub fn truncate(self, is_on: bool) -> Self {
+        Self { may_truncate: is_on, ..self }
+    }
+
+    /// Whether [`Model::prepare`](crate::Model::prepare) has cut it to the model's length limit.
+    pub fn is_truncated(&self) -> bool {
+        matches!(self.ready(), Some(Ready::Tokens { tokens, .. }) if tokens.is_truncated)
+    }
+
     /// The tokens that the model reads of it, once [`Model::prepare`](crate::Model::prepare) has counted them. Until
     /// then, and for an image, 0.
     pub fn tokens(&self) -> usize {
@@ -57,17 +71,17 @@ impl Input {
     }
 
     pub(super) fn ready(&self) -> Option<&Ready> {
-        if let Contents::Prepared { ready, .. } = &*self.0 { Some(ready) } else { None }
+        if let Contents::Prepared { ready, .. } = &*self.contents { Some(ready) } else { None }
     }
 
     pub(super) fn is_pair(&self) -> bool {
-        matches!(*self.0, Contents::Text(_, Some(_)))
+        matches!(*self.contents, Contents::Text(_, Some(_)))
             || matches!(self.ready(), Some(Ready::Tokens { is_pair: true, .. }))
     }
 
     /// A measure of the work of preparing it.
     pub(super) fn raw_bytes(&self) -> usize {
-        match &*self.0 {
+        match &*self.contents {
             Contents::Text(first, second) => first.len() + second.as_ref().map_or(0, String::len),
             Contents::File(file) => file.len(),
             Contents::Pixels(picture) => picture.bytes().len(),
@@ -78,7 +92,7 @@ impl Input {
 
 impl Contents {
     pub(crate) fn into_input(self) -> Input {
-        Input(Arc::new(self))
+        Input { contents: Arc::new(self), may_truncate: true }
     }
 }
 
@@ -103,7 +117,7 @@ impl<T: Clone + Into<Input>> From<&T> for Input {
 
 impl fmt::Debug for Input {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &*self.0 {
+        match &*self.contents {
             Contents::Text(text, None) => write!(f, "Input({text:?})"),
             Contents::Text(first, Some(second)) => write!(f, "Input({first:?}, {second:?})"),
             Contents::File(_) | Contents::Pixels(_) => write!(f, "Input(an image of {} bytes)", self.raw_bytes()),

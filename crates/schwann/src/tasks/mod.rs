@@ -82,7 +82,16 @@ impl Model {
         Ok(self.answerer()?.preparer.prepare(&input.into())?)
     }
 
-    /// A vector for each input, as `f32[inputs, width]`. A text is cut to the model's length limit.
+    /// As [`Model::prepare`] for each of `inputs`, on the model's threads. The first bad one fails the call.
+    pub fn prepare_all(&self, inputs: impl IntoIterator<Item = impl Into<Input>>) -> Result<Vec<Input>, Error> {
+        let inputs: Vec<Input> = inputs.into_iter().map(Into::into).collect();
+        self.answerer()?.preparer.prepare_all(&inputs, 0, &self.host)
+    }
+
+    /// A vector for each input, as `f32[inputs, width]`.
+    ///
+    /// A text is cut to the model's length limit, unless [`Input::truncate`] forbids that. A prepared input
+    /// [tells](Input::is_truncated) if it was; the others that were cut are counted in a warning on standard error.
     ///
     /// There may be any number of inputs: they are run in batches, and no answer depends on the other inputs.
     ///

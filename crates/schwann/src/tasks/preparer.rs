@@ -39,7 +39,17 @@ impl Preparer {
     }
 
     pub(crate) fn prepare(&self, input: &Input) -> Result<Input, Problem> {
-        let ready = match (&*input.0, &self.reader) {
+        let prepared = self.convert(input)?;
+        if !input.may_truncate
+            && let (Some(Ready::Tokens { tokens, .. }), Reader::Text(tokenizer)) = (prepared.ready(), &self.reader)
+        {
+            tokenizer.expect_whole(tokens).map_err(Problem::Prepare)?;
+        }
+        Ok(prepared)
+    }
+
+    fn convert(&self, input: &Input) -> Result<Input, Problem> {
+        let ready = match (&*input.contents, &self.reader) {
             (Contents::Prepared { by, .. }, _) if *by == self.number => return Ok(input.clone()),
             (Contents::Prepared { .. }, _) => return Err(Problem::Foreign),
             (Contents::Text(first, second), Reader::Text(tokenizer)) => {

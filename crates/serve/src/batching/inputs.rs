@@ -39,6 +39,8 @@ pub struct Job {
 pub struct Row {
     pub values: Vec<f32>,
     pub labels: Vec<String>,
+    /// Whether the input was cut to the model's length limit.
+    pub is_truncated: bool,
 }
 
 impl Job {
@@ -84,8 +86,8 @@ impl Work for Answering {
 
     fn run(&self, batch: &[Job], _: &(dyn Fn() -> bool + Sync)) -> Result<Vec<Vec<Row>>, Failure> {
         let inputs = batch.iter().flat_map(|job| job.inputs.iter().cloned());
-        let unlabelled = |values: &[f32]| Row { values: values.into(), labels: Vec::new() };
-        let rows: Vec<_> = match batch[0].purpose {
+        let unlabelled = |values: &[f32]| Row { values: values.into(), labels: Vec::new(), is_truncated: false };
+        let mut rows: Vec<_> = match batch[0].purpose {
             Purpose::Embed => {
                 let vectors = self.model.embed(inputs)?;
                 vectors.to_vec()?.chunks(vectors.shape()[1]).map(unlabelled).collect()
@@ -93,9 +95,12 @@ impl Work for Answering {
             Purpose::Score => self.model.score(inputs)?.chunks(1).map(unlabelled).collect(),
             Purpose::Classify => {
                 let best = self.model.classify(inputs, TOP_LABELS)?.into_iter().map(|best| best.into_iter().unzip());
-                best.map(|(labels, values)| Row { values, labels }).collect()
+                best.map(|(labels, values)| Row { values, labels, is_truncated: false }).collect()
             }
         };
+        for (row, input) in rows.iter_mut().zip(batch.iter().flat_map(|job| &job.inputs)) {
+            row.is_truncated = input.is_truncated();
+        }
         batch.iter().for_each(|_| self.company.observe(batch.len() as f64));
         let mut rows = rows.into_iter();
         Ok(batch.iter().map(|job| rows.by_ref().take(job.inputs.len()).collect()).collect())

@@ -19,6 +19,7 @@ pub async fn answer(
         Some(_) => (Purpose::Embed, "embedding"),
         None => return Err(Failure::invalid("this model has no tokenizer or preprocessor, so it takes no BYTES")),
     };
+    let truncates = model.reads_images() || take_truncate(&mut given)?;
     let mut take = |name| take(&mut given, name);
     let inputs: Vec<Input> = if model.reads_images() {
         take("image")?.into_iter().map(Input::image).collect()
@@ -35,12 +36,24 @@ pub async fn answer(
         return Err(Failure::invalid(format!("input `{name}` has no use beside these BYTES; leave it out")));
     }
 
+    let inputs = inputs.into_iter().map(|input| input.truncate(truncates)).collect();
     let rows = batched.answer(purpose, inputs).await?.rows;
     let shape = vec![rows.len(), rows[0].values.len()];
     let values = Tensor::new(&shape, rows.iter().flat_map(|row| &row.values).copied().collect())?;
+    let marks = Tensor::new(&[rows.len()], rows.iter().map(|row| row.is_truncated).collect())?;
+    let marks = (!model.reads_images()).then_some(("truncated", Data::Tensor(marks)));
     let labels = rows.into_iter().flat_map(|row| row.labels).map(Bytes::from).collect();
     let labels = (purpose == Purpose::Classify).then_some(("label", Data::Strings { shape, values: labels }));
-    Ok(labels.into_iter().chain([(output, Data::Tensor(values))]))
+    Ok(labels.into_iter().chain([(output, Data::Tensor(values))]).chain(marks))
+}
+
+/// Whether texts may be cut to the model's length limit.
+fn take_truncate(given: &mut Vec<(String, Data)>) -> Result<bool, Failure> {
+    let Some(place) = given.iter().position(|(name, _)| name == "truncate") else { return Ok(true) };
+    match given.remove(place).1.tensor().and_then(|tensor| tensor.to_vec::<bool>().ok()).as_deref() {
+        Some(&[truncates]) => Ok(truncates),
+        _ => Err(Failure::invalid("input `truncate` must have one value of BOOL")),
+    }
 }
 
 fn take(given: &mut Vec<(String, Data)>, name: &str) -> Result<Vec<Bytes>, Failure> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::parameters::{Parameters, unsupported};
-use crate::batching::{Answers, MAX_INPUTS, Purpose};
+use crate::batching::{Answers, MAX_INPUTS, Purpose, Row};
 use crate::catalog::Ticket;
 use crate::http::{self, Shared};
 use crate::{Failure, blocking};
@@ -40,6 +40,8 @@ struct Entry {
     object: &'static str,
     index: usize,
     embedding: Vector,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    truncated: bool,
 }
 
 #[derive(Serialize)]
@@ -70,21 +72,35 @@ fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request, Failure>
     if !(1..=MAX_INPUTS).contains(&texts.len()) {
         return Err(Failure::parameter("input", format!("must be a string, or a list of 1 to {MAX_INPUTS} strings")));
     }
+    let truncates = parameters.optional("truncate")?.unwrap_or(true);
     Ok(Request {
         ticket,
-        inputs: texts.into_iter().map(Input::from).collect(),
+        inputs: texts.into_iter().map(|text| Input::from(text).truncate(truncates)).collect(),
         encoding: parameters.optional("encoding_format")?.unwrap_or(Encoding::Float),
         dimensions: parameters.optional("dimensions")?,
     })
 }
 
 fn write(model: &str, Answers { rows, tokens }: Answers, encoding: Encoding) -> Response {
-    let vectors = rows.into_iter().map(|row| match encoding {
-        Encoding::Float => Vector::Float(row.values),
-        Encoding::Base64 => Vector::Base64(
-            BASE64_STANDARD.encode(row.values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()),
-        ),
-    });
-    let data = vectors.enumerate().map(|(index, embedding)| Entry { object: "embedding", index, embedding }).collect();
-    http::json(&List { object: "list", data, model, usage: json!({"prompt_tokens": tokens, "total_tokens": tokens}) })
+    let mut usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
+    count_truncated(&mut usage, &rows);
+    let mut data = Vec::with_capacity(rows.len());
+    for (index, row) in rows.into_iter().enumerate() {
+        let embedding = match encoding {
+            Encoding::Float => Vector::Float(row.values),
+            Encoding::Base64 => Vector::Base64(
+                BASE64_STANDARD.encode(row.values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()),
+            ),
+        };
+        data.push(Entry { object: "embedding", index, embedding, truncated: row.is_truncated });
+    }
+    http::json(&List { object: "list", data, model, usage })
+}
+
+/// Adds to `usage` how many inputs were cut, if any were.
+pub(super) fn count_truncated(usage: &mut Value, rows: &[Row]) {
+    let count = rows.iter().filter(|row| row.is_truncated).count();
+    if count > 0 {
+        usage["truncated_inputs"] = count.into();
+    }
 }

@@ -6,6 +6,7 @@ use schwann::{Input, Task};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::embeddings::count_truncated;
 use super::parameters::Parameters;
 use crate::batching::{Answers, MAX_INPUTS, Purpose};
 use crate::catalog::Ticket;
@@ -46,7 +47,8 @@ fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<(Request, Vec<Inp
     if documents.len() > MAX_INPUTS {
         return Err(Failure::parameter("documents", format!("can be at most {MAX_INPUTS}")));
     }
-    let pairs = documents.iter().map(|document| Input::pair(&query, document)).collect();
+    let truncates = parameters.optional("truncate")?.unwrap_or(true);
+    let pairs = documents.iter().map(|document| Input::pair(&query, document).truncate(truncates)).collect();
     let top_n = parameters.optional("top_n")?.unwrap_or(usize::MAX);
     let returns_documents = parameters.optional("return_documents")?.unwrap_or(false);
     Ok((Request { ticket, top_n, documents: returns_documents.then_some(documents) }, pairs))
@@ -57,11 +59,16 @@ fn write(request: &Request, answers: &Answers) -> Response {
     ranking.sort_by(|(_, a), (_, b)| b.total_cmp(a));
     let results = ranking.into_iter().take(request.top_n).map(|(index, score)| {
         let mut result = json!({"index": index, "relevance_score": score});
+        if answers.rows[index].is_truncated {
+            result["truncated"] = true.into();
+        }
         if let Some(documents) = &request.documents {
             result["document"] = json!({"text": documents[index]});
         }
         result
     });
-    let (results, usage) = (results.collect::<Value>(), json!({"total_tokens": answers.tokens}));
+    let results: Value = results.collect();
+    let mut usage = json!({"total_tokens": answers.tokens});
+    count_truncated(&mut usage, &answers.rows);
     http::json(&json!({"model": request.ticket.name, "results": results, "usage": usage}))
 }
