@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import schwann
-from commands import SCHWANN, TIMEOUT, execute, fails, report, succeeds
+from commands import SCHWANN, TIMEOUT, capture, execute, fails, report, succeeds
 
 ENCODERS, CHECKPOINTS = Path(__file__).parent / "encoders", Path(__file__).parent / "checkpoints"
 CHAT = Path(__file__).parent / "generation/chat"
@@ -181,6 +182,95 @@ def test_bad_rows_and_images_are_named(photos):
             assert result.returncode == code
             assert all(own in result.stderr for own in named), result.stderr
     assert json.loads(Path("bert/config.json").read_text())["id2label"] == {"0": "9", "1": "10"}
+
+
+def classes(found):
+    return {own["label"]: (own["examples"], own["held_out"]) for own in found["classes"]}
+
+
+def test_spellings_of_a_label_are_one_class_and_are_counted():
+    Path("a.csv").write_text("Stars,\ntext,label\na,1\na,1.0\na,+1\na,02\na,2\na,10\n" + "a " * 99 + ",1e1\n")
+    Path("b.jsonl").write_text('{"text": "a", "label": 2.0}\n{"text": "a", "label": " 01"}\n')
+    arguments = ["train", ENCODERS / "bert", "--data", "a.csv", "--validation", "b.jsonl", "--epochs", 1, "--json"]
+    result = execute(*arguments, "-o", "out")
+    found = json.loads(result.stdout)
+    assert list(classes(found).items()) == [("1", (3, 1)), ("2", (2, 1)), ("10", (2, 0))]
+    assert re.search(r"^class +examples +held out\n1 +3 +1\n2 +2 +1\n10 +2 +0$", result.stderr, re.MULTILINE)
+    assert (
+        found["truncated"] == 1 and "truncated 1 of 9 texts to the length limit, the first at a.csv:9" in result.stderr
+    )
+    result = execute(*arguments, "-o", "whole", "--no-truncate")
+    assert result.returncode == 1 and "a.csv:9: the text has more than the limit" in result.stderr
+
+
+def test_the_head_stays_for_its_own_labels_in_another_case():
+    own = list(json.loads((ENCODERS / "distilbert/config.json").read_text())["id2label"].values())
+    Path("a.csv").write_text("text,label\n" + "".join(f"a cat,{label.swapcase()}\n" for label in own))
+    result = execute("train", ENCODERS / "distilbert", "--data", "a.csv", "-o", "out", "--epochs", 1, "--json")
+    assert list(classes(json.loads(result.stdout))) == own and "new head" not in result.stderr
+
+
+def test_a_missing_label_is_a_bad_row_unless_it_is_kept():
+    Path("a.csv").write_text("text,label\na,EU\na,eu \na,Asia\na,NA\na,#N/A\na,None\na,\n")
+    arguments = ["train", ENCODERS / "bert", "--data", "a.csv", "--validation", 0, "--epochs", 1, "-o", "out"]
+    result = execute(*arguments)
+    assert result.returncode == 1 and sorted(re.findall(r"a\.csv:(\d)", result.stderr)) == ["5", "6", "7", "8"]
+    assert "if it is a class, give `--keep-label 'NA'`" in result.stderr
+    found = report(*arguments, "--skip-bad", "--keep-label", "NA")
+    assert classes(found) == {"Asia": (1, 0), "EU": (2, 0), "NA": (1, 0)}
+
+
+def test_folders_of_splits_are_no_classes(photos):
+    for split, names in [("train", ["dark", "light"]), ("Valid", ["Dark"]), ("test", ["light"])]:
+        for name in names:
+            shutil.copytree(Path(photos, name.lower()), Path("set", split, name))
+    arguments = ["train", ENCODERS / "vit", "--data", "set", "--epochs", 1]
+    assert classes(report(*arguments, "-o", "a")) == {"dark": (6, 6), "light": (6, 0)}
+    assert classes(report(*arguments, "-o", "b", "--validation", "set/test")) == {"dark": (6, 0), "light": (6, 6)}
+
+
+def test_texts_for_testing_are_not_trained_on(table):
+    for file in ["train/a.csv", "train/b.csv", "dev/a.csv", "test/a.csv"]:
+        Path("set", file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(table, Path("set", file))
+    found = report("train", ENCODERS / "bert", "--data", "set", "-o", "out", "--epochs", 1)
+    assert (found["examples"], found["held_out"]) == (2 * len(ROWS), len(ROWS))
+
+
+def test_chat_data_is_refused_unless_a_column_is_named():
+    turns, rest = [{"role": "user", "content": "the cat"}], {"source": "the desk at the door", "label": 1}
+    files = {
+        "a.jsonl": (json.dumps({"messages": turns, "text": "a cat"}), "`messages`"),
+        "b.jsonl": (json.dumps({"history": turns} | rest), "turns in `history`"),
+        "c.jsonl": (json.dumps({"prompt": "is it a cat", "completion": "yes"}), "`prompt` and `completion`"),
+        "d.csv": ("Instruction,Output,text\nsay a,a,say a: a", "`Instruction` and `Output`"),
+        "e.csv": ("chosen,rejected\na fine cat,no", "`chosen` and `rejected`"),
+        "f.txt": (json.dumps({"conversations": turns}), "`conversations`"),
+        "g.jsonl": ('{"text": "a cat"}\n' * 30 + json.dumps({"text": "a", "messages": turns}), "`messages`"),
+    }
+    Path("set").mkdir()
+    for name, (contents, _) in files.items():
+        Path("set", name).write_text(contents)
+    result = execute("train", CHAT, "--data", "set", "-o", "out")
+    assert result.returncode == 1
+    assert re.findall(r"set/([\w.]+)[:\d]* the rows hold (.*), and training", result.stderr) == [
+        (name, fields) for name, (_, fields) in files.items()
+    ]
+    assert "turns in `history`" in execute("train", ENCODERS / "bert", "--data", "set/b.jsonl", "-o", "out").stderr
+    succeeds("train", CHAT, "--data", "set/a.jsonl", "--column", "text", "-o", "out", "--epochs", 1)
+
+
+def test_a_large_text_takes_little_memory():
+    """A child starts with its parent's peak, so a small process measures it. The unknown prefix ends the run after the reading."""
+    measure = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss >> 10)"
+    peaks = []
+    for count in [10, 100_000]:
+        Path("text.txt").write_text("the cat sat on a mat " * count)
+        arguments = ["train", str(CHAT), "--data", "text.txt", "-o", "out", "--freeze", "nothing"]
+        result = capture([sys.executable, "-c", measure, *SCHWANN, *arguments])
+        assert "no weight begins with" in result.stderr
+        peaks.append(int(result.stdout))
+    assert peaks[1] - peaks[0] < 80
 
 
 def test_what_cannot_be_trained_is_refused(table):

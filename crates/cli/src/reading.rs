@@ -29,6 +29,7 @@ impl ReadingArguments {
             format: self.format,
             column: self.column.clone(),
             label_column: None,
+            trains_language: false,
             lacks_header: self.no_header,
             encoding: self.encoding,
         }

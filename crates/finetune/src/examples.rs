@@ -1,6 +1,5 @@
 //! From texts and images to batches.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use schwann_ir::ops::Stream;
@@ -11,7 +10,7 @@ use schwann_prepare::{Picture, Tokenizer};
 use schwann_runtime::{Host, for_each};
 
 use crate::loss::{IGNORED, LABELS};
-use crate::{Error, ensure};
+use crate::{Classes, Error, ensure};
 
 /// The tokens in an example of a language model, unless it has fewer positions.
 const USUAL_BLOCK: usize = 256;
@@ -34,17 +33,6 @@ pub enum Content {
     Image(PathBuf),
 }
 
-/// The distinct labels of `items` in order: by their value if all are whole numbers.
-pub fn labels_of(items: &[Item]) -> Vec<String> {
-    let mut labels: Vec<String> =
-        items.iter().flat_map(|item| item.label.clone()).collect::<BTreeSet<_>>().into_iter().collect();
-    if labels.iter().all(|label| label.parse::<i64>().is_ok()) {
-        labels.sort_by_key(|label| label.parse::<i64>().ok());
-    }
-    labels
-}
-
-#[derive(Clone)]
 enum Example {
     Image {
         file: PathBuf,
@@ -54,32 +42,45 @@ enum Example {
     Text {
         ids: Vec<u32>,
         label: i64,
+        is_truncated: bool,
     },
     /// Each token but the first is the label of the one before.
     Block(Vec<u32>),
 }
 
 /// Examples in the form that a model takes.
-#[derive(Clone)]
 pub struct Examples {
     all: Vec<Example>,
     images: Option<Images>,
+}
+
+/// What became of some items.
+pub struct Reading {
+    /// Those that the model can learn from.
+    pub examples: Examples,
+    /// What is wrong with each item that gives no example.
+    pub problems: Vec<String>,
+    /// The origin of each text that was cut to the length limit.
+    pub truncated: Vec<String>,
 }
 
 /// Makes examples for one model.
 pub struct Reader {
     images: Option<Images>,
     tokenizer: Option<Tokenizer>,
-    labels: Vec<String>,
+    classes: Classes,
+    truncates: bool,
     /// For a language model, the tokens in an example.
     block: Option<usize>,
     vocabulary: (Option<usize>, Option<i64>),
 }
 
 impl Reader {
-    /// `labels` has that of each logit. Texts are cut to `max_length` tokens, or for a language model into blocks of so many.
-    pub fn new(trainee: &Trainee, labels: Vec<String>, max_length: Option<usize>) -> Result<Self, Error> {
-        let mut reader = Self { images: None, tokenizer: None, labels, block: None, vocabulary: trainee.vocabulary()? };
+    /// A text of more than `max_length` tokens is cut if it `truncates`, and else refused. For a language model, texts are cut into
+    /// blocks of so many.
+    pub fn new(trainee: &Trainee, classes: Classes, max_length: Option<usize>, truncates: bool) -> Result<Self, Error> {
+        let mut reader =
+            Self { images: None, tokenizer: None, classes, truncates, block: None, vocabulary: trainee.vocabulary()? };
         match trainee.reads()? {
             (Medium::Images(images), _) => {
                 ensure!(max_length.is_none(), "this model reads images, which have no `--max-length`");
@@ -101,46 +102,72 @@ impl Reader {
         Ok(reader)
     }
 
-    /// The examples, and what is wrong with each item that gives none.
-    pub fn read(&self, items: &[Item], host: &Host) -> (Examples, Vec<String>) {
-        let (mut all, mut problems) = (Vec::new(), Vec::new());
-        for (item, outcome) in items.iter().zip(in_parallel(items, host, |item| self.example(item))) {
+    /// Tokenizes or checks `items`, on the threads of `host`.
+    pub fn read(&self, items: Vec<Item>, host: &Host) -> Reading {
+        let mut all = Vec::new();
+        let mut problems = Vec::new();
+        let mut truncated = Vec::new();
+        let outcomes = in_parallel(&items, host, |item| self.example(item));
+        for (item, outcome) in items.into_iter().zip(outcomes) {
             match outcome {
-                Ok(example) => all.push(example),
+                Ok(example) => {
+                    if matches!(example, Example::Text { is_truncated: true, .. }) {
+                        truncated.push(item.origin);
+                    }
+                    all.push(example);
+                }
                 Err(problem) => problems.push(format!("{}: {problem}", item.origin)),
             }
         }
-        if let Some(block) = self.block {
-            let end = self.vocabulary.1.and_then(|end| u32::try_from(end).ok());
-            let tokens: Vec<u32> = all.iter().flat_map(|document| document.ids().iter().copied().chain(end)).collect();
-            let starts = (0..tokens.len().saturating_sub(1)).step_by(block);
-            all =
-                starts.map(|start| Example::Block(tokens[start..tokens.len().min(start + block + 1)].into())).collect();
+        if let Some(length) = self.block {
+            all = blocks(all, length, self.vocabulary.1.and_then(|end| u32::try_from(end).ok()));
         }
-        (Examples { all, images: self.images.clone() }, problems)
+        Reading { examples: Examples { all, images: self.images.clone() }, problems, truncated }
     }
 
     fn example(&self, item: &Item) -> Result<Example, Error> {
-        let label = item.label.as_ref().map(|label| {
-            let place = self.labels.iter().position(|own| own == label);
-            place.ok_or_else(|| Error::Unsuitable(format!("no example for training has the label `{label}`")))
-        });
-        let label = label.transpose()?.map_or(IGNORED, |place| place as i64);
+        let label = match &item.label {
+            Some(label) => self.classes.index(label)? as i64,
+            None => IGNORED,
+        };
         match (&item.content, &self.tokenizer) {
             (Content::Image(file), None) => {
                 Ok(Example::Image { file: file.clone(), label, digest: blake3::hash(picture(file)?.bytes()) })
             }
             (Content::Text(text), Some(tokenizer)) => {
-                let (ids, size) = (tokenizer.encode(text, None)?.ids, self.vocabulary.0.unwrap_or(usize::MAX));
+                let tokens = tokenizer.encode(text, None)?;
+                if !self.truncates {
+                    tokenizer.expect_whole(&tokens)?;
+                }
+                let size = self.vocabulary.0.unwrap_or(usize::MAX);
                 ensure!(
-                    ids.iter().all(|&id| (id as usize) < size),
+                    tokens.ids.iter().all(|&id| (id as usize) < size),
                     "it has a token beyond the model's `vocab_size` of {size}"
                 );
-                Ok(Example::Text { ids, label })
+                Ok(Example::Text { ids: tokens.ids, label, is_truncated: tokens.is_truncated })
             }
             _ => Err(Error::Unsuitable("the model reads another kind of input".into())),
         }
     }
+}
+
+/// Joins `documents`, each followed by the token `end`, and cuts them into blocks that have `length` labels.
+fn blocks(documents: Vec<Example>, length: usize, end: Option<u32>) -> Vec<Example> {
+    let mut blocks = Vec::new();
+    let mut block = Vec::new();
+    for document in documents {
+        for id in document.ids().iter().copied().chain(end) {
+            block.push(id);
+            if block.len() > length {
+                blocks.push(Example::Block(block.clone()));
+                block.drain(..length);
+            }
+        }
+    }
+    if block.len() > 1 {
+        blocks.push(Example::Block(block));
+    }
+    blocks
 }
 
 fn picture(file: &Path) -> Result<Picture, Error> {
@@ -181,10 +208,23 @@ impl Examples {
         self.all.len()
     }
 
+    /// Their number in each of so many `classes`.
+    pub fn count_by_class(&self, classes: usize) -> Vec<usize> {
+        let mut counts = vec![0; classes];
+        for example in &self.all {
+            if let Example::Image { label, .. } | Example::Text { label, .. } = example {
+                counts[*label as usize] += 1;
+            }
+        }
+        counts
+    }
+
     /// Takes away a `share` of them at random, and at least one unless that is all.
     pub fn split_off(&mut self, share: f64, seed: u64) -> Self {
         let taken = ((self.count() as f64 * share).ceil() as usize).min(self.count().saturating_sub(1));
-        let mut all: Vec<Example> = self.shuffled(seed, -1).into_iter().map(|place| self.all[place].clone()).collect();
+        let order = self.shuffled(seed, -1);
+        let mut unmoved: Vec<Option<Example>> = self.all.drain(..).map(Some).collect();
+        let mut all: Vec<Example> = order.into_iter().filter_map(|place| unmoved[place].take()).collect();
         self.all = all.split_off(taken);
         Self { all, images: self.images.clone() }
     }

@@ -61,6 +61,16 @@ impl Folder {
         Self { path: path.into(), lock: None, generation: 0 }
     }
 
+    /// The name of each class of the classifier that was saved here, if one was.
+    pub fn classes(&self) -> Option<Vec<String>> {
+        if !self.path.join(STATE).exists() {
+            return None;
+        }
+        let config: Value = serde_json::from_slice(&fs::read(self.path.join("config.json")).ok()?).ok()?;
+        let by_id = config["id2label"].as_object()?;
+        (0..by_id.len()).map(|id| Some(by_id.get(&id.to_string())?.as_str()?.into())).collect()
+    }
+
     /// Records `recipe`, or checks it against that of a run that has been saved; and writes the other `files`.
     pub(crate) fn begin(&self, recipe: &Value, files: &[(&str, Vec<u8>)]) -> Result<(), Error> {
         if self.path.join(STATE).exists() {

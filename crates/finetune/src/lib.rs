@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod classes;
 mod examples;
 mod folder;
 mod loss;
@@ -16,7 +17,8 @@ mod state;
 use std::io;
 use std::path::PathBuf;
 
-pub use examples::{Content, Examples, Item, Reader, labels_of};
+pub use classes::Classes;
+pub use examples::{Content, Examples, Item, Reader, Reading};
 pub use folder::Folder;
 pub use objectives::{Execution, estimate};
 pub use run::{Run, Score, Stepped};

@@ -4,24 +4,22 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use schwann::Options;
-use schwann_finetune::{Examples, Execution, Folder, Method, Reader, Run, Schedule, Score, Settings, labels_of};
+use schwann_finetune::{Examples, Execution, Folder, Method, Run, Schedule, Score, Settings};
 use schwann_hub::Wanted;
 use schwann_models::training::{Subject, Trainee};
 use schwann_runtime::Host;
 use serde_json::json;
 
-use crate::documents::Hints;
 use crate::parallel::{ParallelArguments, on_each, place_of};
-use crate::reading::ReadingArguments;
 use crate::running::parse_count;
 use crate::terminal::{self, Progress};
-use crate::training::data;
+use crate::training::examples::{Data, DataArguments};
 use crate::training::log::Log;
-use crate::{Usage, arguments, table};
+use crate::{arguments, table};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -63,28 +61,6 @@ pub struct Train {
     recipe: RecipeArguments,
     #[command(flatten)]
     parallel: ParallelArguments,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Data")]
-struct DataArguments {
-    /// What to measure the model on after each epoch: a share of the data, or a path like `--data`
-    #[arg(long, value_name = "SHARE|PATH", default_value = "0.1")]
-    validation: PathBuf,
-    /// The column or JSON field that holds the label [default: label]
-    #[arg(long, value_name = "NAME")]
-    label_column: Option<String>,
-    /// The tokens that a text is cut to [default: the model's limit], or in an example of a language model [default: 256]
-    #[arg(long, value_name = "TOKENS", value_parser = parse_count)]
-    max_length: Option<NonZeroUsize>,
-    /// The model whose tokenizer or image preprocessor to use [default: the model's own]
-    #[arg(long, value_name = "MODEL")]
-    preprocessor: Option<PathBuf>,
-    /// Leave out the rows and images that cannot be used, rather than stop
-    #[arg(long)]
-    skip_bad: bool,
-    #[command(flatten)]
-    reading: ReadingArguments,
 }
 
 #[derive(Args)]
@@ -161,23 +137,23 @@ impl Train {
         let companions = self.inputs.preprocessor.as_deref().map(locate).transpose()?;
         let mut trainee = Trainee::open(&locate(&self.model)?, companions.as_deref())?;
         let folder = if index == 0 { Folder::open(&self.output, self.resume)? } else { Folder::beside(&self.output) };
-        let [examples, held_out] = self.examples(&mut trainee, &hosts[0])?;
+        let data = self.inputs.read(&self.data, &mut trainee, &folder, recipe.seed, &hosts[0])?;
         let take_part = |host: &Host, folder: Folder| {
             let (_on_its_cores, [index, ranks]) = (host.placement.join(), place_of(host));
             let execution = Execution { recomputes: recipe.checkpointing, mesh: self.parallel.mesh(index, ranks)? };
             let mut run =
-                Run::new(&trainee, &examples, recipe.settings(format.name()), execution, folder, host.clone())?;
-            let counts = [examples.count(), held_out.count()];
+                Run::new(&trainee, &data.examples, recipe.settings(format.name()), execution, folder, host.clone())?;
             if index == 0 {
-                self.introduce(&run, &trainee, counts, ranks);
+                self.introduce(&run, &trainee, &data, ranks);
             }
-            let score = self.follow(&mut run, &held_out, trainee.subject, index == 0)?;
-            if index == 0 { self.conclude(&run, counts, score) } else { Ok(Vec::new()) }
+            let score = self.follow(&mut run, &data.held_out, trainee.subject, index == 0)?;
+            if index == 0 { self.conclude(&run, &data, score) } else { Ok(Vec::new()) }
         };
         on_each(hosts, |host| take_part(host, folder), |host| take_part(host, Folder::beside(&self.output)))
     }
 
-    fn introduce(&self, run: &Run, trainee: &Trainee, [examples, held_out]: [usize; 2], ranks: usize) {
+    fn introduce(&self, run: &Run, trainee: &Trainee, data: &Data, ranks: usize) {
+        data.introduce();
         if trainee.has_new_head() && run.updates == 0 {
             terminal::note("note: the model gets a new head, for the labels of the data");
         }
@@ -191,68 +167,23 @@ impl Train {
         }
         let resumed = if run.updates > 0 { format!(", from update {}", run.updates + 1) } else { String::new() };
         let ranks = if ranks > 1 { format!(" on {ranks} ranks") } else { String::new() };
-        let [examples, updates] = [table::count(examples, "example"), table::count(run.total(), "update")];
+        let [examples, updates] = [table::count(data.examples.count(), "example"), table::count(run.total(), "update")];
+        let held_out = data.held_out.count();
         terminal::note(&format!("Training on {examples} in {updates}{ranks}{resumed}; {held_out} held out"));
     }
 
-    fn conclude(&self, run: &Run, [examples, held_out]: [usize; 2], score: Option<Score>) -> Result<Vec<String>> {
+    fn conclude(&self, run: &Run, data: &Data, score: Option<Score>) -> Result<Vec<String>> {
         if self.json {
             let (validation, [weights, optimizer]) =
                 (score.map(|Score { loss, accuracy }| json!({ "loss": loss, "accuracy": accuracy })), run.memory());
             return table::json(&json!({
-                "examples": examples, "held_out": held_out, "updates": run.updates, "validation": validation,
-                "weight_bytes": weights, "optimizer_bytes": optimizer,
+                "examples": data.examples.count(), "held_out": data.held_out.count(), "updates": run.updates,
+                "validation": validation, "weight_bytes": weights, "optimizer_bytes": optimizer,
+                "classes": data.classes, "truncated": data.truncated.len(),
             }));
         }
         let fields = [("checkpoint", self.output.display().to_string()), ("updates", run.updates.to_string())];
         Ok(table::fields(fields.into_iter().chain(score.map(|score| ("validation", described(score))))))
-    }
-
-    /// Those to train on, and those that are held out. A classifier gets its labels from them.
-    fn examples(&self, trainee: &mut Trainee, host: &Host) -> Result<[Examples; 2]> {
-        let (inputs, subject) = (&self.inputs, trainee.subject);
-        let has_columns = subject == Subject::Texts;
-        ensure!(has_columns || inputs.label_column.is_none(), Usage("this model takes no labels from a column".into()));
-        let reading = inputs.reading.hints();
-        ensure!(
-            subject != Subject::Images || reading == Hints::default(),
-            Usage("this model reads images, and no files of text".into())
-        );
-        let hints = Hints {
-            label_column: has_columns.then(|| inputs.label_column.clone().unwrap_or("label".into())),
-            ..reading
-        };
-        let share = inputs.validation.to_str().and_then(|text| text.parse::<f64>().ok());
-        ensure!(
-            share.map_or_else(|| inputs.validation.exists(), |share| (0.0..1.0).contains(&share)),
-            Usage("`--validation` must be a file, a folder, or a share from 0 up to 1, such as 0.1".into())
-        );
-
-        let (items, mut problems) = data::read(&self.data, subject, &hints)?;
-        let mut labels = labels_of(&items);
-        if subject != Subject::Language {
-            if labels.len() < 2 {
-                data::report(&problems, inputs.skip_bad)?;
-            }
-            ensure!(labels.len() >= 2, "a classifier needs two labels or more, and the data has {}", labels.len());
-            labels = trainee.classify(&labels)?;
-        }
-        if let Some(label) = labels.iter().find(|label| label.parse::<f64>().is_ok_and(|own| own.fract() != 0.0)) {
-            terminal::note(&format!("warning: each label is a class, even a number like {label}"));
-        }
-        let reader = Reader::new(trainee, labels, inputs.max_length.map(NonZeroUsize::get))?;
-        let (mut examples, unusable) = reader.read(&items, host);
-        problems.extend(unusable);
-        let held_out = match share {
-            Some(share) => examples.split_off(share, self.recipe.seed),
-            None => {
-                let (items, unreadable) = data::read(&inputs.validation, subject, &hints)?;
-                let (held_out, unusable) = reader.read(&items, host);
-                problems.extend(unreadable.into_iter().chain(unusable));
-                held_out
-            }
-        };
-        data::report(&problems, inputs.skip_bad).map(|()| [examples, held_out])
     }
 
     /// Takes the run to its end, and gives its last score. One rank `reports` for all.

@@ -2,6 +2,8 @@
 
 use anyhow::{Result, bail};
 
+use super::Hints;
+
 /// The one that needs no `--column`.
 pub const USUAL: &str = "text";
 /// How many lines are looked at for a header, or for what the columns hold.
@@ -9,7 +11,6 @@ pub const HEAD: usize = 20;
 
 /// The place of `wanted` among `names`. Case, spaces and underscores matter only to tell two apart.
 pub fn find(names: &[impl AsRef<str>], wanted: &str) -> Result<Option<usize>> {
-    let plain = |name: &str| name.to_lowercase().replace(|c: char| c.is_whitespace() || c == '_', "");
     let mut places: Vec<_> = (0..names.len()).filter(|&place| plain(names[place].as_ref()) == plain(wanted)).collect();
     let count = places.len();
     if count > 1 {
@@ -21,9 +22,16 @@ pub fn find(names: &[impl AsRef<str>], wanted: &str) -> Result<Option<usize>> {
     Ok(places.pop())
 }
 
+pub fn plain(name: &str) -> String {
+    name.to_lowercase().replace(|c: char| c.is_whitespace() || c == '_', "")
+}
+
 /// The only column with phrases in `cells`, or failing that the only one with letters. Each cell comes with its column.
-pub fn infer(names: &[String], cells: &[(usize, String)]) -> Result<usize> {
-    let cells_of = |column| cells.iter().filter(move |(own, _)| *own == column).map(|(_, cell)| cell.trim());
+pub fn infer(names: &[String], cells: &[(usize, String)], hints: &Hints) -> Result<usize> {
+    let labels = hints.label_column.as_ref().map(|name| find(names, name)).transpose()?.flatten();
+    let cells_of = |column| {
+        cells.iter().filter(move |(own, _)| *own == column && labels != Some(column)).map(|(_, cell)| cell.trim())
+    };
     let with_phrases: Vec<_> = (0..names.len()).filter(|&column| cells_of(column).any(is_phrase)).collect();
     // One that is empty so far may be the one that was meant.
     let is_unfilled = |column: usize| !names[column].is_empty() && cells_of(column).max() == Some("");

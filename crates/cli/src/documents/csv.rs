@@ -1,11 +1,12 @@
 //! Works out a CSV file's separator and its column of text from its first lines, and then reads that column.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::column::{self, HEAD};
 use super::lines::{self, Lines};
-use super::records::{Cells, Record, Splitter};
-use super::{Hints, Labelled, label_of, text_of};
+use super::records::{Record, Splitter};
+use super::title::{self, Row, usual_width};
+use super::{Hints, Labelled, chat, label_of, text_of};
 use crate::{table, terminal};
 
 /// The later ones are rarer in text, so they win a tie.
@@ -37,31 +38,51 @@ impl Table {
             lines.advance(1);
         }
         if !hints.lacks_header
-            && let Some((place, names, column)) = pass_named_header(lines, &mut splitters, hints)?
+            && let Some((place, names, column)) = pass_named_header(source, lines, &mut splitters, hints)?
         {
+            if hints.refuses_chat(false) {
+                chat::refuse_columns(&names)?;
+            }
             return Ok(Self::new(splitters.swap_remove(place), names, column));
         }
-        let heads = splitters.into_iter().map(|mut splitter| (head(lines, &mut splitter), splitter));
-        let (rows, mut splitter) = heads.max_by_key(|(rows, _)| usual_width(rows)).expect("there are separators");
+        let heads = splitters.into_iter().map(|mut splitter| {
+            let rows = title::head(lines, &mut splitter, usize::MAX);
+            let title_length = if hints.lacks_header { 0 } else { title::length(&rows) };
+            (rows, title_length, splitter)
+        });
+        let widest = heads.max_by_key(|(rows, title_length, _)| usual_width(&rows[*title_length..]));
+        let (rows, title_length, mut splitter) = widest.expect("there are separators");
+        let rows = &rows[title_length..];
+        if title_length > 0 {
+            lines.advance(rows[0].distance);
+        }
         let first = splitter.peek(lines, 0).context("it holds no text")?;
         let names = if hints.lacks_header {
-            (1..=usual_width(&rows)).map(|number| number.to_string()).collect()
+            (1..=usual_width(rows)).map(|number| number.to_string()).collect()
         } else {
-            names_in(&first.cells?)
+            Row::new(lines, &splitter, 0, first.span, &first.cells?).cells
         };
         if let Some(wanted) = &hints.column {
             let column = column::find(&names, wanted)?.ok_or_else(|| column::missing(wanted, &names))?;
             return Ok(Self::new(splitter, names, column));
         }
-        let data = rows.iter().skip(usize::from(!hints.lacks_header)).filter(|row| row.len() == names.len());
-        let cells: Vec<_> = data.flat_map(|row| names_in(row).into_iter().enumerate()).collect();
-        let column = if names.len() == 1 { Ok(0) } else { column::infer(&names, &cells) };
+        if hints.refuses_chat(true) {
+            chat::refuse_columns(&names)?;
+        }
+        let data = rows.iter().skip(usize::from(!hints.lacks_header)).filter(|row| row.cells.len() == names.len());
+        let cells: Vec<_> = data.flat_map(|row| row.cells.iter().cloned().enumerate()).collect();
+        let column = if names.len() == 1 { Ok(0) } else { column::infer(&names, &cells, hints) };
         if hints.lacks_header {
             return Ok(Self::new(splitter, names, column?));
         }
         ensure!(
-            usual_width(&rows) == names.len() && could_be_header(&names, column.as_ref().ok()),
+            usual_width(rows) == names.len() && could_be_header(&names, column.as_ref().ok()),
             "line {} does not look like a header; name the column of text with `--column`, or give `--no-header`",
+            lines.number()
+        );
+        ensure!(
+            !may_be_title(rows),
+            "line {} may be the header or a title above it; name the column of text with `--column`",
             lines.number()
         );
         let column = column?;
@@ -80,11 +101,19 @@ impl Table {
         }
     }
 
-    /// Passes the next row, and gives its text unless it is blank.
+    /// Passes the next row, and gives its text unless it is blank or the header again.
     pub fn read(&mut self, lines: &mut Lines) -> Option<Result<Labelled>> {
         let record = self.splitter.peek(lines, 0)?;
         lines.advance(record.span);
-        (!record.is_blank()).then(|| self.text_in(record))
+        (!record.is_blank() && !self.is_header(&record)).then(|| self.text_in(record))
+    }
+
+    /// Files that were joined with `cat` have it at each seam.
+    fn is_header(&self, record: &Record) -> bool {
+        let names = || self.names.iter().map(String::as_bytes);
+        let has_names = record.cells.as_ref().is_ok_and(|cells| cells.iter().map(|cell| cell.trim_ascii()).eq(names()));
+        // A table without a header has numbers for names.
+        has_names && self.names.len() > 1 && could_be_header(&self.names, None)
     }
 
     fn text_in(&self, record: Record) -> Result<Labelled> {
@@ -123,52 +152,63 @@ fn take_stated_separator(lines: &mut Lines) -> Option<u8> {
 
 /// Looks for a row that names the wanted column. Gives the splitter that shows it, the names, and that column.
 fn pass_named_header(
+    source: &str,
     lines: &mut Lines,
     splitters: &mut [Splitter],
     hints: &Hints,
 ) -> Result<Option<(usize, Vec<String>, usize)>> {
     let wanted = hints.column.as_deref().unwrap_or(column::USUAL);
     for distance in 0..HEAD {
-        for (place, splitter) in splitters.iter_mut().enumerate() {
-            let Some(Record { cells: Ok(cells), span }) = splitter.peek(lines, distance) else { continue };
-            let names = names_in(&cells);
-            let Some(column) = column::find(&names, wanted)? else { continue };
-            // It may as well be a cell that says "text", and the rows above it would be lost.
-            if distance > 0 && hints.column.is_none() {
-                let line = lines.number() + distance as u64;
-                bail!(
-                    "if the header is on line {line}, give `--column {wanted}`; if not, give `--column` another name"
-                );
+        let Some((place, header, column)) = row_naming(wanted, lines, splitters, distance)? else { continue };
+        // A title may be the column's name. Only the next row is waited for, which any answer needs.
+        if header.filled() == 1 {
+            let is_filled = |&next: &usize| !splitters[place].peek(lines, next).is_some_and(|row| row.is_blank());
+            let next = (distance + header.span..distance + HEAD).find(is_filled).unwrap_or(distance);
+            if row_naming(wanted, lines, splitters, next)?.is_some_and(|(_, row, _)| row.filled() > 1) {
+                continue;
             }
-            lines.advance(distance + span);
-            return Ok(Some((place, names, column)));
+        }
+        // It may as well be a cell that says "text", and the rows above it would be lost.
+        if distance > 0 && hints.column.is_none() {
+            let line = lines.number() + distance as u64;
+            let names_labels =
+                hints.label_column.iter().any(|name| matches!(column::find(&header.cells, name), Ok(Some(_))));
+            ensure!(
+                names_labels || title::is_above_named(&title::head(lines, &mut splitters[place], distance), &header),
+                "if the header is on line {line}, give `--column {wanted}`; if not, give `--column` another name"
+            );
+            terminal::note(&format!("note: {source}: passing over what is above the header on line {line}"));
+        }
+        lines.advance(distance + header.span);
+        return Ok(Some((place, header.cells, column)));
+    }
+    Ok(None)
+}
+
+/// The row that is `distance` lines ahead, if a cell of it says `wanted`; with the splitter that shows that, and the column.
+fn row_naming(
+    wanted: &str,
+    lines: &mut Lines,
+    splitters: &mut [Splitter],
+    distance: usize,
+) -> Result<Option<(usize, Row, usize)>> {
+    for (place, splitter) in splitters.iter_mut().enumerate() {
+        let Some(Record { cells: Ok(cells), span }) = splitter.peek(lines, distance) else { continue };
+        let row = Row::new(lines, splitter, distance, span, &cells);
+        if let Some(column) = column::find(&row.cells, wanted)? {
+            return Ok(Some((place, row, column)));
         }
     }
     Ok(None)
 }
 
-/// The first rows that are not blank.
-fn head(lines: &mut Lines, splitter: &mut Splitter) -> Vec<Cells> {
-    let (mut rows, mut distance) = (Vec::new(), 0);
-    for _ in 0..HEAD {
-        let Some(record) = splitter.peek(lines, distance) else { break };
-        distance += record.span;
-        if !record.is_blank() {
-            rows.extend(record.cells);
-        }
-    }
-    rows
-}
-
-/// The median, and of two the narrower, since a separator in a text only ever widens a row.
-fn usual_width(rows: &[Cells]) -> usize {
-    let mut widths: Vec<_> = rows.iter().map(Vec::len).collect();
-    widths.sort_unstable();
-    widths.get(widths.len().saturating_sub(1) / 2).copied().unwrap_or(0)
-}
-
-fn names_in(cells: &Cells) -> Vec<String> {
-    cells.iter().map(|cell| String::from_utf8_lossy(cell).trim().into()).collect()
+/// With one column, a blank line and then a single word may be a header as well as a text.
+fn may_be_title(rows: &[Row]) -> bool {
+    let [first, second, third, ..] = rows else { return false };
+    first.filled() == 1
+        && title::is_apart(&rows[..1], second)
+        && !title::is_apart(&rows[..2], third)
+        && !second.cells[0].contains(' ')
 }
 
 /// Names are no numbers, and that of the text is a few words.

@@ -50,7 +50,8 @@ impl Reader {
     }
 
     pub(super) fn wants(&self, file: &Path) -> bool {
-        self.is_of_its_kind(file) && !self.is_output(file)
+        let is_selected = self.selection.as_ref().is_none_or(|selection| selection.contains(file));
+        is_selected && self.is_of_its_kind(file) && !self.is_output(file)
     }
 
     fn is_of_its_kind(&self, file: &Path) -> bool {

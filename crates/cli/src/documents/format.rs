@@ -26,9 +26,14 @@ impl Format {
 }
 
 /// A `.json` file in a folder is seldom data.
-pub(super) fn is_text(path: &Path) -> bool {
+pub fn is_text(path: &Path) -> bool {
     let extension = extension(path);
     extension == "txt" || extension != "json" && Format::of(path).is_some()
+}
+
+/// Whether it is one document, and no collection of texts.
+pub fn is_prose(path: &Path) -> bool {
+    Format::of(path) == Some(Format::Document)
 }
 
 /// Formats that cannot be decoded count too, so that they are reported and not passed over.

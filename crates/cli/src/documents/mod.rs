@@ -3,6 +3,7 @@
 //! Nothing here fails as a whole. A file or a row that cannot be read is a document that holds its error.
 
 mod argument;
+mod chat;
 mod column;
 mod csv;
 mod decode;
@@ -12,7 +13,9 @@ mod json_lines;
 mod lines;
 mod records;
 mod rows;
+mod title;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
@@ -27,7 +30,7 @@ use serde::Serialize;
 
 pub use argument::{Source, sources};
 pub use folder::files;
-pub use format::{Format, is_image};
+pub use format::{Format, is_image, is_prose, is_text};
 use rows::Rows;
 
 /// One input of a model.
@@ -86,8 +89,17 @@ pub struct Hints {
     pub column: Option<String>,
     /// The column of labels, if those are wanted.
     pub label_column: Option<String>,
+    /// Whether a language model learns from the texts.
+    pub trains_language: bool,
     pub lacks_header: bool,
     pub encoding: Option<&'static Encoding>,
+}
+
+impl Hints {
+    /// Whether chat data is an error. A classifier may learn from a `text` beside it, but from no column that `is_inferred`.
+    fn refuses_chat(&self, is_inferred: bool) -> bool {
+        self.column.is_none() && (self.trains_language || is_inferred && self.label_column.is_some())
+    }
 }
 
 #[derive(Clone)]
@@ -98,6 +110,8 @@ pub struct Reader {
     pub plain: Option<Format>,
     /// What this run writes, which is no input even if it lies in a folder of them.
     pub outputs: Arc<[PathBuf]>,
+    /// The only files to read in a folder, if not all.
+    pub selection: Option<Arc<HashSet<PathBuf>>>,
     /// Counts the bytes that were read.
     pub meter: ProgressBar,
 }
@@ -106,7 +120,14 @@ type Documents = Box<dyn Iterator<Item = Document>>;
 
 impl Reader {
     pub fn new(hints: Hints, reads_images: bool) -> Self {
-        Self { hints, reads_images, plain: None, outputs: Arc::default(), meter: ProgressBar::hidden() }
+        Self {
+            hints,
+            reads_images,
+            plain: None,
+            outputs: Arc::default(),
+            selection: None,
+            meter: ProgressBar::hidden(),
+        }
     }
 
     pub fn read(self, sources: Vec<Source>) -> impl Iterator<Item = Document> {
@@ -148,7 +169,14 @@ impl Reader {
             return only(Document::new(name, None, whole(source).map(Content::Image)));
         }
         let documents = decode::to_utf8(source, self.hints.encoding).and_then(|text| match format {
-            Some(Format::Document) => Ok(only(Document::new(&name, None, Ok(Content::Text(text_of(&whole(text)?)?))))),
+            Some(Format::Document) => {
+                let text = text_of(&whole(text)?)?;
+                // JSON Lines may have any name.
+                if self.hints.format.is_none() && self.hints.refuses_chat(false) {
+                    json_lines::refuse_chat(text.lines().next().unwrap_or_default().as_bytes())?;
+                }
+                Ok(only(Document::new(&name, None, Ok(Content::Text(text)))))
+            }
             _ => Ok(Box::new(Rows::new(&name, text, format, &self.hints)?)),
         });
         documents.unwrap_or_else(|error| only(Document::new(name, None, Err(error))))

@@ -41,6 +41,10 @@ impl Splitter {
         Self { parser: builder.build(), separator }
     }
 
+    pub fn separator(&self) -> Option<u8> {
+        self.separator
+    }
+
     /// The record that starts `distance` lines ahead.
     pub fn peek(&mut self, lines: &mut Lines, distance: usize) -> Option<Record> {
         let (mut text, mut span) = (lines.peek(distance)?.to_vec(), 1);

@@ -1,60 +1,133 @@
 //! Finds the texts or images of a data set, with their labels.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use schwann_finetune::{Content, Item};
 use schwann_models::training::Subject;
 
+use super::splits::{self, Member, Split};
 use crate::documents::{self, Format, Hints, Reader, Source};
 use crate::{table, terminal};
 
-/// The items at `path`, and what is wrong with each file or row that gives none.
-pub fn read(path: &Path, subject: Subject, hints: &Hints) -> Result<(Vec<Item>, Vec<String>)> {
-    ensure!(path.exists(), "there is no file or folder `{}`", path.display());
-    let found: Vec<Result<Item, String>> =
-        if subject == Subject::Images { images(path)? } else { texts(path, subject, hints) };
-    let (mut items, mut problems) = (Vec::new(), Vec::new());
-    found
-        .into_iter()
-        .for_each(|outcome| outcome.map_or_else(|problem| problems.push(problem), |item| items.push(item)));
-    Ok((items, problems))
+const IMAGE_LAYOUT: &str = "this model learns from a folder that has a folder of images for each label";
+
+/// A file or a folder of data, which has not been read yet.
+pub struct DataSet<'a> {
+    path: &'a Path,
+    subject: Subject,
+    hints: &'a Hints,
+    /// The files of a folder that the model can read.
+    members: Vec<Member>,
 }
 
-fn images(folder: &Path) -> Result<Vec<Result<Item, String>>> {
-    let layout = "this model learns from a folder that has a folder of images for each label";
-    ensure!(folder.is_dir(), "`{}` is a file; {layout}", folder.display());
-    let mut found = Vec::new();
-    for file in documents::files(folder) {
-        let file = file?;
-        let (origin, inside) = (file.display().to_string(), file.strip_prefix(folder)?);
-        if documents::is_image(&file) {
-            let label = inside.parent().and_then(|above| above.iter().next()).map(|name| name.to_string_lossy().into());
-            found.push(match label {
-                Some(_) => Ok(Item { origin, content: Content::Image(file), label }),
-                None => Err(format!("{origin}: it has no label; {layout}")),
-            });
+/// What was read.
+#[derive(Default)]
+pub struct Items {
+    pub items: Vec<Item>,
+    /// What is wrong with each file or row that gives no item.
+    pub problems: Vec<String>,
+}
+
+impl<'a> DataSet<'a> {
+    pub fn open(path: &'a Path, subject: Subject, hints: &'a Hints) -> Result<Self> {
+        ensure!(path.exists(), "there is no file or folder `{}`", path.display());
+        let members = if subject == Subject::Images {
+            ensure!(path.is_dir(), "`{}` is a file; {IMAGE_LAYOUT}", path.display());
+            let mut files = documents::files(path).collect::<Result<Vec<_>, _>>()?;
+            files.retain(|file| documents::is_image(file));
+            ensure!(!files.is_empty(), "`{}` holds no images; {IMAGE_LAYOUT}", path.display());
+            splits::assign(path, files, true)?
+        } else if path.is_dir() {
+            // The reader names what cannot be opened.
+            let files = documents::files(path).flatten().filter(|file| documents::is_text(file));
+            splits::assign(path, files.collect(), false)?
+        } else {
+            Vec::new()
+        };
+        Ok(Self { path, subject, hints, members })
+    }
+
+    pub fn has(&self, split: Split) -> bool {
+        self.members.iter().any(|member| member.split == Some(split))
+    }
+
+    /// Reads its split for training, or all that is in no split.
+    pub fn training(&self) -> Result<Items> {
+        let is_wanted = |split| matches!(split, None | Some(Split::Train));
+        ensure!(
+            self.members.is_empty() || self.members.iter().any(|member| is_wanted(member.split)),
+            "`{}` has only splits for validation or testing, and no `train`",
+            self.path.display()
+        );
+        Ok(self.read(is_wanted))
+    }
+
+    /// Reads its split for validation, or all of it if it has none for training either.
+    pub fn validation(&self) -> Result<Items> {
+        if self.has(Split::Validation) {
+            return Ok(self.read(|split| split == Some(Split::Validation)));
+        }
+        ensure!(
+            !self.has(Split::Train),
+            "`{}` has splits, but none for validation; give `--validation` the one to measure on",
+            self.path.display()
+        );
+        Ok(self.read(|_| true))
+    }
+
+    /// Tells what becomes of the files in `split`, if there are any.
+    pub fn remark(&self, split: Split, fate: &str) {
+        let mut members = self.members.iter().filter(|member| member.split == Some(split));
+        if let Some(first) = members.next() {
+            let more = match members.count() {
+                0 => String::new(),
+                count => format!(" and {count} more"),
+            };
+            terminal::note(&format!("note: {fate}: `{}`{more}", first.path.display()));
         }
     }
-    ensure!(!found.is_empty(), "`{}` holds no images; {layout}", folder.display());
-    Ok(found)
+
+    fn read(&self, is_wanted: impl Fn(Option<Split>) -> bool) -> Items {
+        let members = self.members.iter().filter(|member| is_wanted(member.split));
+        if self.subject == Subject::Images {
+            images(members)
+        } else {
+            self.texts(members.map(|member| member.path.clone()))
+        }
+    }
+
+    fn texts(&self, files: impl Iterator<Item = PathBuf>) -> Items {
+        // A language model learns where lines end too.
+        let plain = (self.subject == Subject::Language && self.hints.column.is_none()).then_some(Format::Document);
+        let reader =
+            Reader { plain, selection: Some(Arc::new(files.collect())), ..Reader::new(self.hints.clone(), false) };
+        let mut found = Items::default();
+        for document in reader.read(vec![Source::Path(self.path.into())]) {
+            let origin = document.origin.to_string();
+            match document.content {
+                Ok(documents::Content::Text(text)) if document.label.is_some() == (self.subject == Subject::Texts) => {
+                    found.items.push(Item { origin, content: Content::Text(text), label: document.label });
+                }
+                Ok(_) => found.problems.push(format!("{origin}: it has no label; give a CSV or JSON Lines file")),
+                Err(error) => found.problems.push(format!("{origin}: {error:#}")),
+            }
+        }
+        found
+    }
 }
 
-fn texts(path: &Path, subject: Subject, hints: &Hints) -> Vec<Result<Item, String>> {
-    // A language model learns where lines end too.
-    let plain = (subject == Subject::Language && hints.column.is_none()).then_some(Format::Document);
-    let documents = Reader { plain, ..Reader::new(hints.clone(), false) }.read(vec![Source::Path(path.into())]);
-    let item = |document: documents::Document| {
-        let (origin, label) = (document.origin.to_string(), document.label);
-        match document.content {
-            Ok(documents::Content::Text(text)) if label.is_some() == (subject == Subject::Texts) => {
-                Ok(Item { origin, content: Content::Text(text), label })
-            }
-            Ok(_) => Err(format!("{origin}: it has no label; give a CSV or JSON Lines file")),
-            Err(error) => Err(format!("{origin}: {error:#}")),
+fn images<'a>(members: impl Iterator<Item = &'a Member>) -> Items {
+    let mut found = Items::default();
+    for Member { path, class, .. } in members {
+        let origin = path.display().to_string();
+        match class {
+            Some(_) => found.items.push(Item { origin, content: Content::Image(path.clone()), label: class.clone() }),
+            None => found.problems.push(format!("{origin}: it has no label; {IMAGE_LAYOUT}")),
         }
-    };
-    documents.map(item).collect()
+    }
+    found
 }
 
 /// Names the `problems`, and fails unless it `skips` them.

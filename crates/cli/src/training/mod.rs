@@ -1,4 +1,6 @@
 //! What `schwann train` reads and tells.
 
-pub mod data;
+mod data;
+pub mod examples;
 pub mod log;
+mod splits;

@@ -46,6 +46,9 @@ fn a_table_gives_the_same_however_it_was_saved() {
         ("a.csv", format!("Reviews,,\nExported:,today,\n\n{CLEAN}").into(), "--column text"),
         ("a.csv", CLEAN.replace("id,text,stars\n", "").into(), "--no-header"),
         ("a.csv", CLEAN.replace("id,text,stars\n", "").into(), "--no-header --column 2"),
+        ("a.csv", CLEAN.replace("\n3,", "\nid,text,stars\n3,").into(), ""),
+        ("a.csv", format!("Text\n\n{CLEAN}").into(), ""),
+        ("a.csv", format!("Reviews\n\ntext\n{}", TEXTS.join("\n")).into(), ""),
         ("a.csv", semicolons.into(), ""),
         ("a.csv", semicolons.replace("text", "Meinung").into(), ""),
         ("a.csv", format!("sep=;\n{semicolons}").into(), ""),
@@ -66,6 +69,43 @@ fn a_table_gives_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn a_title_above_the_header_is_passed_over() {
+    let titles = [
+        "Reviews\n",
+        "Reviews of March\n\n",
+        "Reviews,,\n,,\n",
+        "Reviews, all shops, March 2026\n",
+        "\"Reviews, March\",,\nExported:,today,\n\n",
+        "# From the shop\n# 3 rows\n",
+    ];
+    let tables = [CLEAN.into(), CLEAN.replace("text", "body"), "id;body\n1;Fine, really\n".into()];
+    let shell = shell();
+    fs::create_dir(shell.path("tables")).unwrap();
+    let mut expected = Vec::new();
+    for (place, title) in titles.iter().enumerate() {
+        for (kind, table) in tables.iter().enumerate() {
+            let title = if table.starts_with("id;") {
+                title.replace(",,", ";").replace(",today,", ";today")
+            } else {
+                title.to_string()
+            };
+            shell.write(&format!("tables/{place}-{kind}.csv"), title + table);
+            expected.extend(TEXTS.into_iter().take(table.lines().count() - 1));
+        }
+    }
+    let run = Run::of(&mut shell.command(&format!("embed {EMBEDDER} tables --json"))).succeeded();
+    assert_eq!(run.field("text"), expected);
+    assert_eq!(run.origins()[0], "tables/0-0.csv:3");
+}
+
+#[test]
+fn a_first_row_is_not_taken_for_the_header() {
+    for table in ["product,review\n\nkettle,too loud\ncafe,so so\n", ",review\na,too loud\nb,so so\n"] {
+        assert_eq!(embed("a.csv", table, "").succeeded().field("text"), ["too loud", "so so"]);
+    }
+}
+
+#[test]
 fn a_file_that_cannot_be_read_gets_its_cause() {
     let cases: [(&str, Vec<u8>, &str, &str); _] = [
         ("a.csv", utf16(CLEAN, u16::to_le_bytes), "", "--encoding utf-16le"),
@@ -82,8 +122,10 @@ fn a_file_that_cannot_be_read_gets_its_cause() {
         ("a.csv", b"product,review\nkettle,\n".into(), "", "one of `product`, `review`"),
         ("a.csv", b"text,text\na,b\n".into(), "", "2 columns are named `text`"),
         ("a.csv", CLEAN.replace("id,text,stars\n", "").into(), "", "--no-header"),
-        ("a.csv", format!("Reviews\n{CLEAN}").into(), "", "header is on line 2"),
-        ("a.csv", format!("Reviews\n{}", CLEAN.replace("text", "body")).into(), "", "line 1 does not look like"),
+        ("a.csv", b"kind,body\ntext,a cat\n".into(), "", "header is on line 2"),
+        ("a.csv", b"kind,body\n\ntext,a cat\n".into(), "", "header is on line 3"),
+        ("a.csv", b"review\nFine, really\nGood, too\n".into(), "", "line 1 does not look like"),
+        ("a.csv", b"Reviews\n\nbody\na cat\n".into(), "", "may be the header or a title"),
         ("a.json", b"[{\"text\": \"a\"}]".into(), "", "JSON array"),
         ("a.json", b"{\n\"text\": \"a\"\n}".into(), "", "spread over lines"),
         ("a.jsonl", br#"{"q": "a cat", "a": "the mat"}"#.into(), "", "not clear which"),
@@ -146,7 +188,8 @@ fn a_mistyped_path_is_not_a_text() {
     }
     let sentences = ["It is fine.", "this and/or that", "see example.com", &"long ".repeat(2000)];
     let run = embed(&sentences).succeeded();
-    assert_eq!((run.origins().len(), run.stderr.as_str()), (4, ""));
+    assert_eq!(run.origins().len(), 4);
+    assert!(run.stderr.starts_with("warning: truncated 1 of 4") && run.stderr.lines().count() == 1, "{}", run.stderr);
     assert!(embed(&["docs"]).succeeded().stderr.contains("no file or folder is named `docs`"));
     assert_eq!(embed(&["--text", "my docs", "a.csv", "-"]).succeeded().field("text"), ["my docs", "a.csv", "-"]);
 }

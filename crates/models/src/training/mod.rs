@@ -103,11 +103,15 @@ impl Trainee {
         })
     }
 
+    /// The label of each logit, as its config names them.
+    pub fn labels(&self) -> Result<Vec<String>> {
+        let by_id = self.config.object("id2label")?;
+        Ok((0..by_id.fields().len()).filter_map(|id| Some(by_id.value(&id.to_string())?.as_str()?.into())).collect())
+    }
+
     /// Makes it a classifier for `labels`, and gives the label of each logit. It keeps its head if that has just these.
     pub fn classify(&mut self, labels: &[String]) -> Result<Vec<String>> {
-        let by_id = self.config.object("id2label")?;
-        let own: Vec<String> =
-            (0..by_id.fields().len()).filter_map(|id| Some(by_id.value(&id.to_string())?.as_str()?.into())).collect();
+        let own = self.labels()?;
         let are_same = own.len() == labels.len() && own.iter().collect::<BTreeSet<_>>() == labels.iter().collect();
         self.replaces_head = !(are_same && encoders::is_classifier(&self.config)?);
         let labels = if self.replaces_head { labels.to_vec() } else { own };

@@ -1,0 +1,145 @@
+//! Tells the splits of a data set from its classes, by the names of its folders.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Split {
+    Train,
+    Validation,
+    Test,
+    /// What lies beside a `train` split, such as a README.
+    Other,
+}
+
+/// A file of a data set.
+pub struct Member {
+    pub path: PathBuf,
+    /// None if the data set does not say.
+    pub split: Option<Split>,
+    /// The first folder above it that is no split.
+    pub class: Option<String>,
+}
+
+/// Where each of `files`, which are below `root`, belongs. With `has_classes`, a folder may be a class that is called `train`.
+pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec<Member>> {
+    let folders_above = |file: &PathBuf| -> Vec<String> {
+        let folder = file.strip_prefix(root).ok().and_then(Path::parent);
+        folder.into_iter().flatten().map(|name| name.to_string_lossy().into()).collect()
+    };
+    let folders: Vec<Vec<String>> = files.iter().map(folders_above).collect();
+    let (depth, splits) = match level_of_splits(&folders) {
+        Some(found) => found,
+        None if has_classes => (0, among_classes(root, &folders)?),
+        None => (0, among_texts(&files, &folders)),
+    };
+    let has_train = splits.contains(&Some(Split::Train));
+    let mut members = Vec::new();
+    for ((path, folders), split) in files.into_iter().zip(folders).zip(splits) {
+        let class = folders.into_iter().nth(usize::from(split.is_some() && depth == 0));
+        members.push(Member { path, split: split.or(has_train.then_some(Split::Other)), class });
+    }
+    Ok(members)
+}
+
+/// The depth at which every folder is a split, as in `train/cat` or `cat/train`, and the split of each file.
+fn level_of_splits(folders: &[Vec<String>]) -> Option<(usize, Vec<Option<Split>>)> {
+    (0..folders.iter().map(Vec::len).min()?).find_map(|depth| {
+        let splits: Vec<_> = folders.iter().map(|names| split_named(&names[depth])).collect();
+        (!splits.contains(&None) && splits.contains(&Some(Split::Train))).then_some((depth, splits))
+    })
+}
+
+/// A class holds its images, and a split holds folders of them.
+fn among_classes(root: &Path, folders: &[Vec<String>]) -> Result<Vec<Option<Split>>> {
+    // For each top folder, by how many its nested images outnumber its own.
+    let mut nesting = BTreeMap::<&str, isize>::new();
+    for names in folders.iter().filter(|names| !names.is_empty()) {
+        *nesting.entry(&names[0]).or_default() += if names.len() > 1 { 1 } else { -1 };
+    }
+    let train = nesting.keys().find(|name| nesting[*name] > 0 && split_named(name) == Some(Split::Train));
+    if let Some(train) = train {
+        ensure!(
+            nesting.len() == 1 || nesting.keys().any(|name| name != train && split_named(name).is_some()),
+            "`{}` may be a split or a class; give it as `--data` if it is a split, or else move its images out of its folders",
+            root.join(train).display()
+        );
+    }
+    let split = |names: &Vec<String>| {
+        let top = names.first()?;
+        split_named(top).filter(|_| train.is_some() || nesting[&**top] > 0)
+    };
+    Ok(folders.iter().map(split).collect())
+}
+
+/// A file such as `test.csv` is a split too, if there is one for training.
+fn among_texts(files: &[PathBuf], folders: &[Vec<String>]) -> Vec<Option<Split>> {
+    let by_folder = |names: &Vec<String>| split_named(names.first()?);
+    let by_either = |(file, names): (&PathBuf, &Vec<String>)| {
+        if names.is_empty() && !crate::documents::is_prose(file) {
+            split_named(&file.file_stem()?.to_string_lossy())
+        } else {
+            by_folder(names)
+        }
+    };
+    let splits: Vec<_> = files.iter().zip(folders).map(by_either).collect();
+    if splits.contains(&Some(Split::Train)) { splits } else { folders.iter().map(by_folder).collect() }
+}
+
+/// Also for names such as `Train`, `val2017` and `test_set`.
+fn split_named(name: &str) -> Option<Split> {
+    let name = name.to_lowercase();
+    let words = name.split(|c: char| !c.is_alphabetic());
+    let mut words = words.filter(|word| !["", "set", "data", "images", "split", "of"].contains(word));
+    match (words.next()?, words.next()) {
+        ("train" | "training", None) => Some(Split::Train),
+        ("val" | "valid" | "validation" | "dev" | "eval", None) => Some(Split::Validation),
+        ("test" | "testing", None) => Some(Split::Test),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The split and the class of each file, with `-` for none.
+    fn assigned(files: &str, has_classes: bool) -> Result<String> {
+        let files = files.split(' ').map(|file| Path::new("d").join(file)).collect();
+        let described = |member: Member| {
+            let split = member.split.map_or("-".into(), |split| format!("{split:?}"));
+            if has_classes { format!("{split}:{}", member.class.unwrap_or("-".into())) } else { split }
+        };
+        Ok(assign(Path::new("d"), files, has_classes)?.into_iter().map(described).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn splits_are_told_from_classes() {
+        for (files, expected) in [
+            ("Train/cat/1 val2017/cat/x/2 test_set/3", "Train:cat Validation:cat Test:-"),
+            ("train/train/1 train/test/2", "Train:train Train:test"),
+            ("cat/train/1 cat/valid/2 dog/test/3", "Train:cat Validation:cat Test:dog"),
+            ("train/cat/1 test/2 extra/3 4", "Train:cat Test:- Other:extra Other:-"),
+            ("cat/1 dog/2 dev/cat/3 test/dog/4", "-:cat -:dog Validation:cat Test:dog"),
+            ("bus/1 train/2 train_station/x/3", "-:bus -:train -:train_station"),
+            ("invalid/1 valid/2", "-:invalid -:valid"),
+        ] {
+            assert_eq!(assigned(files, true).unwrap(), expected);
+        }
+        assert!(assigned("car/old/1 train/old/2", true).unwrap_err().to_string().contains("a split or a class"));
+    }
+
+    #[test]
+    fn texts_are_split_by_folder_or_by_file() {
+        for (files, expected) in [
+            ("train/a.txt dev/b.txt test/c.txt README.md", "Train Validation Test Other"),
+            ("train.csv validation.jsonl test.csv", "Train Validation Test"),
+            ("a.txt test.txt test/b.txt", "- - Test"),
+            ("install.md train.md test.md", "- - -"),
+        ] {
+            assert_eq!(assigned(files, false).unwrap(), expected);
+        }
+    }
+}
