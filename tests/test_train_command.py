@@ -247,6 +247,8 @@ def test_chat_data_is_refused_unless_a_column_is_named():
         "e.csv": ("chosen,rejected\na fine cat,no", "`chosen` and `rejected`"),
         "f.txt": (json.dumps({"conversations": turns}), "`conversations`"),
         "g.jsonl": ('{"text": "a cat"}\n' * 30 + json.dumps({"text": "a", "messages": turns}), "`messages`"),
+        "h.jsonl": (json.dumps({"id": "first", "body": {"messages": turns}}), "turns in `body`"),
+        "i.jsonl": (json.dumps({"dialog": ["a cat", "a dog"]} | rest), "turns in `dialog`"),
     }
     Path("set").mkdir()
     for name, (contents, _) in files.items():

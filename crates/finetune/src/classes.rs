@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use unicode_normalization::UnicodeNormalization;
+
 use crate::{Error, ensure};
 
 /// What databases, spreadsheets and statistics programs write for a missing value, in lower case.
@@ -10,7 +12,7 @@ const MISSING: [&str; 24] = [
     "",
     "na",
     "n/a",
-    "n.a.",
+    "n.a",
     "<na>",
     "#na",
     "#n/a",
@@ -91,7 +93,7 @@ impl Classes {
             };
             names.push(best.expect("a key has a spelling").0.to_string());
         }
-        names.sort();
+        names.sort_by_cached_key(|name| name.to_lowercase());
         if spellings.keys().all(|key| number(key).is_some()) {
             let value = |name: &String| key(name).parse().unwrap_or(f64::NAN);
             names.sort_by(|a, b| value(a).total_cmp(&value(b)));
@@ -118,10 +120,11 @@ fn may_be_missing(key: &str) -> bool {
 
 /// What all spellings of a label share.
 fn key(label: &str) -> String {
-    let visible = label.replace(['\u{200b}', '\u{feff}'], "");
+    let visible: String = label.nfkc().filter(|c| !matches!(c, '\u{200b}' | '\u{feff}')).collect();
     // By way of upper case, so that `ß` meets `SS`.
     let text = visible.split_whitespace().collect::<Vec<_>>().join(" ").to_uppercase().to_lowercase();
-    number(&text).unwrap_or(text)
+    let without_period = text.strip_suffix('.').filter(|rest| rest.ends_with(char::is_alphabetic));
+    number(&text).unwrap_or_else(|| without_period.unwrap_or(&text).into())
 }
 
 /// A decimal number as its significant digits and a power of ten, such as `15e-1`. A float would confuse long ids.
@@ -157,7 +160,8 @@ mod tests {
     #[test]
     fn spellings_of_a_label_are_one_class() {
         assert_eq!(names("1.0|01|+1|1e0|1|10E-1|1,0|1.|10|1e1|-0.0|0|2.50|2.5|-1|\u{2212}1", "", ""), "-1|0|1|2.5|10");
-        assert_eq!(names("very  good|Very good|very\u{a0}good|Very good |BAD|bad|bad", "", ""), "Very good|bad");
+        assert_eq!(names("very  good|Very good|very\u{a0}good|Very good |BAD|bad|bad", "", ""), "bad|Very good");
+        assert_eq!(names("café|cafe\u{301}|café|Café.|ｃａｆé|cafe", "", ""), "cafe|café");
         assert_eq!(names("9007199254740992|9007199254740993", "", ""), "9007199254740992|9007199254740993");
         assert_eq!(names("1|1,000|1,2|e|1e|inf", "", ""), "1|1,000|1,2|1e|e|inf");
         assert_eq!(names("positive|negative", "", "POSITIVE|NEGATIVE"), "POSITIVE|NEGATIVE");

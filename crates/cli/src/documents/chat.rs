@@ -6,6 +6,8 @@ use serde_json::{Map, Value};
 use super::column;
 
 const CONVERSATIONS: [&str; 2] = ["messages", "conversations"];
+/// These hold chat data only if they are lists.
+const DIALOGUES: [&str; 6] = ["conversation", "dialog", "dialogue", "chat", "turns", "utterances"];
 const PROMPTS: [&str; 9] =
     ["prompt", "instruction", "question", "query", "problem", "input", "inputs", "human", "user"];
 const ANSWERS: [&str; 10] = [
@@ -24,9 +26,10 @@ const OTHER_PAIRS: [[&str; 2]; 2] = [["chosen", "rejected"], ["role", "content"]
 
 /// Fails if columns of these `names` hold chat data.
 pub fn refuse_columns(names: &[impl AsRef<str>]) -> Result<()> {
+    let plain_names: Vec<String> = names.iter().map(|name| column::plain(name.as_ref())).collect();
     let find = |wanted: &[&str]| {
-        let is_named = |name: &&str, wanted: &str| column::plain(name) == wanted;
-        wanted.iter().find_map(|wanted| names.iter().map(AsRef::as_ref).find(|name| is_named(name, wanted)))
+        let index = wanted.iter().find_map(|wanted| plain_names.iter().position(|name| name == wanted))?;
+        Some(names[index].as_ref())
     };
     if let Some(name) = find(&CONVERSATIONS) {
         return refuse(&format!("`{name}`"));
@@ -38,13 +41,26 @@ pub fn refuse_columns(names: &[impl AsRef<str>]) -> Result<()> {
     }
 }
 
-/// Fails if `object` holds chat data. A list of turns counts under any name.
+/// Fails if `object` holds chat data. A list of turns counts under any name, and at any depth.
 pub fn refuse_object(object: &Map<String, Value>) -> Result<()> {
     refuse_columns(&object.keys().collect::<Vec<_>>())?;
-    let is_turn = |turn: &Value| ["role", "from", "speaker"].iter().any(|key| turn[key].is_string());
-    match object.iter().find(|(_, value)| is_turn(&value[0])) {
+    match object.iter().find(|(name, value)| holds_turns(name, value)) {
         Some((name, _)) => refuse(&format!("turns in `{}`", crate::table::excerpt(name))),
         None => Ok(()),
+    }
+}
+
+fn holds_turns(name: &str, value: &Value) -> bool {
+    match (value, &value[0]) {
+        (Value::Object(fields), _) => fields.iter().any(|(name, value)| holds_turns(name, value)),
+        (_, Value::Object(turn)) => {
+            let has_any = |keys: [&str; 3]| keys.iter().any(|key| turn.contains_key(*key));
+            has_any(["role", "from", "speaker"]) && has_any(["content", "value", "text"])
+                || DIALOGUES.contains(&&*column::plain(name))
+                || refuse_columns(&turn.keys().collect::<Vec<_>>()).is_err()
+        }
+        (_, Value::Null) => false,
+        _ => DIALOGUES.contains(&&*column::plain(name)),
     }
 }
 
