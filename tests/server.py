@@ -70,6 +70,11 @@ class Server:
         found = re.search(f"^schwann_{name}{{{re.escape(wanted)}}} (.+)$", self.ask("/metrics")[1], re.MULTILINE)
         return float(found[1]) if found else 0
 
+    def memory(self, field):
+        """A field of the process's status, such as `VmHWM`, in bytes."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+)", status)[1]) << 10
+
     def wait_for_requests(self, count, model="endless"):
         wait_until(lambda: self.metric("requests_in_progress", model=model) == count)
 

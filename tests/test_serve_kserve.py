@@ -172,6 +172,13 @@ def test_seven_rows_for_a_model_of_exactly_four(server):
     assert server.triton().get_model_metadata("rows4")["inputs"][0]["shape"] == [-1, -1]
 
 
+@pytest.mark.parametrize(("model", "axis"), [("rows", 1), ("rows4", 1), ("columns", 0)])
+def test_many_rows_take_turns_if_they_stay_apart(server, model, axis):
+    x, runs = random(1001, 5), server.metric("batch_requests_count", model=model)
+    np.testing.assert_allclose(infer(server, model, x).as_numpy("y"), x - x.mean(axis, keepdims=True), atol=1e-6)
+    assert (server.metric("batch_requests_count", model=model) > runs + 1) == (axis == 1)
+
+
 def test_rows_that_affect_each_other_are_never_padded_or_cut(server):
     for rows in [3, 7]:
         with pytest.raises(triton.InferenceServerException, match="needs 4, and its rows might affect each other"):

@@ -1,17 +1,19 @@
 """Keys, limits, timeouts, clients that leave, and stopping."""
 
+import http.client
 import json
 import os
 import signal
 import socket
-from contextlib import closing
+import subprocess
+from contextlib import ExitStack, closing
 
 import openai
 import pytest
 
 import chat_model
-from commands import execute
-from server import ENDLESS, HELLO, HOST, Server, endless_model, events, outcome, wait_until
+from commands import SCHWANN, execute
+from server import ENDLESS, HELLO, HOST, PATIENCE, Server, endless_model, events, outcome, wait_until
 
 SHORT = ENDLESS | {"max_tokens": 2}
 PATH = "/v1/completions"
@@ -46,11 +48,44 @@ def test_all_but_health_needs_the_key(arguments, environment):
         (["missing.onnx"], 1, "missing.onnx"),
         (["a=one.onnx", "a=two.onnx"], 2, "NAME=MODEL"),
         ([chat_model.FOLDER, "--api-key", ""], 2, "API key"),
+        ([chat_model.FOLDER, "--allow-origin", "chat.example"], 2, "SCHEME://HOST"),
+        ([chat_model.FOLDER, "--allow-host", "api.example:80"], 2, "without a scheme or a port"),
     ],
 )
 def test_a_server_that_cannot_start_says_why(arguments, code, cause):
     result = execute("serve", *arguments, "--port", 0)
     assert result.returncode == code and cause in result.stderr
+
+
+def test_other_sites_cannot_use_a_server_without_a_key():
+    def statuses(server, name, values, **others):
+        return {server.ask("/v1/models", None, {name: value} | others)[0] for value in values}
+
+    hosts = ["page.example", "page.example:80", "localhost.page.example", "127.0.0.1.page.example", "192.0.2.1", ""]
+    origins = ["null", "https://chat.example:444", "http://chat.example", *(f"http://{host}" for host in hosts)]
+    local = ["localhost", "LOCALHOST:1", "app.localhost:3000", "127.0.0.2", "[::1]:8000"]
+    with Server(endless_model(), "--allow-origin", "https://chat.example/", "--allow-host", "api.example") as server:
+        assert statuses(server, "Host", hosts) == statuses(server, "Origin", origins) == {403}
+        assert statuses(server, "Host", [*local, "api.example:443"]) == {200}
+        assert statuses(server, "Origin", ["https://chat.example", *(f"http://{host}" for host in local)]) == {200}
+        status, body = server.ask(PATH, SHORT, {"Origin": "https://page.example", "Content-Type": "text/plain"})
+        assert status == 403 and "--allow-origin" in body["error"]["message"] and tokens_written(server) == 0
+    with Server(chat_model.FOLDER, "--api-key", "key") as server:
+        assert statuses(server, "Host", hosts, Origin="https://page.example", Authorization="Bearer key") == {200}
+
+
+def test_other_sites_cannot_read_the_monitor():
+    command = [*SCHWANN, "monitor", "--port", "0", "--allow-host", "api.example"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as monitor:
+        try:
+            address, statuses = monitor.stdout.readline().split("/")[2], []
+            for headers in [{}, {"Host": "api.example"}, {"Host": "page.example"}, {"Origin": "http://page.example"}]:
+                connection = http.client.HTTPConnection(address, timeout=PATIENCE)
+                connection.request("GET", "/metrics", headers=headers)
+                statuses.append(outcome(connection)[0])
+        finally:
+            monitor.kill()
+    assert statuses == [200, 200, 403, 403]
 
 
 def test_it_is_alive_before_it_is_ready(monkeypatch, tmp_path):
@@ -71,6 +106,22 @@ def test_large_bodies_get_413():
         assert caught.value.status_code == 413
         assert server.ask("/v2/models/endless/infer", (b" " * 100_000 for _ in range(11)))[0] == 413
         assert server.ask(PATH, json.dumps(SHORT).ljust(2**20))[0] == 200
+
+
+def test_large_bodies_that_stall_leave_room_for_small_ones():
+    with Server(endless_model(), "--max-body", "4MiB") as server, ExitStack() as stalled:
+        for _ in range(17):
+            stalled.enter_context(closing(server.begin(PATH, b" " * (2**22 - 1), {"Content-Length": 2**22})))
+        wait_until(lambda: server.ask(PATH, json.dumps(SHORT).ljust(2**22))[0] == 429)
+        assert server.ask(PATH, SHORT)[0] == 200
+
+
+@pytest.mark.parametrize("large", [{"n": 128}, {"prompt": ["the"] * 128}, {"prompt": [5] * 400_000}])
+def test_a_small_request_is_answered_while_a_large_one_runs(large):
+    with Server(endless_model(), "--cache-tokens", 400_016) as server, closing(server.begin(PATH, ENDLESS | large)):
+        wait_until(lambda: server.metric("input_tokens_total", model="endless") > 0)
+        assert server.ask(PATH, SHORT | {"prompt": [6] * 40})[0] == 200
+        assert server.metric("requests_in_progress", model="endless") == 1
 
 
 def test_a_full_queue_gets_429_until_a_client_leaves():
@@ -118,7 +169,7 @@ def test_a_late_answer_fails_even_in_the_middle_of_a_stream():
 def test_slow_clients_are_dropped_and_hold_nobody_up():
     with Server(endless_model(), "--client-timeout", 1) as server, server.socket() as head, server.socket() as body:
         head.sendall(b"POST /v1/completions HTTP/1.1\r\nHost")
-        body.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Length: 9\r\n\r\n{")
+        body.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         with closing(server.begin(PATH, ENDLESS | {"stream": True, "n": 16, "logprobs": 20})) as deaf:
             deaf.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             wait_until(lambda: tokens_written(server) > 0)

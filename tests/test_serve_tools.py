@@ -16,7 +16,9 @@ TEMPLATE = """\
 {% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}
 {% for message in messages %}{{ message.content }}{% endfor %}
 {% if show is defined %}{{ raise_exception(messages | tojson) }}{% endif %}
-{% for message in messages %}{% for call in message.tool_calls %}{{ call.id }}{% endfor %}{% endfor %}"""
+{% for message in messages %}{% for call in message.tool_calls %}{{ call.id }}{% endfor %}{% endfor %}
+{% if think is defined %}<think>
+{% endif %}"""
 
 PET = {
     "$defs": {"Kind": {"enum": ["cat", "dog"]}},
@@ -28,11 +30,14 @@ TOOLS = [
     {"type": "function", "function": function} for function in [{"name": "rest"}, {"name": "feed", "parameters": PET}]
 ]
 FEED = '{"name": "feed", "arguments": {"kind": "cat"}}'
-SPECIAL = ["[TOOL_CALLS]", "[ARGS]"]
+SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]
+DRAFT = '<tool_call>{"name": "rest", "arguments": {}}</tool_call>'
 REPLIES = {
     "hermes": ["One moment.\n", "<tool_call>", FEED, "</tool_call>"],
     "llama": [FEED.replace("arguments", "parameters")],
     "mistral": ["One moment.", "[TOOL_CALLS]", "feed", "[ARGS]", '{"kind": "cat"}'],
+    "thinker": ["[THINK]", DRAFT, "[/THINK]", "<tool_call>", FEED],
+    "prompted": [DRAFT, "</think>", "<tool_call>", FEED],
     "talker": ["No ", "<tools> needed."],
 }
 FIRST_SPARE_TOKEN, END = 290, 1
@@ -89,6 +94,21 @@ def test_calls_are_found_whole_and_streamed(chats, model):
         [choice] = answer.choices
         assert (calls(choice), choice.finish_reason) == ([("feed", {"kind": "cat"})], "tool_calls")
         assert (choice.message.content or None) == (None if model == "llama" else "One moment.")
+
+
+@pytest.mark.parametrize(("model", "arguments"), [("thinker", {}), ("prompted", {"think": True})])
+def test_a_call_in_a_thought_is_text(chats, model, arguments):
+    request = {"model": model, "messages": HELLO, "tools": TOOLS, "extra_body": {"chat_template_kwargs": arguments}}
+    [choice] = chats.create(**request).choices
+    assert (choice.message.content, calls(choice)) == ("".join(REPLIES[model][:-2]), [("feed", {"kind": "cat"})])
+    [unfinished] = chats.create(**request, max_tokens=len(REPLIES[model]) - 3).choices
+    assert DRAFT in unfinished.message.content and calls(unfinished) == []
+
+
+def test_a_forced_call_is_no_thought(chats):
+    thinking = {"chat_template_kwargs": {"think": True}}
+    answer = chats.create(model="free", messages=HELLO, tools=TOOLS, tool_choice="required", extra_body=thinking)
+    assert len(calls(answer.choices[0])) == 1
 
 
 @pytest.mark.parametrize(("model", "settings"), [("talker", {}), ("hermes", {"tool_choice": "none"})])

@@ -1,5 +1,6 @@
 //! What the fuzz targets share. Any error is a right answer to damaged input; a panic or a signal is a finding.
 
+pub mod json;
 pub mod protobuf;
 pub mod text;
 

@@ -13,7 +13,7 @@ use crate::beams::BeamSearch;
 use crate::detokenizer::Detokenizer;
 use crate::draws::Draws;
 use crate::sampling::Penalties;
-use crate::scheduler::Scheduler;
+use crate::scheduler::{Scheduler, Submission};
 use crate::schema::{self, Constraint, SchemaCompiler};
 use crate::stop::StopFilter;
 use crate::strategy::Strategy;
@@ -89,7 +89,27 @@ impl Engine {
 
     /// Puts a prompt into the batch. Nothing is computed until some stream is read.
     pub fn stream(&self, prompt: Prompt, decoding: &Decoding) -> Result<Stream, Error> {
+        self.stream_batch([prompt], decoding)
+    }
+
+    /// Puts prompts into the batch as one request, which gets no larger share of a step than any other.
+    pub fn stream_batch(
+        &self,
+        prompts: impl IntoIterator<Item = Prompt>,
+        decoding: &Decoding,
+    ) -> Result<Stream, Error> {
         decoding.validate()?;
+        let constraint = self.constraint(decoding)?;
+        let prompts = prompts.into_iter().map(|prompt| self.submission(prompt, decoding, constraint.as_ref()));
+        Stream::submit(&self.scheduler, prompts.collect::<Result<_, _>>()?, decoding)
+    }
+
+    fn submission(
+        &self,
+        prompt: Prompt,
+        decoding: &Decoding,
+        constraint: Option<&Constraint>,
+    ) -> Result<Submission, Error> {
         let is_chat = matches!(prompt, Prompt::Chat(_) | Prompt::ChatJson(_));
         let tokens = self.tokenize_within(prompt, self.card.context_length)?;
         // The decoder of an encoder-decoder model has seen only its start token.
@@ -99,10 +119,9 @@ impl Engine {
         let transcript = self.transcript(if is_chat { &[] } else { preceding }, decoding)?;
         let strategy: Box<dyn Strategy> = match decoding.search_width() {
             Some(width) => Box::new(BeamSearch::new(width, decoding, penalties, transcript)),
-            None => Box::new(Draws::new(decoding, penalties, self.constraint(decoding)?.as_ref(), transcript)),
+            None => Box::new(Draws::new(decoding, penalties, constraint, transcript)),
         };
-        let request = self.scheduler.lock().submit(&tokens, strategy)?;
-        Ok(Stream::new(self.scheduler.clone(), request, tokens.len(), decoding.cancellation.clone()))
+        Ok(Submission { tokens, strategy })
     }
 
     fn tokenizer(&self, purpose: &'static str) -> Result<&Tokenizer, Error> {

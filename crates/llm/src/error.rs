@@ -65,6 +65,14 @@ pub enum Error {
     /// The prompt does not fit, or a step failed. All requests of a batch share a step's error.
     #[error(transparent)]
     Batch(#[from] BatchError),
+    /// A text is out of all proportion to the context.
+    #[error("the prompt has {bytes} bytes, but at most {limit} are tokenized for this model's context; shorten it")]
+    TooManyBytes {
+        /// Its length.
+        bytes: usize,
+        /// The most that it may have.
+        limit: usize,
+    },
     /// The caller gave up.
     #[error("the generation was cancelled")]
     Cancelled,

@@ -6,38 +6,62 @@ use std::sync::Arc;
 use parking_lot::FairMutex;
 
 use crate::decoding::Cancellation;
-use crate::scheduler::{Progress, RequestId, Scheduler};
-use crate::{Chunk, Completion, Error};
+use crate::scheduler::{Progress, RequestId, Scheduler, Submission};
+use crate::{Chunk, Completion, Decoding, Error};
 
-/// The chunks of a prompt's outputs. Waiting for one runs the model, for all other streams too. Dropping it cancels.
+/// The chunks of a request's outputs, which are numbered prompt by prompt. Waiting for one runs the model, for all other
+/// streams too. Dropping it cancels.
 pub struct Stream {
     scheduler: Arc<FairMutex<Scheduler>>,
     /// Absent once it has been removed.
     request: Option<RequestId>,
-    prompt_tokens: usize,
+    /// The length of each prompt.
+    prompt_tokens: Vec<usize>,
+    outputs_per_prompt: usize,
     cancellation: Option<Cancellation>,
     ready: VecDeque<Result<Chunk, Error>>,
 }
 
 impl Stream {
-    pub(crate) fn new(
-        scheduler: Arc<FairMutex<Scheduler>>,
-        request: RequestId,
-        prompt_tokens: usize,
-        cancellation: Option<Cancellation>,
-    ) -> Self {
-        Self { scheduler, request: Some(request), prompt_tokens, cancellation, ready: VecDeque::new() }
+    /// Puts `prompts` into the batch as one request, or fails if one of them does not fit.
+    pub(crate) fn submit(
+        scheduler: &Arc<FairMutex<Scheduler>>,
+        prompts: Vec<Submission>,
+        decoding: &Decoding,
+    ) -> Result<Self, Error> {
+        let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).collect();
+        let outputs_per_prompt = decoding.output_count();
+        let request = scheduler.lock().submit(prompts, outputs_per_prompt)?;
+        Ok(Self {
+            scheduler: scheduler.clone(),
+            request: Some(request),
+            prompt_tokens,
+            outputs_per_prompt,
+            cancellation: decoding.cancellation.clone(),
+            ready: VecDeque::new(),
+        })
     }
 
-    /// The length of the prompt.
+    /// The length of the prompt, or of all prompts together.
     pub fn prompt_tokens(&self) -> usize {
-        self.prompt_tokens
+        self.prompt_tokens.iter().sum()
     }
 
     /// Waits for all chunks and joins them.
     pub fn complete(self) -> Result<Completion, Error> {
-        let prompt_tokens = self.prompt_tokens;
+        let prompt_tokens = self.prompt_tokens();
         Ok(Completion::join(self.collect::<Result<_, _>>()?, prompt_tokens))
+    }
+
+    /// Waits for all chunks and joins those of each prompt.
+    pub fn complete_each(mut self) -> Result<Vec<Completion>, Error> {
+        let outputs = self.outputs_per_prompt;
+        let mut chunks = vec![Vec::new(); self.prompt_tokens.len()];
+        for chunk in &mut self {
+            let chunk = chunk?;
+            chunks[chunk.output / outputs].push(Chunk { output: chunk.output % outputs, ..chunk });
+        }
+        Ok(chunks.into_iter().zip(&self.prompt_tokens).map(|(own, &tokens)| Completion::join(own, tokens)).collect())
     }
 
     fn close(&mut self) {
@@ -54,16 +78,15 @@ impl Iterator for Stream {
         while self.ready.is_empty() {
             let request = self.request?;
             // Asked without the lock, since the answer may need one of the caller's.
-            let Progress { chunks, end } = match &self.cancellation {
-                Some(Cancellation(is_cancelled)) if is_cancelled() => {
-                    Progress { chunks: VecDeque::new(), end: Some(Err(Error::Cancelled)) }
-                }
-                _ => self.scheduler.lock().poll(request),
-            };
+            if self.cancellation.as_ref().is_some_and(|Cancellation(is_cancelled)| is_cancelled()) {
+                self.close();
+                return Some(Err(Error::Cancelled));
+            }
+            let Progress { chunks, end } = self.scheduler.lock().poll(request);
             self.ready.extend(chunks.into_iter().map(Ok));
             if let Some(outcome) = end {
                 self.ready.extend(outcome.err().map(Err));
-                self.close();
+                self.request = None;
             }
         }
         self.ready.pop_front()

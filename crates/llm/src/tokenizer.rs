@@ -45,15 +45,23 @@ impl Tokenizer {
     /// Fails if the beginning of `text` already has far more than `limit` tokens. Tokenizing takes a hundred times the
     /// memory of a text, so a huge one is not read to its end only to be refused.
     fn refuse_hopeless(&self, text: &str, limit: usize) -> Result<(), Error> {
-        const GENEROUS_TOKEN_BYTES: usize = 16;
-        let mut length = limit.saturating_mul(GENEROUS_TOKEN_BYTES).max(1 << 16);
-        while length < text.len() {
-            let tokens =
-                self.inner.encode_fast(&text[..text.floor_char_boundary(length)], false).map_err(damaged)?.len();
-            if tokens / 2 > limit {
+        const PIECE_BYTES: usize = 64 << 10;
+        /// Eight times what a token of English has. Some tokenizers drop any number of blanks.
+        const MAX_BYTES_PER_TOKEN: usize = 32;
+        let max_bytes = limit.saturating_mul(MAX_BYTES_PER_TOKEN).max(PIECE_BYTES);
+        let mut tokens = 0;
+        let mut start = 0;
+        while text.len() - start > PIECE_BYTES.max(limit) && start < max_bytes {
+            let end = text.floor_char_boundary(start + PIECE_BYTES);
+            tokens += self.inner.encode_fast(&text[start..end], false).map_err(damaged)?.len();
+            // Each cut may add a few tokens.
+            if tokens - tokens / 8 > limit {
                 return Err(Error::FarBeyondContext { tokens, limit });
             }
-            length *= 2;
+            start = end;
+        }
+        if text.len() > max_bytes {
+            return Err(Error::TooManyBytes { bytes: text.len(), limit: max_bytes });
         }
         Ok(())
     }

@@ -151,3 +151,139 @@ fn impossible_prompts_are_refused() {
     assert_eq!(batcher.add(&[0; 701]), Err(BatchError::BeyondContext { tokens: 701, limit: CONTEXT }));
     assert_eq!(batcher.add(&[0; 80]), Err(BatchError::BeyondCache { tokens: 80, limit: 64 }));
 }
+
+/// Continues every sequence that has room, and counts the tokens that each gets.
+struct Load {
+    batcher: Batcher,
+    tokens: BTreeMap<SequenceId, usize>,
+}
+
+impl Load {
+    fn new(cache_tokens: usize, shares_prefixes: bool) -> Self {
+        Self { batcher: batcher(cache_tokens, shares_prefixes, None).0, tokens: BTreeMap::new() }
+    }
+
+    fn run(&mut self, steps: usize) {
+        for _ in 0..steps {
+            for (id, _) in self.batcher.step().unwrap() {
+                *self.tokens.entry(id).or_default() += 1;
+                if self.batcher.room(id) > 0 {
+                    self.batcher.push(id, 1);
+                }
+            }
+        }
+    }
+
+    /// The steps that a new request takes for `count` tokens.
+    fn steps_for(&mut self, prompt: &[u32], count: usize) -> usize {
+        let id = self.batcher.add(prompt).unwrap();
+        let steps = (1..1000).find(|_| {
+            self.run(1);
+            self.tokens.get(&id) == Some(&count)
+        });
+        self.batcher.remove(id);
+        steps.expect("it starves")
+    }
+}
+
+#[test]
+fn a_small_request_gets_a_token_in_each_step_whatever_one_other_asks_for() {
+    let others: [(usize, &[&[u32]]); 5] = [
+        (100_000, &[&[0; 2][..]; 128]),
+        (100_000, &[&[0; 2][..]; 1000]),
+        (100_000, &[&[0; 600][..]; 128]),
+        // These fill the cache.
+        (2048, &[&[0; 10][..]; 128]),
+        (CONTEXT, &[&[0; CONTEXT - 10][..]]),
+    ];
+    for (cache_tokens, prompts) in others {
+        for head_start in [0, 1, 5] {
+            let mut load = Load::new(cache_tokens, false);
+            load.batcher.add_request(prompts).unwrap();
+            load.run(head_start);
+            assert_eq!(load.steps_for(&[2; 20], 8), 8, "{} prompts in {cache_tokens}", prompts.len());
+        }
+    }
+}
+
+#[test]
+fn forks_share_the_turns_of_their_request() {
+    let mut load = Load::new(100_000, true);
+    for _ in 0..2 {
+        let id = load.batcher.add(&[0; 5]).unwrap();
+        load.run(1);
+        for _ in 1..128 {
+            load.batcher.fork(id);
+        }
+    }
+    assert_eq!(load.steps_for(&[2; 20], 8), 8);
+}
+
+#[test]
+fn more_requests_than_a_step_holds_take_turns() {
+    let mut load = Load::new(100_000, true);
+    for length in [2, 600] {
+        for _ in 0..200 {
+            load.batcher.add(&vec![0; length]).unwrap();
+        }
+        load.run(4);
+        assert!(load.steps_for(&[2; 20], 1) == 1 && load.steps_for(&[2; 20], 5) <= 20);
+    }
+    assert!(load.tokens.values().take(200).all(|&count| count >= 4));
+}
+
+#[test]
+fn a_request_of_many_sequences_makes_room_for_another_large_one() {
+    let mut load = Load::new(800, true);
+    load.batcher.add_request(&[&[0; 10][..]; 128]).unwrap();
+    load.run(3);
+    assert!(load.steps_for(&[2; 600], 4) <= 8);
+}
+
+#[test]
+fn a_stream_of_small_requests_does_not_starve_one_that_needs_the_whole_cache() {
+    for shares_prefixes in [false, true] {
+        let mut load = Load::new(CONTEXT, shares_prefixes);
+        let large = load.batcher.add(&[0; CONTEXT - 10]).unwrap();
+        for _ in 0..40 {
+            assert!(load.steps_for(&[2; 20], 3) < 20);
+            load.run(1);
+        }
+        assert_eq!(load.tokens[&large], 11);
+    }
+}
+
+#[test]
+fn a_stream_of_short_prompts_leaves_a_long_one_its_turns() {
+    let mut load = Load::new(100_000, false);
+    let long = load.batcher.add(&[0; 600]).unwrap();
+    for _ in 0..16 {
+        load.batcher.add_request(&[&[2; 100][..]; 2]).unwrap();
+        load.run(1);
+    }
+    assert!(load.tokens.contains_key(&long));
+}
+
+#[test]
+fn requests_that_come_together_prefill_their_common_prefix_once() {
+    let (mut batcher, read) = batcher(100_000, true, None);
+    for own in 1..=8 {
+        batcher.add(&[vec![0; 640], vec![1; own]].concat()).unwrap();
+    }
+    let mut finished = 0;
+    while finished < 8 {
+        finished += batcher.step().unwrap().len();
+    }
+    assert!(read.load(Relaxed) < 640 + 8 * 140, "{read:?}");
+}
+
+#[test]
+fn a_request_can_be_held_to_fewer_decodes() {
+    let (mut batcher, _) = batcher(4000, true, None);
+    let ids = batcher.add_request(&[&[0][..]; 9]).unwrap();
+    batcher.limit_decodes(ids[0], 2);
+    for (id, _) in batcher.step().unwrap() {
+        batcher.push(id, 0);
+    }
+    assert_eq!(batcher.step().unwrap().len(), 2);
+}

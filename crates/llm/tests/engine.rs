@@ -127,3 +127,21 @@ fn nobody_waits_for_a_step_that_panicked() {
     assert!(catch_unwind(AssertUnwindSafe(|| culprit.complete())).is_err());
     assert!(matches!(bystander.complete(), Err(Error::Broken)));
 }
+
+#[test]
+fn the_prompts_of_a_batch_are_one_request() {
+    let (engine, steps) = engine();
+    let prompts = (1..=100).map(|length| vec![0; 1 + length % 2].into());
+    let batch = engine.stream_batch(prompts, &Decoding::new().max_tokens(9).outputs(2)).unwrap();
+    start(&engine, &[0; 7], Decoding::new().max_tokens(3)).complete().unwrap();
+    assert_eq!(steps.take().len(), 3);
+    let completions = batch.complete_each().unwrap();
+    assert_eq!(completions.len(), 100);
+    for (length, completion) in (1..).zip(completions) {
+        assert_eq!((completion.prompt_tokens, completion.token_ids.len()), (1 + length % 2, 9));
+        assert_eq!(completion.alternatives[0].token_ids.len(), 9);
+    }
+
+    assert!(engine.stream_batch([vec![0].into(), vec![9].into()], &Decoding::new()).is_err());
+    assert_is_idle(&engine, &steps);
+}

@@ -11,6 +11,10 @@ use crate::resample::{self, Taps};
 
 /// Above the largest photos of phones. A small file that claims more would only exhaust memory.
 pub const MAX_PIXELS: usize = 250_000_000;
+/// As in JPEG and GIF. Resizing takes memory and time by the length of a side, however few pixels a strip has.
+pub const MAX_SIDE: usize = 65_535;
+/// What a decoder may take besides the pixels, such as for a compressed colour profile.
+const MAX_METADATA_BYTES: u64 = 16 << 20;
 
 /// Rows of pixels from the top, with a byte each for red, green and blue.
 #[derive(Clone, Hash)]
@@ -30,24 +34,15 @@ impl Picture {
         Ok(Self { width, height, rgb })
     }
 
+    /// The pixels that [`decode`](Self::decode) would make of `file`, by its header.
+    pub fn pixels(file: &[u8]) -> Result<usize, Error> {
+        let (width, height) = decoder(file)?.dimensions();
+        Ok(width as usize * height as usize)
+    }
+
     /// Reads the contents of a file, and turns it upright as its EXIF data says. Alpha is dropped.
     pub fn decode(file: &[u8]) -> Result<Self, Error> {
-        /// Enough for the largest picture with alpha.
-        const MAX_BYTES: u64 = 4 * MAX_PIXELS as u64;
-        let format = image::guess_format(file).ok().filter(|format| format.reading_enabled());
-        let mut reader = ImageReader::with_format(Cursor::new(file), format.ok_or_else(|| unreadable(file))?);
-        // Its decoder would paint the rest grey.
-        if format == Some(ImageFormat::Jpeg) && !has_jpeg_end(file) {
-            return Err(Error::Damaged("the JPEG data has no end".into()));
-        }
-        let mut limits = Limits::no_limits();
-        limits.max_alloc = Some(MAX_BYTES);
-        reader.limits(limits);
-
-        let damaged = |error: ImageError| Error::Damaged(error.to_string().trim_end().into());
-        let mut decoder = reader.into_decoder().map_err(damaged)?;
-        let (width, height) = decoder.dimensions();
-        check_size(width as usize, height as usize)?;
+        let mut decoder = decoder(file)?;
         // A photo is still worth reading if its notes are not.
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let mut upright = DynamicImage::from(DynamicImage::from_decoder(decoder).map_err(damaged)?.into_rgb8());
@@ -79,8 +74,38 @@ impl Picture {
     }
 }
 
+/// One that has read a header with an allowed size.
+fn decoder(file: &[u8]) -> Result<impl ImageDecoder, Error> {
+    let format = image::guess_format(file).ok().filter(|format| format.reading_enabled());
+    let mut reader = ImageReader::with_format(Cursor::new(file), format.ok_or_else(|| unreadable(file))?);
+    // Its decoder would paint the rest grey.
+    if format == Some(ImageFormat::Jpeg) && !has_jpeg_end(file) {
+        return Err(Error::Damaged("the JPEG data has no end".into()));
+    }
+    // Metadata that is not compressed may fill the file.
+    let metadata = MAX_METADATA_BYTES + 2 * file.len() as u64;
+    reader.limits(at_most(metadata));
+    let mut decoder = reader.into_decoder().map_err(damaged)?;
+    let (width, height) = decoder.dimensions();
+    check_size(width as usize, height as usize)?;
+    // A GIF's frame has a size of its own.
+    decoder.set_limits(at_most(metadata + decoder.total_bytes())).map_err(damaged)?;
+    Ok(decoder)
+}
+
+fn at_most(bytes: u64) -> Limits {
+    let mut limits = Limits::no_limits();
+    limits.max_alloc = Some(bytes);
+    limits
+}
+
+fn damaged(error: ImageError) -> Error {
+    Error::Damaged(error.to_string().trim_end().into())
+}
+
 fn check_size(width: usize, height: usize) -> Result<(), Error> {
-    if (1..=MAX_PIXELS).contains(&width.saturating_mul(height)) { Ok(()) } else { Err(Error::Size { width, height }) }
+    let fits = width.max(height) <= MAX_SIDE && (1..=MAX_PIXELS).contains(&(width * height));
+    if fits { Ok(()) } else { Err(Error::Size { width, height }) }
 }
 
 /// Skips the segments before the pixels, since a thumbnail among them has an end of its own.

@@ -7,6 +7,7 @@ use schwann::{LLM, Model, Task};
 
 use crate::Failure;
 use crate::batching::Batched;
+use crate::budget::Budgets;
 use crate::metrics::{Metrics, ModelMetrics};
 
 /// A model to serve.
@@ -31,6 +32,8 @@ pub struct Served {
     names: Vec<String>,
     pub worker: Worker,
     pub metrics: ModelMetrics,
+    /// Shared by all models.
+    pub budgets: Arc<Budgets>,
     max_queue: usize,
 }
 
@@ -47,14 +50,14 @@ pub struct Ticket {
 }
 
 impl Catalog {
-    pub fn new(offers: Vec<Offer>, max_queue: usize, metrics: &Metrics) -> Self {
+    pub fn new(offers: Vec<Offer>, max_queue: usize, budgets: &Arc<Budgets>, metrics: &Metrics) -> Self {
         let served = offers.into_iter().map(|Offer { names, engine }| {
             let metrics = metrics.of_model(&names[0]);
             let worker = match engine {
                 Engine::Language(llm) => Worker::Language(llm),
-                Engine::Plain(model) => Worker::Batched(Batched::new(model.into(), &metrics).into()),
+                Engine::Plain(model) => Worker::Batched(Batched::new(model.into(), budgets.clone(), &metrics).into()),
             };
-            Arc::new(Served { names, worker, metrics, max_queue })
+            Arc::new(Served { names, worker, metrics, budgets: budgets.clone(), max_queue })
         });
         Self(served.collect())
     }

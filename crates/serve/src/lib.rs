@@ -4,10 +4,13 @@
 //! threads beside it. When a client leaves, the future of its request is dropped, and that stops the work.
 
 mod batching;
+mod budget;
 mod catalog;
 mod failure;
 mod heaps;
 mod http;
+mod in_process;
+mod json;
 mod kserve;
 mod metrics;
 mod openai;
@@ -20,19 +23,25 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 
+use budget::Budgets;
 use catalog::Catalog;
 pub use catalog::{Engine, Offer};
 use failure::Failure;
-pub use http::export;
 use http::{MAX_CONNECTIONS, Signals};
+pub use http::{Sites, export};
+pub use in_process::InProcess;
 use metrics::Metrics;
 
 /// Who may ask, for how much, and how long it may take.
 pub struct Settings {
     /// The bearer token that all requests but those for health must bring.
     pub api_key: Option<String>,
+    /// The web pages that may send requests, and the names that the server may be called by.
+    pub sites: Sites,
     /// The most bytes in the body of a request.
     pub max_body: usize,
+    /// The most pixels in an image, and in the large images that are being decoded at once.
+    pub max_pixels: u32,
     /// The most requests that one model has waiting or running.
     pub max_queue: usize,
     /// For a whole answer.
@@ -61,13 +70,13 @@ struct State {
 
 impl Server {
     /// Takes the port, and takes over SIGTERM and Ctrl-C for the rest of the process.
-    pub fn bind(host: &str, port: u16, settings: Settings) -> io::Result<Self> {
+    pub fn bind(host: &str, port: u16, mut settings: Settings) -> io::Result<Self> {
         heaps::limit();
-        // A generation has a thread to itself, and none may wait for one.
-        let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(4 * MAX_CONNECTIONS).build()?;
+        let runtime = runtime()?;
         let (listener, signals) =
             runtime.block_on(async { io::Result::Ok((TcpListener::bind((host, port)).await?, Signals::new()?)) })?;
-        let state = Arc::new(State { settings, metrics: Metrics::new(), catalog: OnceLock::new() });
+        settings.sites = settings.sites.for_server(host, listener.local_addr()?.ip(), settings.api_key.is_some());
+        let state = Arc::new(State::new(settings));
         Ok(Self { runtime, listener, signals, state })
     }
 
@@ -98,14 +107,24 @@ impl Opening {
     /// Makes the server ready. No two offers may share a name.
     pub fn open(self, offers: Vec<Offer>) {
         let State { settings, metrics, catalog } = &*self.0;
-        catalog.get_or_init(|| Catalog::new(offers, settings.max_queue, metrics));
+        let budgets = Arc::new(Budgets::new(settings.max_pixels));
+        catalog.get_or_init(|| Catalog::new(offers, settings.max_queue, &budgets, metrics));
     }
 }
 
 impl State {
+    fn new(settings: Settings) -> Self {
+        Self { settings, metrics: Metrics::new(), catalog: OnceLock::new() }
+    }
+
     fn catalog(&self) -> Result<&Catalog, Failure> {
         self.catalog.get().ok_or_else(Failure::loading)
     }
+}
+
+fn runtime() -> io::Result<Runtime> {
+    // A generation has a thread to itself, and none may wait for one.
+    Builder::new_current_thread().enable_all().max_blocking_threads(4 * MAX_CONNECTIONS).build()
 }
 
 /// Runs `work` off the thread that moves the bytes. A panic comes back as one.

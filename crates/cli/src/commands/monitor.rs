@@ -10,6 +10,7 @@ use clap::Args;
 use schwann::internal::parse_seconds;
 use schwann_monitor::{Report, Snapshot, metrics};
 
+use super::serve::SiteArguments;
 use crate::running::parse_count;
 use crate::terminal;
 
@@ -21,6 +22,8 @@ Examples:
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
+#[command(mut_arg("allow_origin", |option| option.requires("port")))]
+#[command(mut_arg("allow_host", |option| option.requires("port")))]
 pub struct Monitor {
     /// The time between two lines of JSON
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = parse_seconds)]
@@ -34,6 +37,8 @@ pub struct Monitor {
     /// The address to listen on; 0.0.0.0 lets other machines in
     #[arg(long, default_value = "127.0.0.1", requires = "port")]
     host: String,
+    #[command(flatten)]
+    sites: SiteArguments,
     /// Print a Grafana dashboard for those metrics
     #[arg(long, exclusive = true)]
     dashboard: bool,
@@ -49,7 +54,7 @@ impl Monitor {
             let listener = TcpListener::bind((&*self.host, port))
                 .map_err(|error| super::serve::cannot_listen(&self.host, port, &error))?;
             terminal::print(&[format!("Listening on http://{}/metrics", listener.local_addr()?)])?;
-            schwann_serve::export(listener, || Snapshot::take().map(metrics))?;
+            schwann_serve::export(listener, &self.host, self.sites.sites(), || Snapshot::take().map(metrics))?;
             return Ok(Vec::new());
         }
         let mut due = Instant::now();

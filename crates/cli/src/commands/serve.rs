@@ -1,5 +1,6 @@
 //! `schwann serve`.
 
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use clap::builder::RangedU64ValueParser;
 use schwann::internal::parse_seconds;
 use schwann::{LLM, Options, Task};
 use schwann_hub::Wanted;
-use schwann_serve::{Engine, Offer, Server, Settings};
+use schwann_serve::{Engine, Offer, Server, Settings, Sites};
 
 use crate::arguments::{ModelArguments, locate};
 use crate::{Usage, terminal};
@@ -53,9 +54,14 @@ struct ServerArguments {
     /// Answer only requests with this bearer token [default: $SCHWANN_API_KEY, which other users cannot see]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    #[command(flatten)]
+    sites: SiteArguments,
     /// Answer 413 to a larger body
     #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = parse_body_size)]
     max_body: usize,
+    /// Answer 400 to an image with more pixels; large images take turns so as not to exceed it together
+    #[arg(long, value_name = "N", default_value_t = 64_000_000, value_parser = clap::value_parser!(u32).range(1..=250_000_000))]
+    max_pixels: u32,
     /// Answer 429 while a model has this many requests waiting or running
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = RangedU64ValueParser::<usize>::from(1..=1000))]
     max_queue: usize,
@@ -65,6 +71,23 @@ struct ServerArguments {
     /// Give up a client that takes longer to send its headers or its body, or to read on
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
     client_timeout: Duration,
+}
+
+// Whom a server on loopback answers without a key, besides this machine's own programs and pages.
+#[derive(Args)]
+pub struct SiteArguments {
+    /// Answer the web pages of this origin too, such as https://chat.example.com, or of any with '*'; may be repeated
+    #[arg(long, value_name = "ORIGIN", value_parser = parse_origin)]
+    allow_origin: Vec<String>,
+    /// Answer under this host name too, as behind a reverse proxy, or under any with '*'; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = parse_host_name)]
+    allow_host: Vec<String>,
+}
+
+impl SiteArguments {
+    pub fn sites(&self) -> Sites {
+        Sites { origins: self.allow_origin.clone(), hosts: self.allow_host.clone() }
+    }
 }
 
 /// A model as it was typed, with the names that were given to it.
@@ -131,8 +154,8 @@ impl ServerArguments {
             api_key.as_ref().is_none_or(is_sendable),
             Usage("the API key must be some ASCII without blanks".into())
         );
-        let Self { max_body, max_queue, timeout, client_timeout, .. } = *self;
-        Ok(Settings { api_key, max_body, max_queue, timeout, client_timeout })
+        let Self { max_body, max_pixels, max_queue, timeout, client_timeout, .. } = *self;
+        Ok(Settings { api_key, sites: self.sites.sites(), max_body, max_pixels, max_queue, timeout, client_timeout })
     }
 }
 
@@ -173,6 +196,21 @@ impl Source {
             Engine::Plain(model.into())
         };
         Ok(Offer { names: self.names, engine })
+    }
+}
+
+fn parse_origin(text: &str) -> Result<String, &'static str> {
+    let origin = text.trim_end_matches('/');
+    let is_origin = origin.split_once("://").is_some_and(|(_, authority)| !authority.contains(['/', '*']));
+    if is_origin || matches!(text, "*" | "null") { Ok(origin.into()) } else { Err("give SCHEME://HOST[:PORT], or '*'") }
+}
+
+fn parse_host_name(text: &str) -> Result<String, &'static str> {
+    let is_name = !text.is_empty() && !text.contains([':', '/', '*']);
+    if is_name || text == "*" || text.parse::<Ipv6Addr>().is_ok() {
+        Ok(text.into())
+    } else {
+        Err("give a name without a scheme or a port, or '*'")
     }
 }
 

@@ -1,11 +1,14 @@
 //! Decides which tokens go through a model together, and where their keys and values are kept.
 //!
-//! Sequences join and leave between steps. Each step takes one token of every sequence that is being continued, and a
-//! chunk of the prompts. When pages run out, the youngest sequences give theirs back, and are read again later.
+//! Sequences join and leave between steps. Each belongs to a request, and requests share the tokens of a step (`plan`)
+//! and the pages of the cache (`preemption`), however many sequences each has.
 
 mod cache;
 mod inputs;
 mod pages;
+mod plan;
+mod preemption;
+mod requests;
 mod sequence;
 
 use std::collections::BTreeMap;
@@ -15,13 +18,14 @@ use bytes::Bytes;
 pub use cache::{Cache, StateSize};
 use inputs::{Part, inputs};
 use pages::{Pages, Prefix};
+use requests::{Request, RequestKey};
 use schwann_ir::Tensor;
 use schwann_models::{Card, PAGE};
 use sequence::Sequence;
 
 /// The prompt tokens in one step: enough to repay a pass over the weights, and few enough for the second cache.
 const CHUNK: usize = 256;
-/// In one step. Each has a row of logits, and more would be no faster.
+/// Decoded in one step, and as many in prefill. Each has a row of logits, and more would be no faster.
 const MAX_SEQUENCES: usize = 128;
 
 /// Runs a model's graph on named inputs and on its cache, and gives the logits or says why not. It is told which pages have been
@@ -104,7 +108,9 @@ pub struct Batcher {
     pages: Pages,
     shares_prefixes: bool,
     sequences: BTreeMap<SequenceId, Sequence>,
-    started: u64,
+    requests: BTreeMap<RequestKey, Request>,
+    /// Numbers sequences and turns.
+    clock: u64,
 }
 
 impl Batcher {
@@ -118,7 +124,8 @@ impl Batcher {
             // What a decoder caches depends on its source too.
             shares_prefixes: cache.shares_prefixes && card.decoder_start.is_none(),
             sequences: BTreeMap::new(),
-            started: 0,
+            requests: BTreeMap::new(),
+            clock: 0,
             card,
             forward,
         })
@@ -129,14 +136,29 @@ impl Batcher {
         &self.card
     }
 
-    /// Starts a sequence. For an encoder-decoder the prompt is the source.
+    /// Starts a sequence, as a request of its own. For an encoder-decoder the prompt is the source.
     pub fn add(&mut self, prompt: &[u32]) -> Result<SequenceId, BatchError> {
-        let mut sequence = match self.card.decoder_start {
-            Some(start) => self.checked(prompt, &[start])?,
-            None => self.checked(&[], prompt)?,
-        };
-        sequence.prefix = self.shares_prefixes.then(Prefix::default);
-        Ok(self.insert(sequence))
+        self.add_request(&[prompt]).map(|ids| ids[0])
+    }
+
+    /// Starts a sequence for each prompt, or none if one is refused. They and their forks share one request's turns.
+    pub fn add_request(&mut self, prompts: &[&[u32]]) -> Result<Vec<SequenceId>, BatchError> {
+        let mut sequences = Vec::new();
+        for prompt in prompts {
+            let mut sequence = match self.card.decoder_start {
+                Some(start) => self.checked(prompt, &[start])?,
+                None => self.checked(&[], prompt)?,
+            };
+            sequence.prefix = self.shares_prefixes.then(Prefix::default);
+            sequences.push(sequence);
+        }
+        let request = self.new_request();
+        Ok(sequences.into_iter().map(|sequence| self.insert(Sequence { request, ..sequence })).collect())
+    }
+
+    /// From now on a step decodes at most `count` sequences of the request that `id` belongs to, and at least one.
+    pub fn limit_decodes(&mut self, id: SequenceId, count: usize) {
+        self.request(self.sequences[&id].request).max_decodes = count.max(1);
     }
 
     /// Continues a sequence, which must have [room](Self::room), with a token of the vocabulary.
@@ -175,20 +197,9 @@ impl Batcher {
     /// One pass through the model. Gives the logits of each sequence whose tokens have now all been read; it then rests
     /// until it is [continued](Self::push).
     pub fn step(&mut self) -> Result<Vec<(SequenceId, Logits)>, BatchError> {
-        let waiting: Vec<_> =
-            self.sequences.iter().filter(|(_, sequence)| !sequence.is_resting).map(|(&id, _)| id).collect();
-        let (mut chosen, mut budget) = (Vec::new(), CHUNK);
-        for id in waiting {
-            let is_prompt = self.sequences[&id].unread().len() > 1 || self.sequences[&id].read == 0;
-            if chosen.len() == MAX_SEQUENCES || is_prompt && budget == 0 || !self.reserve(id, chosen.is_empty()) {
-                continue;
-            }
-            let sequence = &self.sequences[&id];
-            let count = sequence.unread().len().min(budget.max(1));
-            if is_prompt {
-                budget = budget.saturating_sub(count + sequence.source.len());
-            }
-            chosen.push((id, count, usize::from(count == sequence.unread().len())));
+        let mut chosen = Vec::new();
+        for (id, count) in self.plan() {
+            chosen.push((id, count, usize::from(count == self.sequences[&id].unread().len())));
         }
         let (all, width) = (self.read(&chosen)?, self.card.vocabulary * size_of::<f32>());
         let finished = chosen.into_iter().filter(|&(.., wanted)| wanted > 0).zip(0..);
@@ -198,11 +209,13 @@ impl Batcher {
     /// The logits after each of `tokens`, row by row. `source` is for an encoder-decoder.
     pub fn logits(&mut self, source: &[u32], tokens: &[u32]) -> Result<Vec<f32>, BatchError> {
         let sequence = self.checked(source, tokens)?;
-        let id = self.insert(sequence);
-        self.reserve(id, true);
+        let request = self.new_request();
+        let id = self.insert(Sequence { request, ..sequence });
+        self.reserve_at_once(id);
         let chunks = tokens.chunks(CHUNK).map(|chunk| self.read(&[(id, chunk.len(), chunk.len())]));
         let rows = chunks.map(|chunk| chunk.map(Logits)).collect::<Result<Vec<_>, _>>();
         self.remove(id);
+        self.requests.remove(&request);
         Ok(rows?.iter().map(Deref::deref).collect::<Vec<_>>().concat())
     }
 
@@ -223,46 +236,29 @@ impl Batcher {
         }
     }
 
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    fn new_request(&mut self) -> RequestKey {
+        let now = self.tick();
+        self.requests.insert(RequestKey(now), Request::new(now));
+        RequestKey(now)
+    }
+
     fn insert(&mut self, sequence: Sequence) -> SequenceId {
-        self.started += 1;
-        self.sequences.insert(SequenceId(self.started), sequence);
-        SequenceId(self.started)
+        let id = SequenceId(self.tick());
+        self.sequences.insert(id, sequence);
+        id
+    }
+
+    fn request(&mut self, key: RequestKey) -> &mut Request {
+        self.requests.get_mut(&key).expect("a request lasts as long as its sequences")
     }
 
     fn sequence(&mut self, id: SequenceId) -> &mut Sequence {
         self.sequences.get_mut(&id).expect("the sequence has not been removed")
-    }
-
-    /// Gets pages for all tokens of a sequence, if need be from younger ones. The first of a step may take them from
-    /// any, so that there is always progress.
-    fn reserve(&mut self, id: SequenceId, is_first: bool) -> bool {
-        let mut own = self.sequences.remove(&id).expect("the sequence has not been removed");
-        let is_starting = own.pages.is_empty();
-        if is_starting {
-            own.reuse_prefix(&mut self.pages);
-        }
-        let mut others = self.sequences.iter_mut().rev().take_while(|(other, _)| is_first || **other > id);
-        while own.missing(&self.pages) > self.pages.available()
-            && let Some((_, other)) = others.next()
-        {
-            other.evict(&mut self.pages);
-        }
-
-        let fits = own.missing(&self.pages) <= self.pages.available();
-        if fits {
-            if let Some(index) = own.shared_page(&self.pages) {
-                let (shared, copy) = (own.pages[index], self.pages.take());
-                self.cache.copy_page([shared, copy]);
-                self.copied.push([shared, copy]);
-                self.pages.release(std::mem::replace(&mut own.pages[index], copy));
-            }
-            own.pages.resize_with(own.tokens.len().div_ceil(PAGE), || self.pages.take());
-            own.source_pages.resize_with(own.source.len().div_ceil(PAGE), || self.pages.take());
-        } else if is_starting {
-            own.evict(&mut self.pages);
-        }
-        self.sequences.insert(id, own);
-        fits
     }
 
     /// Reads `(sequence, count of tokens, count of those whose logits are wanted)`, and gives those logits, aligned for `f32`.

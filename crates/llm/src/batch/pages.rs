@@ -64,8 +64,8 @@ impl Pages {
         self.pages[page].users += 1;
     }
 
-    pub fn is_shared(&self, page: usize) -> bool {
-        self.pages[page].users > 1
+    pub fn users(&self, page: usize) -> usize {
+        self.pages[page].users
     }
 
     pub fn release(&mut self, index: usize) {

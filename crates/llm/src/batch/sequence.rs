@@ -3,9 +3,11 @@
 use schwann_models::PAGE;
 
 use super::pages::{Pages, Prefix};
+use super::requests::RequestKey;
 
 #[derive(Clone, Default)]
 pub(super) struct Sequence {
+    pub request: RequestKey,
     pub tokens: Vec<u32>,
     /// How many of them are in the cache.
     pub read: usize,
@@ -24,6 +26,20 @@ impl Sequence {
         &self.tokens[self.read..]
     }
 
+    /// Whether it has pages.
+    pub fn has_started(&self) -> bool {
+        !self.pages.is_empty()
+    }
+
+    pub fn is_in_prefill(&self) -> bool {
+        self.unread().len() > 1 || self.read == 0
+    }
+
+    /// For all its tokens, shared or not.
+    pub fn pages_needed(&self) -> usize {
+        self.tokens.len().div_ceil(PAGE) + self.source.len().div_ceil(PAGE)
+    }
+
     pub fn held(&self) -> impl DoubleEndedIterator<Item = usize> {
         self.source_pages.iter().chain(&self.pages).copied()
     }
@@ -40,13 +56,13 @@ impl Sequence {
 
     /// The index of a page that it is going to write to, and that a fork still shares.
     pub fn shared_page(&self, pages: &Pages) -> Option<usize> {
-        Some(self.read / PAGE).filter(|&index| self.pages.get(index).is_some_and(|&page| pages.is_shared(page)))
+        Some(self.read / PAGE).filter(|&index| self.pages.get(index).is_some_and(|&page| pages.users(page) > 1))
     }
 
     /// The pages that it lacks for reading all its tokens.
     pub fn missing(&self, pages: &Pages) -> usize {
-        let needed = self.tokens.len().div_ceil(PAGE) + self.source.len().div_ceil(PAGE);
-        needed - self.held().count() + usize::from(self.shared_page(pages).is_some())
+        let held = self.pages.len() + self.source_pages.len();
+        self.pages_needed() - held + usize::from(self.shared_page(pages).is_some())
     }
 
     /// Counts `count` more tokens as read.

@@ -13,11 +13,17 @@ pub use concurrently::concurrently;
 pub use footprint::Footprint;
 pub use text::{parse_cores, parse_dim, parse_seconds};
 
-use crate::{Model, Pending};
+use crate::{Model, Pending, Tensor, Value};
 
 /// The most rows that [`Model::submit`] joins into one run; 0 if they might affect each other, so that it joins none.
 pub fn joined_rows(model: &Model) -> usize {
     model.joined_rows()
+}
+
+/// Whether running `inputs` in parts along their first axis, and joining the outputs, gives those of one run.
+pub fn rows_are_independent(model: &Model, inputs: &[(String, Tensor)]) -> bool {
+    let inputs: Vec<_> = inputs.iter().map(|(name, tensor)| (name, Value::Tensor(tensor.clone()))).collect();
+    model.batch_of(&inputs).is_some()
 }
 
 /// How many submissions shared the run, this one included; 0 until it has given its outputs.

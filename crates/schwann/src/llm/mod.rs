@@ -57,14 +57,22 @@ impl LLM {
         prompts: impl IntoIterator<Item = impl Into<Prompt>>,
         decoding: &Decoding,
     ) -> Result<Vec<Completion>, Error> {
-        let streams: Vec<_> =
-            prompts.into_iter().map(|prompt| self.stream(prompt, decoding)).collect::<Result<_, _>>()?;
-        streams.into_iter().map(Stream::complete).collect()
+        Ok(self.stream_batch(prompts, decoding)?.0.complete_each().map_err(Cause::Generation)?)
     }
 
     /// Answers piece by piece. A prompt or a setting that cannot be used is refused at once.
     pub fn stream(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Stream, Error> {
         Ok(Stream(self.engine.stream(prompt.into(), decoding).map_err(Cause::Generation)?))
+    }
+
+    /// Answers several prompts piece by piece, in one stream. With `n` outputs for each, those of the second prompt are
+    /// numbered from `n`. Together they get the same share of the model as any other stream.
+    pub fn stream_batch(
+        &self,
+        prompts: impl IntoIterator<Item = impl Into<Prompt>>,
+        decoding: &Decoding,
+    ) -> Result<Stream, Error> {
+        Ok(Stream(self.engine.stream_batch(prompts.into_iter().map(Into::into), decoding).map_err(Cause::Generation)?))
     }
 
     /// The logits after each of `tokens`, as `f32[tokens, vocabulary]`, by the kernels that generate. An encoder-decoder
@@ -114,6 +122,7 @@ pub(crate) fn kind_of(failure: &Failure) -> ErrorKind {
         NoTokenizer(_) | NoTemplate | NoMessages | Role(_) | Template(_) | NoSource | NoEncoder | Batch(_) => {
             ErrorKind::Input
         }
+        TooManyBytes { .. } => ErrorKind::TooLong,
         Cancelled => ErrorKind::Cancelled,
     }
 }

@@ -10,7 +10,7 @@ use crate::error::Cause;
 pub struct Stream(pub(super) schwann_llm::Stream);
 
 impl Stream {
-    /// The length of the prompt.
+    /// The length of the prompt, or of all prompts together.
     pub fn prompt_tokens(&self) -> usize {
         self.0.prompt_tokens()
     }

@@ -27,7 +27,7 @@ pub(crate) struct Rows {
 
 /// Named tensors that have the same number of rows, at least one.
 #[derive(Clone)]
-pub(super) struct Batch(Vec<(Name, ir::Tensor)>);
+pub(crate) struct Batch(Vec<(Name, ir::Tensor)>);
 
 impl Rows {
     fn of(model: &Model) -> Option<Self> {
@@ -56,7 +56,7 @@ impl Model {
     }
 
     /// `inputs` in the model's order, if they are such as the proof speaks of. If not, a plain run says what is wrong.
-    pub(super) fn batch_of(&self, inputs: &[(impl AsRef<str>, Value)]) -> Option<Batch> {
+    pub(crate) fn batch_of(&self, inputs: &[(impl AsRef<str>, Value)]) -> Option<Batch> {
         let rows = self.rows().filter(|_| inputs.len() == self.inputs.len())?;
         let tensors =
             self.inputs.iter().map(|port| match inputs.iter().find(|(name, _)| *name.as_ref() == *port.name) {

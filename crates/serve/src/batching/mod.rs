@@ -1,16 +1,20 @@
 //! The models that answer in one run, behind queues that put requests together.
 //!
-//! A large request of texts or images is cut into jobs that queue one at a time, so it takes turns with the others.
+//! A large request is cut into jobs that queue one at a time, so it takes turns with the others.
 
 mod inputs;
+mod rows;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
-use schwann::{Description, Input, Model, Outputs, Tensor, Value};
+use schwann::{Description, Input, Model, Tensor, Value};
+use schwann_prepare::Picture;
 use schwann_queue::Queue;
 
+use crate::budget::Budgets;
 use crate::metrics::ModelMetrics;
 use crate::{Failure, blocking};
 use inputs::Answering;
@@ -19,15 +23,23 @@ pub use inputs::{Purpose, Row};
 /// The most texts or images in a request, as at OpenAI.
 pub const MAX_INPUTS: usize = 2048;
 
+pub type Tensors = Vec<(String, Tensor)>;
+
 pub struct Batched {
     pub model: Arc<Model>,
     pub description: Description,
     /// Whether tensors are joined along the first axis.
     pub joins: bool,
     inputs: Arc<Queue<Answering>>,
+    budgets: Arc<Budgets>,
     input_tokens: Counter,
     company: Histogram,
 }
+
+/// The texts or images of a request.
+pub trait Inputs: ExactSizeIterator<Item = Input> + Send + 'static {}
+
+impl<T: ExactSizeIterator<Item = Input> + Send + 'static> Inputs for T {}
 
 pub struct Answers {
     /// One for each input.
@@ -36,31 +48,62 @@ pub struct Answers {
 }
 
 impl Batched {
-    pub fn new(model: Arc<Model>, metrics: &ModelMetrics) -> Self {
+    pub fn new(model: Arc<Model>, budgets: Arc<Budgets>, metrics: &ModelMetrics) -> Self {
         let (description, company) = (model.describe(), metrics.batch_requests.clone());
         let answering = Answering { model: model.clone(), company: company.clone() };
         Self {
             inputs: Queue::new(answering, description.replicas * description.stages),
             input_tokens: metrics.input_tokens.clone(),
             joins: schwann::internal::joined_rows(&model) > 1,
+            budgets,
             description,
             company,
             model,
         }
     }
 
-    pub async fn run(&self, inputs: Vec<(String, Tensor)>) -> Result<Outputs, Failure> {
+    async fn run_whole(&self, inputs: Tensors) -> Result<Tensors, Failure> {
         let mut pending = self.model.submit(inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(tensor))));
         let outputs = (&mut pending).await?;
         self.company.observe(schwann::internal::company(&pending) as f64);
-        Ok(outputs)
+        Ok(outputs.tensors().map(|(name, tensor)| (name.into(), tensor.clone())).collect())
     }
 
-    pub async fn answer(&self, purpose: Purpose, inputs: Vec<Input>) -> Result<Answers, Failure> {
-        let (mut answers, mut rest) = (Answers { rows: Vec::new(), tokens: 0 }, inputs.into_iter().enumerate());
+    /// `texts` is read a job at a time.
+    pub async fn answer(&self, purpose: Purpose, texts: impl Inputs) -> Result<Answers, Failure> {
+        self.answer_in_jobs(purpose, texts, 0).await
+    }
+
+    /// Refuses all `files` if one claims too many pixels, before any is decoded.
+    pub async fn answer_images(&self, purpose: Purpose, files: Vec<Bytes>) -> Result<Answers, Failure> {
+        let headers = files.clone();
+        // What is wrong with a file is told when it is decoded.
+        let sizes = blocking(move || Vec::from_iter(headers.iter().map(|file| Picture::pixels(file).unwrap_or(0))));
+        let (place, pixels) = sizes.await.into_iter().enumerate().max_by_key(|&(_, pixels)| pixels).unwrap_or_default();
+        let limit = self.budgets.images.size();
+        if pixels > limit {
+            return Err(Failure::invalid(format!(
+                "input {place} has {pixels} pixels, but the limit is {limit}; scale it down, or raise `--max-pixels`"
+            )));
+        }
+        self.answer_in_jobs(purpose, files.into_iter().map(Input::image), pixels).await
+    }
+
+    /// `pixels` are those of the largest input. A job decodes one input at a time.
+    async fn answer_in_jobs(&self, purpose: Purpose, inputs: impl Inputs, pixels: usize) -> Result<Answers, Failure> {
+        let budget = &self.budgets.images;
+        let job_size = if budget.is_large(pixels) { 1 } else { usize::MAX };
+        let mut answers = Answers { rows: Vec::new(), tokens: 0 };
+        let mut rest = inputs.enumerate();
         while rest.len() > 0 {
             let model = self.model.clone();
-            let (job, later) = blocking(move || (inputs::Job::take(&model, purpose, &mut rest), rest)).await;
+            let permit = budget.acquire(pixels).await;
+            let prepare = move || {
+                let job = inputs::Job::take(&model, purpose, rest.by_ref().take(job_size));
+                drop(permit);
+                (job, rest)
+            };
+            let (job, later) = blocking(prepare).await;
             let job = job?;
             rest = later;
             answers.tokens += job.tokens();

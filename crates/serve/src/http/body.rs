@@ -13,6 +13,8 @@ use crate::{Failure, Settings};
 
 /// How many bodies of the largest size may be held at once.
 const LARGEST_AT_ONCE: usize = 16;
+/// The start of each body needs no room, so that large requests cannot keep small ones out.
+const FREE_BYTES: usize = 128 << 10;
 
 pub struct Bodies {
     limit: usize,
@@ -48,7 +50,8 @@ impl Bodies {
         while let Some(part) = body.next().await {
             let part = part.map_err(|error| Failure::invalid(format!("cannot read the body: {error}")))?;
             self.check((bytes.len() + part.len()) as u64)?;
-            let more = self.room.try_acquire_many(part.len() as u32);
+            let charged = (bytes.len() + part.len()).saturating_sub(FREE_BYTES).min(part.len());
+            let more = self.room.try_acquire_many(charged as u32);
             let more = more.map_err(|_| Failure::overloaded("the server holds too many large requests"))?;
             match &mut share {
                 Some(share) => share.merge(more),

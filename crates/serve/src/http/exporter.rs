@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -15,22 +15,31 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use super::socket::Socket;
-use super::{MAX_CONNECTIONS, accept};
+use super::{MAX_CONNECTIONS, MAX_HEADER_BYTES, Sites, accept};
 use crate::metrics;
 
-/// Answers `/metrics` with what `text` gives, until the process ends.
-pub fn export(listener: std::net::TcpListener, text: fn() -> io::Result<String>) -> io::Result<()> {
+/// Answers `/metrics` with what `text` gives, until the process ends. `host` is the name that `listener` was bound by.
+pub fn export(
+    listener: std::net::TcpListener,
+    host: &str,
+    sites: Sites,
+    text: fn() -> io::Result<String>,
+) -> io::Result<()> {
     const PATIENCE: Duration = Duration::from_secs(30);
-    let page = async move || match text() {
-        Ok(text) => Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text)),
-        Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
+    let sites = sites.for_server(host, listener.local_addr()?.ip(), false);
+    let page = async move |headers: HeaderMap| {
+        sites.check(&headers).map_err(|failure| (failure.status, failure.message))?;
+        match text() {
+            Ok(text) => Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text)),
+            Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
+        }
     };
     let service = TowerToHyperService::new(Router::new().route("/metrics", get(page)));
     listener.set_nonblocking(true)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (listener, places) = (TcpListener::from_std(listener)?, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
         let mut protocol = http1::Builder::new();
-        protocol.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+        protocol.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_header_size(MAX_HEADER_BYTES);
         loop {
             let (stream, place) = accept(&listener, &places).await;
             let connection = protocol.serve_connection(TokioIo::new(Socket::new(stream, PATIENCE)), service.clone());

@@ -1,4 +1,4 @@
-//! What every request passes: the key, the limits on size and time, the count, and the form of its errors.
+//! What every request passes: its site, the key, the limits on size and time, the count, and the form of its errors.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -66,6 +66,7 @@ impl Gate {
     }
 
     fn check(&self, head: &Parts) -> Result<(), Failure> {
+        self.state.settings.sites.check(&head.headers)?;
         let is_probe = [HEALTH, LIVE, READY].contains(&head.uri.path());
         if let Some(key) = self.state.settings.api_key.as_ref().filter(|_| !is_probe)
             && !bearer_token(head).is_some_and(|token| token.as_bytes().ct_eq(key.as_bytes()).into())

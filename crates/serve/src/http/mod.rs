@@ -4,6 +4,7 @@ mod body;
 mod exporter;
 mod gate;
 mod signals;
+mod sites;
 mod socket;
 
 use std::sync::Arc;
@@ -27,6 +28,7 @@ use crate::{Failure, State, kserve, metrics, openai};
 pub use exporter::export;
 use gate::Gate;
 pub use signals::Signals;
+pub use sites::Sites;
 use socket::Socket;
 
 /// Further clients wait in the system's backlog. It leaves some of the usual 1,024 file descriptors.
@@ -77,7 +79,7 @@ async fn accept(listener: &TcpListener, places: &Arc<Semaphore>) -> (TcpStream, 
     }
 }
 
-fn routes(state: Arc<State>) -> Router {
+pub fn routes(state: Arc<State>) -> Router {
     let text = |state: Shared| async move { ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.text()) };
     let ready = get(|state: Shared| async move { state.catalog().map(drop) });
     Router::new()

@@ -79,12 +79,7 @@ async fn infer(state: Shared, Path(path): Path<String>, headers: HeaderMap, body
     let tensors: Option<Vec<_>> = inputs.iter().map(|(name, data)| Some((name.clone(), data.tensor()?))).collect();
     let (results, names): (Vec<_>, Vec<_>) = match tensors {
         Some(tensors) => (
-            batched
-                .run(tensors)
-                .await?
-                .tensors()
-                .map(|(name, tensor)| (name.into(), Data::Tensor(tensor.clone())))
-                .collect(),
+            batched.run(tensors).await?.into_iter().map(|(name, tensor)| (name, Data::Tensor(tensor))).collect(),
             batched.description.outputs.iter().map(|output| output.name.clone()).collect(),
         ),
         None => strings::answer(batched, inputs).await?.map(|(name, data)| ((name.into(), data), name.into())).unzip(),

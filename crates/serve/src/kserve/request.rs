@@ -7,6 +7,11 @@ use serde_json::value::RawValue;
 
 use super::{Data, datatype};
 use crate::Failure;
+use crate::batching::MAX_INPUTS;
+use crate::json::ValueCount;
+
+/// The product of the other sizes of a tensor without elements. They cost no bytes to send, but the outputs follow them.
+const MAX_EMPTY_SIZE: usize = 1 << 20;
 
 pub struct Request {
     pub inputs: Vec<(String, Data)>,
@@ -71,8 +76,15 @@ impl Request {
     /// The first `json_length` bytes of `body` are JSON.
     pub fn parse(mut body: Bytes, json_length: usize) -> Result<Self, Failure> {
         let json = body.split_to(json_length);
+        let values = ValueCount::of_body(&json, &["inputs", "data"])?;
         let head: Head = serde_json::from_slice(&json)
             .map_err(|error| Failure::invalid(format!("the request is not valid: {error}")))?;
+        for input in &head.inputs {
+            // Numbers go straight into their tensor, but each string is a value of its own.
+            if let Some(data) = input.data.filter(|_| input.datatype == datatype::BYTES) {
+                values.add(data.get())?;
+            }
+        }
         let inputs = head.inputs.into_iter().map(|input| match input.data(&mut body) {
             Ok(data) => Ok((input.name, data)),
             Err(problem) => Err(Failure::invalid(format!("input `{}` {problem}", input.name))),
@@ -93,6 +105,10 @@ impl Input<'_> {
     /// Takes its bytes from the front of `rest`. A problem continues a sentence about the input.
     fn data(&self, rest: &mut Bytes) -> Result<Data, String> {
         let dtype = (self.datatype != datatype::BYTES).then(|| datatype::named(&self.datatype)).transpose()?;
+        let others = self.shape.iter().fold(1_usize, |product, &size| product.saturating_mul(size.max(1)));
+        if self.shape.contains(&0) && others > MAX_EMPTY_SIZE {
+            return Err(format!("has no elements, and its other sizes may then multiply to at most {MAX_EMPTY_SIZE}"));
+        }
         let size = self.parameters.as_ref().and_then(|own| own.binary_data_size);
         match (self.data, size, dtype) {
             (Some(_), Some(_), _) | (None, None, _) => Err("needs either `data` or `binary_data_size`".into()),
@@ -119,9 +135,12 @@ impl Input<'_> {
 }
 
 /// Each value follows its length, of four bytes.
-fn prefixed(mut bytes: Bytes) -> Result<Vec<Bytes>, &'static str> {
+fn prefixed(mut bytes: Bytes) -> Result<Vec<Bytes>, String> {
     let mut values = Vec::new();
     while !bytes.is_empty() {
+        if values.len() == MAX_INPUTS {
+            return Err(format!("has more than {MAX_INPUTS} values"));
+        }
         let length = bytes.first_chunk().map(|&length| u32::from_le_bytes(length) as usize);
         let length = length.filter(|&length| length <= bytes.len() - 4).ok_or("ends in the middle of a value")?;
         values.push(bytes.split_to(4 + length).slice(4..));

@@ -19,25 +19,18 @@ pub async fn answer(
         Some(_) => (Purpose::Embed, "embedding"),
         None => return Err(Failure::invalid("this model has no tokenizer or preprocessor, so it takes no BYTES")),
     };
-    let truncates = model.reads_images() || take_truncate(&mut given)?;
-    let mut take = |name| take(&mut given, name);
-    let inputs: Vec<Input> = if model.reads_images() {
-        take("image")?.into_iter().map(Input::image).collect()
-    } else if purpose == Purpose::Score {
-        let (queries, documents) = (texts(take("query")?)?, texts(take("text")?)?);
-        if queries.len() != documents.len() {
-            return Err(Failure::invalid("inputs `query` and `text` must have as many values as there are pairs"));
-        }
-        queries.into_iter().zip(documents).map(|(query, document)| Input::pair(query, document)).collect()
+    let answers = if model.reads_images() {
+        let files = take(&mut given, "image")?;
+        expect_no_others(&given)?;
+        batched.answer_images(purpose, files).await?
     } else {
-        texts(take("text")?)?.into_iter().map(Input::from).collect()
+        let truncates = take_truncate(&mut given)?;
+        let inputs = take_texts(&mut given, purpose)?;
+        expect_no_others(&given)?;
+        batched.answer(purpose, inputs.into_iter().map(move |input| input.truncate(truncates))).await?
     };
-    if let Some((name, _)) = given.first() {
-        return Err(Failure::invalid(format!("input `{name}` has no use beside these BYTES; leave it out")));
-    }
 
-    let inputs = inputs.into_iter().map(|input| input.truncate(truncates)).collect();
-    let rows = batched.answer(purpose, inputs).await?.rows;
+    let rows = answers.rows;
     let shape = vec![rows.len(), rows[0].values.len()];
     let values = Tensor::new(&shape, rows.iter().flat_map(|row| &row.values).copied().collect())?;
     let marks = Tensor::new(&[rows.len()], rows.iter().map(|row| row.is_truncated).collect())?;
@@ -45,6 +38,25 @@ pub async fn answer(
     let labels = rows.into_iter().flat_map(|row| row.labels).map(Bytes::from).collect();
     let labels = (purpose == Purpose::Classify).then_some(("label", Data::Strings { shape, values: labels }));
     Ok(labels.into_iter().chain([(output, Data::Tensor(values))]).chain(marks))
+}
+
+fn take_texts(given: &mut Vec<(String, Data)>, purpose: Purpose) -> Result<Vec<Input>, Failure> {
+    let documents = texts(take(given, "text")?)?;
+    if purpose != Purpose::Score {
+        return Ok(documents.into_iter().map(Input::from).collect());
+    }
+    let queries = texts(take(given, "query")?)?;
+    if queries.len() != documents.len() {
+        return Err(Failure::invalid("inputs `query` and `text` must have as many values as there are pairs"));
+    }
+    Ok(queries.into_iter().zip(documents).map(|(query, document)| Input::pair(query, document)).collect())
+}
+
+fn expect_no_others(given: &[(String, Data)]) -> Result<(), Failure> {
+    match given.first() {
+        Some((name, _)) => Err(Failure::invalid(format!("input `{name}` has no use beside these BYTES; leave it out"))),
+        None => Ok(()),
+    }
 }
 
 /// Whether texts may be cut to the model's length limit.

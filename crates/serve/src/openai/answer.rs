@@ -7,6 +7,8 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
@@ -14,6 +16,9 @@ use super::decoding::Delivery;
 use super::generation::{Generation, Order, Piece};
 use crate::catalog::Ticket;
 use crate::{Failure, blocking, http};
+
+/// In an answer that is not streamed, where they are all held until the end, at some 300 bytes each.
+const MAX_HELD_LOGPROBS: usize = 500_000;
 
 /// How an endpoint writes its choices.
 pub trait Form: Send + 'static {
@@ -23,9 +28,9 @@ pub trait Form: Send + 'static {
     /// That of an event.
     const EVENT: &str;
 
-    fn whole(&mut self, piece: &Piece) -> Value;
+    fn whole(&mut self, piece: &Piece) -> Box<RawValue>;
 
-    fn event(&mut self, piece: &Piece) -> Value;
+    fn event(&mut self, piece: &Piece) -> Box<RawValue>;
 }
 
 /// A request that has been read.
@@ -45,6 +50,17 @@ struct Answer<F> {
     tokens: usize,
 }
 
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'a str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
 impl<F: Form> Request<F> {
     pub async fn answer(self, timeout: Duration) -> Result<Response, Failure> {
         let (model, deadline) = (self.ticket.name.clone(), Instant::now() + timeout);
@@ -58,10 +74,10 @@ impl<F: Form> Request<F> {
             let is_late = Instant::now() >= deadline;
             let next = timeout_at(deadline, answer.next_event()).await.ok().filter(|_| !is_late);
             let (text, rest) = match next.unwrap_or_else(|| Err(Failure::late(timeout))) {
-                Ok(Some(event)) => (format!("data: {event}\n\n"), Some(answer)),
+                Ok(Some(event)) => (event, Some(answer)),
                 Ok(None) => (answer.ending(include_usage), None),
                 // A stream that only ended would look complete.
-                Err(failure) => (format!("data: {}\n\n", super::error(&failure)), None),
+                Err(failure) => (event(&super::error(&failure)), None),
             };
             Some((Ok::<_, Infallible>(text), rest))
         });
@@ -74,40 +90,46 @@ impl<F: Form> Answer<F> {
     async fn whole(mut self) -> Result<Response, Failure> {
         let mut choices: Vec<_> =
             (0..self.generation.choices).map(|choice| Piece { choice, ..Piece::default() }).collect();
+        let mut logprobs = 0;
         while let Some(piece) = self.generation.next().await? {
             self.tokens += piece.tokens;
+            logprobs += piece.logprobs.iter().map(|(_, top)| 1 + top.len()).sum::<usize>();
+            if logprobs > MAX_HELD_LOGPROBS {
+                let problem = format!("come to more than {MAX_HELD_LOGPROBS}; ask for fewer, or for a stream");
+                return Err(Failure::parameter("logprobs", problem));
+            }
             choices[piece.choice].append(piece);
         }
         let write = move || {
-            let choices = choices.iter().map(|piece| self.form.whole(piece)).collect();
-            http::json(&self.with_usage(self.envelope(F::WHOLE, choices)))
+            let choices = choices.into_iter().map(|piece| self.form.whole(&piece)).collect();
+            http::json(&Envelope { usage: Some(self.usage()), ..self.envelope(F::WHOLE, choices) })
         };
         Ok(blocking(write).await)
     }
 
-    async fn next_event(&mut self) -> Result<Option<Value>, Failure> {
+    async fn next_event(&mut self) -> Result<Option<String>, Failure> {
         let Some(piece) = self.generation.next().await? else { return Ok(None) };
         self.tokens += piece.tokens;
         let choice = self.form.event(&piece);
-        Ok(Some(self.envelope(F::EVENT, vec![choice])))
+        Ok(Some(event(&self.envelope(F::EVENT, vec![choice]))))
     }
 
     fn ending(&self, include_usage: bool) -> String {
-        let usage =
-            include_usage.then(|| format!("data: {}\n\n", self.with_usage(self.envelope(F::EVENT, Vec::new()))));
-        usage.unwrap_or_default() + "data: [DONE]\n\n"
+        let usage = Envelope { usage: Some(self.usage()), ..self.envelope(F::EVENT, Vec::new()) };
+        let usage = if include_usage { event(&usage) } else { String::new() };
+        usage + "data: [DONE]\n\n"
     }
 
-    fn envelope(&self, object: &str, choices: Vec<Value>) -> Value {
-        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
-        envelope["choices"] = choices.into();
-        envelope
+    fn envelope(&self, object: &'static str, choices: Vec<Box<RawValue>>) -> Envelope<'_> {
+        Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage: None }
     }
 
-    fn with_usage(&self, mut envelope: Value) -> Value {
-        let (read, written) = (self.generation.prompt_tokens, self.tokens);
-        envelope["usage"] =
-            json!({"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written});
-        envelope
+    fn usage(&self) -> Value {
+        let prompt = self.generation.prompt_tokens;
+        json!({"prompt_tokens": prompt, "completion_tokens": self.tokens, "total_tokens": prompt + self.tokens})
     }
+}
+
+fn event(data: &impl Serialize) -> String {
+    format!("data: {}\n\n", serde_json::to_string(data).expect("it is plain data"))
 }

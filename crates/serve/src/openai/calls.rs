@@ -4,19 +4,39 @@
 //! - Hermes and Qwen: `<tool_call>{"name": .., "arguments": ..}</tool_call>`, any number of times.
 //! - Llama 3: `{"name": .., "parameters": ..}` as the whole reply or after `<|python_tag|>`, several with `;` between.
 //! - Mistral: `[TOOL_CALLS][{"name": .., "arguments": ..}, ..]`, or `[TOOL_CALLS]name[ARGS]{..}` for each.
+//!
+//! A thought is text, whatever calls the model drafts in it.
+
+use std::sync::Arc;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Map, Value};
 
-/// The first three begin calls. A model may have any of them as a special token.
-pub const MARKERS: [&str; 5] = ["<tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "</tool_call>", ARGUMENTS];
+const CALL_OPENERS: [&str; 3] = ["<tool_call>", "<|python_tag|>", "[TOOL_CALLS]"];
+const CALL_CLOSER: &str = "</tool_call>";
+const CALL_ID: &str = "[CALL_ID]";
 const ARGUMENTS: &str = "[ARGS]";
+const THOUGHT_OPENERS: [&str; 2] = ["<think>", "[THINK]"];
+const THOUGHT_CLOSERS: [&str; 2] = ["</think>", "[/THINK]"];
+
+/// A model may have any of them as a special token.
+pub fn markers() -> impl Iterator<Item = &'static str> {
+    CALL_OPENERS.into_iter().chain([CALL_CLOSER, CALL_ID, ARGUMENTS]).chain(THOUGHT_OPENERS).chain(THOUGHT_CLOSERS)
+}
+
+/// Whether the reply to `prompt` starts within a thought.
+pub fn opens_thought(prompt: &str) -> bool {
+    THOUGHT_OPENERS.iter().any(|opener| prompt.trim_end().ends_with(opener))
+}
 
 #[derive(Clone)]
 pub struct Callable {
-    pub names: Vec<String>,
+    pub names: Arc<[String]>,
     /// Further calls of a reply are dropped.
     pub most: usize,
+    /// Whether a schema makes the whole reply JSON, which leaves no room for a thought.
+    pub is_constrained: bool,
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -26,41 +46,85 @@ pub struct Call {
     pub arguments: Map<String, Value>,
 }
 
+#[derive(Clone)]
 pub struct CallFinder {
     callable: Callable,
     held: String,
-    has_released: bool,
+    /// Where `held` begins.
+    place: Place,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    /// Before any text but thoughts, where bare JSON may be a call.
+    Start,
+    Thought,
+    Text,
 }
 
 impl CallFinder {
-    pub fn new(callable: Callable) -> Self {
-        Self { callable, held: String::new(), has_released: false }
+    pub fn new(callable: Callable, is_thinking: bool) -> Self {
+        Self { callable, held: String::new(), place: if is_thinking { Place::Thought } else { Place::Start } }
     }
 
     /// The text that is now known to be no part of a call.
     pub fn push(&mut self, piece: &str) -> String {
         self.held += piece;
-        let is_json = !self.has_released && self.held.trim_start().starts_with(['{', '[']);
-        let may_open =
-            |rest: &str| MARKERS[..3].iter().any(|marker| rest.starts_with(marker) || marker.starts_with(rest));
-        let start =
-            self.held.char_indices().map(|(place, _)| place).find(|&place| is_json || may_open(&self.held[place..]));
-        // Blanks before a call belong to it.
-        let end = self.held[..start.unwrap_or(self.held.len())].trim_end().len();
-        self.has_released |= end > 0;
+        // Blanks before a call belong to it, so `end` stays ahead of them.
+        let mut end = 0;
+        while let Some(length) = self.leading_text(end) {
+            end += length;
+        }
         self.held.drain(..end).collect()
+    }
+
+    /// Passes the next blanks and the character or thought marker after them, unless that may begin a call or a marker.
+    fn leading_text(&mut self, start: usize) -> Option<usize> {
+        let rest = self.held[start..].trim_start();
+        let blanks = self.held.len() - start - rest.len();
+        let first = rest.chars().next()?;
+        let is_thinking = self.place == Place::Thought;
+        let switches = if is_thinking { THOUGHT_CLOSERS } else { THOUGHT_OPENERS };
+        if let Some(marker) = switches.iter().find(|&marker| rest.starts_with(marker)) {
+            self.place = if is_thinking { Place::Start } else { Place::Thought };
+            return Some(blanks + marker.len());
+        }
+        let may_be = |marker: &&str| rest.starts_with(marker) || marker.starts_with(rest);
+        let is_json = self.place == Place::Start && matches!(first, '{' | '[');
+        if switches.iter().any(may_be) || is_json || !is_thinking && CALL_OPENERS.iter().any(may_be) {
+            return None;
+        }
+        if !is_thinking {
+            self.place = Place::Text;
+        }
+        Some(blanks + first.len_utf8())
     }
 
     /// The rest of the text, and the calls.
     pub fn finish(&mut self) -> (String, Vec<Call>) {
-        let held = std::mem::take(&mut self.held);
-        match parse(&held) {
-            Some((mut calls, rest)) if calls.iter().all(|call| self.callable.names.contains(&call.name)) => {
-                calls.truncate(self.callable.most);
-                (rest.into(), calls)
-            }
-            _ => (held, Vec::new()),
+        let mut text = String::new();
+        let mut calls = Vec::new();
+        while self.place != Place::Thought && !self.held.trim_start().is_empty() {
+            let held = std::mem::take(&mut self.held);
+            let rest = match parse(&held) {
+                Some((found, rest)) if found.iter().all(|call| self.callable.names.contains(&call.name)) => {
+                    calls.extend(found);
+                    rest
+                }
+                // It was no call after all, but a later marker may begin one.
+                found => {
+                    let start = held.trim_start();
+                    let after = found.map(|(_, rest)| rest).or(leading::<IgnoredAny>(start).map(|(_, rest)| rest));
+                    let rest = after.unwrap_or(&start[start.ceil_char_boundary(1)..]);
+                    text += &held[..held.len() - rest.len()];
+                    rest
+                }
+            };
+            self.place = Place::Text;
+            text += &self.push(rest);
         }
+        calls.truncate(self.callable.most);
+        (text + &std::mem::take(&mut self.held), calls)
     }
 }
 
@@ -69,7 +133,7 @@ fn parse(mut text: &str) -> Option<(Vec<Call>, &str)> {
     let mut calls = Vec::new();
     loop {
         text = text.trim_start_matches(|character: char| character.is_whitespace() || character == ';');
-        if let Some(rest) = MARKERS.iter().find_map(|marker| text.strip_prefix(marker)) {
+        if let Some(rest) = CALL_OPENERS.iter().chain([&CALL_CLOSER]).find_map(|marker| text.strip_prefix(marker)) {
             text = rest;
         } else if let Some((more, rest)) = leading_calls(text) {
             calls.extend(more);
@@ -86,6 +150,11 @@ fn leading_calls(text: &str) -> Option<(Vec<Call>, &str)> {
         '[' => leading(text),
         _ => {
             let (name, arguments) = text.split_once(ARGUMENTS)?;
+            let name = name.split_once(CALL_ID).map_or(name, |(name, _)| name);
+            // Other text may come between two calls.
+            if name.contains(['<', '[']) {
+                return None;
+            }
             leading(arguments).map(|(arguments, rest)| (vec![Call { name: name.into(), arguments }], rest))
         }
     }
@@ -102,7 +171,14 @@ mod tests {
 
     /// The text that is streamed, the text at the end, and each call as its name and argument.
     fn read(reply: &str, most: usize) -> (String, String, Vec<String>) {
-        let mut finder = CallFinder::new(Callable { names: vec!["f".into(), "g".into()], most });
+        read_after(false, reply, most)
+    }
+
+    fn read_after(is_thinking: bool, reply: &str, most: usize) -> (String, String, Vec<String>) {
+        let mut finder = CallFinder::new(
+            Callable { names: ["f".into(), "g".into()].into(), most, is_constrained: false },
+            is_thinking,
+        );
         let streamed = reply.chars().map(|character| finder.push(&character.to_string())).collect();
         let (rest, calls) = finder.finish();
         (streamed, rest, calls.iter().map(|call| format!("{}{}", call.name, call.arguments["x"])).collect())
@@ -118,12 +194,36 @@ mod tests {
             ("", format!("<|python_tag|>{f};{g}")),
             ("Sure.", format!("[TOOL_CALLS] [{f}, {g}]")),
             ("", r#"[TOOL_CALLS]f[ARGS]{"x": 1}[TOOL_CALLS]g[ARGS]{"x": 2}"#.into()),
+            ("", r#"[TOOL_CALLS]f[CALL_ID]123456789[ARGS]{"x": 1}[TOOL_CALLS]g[CALL_ID]a[ARGS]{"x": 2}"#.into()),
         ];
         for (text, calls) in cases {
             let reply = format!("{text}{calls}");
             assert_eq!(read(&reply, 9), (text.into(), String::new(), vec!["f1".into(), "g2".into()]), "{reply}");
             assert_eq!(read(&reply, 1).2, ["f1"]);
         }
+    }
+
+    #[test]
+    fn a_call_in_a_thought_is_text_and_hides_no_other() {
+        let json = |x| format!(r#"{{"name": "f", "arguments": {{"x": {x}}}}}"#);
+        let call = |x| format!("<tool_call>{}</tool_call>", json(x));
+        let draft = call("1");
+        let cases = [
+            (false, "<think>I put it in <tool_call> tags.</think>".into(), call("2")),
+            (false, format!("<think>Maybe {draft} no, 2.</think>"), call("2")),
+            (false, format!("[THINK]{draft}[/THINK]"), format!("\n\n{}", json("2"))),
+            (true, format!("{}\n{draft}</think>", json("1")), call("2")),
+        ];
+        for (is_thinking, thought, real) in cases {
+            let found = read_after(is_thinking, &format!("{thought}{real}"), 9);
+            assert_eq!(found, (thought.clone(), String::new(), vec!["f2".into()]));
+            let unfinished = &thought[..thought.len() - "</think>".len()];
+            assert_eq!(read_after(is_thinking, unfinished, 9), (unfinished.into(), String::new(), Vec::new()));
+        }
+
+        let between = format!("<think>{draft}</think>Use <tool_call> again:");
+        let (_, text, calls) = read(&format!("{}{between}{}", call("2"), call(r#""<think>""#)), 9);
+        assert_eq!((text, calls), (between, vec!["f2".into(), r#"f"<think>""#.into()]));
     }
 
     #[test]

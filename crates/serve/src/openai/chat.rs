@@ -1,11 +1,15 @@
 //! `/v1/chat/completions`.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use schwann::Prompt;
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::answer::{Form, Request};
+use super::calls::Call;
 use super::conversation::Message;
 use super::decoding::MAX_LOGPROBS;
 use super::generation::{Order, Piece, Token};
@@ -13,6 +17,9 @@ use super::parameters::Parameters;
 use super::tools::Tools;
 use crate::Failure;
 use crate::catalog::Ticket;
+
+/// For all messages together, since a template may write an argument, such as `eos_token`, once for each.
+const MAX_TEMPLATE_ARGUMENT_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct Chat {
@@ -33,14 +40,22 @@ pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Chat>
     if let Some(tools) = &tools {
         schema = tools.schema(schema);
     }
+    let is_constrained = schema.is_some();
     if let Some(schema) = schema {
         decoding = decoding.json_schema(schema.to_string());
     }
 
     let mut messages: Vec<Message> = parameters.required("messages")?;
-    messages.iter_mut().try_for_each(Message::suit_template)?;
+    for message in &mut messages {
+        message.suit_template(&parameters.values)?;
+    }
+    let max_bytes = MAX_TEMPLATE_ARGUMENT_BYTES / messages.len().max(1);
+    if parameters.bytes("chat_template_kwargs") > max_bytes {
+        let problem = format!("can have at most {max_bytes} bytes with this many messages; send less");
+        return Err(Failure::parameter("chat_template_kwargs", problem));
+    }
     let mut variables: Map<_, _> = parameters.optional("chat_template_kwargs")?.unwrap_or_default();
-    let callable = tools.as_ref().map(Tools::callable);
+    let callable = tools.as_ref().map(|tools| tools.callable(is_constrained));
     variables.insert("messages".into(), json!(messages));
     variables.insert("tools".into(), tools.map(|tools| tools.definitions).into());
     let order =
@@ -53,45 +68,81 @@ impl Form for Chat {
     const WHOLE: &str = "chat.completion";
     const EVENT: &str = "chat.completion.chunk";
 
-    fn whole(&mut self, piece: &Piece) -> Value {
+    fn whole(&mut self, piece: &Piece) -> Box<RawValue> {
         let content = Some(&piece.text).filter(|text| !text.is_empty() || piece.calls.is_empty());
-        choice(piece, "message", json!({"role": "assistant", "content": content}))
+        let mut message = json!({"role": "assistant", "content": content});
+        if !piece.calls.is_empty() {
+            message["tool_calls"] = piece.calls.iter().map(tool_call).collect();
+        }
+        choice(piece, Body::Message(message))
     }
 
-    fn event(&mut self, piece: &Piece) -> Value {
+    fn event(&mut self, piece: &Piece) -> Box<RawValue> {
         let mut delta = json!({"content": piece.text});
         // Clients join all strings of the deltas.
         if self.begun.insert(piece.choice) {
             delta["role"] = "assistant".into();
         }
-        let mut choice = choice(piece, "delta", delta);
-        let calls = choice["delta"].get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-        calls.enumerate().for_each(|(index, call)| call["index"] = index.into());
-        choice
+        if !piece.calls.is_empty() {
+            delta["tool_calls"] = piece.calls.iter().map(tool_call).collect();
+            for index in 0..piece.calls.len() {
+                delta["tool_calls"][index]["index"] = index.into();
+            }
+        }
+        choice(piece, Body::Delta(delta))
     }
 }
 
-fn choice(piece: &Piece, field: &str, mut message: Value) -> Value {
-    if !piece.calls.is_empty() {
-        let calls = piece.calls.iter().map(|call| {
-            let function = json!({"name": call.name, "arguments": json!(call.arguments).to_string()});
-            // Mistral's templates insist on nine letters and digits.
-            json!({"id": super::random_id(9), "type": "function", "function": function})
-        });
-        message["tool_calls"] = calls.collect();
-    }
-    let tokens = piece.logprobs.iter().map(|(own, top)| {
-        let mut entry = token(own);
-        entry["top_logprobs"] = top.iter().map(token).collect();
-        entry
-    });
-    let mut choice = json!({"index": piece.choice, field: message, "logprobs": null, "finish_reason": piece.finish});
-    if !piece.logprobs.is_empty() {
-        choice["logprobs"]["content"] = tokens.collect();
-    }
-    choice
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    body: Body,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'a str>,
 }
 
-fn token(Token { bytes, logprob }: &Token) -> Value {
-    json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Body {
+    Message(Value),
+    Delta(Value),
+}
+
+#[derive(Serialize)]
+struct Logprobs<'a> {
+    content: Vec<Chosen<'a>>,
+}
+
+#[derive(Serialize)]
+struct Chosen<'a> {
+    #[serde(flatten)]
+    own: Logprob<'a>,
+    top_logprobs: Vec<Logprob<'a>>,
+}
+
+#[derive(Serialize)]
+struct Logprob<'a> {
+    token: Cow<'a, str>,
+    logprob: f64,
+    bytes: &'a [u8],
+}
+
+fn choice(piece: &Piece, body: Body) -> Box<RawValue> {
+    let tokens = piece.logprobs.iter();
+    let content =
+        tokens.map(|(own, top)| Chosen { own: logprob(own), top_logprobs: top.iter().map(logprob).collect() });
+    let logprobs = (!piece.logprobs.is_empty()).then(|| Logprobs { content: content.collect() });
+    to_raw_value(&Choice { index: piece.choice, body, logprobs, finish_reason: piece.finish })
+        .expect("it is plain data")
+}
+
+fn tool_call(call: &Call) -> Value {
+    let function = json!({"name": call.name, "arguments": json!(call.arguments).to_string()});
+    // Mistral's templates insist on nine letters and digits.
+    json!({"id": super::random_id(9), "type": "function", "function": function})
+}
+
+fn logprob(Token { bytes, logprob }: &Token) -> Logprob<'_> {
+    Logprob { token: String::from_utf8_lossy(bytes), logprob: (*logprob).into(), bytes }
 }

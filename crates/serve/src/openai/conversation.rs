@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::parameters::unsupported;
 use crate::Failure;
+use crate::json::ValueCount;
 
 #[derive(Deserialize, Serialize)]
 pub struct Message {
@@ -17,7 +18,7 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn suit_template(&mut self) -> Result<(), Failure> {
+    pub fn suit_template(&mut self, values: &ValueCount) -> Result<(), Failure> {
         if self.role == "developer" {
             self.role = "system".into();
         }
@@ -30,7 +31,9 @@ impl Message {
         let calls = self.others.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
         for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
             // Templates write them as JSON themselves, and would quote a string.
-            if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+            let Some(text) = arguments.as_str() else { continue };
+            values.add(text)?;
+            if let Ok(parsed) = serde_json::from_str(text) {
                 *arguments = parsed;
             }
         }

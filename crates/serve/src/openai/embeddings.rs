@@ -53,7 +53,7 @@ enum Vector {
 
 pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
     let Request { ticket, inputs, encoding, dimensions } = super::read(&state, body, read).await?;
-    let answers = ticket.model.batched()?.answer(Purpose::Embed, inputs).await?;
+    let answers = ticket.model.batched()?.answer(Purpose::Embed, inputs.into_iter()).await?;
     let width = answers.rows[0].values.len();
     if dimensions.is_some_and(|wanted| wanted != width) {
         return Err(unsupported("dimensions", &format!("can only be {width} for this model")));

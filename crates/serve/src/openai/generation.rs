@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use schwann::{Chunk, Decoding, LLM, Prompt};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::calls::{Call, CallFinder, Callable, MARKERS};
+use super::calls::{Call, CallFinder, Callable, markers, opens_thought};
 use crate::Failure;
 use crate::catalog::Ticket;
 
@@ -54,8 +55,10 @@ impl Generation {
     /// Fails if a prompt or a setting cannot be used.
     pub async fn start(ticket: Ticket, order: Order) -> Result<Self, Failure> {
         let ((sender, mut events), choices) = (mpsc::channel(MAX_UNREAD), order.prompts.len() * order.choices);
+        let permit =
+            ticket.model.budgets.prompts.acquire(order.prompts.iter().map(text_bytes).max().unwrap_or(0)).await;
         tokio::task::spawn_blocking(move || {
-            if let Err(failure) = generate(ticket, order, &sender) {
+            if let Err(failure) = generate(ticket, order, permit, &sender) {
                 // It may be that the client has left.
                 let _ = sender.blocking_send(Err(failure));
             }
@@ -89,54 +92,81 @@ impl Piece {
     }
 }
 
-fn generate(ticket: Ticket, order: Order, sender: &Sender<Result<Event, Failure>>) -> Result<(), Failure> {
+fn text_bytes(prompt: &Prompt) -> usize {
+    match prompt {
+        Prompt::Text(text) | Prompt::ChatJson(text) => text.len(),
+        _ => 0,
+    }
+}
+
+/// `permit` is for tokenizing.
+fn generate(
+    ticket: Ticket,
+    order: Order,
+    permit: OwnedSemaphorePermit,
+    sender: &Sender<Result<Event, Failure>>,
+) -> Result<(), Failure> {
     let (llm, metrics, watcher) = (ticket.llm()?, &ticket.model.metrics, sender.clone());
-    // If the receiver is gone, the streams end with an error before they take another step.
+    // If the receiver is gone, the stream ends with an error before it takes another step.
     let send = |event| _ = sender.blocking_send(Ok(event));
     let decoding = order.decoding.cancel_when(move || watcher.is_closed());
-    let streams = order.prompts.into_iter().map(|prompt| llm.stream(prompt, &decoding));
-    let mut streams = streams.collect::<Result<Vec<_>, _>>()?;
-    let mut reader = Reader::new(llm, order.callable)?;
+    let may_think = order.callable.as_ref().is_some_and(|callable| !callable.is_constrained);
+    let chat = may_think.then(|| order.prompts[0].clone());
+    let stream = llm.stream_batch(order.prompts, &decoding)?;
+    // Only now is it known not to be too long to tokenize.
+    let is_thinking = chat.map_or(Ok(false), |chat| ends_in_thought(llm, chat))?;
+    drop(permit);
+    let finder = order.callable.map(|callable| CallFinder::new(callable, is_thinking));
+    let mut reader = Reader::new(llm, finder)?;
 
-    let prompt_tokens = streams.iter().map(schwann::Stream::prompt_tokens).sum();
-    metrics.input_tokens.inc_by(prompt_tokens as u64);
-    send(Event::Accepted { prompt_tokens });
-    let mut is_running = true;
-    while std::mem::take(&mut is_running) {
-        for (place, stream) in streams.iter_mut().enumerate() {
-            let Some(chunk) = stream.next().transpose()? else { continue };
-            is_running = true;
-            metrics.output_tokens.inc_by(chunk.token_ids.len() as u64);
-            send(Event::Piece(reader.piece(place * order.choices + chunk.output, chunk)?));
-        }
+    metrics.input_tokens.inc_by(stream.prompt_tokens() as u64);
+    send(Event::Accepted { prompt_tokens: stream.prompt_tokens() });
+    for chunk in stream {
+        let chunk = chunk?;
+        metrics.output_tokens.inc_by(chunk.token_ids.len() as u64);
+        send(Event::Piece(reader.piece(chunk)?));
     }
     Ok(())
+}
+
+/// Whether the chat template has begun a thought for the model.
+fn ends_in_thought(llm: &LLM, chat: Prompt) -> Result<bool, Failure> {
+    /// Enough to spell the marker and some blanks byte by byte.
+    const LAST_TOKENS: usize = 16;
+    let tokens = llm.tokenize(chat)?;
+    let mut end = Vec::new();
+    for &token in &tokens[tokens.len().saturating_sub(LAST_TOKENS)..] {
+        end.extend(llm.token_bytes(token)?);
+    }
+    Ok(opens_thought(&String::from_utf8_lossy(&end)))
 }
 
 /// Makes pieces of chunks.
 struct Reader<'a> {
     llm: &'a LLM,
-    callable: Option<Callable>,
-    /// The special tokens that mark calls, which a chunk's text lacks.
+    /// What each choice starts with, if tools may be called.
+    finder: Option<CallFinder>,
+    /// The special tokens that mark calls and thoughts, which a chunk's text lacks.
     markers: HashMap<u32, &'static str>,
     /// By choice.
     finders: HashMap<usize, CallFinder>,
 }
 
 impl<'a> Reader<'a> {
-    fn new(llm: &'a LLM, callable: Option<Callable>) -> Result<Self, Failure> {
-        let mut markers = HashMap::new();
-        for marker in MARKERS.into_iter().filter(|_| callable.is_some()) {
+    fn new(llm: &'a LLM, finder: Option<CallFinder>) -> Result<Self, Failure> {
+        let mut special = HashMap::new();
+        for marker in markers().filter(|_| finder.is_some()) {
             for token in llm.tokenize(marker)? {
                 if llm.detokenize(&[token])?.is_empty() && llm.token_bytes(token)? == marker.as_bytes() {
-                    markers.insert(token, marker);
+                    special.insert(token, marker);
                 }
             }
         }
-        Ok(Self { llm, callable, markers, finders: HashMap::new() })
+        Ok(Self { llm, finder, markers: special, finders: HashMap::new() })
     }
 
-    fn piece(&mut self, choice: usize, chunk: Chunk) -> Result<Piece, Failure> {
+    fn piece(&mut self, chunk: Chunk) -> Result<Piece, Failure> {
+        let choice = chunk.output;
         let token = |id, logprob| self.llm.token_bytes(id).map(|bytes| Token { bytes, logprob });
         let logprobs = chunk.token_ids.iter().zip(&chunk.logprobs).map(|(&id, own)| {
             let top = own.top.iter().map(|&(id, logprob)| token(id, logprob));
@@ -150,8 +180,8 @@ impl<'a> Reader<'a> {
             text: chunk.text,
             calls: Vec::new(),
         };
-        let Some(callable) = &self.callable else { return Ok(piece) };
-        let finder = self.finders.entry(choice).or_insert_with(|| CallFinder::new(callable.clone()));
+        let Some(finder) = &self.finder else { return Ok(piece) };
+        let finder = self.finders.entry(choice).or_insert_with(|| finder.clone());
         piece.text.extend(chunk.token_ids.iter().filter_map(|token| self.markers.get(token).copied()));
         piece.text = finder.push(&piece.text);
         if let Some(finish) = chunk.finish {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::Failure;
+use crate::json::ValueCount;
 
 /// Tags and hints for OpenAI's own records, billing and caches.
 const WITHOUT_EFFECT: [&str; 8] = [
@@ -21,17 +22,23 @@ const WITHOUT_EFFECT: [&str; 8] = [
 ];
 
 /// A null counts as absent.
-pub struct Parameters<'a>(BTreeMap<String, &'a RawValue>);
+pub struct Parameters<'a> {
+    fields: BTreeMap<String, &'a RawValue>,
+    pub values: ValueCount,
+}
 
 impl<'a> Parameters<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, Failure> {
+        // Token ids are cheap and may be many.
+        let values = ValueCount::of_body(body, &["prompt"])?;
         let fields: BTreeMap<String, Option<&RawValue>> = serde_json::from_slice(body)
             .map_err(|error| Failure::invalid(format!("the body is not a JSON object: {error}")))?;
-        Ok(Self(fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()))
+        let fields = fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        Ok(Self { fields, values })
     }
 
     pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Failure> {
-        self.0.remove(name).map(|value| serde_json::from_str(value.get())).transpose().map_err(|error| {
+        self.fields.remove(name).map(|value| serde_json::from_str(value.get())).transpose().map_err(|error| {
             // The place would count from the start of this value.
             let problem =
                 error.to_string().replace(&format!(" at line {} column {}", error.line(), error.column()), "");
@@ -45,8 +52,8 @@ impl<'a> Parameters<'a> {
 
     /// Takes it only if it has the form of a `T`.
     pub fn shaped<T: DeserializeOwned>(&mut self, name: &str) -> Option<T> {
-        let value = serde_json::from_str(self.0.get(name)?.get()).ok()?;
-        self.0.remove(name).map(|_| value)
+        let value = serde_json::from_str(self.fields.get(name)?.get()).ok()?;
+        self.fields.remove(name).map(|_| value)
     }
 
     /// Takes it if it is a `T`, or a list of them.
@@ -55,7 +62,17 @@ impl<'a> Parameters<'a> {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+        self.fields.contains_key(name)
+    }
+
+    /// The length of its JSON.
+    pub fn bytes(&self, name: &str) -> usize {
+        self.fields.get(name).map_or(0, |value| value.get().len())
+    }
+
+    /// Its number of items if it is a list. They are not parsed.
+    pub fn items(&self, name: &str) -> Option<usize> {
+        serde_json::from_str::<Vec<IgnoredAny>>(self.fields.get(name)?.get()).ok().map(|items| items.len())
     }
 
     /// For a feature that is not supported, and the value that turns it off.
@@ -68,7 +85,7 @@ impl<'a> Parameters<'a> {
     }
 
     pub fn finish(self) -> Result<(), Failure> {
-        let unknown = self.0.keys().find(|name| !WITHOUT_EFFECT.contains(&name.as_str()));
+        let unknown = self.fields.keys().find(|name| !WITHOUT_EFFECT.contains(&name.as_str()));
         unknown.map_or(Ok(()), |name| Err(unsupported(name, "is not supported here; leave it out")))
     }
 }

@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use super::embeddings::count_truncated;
 use super::parameters::Parameters;
-use crate::batching::{Answers, MAX_INPUTS, Purpose};
+use crate::batching::{Answers, Inputs, MAX_INPUTS, Purpose};
 use crate::catalog::Ticket;
 use crate::http::{self, Shared};
 use crate::{Failure, blocking};
 
-/// It is copied for each document, and no reranker reads so far.
+/// It is tokenized for each document, and no reranker reads so far.
 const MAX_QUERY_BYTES: usize = 32 << 10;
 
 #[derive(Deserialize)]
@@ -34,7 +34,7 @@ pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
     Ok(blocking(move || write(&request, &answers)).await)
 }
 
-fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<(Request, Vec<Input>), Failure> {
+fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<(Request, impl Inputs + use<>), Failure> {
     ticket.expect_for_texts(Task::Rerank, "rerank")?;
     let query: String = parameters.required("query")?;
     if query.len() > MAX_QUERY_BYTES {
@@ -48,10 +48,11 @@ fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<(Request, Vec<Inp
         return Err(Failure::parameter("documents", format!("can be at most {MAX_INPUTS}")));
     }
     let truncates = parameters.optional("truncate")?.unwrap_or(true);
-    let pairs = documents.iter().map(|document| Input::pair(&query, document).truncate(truncates)).collect();
     let top_n = parameters.optional("top_n")?.unwrap_or(usize::MAX);
     let returns_documents = parameters.optional("return_documents")?.unwrap_or(false);
-    Ok((Request { ticket, top_n, documents: returns_documents.then_some(documents) }, pairs))
+    let request = Request { ticket, top_n, documents: returns_documents.then(|| documents.clone()) };
+    // Each pair has a copy of the query, so they are made only as they are needed.
+    Ok((request, documents.into_iter().map(move |document| Input::pair(&query, document).truncate(truncates))))
 }
 
 fn write(request: &Request, answers: &Answers) -> Response {

@@ -1,5 +1,7 @@
 //! The tools that a request offers, and the schema that makes a model call one.
 
+use std::sync::Arc;
+
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -46,9 +48,9 @@ impl Tools {
         Ok(Some(Self { definitions, functions, is_required: choice != "auto", is_parallel }))
     }
 
-    pub fn callable(&self) -> Callable {
-        let names = self.functions.iter().map(|function| function.name.clone()).collect();
-        Callable { names, most: if self.is_parallel { usize::MAX } else { 1 } }
+    pub fn callable(&self, is_constrained: bool) -> Callable {
+        let names: Arc<[_]> = self.functions.iter().map(|function| function.name.clone()).collect();
+        Callable { names, most: if self.is_parallel { usize::MAX } else { 1 }, is_constrained }
     }
 
     /// What the reply must follow, given the schema of one that is no call.

@@ -1,7 +1,10 @@
 //! Keeps an output to a JSON schema, by ruling out the tokens that cannot lead to a valid value.
 
+mod limits;
+
 use std::fmt::Display;
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -11,9 +14,17 @@ use serde_json::{Value, json};
 
 use crate::Error;
 
+/// The stack that the grammar compiler gets for each level of a schema, twice what it was seen to use.
+const STACK_BYTES_PER_LEVEL: usize = 24 << 10;
+/// It also recurses along an object's properties. Only what it touches costs memory.
+const MIN_STACK_BYTES: usize = 16 << 20;
+
 fn refusal(problem: impl Display) -> Error {
     // The further lines dump the parser's state.
-    Error::Schema(problem.to_string().lines().next().unwrap_or_default().into())
+    match problem.to_string().lines().next().unwrap_or_default() {
+        "NoExtensionBias" => Error::Schema("it leaves no token that could come next".into()),
+        line => Error::Schema(line.into()),
+    }
 }
 
 /// The bytes of each token.
@@ -41,18 +52,26 @@ impl SchemaCompiler {
         let info = TokRxInfo::new(spellings.len() as u32, card.vocabulary as u32);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&info, &spellings)));
         let mut factory = ParserFactory::new_simple(&environment).map_err(refusal)?;
-        factory.quiet();
+        factory.quiet().limits_mut().verbose_errors = false;
         Ok(Self { factory, end_tokens: card.end_tokens.as_slice().into() })
     }
 
     pub fn compile(&self, schema: &str) -> Result<Constraint, Error> {
         let mut schema: Value =
             serde_json::from_str(schema).map_err(|error| refusal(format!("it is not JSON ({error})")))?;
+        let levels = limits::measure(&schema).map_err(refusal)?;
         let keywords = schema.as_object_mut().ok_or_else(|| refusal("it must be a JSON object"))?;
         // Given the freedom, a small model may write blanks for ever.
         let layout = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
         keywords.entry("x-guidance").or_insert(layout);
-        let parser = self.factory.create_parser(TopLevelGrammar::from_json_schema(schema)).map_err(refusal)?;
+
+        // The compiler recurses along references and properties, and the caller's stack may be of any size.
+        let builder = thread::Builder::new().stack_size(MIN_STACK_BYTES + levels * STACK_BYTES_PER_LEVEL);
+        let parser = thread::scope(|scope| {
+            let compile = || self.factory.create_parser(TopLevelGrammar::from_json_schema(schema)).map_err(refusal);
+            let compiling = builder.spawn_scoped(scope, compile).map_err(refusal)?;
+            compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })?;
         Ok(Constraint { matcher: Matcher::new(Ok(parser)), end_tokens: self.end_tokens.clone() })
     }
 }
