@@ -1,6 +1,9 @@
-"""Races `schwann.torch` against the same model from ONNX, eager PyTorch, and Inductor with freezing.
+"""Races `schwann.torch` against the same model from ONNX, eager PyTorch, and Inductor.
 
-    python pytorch.py [CASE...] [--threads 2] [--rounds 7] [--after-pytorch]
+    python pytorch.py [CASE...] [--ways WAY...] [--threads 2] [--rounds 7] [--after-pytorch]
+
+`live` and `frozen` are `torch.compile` on schwann without and with `freeze`; `inductor` and `inductor-frozen` are its own
+back end without and with freezing.
 
 With `--after-pytorch` each run follows a parallel operator of PyTorch's, whose threads then spin.
 """
@@ -35,7 +38,7 @@ SOURCES = {
     "resnet50": ("AutoModelForImageClassification", "microsoft/resnet-50", "logits"),
     "vit-base": ("AutoModelForImageClassification", "google/vit-base-patch16-224", "logits"),
 }
-WAYS = ["traced", "compiled", "onnx", "eager", "inductor"]
+WAYS = ["traced", "frozen", "live", "onnx", "eager", "inductor", "inductor-frozen"]
 
 
 def runner(way: str, case: Case, threads: int) -> Callable[[], Any]:
@@ -55,12 +58,14 @@ def runner(way: str, case: Case, threads: int) -> Callable[[], Any]:
     kind, repository, output = SOURCES[case.name]
     module = OneOutput(getattr(hf, kind).from_pretrained(repository), list(arrays), output).eval()
     inputs = tuple(map(torch.from_numpy, arrays.values()))
-    torch._inductor.config.freezing = True
+    torch._inductor.config.freezing = way == "inductor-frozen"
     ways: dict[str, Callable[[], Any]] = {
         "traced": lambda: schwann.torch.trace(module, inputs),
-        "compiled": lambda: torch.compile(module, backend="schwann"),
+        "frozen": lambda: torch.compile(module, backend="schwann", options={"freeze": True}),
+        "live": lambda: torch.compile(module, backend="schwann"),
         "eager": lambda: module,
         "inductor": lambda: torch.compile(module),
+        "inductor-frozen": lambda: torch.compile(module),
     }
     return partial(ways[way](), *inputs)
 

@@ -45,18 +45,6 @@ def layers():
     return nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 4)).eval()
 
 
-@pytest.fixture
-def compilations(monkeypatch):
-    """The number of weights in each program that is compiled."""
-    counts, original = [], schwann._native.compile_program
-    monkeypatch.setattr(
-        schwann._native,
-        "compile_program",
-        lambda *given, **options: counts.append(len(given[2])) or original(*given, **options),
-    )
-    return counts
-
-
 def test_importing_schwann_imports_no_framework():
     script = "import sys, schwann; print(sorted({'torch', 'jax', 'tensorflow', 'onnx'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
@@ -149,11 +137,11 @@ def test_options_reach_the_compiler(layers):
         trace(layers, x, thraeds=1)
 
 
-def test_tensors_are_not_copied_and_any_layout_or_type_will_do(layers):
+def test_any_layout_or_type_will_do(layers):
     x = torch.rand(4000, 8)
-    assert np.shares_memory(schwann.torch._segment.to_array(x), x.numpy())
     traced, strided = trace_whole(layers, x), torch.rand(8, 4000, requires_grad=True).T
     assert_close(traced(strided), layers(strided))
+    assert_close(traced(torch._neg_view(x)), layers(-x))
     narrow = layers.bfloat16()
     assert_close(trace_whole(narrow, x.bfloat16())(x.bfloat16()), narrow(x.bfloat16()), 2e-2)
 
@@ -223,32 +211,6 @@ def test_analyze_names_operators_and_lines():
 def test_a_module_that_is_no_graph_gets_advice():
     with pytest.raises(schwann.Error, match=r"torch\.compile"):
         trace(lambda x: x if x.sum() > 0 else -x, torch.rand(2))
-
-
-@torch.no_grad()
-def test_weights_are_packed_once_and_again_when_one_changes(layers, compilations):
-    compiled, x = compile_whole(layers), torch.rand(3, 8)
-    changes = [
-        lambda: None,
-        lambda: None,
-        lambda: layers[0].weight[3, 5].add_(1),
-        lambda: layers[3].weight.data.mul_(2),
-        lambda: setattr(layers[1], "weight", nn.Parameter(torch.rand(32))),
-        *[lambda: layers[0].weight.mul_(-1)] * 5,
-    ]
-    for change in changes:
-        change()
-        assert_close(compiled(x), layers(x))
-    # The weight that keeps changing becomes an input.
-    assert compilations == [6, 6, 6, 6, 6, 5]
-
-
-@torch.no_grad()
-def test_torch_compile_takes_any_size_and_options(layers, compilations):
-    compiled = compile_whole(layers, dynamic=True, options={"threads": 1})
-    for x in [torch.rand(3, 5, 8), torch.rand(7, 2, 8), torch.rand(4, 9, 8)]:
-        assert_close(compiled(x), layers(x))
-    assert len(compilations) == 1
 
 
 def test_torch_compile_leaves_gradients_right():

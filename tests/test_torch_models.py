@@ -99,9 +99,9 @@ def test_a_trace_is_whole_and_right_at_other_sizes(name):
         assert_close(traced(**given), module(**given))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "freeze"), [*((name, False) for name in MODELS), ("gpt2", True), ("resnet", True)])
 @torch.no_grad()
-def test_torch_compile_is_whole_and_right(name):
+def test_torch_compile_is_whole_and_right(name, freeze):
     module, inputs = seeded(name)
     given = inputs(2, 7)
-    assert_close(compile_whole(module)(**given), module(**given))
+    assert_close(compile_whole(module, options={"freeze": freeze})(**given), module(**given))

@@ -44,9 +44,7 @@ pub fn import(text: &str, weights: Vec<(Name, Tensor)>) -> Result<Module, Import
         let locate = |problem| ImportError(format!("`{}` ({}): {problem}", node.origin, node.operator));
         scope.lower(node).map_err(locate)?;
     }
-    for (name, value) in &program.outputs {
-        builder.output(name.as_str(), scope.output(name, value).map_err(ImportError)?);
-    }
+    scope.define_outputs().map_err(ImportError)?;
     let graph = builder.finish().map_err(|error| ImportError(error.0))?;
     Ok(Module { weights: stored.read_by(&graph), graph, ..Module::default() })
 }

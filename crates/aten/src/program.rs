@@ -18,8 +18,26 @@ pub struct Program {
     /// Whether it takes a key for random numbers, as a last input.
     pub draws: bool,
     pub nodes: Vec<Node>,
-    /// The name of each, and its value.
-    pub outputs: Vec<(String, String)>,
+    pub outputs: Vec<Output>,
+    /// The results of the nodes that are assertions.
+    pub assertions: Vec<String>,
+    /// What the sizes must satisfy, beyond the limits of the axes.
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Deserialize)]
+pub struct Output {
+    pub name: String,
+    pub value: String,
+    /// The axes of the value in the order in which the output has them, unless that is their own.
+    pub order: Option<Vec<usize>>,
+}
+
+#[derive(Deserialize)]
+pub struct Condition {
+    /// It is positive where the condition holds.
+    pub margin: Size,
+    pub message: String,
 }
 
 #[derive(Deserialize)]
@@ -33,6 +51,8 @@ pub struct Input {
     pub name: String,
     /// Numbers and symbols. Its type has what those must equal.
     pub shape: Vec<Size>,
+    /// Its axes in the order in which they are passed, unless that is their own.
+    pub order: Option<Vec<usize>>,
 }
 
 #[derive(Deserialize)]

@@ -2,15 +2,17 @@
 
 use std::collections::HashMap;
 
+use schwann_formulas::math::is_positive;
 use schwann_formulas::random::{Draws, KEY};
 use schwann_formulas::slice::part;
 use schwann_formulas::symbols::Symbols;
 use schwann_formulas::{Outcome, ensure};
+use schwann_ir::ops::{Assert, BinaryFn, Transpose};
 use schwann_ir::{Builder, Dim, Expr, Type};
 
 use crate::call::Call;
 use crate::ops;
-use crate::program::{Declared, Input, Node, Program, Size};
+use crate::program::{Declared, Input, Node, Output, Program};
 
 pub struct Scope<'g> {
     program: &'g Program,
@@ -33,9 +35,11 @@ impl<'g> Scope<'g> {
     pub fn define_input(&mut self, input: &Input) -> Outcome<()> {
         let ty = self.program.type_of(&input.name)?;
         self.builder.set_origin(input.name.as_str());
-        let given = self.builder.input(input.name.as_str(), ty.with_shape(input.shape.iter().map(Size::dim)));
+        let order = Transpose { perm: input.order.clone().unwrap_or_else(|| (0..ty.rank()).collect()) };
+        let sizes = order.perm.iter().map(|&axis| input.shape[axis].dim());
+        let given = self.builder.input(input.name.as_str(), ty.with_shape(sizes));
         self.register(&given.ty());
-        self.define(&input.name, given.reshape(&ty.shape));
+        self.define(&input.name, given.transpose(&order.inverse()).reshape(&ty.shape));
         self.builder.check().map_err(|error| error.0)
     }
 
@@ -51,12 +55,44 @@ impl<'g> Scope<'g> {
         Ok(())
     }
 
-    /// `value` as the output `name`. The update of a variable has the type that this is stored in.
-    pub fn output(&self, name: &str, value: &str) -> Outcome<Expr<'g>> {
-        match self.program.variables.iter().find(|(own, _)| own == name) {
-            Some((_, stored)) => Ok(self.get(value)?.cast(stored.ty()?.dtype)),
-            None => self.get(value),
+    /// Adds the outputs. The first depends on all assertions, which would otherwise be dropped as dead work.
+    pub fn define_outputs(&self) -> Outcome<()> {
+        let mut passed = self.assertions()?;
+        for output in &self.program.outputs {
+            let value = self.output(output)?;
+            self.builder
+                .output(output.name.as_str(), passed.take().map_or(value, |passed| passed.select(value, value)));
         }
+        if let Some(passed) = passed {
+            self.builder.output("%passed", passed);
+        }
+        Ok(())
+    }
+
+    /// The update of a variable has the type that this is stored in.
+    fn output(&self, output: &Output) -> Outcome<Expr<'g>> {
+        let value = self.get(&output.value)?;
+        let value = output.order.as_ref().map_or(value, |order| value.transpose(order));
+        match self.program.variables.iter().find(|(name, _)| *name == output.name) {
+            Some((_, stored)) => Ok(value.cast(stored.ty()?.dtype)),
+            None => Ok(value),
+        }
+    }
+
+    /// A scalar that fails unless all assertions and conditions hold, if there are any.
+    fn assertions(&self) -> Outcome<Option<Expr<'g>>> {
+        self.builder.set_origin("");
+        let mut all = Vec::new();
+        for condition in &self.program.conditions {
+            let holds = is_positive(self.builder.size(&condition.margin.dim()));
+            all.push(self.builder.apply(Assert { message: condition.message.as_str().into() }, &[holds]));
+        }
+        for name in &self.program.assertions {
+            all.push(self.get(name)?);
+        }
+        // Those about constants have been checked by folding.
+        all.retain(|passed| passed.as_const().is_none());
+        Ok(all.into_iter().reduce(|a, b| a.binary(BinaryFn::And, b)))
     }
 
     /// A loop must know which symbols come from outside it.

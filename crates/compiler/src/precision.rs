@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use schwann_ir::{DType, Graph, Name, Node, Op, Value};
+use schwann_ir::{DType, Graph, LIVE_WEIGHT, Name, Node, Op, Value};
 use schwann_kernels::Target;
 
 use crate::Abilities;
+
+/// Weights are prepared in a few steps; a longer search for them would make compiling quadratic.
+const MAX_NODES: usize = 64;
 
 /// What the operands of a product are rounded to. Sums always have 32 bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,7 +64,7 @@ impl Format {
 /// The format of each product. By default all are `f32`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Precision {
-    /// For matrix products and convolutions with frozen weights.
+    /// For matrix products and convolutions with weights, frozen or live.
     pub weighted: Format,
     /// For products of two computed tensors.
     pub computed: Format,
@@ -74,7 +77,7 @@ pub struct Precision {
 pub struct Layer {
     /// That of its weight, or else that of its source node.
     pub name: Name,
-    /// Whether one operand is frozen.
+    /// Whether one operand is a weight, frozen or live.
     pub is_weighted: bool,
     /// Whether it multiplies enough for each row to repay quantizing that.
     repays: bool,
@@ -119,7 +122,8 @@ impl Layer {
             .zip(columns)
             .is_none_or(|(len, columns)| len / 2 * taps * columns / passes > ROW_COST + len * ELEMENT_COST);
         let weight = node.operands.iter().rev().find_map(|&operand| weight_behind(graph, operand));
-        Some(Self { is_weighted: weight.is_some(), repays, name: weight.unwrap_or(&node.origin).clone() })
+        let is_weighted = weight.is_some() || node.operands.iter().any(|&operand| is_live_weight(graph, operand));
+        Some(Self { is_weighted, repays, name: weight.unwrap_or(&node.origin).clone() })
     }
 }
 
@@ -141,10 +145,26 @@ impl Precision {
     }
 }
 
+/// Whether `value` is made from live weights, and from no other input.
+fn is_live_weight(graph: &Graph, value: Value) -> bool {
+    let mut seen = HashSet::from([value]);
+    let mut pending = vec![value];
+    let mut has_weight = false;
+    while let Some(value) = pending.pop() {
+        match graph.producer(value) {
+            Some(node) if node.op.is_dynamic() || seen.len() > MAX_NODES => return false,
+            Some(node) => pending.extend(node.operands.iter().filter(|&&operand| seen.insert(operand))),
+            None if graph.inputs().iter().any(|port| port.value == value && port.name.starts_with(LIVE_WEIGHT)) => {
+                has_weight = true;
+            }
+            None => return false,
+        }
+    }
+    has_weight
+}
+
 /// The largest weight that `value` is made from, if it is made from nothing but frozen weights and constants.
 pub(crate) fn weight_behind(graph: &Graph, value: Value) -> Option<&Name> {
-    /// Weights are prepared in a few steps; a longer search would make compiling quadratic.
-    const MAX_NODES: usize = 64;
     let (mut seen, mut pending, mut weights) = (HashSet::from([value]), vec![value], Vec::new());
     while let Some(value) = pending.pop() {
         let node = graph.producer(value).filter(|node| !node.op.is_dynamic() && seen.len() <= MAX_NODES)?;

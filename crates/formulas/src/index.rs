@@ -1,9 +1,10 @@
 //! Picks and writes elements by their indices.
 
 use schwann_ir::ops::{ArgSort, Scatter, Update};
-use schwann_ir::{Dim, Expr};
+use schwann_ir::{DType, Dim, Expr, Tensor};
 
 use crate::axes;
+use crate::math::is_negative;
 use crate::slice::part;
 
 /// Picks along one axis, by `indices` of the same rank.
@@ -26,6 +27,13 @@ pub fn element_coordinates<'g>(x: Expr<'g>, indexed: usize, indices: Expr<'g>) -
 /// `indices` counted from the front. One that is out of range fails here; in a flat position it could go unnoticed.
 pub fn checked<'g>(indices: Expr<'g>, size: &Dim) -> Expr<'g> {
     indices.builder().iota(size).gather(0, indices)
+}
+
+/// `indices` for an operator whose negative ones do not count from the end. Those go out of the range of every axis.
+pub fn non_negative(indices: Expr<'_>) -> Expr<'_> {
+    let indices = indices.cast(DType::I64);
+    is_negative(indices)
+        .select(indices.builder().constant(Tensor::from_ints(DType::I64, &[], [i64::MIN.into()])), indices)
 }
 
 /// `x` with its leading axes as one, and the positions in that of one or more `coordinates` that broadcast together.

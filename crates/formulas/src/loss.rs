@@ -3,15 +3,14 @@
 use schwann_ir::ops::{Comparison, CrossEntropy};
 use schwann_ir::{DType, Expr};
 
-use crate::math::is_negative;
+use crate::index::non_negative;
 
 /// The cross-entropy of each row of `logits`, along the last axis, and whether that row counts. The `labels` lack that axis.
 /// A row whose label is `ignored` has no loss; any other label outside the classes fails.
 pub fn cross_entropy<'g>(logits: Expr<'g>, labels: Expr<'g>, ignored: i64) -> Losses<'g> {
     let (builder, labels) = (logits.builder(), labels.cast(DType::I64));
     let is_ignored = labels.compare(Comparison::Equal, builder.size(&ignored.into()));
-    let beyond = builder.size(&logits.dim(logits.last_axis()));
-    let labels = is_ignored.select(labels.scalar(0.0), is_negative(labels).select(labels - beyond, labels));
+    let labels = is_ignored.select(labels.scalar(0.0), non_negative(labels));
     let each = builder.apply(CrossEntropy {}, &[logits, labels.unsqueeze(labels.rank())]).reshape(&labels.shape());
     Losses { each: is_ignored.select(each.scalar(0.0), each), is_ignored, labels }
 }

@@ -61,6 +61,21 @@ pub fn log1p(x: Expr<'_>) -> Expr<'_> {
     rounded.compare(Comparison::Equal, x).select(log, log - (rounded - x) / sum)
 }
 
+/// The logarithm to `base`, exact at its powers. Only what is left of `x` beside the nearest power goes through `ln`.
+pub fn logarithm(x: Expr<'_>, base: f64) -> Expr<'_> {
+    let inexact = |x| Expr::unary(x, UnaryFn::Log) / base.ln();
+    // The power itself must be finite and precise. One of 2 is exact even if it is subnormal.
+    let [tiniest, least_normal, largest] = match x.dtype() {
+        DType::F64 => [-1074.0, -1022.0, 1023.0],
+        _ => [-149.0, -126.0, 127.0],
+    };
+    let least = if base == 2.0 { tiniest } else { least_normal };
+    let [lowest, highest] = [least, largest].map(|exponent: f64| x.scalar((exponent / base.log2()).trunc()));
+    let nearest = inexact(x).unary(UnaryFn::Round);
+    let whole = is_positive(x).select(nearest.max(lowest).min(highest), x.scalar(0.0));
+    whole + inexact(x / x.scalar(base).binary(BinaryFn::Pow, whole))
+}
+
 /// `e^x - 1`, in a form that does not cancel near 0.
 pub fn expm1(x: Expr<'_>) -> Expr<'_> {
     (x * 0.5).unary(UnaryFn::Tanh) * (x.unary(UnaryFn::Exp) + 1.0)

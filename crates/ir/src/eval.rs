@@ -60,9 +60,12 @@ pub enum EvalError {
     #[error("a tensor of type {0} would have a negative or absurdly large size")]
     ImpossibleShape(String),
     /// An index lies outside its axis.
-    #[error("index {index} is out of range for an axis of size {size}")]
+    #[error(
+        "{} is out of range for an axis of size {size}",
+        if *index == i64::MIN { "a negative index".into() } else { format!("index {index}") }
+    )]
     IndexOutOfRange {
-        /// The index.
+        /// The index. Where negative ones do not count from the end, a graph replaces them by `i64::MIN`.
         index: i64,
         /// The size of the axis.
         size: usize,

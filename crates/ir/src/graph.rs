@@ -32,6 +32,9 @@ pub struct Port {
     pub value: Value,
 }
 
+/// How the name of an input begins that is a weight: one that its owner may change, and so passes in every run.
+pub const LIVE_WEIGHT: &str = "%weight.";
+
 /// One application of an operator.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {

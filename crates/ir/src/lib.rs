@@ -30,7 +30,7 @@ pub use dim::{Dim, MAX_SIZE, Sizes, Symbol};
 pub use dtype::{DType, Element};
 pub use eval::{Datum, EvalError, Weights, evaluate, evaluate_node};
 pub use expr::Expr;
-pub use graph::{Graph, Name, Node, Port, Value};
+pub use graph::{Graph, LIVE_WEIGHT, Name, Node, Port, Value};
 pub use limits::MAX_RANK;
 pub use module::Module;
 pub use ops::Op;

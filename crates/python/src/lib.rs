@@ -6,6 +6,7 @@
 mod arguments;
 mod arrays;
 mod decoding;
+mod dlpack;
 mod error;
 mod frameworks;
 mod inputs;

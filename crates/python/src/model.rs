@@ -15,7 +15,7 @@ use crate::{arguments, arrays, tasks, values};
 
 /// A model that is ready to run, made by `compile` or `load`. Several threads may run it at once.
 #[pyclass(frozen, weakref, module = "schwann")]
-pub struct Model(Arc<schwann::Model>);
+pub struct Model(pub(crate) Arc<schwann::Model>);
 
 impl From<schwann::Model> for Model {
     fn from(model: schwann::Model) -> Self {
@@ -28,7 +28,7 @@ impl Model {
     /// Computes the outputs, in the model's order, as new arrays. Every input must have exactly the model's dtype.
     ///
     /// A sequence is a list of arrays, and an absent optional is `None`.
-    pub(crate) fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+    fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
         let (py, given) = (inputs.py(), values::inputs_from_python(inputs)?);
         // Cloned, so that the last reference to each array is dropped with the GIL held.
         let outputs = without_gil(py, || self.0.run_values(given.iter().map(|(name, value)| (name, value.clone()))))?;

@@ -30,6 +30,8 @@ pub struct Store {
     pub prepared: BTreeMap<Key, Bytes>,
     /// Whether the plain weights still point into a source file.
     is_borrowed: bool,
+    /// The weights that [`Store::share`] has taken from another store, and that need no copy.
+    shared: HashSet<Name>,
 }
 
 impl Store {
@@ -37,7 +39,29 @@ impl Store {
     /// model is alive, so the first [`Store::prepare`] copies those that it has not packed.
     pub fn borrowing(weights: BTreeMap<Name, Tensor>) -> Self {
         let weights = weights.into_iter().map(|(name, tensor)| (name, Weight { tensor, order: None })).collect();
-        Self { weights, prepared: BTreeMap::new(), is_borrowed: true }
+        Self { weights, is_borrowed: true, ..Self::default() }
+    }
+
+    /// Takes over the memory of `other` for the weights that both have, and what it has prepared from them. It takes
+    /// nothing unless all weights of one name are equal, since the key of a prepared buffer covers only their names.
+    pub fn share(&mut self, other: &Self, machine: Machine) -> Result<(), EvalError> {
+        let common: Vec<&Name> = other.weights.keys().filter(|&name| self.weights.contains_key(name)).collect();
+        for &name in &common {
+            let (ours, theirs) = (self.plain(name, machine)?, other.plain(name, machine)?);
+            if ours.ty() != theirs.ty() || ours.bytes() != theirs.bytes() {
+                return Ok(());
+            }
+        }
+        for name in common {
+            // A plain copy can serve any plan.
+            if self.shared.insert(name.clone()) || other.weights[name].order.is_none() {
+                self.weights.insert(name.clone(), other.weights[name].clone());
+            }
+        }
+        for (&key, bytes) in &other.prepared {
+            self.prepared.entry(key).or_insert_with(|| bytes.clone());
+        }
+        Ok(())
     }
 
     /// Makes all that `plan` reads at run time. A weight that it reads only in another order is kept only so.
@@ -109,7 +133,8 @@ impl Store {
 
     /// Copies the plain weights into memory of its own.
     fn detach(&mut self) -> Result<(), EvalError> {
-        let mut plain: Vec<&mut Weight> = self.weights.values_mut().filter(|weight| weight.order.is_none()).collect();
+        let own = self.weights.iter_mut().filter(|(name, _)| !self.shared.contains(*name)).map(|(_, weight)| weight);
+        let mut plain: Vec<&mut Weight> = own.filter(|weight| weight.order.is_none()).collect();
         let (mut block, starts) = Block::for_buffers(plain.iter().map(|weight| weight.tensor.bytes().len()))?;
         for (weight, &start) in plain.iter().zip(&starts) {
             block.as_mut()[start..][..weight.tensor.bytes().len()].copy_from_slice(weight.tensor.bytes());

@@ -154,8 +154,11 @@ impl Model {
         if options.degree() != 1 && (host.placement.width() > 1 || options.precision.samples.is_some()) {
             return Err(Cause::NotWithRanks("replicas, stages and samples are").into());
         }
-        let assemble = |definition, store| {
+        let assemble = |definition, mut store: Store| {
             if options.degree() == 1 {
+                for sibling in &options.siblings {
+                    store.share(sibling, host.machine).map_err(Cause::Prepare)?;
+                }
                 return Self::assemble(definition, store, host);
             }
             let leader = Leader::new(&definition, store, options, host)?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use schwann_kernels::Target;
-use schwann_runtime::Host;
+use schwann_runtime::{Host, Store};
 
 use crate::custom::Brought;
 use crate::error::Cause;
@@ -29,6 +29,8 @@ pub struct Options {
     pub(crate) usage: Overrides,
     pub(crate) cache_tokens: Option<usize>,
     pub(crate) prefix_cache: Option<bool>,
+    /// The weights of other models, which this one shares where it has the same.
+    pub(crate) siblings: Vec<Store>,
 }
 
 impl Options {
@@ -245,6 +247,7 @@ impl Options {
             skips_cache: _,
             cache_tokens: _,
             prefix_cache: _,
+            siblings: _,
         } = self;
         let Request { auto_cast, auto_cast_type, weights, samples, max_error } = precision;
         let Overrides { pooling, normalize, max_length, prefix } = usage;

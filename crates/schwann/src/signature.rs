@@ -49,8 +49,10 @@ impl<'a> Signature<'a> {
         given: impl IntoIterator<Item = (N, Value)>,
     ) -> Result<(Vec<Datum>, Sizes), Error> {
         let mut slots: Vec<Option<Value>> = vec![None; ports.len()];
-        for (name, value) in given {
-            let Some(place) = ports.iter().position(|port| *port.name == *name.as_ref()) else {
+        for (turn, (name, value)) in given.into_iter().enumerate() {
+            // They mostly come in order, and there may be hundreds.
+            let has_name = |&place: &usize| ports.get(place).is_some_and(|port| *port.name == *name.as_ref());
+            let Some(place) = [turn].into_iter().chain(0..ports.len()).find(has_name) else {
                 let known = ports.iter().map(|port| port.name.to_string()).collect();
                 return Err(Cause::UnknownInput { name: name.as_ref().into(), known }.into());
             };

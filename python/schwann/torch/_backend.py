@@ -1,21 +1,23 @@
 """The back end of `torch.compile(module, backend="schwann")`, which PyTorch finds by its entry point."""
 
-import threading
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
+import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
 from schwann._native import Error
+from schwann.torch._frozen import Frozen, compresses
+from schwann.torch._layout import replay_views
 from schwann.torch._operators import CELLS, adapted, is_recurrent, whole_recurrent
-from schwann.torch._partition import Part, Partition, drop_checks, is_view, unsupported, warn_of
-from schwann.torch._program import is_item, value_of
-from schwann.torch._segment import Naming, Program, Segment, assemble, to_array
+from schwann.torch._partition import Part, Partition, drop_metadata_checks, unsupported, warn_of
+from schwann.torch._program import value_of
+from schwann.torch._segment import Naming, Program, assemble, live_names
 from schwann.torch._sizes import symbols_in
 
 # Otherwise PyTorch would cut the graph at each recurrent layer, and run that itself. A back end has no later say.
@@ -29,34 +31,53 @@ BACKWARD = [
     torch.ops.aten.native_group_norm_backward,
 ]
 
-# The elements of each weight that are compared in every call.
-SAMPLES = 8
-# A weight that has changed more often than this is no longer packed ahead of time.
-PATIENCE = 2
+
+@dataclass(frozen=True)
+class Settings:
+    """How the passes of one graph are compiled."""
+
+    # Those of `schwann.compile`.
+    options: Mapping[str, Any]
+    trains: bool
+    freezes: bool
 
 
 def compile_graph(
     captured: GraphModule, examples: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` are those of `schwann.compile`. The cache is off unless they ask for it, since weights may change."""
-    if mode is not None:
-        raise Error(f"schwann has no mode `{mode}`; pass `options`, such as {{'auto_cast': 'matmult'}}")
+    """`options` are `freeze` and those of `schwann.compile`."""
+    # They choose how long Inductor tunes, and whether it uses CUDA graphs. No answer depends on that.
+    modes = torch._inductor.list_mode_options()
+    if mode is not None and mode not in modes:
+        raise Error(f"there is no mode `{mode}`; choose from {', '.join(modes)}")
     trains = torch.is_grad_enabled() and any(getattr(example, "requires_grad", False) for example in examples)
+    settings = read_options(options or {}, trains)
     if not trains:
         keep_recurrent_whole(captured)
-    settings = {"cache": False, **(options or {})}
-    # In training no weight is frozen, so it is the products of computed tensors that have to be narrow.
-    if trains and settings.get("auto_cast") == "matmult":
-        settings["auto_cast"] = "all"
     compiler = aot_autograd(
-        fw_compiler=lambda forward, _: make_boxed_func(compile_pass(forward, settings, trains)),
-        bw_compiler=lambda backward, _: make_boxed_func(compile_pass(backward, settings, trains)),
+        fw_compiler=lambda forward, _: make_boxed_func(compile_pass(forward, settings, is_forward=True)),
+        bw_compiler=lambda backward, _: make_boxed_func(compile_pass(backward, settings, is_forward=False)),
         decompositions=adapted(
             {**torch._decomp.core_aten_decompositions(), **torch._decomp.get_decompositions(BACKWARD)}
         ),
     )
     compiled: Callable[..., Any] = compiler(captured, examples)
     return compiled
+
+
+def read_options(given: Mapping[str, Any], trains: bool) -> Settings:
+    options = {"cache": False, **given}
+    # `freezing` is Inductor's name for the option.
+    freezes = options.pop("freeze", options.pop("freezing", torch._inductor.config.freezing))
+    if not isinstance(freezes, bool):
+        raise Error(f"`freeze` must be a bool, not {freezes!r}")
+    if compresses(options) and (trains or not freezes):
+        remedy = "call the module under `torch.no_grad()`" if freezes else "add `'freeze': True` to the options"
+        raise Error(f"`weights` needs frozen weights, and these are read live; {remedy}")
+    # The gradient of a weight is a product of two computed tensors.
+    if trains and options.get("auto_cast") == "matmult":
+        options["auto_cast"] = "all"
+    return Settings(options, trains, freezes and not trains)
 
 
 def keep_recurrent_whole(captured: GraphModule) -> None:
@@ -66,85 +87,41 @@ def keep_recurrent_whole(captured: GraphModule) -> None:
     captured.recompile()
 
 
-def compile_pass(captured: GraphModule, options: Mapping[str, Any], trains: bool) -> Callable[..., Any]:
-    """Weights that are in training change in every step, so they are passed like any other input."""
+def compile_pass(captured: GraphModule, settings: Settings, is_forward: bool) -> Callable[..., Any]:
     graph = captured.graph
-    drop_checks(graph)
-    obstructed = unsupported(graph, draws=trains)
+    drop_metadata_checks(graph)
+    obstructed = unsupported(graph, draws=settings.trains)
     warn_of(obstructed, stacklevel=1)
-    placeholders, static = graph.find_nodes(op="placeholder"), []
-    if not trains:
-        facts = torch._guards.TracingContext.get().fw_metadata
-        static = [placeholders[at] for at in facts.static_input_indices if at not in facts.mutated_inp_runtime_indices]
+    placeholders = graph.find_nodes(op="placeholder")
     stored = {node: getattr(captured, node.target) for node in graph.nodes if node.op == "get_attr"}
-    tensors = [node for node in [*static, *stored] if isinstance(value_of(node), torch.Tensor)]
-    weights = {node for node in tensors if not symbols_in(value_of(node))}
-    steps = Partition(graph, weights, {*obstructed, *returned_views(graph)}).schedule()
-    # Parts are handed their weights in every call, whatever else needs them.
+    weights: list[Node] = []
+    visible = slice(None)
+    if is_forward:
+        facts = torch._guards.TracingContext.get().fw_metadata
+        unchanged = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
+        weights = [node for place, node in enumerate(placeholders) if place in unchanged and has_fixed_shape(node)]
+        # The results before are copied into inputs, and those after are saved for the backward pass.
+        visible = slice(facts.num_mutated_inp_runtime_indices, facts.num_forward)
+    naming = Naming(live_names(weights), {}, {})
+
+    def compile_part(part: Part) -> tuple[torch.nn.Module, list[Node]]:
+        constants = {node: stored[node] for node in part.weights if node in stored}
+        if len(constants) < len(part.weights):
+            frozen = Frozen(part, constants, settings.options)
+            return frozen, part.inputs + frozen.weights
+        # A back end is called while tensors are fake.
+        with unset_fake_temporarily():
+            program = Program.of(part, naming, keeps_layouts=True)
+            return program.compile(list(constants.values()), settings.options), part.inputs
+
+    kept = {*obstructed, *replay_views(graph, obstructed, placeholders)}
+    fixed = {*filter(has_fixed_shape, stored), *(weights if settings.freezes else [])}
+    steps = Partition(graph, fixed, kept).schedule()
+    # All inputs are passed, whatever needs them.
     steps = [*placeholders, *(step for step in steps if isinstance(step, Part) or step.op != "placeholder")]
-    body = assemble(
-        steps, graph.output_node(), lambda part: (Watched(part, options), part.inputs + part.weights), stored
-    )
-    run: Callable[..., Any] = body.forward
+    run: Callable[..., Any] = assemble(steps, graph.output_node(), compile_part, stored, visible).forward
     return run
 
 
-def returned_views(graph: torch.fx.Graph) -> set[Node]:
-    """Views of inputs that no operator reads, such as the weights that a backward pass wants. Compiling would copy them."""
-    of_inputs = set(graph.find_nodes(op="placeholder"))
-    for node in graph.nodes:
-        if is_view(node) and node.args[0] in of_inputs:
-            of_inputs.add(node)
-    unread = {graph.output_node()}
-    for node in reversed(graph.nodes):
-        if node in of_inputs and all(user in unread for user in node.users):
-            unread.add(node)
-    return {node for node in unread if node.op == "call_function" and not is_item(node)}
-
-
-class Snapshot:
-    """Tells whether a weight is still as it was.
-
-    PyTorch counts the changes to a tensor, but not those made through `.data` or NumPy. So some elements are kept too.
-    """
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        # The view also keeps the memory from being reused for another tensor.
-        array = to_array(weight)
-        self.samples = array.transpose(np.argsort(array.strides)[::-1]).reshape(-1)[:: array.size // SAMPLES | 1]
-        self.state = self.state_of(weight)
-
-    def state_of(self, weight: torch.Tensor) -> tuple[int, int, bytes]:
-        return weight.data_ptr(), 0 if weight.is_inference() else weight._version, self.samples.tobytes()
-
-
-class Watched(torch.nn.Module):
-    """A part that is given its weights in every call. It packs them once, and again when one has changed."""
-
-    def __init__(self, part: Part, options: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.part, self.options, self.lock = part, options, threading.Lock()
-        self.changes: Counter[int] = Counter()
-        # The places of the weights that are packed, and of those that are passed like inputs.
-        self.frozen: dict[int, Snapshot] = {}
-        self.thawed: list[int] = []
-        self.segment: Segment | None = None
-
-    def forward(self, *values: Any) -> list[torch.Tensor]:
-        inputs, weights = values[: len(self.part.inputs)], values[len(self.part.inputs) :]
-        with self.lock:
-            changed = [place for place, old in self.frozen.items() if old.state_of(weights[place]) != old.state]
-            if changed or self.segment is None:
-                self.changes.update(changed)
-                self.segment = self.compile(weights)
-            segment, thawed = self.segment, self.thawed
-        return segment.forward(*inputs, *(weights[place] for place in thawed))
-
-    def compile(self, weights: Sequence[torch.Tensor]) -> Segment:
-        self.segment = None
-        self.thawed = sorted(place for place, count in self.changes.items() if count > PATIENCE)
-        self.frozen = {
-            place: Snapshot(weight) for place, weight in enumerate(weights) if self.changes[place] <= PATIENCE
-        }
-        program = Program.of(self.part, Naming({}, {}, {}), {self.part.weights[place] for place in self.thawed})
-        return program.compile([weights[place] for place in self.frozen], self.options)
+def has_fixed_shape(node: Node) -> bool:
+    return isinstance(value_of(node), torch.Tensor) and not symbols_in(value_of(node))

@@ -2,8 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from schwann._native import Error
 from schwann.torch._operators import WholeRecurrent, adapted
-from schwann.torch._partition import drop_checks
+from schwann.torch._partition import drop_metadata_checks
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -43,20 +43,42 @@ def export(
     capture: Callable[[], AbstractContextManager[Any]] = WholeRecurrent,
 ) -> ExportedProgram:
     """The module as a functional graph, in the operators that suit the importer. It runs within `capture`."""
+    return decompose(record(module, arguments, dynamic_shapes, capture))
+
+
+def record(
+    module: torch.nn.Module,
+    arguments: Arguments,
+    dynamic_shapes: object,
+    capture: Callable[[], AbstractContextManager[Any]],
+) -> ExportedProgram:
+    """The first half of `export`, which gives the operators that the module calls."""
     if "transformers" in sys.modules:
         register_caches()
-    try:
+    with exporting():
         if isinstance(dynamic_shapes, ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *arguments)
         arguments = without_repeats(arguments)
+        with capture():
+            return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def decompose(recorded: ExportedProgram) -> ExportedProgram:
+    # They are checked from their formulas. As code they do not survive decomposing a module that takes `**kwargs`.
+    vars(recorded)["_guards_code"] = []
+    with exporting():
+        exported = recorded.run_decompositions(adapted(torch.export.default_decompositions()))
+    drop_metadata_checks(exported.graph)
+    return exported
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    try:
         with torch.no_grad(), warnings.catch_warnings():
             # Recurrent layers list their own parameters again as they run, which is harmless.
             warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
-            with capture():
-                exported = torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes, strict=False)
-            # They are checked from their formulas. As code they do not survive decomposing a module that takes `**kwargs`.
-            vars(exported)["_guards_code"] = []
-            exported = exported.run_decompositions(adapted(torch.export.default_decompositions()))
+            yield
     except Error:
         raise
     except Exception as error:
@@ -64,8 +86,6 @@ def export(
         if isinstance(error, TypeError) and "argument" in str(error):
             remedy = "several arguments go in a tuple, and keywords in a mapping"
         raise Error(f"`torch.export` failed ({remedy}): {error}") from error
-    drop_checks(exported.graph)
-    return exported
 
 
 def without_repeats(arguments: Arguments) -> Arguments:

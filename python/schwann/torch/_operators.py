@@ -11,6 +11,9 @@ from schwann.torch._program import OPERATORS
 Table = TypeVar("Table", bound=MutableMapping[Any, Callable[..., Any]])
 aten = torch.ops.aten
 
+# Without a message, PyTorch would drop it as dead code.
+torch.fx.has_side_effect(aten._assert_async.default)
+
 # Core ATen has these, but PyTorch can also write them in operators that schwann has.
 DECOMPOSED_TOO = [aten.grid_sampler_2d, aten.col2im, aten.adaptive_max_pool2d, aten.floor_divide]
 CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
@@ -32,9 +35,33 @@ SMOOTH: dict[Any, Callable[..., Any]] = {
 }
 
 
+def refusing_negative_indices(decomposition: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def decompose(x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # The lowest integer is out of the range of every axis.
+        return decomposition(x, dim, torch.where(index < 0, -(2**63), index.long()), *args, **kwargs)
+
+    return decompose
+
+
+def index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
+    from_front = torch.where(index < 0, index + (x.shape[dim] if x.ndim else 1), index)
+    filled: torch.Tensor = torch._refs.index_fill(x, dim, from_front, value)
+    return filled
+
+
+# PyTorch's own decompositions count a negative index from the end. Of these operators only `index_fill` does, and that is
+# decomposed into `index_copy`.
+CHECKED = {
+    aten.index_add.default: refusing_negative_indices(torch._decomp.decompositions.index_add),
+    aten.index_copy.default: refusing_negative_indices(torch._decomp.decompositions.index_copy),
+    aten.index_fill.int_Scalar: index_fill,
+    aten.index_fill.int_Tensor: index_fill,
+}
+
+
 def adapted(table: Table) -> Table:
     """One of PyTorch's tables of decompositions, changed to suit the importer."""
-    for overload, decomposition in (torch._decomp.get_decompositions(DECOMPOSED_TOO) | SMOOTH).items():
+    for overload, decomposition in (torch._decomp.get_decompositions(DECOMPOSED_TOO) | SMOOTH | CHECKED).items():
         table[overload] = decomposition
     for overload in [overload for overload in table.keys() if str(overload) in OPERATORS]:  # noqa: SIM118
         del table[overload]

@@ -98,5 +98,5 @@ def replicated(module: Traced, cores: list[int]) -> Traced:
             file = Path(folder, f"{len(copies)}.schwann")
             segment.model.save(file)
             model = load(file, cores=cores, replicas=len(cores), **segment.options)
-            copies[id(segment)] = Segment(model, segment.inputs, segment.options)
+            copies[id(segment)] = Segment(model, segment.ports, segment.options)
     return copy.deepcopy(module, copies)

@@ -11,12 +11,10 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from schwann.torch._program import is_item, is_random, obstacles, operator_of, value_of
+from schwann.torch._program import is_assertion, is_item, is_random, obstacles, operator_of, value_of
 from schwann.torch._sizes import symbols_in, told_symbols
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-# They compute nothing, and would cut the graph in two.
-DROPPED_CHECKS = ("aten._assert_tensor_metadata", "aten._assert_async")
 PYTORCH = str(Path(torch.__file__).parent)
 
 
@@ -37,7 +35,7 @@ class Part:
 def is_bookkeeping(node: Node) -> bool:
     """Whether it only computes or checks a number, which needs no more than Python."""
     has_no_tensor = isinstance(value_of(node), NUMBERS) or operator_of(node).startswith(("aten._assert", "aten.sym_"))
-    return has_no_tensor and not node.meta.get("unbacked_bindings")
+    return has_no_tensor and not is_assertion(node) and not node.meta.get("unbacked_bindings")
 
 
 def operations(graph: Graph) -> list[Node]:
@@ -53,9 +51,10 @@ def is_view(node: Node) -> bool:
 def is_plain(node: Node) -> bool:
     """Whether PyTorch would keep its elements as schwann does: in their order, and in memory of their own."""
     value = value_of(node)
-    if isinstance(value, list | tuple):
-        return False
-    return not isinstance(value, torch.Tensor) or (not is_view(node) and bool(value.is_contiguous()))
+    if not isinstance(value, torch.Tensor):
+        return not isinstance(value, list | tuple)
+    # An input may be a part of a larger tensor.
+    return node.op != "placeholder" and not is_view(node) and bool(value.is_contiguous())
 
 
 def symbols_of(node: Node) -> set[sympy.Symbol]:
@@ -69,8 +68,9 @@ def source_line(node: Node) -> str:
     return "{}:{}: {}".format(*own[-1]) if own else ""
 
 
-def drop_checks(graph: Graph) -> None:
-    for node in [node for node in graph.nodes if operator_of(node).startswith(DROPPED_CHECKS)]:
+def drop_metadata_checks(graph: Graph) -> None:
+    """They repeat what the types of the inputs imply, and would cut the graph in two."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         graph.erase_node(node)
     graph.eliminate_dead_code()
 
@@ -147,11 +147,11 @@ class Partition:
             return list(node.all_input_nodes)
         return [*self.operands(node), *(self.tellers[symbol] for symbol in symbols_of(node))]
 
-    def schedule(self) -> list[Part | Node]:
-        """The parts, and the nodes that PyTorch runs, in an order in which they can."""
+    def schedule(self, wanted: Iterable[Node] = ()) -> list[Part | Node]:
+        """The parts, and the nodes that PyTorch runs, in an order in which they can. What is `wanted` counts as a result."""
         place = {node: place for place, node in enumerate(self.graph.nodes)}
-        needed = {node for node in place if node not in self.ours and node.is_impure()}
-        needed.update(self.graph.output_node().all_input_nodes)
+        needed = {node for node in place if is_assertion(node) or (node not in self.ours and node.is_impure())}
+        needed.update(self.graph.output_node().all_input_nodes, wanted)
         steps: list[Part | Node] = []
         for stage in sorted(set(self.stages.values()), reverse=True):
             own = [node for node in place if self.stages[node] == stage and node.op != "output"]
@@ -183,4 +183,6 @@ class Partition:
         def ordered(group: Iterable[Node]) -> list[Node]:
             return sorted(group, key=place.__getitem__)
 
-        return Part(ordered(inputs), ordered(weights), ordered(nodes), outputs)
+        return Part(
+            ordered(inputs), ordered(weights), ordered(nodes), [node for node in outputs if not is_assertion(node)]
+        )

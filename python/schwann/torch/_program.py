@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -18,6 +19,8 @@ DTYPES = {
 }
 # Stands for a gradient that was not asked for.
 ABSENT: Json = {"dtype": "float32", "shape": []}
+# Stands for the result of an assertion, which has none in PyTorch.
+PASSED: Json = {"dtype": "bool", "shape": []}
 # Arguments that say how a result is stored, or whose effect shows in its type.
 UNWRITTEN = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype"}
 
@@ -35,6 +38,11 @@ def is_item(node: Node) -> bool:
 def operator_of(node: Node) -> str:
     is_named = isinstance(node.target, torch._ops.OpOverload)
     return str(node.target if is_named else getattr(node.target, "__name__", node.target))
+
+
+def is_assertion(node: Node) -> bool:
+    """Whether it checks the element of a tensor."""
+    return operator_of(node).startswith("aten._assert_async")
 
 
 def is_random(node: Node) -> bool:
@@ -63,6 +71,10 @@ class Writer:
         self.types: dict[str, Json] = {}
         self.inputs: list[Json] = []
         self.nodes: list[Json] = []
+        self.assertions: list[str] = []
+        self.conditions: list[Json] = []
+        # For inputs and outputs that are passed with their axes in another order than their own.
+        self.orders: dict[Node, Sequence[int]] = {}
 
     def name(self, node: Node) -> str:
         # No name that a user can give to a parameter or an input begins like this.
@@ -73,7 +85,8 @@ class Writer:
             name, sizes = self.name(node), told_sizes(value_of(node))
             shape = [self.sizes.axis(size, f"{name}.{axis}") for axis, size in enumerate(sizes)]
             is_number = isinstance(value_of(node), torch.SymInt)
-            self.inputs.append({"name": name, "shape": [*shape, {"int": 0}] if is_number else shape})
+            shape += [{"int": 0}] if is_number else []
+            self.inputs.append({"name": name, "shape": shape, "order": self.orders.get(node)})
         # Only now are all symbols known.
         for node, declared in zip(nodes, self.inputs, strict=True):
             is_number = isinstance(value_of(node), torch.SymInt)
@@ -88,19 +101,31 @@ class Writer:
         has_several = isinstance(value_of(node), list | tuple)
         results = value_of(node) if has_several else [value_of(node)]
         named = [(item.args[1], item) for item in node.users if is_item(item)] if has_several else [(0, node)]
+        if is_assertion(node):
+            types = [PASSED]
+            self.assertions.append(self.name(node))
+        else:
+            types = [ABSENT if result is None and has_several else self.type_of(result) for result in results]
         written = {
             "operator": operator_of(node),
             "origin": origin(node),
             "arguments": list(self.arguments(node)),
-            "results": [ABSENT if result is None and has_several else self.type_of(result) for result in results],
+            "results": types,
             "names": [(place, self.name(item)) for place, item in named],
         }
         self.nodes.append(written)
 
+    def add_condition(self, condition: sympy.Basic) -> None:
+        """One on the sizes of the inputs, which every run checks."""
+        names = {symbol: sympy.Symbol(size["symbol"]) for symbol, size in self.sizes.known.items() if "symbol" in size}
+        message = f"the trace holds only if {condition.xreplace(names)}; trace the module at these sizes"
+        self.conditions.append({"margin": self.sizes.margin(condition), "message": message})
+
     def text(self, outputs: Iterable[tuple[str, Node]] = ()) -> str:
-        named = [(name, self.name(node)) for name, node in outputs]
+        named = [{"name": name, "value": self.name(node), "order": self.orders.get(node)} for name, node in outputs]
         parts = {"types": self.types, "inputs": self.inputs, "variables": self.variables, "draws": self.draws}
-        return json.dumps({**parts, "nodes": self.nodes, "outputs": named})
+        checks = {"assertions": self.assertions, "conditions": self.conditions}
+        return json.dumps({**parts, **checks, "nodes": self.nodes, "outputs": named})
 
     def type_of(self, tensor: object) -> Json:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:

@@ -1,7 +1,7 @@
 """Compiles the parts of a graph, and puts them in their places."""
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,15 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
 from schwann import _native
+from schwann.torch._layout import memory_order, restore_layouts
 from schwann.torch._partition import Part
-from schwann.torch._program import Writer, is_item, is_random
+from schwann.torch._program import Writer, is_item, is_random, value_of
 from schwann.torch._sizes import Sizes
 
 # The input that a program's random numbers follow from.
 KEY = "%key"
+# How the name of an input begins that is a weight (`crates/ir/src/graph.rs`).
+LIVE_WEIGHT = "%weight."
 
 
 def new_key() -> torch.Tensor:
@@ -58,54 +61,105 @@ class Naming:
     sizes: Mapping[sympy.Expr, str]
 
 
+def live_names(weights: Iterable[Node]) -> dict[Node, str]:
+    return {node: LIVE_WEIGHT + node.name for node in weights}
+
+
+@dataclass(frozen=True)
+class Ports:
+    """What a compiled part takes and gives."""
+
+    inputs: tuple[str, ...]
+    # By their places, for those that are passed with their axes in another order than their own.
+    input_orders: Mapping[int, Sequence[int]]
+    output_orders: Mapping[int, Sequence[int]]
+
+
 @dataclass(frozen=True)
 class Program:
     """A part as the importer reads it."""
 
     text: str
-    inputs: list[str]
+    ports: Ports
     weights: list[str]
     # The name of the input axis that is each symbol.
     axes: dict[sympy.Symbol, str]
 
     @classmethod
-    def of(cls, part: Part, naming: Naming, thawed: Collection[Node] = ()) -> "Program":
-        """Weights that are `thawed` follow the part's inputs as more of them."""
+    def of(
+        cls,
+        part: Part,
+        naming: Naming,
+        *,
+        thawed: Sequence[Node] = (),
+        keeps_layouts: bool = False,
+        conditions: Iterable[sympy.Basic] = (),
+    ) -> "Program":
+        """Weights that are `thawed` follow the part's inputs as more of them.
+
+        If it `keeps_layouts`, tensors are passed with their axes in the order that they have in memory, and so not copied.
+        Those `conditions` that are about its own inputs are checked.
+        """
         writer = Writer(Sizes(naming.sizes), naming.values, any(map(is_random, part.nodes)))
-        inputs = [*part.inputs, *(weight for weight in part.weights if weight in thawed)]
+        inputs = [*part.inputs, *thawed]
+        if keeps_layouts:
+            writer.orders = {node: order for node in inputs + part.outputs if (order := memory_order(value_of(node)))}
         writer.add_inputs(inputs)
         for node in part.nodes:
             if not is_item(node):
                 writer.add(node)
+        for condition in conditions:
+            if condition.free_symbols <= writer.sizes.known.keys():
+                writer.add_condition(condition)
+
+        def orders(nodes: Sequence[Node]) -> dict[int, Sequence[int]]:
+            return {place: writer.orders[node] for place, node in enumerate(nodes) if node in writer.orders}
+
         return cls(
             text=writer.text((naming.outputs.get(node, node.name), node) for node in part.outputs),
-            inputs=[*map(writer.name, inputs), *[KEY] * writer.draws],
+            ports=Ports((*map(writer.name, inputs), *[KEY] * writer.draws), orders(inputs), orders(part.outputs)),
             weights=[writer.name(weight) for weight in part.weights if weight not in thawed],
             axes={symbol: size["symbol"] for symbol, size in writer.sizes.known.items() if "symbol" in size},
         )
 
-    def compile(self, weights: Sequence[torch.Tensor], options: Mapping[str, Any]) -> "Segment":
+    def compile(
+        self, weights: Sequence[torch.Tensor], options: Mapping[str, Any], siblings: Sequence[_native.Model] = ()
+    ) -> "Segment":
+        """It shares the packed weights that it has in common with the `siblings`."""
         arrays = dict(zip(self.weights, map(to_array, weights), strict=True))
         # PyTorch's setting holds, unless schwann is told about cores itself.
         if not any(options.get(name) for name in ["threads", "cores", "replicas", "stages"]):
             options = {**options, "threads": torch.get_num_threads()}
-        return Segment(_native.compile_program("aten", self.text, arrays, **options), self.inputs, options)
+        return Segment(_native.compile_program("aten", self.text, arrays, siblings, **options), self.ports, options)
 
 
 class Segment(torch.nn.Module):
     """A compiled part."""
 
-    def __init__(self, model: _native.Model, inputs: Sequence[str], options: Mapping[str, Any]) -> None:
+    def __init__(self, model: _native.Model, ports: Ports, options: Mapping[str, Any]) -> None:
         super().__init__()
-        self.model, self.inputs = model, inputs
+        self.model, self.ports = model, ports
         # Those that an artifact does not keep, apart from the cores.
         self.options = {name: options[name] for name in ["device", "timeout", "check_nan"] if name in options}
+        # Live weights, of which there are hundreds, need no look.
+        self.arguments = [place for place, name in enumerate(ports.inputs) if not name.startswith(LIVE_WEIGHT)]
+        self.returned_axes = {place: np.argsort(order).tolist() for place, order in ports.output_orders.items()}
 
-    def forward(self, *values: torch.Tensor | int) -> list[torch.Tensor]:
-        if KEY in self.inputs[-1:]:
-            values = (*values, new_key())
-        outputs = _native.run_on_openmp(self.model, dict(zip(self.inputs, map(to_array, values), strict=True)))
-        return [to_tensor(array) for array in outputs.values()]
+    def forward(self, *values: Any) -> list[torch.Tensor]:
+        tensors = [*values, new_key()] if KEY in self.ports.inputs[-1:] else [*values]
+        for place in self.arguments:
+            if not isinstance(tensors[place], torch.Tensor):
+                # An integer is the length of an empty tensor.
+                tensors[place] = torch.empty(tensors[place], 0, dtype=torch.float32, device="cpu")
+            elif tensors[place].is_neg():
+                tensors[place] = tensors[place].resolve_neg()
+        for place, order in self.ports.input_orders.items():
+            tensors[place] = tensors[place].permute(order)
+        arrays = _native.run_on_openmp(self.model, self.ports.inputs, tensors)
+        # As views of tensors, autograd would not let users change them in place.
+        for place, axes in self.returned_axes.items():
+            arrays[place] = arrays[place].transpose(axes)
+        return [to_tensor(array) for array in arrays]
 
     # It has no hooks to look for.
     __call__ = forward
@@ -116,10 +170,12 @@ def assemble(
     output: Node,
     compile_part: Callable[[Part], tuple[torch.nn.Module, Sequence[Node]]],
     stored: Mapping[Node, object],
+    visible: slice,
 ) -> GraphModule:
     """A module that takes the placeholders among `steps`. `compile_part` also says what its module is called with.
 
-    The nodes that are `stored` are not passed. The module keeps a copy of those that it needs.
+    The nodes that are `stored` are not passed. The module keeps a copy of those that it needs. The results that are
+    `visible` get the layouts that they have in eager PyTorch.
     """
     graph, root = Graph(), torch.nn.Module()
     copies: dict[Node, Node] = {}
@@ -148,5 +204,7 @@ def assemble(
             copies[step] = graph.node_copy(step, copy_of)
             # The stand-ins would keep the whole capture alive.
             copies[step].meta.clear()
+    compiled = {node for step in steps if isinstance(step, Part) for node in step.outputs}
+    restore_layouts(graph, {node: value_of(node) for node in output.args[0][visible] if node in compiled}, copies)
     graph.output(torch.fx.map_arg(output.args[0], copy_of))
     return GraphModule(root, graph)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 Json: TypeAlias = Any
 # Beyond this, a float is no longer meant as a fraction.
@@ -46,6 +47,13 @@ def as_line(size: sympy.Expr) -> tuple[sympy.Symbol, int, int] | None:
 
 def told_symbols(value: object) -> list[sympy.Symbol]:
     return [line[0] for line in map(as_line, told_sizes(value)) if line]
+
+
+def is_implied(condition: sympy.Basic, ranges: Mapping[sympy.Expr, range]) -> bool:
+    """Whether it is sure to hold within `ranges`, wherever all sizes are at least 2."""
+    condition = condition.func(*condition.args) if condition.args else condition
+    bounds = {symbol: ValueRanges(max(own.start, 2), max(own[-1], 2)) for symbol, own in ranges.items()}
+    return bool(bound_sympy(condition, bounds).lower)
 
 
 def combined(kind: str, parts: Iterable[Json]) -> Json:
@@ -103,6 +111,22 @@ class Sizes:
             numerator += denominator - 1 if kind == "CeilToInt" else 0
             return combined("quotient", map(self.write, [numerator, denominator]))
         raise Inexpressible(f"the size {size} is not supported")
+
+    def margin(self, condition: sympy.Basic) -> Json:
+        """A size that is positive exactly where `condition` holds."""
+        kind = type(condition)
+        if kind in (sympy.And, sympy.Or):
+            combination = "min" if kind is sympy.And else "max"
+            return reduce(lambda a, b: combined(combination, [a, b]), map(self.margin, condition.args))
+        if not condition.is_Relational:
+            raise Inexpressible(f"the condition {condition} is not supported")
+        left, right = map(self.write, condition.args)
+        above, below = difference(left, right), difference(right, left)
+        if kind in (sympy.Eq, sympy.Ne):
+            distance = combined("max", [above, below])
+            return distance if kind is sympy.Ne else difference({"int": 1}, distance)
+        gap = above if kind in (sympy.Gt, sympy.Ge) else below
+        return gap if kind in (sympy.Gt, sympy.Lt) else combined("sum", [gap, {"int": 1}])
 
 
 def as_ratio(real: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
@@ -14,12 +15,15 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from schwann._native import Error, Model
-from schwann.torch._export import as_arguments, as_module, export
+from schwann.torch._branches import Branches, Comparisons
+from schwann.torch._export import Arguments, as_arguments, as_module, decompose, record
+from schwann.torch._layout import replay_views
+from schwann.torch._operators import WholeRecurrent
 from schwann.torch._partition import Part, Partition, unsupported, warn_of
 from schwann.torch._program import operator_of, value_of
 from schwann.torch._segment import Naming, Program, Segment, assemble
 from schwann.torch._signature import Signature
-from schwann.torch._sizes import symbols_in
+from schwann.torch._sizes import Inexpressible, Sizes, is_implied, symbols_in
 
 # That of an axis in schwann.
 LARGEST_SIZE = 2**31 - 1
@@ -90,34 +94,61 @@ def trace(
     module = as_module(module)
     if any(own.training and isinstance(own, MODAL_LAYERS) for own in module.modules()):
         warnings.warn("the module is traced as it trains; call `eval()` first for inference", stacklevel=2)
-    exported = export(module, as_arguments(example_inputs, example_kwarg_inputs), dynamic_shapes)
-    graph, capture = exported.graph, Capture(exported)
+    capture = Capture(module, as_arguments(example_inputs, example_kwarg_inputs), dynamic_shapes)
+    exported, graph = capture.exported, capture.exported.graph
     obstructed = unsupported(graph)
     warn_of(obstructed, stacklevel=2)
+    # An artifact has to check the sizes by itself.
+    unwritten = [condition for condition in capture.conditions if not can_write(condition)]
+    conditions = [] if obstructed or unwritten else [*capture.conditions, *capture.indirect_limits()]
 
     def compile_part(part: Part) -> tuple[Segment, list[Node]]:
-        program = Program.of(part, capture.naming)
+        program = Program.of(part, capture.naming, conditions=conditions)
         free = {name: capture.ranges[symbol] for symbol, name in program.axes.items() if symbol in capture.ranges}
         limits = {name: (allowed[0], allowed[-1]) for name, allowed in free.items() if len(allowed) <= LARGEST_SIZE}
         weights = [capture.weights[weight] for weight in part.weights]
         return program.compile(weights, {**options, "dim": limits | (options.get("dim") or {})}), part.inputs
 
-    steps = Partition(graph, capture.weights, obstructed).schedule()
+    # An artifact has all outputs, even the views of inputs, which here are PyTorch's own.
+    kept = {*obstructed, *replay_views(graph, obstructed, capture.inputs)}
+    steps = Partition(graph, capture.weights, kept).schedule(() if obstructed else capture.naming.outputs)
     regions = {node: getattr(exported.graph_module, node.target) for node in graph.nodes if node.op == "get_attr"}
-    body = assemble(steps, graph.output_node(), compile_part, capture.weights | regions)
+    body = assemble(
+        steps, graph.output_node(), compile_part, capture.weights | regions, slice(len(capture.updated), None)
+    )
     examples = {node.name: value_of(node) for node in capture.inputs}
     forward, structures = inspect.signature(module.forward), exported.call_spec
     signature = Signature(forward, structures.in_spec, examples, capture.ranges, capture.conditions)
     lacking = ", ".join(dict.fromkeys(map(operator_of, obstructed)))
     parts = [step for step in steps if isinstance(step, Part)]
     obstacle = f"it needs {lacking}" if lacking else None if len(parts) == 1 else "it computes no tensor"
+    obstacle = obstacle or (f"only that can check that {unwritten[0]}" if unwritten else None)
     return Traced(body, signature, structures.out_spec, capture.state, capture.updated, obstacle)
 
 
-class Capture:
-    """What an exported program says about its graph, which this prepares for compiling."""
+def can_write(condition: sympy.Basic) -> bool:
+    try:
+        Sizes(None).margin(condition)
+    except Inexpressible:
+        return False
+    return True
 
-    def __init__(self, exported: ExportedProgram) -> None:
+
+class Capture:
+    """An exported module, and what it says about its graph, which this prepares for compiling."""
+
+    def __init__(self, module: torch.nn.Module, arguments: Arguments, dynamic_shapes: object) -> None:
+        def record_with(comparisons: Comparisons) -> ExportedProgram:
+            @contextmanager
+            def capture() -> Iterator[None]:
+                with WholeRecurrent(), comparisons.watch():
+                    yield
+
+            return record(module, arguments, dynamic_shapes, capture)
+
+        comparisons = Comparisons()
+        recorded = record_with(comparisons)
+        self.exported = exported = decompose(recorded)
         graph, specs = exported.graph, exported.graph_signature
         placeholders = dict(zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
         kinds = (InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -135,8 +166,23 @@ class Capture:
         self.updated = [passed.index(name) for name in changed]
         self.ranges = {size: as_range(bounds) for size, bounds in exported.range_constraints.items()}
         self.conditions = take_conditions(graph, symbols_in([value_of(node) for node in self.inputs]))
+        if sizes := free_sizes(self.inputs):
+            branches = Branches(recorded, comparisons, self.ranges)
+            branches.guard(record_with, sizes[0].node.shape_env.replace)
+            noted = [condition for condition in self.conditions if not is_implied(condition, self.ranges)]
+            self.ranges, self.conditions = branches.ranges, list(dict.fromkeys(noted + branches.conditions))
         results = [*(f"{name}.updated" for name in changed), *leaf_names(exported.call_spec.out_spec)]
         self.naming = Naming(names, name_outputs(graph, results), size_names(self.inputs))
+
+    def indirect_limits(self) -> Iterator[sympy.Basic]:
+        """The ranges of the symbols that no axis equals, as `n` in `4 * n`."""
+        axes = {size.node.expr for size in free_sizes(self.inputs)}
+        for symbol, allowed in self.ranges.items():
+            if symbol.is_Symbol and symbol not in axes:
+                if allowed.start > 0:
+                    yield sympy.Ge(symbol, allowed.start, evaluate=False)
+                if allowed[-1] < LARGEST_SIZE:
+                    yield sympy.Le(symbol, allowed[-1], evaluate=False)
 
 
 def as_range(bounds: Any) -> range:
@@ -151,6 +197,8 @@ def take_conditions(graph: torch.fx.Graph, symbols: set[sympy.Symbol]) -> list[s
     noted = [guard for size in sizes[:1] for guard in size.node.shape_env.guards]
     # PyTorch's own comparisons of strides say nothing about the module.
     guards = [guard.expr for guard in noted if "has_same_metadata" not in str(guard.sloc)]
+    # A symbol may have turned out later to equal another.
+    guards = [guard for guard in (sizes[0].node.shape_env.replace(guard) for guard in guards) if guard.free_symbols]
     conditions = [guard for guard in guards if guard.free_symbols <= symbols and not only_excludes_one(guard)]
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
         condition = value_of(node.args[0]) if isinstance(node.args[0], Node) else node.args[0]

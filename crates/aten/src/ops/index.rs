@@ -1,6 +1,6 @@
 //! Operators that pick or write elements by their indices.
 
-use schwann_formulas::index::{checked, element_coordinates, gather_at, take_along, write_at};
+use schwann_formulas::index::{checked, element_coordinates, gather_at, non_negative, take_along, write_at};
 use schwann_formulas::slice::{part, position};
 use schwann_formulas::{Outcome, axes, ensure};
 use schwann_ir::ops::{Cast, Comparison, Param, Update};
@@ -11,7 +11,7 @@ use crate::call::Call;
 
 pub fn embedding<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let (table, indices) = (call.tensor("weight")?, call.tensor("indices")?);
-    let (rows, padding) = (table.gather(0, indices), call.int("padding_idx")?);
+    let (rows, padding) = (table.gather(0, non_negative(indices)), call.int("padding_idx")?);
     let stored = table.matches::<Cast, 1>().map_or(table, |(_, [stored])| stored);
     call.allow(&["sparse"]);
     // The other arguments concern only the gradient.
@@ -25,12 +25,12 @@ pub fn embedding<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn select_many<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.tensor("self")?;
-    Ok(x.gather(call.axis("dim", x)?, call.tensor("index")?.with_rank(1)))
+    Ok(x.gather(call.axis("dim", x)?, non_negative(call.tensor("index")?).with_rank(1)))
 }
 
 /// `self`, the axis that is indexed, and indices of the same rank.
 fn along<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, usize, Expr<'g>)> {
-    let (x, indices) = (call.tensor("self")?, call.tensor("index")?);
+    let (x, indices) = (call.tensor("self")?, non_negative(call.tensor("index")?));
     ensure!(indices.rank() == x.rank(), "{} and its indices {} differ in rank", x.ty(), indices.ty());
     Ok((x, call.axis("dim", x)?, indices))
 }

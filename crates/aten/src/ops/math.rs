@@ -2,7 +2,7 @@
 
 use schwann_formulas::math::{atan2, floored_remainder, is_negative, is_positive, reciprocal, rsqrt};
 use schwann_formulas::{Outcome, activation, scale};
-use schwann_ir::ops::{BinaryFn, Comparison, Gelu, UnaryFn};
+use schwann_ir::ops::{Assert, BinaryFn, Comparison, Gelu, UnaryFn};
 use schwann_ir::{DType, Expr};
 
 use crate::call::Call;
@@ -86,6 +86,12 @@ fn promoted(values: [(Expr<'_>, bool); 2]) -> DType {
         [a, _] if a.is_float() => DType::F32,
         _ => DType::I64,
     }
+}
+
+/// PyTorch's operator has no result. This one's is true, unless it fails.
+pub fn assertion<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+    let message = call.if_given("assert_msg", Call::word)?.unwrap_or("expected a tensor that is not zero");
+    Ok(call.builder.apply(Assert { message: message.into() }, &[call.stored("self")?.reshape(&[])]))
 }
 
 pub fn is_infinite<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {

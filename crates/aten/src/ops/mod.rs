@@ -15,7 +15,6 @@ mod resize;
 mod window;
 
 use std::collections::BTreeMap;
-use std::f64::consts::{LN_2, LN_10};
 use std::sync::LazyLock;
 
 use schwann_formulas::filter::{CUBIC_SLOPE, Filter};
@@ -82,6 +81,7 @@ const ATEN: &[(&[&str], Lowering)] = {
     table! {
         "_adaptive_avg_pool2d" | "adaptive_avg_pool2d" => One(|call| window::adaptive_average(call, 2)),
         "_adaptive_avg_pool3d" => One(|call| window::adaptive_average(call, 3)),
+        "_assert_async" | "_assert_async.msg" => One(math::assertion),
         "_log_softmax" => One(norm::log_softmax),
         "_native_batch_norm_legit_functional" | "_native_batch_norm_legit.no_stats" => Many(norm::batch),
         "_native_batch_norm_legit_no_training" => Many(norm::batch),
@@ -163,9 +163,9 @@ const ATEN: &[(&[&str], Lowering)] = {
         "linalg_vector_norm" => One(reduce::vector_norm),
         "linear" => One(product::linear),
         "log" => Map(|x| x.unary(UnaryFn::Log)),
-        "log10" => Map(|x| x.unary(UnaryFn::Log) / LN_10),
+        "log10" => Map(|x| formula::logarithm(x, 10.0)),
         "log1p" => Map(formula::log1p),
-        "log2" => Map(|x| x.unary(UnaryFn::Log) / LN_2),
+        "log2" => Map(|x| formula::logarithm(x, 2.0)),
         "logical_and" => One(|call| math::bitwise(call, BinaryFn::And)),
         "logical_not" => One(|call| call.stored("self").map(formula::bitwise_not)),
         "logical_or" => One(|call| math::bitwise(call, BinaryFn::Or)),

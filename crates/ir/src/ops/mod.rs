@@ -7,6 +7,7 @@
 //! Operands never broadcast by themselves. The names and attributes below are the stored form of a graph, so they
 //! never change, and the parser would have to do without any attribute that is added.
 
+mod assert;
 mod attention;
 mod collective;
 mod composite;
@@ -26,6 +27,7 @@ mod training;
 
 use std::fmt;
 
+pub use assert::Assert;
 pub use attention::{Attention, EmptyRows, Sequences};
 pub use collective::{
     AllGather, AllReduce, AllToAll, Announce, Diverge, Group, Receive, ReduceScatter, Transmit, is_summable,
@@ -164,7 +166,7 @@ macro_rules! operators {
 
 operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
-        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random, Detach,
+        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random, Detach, Assert,
         AllReduce, AllGather, ReduceScatter, AllToAll, Announce, Diverge, Transmit, Receive;
     Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluSlope, NormGradient, AttentionGradient;
     Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut, Custom;

@@ -29,9 +29,13 @@ pub struct Captured {
 }
 
 impl Captured {
-    /// Like [`compile`](crate::compile).
-    pub fn compile(self, options: &Options) -> Result<Model, Error> {
-        on_host(None, options, |host| cache::compile(&Source::Captured(self), options, host))
+    /// Like [`compile`](crate::compile). It shares the packed weights of those `siblings` that have equal ones by the same
+    /// names.
+    pub fn compile(self, options: &Options, siblings: &[&Model]) -> Result<Model, Error> {
+        let mut options = options.clone();
+        let whole = siblings.iter().filter(|sibling| sibling.usual.shared.is_none());
+        options.siblings = whole.map(|sibling| sibling.store()).collect();
+        on_host(None, &options, |host| cache::compile(&Source::Captured(self), &options, host))
     }
 
     pub(crate) fn import(&self) -> Result<Module, Cause> {
