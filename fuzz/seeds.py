@@ -114,9 +114,22 @@ SCHEMAS: list[dict[str, Any]] = [
 
 
 def generations() -> Iterator[tuple[str, dict[str, Any]]]:
-    sampling = {"n": 2, "seed": 1, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "stop": ["a", "the"]}
-    penalties = {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 2, "ignore_eos": True}
-    stream = {"stream": True, "stream_options": {"include_usage": True}}
+    sampling: dict[str, Any] = {
+        "n": 2,
+        "seed": 1,
+        "temperature": 0.5,
+        "top_p": 0.9,
+        "top_k": 5,
+        "min_p": 0.1,
+        "stop": ["a", "the"],
+    }
+    penalties: dict[str, Any] = {
+        "presence_penalty": 1,
+        "frequency_penalty": -1,
+        "repetition_penalty": 2,
+        "ignore_eos": True,
+    }
+    stream: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
     user = {"role": "user", "content": [{"type": "text", "text": "the cat"}]}
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     history = [user, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2", "tool_call_id": "1"}]
@@ -131,7 +144,8 @@ def generations() -> Iterator[tuple[str, dict[str, Any]]]:
         ]
     for fields in chats:
         yield "/v1/chat/completions", {"model": "chat", "messages": [user], "max_tokens": 3} | fields
-    for prompt, fields in [("the", sampling), (["a", "b"], stream), ([5, 6], penalties), ([[5], [6]], {"logprobs": 2})]:
+    prompts: list[object] = ["the", ["a", "b"], [5, 6], [[5], [6]]]
+    for prompt, fields in zip(prompts, [sampling, stream, penalties, {"logprobs": 2}], strict=True):
         yield "/v1/completions", {"model": "chat", "prompt": prompt, "max_tokens": 3} | fields
 
 
