@@ -214,12 +214,13 @@ def test_no_step_with_a_fault_is_taken(mask, label, problem):
     assert torch.equal(module.weight, after.weight) and not torch.equal(module.weight, before.weight)
 
 
-def test_a_parameter_that_is_changed_before_a_sync_is_reported():
+@pytest.mark.parametrize("edit", [lambda own: own.mul_(1), lambda own: own.data.mul_(2)])
+def test_a_parameter_that_is_changed_before_a_sync_is_reported(edit):
     module, batch = mlp(), rows()
     before, trainer = copy.deepcopy(module), Trainer(module, batch, optimizer=sgd(module), device=GPU)
     trainer.step(**batch)
     with torch.no_grad():
-        next(module.parameters()).mul_(1)
+        edit(next(module.parameters()))
     with pytest.raises(schwann.Error, match="was changed while the trainer had a newer one"):
         trainer.sync()
     assert not any([*map(torch.equal, module.parameters(), before.parameters())][1:])

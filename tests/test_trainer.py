@@ -122,7 +122,9 @@ def seeded(name):
 def test_the_loss_follows_pytorch_while_it_falls(name):
     module, batch = seeded(name)
     rate = 0.002 if name == "resnet" else 0.05
-    _, losses = follow(module, lambda own: SGD(own.parameters(), rate, momentum=0.9), [batch] * 20, 1e-3)
+    trainer, losses = follow(module, lambda own: SGD(own.parameters(), rate, momentum=0.9), [batch] * 20, 1e-3)
+    # A classifier of transformers' notes the kind of its problem in its config.
+    assert trainer._captures == (2 if name == "vit" else 1)
     assert losses[-1] < 0.8 * losses[0]
 
 
@@ -315,6 +317,34 @@ def test_slopes_at_zero():
     torch.testing.assert_close(-module.at.detach(), expected)
 
 
+TIES = {
+    "clamp": lambda x, y, z: x.clamp(0, 1) + F.relu6(y) + F.hardtanh(z),
+    "clamp of tensors": lambda x, y, z: x.clamp(y, z),
+    "clamp of one tensor": lambda x, y, z: x.clamp(min=y) + x.clamp(max=z),
+    "clamp of constants": lambda x, y, z: x.clamp(torch.zeros(()), torch.ones(())),
+    "maximum": lambda x, y, z: torch.maximum(x, y) + torch.min(z, torch.zeros_like(z)),
+    "max": lambda x, y, z: x.max(1).values + y.min(-1, keepdim=True).values + z.max(),
+    "amax": lambda x, y, z: x.amax(0) + y.unfold(1, 2, 2).amax(-1).sum(),
+    "pooling": lambda x, y, z: F.max_pool2d(x[None], 3, 2, 1) + F.max_pool2d(y[None], 2),
+    "other pooling": lambda x, y, z: F.max_pool1d(x, 3) + F.adaptive_max_pool2d(y[None], (6, 2)),
+}
+
+
+def test_gradients_at_ties_and_bounds():
+    def loss(x):
+        results = (function(*own).flatten() for function, own in zip(TIES.values(), module.at, strict=True))
+        return x * sum((result * torch.arange(1, len(result) + 1)).sum() for result in results)
+
+    torch.manual_seed(0)
+    module = Lambda(loss)
+    module.at = nn.Parameter(torch.randint(-1, 2, (len(TIES), 3, 6, 6)).float())
+    [expected] = torch.autograd.grad(module(torch.ones(())), module.at)
+    before = module.at.detach().clone()
+    Trainer(module, torch.ones(()), optimizer=SGD([module.at], 1)).step(torch.ones(()))
+    torch.testing.assert_close(*(dict(zip(TIES, own, strict=True)) for own in [before - module.at.detach(), expected]))
+
+
+@pytest.mark.filterwarnings("ignore:the step has been captured")
 def test_changes_between_steps_are_followed():
     def build():
         torch.manual_seed(0)

@@ -99,10 +99,12 @@ class Quirks(torch.nn.Module):
         self.heads = torch.nn.ModuleList([torch.nn.Linear(8, 1) for _ in range(2)])
         self.register_buffer("count", torch.ones(()))
         self.register_buffer("last", torch.zeros(()))
+        self.register_buffer("offset", torch.zeros(()))
+        self.gains = [1.0]
 
     def forward(self, x, head):
         self.count += 1
-        loss = self.heads[head](self.body(x * self.count)).square().mean()
+        loss = self.heads[head](self.body(x * self.count * self.gains[0] + self.offset)).square().mean()
         self.last.copy_(loss.detach())
         return loss
 
@@ -118,8 +120,22 @@ if job().size == 2:
         theirs(x, head).backward()
         their_optimizer.step()
         trainer.step(x, head)
+        # Edits that PyTorch does not count, to a buffer that no step changes and to a parameter after a sync.
+        for own in [ours, theirs]:
+            own.offset.data.add_(0.1)
+            own.gains[0] += 0.1 * head
+        if head:
+            trainer.sync()
+            for own in [ours, theirs]:
+                own.body[0].weight.data.mul_(0.9)
     trainer.sync()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    for early in [ours.body[0].weight, ours.count]:
+        trainer.step(x, 0)
+        early.data.add_(1)
+        for call in [lambda: trainer.step(x, 0), trainer.sync]:
+            with pytest.raises(schwann.Error, match="before changing it"):
+                call()
     with pytest.raises(schwann.Error, match="not in step"):
         Trainer(ours, (x, 0), optimizer=optimizer).step(x, job().rank)
 sys.stdout.write("follows\n")

@@ -29,6 +29,8 @@ pub struct Trainer {
     mesh: Mesh,
 }
 
+type Arrays<'py> = Vec<Bound<'py, PyUntypedArray>>;
+
 struct Core {
     trainer: schwann_train::Trainer,
     objectives: Vec<Objective>,
@@ -254,14 +256,15 @@ impl Trainer {
         }
     }
 
-    /// Takes the inputs and the weight of each batch. Gives the loss of each, and the norm of the gradients if it was taken.
+    /// Takes the inputs and the weight of each batch. Gives the outputs of each, the loss first, and the norm of the gradients if
+    /// it was taken.
     fn step<'py>(
         &mut self,
         py: Python<'py>,
         objective: usize,
         batches: Vec<(Vec<Bound<'py, PyAny>>, f64)>,
         groups: Option<Vec<Settings>>,
-    ) -> PyResult<(Vec<Bound<'py, PyUntypedArray>>, Option<f64>)> {
+    ) -> PyResult<(Vec<Arrays<'py>>, Option<f64>)> {
         let groups: Option<Vec<Group>> = groups.map(|all| all.iter().map(Settings::group).collect());
         let batches =
             batches.iter().map(|(inputs, weight)| Ok((tensors(inputs)?, *weight))).collect::<PyResult<Vec<_>>>()?;
@@ -273,7 +276,8 @@ impl Trainer {
         let step = || schwann_runtime::on_openmp(|| trainer.step(objective, batches.len(), batch, groups.as_deref()));
         let reports = without_gil(py, step)?.map_err(failure)?;
         let norm = reports.last().and_then(|last| last.norm);
-        Ok((to_arrays(py, reports.into_iter().map(|mut report| report.outputs.swap_remove(0)).collect())?, norm))
+        let outputs = reports.into_iter().map(|report| to_arrays(py, report.outputs)).collect::<PyResult<_>>()?;
+        Ok((outputs, norm))
     }
 
     /// The kinds of step that have been compiled for the objectives.
@@ -323,7 +327,7 @@ fn tensors(arrays: &[Bound<PyAny>]) -> PyResult<Vec<Tensor>> {
     arrays.iter().enumerate().map(|(place, array)| arrays::to_tensor(&place.to_string(), array).map(unwrap)).collect()
 }
 
-fn to_arrays(py: Python<'_>, tensors: Vec<Tensor>) -> PyResult<Vec<Bound<'_, PyUntypedArray>>> {
+fn to_arrays(py: Python<'_>, tensors: Vec<Tensor>) -> PyResult<Arrays<'_>> {
     tensors
         .into_iter()
         .enumerate()

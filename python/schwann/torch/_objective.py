@@ -1,37 +1,26 @@
 """Captures a module that returns a loss, for inputs of some shapes."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.export import Dim, ShapesCollection
 from torch.export.graph_signature import OutputKind
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from schwann._native import Error
-from schwann.torch._autograd import call_back, keeping_gradients, take_callbacks
-from schwann.torch._export import Arguments, export
+from schwann.torch._autograd import call_back, take_callbacks
+from schwann.torch._export import Arguments
+from schwann.torch._forward import export_with_aliases, tensors_of
+from schwann.torch._guards import Guards
 from schwann.torch._partition import operations, unsupported, warn_of
 from schwann.torch._program import DTYPES, Writer, value_of
 from schwann.torch._signature import Signature
 from schwann.torch._sizes import Inexpressible, Sizes
+from schwann.torch._ties import follow_ties
 from schwann.torch._trace import as_range, take_conditions
-
-
-class Loss(torch.nn.Module):
-    """A module with only its loss as the result."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        result = self.module(*args, **kwargs)
-        loss = result.get("loss") if isinstance(result, Mapping) else result[0] if isinstance(result, tuple) else result
-        if not isinstance(loss, torch.Tensor):
-            raise Error("the module must return its loss: by itself, first in a tuple, or as `loss` in a mapping")
-        return loss
 
 
 def storage_type(tensor: torch.Tensor) -> torch.dtype:
@@ -50,32 +39,64 @@ def freed_axes(arguments: Arguments, others: Sequence[Arguments]) -> ShapesColle
 
 
 class Captured:
-    """The graph for the importer, with the tensors that it reads as variables."""
+    """The graph for the importer, with the tensors that it reads and the conditions under which it holds."""
 
-    def __init__(self, module: torch.nn.Module, arguments: Arguments, dynamic_shapes: ShapesCollection | None) -> None:
-        wrapped = Loss(module)
-        exported = export(wrapped, arguments, dynamic_shapes, keeping_gradients)
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        trained: Sequence[torch.Tensor],
+        name_of: Callable[[torch.Tensor], str],
+        arguments: Arguments,
+        dynamic_shapes: ShapesCollection | None,
+    ) -> None:
+        """`trained` are the optimizer's parameters, and `name_of` names the tensors that become variables."""
+        wrapped, exported = export_with_aliases(module, trained, arguments, dynamic_shapes)
         graph, specs = exported.graph, exported.graph_signature
+        follow_ties(graph)
         obstructed = unsupported(graph, draws=True)
-        warn_of(obstructed, stacklevel=4)
+        warn_of(obstructed, stacklevel=5)
         for node in obstructed:
             call_back(graph, node)
         self.callbacks: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = take_callbacks(graph)
 
-        # A tensor that is tied has several names, and goes by its first.
-        stored = {
-            **dict(wrapped.named_parameters(remove_duplicate=False)),
-            **dict(wrapped.named_buffers(remove_duplicate=False)),
-        }
-        first = {tensor: name.removeprefix("module.") for name, tensor in reversed(stored.items())}
-        renamed = {name: first[tensor] for name, tensor in stored.items()}
-        for name, constant in exported.constants.items():
-            if name not in stored:
-                stored[name], renamed[name] = constant.detach().clone(), f"{name}.{id(self)}"
+        results = list(zip(specs.output_specs, graph.output_node().args[0], strict=True))
+        if any(spec.kind == OutputKind.USER_INPUT_MUTATION for spec, _ in results):
+            raise Error("the module changes one of its inputs; let it work on a clone")
+        loss, *stored = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
+        tensors = exported.constants | wrapped.run.tensors
+        updates = [(tensors[spec.target], node) for spec, node in results if spec.kind != OutputKind.USER_OUTPUT]
+        self.updated = {name_of(tensor) for tensor, _ in updates}
+        """The variables that the forward pass changes."""
+        for name in sorted(self.updated & set(map(name_of, trained))):
+            raise Error(f"the forward pass changes `{name}`, which is also trained; change it between steps instead")
+
         placeholders = dict(zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
         inputs = [node for node, spec in placeholders.items() if spec.target is None]
-        weights = {node: spec.target for node, spec in placeholders.items() if spec.target is not None}
-        self.variables = {renamed[name]: stored[name] for name in weights.values()}
+        kept = {*tensors_of(module).values(), *trained, *(tensor for tensor, _ in updates)}
+        weights: dict[Node, torch.Tensor] = {}
+        given: dict[Node, torch.Tensor] = {}
+        for node, spec in placeholders.items():
+            if spec.target is None:
+                continue
+            tensor = tensors[spec.target]
+            if tensor in kept or (isinstance(tensor, torch.nn.Parameter) and spec.target in wrapped.run.tensors):
+                weights[node] = tensor
+            elif node.users:
+                given[node] = tensor
+        self.variables = {name_of(tensor): tensor for tensor in weights.values()}
+        """The tensors that the trainer keeps. Any other is passed in each step, like an argument."""
+        self._given = list(given.values())
+        self._reached = {*module.parameters(), *(tensor for node, tensor in weights.items() if node.users)}
+        expect_no_aliases([tensors[name] for name in exported.constants if name not in wrapped.run.tensors], kept)
+
+        self.reads, self.effects = wrapped.run.reads, wrapped.run.effects
+        used = [tensor for tensor in [*wrapped.run.tensors.values(), *self._given] if tensor not in kept]
+        inspected = wrapped.run.inspected
+        if set(inspected) & {tensor for tensor, _ in updates}:
+            raise Error(
+                "the module changes a tensor and also reads its elements in Python; use a Python number instead"
+            )
+        self.guards = Guards(self.reads, list(self.variables.values()), used, inspected)
 
         examples = {node.name: value_of(node) for node in inputs}
         ranges = {size: as_range(bounds) for size, bounds in exported.range_constraints.items()}
@@ -87,17 +108,35 @@ class Captured:
         )
         self.is_passed = [isinstance(value_of(node), torch.Tensor | torch.SymInt) for node in inputs]
 
-        results = list(zip(specs.output_specs, graph.output_node().args[0], strict=True))
-        if any(spec.kind == OutputKind.USER_INPUT_MUTATION for spec, _ in results):
-            raise Error("the module changes one of its inputs; let it work on a clone")
-        writer = Writer(Sizes({}), {node: renamed[name] for node, name in weights.items()}, draws=True)
+        writer = Writer(Sizes({}), {node: name_of(tensor) for node, tensor in weights.items()}, draws=True)
         try:
-            writer.add_inputs([node for node, is_passed in zip(inputs, self.is_passed, strict=True) if is_passed])
+            passed = [node for node, is_passed in zip(inputs, self.is_passed, strict=True) if is_passed]
+            writer.add_inputs([*passed, *given])
             for name, tensor in self.variables.items():
                 writer.variables.append((name, writer.type_of(tensor) | {"dtype": DTYPES[storage_type(tensor)]}))
             for node in operations(graph):
                 writer.add(node)
         except Inexpressible as reason:
             raise Error(f'cannot compile the step: {reason}; use `torch.compile(module, backend="schwann")`') from None
-        updates = [(renamed[spec.target], node) for spec, node in results[:-1]]
-        self.text = writer.text([("%loss", results[-1][1]), *updates])
+        outputs = [("%loss", loss), *((f"%stored.{place}", node) for place, node in enumerate(stored))]
+        self.text = writer.text([*outputs, *((name_of(tensor), node) for tensor, node in updates)])
+
+    def reaches(self, parameter: torch.Tensor) -> bool:
+        """Whether the module has it, or can get at it."""
+        return parameter in self._reached or id(parameter) in self.reads.objects
+
+    def given(self) -> list[tuple[str, torch.Tensor]]:
+        """The tensors that follow the arguments as inputs of the graph, each with the way to it."""
+        return [
+            (self.reads.paths.get(id(tensor), "a tensor"), self.guards.current[id(tensor)]) for tensor in self._given
+        ]
+
+
+def expect_no_aliases(constants: Sequence[torch.Tensor], variables: set[torch.Tensor]) -> None:
+    """A last check that no parameter has slipped past its stand-in, and would stay frozen."""
+    memory = {tensor.untyped_storage().data_ptr() for tensor in variables if tensor.numel()} if constants else set()
+    if any(constant.untyped_storage().data_ptr() in memory for constant in constants):
+        raise Error(
+            "the module uses a parameter or a buffer where the capture cannot see it, as in a tensor subclass; "
+            'read it as an attribute of a module, or use `torch.compile(module, backend="schwann")`'
+        )

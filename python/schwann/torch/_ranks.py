@@ -1,7 +1,7 @@
 """What a `Trainer` needs when it is one of several ranks, or is on a GPU."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from schwann import _native
 from schwann._native import Error
 from schwann.torch._export import Arguments
 from schwann.torch._segment import to_array
+from schwann.torch._shared import Fingerprint, changed_too_early
 
 
 class Job(NamedTuple):
@@ -66,23 +67,28 @@ def has_rows(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.ndim > 0
 
 
+class Loaded(NamedTuple):
+    """A whole tensor as it was when the trainer took its share, and the type that the share is kept in."""
+
+    fingerprint: Fingerprint
+    dtype: torch.dtype
+
+
 class Shares:
     """Copies this rank's shares out of PyTorch's whole tensors, and gathers them back. All ranks make the same calls."""
 
-    def __init__(self, core: _native.Trainer, module: torch.nn.Module) -> None:
-        self._core, self._module = core, module
-        # For each variable and moment: its tensor, the version of that which has been seen, and the type that it is kept in.
-        self._loaded: dict[tuple[str, str | None], tuple[torch.Tensor, int, torch.dtype]] = {}
+    def __init__(self, core: _native.Trainer, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
+        """The `tensors` get the elements that they have on rank 0."""
+        self._core = core
+        # For each variable and moment.
+        self._loaded: dict[tuple[str, str | None], Loaded] = {}
         self.ahead: set[str] = set()
-        """The parameters whose shares steps have updated since they were gathered."""
+        """The variables whose shares steps have updated since they were gathered."""
         self._met: set[tuple[int, str]] = set()
-        for name, tensor in self._own_tensors():
+        for name, tensor in tensors:
             memory = tensor.detach().contiguous()
             core.announce(name, to_array(memory))
             tensor.detach().copy_(memory)
-
-    def _own_tensors(self) -> list[tuple[str, torch.Tensor]]:
-        return [*self._module.named_parameters(), *self._module.named_buffers()]
 
     def agree(self, intention: object) -> None:
         """Fails unless all ranks are about to do the same."""
@@ -95,7 +101,7 @@ class Shares:
 
     def _is_loaded(self, name: str, moment: str | None, tensor: torch.Tensor) -> bool:
         last = self._loaded.get((name, moment))
-        return last is not None and last[0] is tensor and last[1] == tensor._version
+        return last is not None and last.fingerprint.tensor is tensor and not last.fingerprint.is_edited()
 
     def load(self, objective: int, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         """Unless it has been, and has not changed since."""
@@ -110,44 +116,49 @@ class Shares:
                     "this optimizer's state was left with the trainer; call `sync()` before saving or reusing it"
                 )
             if name in self.ahead and (name, moment) in self._loaded:
-                raise changed_too_early(name)
+                raise changed_too_early(name, moment)
             self._core.load(objective, name, moment, to_array(tensor.detach().to(dtype).contiguous()))
-            self._loaded[name, moment] = tensor, tensor._version, dtype
+            self._loaded[name, moment] = Loaded(Fingerprint(tensor), dtype)
 
     def leave(self, name: str, moment: str, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """What stands for a moment in the optimizer while only the ranks have it. It takes no memory."""
+        last = self._loaded.get((name, moment))
+        if last is not None and is_placeholder(last.fingerprint.tensor):
+            return last.fingerprint.tensor
         placeholder = torch.full((), torch.nan, dtype=parameter.dtype).expand(parameter.shape)
-        self._loaded[name, moment] = placeholder, placeholder._version, dtype
+        self._loaded[name, moment] = Loaded(Fingerprint(placeholder), dtype)
         return placeholder
 
     def gather(self, optimizer: torch.optim.Optimizer) -> None:
         self.agree("sync")
-        tensors, ahead, self.ahead = self._own_tensors(), self.ahead, set()
-        changed = [name for name, tensor in tensors if name in ahead and not self._is_loaded(name, None, tensor)]
-        for name, tensor in tensors:
+        ahead, self.ahead = self.ahead, set()
+        changed = []
+        for name in sorted(name for name, moment in self._loaded if not moment):
+            tensor = self._loaded[name, None].fingerprint.tensor
             state = optimizer.state.get(tensor, {})
             for moment in [None, *sorted(state)]:
                 own = state[moment] if moment else tensor
-                if self._is_loaded(name, moment, own):
-                    dtype = self._loaded[name, moment][2]
-                    whole = own.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
+                last = self._loaded.get((name, moment))
+                if last is None or last.fingerprint.tensor is not own:
+                    continue
+                if last.fingerprint.is_edited(reads_all=True):
+                    if name in ahead:
+                        changed.append((name, moment))
+                elif name in ahead:
+                    whole = own.detach().to(last.dtype, memory_format=torch.contiguous_format, copy=True)
                     self._core.gather(name, moment, to_array(whole))
                     if moment:
                         own = state[moment] = whole.to(own.dtype)
                     else:
                         own.detach().copy_(whole)
-                    self._loaded[name, moment] = own, own._version, dtype
+                    self._loaded[name, moment] = Loaded(Fingerprint(own), last.dtype)
         # Only now, so that the training of all others is kept.
         if changed:
-            raise changed_too_early(changed[0])
+            raise changed_too_early(*changed[0])
 
     def clear(self) -> None:
         self._loaded.clear()
         self._met.clear()
-
-
-def changed_too_early(name: str) -> Error:
-    return Error(f"`{name}` was changed while the trainer had a newer one; call `sync()` before changing it")
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:

@@ -2,37 +2,47 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
+from torch.export import ShapesCollection
 from torch.utils import _pytree as pytree
 
 from schwann import _native
 from schwann._native import Error
+from schwann.torch._aliases import expect_no_gradient
 from schwann.torch._export import Arguments, as_arguments
 from schwann.torch._objective import Captured, freed_axes, storage_type
 from schwann.torch._optimizer import Settings, count_step, kind_of, steps_taken
 from schwann.torch._ranks import Division, Shares, job, split, styles_of
 from schwann.torch._segment import new_key, to_array, to_tensor
-from schwann.torch._shared import Mirrored, Shared
+from schwann.torch._shared import Mirrored, Shared, changed_too_early
 from schwann.torch._signature import outline
 
-# After so many compilations, something that changes with every step is likely to be the cause.
-MANY_COMPILATIONS = 12
-# The attributes of a layer that are watched for changes.
-SETTINGS = (int, float, str, NoneType, FunctionType, BuiltinFunctionType)
+# After so many captures in all, or in steps that follow one another, something is likely to change with every step.
+MANY_CAPTURES = 12
+MANY_CAPTURES_IN_A_ROW = 3
+# The most captures and compiled graphs that are kept while Python values change.
+MOST_VARIANTS = 32
+MOST_OBJECTIVES = 8
 
 
-@dataclass
+@dataclass(frozen=True)
+class Objective:
+    """A graph that the native trainer has, and the parameters that it trains."""
+
+    number: int
+    trained: frozenset[str]
+
+
+@dataclass(eq=False)
 class Variant:
-    """The step for inputs of some shapes."""
+    """The step for some Python values, and for inputs of some shapes."""
 
     captured: Captured
-    number: int
-    trained: set[str]
+    objective: Objective
 
 
 class Trainer:
@@ -109,15 +119,23 @@ class Trainer:
         division = Division(tp_degree, styles_of(module, tp_plan), sequence_parallel, pp_degree, zero1)
         self._core = _native.Trainer(int(new_key()) if seed is None else seed % 2**64, division, **options)
         (self.data_rank, self.data_size), self._micro_batches = self._core.data_place(), micro_batches
-        self._shares = Shares(self._core, module) if self._core.keeps_copies() else None
+        self._is_alone = ranks == 1
+        self._is_divided = micro_batches > 1 or pp_degree > 1
+        self._names = Names(module, optimizer)
+        self._shares = Shares(self._core, self._names.tensors()) if self._core.keeps_copies() else None
         self._shared: dict[tuple[str, str | None], Shared] = {}
+        # The one that was used last comes first.
         self._variants: list[Variant] = []
+        # By their text. Captures under other Python values often give the same graph.
+        self._objectives: dict[str, Objective] = {}
         self._examples: list[Arguments] = []
         # Parameters that have the same group and have taken as many steps, with their names.
         self._cohorts: list[tuple[int, dict[str, torch.Tensor]]] = []
         self._arrangement: object = None
-        self._accumulating: set[str] = set()
-        self._compilations = 0
+        self._accumulating: frozenset[str] = frozenset()
+        self._captures = 0
+        self._captures_in_a_row = 0
+        self._has_warned = False
         self._variant_for(split(as_arguments(example_inputs, None), micro_batches)[0])
 
     def step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -128,29 +146,36 @@ class Trainer:
         """
         parts = split((args, kwargs), self._micro_batches)
         variant, leaves = self._variant_for(parts[0])
-        if self._waiting and variant.trained != self._accumulating:
+        if self._waiting and variant.objective.trained != self._accumulating:
             raise Error("the batches of one update reach different parameters; accumulate only those that are alike")
         if not self._is_in_step(variant):
             self._arrangement = None
             variant, leaves = self._variant_for(parts[0])
         captured, weight = variant.captured, 1 / (self._accumulation * len(parts) * self.data_size)
+        given = self._given_tensors(variant, leaves)
         for name, tensor in captured.variables.items():
             self._share(variant, name, None, tensor, storage_type(tensor))
         settings = self._prepare_update(variant) if self._waiting + 1 == self._accumulation else None
         batches = [
-            ([to_array(leaf) for leaf in itertools.compress(own, captured.is_passed)], weight)
+            ([to_array(leaf) for leaf in [*itertools.compress(own, captured.is_passed), *given]], weight)
             for own in [leaves, *(captured.signature.leaves(*part) for part in parts[1:])]
         ]
         if self._shares:
-            self._shares.agree((sorted(variant.trained), settings, len(batches)))
-        losses, self.grad_norm = self._core.step(variant.number, batches, settings)
-        self._waiting, self._accumulating = (self._waiting + 1) % self._accumulation, variant.trained
-        for name in [] if self._shares else captured.variables:
-            self._shared[name, None].write_back()
+            self._shares.agree((sorted(variant.objective.trained), settings, len(batches)))
+        if captured.reads.external:
+            self._variants.remove(variant)
+        outputs, self.grad_norm = self._core.step(variant.objective.number, batches, settings)
+        self._waiting, self._accumulating = (self._waiting + 1) % self._accumulation, variant.objective.trained
+        if self._shares:
+            self._shares.ahead |= captured.updated
+        else:
+            for name in captured.variables:
+                self._shared[name, None].write_back()
         torch.autograd.graph.increment_version([shared.memory for shared in self._shared.values()])
         if settings is not None:
             self._count_update(variant, settings)
-        return torch.stack([to_tensor(loss) for loss in losses]).mean(0)
+        captured.effects.apply([to_tensor(stored) for stored in outputs[-1][1:]], captured.guards.current)
+        return torch.stack([to_tensor(own[0]) for own in outputs]).mean(0)
 
     def sync(self) -> None:
         """Makes the module and the optimizer hold all that the steps have done. Call it before using or saving them.
@@ -159,15 +184,49 @@ class Trainer:
         """
         if self._shares:
             self._shares.gather(self._optimizer)
+        edited = [key for key, shared in self._shared.items() if shared.is_edited_too_early()]
         for shared in self._shared.values():
             if shared.is_current(shared.tensor):
                 shared.write_back()
+        for key in edited:
+            del self._shared[key]
+        if edited:
+            raise changed_too_early(*edited[0])
+
+    def _given_tensors(self, variant: Variant, leaves: list[Any]) -> list[torch.Tensor]:
+        """The inputs of the graph that are no arguments. None of either kind may stand for a parameter."""
+        given = variant.captured.given()
+        arguments = [("an argument", leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        for description, tensor in [*arguments, *((f"`{path}`", tensor) for path, tensor in given)]:
+            if tensor.requires_grad:
+                expect_no_gradient(tensor, description, set(self._trained()))
+        if not given:
+            return []
+        variables = variant.captured.variables
+        changing = {address_of(variables[name]): name for name in variant.objective.trained | variant.captured.updated}
+        tensors = []
+        for path, tensor in given:
+            name = changing.get(address_of(tensor)) if tensor.numel() else None
+            if name and self._shares:
+                raise Error(
+                    f"`{path}` shares memory with `{name}`, which this trainer updates elsewhere; "
+                    f"take it from `{name}` in `forward`"
+                )
+            # The step updates that memory while it still reads its inputs.
+            tensors.append(tensor.clone() if name else tensor)
+        return tensors
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [parameter for _, cohort in self._cohorts for parameter in cohort.values()]
 
     def _share(self, variant: Variant, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         shared = self._shared.get((name, moment))
         if self._shares:
-            self._shares.load(variant.number, name, moment, tensor, dtype)
+            self._shares.load(variant.objective.number, name, moment, tensor, dtype)
         elif shared is None or not shared.is_current(tensor):
+            if shared is not None and shared.tensor is tensor and shared.is_edited_too_early():
+                del self._shared[name, moment]
+                raise changed_too_early(name, moment)
             shared = (Shared if moment else Mirrored)(tensor, dtype)
             self._core.share(name, moment, to_array(shared.memory))
             self._shared[name, moment] = shared
@@ -179,7 +238,7 @@ class Trainer:
             {
                 steps_taken(self._optimizer, groups[place], own)
                 for name, own in cohort.items()
-                if name in variant.trained
+                if name in variant.objective.trained
             }
             for place, cohort in self._cohorts
         )
@@ -189,7 +248,7 @@ class Trainer:
         optimizer, found = self._optimizer, []
         for place, parameters in self._cohorts:
             group = optimizer.param_groups[place]
-            trained = {name: parameter for name, parameter in parameters.items() if name in variant.trained}
+            trained = {name: parameter for name, parameter in parameters.items() if name in variant.objective.trained}
             taken = max((steps_taken(optimizer, group, parameter) for parameter in trained.values()), default=0)
             found.append(settings := Settings.of(optimizer, group, taken + 1))
             for (name, parameter), moment in itertools.product(trained.items(), settings.moments):
@@ -210,101 +269,186 @@ class Trainer:
     def _count_update(self, variant: Variant, settings: list[Settings]) -> None:
         optimizer = self._optimizer
         for (place, parameters), own in zip(self._cohorts, settings, strict=True):
-            trained = {name: parameter for name, parameter in parameters.items() if name in variant.trained}
+            trained = {name: parameter for name, parameter in parameters.items() if name in variant.objective.trained}
             for (name, parameter), moment in itertools.product(trained.items(), own.moments):
                 left = self._shares and self._shares.leave(name, moment, parameter, moment_type(parameter))
                 optimizer.state[parameter][moment] = self._shared[name, moment].tensor if left is None else left
+                if left is None:
+                    self._shared[name, moment].is_ahead = True
             count_step(optimizer, optimizer.param_groups[place], list(trained.values()), own.step)
         if self._shares:
-            self._shares.ahead |= variant.trained
+            self._shares.ahead |= variant.objective.trained
         # A scheduler warns unless it has seen the optimizer step.
         vars(optimizer)["_opt_called"] = True
 
     def _variant_for(self, arguments: Arguments) -> tuple[Variant, list[Any]]:
         """Also the leaves of the arguments."""
-        self._follow_changes()
-        found = next(filter(None, (fitted(variant, arguments) for variant in self._variants)), None)
-        if found:
-            return found
+        if arrangement_of(self._optimizer) != self._arrangement:
+            self._arrange()
+        cause = None
+        for variant in self._variants:
+            found = fitted(variant, arguments)
+            if found is None:
+                continue
+            change = variant.captured.guards.change()
+            if change is None:
+                self._variants.remove(variant)
+                self._variants.insert(0, variant)
+                self._captures_in_a_row = 0
+                return found
+            cause = cause or change
+        if self._names.are_outdated():
+            self._arrange()
         example: Arguments = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), arguments)
         alike = [other for other in self._examples if kinds(other) == kinds(example)]
-        self._examples.append(example)
-        if alike:
-            found = fitted(self._add(Captured(self._module, example, freed_axes(example, alike))), arguments)
+        others = [other for other in alike if shapes(other) != shapes(example)]
+        if len(others) == len(alike):
+            self._examples = [*self._examples[-MOST_VARIANTS:], example]
+        found = fitted(self._add(example, freed_axes(example, others), cause), arguments) if others else None
         if not found:
-            variant = self._add(Captured(self._module, example, None))
+            variant = self._add(example, None, cause)
             found = variant, variant.captured.signature.leaves(*arguments)
+        self._count_capture(cause or found[0].captured.reads.external)
         return found
 
-    def _add(self, captured: Captured) -> Variant:
-        groups = {name: place for place, (_, parameters) in enumerate(self._cohorts) for name in parameters}
-        number, trained = self._core.add(captured.text, groups, captured.callbacks, self._clip, self._recomputes)
-        self._variants.append(Variant(captured, number, set(trained)))
-        # Capturing runs the module, which may set attributes.
-        self._arrangement = arrangement_of(self._module, self._optimizer)
-        self._compilations += 1
-        if self._compilations == MANY_COMPILATIONS:
-            remedy = "keep a number that changes in a buffer, or pass it as a tensor"
-            warnings.warn(f"the step has been compiled {MANY_COMPILATIONS} times; {remedy}", stacklevel=4)
-        return self._variants[-1]
+    def _add(self, example: Arguments, free: ShapesCollection | None, cause: str | None) -> Variant:
+        """`cause` is the Python value that has changed, if one has."""
+        if any(any(layer._get_backward_hooks()) or layer._get_backward_pre_hooks() for layer in self._module.modules()):
+            raise backward_hooks_refused()
+        captured = Captured(self._module, self._trained(), self._names.for_capture(), example, free)
+        # Later on, a module may well stop using a parameter.
+        if not self._captures and not all(map(captured.reaches, self._trained())):
+            raise Error("the optimizer has a parameter that is not the module's; make it from `module.parameters()`")
+        if self._is_divided and captured.effects.results:
+            [path, _], *_ = captured.effects.results.values()
+            raise Error(
+                f"the module stores a tensor in `{path}`, of which each micro-batch would have its own; "
+                "keep it in a local variable, or copy it into a buffer"
+            )
+        if captured.text not in self._objectives:
+            # Ranks may divide another graph in another way.
+            is_crowded = len(self._objectives) >= MOST_OBJECTIVES or (cause is not None and not self._is_alone)
+            if is_crowded and not self._waiting and (cause or len(self._objectives) >= MOST_VARIANTS):
+                self._clear()
+            groups = {name: place for place, (_, parameters) in enumerate(self._cohorts) for name in parameters}
+            number, trained = self._core.add(captured.text, groups, captured.callbacks, self._clip, self._recomputes)
+            self._objectives[captured.text] = Objective(number, frozenset(trained))
+        variant = Variant(captured, self._objectives[captured.text])
+        self._variants = [variant, *self._variants[: MOST_VARIANTS - 1]]
+        return variant
 
-    def _follow_changes(self) -> None:
-        """Starts anew if anything has changed that a captured graph depends on."""
-        modules, groups = list(self._module.modules()), self._optimizer.param_groups
-        if arrangement_of(self._module, self._optimizer) == self._arrangement:
+    def _count_capture(self, cause: str | None) -> None:
+        self._captures += 1
+        self._captures_in_a_row = self._captures_in_a_row + 1 if cause else 0
+        if self._has_warned or (self._captures < MANY_CAPTURES and self._captures_in_a_row < MANY_CAPTURES_IN_A_ROW):
             return
+        self._has_warned = True
+        reason = f"`{cause}` has changed" if cause else "the arguments or the optimizer have changed"
+        warnings.warn(
+            f"the step has been captured or compiled {self._captures} times, which is slow, last because {reason}; "
+            "keep a number that changes in a tensor or a buffer, and draw random numbers with PyTorch",
+            stacklevel=4,
+        )
+
+    def _arrange(self) -> None:
+        """Starts anew with the parameters that the module and the optimizer have now."""
         if self._waiting:
             raise Error(
                 "the module or its optimizer changed while gradients were accumulating; change them after an update"
             )
-        names = {parameter: name for name, parameter in self._module.named_parameters()}
-        if any(module._backward_hooks or module._backward_pre_hooks for module in modules) or any(
-            own._backward_hooks for own in names
-        ):
-            raise Error("a compiled step cannot call backward hooks; use `torch.compile`, or an `autograd.Function`")
+        groups = self._optimizer.param_groups
+        if any(has_backward_hooks(parameter) for group in groups for parameter in group["params"]):
+            raise backward_hooks_refused()
         if self._optimizer._optimizer_step_pre_hooks or self._optimizer._optimizer_step_post_hooks:
             raise Error("a compiled step cannot call the optimizer's hooks; do their work between steps")
+        names = Names(self._module, self._optimizer)
         # Cohorts that have parted stay apart, or heads that take turns would be compiled again and again.
         earlier = {name: number for number, (_, parameters) in enumerate(self._cohorts) for name in parameters}
         cohorts: dict[tuple[int, int, int | None], dict[str, torch.Tensor]] = {}
         for place, group in enumerate(groups):
             Settings.of(self._optimizer, group, 1)
             for parameter in [own for own in group["params"] if own.requires_grad]:
-                if parameter not in names:
-                    raise Error(
-                        "the optimizer has a parameter that is not the module's; make it from `module.parameters()`"
-                    )
-                cohort = place, steps_taken(self._optimizer, group, parameter), earlier.get(names[parameter])
-                cohorts.setdefault(cohort, {})[names[parameter]] = parameter
+                name = names.of(parameter)
+                cohort = place, steps_taken(self._optimizer, group, parameter), earlier.get(name)
+                cohorts.setdefault(cohort, {})[name] = parameter
         if not cohorts:
             raise Error("all parameters of the optimizer are frozen")
+        self._clear()
+        self._names = names
+        self._cohorts = [(place, parameters) for (place, *_), parameters in cohorts.items()]
+        self._arrangement = arrangement_of(self._optimizer)
+
+    def _clear(self) -> None:
         self.sync()
         self._core.clear()
         if self._shares:
             self._shares.clear()
-        self._cohorts = [(place, parameters) for (place, *_), parameters in cohorts.items()]
         self._variants = []
+        self._objectives = {}
+
+
+class Names:
+    """The names of a trainer's variables. A tensor that is tied goes by its first."""
+
+    def __init__(self, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._module = module
+        self._parameters = dict(module.named_parameters())
+        self._names = {tensor: name for name, tensor in self._parameters.items()}
+        for place, group in enumerate(optimizer.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                self._names.setdefault(parameter, f"param_groups[{place}][{index}]")
+
+    def are_outdated(self) -> bool:
+        now = dict(self._module.named_parameters())
+        return now.keys() != self._parameters.keys() or any(now[name] is not self._parameters[name] for name in now)
+
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        """The parameters of the module and the optimizer, and the buffers."""
+        return [*((name, tensor) for tensor, name in self._names.items()), *self._module.named_buffers()]
+
+    def of(self, parameter: torch.Tensor) -> str:
+        return self._names[parameter]
+
+    def for_capture(self) -> Callable[[torch.Tensor], str]:
+        """Names any tensor. Buffers may have been replaced since the last capture."""
+        buffers = {tensor: name for name, tensor in self._module.named_buffers()}
+
+        def name_of(tensor: torch.Tensor) -> str:
+            if tensor not in self._names and tensor in buffers:
+                return buffers[tensor]
+            return self._names.setdefault(tensor, f"unregistered[{len(self._names)}]")
+
+        return name_of
 
 
 def moment_type(parameter: torch.Tensor) -> torch.dtype:
     return torch.promote_types(parameter.dtype, torch.float32)
 
 
-def arrangement_of(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> object:
-    """The layers with their settings and hooks, and what is trained. Elements of parameters and buffers are left out."""
-    layers = [
-        (
-            own,
-            [*map(id, own._parameters.values()), *map(id, own._buffers.values())],
-            [*own._forward_pre_hooks, *own._forward_hooks, *own._backward_pre_hooks, *own._backward_hooks],
-            [value for value in vars(own).values() if isinstance(value, SETTINGS)],
-            # Tensors that differ do so in their `id`, and are never compared.
-            [(id(value), value._version, value) for value in vars(own).values() if isinstance(value, torch.Tensor)],
-        )
-        for own in module.modules()
+def address_of(tensor: torch.Tensor) -> int:
+    """It tells storages apart without touching their memory."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def has_backward_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def backward_hooks_refused() -> Error:
+    return Error("a compiled step cannot call backward hooks; use `torch.compile`, or an `autograd.Function`")
+
+
+def arrangement_of(optimizer: torch.optim.Optimizer) -> object:
+    """What is trained, and the hooks that a step would have to call."""
+    trained = [
+        [(id(own), own.requires_grad, own.dtype, has_backward_hooks(own)) for own in group["params"]]
+        for group in optimizer.param_groups
     ]
-    trained = [[(id(own), own.requires_grad, own.dtype) for own in group["params"]] for group in optimizer.param_groups]
-    return layers, trained, [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
+    return trained, [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
+
+
+def shapes(arguments: Arguments) -> list[torch.Size]:
+    return [leaf.shape for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 
 
 def fitted(variant: Variant, arguments: Arguments) -> tuple[Variant, list[Any]] | None:

@@ -1,9 +1,10 @@
-//! Rules for the operators that combine several elements into one. Equal extremes share their cotangent evenly.
+//! Rules for the operators that combine several elements into one. Equal extremes share their cotangent evenly, except in
+//! pooling, where the first takes it, as in PyTorch.
 
 use schwann_formulas::axes::reversed;
 use schwann_formulas::reduce::sum;
-use schwann_ir::Expr;
 use schwann_ir::ops::{Comparison, Cumulate, Reduce, Reduction, Running, Scatter, UnaryFn, Update};
+use schwann_ir::{DType, Dim, Expr, Op};
 
 use super::{Step, is_zero, only_where};
 
@@ -22,6 +23,28 @@ fn ones_where_equal<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
     a.compare(Comparison::Equal, b).select(a.scalar(1.0), a.scalar(0.0))
 }
 
+/// Whether a reduction over `axes` of `x` combines the entries of each window.
+fn is_pooling(x: Expr<'_>, axes: &[usize]) -> bool {
+    let mut source = x;
+    for _ in axes {
+        match source.definition() {
+            Some((Op::Windows(_), operands)) => source = operands[0],
+            _ => return false,
+        }
+    }
+    axes.iter().copied().eq(source.rank()..x.rank())
+}
+
+/// Marks the first entry of each window of `x` that equals `extreme`. A window's entries run along the last `count` axes.
+fn is_first_extreme<'g>(x: Expr<'g>, extreme: Expr<'g>, count: usize) -> Expr<'g> {
+    let axes: Vec<usize> = (x.rank() - count..x.rank()).collect();
+    let mut window = x.shape();
+    window[..x.rank() - count].fill(Dim::ONE);
+    let places = x.builder().iota(&Dim::product(&window)).cast(DType::F32).reshape(&window);
+    let candidates = x.compare(Comparison::Equal, extreme).select(places, places.scalar(f64::INFINITY));
+    places.compare(Comparison::Equal, candidates.reduce(Reduction::Min, &axes))
+}
+
 pub(super) fn reduce<'g>(Reduce { reduction, axes }: &Reduce, step: &mut Step<'_, 'g>) -> Expr<'g> {
     let (g, x) = (step.cotangent, step.operand(0));
     match reduction {
@@ -29,6 +52,9 @@ pub(super) fn reduce<'g>(Reduce { reduction, axes }: &Reduce, step: &mut Step<'_
         Reduction::Product => {
             let [factors, zeros] = without_zeros(x);
             g * product_of_others(x, [factors.reduce(Reduction::Product, axes), sum(zeros, axes)])
+        }
+        Reduction::Max if is_pooling(step.operands[0], axes) => {
+            only_where(is_first_extreme(x, step.result(), axes.len()), g)
         }
         Reduction::Max | Reduction::Min => {
             let is_extreme = ones_where_equal(x, step.result());
