@@ -14,6 +14,8 @@ use crate::proto::{FunctionProto, GraphProto, ModelProto, NodeProto};
 /// The domain of the standard operators, which files also write as an empty name.
 pub const STANDARD_DOMAIN: &str = "ai.onnx";
 
+const LATEST_ML_OPSET: i64 = 5;
+
 const FETCH_AGAIN: &str = "download or export it again";
 
 /// A model that has a graph, and an opset for each of its nodes.
@@ -32,17 +34,20 @@ impl Model {
         Ok(self)
     }
 
+    /// Standard operators change their meaning between versions, so theirs cannot be guessed.
     fn expect_opsets(&self) -> Outcome<()> {
-        for node in self.all_nodes().into_iter().filter(|node| node.opset.is_none()) {
-            let domain = domain(&node.domain);
-            ensure!(self.opsets.contains_key(domain), "no opset is imported for domain `{domain}`");
-        }
+        let needs_one = |node: &&NodeProto| node.opset.is_none() && domain(&node.domain) == STANDARD_DOMAIN;
+        let is_missing = !self.opsets.contains_key(STANDARD_DOMAIN) && self.all_nodes().iter().any(needs_one);
+        ensure!(!is_missing, "no opset is imported for domain `{STANDARD_DOMAIN}`");
         Ok(())
     }
 
-    /// The version of the domain of one of its nodes.
+    /// The version of the domain of one of its nodes. ONNX Runtime needs no import for another domain than the standard
+    /// one, so tools that rewrite models leave those out. It then takes the latest version.
     pub fn opset(&self, node: &NodeProto) -> i64 {
-        node.opset.unwrap_or_else(|| self.opsets[domain(&node.domain)])
+        let domain = domain(&node.domain);
+        let imported = node.opset.or_else(|| self.opsets.get(domain).copied());
+        imported.unwrap_or(if domain == "ai.onnx.ml" { LATEST_ML_OPSET } else { 1 })
     }
 
     /// Its nodes, with those of all subgraphs.

@@ -138,7 +138,10 @@ impl<'a> Reader<'a> {
         let count = self.size()?;
         self.items = self.items.saturating_add(count as u64);
         if self.items > MAX_ITEMS {
-            return Err(Error::damaged(self.path, format!("its header claims more than {MAX_ITEMS} items")));
+            return Err(Error::unsupported(
+                self.path,
+                format!("its header claims more than {MAX_ITEMS} items, which is the limit"),
+            ));
         }
         Ok(count)
     }
