@@ -130,13 +130,18 @@ impl Layer {
 impl Precision {
     /// The format of `layer` on `target`, or on a `gpu`. It is never `Auto`.
     pub fn format_of(&self, layer: &Layer, target: Target, gpu: Option<Abilities>) -> Format {
-        let usual = if layer.is_weighted { self.weighted } else { self.computed };
-        match (self.exceptions.get(&layer.name).copied().unwrap_or(usual), gpu) {
+        match (self.asked_for(layer), gpu) {
             (format, Some(gpu)) => format.on_gpu(gpu),
             (Format::Auto, _) if layer.repays && target.has_fast_pairs() => Format::Int16,
             (Format::Auto, _) => Format::F32,
             (format, _) => format,
         }
+    }
+
+    /// The format of `layer` as the user has named it.
+    pub(crate) fn asked_for(&self, layer: &Layer) -> Format {
+        let usual = if layer.is_weighted { self.weighted } else { self.computed };
+        self.exceptions.get(&layer.name).copied().unwrap_or(usual)
     }
 
     pub(crate) fn format_for(&self, graph: &Graph, node: &Node, target: Target) -> Format {

@@ -80,11 +80,15 @@ pub struct Product {
     pub batch_axes: usize,
     /// What the factors are rounded to: one of the formats of floats.
     pub format: Format,
+    /// Whether the format was chosen for speed alone, so that factors beyond its range have to be scaled into it.
+    pub keeps_range: bool,
     /// If the right factor is stored in fewer bits, how many. Below 16 it is the three operands of a
     /// [`Dequantize`](ops::Dequantize) that gives `[columns, at least the depth]`.
     pub weight_bits: Option<usize>,
     /// Finishes each sum, which is its operand 0, with operands in the shape of the output.
     pub epilogue: Vec<Instruction>,
+    /// The first instructions of the epilogue that only undo a scaling, and are left out of its name.
+    pub unnamed: usize,
 }
 
 impl Shader {
@@ -119,7 +123,7 @@ impl Product {
     pub fn name_as(&self, kernel: &str, arithmetic: &str) -> String {
         let arithmetic = (arithmetic != Format::F32.name()).then(|| arithmetic.into());
         let parts = [Some(kernel.into()), arithmetic, self.weight_bits.map(|bits| format!("w{bits}"))];
-        followed_by(parts.into_iter().flatten().collect::<Vec<String>>().join("_"), &self.epilogue)
+        followed_by(parts.into_iter().flatten().collect::<Vec<String>>().join("_"), &self.epilogue[self.unnamed..])
     }
 }
 

@@ -139,9 +139,12 @@ impl Objective {
     }
 
     pub(crate) fn plan(&self, graph: &Graph) -> Plan {
+        // On tensor cores `Auto` is `Fp16` that cannot overflow. No scale of the loss could help the forward pass with that.
+        let has_tensor_cores = self.host.gpu().is_some_and(|gpu| gpu.tensor_cores);
+        let format =
+            if self.recipe.format == Format::Fp16 && has_tensor_cores { Format::Auto } else { self.recipe.format };
         // No weight is frozen here, so every product counts as one of computed tensors.
-        let precision =
-            Precision { weighted: self.recipe.format, computed: self.recipe.format, ..Precision::default() };
+        let precision = Precision { weighted: format, computed: format, ..Precision::default() };
         self.host.plan(graph, &precision)
     }
 

@@ -1,8 +1,8 @@
 //! Lowers nodes to shaders. Those take any strides, so only frozen weights are rearranged, and the CPU does that once.
 
-use schwann_ir::ops::{self, Conv, Reduction, Running};
-use schwann_ir::{DType, Dim, Node, Op, Type};
-use schwann_kernels::Compression;
+use schwann_ir::ops::{self, BinaryFn, Conv, Reduction, Running, UnaryFn};
+use schwann_ir::{DType, Dim, Node, Op, Tensor, Type};
+use schwann_kernels::{Compression, Formula, Instruction, Map, Source};
 
 use super::Lowering;
 use super::compressed::Compressed;
@@ -97,50 +97,127 @@ impl Lowering<'_> {
     }
 
     fn gpu_matmul(&mut self, node: &Node, epilogue: Epilogue) -> View {
-        let (left, right) = (self.operand(node, 0), self.operand(node, 1));
-        let ([m, n], (axes, batch_axes)) = ([left.rank() - 2, left.rank() - 1], matrix_axes(&right));
-        let (output, format) = (self.destination(epilogue.result, &row_major(left.rank())), self.gpu_format(node));
+        let left = self.operand(node, 0);
+        let right = self.operand(node, 1);
+        let [m, n] = [left.rank() - 2, left.rank() - 1];
+        let (axes, batch_axes) = matrix_axes(&right);
+        let output = self.destination(epilogue.result, &row_major(left.rank()));
+        let mut product = self.gpu_product(node, "matmul", batch_axes);
+        let mut epilogue = epilogue.arranged(|input| input.select(&axes));
+        let mut own = vec![output.select(&axes), left.select(&axes)];
         let compressed = Compressed::right_of(self.graph, node, Format::F32);
-        let (right, weight_bits) = match compressed.filter(|right| self.division.is_frozen(right.decoder.results[0])) {
+        match compressed.filter(|right| self.division.is_frozen(right.decoder.results[0])) {
             Some(Compressed { compression: Compression::Codes { bits, .. }, decoder, .. }) => {
-                ([0, 1, 2].map(|index| self.operand(decoder, index)).into(), Some(bits))
+                product.weight_bits = Some(bits);
+                own.extend([0, 1, 2].map(|index| self.operand(decoder, index)));
             }
             Some(Compressed { decoder, is_transposed, .. }) => {
+                product.weight_bits = Some(16);
                 let columns = self.operand(decoder, 0).select(if is_transposed { &[0, 1] } else { &[1, 0] });
-                (vec![self.lay_out(&columns.slice(1, &Dim::ZERO, &right.shape[m], 1), Format::F32)], Some(16))
+                own.push(self.lay_out(&columns.slice(1, &Dim::ZERO, &right.shape[m], 1), Format::F32));
             }
-            None => (vec![self.lay_out(&right.select(&[&axes[..batch_axes], &[n, m]].concat()), format)], None),
-        };
-        let own = [vec![output.select(&axes), left.select(&axes)], right].concat();
-        let (epilogue, operands) = epilogue.arranged(|input| input.select(&axes)).joined(own);
-        self.dispatch(
-            Shader::Product(Product { label: "matmul", batch_axes, format, weight_bits, epilogue }),
-            operands,
-        );
+            None => {
+                let columns = right.select(&[&axes[..batch_axes], &[n, m]].concat());
+                let factor;
+                (factor, epilogue) = self.right_factor(&columns, &mut product, &own[0].shape, epilogue);
+                own.push(factor);
+            }
+        }
+        let (epilogue, operands) = epilogue.joined(own);
+        self.dispatch(Shader::Product(Product { epilogue, ..product }), operands);
         output
     }
 
     fn gpu_conv(&mut self, node: &Node, conv: &Conv, epilogue: Epilogue) -> View {
-        let (x, filters, format) = (self.operand(node, 0), self.operand(node, 1), self.gpu_format(node));
-        let (output, groups) = (self.destination(epilogue.result, &channels_last(x.rank())), Dim::from(conv.groups));
+        let x = self.operand(node, 0);
+        let filters = self.operand(node, 1);
+        let label = if conv.groups > 1 && filters.shape[1].is(1) { "depthwise_conv" } else { "conv" };
+        let mut product = self.gpu_product(node, label, 1);
+        let output = self.destination(epilogue.result, &channels_last(x.rank()));
+        let groups = Dim::from(conv.groups);
         let width = filters.shape[0].floor_div(&groups);
         let left = windows(&by_group(&x, &groups, &filters.shape[1]), conv, &output, &filters);
         let columns = filters.split(0, &groups, &width).select(&with_innermost(&row_major(x.rank() + 1), 2));
-        let own = vec![by_group(&output, &groups, &width), left, self.lay_out(&columns, format)];
-        let (epilogue, operands) = epilogue.arranged(|input| by_group(input, &groups, &width)).joined(own);
-        let label = if conv.groups > 1 && filters.shape[1].is(1) { "depthwise_conv" } else { "conv" };
-        self.dispatch(Shader::Product(Product { label, batch_axes: 1, format, weight_bits: None, epilogue }), operands);
+        let grouped = by_group(&output, &groups, &width);
+        let epilogue = epilogue.arranged(|input| by_group(input, &groups, &width));
+        let (right, epilogue) = self.right_factor(&columns, &mut product, &grouped.shape, epilogue);
+        let (epilogue, operands) = epilogue.joined(vec![grouped, left, right]);
+        self.dispatch(Shader::Product(Product { epilogue, ..product }), operands);
         output
     }
 
-    fn gpu_format(&self, product: &Node) -> Format {
+    /// The shader for `node`, as yet without an epilogue or compressed weights.
+    fn gpu_product(&self, node: &Node, label: &'static str, batch_axes: usize) -> Product {
         let Goal { target, precision, gpu } = self.goal;
-        Layer::of(self.graph, product).map_or(Format::F32, |layer| precision.format_of(&layer, target, gpu))
+        let layer = Layer::of(self.graph, node);
+        let format = layer.as_ref().map_or(Format::F32, |layer| precision.format_of(layer, target, gpu));
+        let keeps_range =
+            format == Format::Fp16 && layer.is_some_and(|layer| precision.asked_for(&layer) == Format::Auto);
+        Product { label, batch_axes, format, keeps_range, weight_bits: None, epilogue: Vec::new(), unnamed: 0 }
+    }
+
+    /// `columns`, which are `[batch.., columns, depth..]`, as `product` reads them; and the `epilogue` that goes with that,
+    /// for an output of `shape`.
+    fn right_factor(
+        &mut self,
+        columns: &View,
+        product: &mut Product,
+        shape: &[Dim],
+        epilogue: Epilogue,
+    ) -> (View, Epilogue) {
+        if !product.keeps_range || !self.can_lay_out(columns) {
+            return (self.lay_out(columns, product.format), epilogue);
+        }
+        let (scaled, mut scales) = self.scale_into_fp16(columns, product.batch_axes + 1);
+        for axis in product.batch_axes..shape.len() - 1 {
+            scales = scales.insert(axis, &shape[axis], Dim::ZERO);
+        }
+        let unscale = Epilogue::chain([(ops::Binary { function: BinaryFn::Mul }.into(), DType::F32, Some(scales))]);
+        product.unnamed = 1;
+        (self.lay_out(&scaled, product.format), epilogue.after(unscale))
+    }
+
+    /// Divides frozen `columns` by a scale for each entry of their first `axes`, such that `float16` holds them. The scale
+    /// is 1 for a column that it holds already.
+    fn scale_into_fp16(&mut self, columns: &View, axes: usize) -> (View, View) {
+        /// Half of the range, which leaves room for rounding.
+        const LARGEST: f64 = 32768.0;
+        self.side = Side::Cpu;
+        let mut floats = |shape: &[Dim]| self.whole(Storage::Temporary, &Type::new(DType::F32, shape.to_vec()));
+        let [needed, scaled] = [floats(&columns.shape), floats(&columns.shape)];
+        let scales = floats(&columns.shape[..axes]);
+
+        let number = |value: f64| Source::Constant(Tensor::from_floats(DType::F32, &[], [value]));
+        let instruction = |op: Op, sources: &[Source]| Instruction {
+            op,
+            sources: sources.iter().map(|source| (source.clone(), DType::F32)).collect(),
+        };
+        let binary = |function, a, b| instruction(ops::Binary { function }.into(), &[a, b]);
+        let least_scale = vec![
+            instruction(ops::Unary { function: UnaryFn::Abs }.into(), &[Source::Operand(1)]),
+            binary(BinaryFn::Mul, Source::Result(0), number(1.0 / LARGEST)),
+            binary(BinaryFn::Max, Source::Result(1), number(1.0)),
+        ];
+        self.emit(Map::Formula(Formula::new(least_scale).into()), vec![needed.clone(), columns.clone()]);
+        self.emit(schwann_kernels::Reduce(Reduction::Max), vec![scales.clone(), needed]);
+        let mut repeated = scales.clone();
+        for axis in axes..columns.rank() {
+            repeated = repeated.insert(axis, &columns.shape[axis], Dim::ZERO);
+        }
+        let divide = vec![binary(BinaryFn::Div, Source::Operand(1), Source::Operand(2))];
+        self.emit(Map::Formula(Formula::new(divide).into()), vec![scaled.clone(), columns.clone(), repeated]);
+        self.side = Side::Gpu;
+        (scaled, scales)
+    }
+
+    /// Whether the CPU can rearrange `factor` before the first run.
+    fn can_lay_out(&self, factor: &View) -> bool {
+        self.frozen.contains(&factor.buffer) && factor.dims().all(|dim| dim.as_const().is_some())
     }
 
     /// A factor as a product reads it best, if it is frozen: dense, and rounded to `format`.
     fn lay_out(&mut self, factor: &View, format: Format) -> View {
-        if !self.frozen.contains(&factor.buffer) || factor.dims().any(|dim| dim.as_const().is_none()) {
+        if !self.can_lay_out(factor) {
             return factor.clone();
         }
         self.side = Side::Cpu;

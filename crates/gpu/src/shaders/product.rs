@@ -110,6 +110,8 @@ impl<'a> Factors<'a> {
     /// For a kernel that rounds as the format says, and then multiplies in 32 bits.
     fn plain_writer(&self) -> Writer {
         let rounding = match self.product.format {
+            // Rounding gains nothing here, and could overflow.
+            Format::Fp16 if self.product.keeps_range => None,
             Format::Fp16 => Some(DType::F16),
             Format::Bf16 => Some(DType::BF16),
             _ => None,
@@ -129,6 +131,7 @@ impl<'a> Factors<'a> {
         let mut writer = self.writer(self.product.name_as(self.product.label, "fp16_tensor"), None);
         writer.is_cooperative = true;
         writer.constant("FRAGMENT", fragment);
+        writer.flag("KEEPS_RANGE", self.product.keeps_range);
         for (name, element, role) in [("Left", "f16", "A"), ("Right", "f16", "B"), ("Sums", "f32", "C")] {
             writer.add(format!("alias {name} = coop_mat{fragment}x{fragment}<{element}, {role}>;"));
         }

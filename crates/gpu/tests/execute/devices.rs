@@ -5,7 +5,7 @@ use std::time::Instant;
 use schwann_compiler::{Format, Precision};
 use schwann_gpu::Restrictions;
 use schwann_ir::ops::{self, Reduction};
-use schwann_ir::{DType, Dim, EvalError, Tensor};
+use schwann_ir::{DType, Dim, EvalError, Tensor, evaluate};
 use schwann_runtime::{Control, Limits, StepTime};
 
 use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};
@@ -141,4 +141,42 @@ fn a_run_finds_the_first_nan_and_keeps_to_its_deadline() {
     let limits = Limits { deadline: Some(Instant::now()), is_abandoned: None };
     assert_eq!(failure(Control { limits, ..Control::default() }), EvalError::Stopped);
     assert!(executable.run(&sample.inputs, &sample.sizes).is_ok());
+}
+
+/// Each row of the result is held to the reference by itself, so that a huge row hides no other.
+#[test]
+fn auto_keeps_the_range_of_float32() {
+    const SIDE: usize = 70;
+    let scaled_rows = |case: &Case, scales: [f32; 3]| {
+        let mut values = case.random(DType::F32, &[SIDE, SIDE].map(Dim::from)).to_vec::<f32>().unwrap();
+        for (index, value) in values.iter_mut().enumerate() {
+            *value *= scales[index / SIDE % 3];
+        }
+        Tensor::new(&[SIDE, SIDE], values).unwrap()
+    };
+    let pairs = [([1.0, 1e6, 1e30], [1.0; 3]), ([1e-7; 3], [1.0; 3]), ([1.0; 3], [1e5, 1e7, 1e6])];
+    for (left_scales, right_scales) in pairs {
+        for is_frozen in [true, false] {
+            let case = Case::new(0);
+            let shape = [SIDE, SIDE].map(Dim::from);
+            let left = case.given(&shape, scaled_rows(&case, left_scales));
+            let columns = scaled_rows(&case, right_scales);
+            let right = if is_frozen { case.weight(DType::F32, &shape) } else { case.given(&shape, columns.clone()) };
+            case.builder.output("y", left.matmul(right.transpose_matrix()));
+            let mut sample = case.finish();
+            sample.precision = Precision { weighted: Format::Auto, computed: Format::Auto, ..Precision::default() };
+            for weight in sample.weights.values_mut() {
+                *weight = columns.clone();
+            }
+
+            let expected = evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();
+            let expected = expected[0].tensor().unwrap().floats();
+            let found = sample.run_everywhere()[0][0].floats();
+            for (found, expected) in found.chunks(SIDE).zip(expected.chunks(SIDE)) {
+                let error: f64 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+                let norm: f64 = expected.iter().map(|value| value * value).sum();
+                assert!(error <= 1e-6 * norm, "{left_scales:?} by {right_scales:?}: {found:?} for {expected:?}");
+            }
+        }
+    }
 }

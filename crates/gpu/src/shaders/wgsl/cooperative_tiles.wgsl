@@ -8,26 +8,92 @@ var<workgroup> left_slab: array<f16, SIDE * PITCH>;
 var<workgroup> right_slab: array<f16, SIDE * PITCH>;
 var<workgroup> square: array<f32, SIDE * SIDE>;
 
+// What the square's rows, and then its columns, are multiplied by before they are rounded.
+var<workgroup> scales: array<f32, 2u * SIDE>;
+// The bits of the largest magnitudes in the left and the right slabs.
+var<workgroup> largest: array<atomic<u32>, 2>;
+var<workgroup> needs_scales: bool;
+
+fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
+
+// Whether a factor with this largest magnitude overflows, or loses digits among the subnormals.
+fn is_out_of_range(bits: u32) -> bool {
+    return bits > bitcast<u32>(65504.0) || (bits != 0u && bits < bitcast<u32>(0x1p-10f));
+}
+
+// The power of two that brings the largest finite magnitude of a row or a column to about 2^14.
+fn scale_of(corner: vec3u, line: u32) -> f32 {
+    var exponent = 0u;
+    for (var k = 0u; k < depth(); k++) {
+        let x = select(left_at(corner, line % SIDE, k), right_at(corner, line % SIDE, k), line >= SIDE);
+        let own = magnitude(x) >> 23u;
+        exponent = max(exponent, select(own, 0u, own == 255u));
+    }
+    return bitcast<f32>(min(2u * 127u + 14u - exponent, 253u) << 23u);
+}
+
+// `total` without the scales of its row and column. Taken one after the other, the first could overflow.
+fn unscaled(total: f32, row: u32, column: u32) -> f32 {
+    let exponent = 2 * 127 - i32(magnitude(scales[row]) >> 23u) - i32(magnitude(scales[SIDE + column]) >> 23u);
+    let half = exponent / 2;
+    return total * bitcast<f32>(u32(half + 127) << 23u) * bitcast<f32>(u32(exponent - half + 127) << 23u);
+}
+
+// The first attempt takes the factors as they are. If that must be right at any magnitude, and they did not fit, a second
+// one scales each row and column.
 fn work(group: u32, thread: u32) {
     let corner = corner_of(group);
     let own = vec2(subgroup / 2u % 2u, subgroup % 2u) * (SIDE / 2u);
-    DECLARE_SUMS
-    for (var first = 0u; first < depth(); first += SLAB) {
-        for (var i = thread; i < SIDE * SLAB; i += THREADS) {
-            let l = place_in_slab(i, SIDE, LEFT_ALONG_DEPTH);
-            let r = place_in_slab(i, SIDE, RIGHT_ALONG_DEPTH);
-            left_slab[l.x * PITCH + l.y] = f16(left_at(corner, l.x, first + l.y));
-            right_slab[r.x * PITCH + r.y] = f16(right_at(corner, r.x, first + r.y));
+    var is_scaled = false;
+    if thread < 2u {
+        atomicStore(&largest[thread], 0u);
+    }
+    for (var attempt = 0u; attempt < 2u; attempt++) {
+        DECLARE_SUMS
+        var seen = vec2u();
+        for (var first = 0u; first < depth(); first += SLAB) {
+            for (var i = thread; i < SIDE * SLAB; i += THREADS) {
+                let l = place_in_slab(i, SIDE, LEFT_ALONG_DEPTH);
+                let r = place_in_slab(i, SIDE, RIGHT_ALONG_DEPTH);
+                var factors = vec2(left_at(corner, l.x, first + l.y), right_at(corner, r.x, first + r.y));
+                seen = max(seen, vec2(magnitude(factors.x), magnitude(factors.y)));
+                if is_scaled {
+                    factors *= vec2(scales[l.x], scales[SIDE + r.x]);
+                }
+                left_slab[l.x * PITCH + l.y] = f16(factors.x);
+                right_slab[r.x * PITCH + r.y] = f16(factors.y);
+            }
+            workgroupBarrier();
+            for (var k = 0u; k < SLAB; k += FRAGMENT) {
+                ADD_PRODUCTS
+            }
+            workgroupBarrier();
         }
+        STORE_SUMS
+        if !KEEPS_RANGE || attempt == 1u {
+            break;
+        }
+        atomicMax(&largest[0], seen.x);
+        atomicMax(&largest[1], seen.y);
         workgroupBarrier();
-        for (var k = 0u; k < SLAB; k += FRAGMENT) {
-            ADD_PRODUCTS
+        if thread == 0u {
+            needs_scales = is_out_of_range(atomicLoad(&largest[0])) || is_out_of_range(atomicLoad(&largest[1]));
         }
+        if !workgroupUniformLoad(&needs_scales) {
+            break;
+        }
+        for (var line = thread; line < 2u * SIDE; line += THREADS) {
+            scales[line] = scale_of(corner, line);
+        }
+        is_scaled = true;
         workgroupBarrier();
     }
-    STORE_SUMS
     workgroupBarrier();
     for (var i = thread; i < SIDE * SIDE; i += THREADS) {
-        put_at(corner, i / SIDE, i % SIDE, square[i]);
+        var total = square[i];
+        if is_scaled {
+            total = unscaled(total, i / SIDE, i % SIDE);
+        }
+        put_at(corner, i / SIDE, i % SIDE, total);
     }
 }
