@@ -102,8 +102,7 @@ def test_blocks_of_gguf_files(elements, name):
     attributes = {"format": f"gguf:{name}", "shape": [4, 3 * elements]}
     path, fed = models.single("DequantizePacked", {"x": payload}, version=29, **attributes)
     (expected,) = ReferenceEvaluator(str(path)).run(None, fed)
-    # Subnormal floats count as zero in a run.
-    np.testing.assert_allclose(schwann.compile(path).run(fed)["y"], expected, rtol=1e-6, atol=1e-35)
+    np.testing.assert_allclose(schwann.compile(path).run(fed)["y"], expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])

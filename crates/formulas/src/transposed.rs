@@ -1,5 +1,7 @@
 //! Transposed convolution: each entry of the input is spread over a window of the result.
 
+use std::ops::Range;
+
 use schwann_ir::ops::Conv;
 use schwann_ir::{Dim, Expr};
 
@@ -22,8 +24,55 @@ pub struct Spread {
     pub len: Dim,
 }
 
+/// Neighbouring phases of one axis whose filters have their taps in the same places.
+#[derive(Clone)]
+struct Phases {
+    phases: Range<usize>,
+    /// The place of the first tap in the [window of a phase](Spread::phase_window).
+    first_tap: usize,
+    /// There are none where the stride is longer than the filter.
+    taps: usize,
+    tap_step: usize,
+}
+
 impl Spread {
-    /// The size and the dilation of the filter of one phase.
+    /// All phases, in order. A filter that is filled up with zeros would turn an infinity outside its window into NaN, so
+    /// phases with different taps are kept apart.
+    fn phases(&self) -> Vec<Phases> {
+        if self.stride == 1 {
+            return vec![Phases { phases: 0..1, first_tap: 0, taps: self.size, tap_step: 1 }];
+        }
+        // Entries of the filter that are this far apart fall into the same phase.
+        let common = greatest_common_divisor(self.stride, self.dilation);
+        let period = self.stride / common;
+        let tap_step = self.dilation / common;
+        let mut entries: Vec<usize> = (0..self.size.min(period)).collect();
+        entries.sort_by_key(|entry| entry * self.dilation % self.stride);
+
+        let empty = |phases| Phases { phases, first_tap: 0, taps: 0, tap_step };
+        let mut runs: Vec<Phases> = Vec::new();
+        let mut end = 0;
+        for entry in entries {
+            let phase = entry * self.dilation % self.stride;
+            let taps = (self.size - entry).div_ceil(period);
+            let last_entry = entry + (taps - 1) * period;
+            let first_tap = self.phase_window().0 - 1 - last_entry * self.dilation / self.stride;
+            if phase > end {
+                runs.push(empty(end..phase));
+            }
+            end = phase + 1;
+            match runs.last_mut() {
+                Some(run) if run.first_tap == first_tap && run.taps == taps => run.phases.end = end,
+                _ => runs.push(Phases { phases: phase..end, first_tap, taps, tap_step }),
+            }
+        }
+        if end < self.stride {
+            runs.push(empty(end..self.stride));
+        }
+        runs
+    }
+
+    /// The size and the dilation of a window that holds the filter of any phase.
     fn phase_window(&self) -> (usize, usize) {
         match self.stride {
             1 => (self.size, self.dilation),
@@ -51,8 +100,12 @@ impl Spread {
     }
 }
 
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
 /// The entries of the result that have the same place within their stride, a *phase*, are an ordinary convolution
-/// with a part of the filters. So one convolution gives all phases as channels, which are then interleaved, and no
+/// with a part of the filters. So a few convolutions give all phases as channels, which are then interleaved, and no
 /// zeros are put between the entries of the input.
 pub fn convolve<'g>(
     x: Expr<'g>,
@@ -61,46 +114,107 @@ pub fn convolve<'g>(
     groups: usize,
     spreads: &[Spread],
 ) -> Outcome<Expr<'g>> {
+    const MAX_PHASES: usize = 1 << 16;
     let divides = groups > 0 && filters.dim(0).as_size().is_some_and(|channels| channels.is_multiple_of(groups));
     ensure!(divides, "the filters {} do not split into {groups} groups", filters.ty());
-    let (count, group_count, group_outputs) = (spreads.len(), Dim::from(groups), filters.dim(1));
-    let strides: Vec<Dim> = spreads.iter().map(|spread| spread.stride.into()).collect();
+    let phases = spreads.iter().map(|spread| spread.size.min(spread.stride)).fold(1, usize::saturating_mul);
+    ensure!(phases <= MAX_PHASES, "one stride of its filters has more than {MAX_PHASES} entries");
 
     let read = spreads.iter().map(|spread| {
-        let ((taps, dilation), (first, len)) = (spread.phase_window(), spread.kept_strides());
+        let (taps, dilation) = spread.phase_window();
+        let (first, len) = spread.kept_strides();
         let reach = Dim::from((taps - 1) * dilation);
         (&first - &reach, len + reach)
     });
-    let operands = [excerpt(x, FIRST_SPATIAL, &read.collect::<Vec<_>>()), phase_filters(filters, groups, spreads)];
-    let dilations = spreads.iter().map(|spread| spread.phase_window().1).collect();
-    let mut phases = x.builder().apply(Conv { strides: vec![1; count], dilations, groups }, &operands);
-    if let Some(bias) = bias {
-        let each_phase = [group_count.clone(), Dim::product(&strides), group_outputs.clone()];
-        let bias = bias.reshape(&[group_count.clone(), Dim::ONE, group_outputs.clone()]).broadcast(&each_phase);
-        phases = phases + axes::per_channel(bias.reshape(&[Dim::product(&each_phase)]), phases);
-    }
+    let parts = Parts {
+        x: excerpt(x, FIRST_SPATIAL, &read.collect::<Vec<_>>()),
+        filters: phase_filters(filters, groups, spreads),
+        bias,
+        groups,
+        outputs: filters.dim(1),
+        spreads,
+    };
 
-    // The channels go last for the copy, which is how a convolution writes them and how the next one wants them.
-    let channels = &group_count * &group_outputs;
-    let split = axes::regroup(phases, 1..2, &[&[group_count], &strides[..], &[group_outputs]].concat());
-    let interleaved = (0..count).flat_map(|axis| [count + 3 + axis, 2 + axis]);
-    let perm: Vec<usize> = [0].into_iter().chain(interleaved).chain([1, count + 2]).collect();
-    let (mut merged, mut kept) = (vec![x.dim(0)], Vec::new());
-    for (spread, stride) in spreads.iter().zip(&strides) {
+    let mut merged = vec![x.dim(0)];
+    let mut kept = Vec::new();
+    for spread in spreads {
+        let stride = Dim::from(spread.stride);
         let (first, len) = spread.kept_strides();
-        merged.push(&len * stride);
-        kept.push((&spread.front - &(&first * stride), spread.len.clone()));
+        merged.push(&len * &stride);
+        kept.push((&spread.front - &(&first * &stride), spread.len.clone()));
     }
-    merged.push(channels);
-    let image = split.transpose(&perm).reshape(&merged).move_axis(count + 1, 1);
+    merged.push(&Dim::from(groups) * &parts.outputs);
+    let image = parts.interleaved(&[]).reshape(&merged).move_axis(spreads.len() + 1, 1);
     Ok((FIRST_SPATIAL..).zip(kept).fold(image, |image, (axis, (start, len))| part(image, axis, &start, &len)))
 }
 
-/// From `[groups * inputs, outputs, window..]` to `[groups * phases.. * outputs, inputs, taps..]`.
+/// What the convolutions of all phases share.
+struct Parts<'a, 'g> {
+    /// With the border that the widest of them reads.
+    x: Expr<'g>,
+    /// From [`phase_filters`].
+    filters: Expr<'g>,
+    bias: Option<Expr<'g>>,
+    groups: usize,
+    /// The channels of the result in each group.
+    outputs: Dim,
+    spreads: &'a [Spread],
+}
+
+impl<'g> Parts<'_, 'g> {
+    /// `[batch, (strides, phases).., groups, outputs]`, with the `chosen` phases of the first axes and all of the others.
+    /// The channels go last, which is how a convolution writes them and how the next one wants them.
+    fn interleaved(&self, chosen: &[Phases]) -> Expr<'g> {
+        let count = self.spreads.len();
+        if let Some(spread) = self.spreads.get(chosen.len()) {
+            let each = spread.phases().into_iter().map(|phases| self.interleaved(&[chosen, &[phases]].concat()));
+            let each: Vec<Expr> = each.collect();
+            return if let [only] = each[..] { only } else { self.x.builder().concat(&each, 2 + 2 * chosen.len()) };
+        }
+        let groups = Dim::from(self.groups);
+        let phases: Vec<Dim> = chosen.iter().map(|run| run.phases.len().into()).collect();
+        let each_phase = [groups.clone(), Dim::product(&phases), self.outputs.clone()];
+        let channels = Dim::product(&each_phase);
+        let mut sums = self.sums(chosen, &channels);
+        if let Some(bias) = self.bias {
+            let bias = bias.reshape(&[groups.clone(), Dim::ONE, self.outputs.clone()]).broadcast(&each_phase);
+            sums = sums + axes::per_channel(bias.reshape(&[channels]), sums);
+        }
+        let split = axes::regroup(sums, 1..2, &[&[groups], &phases[..], std::slice::from_ref(&self.outputs)].concat());
+        let interleaved = (0..count).flat_map(|axis| [count + 3 + axis, 2 + axis]);
+        split.transpose(&[0].into_iter().chain(interleaved).chain([1, count + 2]).collect::<Vec<_>>())
+    }
+
+    /// `[batch, channels, strides..]`, where the `channels` are the groups, the `chosen` phases and the outputs.
+    fn sums(&self, chosen: &[Phases], channels: &Dim) -> Expr<'g> {
+        let count = self.spreads.len();
+        let strides: Vec<Dim> = self.spreads.iter().map(|spread| spread.kept_strides().1).collect();
+        if chosen.iter().any(|run| run.taps == 0) {
+            return self.x.scalar(0.0).broadcast(&[&[self.x.dim(0), channels.clone()], &strides[..]].concat());
+        }
+        let mut x = self.x;
+        let mut filters = self.filters;
+        let mut dilations = Vec::new();
+        for (axis, (run, spread)) in chosen.iter().zip(self.spreads).enumerate() {
+            let dilation = if run.taps > 1 { spread.phase_window().1 * run.tap_step } else { 1 };
+            let len = &strides[axis] + &((run.taps - 1) * dilation).into();
+            x = part(x, FIRST_SPATIAL + axis, &run.first_tap.into(), &len);
+            filters = part(filters, 1 + axis, &run.phases.start.into(), &run.phases.len().into());
+            if run.taps < spread.phase_window().0 {
+                filters = filters.slice(count + 3 + axis, &run.first_tap.into(), &run.taps.into(), run.tap_step as i64);
+            }
+            dilations.push(dilation);
+        }
+        let conv = Conv { strides: vec![1; count], dilations, groups: self.groups };
+        x.builder().apply(conv, &[x, axes::merge(filters, 0..count + 2)])
+    }
+}
+
+/// From `[groups * inputs, outputs, window..]` to `[groups, phases.., outputs, inputs, taps..]`.
 fn phase_filters<'g>(filters: Expr<'g>, groups: usize, spreads: &[Spread]) -> Expr<'g> {
     let grouped = axes::regroup(filters, 0..1, &[groups.into(), filters.dim(0).floor_div(&groups.into())]);
     let taps = (0..spreads.len()).map(|axis| 3 + 2 * axis);
     let split = taps.clone().zip(spreads).fold(grouped, |filters, (axis, spread)| spread.split_filters(filters, axis));
     let perm: Vec<usize> = [0].into_iter().chain(taps.clone().map(|axis| axis + 1)).chain([2, 1]).chain(taps).collect();
-    axes::merge(split.transpose(&perm), 0..spreads.len() + 2)
+    split.transpose(&perm)
 }

@@ -56,7 +56,7 @@ impl Job for CrossEntropyJob {
                 let (top, mut total) = (dispatch!(self.isa, |simd| largest(simd, x, len)), 0.0);
                 for first in (0..len).step_by(PIECE) {
                     let piece = PIECE.min(len - first);
-                    total += f64::from(dispatch!(self.isa, |simd| exponentiate(
+                    total += f64::from(dispatch!(self.isa, |simd| exponentiate::<_, false>(
                         simd,
                         scratch.cast(),
                         x.add(first),

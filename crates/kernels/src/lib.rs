@@ -55,7 +55,7 @@ pub use rows::{Norm, NormGradient, Softmax};
 use schwann_ir::{DType, EvalError, Sizes};
 use schwann_ranks::Rank;
 pub use sequential::{Scatter, Sequential};
-pub use simd::{Factors, Isa, Target, second_cache_bytes, with_subnormals_flushed};
+pub use simd::{Factors, Isa, Target, second_cache_bytes, with_ieee_floats};
 pub use space::{MAX_OPERANDS, Pointers};
 pub use stencil::{Stencil, Taps};
 pub use suppress::Suppress;

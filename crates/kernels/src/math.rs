@@ -24,7 +24,7 @@ fn exp2_of_parts<V: Vector>(whole: V, fraction: V) -> V {
     polynomial(fraction, [1.0, 0.693_151_3, 0.240_164_44, 0.055_799_94, 0.009_016_997, 0.001_867_145_9]).scale(whole)
 }
 
-/// `2^x` for `x <= 0`.
+/// `2^x` for `x <= 0`, with zero in place of a subnormal result.
 #[inline(always)]
 pub(crate) fn exp2_of_negative<V: Vector>(x: V) -> V {
     let x = x.at_least(x.splat(-127.0));
@@ -32,24 +32,51 @@ pub(crate) fn exp2_of_negative<V: Vector>(x: V) -> V {
     exp2_of_parts(whole, x - whole)
 }
 
+/// A result that may be subnormal is first computed this many powers of two higher, and then rounded once.
+const HEADROOM: f32 = 24.0;
+const WITHOUT_HEADROOM: f32 = 1.0 / (1 << 24) as f32;
+
+/// `2^x` for `x <= 0`, down to the smallest subnormal.
 #[inline(always)]
-pub(crate) fn exp<V: Vector>(x: V) -> V {
+pub(crate) fn subnormal_exp2_of_negative<V: Vector>(x: V) -> V {
+    let x = x.at_least(x.splat(-127.0 - HEADROOM));
+    let whole = x.floor();
+    exp2_of_parts(whole + x.splat(HEADROOM), x - whole) * x.splat(WITHOUT_HEADROOM)
+}
+
+/// The whole part and the fraction of `x / ln 2`.
+#[inline(always)]
+fn in_powers_of_two<V: Vector>(x: V) -> (V, V) {
     // ln 2 in two parts; the first has so few bits that its product with a whole exponent is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let x = x.at_least(x.splat(-88.0)).at_most(x.splat(89.0));
     let whole = (x * x.splat(LOG2_E)).floor();
     let rest = whole.mul_add(x.splat(-LN_2[1]), whole.mul_add(x.splat(-LN_2[0]), x));
-    exp2_of_parts(whole, rest * x.splat(LOG2_E))
+    (whole, rest * x.splat(LOG2_E))
+}
+
+#[inline(always)]
+pub(crate) fn exp<V: Vector>(x: V) -> V {
+    let (whole, fraction) = in_powers_of_two(x.at_least(x.splat(-104.5)).at_most(x.splat(89.0)));
+    let zero = x.splat(0.0);
+    let raised = exp2_of_parts(whole + x.if_less(zero, x.splat(HEADROOM), zero), fraction);
+    raised * x.if_less(zero, x.splat(WITHOUT_HEADROOM), x.splat(1.0))
+}
+
+/// `1 + e^x`, in which a subnormal power would be lost anyway.
+#[inline(always)]
+fn one_plus_exp<V: Vector>(x: V) -> V {
+    let (whole, fraction) = in_powers_of_two(x.at_least(x.splat(-88.0)).at_most(x.splat(89.0)));
+    x.splat(1.0) + exp2_of_parts(whole, fraction)
 }
 
 #[inline(always)]
 pub(crate) fn sigmoid<V: Vector>(x: V) -> V {
-    x.splat(1.0) / (x.splat(1.0) + exp(x.splat(0.0) - x))
+    x.splat(1.0) / one_plus_exp(x.splat(0.0) - x)
 }
 
 #[inline(always)]
 pub(crate) fn swish<V: Vector>(x: V) -> V {
-    x / (x.splat(1.0) + exp(x.splat(0.0) - x))
+    x / one_plus_exp(x.splat(0.0) - x)
 }
 
 #[inline(always)]
@@ -61,7 +88,7 @@ pub(crate) fn hard_swish<V: Vector>(x: V) -> V {
 pub(crate) fn tanh<V: Vector>(x: V) -> V {
     // Near zero the quotient cancels. On [-0.5, 0.5] the relative error is 2e-8.
     let small = x * polynomial(x * x, [1.0, -0.333_331_5, 0.133_259_86, -0.053_052_9, 0.017_256_863]);
-    let large = x.splat(1.0) - x.splat(2.0) / (exp(x + x) + x.splat(1.0));
+    let large = x.splat(1.0) - x.splat(2.0) / one_plus_exp(x + x);
     x.abs().if_less(x.splat(0.5), small, large)
 }
 
@@ -96,7 +123,7 @@ pub(crate) fn gelu<V: Vector>(x: V) -> V {
 pub(crate) fn gelu_tanh<V: Vector>(x: V) -> V {
     // (1 + tanh(u)) / 2 is the sigmoid of 2u.
     let slope = -2.0 * FRAC_2_PI.sqrt();
-    x / (x.splat(1.0) + exp(x * polynomial(x * x, [slope, slope * Gelu::CUBIC as f32])))
+    x / one_plus_exp(x * polynomial(x * x, [slope, slope * Gelu::CUBIC as f32]))
 }
 
 #[inline(always)]

@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use schwann_ir::EvalError;
 
-use crate::math::exp2_of_negative;
+use crate::math::{exp2_of_negative, subnormal_exp2_of_negative};
 use crate::simd::{Group, Isa, Simd, Vector, dispatch, prefetch_near};
 use crate::space::{Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
@@ -187,7 +187,7 @@ impl RowFunction for Softmax {
         let (output, x) = (rows.f32(0), rows.f32(1));
         // SAFETY: every access stays within the first `len` floats of a row.
         unsafe {
-            let scale = simd.splat(exponentiate(simd, output, x, len, largest(simd, x, len)).recip());
+            let scale = simd.splat(exponentiate::<S, true>(simd, output, x, len, largest(simd, x, len)).recip());
             for at in (0..len).step_by(S::LANES) {
                 simd.store_upto(output.add(at), len - at, simd.load_upto(output.add(at), len - at) * scale);
             }
@@ -212,12 +212,23 @@ pub(crate) unsafe fn largest<S: Simd>(simd: S, x: *const f32, len: usize) -> f32
     }
 }
 
-/// Writes `e^(x - largest)` and returns its sum.
+#[inline(always)]
+fn power_of_two<V: Vector, const SUBNORMALS: bool>(x: V) -> V {
+    if SUBNORMALS { subnormal_exp2_of_negative(x) } else { exp2_of_negative(x) }
+}
+
+/// Writes `e^(x - largest)` and returns its sum. Powers that only go into sums need no `SUBNORMALS`.
 ///
 /// # Safety
 /// Both rows must hold `len` floats. They may be the same.
 #[inline(always)]
-pub(crate) unsafe fn exponentiate<S: Simd>(simd: S, output: *mut f32, x: *const f32, len: usize, largest: f32) -> f32 {
+pub(crate) unsafe fn exponentiate<S: Simd, const SUBNORMALS: bool>(
+    simd: S,
+    output: *mut f32,
+    x: *const f32,
+    len: usize,
+    largest: f32,
+) -> f32 {
     let (largest, grouped) = (simd.splat(largest), len - len % (GROUP * S::LANES));
     let mut sum = simd.splat(0.0);
     // SAFETY: every access stays within the first `len` floats of a row.
@@ -227,7 +238,7 @@ pub(crate) unsafe fn exponentiate<S: Simd>(simd: S, output: *mut f32, x: *const 
             for (member, vector) in group.0.iter_mut().enumerate() {
                 *vector = (simd.load(x.add(at + member * S::LANES)) - largest) * simd.splat(LOG2_E);
             }
-            let powers = exp2_of_negative(group).0;
+            let powers = power_of_two::<_, SUBNORMALS>(group).0;
             for (member, power) in powers.into_iter().enumerate() {
                 simd.store(output.add(at + member * S::LANES), power);
             }
@@ -235,7 +246,7 @@ pub(crate) unsafe fn exponentiate<S: Simd>(simd: S, output: *mut f32, x: *const 
         }
         for at in (grouped..len).step_by(S::LANES) {
             let vector = simd.load_first(x.add(at), S::LANES.min(len - at), simd.splat(f32::NEG_INFINITY));
-            let power = exp2_of_negative((vector - largest) * simd.splat(LOG2_E));
+            let power = power_of_two::<_, SUBNORMALS>((vector - largest) * simd.splat(LOG2_E));
             simd.store_upto(output.add(at), len - at, power);
             sum = sum + power;
         }

@@ -4,6 +4,10 @@
 //! the two transforms, those are 36 ordinary matrix products over the channels. The smaller tile takes 16 instead of
 //! 36, and has smaller filters, which suits images of a few tiles.
 //!
+//! The transforms mix all pixels of a patch, and only cancellation keeps a pixel out of the results whose window does
+//! not hold it. That fails for a pixel that is huge or not finite. The input transform marks such a patch with a NaN,
+//! which the products pass on, and the output transform then computes the tile by the definition.
+//!
 //! Images are `[batch, height, width, channels]`, and transformed ones `[batch, tiles down, tiles across, points,
 //! channels]`, all `f32` with contiguous rows. The number of points tells the tile.
 
@@ -11,20 +15,27 @@ use std::sync::Arc;
 
 use schwann_ir::EvalError;
 
-use crate::simd::{Isa, Simd, Vector, dispatch};
+use crate::simd::{Isa, Simd, Vector, dispatch, with_subnormals_flushed};
 use crate::space::{Axis, Pointers};
 use crate::{Context, Formula, Job, Kernel, Layout, Split, Work};
 
 /// How much wider a patch is than its tile.
 const BORDER: usize = 2;
 const MAX_PATCH: usize = 6;
+/// The side of a filter.
+const WINDOW: usize = 3;
+
+/// The operands that only the output transform has.
+const SOURCE: usize = 2;
+const FILTERS: usize = 3;
 
 /// One of the two transforms. Operand 1 is its input.
 #[derive(Clone, Debug)]
 pub enum Winograd {
     /// From an image to its patches. What they cover beyond its edges counts as zero.
     Input,
-    /// From the products to an image, with an epilogue whose operands follow in the shape of the image.
+    /// From the products to an image. The convolution's own input follows, then its filters as `[3, 3, inputs, outputs]`,
+    /// and then the operands of an epilogue, in the shape of the image.
     Output(Arc<Formula>),
 }
 
@@ -108,9 +119,14 @@ impl Kernel for Winograd {
         let tiles = |axis: usize| (image[axis] - border).div_ceil(tile);
         assert_eq!(operands[transformed].shape[..], [image[0], tiles(1), tiles(2), Self::points(tile), image[3]]);
 
+        let direct = matches!(self, Self::Output(_)).then(|| Direct::new(image, &operands[SOURCE], &operands[FILTERS]));
+        let is_image = |operand: usize| ![transformed, SOURCE, FILTERS].contains(&operand);
         let axis = |axis: usize| {
             let mut result = Axis { len: image[axis], ..Axis::UNIT };
-            for (index, operand) in operands.iter().enumerate().filter(|&(index, _)| index != transformed) {
+            if direct.is_some() {
+                result.strides[SOURCE] = operands[SOURCE].strides[axis];
+            }
+            for (index, operand) in operands.iter().enumerate().filter(|&(index, _)| is_image(index)) {
                 assert_eq!(&operand.shape, image);
                 result.strides[index] = operand.strides[axis];
             }
@@ -126,7 +142,26 @@ impl Kernel for Winograd {
             tiles: std::array::from_fn(|axis| Axis::only(operands, transformed, axis)),
             chunks: Split::for_threads(items, strips.short * (100 + image[3] * 10), context.threads),
             strips,
+            direct,
         })
+    }
+}
+
+/// What it takes to compute a tile by the definition.
+struct Direct {
+    inputs: usize,
+    /// In bytes: along a filter's height and width, and between input channels.
+    filter_strides: [isize; 3],
+}
+
+impl Direct {
+    fn new(output: &[usize], source: &Layout, filters: &Layout) -> Self {
+        source.assert_f32_rows();
+        filters.assert_f32_rows();
+        let inputs = source.shape[3];
+        assert_eq!(source.shape[..], [output[0], output[1] + BORDER, output[2] + BORDER, inputs]);
+        assert_eq!(filters.shape[..], [WINDOW, WINDOW, inputs, output[3]]);
+        Self { inputs, filter_strides: [filters.strides[0], filters.strides[1], filters.strides[2]] }
     }
 }
 
@@ -142,6 +177,8 @@ struct WinogradJob {
     strips: Split,
     /// Over images, then rows of tiles, then strips.
     chunks: Split,
+    /// For the output transform.
+    direct: Option<Direct>,
 }
 
 impl Job for WinogradJob {
@@ -166,15 +203,14 @@ impl Job for WinogradJob {
             let room = |column: usize| [down.len - row * self.tile, across.len - column * self.tile];
             // SAFETY: each tile exists, only the pixels within `room` are touched, and no other chunk has the strip.
             unsafe {
-                for column in strip.clone() {
-                    let (at, room) = (tile(column), room(column));
-                    match (&self.transform, self.tile) {
-                        (Winograd::Input, 2) => dispatch!(self.isa, |simd| self.input::<_, 2>(simd, &at, room)),
-                        (Winograd::Input, _) => dispatch!(self.isa, |simd| self.input::<_, 4>(simd, &at, room)),
-                        (Winograd::Output(_), 2) => dispatch!(self.isa, |simd| self.output::<_, 2>(simd, &at, room)),
-                        (Winograd::Output(_), _) => dispatch!(self.isa, |simd| self.output::<_, 4>(simd, &at, room)),
+                with_subnormals_flushed(|| {
+                    for column in strip.clone() {
+                        match self.tile {
+                            2 => self.transform_tile::<2>(&tile(column), room(column)),
+                            _ => self.transform_tile::<4>(&tile(column), room(column)),
+                        }
                     }
-                }
+                });
                 if let Winograd::Output(epilogue) = &self.transform {
                     let (at, [height, width]) = (tile(strip.start), room(strip.start));
                     let line = Axis { len: width.min(strip.len() * self.tile), ..*across };
@@ -189,6 +225,105 @@ impl Job for WinogradJob {
 }
 
 impl WinogradJob {
+    /// The tile at `at`, from whose corner the image has `room` pixels down and across.
+    unsafe fn transform_tile<const TILE: usize>(&self, at: &Pointers, room: [usize; 2]) {
+        // SAFETY: the caller vouches for the tile, and a tile that is not empty has a first point and channel.
+        unsafe {
+            match &self.direct {
+                None => {
+                    dispatch!(self.isa, |simd| self.input::<_, TILE>(simd, at, room));
+                    if !dispatch!(self.isa, |simd| self.is_even::<_, TILE>(simd, at, room)) {
+                        self.point(at, 0, 0).write_unaligned(f32::NAN);
+                    }
+                }
+                Some(direct) if self.point(at, 1, 0).read_unaligned().is_nan() => {
+                    dispatch!(self.isa, |simd| self.convolve::<_, TILE>(simd, direct, at, room));
+                }
+                Some(_) => dispatch!(self.isa, |simd| self.output::<_, TILE>(simd, at, room)),
+            }
+        }
+    }
+
+    /// Whether the patch is finite, and none of its windows much quieter than the whole. The rounding errors of all results
+    /// grow with the norm of the patch, and should be small beside the norm of each one's own window.
+    #[inline(always)]
+    unsafe fn is_even<S: Simd, const TILE: usize>(&self, simd: S, at: &Pointers, [height, width]: [usize; 2]) -> bool {
+        /// Of the sums of squares. An even patch has at most 4, so errors may be 32 times the usual.
+        const LARGEST_RATIO: f32 = 4096.0;
+        let channels = self.pixels[3].len;
+        let height = height.min(TILE + BORDER);
+        let width = width.min(TILE + BORDER);
+        let mut squares = [[0.0; MAX_PATCH]; MAX_PATCH];
+        for (y, squares) in squares[..height].iter_mut().enumerate() {
+            let mut sums = [simd.splat(0.0); MAX_PATCH];
+            for channel in (0..channels).step_by(S::LANES) {
+                for (x, sum) in sums[..TILE + BORDER].iter_mut().enumerate() {
+                    let pixel = self.pixel(at, 1, y, x.min(width - 1));
+                    // SAFETY: the pixel lies within the image, since the last stands in for those beyond it.
+                    let vector = unsafe { simd.load_upto(pixel.add(channel), channels - channel) };
+                    *sum = vector.mul_add(vector, *sum);
+                }
+            }
+            for (square, &sum) in squares.iter_mut().zip(&sums[..TILE + BORDER]) {
+                *square = simd.sum_lanes(sum);
+            }
+        }
+
+        let mut total = 0.0;
+        let mut lines = [[0.0; TILE]; MAX_PATCH];
+        for (line, squares) in lines.iter_mut().zip(&squares) {
+            total += squares.iter().sum::<f32>();
+            *line = std::array::from_fn(|x| squares[x] + squares[x + 1] + squares[x + 2]);
+        }
+        let mut is_even = total.is_finite();
+        for y in 0..height - BORDER {
+            for x in 0..width - BORDER {
+                is_even &= total <= LARGEST_RATIO * (lines[y][x] + lines[y + 1][x] + lines[y + 2][x]);
+            }
+        }
+        is_even
+    }
+
+    /// Computes the tile by the definition of a convolution.
+    #[inline(always)]
+    unsafe fn convolve<S: Simd, const TILE: usize>(
+        &self,
+        simd: S,
+        direct: &Direct,
+        at: &Pointers,
+        [height, width]: [usize; 2],
+    ) {
+        let outputs = self.pixels[3].len;
+        let [down, across, between_inputs] = direct.filter_strides;
+        for output in (0..outputs).step_by(S::LANES) {
+            let mut sums = [[simd.splat(0.0); TILE]; TILE];
+            for tap in 0..WINDOW * WINDOW {
+                let (dy, dx) = (tap / WINDOW, tap % WINDOW);
+                let filters = at.f32(FILTERS).wrapping_byte_offset(dy as isize * down + dx as isize * across);
+                // The last pixel stands in for those beyond the image.
+                let pixels: [[*mut f32; TILE]; TILE] = std::array::from_fn(|y| {
+                    std::array::from_fn(|x| self.pixel(at, SOURCE, y.min(height - 1) + dy, x.min(width - 1) + dx))
+                });
+                for input in 0..direct.inputs {
+                    // SAFETY: the window of a pixel of the image lies within the source, and both have this channel.
+                    unsafe {
+                        let row = filters.byte_offset(input as isize * between_inputs);
+                        let weights = simd.load_upto(row.add(output), outputs - output);
+                        for (sum, pixel) in sums.as_flattened_mut().iter_mut().zip(pixels.as_flattened()) {
+                            *sum = simd.splat(pixel.add(input).read_unaligned()).mul_add(weights, *sum);
+                        }
+                    }
+                }
+            }
+            for (y, line) in sums.iter().enumerate().take(height) {
+                for (x, &sum) in line.iter().enumerate().take(width) {
+                    // SAFETY: the pixel lies within the image.
+                    unsafe { simd.store_upto(self.pixel(at, 0, y, x).add(output), outputs - output, sum) };
+                }
+            }
+        }
+    }
+
     /// The channels of a pixel of image `operand`, counted from the corner of a tile.
     #[inline(always)]
     fn pixel(&self, at: &Pointers, operand: usize, y: usize, x: usize) -> *mut f32 {

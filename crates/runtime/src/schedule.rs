@@ -13,7 +13,7 @@ use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use schwann_ir::EvalError;
-use schwann_kernels::with_subnormals_flushed;
+use schwann_kernels::with_ieee_floats;
 use smallvec::SmallVec;
 
 use crate::lock;
@@ -57,7 +57,7 @@ pub(crate) fn walk<'w>(
         failure: OnceLock::new(),
         times: times.map(Mutex::new),
     };
-    with_helpers(seats - 1, &|seat| with_subnormals_flushed(|| _ = walk.take_part(seat, &weights, &work)));
+    with_helpers(seats - 1, &|seat| with_ieee_floats(|| _ = walk.take_part(seat, &weights, &work)));
     walk.failure.into_inner().map_or(Ok(()), Err)
 }
 

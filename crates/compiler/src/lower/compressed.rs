@@ -46,6 +46,7 @@ impl<'a> Compressed<'a> {
                 // The last block may be longer than the depth.
                 Op::Slice(Slice { axis: 1, ref start, step: 1, .. }) if start.is(0) && is_transposed => {}
                 Op::Cast(_) if source.dtype == DType::BF16 && source.rank() == 2 => break Compression::Bf16,
+                Op::Cast(_) if source.dtype == DType::F16 && source.rank() == 2 => break Compression::F16,
                 Op::Dequantize(ref op) if source.rank() == 3 && is_transposed => {
                     break Compression::Codes { bits: op.bits, block: source.shape[2].as_size()? * 8 / op.bits };
                 }
@@ -54,7 +55,7 @@ impl<'a> Compressed<'a> {
             decoder = graph.producer(decoder.operands[0])?;
         };
         // Otherwise it would be fused with the cast, and exist nowhere.
-        let is_stored = !graph.producer(decoder.operands[0])?.op.is_elementwise() || compression != Compression::Bf16;
+        let is_stored = !graph.producer(decoder.operands[0])?.op.is_elementwise() || !matches!(decoder.op, Op::Cast(_));
         let is_frozen = weight_behind(graph, right).is_some() && graph.ty(right).dtype == DType::F32;
         (is_stored && is_frozen).then_some(Self { compression, decoder, is_transposed })
     }
@@ -64,7 +65,7 @@ impl Lowering<'_> {
     /// The operands that stand for `right` in a product over `depth`; and if they make integers, the step of each column.
     pub(super) fn pack_compressed(&mut self, right: &Compressed, depth: &Dim) -> (Vec<View>, Option<View>) {
         let stored = self.operand(right.decoder, 0);
-        if right.compression == Compression::Bf16 {
+        if matches!(right.compression, Compression::Bf16 | Compression::F16) {
             let matrix = stored.select(if right.is_transposed { &[1, 0] } else { &[0, 1] });
             return (vec![self.pack_widely(&matrix.slice(0, &Dim::ZERO, depth, 1))], None);
         }

@@ -95,6 +95,21 @@ impl Lowering<'_> {
         }
     }
 
+    /// Applies `epilogue` in a step of its own, to `sums` that are not in the `output`.
+    pub(super) fn apply(&mut self, mut epilogue: Epilogue, output: View, sums: View) {
+        if epilogue.instructions.is_empty() {
+            return self.copy(&output, &sums);
+        }
+        epilogue.inputs.push(sums);
+        for (source, _) in epilogue.instructions.iter_mut().flat_map(|instruction| &mut instruction.sources) {
+            if *source == Source::Operand(0) {
+                *source = Source::Operand(epilogue.inputs.len());
+            }
+        }
+        let (formula, operands) = epilogue.attach(vec![output]);
+        self.emit(Map::Formula(formula.into()), operands);
+    }
+
     pub(super) fn epilogue(&mut self, anchor: Option<&Node>, members: &[&Node], result: Value) -> Epilogue {
         let mut inputs: Vec<Value> = Vec::new();
         let mut source = |value: Value| {

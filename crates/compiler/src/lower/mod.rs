@@ -115,7 +115,8 @@ fn role(graph: &Graph, node: &Node, side: Side, Goal { target, precision, .. }: 
             let format = precision.format_for(graph, node, target);
             let stored =
                 Compressed::right_of(graph, node, format).map_or(0, |right| right.compression.extra_operands());
-            Role::Anchor { reserved: narrow::extra_operands(format, target) + stored }
+            let reserved = narrow::extra_operands(format, target) + stored;
+            Role::Anchor { reserved: reserved.max(winograd::extra_operands(graph, node)) }
         }
         _ => Role::Alone,
     }

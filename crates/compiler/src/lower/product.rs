@@ -1,7 +1,7 @@
 //! Lowers matrix products and convolutions, which share one kernel.
 
 use schwann_ir::ops::Conv;
-use schwann_ir::{Dim, Node, Type};
+use schwann_ir::{DType, Dim, Node, Type};
 use schwann_kernels::{Factors, Formula, Product, Stencil, Taps};
 
 use super::Lowering;
@@ -29,6 +29,13 @@ impl Lowering<'_> {
             let (right, steps) = self.pack_compressed(&compressed, &right.shape[m]);
             let kernel = |formula: &Formula| Product::compressed("matmul", compressed.compression, formula);
             self.emit_product(kernel, arithmetic.factors, output.select(&axes), left, (right, steps), epilogue);
+            return output;
+        }
+        // An input, such as a live weight of PyTorch, comes from memory in each run. A packed copy would go back there.
+        if arithmetic.is_f32() && matches!(self.segment.buffers[right.buffer].storage, Storage::Input(_)) {
+            let right = right.select(&[&axes[..batch_axes], &[m, n]].concat());
+            let kernel = |formula: &Formula| Product::packing("matmul", formula);
+            self.emit_product(kernel, Factors::F32, output.select(&axes), left, (vec![right], None), epilogue);
             return output;
         }
         let columns = right.select(&[&axes[..batch_axes], &[n, m]].concat());
@@ -60,6 +67,12 @@ impl Lowering<'_> {
             return output;
         }
 
+        let width = filters.shape[0].as_size().expect("filters have a fixed shape") / conv.groups;
+        if arithmetic.is_f32() && width < conv.groups && 2 * width <= self.goal.target.lanes() {
+            self.conv_across_groups(conv, &x, &filters, &output, epilogue);
+            return output;
+        }
+
         let (merged, groups) = self.merge_narrow_groups(filters.clone(), conv.groups);
         let (channels, group_filters) = (&merged.shape[1], merged.shape[0].floor_div(&groups));
         let grouped = |view: &View, len: &Dim| by_group(view, &groups, len);
@@ -78,6 +91,41 @@ impl Lowering<'_> {
         let epilogue = epilogue.arranged(|input| grouped(input, &group_filters));
         self.multiply("conv", arithmetic.factors, grouped(&output, &group_filters), [left, columns], 1, epilogue);
         output
+    }
+
+    /// A convolution whose groups have too few filters to fill a vector. Each lane takes a group instead.
+    fn conv_across_groups(&mut self, conv: &Conv, x: &View, filters: &View, output: &View, epilogue: Epilogue) {
+        let rank = x.rank();
+        let groups = Dim::from(conv.groups);
+        let width = filters.shape[0].floor_div(&groups);
+        // From `[batch, channels, space..]` to `[batch, space.., channels of the group, group]`.
+        let groups_last = |view: &View, len: &Dim| {
+            let axes: Vec<usize> = [0].into_iter().chain(3..=rank).chain([2, 1]).collect();
+            view.split(1, &groups, len).select(&axes)
+        };
+        let images = self.densify(&groups_last(x, &filters.shape[1]));
+        // [batch, places.., channels of the group, group, taps..]
+        let mut windows = images;
+        for (axis, (&stride, &dilation)) in conv.strides.iter().zip(&conv.dilations).enumerate() {
+            windows = windows.windows(axis + 1, &output.shape[axis + 2], &filters.shape[axis + 2], stride, dilation);
+        }
+        // [batch, places.., filter of the group, channels of the group, taps.., group]
+        let windows = windows.select(&with_innermost(&row_major(windows.rank()), rank));
+        let windows = windows.insert(rank - 1, &width, Dim::ZERO);
+        let weights = filters.split(0, &groups, &width).select(&with_innermost(&row_major(rank + 1), 0));
+        let weights = self.densify(&weights).broadcast(&windows.shape);
+        let result = groups_last(output, &width);
+        let sums = self.whole(Storage::Temporary, &Type::new(DType::F32, result.shape.clone()));
+
+        // The points of a line share their weights, so the filter goes outside the last place.
+        let by_line = |view: &View| {
+            let mut axes = row_major(view.rank());
+            axes.swap(rank - 2, rank - 1);
+            view.select(&axes)
+        };
+        let operands = vec![by_line(&sums), by_line(&windows), by_line(&weights)];
+        self.emit(Stencil::new(Taps::Weighted, &Formula::default()), operands);
+        self.apply(epilogue.arranged(|input| groups_last(input, &width)), result, sums);
     }
 
     /// Multiplies `[batch.., rows.., depth..]` by the columns `[batch.., columns, depth..]`.
@@ -115,12 +163,13 @@ impl Lowering<'_> {
         self.emit(kernel(&formula).with_unnamed(rescaling), operands);
     }
 
-    /// Joins groups whose filters would leave most of a vector empty, with zeros between them. Gives the filters and
-    /// the number of groups that remain.
+    /// Joins groups of integers whose filters would leave most of a vector empty, with zeros between them. Gives the
+    /// filters and the number of groups that remain. Floats are never joined, since zero times infinity is NaN.
     fn merge_narrow_groups(&mut self, filters: View, groups: usize) -> (View, Dim) {
         let (width, channels) = (filters.shape[0].floor_div(&groups.into()), &filters.shape[1]);
         let room = self.goal.target.lanes() / width.as_size().unwrap_or(usize::MAX).max(1);
-        let Some(joined) = (2..=room).rfind(|&joined| groups.is_multiple_of(joined)) else {
+        let joined = (2..=room).rfind(|&joined| groups.is_multiple_of(joined));
+        let Some(joined) = joined.filter(|_| filters.dtype.is_integer()) else {
             return (filters, groups.into());
         };
         let (remaining, joined) = (Dim::from(groups / joined), Dim::from(joined));

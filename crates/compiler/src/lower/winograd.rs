@@ -1,7 +1,7 @@
 //! Lowers 3x3 convolutions to Winograd's algorithm, where that saves time.
 
 use schwann_ir::ops::Conv;
-use schwann_ir::{DType, Dim, Tensor, Type};
+use schwann_ir::{DType, Dim, Graph, Node, Op, Tensor, Type};
 use schwann_kernels::{Factors, Formula, Product, Winograd};
 
 use super::Lowering;
@@ -10,6 +10,12 @@ use super::narrow::Arithmetic;
 use super::placement::with_channels_last;
 use crate::view::row_major;
 use crate::{Storage, View};
+
+/// The operands that the output transform has beyond those of a product, if `node` might get one.
+pub(super) fn extra_operands(graph: &Graph, node: &Node) -> usize {
+    let window = graph.ty(node.operands[1]).shape.get(2..);
+    usize::from(matches!((&node.op, window), (Op::Conv(_), Some([height, width])) if height.is(3) && width.is(3)))
+}
 
 impl Lowering<'_> {
     /// The cheapest tile, if the transforms and the larger filters cost less than the multiplications that they save
@@ -53,14 +59,15 @@ impl Lowering<'_> {
             self.spaced(&ty, &order, self.gap(&ty, &order, Winograd::points(tile)))
         });
         let by_point = |view: &View| view.select(&[3, 0, 1, 2, 4]);
-        let filters = self.transform_filters(tile, filters);
+        let transformed = self.transform_filters(tile, filters);
+        let by_tap = self.densify(&filters.select(&[2, 3, 1, 0]));
 
-        self.emit(Winograd::Input, vec![patches.clone(), x]);
+        self.emit(Winograd::Input, vec![patches.clone(), x.clone()]);
         self.emit(
             Product::new("winograd_matmul", Factors::F32, &Formula::default()),
-            vec![by_point(&products), by_point(&patches), filters],
+            vec![by_point(&products), by_point(&patches), transformed],
         );
-        let (formula, operands) = epilogue.arranged(with_channels_last).attach(vec![output, products]);
+        let (formula, operands) = epilogue.arranged(with_channels_last).attach(vec![output, products, x, by_tap]);
         self.emit(Winograd::Output(formula.into()), operands);
     }
 

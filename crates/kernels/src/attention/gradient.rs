@@ -12,7 +12,7 @@ use super::product::{MAX_ROWS, Product, STAGED};
 use crate::copy::{Block, copy};
 use crate::epilogue::Stage;
 use crate::rows::{exponentiate, largest};
-use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
+use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, with_subnormals_flushed};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
@@ -119,7 +119,9 @@ impl Job for GradientJob {
         let scratch = Scratch { keys, transposed: [k, v], sums: [of_k, of_v], by_key: [of_scores, weights], left };
         for head in self.chunks.range(chunk) {
             // SAFETY: the head exists, no other chunk has it, and the scratch has the shapes that `work` counted.
-            dispatch!(self.isa, |simd| unsafe { self.head(simd, &self.heads.at(operands, head), &scratch) });
+            with_subnormals_flushed(|| unsafe {
+                dispatch!(self.isa, |simd| self.head(simd, &self.heads.at(operands, head), &scratch))
+            });
         }
         Ok(())
     }
@@ -195,7 +197,7 @@ impl GradientJob {
             // SAFETY: both rows have room for all keys, in whole vectors.
             unsafe {
                 let top = largest(simd, weights, visible).at_least(f32::MIN);
-                let total = exponentiate(simd, weights, weights, visible, top);
+                let total = exponentiate::<_, false>(simd, weights, weights, visible, top);
                 let visible = if self.op.empty_rows == EmptyRows::Zeros && !total.is_normal() { 0 } else { visible };
                 for unseen in [gradient, weights] {
                     unseen.add(visible).write_bytes(0, seen.next_multiple_of(S::LANES) - visible);

@@ -290,7 +290,8 @@ impl Head<'_> {
                 // Only what the query sees, so that the order of its sum does not depend on the other queries.
                 let visible = self.horizon(query).clamp(keys.start, keys.end) - keys.start;
                 let (scores, own) = (scores.at::<f32>(row, 0), visible.next_multiple_of(S::LANES));
-                *scratch.totals.add(query) += exponentiate(simd, scores, scores, own, *scratch.largest.add(query));
+                *scratch.totals.add(query) +=
+                    exponentiate::<_, false>(simd, scores, scores, own, *scratch.largest.add(query));
                 for at in (own..padded).step_by(S::LANES) {
                     simd.store(scores.add(at), simd.splat(0.0));
                 }

@@ -15,7 +15,7 @@ use schwann_ir::ops::{self, Sequences};
 use schwann_ir::{DType, EvalError};
 
 use crate::copy::Block;
-use crate::simd::{Isa, dispatch};
+use crate::simd::{Isa, dispatch, with_subnormals_flushed};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
@@ -115,6 +115,15 @@ impl Job for AttentionJob {
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+        // SAFETY: the conditions are those of `run`.
+        with_subnormals_flushed(|| unsafe { self.attend(chunk, operands, scratch) })
+    }
+}
+
+impl AttentionJob {
+    /// # Safety
+    /// As for [`Job::run`].
+    unsafe fn attend(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
         // SAFETY: the operands are those of this job.
         unsafe { self.check_offsets(operands)? };
         let at_head = |head: usize| self.heads.at(operands, head % self.heads.len());

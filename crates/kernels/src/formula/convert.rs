@@ -20,7 +20,7 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
         };
     }
     Some(Routine {
-        run: pairs!(U8 F32, I8 F32, I32 F32, BF16 F32, F32 U8, F32 I8, F32 I16),
+        run: pairs!(U8 F32, I8 F32, I32 F32, BF16 F32, F16 F32, F32 U8, F32 I8, F32 I16),
         result_size: cast.to.size(),
     })
 }
@@ -55,6 +55,7 @@ unsafe fn vector<S: Simd>(simd: S, to: *mut u8, from: *const u8, types: [DType; 
             DType::I8 => simd.load_codes(from, 0, 0x7f) - simd.load_codes(from, 0, 0x80),
             DType::I32 => simd.load(from.cast()).integers_as_floats(),
             DType::BF16 => simd.load_bf16(from),
+            DType::F16 => simd.load_f16(from),
             _ => simd.load(from.cast()),
         };
         match types[1] {

@@ -19,6 +19,8 @@ pub(super) const LOOKAHEAD: usize = 8192;
 pub enum Compression {
     /// The panels hold `bfloat16`.
     Bf16,
+    /// The panels hold `float16`.
+    F16,
     /// The panels hold bytes, each with the codes of neighbours along the depth, as for
     /// [`ops::Dequantize`](schwann_ir::ops::Dequantize). The scales and the zeros follow as two more operands,
     /// `[batch.., panels, blocks, width]`.
@@ -45,7 +47,7 @@ impl Compression {
     #[inline(always)]
     pub fn extra_operands(self) -> usize {
         match self {
-            Self::Bf16 => 0,
+            Self::Bf16 | Self::F16 => 0,
             Self::Codes { .. } => 2,
             Self::Pairs { has_offsets, .. } => 1 + usize::from(has_offsets),
         }
@@ -60,7 +62,7 @@ impl Compression {
     #[inline(always)]
     pub(super) fn bits(self) -> usize {
         match self {
-            Self::Bf16 => 16,
+            Self::Bf16 | Self::F16 => 16,
             Self::Codes { bits, .. } => bits,
             Self::Pairs { bits, .. } => 2 * bits,
         }
@@ -98,6 +100,10 @@ macro_rules! each_form {
                 let $form = Compression::Bf16;
                 $floats
             }
+            Compression::F16 => {
+                let $form = Compression::F16;
+                $floats
+            }
             $(Compression::Codes { bits: $code, block } => {
                 let $form = Compression::Codes { bits: $code, block };
                 $floats
@@ -119,7 +125,7 @@ impl Expander {
         assert!(right.size_from_end(2) <= 1 || right.stride_from_end(2) == (width * size) as isize);
         assert!(right.size_from_end(2) * size * 8 >= depth * compression.bits());
         assert!(match compression {
-            Compression::Bf16 => size == 2,
+            Compression::Bf16 | Compression::F16 => size == 2,
             Compression::Codes { .. } => size == 1,
             Compression::Pairs { bits, block, .. } => size == 4 && (block * bits).is_multiple_of(16),
         });
@@ -282,6 +288,8 @@ impl Expander {
                         }
                         let floats = if form == Compression::Bf16 {
                             simd.load_bf16(from)
+                        } else if form == Compression::F16 {
+                            simd.load_f16(from)
                         } else {
                             let codes = simd.load_codes(from, (depth * bits % 8) as u32, (1 << bits) - 1);
                             (codes - zeros[vector]) * scales[vector]

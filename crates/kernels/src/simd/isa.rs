@@ -125,16 +125,6 @@ pub fn second_cache_bytes() -> usize {
     *BYTES
 }
 
-/// Runs `work` with subnormal floats taken as zero, then restores the thread's mode. Many x86 cores are a hundred
-/// times slower on subnormals, which real weights do hold.
-pub fn with_subnormals_flushed<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(target_arch = "x86_64")]
-    let _mode = super::x86::FlushSubnormals::enter();
-    #[cfg(target_arch = "aarch64")]
-    let _mode = super::neon::FlushSubnormals::enter();
-    work()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,6 +10,7 @@ mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod subnormals;
 mod target;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -17,10 +18,12 @@ mod x86;
 use std::ops::{Add, Div, Mul, Sub};
 
 pub(crate) use group::Group;
-pub use isa::{Isa, second_cache_bytes, with_subnormals_flushed};
+pub use isa::{Isa, second_cache_bytes};
 pub(crate) use isa::{Token, dispatch};
 #[cfg(test)]
 pub(crate) use portable::Portable;
+pub use subnormals::with_ieee_floats;
+pub(crate) use subnormals::{unless_subnormal, with_subnormals_flushed};
 pub(crate) use target::Dot;
 pub use target::{Factors, Target};
 
@@ -130,6 +133,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// They must be readable at `from`.
     unsafe fn load_bf16(self, from: *const u8) -> Self::F32;
+
+    /// Reads a `float16` for each lane.
+    ///
+    /// # Safety
+    /// They must be readable at `from`.
+    unsafe fn load_f16(self, from: *const u8) -> Self::F32;
 
     /// Reads a byte for each lane, and gives `byte >> shift & mask` as a float.
     ///

@@ -155,6 +155,20 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    unsafe fn load_f16(self, from: *const u8) -> F32x4 {
+        let floats;
+        // SAFETY: `self` proves NEON, which has this conversion, and two bytes are read for each lane.
+        unsafe {
+            asm!(
+                "fcvtl {floats:v}.4s, {halves:v}.4h",
+                floats = out(vreg) floats, halves = in(vreg) vld1_u8(from),
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        F32x4(floats)
+    }
+
+    #[inline(always)]
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x4 {
         // SAFETY: `self` proves NEON, and one byte is read for each lane.
         unsafe {
@@ -205,28 +219,5 @@ impl Simd for Neon {
                 _ => self.store(to, vector),
             }
         }
-    }
-}
-
-/// While it lives, this thread reads and writes subnormal floats as zero.
-pub(super) struct FlushSubnormals {
-    previous: u64,
-}
-
-impl FlushSubnormals {
-    pub fn enter() -> Self {
-        /// Flush-to-zero, with no traps and rounding to nearest.
-        const MODE: u64 = 1 << 24;
-        let previous;
-        // SAFETY: this touches only FPCR. The mode changes no result but a subnormal one.
-        unsafe { asm!("mrs {}, fpcr", "msr fpcr, {}", out(reg) previous, in(reg) MODE, options(nostack)) };
-        Self { previous }
-    }
-}
-
-impl Drop for FlushSubnormals {
-    fn drop(&mut self) {
-        // SAFETY: this restores the value that `enter` read from FPCR.
-        unsafe { asm!("msr fpcr, {}", in(reg) self.previous, options(nostack)) };
     }
 }

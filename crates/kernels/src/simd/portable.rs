@@ -149,6 +149,12 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
+    unsafe fn load_f16(self, from: *const u8) -> Self::F32 {
+        // SAFETY: the caller vouches for each lane's bytes.
+        Group(unsafe { from.cast::<[half::f16; LANES]>().read_unaligned() }.map(half::f16::to_f32_const))
+    }
+
+    #[inline(always)]
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> Self::F32 {
         // SAFETY: the caller vouches for each lane's byte.
         Group(unsafe { from.cast::<[u8; LANES]>().read() }.map(|byte| (u32::from(byte) >> shift & mask) as i32 as f32))

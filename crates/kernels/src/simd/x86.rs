@@ -32,7 +32,8 @@ pub(crate) struct F32x8(__m256);
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let has_floats = is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        (has_floats && is_x86_feature_detected!("avx2")).then_some(Self(()))
     }
 
     methods! {
@@ -86,7 +87,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
@@ -118,7 +119,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn dot(self, how: Dot, sum: F32x8, left: F32x8, right: F32x8) -> F32x8 {
         #[inline]
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         unsafe fn enabled(how: Dot, s: __m256, l: __m256, r: __m256) -> __m256 {
             // SAFETY: these touch only their registers, and the caller vouches that the CPU has them.
             unsafe {
@@ -156,6 +157,12 @@ impl Simd for Avx2 {
         unsafe {
             F32x8(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u8) -> F32x8 {
+        // SAFETY: `self` proves F16C, and two bytes are read for each lane.
+        unsafe { F32x8(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
     }
 
     #[inline(always)]
@@ -255,7 +262,10 @@ impl Vector for F32x16 {
         fn abs(self) -> Self = Self(_mm512_abs_ps(self.0));
         fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
         fn floor(self) -> Self = Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0));
-        fn scale(self, exponent: Self) -> Self = Self(_mm512_scalef_ps(self.0, exponent.0));
+        fn scale(self, exponent: Self) -> Self = {
+            let is_normal = _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(exponent.0, _mm512_set1_ps(-127.0));
+            Self(_mm512_maskz_scalef_ps(is_normal, self.0, exponent.0))
+        };
         fn round(self) -> Self = Self(_mm512_roundscale_ps::<NEAREST>(self.0));
         fn round_to_integers(self) -> Self = Self(_mm512_castsi512_ps(_mm512_cvtps_epi32(self.0)));
         fn join_halves(self, upper: Self) -> Self = {
@@ -345,6 +355,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn load_f16(self, from: *const u8) -> F32x16 {
+        // SAFETY: `self` proves AVX-512, and two bytes are read for each lane.
+        unsafe { F32x16(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
+    }
+
+    #[inline(always)]
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x16 {
         // SAFETY: `self` proves AVX-512, and one byte is read for each lane.
         unsafe {
@@ -398,28 +414,5 @@ impl Simd for Avx512 {
     unsafe fn store_first(self, to: *mut f32, count: usize, vector: F32x16) {
         // SAFETY: `self` proves AVX-512, and masked lanes are not written.
         unsafe { _mm512_mask_storeu_ps(to, Self::mask(count), vector.0) }
-    }
-}
-
-/// While it lives, this thread reads and writes subnormal floats as zero.
-pub(super) struct FlushSubnormals {
-    previous: u32,
-}
-
-impl FlushSubnormals {
-    pub fn enter() -> Self {
-        /// Flush-to-zero and denormals-are-zero, with every exception masked and rounding to nearest.
-        const MODE: u32 = 0x9fc0;
-        let mut previous = 0_u32;
-        // SAFETY: this touches only the two words and MXCSR. The mode changes no result but a subnormal one.
-        unsafe { asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut previous, in(reg) &MODE, options(nostack)) };
-        Self { previous }
-    }
-}
-
-impl Drop for FlushSubnormals {
-    fn drop(&mut self) {
-        // SAFETY: this restores the value that `enter` read from MXCSR.
-        unsafe { asm!("ldmxcsr [{}]", in(reg) &self.previous, options(nostack)) };
     }
 }

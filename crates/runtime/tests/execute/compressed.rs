@@ -27,11 +27,10 @@ fn products_expand_their_weights() {
         for_each_case(kernel, 40, |case| {
             let (k, n) = (case.pick(&[1, 7, 64, 130, 801]), case.pick(&[1, 16, 33, 70, 128]));
             let x = case.floats(&[any_shape(case, &[2, 17]), vec![k.into()]].concat()).with_rank(3) * 0.1;
+            let half = case.pick(&[DType::BF16, DType::F16]);
             let weights = match (kernel, case.flip()) {
-                ("matmul_w16", true) => case.weight(DType::BF16, &[k.into(), n.into()]).cast(DType::F32),
-                ("matmul_w16", false) => {
-                    case.weight(DType::BF16, &[n.into(), k.into()]).cast(DType::F32).transpose_matrix()
-                }
+                ("matmul_w16", true) => case.weight(half, &[k.into(), n.into()]).cast(DType::F32),
+                ("matmul_w16", false) => case.weight(half, &[n.into(), k.into()]).cast(DType::F32).transpose_matrix(),
                 _ => {
                     let rows = dequantized(case, n, k, |shape| case.weight(DType::F32, shape));
                     rows.slice(1, &Dim::ZERO, &k.into(), 1).transpose_matrix()

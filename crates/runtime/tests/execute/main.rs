@@ -4,6 +4,7 @@ mod compressed;
 mod control;
 mod cpu;
 mod dead;
+mod extremes;
 mod harness;
 mod hosts;
 mod kernels;
