@@ -12,6 +12,7 @@ import openai
 import pytest
 
 import chat_model
+import schwann
 from commands import SCHWANN, execute
 from server import ENDLESS, HELLO, HOST, PATIENCE, Server, endless_model, events, outcome, wait_until
 
@@ -207,3 +208,15 @@ def test_no_label_comes_from_a_request():
         assert statuses == [404, 404, 404, 405] and server.ask(PATH, {"model": "stranger"})[0] == 404
         text = server.ask("/metrics")[1]
     assert "stranger" not in text and 'schwann_requests_in_progress{model="a\\"b\\\\"} 0' in text
+
+
+def test_an_overwritten_artifact_makes_the_server_unready():
+    schwann.compile(chat_model.FOLDER).save("chat.schwann")
+    request = {"model": "chat", "messages": HELLO, "max_tokens": 2}
+    with Server("chat.schwann") as server:
+        assert server.ask("/v1/chat/completions", request)[0] == 200
+        os.truncate("chat.schwann", 0)
+        status, body = server.ask("/v1/chat/completions", request)
+        assert status == 503 and "overwritten" in body["error"]["message"]
+        statuses = [server.ask(path)[0] for path in ["/health", "/v2/models/chat/ready", "/v2/health/live"]]
+        assert statuses == [503, 503, 200]

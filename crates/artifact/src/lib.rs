@@ -14,6 +14,7 @@ use std::ops::RangeInclusive;
 pub use format::VERSION;
 pub use read::{ReadError, are_artifact, is_artifact, read, read_bytes};
 use schwann_compiler::{Precision, WeightFormat};
+use schwann_files::Watch;
 use schwann_ir::{Graph, Symbol};
 use schwann_runtime::Store;
 pub use write::{Encoded, encode};
@@ -47,6 +48,8 @@ pub struct Artifact {
     pub store: Store,
     /// Who wrote the file.
     pub provenance: Provenance,
+    /// The file that the store is mapped from. No result may be used before this has been checked.
+    pub file: Option<Watch>,
 }
 
 /// Who wrote a file, and for what.

@@ -7,7 +7,6 @@ use std::io::{self, Write};
 use std::ops::Range;
 
 use bytes::Bytes;
-use memmap2::Mmap;
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -30,7 +29,7 @@ pub fn write(parts: &[Bytes], mut file: impl Write) -> io::Result<()> {
 }
 
 /// Asks for huge pages for the whole ones within `span`. That costs nothing if it has them, and all processes profit.
-pub fn gather(mapping: &Mmap, span: Range<usize>) {
+pub fn gather(mapping: &[u8], span: Range<usize>) {
     let pages = mapping.get(span.start.next_multiple_of(HUGE_PAGE)..span.end / HUGE_PAGE * HUGE_PAGE);
     #[cfg(target_os = "linux")]
     if let Some(pages) = pages {

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::path::Path;
 
 use bytes::Bytes;
-use memmap2::{Mmap, MmapMut};
+use memmap2::MmapMut;
 use schwann_compiler::{Format, Key, Order, Precision, WeightFormat};
+use schwann_files::Watch;
 use schwann_ir::{DType, Graph, Op, Symbol, Tensor};
 use schwann_runtime::{Store, Weight};
 
@@ -59,7 +60,9 @@ pub fn is_artifact(path: &Path) -> bool {
 
 /// Maps and checks an artifact. Its weights stay in the mapping, which processes share.
 pub fn read(path: &Path) -> Result<Artifact, ReadError> {
-    check(schwann_files::map(path)?, true)
+    let mapping = schwann_files::map(path)?;
+    let watch = mapping.watch().clone();
+    check(Bytes::from_owner(mapping), Some(watch))
 }
 
 /// Whether `bytes` begin as an artifact does.
@@ -71,10 +74,10 @@ pub fn are_artifact(bytes: &[u8]) -> bool {
 pub fn read_bytes(bytes: &[u8]) -> Result<Artifact, ReadError> {
     let mut copy = MmapMut::map_anon(bytes.len())?;
     copy.copy_from_slice(bytes);
-    check(copy.make_read_only()?, false)
+    check(Bytes::from_owner(copy), None)
 }
 
-fn check(mapping: Mmap, is_file: bool) -> Result<Artifact, ReadError> {
+fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
     if mapping.is_empty() || !mapping.starts_with(&MAGIC[..MAGIC.len().min(mapping.len())]) {
         return Err(ReadError::NotAnArtifact);
     }
@@ -107,18 +110,17 @@ fn check(mapping: Mmap, is_file: bool) -> Result<Artifact, ReadError> {
     for run in sections.chunk_by(|(a, _), (b, _)| a.hot == b.hot).filter(|run| run[0].0.hot) {
         pages::gather(&mapping, run[0].1.start..run[run.len() - 1].1.end);
     }
-    let cold = sections.into_iter().filter(|(section, _)| is_file && !section.hot);
+    let cold = sections.into_iter().filter(|(section, _)| !section.hot);
     if checksum(&mapping, cold.map(|(_, span)| span.clone())) != preamble.checksum {
         return Err(corrupt("its checksum does not match"));
     }
 
-    let file = Bytes::from_owner(mapping);
-    let sections: Vec<Bytes> = spans.into_iter().map(|span| file.slice(span)).collect();
+    let sections: Vec<Bytes> = spans.into_iter().map(|span| mapping.slice(span)).collect();
     let release = header.release.clone();
     let provenance = Provenance { format: preamble.version, release: release.clone(), target: header.target.clone() };
     let contents = store(&header, &sections).and_then(|store| Ok((definition(header, &store)?, store)));
     match contents {
-        Ok((definition, store)) => Ok(Artifact { definition, store, provenance }),
+        Ok((definition, store)) => Ok(Artifact { definition, store, provenance, file }),
         Err(ReadError::Corrupt(problem)) if release != env!("CARGO_PKG_VERSION") => {
             Err(ReadError::Unknown { release, problem })
         }
@@ -127,19 +129,14 @@ fn check(mapping: Mmap, is_file: bool) -> Result<Artifact, ReadError> {
 }
 
 /// Reads the whole file, and lets go of the `cold` spans on the way so that they never add up in memory.
-fn checksum(mapping: &Mmap, cold: impl Iterator<Item = Range<usize>>) -> u32 {
+fn checksum(mapping: &[u8], cold: impl Iterator<Item = Range<usize>>) -> u32 {
     const PIECE: usize = 4 << 20;
     let (mut checksum, mut done) = (0, Preamble::CHECKED_FROM);
     for piece in cold.flat_map(|span| span.clone().step_by(PIECE).map(move |start| start..span.end.min(start + PIECE)))
     {
         let from = std::mem::replace(&mut done, piece.end);
         checksum = crc32c::crc32c_append(checksum, &mapping[from..done]);
-        #[cfg(unix)]
-        #[allow(unsafe_code)]
-        // SAFETY: only a read-only view of a file has cold spans, so a dropped page comes back the same.
-        unsafe {
-            _ = mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, piece.start, piece.len());
-        }
+        schwann_files::release(&mapping[piece]);
     }
     crc32c::crc32c_append(checksum, &mapping[done..])
 }

@@ -1,4 +1,4 @@
-//! The entries on this machine. Each is an artifact with a label beside it, and its time of change is that of its last use.
+//! The entries on this machine. Each is an artifact with a label beside it, and its time of access is that of its last use.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
@@ -26,8 +26,8 @@ impl Folder {
     /// The file of an entry, if it exists, which then counts as used.
     pub fn find(&self, key: Key) -> Option<PathBuf> {
         let path = Some(self.path.join(file_name(key))).filter(|path| path.is_file())?;
-        // A cache that cannot be written to still serves.
-        _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
+        // A cache that cannot be written to still serves. A new time of change would tell of an overwritten file.
+        _ = File::open(&path).and_then(|file| file.set_times(fs::FileTimes::new().set_accessed(SystemTime::now())));
         Some(path)
     }
 
@@ -56,7 +56,7 @@ impl Folder {
     pub fn entries(&self) -> io::Result<Vec<Entry>> {
         let entry = |path: &PathBuf| {
             let (key, facts) = (key_of(path.file_name()?.to_str()?)?, path.metadata().ok()?);
-            Some(Entry { key, bytes: facts.len(), used: facts.modified().ok()? })
+            Some(Entry { key, bytes: facts.len(), used: facts.accessed().ok()?.max(facts.modified().ok()?) })
         };
         Ok(self.files()?.iter().filter_map(entry).collect())
     }

@@ -40,7 +40,7 @@ impl From<schwann::Error> for Failure {
     fn from(error: schwann::Error) -> Self {
         let status = match error.kind() {
             ErrorKind::Option => SchwannStatus::BadArgument,
-            ErrorKind::Model => SchwannStatus::BadModel,
+            ErrorKind::Model | ErrorKind::Overwritten => SchwannStatus::BadModel,
             ErrorKind::System => SchwannStatus::NoResource,
             ErrorKind::Timeout => SchwannStatus::Timeout,
             ErrorKind::NotANumber => SchwannStatus::Nan,

@@ -1,28 +1,21 @@
 //! Maps files, and replaces them in one step.
 
 mod atomic;
+mod mapping;
+mod regions;
 
 use std::fs::File;
 use std::io;
 use std::path::Path;
 
 pub use atomic::write_atomically;
-use memmap2::Mmap;
+pub use mapping::{Mapping, Overwritten, Watch, Watches, map, watching};
+pub use regions::release;
 
 /// Opens a regular file.
 pub fn open(path: &Path) -> io::Result<File> {
     // Asked before opening, which would wait for ever on a pipe that has no writer.
     if path.metadata()?.is_file() { File::open(path) } else { Err(io::Error::other("it is not a regular file")) }
-}
-
-/// The contents of a regular file, which are read only as they are touched.
-pub fn map(path: &Path) -> io::Result<Mmap> {
-    let file = open(path)?;
-    #[allow(unsafe_code)]
-    // SAFETY: schwann replaces files and never changes them in place; the manual asks users to do the same.
-    unsafe {
-        Mmap::map(&file)
-    }
 }
 
 /// Whether `bytes` is the text that Git leaves in place of a large file that it has not fetched.

@@ -66,6 +66,19 @@ impl Tensor {
         Ok(Self { dtype, shape: shape.to_vec(), data })
     }
 
+    /// The same tensor, in memory that goes back to the system as soon as it is dropped. That is for weights that only wait to
+    /// be packed: the allocator would keep their memory, and so hold a model twice.
+    #[must_use]
+    pub fn off_heap(self) -> Self {
+        const WORTHWHILE: usize = 64 << 10;
+        if self.data.len() < WORTHWHILE {
+            return self;
+        }
+        let Ok(mut memory) = memmap2::MmapMut::map_anon(self.data.len()) else { return self };
+        memory.copy_from_slice(&self.data);
+        Self { data: Bytes::from_owner(memory), ..self }
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype

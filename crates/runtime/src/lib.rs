@@ -63,6 +63,8 @@ pub struct Host {
     pub rank: Option<Arc<Rank>>,
     /// The GPU, if it is to use one.
     pub device: Option<Arc<dyn Device>>,
+    /// The artifact that its weights are mapped from.
+    pub weights_file: Option<schwann_files::Watch>,
 }
 
 impl Host {
@@ -109,6 +111,7 @@ impl From<Machine> for Host {
             meter: Meter::default(),
             rank: None,
             device: None,
+            weights_file: None,
         }
     }
 }

@@ -131,17 +131,25 @@ impl Store {
         [prepared.map(|recipe| recipe.bytes).sum(), plain.filter_map(|buffer| buffer.bytes().as_size()).sum()]
     }
 
-    /// Copies the plain weights into memory of its own.
+    /// Copies the plain weights into memory of its own. Each goes as soon as it has been copied.
     fn detach(&mut self) -> Result<(), EvalError> {
-        let own = self.weights.iter_mut().filter(|(name, _)| !self.shared.contains(*name)).map(|(_, weight)| weight);
-        let mut plain: Vec<&mut Weight> = own.filter(|weight| weight.order.is_none()).collect();
-        let (mut block, starts) = Block::for_buffers(plain.iter().map(|weight| weight.tensor.bytes().len()))?;
-        for (weight, &start) in plain.iter().zip(&starts) {
-            block.as_mut()[start..][..weight.tensor.bytes().len()].copy_from_slice(weight.tensor.bytes());
+        const PIECE: usize = 8 << 20;
+        let is_borrowed = |name: &Name, weight: &Weight| weight.order.is_none() && !self.shared.contains(name);
+        let borrowed: Vec<_> = self.weights.extract_if(.., |name, weight| is_borrowed(name, weight)).collect();
+        let (mut block, starts) = Block::for_buffers(borrowed.iter().map(|(_, weight)| weight.tensor.bytes().len()))?;
+        let mut copies = Vec::new();
+        for ((name, Weight { tensor, .. }), start) in borrowed.into_iter().zip(starts) {
+            let place = start..start + tensor.bytes().len();
+            for (to, from) in block.as_mut()[place.clone()].chunks_mut(PIECE).zip(tensor.bytes().chunks(PIECE)) {
+                to.copy_from_slice(from);
+                schwann_files::release(from);
+            }
+            copies.push((name, tensor.dtype(), tensor.shape().to_vec(), place));
         }
         let block = block.freeze();
-        for (weight, start) in plain.iter_mut().zip(starts) {
-            weight.tensor = with_elements(&weight.tensor, block.slice(start..start + weight.tensor.bytes().len()))?;
+        for (name, dtype, shape, place) in copies {
+            let tensor = Tensor::from_bytes(dtype, &shape, block.slice(place)).map_err(misfit)?;
+            self.weights.insert(name, Weight { tensor, order: None });
         }
         Ok(())
     }
@@ -210,9 +218,14 @@ impl Store {
             ingredients(recipe)
                 .filter(|key| last_reader[key] == recipe.key)
                 .for_each(|key| _ = interim.prepared.remove(&key));
-            for name in weights_in(recipe).filter(|&name| last_user[name] == recipe.key && is_replaced(name)) {
-                interim.weights.remove(name);
-                self.weights.remove(name);
+            for name in weights_in(recipe) {
+                if let Some(weight) = interim.weights.get(name).filter(|weight| weight.order.is_none()) {
+                    schwann_files::release(weight.tensor.bytes());
+                }
+                if last_user[name] == recipe.key && is_replaced(name) {
+                    interim.weights.remove(name);
+                    self.weights.remove(name);
+                }
             }
         }
         let block = block.freeze();

@@ -71,7 +71,10 @@ impl Entry {
     fn open(&self, file: &Path, place: &str, host: &Host) -> Option<Model> {
         let artifact =
             schwann_artifact::read(file).map_err(|error| Cause::Artifact { path: file.into(), error }.into());
-        let model = artifact.and_then(|artifact| Model::assemble(artifact.definition, artifact.store, host));
+        let model = artifact.and_then(|artifact| {
+            let host = Host { weights_file: artifact.file, ..host.clone() };
+            Model::assemble(artifact.definition, artifact.store, &host)
+        });
         match &model {
             Ok(_) => self.log.info(format!("found {} in {place}", self.label)),
             Err(error) => self.log.warn(format!("the cache's copy of {} is of no use: {error}", self.label)),

@@ -36,6 +36,8 @@ pub enum ErrorKind {
     Cancelled,
     /// A submitted run panicked.
     Bug,
+    /// A file of the model was overwritten in place while it was in use, so the model has to be opened again.
+    Overwritten,
 }
 
 impl Error {
@@ -87,6 +89,7 @@ impl Error {
             Aten(_) | StableHlo(_) | Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
             PlainFolder(_) | ArtifactBytes(_) | Library { .. } | NotLoaded(_) => ErrorKind::Model,
             Panicked => ErrorKind::Bug,
+            Overwritten(_) => ErrorKind::Overwritten,
             UnknownOutput { .. } | NoRoom { .. } | Inseparable { .. } => ErrorKind::Input,
             Cache(_) => ErrorKind::System,
             Task(problem) => problem.kind(),
@@ -184,6 +187,8 @@ pub(crate) enum Cause {
     Prepare(EvalError),
     #[error("cannot override an input's default: `{}` has changed or gone; compile the model again", .0.display())]
     SourceChanged(PathBuf),
+    #[error(transparent)]
+    Overwritten(schwann_files::Overwritten),
     #[error("cannot write `{}`: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
 

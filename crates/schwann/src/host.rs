@@ -33,6 +33,7 @@ impl Options {
         let (placement, threads) = self.seating.place(schwann_cores::grant().map_err(Cause::Claim)?)?;
         let machine = Machine { isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)), threads };
         Ok(Host {
+            weights_file: None,
             machine,
             placement: placement.into(),
             operators: self.operators.load()?,

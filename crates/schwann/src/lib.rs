@@ -87,7 +87,8 @@ pub fn compile_bytes(model: impl AsRef<[u8]> + Send + 'static, options: &Options
     })
 }
 
-/// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it only by renaming another over it.
+/// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it by renaming another over it.
+/// If it is overwritten in place, runs fail with [`ErrorKind::Overwritten`].
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
     let path = path.as_ref();
     on_host(Some(path), options, |host| {
@@ -104,5 +105,8 @@ fn on_host(
 ) -> Result<Model, Error> {
     let host = options.host()?;
     let _on_its_cores = host.placement.join();
-    Ok(open(&host)?.published(path))
+    let (model, files) = schwann_files::watching(|| open(&host));
+    // First, since it is the cause of any other error.
+    files.check().map_err(Cause::Overwritten)?;
+    Ok(model?.published(path))
 }

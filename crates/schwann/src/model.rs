@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use schwann_artifact::{Artifact, Definition, Encoded, Provenance, encode};
 use schwann_compiler::{Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize};
 use schwann_counters::Charge;
-use schwann_files::write_atomically;
+use schwann_files::{Watch, write_atomically};
 use schwann_ir::{Datum, EvalError, Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_kernels::Target;
 use schwann_runtime::{Control, Executable, Host, Store};
@@ -142,7 +142,8 @@ impl Model {
     }
 
     pub(crate) fn from_artifact(artifact: Artifact, options: &Options, host: &Host) -> Result<Self, Error> {
-        let Artifact { definition, store, provenance } = artifact;
+        let Artifact { definition, store, provenance, file } = artifact;
+        let host = &Host { weights_file: file, ..host.clone() };
         custom::expect_loaded(&definition.graph, &host.operators)?;
         Ok(Self { provenance: Some(provenance), ..Self::new(definition, store, options, host)? })
     }
@@ -248,8 +249,20 @@ impl Model {
             store.retain_stand_ins();
         }
         let artifact = encode(&self.definition, &store, &Store::read_plain(&plan), self.target.name());
-        let written = write_atomically(path, |file| artifact.write_to(file));
+        let written = write_atomically(path, |file| {
+            artifact.write_to(file)?;
+            self.check_file().map_err(std::io::Error::other)
+        });
         Ok(written.map_err(|error| Cause::Write { path: path.into(), error })?)
+    }
+
+    /// The artifact that the weights are read from, unless they have all been copied.
+    pub(crate) fn mapped_file(&self) -> Option<&Watch> {
+        self.host.weights_file.as_ref().filter(|file| file.is_mapped())
+    }
+
+    pub(crate) fn check_file(&self) -> Result<(), Error> {
+        Ok(self.mapped_file().map_or(Ok(()), Watch::check).map_err(Cause::Overwritten)?)
     }
 
     /// An artifact of `definition`, a variation of its own, that has all that this machine needs.

@@ -74,9 +74,15 @@ impl Catalog {
         })
     }
 
-    /// Fails if the model's queue is full.
+    /// Fails if a model can no longer answer.
+    pub fn check(&self) -> Result<(), Failure> {
+        self.0.iter().try_for_each(|model| model.check())
+    }
+
+    /// Fails if the model's queue is full, or it can no longer answer.
     pub fn admit(&self, name: &str) -> Result<Ticket, Failure> {
         let model = self.find(name)?;
+        model.check()?;
         let ahead = model.metrics.in_progress.inc();
         let ticket = Ticket { model: model.clone(), name: name.into() };
         if ahead as usize >= model.max_queue {
@@ -106,6 +112,15 @@ impl Ticket {
 }
 
 impl Served {
+    /// Fails if its artifact has been overwritten.
+    pub fn check(&self) -> Result<(), Failure> {
+        let model = match &self.worker {
+            Worker::Language(llm) => schwann::internal::model_of(llm),
+            Worker::Batched(batched) => &batched.model,
+        };
+        Ok(schwann::internal::check_file(model)?)
+    }
+
     pub fn batched(&self) -> Result<&Batched, Failure> {
         match &self.worker {
             Worker::Batched(batched) => Ok(batched),

@@ -62,6 +62,11 @@ impl From<schwann::Error> for Failure {
                 Self::invalid(format!("prompt is too long: {error}")).coded("context_length_exceeded")
             }
             ErrorKind::Input | ErrorKind::Option => Self::invalid(error.to_string()),
+            // The path is the operator's business, and the health routes need no key.
+            ErrorKind::Overwritten => Self::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "a model's file was overwritten while it was served; restart the server, and replace such a file with `mv`",
+            ),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
         }
     }

@@ -53,7 +53,12 @@ pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: Wei
             WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
             _ => matrix.to_codes(weight, *bits, threads),
         };
-        rounded.map(|rounded| weights.extend(parts.iter().map(|part| part.name.clone()).zip(rounded))).is_some()
+        schwann_files::release(weight.bytes());
+        let Some(rounded) = rounded else { return false };
+        for (part, tensor) in parts.iter().zip(rounded) {
+            weights.insert(part.name.clone(), tensor.off_heap());
+        }
+        true
     });
     with_stored(graph, &chosen)
 }

@@ -64,14 +64,15 @@ impl<'t> Network<'t> {
             return Ok(self.param(&name, self.tensors.as_floats(&name, stored)?).cast(DType::F32));
         };
         let parts = quantization.unpack(&stored.shape, &stored.data);
+        schwann_files::release(&stored.data);
         let parts = parts
             .ok_or_else(|| self.tensors.error(&name, "has a scale that is not finite; download the file again"))?;
-        let scales = self.param(&format!("{name}.scales"), parts.scales).cast(DType::F32);
+        let scales = self.param(&format!("{name}.scales"), parts.scales.off_heap()).cast(DType::F32);
         let zeros = match parts.zeros {
-            Some(zeros) => self.param(&format!("{name}.zeros"), zeros),
+            Some(zeros) => self.param(&format!("{name}.zeros"), zeros.off_heap()),
             None => scales.scalar(f64::from(1 << (parts.bits - 1))).broadcast(&scales.shape()),
         };
-        let codes = self.param(&name, parts.codes);
+        let codes = self.param(&name, parts.codes.off_heap());
         Ok(self.builder.apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
     }
 

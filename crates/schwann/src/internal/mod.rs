@@ -13,7 +13,7 @@ pub use concurrently::concurrently;
 pub use footprint::Footprint;
 pub use text::{parse_cores, parse_dim, parse_seconds};
 
-use crate::{Model, Pending, Tensor, Value};
+use crate::{Error, LLM, Model, Pending, Tensor, Value};
 
 /// The most rows that [`Model::submit`] joins into one run; 0 if they might affect each other, so that it joins none.
 pub fn joined_rows(model: &Model) -> usize {
@@ -24,6 +24,16 @@ pub fn joined_rows(model: &Model) -> usize {
 pub fn rows_are_independent(model: &Model, inputs: &[(String, Tensor)]) -> bool {
     let inputs: Vec<_> = inputs.iter().map(|(name, tensor)| (name, Value::Tensor(tensor.clone()))).collect();
     model.batch_of(&inputs).is_some()
+}
+
+/// Fails if the artifact of `model` has been overwritten, so that all its runs would.
+pub fn check_file(model: &Model) -> Result<(), Error> {
+    model.check_file()
+}
+
+/// The model that `llm` runs.
+pub fn model_of(llm: &LLM) -> &Model {
+    &llm.model
 }
 
 /// How many submissions shared the run, this one included; 0 until it has given its outputs.

@@ -30,7 +30,7 @@ pub use stream::Stream;
 /// # Ok::<(), schwann::Error>(())
 /// ```
 pub struct LLM {
-    model: Arc<Model>,
+    pub(crate) model: Arc<Model>,
     engine: Engine,
 }
 

@@ -59,6 +59,7 @@ impl Request {
 
         if weights != definition.weights {
             let mut plain = store.plain_weights(host.machine).map_err(Cause::Prepare)?;
+            drop(store);
             definition = Definition {
                 graph: compress(&definition.graph, &mut plain, weights, host.threads()),
                 weights,

@@ -6,6 +6,7 @@ mod submission;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use schwann_files::Watch;
 use schwann_ir::{self as ir, Datum, EvalError, List, Sizes};
 use schwann_queue::Queue;
 use schwann_runtime::{Control, Lent, Limits};
@@ -142,7 +143,11 @@ impl Model {
             limits,
             finds_nan: false,
         };
-        let results = variant.run(&inputs, &sizes, control, paging).map_err(|error| self.failure(&inputs, error))?;
+        // Before the run too, since a model may loop for ever on the wrong weights.
+        self.mapped_file().map_or(Ok(()), Watch::check_quickly).map_err(Cause::Overwritten)?;
+        let results = variant.run(&inputs, &sizes, control, paging);
+        self.check_file()?;
+        let results = results.map_err(|error| self.failure(&inputs, error))?;
         times.iter().for_each(|calls| self.record(language::phase(self, &inputs), calls));
         if self.conduct.checks_nan
             && let Some(output) = results.iter().position(Datum::has_nan)

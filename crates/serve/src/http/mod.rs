@@ -81,7 +81,7 @@ async fn accept(listener: &TcpListener, places: &Arc<Semaphore>) -> (TcpStream, 
 
 pub fn routes(state: Arc<State>) -> Router {
     let text = |state: Shared| async move { ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.text()) };
-    let ready = get(|state: Shared| async move { state.catalog().map(drop) });
+    let ready = get(|state: Shared| async move { state.catalog()?.check() });
     Router::new()
         .merge(openai::routes())
         .merge(kserve::routes())

@@ -64,7 +64,7 @@ async fn describe(state: Shared, Path(path): Path<String>) -> Result<Response, F
     let model = catalog.find(name)?;
     let signature = || model.batched().map(Signature::new);
     Ok(match aspect {
-        Some("ready") => StatusCode::OK.into_response(),
+        Some("ready") => model.check().map(|()| StatusCode::OK)?.into_response(),
         Some(_) => http::json(&signature()?.config(name)),
         None => http::json(&signature()?.metadata(name)),
     })
