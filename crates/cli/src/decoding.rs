@@ -32,10 +32,11 @@ impl LanguageArguments {
 #[derive(Args)]
 #[command(next_help_heading = "Decoding")]
 pub struct DecodingArguments {
-    /// The most tokens of an answer [default: until it ends or the context is full]
+    /// The most tokens of an answer [default: the model's, or until it ends or the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
-    /// How freely to draw; 0 takes the likeliest token [default: 0, or 1 with a filter, a seed or several outputs]
+    /// How freely to draw; 0 takes the likeliest token [default: the model's; else 0, or 1 with a filter, a seed or
+    /// several outputs]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     temperature: Option<f32>,
     /// Draw among this many of the likeliest tokens

@@ -187,6 +187,8 @@ impl Folder {
 
     fn write(&self, name: &str, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
         let path = self.path.join(name);
-        write_atomically(&path, |file| write(file)).map_err(|error| Error::Write { path, error })
+        let written =
+            path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| write_atomically(&path, |file| write(file)));
+        written.map_err(|error| Error::Write { path, error })
     }
 }

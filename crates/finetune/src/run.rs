@@ -85,7 +85,8 @@ impl<'a> Run<'a> {
         let (mut description, files) = (json!(settings), trainee.files()?);
         description["data"] = examples.digest().into();
         let mut digest = blake3::Hasher::new();
-        for (name, contents) in &files {
+        // Further chat templates, which lie in a folder of their own, have no bearing on a run.
+        for (name, contents) in files.iter().filter(|(name, _)| !name.contains('/')) {
             digest.update(name.as_bytes()).update(contents);
         }
         description["model"] = digest.finalize().to_hex()[..32].into();

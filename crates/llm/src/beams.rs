@@ -1,6 +1,8 @@
-//! Beam search, with the results of transformers' under its default `early_stopping=False`.
+//! Beam search, with the results of transformers'.
 
 use std::collections::VecDeque;
+
+use schwann_models::EarlyStopping;
 
 use crate::batch::{Batcher, SequenceId};
 use crate::sampling::{Penalties, Scores};
@@ -13,6 +15,7 @@ pub struct BeamSearch {
     outputs: usize,
     max_tokens: usize,
     length_penalty: f32,
+    early_stopping: EarlyStopping,
     /// As they are after the prompt.
     penalties: Option<Penalties>,
     transcript: Transcript,
@@ -42,6 +45,7 @@ impl BeamSearch {
             outputs: decoding.output_count(),
             max_tokens: decoding.max_tokens.unwrap_or(usize::MAX),
             length_penalty: decoding.length_penalty.unwrap_or(1.0),
+            early_stopping: decoding.early_stopping,
             penalties,
             transcript,
             beams: Vec::new(),
@@ -63,6 +67,18 @@ impl BeamSearch {
 
     fn score(&self, logprob: f32, length: usize) -> f32 {
         logprob / (length as f32).powf(self.length_penalty)
+    }
+
+    /// The score that `beam` is taken to be able to reach.
+    fn best_hope(&self, beam: &Beam, batcher: &Batcher) -> f32 {
+        let length = beam.tokens.len();
+        match self.early_stopping {
+            EarlyStopping::AtOnce => f32::NEG_INFINITY,
+            EarlyStopping::Never if self.length_penalty > 0.0 => {
+                self.score(beam.logprob, self.max_tokens.min(length + 1 + batcher.room(beam.sequence)))
+            }
+            _ => self.score(beam.logprob, length),
+        }
     }
 
     /// Replaces the beams by their best extensions, or by none if the search is over.
@@ -92,7 +108,7 @@ impl BeamSearch {
         self.finished.truncate(self.width);
 
         if let (Some(best), Some(worst)) = (self.beams.first(), self.finished.get(self.width - 1))
-            && self.score(best.logprob, length) <= worst.score
+            && self.best_hope(best, batcher) <= worst.score
         {
             self.beams.drain(..).for_each(|beam| batcher.remove(beam.sequence));
         }

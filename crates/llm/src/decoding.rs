@@ -3,11 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use schwann_models::{EarlyStopping, GenerationConfig};
+
 use crate::Error;
 
 /// How to choose tokens and when to stop. Values are checked when it is used.
 ///
-/// By default the likeliest token is taken, until the model ends its answer or the context is full.
+/// What is not set comes from the model's `generation_config.json`. Where that is silent too, the likeliest token is
+/// taken, until the model ends its answer or the context is full.
 #[derive(Clone, Debug, Default)]
 pub struct Decoding {
     pub(crate) max_tokens: Option<usize>,
@@ -27,6 +30,9 @@ pub struct Decoding {
     pub(crate) length_penalty: Option<f32>,
     pub(crate) json_schema: Option<String>,
     pub(crate) cancellation: Option<Cancellation>,
+    pub(crate) early_stopping: EarlyStopping,
+    samples_by_default: bool,
+    default_max_tokens: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -63,8 +69,8 @@ impl Decoding {
         self
     }
 
-    /// Divides the logits before a token is drawn; 0 takes the likeliest. By default 0, but 1 if a filter, a seed or
-    /// several outputs without beams are asked for.
+    /// Divides the logits before a token is drawn; 0 takes the likeliest. By default tokens are drawn if the model
+    /// says so, or if a filter, a seed or several outputs without beams are asked for: at its temperature, or else at 1.
     #[must_use]
     pub fn temperature(self, temperature: f32) -> Self {
         Self { temperature: Some(temperature), ..self }
@@ -147,6 +153,54 @@ impl Decoding {
     #[must_use]
     pub fn cancel_when(self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self { cancellation: Some(Cancellation(Arc::new(is_cancelled))), ..self }
+    }
+
+    /// The defaults of OpenAI's API, for where neither the caller nor the model says otherwise: tokens are drawn, and
+    /// there may be a limit on them.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn openai_defaults(self, max_tokens: Option<usize>) -> Self {
+        Self { samples_by_default: true, default_max_tokens: max_tokens, ..self }
+    }
+
+    /// Fills in what the caller left open. A default that would conflict with the caller's settings is left out.
+    pub(crate) fn with_model_defaults(&self, model: &GenerationConfig) -> Self {
+        let mut merged = self.clone();
+        merged.max_tokens = self.max_tokens.or(model.max_new_tokens).or(self.default_max_tokens);
+        merged.repetition_penalty = self.repetition_penalty.or(model.repetition_penalty);
+        if self.beams.is_none() && self.temperature.is_none() && model.num_beams.is_some() {
+            let search = Self { beams: model.num_beams, ..merged.clone() };
+            if search.search_width().is_some_and(|beams| search.validate_search(beams).is_ok()) {
+                merged = search;
+            }
+        }
+        if merged.search_width().is_some() {
+            merged.length_penalty = self.length_penalty.or(model.length_penalty);
+            merged.early_stopping = model.early_stopping;
+            return merged;
+        }
+
+        if self.sampling_temperature().is_some() || model.do_sample.unwrap_or(self.samples_by_default) {
+            merged.temperature = self.temperature.or(model.temperature).or(Some(1.0));
+            merged.top_k = self.top_k.or(model.top_k);
+            merged.top_p = self.top_p.or(model.top_p.map(|share| share.max(f32::MIN_POSITIVE)));
+            merged.min_p = self.min_p.or(model.min_p);
+        }
+        if self.stop.is_empty() && self.json_schema.is_none() {
+            merged.stop.clone_from(&model.stop_strings);
+        }
+        merged
+    }
+
+    /// Applies the model's `max_length`, which also counts the `prompt_tokens`, unless there is another limit.
+    pub(crate) fn with_max_length(&self, model: &GenerationConfig, prompt_tokens: usize) -> Result<Self, Error> {
+        match (self.max_tokens, model.max_length) {
+            (None, Some(limit)) if prompt_tokens >= limit => {
+                Err(Error::BeyondMaxLength { tokens: prompt_tokens, limit })
+            }
+            (None, Some(limit)) => Ok(self.clone().max_tokens(limit - prompt_tokens)),
+            _ => Ok(self.clone()),
+        }
     }
 
     pub(crate) fn output_count(&self) -> usize {

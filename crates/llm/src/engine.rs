@@ -10,13 +10,14 @@ use schwann_models::Card;
 
 use crate::batch::Batcher;
 use crate::beams::BeamSearch;
-use crate::detokenizer::Detokenizer;
+use crate::detokenizer::{self, Detokenizer};
 use crate::draws::Draws;
-use crate::sampling::Penalties;
+use crate::sampling::{Bans, Penalties};
 use crate::scheduler::{Scheduler, Submission};
 use crate::schema::{self, Constraint, SchemaCompiler};
 use crate::stop::StopFilter;
 use crate::strategy::Strategy;
+use crate::template::Template;
 use crate::tokenizer::Tokenizer;
 use crate::transcript::Transcript;
 use crate::{Decoding, Error, Prompt, Stream, template};
@@ -25,6 +26,9 @@ use crate::{Decoding, Error, Prompt, Stream, template};
 pub struct Engine {
     card: Card,
     tokenizer: Option<Arc<Tokenizer>>,
+    chat_template: Option<Template>,
+    /// For conversations with tools, if the model has one of its own for them.
+    tool_template: Option<Template>,
     /// Made on first use, which takes a good part of a second.
     schemas: OnceLock<Result<SchemaCompiler, Error>>,
     /// Made on first use too. Empty unless the tokenizer works on bytes.
@@ -36,9 +40,21 @@ impl Engine {
     /// Fails if the model's tokenizer is damaged.
     pub fn new(batcher: Batcher) -> Result<Self, Error> {
         let card = batcher.card().clone();
-        let tokenizer = card.tokenizer.as_deref().map(Tokenizer::parse).transpose()?.map(Arc::new);
+        let tokenizer = card.tokenizer.as_deref().map(|json| Tokenizer::parse(json, &card)).transpose()?.map(Arc::new);
+        let control_tokens = tokenizer.as_deref().map(Tokenizer::control_tokens).unwrap_or_default();
+        let template = |source: &String| Template::new(source, &card.special_tokens, &control_tokens);
+        let chat_template = card.chat_template.as_ref().map(template).transpose()?;
+        let tool_template = card.tool_template.as_ref().map(template).transpose()?;
         let scheduler = Arc::new(FairMutex::new(Scheduler::new(batcher)));
-        Ok(Self { card, tokenizer, schemas: OnceLock::new(), spellings: OnceLock::new(), scheduler })
+        Ok(Self {
+            card,
+            tokenizer,
+            chat_template,
+            tool_template,
+            schemas: OnceLock::new(),
+            spellings: OnceLock::new(),
+            scheduler,
+        })
     }
 
     /// What is known of the model.
@@ -52,7 +68,7 @@ impl Engine {
     }
 
     fn tokenize_within(&self, prompt: Prompt, limit: usize) -> Result<Vec<u32>, Error> {
-        let variables = match prompt {
+        let variables: template::Variables = match prompt {
             Prompt::Tokens(tokens) => return Ok(tokens),
             Prompt::Text(text) => return self.tokenizer("text")?.encode(&text, limit),
             Prompt::Chat(messages) => template::variables_of(&messages),
@@ -60,9 +76,10 @@ impl Engine {
                 serde_json::from_str(&json).map_err(|error| Error::Variables(error.to_string()))?
             }
         };
-        let source = self.card.chat_template.as_deref().ok_or(Error::NoTemplate)?;
-        let text = template::render(source, &self.card.special_tokens, variables)?;
-        self.tokenizer("a conversation")?.encode_verbatim(&text, limit)
+        let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
+        let template = self.tool_template.as_ref().filter(|_| has_tools).or(self.chat_template.as_ref());
+        let chat = template.ok_or(Error::NoTemplate)?.render(variables)?;
+        self.tokenizer("a conversation")?.encode_chat(&chat, limit)
     }
 
     /// What `token` stands for. A special token gives its name.
@@ -75,7 +92,7 @@ impl Engine {
 
     /// The text of `tokens`, without the special ones.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
-        self.tokenizer("text")?.decode(tokens)
+        detokenizer::decode(self.tokenizer("text")?, tokens)
     }
 
     /// See [`Batcher::logits`].
@@ -98,6 +115,7 @@ impl Engine {
         prompts: impl IntoIterator<Item = Prompt>,
         decoding: &Decoding,
     ) -> Result<Stream, Error> {
+        let decoding = &decoding.with_model_defaults(&self.card.generation);
         decoding.validate()?;
         let constraint = self.constraint(decoding)?;
         let prompts = prompts.into_iter().map(|prompt| self.submission(prompt, decoding, constraint.as_ref()));
@@ -114,7 +132,8 @@ impl Engine {
         let tokens = self.tokenize_within(prompt, self.card.context_length)?;
         // The decoder of an encoder-decoder model has seen only its start token.
         let preceding = self.card.decoder_start.as_ref().map_or(&tokens[..], std::slice::from_ref);
-        let penalties = Penalties::new(decoding, preceding);
+        let decoding = &decoding.with_max_length(&self.card.generation, preceding.len())?;
+        let penalties = Penalties::new(decoding, preceding, Bans::new(&self.card, decoding, preceding));
         // A reply is a text of its own, which starts without a space.
         let transcript = self.transcript(if is_chat { &[] } else { preceding }, decoding)?;
         let strategy: Box<dyn Strategy> = match decoding.search_width() {

@@ -53,6 +53,17 @@ pub enum Error {
         /// The length of the context.
         limit: usize,
     },
+    /// The model's own limit leaves no room for an answer.
+    #[error(
+        "the prompt has {tokens} tokens, but `max_length` in the model's generation settings is {limit}; shorten it, \
+         or set `max_tokens`"
+    )]
+    BeyondMaxLength {
+        /// Those of the prompt.
+        tokens: usize,
+        /// The most of a prompt and its answer.
+        limit: usize,
+    },
     /// An encoder has nothing to read.
     #[error("this is an encoder-decoder model; give the tokens of a `source` too")]
     NoSource,

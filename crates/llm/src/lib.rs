@@ -20,7 +20,6 @@ mod stop;
 mod strategy;
 mod stream;
 mod template;
-mod tojson;
 mod tokenizer;
 mod transcript;
 

@@ -10,7 +10,8 @@ pub enum Prompt {
     Text(String),
     /// Taken as they are.
     Tokens(Vec<u32>),
-    /// Laid out by the model's chat template, up to the start of the assistant's next turn.
+    /// Laid out by the model's chat template, up to the start of the assistant's next turn. Special tokens that a
+    /// message spells out are read as text.
     Chat(Vec<Message>),
     /// Like a chat, as the text of a JSON object with the template's variables: `messages`, which may have any fields,
     /// and `tools` or others that the template knows. It is an error if the template drops tools or their calls.

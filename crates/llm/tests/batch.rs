@@ -52,6 +52,7 @@ fn batcher(tokens: usize, shares_prefixes: bool, decoder_start: Option<u32>) -> 
         tokenizer: None,
         chat_template: None,
         special_tokens: BTreeMap::new(),
+        ..Card::default()
     };
     let cache =
         CacheSettings { states: vec![schwann_llm::StateSize { heads: 1, page_bytes: PAGE }], tokens, shares_prefixes };

@@ -45,6 +45,7 @@ fn engine() -> (Engine, Steps) {
         tokenizer: None,
         chat_template: None,
         special_tokens: BTreeMap::new(),
+        ..Card::default()
     };
     let cache = CacheSettings {
         states: vec![schwann_llm::StateSize { heads: 1, page_bytes: PAGE }],

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::GenerationConfig;
+
 /// What generating text needs to know besides the graph. Artifacts store it as JSON, so its fields keep their names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Card {
@@ -23,6 +25,35 @@ pub struct Card {
     pub chat_template: Option<String>,
     /// The variables of that template: `bos_token`, `eos_token` and so on.
     pub special_tokens: BTreeMap<String, String>,
+    /// The template for conversations with tools, if the model has one of its own for them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tool_template: Option<String>,
+    /// The added tokens that only the template may write, besides the special ones.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub control_tokens: ControlTokens,
+    /// Whether decoding removes the space before punctuation and contractions.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cleans_up_spaces: bool,
+    /// The defaults for generating.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub generation: GenerationConfig,
+}
+
+/// Added tokens that are not special, and that a model wants read as text in messages all the same.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ControlTokens {
+    /// It names none.
+    #[default]
+    Unstated,
+    /// All that its chat template spells out.
+    InTemplate,
+    /// These.
+    Listed(Vec<String>),
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Card {

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
-use crate::file;
+use crate::json;
 
 /// A type of setting.
 pub trait Field<'a>: Sized {
@@ -39,6 +39,7 @@ macro_rules! field {
 field!(bool, "true or false", Value::as_bool);
 field!(&'a str, "a string", Value::as_str);
 field!(i64, "a whole number", Value::as_i64);
+field!(u32, "a token id", |value| value.as_u64()?.try_into().ok());
 field!(f32, "a number", |value| value.as_f64().map(|number| number as f32));
 // Within these bounds, the quotient of two such numbers times any position is still a finite `f32`.
 field!(f64, "a positive number, from 1e-15 to 1e15", |value| value.as_f64().filter(|x| (1e-15..=1e15).contains(x)));
@@ -76,20 +77,13 @@ impl Config {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let fields = serde_json::from_str(&file::text(path)?);
-        Ok(Self::new(path, fields.map_err(|error| Error::damaged(path, format!("it is no JSON object ({error})")))?))
+        Ok(Self::new(path, json::read(path, "JSON object")?))
     }
 
     /// A file that holds a list of objects.
     pub fn read_list(path: &Path) -> Result<Vec<Self>> {
-        let list: Vec<Map<_, _>> = serde_json::from_str(&file::text(path)?)
-            .map_err(|error| Error::damaged(path, format!("it is no JSON list of objects ({error})")))?;
+        let list: Vec<Map<_, _>> = json::read(path, "JSON list of objects")?;
         Ok(list.into_iter().map(|fields| Self::new(path, fields)).collect())
-    }
-
-    /// A file that does not exist has no fields.
-    pub fn read_if_present(path: &Path) -> Result<Self> {
-        if path.exists() { Self::read(path) } else { Ok(Self::new(path, Map::new())) }
     }
 
     /// The fields of the object at `key`.

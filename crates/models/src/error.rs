@@ -42,6 +42,14 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// A `tokenizer.json` is JSON, but not laid out as the `tokenizers` library does.
+    #[error("the model's tokenizer cannot be used: `{}` has {problem}; save it again with transformers", path.display())]
+    Tokenizer {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
     /// A weight is missing, or does not go with the settings.
     #[error("weight `{name}` of `{}` {problem}", path.display())]
     Weight {

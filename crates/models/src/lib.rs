@@ -31,9 +31,12 @@ mod error;
 mod families;
 mod file;
 mod folder;
+mod generation;
 mod gguf;
+mod json;
 mod sources;
 mod tensors;
+mod tokenizer;
 pub mod training;
 pub mod usage;
 
@@ -41,18 +44,20 @@ use std::path::Path;
 
 use schwann_ir::{DType, Module};
 
-pub use card::Card;
+pub use card::{Card, ControlTokens};
 pub use encoders::{import_encoder, is_encoder};
 pub use error::Error;
 pub use folder::outline;
+pub use generation::{EarlyStopping, GenerationConfig};
 pub use sources::sources;
 
 /// The tokens in a page of the cache. Stored graphs have it built in, like the names of their inputs.
 pub const PAGE: usize = 16;
 
-/// Whether `path` is a folder with a `config.json`, or a file that starts as GGUF does or ends in `.gguf`.
+/// Whether `path` is a folder with a `config.json` or an adapter, or a file that starts as GGUF does or ends in `.gguf`.
 pub fn is_checkpoint(path: &Path) -> bool {
-    path.join(folder::CONFIG).is_file() || (path.is_file() && gguf::is_gguf(path))
+    [folder::CONFIG, folder::ADAPTER].iter().any(|name| path.join(name).is_file())
+        || (path.is_file() && gguf::is_gguf(path))
 }
 
 /// The graph and the weights of the language model at `path`. Its files are mapped, so nobody may write to them while the

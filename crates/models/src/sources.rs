@@ -5,23 +5,33 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::config::Config;
-use crate::folder::{CONFIG, weights};
-use crate::usage::{Files, MODULES, folder_of};
+use crate::folder::text::{TEMPLATE, TOOL_TEMPLATE};
+use crate::folder::{ADAPTER, CONFIG, GENERATION, weights};
+use crate::tokenizer::{TOKENIZER, TOKENIZER_CONFIG, WORD_PIECES};
+use crate::usage::{Files, MODULE_SETTINGS, MODULES, folder_of};
 
 /// All that is read beside a model's weights.
-pub const SETTINGS: [&str; 12] = [
+pub const SETTINGS: [&str; 20] = [
+    ADAPTER,
     CONFIG,
+    GENERATION,
     MODULES,
+    TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    TOOL_TEMPLATE,
+    WORD_PIECES,
     "added_tokens.json",
-    "chat_template.jinja",
     "config_sentence_transformers.json",
-    "generation_config.json",
     "preprocessor_config.json",
-    "sentence_bert_config.json",
     "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.txt",
+    MODULE_SETTINGS[0],
+    MODULE_SETTINGS[1],
+    MODULE_SETTINGS[2],
+    MODULE_SETTINGS[3],
+    MODULE_SETTINGS[4],
+    MODULE_SETTINGS[5],
+    MODULE_SETTINGS[6],
 ];
 
 /// The files that come with the checkpoint, GGUF file or ONNX file at `path`, by names that do not depend on where it is.

@@ -1,5 +1,6 @@
 //! From logits to a token.
 
+mod bans;
 mod penalties;
 mod scores;
 
@@ -9,6 +10,7 @@ use fastrand::Rng;
 
 use crate::{Decoding, Error, Logprob};
 
+pub use bans::Bans;
 pub use penalties::Penalties;
 pub use scores::Scores;
 
@@ -28,7 +30,7 @@ impl Sampler {
         let fresh = || RandomState::new().hash_one(std::process::id());
         Self {
             temperature: decoding.sampling_temperature(),
-            top_k: decoding.top_k,
+            top_k: decoding.top_k.filter(|&count| count < usize::MAX),
             top_p: decoding.top_p.filter(|&share| share < 1.0),
             min_p: decoding.min_p,
             random: Rng::with_seed(decoding.seed.unwrap_or_else(fresh)),

@@ -1,7 +1,8 @@
-//! Makes tokens that have come before less likely.
+//! Makes tokens that have come before less likely, and those that the model bans impossible.
 
 use std::collections::HashMap;
 
+use super::Bans;
 use crate::Decoding;
 
 #[derive(Clone)]
@@ -11,25 +12,30 @@ pub struct Penalties {
     frequency: f32,
     /// How often each token is in the output. Those that are only in the prompt have 0.
     counts: HashMap<u32, u32>,
+    bans: Option<Bans>,
 }
 
 impl Penalties {
     /// Absent if they would change nothing.
-    pub fn new(decoding: &Decoding, prompt: &[u32]) -> Option<Self> {
+    pub fn new(decoding: &Decoding, prompt: &[u32], bans: Option<Bans>) -> Option<Self> {
         let repetition = decoding.repetition_penalty.unwrap_or(1.0);
         let (presence, frequency) =
             (decoding.presence_penalty.unwrap_or(0.0), decoding.frequency_penalty.unwrap_or(0.0));
         let counts = || prompt.iter().map(|&token| (token, 0)).collect();
-        ((repetition, presence, frequency) != (1.0, 0.0, 0.0)).then(|| Self {
+        ((repetition, presence, frequency) != (1.0, 0.0, 0.0) || bans.is_some()).then(|| Self {
             repetition,
             presence,
             frequency,
             counts: counts(),
+            bans,
         })
     }
 
     pub fn record(&mut self, token: u32) {
         *self.counts.entry(token).or_default() += 1;
+        if let Some(bans) = &mut self.bans {
+            bans.record(token);
+        }
     }
 
     pub fn apply(&self, logits: &mut [f32]) {
@@ -37,6 +43,9 @@ impl Penalties {
             let Some(logit) = logits.get_mut(token as usize) else { continue };
             let scaled = if *logit < 0.0 { *logit * self.repetition } else { *logit / self.repetition };
             *logit = if count == 0 { scaled } else { scaled - self.presence - self.frequency * count as f32 };
+        }
+        if let Some(bans) = &self.bans {
+            bans.apply(logits);
         }
     }
 }
@@ -48,7 +57,7 @@ mod tests {
     #[test]
     fn only_repetition_looks_at_the_prompt() {
         let decoding = Decoding::new().repetition_penalty(2.0).presence_penalty(0.5).frequency_penalty(0.25);
-        let mut penalties = Penalties::new(&decoding, &[0, 1]).unwrap();
+        let mut penalties = Penalties::new(&decoding, &[0, 1], None).unwrap();
         [2, 3, 3].into_iter().for_each(|token| penalties.record(token));
         let mut logits = [4.0, -4.0, 4.0, 4.0, 4.0];
         penalties.apply(&mut logits);

@@ -49,7 +49,7 @@ pub fn is_encoder(path: &Path) -> bool {
 /// The inputs are `pixel_values`, or `input_ids`, `attention_mask` and, for BERT, `token_type_ids`. The output is
 /// `logits` for a classifier, and otherwise `last_hidden_state`.
 pub fn import_encoder(folder: &Path) -> Result<Module> {
-    let config = Config::read(&folder.join(folder::CONFIG))?;
+    let config = folder::read_config(folder)?;
     let build = find(&config)?;
     let labels = label_count(&config)?;
 

@@ -30,44 +30,53 @@ pub struct Llama {
     pub tied: bool,
 }
 
+/// What transformers assumes for a family where its config is silent.
+#[derive(Clone, Copy)]
+struct Defaults {
+    context_length: usize,
+    head_size: Option<usize>,
+    key_heads: Option<usize>,
+}
+
+const LLAMA: Defaults = Defaults { context_length: 2048, head_size: None, key_heads: None };
+const MISTRAL: Defaults = Defaults { context_length: 131_072, head_size: None, key_heads: Some(8) };
+const QWEN2: Defaults = Defaults { context_length: 32_768, head_size: None, key_heads: Some(32) };
+const QWEN3: Defaults = Defaults { head_size: Some(128), ..QWEN2 };
+
 impl Llama {
     pub fn read(config: &Config) -> Result<Self> {
         config.refuse("sliding_window")?;
         let attention = config.or("attention_bias", false)?;
         let biases = Biases { qkv: attention, output: attention, feed_forward: config.or("mlp_bias", false)? };
-        Ok(Self { biases, ..Self::read_common(config, None, None, 0)? })
+        Ok(Self { biases, ..Self::read_common(config, LLAMA, None, 0)? })
     }
 
     pub fn read_mistral(config: &Config) -> Result<Self> {
         ["attention_bias", "mlp_bias"].iter().try_for_each(|key| config.refuse(key))?;
-        Self::read_common(config, None, window(config)?, 0)
+        Self::read_common(config, MISTRAL, window(config)?, 0)
     }
 
     pub fn read_qwen2(config: &Config) -> Result<Self> {
-        Ok(Self { biases: Biases { qkv: true, ..Biases::default() }, ..Self::read_qwen(config, None)? })
+        Ok(Self { biases: Biases { qkv: true, ..Biases::default() }, ..Self::read_qwen(config, QWEN2)? })
     }
 
     pub fn read_qwen3(config: &Config) -> Result<Self> {
         let attention = config.or("attention_bias", false)?;
         let biases = Biases { qkv: attention, output: attention, feed_forward: false };
-        Ok(Self { biases, normalizes_heads: true, ..Self::read_qwen(config, Some(128))? })
+        Ok(Self { biases, normalizes_heads: true, ..Self::read_qwen(config, QWEN3)? })
     }
 
-    fn read_qwen(config: &Config, head_size: Option<usize>) -> Result<Self> {
+    fn read_qwen(config: &Config, defaults: Defaults) -> Result<Self> {
         config.refuse("mlp_bias")?;
         let window = if config.or("use_sliding_window", false)? { window(config)? } else { None };
-        Self::read_common(config, head_size, window, config.or("max_window_layers", 28)?)
+        Self::read_common(config, defaults, window, config.or("max_window_layers", 28)?)
     }
 
     /// Unless the config lists the kind of each layer, `window` holds from layer `first_sliding` on.
-    fn read_common(
-        config: &Config,
-        head_size: Option<usize>,
-        window: Option<usize>,
-        first_sliding: i64,
-    ) -> Result<Self> {
-        let (width, context_length) = (config.required("hidden_size")?, config.or("max_position_embeddings", 2048)?);
-        let heads = match config.optional("head_dim")?.or(head_size) {
+    fn read_common(config: &Config, defaults: Defaults, window: Option<usize>, first_sliding: i64) -> Result<Self> {
+        let width = config.required("hidden_size")?;
+        let context_length = config.or("max_position_embeddings", defaults.context_length)?;
+        let heads = match config.optional("head_dim")?.or(defaults.head_size) {
             Some(size) => Heads::sized(config, "num_attention_heads", "head_dim", size)?,
             None => Heads::dividing(config, "num_attention_heads", width)?,
         };
@@ -83,7 +92,7 @@ impl Llama {
             context_length,
             width,
             inner_width: config.required("intermediate_size")?,
-            heads: heads.sharing_keys(config, "num_key_value_heads")?,
+            heads: sharing_keys(config, heads, defaults.key_heads)?,
             windows: windows(config, window, first_sliding)?,
             rope,
             activation: Activation::read(config, "hidden_act", "silu")?,
@@ -125,6 +134,15 @@ impl Llama {
         }
         step.finish(words.logits(root.rms_norm("model.norm", x, eps)?));
         Ok(Card { vocabulary, context_length, ..Card::default() })
+    }
+}
+
+/// Null does not mean the default, but a head of keys for each head of queries.
+fn sharing_keys(config: &Config, heads: Heads, default: Option<usize>) -> Result<Heads> {
+    const COUNT: &str = "num_key_value_heads";
+    match default.filter(|&keys| !config.fields().contains_key(COUNT) && heads.queries.is_multiple_of(keys)) {
+        Some(keys) => Ok(Heads { keys, ..heads }),
+        None => heads.sharing_keys(config, COUNT),
     }
 }
 

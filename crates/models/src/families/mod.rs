@@ -14,6 +14,7 @@ use crate::Card;
 use crate::blocks::Network;
 use crate::config::Config;
 use crate::error::Result;
+use crate::folder::weights::WHOLE;
 
 /// Builds the graph, and gives the parts of the card that follow from it.
 type Build = fn(&Config, &Network) -> Result<Card>;
@@ -91,6 +92,9 @@ pub fn find(config: &Config) -> Result<Build> {
 pub fn refuse_variants(config: &Config) -> Result<()> {
     if config.is_set("quantization_config") {
         return Err(config.error("quantization_config", "which is not supported; use the unquantized model, or GGUF"));
+    }
+    if config.or("transformers_weights", WHOLE)? != WHOLE {
+        return Err(config.error("transformers_weights", format!("but only {WHOLE} and its shards are read")));
     }
     REFUSED.iter().try_for_each(|key| config.refuse(key))
 }

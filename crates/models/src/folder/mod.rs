@@ -1,6 +1,6 @@
 //! Checkpoints as transformers saves them: a folder with `config.json` and safetensors.
 
-mod text;
+pub mod text;
 pub mod weights;
 
 use std::path::Path;
@@ -9,24 +9,46 @@ use schwann_ir::{DType, Graph, Module};
 
 use crate::blocks::{Network, Purpose};
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tensors::Tensors;
-use crate::{Card, families};
+use crate::usage::Files;
+use crate::{Card, GenerationConfig, families};
 
 pub const CONFIG: &str = "config.json";
+pub const GENERATION: &str = "generation_config.json";
+pub const ADAPTER: &str = "adapter_config.json";
+
+/// The `config.json` of a checkpoint. Fails if transformers would apply an adapter to its weights.
+pub fn read_config(folder: &Path) -> Result<Config> {
+    if folder.join(ADAPTER).exists() {
+        let problem = format!(
+            "it has an adapter (`{ADAPTER}`), which is not supported; merge it into its base model with PEFT's \
+             `merge_and_unload`, and save that in a folder of its own"
+        );
+        return Err(Error::unsupported(folder, problem));
+    }
+    Config::read(&folder.join(CONFIG))
+}
 
 pub fn import(folder: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
-    let config = Config::read(&folder.join(CONFIG))?;
+    let config = read_config(folder)?;
     let build = families::find(&config)?;
     let tensors = weights::read(folder)?;
     let network = Network::new(&tensors, cache);
     let mut card = build(&config, &network)?;
 
     card.architecture = config.required::<&str>("model_type")?.into();
-    for config in [config, Config::read_if_present(&folder.join("generation_config.json"))?] {
-        card.add_end_tokens(config.or("eos_token_id", Vec::new())?);
+    let files = Files::around(folder);
+    let own = files.find(GENERATION).map(|path| Config::read(&path)).transpose()?;
+    let generation = own.as_ref().unwrap_or(&config);
+    card.generation = GenerationConfig::read(generation, card.vocabulary)?;
+    for holder in [&config, generation] {
+        card.add_end_tokens(holder.or("eos_token_id", Vec::new())?);
     }
-    text::describe(folder, &mut card)?;
+    if card.decoder_start.is_some() {
+        card.decoder_start = generation.optional("decoder_start_token_id")?.or(card.decoder_start);
+    }
+    text::describe(&files, &config, &mut card)?;
     Ok((network.finish()?, card))
 }
 

@@ -1,33 +1,50 @@
-//! The tokenizer, the chat template and the special tokens of a folder.
-
-use std::path::Path;
+//! The tokenizer, the chat templates and the special tokens of a folder.
 
 use serde_json::Value;
 
 use crate::config::Config;
 use crate::error::Result;
-use crate::{Card, file};
+use crate::tokenizer::{self, TOKENIZER, TOKENIZER_CONFIG};
+use crate::usage::Files;
+use crate::{Card, ControlTokens, file};
 
-pub fn describe(folder: &Path, card: &mut Card) -> Result<()> {
-    let text_of = |name: &str| Some(folder.join(name)).filter(|path| path.exists()).map(|path| file::text(&path));
-    let settings = Config::read_if_present(&folder.join("tokenizer_config.json"))?;
-    let older = Config::read_if_present(&folder.join("special_tokens_map.json"))?;
+pub const TEMPLATE: &str = "chat_template.jinja";
+pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
-    card.tokenizer = text_of("tokenizer.json").transpose()?;
-    card.chat_template = text_of("chat_template.jinja").transpose()?.or_else(|| template(&settings));
-    for (name, token) in older.fields().iter().chain(settings.fields()) {
-        if let Some(text) = token.as_str().or(token["content"].as_str()).filter(|_| name.ends_with("_token")) {
-            card.special_tokens.insert(name.clone(), text.into());
-        }
+/// `config` is that of the model.
+pub fn describe(files: &Files, config: &Config, card: &mut Card) -> Result<()> {
+    let settings = files.config(TOKENIZER_CONFIG)?;
+    let text_of = |name: &str| files.find(name).map(|path| file::text(&path)).transpose();
+    card.chat_template = text_of(TEMPLATE)?;
+    card.tool_template = text_of(TOOL_TEMPLATE)?;
+    // Templates in files replace all those of the settings.
+    if card.chat_template.is_none() && card.tool_template.is_none() {
+        card.chat_template = template(&settings, "default");
+        card.tool_template = template(&settings, "tool_use");
+    }
+    if settings.is_set("sanitize_control_tokens") {
+        card.control_tokens = match settings.optional::<Vec<&str>>("chat_control_tokens")? {
+            Some(tokens) => ControlTokens::Listed(tokens.into_iter().map(String::from).collect()),
+            None => ControlTokens::InTemplate,
+        };
+    }
+
+    if files.find(TOKENIZER).is_some() {
+        let tokenizer = tokenizer::read(files, config)?;
+        card.add_end_tokens(tokenizer.end_token.map(i64::from));
+        card.tokenizer = Some(tokenizer.json);
+        card.special_tokens = tokenizer.special_tokens;
+        card.cleans_up_spaces = tokenizer.cleans_up_spaces;
     }
     Ok(())
 }
 
-/// The field holds one template, or a list of named ones.
-fn template(settings: &Config) -> Option<String> {
+/// The field holds the default template, or several by their names.
+fn template(settings: &Config, name: &str) -> Option<String> {
     let template = match settings.value("chat_template")? {
-        Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-        template => template,
+        Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
+        Value::Object(named) => named.get(name)?,
+        template => Some(template).filter(|_| name == "default")?,
     };
     template.as_str().map(String::from)
 }

@@ -4,7 +4,6 @@ mod quantization;
 mod reader;
 mod settings;
 mod tokenizer;
-mod words;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -16,7 +15,7 @@ use crate::blocks::Network;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::tensors::{Stored, Tensors};
-use crate::{Card, file};
+use crate::{Card, GenerationConfig, file};
 
 /// The parts of transformers' names, and what stands for each here.
 const NAMES: [(&str, &str); 15] = [
@@ -55,6 +54,7 @@ pub fn import(path: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
         return Err(tensors.error(name, "has no place in this architecture; such a model is not supported"));
     }
     card.architecture = metadata.required::<&str>(settings::ARCHITECTURE)?.into();
+    card.generation = GenerationConfig::read_gguf(&metadata.section("general.sampling"))?;
     tokenizer::describe(&metadata, &mut card)?;
     Ok((module, card))
 }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::words::{WORDS, Words, byte_level};
 use crate::Card;
 use crate::config::Config;
 use crate::error::Result;
+use crate::tokenizer::words::{WORDS, Words, byte_level, sentence_piece_decoder};
 
 /// The kinds of token.
 const NORMAL: i64 = 1;
@@ -15,8 +15,19 @@ const UNKNOWN: i64 = 2;
 const CONTROL: i64 = 3;
 const USER_DEFINED: i64 = 4;
 
-/// A file has room for few of a model's end tokens, so the usual ones are also known by their text.
-const END_TOKENS: [&str; 5] = ["<|end_of_text|>", "<|endoftext|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>"];
+/// A file has room for few of a model's end tokens, so the usual ones are also known by their text, whatever their kind.
+const END_TOKENS: [&str; 10] = [
+    "<EOT>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<｜end▁of▁sentence｜>",
+];
 
 /// The template's variables, and the fields that hold their ids.
 const SPECIAL_TOKENS: [(&str, &str); 4] = [
@@ -28,6 +39,7 @@ const SPECIAL_TOKENS: [(&str, &str); 4] = [
 
 pub fn describe(metadata: &Config, card: &mut Card) -> Result<()> {
     card.chat_template = metadata.optional::<&str>("tokenizer.chat_template")?.map(String::from);
+    card.tool_template = metadata.optional::<&str>("tokenizer.chat_template.tool_use")?.map(String::from);
     let config = metadata.section("tokenizer.ggml");
     for key in ["eos_token_id", "eot_token_id", "eom_token_id"] {
         card.add_end_tokens(config.optional(key)?);
@@ -40,7 +52,7 @@ pub fn describe(metadata: &Config, card: &mut Card) -> Result<()> {
     };
     let vocabulary = Vocabulary::read(&config, card.vocabulary)?;
     card.tokenizer = Some(describe_kind(&vocabulary)?.to_string());
-    let ends = vocabulary.of_kind(&[CONTROL]).filter(|(_, token)| END_TOKENS.contains(token));
+    let ends = vocabulary.of_kind(&[CONTROL, UNKNOWN]).filter(|(_, token)| END_TOKENS.contains(token));
     card.add_end_tokens(ends.map(|(id, _)| id as i64));
     for (variable, key) in SPECIAL_TOKENS {
         card.special_tokens.extend(vocabulary.named(key)?.map(|(_, token)| (variable.into(), token.into())));
@@ -61,9 +73,14 @@ impl<'a> Vocabulary<'a> {
         if tokens.len() > most {
             return Err(config.invalid("tokens", format!("no longer than the table of {most} embeddings")));
         }
-        let kinds = config.or("token_type", vec![NORMAL; tokens.len()])?;
+        let mut kinds = config.or("token_type", vec![NORMAL; tokens.len()])?;
         if kinds.len() != tokens.len() {
             return Err(config.invalid("token_type", "as long as the list of tokens"));
+        }
+        for (token, kind) in tokens.iter().zip(&mut kinds) {
+            if END_TOKENS.contains(token) && *kind != UNKNOWN {
+                *kind = CONTROL;
+            }
         }
         let ids = tokens.iter().enumerate().map(|(id, &token)| (token, id)).collect();
         Ok(Self { config, tokens, kinds, ids })
@@ -95,16 +112,14 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn sentence_piece(&self) -> Result<Value> {
-        let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-        let mut normalizers = vec![replace(" ", "▁")];
-        let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-        if self.config.or("add_space_prefix", true)? {
+        let adds_space = self.config.or("add_space_prefix", true)?;
+        let mut normalizers = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})];
+        if adds_space {
             normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
-            decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
         let mut tokenizer = self.tokenizer(&self.merges_by_score()?, true)?;
         tokenizer["normalizer"] = json!({"type": "Sequence", "normalizers": normalizers});
-        tokenizer["decoder"] = json!({"type": "Sequence", "decoders": decoders});
+        tokenizer["decoder"] = sentence_piece_decoder(adds_space);
         tokenizer["model"]["unk_token"] = json!(self.of_kind(&[UNKNOWN]).next().map(|(_, token)| token));
         tokenizer["model"]["fuse_unk"] = true.into();
         tokenizer["model"]["byte_fallback"] = true.into();

@@ -13,10 +13,11 @@ pub use tensor_file::{read_tensors, write_tensors};
 use crate::blocks::{Dropout, Network, Purpose};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::folder::{CONFIG, weights};
+use crate::folder::text::TOOL_TEMPLATE;
+use crate::folder::{CONFIG, GENERATION, read_config, weights};
 use crate::tensors::Tensors;
 use crate::usage::{self, Files, Medium, Text};
-use crate::{encoders, families, file};
+use crate::{encoders, families, file, tokenizer};
 
 /// The file of a checkpoint's weights.
 pub const WEIGHTS: &str = weights::WHOLE;
@@ -44,8 +45,9 @@ const CLASSIFIERS: [(&str, (&str, Subject)); 7] = [
 ];
 
 /// The files that tell how to read a model's inputs. A trained model gets copies of them.
-const COMPANIONS: [&str; 10] = [
+const COMPANIONS: [&str; 11] = [
     "added_tokens.json",
+    TOOL_TEMPLATE,
     "chat_template.jinja",
     "generation_config.json",
     "merges.txt",
@@ -75,7 +77,7 @@ impl Trainee {
     /// preprocessor is in the folder `companions`, or else with it.
     pub fn open(path: &Path, companions: Option<&Path>) -> Result<Self> {
         let (config, folder) = match path.is_dir() {
-            true => (Config::read(&path.join(CONFIG))?, path),
+            true => (read_config(path)?, path),
             false if path.extension().is_some_and(|extension| extension == "json") => {
                 (Config::read(path)?, path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new(".")))
             }
@@ -160,20 +162,29 @@ impl Trainee {
             Subject::Texts => &["tokenizer.json", "vocab.txt"],
             Subject::Language => &["tokenizer.json"],
         };
-        let Some(found) = needed.iter().find_map(|name| files.find(name)) else {
+        if needed.iter().all(|name| files.find(name).is_none()) {
             let problem = format!("it has no {}; name a model that has one with `--preprocessor`", needed[0]);
             return Err(Error::unsupported(&self.companions, problem));
-        };
+        }
         if context.is_none() {
             return usage::medium(&files, &self.config, &graph);
         }
         let whole = Text { prefix: String::new(), lowercase: false, max_length: usize::MAX, longest: context };
-        Ok((Medium::Text(whole), Some(file::text(&found)?)))
+        Ok((Medium::Text(whole), Some(tokenizer::read(&files, &self.config)?.json)))
     }
 
-    /// The number of its tokens, and the one that ends a document, as far as its config says.
+    /// The number of its tokens, and the one that ends a document, as far as its files say.
     pub fn vocabulary(&self) -> Result<(Option<usize>, Option<i64>)> {
-        Ok((self.config.optional("vocab_size")?, self.config.or("eos_token_id", Vec::new())?.first().copied()))
+        let files = Files::around(&self.companions);
+        let first_end = |config: &Config| Ok::<_, Error>(config.or("eos_token_id", Vec::new())?.first().copied());
+        let mut end = first_end(&self.config)?;
+        if end.is_none() && self.subject == Subject::Language {
+            end = first_end(&files.config(GENERATION)?)?;
+            if end.is_none() && files.find(tokenizer::TOKENIZER).is_some() {
+                end = tokenizer::read(&files, &self.config)?.end_token.map(i64::from);
+            }
+        }
+        Ok((self.config.optional("vocab_size")?, end))
     }
 
     /// The files of its checkpoint other than the weights, by name.

@@ -8,13 +8,13 @@ mod images;
 mod labels;
 mod read;
 mod text;
-mod word_pieces;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use embedding::{MODULES, folder_of};
 pub use read::{Companions, read};
 pub(crate) use read::{Files, medium};
+pub(crate) use text::MODULE_SETTINGS;
 
 /// The input that holds the ids of a text's tokens.
 pub const IDS: &str = "input_ids";

@@ -80,20 +80,28 @@ fn the_card_gathers_what_the_folder_says() {
         "chat_template": [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}],
     });
     let folder = Folder::of("llama2")
-        .with_file("generation_config.json", r#"{"eos_token_id": [9, 5, 50256]}"#)
+        .with_file("generation_config.json", r#"{"eos_token_id": [9, 5, 50256], "min_length": 3}"#)
         .with_file("special_tokens_map.json", r#"{"eos_token": "older", "pad_token": "<pad>"}"#)
         .with_file("tokenizer_config.json", format!("\u{feff}{settings}"))
-        .with_file("tokenizer.json", "{}");
-    let expected = json!({
-        "architecture": "llama", "context_length": 512, "vocabulary": 24, "end_tokens": [2, 5, 9],
-        "decoder_start": null, "tokenizer": "{}", "chat_template": "plain",
-        "special_tokens": {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"},
-    });
-    assert_eq!(json!(folder.import().1), expected);
-    assert_eq!(folder.with_file("chat_template.jinja", "newer").import().1.chat_template.unwrap(), "newer");
+        .with_file("tokenizer.json", r#"{"model": {"type": "WordLevel", "vocab": {"older": 7}}}"#);
+    let card = folder.import().1;
+    assert_eq!((&*card.architecture, card.context_length, card.vocabulary), ("llama", 512, 24));
+    assert_eq!((card.end_tokens, card.generation.min_length), (vec![2, 5, 7, 9], Some(3)));
+    assert_eq!(json!(card.special_tokens), json!({"bos_token": "<s>", "eos_token": "older", "pad_token": "<pad>"}));
+    assert_eq!((card.chat_template.as_deref(), card.tool_template.as_deref()), (Some("plain"), Some("tools")));
+    let card = folder.with_file("chat_template.jinja", "newer").import().1;
+    assert_eq!((card.chat_template.as_deref(), card.tool_template), (Some("newer"), None));
 
     let (_, card) = Folder::of("t5").import();
     assert_eq!((card.decoder_start, card.tokenizer), (Some(0), None));
+}
+
+#[test]
+fn each_family_has_its_own_default_context() {
+    for (name, expected) in [("llama2", 2048), ("mistral", 131_072), ("qwen2", 32_768), ("qwen3", 32_768)] {
+        let folder = Folder::of(name).with(json!({"max_position_embeddings": null}));
+        assert_eq!(folder.import().1.context_length, expected, "{name}");
+    }
 }
 
 #[test]

@@ -40,6 +40,39 @@ fn the_card_comes_from_the_metadata() {
     assert_eq!(Vec::from_iter(card.special_tokens.values()), ["<s>", "</s>", "<unk>"]);
 }
 
+#[test]
+fn an_end_token_is_known_by_its_text_whatever_its_kind() {
+    const KINDS: &str = "tokenizer.ggml.token_type";
+    // After the name come two types and a count. `<|eot_id|>` is the fourth token.
+    let place = KINDS.len() + 16 + 3 * 4;
+    for kind in [1, 4] {
+        let card = schwann_models::import(patched("llama2", KINDS, place, &[kind]).path(), None).unwrap().1;
+        assert_eq!(card.end_tokens, [2, 3]);
+        let tokenizer: Tokenizer = card.tokenizer.unwrap().parse().unwrap();
+        assert!(tokenizer.get_added_vocabulary().is_special_token("<|eot_id|>"));
+    }
+}
+
+#[test]
+fn sampling_defaults_and_the_template_for_tools_are_read() {
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let entry = |name: &str, kind: u32, value: &[u8]| [&text(name), &kind.to_le_bytes()[..], value].concat();
+    let mut entries =
+        [entry("general.sampling.temp", 6, &0.5_f32.to_le_bytes()), entry("general.sampling.top_k", 5, &[7, 0, 0, 0])]
+            .concat();
+    const TEMPLATE: &str = "tokenizer.chat_template.tool_use";
+    // The template's length keeps the tensors aligned.
+    let template = "t".repeat(256 - entries.len() - entry(TEMPLATE, 8, &text("")).len());
+    entries.extend(entry(TEMPLATE, 8, &text(&template)));
+    let mut bytes = stored("llama2");
+    bytes[16] += 3;
+    bytes.splice(24..24, entries);
+    let card = schwann_models::import(file_of(&bytes).path(), None).unwrap().1;
+    let generation = card.generation;
+    assert_eq!((generation.do_sample, generation.temperature, generation.top_k), (Some(true), Some(0.5), Some(7)));
+    assert_eq!(card.tool_template, Some(template));
+}
+
 /// The tokens of `text`, joined by bars. They must decode to it again.
 fn cut(card: &Card, text: &str) -> String {
     let tokenizer: Tokenizer = card.tokenizer.as_ref().unwrap().parse().unwrap();

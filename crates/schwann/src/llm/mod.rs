@@ -118,6 +118,7 @@ pub(crate) fn kind_of(failure: &Failure) -> ErrorKind {
         FarBeyondContext { .. } | Batch(BatchError::BeyondContext { .. } | BatchError::BeyondCache { .. }) => {
             ErrorKind::TooLong
         }
+        BeyondMaxLength { .. } => ErrorKind::TooLong,
         Variables(_) | Dropped(_) => ErrorKind::Input,
         NoTokenizer(_) | NoTemplate | NoMessages | Role(_) | Template(_) | NoSource | NoEncoder | Batch(_) => {
             ErrorKind::Input

@@ -47,17 +47,20 @@ impl Parameters<'_> {
     pub fn decoding(&mut self, usual_max_tokens: Option<usize>) -> Result<(Decoding, usize), Failure> {
         self.allow_only("logit_bias", json!({}))?;
         let choices = self.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
-        let temperature = self.optional("temperature")?.unwrap_or(1.0);
-        let mut decoding = Decoding::new().outputs(choices).temperature(temperature);
+        let mut decoding = Decoding::new().outputs(choices).openai_defaults(usual_max_tokens);
+        decoding = self.optional("temperature")?.into_iter().fold(decoding, Decoding::temperature);
 
         let (older, newer) = (self.optional("max_tokens")?, self.optional("max_completion_tokens")?);
-        decoding = newer.or(older).or(usual_max_tokens).into_iter().fold(decoding, Decoding::max_tokens);
+        decoding = newer.or(older).into_iter().fold(decoding, Decoding::max_tokens);
         // OpenAI allows 0, for the likeliest token alone.
         let top_p = self.within("top_p", 0.0..=1.0_f32)?.map(|share| share.max(f32::MIN_POSITIVE));
         decoding = top_p.into_iter().fold(decoding, Decoding::top_p);
         // Clients of vLLM and llama.cpp send -1 or 0 for no limit.
-        let top_k = self.within("top_k", -1..=i32::MAX)?.filter(|&count| count > 0);
-        decoding = top_k.map(|count| count as usize).into_iter().fold(decoding, Decoding::top_k);
+        let top_k = self.within("top_k", -1..=i32::MAX)?;
+        decoding = top_k
+            .map(|count| if count > 0 { count as usize } else { usize::MAX })
+            .into_iter()
+            .fold(decoding, Decoding::top_k);
         decoding = self.optional("min_p")?.into_iter().fold(decoding, Decoding::min_p);
         decoding = self.optional("seed")?.map(|seed: i128| seed as u64).into_iter().fold(decoding, Decoding::seed);
         decoding = self.optional("ignore_eos")?.into_iter().fold(decoding, Decoding::ignore_eos);

@@ -52,3 +52,16 @@ impl Words {
 pub fn byte_level(splits: bool) -> Value {
     json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits})
 }
+
+/// The decoder of a SentencePiece vocabulary that falls back on bytes. It drops the space that was added to a text.
+pub fn sentence_piece_decoder(adds_space: bool) -> Value {
+    let mut steps = vec![
+        json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Fuse"}),
+    ];
+    if adds_space {
+        steps.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+    }
+    json!({"type": "Sequence", "decoders": steps})
+}
