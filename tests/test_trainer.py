@@ -486,6 +486,25 @@ def test_a_nan_or_a_bad_label_changes_nothing():
     assert_close([module.state_dict(), optimizer.state_dict()["state"]], before, 0)
 
 
+def asserting(x):
+    torch._assert_async(x.abs().max() < 100, "too large")
+    return x
+
+
+def test_a_failed_assertion_or_a_negative_index_changes_nothing():
+    module = mlp(Lambda(asserting), Lambda(lambda x: x.index_select(1, module.order)))
+    module.order = torch.arange(40)
+    trainer = Trainer(module, rows(), optimizer=sgd(module))
+    trainer.step(**rows())
+    before = copy.deepcopy(module.state_dict())
+    with pytest.raises(schwann.Error, match="too large"):
+        trainer.step(**rows() | {"x": torch.full((16, 12), 1e4)})
+    module.order[0] = -1
+    with pytest.raises(schwann.Error, match="out of range"):
+        trainer.step(**rows())
+    assert_close(module.state_dict(), before, 0)
+
+
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
