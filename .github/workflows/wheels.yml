@@ -40,10 +40,10 @@ jobs:
         with:
           persist-credentials: false
 
-      # The oldest that the abi3 wheels serve.
+      # The oldest that the package allows.
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.10"
+          python-version: "3.11"
 
       - name: Build the wheel
         if: matrix.target

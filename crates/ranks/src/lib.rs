@@ -39,8 +39,8 @@ pub enum Error {
     #[error("{TIMEOUT} cannot be `{0}`; give a positive number of seconds")]
     Setting(String),
     #[error(
-        "cannot use MPI: {0}; install an MPI 5 library with the standard ABI, as `pip install mpich` does, and start the job with its \
-         `mpiexec`, or set {variable} to your libmpi_abi.so.1",
+        "cannot use MPI: {0}; it takes a library with the standard ABI, which MPICH 5 has and Open MPI 4 and 5 lack; \
+         `pip install mpich` and start the job with its `mpiexec`, or set {variable} to your libmpi_abi.so.1",
         variable = mpi::LIBRARY
     )]
     Library(String),

@@ -68,8 +68,9 @@ impl Functions {
             let programs = launcher.into_iter().chain(env::args_os().take(1).map(PathBuf::from));
             let own = programs.filter_map(|program| Some(program.parent()?.into()));
             let folders = own.chain(env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>());
-            let mut beside =
-                folders.filter(|folder| folder.join("mpiexec").exists()).map(|folder| folder.join("../lib").join(FILE));
+            let mut beside = folders
+                .filter(|folder| folder.join("mpiexec").exists())
+                .flat_map(|folder| ["../lib", "../lib64"].map(|libraries| folder.join(libraries).join(FILE)));
             beside.find(|file| file.exists()).unwrap_or(FILE.into())
         });
         let unsuitable = |problem: String| Error::Library(format!("`{}` {problem}", path.display()));
