@@ -237,3 +237,12 @@ def test_many_models_compile_at_once_and_a_bad_one_fails_alone(inputs):
         assert_close(schwann.load(f"out/{seed}.schwann").run(inputs), models.reference(path, inputs))
     result = commands.execute("compile", paths[0], shutil.copy(paths[0], "out"))
     assert result.returncode == 2 and "two models would be written to `0.schwann`" in result.stderr
+
+
+def test_only_new_folders_are_private(own_cache, perceptron, tmp_path, monkeypatch):
+    monkeypatch.setenv("SCHWANN_RUNTIME_DIR", str(tmp_path / "runtime"))
+    commands.succeeds("inspect", perceptron)
+    assert [folder.stat().st_mode & 0o077 for folder in [own_cache, tmp_path / "runtime"]] == [0, 0]
+    own_cache.chmod(0o775)
+    commands.succeeds("inspect", models.perceptron("other.onnx", seed=5))
+    assert own_cache.stat().st_mode & 0o777 == 0o775

@@ -1,36 +1,34 @@
 """Hub ids, against a mock."""
 
 import hashlib
-import os
-import signal
-import threading
+import json
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub
 import onnx
 import pytest
+from huggingface_hub.errors import EntryNotFoundError
 
 import chat_model
 import commands
 import miniatures
+import mock_hub
 import models
 import schwann
-from mock_hub import MockHub
 from models import assert_close
 
 CACHE = Path("home/hub/models--org--net")
+# One of the miniatures' texts is too long for them.
+pytestmark = pytest.mark.filterwarnings("ignore::schwann.TruncationWarning")
 
 
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path, perceptron):
-    for name in [name for name in os.environ if name.startswith("HF_") or name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    with MockHub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    with mock_hub.as_endpoint(monkeypatch, tmp_path / "home") as hub:
         hub.publish({"onnx/model.onnx": perceptron.read_bytes()})
-        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
         yield hub
-        hub.shutdown()
 
 
 def with_external_data(location):
@@ -94,6 +92,10 @@ def test_says_how_to_name_a_file():
         schwann.compile("org/net:absent.onnx")
 
 
+def test_a_wrong_revision_is_named():
+    assert "no revision `v9`" in commands.fails("inspect", "org/net@v9")
+
+
 def test_paths_never_reach_the_hub(hub, perceptron):
     for path in ["./org/net", "~/net", "org/net.onnx", "org/net/model", "net", Path("org/net")]:
         with pytest.raises(schwann.Error, match="cannot read"):
@@ -112,42 +114,6 @@ def test_offline_uses_only_the_cache(hub, monkeypatch):
     schwann.compile("org/net")
     assert "HF_HUB_OFFLINE" in commands.fails("inspect", "org/other")
     assert hub.requests == []
-
-
-def test_the_cache_serves_while_the_hub_is_down(hub):
-    schwann.compile("org/net")
-    hub.forced_status = 503
-    schwann.compile("org/net")
-    assert "cannot reach" in commands.fails("inspect", "org/other")
-
-
-def test_the_token_goes_to_the_hub_alone(hub, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "made-up")
-    schwann.compile("org/net")
-    for request in hub.requests:
-        assert request.headers["Authorization"] == (None if request in hub.downloads() else "Bearer made-up")
-    hub.forced_status = 401
-    assert "HF_TOKEN" in commands.fails("inspect", "org/net")
-
-
-@pytest.mark.parametrize("corrupt", [lambda data: data[:-1], lambda data: data[::-1]], ids=["cut", "changed"])
-def test_a_bad_download_leaves_nothing_behind(hub, corrupt):
-    hub.corrupt = corrupt
-    assert "broke off or is damaged" in commands.fails("inspect", "org/net")
-    assert [path for path in CACHE.rglob("*") if not path.is_dir()] == []
-
-
-def test_a_signal_handler_can_stop_a_download(hub):
-    def interrupt(data):
-        os.kill(os.getpid(), signal.SIGUSR1)
-        return data
-
-    hub.corrupt = interrupt
-    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        schwann.compile("org/net")
-    signal.signal(signal.SIGUSR1, previous)
-    assert [path for path in CACHE.rglob("*") if not path.is_dir()] == []
 
 
 def contents(folder):
@@ -187,7 +153,8 @@ def test_a_gguf_file_has_to_be_named(hub, name):
 
 
 def test_shards_stay_in_the_snapshot(hub):
-    hub.publish({"config.json": b"{}", "model.safetensors.index.json": b'{"weight_map": {"w": "../../outside"}}'})
+    index = b'{"weight_map": {"w": "../../outside"}}'
+    hub.publish({"config.json": b'{"model_type": "llama"}', "model.safetensors.index.json": index})
     assert "free of `..`" in commands.fails("chat", "org/net")
 
 
@@ -225,3 +192,218 @@ def test_an_onnx_file_comes_with_the_files_beside_it_and_above(hub):
     snapshot = CACHE / "snapshots" / (CACHE / "refs/v2").read_text()
     fetched = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
     assert fetched == {*files, "onnx/tokenizer.json"} - {"tokenizer.json", "model.safetensors", "expected.npz"}
+
+
+def with_config(files, **fields):
+    return files | {"config.json": json.dumps(json.loads(files["config.json"]) | fields).encode()}
+
+
+def weight_downloads(hub):
+    return [request for request in hub.requests if request.command == "GET" and ".safetensors" in request.path]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "nonesuch"}, "model_type"),
+        ({"architectures": ["BertForTokenClassification"]}, "architectures"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+    ],
+)
+def test_no_weights_are_fetched_for_a_model_that_is_refused(hub, perceptron, fields, cause):
+    files = with_config(files_of("bert"), **fields)
+    hub.publish(files)
+    with pytest.raises(schwann.Error, match=cause):
+        schwann.compile("org/net")
+    hub.publish(files | {"model.onnx": perceptron.read_bytes()})
+    assert schwann.compile("org/net")
+    assert weight_downloads(hub) == []
+
+
+def test_no_weights_are_fetched_to_generate_with_an_encoder_or_an_adapter(hub):
+    hub.publish(files_of("bert"))
+    with pytest.raises(schwann.Error, match="encoder"):
+        schwann.LLM("org/net")
+    for files in [contents(chat_model.FOLDER), {"adapter_model.safetensors": b"never read"}]:
+        hub.publish(files | {"adapter_config.json": b"{}"})
+        with pytest.raises(schwann.Error, match="adapter_config.json"):
+            schwann.LLM("org/net")
+    assert weight_downloads(hub) == []
+
+
+def test_training_takes_any_head_and_only_the_tokenizer_of_a_preprocessor(hub):
+    hub.publish(with_config(files_of("bert"), architectures=["BertForTokenClassification"]))
+    hub.publish(with_config(files_of("bert"), model_type="nonesuch") | {"model.safetensors": b"never read"}, "words")
+    Path("data.csv").write_text("text,label\n" + "the cat,a\nthe dog,b\n" * 8)
+    commands.succeeds("train", "org/net", "--preprocessor", "org/net@words", "--data", "data.csv", "-o", "out")
+    assert len(weight_downloads(hub)) == 1
+
+
+def embed(model="org/net"):
+    return schwann.compile(model).embed(miniatures.TEXTS)
+
+
+def assert_right(model="org/net"):
+    miniatures.assert_close(embed(model), miniatures.expected("bert-dense")["embed"])
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_one_error_at_any_request_changes_nothing(hub, status):
+    hub.publish(files_of("bert-dense"))
+    assert_right()
+    # A bare 404 is waited out, so only the files that would go unnoticed get one.
+    unnoticed = ("/modules.json", "/tokenizer.json")
+    requests = [(each.command, each.path) for each in hub.requests if status == 503 or each.path.endswith(unnoticed)]
+    for failing in requests:
+        shutil.rmtree("home")
+        hub.fail_once(lambda request, failing=failing: (request.command, request.path) == failing, status)
+        assert_right()
+
+
+@pytest.mark.parametrize("status", [403, 429, 500])
+@pytest.mark.parametrize("file", ["modules.json", "tokenizer.json", "generation_config.json", "onnx/model.onnx"])
+def test_a_lasting_error_for_one_file_refuses_the_model(hub, file, status):
+    hub.publish(files_of("bert-dense"))
+    hub.fault = lambda request: request.path.endswith(file) and request.answer(status, mock_hub.AT_ONCE)
+    with pytest.raises(schwann.Error, match=str(status)):
+        embed()
+    hub.fault = lambda request: False
+    assert_right()
+
+
+def test_a_404_for_a_listed_file_refuses_the_model_and_is_not_remembered(hub):
+    hub.publish(files_of("bert-dense"))
+    hub.names_errors = False
+    hub.fault = lambda request: request.path.endswith("modules.json") and request.answer(404)
+    with pytest.raises(schwann.Error, match="404 for `modules.json`"):
+        embed()
+    hub.fault = lambda request: False
+    assert_right()
+
+
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_a_mirror_with_bare_404s_fills_a_cache_that_works_offline(hub, monkeypatch, lists_files):
+    hub.publish(files_of("bert-dense"))
+    hub.names_errors = False
+    hub.lists_files = lists_files
+    hub.fail_once(lambda request: request.path.endswith("modules.json"), 404)
+    assert_right()
+    assert not (CACHE / ".no_exist").exists(), "transformers would trust these marks"
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert_right()
+
+
+def test_all_files_come_from_one_commit(hub):
+    hub.publish(files_of("bert-dense"))
+
+    def move_on(request):
+        if len(hub.requests) == 2:
+            hub.publish(files_of("distilbert"))
+
+    hub.fault = move_on
+    assert_right()
+
+
+def test_a_whole_old_commit_serves_if_the_new_one_breaks_off(hub, capfd):
+    hub.publish(files_of("bert-dense"))
+    assert_right()
+    hub.publish(files_of("distilbert"))
+    hub.fault = lambda request: request in weight_downloads(hub) and request.answer(503, mock_hub.AT_ONCE)
+    assert_right()
+    assert "newer commit" in capfd.readouterr().err
+
+
+def test_the_configuration_of_a_newer_commit_leaves_the_cached_model_usable(hub, monkeypatch):
+    hub.publish(files_of("bert-dense"))
+    assert_right()
+    hub.publish(contents(chat_model.FOLDER))
+    commands.succeeds("calc", "org/net")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert_right()
+
+
+@pytest.mark.parametrize("outage", ["offline", 401, 503])
+def test_a_file_that_is_missing_from_the_cache_is_named(hub, monkeypatch, outage):
+    commit = hub.publish(files_of("bert-dense") | {"added_tokens.json": b"{}"})
+    assert_right()
+    if outage == "offline":
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    else:
+        hub.forced_status = outage
+    snapshot = CACHE / "snapshots" / commit
+    for path in [path for path in snapshot.rglob("*") if path.is_file()]:
+        path.rename("aside")
+        with pytest.raises(schwann.Error, match=f"the cache has no `{path.relative_to(snapshot)}`"):
+            embed()
+        Path("aside").rename(path)
+    assert_right()
+
+
+def test_a_file_that_cannot_be_downloaded_is_not_left_out_of_a_cached_model(hub):
+    commit = hub.publish(files_of("bert-dense") | {"added_tokens.json": b"{}"})
+    assert_right()
+    (CACHE / "snapshots" / commit / "added_tokens.json").resolve().unlink()
+    (CACHE / "snapshots" / commit / "added_tokens.json").unlink()
+    shutil.rmtree(CACHE / ".schwann")
+    hub.fault = lambda request: request in hub.downloads() and request.answer(500, mock_hub.AT_ONCE)
+    with pytest.raises(schwann.Error, match="added_tokens.json"):
+        embed()
+
+
+def download_with_huggingface_hub(hub, *files):
+    for file in files:
+        with suppress(EntryNotFoundError):
+            huggingface_hub.hf_hub_download("org/net", file, endpoint=hub.url, cache_dir=CACHE.parent, token=False)
+
+
+FETCHED_BY_TRANSFORMERS = [
+    "config.json",
+    "model.safetensors",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+
+def test_a_language_model_that_transformers_cached_works_offline(hub, monkeypatch, llm):
+    hub.publish(contents(chat_model.FOLDER))
+    download_with_huggingface_hub(hub, *FETCHED_BY_TRANSFORMERS, "generation_config.json")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    messages = [{"role": "user", "content": "the cat"}]
+    assert schwann.LLM("org/net").chat(messages) == llm.chat(messages)
+
+
+def test_an_embedder_that_transformers_cached_is_refused_offline(hub, monkeypatch):
+    hub.publish(files_of("bert-dense"))
+    download_with_huggingface_hub(hub, *FETCHED_BY_TRANSFORMERS)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(schwann.Error, match="whether the model has `onnx/model.onnx`"):
+        embed()
+    with pytest.raises(schwann.Error, match="whether the model has `modules.json`.*run this once online"):
+        embed("org/net:model.safetensors")
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    hub.requests.clear()
+    assert_right()
+    assert all("Dense/" in request.path for request in weight_downloads(hub)), "the other weights are shared"
+
+
+def test_a_downloaded_repository_works_offline_by_its_list_of_files(hub, monkeypatch):
+    files = files_of("bert-dense")
+    commit = hub.publish(files)
+    download_with_huggingface_hub(hub, *files)
+    (CACHE / "trees").mkdir()
+    listed = {path: {"size": len(data), "blob_id": "0" * 40} for path, data in files.items()}
+    (CACHE / f"trees/{commit}.json").write_text(json.dumps({"format_version": 1, "files": listed}))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert_right()
+
+
+def test_a_cached_checkpoint_does_not_stand_in_for_the_onnx_file(hub, monkeypatch, perceptron):
+    hub.publish(files_of("bert-dense") | {"onnx/model.onnx": perceptron.read_bytes()})
+    assert_right("org/net:model.safetensors")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert_right("org/net:model.safetensors")
+    with pytest.raises(schwann.Error, match="the cache has no `onnx/model.onnx`"):
+        embed()

@@ -18,8 +18,6 @@ pub struct Folder {
     pub path: PathBuf,
     /// The most bytes of entries.
     pub limit: u64,
-    /// Weights may be secret, so only a folder that the user names is open to others.
-    pub(crate) is_private: bool,
 }
 
 impl Folder {
@@ -74,7 +72,8 @@ impl Folder {
     }
 
     pub(crate) fn write(&self, name: &str, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<PathBuf> {
-        DirBuilder::new().recursive(true).mode(if self.is_private { 0o700 } else { 0o777 }).create(&self.path)?;
+        // Weights may be secret, so a new folder is private. One that exists keeps the access that its owner gave it.
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
         let mut builder = tempfile::Builder::new();
         builder.prefix(PARTIAL[0]).suffix(PARTIAL[1]).permissions(Permissions::from_mode(0o666));
         let (mut file, path) = (builder.tempfile_in(&self.path)?, self.path.join(name));

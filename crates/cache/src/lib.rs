@@ -8,6 +8,7 @@ mod bucket;
 mod credentials;
 mod digest;
 mod folder;
+mod transport;
 
 use std::env;
 use std::path::PathBuf;
@@ -64,10 +65,9 @@ impl Cache {
         };
         let usual =
             || Some(path_in("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("schwann"));
-        let (is_private, path) = (path.is_none(), path.or_else(usual));
+        let path = path.or_else(usual);
         // Without a home there is nowhere to keep anything.
-        let folder =
-            Folder { is_private, limit: if path.is_some() { limit } else { 0 }, path: path.unwrap_or_default() };
+        let folder = Folder { limit: if path.is_some() { limit } else { 0 }, path: path.unwrap_or_default() };
         Ok(Self { folder, bucket })
     }
 }

@@ -77,7 +77,7 @@ impl ModelArguments {
     }
 
     pub fn locate_checkpoint(&self) -> Result<Resolved> {
-        locate(&self.model, Wanted::Checkpoint)
+        locate(&self.model, Wanted::Language)
     }
 
     pub fn open(&self) -> Result<Model> {
@@ -122,7 +122,7 @@ impl CompilingArguments {
 /// The file or folder of `model`, downloaded if need be.
 pub fn locate(model: &Path, wanted: Wanted) -> Result<Resolved> {
     // Ctrl-C ends the process, so there is nothing to cancel.
-    Ok(schwann_hub::resolve(model, wanted, &|| false)?)
+    Ok(crate::resolve_model(model, wanted, &|| false)?)
 }
 
 /// Fails if writing `output` would destroy the file `model`, its external data, or a file of a checkpoint.

@@ -10,6 +10,7 @@ mod commands;
 mod decoding;
 mod documents;
 mod grammar;
+mod hub;
 mod inputs;
 mod npy;
 mod npz;
@@ -33,6 +34,7 @@ use std::sync::Once;
 
 use schwann::ErrorKind;
 
+pub use hub::resolve_model;
 pub use samples::open_samples;
 pub use steps::lines as profile_lines;
 

@@ -4,8 +4,8 @@
 //! hand them to a forked child, which might outlive its parent.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, io, thread};
@@ -70,7 +70,7 @@ impl Registry {
     /// Absent if another process has it.
     fn lock(&self, name: impl std::fmt::Display) -> io::Result<Option<File>> {
         let path = self.file(name);
-        fs::create_dir_all(&self.0)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         // Apart from opening, which the system refuses with `O_CREAT` on another user's file in a shared folder.
         match File::create_new(&path) {
             Ok(file) => file.set_permissions(Permissions::from_mode(0o666))?,

@@ -88,8 +88,10 @@ fn path() -> PathBuf {
 
 /// Anyone may have made it first.
 fn open(path: &Path) -> io::Result<File> {
-    path.parent().map(fs::create_dir_all).transpose()?;
-    _ = DirBuilder::new().mode(0o700).create(path);
+    let mut builder = DirBuilder::new();
+    builder.recursive(true).mode(0o700);
+    path.parent().map(|parent| builder.create(parent)).transpose()?;
+    _ = builder.create(path);
     let facts = path.symlink_metadata()?;
     let is_private = facts.is_dir() && facts.uid() == rustix::process::geteuid().as_raw() && facts.mode() & 0o077 == 0;
     let remedy = "it is not a folder of this user's alone; remove it, or set SCHWANN_RUNTIME_DIR";

@@ -12,8 +12,7 @@ pub const WEIGHTS: [&str; 2] = ["model.safetensors", INDEX];
 pub const CONFIG: &str = "config.json";
 /// What transformers saves with a model that generates text.
 pub const GENERATION: &str = "generation_config.json";
-pub const OPTIONAL: [&str; 5] =
-    [GENERATION, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+pub const ADAPTER: &str = "adapter_config.json";
 
 #[derive(Deserialize)]
 struct Index {

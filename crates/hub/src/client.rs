@@ -1,35 +1,42 @@
-//! Asks the hub about one repository's files, and downloads them. The token goes to the endpoint's host only.
+//! Asks the hub about one repository's files, and tries again after a transient error.
 
-use std::io::{self, Read, Write};
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use ring::digest::{Context, SHA256};
-use ureq::http::Response;
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use schwann_http::{Backoff, Method, Request, Response, Url, header, is_transient_status, retry_after};
+use serde::Deserialize;
 
 use crate::error::Problem;
 use crate::id::{HubId, is_commit};
 use crate::settings::Settings;
+use crate::{Cancelled, sleep, warn};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// Long, because a mirror may fetch a whole file before it answers.
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
-const MAX_RENAMES: usize = 5;
+const READ_TIMEOUT: Duration = Duration::from_secs(300);
+/// The total covers the hub's rate limit, which counts in windows of five minutes.
+pub const RETRIES: Backoff = Backoff::new(5, Duration::from_secs(330));
+/// These two apply while a cached model could serve instead.
+const BRIEF_READ_TIMEOUT: Duration = Duration::from_secs(10);
+const BRIEF_RETRIES: Backoff = Backoff::new(1, Duration::from_secs(2));
+
+/// A mirror may send a client on to the hub itself, which then needs the token.
+const HUB_ORIGINS: [&str; 2] = ["https://huggingface.co", "https://hf.co"];
 
 const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
 
 /// A file on the hub. Its commit and its etag are safe to use as file names.
+#[derive(Clone)]
 pub struct RemoteFile {
     pub path: String,
     pub commit: String,
     pub etag: String,
-    size: Option<u64>,
+    pub size: Option<u64>,
     /// True of the files in large-file storage.
-    etag_is_sha256: bool,
+    pub etag_is_sha256: bool,
 }
 
 impl RemoteFile {
@@ -37,8 +44,7 @@ impl RemoteFile {
         self.size.is_none_or(|expected| expected == size)
     }
 
-    fn from_headers(path: &str, response: &Response<Body>) -> Result<Self, Problem> {
-        let commit = header(response, "x-repo-commit").filter(|commit| is_commit(commit));
+    fn from_headers(path: &str, response: &Response) -> Result<Self, Problem> {
         let linked_etag = header(response, "x-linked-etag");
         let etag = linked_etag.or(header(response, "etag")).map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let etag = etag.filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
@@ -46,119 +52,194 @@ impl RemoteFile {
         let own_size = header(response, "content-length").filter(|_| response.status().is_success());
         Ok(Self {
             path: path.into(),
-            commit: commit.ok_or_else(|| Problem::Unexpected("no valid commit".into()))?.into(),
-            etag: etag.ok_or_else(|| Problem::Unexpected("no valid etag".into()))?.into(),
+            commit: commit_in(response).ok_or(Problem::Unexpected("no valid commit"))?,
+            etag: etag.ok_or(Problem::Unexpected("no valid etag"))?.into(),
             size: header(response, "x-linked-size").or(own_size).and_then(|size| size.parse().ok()),
-            etag_is_sha256: linked_etag.is_some() && etag.is_some_and(|etag| etag.len() == 2 * SHA256.output_len()),
+            etag_is_sha256: linked_etag.is_some() && etag.is_some_and(|etag| etag.len() == 64),
         })
     }
 }
 
-pub struct Client {
-    agent: Agent,
-    endpoint: String,
+/// What the server says of a file.
+pub enum Answer {
+    Found(RemoteFile),
+    /// The hub's word that this commit has no such file.
+    NoEntry {
+        commit: String,
+    },
+    /// A 404 that does not say what is missing. Mirrors give it for a missing file, and broken gateways for anything.
+    NotFound,
+}
+
+pub struct Client<'a> {
+    http: schwann_http::Client,
+    settings: &'a Settings,
+    endpoint: Url,
     repository: String,
-    token: Option<String>,
+    pub cancelled: Cancelled<'a>,
+    /// Whether a cached model could serve instead, so that waiting for the hub is of little use.
+    pub has_fallback: Cell<bool>,
+    is_token_rejected: Cell<bool>,
+    /// Whether this server has told a missing file from other errors.
+    names_errors: Cell<bool>,
+    listing: OnceCell<Option<BTreeSet<String>>>,
 }
 
-impl Client {
-    pub fn new(settings: &Settings, id: &HubId) -> Self {
-        Self {
-            agent: schwann_http::agent(CONNECT_TIMEOUT, SILENCE_TIMEOUT),
-            endpoint: settings.endpoint.clone(),
-            repository: format!("{}/{}", id.organization, id.name),
-            token: settings.token.clone(),
+impl<'a> Client<'a> {
+    pub fn new(settings: &'a Settings, id: &HubId, cancelled: Cancelled<'a>) -> Result<Self, Problem> {
+        let endpoint = schwann_http::parse_endpoint(&settings.endpoint);
+        Ok(Self {
+            http: schwann_http::Client::new(CONNECT_TIMEOUT),
+            settings,
+            endpoint: endpoint.ok_or_else(|| Problem::Endpoint(schwann_http::redact(&settings.endpoint)))?,
+            repository: id.repository(),
+            cancelled,
+            has_fallback: Cell::new(false),
+            is_token_rejected: Cell::new(false),
+            names_errors: Cell::new(false),
+            listing: OnceCell::new(),
+        })
+    }
+
+    pub fn describe(&self, revision: &str, file: &str) -> Result<Answer, Problem> {
+        let usual_timeout = if self.has_fallback.get() { BRIEF_READ_TIMEOUT } else { READ_TIMEOUT };
+        let timeout = self.settings.etag_timeout.unwrap_or(usual_timeout);
+        let request = Request::new(Method::HEAD, self.file_url(revision, file), timeout);
+        let response = self.send(request, &mut self.retries())?;
+        let answer = match (response.status().as_u16(), header(&response, "x-error-code"), commit_in(&response)) {
+            (404, Some("RevisionNotFound"), _) => return Err(Problem::NoRevision(revision.into())),
+            (404, Some("RepoNotFound"), _) => return Err(Problem::Refused(404)),
+            (404, Some("EntryNotFound"), Some(commit)) => {
+                self.names_errors.set(true);
+                Answer::NoEntry { commit }
+            }
+            (404, ..) => Answer::NotFound,
+            _ => Answer::Found(RemoteFile::from_headers(file, &response)?),
+        };
+        match &answer {
+            Answer::Found(RemoteFile { commit, .. }) | Answer::NoEntry { commit }
+                if is_commit(revision) && !commit.eq_ignore_ascii_case(revision) =>
+            {
+                Err(Problem::Unexpected("another commit than was asked for"))
+            }
+            _ => Ok(answer),
         }
     }
 
-    /// What the hub says of `file`, if it has it.
-    pub fn describe(&self, revision: &str, file: &str) -> Result<Option<RemoteFile>, Problem> {
-        let mut url = self.url(revision, file);
-        for _ in 0..MAX_RENAMES {
-            // The facts are on the hub's own answer, not on that of the storage it redirects to.
-            let response = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
-            if response.status() == 404 {
-                return Ok(None);
-            }
-            let new_name = header(&response, "location").filter(|location| location.starts_with('/'));
-            match new_name.filter(|_| header(&response, "x-linked-etag").is_none()) {
-                Some(location) => url = format!("{}{location}", self.origin()),
-                None => return RemoteFile::from_headers(file, &response).map(Some),
-            }
-        }
-        Err(Problem::Unexpected("too many redirects".into()))
+    pub fn names_errors(&self) -> bool {
+        self.names_errors.get()
     }
 
-    /// Copies and checks `remote`. An error that does not come from `sink` holds a [`Problem`].
-    pub fn download(&self, remote: &RemoteFile, sink: &mut impl Write, cancelled: &dyn Fn() -> bool) -> io::Result<()> {
-        let damaged = |reason: String| io::Error::other(Problem::Damaged { file: remote.path.clone(), reason });
-        let response = self.send(self.agent.get(self.url(&remote.commit, &remote.path))).map_err(io::Error::other)?;
-        if response.status() != 200 {
-            return Err(damaged(format!("HTTP {}", response.status())));
+    /// All files of `commit`, if the server lists them. It is asked once, so a client serves one commit.
+    pub fn listing(&self, commit: &str) -> Result<Option<&BTreeSet<String>>, Problem> {
+        #[derive(Deserialize)]
+        struct Info {
+            sha: String,
+            siblings: Vec<Sibling>,
         }
-        let (mut body, progress) = (response.into_body().into_reader(), progress_bar(remote));
-        let (mut chunk, mut digest, mut size) = (vec![0; 1 << 18], Context::new(&SHA256), 0);
-        loop {
-            if cancelled() {
-                return Err(io::Error::other(Problem::Cancelled));
-            }
-            let length = match body.read(&mut chunk) {
-                Ok(0) => break,
-                Ok(length) => length,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Err(error) => return Err(damaged(error.to_string())),
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+
+        if self.listing.get().is_none() {
+            let url = self.url(&format!("api/models/{}/revision/{commit}", self.repository));
+            let text = match self.send(Request::new(Method::GET, url, BRIEF_READ_TIMEOUT), &mut { BRIEF_RETRIES }) {
+                Ok(mut response) => response.body_mut().read_to_vec().unwrap_or_default(),
+                Err(Problem::Cancelled) => return Err(Problem::Cancelled),
+                Err(_) => Vec::new(),
             };
-            sink.write_all(&chunk[..length])?;
-            digest.update(&chunk[..length]);
-            size += length as u64;
-            progress.set_position(size);
+            let info = serde_json::from_slice::<Info>(&text).ok().filter(|info| info.sha.eq_ignore_ascii_case(commit));
+            _ = self.listing.set(info.map(|info| info.siblings.into_iter().map(|file| file.rfilename).collect()));
         }
-        if !remote.allows_size(size) {
-            return Err(damaged(format!("its size, {size} bytes, is wrong")));
-        }
-        let digest: String = digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        if remote.etag_is_sha256 && digest != remote.etag {
-            return Err(damaged("its checksum is wrong".into()));
-        }
-        Ok(())
+        Ok(self.known_listing())
     }
 
-    /// Gives a success, a redirect or a 404.
-    fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>, Problem> {
-        if let Some(token) = self.token.as_ref().filter(|token| !token.is_empty()) {
-            request = request.header("authorization", format!("Bearer {token}"));
+    /// The [`Self::listing`], if it has been fetched.
+    pub fn known_listing(&self) -> Option<&BTreeSet<String>> {
+        self.listing.get()?.as_ref()
+    }
+
+    /// Begins to download `remote`, or the part that the value of a `Range` header names.
+    pub fn get(&self, remote: &RemoteFile, range: Option<String>, retries: &mut Backoff) -> Result<Response, Problem> {
+        let timeout = self.settings.download_timeout.unwrap_or(READ_TIMEOUT);
+        let mut request = Request::new(Method::GET, self.file_url(&remote.commit, &remote.path), timeout);
+        if let Some(range) = range {
+            request.headers.push(("range", range));
         }
-        let unreachable = |reason| Problem::Unreachable { endpoint: self.endpoint.clone(), reason };
-        let response = request.call().map_err(|error| unreachable(error.to_string()))?;
-        match response.status().as_u16() {
-            200..=399 | 404 => Ok(response),
-            status @ (401 | 403) => Err(Problem::Refused(status)),
-            _ => Err(unreachable(format!("HTTP {}", response.status()))),
+        self.send(request, retries)
+    }
+
+    pub fn retries(&self) -> Backoff {
+        if self.has_fallback.get() { BRIEF_RETRIES } else { RETRIES }
+    }
+
+    /// Gives a success, a redirect that describes a file, a 404 or a 416.
+    fn send(&self, request: Request, retries: &mut Backoff) -> Result<Response, Problem> {
+        let token = self.settings.token.as_ref().filter(|_| !self.is_token_rejected.get());
+        let bearer = token.map(|token| format!("Bearer {token}"));
+        let with_token = Request { authorization: bearer.as_deref(), trusted: &HUB_ORIGINS, ..request.clone() };
+        let outcome = self.send_until_answered(&with_token, retries);
+        // An expired token is refused even for a public file.
+        if bearer.is_some() && matches!(outcome, Err(Problem::Refused(401))) {
+            let anonymous = self.send_until_answered(&request, retries)?;
+            // A private repository may look missing to an anonymous client.
+            if anonymous.status() != 404 || commit_in(&anonymous).is_some() {
+                self.is_token_rejected.set(true);
+                return Ok(anonymous);
+            }
+        }
+        outcome
+    }
+
+    fn send_until_answered(&self, request: &Request, retries: &mut Backoff) -> Result<Response, Problem> {
+        // A file's metadata is on the hub's own redirect, and not on the answer of the storage that it leads to.
+        let follows = |response: &Response| {
+            let has_own_etag = commit_in(response).is_some() && header(response, "etag").is_some();
+            let is_relative = header(response, "location").is_some_and(|location| location.starts_with('/'));
+            let describes_file = header(response, "x-linked-etag").is_some() || (has_own_etag && !is_relative);
+            request.method != Method::HEAD || !describes_file
+        };
+        let mut may_time_out_again = !self.has_fallback.get();
+        loop {
+            let (reason, delay) = match self.http.send(request, follows) {
+                Ok(response) => match response.status().as_u16() {
+                    200..=399 | 404 | 416 => return Ok(response),
+                    status @ (401 | 403) => return Err(Problem::Refused(status)),
+                    _ => {
+                        let delay = is_transient_status(&response).then(|| retries.next_delay(retry_after(&response)));
+                        (format!("HTTP {}", response.status()), delay.flatten())
+                    }
+                },
+                Err(error) => {
+                    let is_hopeless = error.is_timeout() && !std::mem::take(&mut may_time_out_again);
+                    let delay = (error.is_transient() && !is_hopeless).then(|| retries.next_delay(None));
+                    (error.to_string(), delay.flatten())
+                }
+            };
+            let Some(delay) = delay else {
+                return Err(Problem::Unreachable { endpoint: schwann_http::redact(&self.settings.endpoint), reason });
+            };
+            if delay >= Duration::from_secs(10) {
+                warn(&format!("the hub answers {reason}; trying again in {} s, as it asks", delay.as_secs()));
+            }
+            sleep(delay, self.cancelled)?;
         }
     }
 
-    fn url(&self, revision: &str, file: &str) -> String {
-        let (revision, file) =
-            (utf8_percent_encode(revision, ESCAPED_IN_SEGMENT), utf8_percent_encode(file, ESCAPED_IN_PATH));
-        format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.repository)
+    fn file_url(&self, revision: &str, file: &str) -> Url {
+        let revision = utf8_percent_encode(revision, ESCAPED_IN_SEGMENT);
+        let file = utf8_percent_encode(file, ESCAPED_IN_PATH);
+        self.url(&format!("{}/resolve/{revision}/{file}", self.repository))
     }
 
-    /// The endpoint without its path.
-    fn origin(&self) -> &str {
-        let path_start = self.endpoint.match_indices('/').nth(2);
-        path_start.map_or(&self.endpoint, |(start, _)| &self.endpoint[..start])
+    fn url(&self, path: &str) -> Url {
+        let mut url = self.endpoint.clone();
+        url.set_path(&format!("{}/{path}", self.endpoint.path().trim_end_matches('/')));
+        url
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-/// Drawn on stderr, if that is a terminal.
-fn progress_bar(remote: &RemoteFile) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left");
-    let bar = remote.size.map_or_else(ProgressBar::no_length, ProgressBar::new);
-    bar.with_style(style.expect("the template is valid"))
-        .with_message(format!("Downloading {}", remote.path.escape_debug()))
-        .with_finish(ProgressFinish::AndClear)
+fn commit_in(response: &Response) -> Option<String> {
+    header(response, "x-repo-commit").filter(|commit| is_commit(commit)).map(String::from)
 }

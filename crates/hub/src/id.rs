@@ -22,6 +22,10 @@ impl<'a> HubId<'a> {
         (!exists(model) && !exists(Path::new(id.organization))).then_some(id)
     }
 
+    pub fn repository(&self) -> String {
+        format!("{}/{}", self.organization, self.name)
+    }
+
     fn parse(text: &'a str) -> Option<Self> {
         let (rest, file) = text.split_once(':').map_or((text, None), |(rest, file)| (rest, Some(file)));
         let (repository, revision) = rest.split_once('@').unwrap_or((rest, "main"));

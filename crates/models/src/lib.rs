@@ -25,6 +25,7 @@
 
 mod blocks;
 mod card;
+mod check;
 mod config;
 mod encoders;
 mod error;
@@ -45,11 +46,12 @@ use std::path::Path;
 use schwann_ir::{DType, Module};
 
 pub use card::{Card, ControlTokens};
+pub use check::{check_encoder, check_language_model};
 pub use encoders::{import_encoder, is_encoder};
 pub use error::Error;
 pub use folder::outline;
 pub use generation::{EarlyStopping, GenerationConfig};
-pub use sources::sources;
+pub use sources::{SETTINGS, sources};
 
 /// The tokens in a page of the cache. Stored graphs have it built in, like the names of their inputs.
 pub const PAGE: usize = 16;

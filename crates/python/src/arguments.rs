@@ -25,7 +25,7 @@ pub fn locate(model: &Bound<PyAny>, wanted: Wanted) -> PyResult<PathBuf> {
     if !model.is_instance_of::<PyString>() {
         return Ok(path);
     }
-    let resolved = without_gil(model.py(), || schwann_hub::resolve(&path, wanted, &|| signals.check()))?;
+    let resolved = without_gil(model.py(), || schwann_cli::resolve_model(&path, wanted, &|| signals.check()))?;
     Ok(resolved.map_err(|error| signals.explain(error))?.path)
 }
 

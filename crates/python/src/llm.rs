@@ -29,7 +29,7 @@ impl Llm {
     )]
     fn new(model: &Bound<PyAny>, options: Option<&Bound<PyDict>>) -> PyResult<Self> {
         let options = arguments::language_options(options)?;
-        let path = arguments::locate(model, Wanted::Checkpoint)?;
+        let path = arguments::locate(model, Wanted::Language)?;
         without_gil(model.py(), || schwann::LLM::open(path, &options))?.map(Self).map_err(failure)
     }
 

@@ -78,7 +78,8 @@ impl GatherInfo {
                     &schwann::compile(locate(model, Wanted::Any)?.path, &Options::new().cache(false))?.describe(),
                 )
             };
-            files.push((format!("model-{number}.txt"), format!("{}\n{}", model.display(), or_why(describe))));
+            let name = without_credentials(&model.to_string_lossy());
+            files.push((format!("model-{number}.txt"), format!("{name}\n{}", or_why(describe))));
         }
         let written = write_atomically(&self.output, |file| {
             let mut archive = ZipWriter::new(file);

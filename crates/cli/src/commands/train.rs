@@ -133,9 +133,10 @@ impl Train {
         let (hosts, format) = schwann::internal::training::setting(&options, self.parallel.ranks())?;
         let [index, ranks] = place_of(&hosts[0]);
         self.parallel.mesh(index, ranks)?;
-        let locate = |model: &Path| arguments::locate(model, Wanted::Checkpoint).map(|found| found.path);
-        let companions = self.inputs.preprocessor.as_deref().map(locate).transpose()?;
-        let mut trainee = Trainee::open(&locate(&self.model)?, companions.as_deref())?;
+        let locate = |model: &Path, wanted| arguments::locate(model, wanted).map(|found| found.path);
+        let companions =
+            self.inputs.preprocessor.as_deref().map(|model| locate(model, Wanted::Preprocessor)).transpose()?;
+        let mut trainee = Trainee::open(&locate(&self.model, Wanted::Trainable)?, companions.as_deref())?;
         let folder = if index == 0 { Folder::open(&self.output, self.resume)? } else { Folder::beside(&self.output) };
         let data = self.inputs.read(&self.data, &mut trainee, &folder, recipe.seed, &hosts[0])?;
         let take_part = |host: &Host, folder: Folder| {

@@ -79,7 +79,7 @@ fn has_class(config: &Config, endings: &[&str]) -> Result<bool> {
 }
 
 /// `None` for a model without a head.
-fn label_count(config: &Config) -> Result<Option<usize>> {
+pub(crate) fn label_count(config: &Config) -> Result<Option<usize>> {
     if is_classifier(config)? {
         let named = config.object("id2label")?.fields().len();
         return Ok(Some(if named > 0 { named } else { config.or("num_labels", 2)? }));

@@ -177,7 +177,7 @@ impl Calc {
         let remedy =
             "give the config.json of a language model, its folder or its id; `schwann inspect` describes a file";
         ensure!(!is_model, Usage(format!("`{}` is no configuration; {remedy}", self.model.display())));
-        Ok(schwann_hub::resolve_file(&self.model, CONFIG)?)
+        Ok(crate::arguments::locate(&self.model, schwann_hub::Wanted::Config)?.path)
     }
 
     fn row(&self, weights: &str, footprint: &Footprint, [batch, length]: [usize; 2], roof: Roof) -> Row {
