@@ -148,7 +148,10 @@ impl<'g> Call<'_, 'g> {
 
     /// A tensor or a number, in the type of the result.
     pub fn stored(&self, name: &str) -> Outcome<Expr<'g>> {
-        Ok(self.value(name)?.cast(self.dtype()))
+        let value = self.value(name)?;
+        // A float beyond the range of a narrow integer wraps around in PyTorch, where a cast would saturate.
+        let wraps = value.dtype().is_float() && matches!(self.dtype(), DType::U8 | DType::I8 | DType::I16);
+        Ok(if wraps { value.cast(DType::I32) } else { value }.cast(self.dtype()))
     }
 
     pub fn is_tensor(&self, name: &str) -> bool {

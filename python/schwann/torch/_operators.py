@@ -59,9 +59,26 @@ CHECKED = {
 }
 
 
+def linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **placement: Any) -> torch.Tensor:
+    """For integers the operator truncates the ends first, which PyTorch's decomposition does not."""
+    spaced: Callable[..., torch.Tensor] = torch._refs.linspace
+    if dtype is None or dtype.is_floating_point or dtype.is_complex:
+        return spaced(start, end, steps, dtype=dtype, **placement)
+    start, end = (side.long() if isinstance(side, torch.Tensor) else torch.sym_int(side) for side in [start, end])
+    return spaced(start, end, steps, dtype=torch.float64, **placement).to(dtype)
+
+
+LINSPACES = {
+    getattr(aten.linspace, overload): linspace
+    for overload in ["default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"]
+}
+
+
 def adapted(table: Table) -> Table:
     """One of PyTorch's tables of decompositions, changed to suit the importer."""
-    for overload, decomposition in (torch._decomp.get_decompositions(DECOMPOSED_TOO) | SMOOTH | CHECKED).items():
+    for overload, decomposition in (
+        torch._decomp.get_decompositions(DECOMPOSED_TOO) | SMOOTH | CHECKED | LINSPACES
+    ).items():
         table[overload] = decomposition
     for overload in [overload for overload in table.keys() if str(overload) in OPERATORS]:  # noqa: SIM118
         del table[overload]

@@ -60,9 +60,12 @@ pub fn scatter_reduce<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
         ("amax", (Update::Max, f64::NEG_INFINITY)),
         ("amin", (Update::Min, f64::INFINITY)),
     ];
-    let ((mut x, axis, indices), (update, neutral)) = (along(call)?, call.choice("reduce", &ways)?);
+    let (mut x, axis, indices) = along(call)?;
+    let (update, neutral): (Update, f64) = call.choice("reduce", &ways)?;
     let coordinates = element_coordinates(x, axis, indices);
     if !call.flag("include_self") {
+        // As a boolean, -∞ would be true.
+        let neutral = if x.dtype() == DType::Bool { neutral.max(0.0) } else { neutral };
         x = write_at(x, &coordinates, x.scalar(neutral).broadcast(&indices.shape()), Update::Replace);
     }
     Ok(write_at(x, &coordinates, updates(call, indices)?, update))

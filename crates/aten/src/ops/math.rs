@@ -35,7 +35,10 @@ pub fn divide<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
         Some(false) => truncate(plain),
         // A quotient that is only rounded up to a whole number must not count as that.
         Some(true) => {
-            let exact = whole((dividend - floored_remainder(dividend, divisor)) / divisor, UnaryFn::Round);
+            let remainder = dividend.binary(BinaryFn::Rem, divisor);
+            let truncated = whole((dividend - remainder) / divisor, UnaryFn::Round);
+            let is_floored = remainder.compare(Comparison::Equal, floored_remainder(dividend, divisor));
+            let exact = is_floored.select(truncated, truncated - 1.0);
             let by_zero = divisor.compare(Comparison::Equal, divisor.scalar(0.0));
             if plain.dtype().is_float() { by_zero.select(plain, exact) } else { exact }
         }
@@ -79,8 +82,6 @@ fn promoted(values: [(Expr<'_>, bool); 2]) -> DType {
     let [lower, higher] = if rank(values[0]) > rank(values[1]) { [values[1], values[0]] } else { values };
     match [lower.0.dtype(), higher.0.dtype()] {
         [_, DType::F64] if !higher.1 => DType::F32,
-        // A number may lie beyond the range of a narrow integer.
-        [_, integer] if integer.is_integer() && !lower.1 => DType::I64,
         [a, b] if a == b || rank(lower) < rank(higher) => b,
         [a, b] if [a, b].contains(&DType::F64) => DType::F64,
         [a, _] if a.is_float() => DType::F32,
