@@ -43,12 +43,14 @@ class Packing:
         self.names = {place: name_of(weight) for place, weight in weights.items()}
         self.versions = [weight._version for weight in weights.values()]
         self.segment: Segment | None = None
-        # Another tensor may get the address of one that is gone.
         this = weakref.ref(self)
-        self.storages = {
-            place: weakref.ref(weight.untyped_storage(), lambda _: (packing := this()) and packing.release())
-            for place, weight in weights.items()
-        }
+
+        # Another tensor may get the address of one that is gone.
+        def when_gone(_: object) -> None:
+            if packing := this():
+                packing.release()
+
+        self.storages = {place: weakref.ref(weight.untyped_storage(), when_gone) for place, weight in weights.items()}
 
     def release(self) -> None:
         self.segment = None
