@@ -12,7 +12,7 @@ use crate::file;
 const NON_FINITE: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 
 /// Reads the file at `path`. `expected` says in words what a `T` is.
-pub fn read<T: DeserializeOwned>(path: &Path, expected: &str) -> Result<T> {
+pub(crate) fn read<T: DeserializeOwned>(path: &Path, expected: &str) -> Result<T> {
     parse(&file::text(path)?).map_err(|error| Error::damaged(path, format!("it is no {expected} ({error})")))
 }
 

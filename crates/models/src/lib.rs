@@ -34,7 +34,7 @@ mod file;
 mod folder;
 mod generation;
 mod gguf;
-mod json;
+pub mod json;
 mod sources;
 mod tensors;
 mod tokenizer;

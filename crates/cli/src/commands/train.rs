@@ -136,14 +136,21 @@ impl Train {
         let locate = |model: &Path, wanted| arguments::locate(model, wanted).map(|found| found.path);
         let companions =
             self.inputs.preprocessor.as_deref().map(|model| locate(model, Wanted::Preprocessor)).transpose()?;
-        let mut trainee = Trainee::open(&locate(&self.model, Wanted::Trainable)?, companions.as_deref())?;
+        let model = locate(&self.model, Wanted::Trainable)?;
+        let (trainee, model_files) = schwann_files::watching(|| Trainee::open(&model, companions.as_deref()));
+        let mut trainee = trainee?;
         let folder = if index == 0 { Folder::open(&self.output, self.resume)? } else { Folder::beside(&self.output) };
         let data = self.inputs.read(&self.data, &mut trainee, &folder, recipe.seed, &hosts[0])?;
         let take_part = |host: &Host, folder: Folder| {
             let (_on_its_cores, [index, ranks]) = (host.placement.join(), place_of(host));
             let execution = Execution { recomputes: recipe.checkpointing, mesh: self.parallel.mesh(index, ranks)? };
-            let mut run =
-                Run::new(&trainee, &data.examples, recipe.settings(format.name()), execution, folder, host.clone())?;
+            let (run, state_files) = schwann_files::watching(|| {
+                Run::new(&trainee, &data.examples, recipe.settings(format.name()), execution, folder, host.clone())
+            });
+            // The run has its own copy of the weights from here on.
+            model_files.check()?;
+            state_files.check()?;
+            let mut run = run?;
             if index == 0 {
                 self.introduce(&run, &trainee, &data, ranks);
             }

@@ -104,7 +104,7 @@ pub fn is_object(line: &[u8]) -> bool {
 }
 
 fn parse(line: &[u8]) -> Result<Value> {
-    serde_json::from_str(decode::utf8(line)?).map_err(|error| {
+    schwann_models::json::parse(decode::utf8(line)?).map_err(|error| {
         anyhow!("the line is not JSON: {}", error.to_string().replace(" at line 1 column ", " at byte "))
     })
 }
