@@ -167,7 +167,7 @@ def exact(x):
         "exp2": (one * powers).exp2(),
         "pow": [(one * 10) ** whole[:10], (one * whole) ** 2, (one * whole) ** 3, (one * whole * whole) ** 0.5],
         "quotients": [one * whole * n / n for n in [3, 7, 10, 49]],
-        "at 0": [zero.exp(), zero.expm1(), zero.log1p(), zero.sin(), zero.tan(), zero.sigmoid()],
+        "at 0": [zero.exp(), zero.expm1(), zero.log1p(), zero.sin(), zero.cos(), zero.tan(), zero.sigmoid()],
         "hyperbolic": [zero.sinh(), zero.cosh(), zero.tanh(), zero.asinh(), zero.atanh()],
         "at 1": [one.log(), one.log2(), one.log10(), one.acos(), one.acosh(), one.sqrt(), one.rsqrt()],
         "at the ends": [(one * torch.tensor([0, torch.inf])).log2(), (one * torch.tensor([0, torch.inf])).log10()],

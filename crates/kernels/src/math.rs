@@ -2,7 +2,7 @@
 //!
 //! The polynomials are weighted minimax fits; each comment gives the interval and the largest error of the fit.
 
-use std::f32::consts::{FRAC_1_PI, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_PI, FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LOG2_E, SQRT_2};
 
 use schwann_ir::ops::Gelu;
 
@@ -160,5 +160,9 @@ pub(crate) fn sine<V: Vector>(x: V, is_cosine: bool) -> V {
         rest = (half_turns - x.splat(shift)).mul_add(x.splat(-part), rest);
     }
     let is_odd = (half_turns * x.splat(0.5)).floor().mul_add(x.splat(-2.0), half_turns);
-    rest * is_odd.mul_add(x.splat(-2.0), x.splat(1.0)) * polynomial(rest * rest, SERIES)
+    // Beyond this the sine rounds to 1, which the series misses by a bit.
+    let at_peak = x.splat(FRAC_PI_2 - 1.0 / 4096.0);
+    let peak = rest.if_less(x.splat(0.0), x.splat(-1.0), x.splat(1.0));
+    let sine = at_peak.if_less(rest.abs(), peak, rest * polynomial(rest * rest, SERIES));
+    sine * is_odd.mul_add(x.splat(-2.0), x.splat(1.0))
 }

@@ -60,6 +60,13 @@ pub fn power<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
         Some(0.5) => base.unary(UnaryFn::Sqrt),
         Some(-0.5) => rsqrt(base),
         Some(-1.0) => reciprocal(base),
+        _ if base.dtype().is_integer() => {
+            // PyTorch takes a negative power of 0 for 0, like those of 2. The IR leaves it open.
+            let zero = base.scalar(0.0);
+            let has_zero_base = base.compare(Comparison::Equal, zero);
+            let is_pole = has_zero_base.binary(BinaryFn::And, exponent.compare(Comparison::Less, zero));
+            is_pole.select(zero, base.binary(BinaryFn::Pow, exponent))
+        }
         _ => base.binary(BinaryFn::Pow, exponent),
     })
 }
