@@ -67,3 +67,17 @@ def test_a_training_checkpoint_in_format_1():
     # The gradient of the keys' bias is only rounding, which Adam magnifies.
     for name in [name for name in resumed if not name.endswith("key.bias")]:
         np.testing.assert_allclose(resumed[name], unbroken[name], atol=1e-4, err_msg=name)
+
+
+def test_a_run_in_format_1_keeps_reading_its_data_as_it_began():
+    """Its recipe is of this command, under which `test` was no split and the tokenizer's settings did not count."""
+    model = miniatures.copy("bert", {"tokenizer_config.json": {"do_lower_case": False}})
+    for split in ["train", "test"]:
+        Path("data", split).mkdir(parents=True)
+        Path("data", split, "rows.csv").write_text((STORED / "rows.csv").read_text().replace("the", "The"))
+    arguments = ["train", model, "--data", "data", "--validation", 0, "--batch-size", 4, "--resume", "-o", "run"]
+    shutil.copytree(STORED / "training-format-1", "run")
+    shutil.copy(STORED / "training-format-1-unsplit.json", "run/training.json")
+    for _ in range(2):
+        result = execute(*arguments)
+        assert result.returncode == 0 and "8 examples" in result.stderr, result.stderr

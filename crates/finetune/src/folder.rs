@@ -19,6 +19,8 @@ use crate::{Error, ensure};
 
 /// The settings and the data of the run. It also marks the folder as one that may be written to.
 const RECIPE: &str = "training.json";
+/// Its field for the version of the rules by which data becomes examples. Version 1 did not have it.
+pub(crate) const READING: &str = "reading";
 
 /// A folder that no other run can have while this lives.
 pub struct Folder {
@@ -59,6 +61,13 @@ impl Folder {
     /// For another rank, the folder that rank 0 has opened.
     pub fn beside(path: &Path) -> Self {
         Self { path: path.into(), lock: None, generation: 0 }
+    }
+
+    /// Whether the run that was saved here reads its data by version 1 of the rules, which knew no splits and took
+    /// `tokenizer.json` as it is. A run has to end on the examples that it began with.
+    pub fn has_first_reading(&self) -> bool {
+        let recipe = fs::read(self.path.join(RECIPE)).ok().and_then(|text| serde_json::from_slice::<Value>(&text).ok());
+        self.path.join(STATE).exists() && recipe.is_some_and(|recipe| recipe.get(READING).is_none())
     }
 
     /// The name of each class of the classifier that was saved here, if one was.

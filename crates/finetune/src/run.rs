@@ -83,6 +83,9 @@ impl<'a> Run<'a> {
         validating.objective.expect_divided_as(&learning.objective)?;
 
         let (mut description, files) = (json!(settings), trainee.files()?);
+        if !folder.has_first_reading() {
+            description[crate::folder::READING] = 2.into();
+        }
         description["data"] = examples.digest().into();
         let mut digest = blake3::Hasher::new();
         // Further chat templates, which lie in a folder of their own, have no bearing on a run.

@@ -31,18 +31,21 @@ pub struct Items {
 }
 
 impl<'a> DataSet<'a> {
-    pub fn open(path: &'a Path, subject: Subject, hints: &'a Hints) -> Result<Self> {
+    pub fn open(path: &'a Path, subject: Subject, hints: &'a Hints, has_splits: bool) -> Result<Self> {
+        let assign = |files, has_classes| {
+            if has_splits { splits::assign(path, files, has_classes) } else { Ok(splits::unsplit(path, files)) }
+        };
         ensure!(path.exists(), "there is no file or folder `{}`", path.display());
         let members = if subject == Subject::Images {
             ensure!(path.is_dir(), "`{}` is a file; {IMAGE_LAYOUT}", path.display());
             let mut files = documents::files(path).collect::<Result<Vec<_>, _>>()?;
             files.retain(|file| documents::is_image(file));
             ensure!(!files.is_empty(), "`{}` holds no images; {IMAGE_LAYOUT}", path.display());
-            splits::assign(path, files, true)?
+            assign(files, true)?
         } else if path.is_dir() {
             // The reader names what cannot be opened.
             let files = documents::files(path).flatten().filter(|file| documents::is_text(file));
-            splits::assign(path, files.collect(), false)?
+            assign(files.collect(), false)?
         } else {
             Vec::new()
         };

@@ -77,8 +77,12 @@ impl DataArguments {
             Usage("`--validation` must be a file, a folder, or a share from 0 up to 1, such as 0.1".into())
         );
 
-        let set = DataSet::open(path, subject, &hints)?;
-        let other_set = other_path.map(|path| DataSet::open(path, subject, &hints)).transpose()?;
+        let has_splits = !folder.has_first_reading();
+        if folder.has_first_reading() {
+            trainee.ignore_tokenizer_settings();
+        }
+        let set = DataSet::open(path, subject, &hints, has_splits)?;
+        let other_set = other_path.map(|path| DataSet::open(path, subject, &hints, has_splits)).transpose()?;
         let validation_set = if self.validation.is_some() {
             set.remark(Split::Validation, "not training on the validation split");
             other_set.as_ref()

@@ -25,11 +25,7 @@ pub struct Member {
 
 /// Where each of `files`, which are below `root`, belongs. With `has_classes`, a folder may be a class that is called `train`.
 pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec<Member>> {
-    let folders_above = |file: &PathBuf| -> Vec<String> {
-        let folder = file.strip_prefix(root).ok().and_then(Path::parent);
-        folder.into_iter().flatten().map(|name| name.to_string_lossy().into()).collect()
-    };
-    let folders: Vec<Vec<String>> = files.iter().map(folders_above).collect();
+    let folders: Vec<Vec<String>> = files.iter().map(|file| folders_above(root, file)).collect();
     let (depth, splits) = match level_of_splits(&folders) {
         Some(found) => found,
         None if has_classes => (0, among_classes(root, &folders)?),
@@ -42,6 +38,17 @@ pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec
         members.push(Member { path, split: split.or(has_train.then_some(Split::Other)), class });
     }
     Ok(members)
+}
+
+/// `files`, if no folder is a split.
+pub fn unsplit(root: &Path, files: Vec<PathBuf>) -> Vec<Member> {
+    let member = |path: PathBuf| Member { class: folders_above(root, &path).into_iter().next(), split: None, path };
+    files.into_iter().map(member).collect()
+}
+
+fn folders_above(root: &Path, file: &Path) -> Vec<String> {
+    let folder = file.strip_prefix(root).ok().and_then(Path::parent);
+    folder.into_iter().flatten().map(|name| name.to_string_lossy().into()).collect()
 }
 
 /// The depth at which every folder is a split, as in `train/cat` or `cat/train`, and the split of each file.

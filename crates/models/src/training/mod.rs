@@ -70,6 +70,8 @@ pub struct Trainee {
     labels: Option<usize>,
     /// Whether the last layer of its classifier is for other labels.
     replaces_head: bool,
+    /// Whether the files beside its `tokenizer.json` are applied to that.
+    applies_settings: bool,
 }
 
 impl Trainee {
@@ -102,7 +104,13 @@ impl Trainee {
             companions: companions.unwrap_or(folder).into(),
             labels: None,
             replaces_head: false,
+            applies_settings: true,
         })
+    }
+
+    /// Takes `tokenizer.json` as it is, and the end token only from the config, for a run that began so.
+    pub fn ignore_tokenizer_settings(&mut self) {
+        self.applies_settings = false;
     }
 
     /// The label of each logit, as its config names them.
@@ -166,11 +174,18 @@ impl Trainee {
             let problem = format!("it has no {}; name a model that has one with `--preprocessor`", needed[0]);
             return Err(Error::unsupported(&self.companions, problem));
         }
+        let plain_file = files.find(tokenizer::TOKENIZER).filter(|_| !self.applies_settings);
+        let plain = plain_file.map(|path| file::text(&path)).transpose()?;
         if context.is_none() {
-            return usage::medium(&files, &self.config, &graph);
+            let (medium, json) = usage::medium(&files, &self.config, &graph)?;
+            return Ok((medium, plain.or(json)));
         }
+        let json = match plain {
+            Some(json) => json,
+            None => tokenizer::read(&files, &self.config)?.json,
+        };
         let whole = Text { prefix: String::new(), lowercase: false, max_length: usize::MAX, longest: context };
-        Ok((Medium::Text(whole), Some(tokenizer::read(&files, &self.config)?.json)))
+        Ok((Medium::Text(whole), Some(json)))
     }
 
     /// The number of its tokens, and the one that ends a document, as far as its files say.
@@ -178,7 +193,7 @@ impl Trainee {
         let files = Files::around(&self.companions);
         let first_end = |config: &Config| Ok::<_, Error>(config.or("eos_token_id", Vec::new())?.first().copied());
         let mut end = first_end(&self.config)?;
-        if end.is_none() && self.subject == Subject::Language {
+        if end.is_none() && self.subject == Subject::Language && self.applies_settings {
             end = first_end(&files.config(GENERATION)?)?;
             if end.is_none() && files.find(tokenizer::TOKENIZER).is_some() {
                 end = tokenizer::read(&files, &self.config)?.end_token.map(i64::from);
@@ -194,6 +209,10 @@ impl Trainee {
         fields.insert("dtype".into(), json!("float32"));
         let mut files = vec![(CONFIG, format!("{:#}\n", Value::Object(fields)).into_bytes())];
         for name in COMPANIONS.into_iter().filter(|name| self.companions.join(name).exists()) {
+            // A run's digest of these files must not change, and one that ignores the settings had no tool template.
+            if name == TOOL_TEMPLATE && !self.applies_settings {
+                continue;
+            }
             files.push((name, file::map(&self.companions.join(name))?.into()));
         }
         Ok(files)
