@@ -249,6 +249,9 @@ def test_chat_data_is_refused_unless_a_column_is_named():
         "g.jsonl": ('{"text": "a cat"}\n' * 30 + json.dumps({"text": "a", "messages": turns}), "`messages`"),
         "h.jsonl": (json.dumps({"id": "first", "body": {"messages": turns}}), "turns in `body`"),
         "i.jsonl": (json.dumps({"dialog": ["a cat", "a dog"]} | rest), "turns in `dialog`"),
+        "j.jsonl": (json.dumps({"contents": [{"role": "user", "parts": ["a cat"]}]} | rest), "turns in `contents`"),
+        "k.jsonl": (json.dumps({"log": json.dumps(turns)} | rest), "turns in `log`"),
+        "l.csv": (f'id,log,source\n1,"{turns}",the desk at the door', "turns in `log`"),
     }
     Path("set").mkdir()
     for name, (contents, _) in files.items():

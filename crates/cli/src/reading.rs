@@ -31,6 +31,7 @@ impl ReadingArguments {
             label_column: None,
             trains_language: false,
             lacks_header: self.no_header,
+            keeps_repeated_headers: false,
             encoding: self.encoding,
         }
     }

@@ -22,6 +22,9 @@ const ANSWERS: [&str; 10] = [
     "chosen",
     "assistant",
 ];
+/// The keys of a turn.
+const SPEAKERS: [&str; 3] = ["role", "from", "speaker"];
+const CONTENTS: [&str; 4] = ["content", "value", "text", "parts"];
 const OTHER_PAIRS: [[&str; 2]; 2] = [["chosen", "rejected"], ["role", "content"]];
 
 /// Fails if columns of these `names` hold chat data.
@@ -50,15 +53,30 @@ pub fn refuse_object(object: &Map<String, Value>) -> Result<()> {
     }
 }
 
+/// Fails if one of the `cells`, each with its column, holds turns.
+pub fn refuse_cells(names: &[String], cells: &[(usize, String)]) -> Result<()> {
+    match cells.iter().find(|(_, cell)| spells_turns(cell)) {
+        Some(&(column, _)) => refuse(&format!("turns in `{}`", crate::table::excerpt(&names[column]))),
+        None => Ok(()),
+    }
+}
+
+/// Whether `text` is a list of turns, written as JSON or as Python prints it.
+fn spells_turns(text: &str) -> bool {
+    let has_key = |key: &str| text.contains(&format!("\"{key}\":")) || text.contains(&format!("'{key}':"));
+    text.starts_with("[{") && SPEAKERS.into_iter().any(has_key) && CONTENTS.into_iter().any(has_key)
+}
+
 fn holds_turns(name: &str, value: &Value) -> bool {
     match (value, &value[0]) {
         (Value::Object(fields), _) => fields.iter().any(|(name, value)| holds_turns(name, value)),
         (_, Value::Object(turn)) => {
-            let has_any = |keys: [&str; 3]| keys.iter().any(|key| turn.contains_key(*key));
-            has_any(["role", "from", "speaker"]) && has_any(["content", "value", "text"])
+            let has_any = |keys: &[&str]| keys.iter().any(|key| turn.contains_key(*key));
+            has_any(&SPEAKERS) && has_any(&CONTENTS)
                 || DIALOGUES.contains(&&*column::plain(name))
                 || refuse_columns(&turn.keys().collect::<Vec<_>>()).is_err()
         }
+        (Value::String(text), _) => spells_turns(text),
         (_, Value::Null) => false,
         _ => DIALOGUES.contains(&&*column::plain(name)),
     }

@@ -17,12 +17,14 @@ pub struct Table {
     names: Vec<String>,
     column: usize,
     label_column: Option<usize>,
+    keeps_repeated_headers: bool,
 }
 
 impl Table {
     /// Leaves `lines` after the header.
     pub fn open(source: &str, lines: &mut Lines, hints: &Hints) -> Result<Self> {
         let mut table = Self::find_text(source, lines, hints)?;
+        table.keeps_repeated_headers = hints.keeps_repeated_headers;
         if let Some(wanted) = &hints.label_column {
             let found = column::find(&table.names, wanted)?.filter(|&found| found != table.column);
             table.label_column = Some(found.ok_or_else(|| column::missing_labels(wanted, &table.names))?);
@@ -71,6 +73,9 @@ impl Table {
         }
         let data = rows.iter().skip(usize::from(!hints.lacks_header)).filter(|row| row.cells.len() == names.len());
         let cells: Vec<_> = data.flat_map(|row| row.cells.iter().cloned().enumerate()).collect();
+        if hints.refuses_chat(true) {
+            chat::refuse_cells(&names, &cells)?;
+        }
         let column = if names.len() == 1 { Ok(0) } else { column::infer(&names, &cells, hints) };
         if hints.lacks_header {
             return Ok(Self::new(splitter, names, column?));
@@ -98,6 +103,7 @@ impl Table {
             names,
             column,
             label_column: None,
+            keeps_repeated_headers: false,
         }
     }
 
@@ -105,7 +111,8 @@ impl Table {
     pub fn read(&mut self, lines: &mut Lines) -> Option<Result<Labelled>> {
         let record = self.splitter.peek(lines, 0)?;
         lines.advance(record.span);
-        (!record.is_blank() && !self.is_header(&record)).then(|| self.text_in(record))
+        let is_data = self.keeps_repeated_headers || !self.is_header(&record);
+        (!record.is_blank() && is_data).then(|| self.text_in(record))
     }
 
     /// Files that were joined with `cat` have it at each seam.

@@ -9,11 +9,15 @@ use walkdir::WalkDir;
 use super::{Document, Documents, Reader, format, only};
 use crate::terminal;
 
-/// Leaves out what is hidden, such as the `._` file that macOS puts beside each one that it copies.
+/// Leaves out what is hidden, such as the `._` file that macOS puts beside each one that it copies, and the
+/// thumbnails that Synology's servers keep in `@eaDir`.
 pub fn files(folder: &Path) -> impl Iterator<Item = Result<PathBuf, walkdir::Error>> + use<> {
     let entries = WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter();
     entries
-        .filter_entry(|entry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."))
+        .filter_entry(|entry| {
+            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".") || entry.file_name() == "@eaDir";
+            entry.depth() == 0 || !is_hidden
+        })
         .filter(|entry| entry.as_ref().map_or(true, |entry| entry.file_type().is_file()))
         .map(|entry| Ok(entry?.into_path()))
 }

@@ -92,6 +92,8 @@ pub struct Hints {
     /// Whether a language model learns from the texts.
     pub trains_language: bool,
     pub lacks_header: bool,
+    /// Whether a row that repeats the header is data.
+    pub keeps_repeated_headers: bool,
     pub encoding: Option<&'static Encoding>,
 }
 

@@ -69,7 +69,8 @@ impl DataArguments {
     /// Reads the data at `path` for the run in `folder`. A classifier gets its classes from it.
     pub fn read(&self, path: &Path, trainee: &mut Trainee, folder: &Folder, seed: u64, host: &Host) -> Result<Data> {
         let subject = trainee.subject;
-        let hints = self.hints(subject)?;
+        let has_first_reading = folder.has_first_reading();
+        let hints = Hints { keeps_repeated_headers: has_first_reading, ..self.hints(subject)? };
         let share = self.validation.as_ref().and_then(|given| given.to_str()?.parse::<f64>().ok());
         let other_path = self.validation.as_ref().filter(|_| share.is_none());
         ensure!(
@@ -77,8 +78,8 @@ impl DataArguments {
             Usage("`--validation` must be a file, a folder, or a share from 0 up to 1, such as 0.1".into())
         );
 
-        let has_splits = !folder.has_first_reading();
-        if folder.has_first_reading() {
+        let has_splits = !has_first_reading;
+        if has_first_reading {
             trainee.ignore_tokenizer_settings();
         }
         let set = DataSet::open(path, subject, &hints, has_splits)?;

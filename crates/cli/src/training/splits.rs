@@ -1,6 +1,6 @@
 //! Tells the splits of a data set from its classes, by the names of its folders.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -26,10 +26,14 @@ pub struct Member {
 /// Where each of `files`, which are below `root`, belongs. With `has_classes`, a folder may be a class that is called `train`.
 pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec<Member>> {
     let folders: Vec<Vec<String>> = files.iter().map(|file| folders_above(root, file)).collect();
-    let (depth, splits) = match level_of_splits(&folders) {
+    let stems: Vec<String> =
+        files.iter().map(|file| file.file_stem().unwrap_or_default().to_string_lossy().into()).collect();
+    // The name of an image says nothing of a split.
+    let names = Names::of(folders.iter().flatten().chain(stems.iter().filter(|_| !has_classes)));
+    let (depth, splits) = match level_of_splits(&folders, &names) {
         Some(found) => found,
-        None if has_classes => (0, among_classes(root, &folders)?),
-        None => (0, among_texts(&files, &folders)),
+        None if has_classes => (0, among_classes(root, &folders, &names)?),
+        None => (0, among_texts(&files, &folders, &names)),
     };
     let has_train = splits.contains(&Some(Split::Train));
     let mut members = Vec::new();
@@ -52,41 +56,41 @@ fn folders_above(root: &Path, file: &Path) -> Vec<String> {
 }
 
 /// The depth at which every folder is a split, as in `train/cat` or `cat/train`, and the split of each file.
-fn level_of_splits(folders: &[Vec<String>]) -> Option<(usize, Vec<Option<Split>>)> {
+fn level_of_splits(folders: &[Vec<String>], known: &Names) -> Option<(usize, Vec<Option<Split>>)> {
     (0..folders.iter().map(Vec::len).min()?).find_map(|depth| {
-        let splits: Vec<_> = folders.iter().map(|names| split_named(&names[depth])).collect();
+        let splits: Vec<_> = folders.iter().map(|names| known.split(&names[depth])).collect();
         (!splits.contains(&None) && splits.contains(&Some(Split::Train))).then_some((depth, splits))
     })
 }
 
 /// A class holds its images, and a split holds folders of them.
-fn among_classes(root: &Path, folders: &[Vec<String>]) -> Result<Vec<Option<Split>>> {
+fn among_classes(root: &Path, folders: &[Vec<String>], known: &Names) -> Result<Vec<Option<Split>>> {
     // For each top folder, by how many its nested images outnumber its own.
     let mut nesting = BTreeMap::<&str, isize>::new();
     for names in folders.iter().filter(|names| !names.is_empty()) {
         *nesting.entry(&names[0]).or_default() += if names.len() > 1 { 1 } else { -1 };
     }
-    let train = nesting.keys().find(|name| nesting[*name] > 0 && split_named(name) == Some(Split::Train));
+    let train = nesting.keys().find(|name| nesting[*name] > 0 && known.split(name) == Some(Split::Train));
     if let Some(train) = train {
         ensure!(
-            nesting.len() == 1 || nesting.keys().any(|name| name != train && split_named(name).is_some()),
+            nesting.len() == 1 || nesting.keys().any(|name| name != train && known.split(name).is_some()),
             "`{}` may be a split or a class; give it as `--data` if it is a split, or else move its images out of its folders",
             root.join(train).display()
         );
     }
     let split = |names: &Vec<String>| {
         let top = names.first()?;
-        split_named(top).filter(|_| train.is_some() || nesting[&**top] > 0)
+        known.split(top).filter(|_| train.is_some() || nesting[&**top] > 0)
     };
     Ok(folders.iter().map(split).collect())
 }
 
 /// A file such as `test.csv` is a split too, if there is one for training.
-fn among_texts(files: &[PathBuf], folders: &[Vec<String>]) -> Vec<Option<Split>> {
-    let by_folder = |names: &Vec<String>| split_named(names.first()?);
+fn among_texts(files: &[PathBuf], folders: &[Vec<String>], known: &Names) -> Vec<Option<Split>> {
+    let by_folder = |names: &Vec<String>| known.split(names.first()?);
     let by_either = |(file, names): (&PathBuf, &Vec<String>)| {
         if names.is_empty() && !crate::documents::is_prose(file) {
-            split_named(&file.file_stem()?.to_string_lossy())
+            known.split(&file.file_stem()?.to_string_lossy())
         } else {
             by_folder(names)
         }
@@ -95,17 +99,44 @@ fn among_texts(files: &[PathBuf], folders: &[Vec<String>]) -> Vec<Option<Split>>
     if splits.contains(&Some(Split::Train)) { splits } else { folders.iter().map(by_folder).collect() }
 }
 
-/// Also for names such as `Train`, `val2017` and `test_set`.
-fn split_named(name: &str) -> Option<Split> {
+/// Tells which of the names in a data set are those of splits.
+struct Names {
+    /// The other words of names such as `imdb_train` and `imdb_test`. They must go with training and with another split,
+    /// or else `train_station` would be one.
+    shared_words: BTreeSet<Vec<String>>,
+}
+
+impl Names {
+    fn of<'a>(names: impl Iterator<Item = &'a String>) -> Self {
+        let mut with_train = BTreeSet::new();
+        let mut with_other = BTreeSet::new();
+        for (split, words) in names.filter_map(|name| split_and_words(name)) {
+            if split == Split::Train { &mut with_train } else { &mut with_other }.insert(words);
+        }
+        Self { shared_words: &with_train & &with_other }
+    }
+
+    /// Also for names such as `Train`, `val2017` and `test_set`.
+    fn split(&self, name: &str) -> Option<Split> {
+        let (split, words) = split_and_words(name)?;
+        (words.is_empty() || self.shared_words.contains(&words)).then_some(split)
+    }
+}
+
+/// The split that a word of `name` stands for, and its other words that mean something.
+fn split_and_words(name: &str) -> Option<(Split, Vec<String>)> {
     let name = name.to_lowercase();
     let words = name.split(|c: char| !c.is_alphabetic());
-    let mut words = words.filter(|word| !["", "set", "data", "images", "split", "of"].contains(word));
-    match (words.next()?, words.next()) {
-        ("train" | "training", None) => Some(Split::Train),
-        ("val" | "valid" | "validation" | "dev" | "eval", None) => Some(Split::Validation),
-        ("test" | "testing", None) => Some(Split::Test),
+    let mut words: Vec<&str> =
+        words.filter(|word| !["", "set", "data", "images", "split", "of"].contains(word)).collect();
+    let (place, split) = words.iter().enumerate().find_map(|(place, word)| match *word {
+        "train" | "training" => Some((place, Split::Train)),
+        "val" | "valid" | "validation" | "dev" | "eval" => Some((place, Split::Validation)),
+        "test" | "testing" => Some((place, Split::Test)),
         _ => None,
-    }
+    })?;
+    words.remove(place);
+    Some((split, words.into_iter().map(String::from).collect()))
 }
 
 #[cfg(test)]
@@ -131,6 +162,7 @@ mod tests {
             ("train/cat/1 test/2 extra/3 4", "Train:cat Test:- Other:extra Other:-"),
             ("cat/1 dog/2 dev/cat/3 test/dog/4", "-:cat -:dog Validation:cat Test:dog"),
             ("bus/1 train/2 train_station/x/3", "-:bus -:train -:train_station"),
+            ("seg_train/a/1 seg_test/a/2 seg_pred/3", "Train:a Test:a Other:seg_pred"),
             ("invalid/1 valid/2", "-:invalid -:valid"),
         ] {
             assert_eq!(assigned(files, true).unwrap(), expected);
@@ -143,6 +175,7 @@ mod tests {
         for (files, expected) in [
             ("train/a.txt dev/b.txt test/c.txt README.md", "Train Validation Test Other"),
             ("train.csv validation.jsonl test.csv", "Train Validation Test"),
+            ("wiki.train.txt wiki.valid.txt imdb_test.csv", "Train Validation Other"),
             ("a.txt test.txt test/b.txt", "- - Test"),
             ("install.md train.md test.md", "- - -"),
         ] {
