@@ -169,8 +169,8 @@ impl Lowering<'_> {
             return (self.lay_out(columns, product.format), epilogue);
         }
         let (scaled, mut scales) = self.scale_into_fp16(columns, product.batch_axes + 1);
-        for axis in product.batch_axes..shape.len() - 1 {
-            scales = scales.insert(axis, &shape[axis], Dim::ZERO);
+        for rows in &shape[product.batch_axes..shape.len() - 1] {
+            scales = scales.insert(scales.rank() - 1, rows, Dim::ZERO);
         }
         let unscale = Epilogue::chain([(ops::Binary { function: BinaryFn::Mul }.into(), DType::F32, Some(scales))]);
         product.unnamed = 1;
@@ -182,6 +182,8 @@ impl Lowering<'_> {
     fn scale_into_fp16(&mut self, columns: &View, axes: usize) -> (View, View) {
         /// Half of the range, which leaves room for rounding.
         const LARGEST: f64 = 32768.0;
+        /// Below this a column would lose digits among the subnormals.
+        const SMALLEST: f64 = 1.0 / 512.0;
         self.side = Side::Cpu;
         let mut floats = |shape: &[Dim]| self.whole(Storage::Temporary, &Type::new(DType::F32, shape.to_vec()));
         let [needed, scaled] = [floats(&columns.shape), floats(&columns.shape)];
@@ -195,8 +197,13 @@ impl Lowering<'_> {
         let binary = |function, a, b| instruction(ops::Binary { function }.into(), &[a, b]);
         let least_scale = vec![
             instruction(ops::Unary { function: UnaryFn::Abs }.into(), &[Source::Operand(1)]),
-            binary(BinaryFn::Mul, Source::Result(0), number(1.0 / LARGEST)),
-            binary(BinaryFn::Max, Source::Result(1), number(1.0)),
+            // Neither zero nor infinity makes a scale.
+            binary(BinaryFn::Max, Source::Result(0), number(f32::MIN_POSITIVE.into())),
+            binary(BinaryFn::Min, Source::Result(1), number(f32::MAX.into())),
+            binary(BinaryFn::Mul, Source::Result(2), number(1.0 / LARGEST)),
+            binary(BinaryFn::Min, Source::Result(2), number(SMALLEST)),
+            binary(BinaryFn::Mul, Source::Result(4), number(1.0 / SMALLEST)),
+            binary(BinaryFn::Max, Source::Result(3), Source::Result(5)),
         ];
         self.emit(Map::Formula(Formula::new(least_scale).into()), vec![needed.clone(), columns.clone()]);
         self.emit(schwann_kernels::Reduce(Reduction::Max), vec![scales.clone(), needed]);

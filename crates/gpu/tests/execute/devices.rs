@@ -154,7 +154,8 @@ fn auto_keeps_the_range_of_float32() {
         }
         Tensor::new(&[SIDE, SIDE], values).unwrap()
     };
-    let pairs = [([1.0, 1e6, 1e30], [1.0; 3]), ([1e-7; 3], [1.0; 3]), ([1.0; 3], [1e5, 1e7, 1e6])];
+    let pairs =
+        [([1.0, 1e6, 1e30], [1.0; 3]), ([1e-7; 3], [1.0; 3]), ([1.0; 3], [1e5, 1e7, 1e6]), ([1.0; 3], [1e-9; 3])];
     for (left_scales, right_scales) in pairs {
         for is_frozen in [true, false] {
             let case = Case::new(0);

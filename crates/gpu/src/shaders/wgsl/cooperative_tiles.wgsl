@@ -9,7 +9,7 @@ var<workgroup> right_slab: array<f16, SIDE * PITCH>;
 var<workgroup> square: array<f32, SIDE * SIDE>;
 
 // What the square's rows, and then its columns, are multiplied by before they are rounded.
-var<workgroup> scales: array<f32, 2u * SIDE>;
+var<workgroup> line_scales: array<f32, 2u * SIDE>;
 // The bits of the largest magnitudes in the left and the right slabs.
 var<workgroup> largest: array<atomic<u32>, 2>;
 var<workgroup> needs_scales: bool;
@@ -34,7 +34,8 @@ fn scale_of(corner: vec3u, line: u32) -> f32 {
 
 // `total` without the scales of its row and column. Taken one after the other, the first could overflow.
 fn unscaled(total: f32, row: u32, column: u32) -> f32 {
-    let exponent = 2 * 127 - i32(magnitude(scales[row]) >> 23u) - i32(magnitude(scales[SIDE + column]) >> 23u);
+    let exponent =
+        2 * 127 - i32(magnitude(line_scales[row]) >> 23u) - i32(magnitude(line_scales[SIDE + column]) >> 23u);
     let half = exponent / 2;
     return total * bitcast<f32>(u32(half + 127) << 23u) * bitcast<f32>(u32(exponent - half + 127) << 23u);
 }
@@ -58,7 +59,7 @@ fn work(group: u32, thread: u32) {
                 var factors = vec2(left_at(corner, l.x, first + l.y), right_at(corner, r.x, first + r.y));
                 seen = max(seen, vec2(magnitude(factors.x), magnitude(factors.y)));
                 if is_scaled {
-                    factors *= vec2(scales[l.x], scales[SIDE + r.x]);
+                    factors *= vec2(line_scales[l.x], line_scales[SIDE + r.x]);
                 }
                 left_slab[l.x * PITCH + l.y] = f16(factors.x);
                 right_slab[r.x * PITCH + r.y] = f16(factors.y);
@@ -83,7 +84,7 @@ fn work(group: u32, thread: u32) {
             break;
         }
         for (var line = thread; line < 2u * SIDE; line += THREADS) {
-            scales[line] = scale_of(corner, line);
+            line_scales[line] = scale_of(corner, line);
         }
         is_scaled = true;
         workgroupBarrier();
