@@ -293,6 +293,27 @@ def test_a_mirror_with_bare_404s_fills_a_cache_that_works_offline(hub, monkeypat
     assert_right()
 
 
+def test_a_spell_of_404s_from_a_plain_mirror_changes_nothing(hub):
+    hub.publish(files_of("bert-dense"))
+    hub.names_errors = hub.lists_files = False
+    failed = []
+
+    def fault(request):
+        if len(failed) < 4 and (failed or request.path.endswith("modules.json")):
+            failed.append(request.path)
+            return request.answer(404)
+
+    hub.fault = fault
+    assert_right()
+
+
+def test_a_wrong_mark_of_another_program_is_not_believed(hub):
+    commit = hub.publish(files_of("bert-dense"))
+    (CACHE / ".no_exist" / commit).mkdir(parents=True)
+    (CACHE / ".no_exist" / commit / "modules.json").touch()
+    assert_right()
+
+
 def test_all_files_come_from_one_commit(hub):
     hub.publish(files_of("bert-dense"))
 

@@ -33,6 +33,8 @@ pub enum Mark {
     /// It exists, whether or not it is in the cache.
     Exists,
     /// The hub has said that it does not exist.
+    Denied,
+    /// Some program has recorded that. It may have been misled by a passing error, so this serves only without the hub.
     NoExist,
     /// The list of the commit's files lacks it.
     Unlisted,
@@ -153,12 +155,15 @@ impl CommitCache<'_> {
         if let Some(tree) = self.tree.get_or_init(read_tree) {
             return Some(if tree.files.contains_key(file) { Mark::Exists } else { Mark::Unlisted });
         }
-        let by_weight = [Mark::Exists, Mark::NoExist, Mark::Unlisted, Mark::Unconfirmed];
+        let by_weight = [Mark::Exists, Mark::Denied, Mark::Unlisted, Mark::NoExist, Mark::Unconfirmed];
         by_weight.into_iter().find(|&mark| self.mark_path(file, mark).is_file())
     }
 
     /// A read-only cache goes without.
     pub fn set_mark(&self, file: &str, mark: Mark) {
+        if mark == Mark::Denied {
+            self.set_mark(file, Mark::NoExist);
+        }
         let path = self.mark_path(file, mark);
         if !path.exists() {
             _ = self.cache.make_parent(&path).and_then(|_| File::create(&path));
@@ -168,6 +173,7 @@ impl CommitCache<'_> {
     fn mark_path(&self, file: &str, mark: Mark) -> PathBuf {
         let (folder, extension) = match mark {
             Mark::NoExist => (".no_exist", ""),
+            Mark::Denied => (".schwann", ".denied"),
             Mark::Exists => (".schwann", ".exists"),
             Mark::Unlisted => (".schwann", ".unlisted"),
             Mark::Unconfirmed => (".schwann", ".unconfirmed"),

@@ -197,7 +197,9 @@ impl<'a> Client<'a> {
         let follows = |response: &Response| {
             let has_own_etag = commit_in(response).is_some() && header(response, "etag").is_some();
             let is_relative = header(response, "location").is_some_and(|location| location.starts_with('/'));
-            let describes_file = header(response, "x-linked-etag").is_some() || (has_own_etag && !is_relative);
+            let has_etag = has_own_etag || header(response, "x-linked-etag").is_some();
+            // The size of a small file is only at the end of the hub's relative redirect.
+            let describes_file = has_etag && (!is_relative || header(response, "x-linked-size").is_some());
             request.method != Method::HEAD || !describes_file
         };
         let mut may_time_out_again = !self.has_fallback.get();

@@ -159,7 +159,9 @@ fn choose_format(snapshot: &mut Snapshot) -> Result<Found<'static>, Problem> {
     match (onnx, weights, generates) {
         (Found::File(file), Found::Unknown, Presence::Present) => Err(snapshot.undecided(WEIGHTS[0], file)),
         // That is how transformers leaves an encoder: it never looks for an ONNX file.
-        (Found::Unknown, Found::File(_), Presence::Unknown) => Err(snapshot.undecided(ONNX_FILES[0], "")),
+        (Found::Unknown, Found::File(_), Presence::Unknown | Presence::Absent) => {
+            Err(snapshot.undecided(ONNX_FILES[0], ""))
+        }
         (_, weights @ Found::File(_), Presence::Present) => Ok(weights),
         (found @ Found::File(_), _, _) | (_, found @ Found::File(_), _) => Ok(found),
         (Found::Nothing, Found::Nothing, _) => Ok(Found::Nothing),

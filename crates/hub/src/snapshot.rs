@@ -55,7 +55,7 @@ impl<'a> Snapshot<'a> {
             (Some(mark), _) => Some(mark),
             (None, None) => self.cache.mark(file),
             (None, Some(client)) => match self.cache.mark(file) {
-                stored @ (None | Some(Mark::Unconfirmed)) => Some(self.ask(client, file, stored)?),
+                stored @ (None | Some(Mark::NoExist | Mark::Unconfirmed)) => Some(self.ask(client, file, stored)?),
                 stored => stored,
             },
         };
@@ -107,7 +107,7 @@ impl<'a> Snapshot<'a> {
                 self.described.insert(file.into(), remote);
                 Mark::Exists
             }
-            Answer::NoEntry { .. } => Mark::NoExist,
+            Answer::NoEntry { .. } => Mark::Denied,
             Answer::NotFound => return None,
         };
         self.marks.insert(file.into(), mark);
@@ -119,6 +119,12 @@ impl<'a> Snapshot<'a> {
         for (file, &mark) in &self.marks {
             self.cache.set_mark(file, mark);
         }
+    }
+
+    /// Whether the server still has a file that is known to exist. A broken gateway answers 404 for that too.
+    fn is_serving(&self, client: &Client) -> Result<bool, Problem> {
+        let Some((file, _)) = self.marks.iter().find(|(_, mark)| **mark == Mark::Exists) else { return Ok(true) };
+        Ok(matches!(client.describe(self.commit(), file)?, Answer::Found(_)))
     }
 
     /// `stored` is what the cache knows already.
@@ -137,7 +143,7 @@ impl<'a> Snapshot<'a> {
             let is_doubtful = match client.listing(self.commit())? {
                 Some(files) if !files.contains(file) => return Ok(Mark::Unlisted),
                 Some(_) => true,
-                None => client.names_errors() || stored == Some(Mark::Exists),
+                None => client.names_errors() || stored == Some(Mark::Exists) || !self.is_serving(client)?,
             };
             if is_doubtful {
                 let delay = retries.next_delay(None).ok_or_else(|| Problem::Withheld(file.into()))?;
