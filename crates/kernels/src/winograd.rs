@@ -276,9 +276,10 @@ impl WinogradJob {
             *line = std::array::from_fn(|x| squares[x] + squares[x + 1] + squares[x + 2]);
         }
         let mut is_even = total.is_finite();
-        for y in 0..height - BORDER {
-            for x in 0..width - BORDER {
-                is_even &= total <= LARGEST_RATIO * (lines[y][x] + lines[y + 1][x] + lines[y + 2][x]);
+        for lines in lines[..height].windows(WINDOW) {
+            let windows: [f32; TILE] = std::array::from_fn(|x| lines[0][x] + lines[1][x] + lines[2][x]);
+            for window in &windows[..width - BORDER] {
+                is_even &= total <= LARGEST_RATIO * window;
             }
         }
         is_even

@@ -63,11 +63,10 @@ pub(super) struct Blocking {
 }
 
 impl Blocking {
-    pub fn new(Size { batches, rows, panels, depth, width }: Size, threads: usize) -> Self {
+    /// A group of panels has at least `group_columns`, as far as all threads get one.
+    pub fn new(Size { batches, rows, panels, depth, width }: Size, group_columns: usize, threads: usize) -> Self {
         /// A chunk should repay filling its table of rows, and no more: small ones balance the threads.
         const CHUNK_CYCLES: usize = 40_000;
-        /// Narrow panels go in groups at least this wide, which share a pass over the left rows.
-        const GROUP_COLUMNS: usize = 64;
         let (tiles, tile_cycles) = (rows.div_ceil(TILE_ROWS), (depth + 8) * 12);
         let total = Split::for_threads(batches * tiles * panels, tile_cycles, threads).parts;
         let sharers = threads.min(total).div_ceil(batches);
@@ -82,7 +81,7 @@ impl Blocking {
         }
         let blocks = Split::new(tiles, blocks);
 
-        let group = (CHUNK_CYCLES / (blocks.short * tile_cycles)).max(GROUP_COLUMNS / width);
+        let group = (CHUNK_CYCLES / (blocks.short * tile_cycles)).max(group_columns / width);
         let groups =
             if sharers == 1 { 1 } else { panels.div_ceil(group).next_multiple_of(sharers.div_ceil(blocks.parts)) };
         let groups = Split::new(panels, groups);

@@ -29,6 +29,10 @@ const RIGHT: usize = 2;
 /// A layer of the widest panel then takes 24 kB.
 const SHALLOW_LAYER: usize = 96;
 const STREAMED_ROWS: usize = 32;
+/// Narrow panels go in groups at least this wide, which share a pass over the left rows.
+const GROUP_COLUMNS: usize = 64;
+/// The same for a factor that is read along its rows, where a short stretch of each would waste the prefetchers.
+const STREAMED_COLUMNS: usize = 2048;
 
 type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 
@@ -134,10 +138,14 @@ impl Kernel for Product {
         });
         let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
         let is_contiguous = depth.outer.is_empty() && depth.inner.strides[LEFT] == F32;
-        let is_direct =
-            is_contiguous && expander.as_ref().is_some_and(|expander| (1..=expander.most_rows()).contains(&size.rows));
+        let is_direct = is_contiguous
+            && match (&expander, unpacked) {
+                (Some(expander), _) => (1..=expander.most_rows()).contains(&size.rows),
+                (None, Some(unpacked)) => unpacked.lies_along_rows() && size.rows <= TILE_ROWS,
+                (None, None) => false,
+            };
         let deepest = match expander {
-            Some(_) if is_direct => usize::MAX,
+            _ if is_direct => usize::MAX,
             // What few rows are multiplied by is not worth a trip through the second cache.
             Some(_) if size.rows <= 8 * TILE_ROWS => SHALLOW_LAYER,
             // Few rows of the factor at a time, so that the hardware can prefetch along each.
@@ -146,7 +154,9 @@ impl Kernel for Product {
             }
             _ => LAYER_DEPTH,
         };
-        let blocking = Blocking::new(size, context.threads);
+        let group_columns =
+            if unpacked.is_some_and(Unpacked::lies_along_rows) { STREAMED_COLUMNS } else { GROUP_COLUMNS };
+        let blocking = Blocking::new(size, group_columns, context.threads);
         Box::new(ProductJob {
             isa: context.isa,
             dot: target.dot(self.factors).expect("the plan was made for this target"),
@@ -155,7 +165,7 @@ impl Kernel for Product {
             expanded: match &expander {
                 Some(expander) if is_direct => expander.row_scratch(size.rows, size.depth),
                 Some(expander) => expander.layer_scratch(deepest),
-                None if self.packs_right => deepest * width * F32 as usize,
+                None if self.packs_right && !is_direct => deepest * width * F32 as usize,
                 None => 0,
             },
             weight_bits: self.compression.map_or(32, Compression::bits),
@@ -192,7 +202,7 @@ struct ProductJob {
     weight_bits: usize,
     expander: Option<Expander>,
     unpacked: Option<Unpacked>,
-    /// Whether the expander multiplies the few rows itself, which leaves only the stages to the tile.
+    /// Whether the few rows are multiplied as the right factor is read, which leaves only the stages to the tile.
     is_direct: bool,
     /// The bytes of scratch for an expanded or packed layer, or for those rows.
     expanded: usize,
@@ -291,6 +301,16 @@ impl ProductJob {
                     expander.prepared(rows, depth, expanded)
                 }
             });
+            if let Some(unpacked) = self.unpacked.filter(|_| self.is_direct) {
+                let at = origin.advance(&self.panels.strides, panels.start);
+                let block = table.rows(&at, rows.len());
+                let depth = self.layers[0].span.end;
+                let columns = self.columns.len.min(panels.end * self.width) - panels.start * self.width;
+                // SAFETY: the one layer spans the rows, which are contiguous, and no other chunk has these columns.
+                let add_up =
+                    || unsafe { dispatch!(self.isa, |simd| unpacked.multiply(simd, block, &at, depth, columns)) };
+                if flushes { with_subnormals_flushed(add_up) } else { add_up() }
+            }
             // What the next chunk, which this thread is likely to take, begins with.
             let sequel = match self.panels.len - panels.end {
                 0 => self.batches.at(operands, batch + usize::from(rows.end == self.rows.len())),
@@ -318,6 +338,8 @@ impl ProductJob {
                                 &at,
                                 columns.len
                             ));
+                        }
+                        if self.is_direct {
                             self.apply_stages(block, stages, columns.len);
                         } else {
                             let right = self.packed_layer(&at, layer, columns.len, expanded);

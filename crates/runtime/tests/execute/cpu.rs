@@ -108,3 +108,24 @@ fn the_callers_float_mode_is_restored() {
     sample.executable(hosts::best(1)).run(&sample.inputs, &sample.sizes).unwrap();
     assert!((std::hint::black_box(f32::MIN_POSITIVE) / 4.0).is_subnormal());
 }
+
+/// A right factor that is an input is read in place, in a way that depends on its layout and on the rows.
+#[test]
+fn a_live_weight_gives_the_bits_of_a_frozen_one() {
+    let sizes = [(1, 77, 2500), (5, 803, 70), (13, 100, 2100), (60, 800, 45)];
+    for ((rows, depth, columns), is_transposed) in sizes.into_iter().flat_map(|size| [(size, false), (size, true)]) {
+        let case = Case::new(0);
+        let shape = if is_transposed { [columns, depth] } else { [depth, columns] }.map(|size: usize| Dim::from(size));
+        let x = case.input(DType::F32, &[case.symbol(rows), depth.into()]);
+        let bias = case.weight(DType::F32, &[columns.into()]);
+        for (name, weight) in [("live", case.input(DType::F32, &shape)), ("frozen", case.weight(DType::F32, &shape))] {
+            case.builder.output(name, x.matmul(if is_transposed { weight.transpose_matrix() } else { weight }) + bias);
+        }
+        let mut sample = case.finish();
+        sample.weights.insert("w1".into(), sample.inputs[1].tensor().unwrap().clone());
+        sample.check("a live weight");
+        for outputs in sample.run_everywhere() {
+            assert!(outputs[0] == outputs[1], "{rows} by {depth} by {columns}");
+        }
+    }
+}
