@@ -120,6 +120,27 @@ def decoder(name="llama2"):
     return Path(shutil.copytree(chat_model.TESTS / "checkpoints" / name, name))
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("bytes", "BartTokenizer"), ("bytes", "CodeGenTokenizerFast"), ("characters", "CodeLlamaTokenizer")],
+)
+def test_a_relative_of_a_class_builds_the_same_steps(kind, name):
+    folder = decoder("gpt2")
+    (folder / "tokenizer.json").write_text(trained(kind))
+    write(folder / "tokenizer_config.json", {"tokenizer_class": name, "add_prefix_space": True, "legacy": True})
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(folder), schwann.LLM(folder)
+    for text in ["the cat  12", "the</s>cat", " cat"]:
+        assert list(ours.tokenize(text)) == theirs(text).input_ids
+
+
+def test_an_unknown_class_is_refused_if_its_settings_contradict_the_file():
+    folder = decoder("gpt2")
+    (folder / "tokenizer.json").write_text(trained("bytes"))
+    write(folder / "tokenizer_config.json", {"tokenizer_class": "CohereTokenizer", "add_prefix_space": True})
+    with pytest.raises(schwann.Error, match="add_prefix_space"):
+        schwann.LLM(folder)
+
+
 @pytest.mark.parametrize("seed", range(48))
 def test_a_language_model_tokenizes_as_transformers_does(seed):
     draw, kind = random.Random(seed), [*KINDS][seed % 4]

@@ -144,6 +144,12 @@ impl GenerationConfig {
     /// From the section `general.sampling` of a GGUF file. llama.cpp always samples, so a file that has one does.
     pub(crate) fn read_gguf(config: &Config) -> Result<Self> {
         refuse(config, &[("mirostat", 0.0), ("xtc_probability", 0.0)])?;
+        // A penalty here counts all tokens, as a window of -1 does.
+        let window = config.or("penalty_last_n", -1_i64)?;
+        let repetition_penalty = factor(config, "penalty_repeat")?.filter(|_| window != 0);
+        if window > 0 && repetition_penalty.is_some_and(|penalty| penalty != 1.0) {
+            config.refuse("penalty_last_n")?;
+        }
         let samples = ["temp", "top_k", "top_p", "min_p"].iter().any(|key| config.value(key).is_some());
         Ok(Self {
             do_sample: samples.then_some(true),
@@ -151,7 +157,7 @@ impl GenerationConfig {
             top_k: count(config, "top_k")?,
             top_p: share(config, "top_p")?,
             min_p: share(config, "min_p")?,
-            repetition_penalty: factor(config, "penalty_repeat")?,
+            repetition_penalty,
             ..Self::default()
         })
     }

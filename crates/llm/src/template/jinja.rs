@@ -8,7 +8,7 @@ use minijinja::value::{Kwargs, Object, ObjectRepr, Rest, Serde, ValueKind, from_
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
 use super::python::{self, Given, invalid};
-use super::{Variables, filters, methods, tojson};
+use super::{Variables, filters, generators, methods, tojson};
 
 /// A unit of fuel pays for one instruction or 64 bytes of new data, so it bounds both time and memory.
 const BASE_FUEL: u64 = 2_000_000;
@@ -127,6 +127,7 @@ fn environment(placeholders: Vec<char>) -> Environment<'static> {
     environment.set_formatter(|output, state, value| Ok(output.write_str(&python::text(state, value)?)?));
     environment.set_unknown_method_callback(methods::call);
     filters::add_to(&mut environment);
+    generators::add_to(&mut environment);
     environment.add_filter("tojson", move |state: &State, value: &Value, given: Given| {
         tojson::tojson(state, value, given, &placeholders)
     });

@@ -2,6 +2,7 @@
 
 mod escape;
 mod filters;
+mod generators;
 mod jinja;
 mod methods;
 mod python;

@@ -21,6 +21,7 @@ pub enum Class {
     /// One that is not known here, and is treated as the generic one.
     Unknown,
     Bert,
+    CodeLlama,
     Gpt2,
     GptNeoX,
     Llama,
@@ -32,9 +33,12 @@ pub enum Class {
 }
 
 /// By their names, without `Fast` at the end.
-const CLASSES: [(&str, Class); 18] = [
+const CLASSES: [(&str, Class); 21] = [
+    ("BartTokenizer", Class::Roberta),
     ("BertTokenizer", Class::Bert),
     ("BloomTokenizer", Class::Generic),
+    ("CodeGenTokenizer", Class::Gpt2),
+    ("CodeLlamaTokenizer", Class::CodeLlama),
     ("ConvBertTokenizer", Class::Bert),
     ("DistilBertTokenizer", Class::Bert),
     ("ElectraTokenizer", Class::Bert),
@@ -108,7 +112,7 @@ impl Class {
             Self::Generic | Self::Unknown => None,
             Self::Bert | Self::MpNet => Some(Kind::WordPiece),
             Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => Some(Kind::ByteLevelBpe),
-            Self::Llama => Some(Kind::CharacterBpe),
+            Self::CodeLlama | Self::Llama => Some(Kind::CharacterBpe),
             Self::T5 | Self::XlmRoberta => Some(Kind::Unigram),
         }
     }
@@ -121,6 +125,7 @@ impl Class {
     /// The special token called `name`, where the settings do not give one.
     pub fn default_token<'a>(self, name: &str, file: &'a TokenizerFile) -> Option<&'a str> {
         Some(match (self, name.trim_end_matches("_token")) {
+            (Self::CodeLlama, _) => Self::Llama.default_token(name, file)?,
             (Self::Generic | Self::Unknown | Self::Llama, "pad") => file.padding["pad_token"].as_str()?,
             (Self::Bert | Self::MpNet, "unk") => "[UNK]",
             (Self::Bert, "sep") => "[SEP]",
@@ -155,10 +160,11 @@ impl Class {
         };
         match self {
             Self::Generic => fix_mistral_regex(file, options, config)?,
-            Self::Unknown => expect_stated_case(file, options)?,
+            Self::Unknown => expect_stated_settings(file, options)?,
             Self::Bert | Self::MpNet => word_piece(file, options, token("unk_token")?.0)?,
             Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => byte_level_bpe(self, file, options)?,
-            Self::Llama => llama(file, options)?,
+            Self::CodeLlama => llama(file, options.or(PREFIX_SPACE, true)?, false),
+            Self::Llama => llama(file, options.or(PREFIX_SPACE, true)?, options.or("legacy", false)?),
             Self::T5 => unigram(file, 2, true),
             Self::XlmRoberta => unigram(file, 3, options.or(PREFIX_SPACE, true)?),
         }
@@ -175,6 +181,10 @@ impl Class {
             Self::XlmRoberta => file.post_processor = roberta_frame(token("bos_token")?, token("eos_token")?),
             Self::T5 => {
                 file.post_processor = frame(&["A", "end"], &["A", "end", "B", "end"], &[("end", token("eos_token")?)])
+            }
+            Self::CodeLlama => {
+                let start = [("start", token("bos_token")?)];
+                file.post_processor = frame(&["start", "A"], &["start", "A", "start", "B"], &start);
             }
             Self::GptNeoX => file.post_processor = Value::Null,
             _ => {}
@@ -215,9 +225,8 @@ fn byte_level_bpe(class: Class, file: &mut TokenizerFile, options: &Config) -> R
     Ok(())
 }
 
-fn llama(file: &mut TokenizerFile, options: &Config) -> Result<()> {
-    let adds_space = options.or(PREFIX_SPACE, true)?;
-    let scheme = match (adds_space, options.or("legacy", false)?) {
+fn llama(file: &mut TokenizerFile, adds_space: bool, legacy: bool) {
+    let scheme = match (adds_space, legacy) {
         (false, _) => "never",
         (true, false) => "first",
         (true, true) => "always",
@@ -226,7 +235,6 @@ fn llama(file: &mut TokenizerFile, options: &Config) -> Result<()> {
     file.normalizer = Value::Null;
     file.pre_tokenizer = metaspace(scheme, false);
     file.decoder = super::words::sentence_piece_decoder(adds_space);
-    Ok(())
 }
 
 fn unigram(file: &mut TokenizerFile, unknown_id: u32, adds_space: bool) {
@@ -253,16 +261,21 @@ fn fix_mistral_regex(file: &mut TokenizerFile, options: &Config, config: &Config
     Ok(())
 }
 
-/// A class that is not known here may apply `do_lower_case` over the steps of the file.
-fn expect_stated_case(file: &TokenizerFile, options: &Config) -> Result<()> {
+/// A class that is not known here may apply these settings over the steps of the file.
+fn expect_stated_settings(file: &TokenizerFile, options: &Config) -> Result<()> {
     let lowers = find_step(&file.normalizer, "Lowercase").is_some()
         || find_step(&file.normalizer, "BertNormalizer").is_some_and(|step| step["lowercase"] == true);
-    if options.or(LOWER_CASE, lowers)? == lowers {
-        return Ok(());
+    let adds_space = find_step(&file.pre_tokenizer, "ByteLevel").and_then(|step| step[PREFIX_SPACE].as_bool());
+    for (setting, in_file) in [(LOWER_CASE, Some(lowers)), (PREFIX_SPACE, adds_space)] {
+        if let Some(in_file) = in_file
+            && options.or(setting, in_file)? != in_file
+        {
+            let comment = "but `tokenizer.json` says otherwise, and it is not known which of them this tokenizer class \
+                           follows; load the tokenizer in transformers and call `save_pretrained`, or remove the field";
+            return Err(options.error(setting, comment));
+        }
     }
-    let comment = "but `tokenizer.json` says otherwise, and it is not known which of them this tokenizer class follows; \
-                   load the tokenizer in transformers and call `save_pretrained`, or remove the field";
-    Err(options.error(LOWER_CASE, comment))
+    Ok(())
 }
 
 /// The text and the id of a token.
