@@ -1,14 +1,20 @@
 """`schwann.torch.Trainer` on modules that keep tensors and settings anywhere in Python, against eager PyTorch."""
 
+import array
+import configparser
+import ctypes
 import dataclasses
 import functools
 import itertools
+import multiprocessing
 import os
 import random
 import subprocess
 import sys
+import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -192,6 +198,31 @@ def test_python_values_are_followed(monkeypatch):
         lambda module: setattr(type(module.helper).__call__, "__defaults__", (0.5,)),
     ]:
         pair.change(change)
+
+
+def parsed():
+    parser = configparser.ConfigParser()
+    parser["loss"] = {"gain": "1"}
+    return parser
+
+
+# How to make each, to read a number from it, and to change that.
+STANDARD_OBJECTS = {
+    "array": (lambda: array.array("f", [1]), lambda own: own[0], lambda own: own.__setitem__(0, 3)),
+    "ctypes": (lambda: ctypes.c_double(1), lambda own: own.value, lambda own: setattr(own, "value", 3)),
+    "shared": (lambda: multiprocessing.Value("d", 1), lambda own: own.value, lambda own: setattr(own, "value", 3)),
+    "event": (threading.Event, lambda own: 1 + own.is_set(), threading.Event.set),
+    "parser": (parsed, lambda own: own.getfloat("loss", "gain"), lambda own: own.set("loss", "gain", "3")),
+    "weak": (lambda: weakref.WeakKeyDictionary({Net: 1}), lambda own: own[Net], lambda own: own.update({Net: 3})),
+}
+
+
+@pytest.mark.parametrize(("make", "read", "change"), STANDARD_OBJECTS.values(), ids=STANDARD_OBJECTS)
+def test_values_in_objects_of_the_standard_library_are_followed(make, read, change):
+    pair = Pair(lambda: Net(lambda module, y: y * read(module.holder), holder=make()))
+    pair.step(2)
+    assert pair.trainer._captures == 1
+    pair.change(lambda module: change(module.holder))
 
 
 def test_what_does_not_change_the_graph_is_not_captured_again():

@@ -96,7 +96,8 @@ class Guards:
 
     def _layout_now(self) -> list[Any]:
         """It changes when an attribute is added or removed, since a new one comes last."""
-        last = map(next, map(reversed, self._scopes), itertools.repeat(None))
+        backwards: Any = reversed
+        last: Iterable[object] = map(next, map(backwards, self._scopes), itertools.repeat(None))
         return [*map(len, self._scopes), *last]
 
     def _values_now(self) -> list[Any]:

@@ -1,5 +1,7 @@
 """The kinds of place in which Python keeps a value that can change, behind one way to read and write them."""
 
+import array
+import ctypes
 import itertools
 import operator
 import pickle
@@ -55,7 +57,7 @@ def items_of(container: Any) -> list[Any]:
 
 def parts_of(value: Any) -> list[Any] | None:
     """All that a container or a plain object consists of, or `None` if it may have more than can be seen."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (*CONTAINERS, OrderedDict) or is_a(value, tuple):
         return items_of(value)
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
@@ -171,6 +173,10 @@ def fill_array(array: Any, state: Any) -> None:
     array[...] = np.frombuffer(elements, dtype).reshape(shape)
 
 
+def fill_bytes(target: Any, state: bytes) -> None:
+    memoryview(target).cast("B")[:] = state
+
+
 def refuse_iterator(iterator: object, state: object = None) -> None:
     raise Error(
         f"the module takes a value from a `{type(iterator).__name__}`, which a compiled step cannot repeat; "
@@ -195,6 +201,7 @@ ACCESSORS = [
     ),
     Accessor(np.ndarray, lambda array: (array.shape, array.dtype, array.tobytes()), fill_array, False),
     Accessor(bytearray, bytes, lambda array, state: array.__setitem__(slice(None), state), False),
+    Accessor((array.array, ctypes._SimpleCData, ctypes.Array, ctypes.Structure), bytes, fill_bytes, False),
     Accessor(
         ContextVar, lambda variable: Identity(variable.get(MISSING)), lambda own, state: own.set(state.value), False
     ),

@@ -224,7 +224,16 @@ class Reads:
                 self._scopes.add((code, id(frame.f_globals)))
                 self._use_names_of(frame)
             self._open_variables(frame)
+        elif self._is_method_of_reached_object(frame):
+            for name in names_in(code).attributes:
+                self._use(name)
         self._walk()
+
+    def _is_method_of_reached_object(self, frame: FrameType) -> bool:
+        """A model may keep its values in objects of the standard library, such as a `ConfigParser` or an `Event`."""
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        is_method = package in sys.stdlib_module_names and frame.f_code.co_varnames[:1] == ("self",)
+        return is_method and id(frame.f_locals.get("self")) in self.objects
 
     def _use_names_of(self, frame: FrameType) -> None:
         names, scope = names_in(frame.f_code), frame.f_globals
