@@ -43,11 +43,7 @@ pub enum Error {
     #[error("the image is damaged or cut short: {0}")]
     Damaged(String),
     /// An image has no pixels, or too many.
-    #[error(
-        "the image has {width}x{height} pixels, but must have from 1 to {} million, and at most {} along a side",
-        picture::MAX_PIXELS / 1_000_000,
-        picture::MAX_SIDE
-    )]
+    #[error("the image has {width}x{height} pixels, but must have from 1 to {} million", picture::MAX_PIXELS / 1_000_000)]
     Size {
         /// Its width.
         width: usize,

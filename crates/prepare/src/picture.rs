@@ -11,8 +11,6 @@ use crate::resample::{self, Taps};
 
 /// Above the largest photos of phones. A small file that claims more would only exhaust memory.
 pub const MAX_PIXELS: usize = 250_000_000;
-/// As in JPEG and GIF. Resizing takes memory and time by the length of a side, however few pixels a strip has.
-pub const MAX_SIDE: usize = 65_535;
 /// What a decoder may take besides the pixels, such as for a compressed colour profile.
 const MAX_METADATA_BYTES: u64 = 16 << 20;
 
@@ -34,10 +32,10 @@ impl Picture {
         Ok(Self { width, height, rgb })
     }
 
-    /// The pixels that [`decode`](Self::decode) would make of `file`, by its header.
-    pub fn pixels(file: &[u8]) -> Result<usize, Error> {
+    /// The width and the height that the header of `file` states.
+    pub fn sides(file: &[u8]) -> Result<[usize; 2], Error> {
         let (width, height) = decoder(file)?.dimensions();
-        Ok(width as usize * height as usize)
+        Ok([width as usize, height as usize])
     }
 
     /// Reads the contents of a file, and turns it upright as its EXIF data says. Alpha is dropped.
@@ -104,8 +102,7 @@ fn damaged(error: ImageError) -> Error {
 }
 
 fn check_size(width: usize, height: usize) -> Result<(), Error> {
-    let fits = width.max(height) <= MAX_SIDE && (1..=MAX_PIXELS).contains(&(width * height));
-    if fits { Ok(()) } else { Err(Error::Size { width, height }) }
+    if (1..=MAX_PIXELS).contains(&width.saturating_mul(height)) { Ok(()) } else { Err(Error::Size { width, height }) }
 }
 
 /// Skips the segments before the pixels, since a thumbnail among them has an end of its own.

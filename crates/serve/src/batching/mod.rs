@@ -22,6 +22,8 @@ pub use inputs::{Purpose, Row};
 
 /// The most texts or images in a request, as at OpenAI.
 pub const MAX_INPUTS: usize = 2048;
+/// As in JPEG and GIF. Resizing takes memory and time by the length of a side, however few pixels a strip has.
+const MAX_SIDE: usize = 65_535;
 
 pub type Tensors = Vec<(String, Tensor)>;
 
@@ -78,15 +80,24 @@ impl Batched {
     pub async fn answer_images(&self, purpose: Purpose, files: Vec<Bytes>) -> Result<Answers, Failure> {
         let headers = files.clone();
         // What is wrong with a file is told when it is decoded.
-        let sizes = blocking(move || Vec::from_iter(headers.iter().map(|file| Picture::pixels(file).unwrap_or(0))));
-        let (place, pixels) = sizes.await.into_iter().enumerate().max_by_key(|&(_, pixels)| pixels).unwrap_or_default();
+        let read = move || Vec::from_iter(headers.iter().map(|file| Picture::sides(file).unwrap_or_default()));
         let limit = self.budgets.images.size();
-        if pixels > limit {
-            return Err(Failure::invalid(format!(
-                "input {place} has {pixels} pixels, but the limit is {limit}; scale it down, or raise `--max-pixels`"
-            )));
+        let mut largest = 0;
+        for (place, [width, height]) in blocking(read).await.into_iter().enumerate() {
+            let pixels = width * height;
+            if pixels > limit {
+                return Err(Failure::invalid(format!(
+                    "input {place} has {pixels} pixels, but the limit is {limit}; scale it down, or raise `--max-pixels`"
+                )));
+            }
+            if width.max(height) > MAX_SIDE {
+                return Err(Failure::invalid(format!(
+                    "input {place} has {width}x{height} pixels, but the limit is {MAX_SIDE} along a side; crop it"
+                )));
+            }
+            largest = largest.max(pixels);
         }
-        self.answer_in_jobs(purpose, files.into_iter().map(Input::image), pixels).await
+        self.answer_in_jobs(purpose, files.into_iter().map(Input::image), largest).await
     }
 
     /// `pixels` are those of the largest input. A job decodes one input at a time.
