@@ -248,6 +248,17 @@ def test_torch_compile_decomposes_otherwise_and_gives_the_same(function):
     assert_close(compile_whole(function)(x), function(x), 2e-5)
 
 
+@pytest.mark.parametrize("rounding", [math.trunc, math.floor, math.ceil])
+@pytest.mark.filterwarnings("error::schwann.torch.FallbackWarning")
+def test_strides_follow_a_rounded_size(rounding):
+    def function(x):
+        return (x[:, : rounding(x.shape[1] * 0.75)] + 1).t()
+
+    compiled = torch.compile(function, backend="schwann", dynamic=True)
+    for x in [image(3, 8), image(4, 13)]:
+        torch.testing.assert_close(compiled(x), function(x), check_stride=True)
+
+
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_recurrent_layers_take_any_number_of_steps():
     class Layers(nn.ModuleList):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -92,6 +92,18 @@ def restore_layouts(graph: Graph, results: Mapping[Node, Any], copies: dict[Node
                 copies[node] = placed[place].node
 
 
+def traced_rounding(function: Callable[[float], int]) -> Any:
+    return staticmethod(lambda size, _dtype: size.tracer.create_proxy("call_function", function, (size,), {}))
+
+
+class SizeArithmetic(PythonReferenceAnalysis):
+    """PyTorch's own cannot round a proxy, which a size that is scaled by a float needs."""
+
+    trunc_to_int = traced_rounding(math.trunc)
+    floor_to_int = traced_rounding(math.floor)
+    ceil_to_int = traced_rounding(math.ceil)
+
+
 class SizeNodes:
     """Adds nodes to a graph that compute formulas from the sizes of its inputs."""
 
@@ -117,7 +129,7 @@ class SizeNodes:
             node, axis, slope, offset = self.sources[symbol]
             value = Proxy(node, self.tracer) if axis is None else Proxy(node, self.tracer).size(axis)
             self.values[symbol] = value if (slope, offset) == (1, 0) else (value - offset) // slope
-        computed: Node = sympy_interp(PythonReferenceAnalysis, self.values, size).node
+        computed: Node = sympy_interp(SizeArithmetic, self.values, size).node
         return computed
 
 
