@@ -3,7 +3,7 @@
 // Any thread may call any function, also at the same time on one model. A function that fails changes none of its
 // results, but may have written to the memory of outputs. Names and paths end in a zero byte.
 //
-// Generated from crates/capi and crates/plugin: `cargo test -p schwann-capi` rewrites it.
+// Generated from crates/api/capi and crates/api/schwann: `cargo test -p schwann-capi` rewrites it.
 
 #ifndef SCHWANN_H
 #define SCHWANN_H

@@ -180,5 +180,5 @@ def test_a_classifier_leaves_out_its_padding(name):
 
 
 def test_a_stored_usage_keeps_its_meaning():
-    model = schwann.load(Path(__file__).parents[1] / "crates/schwann/tests/data/embedder-format-1.schwann")
+    model = schwann.load(Path(__file__).parents[1] / "crates/api/schwann/tests/data/embedder-format-1.schwann")
     assert_close(model.embed(TEXTS), expected("bert-dense")["embed"])

@@ -2,10 +2,10 @@
 #![no_main]
 
 // By path: they are private to the command line, whose other dependencies are slow to instrument.
-#[path = "../../crates/cli/src/npy.rs"]
+#[path = "../../crates/apps/cli/src/npy.rs"]
 mod npy;
 #[expect(dead_code, reason = "only its reader takes input")]
-#[path = "../../crates/cli/src/npz.rs"]
+#[path = "../../crates/apps/cli/src/npz.rs"]
 mod npz;
 
 use std::io::Cursor;

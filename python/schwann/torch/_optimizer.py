@@ -23,7 +23,7 @@ FLAGS = ["nesterov", "decoupled_weight_decay", "always_adapt", "trust_clip"]
 
 @dataclass(frozen=True)
 class Settings:
-    """Those of one parameter group in one step, as `crates/python/src/training.rs` reads them."""
+    """Those of one parameter group in one step, as `crates/api/python/src/training.rs` reads them."""
 
     kind: str
     rate: float

@@ -1,4 +1,4 @@
-"""Writes nodes of an FX graph as the JSON that the importer reads (`crates/aten/src/program.rs`)."""
+"""Writes nodes of an FX graph as the JSON that the importer reads (`crates/import/torch/src/program.rs`)."""
 
 import json
 import operator

@@ -28,7 +28,7 @@ def job() -> Job:
 
 @dataclass(frozen=True)
 class Division:
-    """As `crates/python/src/training.rs` reads it."""
+    """As `crates/api/python/src/training.rs` reads it."""
 
     tp_degree: int
     tp_plan: dict[str, str] | None

@@ -20,7 +20,7 @@ from schwann.torch._sizes import Sizes
 
 # The input that a program's random numbers follow from.
 KEY = "%key"
-# How the name of an input begins that is a weight (`crates/ir/src/graph.rs`).
+# How the name of an input begins that is a weight (`crates/core/ir/src/graph.rs`).
 LIVE_WEIGHT = "%weight."
 
 

@@ -1,0 +1,159 @@
+//! Compiling through the cache. Whatever goes wrong with it costs a warning and a compilation, never the model.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use schwann_artifact::cache::{Bucket, Cache, Folder, Key, Stamp};
+use schwann_runtime::Host;
+
+use crate::error::Cause;
+use crate::log::Log;
+use crate::source::Source;
+use crate::{Error, Model, Options};
+
+/// The key in an entry's metadata for the source's inputs that have a default.
+const DEFAULTS: &str = "defaults";
+
+/// A model's entry in the compile cache.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct CacheInfo {
+    /// What it is found by.
+    pub key: String,
+    /// Whether the model came from there.
+    pub hit: bool,
+}
+
+/// The model of `source`: from the cache, or compiled and put there.
+pub(crate) fn compile(source: &Source, options: &Options, host: &Host) -> Result<Model, Error> {
+    // Nothing tells when the code of a custom operator changes, and no rank packs all weights.
+    if options.skips_cache || !host.operators.is_empty() || options.degree() != 1 {
+        return source.compile(options, host);
+    }
+    let (cache, log) = (Cache::from_environment().map_err(Cause::CacheSetting)?, Log::from_environment()?);
+    // If a file cannot be read, compiling says better what is wrong.
+    let Some(files) = (cache.folder.limit > 0).then(|| stamps(source).ok()).flatten() else {
+        return source.compile(options, host);
+    };
+    let Some(key) = key(source, &files, options, host, &cache)? else { return source.compile(options, host) };
+    let mut entry = Entry { folder: cache.folder, bucket: cache.bucket, key, label: label(source, options), log };
+    let info = |hit| CacheInfo { key: key.to_string(), hit };
+
+    if let Some(mut model) = entry.find(host) {
+        let names = model.definition.metadata.remove(DEFAULTS).unwrap_or_default();
+        let names = names.as_array().into_iter().flatten().filter_map(|name| Some(name.as_str()?.into())).collect();
+        return Model { cached: Some(info(true)), ..model }.for_use(options)?.with_defaults(names, source, options);
+    }
+    let model = source.compile(options, host)?;
+    let is_unchanged = stamps(source).is_ok_and(|now| now == files);
+    Ok(Model { cached: (is_unchanged && entry.store(&model)).then(|| info(false)), ..model })
+}
+
+struct Entry {
+    folder: Folder,
+    /// Until it fails.
+    bucket: Option<Bucket>,
+    key: Key,
+    label: String,
+    log: Log,
+}
+
+impl Entry {
+    fn find(&mut self, host: &Host) -> Option<Model> {
+        self.folder.find(self.key).and_then(|file| self.open(&file, "the cache", host)).or_else(|| {
+            let file = self.with_bucket(|entry, bucket| bucket.download(entry.key, &entry.label, &entry.folder))??;
+            self.open(&file, &self.bucket.as_ref()?.url, host)
+        })
+    }
+
+    fn open(&self, file: &Path, place: &str, host: &Host) -> Option<Model> {
+        let artifact =
+            schwann_artifact::read(file).map_err(|error| Cause::Artifact { path: file.into(), error }.into());
+        let model = artifact.and_then(|artifact| {
+            let host = Host { weights_file: artifact.file, ..host.clone() };
+            Model::assemble(artifact.definition, artifact.store, &host)
+        });
+        match &model {
+            Ok(_) => self.log.info(format!("found {} in {place}", self.label)),
+            Err(error) => self.log.warn(format!("the cache's copy of {} is of no use: {error}", self.label)),
+        }
+        model.ok()
+    }
+
+    /// Whether the folder has it now.
+    fn store(&mut self, model: &Model) -> bool {
+        let mut definition = model.definition.clone();
+        let defaults = model.defaults.iter().flat_map(|defaults| &defaults.names).map(|name| &**name);
+        definition.metadata.insert(DEFAULTS.into(), defaults.collect());
+        let artifact = model.encode_as_it_runs(&definition);
+        let stored = self.folder.insert(self.key, &self.label, artifact.bytes(), |file| artifact.write_to(file));
+        match &stored {
+            Ok(file) => {
+                self.log.info(format!("stored {} in the cache", self.label));
+                self.with_bucket(|entry, bucket| bucket.upload(entry.key, file));
+            }
+            Err(error) => {
+                let place = self.folder.path.display();
+                self.log.warn(format!("cannot keep {} in the cache at `{place}`: {error}", self.label));
+            }
+        }
+        stored.is_ok()
+    }
+
+    fn with_bucket<T>(&mut self, work: impl FnOnce(&Self, &Bucket) -> io::Result<T>) -> Option<T> {
+        let bucket = self.bucket.take()?;
+        let failed = |error| self.log.warn(format!("cannot use the cache at {}: {error}", bucket.url));
+        work(self, &bucket).map_err(failed).ok().inspect(|_| self.bucket = Some(bucket))
+    }
+}
+
+/// Each file of `source`, by a name that does not depend on where it is.
+fn stamps(source: &Source) -> io::Result<BTreeMap<String, (PathBuf, Stamp)>> {
+    source.files().into_iter().map(|(name, file)| Ok((name, (file.clone(), Stamp::of(&file)?)))).collect()
+}
+
+/// A digest of all that the compiled model depends on. There is none if a file cannot be read.
+fn key(
+    source: &Source,
+    files: &BTreeMap<String, (PathBuf, Stamp)>,
+    options: &Options,
+    host: &Host,
+    cache: &Cache,
+) -> Result<Option<Key>, Error> {
+    let mut digest = Digest(blake3::Hasher::new());
+    (schwann_artifact::BUILD, host.machine.isa.target().name(), options.compiling(), host.gpu()).hash(&mut digest);
+    for (name, (file, stamp)) in files {
+        let Ok(contents) = cache.folder.digest(file, *stamp) else { return Ok(None) };
+        (name, contents.as_bytes()).hash(&mut digest);
+    }
+    match source {
+        Source::File(_) => {}
+        Source::Bytes(bytes) => bytes.hash(&mut digest),
+        Source::Captured(program) => program.hash(&mut digest),
+    }
+    options.precision.samples.iter().try_for_each(|samples| samples.hash(&mut digest))?;
+    Ok(Some(digest.0.finalize()))
+}
+
+struct Digest(blake3::Hasher);
+
+impl Hasher for Digest {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        u64::from_le_bytes(*self.0.finalize().as_bytes().first_chunk().expect("a digest is longer"))
+    }
+}
+
+fn label(source: &Source, options: &Options) -> String {
+    let name = match source {
+        Source::File(path) => std::path::absolute(path).unwrap_or_else(|_| path.clone()).display().to_string(),
+        Source::Bytes(_) => "a model from memory".into(),
+        Source::Captured(_) => "a traced model".into(),
+    };
+    options.compiling().iter().fold(name, |label, (option, value)| format!("{label} {option}={value}"))
+}

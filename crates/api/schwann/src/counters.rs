@@ -1,0 +1,67 @@
+//! What a model tells `schwann top` and its kin.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::time::Instant;
+
+use schwann_compiler::{Format, WeightFormat};
+use schwann_runtime::topology::Cores;
+use schwann_runtime::counters::{Category, Identity, Status};
+use schwann_runtime::Store;
+
+use crate::{Error, ErrorKind, Model};
+
+impl Model {
+    /// Starts its counters. What ran while it was compiled does not count.
+    pub(crate) fn published(self, path: Option<&Path>) -> Self {
+        let (host, definition) = (&self.host, &self.definition);
+        host.meter.publish(Identity {
+            name: path.map_or("(from memory)".into(), name_of),
+            precision: match (definition.weights, definition.precision.weighted) {
+                (WeightFormat::F32, Format::Auto) => "auto-cast".into(),
+                (WeightFormat::F32, format) => format.name().into(),
+                (weights, _) => format!("{} weights", weights.name()),
+            },
+            isa: host.machine.isa.target().name().into(),
+            threads: host.threads(),
+            cores: Cores::from_iter(host.placement.groups().into_iter().flat_map(|cores| cores.to_vec())).to_string(),
+        });
+        let mut weights = host.meter.charge(Category::Weights);
+        weights.raise_to(self.resident_weight_bytes());
+        Self { _weights: Some(weights), ..self }
+    }
+
+    fn resident_weight_bytes(&self) -> usize {
+        // Of a mapped file, only what runs read is in memory.
+        if self.provenance.is_some() || self.cached.as_ref().is_some_and(|entry| entry.hit) {
+            return Store::bytes_read(self.usual.executable.plan()).iter().sum();
+        }
+        // A packed copy may stand in for a weight.
+        let store = self.store();
+        let buffers = store.weights.values().map(|weight| weight.tensor.bytes()).chain(store.prepared.values());
+        buffers.map(|bytes| (bytes.as_ptr(), bytes.len())).collect::<HashMap<_, _>>().values().sum()
+    }
+
+    /// Counts a run that was asked for at `start`.
+    pub(crate) fn count<T>(&self, start: Instant, outcome: &Result<T, Error>) {
+        let status = match outcome.as_ref().map_err(Error::kind) {
+            Ok(_) => Status::Completed,
+            Err(ErrorKind::Input) => Status::IncorrectInput,
+            Err(ErrorKind::Timeout) => Status::TimedOut,
+            Err(ErrorKind::NotANumber) => Status::NumericalError,
+            Err(_) => Status::Failed,
+        };
+        self.host.meter.ran(status, start.elapsed());
+    }
+}
+
+/// Its id if it is in the hub's cache, or else the last part of its path that says something.
+fn name_of(path: &Path) -> String {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let parts = || path.iter().rev().map(|part| part.to_string_lossy());
+    let id = parts().find_map(|part| Some(part.strip_prefix("models--")?.replacen("--", "/", 1)));
+    let own = if path.is_dir() { path.file_name() } else { path.file_stem() }.unwrap_or_default().to_string_lossy();
+    let mut telling =
+        [own].into_iter().chain(parts().skip(1)).filter(|part| !["model", "onnx", "/"].contains(&&**part));
+    id.or_else(|| telling.next().map(Into::into)).unwrap_or_else(|| "model".into())
+}

@@ -1,0 +1,114 @@
+//! Compile a machine-learning model once, then run it fast on the hardware you own.
+//!
+//! ```
+//! use schwann::{Options, Tensor};
+//!
+//! # std::env::set_current_dir("../../..").unwrap();
+//! let model = schwann::compile("examples/digits/model.onnx", &Options::new().threads(2))?;
+//! let blank = Tensor::new(&[1, 1, 8, 8], vec![0.0_f32; 64])?;
+//! let outputs = model.run([("image", &blank)])?;
+//! let probabilities = outputs.get("probabilities").expect("the model has this output");
+//! assert_eq!(probabilities.to_vec::<f32>()?.len(), 10);
+//! # Ok::<(), schwann::Error>(())
+//! ```
+//!
+//! This crate is the whole public Rust interface. The crates below it may change in any release.
+// So that what is `pub` here is what users can name.
+#![warn(unreachable_pub)]
+
+pub mod queue;
+pub mod plugin;
+pub mod report;
+mod cache;
+mod counters;
+mod custom;
+mod defaults;
+mod describe;
+mod error;
+mod host;
+#[doc(hidden)]
+pub mod internal;
+mod language;
+mod llm;
+mod log;
+mod model;
+mod options;
+mod precision;
+mod profile;
+mod ranks;
+mod running;
+mod signature;
+mod source;
+mod stand_ins;
+mod tasks;
+mod tensor;
+mod value;
+
+use std::path::Path;
+
+use bytes::Bytes;
+use error::Cause;
+use source::Source;
+
+pub use cache::CacheInfo;
+pub use custom::{Call, Operator, OperatorError};
+pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
+pub use error::{Error, ErrorKind};
+pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
+pub use model::Model;
+pub use options::Options;
+pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};
+pub use profile::{Profile, Profiler, RunProfile, StepProfile, Temporary};
+pub use running::Pending;
+pub use schwann_ir::{DType, Element};
+pub use tasks::{Input, Task};
+pub use tensor::Tensor;
+pub use value::{Outputs, Value};
+
+/// The version of this release.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Compiles an ONNX, StableHLO or GGUF file or a Hugging Face checkpoint folder for this machine, or finds it in the
+/// [cache](Options::cache). An artifact is opened as by [`load`].
+pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
+    let path = path.as_ref();
+    if schwann_artifact::is_artifact(path) || path.extension().is_some_and(|extension| extension == "schwann") {
+        return load(path, options);
+    }
+    on_host(Some(path), options, |host| cache::compile(&Source::File(path.into()), options, host))
+}
+
+/// Like [`compile`], for the contents of an artifact or of an ONNX file that has no external data.
+pub fn compile_bytes(model: impl AsRef<[u8]> + Send + 'static, options: &Options) -> Result<Model, Error> {
+    let bytes = Bytes::from_owner(model);
+    on_host(None, options, |host| {
+        if !schwann_artifact::are_artifact(&bytes) {
+            return cache::compile(&Source::Bytes(bytes), options, host);
+        }
+        Model::from_artifact(schwann_artifact::read_bytes(&bytes).map_err(Cause::ArtifactBytes)?, options, host)
+    })
+}
+
+/// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it by renaming another over it.
+/// If it is overwritten in place, runs fail with [`ErrorKind::Overwritten`].
+pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
+    let path = path.as_ref();
+    on_host(Some(path), options, |host| {
+        let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact { path: path.into(), error })?;
+        Model::from_artifact(artifact, options, host)
+    })
+}
+
+/// Opens a model on the cores that it will run on, so that its memory is near them.
+fn on_host(
+    path: Option<&Path>,
+    options: &Options,
+    open: impl FnOnce(&schwann_runtime::Host) -> Result<Model, Error>,
+) -> Result<Model, Error> {
+    let host = options.host()?;
+    let _on_its_cores = host.placement.join();
+    let (model, files) = schwann_os::watching(|| open(&host));
+    // First, since it is the cause of any other error.
+    files.check().map_err(Cause::Overwritten)?;
+    Ok(model?.published(path))
+}

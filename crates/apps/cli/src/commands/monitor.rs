@@ -1,0 +1,73 @@
+//! `schwann monitor`.
+
+use std::net::TcpListener;
+use std::num::NonZeroUsize;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::Args;
+use schwann::internal::parse_seconds;
+use schwann_telemetry::{Report, Snapshot, metrics};
+
+use super::serve::SiteArguments;
+use crate::running::parse_count;
+use crate::terminal;
+
+const EXAMPLES: &str = "\
+Examples:
+  schwann monitor --period 1 | jq '.processes[].models[] | {name, runs_per_second}'
+  schwann monitor --port 9464
+  schwann monitor --dashboard > schwann.json";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+#[command(mut_arg("allow_origin", |option| option.requires("port")))]
+#[command(mut_arg("allow_host", |option| option.requires("port")))]
+pub struct Monitor {
+    /// The time between two lines of JSON
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = parse_seconds)]
+    period: Duration,
+    /// End after this many lines
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    count: Option<NonZeroUsize>,
+    /// Serve /metrics for Prometheus on this port instead; 0 takes a free one
+    #[arg(long, conflicts_with_all = ["period", "count"])]
+    port: Option<u16>,
+    /// The address to listen on; 0.0.0.0 lets other machines in
+    #[arg(long, default_value = "127.0.0.1", requires = "port")]
+    host: String,
+    #[command(flatten)]
+    sites: SiteArguments,
+    /// Print a Grafana dashboard for those metrics
+    #[arg(long, exclusive = true)]
+    dashboard: bool,
+}
+
+impl Monitor {
+    pub fn execute(&self) -> Result<Vec<String>> {
+        if self.dashboard {
+            return Ok(include_str!("dashboard.json").lines().map(String::from).collect());
+        }
+        let mut before = Snapshot::take()?;
+        if let Some(port) = self.port {
+            let listener = TcpListener::bind((&*self.host, port))
+                .map_err(|error| super::serve::cannot_listen(&self.host, port, &error))?;
+            terminal::print(&[format!("Listening on http://{}/metrics", listener.local_addr()?)])?;
+            schwann_serve::export(listener, &self.host, self.sites.sites(), || Snapshot::take().map(metrics))?;
+            return Ok(Vec::new());
+        }
+        let mut due = Instant::now();
+        for _ in 0..self.count.map_or(usize::MAX, usize::from) {
+            // After a pause it goes on from now, and does not catch up.
+            due = (due + self.period).max(Instant::now() + self.period / 2);
+            thread::sleep(due.saturating_duration_since(Instant::now()));
+            let now = Snapshot::take()?;
+            if !terminal::print(&[serde_json::to_string(&Report::new(&before, &now))?])? {
+                break;
+            }
+            before = now;
+        }
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,197 @@
+//! Opens artifacts. Nothing in a file is trusted before it is checked.
+
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::Path;
+
+use bytes::Bytes;
+use memmap2::MmapMut;
+use schwann_compiler::{Format, Key, Order, Precision, WeightFormat};
+use schwann_os::Watch;
+use schwann_ir::{DType, Graph, Op, Symbol, Tensor};
+use schwann_runtime::{Store, Weight};
+
+use crate::format::{
+    DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredPrecision, StoredWeight, VERSION,
+};
+use crate::{Artifact, BUILD, Definition, Provenance, pages};
+
+/// Why a file cannot be opened as an artifact.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    /// The file cannot be read.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// It is some other kind of file.
+    #[error("it is not a schwann artifact; make one with `schwann compile`")]
+    NotAnArtifact,
+    /// A later release wrote it.
+    #[error(
+        "it has format version {0}, and this release reads up to {VERSION}; upgrade schwann, or compile the model again"
+    )]
+    Newer(u32),
+    /// It is whole, and another release wrote something into it that this one cannot read.
+    #[error(
+        "schwann {release} wrote it, and this release cannot read it ({problem}); upgrade schwann, or compile the model again"
+    )]
+    Unknown {
+        /// That release.
+        release: String,
+        /// What is not understood.
+        problem: String,
+    },
+    /// It is shorter than it says.
+    #[error("the artifact is truncated after {0} bytes; copy it again, or compile the model again")]
+    Truncated(usize),
+    /// Its contents are wrong.
+    #[error("the artifact is corrupt ({0}); copy it again, or compile the model again")]
+    Corrupt(String),
+}
+
+fn corrupt(problem: impl ToString) -> ReadError {
+    ReadError::Corrupt(problem.to_string())
+}
+
+/// Whether the file begins as an artifact does.
+pub fn is_artifact(path: &Path) -> bool {
+    let mut start = [0; MAGIC.len()];
+    schwann_os::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
+}
+
+/// Maps and checks an artifact. Its weights stay in the mapping, which processes share.
+pub fn read(path: &Path) -> Result<Artifact, ReadError> {
+    let mapping = schwann_os::map(path)?;
+    let watch = mapping.watch().clone();
+    check(Bytes::from_owner(mapping), Some(watch))
+}
+
+/// Whether `bytes` begin as an artifact does.
+pub fn are_artifact(bytes: &[u8]) -> bool {
+    bytes.starts_with(&MAGIC)
+}
+
+/// Checks a copy of an artifact, which is aligned as a file's mapping is.
+pub fn read_bytes(bytes: &[u8]) -> Result<Artifact, ReadError> {
+    let mut copy = MmapMut::map_anon(bytes.len())?;
+    copy.copy_from_slice(bytes);
+    check(Bytes::from_owner(copy), None)
+}
+
+fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
+    if mapping.is_empty() || !mapping.starts_with(&MAGIC[..MAGIC.len().min(mapping.len())]) {
+        return Err(ReadError::NotAnArtifact);
+    }
+    let preamble = Preamble::decode(&mapping).ok_or(ReadError::Truncated(mapping.len()))?;
+    match preamble.version {
+        0 => return Err(corrupt("it has no version")),
+        1..=VERSION => {}
+        newer => return Err(ReadError::Newer(newer)),
+    }
+    if (mapping.len() as u64) < preamble.file_len {
+        return Err(ReadError::Truncated(mapping.len()));
+    }
+
+    let json = mapping[Preamble::LEN..]
+        .get(..preamble.header_len as usize)
+        .ok_or_else(|| corrupt("its header is too long"))?;
+    let header: Header = serde_json::from_slice(json).map_err(|_| corrupt("its header cannot be read"))?;
+    let data_start = (Preamble::LEN + json.len()).next_multiple_of(DATA_ALIGNMENT);
+    let spans = header.sections.iter().map(|section| {
+        let start = data_start.checked_add(section.offset)?;
+        Some(start..start.checked_add(section.len)?).filter(|span| span.end <= mapping.len())
+    });
+    let spans: Vec<Range<usize>> =
+        spans.collect::<Option<_>>().ok_or_else(|| corrupt("a section lies outside the file"))?;
+    let is_aligned = spans.iter().all(|span| span.start.is_multiple_of(SECTION_ALIGNMENT));
+    if !is_aligned || !spans.is_sorted_by(|span, next| span.end <= next.start) {
+        return Err(corrupt("its sections overlap or are not aligned"));
+    }
+    let sections: Vec<_> = header.sections.iter().zip(&spans).collect();
+    for run in sections.chunk_by(|(a, _), (b, _)| a.hot == b.hot).filter(|run| run[0].0.hot) {
+        pages::gather(&mapping, run[0].1.start..run[run.len() - 1].1.end);
+    }
+    let cold = sections.into_iter().filter(|(section, _)| !section.hot);
+    if checksum(&mapping, cold.map(|(_, span)| span.clone())) != preamble.checksum {
+        return Err(corrupt("its checksum does not match"));
+    }
+
+    let sections: Vec<Bytes> = spans.into_iter().map(|span| mapping.slice(span)).collect();
+    let release = header.release.clone();
+    let provenance = Provenance { format: preamble.version, release: release.clone(), target: header.target.clone() };
+    let contents = store(&header, &sections).and_then(|store| Ok((definition(header, &store)?, store)));
+    match contents {
+        Ok((definition, store)) => Ok(Artifact { definition, store, provenance, file }),
+        Err(ReadError::Corrupt(problem)) if release != env!("CARGO_PKG_VERSION") => {
+            Err(ReadError::Unknown { release, problem })
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Reads the whole file, and lets go of the `cold` spans on the way so that they never add up in memory.
+fn checksum(mapping: &[u8], cold: impl Iterator<Item = Range<usize>>) -> u32 {
+    const PIECE: usize = 4 << 20;
+    let (mut checksum, mut done) = (0, Preamble::CHECKED_FROM);
+    for piece in cold.flat_map(|span| span.clone().step_by(PIECE).map(move |start| start..span.end.min(start + PIECE)))
+    {
+        let from = std::mem::replace(&mut done, piece.end);
+        checksum = crc32c::crc32c_append(checksum, &mapping[from..done]);
+        schwann_os::release(&mapping[piece]);
+    }
+    crc32c::crc32c_append(checksum, &mapping[done..])
+}
+
+fn store(header: &Header, sections: &[Bytes]) -> Result<Store, ReadError> {
+    let weight = |stored: &StoredWeight| {
+        let tensor =
+            Tensor::from_bytes(DType::from_name(&stored.dtype)?, &stored.shape, sections.get(stored.section)?.clone())
+                .ok()?;
+        let order =
+            stored.order.as_ref().map(|order| Order { shape: order.shape.clone(), strides: order.strides.clone() });
+        order.as_ref().is_none_or(|order| order.is_permutation_of(tensor.len())).then_some(Weight { tensor, order })
+    };
+    let mut store = Store::default();
+    for (name, stored) in &header.weights {
+        let weight = weight(stored).ok_or_else(|| corrupt(format!("weight `{name}` does not match its data")))?;
+        store.weights.insert(name.as_str().into(), weight);
+    }
+    let prepared =
+        header.prepared.iter().filter(|_| header.build == BUILD).filter_map(|(key, &section)| {
+            Some((Key(u64::from_str_radix(key, 16).ok()?), sections.get(section)?.clone()))
+        });
+    store.prepared = prepared.collect();
+    Ok(store)
+}
+
+fn definition(header: Header, store: &Store) -> Result<Definition, ReadError> {
+    let graph = Graph::parse(&header.graph).map_err(corrupt)?;
+    graph.verify().map_err(corrupt)?;
+    for node in graph.all_nodes() {
+        if let Op::Param(param) = &node.op
+            && store.weights.get(&param.name).is_none_or(|weight| weight.tensor.ty() != param.ty)
+        {
+            return Err(corrupt(format!("weight `{}` is missing or has the wrong type", param.name)));
+        }
+    }
+    let (precision, weights) = header
+        .precision
+        .as_ref()
+        .map_or(Some(Default::default()), precision)
+        .ok_or_else(|| corrupt("it names an unknown precision"))?;
+    Ok(Definition {
+        graph,
+        precision,
+        weights,
+        metadata: header.metadata,
+        axis_names: header.axis_names.into_iter().map(|(symbol, name)| (Symbol::new(&symbol), name)).collect(),
+        limits: header.limits.into_iter().map(|(name, [low, high])| (name, low..=high)).collect(),
+    })
+}
+
+fn precision(stored: &StoredPrecision) -> Option<(Precision, WeightFormat)> {
+    let exceptions =
+        stored.exceptions.iter().map(|(layer, name)| Some((layer.as_str().into(), Format::from_name(name)?)));
+    let (weighted, computed) = (Format::from_name(&stored.weighted)?, Format::from_name(&stored.computed)?);
+    let precision = Precision { weighted, computed, exceptions: exceptions.collect::<Option<_>>()? };
+    Some((precision, WeightFormat::from_name(&stored.weights)?))
+}

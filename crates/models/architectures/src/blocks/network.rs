@@ -1,0 +1,97 @@
+//! A graph under construction, and the weights that it has taken from a checkpoint.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use schwann_ir::ops::{Attention, Dequantize};
+use schwann_ir::{Builder, DType, Dim, Expr, Module, Name, Tensor, Type};
+
+use super::{Dropout, Place};
+use crate::error::Result;
+use crate::tensors::{Encoding, Tensors};
+
+/// What a graph is built for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Inference,
+    /// There are no tensors, and every weight is taken to exist with this type.
+    Outline(DType),
+    /// The weights are variables of `float32`, and a language model reads whole sequences without a cache.
+    Validation,
+    /// Likewise, and batch norms follow their batch.
+    Training,
+}
+
+impl Purpose {
+    pub fn has_variables(self) -> bool {
+        matches!(self, Self::Validation | Self::Training)
+    }
+}
+
+pub struct Network<'t> {
+    pub builder: Builder,
+    pub tensors: &'t Tensors,
+    /// The element type of the cache.
+    pub cache: DType,
+    pub purpose: Purpose,
+    pub dropout: Dropout,
+    params: RefCell<BTreeMap<Name, Tensor>>,
+}
+
+impl<'t> Network<'t> {
+    pub fn new(tensors: &'t Tensors, cache: Option<DType>) -> Self {
+        let cache = cache.unwrap_or(if tensors.is_quantized() { DType::BF16 } else { DType::F32 });
+        Self {
+            builder: Builder::new(),
+            tensors,
+            cache,
+            purpose: Purpose::Inference,
+            dropout: Dropout::default(),
+            params: RefCell::default(),
+        }
+    }
+
+    /// The tensor that transformers calls `name`, as `float32`. It stays in its own type: the graph widens it.
+    pub fn weight(&self, name: &str, shape: &[Dim]) -> Result<Expr<'_>> {
+        if self.purpose.has_variables() {
+            return Ok(self.builder.variable(name, Type::new(DType::F32, shape.iter().cloned())));
+        }
+        if let Purpose::Outline(dtype) = self.purpose {
+            return Ok(self.builder.param(name, Type::new(dtype, shape.iter().cloned())).cast(DType::F32));
+        }
+        let (name, stored) = self.tensors.with_shape(name, shape)?;
+        let Encoding::Quantized(quantization) = &stored.encoding else {
+            return Ok(self.param(&name, self.tensors.as_floats(&name, stored)?).cast(DType::F32));
+        };
+        let parts = quantization.unpack(&stored.shape, &stored.data);
+        schwann_os::release(&stored.data);
+        let parts = parts
+            .ok_or_else(|| self.tensors.error(&name, "has a scale that is not finite; download the file again"))?;
+        let scales = self.param(&format!("{name}.scales"), parts.scales.off_heap()).cast(DType::F32);
+        let zeros = match parts.zeros {
+            Some(zeros) => self.param(&format!("{name}.zeros"), zeros.off_heap()),
+            None => scales.scalar(f64::from(1 << (parts.bits - 1))).broadcast(&scales.shape()),
+        };
+        let codes = self.param(&name, parts.codes.off_heap());
+        Ok(self.builder.apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
+    }
+
+    /// Dense attention, with dropout on its weights.
+    pub fn attend<'g>(&self, op: Attention, operands: &[Expr<'g>]) -> Expr<'g> {
+        if !self.dropout.is_on(Place::Attention) {
+            return operands[0].builder().apply(op, operands);
+        }
+        let weights = op.weights(operands[0], operands[1], operands.get(3).copied());
+        self.dropout.apply(Place::Attention, weights).matmul(operands[2])
+    }
+
+    fn param(&self, name: &str, tensor: Tensor) -> Expr<'_> {
+        let param = self.builder.param(name, tensor.ty());
+        self.params.borrow_mut().insert(name.into(), tensor);
+        param
+    }
+
+    pub fn finish(self) -> Result<Module> {
+        Ok(Module { graph: self.builder.finish()?, weights: self.params.into_inner(), ..Module::default() })
+    }
+}

@@ -1,0 +1,4 @@
+//! Reads checkpoints, and downloads them from the Hugging Face hub.
+#![forbid(unsafe_code)]
+
+pub mod hub;

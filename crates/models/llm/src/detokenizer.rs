@@ -1,0 +1,182 @@
+//! Decodes tokens one at a time, into pieces that join to the decoding of them all.
+//!
+//! A token's text depends on its neighbours: a character may span several, and some tokenizers drop the space that
+//! starts a text. So the latest tokens are decoded behind the ones before them, whose own text is then cut off.
+
+use std::sync::Arc;
+
+use crate::Error;
+use crate::tokenizer::Tokenizer;
+
+/// The most tokens that a character spans.
+const MAX_CHARACTER_TOKENS: usize = 4;
+
+#[derive(Clone)]
+pub struct Detokenizer {
+    tokenizer: Arc<Tokenizer>,
+    /// The latest tokens whose text is out.
+    context: Vec<u32>,
+    /// Tokens that end in the middle of a character.
+    pending: Vec<u32>,
+    /// The end of the text, while what follows may still remove a space from it.
+    held: String,
+}
+
+/// What transformers replaces, in this order, for a tokenizer with `clean_up_tokenization_spaces`.
+const CLEANUPS: [(&str, &str); 10] = [
+    (" .", "."),
+    (" ?", "?"),
+    (" !", "!"),
+    (" ,", ","),
+    (" ' ", "'"),
+    (" n't", "n't"),
+    (" 'm", "'m"),
+    (" 's", "'s"),
+    (" 've", "'ve"),
+    (" 're", "'re"),
+];
+
+/// The text of `tokens`, all at once.
+pub fn decode(tokenizer: &Tokenizer, tokens: &[u32]) -> Result<String, Error> {
+    Ok(clean_up(tokenizer, tokenizer.decode(tokens)?))
+}
+
+fn clean_up(tokenizer: &Tokenizer, mut text: String) -> String {
+    if tokenizer.cleans_up_spaces {
+        for (spaced, joined) in CLEANUPS {
+            text = text.replace(spaced, joined);
+        }
+    }
+    text
+}
+
+/// Where the end of `text` begins that may be the start of one of the [`CLEANUPS`].
+fn start_of_undecided(text: &str) -> usize {
+    let is_inner = |character| CLEANUPS.iter().any(|(spaced, _)| spaced[..spaced.len() - 1].contains(character));
+    let run = text.trim_end_matches(|character: char| is_inner(character)).len();
+    text[run..].find(' ').map_or(text.len(), |space| run + space)
+}
+
+fn is_cut_short(text: &str) -> bool {
+    text.ends_with(char::REPLACEMENT_CHARACTER)
+}
+
+impl Detokenizer {
+    /// The text will read as the continuation of `preceding`.
+    pub fn new(tokenizer: Arc<Tokenizer>, preceding: &[u32]) -> Result<Self, Error> {
+        let mut context = Vec::new();
+        for &token in preceding.iter().rev().filter(|&&token| tokenizer.is_text(token)).take(MAX_CHARACTER_TOKENS) {
+            context.insert(0, token);
+            if !is_cut_short(&tokenizer.decode(&context)?) {
+                break;
+            }
+        }
+        Ok(Self { tokenizer, context, pending: Vec::new(), held: String::new() })
+    }
+
+    /// The text that `token` completes.
+    pub fn push(&mut self, token: u32) -> Result<String, Error> {
+        if !self.tokenizer.is_text(token) {
+            return Ok(String::new());
+        }
+        self.pending.push(token);
+        let mut text = self.raw_pending_text()?;
+        if is_cut_short(&text) {
+            return Ok(String::new());
+        }
+        self.context = std::mem::take(&mut self.pending);
+        let decided = if self.tokenizer.cleans_up_spaces { start_of_undecided(&text) } else { text.len() };
+        self.held = text.split_off(decided);
+        Ok(clean_up(&self.tokenizer, text))
+    }
+
+    /// The text that is held back, with replacement characters for what is incomplete.
+    pub fn pending_text(&self) -> Result<String, Error> {
+        Ok(clean_up(&self.tokenizer, self.raw_pending_text()?))
+    }
+
+    fn raw_pending_text(&self) -> Result<String, Error> {
+        let before = self.tokenizer.decode(&self.context)?;
+        let after = self.tokenizer.decode(&[&self.context[..], &self.pending].concat())?;
+        // Tokenizers that fall back on bytes spoil a whole run of them for one that is wrong, and may do so to context.
+        match after.strip_prefix(&before) {
+            Some(text) => Ok(self.held.clone() + text),
+            None => Ok(self.held.clone() + self.tokenizer.decode(&self.pending)?.as_str()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use schwann_architectures::Card;
+    use serde_json::{Map, Value, json};
+
+    use super::*;
+
+    /// Like Llama 2's: it marks spaces, drops the first one, and spells what it lacks in bytes.
+    fn tokenizer(cleans_up_spaces: bool) -> Arc<Tokenizer> {
+        let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
+        let pieces = bytes.chain(["<s>", "▁", "a", "▁a"].map(String::from));
+        let vocab: Map<_, _> = pieces.zip((0..).map(Value::from)).collect();
+        let file = json!({
+            "added_tokens": [{
+                "id": 256, "content": "<s>", "special": true,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            }],
+            "normalizer": {"type": "Sequence", "normalizers": [
+                {"type": "Prepend", "prepend": "▁"},
+                {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            ]},
+            "decoder": {"type": "Sequence", "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+                {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+            ]},
+            "model": {"type": "BPE", "vocab": vocab, "merges": [["▁", "a"]], "byte_fallback": true},
+        });
+        Arc::new(Tokenizer::parse(&file.to_string(), &Card { cleans_up_spaces, ..Card::default() }).unwrap())
+    }
+
+    fn streamed(tokenizer: &Arc<Tokenizer>, preceding: &[u32], tokens: &[u32]) -> String {
+        let mut detokenizer = Detokenizer::new(tokenizer.clone(), preceding).unwrap();
+        let text: String = tokens.iter().map(|&token| detokenizer.push(token).unwrap()).collect();
+        text + &detokenizer.pending_text().unwrap()
+    }
+
+    #[test]
+    fn pieces_join_to_the_whole_wherever_the_prompt_ends() {
+        let (tokenizer, mut random) = (tokenizer(false), fastrand::Rng::with_seed(1));
+        for _ in 0..300 {
+            let parts = ["a", " ", " a", "\n", "é", "語", "🦀", "<s>"];
+            let text: String = (0..10).map(|_| random.choice(parts).unwrap()).collect();
+            let tokens = tokenizer.encode(&text, usize::MAX).unwrap();
+            let whole = tokenizer.decode(&tokens).unwrap();
+            for (preceding, rest) in (0..tokens.len()).map(|length| tokens.split_at(length)) {
+                let start = tokenizer.decode(preceding).unwrap();
+                if !is_cut_short(&start) {
+                    assert_eq!(start + &streamed(&tokenizer, preceding, rest), whole, "{text:?} after {preceding:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn spaces_are_cleaned_up_across_tokens() {
+        let tokenizer = tokenizer(true);
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..300 {
+            let parts = ["a", " ", " ", "'", "n", "t", "s", "ve", "re", ".", "é"];
+            let text: String = (0..12).map(|_| random.choice(parts).unwrap()).collect();
+            let tokens = tokenizer.encode(&text, usize::MAX).unwrap();
+            assert_eq!(streamed(&tokenizer, &[], &tokens), decode(&tokenizer, &tokens).unwrap(), "{text:?}");
+        }
+        let tokens = tokenizer.encode("it 's n't so .", usize::MAX).unwrap();
+        assert_eq!(streamed(&tokenizer, &[], &tokens), "it'sn't so.");
+    }
+
+    #[test]
+    fn an_unfinished_character_is_replaced() {
+        assert_eq!(streamed(&tokenizer(false), &[], &[0x0a, 0xe8]), "\n\u{fffd}");
+    }
+}

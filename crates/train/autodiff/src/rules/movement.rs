@@ -1,0 +1,65 @@
+//! Rules for the operators that move elements: each moves its cotangent back, and sums what it had repeated.
+
+use schwann_decompose::slice::part;
+use schwann_decompose::{axes, reduce, widen};
+use schwann_ir::ops::{Pad, Scatter, Slice, Update, Windows};
+use schwann_ir::{Dim, Expr};
+
+use super::Step;
+use crate::cotangent::spread;
+
+/// Undoes a broadcast from `shape`.
+pub(super) fn summed_to<'g>(g: Expr<'g>, shape: &[Dim]) -> Expr<'g> {
+    let added = g.rank() - shape.len();
+    let is_repeated = |&axis: &usize| axis < added || shape[axis - added].is(1) && !g.dim(axis).is(1);
+    let summed = reduce::sum(g, &(0..g.rank()).filter(is_repeated).collect::<Vec<_>>());
+    let mut summed = summed.reshape(&summed.shape()[added..]);
+    for (axis, size) in shape.iter().enumerate() {
+        // Only the run tells whether this axis had one entry or all.
+        if *size != summed.dim(axis) {
+            let repeats = summed.dim(axis).floor_div(&size.larger(&Dim::ONE));
+            let split = axes::regroup(summed, axis..axis + 1, &[size.clone(), repeats]);
+            summed = axes::merge(reduce::sum(split, &[axis + 1]), axis..axis + 2);
+        }
+    }
+    summed
+}
+
+pub(super) fn windows<'g>(windows: &Windows, step: &Step<'_, 'g>) -> Expr<'g> {
+    let (g, &Windows { axis, size, stride, dilation }) = (step.cotangent, windows);
+    let (count, len) = (g.dim(axis), step.operands[0].dim(axis));
+    // Windows that do not overlap need only be laid end to end.
+    if dilation == 1 && size == stride {
+        let joined = axes::merge(g.move_axis(g.last_axis(), axis + 1), axis..axis + 2);
+        return spread(joined, &Slice { axis, start: Dim::ZERO, len: joined.dim(axis), step: 1 }, &len);
+    }
+    let tap = |tap: usize| {
+        let own = part(g, g.last_axis(), &tap.into(), &Dim::ONE).reshape(&g.shape()[..g.last_axis()]);
+        spread(own, &Slice { axis, start: (tap * dilation).into(), len: count.clone(), step: stride as i64 }, &len)
+    };
+    (1..size).fold(tap(0), |sum, next| sum + tap(next))
+}
+
+pub(super) fn pad<'g>(pad: &Pad, step: &Step<'_, 'g>) -> Expr<'g> {
+    let sizes = step.operands[0].shape().into_iter().enumerate();
+    sizes.fold(step.cotangent, |g, (axis, size)| part(g, axis, &pad.before[axis], &size))
+}
+
+pub(super) fn concat(axis: usize, step: &mut Step) {
+    let mut start = Dim::ZERO;
+    for index in 0..step.operands.len() {
+        let len = step.operands[index].dim(axis);
+        step.give(index, |step| part(step.cotangent, axis, &start, &len));
+        start = start + len;
+    }
+}
+
+pub(super) fn gather<'g>(axis: usize, step: &mut Step<'_, 'g>) -> Expr<'g> {
+    let (x, indices) = (step.operands[0], step.operand(1));
+    let rows = widen(axes::merge(step.cotangent, axis..axis + indices.rank()).move_axis(axis, 0));
+    let zeros = rows.scalar(0.0).broadcast(&[&[x.dim(axis)], &rows.shape()[1..]].concat());
+    let sums = x
+        .builder()
+        .apply(Scatter { axis: 0, update: Update::Add }, &[zeros, axes::merge(indices, 0..indices.rank()), rows]);
+    sums.move_axis(0, axis).cast(x.dtype())
+}
