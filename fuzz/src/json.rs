@@ -32,7 +32,11 @@ pub fn mutate(json: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
         (0..2, Value::String(text)) => *text = text.repeat(rng.usize(..20)),
         (2..4, Value::String(text)) => *text += &word(WORDS, rng),
         (5, value) => {
-            let inner = if rng.bool() { json!([value.take(), replacement]) } else { value.take() };
+            let inner = if rng.bool() {
+                json!([value.take(), replacement])
+            } else {
+                value.take()
+            };
             *value = Map::from_iter([(key, inner)]).into();
         }
         (_, value) => *value = replacement,
@@ -64,7 +68,11 @@ fn made_up(rng: &mut Rng) -> Value {
 
 fn number(rng: &mut Rng) -> Value {
     const FLOATS: [f64; 7] = [0.5, 0.01, -0.0, 1e-45, 1e-300, 3e38, 1e300];
-    if rng.u8(..4) == 0 { FLOATS[rng.usize(..FLOATS.len())].into() } else { awkward_number(rng).into() }
+    if rng.u8(..4) == 0 {
+        FLOATS[rng.usize(..FLOATS.len())].into()
+    } else {
+        awkward_number(rng).into()
+    }
 }
 
 fn word(words: &str, rng: &mut Rng) -> String {

@@ -1,7 +1,7 @@
 //! Changes one field of a protobuf message and keeps the lengths around it right.
 //!
-//! Changing bytes blindly mostly breaks a length, and then the input ends in the decoder. There is no schema here:
-//! bytes that parse as a message are taken for one.
+//! Changing bytes blindly mostly breaks a length, and then the input ends in the decoder. There is
+//! no schema here: bytes that parse as a message are taken for one.
 
 use fastrand::Rng;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
@@ -16,13 +16,22 @@ struct Field {
     payload: Vec<u8>,
 }
 
-/// `message` with one change, or `None` if it is no message. Strings and packed data are left to `mutate_bytes`.
-pub fn mutate(message: &[u8], rng: &mut Rng, mutate_bytes: &dyn Fn(&mut Vec<u8>)) -> Option<Vec<u8>> {
+/// `message` with one change, or `None` if it is no message. Strings and packed data are left to
+/// `mutate_bytes`.
+pub fn mutate(
+    message: &[u8],
+    rng: &mut Rng,
+    mutate_bytes: &dyn Fn(&mut Vec<u8>),
+) -> Option<Vec<u8>> {
     let mut fields = decode(message)?;
     // Longer fields hold more that can be changed.
-    let tickets = fields.iter().enumerate().flat_map(|(at, field)| vec![at; 1 + field.payload.len().isqrt()]);
+    let tickets = fields
+        .iter()
+        .enumerate()
+        .flat_map(|(at, field)| vec![at; 1 + field.payload.len().isqrt()]);
     let chosen = rng.choice(tickets.collect::<Vec<_>>())?;
-    let (other, field) = (rng.usize(..fields.len()), &mut fields[chosen]);
+    let other = rng.usize(..fields.len());
+    let field = &mut fields[chosen];
     match (rng.u8(..32), field.wire_type) {
         (0, _) => _ = fields.remove(chosen),
         (1, _) => fields.insert(other, fields[chosen].clone()),
@@ -54,7 +63,11 @@ fn decode(mut rest: &[u8]) -> Option<Vec<Field>> {
             // ONNX has no fields of the other types.
             _ => return None,
         };
-        fields.push(Field { number, wire_type, payload: rest.split_off(..length)?.to_vec() });
+        fields.push(Field {
+            number,
+            wire_type,
+            payload: rest.split_off(..length)?.to_vec(),
+        });
     }
     Some(fields)
 }

@@ -8,8 +8,13 @@ use crate::awkward_number;
 pub fn mutate(text: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_%.-".contains(byte);
     let mut pieces: Vec<&[u8]> = text.chunk_by(|a, b| is_word(a) == is_word(b)).collect();
-    let places = |starts: &dyn Fn(&u8) -> bool| (0..pieces.len()).filter(|&at| starts(&pieces[at][0])).collect();
-    let (words, numbers): (Vec<_>, Vec<_>) = (places(&is_word), places(&|&byte| byte == b'-' || byte.is_ascii_digit()));
+    let places = |starts: &dyn Fn(&u8) -> bool| {
+        (0..pieces.len())
+            .filter(|&at| starts(&pieces[at][0]))
+            .collect()
+    };
+    let words: Vec<_> = places(&is_word);
+    let numbers: Vec<_> = places(&|&byte| byte == b'-' || byte.is_ascii_digit());
     let number = awkward_number(rng).to_string();
     let (place, replacement) = match rng.u8(..4) {
         0 => (rng.choice(&words)?, pieces[*rng.choice(&words)?]),

@@ -7,7 +7,9 @@ use schwann_ir::Op;
 fuzz_target!(|bytes: &[u8]| {
     let file = tempfile::NamedTempFile::new().expect("the temporary folder is writable");
     std::fs::write(&file, bytes).expect("the temporary folder has room");
-    let Ok((module, _)) = schwann_architectures::import(file.path(), None) else { return };
+    let Ok((module, _)) = schwann_architectures::import(file.path(), None) else {
+        return;
+    };
     module.graph.verify().expect("an imported graph is valid");
     for node in module.graph.nodes() {
         if let Op::Param(param) = &node.op {

@@ -1,4 +1,5 @@
-//! Reads an `.npy` or an `.npz` file. What is read must come back the same when it is written and read again.
+//! Reads an `.npy` or an `.npz` file. What is read must come back the same when it is written and
+//! read again.
 #![no_main]
 
 // By path: they are private to the command line, whose other dependencies are slow to instrument.
@@ -13,10 +14,16 @@ use std::io::Cursor;
 use libfuzzer_sys::fuzz_target;
 
 fuzz_target!(|file: &[u8]| {
-    let archived = npz::read(Cursor::new(file)).into_iter().flatten().map(|(_, tensor)| tensor);
+    let archived = npz::read(Cursor::new(file))
+        .into_iter()
+        .flatten()
+        .map(|(_, tensor)| tensor);
     for tensor in archived.chain(npy::read(file)) {
         let mut written = Vec::new();
         npy::write(&mut written, &tensor).expect("what was read can be written");
-        assert_eq!(npy::read(&written[..]).expect("what was written can be read"), tensor);
+        assert_eq!(
+            npy::read(&written[..]).expect("what was written can be read"),
+            tensor
+        );
     }
 });

@@ -11,7 +11,12 @@ fuzz_target!(|file: &[u8]| {
 });
 
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
-    mutate_with(|message, rng| protobuf::mutate(message, rng, &mutate_bytes), data, [size, max_size], seed)
+    mutate_with(
+        |message, rng| protobuf::mutate(message, rng, &mutate_bytes),
+        data,
+        [size, max_size],
+        seed,
+    )
 });
 
 fn mutate_bytes(bytes: &mut Vec<u8>) {

@@ -1,7 +1,8 @@
 //! Posts a request to a server of miniature models. Any answer is right but a server error.
 //!
-//! The input is the path, a newline and the body. A zero byte in the body ends KServe's JSON, and binary tensors follow
-//! it. With the path `schema` the body is a JSON schema, which a model then follows for some tokens.
+//! The input is the path, a newline and the body. A zero byte in the body ends KServe's JSON, and
+//! binary tensors follow it. With the path `schema` the body is a JSON schema, which a model then
+//! follows for some tokens.
 #![no_main]
 
 use std::fs;
@@ -27,7 +28,9 @@ static CHAT: LazyLock<LLM> = LazyLock::new(chat);
 static SERVER: LazyLock<InProcess> = LazyLock::new(server);
 
 fuzz_target!(|input: &[u8]| {
-    let Some((path, body)) = split(input, b'\n') else { return };
+    let Some((path, body)) = split(input, b'\n') else {
+        return;
+    };
     match (str::from_utf8(path), str::from_utf8(body)) {
         (Ok("schema"), Ok(schema)) => follow(schema),
         (Ok(path), _) => post(path, body),
@@ -38,7 +41,8 @@ fuzz_target!(|input: &[u8]| {
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
     let mutate = |input: &[u8], rng: &mut fastrand::Rng| {
         let (path, body) = split(input, b'\n')?;
-        let (text, binary) = body.split_at(split(body, 0).map_or(body.len(), |(text, _)| text.len()));
+        let (text, binary) =
+            body.split_at(split(body, 0).map_or(body.len(), |(text, _)| text.len()));
         Some([path, b"\n", &json::mutate(text, rng)?, binary].concat())
     };
     mutate_with(mutate, data, [size, max_size], seed)
@@ -51,22 +55,40 @@ fn split(bytes: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
 
 fn post(path: &str, body: &[u8]) {
     let answer = match split(body, 0) {
-        Some((text, binary)) => {
-            SERVER.post(path, &[("Inference-Header-Content-Length", &text.len().to_string())], &[text, binary].concat())
-        }
+        Some((text, binary)) => SERVER.post(
+            path,
+            &[("Inference-Header-Content-Length", &text.len().to_string())],
+            &[text, binary].concat(),
+        ),
         None => SERVER.post(path, &[], body),
     };
-    let Some((status, answer)) = answer else { return };
+    let Some((status, answer)) = answer else {
+        return;
+    };
     let answer = String::from_utf8_lossy(&answer);
     let has_failed = status >= 500 || status == 200 && answer.contains(r#""type":"server_error""#);
-    assert!(!has_failed || answer.contains("--timeout"), "{status}: {answer}");
+    assert!(
+        !has_failed || answer.contains("--timeout"),
+        "{status}: {answer}"
+    );
 }
 
 fn follow(schema: &str) {
-    match CHAT.generate("the", &Decoding::new().json_schema(schema).max_tokens(24).temperature(9.0).seed(1)) {
+    match CHAT.generate(
+        "the",
+        &Decoding::new()
+            .json_schema(schema)
+            .max_tokens(24)
+            .temperature(9.0)
+            .seed(1),
+    ) {
         // The options of the grammar compiler can replace JSON's punctuation.
         Ok(reply) if reply.finish == Finish::Stop && !schema.contains("x-guidance") => {
-            assert!(serde_json::from_str::<&serde_json::value::RawValue>(&reply.text).is_ok(), "{}", reply.text);
+            assert!(
+                serde_json::from_str::<&serde_json::value::RawValue>(&reply.text).is_ok(),
+                "{}",
+                reply.text
+            );
         }
         Ok(_) => {}
         Err(error) => assert_eq!(error.kind(), ErrorKind::Option, "{error}"),
@@ -75,15 +97,23 @@ fn follow(schema: &str) {
 
 fn chat() -> LLM {
     let folder = tempfile::tempdir().expect("the temporary folder is writable");
-    for file in fs::read_dir(Path::new(ROOT).join("tests/generation/chat")).expect("the tests have it").flatten() {
-        fs::copy(file.path(), folder.path().join(file.file_name())).expect("the temporary folder has room");
+    for file in fs::read_dir(Path::new(ROOT).join("tests/generation/chat"))
+        .expect("the tests have it")
+        .flatten()
+    {
+        fs::copy(file.path(), folder.path().join(file.file_name()))
+            .expect("the temporary folder has room");
     }
-    fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).expect("the temporary folder has room");
+    fs::write(folder.path().join("chat_template.jinja"), TEMPLATE)
+        .expect("the temporary folder has room");
     LLM::open(folder.path(), &options()).expect("the miniature is sound")
 }
 
 fn server() -> InProcess {
-    let mut offers = vec![Offer { names: vec!["chat".into()], engine: Engine::Language(chat().into()) }];
+    let mut offers = vec![Offer {
+        names: vec!["chat".into()],
+        engine: Engine::Language(chat().into()),
+    }];
     for (name, path) in [
         ("bert", "tests/encoders/bert"),
         ("reranker", "tests/encoders/bert-reranker"),
@@ -91,7 +121,10 @@ fn server() -> InProcess {
         ("digits", "examples/digits/model.onnx"),
     ] {
         let model = schwann::compile(Path::new(ROOT).join(path), &options().dynamic_batch(true));
-        offers.push(Offer { names: vec![name.into()], engine: Engine::Plain(model.expect("it is sound").into()) });
+        offers.push(Offer {
+            names: vec![name.into()],
+            engine: Engine::Plain(model.expect("it is sound").into()),
+        });
     }
     let settings = Settings {
         api_key: None,

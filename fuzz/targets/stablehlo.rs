@@ -6,7 +6,9 @@ use schwann_fuzz::{mutate_with, text};
 use schwann_ir::Op;
 
 fuzz_target!(|bytes: &[u8]| {
-    let Ok(module) = schwann_stablehlo::import(&String::from_utf8_lossy(bytes), Vec::new()) else { return };
+    let Ok(module) = schwann_stablehlo::import(&String::from_utf8_lossy(bytes), Vec::new()) else {
+        return;
+    };
     module.graph.verify().expect("an imported graph is valid");
     for node in module.graph.all_nodes() {
         if let Op::Param(param) = &node.op {

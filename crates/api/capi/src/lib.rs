@@ -1,6 +1,9 @@
 //! The C interface: `libschwann`, as `include/schwann.h` declares it.
 #![allow(unsafe_code)]
-#![allow(clippy::missing_safety_doc, reason = "the comments become the header, and speak to C programmers")]
+#![allow(
+    clippy::missing_safety_doc,
+    reason = "the comments become the header, and speak to C programmers"
+)]
 
 mod model;
 mod options;

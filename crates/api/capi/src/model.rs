@@ -5,8 +5,8 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::thread;
 
-use schwann::{Model, Options, TensorInfo};
 use schwann::plugin::SchwannTensor;
+use schwann::{Model, Options, TensorInfo};
 
 use crate::options::{self, SchwannOption};
 use crate::pointers::{self, items, reference, result};
@@ -27,14 +27,23 @@ struct Ports {
 impl Ports {
     fn new(ports: &[TensorInfo]) -> Outcome<Self> {
         if let Some(port) = ports.iter().find(|port| port.container.is_some()) {
-            return Err(Failure(SchwannStatus::BadModel, format!("C passes only tensors, and the model has `{port}`")));
+            return Err(Failure(
+                SchwannStatus::BadModel,
+                format!("C passes only tensors, and the model has `{port}`"),
+            ));
         }
         let names: Vec<_> = ports.iter().map(|port| c_string(&port.name)).collect();
         let tensors = ports.iter().zip(&names).map(|(port, name)| {
             let shape = port.shape.iter().map(|label| label.parse().unwrap_or(-1));
-            SchwannTensor { name: name.as_ptr(), ..SchwannTensor::describing(port.dtype, shape) }
+            SchwannTensor {
+                name: name.as_ptr(),
+                ..SchwannTensor::describing(port.dtype, shape)
+            }
         });
-        Ok(Self { tensors: tensors.collect(), _names: names })
+        Ok(Self {
+            tensors: tensors.collect(),
+            _names: names,
+        })
     }
 
     /// A null model has none.
@@ -48,8 +57,8 @@ impl Ports {
     }
 }
 
-/// `compile` runs on a thread of its own: the caller's may have a small stack, and Rust would leave its record of the main
-/// thread behind for leak checkers to find.
+/// `compile` runs on a thread of its own: the caller's may have a small stack, and Rust would leave
+/// its record of the main thread behind for leak checkers to find.
 unsafe fn open<S: Send + 'static>(
     source: S,
     compile: fn(S, &Options) -> Result<Model, schwann::Error>,
@@ -58,15 +67,29 @@ unsafe fn open<S: Send + 'static>(
 ) -> Outcome {
     const STACK: usize = 8 << 20;
     // SAFETY: the caller vouches for the options.
-    let (handle, options) = (result(handle, "`model`")?, unsafe { options::read(options, option_count) }?);
-    let thread = thread::Builder::new().stack_size(STACK).spawn(move || compile(source, &options));
-    let thread =
-        thread.map_err(|error| Failure(SchwannStatus::NoResource, format!("cannot start a thread: {error}")))?;
+    let handle = result(handle, "`model`")?;
+    let options = unsafe { options::read(options, option_count) }?;
+    let thread = thread::Builder::new()
+        .stack_size(STACK)
+        .spawn(move || compile(source, &options));
+    let thread = thread.map_err(|error| {
+        Failure(
+            SchwannStatus::NoResource,
+            format!("cannot start a thread: {error}"),
+        )
+    })?;
     let model = Arc::new(thread.join().unwrap_or_else(|panic| resume_unwind(panic))?);
     let description = model.describe();
-    let (inputs, outputs) = (Ports::new(&description.inputs)?, Ports::new(&description.outputs)?);
+    let inputs = Ports::new(&description.inputs)?;
+    let outputs = Ports::new(&description.outputs)?;
     // SAFETY: the caller vouches for the place.
-    unsafe { handle.write(Box::into_raw(Box::new(SchwannModel { model, inputs, outputs }))) };
+    unsafe {
+        handle.write(Box::into_raw(Box::new(SchwannModel {
+            model,
+            inputs,
+            outputs,
+        })))
+    };
     Ok(())
 }
 
@@ -80,11 +103,17 @@ pub unsafe extern "C" fn schwann_load(
 ) -> SchwannStatus {
     // SAFETY: the caller vouches for its pointers.
     guarded(|| unsafe {
-        open(pointers::path(path, "`path`")?.to_path_buf(), schwann::compile, (options, option_count), model)
+        open(
+            pointers::path(path, "`path`")?.to_path_buf(),
+            schwann::compile,
+            (options, option_count),
+            model,
+        )
     })
 }
 
-/// Like `schwann_load`, for the contents of an artifact or an ONNX file. They may be freed afterwards.
+/// Like `schwann_load`, for the contents of an artifact or an ONNX file. They may be freed
+/// afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn schwann_load_bytes(
     data: *const c_void,
@@ -106,9 +135,16 @@ pub unsafe extern "C" fn schwann_load_bytes(
 
 /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn schwann_save(model: *const SchwannModel, path: *const c_char) -> SchwannStatus {
+pub unsafe extern "C" fn schwann_save(
+    model: *const SchwannModel,
+    path: *const c_char,
+) -> SchwannStatus {
     // SAFETY: the caller vouches for its pointers.
-    guarded(|| unsafe { Ok(reference(model, "`model`")?.model.save(pointers::path(path, "`path`")?)?) })
+    guarded(|| unsafe {
+        Ok(reference(model, "`model`")?
+            .model
+            .save(pointers::path(path, "`path`")?)?)
+    })
 }
 
 /// Frees a model that no call is using, or does nothing with null. Its submitted runs go on.
@@ -118,16 +154,23 @@ pub unsafe extern "C" fn schwann_unload(model: *mut SchwannModel) {
     unsafe { pointers::free(model) }
 }
 
-/// The name, type and shape of each input, valid as long as the model is. Their number goes to `count`.
+/// The name, type and shape of each input, valid as long as the model is. Their number goes to
+/// `count`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn schwann_inputs(model: *const SchwannModel, count: *mut usize) -> *const SchwannTensor {
+pub unsafe extern "C" fn schwann_inputs(
+    model: *const SchwannModel,
+    count: *mut usize,
+) -> *const SchwannTensor {
     // SAFETY: the caller vouches for its pointers.
     unsafe { Ports::give(model.as_ref().map(|model| &model.inputs), count) }
 }
 
 /// The same for the outputs.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn schwann_outputs(model: *const SchwannModel, count: *mut usize) -> *const SchwannTensor {
+pub unsafe extern "C" fn schwann_outputs(
+    model: *const SchwannModel,
+    count: *mut usize,
+) -> *const SchwannTensor {
     // SAFETY: the caller vouches for its pointers.
     unsafe { Ports::give(model.as_ref().map(|model| &model.outputs), count) }
 }

@@ -30,12 +30,21 @@ pub struct SchwannOption {
 pub unsafe fn read(options: *const SchwannOption, count: usize) -> Outcome<Options> {
     // SAFETY: the caller vouches for that many, and for their strings.
     unsafe {
-        items(options, count, "`options`")?.iter().try_fold(Options::new(), |options, option| {
-            match text(option.name, "the name of an option")? {
-                "operators" => Ok(options.operator_library(path(option.value, "the value of `operators`")?)),
-                name => with(options, name, text(option.value, &format!("the value of `{name}`"))?),
-            }
-        })
+        items(options, count, "`options`")?
+            .iter()
+            .try_fold(Options::new(), |options, option| {
+                match text(option.name, "the name of an option")? {
+                    "operators" => {
+                        Ok(options
+                            .operator_library(path(option.value, "the value of `operators`")?))
+                    }
+                    name => with(
+                        options,
+                        name,
+                        text(option.value, &format!("the value of `{name}`"))?,
+                    ),
+                }
+            })
     }
 }
 
@@ -54,11 +63,17 @@ fn with(options: Options, name: &str, value: &str) -> Outcome<Options> {
         "dynamic_batch" => options.dynamic_batch(flag()?),
         "check_nan" => options.check_nan(flag()?),
         "cache" => options.cache(flag()?),
-        "dim" => parse_dim(value).map(|(axis, sizes)| options.dim(axis, sizes)).map_err(wrong)?,
+        "dim" => parse_dim(value)
+            .map(|(axis, sizes)| options.dim(axis, sizes))
+            .map_err(wrong)?,
         "auto_cast" => options.auto_cast(value),
         "auto_cast_type" => options.auto_cast_type(value),
         "weights" => options.weights(value),
         "target" => options.target(value),
-        _ => return Err(bad_argument(format!("there is no option `{name}`; schwann.h lists them"))),
+        _ => {
+            return Err(bad_argument(format!(
+                "there is no option `{name}`; schwann.h lists them"
+            )));
+        }
     })
 }

@@ -18,7 +18,11 @@ pub unsafe fn reference<'a, T>(pointer: *const T, what: &str) -> Outcome<&'a T> 
 
 /// Checks where a result is to go, which may not be initialized.
 pub fn result<T>(pointer: *mut T, what: &str) -> Outcome<*mut T> {
-    if pointer.is_null() { Err(null(what)) } else { Ok(pointer) }
+    if pointer.is_null() {
+        Err(null(what))
+    } else {
+        Ok(pointer)
+    }
 }
 
 /// Drops the box at `handle`, if there is one.
@@ -40,10 +44,15 @@ pub unsafe fn items<'a, T>(first: *const T, count: usize, what: &str) -> Outcome
 
 pub unsafe fn path<'a>(text: *const c_char, what: &str) -> Outcome<&'a Path> {
     // SAFETY: the caller vouches for a C string.
-    Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(result(text.cast_mut(), what)?) }.to_bytes()).as_ref())
+    Ok(
+        OsStr::from_bytes(unsafe { CStr::from_ptr(result(text.cast_mut(), what)?) }.to_bytes())
+            .as_ref(),
+    )
 }
 
 pub unsafe fn text<'a>(text: *const c_char, what: &str) -> Outcome<&'a str> {
     // SAFETY: as for a path.
-    unsafe { path(text, what) }?.to_str().ok_or_else(|| bad_argument(format!("{what} is not UTF-8")))
+    unsafe { path(text, what) }?
+        .to_str()
+        .ok_or_else(|| bad_argument(format!("{what} is not UTF-8")))
 }

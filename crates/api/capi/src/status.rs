@@ -71,8 +71,11 @@ pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "\\0")).unwrap_or_default()
 }
 
-/// The message of this thread's last failure, which names the cause and the remedy. It is valid until the next one.
+/// The message of this thread's last failure, which names the cause and the remedy. It is valid
+/// until the next one.
 #[unsafe(no_mangle)]
 pub extern "C" fn schwann_last_error() -> *const c_char {
-    MESSAGE.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    MESSAGE
+        .try_with(|message| message.borrow().as_ptr())
+        .unwrap_or(c"".as_ptr())
 }

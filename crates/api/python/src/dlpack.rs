@@ -1,5 +1,5 @@
-//! Borrows the elements of PyTorch's tensors through DLPack's exchange API. That takes no call into Python, which matters
-//! when hundreds of weights are passed in every run.
+//! Borrows the elements of PyTorch's tensors through DLPack's exchange API. That takes no call into
+//! Python, which matters when hundreds of weights are passed in every run.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -51,16 +51,28 @@ impl Exchange {
     fn find(py: Python) -> PyResult<Self> {
         let class = py.import("torch")?.getattr("Tensor")?;
         let capsule = class.getattr("__dlpack_c_exchange_api__")?;
-        // SAFETY: the call takes any object, and gives null with an exception unless that is a capsule of this name.
-        let api = unsafe { ffi::PyCapsule_GetPointer(capsule.as_ptr(), c"dlpack_exchange_api".as_ptr()) };
+        // SAFETY: the call takes any object, and gives null with an exception unless that is a
+        // capsule of this name.
+        let api =
+            unsafe { ffi::PyCapsule_GetPointer(capsule.as_ptr(), c"dlpack_exchange_api".as_ptr()) };
         if api.is_null() {
             return Err(PyErr::fetch(py));
         }
-        // SAFETY: the table lasts as long as the process. Every version begins with its number, and this one has this layout.
-        let describe =
-            unsafe { if *api.cast::<u32>() == MAJOR_VERSION { (*api.cast::<ExchangeApi>()).describe } else { None } };
-        let describe = describe.ok_or_else(|| failure("this PyTorch has another DLPack interface; update schwann"))?;
-        Ok(Self { class: class.unbind(), describe })
+        // SAFETY: the table lasts as long as the process. Every version begins with its number, and
+        // this one has this layout.
+        let describe = unsafe {
+            if *api.cast::<u32>() == MAJOR_VERSION {
+                (*api.cast::<ExchangeApi>()).describe
+            } else {
+                None
+            }
+        };
+        let describe = describe
+            .ok_or_else(|| failure("this PyTorch has another DLPack interface; update schwann"))?;
+        Ok(Self {
+            class: class.unbind(),
+            describe,
+        })
     }
 }
 
@@ -79,8 +91,8 @@ impl AsRef<[u8]> for Borrowed {
         if self.length == 0 {
             return &[];
         }
-        // SAFETY: a contiguous tensor has `length` bytes there. As during PyTorch's own operators, no other thread may
-        // resize or write it meanwhile.
+        // SAFETY: a contiguous tensor has `length` bytes there. As during PyTorch's own operators,
+        // no other thread may resize or write it meanwhile.
         unsafe { slice::from_raw_parts(self.start, self.length) }
     }
 }
@@ -91,8 +103,14 @@ pub fn to_tensor(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
         return Ok(tensor);
     }
     let py = value.py();
-    let copy = value.call_method0(intern!(py, "detach"))?.call_method0(intern!(py, "contiguous"))?;
-    borrow(name, &copy)?.ok_or_else(|| failure(format!("input `{name}` has no elements in the CPU's memory")))
+    let copy = value
+        .call_method0(intern!(py, "detach"))?
+        .call_method0(intern!(py, "contiguous"))?;
+    borrow(name, &copy)?.ok_or_else(|| {
+        failure(format!(
+            "input `{name}` has no elements in the CPU's memory"
+        ))
+    })
 }
 
 /// `None` unless the elements lie in the CPU's memory, in row-major order.
@@ -104,7 +122,8 @@ fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
         return Err(unsuitable(format!("input `{name}`"), "a tensor", value));
     }
     let mut description = MaybeUninit::<Description>::uninit();
-    // SAFETY: the object is a tensor, and the GIL is held. The call fills in the description, or sets an exception.
+    // SAFETY: the object is a tensor, and the GIL is held. The call fills in the description, or
+    // sets an exception.
     let description = unsafe {
         if (exchange.describe)(value.as_ptr(), description.as_mut_ptr()) != 0 {
             return Err(PyErr::fetch(py));
@@ -113,12 +132,19 @@ fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
     };
     let for_each_axis = |numbers: *const i64| match description.rank {
         0 => &[][..],
-        // SAFETY: both lists have a number for each axis, and stay as they are until Python runs again.
+        // SAFETY: both lists have a number for each axis, and stay as they are until Python runs
+        // again.
         rank => unsafe { slice::from_raw_parts(numbers, rank as usize) },
     };
-    let shape: Vec<usize> = for_each_axis(description.shape).iter().map(|&size| size as usize).collect();
-    let dtype = element_type(&description)
-        .ok_or_else(|| failure(format!("input `{name}` has a dtype that no model can take; convert it first")))?;
+    let shape: Vec<usize> = for_each_axis(description.shape)
+        .iter()
+        .map(|&size| size as usize)
+        .collect();
+    let dtype = element_type(&description).ok_or_else(|| {
+        failure(format!(
+            "input `{name}` has a dtype that no model can take; convert it first"
+        ))
+    })?;
 
     let mut count = 1;
     let mut is_contiguous = true;
@@ -126,13 +152,22 @@ fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
         is_contiguous &= size == 1 || stride as usize == count;
         count *= size;
     }
-    let is_readable = description.device_type == CPU && is_contiguous && !description.data.is_null();
+    let is_readable =
+        description.device_type == CPU && is_contiguous && !description.data.is_null();
     if count > 0 && !is_readable {
         return Ok(None);
     }
-    let start = description.data.wrapping_add(description.byte_offset as usize);
-    let borrowed = Borrowed { _tensor: value.clone().unbind(), start, length: count * dtype.size() };
-    Tensor::from_bytes(dtype, &shape, borrowed).map(Some).map_err(failure)
+    let start = description
+        .data
+        .wrapping_add(description.byte_offset as usize);
+    let borrowed = Borrowed {
+        _tensor: value.clone().unbind(),
+        start,
+        length: count * dtype.size(),
+    };
+    Tensor::from_bytes(dtype, &shape, borrowed)
+        .map(Some)
+        .map_err(failure)
 }
 
 fn element_type(description: &Description) -> Option<DType> {
@@ -145,5 +180,8 @@ fn element_type(description: &Description) -> Option<DType> {
         6 => &[Bool],
         _ => &[],
     };
-    family.iter().copied().find(|dtype| description.lanes == 1 && dtype.size() * 8 == usize::from(description.bits))
+    family
+        .iter()
+        .copied()
+        .find(|dtype| description.lanes == 1 && dtype.size() * 8 == usize::from(description.bits))
 }

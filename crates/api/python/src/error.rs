@@ -7,8 +7,18 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use schwann::ErrorKind;
 
-pyo3::create_exception!(schwann, Error, PyException, "The base of every exception that schwann raises.");
-pyo3::create_exception!(schwann, Timeout, Error, "A run took longer than its timeout.");
+pyo3::create_exception!(
+    schwann,
+    Error,
+    PyException,
+    "The base of every exception that schwann raises."
+);
+pyo3::create_exception!(
+    schwann,
+    Timeout,
+    Error,
+    "A run took longer than its timeout."
+);
 
 /// The subclass of `Error` for its kind, if there is one.
 pub fn from_facade(error: schwann::Error) -> PyErr {
@@ -26,14 +36,20 @@ pub fn failure(message: impl Display) -> PyErr {
 pub fn unsuitable(subject: impl Display, expected: &str, value: &Bound<PyAny>) -> PyErr {
     /// Numbers and short tuples say more than their types do.
     const MAX_QUOTED: usize = 40;
-    let ty = value.get_type().fully_qualified_name().map_or_else(|_| "object".into(), |name| name.to_string());
+    let ty = value
+        .get_type()
+        .fully_qualified_name()
+        .map_or_else(|_| "object".into(), |name| name.to_string());
     match value.repr().map(|text| text.to_string()) {
-        Ok(text) if text.len() <= MAX_QUOTED => failure(format!("{subject} must be {expected}, not {text} ({ty})")),
+        Ok(text) if text.len() <= MAX_QUOTED => {
+            failure(format!("{subject} must be {expected}, not {text} ({ty})"))
+        }
         _ => failure(format!("{subject} must be {expected}, not a {ty}")),
     }
 }
 
 /// Runs `work` while other Python threads run too.
 pub fn without_gil<T: Send>(py: Python, work: impl FnOnce() -> T + Send) -> PyResult<T> {
-    py.detach(|| catch_unwind(AssertUnwindSafe(work))).map_err(|panic| failure(schwann::internal::bug_report(&*panic)))
+    py.detach(|| catch_unwind(AssertUnwindSafe(work)))
+        .map_err(|panic| failure(schwann::internal::bug_report(&*panic)))
 }

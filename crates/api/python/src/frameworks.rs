@@ -11,7 +11,8 @@ use crate::error::{failure, from_facade, without_gil};
 use crate::model::Model;
 use crate::{arguments, arrays, dlpack};
 
-/// Compiles a captured program with the options of `compile`. It shares the weights that it has in common with `siblings`.
+/// Compiles a captured program with the options of `compile`. It shares the weights that it has in
+/// common with `siblings`.
 #[pyfunction]
 #[pyo3(signature = (dialect, text, weights, siblings=Vec::new(), /, **keywords))]
 pub fn compile_program(
@@ -26,13 +27,25 @@ pub fn compile_program(
         "stablehlo" => Dialect::StableHlo,
         _ => return Err(failure(format!("there is no dialect `{dialect}`"))),
     };
-    let named =
-        weights.iter().map(|(name, array)| Ok((name.to_string(), arrays::to_tensor(&name.to_string(), &array)?)));
-    let (program, options) =
-        (Captured { dialect, text, weights: named.collect::<PyResult<_>>()? }, arguments::options(keywords)?);
+    let named = weights.iter().map(|(name, array)| {
+        Ok((
+            name.to_string(),
+            arrays::to_tensor(&name.to_string(), &array)?,
+        ))
+    });
+    let program = Captured {
+        dialect,
+        text,
+        weights: named.collect::<PyResult<_>>()?,
+    };
+    let options = arguments::options(keywords)?;
     let siblings: Vec<&schwann::Model> = siblings.iter().map(|sibling| &*sibling.get().0).collect();
     // Cloned, so that the last reference to each array is dropped with the GIL held.
-    without_gil(weights.py(), || program.clone().compile(&options, &siblings))?.map(Model::from).map_err(failure)
+    without_gil(weights.py(), || {
+        program.clone().compile(&options, &siblings)
+    })?
+    .map(Model::from)
+    .map_err(failure)
 }
 
 /// The ATen operators that can be imported.
@@ -47,7 +60,8 @@ pub fn aten_obstacles(text: &str) -> PyResult<Vec<Option<String>>> {
     schwann_torch::obstacles(text).map_err(failure)
 }
 
-/// The outputs of `model` for the PyTorch `tensors` that have these `names`, computed on the threads that PyTorch uses.
+/// The outputs of `model` for the PyTorch `tensors` that have these `names`, computed on the
+/// threads that PyTorch uses.
 #[pyfunction]
 pub fn run_on_openmp<'py>(
     model: &Model,
@@ -62,7 +76,11 @@ pub fn run_on_openmp<'py>(
         inputs.push((name, tensor));
     }
     // Lent, so that the last reference to each tensor is dropped with the GIL held.
-    let run = || model.0.run(inputs.iter().map(|(name, tensor)| (name, tensor)));
+    let run = || {
+        model
+            .0
+            .run(inputs.iter().map(|(name, tensor)| (name, tensor)))
+    };
     let outputs = without_gil(py, || schwann_runtime::on_openmp(run))?.map_err(from_facade)?;
     let as_array = |(name, value): (String, Value)| match value {
         Value::Tensor(tensor) => arrays::to_array(py, &name, tensor),

@@ -1,7 +1,7 @@
 //! `schwann._native`, which `python/schwann` re-exports.
 //!
-//! Arguments arrive as plain objects and are checked here, so that a wrong type raises `schwann.Error` like any other
-//! failure. Whatever may take long runs without the GIL.
+//! Arguments arrive as plain objects and are checked here, so that a wrong type raises
+//! `schwann.Error` like any other failure. Whatever may take long runs without the GIL.
 
 mod arguments;
 mod arrays;
@@ -33,15 +33,18 @@ use model::Model;
 /// Compiles an ONNX file or its bytes, a StableHLO file, a checkpoint folder or a hub id
 /// (`org/name[@revision][:path/in/repo]`), or opens an artifact.
 ///
-/// It takes the keywords of `load` too. `cache=False` leaves the compile cache alone. `target` names the CPUs that
-/// `Model.save` packs the weights for. `dim` limits input axes by name, as in `{"batch": (1, 64), "length": 128}`.
+/// It takes the keywords of `load` too. `cache=False` leaves the compile cache alone. `target`
+/// names the CPUs that `Model.save` packs the weights for. `dim` limits input axes by name, as in
+/// `{"batch": (1, 64), "length": 128}`.
 ///
-/// `auto_cast` (`"none"`, `"matmult"` or `"all"`) lets products round their operands to `auto_cast_type` (`"auto"`,
-/// `"bf16"`, `"fp16"`, `"int16"` or `"int8"`). `weights` (`"f32"`, `"bf16"`, `"int8"` or `"int4"`) is what the large
-/// weights are stored as. The error is measured on `samples`, which are a sequence of inputs or a path to `.npz` files,
-/// and sensitive layers stay wider until it is within `max_error`. `Model.precision` tells the result.
+/// `auto_cast` (`"none"`, `"matmult"` or `"all"`) lets products round their operands to
+/// `auto_cast_type` (`"auto"`, `"bf16"`, `"fp16"`, `"int16"` or `"int8"`). `weights` (`"f32"`,
+/// `"bf16"`, `"int8"` or `"int4"`) is what the large weights are stored as. The error is measured
+/// on `samples`, which are a sequence of inputs or a path to `.npz` files, and sensitive layers
+/// stay wider until it is within `max_error`. `Model.precision` tells the result.
 ///
-/// `pooling`, `normalize`, `max_length` and `prefix` replace what the model's files say about texts and embeddings.
+/// `pooling`, `normalize`, `max_length` and `prefix` replace what the model's files say about texts
+/// and embeddings.
 #[pyfunction]
 #[pyo3(
     signature = (model, **keywords),
@@ -52,23 +55,30 @@ use model::Model;
                       max_length=None, prefix=None)"
 )]
 fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
-    let (py, options) = (model.py(), arguments::options(keywords)?);
+    let py = model.py();
+    let options = arguments::options(keywords)?;
     if let Ok(bytes) = model.cast::<PyBytes>() {
         let bytes = PyBackedBytes::from(bytes.clone());
-        return without_gil(py, || schwann::compile_bytes(bytes, &options))?.map(Model::from).map_err(failure);
+        return without_gil(py, || schwann::compile_bytes(bytes, &options))?
+            .map(Model::from)
+            .map_err(failure);
     }
     let path = arguments::locate(model, Wanted::Any)?;
-    without_gil(py, || schwann::compile(path, &options))?.map(Model::from).map_err(failure)
+    without_gil(py, || schwann::compile(path, &options))?
+        .map(Model::from)
+        .map_err(failure)
 }
 
 /// Opens an artifact that `Model.save` or `schwann compile` wrote.
 ///
-/// `device` is `"cpu"`, `"gpu"` or `"gpu:N"`. `threads` is the most threads for one run; by default, its cores. `cores` keeps the model to some of the process's, which
-/// count from 0. They can be divided among `replicas`, and each of those into the `stages` of a pipeline.
+/// `device` is `"cpu"`, `"gpu"` or `"gpu:N"`. `threads` is the most threads for one run; by
+/// default, its cores. `cores` keeps the model to some of the process's, which count from 0. They
+/// can be divided among `replicas`, and each of those into the `stages` of a pipeline.
 ///
-/// `dynamic_batch` lets a model that was exported for a fixed batch take any number of rows. A run raises `Timeout` after
-/// `timeout` seconds, and with `check_nan` an `Error` that names the step which put NaN into an output. `operators` are
-/// libraries of custom operators, whose code then runs in this process.
+/// `dynamic_batch` lets a model that was exported for a fixed batch take any number of rows. A run
+/// raises `Timeout` after `timeout` seconds, and with `check_nan` an `Error` that names the step
+/// which put NaN into an output. `operators` are libraries of custom operators, whose code then
+/// runs in this process.
 #[pyfunction]
 #[pyo3(
     signature = (path, **keywords),
@@ -88,11 +98,20 @@ fn load(path: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model
         "check_nan",
         "operators",
     ];
-    if let Some((name, _)) = keywords.into_iter().flatten().find(|(name, _)| !KEYWORDS.contains(&&*name.to_string())) {
-        return Err(PyTypeError::new_err(format!("load() got an unexpected keyword argument '{name}'")));
+    if let Some((name, _)) = keywords
+        .into_iter()
+        .flatten()
+        .find(|(name, _)| !KEYWORDS.contains(&&*name.to_string()))
+    {
+        return Err(PyTypeError::new_err(format!(
+            "load() got an unexpected keyword argument '{name}'"
+        )));
     }
-    let (file, options) = (arguments::path("path", path)?, arguments::options(keywords)?);
-    without_gil(path.py(), || schwann::load(file, &options))?.map(Model::from).map_err(failure)
+    let file = arguments::path("path", path)?;
+    let options = arguments::options(keywords)?;
+    without_gil(path.py(), || schwann::load(file, &options))?
+        .map(Model::from)
+        .map_err(failure)
 }
 
 /// Runs the command line, whose first word is the program, and returns its exit code.
@@ -106,7 +125,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", schwann::VERSION)?;
     module.add("Error", module.py().get_type::<Error>())?;
     module.add("Timeout", module.py().get_type::<Timeout>())?;
-    module.add("TruncationWarning", module.py().get_type::<tasks::TruncationWarning>())?;
+    module.add(
+        "TruncationWarning",
+        module.py().get_type::<tasks::TruncationWarning>(),
+    )?;
     module.add("HEADER", include_str!("../../../../include/schwann.h"))?;
     module.add_class::<Model>()?;
     module.add_class::<pending::Pending>()?;

@@ -11,10 +11,12 @@ use crate::error::{failure, without_gil};
 use crate::signals::Signals;
 use crate::{arguments, arrays, decoding};
 
-/// A language model, from a Hugging Face checkpoint folder, a GGUF file, an artifact of either, or a hub id.
+/// A language model, from a Hugging Face checkpoint folder, a GGUF file, an artifact of either, or
+/// a hub id.
 ///
-/// It takes the options of `compile`. `cache_tokens` is the most tokens in its KV cache, and `prefix_cache` whether a
-/// prompt may reuse the cache of an earlier one. Several threads may use it at once, and then share batches.
+/// It takes the options of `compile`. `cache_tokens` is the most tokens in its KV cache, and
+/// `prefix_cache` whether a prompt may reuse the cache of an earlier one. Several threads may use
+/// it at once, and then share batches.
 #[pyclass(frozen, weakref, name = "LLM", module = "schwann")]
 pub struct Llm(schwann::LLM);
 
@@ -30,10 +32,13 @@ impl Llm {
     fn new(model: &Bound<PyAny>, options: Option<&Bound<PyDict>>) -> PyResult<Self> {
         let options = arguments::language_options(options)?;
         let path = arguments::locate(model, Wanted::Language)?;
-        without_gil(model.py(), || schwann::LLM::open(path, &options))?.map(Self).map_err(failure)
+        without_gil(model.py(), || schwann::LLM::open(path, &options))?
+            .map(Self)
+            .map_err(failure)
     }
 
-    /// Answers a text, a list of token ids or a list of messages. `schwann.Decoding` lists the keywords.
+    /// Answers a text, a list of token ids or a list of messages. `schwann.Decoding` lists the
+    /// keywords.
     #[pyo3(signature = (prompt, **settings))]
     fn generate<'py>(
         &self,
@@ -43,48 +48,82 @@ impl Llm {
         self.answer(prompt.py(), decoding::prompt(prompt)?, settings)
     }
 
-    /// Gives the assistant's next turn after `messages`, which are mappings with a `role` and a `content`.
+    /// Gives the assistant's next turn after `messages`, which are mappings with a `role` and a
+    /// `content`.
     #[pyo3(signature = (messages, **settings))]
-    fn chat<'py>(&self, messages: &Bound<'py, PyAny>, settings: Option<&Bound<PyDict>>) -> PyResult<Bound<'py, PyAny>> {
-        self.answer(messages.py(), decoding::messages(messages)?.into(), settings)
+    fn chat<'py>(
+        &self,
+        messages: &Bound<'py, PyAny>,
+        settings: Option<&Bound<PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.answer(
+            messages.py(),
+            decoding::messages(messages)?.into(),
+            settings,
+        )
     }
 
-    /// Answers several prompts together, which is faster. Each gets the answer that it would get alone.
+    /// Answers several prompts together, which is faster. Each gets the answer that it would get
+    /// alone.
     #[pyo3(signature = (prompts, **settings))]
     fn generate_batch<'py>(
         &self,
         prompts: &Bound<'py, PyAny>,
         settings: Option<&Bound<PyDict>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (py, (decoding, signals)) = (prompts.py(), interruptible(settings)?);
+        let py = prompts.py();
+        let (decoding, signals) = interruptible(settings)?;
         let prompts = decoding::items("`prompts`", "a list of prompts", prompts)?;
-        let prompts = prompts.iter().map(decoding::prompt).collect::<PyResult<Vec<_>>>()?;
+        let prompts = prompts
+            .iter()
+            .map(decoding::prompt)
+            .collect::<PyResult<Vec<_>>>()?;
         let answers = without_gil(py, || self.0.generate_batch(prompts, &decoding))?;
-        answers.map_err(|error| signals.explain(error))?.iter().map(|answer| completion(py, answer)).collect()
+        answers
+            .map_err(|error| signals.explain(error))?
+            .iter()
+            .map(|answer| completion(py, answer))
+            .collect()
     }
 
     /// Answers piece by piece, as an iterator of `Chunk`. Closing or dropping it stops the work.
     #[pyo3(signature = (prompt, **settings))]
     fn stream(&self, prompt: &Bound<PyAny>, settings: Option<&Bound<PyDict>>) -> PyResult<Stream> {
-        let (py, prompt, (decoding, signals)) = (prompt.py(), decoding::prompt(prompt)?, interruptible(settings)?);
+        let py = prompt.py();
+        let prompt = decoding::prompt(prompt)?;
+        let (decoding, signals) = interruptible(settings)?;
         let stream = without_gil(py, || self.0.stream(prompt, &decoding))?.map_err(failure)?;
-        Ok(Stream { chunks: Mutex::new(Some(stream)), signals })
+        Ok(Stream {
+            chunks: Mutex::new(Some(stream)),
+            signals,
+        })
     }
 
-    /// The logits after each token, as `float32[len(token_ids), vocabulary]`, by the kernels that generate.
+    /// The logits after each token, as `float32[len(token_ids), vocabulary]`, by the kernels that
+    /// generate.
     ///
-    /// An encoder-decoder model needs the ids of a `source`; `token_ids` then feed its decoder, from its start token on.
+    /// An encoder-decoder model needs the ids of a `source`; `token_ids` then feed its decoder,
+    /// from its start token on.
     #[pyo3(signature = (token_ids, *, source=None))]
-    fn logits<'py>(&self, token_ids: &Bound<'py, PyAny>, source: Option<&Bound<PyAny>>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, tokens) = (token_ids.py(), decoding::tokens("`token_ids`", token_ids)?);
-        let source = source.map(|source| decoding::tokens("`source`", source)).transpose()?;
-        let logits = without_gil(py, || self.0.logits(&tokens, source.as_deref()))?.map_err(failure)?;
+    fn logits<'py>(
+        &self,
+        token_ids: &Bound<'py, PyAny>,
+        source: Option<&Bound<PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = token_ids.py();
+        let tokens = decoding::tokens("`token_ids`", token_ids)?;
+        let source = source
+            .map(|source| decoding::tokens("`source`", source))
+            .transpose()?;
+        let logits =
+            without_gil(py, || self.0.logits(&tokens, source.as_deref()))?.map_err(failure)?;
         Ok(arrays::to_array(py, "logits", logits)?.into_any())
     }
 
     /// The token ids that the model reads for a text or a list of messages.
     fn tokenize(&self, prompt: &Bound<PyAny>) -> PyResult<Vec<u32>> {
-        let (py, prompt) = (prompt.py(), decoding::prompt(prompt)?);
+        let py = prompt.py();
+        let prompt = decoding::prompt(prompt)?;
         without_gil(py, || self.0.tokenize(prompt))?.map_err(failure)
     }
 
@@ -117,7 +156,10 @@ impl Llm {
 fn interruptible(settings: Option<&Bound<PyDict>>) -> PyResult<(Decoding, Signals)> {
     let signals = Signals::default();
     let watcher = signals.clone();
-    Ok((decoding::decoding(settings)?.cancel_when(move || watcher.check_now_and_then()), signals))
+    Ok((
+        decoding::decoding(settings)?.cancel_when(move || watcher.check_now_and_then()),
+        signals,
+    ))
 }
 
 /// The chunks of an answer, from `LLM.stream`.
@@ -135,8 +177,12 @@ impl Stream {
     }
 
     fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let next = self.with_chunks(py, |chunks| chunks.as_mut()?.next())?.transpose();
-        next.map_err(|error| self.signals.explain(error))?.map(|next| chunk(py, &next)).transpose()
+        let next = self
+            .with_chunks(py, |chunks| chunks.as_mut()?.next())?
+            .transpose();
+        next.map_err(|error| self.signals.explain(error))?
+            .map(|next| chunk(py, &next))
+            .transpose()
     }
 
     /// Stops the work. No more chunks come.
@@ -151,27 +197,73 @@ impl Stream {
         py: Python,
         work: impl FnOnce(&mut Option<schwann::Stream>) -> T + Send,
     ) -> PyResult<T> {
-        without_gil(py, || work(&mut self.chunks.lock().unwrap_or_else(PoisonError::into_inner)))
+        without_gil(py, || {
+            work(&mut self.chunks.lock().unwrap_or_else(PoisonError::into_inner))
+        })
     }
 }
 
 fn completion<'py>(py: Python<'py>, answer: &Completion) -> PyResult<Bound<'py, PyAny>> {
-    let Completion { text, token_ids, finish, prompt_tokens, .. } = answer;
-    let alternatives = answer.alternatives.iter().map(|other| completion(py, other)).collect::<PyResult<Vec<_>>>()?;
-    let fields = (text, token_ids, logprobs(py, &answer.logprobs)?, finish.name(), prompt_tokens, alternatives);
+    let Completion {
+        text,
+        token_ids,
+        finish,
+        prompt_tokens,
+        ..
+    } = answer;
+    let alternatives = answer
+        .alternatives
+        .iter()
+        .map(|other| completion(py, other))
+        .collect::<PyResult<Vec<_>>>()?;
+    let fields = (
+        text,
+        token_ids,
+        logprobs(py, &answer.logprobs)?,
+        finish.name(),
+        prompt_tokens,
+        alternatives,
+    );
     record(py, "Completion", fields.into_pyobject(py)?)
 }
 
 fn chunk<'py>(py: Python<'py>, chunk: &Chunk) -> PyResult<Bound<'py, PyAny>> {
-    let Chunk { text, token_ids, finish, output, .. } = chunk;
-    let fields = (text, token_ids, logprobs(py, &chunk.logprobs)?, finish.map(Finish::name), output);
+    let Chunk {
+        text,
+        token_ids,
+        finish,
+        output,
+        ..
+    } = chunk;
+    let fields = (
+        text,
+        token_ids,
+        logprobs(py, &chunk.logprobs)?,
+        finish.map(Finish::name),
+        output,
+    );
     record(py, "Chunk", fields.into_pyobject(py)?)
 }
 
 fn logprobs<'py>(py: Python<'py>, tokens: &[Logprob]) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    tokens.iter().map(|token| record(py, "Logprob", (token.logprob, &token.top).into_pyobject(py)?)).collect()
+    tokens
+        .iter()
+        .map(|token| {
+            record(
+                py,
+                "Logprob",
+                (token.logprob, &token.top).into_pyobject(py)?,
+            )
+        })
+        .collect()
 }
 
-fn record<'py>(py: Python<'py>, class: &str, fields: Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyAny>> {
-    py.import("schwann._generation")?.getattr(class)?.call1(fields)
+fn record<'py>(
+    py: Python<'py>,
+    class: &str,
+    fields: Bound<'py, PyTuple>,
+) -> PyResult<Bound<'py, PyAny>> {
+    py.import("schwann._generation")?
+        .getattr(class)?
+        .call1(fields)
 }

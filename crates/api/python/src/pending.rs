@@ -16,11 +16,18 @@ pub struct Pending(pub Mutex<schwann::Pending>);
 
 #[pymethods]
 impl Pending {
-    /// The outputs, once; or `None`, and then `doorbell` rings with `number` when it is worth asking again.
-    fn poll<'py>(&self, py: Python<'py>, doorbell: &Doorbell, number: u64) -> PyResult<Option<Bound<'py, PyDict>>> {
+    /// The outputs, once; or `None`, and then `doorbell` rings with `number` when it is worth
+    /// asking again.
+    fn poll<'py>(
+        &self,
+        py: Python<'py>,
+        doorbell: &Doorbell,
+        number: u64,
+    ) -> PyResult<Option<Bound<'py, PyDict>>> {
         let waker = Waker::from(Arc::new(Ring(doorbell.button.clone(), number)));
         let mut pending = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let Poll::Ready(outputs) = Pin::new(&mut *pending).poll(&mut Context::from_waker(&waker)) else {
+        let Poll::Ready(outputs) = Pin::new(&mut *pending).poll(&mut Context::from_waker(&waker))
+        else {
             return Ok(None);
         };
         values::outputs_to_python(py, outputs.map_err(from_facade)?).map(Some)
@@ -39,7 +46,10 @@ impl Doorbell {
     #[new]
     fn new() -> Self {
         let (button, rings) = channel();
-        Self { button, rings: rings.into() }
+        Self {
+            button,
+            rings: rings.into(),
+        }
     }
 
     fn ring(&self, number: u64) {
@@ -47,7 +57,13 @@ impl Doorbell {
     }
 
     fn wait(&self, py: Python) -> u64 {
-        py.detach(|| self.rings.lock().unwrap_or_else(PoisonError::into_inner).recv().expect("it has a button"))
+        py.detach(|| {
+            self.rings
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .recv()
+                .expect("it has a button")
+        })
     }
 }
 

@@ -9,7 +9,8 @@ use schwann::report::{Form, Report};
 use crate::arguments;
 use crate::error::{failure, without_gil};
 
-/// Within its `with` block, records every step of every model of this process. Afterwards it prints as a table.
+/// Within its `with` block, records every step of every model of this process. Afterwards it prints
+/// as a table.
 #[pyclass(frozen, module = "schwann")]
 #[derive(Default)]
 pub struct Profiler(Mutex<State>);
@@ -36,7 +37,9 @@ impl Profiler {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python, _exception: &Bound<PyTuple>) -> PyResult<()> {
-        let State::Recording(profiler) = std::mem::take(&mut *self.state()) else { return Ok(()) };
+        let State::Recording(profiler) = std::mem::take(&mut *self.state()) else {
+            return Ok(());
+        };
         let report = without_gil(py, || Report::new(profiler.stop()))?;
         *self.state() = State::Done(report.into());
         Ok(())
@@ -45,13 +48,19 @@ impl Profiler {
     /// What `schwann profile --json` gives.
     #[getter]
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        py.import("json")?.call_method1("loads", (serde_json::to_string(&*self.done()?).map_err(failure)?,))
+        py.import("json")?.call_method1(
+            "loads",
+            (serde_json::to_string(&*self.done()?).map_err(failure)?,),
+        )
     }
 
-    /// Writes a `.html` report, a `.json` trace for Perfetto, a `.csv` table or a folder for TensorBoard.
+    /// Writes a `.html` report, a `.json` trace for Perfetto, a `.csv` table or a folder for
+    /// TensorBoard.
     fn save(&self, path: &Bound<PyAny>) -> PyResult<()> {
-        let (file, report) = (arguments::path("path", path)?, self.done()?);
-        let form = Form::of(&file).map_err(|remedy| failure(format!("cannot write `{}`; {remedy}", file.display())))?;
+        let file = arguments::path("path", path)?;
+        let report = self.done()?;
+        let form = Form::of(&file)
+            .map_err(|remedy| failure(format!("cannot write `{}`; {remedy}", file.display())))?;
         let saved = without_gil(path.py(), || report.save(&file, form))?;
         saved.map_err(|error| failure(format!("cannot write `{}`: {error}", file.display())))
     }

@@ -23,14 +23,21 @@ impl Signals {
     pub fn check(&self) -> bool {
         let raised = Python::attach(|py| py.check_signals()).err();
         let has_raised = raised.is_some();
-        *self.state() = State { checked: Some(Instant::now()), raised };
+        *self.state() = State {
+            checked: Some(Instant::now()),
+            raised,
+        };
         has_raised
     }
 
-    /// For callers that ask often: getting the GIL from a busy thread takes longer than a token does.
+    /// For callers that ask often: getting the GIL from a busy thread takes longer than a token
+    /// does.
     pub fn check_now_and_then(&self) -> bool {
         const INTERVAL: Duration = Duration::from_millis(100);
-        let is_due = self.state().checked.is_none_or(|time| time.elapsed() >= INTERVAL);
+        let is_due = self
+            .state()
+            .checked
+            .is_none_or(|time| time.elapsed() >= INTERVAL);
         is_due && self.check()
     }
 

@@ -1,4 +1,5 @@
-//! Gives a model any number of texts or images, a portion at a time, so that Ctrl-C is noticed between them.
+//! Gives a model any number of texts or images, a portion at a time, so that Ctrl-C is noticed
+//! between them.
 
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
@@ -31,12 +32,18 @@ pub struct Answer<T> {
 
 /// The argument `truncate`.
 pub fn truncates(value: Option<&Bound<PyAny>>) -> PyResult<bool> {
-    value.map_or(Ok(true), |value| value.extract().map_err(|_| unsuitable("`truncate`", "a bool", value)))
+    value.map_or(Ok(true), |value| {
+        value
+            .extract()
+            .map_err(|_| unsuitable("`truncate`", "a bool", value))
+    })
 }
 
 /// The values of `answers`, after a `TruncationWarning` if any of their inputs was cut.
 pub fn warn_of_truncation<T>(py: Python, answers: Vec<Answer<T>>) -> PyResult<Vec<T>> {
-    let indices: Vec<usize> = (0..answers.len()).filter(|&index| answers[index].is_truncated).collect();
+    let indices: Vec<usize> = (0..answers.len())
+        .filter(|&index| answers[index].is_truncated)
+        .collect();
     if !indices.is_empty() {
         let warning = py.get_type::<TruncationWarning>().call1((format!(
             "truncated {} of {} inputs to the model's length limit; `Model.is_truncated` tells which, and \
@@ -50,7 +57,8 @@ pub fn warn_of_truncation<T>(py: Python, answers: Vec<Answer<T>>) -> PyResult<Ve
     Ok(answers.into_iter().map(|answer| answer.value).collect())
 }
 
-/// What `task` gives for each of `values`, in their order. `convert` is given a name for errors, and a value.
+/// What `task` gives for each of `values`, in their order. `convert` is given a name for errors,
+/// and a value.
 pub fn answer_all<T: Send>(
     py: Python,
     model: &Model,
@@ -62,18 +70,35 @@ pub fn answer_all<T: Send>(
     // Whether the model is up to the task does not depend on the inputs.
     without_gil(py, || task(&[]))?.map_err(failure)?;
     // Texts of like length share a batch.
-    let mut waiting: Vec<_> = values.iter().map(|value| size(model, value)).enumerate().collect();
+    let mut waiting: Vec<_> = values
+        .iter()
+        .map(|value| size(model, value))
+        .enumerate()
+        .collect();
     waiting.sort_by_key(|&(_, size)| Reverse(size));
 
-    let (mut rest, mut budget, mut answers) = (&waiting[..], FIRST_PORTION, Vec::new());
+    let mut rest = &waiting[..];
+    let mut budget = FIRST_PORTION;
+    let mut answers = Vec::new();
     while !rest.is_empty() {
         py.check_signals()?;
-        let totals = rest.iter().scan(0, |total, (_, size)| Some(std::mem::replace(total, *total + size)));
+        let totals = rest.iter().scan(0, |total, (_, size)| {
+            Some(std::mem::replace(total, *total + size))
+        });
         let count = totals.take_while(|&before| before < budget).count();
-        let indices = rest.split_off(..count).expect("they were counted").iter().map(|&(index, _)| index);
-        let items = indices.clone().map(|index| Ok((index, convert(&format!("input {index}"), &values[index])?)));
-        let (items, start) = (items.collect::<PyResult<Vec<_>>>()?, Instant::now());
-        answers.extend(indices.zip(without_gil(py, || answer(model, &items, truncates, &task))??));
+        let indices = rest
+            .split_off(..count)
+            .expect("they were counted")
+            .iter()
+            .map(|&(index, _)| index);
+        let items = indices
+            .clone()
+            .map(|index| Ok((index, convert(&format!("input {index}"), &values[index])?)));
+        let items = items.collect::<PyResult<Vec<_>>>()?;
+        let start = Instant::now();
+        answers.extend(indices.zip(without_gil(py, || {
+            answer(model, &items, truncates, &task)
+        })??));
         if start.elapsed() < BRIEF {
             budget = budget.saturating_mul(2);
         }
@@ -89,8 +114,12 @@ fn size(model: &Model, value: &Bound<PyAny>) -> usize {
     /// Longer texts are cut.
     const MOST: usize = 2048;
     const SPECIAL_TOKENS: usize = 8;
-    let text = value.cast::<PyString>().ok().filter(|_| !model.reads_images());
-    text.and_then(|text| text.len().ok()).map_or(OTHER, |length| length.min(MOST) + SPECIAL_TOKENS)
+    let text = value
+        .cast::<PyString>()
+        .ok()
+        .filter(|_| !model.reads_images());
+    text.and_then(|text| text.len().ok())
+        .map_or(OTHER, |length| length.min(MOST) + SPECIAL_TOKENS)
 }
 
 /// An error names the input by its index in the whole call, and by its file.
@@ -101,19 +130,37 @@ fn answer<T>(
     task: impl Fn(&[Input]) -> Result<Vec<T>, schwann::Error>,
 ) -> PyResult<Vec<Answer<T>>> {
     let blame = |(index, item): &(usize, Item), problem: String| {
-        let file = item.path(model.reads_images()).map_or(String::new(), |path| format!(" (`{}`)", path.display()));
+        let file = item
+            .path(model.reads_images())
+            .map_or(String::new(), |path| format!(" (`{}`)", path.display()));
         failure(format!("input {index}{file} cannot be used: {problem}"))
     };
-    let inputs = items.iter().map(|entry| entry.1.load(model.reads_images()).map_err(|problem| blame(entry, problem)));
-    let inputs = inputs.map(|input| Ok(input?.truncate(truncates))).collect::<PyResult<Vec<_>>>()?;
+    let inputs = items.iter().map(|entry| {
+        entry
+            .1
+            .load(model.reads_images())
+            .map_err(|problem| blame(entry, problem))
+    });
+    let inputs = inputs
+        .map(|input| Ok(input?.truncate(truncates)))
+        .collect::<PyResult<Vec<_>>>()?;
     let answers = model.prepare_all(&inputs).and_then(|prepared| {
         let values = task(&prepared)?.into_iter().zip(&prepared);
-        Ok(values.map(|(value, input)| Answer { value, is_truncated: input.is_truncated() }).collect())
+        Ok(values
+            .map(|(value, input)| Answer {
+                value,
+                is_truncated: input.is_truncated(),
+            })
+            .collect())
     });
     answers.map_err(|error| {
-        let suspects = items.iter().zip(&inputs).filter(|_| error.kind() == ErrorKind::Input);
-        let mut faults =
-            suspects.filter_map(|(entry, input)| Some(blame(entry, model.prepare(input).err()?.to_string())));
+        let suspects = items
+            .iter()
+            .zip(&inputs)
+            .filter(|_| error.kind() == ErrorKind::Input);
+        let mut faults = suspects.filter_map(|(entry, input)| {
+            Some(blame(entry, model.prepare(input).err()?.to_string()))
+        });
         faults.next().unwrap_or_else(|| from_facade(error))
     })
 }

@@ -1,4 +1,5 @@
-//! Converts inputs and outputs of any kind: a sequence is a list of arrays, and an absent optional is `None`.
+//! Converts inputs and outputs of any kind: a sequence is a list of arrays, and an absent optional
+//! is `None`.
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -14,7 +15,8 @@ fn from_python(name: &str, object: &Bound<PyAny>) -> PyResult<Value> {
         Ok(Value::Absent)
     } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
         let items = object.try_iter()?.enumerate();
-        let tensors = items.map(|(index, item)| arrays::to_tensor(&format!("{name}[{index}]"), &item?));
+        let tensors =
+            items.map(|(index, item)| arrays::to_tensor(&format!("{name}[{index}]"), &item?));
         tensors.collect::<PyResult<_>>().map(Value::Sequence)
     } else {
         arrays::to_tensor(name, object).map(Value::Tensor)
@@ -26,18 +28,26 @@ fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'
     let array = |tensor| arrays::to_array(py, name, tensor);
     Ok(match value {
         Value::Tensor(tensor) => array(tensor)?.into_any(),
-        Value::Sequence(tensors) => {
-            PyList::new(py, tensors.into_iter().map(array).collect::<PyResult<Vec<_>>>()?)?.into_any()
-        }
+        Value::Sequence(tensors) => PyList::new(
+            py,
+            tensors
+                .into_iter()
+                .map(array)
+                .collect::<PyResult<Vec<_>>>()?,
+        )?
+        .into_any(),
         Value::Absent => py.None().into_bound(py),
         other => unreachable!("no model gives {other:?}"),
     })
 }
 
 pub fn inputs_from_python(inputs: &Bound<PyAny>) -> PyResult<Vec<(PyBackedStr, Value)>> {
-    let named = arguments::dictionary("`inputs`", "a mapping from names to arrays", inputs)?.into_iter();
+    let named =
+        arguments::dictionary("`inputs`", "a mapping from names to arrays", inputs)?.into_iter();
     let input = |(name, object): (Bound<PyAny>, Bound<PyAny>)| {
-        let name: PyBackedStr = name.extract().map_err(|_| unsuitable("the name of an input", "a str", &name))?;
+        let name: PyBackedStr = name
+            .extract()
+            .map_err(|_| unsuitable("the name of an input", "a str", &name))?;
         from_python(&name, &object).map(|value| (name, value))
     };
     named.map(input).collect()
@@ -54,7 +64,8 @@ pub fn outputs_to_python(py: Python, outputs: Outputs) -> PyResult<Bound<PyDict>
 /// `value` in memory that no array owns.
 pub fn copy(value: &Value) -> Value {
     let copy = |tensor: &Tensor| {
-        Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes().to_vec()).expect("the same size")
+        Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes().to_vec())
+            .expect("the same size")
     };
     match value {
         Value::Tensor(tensor) => Value::Tensor(copy(tensor)),

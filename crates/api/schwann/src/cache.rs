@@ -1,4 +1,5 @@
-//! Compiling through the cache. Whatever goes wrong with it costs a warning and a compilation, never the model.
+//! Compiling through the cache. Whatever goes wrong with it costs a warning and a compilation,
+//! never the model.
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -6,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use schwann_artifact::cache::{Bucket, Cache, Folder, Key, Stamp};
-use schwann_runtime::Host;
+use schwann_runtime::ExecutionContext;
 
 use crate::error::Cause;
 use crate::log::Log;
@@ -27,28 +28,64 @@ pub struct CacheInfo {
 }
 
 /// The model of `source`: from the cache, or compiled and put there.
-pub(crate) fn compile(source: &Source, options: &Options, host: &Host) -> Result<Model, Error> {
+pub(crate) fn compile(
+    source: &Source,
+    options: &Options,
+    host: &ExecutionContext,
+) -> Result<Model, Error> {
     // Nothing tells when the code of a custom operator changes, and no rank packs all weights.
     if options.skips_cache || !host.operators.is_empty() || options.degree() != 1 {
         return source.compile(options, host);
     }
-    let (cache, log) = (Cache::from_environment().map_err(Cause::CacheSetting)?, Log::from_environment()?);
+    let cache = Cache::from_environment().map_err(Cause::CacheSetting)?;
+    let log = Log::from_environment()?;
     // If a file cannot be read, compiling says better what is wrong.
-    let Some(files) = (cache.folder.limit > 0).then(|| stamps(source).ok()).flatten() else {
+    let Some(files) = (cache.folder.limit > 0)
+        .then(|| stamps(source).ok())
+        .flatten()
+    else {
         return source.compile(options, host);
     };
-    let Some(key) = key(source, &files, options, host, &cache)? else { return source.compile(options, host) };
-    let mut entry = Entry { folder: cache.folder, bucket: cache.bucket, key, label: label(source, options), log };
-    let info = |hit| CacheInfo { key: key.to_string(), hit };
+    let Some(key) = key(source, &files, options, host, &cache)? else {
+        return source.compile(options, host);
+    };
+    let mut entry = Entry {
+        folder: cache.folder,
+        bucket: cache.bucket,
+        key,
+        label: label(source, options),
+        log,
+    };
+    let info = |hit| CacheInfo {
+        key: key.to_string(),
+        hit,
+    };
 
     if let Some(mut model) = entry.find(host) {
-        let names = model.definition.metadata.remove(DEFAULTS).unwrap_or_default();
-        let names = names.as_array().into_iter().flatten().filter_map(|name| Some(name.as_str()?.into())).collect();
-        return Model { cached: Some(info(true)), ..model }.for_use(options)?.with_defaults(names, source, options);
+        let names = model
+            .definition
+            .metadata
+            .remove(DEFAULTS)
+            .unwrap_or_default();
+        let names = names
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|name| Some(name.as_str()?.into()))
+            .collect();
+        return Model {
+            cached: Some(info(true)),
+            ..model
+        }
+        .for_use(options)?
+        .with_defaults(names, source, options);
     }
     let model = source.compile(options, host)?;
     let is_unchanged = stamps(source).is_ok_and(|now| now == files);
-    Ok(Model { cached: (is_unchanged && entry.store(&model)).then(|| info(false)), ..model })
+    Ok(Model {
+        cached: (is_unchanged && entry.store(&model)).then(|| info(false)),
+        ..model
+    })
 }
 
 struct Entry {
@@ -61,23 +98,39 @@ struct Entry {
 }
 
 impl Entry {
-    fn find(&mut self, host: &Host) -> Option<Model> {
-        self.folder.find(self.key).and_then(|file| self.open(&file, "the cache", host)).or_else(|| {
-            let file = self.with_bucket(|entry, bucket| bucket.download(entry.key, &entry.label, &entry.folder))??;
-            self.open(&file, &self.bucket.as_ref()?.url, host)
-        })
+    fn find(&mut self, host: &ExecutionContext) -> Option<Model> {
+        self.folder
+            .find(self.key)
+            .and_then(|file| self.open(&file, "the cache", host))
+            .or_else(|| {
+                let file = self.with_bucket(|entry, bucket| {
+                    bucket.download(entry.key, &entry.label, &entry.folder)
+                })??;
+                self.open(&file, &self.bucket.as_ref()?.url, host)
+            })
     }
 
-    fn open(&self, file: &Path, place: &str, host: &Host) -> Option<Model> {
-        let artifact =
-            schwann_artifact::read(file).map_err(|error| Cause::Artifact { path: file.into(), error }.into());
+    fn open(&self, file: &Path, place: &str, host: &ExecutionContext) -> Option<Model> {
+        let artifact = schwann_artifact::read(file).map_err(|error| {
+            Cause::Artifact {
+                path: file.into(),
+                error,
+            }
+            .into()
+        });
         let model = artifact.and_then(|artifact| {
-            let host = Host { weights_file: artifact.file, ..host.clone() };
+            let host = ExecutionContext {
+                weights_file: artifact.file,
+                ..host.clone()
+            };
             Model::assemble(artifact.definition, artifact.store, &host)
         });
         match &model {
             Ok(_) => self.log.info(format!("found {} in {place}", self.label)),
-            Err(error) => self.log.warn(format!("the cache's copy of {} is of no use: {error}", self.label)),
+            Err(error) => self.log.warn(format!(
+                "the cache's copy of {} is of no use: {error}",
+                self.label
+            )),
         }
         model.ok()
     }
@@ -85,10 +138,20 @@ impl Entry {
     /// Whether the folder has it now.
     fn store(&mut self, model: &Model) -> bool {
         let mut definition = model.definition.clone();
-        let defaults = model.defaults.iter().flat_map(|defaults| &defaults.names).map(|name| &**name);
-        definition.metadata.insert(DEFAULTS.into(), defaults.collect());
+        let defaults = model
+            .defaults
+            .iter()
+            .flat_map(|defaults| &defaults.names)
+            .map(|name| &**name);
+        definition
+            .metadata
+            .insert(DEFAULTS.into(), defaults.collect());
         let artifact = model.encode_as_it_runs(&definition);
-        let stored = self.folder.insert(self.key, &self.label, artifact.bytes(), |file| artifact.write_to(file));
+        let stored = self
+            .folder
+            .insert(self.key, &self.label, artifact.bytes(), |file| {
+                artifact.write_to(file)
+            });
         match &stored {
             Ok(file) => {
                 self.log.info(format!("stored {} in the cache", self.label));
@@ -96,7 +159,10 @@ impl Entry {
             }
             Err(error) => {
                 let place = self.folder.path.display();
-                self.log.warn(format!("cannot keep {} in the cache at `{place}`: {error}", self.label));
+                self.log.warn(format!(
+                    "cannot keep {} in the cache at `{place}`: {error}",
+                    self.label
+                ));
             }
         }
         stored.is_ok()
@@ -104,14 +170,24 @@ impl Entry {
 
     fn with_bucket<T>(&mut self, work: impl FnOnce(&Self, &Bucket) -> io::Result<T>) -> Option<T> {
         let bucket = self.bucket.take()?;
-        let failed = |error| self.log.warn(format!("cannot use the cache at {}: {error}", bucket.url));
-        work(self, &bucket).map_err(failed).ok().inspect(|_| self.bucket = Some(bucket))
+        let failed = |error| {
+            self.log
+                .warn(format!("cannot use the cache at {}: {error}", bucket.url))
+        };
+        work(self, &bucket)
+            .map_err(failed)
+            .ok()
+            .inspect(|_| self.bucket = Some(bucket))
     }
 }
 
 /// Each file of `source`, by a name that does not depend on where it is.
 fn stamps(source: &Source) -> io::Result<BTreeMap<String, (PathBuf, Stamp)>> {
-    source.files().into_iter().map(|(name, file)| Ok((name, (file.clone(), Stamp::of(&file)?)))).collect()
+    source
+        .files()
+        .into_iter()
+        .map(|(name, file)| Ok((name, (file.clone(), Stamp::of(&file)?))))
+        .collect()
 }
 
 /// A digest of all that the compiled model depends on. There is none if a file cannot be read.
@@ -119,13 +195,21 @@ fn key(
     source: &Source,
     files: &BTreeMap<String, (PathBuf, Stamp)>,
     options: &Options,
-    host: &Host,
+    host: &ExecutionContext,
     cache: &Cache,
 ) -> Result<Option<Key>, Error> {
     let mut digest = Digest(blake3::Hasher::new());
-    (schwann_artifact::BUILD, host.machine.isa.target().name(), options.compiling(), host.gpu()).hash(&mut digest);
+    (
+        schwann_artifact::BUILD,
+        host.machine.isa.target().name(),
+        options.compiling(),
+        host.gpu(),
+    )
+        .hash(&mut digest);
     for (name, (file, stamp)) in files {
-        let Ok(contents) = cache.folder.digest(file, *stamp) else { return Ok(None) };
+        let Ok(contents) = cache.folder.digest(file, *stamp) else {
+            return Ok(None);
+        };
         (name, contents.as_bytes()).hash(&mut digest);
     }
     match source {
@@ -133,7 +217,11 @@ fn key(
         Source::Bytes(bytes) => bytes.hash(&mut digest),
         Source::Captured(program) => program.hash(&mut digest),
     }
-    options.precision.samples.iter().try_for_each(|samples| samples.hash(&mut digest))?;
+    options
+        .precision
+        .samples
+        .iter()
+        .try_for_each(|samples| samples.hash(&mut digest))?;
     Ok(Some(digest.0.finalize()))
 }
 
@@ -145,15 +233,30 @@ impl Hasher for Digest {
     }
 
     fn finish(&self) -> u64 {
-        u64::from_le_bytes(*self.0.finalize().as_bytes().first_chunk().expect("a digest is longer"))
+        u64::from_le_bytes(
+            *self
+                .0
+                .finalize()
+                .as_bytes()
+                .first_chunk()
+                .expect("a digest is longer"),
+        )
     }
 }
 
 fn label(source: &Source, options: &Options) -> String {
     let name = match source {
-        Source::File(path) => std::path::absolute(path).unwrap_or_else(|_| path.clone()).display().to_string(),
+        Source::File(path) => std::path::absolute(path)
+            .unwrap_or_else(|_| path.clone())
+            .display()
+            .to_string(),
         Source::Bytes(_) => "a model from memory".into(),
         Source::Captured(_) => "a traced model".into(),
     };
-    options.compiling().iter().fold(name, |label, (option, value)| format!("{label} {option}={value}"))
+    options
+        .compiling()
+        .iter()
+        .fold(name, |label, (option, value)| {
+            format!("{label} {option}={value}")
+        })
 }

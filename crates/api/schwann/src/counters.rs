@@ -5,16 +5,17 @@ use std::path::Path;
 use std::time::Instant;
 
 use schwann_compiler::{Format, WeightFormat};
-use schwann_runtime::topology::Cores;
-use schwann_runtime::counters::{Category, Identity, Status};
 use schwann_runtime::Store;
+use schwann_runtime::counters::{Category, Identity, Status};
+use schwann_runtime::topology::Cores;
 
 use crate::{Error, ErrorKind, Model};
 
 impl Model {
     /// Starts its counters. What ran while it was compiled does not count.
     pub(crate) fn published(self, path: Option<&Path>) -> Self {
-        let (host, definition) = (&self.host, &self.definition);
+        let host = &self.host;
+        let definition = &self.definition;
         host.meter.publish(Identity {
             name: path.map_or("(from memory)".into(), name_of),
             precision: match (definition.weights, definition.precision.weighted) {
@@ -24,11 +25,20 @@ impl Model {
             },
             isa: host.machine.isa.target().name().into(),
             threads: host.threads(),
-            cores: Cores::from_iter(host.placement.groups().into_iter().flat_map(|cores| cores.to_vec())).to_string(),
+            cores: Cores::from_iter(
+                host.placement
+                    .groups()
+                    .into_iter()
+                    .flat_map(|cores| cores.to_vec()),
+            )
+            .to_string(),
         });
         let mut weights = host.meter.charge(Category::Weights);
         weights.raise_to(self.resident_weight_bytes());
-        Self { _weights: Some(weights), ..self }
+        Self {
+            _weights: Some(weights),
+            ..self
+        }
     }
 
     fn resident_weight_bytes(&self) -> usize {
@@ -38,8 +48,16 @@ impl Model {
         }
         // A packed copy may stand in for a weight.
         let store = self.store();
-        let buffers = store.weights.values().map(|weight| weight.tensor.bytes()).chain(store.prepared.values());
-        buffers.map(|bytes| (bytes.as_ptr(), bytes.len())).collect::<HashMap<_, _>>().values().sum()
+        let buffers = store
+            .weights
+            .values()
+            .map(|weight| weight.tensor.bytes())
+            .chain(store.prepared.values());
+        buffers
+            .map(|bytes| (bytes.as_ptr(), bytes.len()))
+            .collect::<HashMap<_, _>>()
+            .values()
+            .sum()
     }
 
     /// Counts a run that was asked for at `start`.
@@ -60,8 +78,17 @@ fn name_of(path: &Path) -> String {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
     let parts = || path.iter().rev().map(|part| part.to_string_lossy());
     let id = parts().find_map(|part| Some(part.strip_prefix("models--")?.replacen("--", "/", 1)));
-    let own = if path.is_dir() { path.file_name() } else { path.file_stem() }.unwrap_or_default().to_string_lossy();
-    let mut telling =
-        [own].into_iter().chain(parts().skip(1)).filter(|part| !["model", "onnx", "/"].contains(&&**part));
-    id.or_else(|| telling.next().map(Into::into)).unwrap_or_else(|| "model".into())
+    let own = if path.is_dir() {
+        path.file_name()
+    } else {
+        path.file_stem()
+    }
+    .unwrap_or_default()
+    .to_string_lossy();
+    let mut telling = [own]
+        .into_iter()
+        .chain(parts().skip(1))
+        .filter(|part| !["model", "onnx", "/"].contains(&&**part));
+    id.or_else(|| telling.next().map(Into::into))
+        .unwrap_or_else(|| "model".into())
 }

@@ -13,8 +13,8 @@ use crate::error::Cause;
 /// Why an [`Operator`] failed.
 pub type OperatorError = Box<dyn std::error::Error + Send + Sync>;
 
-/// An operator of your own, for [`Options::operator`](crate::Options::operator). Its results must depend only on its
-/// inputs and attributes.
+/// An operator of your own, for [`Options::operator`](crate::Options::operator). Its results must
+/// depend only on its inputs and attributes.
 ///
 /// ```
 /// use schwann::{Call, DType, Operator, OperatorError, Tensor};
@@ -42,9 +42,14 @@ pub type OperatorError = Box<dyn std::error::Error + Send + Sync>;
 pub trait Operator: Send + Sync + 'static {
     /// The element type and the sizes of each output, for those of the inputs.
     ///
-    /// It is called while compiling, when a size that is not known yet is negative. An output size that is a copy of such
-    /// a one stays equal to it. For any other size that is not known yet, even one that depends on data, give -1.
-    fn shapes(&self, inputs: &[(DType, Vec<i64>)], call: &Call) -> Result<Vec<(DType, Vec<i64>)>, OperatorError>;
+    /// It is called while compiling, when a size that is not known yet is negative. An output size
+    /// that is a copy of such a one stays equal to it. For any other size that is not known yet,
+    /// even one that depends on data, give -1.
+    fn shapes(
+        &self,
+        inputs: &[(DType, Vec<i64>)],
+        call: &Call,
+    ) -> Result<Vec<(DType, Vec<i64>)>, OperatorError>;
 
     /// The outputs.
     fn compute(&self, inputs: &[Tensor], call: &Call) -> Result<Vec<Tensor>, OperatorError>;
@@ -79,21 +84,48 @@ impl Call<'_> {
 struct Native<T>(T);
 
 impl<T: Operator> Implementation for Native<T> {
-    fn outline(&self, op: &Custom, inputs: &[Outline], outputs: usize) -> Result<Vec<Outline>, String> {
-        self.0.shapes(inputs, &Call { op, outputs, threads: 1 }).map_err(|error| error.to_string())
+    fn outline(
+        &self,
+        op: &Custom,
+        inputs: &[Outline],
+        outputs: usize,
+    ) -> Result<Vec<Outline>, String> {
+        self.0
+            .shapes(
+                inputs,
+                &Call {
+                    op,
+                    outputs,
+                    threads: 1,
+                },
+            )
+            .map_err(|error| error.to_string())
     }
 
-    fn run(&self, op: &Custom, inputs: &[ir::Tensor], threads: usize) -> Result<Vec<ir::Tensor>, String> {
+    fn run(
+        &self,
+        op: &Custom,
+        inputs: &[ir::Tensor],
+        threads: usize,
+    ) -> Result<Vec<ir::Tensor>, String> {
         let inputs: Vec<Tensor> = inputs.iter().cloned().map(Tensor).collect();
         let outputs = self
             .0
-            .compute(&inputs, &Call { op, outputs: op.results.len(), threads })
+            .compute(
+                &inputs,
+                &Call {
+                    op,
+                    outputs: op.results.len(),
+                    threads,
+                },
+            )
             .map_err(|error| error.to_string())?;
         Ok(outputs.into_iter().map(|output| output.0).collect())
     }
 }
 
-/// The operators that the options name. Of two with one name, the later counts, and a library's comes last.
+/// The operators that the options name. Of two with one name, the later counts, and a library's
+/// comes last.
 #[derive(Clone, Default)]
 pub(crate) struct Brought {
     native: Operators,
@@ -108,8 +140,10 @@ impl Brought {
     pub(crate) fn load(&self) -> Result<Operators, Cause> {
         let mut operators = self.native.clone();
         for path in &self.libraries {
-            crate::plugin::load(path, &mut operators)
-                .map_err(|problem| Cause::Library { path: path.clone(), problem })?;
+            crate::plugin::load(path, &mut operators).map_err(|problem| Cause::Library {
+                path: path.clone(),
+                problem,
+            })?;
         }
         Ok(operators)
     }
@@ -117,16 +151,28 @@ impl Brought {
 
 impl fmt::Debug for Brought {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entry(&self.native).entries(&self.libraries).finish()
+        f.debug_list()
+            .entry(&self.native)
+            .entries(&self.libraries)
+            .finish()
     }
 }
 
 /// Fails unless `operators` has all that `graph` calls.
 pub(crate) fn expect_loaded(graph: &Graph, operators: &Operators) -> Result<(), Cause> {
-    let missing = graph.all_nodes().into_iter().filter_map(|node| match &node.op {
-        Op::Custom(op) if operators.get(&op.domain, &op.name).is_none() => Some(format!("{}.{}", op.domain, op.name)),
-        _ => None,
-    });
+    let missing = graph
+        .all_nodes()
+        .into_iter()
+        .filter_map(|node| match &node.op {
+            Op::Custom(op) if operators.get(&op.domain, &op.name).is_none() => {
+                Some(format!("{}.{}", op.domain, op.name))
+            }
+            _ => None,
+        });
     let missing: std::collections::BTreeSet<String> = missing.collect();
-    if missing.is_empty() { Ok(()) } else { Err(Cause::NotLoaded(missing.into_iter().collect())) }
+    if missing.is_empty() {
+        Ok(())
+    } else {
+        Err(Cause::NotLoaded(missing.into_iter().collect()))
+    }
 }

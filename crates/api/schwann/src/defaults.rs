@@ -1,7 +1,7 @@
 //! Inputs that have a default: ONNX initializers that are also listed as inputs.
 //!
-//! They are compiled in like any weight, so they cost a run nothing. A run that overrides some gets another model,
-//! which is imported from the source again with just those as inputs.
+//! They are compiled in like any weight, so they cost a run nothing. A run that overrides some gets
+//! another model, which is imported from the source again with just those as inputs.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use std::{fs, path};
 use schwann_artifact::cache::Stamp;
 use schwann_compiler::Precision;
 use schwann_ir::{Module, Name};
-use schwann_runtime::Host;
+use schwann_runtime::ExecutionContext;
 
 use crate::error::Cause;
 use crate::precision::Request;
@@ -41,25 +41,40 @@ impl Defaults {
         if let Source::File(path) = &mut source {
             // The process may change its folder.
             *path = path::absolute(&path).map_err(|_| Cause::SourceChanged(path.clone()))?;
-            stamps
-                .extend(Source::onnx_files(path).filter_map(|(_, file)| Some((file.clone(), Stamp::of(&file).ok()?))));
+            stamps.extend(
+                Source::onnx_files(path)
+                    .filter_map(|(_, file)| Some((file.clone(), Stamp::of(&file).ok()?))),
+            );
         }
-        // The types of the layers are settled, and the samples lack the inputs that will be overridden.
+        // The types of the layers are settled, and the samples lack the inputs that will be
+        // overridden.
         let mut options = options.clone();
-        options.precision = Request { weights: options.precision.weights, ..Request::default() };
+        options.precision = Request {
+            weights: options.precision.weights,
+            ..Request::default()
+        };
         options.usage = Overrides::default();
-        Ok(Self { names, source, stamps, precision: precision.clone(), options, models: Mutex::default() })
+        Ok(Self {
+            names,
+            source,
+            stamps,
+            precision: precision.clone(),
+            options,
+            models: Mutex::default(),
+        })
     }
 
     /// The model that takes these inputs, unless none of them has a default.
     pub(crate) fn model_for<'a>(
         &self,
         inputs: impl Iterator<Item = &'a str>,
-        host: &Host,
+        host: &ExecutionContext,
     ) -> Result<Option<Arc<Model>>, Error> {
         /// Each has its own copy of the weights.
         const KEPT: usize = 4;
-        let overridden: BTreeSet<Name> = inputs.filter_map(|name| self.names.get(name).cloned()).collect();
+        let overridden: BTreeSet<Name> = inputs
+            .filter_map(|name| self.names.get(name).cloned())
+            .collect();
         if overridden.is_empty() {
             return Ok(None);
         }
@@ -68,21 +83,38 @@ impl Defaults {
             models[..=place].rotate_right(1);
         } else {
             let module = self.import(&overridden, host)?;
-            let model = Model::from_module(module, Default::default(), self.precision.clone(), &self.options, host)?;
+            let model = Model::from_module(
+                module,
+                Default::default(),
+                self.precision.clone(),
+                &self.options,
+                host,
+            )?;
             models.insert(0, (overridden, Arc::new(model)));
             models.truncate(KEPT);
         }
         Ok(Some(models[0].1.clone()))
     }
 
-    fn import(&self, overridden: &BTreeSet<Name>, host: &Host) -> Result<Module, Cause> {
-        if let Some((file, _)) = self.stamps.iter().find(|(file, old)| Stamp::of(file).ok() != Some(*old)) {
+    fn import(
+        &self,
+        overridden: &BTreeSet<Name>,
+        host: &ExecutionContext,
+    ) -> Result<Module, Cause> {
+        if let Some((file, _)) = self
+            .stamps
+            .iter()
+            .find(|(file, old)| Stamp::of(file).ok() != Some(*old))
+        {
             return Err(Cause::SourceChanged(file.clone()));
         }
         let (bytes, folder) = match &self.source {
-            Source::File(path) => {
-                (fs::read(path).map_err(|_| Cause::SourceChanged(path.clone()))?.into(), path.parent())
-            }
+            Source::File(path) => (
+                fs::read(path)
+                    .map_err(|_| Cause::SourceChanged(path.clone()))?
+                    .into(),
+                path.parent(),
+            ),
             Source::Bytes(bytes) => (bytes.clone(), None),
             Source::Captured(_) => unreachable!("only ONNX gives inputs a default"),
         };

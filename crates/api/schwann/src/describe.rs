@@ -39,11 +39,13 @@ pub struct Description {
     pub stages: usize,
     /// The ranks that share each layer. Its threads, cores and kernels are those of the first.
     pub tp_degree: usize,
-    /// For each stage of each replica, its cores by the system's numbers, such as `0-3`. Empty if it may run anywhere.
+    /// For each stage of each replica, its cores by the system's numbers, such as `0-3`. Empty if
+    /// it may run anywhere.
     pub cores: Vec<String>,
     /// Its entry in the compile cache, if it has one.
     pub cache: Option<CacheInfo>,
-    /// How many steps of its plan call each kernel. The names are for people, and may change between releases.
+    /// How many steps of its plan call each kernel. The names are for people, and may change
+    /// between releases.
     pub kernels: BTreeMap<String, usize>,
     /// The stretches of its plan that run on one device, in order.
     pub pieces: Vec<Piece>,
@@ -62,7 +64,8 @@ pub struct TensorInfo {
     pub dtype: DType,
     /// Each size as a number, the name of a free axis, or a formula of such names.
     pub shape: Vec<String>,
-    /// `sequence` or `optional`, if it is not a plain tensor. The type and shape are then those of its contents.
+    /// `sequence` or `optional`, if it is not a plain tensor. The type and shape are then those of
+    /// its contents.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container: Option<&'static str>,
 }
@@ -73,8 +76,16 @@ fn by_name<S: Serializer>(dtype: &DType, serializer: S) -> Result<S::Ok, S::Erro
 
 impl fmt::Display for TensorInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let prefix = self.container.map_or(String::new(), |container| format!("{container} of "));
-        write!(f, "{}: {prefix}{}{}", self.name, self.dtype, List(&self.shape))
+        let prefix = self
+            .container
+            .map_or(String::new(), |container| format!("{container} of "));
+        write!(
+            f,
+            "{}: {prefix}{}{}",
+            self.name,
+            self.dtype,
+            List(&self.shape)
+        )
     }
 }
 
@@ -120,15 +131,33 @@ impl Model {
                     container: ty.container.map(container_name),
                 }
             };
-            ports.iter().filter(|port| self.state.iter().all(|state| state.name != port.name)).map(info).collect()
+            ports
+                .iter()
+                .filter(|port| self.state.iter().all(|state| state.name != port.name))
+                .map(info)
+                .collect()
         };
         let mut kernels = BTreeMap::new();
-        for step in self.usual.executable.plan().program.segments().into_iter().flat_map(|segment| &segment.steps) {
+        for step in self
+            .usual
+            .executable
+            .plan()
+            .program
+            .segments()
+            .into_iter()
+            .flat_map(|segment| &segment.steps)
+        {
             *kernels.entry(step.kernel.name()).or_default() += 1;
         }
-        let params = self.definition.graph.all_nodes().into_iter().filter_map(|node| Param::of(&node.op));
-        let weights: BTreeMap<_, _> =
-            params.map(|Param { name, ty, .. }| (name, (ty.count().as_size().unwrap_or(0), ty.dtype))).collect();
+        let params = self
+            .definition
+            .graph
+            .all_nodes()
+            .into_iter()
+            .filter_map(|node| Param::of(&node.op));
+        let weights: BTreeMap<_, _> = params
+            .map(|Param { name, ty, .. }| (name, (ty.count().as_size().unwrap_or(0), ty.dtype)))
+            .collect();
         Description {
             inputs: ports(&self.definition.graph, self.definition.graph.inputs()),
             outputs: ports(&self.usual.graph, self.usual.graph.outputs()),
@@ -138,8 +167,12 @@ impl Model {
                 .iter()
                 .map(|(name, range)| (name.clone(), [*range.start(), *range.end()]))
                 .collect(),
-            parameters: weights.values().map(|(count, _)| count).sum::<usize>() + packed_codes(&self.definition.graph),
-            weight_bytes: weights.values().map(|(count, dtype)| count * dtype.size()).sum(),
+            parameters: weights.values().map(|(count, _)| count).sum::<usize>()
+                + packed_codes(&self.definition.graph),
+            weight_bytes: weights
+                .values()
+                .map(|(count, dtype)| count * dtype.size())
+                .sum(),
             precision: PrecisionInfo::of(self),
             device: self.host.device_name(),
             pieces: pieces(&self.usual.executable.plan().program),
@@ -147,8 +180,18 @@ impl Model {
             threads: self.host.machine.threads,
             replicas: self.host.placement.replicas(),
             stages: self.host.placement.stages(),
-            tp_degree: self.usual.shared.as_ref().map_or(1, |shared| shared.leader.degree()),
-            cores: self.host.placement.groups().iter().map(ToString::to_string).collect(),
+            tp_degree: self
+                .usual
+                .shared
+                .as_ref()
+                .map_or(1, |shared| shared.leader.degree()),
+            cores: self
+                .host
+                .placement
+                .groups()
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
             cache: self.cached.clone(),
             kernels,
             artifact: self.provenance.clone().map(|from| ArtifactInfo {
@@ -167,26 +210,45 @@ impl Model {
 
 fn pieces(program: &Program) -> Vec<Piece> {
     fn steps(program: &Program) -> Vec<(Side, String, Option<&Name>)> {
-        let nested = program.instructions.iter().map(|instruction| match instruction {
-            Instruction::Segment(segment) => segment
-                .steps
-                .iter()
-                .map(|step| (segment.side, step.kernel.name(), step.origins.first()))
-                .collect::<Vec<_>>(),
-            Instruction::Dynamic { node, regions, .. } => [(Side::Cpu, node.op.name().into(), Some(&node.origin))]
-                .into_iter()
-                .chain(regions.iter().flat_map(steps))
-                .collect(),
-        });
+        let nested = program
+            .instructions
+            .iter()
+            .map(|instruction| match instruction {
+                Instruction::Segment(segment) => segment
+                    .steps
+                    .iter()
+                    .map(|step| (segment.side, step.kernel.name(), step.origins.first()))
+                    .collect::<Vec<_>>(),
+                Instruction::Dynamic { node, regions, .. } => {
+                    [(Side::Cpu, node.op.name().into(), Some(&node.origin))]
+                        .into_iter()
+                        .chain(regions.iter().flat_map(steps))
+                        .collect()
+                }
+            });
         nested.flatten().collect()
     }
     let piece = |steps: &[(Side, String, Option<&Name>)]| {
-        let (mut kernels, first_node) = (BTreeMap::new(), steps.iter().find_map(|(.., origin)| *origin));
-        steps.iter().for_each(|(_, kernel, _)| *kernels.entry(kernel.clone()).or_default() += 1);
-        let device = if steps[0].0 == Side::Gpu { "gpu" } else { "cpu" };
-        Piece { device, kernels, first_node: first_node.map(Name::to_string).unwrap_or_default() }
+        let mut kernels = BTreeMap::new();
+        let first_node = steps.iter().find_map(|(.., origin)| *origin);
+        for (_, kernel, _) in steps.iter() {
+            *kernels.entry(kernel.clone()).or_default() += 1;
+        }
+        let device = if steps[0].0 == Side::Gpu {
+            "gpu"
+        } else {
+            "cpu"
+        };
+        Piece {
+            device,
+            kernels,
+            first_node: first_node.map(Name::to_string).unwrap_or_default(),
+        }
     };
-    steps(program).chunk_by(|a, b| a.0 == b.0).map(piece).collect()
+    steps(program)
+        .chunk_by(|a, b| a.0 == b.0)
+        .map(piece)
+        .collect()
 }
 
 /// The values that share a byte with an earlier one.
@@ -195,6 +257,8 @@ fn packed_codes(graph: &Graph) -> usize {
         .nodes()
         .iter()
         .filter(|node| matches!(node.op, Op::Dequantize(_)))
-        .filter_map(|node| (graph.ty(node.results[0]).count() - graph.ty(node.operands[0]).count()).as_size());
+        .filter_map(|node| {
+            (graph.ty(node.results[0]).count() - graph.ty(node.operands[0]).count()).as_size()
+        });
     shared.sum()
 }

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use schwann_compiler::WeightFormat;
-use schwann_runtime::topology::Cores;
 use schwann_ir::{DType, EvalError, List, Name, TensorError, TypeError};
+use schwann_runtime::topology::Cores;
 
 /// Anything that can go wrong. Its message names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -36,7 +36,8 @@ pub enum ErrorKind {
     Cancelled,
     /// A submitted run panicked.
     Bug,
-    /// A file of the model was overwritten in place while it was in use, so the model has to be opened again.
+    /// A file of the model was overwritten in place while it was in use, so the model has to be
+    /// opened again.
     Overwritten,
 }
 
@@ -45,7 +46,10 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         use Cause::*;
         match &*self.0 {
-            Claim(schwann_runtime::topology::Error::Taken { .. } | schwann_runtime::topology::Error::Registry { .. }) => ErrorKind::System,
+            Claim(
+                schwann_runtime::topology::Error::Taken { .. }
+                | schwann_runtime::topology::Error::Registry { .. },
+            ) => ErrorKind::System,
             Ranks(schwann_comm::Error::Setting(_))
             | RankCount(_)
             | OtherDegree { .. }
@@ -53,7 +57,12 @@ impl Error {
             | OtherModel(_)
             | NothingToSplit
             | NotWithRanks(_) => ErrorKind::Option,
-            Ranks(_) | NoThread(_) | Run { error: EvalError::Ranks(_), .. } => ErrorKind::System,
+            Ranks(_)
+            | NoThread(_)
+            | Run {
+                error: EvalError::Ranks(_),
+                ..
+            } => ErrorKind::System,
             Late(_) => ErrorKind::Timeout,
             NotANumber { .. } => ErrorKind::NotANumber,
             Threads(_)
@@ -76,16 +85,29 @@ impl Error {
             | UnknownAxis { .. }
             | EmptyRange { .. }
             | Contradiction { .. } => ErrorKind::Option,
-            Prepare(EvalError::OutOfMemory(_)) | Run { error: EvalError::OutOfMemory(_), .. } | Write { .. } => {
-                ErrorKind::System
+            Prepare(EvalError::OutOfMemory(_))
+            | Run {
+                error: EvalError::OutOfMemory(_),
+                ..
             }
-            Gpu(_) | Prepare(EvalError::Gpu(_)) | Run { error: EvalError::Gpu(_), .. } => ErrorKind::System,
-            Import(_) | Artifact { .. } | Invalid(_) | Prepare(_) | SourceChanged(_) | OverBudget { .. } => {
-                ErrorKind::Model
-            }
-            Tensor(_) | UnknownInput { .. } | RepeatedInput(_) | MissingInput { .. } | WrongType { .. } => {
-                ErrorKind::Input
-            }
+            | Write { .. } => ErrorKind::System,
+            Gpu(_)
+            | Prepare(EvalError::Gpu(_))
+            | Run {
+                error: EvalError::Gpu(_),
+                ..
+            } => ErrorKind::System,
+            Import(_)
+            | Artifact { .. }
+            | Invalid(_)
+            | Prepare(_)
+            | SourceChanged(_)
+            | OverBudget { .. } => ErrorKind::Model,
+            Tensor(_)
+            | UnknownInput { .. }
+            | RepeatedInput(_)
+            | MissingInput { .. }
+            | WrongType { .. } => ErrorKind::Input,
             Aten(_) | StableHlo(_) | Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
             PlainFolder(_) | ArtifactBytes(_) | Library { .. } | NotLoaded(_) => ErrorKind::Model,
             Panicked => ErrorKind::Bug,
@@ -95,7 +117,11 @@ impl Error {
             Task(problem) => problem.kind(),
             Generation(failure) => crate::llm::kind_of(failure),
             NoSamples | BlankSamples | Unrepeatable | Sample { .. } => ErrorKind::Input,
-            WrongKind { .. } | NoSample(_) | WrongShape { .. } | OutsideLimit { .. } | Run { .. } => ErrorKind::Input,
+            WrongKind { .. }
+            | NoSample(_)
+            | WrongShape { .. }
+            | OutsideLimit { .. }
+            | Run { .. } => ErrorKind::Input,
         }
     }
 }
@@ -117,24 +143,36 @@ pub(crate) enum Cause {
     #[error(
         "cannot divide {cores} cores by replicas = {replicas} and stages = {stages}; each needs a core, and `schwann ls` shows any that others have claimed"
     )]
-    Indivisible { cores: usize, replicas: usize, stages: usize },
+    Indivisible {
+        cores: usize,
+        replicas: usize,
+        stages: usize,
+    },
     #[error(transparent)]
     Gpu(schwann_wgpu::Error),
-    #[error("replicas, stages and ranks divide the cores of CPUs; leave them out, or use the device `cpu`")]
+    #[error(
+        "replicas, stages and ranks divide the cores of CPUs; leave them out, or use the device `cpu`"
+    )]
     NotOnGpu,
     #[error("a GPU does not train in `{0}`; choose the auto-cast type `auto`, `fp16` or `bf16`")]
     FormatOnGpu(&'static str),
-    #[error("a language model has no replicas, stages or timeout; open it several times, each on its own cores")]
+    #[error(
+        "a language model has no replicas, stages or timeout; open it several times, each on its own cores"
+    )]
     NotForLanguage,
     #[error(transparent)]
     Ranks(schwann_comm::Error),
     #[error("cannot use {0} ranks; choose from 1 to {max}", max = crate::host::MAX_RANKS)]
     RankCount(usize),
-    #[error("the job has {ranks} processes, but the tensor-parallel degree is {degree}; make the two the same")]
+    #[error(
+        "the job has {ranks} processes, but the tensor-parallel degree is {degree}; make the two the same"
+    )]
     OtherDegree { degree: usize, ranks: usize },
     #[error("the other processes of this job serve a model already; start a job for each")]
     SecondModel,
-    #[error("rank {0} has other weights or another precision; give every host the same files and options")]
+    #[error(
+        "rank {0} has other weights or another precision; give every host the same files and options"
+    )]
     OtherModel(usize),
     #[error("the model has no linear layer or table that ranks could share; use replicas instead")]
     NothingToSplit,
@@ -147,7 +185,11 @@ pub(crate) enum Cause {
     #[error(transparent)]
     CacheSetting(schwann_artifact::cache::SettingError),
     #[error("{setting} cannot be `{name}`; choose one of {}", choices.join(", "))]
-    UnknownChoice { setting: &'static str, name: String, choices: Vec<&'static str> },
+    UnknownChoice {
+        setting: &'static str,
+        name: String,
+        choices: Vec<&'static str>,
+    },
     #[error("an auto-cast type has no effect while auto-cast is `none`; choose `matmult` or `all`")]
     TypeWithoutCast,
     #[error("the largest error cannot be {0}; give a number above zero, such as 0.01")]
@@ -156,10 +198,16 @@ pub(crate) enum Cause {
     BudgetWithoutSamples,
     #[error("this artifact has its weights only as {}; compile the source model instead", .0.name())]
     Compressed(WeightFormat),
-    #[error("the model has no free input axis named `{name}`; {}", choices("its free axes are", known))]
+    #[error(
+        "the model has no free input axis named `{name}`; {}",
+        choices("its free axes are", known)
+    )]
     UnknownAxis { name: String, known: Vec<String> },
     #[error("axis `{name}` cannot have the sizes {}..{}; the range must ascend and stay below 2^31", range.start(), range.end())]
-    EmptyRange { name: String, range: RangeInclusive<usize> },
+    EmptyRange {
+        name: String,
+        range: RangeInclusive<usize>,
+    },
     #[error("the model cannot run with the sizes that its axes are fixed to: {0}")]
     Contradiction(TypeError),
     #[error("cannot save to `{}`: an artifact is not an ONNX file, and must not replace one; name it `.schwann`", .0.display())]
@@ -172,7 +220,10 @@ pub(crate) enum Cause {
     #[error(transparent)]
     StableHlo(#[from] schwann_stablehlo::ImportError),
     #[error("cannot open `{}`: {error}", path.display())]
-    Artifact { path: PathBuf, error: schwann_artifact::ReadError },
+    Artifact {
+        path: PathBuf,
+        error: schwann_artifact::ReadError,
+    },
     #[error("`{}` is a folder without a `config.json`, so no checkpoint; name the model's file in it", .0.display())]
     PlainFolder(PathBuf),
     #[error("cannot open these bytes: {0}")]
@@ -196,9 +247,13 @@ pub(crate) enum Cause {
     Checkpoint(schwann_architectures::Error),
     #[error("this is not a language model; give the checkpoint, GGUF file or artifact of one")]
     NotLanguage,
-    #[error("this is a language model, which takes a prompt and not arrays; use `schwann generate` or `schwann.LLM`")]
+    #[error(
+        "this is a language model, which takes a prompt and not arrays; use `schwann generate` or `schwann.LLM`"
+    )]
     IsLanguage,
-    #[error("samples cannot measure a language model; compile it without them, and compare its logits")]
+    #[error(
+        "samples cannot measure a language model; compile it without them, and compare its logits"
+    )]
     LanguageSamples,
     #[error("the cache cannot hold 0 tokens; give more")]
     EmptyCache,
@@ -211,9 +266,13 @@ pub(crate) enum Cause {
 
     #[error("there are no samples; give at least one")]
     NoSamples,
-    #[error("on these samples the model gives only zeros, NaN or nothing, which shows no error; give real inputs")]
+    #[error(
+        "on these samples the model gives only zeros, NaN or nothing, which shows no error; give real inputs"
+    )]
     BlankSamples,
-    #[error("the model draws random numbers, so its error cannot be measured; compile it without samples")]
+    #[error(
+        "the model draws random numbers, so its error cannot be measured; compile it without samples"
+    )]
     Unrepeatable,
     #[error("sample {index} cannot be used: {problem}")]
     Sample { index: usize, problem: String },
@@ -221,40 +280,79 @@ pub(crate) enum Cause {
         "weights in {} alone give an error of {error:.1e}, which leaves no margin within {budget:.1e}; store them wider, or allow more",
         weights.name()
     )]
-    OverBudget { budget: f64, error: f64, weights: WeightFormat },
+    OverBudget {
+        budget: f64,
+        error: f64,
+        weights: WeightFormat,
+    },
 
     #[error(transparent)]
     Tensor(TensorError),
-    #[error("the model has no input `{name}`; {}", choices("its inputs are", known))]
+    #[error(
+        "the model has no input `{name}`; {}",
+        choices("its inputs are", known)
+    )]
     UnknownInput { name: String, known: Vec<String> },
     #[error("input `{0}` is given twice")]
     RepeatedInput(Name),
     #[error("input `{name}` is missing; the model needs it as {expected}")]
     MissingInput { name: Name, expected: String },
     #[error("input `{name}` is {found}, but the model needs it as {expected}")]
-    WrongKind { name: Name, found: &'static str, expected: String },
+    WrongKind {
+        name: Name,
+        found: &'static str,
+        expected: String,
+    },
     #[error("input `{0}` is a sequence or an optional, for which there is no sample")]
     NoSample(Name),
     #[error("input `{name}` is {found}, but the model needs {expected}; convert it first")]
-    WrongType { name: Name, found: DType, expected: DType },
-    #[error("input `{name}` has shape {}, but the model needs {expected}", List(found))]
-    WrongShape { name: Name, found: Vec<usize>, expected: String },
+    WrongType {
+        name: Name,
+        found: DType,
+        expected: DType,
+    },
+    #[error(
+        "input `{name}` has shape {}, but the model needs {expected}",
+        List(found)
+    )]
+    WrongShape {
+        name: Name,
+        found: Vec<usize>,
+        expected: String,
+    },
     #[error(
         "input `{input}` has {axis} = {found}, but the model allows {low}..{high}; compile or load it with `--dim {axis}={}..{}`",
         low.min(found), high.max(found)
     )]
-    OutsideLimit { input: Name, axis: String, found: usize, low: usize, high: usize },
+    OutsideLimit {
+        input: Name,
+        axis: String,
+        found: usize,
+        low: usize,
+        high: usize,
+    },
     #[error("the model cannot run on {inputs}: {error}")]
     Run { inputs: String, error: EvalError },
     #[error(
         "input `{name}` has {found} rows, but the model needs {expected}, and its rows might affect each other or the sizes of its outputs; \
          export it with a free batch axis"
     )]
-    Inseparable { name: Name, found: usize, expected: usize },
-    #[error("the model has no output `{name}`; {}", choices("its outputs are", known))]
+    Inseparable {
+        name: Name,
+        found: usize,
+        expected: usize,
+    },
+    #[error(
+        "the model has no output `{name}`; {}",
+        choices("its outputs are", known)
+    )]
     UnknownOutput { name: String, known: Vec<String> },
     #[error("output `{name}` needs {needed} bytes, and its memory has {found}")]
-    NoRoom { name: Name, needed: usize, found: usize },
+    NoRoom {
+        name: Name,
+        needed: usize,
+        found: usize,
+    },
     #[error("the run was given up after {0:?}; give it less to do, or a longer timeout")]
     Late(Duration),
     #[error("output `{output}` holds NaN; {cause}")]
@@ -264,11 +362,23 @@ pub(crate) enum Cause {
 }
 
 impl Cause {
-    pub(crate) fn unknown(setting: &'static str, name: &str, choices: impl IntoIterator<Item = &'static str>) -> Self {
-        Self::UnknownChoice { setting, name: name.into(), choices: choices.into_iter().collect() }
+    pub(crate) fn unknown(
+        setting: &'static str,
+        name: &str,
+        choices: impl IntoIterator<Item = &'static str>,
+    ) -> Self {
+        Self::UnknownChoice {
+            setting,
+            name: name.into(),
+            choices: choices.into_iter().collect(),
+        }
     }
 }
 
 fn choices(introduction: &str, names: &[String]) -> String {
-    if names.is_empty() { "it has none".into() } else { format!("{introduction} `{}`", names.join("`, `")) }
+    if names.is_empty() {
+        "it has none".into()
+    } else {
+        format!("{introduction} `{}`", names.join("`, `"))
+    }
 }

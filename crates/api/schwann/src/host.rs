@@ -1,11 +1,12 @@
-//! Turns options and the environment into the device, the cores, the instruction set and the custom operators of a model.
+//! Turns options and the environment into the device, the cores, the instruction set and the custom
+//! operators of a model.
 
 use std::sync::Arc;
 
-use schwann_runtime::topology::{Cores, Grant, Topology};
-use schwann_cpu::{Isa, Target};
 use schwann_comm::Rank;
-use schwann_runtime::{Device, Host, Machine, Placement, available_cores};
+use schwann_cpu::{Isa, Target};
+use schwann_runtime::topology::{Cores, Grant, Topology};
+use schwann_runtime::{Device, ExecutionContext, Machine, Placement, available_cores};
 
 use crate::error::Cause;
 use crate::options::parse_target;
@@ -27,12 +28,20 @@ pub(crate) struct Seating {
 
 impl Options {
     /// `SCHWANN_ISA` caps the instruction set.
-    pub(crate) fn host(&self) -> Result<Host, Error> {
+    pub(crate) fn host(&self) -> Result<ExecutionContext, Error> {
         let cap = std::env::var_os("SCHWANN_ISA").filter(|name| !name.is_empty());
-        let cap = parse_target("SCHWANN_ISA", cap.as_ref().map(|name| name.to_string_lossy()).as_deref())?;
-        let (placement, threads) = self.seating.place(schwann_runtime::topology::grant().map_err(Cause::Claim)?)?;
-        let machine = Machine { isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)), threads };
-        Ok(Host {
+        let cap = parse_target(
+            "SCHWANN_ISA",
+            cap.as_ref().map(|name| name.to_string_lossy()).as_deref(),
+        )?;
+        let (placement, threads) = self
+            .seating
+            .place(schwann_runtime::topology::grant().map_err(Cause::Claim)?)?;
+        let machine = Machine {
+            isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)),
+            threads,
+        };
+        Ok(ExecutionContext {
             weights_file: None,
             machine,
             placement: placement.into(),
@@ -43,16 +52,40 @@ impl Options {
         })
     }
 
-    /// One for each rank of this process: its own in an MPI job, or else `count` that divide its cores. With too few cores, each
-    /// has one thread anywhere.
-    pub(crate) fn rank_hosts(&self, whole: &Host, count: usize) -> Result<Vec<Host>, Error> {
-        let cores = whole.placement.groups().first().map_or_else(schwann_runtime::topology::allowed, |&cores| cores.clone());
+    /// One for each rank of this process: its own in an MPI job, or else `count` that divide its
+    /// cores. With too few cores, each has one thread anywhere.
+    pub(crate) fn rank_hosts(
+        &self,
+        whole: &ExecutionContext,
+        count: usize,
+    ) -> Result<Vec<ExecutionContext>, Error> {
+        let cores = whole
+            .placement
+            .groups()
+            .first()
+            .map_or_else(schwann_runtime::topology::allowed, |&cores| cores.clone());
         let host = |rank: Arc<Rank>, place: usize, sharers: usize| {
-            let own = Topology::of_this_machine(&cores).split(sharers).map(|mut groups| groups.swap_remove(place));
-            let usual = own.as_ref().map_or(1, |own| own.len().min(available_cores() / sharers).clamp(1, MAX_THREADS));
-            let machine = Machine { threads: self.seating.threads.unwrap_or(usual), ..whole.machine };
-            let placement = own.map_or(whole.placement.clone(), |own| Placement::new(Some(own), &[]).into());
-            Host { machine, placement, rank: Some(rank), ..whole.clone() }
+            let own = Topology::of_this_machine(&cores)
+                .split(sharers)
+                .map(|mut groups| groups.swap_remove(place));
+            let usual = own.as_ref().map_or(1, |own| {
+                own.len()
+                    .min(available_cores() / sharers)
+                    .clamp(1, MAX_THREADS)
+            });
+            let machine = Machine {
+                threads: self.seating.threads.unwrap_or(usual),
+                ..whole.machine
+            };
+            let placement = own.map_or(whole.placement.clone(), |own| {
+                Placement::new(Some(own), &[]).into()
+            });
+            ExecutionContext {
+                machine,
+                placement,
+                rank: Some(rank),
+                ..whole.clone()
+            }
         };
         let launched = schwann_comm::launched().map_err(Cause::Ranks)?;
         if whole.device.is_some() && launched.as_ref().map_or(count, |rank| rank.count()) > 1 {
@@ -61,16 +94,27 @@ impl Options {
         if let Some(rank) = launched {
             // A launcher may or may not have bound its processes to cores.
             let own = format!("{} {cores}", schwann_runtime::topology::machine_name());
-            let all = rank.exchange("cores", own.as_bytes()).map_err(Cause::Ranks)?;
-            let [place, sharers] = [rank.index(), rank.count()]
-                .map(|end| all[..end].iter().filter(|other| ***other == *own.as_bytes()).count());
+            let all = rank
+                .exchange("cores", own.as_bytes())
+                .map_err(Cause::Ranks)?;
+            let [place, sharers] = [rank.index(), rank.count()].map(|end| {
+                all[..end]
+                    .iter()
+                    .filter(|other| ***other == *own.as_bytes())
+                    .count()
+            });
             return Ok(vec![host(rank, place, sharers)]);
         }
         match count {
             1 => Ok(vec![whole.clone()]),
             2..=MAX_RANKS => {
-                let ranks = Rank::in_process(count).map_err(Cause::Ranks)?.into_iter().enumerate();
-                Ok(ranks.map(|(place, rank)| host(rank.into(), place, count)).collect())
+                let ranks = Rank::in_process(count)
+                    .map_err(Cause::Ranks)?
+                    .into_iter()
+                    .enumerate();
+                Ok(ranks
+                    .map(|(place, rank)| host(rank.into(), place, count))
+                    .collect())
             }
             _ => Err(Cause::RankCount(count).into()),
         }
@@ -79,15 +123,24 @@ impl Options {
 
 impl Seating {
     fn open_device(&self) -> Result<Option<Arc<dyn Device>>, Cause> {
-        let index = match self.device.as_deref() {
-            None | Some("cpu") => return Ok(None),
-            Some("gpu") => None,
-            Some(name) => {
-                let index = name.strip_prefix("gpu:").and_then(|index| index.parse().ok());
-                Some(index.ok_or_else(|| Cause::unknown("the device", name, ["cpu", "gpu", "gpu:N"]))?)
-            }
-        };
-        if [self.replicas, self.stages, self.tp_degree].into_iter().flatten().any(|count| count > 1) {
+        let index =
+            match self.device.as_deref() {
+                None | Some("cpu") => return Ok(None),
+                Some("gpu") => None,
+                Some(name) => {
+                    let index = name
+                        .strip_prefix("gpu:")
+                        .and_then(|index| index.parse().ok());
+                    Some(index.ok_or_else(|| {
+                        Cause::unknown("the device", name, ["cpu", "gpu", "gpu:N"])
+                    })?)
+                }
+            };
+        if [self.replicas, self.stages, self.tp_degree]
+            .into_iter()
+            .flatten()
+            .any(|count| count > 1)
+        {
             return Err(Cause::NotOnGpu);
         }
         schwann_wgpu::open(index).map(Some).map_err(Cause::Gpu)
@@ -95,27 +148,52 @@ impl Seating {
 
     /// Also the threads of each stage.
     fn place(&self, grant: Grant) -> Result<(Placement, usize), Cause> {
-        let kept_to = self.cores.as_ref().map(|places| among(&grant.own, places)).transpose()?.or(grant.preferred);
+        let kept_to = self
+            .cores
+            .as_ref()
+            .map(|places| among(&grant.own, places))
+            .transpose()?
+            .or(grant.preferred);
         let cores = kept_to.clone().unwrap_or(grant.own);
         let [replicas, stages] = [self.replicas, self.stages].map(|count| count.unwrap_or(1));
-        let indivisible = || Cause::Indivisible { cores: cores.len(), replicas, stages };
+        let indivisible = || Cause::Indivisible {
+            cores: cores.len(),
+            replicas,
+            stages,
+        };
         let groups = match replicas.checked_mul(stages) {
             None | Some(0) => return Err(indivisible()),
             Some(1) => Vec::new(),
-            Some(count) => Topology::of_this_machine(&cores).split(count).ok_or_else(indivisible)?,
+            Some(count) => Topology::of_this_machine(&cores)
+                .split(count)
+                .ok_or_else(indivisible)?,
         };
         // A cgroup's quota may allow fewer than there are cores.
         let share = available_cores() / groups.len().max(1);
-        let usual = groups.iter().map(|group| group.len()).fold(cores.len().min(share), usize::min);
+        let usual = groups
+            .iter()
+            .map(|group| group.len())
+            .fold(cores.len().min(share), usize::min);
         let threads = self.threads.unwrap_or(usual.clamp(1, MAX_THREADS));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Cause::Threads(threads));
         }
-        Ok((Placement::new(kept_to, &groups.chunks(stages).collect::<Vec<_>>()), threads))
+        Ok((
+            Placement::new(kept_to, &groups.chunks(stages).collect::<Vec<_>>()),
+            threads,
+        ))
     }
 }
 
 fn among(own: &Cores, places: &Cores) -> Result<Cores, Cause> {
-    let chosen: Option<Cores> = places.iter().map(|&place| own.get(place).copied()).collect();
-    chosen.filter(|cores| !cores.is_empty()).ok_or_else(|| Cause::NoSuchCores { asked: places.clone(), own: own.len() })
+    let chosen: Option<Cores> = places
+        .iter()
+        .map(|&place| own.get(place).copied())
+        .collect();
+    chosen
+        .filter(|cores| !cores.is_empty())
+        .ok_or_else(|| Cause::NoSuchCores {
+            asked: places.clone(),
+            own: own.len(),
+        })
 }

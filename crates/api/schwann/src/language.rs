@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
+use schwann_architectures::{ModelConfig, PAGE};
 use schwann_compiler::{Format, Precision};
-use schwann_runtime::counters::Category;
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
 use schwann_llm::{Batcher, CacheSettings, StateSize};
-use schwann_architectures::{Card, PAGE};
-use schwann_runtime::{Control, Host, Mirror};
+use schwann_runtime::counters::Category;
+use schwann_runtime::{Control, ExecutionContext, Mirror};
 
 use crate::error::Cause;
 use crate::ranks::Paging;
@@ -27,97 +27,192 @@ pub(crate) struct Language {
 /// `model` was compiled from a checkpoint.
 pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let model = Arc::new(model);
-    let card = model.definition.metadata.get(CARD).and_then(|card| serde_json::from_value::<Card>(card.clone()).ok());
-    let (card, whole) = card.zip(state_sizes(&model.definition.graph)).ok_or(Cause::NotLanguage)?;
+    let card = model
+        .definition
+        .metadata
+        .get(CARD)
+        .and_then(|card| serde_json::from_value::<ModelConfig>(card.clone()).ok());
+    let (card, whole) = card
+        .zip(state_sizes(&model.definition.graph))
+        .ok_or(Cause::NotLanguage)?;
     let tokens = match options.cache_tokens {
         Some(0) => return Err(Cause::EmptyCache.into()),
         Some(tokens) => tokens,
         None => usual_cache_tokens(&card, page_bytes(&whole), model.host.device.is_some()),
     };
     let shared = model.usual.shared.as_ref();
-    let states = shared.and_then(|shared| state_sizes(&shared.graph)).unwrap_or(whole.clone());
-    let all_layers = page_bytes(if shared.is_some_and(|shared| shared.leader.is_alone()) { &whole } else { &states });
-    let mirrors = Mutex::new(Vec::from_iter(states.iter().map(|&size| (Mirror::of_zeros(), size))));
-    let cache = CacheSettings { states, tokens, shares_prefixes: options.prefix_cache.unwrap_or(true) };
+    let states = shared
+        .and_then(|shared| state_sizes(&shared.graph))
+        .unwrap_or(whole.clone());
+    let all_layers = page_bytes(if shared.is_some_and(|shared| shared.leader.is_alone()) {
+        &whole
+    } else {
+        &states
+    });
+    let mirrors = Mutex::new(Vec::from_iter(
+        states.iter().map(|&size| (Mirror::of_zeros(), size)),
+    ));
+    let cache = CacheSettings {
+        states,
+        tokens,
+        shares_prefixes: options.prefix_cache.unwrap_or(true),
+    };
 
-    let (network, used) = (model.clone(), Mutex::new(model.host.meter.charge(Category::KvCache)));
-    let forward =
-        move |inputs: Vec<(&'static str, schwann_ir::Tensor)>, cache: &mut [&mut [u8]], copied: &[[usize; 2]]| {
-            // Pages come into use in order, and cost memory from then on.
-            let slots = inputs.iter().filter(|(name, _)| name.ends_with("slots")).flat_map(|(_, slots)| slots.ints());
-            let pages = slots.max().map_or(0, |last| last as usize / PAGE + 1);
-            used.lock().unwrap_or_else(PoisonError::into_inner).raise_to(pages * all_layers);
+    let network = model.clone();
+    let used = Mutex::new(model.host.meter.charge(Category::KvCache));
+    let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>,
+                        cache: &mut [&mut [u8]],
+                        copied: &[[usize; 2]]| {
+        // Pages come into use in order, and cost memory from then on.
+        let slots = inputs
+            .iter()
+            .filter(|(name, _)| name.ends_with("slots"))
+            .flat_map(|(_, slots)| slots.ints());
+        let pages = slots.max().map_or(0, |last| last as usize / PAGE + 1);
+        used.lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .raise_to(pages * all_layers);
 
-            let inputs = inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor)))).collect();
-            let (start, paging) = (Instant::now(), Paging { pages: tokens.div_ceil(PAGE), copied: copied.to_vec() });
-            let mut mirrors = mirrors.lock().unwrap_or_else(PoisonError::into_inner);
-            for (mirror, size) in mirrors.iter_mut().filter(|_| !copied.is_empty()) {
-                mirror
-                    .copy_within(&size.copies(paging.pages, copied), size.page_bytes)
-                    .map_err(|error| error.to_string())?;
-            }
-            let (mut state, mut mirrors): (Vec<_>, Vec<_>) =
-                cache.iter_mut().zip(mirrors.iter_mut()).map(|(host, (mirror, _))| (&mut **host, mirror)).unzip();
-            let control = Control { state: &mut state, mirrors: &mut mirrors, ..Control::default() };
-            let outputs = network.compute_paged(inputs, control, paging);
-            network.count(start, &outputs);
-            Ok(outputs.map_err(|error| error.to_string())?.get("logits").ok_or("the model gives no logits")?.0.clone())
+        let inputs = inputs
+            .into_iter()
+            .map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor))))
+            .collect();
+        let start = Instant::now();
+        let paging = Paging {
+            pages: tokens.div_ceil(PAGE),
+            copied: copied.to_vec(),
         };
-    Ok(Language { batcher: Batcher::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?, model })
+        let mut mirrors = mirrors.lock().unwrap_or_else(PoisonError::into_inner);
+        for (mirror, size) in mirrors.iter_mut().filter(|_| !copied.is_empty()) {
+            mirror
+                .copy_within(&size.copies(paging.pages, copied), size.page_bytes)
+                .map_err(|error| error.to_string())?;
+        }
+        let (mut state, mut mirrors): (Vec<_>, Vec<_>) = cache
+            .iter_mut()
+            .zip(mirrors.iter_mut())
+            .map(|(host, (mirror, _))| (&mut **host, mirror))
+            .unzip();
+        let control = Control {
+            state: &mut state,
+            mirrors: &mut mirrors,
+            ..Control::default()
+        };
+        let outputs = network.compute_paged(inputs, control, paging);
+        network.count(start, &outputs);
+        Ok(outputs
+            .map_err(|error| error.to_string())?
+            .get("logits")
+            .ok_or("the model gives no logits")?
+            .0
+            .clone())
+    };
+    Ok(Language {
+        batcher: Batcher::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?,
+        model,
+    })
 }
 
 /// What profiles call a run of `model` on `inputs`.
 pub(crate) fn phase(model: &Model, inputs: &[Datum]) -> &'static str {
     let rows = |name: &str| {
-        let place = model.inputs.iter().position(|port| *port.name == *name).filter(|_| !model.state.is_empty())?;
+        let place = model
+            .inputs
+            .iter()
+            .position(|port| *port.name == *name)
+            .filter(|_| !model.state.is_empty())?;
         inputs[place].tensor().ok()?.shape().first().copied()
     };
     match rows("tokens").zip(rows("page_table")) {
-        Some((tokens, sequences)) if tokens + rows("source_tokens").unwrap_or(0) > sequences => "prefill",
+        Some((tokens, sequences)) if tokens + rows("source_tokens").unwrap_or(0) > sequences => {
+            "prefill"
+        }
         Some(_) => "decode",
         None => "run",
     }
 }
 
-/// The type of the cache, unless the checkpoint decides, and the precision. Quantized weights come with `int16` arithmetic and a
-/// cache of `bfloat16`, whose errors are small beside their own.
+/// The type of the cache, unless the checkpoint decides, and the precision. Quantized weights come
+/// with `int16` arithmetic and a cache of `bfloat16`, whose errors are small beside their own.
 pub(crate) fn arithmetic(is_quantized: bool) -> (Option<DType>, Precision) {
-    let weighted = if is_quantized { Format::Auto } else { Format::F32 };
-    (is_quantized.then_some(DType::BF16), Precision { weighted, ..Precision::default() })
+    let weighted = if is_quantized {
+        Format::Auto
+    } else {
+        Format::F32
+    };
+    (
+        is_quantized.then_some(DType::BF16),
+        Precision {
+            weighted,
+            ..Precision::default()
+        },
+    )
 }
 
-pub(crate) fn compile(path: &Path, options: &Options, host: &Host) -> Result<Model, Error> {
+pub(crate) fn compile(
+    path: &Path,
+    options: &Options,
+    host: &ExecutionContext,
+) -> Result<Model, Error> {
     let quantizes = matches!(options.precision.weights.as_deref(), Some("int8" | "int4"));
-    let (module, card) = schwann_architectures::import(path, arithmetic(quantizes).0).map_err(Cause::Checkpoint)?;
-    let (_, precision) =
-        arithmetic(quantizes || module.graph.nodes().iter().any(|node| matches!(node.op, Op::Dequantize(_))));
-    let metadata = [(CARD.into(), serde_json::to_value(card).expect("it is plain data"))].into();
+    let (module, card) =
+        schwann_architectures::import(path, arithmetic(quantizes).0).map_err(Cause::Checkpoint)?;
+    let (_, precision) = arithmetic(
+        quantizes
+            || module
+                .graph
+                .nodes()
+                .iter()
+                .any(|node| matches!(node.op, Op::Dequantize(_))),
+    );
+    let metadata = [(
+        CARD.into(),
+        serde_json::to_value(card).expect("it is plain data"),
+    )]
+    .into();
     Model::from_module(module, metadata, precision, options, host)
 }
 
 /// `None` unless it is the graph of a language model.
 pub(crate) fn state_sizes(graph: &Graph) -> Option<Vec<StateSize>> {
-    let pages = graph.ty(graph.inputs().iter().find(|port| &*port.name == "pages")?.value).shape.get(1)?;
+    let pages = graph
+        .ty(graph
+            .inputs()
+            .iter()
+            .find(|port| &*port.name == "pages")?
+            .value)
+        .shape
+        .get(1)?;
     let mut sizes = Sizes::default();
     sizes.set(Dim::as_symbol(pages)?, 1);
     let states = graph.state().into_iter().map(|state| {
         let ty = graph.ty(state.before);
-        let [heads, tokens, width] = ty.eval_shape(&sizes).ok()?[..] else { return None };
-        Some(StateSize { heads, page_bytes: tokens * width * ty.dtype.size() })
+        let [heads, tokens, width] = ty.eval_shape(&sizes).ok()?[..] else {
+            return None;
+        };
+        Some(StateSize {
+            heads,
+            page_bytes: tokens * width * ty.dtype.size(),
+        })
     });
     states.collect()
 }
 
 /// The memory of one page in all of them.
 pub(crate) fn page_bytes(states: &[StateSize]) -> usize {
-    states.iter().map(|state| state.heads * state.page_bytes).sum()
+    states
+        .iter()
+        .map(|state| state.heads * state.page_bytes)
+        .sum()
 }
 
 /// Room for several whole contexts, as far as a bounded amount of memory allows.
-fn usual_cache_tokens(card: &Card, page_bytes: usize, is_on_gpu: bool) -> usize {
+fn usual_cache_tokens(card: &ModelConfig, page_bytes: usize, is_on_gpu: bool) -> usize {
     const CONTEXTS: usize = 16;
     const LEAST: usize = 8192;
     // A GPU commits all of it at once.
     let bytes: usize = if is_on_gpu { 512 << 20 } else { 2 << 30 };
-    (bytes / page_bytes.max(1) * PAGE).max(LEAST).min(card.context_length.saturating_mul(CONTEXTS).max(2 * PAGE))
+    (bytes / page_bytes.max(1) * PAGE)
+        .max(LEAST)
+        .min(card.context_length.saturating_mul(CONTEXTS).max(2 * PAGE))
 }

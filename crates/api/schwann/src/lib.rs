@@ -16,9 +16,6 @@
 // So that what is `pub` here is what users can name.
 #![warn(unreachable_pub)]
 
-pub mod queue;
-pub mod plugin;
-pub mod report;
 mod cache;
 mod counters;
 mod custom;
@@ -33,9 +30,12 @@ mod llm;
 mod log;
 mod model;
 mod options;
+pub mod plugin;
 mod precision;
 mod profile;
+pub mod queue;
 mod ranks;
+pub mod report;
 mod running;
 mod signature;
 mod source;
@@ -68,33 +68,49 @@ pub use value::{Outputs, Value};
 /// The version of this release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Compiles an ONNX, StableHLO or GGUF file or a Hugging Face checkpoint folder for this machine, or finds it in the
-/// [cache](Options::cache). An artifact is opened as by [`load`].
+/// Compiles an ONNX, StableHLO or GGUF file or a Hugging Face checkpoint folder for this machine,
+/// or finds it in the [cache](Options::cache). An artifact is opened as by [`load`].
 pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
     let path = path.as_ref();
-    if schwann_artifact::is_artifact(path) || path.extension().is_some_and(|extension| extension == "schwann") {
+    if schwann_artifact::is_artifact(path)
+        || path
+            .extension()
+            .is_some_and(|extension| extension == "schwann")
+    {
         return load(path, options);
     }
-    on_host(Some(path), options, |host| cache::compile(&Source::File(path.into()), options, host))
+    on_host(Some(path), options, |host| {
+        cache::compile(&Source::File(path.into()), options, host)
+    })
 }
 
 /// Like [`compile`], for the contents of an artifact or of an ONNX file that has no external data.
-pub fn compile_bytes(model: impl AsRef<[u8]> + Send + 'static, options: &Options) -> Result<Model, Error> {
+pub fn compile_bytes(
+    model: impl AsRef<[u8]> + Send + 'static,
+    options: &Options,
+) -> Result<Model, Error> {
     let bytes = Bytes::from_owner(model);
     on_host(None, options, |host| {
         if !schwann_artifact::are_artifact(&bytes) {
             return cache::compile(&Source::Bytes(bytes), options, host);
         }
-        Model::from_artifact(schwann_artifact::read_bytes(&bytes).map_err(Cause::ArtifactBytes)?, options, host)
+        Model::from_artifact(
+            schwann_artifact::read_bytes(&bytes).map_err(Cause::ArtifactBytes)?,
+            options,
+            host,
+        )
     })
 }
 
-/// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it by renaming another over it.
-/// If it is overwritten in place, runs fail with [`ErrorKind::Overwritten`].
+/// Opens an artifact that [`Model::save`] wrote. The file is mapped, so replace it by renaming
+/// another over it. If it is overwritten in place, runs fail with [`ErrorKind::Overwritten`].
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
     let path = path.as_ref();
     on_host(Some(path), options, |host| {
-        let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact { path: path.into(), error })?;
+        let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact {
+            path: path.into(),
+            error,
+        })?;
         Model::from_artifact(artifact, options, host)
     })
 }
@@ -103,7 +119,7 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
 fn on_host(
     path: Option<&Path>,
     options: &Options,
-    open: impl FnOnce(&schwann_runtime::Host) -> Result<Model, Error>,
+    open: impl FnOnce(&schwann_runtime::ExecutionContext) -> Result<Model, Error>,
 ) -> Result<Model, Error> {
     let host = options.host()?;
     let _on_its_cores = host.placement.join();

@@ -14,7 +14,11 @@ pub(crate) enum Log {
 impl Log {
     pub(crate) fn from_environment() -> Result<Self, Cause> {
         const VARIABLE: &str = "SCHWANN_LOG";
-        match &*std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().to_lowercase() {
+        match &*std::env::var_os(VARIABLE)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .to_lowercase()
+        {
             "off" | "error" => Ok(Self::Off),
             "" | "warn" => Ok(Self::Warn),
             "info" | "debug" | "trace" => Ok(Self::Info),
@@ -33,7 +37,11 @@ impl Log {
     fn write(self, level: Self, label: &str, message: &str) {
         if self >= level {
             // There is nowhere left to report a failure.
-            _ = writeln!(io::stderr(), "schwann: {label}: {}", message.replace(char::is_control, " "));
+            _ = writeln!(
+                io::stderr(),
+                "schwann: {label}: {}",
+                message.replace(char::is_control, " ")
+            );
         }
     }
 }

@@ -5,12 +5,14 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use schwann_artifact::{Artifact, Definition, Encoded, Provenance, encode};
-use schwann_compiler::{Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize};
-use schwann_runtime::counters::Charge;
-use schwann_os::{Watch, write_atomically};
-use schwann_ir::{Datum, EvalError, Graph, Module, Name, Port, Requirement, Sizes, State};
+use schwann_compiler::{
+    Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize,
+};
 use schwann_cpu::Target;
-use schwann_runtime::{Control, Executable, Host, Store};
+use schwann_ir::{Datum, EvalError, Graph, Module, Name, Port, Requirement, Sizes, State};
+use schwann_os::{Watch, write_atomically};
+use schwann_runtime::counters::Charge;
+use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 
 use crate::defaults::Defaults;
 use crate::error::Cause;
@@ -28,7 +30,7 @@ pub struct Model {
     pub(crate) definition: Definition,
     pub(crate) provenance: Option<Provenance>,
     pub(crate) cached: Option<CacheInfo>,
-    pub(crate) host: Host,
+    pub(crate) host: ExecutionContext,
     pub(crate) conduct: Conduct,
     /// That of its graph, which only a language model has.
     pub(crate) state: Vec<State>,
@@ -69,7 +71,8 @@ impl From<Store> for Weights {
     }
 }
 
-/// What is needed only when a guard of the usual variant fails. All variants share their packed weights.
+/// What is needed only when a guard of the usual variant fails. All variants share their packed
+/// weights.
 pub(crate) struct Reserve {
     weights: Weights,
     variants: Vec<Arc<Variant>>,
@@ -80,16 +83,25 @@ impl Variant {
         specialized: Specialized,
         precision: &Precision,
         weights: &mut Weights,
-        host: &Host,
+        host: &ExecutionContext,
     ) -> Result<Arc<Self>, Error> {
         let graph = host.optimize(&specialized.graph).map_err(Cause::Invalid)?;
         let (shared, executable) = match weights {
-            Weights::Whole(store) => {
-                (None, Executable::new(host.plan(&graph, precision), store, host.clone()).map_err(Cause::Prepare)?)
-            }
-            Weights::Split(leader) => leader.compile(&graph).map(|(shared, own)| (Some(shared), own))?,
+            Weights::Whole(store) => (
+                None,
+                Executable::new(host.plan(&graph, precision), store, host.clone())
+                    .map_err(Cause::Prepare)?,
+            ),
+            Weights::Split(leader) => leader
+                .compile(&graph)
+                .map(|(shared, own)| (Some(shared), own))?,
         };
-        Ok(Arc::new(Self { guards: specialized.guards, graph, executable, shared }))
+        Ok(Arc::new(Self {
+            guards: specialized.guards,
+            graph,
+            executable,
+            shared,
+        }))
     }
 
     pub(crate) fn run(
@@ -106,22 +118,37 @@ impl Variant {
     }
 
     fn admits(&self, sizes: &Sizes) -> bool {
-        self.guards.iter().all(|guard| guard.holds(sizes) == Some(true))
+        self.guards
+            .iter()
+            .all(|guard| guard.holds(sizes) == Some(true))
     }
 }
 
 fn unspecialized(definition: &Definition) -> Specialized {
-    Specialized { graph: definition.graph.clone(), guards: Vec::new() }
+    Specialized {
+        graph: definition.graph.clone(),
+        guards: Vec::new(),
+    }
 }
 
 fn specialized(definition: &Definition, witness: Option<&Sizes>) -> Result<Specialized, Error> {
     let fixed = Signature(definition).fixed_sizes();
-    match specialize(&definition.graph, Assumptions { axis_names: &definition.axis_names, fixed: &fixed, witness }) {
+    match specialize(
+        &definition.graph,
+        Assumptions {
+            axis_names: &definition.axis_names,
+            fixed: &fixed,
+            witness,
+        },
+    ) {
         Ok(specialized) => Ok(specialized),
         // Either the user's sizes are impossible, or only the guesses are.
         Err(_) => {
             let value = |dim: &schwann_ir::Dim| fixed.get(dim.as_symbol()?).map(Into::into);
-            definition.graph.with_dims(&|dim| dim.replace(&value)).map_err(Cause::Contradiction)?;
+            definition
+                .graph
+                .with_dims(&|dim| dim.replace(&value))
+                .map_err(Cause::Contradiction)?;
             Ok(unspecialized(definition))
         }
     }
@@ -134,25 +161,60 @@ impl Model {
         metadata: Metadata,
         precision: Precision,
         options: &Options,
-        host: &Host,
+        host: &ExecutionContext,
     ) -> Result<Self, Error> {
-        let (Module { graph, weights, axis_names, .. }, limits) = (module, BTreeMap::new());
-        let definition = Definition { graph, axis_names, limits, precision, weights: WeightFormat::F32, metadata };
+        let Module {
+            graph,
+            weights,
+            axis_names,
+            ..
+        } = module;
+        let limits = BTreeMap::new();
+        let definition = Definition {
+            graph,
+            axis_names,
+            limits,
+            precision,
+            weights: WeightFormat::F32,
+            metadata,
+        };
         Self::new(definition, Store::borrowing(weights), options, host)
     }
 
-    pub(crate) fn from_artifact(artifact: Artifact, options: &Options, host: &Host) -> Result<Self, Error> {
-        let Artifact { definition, store, provenance, file } = artifact;
-        let host = &Host { weights_file: file, ..host.clone() };
+    pub(crate) fn from_artifact(
+        artifact: Artifact,
+        options: &Options,
+        host: &ExecutionContext,
+    ) -> Result<Self, Error> {
+        let Artifact {
+            definition,
+            store,
+            provenance,
+            file,
+        } = artifact;
+        let host = &ExecutionContext {
+            weights_file: file,
+            ..host.clone()
+        };
         custom::expect_loaded(&definition.graph, &host.operators)?;
-        Ok(Self { provenance: Some(provenance), ..Self::new(definition, store, options, host)? })
+        Ok(Self {
+            provenance: Some(provenance),
+            ..Self::new(definition, store, options, host)?
+        })
     }
 
-    fn new(mut definition: Definition, store: Store, options: &Options, host: &Host) -> Result<Self, Error> {
+    fn new(
+        mut definition: Definition,
+        store: Store,
+        options: &Options,
+        host: &ExecutionContext,
+    ) -> Result<Self, Error> {
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
         options.usage.apply(&mut definition)?;
-        if options.degree() != 1 && (host.placement.width() > 1 || options.precision.samples.is_some()) {
+        if options.degree() != 1
+            && (host.placement.width() > 1 || options.precision.samples.is_some())
+        {
             return Err(Cause::NotWithRanks("replicas, stages and samples are").into());
         }
         let assemble = |definition, mut store: Store| {
@@ -165,19 +227,30 @@ impl Model {
             let leader = Leader::new(&definition, store, options, host)?;
             Self::assemble(definition, Weights::Split(leader.clone()), &leader.host)
         };
-        let model =
-            options.precision.fulfil(definition, store, host, options.target_on(host)?, assemble)?.for_use(options)?;
-        if options.usage.is_empty() { Ok(model) } else { model.checked() }
+        let model = options
+            .precision
+            .fulfil(definition, store, host, options.target_on(host)?, assemble)?
+            .for_use(options)?;
+        if options.usage.is_empty() {
+            Ok(model)
+        } else {
+            model.checked()
+        }
     }
 
     /// With the options that change nothing of what was compiled.
     pub(crate) fn for_use(self, options: &Options) -> Result<Self, Error> {
         let conduct = options.conduct;
         // Its steps follow one another, and serve all requests at once.
-        if !self.state.is_empty() && (self.host.placement.width() > 1 || conduct.timeout.is_some()) {
+        if !self.state.is_empty() && (self.host.placement.width() > 1 || conduct.timeout.is_some())
+        {
             return Err(Cause::NotForLanguage.into());
         }
-        Ok(Self { target: options.target_on(&self.host)?, conduct, ..self })
+        Ok(Self {
+            target: options.target_on(&self.host)?,
+            conduct,
+            ..self
+        })
     }
 
     /// `names` are the inputs of `source` that have a default.
@@ -187,25 +260,41 @@ impl Model {
         source: &Source,
         options: &Options,
     ) -> Result<Self, Error> {
-        let defaults = |names| Defaults::new(names, source.clone(), &self.definition.precision, options);
+        let defaults =
+            |names| Defaults::new(names, source.clone(), &self.definition.precision, options);
         Ok(Self {
-            defaults: (!names.is_empty() && options.degree() == 1).then(|| defaults(names)).transpose()?,
+            defaults: (!names.is_empty() && options.degree() == 1)
+                .then(|| defaults(names))
+                .transpose()?,
             ..self
         })
     }
 
     /// Compiles `definition` as it is.
-    pub(crate) fn assemble(definition: Definition, weights: impl Into<Weights>, host: &Host) -> Result<Self, Error> {
+    pub(crate) fn assemble(
+        definition: Definition,
+        weights: impl Into<Weights>,
+        host: &ExecutionContext,
+    ) -> Result<Self, Error> {
         let mut weights = weights.into();
-        let usual = Variant::new(specialized(&definition, None)?, &definition.precision, &mut weights, host)?;
+        let usual = Variant::new(
+            specialized(&definition, None)?,
+            &definition.precision,
+            &mut weights,
+            host,
+        )?;
         if let Weights::Whole(store) = &mut weights {
             store.retain_for(usual.executable.plan());
         }
-        let (graph, state) = (&definition.graph, definition.graph.state());
+        let graph = &definition.graph;
+        let state = definition.graph.state();
         let is_passed = |port: &&Port| state.iter().all(|state| state.name != port.name);
-        let [inputs, outputs] =
-            [graph.inputs(), graph.outputs()].map(|ports| ports.iter().filter(is_passed).cloned().collect());
-        let reserve = Mutex::new(Reserve { weights, variants: Vec::new() });
+        let [inputs, outputs] = [graph.inputs(), graph.outputs()]
+            .map(|ports| ports.iter().filter(is_passed).cloned().collect());
+        let reserve = Mutex::new(Reserve {
+            weights,
+            variants: Vec::new(),
+        });
         Ok(Self {
             state,
             inputs,
@@ -228,47 +317,78 @@ impl Model {
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         // It is packed for CPUs, wherever it runs now.
-        let for_cpus =
-            || Ok::<_, Error>(optimize(&specialized(&self.definition, None)?.graph).map_err(Cause::Invalid)?);
+        let for_cpus = || {
+            Ok::<_, Error>(
+                optimize(&specialized(&self.definition, None)?.graph).map_err(Cause::Invalid)?,
+            )
+        };
         let graph = self.host.device.is_some().then(for_cpus).transpose()?;
-        let (path, plan) = (
-            path.as_ref(),
-            Plan::new(graph.as_ref().unwrap_or(&self.usual.graph), self.target, &self.definition.precision),
+        let path = path.as_ref();
+        let plan = Plan::new(
+            graph.as_ref().unwrap_or(&self.usual.graph),
+            self.target,
+            &self.definition.precision,
         );
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) {
+        if path
+            .extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
+        {
             return Err(Cause::NamedLikeSource(path.into()).into());
         }
         if self.usual.shared.is_some() {
             return Err(Cause::NotWithRanks("saving is").into());
         }
-        let (mut store, _on_its_cores) = (self.store(), self.host.placement.join());
-        store.prepare(&plan, self.host.machine).map_err(Cause::Prepare)?;
+        let mut store = self.store();
+        let _on_its_cores = self.host.placement.join();
+        store
+            .prepare(&plan, self.host.machine)
+            .map_err(Cause::Prepare)?;
         store.retain_for(&plan);
         if self.definition.weights != WeightFormat::F32 {
-            // The file is meant to be small, so what would be wider than the weights is made on loading.
+            // The file is meant to be small, so what would be wider than the weights is made on
+            // loading.
             store.retain_stand_ins();
         }
-        let artifact = encode(&self.definition, &store, &Store::read_plain(&plan), self.target.name());
+        let artifact = encode(
+            &self.definition,
+            &store,
+            &Store::read_plain(&plan),
+            self.target.name(),
+        );
         let written = write_atomically(path, |file| {
             artifact.write_to(file)?;
             self.check_file().map_err(std::io::Error::other)
         });
-        Ok(written.map_err(|error| Cause::Write { path: path.into(), error })?)
+        Ok(written.map_err(|error| Cause::Write {
+            path: path.into(),
+            error,
+        })?)
     }
 
     /// The artifact that the weights are read from, unless they have all been copied.
     pub(crate) fn mapped_file(&self) -> Option<&Watch> {
-        self.host.weights_file.as_ref().filter(|file| file.is_mapped())
+        self.host
+            .weights_file
+            .as_ref()
+            .filter(|file| file.is_mapped())
     }
 
     pub(crate) fn check_file(&self) -> Result<(), Error> {
-        Ok(self.mapped_file().map_or(Ok(()), Watch::check).map_err(Cause::Overwritten)?)
+        Ok(self
+            .mapped_file()
+            .map_or(Ok(()), Watch::check)
+            .map_err(Cause::Overwritten)?)
     }
 
     /// An artifact of `definition`, a variation of its own, that has all that this machine needs.
     pub(crate) fn encode_as_it_runs(&self, definition: &Definition) -> Encoded {
         let read_plain = Store::read_plain(self.usual.executable.plan());
-        encode(definition, &self.store(), &read_plain, self.host.machine.isa.target().name())
+        encode(
+            definition,
+            &self.store(),
+            &read_plain,
+            self.host.machine.isa.target().name(),
+        )
     }
 
     pub(crate) fn weights(&self) -> Weights {
@@ -283,26 +403,45 @@ impl Model {
         }
     }
 
-    pub(crate) fn variant_for(&self, inputs: &[Datum], sizes: &Sizes) -> Result<Arc<Variant>, Error> {
-        /// Real models need one or two. Past this many, one without assumptions serves all other sizes.
+    pub(crate) fn variant_for(
+        &self,
+        inputs: &[Datum],
+        sizes: &Sizes,
+    ) -> Result<Arc<Variant>, Error> {
+        /// Real models need one or two. Past this many, one without assumptions serves all other
+        /// sizes.
         const MAX_VARIANTS: usize = 8;
         if self.usual.admits(sizes) {
             return Ok(self.usual.clone());
         }
         let reserve = &mut *self.reserve();
-        if let Some(variant) = reserve.variants.iter().find(|variant| variant.admits(sizes)) {
+        if let Some(variant) = reserve
+            .variants
+            .iter()
+            .find(|variant| variant.admits(sizes))
+        {
             return Ok(variant.clone());
         }
         // Sizes that the model itself rejects deserve no variant.
         for (requirement, origin) in self.definition.graph.requirements() {
             if requirement.holds(sizes).is_some() {
-                requirement.check(sizes, &origin).map_err(|error| self.failure(inputs, error))?;
+                requirement
+                    .check(sizes, &origin)
+                    .map_err(|error| self.failure(inputs, error))?;
             }
         }
         let has_room = reserve.variants.len() < MAX_VARIANTS;
-        let specialized =
-            if has_room { specialized(&self.definition, Some(sizes))? } else { unspecialized(&self.definition) };
-        let variant = Variant::new(specialized, &self.definition.precision, &mut reserve.weights, &self.host)?;
+        let specialized = if has_room {
+            specialized(&self.definition, Some(sizes))?
+        } else {
+            unspecialized(&self.definition)
+        };
+        let variant = Variant::new(
+            specialized,
+            &self.definition.precision,
+            &mut reserve.weights,
+            &self.host,
+        )?;
         reserve.variants.push(variant.clone());
         Ok(variant)
     }
@@ -314,6 +453,8 @@ impl Model {
 
 impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Model").field("machine", &self.host.machine).finish_non_exhaustive()
+        f.debug_struct("Model")
+            .field("machine", &self.host.machine)
+            .finish_non_exhaustive()
     }
 }

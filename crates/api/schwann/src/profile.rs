@@ -16,7 +16,8 @@ static RECORDS: Mutex<Vec<Arc<Mutex<Record>>>> = Mutex::new(Vec::new());
 /// Their number, which every run looks at.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
-/// Records every step of every model of this process, on any thread, until it is stopped or dropped.
+/// Records every step of every model of this process, on any thread, until it is stopped or
+/// dropped.
 ///
 /// ```
 /// # std::env::set_current_dir("../../..").unwrap();
@@ -71,7 +72,8 @@ pub struct RunProfile {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepProfile {
-    /// The kernel and what is fused into it. The names are for people, and may change between releases.
+    /// The kernel and what is fused into it. The names are for people, and may change between
+    /// releases.
     pub kernel: String,
     /// The shape of the value that it works towards.
     pub shape: Vec<usize>,
@@ -112,7 +114,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Profiler {
     /// Begins to record.
     pub fn start() -> Self {
-        let record = Arc::new(Mutex::new(Record { start: Instant::now(), steps: 0, profile: Profile::default() }));
+        let record = Arc::new(Mutex::new(Record {
+            start: Instant::now(),
+            steps: 0,
+            profile: Profile::default(),
+        }));
         lock(&RECORDS).push(record.clone());
         OPEN.fetch_add(1, Ordering::Relaxed);
         Self(record)
@@ -139,9 +145,15 @@ impl Model {
     /// Gives a run to each profiler.
     pub(crate) fn record(&self, phase: &'static str, calls: &[StepTime]) {
         // What runs while a model is compiled is no run of the user's.
-        let Some(identity) = self.host.meter.identity() else { return };
+        let Some(identity) = self.host.meter.identity() else {
+            return;
+        };
         for record in lock(&RECORDS).iter() {
-            let Record { start, steps, profile } = &mut *lock(record);
+            let Record {
+                start,
+                steps,
+                profile,
+            } = &mut *lock(record);
             *steps += calls.len();
             if *steps > MAX_STEPS && !profile.runs.is_empty() {
                 profile.dropped_runs += 1;
@@ -154,7 +166,10 @@ impl Model {
                 device: self.host.device_name(),
                 isa: identity.isa.clone(),
                 threads: self.host.machine.threads,
-                steps: calls.iter().map(|call| StepProfile::of(call, *start)).collect(),
+                steps: calls
+                    .iter()
+                    .map(|call| StepProfile::of(call, *start))
+                    .collect(),
             });
         }
     }
@@ -171,13 +186,21 @@ impl StepProfile {
         Self {
             kernel: call.kernel.clone(),
             shape: call.shape.clone(),
-            nodes: call.origins.iter().map(|origin| origin.to_string()).collect(),
+            nodes: call
+                .origins
+                .iter()
+                .map(|origin| origin.to_string())
+                .collect(),
             stage: call.stage,
             start: seconds(call.time.start),
             seconds: (call.time.end - call.time.start).as_secs_f64(),
             flops: call.flops,
             bytes: call.bytes,
-            spans: call.spans.iter().map(|(thread, span)| (*thread, [span.start, span.end].map(seconds))).collect(),
+            spans: call
+                .spans
+                .iter()
+                .map(|(thread, span)| (*thread, [span.start, span.end].map(seconds)))
+                .collect(),
             temporaries: temporaries.collect(),
         }
     }

@@ -15,7 +15,10 @@ pub(crate) struct Signature<'a>(pub &'a Definition);
 impl<'a> Signature<'a> {
     /// Checks that the model's limits name its axes.
     pub(crate) fn validate(self) -> Result<(), Error> {
-        let known: BTreeSet<&str> = self.free_axes().map(|symbol| self.axis_name(symbol)).collect();
+        let known: BTreeSet<&str> = self
+            .free_axes()
+            .map(|symbol| self.axis_name(symbol))
+            .collect();
         for (name, range) in &self.0.limits {
             if !known.contains(name.as_str()) {
                 return Err(Cause::UnknownAxis {
@@ -25,7 +28,11 @@ impl<'a> Signature<'a> {
                 .into());
             }
             if range.is_empty() || *range.end() > MAX_SIZE as usize {
-                return Err(Cause::EmptyRange { name: name.clone(), range: range.clone() }.into());
+                return Err(Cause::EmptyRange {
+                    name: name.clone(),
+                    range: range.clone(),
+                }
+                .into());
             }
         }
         Ok(())
@@ -35,7 +42,10 @@ impl<'a> Signature<'a> {
     pub(crate) fn fixed_sizes(self) -> Sizes {
         let mut sizes = Sizes::default();
         for symbol in self.free_axes() {
-            if let Some(range) = self.limit(symbol).filter(|range| range.start() == range.end()) {
+            if let Some(range) = self
+                .limit(symbol)
+                .filter(|range| range.start() == range.end())
+            {
                 sizes.set(symbol, *range.start() as i64);
             }
         }
@@ -51,60 +61,108 @@ impl<'a> Signature<'a> {
         let mut slots: Vec<Option<Value>> = vec![None; ports.len()];
         for (turn, (name, value)) in given.into_iter().enumerate() {
             // They mostly come in order, and there may be hundreds.
-            let has_name = |&place: &usize| ports.get(place).is_some_and(|port| *port.name == *name.as_ref());
+            let has_name = |&place: &usize| {
+                ports
+                    .get(place)
+                    .is_some_and(|port| *port.name == *name.as_ref())
+            };
             let Some(place) = [turn].into_iter().chain(0..ports.len()).find(has_name) else {
                 let known = ports.iter().map(|port| port.name.to_string()).collect();
-                return Err(Cause::UnknownInput { name: name.as_ref().into(), known }.into());
+                return Err(Cause::UnknownInput {
+                    name: name.as_ref().into(),
+                    known,
+                }
+                .into());
             };
             if slots[place].replace(value).is_some() {
                 return Err(Cause::RepeatedInput(ports[place].name.clone()).into());
             }
         }
         let mut sizes = Sizes::default();
-        let inputs = ports.iter().zip(slots).map(|(port, value)| self.check(port, value, &mut sizes));
+        let inputs = ports
+            .iter()
+            .zip(slots)
+            .map(|(port, value)| self.check(port, value, &mut sizes));
         Ok((inputs.collect::<Result<_, _>>()?, sizes))
     }
 
     fn check(self, port: &Port, value: Option<Value>, sizes: &mut Sizes) -> Result<Datum, Cause> {
-        let (name, ty) = (|| port.name.clone(), self.ty(port));
-        let wrong_kind = |found| Cause::WrongKind { name: name(), found, expected: self.type_label(ty) };
-        let mut checked = |tensor: Tensor| self.check_tensor(port, &tensor, sizes).map(|()| tensor.0);
+        let name = || port.name.clone();
+        let ty = self.ty(port);
+        let wrong_kind = |found| Cause::WrongKind {
+            name: name(),
+            found,
+            expected: self.type_label(ty),
+        };
+        let mut checked =
+            |tensor: Tensor| self.check_tensor(port, &tensor, sizes).map(|()| tensor.0);
         match (value, ty.container) {
             (Some(Value::Tensor(tensor)), None) => Ok(Datum::Tensor(checked(tensor)?)),
-            (Some(Value::Tensor(tensor)), Some(Container::Optional)) => Ok(Datum::Container(vec![checked(tensor)?])),
-            (Some(Value::Absent) | None, Some(Container::Optional)) => Ok(Datum::Container(Vec::new())),
-            (Some(Value::Sequence(tensors)), Some(Container::Sequence)) => {
-                tensors.into_iter().map(checked).collect::<Result<_, _>>().map(Datum::Container)
+            (Some(Value::Tensor(tensor)), Some(Container::Optional)) => {
+                Ok(Datum::Container(vec![checked(tensor)?]))
             }
+            (Some(Value::Absent) | None, Some(Container::Optional)) => {
+                Ok(Datum::Container(Vec::new()))
+            }
+            (Some(Value::Sequence(tensors)), Some(Container::Sequence)) => tensors
+                .into_iter()
+                .map(checked)
+                .collect::<Result<_, _>>()
+                .map(Datum::Container),
             (Some(Value::Tensor(_)), _) => Err(wrong_kind("a tensor")),
             (Some(Value::Sequence(_)), _) => Err(wrong_kind("a sequence")),
             (Some(Value::Absent), _) => Err(wrong_kind("absent")),
-            (None, _) => Err(Cause::MissingInput { name: name(), expected: self.type_label(ty) }),
+            (None, _) => Err(Cause::MissingInput {
+                name: name(),
+                expected: self.type_label(ty),
+            }),
         }
     }
 
     fn check_tensor(self, port: &Port, tensor: &Tensor, sizes: &mut Sizes) -> Result<(), Cause> {
-        let (name, ty) = (port.name.clone(), self.ty(port));
+        let name = port.name.clone();
+        let ty = self.ty(port);
         let wrong_shape = |name| {
             let expected = List(&self.axis_labels(ty)).to_string();
-            Cause::WrongShape { name, found: tensor.shape().to_vec(), expected }
+            Cause::WrongShape {
+                name,
+                found: tensor.shape().to_vec(),
+                expected,
+            }
         };
         if tensor.dtype() != ty.dtype {
-            return Err(Cause::WrongType { name, found: tensor.dtype(), expected: ty.dtype });
+            return Err(Cause::WrongType {
+                name,
+                found: tensor.dtype(),
+                expected: ty.dtype,
+            });
         }
         if ty.container.is_some() {
             // Each tensor in a container has its own sizes.
-            return if tensor.shape().len() == ty.rank() { Ok(()) } else { Err(wrong_shape(name)) };
+            return if tensor.shape().len() == ty.rank() {
+                Ok(())
+            } else {
+                Err(wrong_shape(name))
+            };
         }
         if !sizes.unify(&ty.shape, tensor.shape()) {
             return Err(wrong_shape(name));
         }
-        for (symbol, &found) in
-            ty.shape.iter().zip(tensor.shape()).filter_map(|(dim, size)| Some((dim.as_symbol()?, size)))
+        for (symbol, &found) in ty
+            .shape
+            .iter()
+            .zip(tensor.shape())
+            .filter_map(|(dim, size)| Some((dim.as_symbol()?, size)))
         {
             if let Some(range) = self.limit(symbol).filter(|range| !range.contains(&found)) {
                 let axis = self.axis_name(symbol).into();
-                return Err(Cause::OutsideLimit { input: name, axis, found, low: *range.start(), high: *range.end() });
+                return Err(Cause::OutsideLimit {
+                    input: name,
+                    axis,
+                    found,
+                    low: *range.start(),
+                    high: *range.end(),
+                });
             }
         }
         Ok(())
@@ -112,13 +170,18 @@ impl<'a> Signature<'a> {
 
     /// Such as `sequence of float32[n, 3]`.
     fn type_label(self, ty: &Type) -> String {
-        let prefix = ty.container.map_or(String::new(), |container| format!("{} of ", container_name(container)));
+        let prefix = ty.container.map_or(String::new(), |container| {
+            format!("{} of ", container_name(container))
+        });
         format!("{prefix}{}{}", ty.dtype, List(&self.axis_labels(ty)))
     }
 
     /// Each size as a number, or as the name of its axis.
     pub(crate) fn axis_labels(self, ty: &Type) -> Vec<String> {
-        let label = |dim: &Dim| dim.as_symbol().map_or_else(|| dim.to_string(), |symbol| self.axis_name(symbol).into());
+        let label = |dim: &Dim| {
+            dim.as_symbol()
+                .map_or_else(|| dim.to_string(), |symbol| self.axis_name(symbol).into())
+        };
         ty.shape.iter().map(label).collect()
     }
 
@@ -130,7 +193,10 @@ impl<'a> Signature<'a> {
     where
         'a: 's,
     {
-        self.0.axis_names.get(symbol).map_or(symbol.name(), String::as_str)
+        self.0
+            .axis_names
+            .get(symbol)
+            .map_or(symbol.name(), String::as_str)
     }
 
     fn ty(self, port: &Port) -> &'a Type {
@@ -139,7 +205,10 @@ impl<'a> Signature<'a> {
 
     fn free_axes(self) -> impl Iterator<Item = &'a Symbol> {
         let types = self.0.graph.inputs().iter().map(move |port| self.ty(port));
-        types.filter(|ty| ty.container.is_none()).flat_map(|ty| &ty.shape).filter_map(Dim::as_symbol)
+        types
+            .filter(|ty| ty.container.is_none())
+            .flat_map(|ty| &ty.shape)
+            .filter_map(Dim::as_symbol)
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use schwann_compiler::Precision;
-use schwann_runtime::Host;
+use schwann_runtime::ExecutionContext;
 
 use crate::error::Cause;
 use crate::internal::Captured;
@@ -22,21 +22,35 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    pub(crate) fn compile(&self, options: &Options, host: &Host) -> Result<Model, Error> {
+    pub(crate) fn compile(
+        &self,
+        options: &Options,
+        host: &ExecutionContext,
+    ) -> Result<Model, Error> {
         let mut module = match self {
             Self::File(folder) if schwann_architectures::is_encoder(folder) => {
-                let mut module = schwann_architectures::import_encoder(folder).map_err(Cause::Checkpoint)?;
+                let mut module =
+                    schwann_architectures::import_encoder(folder).map_err(Cause::Checkpoint)?;
                 let metadata = tasks::gather(folder, &mut module).map_err(Cause::Checkpoint)?;
-                return Model::from_module(module, metadata, Precision::default(), options, host)?.checked();
+                return Model::from_module(module, metadata, Precision::default(), options, host)?
+                    .checked();
             }
-            Self::File(path) if schwann_architectures::is_checkpoint(path) => return language::compile(path, options, host),
-            Self::File(folder) if folder.is_dir() => return Err(Cause::PlainFolder(folder.clone()).into()),
+            Self::File(path) if schwann_architectures::is_checkpoint(path) => {
+                return language::compile(path, options, host);
+            }
+            Self::File(folder) if folder.is_dir() => {
+                return Err(Cause::PlainFolder(folder.clone()).into());
+            }
             Self::File(path) if schwann_stablehlo::is_stablehlo(path) => {
                 schwann_stablehlo::import_file(path).map_err(Cause::StableHlo)?
             }
-            Self::File(path) => schwann_onnx::import(path, &host.operators).map_err(Cause::Import)?,
-            Self::Bytes(bytes) => schwann_onnx::import_with(bytes.clone(), None, &host.operators, &Default::default())
-                .map_err(Cause::Import)?,
+            Self::File(path) => {
+                schwann_onnx::import(path, &host.operators).map_err(Cause::Import)?
+            }
+            Self::Bytes(bytes) => {
+                schwann_onnx::import_with(bytes.clone(), None, &host.operators, &Default::default())
+                    .map_err(Cause::Import)?
+            }
             Self::Captured(program) => program.import()?,
         };
         let defaults = std::mem::take(&mut module.defaults);
@@ -50,19 +64,27 @@ impl Source {
 
     /// All files that compiling reads, by names that do not depend on where the model is.
     pub(crate) fn files(&self) -> BTreeMap<String, PathBuf> {
-        let Self::File(path) = self else { return BTreeMap::new() };
+        let Self::File(path) = self else {
+            return BTreeMap::new();
+        };
         let mut files = schwann_architectures::sources(path);
-        match schwann_architectures::is_checkpoint(path) {
-            true => files.extend(path.is_file().then(|| (String::new(), path.clone()))),
-            false => files.extend(Self::onnx_files(path)),
+        if schwann_architectures::is_checkpoint(path) {
+            if path.is_file() {
+                files.insert(String::new(), path.clone());
+            }
+        } else {
+            files.extend(Self::onnx_files(path))
         }
         files
     }
 
-    /// Of those, an ONNX file itself and its external data. The importer refuses data that lies elsewhere.
+    /// Of those, an ONNX file itself and its external data. The importer refuses data that lies
+    /// elsewhere.
     pub(crate) fn onnx_files(path: &Path) -> impl Iterator<Item = (String, PathBuf)> {
         let data = schwann_onnx::external_files(path).unwrap_or_default();
-        let data = data.into_iter().filter(|location| schwann_onnx::stays_inside(location));
+        let data = data
+            .into_iter()
+            .filter(|location| schwann_onnx::stays_inside(location));
         data.map(|location| (format!("data/{location}"), path.with_file_name(location)))
             .chain([(String::new(), path.into())])
     }

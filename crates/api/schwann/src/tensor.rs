@@ -19,8 +19,15 @@ impl Tensor {
     }
 
     /// Uses the little-endian bytes of `owner` without copying them. They need no alignment.
-    pub fn from_bytes(dtype: DType, shape: &[usize], owner: impl AsRef<[u8]> + Send + 'static) -> Result<Self, Error> {
-        Ok(Self(ir::Tensor::from_bytes(dtype, shape, Bytes::from_owner(owner)).map_err(Cause::Tensor)?))
+    pub fn from_bytes(
+        dtype: DType,
+        shape: &[usize],
+        owner: impl AsRef<[u8]> + Send + 'static,
+    ) -> Result<Self, Error> {
+        Ok(Self(
+            ir::Tensor::from_bytes(dtype, shape, Bytes::from_owner(owner))
+                .map_err(Cause::Tensor)?,
+        ))
     }
 
     /// The element type.

@@ -36,14 +36,17 @@ impl Value {
     }
 }
 
-/// The results of a run, in the model's order. Only [`Outputs::into_values`] gives sequences and absent optionals.
+/// The results of a run, in the model's order. Only [`Outputs::into_values`] gives sequences and
+/// absent optionals.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outputs(pub(crate) Vec<(Name, Value)>);
 
 impl Outputs {
     /// The tensor of this name.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.tensors().find(|&(own, _)| own == name).map(|(_, tensor)| tensor)
+        self.tensors()
+            .find(|&(own, _)| own == name)
+            .map(|(_, tensor)| tensor)
     }
 
     /// The tensors with their names.
@@ -56,7 +59,9 @@ impl Outputs {
 
     /// Gives up all outputs with their names.
     pub fn into_values(self) -> impl Iterator<Item = (String, Value)> {
-        self.0.into_iter().map(|(name, value)| (name.to_string(), value))
+        self.0
+            .into_iter()
+            .map(|(name, value)| (name.to_string(), value))
     }
 }
 
@@ -64,5 +69,7 @@ impl Outputs {
 pub(crate) fn from_tensors<'a, N>(
     tensors: impl IntoIterator<Item = (N, &'a Tensor)>,
 ) -> impl Iterator<Item = (N, Value)> {
-    tensors.into_iter().map(|(name, tensor)| (name, Value::Tensor(tensor.clone())))
+    tensors
+        .into_iter()
+        .map(|(name, tensor)| (name, Value::Tensor(tensor.clone())))
 }

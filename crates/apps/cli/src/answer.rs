@@ -7,26 +7,45 @@ use schwann::{Chunk, Finish, Stream};
 
 use crate::{table, terminal};
 
-/// Prints what `show` makes of each chunk of one output, and gives all that text; or none if the reader has left.
+/// Prints what `show` makes of each chunk of one output, and gives all that text; or none if the
+/// reader has left.
 pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<Option<String>> {
-    let (start, prompt_tokens) = (Instant::now(), stream.prompt_tokens());
-    let (mut text, mut tokens, mut reading, mut finish) = (String::new(), 0, None, None);
+    let start = Instant::now();
+    let prompt_tokens = stream.prompt_tokens();
+    let mut text = String::new();
+    let mut tokens = 0;
+    let mut reading = None;
+    let mut finish = None;
     for chunk in stream {
         let chunk = chunk.inspect_err(|_| end_line(&text))?;
         reading.get_or_insert_with(|| start.elapsed());
-        (tokens, finish) = (tokens + chunk.token_ids.len(), chunk.finish);
+        tokens = tokens + chunk.token_ids.len();
+        finish = chunk.finish;
         let piece = show(&chunk);
         if !terminal::print_prose(&piece)? {
             return Ok(None);
         }
         text += &piece;
     }
-    let (reading, all) = (reading.unwrap_or_default(), start.elapsed());
+    let reading = reading.unwrap_or_default();
+    let all = start.elapsed();
     terminal::print_prose("\n")?;
     // The first token comes of reading the prompt.
-    let writing = if tokens > 1 { format!(" at {}", speed(tokens - 1, all - reading)) } else { String::new() };
-    let limit = if finish == Some(Finish::Length) { ", and reached the limit" } else { "" };
-    let read = format!("{} at {}", table::count(prompt_tokens, "token"), speed(prompt_tokens, reading));
+    let writing = if tokens > 1 {
+        format!(" at {}", speed(tokens - 1, all - reading))
+    } else {
+        String::new()
+    };
+    let limit = if finish == Some(Finish::Length) {
+        ", and reached the limit"
+    } else {
+        ""
+    };
+    let read = format!(
+        "{} at {}",
+        table::count(prompt_tokens, "token"),
+        speed(prompt_tokens, reading)
+    );
     terminal::note(&format!("Read {read}, wrote {tokens}{writing}{limit}"));
     Ok(Some(text))
 }

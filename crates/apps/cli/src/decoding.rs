@@ -19,12 +19,14 @@ pub struct LanguageArguments {
     model: ModelArguments,
 }
 
-const LANGUAGE_HELP: &str =
-    "A checkpoint folder, a GGUF file, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:file.gguf]`";
+const LANGUAGE_HELP: &str = "A checkpoint folder, a GGUF file, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:file.gguf]`";
 
 impl LanguageArguments {
     pub fn open(&self) -> Result<LLM> {
-        let options = self.cache_tokens.into_iter().fold(self.model.options()?, schwann::Options::cache_tokens);
+        let options = self
+            .cache_tokens
+            .into_iter()
+            .fold(self.model.options()?, schwann::Options::cache_tokens);
         Ok(LLM::open(self.model.locate_checkpoint()?.path, &options)?)
     }
 }
@@ -35,8 +37,8 @@ pub struct DecodingArguments {
     /// The most tokens of an answer [default: the model's, or until it ends or the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
-    /// How freely to draw; 0 takes the likeliest token [default: the model's; else 0, or 1 with a filter, a seed or
-    /// several outputs]
+    /// How freely to draw; 0 takes the likeliest token [default: the model's; else 0, or 1 with a
+    /// filter, a seed or several outputs]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     temperature: Option<f32>,
     /// Draw among this many of the likeliest tokens
@@ -71,17 +73,35 @@ pub struct DecodingArguments {
 impl DecodingArguments {
     pub fn decoding(&self) -> Result<Decoding> {
         let mut decoding = self.stop.iter().fold(Decoding::new(), Decoding::stop);
-        decoding = self.max_tokens.into_iter().fold(decoding, Decoding::max_tokens);
-        decoding = self.temperature.into_iter().fold(decoding, Decoding::temperature);
+        decoding = self
+            .max_tokens
+            .into_iter()
+            .fold(decoding, Decoding::max_tokens);
+        decoding = self
+            .temperature
+            .into_iter()
+            .fold(decoding, Decoding::temperature);
         decoding = self.top_k.into_iter().fold(decoding, Decoding::top_k);
         decoding = self.top_p.into_iter().fold(decoding, Decoding::top_p);
         decoding = self.min_p.into_iter().fold(decoding, Decoding::min_p);
         decoding = self.seed.into_iter().fold(decoding, Decoding::seed);
-        decoding = self.repetition_penalty.into_iter().fold(decoding, Decoding::repetition_penalty);
-        decoding = self.presence_penalty.into_iter().fold(decoding, Decoding::presence_penalty);
-        decoding = self.frequency_penalty.into_iter().fold(decoding, Decoding::frequency_penalty);
-        let Some(path) = &self.json_schema else { return Ok(decoding) };
-        let schema = fs::read_to_string(path).with_context(|| format!("cannot read `{}`", path.display()))?;
+        decoding = self
+            .repetition_penalty
+            .into_iter()
+            .fold(decoding, Decoding::repetition_penalty);
+        decoding = self
+            .presence_penalty
+            .into_iter()
+            .fold(decoding, Decoding::presence_penalty);
+        decoding = self
+            .frequency_penalty
+            .into_iter()
+            .fold(decoding, Decoding::frequency_penalty);
+        let Some(path) = &self.json_schema else {
+            return Ok(decoding);
+        };
+        let schema = fs::read_to_string(path)
+            .with_context(|| format!("cannot read `{}`", path.display()))?;
         Ok(decoding.json_schema(schema.trim_start_matches('\u{feff}')))
     }
 }

@@ -34,7 +34,14 @@ Environment:
 
 Exit codes: 0 done, 1 failed, 2 wrong usage.";
 
-const NOT_FOR_LANGUAGE: &[&str] = &["dim", "samples", "max_error", "replicas", "stages", "dynamic_batch"];
+const NOT_FOR_LANGUAGE: &[&str] = &[
+    "dim",
+    "samples",
+    "max_error",
+    "replicas",
+    "stages",
+    "dynamic_batch",
+];
 const ONLY_FOR_EMBEDDING: &[&str] = &["pooling", "normalize"];
 
 /// Commands share their arguments in groups. These are the members that a command has no use for.
@@ -58,19 +65,30 @@ struct CommandLine {
 }
 
 pub fn grammar() -> clap::Command {
-    let hide = |command: clap::Command, id: &&str| command.mut_arg(id, |argument| argument.hide(true));
-    LEFT_OUT.iter().fold(CommandLine::command(), |all, (name, ids)| {
-        all.mut_subcommand(name, |command| ids.iter().fold(command, hide))
-    })
+    let hide =
+        |command: clap::Command, id: &&str| command.mut_arg(id, |argument| argument.hide(true));
+    LEFT_OUT
+        .iter()
+        .fold(CommandLine::command(), |all, (name, ids)| {
+            all.mut_subcommand(name, |command| ids.iter().fold(command, hide))
+        })
 }
 
 /// The first of the `words` is the program.
 pub fn parse(words: Vec<OsString>) -> Result<Command, clap::Error> {
     let matches = grammar().try_get_matches_from(words)?;
     for (name, ids) in LEFT_OUT {
-        let Some(own) = matches.subcommand_matches(name) else { continue };
-        if let Some(id) = ids.iter().find(|id| own.value_source(id) == Some(ValueSource::CommandLine)) {
-            let message = format!("`schwann {name}` has no `--{}`; leave it out\n", id.replace('_', "-"));
+        let Some(own) = matches.subcommand_matches(name) else {
+            continue;
+        };
+        if let Some(id) = ids
+            .iter()
+            .find(|id| own.value_source(id) == Some(ValueSource::CommandLine))
+        {
+            let message = format!(
+                "`schwann {name}` has no `--{}`; leave it out\n",
+                id.replace('_', "-")
+            );
             return Err(clap::Error::raw(ErrorKind::UnknownArgument, message));
         }
     }

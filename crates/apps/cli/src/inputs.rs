@@ -1,4 +1,5 @@
-//! `--input`: the files that hold a model's inputs, and the samples that stand in for them when timing.
+//! `--input`: the files that hold a model's inputs, and the samples that stand in for them when
+//! timing.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -10,7 +11,7 @@ use clap::Args;
 use schwann::{Model, Tensor, TensorInfo};
 use serde::Serialize;
 
-use crate::{Usage, npy, npz, table};
+use crate::{UsageError, npy, npz, table};
 
 #[derive(Args)]
 pub struct InputArguments {
@@ -28,10 +29,20 @@ impl InputArguments {
         let mut tensors = Vec::new();
         for argument in &self.files {
             // A path may hold a `=` too.
-            let named = argument.to_str().and_then(|text| text.split_once('=')).filter(|_| !argument.exists());
+            let named = argument
+                .to_str()
+                .and_then(|text| text.split_once('='))
+                .filter(|_| !argument.exists());
             let path = named.map_or(argument.as_path(), |(_, path)| Path::new(path));
-            let lacks_name = named.is_none() && path.extension().is_some_and(|extension| extension == "npy");
-            ensure!(!lacks_name, Usage(format!("say which input it is: `--input NAME={}`", path.display())));
+            let lacks_name =
+                named.is_none() && path.extension().is_some_and(|extension| extension == "npy");
+            ensure!(
+                !lacks_name,
+                UsageError(format!(
+                    "say which input it is: `--input NAME={}`",
+                    path.display()
+                ))
+            );
             let read = || {
                 let file = BufReader::new(File::open(path)?);
                 match named {
@@ -47,7 +58,10 @@ impl InputArguments {
     pub fn read_or_sample(&self, model: &Model) -> Result<Inputs> {
         expect_tensors(&model.describe().inputs)?;
         if self.files.is_empty() {
-            Ok(Inputs { tensors: model.sample_inputs()?, are_samples: true })
+            Ok(Inputs {
+                tensors: model.sample_inputs()?,
+                are_samples: true,
+            })
         } else {
             self.read()
         }
@@ -57,7 +71,9 @@ impl InputArguments {
 /// Fails on a sequence or an optional.
 pub fn expect_tensors<'a>(ports: impl IntoIterator<Item = &'a TensorInfo>) -> Result<()> {
     match ports.into_iter().find(|port| port.container.is_some()) {
-        Some(port) => bail!("NumPy's files cannot hold `{port}`; run this model from Python or Rust"),
+        Some(port) => {
+            bail!("NumPy's files cannot hold `{port}`; run this model from Python or Rust")
+        }
         None => Ok(()),
     }
 }
@@ -69,35 +85,66 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn new(tensors: Vec<(String, Tensor)>) -> Self {
-        Self { tensors, are_samples: false }
+        Self {
+            tensors,
+            are_samples: false,
+        }
     }
 
     /// The size of the first axis that any has.
     pub fn batch(&self) -> usize {
-        self.named().find_map(|(_, tensor)| tensor.shape().first().copied()).unwrap_or(1).max(1)
+        self.named()
+            .find_map(|(_, tensor)| tensor.shape().first().copied())
+            .unwrap_or(1)
+            .max(1)
     }
 
     /// These rows of each input that has a batch of them, which start over after the last.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        let (batch, mut tensors) = (self.batch(), self.tensors.clone());
-        ensure!(self.named().any(|(_, tensor)| tensor.shape().first() == Some(&batch)), "the inputs have no rows");
-        for (_, tensor) in tensors.iter_mut().filter(|(_, tensor)| tensor.shape().first() == Some(&batch)) {
-            let (width, mut bytes) = (tensor.as_bytes().len() / batch, Vec::new());
-            bytes.try_reserve_exact(width.saturating_mul(rows.len())).context("the batch is too large")?;
-            rows.clone().for_each(|row| bytes.extend_from_slice(&tensor.as_bytes()[row % batch * width..][..width]));
-            *tensor = Tensor::from_bytes(tensor.dtype(), &[&[rows.len()], &tensor.shape()[1..]].concat(), bytes)?;
+        let batch = self.batch();
+        let mut tensors = self.tensors.clone();
+        ensure!(
+            self.named()
+                .any(|(_, tensor)| tensor.shape().first() == Some(&batch)),
+            "the inputs have no rows"
+        );
+        for (_, tensor) in tensors
+            .iter_mut()
+            .filter(|(_, tensor)| tensor.shape().first() == Some(&batch))
+        {
+            let width = tensor.as_bytes().len() / batch;
+            let mut bytes = Vec::new();
+            bytes
+                .try_reserve_exact(width.saturating_mul(rows.len()))
+                .context("the batch is too large")?;
+            for row in rows.clone() {
+                bytes.extend_from_slice(&tensor.as_bytes()[row % batch * width..][..width]);
+            }
+            *tensor = Tensor::from_bytes(
+                tensor.dtype(),
+                &[&[rows.len()], &tensor.shape()[1..]].concat(),
+                bytes,
+            )?;
         }
         Ok(Self { tensors, ..*self })
     }
 
     pub fn named(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+        self.tensors
+            .iter()
+            .map(|(name, tensor)| (name.as_str(), tensor))
     }
 
     pub fn report(&self) -> InputReport<'_> {
-        let inputs =
-            self.named().map(|(name, tensor)| Input { name, dtype: tensor.dtype().name(), shape: tensor.shape() });
-        InputReport { inputs: inputs.collect(), sample_inputs: self.are_samples }
+        let inputs = self.named().map(|(name, tensor)| Input {
+            name,
+            dtype: tensor.dtype().name(),
+            shape: tensor.shape(),
+        });
+        InputReport {
+            inputs: inputs.collect(),
+            sample_inputs: self.are_samples,
+        }
     }
 }
 
@@ -117,8 +164,13 @@ struct Input<'a> {
 
 impl InputReport<'_> {
     pub fn fields(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let inputs = self.inputs.iter().map(|input| table::signature(input.name, input.dtype, input.shape));
-        let remark = self.sample_inputs.then(|| "(random samples; give real ones with --input)".into());
+        let inputs = self
+            .inputs
+            .iter()
+            .map(|input| table::signature(input.name, input.dtype, input.shape));
+        let remark = self
+            .sample_inputs
+            .then(|| "(random samples; give real ones with --input)".into());
         inputs.chain(remark).map(|line| ("inputs", line))
     }
 }

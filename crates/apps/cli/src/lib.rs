@@ -1,6 +1,7 @@
 //! The `schwann` command, for the binary and for the Python wheel.
 //!
-//! Results go to stdout and everything else to stderr. A failure is one line that starts with `error:`.
+//! Results go to stdout and everything else to stderr. A failure is one line that starts with
+//! `error:`.
 #![forbid(unsafe_code)]
 
 mod answer;
@@ -44,9 +45,9 @@ const WRONG_USAGE: u8 = 2;
 
 /// A mistake in the command line that the parser cannot see.
 #[derive(Debug)]
-struct Usage(String);
+struct UsageError(String);
 
-impl fmt::Display for Usage {
+impl fmt::Display for UsageError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
@@ -62,20 +63,26 @@ impl fmt::Display for Told {
     }
 }
 
-/// Runs a command line, whose first word is the program, and gives its exit code. It takes over the panic hook.
+/// Runs a command line, whose first word is the program, and gives its exit code. It takes over the
+/// panic hook.
 pub fn main(arguments: Vec<OsString>) -> u8 {
     let command = match grammar::parse(arguments) {
         Ok(command) => command,
         Err(message) => {
             // If this cannot be printed, neither can a complaint about it.
             let _ = message.print();
-            return if message.use_stderr() { WRONG_USAGE } else { DONE };
+            return if message.use_stderr() {
+                WRONG_USAGE
+            } else {
+                DONE
+            };
         }
     };
     panic::set_hook(Box::new(|panic| {
         // Several workers may meet the same bug.
         static REPORTED: Once = Once::new();
-        let report = format!("error: schwann has a bug; please report this: {panic}").replace('\n', " ");
+        let report =
+            format!("error: schwann has a bug; please report this: {panic}").replace('\n', " ");
         REPORTED.call_once(|| terminal::note(&report));
     }));
     match panic::catch_unwind(AssertUnwindSafe(|| terminal::print(&command.execute()?))) {
@@ -83,7 +90,11 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         Ok(Err(error)) if error.is::<Told>() => FAILED,
         Ok(Err(error)) => {
             report(&error);
-            if is_usage(&error) { WRONG_USAGE } else { FAILED }
+            if is_usage(&error) {
+                WRONG_USAGE
+            } else {
+                FAILED
+            }
         }
         Err(_) => FAILED,
     }
@@ -91,9 +102,16 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
 
 fn report(error: &anyhow::Error) {
     // A list of causes comes as indented lines.
-    terminal::note(&format!("error: {error:#}").replace(":\n  ", ": ").replace("\n  ", "; "));
+    terminal::note(
+        &format!("error: {error:#}")
+            .replace(":\n  ", ": ")
+            .replace("\n  ", "; "),
+    );
 }
 
 fn is_usage(error: &anyhow::Error) -> bool {
-    error.is::<Usage>() || error.downcast_ref::<schwann::Error>().is_some_and(|error| error.kind() == ErrorKind::Option)
+    error.is::<UsageError>()
+        || error
+            .downcast_ref::<schwann::Error>()
+            .is_some_and(|error| error.kind() == ErrorKind::Option)
 }

@@ -1,4 +1,5 @@
-//! NumPy's `.npy` format. Reads any byte and axis order, and never a pickle; writes row-major and little-endian.
+//! NumPy's `.npy` format. Reads any byte and axis order, and never a pickle; writes row-major and
+//! little-endian.
 
 use std::io::{self, Read, Write};
 
@@ -21,7 +22,8 @@ fn code(dtype: DType) -> Option<String> {
     Some(format!("{kind}{}", dtype.size()))
 }
 
-/// Parsed here because npyz's parser of Python literals takes exponential time on a header of nested brackets.
+/// Parsed here because npyz's parser of Python literals takes exponential time on a header of
+/// nested brackets.
 struct Header {
     /// The element type, such as `<f4`.
     descr: String,
@@ -34,53 +36,94 @@ impl Header {
         /// NumPy's own limit.
         const MAX_LENGTH: u32 = 10_000;
         let not_npy = "it is not a whole .npy file";
-        let (mut start, mut length) = ([0; MAGIC.len() + 2], [0; 4]);
+        let mut start = [0; MAGIC.len() + 2];
+        let mut length = [0; 4];
         source.read_exact(&mut start).context(not_npy)?;
         let length_bytes = match start.strip_prefix(MAGIC) {
             Some([1, _]) => 2,
             Some([2 | 3, _]) => 4,
             _ => bail!(not_npy),
         };
-        source.read_exact(&mut length[..length_bytes]).context(not_npy)?;
+        source
+            .read_exact(&mut length[..length_bytes])
+            .context(not_npy)?;
         let length = u32::from_le_bytes(length);
         ensure!(length <= MAX_LENGTH, not_npy);
         let mut text = vec![0; length as usize];
         source.read_exact(&mut text).context(not_npy)?;
-        Self::parse(&String::from_utf8_lossy(&text)).context("its header is damaged, or describes records")
+        Self::parse(&String::from_utf8_lossy(&text))
+            .context("its header is damaged, or describes records")
     }
 
     /// Reads `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3)}`, in any order and spacing.
     fn parse(text: &str) -> Option<Self> {
         let text = text.replace(' ', "").replace('"', "'");
-        let value = |key: &str, end: &[char]| text.split_once(key)?.1.split_once(end).map(|(value, _)| value);
+        let value = |key: &str, end: &[char]| {
+            text.split_once(key)?
+                .1
+                .split_once(end)
+                .map(|(value, _)| value)
+        };
         let sizes = value("'shape':(", &[')'])?.split_terminator(',');
         Some(Self {
             descr: value("'descr':'", &['\''])?.into(),
-            is_fortran_order: value("'fortran_order':", &[',', '}'])?.to_lowercase().parse().ok()?,
+            is_fortran_order: value("'fortran_order':", &[',', '}'])?
+                .to_lowercase()
+                .parse()
+                .ok()?,
             shape: sizes.map(|size| size.parse().ok()).collect::<Option<_>>()?,
         })
     }
 }
 
 pub fn read(mut source: impl Read) -> Result<Tensor> {
-    let Header { descr, is_fortran_order, shape } = Header::read(&mut source)?;
+    let Header {
+        descr,
+        is_fortran_order,
+        shape,
+    } = Header::read(&mut source)?;
     let stored = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(&descr);
-    ensure!(!stored.starts_with('O'), "it holds pickled Python objects; save a plain array of numbers");
-    let dtype = DType::ALL.iter().copied().find(|&dtype| code(dtype).as_deref() == Some(stored));
-    let dtype = dtype.with_context(|| format!("its dtype is `{descr}`, which no model can take"))?;
-    ensure!(shape.len() <= MAX_RANK, "it has {} axes, and no model can take more than {MAX_RANK}", shape.len());
+    ensure!(
+        !stored.starts_with('O'),
+        "it holds pickled Python objects; save a plain array of numbers"
+    );
+    let dtype = DType::ALL
+        .iter()
+        .copied()
+        .find(|&dtype| code(dtype).as_deref() == Some(stored));
+    let dtype =
+        dtype.with_context(|| format!("its dtype is `{descr}`, which no model can take"))?;
+    ensure!(
+        shape.len() <= MAX_RANK,
+        "it has {} axes, and no model can take more than {MAX_RANK}",
+        shape.len()
+    );
     // An empty axis must not hide the others.
-    let span = shape.iter().try_fold(dtype.size(), |span, &size| span.checked_mul(size.max(1)));
+    let span = shape
+        .iter()
+        .try_fold(dtype.size(), |span, &size| span.checked_mul(size.max(1)));
     let span = span.ok_or_else(|| anyhow!("its shape, {shape:?}, is impossibly large"))?;
     let length = if shape.contains(&0) { 0 } else { span };
 
-    // Memory grows with what the file holds, not with what it claims. Reading to the end lets an archive check its sum.
+    // Memory grows with what the file holds, not with what it claims. Reading to the end lets an
+    // archive check its sum.
     let mut bytes = Vec::new();
-    source.take((length as u64).saturating_add(1)).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() >= length, "it is cut short: {} of its {length} bytes of data are there", bytes.len());
-    ensure!(bytes.len() == length, "it has more data than its shape, {shape:?}, holds");
+    source
+        .take((length as u64).saturating_add(1))
+        .read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() >= length,
+        "it is cut short: {} of its {length} bytes of data are there",
+        bytes.len()
+    );
+    ensure!(
+        bytes.len() == length,
+        "it has more data than its shape, {shape:?}, holds"
+    );
     if descr.starts_with('>') {
-        bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+        bytes
+            .chunks_exact_mut(dtype.size())
+            .for_each(<[u8]>::reverse);
     }
     if is_fortran_order {
         bytes = to_row_major(&bytes, &shape, dtype.size())?;
@@ -90,11 +133,17 @@ pub fn read(mut source: impl Read) -> Result<Tensor> {
 
 fn to_row_major(column_major: &[u8], shape: &[usize], element_size: usize) -> Result<Vec<u8>> {
     let mut row_major = Vec::new();
-    row_major.try_reserve_exact(column_major.len()).context("there is no memory to reorder it; save it in C order")?;
+    row_major
+        .try_reserve_exact(column_major.len())
+        .context("there is no memory to reorder it; save it in C order")?;
     for element in 0..column_major.len() / element_size {
         // The same digits, read from the other end.
-        let (_, place) =
-            shape.iter().rev().fold((element, 0), |(rest, place), size| (rest / size, place * size + rest % size));
+        let (_, place) = shape
+            .iter()
+            .rev()
+            .fold((element, 0), |(rest, place), size| {
+                (rest / size, place * size + rest % size)
+            });
         row_major.extend_from_slice(&column_major[place * element_size..][..element_size]);
     }
     Ok(row_major)
@@ -108,12 +157,17 @@ pub fn write(sink: &mut impl Write, tensor: &Tensor) -> io::Result<()> {
 pub fn write_header(sink: &mut impl Write, dtype: DType, shape: &[usize]) -> io::Result<()> {
     const VERSION: &[u8] = &[1, 0];
     const DATA_ALIGNMENT: usize = 64;
-    let code = code(dtype).ok_or_else(|| io::Error::other(format!("NumPy's files cannot hold {dtype}")))?;
+    let code = code(dtype)
+        .ok_or_else(|| io::Error::other(format!("NumPy's files cannot hold {dtype}")))?;
     let shape: String = shape.iter().map(|size| format!("{size}, ")).collect();
     let fields = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape})}}");
     let start = MAGIC.len() + VERSION.len() + size_of::<u16>();
     let length = (start + fields.len() + 1).next_multiple_of(DATA_ALIGNMENT) - start;
     sink.write_all(&[MAGIC, VERSION].concat())?;
-    sink.write_all(&u16::try_from(length).map_err(io::Error::other)?.to_le_bytes())?;
+    sink.write_all(
+        &u16::try_from(length)
+            .map_err(io::Error::other)?
+            .to_le_bytes(),
+    )?;
     writeln!(sink, "{fields:<0$}", length - 1)
 }

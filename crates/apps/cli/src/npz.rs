@@ -18,7 +18,10 @@ pub fn read(source: impl Read + Seek) -> Result<Vec<(String, Tensor)>> {
         let entry = archive.by_index(index)?;
         let file = String::from_utf8_lossy(entry.name_raw()).into_owned();
         let name = file.strip_suffix(".npy").unwrap_or(&file);
-        Ok((name.into(), npy::read(entry).with_context(|| format!("array `{name}`"))?))
+        Ok((
+            name.into(),
+            npy::read(entry).with_context(|| format!("array `{name}`"))?,
+        ))
     };
     (0..count).map(read_entry).collect()
 }
@@ -30,8 +33,11 @@ pub fn write(path: &Path, outputs: &Outputs) -> Result<()> {
 }
 
 fn write_archive(sink: impl Write + Seek, outputs: &Outputs) -> io::Result<()> {
-    let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
-    let (mut archive, mut written) = (ZipWriter::new(sink), HashSet::new());
+    let options = SimpleFileOptions::default()
+        .compression_method(CompressionMethod::Stored)
+        .large_file(true);
+    let mut archive = ZipWriter::new(sink);
+    let mut written = HashSet::new();
     // A model may list one output twice.
     for (name, tensor) in outputs.tensors().filter(|&(name, _)| written.insert(name)) {
         archive.start_file(format!("{name}.npy"), options)?;

@@ -7,10 +7,10 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use schwann_compiler::TensorPlan;
-use schwann_runtime::Host;
+use schwann_runtime::ExecutionContext;
 use schwann_train::{Mesh, Parallelism};
 
-use crate::Usage;
+use crate::UsageError;
 use crate::running::parse_count;
 
 #[derive(Args)]
@@ -47,39 +47,54 @@ impl ParallelArguments {
         let agrees = self.dp_degree.is_none() || count == self.ranks();
         ensure!(
             agrees,
-            Usage(format!("the job has {count} processes, but the three degrees multiply to {}", self.ranks()))
+            UsageError(format!(
+                "the job has {count} processes, but the three degrees multiply to {}",
+                self.ranks()
+            ))
         );
-        let plan = TensorPlan { splits_tokens: self.sequence_parallel, ..TensorPlan::default() };
+        let plan = TensorPlan {
+            splits_tokens: self.sequence_parallel,
+            ..TensorPlan::default()
+        };
         let parallelism = Parallelism {
             tensor: self.tp_degree.get(),
             plan,
             pipeline: self.pp_degree.get(),
             divides_optimizer: self.zero1,
         };
-        Mesh::new(parallelism, own, count).map_err(|error| anyhow::anyhow!(Usage(error.to_string())))
+        Mesh::new(parallelism, own, count)
+            .map_err(|error| anyhow::anyhow!(UsageError(error.to_string())))
     }
 }
 
 /// The rank of `host`, and the number of ranks in its job.
-pub fn place_of(host: &Host) -> [usize; 2] {
-    host.rank.as_ref().map_or([0, 1], |rank| [rank.index(), rank.count()])
+pub fn place_of(host: &ExecutionContext) -> [usize; 2] {
+    host.rank
+        .as_ref()
+        .map_or([0, 1], |rank| [rank.index(), rank.count()])
 }
 
-/// Does the `first` work for the first of the `hosts` on this thread, and `other` for each of the others on a thread of its own.
-/// The first failure is the cause of any later ones.
+/// Does the `first` work for the first of the `hosts` on this thread, and `other` for each of the
+/// others on a thread of its own. The first failure is the cause of any later ones.
 pub fn on_each<T>(
-    hosts: Vec<Host>,
-    first: impl FnOnce(&Host) -> Result<T>,
-    other: impl Fn(&Host) -> Result<T> + Sync,
+    hosts: Vec<ExecutionContext>,
+    first: impl FnOnce(&ExecutionContext) -> Result<T>,
+    other: impl Fn(&ExecutionContext) -> Result<T> + Sync,
 ) -> Result<T> {
-    let (failure, mut hosts) = (OnceLock::new(), hosts.into_iter());
+    let failure = OnceLock::new();
+    let mut hosts = hosts.into_iter();
     let own = hosts.next().expect("a process has a rank");
     let outcome = thread::scope(|scope| {
         // A rank leaves when its host is dropped, after any failure has been recorded.
-        let (failure, other) = (&failure, &other);
-        let work = move |host: Host| _ = other(&host).map_err(|error| failure.set(error));
-        let spawned =
-            hosts.try_for_each(|host| thread::Builder::new().spawn_scoped(scope, move || work(host)).map(drop));
+        let failure = &failure;
+        let other = &other;
+        let work =
+            move |host: ExecutionContext| _ = other(&host).map_err(|error| failure.set(error));
+        let spawned = hosts.try_for_each(|host| {
+            thread::Builder::new()
+                .spawn_scoped(scope, move || work(host))
+                .map(drop)
+        });
         drop(hosts);
         let own = own;
         spawned
@@ -88,5 +103,7 @@ pub fn on_each<T>(
             .map_err(|error| failure.set(error))
             .ok()
     });
-    failure.into_inner().map_or_else(|| Ok(outcome.expect("it has not failed")), Err)
+    failure
+        .into_inner()
+        .map_or_else(|| Ok(outcome.expect("it has not failed")), Err)
 }

@@ -9,7 +9,8 @@ use crate::documents::{Format, Hints};
 #[derive(Args)]
 #[command(next_help_heading = "Reading")]
 pub struct ReadingArguments {
-    /// One text for each line, whole file, row or JSON object [default: by their extension, or else lines]
+    /// One text for each line, whole file, row or JSON object [default: by their extension, or else
+    /// lines]
     #[arg(long)]
     format: Option<Format>,
     /// The column or JSON field that holds the text [default: `text`, or the only one with text]
@@ -61,9 +62,19 @@ pub struct PreparationArguments {
 
 impl PreparationArguments {
     pub fn add_to(&self, mut options: Options) -> Options {
-        options = self.pooling.as_deref().into_iter().fold(options, Options::pooling);
+        options = self
+            .pooling
+            .as_deref()
+            .into_iter()
+            .fold(options, Options::pooling);
         options = self.normalize.into_iter().fold(options, Options::normalize);
-        options = self.max_length.into_iter().fold(options, Options::max_length);
-        self.prefix.as_deref().into_iter().fold(options, Options::prefix)
+        options = self
+            .max_length
+            .into_iter()
+            .fold(options, Options::max_length);
+        self.prefix
+            .as_deref()
+            .into_iter()
+            .fold(options, Options::prefix)
     }
 }

@@ -8,9 +8,10 @@ use schwann::internal::parse_cores;
 use schwann::{Description, Options};
 use schwann_runtime::topology::Cores;
 
-use crate::Usage;
+use crate::UsageError;
 
-pub const DEVICE_HELP: &str = "Where it runs: cpu, gpu, or gpu:N as `schwann ls` numbers them [default: cpu]";
+pub const DEVICE_HELP: &str =
+    "Where it runs: cpu, gpu, or gpu:N as `schwann ls` numbers them [default: cpu]";
 
 #[derive(Args)]
 #[command(next_help_heading = "Running")]
@@ -41,7 +42,10 @@ impl RunningArguments {
     /// For the model at `place` among `count`.
     pub fn add_to(&self, mut options: Options, place: usize, count: usize) -> Result<Options> {
         let is_clear = self.cores.len() <= 1 || self.cores.len() == count;
-        ensure!(is_clear, Usage("give `--cores` once, or once for each model".into()));
+        ensure!(
+            is_clear,
+            UsageError("give `--cores` once, or once for each model".into())
+        );
         if let Some(cores) = self.cores.get(place).or(self.cores.first()) {
             options = options.cores(cores.iter().copied());
         }
@@ -49,7 +53,9 @@ impl RunningArguments {
         options = self.replicas.into_iter().fold(options, Options::replicas);
         options = self.stages.into_iter().fold(options, Options::stages);
         options = self.tp_degree.into_iter().fold(options, Options::tp_degree);
-        Ok(options.dynamic_batch(self.dynamic_batch).check_nan(self.check_nan))
+        Ok(options
+            .dynamic_batch(self.dynamic_batch)
+            .check_nan(self.check_nan))
     }
 }
 
@@ -58,14 +64,30 @@ pub fn fields(model: &Description) -> Vec<(&'static str, String)> {
     let line = |(place, cores): (usize, &String)| {
         let replica = (model.replicas > 1).then(|| format!(", replica {}", place / model.stages));
         let stage = (model.stages > 1).then(|| format!(", stage {}", place % model.stages));
-        ("cores", format!("{cores}{}{}", replica.unwrap_or_default(), stage.unwrap_or_default()))
+        (
+            "cores",
+            format!(
+                "{cores}{}{}",
+                replica.unwrap_or_default(),
+                stage.unwrap_or_default()
+            ),
+        )
     };
     let ranks = (model.tp_degree > 1).then(|| ("ranks", model.tp_degree.to_string()));
-    model.cores.iter().enumerate().map(line).chain(ranks).collect()
+    model
+        .cores
+        .iter()
+        .enumerate()
+        .map(line)
+        .chain(ranks)
+        .collect()
 }
 
 pub fn parse_positive(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite()).ok_or("give a positive number")
+    text.parse()
+        .ok()
+        .filter(|number: &f64| *number > 0.0 && number.is_finite())
+        .ok_or("give a positive number")
 }
 
 pub fn parse_count(text: &str) -> Result<NonZeroUsize, &'static str> {

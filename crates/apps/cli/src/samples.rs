@@ -20,16 +20,26 @@ pub fn open_samples(path: &Path) -> Result<Samples> {
 
 /// Each text is paired with `query`, if there is one.
 pub fn open(path: &Path, hints: &Hints, query: Option<&str>) -> Result<Samples> {
-    let files = list(path).with_context(|| format!("cannot read the samples in `{}`", path.display()))?;
-    let select = |is_wanted: fn(&Path) -> bool| files.iter().filter(|file| is_wanted(file)).cloned().collect();
-    let (archives, images): (Vec<_>, Vec<_>) = (select(is_archive), select(documents::is_image));
+    let files =
+        list(path).with_context(|| format!("cannot read the samples in `{}`", path.display()))?;
+    let select = |is_wanted: fn(&Path) -> bool| {
+        files
+            .iter()
+            .filter(|file| is_wanted(file))
+            .cloned()
+            .collect()
+    };
+    let archives: Vec<_> = select(is_archive);
+    let images: Vec<_> = select(documents::is_image);
     if archives.is_empty() && images.is_empty() || *hints != Hints::default() {
         return texts(path, hints, query);
     }
     let cannot_read = |file: &Path| format!("cannot read `{}`", file.display());
     Ok(if archives.is_empty() {
         Samples::of_inputs(images.len(), move |index| {
-            fs::read(&images[index]).map(Input::image).with_context(|| cannot_read(&images[index]))
+            fs::read(&images[index])
+                .map(Input::image)
+                .with_context(|| cannot_read(&images[index]))
         })
     } else {
         Samples::new(archives.len(), move |index| {
@@ -48,14 +58,19 @@ fn list(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn is_archive(file: &Path) -> bool {
-    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npz"))
+    file.extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("npz"))
 }
 
 fn texts(path: &Path, hints: &Hints, query: Option<&str>) -> Result<Samples> {
-    let (mut inputs, mut problems) = (Vec::new(), Vec::new());
+    let mut inputs = Vec::new();
+    let mut problems = Vec::new();
     for document in Reader::new(hints.clone(), false).read(vec![Source::Path(path.into())]) {
         if inputs.len() + problems.len() == MAX_TEXTS {
-            terminal::note(&format!("note: the samples are the first {MAX_TEXTS} texts of `{}`", path.display()));
+            terminal::note(&format!(
+                "note: the samples are the first {MAX_TEXTS} texts of `{}`",
+                path.display()
+            ));
             break;
         }
         match document.content {
@@ -69,6 +84,10 @@ fn texts(path: &Path, hints: &Hints, query: Option<&str>) -> Result<Samples> {
         path.display(),
         problems.first().map_or("it is empty", String::as_str)
     );
-    problems.iter().for_each(|problem| terminal::note(&format!("note: not among the samples: {problem}")));
-    Ok(Samples::of_inputs(inputs.len(), move |index| anyhow::Ok(inputs[index].clone())))
+    for problem in problems.iter() {
+        terminal::note(&format!("note: not among the samples: {problem}"));
+    }
+    Ok(Samples::of_inputs(inputs.len(), move |index| {
+        anyhow::Ok(inputs[index].clone())
+    }))
 }

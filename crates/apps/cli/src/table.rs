@@ -15,7 +15,10 @@ pub enum Align {
 }
 
 /// One line for each row, with each column as wide as its widest cell.
-pub fn columns<const N: usize>(aligns: [Align; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+pub fn columns<const N: usize>(
+    aligns: [Align; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Vec<String> {
     Columns::new(aligns).lay_out(rows)
 }
 
@@ -32,7 +35,10 @@ pub struct Columns<const N: usize> {
 
 impl<const N: usize> Columns<N> {
     pub fn new(aligns: [Align; N]) -> Self {
-        Self { aligns, widths: [0; N] }
+        Self {
+            aligns,
+            widths: [0; N],
+        }
     }
 
     pub fn lay_out(&mut self, rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
@@ -45,16 +51,25 @@ fn lay_out(
     widths: &mut [usize],
     rows: impl IntoIterator<Item = impl AsRef<[String]>>,
 ) -> Vec<String> {
-    let rows: Vec<Vec<String>> =
-        rows.into_iter().map(|row| row.as_ref().iter().map(|cell| printable(cell)).collect()).collect();
+    let rows: Vec<Vec<String>> = rows
+        .into_iter()
+        .map(|row| row.as_ref().iter().map(|cell| printable(cell)).collect())
+        .collect();
     for (column, width) in widths.iter_mut().enumerate() {
-        *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
+        *width = rows
+            .iter()
+            .map(|row| row[column].chars().count())
+            .fold(*width, usize::max);
     }
     let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(aligns).zip(&*widths).map(|((cell, align), &width)| match align {
-            Align::Left => format!("{cell:<width$}"),
-            Align::Right => format!("{cell:>width$}"),
-        });
+        let cells =
+            row.iter()
+                .zip(aligns)
+                .zip(&*widths)
+                .map(|((cell, align), &width)| match align {
+                    Align::Left => format!("{cell:<width$}"),
+                    Align::Right => format!("{cell:>width$}"),
+                });
         cells.collect::<Vec<_>>().join("  ").trim_end().to_string()
     };
     rows.iter().map(line).collect()
@@ -71,12 +86,22 @@ pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> Vec<St
 }
 
 pub fn json(report: &impl Serialize) -> Result<Vec<String>> {
-    Ok(serde_json::to_string_pretty(report)?.lines().map(String::from).collect())
+    Ok(serde_json::to_string_pretty(report)?
+        .lines()
+        .map(String::from)
+        .collect())
 }
 
 /// Such as `[1, 128]`.
 pub fn shape(sizes: &[impl Display]) -> String {
-    format!("[{}]", sizes.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))
+    format!(
+        "[{}]",
+        sizes
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(", ")
+    )
 }
 
 /// Such as `mask: int64[1, 128]`.
@@ -87,9 +112,16 @@ pub fn signature(name: &str, dtype: impl Display, sizes: &[impl Display]) -> Str
 /// The start of `text`, on one line.
 pub fn excerpt(text: &str) -> String {
     const MAX_LENGTH: usize = 60;
-    let mut characters = text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    let mut characters = text
+        .split_whitespace()
+        .flat_map(|word| " ".chars().chain(word.chars()))
+        .skip(1);
     let start: String = characters.by_ref().take(MAX_LENGTH).collect();
-    if characters.next().is_some() { start + "..." } else { start }
+    if characters.next().is_some() {
+        start + "..."
+    } else {
+        start
+    }
 }
 
 /// Such as `1 row` or `2 rows`.
@@ -98,7 +130,10 @@ pub fn count(number: usize, noun: &str) -> String {
 }
 
 pub fn roof(roof: Roof) -> String {
-    format!("{:.0} GFLOP/s in float32, {:.1} GB/s from memory", roof.peak_gflops, roof.bandwidth_gb_per_second)
+    format!(
+        "{:.0} GFLOP/s in float32, {:.1} GB/s from memory",
+        roof.peak_gflops, roof.bandwidth_gb_per_second
+    )
 }
 
 pub fn time(seconds: f64) -> String {

@@ -1,4 +1,5 @@
-//! The only way out to stdout and stderr. Names come from files, so no control character passes raw.
+//! The only way out to stdout and stderr. Names come from files, so no control character passes
+//! raw.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
@@ -30,7 +31,8 @@ pub fn print(lines: &[String]) -> Result<bool> {
     write(&text)
 }
 
-/// Writes generated text to stdout with its own lines and tabs, and tells whether anyone still reads it.
+/// Writes generated text to stdout with its own lines and tabs, and tells whether anyone still
+/// reads it.
 pub fn print_prose(text: &str) -> Result<bool> {
     const LAYOUT: [char; 3] = ['\n', '\r', '\t'];
     let parts = text.split_inclusive(LAYOUT).map(|part| {
@@ -43,11 +45,21 @@ pub fn print_prose(text: &str) -> Result<bool> {
 fn write(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     let is_on_screen = stdout.is_terminal();
-    let mut write = || stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
-    match if is_on_screen { SCREEN.suspend(write) } else { write() } {
+    let mut write = || {
+        stdout
+            .write_all(text.as_bytes())
+            .and_then(|()| stdout.flush())
+    };
+    match if is_on_screen {
+        SCREEN.suspend(write)
+    } else {
+        write()
+    } {
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        outcome => outcome.map(|()| true).context("cannot write to standard output"),
+        outcome => outcome
+            .map(|()| true)
+            .context("cannot write to standard output"),
     }
 }
 
@@ -65,7 +77,10 @@ pub fn note(line: &str) {
 
 /// Likewise, for lines that another thread must not come between.
 pub fn notes(lines: &[impl AsRef<str>]) {
-    let text: String = lines.iter().map(|line| printable(line.as_ref()) + "\n").collect();
+    let text: String = lines
+        .iter()
+        .map(|line| printable(line.as_ref()) + "\n")
+        .collect();
     // There is nowhere left to report a failure.
     let _ = SCREEN.suspend(|| io::stderr().write_all(text.as_bytes()));
 }
@@ -96,13 +111,17 @@ impl Progress {
             }
             None => "{spinner} {elapsed}  {msg}",
         };
-        self.0.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
-        SCREEN.add(self.0.clone()).enable_steady_tick(Duration::from_millis(200));
+        self.0
+            .set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
+        SCREEN
+            .add(self.0.clone())
+            .enable_steady_tick(Duration::from_millis(200));
     }
 
     /// Shows it for `steps`, of which so many are `done`.
     pub fn show_steps(&self, done: usize, steps: usize) {
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {elapsed}, {eta} left  {msg}");
+        let style =
+            ProgressStyle::with_template("{bar:30} {pos}/{len}  {elapsed}, {eta} left  {msg}");
         self.0.set_style(style.expect("the template is valid"));
         self.0.set_length(steps as u64);
         self.0.set_position(done as u64);

@@ -12,7 +12,12 @@ pub fn lines(tensor: &Tensor) -> Vec<String> {
     if count == 0 {
         return vec!["[]".into()];
     }
-    let mut layout = Layout { tensor, abbreviates: count > MAX_SHOWN_WHOLE, width: 0, widest: 0 };
+    let mut layout = Layout {
+        tensor,
+        abbreviates: count > MAX_SHOWN_WHOLE,
+        width: 0,
+        widest: 0,
+    };
     // The first pass only finds the width of the columns.
     layout.block(tensor.shape(), 0);
     layout.width = layout.widest;
@@ -35,16 +40,28 @@ impl Layout<'_> {
             return vec![format!("{text:>0$}", self.width)];
         };
         let has_gap = self.abbreviates && size > 2 * EDGE;
-        let (head, tail) = if has_gap { (0..EDGE, size - EDGE..size) } else { (0..size, 0..0) };
-        let mut parts: Vec<_> = head.flat_map(|place| self.block(inner, index * size + place)).collect();
-        parts.extend(has_gap.then(|| "...".into()));
+        let (head, tail) = if has_gap {
+            (0..EDGE, size - EDGE..size)
+        } else {
+            (0..size, 0..0)
+        };
+        let mut parts: Vec<_> = head
+            .flat_map(|place| self.block(inner, index * size + place))
+            .collect();
+        if has_gap {
+            parts.push("...".into());
+        }
         parts.extend(tail.flat_map(|place| self.block(inner, index * size + place)));
         if inner.is_empty() {
             return vec![format!("[{}]", parts.join(" "))];
         }
         let last = parts.len() - 1;
         let enclose = |(row, part): (usize, &String)| {
-            format!("{}{part}{}", if row == 0 { "[" } else { " " }, if row == last { "]" } else { "" })
+            format!(
+                "{}{part}{}",
+                if row == 0 { "[" } else { " " },
+                if row == last { "]" } else { "" }
+            )
         };
         parts.iter().enumerate().map(enclose).collect()
     }
@@ -53,7 +70,8 @@ impl Layout<'_> {
 fn element(tensor: &Tensor, index: usize) -> String {
     let dtype = tensor.dtype();
     let bytes = tensor.as_bytes()[index * dtype.size()..][..dtype.size()].to_vec();
-    let scalar = schwann_ir::Tensor::from_bytes(dtype, &[], bytes).expect("an element of a tensor is a scalar");
+    let scalar = schwann_ir::Tensor::from_bytes(dtype, &[], bytes)
+        .expect("an element of a tensor is a scalar");
     match dtype {
         DType::Bool => (scalar.ints()[0] != 0).to_string(),
         _ if dtype.is_float() => float(scalar.floats()[0]),
@@ -62,5 +80,9 @@ fn element(tensor: &Tensor, index: usize) -> String {
 }
 
 fn float(value: f64) -> String {
-    if value == 0.0 || (1e-3..1e6).contains(&value.abs()) { format!("{value:.5}") } else { format!("{value:.2e}") }
+    if value == 0.0 || (1e-3..1e6).contains(&value.abs()) {
+        format!("{value:.5}")
+    } else {
+        format!("{value:.2e}")
+    }
 }

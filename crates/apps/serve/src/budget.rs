@@ -1,4 +1,5 @@
-//! Limits how much all requests together tokenize or decode at once, since both take many times a request's size.
+//! Limits how much all requests together tokenize or decode at once, since both take many times a
+//! request's size.
 
 use std::sync::Arc;
 
@@ -14,7 +15,8 @@ pub struct Budgets {
     pub images: Budget,
 }
 
-/// Work waits until there is room for its size. Small work has room of its own, so it never queues behind large work.
+/// Work waits until there is room for its size. Small work has room of its own, so it never queues
+/// behind large work.
 pub struct Budget {
     size: u32,
     large: Arc<Semaphore>,
@@ -23,13 +25,20 @@ pub struct Budget {
 
 impl Budgets {
     pub fn new(max_pixels: u32) -> Self {
-        Self { prompts: Budget::new(PROMPT_BYTES), images: Budget::new(max_pixels) }
+        Self {
+            prompts: Budget::new(PROMPT_BYTES),
+            images: Budget::new(max_pixels),
+        }
     }
 }
 
 impl Budget {
     fn new(size: u32) -> Self {
-        Self { size, large: Semaphore::new(size as usize).into(), small: Semaphore::new(size as usize / 4).into() }
+        Self {
+            size,
+            large: Semaphore::new(size as usize).into(),
+            small: Semaphore::new(size as usize / 4).into(),
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -40,11 +49,18 @@ impl Budget {
         size > self.size() / 16
     }
 
-    /// Work that is larger than the whole budget runs alone. Move the permit into the work, which outlives a client
-    /// that leaves.
+    /// Work that is larger than the whole budget runs alone. Move the permit into the work, which
+    /// outlives a client that leaves.
     pub async fn acquire(&self, size: usize) -> OwnedSemaphorePermit {
-        let room = if self.is_large(size) { &self.large } else { &self.small };
-        room.clone().acquire_many_owned(size.min(self.size()) as u32).await.expect("it is never closed")
+        let room = if self.is_large(size) {
+            &self.large
+        } else {
+            &self.small
+        };
+        room.clone()
+            .acquire_many_owned(size.min(self.size()) as u32)
+            .await
+            .expect("it is never closed")
     }
 }
 

@@ -50,28 +50,47 @@ pub struct Ticket {
 }
 
 impl Catalog {
-    pub fn new(offers: Vec<Offer>, max_queue: usize, budgets: &Arc<Budgets>, metrics: &Metrics) -> Self {
+    pub fn new(
+        offers: Vec<Offer>,
+        max_queue: usize,
+        budgets: &Arc<Budgets>,
+        metrics: &Metrics,
+    ) -> Self {
         let served = offers.into_iter().map(|Offer { names, engine }| {
             let metrics = metrics.of_model(&names[0]);
             let worker = match engine {
                 Engine::Language(llm) => Worker::Language(llm),
-                Engine::Plain(model) => Worker::Batched(Batched::new(model.into(), budgets.clone(), &metrics).into()),
+                Engine::Plain(model) => {
+                    Worker::Batched(Batched::new(model.into(), budgets.clone(), &metrics).into())
+                }
             };
-            Arc::new(Served { names, worker, metrics, budgets: budgets.clone(), max_queue })
+            Arc::new(Served {
+                names,
+                worker,
+                metrics,
+                budgets: budgets.clone(),
+                max_queue,
+            })
         });
         Self(served.collect())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().flat_map(|model| &model.names).map(String::as_str)
+        self.0
+            .iter()
+            .flat_map(|model| &model.names)
+            .map(String::as_str)
     }
 
     pub fn find(&self, name: &str) -> Result<&Arc<Served>, Failure> {
-        self.0.iter().find(|model| model.names.iter().any(|own| own == name)).ok_or_else(|| {
-            let known = self.names().collect::<Vec<_>>().join("`, `");
-            let message = format!("there is no model `{name}`; this server has `{known}`");
-            Failure::new(StatusCode::NOT_FOUND, message).coded("model_not_found")
-        })
+        self.0
+            .iter()
+            .find(|model| model.names.iter().any(|own| own == name))
+            .ok_or_else(|| {
+                let known = self.names().collect::<Vec<_>>().join("`, `");
+                let message = format!("there is no model `{name}`; this server has `{known}`");
+                Failure::new(StatusCode::NOT_FOUND, message).coded("model_not_found")
+            })
     }
 
     /// Fails if a model can no longer answer.
@@ -84,9 +103,15 @@ impl Catalog {
         let model = self.find(name)?;
         model.check()?;
         let ahead = model.metrics.in_progress.inc();
-        let ticket = Ticket { model: model.clone(), name: name.into() };
+        let ticket = Ticket {
+            model: model.clone(),
+            name: name.into(),
+        };
         if ahead as usize >= model.max_queue {
-            return Err(Failure::overloaded(&format!("`{name}` already has {} requests", model.max_queue)));
+            return Err(Failure::overloaded(&format!(
+                "`{name}` already has {} requests",
+                model.max_queue
+            )));
         }
         Ok(ticket)
     }
@@ -96,17 +121,25 @@ impl Ticket {
     pub fn llm(&self) -> Result<&LLM, Failure> {
         match &self.model.worker {
             Worker::Language(llm) => Ok(llm),
-            Worker::Batched(_) => {
-                Err(Failure::parameter("model", format!("names `{}`, which does not generate text", self.name)))
-            }
+            Worker::Batched(_) => Err(Failure::parameter(
+                "model",
+                format!("names `{}`, which does not generate text", self.name),
+            )),
         }
     }
 
     /// `deed` says `task` in words.
     pub fn expect_for_texts(&self, task: Task, deed: &str) -> Result<(), Failure> {
         match &self.model.worker {
-            Worker::Batched(batched) if batched.model.can(task) && !batched.model.reads_images() => Ok(()),
-            _ => Err(Failure::parameter("model", format!("names `{}`, which does not {deed}", self.name))),
+            Worker::Batched(batched)
+                if batched.model.can(task) && !batched.model.reads_images() =>
+            {
+                Ok(())
+            }
+            _ => Err(Failure::parameter(
+                "model",
+                format!("names `{}`, which does not {deed}", self.name),
+            )),
         }
     }
 }
@@ -124,9 +157,9 @@ impl Served {
     pub fn batched(&self) -> Result<&Batched, Failure> {
         match &self.worker {
             Worker::Batched(batched) => Ok(batched),
-            Worker::Language(_) => {
-                Err(Failure::invalid("this is a language model; use /v1/chat/completions or /v1/completions"))
-            }
+            Worker::Language(_) => Err(Failure::invalid(
+                "this is a language model; use /v1/chat/completions or /v1/completions",
+            )),
         }
     }
 }

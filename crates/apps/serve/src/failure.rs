@@ -19,7 +19,12 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self {
+            status,
+            message: message.into(),
+            param: None,
+            code: None,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -28,29 +33,46 @@ impl Failure {
 
     /// `problem` continues a sentence that starts with the name.
     pub fn parameter(name: &str, problem: impl AsRef<str>) -> Self {
-        Self { param: Some(name.into()), ..Self::invalid(format!("`{name}` {}", problem.as_ref())) }
+        Self {
+            param: Some(name.into()),
+            ..Self::invalid(format!("`{name}` {}", problem.as_ref()))
+        }
     }
 
     pub fn coded(self, code: &'static str) -> Self {
-        Self { code: Some(code), ..self }
+        Self {
+            code: Some(code),
+            ..self
+        }
     }
 
     pub fn overloaded(cause: &str) -> Self {
-        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{cause}; try again shortly")).coded("rate_limit_exceeded")
+        Self::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format!("{cause}; try again shortly"),
+        )
+        .coded("rate_limit_exceeded")
     }
 
     pub fn loading() -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is still loading its models; try again shortly")
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the server is still loading its models; try again shortly",
+        )
     }
 
     pub fn late(timeout: Duration) -> Self {
-        let message = format!("the answer took longer than {timeout:?}; ask for less, or raise `--timeout`");
+        let message =
+            format!("the answer took longer than {timeout:?}; ask for less, or raise `--timeout`");
         Self::new(StatusCode::GATEWAY_TIMEOUT, message)
     }
 
     /// The work panicked.
     pub fn bug() -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "schwann has a bug; please report this request")
+        Self::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "schwann has a bug; please report this request",
+        )
     }
 }
 
@@ -58,9 +80,8 @@ impl From<schwann::Error> for Failure {
     fn from(error: schwann::Error) -> Self {
         match error.kind() {
             // LangChain looks for these words, and other clients for the code.
-            ErrorKind::TooLong => {
-                Self::invalid(format!("prompt is too long: {error}")).coded("context_length_exceeded")
-            }
+            ErrorKind::TooLong => Self::invalid(format!("prompt is too long: {error}"))
+                .coded("context_length_exceeded"),
             ErrorKind::Input | ErrorKind::Option => Self::invalid(error.to_string()),
             // The path is the operator's business, and the health routes need no key.
             ErrorKind::Overwritten => Self::new(

@@ -11,7 +11,8 @@ use tokio::runtime::Runtime;
 
 use crate::{Offer, Opening, Settings, State, http};
 
-/// Takes requests by the same way as a [`Server`](crate::Server), from after their bytes have been received.
+/// Takes requests by the same way as a [`Server`](crate::Server), from after their bytes have been
+/// received.
 pub struct InProcess {
     runtime: Runtime,
     routes: TowerToHyperService<Router>,
@@ -22,11 +23,19 @@ impl InProcess {
     pub fn new(settings: Settings, offers: Vec<Offer>) -> std::io::Result<Self> {
         let state = Arc::new(State::new(settings));
         Opening(state.clone()).open(offers);
-        Ok(Self { runtime: crate::runtime()?, routes: TowerToHyperService::new(http::routes(state)) })
+        Ok(Self {
+            runtime: crate::runtime()?,
+            routes: TowerToHyperService::new(http::routes(state)),
+        })
     }
 
     /// The status and the body of the answer. Absent if HTTP does not allow the path or a header.
-    pub fn post(&self, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Option<(u16, Vec<u8>)> {
+    pub fn post(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &[u8],
+    ) -> Option<(u16, Vec<u8>)> {
         let mut request = Request::post(path);
         for &(name, value) in headers {
             request = request.header(name, value);
@@ -35,7 +44,9 @@ impl InProcess {
         self.runtime.block_on(async {
             let Ok(response) = self.routes.call(request).await;
             let status = response.status().as_u16();
-            let body = to_bytes(response.into_body(), usize::MAX).await.expect("a stream tells of errors as events");
+            let body = to_bytes(response.into_body(), usize::MAX)
+                .await
+                .expect("a stream tells of errors as events");
             Some((status, body.into()))
         })
     }

@@ -1,4 +1,5 @@
-//! Counts the values in JSON before it is parsed. A value of two bytes can take hundreds as part of a tree.
+//! Counts the values in JSON before it is parsed. A value of two bytes can take hundreds as part of
+//! a tree.
 
 use std::cell::Cell;
 use std::fmt;
@@ -15,13 +16,14 @@ const MAX_VALUES: usize = 100_000;
 pub struct ValueCount(Cell<usize>);
 
 impl ValueCount {
-    /// Counts a body, but for what is under the keys of `uncounted`, a path through objects and their lists. Whoever
-    /// reads that part must bound its memory.
+    /// Counts a body, but for what is under the keys of `uncounted`, a path through objects and
+    /// their lists. Whoever reads that part must bound its memory.
     pub fn of_body(json: &[u8], uncounted: &[&str]) -> Result<Self, Failure> {
         let count = Self::default();
         let outcome = count.visit(json, uncounted);
         count.check()?;
-        outcome.map_err(|error| Failure::invalid(format!("the body is not valid JSON: {error}")))?;
+        outcome
+            .map_err(|error| Failure::invalid(format!("the body is not valid JSON: {error}")))?;
         Ok(count)
     }
 
@@ -32,12 +34,18 @@ impl ValueCount {
     }
 
     fn visit(&self, json: &[u8], uncounted: &[&str]) -> serde_json::Result<()> {
-        Counter { count: &self.0, uncounted }.deserialize(&mut serde_json::Deserializer::from_slice(json))
+        Counter {
+            count: &self.0,
+            uncounted,
+        }
+        .deserialize(&mut serde_json::Deserializer::from_slice(json))
     }
 
     fn check(&self) -> Result<(), Failure> {
         if self.0.get() > MAX_VALUES {
-            return Err(Failure::invalid(format!("the request has more than {MAX_VALUES} JSON values; send fewer")));
+            return Err(Failure::invalid(format!(
+                "the request has more than {MAX_VALUES} JSON values; send fewer"
+            )));
         }
         Ok(())
     }
@@ -72,8 +80,14 @@ impl<'de> Visitor<'de> for Counter<'_> {
         while let Some(key) = fields.next_key::<String>()? {
             match self.uncounted {
                 [last] if key == *last => _ = fields.next_value::<IgnoredAny>()?,
-                [first, rest @ ..] if key == *first => fields.next_value_seed(Self { uncounted: rest, ..self })?,
-                _ => fields.next_value_seed(Self { uncounted: &[], ..self })?,
+                [first, rest @ ..] if key == *first => fields.next_value_seed(Self {
+                    uncounted: rest,
+                    ..self
+                })?,
+                _ => fields.next_value_seed(Self {
+                    uncounted: &[],
+                    ..self
+                })?,
             }
         }
         Ok(())

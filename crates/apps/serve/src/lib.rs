@@ -1,7 +1,8 @@
 //! Serves models over HTTP, by the OpenAI API and by KServe v2.
 //!
-//! One thread moves all bytes. Whatever takes time in proportion to a request, such as parsing and tokenizing, runs on
-//! threads beside it. When a client leaves, the future of its request is dropped, and that stops the work.
+//! One thread moves all bytes. Whatever takes time in proportion to a request, such as parsing and
+//! tokenizing, runs on threads beside it. When a client leaves, the future of its request is
+//! dropped, and that stops the work.
 
 mod batching;
 mod budget;
@@ -73,11 +74,21 @@ impl Server {
     pub fn bind(host: &str, port: u16, mut settings: Settings) -> io::Result<Self> {
         heaps::limit();
         let runtime = runtime()?;
-        let (listener, signals) =
-            runtime.block_on(async { io::Result::Ok((TcpListener::bind((host, port)).await?, Signals::new()?)) })?;
-        settings.sites = settings.sites.for_server(host, listener.local_addr()?.ip(), settings.api_key.is_some());
+        let (listener, signals) = runtime.block_on(async {
+            io::Result::Ok((TcpListener::bind((host, port)).await?, Signals::new()?))
+        })?;
+        settings.sites = settings.sites.for_server(
+            host,
+            listener.local_addr()?.ip(),
+            settings.api_key.is_some(),
+        );
         let state = Arc::new(State::new(settings));
-        Ok(Self { runtime, listener, signals, state })
+        Ok(Self {
+            runtime,
+            listener,
+            signals,
+            state,
+        })
     }
 
     /// Where it listens.
@@ -85,10 +96,18 @@ impl Server {
         self.listener.local_addr()
     }
 
-    /// Serves until a signal comes, and then until all accepted requests are answered or a second signal comes.
-    /// `load` runs on another thread meanwhile, and ends the server if it fails.
-    pub fn run<E: Send + 'static>(self, load: impl FnOnce(Opening) -> Result<(), E> + Send + 'static) -> Result<(), E> {
-        let Self { runtime, listener, signals, state } = self;
+    /// Serves until a signal comes, and then until all accepted requests are answered or a second
+    /// signal comes. `load` runs on another thread meanwhile, and ends the server if it fails.
+    pub fn run<E: Send + 'static>(
+        self,
+        load: impl FnOnce(Opening) -> Result<(), E> + Send + 'static,
+    ) -> Result<(), E> {
+        let Self {
+            runtime,
+            listener,
+            signals,
+            state,
+        } = self;
         let opening = Opening(state.clone());
         let outcome = runtime.block_on(async {
             let serving = http::serve(listener, state, signals);
@@ -106,7 +125,11 @@ impl Server {
 impl Opening {
     /// Makes the server ready. No two offers may share a name.
     pub fn open(self, offers: Vec<Offer>) {
-        let State { settings, metrics, catalog } = &*self.0;
+        let State {
+            settings,
+            metrics,
+            catalog,
+        } = &*self.0;
         let budgets = Arc::new(Budgets::new(settings.max_pixels));
         catalog.get_or_init(|| Catalog::new(offers, settings.max_queue, &budgets, metrics));
     }
@@ -114,7 +137,11 @@ impl Opening {
 
 impl State {
     fn new(settings: Settings) -> Self {
-        Self { settings, metrics: Metrics::new(), catalog: OnceLock::new() }
+        Self {
+            settings,
+            metrics: Metrics::new(),
+            catalog: OnceLock::new(),
+        }
     }
 
     fn catalog(&self) -> Result<&Catalog, Failure> {
@@ -124,10 +151,15 @@ impl State {
 
 fn runtime() -> io::Result<Runtime> {
     // A generation has a thread to itself, and none may wait for one.
-    Builder::new_current_thread().enable_all().max_blocking_threads(4 * MAX_CONNECTIONS).build()
+    Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(4 * MAX_CONNECTIONS)
+        .build()
 }
 
 /// Runs `work` off the thread that moves the bytes. A panic comes back as one.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -38,17 +38,44 @@ impl Metrics {
             registry.register(name, help, metric.clone());
             metric
         }
-        let seconds = Labelled::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 20)));
-        let sizes = Labelled::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 2.0, 8)));
+        let seconds =
+            Labelled::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 20)));
+        let sizes =
+            Labelled::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 2.0, 8)));
         let mut registry = Registry::with_prefix("schwann");
         let all = &mut registry;
         Self {
-            requests: add(all, "requests", "Requests by the status of their answer", Family::default()),
-            seconds: add(all, "request_duration_seconds", "The time until an answer begins", seconds),
-            in_progress: add(all, "requests_in_progress", "Requests that wait or run", Family::default()),
-            input_tokens: add(all, "input_tokens", "Tokens in accepted prompts and texts", Family::default()),
+            requests: add(
+                all,
+                "requests",
+                "Requests by the status of their answer",
+                Family::default(),
+            ),
+            seconds: add(
+                all,
+                "request_duration_seconds",
+                "The time until an answer begins",
+                seconds,
+            ),
+            in_progress: add(
+                all,
+                "requests_in_progress",
+                "Requests that wait or run",
+                Family::default(),
+            ),
+            input_tokens: add(
+                all,
+                "input_tokens",
+                "Tokens in accepted prompts and texts",
+                Family::default(),
+            ),
             output_tokens: add(all, "output_tokens", "Tokens generated", Family::default()),
-            batch_requests: add(all, "batch_requests", "For each request, those in its run; generation aside", sizes),
+            batch_requests: add(
+                all,
+                "batch_requests",
+                "For each request, those in its run; generation aside",
+                sizes,
+            ),
             registry,
         }
     }
@@ -65,8 +92,12 @@ impl Metrics {
 
     /// `route` is one of the server's own patterns.
     pub fn record(&self, route: &str, status: StatusCode, time: Duration) {
-        self.requests.get_or_create(&[("route", route.into()), ("status", status.as_str().into())]).inc();
-        self.seconds.get_or_create(&[("route", route.into())]).observe(time.as_secs_f64());
+        self.requests
+            .get_or_create(&[("route", route.into()), ("status", status.as_str().into())])
+            .inc();
+        self.seconds
+            .get_or_create(&[("route", route.into())])
+            .observe(time.as_secs_f64());
     }
 
     pub fn text(&self) -> String {

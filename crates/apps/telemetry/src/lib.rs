@@ -1,5 +1,5 @@
-//! What the machine and this user's models are doing: a [`Snapshot`] of all counters, a [`Report`] of what happened between
-//! two, and the [`metrics`] that Prometheus scrapes.
+//! What the machine and this user's models are doing: a [`Snapshot`] of all counters, a [`Report`]
+//! of what happened between two, and the [`metrics`] that Prometheus scrapes.
 #![forbid(unsafe_code)]
 
 mod metrics;
@@ -12,7 +12,7 @@ use std::time::Instant;
 
 pub use metrics::metrics;
 pub use report::{CoreReport, ModelReport, ModelState, ProcessReport, Report};
-use schwann_runtime::counters::{Census, Usage};
+use schwann_runtime::counters::{Census, ResourceUsage};
 use system::CoreTime;
 pub use system::{Memory, Node, cpu_name, nodes};
 
@@ -21,7 +21,7 @@ pub struct Snapshot {
     taken: Instant,
     census: Census,
     /// By the key of a process, for those that can be seen from here.
-    usage: BTreeMap<(u32, u64), Usage>,
+    usage: BTreeMap<(u32, u64), ResourceUsage>,
     cores: BTreeMap<usize, CoreTime>,
     memory: Memory,
 }
@@ -35,6 +35,12 @@ impl Snapshot {
             .map(|models| &models[0].owner)
             .filter_map(|owner| Some((owner.key(), owner.usage()?)))
             .collect();
-        Ok(Self { taken: Instant::now(), census, usage, cores: system::core_times(), memory: Memory::of_machine() })
+        Ok(Self {
+            taken: Instant::now(),
+            census,
+            usage,
+            cores: system::core_times(),
+            memory: Memory::of_machine(),
+        })
     }
 }

@@ -86,17 +86,46 @@ impl Report {
     /// Of the time from `before` to `now`. A model that is new counts from its opening.
     pub fn new(before: &Snapshot, now: &Snapshot) -> Self {
         let period = (now.taken - before.taken).as_secs_f64();
-        let rate = |change: f64, time: f64| if time > 0.0 { (change / time).max(0.0) } else { 0.0 };
+        let rate = |change: f64, time: f64| {
+            if time > 0.0 {
+                (change / time).max(0.0)
+            } else {
+                0.0
+            }
+        };
         let holders = schwann_runtime::topology::holders();
         let cores = now.cores.iter().map(|(&core, time)| {
             let then = before.cores.get(&core).unwrap_or(time);
-            let utilization = rate(time.busy_seconds - then.busy_seconds, time.seconds - then.seconds).min(1.0);
-            CoreReport { core, utilization, claimed_by: holders.get(&core).map(|pid| pid.map_or(0, |pid| pid as u32)) }
+            let utilization = rate(
+                time.busy_seconds - then.busy_seconds,
+                time.seconds - then.seconds,
+            )
+            .min(1.0);
+            CoreReport {
+                core,
+                utilization,
+                claimed_by: holders
+                    .get(&core)
+                    .map(|pid| pid.map_or(0, |pid| pid as u32)),
+            }
         });
-        let model = |Live { id, identity, reading, .. }: &Live| {
-            let then = before.census.live.iter().find(|model| model.id == *id).map(|model| &model.reading);
-            let latencies = then.map_or(reading.latencies.clone(), |then| reading.latencies.since(&then.latencies));
-            let percentile = |&percent: &u64| Some((format!("p{percent}"), latencies.percentile(percent)?));
+        let model = |Live {
+                         id,
+                         identity,
+                         reading,
+                         ..
+                     }: &Live| {
+            let then = before
+                .census
+                .live
+                .iter()
+                .find(|model| model.id == *id)
+                .map(|model| &model.reading);
+            let latencies = then.map_or(reading.latencies.clone(), |then| {
+                reading.latencies.since(&then.latencies)
+            });
+            let percentile =
+                |&percent: &u64| Some((format!("p{percent}"), latencies.percentile(percent)?));
             ModelReport {
                 state: ModelState {
                     id: id.clone(),
@@ -106,22 +135,34 @@ impl Report {
                     memory_bytes: reading.memory.clone(),
                 },
                 runs_per_second: rate(latencies.count() as f64, period),
-                gflops: rate(reading.flops.wrapping_sub(then.map_or(0, |then| then.flops)) as f64 / 1e9, period),
+                gflops: rate(
+                    reading
+                        .flops
+                        .wrapping_sub(then.map_or(0, |then| then.flops)) as f64
+                        / 1e9,
+                    period,
+                ),
                 latency_seconds: PERCENTILES.iter().filter_map(percentile).collect(),
             }
         };
         let processes = now.census.processes().map(|models| {
             let owner = models[0].owner.clone();
-            let (usage, then) = (now.usage.get(&owner.key()), before.usage.get(&owner.key()));
+            let usage = now.usage.get(&owner.key());
+            let then = before.usage.get(&owner.key());
             ProcessReport {
                 owner,
-                cpu_usage: usage.zip(then).map(|(usage, then)| rate(usage.cpu_seconds - then.cpu_seconds, period)),
+                cpu_usage: usage
+                    .zip(then)
+                    .map(|(usage, then)| rate(usage.cpu_seconds - then.cpu_seconds, period)),
                 resident_bytes: usage.map(|usage| usage.resident_bytes),
                 models: models.iter().map(model).collect(),
             }
         });
         Self {
-            time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
+            time: SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_secs_f64(),
             period,
             cores: cores.collect(),
             memory: now.memory,
@@ -134,7 +175,10 @@ impl Report {
 impl ProcessReport {
     /// The memory of all its models in `category`.
     pub fn bytes(&self, category: Category) -> u64 {
-        self.models.iter().map(|model| model.state.memory_bytes[&category]).sum()
+        self.models
+            .iter()
+            .map(|model| model.state.memory_bytes[&category])
+            .sum()
     }
 }
 

@@ -42,17 +42,28 @@ fn text(path: impl AsRef<std::path::Path>) -> String {
 
 fn field<'t>(text: &'t str, name: &str) -> Option<&'t str> {
     text.lines()
-        .find_map(|line| line.split_once(':').filter(|(key, _)| key.trim_end().ends_with(name)))
+        .find_map(|line| {
+            line.split_once(':')
+                .filter(|(key, _)| key.trim_end().ends_with(name))
+        })
         .map(|(_, value)| value.trim())
 }
 
 fn bytes(text: &str, name: &str) -> Option<u64> {
-    Some(field(text, name)?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+    Some(
+        field(text, name)?
+            .strip_suffix(" kB")?
+            .parse::<u64>()
+            .ok()?
+            * 1024,
+    )
 }
 
 /// What the CPU calls itself.
 pub fn cpu_name() -> String {
-    field(&text("/proc/cpuinfo"), "model name").unwrap_or(std::env::consts::ARCH).into()
+    field(&text("/proc/cpuinfo"), "model name")
+        .unwrap_or(std::env::consts::ARCH)
+        .into()
 }
 
 /// The nodes that have cores of this process. A machine that tells of none is one.
@@ -64,15 +75,23 @@ pub fn nodes() -> Vec<Node> {
         physical_cores: Topology::of_this_machine(cores).physical_count(),
         memory,
     };
-    let online =
-        Cores::parse(&text("/sys/devices/system/node/online")).filter(|nodes| nodes.len() > 1).unwrap_or_default();
+    let online = Cores::parse(&text("/sys/devices/system/node/online"))
+        .filter(|nodes| nodes.len() > 1)
+        .unwrap_or_default();
     let nodes = online.iter().filter_map(|&node| {
-        let [cores, memory] =
-            ["cpulist", "meminfo"].map(|file| text(format!("/sys/devices/system/node/node{node}/{file}")));
-        let cores: Cores = Cores::parse(&cores)?.iter().copied().filter(|core| allowed.contains(core)).collect();
+        let [cores, memory] = ["cpulist", "meminfo"]
+            .map(|file| text(format!("/sys/devices/system/node/node{node}/{file}")));
+        let cores: Cores = Cores::parse(&cores)?
+            .iter()
+            .copied()
+            .filter(|core| allowed.contains(core))
+            .collect();
         let [total_bytes, free, cached] =
             ["MemTotal", "MemFree", "FilePages"].map(|name| bytes(&memory, name).unwrap_or(0));
-        let memory = Memory { total_bytes, used_bytes: total_bytes.saturating_sub(free + cached) };
+        let memory = Memory {
+            total_bytes,
+            used_bytes: total_bytes.saturating_sub(free + cached),
+        };
         (!cores.is_empty()).then(|| described(node, &cores, memory))
     });
     Some(nodes.collect::<Vec<_>>())
@@ -83,8 +102,12 @@ pub fn nodes() -> Vec<Node> {
 impl Memory {
     pub(crate) fn of_machine() -> Self {
         let memory = text("/proc/meminfo");
-        let [total_bytes, available] = ["MemTotal", "MemAvailable"].map(|name| bytes(&memory, name).unwrap_or(0));
-        Self { total_bytes, used_bytes: total_bytes.saturating_sub(available) }
+        let [total_bytes, available] =
+            ["MemTotal", "MemAvailable"].map(|name| bytes(&memory, name).unwrap_or(0));
+        Self {
+            total_bytes,
+            used_bytes: total_bytes.saturating_sub(available),
+        }
     }
 }
 
@@ -93,14 +116,23 @@ pub(crate) fn core_times() -> BTreeMap<usize, CoreTime> {
     const IDLE: [usize; 2] = [3, 4];
     /// The later ones are parts of these.
     const KINDS: usize = 8;
-    let (allowed, tick) = (schwann_runtime::topology::allowed(), 1.0 / clock_ticks_per_second() as f64);
+    let allowed = schwann_runtime::topology::allowed();
+    let tick = 1.0 / clock_ticks_per_second() as f64;
     let core = |line: &str| {
         let (core, times) = line.strip_prefix("cpu")?.split_once(' ')?;
-        let times: Vec<f64> = times.split_whitespace().take(KINDS).filter_map(|ticks| ticks.parse().ok()).collect();
-        let (all, idle) = (times.iter().sum::<f64>(), IDLE.iter().filter_map(|&kind| times.get(kind)).sum::<f64>());
+        let times: Vec<f64> = times
+            .split_whitespace()
+            .take(KINDS)
+            .filter_map(|ticks| ticks.parse().ok())
+            .collect();
+        let all = times.iter().sum::<f64>();
+        let idle = IDLE.iter().filter_map(|&kind| times.get(kind)).sum::<f64>();
         Some((
             core.parse().ok().filter(|core| allowed.contains(core))?,
-            CoreTime { busy_seconds: (all - idle) * tick, seconds: all * tick },
+            CoreTime {
+                busy_seconds: (all - idle) * tick,
+                seconds: all * tick,
+            },
         ))
     };
     text("/proc/stat").lines().filter_map(core).collect()

@@ -20,7 +20,11 @@ pub(crate) struct Inbox {
 impl Inbox {
     pub fn new(ranks: usize) -> Self {
         let queues = Mutex::new((0..ranks).map(|_| VecDeque::new()).collect());
-        Self { queues, arrivals: AtomicU64::new(0), has_news: Condvar::new() }
+        Self {
+            queues,
+            arrivals: AtomicU64::new(0),
+            has_news: Condvar::new(),
+        }
     }
 
     pub fn deliver(&self, from: usize, message: Message) {

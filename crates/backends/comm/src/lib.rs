@@ -1,7 +1,8 @@
 //! Messages between the ranks of a job: threads of one process, or processes that MPI connects.
 //!
-//! Sending never waits, so no order of sends and receives can block a job. Each receive waits for one rank, so a failure can
-//! name it. Collectives are not here: the compiler makes them of messages and of its own kernels.
+//! Sending never waits, so no order of sends and receives can block a job. Each receive waits for
+//! one rank, so a failure can name it. Collectives are not here: the compiler makes them of
+//! messages and of its own kernels.
 
 mod inbox;
 mod message;
@@ -48,14 +49,25 @@ pub enum Error {
         "rank {own} waited {waited:?} for the other ranks to join; a rank that does not say so too has not started"
     )]
     Alone { own: String, waited: Duration },
-    #[error("rank {peer} sent nothing to rank {own} for {waited:?}; if it is only slow, raise {TIMEOUT}")]
-    Silent { own: usize, peer: usize, waited: Duration },
+    #[error(
+        "rank {peer} sent nothing to rank {own} for {waited:?}; if it is only slow, raise {TIMEOUT}"
+    )]
+    Silent {
+        own: usize,
+        peer: usize,
+        waited: Duration,
+    },
     #[error("rank {peer} ended while rank {own} was waiting for it")]
     Left { own: usize, peer: usize },
     #[error(
         "rank {peer} sent {found} bytes where rank {own} expected {expected}; all ranks need the same model and options"
     )]
-    Size { own: usize, peer: usize, found: usize, expected: usize },
+    Size {
+        own: usize,
+        peer: usize,
+        found: usize,
+        expected: usize,
+    },
     #[error("rank {peer} failed: {problem}")]
     Failed { peer: usize, problem: String },
     #[error("MPI failed: {0}")]
@@ -66,6 +78,11 @@ fn timeout() -> Result<Duration, Error> {
     let Some(text) = std::env::var(TIMEOUT).ok().filter(|text| !text.is_empty()) else {
         return Ok(Duration::from_secs(600));
     };
-    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= 1e9);
-    seconds.map(Duration::from_secs_f64).ok_or(Error::Setting(text))
+    let seconds = text
+        .parse()
+        .ok()
+        .filter(|&seconds| seconds > 0.0 && seconds <= 1e9);
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or(Error::Setting(text))
 }

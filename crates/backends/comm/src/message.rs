@@ -1,4 +1,5 @@
-//! Messages, whose memory is used again. The allocator would give it to the system, and fault it in for each step.
+//! Messages, whose memory is used again. The allocator would give it to the system, and fault it in
+//! for each step.
 
 use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
@@ -30,17 +31,28 @@ impl Message {
     pub(crate) fn with_header(len: usize) -> Self {
         let end = len.max(HEADER);
         if end < LEAST_SPARE {
-            return Self { memory: vec![0; end], end };
+            return Self {
+                memory: vec![0; end],
+                end,
+            };
         }
         // Few sizes, so that a spare fits. Pages that are never written cost nothing.
-        let (room, mut spares) = (end.next_multiple_of(end.next_power_of_two() / 8), SPARES.lock());
-        let spare = spares.iter().rposition(|(memory, _)| memory.len() == room).map(|place| spares.remove(place).0);
+        let room = end.next_multiple_of(end.next_power_of_two() / 8);
+        let mut spares = SPARES.lock();
+        let spare = spares
+            .iter()
+            .rposition(|(memory, _)| memory.len() == room)
+            .map(|place| spares.remove(place).0);
         drop(spares);
-        Self { memory: spare.unwrap_or_else(|| vec![0; room]), end }
+        Self {
+            memory: spare.unwrap_or_else(|| vec![0; room]),
+            end,
+        }
     }
 
     pub(crate) fn addressed(mut self, channel: Channel, round: u64) -> Self {
-        self.memory[..HEADER].copy_from_slice([channel.0, round].map(u64::to_le_bytes).as_flattened());
+        self.memory[..HEADER]
+            .copy_from_slice([channel.0, round].map(u64::to_le_bytes).as_flattened());
         self
     }
 
@@ -94,7 +106,8 @@ impl AsMut<[u8]> for Message {
 impl Drop for Message {
     fn drop(&mut self) {
         if self.end >= LEAST_SPARE {
-            let (mut spares, now) = (SPARES.lock(), Instant::now());
+            let mut spares = SPARES.lock();
+            let now = Instant::now();
             spares.retain(|&(_, since)| now - since < IDLE);
             spares.push((std::mem::take(&mut self.memory), now));
         }

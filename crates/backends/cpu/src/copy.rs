@@ -16,18 +16,27 @@ pub(crate) struct Block {
 impl Block {
     #[inline(always)]
     pub fn at<T>(self, row: usize, column: usize) -> *mut T {
-        self.start.wrapping_offset(row as isize * self.row + column as isize * self.column).cast()
+        self.start
+            .wrapping_offset(row as isize * self.row + column as isize * self.column)
+            .cast()
     }
 
     /// The part that starts at an element.
     #[inline(always)]
     pub fn from(self, row: usize, column: usize) -> Self {
-        Self { start: self.at(row, column), ..self }
+        Self {
+            start: self.at(row, column),
+            ..self
+        }
     }
 
     #[inline(always)]
     pub fn transposed(self) -> Self {
-        Self { row: self.column, column: self.row, ..self }
+        Self {
+            row: self.column,
+            column: self.row,
+            ..self
+        }
     }
 }
 
@@ -35,7 +44,13 @@ impl Block {
 ///
 /// # Safety
 /// Both blocks must hold that many elements, and must not overlap.
-pub(crate) unsafe fn copy(isa: Isa, to: Block, from: Block, [rows, columns]: [usize; 2], size: usize) {
+pub(crate) unsafe fn copy(
+    isa: Isa,
+    to: Block,
+    from: Block,
+    [rows, columns]: [usize; 2],
+    size: usize,
+) {
     /// Below this many elements on a side, vectors are mostly empty.
     const NARROW: usize = 4;
     let vectorizes = size == 4 && to.column == F32 && columns >= NARROW;
@@ -60,11 +75,13 @@ unsafe fn copy_elements(to: Block, from: Block, shape: [usize; 2], size: usize) 
             // SAFETY: these are the elements that the caller of `copy` vouches for.
             unsafe {
                 if contiguous {
-                    to.at::<u8>(row, 0).copy_from_nonoverlapping(from.at(row, 0), columns * size_of::<T>());
+                    to.at::<u8>(row, 0)
+                        .copy_from_nonoverlapping(from.at(row, 0), columns * size_of::<T>());
                     continue;
                 }
                 for column in 0..columns {
-                    to.at::<T>(row, column).write_unaligned(from.at::<T>(row, column).read_unaligned());
+                    to.at::<T>(row, column)
+                        .write_unaligned(from.at::<T>(row, column).read_unaligned());
                 }
             }
         }
@@ -83,13 +100,18 @@ unsafe fn copy_elements(to: Block, from: Block, shape: [usize; 2], size: usize) 
 #[inline(always)]
 unsafe fn copy_rows<S: Simd>(simd: S, to: Block, from: Block, rows: usize, columns: usize) {
     for row in 0..rows {
-        let (to, source) = (to.at::<f32>(row, 0), from.at::<f32>(row, 0));
+        let to = to.at::<f32>(row, 0);
+        let source = from.at::<f32>(row, 0);
         // SAFETY: the output row is contiguous; the input row is too, or else is one element.
         unsafe {
             let first = simd.splat(source.read_unaligned());
             for column in (0..columns).step_by(S::LANES) {
                 let left = columns - column;
-                let vector = if from.column == 0 { first } else { simd.load_upto(source.add(column), left) };
+                let vector = if from.column == 0 {
+                    first
+                } else {
+                    simd.load_upto(source.add(column), left)
+                };
                 simd.store_upto(to.add(column), left, vector);
             }
         }
@@ -104,9 +126,12 @@ unsafe fn transpose<S: Simd>(simd: S, to: Block, from: Block, rows: usize, colum
             let mut square = [simd.splat(0.0); MAX_LANES];
             for (lane, vector) in square[..S::LANES].iter_mut().enumerate() {
                 // SAFETY: the column exists, since the last stands in for those beyond it.
-                *vector = unsafe { simd.load_upto(from.at(row, (column + lane).min(columns - 1)), rows - row) };
+                *vector = unsafe {
+                    simd.load_upto(from.at(row, (column + lane).min(columns - 1)), rows - row)
+                };
             }
-            // A perfect shuffle rotates the bits of an element's index by one; half of them make a transposition.
+            // A perfect shuffle rotates the bits of an element's index by one; half of them make a
+            // transposition.
             for _ in 0..S::LANES.ilog2() {
                 let before = square;
                 for pair in 0..S::LANES / 2 {

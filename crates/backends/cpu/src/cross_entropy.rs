@@ -11,8 +11,8 @@ use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 /// The powers that exist at a time.
 const PIECE: usize = 2048;
 
-/// Computes [`ops::CrossEntropy`](schwann_ir::ops::CrossEntropy). The operands are the output, the logits, whose rows must
-/// be contiguous, and the labels.
+/// Computes [`ops::CrossEntropy`](schwann_ir::ops::CrossEntropy). The operands are the output, the
+/// logits, whose rows must be contiguous, and the labels.
 #[derive(Debug)]
 pub struct CrossEntropy;
 
@@ -26,12 +26,24 @@ impl Kernel for CrossEntropy {
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let [output, logits, labels] = operands else { panic!("a cross-entropy has three operands") };
+        let [output, logits, labels] = operands else {
+            panic!("a cross-entropy has three operands")
+        };
         logits.assert_f32_rows();
-        assert!(output.dtype == DType::F32 && labels.dtype == DType::I64 && labels.size_from_end(1) == 1);
-        let (rows, classes) = (Space::of(operands, 0..output.rank() - 1), logits.size_from_end(1));
+        assert!(
+            output.dtype == DType::F32
+                && labels.dtype == DType::I64
+                && labels.size_from_end(1) == 1
+        );
+        let rows = Space::of(operands, 0..output.rank() - 1);
+        let classes = logits.size_from_end(1);
         let chunks = Split::for_threads(rows.len(), 100 + classes, context.threads);
-        Box::new(CrossEntropyJob { isa: context.isa, rows, classes, chunks })
+        Box::new(CrossEntropyJob {
+            isa: context.isa,
+            rows,
+            classes,
+            chunks,
+        })
     }
 }
 
@@ -44,16 +56,29 @@ struct CrossEntropyJob {
 
 impl Job for CrossEntropyJob {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: PIECE * F32 as usize, flops: 0 }
+        Work {
+            chunks: self.chunks.parts,
+            scratch: PIECE * F32 as usize,
+            flops: 0,
+        }
     }
 
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
         for row in self.chunks.range(chunk) {
-            let (at, len) = (self.rows.at(operands, row), self.classes);
-            // SAFETY: the row exists and no other chunk has it, the label is checked, and the scratch holds a piece.
+            let at = self.rows.at(operands, row);
+            let len = self.classes;
+            // SAFETY: the row exists and no other chunk has it, the label is checked, and the
+            // scratch holds a piece.
             unsafe {
-                let (x, label) = (at.f32(1), resolve_index(at.0[2].cast::<i64>().read_unaligned(), len)?);
-                let (top, mut total) = (dispatch!(self.isa, |simd| largest(simd, x, len)), 0.0);
+                let x = at.f32(1);
+                let label = resolve_index(at.0[2].cast::<i64>().read_unaligned(), len)?;
+                let top = dispatch!(self.isa, |simd| largest(simd, x, len));
+                let mut total = 0.0;
                 for first in (0..len).step_by(PIECE) {
                     let piece = PIECE.min(len - first);
                     total += f64::from(dispatch!(self.isa, |simd| exponentiate::<_, false>(
@@ -64,7 +89,8 @@ impl Job for CrossEntropyJob {
                         top
                     )));
                 }
-                at.f32(0).write_unaligned(total.ln() as f32 + (top - x.add(label).read_unaligned()));
+                at.f32(0)
+                    .write_unaligned(total.ln() as f32 + (top - x.add(label).read_unaligned()));
             }
         }
         Ok(())

@@ -8,8 +8,8 @@ use schwann_ir::{DType, Op};
 use crate::simd::Vector;
 use crate::{F32, Formula, Instruction, Layout, Source};
 
-/// Work on the finished sums while they are still in registers. An operand is named by its index, and has contiguous
-/// rows.
+/// Work on the finished sums while they are still in registers. An operand is named by its index,
+/// and has contiguous rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
     Add(usize),
@@ -27,8 +27,9 @@ pub(crate) enum Stage {
     Convert,
 }
 
-/// Carries out a stage. `$each!(operand, |sum, at, lanes| ..)` must visit each sum, with the place of its vector in
-/// that operand and the number of its valid lanes; `$each!(operand, row: |sum, at| ..)` with the start of its row.
+/// Carries out a stage. `$each!(operand, |sum, at, lanes| ..)` must visit each sum, with the place
+/// of its vector in that operand and the number of its valid lanes;
+/// `$each!(operand, row: |sum, at| ..)` with the start of its row.
 macro_rules! with_stage {
     ($simd:ident, $stage:expr, $each:ident) => {{
         use $crate::simd::Vector as _;
@@ -74,51 +75,92 @@ impl Divisions {
     pub fn new(formula: &Formula) -> Self {
         let instructions = formula.instructions();
         let mut stages = Vec::new();
-        let mut divisions = vec![Epilogue { stages: Vec::new(), tail: formula.clone().into() }];
+        let mut divisions = vec![Epilogue {
+            stages: Vec::new(),
+            tail: formula.clone().into(),
+        }];
         for (index, instruction) in instructions.iter().enumerate() {
-            let sums = index.checked_sub(1).map_or(Source::Operand(0), Source::Result);
+            let sums = index
+                .checked_sub(1)
+                .map_or(Source::Operand(0), Source::Result);
             let rest = &instructions[index + 1..];
             // A stage overwrites the sums, so nothing later may need them.
-            let overwrites = rest.iter().flat_map(|later| &later.sources).any(|(source, _)| *source == sums);
-            let Some(stage) = stage(instruction, &sums).filter(|_| !overwrites) else { break };
+            let overwrites = rest
+                .iter()
+                .flat_map(|later| &later.sources)
+                .any(|(source, _)| *source == sums);
+            let Some(stage) = stage(instruction, &sums).filter(|_| !overwrites) else {
+                break;
+            };
             stages.push(stage);
             let tail = Formula::new(rest.iter().map(|later| renumbered(later, index)).collect());
-            divisions.push(Epilogue { stages: stages.clone(), tail: tail.into() });
+            divisions.push(Epilogue {
+                stages: stages.clone(),
+                tail: tail.into(),
+            });
         }
         Self(divisions)
     }
 
     /// `kernel`, followed by the names of the instructions after the first `skipped`.
     pub fn name_after(&self, kernel: &str, skipped: usize) -> String {
-        let names = self.0[0].tail.instructions()[skipped..].iter().map(|instruction| instruction.op.mnemonic());
-        [kernel].into_iter().chain(names).collect::<Vec<_>>().join("+")
+        let names = self.0[0].tail.instructions()[skipped..]
+            .iter()
+            .map(|instruction| instruction.op.mnemonic());
+        [kernel]
+            .into_iter()
+            .chain(names)
+            .collect::<Vec<_>>()
+            .join("+")
     }
 
     /// The division with the most stages that suit the layouts of their operands.
     pub fn best_for(&self, operands: &[Layout]) -> Epilogue {
         self.0[0].tail.assert_fits(operands);
-        let has_rows =
-            |operand: usize| operands[operand].stride_from_end(1) == F32 || operands[operand].size_from_end(1) == 1;
+        let has_rows = |operand: usize| {
+            operands[operand].stride_from_end(1) == F32 || operands[operand].size_from_end(1) == 1
+        };
         let fitted = |stage: &Stage| match *stage {
-            Stage::Mul(operand) if operands[operand].stride_from_end(1) == 0 => Some(Stage::ScaleRows(operand)),
-            Stage::Add(operand) | Stage::Mul(operand) | Stage::AddIntegers(operand) if !has_rows(operand) => None,
+            Stage::Mul(operand) if operands[operand].stride_from_end(1) == 0 => {
+                Some(Stage::ScaleRows(operand))
+            }
+            Stage::Add(operand) | Stage::Mul(operand) | Stage::AddIntegers(operand)
+                if !has_rows(operand) =>
+            {
+                None
+            }
             stage => Some(stage),
         };
-        let stages: Vec<Stage> = self.0[self.0.len() - 1].stages.iter().map_while(fitted).collect();
-        Epilogue { tail: self.0[stages.len()].tail.clone(), stages }
+        let stages: Vec<Stage> = self.0[self.0.len() - 1]
+            .stages
+            .iter()
+            .map_while(fitted)
+            .collect();
+        Epilogue {
+            tail: self.0[stages.len()].tail.clone(),
+            stages,
+        }
     }
 }
 
 fn stage(instruction: &Instruction, sums: &Source) -> Option<Stage> {
     let (binary, a, b, dtype) = match (&instruction.op, &instruction.sources[..]) {
-        (Op::Cast(cast), [(x, DType::I32)]) if x == sums && cast.to == DType::F32 => return Some(Stage::Convert),
+        (Op::Cast(cast), [(x, DType::I32)]) if x == sums && cast.to == DType::F32 => {
+            return Some(Stage::Convert);
+        }
         (Op::Binary(binary), [(a, dtype), (b, _)]) => (binary, a, b, *dtype),
         _ => return None,
     };
-    let other = if a == sums { b } else { Some(a).filter(|_| b == sums)? };
+    let other = if a == sums {
+        b
+    } else {
+        Some(a).filter(|_| b == sums)?
+    };
     match (binary.function, other) {
         (_, Source::Operand(0) | Source::Result(_)) => None,
-        (BinaryFn::Add, &Source::Operand(operand)) if dtype == DType::I32 => Some(Stage::AddIntegers(operand)),
+        (BinaryFn::Add, &Source::Operand(operand)) if dtype == DType::I32 => {
+            Some(Stage::AddIntegers(operand))
+        }
         _ if dtype != DType::F32 => None,
         (BinaryFn::Add, &Source::Operand(operand)) => Some(Stage::Add(operand)),
         (BinaryFn::Mul, &Source::Operand(operand)) => Some(Stage::Mul(operand)),
@@ -135,12 +177,15 @@ fn stage(instruction: &Instruction, sums: &Source) -> Option<Stage> {
     }
 }
 
-/// `instruction` in a formula that starts after instruction `last`, whose result is then in the output.
+/// `instruction` in a formula that starts after instruction `last`, whose result is then in the
+/// output.
 fn renumbered(instruction: &Instruction, last: usize) -> Instruction {
     let mut renumbered = instruction.clone();
     for (source, _) in &mut renumbered.sources {
         if let Source::Result(index) = *source {
-            *source = index.checked_sub(last + 1).map_or(Source::Operand(0), Source::Result);
+            *source = index
+                .checked_sub(last + 1)
+                .map_or(Source::Operand(0), Source::Result);
         }
     }
     renumbered

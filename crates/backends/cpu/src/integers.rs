@@ -29,7 +29,10 @@ impl Kernel for Integers {
             Self::Iota => None,
             Self::Sizes(dims) => Some(dims.iter().map(|dim| dim.eval(context.sizes)).collect()),
         };
-        Box::new(IntegersJob { elements: Space::of(operands, 0..operands[0].rank()), values })
+        Box::new(IntegersJob {
+            elements: Space::of(operands, 0..operands[0].rank()),
+            values,
+        })
     }
 }
 
@@ -41,14 +44,22 @@ struct IntegersJob {
 
 impl Job for IntegersJob {
     fn work(&self) -> Work {
-        Work { chunks: 1, scratch: 0, flops: 0 }
+        Work {
+            chunks: 1,
+            scratch: 0,
+            flops: 0,
+        }
     }
 
     unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         let mut cursor = self.elements.cursor(*operands, 0);
         for index in 0..self.elements.len() {
-            let value = self.values.as_ref().map_or(Some(index as i64), |values| values[index]);
-            let value = value.ok_or_else(|| EvalError::WrongValue("arithmetic on sizes overflows".into()))?;
+            let value = self
+                .values
+                .as_ref()
+                .map_or(Some(index as i64), |values| values[index]);
+            let value = value
+                .ok_or_else(|| EvalError::WrongValue("arithmetic on sizes overflows".into()))?;
             // SAFETY: the cursor is at an element of the output.
             unsafe { cursor.step().0[0].cast::<i64>().write_unaligned(value) };
         }

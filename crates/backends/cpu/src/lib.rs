@@ -1,11 +1,12 @@
 //! CPU kernels, each written once over a small SIMD layer.
 //!
-//! A [`Kernel`] is chosen at compile time. Once sizes are known it is bound to the [`Layout`]s of its operands and
-//! becomes a [`Job`]: a number of independent chunks that any threads may run in any order. Operand 0 is the
-//! output. A kernel touches only the elements that its layouts describe, and needs no alignment.
+//! A [`Kernel`] is chosen at compile time. Once sizes are known it is bound to the [`Layout`]s of
+//! its operands and becomes a [`Job`]: a number of independent chunks that any threads may run in
+//! any order. Operand 0 is the output. A kernel touches only the elements that its layouts
+//! describe, and needs no alignment.
 //!
-//! The order of a sum depends only on its length and the instruction set, so results do not change with the number
-//! of threads or with the other rows of a batch.
+//! The order of a sum depends only on its length and the instruction set, so results do not change
+//! with the number of threads or with the other rows of a batch.
 #![allow(unsafe_code)]
 
 mod attention;
@@ -37,7 +38,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use attention::{Attention, AttentionGradient};
+pub use attention::{Attention, AttentionBackward};
 pub use cross_entropy::CrossEntropy;
 pub use dequantize::Dequantize;
 pub use formula::{Formula, Instruction, Source};
@@ -51,14 +52,14 @@ pub use quantize::{Grid, Quantize, QuantizeColumns};
 pub use random::Random;
 pub use reduce::Reduce;
 pub use reference::Reference;
-pub use rows::{Norm, NormGradient, Softmax};
-use schwann_ir::{DType, EvalError, Sizes};
+pub use rows::{Norm, NormBackward, Softmax};
 use schwann_comm::Rank;
+use schwann_ir::{DType, EvalError, Sizes};
 pub use sequential::{Scatter, Sequential};
 pub use simd::{Factors, Isa, Target, second_cache_bytes, with_ieee_floats};
 pub use space::{MAX_OPERANDS, Pointers};
 pub use stencil::{Stencil, Taps};
-pub use suppress::Suppress;
+pub use suppress::NonMaxSuppression;
 pub use winograd::Winograd;
 
 /// One number for each axis.
@@ -96,8 +97,12 @@ impl Layout {
 
     /// Kernels that read whole vectors check this, since they would otherwise leave the operand.
     fn assert_word_rows(&self) {
-        let contiguous = self.stride_from_end(1) == F32 || self.size_from_end(1) <= 1 || self.count() == 0;
-        assert!(self.dtype.size() == 4 && contiguous, "expected contiguous rows of 32 bits, found {self:?}");
+        let contiguous =
+            self.stride_from_end(1) == F32 || self.size_from_end(1) <= 1 || self.count() == 0;
+        assert!(
+            self.dtype.size() == 4 && contiguous,
+            "expected contiguous rows of 32 bits, found {self:?}"
+        );
     }
 
     fn assert_f32_rows(&self) {
@@ -122,7 +127,8 @@ pub struct Context<'a> {
     pub rank: Option<&'a Arc<Rank>>,
 }
 
-/// A computation with everything but the sizes decided. Its type and its `Debug` form identify what it computes.
+/// A computation with everything but the sizes decided. Its type and its `Debug` form identify what
+/// it computes.
 pub trait Kernel: fmt::Debug + Send + Sync {
     /// A short description for profiles, such as `matmul+add+gelu`.
     fn name(&self) -> String;
@@ -155,7 +161,8 @@ pub trait Kernel: fmt::Debug + Send + Sync {
     /// Prepares to run on operands with these layouts. The output is not empty.
     ///
     /// # Panics
-    /// If the layouts are not of the form that the kernel documents, which is a fault in the compiler.
+    /// If the layouts are not of the form that the kernel documents, which is a fault in the
+    /// compiler.
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job>;
 }
 
@@ -180,7 +187,8 @@ pub trait Job: Send + Sync {
         0
     }
 
-    /// An operand of which `chunks` read a long stretch from front to back, and that stretch in bytes.
+    /// An operand of which `chunks` read a long stretch from front to back, and that stretch in
+    /// bytes.
     fn streamed(&self, _chunks: Range<usize>) -> Option<(usize, Range<usize>)> {
         None
     }
@@ -188,23 +196,36 @@ pub trait Job: Send + Sync {
     /// Computes one chunk of the output.
     ///
     /// # Safety
-    /// Each pointer must be the first element of an operand with the layout given to [`Kernel::bind`]. The output
-    /// must not overlap itself, nor an input but as [`Kernel::works_in_place`] allows, and only other chunks of this job
-    /// may access it meanwhile. `chunk` is below [`Work::chunks`], and `scratch` is [`Work::scratch`] initialized bytes, on
-    /// a cache line, for this call alone.
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError>;
+    /// Each pointer must be the first element of an operand with the layout given to
+    /// [`Kernel::bind`]. The output must not overlap itself, nor an input but as
+    /// [`Kernel::works_in_place`] allows, and only other chunks of this job may access it
+    /// meanwhile. `chunk` is below [`Work::chunks`], and `scratch` is [`Work::scratch`] initialized
+    /// bytes, on a cache line, for this call alone.
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError>;
 
     /// Computes another chunk, perhaps with what an earlier one has prepared.
     ///
     /// # Safety
-    /// As for [`Job::run`]. The scratch must be as a chunk of this job left it, and the inputs unchanged since.
-    unsafe fn resume(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+    /// As for [`Job::run`]. The scratch must be as a chunk of this job left it, and the inputs
+    /// unchanged since.
+    unsafe fn resume(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
         // SAFETY: the conditions include those of `run`.
         unsafe { self.run(chunk, operands, scratch) }
     }
 }
 
-/// Splits `0..len` into `parts` ranges whose lengths differ by at most one, the longer ones spread evenly.
+/// Splits `0..len` into `parts` ranges whose lengths differ by at most one, the longer ones spread
+/// evenly.
 #[derive(Clone, Copy, Debug)]
 struct Split {
     parts: usize,
@@ -216,7 +237,11 @@ struct Split {
 impl Split {
     fn new(len: usize, parts: usize) -> Self {
         let parts = parts.clamp(1, len.max(1));
-        Self { parts, short: len / parts, long: len % parts }
+        Self {
+            parts,
+            short: len / parts,
+            long: len % parts,
+        }
     }
 
     /// As few parts as keep each within `most`.
@@ -224,14 +249,25 @@ impl Split {
         Self::new(len, len.div_ceil(most.max(1)))
     }
 
-    /// Chunks for `len` items that each take about `cycles`: a few for each thread, unless handing them to another
-    /// core would cost more than it saves.
+    /// Chunks for `len` items that each take about `cycles`: a few for each thread, unless handing
+    /// them to another core would cost more than it saves.
     fn for_threads(len: usize, cycles: usize, threads: usize) -> Self {
         const MIN_CYCLES: usize = 8_000;
         const CHUNKS_PER_THREAD: usize = 4;
         let worthwhile = len.saturating_mul(cycles.max(1)) / MIN_CYCLES;
-        let parts = if threads == 1 { 1 } else { worthwhile.min(threads * CHUNKS_PER_THREAD) };
-        Self::new(len, if parts > threads { parts - parts % threads } else { parts })
+        let parts = if threads == 1 {
+            1
+        } else {
+            worthwhile.min(threads * CHUNKS_PER_THREAD)
+        };
+        Self::new(
+            len,
+            if parts > threads {
+                parts - parts % threads
+            } else {
+                parts
+            },
+        )
     }
 
     #[inline(always)]

@@ -20,8 +20,19 @@ pub enum Map {
 impl Map {
     /// Adds its two inputs.
     pub fn sum(dtype: DType) -> Self {
-        let sources = [1, 2].map(|operand| (Source::Operand(operand), dtype)).into();
-        Self::Formula(Formula::new(vec![Instruction { op: Binary { function: BinaryFn::Add }.into(), sources }]).into())
+        let sources = [1, 2]
+            .map(|operand| (Source::Operand(operand), dtype))
+            .into();
+        Self::Formula(
+            Formula::new(vec![Instruction {
+                op: Binary {
+                    function: BinaryFn::Add,
+                }
+                .into(),
+                sources,
+            }])
+            .into(),
+        )
     }
 }
 
@@ -48,7 +59,8 @@ impl Kernel for Map {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         /// The most elements in a piece of one row; longer rows are shared among chunks.
         const PIECE: usize = 8192;
-        /// A block with fewer elements does not repay its set-up, so the longest axis gives the rows instead.
+        /// A block with fewer elements does not repay its set-up, so the longest axis gives the
+        /// rows instead.
         const SMALL_BLOCK: usize = 256;
         /// The elements in a row of the widest panel.
         const SHORT_ROW: usize = 64;
@@ -62,34 +74,57 @@ impl Kernel for Map {
                 (formula.instructions().len(), formula.scratch())
             }
         };
-        let mut axes: Axes<Axis> = (0..operands[0].rank()).map(|axis| Axis::of(operands, axis, |_| true)).collect();
+        let mut axes: Axes<Axis> = (0..operands[0].rank())
+            .map(|axis| Axis::of(operands, axis, |_| true))
+            .collect();
         axes.sort_by_key(|axis| std::cmp::Reverse(axis.strides[0].abs()));
-        let Space { mut outer, inner: columns } = Space::new(axes);
-        // If an input lies across the output's rows, make its own rows the other side of each block.
+        let Space {
+            mut outer,
+            inner: columns,
+        } = Space::new(axes);
+        // If an input lies across the output's rows, make its own rows the other side of each
+        // block.
         let size_of = |operand: usize| operands[operand].dtype.size() as isize;
-        if let Some(across) = (1..operands.len()).find(|&operand| columns.strides[operand].abs() > size_of(operand))
-            && let Some(place) = outer.iter().position(|axis| axis.strides[across] == size_of(across))
+        if let Some(across) =
+            (1..operands.len()).find(|&operand| columns.strides[operand].abs() > size_of(operand))
+            && let Some(place) = outer
+                .iter()
+                .position(|axis| axis.strides[across] == size_of(across))
         {
             outer[place..].rotate_left(1);
         } else if self.is_copy()
             && columns.len <= SHORT_ROW
-            && let Some(place) =
-                outer.iter().position(|axis| axis.strides[1] == columns.strides[1] * columns.len as isize)
+            && let Some(place) = outer
+                .iter()
+                .position(|axis| axis.strides[1] == columns.strides[1] * columns.len as isize)
             && outer[place].len * columns.len >= SMALL_BLOCK
         {
-            // Packing a matrix from memory is faster along its own rows than down each narrow panel.
+            // Packing a matrix from memory is faster along its own rows than down each narrow
+            // panel.
             outer[place..].rotate_left(1);
-        } else if outer.last().is_some_and(|rows| rows.len * columns.len < SMALL_BLOCK)
+        } else if outer
+            .last()
+            .is_some_and(|rows| rows.len * columns.len < SMALL_BLOCK)
             && let Some(place) = (0..outer.len()).max_by_key(|&place| outer[place].len)
         {
             outer[place..].rotate_left(1);
         }
 
-        let (rows, pieces) = (Space::new(outer), Split::at_most(columns.len, PIECE));
+        let rows = Space::new(outer);
+        let pieces = Split::at_most(columns.len, PIECE);
         let cycles = 8 + pieces.short * (1 + instructions) / 4;
         let chunks = Split::for_threads(rows.len() * pieces.parts, cycles, context.threads);
         let size = operands[0].dtype.size();
-        Box::new(MapJob { map: self.clone(), isa: context.isa, rows, columns, pieces, chunks, size, scratch })
+        Box::new(MapJob {
+            map: self.clone(),
+            isa: context.isa,
+            rows,
+            columns,
+            pieces,
+            chunks,
+            size,
+            scratch,
+        })
     }
 }
 
@@ -107,23 +142,51 @@ struct MapJob {
 
 impl Job for MapJob {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: self.scratch, flops: 0 }
+        Work {
+            chunks: self.chunks.parts,
+            scratch: self.scratch,
+            flops: 0,
+        }
     }
 
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
-        let (items, height) = (self.chunks.range(chunk), self.rows.len());
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
+        let items = self.chunks.range(chunk);
+        let height = self.rows.len();
         for piece in items.start / height..items.end.div_ceil(height) {
-            let (span, first) = (self.pieces.range(piece), piece * height);
-            let columns = Axis { len: span.len(), ..self.columns };
+            let span = self.pieces.range(piece);
+            let first = piece * height;
+            let columns = Axis {
+                len: span.len(),
+                ..self.columns
+            };
             let points = items.start.saturating_sub(first)..height.min(items.end - first);
-            for (at, len) in self.rows.runs(operands.advance(&columns.strides, span.start), points) {
-                let rows = Axis { len, ..self.rows.inner };
-                let block = |i: usize| Block { start: at.0[i], row: rows.strides[i], column: columns.strides[i] };
+            for (at, len) in self
+                .rows
+                .runs(operands.advance(&columns.strides, span.start), points)
+            {
+                let rows = Axis {
+                    len,
+                    ..self.rows.inner
+                };
+                let block = |i: usize| Block {
+                    start: at.0[i],
+                    row: rows.strides[i],
+                    column: columns.strides[i],
+                };
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
                     match &self.map {
-                        Map::Copy => copy(self.isa, block(0), block(1), [len, columns.len], self.size),
-                        Map::Formula(formula) => formula.apply(self.isa, &at, [&rows, &columns], scratch)?,
+                        Map::Copy => {
+                            copy(self.isa, block(0), block(1), [len, columns.len], self.size)
+                        }
+                        Map::Formula(formula) => {
+                            formula.apply(self.isa, &at, [&rows, &columns], scratch)?
+                        }
                     }
                 }
             }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use schwann_ir::{DType, EvalError};
 use schwann_comm::{Channel, Message, Rank};
+use schwann_ir::{DType, EvalError};
 
 use crate::{Axes, Context, Job, Kernel, Layout, Map, Pointers, Work};
 
@@ -38,18 +38,36 @@ impl Kernel for Transfer {
             (Self::Receive(..), [own]) | (Self::Accumulate(..), [own, _]) => own,
             _ => panic!("unexpected operands for {self:?}"),
         };
-        let (mut strides, mut len) = (Axes::from_elem(0, own.rank()), own.dtype.size());
+        let mut strides = Axes::from_elem(0, own.rank());
+        let mut len = own.dtype.size();
         for (stride, size) in strides.iter_mut().zip(&own.shape).rev() {
-            (*stride, len) = (len as isize, len * size);
+            *stride = len as isize;
+            len = len * size;
         }
-        let dense = Layout { strides, ..own.clone() };
+        let dense = Layout {
+            strides,
+            ..own.clone()
+        };
         let (map, sides) = match self {
             Self::Send(..) => (Map::Copy, vec![dense, own.clone()]),
             Self::Receive(..) => (Map::Copy, vec![own.clone(), dense]),
             Self::Accumulate(..) => (Map::sum(own.dtype), [operands, &[dense]].concat()),
         };
-        let copy = (len > 0).then(|| map.bind(&sides, Context { threads: 1, ..context }));
-        Box::new(TransferJob { transfer: *self, rank: context.rank.cloned(), copy, len })
+        let copy = (len > 0).then(|| {
+            map.bind(
+                &sides,
+                Context {
+                    threads: 1,
+                    ..context
+                },
+            )
+        });
+        Box::new(TransferJob {
+            transfer: *self,
+            rank: context.rank.cloned(),
+            copy,
+            len,
+        })
     }
 }
 
@@ -63,11 +81,19 @@ struct TransferJob {
 
 impl Job for TransferJob {
     fn work(&self) -> Work {
-        Work { chunks: 1, scratch: self.copy.as_ref().map_or(0, |copy| copy.work().scratch), flops: 0 }
+        Work {
+            chunks: 1,
+            scratch: self.copy.as_ref().map_or(0, |copy| copy.work().scratch),
+            flops: 0,
+        }
     }
 
     fn sent(&self) -> usize {
-        if let Transfer::Send(..) = self.transfer { self.len } else { 0 }
+        if let Transfer::Send(..) = self.transfer {
+            self.len
+        } else {
+            0
+        }
     }
 
     unsafe fn run(&self, _: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
@@ -83,17 +109,21 @@ impl Job for TransferJob {
             // SAFETY: the output is one byte.
             unsafe { operands.0[0].write(1) };
         }
-        let Some(copy) = &self.copy else { return Ok(()) };
-        let mut message = match sends {
-            true => Message::new(self.len),
-            false => {
-                rank.receive_exactly(peer, channel, self.len).map_err(|error| EvalError::Ranks(error.to_string()))?
-            }
+        let Some(copy) = &self.copy else {
+            return Ok(());
+        };
+        let mut message = if sends {
+            Message::new(self.len)
+        } else {
+            rank.receive_exactly(peer, channel, self.len)
+                .map_err(|error| EvalError::Ranks(error.to_string()))?
         };
         let mut sides = *operands;
         sides.0[place] = message.as_mut_ptr();
-        // SAFETY: the message has the layout that the copy was bound for, and the scratch is the copy's.
-        (0..copy.work().chunks).try_for_each(|chunk| unsafe { copy.run(chunk, &sides, scratch) })?;
+        // SAFETY: the message has the layout that the copy was bound for, and the scratch is the
+        // copy's.
+        (0..copy.work().chunks)
+            .try_for_each(|chunk| unsafe { copy.run(chunk, &sides, scratch) })?;
         if sends {
             rank.send(peer, channel, message);
         }

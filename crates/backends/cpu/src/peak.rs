@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use crate::simd::{Isa, Simd, Vector, dispatch};
 
-/// The `f32` operations per second of one core that does nothing but multiply-adds with `isa`, each counting as two.
-/// Takes a few tens of milliseconds.
+/// The `f32` operations per second of one core that does nothing but multiply-adds with `isa`, each
+/// counting as two. Takes a few tens of milliseconds.
 pub fn peak_flops(isa: Isa) -> f64 {
     let trial = |_| {
         let start = Instant::now();

@@ -7,7 +7,8 @@ use crate::simd::{Isa, dispatch};
 use crate::space::{Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
-/// Computes [`ops::Random`](schwann_ir::ops::Random). The operands are the output, the seed and the counter.
+/// Computes [`ops::Random`](schwann_ir::ops::Random). The operands are the output, the seed and the
+/// counter.
 #[derive(Debug)]
 pub struct Random;
 
@@ -17,9 +18,14 @@ impl Kernel for Random {
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let [output, seed, counter] = operands else { panic!("random numbers need a seed and a counter") };
+        let [output, seed, counter] = operands else {
+            panic!("random numbers need a seed and a counter")
+        };
         assert!(
-            output.dtype == DType::F32 && [seed, counter].iter().all(|key| key.dtype == DType::I64 && key.count() == 1)
+            output.dtype == DType::F32
+                && [seed, counter]
+                    .iter()
+                    .all(|key| key.dtype == DType::I64 && key.count() == 1)
         );
         let elements = Space::of(&operands[..1], 0..output.rank());
         Box::new(RandomJob {
@@ -38,20 +44,29 @@ struct RandomJob {
 
 impl Job for RandomJob {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: 0, flops: 0 }
+        Work {
+            chunks: self.chunks.parts,
+            scratch: 0,
+            flops: 0,
+        }
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         // SAFETY: each of the two is one `int64`.
-        let stream = Stream::new([1, 2].map(|key| unsafe { operands.0[key].cast::<i64>().read_unaligned() }));
-        let (points, stride) = (self.chunks.range(chunk), self.elements.inner.strides[0]);
+        let stream = Stream::new(
+            [1, 2].map(|key| unsafe { operands.0[key].cast::<i64>().read_unaligned() }),
+        );
+        let points = self.chunks.range(chunk);
+        let stride = self.elements.inner.strides[0];
         let mut first = points.start;
         for (at, len) in self.elements.runs(*operands, points) {
             dispatch!(self.isa, |_simd| {
                 for index in 0..len {
                     // SAFETY: the run has `len` elements, and no other chunk has it.
                     unsafe {
-                        at.f32(0).byte_offset(index as isize * stride).write_unaligned(stream.uniform(first + index))
+                        at.f32(0)
+                            .byte_offset(index as isize * stride)
+                            .write_unaligned(stream.uniform(first + index))
                     };
                 }
             });

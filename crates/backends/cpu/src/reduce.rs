@@ -7,7 +7,8 @@ use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
-/// Reduces the axes that the input, operand 1, has beyond those of the output. Its rows must be contiguous.
+/// Reduces the axes that the input, operand 1, has beyond those of the output. Its rows must be
+/// contiguous.
 #[derive(Debug)]
 pub struct Reduce(pub Reduction);
 
@@ -17,14 +18,28 @@ impl Kernel for Reduce {
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let [output, x] = operands else { panic!("a reduction has two operands") };
+        let [output, x] = operands else {
+            panic!("a reduction has two operands")
+        };
         x.assert_f32_rows();
         assert!(output.dtype == DType::F32 && x.rank() > output.rank());
         let results = Space::of(operands, 0..output.rank());
-        let rows = Space::new((output.rank()..x.rank() - 1).map(|axis| Axis::only(operands, 1, axis)));
+        let rows =
+            Space::new((output.rank()..x.rank() - 1).map(|axis| Axis::only(operands, 1, axis)));
         let len = x.size_from_end(1);
-        let chunks = Split::for_threads(results.len(), 30 + rows.len() * (4 + len / 8), context.threads);
-        Box::new(ReduceJob { reduction: self.0, isa: context.isa, results, rows, len, chunks })
+        let chunks = Split::for_threads(
+            results.len(),
+            30 + rows.len() * (4 + len / 8),
+            context.threads,
+        );
+        Box::new(ReduceJob {
+            reduction: self.0,
+            isa: context.isa,
+            results,
+            rows,
+            len,
+            chunks,
+        })
     }
 }
 
@@ -67,7 +82,11 @@ pub(crate) use specialize;
 
 impl Job for ReduceJob {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: 0, flops: 0 }
+        Work {
+            chunks: self.chunks.parts,
+            scratch: 0,
+            flops: 0,
+        }
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
@@ -77,7 +96,11 @@ impl Job for ReduceJob {
             for _ in points {
                 let at = cursor.step();
                 // SAFETY: the cursor is at one result and at the first of its rows.
-                unsafe { at.f32(0).write_unaligned(specialize!(self.reduction, |how| self.total(simd, how, at))) };
+                unsafe {
+                    at.f32(0).write_unaligned(
+                        specialize!(self.reduction, |how| self.total(simd, how, at))
+                    )
+                };
             }
         });
         Ok(())
@@ -88,8 +111,10 @@ impl ReduceJob {
     #[inline(always)]
     unsafe fn total<S: Simd>(&self, simd: S, how: Reduction, first: Pointers) -> f32 {
         const GROUP: usize = 4;
-        let (identity, grouped) = (simd.splat(how.identity() as f32), self.len - self.len % (GROUP * S::LANES));
-        let (mut totals, mut lanes) = ([identity; GROUP], [0.0; MAX_LANES]);
+        let identity = simd.splat(how.identity() as f32);
+        let grouped = self.len - self.len % (GROUP * S::LANES);
+        let mut totals = [identity; GROUP];
+        let mut lanes = [0.0; MAX_LANES];
         // SAFETY: every read stays within a row, and `lanes` holds a vector.
         unsafe {
             let mut cursor = self.rows.cursor(first, 0);
@@ -101,11 +126,18 @@ impl ReduceJob {
                     }
                 }
                 for at in (grouped..self.len).step_by(S::LANES) {
-                    totals[0] =
-                        combine(how, totals[0], simd.load_first(row.add(at), S::LANES.min(self.len - at), identity));
+                    totals[0] = combine(
+                        how,
+                        totals[0],
+                        simd.load_first(row.add(at), S::LANES.min(self.len - at), identity),
+                    );
                 }
             }
-            let total = combine(how, combine(how, totals[0], totals[1]), combine(how, totals[2], totals[3]));
+            let total = combine(
+                how,
+                combine(how, totals[0], totals[1]),
+                combine(how, totals[2], totals[3]),
+            );
             simd.store(lanes.as_mut_ptr(), total);
         }
         for half in (0..S::LANES.ilog2()).rev().map(|level| 1 << level) {

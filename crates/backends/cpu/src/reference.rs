@@ -8,7 +8,8 @@ use schwann_ir::{Datum, EvalError, Graph, Op, Sizes, Tensor, evaluate_node};
 use crate::space::{Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Work};
 
-/// Evaluates the one node of a graph, whose inputs are that node's operands. All operands must be dense.
+/// Evaluates the one node of a graph, whose inputs are that node's operands. All operands must be
+/// dense.
 #[derive(Debug)]
 pub struct Reference(pub Arc<Graph>);
 
@@ -28,9 +29,15 @@ impl Kernel for Reference {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         for operand in operands.iter().filter(|operand| operand.count() > 1) {
             let space = Space::of(std::slice::from_ref(operand), 0..operand.rank());
-            assert!(space.outer.is_empty() && space.inner.strides[0] == operand.dtype.size() as isize);
+            assert!(
+                space.outer.is_empty() && space.inner.strides[0] == operand.dtype.size() as isize
+            );
         }
-        Box::new(ReferenceJob { graph: self.0.clone(), operands: operands.to_vec(), sizes: context.sizes.clone() })
+        Box::new(ReferenceJob {
+            graph: self.0.clone(),
+            operands: operands.to_vec(),
+            sizes: context.sizes.clone(),
+        })
     }
 }
 
@@ -42,30 +49,53 @@ struct ReferenceJob {
 
 impl Job for ReferenceJob {
     fn work(&self) -> Work {
-        Work { chunks: 1, scratch: 0, flops: 0 }
+        Work {
+            chunks: 1,
+            scratch: 0,
+            flops: 0,
+        }
     }
 
     unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         let len = |layout: &Layout| layout.count() * layout.dtype.size();
         // The evaluator cannot survive a failed allocation, so try for about what it needs first.
         const BYTES_PER_ELEMENT: usize = 48;
-        let needed = self
-            .operands
-            .iter()
-            .fold(0_usize, |sum, layout| sum.saturating_add(layout.count().saturating_mul(BYTES_PER_ELEMENT)));
+        let needed = self.operands.iter().fold(0_usize, |sum, layout| {
+            sum.saturating_add(layout.count().saturating_mul(BYTES_PER_ELEMENT))
+        });
         std::hint::black_box(&mut Vec::<u8>::new())
             .try_reserve_exact(needed)
             .map_err(|_| EvalError::OutOfMemory(needed))?;
 
-        let inputs = self.operands.iter().zip(operands.0).skip(1).map(|(layout, start)| {
-            // SAFETY: the operand is dense.
-            let bytes = if len(layout) == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, len(layout)) } };
-            Datum::Tensor(Tensor::from_bytes(layout.dtype, &layout.shape, bytes.to_vec()).expect("a dense operand"))
-        });
-        let (node, inputs) = (&self.graph.nodes()[0], inputs.collect::<Vec<_>>());
-        let results = evaluate_node(&self.graph, node, &inputs, &mut self.sizes.clone(), &BTreeMap::new())?;
+        let inputs = self
+            .operands
+            .iter()
+            .zip(operands.0)
+            .skip(1)
+            .map(|(layout, start)| {
+                // SAFETY: the operand is dense.
+                let bytes = if len(layout) == 0 {
+                    &[]
+                } else {
+                    unsafe { std::slice::from_raw_parts(start, len(layout)) }
+                };
+                Datum::Tensor(
+                    Tensor::from_bytes(layout.dtype, &layout.shape, bytes.to_vec())
+                        .expect("a dense operand"),
+                )
+            });
+        let node = &self.graph.nodes()[0];
+        let inputs = inputs.collect::<Vec<_>>();
+        let results = evaluate_node(
+            &self.graph,
+            node,
+            &inputs,
+            &mut self.sizes.clone(),
+            &BTreeMap::new(),
+        )?;
         // SAFETY: the output is dense, and this is its only chunk.
-        let output = unsafe { std::slice::from_raw_parts_mut(operands.0[0], len(&self.operands[0])) };
+        let output =
+            unsafe { std::slice::from_raw_parts_mut(operands.0[0], len(&self.operands[0])) };
         output.copy_from_slice(results[0].tensor()?.bytes());
         Ok(())
     }

@@ -21,12 +21,23 @@ pub(crate) trait RowFunction: Copy + Send + Sync + 'static {
     unsafe fn apply<S: Simd>(self, simd: S, rows: &Pointers, len: usize);
 
     fn bind_rows(self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let (axis, len) = (operands[0].rank() - 1, operands[0].size_from_end(1));
+        let axis = operands[0].rank() - 1;
+        let len = operands[0].size_from_end(1);
         operands.iter().for_each(Layout::assert_f32_rows);
         assert!(operands.iter().all(|operand| operand.shape[axis] == len));
         let rows = Space::of(operands, 0..axis);
-        let chunks = Split::for_threads(rows.len(), 60 + (len as f32 * Self::CYCLES) as usize, context.threads);
-        Box::new(RowJob { function: self, isa: context.isa, rows, len, chunks })
+        let chunks = Split::for_threads(
+            rows.len(),
+            60 + (len as f32 * Self::CYCLES) as usize,
+            context.threads,
+        );
+        Box::new(RowJob {
+            function: self,
+            isa: context.isa,
+            rows,
+            len,
+            chunks,
+        })
     }
 }
 
@@ -40,7 +51,11 @@ struct RowJob<F> {
 
 impl<F: RowFunction> Job for RowJob<F> {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: 0, flops: 0 }
+        Work {
+            chunks: self.chunks.parts,
+            scratch: 0,
+            flops: 0,
+        }
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
@@ -56,7 +71,8 @@ impl<F: RowFunction> Job for RowJob<F> {
     }
 }
 
-/// Layer or RMS normalization. The operands are the output, the input, the gain and the bias, all in one shape.
+/// Layer or RMS normalization. The operands are the output, the input, the gain and the bias, all
+/// in one shape.
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
     /// Whether the mean is subtracted.
@@ -67,7 +83,12 @@ pub struct Norm {
 
 impl Kernel for Norm {
     fn name(&self) -> String {
-        if self.centered { "layer_norm" } else { "rms_norm" }.into()
+        if self.centered {
+            "layer_norm"
+        } else {
+            "rms_norm"
+        }
+        .into()
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
@@ -85,26 +106,37 @@ impl RowFunction for Norm {
         let [output, x, gain, bias] = [rows.f32(0), rows.f32(1), rows.f32(2), rows.f32(3)];
         // SAFETY: every access stays within the first `len` floats of a row.
         unsafe {
-            let mean = if self.centered { moment::<S, false>(simd, x, len, 0.0) } else { 0.0 };
-            let scale = simd.splat((moment::<S, true>(simd, x, len, mean) + self.eps).sqrt().recip());
+            let mean = if self.centered {
+                moment::<S, false>(simd, x, len, 0.0)
+            } else {
+                0.0
+            };
+            let scale = simd.splat(
+                (moment::<S, true>(simd, x, len, mean) + self.eps)
+                    .sqrt()
+                    .recip(),
+            );
             for at in (0..len).step_by(S::LANES) {
                 prefetch_near(x.wrapping_add(at + LOOKAHEAD).cast());
                 prefetch_near(output.wrapping_add(at + LOOKAHEAD).cast());
                 let left = len - at;
                 let normal = (simd.load_upto(x.add(at), left) - simd.splat(mean)) * scale;
-                let result = normal.mul_add(simd.load_upto(gain.add(at), left), simd.load_upto(bias.add(at), left));
+                let result = normal.mul_add(
+                    simd.load_upto(gain.add(at), left),
+                    simd.load_upto(bias.add(at), left),
+                );
                 simd.store_upto(output.add(at), left, result);
             }
         }
     }
 }
 
-/// The gradient of a [`Norm`] for its input. The operands are the output, the input, the gain and the gradient of the
-/// result, all in one shape.
+/// The gradient of a [`Norm`] for its input. The operands are the output, the input, the gain and
+/// the gradient of the result, all in one shape.
 #[derive(Clone, Copy, Debug)]
-pub struct NormGradient(pub Norm);
+pub struct NormBackward(pub Norm);
 
-impl Kernel for NormGradient {
+impl Kernel for NormBackward {
     fn name(&self) -> String {
         self.0.name() + "_gradient"
     }
@@ -115,7 +147,7 @@ impl Kernel for NormGradient {
     }
 }
 
-impl RowFunction for NormGradient {
+impl RowFunction for NormBackward {
     const CYCLES: f32 = 1.0;
 
     #[inline(always)]
@@ -123,20 +155,37 @@ impl RowFunction for NormGradient {
         let [output, x, gain, gradient] = [rows.f32(0), rows.f32(1), rows.f32(2), rows.f32(3)];
         // SAFETY: every access stays within the first `len` floats of a row.
         unsafe {
-            let mean = if self.0.centered { moment::<S, false>(simd, x, len, 0.0) } else { 0.0 };
-            let (power, mean) = (moment::<S, true>(simd, x, len, mean) + self.0.eps, simd.splat(mean));
-            let (mut total, mut along) = (simd.splat(0.0), simd.splat(0.0));
+            let mean = if self.0.centered {
+                moment::<S, false>(simd, x, len, 0.0)
+            } else {
+                0.0
+            };
+            let power = moment::<S, true>(simd, x, len, mean) + self.0.eps;
+            let mean = simd.splat(mean);
+            let mut total = simd.splat(0.0);
+            let mut along = simd.splat(0.0);
             for at in (0..len).step_by(S::LANES) {
-                let own = simd.load_upto(gradient.add(at), len - at) * simd.load_upto(gain.add(at), len - at);
+                let own = simd.load_upto(gradient.add(at), len - at)
+                    * simd.load_upto(gain.add(at), len - at);
                 simd.store_upto(output.add(at), len - at, own);
-                (total, along) = (total + own, own.mul_add(simd.load_upto(x.add(at), len - at) - mean, along));
+                total = total + own;
+                along = own.mul_add(simd.load_upto(x.add(at), len - at) - mean, along);
             }
-            let shift = simd.splat(if self.0.centered { simd.sum_lanes(total) / len as f32 } else { 0.0 });
-            let (slope, scale) =
-                (simd.splat(-simd.sum_lanes(along) / len as f32 / power), simd.splat(power.sqrt().recip()));
+            let shift = simd.splat(if self.0.centered {
+                simd.sum_lanes(total) / len as f32
+            } else {
+                0.0
+            });
+            let slope = simd.splat(-simd.sum_lanes(along) / len as f32 / power);
+            let scale = simd.splat(power.sqrt().recip());
             for at in (0..len).step_by(S::LANES) {
-                let (own, x) = (simd.load_upto(output.add(at), len - at), simd.load_upto(x.add(at), len - at));
-                simd.store_upto(output.add(at), len - at, (x - mean).mul_add(slope, own - shift) * scale);
+                let own = simd.load_upto(output.add(at), len - at);
+                let x = simd.load_upto(x.add(at), len - at);
+                simd.store_upto(
+                    output.add(at),
+                    len - at,
+                    (x - mean).mul_add(slope, own - shift) * scale,
+                );
             }
         }
     }
@@ -144,22 +193,40 @@ impl RowFunction for NormGradient {
 
 /// The mean of `x - center`, or of its square.
 #[inline(always)]
-unsafe fn moment<S: Simd, const SQUARE: bool>(simd: S, x: *const f32, len: usize, center: f32) -> f32 {
+unsafe fn moment<S: Simd, const SQUARE: bool>(
+    simd: S,
+    x: *const f32,
+    len: usize,
+    center: f32,
+) -> f32 {
     #[inline(always)]
     fn add<V: Vector>(sum: V, deviation: V, square: bool) -> V {
-        if square { deviation.mul_add(deviation, sum) } else { sum + deviation }
+        if square {
+            deviation.mul_add(deviation, sum)
+        } else {
+            sum + deviation
+        }
     }
-    let (center, grouped) = (simd.splat(center), len - len % (GROUP * S::LANES));
+    let center = simd.splat(center);
+    let grouped = len - len % (GROUP * S::LANES);
     let mut sums = [simd.splat(0.0); GROUP];
     for at in (0..grouped).step_by(GROUP * S::LANES) {
         for (member, sum) in sums.iter_mut().enumerate() {
             // SAFETY: the whole vector lies in the row.
-            *sum = add(*sum, unsafe { simd.load(x.add(at + member * S::LANES)) } - center, SQUARE);
+            *sum = add(
+                *sum,
+                unsafe { simd.load(x.add(at + member * S::LANES)) } - center,
+                SQUARE,
+            );
         }
     }
     for at in (grouped..len).step_by(S::LANES) {
         // SAFETY: only the rest of the row is read.
-        sums[0] = add(sums[0], unsafe { simd.load_first(x.add(at), S::LANES.min(len - at), center) } - center, SQUARE);
+        sums[0] = add(
+            sums[0],
+            unsafe { simd.load_first(x.add(at), S::LANES.min(len - at), center) } - center,
+            SQUARE,
+        );
     }
     simd.sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / len as f32
 }
@@ -184,12 +251,19 @@ impl RowFunction for Softmax {
 
     #[inline(always)]
     unsafe fn apply<S: Simd>(self, simd: S, rows: &Pointers, len: usize) {
-        let (output, x) = (rows.f32(0), rows.f32(1));
+        let output = rows.f32(0);
+        let x = rows.f32(1);
         // SAFETY: every access stays within the first `len` floats of a row.
         unsafe {
-            let scale = simd.splat(exponentiate::<S, true>(simd, output, x, len, largest(simd, x, len)).recip());
+            let scale = simd.splat(
+                exponentiate::<S, true>(simd, output, x, len, largest(simd, x, len)).recip(),
+            );
             for at in (0..len).step_by(S::LANES) {
-                simd.store_upto(output.add(at), len - at, simd.load_upto(output.add(at), len - at) * scale);
+                simd.store_upto(
+                    output.add(at),
+                    len - at,
+                    simd.load_upto(output.add(at), len - at) * scale,
+                );
             }
         }
     }
@@ -201,7 +275,8 @@ impl RowFunction for Softmax {
 /// It must hold `len` floats.
 #[inline(always)]
 pub(crate) unsafe fn largest<S: Simd>(simd: S, x: *const f32, len: usize) -> f32 {
-    let (lowest, whole) = (simd.splat(f32::NEG_INFINITY), len - len % S::LANES);
+    let lowest = simd.splat(f32::NEG_INFINITY);
+    let whole = len - len % S::LANES;
     // SAFETY: every access stays within the first `len` floats.
     unsafe {
         let mut largest = lowest.at_least(simd.load_first(x.add(whole), len - whole, lowest));
@@ -214,10 +289,15 @@ pub(crate) unsafe fn largest<S: Simd>(simd: S, x: *const f32, len: usize) -> f32
 
 #[inline(always)]
 fn power_of_two<V: Vector, const SUBNORMALS: bool>(x: V) -> V {
-    if SUBNORMALS { subnormal_exp2_of_negative(x) } else { exp2_of_negative(x) }
+    if SUBNORMALS {
+        subnormal_exp2_of_negative(x)
+    } else {
+        exp2_of_negative(x)
+    }
 }
 
-/// Writes `e^(x - largest)` and returns its sum. Powers that only go into sums need no `SUBNORMALS`.
+/// Writes `e^(x - largest)` and returns its sum. Powers that only go into sums need no
+/// `SUBNORMALS`.
 ///
 /// # Safety
 /// Both rows must hold `len` floats. They may be the same.
@@ -229,7 +309,8 @@ pub(crate) unsafe fn exponentiate<S: Simd, const SUBNORMALS: bool>(
     len: usize,
     largest: f32,
 ) -> f32 {
-    let (largest, grouped) = (simd.splat(largest), len - len % (GROUP * S::LANES));
+    let largest = simd.splat(largest);
+    let grouped = len - len % (GROUP * S::LANES);
     let mut sum = simd.splat(0.0);
     // SAFETY: every access stays within the first `len` floats of a row.
     unsafe {
@@ -245,7 +326,11 @@ pub(crate) unsafe fn exponentiate<S: Simd, const SUBNORMALS: bool>(
             sum = sum + ((powers[0] + powers[1]) + (powers[2] + powers[3]));
         }
         for at in (grouped..len).step_by(S::LANES) {
-            let vector = simd.load_first(x.add(at), S::LANES.min(len - at), simd.splat(f32::NEG_INFINITY));
+            let vector = simd.load_first(
+                x.add(at),
+                S::LANES.min(len - at),
+                simd.splat(f32::NEG_INFINITY),
+            );
             let power = power_of_two::<_, SUBNORMALS>((vector - largest) * simd.splat(LOG2_E));
             simd.store_upto(output.add(at), len - at, power);
             sum = sum + power;

@@ -1,4 +1,5 @@
-//! Kernels that go through elements one at a time: reductions of integers, running totals, sorting and scattering.
+//! Kernels that go through elements one at a time: reductions of integers, running totals, sorting
+//! and scattering.
 //!
 //! They are plain loops over `float32`, `int32`, `int64` and `bool`, with any strides.
 
@@ -19,7 +20,7 @@ pub enum Sequential {
     /// Reduces it. The output does not have that axis.
     Reduce(Reduction),
     /// Keeps a running total.
-    Cumulate(Reduction),
+    Scan(Reduction),
     /// Gives the `int64` places of its elements in stable order, with NaN as the largest.
     ArgSort {
         /// Whether the largest comes first.
@@ -116,22 +117,29 @@ impl Kernel for Sequential {
     fn name(&self) -> String {
         match self {
             Self::Reduce(reduction) => format!("fold_{reduction}"),
-            Self::Cumulate(reduction) => format!("running_{reduction}"),
+            Self::Scan(reduction) => format!("running_{reduction}"),
             Self::ArgSort { .. } => "argsort".into(),
         }
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let (dtype, axis) = (operands[1].dtype, operands[1].rank() - 1);
+        let dtype = operands[1].dtype;
+        let axis = operands[1].rank() - 1;
         let (line, result, cycles) = match self {
             Self::Reduce(_) => (Axis::only(operands, 1, axis), dtype, 2),
-            Self::Cumulate(_) => (Axis::of(operands, axis, |_| true), dtype, 4),
+            Self::Scan(_) => (Axis::of(operands, axis, |_| true), dtype, 4),
             Self::ArgSort { .. } => (Axis::of(operands, axis, |_| true), DType::I64, 100),
         };
         assert!(Self::supports(dtype) && operands[0].dtype == result);
         let lines = Space::of(operands, 0..axis);
         let chunks = Split::for_threads(lines.len(), 10 + line.len * cycles, context.threads);
-        Box::new(SequentialJob { kernel: *self, dtype, lines, line, chunks })
+        Box::new(SequentialJob {
+            kernel: *self,
+            dtype,
+            lines,
+            line,
+            chunks,
+        })
     }
 }
 
@@ -145,7 +153,11 @@ struct SequentialJob {
 
 impl Job for SequentialJob {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: 0, flops: 0 }
+        Work {
+            chunks: self.chunks.parts,
+            scratch: 0,
+            flops: 0,
+        }
     }
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
@@ -159,27 +171,38 @@ impl Job for SequentialJob {
 
 impl SequentialJob {
     unsafe fn line<T: Number>(&self, at: &Pointers) {
-        let place =
-            |operand: usize, index: usize| at.0[operand].wrapping_offset(index as isize * self.line.strides[operand]);
+        let place = |operand: usize, index: usize| {
+            at.0[operand].wrapping_offset(index as isize * self.line.strides[operand])
+        };
         // SAFETY: each index lies within the line.
         unsafe {
-            let elements = (0..self.line.len).map(|index| place(1, index).cast::<T>().read_unaligned());
+            let elements =
+                (0..self.line.len).map(|index| place(1, index).cast::<T>().read_unaligned());
             match self.kernel {
                 Sequential::Reduce(how) => {
-                    let total =
-                        elements.fold(T::identity(how).widen(), |total, next| T::combine(how.step(), total, next));
+                    let total = elements.fold(T::identity(how).widen(), |total, next| {
+                        T::combine(how.step(), total, next)
+                    });
                     at.0[0].cast::<T>().write_unaligned(T::narrow(total));
                 }
-                Sequential::Cumulate(how) => {
+                Sequential::Scan(how) => {
                     let mut total = T::identity(how).widen();
                     for (index, next) in elements.enumerate() {
                         total = T::combine(how.step(), total, next);
-                        place(0, index).cast::<T>().write_unaligned(T::narrow(total));
+                        place(0, index)
+                            .cast::<T>()
+                            .write_unaligned(T::narrow(total));
                     }
                 }
                 Sequential::ArgSort { descending } => {
                     let mut sorted: Vec<(T, i64)> = elements.zip(0..).collect();
-                    sorted.sort_by(|(a, _), (b, _)| if descending { compare(b, a) } else { compare(a, b) });
+                    sorted.sort_by(|(a, _), (b, _)| {
+                        if descending {
+                            compare(b, a)
+                        } else {
+                            compare(a, b)
+                        }
+                    });
                     for (index, (_, origin)) in sorted.into_iter().enumerate() {
                         place(0, index).cast::<i64>().write_unaligned(origin);
                     }
@@ -191,11 +214,13 @@ impl SequentialJob {
 
 fn compare<T: PartialOrd>(a: &T, b: &T) -> Ordering {
     let is_nan = |x: &T| x.partial_cmp(x).is_none();
-    a.partial_cmp(b).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)))
+    a.partial_cmp(b)
+        .unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)))
 }
 
-/// Writes updates `[m, ..]`, operand 2, into the output `[n, ..]`, at the entries that operand 1, `int64[m]`, names.
-/// It replaces what is there, or else combines with it by the step of a reduction.
+/// Writes updates `[m, ..]`, operand 2, into the output `[n, ..]`, at the entries that operand 1,
+/// `int64[m]`, names. It replaces what is there, or else combines with it by the step of a
+/// reduction.
 #[derive(Debug)]
 pub struct Scatter(pub Option<Reduction>);
 
@@ -209,13 +234,17 @@ impl Kernel for Scatter {
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let [output, indices, updates] = operands else { panic!("a scatter has three operands") };
+        let [output, indices, updates] = operands else {
+            panic!("a scatter has three operands")
+        };
         assert!(self.0.is_none() || Sequential::supports(output.dtype));
         assert!(updates.dtype == output.dtype && indices.dtype == DType::I64);
         assert_eq!(indices.shape[..], [updates.shape[0]]);
         let mut writes = Axis::only(operands, 1, 0);
         writes.strides[2] = updates.strides[0];
-        let entry = Space::new((1..output.rank()).map(|axis| Axis::of(operands, axis, |operand| operand == 2)));
+        let entry = Space::new(
+            (1..output.rank()).map(|axis| Axis::of(operands, axis, |operand| operand == 2)),
+        );
         Box::new(ScatterJob {
             isa: context.isa,
             reduction: self.0,
@@ -239,7 +268,11 @@ struct ScatterJob {
 impl Job for ScatterJob {
     /// One chunk, since writes may meet and their order counts.
     fn work(&self) -> Work {
-        Work { chunks: 1, scratch: 0, flops: 0 }
+        Work {
+            chunks: 1,
+            scratch: 0,
+            flops: 0,
+        }
     }
 
     unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
@@ -247,7 +280,8 @@ impl Job for ScatterJob {
             let at = operands.advance(&self.writes.strides, write);
             // SAFETY: the index exists, and once it is checked, so does the entry that it names.
             unsafe {
-                let entry = resolve_index(at.0[1].cast::<i64>().read_unaligned(), self.entries.len)?;
+                let entry =
+                    resolve_index(at.0[1].cast::<i64>().read_unaligned(), self.entries.len)?;
                 let at = at.advance(&self.entries.strides, entry);
                 match self.reduction {
                     Some(how) => typed!(self.dtype, |T| self.combine::<T>(at, how)),
@@ -262,8 +296,11 @@ impl Job for ScatterJob {
 impl ScatterJob {
     unsafe fn replace(&self, entry: Pointers) {
         for (at, len) in self.entry.runs(entry, 0..self.entry.len()) {
-            let [to, from] =
-                [0, 2].map(|operand| Block { start: at.0[operand], row: 0, column: self.entry.inner.strides[operand] });
+            let [to, from] = [0, 2].map(|operand| Block {
+                start: at.0[operand],
+                row: 0,
+                column: self.entry.inner.strides[operand],
+            });
             // SAFETY: the run lies within the entry and within its update.
             unsafe { copy(self.isa, to, from, [1, len], self.dtype.size()) };
         }
@@ -275,8 +312,13 @@ impl ScatterJob {
             let at = cursor.step();
             // SAFETY: the cursor is at an element of the entry and of its update.
             unsafe {
-                let (target, update) = (at.0[0].cast::<T>(), at.0[2].cast::<T>().read_unaligned());
-                target.write_unaligned(T::narrow(T::combine(how.step(), target.read_unaligned().widen(), update)));
+                let target = at.0[0].cast::<T>();
+                let update = at.0[2].cast::<T>().read_unaligned();
+                target.write_unaligned(T::narrow(T::combine(
+                    how.step(),
+                    target.read_unaligned().widen(),
+                    update,
+                )));
             }
         }
     }

@@ -6,7 +6,8 @@ use smallvec::SmallVec;
 
 use crate::Layout;
 
-/// The most operands of a kernel, its output included. Their pointers then advance in one vector addition.
+/// The most operands of a kernel, its output included. Their pointers then advance in one vector
+/// addition.
 pub const MAX_OPERANDS: usize = 8;
 
 /// A distance in bytes for each operand.
@@ -43,13 +44,27 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
-    pub const UNIT: Self = Self { len: 1, strides: [0; MAX_OPERANDS] };
+    pub const UNIT: Self = Self {
+        len: 1,
+        strides: [0; MAX_OPERANDS],
+    };
 
-    /// Axis `axis` of the first operand, and of those others for which `shares` holds. The rest stand still.
+    /// Axis `axis` of the first operand, and of those others for which `shares` holds. The rest
+    /// stand still.
     pub fn of(operands: &[Layout], axis: usize, shares: impl Fn(usize) -> bool) -> Self {
-        let mut result = Self { len: operands[0].shape[axis], ..Self::UNIT };
-        for (index, operand) in operands.iter().enumerate().filter(|&(index, _)| index == 0 || shares(index)) {
-            assert_eq!(operand.shape[axis], result.len, "operand {index} differs on axis {axis}");
+        let mut result = Self {
+            len: operands[0].shape[axis],
+            ..Self::UNIT
+        };
+        for (index, operand) in operands
+            .iter()
+            .enumerate()
+            .filter(|&(index, _)| index == 0 || shares(index))
+        {
+            assert_eq!(
+                operand.shape[axis], result.len,
+                "operand {index} differs on axis {axis}"
+            );
             result.strides[index] = operand.strides[axis];
         }
         result
@@ -57,7 +72,10 @@ impl Axis {
 
     /// Axis `axis` of one operand.
     pub fn only(operands: &[Layout], operand: usize, axis: usize) -> Self {
-        let mut result = Self { len: operands[operand].shape[axis], ..Self::UNIT };
+        let mut result = Self {
+            len: operands[operand].shape[axis],
+            ..Self::UNIT
+        };
         result.strides[operand] = operands[operand].strides[axis];
         result
     }
@@ -76,13 +94,24 @@ impl Space {
         let mut merged: SmallVec<[Axis; 2]> = SmallVec::new();
         for axis in axes.into_iter().filter(|axis| axis.len != 1) {
             match merged.last_mut() {
-                Some(outer) if outer.strides == axis.strides.map(|stride| stride.wrapping_mul(axis.len as isize)) => {
-                    *outer = Axis { len: outer.len * axis.len, ..axis };
+                Some(outer)
+                    if outer.strides
+                        == axis
+                            .strides
+                            .map(|stride| stride.wrapping_mul(axis.len as isize)) =>
+                {
+                    *outer = Axis {
+                        len: outer.len * axis.len,
+                        ..axis
+                    };
                 }
                 _ => merged.push(axis),
             }
         }
-        Self { inner: merged.pop().unwrap_or(Axis::UNIT), outer: merged }
+        Self {
+            inner: merged.pop().unwrap_or(Axis::UNIT),
+            outer: merged,
+        }
     }
 
     /// The loops over `axes` of all operands.
@@ -91,14 +120,19 @@ impl Space {
     }
 
     pub fn len(&self) -> usize {
-        self.outer.iter().fold(self.inner.len, |len, axis| len * axis.len)
+        self.outer
+            .iter()
+            .fold(self.inner.len, |len, axis| len * axis.len)
     }
 
     /// The pointers at `point`, and how many points are left in its innermost loop.
     #[inline(always)]
     fn seek(&self, origin: &Pointers, point: usize) -> (Pointers, usize) {
-        let (mut rest, inner) =
-            if point < self.inner.len { (0, point) } else { (point / self.inner.len, point % self.inner.len) };
+        let (mut rest, inner) = if point < self.inner.len {
+            (0, point)
+        } else {
+            (point / self.inner.len, point % self.inner.len)
+        };
         let mut at = origin.advance(&self.inner.strides, inner);
         for axis in self.outer.iter().rev() {
             at = at.advance(&axis.strides, rest % axis.len);
@@ -115,7 +149,11 @@ impl Space {
 
     /// Covers `points` with stretches of the innermost loop: the start and the length of each.
     #[inline(always)]
-    pub fn runs(&self, origin: Pointers, mut points: Range<usize>) -> impl Iterator<Item = (Pointers, usize)> {
+    pub fn runs(
+        &self,
+        origin: Pointers,
+        mut points: Range<usize>,
+    ) -> impl Iterator<Item = (Pointers, usize)> {
         std::iter::from_fn(
             #[inline(always)]
             move || {
@@ -133,15 +171,26 @@ impl Space {
     /// Walks the points from `first` on.
     #[inline(always)]
     pub fn cursor(&self, origin: Pointers, first: usize) -> Cursor<'_> {
-        Cursor { space: self, origin, at: origin, point: first, left: 0 }
+        Cursor {
+            space: self,
+            origin,
+            at: origin,
+            point: first,
+            left: 0,
+        }
     }
 
     /// For each point, the distance of one operand from its origin in bytes.
     pub fn offsets(&self, operand: usize) -> Vec<isize> {
-        self.outer.iter().chain([&self.inner]).fold(vec![0], |offsets, axis| {
-            let steps = |&start: &isize| (0..axis.len as isize).map(move |step| start + step * axis.strides[operand]);
-            offsets.iter().flat_map(steps).collect()
-        })
+        self.outer
+            .iter()
+            .chain([&self.inner])
+            .fold(vec![0], |offsets, axis| {
+                let steps = |&start: &isize| {
+                    (0..axis.len as isize).map(move |step| start + step * axis.strides[operand])
+                };
+                offsets.iter().flat_map(steps).collect()
+            })
     }
 }
 

@@ -1,4 +1,5 @@
-//! Combines several rows of `f32` into one, lane by lane: pooling, depthwise convolution and outer reductions.
+//! Combines several rows of `f32` into one, lane by lane: pooling, depthwise convolution and outer
+//! reductions.
 
 use schwann_ir::EvalError;
 use schwann_ir::ops::Reduction;
@@ -18,8 +19,8 @@ pub enum Taps {
     Weighted,
 }
 
-/// Makes the output `[points.., columns]` from the input `[points.., taps.., columns]`, both with contiguous rows.
-/// The operands of the epilogue follow, in the shape of the output.
+/// Makes the output `[points.., columns]` from the input `[points.., taps.., columns]`, both with
+/// contiguous rows. The operands of the epilogue follow, in the shape of the output.
 #[derive(Debug)]
 pub struct Stencil {
     taps: Taps,
@@ -29,7 +30,10 @@ pub struct Stencil {
 impl Stencil {
     /// A stencil that applies `epilogue` to its result.
     pub fn new(taps: Taps, epilogue: &Formula) -> Self {
-        Self { taps, epilogue: Divisions::new(epilogue) }
+        Self {
+            taps,
+            epilogue: Divisions::new(epilogue),
+        }
     }
 }
 
@@ -46,9 +50,14 @@ impl Kernel for Stencil {
         const PIECE: usize = 1024;
         let last_input = if self.taps == Taps::Weighted { 2 } else { 1 };
         operands[0].assert_word_rows();
-        operands[1..=last_input].iter().for_each(Layout::assert_f32_rows);
-        let (output, x) = (&operands[0], &operands[1]);
-        assert!(x.size_from_end(1) == output.size_from_end(1) && operands[last_input].shape == x.shape);
+        operands[1..=last_input]
+            .iter()
+            .for_each(Layout::assert_f32_rows);
+        let output = &operands[0];
+        let x = &operands[1];
+        assert!(
+            x.size_from_end(1) == output.size_from_end(1) && operands[last_input].shape == x.shape
+        );
 
         let axis = output.rank() - 1;
         let points = Space::of(operands, 0..axis);
@@ -61,23 +70,41 @@ impl Kernel for Stencil {
         };
         let taps = Space::new((axis..x.rank() - 1).map(tap));
         let outer = Space::new(taps.outer.clone());
-        let lines = outer.offsets(1).into_iter().zip(outer.offsets(last_input)).map(Into::into).collect();
+        let lines = outer
+            .offsets(1)
+            .into_iter()
+            .zip(outer.offsets(last_input))
+            .map(Into::into)
+            .collect();
         let pieces = columns.len.div_ceil(PIECE);
         let cycles = (taps.len() + 2) * (2 + columns.len.min(PIECE) / 8);
-        let span: usize =
-            x.shape.iter().zip(&x.strides).map(|(len, stride)| len.saturating_sub(1) * stride.unsigned_abs()).sum();
-        let step = [1, 2].into_iter().find(|&step| points.inner.strides[1] == step as isize * taps.inner.strides[1]);
+        let span: usize = x
+            .shape
+            .iter()
+            .zip(&x.strides)
+            .map(|(len, stride)| len.saturating_sub(1) * stride.unsigned_abs())
+            .sum();
+        let step = [1, 2]
+            .into_iter()
+            .find(|&step| points.inner.strides[1] == step as isize * taps.inner.strides[1]);
         Box::new(StencilJob {
             walk: match (self.taps, step) {
                 (Taps::Reduced(reduction), _) => Walk::Reduced(reduction),
-                (Taps::Weighted, Some(step)) => Walk::Sliding { taps: taps.inner.len, step },
+                (Taps::Weighted, Some(step)) => Walk::Sliding {
+                    taps: taps.inner.len,
+                    step,
+                },
                 (Taps::Weighted, None) => Walk::Weighted,
             },
             fetches: span > second_cache_bytes(),
             epilogue: self.epilogue.best_for(operands),
             isa: context.isa,
             chunks: Split::for_threads(points.len() * pieces, cycles, context.threads),
-            flops: if last_input == 2 { 2 * x.count() as u64 } else { 0 },
+            flops: if last_input == 2 {
+                2 * x.count() as u64
+            } else {
+                0
+            },
             piece: PIECE,
             points,
             columns,
@@ -92,7 +119,8 @@ impl Kernel for Stencil {
 enum Walk {
     Reduced(Reduction),
     Weighted,
-    /// Likewise, where a line has so many `taps` and points lie a `step` of them apart. Neighbours then share what is loaded.
+    /// Likewise, where a line has so many `taps` and points lie a `step` of them apart. Neighbours
+    /// then share what is loaded.
     Sliding {
         taps: usize,
         step: usize,
@@ -118,35 +146,73 @@ struct StencilJob {
 
 impl Job for StencilJob {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: self.epilogue.tail.scratch(), flops: self.flops }
+        Work {
+            chunks: self.chunks.parts,
+            scratch: self.epilogue.tail.scratch(),
+            flops: self.flops,
+        }
     }
 
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
-        let (items, height) = (self.chunks.range(chunk), self.points.len());
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
+        let items = self.chunks.range(chunk);
+        let height = self.points.len();
         for piece in items.start / height..items.end.div_ceil(height) {
-            let (column, first) = (piece * self.piece, piece * height);
-            let columns = Axis { len: self.piece.min(self.columns.len - column), ..self.columns };
+            let column = piece * self.piece;
+            let first = piece * height;
+            let columns = Axis {
+                len: self.piece.min(self.columns.len - column),
+                ..self.columns
+            };
             let points = items.start.saturating_sub(first)..height.min(items.end - first);
-            for (at, len) in self.points.runs(operands.advance(&columns.strides, column), points) {
-                let rows = Axis { len, ..self.points.inner };
+            for (at, len) in self
+                .points
+                .runs(operands.advance(&columns.strides, column), points)
+            {
+                let rows = Axis {
+                    len,
+                    ..self.points.inner
+                };
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
                     macro_rules! by {
                         ($walk:expr) => {
-                            dispatch!(self.isa, |simd| self.block(simd, $walk, &at, &rows, columns.len))
+                            dispatch!(self.isa, |simd| self.block(
+                                simd,
+                                $walk,
+                                &at,
+                                &rows,
+                                columns.len
+                            ))
                         };
                     }
                     match self.walk {
-                        Walk::Sliding { taps: 3, step: 1 } => by!(Walk::Sliding { taps: 3, step: 1 }),
-                        Walk::Sliding { taps: 3, step: 2 } => by!(Walk::Sliding { taps: 3, step: 2 }),
-                        Walk::Sliding { taps: 5, step: 1 } => by!(Walk::Sliding { taps: 5, step: 1 }),
-                        Walk::Sliding { taps: 7, step: 1 } => by!(Walk::Sliding { taps: 7, step: 1 }),
+                        Walk::Sliding { taps: 3, step: 1 } => {
+                            by!(Walk::Sliding { taps: 3, step: 1 })
+                        }
+                        Walk::Sliding { taps: 3, step: 2 } => {
+                            by!(Walk::Sliding { taps: 3, step: 2 })
+                        }
+                        Walk::Sliding { taps: 5, step: 1 } => {
+                            by!(Walk::Sliding { taps: 5, step: 1 })
+                        }
+                        Walk::Sliding { taps: 7, step: 1 } => {
+                            by!(Walk::Sliding { taps: 7, step: 1 })
+                        }
                         Walk::Sliding { .. } | Walk::Weighted => by!(Walk::Weighted),
-                        Walk::Reduced(reduction) => dispatch!(self.isa, |simd| specialize!(reduction, |how| {
-                            self.block(simd, Walk::Reduced(how), &at, &rows, columns.len)
-                        })),
+                        Walk::Reduced(reduction) => {
+                            dispatch!(self.isa, |simd| specialize!(reduction, |how| {
+                                self.block(simd, Walk::Reduced(how), &at, &rows, columns.len)
+                            }))
+                        }
                     }
-                    self.epilogue.tail.apply(self.isa, &at, [&rows, &columns], scratch)?;
+                    self.epilogue
+                        .tail
+                        .apply(self.isa, &at, [&rows, &columns], scratch)?;
                 }
             }
         }
@@ -155,9 +221,17 @@ impl Job for StencilJob {
 }
 
 impl StencilJob {
-    /// Takes several points at once, so that their sums overlap and share each weight. `how` should be a constant.
+    /// Takes several points at once, so that their sums overlap and share each weight. `how` should
+    /// be a constant.
     #[inline(always)]
-    unsafe fn block<S: Simd>(&self, simd: S, how: Walk, at: &Pointers, rows: &Axis, columns: usize) {
+    unsafe fn block<S: Simd>(
+        &self,
+        simd: S,
+        how: Walk,
+        at: &Pointers,
+        rows: &Axis,
+        columns: usize,
+    ) {
         const POINTS: usize = 7;
         let shares_weights = matches!(how, Walk::Reduced(_)) || rows.strides[2] == 0;
         // SAFETY: the points and columns are those of the block.
@@ -168,15 +242,29 @@ impl StencilJob {
                 }
                 return;
             };
-            // The last group overlaps the one before, which costs less than taking its points singly.
+            // The last group overlaps the one before, which costs less than taking its points
+            // singly.
             for row in (0..rows.len).step_by(POINTS) {
-                self.points::<S, POINTS>(simd, how, &at.advance(&rows.strides, row.min(last)), rows, columns);
+                self.points::<S, POINTS>(
+                    simd,
+                    how,
+                    &at.advance(&rows.strides, row.min(last)),
+                    rows,
+                    columns,
+                );
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn points<S: Simd, const N: usize>(&self, simd: S, how: Walk, at: &Pointers, rows: &Axis, columns: usize) {
+    unsafe fn points<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        how: Walk,
+        at: &Pointers,
+        rows: &Axis,
+        columns: usize,
+    ) {
         let whole = columns - columns % S::LANES;
         // SAFETY: each vector lies within the columns.
         unsafe {
@@ -203,10 +291,20 @@ impl StencilJob {
         const BLOCK: usize = 256;
         /// In points.
         const LOOKAHEAD: isize = 14;
-        let reduction = if let Walk::Reduced(reduction) = how { reduction } else { Reduction::Sum };
+        let reduction = if let Walk::Reduced(reduction) = how {
+            reduction
+        } else {
+            Reduction::Sum
+        };
         let identities = [simd.splat(reduction.identity() as f32); N];
-        let (mut totals, mut earlier, mut taken) = (identities, identities, 0);
-        let start = |operand: usize, offset: isize| at.f32(operand).wrapping_add(column).wrapping_byte_offset(offset);
+        let mut totals = identities;
+        let mut earlier = identities;
+        let mut taken = 0;
+        let start = |operand: usize, offset: isize| {
+            at.f32(operand)
+                .wrapping_add(column)
+                .wrapping_byte_offset(offset)
+        };
         let [_, to_next_tap, to_next_weight, ..] = self.line.strides;
         if let (true, Some(&[last_line, _])) = (N > 1 && self.fetches, self.lines.last()) {
             // Only the last line of taps is new to the cache.
@@ -219,25 +317,41 @@ impl StencilJob {
                 prefetch_near(start(0, point * rows.strides[0]).cast());
             }
         }
-        // SAFETY: each access is `lanes` floats at one of the `N` points, moved by the offset of a tap.
+        // SAFETY: each access is `lanes` floats at one of the `N` points, moved by the offset of a
+        // tap.
         unsafe {
             for &[x_offset, weight_offset] in &self.lines {
-                let (x, weights) = (start(1, x_offset), start(2, weight_offset));
+                let x = start(1, x_offset);
+                let weights = start(2, weight_offset);
                 if let Walk::Sliding { taps, step } = how {
-                    slide(simd, &mut totals, [(x, to_next_tap), (weights, to_next_weight)], [taps, step, lanes]);
+                    slide(
+                        simd,
+                        &mut totals,
+                        [(x, to_next_tap), (weights, to_next_weight)],
+                        [taps, step, lanes],
+                    );
                     continue;
                 }
                 for tap in 0..self.line.len as isize {
                     for (point, total) in (0..).zip(&mut totals) {
-                        let x = simd.load_upto(x.byte_offset(tap * to_next_tap + point * rows.strides[1]), lanes);
+                        let x = simd.load_upto(
+                            x.byte_offset(tap * to_next_tap + point * rows.strides[1]),
+                            lanes,
+                        );
                         *total = match how {
                             Walk::Reduced(_) => combine(reduction, *total, x),
-                            _ => x.mul_add(simd.load_upto(weights.byte_offset(tap * to_next_weight), lanes), *total),
+                            _ => x.mul_add(
+                                simd.load_upto(weights.byte_offset(tap * to_next_weight), lanes),
+                                *total,
+                            ),
                         };
                     }
                     taken += 1;
                     if matches!(how, Walk::Reduced(_)) && taken % BLOCK == 0 {
-                        for (earlier, total) in earlier.iter_mut().zip(std::mem::replace(&mut totals, identities)) {
+                        for (earlier, total) in earlier
+                            .iter_mut()
+                            .zip(std::mem::replace(&mut totals, identities))
+                        {
                             *earlier = combine(reduction, *earlier, total);
                         }
                     }
@@ -257,7 +371,8 @@ impl StencilJob {
                 };
                 ($operand:expr, |$total:ident, $at:ident, $lanes:ident| $body:expr) => {
                     for (point, $total) in (0..).zip(&mut totals) {
-                        let ($at, $lanes) = (start($operand, point * rows.strides[$operand]), lanes);
+                        let ($at, $lanes) =
+                            (start($operand, point * rows.strides[$operand]), lanes);
                         $body;
                     }
                 };
@@ -270,8 +385,8 @@ impl StencilJob {
     }
 }
 
-/// Adds a line of [`Walk::Sliding`] to the `totals`, each in the order of its taps. The input and the weights come with the bytes
-/// between their taps. `taps` and `step` should be constants.
+/// Adds a line of [`Walk::Sliding`] to the `totals`, each in the order of its taps. The input and
+/// the weights come with the bytes between their taps. `taps` and `step` should be constants.
 ///
 /// # Safety
 /// Each tap of each point must have so many `lanes`.
@@ -292,7 +407,9 @@ unsafe fn slide<S: Simd, const N: usize>(
         for (point, total) in totals.iter_mut().enumerate() {
             // The compiler sees that the taps of neighbours coincide, and loads each once.
             for (tap, &weight) in (point * step..).zip(&held[..taps]) {
-                *total = simd.load_upto(x.byte_offset(tap as isize * to_next_tap), lanes).mul_add(weight, *total);
+                *total = simd
+                    .load_upto(x.byte_offset(tap as isize * to_next_tap), lanes)
+                    .mul_add(weight, *total);
             }
         }
     }

@@ -11,28 +11,39 @@ const CANDIDATES: usize = 2;
 const THRESHOLD: usize = 3;
 const LIMIT: usize = 4;
 
-/// Computes [`ops::Suppress`](schwann_ir::ops::Suppress) for boxes of `f32` whose corners are contiguous. The operands
-/// are the output and that operator's.
+/// Computes [`ops::NonMaxSuppression`](schwann_ir::ops::NonMaxSuppression) for boxes of `f32` whose
+/// corners are contiguous. The operands are the output and that operator's.
 #[derive(Debug)]
-pub struct Suppress;
+pub struct NonMaxSuppression;
 
-impl Kernel for Suppress {
+impl Kernel for NonMaxSuppression {
     fn name(&self) -> String {
-        "suppress".into()
+        "non_max_suppression".into()
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let dtypes = [DType::Bool, DType::F32, DType::Bool, DType::F32, DType::I64];
-        assert!(operands.iter().map(|operand| operand.dtype).eq(dtypes) && operands[BOXES].size_from_end(1) == 4);
+        assert!(
+            operands.iter().map(|operand| operand.dtype).eq(dtypes)
+                && operands[BOXES].size_from_end(1) == 4
+        );
         operands[BOXES].assert_f32_rows();
-        let (axis, last) = (|axis| Axis::of(operands, axis, |operand| operand <= CANDIDATES), operands[0].rank() - 1);
-        let (lists, list) = (Space::new((0..last).map(axis)), axis(last));
+        let axis = |axis| Axis::of(operands, axis, |operand| operand <= CANDIDATES);
+        let last = operands[0].rank() - 1;
+        let lists = Space::new((0..last).map(axis));
+        let list = axis(last);
         let chunks = Split::for_threads(lists.len(), 10 + 10 * list.len, context.threads);
-        Box::new(SuppressJob { isa: context.isa, capacity: list.len.next_multiple_of(MAX_LANES), lists, list, chunks })
+        Box::new(NonMaxSuppressionJob {
+            isa: context.isa,
+            capacity: list.len.next_multiple_of(MAX_LANES),
+            lists,
+            list,
+            chunks,
+        })
     }
 }
 
-struct SuppressJob {
+struct NonMaxSuppressionJob {
     isa: Isa,
     lists: Space,
     list: Axis,
@@ -41,24 +52,36 @@ struct SuppressJob {
     chunks: Split,
 }
 
-impl Job for SuppressJob {
+impl Job for NonMaxSuppressionJob {
     fn work(&self) -> Work {
-        Work { chunks: self.chunks.parts, scratch: 4 * self.capacity * F32 as usize, flops: 0 }
+        Work {
+            chunks: self.chunks.parts,
+            scratch: 4 * self.capacity * F32 as usize,
+            flops: 0,
+        }
     }
 
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
         for list in self.chunks.range(chunk) {
             // SAFETY: the list exists, and no other chunk has it.
-            dispatch!(self.isa, |simd| unsafe { self.decide(simd, self.lists.at(operands, list), scratch.cast()) });
+            dispatch!(self.isa, |simd| unsafe {
+                self.decide(simd, self.lists.at(operands, list), scratch.cast())
+            });
         }
         Ok(())
     }
 }
 
-impl SuppressJob {
+impl NonMaxSuppressionJob {
     #[inline(always)]
     unsafe fn decide<S: Simd>(&self, simd: S, list: Pointers, scratch: *mut f32) {
-        let (sides, mut kept) = ([0, 1, 2, 3].map(|side| scratch.wrapping_add(side * self.capacity)), 0);
+        let sides = [0, 1, 2, 3].map(|side| scratch.wrapping_add(side * self.capacity));
+        let mut kept = 0;
         // SAFETY: each index lies within the list, and no more boxes are kept than it has.
         unsafe {
             let threshold = simd.splat(list.f32(THRESHOLD).read_unaligned());
@@ -72,15 +95,26 @@ impl SuppressJob {
                     for first in (0..kept).step_by(S::LANES) {
                         let mut others = [simd.splat(0.0); 4];
                         for (other, side) in others.iter_mut().zip(sides) {
-                            *other = simd.load_first(side.add(first), S::LANES.min(kept - first), simd.splat(f32::NAN));
+                            *other = simd.load_first(
+                                side.add(first),
+                                S::LANES.min(kept - first),
+                                simd.splat(f32::NAN),
+                            );
                         }
-                        let overlaps = threshold.if_less(overlap(own, others), simd.splat(1.0), simd.splat(0.0));
+                        let overlaps = threshold.if_less(
+                            overlap(own, others),
+                            simd.splat(1.0),
+                            simd.splat(0.0),
+                        );
                         if simd.max_lane(overlaps) > 0.0 {
                             keeps = false;
                             break;
                         }
                     }
-                    sides.into_iter().zip(own).for_each(|(side, value)| side.add(kept).write(value));
+                    sides
+                        .into_iter()
+                        .zip(own)
+                        .for_each(|(side, value)| side.add(kept).write(value));
                 }
                 kept += usize::from(keeps);
                 at.0[0].write(u8::from(keeps));
@@ -89,12 +123,15 @@ impl SuppressJob {
     }
 }
 
-/// The intersection over the union, of boxes that are given by their lower corner and their upper one.
+/// The intersection over the union, of boxes that are given by their lower corner and their upper
+/// one.
 #[inline(always)]
 fn overlap<V: Vector>(own: [f32; 4], [top, left, bottom, right]: [V; 4]) -> V {
     let zero = top.splat(0.0);
-    let height = (bottom.at_most(zero.splat(own[2])) - top.at_least(zero.splat(own[0]))).at_least(zero);
-    let width = (right.at_most(zero.splat(own[3])) - left.at_least(zero.splat(own[1]))).at_least(zero);
+    let height =
+        (bottom.at_most(zero.splat(own[2])) - top.at_least(zero.splat(own[0]))).at_least(zero);
+    let width =
+        (right.at_most(zero.splat(own[3])) - left.at_least(zero.splat(own[1]))).at_least(zero);
     let areas = (bottom - top) * (right - left) + zero.splat((own[2] - own[0]) * (own[3] - own[1]));
     height * width / (areas - height * width)
 }

@@ -1,15 +1,18 @@
-//! The transforms of Winograd's F(4x4, 3x3), at the points 0, ±1, ±2 and infinity; and of F(2x2, 3x3), without ±2.
+//! The transforms of Winograd's F(4x4, 3x3), at the points 0, ±1, ±2 and infinity; and of F(2x2,
+//! 3x3), without ±2.
 //!
-//! A 6x6 patch of the input gives a 4x4 tile of a 3x3 convolution with 36 multiplications instead of 144. Between
-//! the two transforms, those are 36 ordinary matrix products over the channels. The smaller tile takes 16 instead of
-//! 36, and has smaller filters, which suits images of a few tiles.
+//! A 6x6 patch of the input gives a 4x4 tile of a 3x3 convolution with 36 multiplications instead
+//! of 144. Between the two transforms, those are 36 ordinary matrix products over the channels. The
+//! smaller tile takes 16 instead of 36, and has smaller filters, which suits images of a few tiles.
 //!
-//! The transforms mix all pixels of a patch, and only cancellation keeps a pixel out of the results whose window does
-//! not hold it. That fails for a pixel that is huge or not finite. The input transform marks such a patch with a NaN,
-//! which the products pass on, and the output transform then computes the tile by the definition.
+//! The transforms mix all pixels of a patch, and only cancellation keeps a pixel out of the results
+//! whose window does not hold it. That fails for a pixel that is huge or not finite. The input
+//! transform marks such a patch with a NaN, which the products pass on, and the output transform
+//! then computes the tile by the definition.
 //!
-//! Images are `[batch, height, width, channels]`, and transformed ones `[batch, tiles down, tiles across, points,
-//! channels]`, all `f32` with contiguous rows. The number of points tells the tile.
+//! Images are `[batch, height, width, channels]`, and transformed ones
+//! `[batch, tiles down, tiles across, points, channels]`, all `f32` with contiguous rows. The
+//! number of points tells the tile.
 
 use std::sync::Arc;
 
@@ -34,8 +37,8 @@ const FILTERS: usize = 3;
 pub enum Winograd {
     /// From an image to its patches. What they cover beyond its edges counts as zero.
     Input,
-    /// From the products to an image. The convolution's own input follows, then its filters as `[3, 3, inputs, outputs]`,
-    /// and then the operands of an epilogue, in the shape of the image.
+    /// From the products to an image. The convolution's own input follows, then its filters as
+    /// `[3, 3, inputs, outputs]`, and then the operands of an epilogue, in the shape of the image.
     Output(Arc<Formula>),
 }
 
@@ -51,22 +54,42 @@ impl Winograd {
     /// The row-major `[points, 9]` matrix that transforms a filter.
     pub fn filter_transform(tile: usize) -> Vec<f64> {
         let sixths: &[[f64; 3]] = match tile {
-            2 => &[[6.0, 0.0, 0.0], [3.0, 3.0, 3.0], [3.0, -3.0, 3.0], [0.0, 0.0, 6.0]],
-            _ => &[[1.5, 0.0, 0.0], [-1.0; 3], [-1.0, 1.0, -1.0], [0.25, 0.5, 1.0], [0.25, -0.5, 1.0], [0.0, 0.0, 6.0]],
+            2 => &[
+                [6.0, 0.0, 0.0],
+                [3.0, 3.0, 3.0],
+                [3.0, -3.0, 3.0],
+                [0.0, 0.0, 6.0],
+            ],
+            _ => &[
+                [1.5, 0.0, 0.0],
+                [-1.0; 3],
+                [-1.0, 1.0, -1.0],
+                [0.25, 0.5, 1.0],
+                [0.25, -0.5, 1.0],
+                [0.0, 0.0, 6.0],
+            ],
         };
-        let pairs = sixths.iter().flat_map(|down| sixths.iter().map(move |across| (down, across)));
-        pairs.flat_map(|(down, across)| down.iter().flat_map(|a| across.map(|b| a * b / 36.0))).collect()
+        let pairs = sixths
+            .iter()
+            .flat_map(|down| sixths.iter().map(move |across| (down, across)));
+        pairs
+            .flat_map(|(down, across)| down.iter().flat_map(|a| across.map(|b| a * b / 36.0)))
+            .collect()
     }
 }
 
 /// Here and below, a smaller tile uses only the first entries of the arrays.
 #[inline(always)]
-fn transform_patch<V: Vector, const TILE: usize>([a, b, c, d, e, f]: [V; MAX_PATCH]) -> [V; MAX_PATCH] {
+fn transform_patch<V: Vector, const TILE: usize>(
+    [a, b, c, d, e, f]: [V; MAX_PATCH],
+) -> [V; MAX_PATCH] {
     if TILE == 2 {
         return [a - c, b + c, c - b, b - d, e, f];
     }
-    let (near_even, near_odd) = (c.mul_add(a.splat(-4.0), e), b.mul_add(a.splat(-4.0), d));
-    let (far_even, far_odd) = (e - c, d - b);
+    let near_even = c.mul_add(a.splat(-4.0), e);
+    let near_odd = b.mul_add(a.splat(-4.0), d);
+    let far_even = e - c;
+    let far_odd = d - b;
     [
         (a - c).mul_add(a.splat(4.0), far_even),
         near_even + near_odd,
@@ -78,8 +101,13 @@ fn transform_patch<V: Vector, const TILE: usize>([a, b, c, d, e, f]: [V; MAX_PAT
 }
 
 #[inline(always)]
-fn transform_products<V: Vector, const TILE: usize>([a, b, c, d, e, f]: [V; MAX_PATCH]) -> [V; MAX_PATCH - BORDER] {
-    let (near_even, near_odd, far_even, far_odd) = (b + c, b - c, d + e, d - e);
+fn transform_products<V: Vector, const TILE: usize>(
+    [a, b, c, d, e, f]: [V; MAX_PATCH],
+) -> [V; MAX_PATCH - BORDER] {
+    let near_even = b + c;
+    let near_odd = b - c;
+    let far_even = d + e;
+    let far_odd = d - e;
     if TILE == 2 {
         return [a + near_even, near_odd - d, e, f];
     }
@@ -117,16 +145,27 @@ impl Kernel for Winograd {
             .find(|&tile| Self::points(tile) == operands[transformed].shape[3])
             .expect("a known tile");
         let tiles = |axis: usize| (image[axis] - border).div_ceil(tile);
-        assert_eq!(operands[transformed].shape[..], [image[0], tiles(1), tiles(2), Self::points(tile), image[3]]);
+        assert_eq!(
+            operands[transformed].shape[..],
+            [image[0], tiles(1), tiles(2), Self::points(tile), image[3]]
+        );
 
-        let direct = matches!(self, Self::Output(_)).then(|| Direct::new(image, &operands[SOURCE], &operands[FILTERS]));
+        let direct = matches!(self, Self::Output(_))
+            .then(|| Direct::new(image, &operands[SOURCE], &operands[FILTERS]));
         let is_image = |operand: usize| ![transformed, SOURCE, FILTERS].contains(&operand);
         let axis = |axis: usize| {
-            let mut result = Axis { len: image[axis], ..Axis::UNIT };
+            let mut result = Axis {
+                len: image[axis],
+                ..Axis::UNIT
+            };
             if direct.is_some() {
                 result.strides[SOURCE] = operands[SOURCE].strides[axis];
             }
-            for (index, operand) in operands.iter().enumerate().filter(|&(index, _)| is_image(index)) {
+            for (index, operand) in operands
+                .iter()
+                .enumerate()
+                .filter(|&(index, _)| is_image(index))
+            {
                 assert_eq!(&operand.shape, image);
                 result.strides[index] = operand.strides[axis];
             }
@@ -140,7 +179,11 @@ impl Kernel for Winograd {
             isa: context.isa,
             pixels: std::array::from_fn(axis),
             tiles: std::array::from_fn(|axis| Axis::only(operands, transformed, axis)),
-            chunks: Split::for_threads(items, strips.short * (100 + image[3] * 10), context.threads),
+            chunks: Split::for_threads(
+                items,
+                strips.short * (100 + image[3] * 10),
+                context.threads,
+            ),
             strips,
             direct,
         })
@@ -159,9 +202,15 @@ impl Direct {
         source.assert_f32_rows();
         filters.assert_f32_rows();
         let inputs = source.shape[3];
-        assert_eq!(source.shape[..], [output[0], output[1] + BORDER, output[2] + BORDER, inputs]);
+        assert_eq!(
+            source.shape[..],
+            [output[0], output[1] + BORDER, output[2] + BORDER, inputs]
+        );
         assert_eq!(filters.shape[..], [WINDOW, WINDOW, inputs, output[3]]);
-        Self { inputs, filter_strides: [filters.strides[0], filters.strides[1], filters.strides[2]] }
+        Self {
+            inputs,
+            filter_strides: [filters.strides[0], filters.strides[1], filters.strides[2]],
+        }
     }
 }
 
@@ -183,25 +232,43 @@ struct WinogradJob {
 
 impl Job for WinogradJob {
     fn work(&self) -> Work {
-        let scratch = if let Winograd::Output(epilogue) = &self.transform { epilogue.scratch() } else { 0 };
-        Work { chunks: self.chunks.parts, scratch, flops: 0 }
+        let scratch = if let Winograd::Output(epilogue) = &self.transform {
+            epilogue.scratch()
+        } else {
+            0
+        };
+        Work {
+            chunks: self.chunks.parts,
+            scratch,
+            flops: 0,
+        }
     }
 
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
         let [_, down, across, channels] = &self.pixels;
         for item in self.chunks.range(chunk) {
-            let (row, strip) = (item / self.strips.parts, self.strips.range(item % self.strips.parts));
-            let (image, row) = (row / self.tiles[1].len, row % self.tiles[1].len);
+            let row = item / self.strips.parts;
+            let strip = self.strips.range(item % self.strips.parts);
+            let image = row / self.tiles[1].len;
+            let row = row % self.tiles[1].len;
             let tile = |column: usize| {
                 let moves = [(image, 1), (row, self.tile), (column, self.tile)]
                     .into_iter()
                     .zip(self.pixels.iter().zip(&self.tiles));
                 moves.fold(*operands, |at, ((index, side), (pixels, tiles))| {
-                    at.advance(&pixels.strides, index * side).advance(&tiles.strides, index)
+                    at.advance(&pixels.strides, index * side)
+                        .advance(&tiles.strides, index)
                 })
             };
-            let room = |column: usize| [down.len - row * self.tile, across.len - column * self.tile];
-            // SAFETY: each tile exists, only the pixels within `room` are touched, and no other chunk has the strip.
+            let room =
+                |column: usize| [down.len - row * self.tile, across.len - column * self.tile];
+            // SAFETY: each tile exists, only the pixels within `room` are touched, and no other
+            // chunk has the strip.
             unsafe {
                 with_subnormals_flushed(|| {
                     for column in strip.clone() {
@@ -212,10 +279,19 @@ impl Job for WinogradJob {
                     }
                 });
                 if let Winograd::Output(epilogue) = &self.transform {
-                    let (at, [height, width]) = (tile(strip.start), room(strip.start));
-                    let line = Axis { len: width.min(strip.len() * self.tile), ..*across };
+                    let at = tile(strip.start);
+                    let [height, width] = room(strip.start);
+                    let line = Axis {
+                        len: width.min(strip.len() * self.tile),
+                        ..*across
+                    };
                     for y in 0..height.min(self.tile) {
-                        epilogue.apply(self.isa, &at.advance(&down.strides, y), [&line, channels], scratch)?;
+                        epilogue.apply(
+                            self.isa,
+                            &at.advance(&down.strides, y),
+                            [&line, channels],
+                            scratch,
+                        )?;
                     }
                 }
             }
@@ -227,7 +303,8 @@ impl Job for WinogradJob {
 impl WinogradJob {
     /// The tile at `at`, from whose corner the image has `room` pixels down and across.
     unsafe fn transform_tile<const TILE: usize>(&self, at: &Pointers, room: [usize; 2]) {
-        // SAFETY: the caller vouches for the tile, and a tile that is not empty has a first point and channel.
+        // SAFETY: the caller vouches for the tile, and a tile that is not empty has a first point
+        // and channel.
         unsafe {
             match &self.direct {
                 None => {
@@ -237,18 +314,26 @@ impl WinogradJob {
                     }
                 }
                 Some(direct) if self.point(at, 1, 0).read_unaligned().is_nan() => {
-                    dispatch!(self.isa, |simd| self.convolve::<_, TILE>(simd, direct, at, room));
+                    dispatch!(self.isa, |simd| self
+                        .convolve::<_, TILE>(simd, direct, at, room));
                 }
                 Some(_) => dispatch!(self.isa, |simd| self.output::<_, TILE>(simd, at, room)),
             }
         }
     }
 
-    /// Whether the patch is finite, and none of its windows much quieter than the whole. The rounding errors of all results
-    /// grow with the norm of the patch, and should be small beside the norm of each one's own window.
+    /// Whether the patch is finite, and none of its windows much quieter than the whole. The
+    /// rounding errors of all results grow with the norm of the patch, and should be small beside
+    /// the norm of each one's own window.
     #[inline(always)]
-    unsafe fn is_even<S: Simd, const TILE: usize>(&self, simd: S, at: &Pointers, [height, width]: [usize; 2]) -> bool {
-        /// Of the sums of squares. An even patch has at most 4, so errors may be 32 times the usual.
+    unsafe fn is_even<S: Simd, const TILE: usize>(
+        &self,
+        simd: S,
+        at: &Pointers,
+        [height, width]: [usize; 2],
+    ) -> bool {
+        /// Of the sums of squares. An even patch has at most 4, so errors may be 32 times the
+        /// usual.
         const LARGEST_RATIO: f32 = 4096.0;
         let channels = self.pixels[3].len;
         let height = height.min(TILE + BORDER);
@@ -259,7 +344,8 @@ impl WinogradJob {
             for channel in (0..channels).step_by(S::LANES) {
                 for (x, sum) in sums[..TILE + BORDER].iter_mut().enumerate() {
                     let pixel = self.pixel(at, 1, y, x.min(width - 1));
-                    // SAFETY: the pixel lies within the image, since the last stands in for those beyond it.
+                    // SAFETY: the pixel lies within the image, since the last stands in for those
+                    // beyond it.
                     let vector = unsafe { simd.load_upto(pixel.add(channel), channels - channel) };
                     *sum = vector.mul_add(vector, *sum);
                 }
@@ -277,7 +363,8 @@ impl WinogradJob {
         }
         let mut is_even = total.is_finite();
         for lines in lines[..height].windows(WINDOW) {
-            let windows: [f32; TILE] = std::array::from_fn(|x| lines[0][x] + lines[1][x] + lines[2][x]);
+            let windows: [f32; TILE] =
+                std::array::from_fn(|x| lines[0][x] + lines[1][x] + lines[2][x]);
             for window in &windows[..width - BORDER] {
                 is_even &= total <= LARGEST_RATIO * window;
             }
@@ -299,19 +386,31 @@ impl WinogradJob {
         for output in (0..outputs).step_by(S::LANES) {
             let mut sums = [[simd.splat(0.0); TILE]; TILE];
             for tap in 0..WINDOW * WINDOW {
-                let (dy, dx) = (tap / WINDOW, tap % WINDOW);
-                let filters = at.f32(FILTERS).wrapping_byte_offset(dy as isize * down + dx as isize * across);
+                let dy = tap / WINDOW;
+                let dx = tap % WINDOW;
+                let filters = at
+                    .f32(FILTERS)
+                    .wrapping_byte_offset(dy as isize * down + dx as isize * across);
                 // The last pixel stands in for those beyond the image.
                 let pixels: [[*mut f32; TILE]; TILE] = std::array::from_fn(|y| {
-                    std::array::from_fn(|x| self.pixel(at, SOURCE, y.min(height - 1) + dy, x.min(width - 1) + dx))
+                    std::array::from_fn(|x| {
+                        self.pixel(at, SOURCE, y.min(height - 1) + dy, x.min(width - 1) + dx)
+                    })
                 });
                 for input in 0..direct.inputs {
-                    // SAFETY: the window of a pixel of the image lies within the source, and both have this channel.
+                    // SAFETY: the window of a pixel of the image lies within the source, and both
+                    // have this channel.
                     unsafe {
                         let row = filters.byte_offset(input as isize * between_inputs);
                         let weights = simd.load_upto(row.add(output), outputs - output);
-                        for (sum, pixel) in sums.as_flattened_mut().iter_mut().zip(pixels.as_flattened()) {
-                            *sum = simd.splat(pixel.add(input).read_unaligned()).mul_add(weights, *sum);
+                        for (sum, pixel) in sums
+                            .as_flattened_mut()
+                            .iter_mut()
+                            .zip(pixels.as_flattened())
+                        {
+                            *sum = simd
+                                .splat(pixel.add(input).read_unaligned())
+                                .mul_add(weights, *sum);
                         }
                     }
                 }
@@ -319,7 +418,9 @@ impl WinogradJob {
             for (y, line) in sums.iter().enumerate().take(height) {
                 for (x, &sum) in line.iter().enumerate().take(width) {
                     // SAFETY: the pixel lies within the image.
-                    unsafe { simd.store_upto(self.pixel(at, 0, y, x).add(output), outputs - output, sum) };
+                    unsafe {
+                        simd.store_upto(self.pixel(at, 0, y, x).add(output), outputs - output, sum)
+                    };
                 }
             }
         }
@@ -329,19 +430,27 @@ impl WinogradJob {
     #[inline(always)]
     fn pixel(&self, at: &Pointers, operand: usize, y: usize, x: usize) -> *mut f32 {
         at.f32(operand).wrapping_byte_offset(
-            y as isize * self.pixels[1].strides[operand] + x as isize * self.pixels[2].strides[operand],
+            y as isize * self.pixels[1].strides[operand]
+                + x as isize * self.pixels[2].strides[operand],
         )
     }
 
     /// The channels of a point of transformed `operand`.
     #[inline(always)]
     fn point(&self, at: &Pointers, operand: usize, index: usize) -> *mut f32 {
-        at.f32(operand).wrapping_byte_offset(index as isize * self.tiles[3].strides[operand])
+        at.f32(operand)
+            .wrapping_byte_offset(index as isize * self.tiles[3].strides[operand])
     }
 
     #[inline(always)]
-    unsafe fn input<S: Simd, const TILE: usize>(&self, simd: S, at: &Pointers, [height, width]: [usize; 2]) {
-        let (zero, channels) = (simd.splat(0.0), self.pixels[3].len);
+    unsafe fn input<S: Simd, const TILE: usize>(
+        &self,
+        simd: S,
+        at: &Pointers,
+        [height, width]: [usize; 2],
+    ) {
+        let zero = simd.splat(0.0);
+        let channels = self.pixels[3].len;
         for channel in (0..channels).step_by(S::LANES) {
             let mut columns = [[zero; MAX_PATCH]; MAX_PATCH];
             for y in 0..(TILE + BORDER).min(height) {
@@ -349,7 +458,9 @@ impl WinogradJob {
                 for (x, vector) in line[..TILE + BORDER].iter_mut().enumerate() {
                     if x < width {
                         // SAFETY: the pixel lies within the image.
-                        *vector = unsafe { simd.load_upto(self.pixel(at, 1, y, x).add(channel), channels - channel) };
+                        *vector = unsafe {
+                            simd.load_upto(self.pixel(at, 1, y, x).add(channel), channels - channel)
+                        };
                     }
                 }
                 for (column, vector) in columns.iter_mut().zip(transform_patch::<_, TILE>(line)) {
@@ -357,7 +468,11 @@ impl WinogradJob {
                 }
             }
             for (x, &column) in columns[..TILE + BORDER].iter().enumerate() {
-                for (y, vector) in transform_patch::<_, TILE>(column).into_iter().take(TILE + BORDER).enumerate() {
+                for (y, vector) in transform_patch::<_, TILE>(column)
+                    .into_iter()
+                    .take(TILE + BORDER)
+                    .enumerate()
+                {
                     // SAFETY: a patch has all its points.
                     unsafe {
                         simd.store_upto(
@@ -372,8 +487,14 @@ impl WinogradJob {
     }
 
     #[inline(always)]
-    unsafe fn output<S: Simd, const TILE: usize>(&self, simd: S, at: &Pointers, [height, width]: [usize; 2]) {
-        let (zero, channels) = (simd.splat(0.0), self.pixels[3].len);
+    unsafe fn output<S: Simd, const TILE: usize>(
+        &self,
+        simd: S,
+        at: &Pointers,
+        [height, width]: [usize; 2],
+    ) {
+        let zero = simd.splat(0.0);
+        let channels = self.pixels[3].len;
         for channel in (0..channels).step_by(S::LANES) {
             let mut columns = [[zero; MAX_PATCH]; TILE];
             for y in 0..TILE + BORDER {
@@ -381,18 +502,32 @@ impl WinogradJob {
                 for (x, vector) in line[..TILE + BORDER].iter_mut().enumerate() {
                     // SAFETY: a patch has all its points.
                     *vector = unsafe {
-                        simd.load_upto(self.point(at, 1, y * (TILE + BORDER) + x).add(channel), channels - channel)
+                        simd.load_upto(
+                            self.point(at, 1, y * (TILE + BORDER) + x).add(channel),
+                            channels - channel,
+                        )
                     };
                 }
-                for (column, vector) in columns.iter_mut().zip(transform_products::<_, TILE>(line)) {
+                for (column, vector) in columns.iter_mut().zip(transform_products::<_, TILE>(line))
+                {
                     column[y] = vector;
                 }
             }
             for (x, &column) in columns.iter().enumerate().take(width) {
-                for (y, vector) in transform_products::<_, TILE>(column).into_iter().take(TILE).enumerate() {
+                for (y, vector) in transform_products::<_, TILE>(column)
+                    .into_iter()
+                    .take(TILE)
+                    .enumerate()
+                {
                     if y < height {
                         // SAFETY: the pixel lies within the image.
-                        unsafe { simd.store_upto(self.pixel(at, 0, y, x).add(channel), channels - channel, vector) };
+                        unsafe {
+                            simd.store_upto(
+                                self.pixel(at, 0, y, x).add(channel),
+                                channels - channel,
+                                vector,
+                            )
+                        };
                     }
                 }
             }

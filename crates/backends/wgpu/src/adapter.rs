@@ -32,7 +32,9 @@ pub struct Adapter {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// There is no adapter.
-    #[error("no GPU was found; install its Vulkan, Metal or DirectX 12 driver, or use the device `cpu`")]
+    #[error(
+        "no GPU was found; install its Vulkan, Metal or DirectX 12 driver, or use the device `cpu`"
+    )]
     NoGpu,
     /// All are emulated.
     #[error(
@@ -61,8 +63,7 @@ pub enum Error {
     Forked,
 }
 
-pub(crate) const FORKED: &str =
-    "a GPU cannot be used in a process that was forked after it was opened; spawn the process instead";
+pub(crate) const FORKED: &str = "a GPU cannot be used in a process that was forked after it was opened; spawn the process instead";
 
 /// Makes a GPU behave like a lesser one, so that one machine can test the paths of others.
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,25 +83,39 @@ pub(crate) struct TensorCores {
 }
 
 impl TensorCores {
-    const FEATURES: Features =
-        Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+    const FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+        .union(Features::SHADER_F16)
+        .union(Features::SUBGROUP);
 
     /// wgpu accepts shapes that the driver does not have, so only its list counts.
     fn of(adapter: &wgpu::Adapter) -> Option<Self> {
         /// What the kernel needs.
         const WORKGROUP_BYTES: u32 = 27 << 10;
         let suits = |shape: &CooperativeMatrixProperties| {
-            (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
-                && matches!([shape.m_size, shape.n_size, shape.k_size], [8, 8, 8] | [16, 16, 16])
+            (shape.ab_type, shape.cr_type)
+                == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+                && matches!(
+                    [shape.m_size, shape.n_size, shape.k_size],
+                    [8, 8, 8] | [16, 16, 16]
+                )
         };
-        let fragment =
-            adapter.cooperative_matrix_properties().into_iter().filter(suits).map(|shape| shape.m_size).max()?;
-        let (largest_subgroup, limits) = (adapter.get_info().subgroup_max_size, adapter.limits());
+        let fragment = adapter
+            .cooperative_matrix_properties()
+            .into_iter()
+            .filter(suits)
+            .map(|shape| shape.m_size)
+            .max()?;
+        let largest_subgroup = adapter.get_info().subgroup_max_size;
+        let limits = adapter.limits();
         let has_room = 4 * largest_subgroup
-            <= limits.max_compute_workgroup_size_x.min(limits.max_compute_invocations_per_workgroup)
+            <= limits
+                .max_compute_workgroup_size_x
+                .min(limits.max_compute_invocations_per_workgroup)
             && limits.max_compute_workgroup_storage_size >= WORKGROUP_BYTES;
-        (has_room && adapter.features().contains(Self::FEATURES))
-            .then_some(Self { fragment: fragment as usize, largest_subgroup: largest_subgroup as usize })
+        (has_room && adapter.features().contains(Self::FEATURES)).then_some(Self {
+            fragment: fragment as usize,
+            largest_subgroup: largest_subgroup as usize,
+        })
     }
 }
 
@@ -120,14 +135,36 @@ static FOUND: LazyLock<(u32, Vec<(Adapter, wgpu::Adapter)>)> = LazyLock::new(|| 
     descriptor.flags = wgpu::InstanceFlags::empty();
     // A driver would otherwise go on in the host's memory, at a fraction of the speed.
     descriptor.memory_budget_thresholds.for_resource_creation = Some(99);
-    let all = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(wgpu::Backends::PRIMARY));
-    let of_kind =
-        |(ty, kind)| all.iter().filter(move |own| own.get_info().device_type == ty).map(move |own| (kind, own));
-    let described = KINDS.into_iter().flat_map(of_kind).enumerate().map(|(index, (kind, own))| {
-        let (info, tensor_cores) = (own.get_info(), TensorCores::of(own).is_some());
-        let driver = format!("{} {}", info.driver, info.driver_info).trim().into();
-        (Adapter { index, name: info.name, kind, api: info.backend.to_str(), driver, tensor_cores }, own.clone())
-    });
+    let all = pollster::block_on(
+        wgpu::Instance::new(descriptor).enumerate_adapters(wgpu::Backends::PRIMARY),
+    );
+    let of_kind = |(ty, kind)| {
+        all.iter()
+            .filter(move |own| own.get_info().device_type == ty)
+            .map(move |own| (kind, own))
+    };
+    let described = KINDS
+        .into_iter()
+        .flat_map(of_kind)
+        .enumerate()
+        .map(|(index, (kind, own))| {
+            let info = own.get_info();
+            let tensor_cores = TensorCores::of(own).is_some();
+            let driver = format!("{} {}", info.driver, info.driver_info)
+                .trim()
+                .into();
+            (
+                Adapter {
+                    index,
+                    name: info.name,
+                    kind,
+                    api: info.backend.to_str(),
+                    driver,
+                    tensor_cores,
+                },
+                own.clone(),
+            )
+        });
     (std::process::id(), described.collect())
 });
 
@@ -140,29 +177,47 @@ pub fn adapters() -> Vec<Adapter> {
     FOUND.1.iter().map(|(adapter, _)| adapter.clone()).collect()
 }
 
-/// The adapter with this number, or else the best that is not emulated. All who open it share one device.
+/// The adapter with this number, or else the best that is not emulated. All who open it share one
+/// device.
 pub fn open(index: Option<usize>) -> Result<Arc<dyn Device>, Error> {
     static OPENED: Mutex<BTreeMap<usize, Weak<Gpu>>> = Mutex::new(BTreeMap::new());
     let index = usable(index)?;
     let mut opened = OPENED.lock();
-    let alive = opened.get(&index).and_then(Weak::upgrade).filter(|gpu| gpu.check().is_ok());
+    let alive = opened
+        .get(&index)
+        .and_then(Weak::upgrade)
+        .filter(|gpu| gpu.check().is_ok());
     let gpu = alive.map_or_else(|| request(index, Restrictions::default()).map(Arc::new), Ok)?;
     opened.insert(index, Arc::downgrade(&gpu));
     Ok(Arc::new(Handle(gpu)))
 }
 
 /// Like [`open`], but the device is the caller's own.
-pub fn open_restricted(index: Option<usize>, restrictions: Restrictions) -> Result<Arc<dyn Device>, Error> {
-    Ok(Arc::new(Handle(request(usable(index)?, restrictions)?.into())))
+pub fn open_restricted(
+    index: Option<usize>,
+    restrictions: Restrictions,
+) -> Result<Arc<dyn Device>, Error> {
+    Ok(Arc::new(Handle(
+        request(usable(index)?, restrictions)?.into(),
+    )))
 }
 
 fn usable(index: Option<usize>) -> Result<usize, Error> {
-    choose(&adapters(), index).and_then(|index| if is_forked() { Err(Error::Forked) } else { Ok(index) })
+    choose(&adapters(), index).and_then(|index| {
+        if is_forked() {
+            Err(Error::Forked)
+        } else {
+            Ok(index)
+        }
+    })
 }
 
 fn choose(adapters: &[Adapter], index: Option<usize>) -> Result<usize, Error> {
     match (adapters.first().ok_or(Error::NoGpu)?, index) {
-        (_, Some(index)) if index >= adapters.len() => Err(Error::NoSuchGpu { index, last: adapters.len() - 1 }),
+        (_, Some(index)) if index >= adapters.len() => Err(Error::NoSuchGpu {
+            index,
+            last: adapters.len() - 1,
+        }),
         (best, None) if best.kind == SOFTWARE => Err(Error::OnlySoftware(best.clone())),
         _ => Ok(index.unwrap_or(0)),
     }
@@ -178,15 +233,21 @@ fn request(index: usize, restrictions: Restrictions) -> Result<Gpu, Error> {
     let descriptor = wgpu::DeviceDescriptor {
         required_features: wanted & adapter.features(),
         required_limits: adapter.limits(),
-        // SAFETY: the one experimental feature is used only in the shapes that the driver lists, on workgroup memory.
+        // SAFETY: the one experimental feature is used only in the shapes that the driver lists, on
+        // workgroup memory.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
         ..Default::default()
     };
-    let refused =
-        |error: wgpu::RequestDeviceError| Error::Refused { name: described.name.clone(), problem: error.to_string() };
-    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).map_err(refused)?;
-    let abilities =
-        Abilities { int64: device.features().contains(Features::SHADER_INT64), tensor_cores: tensor_cores.is_some() };
+    let refused = |error: wgpu::RequestDeviceError| Error::Refused {
+        name: described.name.clone(),
+        problem: error.to_string(),
+    };
+    let (device, queue) =
+        pollster::block_on(adapter.request_device(&descriptor)).map_err(refused)?;
+    let abilities = Abilities {
+        int64: device.features().contains(Features::SHADER_INT64),
+        tensor_cores: tensor_cores.is_some(),
+    };
     Ok(Gpu::new(
         format!("gpu:{index} {}", described.name),
         (device, queue),
@@ -215,9 +276,18 @@ mod tests {
     #[test]
     fn software_is_chosen_only_by_its_number() {
         assert_eq!(choose(&found(&["integrated", SOFTWARE]), None).unwrap(), 0);
-        assert_eq!(choose(&found(&["integrated", SOFTWARE]), Some(1)).unwrap(), 1);
-        assert!(matches!(choose(&found(&[SOFTWARE]), None), Err(Error::OnlySoftware(_))));
-        assert!(matches!(choose(&found(&[SOFTWARE]), Some(1)), Err(Error::NoSuchGpu { index: 1, last: 0 })));
+        assert_eq!(
+            choose(&found(&["integrated", SOFTWARE]), Some(1)).unwrap(),
+            1
+        );
+        assert!(matches!(
+            choose(&found(&[SOFTWARE]), None),
+            Err(Error::OnlySoftware(_))
+        ));
+        assert!(matches!(
+            choose(&found(&[SOFTWARE]), Some(1)),
+            Err(Error::NoSuchGpu { index: 1, last: 0 })
+        ));
         assert!(matches!(choose(&[], Some(0)), Err(Error::NoGpu)));
     }
 }

@@ -38,13 +38,28 @@ impl Gpu {
         tensor_cores: Option<TensorCores>,
         binding_len: Option<usize>,
     ) -> Self {
-        let (lost, limits) = (Arc::new(OnceLock::new()), device.limits());
+        let lost = Arc::new(OnceLock::new());
+        let limits = device.limits();
         let reason = lost.clone();
         device.set_device_lost_callback(move |_, message| _ = reason.set(message));
-        let largest = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) as usize;
+        let largest = limits
+            .max_storage_buffer_binding_size
+            .min(limits.max_buffer_size)
+            .min(1 << 31) as usize;
         let part_len = 1 << binding_len.map_or(largest, |len| len.min(largest)).ilog2();
         let (pipelines, uploads) = Default::default();
-        Self { name, device, queue, abilities, tensor_cores, limits, part_len, pipelines, uploads, lost }
+        Self {
+            name,
+            device,
+            queue,
+            abilities,
+            tensor_cores,
+            limits,
+            part_len,
+            pipelines,
+            uploads,
+            lost,
+        }
     }
 
     /// `problem` follows the device's name.
@@ -68,13 +83,19 @@ impl Gpu {
         }
     }
 
-    /// Does `work`, and fails with the cause of whatever goes wrong in it. Every call of wgpu goes through here.
+    /// Does `work`, and fails with the cause of whatever goes wrong in it. Every call of wgpu goes
+    /// through here.
     pub fn guarded<T>(&self, work: impl FnOnce() -> Result<T, EvalError>) -> Result<T, EvalError> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         self.check()?;
-        let scopes = [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let scopes =
+            [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
         let outcome = work();
-        let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        let errors: Vec<_> = scopes
+            .into_iter()
+            .rev()
+            .filter_map(|scope| pollster::block_on(scope.pop()))
+            .collect();
         if !errors.is_empty() || outcome.is_err() {
             // A loss is announced only to whoever polls.
             _ = self.poll(wgpu::PollType::Poll);
@@ -83,22 +104,25 @@ impl Gpu {
         match (errors.first(), outcome) {
             (Some(wgpu::Error::OutOfMemory { .. }), _) => Err(self.out_of_memory()),
             (_, Err(error)) if error == self.out_of_memory() => Err(error),
-            (Some(error), _) => {
-                Err(self.error(format_args!("has refused its work, which is a bug of schwann or the driver: {error}")))
-            }
+            (Some(error), _) => Err(self.error(format_args!(
+                "has refused its work, which is a bug of schwann or the driver: {error}"
+            ))),
             (None, outcome) => outcome,
         }
     }
 
     /// Whether it did not time out.
     ///
-    /// wgpu panics if the device is lost meanwhile. That is no bug, so it is caught, and kept from the process's panic hook.
+    /// wgpu panics if the device is lost meanwhile. That is no bug, so it is caught, and kept from
+    /// the process's panic hook.
     fn poll(&self, how: wgpu::PollType) -> Result<bool, EvalError> {
         thread_local!(static IS_POLLING: Cell<bool> = const { Cell::new(false) });
         static HOOK: Once = Once::new();
         HOOK.call_once(|| {
             let usual = panic::take_hook();
-            panic::set_hook(Box::new(move |panic| _ = (!IS_POLLING.get()).then(|| usual(panic))));
+            panic::set_hook(Box::new(move |panic| {
+                _ = (!IS_POLLING.get()).then(|| usual(panic))
+            }));
         });
         IS_POLLING.set(true);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.device.poll(how)));
@@ -106,26 +130,35 @@ impl Gpu {
         if outcome.is_err() {
             self.lost.get_or_init(String::new);
         }
-        self.check().map(|()| !matches!(outcome, Ok(Err(wgpu::PollError::Timeout))))
+        self.check()
+            .map(|()| !matches!(outcome, Ok(Err(wgpu::PollError::Timeout))))
     }
 
     pub fn buffer(&self, len: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
         // A binding cannot be empty.
         let size = len.max(1).next_multiple_of(16) as u64;
-        self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+        self.device.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation: false,
+        })
     }
 
     /// One that the host can read what is copied into.
     pub fn outbox(&self, len: usize) -> wgpu::Buffer {
-        self.buffer(len, wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST)
+        self.buffer(
+            len,
+            wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST,
+        )
     }
 
     pub fn encoder(&self) -> wgpu::CommandEncoder {
         self.device.create_command_encoder(&Default::default())
     }
 
-    /// Submits `encoder`, waits for it, and shows `read` the start of each of the `outboxes`. After an error those are of
-    /// no more use.
+    /// Submits `encoder`, waits for it, and shows `read` the start of each of the `outboxes`. After
+    /// an error those are of no more use.
     pub fn complete<T>(
         &self,
         encoder: wgpu::CommandEncoder,
@@ -135,18 +168,27 @@ impl Gpu {
     ) -> Result<T, EvalError> {
         /// How often the limits are looked at.
         const PATIENCE: Duration = Duration::from_millis(20);
-        let submission = self.queue.submit([encoder.finish()]).ok_or_else(|| self.error("has taken no work"))?;
+        let submission = self
+            .queue
+            .submit([encoder.finish()])
+            .ok_or_else(|| self.error("has taken no work"))?;
         let (sender, mapped) = mpsc::channel();
         for outbox in outboxes {
             let sender = sender.clone();
-            outbox.map_async(wgpu::MapMode::Read, .., move |outcome| _ = sender.send(outcome));
+            outbox.map_async(wgpu::MapMode::Read, .., move |outcome| {
+                _ = sender.send(outcome)
+            });
         }
         drop(sender);
-        let wait = || wgpu::PollType::Wait { submission_index: Some(submission.clone()), timeout: Some(PATIENCE) };
+        let wait = || wgpu::PollType::Wait {
+            submission_index: Some(submission.clone()),
+            timeout: Some(PATIENCE),
+        };
         while !self.poll(wait())? {
             limits.check()?;
         }
-        let unreadable = |error: &dyn std::error::Error| self.error(format_args!("gave no results: {error}"));
+        let unreadable =
+            |error: &dyn std::error::Error| self.error(format_args!("gave no results: {error}"));
         // Another thread may be the one that polled, and still be calling back.
         loop {
             match mapped.recv_timeout(PATIENCE) {
@@ -155,9 +197,14 @@ impl Gpu {
                 Err(mpsc::RecvTimeoutError::Timeout) => _ = self.poll(wgpu::PollType::Poll)?,
             }
         }
-        let views = outboxes.iter().map(|outbox| outbox.get_mapped_range(..)).collect::<Result<Vec<_>, _>>();
+        let views = outboxes
+            .iter()
+            .map(|outbox| outbox.get_mapped_range(..))
+            .collect::<Result<Vec<_>, _>>();
         let result = read(&views.map_err(|error| unreadable(&error))?);
-        outboxes.iter().for_each(|outbox| outbox.unmap());
+        for outbox in outboxes.iter() {
+            outbox.unmap();
+        }
         Ok(result)
     }
 }
@@ -178,7 +225,13 @@ impl Device for Handle {
         Ok(Memory::new(&self.0, len)?)
     }
 
-    fn load(&self, segment: &Segment, contents: &[Option<Bytes>]) -> Result<Box<dyn Loaded>, EvalError> {
-        Ok(Box::new(self.0.guarded(|| LoadedSegment::new(&self.0, segment, contents))?))
+    fn load(
+        &self,
+        segment: &Segment,
+        contents: &[Option<Bytes>],
+    ) -> Result<Box<dyn Loaded>, EvalError> {
+        Ok(Box::new(self.0.guarded(|| {
+            LoadedSegment::new(&self.0, segment, contents)
+        })?))
     }
 }

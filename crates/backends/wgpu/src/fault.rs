@@ -1,4 +1,5 @@
-//! What shaders find wrong with their data. They cannot stop, so the first fault is noted and read after the run.
+//! What shaders find wrong with their data. They cannot stop, so the first fault is noted and read
+//! after the run.
 
 use schwann_compiler::Segment;
 use schwann_ir::EvalError;
@@ -15,7 +16,12 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::IndexOutOfRange, Self::DivisionByZero, Self::BadOffsets, Self::NoRoom];
+    pub const ALL: [Self; 4] = [
+        Self::IndexOutOfRange,
+        Self::DivisionByZero,
+        Self::BadOffsets,
+        Self::NoRoom,
+    ];
 
     /// In shaders.
     pub fn name(self) -> &'static str {
@@ -34,12 +40,21 @@ pub(crate) fn check(record: &[u8], segment: &Segment) -> Result<(), EvalError> {
         std::array::from_fn(|word| u32::from_le_bytes(record.as_chunks().0[word]));
     let error = match Kind::ALL[kind as usize] {
         _ if count == 0 => return Ok(()),
-        Kind::IndexOutOfRange => {
-            EvalError::IndexOutOfRange { index: i64::from(high) << 32 | i64::from(low), size: size as usize }
-        }
+        Kind::IndexOutOfRange => EvalError::IndexOutOfRange {
+            index: i64::from(high) << 32 | i64::from(low),
+            size: size as usize,
+        },
         Kind::DivisionByZero => EvalError::DivisionByZero,
-        Kind::BadOffsets => EvalError::WrongValue("sequence offsets must ascend from 0 to the number of tokens".into()),
-        Kind::NoRoom => EvalError::WrongValue(format!("the page table has no room for {size} keys")),
+        Kind::BadOffsets => EvalError::WrongValue(
+            "sequence offsets must ascend from 0 to the number of tokens".into(),
+        ),
+        Kind::NoRoom => {
+            EvalError::WrongValue(format!("the page table has no room for {size} keys"))
+        }
     };
-    Err(error.at(&segment.steps[step as usize].origins.first().cloned().unwrap_or_default()))
+    Err(error.at(&segment.steps[step as usize]
+        .origins
+        .first()
+        .cloned()
+        .unwrap_or_default()))
 }

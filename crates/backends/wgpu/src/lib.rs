@@ -1,7 +1,7 @@
 //! Runs segments on a GPU, through wgpu.
 //!
-//! No driver is loaded before [`adapters`] or [`open`] is called. A segment's steps become shaders once, its weights stay on
-//! the device, and a run is one submission.
+//! No driver is loaded before [`adapters`] or [`open`] is called. A segment's steps become shaders
+//! once, its weights stay on the device, and a run is one submission.
 
 mod adapter;
 mod device;

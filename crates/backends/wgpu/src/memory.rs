@@ -1,4 +1,5 @@
-//! Memory of a GPU. What is larger than one binding comes in parts, among which shaders choose at each access.
+//! Memory of a GPU. What is larger than one binding comes in parts, among which shaders choose at
+//! each access.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -27,7 +28,8 @@ pub(crate) struct Memory {
     _source: Option<Bytes>,
 }
 
-/// The weights that are on a GPU, by their place in the host's memory. So all plans of a model share them.
+/// The weights that are on a GPU, by their place in the host's memory. So all plans of a model
+/// share them.
 #[derive(Default)]
 pub(crate) struct Uploads(Mutex<HashMap<Range<usize>, Weak<Memory>>>);
 
@@ -39,7 +41,8 @@ impl Memory {
 
     /// A copy of `bytes`, which others may have too.
     pub fn of_constant(gpu: &Arc<Gpu>, bytes: &Bytes) -> Result<Arc<Self>, EvalError> {
-        let (place, mut uploads) = (bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len(), gpu.uploads.0.lock());
+        let place = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
+        let mut uploads = gpu.uploads.0.lock();
         if let Some(known) = uploads.get(&place).and_then(Weak::upgrade) {
             return Ok(known);
         }
@@ -56,12 +59,23 @@ impl Memory {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let count = Self::parts_for(gpu, len);
         if count >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
-            return Err(gpu.error(format_args!("cannot address a tensor of {len} bytes; use smaller inputs")));
+            return Err(gpu.error(format_args!(
+                "cannot address a tensor of {len} bytes; use smaller inputs"
+            )));
         }
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let part = |part: usize| gpu.guarded(|| Ok(gpu.buffer((len - part * gpu.part_len).min(gpu.part_len), usage)));
-        let (id, parts) = (IDS.fetch_add(1, Ordering::Relaxed), (0..count).map(part).collect::<Result<_, _>>()?);
-        Ok(Arc::new(Self { gpu: gpu.clone(), id, len, parts, _source: source }))
+        let part = |part: usize| {
+            gpu.guarded(|| Ok(gpu.buffer((len - part * gpu.part_len).min(gpu.part_len), usage)))
+        };
+        let id = IDS.fetch_add(1, Ordering::Relaxed);
+        let parts = (0..count).map(part).collect::<Result<_, _>>()?;
+        Ok(Arc::new(Self {
+            gpu: gpu.clone(),
+            id,
+            len,
+            parts,
+            _source: source,
+        }))
     }
 
     /// The bindings that `len` bytes take.
@@ -69,16 +83,18 @@ impl Memory {
         len.div_ceil(gpu.part_len).max(1)
     }
 
-    /// Cuts `bytes` into stretches that lie in one part and are at most `most` long: that part, the offset there, and the
-    /// stretch.
+    /// Cuts `bytes` into stretches that lie in one part and are at most `most` long: that part, the
+    /// offset there, and the stretch.
     fn stretches(
         &self,
         mut bytes: Range<usize>,
         most: usize,
     ) -> impl Iterator<Item = (&wgpu::Buffer, u64, Range<usize>)> {
         std::iter::from_fn(move || {
-            let (part, offset) = (bytes.start / self.gpu.part_len, bytes.start % self.gpu.part_len);
-            let stretch = bytes.start..bytes.start + bytes.len().min(most).min(self.gpu.part_len - offset);
+            let part = bytes.start / self.gpu.part_len;
+            let offset = bytes.start % self.gpu.part_len;
+            let stretch =
+                bytes.start..bytes.start + bytes.len().min(most).min(self.gpu.part_len - offset);
             bytes.start = stretch.end;
             (!stretch.is_empty()).then(|| (&self.parts[part], offset as u64, stretch))
         })
@@ -89,22 +105,36 @@ impl Memory {
         for (part, offset, stretch) in self.stretches(0..bytes.len(), TRANSFER) {
             let (words, rest) = bytes[stretch.clone()].as_chunks::<WORD>();
             if !words.is_empty() {
-                self.gpu.queue.write_buffer(part, offset, words.as_flattened());
+                self.gpu
+                    .queue
+                    .write_buffer(part, offset, words.as_flattened());
             }
             if !rest.is_empty() {
-                let last: [u8; WORD] = std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0));
-                self.gpu.queue.write_buffer(part, offset + size_of_val(words) as u64, &last);
+                let last: [u8; WORD] =
+                    std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0));
+                self.gpu
+                    .queue
+                    .write_buffer(part, offset + size_of_val(words) as u64, &last);
             }
             if stretch.len() == TRANSFER {
-                self.gpu.complete(self.gpu.encoder(), &[], &Limits::default(), |_| ())?;
+                self.gpu
+                    .complete(self.gpu.encoder(), &[], &Limits::default(), |_| ())?;
             }
         }
         Ok(())
     }
 
     /// Copies some of its `bytes`, which start on a word, to `other` at `start`.
-    pub fn copy_to(&self, encoder: &mut wgpu::CommandEncoder, bytes: Range<usize>, other: &wgpu::Buffer, start: usize) {
-        for (part, offset, stretch) in self.stretches(bytes.start..bytes.end.next_multiple_of(WORD), usize::MAX) {
+    pub fn copy_to(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        bytes: Range<usize>,
+        other: &wgpu::Buffer,
+        start: usize,
+    ) {
+        for (part, offset, stretch) in
+            self.stretches(bytes.start..bytes.end.next_multiple_of(WORD), usize::MAX)
+        {
             let to = start + stretch.start - bytes.start;
             encoder.copy_buffer_to_buffer(part, offset, other, to as u64, stretch.len() as u64);
         }
@@ -117,8 +147,15 @@ impl Allocation for Memory {
         const WORTH_WAITING: usize = 1 << 20;
         self.gpu.guarded(|| {
             self.enqueue(bytes)?;
-            let wait = || self.gpu.complete(self.gpu.encoder(), &[], &Limits::default(), |_| ());
-            if bytes.len() >= WORTH_WAITING { wait() } else { Ok(()) }
+            let wait = || {
+                self.gpu
+                    .complete(self.gpu.encoder(), &[], &Limits::default(), |_| ())
+            };
+            if bytes.len() >= WORTH_WAITING {
+                wait()
+            } else {
+                Ok(())
+            }
         })
     }
 
@@ -126,11 +163,13 @@ impl Allocation for Memory {
         self.gpu.guarded(|| {
             let outbox = self.gpu.outbox(bytes.len().min(TRANSFER));
             for (start, chunk) in (0..).step_by(TRANSFER).zip(bytes.chunks_mut(TRANSFER)) {
-                let (mut encoder, len) = (self.gpu.encoder(), chunk.len());
+                let mut encoder = self.gpu.encoder();
+                let len = chunk.len();
                 self.copy_to(&mut encoder, start..start + len, &outbox, 0);
-                self.gpu.complete(encoder, &[&outbox], &Limits::default(), |views| {
-                    chunk.copy_from_slice(&views[0][..len])
-                })?;
+                self.gpu
+                    .complete(encoder, &[&outbox], &Limits::default(), |views| {
+                        chunk.copy_from_slice(&views[0][..len])
+                    })?;
             }
             Ok(())
         })
@@ -139,8 +178,10 @@ impl Allocation for Memory {
     fn copy_within(&self, pairs: &[[usize; 2]], len: usize) -> Result<(), EvalError> {
         self.gpu.guarded(|| {
             // A buffer cannot be copied into itself.
-            let (mut encoder, between) =
-                (self.gpu.encoder(), self.gpu.buffer(len, BufferUsages::COPY_SRC | BufferUsages::COPY_DST));
+            let mut encoder = self.gpu.encoder();
+            let between = self
+                .gpu
+                .buffer(len, BufferUsages::COPY_SRC | BufferUsages::COPY_DST);
             for &[from, to] in pairs {
                 self.copy_to(&mut encoder, from..from + len, &between, 0);
                 for (part, offset, stretch) in self.stretches(to..to + len, usize::MAX) {

@@ -20,13 +20,18 @@ pub(crate) struct Pipeline {
 pub(crate) struct Pipelines(Mutex<HashMap<String, Weak<Pipeline>>>);
 
 impl Pipeline {
-    /// For buffers that come in so many `parts` each. Its bindings are the words, the fault, and then those.
+    /// For buffers that come in so many `parts` each. Its bindings are the words, the fault, and
+    /// then those.
     pub fn of(gpu: &Gpu, program: &Program, parts: &[usize]) -> Result<Arc<Self>, EvalError> {
         if parts.iter().sum::<usize>() >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
-            let problem = format_args!("cannot bind all operands of `{}` at once; use smaller inputs", program.name);
+            let problem = format_args!(
+                "cannot bind all operands of `{}` at once; use smaller inputs",
+                program.name
+            );
             return Err(gpu.error(problem));
         }
-        let (source, mut known) = (program.source(parts, gpu.part_len), gpu.pipelines.0.lock());
+        let source = program.source(parts, gpu.part_len);
+        let mut known = gpu.pipelines.0.lock();
         if let Some(pipeline) = known.get(&source).and_then(Weak::upgrade) {
             return Ok(pipeline);
         }
@@ -40,23 +45,44 @@ impl Pipeline {
 
     #[allow(unsafe_code)]
     fn compile(device: &wgpu::Device, source: &str, parts: &[usize]) -> Self {
-        let storage =
-            (0..=parts.iter().sum()).map(|place: usize| BufferBindingType::Storage { read_only: place > parts[0] });
+        let storage = (0..=parts.iter().sum()).map(|place: usize| BufferBindingType::Storage {
+            read_only: place > parts[0],
+        });
         let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            ty: wgpu::BindingType::Buffer {
+                ty,
+                has_dynamic_offset: false,
+                min_binding_size: None,
+            },
             count: None,
         };
-        let entries: Vec<_> = [BufferBindingType::Uniform].into_iter().chain(storage).zip(0..).map(entry).collect();
-        let layout =
-            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
-        let whole = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[Some(&layout)], ..Default::default() };
+        let entries: Vec<_> = [BufferBindingType::Uniform]
+            .into_iter()
+            .chain(storage)
+            .zip(0..)
+            .map(entry)
+            .collect();
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+            label: None,
+            entries: &entries,
+        });
+        let whole = wgpu::PipelineLayoutDescriptor {
+            bind_group_layouts: &[Some(&layout)],
+            ..Default::default()
+        };
 
-        let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
-        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
-        // SAFETY: every loop counts up to a size below 2^31, or halves a range. A counter in each would keep drivers from
-        // unrolling it. Accesses are still checked.
+        let descriptor = wgpu::ShaderModuleDescriptor {
+            label: None,
+            source: wgpu::ShaderSource::Wgsl(source.into()),
+        };
+        let checks = wgpu::ShaderRuntimeChecks {
+            force_loop_bounding: false,
+            ..wgpu::ShaderRuntimeChecks::checked()
+        };
+        // SAFETY: every loop counts up to a size below 2^31, or halves a range. A counter in each
+        // would keep drivers from unrolling it. Accesses are still checked.
         let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
         let compute = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,

@@ -1,7 +1,8 @@
 //! Lets buffers that are never alive together share memory.
 //!
-//! wgpu does not let a step read one part of a buffer while it writes another, so there is no single block, as on the CPU.
-//! The slots do not depend on the sizes, so bindings outlast a change of shape.
+//! wgpu does not let a step read one part of a buffer while it writes another, so there is no
+//! single block, as on the CPU. The slots do not depend on the sizes, so bindings outlast a change
+//! of shape.
 
 use schwann_compiler::{Segment, Storage};
 use schwann_ir::Sizes;
@@ -11,35 +12,51 @@ pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
     /// What a free size is taken to be. A wrong guess only costs memory.
     const TYPICAL: i64 = 61;
     let typical_len = |buffer: usize| {
-        let (bytes, mut sizes) = (segment.buffers[buffer].bytes(), Sizes::default());
-        bytes.symbols().into_iter().for_each(|symbol| sizes.set(symbol, TYPICAL));
+        let bytes = segment.buffers[buffer].bytes();
+        let mut sizes = Sizes::default();
+        for symbol in bytes.symbols() {
+            sizes.set(symbol, TYPICAL);
+        }
         bytes.eval(&sizes).unwrap_or(i64::MAX).max(1) as f64
     };
     // From the first step to the last, as the times before and after each.
     let mut lives: Vec<Option<[usize; 2]>> = vec![None; segment.buffers.len()];
     for (index, step) in segment.steps.iter().enumerate() {
-        step.operands.iter().for_each(|view| lives[view.buffer].get_or_insert([index; 2])[1] = index);
-    }
-    let lives = segment.buffers.iter().zip(lives).enumerate().filter_map(|(index, (buffer, life))| {
-        let [first, last] = life.unwrap_or([0; 2]);
-        match buffer.storage {
-            Storage::Input(_) => Some((0, last, index)),
-            Storage::Output(_) => Some((first, usize::MAX, index)),
-            Storage::Temporary => Some((first, last, index)),
-            _ => None,
+        for view in step.operands.iter() {
+            lives[view.buffer].get_or_insert([index; 2])[1] = index;
         }
-    });
+    }
+    let lives =
+        segment
+            .buffers
+            .iter()
+            .zip(lives)
+            .enumerate()
+            .filter_map(|(index, (buffer, life))| {
+                let [first, last] = life.unwrap_or([0; 2]);
+                match buffer.storage {
+                    Storage::Input(_) => Some((0, last, index)),
+                    Storage::Output(_) => Some((first, usize::MAX, index)),
+                    Storage::Temporary => Some((first, last, index)),
+                    _ => None,
+                }
+            });
     let mut lives: Vec<_> = lives.collect();
     lives.sort_unstable();
 
     // For each, its typical size and the last step that uses it.
-    let (mut slots, mut assigned) = (Vec::<(f64, usize)>::new(), vec![None; segment.buffers.len()]);
+    let mut slots = Vec::<(f64, usize)>::new();
+    let mut assigned = vec![None; segment.buffers.len()];
     for (first, last, buffer) in lives {
         let len = typical_len(buffer);
-        // One that has to grow beats a new one, and a small buffer must not take what a large one will need.
+        // One that has to grow beats a new one, and a small buffer must not take what a large one
+        // will need.
         let misfit = |slot: &usize| (slots[*slot].0 / len).ln().abs();
-        let free = (0..slots.len()).filter(|slot| slots[*slot].1 < first && slots[*slot].0 < 16.0 * len);
-        let slot = free.min_by(|a, b| misfit(a).total_cmp(&misfit(b))).unwrap_or(slots.len());
+        let free =
+            (0..slots.len()).filter(|slot| slots[*slot].1 < first && slots[*slot].0 < 16.0 * len);
+        let slot = free
+            .min_by(|a, b| misfit(a).total_cmp(&misfit(b)))
+            .unwrap_or(slots.len());
         slots.resize(slots.len().max(slot + 1), (len, last));
         (slots[slot], assigned[buffer]) = ((slots[slot].0.max(len), last), Some(slot));
     }

@@ -21,7 +21,11 @@ pub(crate) struct Stopwatch {
 
 impl Stopwatch {
     pub fn new(gpu: &Gpu, count: usize) -> Result<Self, EvalError> {
-        if !gpu.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+        if !gpu
+            .device
+            .features()
+            .contains(wgpu::Features::TIMESTAMP_QUERY)
+        {
             return Err(
                 gpu.error("has no timestamps, so its steps cannot be profiled; time whole runs with `schwann bench`")
             );
@@ -34,7 +38,11 @@ impl Stopwatch {
                 count,
             })
         };
-        Ok(Self { sets: (0..count).step_by(IN_A_SET).map(set).collect(), count, outbox: gpu.outbox(count * PAIR) })
+        Ok(Self {
+            sets: (0..count).step_by(IN_A_SET).map(set).collect(),
+            count,
+            outbox: gpu.outbox(count * PAIR),
+        })
     }
 
     pub fn around(&self, pass: usize) -> wgpu::ComputePassTimestampWrites<'_> {
@@ -48,7 +56,10 @@ impl Stopwatch {
 
     /// Sends the timestamps to the outbox.
     pub fn resolve(&self, gpu: &Gpu, encoder: &mut wgpu::CommandEncoder) {
-        let resolved = gpu.buffer(self.count * PAIR, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC);
+        let resolved = gpu.buffer(
+            self.count * PAIR,
+            BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC,
+        );
         for (set, first) in self.sets.iter().zip((0..).step_by(IN_A_SET)) {
             encoder.resolve_query_set(
                 set,
@@ -60,12 +71,25 @@ impl Stopwatch {
         encoder.copy_buffer_to_buffer(&resolved, 0, &self.outbox, 0, (self.count * PAIR) as u64);
     }
 
-    /// When each pass ran, given the contents of the outbox. The two clocks are aligned at the `start` of the first.
+    /// When each pass ran, given the contents of the outbox. The two clocks are aligned at the
+    /// `start` of the first.
     pub fn times(&self, gpu: &Gpu, outbox: &[u8], start: Instant) -> Vec<Range<Instant>> {
-        let ticks: Vec<u64> =
-            outbox[..self.count * PAIR].as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+        let ticks: Vec<u64> = outbox[..self.count * PAIR]
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u64::from_le_bytes)
+            .collect();
         let period = f64::from(gpu.queue.get_timestamp_period());
-        let time = |tick: u64| start + Duration::from_nanos((tick.saturating_sub(ticks[0]) as f64 * period) as u64);
-        ticks.as_chunks().0.iter().map(|&[first, last]| time(first)..time(last.max(first))).collect()
+        let time = |tick: u64| {
+            start + Duration::from_nanos((tick.saturating_sub(ticks[0]) as f64 * period) as u64)
+        };
+        ticks
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&[first, last]| time(first)..time(last.max(first)))
+            .collect()
     }
 }

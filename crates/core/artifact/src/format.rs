@@ -34,7 +34,12 @@ impl Preamble {
     pub fn decode(file: &[u8]) -> Option<Self> {
         let word = |at: usize| Some(u32::from_le_bytes(*file.get(at..)?.first_chunk()?));
         let length = |at: usize| Some(u64::from_le_bytes(*file.get(at..)?.first_chunk()?));
-        Some(Self { version: word(8)?, checksum: word(12)?, file_len: length(16)?, header_len: length(24)? })
+        Some(Self {
+            version: word(8)?,
+            checksum: word(12)?,
+            file_len: length(16)?,
+            header_len: length(24)?,
+        })
     }
 }
 

@@ -1,7 +1,9 @@
-//! The `.schwann` file: one model, versioned, checksummed and made to be memory-mapped. It holds no machine code.
+//! The `.schwann` file: one model, versioned, checksummed and made to be memory-mapped. It holds no
+//! machine code.
 //!
-//! The graph as imported, the weights and the options are permanent. Prepared buffers are disposable: another
-//! [`BUILD`], or a CPU whose plan asks for other keys, makes them again. `docs/artifact.md` describes the format.
+//! The graph as imported, the weights and the options are permanent. Prepared buffers are
+//! disposable: another [`BUILD`], or a CPU whose plan asks for other keys, makes them again.
+//! `docs/artifact.md` describes the format.
 
 pub mod cache;
 mod format;
@@ -15,8 +17,8 @@ use std::ops::RangeInclusive;
 pub use format::VERSION;
 pub use read::{ReadError, are_artifact, is_artifact, read, read_bytes};
 use schwann_compiler::{Precision, WeightFormat};
-use schwann_os::Watch;
 use schwann_ir::{Graph, Symbol};
+use schwann_os::Watch;
 use schwann_runtime::Store;
 pub use write::{Encoded, encode};
 

@@ -1,7 +1,8 @@
-//! Keeps an artifact in huge pages where the system can. Weights in small ones make large products wait for the TLB.
+//! Keeps an artifact in huge pages where the system can. Weights in small ones make large products
+//! wait for the TLB.
 //!
-//! The file cache uses a huge page for what is written in one aligned piece, and for what is read into it on advice.
-//! Anything else, such as a fresh copy of the file, has to be gathered.
+//! The file cache uses a huge page for what is written in one aligned piece, and for what is read
+//! into it on advice. Anything else, such as a fresh copy of the file, has to be gathered.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -28,16 +29,19 @@ pub fn write(parts: &[Bytes], mut file: impl Write) -> io::Result<()> {
     file.flush()
 }
 
-/// Asks for huge pages for the whole ones within `span`. That costs nothing if it has them, and all processes profit.
+/// Asks for huge pages for the whole ones within `span`. That costs nothing if it has them, and all
+/// processes profit.
 pub fn gather(mapping: &[u8], span: Range<usize>) {
-    let pages = mapping.get(span.start.next_multiple_of(HUGE_PAGE)..span.end / HUGE_PAGE * HUGE_PAGE);
+    let pages =
+        mapping.get(span.start.next_multiple_of(HUGE_PAGE)..span.end / HUGE_PAGE * HUGE_PAGE);
     #[cfg(target_os = "linux")]
     if let Some(pages) = pages {
         /// Linux has it since 6.1, and not every C library names it.
         const MADV_COLLAPSE: i32 = 25;
         for advice in [libc::MADV_HUGEPAGE, MADV_COLLAPSE] {
             #[allow(unsafe_code)]
-            // SAFETY: the range is mapped, and neither advice changes its contents. If they fail, small pages work too.
+            // SAFETY: the range is mapped, and neither advice changes its contents. If they fail,
+            // small pages work too.
             unsafe {
                 libc::madvise(pages.as_ptr().cast_mut().cast(), pages.len(), advice);
             }
@@ -66,10 +70,14 @@ mod tests {
 
     #[test]
     fn all_writes_but_the_last_are_whole_pages() {
-        let parts = [100, 0, 2 * HUGE_PAGE, 7].map(|len| (0..len).map(|at| (at % 251) as u8).collect::<Bytes>());
+        let parts = [100, 0, 2 * HUGE_PAGE, 7]
+            .map(|len| (0..len).map(|at| (at % 251) as u8).collect::<Bytes>());
         let mut writes = Writes(Vec::new());
         write(&parts, &mut writes).unwrap();
-        assert_eq!(writes.0.iter().map(Vec::len).collect::<Vec<_>>(), [HUGE_PAGE, HUGE_PAGE, 107]);
+        assert_eq!(
+            writes.0.iter().map(Vec::len).collect::<Vec<_>>(),
+            [HUGE_PAGE, HUGE_PAGE, 107]
+        );
         assert!(writes.0.concat() == parts.concat());
     }
 }

@@ -7,12 +7,13 @@ use std::path::Path;
 use bytes::Bytes;
 use memmap2::MmapMut;
 use schwann_compiler::{Format, Key, Order, Precision, WeightFormat};
-use schwann_os::Watch;
 use schwann_ir::{DType, Graph, Op, Symbol, Tensor};
+use schwann_os::Watch;
 use schwann_runtime::{Store, Weight};
 
 use crate::format::{
-    DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredPrecision, StoredWeight, VERSION,
+    DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredPrecision, StoredWeight,
+    VERSION,
 };
 use crate::{Artifact, BUILD, Definition, Provenance, pages};
 
@@ -55,7 +56,10 @@ fn corrupt(problem: impl ToString) -> ReadError {
 /// Whether the file begins as an artifact does.
 pub fn is_artifact(path: &Path) -> bool {
     let mut start = [0; MAGIC.len()];
-    schwann_os::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
+    schwann_os::open(path)
+        .and_then(|mut file| file.read_exact(&mut start))
+        .is_ok()
+        && start == MAGIC
 }
 
 /// Maps and checks an artifact. Its weights stay in the mapping, which processes share.
@@ -94,20 +98,27 @@ fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
     let json = mapping[Preamble::LEN..]
         .get(..preamble.header_len as usize)
         .ok_or_else(|| corrupt("its header is too long"))?;
-    let header: Header = serde_json::from_slice(json).map_err(|_| corrupt("its header cannot be read"))?;
+    let header: Header =
+        serde_json::from_slice(json).map_err(|_| corrupt("its header cannot be read"))?;
     let data_start = (Preamble::LEN + json.len()).next_multiple_of(DATA_ALIGNMENT);
     let spans = header.sections.iter().map(|section| {
         let start = data_start.checked_add(section.offset)?;
         Some(start..start.checked_add(section.len)?).filter(|span| span.end <= mapping.len())
     });
-    let spans: Vec<Range<usize>> =
-        spans.collect::<Option<_>>().ok_or_else(|| corrupt("a section lies outside the file"))?;
-    let is_aligned = spans.iter().all(|span| span.start.is_multiple_of(SECTION_ALIGNMENT));
+    let spans: Vec<Range<usize>> = spans
+        .collect::<Option<_>>()
+        .ok_or_else(|| corrupt("a section lies outside the file"))?;
+    let is_aligned = spans
+        .iter()
+        .all(|span| span.start.is_multiple_of(SECTION_ALIGNMENT));
     if !is_aligned || !spans.is_sorted_by(|span, next| span.end <= next.start) {
         return Err(corrupt("its sections overlap or are not aligned"));
     }
     let sections: Vec<_> = header.sections.iter().zip(&spans).collect();
-    for run in sections.chunk_by(|(a, _), (b, _)| a.hot == b.hot).filter(|run| run[0].0.hot) {
+    for run in sections
+        .chunk_by(|(a, _), (b, _)| a.hot == b.hot)
+        .filter(|run| run[0].0.hot)
+    {
         pages::gather(&mapping, run[0].1.start..run[run.len() - 1].1.end);
     }
     let cold = sections.into_iter().filter(|(section, _)| !section.hot);
@@ -117,10 +128,20 @@ fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
 
     let sections: Vec<Bytes> = spans.into_iter().map(|span| mapping.slice(span)).collect();
     let release = header.release.clone();
-    let provenance = Provenance { format: preamble.version, release: release.clone(), target: header.target.clone() };
-    let contents = store(&header, &sections).and_then(|store| Ok((definition(header, &store)?, store)));
+    let provenance = Provenance {
+        format: preamble.version,
+        release: release.clone(),
+        target: header.target.clone(),
+    };
+    let contents =
+        store(&header, &sections).and_then(|store| Ok((definition(header, &store)?, store)));
     match contents {
-        Ok((definition, store)) => Ok(Artifact { definition, store, provenance, file }),
+        Ok((definition, store)) => Ok(Artifact {
+            definition,
+            store,
+            provenance,
+            file,
+        }),
         Err(ReadError::Corrupt(problem)) if release != env!("CARGO_PKG_VERSION") => {
             Err(ReadError::Unknown { release, problem })
         }
@@ -128,12 +149,17 @@ fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
     }
 }
 
-/// Reads the whole file, and lets go of the `cold` spans on the way so that they never add up in memory.
+/// Reads the whole file, and lets go of the `cold` spans on the way so that they never add up in
+/// memory.
 fn checksum(mapping: &[u8], cold: impl Iterator<Item = Range<usize>>) -> u32 {
     const PIECE: usize = 4 << 20;
-    let (mut checksum, mut done) = (0, Preamble::CHECKED_FROM);
-    for piece in cold.flat_map(|span| span.clone().step_by(PIECE).map(move |start| start..span.end.min(start + PIECE)))
-    {
+    let mut checksum = 0;
+    let mut done = Preamble::CHECKED_FROM;
+    for piece in cold.flat_map(|span| {
+        span.clone()
+            .step_by(PIECE)
+            .map(move |start| start..span.end.min(start + PIECE))
+    }) {
         let from = std::mem::replace(&mut done, piece.end);
         checksum = crc32c::crc32c_append(checksum, &mapping[from..done]);
         schwann_os::release(&mapping[piece]);
@@ -143,21 +169,36 @@ fn checksum(mapping: &[u8], cold: impl Iterator<Item = Range<usize>>) -> u32 {
 
 fn store(header: &Header, sections: &[Bytes]) -> Result<Store, ReadError> {
     let weight = |stored: &StoredWeight| {
-        let tensor =
-            Tensor::from_bytes(DType::from_name(&stored.dtype)?, &stored.shape, sections.get(stored.section)?.clone())
-                .ok()?;
-        let order =
-            stored.order.as_ref().map(|order| Order { shape: order.shape.clone(), strides: order.strides.clone() });
-        order.as_ref().is_none_or(|order| order.is_permutation_of(tensor.len())).then_some(Weight { tensor, order })
+        let tensor = Tensor::from_bytes(
+            DType::from_name(&stored.dtype)?,
+            &stored.shape,
+            sections.get(stored.section)?.clone(),
+        )
+        .ok()?;
+        let order = stored.order.as_ref().map(|order| Order {
+            shape: order.shape.clone(),
+            strides: order.strides.clone(),
+        });
+        order
+            .as_ref()
+            .is_none_or(|order| order.is_permutation_of(tensor.len()))
+            .then_some(Weight { tensor, order })
     };
     let mut store = Store::default();
     for (name, stored) in &header.weights {
-        let weight = weight(stored).ok_or_else(|| corrupt(format!("weight `{name}` does not match its data")))?;
+        let weight = weight(stored)
+            .ok_or_else(|| corrupt(format!("weight `{name}` does not match its data")))?;
         store.weights.insert(name.as_str().into(), weight);
     }
-    let prepared =
-        header.prepared.iter().filter(|_| header.build == BUILD).filter_map(|(key, &section)| {
-            Some((Key(u64::from_str_radix(key, 16).ok()?), sections.get(section)?.clone()))
+    let prepared = header
+        .prepared
+        .iter()
+        .filter(|_| header.build == BUILD)
+        .filter_map(|(key, &section)| {
+            Some((
+                Key(u64::from_str_radix(key, 16).ok()?),
+                sections.get(section)?.clone(),
+            ))
         });
     store.prepared = prepared.collect();
     Ok(store)
@@ -168,9 +209,15 @@ fn definition(header: Header, store: &Store) -> Result<Definition, ReadError> {
     graph.verify().map_err(corrupt)?;
     for node in graph.all_nodes() {
         if let Op::Param(param) = &node.op
-            && store.weights.get(&param.name).is_none_or(|weight| weight.tensor.ty() != param.ty)
+            && store
+                .weights
+                .get(&param.name)
+                .is_none_or(|weight| weight.tensor.ty() != param.ty)
         {
-            return Err(corrupt(format!("weight `{}` is missing or has the wrong type", param.name)));
+            return Err(corrupt(format!(
+                "weight `{}` is missing or has the wrong type",
+                param.name
+            )));
         }
     }
     let (precision, weights) = header
@@ -183,15 +230,30 @@ fn definition(header: Header, store: &Store) -> Result<Definition, ReadError> {
         precision,
         weights,
         metadata: header.metadata,
-        axis_names: header.axis_names.into_iter().map(|(symbol, name)| (Symbol::new(&symbol), name)).collect(),
-        limits: header.limits.into_iter().map(|(name, [low, high])| (name, low..=high)).collect(),
+        axis_names: header
+            .axis_names
+            .into_iter()
+            .map(|(symbol, name)| (Symbol::new(&symbol), name))
+            .collect(),
+        limits: header
+            .limits
+            .into_iter()
+            .map(|(name, [low, high])| (name, low..=high))
+            .collect(),
     })
 }
 
 fn precision(stored: &StoredPrecision) -> Option<(Precision, WeightFormat)> {
-    let exceptions =
-        stored.exceptions.iter().map(|(layer, name)| Some((layer.as_str().into(), Format::from_name(name)?)));
-    let (weighted, computed) = (Format::from_name(&stored.weighted)?, Format::from_name(&stored.computed)?);
-    let precision = Precision { weighted, computed, exceptions: exceptions.collect::<Option<_>>()? };
+    let exceptions = stored
+        .exceptions
+        .iter()
+        .map(|(layer, name)| Some((layer.as_str().into(), Format::from_name(name)?)));
+    let weighted = Format::from_name(&stored.weighted)?;
+    let computed = Format::from_name(&stored.computed)?;
+    let precision = Precision {
+        weighted,
+        computed,
+        exceptions: exceptions.collect::<Option<_>>()?,
+    };
     Some((precision, WeightFormat::from_name(&stored.weights)?))
 }

@@ -8,7 +8,8 @@ use schwann_ir::Name;
 use schwann_runtime::Store;
 
 use crate::format::{
-    DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredPrecision, StoredWeight, VERSION,
+    DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredPrecision,
+    StoredWeight, VERSION,
 };
 use crate::{BUILD, Definition, pages};
 
@@ -27,28 +28,49 @@ impl Encoded {
     }
 }
 
-/// A model whose `store` was prepared for `target`. `read_plain` are the weights that the plan reads as they are.
-pub fn encode(definition: &Definition, store: &Store, read_plain: &HashSet<Name>, target: &str) -> Encoded {
+/// A model whose `store` was prepared for `target`. `read_plain` are the weights that the plan
+/// reads as they are.
+pub fn encode(
+    definition: &Definition,
+    store: &Store,
+    read_plain: &HashSet<Name>,
+    target: &str,
+) -> Encoded {
     let mut data = Data::default();
-    let prepared =
-        store.prepared.iter().map(|(key, bytes)| (format!("{:016x}", key.0), data.add(bytes, true))).collect();
+    let prepared = store
+        .prepared
+        .iter()
+        .map(|(key, bytes)| (format!("{:016x}", key.0), data.add(bytes, true)))
+        .collect();
     let weights = store.weights.iter().map(|(name, weight)| {
         let stored = StoredWeight {
             dtype: weight.tensor.dtype().name().into(),
             shape: weight.tensor.shape().to_vec(),
             section: data.add(weight.tensor.bytes(), read_plain.contains(name)),
-            order: weight.order.clone().map(|order| StoredOrder { shape: order.shape, strides: order.strides }),
+            order: weight.order.clone().map(|order| StoredOrder {
+                shape: order.shape,
+                strides: order.strides,
+            }),
         };
         (name.to_string(), stored)
     });
-    let (weights, precision) = (weights.collect(), &definition.precision);
+    let weights = weights.collect();
+    let precision = &definition.precision;
     let header = Header {
         release: env!("CARGO_PKG_VERSION").into(),
         build: BUILD.into(),
         target: target.into(),
         graph: definition.graph.to_string(),
-        axis_names: definition.axis_names.iter().map(|(symbol, name)| (symbol.name().into(), name.clone())).collect(),
-        limits: definition.limits.iter().map(|(name, range)| (name.clone(), [*range.start(), *range.end()])).collect(),
+        axis_names: definition
+            .axis_names
+            .iter()
+            .map(|(symbol, name)| (symbol.name().into(), name.clone()))
+            .collect(),
+        limits: definition
+            .limits
+            .iter()
+            .map(|(name, range)| (name.clone(), [*range.start(), *range.end()]))
+            .collect(),
         precision: Some(StoredPrecision {
             weighted: precision.weighted.name().into(),
             computed: precision.computed.name().into(),
@@ -69,12 +91,28 @@ pub fn encode(definition: &Definition, store: &Store, read_plain: &HashSet<Name>
     let padding = |len: usize, alignment: usize| {
         Bytes::from_static(&[0; DATA_ALIGNMENT]).slice(..len.next_multiple_of(alignment) - len)
     };
-    let mut parts = vec![json.clone(), padding(Preamble::LEN + json.len(), DATA_ALIGNMENT)];
-    parts.extend(data.contents.iter().flat_map(|&bytes| [bytes.clone(), padding(bytes.len(), SECTION_ALIGNMENT)]));
-    let file_len = parts.iter().fold(Preamble::LEN, |len, part| len + part.len()) as u64;
-    let mut preamble = Preamble { version: VERSION, checksum: 0, file_len, header_len: json.len() as u64 };
+    let mut parts = vec![
+        json.clone(),
+        padding(Preamble::LEN + json.len(), DATA_ALIGNMENT),
+    ];
+    parts.extend(
+        data.contents
+            .iter()
+            .flat_map(|&bytes| [bytes.clone(), padding(bytes.len(), SECTION_ALIGNMENT)]),
+    );
+    let file_len = parts
+        .iter()
+        .fold(Preamble::LEN, |len, part| len + part.len()) as u64;
+    let mut preamble = Preamble {
+        version: VERSION,
+        checksum: 0,
+        file_len,
+        header_len: json.len() as u64,
+    };
     let start = crc32c::crc32c(&preamble.encode()[Preamble::CHECKED_FROM..]);
-    preamble.checksum = parts.iter().fold(start, |checksum, part| crc32c::crc32c_append(checksum, part));
+    preamble.checksum = parts.iter().fold(start, |checksum, part| {
+        crc32c::crc32c_append(checksum, part)
+    });
     parts.insert(0, preamble.encode().into());
     Encoded(parts)
 }
@@ -83,15 +121,23 @@ pub fn encode(definition: &Definition, store: &Store, read_plain: &HashSet<Name>
 struct Data<'a> {
     sections: Vec<Section>,
     contents: Vec<&'a Bytes>,
-    /// A weight and the prepared buffer that stands in for it are the same memory, and share a section.
+    /// A weight and the prepared buffer that stands in for it are the same memory, and share a
+    /// section.
     by_address: HashMap<*const [u8], usize>,
 }
 
 impl<'a> Data<'a> {
     fn add(&mut self, bytes: &'a Bytes, hot: bool) -> usize {
         *self.by_address.entry(&**bytes).or_insert_with(|| {
-            let end = self.sections.last().map_or(0, |last| last.offset + last.len);
-            self.sections.push(Section { offset: end.next_multiple_of(SECTION_ALIGNMENT), len: bytes.len(), hot });
+            let end = self
+                .sections
+                .last()
+                .map_or(0, |last| last.offset + last.len);
+            self.sections.push(Section {
+                offset: end.next_multiple_of(SECTION_ALIGNMENT),
+                len: bytes.len(),
+                hot,
+            });
             self.contents.push(bytes);
             self.sections.len() - 1
         })

@@ -5,12 +5,14 @@ use schwann_ir::{Dim, Graph, Node, Op, Value};
 
 use crate::view::surviving_axis;
 
-/// For each operand of `node`, the axis whose entries go one by one into those of `axis` of the result; or `None`
-/// for an operand that all entries share. There is no answer if the operator mixes the entries.
+/// For each operand of `node`, the axis whose entries go one by one into those of `axis` of the
+/// result; or `None` for an operand that all entries share. There is no answer if the operator
+/// mixes the entries.
 pub(crate) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
     let shape = &graph.ty(node.results[0]).shape;
     let operand = |index: usize| &graph.ty(node.operands[index]).shape;
-    let (is_last, is_before_last) = (axis + 1 == shape.len(), axis + 2 == shape.len());
+    let is_last = axis + 1 == shape.len();
+    let is_before_last = axis + 2 == shape.len();
     let in_all = || vec![Some(axis); node.operands.len()];
     let sources = match &node.op {
         op if op.is_elementwise() => in_all(),
@@ -20,7 +22,10 @@ pub(crate) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Opt
         Op::Slice(slice) if slice.axis != axis => in_all(),
         Op::Concat(concat) if concat.axis != axis => in_all(),
         Op::Pad(pad) if pad.before[axis].is(0) && pad.after[axis].is(0) => in_all(),
-        Op::MatMul(_) => vec![(!is_last).then_some(axis), (!is_before_last).then_some(axis)],
+        Op::MatMul(_) => vec![
+            (!is_last).then_some(axis),
+            (!is_before_last).then_some(axis),
+        ],
         Op::Attention(attention) if attention.sequences == Sequences::Dense && !is_last => {
             let mut sources = in_all();
             if is_before_last {
@@ -42,7 +47,9 @@ pub(crate) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Opt
         _ => return None,
     };
     // Sizes that are equal only at run time still need checking then.
-    let agrees = |(index, source): (usize, &Option<usize>)| source.is_none_or(|own| operand(index)[own] == shape[axis]);
+    let agrees = |(index, source): (usize, &Option<usize>)| {
+        source.is_none_or(|own| operand(index)[own] == shape[axis])
+    };
     sources.iter().enumerate().all(agrees).then_some(sources)
 }
 
@@ -56,20 +63,35 @@ pub(crate) fn resized(mut op: Op, axis: usize, size: &Dim) -> Op {
 
 /// Whether all entries of `axis` of `value` are known to be the same.
 pub(crate) fn repeats(graph: &Graph, value: Value, axis: usize) -> bool {
-    let broadcast = graph.producer(value).filter(|node| matches!(node.op, Op::Broadcast(_)));
-    graph.ty(value).shape[axis].is(1) || broadcast.and_then(|node| sources(graph, node, axis)) == Some(vec![None])
+    let broadcast = graph
+        .producer(value)
+        .filter(|node| matches!(node.op, Op::Broadcast(_)));
+    graph.ty(value).shape[axis].is(1)
+        || broadcast.and_then(|node| sources(graph, node, axis)) == Some(vec![None])
 }
 
-/// The entries of its first operand that `node` takes, if it is a slice or looks up one constant index.
+/// The entries of its first operand that `node` takes, if it is a slice or looks up one constant
+/// index.
 pub(crate) fn as_slice(graph: &Graph, node: &Node) -> Option<Slice> {
     match &node.op {
         Op::Slice(slice) => Some(slice.clone()),
         Op::Gather(gather) if graph.ty(node.operands[1]).count().is(1) => {
-            let (size, index) =
-                (&graph.ty(node.operands[0]).shape[gather.axis], graph.scalar(node.operands[1])? as i64);
-            let is_possible = size.as_const().is_none_or(|size| (-size..size).contains(&index));
-            let start = if index < 0 { size + &index.into() } else { index.into() };
-            is_possible.then_some(Slice { axis: gather.axis, start, len: Dim::ONE, step: 1 })
+            let size = &graph.ty(node.operands[0]).shape[gather.axis];
+            let index = graph.scalar(node.operands[1])? as i64;
+            let is_possible = size
+                .as_const()
+                .is_none_or(|size| (-size..size).contains(&index));
+            let start = if index < 0 {
+                size + &index.into()
+            } else {
+                index.into()
+            };
+            is_possible.then_some(Slice {
+                axis: gather.axis,
+                start,
+                len: Dim::ONE,
+                step: 1,
+            })
         }
         _ => None,
     }

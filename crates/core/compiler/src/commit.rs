@@ -1,7 +1,8 @@
 //! Writes the updates of a graph's variables into their own memory.
 //!
-//! An update is lowered like any output. Where the old value is no longer needed by then, it is computed straight into its
-//! variable, so a step of training holds its weights once and copies none.
+//! An update is lowered like any output. Where the old value is no longer needed by then, it is
+//! computed straight into its variable, so a step of training holds its weights once and copies
+//! none.
 
 use std::collections::{HashMap, HashSet};
 
@@ -17,14 +18,27 @@ pub(crate) struct Update {
     pub ty: Type,
 }
 
-/// The last `segment` of a program, changed to make the `updates`. The values that are `given_out` stay outputs.
-pub(crate) fn commit(mut segment: Segment, updates: &[Update], given_out: &HashSet<Value>) -> Segment {
+/// The last `segment` of a program, changed to make the `updates`. The values that are `given_out`
+/// stay outputs.
+pub(crate) fn commit(
+    mut segment: Segment,
+    updates: &[Update],
+    given_out: &HashSet<Value>,
+) -> Segment {
     let pairs = buffers_of(&mut segment.buffers, updates);
-    let Segment { side, buffers, steps, .. } = &mut segment;
-    let (mut readers, mut writers) = (vec![Vec::new(); buffers.len()], vec![Vec::new(); buffers.len()]);
+    let Segment {
+        side,
+        buffers,
+        steps,
+        ..
+    } = &mut segment;
+    let mut readers = vec![Vec::new(); buffers.len()];
+    let mut writers = vec![Vec::new(); buffers.len()];
     for (index, step) in steps.iter().enumerate() {
         writers[step.operands[0].buffer].push(index);
-        step.operands[1..].iter().for_each(|input| readers[input.buffer].push(index));
+        for input in step.operands[1..].iter() {
+            readers[input.buffer].push(index);
+        }
     }
     let changing: HashSet<usize> = pairs.iter().map(|&[state, _]| state).collect();
 
@@ -32,31 +46,54 @@ pub(crate) fn commit(mut segment: Segment, updates: &[Update], given_out: &HashS
     let mut turns: Vec<(usize, bool)> = (0..steps.len()).map(|index| (index, false)).collect();
     let mut homes: HashMap<usize, usize> = HashMap::new();
     for (&[state, next], update) in pairs.iter().zip(updates) {
-        if buffers[next].storage == Storage::Output(update.value) && !given_out.contains(&update.value) {
+        if buffers[next].storage == Storage::Output(update.value)
+            && !given_out.contains(&update.value)
+        {
             buffers[next].storage = Storage::Temporary;
         }
-        let first = writers[next].first().copied().filter(|_| buffers[next].storage == Storage::Temporary);
-        let first = first.filter(|&first| !homes.contains_key(&next) && may_overwrite(&steps[first], state));
-        let last_other = readers[state].iter().copied().rfind(|&reader| Some(reader) != first);
+        let first = writers[next]
+            .first()
+            .copied()
+            .filter(|_| buffers[next].storage == Storage::Temporary);
+        let first = first
+            .filter(|&first| !homes.contains_key(&next) && may_overwrite(&steps[first], state));
+        let last_other = readers[state]
+            .iter()
+            .copied()
+            .rfind(|&reader| Some(reader) != first);
         let is_free = |writer: usize| {
-            let reads_others =
-                steps[writer].operands.iter().any(|view| view.buffer != state && changing.contains(&view.buffer));
+            let reads_others = steps[writer]
+                .operands
+                .iter()
+                .any(|view| view.buffer != state && changing.contains(&view.buffer));
             writers[next].len() == 1 && readers[next].is_empty() && !reads_others
         };
         match (first, last_other) {
-            (Some(first), last) if last.is_none_or(|last| last < first) => _ = homes.insert(next, state),
+            (Some(first), last) if last.is_none_or(|last| last < first) => {
+                _ = homes.insert(next, state)
+            }
             (Some(first), Some(last)) if is_free(first) => {
                 turns[first] = (last, true);
                 homes.insert(next, state);
             }
             _ => {
-                let operands =
-                    [state, next].map(|buffer| View::dense(buffer, update.ty.dtype, &update.ty.shape)).into();
-                let (shape, origins) = (update.ty.shape.clone(), Vec::new());
+                let operands = [state, next]
+                    .map(|buffer| View::dense(buffer, update.ty.dtype, &update.ty.shape))
+                    .into();
+                let shape = update.ty.shape.clone();
+                let origins = Vec::new();
                 let written = writers[next].last().map(|&writer| turns[writer].0);
-                turns.push((written.max(readers[state].last().copied()).unwrap_or(0), true));
+                turns.push((
+                    written.max(readers[state].last().copied()).unwrap_or(0),
+                    true,
+                ));
                 readers[next].push(steps.len());
-                steps.push(Step { kernel: Routine::copy(*side), operands, shape, origins });
+                steps.push(Step {
+                    kernel: Routine::copy(*side),
+                    operands,
+                    shape,
+                    origins,
+                });
             }
         }
     }
@@ -70,9 +107,11 @@ pub(crate) fn commit(mut segment: Segment, updates: &[Update], given_out: &HashS
     segment
 }
 
-/// For each update, the buffer of its state and that of its value. Those that the segment lacks are added.
+/// For each update, the buffer of its state and that of its value. Those that the segment lacks are
+/// added.
 fn buffers_of(buffers: &mut Vec<Buffer>, updates: &[Update]) -> Vec<[usize; 2]> {
-    let (mut states, mut values) = (HashMap::new(), HashMap::new());
+    let mut states = HashMap::new();
+    let mut values = HashMap::new();
     for (index, buffer) in buffers.iter().enumerate() {
         match buffer.storage {
             Storage::State(state) => states.insert(state, index),
@@ -82,11 +121,22 @@ fn buffers_of(buffers: &mut Vec<Buffer>, updates: &[Update]) -> Vec<[usize; 2]> 
     }
     let pair = |Update { state, value, ty }: &Update| {
         let mut add = |storage| {
-            buffers.push(Buffer { storage, ty: ty.clone() });
+            buffers.push(Buffer {
+                storage,
+                ty: ty.clone(),
+            });
             buffers.len() - 1
         };
-        let own = states.get(state).copied().unwrap_or_else(|| add(Storage::State(*state)));
-        [own, *values.entry(*value).or_insert_with(|| add(Storage::Input(*value)))]
+        let own = states
+            .get(state)
+            .copied()
+            .unwrap_or_else(|| add(Storage::State(*state)));
+        [
+            own,
+            *values
+                .entry(*value)
+                .or_insert_with(|| add(Storage::Input(*value))),
+        ]
     };
     updates.iter().map(pair).collect()
 }

@@ -12,18 +12,26 @@ pub struct Excerpts<'a> {
 }
 
 impl<'a> Excerpts<'a> {
-    /// Views are made again, as is whatever follows from the weights alone. So is whatever follows from the inputs alone, since
-    /// that is mostly masks and positions.
+    /// Views are made again, as is whatever follows from the weights alone. So is whatever follows
+    /// from the inputs alone, since that is mostly masks and positions.
     pub fn new(graph: &'a Graph) -> Self {
-        let (mut has_weights, mut has_inputs) = (vec![false; graph.value_count()], vec![true; graph.value_count()]);
+        let mut has_weights = vec![false; graph.value_count()];
+        let mut has_inputs = vec![true; graph.value_count()];
         let mut is_passed = vec![false; graph.value_count()];
         for node in graph.nodes() {
-            let any =
-                |flags: &[bool]| node.op.communicates() || node.operands.iter().any(|operand| flags[operand.index()]);
-            let (weights, inputs) = (matches!(node.op, Op::Param(_)) || any(&has_weights), any(&has_inputs));
+            let any = |flags: &[bool]| {
+                node.op.communicates() || node.operands.iter().any(|operand| flags[operand.index()])
+            };
+            let weights = matches!(node.op, Op::Param(_)) || any(&has_weights);
+            let inputs = any(&has_inputs);
             let is_view = matches!(
                 node.op,
-                Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice(_) | Op::Windows(_) | Op::Diverge(_)
+                Op::Reshape(_)
+                    | Op::Transpose(_)
+                    | Op::Broadcast(_)
+                    | Op::Slice(_)
+                    | Op::Windows(_)
+                    | Op::CopyToParallelRegion(_)
             );
             for result in node.results.iter().map(|result| result.index()) {
                 (has_weights[result], has_inputs[result], is_passed[result]) =
@@ -37,17 +45,24 @@ impl<'a> Excerpts<'a> {
         self.is_passed[value.index()]
     }
 
-    /// All values that `wanted` need, as far back as those that are `given`; and the ones among those that they need.
+    /// All values that `wanted` need, as far back as those that are `given`; and the ones among
+    /// those that they need.
     pub fn reach(
         &self,
         wanted: impl IntoIterator<Item = Value>,
         is_given: impl Fn(Value) -> bool,
     ) -> [BTreeSet<Value>; 2] {
-        let (mut computed, mut read, mut pending) = (BTreeSet::new(), BTreeSet::new(), Vec::from_iter(wanted));
+        let mut computed = BTreeSet::new();
+        let mut read = BTreeSet::new();
+        let mut pending = Vec::from_iter(wanted);
         while let Some(value) = pending.pop() {
             if self.is_passed(value) && is_given(value) {
                 read.insert(value);
-            } else if let Some(node) = self.graph.producer(value).filter(|_| !computed.contains(&value)) {
+            } else if let Some(node) = self
+                .graph
+                .producer(value)
+                .filter(|_| !computed.contains(&value))
+            {
                 computed.extend(&node.results);
                 pending.extend(&node.operands);
             }
@@ -63,14 +78,26 @@ impl<'a> Excerpts<'a> {
         given: HashMap<Value, Expr<'g>>,
         wanted: &[Value],
     ) -> Result<Vec<Expr<'g>>, TypeError> {
-        let ([computed, _], mut copies) =
-            (self.reach(wanted.iter().copied(), |value| given.contains_key(&value)), given);
-        copies.extend(self.graph.inputs().iter().map(|port| port.value).zip(inputs.iter().copied()));
+        let [computed, _] = self.reach(wanted.iter().copied(), |value| given.contains_key(&value));
+        let mut copies = given;
+        copies.extend(
+            self.graph
+                .inputs()
+                .iter()
+                .map(|port| port.value)
+                .zip(inputs.iter().copied()),
+        );
         let is_needed = |node: &&Node| node.results.iter().any(|result| computed.contains(result));
         for node in self.graph.nodes().iter().filter(is_needed) {
             builder.set_origin(node.origin.clone());
-            let results = builder
-                .apply_all(node.op.clone(), &node.operands.iter().map(|operand| copies[operand]).collect::<Vec<_>>());
+            let results = builder.apply_all(
+                node.op.clone(),
+                &node
+                    .operands
+                    .iter()
+                    .map(|operand| copies[operand])
+                    .collect::<Vec<_>>(),
+            );
             builder.check()?;
             copies.extend(node.results.iter().copied().zip(results));
         }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use schwann_ir::{Dim, Graph, List, Name, Node, Requirement, Symbol, Tensor, Type, Value};
 use schwann_cpu::{Kernel, Map, Target};
+use schwann_ir::{Dim, Graph, List, Name, Node, Requirement, Symbol, Tensor, Type, Value};
 
 use crate::hoist::Hoister;
 use crate::partition::partition;
@@ -25,18 +25,36 @@ pub struct Plan {
 impl Plan {
     /// Plans `graph` for the kernels of `target`.
     pub fn new(graph: &Graph, target: Target, precision: &Precision) -> Self {
-        Self::towards(&use_integers(&widen(graph)), Goal { target, precision, gpu: None })
+        Self::towards(
+            &use_integers(&widen(graph)),
+            Goal {
+                target,
+                precision,
+                gpu: None,
+            },
+        )
     }
 
-    /// Plans `graph` for a GPU. The kernels of `target` prepare its weights, and run what it cannot.
+    /// Plans `graph` for a GPU. The kernels of `target` prepare its weights, and run what it
+    /// cannot.
     pub fn for_gpu(graph: &Graph, target: Target, precision: &Precision, gpu: Abilities) -> Self {
-        Self::towards(&widen(&expand_for_gpu(graph)), Goal { target, precision, gpu: Some(gpu) })
+        Self::towards(
+            &widen(&expand_for_gpu(graph)),
+            Goal {
+                target,
+                precision,
+                gpu: Some(gpu),
+            },
+        )
     }
 
     fn towards(graph: &Graph, goal: Goal) -> Self {
         let mut hoister = Hoister::default();
         let program = partition(graph, goal, &mut hoister);
-        Self { program, recipes: hoister.into_recipes() }
+        Self {
+            program,
+            recipes: hoister.into_recipes(),
+        }
     }
 }
 
@@ -57,7 +75,8 @@ pub struct Program {
     pub instructions: Vec<Instruction>,
     /// For each instruction, the values that nothing needs after it.
     pub last_uses: Vec<Vec<Value>>,
-    /// For each instruction, the symbols that nothing needs after it. Every binding holds a copy of those that remain.
+    /// For each instruction, the symbols that nothing needs after it. Every binding holds a copy of
+    /// those that remain.
     pub last_symbols: Vec<Vec<Symbol>>,
     /// The values that it gives, without the state and the updates of variables.
     pub outputs: Vec<Value>,
@@ -82,7 +101,13 @@ pub enum Instruction {
 impl Instruction {
     /// The values that it is given.
     pub fn reads(&self) -> Vec<Value> {
-        let input = |buffer: &Buffer| if let Storage::Input(value) = buffer.storage { Some(value) } else { None };
+        let input = |buffer: &Buffer| {
+            if let Storage::Input(value) = buffer.storage {
+                Some(value)
+            } else {
+                None
+            }
+        };
         match self {
             Self::Dynamic { node, .. } => node.operands.to_vec(),
             Self::Segment(segment) => segment.buffers.iter().filter_map(input).collect(),
@@ -93,10 +118,15 @@ impl Instruction {
 impl Program {
     /// Its segments and those of its regions, in order.
     pub fn segments(&self) -> Vec<&Segment> {
-        let nested = self.instructions.iter().map(|instruction| match instruction {
-            Instruction::Segment(segment) => vec![segment],
-            Instruction::Dynamic { regions, .. } => regions.iter().flat_map(Program::segments).collect(),
-        });
+        let nested = self
+            .instructions
+            .iter()
+            .map(|instruction| match instruction {
+                Instruction::Segment(segment) => vec![segment],
+                Instruction::Dynamic { regions, .. } => {
+                    regions.iter().flat_map(Program::segments).collect()
+                }
+            });
         nested.flatten().collect()
     }
 }
@@ -110,7 +140,8 @@ pub struct Segment {
     pub requirements: Vec<(Requirement, Name)>,
     /// The memory that its views refer to.
     pub buffers: Vec<Buffer>,
-    /// The kernel calls. Except for a variable, all that write a buffer come before all that read it.
+    /// The kernel calls. Except for a variable, all that write a buffer come before all that read
+    /// it.
     pub steps: Vec<Step>,
 }
 
@@ -137,7 +168,8 @@ pub enum Storage {
     Input(Value),
     /// A value that the segment makes.
     Output(Value),
-    /// Memory that a run is lent and may update in place. It counts through [`Graph::state`], then [`Graph::variables`].
+    /// Memory that a run is lent and may update in place. It counts through [`Graph::state`], then
+    /// [`Graph::variables`].
     State(usize),
     /// Lives from its first step to its last.
     Temporary,
@@ -196,7 +228,8 @@ impl Routine {
     }
 }
 
-/// Identifies the contents of a prepared buffer, for given weights: a hash of the release and of all that goes into it.
+/// Identifies the contents of a prepared buffer, for given weights: a hash of the release and of
+/// all that goes into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key(pub u64);
 
@@ -209,12 +242,13 @@ pub struct Recipe {
     pub bytes: usize,
     /// Steps without symbols, which write buffer 0.
     pub segment: Segment,
-    /// If it only rearranges all of one weight: that weight, and the new order. The result can then stand in for it.
+    /// If it only rearranges all of one weight: that weight, and the new order. The result can then
+    /// stand in for it.
     pub reorders: Option<(Name, Order)>,
 }
 
-/// An order for the elements of a tensor. Counting through `shape` in row-major order visits the row-major
-/// positions `Σ index[axis] * strides[axis]` of the tensor.
+/// An order for the elements of a tensor. Counting through `shape` in row-major order visits the
+/// row-major positions `Σ index[axis] * strides[axis]` of the tensor.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Order {
     /// The loops.
@@ -226,12 +260,18 @@ pub struct Order {
 impl Order {
     /// Whether it visits each of `count` positions exactly once.
     pub fn is_permutation_of(&self, count: usize) -> bool {
-        let mut loops: Vec<(&usize, &usize)> =
-            self.strides.iter().zip(&self.shape).filter(|(_, size)| **size != 1).collect();
+        let mut loops: Vec<(&usize, &usize)> = self
+            .strides
+            .iter()
+            .zip(&self.shape)
+            .filter(|(_, size)| **size != 1)
+            .collect();
         loops.sort();
         let covered = loops
             .into_iter()
-            .try_fold(1_usize, |span, (&stride, &size)| span.checked_mul(size).filter(|_| stride == span));
+            .try_fold(1_usize, |span, (&stride, &size)| {
+                span.checked_mul(size).filter(|_| stride == span)
+            });
         self.shape.len() == self.strides.len() && covered == Some(count)
     }
 }
@@ -239,15 +279,27 @@ impl Order {
 impl Step {
     /// Whether it could write an element that it has yet to read.
     pub fn overwrites_an_input(&self) -> bool {
-        let (output, inputs) = (&self.operands[0], &self.operands[1..]);
-        let is_in_place =
-            |input: &View| self.kernel.works_in_place() && input.dtype == output.dtype && input.coincides_with(output);
-        inputs.iter().any(|input| input.buffer == output.buffer && !is_in_place(input))
+        let output = &self.operands[0];
+        let inputs = &self.operands[1..];
+        let is_in_place = |input: &View| {
+            self.kernel.works_in_place()
+                && input.dtype == output.dtype
+                && input.coincides_with(output)
+        };
+        inputs
+            .iter()
+            .any(|input| input.buffer == output.buffer && !is_in_place(input))
     }
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}{}", self.kernel.name(), self.operands[0].dtype, List(&self.shape))
+        write!(
+            f,
+            "{} {}{}",
+            self.kernel.name(),
+            self.operands[0].dtype,
+            List(&self.shape)
+        )
     }
 }

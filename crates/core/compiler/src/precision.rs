@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use schwann_ir::{DType, Graph, LIVE_WEIGHT, Name, Node, Op, Value};
 use schwann_cpu::Target;
+use schwann_ir::{DType, Graph, LIVE_WEIGHT, Name, Node, Op, Value};
 
 use crate::Abilities;
 
@@ -24,14 +24,21 @@ pub enum Format {
     Int16,
     /// 8-bit integers, with a step for each row, after a rotation.
     Int8,
-    /// Whichever of `Int16` and `F32` is faster, for the layer and the CPU. No CPU that there are kernels for is
-    /// faster in `bfloat16`, which is less accurate.
+    /// Whichever of `Int16` and `F32` is faster, for the layer and the CPU. No CPU that there are
+    /// kernels for is faster in `bfloat16`, which is less accurate.
     Auto,
 }
 
 impl Format {
     /// Every format.
-    pub const ALL: [Format; 6] = [Self::F32, Self::Bf16, Self::Fp16, Self::Int16, Self::Int8, Self::Auto];
+    pub const ALL: [Format; 6] = [
+        Self::F32,
+        Self::Bf16,
+        Self::Fp16,
+        Self::Int16,
+        Self::Int8,
+        Self::Auto,
+    ];
 
     /// The name that users write.
     pub fn name(self) -> &'static str {
@@ -84,27 +91,38 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// `node`, if it is a product of floats that is large enough to gain from narrow operands. That leaves out the outer
-    /// products of positions and angles, which could not bear the rounding.
+    /// `node`, if it is a product of floats that is large enough to gain from narrow operands. That
+    /// leaves out the outer products of positions and angles, which could not bear the rounding.
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
         const LEAST: usize = 16;
-        /// Quantizing a row takes as long as this many multiply-adds, and each of its elements as long as these.
+        /// Quantizing a row takes as long as this many multiply-adds, and each of its elements as
+        /// long as these.
         const ROW_COST: usize = 2048;
         const ELEMENT_COST: usize = 24;
         let right = graph.ty(*node.operands.get(1)?);
         // `passes` is how many rows of `len` are gone through for each row of the result.
         let (len, taps, passes, columns) = match &node.op {
-            Op::MatMul(_) => (right.shape[right.rank() - 2].as_size(), 1, 1, right.shape[right.rank() - 1].as_size()),
+            Op::MatMul(_) => (
+                right.shape[right.rank() - 2].as_size(),
+                1,
+                1,
+                right.shape[right.rank() - 1].as_size(),
+            ),
             Op::Conv(conv) => {
                 let shape = right.static_shape()?;
-                let (taps, places) = (
-                    shape[2..].iter().product(),
-                    conv.strides.iter().fold(1_usize, |all, &stride| all.saturating_mul(stride)),
-                );
+                let taps = shape[2..].iter().product();
+                let places = conv
+                    .strides
+                    .iter()
+                    .fold(1_usize, |all, &stride| all.saturating_mul(stride));
                 (
                     Some(shape[1]),
                     taps,
-                    if taps == 1 { 1 } else { places.saturating_mul(2) },
+                    if taps == 1 {
+                        1
+                    } else {
+                        places.saturating_mul(2)
+                    },
                     Some(shape[0] / conv.groups),
                 )
             }
@@ -112,18 +130,38 @@ impl Layer {
         };
         // A matrix times a vector has its outputs in rows.
         let left = graph.ty(node.operands[0]);
-        let is_left_weighted = matches!(node.op, Op::MatMul(_)) && weight_behind(graph, node.operands[0]).is_some();
-        let outputs = if is_left_weighted { left.shape[left.rank() - 2].as_size() } else { columns };
-        let is_small = [len.map(|len| len * taps), outputs].into_iter().flatten().any(|size| size < LEAST);
+        let is_left_weighted =
+            matches!(node.op, Op::MatMul(_)) && weight_behind(graph, node.operands[0]).is_some();
+        let outputs = if is_left_weighted {
+            left.shape[left.rank() - 2].as_size()
+        } else {
+            columns
+        };
+        let is_small = [len.map(|len| len * taps), outputs]
+            .into_iter()
+            .flatten()
+            .any(|size| size < LEAST);
         if is_small || !matches!(right.dtype, DType::F32 | DType::F16 | DType::BF16) {
             return None;
         }
-        let repays = len
-            .zip(columns)
-            .is_none_or(|(len, columns)| len / 2 * taps * columns / passes > ROW_COST + len * ELEMENT_COST);
-        let weight = node.operands.iter().rev().find_map(|&operand| weight_behind(graph, operand));
-        let is_weighted = weight.is_some() || node.operands.iter().any(|&operand| is_live_weight(graph, operand));
-        Some(Self { is_weighted, repays, name: weight.unwrap_or(&node.origin).clone() })
+        let repays = len.zip(columns).is_none_or(|(len, columns)| {
+            len / 2 * taps * columns / passes > ROW_COST + len * ELEMENT_COST
+        });
+        let weight = node
+            .operands
+            .iter()
+            .rev()
+            .find_map(|&operand| weight_behind(graph, operand));
+        let is_weighted = weight.is_some()
+            || node
+                .operands
+                .iter()
+                .any(|&operand| is_live_weight(graph, operand));
+        Some(Self {
+            is_weighted,
+            repays,
+            name: weight.unwrap_or(&node.origin).clone(),
+        })
     }
 }
 
@@ -140,13 +178,19 @@ impl Precision {
 
     /// The format of `layer` as the user has named it.
     pub(crate) fn asked_for(&self, layer: &Layer) -> Format {
-        let usual = if layer.is_weighted { self.weighted } else { self.computed };
+        let usual = if layer.is_weighted {
+            self.weighted
+        } else {
+            self.computed
+        };
         self.exceptions.get(&layer.name).copied().unwrap_or(usual)
     }
 
     pub(crate) fn format_for(&self, graph: &Graph, node: &Node, target: Target) -> Format {
         let layer = (*self != Self::default()).then(|| Layer::of(graph, node));
-        layer.flatten().map_or(Format::F32, |layer| self.format_of(&layer, target, None))
+        layer
+            .flatten()
+            .map_or(Format::F32, |layer| self.format_of(&layer, target, None))
     }
 }
 
@@ -158,8 +202,16 @@ fn is_live_weight(graph: &Graph, value: Value) -> bool {
     while let Some(value) = pending.pop() {
         match graph.producer(value) {
             Some(node) if node.op.is_dynamic() || seen.len() > MAX_NODES => return false,
-            Some(node) => pending.extend(node.operands.iter().filter(|&&operand| seen.insert(operand))),
-            None if graph.inputs().iter().any(|port| port.value == value && port.name.starts_with(LIVE_WEIGHT)) => {
+            Some(node) => pending.extend(
+                node.operands
+                    .iter()
+                    .filter(|&&operand| seen.insert(operand)),
+            ),
+            None if graph
+                .inputs()
+                .iter()
+                .any(|port| port.value == value && port.name.starts_with(LIVE_WEIGHT)) =>
+            {
                 has_weight = true;
             }
             None => return false,
@@ -168,15 +220,27 @@ fn is_live_weight(graph: &Graph, value: Value) -> bool {
     has_weight
 }
 
-/// The largest weight that `value` is made from, if it is made from nothing but frozen weights and constants.
+/// The largest weight that `value` is made from, if it is made from nothing but frozen weights and
+/// constants.
 pub(crate) fn weight_behind(graph: &Graph, value: Value) -> Option<&Name> {
-    let (mut seen, mut pending, mut weights) = (HashSet::from([value]), vec![value], Vec::new());
+    let mut seen = HashSet::from([value]);
+    let mut pending = vec![value];
+    let mut weights = Vec::new();
     while let Some(value) = pending.pop() {
-        let node = graph.producer(value).filter(|node| !node.op.is_dynamic() && seen.len() <= MAX_NODES)?;
+        let node = graph
+            .producer(value)
+            .filter(|node| !node.op.is_dynamic() && seen.len() <= MAX_NODES)?;
         if let Op::Param(param) = &node.op {
             weights.push(Some(param).filter(|param| param.frozen)?);
         }
-        pending.extend(node.operands.iter().filter(|&&operand| seen.insert(operand)));
+        pending.extend(
+            node.operands
+                .iter()
+                .filter(|&&operand| seen.insert(operand)),
+        );
     }
-    weights.into_iter().max_by_key(|weight| weight.ty.count().as_size()).map(|weight| &weight.name)
+    weights
+        .into_iter()
+        .max_by_key(|weight| weight.ty.count().as_size())
+        .map(|weight| &weight.name)
 }

@@ -1,7 +1,7 @@
 //! Divides a graph between a GPU and the CPU, in as few pieces as its dependencies allow.
 //!
-//! Products, and whatever touches state, go to the GPU; what it cannot run goes to the CPU. All else follows its neighbours,
-//! so that no value makes the trip for a little arithmetic.
+//! Products, and whatever touches state, go to the GPU; what it cannot run goes to the CPU. All
+//! else follows its neighbours, so that no value makes the trip for a little arithmetic.
 
 use std::collections::{HashMap, HashSet};
 
@@ -20,7 +20,8 @@ pub enum Side {
     Gpu,
 }
 
-/// Nodes for one side, in order. Only the last may be dynamic, which the host runs after the others.
+/// Nodes for one side, in order. Only the last may be dynamic, which the host runs after the
+/// others.
 pub(crate) struct Piece<'a> {
     pub side: Side,
     pub nodes: Vec<&'a Node>,
@@ -29,10 +30,14 @@ pub(crate) struct Piece<'a> {
 /// `graph` with the composites expanded that have no shader.
 pub(crate) fn expand_for_gpu(graph: &Graph) -> Graph {
     fn expanded(expr: Expr<'_>) -> Option<Expr<'_>> {
-        let (op, operands) = expr.definition().filter(|(op, _)| matches!(op, Op::AttentionGradient(_)))?;
+        let (op, operands) = expr
+            .definition()
+            .filter(|(op, _)| matches!(op, Op::AttentionBackward(_)))?;
         op.expand(&operands)
     }
-    graph.rewrite(&|expr| expanded(expr).unwrap_or(expr)).expect("a composite has the type of its expansion")
+    graph
+        .rewrite(&|expr| expanded(expr).unwrap_or(expr))
+        .expect("a composite has the type of its expansion")
 }
 
 /// What the nodes of a graph need.
@@ -48,21 +53,42 @@ pub(crate) struct Division<'a> {
 
 impl<'a> Division<'a> {
     pub fn new(graph: &'a Graph, gpu: Option<Abilities>, is_region: bool) -> Self {
-        let (mut is_frozen, mut state) = (vec![false; graph.value_count()], HashSet::new());
-        for node in graph.nodes().iter().filter(|node| gpu.is_some() && !node.op.is_dynamic()) {
+        let mut is_frozen = vec![false; graph.value_count()];
+        let mut state = HashSet::new();
+        for node in graph
+            .nodes()
+            .iter()
+            .filter(|node| gpu.is_some() && !node.op.is_dynamic())
+        {
             let is_variable = matches!(&node.op, Op::Param(param) if !param.frozen);
-            state.extend(is_variable.then_some(node.results[0]));
+            if is_variable {
+                state.insert(node.results[0]);
+            }
             is_frozen[node.results[0].index()] = !is_variable
-                && node.operands.iter().all(|operand| is_frozen[operand.index()])
+                && node
+                    .operands
+                    .iter()
+                    .all(|operand| is_frozen[operand.index()])
                 && !node.op.communicates()
                 && !matches!(node.op, Op::SizeValues(_))
                 && graph.symbols_of(node).is_empty()
                 && (!is_region || cannot_fail(graph, node));
         }
         if gpu.is_some() && !is_region {
-            state.extend(graph.state().into_iter().flat_map(|state| [state.before, state.after]));
+            state.extend(
+                graph
+                    .state()
+                    .into_iter()
+                    .flat_map(|state| [state.before, state.after]),
+            );
         }
-        Self { graph, gpu, is_region, is_frozen, state }
+        Self {
+            graph,
+            gpu,
+            is_region,
+            is_frozen,
+            state,
+        }
     }
 
     pub fn is_frozen(&self, value: Value) -> bool {
@@ -71,7 +97,8 @@ impl<'a> Division<'a> {
 
     /// Whether every piece could compute `node`.
     pub fn suits_any_piece(&self, node: &Node) -> bool {
-        self.gpu.is_none_or(|gpu| gpu.can_run(self.graph, node) || self.is_frozen(node.results[0]))
+        self.gpu
+            .is_none_or(|gpu| gpu.can_run(self.graph, node) || self.is_frozen(node.results[0]))
     }
 
     fn need(&self, node: &Node) -> Option<Side> {
@@ -79,7 +106,10 @@ impl<'a> Division<'a> {
             return Some(Side::Cpu);
         }
         let is_product = matches!(node.op, Op::MatMul(_) | Op::Conv(_) | Op::Attention(_));
-        let touches_state = node.operands.iter().any(|operand| self.state.contains(operand));
+        let touches_state = node
+            .operands
+            .iter()
+            .any(|operand| self.state.contains(operand));
         (is_product && !self.is_frozen(node.results[0]) || touches_state).then_some(Side::Gpu)
     }
 
@@ -88,44 +118,97 @@ impl<'a> Division<'a> {
         let nodes = self.graph.nodes();
         let spans = nodes.split_inclusive(|node| node.op.is_dynamic());
         let mut pieces: Vec<Piece> = match self.gpu {
-            None => spans.map(|span| Piece { side: Side::Cpu, nodes: span.iter().collect() }).collect(),
-            Some(_) if !self.is_region && nodes.iter().all(|node| self.need(node) != Some(Side::Cpu)) => {
-                vec![Piece { side: Side::Gpu, nodes: nodes.iter().collect() }]
+            None => spans
+                .map(|span| Piece {
+                    side: Side::Cpu,
+                    nodes: span.iter().collect(),
+                })
+                .collect(),
+            Some(_)
+                if !self.is_region
+                    && nodes.iter().all(|node| self.need(node) != Some(Side::Cpu)) =>
+            {
+                vec![Piece {
+                    side: Side::Gpu,
+                    nodes: nodes.iter().collect(),
+                }]
             }
             Some(_) => spans.flat_map(|span| self.alternate(span)).collect(),
         };
-        let home = if self.gpu.is_some() { Side::Gpu } else { Side::Cpu };
-        let is_open = |last: &Piece| last.side == home && last.nodes.last().is_none_or(|node| !node.op.is_dynamic());
+        let home = if self.gpu.is_some() {
+            Side::Gpu
+        } else {
+            Side::Cpu
+        };
+        let is_open = |last: &Piece| {
+            last.side == home && last.nodes.last().is_none_or(|node| !node.op.is_dynamic())
+        };
         if updates && !pieces.last().is_some_and(is_open) {
-            pieces.push(Piece { side: home, nodes: Vec::new() });
+            pieces.push(Piece {
+                side: home,
+                nodes: Vec::new(),
+            });
         }
         pieces
     }
 
-    /// The sides take turns, the CPU first. Each node gets the earliest turn that it can have, which makes the fewest.
+    /// The sides take turns, the CPU first. Each node gets the earliest turn that it can have,
+    /// which makes the fewest.
     fn alternate(&self, span: &'a [Node]) -> Vec<Piece<'a>> {
-        let side_of = |turn: usize| if turn.is_multiple_of(2) { Side::Cpu } else { Side::Gpu };
-        let (dynamic, plain) = span.split_last().filter(|(last, _)| last.op.is_dynamic()).unzip();
-        let (plain, mut turns) = (plain.unwrap_or(span), HashMap::<Value, usize>::new());
+        let side_of = |turn: usize| {
+            if turn.is_multiple_of(2) {
+                Side::Cpu
+            } else {
+                Side::Gpu
+            }
+        };
+        let (dynamic, plain) = span
+            .split_last()
+            .filter(|(last, _)| last.op.is_dynamic())
+            .unzip();
+        let plain = plain.unwrap_or(span);
+        let mut turns = HashMap::<Value, usize>::new();
         for node in plain {
-            let earliest = node.operands.iter().filter_map(|operand| turns.get(operand).copied()).max().unwrap_or(0);
-            let waits = self.need(node).is_some_and(|side| side != side_of(earliest));
+            let earliest = node
+                .operands
+                .iter()
+                .filter_map(|operand| turns.get(operand).copied())
+                .max()
+                .unwrap_or(0);
+            let waits = self
+                .need(node)
+                .is_some_and(|side| side != side_of(earliest));
             turns.insert(node.results[0], earliest + usize::from(waits));
         }
 
         // What the CPU need not do in its turn is left to the GPU's next.
-        let (last, mut first_read) = (turns.values().copied().max().unwrap_or(0), HashMap::<Value, usize>::new());
-        let mut pieces: Vec<Piece> = (0..=last).map(|turn| Piece { side: side_of(turn), nodes: Vec::new() }).collect();
+        let last = turns.values().copied().max().unwrap_or(0);
+        let mut first_read = HashMap::<Value, usize>::new();
+        let mut pieces: Vec<Piece> = (0..=last)
+            .map(|turn| Piece {
+                side: side_of(turn),
+                nodes: Vec::new(),
+            })
+            .collect();
         pieces[last].nodes.extend(dynamic);
         for node in plain.iter().rev() {
-            let (turn, latest) = (turns[&node.results[0]], first_read.get(&node.results[0]).copied().unwrap_or(last));
-            let turn = turn + usize::from(side_of(turn) == Side::Cpu && turn < latest && self.need(node).is_none());
+            let turn = turns[&node.results[0]];
+            let latest = first_read.get(&node.results[0]).copied().unwrap_or(last);
+            let turn = turn
+                + usize::from(
+                    side_of(turn) == Side::Cpu && turn < latest && self.need(node).is_none(),
+                );
             for &operand in &node.operands {
-                first_read.entry(operand).and_modify(|first| *first = turn.min(*first)).or_insert(turn);
+                first_read
+                    .entry(operand)
+                    .and_modify(|first| *first = turn.min(*first))
+                    .or_insert(turn);
             }
             pieces[turn].nodes.push(node);
         }
-        pieces.iter_mut().for_each(|piece| piece.nodes.reverse());
+        for piece in pieces.iter_mut() {
+            piece.nodes.reverse();
+        }
         pieces
     }
 }

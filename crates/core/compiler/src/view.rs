@@ -20,12 +20,19 @@ pub struct View {
 impl View {
     /// A whole buffer, whose axes lie in memory in `order`, from the outermost.
     pub(crate) fn in_order(buffer: usize, dtype: DType, shape: &[Dim], order: &[usize]) -> Self {
-        let (mut strides, mut stride) = (vec![Dim::ZERO; shape.len()], Dim::ONE);
+        let mut strides = vec![Dim::ZERO; shape.len()];
+        let mut stride = Dim::ONE;
         for &axis in order.iter().rev() {
             strides[axis] = stride.clone();
             stride = &stride * &shape[axis];
         }
-        Self { buffer, dtype, offset: Dim::ZERO, shape: shape.to_vec(), strides }
+        Self {
+            buffer,
+            dtype,
+            offset: Dim::ZERO,
+            shape: shape.to_vec(),
+            strides,
+        }
     }
 
     /// A whole buffer in row-major order.
@@ -46,12 +53,16 @@ impl View {
     /// Whether the two are the same elements in the same arrangement.
     pub(crate) fn coincides_with(&self, other: &View) -> bool {
         (self.buffer, &self.offset, &self.shape) == (other.buffer, &other.offset, &other.shape)
-            && (0..self.rank()).all(|axis| self.shape[axis].is(1) || self.strides[axis] == other.strides[axis])
+            && (0..self.rank())
+                .all(|axis| self.shape[axis].is(1) || self.strides[axis] == other.strides[axis])
     }
 
     /// Whether its elements follow one another in row-major order.
     pub(crate) fn is_dense(&self) -> bool {
-        self.coincides_with(&Self { offset: self.offset.clone(), ..Self::dense(self.buffer, self.dtype, &self.shape) })
+        self.coincides_with(&Self {
+            offset: self.offset.clone(),
+            ..Self::dense(self.buffer, self.dtype, &self.shape)
+        })
     }
 
     /// Whether the entries of `axis` are neighbours in memory.
@@ -66,17 +77,36 @@ impl View {
 
     /// With one entry for each axis that repeats, except for `kept`.
     pub(crate) fn without_repeats(&self, kept: usize) -> Self {
-        let size = |axis: usize| if axis != kept && self.repeats(axis) { Dim::ONE } else { self.shape[axis].clone() };
-        Self { shape: (0..self.rank()).map(size).collect(), ..self.clone() }
+        let size = |axis: usize| {
+            if axis != kept && self.repeats(axis) {
+                Dim::ONE
+            } else {
+                self.shape[axis].clone()
+            }
+        };
+        Self {
+            shape: (0..self.rank()).map(size).collect(),
+            ..self.clone()
+        }
     }
 
     /// The same bytes as `dtype`, if its rows are contiguous and whole elements of that.
     pub fn retyped(&self, dtype: DType) -> Option<Self> {
-        let convert = |count: &Dim| (count * &self.dtype.size().into()).exact_div(&dtype.size().into());
-        let (axis, mut view) = (self.rank() - 1, Self { dtype, offset: convert(&self.offset)?, ..self.clone() });
+        let convert =
+            |count: &Dim| (count * &self.dtype.size().into()).exact_div(&dtype.size().into());
+        let axis = self.rank() - 1;
+        let mut view = Self {
+            dtype,
+            offset: convert(&self.offset)?,
+            ..self.clone()
+        };
         view.shape[axis] = convert(&self.shape[axis]).filter(|_| self.strides[axis].is(1))?;
         for outer in 0..axis {
-            view.strides[outer] = if self.repeats(outer) { Dim::ZERO } else { convert(&self.strides[outer])? };
+            view.strides[outer] = if self.repeats(outer) {
+                Dim::ZERO
+            } else {
+                convert(&self.strides[outer])?
+            };
         }
         Some(view)
     }
@@ -86,18 +116,29 @@ impl View {
         /// Any large value for the symbols ranks nested strides correctly.
         const TYPICAL: i64 = 1000;
         let mut sizes = Sizes::default();
-        self.strides.iter().flat_map(Dim::symbols).for_each(|symbol| sizes.set(symbol, TYPICAL));
+        for symbol in self.strides.iter().flat_map(Dim::symbols) {
+            sizes.set(symbol, TYPICAL);
+        }
         let mut order = row_major(self.rank());
         order.sort_by_key(|&axis| {
-            std::cmp::Reverse(self.strides[axis].eval(&sizes).map_or(u64::MAX, i64::unsigned_abs))
+            std::cmp::Reverse(
+                self.strides[axis]
+                    .eval(&sizes)
+                    .map_or(u64::MAX, i64::unsigned_abs),
+            )
         });
         order
     }
 
-    /// Axis `i` of the result is axis `axes[i]` of this. An axis that is left out stays at its first entry.
+    /// Axis `i` of the result is axis `axes[i]` of this. An axis that is left out stays at its
+    /// first entry.
     pub fn select(&self, axes: &[usize]) -> Self {
         let pick = |dims: &[Dim]| axes.iter().map(|&axis| dims[axis].clone()).collect();
-        Self { shape: pick(&self.shape), strides: pick(&self.strides), ..self.clone() }
+        Self {
+            shape: pick(&self.shape),
+            strides: pick(&self.strides),
+            ..self.clone()
+        }
     }
 
     pub(crate) fn slice(&self, axis: usize, start: &Dim, len: &Dim, step: i64) -> Self {
@@ -118,11 +159,19 @@ impl View {
 
     /// Replaces `axis` by `count` parts of `len` entries each.
     pub(crate) fn split(&self, axis: usize, count: &Dim, len: &Dim) -> Self {
-        self.slice(axis, &Dim::ZERO, len, 1).insert(axis, count, &self.strides[axis] * len)
+        self.slice(axis, &Dim::ZERO, len, 1)
+            .insert(axis, count, &self.strides[axis] * len)
     }
 
     /// `count` windows along `axis`, whose entries make a new last axis.
-    pub(crate) fn windows(&self, axis: usize, count: &Dim, size: &Dim, stride: usize, dilation: usize) -> Self {
+    pub(crate) fn windows(
+        &self,
+        axis: usize,
+        count: &Dim,
+        size: &Dim,
+        stride: usize,
+        dilation: usize,
+    ) -> Self {
         self.slice(axis, &Dim::ZERO, count, stride as i64).insert(
             self.rank(),
             size,
@@ -140,18 +189,34 @@ impl View {
                 &Dim::ONE - &self.shape[own]
             }
             // The factor is 0 if the size is 1, which may be known only at run time.
-            Some(own) => &self.strides[own] * &(&self.shape[own] - &Dim::ONE).larger(&Dim::ZERO).smaller(&Dim::ONE),
+            Some(own) => {
+                &self.strides[own]
+                    * &(&self.shape[own] - &Dim::ONE)
+                        .larger(&Dim::ZERO)
+                        .smaller(&Dim::ONE)
+            }
         };
-        Self { shape: shape.to_vec(), strides: (0..shape.len()).map(stride).collect(), ..self.clone() }
+        Self {
+            shape: shape.to_vec(),
+            strides: (0..shape.len()).map(stride).collect(),
+            ..self.clone()
+        }
     }
 
     /// The same elements in `shape`, which has as many, if strides can express that.
     pub(crate) fn reshape(&self, shape: &[Dim]) -> Option<Self> {
         // Stretches of evenly spaced elements, as (length, stride), from the outermost.
         let mut stretches: Vec<(Dim, Dim)> = Vec::new();
-        for (size, stride) in self.shape.iter().zip(&self.strides).filter(|(size, _)| !size.is(1)) {
+        for (size, stride) in self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .filter(|(size, _)| !size.is(1))
+        {
             match stretches.last_mut() {
-                Some(outer) if outer.1 == size * stride => *outer = (&outer.0 * size, stride.clone()),
+                Some(outer) if outer.1 == size * stride => {
+                    *outer = (&outer.0 * size, stride.clone())
+                }
                 _ => stretches.push((size.clone(), stride.clone())),
             }
         }
@@ -170,7 +235,11 @@ impl View {
             *own = stride.clone();
             stride = &stride * size;
         }
-        stretches.is_empty().then(|| Self { shape: shape.to_vec(), strides, ..self.clone() })
+        stretches.is_empty().then(|| Self {
+            shape: shape.to_vec(),
+            strides,
+            ..self.clone()
+        })
     }
 }
 
@@ -180,11 +249,18 @@ pub(crate) fn row_major(rank: usize) -> Vec<usize> {
 
 /// `order` with `axis` moved to the innermost place.
 pub(crate) fn with_innermost(order: &[usize], axis: usize) -> Vec<usize> {
-    order.iter().copied().filter(|&other| other != axis).chain([axis]).collect()
+    order
+        .iter()
+        .copied()
+        .filter(|&other| other != axis)
+        .chain([axis])
+        .collect()
 }
 
-/// The axis of `reshaped` that is `axis` of `shape`, if a reshape between the two leaves that alone.
+/// The axis of `reshaped` that is `axis` of `shape`, if a reshape between the two leaves that
+/// alone.
 pub(crate) fn surviving_axis(shape: &[Dim], axis: usize, reshaped: &[Dim]) -> Option<usize> {
     let before = Dim::product(&shape[..axis]);
-    (0..reshaped.len()).find(|&other| reshaped[other] == shape[axis] && Dim::product(&reshaped[..other]) == before)
+    (0..reshaped.len())
+        .find(|&other| reshaped[other] == shape[axis] && Dim::product(&reshaped[..other]) == before)
 }

@@ -7,7 +7,11 @@ use schwann_ir::Graph;
 
 /// `steps` make `y` of `x`, whose first axis is `batch`.
 fn is_proved(batch: &str, steps: &str) -> bool {
-    let text = format!("fn(x: float32[N, 4]) {{\n{}\nreturn y = y\n}}", steps.replace("; ", "\n")).replace('N', batch);
+    let text = format!(
+        "fn(x: float32[N, 4]) {{\n{}\nreturn y = y\n}}",
+        steps.replace("; ", "\n")
+    )
+    .replace('N', batch);
     Separation::prove(&Graph::parse(&text).expect(&text), &BTreeMap::new()).is_some()
 }
 
@@ -43,7 +47,7 @@ fn neighbours_and_places_must_not_matter() {
         "a = transpose(x, perm=[1, 0]); b = softmax(a); y = transpose(b, perm=[1, 0])",
         "a = transpose(x, perm=[1, 0]); y = reshape(a, shape=[N, 4])",
         "a = transpose(x, perm=[1, 0]); b = matmul(x, a); y = matmul(b, x)",
-        "y = cumulate(x, running=sum, axis=0)",
+        "y = scan(x, running=sum, axis=0)",
         "y = slice(x, axis=0, start=N - 1, len=N, step=-1)",
         "a = iota(len=N); b = cast(a, to=float32); y = neg(b)",
         "y = concat(x, x, axis=0)",
@@ -60,7 +64,10 @@ fn the_size_of_the_batch_must_not_matter() {
     let scaled = "a = sizes(dtype=int64, shape=[], values=[N]); b = cast(a, to=float32); \
                   c = broadcast(b, shape=[N, 4]); y = div(x, c)";
     assert!(!is_proved("n", scaled));
-    assert!(!is_proved("n", "y = slice(x, axis=1, start=min(N, 3), len=1, step=1)"));
+    assert!(!is_proved(
+        "n",
+        "y = slice(x, axis=1, start=min(N, 3), len=1, step=1)"
+    ));
 }
 
 #[test]
@@ -74,6 +81,9 @@ fn a_proof_covers_only_the_shapes_that_it_assumed() {
     let proof = Separation::prove(&Graph::parse(text).unwrap(), &BTreeMap::new()).unwrap();
     assert!(proof.covers(&[&[7, 3], &[7, 3]]));
     for other in [&[1, 3][..], &[7, 1], &[7], &[]] {
-        assert!(!proof.covers(&[&[7, 3], other]) && !proof.covers(&[other, &[7, 3]]), "{other:?}");
+        assert!(
+            !proof.covers(&[&[7, 3], other]) && !proof.covers(&[other, &[7, 3]]),
+            "{other:?}"
+        );
     }
 }

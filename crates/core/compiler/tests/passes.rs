@@ -1,6 +1,8 @@
-//! Runs the files in `passes/`. Each case is a graph, preceded by the operators that should remain of it.
+//! Runs the files in `passes/`. Each case is a graph, preceded by the operators that should remain
+//! of it.
 //!
-//! Both graphs are verified and printed and parsed back, and their values compared on random inputs.
+//! Both graphs are verified and printed and parsed back, and their values compared on random
+//! inputs.
 
 use std::collections::BTreeMap;
 
@@ -19,16 +21,29 @@ fn check(file: &str) {
             graph.verify().unwrap();
             assert_eq!(Graph::parse(&graph.to_string()).as_ref(), Ok(graph));
         }
-        let computed = after.nodes().iter().filter(|node| !matches!(node.op, Op::Const(_) | Op::Broadcast(_)));
+        let computed = after
+            .nodes()
+            .iter()
+            .filter(|node| !matches!(node.op, Op::Const(_) | Op::Broadcast(_)));
         let remaining: Vec<&str> = computed.map(|node| node.op.mnemonic()).collect();
-        assert_eq!(remaining.join(" "), expected.trim(), "{text}\nbecame\n{after:#}");
+        assert_eq!(
+            remaining.join(" "),
+            expected.trim(),
+            "{text}\nbecame\n{after:#}"
+        );
 
         let mut rng = Rng::with_seed(0);
         for _ in 0..12 {
-            let inputs = random_inputs(&before, &mut rng, |rng| rng.choice([0, 1, 2, 3, 5]).unwrap());
-            let run = |graph| evaluate(graph, &inputs, &Sizes::default(), &BTreeMap::new()).unwrap();
+            let inputs = random_inputs(&before, &mut rng, |rng| {
+                rng.choice([0, 1, 2, 3, 5]).unwrap()
+            });
+            let run =
+                |graph| evaluate(graph, &inputs, &Sizes::default(), &BTreeMap::new()).unwrap();
             for (actual, expected) in run(&after).iter().zip(&run(&before)) {
-                assert!(distance(actual, expected) < 1e-5, "{text}\nbecame\n{after:#}");
+                assert!(
+                    distance(actual, expected) < 1e-5,
+                    "{text}\nbecame\n{after:#}"
+                );
             }
         }
     }
@@ -55,6 +70,10 @@ fn a_mask_of_known_size_is_seen_to_be_the_same_for_all_queries() {
         return mask = mask
     }";
     let after = optimize(&Graph::parse(text).unwrap()).unwrap();
-    let computed = after.nodes().iter().find(|node| node.op.mnemonic() == "and").unwrap();
+    let computed = after
+        .nodes()
+        .iter()
+        .find(|node| node.op.mnemonic() == "and")
+        .unwrap();
     assert_eq!(after.ty(computed.results[0]).to_string(), "bool[n, 1, 3]");
 }

@@ -1,6 +1,8 @@
-//! The HTTP client that the hub and the S3 cache share: certificates, proxies, redirects and retries.
+//! The HTTP client that the hub and the S3 cache share: certificates, proxies, redirects and
+//! retries.
 //!
-//! No error of this crate holds a URL's password, path or query. Quote a URL that the user gave only through [`redact`].
+//! No error of this crate holds a URL's password, path or query. Quote a URL that the user gave
+//! only through [`redact`].
 #![forbid(unsafe_code)]
 
 mod proxy;
@@ -28,7 +30,9 @@ const MAX_REDIRECTS: usize = 10;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A proxy variable cannot be used. Going around the proxy would be worse than failing.
-    #[error("{0} is no valid proxy; give http://HOST:PORT or socks5h://HOST:PORT, with any password percent-encoded")]
+    #[error(
+        "{0} is no valid proxy; give http://HOST:PORT or socks5h://HOST:PORT, with any password percent-encoded"
+    )]
     Proxy(String),
     /// The server's redirects lead nowhere.
     #[error("it redirects in a circle, or to a malformed address")]
@@ -51,15 +55,26 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             // That is how rustls reports a certificate that it does not trust.
-            Self::Transport { error: ureq::Error::Io(error), .. } => error.kind() != io::ErrorKind::InvalidData,
-            Self::Transport { error, .. } => !matches!(error, ureq::Error::Tls(_) | ureq::Error::Rustls(_)),
+            Self::Transport {
+                error: ureq::Error::Io(error),
+                ..
+            } => error.kind() != io::ErrorKind::InvalidData,
+            Self::Transport { error, .. } => {
+                !matches!(error, ureq::Error::Tls(_) | ureq::Error::Rustls(_))
+            }
             _ => false,
         }
     }
 
     /// Whether the server stayed silent for too long.
     pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::Transport { error: ureq::Error::Timeout(_), .. })
+        matches!(
+            self,
+            Self::Transport {
+                error: ureq::Error::Timeout(_),
+                ..
+            }
+        )
     }
 }
 
@@ -68,9 +83,11 @@ impl Error {
 pub struct Request<'a> {
     /// Its method.
     pub method: Method,
-    /// Any user name and password in it are sent as basic authentication, unless there is an `authorization`.
+    /// Any user name and password in it are sent as basic authentication, unless there is an
+    /// `authorization`.
     pub url: Url,
-    /// The value of the header, which a redirect takes along only within the origin or to a `trusted` one.
+    /// The value of the header, which a redirect takes along only within the origin or to a
+    /// `trusted` one.
     pub authorization: Option<&'a str>,
     /// Further origins that may see the `authorization`, such as `https://example.org`.
     pub trusted: &'a [&'a str],
@@ -100,9 +117,13 @@ impl Request<'_> {
     }
 
     fn authorization_for(&self, url: &Url) -> Option<String> {
-        let is_upgrade = url.scheme() == "https" && url.host() == self.url.host() && url.port().is_none();
-        let is_same_server = url.origin() == self.url.origin() || (is_upgrade && self.url.port().is_none());
-        let is_trusted = self.trusted.contains(&url.origin().ascii_serialization().as_str());
+        let is_upgrade =
+            url.scheme() == "https" && url.host() == self.url.host() && url.port().is_none();
+        let is_same_server =
+            url.origin() == self.url.origin() || (is_upgrade && self.url.port().is_none());
+        let is_trusted = self
+            .trusted
+            .contains(&url.origin().ascii_serialization().as_str());
         match self.authorization {
             Some(value) if is_same_server || is_trusted => Some(value.into()),
             _ => basic_authorization(if is_same_server { &self.url } else { url }),
@@ -117,8 +138,14 @@ impl Client {
     /// One that gives up on a connection that takes longer than `connect_timeout` to open.
     pub fn new(connect_timeout: Duration) -> Self {
         let roots = rustls_native_certs::load_native_certs().certs;
-        let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
+        let roots: Vec<_> = roots
+            .iter()
+            .map(|root| Certificate::from_der(root).to_owned())
+            .collect();
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build"
+        )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::new_with_certs(&roots))
@@ -135,13 +162,21 @@ impl Client {
     }
 
     /// Sends `request`, and goes on to wherever a redirect leads for which `follows` returns true.
-    pub fn send(&self, request: &Request, follows: impl Fn(&Response) -> bool) -> Result<Response, Error> {
+    pub fn send(
+        &self,
+        request: &Request,
+        follows: impl Fn(&Response) -> bool,
+    ) -> Result<Response, Error> {
         let mut url = request.url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = self.send_to(&url, request)?;
             match header(&response, "location") {
                 Some(location) if response.status().is_redirection() && follows(&response) => {
-                    url = url.join(location).ok().filter(is_http).ok_or(Error::Redirect)?;
+                    url = url
+                        .join(location)
+                        .ok()
+                        .filter(is_http)
+                        .ok_or(Error::Redirect)?;
                 }
                 _ => return Ok(response),
             }
@@ -150,11 +185,21 @@ impl Client {
     }
 
     fn send_to(&self, url: &Url, request: &Request) -> Result<Response, Error> {
-        let chosen = if request.is_direct { None } else { proxy::choose(url, |name| std::env::var(name).ok())? };
+        let chosen = if request.is_direct {
+            None
+        } else {
+            proxy::choose(url, |name| std::env::var(name).ok())?
+        };
         let (variable, proxy) = chosen.unzip();
 
-        let address = format!("{}{}", url.origin().ascii_serialization(), &url[url::Position::BeforePath..]);
-        let mut builder = ureq::http::Request::builder().method(&request.method).uri(address);
+        let address = format!(
+            "{}{}",
+            url.origin().ascii_serialization(),
+            &url[url::Position::BeforePath..]
+        );
+        let mut builder = ureq::http::Request::builder()
+            .method(&request.method)
+            .uri(address);
         if let Some(value) = request.authorization_for(url) {
             builder = builder.header("authorization", value);
         }
@@ -169,7 +214,10 @@ impl Client {
         outcome.map_err(|error| match error {
             // These quote the address.
             ureq::Error::BadUri(_) | ureq::Error::Http(_) => Error::Malformed,
-            error => Error::Transport { error, proxy: variable },
+            error => Error::Transport {
+                error,
+                proxy: variable,
+            },
         })
     }
 
@@ -180,7 +228,12 @@ impl Client {
         timeout: Duration,
     ) -> Result<Response, ureq::Error> {
         let configured = self.0.configure_request(request?).proxy(proxy);
-        self.0.run(configured.timeout_per_read(Some(timeout)).timeout_per_write(Some(timeout)).build())
+        self.0.run(
+            configured
+                .timeout_per_read(Some(timeout))
+                .timeout_per_write(Some(timeout))
+                .build(),
+        )
     }
 }
 
@@ -192,11 +245,13 @@ pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
 /// The address of a server, if `text` is one.
 pub fn parse_endpoint(text: &str) -> Option<Url> {
     let url = Url::parse(text).ok().filter(is_http)?;
-    // An unescaped `/`, `?` or `#` in a password makes a host of the user's name, which would be sent the rest.
+    // An unescaped `/`, `?` or `#` in a password makes a host of the user's name, which would be
+    // sent the rest.
     (!url[url::Position::BeforePath..].contains('@')).then_some(url)
 }
 
-/// `url` without its user name, password and query. It need not be well-formed, since a malformed one is quoted too.
+/// `url` without its user name, password and query. It need not be well-formed, since a malformed
+/// one is quoted too.
 pub fn redact(url: &str) -> String {
     let (scheme, rest) = url.split_at(url.find("://").map_or(0, |start| start + "://".len()));
     let query = rest.find(['?', '#']).unwrap_or(rest.len());
@@ -214,7 +269,10 @@ fn basic_authorization(url: &Url) -> Option<String> {
         return None;
     }
     let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
-    Some(format!("Basic {}", BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<u8>>())))
+    Some(format!(
+        "Basic {}",
+        BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<u8>>())
+    ))
 }
 
 #[cfg(test)]
@@ -225,12 +283,21 @@ mod tests {
     fn a_redacted_url_holds_no_secret() {
         let cases = [
             ("https://hub.example/mirror", "https://hub.example/mirror"),
-            ("https://me:SECRET@hub.example:8/a", "https://hub.example:8/a"),
+            (
+                "https://me:SECRET@hub.example:8/a",
+                "https://hub.example:8/a",
+            ),
             ("https://me:a@SECRET/b c@hub.example", "https://hub.example"),
             ("me:SECRET@hub.example", "hub.example"),
-            ("https://hub.example/file?signature=SECRET", "https://hub.example/file"),
+            (
+                "https://hub.example/file?signature=SECRET",
+                "https://hub.example/file",
+            ),
             ("https://me:SECRET#1@hub.example", "https://..."),
-            ("https://hub.example/file?user=a@b&signature=SECRET", "https://..."),
+            (
+                "https://hub.example/file?user=a@b&signature=SECRET",
+                "https://...",
+            ),
         ];
         for (url, shown) in cases {
             assert_eq!(redact(url), shown);
@@ -240,17 +307,39 @@ mod tests {
     #[test]
     fn credentials_stay_with_their_server() {
         let url = |text| Url::parse(text).unwrap();
-        let mut request = Request::new(Method::GET, url("http://me:p%40ss@mirror.example/a"), Duration::ZERO);
+        let mut request = Request::new(
+            Method::GET,
+            url("http://me:p%40ss@mirror.example/a"),
+            Duration::ZERO,
+        );
         request.trusted = &["https://hub.example"];
         let basic = Some(format!("Basic {}", BASE64_STANDARD.encode("me:p@ss")));
-        assert_eq!(request.authorization_for(&url("https://mirror.example/b")), basic);
-        assert_eq!(request.authorization_for(&url("https://hub.example/b")), None);
+        assert_eq!(
+            request.authorization_for(&url("https://mirror.example/b")),
+            basic
+        );
+        assert_eq!(
+            request.authorization_for(&url("https://hub.example/b")),
+            None
+        );
 
         request.authorization = Some("Bearer 1");
-        for allowed in ["http://mirror.example/b", "https://mirror.example/b", "https://hub.example/b"] {
-            assert_eq!(request.authorization_for(&url(allowed)).as_deref(), Some("Bearer 1"), "{allowed}");
+        for allowed in [
+            "http://mirror.example/b",
+            "https://mirror.example/b",
+            "https://hub.example/b",
+        ] {
+            assert_eq!(
+                request.authorization_for(&url(allowed)).as_deref(),
+                Some("Bearer 1"),
+                "{allowed}"
+            );
         }
-        for other in ["http://mirror.example:81/b", "http://hub.example/b", "https://storage.example/b"] {
+        for other in [
+            "http://mirror.example:81/b",
+            "http://hub.example/b",
+            "https://storage.example/b",
+        ] {
             assert_eq!(request.authorization_for(&url(other)), None, "{other}");
         }
     }

@@ -9,12 +9,15 @@ use crate::limits::{self, MAX_NODES};
 use crate::placeholder::intended_rank;
 use crate::requirement::Requirements;
 use crate::types::ensure;
-use crate::{DType, Dim, Expr, Graph, Name, Node, Op, Port, Tensor, Type, TypeError, Value, fold, ops};
+use crate::{
+    DType, Dim, Expr, Graph, Name, Node, Op, Port, Tensor, Type, TypeError, Value, fold, ops,
+};
 
 /// A graph under construction.
 ///
-/// So that expressions read like formulas, adding a node never returns an error. The first [`TypeError`] is kept
-/// for [`Builder::check`] or [`Builder::finish`], and what follows it yields placeholders.
+/// So that expressions read like formulas, adding a node never returns an error. The first
+/// [`TypeError`] is kept for [`Builder::check`] or [`Builder::finish`], and what follows it yields
+/// placeholders.
 pub struct Builder {
     pub(crate) state: RefCell<State>,
     simplifies: bool,
@@ -38,12 +41,18 @@ impl Default for Builder {
 impl Builder {
     /// A builder that shares equal nodes, and folds arithmetic on small constants and on sizes.
     pub fn new() -> Self {
-        Self { state: RefCell::default(), simplifies: true }
+        Self {
+            state: RefCell::default(),
+            simplifies: true,
+        }
     }
 
     /// A builder that adds every node as it is given.
     pub fn literal() -> Self {
-        Self { state: RefCell::default(), simplifies: false }
+        Self {
+            state: RefCell::default(),
+            simplifies: false,
+        }
     }
 
     /// Names the source node that the next nodes come from.
@@ -59,24 +68,37 @@ impl Builder {
         }
         let graph = &mut self.state.borrow_mut().graph;
         let value = graph.define(ty, None);
-        graph.inputs.push(Port { name: name.into(), value });
+        graph.inputs.push(Port {
+            name: name.into(),
+            value,
+        });
         Expr::new(self, value)
     }
 
     /// The input of this name, if there is one.
     pub fn input_named(&self, name: &str) -> Option<Expr<'_>> {
         let state = self.state.borrow();
-        state.graph.inputs.iter().find(|port| &*port.name == name).map(|port| Expr::new(self, port.value))
+        state
+            .graph
+            .inputs
+            .iter()
+            .find(|port| &*port.name == name)
+            .map(|port| Expr::new(self, port.value))
     }
 
     /// Adds an output.
     pub fn output(&self, name: impl Into<Name>, expr: Expr<'_>) {
-        self.state.borrow_mut().graph.outputs.push(Port { name: name.into(), value: expr.value() });
+        self.state.borrow_mut().graph.outputs.push(Port {
+            name: name.into(),
+            value: expr.value(),
+        });
     }
 
-    /// A constant that is stored in the graph itself, so a small one. It is copied, since it may point into a file.
+    /// A constant that is stored in the graph itself, so a small one. It is copied, since it may
+    /// point into a file.
     pub fn constant(&self, value: Tensor) -> Expr<'_> {
-        let value = Tensor::from_bytes(value.dtype(), value.shape(), value.bytes().to_vec()).expect("the same size");
+        let value = Tensor::from_bytes(value.dtype(), value.shape(), value.bytes().to_vec())
+            .expect("the same size");
         self.apply(ops::Const { value }, &[])
     }
 
@@ -87,17 +109,38 @@ impl Builder {
 
     /// A frozen weight.
     pub fn param(&self, name: impl Into<Name>, ty: Type) -> Expr<'_> {
-        self.apply(ops::Param { name: name.into(), ty, frozen: true }, &[])
+        self.apply(
+            ops::Param {
+                name: name.into(),
+                ty,
+                frozen: true,
+            },
+            &[],
+        )
     }
 
     /// A weight that may change between runs. An output of its name is its next value.
     pub fn variable(&self, name: impl Into<Name>, ty: Type) -> Expr<'_> {
-        self.apply(ops::Param { name: name.into(), ty, frozen: false }, &[])
+        self.apply(
+            ops::Param {
+                name: name.into(),
+                ty,
+                frozen: false,
+            },
+            &[],
+        )
     }
 
     /// `dims` as a vector of `int64`.
     pub fn sizes(&self, dims: &[Dim]) -> Expr<'_> {
-        self.apply(ops::SizeValues { dtype: DType::I64, shape: vec![dims.len()], values: dims.to_vec() }, &[])
+        self.apply(
+            ops::SizeValues {
+                dtype: DType::I64,
+                shape: vec![dims.len()],
+                values: dims.to_vec(),
+            },
+            &[],
+        )
     }
 
     /// `dim` as an `int64` of rank 0.
@@ -127,14 +170,21 @@ impl Builder {
     }
 
     /// Adds a node with any number of results. There are none after an error.
-    pub fn apply_all<'g>(&'g self, op: impl Into<Op>, operands: &[Expr<'g>]) -> SmallVec<[Expr<'g>; 1]> {
+    pub fn apply_all<'g>(
+        &'g self,
+        op: impl Into<Op>,
+        operands: &[Expr<'g>],
+    ) -> SmallVec<[Expr<'g>; 1]> {
         let mut state = self.state.borrow_mut();
         if state.error.is_some() {
             return SmallVec::new();
         }
         let operands = operands.iter().map(|operand| operand.value()).collect();
         match state.add(op.into(), operands, self.simplifies) {
-            Ok(results) => results.into_iter().map(|value| Expr::new(self, value)).collect(),
+            Ok(results) => results
+                .into_iter()
+                .map(|value| Expr::new(self, value))
+                .collect(),
             Err(error) => {
                 state.error = Some(error);
                 SmallVec::new()
@@ -144,7 +194,10 @@ impl Builder {
 
     /// Records an error, unless there is one already.
     pub fn fail(&self, message: impl Into<String>) {
-        self.state.borrow_mut().error.get_or_insert_with(|| TypeError(message.into()));
+        self.state
+            .borrow_mut()
+            .error
+            .get_or_insert_with(|| TypeError(message.into()));
     }
 
     /// Takes the recorded error. Expressions made since that error must not be used again.
@@ -167,41 +220,70 @@ impl State {
         simplifies: bool,
     ) -> Result<SmallVec<[Value; 1]>, TypeError> {
         let has_room = self.graph.nodes.len() < MAX_NODES;
-        ensure!(has_room, "the graph has more than {MAX_NODES} operations; write what repeats as a loop");
-        let operand_types: Vec<&Type> = operands.iter().map(|&operand| self.graph.ty(operand)).collect();
+        ensure!(
+            has_room,
+            "the graph has more than {MAX_NODES} operations; write what repeats as a loop"
+        );
+        let operand_types: Vec<&Type> = operands
+            .iter()
+            .map(|&operand| self.graph.ty(operand))
+            .collect();
         let types = op.infer(&operand_types, &mut Requirements::default())?;
         if simplifies && let Some(folded) = fold::fold(&self.graph, &op, &operands, &types) {
             return self.add(folded, SmallVec::new(), true);
         }
         let mut index = self.graph.nodes.len();
         if simplifies && op.regions().is_empty() {
-            index = *self.known.entry((op.to_string(), operands.clone())).or_insert(index);
+            index = *self
+                .known
+                .entry((op.to_string(), operands.clone()))
+                .or_insert(index);
         }
         if index == self.graph.nodes.len() {
-            let results = types.into_iter().map(|ty| self.graph.define(ty, Some(index))).collect();
-            self.graph.nodes.push(Node { op, operands, results, origin: self.origin.clone() });
+            let results = types
+                .into_iter()
+                .map(|ty| self.graph.define(ty, Some(index)))
+                .collect();
+            self.graph.nodes.push(Node {
+                op,
+                operands,
+                results,
+                origin: self.origin.clone(),
+            });
         }
         Ok(self.graph.nodes[index].results.clone())
     }
 }
 
 impl Graph {
-    /// Copies the graph node by node, regions first. `rewrite` sees each copied node that has one result, with
-    /// operands that it has already seen, and returns that result or an equivalent.
-    pub fn rewrite(&self, rewrite: &dyn for<'g> Fn(Expr<'g>) -> Expr<'g>) -> Result<Graph, TypeError> {
+    /// Copies the graph node by node, regions first. `rewrite` sees each copied node that has one
+    /// result, with operands that it has already seen, and returns that result or an equivalent.
+    pub fn rewrite(
+        &self,
+        rewrite: &dyn for<'g> Fn(Expr<'g>) -> Expr<'g>,
+    ) -> Result<Graph, TypeError> {
         let builder = Builder::new();
         let outputs = self.inline_rewritten(&builder, &self.declare_inputs(&builder), rewrite)?;
-        self.outputs.iter().zip(outputs).for_each(|(port, output)| builder.output(port.name.clone(), output));
+        for (port, output) in self.outputs.iter().zip(outputs) {
+            builder.output(port.name.clone(), output);
+        }
         builder.finish()
     }
 
     /// Gives `builder` inputs like this graph's.
     pub fn declare_inputs<'g>(&self, builder: &'g Builder) -> Vec<Expr<'g>> {
-        self.inputs.iter().map(|port| builder.input(port.name.clone(), self.ty(port.value).clone())).collect()
+        self.inputs
+            .iter()
+            .map(|port| builder.input(port.name.clone(), self.ty(port.value).clone()))
+            .collect()
     }
 
     /// The graph's outputs, computed in `builder` from `inputs`.
-    pub fn inline<'g>(&self, builder: &'g Builder, inputs: &[Expr<'g>]) -> Result<Vec<Expr<'g>>, TypeError> {
+    pub fn inline<'g>(
+        &self,
+        builder: &'g Builder,
+        inputs: &[Expr<'g>],
+    ) -> Result<Vec<Expr<'g>>, TypeError> {
         self.inline_rewritten(builder, inputs, &|expr| expr)
     }
 
@@ -212,12 +294,21 @@ impl Graph {
         rewrite: &dyn for<'g> Fn(Expr<'g>) -> Expr<'g>,
     ) -> Result<Vec<Expr<'b>>, TypeError> {
         let mut copies: Vec<Option<Expr>> = vec![None; self.value_count()];
-        self.inputs.iter().zip(inputs).for_each(|(port, &input)| copies[port.value.index()] = Some(input));
-        let copy_of = |copies: &[Option<_>], value: Value| copies[value.index()].expect("defined before its use");
+        for (port, &input) in self.inputs.iter().zip(inputs) {
+            copies[port.value.index()] = Some(input);
+        }
+        let copy_of = |copies: &[Option<_>], value: Value| {
+            copies[value.index()].expect("defined before its use")
+        };
         for node in &self.nodes {
             let mut op = node.op.clone();
-            let operands: Vec<Expr> = node.operands.iter().map(|&operand| copy_of(&copies, operand)).collect();
-            // A branch that can no longer be taken need not make sense for the sizes that are now known.
+            let operands: Vec<Expr> = node
+                .operands
+                .iter()
+                .map(|&operand| copy_of(&copies, operand))
+                .collect();
+            // A branch that can no longer be taken need not make sense for the sizes that are now
+            // known.
             if let Op::If(branches) = &mut op {
                 match operands[0].as_scalar() {
                     Some(0.0) => branches.if_true = branches.if_false.clone(),
@@ -233,10 +324,18 @@ impl Graph {
             if let [result] = &mut results[..] {
                 *result = rewrite(*result);
             }
-            builder.check().map_err(|error| TypeError(format!("node `{}`: {error}", node.origin)))?;
-            node.results.iter().zip(results).for_each(|(old, new)| copies[old.index()] = Some(new));
+            builder
+                .check()
+                .map_err(|error| TypeError(format!("node `{}`: {error}", node.origin)))?;
+            for (old, new) in node.results.iter().zip(results) {
+                copies[old.index()] = Some(new);
+            }
         }
-        Ok(self.outputs.iter().map(|port| copy_of(&copies, port.value)).collect())
+        Ok(self
+            .outputs
+            .iter()
+            .map(|port| copy_of(&copies, port.value))
+            .collect())
     }
 
     /// The graph with `map` applied to every size.

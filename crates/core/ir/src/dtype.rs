@@ -64,8 +64,8 @@ impl DType {
     pub const ALL: &[DType] = {
         use DType::*;
         &[
-            Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ,
-            F8E8M0FNU, F4E2M1FN, I4, U4, I2, U2,
+            Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, F8E4M3FN, F8E4M3FNUZ,
+            F8E5M2, F8E5M2FNUZ, F8E8M0FNU, F4E2M1FN, I4, U4, I2, U2,
         ]
     };
 
@@ -129,7 +129,9 @@ impl DType {
         let span = 2_f64.powi(self.bits() as i32);
         let highest = match self {
             Self::Bool => return 0.0..=1.0,
-            Self::U2 | Self::U4 | Self::U8 | Self::U16 | Self::U32 | Self::U64 => return 0.0..=span - 1.0,
+            Self::U2 | Self::U4 | Self::U8 | Self::U16 | Self::U32 | Self::U64 => {
+                return 0.0..=span - 1.0;
+            }
             Self::F8E8M0FNU => return 2_f64.powi(-127)..=2_f64.powi(127),
             Self::F16 => f16::MAX.into(),
             Self::BF16 => bf16::MAX.into(),
@@ -153,7 +155,12 @@ impl DType {
             Self::F4E2M1FN => (2, 1, 1, Specials::None),
             _ => return None,
         };
-        Some(Minifloat { exponent_bits, mantissa_bits, bias, specials })
+        Some(Minifloat {
+            exponent_bits,
+            mantissa_bits,
+            bias,
+            specials,
+        })
     }
 
     /// Whether this is a floating-point type.
@@ -180,7 +187,8 @@ pub trait Element: sealed::Plain {
 }
 
 mod sealed {
-    /// Nobody else can name it, so its bounds and the items of [`Element`](super::Element) may change.
+    /// Nobody else can name it, so its bounds and the items of [`Element`](super::Element) may
+    /// change.
     pub trait Plain: bytemuck::NoUninit + bytemuck::CheckedBitPattern + Send + Sync {}
 }
 

@@ -19,7 +19,9 @@ impl Datum {
     pub fn tensor(&self) -> Result<&Tensor, EvalError> {
         match self {
             Self::Tensor(tensor) => Ok(tensor),
-            Self::Container(_) => Err(EvalError::WrongValue("expected a tensor, found a container".into())),
+            Self::Container(_) => Err(EvalError::WrongValue(
+                "expected a tensor, found a container".into(),
+            )),
         }
     }
 
@@ -42,11 +44,23 @@ impl Datum {
             Some(_) => tensor.shape().len() == ty.rank(),
         };
         let is_container = matches!(self, Self::Container(_));
-        if is_container == ty.container.is_some() && self.contents().iter().all(|t| t.dtype() == ty.dtype && fits(t)) {
+        if is_container == ty.container.is_some()
+            && self
+                .contents()
+                .iter()
+                .all(|t| t.dtype() == ty.dtype && fits(t))
+        {
             return Ok(());
         }
-        let found = self.contents().first().map_or("an empty container".into(), |tensor| tensor.ty().to_string());
-        Err(EvalError::WrongValue(format!("expected {ty}, found {found}")))
+        let found = self
+            .contents()
+            .first()
+            .map_or("an empty container".into(), |tensor| {
+                tensor.ty().to_string()
+            });
+        Err(EvalError::WrongValue(format!(
+            "expected {ty}, found {found}"
+        )))
     }
 }
 
@@ -65,7 +79,8 @@ pub enum EvalError {
         if *index == i64::MIN { "a negative index".into() } else { format!("index {index}") }
     )]
     IndexOutOfRange {
-        /// The index. Where negative ones do not count from the end, a graph replaces them by `i64::MIN`.
+        /// The index. Where negative ones do not count from the end, a graph replaces them by
+        /// `i64::MIN`.
         index: i64,
         /// The size of the axis.
         size: usize,
@@ -123,7 +138,10 @@ impl EvalError {
         match self {
             Self::At { .. } | Self::NotANumber { .. } | Self::Ranks(_) | Self::Stopped => self,
             _ if origin.is_empty() => self,
-            _ => Self::At { origin: origin.clone(), error: Box::new(self) },
+            _ => Self::At {
+                origin: origin.clone(),
+                error: Box::new(self),
+            },
         }
     }
 }
@@ -136,7 +154,9 @@ pub trait Weights {
 
 impl Weights for BTreeMap<Name, Tensor> {
     fn weight(&self, name: &Name) -> Result<Tensor, EvalError> {
-        self.get(name).cloned().ok_or_else(|| EvalError::MissingWeight(name.clone()))
+        self.get(name)
+            .cloned()
+            .ok_or_else(|| EvalError::MissingWeight(name.clone()))
     }
 }
 
@@ -148,7 +168,11 @@ pub fn evaluate(
     weights: &dyn Weights,
 ) -> Result<Vec<Datum>, EvalError> {
     if inputs.len() != graph.inputs().len() {
-        return Err(EvalError::WrongValue(format!("expected {} inputs, found {}", graph.inputs().len(), inputs.len())));
+        return Err(EvalError::WrongValue(format!(
+            "expected {} inputs, found {}",
+            graph.inputs().len(),
+            inputs.len()
+        )));
     }
     let mut sizes = sizes.clone();
     let mut values = vec![Datum::Container(Vec::new()); graph.value_count()];
@@ -157,11 +181,21 @@ pub fn evaluate(
         values[port.value.index()] = input.clone();
     }
     for node in graph.nodes() {
-        let operands: Vec<Datum> = node.operands.iter().map(|operand| values[operand.index()].clone()).collect();
+        let operands: Vec<Datum> = node
+            .operands
+            .iter()
+            .map(|operand| values[operand.index()].clone())
+            .collect();
         let results = evaluate_node(graph, node, &operands, &mut sizes, weights)?;
-        node.results.iter().zip(results).for_each(|(value, result)| values[value.index()] = result);
+        for (value, result) in node.results.iter().zip(results) {
+            values[value.index()] = result;
+        }
     }
-    Ok(graph.outputs().iter().map(|port| values[port.value.index()].clone()).collect())
+    Ok(graph
+        .outputs()
+        .iter()
+        .map(|port| values[port.value.index()].clone())
+        .collect())
 }
 
 /// The results of one node of `graph`. Sizes that depend on data are added to `sizes`.
@@ -172,8 +206,15 @@ pub fn evaluate_node(
     sizes: &mut Sizes,
     weights: &dyn Weights,
 ) -> Result<Vec<Datum>, EvalError> {
-    graph.requirements_of(node).iter().try_for_each(|requirement| requirement.check(sizes, &node.origin))?;
-    let types: Vec<&Type> = node.results.iter().map(|&result| graph.ty(result)).collect();
+    graph
+        .requirements_of(node)
+        .iter()
+        .try_for_each(|requirement| requirement.check(sizes, &node.origin))?;
+    let types: Vec<&Type> = node
+        .results
+        .iter()
+        .map(|&result| graph.ty(result))
+        .collect();
     evaluate_op(&node.op, operands, &types, sizes, weights).map_err(|error| error.at(&node.origin))
 }
 
@@ -185,24 +226,42 @@ pub(crate) fn evaluate_op(
     sizes: &mut Sizes,
     weights: &dyn Weights,
 ) -> Result<Vec<Datum>, EvalError> {
-    let tensors = || operands.iter().map(Datum::tensor).collect::<Result<Vec<_>, _>>();
+    let tensors = || {
+        operands
+            .iter()
+            .map(Datum::tensor)
+            .collect::<Result<Vec<_>, _>>()
+    };
     let results = match op.class() {
         Class::Primitive(op) => {
-            let context = Context { dtype: types[0].dtype, shape: types[0].eval_shape(sizes)?, sizes, weights };
+            let context = Context {
+                dtype: types[0].dtype,
+                shape: types[0].eval_shape(sizes)?,
+                sizes,
+                weights,
+            };
             vec![Datum::Tensor(op.eval(&tensors()?, &context)?)]
         }
         Class::Composite(op) => evaluate(&expansion(op, &tensors()?)?, operands, sizes, weights)?,
-        Class::Dynamic(op) => {
-            op.eval(operands, &mut |region, inputs| evaluate(op.regions()[region], inputs, sizes, weights))?
-        }
+        Class::Dynamic(op) => op.eval(operands, &mut |region, inputs| {
+            evaluate(op.regions()[region], inputs, sizes, weights)
+        })?,
     };
-    results.iter().zip(types).try_for_each(|(result, ty)| result.unify(ty, sizes))?;
+    results
+        .iter()
+        .zip(types)
+        .try_for_each(|(result, ty)| result.unify(ty, sizes))?;
     Ok(results)
 }
 
 fn expansion(op: &dyn Composite, operands: &[&Tensor]) -> Result<Graph, EvalError> {
     let builder = Builder::new();
-    let inputs: Vec<_> = operands.iter().map(|operand| builder.input("operand", operand.ty())).collect();
+    let inputs: Vec<_> = operands
+        .iter()
+        .map(|operand| builder.input("operand", operand.ty()))
+        .collect();
     builder.output("result", op.expand(&inputs));
-    builder.finish().map_err(|error| EvalError::SizeMismatch(error.0))
+    builder
+        .finish()
+        .map_err(|error| EvalError::SizeMismatch(error.0))
 }

@@ -1,6 +1,7 @@
 //! Expressions: values of a graph under construction, written and matched like formulas.
 //!
-//! Methods with several operands broadcast them as NumPy does, by adding explicit `broadcast` nodes.
+//! Methods with several operands broadcast them as NumPy does, by adding explicit `broadcast`
+//! nodes.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
@@ -43,7 +44,13 @@ impl<'g> Expr<'g> {
 
     /// The source node that it comes from, or an empty name.
     pub fn origin(self) -> Name {
-        self.builder.state.borrow().graph.producer(self.value).map(|node| node.origin.clone()).unwrap_or_default()
+        self.builder
+            .state
+            .borrow()
+            .graph
+            .producer(self.value)
+            .map(|node| node.origin.clone())
+            .unwrap_or_default()
     }
 
     /// Its element type.
@@ -78,7 +85,13 @@ impl<'g> Expr<'g> {
     pub fn definition(self) -> Option<(Op, Vec<Expr<'g>>)> {
         let state = self.builder.state.borrow();
         let node = state.graph.producer(self.value)?;
-        Some((node.op.clone(), node.operands.iter().map(|&value| Expr { value, ..self }).collect()))
+        Some((
+            node.op.clone(),
+            node.operands
+                .iter()
+                .map(|&value| Expr { value, ..self })
+                .collect(),
+        ))
     }
 
     /// The operator and operands, if it is defined by a `T` with `N` operands.
@@ -92,17 +105,23 @@ impl<'g> Expr<'g> {
 
     /// The operand, if this is `function` of something.
     pub fn as_unary(self, function: UnaryFn) -> Option<Expr<'g>> {
-        self.matches::<ops::Unary, 1>().filter(|(op, _)| op.function == function).map(|(_, [x])| x)
+        self.matches::<ops::Unary, 1>()
+            .filter(|(op, _)| op.function == function)
+            .map(|(_, [x])| x)
     }
 
     /// The operands, if this is `function` of two things.
     pub fn as_binary(self, function: BinaryFn) -> Option<[Expr<'g>; 2]> {
-        self.matches::<ops::Binary, 2>().filter(|(op, _)| op.function == function).map(|(_, operands)| operands)
+        self.matches::<ops::Binary, 2>()
+            .filter(|(op, _)| op.function == function)
+            .map(|(_, operands)| operands)
     }
 
     /// Likewise for a commutative `function`, in both orders.
     pub fn as_either_order(self, function: BinaryFn) -> impl Iterator<Item = [Expr<'g>; 2]> {
-        self.as_binary(function).into_iter().flat_map(|[a, b]| [[a, b], [b, a]])
+        self.as_binary(function)
+            .into_iter()
+            .flat_map(|[a, b]| [[a, b], [b, a]])
     }
 
     /// The operand and the axis, if this is that `reduction` along one axis.
@@ -113,7 +132,8 @@ impl<'g> Expr<'g> {
 
     /// What was broadcast to give this; itself if nothing was.
     pub fn unbroadcast(self) -> Expr<'g> {
-        self.matches::<ops::Broadcast, 1>().map_or(self, |(_, [source])| source.unbroadcast())
+        self.matches::<ops::Broadcast, 1>()
+            .map_or(self, |(_, [source])| source.unbroadcast())
     }
 
     /// What was broadcast to give this, in the same rank.
@@ -142,7 +162,16 @@ impl<'g> Expr<'g> {
 impl<'g> Expr<'g> {
     /// The same elements, in the same order, in `shape`.
     pub fn reshape(self, shape: &[Dim]) -> Self {
-        if self.shape() == shape { self } else { self.builder.apply(ops::Reshape { shape: shape.to_vec() }, &[self]) }
+        if self.shape() == shape {
+            self
+        } else {
+            self.builder.apply(
+                ops::Reshape {
+                    shape: shape.to_vec(),
+                },
+                &[self],
+            )
+        }
     }
 
     /// The same elements, without a gradient.
@@ -154,7 +183,8 @@ impl<'g> Expr<'g> {
     pub fn unsqueeze(self, axis: usize) -> Self {
         let mut shape = self.shape();
         if axis > shape.len() {
-            self.builder.fail(format!("cannot insert axis {axis} into {}", self.ty()));
+            self.builder
+                .fail(format!("cannot insert axis {axis} into {}", self.ty()));
             return self.builder.placeholder(shape.len() + 1);
         }
         shape.insert(axis, Dim::ONE);
@@ -163,7 +193,13 @@ impl<'g> Expr<'g> {
 
     /// With leading axes of size 1 up to `rank`.
     pub fn with_rank(self, rank: usize) -> Self {
-        self.reshape(&[vec![Dim::ONE; rank.saturating_sub(self.rank())], self.shape()].concat())
+        self.reshape(
+            &[
+                vec![Dim::ONE; rank.saturating_sub(self.rank())],
+                self.shape(),
+            ]
+            .concat(),
+        )
     }
 
     /// Axis `i` of the result is axis `perm[i]` of this.
@@ -171,13 +207,19 @@ impl<'g> Expr<'g> {
         if perm.iter().copied().eq(0..self.rank()) {
             return self;
         }
-        self.builder.apply(ops::Transpose { perm: perm.to_vec() }, &[self])
+        self.builder.apply(
+            ops::Transpose {
+                perm: perm.to_vec(),
+            },
+            &[self],
+        )
     }
 
     /// Moves axis `from` to place `to`, keeping the order of the others.
     pub fn move_axis(self, from: usize, to: usize) -> Self {
         if from.max(to) >= self.rank() {
-            self.builder.fail(format!("{} has no axis {}", self.ty(), from.max(to)));
+            self.builder
+                .fail(format!("{} has no axis {}", self.ty(), from.max(to)));
             return self;
         }
         let mut perm: Vec<usize> = (0..self.rank()).filter(|&axis| axis != from).collect();
@@ -192,7 +234,16 @@ impl<'g> Expr<'g> {
 
     /// Repeats this along new leading axes and along axes of size 1, to fill `shape`.
     pub fn broadcast(self, shape: &[Dim]) -> Self {
-        if self.shape() == shape { self } else { self.builder.apply(ops::Broadcast { shape: shape.to_vec() }, &[self]) }
+        if self.shape() == shape {
+            self
+        } else {
+            self.builder.apply(
+                ops::Broadcast {
+                    shape: shape.to_vec(),
+                },
+                &[self],
+            )
+        }
     }
 
     /// The shape that this and `shape` broadcast to.
@@ -202,12 +253,28 @@ impl<'g> Expr<'g> {
 
     /// `len` elements along `axis`, from `start`, `step` apart.
     pub fn slice(self, axis: usize, start: &Dim, len: &Dim, step: i64) -> Self {
-        self.builder.apply(ops::Slice { axis, start: start.clone(), len: len.clone(), step }, &[self])
+        self.builder.apply(
+            ops::Slice {
+                axis,
+                start: start.clone(),
+                len: len.clone(),
+                step,
+            },
+            &[self],
+        )
     }
 
     /// Slides a window along `axis`; see [`ops::Windows`].
     pub fn windows(self, axis: usize, size: usize, stride: usize, dilation: usize) -> Self {
-        self.builder.apply(ops::Windows { axis, size, stride, dilation }, &[self])
+        self.builder.apply(
+            ops::Windows {
+                axis,
+                size,
+                stride,
+                dilation,
+            },
+            &[self],
+        )
     }
 
     /// Surrounds this with `fill`; the amounts are given for every axis.
@@ -215,12 +282,20 @@ impl<'g> Expr<'g> {
         if before.iter().chain(after).all(|amount| amount.is(0)) {
             return self;
         }
-        self.builder.apply(ops::Pad { before: before.to_vec(), after: after.to_vec(), fill }, &[self])
+        self.builder.apply(
+            ops::Pad {
+                before: before.to_vec(),
+                after: after.to_vec(),
+                fill,
+            },
+            &[self],
+        )
     }
 
     /// Picks entries of `axis`; see [`ops::Gather`].
     pub fn gather(self, axis: usize, indices: Self) -> Self {
-        self.builder.apply(ops::Gather { axis }, &[self, indices.cast(DType::I64)])
+        self.builder
+            .apply(ops::Gather { axis }, &[self, indices.cast(DType::I64)])
     }
 }
 
@@ -233,7 +308,11 @@ impl<'g> Expr<'g> {
 
     /// Converts the elements.
     pub fn cast(self, to: DType) -> Self {
-        if self.dtype() == to { self } else { self.builder.apply(ops::Cast { to }, &[self]) }
+        if self.dtype() == to {
+            self
+        } else {
+            self.builder.apply(ops::Cast { to }, &[self])
+        }
     }
 
     /// `function` of each element.
@@ -275,49 +354,85 @@ impl<'g> Expr<'g> {
     pub fn reduce(self, reduction: Reduction, axes: &[usize]) -> Self {
         let mut axes = axes.to_vec();
         axes.sort_unstable();
-        if axes.is_empty() { self } else { self.builder.apply(ops::Reduce { reduction, axes }, &[self]) }
+        if axes.is_empty() {
+            self
+        } else {
+            self.builder.apply(ops::Reduce { reduction, axes }, &[self])
+        }
     }
 
     /// The running sum along `axis`, each entry included.
     pub fn running_sum(self, axis: usize) -> Self {
-        self.builder.apply(ops::Cumulate { running: ops::Running::Sum, axis }, &[self])
+        self.builder.apply(
+            ops::Scan {
+                running: ops::Running::Sum,
+                axis,
+            },
+            &[self],
+        )
     }
 
     /// The mean over `axes`, which keep a size of 1.
     pub fn mean(self, axes: &[usize]) -> Self {
-        let count = axes.iter().fold(Dim::ONE, |count, &axis| count * self.dim(axis));
+        let count = axes
+            .iter()
+            .fold(Dim::ONE, |count, &axis| count * self.dim(axis));
         self.reduce(Reduction::Sum, axes) / self.builder.size(&count).cast(self.dtype())
     }
 
     /// The sum over the ranks of `group`.
     pub fn all_reduce(self, group: &ops::Group) -> Self {
-        if group.size() == 1 { self } else { self.builder.apply(ops::AllReduce { group: group.clone() }, &[self]) }
+        if group.size() == 1 {
+            self
+        } else {
+            self.builder.apply(
+                ops::AllReduce {
+                    group: group.clone(),
+                },
+                &[self],
+            )
+        }
     }
 
     /// The matrix product over the last two axes, broadcasting the others.
     pub fn matmul(self, other: Self) -> Self {
-        let (left, right) = (self.shape(), other.shape());
-        let (Some((a, rows)), Some((b, columns))) = (left.split_last_chunk::<2>(), right.split_last_chunk::<2>())
+        let left = self.shape();
+        let right = other.shape();
+        let (Some((a, rows)), Some((b, columns))) =
+            (left.split_last_chunk::<2>(), right.split_last_chunk::<2>())
         else {
-            self.builder.fail(format!("cannot multiply {} by {} as matrices", List(&left), List(&right)));
+            self.builder.fail(format!(
+                "cannot multiply {} by {} as matrices",
+                List(&left),
+                List(&right)
+            ));
             return self.builder.placeholder(left.len().max(right.len()).max(2));
         };
         let batch = broadcast_shapes(a, b);
-        let operands =
-            [self.broadcast(&[&batch, &rows[..]].concat()), other.broadcast(&[&batch, &columns[..]].concat())];
+        let operands = [
+            self.broadcast(&[&batch, &rows[..]].concat()),
+            other.broadcast(&[&batch, &columns[..]].concat()),
+        ];
         self.builder.apply(ops::MatMul {}, &operands)
     }
 
     fn elementwise<const N: usize>(self, op: impl Into<Op>, operands: [Self; N]) -> Self {
-        let shape = operands.iter().fold(Vec::new(), |shape, operand| operand.common_shape(&shape));
-        self.builder.apply(op, &operands.map(|operand| operand.broadcast(&shape)))
+        let shape = operands
+            .iter()
+            .fold(Vec::new(), |shape, operand| operand.common_shape(&shape));
+        self.builder
+            .apply(op, &operands.map(|operand| operand.broadcast(&shape)))
     }
 }
 
 fn broadcast_shapes(a: &[Dim], b: &[Dim]) -> Vec<Dim> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let (leading, shared) = long.split_at(long.len() - short.len());
-    leading.iter().cloned().chain(shared.iter().zip(short).map(|(a, b)| a.broadcast(b))).collect()
+    leading
+        .iter()
+        .cloned()
+        .chain(shared.iter().zip(short).map(|(a, b)| a.broadcast(b)))
+        .collect()
 }
 
 macro_rules! arithmetic {

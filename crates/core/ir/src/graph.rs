@@ -32,7 +32,8 @@ pub struct Port {
     pub value: Value,
 }
 
-/// How the name of an input begins that is a weight: one that its owner may change, and so passes in every run.
+/// How the name of an input begins that is a weight: one that its owner may change, and so passes
+/// in every run.
 pub const LIVE_WEIGHT: &str = "%weight.";
 
 /// One application of an operator.
@@ -48,7 +49,8 @@ pub struct Node {
     pub origin: Name,
 }
 
-/// A pure function from inputs and weights to outputs. It is also the region of an `if` or a `loop`.
+/// A pure function from inputs and weights to outputs. It is also the region of an `if` or a
+/// `loop`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
     pub(crate) inputs: Vec<Port>,
@@ -82,7 +84,11 @@ impl Graph {
 
     /// The nodes of this graph and of all regions inside it.
     pub fn all_nodes(&self) -> Vec<&Node> {
-        let nested = self.nodes.iter().flat_map(|node| node.op.regions()).flat_map(Graph::all_nodes);
+        let nested = self
+            .nodes
+            .iter()
+            .flat_map(|node| node.op.regions())
+            .flat_map(Graph::all_nodes);
         self.nodes.iter().chain(nested).collect()
     }
 
@@ -98,14 +104,18 @@ impl Graph {
 
     /// The node that defines `value`; `None` for an input.
     pub fn producer(&self, value: Value) -> Option<&Node> {
-        self.values[value.index()].node.map(|node| &self.nodes[node])
+        self.values[value.index()]
+            .node
+            .map(|node| &self.nodes[node])
     }
 
     /// For each value, the nodes that read it, once for each operand.
     pub fn users(&self) -> Vec<SmallVec<[&Node; 2]>> {
         let mut users = vec![SmallVec::new(); self.values.len()];
         for node in &self.nodes {
-            node.operands.iter().for_each(|operand| users[operand.index()].push(node));
+            for operand in node.operands.iter() {
+                users[operand.index()].push(node);
+            }
         }
         users
     }
@@ -113,36 +123,68 @@ impl Graph {
     /// What `node` needs of the sizes and its types do not prove.
     pub fn requirements_of(&self, node: &Node) -> Vec<Requirement> {
         let mut requirements = Requirements::default();
-        let operands: Vec<&Type> = node.operands.iter().map(|&operand| self.ty(operand)).collect();
-        node.op.infer(&operands, &mut requirements).expect("the builder typed this node");
+        let operands: Vec<&Type> = node
+            .operands
+            .iter()
+            .map(|&operand| self.ty(operand))
+            .collect();
+        node.op
+            .infer(&operands, &mut requirements)
+            .expect("the builder typed this node");
         requirements.0
     }
 
-    /// The distinct requirements of the nodes outside regions, each with the origin of the first that has it.
+    /// The distinct requirements of the nodes outside regions, each with the origin of the first
+    /// that has it.
     pub fn requirements(&self) -> Vec<(Requirement, Name)> {
         let mut seen = HashSet::new();
         let all = self.nodes.iter().flat_map(|node| {
-            self.requirements_of(node).into_iter().map(|requirement| (requirement, node.origin.clone()))
+            self.requirements_of(node)
+                .into_iter()
+                .map(|requirement| (requirement, node.origin.clone()))
         });
-        all.filter(|(requirement, _)| seen.insert(requirement.clone())).collect()
+        all.filter(|(requirement, _)| seen.insert(requirement.clone()))
+            .collect()
     }
 
-    /// The symbols that `node` mentions in its attributes, regions, operands and results, with repeats.
+    /// The symbols that `node` mentions in its attributes, regions, operands and results, with
+    /// repeats.
     pub fn symbols_of(&self, node: &Node) -> Vec<Symbol> {
-        let dims = node.operands.iter().chain(&node.results).flat_map(|&value| &self.ty(value).shape);
-        dims.flat_map(Dim::symbols).cloned().chain(symbols_in(&node.op)).collect()
+        let dims = node
+            .operands
+            .iter()
+            .chain(&node.results)
+            .flat_map(|&value| &self.ty(value).shape);
+        dims.flat_map(Dim::symbols)
+            .cloned()
+            .chain(symbols_in(&node.op))
+            .collect()
     }
 
     /// For each size that depends on data, the result that determines it.
     fn size_sources(&self) -> HashMap<&Symbol, Value> {
         let introduced = |value: Value| {
             let ty = self.ty(value);
-            ty.shape.iter().filter_map(Dim::as_symbol).filter(|_| ty.container.is_none())
+            ty.shape
+                .iter()
+                .filter_map(Dim::as_symbol)
+                .filter(|_| ty.container.is_none())
         };
-        let mut known: HashSet<&Symbol> = self.inputs.iter().flat_map(|port| introduced(port.value)).collect();
-        let results = self.nodes.iter().filter(|node| node.op.is_dynamic()).flat_map(|node| &node.results);
-        let sources = results.flat_map(|&result| introduced(result).map(move |symbol| (symbol, result)));
-        sources.filter(|&(symbol, _)| known.insert(symbol)).collect()
+        let mut known: HashSet<&Symbol> = self
+            .inputs
+            .iter()
+            .flat_map(|port| introduced(port.value))
+            .collect();
+        let results = self
+            .nodes
+            .iter()
+            .filter(|node| node.op.is_dynamic())
+            .flat_map(|node| &node.results);
+        let sources =
+            results.flat_map(|&result| introduced(result).map(move |symbol| (symbol, result)));
+        sources
+            .filter(|&(symbol, _)| known.insert(symbol))
+            .collect()
     }
 
     /// Adds a value of `node`, or of no node.
@@ -155,40 +197,68 @@ impl Graph {
     pub(crate) fn prune(self) -> Graph {
         let size_sources = self.size_sources();
         let mut live = vec![false; self.values.len()];
-        self.outputs.iter().chain(&self.inputs).for_each(|port| live[port.value.index()] = true);
+        for port in self.outputs.iter().chain(&self.inputs) {
+            live[port.value.index()] = true;
+        }
         for node in self.nodes.iter().rev() {
             if node.results.iter().any(|result| live[result.index()]) {
-                node.operands.iter().chain(&node.results).for_each(|value| live[value.index()] = true);
+                for value in node.operands.iter().chain(&node.results) {
+                    live[value.index()] = true;
+                }
                 if !size_sources.is_empty() {
                     let symbols = symbols_in(&node.op);
-                    symbols.iter().filter_map(|symbol| size_sources.get(symbol)).for_each(|v| live[v.index()] = true);
+                    for v in symbols.iter().filter_map(|symbol| size_sources.get(symbol)) {
+                        live[v.index()] = true;
+                    }
                 }
             }
         }
 
-        let Graph { mut inputs, mut outputs, mut nodes, values: old } = self;
+        let Graph {
+            mut inputs,
+            mut outputs,
+            mut nodes,
+            values: old,
+        } = self;
         nodes.retain(|node| node.results.iter().any(|result| live[result.index()]));
-        let (mut values, mut renamed) = (Vec::new(), vec![Value(0); old.len()]);
+        let mut values = Vec::new();
+        let mut renamed = vec![Value(0); old.len()];
         let mut define = |value: &mut Value, node: Option<usize>| {
             renamed[value.index()] = Value(values.len() as u32);
-            values.push(Definition { ty: old[value.index()].ty.clone(), node });
+            values.push(Definition {
+                ty: old[value.index()].ty.clone(),
+                node,
+            });
             *value = renamed[value.index()];
         };
-        inputs.iter_mut().for_each(|port| define(&mut port.value, None));
+        for port in inputs.iter_mut() {
+            define(&mut port.value, None);
+        }
         for (index, node) in nodes.iter_mut().enumerate() {
-            node.results.iter_mut().for_each(|result| define(result, Some(index)));
+            for result in node.results.iter_mut() {
+                define(result, Some(index));
+            }
         }
         let operands = nodes.iter_mut().flat_map(|node| &mut node.operands);
         for value in operands.chain(outputs.iter_mut().map(|port| &mut port.value)) {
             *value = renamed[value.index()];
         }
-        Graph { inputs, outputs, nodes, values }
+        Graph {
+            inputs,
+            outputs,
+            nodes,
+            values,
+        }
     }
 
     /// Changes every size in place. The types may then be stale: rebuild the graph before using it.
     pub(crate) fn map_dims(&mut self, map: &dyn Fn(&Dim) -> Dim) {
-        self.values.iter_mut().flat_map(|value| &mut value.ty.shape).for_each(|dim| *dim = map(dim));
-        self.nodes.iter_mut().for_each(|node| node.op.map_dims(map));
+        for dim in self.values.iter_mut().flat_map(|value| &mut value.ty.shape) {
+            *dim = map(dim);
+        }
+        for node in self.nodes.iter_mut() {
+            node.op.map_dims(map);
+        }
     }
 }
 
@@ -196,7 +266,9 @@ impl Graph {
 pub(crate) fn symbols_in(op: &Op) -> Vec<Symbol> {
     let symbols = RefCell::new(Vec::new());
     op.clone().map_dims(&|dim| {
-        symbols.borrow_mut().extend(dim.symbols().into_iter().cloned());
+        symbols
+            .borrow_mut()
+            .extend(dim.symbols().into_iter().cloned());
         dim.clone()
     });
     symbols.into_inner()

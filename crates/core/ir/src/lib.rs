@@ -1,8 +1,9 @@
 //! The one intermediate representation: a typed SSA graph whose sizes are symbolic.
 //!
-//! A [`Graph`] is made through a [`Builder`], which types each node as it is added. It prints, parses back
-//! ([`Graph::parse`]) and has a verifier ([`Graph::verify`]). The meaning of every operator is given by the
-//! reference evaluator ([`evaluate`]), which is the oracle for all passes and kernels.
+//! A [`Graph`] is made through a [`Builder`], which types each node as it is added. It prints,
+//! parses back ([`Graph::parse`]) and has a verifier ([`Graph::verify`]). The meaning of every
+//! operator is given by the reference evaluator ([`evaluate`]), which is the oracle for all passes
+//! and kernels.
 #![forbid(unsafe_code)]
 
 mod builder;

@@ -39,10 +39,16 @@ impl Minifloat {
 
     /// The value of a magnitude, as if no code were reserved.
     fn magnitude(self, code: u32) -> f64 {
-        let (exponent, steps) = ((code >> self.mantissa_bits) as i32, f64::from(1 << self.mantissa_bits));
+        let exponent = (code >> self.mantissa_bits) as i32;
+        let steps = f64::from(1 << self.mantissa_bits);
         let fraction = f64::from(code % (1 << self.mantissa_bits)) / steps;
         let is_subnormal = exponent == 0 && self.mantissa_bits > 0;
-        2_f64.powi(exponent - self.bias) * if is_subnormal { 2.0 * fraction } else { 1.0 + fraction }
+        2_f64.powi(exponent - self.bias)
+            * if is_subnormal {
+                2.0 * fraction
+            } else {
+                1.0 + fraction
+            }
     }
 
     pub fn highest(self) -> f64 {
@@ -50,7 +56,8 @@ impl Minifloat {
     }
 
     pub fn decode(self, byte: u8) -> f64 {
-        let (code, is_negative) = (u32::from(byte) % self.sign(), u32::from(byte) & self.sign() != 0);
+        let code = u32::from(byte) % self.sign();
+        let is_negative = u32::from(byte) & self.sign() != 0;
         let magnitude = match self.specials {
             Specials::NegativeZeroIsNan if is_negative && code == 0 => f64::NAN,
             _ if code <= self.highest_finite() => self.magnitude(code),
@@ -60,13 +67,19 @@ impl Minifloat {
         if is_negative { -magnitude } else { magnitude }
     }
 
-    /// Rounds to the nearest value; ties go to the even code, or upwards where there is no mantissa. What is too
-    /// large becomes infinity if there is one, else NaN if there is one, else the highest value.
+    /// Rounds to the nearest value; ties go to the even code, or upwards where there is no
+    /// mantissa. What is too large becomes infinity if there is one, else NaN if there is one, else
+    /// the highest value.
     pub fn encode(self, value: f64) -> u8 {
-        let sign = if value.is_sign_negative() { self.sign() } else { 0 };
+        let sign = if value.is_sign_negative() {
+            self.sign()
+        } else {
+            0
+        };
         let is_nearer_to_next = |code: u32| {
             let midpoint = (self.magnitude(code) + self.magnitude(code + 1)) / 2.0;
-            value.abs() > midpoint || value.abs() == midpoint && (code % 2 == 1 || self.mantissa_bits == 0)
+            value.abs() > midpoint
+                || value.abs() == midpoint && (code % 2 == 1 || self.mantissa_bits == 0)
         };
         let code = (0..=self.highest_finite()).find(|&code| !is_nearer_to_next(code));
         let byte = match (self.specials, code.filter(|_| !value.is_nan())) {
@@ -90,9 +103,15 @@ mod tests {
     fn every_number_encodes_to_its_own_code() {
         let formats = DType::ALL.iter().filter_map(|dtype| dtype.minifloat());
         let highest: Vec<f64> = formats.clone().map(|format| format.highest()).collect();
-        assert_eq!(highest, [448.0, 240.0, 57344.0, 57344.0, 2_f64.powi(127), 6.0]);
+        assert_eq!(
+            highest,
+            [448.0, 240.0, 57344.0, 57344.0, 2_f64.powi(127), 6.0]
+        );
         for format in formats {
-            for byte in (0..=255).take(2 * format.sign() as usize).filter(|&byte| !format.decode(byte).is_nan()) {
+            for byte in (0..=255)
+                .take(2 * format.sign() as usize)
+                .filter(|&byte| !format.decode(byte).is_nan())
+            {
                 assert_eq!(format.encode(format.decode(byte)), byte);
             }
         }

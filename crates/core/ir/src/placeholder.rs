@@ -1,13 +1,20 @@
 //! What a [`Builder`] yields after a type error.
 //!
-//! The code that builds a graph goes on until it next checks for an error, and it indexes the shapes that it expects.
-//! So a placeholder has the rank that was asked for. Its sizes are all 1, which no arithmetic can overflow.
+//! The code that builds a graph goes on until it next checks for an error, and it indexes the
+//! shapes that it expects. So a placeholder has the rank that was asked for. Its sizes are all 1,
+//! which no arithmetic can overflow.
 
 use crate::{Builder, DType, Dim, Expr, Op, Type};
 
 impl Builder {
     pub(crate) fn placeholder(&self, rank: usize) -> Expr<'_> {
-        Expr::new(self, self.state.borrow_mut().graph.define(Type::new(DType::F32, vec![Dim::ONE; rank]), None))
+        Expr::new(
+            self,
+            self.state
+                .borrow_mut()
+                .graph
+                .define(Type::new(DType::F32, vec![Dim::ONE; rank]), None),
+        )
     }
 }
 
@@ -29,7 +36,7 @@ pub(crate) fn intended_rank(op: &Op, operands: &[Expr]) -> usize {
         Op::Windows(_) => rank(0) + 1,
         Op::Gather(_) => rank(0).saturating_sub(1) + rank(1),
         Op::Cut(op) => rank(0).saturating_sub(op.unstacks.into()),
-        Op::Suppress(_) | Op::Dequantize(_) => rank(1),
+        Op::NonMaxSuppression(_) | Op::Dequantize(_) => rank(1),
         _ => rank(0),
     }
 }

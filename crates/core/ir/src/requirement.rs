@@ -30,7 +30,8 @@ pub struct Requirement {
 impl Requirement {
     /// Whether it holds, if that is the same for all values of the symbols.
     pub fn decide(&self) -> Option<bool> {
-        let (left, right) = (&self.left, &self.right);
+        let left = &self.left;
+        let right = &self.right;
         let below = |a: &Dim, b: &Dim| (a + &Dim::ONE).is_at_most(b);
         let differ = |a: &Dim, b: &Dim| below(a, b) || below(b, a);
         if left == right {
@@ -39,7 +40,9 @@ impl Requirement {
         match self.relation {
             Relation::Equal => differ(left, right).then_some(false),
             Relation::BroadcastsTo if left.is(1) => Some(true),
-            Relation::BroadcastsTo => (differ(left, right) && differ(left, &Dim::ONE)).then_some(false),
+            Relation::BroadcastsTo => {
+                (differ(left, right) && differ(left, &Dim::ONE)).then_some(false)
+            }
             Relation::AtMost if left.is_at_most(right) => Some(true),
             Relation::AtMost => below(right, left).then_some(false),
         }
@@ -47,7 +50,8 @@ impl Requirement {
 
     /// Whether it holds under `sizes`; `None` if they do not settle it.
     pub fn holds(&self, sizes: &Sizes) -> Option<bool> {
-        let (left, right) = (self.left.eval(sizes)?, self.right.eval(sizes)?);
+        let left = self.left.eval(sizes)?;
+        let right = self.right.eval(sizes)?;
         Some(match self.relation {
             Relation::Equal => left == right,
             Relation::BroadcastsTo => left == right || left == 1,
@@ -64,7 +68,12 @@ impl Requirement {
             Some(value) if dim.as_const().is_none() => format!("{dim} = {value}"),
             _ => dim.to_string(),
         };
-        let unmet = format!("{} {} {}", show(&self.left), self.relation, show(&self.right));
+        let unmet = format!(
+            "{} {} {}",
+            show(&self.left),
+            self.relation,
+            show(&self.right)
+        );
         Err(EvalError::SizeMismatch(unmet).at(origin))
     }
 }
@@ -84,8 +93,17 @@ impl fmt::Display for Relation {
 pub(crate) struct Requirements(pub Vec<Requirement>);
 
 impl Requirements {
-    pub fn require(&mut self, left: &Dim, relation: Relation, right: &Dim) -> Result<(), TypeError> {
-        let requirement = Requirement { left: left.clone(), relation, right: right.clone() };
+    pub fn require(
+        &mut self,
+        left: &Dim,
+        relation: Relation,
+        right: &Dim,
+    ) -> Result<(), TypeError> {
+        let requirement = Requirement {
+            left: left.clone(),
+            relation,
+            right: right.clone(),
+        };
         match requirement.decide() {
             Some(holds) => ensure!(holds, "size {left} {relation} {right}"),
             None => self.0.push(requirement),
@@ -102,15 +120,30 @@ impl Requirements {
     }
 
     pub fn same_shape(&mut self, left: &[Dim], right: &[Dim]) -> Result<(), TypeError> {
-        let agree = left.len() == right.len() && left.iter().zip(right).all(|(a, b)| self.equal(a, b).is_ok());
-        ensure!(agree, "shapes {} and {} must be the same", List(left), List(right));
+        let agree = left.len() == right.len()
+            && left
+                .iter()
+                .zip(right)
+                .all(|(a, b)| self.equal(a, b).is_ok());
+        ensure!(
+            agree,
+            "shapes {} and {} must be the same",
+            List(left),
+            List(right)
+        );
         Ok(())
     }
 
     pub fn same_type(&mut self, left: &Type, right: &Type) -> Result<(), TypeError> {
-        ensure!(left.dtype == right.dtype && left.container == right.container, "{left} and {right} must be alike");
+        ensure!(
+            left.dtype == right.dtype && left.container == right.container,
+            "{left} and {right} must be alike"
+        );
         if left.container.is_some() {
-            ensure!(left.rank() == right.rank(), "{left} and {right} must hold tensors of one rank");
+            ensure!(
+                left.rank() == right.rank(),
+                "{left} and {right} must hold tensors of one rank"
+            );
             return Ok(());
         }
         self.same_shape(&left.shape, &right.shape)

@@ -1,6 +1,8 @@
-//! What a run updates in place: inputs such as a language model's cache, and the weights of a model in training.
+//! What a run updates in place: inputs such as a language model's cache, and the weights of a model
+//! in training.
 //!
-//! The graph stays a pure function. It declares an update by giving an output the name of an input or of a weight.
+//! The graph stays a pure function. It declares an update by giving an output the name of an input
+//! or of a weight.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -31,35 +33,72 @@ pub struct Variable {
 impl Graph {
     /// Those that it or its regions read, in the order of their names.
     pub fn variables(&self) -> Vec<Variable> {
-        let outputs: HashMap<&Name, Value> = self.outputs.iter().map(|port| (&port.name, port.value)).collect();
-        let read = self.all_nodes().into_iter().filter_map(|node| match &node.op {
-            Op::Param(param) if !param.frozen => Some((&param.name, &param.ty)),
-            _ => None,
-        });
+        let outputs: HashMap<&Name, Value> = self
+            .outputs
+            .iter()
+            .map(|port| (&port.name, port.value))
+            .collect();
+        let read = self
+            .all_nodes()
+            .into_iter()
+            .filter_map(|node| match &node.op {
+                Op::Param(param) if !param.frozen => Some((&param.name, &param.ty)),
+                _ => None,
+            });
         let variable = |(name, ty): (&Name, &Type)| {
-            let update = outputs.get(name).copied().filter(|&update| self.ty(update) == ty);
-            Variable { name: name.clone(), ty: ty.clone(), update }
+            let update = outputs
+                .get(name)
+                .copied()
+                .filter(|&update| self.ty(update) == ty);
+            Variable {
+                name: name.clone(),
+                ty: ty.clone(),
+                update,
+            }
         };
-        read.collect::<BTreeMap<_, _>>().into_iter().map(variable).collect()
+        read.collect::<BTreeMap<_, _>>()
+            .into_iter()
+            .map(variable)
+            .collect()
     }
 
-    /// The inputs whose only reader is a scatter that gives the output of their name, in order. Nothing can then miss
-    /// their old contents.
+    /// The inputs whose only reader is a scatter that gives the output of their name, in order.
+    /// Nothing can then miss their old contents.
     pub fn state(&self) -> Vec<State> {
-        let outputs: HashMap<&Name, Value> = self.outputs.iter().map(|port| (&port.name, port.value)).collect();
+        let outputs: HashMap<&Name, Value> = self
+            .outputs
+            .iter()
+            .map(|port| (&port.name, port.value))
+            .collect();
         let pairs = self.inputs.iter().filter_map(|port| {
             let after = *outputs.get(&port.name)?;
-            let node = self.producer(after).filter(|node| matches!(node.op, Op::Scatter(_)))?;
-            (node.operands[0] == port.value).then(|| State { name: port.name.clone(), before: port.value, after })
+            let node = self
+                .producer(after)
+                .filter(|node| matches!(node.op, Op::Scatter(_)))?;
+            (node.operands[0] == port.value).then(|| State {
+                name: port.name.clone(),
+                before: port.value,
+                after,
+            })
         });
         let mut state: Vec<State> = pairs.collect();
         if !state.is_empty() {
             // An output or a dynamic operator would need a tensor of its own.
             let users = self.users();
-            let given_out = |value: Value| self.outputs.iter().filter(|port| port.value == value).count();
+            let given_out = |value: Value| {
+                self.outputs
+                    .iter()
+                    .filter(|port| port.value == value)
+                    .count()
+            };
             state.retain(|&State { before, after, .. }| {
-                let stays_in_place = users[after.index()].iter().all(|user| !user.op.is_dynamic());
-                users[before.index()].len() == 1 && given_out(before) == 0 && given_out(after) == 1 && stays_in_place
+                let stays_in_place = users[after.index()]
+                    .iter()
+                    .all(|user| !user.op.is_dynamic());
+                users[before.index()].len() == 1
+                    && given_out(before) == 0
+                    && given_out(after) == 1
+                    && stays_in_place
             });
         }
         state

@@ -55,28 +55,50 @@ impl Tensor {
     }
 
     /// A tensor over little-endian, row-major bytes, which need no alignment and are not copied.
-    pub fn from_bytes(dtype: DType, shape: &[usize], data: impl Into<Bytes>) -> Result<Self, TensorError> {
+    pub fn from_bytes(
+        dtype: DType,
+        shape: &[usize],
+        data: impl Into<Bytes>,
+    ) -> Result<Self, TensorError> {
         let mut data = data.into();
-        if shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size)) != Some(data.len()) {
-            return Err(TensorError::WrongLength { dtype, shape: shape.to_vec(), bytes: data.len() });
+        if shape
+            .iter()
+            .try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size))
+            != Some(data.len())
+        {
+            return Err(TensorError::WrongLength {
+                dtype,
+                shape: shape.to_vec(),
+                bytes: data.len(),
+            });
         }
         if dtype == DType::Bool && data.iter().any(|&byte| byte > 1) {
             data = data.iter().map(|&byte| byte.min(1)).collect();
         }
-        Ok(Self { dtype, shape: shape.to_vec(), data })
+        Ok(Self {
+            dtype,
+            shape: shape.to_vec(),
+            data,
+        })
     }
 
-    /// The same tensor, in memory that goes back to the system as soon as it is dropped. That is for weights that only wait to
-    /// be packed: the allocator would keep their memory, and so hold a model twice.
+    /// The same tensor, in memory that goes back to the system as soon as it is dropped. That is
+    /// for weights that only wait to be packed: the allocator would keep their memory, and so hold
+    /// a model twice.
     #[must_use]
     pub fn off_heap(self) -> Self {
         const WORTHWHILE: usize = 64 << 10;
         if self.data.len() < WORTHWHILE {
             return self;
         }
-        let Ok(mut memory) = memmap2::MmapMut::map_anon(self.data.len()) else { return self };
+        let Ok(mut memory) = memmap2::MmapMut::map_anon(self.data.len()) else {
+            return self;
+        };
         memory.copy_from_slice(&self.data);
-        Self { data: Bytes::from_owner(memory), ..self }
+        Self {
+            data: Bytes::from_owner(memory),
+            ..self
+        }
     }
 
     /// The element type.
@@ -112,15 +134,23 @@ impl Tensor {
     /// A copy of the elements, which must be of type `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>, TensorError> {
         if T::DTYPE != self.dtype {
-            return Err(TensorError::WrongType { actual: self.dtype, requested: T::DTYPE });
+            return Err(TensorError::WrongType {
+                actual: self.dtype,
+                requested: T::DTYPE,
+            });
         }
         Ok(self.read().collect())
     }
 
-    /// This tensor, or a copy if its bytes are not aligned for its elements, which must be of type `T`.
+    /// This tensor, or a copy if its bytes are not aligned for its elements, which must be of type
+    /// `T`.
     pub fn aligned<T: Element>(self) -> Result<Self, TensorError> {
         let is_fit = self.dtype == T::DTYPE && self.data.as_ptr().cast::<T>().is_aligned();
-        if is_fit { Ok(self) } else { Self::new(&self.shape, self.to_vec::<T>()?) }
+        if is_fit {
+            Ok(self)
+        } else {
+            Self::new(&self.shape, self.to_vec::<T>()?)
+        }
     }
 
     /// Its type in a graph.
@@ -146,7 +176,9 @@ impl Tensor {
     pub fn has_nan(&self) -> bool {
         match self.dtype {
             // Without an early exit, so that it is vectorized.
-            DType::F32 => self.read().fold(false, |found, value: f32| found | value.is_nan()),
+            DType::F32 => self
+                .read()
+                .fold(false, |found, value: f32| found | value.is_nan()),
             dtype => dtype.is_float() && self.floats().into_iter().any(f64::is_nan),
         }
     }
@@ -166,9 +198,19 @@ impl Tensor {
             DType::I16 => widen::<i16>(self),
             DType::I32 => widen::<i32>(self),
             DType::I64 => widen::<i64>(self),
-            DType::U4 | DType::U2 => self.read::<u8>().map(|byte| (byte << spare >> spare).into()).collect(),
-            DType::I4 | DType::I2 => self.read::<i8>().map(|byte| (byte << spare >> spare).into()).collect(),
-            _ => self.floats().into_iter().map(|value| value as i128).collect(),
+            DType::U4 | DType::U2 => self
+                .read::<u8>()
+                .map(|byte| (byte << spare >> spare).into())
+                .collect(),
+            DType::I4 | DType::I2 => self
+                .read::<i8>()
+                .map(|byte| (byte << spare >> spare).into())
+                .collect(),
+            _ => self
+                .floats()
+                .into_iter()
+                .map(|value| value as i128)
+                .collect(),
         }
     }
 
@@ -176,7 +218,11 @@ impl Tensor {
     ///
     /// # Panics
     /// If `values` does not fill `shape`.
-    pub fn from_floats(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Self {
+    pub fn from_floats(
+        dtype: DType,
+        shape: &[usize],
+        values: impl IntoIterator<Item = f64>,
+    ) -> Self {
         let values = values.into_iter();
         match dtype {
             DType::Bool => Self::collect(shape, values.map(|value| value != 0.0)),
@@ -193,13 +239,18 @@ impl Tensor {
             DType::F32 => Self::collect(shape, values.map(|value| value as f32)),
             DType::F64 => Self::collect(shape, values),
             _ => match dtype.minifloat() {
-                Some(format) => Self { dtype, ..Self::collect(shape, values.map(|value| format.encode(value))) },
+                Some(format) => Self {
+                    dtype,
+                    ..Self::collect(shape, values.map(|value| format.encode(value)))
+                },
                 None => {
                     let (lowest, highest) = dtype.finite_range().into_inner();
                     Self::from_ints(
                         dtype,
                         shape,
-                        values.map(|value| value.clamp(lowest, highest) as i128).collect::<Vec<_>>(),
+                        values
+                            .map(|value| value.clamp(lowest, highest) as i128)
+                            .collect::<Vec<_>>(),
                     )
                 }
             },
@@ -210,14 +261,23 @@ impl Tensor {
     ///
     /// # Panics
     /// If `values` does not fill `shape`.
-    pub fn from_ints(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = i128>) -> Self {
+    pub fn from_ints(
+        dtype: DType,
+        shape: &[usize],
+        values: impl IntoIterator<Item = i128>,
+    ) -> Self {
         let values = values.into_iter();
         if !dtype.is_integer() {
-            return Self::from_floats(dtype, shape, values.map(|value| value as f64).collect::<Vec<_>>());
+            return Self::from_floats(
+                dtype,
+                shape,
+                values.map(|value| value as f64).collect::<Vec<_>>(),
+            );
         }
         let mask = (1 << dtype.bits()) - 1;
-        let bytes: Vec<u8> =
-            values.flat_map(|value| (value & mask).to_le_bytes().into_iter().take(dtype.size())).collect();
+        let bytes: Vec<u8> = values
+            .flat_map(|value| (value & mask).to_le_bytes().into_iter().take(dtype.size()))
+            .collect();
         Self::from_bytes(dtype, shape, bytes).expect("the values fill the shape")
     }
 
@@ -226,7 +286,9 @@ impl Tensor {
     }
 
     fn read<T: Element>(&self) -> impl Iterator<Item = T> {
-        self.data.chunks_exact(size_of::<T>()).map(bytemuck::checked::pod_read_unaligned)
+        self.data
+            .chunks_exact(size_of::<T>())
+            .map(bytemuck::checked::pod_read_unaligned)
     }
 
     /// The bytes of the element at a row-major position.
@@ -236,7 +298,10 @@ impl Tensor {
 
     /// The row-major position of `index`.
     pub(crate) fn position(&self, index: impl IntoIterator<Item = usize>) -> usize {
-        index.into_iter().zip(&self.shape).fold(0, |position, (at, size)| position * size + at)
+        index
+            .into_iter()
+            .zip(&self.shape)
+            .fold(0, |position, (at, size)| position * size + at)
     }
 }
 
@@ -259,7 +324,8 @@ impl fmt::Debug for Tensor {
         const MAX_SHOWN: usize = 64;
         write!(f, "{}{}", self.dtype, List(&self.shape))?;
         match self.len() {
-            // Kernels are told apart by this, and as `f64` all NaNs, and neighbours of 64 bits, would look alike.
+            // Kernels are told apart by this, and as `f64` all NaNs, and neighbours of 64 bits,
+            // would look alike.
             ..=MAX_SHOWN if self.has_nan() => write!(f, " {:?} {:x}", self.floats(), self.data),
             ..=MAX_SHOWN if self.dtype.is_integer() => write!(f, " {:?}", self.ints()),
             ..=MAX_SHOWN => write!(f, " {:?}", self.floats()),
@@ -268,7 +334,8 @@ impl fmt::Debug for Tensor {
     }
 }
 
-/// `half` drops the low word of an `f64`, which can make a tie of what is none. This keeps a trace of it in the high one.
+/// `half` drops the low word of an `f64`, which can make a tie of what is none. This keeps a trace
+/// of it in the high one.
 fn shortened(x: f64) -> f64 {
     f64::from_bits((x.to_bits() >> 32 | u64::from(x.to_bits() as u32 != 0)) << 32)
 }

@@ -9,7 +9,8 @@ use crate::{DType, Dim, EvalError, Sizes};
 pub struct Type {
     /// The element type.
     pub dtype: DType,
-    /// The size of each axis. In a container only the rank is binding: each tensor has its own sizes.
+    /// The size of each axis. In a container only the rank is binding: each tensor has its own
+    /// sizes.
     pub shape: Vec<Dim>,
     /// What holds the tensor, if anything.
     pub container: Option<Container>,
@@ -42,7 +43,11 @@ pub(crate) use ensure;
 impl Type {
     /// A tensor type.
     pub fn new(dtype: DType, shape: impl IntoIterator<Item = Dim>) -> Self {
-        Self { dtype, shape: shape.into_iter().collect(), container: None }
+        Self {
+            dtype,
+            shape: shape.into_iter().collect(),
+            container: None,
+        }
     }
 
     /// The number of axes.
@@ -62,7 +67,10 @@ impl Type {
 
     /// The same shape with another element type.
     pub fn with_dtype(&self, dtype: DType) -> Self {
-        Self { dtype, ..self.clone() }
+        Self {
+            dtype,
+            ..self.clone()
+        }
     }
 
     /// The shape, if no symbol is in it.
@@ -75,28 +83,42 @@ impl Type {
         let size = |dim: &Dim| dim.eval(sizes).and_then(|size| usize::try_from(size).ok());
         let shape: Option<Vec<usize>> = self.shape.iter().map(size).collect();
         let fits = |shape: &Vec<usize>| {
-            let bytes = shape.iter().try_fold(self.dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
+            let bytes = shape.iter().try_fold(self.dtype.size(), |bytes, &size| {
+                bytes.checked_mul(size.max(1))
+            });
             bytes.is_some_and(|bytes| bytes <= isize::MAX as usize)
         };
-        shape.filter(fits).ok_or_else(|| EvalError::ImpossibleShape(self.to_string()))
+        shape
+            .filter(fits)
+            .ok_or_else(|| EvalError::ImpossibleShape(self.to_string()))
     }
 
     pub(crate) fn dim(&self, axis: usize) -> Result<&Dim, TypeError> {
-        self.shape.get(axis).ok_or_else(|| TypeError(format!("{self} has no axis {axis}")))
+        self.shape
+            .get(axis)
+            .ok_or_else(|| TypeError(format!("{self} has no axis {axis}")))
     }
 
     /// The leading axes and the last `N`.
     pub(crate) fn split_last<const N: usize>(&self) -> Result<(&[Dim], &[Dim; N]), TypeError> {
-        self.shape.split_last_chunk().ok_or_else(|| TypeError(format!("expected at least {N} axes, found {self}")))
+        self.shape
+            .split_last_chunk()
+            .ok_or_else(|| TypeError(format!("expected at least {N} axes, found {self}")))
     }
 
     pub(crate) fn expect_float(&self) -> Result<(), TypeError> {
-        ensure!(self.dtype.is_float(), "expected a float tensor, found {self}");
+        ensure!(
+            self.dtype.is_float(),
+            "expected a float tensor, found {self}"
+        );
         Ok(())
     }
 
     pub(crate) fn expect_dtype(&self, dtype: DType) -> Result<(), TypeError> {
-        ensure!(self.dtype == dtype, "expected a tensor of {dtype}, found {self}");
+        ensure!(
+            self.dtype == dtype,
+            "expected a tensor of {dtype}, found {self}"
+        );
         Ok(())
     }
 }

@@ -30,13 +30,17 @@ fn rank() {
 
 #[test]
 fn elements_even_of_an_empty_tensor() {
-    assert_limit(1 << 24, "2^48 elements", |size| refusal([0, 1 << 24, size].map(Dim::from)));
+    assert_limit(1 << 24, "2^48 elements", |size| {
+        refusal([0, 1 << 24, size].map(Dim::from))
+    });
 }
 
 #[test]
 fn length_of_a_formula() {
     let power = |exponent: usize| Dim::product(&vec![symbol(0); exponent]);
-    assert_limit(10_000, "too long", |length| refusal([power(length - 9_900) * Dim::product(&vec![power(100); 99])]));
+    assert_limit(10_000, "too long", |length| {
+        refusal([power(length - 9_900) * Dim::product(&vec![power(100); 99])])
+    });
 }
 
 #[test]
@@ -46,15 +50,25 @@ fn depth_of_a_formula() {
 
 #[test]
 fn terms_of_an_element_count() {
-    let sums = |count| (0..count).map(|axis| symbol(axis) + Dim::ONE).collect::<Vec<_>>();
+    let sums = |count| {
+        (0..count)
+            .map(|axis| symbol(axis) + Dim::ONE)
+            .collect::<Vec<_>>()
+    };
     assert_limit(14, "too long", |rank| refusal(sums(rank)));
     assert!(refusal([Dim::product(&sums(32))]).is_some());
 }
 
 #[test]
 fn products_in_the_text_form_are_not_multiplied_out_for_ever() {
-    let factors: Vec<String> = (0..64).map(|number| format!("min(n{number} + 1)")).collect();
-    let error = Graph::parse(&format!("fn() {{ y = iota(len={}) return y = y }}", factors.join("*"))).unwrap_err();
+    let factors: Vec<String> = (0..64)
+        .map(|number| format!("min(n{number} + 1)"))
+        .collect();
+    let error = Graph::parse(&format!(
+        "fn() {{ y = iota(len={}) return y = y }}",
+        factors.join("*")
+    ))
+    .unwrap_err();
     assert!(error.to_string().contains("too long"), "{error}");
 }
 
@@ -62,7 +76,10 @@ fn products_in_the_text_form_are_not_multiplied_out_for_ever() {
 fn the_deepest_formula_parses_inside_the_deepest_region() {
     assert_limit(80, "nested more than 80 deep", |depth| {
         let leaf = "fn(c: bool[]) { return y = c }";
-        let innermost = format!("fn(c: bool[]) {{ z = iota(len={}) return y = c }}", nested_divisions(100));
+        let innermost = format!(
+            "fn(c: bool[]) {{ z = iota(len={}) return y = c }}",
+            nested_divisions(100)
+        );
         let text = (1..depth).fold(innermost, |inner, _| {
             format!("fn(c: bool[]) {{ y = if(c, c, results=[bool[]], if_true={inner}, if_false={leaf}) return y = y }}")
         });
@@ -76,5 +93,11 @@ fn operations() {
     let last = (0..1_000_000).fold(builder.input("x", Type::new(DType::F32, [])), |x, _| -x);
     assert_eq!(builder.check(), Ok(()));
     builder.output("y", -last);
-    assert!(builder.finish().unwrap_err().0.contains("more than 1000000 operations"));
+    assert!(
+        builder
+            .finish()
+            .unwrap_err()
+            .0
+            .contains("more than 1000000 operations")
+    );
 }

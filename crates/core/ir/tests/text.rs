@@ -25,7 +25,7 @@ const EVERY_OPERATOR: &str = r#"fn(x: float32[n, 4], image: float32[n, 2, h, 5],
   %18 = concat(%17, %17, axis=0)
   %19 = gather(%18, %3, axis=2)
   %20 = reduce(%19, reduction=max, axes=[0, 2])
-  %21 = cumulate(%20, running=sum, axis=1)
+  %21 = scan(%20, running=sum, axis=1)
   %22 = matmul(x, %13)
   %23 = param(name=filters, ty=float32[2, 1, 3, 3], frozen=false)
   %24 = conv(image, %23, strides=[2, 1], dilations=[1, 2], groups=2)
@@ -72,16 +72,34 @@ const EVERY_OPERATOR: &str = r#"fn(x: float32[n, 4], image: float32[n, 2, h, 5],
 fn assert_round_trip(graph: &Graph) {
     graph.verify().unwrap();
     assert_eq!(&Graph::parse(&graph.to_string()).unwrap(), graph, "{graph}");
-    assert_eq!(&Graph::parse(&format!("{graph:#}")).unwrap(), graph, "{graph:#}");
+    assert_eq!(
+        &Graph::parse(&format!("{graph:#}")).unwrap(),
+        graph,
+        "{graph:#}"
+    );
 }
 
 #[test]
 fn after_an_error_every_operator_still_yields_its_rank() {
-    let (graph, builder) = (Graph::parse(EVERY_OPERATOR).unwrap(), Builder::new());
+    let graph = Graph::parse(EVERY_OPERATOR).unwrap();
+    let builder = Builder::new();
     builder.fail("an earlier error");
-    for node in graph.nodes().iter().filter(|node| node.results.len() == 1 && node.op.regions().is_empty()) {
-        let operands: Vec<_> = node.operands.iter().map(|&value| builder.input("x", graph.ty(value).clone())).collect();
-        assert_eq!(builder.apply(node.op.clone(), &operands).rank(), graph.ty(node.results[0]).rank(), "{}", node.op);
+    for node in graph
+        .nodes()
+        .iter()
+        .filter(|node| node.results.len() == 1 && node.op.regions().is_empty())
+    {
+        let operands: Vec<_> = node
+            .operands
+            .iter()
+            .map(|&value| builder.input("x", graph.ty(value).clone()))
+            .collect();
+        assert_eq!(
+            builder.apply(node.op.clone(), &operands).rank(),
+            graph.ty(node.results[0]).rank(),
+            "{}",
+            node.op
+        );
     }
 }
 
@@ -89,19 +107,39 @@ fn after_an_error_every_operator_still_yields_its_rank() {
 fn every_operator_prints_as_it_was_written() {
     let graph = Graph::parse(EVERY_OPERATOR).unwrap();
     assert_eq!(graph.to_string(), EVERY_OPERATOR);
-    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<HashSet<_>>().len(), 45);
+    assert_eq!(
+        graph
+            .nodes()
+            .iter()
+            .map(|node| node.op.name())
+            .collect::<HashSet<_>>()
+            .len(),
+        45
+    );
     assert_round_trip(&graph);
 }
 
 #[test]
 fn every_elementwise_function_parses_back() {
-    let unary = UnaryFn::ALL.iter().map(|&function| (Op::from(ops::Unary { function }), 1));
-    let binary = BinaryFn::ALL.iter().map(|&function| (ops::Binary { function }.into(), 2));
-    let compare = Comparison::ALL.iter().map(|&comparison| (ops::Compare { comparison }.into(), 2));
+    let unary = UnaryFn::ALL
+        .iter()
+        .map(|&function| (Op::from(ops::Unary { function }), 1));
+    let binary = BinaryFn::ALL
+        .iter()
+        .map(|&function| (ops::Binary { function }.into(), 2));
+    let compare = Comparison::ALL
+        .iter()
+        .map(|&comparison| (ops::Compare { comparison }.into(), 2));
     for (op, arity) in unary.chain(binary).chain(compare) {
         let apply = |dtype| {
             let builder = Builder::new();
-            builder.output("y", builder.apply(op.clone(), &vec![builder.input("x", Type::new(dtype, [])); arity]));
+            builder.output(
+                "y",
+                builder.apply(
+                    op.clone(),
+                    &vec![builder.input("x", Type::new(dtype, [])); arity],
+                ),
+            );
             builder.finish()
         };
         assert_round_trip(&apply(DType::F32).or_else(|_| apply(DType::Bool)).unwrap());
@@ -110,13 +148,32 @@ fn every_elementwise_function_parses_back() {
 
 #[test]
 fn constants_keep_their_bits() {
-    let floats = [0.1, -0.0, 1e-40, 5e-324, 1e21, f64::MAX, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+    let floats = [
+        0.1,
+        -0.0,
+        1e-40,
+        5e-324,
+        1e21,
+        f64::MAX,
+        f64::INFINITY,
+        f64::NEG_INFINITY,
+        f64::NAN,
+    ];
     let ints = [0, 1, -1, i64::MIN.into(), i64::MAX.into()];
     let builder = Builder::new();
     for &dtype in DType::ALL {
-        builder.output("floats", builder.constant(Tensor::from_floats(dtype, &[3, 3], floats)));
-        builder.output("ints", builder.constant(Tensor::from_ints(dtype, &[5], ints)));
-        builder.output("empty", builder.constant(Tensor::from_ints(dtype, &[2, 0], [])));
+        builder.output(
+            "floats",
+            builder.constant(Tensor::from_floats(dtype, &[3, 3], floats)),
+        );
+        builder.output(
+            "ints",
+            builder.constant(Tensor::from_ints(dtype, &[5], ints)),
+        );
+        builder.output(
+            "empty",
+            builder.constant(Tensor::from_ints(dtype, &[2, 0], [])),
+        );
     }
     assert_round_trip(&builder.finish().unwrap());
 }
@@ -124,21 +181,30 @@ fn constants_keep_their_bits() {
 #[test]
 fn odd_names_survive_everywhere() {
     let keywords = ["return", "fn", "min", "sequence", "axis", "float32", "NaN"];
-    let odd = ["", " ", "0", "%1", "a b", "a\nb", "\"", "\\n", "// x", "past + 1", ", x", "}", "größe", "\r\t", "_a"];
+    let odd = [
+        "", " ", "0", "%1", "a b", "a\nb", "\"", "\\n", "// x", "past + 1", ", x", "}", "größe",
+        "\r\t", "_a",
+    ];
     for name in keywords.into_iter().chain(odd) {
         let ty = Type::new(DType::F32, [Dim::symbol(name)]);
         let inner = Builder::new();
         inner.set_origin(name);
         let weight = inner.param(name, Type::new(DType::F32, []));
-        let (x, twin) = (inner.input(name, ty.clone()), inner.input(name, ty.clone()));
+        let x = inner.input(name, ty.clone());
+        let twin = inner.input(name, ty.clone());
         inner.output(name, inner.concat(&[x, twin * weight], 0));
         let region = inner.finish().unwrap();
 
         let builder = Builder::new();
         builder.set_origin(name);
-        let (x, flag) = (builder.input(name, ty.clone()), builder.input("flag", Type::new(DType::Bool, [])));
+        let x = builder.input(name, ty.clone());
+        let flag = builder.input("flag", Type::new(DType::Bool, []));
         let results = vec![region.ty(region.outputs()[0].value).clone()];
-        let branch = ops::If { results, if_true: region.clone(), if_false: region };
+        let branch = ops::If {
+            results,
+            if_true: region.clone(),
+            if_false: region,
+        };
         builder.output(name, builder.apply(branch, &[flag, x, x]));
         assert_round_trip(&builder.finish().unwrap());
     }
@@ -153,17 +219,33 @@ fn parse_errors_give_the_line_and_the_cause() {
         ("y = transpose(x)", "expected `perm`"),
         ("y = transpose(x, perm=[1])", "is not an order of the axes"),
         ("y = cast(x, to=float7)", "`float7` is no element type"),
-        ("y = const(value=int8[3] [1, 2])", "cannot be made from 2 bytes"),
+        (
+            "y = const(value=int8[3] [1, 2])",
+            "cannot be made from 2 bytes",
+        ),
         ("y = iota(len=99999999999999999999)", "too large"),
         ("y = iota(len=sqrt(n))", "no function of sizes"),
         ("y = exp(x) @ \"open", "does not end"),
-        (&format!("y = iota(len={}", "min(".repeat(10_000)), "nested more than"),
+        (
+            &format!("y = iota(len={}", "min(".repeat(10_000)),
+            "nested more than",
+        ),
     ];
     for (line, cause) in cases {
-        let error = Graph::parse(&format!("fn(x: float32[n]) {{\n{line}\nreturn y = y }}")).unwrap_err().to_string();
-        assert!(error.starts_with("line 2: ") && error.contains(cause), "{error}");
+        let error = Graph::parse(&format!("fn(x: float32[n]) {{\n{line}\nreturn y = y }}"))
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.starts_with("line 2: ") && error.contains(cause),
+            "{error}"
+        );
     }
-    assert!(Graph::parse("fn() { return } more").unwrap_err().to_string().contains("expected the end"));
+    assert!(
+        Graph::parse("fn() { return } more")
+            .unwrap_err()
+            .to_string()
+            .contains("expected the end")
+    );
 }
 
 #[test]
@@ -175,10 +257,25 @@ fn damaged_text_never_panics() {
     for _ in 0..3000 {
         let mut text = EVERY_OPERATOR.to_string();
         let at = rng.usize(..text.len());
-        let pieces = ["", "0", "1", "9", "-", ",", "n", "[", "%", "\"", "9223372036854775807"];
+        let pieces = [
+            "",
+            "0",
+            "1",
+            "9",
+            "-",
+            ",",
+            "n",
+            "[",
+            "%",
+            "\"",
+            "9223372036854775807",
+        ];
         text.replace_range(at..=at, pieces[rng.usize(..pieces.len())]);
         if let Ok(graph) = Graph::parse(&text) {
-            assert_eq!(Graph::parse(&graph.to_string()).unwrap().to_string(), graph.to_string());
+            assert_eq!(
+                Graph::parse(&graph.to_string()).unwrap().to_string(),
+                graph.to_string()
+            );
         }
     }
 }
@@ -197,7 +294,11 @@ fn the_verifier_finds_sizes_that_nothing_determines() {
          }",
     ];
     for text in texts {
-        let error = Graph::parse(text).unwrap().verify().expect_err(text).to_string();
+        let error = Graph::parse(text)
+            .unwrap()
+            .verify()
+            .expect_err(text)
+            .to_string();
         assert!(error.contains("nothing determines the size"), "{error}");
     }
 }

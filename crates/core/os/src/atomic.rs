@@ -4,23 +4,44 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-/// Lets `write` fill a new file, which then takes the place of `path`. Whatever happens before that, an existing
-/// file stays whole, and a process that has it open keeps seeing the old contents.
-pub fn write_atomically(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+/// Lets `write` fill a new file, which then takes the place of `path`. Whatever happens before
+/// that, an existing file stays whole, and a process that has it open keeps seeing the old
+/// contents.
+pub fn write_atomically(
+    path: &Path,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
     // A link keeps pointing where it did.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_path_buf());
     let existing = fs::metadata(&path).ok();
-    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+    if existing
+        .as_ref()
+        .is_some_and(|existing| !existing.is_file())
+    {
         return Err(io::Error::other("it exists and is not a regular file"));
     }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     // The usual way to open, so that the usual permissions apply.
-    let create = |partial: &Path| File::options().read(true).write(true).create_new(true).open(partial);
-    let mut file = tempfile::Builder::new().prefix(".schwann-").suffix(".partial").make_in(folder, create)?;
+    let create = |partial: &Path| {
+        File::options()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .open(partial)
+    };
+    let mut file = tempfile::Builder::new()
+        .prefix(".schwann-")
+        .suffix(".partial")
+        .make_in(folder, create)?;
     if let Some(existing) = existing {
         file.as_file().set_permissions(existing.permissions())?;
     }
     write(file.as_file_mut())?;
     file.as_file().sync_all()?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
+    file.persist(path)
+        .map(drop)
+        .map_err(|failure| failure.error)
 }

@@ -15,7 +15,11 @@ pub use regions::release;
 /// Opens a regular file.
 pub fn open(path: &Path) -> io::Result<File> {
     // Asked before opening, which would wait for ever on a pipe that has no writer.
-    if path.metadata()?.is_file() { File::open(path) } else { Err(io::Error::other("it is not a regular file")) }
+    if path.metadata()?.is_file() {
+        File::open(path)
+    } else {
+        Err(io::Error::other("it is not a regular file"))
+    }
 }
 
 /// Whether `bytes` is the text that Git leaves in place of a large file that it has not fetched.

@@ -13,8 +13,8 @@ use memmap2::Mmap;
 
 use crate::regions::Region;
 
-/// The bytes at the start of a file that are compared too, for copies that keep its length and its time. An artifact has
-/// its checksum there.
+/// The bytes at the start of a file that are compared too, for copies that keep its length and its
+/// time. An artifact has its checksum there.
 const HEAD: usize = 64;
 
 /// A file that is no longer what it was when it was mapped.
@@ -27,8 +27,8 @@ pub struct Overwritten(PathBuf);
 
 /// The contents of a file, which are read only as they are touched.
 ///
-/// If the file is overwritten they change with it, and what it no longer has reads as zeros. So nothing that was made
-/// from them may be trusted before its [`Watch`] has been checked.
+/// If the file is overwritten they change with it, and what it no longer has reads as zeros. So
+/// nothing that was made from them may be trusted before its [`Watch`] has been checked.
 pub struct Mapping {
     memory: Arc<Memory>,
     watch: Watch,
@@ -68,11 +68,15 @@ pub fn map(path: &Path) -> io::Result<Mapping> {
     let file = crate::open(path)?;
     let metadata = file.metadata()?;
     #[allow(unsafe_code)]
-    // SAFETY: another process may change the bytes, which no mapping can prevent. They are only ever read, the `Region`
-    // replaces pages that vanish, and the `Watch` keeps any result that was made from them from being used.
+    // SAFETY: another process may change the bytes, which no mapping can prevent. They are only
+    // ever read, the `Region` replaces pages that vanish, and the `Watch` keeps any result that was
+    // made from them from being used.
     let bytes = unsafe { Mmap::map(&file)? };
     let is_spoiled = Arc::new(AtomicBool::new(false));
-    let memory = Arc::new(Memory { _region: Region::new(&bytes, is_spoiled.clone()), bytes });
+    let memory = Arc::new(Memory {
+        _region: Region::new(&bytes, is_spoiled.clone()),
+        bytes,
+    });
     let watch = Watch(Arc::new(Watched {
         // The process may change its folder, and a link its target.
         path: path.canonicalize().unwrap_or_else(|_| path.into()),
@@ -132,8 +136,8 @@ impl Watch {
         self.0.memory.strong_count() > 0
     }
 
-    /// Fails if the file has been written to since it was mapped. A write sets the file's time before it changes a byte,
-    /// so all that was read before a successful check is sound.
+    /// Fails if the file has been written to since it was mapped. A write sets the file's time
+    /// before it changes a byte, so all that was read before a successful check is sound.
     pub fn check(&self) -> Result<(), Overwritten> {
         let before = &self.0.metadata;
         // Another file may have taken the name, which leaves this one as it is.
@@ -146,13 +150,27 @@ impl Watch {
         self.check_quickly()
     }
 
-    /// The part of [`Watch::check`] that needs no system call. It misses a write that leaves the start of the file alone.
+    /// The part of [`Watch::check`] that needs no system call. It misses a write that leaves the
+    /// start of the file alone.
     pub fn check_quickly(&self) -> Result<(), Overwritten> {
-        let Watched { path, head, memory, is_spoiled, .. } = &*self.0;
-        if memory.upgrade().is_some_and(|memory| !memory.bytes.starts_with(head)) {
+        let Watched {
+            path,
+            head,
+            memory,
+            is_spoiled,
+            ..
+        } = &*self.0;
+        if memory
+            .upgrade()
+            .is_some_and(|memory| !memory.bytes.starts_with(head))
+        {
             is_spoiled.store(true, Ordering::SeqCst);
         }
-        if is_spoiled.load(Ordering::SeqCst) { Err(Overwritten(path.clone())) } else { Ok(()) }
+        if is_spoiled.load(Ordering::SeqCst) {
+            Err(Overwritten(path.clone()))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -178,7 +196,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("weights");
         fs::write(&path, vec![1; LEN]).unwrap();
-        File::open(&path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        File::open(&path)
+            .unwrap()
+            .set_modified(SystemTime::UNIX_EPOCH)
+            .unwrap();
         let mapping = map(&path).unwrap();
         assert!(mapping.watch().check().is_ok());
         (folder, path, mapping)
@@ -187,7 +208,12 @@ mod tests {
     #[test]
     fn a_file_that_is_cut_short_reads_as_zeros_and_fails_the_check() {
         let (_folder, path, mapping) = mapped();
-        File::options().write(true).open(&path).unwrap().set_len(4096).unwrap();
+        File::options()
+            .write(true)
+            .open(&path)
+            .unwrap()
+            .set_len(4096)
+            .unwrap();
         assert_eq!(std::hint::black_box(&mapping)[LEN - 1], 0);
         assert!(mapping.watch().check_quickly().is_err());
     }
@@ -195,7 +221,12 @@ mod tests {
     #[test]
     fn a_write_in_the_middle_fails_the_check() {
         let (_folder, path, mapping) = mapped();
-        File::options().write(true).open(&path).unwrap().write_all_at(&[2], 5000).unwrap();
+        File::options()
+            .write(true)
+            .open(&path)
+            .unwrap()
+            .write_all_at(&[2], 5000)
+            .unwrap();
         assert!(mapping.watch().check().is_err());
     }
 
@@ -203,7 +234,10 @@ mod tests {
     fn a_copy_that_keeps_length_and_time_fails_the_check() {
         let (_folder, path, mapping) = mapped();
         fs::write(&path, vec![2; LEN]).unwrap();
-        File::open(&path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        File::open(&path)
+            .unwrap()
+            .set_modified(SystemTime::UNIX_EPOCH)
+            .unwrap();
         assert!(mapping.watch().check().is_err());
     }
 

@@ -1,8 +1,9 @@
 //! The address ranges of all mapped files.
 //!
-//! Touching a page beyond the end of a file that has been cut short raises SIGBUS, and `cp` begins by cutting its
-//! target. The handler here puts zeros in the place of that file and notes it, so that its reader ends with an error
-//! and the process lives. It takes no lock, so the ranges are in a list that only grows.
+//! Touching a page beyond the end of a file that has been cut short raises SIGBUS, and `cp` begins
+//! by cutting its target. The handler here puts zeros in the place of that file and notes it, so
+//! that its reader ends with an error and the process lives. It takes no lock, so the ranges are in
+//! a list that only grows.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -18,7 +19,8 @@ struct Slot {
     is_spoiled: AtomicPtr<AtomicBool>,
     start: AtomicUsize,
     end: AtomicUsize,
-    /// Odd while the range is valid. It tells a reader that the slot was reused between two of its loads.
+    /// Odd while the range is valid. It tells a reader that the slot was reused between two of its
+    /// loads.
     generation: AtomicUsize,
     next: OnceLock<&'static Slot>,
 }
@@ -41,7 +43,11 @@ impl Region {
         let mut link = &FIRST;
         let slot = loop {
             let slot = *link.get_or_init(|| Box::leak(Box::default()));
-            if slot.is_spoiled.compare_exchange(ptr::null_mut(), flag, SeqCst, SeqCst).is_ok() {
+            if slot
+                .is_spoiled
+                .compare_exchange(ptr::null_mut(), flag, SeqCst, SeqCst)
+                .is_ok()
+            {
                 break slot;
             }
             link = &slot.next;
@@ -50,7 +56,10 @@ impl Region {
         slot.start.store(range.start, SeqCst);
         slot.end.store(range.end, SeqCst);
         slot.generation.fetch_add(1, SeqCst);
-        Self { slot, _is_spoiled: is_spoiled }
+        Self {
+            slot,
+            _is_spoiled: is_spoiled,
+        }
     }
 }
 
@@ -76,22 +85,34 @@ fn find(address: usize) -> Option<(&'static Slot, Range<usize>)> {
     })
 }
 
-/// Gives back the memory behind `bytes`, if they lie in a mapped file. They stay readable, and come back from the file
-/// cache when they are touched. Whoever converts a file piece by piece calls this, so that the pieces never add up.
+/// Gives back the memory behind `bytes`, if they lie in a mapped file. They stay readable, and come
+/// back from the file cache when they are touched. Whoever converts a file piece by piece calls
+/// this, so that the pieces never add up.
 pub fn release(bytes: &[u8]) {
-    /// The system maps a whole huge page around what is touched, which brings back the neighbours that were released.
+    /// The system maps a whole huge page around what is touched, which brings back the neighbours
+    /// that were released.
     const HUGE_PAGE: usize = 2 << 20;
     let wanted = addresses(bytes);
-    let Some((_, file)) = find(wanted.start).filter(|_| !bytes.is_empty()) else { return };
+    let Some((_, file)) = find(wanted.start).filter(|_| !bytes.is_empty()) else {
+        return;
+    };
     let start = (wanted.start - wanted.start % HUGE_PAGE).max(file.start);
     let end = wanted.end.next_multiple_of(HUGE_PAGE).min(file.end);
-    // SAFETY: `bytes` keeps the file mapped, the range lies within it and starts on a page, and a page that is dropped
-    // from a read-only mapping comes back the same. If the call fails, the pages only stay.
-    unsafe { libc::madvise(bytes.as_ptr().with_addr(start).cast_mut().cast(), end - start, libc::MADV_DONTNEED) };
+    // SAFETY: `bytes` keeps the file mapped, the range lies within it and starts on a page, and a
+    // page that is dropped from a read-only mapping comes back the same. If the call fails, the
+    // pages only stay.
+    unsafe {
+        libc::madvise(
+            bytes.as_ptr().with_addr(start).cast_mut().cast(),
+            end - start,
+            libc::MADV_DONTNEED,
+        )
+    };
 }
 
 fn install_handler() {
-    // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that `SA_SIGINFO` asks for.
+    // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that `SA_SIGINFO`
+    // asks for.
     unsafe {
         let mut previous: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGBUS, ptr::null(), &mut previous);
@@ -104,8 +125,9 @@ fn install_handler() {
 }
 
 extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the system passes a valid `info`. The thread that faulted is reading the file, so that stays mapped, and its
-    // `Region` keeps the flag alive. Only the file's own range is replaced. Each call is safe in a signal handler.
+    // SAFETY: the system passes a valid `info`. The thread that faulted is reading the file, so
+    // that stays mapped, and its `Region` keeps the flag alive. Only the file's own range is
+    // replaced. Each call is safe in a signal handler.
     unsafe {
         let is_fault = (*info).si_code == libc::BUS_ADRERR;
         if is_fault && let Some((slot, file)) = find((*info).si_addr().addr()) {
@@ -126,7 +148,12 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *
 ///
 /// # Safety
 /// The arguments must be those of a running handler, and `previous` the action that it replaced.
-unsafe fn pass_on(previous: &libc::sigaction, signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+unsafe fn pass_on(
+    previous: &libc::sigaction,
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
     type WithInfo = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
     // SAFETY: the flags say which signature a handler has.
     unsafe {

@@ -12,16 +12,25 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    /// The offset of `len` free bytes: the tightest gap, or else the end. `None` if the total overflows.
+    /// The offset of `len` free bytes: the tightest gap, or else the end. `None` if the total
+    /// overflows.
     pub fn allocate(&mut self, len: usize) -> Option<usize> {
-        let fitting = self.gaps.iter().enumerate().filter(|(_, gap)| gap.len() >= len).min_by_key(|(_, gap)| gap.len());
+        let fitting = self
+            .gaps
+            .iter()
+            .enumerate()
+            .filter(|(_, gap)| gap.len() >= len)
+            .min_by_key(|(_, gap)| gap.len());
         if let Some((index, _)) = fitting {
             let start = self.gaps[index].start;
             self.gaps[index].start += len;
             self.gaps.retain(|gap| !gap.is_empty());
             return Some(start);
         }
-        let start = self.gaps.pop_if(|gap| gap.end == self.len).map_or(self.len, |gap| gap.start);
+        let start = self
+            .gaps
+            .pop_if(|gap| gap.end == self.len)
+            .map_or(self.len, |gap| gap.start);
         self.len = start.checked_add(len)?;
         Some(start)
     }
@@ -39,25 +48,37 @@ impl Arena {
     }
 }
 
-/// Offsets for buffers, each with its size and the steps that it lives for, and the size of their block.
+/// Offsets for buffers, each with its size and the steps that it lives for, and the size of their
+/// block.
 ///
-/// The largest are placed first, each as low as it fits. That takes quadratic time, and wastes less than an [`Arena`], in which
-/// a small buffer may split the gap that a large one needs later.
+/// The largest are placed first, each as low as it fits. That takes quadratic time, and wastes less
+/// than an [`Arena`], in which a small buffer may split the gap that a large one needs later.
 pub(crate) fn pack(buffers: &[(usize, Range<usize>)]) -> (Vec<usize>, usize) {
     let mut order: Vec<usize> = (0..buffers.len()).collect();
     order.sort_by_key(|&index| std::cmp::Reverse(buffers[index].0));
-    let (mut offsets, mut placed) = (vec![0; buffers.len()], Vec::<(Range<usize>, &Range<usize>)>::new());
+    let mut offsets = vec![0; buffers.len()];
+    let mut placed = Vec::<(Range<usize>, &Range<usize>)>::new();
     for index in order {
-        let ((len, life), offset) = (&buffers[index], &mut offsets[index]);
-        for (taken, _) in placed.iter().filter(|(_, other)| other.start < life.end && life.start < other.end) {
+        let (len, life) = &buffers[index];
+        let offset = &mut offsets[index];
+        for (taken, _) in placed
+            .iter()
+            .filter(|(_, other)| other.start < life.end && life.start < other.end)
+        {
             if taken.start >= *offset + len {
                 break;
             }
             *offset = taken.end.max(*offset);
         }
-        placed.insert(placed.partition_point(|(taken, _)| taken.start < *offset), (*offset..*offset + len, life));
+        placed.insert(
+            placed.partition_point(|(taken, _)| taken.start < *offset),
+            (*offset..*offset + len, life),
+        );
     }
-    (offsets, placed.iter().map(|(taken, _)| taken.end).max().unwrap_or(0))
+    (
+        offsets,
+        placed.iter().map(|(taken, _)| taken.end).max().unwrap_or(0),
+    )
 }
 
 #[cfg(test)]
@@ -66,7 +87,8 @@ mod tests {
 
     #[test]
     fn live_ranges_never_overlap_and_freed_ones_merge() {
-        let (mut arena, mut rng) = (Arena::default(), fastrand::Rng::with_seed(1));
+        let mut arena = Arena::default();
+        let mut rng = fastrand::Rng::with_seed(1);
         let mut live: Vec<Range<usize>> = Vec::new();
         for _ in 0..2000 {
             if live.len() > 8 || !live.is_empty() && rng.bool() {
@@ -75,10 +97,15 @@ mod tests {
             }
             let len = rng.usize(1..100);
             let start = arena.allocate(len).unwrap();
-            assert!(live.iter().all(|other| other.end <= start || start + len <= other.start));
+            assert!(
+                live.iter()
+                    .all(|other| other.end <= start || start + len <= other.start)
+            );
             live.push(start..start + len);
         }
-        live.into_iter().for_each(|range| arena.release(range));
+        for range in live {
+            arena.release(range);
+        }
         assert_eq!((arena.gaps.len(), arena.gaps[0].len()), (1, arena.len));
         assert!(arena.len < 2000, "memory is reused");
     }
@@ -93,8 +120,13 @@ mod tests {
         let buffers: Vec<_> = (0..200).map(&mut buffer).collect();
         let (offsets, len) = super::pack(&buffers);
         for step in 0..120 {
-            let alive = buffers.iter().zip(&offsets).filter(|((_, life), _)| life.contains(&step));
-            let mut taken: Vec<_> = alive.map(|((len, _), &offset)| [offset, offset + len]).collect();
+            let alive = buffers
+                .iter()
+                .zip(&offsets)
+                .filter(|((_, life), _)| life.contains(&step));
+            let mut taken: Vec<_> = alive
+                .map(|((len, _), &offset)| [offset, offset + len])
+                .collect();
             taken.sort_unstable();
             assert!(taken.as_flattened().iter().chain([&len]).is_sorted());
         }

@@ -1,16 +1,17 @@
 //! A segment with its sizes filled in.
 //!
-//! Binding checks that every operand lies within its buffer, and that no step writes what it has yet to read. So a fault in
-//! the compiler, or in a stored graph, cannot reach outside the run's memory.
+//! Binding checks that every operand lies within its buffer, and that no step writes what it has
+//! yet to read. So a fault in the compiler, or in a stored graph, cannot reach outside the run's
+//! memory.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use schwann_compiler::{Plan, Routine, Segment, Step, Storage, View};
-use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor};
-use schwann_cpu::{Context, Job, Layout, MAX_OPERANDS, Work};
 use schwann_comm::Rank;
+use schwann_compiler::{Plan, Routine, Segment, Step, Storage, View};
+use schwann_cpu::{Context, Job, Layout, MAX_OPERANDS, Work};
+use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor};
 use smallvec::SmallVec;
 
 use crate::Machine;
@@ -44,8 +45,8 @@ pub(crate) struct BoundBuffer {
 pub(crate) struct Call {
     /// The index of its step.
     pub step: usize,
-    /// Shared with the calls that differ only in where their operands are, as a model's layers do. So it stays in the caches
-    /// while weights stream through them.
+    /// Shared with the calls that differ only in where their operands are, as a model's layers do.
+    /// So it stays in the caches while weights stream through them.
     pub job: Arc<dyn Job>,
     /// The cycles of one core up to its end, roughly.
     elapsed: u64,
@@ -60,26 +61,47 @@ impl Binding {
         machine: Machine,
         rank: Option<&Arc<Rank>>,
     ) -> Result<Self, EvalError> {
-        segment.requirements.iter().try_for_each(|(requirement, origin)| requirement.check(sizes, origin))?;
+        segment
+            .requirements
+            .iter()
+            .try_for_each(|(requirement, origin)| requirement.check(sizes, origin))?;
         let buffer = |buffer: &schwann_compiler::Buffer| {
             let shape = buffer.ty.eval_shape(sizes)?;
             let bytes = shape.iter().product::<usize>() * buffer.ty.dtype.size();
-            Ok(BoundBuffer { shape, bytes, is_written: false, offset: None, life: 0..0 })
+            Ok(BoundBuffer {
+                shape,
+                bytes,
+                is_written: false,
+                offset: None,
+                life: 0..0,
+            })
         };
-        let mut buffers = segment.buffers.iter().map(buffer).collect::<Result<Vec<_>, EvalError>>()?;
+        let mut buffers = segment
+            .buffers
+            .iter()
+            .map(buffer)
+            .collect::<Result<Vec<_>, EvalError>>()?;
 
-        let context = Context { isa: machine.isa, threads: machine.threads, sizes, rank };
-        let (mut calls, mut jobs) = (Vec::<Call>::with_capacity(segment.steps.len()), HashMap::new());
+        let context = Context {
+            isa: machine.isa,
+            threads: machine.threads,
+            sizes,
+            rank,
+        };
+        let mut calls = Vec::<Call>::with_capacity(segment.steps.len());
+        let mut jobs = HashMap::new();
         for (index, step) in segment.steps.iter().enumerate() {
-            let (mut layouts, mut operands) = (SmallVec::<[Layout; 5]>::new(), SmallVec::new());
+            let mut layouts = SmallVec::<[Layout; 5]>::new();
+            let mut operands = SmallVec::new();
             for view in &step.operands {
-                let (layout, offset) =
-                    locate(view, sizes, buffers[view.buffer].bytes).ok_or_else(|| misplaced(step))?;
+                let (layout, offset) = locate(view, sizes, buffers[view.buffer].bytes)
+                    .ok_or_else(|| misplaced(step))?;
                 layouts.push(layout);
                 operands.push((view.buffer, offset));
             }
             let output = step.operands[0].buffer;
-            let (Routine::Kernel(kernel), false) = (&step.kernel, step.overwrites_an_input()) else {
+            let (Routine::Kernel(kernel), false) = (&step.kernel, step.overwrites_an_input())
+            else {
                 return Err(misplaced(step));
             };
             if layouts[0].count() > 0 {
@@ -88,25 +110,55 @@ impl Binding {
                     let job: Arc<dyn Job> = kernel.bind(layouts, context).into();
                     (cycles(&*job, layouts), job)
                 };
-                let (cycles, job) = jobs.entry((Arc::as_ptr(kernel).addr(), layouts)).or_insert_with_key(bind).clone();
-                let elapsed = calls.last().map_or(0, |last| last.elapsed).saturating_add(cycles);
-                calls.push(Call { step: index, job, elapsed, operands });
+                let (cycles, job) = jobs
+                    .entry((Arc::as_ptr(kernel).addr(), layouts))
+                    .or_insert_with_key(bind)
+                    .clone();
+                let elapsed = calls
+                    .last()
+                    .map_or(0, |last| last.elapsed)
+                    .saturating_add(cycles);
+                calls.push(Call {
+                    step: index,
+                    job,
+                    elapsed,
+                    operands,
+                });
             }
         }
 
-        let temporaries = place_temporaries(segment, &calls, &mut buffers).ok_or(EvalError::OutOfMemory(usize::MAX))?;
-        let scratch = calls.iter().map(|call| call.job.work().scratch).max().unwrap_or(0).next_multiple_of(ALIGNMENT);
+        let temporaries = place_temporaries(segment, &calls, &mut buffers)
+            .ok_or(EvalError::OutOfMemory(usize::MAX))?;
+        let scratch = calls
+            .iter()
+            .map(|call| call.job.work().scratch)
+            .max()
+            .unwrap_or(0)
+            .next_multiple_of(ALIGNMENT);
         let paces = paces(&calls, &buffers);
-        let flops = calls.iter().map(|call| call.job.work().flops).fold(0, u64::saturating_add);
-        Ok(Self { buffers, calls, flops, paces, threads: machine.threads, scratch, temporaries })
+        let flops = calls
+            .iter()
+            .map(|call| call.job.work().flops)
+            .fold(0, u64::saturating_add);
+        Ok(Self {
+            buffers,
+            calls,
+            flops,
+            paces,
+            threads: machine.threads,
+            scratch,
+            temporaries,
+        })
     }
 
     /// The bytes of workspace that a run needs.
     pub fn workspace(&self) -> usize {
-        self.temporaries.saturating_add(self.scratch.saturating_mul(self.threads))
+        self.temporaries
+            .saturating_add(self.scratch.saturating_mul(self.threads))
     }
 
-    /// Cuts the calls into `count` stretches of about equal time; or into one, if moving between cores would not pay.
+    /// Cuts the calls into `count` stretches of about equal time; or into one, if moving between
+    /// cores would not pay.
     pub fn stages(&self, count: usize) -> SmallVec<[Range<usize>; 4]> {
         const MIN_CYCLES: u64 = 100_000;
         let elapsed = |end: usize| self.calls[..end].last().map_or(0, |call| call.elapsed);
@@ -118,20 +170,27 @@ impl Binding {
             early + usize::from(elapsed(early + 1) - due < due - elapsed(early))
         };
         let ends = (1..count).map(cut).chain([self.calls.len()]);
-        ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end)).collect()
+        ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end))
+            .collect()
     }
 }
 
-/// Lets neighbouring products overlap if none writes memory that another uses, as with queries, keys and values.
+/// Lets neighbouring products overlap if none writes memory that another uses, as with queries,
+/// keys and values.
 fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<Pace> {
     /// Keeps the search linear.
     const MOST_TOGETHER: usize = 8;
     let share_memory = |a: usize, b: usize| match (buffers[a].offset, buffers[b].offset) {
-        (Some(first), Some(second)) => first < second + buffers[b].bytes && second < first + buffers[a].bytes,
+        (Some(first), Some(second)) => {
+            first < second + buffers[b].bytes && second < first + buffers[a].bytes
+        }
         _ => a == b,
     };
     let disturbs = |writer: &Call, other: &Call| {
-        other.operands.iter().any(|&(buffer, _)| share_memory(writer.operands[0].0, buffer))
+        other
+            .operands
+            .iter()
+            .any(|&(buffer, _)| share_memory(writer.operands[0].0, buffer))
     };
     let mut together = SmallVec::<[&Call; MOST_TOGETHER]>::new();
     let pace = |call: &'a Call| {
@@ -139,21 +198,27 @@ fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<Pace> {
         let is_shared_product = chunks > 1 && flops > 0;
         let overlaps = is_shared_product
             && (1..MOST_TOGETHER).contains(&together.len())
-            && together.iter().all(|other| !disturbs(call, other) && !disturbs(other, call));
+            && together
+                .iter()
+                .all(|other| !disturbs(call, other) && !disturbs(other, call));
         if !overlaps {
             together.clear();
         }
-        together.extend(is_shared_product.then_some(call));
+        if is_shared_product {
+            together.push(call);
+        }
         Pace { chunks, overlaps }
     };
     calls.iter().map(pace).collect()
 }
 
-/// A product takes the time of its arithmetic and of reading its right factor; any other job, of passing over its output.
+/// A product takes the time of its arithmetic and of reading its right factor; any other job, of
+/// passing over its output.
 fn cycles(job: &dyn Job, operands: &[Layout]) -> u64 {
     const FLOPS_PER_CYCLE: u64 = 32;
     const BYTES_PER_CYCLE: u64 = 8;
-    let bytes = |layout: &Layout| (layout.count() as u64).saturating_mul(layout.dtype.size() as u64);
+    let bytes =
+        |layout: &Layout| (layout.count() as u64).saturating_mul(layout.dtype.size() as u64);
     match job.work().flops {
         0 => bytes(&operands[0]) / BYTES_PER_CYCLE * 2,
         flops => flops / FLOPS_PER_CYCLE + operands.get(2).map_or(0, bytes) / BYTES_PER_CYCLE,
@@ -165,18 +230,25 @@ pub(crate) fn origin(step: &Step) -> Name {
 }
 
 fn misplaced(step: &Step) -> EvalError {
-    EvalError::SizeMismatch(format!("an operand of `{step}` does not lie within its buffer")).at(&origin(step))
+    EvalError::SizeMismatch(format!(
+        "an operand of `{step}` does not lie within its buffer"
+    ))
+    .at(&origin(step))
 }
 
 pub(crate) fn misfit() -> EvalError {
     EvalError::WrongValue("a weight or some state does not have the size of its type".into())
 }
 
-/// Whether `step` has put NaN into the buffer that it has `written`. State is large, and only gets copies.
+/// Whether `step` has put NaN into the buffer that it has `written`. State is large, and only gets
+/// copies.
 pub(crate) fn has_nan(segment: &Segment, step: &Step, sizes: &Sizes, written: &[u8]) -> bool {
     let view = &step.operands[0];
-    let is_watched = view.dtype.is_float() && !matches!(segment.buffers[view.buffer].storage, Storage::State(_));
-    let Some((layout, offset)) = locate(view, sizes, written.len()).filter(|_| is_watched) else { return false };
+    let is_watched =
+        view.dtype.is_float() && !matches!(segment.buffers[view.buffer].storage, Storage::State(_));
+    let Some((layout, offset)) = locate(view, sizes, written.len()).filter(|_| is_watched) else {
+        return false;
+    };
     let element = |mut position: usize| {
         let axes = layout.shape.iter().zip(&layout.strides).rev();
         let place = axes.fold(offset, |place, (&len, &stride)| {
@@ -194,7 +266,11 @@ pub(crate) fn has_nan(segment: &Segment, step: &Step, sizes: &Sizes, written: &[
 pub(crate) fn locate(view: &View, sizes: &Sizes, bytes: usize) -> Option<(Layout, usize)> {
     let size = view.dtype.size() as isize;
     let in_bytes = |dim: &Dim| isize::try_from(dim.eval(sizes)?).ok()?.checked_mul(size);
-    let mut layout = Layout { dtype: view.dtype, shape: SmallVec::new(), strides: SmallVec::new() };
+    let mut layout = Layout {
+        dtype: view.dtype,
+        shape: SmallVec::new(),
+        strides: SmallVec::new(),
+    };
     let mut count = 1_isize;
     for (len, stride) in view.shape.iter().zip(&view.strides) {
         let len = usize::try_from(len.eval(sizes)?).ok()?;
@@ -206,23 +282,34 @@ pub(crate) fn locate(view: &View, sizes: &Sizes, bytes: usize) -> Option<(Layout
         return Some((layout, 0));
     }
     let offset = in_bytes(&view.offset)?;
-    let (mut lowest, mut highest) = (offset, offset);
+    let mut lowest = offset;
+    let mut highest = offset;
     for (&len, &stride) in layout.shape.iter().zip(&layout.strides) {
-        let end = if stride < 0 { &mut lowest } else { &mut highest };
+        let end = if stride < 0 {
+            &mut lowest
+        } else {
+            &mut highest
+        };
         *end = end.checked_add(stride.checked_mul(len as isize - 1)?)?;
     }
     (lowest >= 0 && highest <= bytes as isize - size).then_some((layout, offset as usize))
 }
 
 /// Gives each temporary an offset, and returns the bytes that they need together.
-fn place_temporaries(segment: &Segment, calls: &[Call], buffers: &mut [BoundBuffer]) -> Option<usize> {
+fn place_temporaries(
+    segment: &Segment,
+    calls: &[Call],
+    buffers: &mut [BoundBuffer],
+) -> Option<usize> {
     let temporaries = |call: &Call| {
         let used = call.operands.clone().into_iter().map(|(buffer, _)| buffer);
         used.filter(|&buffer| segment.buffers[buffer].storage == Storage::Temporary)
     };
     let mut last_use = vec![None; buffers.len()];
     for (index, call) in calls.iter().enumerate() {
-        temporaries(call).for_each(|buffer| last_use[buffer] = Some(index));
+        for buffer in temporaries(call) {
+            last_use[buffer] = Some(index);
+        }
     }
     let padded = |buffer: &BoundBuffer| buffer.bytes.next_multiple_of(ALIGNMENT);
     let mut arena = Arena::default();
@@ -233,7 +320,9 @@ fn place_temporaries(segment: &Segment, calls: &[Call], buffers: &mut [BoundBuff
                 buffers[buffer].life = index..last_use[buffer]? + 1;
             }
         }
-        for buffer in temporaries(call).filter(|&buffer| last_use[buffer].take_if(|last| *last == index).is_some()) {
+        for buffer in temporaries(call)
+            .filter(|&buffer| last_use[buffer].take_if(|last| *last == index).is_some())
+        {
             let start = buffers[buffer].offset?;
             arena.release(start..start + padded(&buffers[buffer]));
         }
@@ -244,19 +333,28 @@ fn place_temporaries(segment: &Segment, calls: &[Call], buffers: &mut [BoundBuff
     let mut len = arena.len;
     if len > LARGE && len < usize::MAX / MOST_PACKED && buffers.len() <= MOST_PACKED {
         let used = buffers.iter().filter(|buffer| buffer.offset.is_some());
-        let (offsets, packed) = pack(&used.map(|buffer| (padded(buffer), buffer.life.clone())).collect::<Vec<_>>());
+        let (offsets, packed) = pack(
+            &used
+                .map(|buffer| (padded(buffer), buffer.life.clone()))
+                .collect::<Vec<_>>(),
+        );
         if packed < len {
-            buffers
+            for (own, offset) in buffers
                 .iter_mut()
                 .filter_map(|buffer| buffer.offset.as_mut())
                 .zip(offsets)
-                .for_each(|(own, offset)| *own = offset);
+            {
+                *own = offset;
+            }
             len = packed;
         }
     }
     // No call touches the others.
-    for (_, buffer) in
-        segment.buffers.iter().zip(buffers).filter(|(declared, _)| declared.storage == Storage::Temporary)
+    for (_, buffer) in segment
+        .buffers
+        .iter()
+        .zip(buffers)
+        .filter(|(declared, _)| declared.storage == Storage::Temporary)
     {
         buffer.offset.get_or_insert(0);
     }
@@ -275,7 +373,8 @@ pub struct Demand {
 }
 
 impl Demand {
-    /// Worked out without any memory or weights. All of the plan's symbols must be among the `sizes`.
+    /// Worked out without any memory or weights. All of the plan's symbols must be among the
+    /// `sizes`.
     pub fn of(plan: &Plan, sizes: &Sizes, machine: Machine) -> Result<Self, EvalError> {
         let mut demand = Self::default();
         for segment in plan.program.segments() {
@@ -287,7 +386,11 @@ impl Demand {
                 .filter(|(own, _)| matches!(own.storage, Storage::Output(_)));
             demand.scratch = demand.scratch.max(binding.workspace());
             demand.outputs += outputs.map(|(_, bound)| bound.bytes).sum::<usize>();
-            demand.sent += binding.calls.iter().map(|call| call.job.sent()).sum::<usize>();
+            demand.sent += binding
+                .calls
+                .iter()
+                .map(|call| call.job.sent())
+                .sum::<usize>();
         }
         Ok(demand)
     }

@@ -13,11 +13,14 @@ use crate::{Mirror, Workspaces};
 /// By default, nothing.
 #[derive(Default)]
 pub struct Control<'c, 's> {
-    /// The memory for each state of the graph, and then for each variable. A run that fails may have updated some of it.
+    /// The memory for each state of the graph, and then for each variable. A run that fails may
+    /// have updated some of it.
     pub state: &'c mut [&'s mut [u8]],
-    /// One for each of `state`, which then stays on a GPU between runs. Without any, it goes there and back in each.
+    /// One for each of `state`, which then stays on a GPU between runs. Without any, it goes there
+    /// and back in each.
     pub mirrors: &'c mut [&'s mut Mirror],
-    /// For each output, memory to compute it in. That is taken if it is large enough and a kernel makes the output.
+    /// For each output, memory to compute it in. That is taken if it is large enough and a kernel
+    /// makes the output.
     pub outputs: &'c mut [Option<Box<dyn Lent>>],
     /// Where to keep the temporaries, in place of the executable's own.
     pub workspaces: Option<&'c Workspaces>,
@@ -54,8 +57,14 @@ impl Limits<'_> {
     /// Fails if it is time to.
     #[inline]
     pub fn check(&self) -> Result<(), EvalError> {
-        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
-        if is_late || self.is_abandoned.is_some_and(|ask| ask()) { Err(EvalError::Stopped) } else { Ok(()) }
+        let is_late = self
+            .deadline
+            .is_some_and(|deadline| Instant::now() >= deadline);
+        if is_late || self.is_abandoned.is_some_and(|ask| ask()) {
+            Err(EvalError::Stopped)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -78,15 +87,16 @@ pub struct StepTime {
     pub time: Range<Instant>,
     /// For each seat that took part, when it began and ended.
     pub spans: Vec<(usize, Range<Instant>)>,
-    /// The temporaries that it is the first to write: their places in the workspace, and for how many steps they live.
+    /// The temporaries that it is the first to write: their places in the workspace, and for how
+    /// many steps they live.
     pub temporaries: Vec<(Range<usize>, usize)>,
 }
 
 impl StepTime {
     /// That of `step` on one seat. `len` gives the bytes of each buffer.
     ///
-    /// Each byte of an operand counts once. Only its indices tell how much of a table or of state a step touches: a table counts
-    /// as the output does, and state not at all.
+    /// Each byte of an operand counts once. Only its indices tell how much of a table or of state a
+    /// step touches: a table counts as the output does, and state not at all.
     pub(crate) fn of(
         segment: &Segment,
         step: &Step,
@@ -96,18 +106,36 @@ impl StepTime {
         time: Range<Instant>,
     ) -> Self {
         let spanned = |view: &View| {
-            let Some((layout, _)) = locate(view, sizes, len(view.buffer)) else { return 0 };
-            let axes = layout.shape.iter().zip(&layout.strides).filter(|(_, stride)| **stride != 0);
-            axes.fold(view.dtype.size(), |bytes, (&len, _)| bytes.saturating_mul(len)).min(len(view.buffer))
+            let Some((layout, _)) = locate(view, sizes, len(view.buffer)) else {
+                return 0;
+            };
+            let axes = layout
+                .shape
+                .iter()
+                .zip(&layout.strides)
+                .filter(|(_, stride)| **stride != 0);
+            axes.fold(view.dtype.size(), |bytes, (&len, _)| {
+                bytes.saturating_mul(len)
+            })
+            .min(len(view.buffer))
         };
-        let bytes = step.operands.iter().map(|view| match segment.buffers[view.buffer].storage {
-            Storage::State(_) => 0,
-            Storage::Weight(_) | Storage::Prepared(_) if flops == 0 => spanned(view).min(spanned(&step.operands[0])),
-            _ => spanned(view),
-        });
+        let bytes = step
+            .operands
+            .iter()
+            .map(|view| match segment.buffers[view.buffer].storage {
+                Storage::State(_) => 0,
+                Storage::Weight(_) | Storage::Prepared(_) if flops == 0 => {
+                    spanned(view).min(spanned(&step.operands[0]))
+                }
+                _ => spanned(view),
+            });
         Self {
             kernel: step.kernel.name(),
-            shape: step.shape.iter().filter_map(|dim| Some(dim.eval(sizes)? as usize)).collect(),
+            shape: step
+                .shape
+                .iter()
+                .filter_map(|dim| Some(dim.eval(sizes)? as usize))
+                .collect(),
             origins: step.origins.clone(),
             flops,
             stage: 0,

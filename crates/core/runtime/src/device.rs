@@ -22,8 +22,13 @@ pub trait Device: Send + Sync {
     /// Memory that holds zeros.
     fn allocate(&self, len: usize) -> Result<Arc<dyn Allocation>, EvalError>;
 
-    /// Compiles the shaders of `segment`, and takes the `contents` of those of its buffers that never change.
-    fn load(&self, segment: &Segment, contents: &[Option<Bytes>]) -> Result<Box<dyn Loaded>, EvalError>;
+    /// Compiles the shaders of `segment`, and takes the `contents` of those of its buffers that
+    /// never change.
+    fn load(
+        &self,
+        segment: &Segment,
+        contents: &[Option<Bytes>],
+    ) -> Result<Box<dyn Loaded>, EvalError>;
 }
 
 /// Memory of a device.
@@ -34,14 +39,15 @@ pub trait Allocation: Any + Send + Sync {
     /// Copies its start.
     fn read(&self, bytes: &mut [u8]) -> Result<(), EvalError>;
 
-    /// Copies `len` bytes from the first of each pair of offsets to the second, in order. All are multiples of four.
+    /// Copies `len` bytes from the first of each pair of offsets to the second, in order. All are
+    /// multiples of four.
     fn copy_within(&self, pairs: &[[usize; 2]], len: usize) -> Result<(), EvalError>;
 }
 
 /// A segment on a device.
 pub trait Loaded: Send + Sync {
-    /// Runs `segment`, from which this was made, and gives its arithmetic in matrix products. There is one of `buffers` for
-    /// each of its own, with its size in bytes.
+    /// Runs `segment`, from which this was made, and gives its arithmetic in matrix products. There
+    /// is one of `buffers` for each of its own, with its size in bytes.
     fn run(
         &self,
         segment: &Segment,
@@ -107,7 +113,10 @@ enum Latest {
 impl Mirror {
     /// For memory that holds only zeros, which are then never sent.
     pub fn of_zeros() -> Self {
-        Self { copy: None, latest: Latest::Both }
+        Self {
+            copy: None,
+            latest: Latest::Both,
+        }
     }
 
     /// Brings the `host`'s memory up to date.
@@ -126,7 +135,9 @@ impl Mirror {
 
     /// Follows such a [copy](Allocation::copy_within) that the host has made.
     pub fn copy_within(&mut self, pairs: &[[usize; 2]], len: usize) -> Result<(), EvalError> {
-        self.copy.iter().try_for_each(|copy| copy.copy_within(pairs, len))
+        self.copy
+            .iter()
+            .try_for_each(|copy| copy.copy_within(pairs, len))
     }
 
     /// The copy, up to date, for a segment that `writes` it or not.
@@ -136,7 +147,10 @@ impl Mirror {
         host: &[u8],
         writes: bool,
     ) -> Result<Arc<dyn Allocation>, EvalError> {
-        let copy = self.copy.clone().map_or_else(|| device.allocate(host.len()), Ok)?;
+        let copy = self
+            .copy
+            .clone()
+            .map_or_else(|| device.allocate(host.len()), Ok)?;
         if self.latest == Latest::Host {
             copy.write(host)?;
             self.latest = Latest::Both;

@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use schwann_compiler::{Segment, Step};
-use schwann_ir::{EvalError, Sizes};
 use schwann_cpu::Pointers;
+use schwann_ir::{EvalError, Sizes};
 use smallvec::SmallVec;
 
 use crate::binding::{Binding, BoundBuffer, Call, has_nan, misfit, origin};
@@ -32,7 +32,10 @@ impl Binding {
         workspace: &mut [u8],
         drive: impl FnOnce(&mut Launch) -> Result<(), EvalError>,
     ) -> Result<(), EvalError> {
-        assert!(workspace.len() >= self.workspace() && workspace.as_ptr().addr().is_multiple_of(ALIGNMENT));
+        assert!(
+            workspace.len() >= self.workspace()
+                && workspace.as_ptr().addr().is_multiple_of(ALIGNMENT)
+        );
         let workspace = Address(workspace.as_mut_ptr());
         let start = |(buffer, memory): (&BoundBuffer, Memory)| match (memory, buffer.offset) {
             (Memory::Temporary, Some(offset)) => Some(workspace.at(offset)),
@@ -46,7 +49,12 @@ impl Binding {
         for pair in self.buffers.iter().zip(memory) {
             starts.push(Address(start(pair).ok_or_else(misfit)?));
         }
-        drive(&mut Launch { binding: self, segment, starts: &starts, workspace })
+        drive(&mut Launch {
+            binding: self,
+            segment,
+            starts: &starts,
+            workspace,
+        })
     }
 }
 
@@ -65,7 +73,9 @@ impl Launch<'_> {
 
     /// Makes `calls`.
     pub fn run(&mut self, calls: Range<usize>, limits: &Limits) -> Result<(), EvalError> {
-        self.walk(calls, None, |_, _, work| limits.check().and_then(|()| work()))
+        self.walk(calls, None, |_, _, work| {
+            limits.check().and_then(|()| work())
+        })
     }
 
     /// Likewise, and tells of each. Their stage is left at 0.
@@ -76,22 +86,25 @@ impl Launch<'_> {
         sizes: &Sizes,
     ) -> Result<Vec<StepTime>, EvalError> {
         // For each seat, its span in each call.
-        let spans: Vec<_> =
-            (0..self.binding.threads).map(|_| Mutex::new(vec![None::<Range<Instant>>; calls.len()])).collect();
+        let spans: Vec<_> = (0..self.binding.threads)
+            .map(|_| Mutex::new(vec![None::<Range<Instant>>; calls.len()]))
+            .collect();
         let mut times = Vec::new();
         self.walk(calls.clone(), Some(&mut times), |call, seat, work| {
-            let (start, outcome) = (Instant::now(), limits.check().and_then(|()| work()));
+            let start = Instant::now();
+            let outcome = limits.check().and_then(|()| work());
             lock(&spans[seat])[call].get_or_insert(start..start).end = Instant::now();
             outcome
         })?;
         let timed = calls.zip(times).enumerate().map(|(place, (call, time))| {
-            let (step, output) = (self.step(call), &self.binding.buffers[self.step(call).operands[0].buffer]);
+            let step = self.step(call);
+            let output = &self.binding.buffers[self.step(call).operands[0].buffer];
             let born = output
                 .offset
                 .filter(|_| output.life.start == call)
                 .map(|offset| (offset..offset + output.bytes, output.life.len()));
-            let (flops, len) =
-                (self.binding.calls[call].job.work().flops, |buffer: usize| self.binding.buffers[buffer].bytes);
+            let flops = self.binding.calls[call].job.work().flops;
+            let len = |buffer: usize| self.binding.buffers[buffer].bytes;
             StepTime {
                 spans: spans
                     .iter()
@@ -110,40 +123,63 @@ impl Launch<'_> {
         &mut self,
         calls: Range<usize>,
         times: Option<&mut Vec<Range<Instant>>>,
-        around: impl Fn(usize, usize, &dyn Fn() -> Result<(), EvalError>) -> Result<(), EvalError> + Sync,
+        around: impl Fn(usize, usize, &dyn Fn() -> Result<(), EvalError>) -> Result<(), EvalError>
+        + Sync,
     ) -> Result<(), EvalError> {
-        let Self { binding, starts, workspace, .. } = *self;
-        let (first, paces, calls) = (calls.start, &binding.paces[calls.clone()], &binding.calls[calls]);
+        let Self {
+            binding,
+            starts,
+            workspace,
+            ..
+        } = *self;
+        let first = calls.start;
+        let paces = &binding.paces[calls.clone()];
+        let calls = &binding.calls[calls];
         let weights = |call: usize, chunks: Range<usize>| {
             let Call { job, operands, .. } = &calls[call];
             let streamed = job.streamed(chunks).and_then(|(operand, bytes)| {
                 let (index, offset) = operands[operand];
-                let buffer =
-                    Some(&binding.buffers[index]).filter(|buffer| !buffer.is_written && buffer.offset.is_none())?;
+                let buffer = Some(&binding.buffers[index])
+                    .filter(|buffer| !buffer.is_written && buffer.offset.is_none())?;
                 // SAFETY: the buffer has this size, and nothing writes it during the run.
-                let whole = unsafe { std::slice::from_raw_parts(starts[index].at(0), buffer.bytes) };
+                let whole =
+                    unsafe { std::slice::from_raw_parts(starts[index].at(0), buffer.bytes) };
                 whole.get(offset..)?.get(bytes)
             });
             streamed.unwrap_or_default()
         };
-        let result = walk(paces, binding.threads, times, weights, |Turn { step: place, chunk, seat, resumes }| {
-            let (call, mut pointers) = (&calls[place], Pointers::NULL);
-            for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
-                *pointer = starts[buffer].at(offset);
-            }
-            // SAFETY: `Binding::new` checked that each layout lies within its buffer and that no input is overwritten
-            // too early; the memory has the buffers' sizes, and temporaries that are alive together do not overlap.
-            // `walk` runs each chunk once, no two threads in one seat, and calls together only if neither writes what the other uses.
-            let work = || unsafe {
-                let scratch = workspace.at(binding.temporaries + seat * binding.scratch);
-                if resumes {
-                    call.job.resume(chunk, &pointers, scratch)
-                } else {
-                    call.job.run(chunk, &pointers, scratch)
+        let result = walk(
+            paces,
+            binding.threads,
+            times,
+            weights,
+            |Turn {
+                 step: place,
+                 chunk,
+                 seat,
+                 resumes,
+             }| {
+                let call = &calls[place];
+                let mut pointers = Pointers::NULL;
+                for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
+                    *pointer = starts[buffer].at(offset);
                 }
-            };
-            around(place, seat, &work)
-        });
+                // SAFETY: `Binding::new` checked that each layout lies within its buffer and that
+                // no input is overwritten too early; the memory has the buffers' sizes, and
+                // temporaries that are alive together do not overlap. `walk` runs each chunk once,
+                // no two threads in one seat, and calls together only if neither writes what the
+                // other uses.
+                let work = || unsafe {
+                    let scratch = workspace.at(binding.temporaries + seat * binding.scratch);
+                    if resumes {
+                        call.job.resume(chunk, &pointers, scratch)
+                    } else {
+                        call.job.run(chunk, &pointers, scratch)
+                    }
+                };
+                around(place, seat, &work)
+            },
+        );
         result.map_err(|(call, error)| error.at(&origin(self.step(first + call))))
     }
 
@@ -151,8 +187,12 @@ impl Launch<'_> {
     pub fn gave_nan(&self, call: usize, sizes: &Sizes) -> bool {
         let buffer = self.step(call).operands[0].buffer;
         // SAFETY: the buffer has this size, and no call is running.
-        let written =
-            unsafe { std::slice::from_raw_parts(self.starts[buffer].at(0), self.binding.buffers[buffer].bytes) };
+        let written = unsafe {
+            std::slice::from_raw_parts(
+                self.starts[buffer].at(0),
+                self.binding.buffers[buffer].bytes,
+            )
+        };
         has_nan(self.segment, self.step(call), sizes, written)
     }
 }

@@ -1,15 +1,14 @@
 //! Runs plans.
 //!
-//! A [`Store`] holds a model's weights and what recipes made of them. An [`Executable`] joins a plan to a store.
-//! For each run it binds every segment to the sizes at hand, which fixes the kernels' jobs and the place of every
-//! temporary, and then lets the threads of its [`Placement`] walk through the steps together. Segments for a GPU go
-//! to a [`Device`].
+//! A [`Store`] holds a model's weights and what recipes made of them. An [`Executable`] joins a
+//! plan to a store. For each run it binds every segment to the sizes at hand, which fixes the
+//! kernels' jobs and the place of every temporary, and then lets the threads of its [`Placement`]
+//! walk through the steps together. Segments for a GPU go to a [`Device`].
 
-pub mod topology;
-pub mod counters;
 mod arena;
 mod binding;
 mod control;
+pub mod counters;
 mod device;
 mod executable;
 mod launch;
@@ -22,9 +21,11 @@ mod readahead;
 mod run;
 mod schedule;
 mod store;
+pub mod topology;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::counters::Meter;
 pub use binding::Demand;
 pub use control::{Control, Lent, Limits, StepTime};
 pub use device::{Access, Allocation, Device, Dispatch, Inspect, Loaded, Mirror, Watch};
@@ -33,12 +34,11 @@ pub use memory::{Workspaces, lend_zeros};
 pub use openmp::on_openmp;
 pub use placement::Placement;
 pub use pool::{Membership, for_each};
+use schwann_comm::Rank;
 use schwann_compiler::{Abilities, Plan, Precision};
-use crate::counters::Meter;
+use schwann_cpu::Isa;
 use schwann_ir::ops::Operators;
 use schwann_ir::{Graph, TypeError};
-use schwann_cpu::Isa;
-use schwann_comm::Rank;
 pub use store::{Store, Weight};
 
 /// What a plan runs on.
@@ -52,7 +52,7 @@ pub struct Machine {
 
 /// All that a plan needs of its surroundings.
 #[derive(Clone)]
-pub struct Host {
+pub struct ExecutionContext {
     /// That of each stage of each replica.
     pub machine: Machine,
     /// The cores.
@@ -69,10 +69,15 @@ pub struct Host {
     pub weights_file: Option<schwann_os::Watch>,
 }
 
-impl Host {
-    /// `graph` after the passes that pay here. A GPU would have to stop to learn how much padding there is, so it keeps that.
+impl ExecutionContext {
+    /// `graph` after the passes that pay here. A GPU would have to stop to learn how much padding
+    /// there is, so it keeps that.
     pub fn optimize(&self, graph: &Graph) -> Result<Graph, TypeError> {
-        if self.device.is_some() { schwann_compiler::simplify(graph) } else { schwann_compiler::optimize(graph) }
+        if self.device.is_some() {
+            schwann_compiler::simplify(graph)
+        } else {
+            schwann_compiler::optimize(graph)
+        }
     }
 
     /// The plan for running `graph` here.
@@ -90,12 +95,18 @@ impl Host {
 
     /// `cpu`, or the name of its GPU.
     pub fn device_name(&self) -> String {
-        self.device.as_ref().map_or("cpu".into(), |device| device.name())
+        self.device
+            .as_ref()
+            .map_or("cpu".into(), |device| device.name())
     }
 
     /// What its arithmetic depends on: the name of its GPU, or else its instruction set.
     pub fn processor(&self) -> String {
-        self.device.as_ref().map_or(self.machine.isa.target().name().into(), |device| device.name())
+        self.device
+            .as_ref()
+            .map_or(self.machine.isa.target().name().into(), |device| {
+                device.name()
+            })
     }
 
     /// The threads of all stages and replicas together.
@@ -104,7 +115,7 @@ impl Host {
     }
 }
 
-impl From<Machine> for Host {
+impl From<Machine> for ExecutionContext {
     fn from(machine: Machine) -> Self {
         Self {
             machine,
@@ -123,13 +134,20 @@ pub fn available_cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Locks `mutex`. What these mutexes guard is valid at every moment, so a panic elsewhere does not spoil it.
+/// Locks `mutex`. What these mutexes guard is valid at every moment, so a panic elsewhere does not
+/// spoil it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Locks a cache, unless that takes long: in a forked child, the thread that holds the lock may not exist.
+/// Locks a cache, unless that takes long: in a forked child, the thread that holds the lock may not
+/// exist.
 fn try_lock<T>(cache: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     const ATTEMPTS: usize = 200;
-    (0..ATTEMPTS).find_map(|_| cache.try_lock().inspect_err(|_| std::hint::spin_loop()).ok())
+    (0..ATTEMPTS).find_map(|_| {
+        cache
+            .try_lock()
+            .inspect_err(|_| std::hint::spin_loop())
+            .ok()
+    })
 }

@@ -3,9 +3,9 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use crate::counters::{Category, Charge, Meter};
 use bytes::Bytes;
 use memmap2::MmapMut;
-use crate::counters::{Category, Charge, Meter};
 use schwann_ir::EvalError;
 
 use crate::store::zeroed;
@@ -24,29 +24,46 @@ pub(crate) struct Block {
 impl Block {
     pub fn new(len: usize) -> Result<Self, EvalError> {
         const HUGE_PAGE: usize = 2 << 20;
-        // Huge pages spare the TLB, which matters most under a hypervisor; they need their own alignment.
+        // Huge pages spare the TLB, which matters most under a hypervisor; they need their own
+        // alignment.
         let is_huge = len >= HUGE_PAGE / 4;
         let mapped = if is_huge {
-            len.checked_next_multiple_of(HUGE_PAGE).and_then(|len| len.checked_add(HUGE_PAGE))
+            len.checked_next_multiple_of(HUGE_PAGE)
+                .and_then(|len| len.checked_add(HUGE_PAGE))
         } else {
             Some(len.max(1))
         };
-        let mapping = mapped.and_then(|len| MmapMut::map_anon(len).ok()).ok_or(EvalError::OutOfMemory(len))?;
+        let mapping = mapped
+            .and_then(|len| MmapMut::map_anon(len).ok())
+            .ok_or(EvalError::OutOfMemory(len))?;
         #[cfg(target_os = "linux")]
         if is_huge {
             // Only a hint: small pages work too.
             _ = mapping.advise(memmap2::Advice::HugePage);
         }
-        let start = if is_huge { mapping.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
-        Ok(Self { mapping, start, len })
+        let start = if is_huge {
+            mapping.as_ptr().align_offset(HUGE_PAGE)
+        } else {
+            0
+        };
+        Ok(Self {
+            mapping,
+            start,
+            len,
+        })
     }
 
     /// One block for buffers of the given lengths, and where each starts.
-    pub fn for_buffers(lengths: impl IntoIterator<Item = usize>) -> Result<(Self, Vec<usize>), EvalError> {
-        let (mut starts, mut end) = (Vec::new(), 0_usize);
+    pub fn for_buffers(
+        lengths: impl IntoIterator<Item = usize>,
+    ) -> Result<(Self, Vec<usize>), EvalError> {
+        let mut starts = Vec::new();
+        let mut end = 0_usize;
         for len in lengths {
             starts.push(end);
-            let next = end.checked_add(len).and_then(|end| end.checked_next_multiple_of(ALIGNMENT));
+            let next = end
+                .checked_add(len)
+                .and_then(|end| end.checked_next_multiple_of(ALIGNMENT));
             end = next.ok_or(EvalError::OutOfMemory(len))?;
         }
         Ok((Self::new(end)?, starts))
@@ -100,18 +117,33 @@ const HUGE: usize = 256 << 20;
 
 impl Workspaces {
     pub(crate) fn new(meter: Meter) -> Self {
-        Self { meter, ..Self::default() }
+        Self {
+            meter,
+            ..Self::default()
+        }
     }
 
     /// Memory that is never given back while this lives, for runs that are sure to come again.
     pub fn lasting(meter: Meter) -> Self {
-        Self { meter, lasts: true, ..Self::default() }
+        Self {
+            meter,
+            lasts: true,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn lease(&self) -> Workspace<'_> {
         let mut kept = try_lock(&self.kept).and_then(|mut kept| kept.pop());
-        let spares = kept.as_mut().map(|kept| std::mem::take(&mut kept.spares)).unwrap_or_default();
-        Workspace { home: self, kept, spares, most_needed: 0 }
+        let spares = kept
+            .as_mut()
+            .map(|kept| std::mem::take(&mut kept.spares))
+            .unwrap_or_default();
+        Workspace {
+            home: self,
+            kept,
+            spares,
+            most_needed: 0,
+        }
     }
 }
 
@@ -131,7 +163,8 @@ impl Workspace<'_> {
         let large_enough = self.kept.take().filter(|kept| kept.block.len >= len);
         let mut kept = match large_enough {
             Some(kept) => kept,
-            // Untouched pages cost nothing, and the headroom spares slowly growing requests a new block each.
+            // Untouched pages cost nothing, and the headroom spares slowly growing requests a new
+            // block each.
             None => {
                 let block = Block::new(len.saturating_add(len.min(HUGE) / 2))?;
                 Kept {
@@ -155,8 +188,8 @@ impl Workspace<'_> {
         }
     }
 
-    /// Takes back a value that is no longer needed. The allocator would give its pages to the system, and fault them in
-    /// again in the next run.
+    /// Takes back a value that is no longer needed. The allocator would give its pages to the
+    /// system, and fault them in again in the next run.
     pub fn recycle(&mut self, bytes: Bytes) {
         const LEAST: usize = 32 << 10;
         if (LEAST..=SMALL).contains(&bytes.len()) && bytes.is_unique() {
@@ -173,13 +206,31 @@ impl Drop for Workspace<'_> {
         const PATIENCE: u32 = 8;
         /// Blocks that a burst of concurrent runs left behind go after this long.
         const IDLE: Duration = Duration::from_secs(10);
-        let Some(Kept { block, charge, underused, .. }) = self.kept.take() else { return };
-        let underused = if block.len > SMALL && block.len / 4 > self.most_needed { underused + 1 } else { 0 };
+        let Some(Kept {
+            block,
+            charge,
+            underused,
+            ..
+        }) = self.kept.take()
+        else {
+            return;
+        };
+        let underused = if block.len > SMALL && block.len / 4 > self.most_needed {
+            underused + 1
+        } else {
+            0
+        };
         let stays = self.home.lasts || self.most_needed <= HUGE && underused < PATIENCE;
         if let Some(mut all) = try_lock(&self.home.kept).filter(|_| stays) {
             let since = Instant::now();
             all.retain(|kept| since - kept.since < IDLE);
-            all.push(Kept { block, charge, spares: std::mem::take(&mut self.spares), underused, since });
+            all.push(Kept {
+                block,
+                charge,
+                spares: std::mem::take(&mut self.spares),
+                underused,
+                since,
+            });
         }
     }
 }
@@ -193,7 +244,13 @@ mod tests {
         let workspaces = Workspaces::default();
         let kept_after = |len: usize| {
             workspaces.lease().get(len).unwrap();
-            workspaces.kept.lock().unwrap().iter().map(|kept| kept.block.len).sum::<usize>()
+            workspaces
+                .kept
+                .lock()
+                .unwrap()
+                .iter()
+                .map(|kept| kept.block.len)
+                .sum::<usize>()
         };
         assert_eq!(kept_after(HUGE + 1), 0);
         assert!(kept_after(4 * SMALL) >= 4 * SMALL && kept_after(100) >= 4 * SMALL);

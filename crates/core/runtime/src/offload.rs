@@ -37,10 +37,21 @@ pub(crate) struct Readers(HashSet<(Value, Side)>);
 impl Readers {
     pub fn of(program: &Program) -> Self {
         let reads = program.instructions.iter().flat_map(|instruction| {
-            let side = if let Instruction::Segment(segment) = instruction { segment.side } else { Side::Cpu };
-            instruction.reads().into_iter().map(move |value| (value, side))
+            let side = if let Instruction::Segment(segment) = instruction {
+                segment.side
+            } else {
+                Side::Cpu
+            };
+            instruction
+                .reads()
+                .into_iter()
+                .map(move |value| (value, side))
         });
-        Self(reads.chain(program.outputs.iter().map(|&value| (value, Side::Cpu))).collect())
+        Self(
+            reads
+                .chain(program.outputs.iter().map(|&value| (value, Side::Cpu)))
+                .collect(),
+        )
     }
 }
 
@@ -52,14 +63,20 @@ impl Offloaded {
         readers: &Readers,
     ) -> Result<Self, EvalError> {
         let mut uses = vec![Use::default(); segment.buffers.len()];
-        segment.steps.iter().for_each(|step| uses[step.operands[0].buffer].is_written = true);
+        for step in segment.steps.iter() {
+            uses[step.operands[0].buffer].is_written = true;
+        }
         for (buffer, used) in segment.buffers.iter().zip(&mut uses) {
             if let Storage::Output(value) = buffer.storage {
                 [used.is_for_host, used.is_for_device] =
                     [Side::Cpu, Side::Gpu].map(|side| readers.0.contains(&(value, side)));
             }
         }
-        Ok(Self { device: device.clone(), loaded: device.load(segment, contents)?, uses })
+        Ok(Self {
+            device: device.clone(),
+            loaded: device.load(segment, contents)?,
+            uses,
+        })
     }
 }
 
@@ -67,20 +84,41 @@ impl Run<'_, '_, '_> {
     pub(crate) fn offload(
         &mut self,
         segment: &Segment,
-        Offloaded { device, loaded, uses }: &Offloaded,
+        Offloaded {
+            device,
+            loaded,
+            uses,
+        }: &Offloaded,
         sizes: &Sizes,
         (values, residents): (&mut Values, &mut Residents),
         lent_for: &mut LentFor,
     ) -> Result<(), EvalError> {
-        segment.requirements.iter().try_for_each(|(requirement, origin)| requirement.check(sizes, origin))?;
-        let shapes = segment.buffers.iter().map(|buffer| buffer.ty.eval_shape(sizes)).collect::<Result<Vec<_>, _>>()?;
-        let len = |index: usize| shapes[index].iter().product::<usize>() * segment.buffers[index].ty.dtype.size();
-        let mut outputs =
-            Outputs::new(segment, |index| uses[index].is_for_host.then(|| len(index)), &mut self.workspace, lent_for)?;
+        segment
+            .requirements
+            .iter()
+            .try_for_each(|(requirement, origin)| requirement.check(sizes, origin))?;
+        let shapes = segment
+            .buffers
+            .iter()
+            .map(|buffer| buffer.ty.eval_shape(sizes))
+            .collect::<Result<Vec<_>, _>>()?;
+        let len = |index: usize| {
+            shapes[index].iter().product::<usize>() * segment.buffers[index].ty.dtype.size()
+        };
+        let mut outputs = Outputs::new(
+            segment,
+            |index| uses[index].is_for_host.then(|| len(index)),
+            &mut self.workspace,
+            lent_for,
+        )?;
 
-        let (mut unfilled, mut buffers, mut shared) = (outputs.memory(), Vec::new(), Vec::new());
+        let mut unfilled = outputs.memory();
+        let mut buffers = Vec::new();
+        let mut shared = Vec::new();
         for (index, (buffer, used)) in segment.buffers.iter().zip(uses).enumerate() {
-            let on_host = used.is_for_host.then(|| unfilled.next().expect("made above"));
+            let on_host = used
+                .is_for_host
+                .then(|| unfilled.next().expect("made above"));
             let access = match (&buffer.storage, on_host) {
                 (Storage::Output(value), on_host) if used.is_for_device => {
                     let own = device.allocate(len(index))?;
@@ -94,7 +132,11 @@ impl Run<'_, '_, '_> {
                     None => Access::Upload(values[value].tensor()?.bytes()),
                 },
                 (&Storage::State(state), _) => {
-                    let host = self.state.get(state).filter(|host| host.len() == len(index)).ok_or_else(misfit)?;
+                    let host = self
+                        .state
+                        .get(state)
+                        .filter(|host| host.len() == len(index))
+                        .ok_or_else(misfit)?;
                     Access::Resident(self.mirrors[state].on(&**device, host, used.is_written)?)
                 }
                 _ => Access::Own,
@@ -103,25 +145,39 @@ impl Run<'_, '_, '_> {
         }
 
         let find_nan = |index: usize, written: &[u8]| match &segment.steps[index] {
-            step if has_nan(segment, step, sizes, written) => {
-                Err(EvalError::NotANumber { kernel: step.kernel.name(), origins: step.origins.clone() })
-            }
+            step if has_nan(segment, step, sizes, written) => Err(EvalError::NotANumber {
+                kernel: step.kernel.name(),
+                origins: step.origins.clone(),
+            }),
             _ => Ok(()),
         };
-        let (course, inspect, mut dispatches) = (&mut self.course, &find_nan as &Inspect, Vec::new());
+        let course = &mut self.course;
+        let inspect = &find_nan as &Inspect;
+        let mut dispatches = Vec::new();
         let watch = Watch {
             limits: course.limits,
             times: course.times.is_some().then_some(&mut dispatches),
             inspect: course.finds_nan.then_some(inspect),
         };
-        self.host.meter.computed(loaded.run(segment, sizes, &mut buffers, watch)?);
+        self.host
+            .meter
+            .computed(loaded.run(segment, sizes, &mut buffers, watch)?);
         if let Some(times) = &mut course.times {
-            times.extend(dispatches.into_iter().map(|Dispatch { step, kernel, flops, time }| StepTime {
-                kernel,
-                ..StepTime::of(segment, &segment.steps[step], sizes, len, flops, time)
-            }));
+            times.extend(dispatches.into_iter().map(
+                |Dispatch {
+                     step,
+                     kernel,
+                     flops,
+                     time,
+                 }| StepTime {
+                    kernel,
+                    ..StepTime::of(segment, &segment.steps[step], sizes, len, flops, time)
+                },
+            ));
         }
-        shared.into_iter().try_for_each(|(own, bytes)| own.read(bytes))?;
+        shared
+            .into_iter()
+            .try_for_each(|(own, bytes)| own.read(bytes))?;
         drop((buffers, unfilled));
         outputs.finish(segment, |index| &shapes[index], values);
         Ok(())

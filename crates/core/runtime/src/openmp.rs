@@ -1,6 +1,7 @@
 //! Borrows the threads of the process's OpenMP library, on which PyTorch works.
 //!
-//! Those spin for milliseconds after each of its operators, so workers of our own would have to share cores with them.
+//! Those spin for milliseconds after each of its operators, so workers of our own would have to
+//! share cores with them.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -29,10 +30,12 @@ thread_local! {
     static LENDER: Cell<Option<OpenMp>> = const { Cell::new(None) };
 }
 
-/// Calls `work`, whose runs get their help from OpenMP if the process has loaded it, and it has enough threads.
+/// Calls `work`, whose runs get their help from OpenMP if the process has loaded it, and it has
+/// enough threads.
 pub fn on_openmp<T>(work: impl FnOnce() -> T) -> T {
     /// A forked child has lost the threads, and the library would wait for them for ever.
-    static FOUND: LazyLock<(u32, Option<OpenMp>)> = LazyLock::new(|| (std::process::id(), OpenMp::find()));
+    static FOUND: LazyLock<(u32, Option<OpenMp>)> =
+        LazyLock::new(|| (std::process::id(), OpenMp::find()));
     let _lent = Restore(LENDER.replace(FOUND.1.filter(|_| FOUND.0 == std::process::id())));
     work()
 }
@@ -48,9 +51,12 @@ impl Drop for Restore {
 impl OpenMp {
     fn find() -> Option<Self> {
         // SAFETY: the name ends in a zero.
-        let symbol =
-            |name: &CStr| Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|at| !at.is_null());
-        // SAFETY: these are the signatures of those functions, and a library whose threads run is never unloaded.
+        let symbol = |name: &CStr| {
+            Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) })
+                .filter(|at| !at.is_null())
+        };
+        // SAFETY: these are the signatures of those functions, and a library whose threads run is
+        // never unloaded.
         unsafe {
             Some(Self {
                 parallel: transmute::<*mut c_void, Parallel>(symbol(c"GOMP_parallel")?),
@@ -63,7 +69,9 @@ impl OpenMp {
     /// What lends this thread so many `helpers`, if anything does.
     pub fn lending(helpers: usize) -> Option<Self> {
         // SAFETY: it takes nothing, and only reads a setting.
-        LENDER.get().filter(|library| unsafe { (library.most_threads)() } as usize > helpers)
+        LENDER
+            .get()
+            .filter(|library| unsafe { (library.most_threads)() } as usize > helpers)
     }
 
     /// As [`with_helpers`](crate::pool::with_helpers).
@@ -77,11 +85,12 @@ impl OpenMp {
             // SAFETY: it takes nothing. The caller has number 0.
             let seat = unsafe { (self.thread_number)() } as usize;
             if seat <= helpers {
-                _ = catch_unwind(AssertUnwindSafe(|| task(seat))).map_err(|caught| *lock(&panic) = Some(caught));
+                _ = catch_unwind(AssertUnwindSafe(|| task(seat)))
+                    .map_err(|caught| *lock(&panic) = Some(caught));
             }
         };
-        // SAFETY: `enter` gets what it expects, and never unwinds. Any other number than the usual one, which 0 stands for,
-        // would make the library end and start threads.
+        // SAFETY: `enter` gets what it expects, and never unwinds. Any other number than the usual
+        // one, which 0 stands for, would make the library end and start threads.
         unsafe { (self.parallel)(enter, (&raw mut body).cast(), 0, 0) };
         if let Some(panic) = lock(&panic).take() {
             resume_unwind(panic);

@@ -1,8 +1,9 @@
 //! Where a model's runs take place.
 //!
-//! A *replica* takes one run at a time into each of its *stages*, and each stage has cores of its own. The caller's thread
-//! carries its run from stage to stage; the run's memory stays where it is. So there is one plan and one copy of the
-//! weights however the cores are divided, and each stage's caches hold only the weights of its own steps.
+//! A *replica* takes one run at a time into each of its *stages*, and each stage has cores of its
+//! own. The caller's thread carries its run from stage to stage; the run's memory stays where it
+//! is. So there is one plan and one copy of the weights however the cores are divided, and each
+//! stage's caches hold only the weights of its own steps.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -10,8 +11,8 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use parking_lot::{Condvar, FairMutex, FairMutexGuard, Mutex};
 use crate::topology::Cores;
+use parking_lot::{Condvar, FairMutex, FairMutexGuard, Mutex};
 use schwann_ir::EvalError;
 
 use crate::Limits;
@@ -33,7 +34,8 @@ pub struct Placement {
 struct Traffic {
     /// For each replica, the runs in it.
     loads: Vec<usize>,
-    /// The threads that wait for one. Without an order, a thread that has just left would come back ahead of them.
+    /// The threads that wait for one. Without an order, a thread that has just left would come back
+    /// ahead of them.
     line: VecDeque<ThreadId>,
 }
 
@@ -43,13 +45,23 @@ struct Stage {
 }
 
 impl Placement {
-    /// On `cores`, or wherever the process may run. `replicas` has the cores of each stage of each, or nothing.
+    /// On `cores`, or wherever the process may run. `replicas` has the cores of each stage of each,
+    /// or nothing.
     pub fn new(cores: Option<Cores>, replicas: &[&[Cores]]) -> Self {
-        let stage = |cores: &Cores| Stage { team: Team::on(Some(cores.clone())), turn: FairMutex::new(()) };
+        let stage = |cores: &Cores| Stage {
+            team: Team::on(Some(cores.clone())),
+            turn: FairMutex::new(()),
+        };
         Self {
             whole: Team::on(cores),
-            replicas: replicas.iter().map(|stages| stages.iter().map(stage).collect()).collect(),
-            traffic: Mutex::new(Traffic { loads: vec![0; replicas.len()], ..Traffic::default() }),
+            replicas: replicas
+                .iter()
+                .map(|stages| stages.iter().map(stage).collect())
+                .collect(),
+            traffic: Mutex::new(Traffic {
+                loads: vec![0; replicas.len()],
+                ..Traffic::default()
+            }),
             has_moved: Condvar::new(),
         }
     }
@@ -59,7 +71,8 @@ impl Placement {
         self.whole.join()
     }
 
-    /// The cores of each stage of each replica, or of the whole; none if it runs wherever the process may.
+    /// The cores of each stage of each replica, or of the whole; none if it runs wherever the
+    /// process may.
     pub fn groups(&self) -> Vec<&Cores> {
         let stages = self.replicas.iter().flatten().map(|stage| &stage.team);
         let teams = stages.chain(self.replicas.is_empty().then_some(&self.whole));
@@ -84,15 +97,27 @@ impl Placement {
     /// How many more runs could be under way now.
     pub fn vacancies(&self) -> usize {
         let traffic = self.traffic.lock();
-        self.width().saturating_sub(traffic.loads.iter().sum::<usize>() + traffic.line.len())
+        self.width()
+            .saturating_sub(traffic.loads.iter().sum::<usize>() + traffic.line.len())
     }
 
-    /// Waits for the emptiest replica to have room, and takes the calling thread to its first stage.
+    /// Waits for the emptiest replica to have room, and takes the calling thread to its first
+    /// stage.
     pub(crate) fn admit(&self, limits: &Limits) -> Result<Passage<'_>, EvalError> {
         if self.replicas.is_empty() {
-            return Ok(Passage { placement: self, replica: None, stage: 0, stay: Some((self.whole.join(), None)) });
+            return Ok(Passage {
+                placement: self,
+                replica: None,
+                stage: 0,
+                stay: Some((self.whole.join(), None)),
+            });
         }
-        let mut passage = Passage { placement: self, replica: Some(self.enter_replica(limits)?), stage: 0, stay: None };
+        let mut passage = Passage {
+            placement: self,
+            replica: Some(self.enter_replica(limits)?),
+            stage: 0,
+            stay: None,
+        };
         passage.go_to(0, limits).map(|()| passage)
     }
 
@@ -100,13 +125,16 @@ impl Placement {
         thread_local! {
             static LAST: Cell<usize> = const { Cell::new(0) };
         }
-        let (mut traffic, own) = (self.traffic.lock(), thread::current().id());
+        let mut traffic = self.traffic.lock();
+        let own = thread::current().id();
         traffic.line.push_back(own);
         let outcome = loop {
             // A thread that returns to its replica need not move, and finds its caches warm.
             let loads = traffic.loads.iter().copied().enumerate();
             let emptiest = loads.min_by_key(|&(replica, load)| (load, replica != LAST.get()));
-            if let Some((replica, _)) = emptiest.filter(|&(_, load)| load < self.stages() && traffic.line[0] == own) {
+            if let Some((replica, _)) =
+                emptiest.filter(|&(_, load)| load < self.stages() && traffic.line[0] == own)
+            {
                 traffic.loads[replica] += 1;
                 LAST.set(replica);
                 break Ok(replica);
@@ -151,9 +179,15 @@ impl Passage<'_> {
 
     /// Leaves the present stage before it waits for the next, so that runs cannot block each other.
     pub fn go_to(&mut self, stage: usize, limits: &Limits) -> Result<(), EvalError> {
-        let Some(replica) = self.replica.filter(|_| self.stay.is_none() || stage != self.stage) else { return Ok(()) };
+        let Some(replica) = self
+            .replica
+            .filter(|_| self.stay.is_none() || stage != self.stage)
+        else {
+            return Ok(());
+        };
         let Stage { team, turn } = &self.placement.replicas[replica][stage];
-        (self.stay, self.stage) = (None, stage);
+        self.stay = None;
+        self.stage = stage;
         let membership = team.join();
         loop {
             if let Some(turn) = turn.try_lock_for(PATIENCE) {

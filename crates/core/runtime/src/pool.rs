@@ -1,7 +1,9 @@
-//! Worker threads, in teams. All models that run on the same cores share a team, which ends with the last of them.
+//! Worker threads, in teams. All models that run on the same cores share a team, which ends with
+//! the last of them.
 //!
-//! A run borrows idle workers once, for its whole length. Afterwards they spin briefly, in case another run
-//! follows, and then park. They are kept to the team's cores, if it has any, but never to a single one of them.
+//! A run borrows idle workers once, for its whole length. Afterwards they spin briefly, in case
+//! another run follows, and then park. They are kept to the team's cores, if it has any, but never
+//! to a single one of them.
 #![allow(unsafe_code)]
 
 use std::cell::{RefCell, UnsafeCell};
@@ -20,29 +22,39 @@ use smallvec::SmallVec;
 use crate::openmp::OpenMp;
 use crate::{available_cores, lock, try_lock};
 
-/// Long enough to bridge the caller's work between two requests; waking a parked thread costs tens of microseconds.
+/// Long enough to bridge the caller's work between two requests; waking a parked thread costs tens
+/// of microseconds.
 const SPIN: Duration = Duration::from_micros(500);
 
 pub(crate) type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
 thread_local! {
-    // Without a destructor, so that it still serves while a program exits. Each membership puts back what it found.
+    // Without a destructor, so that it still serves while a program exits. Each membership puts
+    // back what it found.
     static CURRENT: RefCell<ManuallyDrop<Option<Arc<Team>>>> = const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
-/// Calls `task(0)` on this thread, and `task(1)` up to `task(helpers)` on workers of the team that it has joined, as far
-/// as any are free and start in time. So `task(0)` must be able to do everything alone. Returns when all calls have.
+/// Calls `task(0)` on this thread, and `task(1)` up to `task(helpers)` on workers of the team that
+/// it has joined, as far as any are free and start in time. So `task(0)` must be able to do
+/// everything alone. Returns when all calls have.
 pub(crate) fn with_helpers(helpers: usize, task: &Task) {
-    let is_free = || CURRENT.with_borrow(|team| team.as_ref().is_some_and(|team| team.cores.is_none()));
+    let is_free =
+        || CURRENT.with_borrow(|team| team.as_ref().is_some_and(|team| team.cores.is_none()));
     if let Some(lender) = OpenMp::lending(helpers).filter(|_| helpers > 0 && is_free()) {
         return lender.run(helpers, task);
     }
-    let hire = |team: &Option<Arc<Team>>| team.as_ref().filter(|_| helpers > 0).map(|team| team.hire(helpers));
+    let hire = |team: &Option<Arc<Team>>| {
+        team.as_ref()
+            .filter(|_| helpers > 0)
+            .map(|team| team.hire(helpers))
+    };
     let crew = Crew(CURRENT.with_borrow(|team| hire(team)).unwrap_or_default());
-    // SAFETY: only the lifetime changes, and dropping `crew` waits until no worker can use the task.
+    // SAFETY: only the lifetime changes, and dropping `crew` waits until no worker can use the
+    // task.
     let shared = unsafe { mem::transmute::<&Task, &'static Task<'static>>(task) };
     for (worker, seat) in crew.0.iter().zip(1..) {
-        // SAFETY: the worker is hired by this thread, and does not read its offer before the state says so.
+        // SAFETY: the worker is hired by this thread, and does not read its offer before the state
+        // says so.
         unsafe { *worker.desk.offer.get() = Some((shared, seat)) };
         worker.desk.state.store(OFFERED, Release);
         worker.thread.unpark();
@@ -50,14 +62,18 @@ pub(crate) fn with_helpers(helpers: usize, task: &Task) {
     task(0);
 }
 
-/// Gives each of `items` to `work`, on this thread and on workers of the run that it is in, up to `threads` in all. A panic
-/// comes back on this thread.
+/// Gives each of `items` to `work`, on this thread and on workers of the run that it is in, up to
+/// `threads` in all. A panic comes back on this thread.
 pub fn for_each<T>(threads: usize, items: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
-    let helpers = threads.min(items.size_hint().1.unwrap_or(usize::MAX)).saturating_sub(1);
-    let (items, panic) = (Mutex::new(items), Mutex::new(None));
+    let helpers = threads
+        .min(items.size_hint().1.unwrap_or(usize::MAX))
+        .saturating_sub(1);
+    let items = Mutex::new(items);
+    let panic = Mutex::new(None);
     with_helpers(helpers, &|_| {
         let take_part = || std::iter::from_fn(|| lock(&items).next()).for_each(&work);
-        _ = catch_unwind(AssertUnwindSafe(take_part)).map_err(|caught| *lock(&panic) = Some(caught));
+        _ = catch_unwind(AssertUnwindSafe(take_part))
+            .map_err(|caught| *lock(&panic) = Some(caught));
     });
     if let Some(panic) = lock(&panic).take() {
         resume_unwind(panic);
@@ -92,12 +108,17 @@ struct Desk {
     offer: UnsafeCell<Option<(&'static Task<'static>, usize)>>,
 }
 
-// SAFETY: `offer` is written only in state `HIRED`, by the hirer, and read only in state `RUNNING`, by the worker.
+// SAFETY: `offer` is written only in state `HIRED`, by the hirer, and read only in state `RUNNING`,
+// by the worker.
 unsafe impl Sync for Desk {}
 
 impl Desk {
     fn advance(&self, from: u8, to: u8) -> bool {
-        self.state.load(Relaxed) == from && self.state.compare_exchange(from, to, AcqRel, Relaxed).is_ok()
+        self.state.load(Relaxed) == from
+            && self
+                .state
+                .compare_exchange(from, to, AcqRel, Relaxed)
+                .is_ok()
     }
 
     fn serve(&self) {
@@ -165,10 +186,20 @@ pub struct Membership {
 impl Team {
     pub fn on(cores: Option<Cores>) -> Arc<Self> {
         static TEAMS: Mutex<Vec<Weak<Team>>> = Mutex::new(Vec::new());
-        let new = |cores| Arc::new(Self { cores, staff: Mutex::default() });
-        let Some(mut teams) = try_lock(&TEAMS) else { return new(cores) };
+        let new = |cores| {
+            Arc::new(Self {
+                cores,
+                staff: Mutex::default(),
+            })
+        };
+        let Some(mut teams) = try_lock(&TEAMS) else {
+            return new(cores);
+        };
         teams.retain(|team| team.strong_count() > 0);
-        let known = teams.iter().filter_map(Weak::upgrade).find(|team| team.cores == cores);
+        let known = teams
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|team| team.cores == cores);
         known.unwrap_or_else(|| {
             let team = new(cores);
             teams.push(Arc::downgrade(&team));
@@ -177,26 +208,49 @@ impl Team {
     }
 
     pub fn join(self: &Arc<Self>) -> Membership {
-        Membership { before: make_current(Some(self.clone())), _confinement: self.cores.as_ref().map(confine) }
+        Membership {
+            before: make_current(Some(self.clone())),
+            _confinement: self.cores.as_ref().map(confine),
+        }
     }
 
     /// The caller is on the team's cores, so new workers are too.
     fn hire(&self, wanted: usize) -> SmallVec<[Worker; 16]> {
-        let Some(mut staff) = try_lock(&self.staff) else { return SmallVec::new() };
+        let Some(mut staff) = try_lock(&self.staff) else {
+            return SmallVec::new();
+        };
         if staff.process != process::id() {
             // Threads do not survive a fork, so a child abandons its parent's.
-            let fresh = Staff { process: process::id(), room: available_cores() - 1, ..Staff::default() };
+            let fresh = Staff {
+                process: process::id(),
+                room: available_cores() - 1,
+                ..Staff::default()
+            };
             mem::forget(mem::replace(&mut *staff, fresh));
         }
-        let idle = staff.workers.iter().filter(|worker| worker.desk.advance(IDLE, HIRED));
+        let idle = staff
+            .workers
+            .iter()
+            .filter(|worker| worker.desk.advance(IDLE, HIRED));
         let mut hired: SmallVec<[Worker; 16]> = idle.take(wanted).cloned().collect();
         // Concurrent runs get workers of their own only while there are cores for them.
         while hired.len() < wanted && staff.workers.len() < wanted.max(staff.room) {
-            let desk = Arc::new(Desk { state: AtomicU8::new(HIRED), offer: UnsafeCell::new(None) });
+            let desk = Arc::new(Desk {
+                state: AtomicU8::new(HIRED),
+                offer: UnsafeCell::new(None),
+            });
             let own = desk.clone();
             // If no thread can be made, the run goes on with fewer.
-            let Ok(handle) = thread::Builder::new().name("schwann".into()).spawn(move || own.serve()) else { break };
-            staff.workers.push(Worker { desk, thread: handle.thread().clone() });
+            let Ok(handle) = thread::Builder::new()
+                .name("schwann".into())
+                .spawn(move || own.serve())
+            else {
+                break;
+            };
+            staff.workers.push(Worker {
+                desk,
+                thread: handle.thread().clone(),
+            });
             staff.threads.push(handle);
             hired.extend(staff.workers.last().cloned());
         }
@@ -214,7 +268,9 @@ impl Drop for Team {
             worker.desk.state.store(DISMISSED, Release);
             worker.thread.unpark();
         }
-        staff.threads.into_iter().for_each(|thread| _ = thread.join());
+        for thread in staff.threads {
+            _ = thread.join();
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! One run of a plan: instruction by instruction, and each long segment through all stages of its pipeline.
+//! One run of a plan: instruction by instruction, and each long segment through all stages of its
+//! pipeline.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -16,7 +17,7 @@ use crate::launch::{Launch, Memory};
 use crate::memory::Workspace;
 use crate::offload::Residents;
 use crate::placement::Passage;
-use crate::{Host, Lent, Limits, Mirror, StepTime};
+use crate::{ExecutionContext, Lent, Limits, Mirror, StepTime};
 
 /// A loop fills one in each round, so its hash must be quick.
 pub(crate) type Values = FxHashMap<Value, Datum>;
@@ -25,7 +26,7 @@ pub(crate) type Values = FxHashMap<Value, Datum>;
 pub(crate) type LentFor<'a> = dyn FnMut(Value, usize) -> Option<Box<dyn Lent>> + 'a;
 
 pub(crate) struct Run<'a, 'c, 's> {
-    pub host: &'a Host,
+    pub host: &'a ExecutionContext,
     pub workspace: Workspace<'a>,
     pub course: Course<'a, 'c>,
     pub state: &'c mut [&'s mut [u8]],
@@ -59,39 +60,74 @@ impl Run<'_, '_, '_> {
         mut sizes: Sizes,
         lent: &mut [Option<Box<dyn Lent>>],
     ) -> Result<Vec<Datum>, EvalError> {
-        assert_eq!(inputs.len(), program.inputs.len(), "one value for each input");
+        assert_eq!(
+            inputs.len(),
+            program.inputs.len(),
+            "one value for each input"
+        );
         self.course.limits.check()?;
-        let mut values =
-            Values::with_capacity_and_hasher(program.inputs.len() + program.outputs.len(), Default::default());
+        let mut values = Values::with_capacity_and_hasher(
+            program.inputs.len() + program.outputs.len(),
+            Default::default(),
+        );
         for ((value, ty), input) in program.inputs.iter().zip(inputs) {
             input.unify(ty, &mut sizes)?;
             values.insert(*value, input.clone());
         }
         let mut residents = Residents::default();
         let mut lent_for = |value: Value, len: usize| {
-            let mut offered = lent.iter_mut().zip(&program.outputs).filter(|(_, own)| **own == value);
-            offered.find_map(|(memory, _)| memory.take_if(|memory| (**memory).as_ref().len() >= len))
+            let mut offered = lent
+                .iter_mut()
+                .zip(&program.outputs)
+                .filter(|(_, own)| **own == value);
+            offered
+                .find_map(|(memory, _)| memory.take_if(|memory| (**memory).as_ref().len() >= len))
         };
         for (index, pair) in program.instructions.iter().zip(states).enumerate() {
             match pair {
                 (Instruction::Segment(segment), State::Segment(state)) => {
                     self.segment(segment, state, &sizes, &mut values, &mut lent_for)?
                 }
-                (Instruction::Segment(segment), State::Offloaded(state)) => {
-                    self.offload(segment, state, &sizes, (&mut values, &mut residents), &mut lent_for)?
-                }
-                (Instruction::Dynamic { node, types, regions }, State::Regions(states)) => {
-                    let operands: Vec<Datum> = node.operands.iter().map(|operand| values[operand].clone()).collect();
+                (Instruction::Segment(segment), State::Offloaded(state)) => self.offload(
+                    segment,
+                    state,
+                    &sizes,
+                    (&mut values, &mut residents),
+                    &mut lent_for,
+                )?,
+                (
+                    Instruction::Dynamic {
+                        node,
+                        types,
+                        regions,
+                    },
+                    State::Regions(states),
+                ) => {
+                    let operands: Vec<Datum> = node
+                        .operands
+                        .iter()
+                        .map(|operand| values[operand].clone())
+                        .collect();
                     let mut region = |region: usize, inputs: &[Datum]| {
-                        self.program(&regions[region], &states[region], inputs, sizes.clone(), &mut [])
+                        self.program(
+                            &regions[region],
+                            &states[region],
+                            inputs,
+                            sizes.clone(),
+                            &mut [],
+                        )
                     };
                     let results = match &node.op {
                         Op::Custom(custom) => self.custom(custom, &operands, &node.origin),
-                        op => op.run_dynamic(&operands, &mut region).expect("a dynamic operator"),
+                        op => op
+                            .run_dynamic(&operands, &mut region)
+                            .expect("a dynamic operator"),
                     };
                     let results = results.map_err(|error| error.at(&node.origin))?;
                     for ((value, ty), result) in node.results.iter().zip(types).zip(results) {
-                        result.unify(ty, &mut sizes).map_err(|error| error.at(&node.origin))?;
+                        result
+                            .unify(ty, &mut sizes)
+                            .map_err(|error| error.at(&node.origin))?;
                         values.insert(*value, result);
                     }
                 }
@@ -103,18 +139,34 @@ impl Run<'_, '_, '_> {
                     self.workspace.recycle(tensor.into_bytes());
                 }
             }
-            program.last_symbols[index].iter().for_each(|symbol| sizes.forget(symbol));
+            for symbol in program.last_symbols[index].iter() {
+                sizes.forget(symbol);
+            }
         }
-        Ok(program.outputs.iter().map(|output| values[output].clone()).collect())
+        Ok(program
+            .outputs
+            .iter()
+            .map(|output| values[output].clone())
+            .collect())
     }
 
-    fn custom(&mut self, custom: &Custom, operands: &[Datum], origin: &Name) -> Result<Vec<Datum>, EvalError> {
-        let (course, start) = (&mut self.course, Instant::now());
+    fn custom(
+        &mut self,
+        custom: &Custom,
+        operands: &[Datum],
+        origin: &Name,
+    ) -> Result<Vec<Datum>, EvalError> {
+        let course = &mut self.course;
+        let start = Instant::now();
         let results = custom.run(&self.host.operators, operands, self.host.machine.threads)?;
-        let (kernel, time) = (|| format!("custom {}", custom.name), start..Instant::now());
+        let kernel = || format!("custom {}", custom.name);
+        let time = start..Instant::now();
         let tensors = || results.iter().flat_map(Datum::tensor);
         if course.finds_nan && tensors().any(Tensor::has_nan) {
-            return Err(EvalError::NotANumber { kernel: kernel(), origins: vec![origin.clone()] });
+            return Err(EvalError::NotANumber {
+                kernel: kernel(),
+                origins: vec![origin.clone()],
+            });
         }
         if let Some(times) = &mut course.times {
             times.push(StepTime {
@@ -144,26 +196,38 @@ impl Run<'_, '_, '_> {
         lent_for: &mut LentFor,
     ) -> Result<(), EvalError> {
         let binding = state.binding(segment, sizes, self.host)?;
-        let mut outputs =
-            Outputs::new(segment, |index| Some(binding.buffers[index].bytes), &mut self.workspace, lent_for)?;
+        let mut outputs = Outputs::new(
+            segment,
+            |index| Some(binding.buffers[index].bytes),
+            &mut self.workspace,
+            lent_for,
+        )?;
         if !self.mirrors.is_empty() {
             self.recall(segment, &binding)?;
         }
 
         let mut unfilled = outputs.memory();
         let mut lent: Vec<_> = self.state.iter_mut().map(Some).collect();
-        let memory =
-            segment.buffers.iter().zip(&state.contents).map(|(buffer, contents)| match (&buffer.storage, contents) {
+        let memory = segment
+            .buffers
+            .iter()
+            .zip(&state.contents)
+            .map(|(buffer, contents)| match (&buffer.storage, contents) {
                 (_, Some(contents)) => Memory::Read(contents),
-                (Storage::Input(value), _) => Memory::Read(values[value].tensor().map_or(&[], |tensor| tensor.bytes())),
-                (Storage::Output(_), _) => Memory::Write(unfilled.next().expect("made above")),
-                (Storage::State(index), _) => {
-                    lent.get_mut(*index).and_then(Option::take).map_or(Memory::Read(&[]), |bytes| Memory::Write(bytes))
+                (Storage::Input(value), _) => {
+                    Memory::Read(values[value].tensor().map_or(&[], |tensor| tensor.bytes()))
                 }
+                (Storage::Output(_), _) => Memory::Write(unfilled.next().expect("made above")),
+                (Storage::State(index), _) => lent
+                    .get_mut(*index)
+                    .and_then(Option::take)
+                    .map_or(Memory::Read(&[]), |bytes| Memory::Write(bytes)),
                 _ => Memory::Temporary,
             });
         let workspace = self.workspace.get(binding.workspace())?;
-        binding.launch(segment, memory, workspace, |launch| self.course.follow(launch, sizes))?;
+        binding.launch(segment, memory, workspace, |launch| {
+            self.course.follow(launch, sizes)
+        })?;
         self.host.meter.computed(binding.flops);
         drop(unfilled);
         outputs.finish(segment, |index| &binding.buffers[index].shape, values);
@@ -174,7 +238,8 @@ impl Run<'_, '_, '_> {
     fn recall(&mut self, segment: &Segment, binding: &Binding) -> Result<(), EvalError> {
         for (buffer, bound) in segment.buffers.iter().zip(&binding.buffers) {
             if let Storage::State(index) = buffer.storage
-                && let Some((mirror, host)) = self.mirrors.get_mut(index).zip(self.state.get_mut(index))
+                && let Some((mirror, host)) =
+                    self.mirrors.get_mut(index).zip(self.state.get_mut(index))
             {
                 mirror.fetch(host)?;
                 if bound.is_written {
@@ -200,7 +265,11 @@ impl Outputs {
                 && let Some(len) = len(index)
             {
                 let lent = lent_for(value, len).map(|memory| Ok(Output::Lent(memory, len)));
-                outputs.push((index, value, lent.unwrap_or_else(|| workspace.allocate(len).map(Output::Own))?));
+                outputs.push((
+                    index,
+                    value,
+                    lent.unwrap_or_else(|| workspace.allocate(len).map(Output::Own))?,
+                ));
             }
         }
         Ok(Self(outputs))
@@ -211,10 +280,22 @@ impl Outputs {
     }
 
     /// Adds them to `values`, once they are filled.
-    pub fn finish<'a>(self, segment: &Segment, shape: impl Fn(usize) -> &'a Vec<usize>, values: &mut Values) {
+    pub fn finish<'a>(
+        self,
+        segment: &Segment,
+        shape: impl Fn(usize) -> &'a Vec<usize>,
+        values: &mut Values,
+    ) {
         for (index, value, output) in self.0 {
-            let tensor = Tensor::from_bytes(segment.buffers[index].ty.dtype, shape(index), output.freeze());
-            values.insert(value, Datum::Tensor(tensor.expect("the buffer was made for this shape")));
+            let tensor = Tensor::from_bytes(
+                segment.buffers[index].ty.dtype,
+                shape(index),
+                output.freeze(),
+            );
+            values.insert(
+                value,
+                Datum::Tensor(tensor.expect("the buffer was made for this shape")),
+            );
         }
     }
 }
@@ -222,7 +303,11 @@ impl Outputs {
 impl Course<'_, '_> {
     fn follow(&mut self, launch: &mut Launch, sizes: &Sizes) -> Result<(), EvalError> {
         let stages = launch.binding.stages(self.passage.stages());
-        for (stage, calls) in stages.iter().enumerate().filter(|(_, calls)| !calls.is_empty()) {
+        for (stage, calls) in stages
+            .iter()
+            .enumerate()
+            .filter(|(_, calls)| !calls.is_empty())
+        {
             if stages.len() > 1 {
                 self.passage.go_to(stage, &self.limits)?;
             }
@@ -234,17 +319,30 @@ impl Course<'_, '_> {
                 self.calls(launch, call..call + 1, sizes)?;
                 if launch.gave_nan(call, sizes) {
                     let step = launch.step(call);
-                    return Err(EvalError::NotANumber { kernel: step.kernel.name(), origins: step.origins.clone() });
+                    return Err(EvalError::NotANumber {
+                        kernel: step.kernel.name(),
+                        origins: step.origins.clone(),
+                    });
                 }
             }
         }
         Ok(())
     }
 
-    fn calls(&mut self, launch: &mut Launch, calls: Range<usize>, sizes: &Sizes) -> Result<(), EvalError> {
-        let Some(times) = &mut self.times else { return launch.run(calls, &self.limits) };
+    fn calls(
+        &mut self,
+        launch: &mut Launch,
+        calls: Range<usize>,
+        sizes: &Sizes,
+    ) -> Result<(), EvalError> {
+        let Some(times) = &mut self.times else {
+            return launch.run(calls, &self.limits);
+        };
         let timed = launch.run_timed(calls, &self.limits, sizes)?;
-        times.extend(timed.into_iter().map(|call| StepTime { stage: self.passage.stage(), ..call }));
+        times.extend(timed.into_iter().map(|call| StepTime {
+            stage: self.passage.stage(),
+            ..call
+        }));
         Ok(())
     }
 }

@@ -1,9 +1,9 @@
 //! Lets several threads walk through a list of steps together.
 //!
-//! The chunks of a step are dealt out in consecutive runs, one for each seat, so that a thread tends to find its
-//! data in its own cache. Who finishes early takes chunks from the others. A step ends when its chunks are done,
-//! not when all threads have arrived, so a thread that is late or absent delays nobody. Nobody waits for that if the
-//! next step does not depend on it.
+//! The chunks of a step are dealt out in consecutive runs, one for each seat, so that a thread
+//! tends to find its data in its own cache. Who finishes early takes chunks from the others. A step
+//! ends when its chunks are done, not when all threads have arrived, so a thread that is late or
+//! absent delays nobody. Nobody waits for that if the next step does not depend on it.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
-use schwann_ir::EvalError;
 use schwann_cpu::with_ieee_floats;
+use schwann_ir::EvalError;
 use smallvec::SmallVec;
 
 use crate::lock;
@@ -24,7 +24,8 @@ use crate::readahead::Readahead;
 #[derive(Clone, Copy)]
 pub(crate) struct Pace {
     pub chunks: usize,
-    /// Whether it may run beside the step before, and so beside all that that one may. Both have several chunks.
+    /// Whether it may run beside the step before, and so beside all that that one may. Both have
+    /// several chunks.
     pub overlaps: bool,
 }
 
@@ -39,8 +40,8 @@ pub(crate) struct Turn {
 }
 
 /// Runs `work` for each chunk of each step, in their order, on up to `threads` threads with
-/// distinct seats. Returns the first failure with its step. `times`, if given, receives when each step ran.
-/// `weights(step, chunks)` is what is worth reading ahead for those.
+/// distinct seats. Returns the first failure with its step. `times`, if given, receives when each
+/// step ran. `weights(step, chunks)` is what is worth reading ahead for those.
 pub(crate) fn walk<'w>(
     steps: &[Pace],
     threads: usize,
@@ -48,7 +49,9 @@ pub(crate) fn walk<'w>(
     weights: impl Fn(usize, Range<usize>) -> &'w [u8] + Sync,
     work: impl Fn(Turn) -> Result<(), EvalError> + Sync,
 ) -> Result<(), (usize, EvalError)> {
-    let seats = threads.min(steps.iter().map(|step| step.chunks).max().unwrap_or(1)).max(1);
+    let seats = threads
+        .min(steps.iter().map(|step| step.chunks).max().unwrap_or(1))
+        .max(1);
     let walk = Walk {
         steps,
         claims: (0..seats).map(|_| Padded::default()).collect(),
@@ -57,7 +60,9 @@ pub(crate) fn walk<'w>(
         failure: OnceLock::new(),
         times: times.map(Mutex::new),
     };
-    with_helpers(seats - 1, &|seat| with_ieee_floats(|| _ = walk.take_part(seat, &weights, &work)));
+    with_helpers(seats - 1, &|seat| {
+        with_ieee_floats(|| _ = walk.take_part(seat, &weights, &work))
+    });
     walk.failure.into_inner().map_or(Ok(()), Err)
 }
 
@@ -68,8 +73,8 @@ struct Padded<T>(T);
 
 struct Walk<'a> {
     steps: &'a [Pace],
-    /// For each seat: a step in the upper half, and how many of the seat's chunks in it are taken in the lower.
-    /// The step makes resetting needless.
+    /// For each seat: a step in the upper half, and how many of the seat's chunks in it are taken
+    /// in the lower. The step makes resetting needless.
     claims: SmallVec<[Padded<AtomicU64>; 8]>,
     /// The chunks that are done, over all steps.
     finished: Padded<AtomicUsize>,
@@ -86,34 +91,58 @@ impl Walk<'_> {
         weights: &impl Fn(usize, Range<usize>) -> &'w [u8],
         work: &impl Fn(Turn) -> Result<(), EvalError>,
     ) -> Result<(), ()> {
-        let mut ahead = Readahead::new(|step| (step < self.steps.len()).then(|| weights(step, self.dealt(step, seat))));
-        let mut clock = self.times.as_ref().filter(|_| seat == 0).map(|times| (lock(times), Instant::now()));
-        // A lone chunk stays with the caller, whose cache holds the other small steps' results. The others hear of it
-        // only before the next step that they share, and leave after the last.
+        let mut ahead = Readahead::new(|step| {
+            (step < self.steps.len()).then(|| weights(step, self.dealt(step, seat)))
+        });
+        let mut clock = self
+            .times
+            .as_ref()
+            .filter(|_| seat == 0)
+            .map(|times| (lock(times), Instant::now()));
+        // A lone chunk stays with the caller, whose cache holds the other small steps' results. The
+        // others hear of it only before the next step that they share, and leave after the last.
         let end = if seat == 0 {
             self.steps.len()
         } else {
-            self.steps.iter().rposition(|step| step.chunks > 1).map_or(0, |last| last + 1)
+            self.steps
+                .iter()
+                .rposition(|step| step.chunks > 1)
+                .map_or(0, |last| last + 1)
         };
-        let (mut due, mut unreported) = (0, 0);
+        let mut due = 0;
+        let mut unreported = 0;
         for (step, &Pace { chunks, overlaps }) in self.steps[..end].iter().enumerate() {
             let mut resumes = false;
             let mut run = |chunk: usize| {
-                let turn = Turn { step, chunk, seat, resumes: std::mem::replace(&mut resumes, true) };
-                let panicked = |_| Err(EvalError::WrongValue("a kernel failed; please report this".into()));
-                catch_unwind(AssertUnwindSafe(|| work(turn))).unwrap_or_else(panicked).map_err(|error| {
-                    _ = self.failure.set((step, error));
-                    self.has_failed.store(true, Release);
-                })
+                let turn = Turn {
+                    step,
+                    chunk,
+                    seat,
+                    resumes: std::mem::replace(&mut resumes, true),
+                };
+                let panicked = |_| {
+                    Err(EvalError::WrongValue(
+                        "a kernel failed; please report this".into(),
+                    ))
+                };
+                catch_unwind(AssertUnwindSafe(|| work(turn)))
+                    .unwrap_or_else(panicked)
+                    .map_err(|error| {
+                        _ = self.failure.set((step, error));
+                        self.has_failed.store(true, Release);
+                    })
             };
             if seat == 0 && (chunks == 1 || self.claims.len() == 1) {
                 (0..chunks).try_for_each(run)?;
                 unreported += chunks;
             } else if chunks > 1 {
                 if step == 0 || !overlaps {
-                    self.meet(std::mem::take(&mut unreported), due, |is_due| ahead.until(step, is_due))?;
+                    self.meet(std::mem::take(&mut unreported), due, |is_due| {
+                        ahead.until(step, is_due)
+                    })?;
                 }
-                for owner in (seat..seat + self.claims.len()).map(|owner| owner % self.claims.len()) {
+                for owner in (seat..seat + self.claims.len()).map(|owner| owner % self.claims.len())
+                {
                     while let Some(chunk) = self.claim(step, owner) {
                         run(chunk)?;
                         unreported += 1;
@@ -122,7 +151,9 @@ impl Walk<'_> {
                 if !self.steps.get(step + 1).is_some_and(|next| next.overlaps) {
                     // Only the caller may go on to work without another meeting.
                     let due = if seat == 0 { due + chunks } else { 0 };
-                    self.meet(std::mem::take(&mut unreported), due, |is_due| ahead.until(step + 1, is_due))?;
+                    self.meet(std::mem::take(&mut unreported), due, |is_due| {
+                        ahead.until(step + 1, is_due)
+                    })?;
                 }
             }
             due += chunks;
@@ -134,15 +165,26 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Reports chunks as `done`, and waits until `due` are, or one has failed. `meanwhile` can ask whether that is so.
-    fn meet(&self, done: usize, due: usize, meanwhile: impl FnOnce(&dyn Fn() -> bool)) -> Result<(), ()> {
+    /// Reports chunks as `done`, and waits until `due` are, or one has failed. `meanwhile` can ask
+    /// whether that is so.
+    fn meet(
+        &self,
+        done: usize,
+        due: usize,
+        meanwhile: impl FnOnce(&dyn Fn() -> bool),
+    ) -> Result<(), ()> {
         if done > 0 {
             self.finished.0.fetch_add(done, Release);
         }
-        let is_due = || due == 0 || self.finished.0.load(Acquire) >= due || self.has_failed.load(Acquire);
+        let is_due =
+            || due == 0 || self.finished.0.load(Acquire) >= due || self.has_failed.load(Acquire);
         meanwhile(&is_due);
         spin_until(is_due);
-        if self.has_failed.load(Relaxed) { Err(()) } else { Ok(()) }
+        if self.has_failed.load(Relaxed) {
+            Err(())
+        } else {
+            Ok(())
+        }
     }
 
     fn dealt(&self, step: usize, seat: usize) -> Range<usize> {
@@ -153,11 +195,15 @@ impl Walk<'_> {
     /// Takes the next of the chunks that were dealt to `owner` in `step`.
     fn claim(&self, step: usize, owner: usize) -> Option<usize> {
         let dealt = self.dealt(step, owner);
-        let (first, count, start) = (dealt.start, dealt.len() as u64, (step as u64) << 32);
+        let first = dealt.start;
+        let count = dealt.len() as u64;
+        let start = (step as u64) << 32;
         let taken = |claim: u64| claim.max(start) - start;
         let claim = self.claims[owner]
             .0
-            .fetch_update(Relaxed, Relaxed, |claim| (taken(claim) < count).then(|| claim.max(start) + 1));
+            .fetch_update(Relaxed, Relaxed, |claim| {
+                (taken(claim) < count).then(|| claim.max(start) + 1)
+            });
         claim.ok().map(|claim| first + taken(claim) as usize)
     }
 }

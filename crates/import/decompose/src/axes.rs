@@ -9,7 +9,9 @@ use crate::{Outcome, ensure};
 /// The axis of a tensor of `rank` that `axis` names. A negative one counts from the end.
 pub fn resolve(axis: i64, rank: usize) -> Outcome<usize> {
     let resolved = usize::try_from(if axis < 0 { axis + rank as i64 } else { axis }).ok();
-    resolved.filter(|&axis| axis < rank).ok_or_else(|| format!("a tensor of rank {rank} has no axis {axis}"))
+    resolved
+        .filter(|&axis| axis < rank)
+        .ok_or_else(|| format!("a tensor of rank {rank} has no axis {axis}"))
 }
 
 /// As [`resolve`], for distinct axes.
@@ -17,7 +19,11 @@ pub fn resolve_all(axes: &[i64], rank: usize) -> Outcome<Vec<usize>> {
     let mut resolved = Vec::new();
     for &axis in axes {
         let axis = resolve(axis, rank)?;
-        ensure!(!resolved.contains(&axis), "the axes {} name axis {axis} twice", List(axes));
+        ensure!(
+            !resolved.contains(&axis),
+            "the axes {} name axis {axis} twice",
+            List(axes)
+        );
         resolved.push(axis);
     }
     Ok(resolved)
@@ -25,10 +31,16 @@ pub fn resolve_all(axes: &[i64], rank: usize) -> Outcome<Vec<usize>> {
 
 /// `shape` without `axes`.
 pub fn without(shape: &[Dim], axes: &[usize]) -> Vec<Dim> {
-    shape.iter().enumerate().filter(|(axis, _)| !axes.contains(axis)).map(|(_, size)| size.clone()).collect()
+    shape
+        .iter()
+        .enumerate()
+        .filter(|(axis, _)| !axes.contains(axis))
+        .map(|(_, size)| size.clone())
+        .collect()
 }
 
-/// Appends axes of size 1 to `values`, so that it starts at `axis` when it is broadcast to a tensor of `rank`.
+/// Appends axes of size 1 to `values`, so that it starts at `axis` when it is broadcast to a tensor
+/// of `rank`.
 pub fn align(values: Expr<'_>, axis: usize, rank: usize) -> Expr<'_> {
     let mut shape = values.shape();
     shape.resize(shape.len().max(rank.saturating_sub(axis)), Dim::ONE);
@@ -38,8 +50,15 @@ pub fn align(values: Expr<'_>, axis: usize, rank: usize) -> Expr<'_> {
 /// Reshapes the adjacent `axes` of `x` to `sizes`.
 pub fn regroup<'g>(x: Expr<'g>, axes: Range<usize>, sizes: &[Dim]) -> Expr<'g> {
     let shape = x.shape();
-    let (before, after) = (shape.iter().take(axes.start), shape.iter().skip(axes.end));
-    x.reshape(&before.chain(sizes).chain(after).cloned().collect::<Vec<_>>())
+    let before = shape.iter().take(axes.start);
+    let after = shape.iter().skip(axes.end);
+    x.reshape(
+        &before
+            .chain(sizes)
+            .chain(after)
+            .cloned()
+            .collect::<Vec<_>>(),
+    )
 }
 
 /// Makes one axis of the adjacent `axes` of `x`.
@@ -55,7 +74,11 @@ pub fn reversed(x: Expr<'_>, axis: usize) -> Expr<'_> {
 
 /// The shape of `x`, which must start with a batch axis and a channel axis.
 pub fn image_shape(x: Expr<'_>) -> Outcome<Vec<Dim>> {
-    ensure!(x.rank() >= 2, "expected a batch axis and a channel axis, found {}", x.ty());
+    ensure!(
+        x.rank() >= 2,
+        "expected a batch axis and a channel axis, found {}",
+        x.ty()
+    );
     Ok(x.shape())
 }
 

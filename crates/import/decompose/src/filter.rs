@@ -29,33 +29,47 @@ impl Filter {
 
     /// The weight of an entry that lies at a signed `offset` from the sampled place.
     pub fn weight(self, offset: Expr<'_>) -> Expr<'_> {
-        let distance = offset.unary(UnaryFn::Abs).min(offset.scalar(self.radius() as f64));
+        let distance = offset
+            .unary(UnaryFn::Abs)
+            .min(offset.scalar(self.radius() as f64));
         match self {
             Self::Linear => -distance + 1.0,
             Self::Cubic { slope } => {
                 let near = (distance * (slope + 2.0) - (slope + 3.0)) * distance * distance + 1.0;
                 let far = (((distance - 5.0) * distance + 8.0) * distance - 4.0) * slope;
-                distance.compare(Comparison::Less, distance.scalar(1.0)).select(near, far)
+                distance
+                    .compare(Comparison::Less, distance.scalar(1.0))
+                    .select(near, far)
             }
         }
     }
 }
 
-/// The `radius` whole numbers on each side of every place, along a new last axis, and their offsets from it.
+/// The `radius` whole numbers on each side of every place, along a new last axis, and their offsets
+/// from it.
 pub fn neighbours<'g>(places: Expr<'g>, radius: &Dim) -> (Expr<'g>, Expr<'g>) {
-    let (builder, places) = (places.builder(), places.unsqueeze(places.rank()));
-    let steps = (builder.iota(&(radius + radius)) - builder.size(&(radius - &Dim::ONE))).cast(places.dtype());
+    let builder = places.builder();
+    let places = places.unsqueeze(places.rank());
+    let steps = (builder.iota(&(radius + radius)) - builder.size(&(radius - &Dim::ONE)))
+        .cast(places.dtype());
     let below = places.unary(UnaryFn::Floor);
     (below + steps, steps - (places - below))
 }
 
 /// Moves places beyond the ends of an axis of `size` to those ends.
 pub fn clamp<'g>(places: Expr<'g>, size: &Dim) -> Expr<'g> {
-    let last = places.builder().size(&(size - &Dim::ONE)).cast(places.dtype());
+    let last = places
+        .builder()
+        .size(&(size - &Dim::ONE))
+        .cast(places.dtype());
     places.min(last).max(places.scalar(0.0))
 }
 
 /// The float type in which elements of `dtype` are blended.
 pub fn blend_type(dtype: DType) -> DType {
-    if dtype == DType::F32 || dtype.size() < 4 { DType::F32 } else { DType::F64 }
+    if dtype == DType::F32 || dtype.size() < 4 {
+        DType::F32
+    } else {
+        DType::F64
+    }
 }

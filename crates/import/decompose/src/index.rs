@@ -18,31 +18,48 @@ pub fn element_coordinates<'g>(x: Expr<'g>, indexed: usize, indices: Expr<'g>) -
         if axis == indexed {
             return checked(indices, &x.dim(axis));
         }
-        let own_places = part(x.builder().iota(&x.dim(axis)), 0, &Dim::ZERO, &indices.dim(axis));
+        let own_places = part(
+            x.builder().iota(&x.dim(axis)),
+            0,
+            &Dim::ZERO,
+            &indices.dim(axis),
+        );
         axes::align(own_places, axis, x.rank())
     });
     coordinates.collect()
 }
 
-/// `indices` counted from the front. One that is out of range fails here; in a flat position it could go unnoticed.
+/// `indices` counted from the front. One that is out of range fails here; in a flat position it
+/// could go unnoticed.
 pub fn checked<'g>(indices: Expr<'g>, size: &Dim) -> Expr<'g> {
     indices.builder().iota(size).gather(0, indices)
 }
 
-/// `indices` for an operator whose negative ones do not count from the end. Those go out of the range of every axis.
+/// `indices` for an operator whose negative ones do not count from the end. Those go out of the
+/// range of every axis.
 pub fn non_negative(indices: Expr<'_>) -> Expr<'_> {
     let indices = indices.cast(DType::I64);
-    is_negative(indices)
-        .select(indices.builder().constant(Tensor::from_ints(DType::I64, &[], [i64::MIN.into()])), indices)
+    is_negative(indices).select(
+        indices
+            .builder()
+            .constant(Tensor::from_ints(DType::I64, &[], [i64::MIN.into()])),
+        indices,
+    )
 }
 
-/// `x` with its leading axes as one, and the positions in that of one or more `coordinates` that broadcast together.
+/// `x` with its leading axes as one, and the positions in that of one or more `coordinates` that
+/// broadcast together.
 fn flatten_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> [Expr<'g>; 2] {
     let shape = x.shape();
     let (indexed, kept) = shape.split_at(coordinates.len());
     let later = coordinates.iter().zip(indexed).skip(1);
-    let positions = later.fold(coordinates[0], |outer, (&place, size)| outer * x.builder().size(size) + place);
-    [x.reshape(&[&[Dim::product(indexed)], kept].concat()), positions]
+    let positions = later.fold(coordinates[0], |outer, (&place, size)| {
+        outer * x.builder().size(size) + place
+    });
+    [
+        x.reshape(&[&[Dim::product(indexed)], kept].concat()),
+        positions,
+    ]
 }
 
 /// The entries of the leading axes of `x` at `coordinates`.
@@ -52,17 +69,29 @@ pub fn gather_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>]) -> Expr<'g> {
 }
 
 /// `x` with `updates` at the `coordinates` of its leading axes.
-pub fn write_at<'g>(x: Expr<'g>, coordinates: &[Expr<'g>], updates: Expr<'g>, update: Update) -> Expr<'g> {
+pub fn write_at<'g>(
+    x: Expr<'g>,
+    coordinates: &[Expr<'g>],
+    updates: Expr<'g>,
+    update: Update,
+) -> Expr<'g> {
     let [flat, positions] = flatten_at(x, coordinates);
     let count = [positions.ty().count()];
     let updates = updates.reshape(&[&count, &x.shape()[coordinates.len()..]].concat());
-    x.builder().apply(Scatter { axis: 0, update }, &[flat, positions.reshape(&count), updates]).reshape(&x.shape())
+    x.builder()
+        .apply(
+            Scatter { axis: 0, update },
+            &[flat, positions.reshape(&count), updates],
+        )
+        .reshape(&x.shape())
 }
 
 /// The first `count` entries of `axis` in sorted order, and their places.
 pub fn first_sorted<'g>(x: Expr<'g>, axis: usize, count: &Dim, descending: bool) -> [Expr<'g>; 2] {
     let last = x.last_axis();
-    let order = x.builder().apply(ArgSort { descending }, &[x.move_axis(axis, last)]);
+    let order = x
+        .builder()
+        .apply(ArgSort { descending }, &[x.move_axis(axis, last)]);
     let places = part(order, last, &Dim::ZERO, count).move_axis(last, axis);
     [take_along(x, axis, places), places]
 }

@@ -1,8 +1,8 @@
-//! Operators that several frameworks have, written in the primitives of the IR. Importers read a framework's arguments
-//! and call these, so each is lowered one way.
+//! Operators that several frameworks have, written in the primitives of the IR. Importers read a
+//! framework's arguments and call these, so each is lowered one way.
 //!
-//! After a type error the builder yields placeholders. So a formula may index the shapes of its operands, whose ranks its
-//! caller has checked, but never the shape of a value that it has made.
+//! After a type error the builder yields placeholders. So a formula may index the shapes of its
+//! operands, whose ranks its caller has checked, but never the shape of a value that it has made.
 #![forbid(unsafe_code)]
 
 pub mod activation;
@@ -43,7 +43,11 @@ macro_rules! ensure {
 
 /// `x` in a type that can hold its sums: 16-bit floats become `f32`.
 pub fn widen(x: Expr<'_>) -> Expr<'_> {
-    if matches!(x.dtype(), DType::F16 | DType::BF16) { x.cast(DType::F32) } else { x }
+    if matches!(x.dtype(), DType::F16 | DType::BF16) {
+        x.cast(DType::F32)
+    } else {
+        x
+    }
 }
 
 /// `x * factor`, without a node where the factor is 1.

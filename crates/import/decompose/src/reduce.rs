@@ -34,17 +34,24 @@ pub fn log_sum<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     sum(as_real(x), axes).unary(UnaryFn::Log).cast(x.dtype())
 }
 
-/// Shifts by the largest entry so that no power overflows; but not by an infinity, which would give NaN.
+/// Shifts by the largest entry so that no power overflows; but not by an infinity, which would give
+/// NaN.
 pub fn log_sum_exp<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     let real = as_real(x);
     let largest = max(real, axes);
-    let is_finite = largest.unary(UnaryFn::Abs).compare(Comparison::Less, real.scalar(f64::INFINITY));
+    let is_finite = largest
+        .unary(UnaryFn::Abs)
+        .compare(Comparison::Less, real.scalar(f64::INFINITY));
     let shift = is_finite.select(largest, real.scalar(0.0));
     (log_sum((real - shift).unary(UnaryFn::Exp), axes) + shift).cast(x.dtype())
 }
 
 fn as_real(x: Expr<'_>) -> Expr<'_> {
-    if x.dtype().is_float() { widen(x) } else { x.cast(DType::F64) }
+    if x.dtype().is_float() {
+        widen(x)
+    } else {
+        x.cast(DType::F64)
+    }
 }
 
 /// The first or last position of the extreme entry. NaN counts as extreme, as in NumPy.
@@ -54,6 +61,12 @@ pub fn extreme_place(x: Expr<'_>, axis: usize, extreme: Reduction, takes_last: b
         is_extreme = is_extreme.binary(BinaryFn::Or, x.is_nan());
     }
     let places = axes::align(x.builder().iota(&x.dim(axis)), axis, x.rank());
-    let pick = if takes_last { Reduction::Max } else { Reduction::Min };
-    is_extreme.select(places, places.scalar(pick.identity())).reduce(pick, &[axis])
+    let pick = if takes_last {
+        Reduction::Max
+    } else {
+        Reduction::Min
+    };
+    is_extreme
+        .select(places, places.scalar(pick.identity()))
+        .reduce(pick, &[axis])
 }

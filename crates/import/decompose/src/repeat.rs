@@ -1,4 +1,5 @@
-//! Builds the IR's loop from a function that lowers one round, and works out the types of what it carries.
+//! Builds the IR's loop from a function that lowers one round, and works out the types of what it
+//! carries.
 
 use schwann_ir::ops::{Append, Join, Loop};
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Graph, Op, Type};
@@ -38,15 +39,26 @@ impl<'g> Finished<'g> {
                     .chain(item.iter().map(|size| size.clone().unwrap_or_else(unknown)))
                     .collect()
             };
-            let if_empty = sequence.scalar(0.0).broadcast(&shape(&Dim::ZERO, &|| Dim::ZERO));
-            let join = Join { axis: 0, stacks: true, shape: shape(&self.rounds, &|| symbols.fresh_size("emitted")) };
+            let if_empty = sequence
+                .scalar(0.0)
+                .broadcast(&shape(&Dim::ZERO, &|| Dim::ZERO));
+            let join = Join {
+                axis: 0,
+                stacks: true,
+                shape: shape(&self.rounds, &|| symbols.fresh_size("emitted")),
+            };
             sequence.builder().apply(join, &[sequence, if_empty])
         };
-        self.sequences.iter().zip(&self.item_shapes).map(stack).collect()
+        self.sequences
+            .iter()
+            .zip(&self.item_shapes)
+            .map(stack)
+            .collect()
     }
 }
 
-/// Runs `round`, which takes its number and the carried values, at most `limit` times if `start` holds.
+/// Runs `round`, which takes its number and the carried values, at most `limit` times if `start`
+/// holds.
 pub fn repeat<'g>(
     symbols: &Symbols,
     limit: Expr<'g>,
@@ -56,36 +68,81 @@ pub fn repeat<'g>(
 ) -> Outcome<Finished<'g>> {
     let outer = limit.builder();
     outer.check().map_err(|error| error.0)?;
-    let sizes = LoopSizes { symbols, outer_symbols: symbols.count() };
+    let sizes = LoopSizes {
+        symbols,
+        outer_symbols: symbols.count(),
+    };
     let mut slots: Vec<Slot> = initial.iter().map(|&value| Slot::new(value)).collect();
     let (body, captured) = settle(&sizes, &mut slots, round)?;
 
     let start = start.unwrap_or_else(|| outer.scalar(DType::Bool, 1.0));
     let runs_to_limit = [start.as_scalar(), body.scalar(body.outputs()[0].value)] == [Some(1.0); 2];
-    let known_limit = limit.as_sizes().and_then(|mut sizes| sizes.pop()).filter(|_| runs_to_limit);
-    ensure!(!known_limit.as_ref().is_some_and(|limit| limit.is(i64::MAX)), "the loop never ends");
-    let rounds = known_limit.map_or_else(|| symbols.fresh_size("rounds"), |limit| limit.larger(&Dim::ZERO));
+    let known_limit = limit
+        .as_sizes()
+        .and_then(|mut sizes| sizes.pop())
+        .filter(|_| runs_to_limit);
+    ensure!(
+        !known_limit.as_ref().is_some_and(|limit| limit.is(i64::MAX)),
+        "the loop never ends"
+    );
+    let rounds = known_limit.map_or_else(
+        || symbols.fresh_size("rounds"),
+        |limit| limit.larger(&Dim::ZERO),
+    );
 
     let ranked = |(&value, slot): (&Expr<'g>, &Slot)| {
-        if is_empty_sequence(value) { collect(outer, &slot.ty, &[]) } else { value }
+        if is_empty_sequence(value) {
+            collect(outer, &slot.ty, &[])
+        } else {
+            value
+        }
     };
-    let operands: Vec<Expr> =
-        [limit, start].into_iter().chain(initial.iter().zip(&slots).map(ranked)).chain(captured).collect();
+    let operands: Vec<Expr> = [limit, start]
+        .into_iter()
+        .chain(initial.iter().zip(&slots).map(ranked))
+        .chain(captured)
+        .collect();
     let mut results: Vec<Type> = slots.iter().map(|slot| sizes.outside(&slot.ty)).collect();
     let mut item_shapes = Vec::new();
-    for item in body.outputs()[1 + slots.len()..].iter().map(|port| body.ty(port.value)) {
-        ensure!(item.container.is_none(), "only tensors can be kept from every round, not {item}");
-        item_shapes.push(item.shape.iter().map(|size| sizes.is_outer(size).then(|| size.clone())).collect());
+    for item in body.outputs()[1 + slots.len()..]
+        .iter()
+        .map(|port| body.ty(port.value))
+    {
+        ensure!(
+            item.container.is_none(),
+            "only tensors can be kept from every round, not {item}"
+        );
+        item_shapes.push(
+            item.shape
+                .iter()
+                .map(|size| sizes.is_outer(size).then(|| size.clone()))
+                .collect(),
+        );
         results.push(holding(Container::Sequence, item.dtype, item.rank()));
     }
-    let mut carried = outer.apply_all(Loop { results, body }, &operands).into_vec();
+    let mut carried = outer
+        .apply_all(Loop { results, body }, &operands)
+        .into_vec();
     outer.check().map_err(|error| error.0)?;
 
     let mut sequences = carried.split_off(slots.len());
-    for (sequence, _) in carried.iter_mut().zip(&slots).filter(|(_, slot)| slot.only_grows).rev() {
-        *sequence = outer.apply(Append {}, &[*sequence, sequences.pop().expect("its tensors are emitted")]);
+    for (sequence, _) in carried
+        .iter_mut()
+        .zip(&slots)
+        .filter(|(_, slot)| slot.only_grows)
+        .rev()
+    {
+        *sequence = outer.apply(
+            Append {},
+            &[*sequence, sequences.pop().expect("its tensors are emitted")],
+        );
     }
-    Ok(Finished { carried, sequences, item_shapes, rounds })
+    Ok(Finished {
+        carried,
+        sequences,
+        item_shapes,
+        rounds,
+    })
 }
 
 /// Tells the sizes that are known before a loop from those that differ by round.
@@ -96,15 +153,25 @@ struct LoopSizes<'a> {
 
 impl LoopSizes<'_> {
     fn is_outer(&self, size: &Dim) -> bool {
-        size.symbols().iter().all(|symbol| self.symbols.is_among_first(symbol, self.outer_symbols))
+        size.symbols()
+            .iter()
+            .all(|symbol| self.symbols.is_among_first(symbol, self.outer_symbols))
     }
 
     /// The type that a carried value has after the loop.
     fn outside(&self, ty: &Type) -> Type {
         let is_kept = |size| ty.container.is_some() || self.is_outer(size);
-        let shape =
-            ty.shape.iter().map(|size| if is_kept(size) { size.clone() } else { self.symbols.fresh_size("final") });
-        Type { shape: shape.collect(), ..ty.clone() }
+        let shape = ty.shape.iter().map(|size| {
+            if is_kept(size) {
+                size.clone()
+            } else {
+                self.symbols.fresh_size("final")
+            }
+        });
+        Type {
+            shape: shape.collect(),
+            ..ty.clone()
+        }
     }
 }
 
@@ -113,34 +180,50 @@ struct Slot {
     ty: Type,
     /// An empty sequence has no rank until a round has put something into it.
     is_unranked: bool,
-    /// A sequence that rounds append to and never read. Its tensors are emitted instead, which takes linear time.
+    /// A sequence that rounds append to and never read. Its tensors are emitted instead, which
+    /// takes linear time.
     only_grows: bool,
 }
 
 impl Slot {
     fn new(initial: Expr<'_>) -> Self {
-        Self { ty: initial.ty(), is_unranked: is_empty_sequence(initial), only_grows: false }
+        Self {
+            ty: initial.ty(),
+            is_unranked: is_empty_sequence(initial),
+            only_grows: false,
+        }
     }
 
     /// Makes the type wide enough for `next` too, and says whether that changed it.
     fn widen(&mut self, next: &Type, sizes: &LoopSizes<'_>) -> Outcome<bool> {
-        let (ty, mut has_changed) = (&mut self.ty, std::mem::take(&mut self.is_unranked));
+        let ty = &mut self.ty;
+        let mut has_changed = std::mem::take(&mut self.is_unranked);
         if has_changed {
             *ty = holding(Container::Sequence, ty.dtype, next.rank());
         }
-        let is_alike = (ty.dtype, ty.rank(), ty.container) == (next.dtype, next.rank(), next.container);
-        ensure!(is_alike, "a carried value cannot change from {ty} to {next}; only its sizes may differ");
-        for (size, next_size) in ty.shape.iter_mut().zip(&next.shape).filter(|_| next.container.is_none()) {
+        let is_alike =
+            (ty.dtype, ty.rank(), ty.container) == (next.dtype, next.rank(), next.container);
+        ensure!(
+            is_alike,
+            "a carried value cannot change from {ty} to {next}; only its sizes may differ"
+        );
+        for (size, next_size) in ty
+            .shape
+            .iter_mut()
+            .zip(&next.shape)
+            .filter(|_| next.container.is_none())
+        {
             if size != next_size && sizes.is_outer(size) {
-                (*size, has_changed) = (sizes.symbols.fresh_size("carried"), true);
+                *size = sizes.symbols.fresh_size("carried");
+                has_changed = true;
             }
         }
         Ok(has_changed)
     }
 }
 
-/// The body, and the outer values that it reads. A round is first lowered for the initial sizes, and then again
-/// until it teaches nothing new about the slots.
+/// The body, and the outer values that it reads. A round is first lowered for the initial sizes,
+/// and then again until it teaches nothing new about the slots.
 fn settle<'g>(
     sizes: &LoopSizes<'_>,
     slots: &mut [Slot],
@@ -150,18 +233,34 @@ fn settle<'g>(
         let builder = Builder::new();
         let region = Region::new(&builder);
         let number = builder.input("round", Type::new(DType::I64, []));
-        let inputs = slots.iter().enumerate().map(|(index, Slot { ty, is_unranked, .. })| {
-            if *is_unranked { collect(&builder, ty, &[]) } else { builder.input(format!("carried{index}"), ty.clone()) }
-        });
+        let inputs = slots.iter().enumerate().map(
+            |(
+                index,
+                Slot {
+                    ty, is_unranked, ..
+                },
+            )| {
+                if *is_unranked {
+                    collect(&builder, ty, &[])
+                } else {
+                    builder.input(format!("carried{index}"), ty.clone())
+                }
+            },
+        );
         let outcome = round(&region, number, &inputs.collect::<Vec<_>>());
         builder.check().map_err(|error| error.0)?;
-        let Round { go_on, mut carried, mut emitted } = outcome?;
+        let Round {
+            go_on,
+            mut carried,
+            mut emitted,
+        } = outcome?;
 
         let mut has_changed = false;
         for (slot, next) in slots.iter_mut().zip(&mut carried) {
             has_changed |= slot.widen(&next.ty(), sizes)?;
             if slot.only_grows {
-                let (Append {}, [sequence, item]) = next.matches().expect("it is lowered as it was before");
+                let (Append {}, [sequence, item]) =
+                    next.matches().expect("it is lowered as it was before");
                 *next = sequence;
                 emitted.push(item);
             }
@@ -179,19 +278,27 @@ fn settle<'g>(
         if growing.is_empty() {
             return Ok((body, captured));
         }
-        growing.into_iter().for_each(|index| slots[index].only_grows = true);
+        for index in growing {
+            slots[index].only_grows = true;
+        }
     }
 }
 
 /// The carried sequences to which `body` appends one tensor, and does nothing else.
 fn only_growing(body: &Graph, carried: usize) -> Vec<usize> {
     let mut uses: Vec<usize> = body.users().iter().map(|users| users.len()).collect();
-    body.outputs().iter().for_each(|port| uses[port.value.index()] += 1);
+    for port in body.outputs().iter() {
+        uses[port.value.index()] += 1;
+    }
     let only_grows = |&index: &usize| {
-        let (before, after) = (body.inputs()[1 + index].value, body.outputs()[1 + index].value);
-        let append = body.producer(after).filter(|node| matches!(node.op, Op::Append(_)));
-        append.is_some_and(|node| node.operands[0] == before && body.ty(node.operands[1]).container.is_none())
-            && [uses[before.index()], uses[after.index()]] == [1, 1]
+        let before = body.inputs()[1 + index].value;
+        let after = body.outputs()[1 + index].value;
+        let append = body
+            .producer(after)
+            .filter(|node| matches!(node.op, Op::Append(_)));
+        append.is_some_and(|node| {
+            node.operands[0] == before && body.ty(node.operands[1]).container.is_none()
+        }) && [uses[before.index()], uses[after.index()]] == [1, 1]
     };
     (0..carried).filter(only_grows).collect()
 }

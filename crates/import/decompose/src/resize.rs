@@ -1,7 +1,7 @@
 //! Resizes, one axis after another.
 //!
-//! The entries to read and their weights are computed in the graph from the sizes, so these may stay symbolic; where
-//! they are fixed, the plan does that work once.
+//! The entries to read and their weights are computed in the graph from the sizes, so these may
+//! stay symbolic; where they are fixed, the plan does that work once.
 
 use schwann_ir::ops::{Comparison, UnaryFn};
 use schwann_ir::{DType, Dim, Expr};
@@ -25,22 +25,40 @@ pub struct Stretch<'g> {
     pub scale: [Expr<'g>; 2],
     /// The scale, if it is known to be a whole number.
     pub factor: Option<i64>,
-    /// The start and the end of the part that is resized, as fractions of the axis; `None` for all of it.
+    /// The start and the end of the part that is resized, as fractions of the axis; `None` for all
+    /// of it.
     pub region: Option<[Expr<'g>; 2]>,
 }
 
 impl<'g> Stretch<'g> {
     /// An axis of `x`, whose scale is the quotient of `ratio`.
     pub fn by_ratio(x: Expr<'g>, axis: usize, to: Dim, ratio: [&Dim; 2]) -> Self {
-        let factor = ratio[0].exact_div(ratio[1]).and_then(|factor| factor.as_const()).filter(|&factor| factor > 0);
+        let factor = ratio[0]
+            .exact_div(ratio[1])
+            .and_then(|factor| factor.as_const())
+            .filter(|&factor| factor > 0);
         let scale = ratio.map(|term| x.builder().size(term).cast(DType::F64));
-        Self { axis, from: x.dim(axis), to, scale, factor, region: None }
+        Self {
+            axis,
+            from: x.dim(axis),
+            to,
+            scale,
+            factor,
+            region: None,
+        }
     }
 
     /// An axis of `x`, whose scale may depend on data.
     pub fn by_scale(x: Expr<'g>, axis: usize, to: Dim, scale: Expr<'g>) -> Self {
         let scale = scale.cast(DType::F64);
-        Self { axis, from: x.dim(axis), to, scale: [scale, scale.scalar(1.0)], factor: None, region: None }
+        Self {
+            axis,
+            from: x.dim(axis),
+            to,
+            scale: [scale, scale.scalar(1.0)],
+            factor: None,
+            region: None,
+        }
     }
 
     /// No less than `length` divided by the scale. Rounding has added at most a half to `to`.
@@ -116,15 +134,30 @@ impl Resampler {
         stretches.retain(|stretch| stretch.factor != Some(1) || stretch.region.is_some());
         // Inner axes are the dearest to gather from, so they go before the others have grown.
         stretches.sort_by_key(|stretch| std::cmp::Reverse(stretch.axis));
-        let (repeated, sampled): (Vec<_>, Vec<_>) = stretches.iter().partition(|stretch| self.only_repeats(stretch));
+        let (repeated, sampled): (Vec<_>, Vec<_>) = stretches
+            .iter()
+            .partition(|stretch| self.only_repeats(stretch));
         let resampled = match self.method {
-            Method::Nearest(rounding) => sampled.iter().fold(x, |x, stretch| self.pick(x, stretch, rounding)),
+            Method::Nearest(rounding) => sampled
+                .iter()
+                .fold(x, |x, stretch| self.pick(x, stretch, rounding)),
             Method::Blend { .. } if sampled.is_empty() => x,
-            Method::Blend { filter, antialias, excludes_outside } => {
-                let blended = sampled.iter().fold(x.cast(filter::blend_type(x.dtype())), |x, stretch| {
-                    self.blend(x, stretch, filter, antialias, excludes_outside)
-                });
-                if x.dtype().is_float() { blended } else { blended.unary(UnaryFn::Round) }.cast(x.dtype())
+            Method::Blend {
+                filter,
+                antialias,
+                excludes_outside,
+            } => {
+                let blended = sampled
+                    .iter()
+                    .fold(x.cast(filter::blend_type(x.dtype())), |x, stretch| {
+                        self.blend(x, stretch, filter, antialias, excludes_outside)
+                    });
+                if x.dtype().is_float() {
+                    blended
+                } else {
+                    blended.unary(UnaryFn::Round)
+                }
+                .cast(x.dtype())
             }
         };
         let cropped = sampled.iter().filter(|stretch| stretch.region.is_some());
@@ -137,7 +170,9 @@ impl Resampler {
     /// Whether each entry of the input just appears several times in a row.
     fn only_repeats(&self, stretch: &Stretch) -> bool {
         use {Mapping::*, Rounding::*};
-        let (Method::Nearest(rounding), Some(factor)) = (self.method, stretch.factor) else { return false };
+        let (Method::Nearest(rounding), Some(factor)) = (self.method, stretch.factor) else {
+            return false;
+        };
         match (self.mapping, rounding) {
             (HalfPixel | HalfPixelSymmetric | PytorchHalfPixel, HalfDown | HalfUp) => true,
             (Asymmetric | TensorFlowHalfPixel, Down | ByDirection) => true,
@@ -146,26 +181,33 @@ impl Resampler {
         }
     }
 
-    /// The place in the input of each entry of the result. Dividing last keeps ties and whole numbers exact.
+    /// The place in the input of each entry of the result. Dividing last keeps ties and whole
+    /// numbers exact.
     fn places<'g>(&self, stretch: &Stretch<'g>, dtype: DType) -> Expr<'g> {
         let Stretch { from, to, .. } = stretch;
         let [numerator, denominator] = stretch.scale.map(|term| term.cast(dtype));
         let builder = numerator.builder();
         let real = |size: &Dim| builder.size(size).cast(dtype);
         let unscale = |length: Expr<'g>| length * denominator / numerator;
-        let (entries, gaps) = (builder.iota(to).cast(dtype), to - &Dim::ONE);
+        let entries = builder.iota(to).cast(dtype);
+        let gaps = to - &Dim::ONE;
         let centers = unscale(entries + 0.5);
         let has_gaps = || real(&gaps.smaller(&Dim::ONE));
-        let (last, divisor) = (real(&(from - &Dim::ONE)), real(&gaps.larger(&Dim::ONE)));
+        let last = real(&(from - &Dim::ONE));
+        let divisor = real(&gaps.larger(&Dim::ONE));
         match (self.mapping, stretch.region) {
             (Mapping::HalfPixel, _) => centers - 0.5,
-            (Mapping::HalfPixelSymmetric, _) => centers - 0.5 + (real(from) - unscale(real(to))) * 0.5,
+            (Mapping::HalfPixelSymmetric, _) => {
+                centers - 0.5 + (real(from) - unscale(real(to))) * 0.5
+            }
             (Mapping::PytorchHalfPixel, _) => (centers - 0.5) * has_gaps(),
             (Mapping::TensorFlowHalfPixel, _) => centers,
             (Mapping::Asymmetric, _) => unscale(entries),
             (Mapping::AlignCorners, _) => entries * last / divisor,
             (Mapping::Crop, region) => {
-                let [start, end] = region.unwrap_or([last.scalar(0.0), last.scalar(1.0)]).map(|at| at.cast(dtype));
+                let [start, end] = region
+                    .unwrap_or([last.scalar(0.0), last.scalar(1.0)])
+                    .map(|at| at.cast(dtype));
                 // A lone entry lies in the middle.
                 let steps = entries + (-has_gaps() + 1.0) * 0.5;
                 steps * (end - start) * last / divisor + start * last
@@ -198,10 +240,17 @@ impl Resampler {
         excludes_outside: bool,
     ) -> Expr<'g> {
         let radius = Dim::from(filter.radius());
-        let radius = if antialias { stretch.bound_in_input(&radius).larger(&radius) } else { radius };
+        let radius = if antialias {
+            stretch.bound_in_input(&radius).larger(&radius)
+        } else {
+            radius
+        };
         let (taps, mut offsets) = filter::neighbours(self.places(stretch, x.dtype()), &radius);
         if antialias {
-            offsets = offsets * (stretch.scale[0] / stretch.scale[1]).cast(x.dtype()).min(x.scalar(1.0));
+            offsets = offsets
+                * (stretch.scale[0] / stretch.scale[1])
+                    .cast(x.dtype())
+                    .min(x.scalar(1.0));
         }
         let mut weights = filter.weight(offsets);
         if excludes_outside {
@@ -221,7 +270,8 @@ fn is_inside<'g>(places: Expr<'g>, size: &Dim) -> Expr<'g> {
 /// `taps` and `weights` have a row for each entry of the new `axis`.
 fn weighted_sum<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
     let term = |tap: usize| {
-        let column = |table: Expr<'g>| part(table, 1, &tap.into(), &Dim::ONE).reshape(&[table.dim(0)]);
+        let column =
+            |table: Expr<'g>| part(table, 1, &tap.into(), &Dim::ONE).reshape(&[table.dim(0)]);
         x.gather(axis, column(taps)) * axes::align(column(weights), axis, x.rank())
     };
     match taps.dim(1).as_size() {
@@ -235,11 +285,17 @@ fn weighted_sum<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>, weights: Expr<'g>)
 
 /// Repeats entries along all the axes with one copy.
 fn repeat<'g>(x: Expr<'g>, stretches: &[&Stretch<'g>]) -> Expr<'g> {
-    let (mut spaced, mut repeated, mut merged) = (Vec::new(), Vec::new(), Vec::new());
+    let mut spaced = Vec::new();
+    let mut repeated = Vec::new();
+    let mut merged = Vec::new();
     for (axis, size) in x.shape().into_iter().enumerate() {
         spaced.push(size.clone());
         repeated.push(size.clone());
-        match stretches.iter().find(|stretch| stretch.axis == axis).and_then(|stretch| stretch.factor) {
+        match stretches
+            .iter()
+            .find(|stretch| stretch.axis == axis)
+            .and_then(|stretch| stretch.factor)
+        {
             Some(factor) => {
                 spaced.push(Dim::ONE);
                 repeated.push(factor.into());

@@ -5,7 +5,11 @@ use schwann_ir::{Dim, Expr, MAX_SIZE};
 
 /// `len` entries of `axis` from `start`, without a node where that is all of them.
 pub fn part<'g>(x: Expr<'g>, axis: usize, start: &Dim, len: &Dim) -> Expr<'g> {
-    if start.is(0) && *len == x.dim(axis) { x } else { x.slice(axis, start, len, 1) }
+    if start.is(0) && *len == x.dim(axis) {
+        x
+    } else {
+        x.slice(axis, start, len, 1)
+    }
 }
 
 /// Where a bound lies, counted from the front. It may be outside the axis.
@@ -34,7 +38,8 @@ pub fn extend<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim, border: B
     if before.is(0) && after.is(0) {
         return x;
     }
-    let (builder, size) = (x.builder(), x.dim(axis));
+    let builder = x.builder();
+    let size = x.dim(axis);
     let places = builder.iota(&(&(before + &size) + after)) - builder.size(before);
     let last = builder.size(&(&size - &Dim::ONE));
     let sources = match border {
@@ -50,13 +55,19 @@ pub fn extend<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim, border: B
     x.gather(axis, sources)
 }
 
-/// As [`part`], with a start and a length for each axis from `first` on. Entries outside `x` are zeros.
+/// As [`part`], with a start and a length for each axis from `first` on. Entries outside `x` are
+/// zeros.
 pub fn excerpt<'g>(x: Expr<'g>, first: usize, spans: &[(Dim, Dim)]) -> Expr<'g> {
-    let [mut before, mut after] = [(); 2].map(|()| vec![Dim::ZERO; x.rank().max(first + spans.len())]);
+    let [mut before, mut after] =
+        [(); 2].map(|()| vec![Dim::ZERO; x.rank().max(first + spans.len())]);
     for (axis, (start, len)) in (first..).zip(spans) {
         before[axis] = (-start).larger(&Dim::ZERO);
         after[axis] = (start + len - x.dim(axis)).larger(&Dim::ZERO);
     }
     let padded = x.pad(&before, &after, 0.0);
-    (first..).zip(spans).fold(padded, |x, (axis, (start, len))| part(x, axis, &(start + &before[axis]), len))
+    (first..)
+        .zip(spans)
+        .fold(padded, |x, (axis, (start, len))| {
+            part(x, axis, &(start + &before[axis]), len)
+        })
 }

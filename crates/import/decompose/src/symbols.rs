@@ -12,7 +12,8 @@ pub struct Symbols(RefCell<HashMap<String, usize>>);
 impl Symbols {
     /// A new symbol, named after `name`.
     pub fn fresh(&self, name: &str) -> Symbol {
-        let (name, count) = (unused_name(name, |name| self.has(name)), self.count());
+        let name = unused_name(name, |name| self.has(name));
+        let count = self.count();
         let symbol = Symbol::new(&name);
         self.0.borrow_mut().insert(name, count);
         symbol
@@ -34,21 +35,36 @@ impl Symbols {
 
     /// Whether `symbol` is one of the first `count`.
     pub(crate) fn is_among_first(&self, symbol: &Symbol, count: usize) -> bool {
-        self.0.borrow().get(symbol.name()).is_some_and(|&earlier| earlier < count)
+        self.0
+            .borrow()
+            .get(symbol.name())
+            .is_some_and(|&earlier| earlier < count)
     }
 }
 
 /// `wanted`, with a number after it if it is taken.
 pub fn unused_name(wanted: &str, is_taken: impl Fn(&str) -> bool) -> String {
-    let numbered = |number: usize| if number == 1 { wanted.to_string() } else { format!("{wanted}.{number}") };
+    let numbered = |number: usize| {
+        if number == 1 {
+            wanted.to_string()
+        } else {
+            format!("{wanted}.{number}")
+        }
+    };
     // Found by bisection, since a loop's body may ask for one name very many times.
-    let (mut taken, mut free) = (0, 1);
+    let mut taken = 0;
+    let mut free = 1;
     while is_taken(&numbered(free)) {
-        (taken, free) = (free, 2 * free);
+        taken = free;
+        free = 2 * free;
     }
     while free - taken > 1 {
         let middle = taken.midpoint(free);
-        if is_taken(&numbered(middle)) { taken = middle } else { free = middle }
+        if is_taken(&numbered(middle)) {
+            taken = middle
+        } else {
+            free = middle
+        }
     }
     numbered(free)
 }

@@ -36,11 +36,16 @@ struct Phases {
 }
 
 impl Spread {
-    /// All phases, in order. A filter that is filled up with zeros would turn an infinity outside its window into NaN, so
-    /// phases with different taps are kept apart.
+    /// All phases, in order. A filter that is filled up with zeros would turn an infinity outside
+    /// its window into NaN, so phases with different taps are kept apart.
     fn phases(&self) -> Vec<Phases> {
         if self.stride == 1 {
-            return vec![Phases { phases: 0..1, first_tap: 0, taps: self.size, tap_step: 1 }];
+            return vec![Phases {
+                phases: 0..1,
+                first_tap: 0,
+                taps: self.size,
+                tap_step: 1,
+            }];
         }
         // Entries of the filter that are this far apart fall into the same phase.
         let common = greatest_common_divisor(self.stride, self.dilation);
@@ -49,7 +54,12 @@ impl Spread {
         let mut entries: Vec<usize> = (0..self.size.min(period)).collect();
         entries.sort_by_key(|entry| entry * self.dilation % self.stride);
 
-        let empty = |phases| Phases { phases, first_tap: 0, taps: 0, tap_step };
+        let empty = |phases| Phases {
+            phases,
+            first_tap: 0,
+            taps: 0,
+            tap_step,
+        };
         let mut runs: Vec<Phases> = Vec::new();
         let mut end = 0;
         for entry in entries {
@@ -63,7 +73,12 @@ impl Spread {
             end = phase + 1;
             match runs.last_mut() {
                 Some(run) if run.first_tap == first_tap && run.taps == taps => run.phases.end = end,
-                _ => runs.push(Phases { phases: phase..end, first_tap, taps, tap_step }),
+                _ => runs.push(Phases {
+                    phases: phase..end,
+                    first_tap,
+                    taps,
+                    tap_step,
+                }),
             }
         }
         if end < self.stride {
@@ -80,7 +95,8 @@ impl Spread {
         }
     }
 
-    /// The first stride of the full result that has an entry which is kept, and the number of such strides.
+    /// The first stride of the full result that has an entry which is kept, and the number of such
+    /// strides.
     fn kept_strides(&self) -> (Dim, Dim) {
         let first = self.front.floor_div(&self.stride.into());
         let count = &ceil_div(&(&self.front + &self.len), self.stride as i64) - &first;
@@ -89,10 +105,19 @@ impl Spread {
 
     /// Splits `axis` of the filters into the taps of a phase, last one first, and the phases.
     fn split_filters<'g>(&self, mut filters: Expr<'g>, axis: usize) -> Expr<'g> {
-        let (taps, stride) = (Dim::from(self.phase_window().0), Dim::from(self.stride));
+        let taps = Dim::from(self.phase_window().0);
+        let stride = Dim::from(self.stride);
         if self.stride > 1 && self.dilation > 1 {
-            let spaced = excerpt(filters.unsqueeze(axis + 1), axis + 1, &[(Dim::ZERO, self.dilation.into())]);
-            filters = axes::regroup(spaced, axis..axis + 2, &[(self.size * self.dilation).into()]);
+            let spaced = excerpt(
+                filters.unsqueeze(axis + 1),
+                axis + 1,
+                &[(Dim::ZERO, self.dilation.into())],
+            );
+            filters = axes::regroup(
+                spaced,
+                axis..axis + 2,
+                &[(self.size * self.dilation).into()],
+            );
         }
         let whole_strides = excerpt(filters, axis, &[(Dim::ZERO, &taps * &stride)]);
         let split = axes::regroup(whole_strides, axis..axis + 1, &[taps.clone(), stride]);
@@ -101,12 +126,16 @@ impl Spread {
 }
 
 fn greatest_common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+    if b == 0 {
+        a
+    } else {
+        greatest_common_divisor(b, a % b)
+    }
 }
 
-/// The entries of the result that have the same place within their stride, a *phase*, are an ordinary convolution
-/// with a part of the filters. So a few convolutions give all phases as channels, which are then interleaved, and no
-/// zeros are put between the entries of the input.
+/// The entries of the result that have the same place within their stride, a *phase*, are an
+/// ordinary convolution with a part of the filters. So a few convolutions give all phases as
+/// channels, which are then interleaved, and no zeros are put between the entries of the input.
 pub fn convolve<'g>(
     x: Expr<'g>,
     filters: Expr<'g>,
@@ -115,10 +144,24 @@ pub fn convolve<'g>(
     spreads: &[Spread],
 ) -> Outcome<Expr<'g>> {
     const MAX_PHASES: usize = 1 << 16;
-    let divides = groups > 0 && filters.dim(0).as_size().is_some_and(|channels| channels.is_multiple_of(groups));
-    ensure!(divides, "the filters {} do not split into {groups} groups", filters.ty());
-    let phases = spreads.iter().map(|spread| spread.size.min(spread.stride)).fold(1, usize::saturating_mul);
-    ensure!(phases <= MAX_PHASES, "one stride of its filters has more than {MAX_PHASES} entries");
+    let divides = groups > 0
+        && filters
+            .dim(0)
+            .as_size()
+            .is_some_and(|channels| channels.is_multiple_of(groups));
+    ensure!(
+        divides,
+        "the filters {} do not split into {groups} groups",
+        filters.ty()
+    );
+    let phases = spreads
+        .iter()
+        .map(|spread| spread.size.min(spread.stride))
+        .fold(1, usize::saturating_mul);
+    ensure!(
+        phases <= MAX_PHASES,
+        "one stride of its filters has more than {MAX_PHASES} entries"
+    );
 
     let read = spreads.iter().map(|spread| {
         let (taps, dilation) = spread.phase_window();
@@ -144,8 +187,15 @@ pub fn convolve<'g>(
         kept.push((&spread.front - &(&first * &stride), spread.len.clone()));
     }
     merged.push(&Dim::from(groups) * &parts.outputs);
-    let image = parts.interleaved(&[]).reshape(&merged).move_axis(spreads.len() + 1, 1);
-    Ok((FIRST_SPATIAL..).zip(kept).fold(image, |image, (axis, (start, len))| part(image, axis, &start, &len)))
+    let image = parts
+        .interleaved(&[])
+        .reshape(&merged)
+        .move_axis(spreads.len() + 1, 1);
+    Ok((FIRST_SPATIAL..)
+        .zip(kept)
+        .fold(image, |image, (axis, (start, len))| {
+            part(image, axis, &start, &len)
+        }))
 }
 
 /// What the convolutions of all phases share.
@@ -162,14 +212,22 @@ struct Parts<'a, 'g> {
 }
 
 impl<'g> Parts<'_, 'g> {
-    /// `[batch, (strides, phases).., groups, outputs]`, with the `chosen` phases of the first axes and all of the others.
-    /// The channels go last, which is how a convolution writes them and how the next one wants them.
+    /// `[batch, (strides, phases).., groups, outputs]`, with the `chosen` phases of the first axes
+    /// and all of the others. The channels go last, which is how a convolution writes them and how
+    /// the next one wants them.
     fn interleaved(&self, chosen: &[Phases]) -> Expr<'g> {
         let count = self.spreads.len();
         if let Some(spread) = self.spreads.get(chosen.len()) {
-            let each = spread.phases().into_iter().map(|phases| self.interleaved(&[chosen, &[phases]].concat()));
+            let each = spread
+                .phases()
+                .into_iter()
+                .map(|phases| self.interleaved(&[chosen, &[phases]].concat()));
             let each: Vec<Expr> = each.collect();
-            return if let [only] = each[..] { only } else { self.x.builder().concat(&each, 2 + 2 * chosen.len()) };
+            return if let [only] = each[..] {
+                only
+            } else {
+                self.x.builder().concat(&each, 2 + 2 * chosen.len())
+            };
         }
         let groups = Dim::from(self.groups);
         let phases: Vec<Dim> = chosen.iter().map(|run| run.phases.len().into()).collect();
@@ -177,44 +235,96 @@ impl<'g> Parts<'_, 'g> {
         let channels = Dim::product(&each_phase);
         let mut sums = self.sums(chosen, &channels);
         if let Some(bias) = self.bias {
-            let bias = bias.reshape(&[groups.clone(), Dim::ONE, self.outputs.clone()]).broadcast(&each_phase);
+            let bias = bias
+                .reshape(&[groups.clone(), Dim::ONE, self.outputs.clone()])
+                .broadcast(&each_phase);
             sums = sums + axes::per_channel(bias.reshape(&[channels]), sums);
         }
-        let split = axes::regroup(sums, 1..2, &[&[groups], &phases[..], std::slice::from_ref(&self.outputs)].concat());
+        let split = axes::regroup(
+            sums,
+            1..2,
+            &[&[groups], &phases[..], std::slice::from_ref(&self.outputs)].concat(),
+        );
         let interleaved = (0..count).flat_map(|axis| [count + 3 + axis, 2 + axis]);
-        split.transpose(&[0].into_iter().chain(interleaved).chain([1, count + 2]).collect::<Vec<_>>())
+        split.transpose(
+            &[0].into_iter()
+                .chain(interleaved)
+                .chain([1, count + 2])
+                .collect::<Vec<_>>(),
+        )
     }
 
-    /// `[batch, channels, strides..]`, where the `channels` are the groups, the `chosen` phases and the outputs.
+    /// `[batch, channels, strides..]`, where the `channels` are the groups, the `chosen` phases and
+    /// the outputs.
     fn sums(&self, chosen: &[Phases], channels: &Dim) -> Expr<'g> {
         let count = self.spreads.len();
-        let strides: Vec<Dim> = self.spreads.iter().map(|spread| spread.kept_strides().1).collect();
+        let strides: Vec<Dim> = self
+            .spreads
+            .iter()
+            .map(|spread| spread.kept_strides().1)
+            .collect();
         if chosen.iter().any(|run| run.taps == 0) {
-            return self.x.scalar(0.0).broadcast(&[&[self.x.dim(0), channels.clone()], &strides[..]].concat());
+            return self
+                .x
+                .scalar(0.0)
+                .broadcast(&[&[self.x.dim(0), channels.clone()], &strides[..]].concat());
         }
         let mut x = self.x;
         let mut filters = self.filters;
         let mut dilations = Vec::new();
         for (axis, (run, spread)) in chosen.iter().zip(self.spreads).enumerate() {
-            let dilation = if run.taps > 1 { spread.phase_window().1 * run.tap_step } else { 1 };
+            let dilation = if run.taps > 1 {
+                spread.phase_window().1 * run.tap_step
+            } else {
+                1
+            };
             let len = &strides[axis] + &((run.taps - 1) * dilation).into();
             x = part(x, FIRST_SPATIAL + axis, &run.first_tap.into(), &len);
-            filters = part(filters, 1 + axis, &run.phases.start.into(), &run.phases.len().into());
+            filters = part(
+                filters,
+                1 + axis,
+                &run.phases.start.into(),
+                &run.phases.len().into(),
+            );
             if run.taps < spread.phase_window().0 {
-                filters = filters.slice(count + 3 + axis, &run.first_tap.into(), &run.taps.into(), run.tap_step as i64);
+                filters = filters.slice(
+                    count + 3 + axis,
+                    &run.first_tap.into(),
+                    &run.taps.into(),
+                    run.tap_step as i64,
+                );
             }
             dilations.push(dilation);
         }
-        let conv = Conv { strides: vec![1; count], dilations, groups: self.groups };
-        x.builder().apply(conv, &[x, axes::merge(filters, 0..count + 2)])
+        let conv = Conv {
+            strides: vec![1; count],
+            dilations,
+            groups: self.groups,
+        };
+        x.builder()
+            .apply(conv, &[x, axes::merge(filters, 0..count + 2)])
     }
 }
 
 /// From `[groups * inputs, outputs, window..]` to `[groups, phases.., outputs, inputs, taps..]`.
 fn phase_filters<'g>(filters: Expr<'g>, groups: usize, spreads: &[Spread]) -> Expr<'g> {
-    let grouped = axes::regroup(filters, 0..1, &[groups.into(), filters.dim(0).floor_div(&groups.into())]);
+    let grouped = axes::regroup(
+        filters,
+        0..1,
+        &[groups.into(), filters.dim(0).floor_div(&groups.into())],
+    );
     let taps = (0..spreads.len()).map(|axis| 3 + 2 * axis);
-    let split = taps.clone().zip(spreads).fold(grouped, |filters, (axis, spread)| spread.split_filters(filters, axis));
-    let perm: Vec<usize> = [0].into_iter().chain(taps.clone().map(|axis| axis + 1)).chain([2, 1]).chain(taps).collect();
+    let split = taps
+        .clone()
+        .zip(spreads)
+        .fold(grouped, |filters, (axis, spread)| {
+            spread.split_filters(filters, axis)
+        });
+    let perm: Vec<usize> = [0]
+        .into_iter()
+        .chain(taps.clone().map(|axis| axis + 1))
+        .chain([2, 1])
+        .chain(taps)
+        .collect();
     split.transpose(&perm)
 }

@@ -24,7 +24,13 @@ impl Weights {
 
     /// `tensor` as a constant if it is small, else as a weight that is named after `name`.
     pub fn define<'g>(&mut self, builder: &'g Builder, name: &str, tensor: Tensor) -> Expr<'g> {
-        if tensor.len() <= if tensor.dtype().is_float() { MAX_INLINE_FLOATS } else { MAX_INLINE_INTEGERS } {
+        if tensor.len()
+            <= if tensor.dtype().is_float() {
+                MAX_INLINE_FLOATS
+            } else {
+                MAX_INLINE_INTEGERS
+            }
+        {
             return builder.constant(tensor);
         }
         // Two branches may each have their own tensor of one name.
@@ -45,10 +51,13 @@ impl Weights {
 
     /// The weights that `graph` reads.
     pub fn read_by(mut self, graph: &Graph) -> BTreeMap<Name, Tensor> {
-        let used = graph.all_nodes().into_iter().filter_map(|node| match &node.op {
-            Op::Param(param) => self.0.remove_entry(&param.name),
-            _ => None,
-        });
+        let used = graph
+            .all_nodes()
+            .into_iter()
+            .filter_map(|node| match &node.op {
+                Op::Param(param) => self.0.remove_entry(&param.name),
+                _ => None,
+            });
         used.collect()
     }
 }

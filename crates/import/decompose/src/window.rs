@@ -35,12 +35,25 @@ pub struct Window {
 
 impl FromIterator<Slide> for Window {
     fn from_iter<I: IntoIterator<Item = Slide>>(slides: I) -> Self {
-        let [mut before, mut after, mut after_with_overhang] = [(); 3].map(|()| vec![Dim::ZERO; FIRST_SPATIAL]);
+        let [mut before, mut after, mut after_with_overhang] =
+            [(); 3].map(|()| vec![Dim::ZERO; FIRST_SPATIAL]);
         let [mut sizes, mut strides, mut dilations] = [(); 3].map(|()| Vec::new());
-        for Slide { size, stride, dilation, padding: [front, back], overhangs } in slides {
-            // `stride - 1` more entries round the count up; at most `reach` let no window start behind the input.
+        for Slide {
+            size,
+            stride,
+            dilation,
+            padding: [front, back],
+            overhangs,
+        } in slides
+        {
+            // `stride - 1` more entries round the count up; at most `reach` let no window start
+            // behind the input.
             let reach = Dim::from((size - 1) * dilation);
-            let room = if overhangs { (&back + &Dim::from(stride - 1)).smaller(&reach) } else { back.clone() };
+            let room = if overhangs {
+                (&back + &Dim::from(stride - 1)).smaller(&reach)
+            } else {
+                back.clone()
+            };
             before.push(front);
             after.push(back.smaller(&room));
             after_with_overhang.push(room);
@@ -48,7 +61,14 @@ impl FromIterator<Slide> for Window {
             strides.push(stride);
             dilations.push(dilation);
         }
-        Self { sizes, strides, dilations, before, after, after_with_overhang }
+        Self {
+            sizes,
+            strides,
+            dilations,
+            before,
+            after,
+            after_with_overhang,
+        }
     }
 }
 
@@ -56,7 +76,14 @@ impl Window {
     /// The convolution of `x`, without a bias.
     pub fn convolve<'g>(self, x: Expr<'g>, filters: Expr<'g>, groups: usize) -> Expr<'g> {
         let padded = self.pad(x, 0.0);
-        x.builder().apply(Conv { strides: self.strides, dilations: self.dilations, groups }, &[padded, filters])
+        x.builder().apply(
+            Conv {
+                strides: self.strides,
+                dilations: self.dilations,
+                groups,
+            },
+            &[padded, filters],
+        )
     }
 
     /// The largest entry of each window.
@@ -67,11 +94,15 @@ impl Window {
     /// The flat position in `x` of the first largest entry of each window.
     pub fn places_of_largest<'g>(&self, x: Expr<'g>) -> Expr<'g> {
         let entries = self.slide(self.pad(x, f64::NEG_INFINITY));
-        let is_largest = entries.compare(Comparison::Equal, axes::align(self.largest(x), 0, entries.rank()));
+        let is_largest = entries.compare(
+            Comparison::Equal,
+            axes::align(self.largest(x), 0, entries.rank()),
+        );
         let flat = x.builder().iota(&x.ty().count());
         let positions = self.slide(self.pad(flat.reshape(&x.shape()), f64::INFINITY));
-        let candidates =
-            is_largest.binary(BinaryFn::Or, entries.is_nan()).select(positions, flat.scalar(f64::INFINITY));
+        let candidates = is_largest
+            .binary(BinaryFn::Or, entries.is_nan())
+            .select(positions, flat.scalar(f64::INFINITY));
         self.reduce(candidates, Reduction::Min)
     }
 
@@ -83,8 +114,9 @@ impl Window {
     /// The mean of each window. The overhang of a last window is never counted.
     pub fn means<'g>(&self, input: Expr<'g>, counts_padding: bool) -> Expr<'g> {
         let x = widen(input);
-        let (mut counted, mut before, mut after) =
-            (input.shape(), self.before.clone(), self.after_with_overhang.clone());
+        let mut counted = input.shape();
+        let mut before = self.before.clone();
+        let mut after = self.after_with_overhang.clone();
         counted[..FIRST_SPATIAL].fill(Dim::ONE);
         if counts_padding {
             for axis in FIRST_SPATIAL..counted.len() {
@@ -95,7 +127,10 @@ impl Window {
         let counts = if before.iter().chain(&after).all(|amount| amount.is(0)) {
             x.scalar(self.sizes.iter().map(|&size| size as f64).product())
         } else {
-            self.pool(x.scalar(1.0).broadcast(&counted).pad(&before, &after, 0.0), Reduction::Sum)
+            self.pool(
+                x.scalar(1.0).broadcast(&counted).pad(&before, &after, 0.0),
+                Reduction::Sum,
+            )
         };
         (self.sums(x) / counts).cast(input.dtype())
     }
@@ -107,13 +142,22 @@ impl Window {
     /// The windows of an image that is padded already. Their entries run along new last axes.
     fn slide<'g>(&self, padded: Expr<'g>) -> Expr<'g> {
         (0..self.sizes.len()).fold(padded, |x, axis| {
-            x.windows(FIRST_SPATIAL + axis, self.sizes[axis], self.strides[axis], self.dilations[axis])
+            x.windows(
+                FIRST_SPATIAL + axis,
+                self.sizes[axis],
+                self.strides[axis],
+                self.dilations[axis],
+            )
         })
     }
 
     fn reduce<'g>(&self, windows: Expr<'g>, reduction: Reduction) -> Expr<'g> {
-        let inside: Vec<usize> = (FIRST_SPATIAL + self.sizes.len()..).take(self.sizes.len()).collect();
-        windows.reduce(reduction, &inside).reshape(&axes::without(&windows.shape(), &inside))
+        let inside: Vec<usize> = (FIRST_SPATIAL + self.sizes.len()..)
+            .take(self.sizes.len())
+            .collect();
+        windows
+            .reduce(reduction, &inside)
+            .reshape(&axes::without(&windows.shape(), &inside))
     }
 
     fn pool<'g>(&self, padded: Expr<'g>, reduction: Reduction) -> Expr<'g> {

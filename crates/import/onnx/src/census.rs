@@ -1,15 +1,17 @@
-//! Sizes up a file before it is decoded. Two bytes can stand for a message that takes hundreds in memory, and the
-//! decoder cannot survive a failed allocation.
+//! Sizes up a file before it is decoded. Two bytes can stand for a message that takes hundreds in
+//! memory, and the decoder cannot survive a failed allocation.
 
 use prost::encoding::{WireType, decode_key, decode_varint};
 
 use crate::error::{Outcome, ensure};
 
-/// The most nodes, attributes, tensors and other messages. Real models have three or four for each node.
+/// The most nodes, attributes, tensors and other messages. Real models have three or four for each
+/// node.
 const MAX_MESSAGES: usize = 2_000_000;
 /// The most names, and other strings and lists.
 const MAX_STRINGS: usize = 20_000_000;
-/// How deeply subgraphs may nest. Each takes three of the hundred levels of messages that the decoder allows.
+/// How deeply subgraphs may nest. Each takes three of the hundred levels of messages that the
+/// decoder allows.
 const MAX_SUBGRAPH_DEPTH: usize = 30;
 
 /// The messages of `proto.rs`, as far as they differ in the messages that they can hold many of.
@@ -50,12 +52,15 @@ impl Message {
     }
 }
 
-/// Fails if the serialized model is beyond a limit. The count ends at any damage, which is for the decoder to report.
+/// Fails if the serialized model is beyond a limit. The count ends at any damage, which is for the
+/// decoder to report.
 pub fn check(model: &[u8]) -> Outcome<()> {
     /// The decoder gives up at this depth, so nothing below it takes memory.
     const DECODED_DEPTH: usize = 100;
-    let (mut messages, mut strings) = (0, 0);
-    // The messages that are open, each with what is left of it and the number of graphs around that.
+    let mut messages = 0;
+    let mut strings = 0;
+    // The messages that are open, each with what is left of it and the number of graphs around
+    // that.
     let mut open = vec![(Message::Model, model, 0)];
     while let Some((message, rest, graphs)) = open.last_mut().filter(|_| messages <= MAX_MESSAGES) {
         let Some((tag, contents)) = next_delimited_field(rest) else {
@@ -64,17 +69,26 @@ pub fn check(model: &[u8]) -> Outcome<()> {
         };
         let Some(inner) = message.field(tag) else {
             strings += 1;
-            ensure!(strings <= MAX_STRINGS, "it has more than {MAX_STRINGS} names and lists");
+            ensure!(
+                strings <= MAX_STRINGS,
+                "it has more than {MAX_STRINGS} names and lists"
+            );
             continue;
         };
         let graphs = *graphs + usize::from(inner == Message::Graph);
-        ensure!(graphs <= 1 + MAX_SUBGRAPH_DEPTH, "its subgraphs are nested more than {MAX_SUBGRAPH_DEPTH} deep");
+        ensure!(
+            graphs <= 1 + MAX_SUBGRAPH_DEPTH,
+            "its subgraphs are nested more than {MAX_SUBGRAPH_DEPTH} deep"
+        );
         messages += 1;
         if open.len() <= DECODED_DEPTH {
             open.push((inner, contents, graphs));
         }
     }
-    ensure!(messages <= MAX_MESSAGES, "it has more than {MAX_MESSAGES} nodes, attributes, tensors and types");
+    ensure!(
+        messages <= MAX_MESSAGES,
+        "it has more than {MAX_MESSAGES} nodes, attributes, tensors and types"
+    );
     Ok(())
 }
 

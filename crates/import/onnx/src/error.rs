@@ -85,6 +85,10 @@ pub struct UnsupportedOperator {
 
 impl fmt::Display for UnsupportedOperator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (domain {}, opset {}), first at node `{}`", self.op_type, self.domain, self.opset, self.node)
+        write!(
+            f,
+            "{} (domain {}, opset {}), first at node `{}`",
+            self.op_type, self.domain, self.opset, self.node
+        )
     }
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use prost::Message;
-use schwann_os::is_lfs_pointer;
 use schwann_ir::ops::Operators;
+use schwann_os::is_lfs_pointer;
 
 use crate::error::{Outcome, ensure};
 use crate::function;
@@ -26,9 +26,14 @@ pub struct Model {
 }
 
 impl Model {
-    /// The same model, with every call replaced by the nodes of its function, unless `operators` has one of its name.
+    /// The same model, with every call replaced by the nodes of its function, unless `operators`
+    /// has one of its name.
     pub fn inlined(mut self, operators: &Operators) -> Outcome<Self> {
-        self.functions.retain(|function| operators.get(domain(&function.domain), &function.name).is_none());
+        self.functions.retain(|function| {
+            operators
+                .get(domain(&function.domain), &function.name)
+                .is_none()
+        });
         function::inline(&mut self.graph, &std::mem::take(&mut self.functions))?;
         self.expect_opsets()?;
         Ok(self)
@@ -36,24 +41,44 @@ impl Model {
 
     /// Standard operators change their meaning between versions, so theirs cannot be guessed.
     fn expect_opsets(&self) -> Outcome<()> {
-        let needs_one = |node: &&NodeProto| node.opset.is_none() && domain(&node.domain) == STANDARD_DOMAIN;
-        let is_missing = !self.opsets.contains_key(STANDARD_DOMAIN) && self.all_nodes().iter().any(needs_one);
-        ensure!(!is_missing, "no opset is imported for domain `{STANDARD_DOMAIN}`");
+        let needs_one =
+            |node: &&NodeProto| node.opset.is_none() && domain(&node.domain) == STANDARD_DOMAIN;
+        let is_missing =
+            !self.opsets.contains_key(STANDARD_DOMAIN) && self.all_nodes().iter().any(needs_one);
+        ensure!(
+            !is_missing,
+            "no opset is imported for domain `{STANDARD_DOMAIN}`"
+        );
         Ok(())
     }
 
-    /// The version of the domain of one of its nodes. ONNX Runtime needs no import for another domain than the standard
-    /// one, so tools that rewrite models leave those out. It then takes the latest version.
+    /// The version of the domain of one of its nodes. ONNX Runtime needs no import for another
+    /// domain than the standard one, so tools that rewrite models leave those out. It then takes
+    /// the latest version.
     pub fn opset(&self, node: &NodeProto) -> i64 {
         let domain = domain(&node.domain);
         let imported = node.opset.or_else(|| self.opsets.get(domain).copied());
-        imported.unwrap_or(if domain == "ai.onnx.ml" { LATEST_ML_OPSET } else { 1 })
+        imported.unwrap_or(if domain == "ai.onnx.ml" {
+            LATEST_ML_OPSET
+        } else {
+            1
+        })
     }
 
     /// Its nodes, with those of all subgraphs.
     pub fn all_nodes(&self) -> Vec<&NodeProto> {
         fn nodes_of(graph: &GraphProto) -> Vec<&NodeProto> {
-            graph.node.iter().chain(graph.node.iter().flat_map(NodeProto::subgraphs).flat_map(nodes_of)).collect()
+            graph
+                .node
+                .iter()
+                .chain(
+                    graph
+                        .node
+                        .iter()
+                        .flat_map(NodeProto::subgraphs)
+                        .flat_map(nodes_of),
+                )
+                .collect()
         }
         nodes_of(&self.graph)
     }
@@ -61,7 +86,11 @@ impl Model {
 
 /// The one spelling of a domain.
 pub fn domain(name: &str) -> &str {
-    if name.is_empty() { STANDARD_DOMAIN } else { name }
+    if name.is_empty() {
+        STANDARD_DOMAIN
+    } else {
+        name
+    }
 }
 
 /// Decodes a model, whose `raw_data` fields then point into `bytes`.
@@ -83,11 +112,23 @@ pub fn decode(bytes: Bytes) -> Outcome<Model> {
     })
 }
 
-/// Protobuf has no end mark: a file that is cut between two fields decodes, and only lacks the later ones.
+/// Protobuf has no end mark: a file that is cut between two fields decodes, and only lacks the
+/// later ones.
 fn decode_message(bytes: Bytes) -> Outcome<Model> {
-    let ModelProto { graph, opset_import, functions } = ModelProto::decode(bytes).map_err(|error| error.to_string())?;
-    let opsets = opset_import.iter().map(|opset| (domain(&opset.domain).to_string(), opset.version)).collect();
-    let model = Model { graph: graph.ok_or("there is no graph")?, opsets, functions };
+    let ModelProto {
+        graph,
+        opset_import,
+        functions,
+    } = ModelProto::decode(bytes).map_err(|error| error.to_string())?;
+    let opsets = opset_import
+        .iter()
+        .map(|opset| (domain(&opset.domain).to_string(), opset.version))
+        .collect();
+    let model = Model {
+        graph: graph.ok_or("there is no graph")?,
+        opsets,
+        functions,
+    };
     ensure!(!model.opsets.is_empty(), "no opset is imported");
     model.expect_opsets()?;
     Ok(model)

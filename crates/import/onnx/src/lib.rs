@@ -1,9 +1,12 @@
 //! Imports ONNX models. The quirks of the format end here: what comes out is a plain [`Module`].
 //!
 //! - Weights point into the mapped file, and importing does not read them.
-//! - Each free input axis gets its own symbol. Shapes that the file stores for other values are not trusted.
-//! - Operators are lowered to their plainest form; fusing them and folding weights is left to the compiler.
-//! - A file that is damaged, or asks for something that cannot be honoured, gives an [`ImportError`].
+//! - Each free input axis gets its own symbol. Shapes that the file stores for other values are not
+//!   trusted.
+//! - Operators are lowered to their plainest form; fusing them and folding weights is left to the
+//!   compiler.
+//! - A file that is damaged, or asks for something that cannot be honoured, gives an
+//!   [`ImportError`].
 #![forbid(unsafe_code)]
 
 mod analysis;
@@ -31,7 +34,8 @@ pub use error::{ImportError, UnsupportedOperator};
 pub use ops::supported_operators;
 pub use tensor::{dtype, number_of, stays_inside};
 
-/// Imports the model at `path`. Neither it nor its external data may be written to while the weights are in use.
+/// Imports the model at `path`. Neither it nor its external data may be written to while the
+/// weights are in use.
 pub fn import(path: &Path, operators: &Operators) -> Result<Module, ImportError> {
     model::lower(&open(path, operators)?, path.parent(), operators)
 }
@@ -41,8 +45,8 @@ pub fn import_bytes(model: Bytes, folder: Option<&Path>) -> Result<Module, Impor
     import_with(model, folder, &Operators::default(), &BTreeSet::new())
 }
 
-/// Like [`import_bytes`], with custom `operators`. The inputs among [`Module::defaults`] that are `overridden` lose their
-/// defaults.
+/// Like [`import_bytes`], with custom `operators`. The inputs among [`Module::defaults`] that are
+/// `overridden` lose their defaults.
 pub fn import_with(
     model: Bytes,
     folder: Option<&Path>,
@@ -50,29 +54,58 @@ pub fn import_with(
     overridden: &BTreeSet<Name>,
 ) -> Result<Module, ImportError> {
     let mut model = decode(model, None)?;
-    model.graph.initializer.retain(|tensor| !overridden.contains(tensor.name.as_str()));
-    model::lower(&model.inlined(operators).map_err(ImportError::InvalidGraph)?, folder, operators)
+    model
+        .graph
+        .initializer
+        .retain(|tensor| !overridden.contains(tensor.name.as_str()));
+    model::lower(
+        &model
+            .inlined(operators)
+            .map_err(ImportError::InvalidGraph)?,
+        folder,
+        operators,
+    )
 }
 
-/// The locations of the external data of the model at `path`, unchecked and as the file spells them.
+/// The locations of the external data of the model at `path`, unchecked and as the file spells
+/// them.
 pub fn external_files(path: &Path) -> Result<BTreeSet<String>, ImportError> {
     let model = open(path, &Operators::default())?;
     let nodes = model.all_nodes();
-    let graphs = nodes.iter().flat_map(|node| node.subgraphs()).chain([&model.graph]);
-    let constants = nodes.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.t.as_deref());
+    let graphs = nodes
+        .iter()
+        .flat_map(|node| node.subgraphs())
+        .chain([&model.graph]);
+    let constants = nodes
+        .iter()
+        .flat_map(|node| &node.attribute)
+        .filter_map(|attribute| attribute.t.as_deref());
     let tensors = graphs.flat_map(|graph| &graph.initializer).chain(constants);
-    let entries = tensors.filter(|tensor| tensor.is_external).flat_map(|tensor| &tensor.external_data);
-    Ok(entries.filter(|entry| entry.key == "location").map(|entry| entry.value.clone()).collect())
+    let entries = tensors
+        .filter(|tensor| tensor.is_external)
+        .flat_map(|tensor| &tensor.external_data);
+    Ok(entries
+        .filter(|entry| entry.key == "location")
+        .map(|entry| entry.value.clone())
+        .collect())
 }
 
 fn open(path: &Path, operators: &Operators) -> Result<file::Model, ImportError> {
     let bytes = schwann_os::map(path)
         .map(Bytes::from_owner)
-        .map_err(|error| ImportError::Unreadable { path: path.into(), error })?;
-    decode(bytes, Some(path))?.inlined(operators).map_err(ImportError::InvalidGraph)
+        .map_err(|error| ImportError::Unreadable {
+            path: path.into(),
+            error,
+        })?;
+    decode(bytes, Some(path))?
+        .inlined(operators)
+        .map_err(ImportError::InvalidGraph)
 }
 
 fn decode(bytes: Bytes, path: Option<&Path>) -> Result<file::Model, ImportError> {
     census::check(&bytes).map_err(ImportError::BeyondLimits)?;
-    file::decode(bytes).map_err(|reason| ImportError::NotAModel { path: path.map(Into::into), reason })
+    file::decode(bytes).map_err(|reason| ImportError::NotAModel {
+        path: path.map(Into::into),
+        reason,
+    })
 }

@@ -1,12 +1,12 @@
 //! A node as its lowering sees it: checked access to inputs and attributes.
 //!
-//! Every access is recorded. An input or attribute that the lowering never asked for is an error, so that what a
-//! later opset adds to an operator cannot be silently ignored.
+//! Every access is recorded. An input or attribute that the lowering never asked for is an error,
+//! so that what a later opset adds to an operator cannot be silently ignored.
 
 use std::cell::Cell;
 use std::rc::Rc;
 
-use schwann_ir::ops::Measure;
+use schwann_ir::ops::BindDims;
 use schwann_ir::{Builder, DType, Dim, Expr, MAX_SIZE, Op, Tensor};
 
 use crate::error::{Outcome, ensure};
@@ -26,30 +26,51 @@ pub struct Node<'n, 'g> {
 
 impl<'n, 'g> Node<'n, 'g> {
     pub fn new(scope: &'n Scope<'n, 'g>, proto: &'n NodeProto, opset: i64) -> Outcome<Self> {
-        let inputs = proto.input.iter().map(|name| (!name.is_empty()).then(|| scope.get(name)).transpose());
+        let inputs = proto
+            .input
+            .iter()
+            .map(|name| (!name.is_empty()).then(|| scope.get(name)).transpose());
         Ok(Self {
             proto,
             opset,
             scope,
             builder: scope.builder,
             inputs: inputs.collect::<Outcome<_>>()?,
-            input_is_read: proto.input.iter().map(|name| Cell::new(name.is_empty())).collect(),
+            input_is_read: proto
+                .input
+                .iter()
+                .map(|name| Cell::new(name.is_empty()))
+                .collect(),
             attribute_is_read: proto.attribute.iter().map(|_| Cell::new(false)).collect(),
         })
     }
 
-    /// The same node with other inputs, for an operator that wraps another and shares its attributes.
+    /// The same node with other inputs, for an operator that wraps another and shares its
+    /// attributes.
     pub fn with_inputs(&self, inputs: Vec<Option<Expr<'g>>>) -> Self {
         let input_is_read = vec![Cell::new(false); inputs.len()];
-        Self { inputs, input_is_read, attribute_is_read: Rc::clone(&self.attribute_is_read), ..*self }
+        Self {
+            inputs,
+            input_is_read,
+            attribute_is_read: Rc::clone(&self.attribute_is_read),
+            ..*self
+        }
     }
 
     pub fn expect_all_read(&self) -> Outcome<()> {
         for (index, is_read) in self.input_is_read.iter().enumerate() {
-            ensure!(is_read.get(), "input {index} (`{}`) is not supported", self.proto.input[index]);
+            ensure!(
+                is_read.get(),
+                "input {index} (`{}`) is not supported",
+                self.proto.input[index]
+            );
         }
         for (attribute, is_read) in self.proto.attribute.iter().zip(&*self.attribute_is_read) {
-            ensure!(is_read.get(), "attribute `{}` is not supported", attribute.name);
+            ensure!(
+                is_read.get(),
+                "attribute `{}` is not supported",
+                attribute.name
+            );
         }
         Ok(())
     }
@@ -66,7 +87,11 @@ impl<'n, 'g> Node<'n, 'g> {
     /// A new symbol for a size of one of its outputs that depends on data.
     pub fn fresh_size(&self, output: usize, axis: usize) -> Dim {
         let name = self.proto.output.get(output).unwrap_or(&self.proto.op_type);
-        self.scope.shared.symbols.fresh(&format!("{name}.{axis}")).into()
+        self.scope
+            .shared
+            .symbols
+            .fresh(&format!("{name}.{axis}"))
+            .into()
     }
 }
 
@@ -78,107 +103,180 @@ impl<'g> Node<'_, 'g> {
     }
 
     pub fn input(&self, index: usize) -> Outcome<Expr<'g>> {
-        self.optional_input(index).ok_or_else(|| format!("input {index} is missing"))
+        self.optional_input(index)
+            .ok_or_else(|| format!("input {index} is missing"))
     }
 
     /// The inputs of an operator that takes one or more.
     pub fn all_inputs(&self) -> Outcome<Vec<Expr<'g>>> {
-        (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect()
+        (0..self.inputs.len().max(1))
+            .map(|index| self.input(index))
+            .collect()
     }
 
     /// The elements of an integer input, if they follow from the sizes alone.
     pub fn known_sizes(&self, index: usize) -> Outcome<Option<Vec<Dim>>> {
         let input = self.input(index)?;
-        ensure!(!input.dtype().is_float(), "input {index} must hold integers, not {}", input.dtype());
+        ensure!(
+            !input.dtype().is_float(),
+            "input {index} must hold integers, not {}",
+            input.dtype()
+        );
         if input.ty().count().is(0) {
             return Ok(Some(Vec::new()));
         }
         let stored = || {
-            let values = self.scope.shared.store.borrow().weights.value_of(input)?.ints();
-            values.into_iter().map(|value| i64::try_from(value).ok().map(Dim::from)).collect()
+            let values = self
+                .scope
+                .shared
+                .store
+                .borrow()
+                .weights
+                .value_of(input)?
+                .ints();
+            values
+                .into_iter()
+                .map(|value| i64::try_from(value).ok().map(Dim::from))
+                .collect()
         };
         Ok(input.as_sizes().or_else(stored))
     }
 
-    /// The elements of an input that holds sizes. Those that depend on data are measured, and cannot be negative.
+    /// The elements of an input that holds sizes. Those that depend on data are measured, and
+    /// cannot be negative.
     pub fn sizes(&self, index: usize) -> Outcome<Vec<Dim>> {
-        self.known_sizes(index)?.map_or_else(|| self.measure(self.input(index)?), Ok)
+        self.known_sizes(index)?
+            .map_or_else(|| self.measure(self.input(index)?), Ok)
     }
 
     /// As [`Node::sizes`], for numbers of either sign.
     pub fn offsets(&self, index: usize) -> Outcome<Vec<Dim>> {
-        self.known_sizes(index)?.map_or_else(|| self.measure_signed(self.input(index)?), Ok)
+        self.known_sizes(index)?
+            .map_or_else(|| self.measure_signed(self.input(index)?), Ok)
     }
 
     /// Sizes that equal the elements of `values`: new symbols, where they depend on data.
     pub fn measure(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
-        let (count, known) = (crate::ops::length(values)?, known_entries(values));
+        let count = crate::ops::length(values)?;
+        let known = known_entries(values);
         let sizes: Vec<Dim> = (0..count)
-            .map(|entry| known.get(entry).cloned().flatten().unwrap_or_else(|| self.fresh_size(0, entry)))
+            .map(|entry| {
+                known
+                    .get(entry)
+                    .cloned()
+                    .flatten()
+                    .unwrap_or_else(|| self.fresh_size(0, entry))
+            })
             .collect();
-        let unknown: Vec<usize> = (0..count).filter(|&entry| known.get(entry).is_none_or(Option::is_none)).collect();
+        let unknown: Vec<usize> = (0..count)
+            .filter(|&entry| known.get(entry).is_none_or(Option::is_none))
+            .collect();
         if !unknown.is_empty() {
-            let places = self.builder.sizes(&unknown.iter().map(|&entry| entry.into()).collect::<Vec<_>>());
-            let measure = Measure { sizes: unknown.iter().map(|&entry| sizes[entry].clone()).collect() };
-            self.builder.apply_all(measure, &[values.reshape(&[count.into()]).cast(DType::I64).gather(0, places)]);
+            let places = self.builder.sizes(
+                &unknown
+                    .iter()
+                    .map(|&entry| entry.into())
+                    .collect::<Vec<_>>(),
+            );
+            let measure = BindDims {
+                sizes: unknown.iter().map(|&entry| sizes[entry].clone()).collect(),
+            };
+            self.builder.apply_all(
+                measure,
+                &[values
+                    .reshape(&[count.into()])
+                    .cast(DType::I64)
+                    .gather(0, places)],
+            );
         }
         Ok(sizes)
     }
 
     /// As [`Node::measure`], for a tensor of one element.
     pub fn measure_one(&self, value: Expr<'g>) -> Outcome<Dim> {
-        Ok(self.measure(value.reshape(&[Dim::ONE]))?.pop().unwrap_or_default())
+        Ok(self
+            .measure(value.reshape(&[Dim::ONE]))?
+            .pop()
+            .unwrap_or_default())
     }
 
-    /// As [`Node::measure`], for numbers of either sign. Those beyond every size are moved to the nearest.
+    /// As [`Node::measure`], for numbers of either sign. Those beyond every size are moved to the
+    /// nearest.
     pub fn measure_signed(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
-        let (known, values) = (known_entries(values), values.reshape(&[values.ty().count()]).cast(DType::I64));
-        let values = values.max(values.scalar(-MAX_SIZE as f64)).min(values.scalar(MAX_SIZE as f64));
-        let parts = self.measure(self.builder.concat(&[values, -values], 0).max(values.scalar(0.0)))?;
+        let known = known_entries(values);
+        let values = values.reshape(&[values.ty().count()]).cast(DType::I64);
+        let values = values
+            .max(values.scalar(-MAX_SIZE as f64))
+            .min(values.scalar(MAX_SIZE as f64));
+        let parts = self.measure(
+            self.builder
+                .concat(&[values, -values], 0)
+                .max(values.scalar(0.0)),
+        )?;
         let (positive, negative) = parts.split_at(parts.len() / 2);
-        let entry =
-            |entry: usize| known.get(entry).cloned().flatten().unwrap_or_else(|| &positive[entry] - &negative[entry]);
+        let entry = |entry: usize| {
+            known
+                .get(entry)
+                .cloned()
+                .flatten()
+                .unwrap_or_else(|| &positive[entry] - &negative[entry])
+        };
         Ok((0..positive.len()).map(entry).collect())
     }
 
     /// The elements of an input, if they are constant.
     pub fn known_constants(&self, index: usize) -> Outcome<Option<Vec<i64>>> {
-        Ok(self.known_sizes(index)?.and_then(|sizes| sizes.iter().map(Dim::as_const).collect()))
+        Ok(self
+            .known_sizes(index)?
+            .and_then(|sizes| sizes.iter().map(Dim::as_const).collect()))
     }
 
     /// The elements of an input that has to be constant.
     pub fn constants(&self, index: usize) -> Outcome<Vec<i64>> {
-        self.known_constants(index)?.ok_or_else(|| self.not_static(index))
+        self.known_constants(index)?
+            .ok_or_else(|| self.not_static(index))
     }
 
     /// The input, if it is present and its elements are not constant.
     pub fn varying_input(&self, index: usize) -> Outcome<Option<Expr<'g>>> {
-        let Some(input) = self.optional_input(index) else { return Ok(None) };
+        let Some(input) = self.optional_input(index) else {
+            return Ok(None);
+        };
         Ok(self.known_constants(index)?.is_none().then_some(input))
     }
 
     /// As [`Node::constants`], for an input that may be absent.
     pub fn optional_constants(&self, index: usize) -> Outcome<Option<Vec<i64>>> {
-        self.optional_input(index).map(|_| self.constants(index)).transpose()
+        self.optional_input(index)
+            .map(|_| self.constants(index))
+            .transpose()
     }
 
     /// Numbers that are the attribute `name` in older opsets and an input in newer ones.
     pub fn sizes_either_way(&self, name: &str, index: usize) -> Outcome<Option<Vec<Dim>>> {
         match self.ints(name)? {
             Some(values) => Ok(Some(values.iter().map(|&value| value.into()).collect())),
-            None => self.optional_input(index).map(|_| self.offsets(index)).transpose(),
+            None => self
+                .optional_input(index)
+                .map(|_| self.offsets(index))
+                .transpose(),
         }
     }
 
     /// The attribute `axes` of older opsets, or the input that replaced it.
     pub fn axes_either_way(&self, index: usize) -> Outcome<Option<Vec<i64>>> {
-        self.ints("axes")?.map_or_else(|| self.optional_constants(index), |axes| Ok(Some(axes.to_vec())))
+        self.ints("axes")?.map_or_else(
+            || self.optional_constants(index),
+            |axes| Ok(Some(axes.to_vec())),
+        )
     }
 
     /// The message for an input whose elements the lowering needs and cannot know.
     pub fn not_static(&self, index: usize) -> String {
         let name = &self.proto.input[index];
-        format!("input {index} (`{name}`) depends on data at run time, which is not supported yet; make it a constant")
+        format!(
+            "input {index} (`{name}`) depends on data at run time, which is not supported yet; make it a constant"
+        )
     }
 }
 
@@ -191,18 +289,32 @@ impl<'n> Node<'n, '_> {
         }
     }
 
-    pub fn attribute(&self, name: &str, expected: AttributeType) -> Outcome<Option<&'n AttributeProto>> {
-        let Some(index) = self.proto.attribute.iter().position(|attribute| attribute.name == name) else {
+    pub fn attribute(
+        &self,
+        name: &str,
+        expected: AttributeType,
+    ) -> Outcome<Option<&'n AttributeProto>> {
+        let Some(index) = self
+            .proto
+            .attribute
+            .iter()
+            .position(|attribute| attribute.name == name)
+        else {
             return Ok(None);
         };
         self.attribute_is_read[index].set(true);
         let attribute = &self.proto.attribute[index];
-        ensure!(attribute.r#type() == expected, "attribute `{name}` must be of type {expected:?}");
+        ensure!(
+            attribute.r#type() == expected,
+            "attribute `{name}` must be of type {expected:?}"
+        );
         Ok(Some(attribute))
     }
 
     pub fn optional_int(&self, name: &str) -> Outcome<Option<i64>> {
-        Ok(self.attribute(name, AttributeType::Int)?.map(|attribute| attribute.i))
+        Ok(self
+            .attribute(name, AttributeType::Int)?
+            .map(|attribute| attribute.i))
     }
 
     pub fn required_int(&self, name: &str) -> Outcome<i64> {
@@ -218,7 +330,9 @@ impl<'n> Node<'n, '_> {
     }
 
     pub fn ints(&self, name: &str) -> Outcome<Option<&'n [i64]>> {
-        Ok(self.attribute(name, AttributeType::Ints)?.map(|attribute| &attribute.ints[..]))
+        Ok(self
+            .attribute(name, AttributeType::Ints)?
+            .map(|attribute| &attribute.ints[..]))
     }
 
     pub fn required_ints(&self, name: &str) -> Outcome<&'n [i64]> {
@@ -226,11 +340,15 @@ impl<'n> Node<'n, '_> {
     }
 
     pub fn floats(&self, name: &str) -> Outcome<Option<&'n [f32]>> {
-        Ok(self.attribute(name, AttributeType::Floats)?.map(|attribute| &attribute.floats[..]))
+        Ok(self
+            .attribute(name, AttributeType::Floats)?
+            .map(|attribute| &attribute.floats[..]))
     }
 
     pub fn optional_float(&self, name: &str) -> Outcome<Option<f64>> {
-        Ok(self.attribute(name, AttributeType::Float)?.map(|attribute| attribute.f.into()))
+        Ok(self
+            .attribute(name, AttributeType::Float)?
+            .map(|attribute| attribute.f.into()))
     }
 
     pub fn float(&self, name: &str, default: f32) -> Outcome<f64> {
@@ -243,36 +361,57 @@ impl<'n> Node<'n, '_> {
     }
 
     pub fn required_choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<T> {
-        self.optional_choice(name, choices)?.ok_or_else(|| missing(name))
+        self.optional_choice(name, choices)?
+            .ok_or_else(|| missing(name))
     }
 
-    pub fn optional_choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<Option<T>> {
-        let Some(attribute) = self.attribute(name, AttributeType::String)? else { return Ok(None) };
-        let chosen = choices.iter().find(|(word, _)| word.as_bytes() == attribute.s).map(|&(_, meaning)| Some(meaning));
-        chosen.ok_or_else(|| format!("{name} `{}` is not supported", String::from_utf8_lossy(&attribute.s)))
+    pub fn optional_choice<T: Copy>(
+        &self,
+        name: &str,
+        choices: &[(&str, T)],
+    ) -> Outcome<Option<T>> {
+        let Some(attribute) = self.attribute(name, AttributeType::String)? else {
+            return Ok(None);
+        };
+        let chosen = choices
+            .iter()
+            .find(|(word, _)| word.as_bytes() == attribute.s)
+            .map(|&(_, meaning)| Some(meaning));
+        chosen.ok_or_else(|| {
+            format!(
+                "{name} `{}` is not supported",
+                String::from_utf8_lossy(&attribute.s)
+            )
+        })
     }
 
     pub fn tensor(&self, name: &str) -> Outcome<Option<Tensor>> {
-        let Some(attribute) = self.attribute(name, AttributeType::Tensor)? else { return Ok(None) };
+        let Some(attribute) = self.attribute(name, AttributeType::Tensor)? else {
+            return Ok(None);
+        };
         let proto = attribute.t.as_ref().ok_or_else(|| missing(name))?;
         self.scope.shared.store.borrow_mut().read(proto).map(Some)
     }
 
     pub fn graph(&self, name: &str) -> Outcome<&'n GraphProto> {
         let attribute = self.attribute(name, AttributeType::Graph)?;
-        attribute.and_then(|attribute| attribute.g.as_deref()).ok_or_else(|| missing(name))
+        attribute
+            .and_then(|attribute| attribute.g.as_deref())
+            .ok_or_else(|| missing(name))
     }
 }
 
-/// For each element of a short integer vector, its size if that is known. Shapes are often joined from parts of
-/// which only one depends on data. Empty if the vector is not short.
+/// For each element of a short integer vector, its size if that is known. Shapes are often joined
+/// from parts of which only one depends on data. Empty if the vector is not short.
 pub fn known_entries(vector: Expr) -> Vec<Option<Dim>> {
     let own = |part: Expr| match part.as_sizes() {
         Some(sizes) => sizes.into_iter().map(Some).collect(),
         None => vec![None; crate::ops::length(part).unwrap_or(0)],
     };
     match vector.definition() {
-        Some((Op::Concat(_), parts)) if vector.rank() == 1 && crate::ops::length(vector).is_ok() => {
+        Some((Op::Concat(_), parts))
+            if vector.rank() == 1 && crate::ops::length(vector).is_ok() =>
+        {
             parts.into_iter().flat_map(own).collect()
         }
         _ => own(vector),

@@ -1,4 +1,5 @@
-//! Finds what nodes depend on, and an order in which they can run. Not every exporter writes them in one.
+//! Finds what nodes depend on, and an order in which they can run. Not every exporter writes them
+//! in one.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -11,8 +12,14 @@ pub fn captures(node: &NodeProto) -> BTreeSet<&str> {
 }
 
 fn free_names(graph: &GraphProto) -> Vec<&str> {
-    let defined: HashSet<&str> = given_names(graph).chain(graph.node.iter().flat_map(results)).collect();
-    let read = graph.node.iter().flat_map(reads).chain(graph.output.iter().map(|output| output.name.as_str()));
+    let defined: HashSet<&str> = given_names(graph)
+        .chain(graph.node.iter().flat_map(results))
+        .collect();
+    let read = graph
+        .node
+        .iter()
+        .flat_map(reads)
+        .chain(graph.output.iter().map(|output| output.name.as_str()));
     read.filter(|name| !defined.contains(name)).collect()
 }
 
@@ -22,11 +29,19 @@ fn given_names(graph: &GraphProto) -> impl Iterator<Item = &str> {
 }
 
 fn reads(node: &NodeProto) -> Vec<&str> {
-    node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(captures(node)).collect()
+    node.input
+        .iter()
+        .map(String::as_str)
+        .filter(|name| !name.is_empty())
+        .chain(captures(node))
+        .collect()
 }
 
 fn results(node: &NodeProto) -> impl Iterator<Item = &str> {
-    node.output.iter().map(String::as_str).filter(|name| !name.is_empty())
+    node.output
+        .iter()
+        .map(String::as_str)
+        .filter(|name| !name.is_empty())
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,8 +64,15 @@ pub fn sorted(graph: &GraphProto) -> Outcome<Vec<&NodeProto>> {
             Visit::NotBegun => {
                 visits[index] = Visit::Begun;
                 pending.push(index);
-                for &producer in reads(node).into_iter().filter_map(|name| producers.get(name)) {
-                    ensure!(visits[producer] != Visit::Begun, "node `{}` is part of a cycle", node.label());
+                for &producer in reads(node)
+                    .into_iter()
+                    .filter_map(|name| producers.get(name))
+                {
+                    ensure!(
+                        visits[producer] != Visit::Begun,
+                        "node `{}` is part of a cycle",
+                        node.label()
+                    );
                     pending.push(producer);
                 }
             }
@@ -70,7 +92,10 @@ fn producers(graph: &GraphProto) -> Outcome<HashMap<&str, usize>> {
     let mut producers = HashMap::new();
     for (index, node) in graph.node.iter().enumerate() {
         for name in results(node) {
-            ensure!(!given.contains(name) && producers.insert(name, index).is_none(), "`{name}` is defined twice");
+            ensure!(
+                !given.contains(name) && producers.insert(name, index).is_none(),
+                "`{name}` is defined twice"
+            );
         }
     }
     Ok(producers)

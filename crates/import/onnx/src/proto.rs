@@ -1,4 +1,5 @@
-//! The fields of `onnx.proto` that the importer reads, under their names there. The decoder skips all others.
+//! The fields of `onnx.proto` that the importer reads, under their names there. The decoder skips
+//! all others.
 
 use bytes::Bytes;
 use prost::Message;
@@ -73,7 +74,8 @@ pub struct NodeProto {
     pub domain: String,
     #[prost(string, tag = "8")]
     pub overload: String,
-    /// Not of the format, whose tags are all far lower: the opset of the function that the node was inlined from.
+    /// Not of the format, whose tags are all far lower: the opset of the function that the node was
+    /// inlined from.
     #[prost(int64, optional, tag = "100000")]
     pub opset: Option<i64>,
 }
@@ -214,6 +216,8 @@ impl NodeProto {
 
     /// The graphs in its attributes.
     pub fn subgraphs(&self) -> impl Iterator<Item = &GraphProto> {
-        self.attribute.iter().filter_map(|attribute| attribute.g.as_deref())
+        self.attribute
+            .iter()
+            .filter_map(|attribute| attribute.g.as_deref())
     }
 }

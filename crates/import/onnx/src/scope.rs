@@ -30,7 +30,13 @@ const MAX_RELOWERED_NODES: usize = 200_000;
 impl<'m> Shared<'m> {
     pub fn new(model: &'m Model, store: Store, operators: &'m Operators) -> Self {
         let allowance = Cell::new(4 * model.all_nodes().len() + MAX_RELOWERED_NODES);
-        Self { model, store: RefCell::new(store), symbols: Symbols::default(), operators, allowance }
+        Self {
+            model,
+            store: RefCell::new(store),
+            symbols: Symbols::default(),
+            operators,
+            allowance,
+        }
     }
 }
 
@@ -43,7 +49,11 @@ pub struct Scope<'m, 'g> {
 
 impl<'m, 'g> Scope<'m, 'g> {
     pub fn new(shared: &'m Shared<'m>, builder: &'g Builder) -> Self {
-        Self { shared, builder, values: HashMap::new() }
+        Self {
+            shared,
+            builder,
+            values: HashMap::new(),
+        }
     }
 
     pub fn define(&mut self, name: &'m str, value: Expr<'g>) {
@@ -51,49 +61,83 @@ impl<'m, 'g> Scope<'m, 'g> {
     }
 
     pub fn get(&self, name: &str) -> Outcome<Expr<'g>> {
-        self.values.get(name).copied().ok_or_else(|| format!("nothing defines the value `{name}`"))
+        self.values
+            .get(name)
+            .copied()
+            .ok_or_else(|| format!("nothing defines the value `{name}`"))
     }
 
-    /// Adds the initializers and nodes of `graph`, whose inputs are defined already, and gives its outputs.
+    /// Adds the initializers and nodes of `graph`, whose inputs are defined already, and gives its
+    /// outputs.
     pub fn lower(mut self, graph: &'m GraphProto) -> Result<Vec<Expr<'g>>, ImportError> {
         if !graph.sparse_initializer.is_empty() {
-            return Err(ImportError::InvalidGraph("it has sparse initializers, which must be made dense".into()));
+            return Err(ImportError::InvalidGraph(
+                "it has sparse initializers, which must be made dense".into(),
+            ));
         }
         for proto in &graph.initializer {
             let mut store = self.shared.store.borrow_mut();
-            let fail = |problem| ImportError::Weight { name: proto.name.clone(), problem };
+            let fail = |problem| ImportError::Weight {
+                name: proto.name.clone(),
+                problem,
+            };
             let tensor = store.read(proto).map_err(fail)?;
             self.builder.set_origin(proto.name.as_str());
-            self.define(&proto.name, store.weights.define(self.builder, &proto.name, tensor));
+            self.define(
+                &proto.name,
+                store.weights.define(self.builder, &proto.name, tensor),
+            );
             self.builder.check().map_err(|error| fail(error.0))?;
         }
         for proto in order::sorted(graph).map_err(ImportError::InvalidGraph)? {
             let opset = self.shared.model.opset(proto);
-            self.lower_node(proto, opset).map_err(|problem| ImportError::Node {
-                name: proto.label(),
-                op_type: proto.op_type.clone(),
-                opset,
-                problem,
-            })?;
+            self.lower_node(proto, opset)
+                .map_err(|problem| ImportError::Node {
+                    name: proto.label(),
+                    op_type: proto.op_type.clone(),
+                    opset,
+                    problem,
+                })?;
         }
-        graph.output.iter().map(|output| self.get(&output.name).map_err(ImportError::InvalidGraph)).collect()
+        graph
+            .output
+            .iter()
+            .map(|output| self.get(&output.name).map_err(ImportError::InvalidGraph))
+            .collect()
     }
 
     fn lower_node(&mut self, proto: &'m NodeProto, opset: i64) -> Outcome<()> {
         let allowance = self.shared.allowance.get().checked_sub(1);
-        self.shared.allowance.set(allowance.ok_or("loops whose carried sizes change are nested too deeply")?);
+        self.shared
+            .allowance
+            .set(allowance.ok_or("loops whose carried sizes change are nested too deeply")?);
         self.builder.set_origin(proto.label());
         let node = Node::new(self, proto, opset)?;
-        let results = match self.shared.operators.get(file::domain(&proto.domain), &proto.op_type) {
+        let results = match self
+            .shared
+            .operators
+            .get(file::domain(&proto.domain), &proto.op_type)
+        {
             Some(implementation) => ops::custom::lower(&node, implementation),
-            None => ops::find(proto, opset).ok_or("the operator is not supported yet")?.apply(&node),
+            None => ops::find(proto, opset)
+                .ok_or("the operator is not supported yet")?
+                .apply(&node),
         };
-        // A type error comes first: whatever else went wrong may be due to the placeholders that followed it.
+        // A type error comes first: whatever else went wrong may be due to the placeholders that
+        // followed it.
         self.builder.check().map_err(|error| error.0)?;
         let results = results?;
         node.expect_all_read()?;
-        for (index, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            ensure!(index < results.len(), "output {index} (`{name}`) is not supported yet");
+        for (index, name) in proto
+            .output
+            .iter()
+            .enumerate()
+            .filter(|(_, name)| !name.is_empty())
+        {
+            ensure!(
+                index < results.len(),
+                "output {index} (`{name}`) is not supported yet"
+            );
             self.define(name, results[index]);
         }
         Ok(())

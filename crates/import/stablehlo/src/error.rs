@@ -56,7 +56,11 @@ pub(crate) enum Fault {
 impl Fault {
     pub fn at(self, name: &str, line: usize) -> ImportError {
         match self {
-            Self::Problem(problem) => ImportError::Operation { line, name: name.into(), problem },
+            Self::Problem(problem) => ImportError::Operation {
+                line,
+                name: name.into(),
+                problem,
+            },
             Self::Located(error) => error,
         }
     }

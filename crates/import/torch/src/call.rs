@@ -1,7 +1,8 @@
-//! A node as its lowering sees it: checked access to the arguments, by the names of the operator's schema.
+//! A node as its lowering sees it: checked access to the arguments, by the names of the operator's
+//! schema.
 //!
-//! An argument that the lowering never asked for is an error unless it has its default, so that what a later PyTorch adds
-//! to an operator cannot be silently ignored.
+//! An argument that the lowering never asked for is an error unless it has its default, so that
+//! what a later PyTorch adds to an operator cannot be silently ignored.
 
 use std::cell::Cell;
 
@@ -24,16 +25,34 @@ pub struct Call<'n, 'g> {
 
 impl<'n, 'g> Call<'n, 'g> {
     pub fn new(scope: &'n Scope<'g>, node: &'n Node) -> Outcome<Self> {
-        let results: Vec<Type> = node.results.iter().map(|result| result.ty()).collect::<Outcome<_>>()?;
+        let results: Vec<Type> = node
+            .results
+            .iter()
+            .map(|result| result.ty())
+            .collect::<Outcome<_>>()?;
         ensure!(!results.is_empty(), "it has no results");
-        let is_read = node.arguments.iter().map(|argument| Cell::new(argument.is_default)).collect();
-        Ok(Self { node, scope, builder: scope.builder, results, is_read })
+        let is_read = node
+            .arguments
+            .iter()
+            .map(|argument| Cell::new(argument.is_default))
+            .collect();
+        Ok(Self {
+            node,
+            scope,
+            builder: scope.builder,
+            results,
+            is_read,
+        })
     }
 
     /// The types of the results, if no argument was overlooked.
     pub fn finish(self) -> Outcome<Vec<Type>> {
         for (argument, is_read) in self.node.arguments.iter().zip(&self.is_read) {
-            ensure!(is_read.get(), "its argument `{}` is not supported", argument.name);
+            ensure!(
+                is_read.get(),
+                "its argument `{}` is not supported",
+                argument.name
+            );
         }
         Ok(self.results)
     }
@@ -43,12 +62,18 @@ impl<'n, 'g> Call<'n, 'g> {
     }
 
     pub fn draws(&self) -> Outcome<&'n Draws<'g>> {
-        self.scope.draws.as_ref().ok_or_else(|| "it must draw from PyTorch's generator".into())
+        self.scope
+            .draws
+            .as_ref()
+            .ok_or_else(|| "it must draw from PyTorch's generator".into())
     }
 
-    /// Accepts arguments whose whole effect shows in the result's type, or that have none on the result.
+    /// Accepts arguments whose whole effect shows in the result's type, or that have none on the
+    /// result.
     pub fn allow(&self, names: &[&str]) {
-        names.iter().for_each(|name| _ = self.optional(name));
+        for name in names.iter() {
+            _ = self.optional(name);
+        }
     }
 
     /// Whether this overload has the argument, and it is not `None`.
@@ -57,22 +82,42 @@ impl<'n, 'g> Call<'n, 'g> {
     }
 
     fn optional(&self, name: &str) -> Option<&'n Value> {
-        let place = self.node.arguments.iter().position(|argument| argument.name == name)?;
+        let place = self
+            .node
+            .arguments
+            .iter()
+            .position(|argument| argument.name == name)?;
         self.is_read[place].set(true);
         Some(&self.node.arguments[place].value).filter(|value| !matches!(value, Value::None))
     }
 
     /// What `read` makes of an argument that may be `None`.
-    pub fn if_given<T>(&self, name: &str, read: impl FnOnce(&Self, &str) -> Outcome<T>) -> Outcome<Option<T>> {
+    pub fn if_given<T>(
+        &self,
+        name: &str,
+        read: impl FnOnce(&Self, &str) -> Outcome<T>,
+    ) -> Outcome<Option<T>> {
         self.has(name).then(|| read(self, name)).transpose()
     }
 
-    fn read<T>(&self, name: &str, expected: &str, convert: impl FnOnce(&'n Value) -> Option<T>) -> Outcome<T> {
-        self.optional(name).and_then(convert).ok_or_else(|| format!("its argument `{name}` must be {expected}"))
+    fn read<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        convert: impl FnOnce(&'n Value) -> Option<T>,
+    ) -> Outcome<T> {
+        self.optional(name)
+            .and_then(convert)
+            .ok_or_else(|| format!("its argument `{name}` must be {expected}"))
     }
 
     /// A single value counts as a list of one.
-    fn list<T>(&self, name: &str, expected: &str, convert: impl Fn(&'n Value) -> Option<T>) -> Outcome<Vec<T>> {
+    fn list<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        convert: impl Fn(&'n Value) -> Option<T>,
+    ) -> Outcome<Vec<T>> {
         self.read(name, expected, |value| match value {
             Value::List(items) => items.iter().map(convert).collect(),
             single => Some(vec![convert(single)?]),
@@ -92,14 +137,18 @@ impl<'g> Call<'_, 'g> {
     }
 
     pub fn dim(&self, axis: usize) -> Outcome<Dim> {
-        self.shape().get(axis).cloned().ok_or_else(|| format!("its result has no axis {axis}"))
+        self.shape()
+            .get(axis)
+            .cloned()
+            .ok_or_else(|| format!("its result has no axis {axis}"))
     }
 
     pub fn dtype(&self) -> DType {
         self.results[0].dtype
     }
 
-    /// The type to compute it in. As in PyTorch, 16-bit floats are rounded once; and booleans have no arithmetic.
+    /// The type to compute it in. As in PyTorch, 16-bit floats are rounded once; and booleans have
+    /// no arithmetic.
     pub fn arithmetic(&self) -> DType {
         match self.dtype() {
             DType::Bool => DType::I64,
@@ -112,7 +161,9 @@ impl<'g> Call<'_, 'g> {
 /// Tensors.
 impl<'g> Call<'_, 'g> {
     fn as_tensor(&self, value: &Value) -> Option<Expr<'g>> {
-        let Value::Tensor(name) = value else { return None };
+        let Value::Tensor(name) = value else {
+            return None;
+        };
         self.scope.get(name).ok()
     }
 
@@ -149,8 +200,10 @@ impl<'g> Call<'_, 'g> {
     /// A tensor or a number, in the type of the result.
     pub fn stored(&self, name: &str) -> Outcome<Expr<'g>> {
         let value = self.value(name)?;
-        // A float beyond the range of a narrow integer wraps around in PyTorch, where a cast would saturate.
-        let wraps = value.dtype().is_float() && matches!(self.dtype(), DType::U8 | DType::I8 | DType::I16);
+        // A float beyond the range of a narrow integer wraps around in PyTorch, where a cast would
+        // saturate.
+        let wraps =
+            value.dtype().is_float() && matches!(self.dtype(), DType::U8 | DType::I8 | DType::I16);
         Ok(if wraps { value.cast(DType::I32) } else { value }.cast(self.dtype()))
     }
 
@@ -180,9 +233,17 @@ impl<'n> Call<'n, '_> {
     /// One number of `least` or more for each of `count` axes. A single one stands for all.
     pub fn for_each_axis(&self, name: &str, count: usize, least: i64) -> Outcome<Vec<usize>> {
         let given = self.ints(name)?;
-        let all = if given.len() == 1 { given.repeat(count) } else { given };
-        let is_valid = all.len() == count && all.iter().all(|value| (least..=MAX_SIZE).contains(value));
-        ensure!(is_valid, "its argument `{name}` must be {count} numbers from {least} to {MAX_SIZE}");
+        let all = if given.len() == 1 {
+            given.repeat(count)
+        } else {
+            given
+        };
+        let is_valid =
+            all.len() == count && all.iter().all(|value| (least..=MAX_SIZE).contains(value));
+        ensure!(
+            is_valid,
+            "its argument `{name}` must be {count} numbers from {least} to {MAX_SIZE}"
+        );
         Ok(all.into_iter().map(|value| value as usize).collect())
     }
 
@@ -200,7 +261,13 @@ impl<'n> Call<'n, '_> {
     }
 
     pub fn word(&self, name: &str) -> Outcome<&'n str> {
-        self.read(name, "a word", |value| if let Value::Text(word) = value { Some(word.as_str()) } else { None })
+        self.read(name, "a word", |value| {
+            if let Value::Text(word) = value {
+                Some(word.as_str())
+            } else {
+                None
+            }
+        })
     }
 
     /// False if this overload lacks it.
@@ -211,13 +278,20 @@ impl<'n> Call<'n, '_> {
     /// The meaning of a word.
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Outcome<T> {
         let word = self.word(name)?;
-        let chosen = choices.iter().find(|(own, _)| *own == word).map(|&(_, meaning)| meaning);
+        let chosen = choices
+            .iter()
+            .find(|(own, _)| *own == word)
+            .map(|&(_, meaning)| meaning);
         chosen.ok_or_else(|| format!("{name} `{word}` is not supported"))
     }
 }
 
 fn as_size(value: &Value) -> Option<Dim> {
-    if let Value::Size(size) = value { Some(size.dim()) } else { None }
+    if let Value::Size(size) = value {
+        Some(size.dim())
+    } else {
+        None
+    }
 }
 
 fn as_float(value: &Value) -> Option<f64> {

@@ -1,7 +1,8 @@
 //! Imports functional graphs of ATen operators, which `schwann.torch` captures and writes as JSON.
 //!
-//! PyTorch has worked out the type of every value. Lowerings take their result's type from there rather than repeat
-//! PyTorch's rules of promotion and of sizes, and each result is checked against it.
+//! PyTorch has worked out the type of every value. Lowerings take their result's type from there
+//! rather than repeat PyTorch's rules of promotion and of sizes, and each result is checked against
+//! it.
 #![forbid(unsafe_code)]
 
 mod call;
@@ -27,40 +28,61 @@ pub struct ImportError(String);
 
 /// Imports the graph `text`, some of whose values are the frozen `weights`.
 pub fn import(text: &str, weights: Vec<(Name, Tensor)>) -> Result<Module, ImportError> {
-    let (program, builder, symbols) = (Program::parse(text)?, Builder::new(), Symbols::default());
-    let (mut scope, mut stored) = (Scope::new(&program, &builder, &symbols), Weights::default());
+    let program = Program::parse(text)?;
+    let builder = Builder::new();
+    let symbols = Symbols::default();
+    let mut scope = Scope::new(&program, &builder, &symbols);
+    let mut stored = Weights::default();
     for input in &program.inputs {
-        scope.define_input(input).map_err(|problem| ImportError(format!("input `{}`: {problem}", input.name)))?;
+        scope
+            .define_input(input)
+            .map_err(|problem| ImportError(format!("input `{}`: {problem}", input.name)))?;
     }
     scope.define_key();
     for (name, stored) in &program.variables {
-        scope.define_variable(name, stored).map_err(|problem| ImportError(format!("`{name}`: {problem}")))?;
+        scope
+            .define_variable(name, stored)
+            .map_err(|problem| ImportError(format!("`{name}`: {problem}")))?;
     }
     for (name, tensor) in weights {
         builder.set_origin(name.clone());
         scope.define(&name, stored.define(&builder, &name, tensor));
     }
     for node in &program.nodes {
-        let locate = |problem| ImportError(format!("`{}` ({}): {problem}", node.origin, node.operator));
+        let locate =
+            |problem| ImportError(format!("`{}` ({}): {problem}", node.origin, node.operator));
         scope.lower(node).map_err(locate)?;
     }
     scope.define_outputs().map_err(ImportError)?;
     let graph = builder.finish().map_err(|error| ImportError(error.0))?;
-    Ok(Module { weights: stored.read_by(&graph), graph, ..Module::default() })
+    Ok(Module {
+        weights: stored.read_by(&graph),
+        graph,
+        ..Module::default()
+    })
 }
 
-/// For each node of the graph `text`, why it cannot be imported, if it cannot. Nodes are tried one by one, so no verdict
-/// depends on another.
+/// For each node of the graph `text`, why it cannot be imported, if it cannot. Nodes are tried one
+/// by one, so no verdict depends on another.
 pub fn obstacles(text: &str) -> Result<Vec<Option<String>>, ImportError> {
     let program = Program::parse(text)?;
     let attempt = |node: &Node| {
-        let (builder, symbols) = (Builder::new(), Symbols::default());
+        let builder = Builder::new();
+        let symbols = Symbols::default();
         let mut scope = Scope::new(&program, &builder, &symbols);
-        for name in node.arguments.iter().flat_map(|argument| argument.value.tensors()) {
+        for name in node
+            .arguments
+            .iter()
+            .flat_map(|argument| argument.value.tensors())
+        {
             scope.define(name, builder.input(name, program.type_of(name)?));
         }
         scope.define_key();
         scope.lower(node)
     };
-    Ok(program.nodes.iter().map(|node| attempt(node).err()).collect())
+    Ok(program
+        .nodes
+        .iter()
+        .map(|node| attempt(node).err())
+        .collect())
 }

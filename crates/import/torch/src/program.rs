@@ -1,4 +1,5 @@
-//! A graph as `python/schwann/torch/_program.py` writes it. The two ship together, so this is no stored format.
+//! A graph as `python/schwann/torch/_program.py` writes it. The two ship together, so this is no
+//! stored format.
 
 use std::collections::HashMap;
 
@@ -106,13 +107,17 @@ impl Program {
     }
 
     pub fn type_of(&self, name: &str) -> Outcome<Type> {
-        self.types.get(name).ok_or_else(|| format!("`{name}` has no type"))?.ty()
+        self.types
+            .get(name)
+            .ok_or_else(|| format!("`{name}` has no type"))?
+            .ty()
     }
 }
 
 impl Declared {
     pub fn ty(&self) -> Outcome<Type> {
-        let dtype = DType::from_name(&self.dtype).ok_or_else(|| format!("{} is not supported", self.dtype))?;
+        let dtype = DType::from_name(&self.dtype)
+            .ok_or_else(|| format!("{} is not supported", self.dtype))?;
         Ok(Type::new(dtype, self.shape.iter().map(Size::dim)))
     }
 }
@@ -134,7 +139,9 @@ impl Size {
             Self::Int(value) => (*value).into(),
             Self::Symbol(name) => Dim::symbol(name),
             Self::Sum(terms) => terms.iter().fold(Dim::ZERO, |sum, term| sum + term.dim()),
-            Self::Product(factors) => factors.iter().fold(Dim::ONE, |product, factor| product * factor.dim()),
+            Self::Product(factors) => factors
+                .iter()
+                .fold(Dim::ONE, |product, factor| product * factor.dim()),
             Self::Quotient(pair) => pair[0].dim().floor_div(&pair[1].dim()),
             Self::Min(pair) => pair[0].dim().smaller(&pair[1].dim()),
             Self::Max(pair) => pair[0].dim().larger(&pair[1].dim()),

@@ -24,7 +24,13 @@ pub struct Scope<'g> {
 
 impl<'g> Scope<'g> {
     pub fn new(program: &'g Program, builder: &'g Builder, symbols: &'g Symbols) -> Self {
-        Self { program, builder, symbols, draws: None, values: HashMap::new() }
+        Self {
+            program,
+            builder,
+            symbols,
+            draws: None,
+            values: HashMap::new(),
+        }
     }
 
     pub fn define(&mut self, name: &str, value: Expr<'g>) {
@@ -35,11 +41,21 @@ impl<'g> Scope<'g> {
     pub fn define_input(&mut self, input: &Input) -> Outcome<()> {
         let ty = self.program.type_of(&input.name)?;
         self.builder.set_origin(input.name.as_str());
-        let order = Transpose { perm: input.order.clone().unwrap_or_else(|| (0..ty.rank()).collect()) };
+        let order = Transpose {
+            perm: input
+                .order
+                .clone()
+                .unwrap_or_else(|| (0..ty.rank()).collect()),
+        };
         let sizes = order.perm.iter().map(|&axis| input.shape[axis].dim());
-        let given = self.builder.input(input.name.as_str(), ty.with_shape(sizes));
+        let given = self
+            .builder
+            .input(input.name.as_str(), ty.with_shape(sizes));
         self.register(&given.ty());
-        self.define(&input.name, given.transpose(&order.inverse()).reshape(&ty.shape));
+        self.define(
+            &input.name,
+            given.transpose(&order.inverse()).reshape(&ty.shape),
+        );
         self.builder.check().map_err(|error| error.0)
     }
 
@@ -51,17 +67,27 @@ impl<'g> Scope<'g> {
     pub fn define_variable(&mut self, name: &str, stored: &Declared) -> Outcome<()> {
         self.builder.set_origin(name);
         let variable = self.builder.variable(name, stored.ty()?);
-        self.define(name, self.program.type_of(name).map_or(variable, |seen| variable.cast(seen.dtype)));
+        self.define(
+            name,
+            self.program
+                .type_of(name)
+                .map_or(variable, |seen| variable.cast(seen.dtype)),
+        );
         Ok(())
     }
 
-    /// Adds the outputs. The first depends on all assertions, which would otherwise be dropped as dead work.
+    /// Adds the outputs. The first depends on all assertions, which would otherwise be dropped as
+    /// dead work.
     pub fn define_outputs(&self) -> Outcome<()> {
         let mut passed = self.assertions()?;
         for output in &self.program.outputs {
             let value = self.output(output)?;
-            self.builder
-                .output(output.name.as_str(), passed.take().map_or(value, |passed| passed.select(value, value)));
+            self.builder.output(
+                output.name.as_str(),
+                passed
+                    .take()
+                    .map_or(value, |passed| passed.select(value, value)),
+            );
         }
         if let Some(passed) = passed {
             self.builder.output("%passed", passed);
@@ -72,8 +98,16 @@ impl<'g> Scope<'g> {
     /// The update of a variable has the type that this is stored in.
     fn output(&self, output: &Output) -> Outcome<Expr<'g>> {
         let value = self.get(&output.value)?;
-        let value = output.order.as_ref().map_or(value, |order| value.transpose(order));
-        match self.program.variables.iter().find(|(name, _)| *name == output.name) {
+        let value = output
+            .order
+            .as_ref()
+            .map_or(value, |order| value.transpose(order));
+        match self
+            .program
+            .variables
+            .iter()
+            .find(|(name, _)| *name == output.name)
+        {
             Some((_, stored)) => Ok(value.cast(stored.ty()?.dtype)),
             None => Ok(value),
         }
@@ -85,7 +119,12 @@ impl<'g> Scope<'g> {
         let mut all = Vec::new();
         for condition in &self.program.conditions {
             let holds = is_positive(self.builder.size(&condition.margin.dim()));
-            all.push(self.builder.apply(Assert { message: condition.message.as_str().into() }, &[holds]));
+            all.push(self.builder.apply(
+                Assert {
+                    message: condition.message.as_str().into(),
+                },
+                &[holds],
+            ));
         }
         for name in &self.program.assertions {
             all.push(self.get(name)?);
@@ -97,13 +136,21 @@ impl<'g> Scope<'g> {
 
     /// A loop must know which symbols come from outside it.
     fn register(&self, ty: &Type) {
-        for symbol in ty.shape.iter().flat_map(Dim::symbols).filter(|symbol| !self.symbols.has(symbol.name())) {
+        for symbol in ty
+            .shape
+            .iter()
+            .flat_map(Dim::symbols)
+            .filter(|symbol| !self.symbols.has(symbol.name()))
+        {
             self.symbols.fresh(symbol.name());
         }
     }
 
     pub fn get(&self, name: &str) -> Outcome<Expr<'g>> {
-        self.values.get(name).copied().ok_or_else(|| format!("nothing defines the value `{name}`"))
+        self.values
+            .get(name)
+            .copied()
+            .ok_or_else(|| format!("nothing defines the value `{name}`"))
     }
 
     pub fn lower(&mut self, node: &Node) -> Outcome<()> {
@@ -112,24 +159,40 @@ impl<'g> Scope<'g> {
         self.builder.set_origin(node.origin.as_str());
         let call = Call::new(self, node)?;
         let results = lowering.apply(&call);
-        // A type error comes first: whatever else went wrong may be due to the placeholders that followed it.
+        // A type error comes first: whatever else went wrong may be due to the placeholders that
+        // followed it.
         self.builder.check().map_err(|error| error.0)?;
-        let (results, declared) = (results?, call.finish()?);
+        let results = results?;
+        let declared = call.finish()?;
         for (place, name) in &node.names {
             let pair = results.get(*place).zip(declared.get(*place));
-            let (&result, declared) = pair.ok_or_else(|| format!("its result {place} is not supported"))?;
+            let (&result, declared) =
+                pair.ok_or_else(|| format!("its result {place} is not supported"))?;
             self.define(name, conform(result, declared)?);
         }
         self.builder.check().map_err(|error| error.0)
     }
 }
 
-/// `value` with the type that PyTorch gives it. A size that the two only spell differently takes PyTorch's spelling, in
-/// which later sizes are written.
+/// `value` with the type that PyTorch gives it. A size that the two only spell differently takes
+/// PyTorch's spelling, in which later sizes are written.
 fn conform<'g>(value: Expr<'g>, declared: &Type) -> Outcome<Expr<'g>> {
-    let may_equal = |(ours, theirs): (&Dim, &Dim)| (ours - theirs).as_const().is_none_or(|difference| difference == 0);
-    let agrees = value.rank() == declared.rank() && value.shape().iter().zip(&declared.shape).all(may_equal);
-    ensure!(agrees, "it would give {}, where PyTorch has {declared}", value.ty());
+    let may_equal = |(ours, theirs): (&Dim, &Dim)| {
+        (ours - theirs)
+            .as_const()
+            .is_none_or(|difference| difference == 0)
+    };
+    let agrees =
+        value.rank() == declared.rank() && value.shape().iter().zip(&declared.shape).all(may_equal);
+    ensure!(
+        agrees,
+        "it would give {}, where PyTorch has {declared}",
+        value.ty()
+    );
     let sizes = declared.shape.iter().enumerate();
-    Ok(sizes.fold(value.cast(declared.dtype), |value, (axis, size)| part(value, axis, &Dim::ZERO, size)))
+    Ok(
+        sizes.fold(value.cast(declared.dtype), |value, (axis, size)| {
+            part(value, axis, &Dim::ZERO, size)
+        }),
+    )
 }

@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::GenerationConfig;
 
-/// What generating text needs to know besides the graph. Artifacts store it as JSON, so its fields keep their names.
+/// What generating text needs to know besides the graph. Artifacts store it as JSON, so its fields
+/// keep their names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct ModelConfig {
     /// The family, as the checkpoint names it.
     pub architecture: String,
     /// The most tokens in a sequence.
@@ -56,11 +57,13 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-impl Card {
-    /// Adds those of `ids` that the model can write. Configs often keep a default from a larger vocabulary.
+impl ModelConfig {
+    /// Adds those of `ids` that the model can write. Configs often keep a default from a larger
+    /// vocabulary.
     pub(crate) fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = i64>) {
         let ids = ids.into_iter().filter_map(|id| u32::try_from(id).ok());
-        self.end_tokens.extend(ids.filter(|&id| (id as usize) < self.vocabulary));
+        self.end_tokens
+            .extend(ids.filter(|&id| (id as usize) < self.vocabulary));
         self.end_tokens.sort_unstable();
         self.end_tokens.dedup();
     }

@@ -1,4 +1,5 @@
-//! Judges a checkpoint folder by its `config.json` alone, so that no weights are downloaded only to be refused.
+//! Judges a checkpoint folder by its `config.json` alone, so that no weights are downloaded only to
+//! be refused.
 
 use std::path::Path;
 
@@ -12,7 +13,8 @@ pub fn check_language_model(folder: &Path) -> Result<()> {
     families::find(&Config::read(&folder.join(CONFIG))?).map(drop)
 }
 
-/// Fails unless `folder` has the architecture of a supported encoder. Its head counts only if it is to be kept.
+/// Fails unless `folder` has the architecture of a supported encoder. Its head counts only if it is
+/// to be kept.
 pub fn check_encoder(folder: &Path, keeps_head: bool) -> Result<()> {
     let config = Config::read(&folder.join(CONFIG))?;
     encoders::find(&config)?;

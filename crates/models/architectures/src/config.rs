@@ -40,11 +40,18 @@ field!(bool, "true or false", Value::as_bool);
 field!(&'a str, "a string", Value::as_str);
 field!(i64, "a whole number", Value::as_i64);
 field!(u32, "a token id", |value| value.as_u64()?.try_into().ok());
-field!(f32, "a number", |value| value.as_f64().map(|number| number as f32));
+field!(f32, "a number", |value| value
+    .as_f64()
+    .map(|number| number as f32));
 // Within these bounds, the quotient of two such numbers times any position is still a finite `f32`.
-field!(f64, "a positive number, from 1e-15 to 1e15", |value| value.as_f64().filter(|x| (1e-15..=1e15).contains(x)));
+field!(f64, "a positive number, from 1e-15 to 1e15", |value| value
+    .as_f64()
+    .filter(|x| (1e-15..=1e15).contains(x)));
 field!(usize, "a whole number from 1 to {MAX_SIZE}", |value| {
-    value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size)).map(|size| size as usize)
+    value
+        .as_u64()
+        .filter(|size| (1..=MAX_SIZE).contains(size))
+        .map(|size| size as usize)
 });
 
 /// One item stands for a list of it.
@@ -54,7 +61,12 @@ impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
     }
 
     fn parse(value: &'a Value) -> Option<Self> {
-        value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(T::parse).collect()
+        value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice)
+            .iter()
+            .map(T::parse)
+            .collect()
     }
 }
 
@@ -69,11 +81,18 @@ pub struct Config {
 
 impl Config {
     pub fn new(path: &Path, fields: Map<String, Value>) -> Self {
-        Self { path: path.into(), prefix: String::new(), fields, asked_for: Mutex::default() }
+        Self {
+            path: path.into(),
+            prefix: String::new(),
+            fields,
+            asked_for: Mutex::default(),
+        }
     }
 
     fn asked_for(&self) -> MutexGuard<'_, BTreeSet<String>> {
-        self.asked_for.lock().unwrap_or_else(PoisonError::into_inner)
+        self.asked_for
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -83,7 +102,10 @@ impl Config {
     /// A file that holds a list of objects.
     pub fn read_list(path: &Path) -> Result<Vec<Self>> {
         let list: Vec<Map<_, _>> = json::read(path, "JSON list of objects")?;
-        Ok(list.into_iter().map(|fields| Self::new(path, fields)).collect())
+        Ok(list
+            .into_iter()
+            .map(|fields| Self::new(path, fields))
+            .collect())
     }
 
     /// The fields of the object at `key`.
@@ -98,11 +120,20 @@ impl Config {
     /// The fields whose names go on from `key` and a dot.
     pub fn section(&self, key: &str) -> Self {
         let inner = |name: &str| Some(name.strip_prefix(key)?.strip_prefix('.')?.to_owned());
-        self.part(key, self.fields.iter().filter_map(|(name, value)| Some((inner(name)?, value.clone()))).collect())
+        self.part(
+            key,
+            self.fields
+                .iter()
+                .filter_map(|(name, value)| Some((inner(name)?, value.clone())))
+                .collect(),
+        )
     }
 
     fn part(&self, key: &str, fields: Map<String, Value>) -> Self {
-        Self { prefix: format!("{}{key}.", self.prefix), ..Self::new(&self.path, fields) }
+        Self {
+            prefix: format!("{}{key}.", self.prefix),
+            ..Self::new(&self.path, fields)
+        }
     }
 
     pub fn set(&mut self, key: &str, value: Value) {
@@ -129,11 +160,17 @@ impl Config {
 
     /// `key`, unless the field goes by its `other` name here.
     pub fn either<'k>(&self, key: &'k str, other: &'k str) -> &'k str {
-        if self.value(other).is_some() { other } else { key }
+        if self.value(other).is_some() {
+            other
+        } else {
+            key
+        }
     }
 
     pub fn optional<'a, T: Field<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        self.value(key).map(|value| T::parse(value).ok_or_else(|| self.invalid(key, T::expected()))).transpose()
+        self.value(key)
+            .map(|value| T::parse(value).ok_or_else(|| self.invalid(key, T::expected())))
+            .transpose()
     }
 
     pub fn or<'a, T: Field<'a>>(&'a self, key: &str, default: T) -> Result<T> {
@@ -141,7 +178,8 @@ impl Config {
     }
 
     pub fn required<'a, T: Field<'a>>(&'a self, key: &str) -> Result<T> {
-        self.optional(key)?.ok_or_else(|| self.invalid(key, T::expected()))
+        self.optional(key)?
+            .ok_or_else(|| self.invalid(key, T::expected()))
     }
 
     /// The meaning of the string at `key`, or else of `default`, among `choices`.
@@ -152,30 +190,48 @@ impl Config {
     /// As [`Config::choice`], for the name of a Python class, whichever module precedes it.
     pub fn class<T: Copy>(&self, key: &str, default: &str, choices: &[(&str, T)]) -> Result<T> {
         let path = self.or(key, default)?;
-        self.meaning(key, path.rsplit_once('.').map_or(path, |(_, class)| class), choices)
+        self.meaning(
+            key,
+            path.rsplit_once('.').map_or(path, |(_, class)| class),
+            choices,
+        )
     }
 
     /// The meaning of `name`, which was found at `key`.
     pub fn meaning<T: Copy>(&self, key: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
-        let found = choices.iter().find(|(choice, _)| *choice == name).map(|&(_, meaning)| meaning);
+        let found = choices
+            .iter()
+            .find(|(choice, _)| *choice == name)
+            .map(|&(_, meaning)| meaning);
         found.ok_or_else(|| self.not_among(key, choices.iter().map(|&(choice, _)| choice)))
     }
 
     /// Fails if `key` is set.
     pub fn refuse(&self, key: &str) -> Result<()> {
         let remedy = "which is not supported; remove the field if the model does not depend on it";
-        if self.is_set(key) { Err(self.error(key, remedy)) } else { Ok(()) }
+        if self.is_set(key) {
+            Err(self.error(key, remedy))
+        } else {
+            Ok(())
+        }
     }
 
     /// Fails if any field that was never asked for is set, other than the `harmless` ones.
     pub fn refuse_the_rest(&self, harmless: &[&str]) -> Result<()> {
-        let is_unknown = |key: &&String| !harmless.contains(&key.as_str()) && !self.asked_for().contains(*key);
-        self.fields.keys().filter(is_unknown).try_for_each(|key| self.refuse(key))
+        let is_unknown =
+            |key: &&String| !harmless.contains(&key.as_str()) && !self.asked_for().contains(*key);
+        self.fields
+            .keys()
+            .filter(is_unknown)
+            .try_for_each(|key| self.refuse(key))
     }
 
     pub fn not_among<'c>(&self, key: &str, choices: impl IntoIterator<Item = &'c str>) -> Error {
         let choices: Vec<&str> = choices.into_iter().collect();
-        self.error(key, format!("but only these are supported: {}", choices.join(", ")))
+        self.error(
+            key,
+            format!("but only these are supported: {}", choices.join(", ")),
+        )
     }
 
     pub fn invalid(&self, key: &str, expected: impl Display) -> Error {
@@ -189,7 +245,12 @@ impl Config {
         if shown.len() > MAX_SHOWN {
             shown.replace_range(shown.floor_char_boundary(MAX_SHOWN).., "...");
         }
-        let (path, field) = (self.path.clone(), format!("{}{key}", self.prefix));
-        Error::Field { path, field, problem: format!("is {shown}, {comment}") }
+        let path = self.path.clone();
+        let field = format!("{}{key}", self.prefix);
+        Error::Field {
+            path,
+            field,
+            problem: format!("is {shown}, {comment}"),
+        }
     }
 }

@@ -70,11 +70,17 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn damaged(path: &Path, problem: impl ToString) -> Self {
-        Self::Damaged { path: path.into(), problem: problem.to_string() }
+        Self::Damaged {
+            path: path.into(),
+            problem: problem.to_string(),
+        }
     }
 
     pub(crate) fn unsupported(path: &Path, problem: impl ToString) -> Self {
-        Self::Unsupported { path: path.into(), problem: problem.to_string() }
+        Self::Unsupported {
+            path: path.into(),
+            problem: problem.to_string(),
+        }
     }
 }
 

@@ -8,9 +8,15 @@ use crate::error::{Error, Result};
 
 /// The contents of a file, mapped into memory.
 pub fn map(path: &Path) -> Result<Bytes> {
-    let bytes = schwann_os::map(path).map_err(|error| Error::Unreadable { path: path.into(), error })?;
+    let bytes = schwann_os::map(path).map_err(|error| Error::Unreadable {
+        path: path.into(),
+        error,
+    })?;
     if schwann_os::is_lfs_pointer(&bytes) {
-        return Err(Error::unsupported(path, "it is a Git LFS pointer; fetch the file itself with `git lfs pull`"));
+        return Err(Error::unsupported(
+            path,
+            "it is a Git LFS pointer; fetch the file itself with `git lfs pull`",
+        ));
     }
     Ok(Bytes::from_owner(bytes))
 }

@@ -87,8 +87,13 @@ const REFUSED: [(&str, f64); 13] = [
 ];
 
 /// Those that count only if the model samples.
-const REFUSED_IN_SAMPLING: [(&str, f64); 5] =
-    [("epsilon_cutoff", 0.0), ("eta_cutoff", 0.0), ("num_beams", 1.0), ("top_h", 0.0), ("typical_p", 1.0)];
+const REFUSED_IN_SAMPLING: [(&str, f64); 5] = [
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("num_beams", 1.0),
+    ("top_h", 0.0),
+    ("typical_p", 1.0),
+];
 
 impl GenerationConfig {
     /// From `generation_config.json`, or from the `config.json` of a model that has none.
@@ -96,7 +101,14 @@ impl GenerationConfig {
         let do_sample = config.optional("do_sample")?;
         let samples = do_sample == Some(true);
         refuse(config, &REFUSED)?;
-        refuse(config, if samples { &REFUSED_IN_SAMPLING } else { &[("penalty_alpha", 0.0)] })?;
+        refuse(
+            config,
+            if samples {
+                &REFUSED_IN_SAMPLING
+            } else {
+                &[("penalty_alpha", 0.0)]
+            },
+        )?;
 
         let forced = |key: &str| {
             let tokens: Vec<u32> = config.or(key, Vec::new())?;
@@ -120,7 +132,11 @@ impl GenerationConfig {
         Ok(Self {
             do_sample,
             temperature: temperature(config, "temperature")?,
-            top_k: if samples && !has_top_k { Some(USUAL_TOP_K) } else { count(config, "top_k")? },
+            top_k: if samples && !has_top_k {
+                Some(USUAL_TOP_K)
+            } else {
+                count(config, "top_k")?
+            },
             top_p: share(config, "top_p")?,
             min_p: share(config, "min_p")?,
             repetition_penalty: factor(config, "repetition_penalty")?,
@@ -137,11 +153,16 @@ impl GenerationConfig {
             begin_suppress_tokens: suppressed(config, "begin_suppress_tokens")?,
             forced_bos_token_id: forced("forced_bos_token_id")?.first().copied(),
             forced_eos_token_id: forced("forced_eos_token_id")?,
-            stop_strings: stop_strings.into_iter().filter(|text| !text.is_empty()).map(String::from).collect(),
+            stop_strings: stop_strings
+                .into_iter()
+                .filter(|text| !text.is_empty())
+                .map(String::from)
+                .collect(),
         })
     }
 
-    /// From the section `general.sampling` of a GGUF file. llama.cpp always samples, so a file that has one does.
+    /// From the section `general.sampling` of a GGUF file. llama.cpp always samples, so a file that
+    /// has one does.
     pub(crate) fn read_gguf(config: &Config) -> Result<Self> {
         refuse(config, &[("mirostat", 0.0), ("xtc_probability", 0.0)])?;
         // A penalty here counts all tokens, as a window of -1 does.
@@ -150,7 +171,9 @@ impl GenerationConfig {
         if window > 0 && repetition_penalty.is_some_and(|penalty| penalty != 1.0) {
             config.refuse("penalty_last_n")?;
         }
-        let samples = ["temp", "top_k", "top_p", "min_p"].iter().any(|key| config.value(key).is_some());
+        let samples = ["temp", "top_k", "top_p", "min_p"]
+            .iter()
+            .any(|key| config.value(key).is_some());
         Ok(Self {
             do_sample: samples.then_some(true),
             temperature: temperature(config, "temp")?,
@@ -174,12 +197,19 @@ fn refuse(config: &Config, settings: &[(&str, f64)]) -> Result<()> {
 
 /// Zero and negative numbers turn a setting off.
 fn count(config: &Config, key: &str) -> Result<Option<usize>> {
-    Ok(config.optional::<i64>(key)?.and_then(|count| usize::try_from(count).ok()).filter(|&count| count > 0))
+    Ok(config
+        .optional::<i64>(key)?
+        .and_then(|count| usize::try_from(count).ok())
+        .filter(|&count| count > 0))
 }
 
 /// A negative id stands for no token.
 fn suppressed(config: &Config, key: &str) -> Result<Vec<u32>> {
-    Ok(config.or::<Vec<i64>>(key, Vec::new())?.into_iter().filter_map(|id| u32::try_from(id).ok()).collect())
+    Ok(config
+        .or::<Vec<i64>>(key, Vec::new())?
+        .into_iter()
+        .filter_map(|id| u32::try_from(id).ok())
+        .collect())
 }
 
 fn temperature(config: &Config, key: &str) -> Result<Option<f32>> {
@@ -187,16 +217,25 @@ fn temperature(config: &Config, key: &str) -> Result<Option<f32>> {
 }
 
 fn share(config: &Config, key: &str) -> Result<Option<f32>> {
-    number(config, key, "a number from 0 to 1", |value| (0.0..=1.0).contains(&value))
+    number(config, key, "a number from 0 to 1", |value| {
+        (0.0..=1.0).contains(&value)
+    })
 }
 
 fn factor(config: &Config, key: &str) -> Result<Option<f32>> {
     number(config, key, "a number above 0", |value| value > 0.0)
 }
 
-fn number(config: &Config, key: &str, expected: &str, is_allowed: fn(f32) -> bool) -> Result<Option<f32>> {
+fn number(
+    config: &Config,
+    key: &str,
+    expected: &str,
+    is_allowed: fn(f32) -> bool,
+) -> Result<Option<f32>> {
     match config.optional::<f32>(key)? {
-        Some(value) if !(value.is_finite() && is_allowed(value)) => Err(config.invalid(key, expected)),
+        Some(value) if !(value.is_finite() && is_allowed(value)) => {
+            Err(config.invalid(key, expected))
+        }
         value => Ok(value),
     }
 }

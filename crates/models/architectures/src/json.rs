@@ -13,11 +13,12 @@ const NON_FINITE: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
 
 /// Reads the file at `path`. `expected` says in words what a `T` is.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path, expected: &str) -> Result<T> {
-    parse(&file::text(path)?).map_err(|error| Error::damaged(path, format!("it is no {expected} ({error})")))
+    parse(&file::text(path)?)
+        .map_err(|error| Error::damaged(path, format!("it is no {expected} ({error})")))
 }
 
-/// A number that is not finite becomes an object such as `{"__float__": "NaN"}`, which transformers reads back as that
-/// number. So a setting that holds one is refused, and is not taken for absent.
+/// A number that is not finite becomes an object such as `{"__float__": "NaN"}`, which transformers
+/// reads back as that number. So a setting that holds one is refused, and is not taken for absent.
 pub fn parse<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text).or_else(|_| serde_json::from_str(&standardize(text)))
 }
@@ -27,9 +28,14 @@ fn standardize(text: &str) -> String {
     let mut rest = text;
     let mut is_in_string = false;
     while let Some(first) = rest.chars().next() {
-        let number = NON_FINITE.iter().find(|number| !is_in_string && rest.starts_with(**number));
+        let number = NON_FINITE
+            .iter()
+            .find(|number| !is_in_string && rest.starts_with(**number));
         let (length, replacement): (usize, Cow<str>) = match (number, first) {
-            (Some(number), _) => (number.len(), format!(r#"{{"__float__": "{number}"}}"#).into()),
+            (Some(number), _) => (
+                number.len(),
+                format!(r#"{{"__float__": "{number}"}}"#).into(),
+            ),
             (None, '\\') => escape_sequence(rest),
             (None, _) => (first.len_utf8(), rest[..first.len_utf8()].into()),
         };
@@ -40,8 +46,8 @@ fn standardize(text: &str) -> String {
     standard
 }
 
-/// The length of the escape sequence that `text` starts with, and its standard form. Python's strings may hold half of
-/// a surrogate pair.
+/// The length of the escape sequence that `text` starts with, and its standard form. Python's
+/// strings may hold half of a surrogate pair.
 fn escape_sequence(text: &str) -> (usize, Cow<'_, str>) {
     let unit = |at: usize| u16::from_str_radix(text.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let length = match (unit(0), unit(6)) {
@@ -61,10 +67,16 @@ mod tests {
     #[test]
     fn reads_what_only_python_writes() {
         let parsed: Value =
-            parse(r#"[NaN, -Infinity, "NaN \" Infinity \\", Infinity, "\ud83e \ud83e\udd80"]"#).unwrap();
+            parse(r#"[NaN, -Infinity, "NaN \" Infinity \\", Infinity, "\ud83e \ud83e\udd80"]"#)
+                .unwrap();
         let float = |name| json!({"__float__": name});
-        let expected =
-            json!([float("NaN"), float("-Infinity"), "NaN \" Infinity \\", float("Infinity"), "\u{fffd} 🦀"]);
+        let expected = json!([
+            float("NaN"),
+            float("-Infinity"),
+            "NaN \" Infinity \\",
+            float("Infinity"),
+            "\u{fffd} 🦀"
+        ]);
         assert_eq!(parsed, expected);
         for damaged in ["[nan]", "[NaNa]", "\"\\", "[\\é"] {
             assert!(parse::<Value>(damaged).is_err(), "{damaged}");

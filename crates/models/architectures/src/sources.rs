@@ -34,23 +34,37 @@ pub const SETTINGS: [&str; 20] = [
     MODULE_SETTINGS[6],
 ];
 
-/// The files that come with the checkpoint, GGUF file or ONNX file at `path`, by names that do not depend on where it is.
-/// A file that cannot be understood hides the ones that it would name; importing fails on it too.
+/// The files that come with the checkpoint, GGUF file or ONNX file at `path`, by names that do not
+/// depend on where it is. A file that cannot be understood hides the ones that it would name;
+/// importing fails on it too.
 pub fn sources(path: &Path) -> BTreeMap<String, PathBuf> {
-    let (files, mut found) = (Files::around(path), BTreeMap::new());
+    let files = Files::around(path);
+    let mut found = BTreeMap::new();
     if path.is_file() && crate::is_checkpoint(path) {
         return later_parts(path).unwrap_or_default();
     }
     if path.is_dir() || files.describe_usage() {
-        found.extend(SETTINGS.iter().filter_map(|name| Some((name.to_string(), files.find(name)?))));
+        found.extend(
+            SETTINGS
+                .iter()
+                .filter_map(|name| Some((name.to_string(), files.find(name)?))),
+        );
     }
     let list = found.get(MODULES).cloned().unwrap_or_default();
     let modules = Config::read_list(&list).unwrap_or_default();
-    let modules = modules.iter().filter_map(|module| folder_of(module, &list).ok());
+    let modules = modules
+        .iter()
+        .filter_map(|module| folder_of(module, &list).ok());
     for (place, folder) in [path.into()].into_iter().chain(modules).enumerate() {
-        let own = weights::files(&folder).unwrap_or_default().into_iter().chain([folder.join(CONFIG)]);
+        let own = weights::files(&folder)
+            .unwrap_or_default()
+            .into_iter()
+            .chain([folder.join(CONFIG)]);
         for file in own.filter(|file| file.exists()) {
-            found.insert(format!("{place}/{}", file.file_name().unwrap_or_default().display()), file);
+            found.insert(
+                format!("{place}/{}", file.file_name().unwrap_or_default().display()),
+                file,
+            );
         }
     }
     found
@@ -60,6 +74,15 @@ pub fn sources(path: &Path) -> BTreeMap<String, PathBuf> {
 fn later_parts(first: &Path) -> Option<BTreeMap<String, PathBuf>> {
     let (stem, count) = first.file_name()?.to_str()?.rsplit_once("-00001-of-")?;
     let ending = |part: usize| format!("-{part:05}-of-{count}");
-    let parts = (2..).map(|part| (ending(part), first.with_file_name(format!("{stem}{}", ending(part)))));
-    Some(parts.take_while(|(_, file)| fs::exists(file).unwrap_or(false)).collect())
+    let parts = (2..).map(|part| {
+        (
+            ending(part),
+            first.with_file_name(format!("{stem}{}", ending(part))),
+        )
+    });
+    Some(
+        parts
+            .take_while(|(_, file)| fs::exists(file).unwrap_or(false))
+            .collect(),
+    )
 }

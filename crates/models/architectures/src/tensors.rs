@@ -13,7 +13,8 @@ use crate::gguf::Quantization;
 pub enum Encoding {
     Float(DType),
     Quantized(Quantization),
-    /// By name. It is an error only in a tensor that the model reads: files also hold masks and counters.
+    /// By name. It is an error only in a tensor that the model reads: files also hold masks and
+    /// counters.
     Unsupported(String),
 }
 
@@ -36,7 +37,11 @@ pub struct Tensors {
 impl Tensors {
     /// Those of a config at `path` that has no weights.
     pub fn none(path: &Path) -> Self {
-        Self { path: path.into(), stored: BTreeMap::new(), stored_name: |_, name| name.into() }
+        Self {
+            path: path.into(),
+            stored: BTreeMap::new(),
+            stored_name: |_, name| name.into(),
+        }
     }
 
     /// The tensor to which transformers gives this name.
@@ -47,12 +52,23 @@ impl Tensors {
     /// As [`Tensors::get`], with what the files call it, if it is there and has this shape.
     pub fn with_shape(&self, name: &str, shape: &[Dim]) -> Result<(String, &Stored)> {
         let name = (self.stored_name)(self, name);
-        let mismatch =
-            |found: &str| self.error(&name, format!("{found}; check that the settings belong to these weights"));
-        let stored = self.stored.get(&name).ok_or_else(|| mismatch("is missing"))?;
+        let mismatch = |found: &str| {
+            self.error(
+                &name,
+                format!("{found}; check that the settings belong to these weights"),
+            )
+        };
+        let stored = self
+            .stored
+            .get(&name)
+            .ok_or_else(|| mismatch("is missing"))?;
         let fits = |(&size, dim): (&usize, &Dim)| dim.as_size() == Some(size);
         if stored.shape.len() != shape.len() || !stored.shape.iter().zip(shape).all(fits) {
-            return Err(mismatch(&format!("has the shape {}, not {}", List(&stored.shape), List(shape))));
+            return Err(mismatch(&format!(
+                "has the shape {}, not {}",
+                List(&stored.shape),
+                List(shape)
+            )));
         }
         Ok((name, stored))
     }
@@ -67,15 +83,22 @@ impl Tensors {
             Encoding::Quantized(_) => "of quantized blocks",
             Encoding::Unsupported(kind) => kind,
         };
-        let problem = format!("has the type {kind}, which is not supported; use a copy with 16-bit floats");
+        let problem =
+            format!("has the type {kind}, which is not supported; use a copy with 16-bit floats");
         Err(self.error(stored_name, problem))
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.stored.values().any(|tensor| matches!(tensor.encoding, Encoding::Quantized(_)))
+        self.stored
+            .values()
+            .any(|tensor| matches!(tensor.encoding, Encoding::Quantized(_)))
     }
 
     pub fn error(&self, stored_name: &str, problem: impl ToString) -> Error {
-        Error::Weight { path: self.path.clone(), name: stored_name.into(), problem: problem.to_string() }
+        Error::Weight {
+            path: self.path.clone(),
+            name: stored_name.into(),
+            problem: problem.to_string(),
+        }
     }
 }

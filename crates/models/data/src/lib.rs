@@ -28,7 +28,9 @@ pub enum Error {
         least: usize,
     },
     /// A text is over the length limit, and may not be cut.
-    #[error("the text has more than the limit of {limit} tokens; shorten or split it, or allow truncation")]
+    #[error(
+        "the text has more than the limit of {limit} tokens; shorten or split it, or allow truncation"
+    )]
     TooLong {
         /// The limit, special tokens included.
         limit: usize,

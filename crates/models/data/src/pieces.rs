@@ -1,8 +1,10 @@
-//! Tokenizes a long text in pieces, since the tokenizer takes over 100 bytes of memory for each byte that it is given.
+//! Tokenizes a long text in pieces, since the tokenizer takes over 100 bytes of memory for each
+//! byte that it is given.
 //!
-//! No place is a safe cut for every tokenizer, so the pieces overlap. Two are joined at a seam in the middle of their overlap, and
-//! only if both have the same tokens there. What a cut changes, such as a split word or an added leading space, stays in the margins
-//! on either side of the seam, whose tokens are dropped. So the result is that of tokenizing the whole text.
+//! No place is a safe cut for every tokenizer, so the pieces overlap. Two are joined at a seam in
+//! the middle of their overlap, and only if both have the same tokens there. What a cut changes,
+//! such as a split word or an added leading space, stays in the margins on either side of the seam,
+//! whose tokens are dropped. So the result is that of tokenizing the whole text.
 
 use std::ops::Range;
 
@@ -14,7 +16,8 @@ pub const PIECE: usize = 64 << 10;
 const SEAM: usize = 512;
 /// The bytes between a seam and either cut: more than the longest word that WordPiece reads.
 const MARGIN: usize = 768;
-/// In a run of digits or of one character, the tokens depend on where a piece starts. This many starts are tried.
+/// In a run of digits or of one character, the tokens depend on where a piece starts. This many
+/// starts are tried.
 const STARTS: usize = 256;
 
 struct Piece {
@@ -47,7 +50,13 @@ pub fn tokenize(tokenizer: &Tokenizer, text: &str, enough: usize) -> Result<Vec<
                 done = seam.end;
                 piece = next;
             }
-            None => piece = Piece::new(tokenizer, text, piece.bytes.start..piece.bytes.end + piece.bytes.len())?,
+            None => {
+                piece = Piece::new(
+                    tokenizer,
+                    text,
+                    piece.bytes.start..piece.bytes.end + piece.bytes.len(),
+                )?
+            }
         }
     }
     ids.extend(piece.within(done..usize::MAX).iter().map(|token| token.id));
@@ -75,9 +84,16 @@ impl Piece {
     }
 
     /// The next piece, if there is one that has the same tokens in `seam`.
-    fn successor(&self, tokenizer: &Tokenizer, text: &str, seam: &Range<usize>) -> Result<Option<Self>> {
+    fn successor(
+        &self,
+        tokenizer: &Tokenizer,
+        text: &str,
+        seam: &Range<usize>,
+    ) -> Result<Option<Self>> {
         let agrees = |other: &Self| other.within(seam.clone()) == self.within(seam.clone());
-        let starts = (0..=seam.start - MARGIN).rev().filter(|&start| text.is_char_boundary(start));
+        let starts = (0..=seam.start - MARGIN)
+            .rev()
+            .filter(|&start| text.is_char_boundary(start));
         for start in starts.take(STARTS) {
             // The overlap alone is quick to try.
             if agrees(&Self::new(tokenizer, text, start..self.bytes.end)?) {

@@ -1,13 +1,14 @@
 //! Resizing that gives the bytes that Pillow gives, since that is what models were trained on.
 //!
-//! A filter is stretched by the factor of shrinking, so every source pixel counts and nothing aliases. Rows are resized
-//! first and rounded to bytes, and then columns.
+//! A filter is stretched by the factor of shrinking, so every source pixel counts and nothing
+//! aliases. Rows are resized first and rounded to bytes, and then columns.
 
 use std::ops::Range;
 
 use schwann_architectures::usage::Filter;
 
-/// Weights are in fixed point. This leaves room in an `i32` for a byte, a sign and a filter's overshoot.
+/// Weights are in fixed point. This leaves room in an `i32` for a byte, a sign and a filter's
+/// overshoot.
 const FRACTION_BITS: u32 = 22;
 const HALF: i32 = 1 << (FRACTION_BITS - 1);
 
@@ -18,9 +19,11 @@ pub struct Taps {
 }
 
 impl Taps {
-    /// For each of the `kept` pixels in the centre of an axis that is resized `from` one length `to` another.
+    /// For each of the `kept` pixels in the centre of an axis that is resized `from` one length
+    /// `to` another.
     pub fn centre(filter: Filter, from: usize, to: usize, kept: usize) -> Vec<Self> {
-        let (step, skipped) = (from as f64 / to as f64, to.saturating_sub(kept) / 2);
+        let step = from as f64 / to as f64;
+        let skipped = to.saturating_sub(kept) / 2;
         let stretch = step.max(1.0);
         let (radius, curve): (f64, fn(f64) -> f64) = match filter {
             Filter::Bilinear => (stretch, triangle),
@@ -28,11 +31,17 @@ impl Taps {
         };
         let taps = |pixel: usize| {
             let middle = (pixel as f64 + 0.5) * step;
-            let [first, end] = [middle - radius, middle + radius].map(|edge| ((edge + 0.5) as usize).min(from));
-            let heights = (first..end).map(|source| curve(((source as f64 + 0.5 - middle) / stretch).abs()));
+            let [first, end] =
+                [middle - radius, middle + radius].map(|edge| ((edge + 0.5) as usize).min(from));
+            let heights =
+                (first..end).map(|source| curve(((source as f64 + 0.5 - middle) / stretch).abs()));
             let sum: f64 = heights.clone().sum();
-            let weights = heights.map(|height| (height / sum * f64::from(1 << FRACTION_BITS)).round() as i32);
-            Self { first, weights: weights.collect() }
+            let weights =
+                heights.map(|height| (height / sum * f64::from(1 << FRACTION_BITS)).round() as i32);
+            Self {
+                first,
+                weights: weights.collect(),
+            }
         };
         (skipped..skipped + kept).map(taps).collect()
     }
@@ -58,24 +67,33 @@ fn to_byte(sum: i32) -> u8 {
     (sum >> FRACTION_BITS).clamp(0, 255) as u8
 }
 
-/// An image with a row for each of `rows` and a column for each of `columns`, from `rgb`, which is `width` pixels wide.
+/// An image with a row for each of `rows` and a column for each of `columns`, from `rgb`, which is
+/// `width` pixels wide.
 pub fn apply(rgb: &[u8], width: usize, rows: &[Taps], columns: &[Taps]) -> Vec<u8> {
     let line = 3 * columns.len();
     let mut result = Vec::with_capacity(rows.len() * line);
-    // The source rows that `held` counts, at their new width. Each is made once, and dropped when it has served.
-    let (mut narrowed, mut held) = (Vec::new(), 0..0);
+    // The source rows that `held` counts, at their new width. Each is made once, and dropped when
+    // it has served.
+    let mut narrowed = Vec::new();
+    let mut held = 0..0;
     for taps in rows {
         let Range { start, end } = taps.sources();
         narrowed.drain(..(start.min(held.end) - held.start) * line);
         for row in held.end.max(start)..end {
             let pixels = rgb[3 * width * row..][..3 * width].as_chunks().0;
-            narrowed.extend(columns.iter().flat_map(|taps| blend(&pixels[taps.sources()], &taps.weights)));
+            narrowed.extend(
+                columns
+                    .iter()
+                    .flat_map(|taps| blend(&pixels[taps.sources()], &taps.weights)),
+            );
         }
         held = start..end;
 
         let mut sums = vec![HALF; line];
         for (row, &weight) in narrowed.chunks(line).zip(&taps.weights) {
-            sums.iter_mut().zip(row).for_each(|(sum, &byte)| *sum += i32::from(byte) * weight);
+            for (sum, &byte) in sums.iter_mut().zip(row) {
+                *sum += i32::from(byte) * weight;
+            }
         }
         result.extend(sums.into_iter().map(to_byte));
     }

@@ -29,26 +29,48 @@ fn miniature(name: &str) -> String {
 
 /// Ours, and the library's with the same limit.
 fn both(json: &str, max_length: usize) -> (Tokenizer, tokenizers::Tokenizer) {
-    let settings = Text { prefix: String::new(), lowercase: false, max_length, longest: None };
+    let settings = Text {
+        prefix: String::new(),
+        lowercase: false,
+        max_length,
+        longest: None,
+    };
     let mut theirs: tokenizers::Tokenizer = json.parse().unwrap();
-    let limit = TruncationParams { max_length, ..TruncationParams::default() };
-    theirs.with_padding(None).with_truncation(Some(limit)).unwrap();
+    let limit = TruncationParams {
+        max_length,
+        ..TruncationParams::default()
+    };
+    theirs
+        .with_padding(None)
+        .with_truncation(Some(limit))
+        .unwrap();
     (Tokenizer::parse(json, &settings).unwrap(), theirs)
 }
 
 #[test]
 fn pieces_give_the_tokens_of_the_whole_text() {
     let prose = "The café's cat  sat, e\u{301}\t猫が🙂 [SEP]<|im_end|></s>.";
-    let mut texts = [prose, "a", " ", "123", "猫"].map(|unit| unit.repeat(5 * PIECE / 4 / unit.len()) + " at").to_vec();
+    let mut texts = [prose, "a", " ", "123", "猫"]
+        .map(|unit| unit.repeat(5 * PIECE / 4 / unit.len()) + " at")
+        .to_vec();
     texts.push(format!("a cat{}{}", "\n".repeat(PIECE), texts[0]));
-    let mut tokenizers =
-        ["encoders/bert", "encoders/roberta", "encoders/xlm-roberta", "generation/chat"].map(miniature).to_vec();
+    let mut tokenizers = [
+        "encoders/bert",
+        "encoders/roberta",
+        "encoders/xlm-roberta",
+        "generation/chat",
+    ]
+    .map(miniature)
+    .to_vec();
     tokenizers.extend([UNSPLIT.into(), DIGITS.into()]);
     for (kind, json) in tokenizers.iter().enumerate() {
         let (ours, theirs) = both(json, usize::MAX);
         for (index, text) in texts.iter().enumerate() {
             let whole = theirs.encode_fast(&**text, true).unwrap();
-            assert!(ours.encode(text, None).unwrap().ids == whole.get_ids(), "tokenizer {kind}, text {index}");
+            assert!(
+                ours.encode(text, None).unwrap().ids == whole.get_ids(),
+                "tokenizer {kind}, text {index}"
+            );
         }
     }
 }
@@ -58,7 +80,8 @@ fn texts_and_pairs_are_cut_as_the_library_cuts_them() {
     for name in ["encoders/bert", "encoders/xlm-roberta"] {
         let json = miniature(name);
         let (_, unlimited) = both(&json, usize::MAX);
-        let texts = [0, 1, 3, 4, 5, 8, 9, 10, 40, 41].map(|words| "a ".repeat(words).trim().to_owned());
+        let texts =
+            [0, 1, 3, 4, 5, 8, 9, 10, 40, 41].map(|words| "a ".repeat(words).trim().to_owned());
         for max_length in [11, 12] {
             let (ours, theirs) = both(&json, max_length);
             for first in &texts {
@@ -66,11 +89,16 @@ fn texts_and_pairs_are_cut_as_the_library_cuts_them() {
                     // The library's `encode` may stop before it knows which text is the longer.
                     let whole = |text: &str| unlimited.encode_fast(text, false).unwrap();
                     let framed = |tokenizer: &tokenizers::Tokenizer| {
-                        tokenizer.post_process(whole(first), second.map(whole), true).unwrap()
+                        tokenizer
+                            .post_process(whole(first), second.map(whole), true)
+                            .unwrap()
                     };
                     let found = ours.encode(first, second).unwrap();
                     let expected = framed(&theirs);
-                    assert_eq!((&*found.ids, &*found.types), (expected.get_ids(), expected.get_type_ids()));
+                    assert_eq!(
+                        (&*found.ids, &*found.types),
+                        (expected.get_ids(), expected.get_type_ids())
+                    );
                     assert_eq!(found.is_truncated, framed(&unlimited).len() > max_length);
                 }
             }
@@ -85,6 +113,9 @@ fn a_long_stretch_without_tokens_is_passed() {
     for end in ["cat", "cat on a mat in the sun"] {
         let found = ours.encode(&format!("the{gap}{end}{gap}"), None).unwrap();
         let expected = ours.encode(&format!("the {end}"), None).unwrap();
-        assert_eq!((found.ids, found.is_truncated), (expected.ids, end != "cat"));
+        assert_eq!(
+            (found.ids, found.is_truncated),
+            (expected.ids, end != "cat")
+        );
     }
 }

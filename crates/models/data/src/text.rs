@@ -35,16 +35,30 @@ impl Tokenizer {
         let damaged = |problem: tokenizers::Error| Error::Tokenizer(problem.to_string());
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(damaged)?;
         // A file keeps whichever limits were last used with it.
-        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-        let mut tokenizer = Self { inner, settings: settings.clone(), prefix_tokens: 0 };
+        inner
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(damaged)?;
+        let mut tokenizer = Self {
+            inner,
+            settings: settings.clone(),
+            prefix_tokens: 0,
+        };
 
-        let prefix = tokenizer.inner.encode_fast(tokenizer.spelled(&settings.prefix, ""), true).map_err(damaged)?;
+        let prefix = tokenizer
+            .inner
+            .encode_fast(tokenizer.spelled(&settings.prefix, ""), true)
+            .map_err(damaged)?;
         let least = prefix.len() + 1;
         if settings.max_length < least {
-            return Err(Error::NoRoom { length: settings.max_length, least });
+            return Err(Error::NoRoom {
+                length: settings.max_length,
+                least,
+            });
         }
         if !settings.prefix.is_empty() {
-            tokenizer.prefix_tokens = prefix.len() - usize::from(prefix.get_special_tokens_mask().last() == Some(&1));
+            tokenizer.prefix_tokens =
+                prefix.len() - usize::from(prefix.get_special_tokens_mask().last() == Some(&1));
         }
         Ok(tokenizer)
     }
@@ -56,15 +70,27 @@ impl Tokenizer {
 
     /// Fails if `tokens`, which this tokenizer made, are not those of the whole text.
     pub fn expect_whole(&self, tokens: &Tokens) -> Result<(), Error> {
-        if tokens.is_truncated { Err(Error::TooLong { limit: self.settings.max_length }) } else { Ok(()) }
+        if tokens.is_truncated {
+            Err(Error::TooLong {
+                limit: self.settings.max_length,
+            })
+        } else {
+            Ok(())
+        }
     }
 
     /// Cuts what is over the limit from the end, and in a pair from the longer text.
     pub fn encode(&self, first: &str, second: Option<&str>) -> Result<Tokens, Error> {
-        let special = self.inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
+        let special = self
+            .inner
+            .get_post_processor()
+            .map_or(0, |frame| frame.added_tokens(second.is_some()));
         let length = self.settings.max_length;
         if length <= special {
-            return Err(Error::NoRoom { length, least: special + 1 });
+            return Err(Error::NoRoom {
+                length,
+                least: special + 1,
+            });
         }
         let room = length - special;
         let mut texts = match second {
@@ -74,26 +100,45 @@ impl Tokenizer {
         let is_truncated = texts.iter().map(Vec::len).sum::<usize>() > room;
         match &mut texts[..] {
             [first, second] => {
-                let (shorter, longer) = if first.len() <= second.len() { (first, second) } else { (second, first) };
+                let (shorter, longer) = if first.len() <= second.len() {
+                    (first, second)
+                } else {
+                    (second, first)
+                };
                 shorter.truncate(room / 2);
                 longer.truncate(room - shorter.len());
             }
             single => single[0].truncate(room),
         }
-        let tokens = Tokens { is_truncated, ..self.frame(&texts)? };
+        let tokens = Tokens {
+            is_truncated,
+            ..self.frame(&texts)?
+        };
         if tokens.ids.is_empty() {
             return Err(Error::Text("it has no tokens".into()));
         }
         Ok(tokens)
     }
 
-    /// Adds the special tokens to one text or two. The library frames a placeholder for each, since its own form of a token is large.
+    /// Adds the special tokens to one text or two. The library frames a placeholder for each, since
+    /// its own form of a token is large.
     fn frame(&self, texts: &[Vec<u32>]) -> Result<Tokens, Error> {
-        let placeholder =
-            |index: u32| Encoding::from_tokens(vec![Token::new(u32::MAX - index, String::new(), (0, 0))], index);
+        let placeholder = |index: u32| {
+            Encoding::from_tokens(
+                vec![Token::new(u32::MAX - index, String::new(), (0, 0))],
+                index,
+            )
+        };
         let second = (texts.len() > 1).then(|| placeholder(1));
-        let template = self.inner.post_process(placeholder(0), second, true).map_err(refused)?;
-        let mut tokens = Tokens { ids: Vec::new(), types: Vec::new(), is_truncated: false };
+        let template = self
+            .inner
+            .post_process(placeholder(0), second, true)
+            .map_err(refused)?;
+        let mut tokens = Tokens {
+            ids: Vec::new(),
+            types: Vec::new(),
+            is_truncated: false,
+        };
         for (&id, &type_id) in template.get_ids().iter().zip(template.get_type_ids()) {
             match texts.get((u32::MAX - id) as usize) {
                 Some(text) => tokens.ids.extend(text),
@@ -104,14 +149,27 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// Enough ids of two texts to fill `room`, and to tell which is the longer: that one gets the odd token.
-    fn starts_of_pair(&self, first: &str, second: &str, room: usize) -> Result<[Vec<u32>; 2], Error> {
-        /// Texts that both have this many tokens count as equally long, so that the work is bounded.
+    /// Enough ids of two texts to fill `room`, and to tell which is the longer: that one gets the
+    /// odd token.
+    fn starts_of_pair(
+        &self,
+        first: &str,
+        second: &str,
+        room: usize,
+    ) -> Result<[Vec<u32>; 2], Error> {
+        /// Texts that both have this many tokens count as equally long, so that the work is
+        /// bounded.
         const MAX_COMPARED: usize = 1 << 14;
         let mut enough = room.saturating_add(1);
         loop {
-            let texts = [self.start_of(&self.settings.prefix, first, enough)?, self.start_of("", second, enough)?];
-            if room.is_multiple_of(2) || enough >= MAX_COMPARED || texts.iter().any(|ids| ids.len() < enough) {
+            let texts = [
+                self.start_of(&self.settings.prefix, first, enough)?,
+                self.start_of("", second, enough)?,
+            ];
+            if room.is_multiple_of(2)
+                || enough >= MAX_COMPARED
+                || texts.iter().any(|ids| ids.len() < enough)
+            {
                 return Ok(texts);
             }
             enough *= 4;
@@ -127,12 +185,16 @@ impl Tokenizer {
         let enough = count.saturating_add(MARGIN);
         let head = &text[..text.floor_char_boundary(enough.saturating_mul(BYTES_PER_TOKEN))];
         if head.len() <= pieces::PIECE {
-            let encoding = self.inner.encode_fast(self.spelled(prefix, head), false).map_err(refused)?;
+            let encoding = self
+                .inner
+                .encode_fast(self.spelled(prefix, head), false)
+                .map_err(refused)?;
             if head.len() == text.len() || encoding.len() >= enough {
                 return Ok(encoding.get_ids().iter().copied().take(count).collect());
             }
         }
-        let mut ids = pieces::tokenize(&self.inner, &self.spelled(prefix, text), count).map_err(refused)?;
+        let mut ids =
+            pieces::tokenize(&self.inner, &self.spelled(prefix, text), count).map_err(refused)?;
         ids.truncate(count);
         Ok(ids)
     }
@@ -140,7 +202,11 @@ impl Tokenizer {
     /// `prefix` and `text` as the tokenizer gets them.
     fn spelled<'a>(&self, prefix: &str, text: &'a str) -> Cow<'a, str> {
         if self.settings.lowercase {
-            prefix.chars().chain(text.chars()).flat_map(char::to_lowercase).collect()
+            prefix
+                .chars()
+                .chain(text.chars())
+                .flat_map(char::to_lowercase)
+                .collect()
         } else if prefix.is_empty() {
             text.into()
         } else {

@@ -29,7 +29,8 @@ struct Beam {
     sequence: SequenceId,
     tokens: Vec<u32>,
     logprob: f32,
-    /// Its best next tokens with the log-probabilities of the longer beams. The beams' logits may come in different steps.
+    /// Its best next tokens with the log-probabilities of the longer beams. The beams' logits may
+    /// come in different steps.
     extensions: Option<Vec<(u32, f32)>>,
 }
 
@@ -39,7 +40,12 @@ struct Hypothesis {
 }
 
 impl BeamSearch {
-    pub fn new(width: usize, decoding: &Decoding, penalties: Option<Penalties>, transcript: Transcript) -> Self {
+    pub fn new(
+        width: usize,
+        decoding: &Decoding,
+        penalties: Option<Penalties>,
+        transcript: Transcript,
+    ) -> Self {
         Self {
             width,
             outputs: decoding.output_count(),
@@ -57,12 +63,17 @@ impl BeamSearch {
         let log_sum = Scores::new(logits)?.log_sum();
         let mut logprobs: Vec<_> = logits.iter().map(|logit| logit - log_sum).collect();
         if let Some(mut penalties) = self.penalties.clone() {
-            beam.tokens.iter().for_each(|&token| penalties.record(token));
+            for &token in beam.tokens.iter() {
+                penalties.record(token);
+            }
             penalties.apply(&mut logprobs);
         }
         // Enough to fill all beams even if the end tokens are among them.
         let best = Scores::new(&logprobs)?.top(self.width + self.transcript.end_tokens.len());
-        Ok(best.into_iter().map(|(token, logprob)| (token, beam.logprob + logprob)).collect())
+        Ok(best
+            .into_iter()
+            .map(|(token, logprob)| (token, beam.logprob + logprob))
+            .collect())
     }
 
     fn score(&self, logprob: f32, length: usize) -> f32 {
@@ -74,9 +85,11 @@ impl BeamSearch {
         let length = beam.tokens.len();
         match self.early_stopping {
             EarlyStopping::AtOnce => f32::NEG_INFINITY,
-            EarlyStopping::Never if self.length_penalty > 0.0 => {
-                self.score(beam.logprob, self.max_tokens.min(length + 1 + batcher.room(beam.sequence)))
-            }
+            EarlyStopping::Never if self.length_penalty > 0.0 => self.score(
+                beam.logprob,
+                self.max_tokens
+                    .min(length + 1 + batcher.room(beam.sequence)),
+            ),
             _ => self.score(beam.logprob, length),
         }
     }
@@ -88,7 +101,13 @@ impl BeamSearch {
         let is_last = length == self.max_tokens || batcher.room(parents[0].sequence) == 0;
         let mut candidates = Vec::new();
         for parent in &parents {
-            candidates.extend(parent.extensions.iter().flatten().map(|&(token, logprob)| (parent, token, logprob)));
+            candidates.extend(
+                parent
+                    .extensions
+                    .iter()
+                    .flatten()
+                    .map(|&(token, logprob)| (parent, token, logprob)),
+            );
         }
         candidates.sort_by(|a, b| b.2.total_cmp(&a.2));
 
@@ -96,28 +115,48 @@ impl BeamSearch {
             let tokens = || [&parent.tokens[..], &[token]].concat();
             let ends = is_last || self.transcript.end_tokens.contains(&token);
             if ends && rank < self.width {
-                self.finished.push(Hypothesis { tokens: tokens(), score: self.score(logprob, length) });
+                self.finished.push(Hypothesis {
+                    tokens: tokens(),
+                    score: self.score(logprob, length),
+                });
             } else if !ends && self.beams.len() < self.width {
                 let sequence = batcher.fork(parent.sequence);
                 batcher.push(sequence, token);
-                self.beams.push(Beam { sequence, tokens: tokens(), logprob, extensions: None });
+                self.beams.push(Beam {
+                    sequence,
+                    tokens: tokens(),
+                    logprob,
+                    extensions: None,
+                });
             }
         }
-        parents.iter().for_each(|parent| batcher.remove(parent.sequence));
+        for parent in parents.iter() {
+            batcher.remove(parent.sequence);
+        }
         self.finished.sort_by(|a, b| b.score.total_cmp(&a.score));
         self.finished.truncate(self.width);
 
         if let (Some(best), Some(worst)) = (self.beams.first(), self.finished.get(self.width - 1))
             && self.best_hope(best, batcher) <= worst.score
         {
-            self.beams.drain(..).for_each(|beam| batcher.remove(beam.sequence));
+            for beam in self.beams.drain(..) {
+                batcher.remove(beam.sequence);
+            }
         }
     }
 
     fn chunk(&self, output: usize, tokens: &[u32]) -> Result<Chunk, Error> {
-        let (mut transcript, mut chunk) = (self.transcript.clone(), Chunk { output, ..Chunk::default() });
+        let mut transcript = self.transcript.clone();
+        let mut chunk = Chunk {
+            output,
+            ..Chunk::default()
+        };
         for (length, &token) in (1..).zip(tokens) {
-            transcript.push(token, (length == tokens.len()).then_some(Finish::Length), &mut chunk)?;
+            transcript.push(
+                token,
+                (length == tokens.len()).then_some(Finish::Length),
+                &mut chunk,
+            )?;
         }
         Ok(chunk)
     }
@@ -125,7 +164,12 @@ impl BeamSearch {
 
 impl Strategy for BeamSearch {
     fn start(&mut self, prompt: SequenceId) {
-        self.beams.push(Beam { sequence: prompt, tokens: Vec::new(), logprob: 0.0, extensions: None });
+        self.beams.push(Beam {
+            sequence: prompt,
+            tokens: Vec::new(),
+            logprob: 0.0,
+            extensions: None,
+        });
     }
 
     fn sequences(&self) -> Vec<SequenceId> {

@@ -60,7 +60,8 @@ pub struct Completion {
     pub finish: Finish,
     /// The length of the prompt.
     pub prompt_tokens: usize,
-    /// The other outputs, if several were asked for. Those of a beam search are in falling order of score.
+    /// The other outputs, if several were asked for. Those of a beam search are in falling order of
+    /// score.
     pub alternatives: Vec<Completion>,
 }
 
@@ -68,7 +69,14 @@ impl Completion {
     /// Joins all the chunks of all the outputs of a prompt.
     pub(crate) fn join(chunks: Vec<Chunk>, prompt_tokens: usize) -> Self {
         let (text, token_ids, logprobs, alternatives) = Default::default();
-        let empty = Self { text, token_ids, logprobs, finish: Finish::Length, prompt_tokens, alternatives };
+        let empty = Self {
+            text,
+            token_ids,
+            logprobs,
+            finish: Finish::Length,
+            prompt_tokens,
+            alternatives,
+        };
         let last = chunks.iter().map(|chunk| chunk.output).max().unwrap_or(0);
         let mut outputs = vec![empty; last + 1];
         for chunk in chunks {
@@ -79,6 +87,9 @@ impl Completion {
             output.finish = chunk.finish.unwrap_or(output.finish);
         }
         let first = outputs.remove(0);
-        Self { alternatives: outputs, ..first }
+        Self {
+            alternatives: outputs,
+            ..first
+        }
     }
 }

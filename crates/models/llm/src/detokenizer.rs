@@ -1,7 +1,8 @@
 //! Decodes tokens one at a time, into pieces that join to the decoding of them all.
 //!
-//! A token's text depends on its neighbours: a character may span several, and some tokenizers drop the space that
-//! starts a text. So the latest tokens are decoded behind the ones before them, whose own text is then cut off.
+//! A token's text depends on its neighbours: a character may span several, and some tokenizers drop
+//! the space that starts a text. So the latest tokens are decoded behind the ones before them,
+//! whose own text is then cut off.
 
 use std::sync::Arc;
 
@@ -52,9 +53,17 @@ fn clean_up(tokenizer: &Tokenizer, mut text: String) -> String {
 
 /// Where the end of `text` begins that may be the start of one of the [`CLEANUPS`].
 fn start_of_undecided(text: &str) -> usize {
-    let is_inner = |character| CLEANUPS.iter().any(|(spaced, _)| spaced[..spaced.len() - 1].contains(character));
-    let run = text.trim_end_matches(|character: char| is_inner(character)).len();
-    text[run..].find(' ').map_or(text.len(), |space| run + space)
+    let is_inner = |character| {
+        CLEANUPS
+            .iter()
+            .any(|(spaced, _)| spaced[..spaced.len() - 1].contains(character))
+    };
+    let run = text
+        .trim_end_matches(|character: char| is_inner(character))
+        .len();
+    text[run..]
+        .find(' ')
+        .map_or(text.len(), |space| run + space)
 }
 
 fn is_cut_short(text: &str) -> bool {
@@ -65,13 +74,23 @@ impl Detokenizer {
     /// The text will read as the continuation of `preceding`.
     pub fn new(tokenizer: Arc<Tokenizer>, preceding: &[u32]) -> Result<Self, Error> {
         let mut context = Vec::new();
-        for &token in preceding.iter().rev().filter(|&&token| tokenizer.is_text(token)).take(MAX_CHARACTER_TOKENS) {
+        for &token in preceding
+            .iter()
+            .rev()
+            .filter(|&&token| tokenizer.is_text(token))
+            .take(MAX_CHARACTER_TOKENS)
+        {
             context.insert(0, token);
             if !is_cut_short(&tokenizer.decode(&context)?) {
                 break;
             }
         }
-        Ok(Self { tokenizer, context, pending: Vec::new(), held: String::new() })
+        Ok(Self {
+            tokenizer,
+            context,
+            pending: Vec::new(),
+            held: String::new(),
+        })
     }
 
     /// The text that `token` completes.
@@ -85,7 +104,11 @@ impl Detokenizer {
             return Ok(String::new());
         }
         self.context = std::mem::take(&mut self.pending);
-        let decided = if self.tokenizer.cleans_up_spaces { start_of_undecided(&text) } else { text.len() };
+        let decided = if self.tokenizer.cleans_up_spaces {
+            start_of_undecided(&text)
+        } else {
+            text.len()
+        };
         self.held = text.split_off(decided);
         Ok(clean_up(&self.tokenizer, text))
     }
@@ -97,8 +120,11 @@ impl Detokenizer {
 
     fn raw_pending_text(&self) -> Result<String, Error> {
         let before = self.tokenizer.decode(&self.context)?;
-        let after = self.tokenizer.decode(&[&self.context[..], &self.pending].concat())?;
-        // Tokenizers that fall back on bytes spoil a whole run of them for one that is wrong, and may do so to context.
+        let after = self
+            .tokenizer
+            .decode(&[&self.context[..], &self.pending].concat())?;
+        // Tokenizers that fall back on bytes spoil a whole run of them for one that is wrong, and
+        // may do so to context.
         match after.strip_prefix(&before) {
             Some(text) => Ok(self.held.clone() + text),
             None => Ok(self.held.clone() + self.tokenizer.decode(&self.pending)?.as_str()),
@@ -108,7 +134,7 @@ impl Detokenizer {
 
 #[cfg(test)]
 mod tests {
-    use schwann_architectures::Card;
+    use schwann_architectures::ModelConfig;
     use serde_json::{Map, Value, json};
 
     use super::*;
@@ -135,18 +161,31 @@ mod tests {
             ]},
             "model": {"type": "BPE", "vocab": vocab, "merges": [["▁", "a"]], "byte_fallback": true},
         });
-        Arc::new(Tokenizer::parse(&file.to_string(), &Card { cleans_up_spaces, ..Card::default() }).unwrap())
+        Arc::new(
+            Tokenizer::parse(
+                &file.to_string(),
+                &ModelConfig {
+                    cleans_up_spaces,
+                    ..ModelConfig::default()
+                },
+            )
+            .unwrap(),
+        )
     }
 
     fn streamed(tokenizer: &Arc<Tokenizer>, preceding: &[u32], tokens: &[u32]) -> String {
         let mut detokenizer = Detokenizer::new(tokenizer.clone(), preceding).unwrap();
-        let text: String = tokens.iter().map(|&token| detokenizer.push(token).unwrap()).collect();
+        let text: String = tokens
+            .iter()
+            .map(|&token| detokenizer.push(token).unwrap())
+            .collect();
         text + &detokenizer.pending_text().unwrap()
     }
 
     #[test]
     fn pieces_join_to_the_whole_wherever_the_prompt_ends() {
-        let (tokenizer, mut random) = (tokenizer(false), fastrand::Rng::with_seed(1));
+        let tokenizer = tokenizer(false);
+        let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
             let parts = ["a", " ", " a", "\n", "é", "語", "🦀", "<s>"];
             let text: String = (0..10).map(|_| random.choice(parts).unwrap()).collect();
@@ -155,7 +194,11 @@ mod tests {
             for (preceding, rest) in (0..tokens.len()).map(|length| tokens.split_at(length)) {
                 let start = tokenizer.decode(preceding).unwrap();
                 if !is_cut_short(&start) {
-                    assert_eq!(start + &streamed(&tokenizer, preceding, rest), whole, "{text:?} after {preceding:?}");
+                    assert_eq!(
+                        start + &streamed(&tokenizer, preceding, rest),
+                        whole,
+                        "{text:?} after {preceding:?}"
+                    );
                 }
             }
         }
@@ -169,7 +212,11 @@ mod tests {
             let parts = ["a", " ", " ", "'", "n", "t", "s", "ve", "re", ".", "é"];
             let text: String = (0..12).map(|_| random.choice(parts).unwrap()).collect();
             let tokens = tokenizer.encode(&text, usize::MAX).unwrap();
-            assert_eq!(streamed(&tokenizer, &[], &tokens), decode(&tokenizer, &tokens).unwrap(), "{text:?}");
+            assert_eq!(
+                streamed(&tokenizer, &[], &tokens),
+                decode(&tokenizer, &tokens).unwrap(),
+                "{text:?}"
+            );
         }
         let tokens = tokenizer.encode("it 's n't so .", usize::MAX).unwrap();
         assert_eq!(streamed(&tokenizer, &[], &tokens), "it'sn't so.");
@@ -177,6 +224,9 @@ mod tests {
 
     #[test]
     fn an_unfinished_character_is_replaced() {
-        assert_eq!(streamed(&tokenizer(false), &[], &[0x0a, 0xe8]), "\n\u{fffd}");
+        assert_eq!(
+            streamed(&tokenizer(false), &[], &[0x0a, 0xe8]),
+            "\n\u{fffd}"
+        );
     }
 }

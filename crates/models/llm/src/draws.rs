@@ -45,7 +45,11 @@ impl Draws {
             constraint: constraint.cloned(),
             transcript: transcript.clone(),
         });
-        Self { prompt: None, unstarted: outputs.collect(), running: BTreeMap::new() }
+        Self {
+            prompt: None,
+            unstarted: outputs.collect(),
+            running: BTreeMap::new(),
+        }
     }
 }
 
@@ -68,10 +72,14 @@ impl Strategy for Draws {
         let mut sequences = vec![sequence];
         if self.prompt.take().is_some() {
             sequences.resize_with(self.unstarted.len(), || batcher.fork(sequence));
-            self.running.extend(sequences.iter().copied().zip(self.unstarted.drain(..)));
+            self.running
+                .extend(sequences.iter().copied().zip(self.unstarted.drain(..)));
         }
         for sequence in sequences {
-            let output = self.running.get_mut(&sequence).expect("only its own sequences are advanced");
+            let output = self
+                .running
+                .get_mut(&sequence)
+                .expect("only its own sequences are advanced");
             let chunk = output.draw(logits, batcher.room(sequence) > 0)?;
             if chunk.finish.is_some() {
                 self.running.remove(&sequence);
@@ -98,13 +106,27 @@ impl Output {
         let token = self.sampler.choose(&adjusted)?;
 
         self.tokens_left -= 1;
-        self.penalties.iter_mut().for_each(|penalties| penalties.record(token));
-        let is_complete = self.constraint.as_mut().map_or(Ok(false), |constraint| constraint.advance(token))?;
+        for penalties in self.penalties.iter_mut() {
+            penalties.record(token);
+        }
+        let is_complete = self
+            .constraint
+            .as_mut()
+            .map_or(Ok(false), |constraint| constraint.advance(token))?;
         let is_full = self.tokens_left == 0 || !has_room;
-        let last = is_complete.then_some(Finish::Stop).or(is_full.then_some(Finish::Length));
+        let last = is_complete
+            .then_some(Finish::Stop)
+            .or(is_full.then_some(Finish::Length));
 
-        let mut chunk = Chunk { output: self.index, ..Chunk::default() };
-        chunk.logprobs.extend(self.logprobs.map(|top| sampling::logprob(logits, token, top)).transpose()?);
+        let mut chunk = Chunk {
+            output: self.index,
+            ..Chunk::default()
+        };
+        chunk.logprobs.extend(
+            self.logprobs
+                .map(|top| sampling::logprob(logits, token, top))
+                .transpose()?,
+        );
         self.transcript.push(token, last, &mut chunk)?;
         Ok(chunk)
     }

@@ -1,12 +1,13 @@
 //! Turns prompts and settings into requests.
 //!
-//! There is no thread of its own: a caller that needs a token takes the lock and runs a step for everyone. The lock is
-//! fair, so a new request joins the batch within a step or so. Tokenizing and compiling a schema happen outside it.
+//! There is no thread of its own: a caller that needs a token takes the lock and runs a step for
+//! everyone. The lock is fair, so a new request joins the batch within a step or so. Tokenizing and
+//! compiling a schema happen outside it.
 
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::FairMutex;
-use schwann_architectures::Card;
+use schwann_architectures::ModelConfig;
 
 use crate::batch::Batcher;
 use crate::beams::BeamSearch;
@@ -24,7 +25,7 @@ use crate::{Decoding, Error, Prompt, Stream, template};
 
 /// A language model that several threads may use at once.
 pub struct Engine {
-    card: Card,
+    card: ModelConfig,
     tokenizer: Option<Arc<Tokenizer>>,
     chat_template: Option<Template>,
     /// For conversations with tools, if the model has one of its own for them.
@@ -40,9 +41,18 @@ impl Engine {
     /// Fails if the model's tokenizer is damaged.
     pub fn new(batcher: Batcher) -> Result<Self, Error> {
         let card = batcher.card().clone();
-        let tokenizer = card.tokenizer.as_deref().map(|json| Tokenizer::parse(json, &card)).transpose()?.map(Arc::new);
-        let control_tokens = tokenizer.as_deref().map(Tokenizer::control_tokens).unwrap_or_default();
-        let template = |source: &String| Template::new(source, &card.special_tokens, &control_tokens);
+        let tokenizer = card
+            .tokenizer
+            .as_deref()
+            .map(|json| Tokenizer::parse(json, &card))
+            .transpose()?
+            .map(Arc::new);
+        let control_tokens = tokenizer
+            .as_deref()
+            .map(Tokenizer::control_tokens)
+            .unwrap_or_default();
+        let template =
+            |source: &String| Template::new(source, &card.special_tokens, &control_tokens);
         let chat_template = card.chat_template.as_ref().map(template).transpose()?;
         let tool_template = card.tool_template.as_ref().map(template).transpose()?;
         let scheduler = Arc::new(FairMutex::new(Scheduler::new(batcher)));
@@ -58,7 +68,7 @@ impl Engine {
     }
 
     /// What is known of the model.
-    pub fn card(&self) -> &Card {
+    pub fn card(&self) -> &ModelConfig {
         &self.card
     }
 
@@ -77,7 +87,11 @@ impl Engine {
             }
         };
         let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
-        let template = self.tool_template.as_ref().filter(|_| has_tools).or(self.chat_template.as_ref());
+        let template = self
+            .tool_template
+            .as_ref()
+            .filter(|_| has_tools)
+            .or(self.chat_template.as_ref());
         let chat = template.ok_or(Error::NoTemplate)?.render(variables)?;
         self.tokenizer("a conversation")?.encode_chat(&chat, limit)
     }
@@ -85,9 +99,15 @@ impl Engine {
     /// What `token` stands for. A special token gives its name.
     pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>, Error> {
         let tokenizer = self.tokenizer("text")?;
-        let spellings = self.spellings.get_or_init(|| schema::spellings(&self.card).unwrap_or_default());
-        let spelling = spellings.get(token as usize).filter(|_| tokenizer.is_text(token));
-        Ok(spelling.cloned().unwrap_or_else(|| tokenizer.name(token).into()))
+        let spellings = self
+            .spellings
+            .get_or_init(|| schema::spellings(&self.card).unwrap_or_default());
+        let spelling = spellings
+            .get(token as usize)
+            .filter(|_| tokenizer.is_text(token));
+        Ok(spelling
+            .cloned()
+            .unwrap_or_else(|| tokenizer.name(token).into()))
     }
 
     /// The text of `tokens`, without the special ones.
@@ -100,7 +120,11 @@ impl Engine {
         match (source, self.card.decoder_start) {
             (None, Some(_)) => Err(Error::NoSource),
             (Some(_), None) => Err(Error::NoEncoder),
-            _ => Ok(self.scheduler.lock().batcher.logits(source.unwrap_or_default(), tokens)?),
+            _ => Ok(self
+                .scheduler
+                .lock()
+                .batcher
+                .logits(source.unwrap_or_default(), tokens)?),
         }
     }
 
@@ -109,7 +133,8 @@ impl Engine {
         self.stream_batch([prompt], decoding)
     }
 
-    /// Puts prompts into the batch as one request, which gets no larger share of a step than any other.
+    /// Puts prompts into the batch as one request, which gets no larger share of a step than any
+    /// other.
     pub fn stream_batch(
         &self,
         prompts: impl IntoIterator<Item = Prompt>,
@@ -118,8 +143,14 @@ impl Engine {
         let decoding = &decoding.with_model_defaults(&self.card.generation);
         decoding.validate()?;
         let constraint = self.constraint(decoding)?;
-        let prompts = prompts.into_iter().map(|prompt| self.submission(prompt, decoding, constraint.as_ref()));
-        Stream::submit(&self.scheduler, prompts.collect::<Result<_, _>>()?, decoding)
+        let prompts = prompts
+            .into_iter()
+            .map(|prompt| self.submission(prompt, decoding, constraint.as_ref()));
+        Stream::submit(
+            &self.scheduler,
+            prompts.collect::<Result<_, _>>()?,
+            decoding,
+        )
     }
 
     fn submission(
@@ -131,9 +162,17 @@ impl Engine {
         let is_chat = matches!(prompt, Prompt::Chat(_) | Prompt::ChatJson(_));
         let tokens = self.tokenize_within(prompt, self.card.context_length)?;
         // The decoder of an encoder-decoder model has seen only its start token.
-        let preceding = self.card.decoder_start.as_ref().map_or(&tokens[..], std::slice::from_ref);
+        let preceding = self
+            .card
+            .decoder_start
+            .as_ref()
+            .map_or(&tokens[..], std::slice::from_ref);
         let decoding = &decoding.with_max_length(&self.card.generation, preceding.len())?;
-        let penalties = Penalties::new(decoding, preceding, Bans::new(&self.card, decoding, preceding));
+        let penalties = Penalties::new(
+            decoding,
+            preceding,
+            Bans::new(&self.card, decoding, preceding),
+        );
         // A reply is a text of its own, which starts without a space.
         let transcript = self.transcript(if is_chat { &[] } else { preceding }, decoding)?;
         let strategy: Box<dyn Strategy> = match decoding.search_width() {
@@ -152,15 +191,29 @@ impl Engine {
             self.tokenizer("a stop string")?;
         }
         Ok(Transcript {
-            end_tokens: if decoding.ignore_eos { Arc::default() } else { self.card.end_tokens.as_slice().into() },
-            detokenizer: self.tokenizer.clone().map(|tokenizer| Detokenizer::new(tokenizer, preceding)).transpose()?,
+            end_tokens: if decoding.ignore_eos {
+                Arc::default()
+            } else {
+                self.card.end_tokens.as_slice().into()
+            },
+            detokenizer: self
+                .tokenizer
+                .clone()
+                .map(|tokenizer| Detokenizer::new(tokenizer, preceding))
+                .transpose()?,
             stop_filter: StopFilter::new(&decoding.stop),
         })
     }
 
     fn constraint(&self, decoding: &Decoding) -> Result<Option<Constraint>, Error> {
-        let Some(schema) = &decoding.json_schema else { return Ok(None) };
-        let compiler = self.schemas.get_or_init(|| SchemaCompiler::new(&self.card)).as_ref().map_err(Error::clone)?;
+        let Some(schema) = &decoding.json_schema else {
+            return Ok(None);
+        };
+        let compiler = self
+            .schemas
+            .get_or_init(|| SchemaCompiler::new(&self.card))
+            .as_ref()
+            .map_err(Error::clone)?;
         compiler.compile(schema).map(Some)
     }
 }

@@ -22,13 +22,17 @@ pub enum Error {
     #[error("cannot follow the JSON schema: {0}")]
     Schema(String),
     /// Something needs a tokenizer, and the model has none.
-    #[error("the model has no tokenizer, which {0} needs; add a tokenizer.json to the checkpoint, or use token ids")]
+    #[error(
+        "the model has no tokenizer, which {0} needs; add a tokenizer.json to the checkpoint, or use token ids"
+    )]
     NoTokenizer(&'static str),
     /// The tokenizer is damaged.
     #[error("the model's tokenizer cannot be used: {0}")]
     Tokenizer(String),
     /// The model is not made for conversations.
-    #[error("the model has no chat template; give it a plain prompt, or choose an instruction-tuned model")]
+    #[error(
+        "the model has no chat template; give it a plain prompt, or choose an instruction-tuned model"
+    )]
     NoTemplate,
     /// A conversation is empty.
     #[error("the conversation is empty; give at least one message")]
@@ -43,10 +47,14 @@ pub enum Error {
     #[error("the conversation is not a JSON object: {0}")]
     Variables(String),
     /// The template would leave out a part of the conversation.
-    #[error("the model's chat template ignores {0}; leave them out, or choose a model that is made for tools")]
+    #[error(
+        "the model's chat template ignores {0}; leave them out, or choose a model that is made for tools"
+    )]
     Dropped(&'static str),
     /// A text was not tokenized to its end.
-    #[error("the prompt has over {tokens} tokens, but the model's context holds {limit}; shorten it")]
+    #[error(
+        "the prompt has over {tokens} tokens, but the model's context holds {limit}; shorten it"
+    )]
     FarBeyondContext {
         /// Those of its beginning.
         tokens: usize,
@@ -71,13 +79,17 @@ pub enum Error {
     #[error("this model has no encoder, so it takes no `source`")]
     NoEncoder,
     /// No token can be chosen.
-    #[error("the model's logits are infinite or not numbers; check its weights, or compile it with wider arithmetic")]
+    #[error(
+        "the model's logits are infinite or not numbers; check its weights, or compile it with wider arithmetic"
+    )]
     NotFinite,
     /// The prompt does not fit, or a step failed. All requests of a batch share a step's error.
     #[error(transparent)]
     Batch(#[from] BatchError),
     /// A text is out of all proportion to the context.
-    #[error("the prompt has {bytes} bytes, but at most {limit} are tokenized for this model's context; shorten it")]
+    #[error(
+        "the prompt has {bytes} bytes, but at most {limit} are tokenized for this model's context; shorten it"
+    )]
     TooManyBytes {
         /// Its length.
         bytes: usize,

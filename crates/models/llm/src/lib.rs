@@ -1,7 +1,8 @@
 //! Generates text with a compiled language model.
 //!
-//! A [`Batcher`] turns sequences of tokens into logits. The [`Engine`] above it takes prompts from any number of
-//! threads, gives each a strategy that chooses its tokens, and streams their text back.
+//! A [`Batcher`] turns sequences of tokens into logits. The [`Engine`] above it takes prompts from
+//! any number of threads, gives each a strategy that chooses its tokens, and streams their text
+//! back.
 #![forbid(unsafe_code)]
 
 mod batch;
@@ -23,7 +24,9 @@ mod template;
 mod tokenizer;
 mod transcript;
 
-pub use batch::{BatchError, Batcher, Cache, CacheSettings, Forward, Logits, SequenceId, StateSize};
+pub use batch::{
+    BatchError, Batcher, Cache, CacheSettings, Forward, Logits, SequenceId, StateSize,
+};
 pub use completion::{Chunk, Completion, Finish, Logprob};
 pub use decoding::Decoding;
 pub use engine::Engine;

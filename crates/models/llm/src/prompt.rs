@@ -10,11 +10,12 @@ pub enum Prompt {
     Text(String),
     /// Taken as they are.
     Tokens(Vec<u32>),
-    /// Laid out by the model's chat template, up to the start of the assistant's next turn. Special tokens that a
-    /// message spells out are read as text.
+    /// Laid out by the model's chat template, up to the start of the assistant's next turn. Special
+    /// tokens that a message spells out are read as text.
     Chat(Vec<Message>),
-    /// Like a chat, as the text of a JSON object with the template's variables: `messages`, which may have any fields,
-    /// and `tools` or others that the template knows. It is an error if the template drops tools or their calls.
+    /// Like a chat, as the text of a JSON object with the template's variables: `messages`, which
+    /// may have any fields, and `tools` or others that the template knows. It is an error if the
+    /// template drops tools or their calls.
     ChatJson(String),
 }
 
@@ -28,7 +29,10 @@ pub struct Message {
 impl Message {
     /// The role is `system`, `user`, `assistant`, `tool`, or one that the chat template names.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self {
+            role: role.into(),
+            content: content.into(),
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! The requests that share a batcher. A step advances all of them, and each keeps its chunks until they are fetched.
+//! The requests that share a batcher. A step advances all of them, and each keeps its chunks until
+//! they are fetched.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -7,8 +8,8 @@ use crate::batch::{Batcher, SequenceId};
 use crate::strategy::Strategy;
 use crate::{Chunk, Error};
 
-/// How long sampling may take for one request in one step. The mask of a hard schema takes over 10 ms for each output,
-/// and everyone waits for it, so such a request gets fewer decode slots.
+/// How long sampling may take for one request in one step. The mask of a hard schema takes over 10
+/// ms for each output, and everyone waits for it, so such a request gets fewer decode slots.
 const SAMPLING_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,7 +22,8 @@ pub struct Scheduler {
     owners: HashMap<SequenceId, Owner>,
     submitted: u64,
     steps: u64,
-    /// Found set only after a panic, when logits may have been lost and waiting for them would never end.
+    /// Found set only after a panic, when logits may have been lost and waiting for them would
+    /// never end.
     is_mid_step: bool,
 }
 
@@ -38,7 +40,8 @@ struct Owner {
 }
 
 struct Request {
-    /// Those of the prompts that are not done, by their index. Empty once the request has ended or failed.
+    /// Those of the prompts that are not done, by their index. Empty once the request has ended or
+    /// failed.
     strategies: BTreeMap<usize, Box<dyn Strategy>>,
     outputs_per_prompt: usize,
     chunks: VecDeque<Chunk>,
@@ -63,32 +66,60 @@ pub struct Progress {
 
 impl Scheduler {
     pub fn new(batcher: Batcher) -> Self {
-        Self { batcher, requests: HashMap::new(), owners: HashMap::new(), submitted: 0, steps: 0, is_mid_step: false }
+        Self {
+            batcher,
+            requests: HashMap::new(),
+            owners: HashMap::new(),
+            submitted: 0,
+            steps: 0,
+            is_mid_step: false,
+        }
     }
 
     /// The request stays until it is removed, or until a poll has told its end.
-    pub fn submit(&mut self, prompts: Vec<Submission>, outputs_per_prompt: usize) -> Result<RequestId, Error> {
+    pub fn submit(
+        &mut self,
+        prompts: Vec<Submission>,
+        outputs_per_prompt: usize,
+    ) -> Result<RequestId, Error> {
         let tokens: Vec<_> = prompts.iter().map(|prompt| &prompt.tokens[..]).collect();
         let sequences = self.batcher.add_request(&tokens)?;
         let id = RequestId(self.submitted);
         self.submitted += 1;
         let mut strategies = BTreeMap::new();
-        for (prompt, (Submission { mut strategy, .. }, sequence)) in prompts.into_iter().zip(sequences).enumerate() {
+        for (prompt, (Submission { mut strategy, .. }, sequence)) in
+            prompts.into_iter().zip(sequences).enumerate()
+        {
             strategy.start(sequence);
             strategies.insert(prompt, strategy);
-            self.owners.insert(sequence, Owner { request: id, prompt });
+            self.owners.insert(
+                sequence,
+                Owner {
+                    request: id,
+                    prompt,
+                },
+            );
         }
-        let request =
-            Request { strategies, outputs_per_prompt, chunks: VecDeque::new(), failure: None, steps_seen: self.steps };
+        let request = Request {
+            strategies,
+            outputs_per_prompt,
+            chunks: VecDeque::new(),
+            failure: None,
+            steps_seen: self.steps,
+        };
         self.requests.insert(id, request);
         Ok(id)
     }
 
-    /// Takes a step unless there is already something to tell, or another caller has taken one since this one last
-    /// asked. Otherwise whoever waits for the lock would wait a step for each caller ahead that has no tokens yet.
+    /// Takes a step unless there is already something to tell, or another caller has taken one
+    /// since this one last asked. Otherwise whoever waits for the lock would wait a step for each
+    /// caller ahead that has no tokens yet.
     pub fn poll(&mut self, id: RequestId) -> Progress {
         let request = &self.requests[&id];
-        if request.chunks.is_empty() && !request.strategies.is_empty() && request.steps_seen == self.steps {
+        if request.chunks.is_empty()
+            && !request.strategies.is_empty()
+            && request.steps_seen == self.steps
+        {
             if self.is_mid_step {
                 self.abort(id, Error::Broken);
             } else {
@@ -101,7 +132,10 @@ impl Scheduler {
         let request = self.requests.get_mut(&id).expect("it has not been removed");
         request.steps_seen = self.steps;
         let chunks = std::mem::take(&mut request.chunks);
-        let end = request.strategies.is_empty().then(|| request.failure.take().map_or(Ok(()), Err));
+        let end = request
+            .strategies
+            .is_empty()
+            .then(|| request.failure.take().map_or(Ok(()), Err));
         // Coming back to remove it would cost the caller the wait for another step.
         if end.is_some() {
             self.requests.remove(&id);
@@ -128,7 +162,9 @@ impl Scheduler {
         let mut spent = HashMap::<RequestId, Sampling>::new();
         for (sequence, logits) in results {
             // Its request may have failed on another sequence of this step.
-            let Some(&owner) = self.owners.get(&sequence) else { continue };
+            let Some(&owner) = self.owners.get(&sequence) else {
+                continue;
+            };
             let start = Instant::now();
             let outputs = self.advance(owner, sequence, &logits);
             let sampling = spent.entry(owner.request).or_default();
@@ -138,15 +174,24 @@ impl Scheduler {
         for (id, Sampling { time, sequences }) in spent {
             let strategy = self.requests[&id].strategies.values().next();
             if let Some(sequence) = strategy.and_then(|strategy| strategy.sequences().pop()) {
-                self.batcher.limit_decodes(sequence, SAMPLING_TIME.div_duration_f64(time / sequences) as usize);
+                self.batcher.limit_decodes(
+                    sequence,
+                    SAMPLING_TIME.div_duration_f64(time / sequences) as usize,
+                );
             }
         }
     }
 
     /// Gives the number of new chunks.
     fn advance(&mut self, owner: Owner, sequence: SequenceId, logits: &[f32]) -> usize {
-        let request = self.requests.get_mut(&owner.request).expect("a request lasts as long as its sequences");
-        let strategy = request.strategies.get_mut(&owner.prompt).expect("so does a strategy");
+        let request = self
+            .requests
+            .get_mut(&owner.request)
+            .expect("a request lasts as long as its sequences");
+        let strategy = request
+            .strategies
+            .get_mut(&owner.prompt)
+            .expect("so does a strategy");
         for sequence in strategy.sequences() {
             self.owners.remove(&sequence);
         }
@@ -160,16 +205,27 @@ impl Scheduler {
         match outcome {
             Err(error) => self.abort(owner.request, error),
             Ok(()) if sequences.is_empty() => _ = request.strategies.remove(&owner.prompt),
-            Ok(()) => self.owners.extend(sequences.into_iter().map(|sequence| (sequence, owner))),
+            Ok(()) => self
+                .owners
+                .extend(sequences.into_iter().map(|sequence| (sequence, owner))),
         }
         new_chunks
     }
 
     /// Does nothing to a request that has ended.
     fn abort(&mut self, id: RequestId, error: Error) {
-        let Some(request) = self.requests.get_mut(&id).filter(|request| !request.strategies.is_empty()) else { return };
+        let Some(request) = self
+            .requests
+            .get_mut(&id)
+            .filter(|request| !request.strategies.is_empty())
+        else {
+            return;
+        };
         request.failure = Some(error);
-        for sequence in std::mem::take(&mut request.strategies).values().flat_map(|strategy| strategy.sequences()) {
+        for sequence in std::mem::take(&mut request.strategies)
+            .values()
+            .flat_map(|strategy| strategy.sequences())
+        {
             self.owners.remove(&sequence);
             self.batcher.remove(sequence);
         }

@@ -1,4 +1,5 @@
-//! Finds stop strings in text that comes in pieces, and holds back whatever could be the start of one.
+//! Finds stop strings in text that comes in pieces, and holds back whatever could be the start of
+//! one.
 
 use std::sync::Arc;
 
@@ -11,7 +12,10 @@ pub struct StopFilter {
 
 impl StopFilter {
     pub fn new(stops: &[String]) -> Self {
-        Self { stops: stops.into(), held: String::new() }
+        Self {
+            stops: stops.into(),
+            held: String::new(),
+        }
     }
 
     /// The text that is now known to come before any stop string, and whether one follows it.
@@ -21,8 +25,16 @@ impl StopFilter {
             text.truncate(start);
             return (text, true);
         }
-        let could_start = |&place: &usize| self.stops.iter().any(|stop| stop.starts_with(&text[place..]));
-        if let Some(place) = text.char_indices().map(|(place, _)| place).find(could_start) {
+        let could_start = |&place: &usize| {
+            self.stops
+                .iter()
+                .any(|stop| stop.starts_with(&text[place..]))
+        };
+        if let Some(place) = text
+            .char_indices()
+            .map(|(place, _)| place)
+            .find(could_start)
+        {
             self.held = text.split_off(place);
         }
         (text, false)
@@ -41,7 +53,13 @@ mod tests {
     #[test]
     fn nothing_of_a_stop_string_comes_out() {
         let mut filter = StopFilter::new(&["ééx".into(), "\n\n".into()]);
-        let steps = [("aé", "a"), ("é", ""), ("é", "é"), ("\n", "éé"), ("bé", "\nb")];
+        let steps = [
+            ("aé", "a"),
+            ("é", ""),
+            ("é", "é"),
+            ("\n", "éé"),
+            ("bé", "\nb"),
+        ];
         for (piece, released) in steps {
             assert_eq!(filter.push(piece), (released.into(), false), "{piece:?}");
         }

@@ -13,7 +13,8 @@ pub trait Strategy: Send {
     /// All that it has in the batcher, also after a failure.
     fn sequences(&self) -> Vec<SequenceId>;
 
-    /// Takes the logits of one of its sequences. It continues, forks and removes sequences as it sees fit.
+    /// Takes the logits of one of its sequences. It continues, forks and removes sequences as it
+    /// sees fit.
     fn advance(
         &mut self,
         sequence: SequenceId,

@@ -9,8 +9,8 @@ use crate::decoding::Cancellation;
 use crate::scheduler::{Progress, RequestId, Scheduler, Submission};
 use crate::{Chunk, Completion, Decoding, Error};
 
-/// The chunks of a request's outputs, which are numbered prompt by prompt. Waiting for one runs the model, for all other
-/// streams too. Dropping it cancels.
+/// The chunks of a request's outputs, which are numbered prompt by prompt. Waiting for one runs the
+/// model, for all other streams too. Dropping it cancels.
 pub struct Stream {
     scheduler: Arc<FairMutex<Scheduler>>,
     /// Absent once it has been removed.
@@ -50,7 +50,10 @@ impl Stream {
     /// Waits for all chunks and joins them.
     pub fn complete(self) -> Result<Completion, Error> {
         let prompt_tokens = self.prompt_tokens();
-        Ok(Completion::join(self.collect::<Result<_, _>>()?, prompt_tokens))
+        Ok(Completion::join(
+            self.collect::<Result<_, _>>()?,
+            prompt_tokens,
+        ))
     }
 
     /// Waits for all chunks and joins those of each prompt.
@@ -59,9 +62,16 @@ impl Stream {
         let mut chunks = vec![Vec::new(); self.prompt_tokens.len()];
         for chunk in &mut self {
             let chunk = chunk?;
-            chunks[chunk.output / outputs].push(Chunk { output: chunk.output % outputs, ..chunk });
+            chunks[chunk.output / outputs].push(Chunk {
+                output: chunk.output % outputs,
+                ..chunk
+            });
         }
-        Ok(chunks.into_iter().zip(&self.prompt_tokens).map(|(own, &tokens)| Completion::join(own, tokens)).collect())
+        Ok(chunks
+            .into_iter()
+            .zip(&self.prompt_tokens)
+            .map(|(own, &tokens)| Completion::join(own, tokens))
+            .collect())
     }
 
     fn close(&mut self) {
@@ -78,7 +88,11 @@ impl Iterator for Stream {
         while self.ready.is_empty() {
             let request = self.request?;
             // Asked without the lock, since the answer may need one of the caller's.
-            if self.cancellation.as_ref().is_some_and(|Cancellation(is_cancelled)| is_cancelled()) {
+            if self
+                .cancellation
+                .as_ref()
+                .is_some_and(|Cancellation(is_cancelled)| is_cancelled())
+            {
                 self.close();
                 return Some(Err(Error::Cancelled));
             }

@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
-use schwann_architectures::{Card, ControlTokens};
+use schwann_architectures::{ControlTokens, ModelConfig};
 use tokenizers::normalizer::Range;
-use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
+use tokenizers::{
+    Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+};
 
 use crate::Error;
 use crate::template::Rendered;
@@ -23,12 +25,19 @@ fn damaged(problem: impl Display) -> Error {
     Error::Tokenizer(problem.to_string())
 }
 
-/// Some models leave tokens such as `<|im_start|>` unmarked, so the shape of one that a template writes counts too.
-fn is_control(card: &Card, id: u32, token: &tokenizers::AddedToken) -> bool {
+/// Some models leave tokens such as `<|im_start|>` unmarked, so the shape of one that a template
+/// writes counts too.
+fn is_control(card: &ModelConfig, id: u32, token: &tokenizers::AddedToken) -> bool {
     let text = token.content.as_str();
-    let is_in_template = || card.chat_template.iter().chain(&card.tool_template).any(|source| source.contains(text));
-    let has_bars =
-        [("<|", "|>"), ("<｜", "｜>")].iter().any(|(start, end)| text.starts_with(start) && text.ends_with(end));
+    let is_in_template = || {
+        card.chat_template
+            .iter()
+            .chain(&card.tool_template)
+            .any(|source| source.contains(text))
+    };
+    let has_bars = [("<|", "|>"), ("<｜", "｜>")]
+        .iter()
+        .any(|(start, end)| text.starts_with(start) && text.ends_with(end));
     let is_stated = || match &card.control_tokens {
         ControlTokens::Unstated => has_bars && is_in_template(),
         ControlTokens::InTemplate => is_in_template(),
@@ -38,15 +47,29 @@ fn is_control(card: &Card, id: u32, token: &tokenizers::AddedToken) -> bool {
 }
 
 impl Tokenizer {
-    pub fn parse(json: &str, card: &Card) -> Result<Self, Error> {
+    pub fn parse(json: &str, card: &ModelConfig) -> Result<Self, Error> {
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(damaged)?;
         // A file keeps whichever limits were last used with it.
-        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
+        inner
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(damaged)?;
         let added = inner.get_added_tokens_decoder();
-        let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        let control = added.into_iter().filter(|(id, token)| is_control(card, *id, token));
+        let special = added
+            .iter()
+            .filter(|(_, token)| token.special)
+            .map(|(&id, _)| id)
+            .collect();
+        let control = added
+            .into_iter()
+            .filter(|(id, token)| is_control(card, *id, token));
         let control = control.map(|(id, token)| (id, token.content)).collect();
-        Ok(Self { inner, special, control, cleans_up_spaces: card.cleans_up_spaces })
+        Ok(Self {
+            inner,
+            special,
+            control,
+            cleans_up_spaces: card.cleans_up_spaces,
+        })
     }
 
     pub fn control_tokens(&self) -> Vec<&str> {
@@ -60,7 +83,9 @@ impl Tokenizer {
         let is_added = encoding.get_special_tokens_mask();
         match encoding.get_ids() {
             // A text that was laid out by a chat template has its own BOS.
-            [first, second, ..] if first == second && is_added[..2] == [1, 0] => Ok(encoding.get_ids()[1..].into()),
+            [first, second, ..] if first == second && is_added[..2] == [1, 0] => {
+                Ok(encoding.get_ids()[1..].into())
+            }
             tokens => Ok(tokens.into()),
         }
     }
@@ -72,17 +97,29 @@ impl Tokenizer {
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut pieces).map_err(damaged)?;
         }
-        pieces.tokenize(|word| self.tokenize_as_text(word.get())).map_err(damaged)?;
-        Ok(pieces.into_encoding(None, 0, OffsetType::None).map_err(damaged)?.get_ids().into())
+        pieces
+            .tokenize(|word| self.tokenize_as_text(word.get()))
+            .map_err(damaged)?;
+        Ok(pieces
+            .into_encoding(None, 0, OffsetType::None)
+            .map_err(damaged)?
+            .get_ids()
+            .into())
     }
 
     /// The added tokens of a chat, and the normalized text between them.
     fn split_at_added_tokens(&self, chat: &Rendered) -> tokenizers::Result<PreTokenizedString> {
         let normalizer = self.inner.get_normalizer();
-        let found = self.inner.get_added_vocabulary().extract_and_normalize(normalizer, &chat.text);
-        let splits = found.get_splits(OffsetReferential::Original, OffsetType::Byte).into_iter();
-        let matches =
-            splits.filter_map(|(_, (start, end), tokens)| Some((start..end, tokens.as_ref()?.first()?.clone())));
+        let found = self
+            .inner
+            .get_added_vocabulary()
+            .extract_and_normalize(normalizer, &chat.text);
+        let splits = found
+            .get_splits(OffsetReferential::Original, OffsetType::Byte)
+            .into_iter();
+        let matches = splits.filter_map(|(_, (start, end), tokens)| {
+            Some((start..end, tokens.as_ref()?.first()?.clone()))
+        });
         let (spelled, kept): (Vec<_>, Vec<_>) =
             matches.partition(|(span, token)| self.is_only_text(chat, span, token.id));
         if spelled.is_empty() {
@@ -91,7 +128,11 @@ impl Tokenizer {
 
         let mut pieces = PreTokenizedString::from(chat.text.as_str());
         pieces.split(|_, whole| {
-            let slice = |span| whole.slice(Range::Original(span)).ok_or("an added token lies within a character");
+            let slice = |span| {
+                whole
+                    .slice(Range::Original(span))
+                    .ok_or("an added token lies within a character")
+            };
             let mut splits = Vec::new();
             let mut start = 0;
             for (span, token) in &kept {
@@ -112,15 +153,23 @@ impl Tokenizer {
         Ok(pieces)
     }
 
-    /// Whether the token that was matched at `span` is a control token which the conversation spells out, or which
-    /// only the normalizer has made of other characters.
+    /// Whether the token that was matched at `span` is a control token which the conversation
+    /// spells out, or which only the normalizer has made of other characters.
     fn is_only_text(&self, chat: &Rendered, span: &std::ops::Range<usize>, token: u32) -> bool {
-        let Some(name) = self.control.get(&token) else { return false };
-        let next_literal = chat.literal_offsets.partition_point(|&offset| offset < span.start);
+        let Some(name) = self.control.get(&token) else {
+            return false;
+        };
+        let next_literal = chat
+            .literal_offsets
+            .partition_point(|&offset| offset < span.start);
         // A normalizer's offsets may be a little off.
-        let start = chat.text.ceil_char_boundary((span.start + 1).saturating_sub(name.len()));
+        let start = chat
+            .text
+            .ceil_char_boundary((span.start + 1).saturating_sub(name.len()));
         let end = chat.text.floor_char_boundary(span.end + name.len() - 1);
-        chat.literal_offsets.get(next_literal).is_some_and(|offset| span.contains(offset))
+        chat.literal_offsets
+            .get(next_literal)
+            .is_some_and(|offset| span.contains(offset))
             || !chat.text[start..end].contains(name.as_str())
     }
 
@@ -130,7 +179,11 @@ impl Tokenizer {
         let mut tokens = Vec::new();
         for token in model.tokenize(word)? {
             let spelling = word.get(token.offsets.0..token.offsets.1);
-            match self.control.get(&token.id).filter(|name| spelling == Some(name.as_str())) {
+            match self
+                .control
+                .get(&token.id)
+                .filter(|name| spelling == Some(name.as_str()))
+            {
                 Some(name) => {
                     for character in name.chars() {
                         tokens.extend(model.tokenize(character.encode_utf8(&mut [0; 4]))?);
@@ -142,8 +195,9 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// Fails if the beginning of `text` already has far more than `limit` tokens. Tokenizing takes a hundred times the
-    /// memory of a text, so a huge one is not read to its end only to be refused.
+    /// Fails if the beginning of `text` already has far more than `limit` tokens. Tokenizing takes
+    /// a hundred times the memory of a text, so a huge one is not read to its end only to be
+    /// refused.
     fn refuse_hopeless(&self, text: &str, limit: usize) -> Result<(), Error> {
         const PIECE_BYTES: usize = 64 << 10;
         /// Eight times what a token of English has. Some tokenizers drop any number of blanks.
@@ -153,7 +207,11 @@ impl Tokenizer {
         let mut start = 0;
         while text.len() - start > PIECE_BYTES.max(limit) && start < max_bytes {
             let end = text.floor_char_boundary(start + PIECE_BYTES);
-            tokens += self.inner.encode_fast(&text[start..end], false).map_err(damaged)?.len();
+            tokens += self
+                .inner
+                .encode_fast(&text[start..end], false)
+                .map_err(damaged)?
+                .len();
             // Each cut may add a few tokens.
             if tokens - tokens / 8 > limit {
                 return Err(Error::FarBeyondContext { tokens, limit });
@@ -161,7 +219,10 @@ impl Tokenizer {
             start = end;
         }
         if text.len() > max_bytes {
-            return Err(Error::TooManyBytes { bytes: text.len(), limit: max_bytes });
+            return Err(Error::TooManyBytes {
+                bytes: text.len(),
+                limit: max_bytes,
+            });
         }
         Ok(())
     }
@@ -169,7 +230,11 @@ impl Tokenizer {
     /// Its entry in the vocabulary, with spaces for SentencePiece's marks. Empty if there is none.
     pub fn name(&self, token: u32) -> String {
         let name = self.inner.id_to_token(token).unwrap_or_default();
-        if self.special.contains(&token) { name } else { name.replace('▁', " ") }
+        if self.special.contains(&token) {
+            name
+        } else {
+            name.replace('▁', " ")
+        }
     }
 
     /// Leaves out the tokens that are not text.

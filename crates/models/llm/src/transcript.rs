@@ -16,13 +16,25 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    /// Adds `token` and the text that it releases to `chunk`. If `last` is set, the output ends here in any case.
-    pub fn push(&mut self, token: u32, last: Option<Finish>, chunk: &mut Chunk) -> Result<(), Error> {
+    /// Adds `token` and the text that it releases to `chunk`. If `last` is set, the output ends
+    /// here in any case.
+    pub fn push(
+        &mut self,
+        token: u32,
+        last: Option<Finish>,
+        chunk: &mut Chunk,
+    ) -> Result<(), Error> {
         let is_end = self.end_tokens.contains(&token);
         chunk.token_ids.push(token);
         chunk.finish = if is_end { Some(Finish::Stop) } else { last };
-        let Some(detokenizer) = &mut self.detokenizer else { return Ok(()) };
-        let mut piece = if is_end { String::new() } else { detokenizer.push(token)? };
+        let Some(detokenizer) = &mut self.detokenizer else {
+            return Ok(());
+        };
+        let mut piece = if is_end {
+            String::new()
+        } else {
+            detokenizer.push(token)?
+        };
         if chunk.finish.is_some() {
             piece += &detokenizer.pending_text()?;
         }

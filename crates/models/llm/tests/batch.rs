@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use fastrand::Rng;
+use schwann_architectures::{ModelConfig, PAGE};
 use schwann_ir::Tensor;
 use schwann_llm::{BatchError, Batcher, CacheSettings, SequenceId};
-use schwann_architectures::{Card, PAGE};
 
 const VOCABULARY: usize = 3;
 const CONTEXT: usize = 700;
@@ -17,33 +17,55 @@ fn digest(tokens: impl Iterator<Item = u32>) -> f32 {
 }
 
 /// Its cache holds each token as a byte. The counter has the tokens that it has read.
-fn batcher(tokens: usize, shares_prefixes: bool, decoder_start: Option<u32>) -> (Batcher, Arc<AtomicUsize>) {
+fn batcher(
+    tokens: usize,
+    shares_prefixes: bool,
+    decoder_start: Option<u32>,
+) -> (Batcher, Arc<AtomicUsize>) {
     let counter = Arc::new(AtomicUsize::new(0));
     let read = counter.clone();
-    let forward = move |inputs: Vec<(&'static str, Tensor)>, cache: &mut [&mut [u8]], _: &[[usize; 2]]| {
+    let forward = move |inputs: Vec<(&'static str, Tensor)>,
+                        cache: &mut [&mut [u8]],
+                        _: &[[usize; 2]]| {
         let inputs: HashMap<_, Vec<usize>> = inputs
             .into_iter()
-            .map(|(name, values)| (name, values.ints().into_iter().map(|x| x as usize).collect()))
+            .map(|(name, values)| {
+                (
+                    name,
+                    values.ints().into_iter().map(|x| x as usize).collect(),
+                )
+            })
             .collect();
         read.fetch_add(inputs["tokens"].len(), Relaxed);
         for (tokens, slots) in [("tokens", "slots"), ("source_tokens", "source_slots")] {
-            let new = inputs.get(tokens).into_iter().flat_map(|tokens| tokens.iter().zip(&inputs[slots]));
-            new.for_each(|(&token, &slot)| cache[0][slot] = token as u8);
+            let new = inputs
+                .get(tokens)
+                .into_iter()
+                .flat_map(|tokens| tokens.iter().zip(&inputs[slots]));
+            for (&token, &slot) in new {
+                cache[0][slot] = token as u8;
+            }
         }
         let rows = inputs["wanted"].iter().flat_map(|&row| {
-            let (offsets, cache) = (&inputs["query_offsets"], &cache[0]);
+            let offsets = &inputs["query_offsets"];
+            let cache = &cache[0];
             let sequence = offsets.partition_point(|&offset| offset <= row) - 1;
             let found = |table: &str, len: usize| {
                 let pages = &inputs[table][sequence * inputs[table].len() / (offsets.len() - 1)..];
                 digest((0..len).map(|at| cache[pages[at / PAGE] * PAGE + at % PAGE].into()))
             };
-            let source =
-                inputs.get("memory_offsets").map(|ends| found("memory_table", ends[sequence + 1] - ends[sequence]));
-            [found("page_table", inputs["positions"][row] + 1), source.unwrap_or(1.0), 0.0]
+            let source = inputs
+                .get("memory_offsets")
+                .map(|ends| found("memory_table", ends[sequence + 1] - ends[sequence]));
+            [
+                found("page_table", inputs["positions"][row] + 1),
+                source.unwrap_or(1.0),
+                0.0,
+            ]
         });
         Ok(Tensor::new(&[inputs["wanted"].len(), VOCABULARY], rows.collect()).unwrap())
     };
-    let card = Card {
+    let card = ModelConfig {
         architecture: "test".into(),
         context_length: CONTEXT,
         vocabulary: VOCABULARY,
@@ -52,11 +74,20 @@ fn batcher(tokens: usize, shares_prefixes: bool, decoder_start: Option<u32>) -> 
         tokenizer: None,
         chat_template: None,
         special_tokens: BTreeMap::new(),
-        ..Card::default()
+        ..ModelConfig::default()
     };
-    let cache =
-        CacheSettings { states: vec![schwann_llm::StateSize { heads: 1, page_bytes: PAGE }], tokens, shares_prefixes };
-    (Batcher::new(card, Box::new(forward), &cache).unwrap(), counter)
+    let cache = CacheSettings {
+        states: vec![schwann_llm::StateSize {
+            heads: 1,
+            page_bytes: PAGE,
+        }],
+        tokens,
+        shares_prefixes,
+    };
+    (
+        Batcher::new(card, Box::new(forward), &cache).unwrap(),
+        counter,
+    )
 }
 
 #[derive(Clone)]
@@ -70,9 +101,11 @@ struct Client {
 fn sequences_that_come_fork_dawdle_and_leave_see_only_their_own_tokens() {
     for seed in 0..60 {
         let mut rng = Rng::with_seed(seed);
-        let (capacity, start) = (rng.choice([48, 96, 400, 4000]).unwrap(), (seed % 3 == 0).then_some(2));
+        let capacity = rng.choice([48, 96, 400, 4000]).unwrap();
+        let start = (seed % 3 == 0).then_some(2);
         let (mut batcher, _) = batcher(capacity, seed % 4 != 0, start);
-        let (mut clients, mut answers) = (BTreeMap::<SequenceId, Client>::new(), 0);
+        let mut clients = BTreeMap::<SequenceId, Client>::new();
+        let mut answers = 0;
         for _ in 0..150 {
             let some = rng.choice(clients.keys().copied());
             match (rng.usize(..8), some) {
@@ -81,10 +114,19 @@ fn sequences_that_come_fork_dawdle_and_leave_see_only_their_own_tokens() {
                 (3, _) | (_, None) => {
                     // Mostly zeros, so that prompts begin alike.
                     let len = rng.usize(1..=(capacity - PAGE).min(600));
-                    let prompt: Vec<u32> = (0..len).map(|_| u32::from(rng.usize(..30) == 0)).collect();
-                    let (source, tokens) =
-                        start.map_or((Vec::new(), prompt.clone()), |start| (prompt.clone(), vec![start]));
-                    clients.insert(batcher.add(&prompt).unwrap(), Client { source, tokens, is_resting: false });
+                    let prompt: Vec<u32> =
+                        (0..len).map(|_| u32::from(rng.usize(..30) == 0)).collect();
+                    let (source, tokens) = start.map_or((Vec::new(), prompt.clone()), |start| {
+                        (prompt.clone(), vec![start])
+                    });
+                    clients.insert(
+                        batcher.add(&prompt).unwrap(),
+                        Client {
+                            source,
+                            tokens,
+                            is_resting: false,
+                        },
+                    );
                 }
                 _ => {}
             }
@@ -97,8 +139,12 @@ fn sequences_that_come_fork_dawdle_and_leave_see_only_their_own_tokens() {
             }
             for (id, logits) in batcher.step().unwrap() {
                 let client = clients.get_mut(&id).unwrap();
-                let expected = [&client.tokens, &client.source].map(|tokens| digest(tokens.iter().copied()));
-                assert!(logits[..2] == expected && !std::mem::replace(&mut client.is_resting, true), "seed {seed}");
+                let expected =
+                    [&client.tokens, &client.source].map(|tokens| digest(tokens.iter().copied()));
+                assert!(
+                    logits[..2] == expected && !std::mem::replace(&mut client.is_resting, true),
+                    "seed {seed}"
+                );
                 answers += 1;
             }
         }
@@ -127,7 +173,15 @@ fn a_long_prompt_does_not_hold_up_the_others_and_can_be_cancelled() {
     let (mut batcher, read) = batcher(4000, false, None);
     let [short, long] = [3, CONTEXT].map(|len| batcher.add(&vec![0; len]).unwrap());
     for _ in 0..2 {
-        assert_eq!(batcher.step().unwrap().iter().map(|(id, _)| *id).collect::<Vec<_>>(), [short]);
+        assert_eq!(
+            batcher
+                .step()
+                .unwrap()
+                .iter()
+                .map(|(id, _)| *id)
+                .collect::<Vec<_>>(),
+            [short]
+        );
         batcher.push(short, 1);
     }
     batcher.remove(long);
@@ -148,9 +202,27 @@ fn logits_come_for_every_token() {
 fn impossible_prompts_are_refused() {
     let (mut batcher, _) = batcher(64, true, None);
     assert_eq!(batcher.add(&[]), Err(BatchError::Empty));
-    assert_eq!(batcher.add(&[0, 3]), Err(BatchError::UnknownToken { token: 3, vocabulary: VOCABULARY }));
-    assert_eq!(batcher.add(&[0; 701]), Err(BatchError::BeyondContext { tokens: 701, limit: CONTEXT }));
-    assert_eq!(batcher.add(&[0; 80]), Err(BatchError::BeyondCache { tokens: 80, limit: 64 }));
+    assert_eq!(
+        batcher.add(&[0, 3]),
+        Err(BatchError::UnknownToken {
+            token: 3,
+            vocabulary: VOCABULARY
+        })
+    );
+    assert_eq!(
+        batcher.add(&[0; 701]),
+        Err(BatchError::BeyondContext {
+            tokens: 701,
+            limit: CONTEXT
+        })
+    );
+    assert_eq!(
+        batcher.add(&[0; 80]),
+        Err(BatchError::BeyondCache {
+            tokens: 80,
+            limit: 64
+        })
+    );
 }
 
 /// Continues every sequence that has room, and counts the tokens that each gets.
@@ -161,7 +233,10 @@ struct Load {
 
 impl Load {
     fn new(cache_tokens: usize, shares_prefixes: bool) -> Self {
-        Self { batcher: batcher(cache_tokens, shares_prefixes, None).0, tokens: BTreeMap::new() }
+        Self {
+            batcher: batcher(cache_tokens, shares_prefixes, None).0,
+            tokens: BTreeMap::new(),
+        }
     }
 
     fn run(&mut self, steps: usize) {
@@ -202,7 +277,12 @@ fn a_small_request_gets_a_token_in_each_step_whatever_one_other_asks_for() {
             let mut load = Load::new(cache_tokens, false);
             load.batcher.add_request(prompts).unwrap();
             load.run(head_start);
-            assert_eq!(load.steps_for(&[2; 20], 8), 8, "{} prompts in {cache_tokens}", prompts.len());
+            assert_eq!(
+                load.steps_for(&[2; 20], 8),
+                8,
+                "{} prompts in {cache_tokens}",
+                prompts.len()
+            );
         }
     }
 }

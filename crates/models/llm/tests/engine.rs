@@ -1,13 +1,14 @@
-//! Requests that join, leave and fail, with a model that only records how many tokens each step reads.
+//! Requests that join, leave and fail, with a model that only records how many tokens each step
+//! reads.
 
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use schwann_architectures::{ModelConfig, PAGE};
 use schwann_ir::Tensor;
 use schwann_llm::{Batcher, CacheSettings, Decoding, Engine, Error, Stream};
-use schwann_architectures::{Card, PAGE};
 
 const VOCABULARY: usize = 4;
 /// Prompts with these tokens make a step fail, and panic.
@@ -26,17 +27,25 @@ impl Steps {
 fn engine() -> (Engine, Steps) {
     let steps = Steps::default();
     let record = steps.clone();
-    let forward = move |inputs: Vec<(&'static str, Tensor)>, _: &mut [&mut [u8]], _: &[[usize; 2]]| {
-        let inputs: HashMap<_, _> = inputs.into_iter().map(|(name, values)| (name, values.ints())).collect();
-        assert!(!inputs["tokens"].contains(&PANICKING.into()));
-        if inputs["tokens"].contains(&FAILING.into()) {
-            return Err("it failed".into());
-        }
-        record.0.lock().unwrap().push(inputs["tokens"].len());
-        let rows = inputs["wanted"].len();
-        Ok(Tensor::new(&[rows, VOCABULARY], [1.0_f32, 0.0, -99.0, -99.0].repeat(rows)).unwrap())
-    };
-    let card = Card {
+    let forward =
+        move |inputs: Vec<(&'static str, Tensor)>, _: &mut [&mut [u8]], _: &[[usize; 2]]| {
+            let inputs: HashMap<_, _> = inputs
+                .into_iter()
+                .map(|(name, values)| (name, values.ints()))
+                .collect();
+            assert!(!inputs["tokens"].contains(&PANICKING.into()));
+            if inputs["tokens"].contains(&FAILING.into()) {
+                return Err("it failed".into());
+            }
+            record.0.lock().unwrap().push(inputs["tokens"].len());
+            let rows = inputs["wanted"].len();
+            Ok(Tensor::new(
+                &[rows, VOCABULARY],
+                [1.0_f32, 0.0, -99.0, -99.0].repeat(rows),
+            )
+            .unwrap())
+        };
+    let card = ModelConfig {
         architecture: "test".into(),
         context_length: 4096,
         vocabulary: VOCABULARY,
@@ -45,14 +54,20 @@ fn engine() -> (Engine, Steps) {
         tokenizer: None,
         chat_template: None,
         special_tokens: BTreeMap::new(),
-        ..Card::default()
+        ..ModelConfig::default()
     };
     let cache = CacheSettings {
-        states: vec![schwann_llm::StateSize { heads: 1, page_bytes: PAGE }],
+        states: vec![schwann_llm::StateSize {
+            heads: 1,
+            page_bytes: PAGE,
+        }],
         tokens: 4096,
         shares_prefixes: false,
     };
-    (Engine::new(Batcher::new(card, Box::new(forward), &cache).unwrap()).unwrap(), steps)
+    (
+        Engine::new(Batcher::new(card, Box::new(forward), &cache).unwrap()).unwrap(),
+        steps,
+    )
 }
 
 fn start(engine: &Engine, prompt: &[u32], decoding: Decoding) -> Stream {
@@ -62,7 +77,9 @@ fn start(engine: &Engine, prompt: &[u32], decoding: Decoding) -> Stream {
 #[track_caller]
 fn assert_is_idle(engine: &Engine, steps: &Steps) {
     steps.take();
-    start(engine, &[0; 5], Decoding::new().max_tokens(3)).complete().unwrap();
+    start(engine, &[0; 5], Decoding::new().max_tokens(3))
+        .complete()
+        .unwrap();
     assert_eq!(steps.take(), [5, 1, 1], "nothing else is read");
 }
 
@@ -70,8 +87,10 @@ fn assert_is_idle(engine: &Engine, steps: &Steps) {
 fn a_caller_that_finds_a_step_taken_lets_the_others_have_the_lock_first() {
     let (engine, steps) = engine();
     let turns = AtomicUsize::new(0);
-    let has_one_turn = Decoding::new().cancel_when(move || turns.fetch_add(1, Ordering::Relaxed) > 0);
-    let (mut first, mut waiting) = (start(&engine, &[0; 5], Decoding::new()), start(&engine, &[0; 999], has_one_turn));
+    let has_one_turn =
+        Decoding::new().cancel_when(move || turns.fetch_add(1, Ordering::Relaxed) > 0);
+    let mut first = start(&engine, &[0; 5], Decoding::new());
+    let mut waiting = start(&engine, &[0; 999], has_one_turn);
     first.next();
     assert!(matches!(waiting.next(), Some(Err(Error::Cancelled))));
     assert_eq!(steps.take().len(), 1);
@@ -82,7 +101,9 @@ fn a_new_request_joins_the_batch() {
     let (engine, steps) = engine();
     let mut first = start(&engine, &[0; 5], Decoding::new().max_tokens(4));
     first.next();
-    start(&engine, &[0; 7], Decoding::new().max_tokens(2).outputs(3)).complete().unwrap();
+    start(&engine, &[0; 7], Decoding::new().max_tokens(2).outputs(3))
+        .complete()
+        .unwrap();
     assert_eq!(first.count(), 3);
     assert_eq!(steps.take(), [5, 1 + 7, 1 + 3, 1]);
 }
@@ -94,10 +115,13 @@ fn dropping_a_stream_stops_its_work() {
     assert_is_idle(&engine, &steps);
 
     let mut decoding = start(&engine, &[0; 9], Decoding::new().outputs(3));
-    let (searching, reading) =
-        (start(&engine, &[0], Decoding::new().beams(2)), start(&engine, &[0; 4000], Decoding::new()));
+    let searching = start(&engine, &[0], Decoding::new().beams(2));
+    let reading = start(&engine, &[0; 4000], Decoding::new());
     decoding.nth(4).unwrap().unwrap();
-    assert!((100..4000).contains(&steps.take().iter().sum::<usize>()), "the long prompt is partly read");
+    assert!(
+        (100..4000).contains(&steps.take().iter().sum::<usize>()),
+        "the long prompt is partly read"
+    );
     drop((decoding, searching, reading));
     assert_is_idle(&engine, &steps);
 }
@@ -106,7 +130,11 @@ fn dropping_a_stream_stops_its_work() {
 fn a_caller_can_cancel_while_its_prompt_is_read() {
     let (engine, steps) = engine();
     let watched = steps.clone();
-    let mut stream = start(&engine, &[0; 4000], Decoding::new().cancel_when(move || !watched.take().is_empty()));
+    let mut stream = start(
+        &engine,
+        &[0; 4000],
+        Decoding::new().cancel_when(move || !watched.take().is_empty()),
+    );
     assert!(matches!(stream.next(), Some(Err(Error::Cancelled))));
     assert!(stream.next().is_none());
     assert_is_idle(&engine, &steps);
@@ -124,7 +152,8 @@ fn a_failed_step_ends_its_requests_and_no_later_ones() {
 #[test]
 fn nobody_waits_for_a_step_that_panicked() {
     let (engine, _) = engine();
-    let [bystander, culprit] = [0, PANICKING].map(|token| start(&engine, &[token], Decoding::new()));
+    let [bystander, culprit] =
+        [0, PANICKING].map(|token| start(&engine, &[token], Decoding::new()));
     assert!(catch_unwind(AssertUnwindSafe(|| culprit.complete())).is_err());
     assert!(matches!(bystander.complete(), Err(Error::Broken)));
 }
@@ -133,16 +162,27 @@ fn nobody_waits_for_a_step_that_panicked() {
 fn the_prompts_of_a_batch_are_one_request() {
     let (engine, steps) = engine();
     let prompts = (1..=100).map(|length| vec![0; 1 + length % 2].into());
-    let batch = engine.stream_batch(prompts, &Decoding::new().max_tokens(9).outputs(2)).unwrap();
-    start(&engine, &[0; 7], Decoding::new().max_tokens(3)).complete().unwrap();
+    let batch = engine
+        .stream_batch(prompts, &Decoding::new().max_tokens(9).outputs(2))
+        .unwrap();
+    start(&engine, &[0; 7], Decoding::new().max_tokens(3))
+        .complete()
+        .unwrap();
     assert_eq!(steps.take().len(), 3);
     let completions = batch.complete_each().unwrap();
     assert_eq!(completions.len(), 100);
     for (length, completion) in (1..).zip(completions) {
-        assert_eq!((completion.prompt_tokens, completion.token_ids.len()), (1 + length % 2, 9));
+        assert_eq!(
+            (completion.prompt_tokens, completion.token_ids.len()),
+            (1 + length % 2, 9)
+        );
         assert_eq!(completion.alternatives[0].token_ids.len(), 9);
     }
 
-    assert!(engine.stream_batch([vec![0].into(), vec![9].into()], &Decoding::new()).is_err());
+    assert!(
+        engine
+            .stream_batch([vec![0].into(), vec![9].into()], &Decoding::new())
+            .is_err()
+    );
     assert_is_idle(&engine, &steps);
 }

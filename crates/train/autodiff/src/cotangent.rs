@@ -31,16 +31,21 @@ impl<'g> Cotangent<'g> {
                 }
             }
         }
-        self.sum.unwrap_or_else(|| x.scalar(0.0).broadcast(&x.shape()))
+        self.sum
+            .unwrap_or_else(|| x.scalar(0.0).broadcast(&x.shape()))
     }
 
     /// The parts side by side, if they cover one axis of `x` exactly once.
     fn joined(&self, x: Expr<'g>) -> Option<Expr<'g>> {
-        let (axis, mut end, mut ordered) = (self.parts.first()?.0.axis, Dim::ZERO, Vec::new());
+        let axis = self.parts.first()?.0.axis;
+        let mut end = Dim::ZERO;
+        let mut ordered = Vec::new();
         // The sweep goes backwards, so the next is mostly the last.
         let mut left: Vec<&(Slice, Expr)> = self.parts.iter().collect();
         while !left.is_empty() {
-            let follows = |(slice, _): &&(Slice, Expr)| (slice.axis, slice.step, &slice.start) == (axis, 1, &end);
+            let follows = |(slice, _): &&(Slice, Expr)| {
+                (slice.axis, slice.step, &slice.start) == (axis, 1, &end)
+            };
             let (slice, share) = left.remove(left.iter().rposition(follows)?);
             end = &end + &slice.len;
             ordered.push(*share);
@@ -51,12 +56,18 @@ impl<'g> Cotangent<'g> {
 
 /// An axis of `size` that has `part` where `slice` takes its entries, and zeros elsewhere.
 pub(crate) fn spread<'g>(mut part: Expr<'g>, slice: &Slice, size: &Dim) -> Expr<'g> {
-    let (axis, mut start, gap) = (slice.axis, slice.start.clone(), Dim::from(slice.step.abs()));
+    let axis = slice.axis;
+    let mut start = slice.start.clone();
+    let gap = Dim::from(slice.step.abs());
     if slice.step < 0 {
-        (part, start) = (axes::reversed(part, axis), start - (&slice.len - &Dim::ONE) * gap.clone());
+        part = axes::reversed(part, axis);
+        start = start - (&slice.len - &Dim::ONE) * gap.clone();
     }
     if !gap.is(1) && !slice.len.is(1) {
-        part = axes::merge(excerpt(part.unsqueeze(axis + 1), axis + 1, &[(Dim::ZERO, gap)]), axis..axis + 2);
+        part = axes::merge(
+            excerpt(part.unsqueeze(axis + 1), axis + 1, &[(Dim::ZERO, gap)]),
+            axis..axis + 2,
+        );
     }
     excerpt(part, axis, &[(-&start, size.clone())])
 }

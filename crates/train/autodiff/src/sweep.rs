@@ -25,40 +25,71 @@ pub struct Sweep<'g> {
 fn influences(x: Expr<'_>) -> Vec<Expr<'_>> {
     match x.definition() {
         None | Some((Op::Detach(_) | Op::Reinterpret(_), _)) => Vec::new(),
-        Some((Op::Unary(unary), _)) if matches!(unary.function, UnaryFn::Floor | UnaryFn::Ceil | UnaryFn::Round) => {
+        Some((Op::Unary(unary), _))
+            if matches!(
+                unary.function,
+                UnaryFn::Floor | UnaryFn::Ceil | UnaryFn::Round
+            ) =>
+        {
             Vec::new()
         }
-        Some((_, operands)) => operands.into_iter().filter(|operand| operand.dtype().is_float()).collect(),
+        Some((_, operands)) => operands
+            .into_iter()
+            .filter(|operand| operand.dtype().is_float())
+            .collect(),
     }
 }
 
 impl<'g> Sweep<'g> {
     /// A value that is several of the `leaves` counts as the first of them.
     pub fn new(result: Expr<'g>, leaves: &[Expr<'g>]) -> Self {
-        let all: HashMap<Value, usize> =
-            leaves.iter().enumerate().rev().map(|(place, leaf)| (leaf.value(), place)).collect();
-        let (mut reached, mut pending, earliest) = (BTreeMap::new(), vec![result], all.keys().min().copied());
+        let all: HashMap<Value, usize> = leaves
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(place, leaf)| (leaf.value(), place))
+            .collect();
+        let mut reached = BTreeMap::new();
+        let mut pending = vec![result];
+        let earliest = all.keys().min().copied();
         while let Some(x) = pending.pop() {
-            let may_count = earliest.is_some_and(|earliest| x.value() >= earliest) && x.dtype().is_float();
-            if may_count && reached.insert(x.value(), x).is_none() && !all.contains_key(&x.value()) {
+            let may_count =
+                earliest.is_some_and(|earliest| x.value() >= earliest) && x.dtype().is_float();
+            if may_count && reached.insert(x.value(), x).is_none() && !all.contains_key(&x.value())
+            {
                 pending.extend(influences(x));
             }
         }
-        let leaves = all.into_iter().filter(|(leaf, _)| reached.remove(leaf).is_some()).collect();
-        let mut sweep =
-            Self { result, between: BTreeMap::new(), leaves, cotangents: HashMap::new(), recomputation: None };
+        let leaves = all
+            .into_iter()
+            .filter(|(leaf, _)| reached.remove(leaf).is_some())
+            .collect();
+        let mut sweep = Self {
+            result,
+            between: BTreeMap::new(),
+            leaves,
+            cotangents: HashMap::new(),
+            recomputation: None,
+        };
         for x in reached.into_values() {
-            if influences(x).into_iter().any(|operand| sweep.wants(operand)) {
+            if influences(x)
+                .into_iter()
+                .any(|operand| sweep.wants(operand))
+            {
                 sweep.between.insert(x.value(), x);
             }
         }
         sweep
     }
 
-    /// Keeps only a few values of the forward pass, and computes the others again when their gradients need them.
+    /// Keeps only a few values of the forward pass, and computes the others again when their
+    /// gradients need them.
     #[must_use]
     pub fn recomputing(self) -> Self {
-        Self { recomputation: Some(Recomputation::new(self.result)), ..self }
+        Self {
+            recomputation: Some(Recomputation::new(self.result)),
+            ..self
+        }
     }
 
     /// The places of the leaves that the result depends on, in order.
@@ -76,8 +107,9 @@ impl<'g> Sweep<'g> {
             .map_or(Ok(()), Err)
     }
 
-    /// Builds the gradients from the `cotangent` of the result. `ready` gets the place and the gradient of each leaf that is
-    /// reached as soon as that is whole, so what it builds comes before the rest, and the gradient need not be kept.
+    /// Builds the gradients from the `cotangent` of the result. `ready` gets the place and the
+    /// gradient of each leaf that is reached as soon as that is whole, so what it builds comes
+    /// before the rest, and the gradient need not be kept.
     pub fn run(
         mut self,
         cotangent: Expr<'g>,
@@ -87,7 +119,9 @@ impl<'g> Sweep<'g> {
         self.check(operators)?;
         let mut first_readers: HashMap<Value, Value> = HashMap::new();
         for &x in self.between.values() {
-            influences(x).into_iter().for_each(|operand| _ = first_readers.entry(operand.value()).or_insert(x.value()));
+            for operand in influences(x) {
+                _ = first_readers.entry(operand.value()).or_insert(x.value());
+            }
         }
         let result = self.result;
         self.give(result, || cotangent);
@@ -100,7 +134,12 @@ impl<'g> Sweep<'g> {
             } else if let Some(own) = self.cotangents.remove(&x.value()) {
                 rules::apply(
                     &op,
-                    &mut Step { sweep: &mut self, result: x, operands: &operands, cotangent: own.total(x) },
+                    &mut Step {
+                        sweep: &mut self,
+                        result: x,
+                        operands: &operands,
+                        cotangent: own.total(x),
+                    },
                 )?;
             }
             let mut whole = influences(x);
@@ -114,28 +153,54 @@ impl<'g> Sweep<'g> {
     fn finish(&mut self, whole: &[Expr<'g>], ready: &mut impl FnMut(usize, Expr<'g>)) {
         for &x in whole {
             if let Some(place) = self.leaves.remove(&x.value()) {
-                ready(place, self.cotangents.remove(&x.value()).unwrap_or_default().total(x));
+                ready(
+                    place,
+                    self.cotangents
+                        .remove(&x.value())
+                        .unwrap_or_default()
+                        .total(x),
+                );
             }
         }
     }
 
     /// The last result that is needed takes the cotangents of all.
     fn through_custom(&mut self, custom: &Custom, operands: &[Expr<'g>]) {
-        let (builder, is_float) = (self.result.builder(), |x: &&Expr| x.dtype().is_float());
+        let builder = self.result.builder();
+        let is_float = |x: &&Expr| x.dtype().is_float();
         let results = builder.apply_all(custom.clone(), operands);
-        if !results.iter().any(|result| self.cotangents.contains_key(&result.value())) {
+        if !results
+            .iter()
+            .any(|result| self.cotangents.contains_key(&result.value()))
+        {
             return;
         }
-        let mut arguments: Vec<Expr> = operands.iter().map(|&operand| self.saved(operand)).collect();
+        let mut arguments: Vec<Expr> = operands
+            .iter()
+            .map(|&operand| self.saved(operand))
+            .collect();
         for result in results.iter().filter(is_float) {
-            arguments.push(self.cotangents.remove(&result.value()).unwrap_or_default().total(*result));
+            arguments.push(
+                self.cotangents
+                    .remove(&result.value())
+                    .unwrap_or_default()
+                    .total(*result),
+            );
         }
         let gradient = Custom {
             name: format!("{}{GRADIENT_SUFFIX}", custom.name).into(),
-            results: operands.iter().filter(is_float).map(|operand| operand.ty()).collect(),
+            results: operands
+                .iter()
+                .filter(is_float)
+                .map(|operand| operand.ty())
+                .collect(),
             ..custom.clone()
         };
-        for (&operand, own) in operands.iter().filter(is_float).zip(builder.apply_all(gradient, &arguments)) {
+        for (&operand, own) in operands
+            .iter()
+            .filter(is_float)
+            .zip(builder.apply_all(gradient, &arguments))
+        {
             self.give(operand, || own);
         }
     }
@@ -152,7 +217,8 @@ impl<'g> Sweep<'g> {
 
     /// The cotangent of `x` so far, if it counts.
     pub(crate) fn cotangent_of(&mut self, x: Expr<'g>) -> Option<&mut Cotangent<'g>> {
-        self.wants(x).then(|| self.cotangents.entry(x.value()).or_default())
+        self.wants(x)
+            .then(|| self.cotangents.entry(x.value()).or_default())
     }
 
     pub(crate) fn give(&mut self, x: Expr<'g>, share: impl FnOnce() -> Expr<'g>) {
@@ -163,6 +229,8 @@ impl<'g> Sweep<'g> {
 
     /// A value of the forward pass, for a gradient to read.
     pub(crate) fn saved(&mut self, x: Expr<'g>) -> Expr<'g> {
-        self.recomputation.as_mut().map_or(x, |recomputation| recomputation.again(x))
+        self.recomputation
+            .as_mut()
+            .map_or(x, |recomputation| recomputation.again(x))
     }
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use schwann_autodiff::{Sweep, obstacles};
 use schwann_ir::ops::{
-    self, BinaryFn, Comparison, EmptyRows, Operators, Reduction, Running, Sequences, UnaryFn, Update,
+    self, BinaryFn, Comparison, EmptyRows, Operators, Reduction, Running, Sequences, UnaryFn,
+    Update,
 };
 use schwann_ir::probe::random_tensor;
 use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Sizes, Tensor, Type, evaluate};
@@ -17,10 +18,12 @@ fn dims(sizes: &[usize]) -> Vec<Dim> {
 }
 
 fn integers<'g>(x: Expr<'g>, shape: &[usize], values: &[i64]) -> Expr<'g> {
-    x.builder().constant(Tensor::new(shape, values.to_vec()).unwrap())
+    x.builder()
+        .constant(Tensor::new(shape, values.to_vec()).unwrap())
 }
 
-/// The first output is a random weighted sum of what `function` gives. The others are its gradients.
+/// The first output is a random weighted sum of what `function` gives. The others are its
+/// gradients.
 fn with_gradients(
     shapes: &[&[usize]],
     recomputes: bool,
@@ -30,23 +33,50 @@ fn with_gradients(
     let builder = Builder::new();
     let inputs: Vec<Expr> = (0..)
         .zip(shapes)
-        .map(|(place, shape)| builder.input(format!("x{place}"), Type::new(DType::F64, dims(shape))))
+        .map(|(place, shape)| {
+            builder.input(format!("x{place}"), Type::new(DType::F64, dims(shape)))
+        })
         .collect();
     let result = function(&inputs, rng);
     builder.check().unwrap();
-    let weights = builder.constant(random_tensor(result.dtype(), &result.ty().static_shape().unwrap(), rng));
-    builder.output("loss", (result * weights).reshape(&[result.ty().count()]).reduce(Reduction::Sum, &[0]));
-    let mut gradients: Vec<Expr> = inputs.iter().map(|x| x.scalar(0.0).broadcast(&x.shape())).collect();
-    let sweep = if recomputes { Sweep::new(result, &inputs).recomputing() } else { Sweep::new(result, &inputs) };
-    sweep.run(weights, &Operators::default(), |place, gradient| gradients[place] = gradient).unwrap();
-    gradients.into_iter().for_each(|gradient| builder.output("gradient", gradient));
+    let weights = builder.constant(random_tensor(
+        result.dtype(),
+        &result.ty().static_shape().unwrap(),
+        rng,
+    ));
+    builder.output(
+        "loss",
+        (result * weights)
+            .reshape(&[result.ty().count()])
+            .reduce(Reduction::Sum, &[0]),
+    );
+    let mut gradients: Vec<Expr> = inputs
+        .iter()
+        .map(|x| x.scalar(0.0).broadcast(&x.shape()))
+        .collect();
+    let sweep = if recomputes {
+        Sweep::new(result, &inputs).recomputing()
+    } else {
+        Sweep::new(result, &inputs)
+    };
+    sweep
+        .run(weights, &Operators::default(), |place, gradient| {
+            gradients[place] = gradient
+        })
+        .unwrap();
+    for gradient in gradients {
+        builder.output("gradient", gradient);
+    }
     builder.finish().unwrap()
 }
 
 fn run(graph: &Graph, inputs: &[Tensor]) -> Vec<Vec<f64>> {
     let inputs: Vec<Datum> = inputs.iter().cloned().map(Datum::Tensor).collect();
     let outputs = evaluate(graph, &inputs, &Sizes::default(), &BTreeMap::new()).unwrap();
-    outputs.iter().map(|output| output.tensor().unwrap().floats()).collect()
+    outputs
+        .iter()
+        .map(|output| output.tensor().unwrap().floats())
+        .collect()
 }
 
 /// Compares each gradient with the slope along random directions.
@@ -56,16 +86,28 @@ fn check(shapes: &[&[usize]], function: impl for<'g> Fn(&[Expr<'g>], &mut Rng) -
         let rng = &mut Rng::with_seed(seed);
         let graph = with_gradients(shapes, seed % 2 == 1, rng, &function);
         assert_eq!(Graph::parse(&graph.to_string()).unwrap().verify(), Ok(()));
-        let inputs: Vec<Tensor> = shapes.iter().map(|shape| random_tensor(DType::F64, shape, rng)).collect();
+        let inputs: Vec<Tensor> = shapes
+            .iter()
+            .map(|shape| random_tensor(DType::F64, shape, rng))
+            .collect();
         for (place, gradient) in run(&graph, &inputs)[1..].iter().enumerate() {
             let direction = random_tensor(DType::F64, shapes[place], rng).floats();
             let [ahead, behind] = [STEP, -STEP].map(|step| {
-                let (mut moved, own) = (inputs.clone(), inputs[place].floats().into_iter().zip(&direction));
-                moved[place] = Tensor::from_floats(DType::F64, shapes[place], own.map(|(x, along)| x + step * along));
+                let mut moved = inputs.clone();
+                let own = inputs[place].floats().into_iter().zip(&direction);
+                moved[place] = Tensor::from_floats(
+                    DType::F64,
+                    shapes[place],
+                    own.map(|(x, along)| x + step * along),
+                );
                 run(&graph, &moved)[0][0]
             });
-            let (measured, derived) =
-                ((ahead - behind) / (2.0 * STEP), gradient.iter().zip(&direction).map(|(a, b)| a * b).sum::<f64>());
+            let measured = (ahead - behind) / (2.0 * STEP);
+            let derived = gradient
+                .iter()
+                .zip(&direction)
+                .map(|(a, b)| a * b)
+                .sum::<f64>();
             assert!(
                 (measured - derived).abs() <= 1e-6 * (1.0 + measured.abs()),
                 "seed {seed}, x{place}: {derived}, not {measured}\n{graph:#}"
@@ -76,7 +118,10 @@ fn check(shapes: &[&[usize]], function: impl for<'g> Fn(&[Expr<'g>], &mut Rng) -
 
 #[test]
 fn functions_of_one_number() {
-    for &function in UnaryFn::ALL.iter().filter(|&&function| function != UnaryFn::Not) {
+    for &function in UnaryFn::ALL
+        .iter()
+        .filter(|&&function| function != UnaryFn::Not)
+    {
         check(&[&[7]], |x, _| match function {
             UnaryFn::Sqrt | UnaryFn::Log => (x[0] + 2.5).unary(function),
             UnaryFn::Asin | UnaryFn::Acos => (x[0] * 0.4).unary(function),
@@ -87,11 +132,16 @@ fn functions_of_one_number() {
 
 #[test]
 fn functions_of_two_numbers_with_broadcasts() {
-    for &function in
-        BinaryFn::ALL.iter().filter(|function| !matches!(function, BinaryFn::And | BinaryFn::Or | BinaryFn::Xor))
+    for &function in BinaryFn::ALL
+        .iter()
+        .filter(|function| !matches!(function, BinaryFn::And | BinaryFn::Or | BinaryFn::Xor))
     {
-        check(&[&[2, 1, 4], &[3, 1]], |x, _| (x[0] + 2.5).binary(function, x[1] + 2.5));
-        check(&[&[9]], |x, _| (x[0] + 2.5).binary(function, x[0].scalar(2.0)));
+        check(&[&[2, 1, 4], &[3, 1]], |x, _| {
+            (x[0] + 2.5).binary(function, x[1] + 2.5)
+        });
+        check(&[&[9]], |x, _| {
+            (x[0] + 2.5).binary(function, x[0].scalar(2.0))
+        });
         check(&[&[9]], |x, _| (x[0] + 2.5).binary(function, x[0] + 2.5));
     }
 }
@@ -101,7 +151,10 @@ fn a_branch_that_is_not_taken_may_be_infinite() {
     check(&[&[20], &[20]], |x, _| {
         let is_positive = x[0].scalar(0.1).compare(Comparison::Less, x[0]);
         let clipped = x[0].max(x[0].scalar(0.0));
-        is_positive.select(clipped.unary(UnaryFn::Log) + x[0].unary(UnaryFn::Sqrt) + x[1] / clipped, x[1])
+        is_positive.select(
+            clipped.unary(UnaryFn::Log) + x[0].unary(UnaryFn::Sqrt) + x[1] / clipped,
+            x[1],
+        )
     });
 }
 
@@ -110,25 +163,63 @@ fn casts_and_detaching() {
     let builder = Builder::new();
     let x = builder.input("x", Type::new(DType::F64, dims(&[2])));
     let y = x.cast(DType::F32) * x.detach().cast(DType::F32) + x.cast(DType::I32).cast(DType::F32);
-    builder
-        .output("gradient", schwann_autodiff::pull_back(y, y.scalar(1.0).broadcast(&y.shape()), &[x]).unwrap()[0].unwrap());
-    assert_eq!(run(&builder.finish().unwrap(), &[Tensor::new(&[2], vec![1.5, -3.0]).unwrap()]), [[1.5, -3.0]]);
+    builder.output(
+        "gradient",
+        schwann_autodiff::pull_back(y, y.scalar(1.0).broadcast(&y.shape()), &[x]).unwrap()[0]
+            .unwrap(),
+    );
+    assert_eq!(
+        run(
+            &builder.finish().unwrap(),
+            &[Tensor::new(&[2], vec![1.5, -3.0]).unwrap()]
+        ),
+        [[1.5, -3.0]]
+    );
 }
 
 #[test]
 fn movement() {
-    check(&[&[2, 3, 4]], |x, _| x[0].transpose(&[2, 0, 1]).reshape(&dims(&[8, 3])).transpose_matrix());
-    check(&[&[2, 3]], |x, _| x[0].pad(&dims(&[1, 0]), &dims(&[2, 3]), 5.0));
-    check(&[&[2, 3], &[2, 1]], |x, _| x[0].builder().concat(&[x[0], x[1], x[0]], 1));
-    for (start, len, step) in [(0, 9, 1), (2, 3, 1), (1, 3, 3), (8, 9, -1), (7, 3, -2), (4, 1, 5), (3, 0, 1)] {
-        check(&[&[2, 9, 2]], |x, _| x[0].slice(1, &Dim::from(start as usize), &Dim::from(len as usize), step));
+    check(&[&[2, 3, 4]], |x, _| {
+        x[0].transpose(&[2, 0, 1])
+            .reshape(&dims(&[8, 3]))
+            .transpose_matrix()
+    });
+    check(&[&[2, 3]], |x, _| {
+        x[0].pad(&dims(&[1, 0]), &dims(&[2, 3]), 5.0)
+    });
+    check(&[&[2, 3], &[2, 1]], |x, _| {
+        x[0].builder().concat(&[x[0], x[1], x[0]], 1)
+    });
+    for (start, len, step) in [
+        (0, 9, 1),
+        (2, 3, 1),
+        (1, 3, 3),
+        (8, 9, -1),
+        (7, 3, -2),
+        (4, 1, 5),
+        (3, 0, 1),
+    ] {
+        check(&[&[2, 9, 2]], |x, _| {
+            x[0].slice(
+                1,
+                &Dim::from(start as usize),
+                &Dim::from(len as usize),
+                step,
+            )
+        });
     }
     for (size, stride, dilation) in [(1, 1, 1), (3, 1, 1), (2, 2, 1), (3, 2, 2), (2, 4, 1)] {
-        check(&[&[2, 9, 2]], |x, _| x[0].windows(1, size, stride, dilation));
+        check(&[&[2, 9, 2]], |x, _| {
+            x[0].windows(1, size, stride, dilation)
+        });
     }
     for axis in 0..2 {
-        check(&[&[3, 4]], |x, _| x[0].gather(axis, integers(x[0], &[2, 2], &[2, 0, -1, 2])));
-        check(&[&[3, 4]], |x, _| x[0].gather(axis, integers(x[0], &[], &[1])));
+        check(&[&[3, 4]], |x, _| {
+            x[0].gather(axis, integers(x[0], &[2, 2], &[2, 0, -1, 2]))
+        });
+        check(&[&[3, 4]], |x, _| {
+            x[0].gather(axis, integers(x[0], &[], &[1]))
+        });
     }
 }
 
@@ -136,7 +227,8 @@ fn movement() {
 fn slices_that_cover_an_axis_or_overlap() {
     for starts in [[0, 2, 4], [4, 0, 2], [0, 1, 4]] {
         check(&[&[3, 6]], |x, _| {
-            let [a, b, c] = starts.map(|start: usize| x[0].slice(1, &start.into(), &2_usize.into(), 1));
+            let [a, b, c] =
+                starts.map(|start: usize| x[0].slice(1, &start.into(), &2_usize.into(), 1));
             a * b + c
         });
     }
@@ -145,13 +237,24 @@ fn slices_that_cover_an_axis_or_overlap() {
 #[test]
 fn reductions_and_running_totals() {
     for axes in [&[0][..], &[1, 2], &[0, 1, 2]] {
-        Reduction::ALL.iter().for_each(|&reduction| check(&[&[2, 3, 2]], |x, _| x[0].reduce(reduction, axes)));
+        for &reduction in Reduction::ALL.iter() {
+            check(&[&[2, 3, 2]], |x, _| x[0].reduce(reduction, axes));
+        }
     }
-    for (&running, axis) in Running::ALL.iter().flat_map(|running| [(running, 0), (running, 1)]) {
-        check(&[&[4, 3]], |x, _| x[0].builder().apply(ops::Cumulate { running, axis }, x));
+    for (&running, axis) in Running::ALL
+        .iter()
+        .flat_map(|running| [(running, 0), (running, 1)])
+    {
+        check(&[&[4, 3]], |x, _| {
+            x[0].builder().apply(ops::Scan { running, axis }, x)
+        });
     }
     // Each element comes twice, so all extremes are ties.
-    check(&[&[5]], |x, _| x[0].builder().concat(&[x[0], x[0]], 0).reduce(Reduction::Max, &[0]));
+    check(&[&[5]], |x, _| {
+        x[0].builder()
+            .concat(&[x[0], x[0]], 0)
+            .reduce(Reduction::Max, &[0])
+    });
 }
 
 #[test]
@@ -162,26 +265,54 @@ fn products_with_zeros_among_their_factors() {
         let y = function(x);
         builder.output(
             "gradient",
-            schwann_autodiff::pull_back(y, y.scalar(1.0).broadcast(&y.shape()), &[x]).unwrap()[0].unwrap(),
+            schwann_autodiff::pull_back(y, y.scalar(1.0).broadcast(&y.shape()), &[x]).unwrap()[0]
+                .unwrap(),
         );
-        run(&builder.finish().unwrap(), &[Tensor::new(&[4], values).unwrap()]).remove(0)
+        run(
+            &builder.finish().unwrap(),
+            &[Tensor::new(&[4], values).unwrap()],
+        )
+        .remove(0)
     };
-    assert_eq!(gradient(vec![2.0, 0.0, 3.0, 4.0], |x| x.reduce(Reduction::Product, &[0])), [0.0, 24.0, 0.0, 0.0]);
-    assert_eq!(gradient(vec![2.0, 0.0, 3.0, 0.0], |x| x.reduce(Reduction::Product, &[0])), [0.0; 4]);
-    let running: for<'g> fn(Expr<'g>) -> Expr<'g> =
-        |x| x.builder().apply(ops::Cumulate { running: Running::Product, axis: 0 }, &[x]);
-    assert_eq!(gradient(vec![2.0, 0.0, 3.0, 0.0], running), [1.0, 8.0, 0.0, 0.0]);
+    assert_eq!(
+        gradient(vec![2.0, 0.0, 3.0, 4.0], |x| x
+            .reduce(Reduction::Product, &[0])),
+        [0.0, 24.0, 0.0, 0.0]
+    );
+    assert_eq!(
+        gradient(vec![2.0, 0.0, 3.0, 0.0], |x| x
+            .reduce(Reduction::Product, &[0])),
+        [0.0; 4]
+    );
+    let running: for<'g> fn(Expr<'g>) -> Expr<'g> = |x| {
+        x.builder().apply(
+            ops::Scan {
+                running: Running::Product,
+                axis: 0,
+            },
+            &[x],
+        )
+    };
+    assert_eq!(
+        gradient(vec![2.0, 0.0, 3.0, 0.0], running),
+        [1.0, 8.0, 0.0, 0.0]
+    );
 }
 
 #[test]
 fn scatters_whose_writes_meet() {
     for &update in Update::ALL {
         check(&[&[2, 4], &[2, 3]], |x, _| {
-            x[0].builder().apply(ops::Scatter { axis: 1, update }, &[x[0], integers(x[0], &[3], &[3, 0, -1]), x[1]])
+            x[0].builder().apply(
+                ops::Scatter { axis: 1, update },
+                &[x[0], integers(x[0], &[3], &[3, 0, -1]), x[1]],
+            )
         });
         check(&[&[4, 2], &[5, 2]], |x, _| {
-            x[0].builder()
-                .apply(ops::Scatter { axis: 0, update }, &[x[0], integers(x[0], &[5], &[3, 0, -1, 3, 1]), x[1]])
+            x[0].builder().apply(
+                ops::Scatter { axis: 0, update },
+                &[x[0], integers(x[0], &[5], &[3, 0, -1, 3, 1]), x[1]],
+            )
         });
     }
 }
@@ -189,37 +320,85 @@ fn scatters_whose_writes_meet() {
 #[test]
 fn matrix_products() {
     check(&[&[3, 4], &[4, 5]], |x, _| x[0].matmul(x[1]));
-    check(&[&[2, 3, 4], &[5, 4]], |x, _| x[0].matmul(x[1].transpose_matrix()));
+    check(&[&[2, 3, 4], &[5, 4]], |x, _| {
+        x[0].matmul(x[1].transpose_matrix())
+    });
     check(&[&[2, 1, 3, 4], &[3, 4, 2]], |x, _| x[0].matmul(x[1]));
-    check(&[&[3, 3]], |x, _| x[0].matmul(x[0]).matmul(x[0].transpose_matrix()));
+    check(&[&[3, 3]], |x, _| {
+        x[0].matmul(x[0]).matmul(x[0].transpose_matrix())
+    });
 }
 
 #[test]
 fn convolutions() {
-    for (filters, groups) in [([3, 4, 3, 2], 1), ([4, 2, 1, 1], 2), ([4, 1, 3, 2], 4), ([8, 1, 2, 2], 4)] {
+    for (filters, groups) in [
+        ([3, 4, 3, 2], 1),
+        ([4, 2, 1, 1], 2),
+        ([4, 1, 3, 2], 4),
+        ([8, 1, 2, 2], 4),
+    ] {
         check(&[&[2, 4, 7, 6], &filters], |x, rng| {
-            let [strides, dilations] = [3, 2].map(|most| vec![rng.usize(1..=most), rng.usize(1..=most)]);
+            let [strides, dilations] =
+                [3, 2].map(|most| vec![rng.usize(1..=most), rng.usize(1..=most)]);
             let [before, after] = [(); 2].map(|()| dims(&[0, 0, rng.usize(..4), rng.usize(..2)]));
-            x[0].builder().apply(ops::Conv { strides, dilations, groups }, &[x[0].pad(&before, &after, 0.0), x[1]])
+            x[0].builder().apply(
+                ops::Conv {
+                    strides,
+                    dilations,
+                    groups,
+                },
+                &[x[0].pad(&before, &after, 0.0), x[1]],
+            )
         });
     }
     check(&[&[1, 2, 8], &[3, 2, 3]], |x, _| {
-        x[0].builder().apply(ops::Conv { strides: vec![2], dilations: vec![1], groups: 1 }, x)
+        x[0].builder().apply(
+            ops::Conv {
+                strides: vec![2],
+                dilations: vec![1],
+                groups: 1,
+            },
+            x,
+        )
     });
 }
 
 #[test]
 fn composites() {
     for flag in [false, true] {
-        check(&[&[9]], |x, _| x[0].builder().apply(ops::Gelu { tanh: flag }, x));
-        check(&[&[9]], |x, _| x[0].builder().apply(ops::Swish { hard: flag }, &[x[0] * 2.0]));
-        check(&[&[2, 3, 5], &[5], &[5]], |x, _| x[0].builder().apply(ops::Norm { centered: flag, eps: 0.01 }, x));
+        check(&[&[9]], |x, _| {
+            x[0].builder().apply(ops::Gelu { tanh: flag }, x)
+        });
+        check(&[&[9]], |x, _| {
+            x[0].builder()
+                .apply(ops::Swish { hard: flag }, &[x[0] * 2.0])
+        });
+        check(&[&[2, 3, 5], &[5], &[5]], |x, _| {
+            x[0].builder().apply(
+                ops::Norm {
+                    centered: flag,
+                    eps: 0.01,
+                },
+                x,
+            )
+        });
         check(&[&[3, 5], &[5], &[3, 5]], |x, _| {
-            x[0].builder().apply(ops::NormGradient { centered: flag, eps: 0.01 }, x)
+            x[0].builder().apply(
+                ops::NormBackward {
+                    centered: flag,
+                    eps: 0.01,
+                },
+                x,
+            )
         });
     }
     check(&[&[3, 5]], |x, _| x[0].builder().apply(ops::Softmax {}, x));
-    check(&[&[3, 5]], |x, _| x[0].builder().apply(ops::CrossEntropy {}, &[x[0], integers(x[0], &[3, 1], &[4, 0, -2])]));
+    check(&[&[3, 5]], |x, _| {
+        x[0].builder().apply(
+            ops::CrossEntropy {},
+            &[x[0], integers(x[0], &[3, 1], &[4, 0, -2])],
+        )
+    });
 }
 
 #[test]
@@ -233,12 +412,28 @@ fn attention_with_a_fixed_mask_a_learned_bias_or_narrower_values() {
             sequences: Sequences::Dense,
         }
     }
-    check(&[&[2, 4, 3], &[2, 5, 3], &[2, 5, 3]], |x, rng| x[0].builder().apply(attention(rng), x));
-    check(&[&[2, 4, 3], &[2, 5, 3], &[2, 5, 2]], |x, rng| x[0].builder().apply(attention(rng), x));
-    check(&[&[4, 3], &[3, 3], &[3, 3], &[4, 3]], |x, rng| x[0].builder().apply(attention(rng), x));
+    check(&[&[2, 4, 3], &[2, 5, 3], &[2, 5, 3]], |x, rng| {
+        x[0].builder().apply(attention(rng), x)
+    });
+    check(&[&[2, 4, 3], &[2, 5, 3], &[2, 5, 2]], |x, rng| {
+        x[0].builder().apply(attention(rng), x)
+    });
+    check(&[&[4, 3], &[3, 3], &[3, 3], &[4, 3]], |x, rng| {
+        x[0].builder().apply(attention(rng), x)
+    });
     check(&[&[4, 3]], |x, rng| {
-        let is_seen = x[0].builder().constant(random_tensor(DType::Bool, &[4, 4], rng));
-        x[0].builder().apply(attention(rng), &[x[0], x[0], x[0], is_seen.select(x[0].scalar(0.0), x[0].scalar(-1e35))])
+        let is_seen = x[0]
+            .builder()
+            .constant(random_tensor(DType::Bool, &[4, 4], rng));
+        x[0].builder().apply(
+            attention(rng),
+            &[
+                x[0],
+                x[0],
+                x[0],
+                is_seen.select(x[0].scalar(0.0), x[0].scalar(-1e35)),
+            ],
+        )
     });
 }
 
@@ -249,10 +444,22 @@ fn recomputing_repeats_the_products_of_all_stretches_but_the_last() {
     }
     check(&[&[2, 3], &[3, 3]], deep);
     let [plain, lean] = [false, true].map(|recomputes| {
-        let graph = with_gradients(&[&[2, 3], &[3, 3]], recomputes, &mut Rng::with_seed(0), &deep);
-        graph.nodes().iter().filter(|node| node.op.name() == "matmul").count()
+        let graph = with_gradients(
+            &[&[2, 3], &[3, 3]],
+            recomputes,
+            &mut Rng::with_seed(0),
+            &deep,
+        );
+        graph
+            .nodes()
+            .iter()
+            .filter(|node| node.op.name() == "matmul")
+            .count()
     });
-    assert!(plain == 48 && (56..64).contains(&lean), "{plain} and {lean}");
+    assert!(
+        plain == 48 && (56..64).contains(&lean),
+        "{plain} and {lean}"
+    );
 }
 
 #[test]
@@ -261,10 +468,15 @@ fn an_operator_without_a_gradient_is_named() {
         y = custom(x, domain=mine, name=Snake, keys=[], values=[], results=[float32[2]]) @ first
         return y = y
     }";
-    let (graph, builder) = (Graph::parse(text).unwrap(), Builder::new());
+    let graph = Graph::parse(text).unwrap();
+    let builder = Builder::new();
     let inputs = graph.declare_inputs(&builder);
     let y = graph.inline(&builder, &inputs).unwrap()[0];
     let error = schwann_autodiff::pull_back(y, y, &inputs).err().unwrap();
-    assert!(error.to_string().starts_with("`Snake` at `first` has no gradient"));
+    assert!(
+        error
+            .to_string()
+            .starts_with("`Snake` at `first` has no gradient")
+    );
     assert_eq!(obstacles(&graph, &Operators::default()), [error]);
 }

@@ -1,16 +1,18 @@
-//! Steps of training. The forward pass, the gradients and the optimizer's update are one graph, which the compiler and the
-//! runtime treat like any other.
+//! Steps of training. The forward pass, the gradients and the optimizer's update are one graph,
+//! which the compiler and the runtime treat like any other.
 //!
-//! An [`Objective`] is a graph whose first output is a loss, and whose weights are variables. A [`Trainer`] holds their
-//! memory. Several objectives may share a trainer, such as one for each shape of input and one for validation.
+//! An [`Objective`] is a graph whose first output is a loss, and whose weights are variables. A
+//! [`Trainer`] holds their memory. Several objectives may share a trainer, such as one for each
+//! shape of input and one for validation.
 //!
-//! In a job of several ranks each has its own of both, for its place in the [`Mesh`], and all take the same steps.
+//! In a job of several ranks each has its own of both, for its place in the [`Mesh`], and all take
+//! the same steps.
 
 #![forbid(unsafe_code)]
 
-pub mod finetune;
 mod buckets;
 mod estimate;
+pub mod finetune;
 mod mesh;
 mod objective;
 mod optimizer;
@@ -22,7 +24,7 @@ mod update;
 
 pub use estimate::Estimate;
 pub use mesh::{Axis, Mesh, Parallelism};
-pub use objective::{Objective, Recipe};
+pub use objective::{Objective, TrainingConfig};
 pub use optimizer::{Group, Optimizer};
 pub use portion::Holding;
 use schwann_ir::{EvalError, Name, TypeError};
@@ -41,7 +43,9 @@ pub enum Error {
     #[error(transparent)]
     NoGradient(#[from] schwann_autodiff::NoGradient),
     /// The precision is too low.
-    #[error("gradients do not bear `int8`; choose the auto-cast type `auto`, `int16`, `bf16` or `fp16`")]
+    #[error(
+        "gradients do not bear `int8`; choose the auto-cast type `auto`, `int16`, `bf16` or `fp16`"
+    )]
     TooNarrow,
     /// The graph of the step is not well typed.
     #[error("cannot build the step: {0}")]

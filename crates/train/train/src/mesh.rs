@@ -20,7 +20,12 @@ pub struct Parallelism {
 
 impl Default for Parallelism {
     fn default() -> Self {
-        Self { tensor: 1, plan: TensorPlan::default(), pipeline: 1, divides_optimizer: false }
+        Self {
+            tensor: 1,
+            plan: TensorPlan::default(),
+            pipeline: 1,
+            divides_optimizer: false,
+        }
     }
 }
 
@@ -46,23 +51,49 @@ pub struct Mesh {
 
 impl Default for Mesh {
     fn default() -> Self {
-        Self { plan: TensorPlan::default(), divides_optimizer: false, sizes: [1; 3], own: 0 }
+        Self {
+            plan: TensorPlan::default(),
+            divides_optimizer: false,
+            sizes: [1; 3],
+            own: 0,
+        }
     }
 }
 
 impl Mesh {
     /// For rank `own` of `count`.
     pub fn new(parallelism: Parallelism, own: usize, count: usize) -> Result<Self, Error> {
-        let Parallelism { tensor, plan, pipeline, divides_optimizer } = parallelism;
-        let each = tensor.checked_mul(pipeline).filter(|&each| each > 0 && count.is_multiple_of(each));
-        let data = count / each.ok_or(Error::Indivisible { count, tensor, pipeline })?;
+        let Parallelism {
+            tensor,
+            plan,
+            pipeline,
+            divides_optimizer,
+        } = parallelism;
+        let each = tensor
+            .checked_mul(pipeline)
+            .filter(|&each| each > 0 && count.is_multiple_of(each));
+        let data = count
+            / each.ok_or(Error::Indivisible {
+                count,
+                tensor,
+                pipeline,
+            })?;
         if divides_optimizer && data == 1 {
-            return Err(Error::Pointless("ZeRO-1 divides the optimizer among data-parallel ranks"));
+            return Err(Error::Pointless(
+                "ZeRO-1 divides the optimizer among data-parallel ranks",
+            ));
         }
         if tensor == 1 && (plan.splits_tokens || plan.styles.is_some()) {
-            return Err(Error::Pointless("sequence parallelism and a plan are for tensor-parallel ranks"));
+            return Err(Error::Pointless(
+                "sequence parallelism and a plan are for tensor-parallel ranks",
+            ));
         }
-        Ok(Self { plan, divides_optimizer, sizes: [pipeline, data, tensor], own })
+        Ok(Self {
+            plan,
+            divides_optimizer,
+            sizes: [pipeline, data, tensor],
+            own,
+        })
     }
 
     /// The number of all ranks.
@@ -86,8 +117,14 @@ impl Mesh {
 
     /// The ranks that differ from this one only along `axes`.
     pub(crate) fn group(&self, axes: &[Axis]) -> Group {
-        let others = [Axis::Pipeline, Axis::Data, Axis::Tensor].into_iter().filter(|axis| !axes.contains(axis));
-        self.those(|rank| others.clone().all(|axis| self.place_of(rank, axis) == self.place(axis)))
+        let others = [Axis::Pipeline, Axis::Data, Axis::Tensor]
+            .into_iter()
+            .filter(|axis| !axes.contains(axis));
+        self.those(|rank| {
+            others
+                .clone()
+                .all(|axis| self.place_of(rank, axis) == self.place(axis))
+        })
     }
 
     /// This rank's counterparts in `stages`, among which is its own.
@@ -102,7 +139,10 @@ impl Mesh {
 
     fn those(&self, belongs: impl Fn(usize) -> bool) -> Group {
         let ranks: Vec<usize> = (0..self.count()).filter(|&rank| belongs(rank)).collect();
-        Group { place: ranks.partition_point(|&rank| rank < self.own), ranks }
+        Group {
+            place: ranks.partition_point(|&rank| rank < self.own),
+            ranks,
+        }
     }
 
     /// Its counterparts in the stage before and in the stage after.

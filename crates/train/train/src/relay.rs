@@ -1,4 +1,5 @@
-//! What passes between the stages of a pipeline: activations one way, and the loss and their gradients the other.
+//! What passes between the stages of a pipeline: activations one way, and the loss and their
+//! gradients the other.
 
 use schwann_compiler::Excerpts;
 use schwann_decompose::reduce::sum;
@@ -27,33 +28,62 @@ fn gradient_channel(channel: &str) -> Name {
 impl<'g> Relay<'g> {
     pub fn new(builder: &'g Builder, mesh: &Mesh) -> Self {
         let [before, after] = mesh.neighbours();
-        Self { builder, before, after, sent_back: Vec::new() }
+        Self {
+            builder,
+            before,
+            after,
+            sent_back: Vec::new(),
+        }
     }
 
     /// The floats that `stage` gets from the one before, with their channels.
     pub fn received(&self, stage: &Graph) -> Vec<(Name, Expr<'g>)> {
         let floats = stage.nodes().iter().filter_map(|node| match &node.op {
-            Op::Receive(receive) if receive.ty.dtype.is_float() => {
-                Some((receive.channel.clone(), self.builder.apply(receive.clone(), &[])))
-            }
+            Op::Receive(receive) if receive.ty.dtype.is_float() => Some((
+                receive.channel.clone(),
+                self.builder.apply(receive.clone(), &[]),
+            )),
             _ => None,
         });
         floats.collect()
     }
 
-    /// Sends `passed` to the next stage, if there is one. Gives the loss, which comes back from there; and a sum that has the
-    /// gradients of that loss.
+    /// Sends `passed` to the next stage, if there is one. Gives the loss, which comes back from
+    /// there; and a sum that has the gradients of that loss.
     pub fn pass_on(&self, passed: &[(&Port, Expr<'g>)]) -> Option<[Expr<'g>; 2]> {
-        let (builder, to) = (self.builder, self.after?);
+        let builder = self.builder;
+        let to = self.after?;
         self.output_all(
             SENT_ON,
-            passed.iter().map(|&(port, x)| builder.apply(Transmit { to, channel: port.name.clone() }, &[x])),
+            passed.iter().map(|&(port, x)| {
+                builder.apply(
+                    Transmit {
+                        to,
+                        channel: port.name.clone(),
+                    },
+                    &[x],
+                )
+            }),
         );
-        let receive = |channel, ty| builder.apply(Receive { from: to, channel, ty }, &[]);
-        let terms = passed.iter().filter(|(_, x)| x.dtype().is_float()).map(|&(port, x)| {
-            let products = widen(x * receive(gradient_channel(&port.name), x.ty()));
-            sum(products, &(0..x.rank()).collect::<Vec<_>>()).reshape(&[]).cast(DType::F32)
-        });
+        let receive = |channel, ty| {
+            builder.apply(
+                Receive {
+                    from: to,
+                    channel,
+                    ty,
+                },
+                &[],
+            )
+        };
+        let terms = passed
+            .iter()
+            .filter(|(_, x)| x.dtype().is_float())
+            .map(|&(port, x)| {
+                let products = widen(x * receive(gradient_channel(&port.name), x.ty()));
+                sum(products, &(0..x.rank()).collect::<Vec<_>>())
+                    .reshape(&[])
+                    .cast(DType::F32)
+            });
         Some([
             receive(LOSS.into(), Type::new(DType::F32, [])),
             terms.fold(builder.scalar(DType::F32, 0.0), |all, term| all + term),
@@ -69,7 +99,10 @@ impl<'g> Relay<'g> {
     }
 
     fn send_back(&mut self, channel: Name, x: Expr<'g>) {
-        self.sent_back.extend(self.before.map(|to| self.builder.apply(Transmit { to, channel }, &[x])));
+        self.sent_back.extend(
+            self.before
+                .map(|to| self.builder.apply(Transmit { to, channel }, &[x])),
+        );
     }
 
     pub fn finish(self) {
@@ -77,31 +110,49 @@ impl<'g> Relay<'g> {
     }
 
     fn output_all(&self, name: &str, flags: impl Iterator<Item = Expr<'g>>) {
-        flags
-            .reduce(|all, flag| all.binary(BinaryFn::And, flag))
-            .into_iter()
-            .for_each(|all| self.builder.output(name, all));
+        if let Some(all) = flags.reduce(|all, flag| all.binary(BinaryFn::And, flag)) {
+            self.builder.output(name, all);
+        }
     }
 }
 
-/// The forward pass of a stage's `step`, and the rest, so that other batches can go between the two. The second takes the same
-/// inputs, and then all that the first gives after [`SENT_ON`].
+/// The forward pass of a stage's `step`, and the rest, so that other batches can go between the
+/// two. The second takes the same inputs, and then all that the first gives after [`SENT_ON`].
 pub(crate) fn halves(step: &Graph) -> Result<[Graph; 2], TypeError> {
-    let (sent, others): (Vec<&Port>, Vec<&Port>) = step.outputs().iter().partition(|port| &*port.name == SENT_ON);
-    let (excerpts, wanted): (_, Vec<Value>) = (Excerpts::new(step), others.iter().map(|port| port.value).collect());
+    let (sent, others): (Vec<&Port>, Vec<&Port>) = step
+        .outputs()
+        .iter()
+        .partition(|port| &*port.name == SENT_ON);
+    let excerpts = Excerpts::new(step);
+    let wanted: Vec<Value> = others.iter().map(|port| port.value).collect();
     let [early, _] = excerpts.reach([sent[0].value], |_| false);
     let [_, saved] = excerpts.reach(wanted.iter().copied(), |value| early.contains(&value));
     let name = |value: Value| format!("%saved.{}", value.index());
 
-    let (forward, given): (_, Vec<Value>) =
-        (Builder::new(), [sent[0].value].into_iter().chain(saved.iter().copied()).collect());
-    let built = excerpts.build(&forward, &step.declare_inputs(&forward), Default::default(), &given)?;
-    given.into_iter().zip(built).for_each(|(value, x)| forward.output(name(value), x));
+    let forward = Builder::new();
+    let given: Vec<Value> = [sent[0].value]
+        .into_iter()
+        .chain(saved.iter().copied())
+        .collect();
+    let built = excerpts.build(
+        &forward,
+        &step.declare_inputs(&forward),
+        Default::default(),
+        &given,
+    )?;
+    for (value, x) in given.into_iter().zip(built) {
+        forward.output(name(value), x);
+    }
 
     let backward = Builder::new();
     let inputs = step.declare_inputs(&backward);
-    let saved = saved.into_iter().map(|value| (value, backward.input(name(value), step.ty(value).clone()))).collect();
+    let saved = saved
+        .into_iter()
+        .map(|value| (value, backward.input(name(value), step.ty(value).clone())))
+        .collect();
     let built = excerpts.build(&backward, &inputs, saved, &wanted)?;
-    others.into_iter().zip(built).for_each(|(port, x)| backward.output(port.name.clone(), x));
+    for (port, x) in others.into_iter().zip(built) {
+        backward.output(port.name.clone(), x);
+    }
     Ok([forward.finish()?, backward.finish()?])
 }

@@ -1,7 +1,7 @@
 //! Builds the graph of a step from that of its objective.
 
-use schwann_decompose::widen;
 use schwann_autodiff::Sweep;
+use schwann_decompose::widen;
 use schwann_ir::ops::BinaryFn;
 use schwann_ir::{Builder, DType, Expr, Graph, Name, Port, Type};
 
@@ -50,37 +50,69 @@ pub(crate) const NORM: &str = "%norm";
 
 pub(crate) const ROUNDING: &str = "%rounding";
 
-/// The inputs are the objective's, a key for rounding, and the settings. The outputs are the objective's and those above.
+/// The inputs are the objective's, a key for rounding, and the settings. The outputs are the
+/// objective's and those above.
 pub(crate) fn build(objective: &Objective, phase: &Phase) -> Result<Graph, Error> {
-    let (builder, graph, mesh) = (Builder::new(), &objective.portion.graph, &objective.recipe.mesh);
+    let builder = Builder::new();
+    let graph = &objective.portion.graph;
+    let mesh = &objective.recipe.mesh;
     let outputs = graph.inline(&builder, &graph.declare_inputs(&builder))?;
     let mut outputs: Vec<(&Port, Expr)> = graph.outputs().iter().zip(outputs).collect();
     let passed: Vec<_> = outputs.drain(..objective.portion.passed).collect();
-    let groups = if let Phase::Update { rules, .. } = phase { rules.len() } else { 0 };
+    let groups = if let Phase::Update { rules, .. } = phase {
+        rules.len()
+    } else {
+        0
+    };
     builder.set_origin("optimizer");
     builder.input(ROUNDING, Type::new(DType::I64, []));
-    let settings = builder.input("%settings", Type::new(DType::F32, [(setting::COUNT + groups * COEFFICIENTS).into()]));
-    let (mut updater, mut relay) = (Updater::new(objective, phase, settings), Relay::new(&builder, mesh));
-    let (replicas, learns) = (mesh.group(&[Axis::Data]), *phase != Phase::Evaluate);
+    let settings = builder.input(
+        "%settings",
+        Type::new(
+            DType::F32,
+            [(setting::COUNT + groups * COEFFICIENTS).into()],
+        ),
+    );
+    let mut updater = Updater::new(objective, phase, settings);
+    let mut relay = Relay::new(&builder, mesh);
+    let replicas = mesh.group(&[Axis::Data]);
+    let learns = *phase != Phase::Evaluate;
 
     let ([loss, root], seed) = match relay.pass_on(&passed) {
         Some(from_later_stages) => (from_later_stages, settings.scalar(1.0)),
         None => {
-            let (own, weight) = (outputs.remove(0).1, updater.setting(setting::SEED));
+            let own = outputs.remove(0).1;
+            let weight = updater.setting(setting::SEED);
             let mean = || {
-                let terms = [own.reshape(&[]).cast(DType::F32) * weight, weight].map(|term| term.unsqueeze(0));
+                let terms = [own.reshape(&[]).cast(DType::F32) * weight, weight]
+                    .map(|term| term.unsqueeze(0));
                 let sums = builder.concat(&terms, 0).all_reduce(&replicas);
-                let [sum, weight] = [0_usize, 1].map(|place| sums.gather(0, builder.size(&place.into())));
+                let [sum, weight] =
+                    [0_usize, 1].map(|place| sums.gather(0, builder.size(&place.into())));
                 (sum / weight).cast(own.dtype())
             };
-            ([if learns && replicas.size() > 1 { mean() } else { own }, own], weight)
+            (
+                [
+                    if learns && replicas.size() > 1 {
+                        mean()
+                    } else {
+                        own
+                    },
+                    own,
+                ],
+                weight,
+            )
         }
     };
     relay.return_loss(loss);
     builder.output("%loss", loss);
     updater.is_taken = updater.is_taken.binary(BinaryFn::And, is_finite(loss));
     if learns {
-        descend(&mut updater, &mut relay, [root, seed.cast(root.dtype()).broadcast(&root.shape())])?;
+        descend(
+            &mut updater,
+            &mut relay,
+            [root, seed.cast(root.dtype()).broadcast(&root.shape())],
+        )?;
     }
     relay.finish();
 
@@ -89,10 +121,16 @@ pub(crate) fn build(objective: &Objective, phase: &Phase) -> Result<Graph, Error
     for (port, output) in outputs {
         // The replicas stay alike, although each has the statistics of its own examples.
         let is_shared = learns && replicas.size() > 1 && output.dtype().is_float();
-        let agreed = || (widen(output).all_reduce(&replicas) / replicas.size() as f64).cast(output.dtype());
-        match buffers.iter().find(|buffer| buffer.name == port.name && buffer.update.is_some()) {
+        let agreed =
+            || (widen(output).all_reduce(&replicas) / replicas.size() as f64).cast(output.dtype());
+        match buffers
+            .iter()
+            .find(|buffer| buffer.name == port.name && buffer.update.is_some())
+        {
             Some(buffer) => {
-                _ = updater.advance(buffer.name.clone(), &buffer.ty, |_| if is_shared { agreed() } else { output })
+                _ = updater.advance(buffer.name.clone(), &buffer.ty, |_| {
+                    if is_shared { agreed() } else { output }
+                })
             }
             None => builder.output(port.name.clone(), output),
         }
@@ -101,21 +139,36 @@ pub(crate) fn build(objective: &Objective, phase: &Phase) -> Result<Graph, Error
 }
 
 /// Takes the gradients of `root`, and saves them up or updates by them.
-fn descend<'g>(updater: &mut Updater<'_, 'g>, relay: &mut Relay<'g>, [root, seed]: [Expr<'g>; 2]) -> Result<(), Error> {
-    let (objective, builder, updates) =
-        (updater.objective, root.builder(), matches!(updater.phase, Phase::Update { .. }));
-    let (recipe, mesh, received) =
-        (&objective.recipe, &objective.recipe.mesh, relay.received(&objective.portion.graph));
-    let parameters = objective.parameters.iter().map(|own| builder.variable(own.name.clone(), own.ty.clone()));
+fn descend<'g>(
+    updater: &mut Updater<'_, 'g>,
+    relay: &mut Relay<'g>,
+    [root, seed]: [Expr<'g>; 2],
+) -> Result<(), Error> {
+    let objective = updater.objective;
+    let builder = root.builder();
+    let updates = matches!(updater.phase, Phase::Update { .. });
+    let recipe = &objective.recipe;
+    let mesh = &objective.recipe.mesh;
+    let received = relay.received(&objective.portion.graph);
+    let parameters = objective
+        .parameters
+        .iter()
+        .map(|own| builder.variable(own.name.clone(), own.ty.clone()));
     let leaves: Vec<Expr> = parameters.chain(received.iter().map(|&(_, x)| x)).collect();
     let sweep = Sweep::new(root, &leaves);
-    let (reached, sweep) = (sweep.reached(), if recipe.recomputes { sweep.recomputing() } else { sweep });
+    let reached = sweep.reached();
+    let sweep = if recipe.recomputes {
+        sweep.recomputing()
+    } else {
+        sweep
+    };
 
     // Waiting for all stages would stall a pipeline, and an overflow stays in the sums.
     let is_pipelined = mesh.size(Axis::Pipeline) > 1;
-    let measures = updates && recipe.clip.is_some() || objective.scales_loss && (updates || !is_pipelined);
-    let mut buckets =
-        (updates && mesh.size(Axis::Data) > 1).then(|| Buckets::new(mesh.group(&[Axis::Data]), mesh.divides_optimizer));
+    let measures =
+        updates && recipe.clip.is_some() || objective.scales_loss && (updates || !is_pipelined);
+    let mut buckets = (updates && mesh.size(Axis::Data) > 1)
+        .then(|| Buckets::new(mesh.group(&[Axis::Data]), mesh.divides_optimizer));
     let mut waiting = Vec::new();
     let mut take = |place: usize, gradient: Expr<'g>| {
         if let Some(input) = place.checked_sub(objective.parameters.len()) {
@@ -125,13 +178,18 @@ fn descend<'g>(updater: &mut Updater<'_, 'g>, relay: &mut Relay<'g>, [root, seed
         match &mut buckets {
             Some(buckets) => buckets.add(place, gradient),
             None if measures || updates && is_pipelined => waiting.push((place, gradient)),
-            // Unless all must be known first, each gradient is used at once, so they never exist together.
+            // Unless all must be known first, each gradient is used at once, so they never exist
+            // together.
             None => updater.apply(place, gradient),
         }
     };
     sweep.run(seed, &objective.host.operators, &mut take)?;
     // Other stages may count on these.
-    for (place, leaf) in leaves.iter().enumerate().filter(|(place, _)| reached.binary_search(place).is_err()) {
+    for (place, leaf) in leaves
+        .iter()
+        .enumerate()
+        .filter(|(place, _)| reached.binary_search(place).is_err())
+    {
         take(place, leaf.scalar(0.0).broadcast(&leaf.shape()));
     }
     updater.finish(buckets, waiting, measures);

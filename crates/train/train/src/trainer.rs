@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use schwann_decompose::random::KEY;
 use schwann_ir::ops::Stream;
 use schwann_ir::{DType, Datum, Name, Sizes, Tensor};
-use schwann_runtime::{Control, Host, Lent, Mirror, Workspaces};
+use schwann_runtime::{Control, ExecutionContext, Lent, Mirror, Workspaces};
 
 use crate::objective::Program;
 use crate::portion::{Portion, element_count};
@@ -35,9 +35,11 @@ pub struct Progress {
 
 /// What goes through the model at once.
 pub struct Batch {
-    /// Those of the objective, without its [`KEY`]. Ranks that share a layer or a pipeline need the same.
+    /// Those of the objective, without its [`KEY`]. Ranks that share a layer or a pipeline need the
+    /// same.
     pub inputs: Vec<Tensor>,
-    /// What its loss counts for. The gradients of all batches and of all data-parallel ranks are added.
+    /// What its loss counts for. The gradients of all batches and of all data-parallel ranks are
+    /// added.
     pub weight: f64,
 }
 
@@ -52,8 +54,8 @@ struct Begun {
 /// What a batch gave.
 #[derive(Debug)]
 pub struct Report {
-    /// Those of the objective, the loss first, without the updates of variables. In a step that is the loss over all
-    /// data-parallel ranks. In a pipeline the others are only in their own stage.
+    /// Those of the objective, the loss first, without the updates of variables. In a step that is
+    /// the loss over all data-parallel ranks. In a pipeline the others are only in their own stage.
     pub outputs: Vec<Tensor>,
     /// The length of all gradients before they were clipped, if it was needed.
     pub norm: Option<f64>,
@@ -81,8 +83,13 @@ pub struct Trainer {
 
 impl Trainer {
     /// One without variables.
-    pub fn new(seed: u64, host: &Host) -> Self {
-        let progress = Progress { seed, steps: 0, loss_scale: FIRST_LOSS_SCALE, calm_steps: 0 };
+    pub fn new(seed: u64, host: &ExecutionContext) -> Self {
+        let progress = Progress {
+            seed,
+            steps: 0,
+            loss_scale: FIRST_LOSS_SCALE,
+            calm_steps: 0,
+        };
         Self {
             variables: BTreeMap::new(),
             progress,
@@ -103,17 +110,24 @@ impl Trainer {
 
     /// The elements of a variable. Those that are on a GPU are as of the last [`Self::fetch`].
     pub fn variable(&self, name: &str) -> Option<&[u8]> {
-        self.variables.get(name).map(|(memory, _)| (**memory).as_ref())
+        self.variables
+            .get(name)
+            .map(|(memory, _)| (**memory).as_ref())
     }
 
     /// Likewise, all of them.
     pub fn variables(&self) -> impl Iterator<Item = (&Name, &[u8])> {
-        self.variables.iter().map(|(name, (memory, _))| (name, (**memory).as_ref()))
+        self.variables
+            .iter()
+            .map(|(name, (memory, _))| (name, (**memory).as_ref()))
     }
 
     /// Brings the variables that steps have changed on a GPU to the host.
     pub fn fetch(&mut self) -> Result<(), Error> {
-        Ok(self.variables.values_mut().try_for_each(|(memory, mirror)| mirror.fetch((**memory).as_mut()))?)
+        Ok(self
+            .variables
+            .values_mut()
+            .try_for_each(|(memory, mirror)| mirror.fetch((**memory).as_mut()))?)
     }
 
     /// The name of the variable that holds one of the [moments](Group::moments) of `parameter`.
@@ -122,13 +136,24 @@ impl Trainer {
     }
 
     /// Only the forward pass.
-    pub fn evaluate(&mut self, objective: &mut Objective, inputs: Vec<Tensor>) -> Result<Report, Error> {
-        let begun = self.begin(objective, Phase::Evaluate, inputs, 0, vec![0.0; setting::COUNT])?;
+    pub fn evaluate(
+        &mut self,
+        objective: &mut Objective,
+        inputs: Vec<Tensor>,
+    ) -> Result<Report, Error> {
+        let begun = self.begin(
+            objective,
+            Phase::Evaluate,
+            inputs,
+            0,
+            vec![0.0; setting::COUNT],
+        )?;
         self.complete(objective, begun, false)
     }
 
-    /// Takes the gradients of `count` batches. With `groups` it updates the parameters by those; without, it saves them up for
-    /// later steps, which must then have one batch each. If a loss is not finite, no parameter changes.
+    /// Takes the gradients of `count` batches. With `groups` it updates the parameters by those;
+    /// without, it saves them up for later steps, which must then have one batch each. If a loss is
+    /// not finite, no parameter changes.
     pub fn step<E: From<Error> + ToString>(
         &mut self,
         objective: &mut Objective,
@@ -136,11 +161,19 @@ impl Trainer {
         batch: impl Fn(usize) -> Result<Batch, E>,
         groups: Option<&[Group]>,
     ) -> Result<Vec<Report>, E> {
-        let mut scale = if objective.scales_loss { self.progress.loss_scale } else { 1.0 };
+        let mut scale = if objective.scales_loss {
+            self.progress.loss_scale
+        } else {
+            1.0
+        };
         let reports = loop {
             let rank = objective.host.rank.clone();
             let mut attempt = || self.attempt(objective, count, &batch, groups, scale);
-            let outcome = if let Some(rank) = rank { rank.round(attempt) } else { attempt() };
+            let outcome = if let Some(rank) = rank {
+                rank.round(attempt)
+            } else {
+                attempt()
+            };
             match outcome {
                 Ok(reports) if reports.iter().all(|report| report.is_taken) => break reports,
                 _ if count > 1 => self.retain(|name| !name.ends_with(SUM)),
@@ -151,19 +184,25 @@ impl Trainer {
             } else if !objective.scales_loss || scale <= LEAST_LOSS_SCALE {
                 return Err(Error::NotFinite("gradient").into());
             }
-            (scale, self.progress.calm_steps) = (scale / 2.0, 0);
+            scale = scale / 2.0;
+            self.progress.calm_steps = 0;
         };
         if objective.scales_loss {
             self.progress.calm_steps = (self.progress.calm_steps + 1) % CALM_STEPS;
-            self.progress.loss_scale = if self.progress.calm_steps == 0 { 2.0 * scale } else { scale };
+            self.progress.loss_scale = if self.progress.calm_steps == 0 {
+                2.0 * scale
+            } else {
+                scale
+            };
         }
         self.progress.steps += count as u64;
         self.has_sums = groups.is_none();
         Ok(reports)
     }
 
-    /// Each stage runs ahead by as many forward passes as there are stages after it, and then takes turns between forward and
-    /// backward passes: 1F1B. So it keeps the activations of only that many batches.
+    /// Each stage runs ahead by as many forward passes as there are stages after it, and then takes
+    /// turns between forward and backward passes: 1F1B. So it keeps the activations of only that
+    /// many batches.
     fn attempt<E: From<Error>>(
         &mut self,
         objective: &mut Objective,
@@ -172,11 +211,15 @@ impl Trainer {
         groups: Option<&[Group]>,
         scale: f64,
     ) -> Result<Vec<Report>, E> {
-        let lead = objective.recipe.mesh.size(Axis::Pipeline) - 1 - objective.recipe.mesh.place(Axis::Pipeline);
-        let (mut under_way, mut reports) = (VecDeque::new(), Vec::<Report>::new());
+        let lead = objective.recipe.mesh.size(Axis::Pipeline)
+            - 1
+            - objective.recipe.mesh.place(Axis::Pipeline);
+        let mut under_way = VecDeque::new();
+        let mut reports = Vec::<Report>::new();
         for turn in 0..count + lead {
             if turn < count {
-                let (Batch { inputs, weight }, groups) = (batch(turn)?, groups.filter(|_| turn + 1 == count));
+                let Batch { inputs, weight } = batch(turn)?;
+                let groups = groups.filter(|_| turn + 1 == count);
                 let phase = groups.map_or(Phase::Accumulate, |groups| Phase::Update {
                     rules: groups.iter().map(Group::rule).collect(),
                     has_sums: self.has_sums || count > 1,
@@ -184,11 +227,17 @@ impl Trainer {
                 let settings = [weight * scale, scale.recip(), 0.0]
                     .into_iter()
                     .chain(groups.into_iter().flatten().flat_map(Group::coefficients));
-                under_way.push_back(self.begin(objective, phase, inputs, turn, settings.collect())?);
+                under_way.push_back(self.begin(
+                    objective,
+                    phase,
+                    inputs,
+                    turn,
+                    settings.collect(),
+                )?);
             }
             if turn >= lead {
-                let (begun, vetoes) =
-                    (under_way.pop_front().expect("it has begun"), reports.iter().any(|report| !report.is_taken));
+                let begun = under_way.pop_front().expect("it has begun");
+                let vetoes = reports.iter().any(|report| !report.is_taken);
                 reports.push(self.complete(objective, begun, vetoes)?);
             }
         }
@@ -204,35 +253,69 @@ impl Trainer {
         settings: Vec<f64>,
     ) -> Result<Begun, Error> {
         let key = |seed: u64, purpose: i64| {
-            let own = Stream::new([seed as i64, 2 * (self.progress.steps + turn as u64) as i64 + purpose]).key();
+            let own = Stream::new([
+                seed as i64,
+                2 * (self.progress.steps + turn as u64) as i64 + purpose,
+            ])
+            .key();
             Tensor::from_ints(DType::I64, &[], [own.into()])
         };
-        let own = [key(self.progress.seed, 1), Tensor::from_floats(DType::F32, &[settings.len()], settings)];
+        let own = [
+            key(self.progress.seed, 1),
+            Tensor::from_floats(DType::F32, &[settings.len()], settings),
+        ];
         let mut inputs: Vec<Datum> = inputs.into_iter().chain(own).map(Datum::Tensor).collect();
-        if let Some(place) = objective.portion.graph.inputs().iter().position(|port| &*port.name == KEY) {
+        if let Some(place) = objective
+            .portion
+            .graph
+            .inputs()
+            .iter()
+            .position(|port| &*port.name == KEY)
+        {
             // Each replica drops other elements.
             let replica = objective.recipe.mesh.place(Axis::Data) as u64;
-            inputs.insert(place, Datum::Tensor(key(self.progress.seed ^ replica << 40, 0)));
+            inputs.insert(
+                place,
+                Datum::Tensor(key(self.progress.seed ^ replica << 40, 0)),
+            );
         }
-        let (settings, (portion, compiled)) = (inputs.len() - 1, objective.compiled(&phase)?);
+        let settings = inputs.len() - 1;
+        let (portion, compiled) = objective.compiled(&phase)?;
         if let Some(forward) = &compiled.forward {
             inputs.extend(self.run(forward, portion, &inputs)?.into_iter().skip(1));
         }
-        Ok(Begun { phase, inputs, settings })
+        Ok(Begun {
+            phase,
+            inputs,
+            settings,
+        })
     }
 
-    fn complete(&mut self, objective: &mut Objective, mut begun: Begun, vetoes: bool) -> Result<Report, Error> {
+    fn complete(
+        &mut self,
+        objective: &mut Objective,
+        mut begun: Begun,
+        vetoes: bool,
+    ) -> Result<Report, Error> {
         if vetoes {
             let mut settings = begun.inputs[begun.settings].tensor()?.floats();
             settings[setting::VETO] = 1.0;
-            begun.inputs[begun.settings] = Datum::Tensor(Tensor::from_floats(DType::F32, &[settings.len()], settings));
+            begun.inputs[begun.settings] =
+                Datum::Tensor(Tensor::from_floats(DType::F32, &[settings.len()], settings));
         }
         let (portion, compiled) = objective.compiled(&begun.phase)?;
-        let (names, results) = (&compiled.rest.outputs, self.run(&compiled.rest, portion, &begun.inputs)?);
-        let tensors = results.iter().map(|result| result.tensor().cloned()).collect::<Result<Vec<_>, _>>()?;
-        let mut named: HashMap<&str, Tensor> = names.iter().map(|name| &**name).zip(tensors).collect();
+        let names = &compiled.rest.outputs;
+        let results = self.run(&compiled.rest, portion, &begun.inputs)?;
+        let tensors = results
+            .iter()
+            .map(|result| result.tensor().cloned())
+            .collect::<Result<Vec<_>, _>>()?;
+        let mut named: HashMap<&str, Tensor> =
+            names.iter().map(|name| &**name).zip(tensors).collect();
         named.retain(|name, _| ![SENT_ON, SENT_BACK].contains(name));
-        let is_taken = named.remove(IS_TAKEN).is_some_and(|flag| flag.ints() == [1]);
+        let is_taken = named
+            .remove(IS_TAKEN)
+            .is_some_and(|flag| flag.ints() == [1]);
         let norm = named.remove(NORM).map(|norm| norm.floats()[0]);
         let samples = portion
             .variables
@@ -240,10 +323,19 @@ impl Trainer {
             .filter_map(|name| Some((name.clone(), named.remove(&*companion(name, SAMPLED))?)))
             .collect();
         let mut outputs = Vec::new();
-        for (name, output) in names.iter().filter_map(|name| Some((name, named.remove(&**name)?))) {
+        for (name, output) in names
+            .iter()
+            .filter_map(|name| Some((name, named.remove(&**name)?)))
+        {
             // The graph does not know a buffer as a variable if it only writes it.
-            match self.variables.get_mut(name).map(|(memory, mirror)| ((**memory).as_mut(), mirror)) {
-                Some((memory, _)) if memory.len() != output.bytes().len() => return Err(Error::Misfit(name.clone())),
+            match self
+                .variables
+                .get_mut(name)
+                .map(|(memory, mirror)| ((**memory).as_mut(), mirror))
+            {
+                Some((memory, _)) if memory.len() != output.bytes().len() => {
+                    return Err(Error::Misfit(name.clone()));
+                }
                 Some((memory, mirror)) if is_taken => {
                     memory.copy_from_slice(output.bytes());
                     mirror.outdate();
@@ -252,30 +344,56 @@ impl Trainer {
                 None => outputs.push(output),
             }
         }
-        Ok(Report { outputs, norm, samples, is_taken })
+        Ok(Report {
+            outputs,
+            norm,
+            samples,
+            is_taken,
+        })
     }
 
-    fn run(&mut self, program: &Program, portion: &Portion, inputs: &[Datum]) -> Result<Vec<Datum>, Error> {
+    fn run(
+        &mut self,
+        program: &Program,
+        portion: &Portion,
+        inputs: &[Datum],
+    ) -> Result<Vec<Datum>, Error> {
         for variable in &program.variables {
             let bytes = element_count(&variable.ty) * variable.ty.dtype.size();
-            if !self.variables.contains_key(&variable.name) && !portion.variables.contains_key(&variable.name) {
-                self.variables.insert(variable.name.clone(), (schwann_runtime::lend_zeros(bytes)?, Mirror::of_zeros()));
+            if !self.variables.contains_key(&variable.name)
+                && !portion.variables.contains_key(&variable.name)
+            {
+                self.variables.insert(
+                    variable.name.clone(),
+                    (schwann_runtime::lend_zeros(bytes)?, Mirror::of_zeros()),
+                );
             }
-            if self.variable(&variable.name).is_none_or(|memory| memory.len() != bytes) {
+            if self
+                .variable(&variable.name)
+                .is_none_or(|memory| memory.len() != bytes)
+            {
                 return Err(Error::Misfit(variable.name.clone()));
             }
         }
         // Both are in the order of their names.
-        let is_used = |name: &Name| program.variables.binary_search_by_key(&name, |variable| &variable.name).is_ok();
+        let is_used = |name: &Name| {
+            program
+                .variables
+                .binary_search_by_key(&name, |variable| &variable.name)
+                .is_ok()
+        };
         let used = self.variables.iter_mut().filter(|(name, _)| is_used(name));
-        let (mut state, mut mirrors): (Vec<_>, Vec<_>) =
-            used.map(|(_, (memory, mirror))| ((**memory).as_mut(), mirror)).unzip();
+        let (mut state, mut mirrors): (Vec<_>, Vec<_>) = used
+            .map(|(_, (memory, mirror))| ((**memory).as_mut(), mirror))
+            .unzip();
         let control = Control {
             state: &mut state,
             mirrors: &mut mirrors,
             workspaces: Some(&self.workspaces),
             ..Control::default()
         };
-        Ok(program.executable.run_with(inputs, &Sizes::default(), control)?)
+        Ok(program
+            .executable
+            .run_with(inputs, &Sizes::default(), control)?)
     }
 }

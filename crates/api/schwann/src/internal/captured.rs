@@ -29,17 +29,25 @@ pub struct Captured {
 }
 
 impl Captured {
-    /// Like [`compile`](crate::compile). It shares the packed weights of those `siblings` that have equal ones by the same
-    /// names.
+    /// Like [`compile`](crate::compile). It shares the packed weights of those `siblings` that have
+    /// equal ones by the same names.
     pub fn compile(self, options: &Options, siblings: &[&Model]) -> Result<Model, Error> {
         let mut options = options.clone();
-        let whole = siblings.iter().filter(|sibling| sibling.usual.shared.is_none());
+        let whole = siblings
+            .iter()
+            .filter(|sibling| sibling.usual.shared.is_none());
         options.siblings = whole.map(|sibling| sibling.store()).collect();
-        on_host(None, &options, |host| cache::compile(&Source::Captured(self), &options, host))
+        on_host(None, &options, |host| {
+            cache::compile(&Source::Captured(self), &options, host)
+        })
     }
 
     pub(crate) fn import(&self) -> Result<Module, Cause> {
-        let weights = self.weights.iter().map(|(name, tensor)| (name.as_str().into(), tensor.0.clone())).collect();
+        let weights = self
+            .weights
+            .iter()
+            .map(|(name, tensor)| (name.as_str().into(), tensor.0.clone()))
+            .collect();
         Ok(match self.dialect {
             Dialect::Aten => schwann_torch::import(&self.text, weights)?,
             Dialect::StableHlo => schwann_stablehlo::import(&self.text, weights)?,
@@ -51,7 +59,13 @@ impl Hash for Captured {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         (self.dialect, &self.text).hash(hasher);
         for (name, tensor) in &self.weights {
-            (name, tensor.dtype().name(), tensor.shape(), tensor.as_bytes()).hash(hasher);
+            (
+                name,
+                tensor.dtype().name(),
+                tensor.shape(),
+                tensor.as_bytes(),
+            )
+                .hash(hasher);
         }
     }
 }

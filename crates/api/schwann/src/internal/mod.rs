@@ -1,4 +1,5 @@
-//! What the command line, the server and the bindings need beyond the public interface. It may change in any release.
+//! What the command line, the server and the bindings need beyond the public interface. It may
+//! change in any release.
 
 mod captured;
 mod concurrently;
@@ -15,14 +16,19 @@ pub use text::{parse_cores, parse_dim, parse_seconds};
 
 use crate::{Error, LLM, Model, Pending, Tensor, Value};
 
-/// The most rows that [`Model::submit`] joins into one run; 0 if they might affect each other, so that it joins none.
+/// The most rows that [`Model::submit`] joins into one run; 0 if they might affect each other, so
+/// that it joins none.
 pub fn joined_rows(model: &Model) -> usize {
     model.joined_rows()
 }
 
-/// Whether running `inputs` in parts along their first axis, and joining the outputs, gives those of one run.
+/// Whether running `inputs` in parts along their first axis, and joining the outputs, gives those
+/// of one run.
 pub fn rows_are_independent(model: &Model, inputs: &[(String, Tensor)]) -> bool {
-    let inputs: Vec<_> = inputs.iter().map(|(name, tensor)| (name, Value::Tensor(tensor.clone()))).collect();
+    let inputs: Vec<_> = inputs
+        .iter()
+        .map(|(name, tensor)| (name, Value::Tensor(tensor.clone())))
+        .collect();
     model.batch_of(&inputs).is_some()
 }
 
@@ -43,6 +49,12 @@ pub fn company(pending: &Pending) -> usize {
 
 /// What a user is told of a caught `panic`.
 pub fn bug_report(panic: &(dyn Any + Send)) -> String {
-    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-    format!("schwann has a bug; please report this: {}", message.unwrap_or("it panicked"))
+    let message = panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(panic.downcast_ref::<&str>().copied());
+    format!(
+        "schwann has a bug; please report this: {}",
+        message.unwrap_or("it panicked")
+    )
 }

@@ -17,8 +17,13 @@ pub fn parse_dim(text: &str) -> Result<(String, RangeInclusive<usize>), &'static
 
 /// A time.
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= 1e6);
-    seconds.map(Duration::from_secs_f64).ok_or("give a positive number of seconds, up to 1000000")
+    let seconds = text
+        .parse()
+        .ok()
+        .filter(|&seconds| seconds > 0.0 && seconds <= 1e6);
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("give a positive number of seconds, up to 1000000")
 }
 
 /// A list of cores.

@@ -1,25 +1,32 @@
 //! What the options mean for training.
 
 use schwann_compiler::Format;
-use schwann_runtime::Host;
+use schwann_runtime::ExecutionContext;
 
 use crate::error::Cause;
 use crate::{Error, Options, Tensor};
 
 /// That of this process alone.
-pub fn host(options: &Options) -> Result<Host, Error> {
+pub fn host(options: &Options) -> Result<ExecutionContext, Error> {
     options.host()
 }
 
-/// The host of each rank of this process, and what the operands of products are rounded to. Outside an MPI job it has all
-/// the `ranks`.
-pub fn setting(options: &Options, ranks: usize) -> Result<(Vec<Host>, Format), Error> {
+/// The host of each rank of this process, and what the operands of products are rounded to. Outside
+/// an MPI job it has all the `ranks`.
+pub fn setting(options: &Options, ranks: usize) -> Result<(Vec<ExecutionContext>, Format), Error> {
     let host = options.host()?;
-    let format = options.precision.precision(false)?.unwrap_or_default().weighted;
+    let format = options
+        .precision
+        .precision(false)?
+        .unwrap_or_default()
+        .weighted;
     if host.device.is_some() && matches!(format, Format::Int16 | Format::Int8) {
         return Err(Cause::FormatOnGpu(format.name()).into());
     }
-    Ok((options.rank_hosts(&host, ranks)?, host.gpu().map_or(format, |gpu| format.on_gpu(gpu))))
+    Ok((
+        options.rank_hosts(&host, ranks)?,
+        host.gpu().map_or(format, |gpu| format.on_gpu(gpu)),
+    ))
 }
 
 /// As the crates below have it.

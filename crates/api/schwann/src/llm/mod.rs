@@ -15,7 +15,8 @@ use crate::{Error, ErrorKind, Model, Options, Tensor};
 pub use schwann_llm::{Chunk, Completion, Decoding, Finish, Logprob, Message, Prompt};
 pub use stream::Stream;
 
-/// A language model. Several threads may use it at once; their prompts then go through the model together.
+/// A language model. Several threads may use it at once; their prompts then go through the model
+/// together.
 ///
 /// ```no_run
 /// use schwann::{Decoding, LLM, Message, Options};
@@ -35,7 +36,8 @@ pub struct LLM {
 }
 
 impl LLM {
-    /// Compiles a Hugging Face checkpoint folder or a GGUF file, or opens an artifact that was made of one.
+    /// Compiles a Hugging Face checkpoint folder or a GGUF file, or opens an artifact that was made
+    /// of one.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         Self::new(crate::compile(path, options)?, options)
     }
@@ -43,48 +45,76 @@ impl LLM {
     /// Gives a compiled language model its cache, for which alone `options` count here.
     pub fn new(model: Model, options: &Options) -> Result<Self, Error> {
         let Language { model, batcher } = language::open(model, options)?;
-        Ok(Self { model, engine: Engine::new(batcher).map_err(Cause::Generation)? })
+        Ok(Self {
+            model,
+            engine: Engine::new(batcher).map_err(Cause::Generation)?,
+        })
     }
 
     /// Answers text, token ids or a conversation.
-    pub fn generate(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Completion, Error> {
+    pub fn generate(
+        &self,
+        prompt: impl Into<Prompt>,
+        decoding: &Decoding,
+    ) -> Result<Completion, Error> {
         self.stream(prompt, decoding)?.complete()
     }
 
-    /// Answers several prompts together, which is faster. Each gets the answer that it would get alone.
+    /// Answers several prompts together, which is faster. Each gets the answer that it would get
+    /// alone.
     pub fn generate_batch(
         &self,
         prompts: impl IntoIterator<Item = impl Into<Prompt>>,
         decoding: &Decoding,
     ) -> Result<Vec<Completion>, Error> {
-        Ok(self.stream_batch(prompts, decoding)?.0.complete_each().map_err(Cause::Generation)?)
+        Ok(self
+            .stream_batch(prompts, decoding)?
+            .0
+            .complete_each()
+            .map_err(Cause::Generation)?)
     }
 
     /// Answers piece by piece. A prompt or a setting that cannot be used is refused at once.
     pub fn stream(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Stream, Error> {
-        Ok(Stream(self.engine.stream(prompt.into(), decoding).map_err(Cause::Generation)?))
+        Ok(Stream(
+            self.engine
+                .stream(prompt.into(), decoding)
+                .map_err(Cause::Generation)?,
+        ))
     }
 
-    /// Answers several prompts piece by piece, in one stream. With `n` outputs for each, those of the second prompt are
-    /// numbered from `n`. Together they get the same share of the model as any other stream.
+    /// Answers several prompts piece by piece, in one stream. With `n` outputs for each, those of
+    /// the second prompt are numbered from `n`. Together they get the same share of the model as
+    /// any other stream.
     pub fn stream_batch(
         &self,
         prompts: impl IntoIterator<Item = impl Into<Prompt>>,
         decoding: &Decoding,
     ) -> Result<Stream, Error> {
-        Ok(Stream(self.engine.stream_batch(prompts.into_iter().map(Into::into), decoding).map_err(Cause::Generation)?))
+        Ok(Stream(
+            self.engine
+                .stream_batch(prompts.into_iter().map(Into::into), decoding)
+                .map_err(Cause::Generation)?,
+        ))
     }
 
-    /// The logits after each of `tokens`, as `f32[tokens, vocabulary]`, by the kernels that generate. An encoder-decoder
-    /// model needs a `source`, and `tokens` then feed its decoder, from its start token on.
+    /// The logits after each of `tokens`, as `f32[tokens, vocabulary]`, by the kernels that
+    /// generate. An encoder-decoder model needs a `source`, and `tokens` then feed its decoder,
+    /// from its start token on.
     pub fn logits(&self, tokens: &[u32], source: Option<&[u32]>) -> Result<Tensor, Error> {
-        let logits = self.engine.logits(source, tokens).map_err(Cause::Generation)?;
+        let logits = self
+            .engine
+            .logits(source, tokens)
+            .map_err(Cause::Generation)?;
         Tensor::new(&[tokens.len(), self.engine.card().vocabulary], logits)
     }
 
     /// The tokens that the model reads for `prompt`.
     pub fn tokenize(&self, prompt: impl Into<Prompt>) -> Result<Vec<u32>, Error> {
-        Ok(self.engine.tokenize(prompt.into()).map_err(Cause::Generation)?)
+        Ok(self
+            .engine
+            .tokenize(prompt.into())
+            .map_err(Cause::Generation)?)
     }
 
     /// The text of `tokens`, without the special ones.
@@ -105,7 +135,9 @@ impl LLM {
 
 impl fmt::Debug for LLM {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LLM").field("architecture", &self.engine.card().architecture).finish_non_exhaustive()
+        f.debug_struct("LLM")
+            .field("architecture", &self.engine.card().architecture)
+            .finish_non_exhaustive()
     }
 }
 
@@ -115,14 +147,14 @@ pub(crate) fn kind_of(failure: &Failure) -> ErrorKind {
         Setting { .. } | Conflict(..) | Schema(_) => ErrorKind::Option,
         Tokenizer(_) | NotFinite | Broken | Batch(BatchError::Run(_)) => ErrorKind::Model,
         Batch(BatchError::OutOfMemory(_)) => ErrorKind::System,
-        FarBeyondContext { .. } | Batch(BatchError::BeyondContext { .. } | BatchError::BeyondCache { .. }) => {
+        FarBeyondContext { .. }
+        | Batch(BatchError::BeyondContext { .. } | BatchError::BeyondCache { .. }) => {
             ErrorKind::TooLong
         }
         BeyondMaxLength { .. } => ErrorKind::TooLong,
         Variables(_) | Dropped(_) => ErrorKind::Input,
-        NoTokenizer(_) | NoTemplate | NoMessages | Role(_) | Template(_) | NoSource | NoEncoder | Batch(_) => {
-            ErrorKind::Input
-        }
+        NoTokenizer(_) | NoTemplate | NoMessages | Role(_) | Template(_) | NoSource | NoEncoder
+        | Batch(_) => ErrorKind::Input,
         TooManyBytes { .. } => ErrorKind::TooLong,
         Cancelled => ErrorKind::Cancelled,
     }

@@ -6,7 +6,8 @@ use super::{Chunk, Completion};
 use crate::Error;
 use crate::error::Cause;
 
-/// The chunks of an answer. Waiting for one runs the model, for its other streams too. Dropping it stops its work.
+/// The chunks of an answer. Waiting for one runs the model, for its other streams too. Dropping it
+/// stops its work.
 pub struct Stream(pub(super) schwann_llm::Stream);
 
 impl Stream {
@@ -24,12 +25,18 @@ impl Iterator for Stream {
     type Item = Result<Chunk, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(self.0.next()?.map_err(|failure| Cause::Generation(failure).into()))
+        Some(
+            self.0
+                .next()?
+                .map_err(|failure| Cause::Generation(failure).into()),
+        )
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream").field("prompt_tokens", &self.prompt_tokens()).finish_non_exhaustive()
+        f.debug_struct("Stream")
+            .field("prompt_tokens", &self.prompt_tokens())
+            .finish_non_exhaustive()
     }
 }

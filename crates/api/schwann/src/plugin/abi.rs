@@ -1,11 +1,13 @@
-//! The header is made from these. Their layout never changes; only `SchwannCall` may grow, at its end.
+//! The header is made from these. Their layout never changes; only `SchwannCall` may grow, at its
+//! end.
 
 use std::ffi::{c_char, c_void};
 
 /// The most axes of a tensor.
 pub const SCHWANN_MAX_RANK: usize = 32;
 
-/// An element type. The numbers are ONNX's, whose other ones mean the same here, with a byte for each element.
+/// An element type. The numbers are ONNX's, whose other ones mean the same here, with a byte for
+/// each element.
 pub type SchwannDType = i32;
 
 /// `float`.
@@ -67,11 +69,13 @@ pub struct SchwannCall {
     pub outputs: *mut SchwannTensor,
     /// Their number.
     pub output_count: usize,
-    /// The node's attributes by name: floats as `float`, integers as `int64_t`, a string as its bytes without an end mark.
+    /// The node's attributes by name: floats as `float`, integers as `int64_t`, a string as its
+    /// bytes without an end mark.
     pub attributes: *const SchwannTensor,
     /// Their number.
     pub attribute_count: usize,
-    /// Calls `work` on the model's threads, for stretches of `grain` items that cover `count`, and waits for them all.
+    /// Calls `work` on the model's threads, for stretches of `grain` items that cover `count`, and
+    /// waits for them all.
     pub parallel_for: unsafe extern "C" fn(
         call: *const SchwannCall,
         count: usize,
@@ -85,7 +89,8 @@ pub struct SchwannCall {
     pub context: *mut c_void,
 }
 
-/// Gives null on success, or a message that stays valid until this thread's next call. It must not throw.
+/// Gives null on success, or a message that stays valid until this thread's next call. It must not
+/// throw.
 pub type SchwannFunction = Option<unsafe extern "C" fn(call: *const SchwannCall) -> *const c_char>;
 
 /// A custom operator. Several threads may call its functions at once.
@@ -97,8 +102,9 @@ pub struct SchwannOperator {
     pub name: *const c_char,
     /// Sets the `dtype`, `rank` and `shape` of each output. Only attributes have data.
     ///
-    /// It is called in each run, and once while compiling, when some sizes are still negative. An output size that is a
-    /// copy of such a one stays equal to it. For any other size that is not known yet, give -1.
+    /// It is called in each run, and once while compiling, when some sizes are still negative. An
+    /// output size that is a copy of such a one stays equal to it. For any other size that is not
+    /// known yet, give -1.
     pub shape: SchwannFunction,
     /// Writes all elements of each output. All data is aligned for its type.
     pub compute: SchwannFunction,

@@ -26,20 +26,28 @@ struct Foreign {
     _library: Arc<Library>,
 }
 
-/// Runs the code of the library at `path`, and adds its operators. A failure says what is wrong with the file.
+/// Runs the code of the library at `path`, and adds its operators. A failure says what is wrong
+/// with the file.
 pub fn load(path: &Path, operators: &mut Operators) -> Result<(), String> {
     let library = Arc::new(open(path).map_err(|error| error.to_string())?);
     // SAFETY: the header gives the function this type.
     let entry = unsafe { library.get::<unsafe extern "C" fn() -> *const SchwannOperator>(ENTRY) };
-    let entry = entry.map_err(|_| format!("it does not define `{ENTRY}`, as schwann.h declares it"))?;
+    let entry =
+        entry.map_err(|_| format!("it does not define `{ENTRY}`, as schwann.h declares it"))?;
     // SAFETY: as above.
     let first = unsafe { entry() };
     // SAFETY: by the header, the table goes on up to an entry without a name.
-    let table = (0..).map_while(|place| unsafe { first.add(place).as_ref() }.filter(|entry| !entry.name.is_null()));
+    let table = (0..).map_while(|place| {
+        unsafe { first.add(place).as_ref() }.filter(|entry| !entry.name.is_null())
+    });
     for operator in table {
         // SAFETY: they are null or C strings.
-        let [domain, name] = [operator.domain, operator.name].map(|text| unsafe { text_at(text) }.unwrap_or_default());
-        let (shape, compute) = operator.shape.zip(operator.compute).ok_or(format!("`{name}` lacks a function"))?;
+        let [domain, name] = [operator.domain, operator.name]
+            .map(|text| unsafe { text_at(text) }.unwrap_or_default());
+        let (shape, compute) = operator
+            .shape
+            .zip(operator.compute)
+            .ok_or(format!("`{name}` lacks a function"))?;
         operators.insert(
             &domain,
             &name,
@@ -60,28 +68,44 @@ fn open(path: &Path) -> io::Result<Library> {
     if !facts.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    // For a name that it has seen it gives the code that it has, even if the file has been rebuilt since. So the name spells
-    // out which file is meant, in steps that lead nowhere.
-    let steps: String = format!("{:b}", facts.ino()).chars().map(|bit| if bit == '1' { "//." } else { "/." }).collect();
+    // For a name that it has seen it gives the code that it has, even if the file has been rebuilt
+    // since. So the name spells out which file is meant, in steps that lead nowhere.
+    let steps: String = format!("{:b}", facts.ino())
+        .chars()
+        .map(|bit| if bit == '1' { "//." } else { "/." })
+        .collect();
     let name = OsString::from_iter([steps.as_ref(), path.as_os_str()]);
-    // SAFETY: the user has named this library, and so vouches for its code. Binding now makes a missing symbol an error.
+    // SAFETY: the user has named this library, and so vouches for its code. Binding now makes a
+    // missing symbol an error.
     unsafe { Library::open(Some(&name), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
-        let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+        let cause =
+            std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
         io::Error::other(cause.replace(&format!("{}: ", name.display()), ""))
     })
 }
 
 impl Implementation for Foreign {
-    fn outline(&self, op: &Custom, inputs: &[Outline], count: usize) -> Result<Vec<Outline>, String> {
-        let inputs: Vec<_> =
-            inputs.iter().map(|(dtype, shape)| SchwannTensor::describing(*dtype, shape.clone())).collect();
+    fn outline(
+        &self,
+        op: &Custom,
+        inputs: &[Outline],
+        count: usize,
+    ) -> Result<Vec<Outline>, String> {
+        let inputs: Vec<_> = inputs
+            .iter()
+            .map(|(dtype, shape)| SchwannTensor::describing(*dtype, shape.clone()))
+            .collect();
         let mut outputs = vec![SchwannTensor::BLANK; count];
         Node::of(op, self.context)?.call(self.shape, &inputs, &mut outputs, 1)?;
-        outputs.iter().map(|output| output.outline().map_err(misdescribed)).collect()
+        outputs
+            .iter()
+            .map(|output| output.outline().map_err(misdescribed))
+            .collect()
     }
 
     fn run(&self, op: &Custom, inputs: &[Tensor], threads: usize) -> Result<Vec<Tensor>, String> {
-        let (node, inputs) = (Node::of(op, self.context)?, inputs.iter().map(aligned).collect::<Result<Vec<_>, _>>()?);
+        let node = Node::of(op, self.context)?;
+        let inputs = inputs.iter().map(aligned).collect::<Result<Vec<_>, _>>()?;
         let views: Vec<_> = inputs.iter().map(view).collect();
         let mut outputs = vec![SchwannTensor::BLANK; op.results.len()];
         node.call(self.shape, &views, &mut outputs, 1)?;
@@ -89,13 +113,17 @@ impl Implementation for Foreign {
         for output in &mut outputs {
             let (dtype, shape, bytes) = output.extent().map_err(misdescribed)?;
             let mut memory = Aligned::new(bytes)?;
-            (output.data, output.bytes) = (memory.bytes.as_mut_ptr().wrapping_add(memory.start).cast(), bytes);
+            output.data = memory.bytes.as_mut_ptr().wrapping_add(memory.start).cast();
+            output.bytes = bytes;
             results.push((dtype, shape, memory));
         }
         node.call(self.compute, &views, &mut outputs, threads)?;
-        let tensors =
-            results.into_iter().map(|(dtype, shape, memory)| Tensor::from_bytes(dtype, &shape, memory.freeze()));
-        tensors.collect::<Result<_, _>>().map_err(|error| error.to_string())
+        let tensors = results
+            .into_iter()
+            .map(|(dtype, shape, memory)| Tensor::from_bytes(dtype, &shape, memory.freeze()));
+        tensors
+            .collect::<Result<_, _>>()
+            .map_err(|error| error.to_string())
     }
 }
 
@@ -113,11 +141,15 @@ impl Node {
     fn of(op: &Custom, context: usize) -> Result<Self, String> {
         let pairs = op.keys.iter().zip(&op.values).map(|(key, value)| {
             Ok((
-                CString::new(key.as_bytes()).map_err(|_| "the name of an attribute holds a zero byte")?,
+                CString::new(key.as_bytes())
+                    .map_err(|_| "the name of an attribute holds a zero byte")?,
                 aligned(value)?,
             ))
         });
-        Ok(Self { attributes: pairs.collect::<Result<_, String>>()?, context })
+        Ok(Self {
+            attributes: pairs.collect::<Result<_, String>>()?,
+            context,
+        })
     }
 
     fn call(
@@ -127,8 +159,14 @@ impl Node {
         outputs: &mut [SchwannTensor],
         threads: usize,
     ) -> Result<(), String> {
-        let named: Vec<_> =
-            self.attributes.iter().map(|(key, value)| SchwannTensor { name: key.as_ptr(), ..view(value) }).collect();
+        let named: Vec<_> = self
+            .attributes
+            .iter()
+            .map(|(key, value)| SchwannTensor {
+                name: key.as_ptr(),
+                ..view(value)
+            })
+            .collect();
         let call = SchwannCall {
             inputs: inputs.as_ptr(),
             input_count: inputs.len(),
@@ -153,10 +191,18 @@ unsafe extern "C" fn parallel_for(
     context: *mut c_void,
 ) {
     // SAFETY: the operator passes on the call that it was given.
-    let (threads, grain, context) = (unsafe { (*call).threads }, grain.max(1), context.expose_provenance());
+    let threads = unsafe { (*call).threads };
+    let grain = grain.max(1);
+    let context = context.expose_provenance();
     schwann_runtime::for_each(threads, (0..count).step_by(grain), |begin| {
         // SAFETY: the operator has asked for its work to be done on several threads.
-        unsafe { work(std::ptr::with_exposed_provenance_mut(context), begin, begin + grain.min(count - begin)) }
+        unsafe {
+            work(
+                std::ptr::with_exposed_provenance_mut(context),
+                begin,
+                begin + grain.min(count - begin),
+            )
+        }
     });
 }
 
@@ -168,18 +214,31 @@ unsafe fn text_at(text: *const c_char) -> Option<String> {
 }
 
 fn view(tensor: &Tensor) -> SchwannTensor {
-    let described = SchwannTensor::describing(tensor.dtype(), tensor.shape().iter().map(|&size| size as i64));
-    SchwannTensor { data: tensor.bytes().as_ptr().cast_mut().cast(), bytes: tensor.bytes().len(), ..described }
+    let described = SchwannTensor::describing(
+        tensor.dtype(),
+        tensor.shape().iter().map(|&size| size as i64),
+    );
+    SchwannTensor {
+        data: tensor.bytes().as_ptr().cast_mut().cast(),
+        bytes: tensor.bytes().len(),
+        ..described
+    }
 }
 
 /// Kernels read from any address, but C may not.
 fn aligned(tensor: &Tensor) -> Result<Tensor, String> {
-    if tensor.bytes().as_ptr().addr().is_multiple_of(tensor.dtype().size()) {
+    if tensor
+        .bytes()
+        .as_ptr()
+        .addr()
+        .is_multiple_of(tensor.dtype().size())
+    {
         return Ok(tensor.clone());
     }
     let mut memory = Aligned::new(tensor.bytes().len())?;
     memory.bytes[memory.start..].copy_from_slice(tensor.bytes());
-    Tensor::from_bytes(tensor.dtype(), tensor.shape(), memory.freeze()).map_err(|error| error.to_string())
+    Tensor::from_bytes(tensor.dtype(), tensor.shape(), memory.freeze())
+        .map_err(|error| error.to_string())
 }
 
 /// Zeroed memory that starts on a cache line.
@@ -192,7 +251,9 @@ impl Aligned {
     fn new(len: usize) -> Result<Self, String> {
         const LINE: usize = 64;
         let mut bytes = Vec::<u8>::new();
-        bytes.try_reserve_exact(len.saturating_add(LINE)).map_err(|_| format!("cannot allocate {len} bytes"))?;
+        bytes
+            .try_reserve_exact(len.saturating_add(LINE))
+            .map_err(|_| format!("cannot allocate {len} bytes"))?;
         let start = bytes.as_ptr().align_offset(LINE);
         bytes.resize(start + len, 0);
         Ok(Self { bytes, start })

@@ -11,23 +11,36 @@ const _: () = assert!(SCHWANN_MAX_RANK == schwann_ir::MAX_RANK);
 
 impl SchwannTensor {
     /// All zeros.
-    pub(crate) const BLANK: Self =
-        Self { name: ptr::null(), dtype: 0, rank: 0, shape: [0; _], data: ptr::null_mut(), bytes: 0 };
+    pub(crate) const BLANK: Self = Self {
+        name: ptr::null(),
+        dtype: 0,
+        rank: 0,
+        shape: [0; _],
+        data: ptr::null_mut(),
+        bytes: 0,
+    };
 
     /// One without a name or data.
     pub fn describing(dtype: DType, shape: impl IntoIterator<Item = i64>) -> Self {
-        let mut tensor = Self { dtype: schwann_onnx::number_of(dtype), ..Self::BLANK };
+        let mut tensor = Self {
+            dtype: schwann_onnx::number_of(dtype),
+            ..Self::BLANK
+        };
         for (place, size) in tensor.shape.iter_mut().zip(shape) {
-            (*place, tensor.rank) = (size, tensor.rank + 1);
+            *place = size;
+            tensor.rank = tensor.rank + 1;
         }
         tensor
     }
 
     /// Its type and sizes, or what is wrong with them.
     pub(crate) fn outline(&self) -> Result<Outline, String> {
-        let dtype =
-            schwann_onnx::dtype(self.dtype.into()).map_err(|_| format!("has no valid dtype ({})", self.dtype))?;
-        let shape = self.shape.get(..self.rank).ok_or_else(|| format!("has more than {SCHWANN_MAX_RANK} axes"))?;
+        let dtype = schwann_onnx::dtype(self.dtype.into())
+            .map_err(|_| format!("has no valid dtype ({})", self.dtype))?;
+        let shape = self
+            .shape
+            .get(..self.rank)
+            .ok_or_else(|| format!("has more than {SCHWANN_MAX_RANK} axes"))?;
         Ok((dtype, shape.into()))
     }
 
@@ -35,9 +48,14 @@ impl SchwannTensor {
     pub fn extent(&self) -> Result<(DType, Vec<usize>, usize), String> {
         let (dtype, sizes) = self.outline()?;
         let shape: Option<Vec<usize>> = sizes.iter().map(|&size| size.try_into().ok()).collect();
-        let bytes =
-            shape.as_ref().and_then(|shape| shape.iter().try_fold(dtype.size(), |all, &size| all.checked_mul(size)));
-        let (shape, bytes) = shape.zip(bytes).ok_or_else(|| format!("has the impossible shape {}", List(&sizes)))?;
+        let bytes = shape.as_ref().and_then(|shape| {
+            shape
+                .iter()
+                .try_fold(dtype.size(), |all, &size| all.checked_mul(size))
+        });
+        let (shape, bytes) = shape
+            .zip(bytes)
+            .ok_or_else(|| format!("has the impossible shape {}", List(&sizes)))?;
         Ok((dtype, shape, bytes))
     }
 }

@@ -7,14 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Outputs, Tensor};
 
-/// What was measured on samples, against the same model in `f32`. Artifacts store it, so its fields keep their names.
+/// What was measured on samples, against the same model in `f32`. Artifacts store it, so its fields
+/// keep their names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Accuracy {
     /// Their number.
     pub samples: usize,
-    /// The relative L2 distance of the worst float output of the worst sample. It is 1 for an output that differs in
-    /// its shape, or in what is not finite.
+    /// The relative L2 distance of the worst float output of the worst sample. It is 1 for an
+    /// output that differs in its shape, or in what is not finite.
     pub error: f64,
     /// Likewise the share of the elements that differ, if there are other outputs.
     pub mismatch_rate: Option<f64>,
@@ -55,8 +56,13 @@ pub(super) struct Tally {
 impl Tally {
     /// `graph` is that of the model.
     pub(crate) fn add(&mut self, graph: &Graph, actual: Outputs, expected: Outputs) {
-        for (port, (actual, expected)) in graph.outputs().iter().zip(actual.into_values().zip(expected.into_values())) {
-            let (actual, expected) = (actual.1.into_tensors(), expected.1.into_tensors());
+        for (port, (actual, expected)) in graph
+            .outputs()
+            .iter()
+            .zip(actual.into_values().zip(expected.into_values()))
+        {
+            let actual = actual.1.into_tensors();
+            let expected = expected.1.into_tensors();
             if actual.len() != expected.len() {
                 self.error = self.error.max(1.0);
             }
@@ -66,20 +72,37 @@ impl Tally {
                 } else if expected.dtype().is_float() {
                     self.add_floats(actual, expected, are_scores(graph, port.value));
                 } else {
-                    let differing = actual.0.ints().into_iter().zip(expected.0.ints()).filter(|(a, b)| a != b).count();
+                    let differing = actual
+                        .0
+                        .ints()
+                        .into_iter()
+                        .zip(expected.0.ints())
+                        .filter(|(a, b)| a != b)
+                        .count();
                     let rate = differing as f64 / expected.0.len().max(1) as f64;
-                    self.mismatch_rate = Some(self.mismatch_rate.map_or(rate, |worst| worst.max(rate)));
+                    self.mismatch_rate =
+                        Some(self.mismatch_rate.map_or(rate, |worst| worst.max(rate)));
                 }
             }
         }
     }
 
     fn add_floats(&mut self, actual: &Tensor, expected: &Tensor, are_scores: bool) {
-        let error = distance(&Datum::Tensor(actual.0.clone()), &Datum::Tensor(expected.0.clone()));
+        let error = distance(
+            &Datum::Tensor(actual.0.clone()),
+            &Datum::Tensor(expected.0.clone()),
+        );
         self.error = self.error.max(if error.is_finite() { error } else { 1.0 });
-        let Some(&classes @ 2..) = expected.shape().last().filter(|_| are_scores) else { return };
+        let Some(&classes @ 2..) = expected.shape().last().filter(|_| are_scores) else {
+            return;
+        };
         let best = |row: &[f64]| (0..classes).max_by(|&a, &b| row[a].total_cmp(&row[b]));
-        for (actual, expected) in actual.0.floats().chunks(classes).zip(expected.0.floats().chunks(classes)) {
+        for (actual, expected) in actual
+            .0
+            .floats()
+            .chunks(classes)
+            .zip(expected.0.floats().chunks(classes))
+        {
             self.rows += 1;
             self.agreeing += usize::from(best(actual) == best(expected));
         }
@@ -102,8 +125,14 @@ fn are_scores(graph: &Graph, mut value: Value) -> bool {
             Op::Softmax(_) | Op::MatMul(_) => return true,
             Op::Reshape(_) | Op::Cast(_) => value = node.operands[0],
             Op::Binary(binary) if binary.function == BinaryFn::Add => {
-                let is_bias = |&&x: &&Value| graph.producer(x).is_some_and(|node| matches!(node.op, Op::Broadcast(_)));
-                let Some(bias) = node.operands.iter().position(|x| is_bias(&x)) else { return false };
+                let is_bias = |&&x: &&Value| {
+                    graph
+                        .producer(x)
+                        .is_some_and(|node| matches!(node.op, Op::Broadcast(_)))
+                };
+                let Some(bias) = node.operands.iter().position(|x| is_bias(&x)) else {
+                    return false;
+                };
                 value = node.operands[1 - bias];
             }
             _ => return false,

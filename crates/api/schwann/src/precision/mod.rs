@@ -10,9 +10,9 @@ pub use accuracy::{Accuracy, LayerError};
 pub use samples::Samples;
 use schwann_artifact::Definition;
 use schwann_compiler::{Abilities, Format, Layer, Precision, WeightFormat, compress};
-use schwann_ir::{DType, Graph, Node, Op};
 use schwann_cpu::{Factors, Target};
-use schwann_runtime::{Host, Store};
+use schwann_ir::{DType, Graph, Node, Op};
+use schwann_runtime::{ExecutionContext, Store};
 use serde::Serialize;
 use tuning::Tuner;
 
@@ -33,27 +33,35 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// The model that `definition` and `store` make under this request, for use on `target`. What it leaves open stays
-    /// as they have it. Unless there are samples to try it on, `assemble` makes it.
+    /// The model that `definition` and `store` make under this request, for use on `target`. What
+    /// it leaves open stays as they have it. Unless there are samples to try it on, `assemble`
+    /// makes it.
     pub(crate) fn fulfil(
         &self,
         mut definition: Definition,
         mut store: Store,
-        host: &Host,
+        host: &ExecutionContext,
         target: Target,
         assemble: impl FnOnce(Definition, Store) -> Result<Model, Error>,
     ) -> Result<Model, Error> {
         let has_bytes = host.device.is_none() && target.bytes().is_some();
-        let (precision, weights) = (self.precision(has_bytes)?, self.weights(definition.weights)?);
+        let precision = self.precision(has_bytes)?;
+        let weights = self.weights(definition.weights)?;
         if let Some(budget) = self.max_error {
-            (budget > 0.0 && budget.is_finite()).then_some(()).ok_or(Cause::Budget(budget))?;
+            (budget > 0.0 && budget.is_finite())
+                .then_some(())
+                .ok_or(Cause::Budget(budget))?;
             self.samples.as_ref().ok_or(Cause::BudgetWithoutSamples)?;
         }
         let exact = match &self.samples {
             Some(_) if definition.weights != WeightFormat::F32 => {
                 return Err(Cause::Compressed(definition.weights).into());
             }
-            Some(_) => Some(Model::assemble(with_precision(&definition, Precision::default()), store.clone(), host)?),
+            Some(_) => Some(Model::assemble(
+                with_precision(&definition, Precision::default()),
+                store.clone(),
+                host,
+            )?),
             None => None,
         };
 
@@ -68,9 +76,14 @@ impl Request {
             definition.metadata.remove(ACCURACY);
             store = Store::borrowing(plain);
             // The artifact of a language model gets the arithmetic that its checkpoint would.
-            if definition.metadata.contains_key(language::CARD) && definition.precision == Precision::default() {
-                definition.precision =
-                    language::arithmetic(matches!(weights, WeightFormat::Int8 | WeightFormat::Int4)).1;
+            if definition.metadata.contains_key(language::CARD)
+                && definition.precision == Precision::default()
+            {
+                definition.precision = language::arithmetic(matches!(
+                    weights,
+                    WeightFormat::Int8 | WeightFormat::Int4
+                ))
+                .1;
             }
         }
         if let Some(precision) = precision.filter(|precision| *precision != definition.precision) {
@@ -82,51 +95,105 @@ impl Request {
 
         let wide = match weights {
             WeightFormat::F32 => None,
-            _ => Some(Model::assemble(with_precision(&definition, Precision::default()), store, host)?),
+            _ => Some(Model::assemble(
+                with_precision(&definition, Precision::default()),
+                store,
+                host,
+            )?),
         };
-        let (wide, feed) = (wide.as_ref().unwrap_or(&exact), samples.for_subject_of(&exact));
-        let tuner = Tuner { exact: samples.subject(&exact)?, wide: samples.subject(wide)?, samples: feed };
+        let wide = wide.as_ref().unwrap_or(&exact);
+        let feed = samples.for_subject_of(&exact);
+        let tuner = Tuner {
+            exact: samples.subject(&exact)?,
+            wide: samples.subject(wide)?,
+            samples: feed,
+        };
         let (tuned, accuracy) = tuner.tune(definition.precision.clone(), self.max_error)?;
         let definition = with_precision(&definition, tuned.definition.precision.clone());
         let mut model = Model::assemble(definition, tuned.store(), host)?;
-        model.definition.metadata.insert(ACCURACY.into(), serde_json::to_value(accuracy).expect("it is plain data"));
+        model.definition.metadata.insert(
+            ACCURACY.into(),
+            serde_json::to_value(accuracy).expect("it is plain data"),
+        );
         Ok(model)
     }
 
     /// For a processor that `has_bytes` as its fastest factors, or not.
     pub(crate) fn precision(&self, has_bytes: bool) -> Result<Option<Precision>, Cause> {
         let is_implied = self.auto_cast_type.is_some() || self.max_error.is_some();
-        let Some(scope) = self.auto_cast.as_deref().or(is_implied.then_some("matmult")) else { return Ok(None) };
+        let Some(scope) = self
+            .auto_cast
+            .as_deref()
+            .or(is_implied.then_some("matmult"))
+        else {
+            return Ok(None);
+        };
         let format = match self.auto_cast_type.as_deref().unwrap_or("auto") {
             // A budget makes it safe to start from the fastest.
             "auto" if self.max_error.is_some() && has_bytes => Format::Int8,
             name => Format::from_name(name)
                 .filter(|&format| format != Format::F32)
-                .ok_or_else(|| Cause::unknown("the auto-cast type", name, ["auto", "bf16", "fp16", "int16", "int8"]))?,
+                .ok_or_else(|| {
+                    Cause::unknown(
+                        "the auto-cast type",
+                        name,
+                        ["auto", "bf16", "fp16", "int16", "int8"],
+                    )
+                })?,
         };
         let [weighted, computed] = match scope {
-            "none" if self.auto_cast_type.as_ref().is_some_and(|name| name != "auto") => {
+            "none"
+                if self
+                    .auto_cast_type
+                    .as_ref()
+                    .is_some_and(|name| name != "auto") =>
+            {
                 return Err(Cause::TypeWithoutCast);
             }
             "none" => [Format::F32; 2],
             "matmult" => [format, Format::F32],
             "all" => [format; 2],
-            _ => return Err(Cause::unknown("auto-cast", scope, ["none", "matmult", "all"])),
+            _ => {
+                return Err(Cause::unknown(
+                    "auto-cast",
+                    scope,
+                    ["none", "matmult", "all"],
+                ));
+            }
         };
-        Ok(Some(Precision { weighted, computed, exceptions: BTreeMap::new() }))
+        Ok(Some(Precision {
+            weighted,
+            computed,
+            exceptions: BTreeMap::new(),
+        }))
     }
 
     pub(crate) fn weights(&self, stored: WeightFormat) -> Result<WeightFormat, Cause> {
-        let Some(name) = &self.weights else { return Ok(stored) };
-        let unknown = || Cause::unknown("the format of the weights", name, WeightFormat::ALL.map(WeightFormat::name));
+        let Some(name) = &self.weights else {
+            return Ok(stored);
+        };
+        let unknown = || {
+            Cause::unknown(
+                "the format of the weights",
+                name,
+                WeightFormat::ALL.map(WeightFormat::name),
+            )
+        };
         let format = WeightFormat::from_name(name).ok_or_else(unknown)?;
-        if stored == WeightFormat::F32 || stored == format { Ok(format) } else { Err(Cause::Compressed(stored)) }
+        if stored == WeightFormat::F32 || stored == format {
+            Ok(format)
+        } else {
+            Err(Cause::Compressed(stored))
+        }
     }
 }
 
 /// Without what was measured of `definition`, which no longer holds.
 fn with_precision(definition: &Definition, precision: Precision) -> Definition {
-    let mut changed = Definition { precision, ..definition.clone() };
+    let mut changed = Definition {
+        precision,
+        ..definition.clone()
+    };
     changed.metadata.remove(ACCURACY);
     changed
 }
@@ -151,10 +218,17 @@ pub struct PrecisionInfo {
 
 impl PrecisionInfo {
     pub(crate) fn of(model: &Model) -> Self {
-        let (definition, processor) = (&model.definition, model.host.processor());
-        let Precision { weighted, computed, exceptions } = &definition.precision;
-        let accuracy: Option<Accuracy> =
-            definition.metadata.get(ACCURACY).and_then(|stored| serde_json::from_value(stored.clone()).ok());
+        let definition = &model.definition;
+        let processor = model.host.processor();
+        let Precision {
+            weighted,
+            computed,
+            exceptions,
+        } = &definition.precision;
+        let accuracy: Option<Accuracy> = definition
+            .metadata
+            .get(ACCURACY)
+            .and_then(|stored| serde_json::from_value(stored.clone()).ok());
         let is_exact = *weighted == Format::F32 && definition.weights == WeightFormat::F32;
         let about_error = match &accuracy {
             None if is_exact => None,
@@ -162,7 +236,12 @@ impl PrecisionInfo {
             None if definition.metadata.contains_key(language::CARD) => None,
             None => Some("the error is unmeasured; compile with samples to measure it".into()),
             Some(measured) => (measured.isa != processor || measured.release != crate::VERSION)
-                .then(|| format!("the error was measured by schwann {} on {}", measured.release, measured.isa)),
+                .then(|| {
+                    format!(
+                        "the error was measured by schwann {} on {}",
+                        measured.release, measured.isa
+                    )
+                }),
         };
         Self {
             auto_cast: match (weighted, computed) {
@@ -171,13 +250,19 @@ impl PrecisionInfo {
                 _ => "all",
             },
             auto_cast_type: weighted.name(),
-            wider_layers: exceptions.iter().map(|(layer, format)| (layer.to_string(), format.name())).collect(),
+            wider_layers: exceptions
+                .iter()
+                .map(|(layer, format)| (layer.to_string(), format.name()))
+                .collect(),
             weights: definition.weights.name(),
             accuracy,
             notes: model
                 .host
                 .gpu()
-                .map_or_else(|| about_speed(*weighted, model.target), |gpu| about_speed_on_gpu(*weighted, gpu))
+                .map_or_else(
+                    || about_speed(*weighted, model.target),
+                    |gpu| about_speed_on_gpu(*weighted, gpu),
+                )
                 .into_iter()
                 .chain(about_no_effect(model))
                 .chain(about_error)
@@ -190,21 +275,36 @@ impl PrecisionInfo {
 fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
     fn narrows(graph: &Graph, precision: &Precision) -> bool {
         graph.nodes().iter().any(|node| {
-            Layer::of(graph, node).is_some_and(|layer| precision.format_of(&layer, Target::Avx2, None) != Format::F32)
-                || node.op.regions().into_iter().any(|region| narrows(region, precision))
+            Layer::of(graph, node)
+                .is_some_and(|layer| precision.format_of(&layer, Target::Avx2, None) != Format::F32)
+                || node
+                    .op
+                    .regions()
+                    .into_iter()
+                    .any(|region| narrows(region, precision))
         })
     }
-    let Definition { graph, precision, weights, .. } = &model.definition;
+    let Definition {
+        graph,
+        precision,
+        weights,
+        ..
+    } = &model.definition;
     let is_stored = |node: &&Node| match (&node.op, weights) {
         (Op::Param(param), WeightFormat::Bf16) => param.ty.dtype == DType::BF16,
         (Op::Dequantize(op), WeightFormat::Int4) => op.bits == 4,
         (op, _) => matches!(op, Op::Dequantize(_)),
     };
-    let casts_nothing = precision.weighted != Format::F32 && !narrows(&model.usual.graph, precision);
+    let casts_nothing =
+        precision.weighted != Format::F32 && !narrows(&model.usual.graph, precision);
     let stores_nothing = *weights != WeightFormat::F32 && !graph.all_nodes().iter().any(is_stored);
-    let about_cast = casts_nothing.then(|| "auto-cast leaves every product of this model as it is".into());
+    let about_cast =
+        casts_nothing.then(|| "auto-cast leaves every product of this model as it is".into());
     about_cast.into_iter().chain(stores_nothing.then(|| {
-        format!("no weight of this model is worth storing as {}, or they are quantized already", weights.name())
+        format!(
+            "no weight of this model is worth storing as {}, or they are quantized already",
+            weights.name()
+        )
     }))
 }
 
@@ -216,20 +316,36 @@ fn about_speed(format: Format, target: Target) -> Option<String> {
         Format::Int8 if target.bytes().is_some() => return None,
         Format::Int16 | Format::Auto if has_pairs => return None,
         Format::Auto => {
-            return Some(format!("on {}, nothing is faster than f32, so auto keeps to that", target.name()));
+            return Some(format!(
+                "on {}, nothing is faster than f32, so auto keeps to that",
+                target.name()
+            ));
         }
         Format::Int8 if has_pairs => Format::Int16,
         _ => Format::F32,
     };
-    Some(format!("on {}, {} is no faster than {}", target.name(), format.name(), no_faster_than.name()))
+    Some(format!(
+        "on {}, {} is no faster than {}",
+        target.name(),
+        format.name(),
+        no_faster_than.name()
+    ))
 }
 
 fn about_speed_on_gpu(format: Format, gpu: Abilities) -> Option<String> {
     match (format, format.on_gpu(gpu)) {
         (Format::F32, _) => None,
         (_, Format::Fp16) if gpu.tensor_cores => None,
-        (Format::Auto, _) => Some("this GPU has no tensor cores that schwann can use, so auto keeps to f32".into()),
-        (_, Format::F32) => Some(format!("a GPU is no faster in {}, so its products stay in f32", format.name())),
-        _ => Some(format!("on this GPU, {} halves the weights but multiplies no faster than f32", format.name())),
+        (Format::Auto, _) => {
+            Some("this GPU has no tensor cores that schwann can use, so auto keeps to f32".into())
+        }
+        (_, Format::F32) => Some(format!(
+            "a GPU is no faster in {}, so its products stay in f32",
+            format.name()
+        )),
+        _ => Some(format!(
+            "on this GPU, {} halves the weights but multiplies no faster than f32",
+            format.name()
+        )),
     }
 }

@@ -10,7 +10,8 @@ use crate::{Error, Input, Model, Outputs, Tensor};
 /// The inputs of one run, by name.
 pub(super) type Sample = Vec<(String, Tensor)>;
 
-/// Inputs like those that a model will meet. They are read one at a time, and again when they are needed again.
+/// Inputs like those that a model will meet. They are read one at a time, and again when they are
+/// needed again.
 #[derive(Clone)]
 pub struct Samples {
     pub(crate) count: usize,
@@ -25,7 +26,9 @@ enum Source {
     Inputs(Reader<Input>),
 }
 
-fn reader<T, E: fmt::Display>(read: impl Fn(usize) -> Result<T, E> + Send + Sync + 'static) -> Reader<T> {
+fn reader<T, E: fmt::Display>(
+    read: impl Fn(usize) -> Result<T, E> + Send + Sync + 'static,
+) -> Reader<T> {
     Arc::new(move |index| read(index).map_err(|error| format!("{error:#}")))
 }
 
@@ -35,37 +38,55 @@ impl Samples {
         count: usize,
         read: impl Fn(usize) -> Result<Vec<(String, Tensor)>, E> + Send + Sync + 'static,
     ) -> Self {
-        Self { count, source: Source::Tensors(reader(read)) }
+        Self {
+            count,
+            source: Source::Tensors(reader(read)),
+        }
     }
 
-    /// As [`Samples::new`], for texts, pairs or images. The error is then that of the embeddings or the logits.
+    /// As [`Samples::new`], for texts, pairs or images. The error is then that of the embeddings or
+    /// the logits.
     pub fn of_inputs<E: fmt::Display>(
         count: usize,
         read: impl Fn(usize) -> Result<Input, E> + Send + Sync + 'static,
     ) -> Self {
-        Self { count, source: Source::Inputs(reader(read)) }
+        Self {
+            count,
+            source: Source::Inputs(reader(read)),
+        }
     }
 
     /// Reads them all into `hasher`.
     pub(crate) fn hash(&self, hasher: &mut impl Hasher) -> Result<(), Cause> {
         (0..self.count).try_for_each(|index| {
             let outcome = match &self.source {
-                Source::Tensors(read) => read(index)
-                    .map(|sample| sample.iter().for_each(|(name, tensor)| (index, name, &tensor.0).hash(hasher))),
+                Source::Tensors(read) => read(index).map(|sample| {
+                    sample
+                        .iter()
+                        .for_each(|(name, tensor)| (index, name, &tensor.0).hash(hasher))
+                }),
                 Source::Inputs(read) => read(index).map(|input| input.contents.hash(hasher)),
             };
             outcome.map_err(|problem| Cause::Sample { index, problem })
         })
     }
 
-    /// What measures `model` on these samples: itself, or for texts and images the model that gives its answers.
+    /// What measures `model` on these samples: itself, or for texts and images the model that gives
+    /// its answers.
     pub(super) fn subject<'m>(&self, model: &'m Model) -> Result<&'m Model, Error> {
-        Ok(if let Source::Inputs(_) = self.source { &model.answerer()?.model } else { model })
+        Ok(if let Source::Inputs(_) = self.source {
+            &model.answerer()?.model
+        } else {
+            model
+        })
     }
 
     /// These samples as the [subject](Samples::subject) of `model` takes them.
     pub(super) fn for_subject_of<'a>(&'a self, model: &'a Model) -> Feed<'a> {
-        Feed { samples: self, model }
+        Feed {
+            samples: self,
+            model,
+        }
     }
 }
 
@@ -86,17 +107,28 @@ impl Feed<'_> {
             Source::Tensors(read) => read(index),
             Source::Inputs(read) => {
                 let answerer = self.model.answerer()?;
-                read(index).and_then(|input| answerer.sample(&input).map_err(|error| error.to_string()))
+                read(index)
+                    .and_then(|input| answerer.sample(&input).map_err(|error| error.to_string()))
             }
         };
         Ok(sample.map_err(|problem| Cause::Sample { index, problem })?)
     }
 
     /// What each of `models` gives for one sample.
-    pub(super) fn run<const N: usize>(&self, index: usize, models: [&Model; N]) -> Result<[Outputs; N], Error> {
+    pub(super) fn run<const N: usize>(
+        &self,
+        index: usize,
+        models: [&Model; N],
+    ) -> Result<[Outputs; N], Error> {
         let sample = self.read(index)?;
-        let outputs = models.iter().map(|model| run(model, &sample)).collect::<Result<Vec<_>, _>>();
-        let outputs = outputs.map_err(|error| Cause::Sample { index, problem: error.to_string() })?;
+        let outputs = models
+            .iter()
+            .map(|model| run(model, &sample))
+            .collect::<Result<Vec<_>, _>>();
+        let outputs = outputs.map_err(|error| Cause::Sample {
+            index,
+            problem: error.to_string(),
+        })?;
         Ok(outputs.try_into().expect("one for each model"))
     }
 }
@@ -107,6 +139,8 @@ pub(super) fn run(model: &Model, sample: &Sample) -> Result<Outputs, Error> {
 
 impl fmt::Debug for Samples {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Samples").field("count", &self.count).finish_non_exhaustive()
+        f.debug_struct("Samples")
+            .field("count", &self.count)
+            .finish_non_exhaustive()
     }
 }

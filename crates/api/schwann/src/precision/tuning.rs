@@ -13,7 +13,8 @@ use crate::error::Cause;
 use crate::signature::Signature;
 use crate::{Error, Model, value};
 
-/// The share of a budget that the samples may use up. The rest is for inputs that are worse than all of them.
+/// The share of a budget that the samples may use up. The rest is for inputs that are worse than
+/// all of them.
 const MARGIN: f64 = 0.8;
 /// The samples on which layers are compared and time is taken.
 const PROBES: usize = 2;
@@ -37,8 +38,14 @@ struct Candidate {
 }
 
 impl Tuner<'_> {
-    pub(crate) fn tune(&self, precision: Precision, budget: Option<f64>) -> Result<(Model, Accuracy), Error> {
-        self.exact.expect_no_state().map_err(|_| Cause::LanguageSamples)?;
+    pub(crate) fn tune(
+        &self,
+        precision: Precision,
+        budget: Option<f64>,
+    ) -> Result<(Model, Accuracy), Error> {
+        self.exact
+            .expect_no_state()
+            .map_err(|_| Cause::LanguageSamples)?;
         if self.samples.count() == 0 {
             return Err(Cause::NoSamples.into());
         }
@@ -49,7 +56,10 @@ impl Tuner<'_> {
             None => self.attempt(precision, f64::INFINITY)?,
         };
         layers.sort_by(|a, b| b.error.total_cmp(&a.error));
-        let worst = layers.iter().take(5).map(|layer| LayerError { layer: layer.name.to_string(), error: layer.error });
+        let worst = layers.iter().take(5).map(|layer| LayerError {
+            layer: layer.name.to_string(),
+            error: layer.error,
+        });
         let accuracy = Accuracy {
             samples: self.samples.count(),
             error: tally.error,
@@ -64,17 +74,24 @@ impl Tuner<'_> {
         Ok((model, accuracy))
     }
 
-    /// An error means nothing against answers that change by themselves, or that hold no number but zero.
+    /// An error means nothing against answers that change by themselves, or that hold no number but
+    /// zero.
     fn expect_usable_reference(&self) -> Result<(), Error> {
-        let ([first, second], mut tally) = (self.samples.run(0, [self.exact; 2])?, Tally::default());
+        let [first, second] = self.samples.run(0, [self.exact; 2])?;
+        let mut tally = Tally::default();
         tally.add(&self.exact.usual.graph, first, second);
         if tally.worst() > 0.0 {
             return Err(Cause::Unrepeatable.into());
         }
         for index in 0..self.samples.count() {
             let [outputs] = self.samples.run(index, [self.exact])?;
-            let tensors = outputs.into_values().flat_map(|(_, value)| value.into_tensors());
-            if tensors.flat_map(|tensor| tensor.0.floats()).any(f64::is_normal) {
+            let tensors = outputs
+                .into_values()
+                .flat_map(|(_, value)| value.into_tensors());
+            if tensors
+                .flat_map(|tensor| tensor.0.floats())
+                .any(f64::is_normal)
+            {
                 return Ok(());
             }
         }
@@ -82,12 +99,17 @@ impl Tuner<'_> {
     }
 
     fn with(&self, precision: Precision) -> Result<Model, Error> {
-        Model::assemble(with_precision(&self.wide.definition, precision), self.wide.store(), &self.wide.host)
+        Model::assemble(
+            with_precision(&self.wide.definition, precision),
+            self.wide.store(),
+            &self.wide.host,
+        )
     }
 
     /// Stops at the first sample whose error is above `limit`.
     fn attempt(&self, precision: Precision, limit: f64) -> Result<(Model, Tally), Error> {
-        let (model, mut tally) = (self.with(precision)?, Tally::default());
+        let model = self.with(precision)?;
+        let mut tally = Tally::default();
         for index in 0..self.samples.count() {
             let [actual, expected] = self.samples.run(index, [&model, self.exact])?;
             tally.add(&self.exact.usual.graph, actual, expected);
@@ -103,23 +125,37 @@ impl Tuner<'_> {
     }
 
     fn candidates(&self, precision: &Precision) -> Result<Vec<Candidate>, Error> {
-        let expected =
-            self.probes().map(|index| self.samples.run(index, [self.wide])).collect::<Result<Vec<_>, _>>()?;
-        let (sample, mut layers) = (self.samples.read(0)?, BTreeMap::new());
+        let expected = self
+            .probes()
+            .map(|index| self.samples.run(index, [self.wide]))
+            .collect::<Result<Vec<_>, _>>()?;
+        let sample = self.samples.read(0)?;
+        let mut layers = BTreeMap::new();
         // A size that depends on data is most likely a number of tokens.
-        let unknown = sample.iter().map(|(_, tensor)| tensor.0.len()).min().unwrap_or(1);
+        let unknown = sample
+            .iter()
+            .map(|(_, tensor)| tensor.0.len())
+            .min()
+            .unwrap_or(1);
         let inputs = value::from_tensors(sample.iter().map(|(name, tensor)| (name, tensor)));
         let sizes = Signature(&self.wide.definition)
             .bind(&self.wide.inputs, inputs)
             .map_or_else(|_| Sizes::default(), |(_, sizes)| sizes);
         let size = |dim: &Dim| dim.eval(&sizes).map_or(unknown as f64, |size| size as f64);
-        let format =
-            |layer: &Layer| precision.format_of(layer, self.wide.host.machine.isa.target(), self.wide.host.gpu());
+        let format = |layer: &Layer| {
+            precision.format_of(
+                layer,
+                self.wide.host.machine.isa.target(),
+                self.wide.host.gpu(),
+            )
+        };
         list_layers(&self.wide.usual.graph, &format, &size, &mut layers);
 
         for layer in layers.values_mut() {
-            let alone = self
-                .with(Precision { exceptions: [(layer.name.clone(), layer.format)].into(), ..Precision::default() })?;
+            let alone = self.with(Precision {
+                exceptions: [(layer.name.clone(), layer.format)].into(),
+                ..Precision::default()
+            })?;
             let mut tally = Tally::default();
             for (index, [expected]) in self.probes().zip(&expected) {
                 let [actual] = self.samples.run(index, [&alone])?;
@@ -131,35 +167,63 @@ impl Tuner<'_> {
     }
 
     /// Widens as few layers as will do, first those that remove the most error for their work.
-    fn within(&self, budget: f64, mut precision: Precision, layers: &mut [Candidate]) -> Result<(Model, Tally), Error> {
-        // A layer that did no harm at all to a float was not really tried, as in a branch that was not taken.
+    fn within(
+        &self,
+        budget: f64,
+        mut precision: Precision,
+        layers: &mut [Candidate],
+    ) -> Result<(Model, Tally), Error> {
+        // A layer that did no harm at all to a float was not really tried, as in a branch that was
+        // not taken.
         let graph = &self.exact.usual.graph;
-        let gives_floats = graph.outputs().iter().any(|port| graph.ty(port.value).dtype.is_float());
-        for layer in layers.iter_mut().filter(|layer| gives_floats && layer.error == 0.0) {
+        let gives_floats = graph
+            .outputs()
+            .iter()
+            .any(|port| graph.ty(port.value).dtype.is_float());
+        for layer in layers
+            .iter_mut()
+            .filter(|layer| gives_floats && layer.error == 0.0)
+        {
             layer.format = Format::F32;
             precision.exceptions.insert(layer.name.clone(), Format::F32);
         }
         // The errors of layers add up as squares.
         let gain = |layer: &Candidate| layer.error.powi(2) / layer.work.max(1.0);
         layers.sort_by(|a, b| gain(b).total_cmp(&gain(a)));
-        let to_int16 = layers.iter().filter(|layer| layer.format == Format::Int8).map(|layer| (layer, Format::Int16));
-        let moves: Vec<_> = to_int16.chain(layers.iter().map(|layer| (layer, Format::F32))).collect();
+        let to_int16 = layers
+            .iter()
+            .filter(|layer| layer.format == Format::Int8)
+            .map(|layer| (layer, Format::Int16));
+        let moves: Vec<_> = to_int16
+            .chain(layers.iter().map(|layer| (layer, Format::F32)))
+            .collect();
         let after = |count: usize| {
             let mut widened = precision.clone();
-            widened.exceptions.extend(moves[..count].iter().map(|(layer, format)| (layer.name.clone(), *format)));
+            widened.exceptions.extend(
+                moves[..count]
+                    .iter()
+                    .map(|(layer, format)| (layer.name.clone(), *format)),
+            );
             self.attempt(widened, MARGIN * budget)
         };
 
         // `enough` is the fewest moves that are known to do. The first try is with none.
-        let (mut least, mut enough, mut count, mut best) = (0, moves.len() + 1, 0, None);
+        let mut least = 0;
+        let mut enough = moves.len() + 1;
+        let mut count = 0;
+        let mut best = None;
         loop {
             let (model, tally) = after(count)?;
             if tally.worst() <= MARGIN * budget {
-                (enough, best) = (count, Some((model, tally)));
+                enough = count;
+                best = Some((model, tally));
             } else if count == moves.len() {
-                return Err(
-                    Cause::OverBudget { budget, error: tally.worst(), weights: model.definition.weights }.into()
-                );
+                return Err(Cause::OverBudget {
+                    budget,
+                    error: tally.worst(),
+                    weights: model.definition.weights,
+                }
+                .into());
             } else {
                 least = count + 1;
             }
@@ -174,7 +238,8 @@ impl Tuner<'_> {
         const ROUNDS: usize = 3;
         let mut totals = [Duration::from_nanos(1); 2];
         for index in self.probes() {
-            let (sample, mut best) = (self.samples.read(index)?, [Duration::MAX; 2]);
+            let sample = self.samples.read(index)?;
+            let mut best = [Duration::MAX; 2];
             for turn in 0..2 * ROUNDS {
                 let start = Instant::now();
                 run([self.exact, model][turn % 2], &sample)?;
@@ -193,13 +258,27 @@ fn list_layers(
     layers: &mut BTreeMap<Name, Candidate>,
 ) {
     for node in graph.nodes() {
-        node.op.regions().into_iter().for_each(|region| list_layers(region, format, size, layers));
-        let Some(layer) = Layer::of(graph, node).filter(|layer| format(layer) != Format::F32) else {
+        for region in node.op.regions() {
+            list_layers(region, format, size, layers);
+        }
+        let Some(layer) = Layer::of(graph, node).filter(|layer| format(layer) != Format::F32)
+        else {
             continue;
         };
-        let (result, right) = (&graph.ty(node.results[0]).shape, &graph.ty(node.operands[1]).shape);
-        let depth = if let Op::Conv(_) = node.op { &right[1..] } else { &right[right.len() - 2..][..1] };
-        let new = Candidate { name: layer.name.clone(), format: format(&layer), work: 0.0, error: 0.0 };
-        layers.entry(layer.name).or_insert(new).work += result.iter().chain(depth).map(size).product::<f64>();
+        let result = &graph.ty(node.results[0]).shape;
+        let right = &graph.ty(node.operands[1]).shape;
+        let depth = if let Op::Conv(_) = node.op {
+            &right[1..]
+        } else {
+            &right[right.len() - 2..][..1]
+        };
+        let new = Candidate {
+            name: layer.name.clone(),
+            format: format(&layer),
+            work: 0.0,
+            error: 0.0,
+        };
+        layers.entry(layer.name).or_insert(new).work +=
+            result.iter().chain(depth).map(size).product::<f64>();
     }
 }

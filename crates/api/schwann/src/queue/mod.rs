@@ -1,6 +1,8 @@
-//! Runs the jobs of different callers together. Nothing waits for company: a run takes what came during the last.
+//! Runs the jobs of different callers together. Nothing waits for company: a run takes what came
+//! during the last.
 //!
-//! Threads exist only while there are jobs, and answers come as futures that need no particular executor.
+//! Threads exist only while there are jobs, and answers come as futures that need no particular
+//! executor.
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -55,19 +57,35 @@ struct Line<W: Work> {
 impl<W: Work> Queue<W> {
     /// A queue that has up to `width` runs under way.
     pub fn new(work: W, width: usize) -> Arc<Self> {
-        let line = Line { waiting: VecDeque::new(), servers: 0, process: process::id() };
-        Arc::new(Self { work, width, line: Mutex::new(line) })
+        let line = Line {
+            waiting: VecDeque::new(),
+            servers: 0,
+            process: process::id(),
+        };
+        Arc::new(Self {
+            work,
+            width,
+            line: Mutex::new(line),
+        })
     }
 
     /// Queues `job` at once. If the future is dropped before the job's run begins, there is none.
-    pub fn submit(self: &Arc<Self>, job: W::Job) -> impl Future<Output = Outcome<W>> + Send + use<W> {
-        let ((reply, answer), mut line) = (oneshot::channel(), self.line());
+    pub fn submit(
+        self: &Arc<Self>,
+        job: W::Job,
+    ) -> impl Future<Output = Outcome<W>> + Send + use<W> {
+        let (reply, answer) = oneshot::channel();
+        let mut line = self.line();
         line.waiting.push_back((job, reply));
         if line.servers < self.width {
             line.servers += 1;
             drop(line);
             let queue = self.clone();
-            if thread::Builder::new().name("schwann".into()).spawn(move || queue.work_off()).is_err() {
+            if thread::Builder::new()
+                .name("schwann".into())
+                .spawn(move || queue.work_off())
+                .is_err()
+            {
                 self.work_off();
             }
         }
@@ -84,7 +102,10 @@ impl<W: Work> Queue<W> {
     fn next_batch(&self) -> Option<Batch<W>> {
         /// Passing over more would cost a long line time for each of its jobs.
         const MAX_PASSED: usize = 256;
-        let (mut line, mut batch, mut replies, mut passed) = (self.line(), Vec::new(), Vec::new(), Vec::new());
+        let mut line = self.line();
+        let mut batch = Vec::new();
+        let mut replies = Vec::new();
+        let mut passed = Vec::new();
         while passed.len() < MAX_PASSED
             && let Some((job, reply)) = line.waiting.pop_front()
         {
@@ -98,7 +119,9 @@ impl<W: Work> Queue<W> {
                 passed.push((job, reply));
             }
         }
-        passed.into_iter().rev().for_each(|entry| line.waiting.push_front(entry));
+        for entry in passed.into_iter().rev() {
+            line.waiting.push_front(entry);
+        }
         line.servers -= usize::from(batch.is_empty());
         (!batch.is_empty()).then_some((batch, replies))
     }
@@ -109,11 +132,21 @@ impl<W: Work> Queue<W> {
             return;
         }
         // Sending fails only to a caller that has left.
-        match catch_unwind(AssertUnwindSafe(|| self.work.run(batch, &is_abandoned))).unwrap_or_else(|_| Err(W::bug())) {
-            Ok(answers) => replies.into_iter().zip(answers).for_each(|(reply, answer)| _ = reply.send(Ok(answer))),
+        match catch_unwind(AssertUnwindSafe(|| self.work.run(batch, &is_abandoned)))
+            .unwrap_or_else(|_| Err(W::bug()))
+        {
+            Ok(answers) => {
+                for (reply, answer) in replies.into_iter().zip(answers) {
+                    _ = reply.send(Ok(answer));
+                }
+            }
             Err(failure) if batch.len() == 1 => _ = replies.remove(0).send(Err(failure)),
             // Alone, only the job that is at fault fails.
-            Err(_) => batch.chunks(1).zip(replies).for_each(|(job, reply)| self.answer(job, vec![reply])),
+            Err(_) => {
+                for (job, reply) in batch.chunks(1).zip(replies) {
+                    self.answer(job, vec![reply]);
+                }
+            }
         }
     }
 
@@ -138,7 +171,8 @@ mod tests {
 
     use super::*;
 
-    /// Negates up to three numbers of one parity, and fails on a zero. It tells of each run, and waits to be heard.
+    /// Negates up to three numbers of one parity, and fails on a zero. It tells of each run, and
+    /// waits to be heard.
     struct Negation(SyncSender<Vec<i32>>);
 
     impl Work for Negation {
@@ -150,9 +184,17 @@ mod tests {
             batch.len() < 3 && batch[0] % 2 == next % 2
         }
 
-        fn run(&self, batch: &[i32], _: &(dyn Fn() -> bool + Sync)) -> Result<Vec<i32>, &'static str> {
+        fn run(
+            &self,
+            batch: &[i32],
+            _: &(dyn Fn() -> bool + Sync),
+        ) -> Result<Vec<i32>, &'static str> {
             self.0.send(batch.into()).unwrap();
-            if batch.contains(&0) { Err("zero") } else { Ok(batch.iter().map(|n| -n).collect()) }
+            if batch.contains(&0) {
+                Err("zero")
+            } else {
+                Ok(batch.iter().map(|n| -n).collect())
+            }
         }
 
         fn bug() -> &'static str {
@@ -175,7 +217,10 @@ mod tests {
     fn jobs_that_came_during_a_run_share_the_next_if_they_fit() {
         let (queue, runs, _first) = busy_queue();
         let answers = [2, 3, 4, 6, 8].map(|job| (job, queue.submit(job)));
-        assert_eq!(runs.iter().take(4).collect::<Vec<_>>(), [&[1][..], &[2, 4, 6], &[3], &[8]]);
+        assert_eq!(
+            runs.iter().take(4).collect::<Vec<_>>(),
+            [&[1][..], &[2, 4, 6], &[3], &[8]]
+        );
         for (job, answer) in answers {
             assert_eq!(block_on(answer).unwrap(), -job);
         }
@@ -185,8 +230,14 @@ mod tests {
     fn a_job_that_spoils_a_run_fails_alone() {
         let (queue, runs, _first) = busy_queue();
         let [before, bad, after] = [2, 0, 4].map(|job| queue.submit(job));
-        assert_eq!(runs.iter().take(5).collect::<Vec<_>>(), [&[1][..], &[2, 0, 4], &[2], &[0], &[4]]);
-        assert_eq!((block_on(before).unwrap(), block_on(after).unwrap()), (-2, -4));
+        assert_eq!(
+            runs.iter().take(5).collect::<Vec<_>>(),
+            [&[1][..], &[2, 0, 4], &[2], &[0], &[4]]
+        );
+        assert_eq!(
+            (block_on(before).unwrap(), block_on(after).unwrap()),
+            (-2, -4)
+        );
         assert_eq!(block_on(bad).unwrap_err(), "zero");
     }
 

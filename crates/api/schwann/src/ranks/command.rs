@@ -1,7 +1,7 @@
 //! What a leader tells its followers. All run one release, so the form is free to change.
 
-use schwann_ir::{DType, Datum, Dim, Graph, Symbol, Tensor};
 use schwann_comm::Channel;
+use schwann_ir::{DType, Datum, Dim, Graph, Symbol, Tensor};
 
 pub(super) fn channel() -> Channel {
     Channel::of("commands")
@@ -9,7 +9,11 @@ pub(super) fn channel() -> Channel {
 
 /// Those of the inputs, in an order that all ranks' parts of a graph agree on.
 pub(super) fn symbols(graph: &Graph) -> impl Iterator<Item = &Symbol> {
-    let all = graph.inputs().iter().flat_map(|port| &graph.ty(port.value).shape).flat_map(Dim::symbols);
+    let all = graph
+        .inputs()
+        .iter()
+        .flat_map(|port| &graph.ty(port.value).shape)
+        .flat_map(Dim::symbols);
     all.collect::<std::collections::BTreeSet<_>>().into_iter()
 }
 
@@ -40,10 +44,19 @@ impl Command {
                 out.numbers([]);
                 out.bytes(text.as_bytes());
             }
-            Self::Run { number, inputs, sizes, paging } => {
+            Self::Run {
+                number,
+                inputs,
+                sizes,
+                paging,
+            } => {
                 out.numbers([*number, paging.pages, inputs.len()]);
                 out.numbers(paging.copied.as_flattened().iter().copied());
-                out.numbers(sizes.iter().map(|size| size.map_or(0, |size| size as usize + 1)));
+                out.numbers(
+                    sizes
+                        .iter()
+                        .map(|size| size.map_or(0, |size| size as usize + 1)),
+                );
                 for input in inputs {
                     let (tensors, is_container) = match input {
                         Datum::Tensor(tensor) => (std::slice::from_ref(tensor), 0),
@@ -63,10 +76,24 @@ impl Command {
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader(bytes);
-        let [number, pages, count] = reader.numbers()?[..] else { return Some(Self::Compile(reader.text()?.into())) };
-        let paging = Paging { pages, copied: reader.numbers()?.as_chunks().0.to_vec() };
-        let sizes = reader.numbers()?.into_iter().map(|size| Some(size.checked_sub(1)? as i64)).collect();
-        Some(Self::Run { number, inputs: (0..count).map(|_| reader.datum()).collect::<Option<_>>()?, sizes, paging })
+        let [number, pages, count] = reader.numbers()?[..] else {
+            return Some(Self::Compile(reader.text()?.into()));
+        };
+        let paging = Paging {
+            pages,
+            copied: reader.numbers()?.as_chunks().0.to_vec(),
+        };
+        let sizes = reader
+            .numbers()?
+            .into_iter()
+            .map(|size| Some(size.checked_sub(1)? as i64))
+            .collect();
+        Some(Self::Run {
+            number,
+            inputs: (0..count).map(|_| reader.datum()).collect::<Option<_>>()?,
+            sizes,
+            paging,
+        })
     }
 }
 
@@ -74,11 +101,17 @@ struct Writer(Vec<u8>);
 
 impl Writer {
     fn bytes(&mut self, bytes: &[u8]) {
-        self.0.extend((bytes.len() as u64).to_le_bytes().iter().chain(bytes));
+        self.0
+            .extend((bytes.len() as u64).to_le_bytes().iter().chain(bytes));
     }
 
     fn numbers(&mut self, numbers: impl IntoIterator<Item = usize>) {
-        self.bytes(&numbers.into_iter().flat_map(|number| (number as u64).to_le_bytes()).collect::<Vec<_>>());
+        self.bytes(
+            &numbers
+                .into_iter()
+                .flat_map(|number| (number as u64).to_le_bytes())
+                .collect::<Vec<_>>(),
+        );
     }
 }
 
@@ -95,14 +128,33 @@ impl<'a> Reader<'a> {
     }
 
     fn numbers(&mut self) -> Option<Vec<usize>> {
-        Some(self.bytes()?.as_chunks().0.iter().map(|&number| u64::from_le_bytes(number) as usize).collect())
+        Some(
+            self.bytes()?
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&number| u64::from_le_bytes(number) as usize)
+                .collect(),
+        )
     }
 
     fn datum(&mut self) -> Option<Datum> {
-        let [count, is_container] = self.numbers()?[..] else { return None };
-        let tensor =
-            |_| Tensor::from_bytes(DType::from_name(self.text()?)?, &self.numbers()?, self.bytes()?.to_vec()).ok();
+        let [count, is_container] = self.numbers()?[..] else {
+            return None;
+        };
+        let tensor = |_| {
+            Tensor::from_bytes(
+                DType::from_name(self.text()?)?,
+                &self.numbers()?,
+                self.bytes()?.to_vec(),
+            )
+            .ok()
+        };
         let mut tensors: Vec<Tensor> = (0..count).map(tensor).collect::<Option<_>>()?;
-        Some(if is_container == 1 { Datum::Container(tensors) } else { Datum::Tensor(tensors.pop()?) })
+        Some(if is_container == 1 {
+            Datum::Container(tensors)
+        } else {
+            Datum::Tensor(tensors.pop()?)
+        })
     }
 }

@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use schwann_artifact::Definition;
+use schwann_comm::Rank;
 use schwann_compiler::{Plan, Precision, Sharded, Share, TensorPlan, shard};
-use schwann_runtime::counters::{Category, Charge};
 use schwann_ir::ops::{Group, Param, Variant};
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
 use schwann_llm::Cache;
-use schwann_comm::Rank;
-use schwann_runtime::{Control, Executable, Host, Store};
+use schwann_runtime::counters::{Category, Charge};
+use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 
 use super::command::{self, Command};
 use crate::error::Cause;
 use crate::{Error, language};
 
 pub(super) struct Member {
-    host: Host,
+    host: ExecutionContext,
     rank: Arc<Rank>,
     precision: Precision,
     /// Mostly a mapped file. A language model needs one graph only, and then lets it go.
@@ -39,14 +39,15 @@ struct Duties {
 }
 
 impl Member {
-    pub(crate) fn new(host: Host, whole: Store, definition: &Definition) -> Self {
-        let (rank, precision) = (host.rank.clone().expect("it is one of several ranks"), definition.precision.clone());
+    pub(crate) fn new(host: ExecutionContext, whole: Store, definition: &Definition) -> Self {
+        let rank = host.rank.clone().expect("it is one of several ranks");
+        let precision = definition.precision.clone();
         let mut hasher = blake3::Hasher::new();
         hasher.update(format!("{precision:?}").as_bytes());
         for bytes in whole.weights.values().map(|weight| weight.tensor.bytes()) {
-            bytes
-                .chunks(bytes.len().div_ceil(4).max(1))
-                .for_each(|part| _ = hasher.update(&part[..part.len().min(256)]));
+            for part in bytes.chunks(bytes.len().div_ceil(4).max(1)) {
+                _ = hasher.update(&part[..part.len().min(256)]);
+            }
         }
         Self {
             host,
@@ -64,16 +65,28 @@ impl Member {
     pub(crate) fn compile(&mut self, graph: &Graph) -> Result<(Graph, Executable), Error> {
         self.compiled += 1;
         let _on_its_cores = self.host.placement.join();
-        let group = Group { ranks: (0..self.rank.count()).collect(), place: self.rank.index() };
+        let group = Group {
+            ranks: (0..self.rank.count()).collect(),
+            place: self.rank.index(),
+        };
         let sharded = shard(graph, &group, &TensorPlan::default()).map_err(Cause::Invalid)?;
         if sharded.shares.is_empty() && self.compiled == 1 {
             return Err(Cause::NothingToSplit.into());
         }
         self.take_shares(&sharded).map_err(Cause::Prepare)?;
         self.whole.take_if(|_| !graph.state().is_empty());
-        let plan = Plan::new(&sharded.graph, self.host.machine.isa.target(), &self.precision);
-        let executable = Executable::new(plan, &mut self.own, self.host.clone()).map_err(Cause::Prepare)?;
-        if let Some(other) = self.rank.dissenter("compiled", self.fingerprint.as_bytes()).map_err(Cause::Ranks)? {
+        let plan = Plan::new(
+            &sharded.graph,
+            self.host.machine.isa.target(),
+            &self.precision,
+        );
+        let executable =
+            Executable::new(plan, &mut self.own, self.host.clone()).map_err(Cause::Prepare)?;
+        if let Some(other) = self
+            .rank
+            .dissenter("compiled", self.fingerprint.as_bytes())
+            .map_err(Cause::Ranks)?
+        {
             return Err(Cause::OtherModel(other).into());
         }
         Ok((sharded.graph, executable))
@@ -81,20 +94,30 @@ impl Member {
 
     /// Keeps the weights that it has, with their packed copies, if they are the right ones.
     fn take_shares(&mut self, Sharded { graph, shares }: &Sharded) -> Result<(), EvalError> {
-        let params: Vec<&Param> = graph.all_nodes().into_iter().filter_map(|node| Param::of(&node.op)).collect();
-        if params
-            .iter()
-            .all(|Param { name, .. }| self.own.weights.contains_key(name) && self.shares.get(name) == shares.get(name))
-        {
+        let params: Vec<&Param> = graph
+            .all_nodes()
+            .into_iter()
+            .filter_map(|node| Param::of(&node.op))
+            .collect();
+        if params.iter().all(|Param { name, .. }| {
+            self.own.weights.contains_key(name) && self.shares.get(name) == shares.get(name)
+        }) {
             return Ok(());
         }
         let own = |&Param { name, ty, .. }: &&Param| {
-            let whole = self.whole.as_ref().ok_or_else(|| EvalError::MissingWeight(name.clone()))?;
-            let (plain, shape) = (whole.plain(name, self.host.machine)?, ty.eval_shape(&Sizes::default())?);
-            let mut own = shares.get(name).map_or(plain.clone(), |share| share.taken_from(&plain, &shape));
+            let whole = self
+                .whole
+                .as_ref()
+                .ok_or_else(|| EvalError::MissingWeight(name.clone()))?;
+            let plain = whole.plain(name, self.host.machine)?;
+            let shape = ty.eval_shape(&Sizes::default())?;
+            let mut own = shares
+                .get(name)
+                .map_or(plain.clone(), |share| share.taken_from(&plain, &shape));
             // A weight that had to be unpacked would otherwise stay whole in memory.
             if whole.weights[name].order.is_some() {
-                own = Tensor::from_bytes(own.dtype(), &shape, own.bytes().to_vec()).expect("it has that shape");
+                own = Tensor::from_bytes(own.dtype(), &shape, own.bytes().to_vec())
+                    .expect("it has that shape");
             }
             Ok((name.clone(), own))
         };
@@ -103,39 +126,70 @@ impl Member {
         Ok(())
     }
 
-    /// Does what the leader says, until that ends. The leader hears of a command that fails, and the next may well succeed.
+    /// Does what the leader says, until that ends. The leader hears of a command that fails, and
+    /// the next may well succeed.
     pub(crate) fn follow(mut self) -> Result<(), schwann_comm::Error> {
-        let (rank, mut duties) = (self.rank.clone(), Duties::default());
+        let rank = self.rank.clone();
+        let mut duties = Duties::default();
         let _on_its_cores = self.host.placement.join();
         while let Some(message) = rank.listen(0, command::channel())? {
             _ = rank.round(|| {
-                self.obey(Command::decode(&message).ok_or("it runs another release of schwann")?, &mut duties)
+                self.obey(
+                    Command::decode(&message).ok_or("it runs another release of schwann")?,
+                    &mut duties,
+                )
             });
         }
         Ok(())
     }
 
-    fn obey(&mut self, command: Command, duties: &mut Duties) -> Result<(), Box<dyn std::error::Error>> {
+    fn obey(
+        &mut self,
+        command: Command,
+        duties: &mut Duties,
+    ) -> Result<(), Box<dyn std::error::Error>> {
         match command {
             Command::Compile(text) => {
                 let program = self.compile(&Graph::parse(&text)?)?;
-                let weights = duties.weights.get_or_insert_with(|| self.host.meter.charge(Category::Weights));
+                let weights = duties
+                    .weights
+                    .get_or_insert_with(|| self.host.meter.charge(Category::Weights));
                 weights.raise_to(Store::bytes_read(program.1.plan()).iter().sum());
                 duties.programs.insert(self.compiled, program);
             }
-            Command::Run { number, inputs, sizes: values, paging } => {
-                let ((graph, executable), mut sizes) =
-                    (duties.programs.get(&number).ok_or("it lacks that graph")?, Sizes::default());
-                command::symbols(graph)
-                    .zip(values)
-                    .for_each(|(symbol, value)| value.into_iter().for_each(|own| sizes.set(symbol, own)));
+            Command::Run {
+                number,
+                inputs,
+                sizes: values,
+                paging,
+            } => {
+                let (graph, executable) =
+                    duties.programs.get(&number).ok_or("it lacks that graph")?;
+                let mut sizes = Sizes::default();
+                for (symbol, value) in command::symbols(graph).zip(values) {
+                    if let Some(own) = value {
+                        sizes.set(symbol, own);
+                    }
+                }
                 if duties.cache.is_none() {
                     let states = language::state_sizes(graph).unwrap_or_default();
                     duties.cache = Cache::new(&states, paging.pages);
                 }
-                let cache = duties.cache.as_mut().ok_or("there is no memory for its cache; lower `cache_tokens`")?;
-                paging.copied.into_iter().for_each(|pages| cache.copy_page(pages));
-                executable.run_with(&inputs, &sizes, Control { state: &mut cache.states(), ..Control::default() })?;
+                let cache = duties
+                    .cache
+                    .as_mut()
+                    .ok_or("there is no memory for its cache; lower `cache_tokens`")?;
+                for pages in paging.copied {
+                    cache.copy_page(pages);
+                }
+                executable.run_with(
+                    &inputs,
+                    &sizes,
+                    Control {
+                        state: &mut cache.states(),
+                        ..Control::default()
+                    },
+                )?;
             }
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Runs one model on several ranks, each with its share of the weights.
 //!
-//! Rank 0 *leads*: it has the caller, and tells the others what to compile and what to run. They *follow* in the same way whether
-//! they are threads of its process or processes of an MPI job.
+//! Rank 0 *leads*: it has the caller, and tells the others what to compile and what to run. They
+//! *follow* in the same way whether they are threads of its process or processes of an MPI job.
 
 mod command;
 mod member;
@@ -14,15 +14,15 @@ use command::Command;
 pub(crate) use command::Paging;
 use member::Member;
 use schwann_artifact::Definition;
-use schwann_ir::{Datum, EvalError, Graph, Sizes};
 use schwann_comm::Rank;
-use schwann_runtime::{Control, Executable, Host, Store};
+use schwann_ir::{Datum, EvalError, Graph, Sizes};
+use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 
 use crate::error::Cause;
 use crate::{Error, Options};
 
 pub(crate) struct Leader {
-    pub host: Host,
+    pub host: ExecutionContext,
     rank: Arc<Rank>,
     /// The ranks do one thing at a time.
     member: Mutex<Member>,
@@ -40,36 +40,53 @@ pub(crate) struct Shared {
 }
 
 impl Leader {
-    /// In an MPI job, the other ranks follow from here until rank 0 ends, and then end their process.
+    /// In an MPI job, the other ranks follow from here until rank 0 ends, and then end their
+    /// process.
     pub(crate) fn new(
         definition: &Definition,
         whole: Store,
         options: &Options,
-        host: &Host,
+        host: &ExecutionContext,
     ) -> Result<Arc<Self>, Error> {
         static HAS_MODEL: AtomicBool = AtomicBool::new(false);
         let degree = options.degree();
         let mut hosts = options.rank_hosts(host, degree)?;
         let rank = hosts[0].rank.clone().expect("there are several ranks");
         if rank.count() != degree {
-            return Err(Cause::OtherDegree { degree, ranks: rank.count() }.into());
+            return Err(Cause::OtherDegree {
+                degree,
+                ranks: rank.count(),
+            }
+            .into());
         } else if hosts.len() == 1 && HAS_MODEL.swap(true, Ordering::Relaxed) {
             return Err(Cause::SecondModel.into());
         }
-        let member = |host: Host| Member::new(host, whole.clone(), definition);
+        let member = |host: ExecutionContext| Member::new(host, whole.clone(), definition);
         let host = hosts.remove(0);
-        let (own, followers): (_, Vec<_>) = (member(host.clone()), hosts.into_iter().map(member).collect());
+        let own = member(host.clone());
+        let followers: Vec<_> = hosts.into_iter().map(member).collect();
         drop(whole);
         if rank.index() > 0 {
             own.follow().map_err(Cause::Ranks)?;
             std::process::exit(0);
         }
         // A follower's failures reach the leader as messages.
-        let spawn =
-            |follower: Member| thread::Builder::new().name("schwann-rank".into()).spawn(move || _ = follower.follow());
-        let mut leader = Self { host, rank, member: own.into(), threads: Vec::new(), process: std::process::id() };
+        let spawn = |follower: Member| {
+            thread::Builder::new()
+                .name("schwann-rank".into())
+                .spawn(move || _ = follower.follow())
+        };
+        let mut leader = Self {
+            host,
+            rank,
+            member: own.into(),
+            threads: Vec::new(),
+            process: std::process::id(),
+        };
         for follower in followers {
-            leader.threads.push(spawn(follower).map_err(Cause::NoThread)?);
+            leader
+                .threads
+                .push(spawn(follower).map_err(Cause::NoThread)?);
         }
         Ok(leader.into())
     }
@@ -94,12 +111,21 @@ impl Leader {
             self.tell(&Command::Compile(graph.to_string()));
             member.compile(graph)
         })?;
-        Ok((Shared { leader: self.clone(), number: member.compiled, graph }, executable))
+        Ok((
+            Shared {
+                leader: self.clone(),
+                number: member.compiled,
+                graph,
+            },
+            executable,
+        ))
     }
 
     fn tell(&self, command: &Command) {
         let bytes = command.encode();
-        self.rank.others().for_each(|peer| self.rank.send(peer, command::channel(), bytes[..].into()));
+        for peer in self.rank.others() {
+            self.rank.send(peer, command::channel(), bytes[..].into());
+        }
     }
 
     fn member(&self) -> MutexGuard<'_, Member> {
@@ -123,10 +149,17 @@ impl Shared {
                 "its other ranks did not survive the fork; open the model in this process".into(),
             ));
         }
-        let (_turn, values) =
-            (leader.member(), command::symbols(&self.graph).map(|symbol| sizes.get(symbol)).collect());
+        let _turn = leader.member();
+        let values = command::symbols(&self.graph)
+            .map(|symbol| sizes.get(symbol))
+            .collect();
         leader.rank.round(|| {
-            leader.tell(&Command::Run { number: self.number, inputs: inputs.to_vec(), sizes: values, paging });
+            leader.tell(&Command::Run {
+                number: self.number,
+                inputs: inputs.to_vec(),
+                sizes: values,
+                paging,
+            });
             own.run_with(inputs, sizes, control)
         })
     }
@@ -136,7 +169,9 @@ impl Drop for Leader {
     fn drop(&mut self) {
         if self.is_alone() && self.process == std::process::id() {
             self.rank.leave();
-            self.threads.drain(..).for_each(|thread| _ = thread.join());
+            for thread in self.threads.drain(..) {
+                _ = thread.join();
+            }
         }
     }
 }

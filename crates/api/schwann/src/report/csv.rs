@@ -17,7 +17,11 @@ fn cell(value: &Value) -> String {
         Value::Null => String::new(),
         Value::String(text) => {
             // A spreadsheet would run it as a formula, quoted or not.
-            let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+            let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) {
+                "'"
+            } else {
+                ""
+            };
             format!("\"{guard}{}\"", text.replace('"', "\"\""))
         }
         Value::Array(_) | Value::Object(_) => cell(&value.to_string().into()),
@@ -29,7 +33,9 @@ pub(crate) fn of(report: &Report) -> String {
     let rows = report.sections.iter().flat_map(|section| {
         section.steps.iter().enumerate().map(|(index, step)| {
             let mut row = json!({"model": section.model, "phase": section.phase, "step": index});
-            row.as_object_mut().into_iter().zip(json!(step).as_object()).for_each(|(row, own)| row.extend(own.clone()));
+            for (row, own) in row.as_object_mut().into_iter().zip(json!(step).as_object()) {
+                row.extend(own.clone());
+            }
             row["nodes"] = step.nodes.join(", ").into();
             row
         })

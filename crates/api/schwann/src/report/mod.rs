@@ -32,7 +32,11 @@ pub enum Form {
 impl Form {
     /// The one that `path` asks for, or what is wrong with it.
     pub fn of(path: &Path) -> Result<Self, &'static str> {
-        match path.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref() {
+        match path
+            .extension()
+            .map(|extension| extension.to_string_lossy().to_lowercase())
+            .as_deref()
+        {
             _ if path.is_dir() || path.to_string_lossy().ends_with('/') => Ok(Self::TensorBoard),
             None => Ok(Self::TensorBoard),
             Some("html" | "htm") => Ok(Self::Page),

@@ -5,9 +5,15 @@ use serde_json::json;
 use crate::report::Report;
 
 pub(super) fn of(report: &Report) -> String {
-    let typical: Vec<_> = report.sections.iter().map(|section| &report.runs[section.typical].steps).collect();
+    let typical: Vec<_> = report
+        .sections
+        .iter()
+        .map(|section| &report.runs[section.typical].steps)
+        .collect();
     // Only a `<` can end the element, and JSON has one only inside a string.
-    let data = json!({"report": report, "typical": typical}).to_string().replace('<', "\\u003c");
+    let data = json!({"report": report, "typical": typical})
+        .to_string()
+        .replace('<', "\\u003c");
     format!(
         r#"<!doctype html>
 <html lang="en">

@@ -5,9 +5,9 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use schwann_ir::{Datum, Graph, Sizes, Tensor};
 use schwann_cpu::{Isa, Target, peak_flops};
-use schwann_runtime::{Control, Executable, Host, Machine, StepTime, Store};
+use schwann_ir::{Datum, Graph, Sizes, Tensor};
+use schwann_runtime::{Control, Executable, ExecutionContext, Machine, StepTime, Store};
 use serde::Serialize;
 
 /// What some threads can do together, or a GPU.
@@ -22,7 +22,10 @@ pub struct Roof {
 impl Roof {
     /// That of the `device` of a model, as it describes itself. On a CPU, see [`Self::measure`].
     pub fn of(device: &str, isa: &str, threads: usize) -> Self {
-        let Some(index) = device.strip_prefix("gpu:").and_then(|rest| rest.split(' ').next()?.parse().ok()) else {
+        let Some(index) = device
+            .strip_prefix("gpu:")
+            .and_then(|rest| rest.split(' ').next()?.parse().ok())
+        else {
             return Self::measure(isa, threads);
         };
         // A GPU that fails now has no known limit.
@@ -35,7 +38,8 @@ impl Roof {
         }
     }
 
-    /// With the instruction set of this name, on up to `threads` cores. It takes a few tenths of a second.
+    /// With the instruction set of this name, on up to `threads` cores. It takes a few tenths of a
+    /// second.
     pub fn measure(isa: &str, threads: usize) -> Self {
         let isa = Isa::best_within(Target::from_name(isa).unwrap_or(Target::Portable));
         let cores = threads.clamp(1, thread::available_parallelism().map_or(1, usize::from));
@@ -47,10 +51,15 @@ impl Roof {
         };
         let (flops, bytes) = thread::scope(|scope| {
             let threads: Vec<_> = (0..cores).map(|_| scope.spawn(measure)).collect();
-            let rates = threads.into_iter().map(|thread| thread.join().expect("measuring does not panic"));
+            let rates = threads
+                .into_iter()
+                .map(|thread| thread.join().expect("measuring does not panic"));
             rates.fold((0.0, 0.0), |all, own| (all.0 + own.0, all.1 + own.1))
         });
-        Self { peak_gflops: flops / 1e9, bandwidth_gb_per_second: bytes / 1e9 }
+        Self {
+            peak_gflops: flops / 1e9,
+            bandwidth_gb_per_second: bytes / 1e9,
+        }
     }
 
     /// The least time for this much work.
@@ -59,24 +68,49 @@ impl Roof {
     }
 }
 
-/// The `work` for each second that a GPU gets through, in the one `node` on squares that grow until they take a while.
+/// The `work` for each second that a GPU gets through, in the one `node` on squares that grow until
+/// they take a while.
 fn best_rate(gpu: usize, node: &str, work: fn(&StepTime) -> u64) -> Option<f64> {
     /// Beyond the last cache of most GPUs.
     const LAST_SIDE: usize = 8192;
     const ENOUGH: Duration = Duration::from_millis(30);
-    let machine = Machine { isa: Isa::best_within(Target::Portable), threads: 1 };
-    let host = Host { device: Some(schwann_wgpu::open(Some(gpu)).ok()?), ..machine.into() };
+    let machine = Machine {
+        isa: Isa::best_within(Target::Portable),
+        threads: 1,
+    };
+    let host = ExecutionContext {
+        device: Some(schwann_wgpu::open(Some(gpu)).ok()?),
+        ..machine.into()
+    };
     let graph = Graph::parse(&format!("fn(x: float32[n, n]) {{ {node} return y = y }}")).ok()?;
-    let executable = Executable::new(host.plan(&graph, &Default::default()), &mut Store::default(), host).ok()?;
+    let executable = Executable::new(
+        host.plan(&graph, &Default::default()),
+        &mut Store::default(),
+        host,
+    )
+    .ok()?;
     let mut side = 128;
     loop {
-        let (x, mut times) = ([Datum::Tensor(Tensor::new(&[side; 2], vec![1.0_f32; side * side]).ok()?)], Vec::new());
+        let x = [Datum::Tensor(
+            Tensor::new(&[side; 2], vec![1.0_f32; side * side]).ok()?,
+        )];
+        let mut times = Vec::new();
         for _ in 0..2 {
             executable
-                .run_with(&x, &Sizes::default(), Control { times: Some(&mut times), ..Control::default() })
+                .run_with(
+                    &x,
+                    &Sizes::default(),
+                    Control {
+                        times: Some(&mut times),
+                        ..Control::default()
+                    },
+                )
                 .ok()?;
         }
-        let time = times.iter().map(|step| step.time.end - step.time.start).min()?;
+        let time = times
+            .iter()
+            .map(|step| step.time.end - step.time.start)
+            .min()?;
         if time >= ENOUGH || side == LAST_SIDE {
             return Some(work(&times[0]) as f64 / time.as_secs_f64());
         }
@@ -95,9 +129,13 @@ fn bytes_per_second(cores: usize, start: &Barrier) -> f64 {
     let words = vec![1_u64; (BYTES / cores).max(LEAST_BYTES) / size_of::<u64>()];
     let trial = |_| {
         start.wait();
-        let (began, stream, words) = (Instant::now(), words.len() / STREAMS, black_box(&words));
+        let began = Instant::now();
+        let stream = words.len() / STREAMS;
+        let words = black_box(&words);
         let lines = (0..stream).step_by(WORDS_PER_LINE);
-        black_box(lines.fold(0, |all, word| (0..STREAMS).fold(all, |all, own| all | words[own * stream + word])));
+        black_box(lines.fold(0, |all, word| {
+            (0..STREAMS).fold(all, |all, own| all | words[own * stream + word])
+        }));
         size_of_val(&words[..]) as f64 / began.elapsed().as_secs_f64()
     };
     let mut rates: Vec<f64> = (0..5).map(trial).collect();

@@ -6,9 +6,9 @@ mod submission;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use schwann_os::Watch;
-use schwann_ir::{self as ir, Datum, EvalError, List, Sizes};
 use crate::queue::Queue;
+use schwann_ir::{self as ir, Datum, EvalError, List, Sizes};
+use schwann_os::Watch;
 use schwann_runtime::{Control, Lent, Limits};
 
 pub(crate) use rows::Rows;
@@ -39,20 +39,29 @@ pub(crate) struct Batching {
 type Named = Vec<(String, Value)>;
 
 impl Model {
-    /// Computes the outputs. Every input must be given, by name, with exactly the model's element type.
+    /// Computes the outputs. Every input must be given, by name, with exactly the model's element
+    /// type.
     ///
-    /// An ONNX input that has a default may be left out. The first run that gives it compiles the source again, so
-    /// that must be unchanged; an artifact has only the default.
-    pub fn run<'a, N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, &'a Tensor)>) -> Result<Outputs, Error> {
+    /// An ONNX input that has a default may be left out. The first run that gives it compiles the
+    /// source again, so that must be unchanged; an artifact has only the default.
+    pub fn run<'a, N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, &'a Tensor)>,
+    ) -> Result<Outputs, Error> {
         self.run_values(value::from_tensors(inputs))
     }
 
-    /// Like [`Model::run`], for inputs that are not all tensors. An optional input that is left out is absent.
-    pub fn run_values<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Value)>) -> Result<Outputs, Error> {
+    /// Like [`Model::run`], for inputs that are not all tensors. An optional input that is left out
+    /// is absent.
+    pub fn run_values<N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Value)>,
+    ) -> Result<Outputs, Error> {
         self.run_counted(inputs.into_iter().collect(), &mut [])
     }
 
-    /// Like [`Model::run`], with some outputs computed in the start of your own `memory`, which their tensors then own.
+    /// Like [`Model::run`], with some outputs computed in the start of your own `memory`, which
+    /// their tensors then own.
     pub fn run_into<'a, N: AsRef<str>, M: AsRef<[u8]> + AsMut<[u8]> + Send + 'static>(
         &self,
         inputs: impl IntoIterator<Item = (N, &'a Tensor)>,
@@ -60,21 +69,43 @@ impl Model {
     ) -> Result<Outputs, Error> {
         let mut lent: Vec<Option<Box<dyn Lent>>> = self.outputs.iter().map(|_| None).collect();
         for (name, memory) in memory {
-            let Some(place) = self.outputs.iter().position(|port| *port.name == *name.as_ref()) else {
-                let known = self.outputs.iter().map(|port| port.name.to_string()).collect();
-                return Err(Cause::UnknownOutput { name: name.as_ref().into(), known }.into());
+            let Some(place) = self
+                .outputs
+                .iter()
+                .position(|port| *port.name == *name.as_ref())
+            else {
+                let known = self
+                    .outputs
+                    .iter()
+                    .map(|port| port.name.to_string())
+                    .collect();
+                return Err(Cause::UnknownOutput {
+                    name: name.as_ref().into(),
+                    known,
+                }
+                .into());
             };
             lent[place] = Some(Box::new(memory));
         }
         let mut outputs = self.run_counted(value::from_tensors(inputs).collect(), &mut lent)?;
         // What no single kernel made is copied.
         for ((name, output), memory) in outputs.0.iter_mut().zip(lent) {
-            let (Value::Tensor(tensor), Some(mut memory)) = (output, memory) else { continue };
-            let (needed, found) = (tensor.as_bytes().len(), (*memory).as_ref().len());
-            let start =
-                (*memory).as_mut().get_mut(..needed).ok_or(Cause::NoRoom { name: name.clone(), needed, found })?;
+            let (Value::Tensor(tensor), Some(mut memory)) = (output, memory) else {
+                continue;
+            };
+            let needed = tensor.as_bytes().len();
+            let found = (*memory).as_ref().len();
+            let start = (*memory).as_mut().get_mut(..needed).ok_or(Cause::NoRoom {
+                name: name.clone(),
+                needed,
+                found,
+            })?;
             start.copy_from_slice(tensor.as_bytes());
-            let moved = ir::Tensor::from_bytes(tensor.dtype(), tensor.shape(), memory.freeze().slice(..needed));
+            let moved = ir::Tensor::from_bytes(
+                tensor.dtype(),
+                tensor.shape(),
+                memory.freeze().slice(..needed),
+            );
             *tensor = Tensor(moved.map_err(Cause::Tensor)?);
         }
         Ok(outputs)
@@ -86,7 +117,14 @@ impl Model {
         outputs: &mut [Option<Box<dyn Lent>>],
     ) -> Result<Outputs, Error> {
         let start = Instant::now();
-        let outcome = self.dispatch(inputs, outputs, Limits { deadline: self.deadline(start), is_abandoned: None });
+        let outcome = self.dispatch(
+            inputs,
+            outputs,
+            Limits {
+                deadline: self.deadline(start),
+                is_abandoned: None,
+            },
+        );
         self.count(start, &outcome);
         outcome
     }
@@ -105,23 +143,43 @@ impl Model {
         self.expect_no_state()?;
         let overriding = self.overriding(&inputs)?;
         let model = overriding.as_deref().unwrap_or(self);
-        model
-            .run_in_parts(&inputs, limits)
-            .unwrap_or_else(|| model.compute(inputs, Control { outputs, limits, ..Control::default() }))
+        model.run_in_parts(&inputs, limits).unwrap_or_else(|| {
+            model.compute(
+                inputs,
+                Control {
+                    outputs,
+                    limits,
+                    ..Control::default()
+                },
+            )
+        })
     }
 
     pub(crate) fn expect_no_state(&self) -> Result<(), Error> {
-        if self.state.is_empty() { Ok(()) } else { Err(Cause::IsLanguage.into()) }
+        if self.state.is_empty() {
+            Ok(())
+        } else {
+            Err(Cause::IsLanguage.into())
+        }
     }
 
     /// The model to use instead of this one, if some of `inputs` override defaults.
-    pub(crate) fn overriding(&self, inputs: &[(impl AsRef<str>, Value)]) -> Result<Option<Arc<Self>>, Error> {
+    pub(crate) fn overriding(
+        &self,
+        inputs: &[(impl AsRef<str>, Value)],
+    ) -> Result<Option<Arc<Self>>, Error> {
         let names = inputs.iter().map(|(name, _)| name.as_ref());
-        self.defaults.as_ref().map_or(Ok(None), |defaults| defaults.model_for(names, &self.host))
+        self.defaults
+            .as_ref()
+            .map_or(Ok(None), |defaults| defaults.model_for(names, &self.host))
     }
 
     /// One run of the plan.
-    pub(crate) fn compute(&self, inputs: Vec<(impl AsRef<str>, Value)>, control: Control) -> Result<Outputs, Error> {
+    pub(crate) fn compute(
+        &self,
+        inputs: Vec<(impl AsRef<str>, Value)>,
+        control: Control,
+    ) -> Result<Outputs, Error> {
         self.compute_paged(inputs, control, Paging::default())
     }
 
@@ -132,7 +190,14 @@ impl Model {
         paging: Paging,
     ) -> Result<Outputs, Error> {
         let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
-        let (variant, Control { state, mirrors, outputs, limits, .. }) = (self.variant_for(&inputs, &sizes)?, control);
+        let variant = self.variant_for(&inputs, &sizes)?;
+        let Control {
+            state,
+            mirrors,
+            outputs,
+            limits,
+            ..
+        } = control;
         let mut times = Profiler::is_any_open().then(Vec::new);
         let control = Control {
             workspaces: None,
@@ -144,33 +209,75 @@ impl Model {
             finds_nan: false,
         };
         // Before the run too, since a model may loop for ever on the wrong weights.
-        self.mapped_file().map_or(Ok(()), Watch::check_quickly).map_err(Cause::Overwritten)?;
+        self.mapped_file()
+            .map_or(Ok(()), Watch::check_quickly)
+            .map_err(Cause::Overwritten)?;
         let results = variant.run(&inputs, &sizes, control, paging);
         self.check_file()?;
         let results = results.map_err(|error| self.failure(&inputs, error))?;
-        times.iter().for_each(|calls| self.record(language::phase(self, &inputs), calls));
+        for calls in times.iter() {
+            self.record(language::phase(self, &inputs), calls);
+        }
         if self.conduct.checks_nan
             && let Some(output) = results.iter().position(Datum::has_nan)
         {
-            let cause =
-                self.cause_of_nan(&variant, &inputs, &sizes, Control { state, mirrors, limits, ..Control::default() });
-            return Err(Cause::NotANumber { output: self.outputs[output].name.clone(), cause }.into());
+            let cause = self.cause_of_nan(
+                &variant,
+                &inputs,
+                &sizes,
+                Control {
+                    state,
+                    mirrors,
+                    limits,
+                    ..Control::default()
+                },
+            );
+            return Err(Cause::NotANumber {
+                output: self.outputs[output].name.clone(),
+                cause,
+            }
+            .into());
         }
-        let (graph, results) = (&self.definition.graph, self.outputs.iter().zip(results));
-        let named = results.map(|(port, result)| (port.name.clone(), Value::from_datum(result, graph.ty(port.value))));
+        let graph = &self.definition.graph;
+        let results = self.outputs.iter().zip(results);
+        let named = results.map(|(port, result)| {
+            (
+                port.name.clone(),
+                Value::from_datum(result, graph.ty(port.value)),
+            )
+        });
         Ok(Outputs(named.collect()))
     }
 
-    /// Runs again, step by step. So a sound run pays only for a look at its outputs, and a NaN that the model itself
-    /// discards does no harm.
-    fn cause_of_nan(&self, variant: &Variant, inputs: &[Datum], sizes: &Sizes, control: Control) -> String {
+    /// Runs again, step by step. So a sound run pays only for a look at its outputs, and a NaN that
+    /// the model itself discards does no harm.
+    fn cause_of_nan(
+        &self,
+        variant: &Variant,
+        inputs: &[Datum],
+        sizes: &Sizes,
+        control: Control,
+    ) -> String {
         if let Some(input) = inputs.iter().position(Datum::has_nan) {
             return format!("so does input `{}`", self.inputs[input].name);
         }
-        match variant.run(inputs, sizes, Control { finds_nan: true, ..control }, Paging::default()) {
-            Err(EvalError::Stopped) => "there was no time left to find the step that gave it".into(),
+        match variant.run(
+            inputs,
+            sizes,
+            Control {
+                finds_nan: true,
+                ..control
+            },
+            Paging::default(),
+        ) {
+            Err(EvalError::Stopped) => {
+                "there was no time left to find the step that gave it".into()
+            }
             Err(error) => error.to_string(),
-            Ok(_) => "no step gave it in a second run, so it comes from random numbers or a stored value".into(),
+            Ok(_) => {
+                "no step gave it in a second run, so it comes from random numbers or a stored value"
+                    .into()
+            }
         }
     }
 
@@ -178,12 +285,16 @@ impl Model {
         if error == EvalError::Stopped {
             return Cause::Late(self.conduct.timeout.unwrap_or_default()).into();
         }
-        let shapes = self
-            .inputs
-            .iter()
-            .zip(inputs)
-            .filter_map(|(port, input)| Some(format!("`{}` {}", port.name, List(input.tensor().ok()?.shape()))));
-        let inputs = shapes.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "no inputs".into());
+        let shapes = self.inputs.iter().zip(inputs).filter_map(|(port, input)| {
+            Some(format!(
+                "`{}` {}",
+                port.name,
+                List(input.tensor().ok()?.shape())
+            ))
+        });
+        let inputs = shapes
+            .reduce(|all, next| format!("{all}, {next}"))
+            .unwrap_or_else(|| "no inputs".into());
         Cause::Run { inputs, error }.into()
     }
 }

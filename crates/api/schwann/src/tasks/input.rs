@@ -8,7 +8,8 @@ use schwann_data::{Picture, Tokens};
 use super::Problem;
 use crate::Error;
 
-/// What a model embeds, classifies or scores. A string converts to a text. Cloning shares the contents.
+/// What a model embeds, classifies or scores. A string converts to a text. Cloning shares the
+/// contents.
 #[derive(Clone)]
 pub struct Input {
     pub(crate) contents: Arc<Contents>,
@@ -47,13 +48,20 @@ impl Input {
 
     /// An image as rows of pixels from the top, with a byte each for red, green and blue.
     pub fn pixels(width: usize, height: usize, rgb: Vec<u8>) -> Result<Self, Error> {
-        Ok(Contents::Pixels(Picture::new(width, height, rgb).map_err(Problem::Prepare)?).into_input())
+        Ok(
+            Contents::Pixels(Picture::new(width, height, rgb).map_err(Problem::Prepare)?)
+                .into_input(),
+        )
     }
 
-    /// Whether a text that is over the model's length limit is cut to it, as it is by default. If not, it is an error.
+    /// Whether a text that is over the model's length limit is cut to it, as it is by default. If
+    /// not, it is an error.
     #[must_use]
     pub fn truncate(self, is_on: bool) -> Self {
-        Self { may_truncate: is_on, ..self }
+        Self {
+            may_truncate: is_on,
+            ..self
+        }
     }
 
     /// Whether [`Model::prepare`](crate::Model::prepare) has cut it to the model's length limit.
@@ -61,8 +69,8 @@ impl Input {
         matches!(self.ready(), Some(Ready::Tokens { tokens, .. }) if tokens.is_truncated)
     }
 
-    /// The tokens that the model reads of it, once [`Model::prepare`](crate::Model::prepare) has counted them. Until
-    /// then, and for an image, 0.
+    /// The tokens that the model reads of it, once [`Model::prepare`](crate::Model::prepare) has
+    /// counted them. Until then, and for an image, 0.
     pub fn tokens(&self) -> usize {
         match self.ready() {
             Some(Ready::Tokens { tokens, .. }) => tokens.ids.len(),
@@ -71,7 +79,11 @@ impl Input {
     }
 
     pub(super) fn ready(&self) -> Option<&Ready> {
-        if let Contents::Prepared { ready, .. } = &*self.contents { Some(ready) } else { None }
+        if let Contents::Prepared { ready, .. } = &*self.contents {
+            Some(ready)
+        } else {
+            None
+        }
     }
 
     pub(super) fn is_pair(&self) -> bool {
@@ -92,7 +104,10 @@ impl Input {
 
 impl Contents {
     pub(crate) fn into_input(self) -> Input {
-        Input { contents: Arc::new(self), may_truncate: true }
+        Input {
+            contents: Arc::new(self),
+            may_truncate: true,
+        }
     }
 }
 
@@ -120,7 +135,9 @@ impl fmt::Debug for Input {
         match &*self.contents {
             Contents::Text(text, None) => write!(f, "Input({text:?})"),
             Contents::Text(first, Some(second)) => write!(f, "Input({first:?}, {second:?})"),
-            Contents::File(_) | Contents::Pixels(_) => write!(f, "Input(an image of {} bytes)", self.raw_bytes()),
+            Contents::File(_) | Contents::Pixels(_) => {
+                write!(f, "Input(an image of {} bytes)", self.raw_bytes())
+            }
             Contents::Prepared { .. } => write!(f, "Input(prepared)"),
         }
     }

@@ -11,8 +11,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 pub(crate) use answerer::Answerer;
 pub use input::Input;
 pub(crate) use problem::Problem;
+use schwann_architectures::usage::{Head, Labels, Medium, TaskConfig};
 use schwann_artifact::Definition;
-use schwann_architectures::usage::{Head, Labels, Medium, Usage};
 pub(crate) use usage::{Overrides, gather, gather_if_sound};
 
 use crate::{Error, Model, Tensor};
@@ -47,7 +47,7 @@ impl Task {
 /// The part of a model that answers inputs.
 pub(crate) struct Tasks {
     /// Or why it has none.
-    usage: Result<Usage, String>,
+    usage: Result<TaskConfig, String>,
     /// Made on first use, so that a model that only runs on arrays does not wait for its tokenizer.
     answerer: OnceLock<Box<Answerer>>,
     /// Held meanwhile.
@@ -56,7 +56,11 @@ pub(crate) struct Tasks {
 
 impl Tasks {
     pub(crate) fn of(definition: &Definition) -> Self {
-        Self { usage: usage::stored(definition), answerer: OnceLock::new(), making: Mutex::default() }
+        Self {
+            usage: usage::stored(definition),
+            answerer: OnceLock::new(),
+            making: Mutex::default(),
+        }
     }
 }
 
@@ -73,27 +77,41 @@ impl Model {
 
     /// Whether its [`Input`]s are images rather than texts.
     pub fn reads_images(&self) -> bool {
-        matches!(self.tasks.usage, Ok(Usage { reads: Medium::Images(_), .. }))
+        matches!(
+            self.tasks.usage,
+            Ok(TaskConfig {
+                reads: Medium::Images(_),
+                ..
+            })
+        )
     }
 
-    /// Tokenizes or decodes `input` now, on this thread, so that a bad one fails alone. The result is for this model
-    /// only. The other methods prepare whatever is not prepared yet.
+    /// Tokenizes or decodes `input` now, on this thread, so that a bad one fails alone. The result
+    /// is for this model only. The other methods prepare whatever is not prepared yet.
     pub fn prepare(&self, input: impl Into<Input>) -> Result<Input, Error> {
         Ok(self.answerer()?.preparer.prepare(&input.into())?)
     }
 
-    /// As [`Model::prepare`] for each of `inputs`, on the model's threads. The first bad one fails the call.
-    pub fn prepare_all(&self, inputs: impl IntoIterator<Item = impl Into<Input>>) -> Result<Vec<Input>, Error> {
+    /// As [`Model::prepare`] for each of `inputs`, on the model's threads. The first bad one fails
+    /// the call.
+    pub fn prepare_all(
+        &self,
+        inputs: impl IntoIterator<Item = impl Into<Input>>,
+    ) -> Result<Vec<Input>, Error> {
         let inputs: Vec<Input> = inputs.into_iter().map(Into::into).collect();
-        self.answerer()?.preparer.prepare_all(&inputs, 0, &self.host)
+        self.answerer()?
+            .preparer
+            .prepare_all(&inputs, 0, &self.host)
     }
 
     /// A vector for each input, as `f32[inputs, width]`.
     ///
-    /// A text is cut to the model's length limit, unless [`Input::truncate`] forbids that. A prepared input
-    /// [tells](Input::is_truncated) if it was; the others that were cut are counted in a warning on standard error.
+    /// A text is cut to the model's length limit, unless [`Input::truncate`] forbids that. A
+    /// prepared input [tells](Input::is_truncated) if it was; the others that were cut are counted
+    /// in a warning on standard error.
     ///
-    /// There may be any number of inputs: they are run in batches, and no answer depends on the other inputs.
+    /// There may be any number of inputs: they are run in batches, and no answer depends on the
+    /// other inputs.
     ///
     /// ```no_run
     /// let model = schwann::compile("all-MiniLM-L6-v2", &schwann::Options::new())?;
@@ -101,7 +119,10 @@ impl Model {
     /// assert_eq!(vectors.shape(), [2, 384]);
     /// # Ok::<(), schwann::Error>(())
     /// ```
-    pub fn embed(&self, inputs: impl IntoIterator<Item = impl Into<Input>>) -> Result<Tensor, Error> {
+    pub fn embed(
+        &self,
+        inputs: impl IntoIterator<Item = impl Into<Input>>,
+    ) -> Result<Tensor, Error> {
         self.expect(Task::Embed)?;
         let answerer = self.answerer()?;
         let rows = answerer.answer(inputs.into_iter().map(Into::into))?;
@@ -116,31 +137,59 @@ impl Model {
     ) -> Result<Vec<Vec<(String, f32)>>, Error> {
         let labels = self.labels(Task::Classify)?;
         let best = |logits: &[f32]| {
-            let mut scored: Vec<_> = labels.names.iter().zip(labels.scoring.apply(logits)).collect();
+            let mut scored: Vec<_> = labels
+                .names
+                .iter()
+                .zip(labels.scoring.apply(logits))
+                .collect();
             scored.sort_by(|(_, a), (_, b)| b.total_cmp(a));
-            scored.into_iter().take(top_k).map(|(name, score)| (name.clone(), score)).collect()
+            scored
+                .into_iter()
+                .take(top_k)
+                .map(|(name, score)| (name.clone(), score))
+                .collect()
         };
-        let rows = self.answerer()?.answer(inputs.into_iter().map(Into::into))?;
+        let rows = self
+            .answerer()?
+            .answer(inputs.into_iter().map(Into::into))?;
         Ok(rows.chunks(labels.names.len()).map(best).collect())
     }
 
     /// The relevance of each [pair](Input::pair) of a query and a document. Higher is better.
-    pub fn score(&self, pairs: impl IntoIterator<Item = impl Into<Input>>) -> Result<Vec<f32>, Error> {
+    pub fn score(
+        &self,
+        pairs: impl IntoIterator<Item = impl Into<Input>>,
+    ) -> Result<Vec<f32>, Error> {
         let scoring = self.labels(Task::Rerank)?.relevance.expect("it can rerank");
         let pairs: Vec<Input> = pairs.into_iter().map(Into::into).collect();
         if let Some(index) = pairs.iter().position(|input| !input.is_pair()) {
-            return Err(Problem::At { index, error: Problem::NoPair.into() }.into());
+            return Err(Problem::At {
+                index,
+                error: Problem::NoPair.into(),
+            }
+            .into());
         }
         Ok(scoring.apply(&self.answerer()?.answer(pairs.into_iter())?))
     }
 
     /// The relevance of each of `documents` to `query`, in their order. Higher is better.
-    pub fn rerank(&self, query: &str, documents: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<f32>, Error> {
-        self.score(documents.into_iter().map(|document| Input::pair(query, document.as_ref())))
+    pub fn rerank(
+        &self,
+        query: &str,
+        documents: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Vec<f32>, Error> {
+        self.score(
+            documents
+                .into_iter()
+                .map(|document| Input::pair(query, document.as_ref())),
+        )
     }
 
-    fn expect(&self, wanted: Task) -> Result<&Usage, Error> {
-        let able: Vec<Task> = Task::ALL.into_iter().filter(|&task| self.can(task)).collect();
+    fn expect(&self, wanted: Task) -> Result<&TaskConfig, Error> {
+        let able: Vec<Task> = Task::ALL
+            .into_iter()
+            .filter(|&task| self.can(task))
+            .collect();
         if able.is_empty() || able.contains(&wanted) {
             self.usage()
         } else {
@@ -149,24 +198,32 @@ impl Model {
     }
 
     fn labels(&self, wanted: Task) -> Result<&Labels, Error> {
-        let Head::Labels(labels) = &self.expect(wanted)?.gives else { unreachable!("only labels serve this task") };
+        let Head::Labels(labels) = &self.expect(wanted)?.gives else {
+            unreachable!("only labels serve this task")
+        };
         Ok(labels)
     }
 
-    fn usage(&self) -> Result<&Usage, Error> {
+    fn usage(&self) -> Result<&TaskConfig, Error> {
         self.expect_no_state()?;
-        self.tasks.usage.as_ref().map_err(|reason| Problem::OnlyArrays(reason.clone()).into())
+        self.tasks
+            .usage
+            .as_ref()
+            .map_err(|reason| Problem::OnlyArrays(reason.clone()).into())
     }
 
     pub(crate) fn answerer(&self) -> Result<&Answerer, Error> {
-        let Tasks { answerer, making, .. } = &self.tasks;
+        let Tasks {
+            answerer, making, ..
+        } = &self.tasks;
         if let Some(made) = answerer.get() {
             return Ok(made);
         }
         let _making = making.lock().unwrap_or_else(PoisonError::into_inner);
         match answerer.get() {
             Some(made) => Ok(made),
-            None => Answerer::new(self, self.usage()?).map(|made| &**answerer.get_or_init(|| made.into())),
+            None => Answerer::new(self, self.usage()?)
+                .map(|made| &**answerer.get_or_init(|| made.into())),
         }
     }
 

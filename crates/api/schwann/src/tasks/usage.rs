@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use schwann_architectures::usage::{
+    Companions, Embedding, Head, Medium, Pooling, TaskConfig, Text,
+};
 use schwann_artifact::Definition;
 use schwann_ir::Module;
-use schwann_architectures::usage::{Companions, Embedding, Head, Medium, Pooling, Text, Usage};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -28,9 +30,18 @@ pub(crate) struct Overrides {
     pub prefix: Option<String>,
 }
 
-/// The metadata from the files that come with the model at `path`. Their weights are added to `module`.
-pub(crate) fn gather(path: &Path, module: &mut Module) -> Result<Metadata, schwann_architectures::Error> {
-    let Some(Companions { usage, tokenizer, weights }) = schwann_architectures::usage::read(path, &module.graph)? else {
+/// The metadata from the files that come with the model at `path`. Their weights are added to
+/// `module`.
+pub(crate) fn gather(
+    path: &Path,
+    module: &mut Module,
+) -> Result<Metadata, schwann_architectures::Error> {
+    let Some(Companions {
+        usage,
+        tokenizer,
+        weights,
+    }) = schwann_architectures::usage::read(path, &module.graph)?
+    else {
         return Ok(Metadata::new());
     };
     module.weights.extend(weights);
@@ -38,37 +49,57 @@ pub(crate) fn gather(path: &Path, module: &mut Module) -> Result<Metadata, schwa
     Ok([entry(&usage)].into_iter().chain(tokenizer).collect())
 }
 
-/// As [`gather`], for a model that is whole without those files. A failure is kept until the usage is needed.
+/// As [`gather`], for a model that is whole without those files. A failure is kept until the usage
+/// is needed.
 pub(crate) fn gather_if_sound(path: &Path, module: &mut Module) -> Metadata {
     gather(path, module).unwrap_or_else(|error| {
         // An artifact does not tell where it was compiled. The files may lie one folder up.
-        let folders = path.ancestors().skip(1).take(2).filter(|folder| folder.file_name().is_some());
-        let message =
-            folders.fold(error.to_string(), |text, folder| text.replace(&format!("`{}/", folder.display()), "`"));
+        let folders = path
+            .ancestors()
+            .skip(1)
+            .take(2)
+            .filter(|folder| folder.file_name().is_some());
+        let message = folders.fold(error.to_string(), |text, folder| {
+            text.replace(&format!("`{}/", folder.display()), "`")
+        });
         [(OBSTACLE.into(), message.into())].into()
     })
 }
 
-fn entry(usage: &Usage) -> (String, Value) {
-    (USAGE.into(), serde_json::to_value(usage).expect("it is plain data"))
+fn entry(usage: &TaskConfig) -> (String, Value) {
+    (
+        USAGE.into(),
+        serde_json::to_value(usage).expect("it is plain data"),
+    )
 }
 
 /// The usage, or why there is none.
-pub(super) fn stored(definition: &Definition) -> Result<Usage, String> {
+pub(super) fn stored(definition: &Definition) -> Result<TaskConfig, String> {
     const NO_FILES: &str = "it came with no `tokenizer.json`, `vocab.txt` or `preprocessor_config.json`; put the one \
                             that it was trained with beside it";
     match definition.metadata.get(USAGE) {
-        Some(usage) => Usage::deserialize(usage)
-            .map_err(|error| format!("its usage is damaged or from a later release ({error}); compile it again")),
-        None if definition.metadata.contains_key(crate::language::CARD) => {
-            Err("it is a language model, which takes settings such as `max_tokens` with each prompt".into())
-        }
-        None => Err(definition.metadata.get(OBSTACLE).and_then(Value::as_str).unwrap_or(NO_FILES).into()),
+        Some(usage) => TaskConfig::deserialize(usage).map_err(|error| {
+            format!("its usage is damaged or from a later release ({error}); compile it again")
+        }),
+        None if definition.metadata.contains_key(crate::language::CARD) => Err(
+            "it is a language model, which takes settings such as `max_tokens` with each prompt"
+                .into(),
+        ),
+        None => Err(definition
+            .metadata
+            .get(OBSTACLE)
+            .and_then(Value::as_str)
+            .unwrap_or(NO_FILES)
+            .into()),
     }
 }
 
 pub(super) fn tokenizer(definition: &Definition) -> &str {
-    definition.metadata.get(TOKENIZER).and_then(Value::as_str).unwrap_or_default()
+    definition
+        .metadata
+        .get(TOKENIZER)
+        .and_then(Value::as_str)
+        .unwrap_or_default()
 }
 
 impl Overrides {
@@ -80,13 +111,16 @@ impl Overrides {
         let mut usage = stored(definition);
         if let Some(name) = &self.pooling {
             let mode = Pooling::NAMES.into_iter().find(|(known, _)| known == name);
-            let (_, mode) =
-                mode.ok_or_else(|| Cause::unknown("pooling", name, Pooling::NAMES.map(|(name, _)| name)))?;
+            let (_, mode) = mode.ok_or_else(|| {
+                Cause::unknown("pooling", name, Pooling::NAMES.map(|(name, _)| name))
+            })?;
             let embedding = embedding(&mut usage, "pooling")?;
             match embedding.pooling.len() {
                 0 => return Err(no_effect("pooling", "whose graph pools by itself").into()),
                 2.. if !embedding.dense.is_empty() => {
-                    return Err(no_effect("pooling", "whose last layers need several poolings").into());
+                    return Err(
+                        no_effect("pooling", "whose last layers need several poolings").into(),
+                    );
                 }
                 _ => embedding.pooling = vec![mode],
             }
@@ -104,27 +138,50 @@ impl Overrides {
         if let Some(prefix) = &self.prefix {
             text(&mut usage, "prefix")?.prefix.clone_from(prefix);
         }
-        definition.metadata.extend(usage.ok().filter(|_| !self.is_empty()).as_ref().map(entry));
+        definition
+            .metadata
+            .extend(usage.ok().filter(|_| !self.is_empty()).as_ref().map(entry));
         Ok(())
     }
 }
 
 fn no_effect(option: &'static str, because: impl Into<String>) -> Problem {
-    Problem::NoEffect { option, because: because.into() }
-}
-
-fn embedding<'u>(usage: &'u mut Result<Usage, String>, option: &'static str) -> Result<&'u mut Embedding, Problem> {
-    match usage {
-        Ok(Usage { gives: Head::Embedding(embedding), .. }) => Ok(embedding),
-        Ok(_) => Err(no_effect(option, "which gives no embeddings")),
-        Err(reason) => Err(no_effect(option, format!("which gives no embeddings ({reason})"))),
+    Problem::NoEffect {
+        option,
+        because: because.into(),
     }
 }
 
-fn text<'u>(usage: &'u mut Result<Usage, String>, option: &'static str) -> Result<&'u mut Text, Problem> {
+fn embedding<'u>(
+    usage: &'u mut Result<TaskConfig, String>,
+    option: &'static str,
+) -> Result<&'u mut Embedding, Problem> {
     match usage {
-        Ok(Usage { reads: Medium::Text(text), .. }) => Ok(text),
+        Ok(TaskConfig {
+            gives: Head::Embedding(embedding),
+            ..
+        }) => Ok(embedding),
+        Ok(_) => Err(no_effect(option, "which gives no embeddings")),
+        Err(reason) => Err(no_effect(
+            option,
+            format!("which gives no embeddings ({reason})"),
+        )),
+    }
+}
+
+fn text<'u>(
+    usage: &'u mut Result<TaskConfig, String>,
+    option: &'static str,
+) -> Result<&'u mut Text, Problem> {
+    match usage {
+        Ok(TaskConfig {
+            reads: Medium::Text(text),
+            ..
+        }) => Ok(text),
         Ok(_) => Err(no_effect(option, "which reads images")),
-        Err(reason) => Err(no_effect(option, format!("which encodes no texts ({reason})"))),
+        Err(reason) => Err(no_effect(
+            option,
+            format!("which encodes no texts ({reason})"),
+        )),
     }
 }

@@ -21,7 +21,8 @@ pub struct Report<'a> {
     /// The settings that could not run, each with its error.
     pub failures: Vec<String>,
     pub max_latency_seconds: Option<f64>,
-    /// The place of the result with the most inferences a second, of those whose p99 is within that.
+    /// The place of the result with the most inferences a second, of those whose p99 is within
+    /// that.
     pub best: Option<usize>,
 }
 
@@ -55,8 +56,13 @@ pub struct Row {
 }
 
 pub fn best(results: &[Row], max_latency: Option<f64>) -> Option<usize> {
-    let within = results.iter().enumerate().filter(|(_, row)| max_latency.is_none_or(|limit| row.p99_seconds <= limit));
-    within.max_by(|(_, a), (_, b)| a.inferences_per_second.total_cmp(&b.inferences_per_second)).map(|(place, _)| place)
+    let within = results
+        .iter()
+        .enumerate()
+        .filter(|(_, row)| max_latency.is_none_or(|limit| row.p99_seconds <= limit));
+    within
+        .max_by(|(_, a), (_, b)| a.inferences_per_second.total_cmp(&b.inferences_per_second))
+        .map(|(place, _)| place)
 }
 
 impl Report<'_> {
@@ -64,24 +70,44 @@ impl Report<'_> {
         let flat = |row: &Row| {
             let mut flat = json!(row).as_object().cloned().unwrap_or_default();
             flat.shift_remove("accuracy");
-            flat.extend(row.accuracy.0.iter().map(|(name, &score)| (format!("accuracy_{name}"), score.into())));
+            flat.extend(
+                row.accuracy
+                    .0
+                    .iter()
+                    .map(|(name, &score)| (format!("accuracy_{name}"), score.into())),
+            );
             Value::Object(flat)
         };
         csv::table(&self.results.iter().map(flat).collect::<Vec<_>>())
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let mut facts: Vec<_> =
-            self.inputs.fields().chain([("device", self.device.clone()), ("isa", self.isa.clone())]).collect();
+        let mut facts: Vec<_> = self
+            .inputs
+            .fields()
+            .chain([("device", self.device.clone()), ("isa", self.isa.clone())])
+            .collect();
         facts.extend(self.roof.map(|roof| ("machine", table::roof(roof))));
         let cells: Vec<Vec<(&str, String)>> = self.results.iter().map(Row::cells).collect();
         // What is the same for all is said once.
         let varies = |column: usize| cells.iter().any(|row| row[column] != cells[0][column]);
-        let (columns, shared): (Vec<usize>, Vec<usize>) = (0..cells[0].len()).partition(|&column| varies(column));
+        let (columns, shared): (Vec<usize>, Vec<usize>) =
+            (0..cells[0].len()).partition(|&column| varies(column));
         facts.extend(shared.into_iter().map(|column| cells[0][column].clone()));
-        let heading = columns.iter().map(|&column| cells[0][column].0.into()).collect();
-        let rows = cells.iter().map(|row| columns.iter().map(|&column| row[column].1.clone()).collect());
-        let rows = table::columns_of(&vec![Align::Right; columns.len()], [heading].into_iter().chain(rows));
+        let heading = columns
+            .iter()
+            .map(|&column| cells[0][column].0.into())
+            .collect();
+        let rows = cells.iter().map(|row| {
+            columns
+                .iter()
+                .map(|&column| row[column].1.clone())
+                .collect()
+        });
+        let rows = table::columns_of(
+            &vec![Align::Right; columns.len()],
+            [heading].into_iter().chain(rows),
+        );
 
         let limit = self
             .max_latency_seconds
@@ -89,14 +115,29 @@ impl Report<'_> {
             .unwrap_or_default();
         let verdict = match self.best.map(|best| &self.results[best]) {
             Some(row) => {
-                let settings = row.cells().into_iter().take(6).map(|(name, value)| format!("{name} {value}"));
-                format!("The best{limit}: {}", settings.collect::<Vec<_>>().join(", "))
+                let settings = row
+                    .cells()
+                    .into_iter()
+                    .take(6)
+                    .map(|(name, value)| format!("{name} {value}"));
+                format!(
+                    "The best{limit}: {}",
+                    settings.collect::<Vec<_>>().join(", ")
+                )
             }
             None => format!("There is no setting{limit}"),
         };
         let is_choice = cells.len() > 1 || self.max_latency_seconds.is_some();
-        let parts = [Some(table::fields(facts)), (cells.len() > 1).then_some(rows), is_choice.then(|| vec![verdict])];
-        parts.into_iter().flatten().collect::<Vec<_>>().join(&String::new())
+        let parts = [
+            Some(table::fields(facts)),
+            (cells.len() > 1).then_some(rows),
+            is_choice.then(|| vec![verdict]),
+        ];
+        parts
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(&String::new())
     }
 }
 
@@ -112,11 +153,20 @@ impl Row {
         ];
         let mut cells = vec![("precision", self.precision.clone())];
         cells.extend(counts.map(|(name, count)| (name, count.to_string())));
-        cells.extend(self.compile_seconds.map(|seconds| ("compile", table::time(seconds))));
-        let start =
-            [("load", self.load_seconds), ("first run", self.first_run_seconds), ("warm-up", self.warm_up_seconds)];
+        cells.extend(
+            self.compile_seconds
+                .map(|seconds| ("compile", table::time(seconds))),
+        );
+        let start = [
+            ("load", self.load_seconds),
+            ("first run", self.first_run_seconds),
+            ("warm-up", self.warm_up_seconds),
+        ];
         cells.extend(start.map(|(name, seconds)| (name, table::time(seconds))));
-        cells.extend([("runs", self.runs.to_string()), ("inferences/s", format!("{:.1}", self.inferences_per_second))]);
+        cells.extend([
+            ("runs", self.runs.to_string()),
+            ("inferences/s", format!("{:.1}", self.inferences_per_second)),
+        ]);
         cells.push(("GFLOP/s", format!("{:.1}", self.gflops)));
         let latencies = [
             ("p50", self.p50_seconds),
@@ -125,9 +175,19 @@ impl Row {
             ("p100", self.p100_seconds),
         ];
         cells.extend(latencies.map(|(name, seconds)| (name, table::time(seconds))));
-        cells.extend(self.cost_per_million.map(|cost| ("cost/million", format!("{cost:.4}"))));
+        cells.extend(
+            self.cost_per_million
+                .map(|cost| ("cost/million", format!("{cost:.4}"))),
+        );
         let scores = self.accuracy.0.iter().map(|(name, score)| {
-            (if name == "precision" { "class precision" } else { &**name }, format!("{score:.4}"))
+            (
+                if name == "precision" {
+                    "class precision"
+                } else {
+                    &**name
+                },
+                format!("{score:.4}"),
+            )
         });
         cells.into_iter().chain(scores).collect()
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use schwann::Options;
 
-use crate::Usage;
+use crate::UsageError;
 
 const COUNTS: [&str; 5] = ["threads", "replicas", "stages", "workers", "batch"];
 const PRECISIONS: [&str; 6] = ["f32", "auto", "bf16", "fp16", "int16", "int8"];
@@ -24,11 +24,22 @@ pub fn parse_axis(text: &str) -> Result<Axis, String> {
     let (name, values) = text.split_once('=').unwrap_or((text, ""));
     let values = values.split(',').map(str::trim);
     if name == "precision" {
-        let known = values.map(|value| PRECISIONS.contains(&value).then(|| value.into())).collect::<Option<_>>();
-        return known.map(Axis::Precision).ok_or(format!("choose among {}", PRECISIONS.join(", ")));
+        let known = values
+            .map(|value| PRECISIONS.contains(&value).then(|| value.into()))
+            .collect::<Option<_>>();
+        return known
+            .map(Axis::Precision)
+            .ok_or(format!("choose among {}", PRECISIONS.join(", ")));
     }
-    let usage = || format!("write NAME=1,2,4 for one of {}; or precision=f32,int8", COUNTS.join(", "));
-    let counts = values.map(|value| value.parse().ok().filter(|&count| count > 0)).collect::<Option<_>>();
+    let usage = || {
+        format!(
+            "write NAME=1,2,4 for one of {}; or precision=f32,int8",
+            COUNTS.join(", ")
+        )
+    };
+    let counts = values
+        .map(|value| value.parse().ok().filter(|&count| count > 0))
+        .collect::<Option<_>>();
     COUNTS
         .iter()
         .position(|known| *known == name)
@@ -39,7 +50,9 @@ pub fn parse_axis(text: &str) -> Result<Axis, String> {
 
 /// `options` for each precision, and the settings to try with each of those.
 pub fn expand(axes: &[Axis], options: Options) -> Result<(Vec<Options>, Vec<Setting>)> {
-    let (mut compilations, mut settings, mut seen) = (vec![options.clone()], vec![Setting::default()], Vec::new());
+    let mut compilations = vec![options.clone()];
+    let mut settings = vec![Setting::default()];
+    let mut seen = Vec::new();
     for axis in axes {
         let name = match axis {
             Axis::Precision(names) => {
@@ -62,7 +75,10 @@ pub fn expand(axes: &[Axis], options: Options) -> Result<(Vec<Options>, Vec<Sett
                 COUNTS[*place]
             }
         };
-        ensure!(!seen.contains(&name), Usage(format!("`--sweep` has `{name}` twice")));
+        ensure!(
+            !seen.contains(&name),
+            UsageError(format!("`--sweep` has `{name}` twice"))
+        );
         seen.push(name);
     }
     Ok((compilations, settings))
@@ -86,7 +102,10 @@ impl Setting {
 
     /// Such as `threads=2 batch=8`.
     pub fn label(self) -> String {
-        let given = COUNTS.iter().zip(self.0).filter_map(|(name, count)| Some(format!("{name}={}", count?)));
+        let given = COUNTS
+            .iter()
+            .zip(self.0)
+            .filter_map(|(name, count)| Some(format!("{name}={}", count?)));
         given.collect::<Vec<_>>().join(" ")
     }
 }

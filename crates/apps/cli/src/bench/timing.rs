@@ -23,20 +23,28 @@ pub struct Times {
 impl Times {
     /// Lets each of `workers` call `run` again and again.
     pub fn of(run: impl Fn() -> Result<()> + Sync, workers: usize, extent: Extent) -> Result<Self> {
-        let (begun, has_failed, start) = (AtomicUsize::new(0), AtomicBool::new(false), Instant::now());
+        let begun = AtomicUsize::new(0);
+        let has_failed = AtomicBool::new(false);
+        let start = Instant::now();
         let goes_on = || match (begun.fetch_add(1, Ordering::Relaxed), extent) {
             _ if has_failed.load(Ordering::Relaxed) => false,
             (earlier, Extent::Runs(runs)) => earlier < runs,
             (earlier, Extent::Time(time)) => earlier == 0 || start.elapsed() < time,
         };
         let work = || {
-            let timed = || goes_on().then(Instant::now).map(|before| run().map(|()| before.elapsed().as_secs_f64()));
+            let timed = || {
+                goes_on()
+                    .then(Instant::now)
+                    .map(|before| run().map(|()| before.elapsed().as_secs_f64()))
+            };
             std::iter::from_fn(timed)
                 .collect::<Result<Vec<f64>>>()
                 .inspect_err(|_| has_failed.store(true, Ordering::Relaxed))
         };
         let mut sorted = thread::scope(|scope| {
-            let others: Vec<_> = (1..workers).map(|_| thread::Builder::new().spawn_scoped(scope, work)).collect();
+            let others: Vec<_> = (1..workers)
+                .map(|_| thread::Builder::new().spawn_scoped(scope, work))
+                .collect();
             others.into_iter().try_fold(work()?, |mut times, other| {
                 let joined = other.context("cannot start that many workers")?.join();
                 times.extend(joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use schwann::{Options, Piece};
+use schwann_architectures::training::TrainableModel;
 use schwann_checkpoint::hub::Wanted;
 use schwann_ir::ops::Operators;
-use schwann_architectures::training::Trainee;
 use schwann_onnx::Analysis;
 use serde::Serialize;
 
@@ -34,7 +34,8 @@ pub struct Analyze {
     /// Also list the operators that have no gradient
     #[arg(long)]
     train: bool,
-    /// Also compile it for this device, and show what runs where: gpu, or gpu:N as `schwann ls` numbers them
+    /// Also compile it for this device, and show what runs where: gpu, or gpu:N as `schwann ls`
+    /// numbers them
     #[arg(long)]
     device: Option<String>,
     /// Report as JSON
@@ -67,25 +68,53 @@ impl Analyze {
         let path = arguments::locate(&self.model, Wanted::Any)?.path;
         let mut operators = Operators::default();
         for library in &self.operators {
-            let failed = |problem| anyhow!("cannot load operators from `{}`: {problem}", library.display());
+            let failed = |problem| {
+                anyhow!(
+                    "cannot load operators from `{}`: {problem}",
+                    library.display()
+                )
+            };
             schwann::plugin::load(library, &mut operators).map_err(failed)?;
         }
         let mut analysis = if schwann_artifact::is_artifact(&path) {
-            schwann::load(&path, &self.operators.iter().fold(Options::new(), Options::operator_library))?;
-            terminal::note("This is an artifact: it loads, and no longer holds its source's operators");
+            schwann::load(
+                &path,
+                &self
+                    .operators
+                    .iter()
+                    .fold(Options::new(), Options::operator_library),
+            )?;
+            terminal::note(
+                "This is an artifact: it loads, and no longer holds its source's operators",
+            );
             Analysis::default()
         } else if schwann_architectures::is_checkpoint(&path) {
-            let failure = match schwann_architectures::is_encoder(&path) {
-                true => schwann_architectures::import_encoder(&path).err(),
-                false => schwann_architectures::import(&path, None).err(),
+            let failure = if schwann_architectures::is_encoder(&path) {
+                schwann_architectures::import_encoder(&path).err()
+            } else {
+                schwann_architectures::import(&path, None).err()
             };
             let blockers = failure.iter().map(ToString::to_string).collect();
-            terminal::note("This is a checkpoint: it names an architecture, and holds no operators");
-            Analysis { blockers, ..Analysis::default() }
+            terminal::note(
+                "This is a checkpoint: it names an architecture, and holds no operators",
+            );
+            Analysis {
+                blockers,
+                ..Analysis::default()
+            }
         } else if schwann_stablehlo::is_stablehlo(&path) {
-            let blockers = schwann_stablehlo::import_file(&path).err().iter().map(ToString::to_string).collect();
-            terminal::note("This is StableHLO: its operations are not counted, and the first obstacle is named");
-            Analysis { blockers, ..Analysis::default() }
+            let blockers = schwann_stablehlo::import_file(&path)
+                .err()
+                .iter()
+                .map(ToString::to_string)
+                .collect();
+            terminal::note(
+                "This is StableHLO: its operations are not counted, and the first obstacle is named",
+            );
+            Analysis {
+                blockers,
+                ..Analysis::default()
+            }
         } else {
             schwann_onnx::analyze(&path, &operators)?
         };
@@ -94,17 +123,35 @@ impl Analyze {
             analysis.blockers = without_gradient(&path, &operators)?;
         }
         let pieces = |device: &String| {
-            let options = self.operators.iter().fold(Options::new().device(device), Options::operator_library);
+            let options = self
+                .operators
+                .iter()
+                .fold(Options::new().device(device), Options::operator_library);
             schwann::compile(&path, &options).map(|model| model.describe().pieces)
         };
-        let pieces = self.device.as_ref().filter(|_| can_run).map(pieces).transpose()?;
-        let report = Report { pieces, ..Report::new(&analysis) };
-        let lines = if self.json { table::json(&report)? } else { report.lines() };
+        let pieces = self
+            .device
+            .as_ref()
+            .filter(|_| can_run)
+            .map(pieces)
+            .transpose()?;
+        let report = Report {
+            pieces,
+            ..Report::new(&analysis)
+        };
+        let lines = if self.json {
+            table::json(&report)?
+        } else {
+            report.lines()
+        };
         if report.blockers.is_empty() {
             return Ok(lines);
         }
         terminal::print(&lines)?;
-        bail!("the model cannot be {}; the report lists what blocks it", if can_run { "trained" } else { "compiled" })
+        bail!(
+            "the model cannot be {}; the report lists what blocks it",
+            if can_run { "trained" } else { "compiled" }
+        )
     }
 }
 
@@ -113,7 +160,7 @@ fn without_gradient(path: &Path, operators: &Operators) -> Result<Vec<String>> {
     let graph = if schwann_artifact::is_artifact(path) {
         schwann_artifact::read(path)?.definition.graph
     } else if schwann_architectures::is_checkpoint(path) {
-        let built = Trainee::open(path, None).and_then(|trainee| trainee.graph(true));
+        let built = TrainableModel::open(path, None).and_then(|trainee| trainee.graph(true));
         return Ok(built.err().iter().map(ToString::to_string).collect());
     } else if schwann_stablehlo::is_stablehlo(path) {
         schwann_stablehlo::import_file(path)?.graph
@@ -121,7 +168,10 @@ fn without_gradient(path: &Path, operators: &Operators) -> Result<Vec<String>> {
         schwann_onnx::import(path, operators)?.graph
     };
     let obstacles = schwann_autodiff::obstacles(&graph, operators);
-    Ok(obstacles.iter().map(|own| format!("`{}` at `{}` has no gradient", own.operator, own.origin)).collect())
+    Ok(obstacles
+        .iter()
+        .map(|own| format!("`{}` at `{}` has no gradient", own.operator, own.origin))
+        .collect())
 }
 
 impl<'a> Report<'a> {
@@ -135,26 +185,69 @@ impl<'a> Report<'a> {
         });
         let operators: Vec<_> = operators.collect();
         let nodes = operators.iter().map(|operator| operator.count).sum();
-        let supported_nodes = operators.iter().filter(|op| op.supported).map(|operator| operator.count).sum();
+        let supported_nodes = operators
+            .iter()
+            .filter(|op| op.supported)
+            .map(|operator| operator.count)
+            .sum();
         // Rounded down, so that only a wholly supported model shows 100.
         let permille = usize::checked_div(1000 * supported_nodes, nodes).unwrap_or(1000);
         let supported_percent = permille as f64 / 10.0;
-        Self { operators, nodes, supported_nodes, supported_percent, blockers: &analysis.blockers, pieces: None }
+        Self {
+            operators,
+            nodes,
+            supported_nodes,
+            supported_percent,
+            blockers: &analysis.blockers,
+            pieces: None,
+        }
     }
 
     fn lines(&self) -> Vec<String> {
         use Align::{Left, Right};
         let heading = ["operator", "domain", "opset", "count", "supported"].map(String::from);
-        let rows = self.operators.iter().map(|&Operator { name, domain, opset, count, supported }| {
-            let verdict = if supported { "yes" } else { "no" };
-            [name.into(), domain.into(), opset.to_string(), count.to_string(), verdict.into()]
-        });
-        let mut lines = table::columns([Left, Left, Right, Right, Left], [heading].into_iter().chain(rows));
-        let share = format!("{:.1}% ({} of {} nodes)", self.supported_percent, self.supported_nodes, self.nodes);
-        let blockers = self.blockers.iter().cloned().chain(self.blockers.is_empty().then(|| "none".into()));
+        let rows = self.operators.iter().map(
+            |&Operator {
+                 name,
+                 domain,
+                 opset,
+                 count,
+                 supported,
+             }| {
+                let verdict = if supported { "yes" } else { "no" };
+                [
+                    name.into(),
+                    domain.into(),
+                    opset.to_string(),
+                    count.to_string(),
+                    verdict.into(),
+                ]
+            },
+        );
+        let mut lines = table::columns(
+            [Left, Left, Right, Right, Left],
+            [heading].into_iter().chain(rows),
+        );
+        let share = format!(
+            "{:.1}% ({} of {} nodes)",
+            self.supported_percent, self.supported_nodes, self.nodes
+        );
+        let blockers = self
+            .blockers
+            .iter()
+            .cloned()
+            .chain(self.blockers.is_empty().then(|| "none".into()));
         lines.push(String::new());
-        lines.extend(table::fields([("supported", share)].into_iter().chain(blockers.map(|line| ("blockers", line)))));
-        lines.extend(self.pieces.iter().flat_map(|pieces| [vec![String::new()], split(pieces)].concat()));
+        lines.extend(table::fields(
+            [("supported", share)]
+                .into_iter()
+                .chain(blockers.map(|line| ("blockers", line))),
+        ));
+        lines.extend(
+            self.pieces
+                .iter()
+                .flat_map(|pieces| [vec![String::new()], split(pieces)].concat()),
+        );
         lines
     }
 }
@@ -168,9 +261,19 @@ fn split(pieces: &[Piece]) -> Vec<String> {
             .keys()
             .filter(|_| piece.device == "cpu")
             .map(|kernel| kernel.trim_start_matches("reference "));
-        let (steps, kernels) = (piece.kernels.values().sum::<usize>(), kernels.collect::<Vec<_>>().join(", "));
-        [number.to_string(), piece.device.into(), steps.to_string(), piece.first_node.clone(), kernels]
+        let steps = piece.kernels.values().sum::<usize>();
+        let kernels = kernels.collect::<Vec<_>>().join(", ");
+        [
+            number.to_string(),
+            piece.device.into(),
+            steps.to_string(),
+            piece.first_node.clone(),
+            kernels,
+        ]
     });
     let heading = ["piece", "device", "steps", "first node", "kernels"].map(String::from);
-    table::columns([Right, Left, Right, Left, Left], [heading].into_iter().chain(rows))
+    table::columns(
+        [Right, Left, Right, Left, Left],
+        [heading].into_iter().chain(rows),
+    )
 }

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::ArgPredicate;
 use schwann::internal::parse_seconds;
-use schwann::{Description, Model, Options, Profiler, Task};
 use schwann::report::Roof;
+use schwann::{Description, Model, Options, Profiler, Task};
 
 use crate::arguments::ModelArguments;
 use crate::bench::accuracy::{Data, DataArguments, Scores};
@@ -20,7 +20,7 @@ use crate::bench::sweep::{self, Axis, Setting};
 use crate::bench::timing::{Extent, Times};
 use crate::inputs::{InputArguments, Inputs};
 use crate::running::{parse_count, parse_positive};
-use crate::{Usage, precision, table, terminal};
+use crate::{UsageError, precision, table, terminal};
 
 /// Lets caches fill and the clock speed settle after the first run.
 const WARM_UP: Duration = Duration::from_millis(200);
@@ -42,7 +42,8 @@ Examples:
 pub struct Bench {
     #[command(flatten)]
     inputs: InputArguments,
-    /// Try each value of batch, threads, replicas, stages, workers or precision, such as batch=1,8; may be repeated
+    /// Try each value of batch, threads, replicas, stages, workers or precision, such as batch=1,8;
+    /// may be repeated
     #[arg(long, value_name = "NAME=VALUES", value_parser = sweep::parse_axis)]
     sweep: Vec<Axis>,
     /// Measure each setting for this long
@@ -82,19 +83,36 @@ struct Compiled<'a> {
 
 impl Bench {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let is = |kind: &str| self.output.as_ref().is_some_and(|path| path.extension().is_some_and(|own| own == kind));
-        ensure!(self.output.is_none() || is("csv") || is("json"), Usage("give `-o` a .csv or .json file".into()));
+        let is = |kind: &str| {
+            self.output
+                .as_ref()
+                .is_some_and(|path| path.extension().is_some_and(|own| own == kind))
+        };
+        ensure!(
+            self.output.is_none() || is("csv") || is("json"),
+            UsageError("give `-o` a .csv or .json file".into())
+        );
         if let Some(path) = &self.output {
             // A sweep may take hours, which should not be lost at its end.
-            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            tempfile::tempfile_in(folder).with_context(|| format!("cannot write `{}`", path.display()))?;
+            let folder = path
+                .parent()
+                .filter(|folder| !folder.as_os_str().is_empty())
+                .unwrap_or(Path::new("."));
+            tempfile::tempfile_in(folder)
+                .with_context(|| format!("cannot write `{}`", path.display()))?;
         }
-        let (compilations, settings) = sweep::expand(&self.sweep, self.model.options()?.cache(false))?;
-        let (data, folder) = (self.data.read()?, tempfile::tempdir().context("cannot make a temporary folder")?);
+        let (compilations, settings) =
+            sweep::expand(&self.sweep, self.model.options()?.cache(false))?;
+        let data = self.data.read()?;
+        let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
         // `schwann top` shows this name.
         let name = self.model.model.file_stem().unwrap_or("bench".as_ref());
-        let (artifact, mut given) = (folder.path().join(name).with_added_extension("schwann"), None);
-        let (mut results, mut failures, mut isa, mut device) = (Vec::new(), Vec::new(), String::new(), String::new());
+        let artifact = folder.path().join(name).with_added_extension("schwann");
+        let mut given = None;
+        let mut results = Vec::new();
+        let mut failures = Vec::new();
+        let mut isa = String::new();
+        let mut device = String::new();
         for options in &compilations {
             let (model, seconds) = self.compile(options)?;
             let inputs = match given {
@@ -104,8 +122,12 @@ impl Bench {
             Description { isa, device, .. } = model.describe();
             model.save(&artifact)?;
             drop(model);
-            let evaluate =
-                |data: &Data| data.evaluate(&schwann::load(&artifact, &self.model.loading()?)?, inputs.batch());
+            let evaluate = |data: &Data| {
+                data.evaluate(
+                    &schwann::load(&artifact, &self.model.loading()?)?,
+                    inputs.batch(),
+                )
+            };
             let compiled = Compiled {
                 artifact: &artifact,
                 seconds,
@@ -117,17 +139,25 @@ impl Bench {
                     Err(error) if settings.len() == 1 => return Err(error),
                     Err(error) => {
                         failures.push(format!("{}: {error:#}", setting.label()));
-                        terminal::note(&format!("warning: skipped {}", failures[failures.len() - 1]));
+                        terminal::note(&format!(
+                            "warning: skipped {}",
+                            failures[failures.len() - 1]
+                        ));
                     }
                 }
             }
         }
-        let inputs = given.filter(|_| !results.is_empty()).context("no setting could run")?;
+        let inputs = given
+            .filter(|_| !results.is_empty())
+            .context("no setting could run")?;
         let roof = self.matmul.map(|_| {
             Roof::of(
                 &device,
                 &isa,
-                results.iter().map(|row| row.threads * row.replicas * row.stages).fold(1, usize::max),
+                results
+                    .iter()
+                    .map(|row| row.threads * row.replicas * row.stages)
+                    .fold(1, usize::max),
             )
         });
         let best = results::best(&results, self.max_latency);
@@ -142,11 +172,20 @@ impl Bench {
             best,
         };
         if let Some(path) = &self.output {
-            let text = if is("csv") { report.csv() } else { serde_json::to_string_pretty(&report)? };
-            let written = schwann_os::write_atomically(path, |file| file.write_all(text.as_bytes()));
+            let text = if is("csv") {
+                report.csv()
+            } else {
+                serde_json::to_string_pretty(&report)?
+            };
+            let written =
+                schwann_os::write_atomically(path, |file| file.write_all(text.as_bytes()));
             written.with_context(|| format!("cannot write `{}`", path.display()))?;
         }
-        if self.json { table::json(&report) } else { Ok(report.lines()) }
+        if self.json {
+            table::json(&report)
+        } else {
+            Ok(report.lines())
+        }
     }
 
     /// Also the seconds that it took, without any download, unless it was compiled already.
@@ -154,11 +193,16 @@ impl Bench {
         // The artifact is split when it is loaded.
         let options = &options.clone().tp_degree(1);
         if let Some(size) = self.matmul {
-            return Ok((schwann::compile_bytes(matmul::artifact(size.into())?, options)?, None));
+            return Ok((
+                schwann::compile_bytes(matmul::artifact(size.into())?, options)?,
+                None,
+            ));
         }
-        let (source, start) = (self.model.locate()?.path, Instant::now());
+        let source = self.model.locate()?.path;
+        let start = Instant::now();
         let model = schwann::compile(&source, options)?;
-        let seconds = Some(start.elapsed().as_secs_f64()).filter(|_| !schwann_artifact::is_artifact(&source));
+        let seconds =
+            Some(start.elapsed().as_secs_f64()).filter(|_| !schwann_artifact::is_artifact(&source));
         ensure!(
             !model.can(Task::Generate),
             "this is a language model; `schwann generate` and `schwann profile` time those"
@@ -170,28 +214,46 @@ impl Bench {
     fn inputs_for(&self, model: &Model, data: Option<&Data>) -> Result<Inputs> {
         match (self.matmul, data.filter(|_| self.inputs.is_empty())) {
             (Some(size), _) => self.inputs.read_or_sample(model)?.rows(0..size.into()),
-            (_, Some(data)) => data.inputs.rows(0..self.inputs.read_or_sample(model)?.batch()),
+            (_, Some(data)) => data
+                .inputs
+                .rows(0..self.inputs.read_or_sample(model)?.batch()),
             _ => self.inputs.read_or_sample(model),
         }
     }
 
     fn measure(&self, compiled: &Compiled, setting: Setting, inputs: &Inputs) -> Result<Row> {
-        let resized = setting.batch().map(|batch| inputs.rows(0..batch)).transpose()?;
-        let (inputs, options, start) =
-            (resized.as_ref().unwrap_or(inputs), setting.add_to(self.model.loading()?), Instant::now());
+        let resized = setting
+            .batch()
+            .map(|batch| inputs.rows(0..batch))
+            .transpose()?;
+        let inputs = resized.as_ref().unwrap_or(inputs);
+        let options = setting.add_to(self.model.loading()?);
+        let start = Instant::now();
         let model = schwann::load(compiled.artifact, &options)?;
-        let (load_seconds, description) = (start.elapsed().as_secs_f64(), model.describe());
-        let (run, workers) = (
-            || Ok(model.run(inputs.named()).map(drop)?),
-            setting.workers().unwrap_or(description.replicas * description.stages),
-        );
+        let load_seconds = start.elapsed().as_secs_f64();
+        let description = model.describe();
+        let run = || Ok(model.run(inputs.named()).map(drop)?);
+        let workers = setting
+            .workers()
+            .unwrap_or(description.replicas * description.stages);
 
-        let (first, warm_up) = (Times::of(run, 1, Extent::Runs(1))?, Times::of(run, workers, Extent::Time(WARM_UP))?);
-        let times =
-            Times::of(run, workers, self.runs.map_or(Extent::Time(self.seconds), |runs| Extent::Runs(runs.get())))?;
+        let first = Times::of(run, 1, Extent::Runs(1))?;
+        let warm_up = Times::of(run, workers, Extent::Time(WARM_UP))?;
+        let times = Times::of(
+            run,
+            workers,
+            self.runs
+                .map_or(Extent::Time(self.seconds), |runs| Extent::Runs(runs.get())),
+        )?;
         let profiler = Profiler::start();
         run()?;
-        let flops: u64 = profiler.stop().runs.iter().flat_map(|run| &run.steps).map(|step| step.flops).sum();
+        let flops: u64 = profiler
+            .stop()
+            .runs
+            .iter()
+            .flat_map(|run| &run.steps)
+            .map(|step| step.flops)
+            .sum();
         let runs_per_second = times.runs() as f64 / times.seconds;
         let inferences_per_second = runs_per_second * inputs.batch() as f64;
         Ok(Row {
@@ -215,7 +277,9 @@ impl Bench {
             p95_seconds: times.percentile(95),
             p99_seconds: times.percentile(99),
             p100_seconds: times.percentile(100),
-            cost_per_million: self.cost_per_hour.map(|cost| cost / 3600.0 / inferences_per_second * 1e6),
+            cost_per_million: self
+                .cost_per_hour
+                .map(|cost| cost / 3600.0 / inferences_per_second * 1e6),
             accuracy: compiled.accuracy.clone(),
         })
     }

@@ -8,7 +8,7 @@ use schwann_artifact::cache::{Bucket, Entry, Folder, beyond, parse_size};
 use serde::Serialize;
 
 use crate::table::{self, Align};
-use crate::{Usage, terminal};
+use crate::{UsageError, terminal};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -69,31 +69,63 @@ struct Listed {
 impl Cache {
     pub fn execute(&self) -> Result<Vec<String>> {
         let schwann_artifact::cache::Cache { folder, bucket } =
-            schwann_artifact::cache::Cache::from_environment().map_err(|error| anyhow!(Usage(error.to_string())))?;
+            schwann_artifact::cache::Cache::from_environment()
+                .map_err(|error| anyhow!(UsageError(error.to_string())))?;
         let about_folder = || format!("cannot use the cache at `{}`", folder.path.display());
         let removed = match self.action {
             Action::Ls { json } => {
                 let entries = folder.entries().with_context(about_folder)?;
-                let shared =
-                    |bucket: &Bucket| anyhow::Ok(Place::new(bucket.url.clone(), None, entries_of(bucket)?, &folder));
+                let shared = |bucket: &Bucket| {
+                    anyhow::Ok(Place::new(
+                        bucket.url.clone(),
+                        None,
+                        entries_of(bucket)?,
+                        &folder,
+                    ))
+                };
                 let report = Report {
-                    folder: Place::new(folder.path.display().to_string(), Some(folder.limit), entries, &folder),
+                    folder: Place::new(
+                        folder.path.display().to_string(),
+                        Some(folder.limit),
+                        entries,
+                        &folder,
+                    ),
                     bucket: bucket.as_ref().map(shared).transpose()?,
                 };
-                let places = [Some(&report.folder), report.bucket.as_ref()].into_iter().flatten();
-                let lines = places.map(Place::lines).collect::<Vec<_>>().join(&String::new());
-                return if json { table::json(&report) } else { Ok(lines) };
+                let places = [Some(&report.folder), report.bucket.as_ref()]
+                    .into_iter()
+                    .flatten();
+                let lines = places
+                    .map(Place::lines)
+                    .collect::<Vec<_>>()
+                    .join(&String::new());
+                return if json {
+                    table::json(&report)
+                } else {
+                    Ok(lines)
+                };
             }
-            Action::Clean { keep, bucket: false } => folder.trim(keep).with_context(about_folder)?,
+            Action::Clean {
+                keep,
+                bucket: false,
+            } => folder.trim(keep).with_context(about_folder)?,
             Action::Clean { keep, bucket: true } => {
-                let bucket = bucket.context(Usage("there is no bucket; set SCHWANN_CACHE_URL to s3://...".into()))?;
+                let bucket = bucket.context(UsageError(
+                    "there is no bucket; set SCHWANN_CACHE_URL to s3://...".into(),
+                ))?;
                 let removed = beyond(keep, entries_of(&bucket)?);
-                removed.iter().try_for_each(|entry| bucket.remove(entry.key)).with_context(|| about(&bucket))?;
+                removed
+                    .iter()
+                    .try_for_each(|entry| bucket.remove(entry.key))
+                    .with_context(|| about(&bucket))?;
                 removed
             }
         };
         let bytes = table::bytes(removed.iter().map(|entry| entry.bytes).sum());
-        terminal::note(&format!("Removed {} ({bytes})", table::count(removed.len(), "model")));
+        terminal::note(&format!(
+            "Removed {} ({bytes})",
+            table::count(removed.len(), "model")
+        ));
         Ok(Vec::new())
     }
 }
@@ -112,7 +144,10 @@ impl Place {
         let listed = |entry: &Entry| Listed {
             key: entry.key.to_string(),
             bytes: entry.bytes,
-            age_seconds: SystemTime::now().duration_since(entry.used).unwrap_or_default().as_secs(),
+            age_seconds: SystemTime::now()
+                .duration_since(entry.used)
+                .unwrap_or_default()
+                .as_secs(),
             model: labels.label(entry.key),
         };
         Self {
@@ -125,9 +160,14 @@ impl Place {
 
     fn lines(&self) -> Vec<String> {
         use Align::{Left, Right};
-        let limit = self.limit.map(|limit| format!(" of {}", table::bytes(limit))).unwrap_or_default();
-        let (count, bytes) = (table::count(self.entries.len(), "model"), table::bytes(self.bytes));
-        let heading = (!self.entries.is_empty()).then(|| ["key", "size", "age", "model"].map(String::from));
+        let limit = self
+            .limit
+            .map(|limit| format!(" of {}", table::bytes(limit)))
+            .unwrap_or_default();
+        let count = table::count(self.entries.len(), "model");
+        let bytes = table::bytes(self.bytes);
+        let heading =
+            (!self.entries.is_empty()).then(|| ["key", "size", "age", "model"].map(String::from));
         let rows = self.entries.iter().map(|entry| {
             [
                 entry.key[..12].into(),
@@ -137,7 +177,11 @@ impl Place {
             ]
         });
         let table = table::columns([Left, Right, Right, Left], heading.into_iter().chain(rows));
-        [vec![format!("{}: {count}, {bytes}{limit}", self.url)], table].concat()
+        [
+            vec![format!("{}: {count}, {bytes}{limit}", self.url)],
+            table,
+        ]
+        .concat()
     }
 }
 

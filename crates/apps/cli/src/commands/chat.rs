@@ -31,15 +31,28 @@ pub struct Chat {
 
 impl Chat {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let (decoding, llm) = (self.decoding.decoding()?, self.model.open()?);
-        let mut messages: Vec<_> = self.system.iter().map(|text| Message::new("system", text)).collect();
-        // Whatever rules out any conversation is told before the user types. A stream that is not read costs nothing.
-        llm.stream([&messages[..], &[Message::new("user", "Hello")]].concat(), &decoding)?;
+        let decoding = self.decoding.decoding()?;
+        let llm = self.model.open()?;
+        let mut messages: Vec<_> = self
+            .system
+            .iter()
+            .map(|text| Message::new("system", text))
+            .collect();
+        // Whatever rules out any conversation is told before the user types. A stream that is not
+        // read costs nothing.
+        llm.stream(
+            [&messages[..], &[Message::new("user", "Hello")]].concat(),
+            &decoding,
+        )?;
 
         let mut lines = io::stdin().lines();
         loop {
             terminal::invite("> ");
-            let Some(line) = lines.next().transpose().context("cannot read standard input")? else {
+            let Some(line) = lines
+                .next()
+                .transpose()
+                .context("cannot read standard input")?
+            else {
                 terminal::invite("\n");
                 break;
             };
@@ -50,14 +63,20 @@ impl Chat {
             let oldest = usize::from(self.system.is_some());
             let stream = loop {
                 match llm.stream(messages.as_slice(), &decoding) {
-                    Err(error) if error.kind() == ErrorKind::TooLong && messages.len() > oldest + 1 => {
-                        terminal::note("note: the conversation no longer fits, so its oldest exchange is left out");
+                    Err(error)
+                        if error.kind() == ErrorKind::TooLong && messages.len() > oldest + 1 =>
+                    {
+                        terminal::note(
+                            "note: the conversation no longer fits, so its oldest exchange is left out",
+                        );
                         messages.drain(oldest..oldest + 2);
                     }
                     stream => break stream?,
                 }
             };
-            let Some(reply) = answer::print(stream, |chunk| chunk.text.clone())? else { break };
+            let Some(reply) = answer::print(stream, |chunk| chunk.text.clone())? else {
+                break;
+            };
             messages.push(Message::new("assistant", reply));
         }
         Ok(Vec::new())

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::{Input, Model};
 
-use crate::Usage;
+use crate::UsageError;
 use crate::running::parse_count;
 use crate::task::{Answer, Job, Label, TaskArguments};
 
@@ -28,15 +28,28 @@ pub struct Classify {
 
 impl Classify {
     pub fn execute(&self) -> Result<Vec<String>> {
-        ensure!(!self.task.writes_array(), Usage("an array cannot hold labels; give `-o` a .jsonl file".into()));
+        ensure!(
+            !self.task.writes_array(),
+            UsageError("an array cannot hold labels; give `-o` a .jsonl file".into())
+        );
         self.task.execute(self)
     }
 }
 
 impl Job for Classify {
     fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error> {
-        let answer =
-            |labels: Vec<_>| Answer::Labels(labels.into_iter().map(|(label, score)| Label { label, score }).collect());
-        Ok(model.classify(inputs, self.top_k.get())?.into_iter().map(answer).collect())
+        let answer = |labels: Vec<_>| {
+            Answer::Labels(
+                labels
+                    .into_iter()
+                    .map(|(label, score)| Label { label, score })
+                    .collect(),
+            )
+        };
+        Ok(model
+            .classify(inputs, self.top_k.get())?
+            .into_iter()
+            .map(answer)
+            .collect())
     }
 }

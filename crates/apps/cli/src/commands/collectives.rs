@@ -6,14 +6,16 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use schwann::Options;
-use schwann_compiler::{Plan, Precision};
-use schwann_ir::ops::{AllGather, AllReduce, AllToAll, Announce, Group, Receive, ReduceScatter, Transmit};
-use schwann_ir::{Builder, DType, Datum, Dim, Graph, Sizes, Tensor, Type};
 use schwann_comm::Message;
-use schwann_runtime::{Control, Executable, Host, Store};
+use schwann_compiler::{Plan, Precision};
+use schwann_ir::ops::{
+    AllGather, AllReduce, AllToAll, CollectiveBroadcast, Group, Receive, ReduceScatter, Transmit,
+};
+use schwann_ir::{Builder, DType, Datum, Dim, Graph, Sizes, Tensor, Type};
+use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 use serde::Serialize;
 
-use crate::Usage;
+use crate::UsageError;
 use crate::parallel::{on_each, place_of};
 use crate::running::parse_count;
 use crate::table::{self, Align};
@@ -94,18 +96,50 @@ fn element(rank: usize, place: usize) -> f32 {
 impl Operation {
     /// From `[ranks or 1, part]`.
     fn graph(self, group: Group, part: usize) -> Result<Graph> {
-        let (builder, [own, ranks]) = (Builder::new(), [group.place, group.size()]);
+        let builder = Builder::new();
+        let [own, ranks] = [group.place, group.size()];
         let ty = Type::new(DType::F32, [self.parts_given(ranks), part].map(Dim::from));
-        let (x, parts) = (builder.input("x", ty.clone()), vec![Dim::ONE; ranks]);
+        let x = builder.input("x", ty.clone());
+        let parts = vec![Dim::ONE; ranks];
         let result = match self {
             Self::AllReduce => builder.apply(AllReduce { group }, &[x]),
-            Self::AllGather => builder.apply(AllGather { group, axis: 0, parts }, &[x]),
-            Self::ReduceScatter => builder.apply(ReduceScatter { group, axis: 0, parts }, &[x]),
+            Self::AllGather => builder.apply(
+                AllGather {
+                    group,
+                    axis: 0,
+                    parts,
+                },
+                &[x],
+            ),
+            Self::ReduceScatter => builder.apply(
+                ReduceScatter {
+                    group,
+                    axis: 0,
+                    parts,
+                },
+                &[x],
+            ),
             Self::AllToAll => builder.apply(AllToAll { group }, &[x]),
-            Self::Broadcast => builder.apply(Announce { group }, &[x]),
+            Self::Broadcast => builder.apply(CollectiveBroadcast { group }, &[x]),
             Self::SendReceive => {
-                builder.output("sent", builder.apply(Transmit { to: (own + 1) % ranks, channel: "ring".into() }, &[x]));
-                builder.apply(Receive { from: (own + ranks - 1) % ranks, channel: "ring".into(), ty }, &[])
+                builder.output(
+                    "sent",
+                    builder.apply(
+                        Transmit {
+                            to: (own + 1) % ranks,
+                            channel: "ring".into(),
+                        },
+                        &[x],
+                    ),
+                );
+                builder.apply(
+                    Receive {
+                        from: (own + ranks - 1) % ranks,
+                        channel: "ring".into(),
+                        ty,
+                    },
+                    &[],
+                )
             }
         };
         builder.output("result", result);
@@ -126,7 +160,13 @@ impl Operation {
             Self::Broadcast => element(0, place),
             Self::SendReceive => element((own + ranks - 1) % ranks, place),
         };
-        (0..if let Self::ReduceScatter = self { part } else { ranks * part }).map(at).collect()
+        (0..if let Self::ReduceScatter = self {
+            part
+        } else {
+            ranks * part
+        })
+            .map(at)
+            .collect()
     }
 
     /// What a rank has to send at least, as a share of the size.
@@ -142,22 +182,40 @@ impl Operation {
 
 impl Collectives {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let is_range = self.min_size > 0 && self.min_size <= self.max_size && self.max_size <= 4 << 30;
-        ensure!(is_range, Usage("the sizes must ascend from above zero to at most 4GB".into()));
-        let (hosts, _) = schwann::internal::training::setting(&Options::new(), self.ranks.unwrap_or(2))?;
+        let is_range =
+            self.min_size > 0 && self.min_size <= self.max_size && self.max_size <= 4 << 30;
+        ensure!(
+            is_range,
+            UsageError("the sizes must ascend from above zero to at most 4GB".into())
+        );
+        let (hosts, _) =
+            schwann::internal::training::setting(&Options::new(), self.ranks.unwrap_or(2))?;
         let [own, ranks] = place_of(&hosts[0]);
-        ensure!(ranks > 1, Usage("a collective needs two ranks or more".into()));
+        ensure!(
+            ranks > 1,
+            UsageError("a collective needs two ranks or more".into())
+        );
         ensure!(
             self.ranks.is_none_or(|asked| asked == ranks),
-            Usage(format!("the job has {ranks} processes; leave out `--ranks`"))
+            UsageError(format!(
+                "the job has {ranks} processes; leave out `--ranks`"
+            ))
         );
         let sizes = || {
             std::iter::successors(Some(self.min_size), |size| size.checked_mul(self.factor))
                 .take_while(|&size| size <= self.max_size)
         };
-        let measure = |host: &Host| sizes().map(|size| self.row(host, size as usize)).collect::<Result<Vec<_>>>();
-        let report =
-            Report { operation: self.operation, ranks, checked: self.check, rows: on_each(hosts, measure, measure)? };
+        let measure = |host: &ExecutionContext| {
+            sizes()
+                .map(|size| self.row(host, size as usize))
+                .collect::<Result<Vec<_>>>()
+        };
+        let report = Report {
+            operation: self.operation,
+            ranks,
+            checked: self.check,
+            rows: on_each(hosts, measure, measure)?,
+        };
         match (own, self.json) {
             (0, true) => table::json(&report),
             (0, false) => Ok(report.lines()),
@@ -165,28 +223,51 @@ impl Collectives {
         }
     }
 
-    fn row(&self, host: &Host, size: usize) -> Result<Row> {
-        let (rank, _on_its_cores) = (host.rank.as_ref().expect("there are several"), host.placement.join());
-        let ([own, ranks], operation) = (place_of(host), self.operation);
-        let (part, given) = ((size / size_of::<f32>() / ranks).max(1), operation.parts_given(ranks));
-        let graph = operation.graph(Group { ranks: (0..ranks).collect(), place: own }, part)?;
+    fn row(&self, host: &ExecutionContext, size: usize) -> Result<Row> {
+        let rank = host.rank.as_ref().expect("there are several");
+        let _on_its_cores = host.placement.join();
+        let [own, ranks] = place_of(host);
+        let operation = self.operation;
+        let part = (size / size_of::<f32>() / ranks).max(1);
+        let given = operation.parts_given(ranks);
+        let graph = operation.graph(
+            Group {
+                ranks: (0..ranks).collect(),
+                place: own,
+            },
+            part,
+        )?;
         let executable = Executable::new(
             Plan::new(&graph, host.machine.isa.target(), &Precision::default()),
             &mut Store::default(),
             host.clone(),
         )?;
-        let input =
-            [Datum::Tensor(Tensor::new(&[given, part], (0..given * part).map(|place| element(own, place)).collect())?)];
-        let (expected, mut times) = (self.check.then(|| operation.expected([own, ranks], part)), Vec::new());
+        let input = [Datum::Tensor(Tensor::new(
+            &[given, part],
+            (0..given * part).map(|place| element(own, place)).collect(),
+        )?)];
+        let expected = self.check.then(|| operation.expected([own, ranks], part));
+        let mut times = Vec::new();
         for _ in 0..self.warmup.saturating_add(self.runs.get()) {
             rank.exchange("ready", &[])?;
             // In a model the result goes into memory that has been used before.
-            let mut lent: Vec<_> =
-                graph.outputs().iter().map(|_| Some(Box::new(Message::new(size.max(4 * ranks))) as _)).collect();
-            let (start, control) = (Instant::now(), Control { outputs: &mut lent, ..Control::default() });
+            let mut lent: Vec<_> = graph
+                .outputs()
+                .iter()
+                .map(|_| Some(Box::new(Message::new(size.max(4 * ranks))) as _))
+                .collect();
+            let start = Instant::now();
+            let control = Control {
+                outputs: &mut lent,
+                ..Control::default()
+            };
             let outputs = executable.run_with(&input, &Sizes::default(), control)?;
             let all = rank.exchange("time", &start.elapsed().as_secs_f64().to_le_bytes())?;
-            times.push(all.iter().map(|theirs| f64::from_le_bytes(theirs.as_chunks().0[0])).fold(0.0, f64::max));
+            times.push(
+                all.iter()
+                    .map(|theirs| f64::from_le_bytes(theirs.as_chunks().0[0]))
+                    .fold(0.0, f64::max),
+            );
             if let Some(expected) = &expected {
                 ensure!(
                     outputs[outputs.len() - 1].tensor()?.to_vec::<f32>()? == *expected,
@@ -195,8 +276,12 @@ impl Collectives {
             }
         }
         let timed = &mut times[self.warmup..];
-        let (seconds, count) = (*timed.select_nth_unstable_by(timed.len() / 2, f64::total_cmp).1, ranks * part);
-        let (bytes, speed) = (count * size_of::<f32>(), (count * size_of::<f32>()) as f64 / seconds / 1e9);
+        let seconds = *timed
+            .select_nth_unstable_by(timed.len() / 2, f64::total_cmp)
+            .1;
+        let count = ranks * part;
+        let bytes = count * size_of::<f32>();
+        let speed = (count * size_of::<f32>()) as f64 / seconds / 1e9;
         Ok(Row {
             bytes,
             count,
@@ -209,16 +294,45 @@ impl Collectives {
 
 impl Report {
     fn lines(&self) -> Vec<String> {
-        let heading = ["size (B)", "count", "time (us)", "algbw (GB/s)", "busbw (GB/s)"].map(String::from);
+        let heading = [
+            "size (B)",
+            "count",
+            "time (us)",
+            "algbw (GB/s)",
+            "busbw (GB/s)",
+        ]
+        .map(String::from);
         let rows = self.rows.iter().map(|row| {
-            let [algorithm, bus] =
-                [row.algbw_gb_per_second, row.busbw_gb_per_second].map(|speed| format!("{speed:.2}"));
-            [row.bytes.to_string(), row.count.to_string(), format!("{:.1}", row.seconds * 1e6), algorithm, bus]
+            let [algorithm, bus] = [row.algbw_gb_per_second, row.busbw_gb_per_second]
+                .map(|speed| format!("{speed:.2}"));
+            [
+                row.bytes.to_string(),
+                row.count.to_string(),
+                format!("{:.1}", row.seconds * 1e6),
+                algorithm,
+                bus,
+            ]
         });
-        let mean = self.rows.iter().map(|row| row.busbw_gb_per_second).sum::<f64>() / self.rows.len() as f64;
-        let facts = [("ranks", self.ranks.to_string()), ("mean busbw", format!("{mean:.2} GB/s"))];
-        let facts =
-            table::fields(facts.into_iter().chain(self.checked.then(|| ("check", "all results are right".into()))));
-        [table::columns([Align::Right; 5], [heading].into_iter().chain(rows)), facts].join(&String::new())
+        let mean = self
+            .rows
+            .iter()
+            .map(|row| row.busbw_gb_per_second)
+            .sum::<f64>()
+            / self.rows.len() as f64;
+        let facts = [
+            ("ranks", self.ranks.to_string()),
+            ("mean busbw", format!("{mean:.2} GB/s")),
+        ];
+        let facts = table::fields(
+            facts.into_iter().chain(
+                self.checked
+                    .then(|| ("check", "all results are right".into())),
+            ),
+        );
+        [
+            table::columns([Align::Right; 5], [heading].into_iter().chain(rows)),
+            facts,
+        ]
+        .join(&String::new())
     }
 }

@@ -15,7 +15,7 @@ use schwann_checkpoint::hub::{Resolved, Wanted};
 use crate::arguments::{CompilingArguments, MODEL_HELP, locate, protect_model};
 use crate::reading::{PreparationArguments, ReadingArguments};
 use crate::running::parse_count;
-use crate::{Usage, table, terminal};
+use crate::{UsageError, table, terminal};
 
 /// Each holds its weights in memory, and has threads of its own.
 const MAX_USUAL_JOBS: usize = 4;
@@ -47,7 +47,8 @@ const TARGETS: [&str; 10] = [
 pub struct Compile {
     #[arg(required = true, value_name = "MODEL", help = MODEL_HELP)]
     models: Vec<PathBuf>,
-    /// The artifact to write, or the folder for several [default: the model's name with .schwann, in the current folder]
+    /// The artifact to write, or the folder for several [default: the model's name with .schwann,
+    /// in the current folder]
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
     /// Only fill the compile cache, and write no artifact
@@ -66,56 +67,112 @@ pub struct Compile {
     #[command(flatten)]
     reading: ReadingArguments,
     /// Pair each text of the samples with this, as a reranker needs
-    #[arg(long, value_name = "TEXT", requires = "samples", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "TEXT",
+        requires = "samples",
+        allow_hyphen_values = true
+    )]
     query: Option<String>,
 }
 
 impl Compile {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let options = self.compiling.options(&self.reading.hints(), self.query.as_deref())?;
+        let options = self
+            .compiling
+            .options(&self.reading.hints(), self.query.as_deref())?;
         let options = self.preparation.add_to(options).target(&self.target);
-        let names_folder = |path: &&PathBuf| path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        if let Some(folder) = self.output.as_ref().filter(|path| self.models.len() > 1 || names_folder(path)) {
-            let is_artifact = folder.extension().is_some_and(|extension| extension == "schwann");
-            ensure!(!is_artifact, Usage("several models need a folder for `-o`".into()));
-            fs::create_dir_all(folder).with_context(|| format!("cannot make the folder `{}`", folder.display()))?;
+        let names_folder =
+            |path: &&PathBuf| path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        if let Some(folder) = self
+            .output
+            .as_ref()
+            .filter(|path| self.models.len() > 1 || names_folder(path))
+        {
+            let is_artifact = folder
+                .extension()
+                .is_some_and(|extension| extension == "schwann");
+            ensure!(
+                !is_artifact,
+                UsageError("several models need a folder for `-o`".into())
+            );
+            fs::create_dir_all(folder)
+                .with_context(|| format!("cannot make the folder `{}`", folder.display()))?;
         }
         if let [model] = &self.models[..] {
             let source = locate(model, Wanted::Any)?;
-            let output = self.output.clone().filter(|path| !path.is_dir()).unwrap_or_else(|| self.artifact_of(&source));
-            return self.compile(model, &source, &output, &options).map(|()| Vec::new());
+            let output = self
+                .output
+                .clone()
+                .filter(|path| !path.is_dir())
+                .unwrap_or_else(|| self.artifact_of(&source));
+            return self
+                .compile(model, &source, &output, &options)
+                .map(|()| Vec::new());
         }
         let failures = self.compile_all(&options)?;
-        ensure!(failures == 0, "{failures} of {} models could not be compiled", self.models.len());
+        ensure!(
+            failures == 0,
+            "{failures} of {} models could not be compiled",
+            self.models.len()
+        );
         Ok(Vec::new())
     }
 
     /// Gives the number that failed, each of which has been reported.
     fn compile_all(&self, options: &Options) -> Result<usize> {
-        let sources: Vec<Result<Resolved>> = self.models.iter().map(|model| locate(model, Wanted::Any)).collect();
-        let outputs: Vec<PathBuf> = sources.iter().flatten().map(|source| self.artifact_of(source)).collect();
+        let sources: Vec<Result<Resolved>> = self
+            .models
+            .iter()
+            .map(|model| locate(model, Wanted::Any))
+            .collect();
+        let outputs: Vec<PathBuf> = sources
+            .iter()
+            .flatten()
+            .map(|source| self.artifact_of(source))
+            .collect();
         for (place, output) in outputs.iter().enumerate().filter(|_| !self.cache_only) {
             let remedy = "compile them one at a time with `-o`, or give `--cache-only`";
-            let clash = Usage(format!("two models would be written to `{}`; {remedy}", output.display()));
+            let clash = UsageError(format!(
+                "two models would be written to `{}`; {remedy}",
+                output.display()
+            ));
             ensure!(!outputs[..place].contains(output), clash);
         }
 
         let fails = |(model, source): &(&PathBuf, Result<Resolved>)| {
             let source = source.as_ref().map_err(|error| anyhow!("{error:#}"));
-            let outcome = source.and_then(|source| self.compile(model, source, &self.artifact_of(source), options));
-            Ok(outcome.map_err(|error| crate::report(&error.context(model.display().to_string()))).is_err())
+            let outcome = source
+                .and_then(|source| self.compile(model, source, &self.artifact_of(source), options));
+            Ok(outcome
+                .map_err(|error| crate::report(&error.context(model.display().to_string())))
+                .is_err())
         };
-        let usual = || thread::available_parallelism().map_or(1, usize::from).min(MAX_USUAL_JOBS);
+        let usual = || {
+            thread::available_parallelism()
+                .map_or(1, usize::from)
+                .min(MAX_USUAL_JOBS)
+        };
         let all: Vec<_> = self.models.iter().zip(sources).collect();
-        let failed: Result<Vec<bool>> = concurrently(&all, self.jobs.map_or_else(usual, usize::from), fails);
+        let failed: Result<Vec<bool>> =
+            concurrently(&all, self.jobs.map_or_else(usual, usize::from), fails);
         Ok(failed?.into_iter().filter(|&failed| failed).count())
     }
 
     fn artifact_of(&self, source: &Resolved) -> PathBuf {
-        self.output.clone().unwrap_or_default().join(source.stem.with_added_extension("schwann"))
+        self.output
+            .clone()
+            .unwrap_or_default()
+            .join(source.stem.with_added_extension("schwann"))
     }
 
-    fn compile(&self, name: &Path, source: &Resolved, output: &Path, options: &Options) -> Result<()> {
+    fn compile(
+        &self,
+        name: &Path,
+        source: &Resolved,
+        output: &Path,
+        options: &Options,
+    ) -> Result<()> {
         // An artifact loses nothing by being compiled onto itself.
         if !self.cache_only && !schwann_artifact::is_artifact(output) {
             protect_model(&source.path, output)?;
@@ -126,27 +183,44 @@ impl Compile {
         let done = match model.describe().cache {
             _ if !self.cache_only => {
                 model.save(output)?;
-                format!("Wrote {} ({})", output.display(), table::bytes(output.metadata()?.len()))
+                format!(
+                    "Wrote {} ({})",
+                    output.display(),
+                    table::bytes(output.metadata()?.len())
+                )
             }
             Some(entry) => {
                 share(&entry.key)?;
-                format!("{} {}", if entry.hit { "The cache has" } else { "Cached" }, name.display())
+                format!(
+                    "{} {}",
+                    if entry.hit { "The cache has" } else { "Cached" },
+                    name.display()
+                )
             }
-            None => anyhow::bail!("the model was not cached: it is an artifact, or the cache is off or has failed"),
+            None => anyhow::bail!(
+                "the model was not cached: it is an artifact, or the cache is off or has failed"
+            ),
         };
-        lines.push(format!("{done} in {}", table::time(start.elapsed().as_secs_f64())));
+        lines.push(format!(
+            "{done} in {}",
+            table::time(start.elapsed().as_secs_f64())
+        ));
         terminal::notes(&lines);
         Ok(())
     }
 }
 
-/// Makes sure that any bucket has the entry too. A hit on this machine never waits for the network to tell.
+/// Makes sure that any bucket has the entry too. A hit on this machine never waits for the network
+/// to tell.
 fn share(key: &str) -> Result<()> {
-    let (Cache { folder, bucket }, key) = (Cache::from_environment()?, Key::from_hex(key)?);
+    let Cache { folder, bucket } = Cache::from_environment()?;
+    let key = Key::from_hex(key)?;
     let Some(bucket) = bucket else { return Ok(()) };
     let failed = || format!("cannot use the cache at {}", bucket.url);
     if !bucket.has(key).with_context(failed)? {
-        let file = folder.find(key).context("it has been evicted already; raise SCHWANN_CACHE_SIZE")?;
+        let file = folder
+            .find(key)
+            .context("it has been evicted already; raise SCHWANN_CACHE_SIZE")?;
         bucket.upload(key, &file).with_context(failed)?;
     }
     Ok(())

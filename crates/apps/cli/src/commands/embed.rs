@@ -29,6 +29,10 @@ impl Job for Embed {
     fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error> {
         let vectors = model.embed(inputs)?;
         let width = vectors.shape()[1].max(1);
-        Ok(vectors.to_vec::<f32>()?.chunks(width).map(|vector| Answer::Embedding(vector.into())).collect())
+        Ok(vectors
+            .to_vec::<f32>()?
+            .chunks(width)
+            .map(|vector| Answer::Embedding(vector.into()))
+            .collect())
     }
 }

@@ -1,4 +1,5 @@
-//! `schwann gather-info`. All that goes in is named here, so that nothing secret gets in by being nearby.
+//! `schwann gather-info`. All that goes in is named here, so that nothing secret gets in by being
+//! nearby.
 
 use std::io::Write;
 use std::panic::{self, UnwindSafe};
@@ -8,14 +9,14 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use schwann::Options;
-use schwann_os::write_atomically;
 use schwann_checkpoint::hub::Wanted;
+use schwann_os::write_atomically;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
 use super::ls;
 use crate::arguments::locate;
-use crate::{Usage, table, terminal};
+use crate::{UsageError, table, terminal};
 
 const SYSTEM_FILES: [&str; 9] = [
     "/etc/os-release",
@@ -55,31 +56,61 @@ pub struct GatherInfo {
     #[arg(value_name = "MODEL")]
     models: Vec<PathBuf>,
     /// The archive to write
-    #[arg(short, long, value_name = "OUT.zip", default_value = "schwann-info.zip")]
+    #[arg(
+        short,
+        long,
+        value_name = "OUT.zip",
+        default_value = "schwann-info.zip"
+    )]
     output: PathBuf,
 }
 
 impl GatherInfo {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let is_zip = self.output.extension().is_some_and(|extension| extension == "zip");
-        ensure!(is_zip, Usage("the report is an archive; give `-o` a .zip file".into()));
+        let is_zip = self
+            .output
+            .extension()
+            .is_some_and(|extension| extension == "zip");
+        ensure!(
+            is_zip,
+            UsageError("the report is an archive; give `-o` a .zip file".into())
+        );
         let mut files = vec![
             (
                 "version.txt".to_string(),
-                format!("schwann {} on {} {}\n", schwann::VERSION, env::consts::OS, env::consts::ARCH),
+                format!(
+                    "schwann {} on {} {}\n",
+                    schwann::VERSION,
+                    env::consts::OS,
+                    env::consts::ARCH
+                ),
             ),
             ("environment.txt".into(), environment()),
-            ("ls.json".into(), or_why(|| table::json(&ls::Report::take()?))),
+            (
+                "ls.json".into(),
+                or_why(|| table::json(&ls::Report::take()?)),
+            ),
         ];
-        files.extend(SYSTEM_FILES.iter().filter_map(|path| Some((path[1..].into(), fs::read_to_string(path).ok()?))));
+        files.extend(
+            SYSTEM_FILES
+                .iter()
+                .filter_map(|path| Some((path[1..].into(), fs::read_to_string(path).ok()?))),
+        );
         for (model, number) in self.models.iter().zip(1..) {
             let describe = || {
                 table::json(
-                    &schwann::compile(locate(model, Wanted::Any)?.path, &Options::new().cache(false))?.describe(),
+                    &schwann::compile(
+                        locate(model, Wanted::Any)?.path,
+                        &Options::new().cache(false),
+                    )?
+                    .describe(),
                 )
             };
             let name = without_credentials(&model.to_string_lossy());
-            files.push((format!("model-{number}.txt"), format!("{name}\n{}", or_why(describe))));
+            files.push((
+                format!("model-{number}.txt"),
+                format!("{name}\n{}", or_why(describe)),
+            ));
         }
         let written = write_atomically(&self.output, |file| {
             let mut archive = ZipWriter::new(file);
@@ -90,31 +121,51 @@ impl GatherInfo {
             Ok(archive.finish().map(drop)?)
         });
         written.with_context(|| format!("cannot write `{}`", self.output.display()))?;
-        terminal::note(&format!("Wrote {} ({})", self.output.display(), table::count(files.len(), "file")));
+        terminal::note(&format!(
+            "Wrote {} ({})",
+            self.output.display(),
+            table::count(files.len(), "file")
+        ));
         Ok(Vec::new())
     }
 }
 
-/// The lines, or why there are none. A report is wanted most where schwann has a bug, so a panic does not end it.
+/// The lines, or why there are none. A report is wanted most where schwann has a bug, so a panic
+/// does not end it.
 fn or_why(lines: impl FnOnce() -> Result<Vec<String>> + UnwindSafe) -> String {
     let why = match panic::catch_unwind(lines) {
         Ok(Ok(lines)) => return lines.join("\n") + "\n",
         Ok(Err(error)) => format!("{error:#}"),
         Err(panic) => schwann::internal::bug_report(&*panic),
     };
-    format!("error: {}\n", why.split(' ').map(without_credentials).collect::<Vec<_>>().join(" "))
+    format!(
+        "error: {}\n",
+        why.split(' ')
+            .map(without_credentials)
+            .collect::<Vec<_>>()
+            .join(" ")
+    )
 }
 
-/// The URL of a hub or a proxy may begin with a password, and that of a download may end with a signature.
+/// The URL of a hub or a proxy may begin with a password, and that of a download may end with a
+/// signature.
 fn without_credentials(word: &str) -> String {
-    let Some((scheme, rest)) = word.split_once("://") else { return word.into() };
+    let Some((scheme, rest)) = word.split_once("://") else {
+        return word.into();
+    };
     let rest = rest.rsplit_once('@').map_or(rest, |(_, place)| place);
-    format!("{scheme}://{}", rest.split_once('?').map_or(rest, |(place, _)| place))
+    format!(
+        "{scheme}://{}",
+        rest.split_once('?').map_or(rest, |(place, _)| place)
+    )
 }
 
 fn environment() -> String {
     let line = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        let name = name.into_string().ok().filter(|name| RELATED.iter().any(|start| name.starts_with(start)))?;
+        let name = name
+            .into_string()
+            .ok()
+            .filter(|name| RELATED.iter().any(|start| name.starts_with(start)))?;
         Some(if HARMLESS.contains(&&*name) {
             format!("{name}={}\n", value.display())
         } else {
@@ -132,8 +183,18 @@ mod tests {
 
     #[test]
     fn a_failure_is_told_without_credentials() {
-        let fail = || anyhow::bail!("cannot reach https://me:p@ss@hub/file?signature=1 through http://proxy:80");
-        assert_eq!(or_why(fail), "error: cannot reach https://hub/file through http://proxy:80\n");
-        assert_eq!(or_why(|| panic!("no layout")), "error: schwann has a bug; please report this: no layout\n");
+        let fail = || {
+            anyhow::bail!(
+                "cannot reach https://me:p@ss@hub/file?signature=1 through http://proxy:80"
+            )
+        };
+        assert_eq!(
+            or_why(fail),
+            "error: cannot reach https://hub/file through http://proxy:80\n"
+        );
+        assert_eq!(
+            or_why(|| panic!("no layout")),
+            "error: schwann has a bug; please report this: no layout\n"
+        );
     }
 }

@@ -45,7 +45,12 @@ pub struct Generate {
     #[arg(long, value_name = "N")]
     beams: Option<usize>,
     /// Divide a beam's log-probability by its length to this power [default: 1]
-    #[arg(long, value_name = "X", requires = "beams", allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "X",
+        requires = "beams",
+        allow_negative_numbers = true
+    )]
     length_penalty: Option<f32>,
     /// Report each token's log-probability, and those of the N likeliest in its place
     #[arg(long, value_name = "N", requires = "json")]
@@ -79,7 +84,10 @@ impl Generate {
         let mut decoding = self.decoding.decoding()?.ignore_eos(self.ignore_eos);
         decoding = self.outputs.into_iter().fold(decoding, Decoding::outputs);
         decoding = self.beams.into_iter().fold(decoding, Decoding::beams);
-        decoding = self.length_penalty.into_iter().fold(decoding, Decoding::length_penalty);
+        decoding = self
+            .length_penalty
+            .into_iter()
+            .fold(decoding, Decoding::length_penalty);
         decoding = self.logprobs.into_iter().fold(decoding, Decoding::logprobs);
         let llm = self.model.open()?;
         if self.json || self.outputs.is_some() || self.beams.is_some() {
@@ -87,7 +95,9 @@ impl Generate {
         } else {
             let mut is_first = true;
             let stream = llm.stream(self.prompt(), &decoding)?;
-            answer::print(stream, |chunk| self.shown(&chunk.text, &chunk.token_ids, std::mem::take(&mut is_first)))?;
+            answer::print(stream, |chunk| {
+                self.shown(&chunk.text, &chunk.token_ids, std::mem::take(&mut is_first))
+            })?;
         }
         Ok(Vec::new())
     }
@@ -112,25 +122,48 @@ impl Generate {
     fn print_whole(&self, llm: &LLM, decoding: &Decoding) -> Result<()> {
         let start = Instant::now();
         let first = llm.generate(self.prompt(), decoding)?;
-        let (time, prompt_tokens) = (start.elapsed(), first.prompt_tokens);
-        let outputs: Vec<_> = [&first].into_iter().chain(&first.alternatives).map(Output::new).collect();
+        let time = start.elapsed();
+        let prompt_tokens = first.prompt_tokens;
+        let outputs: Vec<_> = [&first]
+            .into_iter()
+            .chain(&first.alternatives)
+            .map(Output::new)
+            .collect();
         let tokens = outputs.iter().map(|output| output.token_ids.len()).sum();
         if self.json {
-            terminal::print(&table::json(&Report { prompt_tokens, seconds: time.as_secs_f64(), outputs })?)?;
+            terminal::print(&table::json(&Report {
+                prompt_tokens,
+                seconds: time.as_secs_f64(),
+                outputs,
+            })?)?;
         } else {
-            let texts: Vec<_> = outputs.iter().map(|output| self.shown(output.text, output.token_ids, true)).collect();
+            let texts: Vec<_> = outputs
+                .iter()
+                .map(|output| self.shown(output.text, output.token_ids, true))
+                .collect();
             terminal::print_prose(&(texts.join("\n---\n") + "\n"))?;
         }
-        let (read, speed) = (table::count(prompt_tokens, "token"), answer::speed(tokens, time));
-        terminal::note(&format!("Read {read} and wrote {tokens}, at {speed} in all"));
+        let read = table::count(prompt_tokens, "token");
+        let speed = answer::speed(tokens, time);
+        terminal::note(&format!(
+            "Read {read} and wrote {tokens}, at {speed} in all"
+        ));
         Ok(())
     }
 }
 
 impl<'a> Output<'a> {
     fn new(completion: &'a Completion) -> Self {
-        let logprobs = completion.logprobs.iter().map(|token| Logprob { logprob: token.logprob, top: &token.top });
+        let logprobs = completion.logprobs.iter().map(|token| Logprob {
+            logprob: token.logprob,
+            top: &token.top,
+        });
         let finish = completion.finish.name();
-        Self { text: &completion.text, token_ids: &completion.token_ids, finish, logprobs: logprobs.collect() }
+        Self {
+            text: &completion.text,
+            token_ids: &completion.token_ids,
+            finish,
+            logprobs: logprobs.collect(),
+        }
     }
 }

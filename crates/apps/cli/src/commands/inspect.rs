@@ -16,8 +16,12 @@ Examples:
   schwann inspect model.onnx --dim batch=1 --graph";
 
 /// By the name of their commands.
-const TASKS: [(Task, &str); 4] =
-    [(Task::Generate, "generate"), (Task::Embed, "embed"), (Task::Classify, "classify"), (Task::Rerank, "rerank")];
+const TASKS: [(Task, &str); 4] = [
+    (Task::Generate, "generate"),
+    (Task::Embed, "embed"),
+    (Task::Classify, "classify"),
+    (Task::Rerank, "rerank"),
+];
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -46,10 +50,24 @@ struct Report {
 impl Inspect {
     pub fn execute(&self) -> Result<Vec<String>> {
         let model = self.model.open()?;
-        let tasks: Vec<_> = TASKS.into_iter().filter(|&(task, _)| model.can(task)).map(|(_, name)| name).collect();
-        let reads = (!tasks.is_empty()).then(|| if model.reads_images() { "images" } else { "text" });
-        let report =
-            Report { tasks, reads, description: model.describe(), graph: self.graph.then(|| model.graph_text()) };
+        let tasks: Vec<_> = TASKS
+            .into_iter()
+            .filter(|&(task, _)| model.can(task))
+            .map(|(_, name)| name)
+            .collect();
+        let reads = (!tasks.is_empty()).then(|| {
+            if model.reads_images() {
+                "images"
+            } else {
+                "text"
+            }
+        });
+        let report = Report {
+            tasks,
+            reads,
+            description: model.describe(),
+            graph: self.graph.then(|| model.graph_text()),
+        };
         if self.json {
             return table::json(&report);
         }
@@ -67,15 +85,46 @@ fn summary(report: &Report) -> Vec<String> {
     let mut kernels: Vec<_> = model.kernels.iter().collect();
     kernels.sort_by_key(|&(_, steps)| Reverse(steps));
 
-    let mut fields =
-        Vec::from_iter(report.reads.map(|reads| ("tasks", format!("{} ({reads})", report.tasks.join(", ")))));
-    fields.extend(model.inputs.iter().map(|input| ("inputs", input.to_string())));
-    fields.extend(model.outputs.iter().map(|output| ("outputs", output.to_string())));
-    fields.extend(model.dims.iter().map(|(name, [lowest, highest])| ("dims", format!("{name}={lowest}..{highest}"))));
-    fields.push(("weights", format!("{} parameters, {}", model.parameters, table::bytes(model.weight_bytes as u64))));
+    let mut fields = Vec::from_iter(
+        report
+            .reads
+            .map(|reads| ("tasks", format!("{} ({reads})", report.tasks.join(", ")))),
+    );
+    fields.extend(
+        model
+            .inputs
+            .iter()
+            .map(|input| ("inputs", input.to_string())),
+    );
+    fields.extend(
+        model
+            .outputs
+            .iter()
+            .map(|output| ("outputs", output.to_string())),
+    );
+    fields.extend(
+        model
+            .dims
+            .iter()
+            .map(|(name, [lowest, highest])| ("dims", format!("{name}={lowest}..{highest}"))),
+    );
+    fields.push((
+        "weights",
+        format!(
+            "{} parameters, {}",
+            model.parameters,
+            table::bytes(model.weight_bytes as u64)
+        ),
+    ));
     fields.extend(precision::fields(&model.precision));
     fields.extend(model.artifact.iter().map(|file| {
-        ("artifact", format!("format {}, written by schwann {} for {}", file.format, file.release, file.target))
+        (
+            "artifact",
+            format!(
+                "format {}, written by schwann {} for {}",
+                file.format, file.release, file.target
+            ),
+        )
     }));
     fields.extend([
         ("device", model.device.clone()),
@@ -83,6 +132,10 @@ fn summary(report: &Report) -> Vec<String> {
         ("threads", model.threads.to_string()),
     ]);
     fields.extend(running::fields(model));
-    fields.extend(kernels.iter().map(|(kernel, steps)| ("kernels", format!("{steps} x {kernel}"))));
+    fields.extend(
+        kernels
+            .iter()
+            .map(|(kernel, steps)| ("kernels", format!("{steps} x {kernel}"))),
+    );
     table::fields(fields)
 }

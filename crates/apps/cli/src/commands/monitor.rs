@@ -47,14 +47,22 @@ pub struct Monitor {
 impl Monitor {
     pub fn execute(&self) -> Result<Vec<String>> {
         if self.dashboard {
-            return Ok(include_str!("dashboard.json").lines().map(String::from).collect());
+            return Ok(include_str!("dashboard.json")
+                .lines()
+                .map(String::from)
+                .collect());
         }
         let mut before = Snapshot::take()?;
         if let Some(port) = self.port {
             let listener = TcpListener::bind((&*self.host, port))
                 .map_err(|error| super::serve::cannot_listen(&self.host, port, &error))?;
-            terminal::print(&[format!("Listening on http://{}/metrics", listener.local_addr()?)])?;
-            schwann_serve::export(listener, &self.host, self.sites.sites(), || Snapshot::take().map(metrics))?;
+            terminal::print(&[format!(
+                "Listening on http://{}/metrics",
+                listener.local_addr()?
+            )])?;
+            schwann_serve::export(listener, &self.host, self.sites.sites(), || {
+                Snapshot::take().map(metrics)
+            })?;
             return Ok(Vec::new());
         }
         let mut due = Instant::now();

@@ -35,10 +35,15 @@ impl Operators {
         let operators = schwann_onnx::supported_operators().into_iter();
         if self.json {
             return table::json(&Report {
-                operators: operators.map(|(domain, name)| Operator { name, domain }).collect(),
+                operators: operators
+                    .map(|(domain, name)| Operator { name, domain })
+                    .collect(),
             });
         }
         let rows = [("domain", "operator")].into_iter().chain(operators);
-        Ok(table::columns([Align::Left; 2], rows.map(|(domain, name)| [name.into(), domain.into()])))
+        Ok(table::columns(
+            [Align::Left; 2],
+            rows.map(|(domain, name)| [name.into(), domain.into()]),
+        ))
     }
 }

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use schwann::{Decoding, LLM, Model, Options, Profiler, Task};
 use schwann::report::{Form, Report};
+use schwann::{Decoding, LLM, Model, Options, Profiler, Task};
 use serde::Serialize;
 
 use crate::arguments::ModelArguments;
 use crate::inputs::{InputArguments, InputReport};
 use crate::running::parse_count;
-use crate::{Usage, steps, table, terminal};
+use crate::{UsageError, steps, table, terminal};
 
 const USUAL_PROMPT: usize = 128;
 /// Beyond any context. It keeps a mistyped number from exhausting the memory.
@@ -37,7 +37,8 @@ pub struct Profile {
     /// What a language model reads before it writes --runs tokens [default: 128]
     #[arg(long, value_name = "N", conflicts_with = "files", value_parser = clap::value_parser!(u32).range(1..=MAX_PROMPT))]
     prompt_tokens: Option<u32>,
-    /// Write a .html report, a .json trace for Perfetto, a .csv table or a folder for TensorBoard; may be repeated
+    /// Write a .html report, a .json trace for Perfetto, a .csv table or a folder for TensorBoard;
+    /// may be repeated
     #[arg(short, long, value_name = "OUT")]
     output: Vec<PathBuf>,
     /// Report as JSON
@@ -58,15 +59,26 @@ struct WithInputs<'a> {
 impl Profile {
     pub fn execute(&self) -> Result<Vec<String>> {
         let form = |path: &PathBuf| {
-            Form::of(path)
-                .map_err(|remedy| anyhow::anyhow!(Usage(format!("cannot write `{}`; {remedy}", path.display()))))
+            Form::of(path).map_err(|remedy| {
+                anyhow::anyhow!(UsageError(format!(
+                    "cannot write `{}`; {remedy}",
+                    path.display()
+                )))
+            })
         };
-        let (forms, model) = (self.output.iter().map(form).collect::<Result<Vec<_>>>()?, self.model.open()?);
+        let forms = self.output.iter().map(form).collect::<Result<Vec<_>>>()?;
+        let model = self.model.open()?;
         let (inputs, profile) = if model.can(Task::Generate) {
-            ensure!(self.inputs.is_empty(), Usage("a language model takes `--prompt-tokens`, not `--input`".into()));
+            ensure!(
+                self.inputs.is_empty(),
+                UsageError("a language model takes `--prompt-tokens`, not `--input`".into())
+            );
             (None, self.generate(model)?)
         } else {
-            ensure!(self.prompt_tokens.is_none(), Usage("`--prompt-tokens` is for language models".into()));
+            ensure!(
+                self.prompt_tokens.is_none(),
+                UsageError("`--prompt-tokens` is for language models".into())
+            );
             let inputs = self.inputs.read_or_sample(&model)?;
             model.run(inputs.named())?;
             let profiler = Profiler::start();
@@ -75,13 +87,21 @@ impl Profile {
         };
         let report = Report::new(profile);
         for (path, form) in self.output.iter().zip(forms) {
-            report.save(path, form).with_context(|| format!("cannot write `{}`", path.display()))?;
+            report
+                .save(path, form)
+                .with_context(|| format!("cannot write `{}`", path.display()))?;
             terminal::note(&format!("Wrote {}", path.display()));
         }
         let inputs = inputs.as_ref().map(|inputs| inputs.report());
         match (self.json, self.output.is_empty()) {
-            (true, _) => table::json(&WithInputs { inputs, report: &report }),
-            (false, true) => Ok(steps::lines(&report, inputs.iter().flat_map(InputReport::fields).collect())),
+            (true, _) => table::json(&WithInputs {
+                inputs,
+                report: &report,
+            }),
+            (false, true) => Ok(steps::lines(
+                &report,
+                inputs.iter().flat_map(InputReport::fields).collect(),
+            )),
             (false, false) => Ok(Vec::new()),
         }
     }
@@ -89,8 +109,17 @@ impl Profile {
     fn generate(&self, model: Model) -> Result<schwann::Profile> {
         let llm = LLM::new(model, &Options::new().prefix_cache(false))?;
         // Which tokens they are makes no difference to the time.
-        let prompt = vec![0_u32; self.prompt_tokens.map_or(USUAL_PROMPT, |tokens| tokens as usize)];
-        let writing = |tokens| Decoding::new().max_tokens(tokens).temperature(0.0).ignore_eos(true);
+        let prompt = vec![
+            0_u32;
+            self.prompt_tokens
+                .map_or(USUAL_PROMPT, |tokens| tokens as usize)
+        ];
+        let writing = |tokens| {
+            Decoding::new()
+                .max_tokens(tokens)
+                .temperature(0.0)
+                .ignore_eos(true)
+        };
         llm.generate(prompt.clone(), &writing(2))?;
         let profiler = Profiler::start();
         llm.generate(prompt, &writing(self.runs.get().saturating_add(1)))?;

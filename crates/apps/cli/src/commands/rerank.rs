@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::{Input, Model};
 
-use crate::Usage;
+use crate::UsageError;
 use crate::running::parse_count;
 use crate::task::{Answer, Batches, Entry, Job, TaskArguments};
 
@@ -33,10 +33,13 @@ pub struct Rerank {
 
 impl Rerank {
     pub fn execute(&self) -> Result<Vec<String>> {
-        ensure!(!self.query.trim().is_empty(), Usage("`--query` is empty".into()));
+        ensure!(
+            !self.query.trim().is_empty(),
+            UsageError("`--query` is empty".into())
+        );
         ensure!(
             self.top_k.is_none() || !self.task.writes_array(),
-            Usage("an array has the score of every input; leave out `--top-k`, or give `-o` a .jsonl file".into())
+            UsageError("an array has the score of every input; leave out `--top-k`, or give `-o` a .jsonl file".into())
         );
         self.task.execute(self)
     }
@@ -48,7 +51,11 @@ impl Job for Rerank {
     }
 
     fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error> {
-        Ok(model.score(inputs)?.into_iter().map(Answer::Score).collect())
+        Ok(model
+            .score(inputs)?
+            .into_iter()
+            .map(Answer::Score)
+            .collect())
     }
 
     fn arrange<'a>(&self, batches: Batches<'a>) -> Batches<'a> {
@@ -60,7 +67,8 @@ impl Job for Rerank {
     }
 }
 
-/// The best first, and equals in the order of the inputs. It holds little more than twice `count` at a time.
+/// The best first, and equals in the order of the inputs. It holds little more than twice `count`
+/// at a time.
 fn best(batches: Batches, count: usize) -> Result<Vec<Entry<Answer>>> {
     let score = |entry: &Entry<Answer>| match entry.outcome {
         Ok(Answer::Score(score)) if !score.is_nan() => score,

@@ -10,7 +10,7 @@ use schwann::internal::parse_seconds;
 
 use crate::arguments::{ModelArguments, protect_inputs, protect_model};
 use crate::inputs::{InputArguments, expect_tensors};
-use crate::{Usage, npz, table, terminal, values};
+use crate::{UsageError, npz, table, terminal, values};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,14 +34,24 @@ pub struct Run {
 
 impl Run {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let (options, inputs) =
-            (self.timeout.into_iter().fold(self.model.options()?, Options::timeout), self.inputs.read()?);
+        let options = self
+            .timeout
+            .into_iter()
+            .fold(self.model.options()?, Options::timeout);
+        let inputs = self.inputs.read()?;
         let source = self.model.locate()?.path;
         if let Some(path) = &self.output {
             protect_model(&source, path)?;
             protect_inputs(&self.inputs.files, path)?;
-            let is_npz = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npz"));
-            ensure!(is_npz, Usage("outputs are written by name, as an archive; give `-o` a .npz file".into()));
+            let is_npz = path
+                .extension()
+                .is_some_and(|extension| extension.eq_ignore_ascii_case("npz"));
+            ensure!(
+                is_npz,
+                UsageError(
+                    "outputs are written by name, as an archive; give `-o` a .npz file".into()
+                )
+            );
         }
         let model = schwann::compile(source, &options)?;
         self.model.remark_on(&model);
@@ -54,7 +64,11 @@ impl Run {
             return Ok(Vec::new());
         }
         let sections = outputs.tensors().map(|(name, tensor)| {
-            [vec![table::signature(name, tensor.dtype(), tensor.shape())], values::lines(tensor)].concat()
+            [
+                vec![table::signature(name, tensor.dtype(), tensor.shape())],
+                values::lines(tensor),
+            ]
+            .concat()
         });
         Ok(sections.collect::<Vec<_>>().join(&String::new()))
     }

@@ -13,7 +13,7 @@ use schwann_checkpoint::hub::Wanted;
 use schwann_serve::{Engine, Offer, Server, Settings, Sites};
 
 use crate::arguments::{ModelArguments, locate};
-use crate::{Usage, terminal};
+use crate::{UsageError, terminal};
 
 const KEY_VARIABLE: &str = "SCHWANN_API_KEY";
 
@@ -51,7 +51,8 @@ struct ServerArguments {
     /// The port; 0 takes a free one
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// Answer only requests with this bearer token [default: $SCHWANN_API_KEY, which other users cannot see]
+    /// Answer only requests with this bearer token [default: $SCHWANN_API_KEY, which other users
+    /// cannot see]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
     #[command(flatten)]
@@ -59,7 +60,8 @@ struct ServerArguments {
     /// Answer 413 to a larger body
     #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = parse_body_size)]
     max_body: usize,
-    /// Answer 400 to an image with more pixels; large images take turns so as not to exceed it together
+    /// Answer 400 to an image with more pixels; large images take turns so as not to exceed it
+    /// together
     #[arg(long, value_name = "N", default_value_t = 64_000_000, value_parser = clap::value_parser!(u32).range(1..=250_000_000))]
     max_pixels: u32,
     /// Answer 429 while a model has this many requests waiting or running
@@ -76,17 +78,22 @@ struct ServerArguments {
 // Whom a server on loopback answers without a key, besides this machine's own programs and pages.
 #[derive(Args)]
 pub struct SiteArguments {
-    /// Answer the web pages of this origin too, such as https://chat.example.com, or of any with '*'; may be repeated
+    /// Answer the web pages of this origin too, such as https://chat.example.com, or of any with
+    /// '*'; may be repeated
     #[arg(long, value_name = "ORIGIN", value_parser = parse_origin)]
     allow_origin: Vec<String>,
-    /// Answer under this host name too, as behind a reverse proxy, or under any with '*'; may be repeated
+    /// Answer under this host name too, as behind a reverse proxy, or under any with '*'; may be
+    /// repeated
     #[arg(long, value_name = "NAME", value_parser = parse_host_name)]
     allow_host: Vec<String>,
 }
 
 impl SiteArguments {
     pub fn sites(&self) -> Sites {
-        Sites { origins: self.allow_origin.clone(), hosts: self.allow_host.clone() }
+        Sites {
+            origins: self.allow_origin.clone(),
+            hosts: self.allow_host.clone(),
+        }
     }
 }
 
@@ -98,11 +105,17 @@ struct Source {
 
 impl Serve {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let (sources, settings) =
-            (sources([&self.first.model].into_iter().chain(&self.others))?, self.server.settings()?);
+        let sources = sources([&self.first.model].into_iter().chain(&self.others))?;
+        let settings = self.server.settings()?;
         let options = (0..sources.len()).map(|place| {
-            let options = self.first.options_among(place, sources.len())?.dynamic_batch(true);
-            Ok(self.cache_tokens.into_iter().fold(options, Options::cache_tokens))
+            let options = self
+                .first
+                .options_among(place, sources.len())?
+                .dynamic_batch(true);
+            Ok(self
+                .cache_tokens
+                .into_iter()
+                .fold(options, Options::cache_tokens))
         });
         let options = options.collect::<Result<Vec<_>>>()?;
         let rank = self.first.rank()?;
@@ -121,11 +134,15 @@ impl Serve {
             });
         }
         let ServerArguments { host, port, .. } = &self.server;
-        let (has_key, limits_cache) = (settings.api_key.is_some(), self.cache_tokens.is_some());
-        let server = Server::bind(host, *port, settings).map_err(|error| cannot_listen(host, *port, &error))?;
+        let has_key = settings.api_key.is_some();
+        let limits_cache = self.cache_tokens.is_some();
+        let server = Server::bind(host, *port, settings)
+            .map_err(|error| cannot_listen(host, *port, &error))?;
         let address = server.address()?;
         if !has_key && !address.ip().is_loopback() {
-            terminal::note("warning: anyone who can reach this machine can use the server; set an API key");
+            terminal::note(
+                "warning: anyone who can reach this machine can use the server; set an API key",
+            );
         }
         terminal::print(&[format!("Listening on http://{address}")])?;
         server.run(move |opening| {
@@ -134,9 +151,17 @@ impl Serve {
                 .zip(&options)
                 .map(|(source, options)| source.open(options))
                 .collect::<Result<Vec<_>>>()?;
-            let generates = offers.iter().any(|offer| matches!(offer.engine, Engine::Language(_)));
-            ensure!(generates || !limits_cache, Usage("`--cache-tokens` is for language models".into()));
-            let names: Vec<_> = offers.iter().flat_map(|offer| offer.names.clone()).collect();
+            let generates = offers
+                .iter()
+                .any(|offer| matches!(offer.engine, Engine::Language(_)));
+            ensure!(
+                generates || !limits_cache,
+                UsageError("`--cache-tokens` is for language models".into())
+            );
+            let names: Vec<_> = offers
+                .iter()
+                .flat_map(|offer| offer.names.clone())
+                .collect();
             opening.open(offers);
             terminal::print(&[format!("Serving {}", names.join(", "))]).map(drop)
         })?;
@@ -146,16 +171,33 @@ impl Serve {
 
 impl ServerArguments {
     fn settings(&self) -> Result<Settings> {
-        let from_environment = || std::env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned());
+        let from_environment =
+            || std::env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned());
         let api_key = self.api_key.clone().or_else(from_environment);
         // An empty one is most likely a secret that failed to arrive.
-        let is_sendable = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        let is_sendable =
+            |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(
             api_key.as_ref().is_none_or(is_sendable),
-            Usage("the API key must be some ASCII without blanks".into())
+            UsageError("the API key must be some ASCII without blanks".into())
         );
-        let Self { max_body, max_pixels, max_queue, timeout, client_timeout, .. } = *self;
-        Ok(Settings { api_key, sites: self.sites.sites(), max_body, max_pixels, max_queue, timeout, client_timeout })
+        let Self {
+            max_body,
+            max_pixels,
+            max_queue,
+            timeout,
+            client_timeout,
+            ..
+        } = *self;
+        Ok(Settings {
+            api_key,
+            sites: self.sites.sites(),
+            max_body,
+            max_pixels,
+            max_queue,
+            timeout,
+            client_timeout,
+        })
     }
 }
 
@@ -163,46 +205,73 @@ fn sources<'a>(arguments: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Sourc
     let mut sources: Vec<Source> = Vec::new();
     for argument in arguments {
         let (name, model) = match argument.to_str().and_then(|text| text.split_once('=')) {
-            Some((name, model)) if !name.is_empty() && !argument.exists() => (name.into(), model.into()),
+            Some((name, model)) if !name.is_empty() && !argument.exists() => {
+                (name.into(), model.into())
+            }
             _ => (usual_name(argument)?, argument.clone()),
         };
         let is_new = sources.iter().all(|source| !source.names.contains(&name));
-        ensure!(is_new, Usage(format!("two models are called `{name}`; give one as NAME=MODEL")));
+        ensure!(
+            is_new,
+            UsageError(format!(
+                "two models are called `{name}`; give one as NAME=MODEL"
+            ))
+        );
         match sources.iter_mut().find(|source| source.model == model) {
             Some(source) => source.names.push(name),
-            None => sources.push(Source { model, names: vec![name] }),
+            None => sources.push(Source {
+                model,
+                names: vec![name],
+            }),
         }
     }
     Ok(sources)
 }
 
 pub fn cannot_listen(host: &str, port: u16, cause: &std::io::Error) -> anyhow::Error {
-    anyhow::anyhow!("cannot listen on {host}, port {port}: {cause}; choose another `--host` or `--port`")
+    anyhow::anyhow!(
+        "cannot listen on {host}, port {port}: {cause}; choose another `--host` or `--port`"
+    )
 }
 
 /// A hub id as it is, and a file without its folder and extension.
 fn usual_name(model: &Path) -> Result<String> {
-    let name = if model.exists() { locate(model, Wanted::Any)?.stem } else { model.into() };
+    let name = if model.exists() {
+        locate(model, Wanted::Any)?.stem
+    } else {
+        model.into()
+    };
     Ok(name.to_string_lossy().into())
 }
 
 impl Source {
     fn open(self, options: &Options) -> Result<Offer> {
         let model = schwann::compile(locate(&self.model, Wanted::Any)?.path, options)?;
-        model.describe().precision.notes.iter().for_each(|note| terminal::note(&format!("note: {note}")));
+        for note in model.describe().precision.notes.iter() {
+            terminal::note(&format!("note: {note}"));
+        }
         let engine = if model.can(Task::Generate) {
             Engine::Language(LLM::new(model, options)?.into())
         } else {
             Engine::Plain(model.into())
         };
-        Ok(Offer { names: self.names, engine })
+        Ok(Offer {
+            names: self.names,
+            engine,
+        })
     }
 }
 
 fn parse_origin(text: &str) -> Result<String, &'static str> {
     let origin = text.trim_end_matches('/');
-    let is_origin = origin.split_once("://").is_some_and(|(_, authority)| !authority.contains(['/', '*']));
-    if is_origin || matches!(text, "*" | "null") { Ok(origin.into()) } else { Err("give SCHEME://HOST[:PORT], or '*'") }
+    let is_origin = origin
+        .split_once("://")
+        .is_some_and(|(_, authority)| !authority.contains(['/', '*']));
+    if is_origin || matches!(text, "*" | "null") {
+        Ok(origin.into())
+    } else {
+        Err("give SCHEME://HOST[:PORT], or '*'")
+    }
 }
 
 fn parse_host_name(text: &str) -> Result<String, &'static str> {
@@ -215,6 +284,9 @@ fn parse_host_name(text: &str) -> Result<String, &'static str> {
 }
 
 fn parse_body_size(text: &str) -> Result<usize, &'static str> {
-    let bytes = schwann_artifact::cache::parse_size(text).filter(|bytes| (1 << 10..=4 << 30).contains(bytes));
-    bytes.map(|bytes| bytes as usize).ok_or("give a size from 1KiB to 4GiB")
+    let bytes = schwann_artifact::cache::parse_size(text)
+        .filter(|bytes| (1 << 10..=4 << 30).contains(bytes));
+    bytes
+        .map(|bytes| bytes as usize)
+        .ok_or("give a size from 1KiB to 4GiB")
 }

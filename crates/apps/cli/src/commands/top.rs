@@ -10,7 +10,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use schwann::internal::parse_seconds;
 use schwann_telemetry::{Report, Snapshot};
 
-use crate::Usage;
+use crate::UsageError;
 use crate::top::Screen;
 
 const EXAMPLES: &str = "\
@@ -30,10 +30,12 @@ impl Top {
     pub fn execute(&self) -> Result<Vec<String>> {
         ensure!(
             io::stdout().is_terminal(),
-            Usage("`top` needs a terminal; use `schwann monitor` or `schwann ls`".into())
+            UsageError("`top` needs a terminal; use `schwann monitor` or `schwann ls`".into())
         );
         let first = Snapshot::take()?;
-        let outcome = ratatui::try_init().map_err(Into::into).and_then(|terminal| self.show(terminal, first));
+        let outcome = ratatui::try_init()
+            .map_err(Into::into)
+            .and_then(|terminal| self.show(terminal, first));
         ratatui::restore();
         outcome.map(|()| Vec::new())
     }
@@ -41,18 +43,22 @@ impl Top {
     fn show(&self, mut terminal: DefaultTerminal, mut before: Snapshot) -> Result<()> {
         /// The first rates should not take a whole period to appear.
         const GLANCE: Duration = Duration::from_millis(250);
-        let (mut screen, mut due) =
-            (Screen::new(Report::new(&before, &before)), Instant::now() + self.period.min(GLANCE));
+        let mut screen = Screen::new(Report::new(&before, &before));
+        let mut due = Instant::now() + self.period.min(GLANCE);
         loop {
             terminal.draw(|frame| screen.draw(frame))?;
-            if Instant::now() >= due || !event::poll(due.saturating_duration_since(Instant::now()))? {
+            if Instant::now() >= due || !event::poll(due.saturating_duration_since(Instant::now()))?
+            {
                 let now = Snapshot::take()?;
                 screen.update(Report::new(&before, &now));
-                (before, due) = (now, Instant::now() + self.period);
+                before = now;
+                due = Instant::now() + self.period;
             } else if let Event::Key(key) = event::read()? {
                 match key.code {
                     KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
-                    KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
+                    KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => {
+                        return Ok(());
+                    }
                     KeyCode::Down | KeyCode::Char('j') => screen.scroll(1),
                     KeyCode::Up | KeyCode::Char('k') => screen.scroll(-1),
                     _ => {}

@@ -8,10 +8,12 @@ use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use schwann::Options;
-use schwann_train::finetune::{Examples, Execution, Folder, Method, Run, Schedule, Score, Settings};
+use schwann_architectures::training::{Subject, TrainableModel};
 use schwann_checkpoint::hub::Wanted;
-use schwann_architectures::training::{Subject, Trainee};
-use schwann_runtime::Host;
+use schwann_runtime::ExecutionContext;
+use schwann_train::finetune::{
+    Examples, Execution, Folder, Method, Run, Schedule, Score, Settings,
+};
 use serde_json::json;
 
 use crate::parallel::{ParallelArguments, on_each, place_of};
@@ -35,7 +37,8 @@ Examples:
 pub struct Train {
     /// A checkpoint folder or its Hugging Face id; or a config.json, to start from random weights
     model: PathBuf,
-    /// A folder with a folder of images for each label; texts with labels, in CSV or JSON Lines; or plain text
+    /// A folder with a folder of images for each label; texts with labels, in CSV or JSON Lines; or
+    /// plain text
     #[arg(long, value_name = "PATH")]
     data: PathBuf,
     /// The folder for the trained checkpoint
@@ -64,7 +67,7 @@ pub struct Train {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Recipe")]
+#[command(next_help_heading = "TrainingConfig")]
 struct RecipeArguments {
     /// The passes over the data
     #[arg(long, value_name = "N", default_value = "3", value_parser = parse_count)]
@@ -110,8 +113,16 @@ struct RecipeArguments {
     checkpointing: bool,
 }
 
-fn choice<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
-    let meaning = |name: String| choices.iter().find(|(own, _)| *own == name).expect("it is one of them").1;
+fn choice<T: Copy + Send + Sync>(
+    choices: &'static [(&'static str, T)],
+) -> impl TypedValueParser<Value = T> {
+    let meaning = |name: String| {
+        choices
+            .iter()
+            .find(|(own, _)| *own == name)
+            .expect("it is one of them")
+            .1
+    };
     PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)).map(meaning)
 }
 
@@ -124,28 +135,56 @@ fn parse_amount(text: &str) -> Result<f64, &'static str> {
 
 impl Train {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let (recipe, options) = (&self.recipe, self.threads.into_iter().fold(Options::new(), Options::threads));
+        let recipe = &self.recipe;
+        let options = self
+            .threads
+            .into_iter()
+            .fold(Options::new(), Options::threads);
         let options = self.device.iter().fold(options, Options::device);
-        let options = recipe
-            .auto_cast_type
-            .iter()
-            .fold(recipe.auto_cast.iter().fold(options, Options::auto_cast), Options::auto_cast_type);
-        let (hosts, format) = schwann::internal::training::setting(&options, self.parallel.ranks())?;
+        let options = recipe.auto_cast_type.iter().fold(
+            recipe.auto_cast.iter().fold(options, Options::auto_cast),
+            Options::auto_cast_type,
+        );
+        let (hosts, format) =
+            schwann::internal::training::setting(&options, self.parallel.ranks())?;
         let [index, ranks] = place_of(&hosts[0]);
         self.parallel.mesh(index, ranks)?;
-        let locate = |model: &Path, wanted| arguments::locate(model, wanted).map(|found| found.path);
-        let companions =
-            self.inputs.preprocessor.as_deref().map(|model| locate(model, Wanted::Preprocessor)).transpose()?;
+        let locate =
+            |model: &Path, wanted| arguments::locate(model, wanted).map(|found| found.path);
+        let companions = self
+            .inputs
+            .preprocessor
+            .as_deref()
+            .map(|model| locate(model, Wanted::Preprocessor))
+            .transpose()?;
         let model = locate(&self.model, Wanted::Trainable)?;
-        let (trainee, model_files) = schwann_os::watching(|| Trainee::open(&model, companions.as_deref()));
+        let (trainee, model_files) =
+            schwann_os::watching(|| TrainableModel::open(&model, companions.as_deref()));
         let mut trainee = trainee?;
-        let folder = if index == 0 { Folder::open(&self.output, self.resume)? } else { Folder::beside(&self.output) };
-        let data = self.inputs.read(&self.data, &mut trainee, &folder, recipe.seed, &hosts[0])?;
-        let take_part = |host: &Host, folder: Folder| {
-            let (_on_its_cores, [index, ranks]) = (host.placement.join(), place_of(host));
-            let execution = Execution { recomputes: recipe.checkpointing, mesh: self.parallel.mesh(index, ranks)? };
+        let folder = if index == 0 {
+            Folder::open(&self.output, self.resume)?
+        } else {
+            Folder::beside(&self.output)
+        };
+        let data = self
+            .inputs
+            .read(&self.data, &mut trainee, &folder, recipe.seed, &hosts[0])?;
+        let take_part = |host: &ExecutionContext, folder: Folder| {
+            let _on_its_cores = host.placement.join();
+            let [index, ranks] = place_of(host);
+            let execution = Execution {
+                recomputes: recipe.checkpointing,
+                mesh: self.parallel.mesh(index, ranks)?,
+            };
             let (run, state_files) = schwann_os::watching(|| {
-                Run::new(&trainee, &data.examples, recipe.settings(format.name()), execution, folder, host.clone())
+                Run::new(
+                    &trainee,
+                    &data.examples,
+                    recipe.settings(format.name()),
+                    execution,
+                    folder,
+                    host.clone(),
+                )
             });
             // The run has its own copy of the weights from here on.
             model_files.check()?;
@@ -155,50 +194,91 @@ impl Train {
                 self.introduce(&run, &trainee, &data, ranks);
             }
             let score = self.follow(&mut run, &data.held_out, trainee.subject, index == 0)?;
-            if index == 0 { self.conclude(&run, &data, score) } else { Ok(Vec::new()) }
+            if index == 0 {
+                self.conclude(&run, &data, score)
+            } else {
+                Ok(Vec::new())
+            }
         };
-        on_each(hosts, |host| take_part(host, folder), |host| take_part(host, Folder::beside(&self.output)))
+        on_each(
+            hosts,
+            |host| take_part(host, folder),
+            |host| take_part(host, Folder::beside(&self.output)),
+        )
     }
 
-    fn introduce(&self, run: &Run, trainee: &Trainee, data: &Data, ranks: usize) {
+    fn introduce(&self, run: &Run, trainee: &TrainableModel, data: &Data, ranks: usize) {
         data.introduce();
         if trainee.has_new_head() && run.updates == 0 {
             terminal::note("note: the model gets a new head, for the labels of the data");
         }
         if self.recipe.warmup > run.total() {
-            terminal::note("warning: `--warmup` is longer than the run, which so never reaches the learning rate");
+            terminal::note(
+                "warning: `--warmup` is longer than the run, which so never reaches the learning rate",
+            );
         }
         if self.parallel.pp_degree > self.recipe.accumulation {
             terminal::note(
                 "warning: the stages mostly wait for each other; raise `--accumulation` to several times `--pp-degree`",
             );
         }
-        let resumed = if run.updates > 0 { format!(", from update {}", run.updates + 1) } else { String::new() };
-        let ranks = if ranks > 1 { format!(" on {ranks} ranks") } else { String::new() };
-        let [examples, updates] = [table::count(data.examples.count(), "example"), table::count(run.total(), "update")];
+        let resumed = if run.updates > 0 {
+            format!(", from update {}", run.updates + 1)
+        } else {
+            String::new()
+        };
+        let ranks = if ranks > 1 {
+            format!(" on {ranks} ranks")
+        } else {
+            String::new()
+        };
+        let [examples, updates] = [
+            table::count(data.examples.count(), "example"),
+            table::count(run.total(), "update"),
+        ];
         let held_out = data.held_out.count();
-        terminal::note(&format!("Training on {examples} in {updates}{ranks}{resumed}; {held_out} held out"));
+        terminal::note(&format!(
+            "Training on {examples} in {updates}{ranks}{resumed}; {held_out} held out"
+        ));
     }
 
     fn conclude(&self, run: &Run, data: &Data, score: Option<Score>) -> Result<Vec<String>> {
         if self.json {
-            let (validation, [weights, optimizer]) =
-                (score.map(|Score { loss, accuracy }| json!({ "loss": loss, "accuracy": accuracy })), run.memory());
+            let validation =
+                score.map(|Score { loss, accuracy }| json!({ "loss": loss, "accuracy": accuracy }));
+            let [weights, optimizer] = run.memory();
             return table::json(&json!({
                 "examples": data.examples.count(), "held_out": data.held_out.count(), "updates": run.updates,
                 "validation": validation, "weight_bytes": weights, "optimizer_bytes": optimizer,
                 "classes": data.classes, "truncated": data.truncated.len(),
             }));
         }
-        let fields = [("checkpoint", self.output.display().to_string()), ("updates", run.updates.to_string())];
-        Ok(table::fields(fields.into_iter().chain(score.map(|score| ("validation", described(score))))))
+        let fields = [
+            ("checkpoint", self.output.display().to_string()),
+            ("updates", run.updates.to_string()),
+        ];
+        Ok(table::fields(fields.into_iter().chain(
+            score.map(|score| ("validation", described(score))),
+        )))
     }
 
     /// Takes the run to its end, and gives its last score. One rank `reports` for all.
-    fn follow(&self, run: &mut Run, held_out: &Examples, subject: Subject, reports: bool) -> Result<Option<Score>> {
-        let (mut log, progress) =
-            (reports.then(|| Log::create(&self.output.join("logs"), run.updates)).transpose()?, Progress::new());
-        let measure = |run: &mut Run| (held_out.count() > 0).then(|| run.score(held_out)).transpose();
+    fn follow(
+        &self,
+        run: &mut Run,
+        held_out: &Examples,
+        subject: Subject,
+        reports: bool,
+    ) -> Result<Option<Score>> {
+        let mut log = reports
+            .then(|| Log::create(&self.output.join("logs"), run.updates))
+            .transpose()?;
+        let progress = Progress::new();
+        let measure = |run: &mut Run| {
+            (held_out.count() > 0)
+                .then(|| run.score(held_out))
+                .transpose()
+        };
         // A run may have ended between the two files of its last checkpoint.
         if run.updates >= run.total() {
             return Ok(run.save().and_then(|()| measure(run))?);
@@ -206,10 +286,17 @@ impl Train {
         if reports {
             progress.show_steps(run.updates, run.total());
         }
-        let unit = if subject == Subject::Language { "tokens" } else { "examples" };
-        let (mut saved, mut losses, mut score) = (run.updates, Vec::new(), None);
+        let unit = if subject == Subject::Language {
+            "tokens"
+        } else {
+            "examples"
+        };
+        let mut saved = run.updates;
+        let mut losses = Vec::new();
+        let mut score = None;
         while run.updates < run.total() {
-            let (start, update) = (Instant::now(), run.updates + 1);
+            let start = Instant::now();
+            let update = run.updates + 1;
             let stopped = |saved: usize| match saved {
                 0 => format!("stopped at update {update}, before any checkpoint"),
                 _ => format!(
@@ -219,18 +306,25 @@ impl Train {
             };
             let stepped = run.step().with_context(|| stopped(saved))?;
             let throughput = stepped.targets as f64 / start.elapsed().as_secs_f64();
-            log.iter_mut().try_for_each(|log| log.update(run, &stepped, throughput))?;
+            log.iter_mut()
+                .try_for_each(|log| log.update(run, &stepped, throughput))?;
             losses.push(stepped.loss);
             progress.meter().inc(1);
-            progress.describe(format!("loss {:.4}, {throughput:.1} {unit}/s", stepped.loss));
+            progress.describe(format!(
+                "loss {:.4}, {throughput:.1} {unit}/s",
+                stepped.loss
+            ));
             let ends_epoch = update.is_multiple_of(run.per_epoch());
             if ends_epoch {
                 score = measure(run)?;
             }
             if let Some(log) = log.as_mut().filter(|_| ends_epoch) {
                 score.map_or(Ok(()), |score| log.score(run, score))?;
-                let (epoch, mean) = (update / run.per_epoch(), losses.iter().sum::<f64>() / losses.len() as f64);
-                let validation = score.map_or(String::new(), |score| format!("; validation {}", described(score)));
+                let epoch = update / run.per_epoch();
+                let mean = losses.iter().sum::<f64>() / losses.len() as f64;
+                let validation = score.map_or(String::new(), |score| {
+                    format!("; validation {}", described(score))
+                });
                 terminal::note(&format!("Epoch {epoch}: loss {mean:.4}{validation}"));
                 losses.clear();
             }
@@ -245,10 +339,19 @@ impl Train {
 
 impl RecipeArguments {
     fn settings(&self, auto_cast_type: &'static str) -> Settings {
-        let Self { learning_rate, schedule, warmup, optimizer, weight_decay, seed, .. } = *self;
+        let Self {
+            learning_rate,
+            schedule,
+            warmup,
+            optimizer,
+            weight_decay,
+            seed,
+            ..
+        } = *self;
         let [epochs, batch_size, accumulation] =
             [self.epochs, self.batch_size, self.accumulation].map(NonZeroUsize::get);
-        let (max_grad_norm, freeze) = (Some(self.max_grad_norm).filter(|&clip| clip > 0.0), self.freeze.clone());
+        let max_grad_norm = Some(self.max_grad_norm).filter(|&clip| clip > 0.0);
+        let freeze = self.freeze.clone();
         Settings {
             epochs,
             batch_size,

@@ -15,7 +15,8 @@ pub enum Source {
     Stdin,
 }
 
-/// An argument is a path if it exists or looks like one, so that a mistyped name is an error and not a text.
+/// An argument is a path if it exists or looks like one, so that a mistyped name is an error and
+/// not a text.
 pub fn sources(arguments: &[OsString], reads_images: bool) -> Vec<Source> {
     let source = |argument: &OsString| match argument.to_str() {
         Some("-") => Source::Stdin,
@@ -56,7 +57,11 @@ fn is_path(argument: &str) -> bool {
 pub(super) fn cannot_open(error: io::Error, reads_images: bool) -> anyhow::Error {
     match error.kind() {
         ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::InvalidFilename => {
-            let remedy = if reads_images { "this model reads images" } else { "if it is a text, give `--text`" };
+            let remedy = if reads_images {
+                "this model reads images"
+            } else {
+                "if it is a text, give `--text`"
+            };
             anyhow!("there is no such file or folder; {remedy}")
         }
         _ => anyhow!("cannot open it: {error}"),

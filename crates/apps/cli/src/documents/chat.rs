@@ -1,4 +1,5 @@
-//! Recognizes rows that hold conversations, or prompts with their answers. To train on one field of those would pass over the rest.
+//! Recognizes rows that hold conversations, or prompts with their answers. To train on one field of
+//! those would pass over the rest.
 
 use anyhow::{Result, bail};
 use serde_json::{Map, Value};
@@ -7,9 +8,25 @@ use super::column;
 
 const CONVERSATIONS: [&str; 2] = ["messages", "conversations"];
 /// These hold chat data only if they are lists.
-const DIALOGUES: [&str; 6] = ["conversation", "dialog", "dialogue", "chat", "turns", "utterances"];
-const PROMPTS: [&str; 9] =
-    ["prompt", "instruction", "question", "query", "problem", "input", "inputs", "human", "user"];
+const DIALOGUES: [&str; 6] = [
+    "conversation",
+    "dialog",
+    "dialogue",
+    "chat",
+    "turns",
+    "utterances",
+];
+const PROMPTS: [&str; 9] = [
+    "prompt",
+    "instruction",
+    "question",
+    "query",
+    "problem",
+    "input",
+    "inputs",
+    "human",
+    "user",
+];
 const ANSWERS: [&str; 10] = [
     "completion",
     "completions",
@@ -29,15 +46,24 @@ const OTHER_PAIRS: [[&str; 2]; 2] = [["chosen", "rejected"], ["role", "content"]
 
 /// Fails if columns of these `names` hold chat data.
 pub fn refuse_columns(names: &[impl AsRef<str>]) -> Result<()> {
-    let plain_names: Vec<String> = names.iter().map(|name| column::plain(name.as_ref())).collect();
+    let plain_names: Vec<String> = names
+        .iter()
+        .map(|name| column::plain(name.as_ref()))
+        .collect();
     let find = |wanted: &[&str]| {
-        let index = wanted.iter().find_map(|wanted| plain_names.iter().position(|name| name == wanted))?;
+        let index = wanted
+            .iter()
+            .find_map(|wanted| plain_names.iter().position(|name| name == wanted))?;
         Some(names[index].as_ref())
     };
     if let Some(name) = find(&CONVERSATIONS) {
         return refuse(&format!("`{name}`"));
     }
-    let other_pair = || OTHER_PAIRS.iter().find_map(|&[first, second]| find(&[first]).zip(find(&[second])));
+    let other_pair = || {
+        OTHER_PAIRS
+            .iter()
+            .find_map(|&[first, second]| find(&[first]).zip(find(&[second])))
+    };
     match find(&PROMPTS).zip(find(&ANSWERS)).or_else(other_pair) {
         Some((first, second)) => refuse(&format!("`{first}` and `{second}`")),
         None => Ok(()),
@@ -56,14 +82,18 @@ pub fn refuse_object(object: &Map<String, Value>) -> Result<()> {
 /// Fails if one of the `cells`, each with its column, holds turns.
 pub fn refuse_cells(names: &[String], cells: &[(usize, String)]) -> Result<()> {
     match cells.iter().find(|(_, cell)| spells_turns(cell)) {
-        Some(&(column, _)) => refuse(&format!("turns in `{}`", crate::table::excerpt(&names[column]))),
+        Some(&(column, _)) => refuse(&format!(
+            "turns in `{}`",
+            crate::table::excerpt(&names[column])
+        )),
         None => Ok(()),
     }
 }
 
 /// Whether `text` is a list of turns, written as JSON or as Python prints it.
 fn spells_turns(text: &str) -> bool {
-    let has_key = |key: &str| text.contains(&format!("\"{key}\":")) || text.contains(&format!("'{key}':"));
+    let has_key =
+        |key: &str| text.contains(&format!("\"{key}\":")) || text.contains(&format!("'{key}':"));
     text.starts_with("[{") && SPEAKERS.into_iter().any(has_key) && CONTENTS.into_iter().any(has_key)
 }
 

@@ -11,7 +11,9 @@ pub const HEAD: usize = 20;
 
 /// The place of `wanted` among `names`. Case, spaces and underscores matter only to tell two apart.
 pub fn find(names: &[impl AsRef<str>], wanted: &str) -> Result<Option<usize>> {
-    let mut places: Vec<_> = (0..names.len()).filter(|&place| plain(names[place].as_ref()) == plain(wanted)).collect();
+    let mut places: Vec<_> = (0..names.len())
+        .filter(|&place| plain(names[place].as_ref()) == plain(wanted))
+        .collect();
     let count = places.len();
     if count > 1 {
         places.retain(|&place| names[place].as_ref().trim() == wanted);
@@ -23,23 +25,40 @@ pub fn find(names: &[impl AsRef<str>], wanted: &str) -> Result<Option<usize>> {
 }
 
 pub fn plain(name: &str) -> String {
-    name.to_lowercase().replace(|c: char| c.is_whitespace() || c == '_', "")
+    name.to_lowercase()
+        .replace(|c: char| c.is_whitespace() || c == '_', "")
 }
 
-/// The only column with phrases in `cells`, or failing that the only one with letters. Each cell comes with its column.
+/// The only column with phrases in `cells`, or failing that the only one with letters. Each cell
+/// comes with its column.
 pub fn infer(names: &[String], cells: &[(usize, String)], hints: &Hints) -> Result<usize> {
-    let labels = hints.label_column.as_ref().map(|name| find(names, name)).transpose()?.flatten();
+    let labels = hints
+        .label_column
+        .as_ref()
+        .map(|name| find(names, name))
+        .transpose()?
+        .flatten();
     let cells_of = |column| {
-        cells.iter().filter(move |(own, _)| *own == column && labels != Some(column)).map(|(_, cell)| cell.trim())
+        cells
+            .iter()
+            .filter(move |(own, _)| *own == column && labels != Some(column))
+            .map(|(_, cell)| cell.trim())
     };
-    let with_phrases: Vec<_> = (0..names.len()).filter(|&column| cells_of(column).any(is_phrase)).collect();
+    let with_phrases: Vec<_> = (0..names.len())
+        .filter(|&column| cells_of(column).any(is_phrase))
+        .collect();
     // One that is empty so far may be the one that was meant.
-    let is_unfilled = |column: usize| !names[column].is_empty() && cells_of(column).max() == Some("");
-    let with_words: Vec<_> =
-        (0..names.len()).filter(|&column| cells_of(column).any(has_letters) || is_unfilled(column)).collect();
+    let is_unfilled =
+        |column: usize| !names[column].is_empty() && cells_of(column).max() == Some("");
+    let with_words: Vec<_> = (0..names.len())
+        .filter(|&column| cells_of(column).any(has_letters) || is_unfilled(column))
+        .collect();
     match (&with_phrases[..], &with_words[..]) {
         (&[column], _) | (_, &[column]) => Ok(column),
-        _ => bail!("it is not clear which column holds the text; give `--column` one of {}", list(names)),
+        _ => bail!(
+            "it is not clear which column holds the text; give `--column` one of {}",
+            list(names)
+        ),
     }
 }
 
@@ -49,23 +68,34 @@ fn has_letters(cell: &str) -> bool {
 
 /// Chinese, Japanese and Thai have no spaces between their words.
 fn is_phrase(cell: &str) -> bool {
-    let wide_letters = cell.chars().filter(|c| c.is_alphabetic() && c.len_utf8() > 2).count();
+    let wide_letters = cell
+        .chars()
+        .filter(|c| c.is_alphabetic() && c.len_utf8() > 2)
+        .count();
     has_letters(cell) && cell.contains(char::is_whitespace) || wide_letters > 3
 }
 
 pub fn missing(wanted: &str, names: &[String]) -> anyhow::Error {
-    anyhow::anyhow!("there is no column `{wanted}`; give `--column` one of {}", list(names))
+    anyhow::anyhow!(
+        "there is no column `{wanted}`; give `--column` one of {}",
+        list(names)
+    )
 }
 
 pub fn missing_labels(wanted: &str, names: &[String]) -> anyhow::Error {
-    anyhow::anyhow!("there is no column `{wanted}` beside the text; give `--label-column` one of {}", list(names))
+    anyhow::anyhow!(
+        "there is no column `{wanted}` beside the text; give `--label-column` one of {}",
+        list(names)
+    )
 }
 
 fn list(names: &[String]) -> String {
     const MAX_SHOWN: usize = 40;
     let named = names.iter().filter(|name| !name.is_empty());
-    let mut shown: Vec<_> =
-        named.map(|name| format!("`{}`", crate::table::excerpt(name))).take(MAX_SHOWN + 1).collect();
+    let mut shown: Vec<_> = named
+        .map(|name| format!("`{}`", crate::table::excerpt(name)))
+        .take(MAX_SHOWN + 1)
+        .collect();
     if let Some(excess) = shown.get_mut(MAX_SHOWN) {
         *excess = "...".into();
     }

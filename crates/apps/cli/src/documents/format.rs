@@ -38,16 +38,23 @@ pub fn is_prose(path: &Path) -> bool {
 
 /// Formats that cannot be decoded count too, so that they are reported and not passed over.
 pub fn is_image(path: &Path) -> bool {
-    ["jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "heic", "heif", "avif"]
-        .contains(&extension(path).as_str())
+    [
+        "jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "heic", "heif", "avif",
+    ]
+    .contains(&extension(path).as_str())
 }
 
 /// Whether people give files of this kind, readable or not.
 pub(super) fn is_familiar(path: &Path) -> bool {
-    const OTHERS: [&str; 11] = ["json", "xlsx", "xls", "ods", "docx", "doc", "pdf", "html", "parquet", "gz", "zip"];
+    const OTHERS: [&str; 11] = [
+        "json", "xlsx", "xls", "ods", "docx", "doc", "pdf", "html", "parquet", "gz", "zip",
+    ];
     is_text(path) || is_image(path) || OTHERS.contains(&extension(path).as_str())
 }
 
 fn extension(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
+    path.extension()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_ascii_lowercase()
 }

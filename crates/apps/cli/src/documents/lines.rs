@@ -18,7 +18,13 @@ pub struct Lines {
 
 impl Lines {
     pub fn new(source: Box<dyn BufRead>) -> Self {
-        Self { source: Some(source), ahead: VecDeque::new(), passed: 0, is_after_cr: false, failure: None }
+        Self {
+            source: Some(source),
+            ahead: VecDeque::new(),
+            passed: 0,
+            is_after_cr: false,
+            failure: None,
+        }
     }
 
     /// That of the next line.
@@ -41,7 +47,11 @@ impl Lines {
                 }
             }
             // Files that were joined with `cat` have a byte-order mark at each seam.
-            self.ahead.push_back(line.strip_prefix("\u{feff}".as_bytes()).map(Vec::from).unwrap_or(line));
+            self.ahead.push_back(
+                line.strip_prefix("\u{feff}".as_bytes())
+                    .map(Vec::from)
+                    .unwrap_or(line),
+            );
         }
         Some(&self.ahead[distance])
     }
@@ -83,7 +93,10 @@ impl Lines {
                 return Ok(true);
             }
         }
-        Err(io::Error::other(format!("a line is longer than {} MB", MAX_BYTES / 1_000_000)))
+        Err(io::Error::other(format!(
+            "a line is longer than {} MB",
+            MAX_BYTES / 1_000_000
+        )))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reads the texts and images that a user names, one at a time and in constant memory.
 //!
-//! Nothing here fails as a whole. A file or a row that cannot be read is a document that holds its error.
+//! Nothing here fails as a whole. A file or a row that cannot be read is a document that holds its
+//! error.
 
 mod argument;
 mod chat;
@@ -78,7 +79,15 @@ impl fmt::Display for Origin {
 
 impl Document {
     fn new(source: impl ToString, line: Option<u64>, content: Result<Content>) -> Self {
-        Self { origin: Origin { source: source.to_string(), line }, content, label: None, blanks_before: 0 }
+        Self {
+            origin: Origin {
+                source: source.to_string(),
+                line,
+            },
+            content,
+            label: None,
+            blanks_before: 0,
+        }
     }
 }
 
@@ -98,9 +107,11 @@ pub struct Hints {
 }
 
 impl Hints {
-    /// Whether chat data is an error. A classifier may learn from a `text` beside it, but from no column that `is_inferred`.
+    /// Whether chat data is an error. A classifier may learn from a `text` beside it, but from no
+    /// column that `is_inferred`.
     fn refuses_chat(&self, is_inferred: bool) -> bool {
-        self.column.is_none() && (self.trains_language || is_inferred && self.label_column.is_some())
+        self.column.is_none()
+            && (self.trains_language || is_inferred && self.label_column.is_some())
     }
 }
 
@@ -108,7 +119,8 @@ impl Hints {
 pub struct Reader {
     pub hints: Hints,
     pub reads_images: bool,
-    /// How a file holds its texts if neither the user nor its name says; by default as its first line suggests.
+    /// How a file holds its texts if neither the user nor its name says; by default as its first
+    /// line suggests.
     pub plain: Option<Format>,
     /// What this run writes, which is no input even if it lies in a folder of them.
     pub outputs: Arc<[PathBuf]>,
@@ -133,25 +145,35 @@ impl Reader {
     }
 
     pub fn read(self, sources: Vec<Source>) -> impl Iterator<Item = Document> {
-        sources.into_iter().zip(1..).flat_map(move |(source, place)| match source {
-            Source::Text(text) => {
-                only(Document::new("argument", Some(place), text_of(text.as_bytes()).map(Content::Text)))
-            }
-            Source::Stdin => self.stream("stdin".into(), None, io::stdin()),
-            Source::Path(folder) if folder.is_dir() => self.clone().folder(folder),
-            Source::Path(file) => self.file(&file),
-        })
+        sources
+            .into_iter()
+            .zip(1..)
+            .flat_map(move |(source, place)| match source {
+                Source::Text(text) => only(Document::new(
+                    "argument",
+                    Some(place),
+                    text_of(text.as_bytes()).map(Content::Text),
+                )),
+                Source::Stdin => self.stream("stdin".into(), None, io::stdin()),
+                Source::Path(folder) if folder.is_dir() => self.clone().folder(folder),
+                Source::Path(file) => self.file(&file),
+            })
     }
 
     /// The bytes that reading `sources` will take, unless a pipe is among them.
     pub fn size(&self, sources: &[Source]) -> Option<u64> {
-        let size = |file: &Path| file.metadata().map_or(Some(0), |facts| facts.is_file().then_some(facts.len()));
+        let size = |file: &Path| {
+            file.metadata()
+                .map_or(Some(0), |facts| facts.is_file().then_some(facts.len()))
+        };
         let sizes = sources.iter().map(|source| match source {
             Source::Text(_) => Some(0),
             Source::Stdin => None,
-            Source::Path(path) if path.is_dir() => {
-                folder::files(path).flatten().filter(|file| self.wants(file)).map(|file| size(&file)).sum()
-            }
+            Source::Path(path) if path.is_dir() => folder::files(path)
+                .flatten()
+                .filter(|file| self.wants(file))
+                .map(|file| size(&file))
+                .sum(),
             Source::Path(file) => size(file),
         });
         sizes.sum()
@@ -161,26 +183,39 @@ impl Reader {
         let name = path.display().to_string();
         match File::open(path) {
             Ok(file) => self.stream(name, Format::of(path), file),
-            Err(error) => only(Document::new(name, None, Err(argument::cannot_open(error, self.reads_images)))),
+            Err(error) => only(Document::new(
+                name,
+                None,
+                Err(argument::cannot_open(error, self.reads_images)),
+            )),
         }
     }
 
-    fn stream(&self, name: String, named_format: Option<Format>, source: impl Read + 'static) -> Documents {
-        let (source, format) = (self.meter.wrap_read(source), self.hints.format.or(named_format).or(self.plain));
+    fn stream(
+        &self,
+        name: String,
+        named_format: Option<Format>,
+        source: impl Read + 'static,
+    ) -> Documents {
+        let source = self.meter.wrap_read(source);
+        let format = self.hints.format.or(named_format).or(self.plain);
         if self.reads_images {
             return only(Document::new(name, None, whole(source).map(Content::Image)));
         }
-        let documents = decode::to_utf8(source, self.hints.encoding).and_then(|text| match format {
-            Some(Format::Document) => {
-                let text = text_of(&whole(text)?)?;
-                // JSON Lines may have any name.
-                if self.hints.format.is_none() && self.hints.refuses_chat(false) {
-                    json_lines::refuse_chat(text.lines().next().unwrap_or_default().as_bytes())?;
+        let documents =
+            decode::to_utf8(source, self.hints.encoding).and_then(|text| match format {
+                Some(Format::Document) => {
+                    let text = text_of(&whole(text)?)?;
+                    // JSON Lines may have any name.
+                    if self.hints.format.is_none() && self.hints.refuses_chat(false) {
+                        json_lines::refuse_chat(
+                            text.lines().next().unwrap_or_default().as_bytes(),
+                        )?;
+                    }
+                    Ok(only(Document::new(&name, None, Ok(Content::Text(text)))))
                 }
-                Ok(only(Document::new(&name, None, Ok(Content::Text(text)))))
-            }
-            _ => Ok(Box::new(Rows::new(&name, text, format, &self.hints)?)),
-        });
+                _ => Ok(Box::new(Rows::new(&name, text, format, &self.hints)?)),
+            });
         documents.unwrap_or_else(|error| only(Document::new(name, None, Err(error))))
     }
 }
@@ -202,7 +237,11 @@ fn whole(source: impl Read) -> Result<Vec<u8>> {
     const MAX_BYTES: u64 = 256_000_000;
     let mut bytes = Vec::new();
     source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is too large for one input: over {} MB", MAX_BYTES / 1_000_000);
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES,
+        "it is too large for one input: over {} MB",
+        MAX_BYTES / 1_000_000
+    );
     ensure!(!bytes.is_empty(), "it is empty");
     Ok(bytes)
 }
@@ -211,5 +250,9 @@ fn whole(source: impl Read) -> Result<Vec<u8>> {
 fn text_of(bytes: &[u8]) -> Result<String> {
     let text = decode::utf8(bytes)?.trim();
     ensure!(!text.is_empty(), "the text is empty");
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into() })
+    Ok(if text.contains('\r') {
+        text.replace("\r\n", "\n").replace('\r', "\n")
+    } else {
+        text.into()
+    })
 }

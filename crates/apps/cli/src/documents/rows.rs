@@ -25,10 +25,16 @@ enum Layout {
 }
 
 impl Rows {
-    pub fn new(source: &str, text: Box<dyn BufRead>, format: Option<Format>, hints: &Hints) -> Result<Self> {
+    pub fn new(
+        source: &str,
+        text: Box<dyn BufRead>,
+        format: Option<Format>,
+        hints: &Hints,
+    ) -> Result<Self> {
         let mut lines = Lines::new(text);
         lines.skip_blanks();
-        let has_columns = hints.column.is_some() || hints.label_column.is_some() || hints.lacks_header;
+        let has_columns =
+            hints.column.is_some() || hints.label_column.is_some() || hints.lacks_header;
         let format = lines.peek(0).map(|first| match format {
             Some(format) => format,
             None if json_lines::is_object(first) => Format::Jsonl,
@@ -65,7 +71,11 @@ impl Rows {
             let text = match &mut self.layout {
                 Layout::Plain => Some(text_of(line).map(|text| (text, None))),
                 Layout::Json(field) => {
-                    let label = self.label_column.as_ref().map(|name| json_lines::label(line, name)).transpose();
+                    let label = self
+                        .label_column
+                        .as_ref()
+                        .map(|name| json_lines::label(line, name))
+                        .transpose();
                     Some(field.read(line).and_then(|text| Ok((text, label?))))
                 }
                 Layout::Table(table) => table.read(&mut self.lines),
@@ -75,8 +85,16 @@ impl Rows {
             }
             if let Some(text) = text {
                 let label = text.as_ref().ok().and_then(|(_, label)| label.clone());
-                let document = Document::new(&self.source, Some(number), text.map(|(text, _)| Content::Text(text)));
-                return Some(Document { label, blanks_before, ..document });
+                let document = Document::new(
+                    &self.source,
+                    Some(number),
+                    text.map(|(text, _)| Content::Text(text)),
+                );
+                return Some(Document {
+                    label,
+                    blanks_before,
+                    ..document
+                });
             }
             blanks_before += 1;
         }
@@ -90,9 +108,14 @@ impl Iterator for Rows {
         let document = self.next_row().or_else(|| match self.lines.take_failure() {
             Some(error) => {
                 let error = anyhow!("cannot read on from here: {error}");
-                Some(Document::new(&self.source, Some(self.lines.number()), Err(error)))
+                Some(Document::new(
+                    &self.source,
+                    Some(self.lines.number()),
+                    Err(error),
+                ))
             }
-            None => (!self.has_given_any).then(|| Document::new(&self.source, None, Err(anyhow!("it holds no text")))),
+            None => (!self.has_given_any)
+                .then(|| Document::new(&self.source, None, Err(anyhow!("it holds no text")))),
         });
         self.has_given_any = true;
         document

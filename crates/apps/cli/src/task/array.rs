@@ -1,4 +1,5 @@
-//! Writes answers as a `.npy` array with one row for each input, and beside it the source of each row.
+//! Writes answers as a `.npy` array with one row for each input, and beside it the source of each
+//! row.
 //!
 //! An input that failed keeps its row, as NaN, so that the rows after it stay in their places.
 
@@ -38,26 +39,57 @@ pub fn sources_beside(array: &Path) -> PathBuf {
 pub fn write(path: &Path, batches: Batches) -> Result<()> {
     let beside = sources_beside(path);
     // Both are complete before either is replaced.
-    let written = replace(&beside, |sources| replace(path, |array| fill(array, sources, batches)))?;
-    let Some(Summary { shape, failed, blanks }) = written else { return Ok(()) };
-    let holes = if failed > 0 { format!(", with NaN in {}", table::count(failed, "row")) } else { String::new() };
-    let (path, shape, beside) = (path.display(), table::shape(&shape), beside.display());
-    terminal::note(&format!("Wrote {path} (float32{shape}{holes}), and the source of each row to {beside}"));
+    let written = replace(&beside, |sources| {
+        replace(path, |array| fill(array, sources, batches))
+    })?;
+    let Some(Summary {
+        shape,
+        failed,
+        blanks,
+    }) = written
+    else {
+        return Ok(());
+    };
+    let holes = if failed > 0 {
+        format!(", with NaN in {}", table::count(failed, "row"))
+    } else {
+        String::new()
+    };
+    let path = path.display();
+    let shape = table::shape(&shape);
+    let beside = beside.display();
+    terminal::note(&format!(
+        "Wrote {path} (float32{shape}{holes}), and the source of each row to {beside}"
+    ));
     if blanks > 0 {
-        terminal::note(&format!("note: the array has no row for {}", table::count(blanks as usize, "blank line")));
+        terminal::note(&format!(
+            "note: the array has no row for {}",
+            table::count(blanks as usize, "blank line")
+        ));
     }
     Ok(())
 }
 
-fn fill(array: &mut (impl Write + Seek), sources: &mut impl Write, batches: Batches) -> Result<Option<Summary>> {
+fn fill(
+    array: &mut (impl Write + Seek),
+    sources: &mut impl Write,
+    batches: Batches,
+) -> Result<Option<Summary>> {
     // Rows of NaN are owed until an answer shows how wide they are.
-    let (mut rows, mut failed, mut owed, mut blanks) = (0, 0, 0, 0);
+    let mut rows = 0;
+    let mut failed = 0;
+    let mut owed = 0;
+    let mut blanks = 0;
     let mut row_shape: Option<Vec<usize>> = None;
     // The header is as long for any shape of one or two axes.
     npy::write_header(array, DType::F32, &[0])?;
     for batch in batches {
         for entry in batch? {
-            let error = entry.outcome.as_ref().err().map(|error| format!("{error:#}"));
+            let error = entry
+                .outcome
+                .as_ref()
+                .err()
+                .map(|error| format!("{error:#}"));
             let source = serde_json::to_string(&Source {
                 row: rows,
                 origin: &entry.origin,
@@ -65,7 +97,8 @@ fn fill(array: &mut (impl Write + Seek), sources: &mut impl Write, batches: Batc
                 error,
             })?;
             writeln!(sources, "{}", terminal::printable(&source))?;
-            (rows, blanks) = (rows + 1, blanks + entry.blanks_before);
+            rows = rows + 1;
+            blanks = blanks + entry.blanks_before;
             let values = match &entry.outcome {
                 Ok(Answer::Embedding(values)) => {
                     row_shape.get_or_insert_with(|| vec![values.len()]);
@@ -77,19 +110,31 @@ fn fill(array: &mut (impl Write + Seek), sources: &mut impl Write, batches: Batc
                 }
                 Ok(Answer::Labels(_)) => bail!("an array cannot hold labels"),
                 Err(_) => {
-                    (failed, owed) = (failed + 1, owed + 1);
+                    failed = failed + 1;
+                    owed = owed + 1;
                     &[]
                 }
             };
             let Some(shape) = &row_shape else { continue };
-            let holes = std::iter::repeat_n(&f32::NAN, std::mem::take(&mut owed) * shape.iter().product::<usize>());
-            holes.chain(values).try_for_each(|value| array.write_all(&value.to_le_bytes()))?;
+            let holes = std::iter::repeat_n(
+                &f32::NAN,
+                std::mem::take(&mut owed) * shape.iter().product::<usize>(),
+            );
+            holes
+                .chain(values)
+                .try_for_each(|value| array.write_all(&value.to_le_bytes()))?;
         }
     }
-    let Some(row_shape) = row_shape else { return Ok(None) };
+    let Some(row_shape) = row_shape else {
+        return Ok(None);
+    };
     let shape = [vec![rows], row_shape].concat();
     array.rewind()?;
     npy::write_header(array, DType::F32, &shape)?;
     sources.flush()?;
-    Ok(Some(Summary { shape, failed, blanks }))
+    Ok(Some(Summary {
+        shape,
+        failed,
+        blanks,
+    }))
 }

@@ -1,4 +1,5 @@
-//! What `embed`, `classify` and `rerank` share: their arguments, and the way from documents to written answers.
+//! What `embed`, `classify` and `rerank` share: their arguments, and the way from documents to
+//! written answers.
 
 mod array;
 mod output;
@@ -17,7 +18,7 @@ use serde::Serialize;
 use crate::arguments::{ModelArguments, protect_inputs, protect_model};
 use crate::documents::{self, Origin, Reader, Source};
 use crate::reading::{PreparationArguments, ReadingArguments};
-use crate::{Told, Usage, table, terminal};
+use crate::{Told, UsageError, table, terminal};
 use output::Output;
 use pipeline::{Pipeline, Preparation};
 
@@ -91,17 +92,26 @@ pub trait Job {
 
 impl TaskArguments {
     pub fn writes_array(&self) -> bool {
-        matches!(Output::new(self.output.as_deref(), self.json), Ok(Output::Array(_)))
+        matches!(
+            Output::new(self.output.as_deref(), self.json),
+            Ok(Output::Array(_))
+        )
     }
 
     pub fn execute(&self, job: &impl Job) -> Result<Vec<String>> {
         let output = Output::new(self.output.as_deref(), self.json)?;
         let outputs = output.files();
-        outputs.iter().try_for_each(|output| protect_inputs(&self.inputs, output))?;
+        outputs
+            .iter()
+            .try_for_each(|output| protect_inputs(&self.inputs, output))?;
         let hints = self.reading.hints();
-        let options = self.preparation.add_to(self.model.options_with(&hints, job.query())?);
+        let options = self
+            .preparation
+            .add_to(self.model.options_with(&hints, job.query())?);
         let path = self.model.locate()?.path;
-        outputs.iter().try_for_each(|output| protect_model(&path, output))?;
+        outputs
+            .iter()
+            .try_for_each(|output| protect_model(&path, output))?;
         let model = Arc::new(schwann::compile(path, &options)?);
         self.model.remark_on(&model);
         // With no inputs it costs nothing, and fails if the model is made for another task.
@@ -110,16 +120,24 @@ impl TaskArguments {
         let reads_images = model.reads_images();
         ensure!(
             !(reads_images && self.no_truncate),
-            Usage("this model reads images, which have no length limit".into())
+            UsageError("this model reads images, which have no length limit".into())
         );
         let sources = self.sources(reads_images)?;
-        let is_typed = sources.iter().any(|source| matches!(source, Source::Stdin)) && io::stdin().is_terminal();
+        let is_typed = sources.iter().any(|source| matches!(source, Source::Stdin))
+            && io::stdin().is_terminal();
         if is_typed {
-            ensure!(!reads_images, Usage("this model reads images; name their files or folders".into()));
+            ensure!(
+                !reads_images,
+                UsageError("this model reads images; name their files or folders".into())
+            );
             terminal::note("Reading one text from each line; Ctrl-D ends the input.");
         }
         let progress = terminal::Progress::new();
-        let reader = Reader { outputs: outputs.into(), meter: progress.meter(), ..Reader::new(hints, reads_images) };
+        let reader = Reader {
+            outputs: outputs.into(),
+            meter: progress.meter(),
+            ..Reader::new(hints, reads_images)
+        };
         if !is_typed {
             progress.show(|| reader.size(&sources));
         }
@@ -130,7 +148,8 @@ impl TaskArguments {
         };
         let pipeline = Pipeline::start(&model, reader, sources, &preparation);
 
-        let (mut total, mut failed) = (0, 0);
+        let mut total = 0;
+        let mut failed = 0;
         let mut truncated = 0;
         let batches = pipeline.map(|batch| {
             let batch = pipeline::answer(batch, |inputs| job.answer(&model, inputs))?;
@@ -155,7 +174,10 @@ impl TaskArguments {
         match (failed, &self.output) {
             (0, _) => Ok(Vec::new()),
             (_, Some(path)) if failed == total => {
-                bail!("no input has an answer, so `{}` was not written", path.display())
+                bail!(
+                    "no input has an answer, so `{}` was not written",
+                    path.display()
+                )
             }
             _ if total == 1 => bail!(Told),
             _ => bail!("{failed} of {total} inputs failed"),
@@ -169,10 +191,13 @@ impl TaskArguments {
         if !self.text {
             return Ok(documents::sources(&self.inputs, reads_images));
         }
-        ensure!(!reads_images, Usage("this model reads images, and not `--text`".into()));
+        ensure!(
+            !reads_images,
+            UsageError("this model reads images, and not `--text`".into())
+        );
         let text = |input: &OsString| match input.to_str() {
             Some(text) => Ok(Source::Text(text.into())),
-            None => bail!(Usage(format!("`{}` is not UTF-8", input.display()))),
+            None => bail!(UsageError(format!("`{}` is not UTF-8", input.display()))),
         };
         self.inputs.iter().map(text).collect()
     }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::{Answer, Batches, Entry, array};
 use crate::documents::Origin;
 use crate::table::{self, Align, Columns};
-use crate::{Usage, terminal};
+use crate::{UsageError, terminal};
 
 pub enum Output<'a> {
     Table,
@@ -21,11 +21,21 @@ pub enum Output<'a> {
 
 impl<'a> Output<'a> {
     pub fn new(path: Option<&'a Path>, json: bool) -> Result<Self> {
-        let Some(path) = path else { return Ok(if json { Self::Json } else { Self::Table }) };
-        match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        let Some(path) = path else {
+            return Ok(if json { Self::Json } else { Self::Table });
+        };
+        match path
+            .extension()
+            .unwrap_or_default()
+            .to_ascii_lowercase()
+            .to_str()
+        {
             Some("jsonl" | "ndjson") => Ok(Self::JsonFile(path)),
             Some("npy") => Ok(Self::Array(path)),
-            _ => bail!(Usage(format!("cannot tell what to write to `{}`; name it .jsonl or .npy", path.display()))),
+            _ => bail!(UsageError(format!(
+                "cannot tell what to write to `{}`; name it .jsonl or .npy",
+                path.display()
+            ))),
         }
     }
 
@@ -41,12 +51,18 @@ impl<'a> Output<'a> {
     pub fn write(&self, batches: Batches) -> Result<()> {
         match *self {
             Self::Table => {
-                let (mut columns, mut has_heading) = (Columns::new([Align::Left; 3]), false);
+                let mut columns = Columns::new([Align::Left; 3]);
+                let mut has_heading = false;
                 print(batches, |batch| {
                     let first = answered(batch).next().filter(|_| !has_heading);
                     has_heading |= first.is_some();
                     let rows = answered(batch).flat_map(|(entry, answer)| rows(entry, answer));
-                    Ok(columns.lay_out(first.map(|(entry, answer)| heading(entry, answer)).into_iter().chain(rows)))
+                    Ok(columns.lay_out(
+                        first
+                            .map(|(entry, answer)| heading(entry, answer))
+                            .into_iter()
+                            .chain(rows),
+                    ))
                 })
             }
             Self::Json => print(batches, json_lines),
@@ -57,10 +73,15 @@ impl<'a> Output<'a> {
 }
 
 fn answered(batch: &[Entry<Answer>]) -> impl Iterator<Item = (&Entry<Answer>, &Answer)> {
-    batch.iter().filter_map(|entry| Some((entry, entry.outcome.as_ref().ok()?)))
+    batch
+        .iter()
+        .filter_map(|entry| Some((entry, entry.outcome.as_ref().ok()?)))
 }
 
-fn print(batches: Batches, mut lines: impl FnMut(&[Entry<Answer>]) -> Result<Vec<String>>) -> Result<()> {
+fn print(
+    batches: Batches,
+    mut lines: impl FnMut(&[Entry<Answer>]) -> Result<Vec<String>>,
+) -> Result<()> {
     for batch in batches {
         if !terminal::print(&lines(&batch?)?)? {
             break;
@@ -75,21 +96,46 @@ fn heading(entry: &Entry<Answer>, answer: &Answer) -> [String; 3] {
         Answer::Labels(_) => "score   label".into(),
         Answer::Score(_) => "   score".into(),
     };
-    ["source".into(), name, entry.text.as_ref().map_or("", |_| "text").into()]
+    [
+        "source".into(),
+        name,
+        entry.text.as_ref().map_or("", |_| "text").into(),
+    ]
 }
 
 fn rows(entry: &Entry<Answer>, answer: &Answer) -> Vec<[String; 3]> {
     const VALUES_SHOWN: usize = 4;
     let cells = match answer {
         Answer::Embedding(values) => {
-            let shown: Vec<_> = values.iter().take(VALUES_SHOWN).map(|value| format!("{value:7.4}")).collect();
-            vec![shown.join(" ") + if values.len() > VALUES_SHOWN { " ..." } else { "" }]
+            let shown: Vec<_> = values
+                .iter()
+                .take(VALUES_SHOWN)
+                .map(|value| format!("{value:7.4}"))
+                .collect();
+            vec![
+                shown.join(" ")
+                    + if values.len() > VALUES_SHOWN {
+                        " ..."
+                    } else {
+                        ""
+                    },
+            ]
         }
-        Answer::Labels(labels) => labels.iter().map(|one| format!("{:.4}  {}", one.score, one.label)).collect(),
+        Answer::Labels(labels) => labels
+            .iter()
+            .map(|one| format!("{:.4}  {}", one.score, one.label))
+            .collect(),
         Answer::Score(score) => vec![format!("{score:8.4}")],
     };
-    let mark = if entry.is_truncated { " (truncated)" } else { "" };
-    let mut margins = Some((format!("{}{mark}", entry.origin), entry.text.clone().unwrap_or_default()));
+    let mark = if entry.is_truncated {
+        " (truncated)"
+    } else {
+        ""
+    };
+    let mut margins = Some((
+        format!("{}{mark}", entry.origin),
+        entry.text.clone().unwrap_or_default(),
+    ));
     let row = |cell| {
         let (source, text) = margins.take().unwrap_or_default();
         [source, cell, text]
@@ -115,7 +161,9 @@ fn json_lines(batch: &[Entry<Answer>]) -> Result<Vec<String>> {
         truncated: entry.is_truncated,
         answer,
     });
-    Ok(lines.map(|line| serde_json::to_string(&line)).collect::<Result<_, _>>()?)
+    Ok(lines
+        .map(|line| serde_json::to_string(&line))
+        .collect::<Result<_, _>>()?)
 }
 
 fn write_json(path: &Path, batches: Batches) -> Result<()> {
@@ -130,13 +178,20 @@ fn write_json(path: &Path, batches: Batches) -> Result<()> {
         Ok((count > 0).then_some(count))
     })?;
     if let Some(count) = written {
-        terminal::note(&format!("Wrote {} ({})", path.display(), table::count(count, "line")));
+        terminal::note(&format!(
+            "Wrote {} ({})",
+            path.display(),
+            table::count(count, "line")
+        ));
     }
     Ok(())
 }
 
 /// Replaces `path` in one step with what `fill` writes, unless that fails or gives none.
-pub fn replace<T>(path: &Path, fill: impl FnOnce(&mut BufWriter<&mut File>) -> Result<Option<T>>) -> Result<Option<T>> {
+pub fn replace<T>(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<&mut File>) -> Result<Option<T>>,
+) -> Result<Option<T>> {
     let mut filled = None;
     let replaced = schwann_os::write_atomically(path, |file| {
         let mut file = BufWriter::new(file);

@@ -1,6 +1,8 @@
-//! Reads and prepares documents on other threads while the model works, and hands them over in order, in batches.
+//! Reads and prepares documents on other threads while the model works, and hands them over in
+//! order, in batches.
 //!
-//! The threads are not waited for when the consumer leaves early, since one may be blocked on standard input.
+//! The threads are not waited for when the consumer leaves early, since one may be blocked on
+//! standard input.
 
 use std::panic::resume_unwind;
 use std::sync::Arc;
@@ -47,7 +49,12 @@ struct Lane {
 }
 
 impl Pipeline {
-    pub fn start(model: &Arc<Model>, reader: Reader, sources: Vec<Source>, preparation: &Preparation) -> Self {
+    pub fn start(
+        model: &Arc<Model>,
+        reader: Reader,
+        sources: Vec<Source>,
+        preparation: &Preparation,
+    ) -> Self {
         let batch_size = if reader.reads_images { IMAGES } else { TEXTS };
         let count = model.describe().threads.div_ceil(THREADS_PER_LANE);
         let lane = |_| {
@@ -56,8 +63,9 @@ impl Pipeline {
             let model = model.clone();
             let preparation = preparation.clone();
             let thread = thread::spawn(move || {
-                let _ =
-                    dealt.iter().try_for_each(|document| hand_over.send(prepare(&model, document, &preparation)).ok());
+                let _ = dealt.iter().try_for_each(|document| {
+                    hand_over.send(prepare(&model, document, &preparation)).ok()
+                });
             });
             (deal, Lane { prepared, thread })
         };
@@ -68,7 +76,12 @@ impl Pipeline {
                 .zip(deals.iter().cycle())
                 .try_for_each(|(document, deal)| deal.send(document).ok());
         });
-        Self { reader: Some(reader), lanes, collected: 0, batch_size }
+        Self {
+            reader: Some(reader),
+            lanes,
+            collected: 0,
+            batch_size,
+        }
     }
 
     fn receive(&mut self, patience: Duration) -> Option<Entry<Input>> {
@@ -107,16 +120,31 @@ impl Iterator for Pipeline {
 }
 
 fn prepare(model: &Model, document: Document, preparation: &Preparation) -> Entry<Input> {
-    let Document { origin, content, blanks_before, .. } = document;
+    let Document {
+        origin,
+        content,
+        blanks_before,
+        ..
+    } = document;
     let text = match &content {
         Ok(Content::Text(text)) if preparation.keeps_whole_text => Some(text.clone()),
         Ok(Content::Text(text)) => Some(table::excerpt(text)),
         _ => None,
     };
-    let input = content.map(|content| content.into_input(preparation.query.as_deref()).truncate(preparation.truncates));
+    let input = content.map(|content| {
+        content
+            .into_input(preparation.query.as_deref())
+            .truncate(preparation.truncates)
+    });
     let outcome = input.and_then(|input| Ok(model.prepare(input)?));
     let is_truncated = outcome.as_ref().is_ok_and(Input::is_truncated);
-    Entry { origin, text, blanks_before, is_truncated, outcome }
+    Entry {
+        origin,
+        text,
+        blanks_before,
+        is_truncated,
+        outcome,
+    }
 }
 
 /// Answers the entries that were prepared. An input that the model refuses fails alone.
@@ -124,21 +152,38 @@ pub fn answer(
     batch: Vec<Entry<Input>>,
     run: impl Fn(Vec<Input>) -> Result<Vec<Answer>, schwann::Error>,
 ) -> Result<Vec<Entry<Answer>>> {
-    let inputs: Vec<_> = batch.iter().filter_map(|entry| entry.outcome.as_ref().ok().cloned()).collect();
+    let inputs: Vec<_> = batch
+        .iter()
+        .filter_map(|entry| entry.outcome.as_ref().ok().cloned())
+        .collect();
     let attempt = |inputs| match run(inputs) {
         Err(error) if error.kind() != ErrorKind::Input => Err(error),
         outcome => Ok(outcome),
     };
     let mut together = attempt(inputs)?.unwrap_or_default().into_iter();
-    let answer = |Entry { origin, text, blanks_before, is_truncated, outcome }| {
+    let answer = |Entry {
+                      origin,
+                      text,
+                      blanks_before,
+                      is_truncated,
+                      outcome,
+                  }| {
         let outcome = match outcome {
             Ok(input) => match together.next() {
                 Some(answer) => Ok(answer),
-                None => attempt(vec![input])?.map(|mut answers| answers.remove(0)).map_err(Into::into),
+                None => attempt(vec![input])?
+                    .map(|mut answers| answers.remove(0))
+                    .map_err(Into::into),
             },
             Err(error) => Err(error),
         };
-        Ok(Entry { origin, text, blanks_before, is_truncated, outcome })
+        Ok(Entry {
+            origin,
+            text,
+            blanks_before,
+            is_truncated,
+            outcome,
+        })
     };
     batch.into_iter().map(answer).collect()
 }

@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use schwann_train::finetune::{Content, Item};
 use schwann_architectures::training::Subject;
+use schwann_train::finetune::{Content, Item};
 
 use super::splits::{self, Member, Split};
 use crate::documents::{self, Format, Hints, Reader, Source};
 use crate::{table, terminal};
 
-const IMAGE_LAYOUT: &str = "this model learns from a folder that has a folder of images for each label";
+const IMAGE_LAYOUT: &str =
+    "this model learns from a folder that has a folder of images for each label";
 
 /// A file or a folder of data, which has not been read yet.
 pub struct DataSet<'a> {
@@ -31,29 +32,59 @@ pub struct Items {
 }
 
 impl<'a> DataSet<'a> {
-    pub fn open(path: &'a Path, subject: Subject, hints: &'a Hints, has_splits: bool) -> Result<Self> {
+    pub fn open(
+        path: &'a Path,
+        subject: Subject,
+        hints: &'a Hints,
+        has_splits: bool,
+    ) -> Result<Self> {
         let assign = |files, has_classes| {
-            if has_splits { splits::assign(path, files, has_classes) } else { Ok(splits::unsplit(path, files)) }
+            if has_splits {
+                splits::assign(path, files, has_classes)
+            } else {
+                Ok(splits::unsplit(path, files))
+            }
         };
-        ensure!(path.exists(), "there is no file or folder `{}`", path.display());
+        ensure!(
+            path.exists(),
+            "there is no file or folder `{}`",
+            path.display()
+        );
         let members = if subject == Subject::Images {
-            ensure!(path.is_dir(), "`{}` is a file; {IMAGE_LAYOUT}", path.display());
+            ensure!(
+                path.is_dir(),
+                "`{}` is a file; {IMAGE_LAYOUT}",
+                path.display()
+            );
             let mut files = documents::files(path).collect::<Result<Vec<_>, _>>()?;
             files.retain(|file| documents::is_image(file));
-            ensure!(!files.is_empty(), "`{}` holds no images; {IMAGE_LAYOUT}", path.display());
+            ensure!(
+                !files.is_empty(),
+                "`{}` holds no images; {IMAGE_LAYOUT}",
+                path.display()
+            );
             assign(files, true)?
         } else if path.is_dir() {
             // The reader names what cannot be opened.
-            let files = documents::files(path).flatten().filter(|file| documents::is_text(file));
+            let files = documents::files(path)
+                .flatten()
+                .filter(|file| documents::is_text(file));
             assign(files.collect(), false)?
         } else {
             Vec::new()
         };
-        Ok(Self { path, subject, hints, members })
+        Ok(Self {
+            path,
+            subject,
+            hints,
+            members,
+        })
     }
 
     pub fn has(&self, split: Split) -> bool {
-        self.members.iter().any(|member| member.split == Some(split))
+        self.members
+            .iter()
+            .any(|member| member.split == Some(split))
     }
 
     /// Reads its split for training, or all that is in no split.
@@ -82,7 +113,10 @@ impl<'a> DataSet<'a> {
 
     /// Tells what becomes of the files in `split`, if there are any.
     pub fn remark(&self, split: Split, fate: &str) {
-        let mut members = self.members.iter().filter(|member| member.split == Some(split));
+        let mut members = self
+            .members
+            .iter()
+            .filter(|member| member.split == Some(split));
         if let Some(first) = members.next() {
             let more = match members.count() {
                 0 => String::new(),
@@ -103,17 +137,29 @@ impl<'a> DataSet<'a> {
 
     fn texts(&self, files: impl Iterator<Item = PathBuf>) -> Items {
         // A language model learns where lines end too.
-        let plain = (self.subject == Subject::Language && self.hints.column.is_none()).then_some(Format::Document);
-        let reader =
-            Reader { plain, selection: Some(Arc::new(files.collect())), ..Reader::new(self.hints.clone(), false) };
+        let plain = (self.subject == Subject::Language && self.hints.column.is_none())
+            .then_some(Format::Document);
+        let reader = Reader {
+            plain,
+            selection: Some(Arc::new(files.collect())),
+            ..Reader::new(self.hints.clone(), false)
+        };
         let mut found = Items::default();
         for document in reader.read(vec![Source::Path(self.path.into())]) {
             let origin = document.origin.to_string();
             match document.content {
-                Ok(documents::Content::Text(text)) if document.label.is_some() == (self.subject == Subject::Texts) => {
-                    found.items.push(Item { origin, content: Content::Text(text), label: document.label });
+                Ok(documents::Content::Text(text))
+                    if document.label.is_some() == (self.subject == Subject::Texts) =>
+                {
+                    found.items.push(Item {
+                        origin,
+                        content: Content::Text(text),
+                        label: document.label,
+                    });
                 }
-                Ok(_) => found.problems.push(format!("{origin}: it has no label; give a CSV or JSON Lines file")),
+                Ok(_) => found.problems.push(format!(
+                    "{origin}: it has no label; give a CSV or JSON Lines file"
+                )),
                 Err(error) => found.problems.push(format!("{origin}: {error:#}")),
             }
         }
@@ -126,8 +172,14 @@ fn images<'a>(members: impl Iterator<Item = &'a Member>) -> Items {
     for Member { path, class, .. } in members {
         let origin = path.display().to_string();
         match class {
-            Some(_) => found.items.push(Item { origin, content: Content::Image(path.clone()), label: class.clone() }),
-            None => found.problems.push(format!("{origin}: it has no label; {IMAGE_LAYOUT}")),
+            Some(_) => found.items.push(Item {
+                origin,
+                content: Content::Image(path.clone()),
+                label: class.clone(),
+            }),
+            None => found
+                .problems
+                .push(format!("{origin}: it has no label; {IMAGE_LAYOUT}")),
         }
     }
     found
@@ -137,7 +189,13 @@ fn images<'a>(members: impl Iterator<Item = &'a Member>) -> Items {
 pub fn report(problems: &[String], skips: bool) -> Result<()> {
     const MAX_SHOWN: usize = 20;
     let kind = if skips { "warning" } else { "error" };
-    terminal::notes(&problems.iter().take(MAX_SHOWN).map(|problem| format!("{kind}: {problem}")).collect::<Vec<_>>());
+    terminal::notes(
+        &problems
+            .iter()
+            .take(MAX_SHOWN)
+            .map(|problem| format!("{kind}: {problem}"))
+            .collect::<Vec<_>>(),
+    );
     let count = table::count(problems.len(), "input");
     match (problems.is_empty(), skips) {
         (true, _) => {}

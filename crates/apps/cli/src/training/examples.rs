@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use schwann_architectures::training::{Subject, TrainableModel};
+use schwann_runtime::ExecutionContext;
 use schwann_train::finetune::{Classes, Examples, Folder, Reader};
-use schwann_architectures::training::{Subject, Trainee};
-use schwann_runtime::Host;
 use serde::Serialize;
 
 use super::data::{self, DataSet, Items};
@@ -16,14 +16,15 @@ use crate::documents::Hints;
 use crate::reading::ReadingArguments;
 use crate::running::parse_count;
 use crate::table::{self, Align};
-use crate::{Usage, terminal};
+use crate::{UsageError, terminal};
 
 const USUAL_SHARE: f64 = 0.1;
 
 #[derive(Args)]
 #[command(next_help_heading = "Data")]
 pub struct DataArguments {
-    /// What to measure the model on after each epoch: a share of the data, or a path like `--data` [default: its `val` split, or 0.1]
+    /// What to measure the model on after each epoch: a share of the data, or a path like `--data`
+    /// [default: its `val` split, or 0.1]
     #[arg(long, value_name = "SHARE|PATH")]
     validation: Option<PathBuf>,
     /// The column or JSON field that holds the label [default: label]
@@ -32,7 +33,8 @@ pub struct DataArguments {
     /// Take a label such as NA or None as a class, and not as a missing value
     #[arg(long, value_name = "LABEL", allow_hyphen_values = true)]
     keep_label: Vec<String>,
-    /// The tokens that a text is cut to [default: the model's limit], or in an example of a language model [default: 256]
+    /// The tokens that a text is cut to [default: the model's limit], or in an example of a
+    /// language model [default: 256]
     #[arg(long, value_name = "TOKENS", value_parser = parse_count)]
     max_length: Option<NonZeroUsize>,
     /// Take a text that is over a classifier's length limit as a bad row, rather than cut it
@@ -67,15 +69,32 @@ pub struct Class {
 
 impl DataArguments {
     /// Reads the data at `path` for the run in `folder`. A classifier gets its classes from it.
-    pub fn read(&self, path: &Path, trainee: &mut Trainee, folder: &Folder, seed: u64, host: &Host) -> Result<Data> {
+    pub fn read(
+        &self,
+        path: &Path,
+        trainee: &mut TrainableModel,
+        folder: &Folder,
+        seed: u64,
+        host: &ExecutionContext,
+    ) -> Result<Data> {
         let subject = trainee.subject;
         let has_first_reading = folder.has_first_reading();
-        let hints = Hints { keeps_repeated_headers: has_first_reading, ..self.hints(subject)? };
-        let share = self.validation.as_ref().and_then(|given| given.to_str()?.parse::<f64>().ok());
+        let hints = Hints {
+            keeps_repeated_headers: has_first_reading,
+            ..self.hints(subject)?
+        };
+        let share = self
+            .validation
+            .as_ref()
+            .and_then(|given| given.to_str()?.parse::<f64>().ok());
         let other_path = self.validation.as_ref().filter(|_| share.is_none());
         ensure!(
-            share.is_none_or(|share| (0.0..1.0).contains(&share)) && other_path.is_none_or(|path| path.exists()),
-            Usage("`--validation` must be a file, a folder, or a share from 0 up to 1, such as 0.1".into())
+            share.is_none_or(|share| (0.0..1.0).contains(&share))
+                && other_path.is_none_or(|path| path.exists()),
+            UsageError(
+                "`--validation` must be a file, a folder, or a share from 0 up to 1, such as 0.1"
+                    .into()
+            )
         );
 
         let has_splits = !has_first_reading;
@@ -83,7 +102,9 @@ impl DataArguments {
             trainee.ignore_tokenizer_settings();
         }
         let set = DataSet::open(path, subject, &hints, has_splits)?;
-        let other_set = other_path.map(|path| DataSet::open(path, subject, &hints, has_splits)).transpose()?;
+        let other_set = other_path
+            .map(|path| DataSet::open(path, subject, &hints, has_splits))
+            .transpose()?;
         let validation_set = if self.validation.is_some() {
             set.remark(Split::Validation, "not training on the validation split");
             other_set.as_ref()
@@ -94,7 +115,10 @@ impl DataArguments {
         set.remark(Split::Test, "leaving out the test split");
         set.remark(Split::Other, "leaving out what is in no split");
 
-        let Items { items, mut problems } = set.training()?;
+        let Items {
+            items,
+            mut problems,
+        } = set.training()?;
         let mut names = Vec::new();
         if subject != Subject::Language {
             let labels = items.iter().filter_map(|item| item.label.as_deref());
@@ -104,17 +128,28 @@ impl DataArguments {
             if names.len() < 2 {
                 let classes = Classes::new(&names);
                 for item in &items {
-                    if let Some(Err(problem)) = item.label.as_ref().map(|label| classes.index(label)) {
+                    if let Some(Err(problem)) =
+                        item.label.as_ref().map(|label| classes.index(label))
+                    {
                         problems.push(format!("{}: {problem}", item.origin));
                     }
                 }
                 data::report(&problems, self.skip_bad)?;
             }
-            ensure!(names.len() >= 2, "a classifier needs two labels or more, and the data has {}", names.len());
+            ensure!(
+                names.len() >= 2,
+                "a classifier needs two labels or more, and the data has {}",
+                names.len()
+            );
             names = trainee.classify(&names)?;
         }
-        if let Some(name) = names.iter().find(|name| name.parse::<f64>().is_ok_and(|own| own.fract().abs() > 0.0)) {
-            terminal::note(&format!("warning: each label is a class, even a number like {name}"));
+        if let Some(name) = names
+            .iter()
+            .find(|name| name.parse::<f64>().is_ok_and(|own| own.fract().abs() > 0.0))
+        {
+            terminal::note(&format!(
+                "warning: each label is a class, even a number like {name}"
+            ));
         }
 
         let max_length = self.max_length.map(NonZeroUsize::get);
@@ -123,39 +158,69 @@ impl DataArguments {
         problems.append(&mut reading.problems);
         let held_out = match validation_set {
             Some(set) => {
-                let Items { items, problems: unreadable } = set.validation()?;
+                let Items {
+                    items,
+                    problems: unreadable,
+                } = set.validation()?;
                 let held_out = reader.read(items, host);
                 problems.extend(unreadable.into_iter().chain(held_out.problems));
                 reading.truncated.extend(held_out.truncated);
                 held_out.examples
             }
-            None => reading.examples.split_off(share.unwrap_or(USUAL_SHARE), seed),
+            None => reading
+                .examples
+                .split_off(share.unwrap_or(USUAL_SHARE), seed),
         };
         data::report(&problems, self.skip_bad)?;
 
-        let counts = reading.examples.count_by_class(names.len()).into_iter().zip(held_out.count_by_class(names.len()));
-        let classes =
-            names.into_iter().zip(counts).map(|(label, (examples, held_out))| Class { label, examples, held_out });
-        Ok(Data { classes: classes.collect(), examples: reading.examples, held_out, truncated: reading.truncated })
+        let counts = reading
+            .examples
+            .count_by_class(names.len())
+            .into_iter()
+            .zip(held_out.count_by_class(names.len()));
+        let classes = names
+            .into_iter()
+            .zip(counts)
+            .map(|(label, (examples, held_out))| Class {
+                label,
+                examples,
+                held_out,
+            });
+        Ok(Data {
+            classes: classes.collect(),
+            examples: reading.examples,
+            held_out,
+            truncated: reading.truncated,
+        })
     }
 
     /// Also refuses the arguments that mean nothing for `subject`.
     fn hints(&self, subject: Subject) -> Result<Hints> {
         let has_columns = subject == Subject::Texts;
         let is_language = subject == Subject::Language;
-        ensure!(has_columns || self.label_column.is_none(), Usage("this model takes no labels from a column".into()));
-        ensure!(!is_language || self.keep_label.is_empty(), Usage("this model takes no labels".into()));
+        ensure!(
+            has_columns || self.label_column.is_none(),
+            UsageError("this model takes no labels from a column".into())
+        );
+        ensure!(
+            !is_language || self.keep_label.is_empty(),
+            UsageError("this model takes no labels".into())
+        );
         ensure!(
             has_columns || !self.no_truncate,
-            Usage("this model truncates nothing; leave out `--no-truncate`".into())
+            UsageError("this model truncates nothing; leave out `--no-truncate`".into())
         );
         let reading = self.reading.hints();
         ensure!(
             subject != Subject::Images || reading == Hints::default(),
-            Usage("this model reads images, and no files of text".into())
+            UsageError("this model reads images, and no files of text".into())
         );
         let label_column = has_columns.then(|| self.label_column.clone().unwrap_or("label".into()));
-        Ok(Hints { label_column, trains_language: is_language, ..reading })
+        Ok(Hints {
+            label_column,
+            trains_language: is_language,
+            ..reading
+        })
     }
 }
 
@@ -164,10 +229,18 @@ impl Data {
     pub fn introduce(&self) {
         if !self.classes.is_empty() {
             let heading = ["class", "examples", "held out"].map(String::from);
-            let row =
-                |class: &Class| [table::excerpt(&class.label), class.examples.to_string(), class.held_out.to_string()];
+            let row = |class: &Class| {
+                [
+                    table::excerpt(&class.label),
+                    class.examples.to_string(),
+                    class.held_out.to_string(),
+                ]
+            };
             let rows = std::iter::once(heading).chain(self.classes.iter().map(row));
-            terminal::notes(&table::columns([Align::Left, Align::Right, Align::Right], rows));
+            terminal::notes(&table::columns(
+                [Align::Left, Align::Right, Align::Right],
+                rows,
+            ));
         }
         if let Some(first) = self.truncated.first() {
             terminal::note(&format!(

@@ -23,13 +23,26 @@ pub struct Member {
     pub class: Option<String>,
 }
 
-/// Where each of `files`, which are below `root`, belongs. With `has_classes`, a folder may be a class that is called `train`.
+/// Where each of `files`, which are below `root`, belongs. With `has_classes`, a folder may be a
+/// class that is called `train`.
 pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec<Member>> {
     let folders: Vec<Vec<String>> = files.iter().map(|file| folders_above(root, file)).collect();
-    let stems: Vec<String> =
-        files.iter().map(|file| file.file_stem().unwrap_or_default().to_string_lossy().into()).collect();
+    let stems: Vec<String> = files
+        .iter()
+        .map(|file| {
+            file.file_stem()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into()
+        })
+        .collect();
     // The name of an image says nothing of a split.
-    let names = Names::of(folders.iter().flatten().chain(stems.iter().filter(|_| !has_classes)));
+    let names = Names::of(
+        folders
+            .iter()
+            .flatten()
+            .chain(stems.iter().filter(|_| !has_classes)),
+    );
     let (depth, splits) = match level_of_splits(&folders, &names) {
         Some(found) => found,
         None if has_classes => (0, among_classes(root, &folders, &names)?),
@@ -38,49 +51,78 @@ pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec
     let has_train = splits.contains(&Some(Split::Train));
     let mut members = Vec::new();
     for ((path, folders), split) in files.into_iter().zip(folders).zip(splits) {
-        let class = folders.into_iter().nth(usize::from(split.is_some() && depth == 0));
-        members.push(Member { path, split: split.or(has_train.then_some(Split::Other)), class });
+        let class = folders
+            .into_iter()
+            .nth(usize::from(split.is_some() && depth == 0));
+        members.push(Member {
+            path,
+            split: split.or(has_train.then_some(Split::Other)),
+            class,
+        });
     }
     Ok(members)
 }
 
 /// `files`, if no folder is a split.
 pub fn unsplit(root: &Path, files: Vec<PathBuf>) -> Vec<Member> {
-    let member = |path: PathBuf| Member { class: folders_above(root, &path).into_iter().next(), split: None, path };
+    let member = |path: PathBuf| Member {
+        class: folders_above(root, &path).into_iter().next(),
+        split: None,
+        path,
+    };
     files.into_iter().map(member).collect()
 }
 
 fn folders_above(root: &Path, file: &Path) -> Vec<String> {
     let folder = file.strip_prefix(root).ok().and_then(Path::parent);
-    folder.into_iter().flatten().map(|name| name.to_string_lossy().into()).collect()
+    folder
+        .into_iter()
+        .flatten()
+        .map(|name| name.to_string_lossy().into())
+        .collect()
 }
 
-/// The depth at which every folder is a split, as in `train/cat` or `cat/train`, and the split of each file.
+/// The depth at which every folder is a split, as in `train/cat` or `cat/train`, and the split of
+/// each file.
 fn level_of_splits(folders: &[Vec<String>], known: &Names) -> Option<(usize, Vec<Option<Split>>)> {
     (0..folders.iter().map(Vec::len).min()?).find_map(|depth| {
-        let splits: Vec<_> = folders.iter().map(|names| known.split(&names[depth])).collect();
+        let splits: Vec<_> = folders
+            .iter()
+            .map(|names| known.split(&names[depth]))
+            .collect();
         (!splits.contains(&None) && splits.contains(&Some(Split::Train))).then_some((depth, splits))
     })
 }
 
 /// A class holds its images, and a split holds folders of them.
-fn among_classes(root: &Path, folders: &[Vec<String>], known: &Names) -> Result<Vec<Option<Split>>> {
+fn among_classes(
+    root: &Path,
+    folders: &[Vec<String>],
+    known: &Names,
+) -> Result<Vec<Option<Split>>> {
     // For each top folder, by how many its nested images outnumber its own.
     let mut nesting = BTreeMap::<&str, isize>::new();
     for names in folders.iter().filter(|names| !names.is_empty()) {
         *nesting.entry(&names[0]).or_default() += if names.len() > 1 { 1 } else { -1 };
     }
-    let train = nesting.keys().find(|name| nesting[*name] > 0 && known.split(name) == Some(Split::Train));
+    let train = nesting
+        .keys()
+        .find(|name| nesting[*name] > 0 && known.split(name) == Some(Split::Train));
     if let Some(train) = train {
         ensure!(
-            nesting.len() == 1 || nesting.keys().any(|name| name != train && known.split(name).is_some()),
+            nesting.len() == 1
+                || nesting
+                    .keys()
+                    .any(|name| name != train && known.split(name).is_some()),
             "`{}` may be a split or a class; give it as `--data` if it is a split, or else move its images out of its folders",
             root.join(train).display()
         );
     }
     let split = |names: &Vec<String>| {
         let top = names.first()?;
-        known.split(top).filter(|_| train.is_some() || nesting[&**top] > 0)
+        known
+            .split(top)
+            .filter(|_| train.is_some() || nesting[&**top] > 0)
     };
     Ok(folders.iter().map(split).collect())
 }
@@ -96,13 +138,17 @@ fn among_texts(files: &[PathBuf], folders: &[Vec<String>], known: &Names) -> Vec
         }
     };
     let splits: Vec<_> = files.iter().zip(folders).map(by_either).collect();
-    if splits.contains(&Some(Split::Train)) { splits } else { folders.iter().map(by_folder).collect() }
+    if splits.contains(&Some(Split::Train)) {
+        splits
+    } else {
+        folders.iter().map(by_folder).collect()
+    }
 }
 
 /// Tells which of the names in a data set are those of splits.
 struct Names {
-    /// The other words of names such as `imdb_train` and `imdb_test`. They must go with training and with another split,
-    /// or else `train_station` would be one.
+    /// The other words of names such as `imdb_train` and `imdb_test`. They must go with training
+    /// and with another split, or else `train_station` would be one.
     shared_words: BTreeSet<Vec<String>>,
 }
 
@@ -111,9 +157,16 @@ impl Names {
         let mut with_train = BTreeSet::new();
         let mut with_other = BTreeSet::new();
         for (split, words) in names.filter_map(|name| split_and_words(name)) {
-            if split == Split::Train { &mut with_train } else { &mut with_other }.insert(words);
+            if split == Split::Train {
+                &mut with_train
+            } else {
+                &mut with_other
+            }
+            .insert(words);
         }
-        Self { shared_words: &with_train & &with_other }
+        Self {
+            shared_words: &with_train & &with_other,
+        }
     }
 
     /// Also for names such as `Train`, `val2017` and `test_set`.
@@ -127,14 +180,18 @@ impl Names {
 fn split_and_words(name: &str) -> Option<(Split, Vec<String>)> {
     let name = name.to_lowercase();
     let words = name.split(|c: char| !c.is_alphabetic());
-    let mut words: Vec<&str> =
-        words.filter(|word| !["", "set", "data", "images", "split", "of"].contains(word)).collect();
-    let (place, split) = words.iter().enumerate().find_map(|(place, word)| match *word {
-        "train" | "training" => Some((place, Split::Train)),
-        "val" | "valid" | "validation" | "dev" | "eval" => Some((place, Split::Validation)),
-        "test" | "testing" => Some((place, Split::Test)),
-        _ => None,
-    })?;
+    let mut words: Vec<&str> = words
+        .filter(|word| !["", "set", "data", "images", "split", "of"].contains(word))
+        .collect();
+    let (place, split) = words
+        .iter()
+        .enumerate()
+        .find_map(|(place, word)| match *word {
+            "train" | "training" => Some((place, Split::Train)),
+            "val" | "valid" | "validation" | "dev" | "eval" => Some((place, Split::Validation)),
+            "test" | "testing" => Some((place, Split::Test)),
+            _ => None,
+        })?;
     words.remove(place);
     Some((split, words.into_iter().map(String::from).collect()))
 }
@@ -145,37 +202,82 @@ mod tests {
 
     /// The split and the class of each file, with `-` for none.
     fn assigned(files: &str, has_classes: bool) -> Result<String> {
-        let files = files.split(' ').map(|file| Path::new("d").join(file)).collect();
+        let files = files
+            .split(' ')
+            .map(|file| Path::new("d").join(file))
+            .collect();
         let described = |member: Member| {
-            let split = member.split.map_or("-".into(), |split| format!("{split:?}"));
-            if has_classes { format!("{split}:{}", member.class.unwrap_or("-".into())) } else { split }
+            let split = member
+                .split
+                .map_or("-".into(), |split| format!("{split:?}"));
+            if has_classes {
+                format!("{split}:{}", member.class.unwrap_or("-".into()))
+            } else {
+                split
+            }
         };
-        Ok(assign(Path::new("d"), files, has_classes)?.into_iter().map(described).collect::<Vec<_>>().join(" "))
+        Ok(assign(Path::new("d"), files, has_classes)?
+            .into_iter()
+            .map(described)
+            .collect::<Vec<_>>()
+            .join(" "))
     }
 
     #[test]
     fn splits_are_told_from_classes() {
         for (files, expected) in [
-            ("Train/cat/1 val2017/cat/x/2 test_set/3", "Train:cat Validation:cat Test:-"),
+            (
+                "Train/cat/1 val2017/cat/x/2 test_set/3",
+                "Train:cat Validation:cat Test:-",
+            ),
             ("train/train/1 train/test/2", "Train:train Train:test"),
-            ("cat/train/1 cat/valid/2 dog/test/3", "Train:cat Validation:cat Test:dog"),
-            ("train/cat/1 test/2 extra/3 4", "Train:cat Test:- Other:extra Other:-"),
-            ("cat/1 dog/2 dev/cat/3 test/dog/4", "-:cat -:dog Validation:cat Test:dog"),
-            ("bus/1 train/2 train_station/x/3", "-:bus -:train -:train_station"),
-            ("seg_train/a/1 seg_test/a/2 seg_pred/3", "Train:a Test:a Other:seg_pred"),
+            (
+                "cat/train/1 cat/valid/2 dog/test/3",
+                "Train:cat Validation:cat Test:dog",
+            ),
+            (
+                "train/cat/1 test/2 extra/3 4",
+                "Train:cat Test:- Other:extra Other:-",
+            ),
+            (
+                "cat/1 dog/2 dev/cat/3 test/dog/4",
+                "-:cat -:dog Validation:cat Test:dog",
+            ),
+            (
+                "bus/1 train/2 train_station/x/3",
+                "-:bus -:train -:train_station",
+            ),
+            (
+                "seg_train/a/1 seg_test/a/2 seg_pred/3",
+                "Train:a Test:a Other:seg_pred",
+            ),
             ("invalid/1 valid/2", "-:invalid -:valid"),
         ] {
             assert_eq!(assigned(files, true).unwrap(), expected);
         }
-        assert!(assigned("car/old/1 train/old/2", true).unwrap_err().to_string().contains("a split or a class"));
+        assert!(
+            assigned("car/old/1 train/old/2", true)
+                .unwrap_err()
+                .to_string()
+                .contains("a split or a class")
+        );
     }
 
     #[test]
     fn texts_are_split_by_folder_or_by_file() {
         for (files, expected) in [
-            ("train/a.txt dev/b.txt test/c.txt README.md", "Train Validation Test Other"),
-            ("train.csv validation.jsonl test.csv", "Train Validation Test"),
-            ("wiki.train.txt wiki.valid.txt imdb_test.csv", "Train Validation Other"),
+            (
+                "train/a.txt dev/b.txt test/c.txt README.md",
+                "Train Validation Test Other",
+            ),
+            (
+                "train.csv validation.jsonl test.csv",
+                "Train Validation Test",
+            ),
+            (
+                "wiki.train.txt wiki.valid.txt imdb_test.csv",
+                "Train Validation Other",
+            ),
             ("a.txt test.txt test/b.txt", "- - Test"),
             ("install.md train.md test.md", "- - -"),
         ] {

@@ -21,7 +21,11 @@ pub fn shell() -> Shell {
 }
 
 pub fn json_lines(text: &[u8]) -> Vec<Value> {
-    str::from_utf8(text).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    str::from_utf8(text)
+        .unwrap()
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 pub struct Run {
@@ -32,9 +36,17 @@ pub struct Run {
 
 impl Run {
     pub fn of(command: &mut Command) -> Self {
-        let Output { status, stdout, stderr } = command.output().unwrap();
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = command.output().unwrap();
         let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Self { code: status.code().unwrap(), stdout, stderr }
+        Self {
+            code: status.code().unwrap(),
+            stdout,
+            stderr,
+        }
     }
 
     #[track_caller]
@@ -46,20 +58,37 @@ impl Run {
     /// Expects one line of stderr for each of `causes`.
     #[track_caller]
     pub fn failed_with(&self, causes: &[&str]) {
-        assert_eq!((self.code, self.stderr.lines().count()), (1, causes.len()), "{}", self.stderr);
-        self.stderr.lines().zip(causes).for_each(|(line, cause)| assert!(line.contains(cause), "{line}"));
+        assert_eq!(
+            (self.code, self.stderr.lines().count()),
+            (1, causes.len()),
+            "{}",
+            self.stderr
+        );
+        for (line, cause) in self.stderr.lines().zip(causes) {
+            assert!(line.contains(cause), "{line}");
+        }
     }
 
     /// That of each line of JSON.
     pub fn field(&self, name: &str) -> Vec<Value> {
-        json_lines(self.stdout.as_bytes()).iter().map(|line| line[name].clone()).collect()
+        json_lines(self.stdout.as_bytes())
+            .iter()
+            .map(|line| line[name].clone())
+            .collect()
     }
 
     /// Such as `a.csv:2`.
     pub fn origins(&self) -> Vec<String> {
         let origin = |(source, line): (Value, Value)| {
-            source.as_str().unwrap().to_owned() + &line.as_u64().map_or(String::new(), |line| format!(":{line}"))
+            source.as_str().unwrap().to_owned()
+                + &line
+                    .as_u64()
+                    .map_or(String::new(), |line| format!(":{line}"))
         };
-        self.field("source").into_iter().zip(self.field("line")).map(origin).collect()
+        self.field("source")
+            .into_iter()
+            .zip(self.field("line"))
+            .map(origin)
+            .collect()
     }
 }

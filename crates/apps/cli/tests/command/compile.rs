@@ -19,7 +19,10 @@ fn the_artifact_keeps_its_options() {
     let shell = Shell::new();
     shell.succeeds("compile model.onnx -o small.schwann --target neon --dim batch=1..4");
     let report = shell.json("inspect small.schwann");
-    assert_eq!((&report["artifact"]["target"], &report["dims"]), (&json!("neon"), &json!({"batch": [1, 4]})));
+    assert_eq!(
+        (&report["artifact"]["target"], &report["dims"]),
+        (&json!("neon"), &json!({"batch": [1, 4]}))
+    );
     shell.fails("run small.schwann --input inputs.npz", "batch = 10");
 }
 
@@ -28,7 +31,10 @@ fn an_artifact_can_be_compiled_onto_itself() {
     let shell = Shell::new();
     shell.succeeds("compile model.onnx --target neon");
     shell.succeeds("compile model.schwann --target avx2");
-    assert_eq!(shell.json("inspect model.schwann")["artifact"]["target"], "avx2");
+    assert_eq!(
+        shell.json("inspect model.schwann")["artifact"]["target"],
+        "avx2"
+    );
 }
 
 #[test]
@@ -37,8 +43,14 @@ fn the_model_is_never_overwritten() {
     let model = shell.read("model.onnx");
     std::os::unix::fs::symlink("model.onnx", shell.path("link")).unwrap();
     for output in ["model.onnx", "./model.onnx", "link"] {
-        shell.refuses(&format!("compile model.onnx -o {output}"), "the model itself");
-        shell.refuses(&format!("run model.onnx --input inputs.npz -o {output}"), "the model itself");
+        shell.refuses(
+            &format!("compile model.onnx -o {output}"),
+            "the model itself",
+        );
+        shell.refuses(
+            &format!("run model.onnx --input inputs.npz -o {output}"),
+            "the model itself",
+        );
     }
     assert_eq!(shell.read("model.onnx"), model);
 }
@@ -46,6 +58,12 @@ fn the_model_is_never_overwritten() {
 #[test]
 fn a_path_that_cannot_be_used_is_named() {
     let shell = Shell::new();
-    shell.fails("compile missing/model.onnx", "cannot read `missing/model.onnx`");
-    shell.fails("compile model.onnx -o missing/out.schwann", "cannot write `missing/out.schwann`");
+    shell.fails(
+        "compile missing/model.onnx",
+        "cannot read `missing/model.onnx`",
+    );
+    shell.fails(
+        "compile model.onnx -o missing/out.schwann",
+        "cannot write `missing/out.schwann`",
+    );
 }

@@ -1,4 +1,5 @@
-//! Runs the `schwann` binary as a user would. What needs NumPy or a purpose-built model is in the top-level `tests/`.
+//! Runs the `schwann` binary as a user would. What needs NumPy or a purpose-built model is in the
+//! top-level `tests/`.
 
 mod answers;
 mod compile;

@@ -14,7 +14,9 @@ impl Shell {
     pub fn new() -> Self {
         let shell = Self(TempDir::new().unwrap());
         for file in ["model.onnx", "inputs.npz"] {
-            let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../examples/digits").join(file);
+            let example = Path::new(env!("CARGO_MANIFEST_DIR"))
+                .join("../../../examples/digits")
+                .join(file);
             fs::copy(example, shell.path(file)).unwrap();
         }
         shell
@@ -34,15 +36,26 @@ impl Shell {
 
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_schwann"));
-        command.args(line.split_whitespace()).current_dir(self.0.path()).env("HF_HUB_OFFLINE", "1");
+        command
+            .args(line.split_whitespace())
+            .current_dir(self.0.path())
+            .env("HF_HUB_OFFLINE", "1");
         command
     }
 
     /// Its stdout.
     #[track_caller]
     pub fn succeeds(&self, line: &str) -> String {
-        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
-        assert!(status.success(), "{line}: {}", String::from_utf8_lossy(&stderr));
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = self.command(line).output().unwrap();
+        assert!(
+            status.success(),
+            "{line}: {}",
+            String::from_utf8_lossy(&stderr)
+        );
         String::from_utf8(stdout).unwrap()
     }
 
@@ -66,10 +79,17 @@ impl Shell {
 
     #[track_caller]
     fn exits_with(&self, code: i32, line: &str, cause: &str) -> String {
-        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = self.command(line).output().unwrap();
         let message = String::from_utf8(stderr).unwrap();
         assert_eq!(status.code(), Some(code), "{line}: {message}");
-        assert!(stdout.is_empty() && message.starts_with("error: ") && message.contains(cause), "{line}: {message}");
+        assert!(
+            stdout.is_empty() && message.starts_with("error: ") && message.contains(cause),
+            "{line}: {message}"
+        );
         assert!(!message.contains("has a bug"), "{line}: {message}");
         message
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use prometheus_client::metrics::histogram::Histogram;
-use schwann::{Input, Model};
 use schwann::queue::Work;
+use schwann::{Input, Model};
 
 use crate::Failure;
 
@@ -44,13 +44,18 @@ pub struct Row {
 }
 
 impl Job {
-    /// Takes and prepares a job's worth of `inputs`, each of which comes with its place in the request.
+    /// Takes and prepares a job's worth of `inputs`, each of which comes with its place in the
+    /// request.
     pub fn take(
         model: &Model,
         purpose: Purpose,
         inputs: impl Iterator<Item = (usize, Input)>,
     ) -> Result<Self, Failure> {
-        let (mut job, mut size) = (Self { purpose, inputs: Vec::new() }, 0);
+        let mut job = Self {
+            purpose,
+            inputs: Vec::new(),
+        };
+        let mut size = 0;
         for (place, input) in inputs {
             let input = model.prepare(input).map_err(|error| Failure {
                 message: format!("input {place} cannot be used: {error}"),
@@ -71,7 +76,11 @@ impl Job {
 }
 
 fn weight(input: &Input) -> usize {
-    if input.tokens() == 0 { IMAGE_TOKENS } else { input.tokens() }
+    if input.tokens() == 0 {
+        IMAGE_TOKENS
+    } else {
+        input.tokens()
+    }
 }
 
 impl Work for Answering {
@@ -86,24 +95,54 @@ impl Work for Answering {
 
     fn run(&self, batch: &[Job], _: &(dyn Fn() -> bool + Sync)) -> Result<Vec<Vec<Row>>, Failure> {
         let inputs = batch.iter().flat_map(|job| job.inputs.iter().cloned());
-        let unlabelled = |values: &[f32]| Row { values: values.into(), labels: Vec::new(), is_truncated: false };
+        let unlabelled = |values: &[f32]| Row {
+            values: values.into(),
+            labels: Vec::new(),
+            is_truncated: false,
+        };
         let mut rows: Vec<_> = match batch[0].purpose {
             Purpose::Embed => {
                 let vectors = self.model.embed(inputs)?;
-                vectors.to_vec()?.chunks(vectors.shape()[1]).map(unlabelled).collect()
+                vectors
+                    .to_vec()?
+                    .chunks(vectors.shape()[1])
+                    .map(unlabelled)
+                    .collect()
             }
-            Purpose::Score => self.model.score(inputs)?.chunks(1).map(unlabelled).collect(),
+            Purpose::Score => self
+                .model
+                .score(inputs)?
+                .chunks(1)
+                .map(unlabelled)
+                .collect(),
             Purpose::Classify => {
-                let best = self.model.classify(inputs, TOP_LABELS)?.into_iter().map(|best| best.into_iter().unzip());
-                best.map(|(labels, values)| Row { values, labels, is_truncated: false }).collect()
+                let best = self
+                    .model
+                    .classify(inputs, TOP_LABELS)?
+                    .into_iter()
+                    .map(|best| best.into_iter().unzip());
+                best.map(|(labels, values)| Row {
+                    values,
+                    labels,
+                    is_truncated: false,
+                })
+                .collect()
             }
         };
-        for (row, input) in rows.iter_mut().zip(batch.iter().flat_map(|job| &job.inputs)) {
+        for (row, input) in rows
+            .iter_mut()
+            .zip(batch.iter().flat_map(|job| &job.inputs))
+        {
             row.is_truncated = input.is_truncated();
         }
-        batch.iter().for_each(|_| self.company.observe(batch.len() as f64));
+        for _ in batch.iter() {
+            self.company.observe(batch.len() as f64);
+        }
         let mut rows = rows.into_iter();
-        Ok(batch.iter().map(|job| rows.by_ref().take(job.inputs.len()).collect()).collect())
+        Ok(batch
+            .iter()
+            .map(|job| rows.by_ref().take(job.inputs.len()).collect())
+            .collect())
     }
 
     fn bug() -> Failure {

@@ -10,9 +10,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
+use schwann::queue::Queue;
 use schwann::{Description, Input, Model, Tensor, Value};
 use schwann_data::Picture;
-use schwann::queue::Queue;
 
 use crate::budget::Budgets;
 use crate::metrics::ModelMetrics;
@@ -22,7 +22,8 @@ pub use inputs::{Purpose, Row};
 
 /// The most texts or images in a request, as at OpenAI.
 pub const MAX_INPUTS: usize = 2048;
-/// As in JPEG and GIF. Resizing takes memory and time by the length of a side, however few pixels a strip has.
+/// As in JPEG and GIF. Resizing takes memory and time by the length of a side, however few pixels a
+/// strip has.
 const MAX_SIDE: usize = 65_535;
 
 pub type Tensors = Vec<(String, Tensor)>;
@@ -51,8 +52,12 @@ pub struct Answers {
 
 impl Batched {
     pub fn new(model: Arc<Model>, budgets: Arc<Budgets>, metrics: &ModelMetrics) -> Self {
-        let (description, company) = (model.describe(), metrics.batch_requests.clone());
-        let answering = Answering { model: model.clone(), company: company.clone() };
+        let description = model.describe();
+        let company = metrics.batch_requests.clone();
+        let answering = Answering {
+            model: model.clone(),
+            company: company.clone(),
+        };
         Self {
             inputs: Queue::new(answering, description.replicas * description.stages),
             input_tokens: metrics.input_tokens.clone(),
@@ -65,10 +70,18 @@ impl Batched {
     }
 
     async fn run_whole(&self, inputs: Tensors) -> Result<Tensors, Failure> {
-        let mut pending = self.model.submit(inputs.into_iter().map(|(name, tensor)| (name, Value::Tensor(tensor))));
+        let mut pending = self.model.submit(
+            inputs
+                .into_iter()
+                .map(|(name, tensor)| (name, Value::Tensor(tensor))),
+        );
         let outputs = (&mut pending).await?;
-        self.company.observe(schwann::internal::company(&pending) as f64);
-        Ok(outputs.tensors().map(|(name, tensor)| (name.into(), tensor.clone())).collect())
+        self.company
+            .observe(schwann::internal::company(&pending) as f64);
+        Ok(outputs
+            .tensors()
+            .map(|(name, tensor)| (name.into(), tensor.clone()))
+            .collect())
     }
 
     /// `texts` is read a job at a time.
@@ -77,10 +90,20 @@ impl Batched {
     }
 
     /// Refuses all `files` if one claims too many pixels, before any is decoded.
-    pub async fn answer_images(&self, purpose: Purpose, files: Vec<Bytes>) -> Result<Answers, Failure> {
+    pub async fn answer_images(
+        &self,
+        purpose: Purpose,
+        files: Vec<Bytes>,
+    ) -> Result<Answers, Failure> {
         let headers = files.clone();
         // What is wrong with a file is told when it is decoded.
-        let read = move || Vec::from_iter(headers.iter().map(|file| Picture::sides(file).unwrap_or_default()));
+        let read = move || {
+            Vec::from_iter(
+                headers
+                    .iter()
+                    .map(|file| Picture::sides(file).unwrap_or_default()),
+            )
+        };
         let limit = self.budgets.images.size();
         let mut largest = 0;
         for (place, [width, height]) in blocking(read).await.into_iter().enumerate() {
@@ -97,14 +120,27 @@ impl Batched {
             }
             largest = largest.max(pixels);
         }
-        self.answer_in_jobs(purpose, files.into_iter().map(Input::image), largest).await
+        self.answer_in_jobs(purpose, files.into_iter().map(Input::image), largest)
+            .await
     }
 
     /// `pixels` are those of the largest input. A job decodes one input at a time.
-    async fn answer_in_jobs(&self, purpose: Purpose, inputs: impl Inputs, pixels: usize) -> Result<Answers, Failure> {
+    async fn answer_in_jobs(
+        &self,
+        purpose: Purpose,
+        inputs: impl Inputs,
+        pixels: usize,
+    ) -> Result<Answers, Failure> {
         let budget = &self.budgets.images;
-        let job_size = if budget.is_large(pixels) { 1 } else { usize::MAX };
-        let mut answers = Answers { rows: Vec::new(), tokens: 0 };
+        let job_size = if budget.is_large(pixels) {
+            1
+        } else {
+            usize::MAX
+        };
+        let mut answers = Answers {
+            rows: Vec::new(),
+            tokens: 0,
+        };
         let mut rest = inputs.enumerate();
         while rest.len() > 0 {
             let model = self.model.clone();

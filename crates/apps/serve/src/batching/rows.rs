@@ -1,4 +1,5 @@
-//! Runs a request of many rows in parts, so that it takes turns with the others and needs the memory of one part.
+//! Runs a request of many rows in parts, so that it takes turns with the others and needs the
+//! memory of one part.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -14,10 +15,15 @@ const TURN: Duration = Duration::from_millis(50);
 impl Batched {
     /// The outputs of the model.
     pub async fn run(&self, inputs: Tensors) -> Result<Tensors, Failure> {
-        let rows = inputs.first().and_then(|(_, tensor)| tensor.shape().first()).copied().unwrap_or(0);
+        let rows = inputs
+            .first()
+            .and_then(|(_, tensor)| tensor.shape().first())
+            .copied()
+            .unwrap_or(0);
         // Each replica or stage should get a full run.
-        let mut size =
-            schwann::internal::joined_rows(&self.model) * self.description.replicas * self.description.stages;
+        let mut size = schwann::internal::joined_rows(&self.model)
+            * self.description.replicas
+            * self.description.stages;
         if rows < 2 * size || !schwann::internal::rows_are_independent(&self.model, &inputs) {
             return self.run_whole(inputs).await;
         }
@@ -25,8 +31,14 @@ impl Batched {
         let mut done = 0;
         while done < rows {
             // A short last part could fall below the model's least batch.
-            let end = if rows - done < 2 * size { rows } else { done + size };
-            let part = inputs.iter().map(|(name, tensor)| Ok((name.clone(), take(tensor, done..end)?)));
+            let end = if rows - done < 2 * size {
+                rows
+            } else {
+                done + size
+            };
+            let part = inputs
+                .iter()
+                .map(|(name, tensor)| Ok((name.clone(), take(tensor, done..end)?)));
             let part = part.collect::<Result<_, Failure>>()?;
             let start = Instant::now();
             parts.push(self.run_whole(part).await?);
@@ -55,7 +67,14 @@ fn take(tensor: &Tensor, rows: Range<usize>) -> Result<Tensor, schwann::Error> {
     let width = tensor.as_bytes().len() / tensor.shape()[0];
     let shape = [&[rows.len()], &tensor.shape()[1..]].concat();
     let bytes = rows.start * width..rows.end * width;
-    Tensor::from_bytes(tensor.dtype(), &shape, Rows { tensor: tensor.clone(), bytes })
+    Tensor::from_bytes(
+        tensor.dtype(),
+        &shape,
+        Rows {
+            tensor: tensor.clone(),
+            bytes,
+        },
+    )
 }
 
 fn join(parts: &[Tensors]) -> Result<Tensors, Failure> {
@@ -65,7 +84,10 @@ fn join(parts: &[Tensors]) -> Result<Tensors, Failure> {
         let mut shape = first.shape().to_vec();
         shape[0] = tensors().map(|tensor| tensor.shape()[0]).sum();
         let bytes = tensors().map(Tensor::as_bytes).collect::<Vec<_>>().concat();
-        outputs.push((name.clone(), Tensor::from_bytes(first.dtype(), &shape, bytes)?));
+        outputs.push((
+            name.clone(),
+            Tensor::from_bytes(first.dtype(), &shape, bytes)?,
+        ));
     }
     Ok(outputs)
 }

@@ -28,31 +28,52 @@ pub type Share<'a> = Option<SemaphorePermit<'a>>;
 
 impl Bodies {
     pub fn new(settings: &Settings) -> Self {
-        let room = settings.max_body.saturating_mul(LARGEST_AT_ONCE).clamp(64 << 20, Semaphore::MAX_PERMITS);
-        Self { limit: settings.max_body, patience: settings.client_timeout, room: Semaphore::new(room) }
+        let room = settings
+            .max_body
+            .saturating_mul(LARGEST_AT_ONCE)
+            .clamp(64 << 20, Semaphore::MAX_PERMITS);
+        Self {
+            limit: settings.max_body,
+            patience: settings.client_timeout,
+            room: Semaphore::new(room),
+        }
     }
 
     pub async fn read(&self, body: &mut BodyDataStream) -> Result<(Bytes, Share<'_>), Failure> {
-        timeout(self.patience, self.collect(body)).await.unwrap_or_else(|_| {
-            let message = format!("the body did not arrive within {:?}, which is `--client-timeout`", self.patience);
-            Err(Failure::new(StatusCode::REQUEST_TIMEOUT, message))
-        })
+        timeout(self.patience, self.collect(body))
+            .await
+            .unwrap_or_else(|_| {
+                let message = format!(
+                    "the body did not arrive within {:?}, which is `--client-timeout`",
+                    self.patience
+                );
+                Err(Failure::new(StatusCode::REQUEST_TIMEOUT, message))
+            })
     }
 
-    /// Most clients read no answer until they have sent everything, and would only see their connection break.
+    /// Most clients read no answer until they have sent everything, and would only see their
+    /// connection break.
     pub fn discard(&self, body: BodyDataStream) {
-        tokio::spawn(timeout(self.patience, body.all(|part| std::future::ready(part.is_ok()))));
+        tokio::spawn(timeout(
+            self.patience,
+            body.all(|part| std::future::ready(part.is_ok())),
+        ));
     }
 
     async fn collect(&self, body: &mut BodyDataStream) -> Result<(Bytes, Share<'_>), Failure> {
         self.check(body.size_hint().lower())?;
-        let (mut bytes, mut share) = (Vec::new(), Share::None);
+        let mut bytes = Vec::new();
+        let mut share = Share::None;
         while let Some(part) = body.next().await {
-            let part = part.map_err(|error| Failure::invalid(format!("cannot read the body: {error}")))?;
+            let part =
+                part.map_err(|error| Failure::invalid(format!("cannot read the body: {error}")))?;
             self.check((bytes.len() + part.len()) as u64)?;
-            let charged = (bytes.len() + part.len()).saturating_sub(FREE_BYTES).min(part.len());
+            let charged = (bytes.len() + part.len())
+                .saturating_sub(FREE_BYTES)
+                .min(part.len());
             let more = self.room.try_acquire_many(charged as u32);
-            let more = more.map_err(|_| Failure::overloaded("the server holds too many large requests"))?;
+            let more =
+                more.map_err(|_| Failure::overloaded("the server holds too many large requests"))?;
             match &mut share {
                 Some(share) => share.merge(more),
                 None => share = Some(more),
@@ -66,7 +87,10 @@ impl Bodies {
         if size <= self.limit as u64 {
             return Ok(());
         }
-        let message = format!("the body has more than {} bytes; send less, or raise `--max-body`", self.limit);
+        let message = format!(
+            "the body has more than {} bytes; send less, or raise `--max-body`",
+            self.limit
+        );
         Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message))
     }
 }

@@ -18,7 +18,8 @@ use super::socket::Socket;
 use super::{MAX_CONNECTIONS, MAX_HEADER_BYTES, Sites, accept};
 use crate::metrics;
 
-/// Answers `/metrics` with what `text` gives, until the process ends. `host` is the name that `listener` was bound by.
+/// Answers `/metrics` with what `text` gives, until the process ends. `host` is the name that
+/// `listener` was bound by.
 pub fn export(
     listener: std::net::TcpListener,
     host: &str,
@@ -28,7 +29,9 @@ pub fn export(
     const PATIENCE: Duration = Duration::from_secs(30);
     let sites = sites.for_server(host, listener.local_addr()?.ip(), false);
     let page = async move |headers: HeaderMap| {
-        sites.check(&headers).map_err(|failure| (failure.status, failure.message))?;
+        sites
+            .check(&headers)
+            .map_err(|failure| (failure.status, failure.message))?;
         match text() {
             Ok(text) => Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text)),
             Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
@@ -36,14 +39,22 @@ pub fn export(
     };
     let service = TowerToHyperService::new(Router::new().route("/metrics", get(page)));
     listener.set_nonblocking(true)?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (listener, places) = (TcpListener::from_std(listener)?, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
-        let mut protocol = http1::Builder::new();
-        protocol.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_header_size(MAX_HEADER_BYTES);
-        loop {
-            let (stream, place) = accept(&listener, &places).await;
-            let connection = protocol.serve_connection(TokioIo::new(Socket::new(stream, PATIENCE)), service.clone());
-            tokio::spawn(async move { drop((connection.await, place)) });
-        }
-    })
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            let listener = TcpListener::from_std(listener)?;
+            let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+            let mut protocol = http1::Builder::new();
+            protocol
+                .timer(TokioTimer::new())
+                .header_read_timeout(PATIENCE)
+                .max_header_size(MAX_HEADER_BYTES);
+            loop {
+                let (stream, place) = accept(&listener, &places).await;
+                let connection = protocol
+                    .serve_connection(TokioIo::new(Socket::new(stream, PATIENCE)), service.clone());
+                tokio::spawn(async move { drop((connection.await, place)) });
+            }
+        })
 }

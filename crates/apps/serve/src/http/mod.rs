@@ -31,7 +31,8 @@ pub use signals::Signals;
 pub use sites::Sites;
 use socket::Socket;
 
-/// Further clients wait in the system's backlog. It leaves some of the usual 1,024 file descriptors.
+/// Further clients wait in the system's backlog. It leaves some of the usual 1,024 file
+/// descriptors.
 pub const MAX_CONNECTIONS: usize = 1000;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 
@@ -39,20 +40,30 @@ const MAX_HEADER_BYTES: usize = 64 << 10;
 pub type Shared = extract::State<Arc<State>>;
 
 pub fn json(value: &impl Serialize) -> Response {
-    ([(CONTENT_TYPE, "application/json")], serde_json::to_vec(value).expect("it is plain data")).into_response()
+    (
+        [(CONTENT_TYPE, "application/json")],
+        serde_json::to_vec(value).expect("it is plain data"),
+    )
+        .into_response()
 }
 
 pub async fn serve(listener: TcpListener, state: Arc<State>, mut signals: Signals) {
-    let (patience, service) = (state.settings.client_timeout, TowerToHyperService::new(routes(state)));
+    let patience = state.settings.client_timeout;
+    let service = TowerToHyperService::new(routes(state));
     let mut protocol = http1::Builder::new();
-    protocol.timer(TokioTimer::new()).header_read_timeout(patience).max_header_size(MAX_HEADER_BYTES);
-    let (connections, places) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    protocol
+        .timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .max_header_size(MAX_HEADER_BYTES);
+    let connections = GracefulShutdown::new();
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let (stream, place) = tokio::select! {
             accepted = accept(&listener, &places) => accepted,
             () = signals.next() => break,
         };
-        let connection = protocol.serve_connection(TokioIo::new(Socket::new(stream, patience)), service.clone());
+        let connection =
+            protocol.serve_connection(TokioIo::new(Socket::new(stream, patience)), service.clone());
         let connection = connections.watch(connection);
         tokio::spawn(async move {
             // A broken connection concerns only its client.
@@ -67,11 +78,22 @@ pub async fn serve(listener: TcpListener, state: Arc<State>, mut signals: Signal
     }
 }
 
-async fn accept(listener: &TcpListener, places: &Arc<Semaphore>) -> (TcpStream, OwnedSemaphorePermit) {
-    let place = places.clone().acquire_owned().await.expect("it is never closed");
+async fn accept(
+    listener: &TcpListener,
+    places: &Arc<Semaphore>,
+) -> (TcpStream, OwnedSemaphorePermit) {
+    let place = places
+        .clone()
+        .acquire_owned()
+        .await
+        .expect("it is never closed");
     loop {
         // Otherwise each token of a stream could wait for the acknowledgement of the last.
-        match listener.accept().await.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)) {
+        match listener
+            .accept()
+            .await
+            .and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream))
+        {
             Ok(stream) => return (stream, place),
             // The client has gone already, or descriptors have run out for the moment.
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
@@ -80,7 +102,12 @@ async fn accept(listener: &TcpListener, places: &Arc<Semaphore>) -> (TcpStream, 
 }
 
 pub fn routes(state: Arc<State>) -> Router {
-    let text = |state: Shared| async move { ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.text()) };
+    let text = |state: Shared| async move {
+        (
+            [(CONTENT_TYPE, metrics::CONTENT_TYPE)],
+            state.metrics.text(),
+        )
+    };
     let ready = get(|state: Shared| async move { state.catalog()?.check() });
     Router::new()
         .merge(openai::routes())
@@ -90,15 +117,21 @@ pub fn routes(state: Arc<State>) -> Router {
         .route(gate::READY, ready.clone())
         .route(gate::HEALTH, ready)
         .fallback(|method, uri| async move { no_route(StatusCode::NOT_FOUND, &method, &uri) })
-        .method_not_allowed_fallback(
-            |method, uri| async move { no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri) },
-        )
+        .method_not_allowed_fallback(|method, uri| async move {
+            no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
+        })
         .layer(DefaultBodyLimit::disable())
-        .layer(middleware::from_fn_with_state(Arc::new(Gate::new(state.clone())), gate::pass))
+        .layer(middleware::from_fn_with_state(
+            Arc::new(Gate::new(state.clone())),
+            gate::pass,
+        ))
         .with_state(state)
 }
 
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> Failure {
-    let message = format!("there is no `{method} {}`; the OpenAI API is under /v1, and KServe under /v2", uri.path());
+    let message = format!(
+        "there is no `{method} {}`; the OpenAI API is under /v1, and KServe under /v2",
+        uri.path()
+    );
     Failure::new(status, message)
 }

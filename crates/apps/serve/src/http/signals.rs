@@ -8,7 +8,10 @@ pub struct Signals([Signal; 2]);
 
 impl Signals {
     pub fn new() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        ]))
     }
 
     pub async fn next(&mut self) {

@@ -1,7 +1,8 @@
 //! Keeps the pages of other sites from using a server on loopback through their visitor's browser.
 //!
-//! A page may post to any address, and the browser then names it in `Origin`. It may also point its own name at
-//! 127.0.0.1 in order to read the answers (DNS rebinding), and that name is then in `Host`.
+//! A page may post to any address, and the browser then names it in `Origin`. It may also point its
+//! own name at 127.0.0.1 in order to read the answers (DNS rebinding), and that name is then in
+//! `Host`.
 
 use std::net::IpAddr;
 
@@ -23,8 +24,9 @@ pub struct Sites {
 }
 
 impl Sites {
-    /// For a server that listens on `address` under the name `host`. Loopback is its only protection unless it `has_key`
-    /// or is open to other machines anyway. Then a header is checked only if sites are listed for it.
+    /// For a server that listens on `address` under the name `host`. Loopback is its only
+    /// protection unless it `has_key` or is open to other machines anyway. Then a header is checked
+    /// only if sites are listed for it.
     pub(crate) fn for_server(mut self, host: &str, address: IpAddr, has_key: bool) -> Self {
         for allowed in [&mut self.origins, &mut self.hosts] {
             if allowed.is_empty() && (has_key || !address.to_canonical().is_loopback()) {
@@ -38,16 +40,24 @@ impl Sites {
     pub(crate) fn check(&self, headers: &HeaderMap) -> Result<(), Failure> {
         for origin in headers.get_all(ORIGIN) {
             let origin = String::from_utf8_lossy(origin.as_bytes());
-            let host = origin.split_once("://").and_then(|(_, authority)| host_of(authority));
+            let host = origin
+                .split_once("://")
+                .and_then(|(_, authority)| host_of(authority));
             if !is_listed(&self.origins, &origin) && !host.as_deref().is_some_and(is_local) {
-                return Err(forbidden(format!("pages of `{origin}` may not use this server"), "--allow-origin"));
+                return Err(forbidden(
+                    format!("pages of `{origin}` may not use this server"),
+                    "--allow-origin",
+                ));
             }
         }
         for authority in headers.get_all(HOST) {
             let authority = String::from_utf8_lossy(authority.as_bytes());
             let host = host_of(&authority).unwrap_or_default();
             if !is_listed(&self.hosts, &host) && !is_local(&host) {
-                return Err(forbidden(format!("this server does not answer as `{authority}`"), "--allow-host"));
+                return Err(forbidden(
+                    format!("this server does not answer as `{authority}`"),
+                    "--allow-host",
+                ));
             }
         }
         Ok(())
@@ -57,11 +67,19 @@ impl Sites {
 /// In lower case, without the port, the brackets of IPv6 or a final dot.
 fn host_of(authority: &str) -> Option<String> {
     let authority: Authority = authority.parse().ok()?;
-    Some(authority.host().trim_start_matches('[').trim_end_matches([']', '.']).to_ascii_lowercase())
+    Some(
+        authority
+            .host()
+            .trim_start_matches('[')
+            .trim_end_matches([']', '.'])
+            .to_ascii_lowercase(),
+    )
 }
 
 fn is_listed(allowed: &[String], name: &str) -> bool {
-    allowed.iter().any(|own| own == ANY || own.eq_ignore_ascii_case(name))
+    allowed
+        .iter()
+        .any(|own| own == ANY || own.eq_ignore_ascii_case(name))
 }
 
 /// Whether it can only mean this machine, whatever a name server says.
@@ -73,7 +91,10 @@ fn is_local(host: &str) -> bool {
 }
 
 fn forbidden(problem: String, option: &str) -> Failure {
-    Failure::new(StatusCode::FORBIDDEN, format!("{problem}; if that is intended, start it with `{option}`"))
+    Failure::new(
+        StatusCode::FORBIDDEN,
+        format!("{problem}; if that is intended, start it with `{option}`"),
+    )
 }
 
 #[cfg(test)]
@@ -85,7 +106,10 @@ mod tests {
     #[test]
     fn a_server_for_other_machines_checks_only_what_is_listed() {
         let headers = |name| HeaderMap::from_iter([(name, "page.example".parse().unwrap())]);
-        let listed = Sites { hosts: vec!["api.example".into()], ..Sites::default() };
+        let listed = Sites {
+            hosts: vec!["api.example".into()],
+            ..Sites::default()
+        };
         let sites = listed.for_server("0.0.0.0", Ipv4Addr::UNSPECIFIED.into(), false);
         assert!(sites.check(&headers(ORIGIN)).is_ok());
         assert!(sites.check(&headers(HOST)).is_err());

@@ -29,21 +29,39 @@ const NAMES: [(&str, DType); 13] = [
 ];
 
 pub fn name_of(dtype: DType) -> Option<&'static str> {
-    NAMES.iter().find(|&&(_, own)| own == dtype).map(|&(name, _)| name)
+    NAMES
+        .iter()
+        .find(|&&(_, own)| own == dtype)
+        .map(|&(name, _)| name)
 }
 
 pub fn named(name: &str) -> Result<DType, String> {
-    let known =
-        || format!("has the unknown datatype `{name}`; choose one of {}", NAMES.map(|(name, _)| name).join(", "));
-    NAMES.iter().find(|&&(own, _)| own == name).map(|&(_, dtype)| dtype).ok_or_else(known)
+    let known = || {
+        format!(
+            "has the unknown datatype `{name}`; choose one of {}",
+            NAMES.map(|(name, _)| name).join(", ")
+        )
+    };
+    NAMES
+        .iter()
+        .find(|&&(own, _)| own == name)
+        .map(|&(_, dtype)| dtype)
+        .ok_or_else(known)
 }
 
 /// A tensor of the elements in `json`, however its lists are nested.
 pub fn parse(dtype: DType, shape: &[usize], json: &RawValue) -> Result<Tensor, String> {
     fn elements<T: FromStr + Element>(shape: &[usize], json: &RawValue) -> Result<Tensor, String> {
         // It is valid JSON, so whatever else is in it fails to parse as an element.
-        let words = json.get().split(['[', ']', ',']).map(str::trim).filter(|word| !word.is_empty());
-        let values = words.map(|word| word.parse().map_err(|_| format!("holds {word:.40}, which is no {}", T::DTYPE)));
+        let words = json
+            .get()
+            .split(['[', ']', ','])
+            .map(str::trim)
+            .filter(|word| !word.is_empty());
+        let values = words.map(|word| {
+            word.parse()
+                .map_err(|_| format!("holds {word:.40}, which is no {}", T::DTYPE))
+        });
         Tensor::new::<T>(shape, values.collect::<Result<_, _>>()?)
             .map_err(|error| format!("has the wrong size: {error}"))
     }
@@ -67,7 +85,10 @@ pub fn parse(dtype: DType, shape: &[usize], json: &RawValue) -> Result<Tensor, S
 
 /// The elements as one flat list. `None` if one is infinite or NaN, which JSON cannot say.
 pub fn print(tensor: &Tensor) -> Result<Option<Box<RawValue>>, Failure> {
-    fn list<T: Element, U: Serialize>(tensor: &Tensor, convert: fn(T) -> U) -> Result<Box<RawValue>, Failure> {
+    fn list<T: Element, U: Serialize>(
+        tensor: &Tensor,
+        convert: fn(T) -> U,
+    ) -> Result<Box<RawValue>, Failure> {
         let values: Vec<U> = tensor.to_vec()?.into_iter().map(convert).collect();
         Ok(to_raw_value(&values).expect("it is plain data"))
     }

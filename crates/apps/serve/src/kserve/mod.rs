@@ -1,4 +1,5 @@
-//! KServe's inference protocol, version 2, with Triton's extensions for binary tensors and configurations.
+//! KServe's inference protocol, version 2, with Triton's extensions for binary tensors and
+//! configurations.
 
 mod datatype;
 mod request;
@@ -30,12 +31,19 @@ const JSON_LENGTH: &str = "inference-header-content-length";
 /// An input or an output.
 enum Data {
     Tensor(Tensor),
-    Strings { shape: Vec<usize>, values: Vec<Bytes> },
+    Strings {
+        shape: Vec<usize>,
+        values: Vec<Bytes>,
+    },
 }
 
 impl Data {
     fn tensor(&self) -> Option<Tensor> {
-        if let Self::Tensor(tensor) = self { Some(tensor.clone()) } else { None }
+        if let Self::Tensor(tensor) = self {
+            Some(tensor.clone())
+        } else {
+            None
+        }
     }
 }
 
@@ -51,13 +59,17 @@ pub fn routes() -> Router<Arc<State>> {
 /// `path` without the version that may follow the name.
 fn name_in<'a>(catalog: &Catalog, path: &'a str) -> &'a str {
     let unversioned = path.strip_suffix(&format!("/versions/{VERSION}"));
-    unversioned.filter(|_| catalog.find(path).is_err()).unwrap_or(path)
+    unversioned
+        .filter(|_| catalog.find(path).is_err())
+        .unwrap_or(path)
 }
 
 async fn describe(state: Shared, Path(path): Path<String>) -> Result<Response, Failure> {
     let catalog = state.catalog()?;
     let (model, aspect) = match path.rsplit_once('/') {
-        Some((model, aspect @ ("ready" | "config"))) if catalog.find(&path).is_err() => (model, Some(aspect)),
+        Some((model, aspect @ ("ready" | "config"))) if catalog.find(&path).is_err() => {
+            (model, Some(aspect))
+        }
         _ => (&*path, None),
     };
     let name = name_in(catalog, model);
@@ -70,28 +82,72 @@ async fn describe(state: Shared, Path(path): Path<String>) -> Result<Response, F
     })
 }
 
-async fn infer(state: Shared, Path(path): Path<String>, headers: HeaderMap, body: Bytes) -> Result<Response, Failure> {
-    let no_route = || Failure::new(StatusCode::NOT_FOUND, "requests are posted to /v2/models/NAME/infer");
+async fn infer(
+    state: Shared,
+    Path(path): Path<String>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response, Failure> {
+    let no_route = || {
+        Failure::new(
+            StatusCode::NOT_FOUND,
+            "requests are posted to /v2/models/NAME/infer",
+        )
+    };
     let catalog = state.catalog()?;
-    let ticket = catalog.admit(name_in(catalog, path.strip_suffix("/infer").ok_or_else(no_route)?))?;
-    let (batched, json_length) = (ticket.model.batched()?, json_length(&headers, &body)?);
-    let Request { inputs, mut wishes } = blocking(move || Request::parse(body, json_length)).await?;
-    let tensors: Option<Vec<_>> = inputs.iter().map(|(name, data)| Some((name.clone(), data.tensor()?))).collect();
+    let ticket = catalog.admit(name_in(
+        catalog,
+        path.strip_suffix("/infer").ok_or_else(no_route)?,
+    ))?;
+    let batched = ticket.model.batched()?;
+    let json_length = json_length(&headers, &body)?;
+    let Request { inputs, mut wishes } =
+        blocking(move || Request::parse(body, json_length)).await?;
+    let tensors: Option<Vec<_>> = inputs
+        .iter()
+        .map(|(name, data)| Some((name.clone(), data.tensor()?)))
+        .collect();
     let (results, names): (Vec<_>, Vec<_>) = match tensors {
         Some(tensors) => (
-            batched.run(tensors).await?.into_iter().map(|(name, tensor)| (name, Data::Tensor(tensor))).collect(),
-            batched.description.outputs.iter().map(|output| output.name.clone()).collect(),
+            batched
+                .run(tensors)
+                .await?
+                .into_iter()
+                .map(|(name, tensor)| (name, Data::Tensor(tensor)))
+                .collect(),
+            batched
+                .description
+                .outputs
+                .iter()
+                .map(|output| output.name.clone())
+                .collect(),
         ),
-        None => strings::answer(batched, inputs).await?.map(|(name, data)| ((name.into(), data), name.into())).unzip(),
+        None => strings::answer(batched, inputs)
+            .await?
+            .map(|(name, data)| ((name.into(), data), name.into()))
+            .unzip(),
     };
     if wishes.outputs.is_empty() {
-        wishes.outputs = names.into_iter().map(|name| (name, wishes.is_binary)).collect();
+        wishes.outputs = names
+            .into_iter()
+            .map(|name| (name, wishes.is_binary))
+            .collect();
     }
     blocking(move || response::write(&ticket.name, &wishes, &results)).await
 }
 
 fn json_length(headers: &HeaderMap, body: &Bytes) -> Result<usize, Failure> {
-    let Some(header) = headers.get(JSON_LENGTH) else { return Ok(body.len()) };
-    let length = header.to_str().ok().and_then(|text| text.parse().ok()).filter(|&length| length <= body.len());
-    length.ok_or_else(|| Failure::invalid("Inference-Header-Content-Length must be a number of bytes within the body"))
+    let Some(header) = headers.get(JSON_LENGTH) else {
+        return Ok(body.len());
+    };
+    let length = header
+        .to_str()
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .filter(|&length| length <= body.len());
+    length.ok_or_else(|| {
+        Failure::invalid(
+            "Inference-Header-Content-Length must be a number of bytes within the body",
+        )
+    })
 }

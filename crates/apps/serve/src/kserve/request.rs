@@ -10,7 +10,8 @@ use crate::Failure;
 use crate::batching::MAX_INPUTS;
 use crate::json::ValueCount;
 
-/// The product of the other sizes of a tensor without elements. They cost no bytes to send, but the outputs follow them.
+/// The product of the other sizes of a tensor without elements. They cost no bytes to send, but the
+/// outputs follow them.
 const MAX_EMPTY_SIZE: usize = 1 << 20;
 
 pub struct Request {
@@ -52,7 +53,8 @@ struct Output {
     parameters: Option<OutputParameters>,
 }
 
-// Other parameters ask for sequences, shared memory or classification, which must not be passed over in silence.
+// Other parameters ask for sequences, shared memory or classification, which must not be passed
+// over in silence.
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -85,52 +87,115 @@ impl Request {
                 values.add(data.get())?;
             }
         }
-        let inputs = head.inputs.into_iter().map(|input| match input.data(&mut body) {
-            Ok(data) => Ok((input.name, data)),
-            Err(problem) => Err(Failure::invalid(format!("input `{}` {problem}", input.name))),
-        });
+        let inputs = head
+            .inputs
+            .into_iter()
+            .map(|input| match input.data(&mut body) {
+                Ok(data) => Ok((input.name, data)),
+                Err(problem) => Err(Failure::invalid(format!(
+                    "input `{}` {problem}",
+                    input.name
+                ))),
+            });
         let inputs = inputs.collect::<Result<_, _>>()?;
         if !body.is_empty() {
-            return Err(Failure::invalid(format!("the last {} bytes of the body belong to no input", body.len())));
+            return Err(Failure::invalid(format!(
+                "the last {} bytes of the body belong to no input",
+                body.len()
+            )));
         }
-        let is_binary = head.parameters.and_then(|all| all.binary_data_output).unwrap_or(false);
+        let is_binary = head
+            .parameters
+            .and_then(|all| all.binary_data_output)
+            .unwrap_or(false);
         let outputs = head.outputs.into_iter().flatten();
-        let outputs =
-            outputs.map(|output| (output.name, output.parameters.and_then(|own| own.binary_data).unwrap_or(is_binary)));
-        Ok(Self { inputs, wishes: Wishes { id: head.id, outputs: outputs.collect(), is_binary } })
+        let outputs = outputs.map(|output| {
+            (
+                output.name,
+                output
+                    .parameters
+                    .and_then(|own| own.binary_data)
+                    .unwrap_or(is_binary),
+            )
+        });
+        Ok(Self {
+            inputs,
+            wishes: Wishes {
+                id: head.id,
+                outputs: outputs.collect(),
+                is_binary,
+            },
+        })
     }
 }
 
 impl Input<'_> {
     /// Takes its bytes from the front of `rest`. A problem continues a sentence about the input.
     fn data(&self, rest: &mut Bytes) -> Result<Data, String> {
-        let dtype = (self.datatype != datatype::BYTES).then(|| datatype::named(&self.datatype)).transpose()?;
-        let others = self.shape.iter().fold(1_usize, |product, &size| product.saturating_mul(size.max(1)));
+        let dtype = (self.datatype != datatype::BYTES)
+            .then(|| datatype::named(&self.datatype))
+            .transpose()?;
+        let others = self.shape.iter().fold(1_usize, |product, &size| {
+            product.saturating_mul(size.max(1))
+        });
         if self.shape.contains(&0) && others > MAX_EMPTY_SIZE {
-            return Err(format!("has no elements, and its other sizes may then multiply to at most {MAX_EMPTY_SIZE}"));
+            return Err(format!(
+                "has no elements, and its other sizes may then multiply to at most {MAX_EMPTY_SIZE}"
+            ));
         }
-        let size = self.parameters.as_ref().and_then(|own| own.binary_data_size);
+        let size = self
+            .parameters
+            .as_ref()
+            .and_then(|own| own.binary_data_size);
         match (self.data, size, dtype) {
-            (Some(_), Some(_), _) | (None, None, _) => Err("needs either `data` or `binary_data_size`".into()),
-            (_, Some(size), _) if size > rest.len() => Err(format!("claims {size} bytes, but {} are left", rest.len())),
-            (_, Some(size), Some(dtype)) => Tensor::from_bytes(dtype, &self.shape, rest.split_to(size))
-                .map(Data::Tensor)
-                .map_err(|error| format!("has the wrong size: {error}")),
+            (Some(_), Some(_), _) | (None, None, _) => {
+                Err("needs either `data` or `binary_data_size`".into())
+            }
+            (_, Some(size), _) if size > rest.len() => {
+                Err(format!("claims {size} bytes, but {} are left", rest.len()))
+            }
+            (_, Some(size), Some(dtype)) => {
+                Tensor::from_bytes(dtype, &self.shape, rest.split_to(size))
+                    .map(Data::Tensor)
+                    .map_err(|error| format!("has the wrong size: {error}"))
+            }
             (_, Some(size), None) => self.strings(prefixed(rest.split_to(size))?),
-            (Some(json), _, Some(dtype)) => datatype::parse(dtype, &self.shape, json).map(Data::Tensor),
+            (Some(json), _, Some(dtype)) => {
+                datatype::parse(dtype, &self.shape, json).map(Data::Tensor)
+            }
             (Some(json), _, None) => {
                 let flat = serde_json::from_str::<Vec<String>>(json.get());
-                let texts = flat.or_else(|_| serde_json::from_str::<Vec<Vec<_>>>(json.get()).map(|rows| rows.concat()));
-                self.strings(texts.map_err(|_| "must hold a list of strings")?.into_iter().map(Bytes::from).collect())
+                let texts = flat.or_else(|_| {
+                    serde_json::from_str::<Vec<Vec<_>>>(json.get()).map(|rows| rows.concat())
+                });
+                self.strings(
+                    texts
+                        .map_err(|_| "must hold a list of strings")?
+                        .into_iter()
+                        .map(Bytes::from)
+                        .collect(),
+                )
             }
         }
     }
 
     fn strings(&self, values: Vec<Bytes>) -> Result<Data, String> {
-        if self.shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size)) != Some(values.len()) {
-            return Err(format!("has {} values, which do not fill the shape {:?}", values.len(), self.shape));
+        if self
+            .shape
+            .iter()
+            .try_fold(1_usize, |count, &size| count.checked_mul(size))
+            != Some(values.len())
+        {
+            return Err(format!(
+                "has {} values, which do not fill the shape {:?}",
+                values.len(),
+                self.shape
+            ));
         }
-        Ok(Data::Strings { shape: self.shape.clone(), values })
+        Ok(Data::Strings {
+            shape: self.shape.clone(),
+            values,
+        })
     }
 }
 
@@ -141,8 +206,12 @@ fn prefixed(mut bytes: Bytes) -> Result<Vec<Bytes>, String> {
         if values.len() == MAX_INPUTS {
             return Err(format!("has more than {MAX_INPUTS} values"));
         }
-        let length = bytes.first_chunk().map(|&length| u32::from_le_bytes(length) as usize);
-        let length = length.filter(|&length| length <= bytes.len() - 4).ok_or("ends in the middle of a value")?;
+        let length = bytes
+            .first_chunk()
+            .map(|&length| u32::from_le_bytes(length) as usize);
+        let length = length
+            .filter(|&length| length <= bytes.len() - 4)
+            .ok_or("ends in the middle of a value")?;
         values.push(bytes.split_to(4 + length).slice(4..));
     }
     Ok(values)

@@ -34,35 +34,57 @@ enum Place {
     Parameters { binary_data_size: usize },
 }
 
-pub fn write(model_name: &str, wishes: &Wishes, results: &[(String, Data)]) -> Result<Response, Failure> {
-    let (mut outputs, mut binary) = (Vec::<Output>::new(), Vec::new());
+pub fn write(
+    model_name: &str,
+    wishes: &Wishes,
+    results: &[(String, Data)],
+) -> Result<Response, Failure> {
+    let mut outputs = Vec::<Output>::new();
+    let mut binary = Vec::new();
     for (name, is_binary) in &wishes.outputs {
         let problem = |problem: &str| Failure::invalid(format!("output `{name}` {problem}"));
         if outputs.iter().any(|earlier| earlier.name == name) {
             return Err(problem("is asked for twice"));
         }
-        let data = results.iter().find(|(own, _)| own == name).map(|(_, data)| data);
-        let data = data.ok_or_else(|| problem("is no tensor that the model gives; ask for others by name"))?;
+        let data = results
+            .iter()
+            .find(|(own, _)| own == name)
+            .map(|(_, data)| data);
+        let data = data
+            .ok_or_else(|| problem("is no tensor that the model gives; ask for others by name"))?;
         let (datatype, shape) = match data {
             Data::Tensor(tensor) => (datatype::name_of(tensor.dtype()), tensor.shape()),
             Data::Strings { shape, .. } => (Some(datatype::BYTES), &shape[..]),
         };
         let datatype = datatype.ok_or_else(|| problem("has an element type that KServe lacks"))?;
         let place = if *is_binary {
-            Place::Parameters { binary_data_size: append(data, &mut binary) }
+            Place::Parameters {
+                binary_data_size: append(data, &mut binary),
+            }
         } else {
-            Place::Data(
-                as_json(data)?.ok_or_else(|| problem("is not finite, which JSON cannot say; ask for binary data"))?,
-            )
+            Place::Data(as_json(data)?.ok_or_else(|| {
+                problem("is not finite, which JSON cannot say; ask for binary data")
+            })?)
         };
-        outputs.push(Output { name, datatype, shape, place });
+        outputs.push(Output {
+            name,
+            datatype,
+            shape,
+            place,
+        });
     }
-    let head = Head { id: wishes.id.as_deref(), model_name, model_version: VERSION, outputs };
+    let head = Head {
+        id: wishes.id.as_deref(),
+        model_name,
+        model_version: VERSION,
+        outputs,
+    };
     if wishes.outputs.iter().all(|(_, is_binary)| !is_binary) {
         return Ok(http::json(&head));
     }
     let head = serde_json::to_vec(&head).expect("it is plain data");
-    let (kind, length) = ([(CONTENT_TYPE, "application/octet-stream")], [(JSON_LENGTH, head.len())]);
+    let kind = [(CONTENT_TYPE, "application/octet-stream")];
+    let length = [(JSON_LENGTH, head.len())];
     Ok((kind, length, [head, binary].concat()).into_response())
 }
 
@@ -84,8 +106,12 @@ fn append(data: &Data, binary: &mut Vec<u8>) -> usize {
 fn as_json(data: &Data) -> Result<Option<Box<RawValue>>, Failure> {
     match data {
         Data::Tensor(tensor) => datatype::print(tensor),
-        Data::Strings { values, .. } => {
-            Ok(to_raw_value(&values.iter().map(|value| String::from_utf8_lossy(value)).collect::<Vec<_>>()).ok())
-        }
+        Data::Strings { values, .. } => Ok(to_raw_value(
+            &values
+                .iter()
+                .map(|value| String::from_utf8_lossy(value))
+                .collect::<Vec<_>>(),
+        )
+        .ok()),
     }
 }

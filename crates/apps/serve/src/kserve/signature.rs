@@ -26,28 +26,41 @@ struct Port {
 impl Signature {
     pub fn new(model: &Batched) -> Self {
         let port = |info: &TensorInfo| {
-            let shape = info.shape.iter().map(|label| label.parse().unwrap_or(FREE)).collect();
+            let shape = info
+                .shape
+                .iter()
+                .map(|label| label.parse().unwrap_or(FREE))
+                .collect();
             let datatype = datatype::name_of(info.dtype).unwrap_or(info.dtype.name());
-            Port { name: info.name.clone(), datatype: datatype.into(), shape }
+            Port {
+                name: info.name.clone(),
+                datatype: datatype.into(),
+                shape,
+            }
         };
-        let [inputs, outputs] =
-            [&model.description.inputs, &model.description.outputs].map(|all| all.iter().map(port).collect());
-        Self { inputs, outputs, is_batched: model.joins }
+        let [inputs, outputs] = [&model.description.inputs, &model.description.outputs]
+            .map(|all| all.iter().map(port).collect());
+        Self {
+            inputs,
+            outputs,
+            is_batched: model.joins,
+        }
     }
 
     pub fn metadata(&self, name: &str) -> Value {
-        let [inputs, outputs] =
-            self.ports(|port| json!({"name": port.name, "datatype": port.datatype, "shape": port.shape}));
+        let [inputs, outputs] = self.ports(
+            |port| json!({"name": port.name, "datatype": port.datatype, "shape": port.shape}),
+        );
         json!({"name": name, "versions": [VERSION], "platform": PLATFORM, "inputs": inputs, "outputs": outputs})
     }
 
-    /// Triton's. With a `max_batch_size` of 0, shapes are given in full and a request may have any number of rows.
+    /// Triton's. With a `max_batch_size` of 0, shapes are given in full and a request may have any
+    /// number of rows.
     pub fn config(&self, name: &str) -> Value {
         let [input, output] = self.ports(
             |port| json!({"name": port.name, "data_type": format!("TYPE_{}", port.datatype), "dims": port.shape}),
         );
-        let mut config =
-            json!({"name": name, "platform": PLATFORM, "max_batch_size": 0, "input": input, "output": output});
+        let mut config = json!({"name": name, "platform": PLATFORM, "max_batch_size": 0, "input": input, "output": output});
         if self.is_batched {
             config["dynamic_batching"] = json!({});
         }

@@ -17,7 +17,8 @@ use super::generation::{Generation, Order, Piece};
 use crate::catalog::Ticket;
 use crate::{Failure, blocking, http};
 
-/// In an answer that is not streamed, where they are all held until the end, at some 300 bytes each.
+/// In an answer that is not streamed, where they are all held until the end, at some 300 bytes
+/// each.
 const MAX_HELD_LOGPROBS: usize = 500_000;
 
 /// How an endpoint writes its choices.
@@ -63,16 +64,29 @@ struct Envelope<'a> {
 
 impl<F: Form> Request<F> {
     pub async fn answer(self, timeout: Duration) -> Result<Response, Failure> {
-        let (model, deadline) = (self.ticket.name.clone(), Instant::now() + timeout);
+        let model = self.ticket.name.clone();
+        let deadline = Instant::now() + timeout;
         let generation = Generation::start(self.ticket, self.order).await?;
         let id = format!("{}-{}", F::ID_PREFIX, super::random_id(24));
-        let answer = Answer { generation, form: self.form, id, created: super::now(), model, tokens: 0 };
-        let Delivery::Stream { include_usage } = self.delivery else { return answer.whole().await };
+        let answer = Answer {
+            generation,
+            form: self.form,
+            id,
+            created: super::now(),
+            model,
+            tokens: 0,
+        };
+        let Delivery::Stream { include_usage } = self.delivery else {
+            return answer.whole().await;
+        };
 
         let events = stream::unfold(Some(answer), move |answer| async move {
             let mut answer = answer?;
             let is_late = Instant::now() >= deadline;
-            let next = timeout_at(deadline, answer.next_event()).await.ok().filter(|_| !is_late);
+            let next = timeout_at(deadline, answer.next_event())
+                .await
+                .ok()
+                .filter(|_| !is_late);
             let (text, rest) = match next.unwrap_or_else(|| Err(Failure::late(timeout))) {
                 Ok(Some(event)) => (event, Some(answer)),
                 Ok(None) => (answer.ending(include_usage), None),
@@ -81,47 +95,85 @@ impl<F: Form> Request<F> {
             };
             Some((Ok::<_, Infallible>(text), rest))
         });
-        Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], Body::from_stream(events))
+        Ok((
+            [
+                (CONTENT_TYPE, "text/event-stream"),
+                (CACHE_CONTROL, "no-cache"),
+            ],
+            Body::from_stream(events),
+        )
             .into_response())
     }
 }
 
 impl<F: Form> Answer<F> {
     async fn whole(mut self) -> Result<Response, Failure> {
-        let mut choices: Vec<_> =
-            (0..self.generation.choices).map(|choice| Piece { choice, ..Piece::default() }).collect();
+        let mut choices: Vec<_> = (0..self.generation.choices)
+            .map(|choice| Piece {
+                choice,
+                ..Piece::default()
+            })
+            .collect();
         let mut logprobs = 0;
         while let Some(piece) = self.generation.next().await? {
             self.tokens += piece.tokens;
-            logprobs += piece.logprobs.iter().map(|(_, top)| 1 + top.len()).sum::<usize>();
+            logprobs += piece
+                .logprobs
+                .iter()
+                .map(|(_, top)| 1 + top.len())
+                .sum::<usize>();
             if logprobs > MAX_HELD_LOGPROBS {
-                let problem = format!("come to more than {MAX_HELD_LOGPROBS}; ask for fewer, or for a stream");
+                let problem = format!(
+                    "come to more than {MAX_HELD_LOGPROBS}; ask for fewer, or for a stream"
+                );
                 return Err(Failure::parameter("logprobs", problem));
             }
             choices[piece.choice].append(piece);
         }
         let write = move || {
-            let choices = choices.into_iter().map(|piece| self.form.whole(&piece)).collect();
-            http::json(&Envelope { usage: Some(self.usage()), ..self.envelope(F::WHOLE, choices) })
+            let choices = choices
+                .into_iter()
+                .map(|piece| self.form.whole(&piece))
+                .collect();
+            http::json(&Envelope {
+                usage: Some(self.usage()),
+                ..self.envelope(F::WHOLE, choices)
+            })
         };
         Ok(blocking(write).await)
     }
 
     async fn next_event(&mut self) -> Result<Option<String>, Failure> {
-        let Some(piece) = self.generation.next().await? else { return Ok(None) };
+        let Some(piece) = self.generation.next().await? else {
+            return Ok(None);
+        };
         self.tokens += piece.tokens;
         let choice = self.form.event(&piece);
         Ok(Some(event(&self.envelope(F::EVENT, vec![choice]))))
     }
 
     fn ending(&self, include_usage: bool) -> String {
-        let usage = Envelope { usage: Some(self.usage()), ..self.envelope(F::EVENT, Vec::new()) };
-        let usage = if include_usage { event(&usage) } else { String::new() };
+        let usage = Envelope {
+            usage: Some(self.usage()),
+            ..self.envelope(F::EVENT, Vec::new())
+        };
+        let usage = if include_usage {
+            event(&usage)
+        } else {
+            String::new()
+        };
         usage + "data: [DONE]\n\n"
     }
 
     fn envelope(&self, object: &'static str, choices: Vec<Box<RawValue>>) -> Envelope<'_> {
-        Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage: None }
+        Envelope {
+            id: &self.id,
+            object,
+            created: self.created,
+            model: &self.model,
+            choices,
+            usage: None,
+        }
     }
 
     fn usage(&self) -> Value {
@@ -131,5 +183,8 @@ impl<F: Form> Answer<F> {
 }
 
 fn event(data: &impl Serialize) -> String {
-    format!("data: {}\n\n", serde_json::to_string(data).expect("it is plain data"))
+    format!(
+        "data: {}\n\n",
+        serde_json::to_string(data).expect("it is plain data")
+    )
 }

@@ -1,9 +1,11 @@
-//! Finds tool calls in a reply as it comes. Text that may be a call is held until the reply ends, and is given as text
-//! after all if it is not one. The forms are:
+//! Finds tool calls in a reply as it comes. Text that may be a call is held until the reply ends,
+//! and is given as text after all if it is not one. The forms are:
 //!
 //! - Hermes and Qwen: `<tool_call>{"name": .., "arguments": ..}</tool_call>`, any number of times.
-//! - Llama 3: `{"name": .., "parameters": ..}` as the whole reply or after `<|python_tag|>`, several with `;` between.
-//! - Mistral: `[TOOL_CALLS][{"name": .., "arguments": ..}, ..]`, or `[TOOL_CALLS]name[ARGS]{..}` for each.
+//! - Llama 3: `{"name": .., "parameters": ..}` as the whole reply or after `<|python_tag|>`,
+//!   several with `;` between.
+//! - Mistral: `[TOOL_CALLS][{"name": .., "arguments": ..}, ..]`, or `[TOOL_CALLS]name[ARGS]{..}`
+//!   for each.
 //!
 //! A thought is text, whatever calls the model drafts in it.
 
@@ -22,12 +24,18 @@ const THOUGHT_CLOSERS: [&str; 2] = ["</think>", "[/THINK]"];
 
 /// A model may have any of them as a special token.
 pub fn markers() -> impl Iterator<Item = &'static str> {
-    CALL_OPENERS.into_iter().chain([CALL_CLOSER, CALL_ID, ARGUMENTS]).chain(THOUGHT_OPENERS).chain(THOUGHT_CLOSERS)
+    CALL_OPENERS
+        .into_iter()
+        .chain([CALL_CLOSER, CALL_ID, ARGUMENTS])
+        .chain(THOUGHT_OPENERS)
+        .chain(THOUGHT_CLOSERS)
 }
 
 /// Whether the reply to `prompt` starts within a thought.
 pub fn opens_thought(prompt: &str) -> bool {
-    THOUGHT_OPENERS.iter().any(|opener| prompt.trim_end().ends_with(opener))
+    THOUGHT_OPENERS
+        .iter()
+        .any(|opener| prompt.trim_end().ends_with(opener))
 }
 
 #[derive(Clone)]
@@ -64,7 +72,15 @@ enum Place {
 
 impl CallFinder {
     pub fn new(callable: Callable, is_thinking: bool) -> Self {
-        Self { callable, held: String::new(), place: if is_thinking { Place::Thought } else { Place::Start } }
+        Self {
+            callable,
+            held: String::new(),
+            place: if is_thinking {
+                Place::Thought
+            } else {
+                Place::Start
+            },
+        }
     }
 
     /// The text that is now known to be no part of a call.
@@ -78,20 +94,30 @@ impl CallFinder {
         self.held.drain(..end).collect()
     }
 
-    /// Passes the next blanks and the character or thought marker after them, unless that may begin a call or a marker.
+    /// Passes the next blanks and the character or thought marker after them, unless that may begin
+    /// a call or a marker.
     fn leading_text(&mut self, start: usize) -> Option<usize> {
         let rest = self.held[start..].trim_start();
         let blanks = self.held.len() - start - rest.len();
         let first = rest.chars().next()?;
         let is_thinking = self.place == Place::Thought;
-        let switches = if is_thinking { THOUGHT_CLOSERS } else { THOUGHT_OPENERS };
+        let switches = if is_thinking {
+            THOUGHT_CLOSERS
+        } else {
+            THOUGHT_OPENERS
+        };
         if let Some(marker) = switches.iter().find(|&marker| rest.starts_with(marker)) {
-            self.place = if is_thinking { Place::Start } else { Place::Thought };
+            self.place = if is_thinking {
+                Place::Start
+            } else {
+                Place::Thought
+            };
             return Some(blanks + marker.len());
         }
         let may_be = |marker: &&str| rest.starts_with(marker) || marker.starts_with(rest);
         let is_json = self.place == Place::Start && matches!(first, '{' | '[');
-        if switches.iter().any(may_be) || is_json || !is_thinking && CALL_OPENERS.iter().any(may_be) {
+        if switches.iter().any(may_be) || is_json || !is_thinking && CALL_OPENERS.iter().any(may_be)
+        {
             return None;
         }
         if !is_thinking {
@@ -107,14 +133,20 @@ impl CallFinder {
         while self.place != Place::Thought && !self.held.trim_start().is_empty() {
             let held = std::mem::take(&mut self.held);
             let rest = match parse(&held) {
-                Some((found, rest)) if found.iter().all(|call| self.callable.names.contains(&call.name)) => {
+                Some((found, rest))
+                    if found
+                        .iter()
+                        .all(|call| self.callable.names.contains(&call.name)) =>
+                {
                     calls.extend(found);
                     rest
                 }
                 // It was no call after all, but a later marker may begin one.
                 found => {
                     let start = held.trim_start();
-                    let after = found.map(|(_, rest)| rest).or(leading::<IgnoredAny>(start).map(|(_, rest)| rest));
+                    let after = found
+                        .map(|(_, rest)| rest)
+                        .or(leading::<IgnoredAny>(start).map(|(_, rest)| rest));
                     let rest = after.unwrap_or(&start[start.ceil_char_boundary(1)..]);
                     text += &held[..held.len() - rest.len()];
                     rest
@@ -132,8 +164,13 @@ impl CallFinder {
 fn parse(mut text: &str) -> Option<(Vec<Call>, &str)> {
     let mut calls = Vec::new();
     loop {
-        text = text.trim_start_matches(|character: char| character.is_whitespace() || character == ';');
-        if let Some(rest) = CALL_OPENERS.iter().chain([&CALL_CLOSER]).find_map(|marker| text.strip_prefix(marker)) {
+        text = text
+            .trim_start_matches(|character: char| character.is_whitespace() || character == ';');
+        if let Some(rest) = CALL_OPENERS
+            .iter()
+            .chain([&CALL_CLOSER])
+            .find_map(|marker| text.strip_prefix(marker))
+        {
             text = rest;
         } else if let Some((more, rest)) = leading_calls(text) {
             calls.extend(more);
@@ -155,7 +192,15 @@ fn leading_calls(text: &str) -> Option<(Vec<Call>, &str)> {
             if name.contains(['<', '[']) {
                 return None;
             }
-            leading(arguments).map(|(arguments, rest)| (vec![Call { name: name.into(), arguments }], rest))
+            leading(arguments).map(|(arguments, rest)| {
+                (
+                    vec![Call {
+                        name: name.into(),
+                        arguments,
+                    }],
+                    rest,
+                )
+            })
         }
     }
 }
@@ -176,17 +221,32 @@ mod tests {
 
     fn read_after(is_thinking: bool, reply: &str, most: usize) -> (String, String, Vec<String>) {
         let mut finder = CallFinder::new(
-            Callable { names: ["f".into(), "g".into()].into(), most, is_constrained: false },
+            Callable {
+                names: ["f".into(), "g".into()].into(),
+                most,
+                is_constrained: false,
+            },
             is_thinking,
         );
-        let streamed = reply.chars().map(|character| finder.push(&character.to_string())).collect();
+        let streamed = reply
+            .chars()
+            .map(|character| finder.push(&character.to_string()))
+            .collect();
         let (rest, calls) = finder.finish();
-        (streamed, rest, calls.iter().map(|call| format!("{}{}", call.name, call.arguments["x"])).collect())
+        (
+            streamed,
+            rest,
+            calls
+                .iter()
+                .map(|call| format!("{}{}", call.name, call.arguments["x"]))
+                .collect(),
+        )
     }
 
     #[test]
     fn knows_the_common_forms() {
-        let (f, g) = (r#"{"name": "f", "arguments": {"x": 1}}"#, r#"{"name": "g", "parameters": {"x": 2}}"#);
+        let f = r#"{"name": "f", "arguments": {"x": 1}}"#;
+        let g = r#"{"name": "g", "parameters": {"x": 2}}"#;
         let cases = [
             ("", format!("<tool_call>\n{f}\n</tool_call>\n<tool_call>\n{g}\n</tool_call>")),
             ("Let me see…", format!("\n\n<tool_call>[{f}, {g}]</tool_call>")),
@@ -198,7 +258,11 @@ mod tests {
         ];
         for (text, calls) in cases {
             let reply = format!("{text}{calls}");
-            assert_eq!(read(&reply, 9), (text.into(), String::new(), vec!["f1".into(), "g2".into()]), "{reply}");
+            assert_eq!(
+                read(&reply, 9),
+                (text.into(), String::new(), vec!["f1".into(), "g2".into()]),
+                "{reply}"
+            );
             assert_eq!(read(&reply, 1).2, ["f1"]);
         }
     }
@@ -209,21 +273,42 @@ mod tests {
         let call = |x| format!("<tool_call>{}</tool_call>", json(x));
         let draft = call("1");
         let cases = [
-            (false, "<think>I put it in <tool_call> tags.</think>".into(), call("2")),
-            (false, format!("<think>Maybe {draft} no, 2.</think>"), call("2")),
-            (false, format!("[THINK]{draft}[/THINK]"), format!("\n\n{}", json("2"))),
+            (
+                false,
+                "<think>I put it in <tool_call> tags.</think>".into(),
+                call("2"),
+            ),
+            (
+                false,
+                format!("<think>Maybe {draft} no, 2.</think>"),
+                call("2"),
+            ),
+            (
+                false,
+                format!("[THINK]{draft}[/THINK]"),
+                format!("\n\n{}", json("2")),
+            ),
             (true, format!("{}\n{draft}</think>", json("1")), call("2")),
         ];
         for (is_thinking, thought, real) in cases {
             let found = read_after(is_thinking, &format!("{thought}{real}"), 9);
             assert_eq!(found, (thought.clone(), String::new(), vec!["f2".into()]));
             let unfinished = &thought[..thought.len() - "</think>".len()];
-            assert_eq!(read_after(is_thinking, unfinished, 9), (unfinished.into(), String::new(), Vec::new()));
+            assert_eq!(
+                read_after(is_thinking, unfinished, 9),
+                (unfinished.into(), String::new(), Vec::new())
+            );
         }
 
         let between = format!("<think>{draft}</think>Use <tool_call> again:");
-        let (_, text, calls) = read(&format!("{}{between}{}", call("2"), call(r#""<think>""#)), 9);
-        assert_eq!((text, calls), (between, vec!["f2".into(), r#"f"<think>""#.into()]));
+        let (_, text, calls) = read(
+            &format!("{}{between}{}", call("2"), call(r#""<think>""#)),
+            9,
+        );
+        assert_eq!(
+            (text, calls),
+            (between, vec!["f2".into(), r#"f"<think>""#.into()])
+        );
     }
 
     #[test]
@@ -236,7 +321,10 @@ mod tests {
             ("a", "<tool"),
         ];
         for (streamed, rest) in cases {
-            assert_eq!(read(&format!("{streamed}{rest}"), 9), (streamed.into(), rest.into(), Vec::new()));
+            assert_eq!(
+                read(&format!("{streamed}{rest}"), 9),
+                (streamed.into(), rest.into(), Vec::new())
+            );
         }
     }
 }

@@ -18,7 +18,8 @@ use super::tools::Tools;
 use crate::Failure;
 use crate::catalog::Ticket;
 
-/// For all messages together, since a template may write an argument, such as `eos_token`, once for each.
+/// For all messages together, since a template may write an argument, such as `eos_token`, once for
+/// each.
 const MAX_TEMPLATE_ARGUMENT_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
@@ -31,12 +32,21 @@ pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Chat>
     ticket.llm()?;
     parameters.allow_only("modalities", ["text"])?;
     let (mut decoding, choices) = parameters.decoding(None)?;
-    match (parameters.optional("logprobs")?, parameters.within("top_logprobs", 0..=MAX_LOGPROBS)?) {
+    match (
+        parameters.optional("logprobs")?,
+        parameters.within("top_logprobs", 0..=MAX_LOGPROBS)?,
+    ) {
         (Some(true), top) => decoding = decoding.logprobs(top.unwrap_or(0)),
-        (_, Some(1..)) => return Err(Failure::parameter("top_logprobs", "needs `logprobs` to be true")),
+        (_, Some(1..)) => {
+            return Err(Failure::parameter(
+                "top_logprobs",
+                "needs `logprobs` to be true",
+            ));
+        }
         _ => {}
     }
-    let (tools, mut schema) = (Tools::take(parameters)?, parameters.response_format()?);
+    let tools = Tools::take(parameters)?;
+    let mut schema = parameters.response_format()?;
     if let Some(tools) = &tools {
         schema = tools.schema(schema);
     }
@@ -51,16 +61,28 @@ pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Chat>
     }
     let max_bytes = MAX_TEMPLATE_ARGUMENT_BYTES / messages.len().max(1);
     if parameters.bytes("chat_template_kwargs") > max_bytes {
-        let problem = format!("can have at most {max_bytes} bytes with this many messages; send less");
+        let problem =
+            format!("can have at most {max_bytes} bytes with this many messages; send less");
         return Err(Failure::parameter("chat_template_kwargs", problem));
     }
-    let mut variables: Map<_, _> = parameters.optional("chat_template_kwargs")?.unwrap_or_default();
+    let mut variables: Map<_, _> = parameters
+        .optional("chat_template_kwargs")?
+        .unwrap_or_default();
     let callable = tools.as_ref().map(|tools| tools.callable(is_constrained));
     variables.insert("messages".into(), json!(messages));
     variables.insert("tools".into(), tools.map(|tools| tools.definitions).into());
-    let order =
-        Order { prompts: vec![Prompt::ChatJson(Value::from(variables).to_string())], decoding, choices, callable };
-    Ok(Request { ticket, order, delivery: parameters.delivery()?, form: Chat::default() })
+    let order = Order {
+        prompts: vec![Prompt::ChatJson(Value::from(variables).to_string())],
+        decoding,
+        choices,
+        callable,
+    };
+    Ok(Request {
+        ticket,
+        order,
+        delivery: parameters.delivery()?,
+        form: Chat::default(),
+    })
 }
 
 impl Form for Chat {
@@ -130,11 +152,20 @@ struct Logprob<'a> {
 
 fn choice(piece: &Piece, body: Body) -> Box<RawValue> {
     let tokens = piece.logprobs.iter();
-    let content =
-        tokens.map(|(own, top)| Chosen { own: logprob(own), top_logprobs: top.iter().map(logprob).collect() });
-    let logprobs = (!piece.logprobs.is_empty()).then(|| Logprobs { content: content.collect() });
-    to_raw_value(&Choice { index: piece.choice, body, logprobs, finish_reason: piece.finish })
-        .expect("it is plain data")
+    let content = tokens.map(|(own, top)| Chosen {
+        own: logprob(own),
+        top_logprobs: top.iter().map(logprob).collect(),
+    });
+    let logprobs = (!piece.logprobs.is_empty()).then(|| Logprobs {
+        content: content.collect(),
+    });
+    to_raw_value(&Choice {
+        index: piece.choice,
+        body,
+        logprobs,
+        finish_reason: piece.finish,
+    })
+    .expect("it is plain data")
 }
 
 fn tool_call(call: &Call) -> Value {
@@ -144,5 +175,9 @@ fn tool_call(call: &Call) -> Value {
 }
 
 fn logprob(Token { bytes, logprob }: &Token) -> Logprob<'_> {
-    Logprob { token: String::from_utf8_lossy(bytes), logprob: (*logprob).into(), bytes }
+    Logprob {
+        token: String::from_utf8_lossy(bytes),
+        logprob: (*logprob).into(),
+        bytes,
+    }
 }

@@ -23,15 +23,31 @@ impl Message {
             self.role = "system".into();
         }
         self.content = text_of(self.content.take())?.into();
-        // Clients send back the nulls of an answer, and templates ask only whether a field is there.
-        self.others.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty()));
-        if let Some(name) = ["audio", "function_call"].into_iter().find(|&name| self.others.contains_key(name)) {
-            return Err(unsupported("messages", &format!("cannot have `{name}` here")));
+        // Clients send back the nulls of an answer, and templates ask only whether a field is
+        // there.
+        self.others.retain(|_, value| {
+            !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty())
+        });
+        if let Some(name) = ["audio", "function_call"]
+            .into_iter()
+            .find(|&name| self.others.contains_key(name))
+        {
+            return Err(unsupported(
+                "messages",
+                &format!("cannot have `{name}` here"),
+            ));
         }
-        let calls = self.others.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        let calls = self
+            .others
+            .get_mut("tool_calls")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten();
         for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
             // Templates write them as JSON themselves, and would quote a string.
-            let Some(text) = arguments.as_str() else { continue };
+            let Some(text) = arguments.as_str() else {
+                continue;
+            };
             values.add(text)?;
             if let Ok(parsed) = serde_json::from_str(text) {
                 *arguments = parsed;
@@ -45,14 +61,27 @@ fn text_of(content: Value) -> Result<String, Failure> {
     match content {
         Value::Null => Ok(String::new()),
         Value::String(text) => Ok(text),
-        Value::Array(parts) => Ok(parts.iter().map(text_of_part).collect::<Result<Vec<_>, _>>()?.join("\n")),
-        _ => Err(Failure::parameter("messages", "must have a string or a list of parts as their `content`")),
+        Value::Array(parts) => Ok(parts
+            .iter()
+            .map(text_of_part)
+            .collect::<Result<Vec<_>, _>>()?
+            .join("\n")),
+        _ => Err(Failure::parameter(
+            "messages",
+            "must have a string or a list of parts as their `content`",
+        )),
     }
 }
 
 fn text_of_part(part: &Value) -> Result<&str, Failure> {
     let text = part["text"].as_str().filter(|_| part["type"] == "text");
     text.ok_or_else(|| {
-        unsupported("messages", &format!("can have only text here, but a part has type {}", part["type"]))
+        unsupported(
+            "messages",
+            &format!(
+                "can have only text here, but a part has type {}",
+                part["type"]
+            ),
+        )
     })
 }

@@ -44,38 +44,84 @@ struct NamedSchema {
 
 impl Parameters<'_> {
     /// How to draw tokens, and the number of choices for each prompt.
-    pub fn decoding(&mut self, usual_max_tokens: Option<usize>) -> Result<(Decoding, usize), Failure> {
+    pub fn decoding(
+        &mut self,
+        usual_max_tokens: Option<usize>,
+    ) -> Result<(Decoding, usize), Failure> {
         self.allow_only("logit_bias", json!({}))?;
         let choices = self.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
-        let mut decoding = Decoding::new().outputs(choices).openai_defaults(usual_max_tokens);
-        decoding = self.optional("temperature")?.into_iter().fold(decoding, Decoding::temperature);
+        let mut decoding = Decoding::new()
+            .outputs(choices)
+            .openai_defaults(usual_max_tokens);
+        decoding = self
+            .optional("temperature")?
+            .into_iter()
+            .fold(decoding, Decoding::temperature);
 
-        let (older, newer) = (self.optional("max_tokens")?, self.optional("max_completion_tokens")?);
-        decoding = newer.or(older).into_iter().fold(decoding, Decoding::max_tokens);
+        let older = self.optional("max_tokens")?;
+        let newer = self.optional("max_completion_tokens")?;
+        decoding = newer
+            .or(older)
+            .into_iter()
+            .fold(decoding, Decoding::max_tokens);
         // OpenAI allows 0, for the likeliest token alone.
-        let top_p = self.within("top_p", 0.0..=1.0_f32)?.map(|share| share.max(f32::MIN_POSITIVE));
+        let top_p = self
+            .within("top_p", 0.0..=1.0_f32)?
+            .map(|share| share.max(f32::MIN_POSITIVE));
         decoding = top_p.into_iter().fold(decoding, Decoding::top_p);
         // Clients of vLLM and llama.cpp send -1 or 0 for no limit.
         let top_k = self.within("top_k", -1..=i32::MAX)?;
         decoding = top_k
-            .map(|count| if count > 0 { count as usize } else { usize::MAX })
+            .map(|count| {
+                if count > 0 {
+                    count as usize
+                } else {
+                    usize::MAX
+                }
+            })
             .into_iter()
             .fold(decoding, Decoding::top_k);
-        decoding = self.optional("min_p")?.into_iter().fold(decoding, Decoding::min_p);
-        decoding = self.optional("seed")?.map(|seed: i128| seed as u64).into_iter().fold(decoding, Decoding::seed);
-        decoding = self.optional("ignore_eos")?.into_iter().fold(decoding, Decoding::ignore_eos);
-        decoding = self.within("presence_penalty", -2.0..=2.0)?.into_iter().fold(decoding, Decoding::presence_penalty);
-        decoding =
-            self.within("frequency_penalty", -2.0..=2.0)?.into_iter().fold(decoding, Decoding::frequency_penalty);
+        decoding = self
+            .optional("min_p")?
+            .into_iter()
+            .fold(decoding, Decoding::min_p);
+        decoding = self
+            .optional("seed")?
+            .map(|seed: i128| seed as u64)
+            .into_iter()
+            .fold(decoding, Decoding::seed);
+        decoding = self
+            .optional("ignore_eos")?
+            .into_iter()
+            .fold(decoding, Decoding::ignore_eos);
+        decoding = self
+            .within("presence_penalty", -2.0..=2.0)?
+            .into_iter()
+            .fold(decoding, Decoding::presence_penalty);
+        decoding = self
+            .within("frequency_penalty", -2.0..=2.0)?
+            .into_iter()
+            .fold(decoding, Decoding::frequency_penalty);
         let repetition = self.within("repetition_penalty", 0.01..=100.0)?;
-        decoding = repetition.into_iter().fold(decoding, Decoding::repetition_penalty);
-        Ok((self.stop_strings()?.into_iter().fold(decoding, Decoding::stop), choices))
+        decoding = repetition
+            .into_iter()
+            .fold(decoding, Decoding::repetition_penalty);
+        Ok((
+            self.stop_strings()?
+                .into_iter()
+                .fold(decoding, Decoding::stop),
+            choices,
+        ))
     }
 
     pub fn delivery(&mut self) -> Result<Delivery, Failure> {
         let options = self.optional::<StreamOptions>("stream_options")?;
         let include_usage = options.and_then(|options| options.include_usage) == Some(true);
-        Ok(if self.optional("stream")? == Some(true) { Delivery::Stream { include_usage } } else { Delivery::Whole })
+        Ok(if self.optional("stream")? == Some(true) {
+            Delivery::Stream { include_usage }
+        } else {
+            Delivery::Whole
+        })
     }
 
     /// The schema that an answer must follow.
@@ -92,9 +138,14 @@ impl Parameters<'_> {
         T: DeserializeOwned + PartialOrd + Display,
     {
         match self.optional(name)? {
-            Some(value) if !range.contains(&value) => {
-                Err(Failure::parameter(name, format!("cannot be {value}; give {} to {}", range.start(), range.end())))
-            }
+            Some(value) if !range.contains(&value) => Err(Failure::parameter(
+                name,
+                format!(
+                    "cannot be {value}; give {} to {}",
+                    range.start(),
+                    range.end()
+                ),
+            )),
             value => Ok(value),
         }
     }
@@ -102,7 +153,9 @@ impl Parameters<'_> {
     fn stop_strings(&mut self) -> Result<Vec<String>, Failure> {
         let stops: Vec<String> = self.one_or_many("stop").unwrap_or_default();
         if self.has("stop") || stops.iter().map(String::len).sum::<usize>() > MAX_STOP_BYTES {
-            let problem = format!("must be a string or a list of them, with at most {MAX_STOP_BYTES} bytes in all");
+            let problem = format!(
+                "must be a string or a list of them, with at most {MAX_STOP_BYTES} bytes in all"
+            );
             return Err(Failure::parameter("stop", problem));
         }
         Ok(stops)

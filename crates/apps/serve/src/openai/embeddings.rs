@@ -52,11 +52,23 @@ enum Vector {
 }
 
 pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
-    let Request { ticket, inputs, encoding, dimensions } = super::read(&state, body, read).await?;
-    let answers = ticket.model.batched()?.answer(Purpose::Embed, inputs.into_iter()).await?;
+    let Request {
+        ticket,
+        inputs,
+        encoding,
+        dimensions,
+    } = super::read(&state, body, read).await?;
+    let answers = ticket
+        .model
+        .batched()?
+        .answer(Purpose::Embed, inputs.into_iter())
+        .await?;
     let width = answers.rows[0].values.len();
     if dimensions.is_some_and(|wanted| wanted != width) {
-        return Err(unsupported("dimensions", &format!("can only be {width} for this model")));
+        return Err(unsupported(
+            "dimensions",
+            &format!("can only be {width} for this model"),
+        ));
     }
     Ok(blocking(move || write(&ticket.name, answers, encoding)).await)
 }
@@ -70,13 +82,21 @@ fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request, Failure>
         return Err(Failure::parameter("input", problem));
     }
     if !(1..=MAX_INPUTS).contains(&texts.len()) {
-        return Err(Failure::parameter("input", format!("must be a string, or a list of 1 to {MAX_INPUTS} strings")));
+        return Err(Failure::parameter(
+            "input",
+            format!("must be a string, or a list of 1 to {MAX_INPUTS} strings"),
+        ));
     }
     let truncates = parameters.optional("truncate")?.unwrap_or(true);
     Ok(Request {
         ticket,
-        inputs: texts.into_iter().map(|text| Input::from(text).truncate(truncates)).collect(),
-        encoding: parameters.optional("encoding_format")?.unwrap_or(Encoding::Float),
+        inputs: texts
+            .into_iter()
+            .map(|text| Input::from(text).truncate(truncates))
+            .collect(),
+        encoding: parameters
+            .optional("encoding_format")?
+            .unwrap_or(Encoding::Float),
         dimensions: parameters.optional("dimensions")?,
     })
 }
@@ -89,12 +109,27 @@ fn write(model: &str, Answers { rows, tokens }: Answers, encoding: Encoding) -> 
         let embedding = match encoding {
             Encoding::Float => Vector::Float(row.values),
             Encoding::Base64 => Vector::Base64(
-                BASE64_STANDARD.encode(row.values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()),
+                BASE64_STANDARD.encode(
+                    row.values
+                        .iter()
+                        .flat_map(|value| value.to_le_bytes())
+                        .collect::<Vec<_>>(),
+                ),
             ),
         };
-        data.push(Entry { object: "embedding", index, embedding, truncated: row.is_truncated });
+        data.push(Entry {
+            object: "embedding",
+            index,
+            embedding,
+            truncated: row.is_truncated,
+        });
     }
-    http::json(&List { object: "list", data, model, usage })
+    http::json(&List {
+        object: "list",
+        data,
+        model,
+        usage,
+    })
 }
 
 /// Adds to `usage` how many inputs were cut, if any were.

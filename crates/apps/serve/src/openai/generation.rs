@@ -1,4 +1,5 @@
-//! Runs a generation on a thread of its own, which takes its turn in the model's continuous batching.
+//! Runs a generation on a thread of its own, which takes its turn in the model's continuous
+//! batching.
 
 use std::collections::HashMap;
 
@@ -54,9 +55,14 @@ enum Event {
 impl Generation {
     /// Fails if a prompt or a setting cannot be used.
     pub async fn start(ticket: Ticket, order: Order) -> Result<Self, Failure> {
-        let ((sender, mut events), choices) = (mpsc::channel(MAX_UNREAD), order.prompts.len() * order.choices);
-        let permit =
-            ticket.model.budgets.prompts.acquire(order.prompts.iter().map(text_bytes).max().unwrap_or(0)).await;
+        let (sender, mut events) = mpsc::channel(MAX_UNREAD);
+        let choices = order.prompts.len() * order.choices;
+        let permit = ticket
+            .model
+            .budgets
+            .prompts
+            .acquire(order.prompts.iter().map(text_bytes).max().unwrap_or(0))
+            .await;
         tokio::task::spawn_blocking(move || {
             if let Err(failure) = generate(ticket, order, permit, &sender) {
                 // It may be that the client has left.
@@ -64,7 +70,12 @@ impl Generation {
             }
         });
         match events.recv().await.transpose()? {
-            Some(Event::Accepted { prompt_tokens }) => Ok(Self { prompt_tokens, choices, unfinished: choices, events }),
+            Some(Event::Accepted { prompt_tokens }) => Ok(Self {
+                prompt_tokens,
+                choices,
+                unfinished: choices,
+                events,
+            }),
             _ => Err(Failure::bug()),
         }
     }
@@ -106,21 +117,30 @@ fn generate(
     permit: OwnedSemaphorePermit,
     sender: &Sender<Result<Event, Failure>>,
 ) -> Result<(), Failure> {
-    let (llm, metrics, watcher) = (ticket.llm()?, &ticket.model.metrics, sender.clone());
+    let llm = ticket.llm()?;
+    let metrics = &ticket.model.metrics;
+    let watcher = sender.clone();
     // If the receiver is gone, the stream ends with an error before it takes another step.
     let send = |event| _ = sender.blocking_send(Ok(event));
     let decoding = order.decoding.cancel_when(move || watcher.is_closed());
-    let may_think = order.callable.as_ref().is_some_and(|callable| !callable.is_constrained);
+    let may_think = order
+        .callable
+        .as_ref()
+        .is_some_and(|callable| !callable.is_constrained);
     let chat = may_think.then(|| order.prompts[0].clone());
     let stream = llm.stream_batch(order.prompts, &decoding)?;
     // Only now is it known not to be too long to tokenize.
     let is_thinking = chat.map_or(Ok(false), |chat| ends_in_thought(llm, chat))?;
     drop(permit);
-    let finder = order.callable.map(|callable| CallFinder::new(callable, is_thinking));
+    let finder = order
+        .callable
+        .map(|callable| CallFinder::new(callable, is_thinking));
     let mut reader = Reader::new(llm, finder)?;
 
     metrics.input_tokens.inc_by(stream.prompt_tokens() as u64);
-    send(Event::Accepted { prompt_tokens: stream.prompt_tokens() });
+    send(Event::Accepted {
+        prompt_tokens: stream.prompt_tokens(),
+    });
     for chunk in stream {
         let chunk = chunk?;
         metrics.output_tokens.inc_by(chunk.token_ids.len() as u64);
@@ -157,21 +177,36 @@ impl<'a> Reader<'a> {
         let mut special = HashMap::new();
         for marker in markers().filter(|_| finder.is_some()) {
             for token in llm.tokenize(marker)? {
-                if llm.detokenize(&[token])?.is_empty() && llm.token_bytes(token)? == marker.as_bytes() {
+                if llm.detokenize(&[token])?.is_empty()
+                    && llm.token_bytes(token)? == marker.as_bytes()
+                {
                     special.insert(token, marker);
                 }
             }
         }
-        Ok(Self { llm, finder, markers: special, finders: HashMap::new() })
+        Ok(Self {
+            llm,
+            finder,
+            markers: special,
+            finders: HashMap::new(),
+        })
     }
 
     fn piece(&mut self, chunk: Chunk) -> Result<Piece, Failure> {
         let choice = chunk.output;
-        let token = |id, logprob| self.llm.token_bytes(id).map(|bytes| Token { bytes, logprob });
-        let logprobs = chunk.token_ids.iter().zip(&chunk.logprobs).map(|(&id, own)| {
-            let top = own.top.iter().map(|&(id, logprob)| token(id, logprob));
-            Ok((token(id, own.logprob)?, top.collect::<Result<_, _>>()?))
-        });
+        let token = |id, logprob| {
+            self.llm
+                .token_bytes(id)
+                .map(|bytes| Token { bytes, logprob })
+        };
+        let logprobs = chunk
+            .token_ids
+            .iter()
+            .zip(&chunk.logprobs)
+            .map(|(&id, own)| {
+                let top = own.top.iter().map(|&(id, logprob)| token(id, logprob));
+                Ok((token(id, own.logprob)?, top.collect::<Result<_, _>>()?))
+            });
         let mut piece = Piece {
             choice,
             tokens: chunk.token_ids.len(),
@@ -180,9 +215,16 @@ impl<'a> Reader<'a> {
             text: chunk.text,
             calls: Vec::new(),
         };
-        let Some(finder) = &self.finder else { return Ok(piece) };
+        let Some(finder) = &self.finder else {
+            return Ok(piece);
+        };
         let finder = self.finders.entry(choice).or_insert_with(|| finder.clone());
-        piece.text.extend(chunk.token_ids.iter().filter_map(|token| self.markers.get(token).copied()));
+        piece.text.extend(
+            chunk
+                .token_ids
+                .iter()
+                .filter_map(|token| self.markers.get(token).copied()),
+        );
         piece.text = finder.push(&piece.text);
         if let Some(finish) = chunk.finish {
             let (rest, calls) = finder.finish();

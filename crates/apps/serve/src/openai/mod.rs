@@ -28,10 +28,17 @@ use crate::{Failure, State, blocking};
 use parameters::Parameters;
 
 pub fn routes() -> Router<Arc<State>> {
-    let chat =
-        |state: Shared, body| async move { read(&state, body, chat::read).await?.answer(state.settings.timeout).await };
+    let chat = |state: Shared, body| async move {
+        read(&state, body, chat::read)
+            .await?
+            .answer(state.settings.timeout)
+            .await
+    };
     let completions = |state: Shared, body| async move {
-        read(&state, body, completions::read).await?.answer(state.settings.timeout).await
+        read(&state, body, completions::read)
+            .await?
+            .answer(state.settings.timeout)
+            .await
     };
     Router::new()
         .route("/v1/models", get(models))
@@ -60,7 +67,9 @@ async fn read<T: Send + 'static>(
     let state = state.clone();
     let work = move || {
         let mut parameters = Parameters::parse(&body)?;
-        let ticket = state.catalog()?.admit(&parameters.required::<String>("model")?)?;
+        let ticket = state
+            .catalog()?
+            .admit(&parameters.required::<String>("model")?)?;
         let request = reader(ticket, &mut parameters)?;
         parameters.finish().map(|()| request)
     };
@@ -69,11 +78,16 @@ async fn read<T: Send + 'static>(
 
 async fn models(state: Shared) -> Result<Response, Failure> {
     let catalog = state.catalog()?;
-    Ok(http::json(&json!({"object": "list", "data": catalog.names().map(entry).collect::<Value>()})))
+    Ok(http::json(
+        &json!({"object": "list", "data": catalog.names().map(entry).collect::<Value>()}),
+    ))
 }
 
 async fn model(state: Shared, Path(name): Path<String>) -> Result<Response, Failure> {
-    state.catalog()?.find(&name).map(|_| http::json(&entry(&name)))
+    state
+        .catalog()?
+        .find(&name)
+        .map(|_| http::json(&entry(&name)))
 }
 
 fn entry(name: &str) -> Value {
@@ -81,9 +95,14 @@ fn entry(name: &str) -> Value {
 }
 
 fn random_id(length: usize) -> String {
-    std::iter::repeat_with(fastrand::alphanumeric).take(length).collect()
+    std::iter::repeat_with(fastrand::alphanumeric)
+        .take(length)
+        .collect()
 }
 
 fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs()
 }

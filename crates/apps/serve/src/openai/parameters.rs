@@ -1,4 +1,5 @@
-//! The fields of a request. Each is taken once, and one that nobody takes is refused: it might have changed the result.
+//! The fields of a request. Each is taken once, and one that nobody takes is refused: it might have
+//! changed the result.
 
 use std::collections::BTreeMap;
 
@@ -33,21 +34,31 @@ impl<'a> Parameters<'a> {
         let values = ValueCount::of_body(body, &["prompt"])?;
         let fields: BTreeMap<String, Option<&RawValue>> = serde_json::from_slice(body)
             .map_err(|error| Failure::invalid(format!("the body is not a JSON object: {error}")))?;
-        let fields = fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        let fields = fields
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+            .collect();
         Ok(Self { fields, values })
     }
 
     pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Failure> {
-        self.fields.remove(name).map(|value| serde_json::from_str(value.get())).transpose().map_err(|error| {
-            // The place would count from the start of this value.
-            let problem =
-                error.to_string().replace(&format!(" at line {} column {}", error.line(), error.column()), "");
-            Failure::parameter(name, format!("is not valid: {problem}"))
-        })
+        self.fields
+            .remove(name)
+            .map(|value| serde_json::from_str(value.get()))
+            .transpose()
+            .map_err(|error| {
+                // The place would count from the start of this value.
+                let problem = error.to_string().replace(
+                    &format!(" at line {} column {}", error.line(), error.column()),
+                    "",
+                );
+                Failure::parameter(name, format!("is not valid: {problem}"))
+            })
     }
 
     pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Failure> {
-        self.optional(name)?.ok_or_else(|| Failure::parameter(name, "is missing"))
+        self.optional(name)?
+            .ok_or_else(|| Failure::parameter(name, "is missing"))
     }
 
     /// Takes it only if it has the form of a `T`.
@@ -72,21 +83,30 @@ impl<'a> Parameters<'a> {
 
     /// Its number of items if it is a list. They are not parsed.
     pub fn items(&self, name: &str) -> Option<usize> {
-        serde_json::from_str::<Vec<IgnoredAny>>(self.fields.get(name)?.get()).ok().map(|items| items.len())
+        serde_json::from_str::<Vec<IgnoredAny>>(self.fields.get(name)?.get())
+            .ok()
+            .map(|items| items.len())
     }
 
     /// For a feature that is not supported, and the value that turns it off.
     pub fn allow_only(&mut self, name: &str, neutral: impl Into<Value>) -> Result<(), Failure> {
         let neutral = neutral.into();
         match self.optional::<Value>(name)? {
-            Some(value) if value != neutral => Err(unsupported(name, &format!("can only be {neutral} here"))),
+            Some(value) if value != neutral => {
+                Err(unsupported(name, &format!("can only be {neutral} here")))
+            }
             _ => Ok(()),
         }
     }
 
     pub fn finish(self) -> Result<(), Failure> {
-        let unknown = self.fields.keys().find(|name| !WITHOUT_EFFECT.contains(&name.as_str()));
-        unknown.map_or(Ok(()), |name| Err(unsupported(name, "is not supported here; leave it out")))
+        let unknown = self
+            .fields
+            .keys()
+            .find(|name| !WITHOUT_EFFECT.contains(&name.as_str()));
+        unknown.map_or(Ok(()), |name| {
+            Err(unsupported(name, "is not supported here; leave it out"))
+        })
     }
 }
 

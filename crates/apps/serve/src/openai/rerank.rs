@@ -30,44 +30,78 @@ struct Request {
 
 pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
     let (request, pairs) = super::read(&state, body, read).await?;
-    let answers = request.ticket.model.batched()?.answer(Purpose::Score, pairs).await?;
+    let answers = request
+        .ticket
+        .model
+        .batched()?
+        .answer(Purpose::Score, pairs)
+        .await?;
     Ok(blocking(move || write(&request, &answers)).await)
 }
 
-fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<(Request, impl Inputs + use<>), Failure> {
+fn read(
+    ticket: Ticket,
+    parameters: &mut Parameters,
+) -> Result<(Request, impl Inputs + use<>), Failure> {
     ticket.expect_for_texts(Task::Rerank, "rerank")?;
     let query: String = parameters.required("query")?;
     if query.len() > MAX_QUERY_BYTES {
-        return Err(Failure::parameter("query", format!("has more than {MAX_QUERY_BYTES} bytes; shorten it")));
+        return Err(Failure::parameter(
+            "query",
+            format!("has more than {MAX_QUERY_BYTES} bytes; shorten it"),
+        ));
     }
     let documents: Vec<String> = match parameters.shaped::<Vec<Document>>("documents") {
-        Some(documents) => documents.into_iter().map(|document| document.text).collect(),
+        Some(documents) => documents
+            .into_iter()
+            .map(|document| document.text)
+            .collect(),
         None => parameters.required("documents")?,
     };
     if documents.len() > MAX_INPUTS {
-        return Err(Failure::parameter("documents", format!("can be at most {MAX_INPUTS}")));
+        return Err(Failure::parameter(
+            "documents",
+            format!("can be at most {MAX_INPUTS}"),
+        ));
     }
     let truncates = parameters.optional("truncate")?.unwrap_or(true);
     let top_n = parameters.optional("top_n")?.unwrap_or(usize::MAX);
     let returns_documents = parameters.optional("return_documents")?.unwrap_or(false);
-    let request = Request { ticket, top_n, documents: returns_documents.then(|| documents.clone()) };
+    let request = Request {
+        ticket,
+        top_n,
+        documents: returns_documents.then(|| documents.clone()),
+    };
     // Each pair has a copy of the query, so they are made only as they are needed.
-    Ok((request, documents.into_iter().map(move |document| Input::pair(&query, document).truncate(truncates))))
+    Ok((
+        request,
+        documents
+            .into_iter()
+            .map(move |document| Input::pair(&query, document).truncate(truncates)),
+    ))
 }
 
 fn write(request: &Request, answers: &Answers) -> Response {
-    let mut ranking: Vec<_> = answers.rows.iter().map(|row| row.values[0]).enumerate().collect();
+    let mut ranking: Vec<_> = answers
+        .rows
+        .iter()
+        .map(|row| row.values[0])
+        .enumerate()
+        .collect();
     ranking.sort_by(|(_, a), (_, b)| b.total_cmp(a));
-    let results = ranking.into_iter().take(request.top_n).map(|(index, score)| {
-        let mut result = json!({"index": index, "relevance_score": score});
-        if answers.rows[index].is_truncated {
-            result["truncated"] = true.into();
-        }
-        if let Some(documents) = &request.documents {
-            result["document"] = json!({"text": documents[index]});
-        }
-        result
-    });
+    let results = ranking
+        .into_iter()
+        .take(request.top_n)
+        .map(|(index, score)| {
+            let mut result = json!({"index": index, "relevance_score": score});
+            if answers.rows[index].is_truncated {
+                result["truncated"] = true.into();
+            }
+            if let Some(documents) = &request.documents {
+                result["document"] = json!({"text": documents[index]});
+            }
+            result
+        });
     let results: Value = results.collect();
     let mut usage = json!({"total_tokens": answers.tokens});
     count_truncated(&mut usage, &answers.rows);

@@ -29,13 +29,22 @@ impl Tools {
     /// Absent if none may be called.
     pub fn take(parameters: &mut Parameters) -> Result<Option<Self>, Failure> {
         let definitions: Vec<Value> = parameters.optional("tools")?.unwrap_or_default();
-        let mut functions = definitions.iter().map(function).collect::<Result<Vec<_>, _>>()?;
+        let mut functions = definitions
+            .iter()
+            .map(function)
+            .collect::<Result<Vec<_>, _>>()?;
         let is_parallel = parameters.optional("parallel_tool_calls")?.unwrap_or(true);
-        let choice = parameters.optional("tool_choice")?.unwrap_or_else(|| json!("auto"));
+        let choice = parameters
+            .optional("tool_choice")?
+            .unwrap_or_else(|| json!("auto"));
         match choice.as_str() {
             Some("none") => return Ok(None),
             Some("auto") if functions.is_empty() => return Ok(None),
-            Some("auto") if functions.iter().any(|function| function.strict == Some(true)) => {
+            Some("auto")
+                if functions
+                    .iter()
+                    .any(|function| function.strict == Some(true)) =>
+            {
                 let problem = "can be `strict` only where a call is certain; leave that out, or set `tool_choice`";
                 return Err(unsupported("tools", problem));
             }
@@ -43,26 +52,49 @@ impl Tools {
             _ => functions.retain(|function| choice["function"]["name"] == *function.name),
         }
         if functions.is_empty() {
-            return Err(Failure::parameter("tool_choice", "must be `none`, `auto`, `required` or one of the `tools`"));
+            return Err(Failure::parameter(
+                "tool_choice",
+                "must be `none`, `auto`, `required` or one of the `tools`",
+            ));
         }
-        Ok(Some(Self { definitions, functions, is_required: choice != "auto", is_parallel }))
+        Ok(Some(Self {
+            definitions,
+            functions,
+            is_required: choice != "auto",
+            is_parallel,
+        }))
     }
 
     pub fn callable(&self, is_constrained: bool) -> Callable {
-        let names: Arc<[_]> = self.functions.iter().map(|function| function.name.clone()).collect();
-        Callable { names, most: if self.is_parallel { usize::MAX } else { 1 }, is_constrained }
+        let names: Arc<[_]> = self
+            .functions
+            .iter()
+            .map(|function| function.name.clone())
+            .collect();
+        Callable {
+            names,
+            most: if self.is_parallel { usize::MAX } else { 1 },
+            is_constrained,
+        }
     }
 
     /// What the reply must follow, given the schema of one that is no call.
     pub fn schema(&self, answer: Option<Value>) -> Option<Value> {
-        let answer = if self.is_required { None } else { Some(answer?) };
+        let answer = if self.is_required {
+            None
+        } else {
+            Some(answer?)
+        };
         let calls = self.functions.iter().enumerate().map(|(place, function)| {
             let mut arguments = function
                 .parameters
                 .clone()
                 .unwrap_or_else(|| Map::from_iter([("additionalProperties".into(), false.into())]));
             arguments.entry("type").or_insert("object".into());
-            let arguments = moved(arguments.into(), &format!("#/anyOf/{place}/properties/arguments"));
+            let arguments = moved(
+                arguments.into(),
+                &format!("#/anyOf/{place}/properties/arguments"),
+            );
             json!({
                 "type": "object",
                 "properties": {"name": {"const": function.name}, "arguments": arguments},
@@ -70,14 +102,21 @@ impl Tools {
                 "additionalProperties": false,
             })
         });
-        let answer = answer.map(|answer| moved(answer, &format!("#/anyOf/{}", self.functions.len())));
+        let answer =
+            answer.map(|answer| moved(answer, &format!("#/anyOf/{}", self.functions.len())));
         Some(json!({"anyOf": calls.chain(answer).collect::<Vec<_>>()}))
     }
 }
 
 fn function(tool: &Value) -> Result<Function, Failure> {
     if tool["type"] != "function" {
-        return Err(unsupported("tools", &format!("can only be functions here, but one has type {}", tool["type"])));
+        return Err(unsupported(
+            "tools",
+            &format!(
+                "can only be functions here, but one has type {}",
+                tool["type"]
+            ),
+        ));
     }
     Function::deserialize(&tool["function"])
         .map_err(|error| Failure::parameter("tools", format!("is not valid: {error}")))
@@ -85,7 +124,10 @@ fn function(tool: &Value) -> Result<Function, Failure> {
 
 /// `schema` with its references to itself made to work from `root` within another.
 fn moved(schema: Value, root: &str) -> Value {
-    let field = |(key, value): (String, Value)| match value.as_str().and_then(|text| text.strip_prefix('#')) {
+    let field = |(key, value): (String, Value)| match value
+        .as_str()
+        .and_then(|text| text.strip_prefix('#'))
+    {
         Some(pointer) if key == "$ref" => (key, format!("{root}{pointer}").into()),
         _ => (key, moved(value, root)),
     };

@@ -1,4 +1,5 @@
-//! The few functions of the MPI 5 standard ABI that are needed, from a library that is found at run time.
+//! The few functions of the MPI 5 standard ABI that are needed, from a library that is found at run
+//! time.
 
 use std::env;
 use std::ffi::{c_char, c_int, c_void};
@@ -58,41 +59,70 @@ functions! {
 }
 
 impl Functions {
-    /// Those of the library that the environment names; or else of the one beside `mpiexec`, or the system's.
+    /// Those of the library that the environment names; or else of the one beside `mpiexec`, or the
+    /// system's.
     pub fn load() -> Result<Self, Error> {
-        const FILE: &str = if cfg!(target_os = "macos") { "libmpi_abi.1.dylib" } else { "libmpi_abi.so.1" };
-        let named = env::var_os(LIBRARY).filter(|path| !path.is_empty()).map(PathBuf::from);
+        const FILE: &str = if cfg!(target_os = "macos") {
+            "libmpi_abi.1.dylib"
+        } else {
+            "libmpi_abi.so.1"
+        };
+        let named = env::var_os(LIBRARY)
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from);
         let path = named.unwrap_or_else(|| {
-            // The launcher is mostly the parent, and Python's own path tells of its virtual environment.
-            let launcher = std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id()));
-            let programs = launcher.into_iter().chain(env::args_os().take(1).map(PathBuf::from));
+            // The launcher is mostly the parent, and Python's own path tells of its virtual
+            // environment.
+            let launcher =
+                std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id()));
+            let programs = launcher
+                .into_iter()
+                .chain(env::args_os().take(1).map(PathBuf::from));
             let own = programs.filter_map(|program| Some(program.parent()?.into()));
-            let folders = own.chain(env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>());
+            let folders = own.chain(
+                env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>(),
+            );
             let mut beside = folders
                 .filter(|folder| folder.join("mpiexec").exists())
-                .flat_map(|folder| ["../lib", "../lib64"].map(|libraries| folder.join(libraries).join(FILE)));
+                .flat_map(|folder| {
+                    ["../lib", "../lib64"].map(|libraries| folder.join(libraries).join(FILE))
+                });
             beside.find(|file| file.exists()).unwrap_or(FILE.into())
         });
-        let unsuitable = |problem: String| Error::Library(format!("`{}` {problem}", path.display()));
+        let unsuitable =
+            |problem: String| Error::Library(format!("`{}` {problem}", path.display()));
         // SAFETY: the user has asked for MPI to run in this process. It is never unloaded.
         let library = unsafe { Library::new(&path) }.map_err(|error| {
-            let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+            let cause =
+                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
             unsuitable(format!("cannot be loaded ({cause})"))
         })?;
-        let functions = Self::of(Box::leak(Box::new(library))).map_err(|name| unsuitable(format!("lacks {name}")))?;
-        let (mut major, mut minor) = (0, 0);
+        let functions = Self::of(Box::leak(Box::new(library)))
+            .map_err(|name| unsuitable(format!("lacks {name}")))?;
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: it may be called at any time. A library with an ABI of its own gives -1.
         unsafe { (functions.abi_version)(&mut major, &mut minor) };
-        if major == 1 { Ok(functions) } else { Err(unsuitable("does not have version 1 of the standard ABI".into())) }
+        if major == 1 {
+            Ok(functions)
+        } else {
+            Err(unsuitable(
+                "does not have version 1 of the standard ABI".into(),
+            ))
+        }
     }
 
     pub fn check(&self, code: c_int) -> Result<(), Error> {
         if code == 0 {
             return Ok(());
         }
-        let (mut text, mut len) = ([0_u8; 512], 0);
+        let mut text = [0_u8; 512];
+        let mut len = 0;
         // SAFETY: the text has the largest length that the standard allows.
         unsafe { (self.error_string)(code, text.as_mut_ptr().cast(), &mut len) };
-        Err(Error::Transport(String::from_utf8_lossy(text.get(..len as usize).unwrap_or_default()).replace('\n', " ")))
+        Err(Error::Transport(
+            String::from_utf8_lossy(text.get(..len as usize).unwrap_or_default())
+                .replace('\n', " "),
+        ))
     }
 }

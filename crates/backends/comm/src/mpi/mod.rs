@@ -19,7 +19,8 @@ use crate::{Error, Rank};
 
 /// The variable that names the library.
 pub(crate) const LIBRARY: &str = "SCHWANN_MPI_LIBRARY";
-/// Where the launchers of MPICH, Open MPI and Slurm state the number of processes, and that of this one.
+/// Where the launchers of MPICH, Open MPI and Slurm state the number of processes, and that of this
+/// one.
 const LAUNCHERS: [[&str; 2]; 3] = [
     ["PMI_SIZE", "PMI_RANK"],
     ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"],
@@ -36,51 +37,91 @@ struct Membership {
 
 static MEMBERSHIP: OnceLock<Result<Membership, Error>> = OnceLock::new();
 
-/// This process's rank, if a launcher has started it as one of several. The first call waits for all of them.
+/// This process's rank, if a launcher has started it as one of several. The first call waits for
+/// all of them.
 pub fn launched() -> Result<Option<Arc<Rank>>, Error> {
-    let stated = LAUNCHERS
-        .iter()
-        .find_map(|[size, rank]| Some((env::var(size).ok()?.parse::<usize>().ok()?, env::var(rank).ok()?)));
-    let Some((count, index)) = stated.filter(|&(count, _)| count > 1) else { return Ok(None) };
+    let stated = LAUNCHERS.iter().find_map(|[size, rank]| {
+        Some((
+            env::var(size).ok()?.parse::<usize>().ok()?,
+            env::var(rank).ok()?,
+        ))
+    });
+    let Some((count, index)) = stated.filter(|&(count, _)| count > 1) else {
+        return Ok(None);
+    };
     let membership = MEMBERSHIP.get_or_init(|| join(count, index));
-    membership.as_ref().map(|own| Some(own.rank.clone())).map_err(Error::clone)
+    membership
+        .as_ref()
+        .map(|own| Some(own.rank.clone()))
+        .map_err(Error::clone)
 }
 
 fn join(count: usize, stated_index: String) -> Result<Membership, Error> {
-    let (mpi, timeout, inbox) = (Functions::load()?, crate::timeout()?, Arc::new(Inbox::new(count)));
-    let ((report, outcome), own_inbox) = (mpsc::channel(), inbox.clone());
+    let mpi = Functions::load()?;
+    let timeout = crate::timeout()?;
+    let inbox = Arc::new(Inbox::new(count));
+    let (report, outcome) = mpsc::channel();
+    let own_inbox = inbox.clone();
     // Initializing has no timeout of its own.
-    let courier = thread::Builder::new().name("schwann-mpi".into()).spawn(move || {
-        let joined = initialize(&mpi, count).map(|index| (index, Arc::new(Network::new(mpi, own_inbox))));
-        if let (Ok(()), Ok((_, network))) = (report.send(joined.clone()), joined) {
-            network.attend();
-        }
-    });
-    let courier = Mutex::new(Some(courier.map_err(|error| Error::Transport(error.to_string()))?));
+    let courier = thread::Builder::new()
+        .name("schwann-mpi".into())
+        .spawn(move || {
+            let joined = initialize(&mpi, count)
+                .map(|index| (index, Arc::new(Network::new(mpi, own_inbox))));
+            if let (Ok(()), Ok((_, network))) = (report.send(joined.clone()), joined) {
+                network.attend();
+            }
+        });
+    let courier = Mutex::new(Some(
+        courier.map_err(|error| Error::Transport(error.to_string()))?,
+    ));
     let outcome = outcome.recv_timeout(timeout);
     // Only now, so that it runs before any handlers of the library's own.
     depart_at_exit();
-    let (index, network) = outcome.map_err(|_| Error::Alone { own: stated_index, waited: timeout })??;
-    let rank = Arc::new(Rank::new([index, count], inbox, Route::Mpi(network.clone()), timeout));
-    Ok(Membership { rank, network, courier, process: process::id() })
+    let (index, network) = outcome.map_err(|_| Error::Alone {
+        own: stated_index,
+        waited: timeout,
+    })??;
+    let rank = Arc::new(Rank::new(
+        [index, count],
+        inbox,
+        Route::Mpi(network.clone()),
+        timeout,
+    ));
+    Ok(Membership {
+        rank,
+        network,
+        courier,
+        process: process::id(),
+    })
 }
 
 /// Gives this process's rank.
 fn initialize(mpi: &Functions, count: usize) -> Result<usize, Error> {
     let [mut is_initialized, mut level, mut index, mut size] = [0; 4];
-    // SAFETY: the calls come in the order that the standard asks for, with places for their results.
+    // SAFETY: the calls come in the order that the standard asks for, with places for their
+    // results.
     unsafe {
         mpi.check((mpi.initialized)(&mut is_initialized))?;
         if is_initialized != 0 {
-            return Err(Error::Transport("something else in this process uses it already".into()));
+            return Err(Error::Transport(
+                "something else in this process uses it already".into(),
+            ));
         }
-        mpi.check((mpi.init)(ptr::null_mut(), ptr::null_mut(), THREAD_SERIALIZED, &mut level))?;
+        mpi.check((mpi.init)(
+            ptr::null_mut(),
+            ptr::null_mut(),
+            THREAD_SERIALIZED,
+            &mut level,
+        ))?;
         mpi.check((mpi.set_error_handler)(WORLD, ERRORS_RETURN))?;
         mpi.check((mpi.rank)(WORLD, &mut index))?;
         mpi.check((mpi.size)(WORLD, &mut size))?;
     }
     if level < THREAD_SERIALIZED {
-        Err(Error::Library("the library takes calls from only one thread".into()))
+        Err(Error::Library(
+            "the library takes calls from only one thread".into(),
+        ))
     } else if size as usize != count {
         Err(Error::Library(format!(
             "the library finds {size} of the launcher's {count} processes, so the two do not go together"
@@ -94,8 +135,10 @@ fn initialize(mpi: &Functions, count: usize) -> Result<usize, Error> {
 #[cfg(target_env = "gnu")]
 fn depart_at_exit() {
     unsafe extern "C" {
-        fn on_exit(function: extern "C" fn(libc::c_int, *mut libc::c_void), argument: *mut libc::c_void)
-        -> libc::c_int;
+        fn on_exit(
+            function: extern "C" fn(libc::c_int, *mut libc::c_void),
+            argument: *mut libc::c_void,
+        ) -> libc::c_int;
     }
     extern "C" fn with_status(status: libc::c_int, _: *mut libc::c_void) {
         depart(status != 0);
@@ -129,11 +172,15 @@ fn depart(has_failed: bool) {
     }
 }
 
-/// The launcher ends all ranks with the first that fails, so that one leaves the others this long to say what they know.
+/// The launcher ends all ranks with the first that fails, so that one leaves the others this long
+/// to say what they know.
 fn grace_after(error: Option<&Error>) -> Duration {
     match error {
-        // Another may have begun to wait later, and would look like the culprit if it were cut short.
-        Some(Error::Alone { waited, .. } | Error::Silent { waited, .. }) => Duration::from_secs(30).min(*waited),
+        // Another may have begun to wait later, and would look like the culprit if it were cut
+        // short.
+        Some(Error::Alone { waited, .. } | Error::Silent { waited, .. }) => {
+            Duration::from_secs(30).min(*waited)
+        }
         _ => Duration::from_secs(1),
     }
 }

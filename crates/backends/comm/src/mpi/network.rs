@@ -34,16 +34,30 @@ struct Traffic {
 impl Network {
     /// MPI has been initialized.
     pub(super) fn new(mpi: Functions, inbox: Arc<Inbox>) -> Self {
-        Self { mpi, inbox, traffic: Mutex::default(), has_work: Condvar::new() }
+        Self {
+            mpi,
+            inbox,
+            traffic: Mutex::default(),
+            has_work: Condvar::new(),
+        }
     }
 
     pub fn send(&self, to: usize, mut message: Message) {
         let mut traffic = self.traffic.lock();
         _ = self.guarded(&mut traffic, |traffic| {
-            let (bytes, mut request) = (message.whole(), 0);
+            let bytes = message.whole();
+            let mut request = 0;
             // SAFETY: the bytes stay where they are until the request is done.
             self.mpi.check(unsafe {
-                (self.mpi.send)(bytes.as_ptr(), bytes.len() as i64, BYTE, to as i32, TAG, WORLD, &mut request)
+                (self.mpi.send)(
+                    bytes.as_ptr(),
+                    bytes.len() as i64,
+                    BYTE,
+                    to as i32,
+                    TAG,
+                    WORLD,
+                    &mut request,
+                )
             })?;
             traffic.outgoing.push((request, message));
             self.retire_sent(traffic)
@@ -62,18 +76,22 @@ impl Network {
         !self.traffic.lock().incoming.is_empty()
     }
 
-    /// Keeps large messages moving while the rank computes, until [`Self::close`]. It must be on the thread that
-    /// initialized MPI.
+    /// Keeps large messages moving while the rank computes, until [`Self::close`]. It must be on
+    /// the thread that initialized MPI.
     pub(super) fn attend(&self) {
         const PAUSE: Duration = Duration::from_millis(1);
         let mut traffic = self.traffic.lock();
         loop {
-            let is_sound = self.guarded(&mut traffic, |traffic| self.advance(traffic)).is_ok();
+            let is_sound = self
+                .guarded(&mut traffic, |traffic| self.advance(traffic))
+                .is_ok();
             if is_sound && !(traffic.outgoing.is_empty() && traffic.incoming.is_empty()) {
                 self.has_work.wait_for(&mut traffic, PAUSE);
             } else if traffic.is_closing {
                 // SAFETY: no request is open.
-                _ = self.guarded(&mut traffic, |_| self.mpi.check(unsafe { (self.mpi.finalize)() }));
+                _ = self.guarded(&mut traffic, |_| {
+                    self.mpi.check(unsafe { (self.mpi.finalize)() })
+                });
                 traffic.failure = Some(Error::Transport("the process is ending".into()));
                 return;
             } else {
@@ -109,21 +127,42 @@ impl Network {
     fn advance(&self, traffic: &mut Traffic) -> Result<(), Error> {
         let mpi = &self.mpi;
         loop {
-            let (mut is_there, mut matched, mut status, mut len, mut request) = (0, 0, Status::default(), 0, 0);
-            // SAFETY: the message gets the length that MPI states, and stays where it is until the request is done.
+            let mut is_there = 0;
+            let mut matched = 0;
+            let mut status = Status::default();
+            let mut len = 0;
+            let mut request = 0;
+            // SAFETY: the message gets the length that MPI states, and stays where it is until the
+            // request is done.
             unsafe {
-                mpi.check((mpi.probe)(ANY_SOURCE, TAG, WORLD, &mut is_there, &mut matched, &mut status))?;
+                mpi.check((mpi.probe)(
+                    ANY_SOURCE,
+                    TAG,
+                    WORLD,
+                    &mut is_there,
+                    &mut matched,
+                    &mut status,
+                ))?;
                 if is_there == 0 {
                     break;
                 }
                 mpi.check((mpi.count)(&status, BYTE, &mut len))?;
                 let mut message = Message::with_header(len as usize);
-                mpi.check((mpi.receive)(message.whole().as_mut_ptr(), len, BYTE, &mut matched, &mut request))?;
-                traffic.incoming.push_back((status.source as usize, request, message));
+                mpi.check((mpi.receive)(
+                    message.whole().as_mut_ptr(),
+                    len,
+                    BYTE,
+                    &mut matched,
+                    &mut request,
+                ))?;
+                traffic
+                    .incoming
+                    .push_back((status.source as usize, request, message));
             }
         }
         // A rank's messages are delivered in order, and one that is stuck holds up no other rank's.
-        let (mut place, mut unfinished) = (0, Vec::new());
+        let mut place = 0;
+        let mut unfinished = Vec::new();
         while let Some((from, request, _)) = traffic.incoming.get_mut(place) {
             if unfinished.contains(from) || !self.is_done(request)? {
                 unfinished.push(*from);
@@ -147,6 +186,8 @@ impl Network {
     fn is_done(&self, request: &mut Handle) -> Result<bool, Error> {
         let mut is_done = 0;
         // SAFETY: the request is open.
-        self.mpi.check(unsafe { (self.mpi.test)(request, &mut is_done, &mut Status::default()) }).map(|()| is_done != 0)
+        self.mpi
+            .check(unsafe { (self.mpi.test)(request, &mut is_done, &mut Status::default()) })
+            .map(|()| is_done != 0)
     }
 }

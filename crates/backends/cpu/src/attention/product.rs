@@ -43,14 +43,34 @@ impl Product<'_> {
             staged,
             fetched: (fetched, fetched_len),
         } = self;
-        let (mut origin, mut table) = (Pointers::NULL, RowTable::<MAX_ROWS, 4>(Default::default()));
-        for (operand, block) in [(OUTPUT, output), (LEFT, left), (STAGED, staged), (FETCHED, fetched)] {
+        let mut origin = Pointers::NULL;
+        let mut table = RowTable::<MAX_ROWS, 4>(Default::default());
+        for (operand, block) in [
+            (OUTPUT, output),
+            (LEFT, left),
+            (STAGED, staged),
+            (FETCHED, fetched),
+        ] {
             origin.0[operand] = block.start;
-            (0..).zip(&mut table.0[operand]).for_each(|(row, offset)| *offset = row * block.row);
+            (0..)
+                .zip(&mut table.0[operand])
+                .for_each(|(row, offset)| *offset = row * block.row);
         }
-        let runs = &[Run { start: 0, len: depth }];
-        let panel =
-            Panel { dot: Dot::Floats, runs, right, width, columns, resumes, stages, fetched: &[FETCHED], fetched_len };
+        let runs = &[Run {
+            start: 0,
+            len: depth,
+        }];
+        let panel = Panel {
+            dot: Dot::Floats,
+            runs,
+            right,
+            width,
+            columns,
+            resumes,
+            stages,
+            fetched: &[FETCHED],
+            fetched_len,
+        };
         // SAFETY: the caller's blocks hold these rows.
         unsafe { tile::multiply(simd, table.rows(&origin, rows), &panel, Stream::IDLE) };
     }

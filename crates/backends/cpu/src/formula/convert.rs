@@ -6,7 +6,9 @@ use super::{Arguments, Routine};
 use crate::simd::{MAX_LANES, Simd, Vector, dispatch};
 
 pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
-    let (Op::Cast(cast), &[from]) = (op, dtypes) else { return None };
+    let (Op::Cast(cast), &[from]) = (op, dtypes) else {
+        return None;
+    };
     macro_rules! pairs {
         ($($from:ident $to:ident),*) => {
             match (from, cast.to) {
@@ -28,19 +30,30 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
 /// `types` should be constants.
 #[inline(always)]
 unsafe fn rows<S: Simd>(simd: S, arguments: &Arguments, types: [DType; 2]) {
-    let Arguments { rows, columns, output, sources: [source, ..], .. } = *arguments;
-    let (whole, rest) = (columns - columns % S::LANES, columns % S::LANES);
+    let Arguments {
+        rows,
+        columns,
+        output,
+        sources: [source, ..],
+        ..
+    } = *arguments;
+    let whole = columns - columns % S::LANES;
+    let rest = columns % S::LANES;
     for row in 0..rows {
-        // SAFETY: whole vectors lie within the row, and what is left of it goes through buffers that hold one.
+        // SAFETY: whole vectors lie within the row, and what is left of it goes through buffers
+        // that hold one.
         unsafe {
             for column in (0..whole).step_by(S::LANES) {
                 vector(simd, output.at(row, column), source.at(row, column), types);
             }
             if rest > 0 {
                 let [mut from, mut to] = [[0_u8; 4 * MAX_LANES]; 2];
-                from.as_mut_ptr().copy_from_nonoverlapping(source.at(row, whole), rest * types[0].size());
+                from.as_mut_ptr()
+                    .copy_from_nonoverlapping(source.at(row, whole), rest * types[0].size());
                 vector(simd, to.as_mut_ptr(), from.as_ptr(), types);
-                output.at::<u8>(row, whole).copy_from_nonoverlapping(to.as_ptr(), rest * types[1].size());
+                output
+                    .at::<u8>(row, whole)
+                    .copy_from_nonoverlapping(to.as_ptr(), rest * types[1].size());
             }
         }
     }
@@ -72,6 +85,10 @@ unsafe fn vector<S: Simd>(simd: S, to: *mut u8, from: *const u8, types: [DType; 
 fn truncate<V: Vector>(x: V, lowest: f32, highest: f32) -> V {
     let zero = x.splat(0.0);
     let positive = zero.at_least(x).at_most(x.splat(highest)).floor();
-    let negative = if lowest < 0.0 { zero.at_least(zero - x).at_most(x.splat(-lowest)).floor() } else { zero };
+    let negative = if lowest < 0.0 {
+        zero.at_least(zero - x).at_most(x.splat(-lowest)).floor()
+    } else {
+        zero
+    };
     (positive - negative).round_to_integers()
 }

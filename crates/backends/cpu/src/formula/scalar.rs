@@ -1,4 +1,5 @@
-//! The other instructions, as plain loops over blocks of fixed length, which the compiler vectorizes where it can.
+//! The other instructions, as plain loops over blocks of fixed length, which the compiler
+//! vectorizes where it can.
 //!
 //! They cover the types of masks, indices and activations. A boolean is a `u8` that holds 0 or 1.
 
@@ -20,7 +21,8 @@ macro_rules! routine {
         };
         Some(Routine { run, result_size: size_of::<$result>() })
     }};
-    // Compiled for each instruction set, which only the hot paths of narrow models and of gradients are worth.
+    // Compiled for each instruction set, which only the hot paths of narrow models and of gradients
+    // are worth.
     (wide |$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {{
         let run = |arguments: &Arguments| {
             dispatch!(arguments.isa, |_simd| routine!(@rows arguments, |$($source: $ty),*| -> $result $body));
@@ -38,7 +40,8 @@ macro_rules! routine {
     }};
     (@columns $columns:expr, $len:expr, $output:ident, $row:ident, |$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {
         for column in $columns {
-            // SAFETY: the caller of a routine vouches for the row, or for the copies of a uniform source.
+            // SAFETY: the caller of a routine vouches for the row, or for the copies of a uniform
+            // source.
             let ($($source,)*) = unsafe { ($($source.at::<[$ty; $len]>($row, column).read_unaligned(),)*) };
             let mut results = [<$result>::default(); $len];
             for (lane, result) in results.iter_mut().enumerate() {
@@ -69,7 +72,9 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
         (Op::Unary(unary), &[dtype]) => self::unary(unary.function, dtype),
         (Op::Binary(binary), &[dtype, _]) => self::binary(binary.function, dtype),
         (Op::Compare(compare), &[dtype, _]) => self::compare(compare.comparison, dtype),
-        (Op::Cast(cast), &[from]) => cast_narrow(from, cast.to).or_else(|| self::cast(from, cast.to)),
+        (Op::Cast(cast), &[from]) => {
+            cast_narrow(from, cast.to).or_else(|| self::cast(from, cast.to))
+        }
         (Op::Select(_), &[_, DType::I32 | DType::F32, _]) => {
             routine!(wide |condition: u8, a: u32, b: u32| -> u32 { select_unpredictable(condition != 0, a, b) })
         }
@@ -87,8 +92,12 @@ fn unary(function: UnaryFn, dtype: DType) -> Option<Routine> {
         (UnaryFn::Asin, DType::F32) => routine!(|x: f32| -> f32 { x.asin() }),
         (UnaryFn::Acos, DType::F32) => routine!(|x: f32| -> f32 { x.acos() }),
         (UnaryFn::Atan, DType::F32) => routine!(|x: f32| -> f32 { x.atan() }),
-        (UnaryFn::Neg, _) => typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_neg() })),
-        (UnaryFn::Abs, _) => typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_abs() })),
+        (UnaryFn::Neg, _) => {
+            typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_neg() }))
+        }
+        (UnaryFn::Abs, _) => {
+            typed!(dtype, [I32 i32, I64 i64], |T| routine!(|x: T| -> T { x.wrapping_abs() }))
+        }
         _ => None,
     }
 }
@@ -114,7 +123,11 @@ fn binary(function: BinaryFn, dtype: DType) -> Option<Routine> {
 }
 
 fn divisor<T: Default + PartialEq>(value: T) -> Result<T, EvalError> {
-    if value == T::default() { Err(EvalError::DivisionByZero) } else { Ok(value) }
+    if value == T::default() {
+        Err(EvalError::DivisionByZero)
+    } else {
+        Ok(value)
+    }
 }
 
 fn compare(comparison: Comparison, dtype: DType) -> Option<Routine> {
@@ -139,7 +152,11 @@ fn cast_narrow(from: DType, to: DType) -> Option<Routine> {
 fn to_bf16(x: f32) -> u16 {
     const QUIET: u32 = 1 << 22;
     let bits = x.to_bits();
-    ((if x.is_nan() { bits | QUIET } else { bits + 0x7fff + (bits >> 16 & 1) }) >> 16) as u16
+    ((if x.is_nan() {
+        bits | QUIET
+    } else {
+        bits + 0x7fff + (bits >> 16 & 1)
+    }) >> 16) as u16
 }
 
 fn cast(from: DType, to: DType) -> Option<Routine> {

@@ -37,8 +37,8 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
     Some(match op {
         Op::Gelu(gelu) if gelu.tanh => routine!(|x| math::gelu_tanh(x)),
         Op::Gelu(_) => routine!(|x| math::gelu(x)),
-        Op::GeluSlope(slope) if slope.tanh => routine!(|x| math::gelu_tanh_slope(x)),
-        Op::GeluSlope(_) => routine!(|x| math::gelu_slope(x)),
+        Op::GeluDerivative(slope) if slope.tanh => routine!(|x| math::gelu_tanh_slope(x)),
+        Op::GeluDerivative(_) => routine!(|x| math::gelu_derivative(x)),
         Op::Swish(swish) if swish.hard => routine!(|x| math::hard_swish(x)),
         Op::Swish(_) => routine!(|x| math::swish(x)),
         Op::Unary(unary) => match unary.function {
@@ -69,24 +69,42 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
     })
 }
 
-/// The sine or the cosine. The rare elements beyond the range of the vector form are redone one by one.
+/// The sine or the cosine. The rare elements beyond the range of the vector form are redone one by
+/// one.
 fn periodic<const IS_COSINE: bool>() -> Routine {
     #[inline(always)]
     unsafe fn rows<S: Simd>(simd: S, arguments: &Arguments, is_cosine: bool) {
-        let Arguments { rows, columns, output, sources: [source, ..], .. } = *arguments;
+        let Arguments {
+            rows,
+            columns,
+            output,
+            sources: [source, ..],
+            ..
+        } = *arguments;
         for row in 0..rows {
             for column in (0..columns).step_by(S::LANES) {
                 let mut lanes = [0.0; MAX_LANES];
                 // SAFETY: only the rest of the row is touched, and `lanes` holds a vector.
                 unsafe {
                     let x = simd.load_upto(source.at(row, column), columns - column);
-                    simd.store_upto(output.at(row, column), columns - column, math::sine(x, is_cosine));
+                    simd.store_upto(
+                        output.at(row, column),
+                        columns - column,
+                        math::sine(x, is_cosine),
+                    );
                     if simd.max_lane(simd.splat(0.0).at_least(x.abs())) <= math::SINE_RANGE {
                         continue;
                     }
                     simd.store(lanes.as_mut_ptr(), x);
-                    for (column, x) in (column..columns).zip(lanes).filter(|(_, x)| x.abs() > math::SINE_RANGE) {
-                        output.at::<f32>(row, column).write_unaligned(if is_cosine { x.cos() } else { x.sin() });
+                    for (column, x) in (column..columns)
+                        .zip(lanes)
+                        .filter(|(_, x)| x.abs() > math::SINE_RANGE)
+                    {
+                        output.at::<f32>(row, column).write_unaligned(if is_cosine {
+                            x.cos()
+                        } else {
+                            x.sin()
+                        });
                     }
                 }
             }
@@ -94,10 +112,15 @@ fn periodic<const IS_COSINE: bool>() -> Routine {
     }
     let run = |arguments: &Arguments| {
         // SAFETY: the caller of a routine vouches for its arguments.
-        dispatch!(arguments.isa, |simd| unsafe { rows(simd, arguments, IS_COSINE) });
+        dispatch!(arguments.isa, |simd| unsafe {
+            rows(simd, arguments, IS_COSINE)
+        });
         Ok(())
     };
-    Routine { run, result_size: 4 }
+    Routine {
+        run,
+        result_size: 4,
+    }
 }
 
 #[inline(always)]
@@ -106,7 +129,8 @@ unsafe fn map<S: Simd, F: Function<N>, const N: usize>(simd: S, arguments: &Argu
     // A copy, which the compiler knows that no store changes.
     let arguments = &Arguments { ..*arguments };
     let Arguments { rows, columns, .. } = *arguments;
-    let (wide, tall) = (columns - columns % (GROUP * S::LANES), rows - rows % GROUP);
+    let wide = columns - columns % (GROUP * S::LANES);
+    let tall = rows - rows % GROUP;
     // SAFETY: every vector lies within the rows, and takes no more lanes than its row has left.
     unsafe {
         for row in 0..rows {
@@ -126,7 +150,8 @@ unsafe fn map<S: Simd, F: Function<N>, const N: usize>(simd: S, arguments: &Argu
     }
 }
 
-/// Computes `GROUP` vectors of up to `lanes` lanes, which start at a row and a column and lie a step apart.
+/// Computes `GROUP` vectors of up to `lanes` lanes, which start at a row and a column and lie a
+/// step apart.
 #[inline(always)]
 unsafe fn apply<S: Simd, F: Function<N>, const N: usize, const GROUP: usize>(
     simd: S,
@@ -139,11 +164,24 @@ unsafe fn apply<S: Simd, F: Function<N>, const N: usize, const GROUP: usize>(
     for (group, source) in groups.iter_mut().zip(arguments.sources) {
         for (member, vector) in group.0.iter_mut().enumerate() {
             // SAFETY: the lanes lie in the row, or in the copies of a uniform source.
-            *vector = unsafe { simd.load_upto(source.at(row + member * down, column + member * across), lanes) };
+            *vector = unsafe {
+                simd.load_upto(
+                    source.at(row + member * down, column + member * across),
+                    lanes,
+                )
+            };
         }
     }
     for (member, vector) in F::apply(groups).0.into_iter().enumerate() {
         // SAFETY: the lanes lie in the row.
-        unsafe { simd.store_upto(arguments.output.at(row + member * down, column + member * across), lanes, vector) };
+        unsafe {
+            simd.store_upto(
+                arguments
+                    .output
+                    .at(row + member * down, column + member * across),
+                lanes,
+                vector,
+            )
+        };
     }
 }

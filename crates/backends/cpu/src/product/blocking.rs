@@ -11,7 +11,8 @@ use crate::{Axes, F32, Split};
 pub(super) const MAX_ROWS: usize = 44 * TILE_ROWS;
 /// The most columns whose unfinished sums wait in the cache between layers.
 pub(super) const BAND: usize = 256;
-/// The deepest layer. Two of the widest panel then take 384 kB; shallower ones spend more on reloading their sums.
+/// The deepest layer. Two of the widest panel then take 384 kB; shallower ones spend more on
+/// reloading their sums.
 pub(super) const LAYER_DEPTH: usize = 768;
 
 /// A part of the depth that is finished for all rows of a block before the next begins.
@@ -24,21 +25,40 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    /// Even layers of at most `deepest`; one, even if the depth is empty. The last needs `stage_operands`.
+    /// Even layers of at most `deepest`; one, even if the depth is empty. The last needs
+    /// `stage_operands`.
     pub fn cover(depth: &Space, deepest: usize, stage_operands: Axes<usize>) -> Vec<Layer> {
-        let (stride, len) = (depth.inner.strides[LEFT], depth.len());
+        let stride = depth.inner.strides[LEFT];
+        let len = depth.len();
         let layer = |span: Range<usize>| {
-            let mut fetched = if span.end == len { stage_operands.clone() } else { Axes::new() };
-            fetched.extend((span.start == 0).then_some(OUTPUT));
-            let longest = if stride == F32 { span.len().div_ceil(fetched.len().max(1)) } else { 1 };
-            let runs = depth.runs(Pointers::NULL, span.clone()).flat_map(|(at, len)| {
-                let run = move |part: Range<usize>| Run {
-                    start: (at.0[LEFT] as isize + part.start as isize * stride) / F32,
-                    len: part.len(),
-                };
-                Split::at_most(len, longest).ranges().map(run)
-            });
-            Layer { is_last: span.end == len, runs: runs.collect(), fetched, span }
+            let mut fetched = if span.end == len {
+                stage_operands.clone()
+            } else {
+                Axes::new()
+            };
+            if span.start == 0 {
+                fetched.push(OUTPUT);
+            }
+            let longest = if stride == F32 {
+                span.len().div_ceil(fetched.len().max(1))
+            } else {
+                1
+            };
+            let runs = depth
+                .runs(Pointers::NULL, span.clone())
+                .flat_map(|(at, len)| {
+                    let run = move |part: Range<usize>| Run {
+                        start: (at.0[LEFT] as isize + part.start as isize * stride) / F32,
+                        len: part.len(),
+                    };
+                    Split::at_most(len, longest).ranges().map(run)
+                });
+            Layer {
+                is_last: span.end == len,
+                runs: runs.collect(),
+                fetched,
+                span,
+            }
         };
         Split::at_most(len, deepest).ranges().map(layer).collect()
     }
@@ -64,14 +84,27 @@ pub(super) struct Blocking {
 
 impl Blocking {
     /// A group of panels has at least `group_columns`, as far as all threads get one.
-    pub fn new(Size { batches, rows, panels, depth, width }: Size, group_columns: usize, threads: usize) -> Self {
-        /// A chunk should repay filling its table of rows, and no more: small ones balance the threads.
+    pub fn new(
+        Size {
+            batches,
+            rows,
+            panels,
+            depth,
+            width,
+        }: Size,
+        group_columns: usize,
+        threads: usize,
+    ) -> Self {
+        /// A chunk should repay filling its table of rows, and no more: small ones balance the
+        /// threads.
         const CHUNK_CYCLES: usize = 40_000;
-        let (tiles, tile_cycles) = (rows.div_ceil(TILE_ROWS), (depth + 8) * 12);
+        let tiles = rows.div_ceil(TILE_ROWS);
+        let tile_cycles = (depth + 8) * 12;
         let total = Split::for_threads(batches * tiles * panels, tile_cycles, threads).parts;
         let sharers = threads.min(total).div_ceil(batches);
 
-        // More rows in a block make fewer passes over the weights, as long as the block stays in the cache.
+        // More rows in a block make fewer passes over the weights, as long as the block stays in
+        // the cache.
         let row_bytes = depth.clamp(1, LAYER_DEPTH) * F32 as usize;
         let cached_rows = (second_cache_bytes() * 5 / 8 / row_bytes).clamp(8 * TILE_ROWS, MAX_ROWS);
         let mut blocks = tiles.div_ceil(cached_rows / TILE_ROWS);
@@ -82,11 +115,21 @@ impl Blocking {
         let blocks = Split::new(tiles, blocks);
 
         let group = (CHUNK_CYCLES / (blocks.short * tile_cycles)).max(group_columns / width);
-        let groups =
-            if sharers == 1 { 1 } else { panels.div_ceil(group).next_multiple_of(sharers.div_ceil(blocks.parts)) };
+        let groups = if sharers == 1 {
+            1
+        } else {
+            panels
+                .div_ceil(group)
+                .next_multiple_of(sharers.div_ceil(blocks.parts))
+        };
         let groups = Split::new(panels, groups);
         let is_cut = blocks.parts * groups.parts > 1;
-        Self { batches: Split::new(batches, if is_cut { batches } else { total }), blocks, groups, rows }
+        Self {
+            batches: Split::new(batches, if is_cut { batches } else { total }),
+            blocks,
+            groups,
+            rows,
+        }
     }
 
     pub fn chunks(&self) -> usize {
@@ -95,9 +138,14 @@ impl Blocking {
 
     /// The batches, rows and panels of a chunk.
     pub fn chunk(&self, chunk: usize) -> [Range<usize>; 3] {
-        let (block, group) = (chunk / self.groups.parts, chunk % self.groups.parts);
+        let block = chunk / self.groups.parts;
+        let group = chunk % self.groups.parts;
         let tiles = self.blocks.range(block % self.blocks.parts);
         let rows = tiles.start * TILE_ROWS..self.rows.min(tiles.end * TILE_ROWS);
-        [self.batches.range(block / self.blocks.parts), rows, self.groups.range(group)]
+        [
+            self.batches.range(block / self.blocks.parts),
+            rows,
+            self.groups.range(group),
+        ]
     }
 }

@@ -1,4 +1,5 @@
-//! Weights that stay narrow in memory. Each layer of a panel becomes whole words in the cache, just before it is used.
+//! Weights that stay narrow in memory. Each layer of a panel becomes whole words in the cache, just
+//! before it is used.
 
 use std::ops::Range;
 
@@ -22,16 +23,17 @@ pub enum Compression {
     /// The panels hold `float16`.
     F16,
     /// The panels hold bytes, each with the codes of neighbours along the depth, as for
-    /// [`ops::Dequantize`](schwann_ir::ops::Dequantize). The scales and the zeros follow as two more operands,
-    /// `[batch.., panels, blocks, width]`.
+    /// [`ops::Dequantize`](schwann_ir::ops::Dequantize). The scales and the zeros follow as two
+    /// more operands, `[batch.., panels, blocks, width]`.
     Codes {
         /// In each code.
         bits: usize,
         /// The codes that share a scale.
         block: usize,
     },
-    /// For a product of [`Factors::I16`]. Each entry of a panel is 32 bits of neighbouring codes, which stand for
-    /// `(code / 2^(bits - 1) - 1) * scale + offset`. The scales and any offsets follow, as for `Codes` but in `int16`.
+    /// For a product of [`Factors::I16`]. Each entry of a panel is 32 bits of neighbouring codes,
+    /// which stand for `(code / 2^(bits - 1) - 1) * scale + offset`. The scales and any offsets
+    /// follow, as for `Codes` but in `int16`.
     Pairs {
         /// In each code: 4 or 8.
         bits: usize,
@@ -55,7 +57,11 @@ impl Compression {
 
     #[inline(always)]
     pub(super) fn factors(self) -> Factors {
-        if let Self::Pairs { .. } = self { Factors::I16 } else { Factors::F32 }
+        if let Self::Pairs { .. } = self {
+            Factors::I16
+        } else {
+            Factors::F32
+        }
     }
 
     /// What is stored for each word.
@@ -119,25 +125,39 @@ macro_rules! each_form {
 
 impl Expander {
     pub fn new(compression: Compression, operands: &[Layout], depth: usize) -> Self {
-        let (right, mut strides) = (&operands[RIGHT], [0; 2]);
-        let (width, size) = (right.size_from_end(1), right.dtype.size());
+        let right = &operands[RIGHT];
+        let mut strides = [0; 2];
+        let width = right.size_from_end(1);
+        let size = right.dtype.size();
         assert!(right.count() == 0 || right.stride_from_end(1) == size as isize);
         assert!(right.size_from_end(2) <= 1 || right.stride_from_end(2) == (width * size) as isize);
         assert!(right.size_from_end(2) * size * 8 >= depth * compression.bits());
         assert!(match compression {
             Compression::Bf16 | Compression::F16 => size == 2,
             Compression::Codes { .. } => size == 1,
-            Compression::Pairs { bits, block, .. } => size == 4 && (block * bits).is_multiple_of(16),
+            Compression::Pairs { bits, block, .. } =>
+                size == 4 && (block * bits).is_multiple_of(16),
         });
         if let Compression::Codes { block, .. } | Compression::Pairs { block, .. } = compression {
             let size = F32 / compression.factors().per_word() as isize;
-            for (stride, operand) in strides.iter_mut().zip(&operands[SCALES..][..compression.extra_operands()]) {
-                assert!(operand.dtype.size() as isize == size && operand.stride_from_end(1) == size);
-                assert!(operand.size_from_end(1) == width && operand.size_from_end(2) * block >= depth);
+            for (stride, operand) in strides
+                .iter_mut()
+                .zip(&operands[SCALES..][..compression.extra_operands()])
+            {
+                assert!(
+                    operand.dtype.size() as isize == size && operand.stride_from_end(1) == size
+                );
+                assert!(
+                    operand.size_from_end(1) == width && operand.size_from_end(2) * block >= depth
+                );
                 *stride = operand.stride_from_end(2);
             }
         }
-        Self { compression, width, scales: Scales(strides) }
+        Self {
+            compression,
+            width,
+            scales: Scales(strides),
+        }
     }
 
     /// The bytes for a layer of `depth`.
@@ -145,9 +165,14 @@ impl Expander {
         (depth + 2 * pairs::MAX_WORDS) * self.width * F32 as usize
     }
 
-    /// The most rows that it is worth to [`Self::multiply`] itself. More repay expanding a layer for the tile.
+    /// The most rows that it is worth to [`Self::multiply`] itself. More repay expanding a layer
+    /// for the tile.
     pub fn most_rows(&self) -> usize {
-        if let Compression::Pairs { .. } = self.compression { 16 } else { 1 }
+        if let Compression::Pairs { .. } = self.compression {
+            16
+        } else {
+            1
+        }
     }
 
     /// The bytes for preparing `rows` of `depth`.
@@ -156,12 +181,19 @@ impl Expander {
         rows * (depth * F32 as usize).next_multiple_of(LINE)
     }
 
-    /// Writes the rows `span` of the panel at `at` into `scratch`, and gives the place of the first.
+    /// Writes the rows `span` of the panel at `at` into `scratch`, and gives the place of the
+    /// first.
     ///
     /// # Safety
     /// The panel must have these rows, and the scratch be [`Self::layer_scratch`] for them.
     #[inline(always)]
-    pub unsafe fn expand<S: Simd>(&self, simd: S, at: &Pointers, span: Range<usize>, scratch: *mut f32) -> *mut f32 {
+    pub unsafe fn expand<S: Simd>(
+        &self,
+        simd: S,
+        at: &Pointers,
+        span: Range<usize>,
+        scratch: *mut f32,
+    ) -> *mut f32 {
         let origin = scratch.wrapping_sub(span.start * self.width);
         // SAFETY: the caller vouches for the rows on both sides.
         unsafe {
@@ -177,7 +209,10 @@ impl Expander {
                         false,
                         #[inline(always)]
                         |depth, vector, floats| {
-                            simd.store(origin.wrapping_add((depth * S::TILE_VECTORS + vector) * S::LANES), floats);
+                            simd.store(
+                                origin.wrapping_add((depth * S::TILE_VECTORS + vector) * S::LANES),
+                                floats,
+                            );
                         },
                     );
                     scratch
@@ -187,20 +222,30 @@ impl Expander {
         }
     }
 
-    /// Brings `rows`, of which there are [`Self::most_rows`] at most, into the form that [`Self::multiply`] takes.
+    /// Brings `rows`, of which there are [`Self::most_rows`] at most, into the form that
+    /// [`Self::multiply`] takes.
     ///
     /// # Safety
     /// Each must have `depth` contiguous words, and the scratch be [`Self::row_scratch`] for them.
     #[inline(always)]
     pub unsafe fn prepare(&self, rows: Rows, depth: usize, scratch: *mut u8) {
-        let Compression::Pairs { bits, .. } = self.compression else { return };
+        let Compression::Pairs { bits, .. } = self.compression else {
+            return;
+        };
         // SAFETY: a word is two halves, and the scratch is this thread's own.
         unsafe {
-            let crossed = std::slice::from_raw_parts_mut(scratch.cast(), self.row_scratch(rows.count, depth) / 2);
+            let crossed = std::slice::from_raw_parts_mut(
+                scratch.cast(),
+                self.row_scratch(rows.count, depth) / 2,
+            );
             for index in 0..rows.count {
-                let (row, turn) =
-                    (std::slice::from_raw_parts(rows.start(LEFT, index).cast(), 2 * depth), [index, rows.count]);
-                if bits == 4 { pairs::cross::<8>(row, turn, crossed) } else { pairs::cross::<4>(row, turn, crossed) }
+                let row = std::slice::from_raw_parts(rows.start(LEFT, index).cast(), 2 * depth);
+                let turn = [index, rows.count];
+                if bits == 4 {
+                    pairs::cross::<8>(row, turn, crossed)
+                } else {
+                    pairs::cross::<4>(row, turn, crossed)
+                }
             }
         }
     }
@@ -213,14 +258,23 @@ impl Expander {
     pub unsafe fn prepared(&self, rows: Rows, depth: usize, scratch: *mut u8) -> Prepared {
         let is_crossed = matches!(self.compression, Compression::Pairs { .. });
         // SAFETY: the caller vouches for the row.
-        Prepared { words: if is_crossed { scratch.cast() } else { unsafe { rows.start(LEFT, 0) } }, depth }
+        Prepared {
+            words: if is_crossed {
+                scratch.cast()
+            } else {
+                unsafe { rows.start(LEFT, 0) }
+            },
+            depth,
+        }
     }
 
-    /// Writes the first `columns` sums of `rows`, whose words `left` has, times the panel at `at`. The weights go
-    /// straight from memory into the sums, which is how a language model reads all of them for each token.
+    /// Writes the first `columns` sums of `rows`, whose words `left` has, times the panel at `at`.
+    /// The weights go straight from memory into the sums, which is how a language model reads all
+    /// of them for each token.
     ///
     /// # Safety
-    /// The panel must be as deep as the rows, the output have these columns, and the CPU have `dot`.
+    /// The panel must be as deep as the rows, the output have these columns, and the CPU have
+    /// `dot`.
     #[inline(always)]
     pub unsafe fn multiply<S: Simd>(
         &self,
@@ -231,13 +285,15 @@ impl Expander {
         at: &Pointers,
         columns: usize,
     ) {
-        // SAFETY: the caller vouches for the rows and the panel, and only `columns` sums are written.
+        // SAFETY: the caller vouches for the rows and the panel, and only `columns` sums are
+        // written.
         unsafe {
             each_form!(
                 self,
                 at,
                 |form| {
-                    let (mut sums, row) = ([simd.splat(0.0); MAX_TILE_VECTORS], left.words);
+                    let mut sums = [simd.splat(0.0); MAX_TILE_VECTORS];
+                    let row = left.words;
                     self.visit_floats(
                         simd,
                         form,
@@ -246,7 +302,9 @@ impl Expander {
                         true,
                         #[inline(always)]
                         |depth, vector, floats| {
-                            sums[vector] = simd.splat(row.add(depth).read_unaligned()).mul_add(floats, sums[vector]);
+                            sums[vector] = simd
+                                .splat(row.add(depth).read_unaligned())
+                                .mul_add(floats, sums[vector]);
                         },
                     );
                     for (sum, column) in sums.into_iter().zip((0..columns).step_by(S::LANES)) {
@@ -262,7 +320,8 @@ impl Expander {
         }
     }
 
-    /// Gives `take` each vector of the rows `span`, after its two indices. `form` should be a constant but for its block.
+    /// Gives `take` each vector of the rows `span`, after its two indices. `form` should be a
+    /// constant but for its block.
     #[inline(always)]
     unsafe fn visit_floats<S: Simd>(
         &self,
@@ -273,12 +332,24 @@ impl Expander {
         fetches: bool,
         mut take: impl FnMut(usize, usize, S::F32),
     ) {
-        let (width, bits) = (S::TILE_VECTORS * S::LANES, form.bits());
-        let block = if let Compression::Codes { block, .. } = form { block } else { span.end.max(1) };
+        let width = S::TILE_VECTORS * S::LANES;
+        let bits = form.bits();
+        let block = if let Compression::Codes { block, .. } = form {
+            block
+        } else {
+            span.end.max(1)
+        };
         for index in span.start / block..span.end.div_ceil(block) {
             // SAFETY: the block and its rows exist, and the panel has the full width.
             unsafe {
-                let [scales, zeros] = self.scales.load(simd, at, index, [0, S::TILE_VECTORS], form.extra_operands(), 4);
+                let [scales, zeros] = self.scales.load(
+                    simd,
+                    at,
+                    index,
+                    [0, S::TILE_VECTORS],
+                    form.extra_operands(),
+                    4,
+                );
                 for depth in span.start.max(index * block)..span.end.min((index + 1) * block) {
                     for vector in 0..S::TILE_VECTORS {
                         let offset = vector * S::LANES * bits.div_ceil(8);
@@ -291,7 +362,8 @@ impl Expander {
                         } else if form == Compression::F16 {
                             simd.load_f16(from)
                         } else {
-                            let codes = simd.load_codes(from, (depth * bits % 8) as u32, (1 << bits) - 1);
+                            let codes =
+                                simd.load_codes(from, (depth * bits % 8) as u32, (1 << bits) - 1);
                             (codes - zeros[vector]) * scales[vector]
                         };
                         take(depth, vector, floats);
@@ -303,8 +375,8 @@ impl Expander {
 }
 
 impl Scales {
-    /// The first `count` of the two operands, for block `index` of the panel at `at`: `len` vectors from `first`. Elements
-    /// of `size` 2 fill both halves of their lane.
+    /// The first `count` of the two operands, for block `index` of the panel at `at`: `len` vectors
+    /// from `first`. Elements of `size` 2 fill both halves of their lane.
     ///
     /// # Safety
     /// They must exist.
@@ -331,7 +403,11 @@ impl Scales {
                     if offset.is_multiple_of(LINE) {
                         prefetch_far(from.wrapping_offset(BLOCKS_AHEAD * self.0[which]));
                     }
-                    *factor = if size == 2 { simd.load_twice(from) } else { simd.load(from.cast()) };
+                    *factor = if size == 2 {
+                        simd.load_twice(from)
+                    } else {
+                        simd.load(from.cast())
+                    };
                 }
             }
         }

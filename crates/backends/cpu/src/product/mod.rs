@@ -1,8 +1,8 @@
-//! Matrix products, and with them convolutions: a convolution is a product whose left operand is a strided view of
-//! overlapping windows.
+//! Matrix products, and with them convolutions: a convolution is a product whose left operand is a
+//! strided view of overlapping windows.
 //!
-//! A layer of a panel stays in the second cache while a block of rows goes past it, and meanwhile the next one is
-//! fetched, so weights stream from memory without a stall.
+//! A layer of a panel stays in the second cache while a block of rows goes past it, and meanwhile
+//! the next one is fetched, so weights stream from memory without a stall.
 
 mod blocking;
 mod compression;
@@ -31,7 +31,8 @@ const SHALLOW_LAYER: usize = 96;
 const STREAMED_ROWS: usize = 32;
 /// Narrow panels go in groups at least this wide, which share a pass over the left rows.
 const GROUP_COLUMNS: usize = 64;
-/// The same for a factor that is read along its rows, where a short stretch of each would waste the prefetchers.
+/// The same for a factor that is read along its rows, where a short stretch of each would waste the
+/// prefetchers.
 const STREAMED_COLUMNS: usize = 2048;
 
 type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
@@ -40,9 +41,10 @@ type Table = RowTable<MAX_ROWS, MAX_OPERANDS>;
 ///
 /// - the output, `[batch.., rows.., columns]`, of `f32` or `i32` with contiguous rows;
 /// - the left factor, `[batch.., rows.., depth..]`, with any strides;
-/// - the right factor in panels, `[batch.., panels, depth, width]`, each dense. The width is a whole number of
-///   vectors, at most [`Target::panel_width`](crate::Target::panel_width); the last panel's spare columns may hold
-///   anything. Or, for [`Product::packing`], as `[batch.., depth, columns]` with any strides;
+/// - the right factor in panels, `[batch.., panels, depth, width]`, each dense. The width is a
+///   whole number of vectors, at most [`Target::panel_width`](crate::Target::panel_width); the last
+///   panel's spare columns may hold anything. Or, for [`Product::packing`], as
+///   `[batch.., depth, columns]` with any strides;
 /// - what a [`Compression`] of the right factor adds;
 /// - the operands of the epilogue, in the shape of the output.
 ///
@@ -60,23 +62,40 @@ pub struct Product {
 impl Product {
     /// A product that profiles call `label`, and that applies `epilogue` to its result.
     pub fn new(label: &'static str, factors: Factors, epilogue: &Formula) -> Self {
-        Self { label, factors, compression: None, packs_right: false, epilogue: Divisions::new(epilogue), unnamed: 0 }
+        Self {
+            label,
+            factors,
+            compression: None,
+            packs_right: false,
+            epilogue: Divisions::new(epilogue),
+            unnamed: 0,
+        }
     }
 
-    /// Leaves the first `count` instructions of the epilogue out of its name, since they only finish the product.
+    /// Leaves the first `count` instructions of the epilogue out of its name, since they only
+    /// finish the product.
     #[must_use]
     pub fn with_unnamed(self, count: usize) -> Self {
-        Self { unnamed: count, ..self }
+        Self {
+            unnamed: count,
+            ..self
+        }
     }
 
     /// A product of `f32` that packs its right factor itself.
     pub fn packing(label: &'static str, epilogue: &Formula) -> Self {
-        Self { packs_right: true, ..Self::new(label, Factors::F32, epilogue) }
+        Self {
+            packs_right: true,
+            ..Self::new(label, Factors::F32, epilogue)
+        }
     }
 
     /// A product whose right factor is compressed.
     pub fn compressed(label: &'static str, compression: Compression, epilogue: &Formula) -> Self {
-        Self { compression: Some(compression), ..Self::new(label, compression.factors(), epilogue) }
+        Self {
+            compression: Some(compression),
+            ..Self::new(label, compression.factors(), epilogue)
+        }
     }
 }
 
@@ -91,22 +110,36 @@ impl Kernel for Product {
             (None, Factors::I16) => "_int16",
             (None, Factors::Bytes | Factors::SignedBytes) => "_int8",
         };
-        self.epilogue.name_after(&format!("{}{suffix}", self.label), self.unnamed)
+        self.epilogue
+            .name_after(&format!("{}{suffix}", self.label), self.unnamed)
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let [output, left, right, ..] = operands else { panic!("a product has at least three operands") };
+        let [output, left, right, ..] = operands else {
+            panic!("a product has at least three operands")
+        };
         output.assert_word_rows();
         let rights = RIGHT..=RIGHT + self.compression.map_or(0, Compression::extra_operands);
         let unpacked = self.packs_right.then(|| Unpacked::new(right));
         let batch_axes = right.rank() - if self.packs_right { 2 } else { 3 };
         let column_axis = output.rank() - 1;
         let target = context.isa.target();
-        let depth = Space::new((column_axis..left.rank()).map(|axis| Axis::only(operands, LEFT, axis)));
+        let depth =
+            Space::new((column_axis..left.rank()).map(|axis| Axis::only(operands, LEFT, axis)));
         let columns = Axis::of(operands, column_axis, |operand| operand > *rights.end());
-        let width = if self.packs_right { target.panel_width() } else { right.size_from_end(1) };
-        assert!(left.dtype.size() == 4 && width.is_multiple_of(target.lanes()) && width <= target.panel_width());
-        let expander = self.compression.map(|compression| Expander::new(compression, operands, depth.len()));
+        let width = if self.packs_right {
+            target.panel_width()
+        } else {
+            right.size_from_end(1)
+        };
+        assert!(
+            left.dtype.size() == 4
+                && width.is_multiple_of(target.lanes())
+                && width <= target.panel_width()
+        );
+        let expander = self
+            .compression
+            .map(|compression| Expander::new(compression, operands, depth.len()));
         if expander.is_some() {
             assert_eq!(width, target.panel_width());
         } else if self.packs_right {
@@ -117,8 +150,10 @@ impl Kernel for Product {
             assert!(depth.len() <= 1 || right.stride_from_end(2) == width as isize * F32);
         }
 
-        let mut panels =
-            Axis { len: columns.len.div_ceil(width), strides: columns.strides.map(|column| column * width as isize) };
+        let mut panels = Axis {
+            len: columns.len.div_ceil(width),
+            strides: columns.strides.map(|column| column * width as isize),
+        };
         if let Some(unpacked) = unpacked {
             panels.strides[RIGHT] = unpacked.column * width as isize;
         } else {
@@ -129,14 +164,23 @@ impl Kernel for Product {
         }
         let batches = Space::of(operands, 0..batch_axes);
         let rows = Space::new(
-            (batch_axes..column_axis).map(|axis| Axis::of(operands, axis, |operand| !rights.contains(&operand))),
+            (batch_axes..column_axis)
+                .map(|axis| Axis::of(operands, axis, |operand| !rights.contains(&operand))),
         );
         let epilogue = self.epilogue.best_for(operands);
         let varying = epilogue.stages.iter().filter_map(|stage| match *stage {
-            Stage::Add(operand) | Stage::Mul(operand) if rows.inner.strides[operand] != 0 => Some(operand),
+            Stage::Add(operand) | Stage::Mul(operand) if rows.inner.strides[operand] != 0 => {
+                Some(operand)
+            }
             _ => None,
         });
-        let size = Size { batches: batches.len(), rows: rows.len(), panels: panels.len, depth: depth.len(), width };
+        let size = Size {
+            batches: batches.len(),
+            rows: rows.len(),
+            panels: panels.len,
+            depth: depth.len(),
+            width,
+        };
         let is_contiguous = depth.outer.is_empty() && depth.inner.strides[LEFT] == F32;
         let is_direct = is_contiguous
             && match (&expander, unpacked) {
@@ -149,17 +193,24 @@ impl Kernel for Product {
             // What few rows are multiplied by is not worth a trip through the second cache.
             Some(_) if size.rows <= 8 * TILE_ROWS => SHALLOW_LAYER,
             // Few rows of the factor at a time, so that the hardware can prefetch along each.
-            None if unpacked.is_some_and(|right| !right.lies_along_depth()) && size.rows <= 8 * TILE_ROWS => {
+            None if unpacked.is_some_and(|right| !right.lies_along_depth())
+                && size.rows <= 8 * TILE_ROWS =>
+            {
                 STREAMED_ROWS
             }
             _ => LAYER_DEPTH,
         };
-        let group_columns =
-            if unpacked.is_some_and(Unpacked::lies_along_rows) { STREAMED_COLUMNS } else { GROUP_COLUMNS };
+        let group_columns = if unpacked.is_some_and(Unpacked::lies_along_rows) {
+            STREAMED_COLUMNS
+        } else {
+            GROUP_COLUMNS
+        };
         let blocking = Blocking::new(size, group_columns, context.threads);
         Box::new(ProductJob {
             isa: context.isa,
-            dot: target.dot(self.factors).expect("the plan was made for this target"),
+            dot: target
+                .dot(self.factors)
+                .expect("the plan was made for this target"),
             operands: operands.len(),
             layers: Layer::cover(&depth, deepest, varying.collect()),
             expanded: match &expander {
@@ -175,7 +226,9 @@ impl Kernel for Product {
             epilogue,
             is_one_pass: size.batches == 1 && blocking.chunk(0)[1].len() == size.rows,
             blocking,
-            flops: 2 * (output.count() as u64).saturating_mul((size.depth * self.factors.per_word()) as u64),
+            flops: 2
+                * (output.count() as u64)
+                    .saturating_mul((size.depth * self.factors.per_word()) as u64),
             went_forth: AtomicBool::new(false),
             has_met_subnormals: AtomicBool::new(false),
             batches,
@@ -202,7 +255,8 @@ struct ProductJob {
     weight_bits: usize,
     expander: Option<Expander>,
     unpacked: Option<Unpacked>,
-    /// Whether the few rows are multiplied as the right factor is read, which leaves only the stages to the tile.
+    /// Whether the few rows are multiplied as the right factor is read, which leaves only the
+    /// stages to the tile.
     is_direct: bool,
     /// The bytes of scratch for an expanded or packed layer, or for those rows.
     expanded: usize,
@@ -218,32 +272,48 @@ struct ProductJob {
 impl Job for ProductJob {
     fn work(&self) -> Work {
         let scratch = size_of::<Table>() + self.expanded + self.epilogue.tail.scratch();
-        Work { chunks: self.blocking.chunks(), scratch, flops: self.flops }
+        Work {
+            chunks: self.blocking.chunks(),
+            scratch,
+            flops: self.flops,
+        }
     }
 
     fn streamed(&self, chunks: Range<usize>) -> Option<(usize, Range<usize>)> {
-        let ([.., first], [.., last]) =
-            (self.blocking.chunk(chunks.clone().next()?), self.blocking.chunk(chunks.end - 1));
+        let [.., first] = self.blocking.chunk(chunks.clone().next()?);
+        let [.., last] = self.blocking.chunk(chunks.end - 1);
         let stride = usize::try_from(self.panels.strides[RIGHT]).ok()?;
         let is_in_order = self.unpacked.is_none_or(Unpacked::lies_along_depth);
         (self.is_one_pass && is_in_order).then(|| (RIGHT, first.start * stride..last.end * stride))
     }
 
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
         // SAFETY: the caller vouches for the chunk, and nothing is taken from the scratch.
         unsafe { self.chunk(chunk, operands, scratch, false) }
     }
 
-    unsafe fn resume(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+    unsafe fn resume(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
         // SAFETY: if all chunks have the same rows, the earlier one has left these.
         unsafe { self.chunk(chunk, operands, scratch, self.is_one_pass) }
     }
 }
 
 impl ProductJob {
-    /// [`Job::run`]. If it `has_rows`, the scratch already holds their table, and their prepared form if they need one.
+    /// [`Job::run`]. If it `has_rows`, the scratch already holds their table, and their prepared
+    /// form if they need one.
     ///
-    /// Flushing subnormals in the sums alone takes a second pass for the stages. So a chunk is first tried in one pass.
+    /// Flushing subnormals in the sums alone takes a second pass for the stages. So a chunk is
+    /// first tried in one pass.
     unsafe fn chunk(
         &self,
         chunk: usize,
@@ -251,8 +321,10 @@ impl ProductJob {
         scratch: *mut u8,
         has_rows: bool,
     ) -> Result<(), EvalError> {
-        // SAFETY: the caller vouches for the chunk. No input is overwritten, so it may be computed twice.
-        let compute = |flushes| unsafe { self.compute(chunk, operands, scratch, has_rows, flushes) };
+        // SAFETY: the caller vouches for the chunk. No input is overwritten, so it may be computed
+        // twice.
+        let compute =
+            |flushes| unsafe { self.compute(chunk, operands, scratch, has_rows, flushes) };
         if self.dot != Dot::Floats {
             return compute(false);
         }
@@ -275,15 +347,25 @@ impl ProductJob {
         flushes: bool,
     ) -> Result<(), EvalError> {
         let [batches, rows, panels] = self.blocking.chunk(chunk);
-        // SAFETY: the scratch is aligned, initialized and this call's own, and begins with room for a table.
-        let (table, expanded) = unsafe { (&mut *scratch.cast::<Table>(), scratch.add(size_of::<Table>())) };
+        // SAFETY: the scratch is aligned, initialized and this call's own, and begins with room for
+        // a table.
+        let (table, expanded) = unsafe {
+            (
+                &mut *scratch.cast::<Table>(),
+                scratch.add(size_of::<Table>()),
+            )
+        };
         let scratch = expanded.wrapping_add(self.expanded);
         if !has_rows {
-            dispatch!(self.isa, |_simd| table.fill(&self.rows, rows.clone(), self.operands));
+            dispatch!(self.isa, |_simd| table.fill(
+                &self.rows,
+                rows.clone(),
+                self.operands
+            ));
         }
 
-        // A recurrent cell multiplies one row by the same weights again and again. Going through them back and forth
-        // finds the latest still in the cache, even if they do not all fit.
+        // A recurrent cell multiplies one row by the same weights again and again. Going through
+        // them back and forth finds the latest still in the cache, even if they do not all fit.
         let goes_back = rows.len() == 1
             && !self.is_direct
             && self.blocking.chunks() == 1
@@ -291,43 +373,77 @@ impl ProductJob {
 
         for batch in batches {
             let origin = self.batches.at(operands, batch);
-            let prepared = self.expander.as_ref().filter(|_| self.is_direct).map(|expander| {
-                let (rows, depth) = (table.rows(&origin, rows.len()), self.layers[0].span.end);
-                // SAFETY: the one layer spans the rows, which are contiguous.
-                unsafe {
-                    if !has_rows {
-                        dispatch!(self.isa, |_simd| expander.prepare(rows, depth, expanded));
+            let prepared = self
+                .expander
+                .as_ref()
+                .filter(|_| self.is_direct)
+                .map(|expander| {
+                    let rows = table.rows(&origin, rows.len());
+                    let depth = self.layers[0].span.end;
+                    // SAFETY: the one layer spans the rows, which are contiguous.
+                    unsafe {
+                        if !has_rows {
+                            dispatch!(self.isa, |_simd| expander.prepare(rows, depth, expanded));
+                        }
+                        expander.prepared(rows, depth, expanded)
                     }
-                    expander.prepared(rows, depth, expanded)
-                }
-            });
+                });
             if let Some(unpacked) = self.unpacked.filter(|_| self.is_direct) {
                 let at = origin.advance(&self.panels.strides, panels.start);
                 let block = table.rows(&at, rows.len());
                 let depth = self.layers[0].span.end;
-                let columns = self.columns.len.min(panels.end * self.width) - panels.start * self.width;
-                // SAFETY: the one layer spans the rows, which are contiguous, and no other chunk has these columns.
-                let add_up =
-                    || unsafe { dispatch!(self.isa, |simd| unpacked.multiply(simd, block, &at, depth, columns)) };
-                if flushes { with_subnormals_flushed(add_up) } else { add_up() }
+                let columns =
+                    self.columns.len.min(panels.end * self.width) - panels.start * self.width;
+                // SAFETY: the one layer spans the rows, which are contiguous, and no other chunk
+                // has these columns.
+                let add_up = || unsafe {
+                    dispatch!(self.isa, |simd| unpacked
+                        .multiply(simd, block, &at, depth, columns))
+                };
+                if flushes {
+                    with_subnormals_flushed(add_up)
+                } else {
+                    add_up()
+                }
             }
             // What the next chunk, which this thread is likely to take, begins with.
             let sequel = match self.panels.len - panels.end {
-                0 => self.batches.at(operands, batch + usize::from(rows.end == self.rows.len())),
+                0 => self
+                    .batches
+                    .at(operands, batch + usize::from(rows.end == self.rows.len())),
                 _ => origin.advance(&self.panels.strides, panels.end),
             };
-            let mirrored =
-                |(panel, layer)| (if goes_back { panels.start + panels.end - 1 - panel } else { panel }, layer);
+            let mirrored = |(panel, layer)| {
+                (
+                    if goes_back {
+                        panels.start + panels.end - 1 - panel
+                    } else {
+                        panel
+                    },
+                    layer,
+                )
+            };
             let mut passes = self.passes(panels.clone()).map(mirrored).peekable();
             while let Some((panel, layer)) = passes.next() {
-                let weights = |panel, layer| self.start_of(&origin.advance(&self.panels.strides, panel), layer);
-                let next = passes.peek().map_or(sequel.0[RIGHT], |&(panel, layer)| weights(panel, layer));
+                let weights = |panel, layer| {
+                    self.start_of(&origin.advance(&self.panels.strides, panel), layer)
+                };
+                let next = passes
+                    .peek()
+                    .map_or(sequel.0[RIGHT], |&(panel, layer)| weights(panel, layer));
                 let at = origin.advance(&self.panels.strides, panel);
-                let columns = Axis { len: self.width.min(self.columns.len - panel * self.width), ..self.columns };
+                let columns = Axis {
+                    len: self.width.min(self.columns.len - panel * self.width),
+                    ..self.columns
+                };
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
                     let block = table.rows(&at, rows.len());
-                    let stages = if layer.is_last { &self.epilogue.stages[..] } else { &[] };
+                    let stages = if layer.is_last {
+                        &self.epilogue.stages[..]
+                    } else {
+                        &[]
+                    };
                     let add_up = |stages: &[Stage]| {
                         if let Some((expander, left)) = self.expander.as_ref().zip(prepared) {
                             dispatch!(self.isa, |simd| expander.multiply(
@@ -357,7 +473,13 @@ impl ProductJob {
                             self.epilogue.tail.apply(
                                 self.isa,
                                 &at,
-                                [&Axis { len, ..self.rows.inner }, &columns],
+                                [
+                                    &Axis {
+                                        len,
+                                        ..self.rows.inner
+                                    },
+                                    &columns,
+                                ],
                                 scratch,
                             )?;
                         }
@@ -368,29 +490,50 @@ impl ProductJob {
         Ok(())
     }
 
-    /// Each layer of each panel. Within a band the layers are outermost, so that the left rows are read once.
+    /// Each layer of each panel. Within a band the layers are outermost, so that the left rows are
+    /// read once.
     fn passes(&self, panels: Range<usize>) -> impl Iterator<Item = (usize, &Layer)> {
-        Split::at_most(panels.len(), BAND / self.width).ranges().flat_map(move |band| {
-            let band = panels.start + band.start..panels.start + band.end;
-            self.layers.iter().flat_map(move |layer| band.clone().map(move |panel| (panel, layer)))
-        })
+        Split::at_most(panels.len(), BAND / self.width)
+            .ranges()
+            .flat_map(move |band| {
+                let band = panels.start + band.start..panels.start + band.end;
+                self.layers
+                    .iter()
+                    .flat_map(move |layer| band.clone().map(move |panel| (panel, layer)))
+            })
     }
 
     /// Where `layer` is stored, in the panel at `at`.
     fn start_of(&self, at: &Pointers, layer: &Layer) -> *mut u8 {
         match self.unpacked {
-            Some(unpacked) => at.0[RIGHT].wrapping_offset(layer.span.start as isize * unpacked.depth),
+            Some(unpacked) => {
+                at.0[RIGHT].wrapping_offset(layer.span.start as isize * unpacked.depth)
+            }
             None => at.0[RIGHT].wrapping_add(layer.span.start * self.width * self.weight_bits / 8),
         }
     }
 
-    /// `layer` of the panel at `at` in the form that the tile reads, which may have to be made in `scratch`.
-    unsafe fn packed_layer(&self, at: &Pointers, layer: &Layer, columns: usize, scratch: *mut u8) -> *mut u8 {
+    /// `layer` of the panel at `at` in the form that the tile reads, which may have to be made in
+    /// `scratch`.
+    unsafe fn packed_layer(
+        &self,
+        at: &Pointers,
+        layer: &Layer,
+        columns: usize,
+        scratch: *mut u8,
+    ) -> *mut u8 {
         let span = layer.span.clone();
-        // SAFETY: the panel has the layer and these columns, and `bind` made the scratch large enough for them.
+        // SAFETY: the panel has the layer and these columns, and `bind` made the scratch large
+        // enough for them.
         unsafe {
             if let Some(expander) = &self.expander {
-                dispatch!(self.isa, |simd| expander.expand(simd, at, span, scratch.cast())).cast()
+                dispatch!(self.isa, |simd| expander.expand(
+                    simd,
+                    at,
+                    span,
+                    scratch.cast()
+                ))
+                .cast()
             } else if let Some(unpacked) = self.unpacked {
                 unpacked.pack(self.isa, scratch, self.width, at.0[RIGHT], span, columns);
                 scratch
@@ -400,7 +543,8 @@ impl ProductJob {
         }
     }
 
-    /// Multiplies `rows` by a layer of a panel at `right` and applies `stages`, while fetching the layer at `next`.
+    /// Multiplies `rows` by a layer of a panel at `right` and applies `stages`, while fetching the
+    /// layer at `next`.
     unsafe fn multiply(
         &self,
         rows: Rows,
@@ -420,11 +564,18 @@ impl ProductJob {
             fetched: &layer.fetched,
             fetched_len: columns,
         };
-        // The pace that finishes the next layer with the last tile. One tile alone leaves half to the hardware.
-        let step = (self.width * self.weight_bits / 8).div_ceil(rows.count.div_ceil(TILE_ROWS).max(2));
+        // The pace that finishes the next layer with the last tile. One tile alone leaves half to
+        // the hardware.
+        let step =
+            (self.width * self.weight_bits / 8).div_ceil(rows.count.div_ceil(TILE_ROWS).max(2));
         let is_in_order = self.unpacked.is_none_or(Unpacked::lies_along_depth);
-        let stream = if is_in_order { Stream { next, step } } else { Stream::IDLE };
-        // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked, as it did `dot`.
+        let stream = if is_in_order {
+            Stream { next, step }
+        } else {
+            Stream::IDLE
+        };
+        // SAFETY: the rows, the runs and the panel are those of the layouts that `bind` checked, as
+        // it did `dot`.
         unsafe { self.tiles(rows, &panel, stream) };
     }
 
@@ -444,13 +595,16 @@ impl ProductJob {
             fetched: &[],
             fetched_len: 0,
         };
-        // SAFETY: the rows are those of the layouts that `bind` checked, and without runs no factor is read.
+        // SAFETY: the rows are those of the layouts that `bind` checked, and without runs no factor
+        // is read.
         unsafe { self.tiles(rows, &panel, Stream::IDLE) };
     }
 
     /// The one instance of [`tile::multiply`] for products, since its code is large.
     unsafe fn tiles(&self, rows: Rows, panel: &Panel, stream: Stream) {
         // SAFETY: the caller vouches for the same.
-        dispatch!(self.isa, |simd| unsafe { tile::multiply(simd, rows, panel, stream) });
+        dispatch!(self.isa, |simd| unsafe {
+            tile::multiply(simd, rows, panel, stream)
+        });
     }
 }

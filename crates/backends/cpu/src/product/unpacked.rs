@@ -1,5 +1,5 @@
-//! A right factor that is read where it lies. Each layer of a panel is packed into the cache just before it is used, so
-//! the factor passes through memory once, and not three times.
+//! A right factor that is read where it lies. Each layer of a panel is packed into the cache just
+//! before it is used, so the factor passes through memory once, and not three times.
 
 use std::ops::Range;
 
@@ -20,7 +20,10 @@ pub(super) struct Unpacked {
 impl Unpacked {
     pub fn new(right: &Layout) -> Self {
         assert_eq!(right.dtype.size() as isize, F32);
-        Self { depth: right.stride_from_end(2), column: right.stride_from_end(1) }
+        Self {
+            depth: right.stride_from_end(2),
+            column: right.stride_from_end(1),
+        }
     }
 
     /// Whether each column is contiguous, as in the weight of a linear layer of PyTorch.
@@ -33,19 +36,30 @@ impl Unpacked {
         self.column == F32 && !self.lies_along_depth()
     }
 
-    /// Writes the first `columns` sums of a few `rows` times the factor at `at`, which must lie along its rows. It goes along
-    /// those, as the hardware prefetches, and the sums wait in the output. They are added in the order of the tile's.
+    /// Writes the first `columns` sums of a few `rows` times the factor at `at`, which must lie
+    /// along its rows. It goes along those, as the hardware prefetches, and the sums wait in the
+    /// output. They are added in the order of the tile's.
     ///
     /// # Safety
-    /// The rows must have `depth` contiguous floats and `columns` sums, and the factor must have these sizes.
+    /// The rows must have `depth` contiguous floats and `columns` sums, and the factor must have
+    /// these sizes.
     #[inline(always)]
-    pub unsafe fn multiply<S: Simd>(self, simd: S, rows: Rows, at: &Pointers, depth: usize, columns: usize) {
+    pub unsafe fn multiply<S: Simd>(
+        self,
+        simd: S,
+        rows: Rows,
+        at: &Pointers,
+        depth: usize,
+        columns: usize,
+    ) {
         const TOGETHER: usize = 8;
         let whole = depth - depth % TOGETHER;
         // SAFETY: the stretches cover the depth, and only the columns are written.
         unsafe {
             for row in 0..rows.count {
-                rows.start(OUTPUT, row).cast::<u8>().write_bytes(0, columns * F32 as usize);
+                rows.start(OUTPUT, row)
+                    .cast::<u8>()
+                    .write_bytes(0, columns * F32 as usize);
             }
             for first in (0..whole).step_by(TOGETHER) {
                 self.accumulate::<S, TOGETHER>(simd, rows, at, first, columns);
@@ -66,17 +80,29 @@ impl Unpacked {
         first: usize,
         columns: usize,
     ) {
-        let right = Block { start: at.0[RIGHT], row: self.depth, column: F32 }.from(first, 0);
+        let right = Block {
+            start: at.0[RIGHT],
+            row: self.depth,
+            column: F32,
+        }
+        .from(first, 0);
         for row in 0..rows.count {
-            // SAFETY: the caller vouches for this stretch of the depth, and no vector takes more lanes than are left.
+            // SAFETY: the caller vouches for this stretch of the depth, and no vector takes more
+            // lanes than are left.
             unsafe {
-                let left = rows.start(LEFT, row).add(first).cast::<[f32; N]>().read_unaligned();
+                let left = rows
+                    .start(LEFT, row)
+                    .add(first)
+                    .cast::<[f32; N]>()
+                    .read_unaligned();
                 let sums = rows.start(OUTPUT, row);
                 for column in (0..columns).step_by(S::LANES) {
                     let lanes = columns - column;
                     let mut sum = simd.load_upto(sums.add(column), lanes);
                     for (index, &factor) in left.iter().enumerate() {
-                        sum = simd.splat(factor).mul_add(simd.load_upto(right.at(index, column), lanes), sum);
+                        sum = simd
+                            .splat(factor)
+                            .mul_add(simd.load_upto(right.at(index, column), lanes), sum);
                     }
                     simd.store_upto(sums.add(column), lanes, sum);
                 }
@@ -87,7 +113,8 @@ impl Unpacked {
     /// Writes the rows `span` of the first `columns` columns at `from` into a `panel` of `width`.
     ///
     /// # Safety
-    /// The factor must have these elements, and the panel room for `width` floats in each of these rows.
+    /// The factor must have these elements, and the panel room for `width` floats in each of these
+    /// rows.
     pub unsafe fn pack(
         self,
         isa: Isa,
@@ -97,8 +124,17 @@ impl Unpacked {
         span: Range<usize>,
         columns: usize,
     ) {
-        let to = Block { start: panel, row: width as isize * F32, column: F32 };
-        let from = Block { start: from, row: self.depth, column: self.column }.from(span.start, 0);
+        let to = Block {
+            start: panel,
+            row: width as isize * F32,
+            column: F32,
+        };
+        let from = Block {
+            start: from,
+            row: self.depth,
+            column: self.column,
+        }
+        .from(span.start, 0);
         // SAFETY: the caller vouches for both blocks.
         unsafe { copy(isa, to, from, [span.len(), columns], F32 as usize) };
     }

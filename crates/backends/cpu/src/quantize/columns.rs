@@ -10,13 +10,15 @@ use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_far};
 use crate::space::{Pointers, Space};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
-/// The most columns in a chunk. Their sums stay in the first cache, and each row is long enough to stream.
+/// The most columns in a chunk. Their sums stay in the first cache, and each row is long enough to
+/// stream.
 const STRIPE: usize = 1024;
 /// The rows that are summed in registers at a time.
 const GROUP: usize = 4;
 
-/// [`Quantize::Rows`](super::Quantize::Rows) with both operands transposed, for a grid of `I16` without a rotation: from
-/// `[.., len, columns]` to `[.., words + 1, columns]`. Both have contiguous rows.
+/// [`Quantize::Rows`](super::Quantize::Rows) with both operands transposed, for a grid of `I16`
+/// without a rotation: from `[.., len, columns]` to `[.., words + 1, columns]`. Both have
+/// contiguous rows.
 #[derive(Clone, Copy, Debug)]
 pub struct QuantizeColumns(pub Grid);
 
@@ -26,14 +28,23 @@ impl Kernel for QuantizeColumns {
     }
 
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let [output, x] = operands else { panic!("expected one input") };
+        let [output, x] = operands else {
+            panic!("expected one input")
+        };
         output.assert_word_rows();
         x.assert_f32_rows();
-        let (len, columns) = (x.size_from_end(2), x.size_from_end(1));
+        let len = x.size_from_end(2);
+        let columns = x.size_from_end(1);
         assert_eq!((self.0.stored, self.0.rotation), (DType::I16, 1));
-        assert_eq!([output.size_from_end(2), output.size_from_end(1)], [len.div_ceil(2) + 1, columns]);
-        let (matrices, lines) = (Space::of(operands, 0..x.rank() - 2), columns.div_ceil(MAX_LANES));
-        let count = columns.div_ceil(STRIPE).next_multiple_of(context.threads.div_ceil(matrices.len()));
+        assert_eq!(
+            [output.size_from_end(2), output.size_from_end(1)],
+            [len.div_ceil(2) + 1, columns]
+        );
+        let matrices = Space::of(operands, 0..x.rank() - 2);
+        let lines = columns.div_ceil(MAX_LANES);
+        let count = columns
+            .div_ceil(STRIPE)
+            .next_multiple_of(context.threads.div_ceil(matrices.len()));
         Box::new(ColumnsJob {
             stepping: Stepping::new(self.0, len),
             isa: context.isa,
@@ -62,22 +73,41 @@ type Line = [f32; STRIPE];
 
 impl Job for ColumnsJob {
     fn work(&self) -> Work {
-        Work { chunks: self.matrices.len() * self.stripes.parts, scratch: size_of::<[Line; 3]>(), flops: 0 }
+        Work {
+            chunks: self.matrices.len() * self.stripes.parts,
+            scratch: size_of::<[Line; 3]>(),
+            flops: 0,
+        }
     }
 
-    unsafe fn run(&self, chunk: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+    unsafe fn run(
+        &self,
+        chunk: usize,
+        operands: &Pointers,
+        scratch: *mut u8,
+    ) -> Result<(), EvalError> {
         let at = self.matrices.at(operands, chunk / self.stripes.parts);
         let Range { start, end } = self.stripes.range(chunk % self.stripes.parts);
-        let (first, width) = (start * MAX_LANES, (end * MAX_LANES).min(self.columns) - start * MAX_LANES);
-        let [output, x] =
-            [0, 1].map(|index| Block { start: at.0[index], row: self.row_strides[index], column: F32 }.from(0, first));
+        let first = start * MAX_LANES;
+        let width = (end * MAX_LANES).min(self.columns) - start * MAX_LANES;
+        let [output, x] = [0, 1].map(|index| {
+            Block {
+                start: at.0[index],
+                row: self.row_strides[index],
+                column: F32,
+            }
+            .from(0, first)
+        });
         // SAFETY: the scratch is this call's own, and no other chunk has these columns.
-        dispatch!(self.isa, |simd| unsafe { self.stripe(simd, output, x, width, &mut *scratch.cast()) });
+        dispatch!(self.isa, |simd| unsafe {
+            self.stripe(simd, output, x, width, &mut *scratch.cast())
+        });
         Ok(())
     }
 }
 
-/// Repeats its body for the vectors that cover a width. It is compiled apart for the whole ones, which need no mask.
+/// Repeats its body for the vectors that cover a width. It is compiled apart for the whole ones,
+/// which need no mask.
 macro_rules! each_vector {
     ($width:ident, |$column:ident, $lanes:ident| $body:block) => {
         let (whole, $lanes) = ($width - $width % S::LANES, S::LANES);
@@ -88,17 +118,28 @@ macro_rules! each_vector {
 
 impl ColumnsJob {
     #[inline(always)]
-    unsafe fn stripe<S: Simd>(&self, simd: S, output: Block, x: Block, width: usize, lines: &mut [Line; 3]) {
+    unsafe fn stripe<S: Simd>(
+        &self,
+        simd: S,
+        output: Block,
+        x: Block,
+        width: usize,
+        lines: &mut [Line; 3],
+    ) {
         lines[0].fill(1.0);
         // SAFETY: the caller vouches for the stripe.
         unsafe { self.measure(simd, x, width, lines) };
         let largest = lines[1];
-        if largest[..width].iter().any(|&own| Stepping::unit(own) != 1.0) {
+        if largest[..width]
+            .iter()
+            .any(|&own| Stepping::unit(own) != 1.0)
+        {
             lines[0] = largest.map(|own| Stepping::unit(own).recip());
             // SAFETY: as above.
             unsafe { self.measure(simd, x, width, lines) };
         }
-        let ([factors, _, squares], words) = (lines, self.len.div_ceil(2));
+        let [factors, _, squares] = lines;
+        let words = self.len.div_ceil(2);
         for column in 0..width {
             let step = self.stepping.step(largest[column], squares[column]);
             // SAFETY: the output has one more row than words.
@@ -107,15 +148,24 @@ impl ColumnsJob {
         }
 
         for word in 0..words {
-            let (rows, to) = (self.rows::<2>(x, 2 * word), output.at::<f32>(word, 0));
+            let rows = self.rows::<2>(x, 2 * word);
+            let to = output.at::<f32>(word, 0);
             each_vector!(width, |column, lanes| {
-                // SAFETY: a line holds whole vectors, and of a row only what it has left is touched.
+                // SAFETY: a line holds whole vectors, and of a row only what it has left is
+                // touched.
                 unsafe {
                     let factor = simd.load(factors.as_ptr().add(column));
-                    let lower = (simd.load_upto(rows[0].add(column), lanes) * factor).round_to_integers();
-                    let upper = (simd.load_upto(rows[1].add(column), lanes) * factor).round_to_integers();
-                    rows.iter()
-                        .for_each(|row| prefetch_far(row.wrapping_add(column).wrapping_byte_offset(2 * x.row).cast()));
+                    let lower =
+                        (simd.load_upto(rows[0].add(column), lanes) * factor).round_to_integers();
+                    let upper =
+                        (simd.load_upto(rows[1].add(column), lanes) * factor).round_to_integers();
+                    rows.iter().for_each(|row| {
+                        prefetch_far(
+                            row.wrapping_add(column)
+                                .wrapping_byte_offset(2 * x.row)
+                                .cast(),
+                        )
+                    });
                     simd.store_upto(to.add(column), lanes, lower.join_halves(upper));
                 }
             });
@@ -124,7 +174,13 @@ impl ColumnsJob {
 
     /// For each column times its factor, finds the largest magnitude and the sum of the squares.
     #[inline(always)]
-    unsafe fn measure<S: Simd>(&self, simd: S, x: Block, width: usize, [factors, largest, squares]: &mut [Line; 3]) {
+    unsafe fn measure<S: Simd>(
+        &self,
+        simd: S,
+        x: Block,
+        width: usize,
+        [factors, largest, squares]: &mut [Line; 3],
+    ) {
         largest.fill(0.0);
         squares.fill(0.0);
         for first in (0..self.len).step_by(GROUP) {
@@ -132,13 +188,20 @@ impl ColumnsJob {
             each_vector!(width, |column, lanes| {
                 // SAFETY: a line holds whole vectors, and of a row only what it has left is read.
                 unsafe {
-                    let (most_at, sum_at) = (largest.as_mut_ptr().add(column), squares.as_mut_ptr().add(column));
-                    let (mut most, mut sum, factor) =
-                        (simd.load(most_at), simd.load(sum_at), simd.load(factors.as_ptr().add(column)));
+                    let most_at = largest.as_mut_ptr().add(column);
+                    let sum_at = squares.as_mut_ptr().add(column);
+                    let mut most = simd.load(most_at);
+                    let mut sum = simd.load(sum_at);
+                    let factor = simd.load(factors.as_ptr().add(column));
                     for row in rows {
-                        prefetch_far(row.wrapping_add(column).wrapping_byte_offset(GROUP as isize * x.row).cast());
+                        prefetch_far(
+                            row.wrapping_add(column)
+                                .wrapping_byte_offset(GROUP as isize * x.row)
+                                .cast(),
+                        );
                         let x = simd.load_upto(row.add(column), lanes) * factor;
-                        (most, sum) = (most.at_least(x.abs()), x.mul_add(x, sum));
+                        most = most.at_least(x.abs());
+                        sum = x.mul_add(x, sum);
                     }
                     simd.store(most_at, most);
                     simd.store(sum_at, sum);
@@ -151,6 +214,12 @@ impl ColumnsJob {
     #[inline(always)]
     fn rows<const N: usize>(&self, x: Block, first: usize) -> [*const f32; N] {
         static ZEROS: Line = [0.0; STRIPE];
-        std::array::from_fn(|row| if first + row < self.len { x.at(first + row, 0) } else { ZEROS.as_ptr() })
+        std::array::from_fn(|row| {
+            if first + row < self.len {
+                x.at(first + row, 0)
+            } else {
+                ZEROS.as_ptr()
+            }
+        })
     }
 }

@@ -2,8 +2,8 @@
 
 use super::{Vector, operators};
 
-/// `N` vectors that go through each operation together. A long formula is one chain of dependent instructions;
-/// interleaving several keeps the pipelines full.
+/// `N` vectors that go through each operation together. A long formula is one chain of dependent
+/// instructions; interleaving several keeps the pipelines full.
 #[derive(Clone, Copy)]
 pub(crate) struct Group<V, const N: usize>(pub [V; N]);
 
@@ -40,7 +40,20 @@ impl<V: Vector, const N: usize> Vector for Group<V, N> {
         Self([self.0[0].splat(value); N])
     }
 
-    forward!(mul_add(factor, addend), at_least(floor), at_most(ceiling), or_nan_of(other), abs(), sqrt(), floor());
+    forward!(
+        mul_add(factor, addend),
+        at_least(floor),
+        at_most(ceiling),
+        or_nan_of(other),
+        abs(),
+        sqrt(),
+        floor()
+    );
     forward!(if_less(limit, then, otherwise), scale(exponent), round());
-    forward!(round_to_integers(), integers_as_floats(), add_integers(other), join_halves(upper));
+    forward!(
+        round_to_integers(),
+        integers_as_floats(),
+        add_integers(other),
+        join_halves(upper)
+    );
 }

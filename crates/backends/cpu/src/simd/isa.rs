@@ -65,8 +65,10 @@ impl Isa {
     fn detect(target: Target) -> Option<Isa> {
         #[cfg(target_arch = "x86_64")]
         {
-            let (vnni, bf16) = (is_x86_feature_detected!("avx512vnni"), is_x86_feature_detected!("avx512bf16"));
-            let (narrow, wide) = (Avx2::detect().map(Token::Avx2), Avx512::detect().map(Token::Avx512));
+            let vnni = is_x86_feature_detected!("avx512vnni");
+            let bf16 = is_x86_feature_detected!("avx512bf16");
+            let narrow = Avx2::detect().map(Token::Avx2);
+            let wide = Avx512::detect().map(Token::Avx512);
             let token = match target {
                 Target::Portable | Target::Neon | Target::NeonDot | Target::NeonI8mm => None,
                 Target::Avx2 => narrow,
@@ -96,7 +98,10 @@ impl Isa {
 
     /// The fastest instruction set of this CPU that is no faster than `cap`.
     pub fn best_within(cap: Target) -> Isa {
-        Self::available().into_iter().rfind(|isa| isa.1 as u8 <= cap as u8).unwrap_or(Self::PORTABLE)
+        Self::available()
+            .into_iter()
+            .rfind(|isa| isa.1 as u8 <= cap as u8)
+            .unwrap_or(Self::PORTABLE)
     }
 
     /// The target that packs for it.
@@ -136,7 +141,10 @@ mod tests {
             [S::LANES, S::LANES * S::TILE_VECTORS]
         }
         for isa in Isa::available() {
-            assert_eq!(dispatch!(isa, |simd| tile(simd)), [isa.target().lanes(), isa.target().panel_width()]);
+            assert_eq!(
+                dispatch!(isa, |simd| tile(simd)),
+                [isa.target().lanes(), isa.target().panel_width()]
+            );
         }
     }
 }

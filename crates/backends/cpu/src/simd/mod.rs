@@ -1,7 +1,8 @@
-//! The SIMD layer. Holding a [`Simd`] token or a [`Vector`] proves that the CPU has the instructions, so arithmetic
-//! is safe; only memory access is not.
+//! The SIMD layer. Holding a [`Simd`] token or a [`Vector`] proves that the CPU has the
+//! instructions, so arithmetic is safe; only memory access is not.
 //!
-//! Generic code gets the instructions by being inlined into [`Simd::vectorize`], so it is all `#[inline(always)]`.
+//! Generic code gets the instructions by being inlined into [`Simd::vectorize`], so it is all
+//! `#[inline(always)]`.
 
 mod group;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -33,7 +34,8 @@ pub(crate) const MAX_LANES: usize = 16;
 /// The bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 
-/// Several `f32`, and arithmetic on each. For the methods that speak of integers, a lane holds the bits of an `i32`.
+/// Several `f32`, and arithmetic on each. For the methods that speak of integers, a lane holds the
+/// bits of an `i32`.
 pub(crate) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
@@ -54,7 +56,8 @@ pub(crate) trait Vector:
     fn floor(self) -> Self;
     /// The nearest whole number, ties to even.
     fn round(self) -> Self;
-    /// `self * 2^exponent`, for whole exponents from -127, which gives 0, to 128, which gives infinity.
+    /// `self * 2^exponent`, for whole exponents from -127, which gives 0, to 128, which gives
+    /// infinity.
     fn scale(self, exponent: Self) -> Self;
     /// The nearest integers, ties to even; any value where there is none.
     fn round_to_integers(self) -> Self;
@@ -91,7 +94,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
             self.store(lanes[0].as_mut_ptr(), a);
             self.store(lanes[1].as_mut_ptr(), b);
             for place in 0..2 * Self::LANES {
-                result[place / Self::LANES][place % Self::LANES] = lanes[place / 2 % 2][place / 4 * 2 + place % 2];
+                result[place / Self::LANES][place % Self::LANES] =
+                    lanes[place / 2 % 2][place / 4 * 2 + place % 2];
             }
             [self.load(result[0].as_ptr()), self.load(result[1].as_ptr())]
         }
@@ -100,12 +104,14 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Exchanges each lane with the one whose index differs in the bit `distance`.
     fn swap_lanes(self, vector: Self::F32, distance: usize) -> Self::F32;
 
-    /// Of the codes of `bits` in each lane, puts number `2 * pair` on top of the lower half and the next on top of the
-    /// upper one. The bits below them may be anything. `bits` and `pair` should be constants.
+    /// Of the codes of `bits` in each lane, puts number `2 * pair` on top of the lower half and the
+    /// next on top of the upper one. The bits below them may be anything. `bits` and `pair` should
+    /// be constants.
     fn raise_pair(self, codes: Self::F32, bits: usize, pair: usize) -> Self::F32;
 
-    /// In each half of each lane, takes the code of `bits`, 4 or 8, that has `above` others above it. It becomes the
-    /// `i16` nearest to `(code / 2^(bits - 1) - 1) * scale + offset`, with the `i16` in the same place of those two.
+    /// In each half of each lane, takes the code of `bits`, 4 or 8, that has `above` others above
+    /// it. It becomes the `i16` nearest to `(code / 2^(bits - 1) - 1) * scale + offset`, with the
+    /// `i16` in the same place of those two.
     fn scale_codes(
         self,
         codes: Self::F32,
@@ -115,8 +121,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         offsets: Option<Self::F32>,
     ) -> Self::F32;
 
-    /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a constant. Except for
-    /// [`Dot::Blocks`], `left` has one word in all lanes.
+    /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a
+    /// constant. Except for [`Dot::Blocks`], `left` has one word in all lanes.
     ///
     /// # Safety
     /// `how` must come from the target of an [`Isa`] with this token.
@@ -187,7 +193,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     unsafe fn load_upto(self, from: *const f32, count: usize) -> Self::F32 {
         // SAFETY: neither reads more than the caller vouches for.
-        unsafe { if count >= Self::LANES { self.load(from) } else { self.load_first(from, count, self.splat(0.0)) } }
+        unsafe {
+            if count >= Self::LANES {
+                self.load(from)
+            } else {
+                self.load_first(from, count, self.splat(0.0))
+            }
+        }
     }
 
     /// Writes at most `count` lanes.
@@ -197,7 +209,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     unsafe fn store_upto(self, to: *mut f32, count: usize, vector: Self::F32) {
         // SAFETY: neither writes more than the caller vouches for.
-        unsafe { if count >= Self::LANES { self.store(to, vector) } else { self.store_first(to, count, vector) } }
+        unsafe {
+            if count >= Self::LANES {
+                self.store(to, vector)
+            } else {
+                self.store_first(to, count, vector)
+            }
+        }
     }
 }
 
@@ -224,8 +242,12 @@ fn prefetch<const LOCALITY: i32>(_address: *const u8) {
     // SAFETY: a prefetch never faults.
     unsafe {
         match LOCALITY {
-            3 => std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags)),
-            _ => std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags)),
+            3 => {
+                std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags))
+            }
+            _ => {
+                std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags))
+            }
         }
     }
 }

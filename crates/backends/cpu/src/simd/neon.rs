@@ -121,9 +121,12 @@ impl Simd for Neon {
             match how {
                 Dot::Floats => left.mul_add(right, sum),
                 Dot::Pairs => {
-                    // The first halves of the words, then the second. All rows of a tile share that.
-                    let sorted = vcombine_s16(vmovn_s32(right.words()), vshrn_n_s32::<16>(right.words()));
-                    let first = vmlal_laneq_s16::<0>(sum.words(), vget_low_s16(sorted), left.halves());
+                    // The first halves of the words, then the second. All rows of a tile share
+                    // that.
+                    let sorted =
+                        vcombine_s16(vmovn_s32(right.words()), vshrn_n_s32::<16>(right.words()));
+                    let first =
+                        vmlal_laneq_s16::<0>(sum.words(), vget_low_s16(sorted), left.halves());
                     F32x4::of_words(vmlal_high_laneq_s16::<1>(first, sorted, left.halves()))
                 }
                 Dot::SignedQuads => accumulated!("dotprod", "sdot", sum, left, right),
@@ -143,7 +146,9 @@ impl Simd for Neon {
                 2 => vst1_u8(to, vreinterpret_u8_s16(halves)),
                 _ => to
                     .cast::<u32>()
-                    .write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))))),
+                    .write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_s8(vmovn_s16(
+                        vcombine_s16(halves, halves),
+                    )))),
             }
         }
     }
@@ -157,7 +162,8 @@ impl Simd for Neon {
     #[inline(always)]
     unsafe fn load_f16(self, from: *const u8) -> F32x4 {
         let floats;
-        // SAFETY: `self` proves NEON, which has this conversion, and two bytes are read for each lane.
+        // SAFETY: `self` proves NEON, which has this conversion, and two bytes are read for each
+        // lane.
         unsafe {
             asm!(
                 "fcvtl {floats:v}.4s, {halves:v}.4h",
@@ -172,9 +178,15 @@ impl Simd for Neon {
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x4 {
         // SAFETY: `self` proves NEON, and one byte is read for each lane.
         unsafe {
-            let shifts = vsubq_s32(vld1q_s32([0, -8, -16, -24].as_ptr()), vdupq_n_s32(shift as i32));
+            let shifts = vsubq_s32(
+                vld1q_s32([0, -8, -16, -24].as_ptr()),
+                vdupq_n_s32(shift as i32),
+            );
             let codes = vshlq_u32(vdupq_n_u32(from.cast::<u32>().read_unaligned()), shifts);
-            F32x4(vcvtq_f32_u32(vandq_u32(codes, vdupq_n_u32(mask & 0xff >> shift))))
+            F32x4(vcvtq_f32_u32(vandq_u32(
+                codes,
+                vdupq_n_u32(mask & 0xff >> shift),
+            )))
         }
     }
 
@@ -192,7 +204,12 @@ impl Simd for Neon {
     unsafe fn load_first(self, from: *const f32, count: usize, fill: F32x4) -> F32x4 {
         // SAFETY: `self` proves NEON, and each branch reads `count` floats.
         unsafe {
-            let pair = || vcombine_f32(vreinterpret_f32_u8(vld1_u8(from.cast())), vget_high_f32(fill.0));
+            let pair = || {
+                vcombine_f32(
+                    vreinterpret_f32_u8(vld1_u8(from.cast())),
+                    vget_high_f32(fill.0),
+                )
+            };
             match count {
                 0 => fill,
                 1 => F32x4(vsetq_lane_f32::<0>(from.read_unaligned(), fill.0)),

@@ -1,4 +1,5 @@
-//! Vectors in plain Rust, of any lane count, which the compiler maps to whatever the baseline CPU has.
+//! Vectors in plain Rust, of any lane count, which the compiler maps to whatever the baseline CPU
+//! has.
 
 use super::{Dot, Group, Simd, Vector};
 
@@ -15,7 +16,11 @@ impl Vector for f32 {
     #[inline(always)]
     fn mul_add(self, factor: f32, addend: f32) -> f32 {
         // Without the instruction, the fused form is a slow library call.
-        if cfg!(target_arch = "aarch64") { f32::mul_add(self, factor, addend) } else { self * factor + addend }
+        if cfg!(target_arch = "aarch64") {
+            f32::mul_add(self, factor, addend)
+        } else {
+            self * factor + addend
+        }
     }
 
     #[inline(always)]
@@ -57,7 +62,11 @@ impl Vector for f32 {
     fn round(self) -> f32 {
         // From this power of two on, floats have no fraction, so adding it rounds.
         const WHOLE: f32 = 8_388_608.0;
-        if self.abs() < WHOLE { ((self.abs() + WHOLE) - WHOLE).copysign(self) } else { self }
+        if self.abs() < WHOLE {
+            ((self.abs() + WHOLE) - WHOLE).copysign(self)
+        } else {
+            self
+        }
     }
 
     #[inline(always)]
@@ -109,12 +118,19 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
 
     #[inline(always)]
     fn max_lane(self, vector: Self::F32) -> f32 {
-        vector.0.into_iter().fold(f32::NEG_INFINITY, Vector::at_least)
+        vector
+            .0
+            .into_iter()
+            .fold(f32::NEG_INFINITY, Vector::at_least)
     }
 
     #[inline(always)]
     fn interleave(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2] {
-        [0, LANES / 2].map(|first| Group(std::array::from_fn(|lane| [a, b][lane % 2].0[first + lane / 2])))
+        [0, LANES / 2].map(|first| {
+            Group(std::array::from_fn(|lane| {
+                [a, b][lane % 2].0[first + lane / 2]
+            }))
+        })
     }
 
     #[inline(always)]
@@ -127,9 +143,11 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
         if how == Dot::Floats {
             return left.mul_add(right, sum);
         }
-        let pair = |word: f32| [word.to_bits() as i16, (word.to_bits() >> 16) as i16].map(i32::from);
+        let pair =
+            |word: f32| [word.to_bits() as i16, (word.to_bits() >> 16) as i16].map(i32::from);
         sum.add_integers(Group(std::array::from_fn(|lane| {
-            let ([a, b], [c, d]) = (pair(left.0[lane]), pair(right.0[lane]));
+            let [a, b] = pair(left.0[lane]);
+            let [c, d] = pair(right.0[lane]);
             f32::from_bits((a * c).wrapping_add(b * d) as u32)
         })))
     }
@@ -138,26 +156,38 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     unsafe fn store_narrow(self, to: *mut u8, size: usize, integers: Self::F32) {
         for (lane, integer) in integers.0.into_iter().enumerate() {
             // SAFETY: the caller vouches for each lane's bytes.
-            unsafe { to.add(lane * size).copy_from_nonoverlapping(integer.to_le_bytes().as_ptr(), size) };
+            unsafe {
+                to.add(lane * size)
+                    .copy_from_nonoverlapping(integer.to_le_bytes().as_ptr(), size)
+            };
         }
     }
 
     #[inline(always)]
     unsafe fn load_bf16(self, from: *const u8) -> Self::F32 {
         // SAFETY: the caller vouches for each lane's bytes.
-        Group(unsafe { from.cast::<[u16; LANES]>().read_unaligned() }.map(|high| f32::from_bits(u32::from(high) << 16)))
+        Group(
+            unsafe { from.cast::<[u16; LANES]>().read_unaligned() }
+                .map(|high| f32::from_bits(u32::from(high) << 16)),
+        )
     }
 
     #[inline(always)]
     unsafe fn load_f16(self, from: *const u8) -> Self::F32 {
         // SAFETY: the caller vouches for each lane's bytes.
-        Group(unsafe { from.cast::<[half::f16; LANES]>().read_unaligned() }.map(half::f16::to_f32_const))
+        Group(
+            unsafe { from.cast::<[half::f16; LANES]>().read_unaligned() }
+                .map(half::f16::to_f32_const),
+        )
     }
 
     #[inline(always)]
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> Self::F32 {
         // SAFETY: the caller vouches for each lane's byte.
-        Group(unsafe { from.cast::<[u8; LANES]>().read() }.map(|byte| (u32::from(byte) >> shift & mask) as i32 as f32))
+        Group(
+            unsafe { from.cast::<[u8; LANES]>().read() }
+                .map(|byte| (u32::from(byte) >> shift & mask) as i32 as f32),
+        )
     }
 
     #[inline(always)]
@@ -188,7 +218,8 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     ) -> Self::F32 {
         Group(std::array::from_fn(|lane| {
             let half = |place: usize| {
-                let own = |words: Self::F32| i32::from((words.0[lane].to_bits() >> (16 * place)) as i16);
+                let own =
+                    |words: Self::F32| i32::from((words.0[lane].to_bits() >> (16 * place)) as i16);
                 let code = own(codes) >> (16 - bits * (above + 1)) & ((1 << bits) - 1);
                 let scaled = (((code << (16 - bits)) - 0x8000) * own(scales) + 0x4000) >> 15;
                 u32::from((scaled + offsets.map_or(0, own)) as u16) << (16 * place)

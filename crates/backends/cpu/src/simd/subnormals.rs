@@ -1,9 +1,10 @@
 //! How a thread's arithmetic treats subnormal floats.
 //!
-//! Kernels follow IEEE 754. Only the sums of matrix products take subnormals as zero, and only on x86-64: many of its
-//! cores multiply them a hundred times slower, and real weights do hold them.
+//! Kernels follow IEEE 754. Only the sums of matrix products take subnormals as zero, and only on
+//! x86-64: many of its cores multiply them a hundred times slower, and real weights do hold them.
 
-/// Runs `work` under the rules of IEEE 754, whatever mode the caller has chosen, and then restores that mode.
+/// Runs `work` under the rules of IEEE 754, whatever mode the caller has chosen, and then restores
+/// that mode.
 pub fn with_ieee_floats<R>(work: impl FnOnce() -> R) -> R {
     let _mode = Mode::enter(register::IEEE);
     work()
@@ -15,8 +16,8 @@ pub(crate) fn with_subnormals_flushed<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Runs `work`, and gives its result unless it met a subnormal. The result is then the same as under
-/// [`with_ieee_floats`] and under [`with_subnormals_flushed`].
+/// Runs `work`, and gives its result unless it met a subnormal. The result is then the same as
+/// under [`with_ieee_floats`] and under [`with_subnormals_flushed`].
 pub(crate) fn unless_subnormal<R>(work: impl FnOnce() -> R) -> Option<R> {
     let _mode = Mode::enter(register::WATCHED);
     let result = work();
@@ -67,7 +68,8 @@ mod register {
     }
 
     pub fn write(bits: Bits) {
-        // SAFETY: the bits were read from MXCSR, or are a mode that changes no result but a subnormal one.
+        // SAFETY: the bits were read from MXCSR, or are a mode that changes no result but a
+        // subnormal one.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &bits, options(nostack)) };
     }
 

@@ -1,6 +1,7 @@
 //! The families of CPUs that plans are made for.
 
-/// What the 32-bit words of a product's operands hold. A word's elements are neighbours along the depth.
+/// What the 32-bit words of a product's operands hold. A word's elements are neighbours along the
+/// depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Factors {
     /// One `f32`.
@@ -95,10 +96,16 @@ impl Target {
     /// The columns in a panel of a product's right operand: the width of the register tile.
     pub fn panel_width(self) -> usize {
         // AVX2 has 16 registers, and the others 32.
-        self.lanes() * if matches!(self, Self::Portable | Self::Avx2 | Self::Avx2Vnni) { 2 } else { 4 }
+        self.lanes()
+            * if matches!(self, Self::Portable | Self::Avx2 | Self::Avx2Vnni) {
+                2
+            } else {
+                4
+            }
     }
 
-    /// Whether its products of `i16` are faster than those of `f32`. NEON multiplies four of either at a time.
+    /// Whether its products of `i16` are faster than those of `f32`. NEON multiplies four of either
+    /// at a time.
     pub fn has_fast_pairs(self) -> bool {
         self.lanes() > 4
     }
@@ -110,7 +117,9 @@ impl Target {
 
     /// The factors for bytes that its products take, if any.
     pub fn bytes(self) -> Option<Factors> {
-        [Factors::Bytes, Factors::SignedBytes].into_iter().find(|&factors| self.multiplies(factors))
+        [Factors::Bytes, Factors::SignedBytes]
+            .into_iter()
+            .find(|&factors| self.multiplies(factors))
     }
 
     /// Whether its products take these factors.
@@ -123,7 +132,11 @@ impl Target {
         match factors {
             Factors::F32 => Some(Dot::Floats),
             Factors::Bf16 => (self == Self::Avx512Bf16).then_some(Dot::BrainPairs),
-            Factors::I16 => Some(if has_vnni { Dot::FusedPairs } else { Dot::Pairs }),
+            Factors::I16 => Some(if has_vnni {
+                Dot::FusedPairs
+            } else {
+                Dot::Pairs
+            }),
             Factors::Bytes if self == Self::NeonI8mm => Some(Dot::Blocks),
             Factors::SignedBytes => (self == Self::NeonDot).then_some(Dot::SignedQuads),
             // The older instruction for bytes saturates.
@@ -142,8 +155,8 @@ pub(crate) enum Dot {
     FusedPairs,
     Quads,
     SignedQuads,
-    /// [`Factors::Bytes`], for two words each of two rows and of two columns. The lanes hold the first row's two sums, and then the
-    /// second's. A CPU that has it has `Quads` too.
+    /// [`Factors::Bytes`], for two words each of two rows and of two columns. The lanes hold the
+    /// first row's two sums, and then the second's. A CPU that has it has `Quads` too.
     Blocks,
     BrainPairs,
 }

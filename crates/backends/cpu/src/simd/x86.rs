@@ -8,8 +8,9 @@ use super::{Dot, Simd, Vector, operators};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
-/// `$sum` after an instruction that accumulates into it. As intrinsics these would need functions of their own, and
-/// the compiler would reorder the two-step form until its products no longer fit the registers.
+/// `$sum` after an instruction that accumulates into it. As intrinsics these would need functions
+/// of their own, and the compiler would reorder the two-step form until its products no longer fit
+/// the registers.
 macro_rules! accumulated {
     ($class:ident, $sum:expr, $left:expr, $right:expr, $($instruction:literal),+ $(; $product:ident)?) => {{
         let mut sum = $sum;
@@ -121,16 +122,23 @@ impl Simd for Avx2 {
         #[inline]
         #[target_feature(enable = "avx2,fma,f16c")]
         unsafe fn enabled(how: Dot, s: __m256, l: __m256, r: __m256) -> __m256 {
-            // SAFETY: these touch only their registers, and the caller vouches that the CPU has them.
+            // SAFETY: these touch only their registers, and the caller vouches that the CPU has
+            // them.
             unsafe {
                 match how {
                     Dot::Floats => _mm256_fmadd_ps(l, r, s),
                     Dot::Pairs => accumulated!(
                         ymm_reg, s, l, r, "vpmaddwd {product}, {left}, {right}", "vpaddd {sum}, {sum}, {product}"; product
                     ),
-                    Dot::FusedPairs => accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpwssd {sum}, {left}, {right}"),
-                    Dot::Quads => accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpbusd {sum}, {left}, {right}"),
-                    Dot::BrainPairs | Dot::SignedQuads | Dot::Blocks => unreachable!("no target with AVX2 has it"),
+                    Dot::FusedPairs => {
+                        accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpwssd {sum}, {left}, {right}")
+                    }
+                    Dot::Quads => {
+                        accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpbusd {sum}, {left}, {right}")
+                    }
+                    Dot::BrainPairs | Dot::SignedQuads | Dot::Blocks => {
+                        unreachable!("no target with AVX2 has it")
+                    }
                 }
             }
         }
@@ -142,8 +150,14 @@ impl Simd for Avx2 {
     unsafe fn store_narrow(self, to: *mut u8, size: usize, integers: F32x8) {
         // SAFETY: `self` proves AVX2, and each branch writes `size` bytes for each lane.
         unsafe {
-            let integers = _mm256_and_si256(_mm256_castps_si256(integers.0), _mm256_set1_epi32((1 << (8 * size)) - 1));
-            let halves = _mm_packus_epi32(_mm256_castsi256_si128(integers), _mm256_extracti128_si256::<1>(integers));
+            let integers = _mm256_and_si256(
+                _mm256_castps_si256(integers.0),
+                _mm256_set1_epi32((1 << (8 * size)) - 1),
+            );
+            let halves = _mm_packus_epi32(
+                _mm256_castsi256_si128(integers),
+                _mm256_extracti128_si256::<1>(integers),
+            );
             match size {
                 2 => _mm_storeu_si128(to.cast(), halves),
                 _ => _mm_storeu_si64(to, _mm_packus_epi16(halves, halves)),
@@ -155,7 +169,9 @@ impl Simd for Avx2 {
     unsafe fn load_bf16(self, from: *const u8) -> F32x8 {
         // SAFETY: `self` proves AVX2, and two bytes are read for each lane.
         unsafe {
-            F32x8(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))))
+            F32x8(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(
+                _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())),
+            )))
         }
     }
 
@@ -169,8 +185,14 @@ impl Simd for Avx2 {
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> F32x8 {
         // SAFETY: `self` proves AVX2, and one byte is read for each lane.
         unsafe {
-            let shifted = _mm256_srl_epi32(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)), _mm_cvtsi32_si128(shift as i32));
-            F32x8(_mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(mask as i32))))
+            let shifted = _mm256_srl_epi32(
+                _mm256_cvtepu8_epi32(_mm_loadu_si64(from)),
+                _mm_cvtsi32_si128(shift as i32),
+            );
+            F32x8(_mm256_cvtepi32_ps(_mm256_and_si256(
+                shifted,
+                _mm256_set1_epi32(mask as i32),
+            )))
         }
     }
 
@@ -179,7 +201,10 @@ impl Simd for Avx2 {
         // SAFETY: `self` proves AVX2, and two bytes are read for each lane.
         unsafe {
             let low = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
-            F32x8(_mm256_castsi256_ps(_mm256_or_si256(low, _mm256_slli_epi32::<16>(low))))
+            F32x8(_mm256_castsi256_ps(_mm256_or_si256(
+                low,
+                _mm256_slli_epi32::<16>(low),
+            )))
         }
     }
 
@@ -189,15 +214,27 @@ impl Simd for Avx2 {
             let count = (32 - 2 * bits * (pair + 1)) as i32;
             let upper = _mm256_sll_epi32(_mm256_castps_si256(codes.0), _mm_cvtsi32_si128(count));
             let lower = _mm256_srl_epi32(upper, _mm_cvtsi32_si128(16 - bits as i32));
-            F32x8(_mm256_castsi256_ps(_mm256_blend_epi16::<0xaa>(lower, upper)))
+            F32x8(_mm256_castsi256_ps(_mm256_blend_epi16::<0xaa>(
+                lower, upper,
+            )))
         })
     }
 
     #[inline(always)]
-    fn scale_codes(self, codes: F32x8, bits: usize, above: usize, scales: F32x8, offsets: Option<F32x8>) -> F32x8 {
+    fn scale_codes(
+        self,
+        codes: F32x8,
+        bits: usize,
+        above: usize,
+        scales: F32x8,
+        offsets: Option<F32x8>,
+    ) -> F32x8 {
         proven!({
             // All codes at once, so that the calls for the others share it.
-            let signed = _mm256_xor_si256(_mm256_castps_si256(codes.0), _mm256_set1_epi16(sign_bits(bits)));
+            let signed = _mm256_xor_si256(
+                _mm256_castps_si256(codes.0),
+                _mm256_set1_epi16(sign_bits(bits)),
+            );
             let on_top = _mm256_sll_epi16(signed, _mm_cvtsi32_si128((bits * above) as i32));
             let alone = _mm256_and_si256(on_top, _mm256_set1_epi16(-1 << (16 - bits)));
             let scaled = _mm256_mulhrs_epi16(alone, _mm256_castps_si256(scales.0));
@@ -212,7 +249,13 @@ impl Simd for Avx2 {
     unsafe fn load_first(self, from: *const f32, count: usize, fill: F32x8) -> F32x8 {
         let mask = self.mask(count);
         // SAFETY: `self` proves AVX2, and masked lanes are not read.
-        unsafe { F32x8(_mm256_blendv_ps(fill.0, _mm256_maskload_ps(from, mask), _mm256_castsi256_ps(mask))) }
+        unsafe {
+            F32x8(_mm256_blendv_ps(
+                fill.0,
+                _mm256_maskload_ps(from, mask),
+                _mm256_castsi256_ps(mask),
+            ))
+        }
     }
 
     #[inline(always)]
@@ -232,7 +275,8 @@ pub(crate) struct F32x16(__m512);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        let has_floats = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
+        let has_floats =
+            is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
         (has_floats && is_x86_feature_detected!("avx512bw")).then_some(Self(()))
     }
 
@@ -282,7 +326,13 @@ impl Simd for Avx512 {
     type F32 = F32x16;
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
-    const DOTS: &[Dot] = &[Dot::Floats, Dot::Pairs, Dot::FusedPairs, Dot::Quads, Dot::BrainPairs];
+    const DOTS: &[Dot] = &[
+        Dot::Floats,
+        Dot::Pairs,
+        Dot::FusedPairs,
+        Dot::Quads,
+        Dot::BrainPairs,
+    ];
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -317,16 +367,21 @@ impl Simd for Avx512 {
         #[inline]
         #[target_feature(enable = "avx512f")]
         unsafe fn enabled(how: Dot, s: __m512, l: __m512, r: __m512) -> __m512 {
-            // SAFETY: these touch only their registers, and the caller vouches that the CPU has them.
+            // SAFETY: these touch only their registers, and the caller vouches that the CPU has
+            // them.
             unsafe {
                 match how {
                     Dot::Floats => _mm512_fmadd_ps(l, r, s),
                     Dot::Pairs => accumulated!(
                         zmm_reg, s, l, r, "vpmaddwd {product}, {left}, {right}", "vpaddd {sum}, {sum}, {product}"; product
                     ),
-                    Dot::FusedPairs => accumulated!(zmm_reg, s, l, r, "vpdpwssd {sum}, {left}, {right}"),
+                    Dot::FusedPairs => {
+                        accumulated!(zmm_reg, s, l, r, "vpdpwssd {sum}, {left}, {right}")
+                    }
                     Dot::Quads => accumulated!(zmm_reg, s, l, r, "vpdpbusd {sum}, {left}, {right}"),
-                    Dot::BrainPairs => accumulated!(zmm_reg, s, l, r, "vdpbf16ps {sum}, {left}, {right}"),
+                    Dot::BrainPairs => {
+                        accumulated!(zmm_reg, s, l, r, "vdpbf16ps {sum}, {left}, {right}")
+                    }
                     Dot::SignedQuads | Dot::Blocks => unreachable!("no target with AVX-512 has it"),
                 }
             }
@@ -340,8 +395,14 @@ impl Simd for Avx512 {
         // SAFETY: `self` proves AVX-512, and each branch writes `size` bytes for each lane.
         unsafe {
             match size {
-                2 => _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_castps_si512(integers.0))),
-                _ => _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(integers.0))),
+                2 => _mm256_storeu_si256(
+                    to.cast(),
+                    _mm512_cvtepi32_epi16(_mm512_castps_si512(integers.0)),
+                ),
+                _ => _mm_storeu_si128(
+                    to.cast(),
+                    _mm512_cvtepi32_epi8(_mm512_castps_si512(integers.0)),
+                ),
             }
         }
     }
@@ -350,7 +411,9 @@ impl Simd for Avx512 {
     unsafe fn load_bf16(self, from: *const u8) -> F32x16 {
         // SAFETY: `self` proves AVX-512, and two bytes are read for each lane.
         unsafe {
-            F32x16(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))))
+            F32x16(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(
+                _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
+            )))
         }
     }
 
@@ -366,7 +429,10 @@ impl Simd for Avx512 {
         unsafe {
             let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
             let shifted = _mm512_srlv_epi32(bytes, _mm512_set1_epi32(shift as i32));
-            F32x16(_mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32(mask as i32))))
+            F32x16(_mm512_cvtepi32_ps(_mm512_and_si512(
+                shifted,
+                _mm512_set1_epi32(mask as i32),
+            )))
         }
     }
 
@@ -375,7 +441,10 @@ impl Simd for Avx512 {
         // SAFETY: `self` proves AVX-512, and two bytes are read for each lane.
         unsafe {
             let low = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
-            F32x16(_mm512_castsi512_ps(_mm512_or_si512(low, _mm512_slli_epi32::<16>(low))))
+            F32x16(_mm512_castsi512_ps(_mm512_or_si512(
+                low,
+                _mm512_slli_epi32::<16>(low),
+            )))
         }
     }
 
@@ -385,15 +454,29 @@ impl Simd for Avx512 {
             let count = (32 - 2 * bits * (pair + 1)) as i32;
             let upper = _mm512_sll_epi32(_mm512_castps_si512(codes.0), _mm_cvtsi32_si128(count));
             let lower = _mm512_srl_epi32(upper, _mm_cvtsi32_si128(16 - bits as i32));
-            F32x16(_mm512_castsi512_ps(_mm512_mask_blend_epi16(0xaaaa_aaaa, lower, upper)))
+            F32x16(_mm512_castsi512_ps(_mm512_mask_blend_epi16(
+                0xaaaa_aaaa,
+                lower,
+                upper,
+            )))
         })
     }
 
     #[inline(always)]
-    fn scale_codes(self, codes: F32x16, bits: usize, above: usize, scales: F32x16, offsets: Option<F32x16>) -> F32x16 {
+    fn scale_codes(
+        self,
+        codes: F32x16,
+        bits: usize,
+        above: usize,
+        scales: F32x16,
+        offsets: Option<F32x16>,
+    ) -> F32x16 {
         proven!({
             // All codes at once, so that the calls for the others share it.
-            let signed = _mm512_xor_si512(_mm512_castps_si512(codes.0), _mm512_set1_epi16(sign_bits(bits)));
+            let signed = _mm512_xor_si512(
+                _mm512_castps_si512(codes.0),
+                _mm512_set1_epi16(sign_bits(bits)),
+            );
             let on_top = _mm512_sll_epi16(signed, _mm_cvtsi32_si128((bits * above) as i32));
             let alone = _mm512_and_si512(on_top, _mm512_set1_epi16(-1 << (16 - bits)));
             let scaled = _mm512_mulhrs_epi16(alone, _mm512_castps_si512(scales.0));

@@ -12,21 +12,34 @@ const THREADS: usize = 64;
 /// Sequences that are being continued have one query each, and a wide tile would be mostly empty.
 pub(super) fn programs(attention: &Attention, operands: &[View]) -> Vec<Program> {
     let queries = &operands[0].shape[operands[0].rank() - 2];
-    let sequences = if attention.sequences == Sequences::Dense { Dim::ONE } else { &operands[4].shape[0] - &Dim::ONE };
+    let sequences = if attention.sequences == Sequences::Dense {
+        Dim::ONE
+    } else {
+        &operands[4].shape[0] - &Dim::ONE
+    };
     let few = &sequences * &4_usize.into();
     let with_quads = |quads| program(attention, operands, &sequences, quads);
-    let narrow =
-        (!(&few + &Dim::ONE).is_at_most(queries)).then(|| with_quads(1).limited([queries.clone(), few.clone()]));
-    narrow.into_iter().chain((!queries.is_at_most(&few)).then(|| with_quads(4))).collect()
+    let narrow = (!(&few + &Dim::ONE).is_at_most(queries))
+        .then(|| with_quads(1).limited([queries.clone(), few.clone()]));
+    narrow
+        .into_iter()
+        .chain((!queries.is_at_most(&few)).then(|| with_quads(4)))
+        .collect()
 }
 
 /// A workgroup takes so many `quads` of four queries.
 fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usize) -> Program {
-    let [output, q, k, v, rest @ ..] = operands else { unreachable!("attention has at least four operands") };
-    let ((tables, bias), axis) = (rest.split_at(attention.sequences.tables()), output.rank() - 2);
-    let (heads, queries, width, depth) =
-        (Dim::product(&output.shape[..axis]), &q.shape[axis], &output.shape[axis + 1], &q.shape[axis + 1]);
-    let (mut writer, is_paged) = (Writer::new("attention".into(), output), attention.sequences == Sequences::Paged);
+    let [output, q, k, v, rest @ ..] = operands else {
+        unreachable!("attention has at least four operands")
+    };
+    let (tables, bias) = rest.split_at(attention.sequences.tables());
+    let axis = output.rank() - 2;
+    let heads = Dim::product(&output.shape[..axis]);
+    let queries = &q.shape[axis];
+    let width = &output.shape[axis + 1];
+    let depth = &q.shape[axis + 1];
+    let mut writer = Writer::new("attention".into(), output);
+    let is_paged = attention.sequences == Sequences::Paged;
     writer.output(output, &[axis, 1, 1]);
     writer.reader("query", q, &[axis, 1, 1]);
     writer.reader("key", k, &[axis, usize::from(is_paged), 1, 1]);
@@ -35,11 +48,22 @@ fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usi
         [bias] => writer.reader("bias", bias, &[axis, 1, 1]),
         _ => writer.add("fn bias(head: u32, row: u32, key: u32) -> f32 { return 0.0; }"),
     }
-    for (name, table) in ["query_offsets", "key_offsets", "page_table"].into_iter().zip(tables) {
+    for (name, table) in ["query_offsets", "key_offsets", "page_table"]
+        .into_iter()
+        .zip(tables)
+    {
         writer.reader(name, &raw(table), &vec![1; table.rank()]);
     }
-    writer.add(if tables.is_empty() { wgsl!("dense_sequences") } else { wgsl!("listed_sequences") });
-    writer.add(if is_paged { wgsl!("keys_in_pages") } else { wgsl!("keys_in_rows") });
+    writer.add(if tables.is_empty() {
+        wgsl!("dense_sequences")
+    } else {
+        wgsl!("listed_sequences")
+    });
+    writer.add(if is_paged {
+        wgsl!("keys_in_pages")
+    } else {
+        wgsl!("keys_in_rows")
+    });
     let keys = if let [_, _, table] = tables {
         writer.size("pages", &k.shape[axis]);
         writer.size("page_size", &k.shape[axis + 1]);
@@ -49,17 +73,29 @@ fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usi
     };
 
     // Each part of the width works the scores out again.
-    let columns = if width.as_size().is_some_and(|width| width > THREADS) { 2 } else { 1 };
+    let columns = if width.as_size().is_some_and(|width| width > THREADS) {
+        2
+    } else {
+        1
+    };
     let tiles = match attention.sequences {
         Sequences::Dense => parts(queries, 4 * quads),
         _ => &queries.floor_div(&(4 * quads).into()) + sequences,
     };
     let width_parts = parts(width, columns * THREADS);
-    let sizes = [("queries", queries), ("keys", &keys), ("depth", depth), ("width", width)];
-    sizes
-        .into_iter()
-        .chain([("sequences", sequences), ("tiles", &tiles), ("parts", &width_parts)])
-        .for_each(|(name, size)| writer.size(name, size));
+    let sizes = [
+        ("queries", queries),
+        ("keys", &keys),
+        ("depth", depth),
+        ("width", width),
+    ];
+    for (name, size) in sizes.into_iter().chain([
+        ("sequences", sequences),
+        ("tiles", &tiles),
+        ("parts", &width_parts),
+    ]) {
+        writer.size(name, size);
+    }
     writer.constant("QUADS", quads);
     writer.constant("COLUMNS", columns);
     writer.float("scale", attention.scale);
@@ -68,8 +104,11 @@ fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usi
     writer.flag("IS_PAGED", is_paged);
     writer.flag("EMPTY_IS_NAN", attention.empty_rows == EmptyRows::Nan);
     writer.add(wgsl!("attention"));
-    let usual_keys =
-        if attention.sequences == Sequences::Packed { keys.floor_div(&sequences.larger(&Dim::ONE)) } else { keys };
+    let usual_keys = if attention.sequences == Sequences::Packed {
+        keys.floor_div(&sequences.larger(&Dim::ONE))
+    } else {
+        keys
+    };
     writer.products = &(&heads * queries) * &(usual_keys * (depth + width));
     writer.finish(THREADS, heads * tiles * width_parts)
 }

@@ -17,7 +17,11 @@ pub(super) fn register(dtype: DType) -> &'static str {
 
 /// By its bits, since no literal may be infinite.
 pub(super) fn constant(value: &Tensor) -> String {
-    let bits = value.bytes().iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+    let bits = value
+        .bytes()
+        .iter()
+        .rev()
+        .fold(0, |bits, &byte| bits << 8 | u64::from(byte));
     match value.dtype() {
         DType::I64 => format!("from_int64(vec2({}u, {}u))", bits as u32, bits >> 32),
         dtype => format!("from_{dtype}({bits}u)"),
@@ -30,19 +34,38 @@ pub(super) fn number(dtype: DType, value: f64) -> String {
 
 /// `op` of `operands`, and the type of that.
 pub(super) fn apply(op: &Op, operands: &[(String, DType)]) -> (String, DType) {
-    let (a, dtype) = (&operands[0].0, operands[0].1);
+    let a = &operands[0].0;
+    let dtype = operands[0].1;
     let (value, dtype) = match (op, &operands[1..]) {
         (Op::Unary(op), []) => (unary(op.function, a, dtype), dtype),
         (Op::Binary(op), [(b, _)]) => (binary(op.function, [a, b], dtype), dtype),
         (Op::Compare(op), [(b, _)]) => (compare(op.comparison, [a, b], dtype), DType::Bool),
-        (Op::Select(_), [(if_true, dtype), (if_false, _)]) => (format!("select({if_false}, {if_true}, {a})"), *dtype),
+        (Op::Select(_), [(if_true, dtype), (if_false, _)]) => {
+            (format!("select({if_false}, {if_true}, {a})"), *dtype)
+        }
         (Op::Cast(op), []) => (cast(a, dtype, op.to), op.to),
-        (Op::Gelu(op), []) => (format!("gelu{}({a})", if op.tanh { "_tanh" } else { "" }), dtype),
-        (Op::GeluSlope(op), []) => (format!("gelu{}_slope({a})", if op.tanh { "_tanh" } else { "" }), dtype),
-        (Op::Swish(op), []) => (format!("{}swish({a})", if op.hard { "hard_" } else { "" }), dtype),
+        (Op::Gelu(op), []) => (
+            format!("gelu{}({a})", if op.tanh { "_tanh" } else { "" }),
+            dtype,
+        ),
+        (Op::GeluDerivative(op), []) => (
+            format!("gelu{}_slope({a})", if op.tanh { "_tanh" } else { "" }),
+            dtype,
+        ),
+        (Op::Swish(op), []) => (
+            format!("{}swish({a})", if op.hard { "hard_" } else { "" }),
+            dtype,
+        ),
         _ => unreachable!("`{op}` is not elementwise"),
     };
-    (if dtype.size() < 4 && dtype != DType::Bool { rounded(&value, dtype) } else { value }, dtype)
+    (
+        if dtype.size() < 4 && dtype != DType::Bool {
+            rounded(&value, dtype)
+        } else {
+            value
+        },
+        dtype,
+    )
 }
 
 /// What `value` would be if it were stored.
@@ -55,7 +78,9 @@ fn unary(function: UnaryFn, x: &str, dtype: DType) -> String {
         UnaryFn::Not => format!("!{x}"),
         UnaryFn::Neg if dtype.is_float() => format!("-{x}"),
         UnaryFn::Neg => format!("{}() - {x}", register(dtype)),
-        UnaryFn::Abs | UnaryFn::Sqrt | UnaryFn::Floor | UnaryFn::Ceil | UnaryFn::Round => format!("{function}({x})"),
+        UnaryFn::Abs | UnaryFn::Sqrt | UnaryFn::Floor | UnaryFn::Ceil | UnaryFn::Round => {
+            format!("{function}({x})")
+        }
         _ => format!("math_{function}({x})"),
     }
 }
@@ -68,7 +93,9 @@ pub(super) fn binary(function: BinaryFn, [a, b]: [&str; 2], dtype: DType) -> Str
         (BinaryFn::Max, _) if dtype.is_float() => return format!("larger({a}, {b})"),
         (BinaryFn::Min, _) if dtype.is_float() => return format!("smaller({a}, {b})"),
         (BinaryFn::Div, _) if dtype.is_float() => return format!("quotient({a}, {b})"),
-        (BinaryFn::Max | BinaryFn::Min | BinaryFn::Pow, _) => return format!("{function}({a}, {b})"),
+        (BinaryFn::Max | BinaryFn::Min | BinaryFn::Pow, _) => {
+            return format!("{function}({a}, {b})");
+        }
         (BinaryFn::Xor, _) => "^",
         (BinaryFn::Add, _) => "+",
         (BinaryFn::Sub, _) => "-",
@@ -100,10 +127,12 @@ fn cast(x: &str, from: DType, to: DType) -> String {
         ("f32", "bool") => format!("(to_float32({x}) << 1u) != 0u"),
         (own, "bool") => format!("{x} != {own}()"),
         ("f32", _) => {
-            let [lowest, highest] =
-                [*to.finite_range().start(), *to.finite_range().end()].map(|end| number(DType::F32, end));
-            let saturated =
-                format!("select({result}(max({x}, {lowest})), {}, {x} >= {highest})", number(to, f64::INFINITY));
+            let [lowest, highest] = [*to.finite_range().start(), *to.finite_range().end()]
+                .map(|end| number(DType::F32, end));
+            let saturated = format!(
+                "select({result}(max({x}, {lowest})), {}, {x} >= {highest})",
+                number(to, f64::INFINITY)
+            );
             format!("select({saturated}, {result}(), is_nan({x}))")
         }
         ("bool" | "u32", "i64") => format!("from_int64(vec2(u32({x}), 0u))"),

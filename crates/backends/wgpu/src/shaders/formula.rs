@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use schwann_compiler::View;
+use schwann_cpu::{Instruction, Source};
 use schwann_ir::ops::{BinaryFn, Reduction};
 use schwann_ir::{DType, Op};
-use schwann_cpu::{Instruction, Source};
 
 use super::elements::{self, register};
 use super::writer::{Writer, indices};
 
 impl Writer {
-    /// Defines `name(i0, i1, ..)`, whose indices count through the `axes` of each operand. An epilogue also takes the `own`
-    /// result of its kernel, in place of operand 0.
+    /// Defines `name(i0, i1, ..)`, whose indices count through the `axes` of each operand. An
+    /// epilogue also takes the `own` result of its kernel, in place of operand 0.
     pub fn formula(
         &mut self,
         name: &str,
@@ -22,12 +22,24 @@ impl Writer {
         own: Option<DType>,
         axes: impl Fn(&View) -> Vec<usize>,
     ) {
-        let ([parameters, arguments], mut body) = (indices(axes(&operands[0]).len()), String::new());
-        let sources = instructions.iter().flat_map(|instruction| &instruction.sources);
-        let read = sources
-            .filter_map(|(source, _)| if let Source::Operand(operand @ 1..) = source { Some(*operand) } else { None });
+        let [parameters, arguments] = indices(axes(&operands[0]).len());
+        let mut body = String::new();
+        let sources = instructions
+            .iter()
+            .flat_map(|instruction| &instruction.sources);
+        let read = sources.filter_map(|(source, _)| {
+            if let Source::Operand(operand @ 1..) = source {
+                Some(*operand)
+            } else {
+                None
+            }
+        });
         for operand in read.collect::<BTreeSet<_>>() {
-            self.reader(&format!("{name}{operand}"), &operands[operand], &axes(&operands[operand]));
+            self.reader(
+                &format!("{name}{operand}"),
+                &operands[operand],
+                &axes(&operands[operand]),
+            );
             _ = writeln!(body, "    let x{operand} = {name}{operand}({arguments});");
         }
 
@@ -50,12 +62,18 @@ impl Writer {
                 );
             }
             let (value, dtype) = elements::apply(op, &values);
-            self.has_math |= matches!(op, Op::Unary(_) | Op::Gelu(_) | Op::GeluSlope(_) | Op::Swish(_));
-            self.has_int64 |= dtype == DType::I64 || values.iter().any(|(_, dtype)| *dtype == DType::I64);
+            self.has_math |= matches!(
+                op,
+                Op::Unary(_) | Op::Gelu(_) | Op::GeluDerivative(_) | Op::Swish(_)
+            );
+            self.has_int64 |=
+                dtype == DType::I64 || values.iter().any(|(_, dtype)| *dtype == DType::I64);
             _ = writeln!(body, "    let y{index} = {value};");
             result = (format!("y{index}"), dtype);
         }
-        let own = own.map(|dtype| format!("x0: {}", register(dtype))).unwrap_or_default();
+        let own = own
+            .map(|dtype| format!("x0: {}", register(dtype)))
+            .unwrap_or_default();
         self.add(format!(
             "fn {name}({parameters}{own}) -> {} {{\n{body}    return {};\n}}",
             register(result.1),
@@ -65,10 +83,20 @@ impl Writer {
 
     /// Defines `identity()` and `combine(a, b)`.
     pub fn reduction(&mut self, reduction: Reduction, dtype: DType) {
-        let identity = if (dtype, reduction) == (DType::Bool, Reduction::Max) { 0.0 } else { reduction.identity() };
-        let (element, combined) = (register(dtype), elements::binary(reduction.step(), ["a", "b"], dtype));
+        let identity = if (dtype, reduction) == (DType::Bool, Reduction::Max) {
+            0.0
+        } else {
+            reduction.identity()
+        };
+        let element = register(dtype);
+        let combined = elements::binary(reduction.step(), ["a", "b"], dtype);
         self.has_int64 |= dtype == DType::I64;
-        self.add(format!("fn identity() -> {element} {{ return {}; }}", elements::number(dtype, identity)));
-        self.add(format!("fn combine(a: {element}, b: {element}) -> {element} {{ return {combined}; }}"));
+        self.add(format!(
+            "fn identity() -> {element} {{ return {}; }}",
+            elements::number(dtype, identity)
+        ));
+        self.add(format!(
+            "fn combine(a: {element}, b: {element}) -> {element} {{ return {combined}; }}"
+        ));
     }
 }

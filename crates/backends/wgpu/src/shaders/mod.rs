@@ -1,8 +1,9 @@
 //! Writes the WGSL for a step.
 //!
-//! A kernel is a file in `wgsl`, which calls its operands like functions of flat indices. The [`Writer`] defines those from
-//! the operands' strides, along with the step's formulas. Sizes that are known are compiled in, and the others are read from
-//! a uniform buffer, so a shader serves every shape. No kernel knows the size of a subgroup.
+//! A kernel is a file in `wgsl`, which calls its operands like functions of flat indices. The
+//! [`Writer`] defines those from the operands' strides, along with the step's formulas. Sizes that
+//! are known are compiled in, and the others are read from a uniform buffer, so a shader serves
+//! every shape. No kernel knows the size of a subgroup.
 
 mod attention;
 mod elements;
@@ -21,8 +22,11 @@ use crate::adapter::TensorCores;
 
 /// The ways to compute `step`. A run takes the first that suits its sizes; the last suits all.
 pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Program> {
-    let Routine::Shader(shader) = &step.kernel else { unreachable!("a segment for a GPU has only shaders") };
-    let (operands, mut writer) = (&step.operands[..], Writer::new(shader.name(), &step.operands[0]));
+    let Routine::Shader(shader) = &step.kernel else {
+        unreachable!("a segment for a GPU has only shaders")
+    };
+    let operands = &step.operands[..];
+    let mut writer = Writer::new(shader.name(), &step.operands[0]);
     let program = match &**shader {
         Shader::Product(product) => return product::programs(product, operands, tensor_cores),
         Shader::Attention(attention) => return attention::programs(attention, operands),
@@ -30,24 +34,37 @@ pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Pr
         Shader::Softmax => rows::softmax(writer, operands),
         Shader::CrossEntropy => rows::cross_entropy(writer, operands),
         Shader::Norm(norm) => rows::norm(writer, norm, operands, "bias", wgsl!("norm")),
-        Shader::NormGradient(norm) => rows::norm(writer, norm, operands, "gradient", wgsl!("norm_gradient")),
+        Shader::NormBackward(norm) => {
+            rows::norm(writer, norm, operands, "gradient", wgsl!("norm_backward"))
+        }
         Shader::Copy => {
-            let [to, from] = [0, 1].map(|operand| raw(&operands[operand].select(&operands[0].order())));
+            let [to, from] =
+                [0, 1].map(|operand| raw(&operands[operand].select(&operands[0].order())));
             writer.reader("x", &from, &[from.rank()]);
             for_each_element(writer, &to, "x(i)")
         }
         Shader::Map(formula) => {
-            let operands: Vec<View> = operands.iter().map(|view| view.select(&operands[0].order())).collect();
-            writer.formula("formula", formula, &operands, None, |view| vec![view.rank()]);
+            let operands: Vec<View> = operands
+                .iter()
+                .map(|view| view.select(&operands[0].order()))
+                .collect();
+            writer.formula("formula", formula, &operands, None, |view| {
+                vec![view.rank()]
+            });
             for_each_element(writer, &operands[0], "formula(i)")
         }
         Shader::Iota => for_each_element(writer, &raw(&operands[0]), "vec2(i, 0u)"),
         Shader::Sizes(sizes) => {
             let values: Vec<String> = sizes.iter().map(|size| writer.int64(size)).collect();
-            for_each_element(writer, &raw(&operands[0]), &format!("array({})[i]", values.join(", ")))
+            for_each_element(
+                writer,
+                &raw(&operands[0]),
+                &format!("array({})[i]", values.join(", ")),
+            )
         }
         Shader::Dequantize(dequantize) => {
-            let (output, len) = (&operands[0], &operands[0].shape[operands[0].rank() - 1]);
+            let output = &operands[0];
+            let len = &operands[0].shape[operands[0].rank() - 1];
             writer.size("len", len);
             product::codes(&mut writer, dequantize.bits, &operands[1..]);
             for_each_element(writer, output, "decoded(i / len(), i % len())")
@@ -60,13 +77,18 @@ pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Pr
         }
         Shader::Gather => gather(writer, operands),
         Shader::Scatter(reduction) => scatter(writer, *reduction, operands),
-        Shader::Cumulate(reduction) => {
-            let (output, axes) = (&operands[0], [operands[0].rank() - 1, 1]);
+        Shader::Scan(reduction) => {
+            let output = &operands[0];
+            let axes = [operands[0].rank() - 1, 1];
             writer.output(output, &axes);
             writer.reader("x", &operands[1], &axes);
             writer.size("len", &output.shape[axes[0]]);
             writer.reduction(*reduction, output.dtype);
-            for_each(writer, &Dim::product(&output.shape[..axes[0]]), wgsl!("cumulate"))
+            for_each(
+                writer,
+                &Dim::product(&output.shape[..axes[0]]),
+                wgsl!("scan"),
+            )
         }
     };
     vec![program]
@@ -83,11 +105,16 @@ fn for_each(mut writer: Writer, count: &Dim, kernel: &str) -> Program {
 
 fn for_each_element(mut writer: Writer, output: &View, element: &str) -> Program {
     writer.output(output, &[output.rank()]);
-    for_each(writer, &Dim::product(&output.shape), &format!("fn work_on(i: u32) {{ put(i, {element}); }}"))
+    for_each(
+        writer,
+        &Dim::product(&output.shape),
+        &format!("fn work_on(i: u32) {{ put(i, {element}); }}"),
+    )
 }
 
 fn gather(mut writer: Writer, operands: &[View]) -> Program {
-    let ([output, table, indices], rank) = ([0, 1, 2].map(|operand| raw(&operands[operand])), operands[0].rank());
+    let [output, table, indices] = [0, 1, 2].map(|operand| raw(&operands[operand]));
+    let rank = operands[0].rank();
     writer.output(&output, &[rank]);
     writer.reader("table", &table, &[rank, 1]);
     writer.reader("index", &indices, &[rank]);
@@ -95,19 +122,26 @@ fn gather(mut writer: Writer, operands: &[View]) -> Program {
     for_each(writer, &Dim::product(&output.shape), wgsl!("gather"))
 }
 
-fn scatter(mut writer: Writer, reduction: Option<schwann_ir::ops::Reduction>, operands: &[View]) -> Program {
+fn scatter(
+    mut writer: Writer,
+    reduction: Option<schwann_ir::ops::Reduction>,
+    operands: &[View],
+) -> Program {
     const PARTS: usize = 16;
-    let [output, updates] =
-        [0, 2].map(|operand| reduction.map_or(raw(&operands[operand]), |_| operands[operand].clone()));
-    let (axes, width, element) =
-        ([1, output.rank() - 1], Dim::product(&output.shape[1..]), elements::register(output.dtype));
+    let [output, updates] = [0, 2]
+        .map(|operand| reduction.map_or(raw(&operands[operand]), |_| operands[operand].clone()));
+    let axes = [1, output.rank() - 1];
+    let width = Dim::product(&output.shape[1..]);
+    let element = elements::register(output.dtype);
     writer.output(&output, &axes);
     writer.reader("present", &output, &axes);
     writer.reader("update", &updates, &axes);
     writer.reader("index", &raw(&operands[1]), &[1]);
     match reduction {
         Some(reduction) => writer.reduction(reduction, output.dtype),
-        None => writer.add(format!("fn combine(a: {element}, b: {element}) -> {element} {{ return b; }}")),
+        None => writer.add(format!(
+            "fn combine(a: {element}, b: {element}) -> {element} {{ return b; }}"
+        )),
     }
     writer.size("entries", &output.shape[0]);
     writer.size("turns", &updates.shape[0]);

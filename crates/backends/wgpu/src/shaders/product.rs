@@ -1,4 +1,5 @@
-//! Matrix products and convolutions: in tiles, on tensor cores, as vectors, or one sum for each thread.
+//! Matrix products and convolutions: in tiles, on tensor cores, as vectors, or one sum for each
+//! thread.
 
 use schwann_compiler::{Format, Product, View};
 use schwann_ir::{DType, Dim};
@@ -29,25 +30,35 @@ struct Factors<'a> {
     code_bits: Option<usize>,
 }
 
-pub(super) fn programs(product: &Product, operands: &[View], tensor_cores: Option<TensorCores>) -> Vec<Program> {
+pub(super) fn programs(
+    product: &Product,
+    operands: &[View],
+    tensor_cores: Option<TensorCores>,
+) -> Vec<Program> {
     let factors = Factors::new(product, operands);
-    if factors.columns.as_size().is_some_and(|columns| columns <= FEW_COLUMNS) {
+    if factors
+        .columns
+        .as_size()
+        .is_some_and(|columns| columns <= FEW_COLUMNS)
+    {
         return vec![factors.direct()];
     }
-    let (is_few, vector) =
-        (factors.rows.as_size().map(|rows| rows <= FEW_ROWS), factors.words().map(|words| factors.vector(&words)));
+    let is_few = factors.rows.as_size().map(|rows| rows <= FEW_ROWS);
+    let vector = factors.words().map(|words| factors.vector(&words));
     let vector = vector.filter(|_| is_few != Some(false));
-    let tiles =
-        (vector.is_none() || is_few.is_none()).then(|| match tensor_cores.filter(|_| product.format == Format::Fp16) {
+    let tiles = (vector.is_none() || is_few.is_none()).then(|| {
+        match tensor_cores.filter(|_| product.format == Format::Fp16) {
             Some(tensor_cores) => factors.cooperative_tiles(tensor_cores),
             None => factors.plain_tiles(),
-        });
+        }
+    });
     vector.into_iter().chain(tiles).collect()
 }
 
 /// Defines `decoded(row, k)` and its parts, for the operands of a dequantization.
 pub(super) fn codes(writer: &mut Writer, bits: usize, operands: &[View]) {
-    let (rows, bytes) = (operands[1].rank() - 1, operands[0].shape[operands[0].rank() - 1].as_size());
+    let rows = operands[1].rank() - 1;
+    let bytes = operands[0].shape[operands[0].rank() - 1].as_size();
     writer.reader("codes", &operands[0], &[rows, 1, 1]);
     writer.reader("scales", &operands[1], &[rows, 1]);
     writer.reader("zeros", &operands[2], &[rows, 1]);
@@ -58,7 +69,9 @@ pub(super) fn codes(writer: &mut Writer, bits: usize, operands: &[View]) {
 
 impl<'a> Factors<'a> {
     fn new(product: &'a Product, operands: &'a [View]) -> Self {
-        let (shape, batch_axes, last) = (&operands[0].shape, product.batch_axes, operands[0].rank() - 1);
+        let shape = &operands[0].shape;
+        let batch_axes = product.batch_axes;
+        let last = operands[0].rank() - 1;
         Self {
             product,
             operands,
@@ -71,38 +84,66 @@ impl<'a> Factors<'a> {
         }
     }
 
-    /// With the sizes, `left`, `right`, `finish` and `put`. The factors are `rounded` to a type, if one is given.
+    /// With the sizes, `left`, `right`, `finish` and `put`. The factors are `rounded` to a type, if
+    /// one is given.
     fn writer(&self, name: String, rounding: Option<DType>) -> Writer {
-        let ([output, left, right], [batch_axes, row_axes, _]) =
-            ([0, 1, 2].map(|operand| &self.operands[operand]), self.axes);
-        let (mut writer, sum) =
-            (Writer::new(name, output), if left.dtype.is_float() { DType::F32 } else { DType::I32 });
-        let sizes =
-            [("batches", &self.batches), ("rows", &self.rows), ("columns", &self.columns), ("depth", &self.depth)];
-        sizes.iter().for_each(|(name, size)| writer.size(name, size));
+        let [output, left, right] = [0, 1, 2].map(|operand| &self.operands[operand]);
+        let [batch_axes, row_axes, _] = self.axes;
+        let mut writer = Writer::new(name, output);
+        let sum = if left.dtype.is_float() {
+            DType::F32
+        } else {
+            DType::I32
+        };
+        let sizes = [
+            ("batches", &self.batches),
+            ("rows", &self.rows),
+            ("columns", &self.columns),
+            ("depth", &self.depth),
+        ];
+        for (name, size) in sizes.iter() {
+            writer.size(name, size);
+        }
         writer.products = Dim::product(sizes.map(|(_, size)| size));
         writer.add(format!("alias Sum = {};", register(sum)));
         writer.output(output, &self.axes);
-        writer.formula("finish", &self.product.epilogue, self.operands, Some(sum), |_| self.axes.into());
+        writer.formula(
+            "finish",
+            &self.product.epilogue,
+            self.operands,
+            Some(sum),
+            |_| self.axes.into(),
+        );
 
-        writer.reader("stored_left", left, &[batch_axes, row_axes, left.rank() - batch_axes - row_axes]);
+        writer.reader(
+            "stored_left",
+            left,
+            &[batch_axes, row_axes, left.rank() - batch_axes - row_axes],
+        );
         let stored_right = match self.code_bits {
             Some(bits) => {
                 codes(&mut writer, bits, &self.operands[2..]);
                 "decoded(i, k)"
             }
             None => {
-                writer.reader("stored_right", right, &[batch_axes, 1, right.rank() - batch_axes - 1]);
+                writer.reader(
+                    "stored_right",
+                    right,
+                    &[batch_axes, 1, right.rank() - batch_axes - 1],
+                );
                 "stored_right(batch, i, k)"
             }
         };
-        for (name, stored, dtype) in
-            [("left", "stored_left(batch, i, k)", left.dtype), ("right", stored_right, right.dtype)]
-        {
+        for (name, stored, dtype) in [
+            ("left", "stored_left(batch, i, k)", left.dtype),
+            ("right", stored_right, right.dtype),
+        ] {
             let value = rounding
                 .filter(|&narrow| narrow != dtype)
                 .map_or(format!("Sum({stored})"), |narrow| rounded(stored, narrow));
-            writer.add(format!("fn {name}(batch: u32, i: u32, k: u32) -> Sum {{ return {value}; }}"));
+            writer.add(format!(
+                "fn {name}(batch: u32, i: u32, k: u32) -> Sum {{ return {value}; }}"
+            ));
         }
         writer
     }
@@ -116,29 +157,59 @@ impl<'a> Factors<'a> {
             Format::Bf16 => Some(DType::BF16),
             _ => None,
         };
-        self.writer(self.product.name_as(self.product.label, self.product.format.name()), rounding)
+        self.writer(
+            self.product
+                .name_as(self.product.label, self.product.format.name()),
+            rounding,
+        )
     }
 
     fn direct(&self) -> Program {
-        for_each(self.plain_writer(), &Dim::product(&self.operands[0].shape), wgsl!("direct"))
+        for_each(
+            self.plain_writer(),
+            &Dim::product(&self.operands[0].shape),
+            wgsl!("direct"),
+        )
     }
 
     fn plain_tiles(&self) -> Program {
-        self.tiles(self.plain_writer(), 16, wgsl!("plain_tiles"), SIDE * SIDE / 32)
+        self.tiles(
+            self.plain_writer(),
+            16,
+            wgsl!("plain_tiles"),
+            SIDE * SIDE / 32,
+        )
     }
 
-    fn cooperative_tiles(&self, TensorCores { fragment, largest_subgroup }: TensorCores) -> Program {
-        let mut writer = self.writer(self.product.name_as(self.product.label, "fp16_tensor"), None);
+    fn cooperative_tiles(
+        &self,
+        TensorCores {
+            fragment,
+            largest_subgroup,
+        }: TensorCores,
+    ) -> Program {
+        let mut writer = self.writer(
+            self.product.name_as(self.product.label, "fp16_tensor"),
+            None,
+        );
         writer.is_cooperative = true;
         writer.constant("FRAGMENT", fragment);
         writer.flag("KEEPS_RANGE", self.product.keeps_range);
-        for (name, element, role) in [("Left", "f16", "A"), ("Right", "f16", "B"), ("Sums", "f32", "C")] {
-            writer.add(format!("alias {name} = coop_mat{fragment}x{fragment}<{element}, {role}>;"));
+        for (name, element, role) in [
+            ("Left", "f16", "A"),
+            ("Right", "f16", "B"),
+            ("Sums", "f32", "C"),
+        ] {
+            writer.add(format!(
+                "alias {name} = coop_mat{fragment}x{fragment}<{element}, {role}>;"
+            ));
         }
         // Spelled out, so that each stays in registers.
         let starts = || (0..SIDE / 2).step_by(fragment);
         let for_each_sum = |line: &dyn Fn(usize, usize) -> String| -> String {
-            starts().flat_map(|row| starts().map(move |column| line(row, column) + "\n")).collect()
+            starts()
+                .flat_map(|row| starts().map(move |column| line(row, column) + "\n"))
+                .collect()
         };
         let loads = starts().map(|start| {
             format!(
@@ -146,10 +217,17 @@ impl<'a> Factors<'a> {
                  let right{start} = coopLoad<Right>(&right_slab[(own.y + {start}u) * PITCH + k], PITCH);\n"
             )
         });
-        let products = for_each_sum(&|i, j| format!("sums{i}_{j} = coopMultiplyAdd(left{i}, right{j}, sums{i}_{j});"));
-        let store = |i, j| format!("coopStoreT(sums{i}_{j}, &square[(own.x + {i}u) * SIDE + own.y + {j}u], SIDE);");
+        let products = for_each_sum(&|i, j| {
+            format!("sums{i}_{j} = coopMultiplyAdd(left{i}, right{j}, sums{i}_{j});")
+        });
+        let store = |i, j| {
+            format!("coopStoreT(sums{i}_{j}, &square[(own.x + {i}u) * SIDE + own.y + {j}u], SIDE);")
+        };
         let kernel = wgsl!("cooperative_tiles")
-            .replace("DECLARE_SUMS", &for_each_sum(&|i, j| format!("var sums{i}_{j} = Sums();")))
+            .replace(
+                "DECLARE_SUMS",
+                &for_each_sum(&|i, j| format!("var sums{i}_{j} = Sums();")),
+            )
             .replace("ADD_PRODUCTS", &(loads.collect::<String>() + &products))
             .replace("STORE_SUMS", &for_each_sum(&store));
         self.tiles(writer, 32, &kernel, 4 * largest_subgroup)
@@ -163,15 +241,23 @@ impl<'a> Factors<'a> {
         writer.constant("SLAB", slab);
         writer.add(wgsl!("tiles"));
         writer.add(kernel);
-        writer.finish(threads, &self.batches * &(parts(&self.rows, SIDE) * parts(&self.columns, SIDE)))
+        writer.finish(
+            threads,
+            &self.batches * &(parts(&self.rows, SIDE) * parts(&self.columns, SIDE)),
+        )
     }
 
-    /// The right factor as `[columns, words..]`, if it is one matrix of floats or codes whose columns are whole words.
+    /// The right factor as `[columns, words..]`, if it is one matrix of floats or codes whose
+    /// columns are whole words.
     fn words(&self) -> Option<View> {
-        let (right, batch_axes) = (&self.operands[2], self.axes[0]);
-        let is_matrix = self.batches.is(1) && (self.code_bits.is_some() || right.rank() == batch_axes + 2);
+        let right = &self.operands[2];
+        let batch_axes = self.axes[0];
+        let is_matrix =
+            self.batches.is(1) && (self.code_bits.is_some() || right.rank() == batch_axes + 2);
         let matrix = right.select(&(batch_axes..right.rank()).collect::<Vec<_>>());
-        matrix.retyped(DType::U32).filter(|_| is_matrix && self.operands[1].dtype == DType::F32)
+        matrix
+            .retyped(DType::U32)
+            .filter(|_| is_matrix && self.operands[1].dtype == DType::F32)
     }
 
     /// It waits for memory, so the left factor is not rounded.
@@ -179,16 +265,33 @@ impl<'a> Factors<'a> {
         let stored = self.operands[2].dtype;
         let mut writer = self.writer(self.product.name_as("matvec", Format::F32.name()), None);
         let per_word = 32 / self.code_bits.unwrap_or(stored.bits());
-        let threads = if self.depth.as_size().is_some_and(|depth| depth / per_word <= 256) { 32 } else { 64 };
+        let threads = if self
+            .depth
+            .as_size()
+            .is_some_and(|depth| depth / per_word <= 256)
+        {
+            32
+        } else {
+            64
+        };
         writer.reader("packed", words, &[1, words.rank() - 1]);
         writer.constant("PER_WORD", per_word);
-        Teams { threads, lanes: threads, lane_step: 1 }.declare(&mut writer);
+        Teams {
+            threads,
+            lanes: threads,
+            lane_step: 1,
+        }
+        .declare(&mut writer);
         team_total(&mut writer, "sum", "vec4f", "a + b");
         match self.code_bits {
             Some(_) => writer.add(wgsl!("vector_of_codes")),
-            None => writer.add(wgsl!("vector_of_floats").replace("DECODE", &format!("from_{stored}"))),
+            None => {
+                writer.add(wgsl!("vector_of_floats").replace("DECODE", &format!("from_{stored}")))
+            }
         }
         writer.add(wgsl!("vector"));
-        writer.finish(threads, &self.rows * &parts(&self.columns, 4)).limited([self.rows.clone(), FEW_ROWS.into()])
+        writer
+            .finish(threads, &self.rows * &parts(&self.columns, 4))
+            .limited([self.rows.clone(), FEW_ROWS.into()])
     }
 }

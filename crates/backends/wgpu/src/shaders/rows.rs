@@ -1,8 +1,8 @@
 //! Kernels in which a team of threads goes along each row: reductions, softmax and norms.
 
 use schwann_compiler::{Reduce, View};
-use schwann_ir::{Dim, ops};
 use schwann_cpu::Source;
+use schwann_ir::{Dim, ops};
 
 use super::elements::register;
 use super::parts;
@@ -22,14 +22,28 @@ impl Teams {
     /// For rows whose elements are neighbours in memory.
     fn along(len: &Dim) -> Self {
         const EACH: usize = 8;
-        let lanes = len.as_size().map_or(32, |len| (len / EACH).next_power_of_two().min(256));
-        Self { threads: lanes.max(64), lanes, lane_step: 1 }
+        let lanes = len
+            .as_size()
+            .map_or(32, |len| (len / EACH).next_power_of_two().min(256));
+        Self {
+            threads: lanes.max(64),
+            lanes,
+            lane_step: 1,
+        }
     }
 
     /// For rows that are neighbours of each other.
     fn across(len: &Dim) -> Self {
-        let lanes = if len.as_size().is_some_and(|len| len <= 64) { 1 } else { 8 };
-        Self { threads: 256, lanes, lane_step: 256 / lanes }
+        let lanes = if len.as_size().is_some_and(|len| len <= 64) {
+            1
+        } else {
+            8
+        };
+        Self {
+            threads: 256,
+            lanes,
+            lane_step: 256 / lanes,
+        }
     }
 
     pub fn declare(self, writer: &mut Writer) {
@@ -48,21 +62,37 @@ impl Teams {
     }
 }
 
-/// Defines `name(thread, own)`, the total over a team. Two values `a` and `b` of type `element` are `combined`.
+/// Defines `name(thread, own)`, the total over a team. Two values `a` and `b` of type `element` are
+/// `combined`.
 pub(super) fn team_total(writer: &mut Writer, name: &str, element: &str, combined: &str) {
-    writer.add(wgsl!("team").replace("TOTAL", name).replace("ELEMENT", element).replace("COMBINED", combined));
+    writer.add(
+        wgsl!("team")
+            .replace("TOTAL", name)
+            .replace("ELEMENT", element)
+            .replace("COMBINED", combined),
+    );
 }
 
 pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> Program {
-    let Reduce { reduction, dtype, len, prologue, epilogue, stretch } = reduce;
-    let (output, kept) = (&operands[0], operands[0].rank() - usize::from(stretch.is_some()));
+    let Reduce {
+        reduction,
+        dtype,
+        len,
+        prologue,
+        epilogue,
+        stretch,
+    } = reduce;
+    let output = &operands[0];
+    let kept = operands[0].rank() - usize::from(stretch.is_some());
     let term_axes = |view: &View| vec![kept, view.rank().saturating_sub(kept)];
     if prologue.is_empty() {
         writer.reader("term", &operands[1], &term_axes(&operands[1]));
     } else {
         writer.formula("term", prologue, operands, None, term_axes);
     }
-    writer.formula("finish", epilogue, operands, Some(*dtype), |view| vec![view.rank()]);
+    writer.formula("finish", epilogue, operands, Some(*dtype), |view| {
+        vec![view.rank()]
+    });
     writer.output(output, &[output.rank()]);
     writer.reduction(*reduction, *dtype);
     team_total(&mut writer, "total", register(*dtype), "combine(a, b)");
@@ -71,8 +101,12 @@ pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> 
     writer.size("stretches", &Dim::product(&output.shape[kept..]));
 
     let has_rows = |view: &View| view.rank() > kept && view.is_contiguous(view.rank() - 1);
-    let is_read =
-        |operand| prologue.iter().flat_map(|term| &term.sources).any(|(source, _)| *source == Source::Operand(operand));
+    let is_read = |operand| {
+        prologue
+            .iter()
+            .flat_map(|term| &term.sources)
+            .any(|(source, _)| *source == Source::Operand(operand))
+    };
     let mut terms = (1..operands.len()).filter(|&operand| operand == 1 || is_read(operand));
     let is_alone = Dim::product(&output.shape[..kept]).is(1);
     let teams = if is_alone || terms.any(|term| has_rows(&operands[term])) {
@@ -85,11 +119,19 @@ pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> 
 
 /// For a `kernel` whose first inputs have these `names`, and the rows of the first.
 fn over_rows(mut writer: Writer, operands: &[View], names: &[&str], kernel: &str) -> Program {
-    let (x, axes) = (&operands[1], [operands[1].rank() - 1, 1]);
+    let x = &operands[1];
+    let axes = [operands[1].rank() - 1, 1];
     writer.output(&operands[0], &axes);
-    names.iter().zip(&operands[1..]).for_each(|(name, view)| writer.reader(name, view, &axes));
+    for (name, view) in names.iter().zip(&operands[1..]) {
+        writer.reader(name, view, &axes);
+    }
     team_total(&mut writer, "sum", "f32", "a + b");
-    Teams::along(&x.shape[axes[0]]).finish(writer, &Dim::product(&x.shape[..axes[0]]), &x.shape[axes[0]], kernel)
+    Teams::along(&x.shape[axes[0]]).finish(
+        writer,
+        &Dim::product(&x.shape[..axes[0]]),
+        &x.shape[axes[0]],
+        kernel,
+    )
 }
 
 fn with_powers(mut writer: Writer) -> Writer {
@@ -105,11 +147,22 @@ pub(super) fn softmax(writer: Writer, operands: &[View]) -> Program {
 pub(super) fn cross_entropy(mut writer: Writer, operands: &[View]) -> Program {
     writer.has_math = true;
     writer.reader("label", &raw(&operands[2]), &[operands[2].rank()]);
-    over_rows(with_powers(writer), operands, &["x"], wgsl!("cross_entropy"))
+    over_rows(
+        with_powers(writer),
+        operands,
+        &["x"],
+        wgsl!("cross_entropy"),
+    )
 }
 
 /// A norm or its gradient, whose `last` input differs.
-pub(super) fn norm(mut writer: Writer, norm: &ops::Norm, operands: &[View], last: &str, kernel: &str) -> Program {
+pub(super) fn norm(
+    mut writer: Writer,
+    norm: &ops::Norm,
+    operands: &[View],
+    last: &str,
+    kernel: &str,
+) -> Program {
     writer.flag("CENTERED", norm.centered);
     writer.float("epsilon", norm.eps);
     writer.add(wgsl!("moments"));

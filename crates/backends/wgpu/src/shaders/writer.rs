@@ -28,7 +28,8 @@ pub(crate) struct Program {
     pub limit: Option<[Dim; 2]>,
     /// Its multiply-adds.
     pub products: Dim,
-    /// Whether what it writes outlasts the run. A run goes on after a fault, but then changes none of that.
+    /// Whether what it writes outlasts the run. A run goes on after a fault, but then changes none
+    /// of that.
     pub writes_state: bool,
     writes_whole_words: bool,
     code: String,
@@ -57,7 +58,10 @@ impl Word {
 
 impl Program {
     pub(super) fn limited(self, limit: [Dim; 2]) -> Self {
-        Self { limit: Some(limit), ..self }
+        Self {
+            limit: Some(limit),
+            ..self
+        }
     }
 
     /// The bytes of its uniform buffer.
@@ -65,35 +69,60 @@ impl Program {
         (Word::COMMON + self.words.len()).next_multiple_of(4) * size_of::<u32>()
     }
 
-    /// The whole text, if its buffers come in so many `parts` each, which but for the last have `part_len` bytes.
+    /// The whole text, if its buffers come in so many `parts` each, which but for the last have
+    /// `part_len` bytes.
     pub fn source(&self, parts: &[usize], part_len: usize) -> String {
-        let (mut source, mut binding, words) = (self.code.clone(), 2, part_len / size_of::<u32>());
-        let guard = if self.writes_state { "if atomicLoad(&fault.count) != 0u { return; }" } else { "" };
+        let mut source = self.code.clone();
+        let mut binding = 2;
+        let words = part_len / size_of::<u32>();
+        let guard = if self.writes_state {
+            "if atomicLoad(&fault.count) != 0u { return; }"
+        } else {
+            ""
+        };
         for (buffer, &parts) in parts.iter().enumerate() {
             let is_atomic = buffer == 0 && !self.writes_whole_words;
-            let (access, word) =
-                (if buffer == 0 { "read_write" } else { "read" }, if is_atomic { "atomic<u32>" } else { "u32" });
-            let names: Vec<String> = (0..parts).map(|part| format!("buffer{buffer}_{part}")).collect();
+            let access = if buffer == 0 { "read_write" } else { "read" };
+            let word = if is_atomic { "atomic<u32>" } else { "u32" };
+            let names: Vec<String> = (0..parts)
+                .map(|part| format!("buffer{buffer}_{part}"))
+                .collect();
             for name in &names {
-                _ = writeln!(source, "@group(0) @binding({binding}) var<storage, {access}> {name}: array<{word}>;");
+                _ = writeln!(
+                    source,
+                    "@group(0) @binding({binding}) var<storage, {access}> {name}: array<{word}>;"
+                );
                 binding += 1;
             }
             // What `statement` does with word `i`.
             let with_word = |statement: &dyn Fn(&str) -> String| {
-                let case = |(part, name)| (part, statement(&format!("{name}[i - {}u]", part * words)));
+                let case =
+                    |(part, name)| (part, statement(&format!("{name}[i - {}u]", part * words)));
                 let mut cases = names.iter().enumerate().map(case).rev();
                 let last = cases.next().map(|(_, last)| last).unwrap_or_default();
                 cases.fold(last, |rest, (part, own)| {
-                    format!("if i < {}u {{ {own} }} else {{ {rest} }}", (part + 1) * words)
+                    format!(
+                        "if i < {}u {{ {own} }} else {{ {rest} }}",
+                        (part + 1) * words
+                    )
                 })
             };
             let load = with_word(&|word| {
-                if is_atomic { format!("return atomicLoad(&{word});") } else { format!("return {word};") }
+                if is_atomic {
+                    format!("return atomicLoad(&{word});")
+                } else {
+                    format!("return {word};")
+                }
             });
             _ = writeln!(source, "fn load{buffer}(i: u32) -> u32 {{ {load} }}");
             if is_atomic {
-                let store = with_word(&|word| format!("atomicAnd(&{word}, ~mask); atomicOr(&{word}, bits & mask);"));
-                _ = writeln!(source, "fn store(i: u32, bits: u32, mask: u32) {{ {guard} {store} }}");
+                let store = with_word(&|word| {
+                    format!("atomicAnd(&{word}, ~mask); atomicOr(&{word}, bits & mask);")
+                });
+                _ = writeln!(
+                    source,
+                    "fn store(i: u32, bits: u32, mask: u32) {{ {guard} {store} }}"
+                );
             } else if buffer == 0 {
                 _ = writeln!(
                     source,
@@ -123,7 +152,10 @@ pub(super) struct Writer {
 /// The same bits as unsigned integers, for what only moves them.
 pub(super) fn raw(view: &View) -> View {
     let unsigned = [DType::U8, DType::U16, DType::U32, DType::U64];
-    View { dtype: unsigned[view.dtype.size().ilog2() as usize], ..view.clone() }
+    View {
+        dtype: unsigned[view.dtype.size().ilog2() as usize],
+        ..view.clone()
+    }
 }
 
 /// `i0: u32, i1: u32, ` and `i0, i1, `, for so many indices.
@@ -167,7 +199,10 @@ impl Writer {
 
     /// Likewise.
     pub fn float(&mut self, name: &str, value: f64) {
-        self.add(format!("fn {name}() -> f32 {{ return {}; }}", elements::number(DType::F32, value)));
+        self.add(format!(
+            "fn {name}() -> f32 {{ return {}; }}",
+            elements::number(DType::F32, value)
+        ));
     }
 
     /// The two words of `dim`.
@@ -176,17 +211,29 @@ impl Writer {
         format!("vec2({low}, {high})")
     }
 
-    /// Defines `name(i0, i1, ..)`, an element of `view`. Each index counts through as many axes as its entry of `axes` says.
+    /// Defines `name(i0, i1, ..)`, an element of `view`. Each index counts through as many axes as
+    /// its entry of `axes` says.
     pub fn reader(&mut self, name: &str, view: &View, axes: &[usize]) {
-        let known = self.buffers.iter().position(|&buffer| buffer == view.buffer);
-        self.buffers.extend(known.is_none().then_some(view.buffer));
+        let known = self
+            .buffers
+            .iter()
+            .position(|&buffer| buffer == view.buffer);
+        if known.is_none() {
+            self.buffers.push(view.buffer);
+        }
         let load = format!("load{}", known.unwrap_or(self.buffers.len() - 1));
         let bits = match view.dtype.size() {
             4 => format!("{load}(at)"),
             8 => format!("vec2({load}(2u * at), {load}(2u * at + 1u))"),
-            size => format!("{load}(at / {0}u) >> (at % {0}u * {1}u)", 4 / size, 8 * size),
+            size => format!(
+                "{load}(at / {0}u) >> (at % {0}u * {1}u)",
+                4 / size,
+                8 * size
+            ),
         };
-        let ([parameters, _], at, dtype) = (indices(axes.len()), self.address(view, axes), view.dtype);
+        let [parameters, _] = indices(axes.len());
+        let at = self.address(view, axes);
+        let dtype = view.dtype;
         self.add(format!(
             "fn {name}({parameters}) -> {} {{ let at = {at}; return from_{dtype}({bits}); }}",
             register(dtype)
@@ -200,11 +247,17 @@ impl Writer {
             8 => "store(2u * at, bits.x); store(2u * at + 1u, bits.y);".into(),
             // Other threads have the rest of the word.
             size => {
-                let (count, width, mask) = (4 / size, 8 * size, (1 << (8 * size)) - 1);
-                format!("let shift = at % {count}u * {width}u; store(at / {count}u, bits << shift, {mask}u << shift);")
+                let count = 4 / size;
+                let width = 8 * size;
+                let mask = (1 << (8 * size)) - 1;
+                format!(
+                    "let shift = at % {count}u * {width}u; store(at / {count}u, bits << shift, {mask}u << shift);"
+                )
             }
         };
-        let ([parameters, _], at, dtype) = (indices(axes.len()), self.address(view, axes), view.dtype);
+        let [parameters, _] = indices(axes.len());
+        let at = self.address(view, axes);
+        let dtype = view.dtype;
         let value = register(dtype);
         self.add(format!(
             "fn put({parameters}value: {value}) {{ let at = {at}; let bits = to_{dtype}(value); {store} }}"
@@ -215,7 +268,11 @@ impl Writer {
     fn address(&mut self, view: &View, axes: &[usize]) -> String {
         self.has_int64 |= view.dtype == DType::I64;
         // Never compiled in, so that the slices of one tensor share their shader.
-        let mut terms = vec![if view.offset.is(0) { "0u".into() } else { self.word(Word::Size(view.offset.clone())) }];
+        let mut terms = vec![if view.offset.is(0) {
+            "0u".into()
+        } else {
+            self.word(Word::Size(view.offset.clone()))
+        }];
         let mut all = view.shape.iter().zip(&view.strides);
         for (index, &count) in axes.iter().enumerate() {
             let mut loops: Vec<(Dim, &Dim)> = Vec::new();
@@ -228,9 +285,15 @@ impl Writer {
             let mut rest = format!("i{index}");
             for (place, (len, stride)) in loops.iter().enumerate().rev() {
                 // An empty axis is never read, and must not make a division by zero.
-                let len = if place == 0 { None } else { Some(self.number(if len.is(0) { &Dim::ONE } else { len })) };
+                let len = if place == 0 {
+                    None
+                } else {
+                    Some(self.number(if len.is(0) { &Dim::ONE } else { len }))
+                };
                 if !stride.is(0) {
-                    let entry = len.as_ref().map_or(rest.clone(), |len| format!("{rest} % {len}"));
+                    let entry = len
+                        .as_ref()
+                        .map_or(rest.clone(), |len| format!("{rest} % {len}"));
                     terms.push(format!("{entry} * {}", self.number(stride)));
                 }
                 rest.extend(len.map(|len| format!(" / {len}")));
@@ -247,21 +310,53 @@ impl Writer {
     }
 
     fn word(&mut self, word: Word) -> String {
-        let place = self.words.iter().position(|known| *known == word).unwrap_or(self.words.len());
-        self.words.extend((place == self.words.len()).then_some(word));
-        format!("words[{}][{}]", (Word::COMMON + place) / 4, (Word::COMMON + place) % 4)
+        let place = self
+            .words
+            .iter()
+            .position(|known| *known == word)
+            .unwrap_or(self.words.len());
+        if place == self.words.len() {
+            self.words.push(word);
+        }
+        format!(
+            "words[{}][{}]",
+            (Word::COMMON + place) / 4,
+            (Word::COMMON + place) % 4
+        )
     }
 
     /// The kernel has defined `work(group, thread)`.
     pub fn finish(mut self, threads: usize, workgroups: Dim) -> Program {
         self.constant("THREADS", threads);
-        Kind::ALL.into_iter().for_each(|kind| self.constant(kind.name(), kind as usize));
+        for kind in Kind::ALL {
+            self.constant(kind.name(), kind as usize);
+        }
         let vectors = (Word::COMMON + self.words.len()).div_ceil(4);
-        self.add(format!("@group(0) @binding(0) var<uniform> words: array<vec4u, {vectors}>;"));
-        let main = if self.is_cooperative { wgsl!("cooperative_main") } else { wgsl!("main") };
-        let libraries = [(true, wgsl!("common")), (self.has_math, wgsl!("math")), (self.has_int64, wgsl!("int64"))];
-        let libraries = libraries.into_iter().filter_map(|(is_used, library)| is_used.then_some(library));
-        let Self { name, products, code, buffers, words, writes_whole_words, .. } = self;
+        self.add(format!(
+            "@group(0) @binding(0) var<uniform> words: array<vec4u, {vectors}>;"
+        ));
+        let main = if self.is_cooperative {
+            wgsl!("cooperative_main")
+        } else {
+            wgsl!("main")
+        };
+        let libraries = [
+            (true, wgsl!("common")),
+            (self.has_math, wgsl!("math")),
+            (self.has_int64, wgsl!("int64")),
+        ];
+        let libraries = libraries
+            .into_iter()
+            .filter_map(|(is_used, library)| is_used.then_some(library));
+        let Self {
+            name,
+            products,
+            code,
+            buffers,
+            words,
+            writes_whole_words,
+            ..
+        } = self;
         let code = [main, &code].into_iter().chain(libraries).collect();
         Program {
             name,

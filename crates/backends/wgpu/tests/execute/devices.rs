@@ -3,21 +3,30 @@
 use std::time::Instant;
 
 use schwann_compiler::{Format, Precision};
-use schwann_wgpu::Restrictions;
 use schwann_ir::ops::{self, Reduction};
 use schwann_ir::{DType, Dim, EvalError, Tensor, evaluate};
 use schwann_runtime::{Control, Limits, StepTime};
+use schwann_wgpu::Restrictions;
 
 use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};
 use crate::hosts;
 use crate::kernels::{convolution, epilogue};
 
-const BASIC: Restrictions = Restrictions { is_basic: true, binding_len: None };
+const BASIC: Restrictions = Restrictions {
+    is_basic: true,
+    binding_len: None,
+};
 
 fn timed(sample: &Sample) -> Vec<StepTime> {
     let mut times = Vec::new();
-    let control = Control { times: Some(&mut times), ..Control::default() };
-    sample.executable(hosts::best(1)).run_with(&sample.inputs, &sample.sizes, control).unwrap();
+    let control = Control {
+        times: Some(&mut times),
+        ..Control::default()
+    };
+    sample
+        .executable(hosts::best(1))
+        .run_with(&sample.inputs, &sample.sizes, control)
+        .unwrap();
     times
 }
 
@@ -25,14 +34,29 @@ fn timed(sample: &Sample) -> Vec<StepTime> {
 fn layer(rows: usize, format: Format) -> Sample {
     let case = Case::new(0);
     let x = case.input(DType::F32, &[case.symbol(rows), 200_i64.into()]);
-    case.builder.output("y", x.matmul(case.weight(DType::F32, &[200_i64.into(), 130_i64.into()])));
-    Sample { precision: Precision { weighted: format, ..Precision::default() }, tolerance: 1e-3, ..case.finish() }
+    case.builder.output(
+        "y",
+        x.matmul(case.weight(DType::F32, &[200_i64.into(), 130_i64.into()])),
+    );
+    Sample {
+        precision: Precision {
+            weighted: format,
+            ..Precision::default()
+        },
+        tolerance: 1e-3,
+        ..case.finish()
+    }
 }
 
 fn kernel_of(sample: &Sample) -> String {
     sample.check("a layer");
-    let [step] = &timed(sample)[..] else { panic!("a layer is one step") };
-    assert!(step.time.end > step.time.start && step.flops == 2 * 200 * step.shape.iter().product::<usize>() as u64);
+    let [step] = &timed(sample)[..] else {
+        panic!("a layer is one step")
+    };
+    assert!(
+        step.time.end > step.time.start
+            && step.flops == 2 * 200 * step.shape.iter().product::<usize>() as u64
+    );
     step.kernel.clone()
 }
 
@@ -40,14 +64,24 @@ fn kernel_of(sample: &Sample) -> String {
 fn a_profile_says_which_steps_use_tensor_cores() {
     assert_eq!(kernel_of(&layer(70, Format::F32)), "matmul");
     assert_eq!(kernel_of(&layer(3, Format::Fp16)), "matvec");
-    if hosts::restrict(Restrictions::default()).abilities().tensor_cores {
+    if hosts::restrict(Restrictions::default())
+        .abilities()
+        .tensor_cores
+    {
         assert_eq!(kernel_of(&layer(70, Format::Auto)), "matmul_fp16_tensor");
     } else {
-        let is_lavapipe = std::env::var("VK_DRIVER_FILES").is_ok_and(|files| files.contains("target/lavapipe"));
-        assert!(!is_lavapipe, "the lavapipe of `scripts/lavapipe` has cooperative matrices");
+        let is_lavapipe =
+            std::env::var("VK_DRIVER_FILES").is_ok_and(|files| files.contains("target/lavapipe"));
+        assert!(
+            !is_lavapipe,
+            "the lavapipe of `scripts/lavapipe` has cooperative matrices"
+        );
         // Written past the test harness, which would hide it.
-        std::io::Write::write_all(&mut std::io::stderr(), b"NOT TESTED: this GPU lacks cooperative matrices\n")
-            .unwrap();
+        std::io::Write::write_all(
+            &mut std::io::stderr(),
+            b"NOT TESTED: this GPU lacks cooperative matrices\n",
+        )
+        .unwrap();
     }
     hosts::restrict(BASIC);
     assert_eq!(kernel_of(&layer(70, Format::Fp16)), "matmul_fp16");
@@ -58,17 +92,31 @@ fn a_profile_says_which_steps_use_tensor_cores() {
 fn fp16_without_tensor_cores() {
     hosts::restrict(BASIC);
     let fp16 = |sample: &mut Sample| {
-        (sample.precision.weighted, sample.precision.computed, sample.tolerance) = (Format::Fp16, Format::Fp16, 3e-3);
+        sample.precision.weighted = Format::Fp16;
+        sample.precision.computed = Format::Fp16;
+        sample.tolerance = 3e-3;
     };
-    for_each_adjusted_case("conv_fp16", 12, |case| convolution(case, case.pick(&[1, 2]), [16, 17]), fp16);
+    for_each_adjusted_case(
+        "conv_fp16",
+        12,
+        |case| convolution(case, case.pick(&[1, 2]), [16, 17]),
+        fp16,
+    );
 }
 
 #[test]
 fn indices_need_no_arithmetic_on_int64() {
     hosts::restrict(BASIC);
     for_each_case("gather", 10, |case| {
-        let indices = case.given(&[case.dim(3)], Tensor::new(&[3], vec![-1_i64, 0, 4]).unwrap());
-        case.tensor(case.pick(&[DType::F32, DType::I64]), &[case.dim(5), case.any_dim(9)]).gather(0, indices)
+        let indices = case.given(
+            &[case.dim(3)],
+            Tensor::new(&[3], vec![-1_i64, 0, 4]).unwrap(),
+        );
+        case.tensor(
+            case.pick(&[DType::F32, DType::I64]),
+            &[case.dim(5), case.any_dim(9)],
+        )
+        .gather(0, indices)
     });
     let x = Tensor::new(&[2], vec![1_i64 << 40, -3]).unwrap();
     assert_eq!(
@@ -79,26 +127,46 @@ fn indices_need_no_arithmetic_on_int64() {
 
 #[test]
 fn what_is_larger_than_one_binding_is_split() {
-    hosts::restrict(Restrictions { binding_len: Some(16 << 10), ..Restrictions::default() });
+    hosts::restrict(Restrictions {
+        binding_len: Some(16 << 10),
+        ..Restrictions::default()
+    });
     for_each_case("matmul", 12, |case| {
-        let (table, rows) = (case.weight(DType::F32, &[150_i64.into(), 70_i64.into()]), case.pick(&[1, 40]));
-        let ids = Tensor::new(&[rows], (0..rows as i64).map(|row| 149 - 3 * row).collect()).unwrap();
-        let logits = table.gather(0, case.given(&[case.dim(rows)], ids)).matmul(table.transpose_matrix()) * 0.02;
+        let table = case.weight(DType::F32, &[150_i64.into(), 70_i64.into()]);
+        let rows = case.pick(&[1, 40]);
+        let ids =
+            Tensor::new(&[rows], (0..rows as i64).map(|row| 149 - 3 * row).collect()).unwrap();
+        let logits = table
+            .gather(0, case.given(&[case.dim(rows)], ids))
+            .matmul(table.transpose_matrix())
+            * 0.02;
         if case.flip() {
             logits
         } else {
-            logits.unary(ops::UnaryFn::Floor).cast(DType::I16).cast(DType::F32) * 0.0 + logits
+            logits
+                .unary(ops::UnaryFn::Floor)
+                .cast(DType::I16)
+                .cast(DType::F32)
+                * 0.0
+                + logits
         }
     });
     for_each_case("copy", 6, |case| {
-        case.tensor(case.pick(&[DType::U8, DType::I64]), &[case.dim(3), case.dim(2000)]).transpose_matrix()
+        case.tensor(
+            case.pick(&[DType::U8, DType::I64]),
+            &[case.dim(3), case.dim(2000)],
+        )
+        .transpose_matrix()
     });
 }
 
 #[test]
 fn more_workgroups_than_one_axis_holds() {
     for_each_case("softmax", 1, |case| {
-        case.builder.apply(ops::Softmax {}, &[case.input(DType::F32, &[case.symbol(140_000), case.symbol(2)])])
+        case.builder.apply(
+            ops::Softmax {},
+            &[case.input(DType::F32, &[case.symbol(140_000), case.symbol(2)])],
+        )
     });
 }
 
@@ -106,14 +174,22 @@ fn more_workgroups_than_one_axis_holds() {
 #[test]
 fn long_loops_reach_their_end() {
     let long = |case: &Case| -> Dim { case.dim(70_000) };
-    for_each_case("running_", 1, |case| case.input(DType::I32, &[long(case)]).running_sum(0));
+    for_each_case("running_", 1, |case| {
+        case.input(DType::I32, &[long(case)]).running_sum(0)
+    });
     for_each_case("scatter", 1, |case| {
         let operands = [
             case.input(DType::I32, &[case.dim(2)]),
             case.input(DType::I64, &[long(case)]),
             case.input(DType::I32, &[long(case)]),
         ];
-        case.builder.apply(ops::Scatter { axis: 0, update: ops::Update::Add }, &operands)
+        case.builder.apply(
+            ops::Scatter {
+                axis: 0,
+                update: ops::Update::Add,
+            },
+            &operands,
+        )
     });
 }
 
@@ -124,7 +200,10 @@ fn long_reductions_take_two_steps() {
         epilogue(
             case,
             (x * x)
-                .reduce(case.pick(&[Reduction::Sum, Reduction::Max]), case.pick(&[&[1][..], &[0, 1]]))
+                .reduce(
+                    case.pick(&[Reduction::Sum, Reduction::Max]),
+                    case.pick(&[&[1][..], &[0, 1]]),
+                )
                 .max(x.scalar(0.0)),
         )
     });
@@ -132,14 +211,33 @@ fn long_reductions_take_two_steps() {
 
 #[test]
 fn a_run_finds_the_first_nan_and_keeps_to_its_deadline() {
-    let text =
-        r#"fn(x: float32[n]) { a = softmax(x) b = sub(x, a) c = log(b) @ "culprit" y = softmax(c) return y = y }"#;
+    let text = r#"fn(x: float32[n]) { a = softmax(x) b = sub(x, a) c = log(b) @ "culprit" y = softmax(c) return y = y }"#;
     let sample = Sample::parse(text, vec![Tensor::new(&[2], vec![-1.0_f32, 5.0]).unwrap()]);
     let executable = sample.executable(hosts::best(1));
-    let failure = |control| executable.run_with(&sample.inputs, &sample.sizes, control).unwrap_err();
-    assert!(failure(Control { finds_nan: true, ..Control::default() }).to_string().contains("culprit"));
-    let limits = Limits { deadline: Some(Instant::now()), is_abandoned: None };
-    assert_eq!(failure(Control { limits, ..Control::default() }), EvalError::Stopped);
+    let failure = |control| {
+        executable
+            .run_with(&sample.inputs, &sample.sizes, control)
+            .unwrap_err()
+    };
+    assert!(
+        failure(Control {
+            finds_nan: true,
+            ..Control::default()
+        })
+        .to_string()
+        .contains("culprit")
+    );
+    let limits = Limits {
+        deadline: Some(Instant::now()),
+        is_abandoned: None,
+    };
+    assert_eq!(
+        failure(Control {
+            limits,
+            ..Control::default()
+        }),
+        EvalError::Stopped
+    );
     assert!(executable.run(&sample.inputs, &sample.sizes).is_ok());
 }
 
@@ -148,35 +246,64 @@ fn a_run_finds_the_first_nan_and_keeps_to_its_deadline() {
 fn auto_keeps_the_range_of_float32() {
     const SIDE: usize = 70;
     let scaled_rows = |case: &Case, scales: [f32; 3]| {
-        let mut values = case.random(DType::F32, &[SIDE, SIDE].map(Dim::from)).to_vec::<f32>().unwrap();
+        let mut values = case
+            .random(DType::F32, &[SIDE, SIDE].map(Dim::from))
+            .to_vec::<f32>()
+            .unwrap();
         for (index, value) in values.iter_mut().enumerate() {
             *value *= scales[index / SIDE % 3];
         }
         Tensor::new(&[SIDE, SIDE], values).unwrap()
     };
-    let pairs =
-        [([1.0, 1e6, 1e30], [1.0; 3]), ([1e-7; 3], [1.0; 3]), ([1.0; 3], [1e5, 1e7, 1e6]), ([1.0; 3], [1e-9; 3])];
+    let pairs = [
+        ([1.0, 1e6, 1e30], [1.0; 3]),
+        ([1e-7; 3], [1.0; 3]),
+        ([1.0; 3], [1e5, 1e7, 1e6]),
+        ([1.0; 3], [1e-9; 3]),
+    ];
     for (left_scales, right_scales) in pairs {
         for is_frozen in [true, false] {
             let case = Case::new(0);
             let shape = [SIDE, SIDE].map(Dim::from);
             let left = case.given(&shape, scaled_rows(&case, left_scales));
             let columns = scaled_rows(&case, right_scales);
-            let right = if is_frozen { case.weight(DType::F32, &shape) } else { case.given(&shape, columns.clone()) };
-            case.builder.output("y", left.matmul(right.transpose_matrix()));
+            let right = if is_frozen {
+                case.weight(DType::F32, &shape)
+            } else {
+                case.given(&shape, columns.clone())
+            };
+            case.builder
+                .output("y", left.matmul(right.transpose_matrix()));
             let mut sample = case.finish();
-            sample.precision = Precision { weighted: Format::Auto, computed: Format::Auto, ..Precision::default() };
+            sample.precision = Precision {
+                weighted: Format::Auto,
+                computed: Format::Auto,
+                ..Precision::default()
+            };
             for weight in sample.weights.values_mut() {
                 *weight = columns.clone();
             }
 
-            let expected = evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();
+            let expected = evaluate(
+                &sample.graph,
+                &sample.inputs,
+                &sample.sizes,
+                &sample.weights,
+            )
+            .unwrap();
             let expected = expected[0].tensor().unwrap().floats();
             let found = sample.run_everywhere()[0][0].floats();
             for (found, expected) in found.chunks(SIDE).zip(expected.chunks(SIDE)) {
-                let error: f64 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+                let error: f64 = found
+                    .iter()
+                    .zip(expected)
+                    .map(|(a, b)| (a - b).powi(2))
+                    .sum();
                 let norm: f64 = expected.iter().map(|value| value * value).sum();
-                assert!(error <= 1e-6 * norm, "{left_scales:?} by {right_scales:?}: {found:?} for {expected:?}");
+                assert!(
+                    error <= 1e-6 * norm,
+                    "{left_scales:?} by {right_scales:?}: {found:?} for {expected:?}"
+                );
             }
         }
     }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use schwann_compiler::{Instruction, Plan, Side};
-use schwann_wgpu::Restrictions;
 use schwann_cpu::Isa;
-use schwann_runtime::{Device, Host, Machine};
+use schwann_runtime::{Device, ExecutionContext, Machine};
+use schwann_wgpu::Restrictions;
 
 thread_local! {
     /// That of this thread's test.
@@ -17,24 +17,39 @@ thread_local! {
 /// Holds for the rest of the test.
 pub fn restrict(restrictions: Restrictions) -> Arc<dyn Device> {
     let device = schwann_wgpu::open_restricted(Some(0), restrictions);
-    let device =
-        device.unwrap_or_else(|error| panic!("{error}. Without a GPU, run these tests through `scripts/lavapipe`."));
+    let device = device.unwrap_or_else(|error| {
+        panic!("{error}. Without a GPU, run these tests through `scripts/lavapipe`.")
+    });
     DEVICE.set(Some(device.clone()));
     device
 }
 
-pub fn kinds() -> Vec<Vec<Host>> {
+pub fn kinds() -> Vec<Vec<ExecutionContext>> {
     vec![vec![best(1)]]
 }
 
-/// Each case compiles shaders of its own, which takes lavapipe a fifth of a second. `ALL_SEEDS=1` takes them all.
+/// Each case compiles shaders of its own, which takes lavapipe a fifth of a second. `ALL_SEEDS=1`
+/// takes them all.
 pub fn seeds(count: u64) -> Range<u64> {
-    0..if std::env::var_os("ALL_SEEDS").is_some() { count } else { count.min(6).max(count / 10) }
+    0..if std::env::var_os("ALL_SEEDS").is_some() {
+        count
+    } else {
+        count.min(6).max(count / 10)
+    }
 }
 
-pub fn best(threads: usize) -> Host {
-    let device = DEVICE.with_borrow(Clone::clone).unwrap_or_else(|| restrict(Restrictions::default()));
-    Host { device: Some(device), ..Machine { isa: Isa::available().pop().unwrap(), threads }.into() }
+pub fn best(threads: usize) -> ExecutionContext {
+    let device = DEVICE
+        .with_borrow(Clone::clone)
+        .unwrap_or_else(|| restrict(Restrictions::default()));
+    ExecutionContext {
+        device: Some(device),
+        ..Machine {
+            isa: Isa::available().pop().unwrap(),
+            threads,
+        }
+        .into()
+    }
 }
 
 /// Falling back to the CPU counts as falling back to the reference evaluator does there.
@@ -50,9 +65,17 @@ pub fn kernels(plan: &Plan) -> Vec<String> {
 
 /// Whether it has an operator that no shader computes.
 fn is_excused(plan: &Plan) -> bool {
-    let mut steps = plan.program.segments().into_iter().flat_map(|segment| &segment.steps);
-    plan.program.instructions.iter().any(|own| matches!(own, Instruction::Dynamic { .. }))
-        || steps.any(|step| ["argsort", "suppress"].contains(&step.kernel.name().as_str()))
+    let mut steps = plan
+        .program
+        .segments()
+        .into_iter()
+        .flat_map(|segment| &segment.steps);
+    plan.program
+        .instructions
+        .iter()
+        .any(|own| matches!(own, Instruction::Dynamic { .. }))
+        || steps
+            .any(|step| ["argsort", "non_max_suppression"].contains(&step.kernel.name().as_str()))
 }
 
 pub fn counterpart(kernel: &str) -> &str {
@@ -60,7 +83,7 @@ pub fn counterpart(kernel: &str) -> &str {
         "pool_" | "fold_" => "reduce_",
         "layer_norm+quantize" => "layer_norm",
         "matmul_int16_w" => "matmul_w",
-        "matmul_int" | "quantize" | "attention_gradient" => "matmul",
+        "matmul_int" | "quantize" | "attention_backward" => "matmul",
         "conv_int" | "conv_int16" | "winograd_output" | "winograd_output+" => "conv",
         same => same,
     }

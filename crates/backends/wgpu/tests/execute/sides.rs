@@ -13,16 +13,25 @@ fn sides(body: &str) -> Vec<Side> {
     let sample = Sample::parse(&format!("fn(x: float32[n, n]) {{ {body} }}"), vec![x]);
     sample.check(body);
     let executable = sample.executable(hosts::best(1));
-    let segments = executable.plan().program.instructions.iter().map(|instruction| match instruction {
-        Instruction::Segment(segment) => segment.side,
-        Instruction::Dynamic { .. } => Side::Cpu,
-    });
+    let segments =
+        executable
+            .plan()
+            .program
+            .instructions
+            .iter()
+            .map(|instruction| match instruction {
+                Instruction::Segment(segment) => segment.side,
+                Instruction::Dynamic { .. } => Side::Cpu,
+            });
     segments.collect()
 }
 
 #[test]
 fn what_has_shaders_is_one_piece() {
-    assert_eq!(sides("a = tanh(x) y = softmax(a) return y = y"), [Side::Gpu]);
+    assert_eq!(
+        sides("a = tanh(x) y = softmax(a) return y = y"),
+        [Side::Gpu]
+    );
 }
 
 #[test]
@@ -39,7 +48,10 @@ fn a_little_arithmetic_is_not_worth_a_trip() {
         sides("a = neg(x) b = atan(a) c = abs(b) d = atan(c) y = matmul(d, x) return y = y"),
         [Side::Cpu, Side::Gpu]
     );
-    assert_eq!(sides("a = matmul(x, x) b = atan(a) y = abs(b) return y = y"), [Side::Gpu, Side::Cpu]);
+    assert_eq!(
+        sides("a = matmul(x, x) b = atan(a) y = abs(b) return y = y"),
+        [Side::Gpu, Side::Cpu]
+    );
 }
 
 #[test]
@@ -56,7 +68,10 @@ fn chains_before_and_after_a_reduction_share_its_kernel() {
         a = mul(x, x) b = reduce(a, reduction=sum, axes=[1]) y = sqrt(b) return y = y
     }";
     let x = Case::new(0).random(DType::F32, &[3_i64.into(), 50_i64.into()]);
-    assert_eq!(Sample::parse(text, vec![x]).check("norm"), ["reduce_sum(mul)+sqrt"]);
+    assert_eq!(
+        Sample::parse(text, vec![x]).check("norm"),
+        ["reduce_sum(mul)+sqrt"]
+    );
 }
 
 #[test]
@@ -67,14 +82,33 @@ fn state_stays_on_the_device_until_it_is_fetched() {
         return total = total, kept = next
     }";
     let executable = Sample::parse(text, Vec::new()).executable(hosts::best(1));
-    let (mut host, mut mirror) = (bytemuck::cast::<_, [u8; 16]>([0.0_f32, 0.0, 0.0, 5.0]), Mirror::default());
+    let mut host = bytemuck::cast::<_, [u8; 16]>([0.0_f32, 0.0, 0.0, 5.0]);
+    let mut mirror = Mirror::default();
     let add_one = |host: &mut [u8], mirror: &mut Mirror| {
-        let inputs =
-            [Tensor::new(&[1], vec![0_i64]), Tensor::new(&[1], vec![1.0_f32])].map(|own| Datum::Tensor(own.unwrap()));
-        let control = Control { state: &mut [host], mirrors: &mut [mirror], ..Control::default() };
-        executable.run_with(&inputs, &Sizes::default(), control).unwrap()[0].tensor().unwrap().floats()[0]
+        let inputs = [
+            Tensor::new(&[1], vec![0_i64]),
+            Tensor::new(&[1], vec![1.0_f32]),
+        ]
+        .map(|own| Datum::Tensor(own.unwrap()));
+        let control = Control {
+            state: &mut [host],
+            mirrors: &mut [mirror],
+            ..Control::default()
+        };
+        executable
+            .run_with(&inputs, &Sizes::default(), control)
+            .unwrap()[0]
+            .tensor()
+            .unwrap()
+            .floats()[0]
     };
-    assert_eq!([add_one(&mut host, &mut mirror), add_one(&mut host, &mut mirror)], [6.0, 7.0]);
+    assert_eq!(
+        [
+            add_one(&mut host, &mut mirror),
+            add_one(&mut host, &mut mirror)
+        ],
+        [6.0, 7.0]
+    );
     assert_eq!(bytemuck::cast::<_, [f32; 4]>(host), [0.0, 0.0, 0.0, 5.0]);
     mirror.copy_within(&[[0, 4], [4, 8]], 4).unwrap();
     mirror.fetch(&mut host).unwrap();

@@ -35,47 +35,89 @@ pub struct Bucket {
 
 impl Bucket {
     pub(crate) fn from_environment(url: String) -> Result<Self, SettingError> {
-        let malformed =
-            || SettingError { variable: URL, value: redact(&url), expected: "a folder, or s3://BUCKET/PREFIX" };
+        let malformed = || SettingError {
+            variable: URL,
+            value: redact(&url),
+            expected: "a folder, or s3://BUCKET/PREFIX",
+        };
         let place = url.strip_prefix("s3://").ok_or_else(malformed)?;
         let (name, prefix) = place.split_once('/').unwrap_or((place, ""));
-        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) {
+        if name.is_empty()
+            || !name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        {
             return Err(malformed());
         }
-        let region = variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION")).unwrap_or("us-east-1".into());
-        let (endpoint, style) = match variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL")) {
-            Some(endpoint) => (endpoint, UrlStyle::Path),
-            // No certificate covers a name with dots.
-            None if name.contains('.') => (format!("https://s3.{region}.amazonaws.com"), UrlStyle::Path),
-            None => (format!("https://s3.{region}.amazonaws.com"), UrlStyle::VirtualHost),
-        };
-        let bucket =
-            parse_endpoint(&endpoint).and_then(|url| rusty_s3::Bucket::new(url, style, name.to_string(), region).ok());
+        let region = variable("AWS_REGION")
+            .or_else(|| variable("AWS_DEFAULT_REGION"))
+            .unwrap_or("us-east-1".into());
+        let (endpoint, style) =
+            match variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL")) {
+                Some(endpoint) => (endpoint, UrlStyle::Path),
+                // No certificate covers a name with dots.
+                None if name.contains('.') => {
+                    (format!("https://s3.{region}.amazonaws.com"), UrlStyle::Path)
+                }
+                None => (
+                    format!("https://s3.{region}.amazonaws.com"),
+                    UrlStyle::VirtualHost,
+                ),
+            };
+        let bucket = parse_endpoint(&endpoint)
+            .and_then(|url| rusty_s3::Bucket::new(url, style, name.to_string(), region).ok());
         let expected = "an address that starts with https:// or http://";
-        let bucket = bucket.ok_or(SettingError { variable: "AWS_ENDPOINT_URL", value: redact(&endpoint), expected })?;
-        let prefix = prefix.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
+        let bucket = bucket.ok_or(SettingError {
+            variable: "AWS_ENDPOINT_URL",
+            value: redact(&endpoint),
+            expected,
+        })?;
+        let prefix = prefix
+            .split('/')
+            .filter(|part| !part.is_empty())
+            .map(|part| format!("{part}/"))
+            .collect();
         // Some tools take keys in a query.
         let url = url.split('?').next().unwrap_or_default().into();
-        Ok(Self { url, bucket, prefix, client: OnceLock::new(), keys: Mutex::new(None) })
+        Ok(Self {
+            url,
+            bucket,
+            prefix,
+            client: OnceLock::new(),
+            keys: Mutex::new(None),
+        })
     }
 
     /// Whether it has an entry.
     pub fn has(&self, key: Key) -> io::Result<bool> {
-        let url = self.bucket.head_object(self.credentials()?.as_ref(), &self.object(key)).sign(VALIDITY);
+        let url = self
+            .bucket
+            .head_object(self.credentials()?.as_ref(), &self.object(key))
+            .sign(VALIDITY);
         Ok(retrying(|| self.find(Method::HEAD, &url))?.is_some())
     }
 
     /// Copies an entry into `folder`, if it exists, and gives its file there.
     pub fn download(&self, key: Key, label: &str, folder: &Folder) -> io::Result<Option<PathBuf>> {
-        let url = self.bucket.get_object(self.credentials()?.as_ref(), &self.object(key)).sign(VALIDITY);
+        let url = self
+            .bucket
+            .get_object(self.credentials()?.as_ref(), &self.object(key))
+            .sign(VALIDITY);
         retrying(|| {
-            let Some(response) = self.find(Method::GET, &url)? else { return Ok(None) };
+            let Some(response) = self.find(Method::GET, &url)? else {
+                return Ok(None);
+            };
             let body = response.into_body();
-            let unknown_size = || Failure::Final(io::Error::other("it does not tell the entry's size"));
+            let unknown_size =
+                || Failure::Final(io::Error::other("it does not tell the entry's size"));
             let bytes = body.content_length().ok_or_else(unknown_size)?;
-            let copied = folder.insert(key, label, bytes, |file| io::copy(&mut body.into_reader(), file).map(drop));
+            let copied = folder.insert(key, label, bytes, |file| {
+                io::copy(&mut body.into_reader(), file).map(drop)
+            });
             copied.map(Some).map_err(|error| match error.kind() {
-                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => Failure::Transient(error),
+                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                    Failure::Transient(error)
+                }
                 _ => Failure::Final(error),
             })
         })
@@ -87,7 +129,10 @@ impl Bucket {
         let file = File::open(file)?;
         if file.metadata()?.len() <= PART {
             let contents = next_part(&file)?;
-            let url = self.bucket.put_object(self.credentials()?.as_ref(), &object).sign(VALIDITY);
+            let url = self
+                .bucket
+                .put_object(self.credentials()?.as_ref(), &object)
+                .sign(VALIDITY);
             return retrying(|| self.call(Method::PUT, &url, &contents)).map(drop);
         }
         let url = self.beginning_of_upload(self.credentials()?.as_ref(), &object);
@@ -97,7 +142,10 @@ impl Bucket {
         if outcome.is_err() {
             // Parts cost money until then.
             let keys = self.credentials()?;
-            let url = self.bucket.abort_multipart_upload(keys.as_ref(), &object, begun.upload_id()).sign(VALIDITY);
+            let url = self
+                .bucket
+                .abort_multipart_upload(keys.as_ref(), &object, begun.upload_id())
+                .sign(VALIDITY);
             _ = retrying(|| self.call(Method::DELETE, &url, &[]));
         }
         outcome
@@ -107,20 +155,27 @@ impl Bucket {
         let mut tags = Vec::new();
         for number in 1..=file.metadata()?.len().div_ceil(PART) {
             let part = next_part(file)?;
-            let url =
-                self.bucket.upload_part(self.credentials()?.as_ref(), object, number as u16, upload).sign(VALIDITY);
+            let url = self
+                .bucket
+                .upload_part(self.credentials()?.as_ref(), object, number as u16, upload)
+                .sign(VALIDITY);
             let response = retrying(|| self.call(Method::PUT, &url, &part))?;
             tags.push(header(&response, "etag").unwrap_or_default().to_string());
         }
         let keys = self.credentials()?;
-        let action =
-            self.bucket.complete_multipart_upload(keys.as_ref(), object, upload, tags.iter().map(String::as_str));
+        let action = self.bucket.complete_multipart_upload(
+            keys.as_ref(),
+            object,
+            upload,
+            tags.iter().map(String::as_str),
+        );
         let url = action.sign(VALIDITY);
         let list = action.body();
         retrying(|| {
             // This one may fail after it has answered 200.
             let answer = transport::text(self.call(Method::POST, &url, list.as_bytes())?)?;
-            let failure = |code: &str| Failure::Transient(io::Error::other(code.escape_debug().to_string()));
+            let failure =
+                |code: &str| Failure::Transient(io::Error::other(code.escape_debug().to_string()));
             element(&answer, "Code").map_or(Ok(()), |code| Err(failure(code)))
         })
     }
@@ -133,23 +188,44 @@ impl Bucket {
         action.with_delimiter("/");
         let mut entries = Vec::new();
         loop {
-            let page = retrying(|| transport::text(self.call(Method::GET, &action.sign(VALIDITY), &[])?))?;
+            let page = retrying(|| {
+                transport::text(self.call(Method::GET, &action.sign(VALIDITY), &[])?)
+            })?;
             let page = ListObjectsV2::parse_response(&page).map_err(io::Error::other)?;
             entries.extend(page.contents.iter().filter_map(|object| {
-                let written = object.last_modified.as_ref().and_then(|time| time.parse::<Timestamp>().ok());
+                let written = object
+                    .last_modified
+                    .as_ref()
+                    .and_then(|time| time.parse::<Timestamp>().ok());
                 // The prefix may come back escaped, slashes included.
-                let name = object.key.get(object.key.len().checked_sub(file_name(Key::from([0; 32])).len())?..)?;
-                let used = written.and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH);
-                Some(Entry { key: key_of(name)?, bytes: object.size?, used })
+                let name = object.key.get(
+                    object
+                        .key
+                        .len()
+                        .checked_sub(file_name(Key::from([0; 32])).len())?..,
+                )?;
+                let used = written
+                    .and_then(|time| time.try_into().ok())
+                    .unwrap_or(SystemTime::UNIX_EPOCH);
+                Some(Entry {
+                    key: key_of(name)?,
+                    bytes: object.size?,
+                    used,
+                })
             }));
-            let Some(token) = page.next_continuation_token else { return Ok(entries) };
+            let Some(token) = page.next_continuation_token else {
+                return Ok(entries);
+            };
             action.with_continuation_token(token);
         }
     }
 
     /// Removes an entry.
     pub fn remove(&self, key: Key) -> io::Result<()> {
-        let url = self.bucket.delete_object(self.credentials()?.as_ref(), &self.object(key)).sign(VALIDITY);
+        let url = self
+            .bucket
+            .delete_object(self.credentials()?.as_ref(), &self.object(key))
+            .sign(VALIDITY);
         retrying(|| self.call(Method::DELETE, &url, &[])).map(drop)
     }
 
@@ -198,7 +274,11 @@ impl Bucket {
     /// One attempt at a request for an object that may be missing.
     fn find(&self, method: Method, url: &Url) -> Result<Option<Response>, Failure> {
         let response = self.send(method, url, &[])?;
-        if response.status() == 404 { Ok(None) } else { self.check(response).map(Some) }
+        if response.status() == 404 {
+            Ok(None)
+        } else {
+            self.check(response).map(Some)
+        }
     }
 
     /// One attempt at a request that has to succeed.
@@ -207,23 +287,36 @@ impl Bucket {
     }
 
     fn send(&self, method: Method, url: &Url, body: &[u8]) -> Result<Response, Failure> {
-        let mut request = Request { body, ..Request::new(method, url.clone(), READ_TIMEOUT) };
+        let mut request = Request {
+            body,
+            ..Request::new(method, url.clone(), READ_TIMEOUT)
+        };
         if request.method == Method::POST {
-            request.headers.push(("content-type", "application/xml".into()));
+            request
+                .headers
+                .push(("content-type", "application/xml".into()));
         }
-        // A gateway may send a reader on to its storage. A signature does not hold in another region.
+        // A gateway may send a reader on to its storage. A signature does not hold in another
+        // region.
         let reads = matches!(request.method, Method::GET | Method::HEAD);
-        Ok(self.client().send(&request, |response| reads && self.other_region(response).is_none())?)
+        Ok(self.client().send(&request, |response| {
+            reads && self.other_region(response).is_none()
+        })?)
     }
 
     fn check(&self, response: Response) -> Result<Response, Failure> {
         let remedy = match (response.status().as_u16(), self.other_region(&response)) {
             (200..=299, _) => return Ok(response),
             (_, Some(region)) => {
-                format!("; the bucket is in another region, so set AWS_REGION={}", region.escape_debug())
+                format!(
+                    "; the bucket is in another region, so set AWS_REGION={}",
+                    region.escape_debug()
+                )
             }
             (300..=400, None) => "; check AWS_REGION".into(),
-            (401 | 403, None) => "; check AWS_ACCESS_KEY_ID, or the role, and what it may do".into(),
+            (401 | 403, None) => {
+                "; check AWS_ACCESS_KEY_ID, or the role, and what it may do".into()
+            }
             _ => String::new(),
         };
         Err(transport::refusal(response, &remedy))

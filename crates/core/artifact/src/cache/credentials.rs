@@ -12,7 +12,8 @@ use url::{Host, form_urlencoded};
 use crate::cache::transport::{self, READ_TIMEOUT, element};
 use crate::cache::variable;
 
-/// Keys are renewed when they have less time left, since an upload has to begin each part with valid ones.
+/// Keys are renewed when they have less time left, since an upload has to begin each part with
+/// valid ones.
 const MARGIN: Duration = Duration::from_secs(120);
 /// Where ECS serves a container's keys.
 const ECS_AGENT: &str = "http://169.254.170.2";
@@ -29,62 +30,99 @@ pub struct Keys {
 
 impl Keys {
     pub fn are_fresh(&self) -> bool {
-        self.expires.is_none_or(|time| time.as_second() > Timestamp::now().as_second() + MARGIN.as_secs() as i64)
+        self.expires.is_none_or(|time| {
+            time.as_second() > Timestamp::now().as_second() + MARGIN.as_secs() as i64
+        })
     }
 
-    /// Those in the usual variables, of a web identity, or of the container. The machine's metadata service is asked
-    /// only if the user has said so.
+    /// Those in the usual variables, of a web identity, or of the container. The machine's metadata
+    /// service is asked only if the user has said so.
     pub fn find(client: &Client, region: &str) -> io::Result<Self> {
         let from = |source: &str, keys: io::Result<Self>| {
             keys.map_err(|error| io::Error::other(format!("{source} gave no keys: {error}")))
         };
-        if let Some((key, secret)) = variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY")) {
+        if let Some((key, secret)) =
+            variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY"))
+        {
             let credentials = match variable("AWS_SESSION_TOKEN") {
                 Some(token) => Credentials::new_with_token(key, secret, token),
                 None => Credentials::new(key, secret),
             };
-            return Ok(Self { credentials: Some(credentials), expires: None });
+            return Ok(Self {
+                credentials: Some(credentials),
+                expires: None,
+            });
         }
         if let Some(file) = variable("AWS_WEB_IDENTITY_TOKEN_FILE") {
-            return from("the web identity in AWS_WEB_IDENTITY_TOKEN_FILE", of_web_identity(client, &file, region));
+            return from(
+                "the web identity in AWS_WEB_IDENTITY_TOKEN_FILE",
+                of_web_identity(client, &file, region),
+            );
         }
-        let relative = variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI").map(|path| format!("{ECS_AGENT}{path}"));
+        let relative = variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
+            .map(|path| format!("{ECS_AGENT}{path}"));
         if let Some(address) = relative.or_else(|| variable("AWS_CONTAINER_CREDENTIALS_FULL_URI")) {
-            return from("the container's credential service", of_container(client, &address));
+            return from(
+                "the container's credential service",
+                of_container(client, &address),
+            );
         }
-        if variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("false")) {
+        if variable("AWS_EC2_METADATA_DISABLED")
+            .is_some_and(|value| value.eq_ignore_ascii_case("false"))
+        {
             return from("the metadata service", of_machine(client));
         }
-        Ok(Self { credentials: None, expires: None })
+        Ok(Self {
+            credentials: None,
+            expires: None,
+        })
     }
 }
 
 fn of_web_identity(client: &Client, token_file: &str, region: &str) -> io::Result<Keys> {
-    let role = variable("AWS_ROLE_ARN").ok_or_else(|| io::Error::other("AWS_ROLE_ARN is not set"))?;
+    let role =
+        variable("AWS_ROLE_ARN").ok_or_else(|| io::Error::other("AWS_ROLE_ARN is not set"))?;
     let form = form_urlencoded::Serializer::new(String::new())
         .append_pair("Action", "AssumeRoleWithWebIdentity")
         .append_pair("Version", "2011-06-15")
         .append_pair("RoleArn", &role)
-        .append_pair("RoleSessionName", variable("AWS_ROLE_SESSION_NAME").as_deref().unwrap_or("schwann"))
+        .append_pair(
+            "RoleSessionName",
+            variable("AWS_ROLE_SESSION_NAME")
+                .as_deref()
+                .unwrap_or("schwann"),
+        )
         .append_pair("WebIdentityToken", fs::read_to_string(token_file)?.trim())
         .finish();
     let named = variable("AWS_ENDPOINT_URL_STS").or_else(|| variable("AWS_ENDPOINT_URL"));
     let endpoint = named.unwrap_or_else(|| format!("https://sts.{region}.amazonaws.com"));
     let mut request = Request::new(Method::POST, address(&endpoint)?, READ_TIMEOUT);
-    request.headers.push(("content-type", "application/x-www-form-urlencoded".into()));
+    request
+        .headers
+        .push(("content-type", "application/x-www-form-urlencoded".into()));
     request.body = form.as_bytes();
 
     let answer = text(client, &request)?;
-    let field = |name| element(&answer, name).ok_or_else(|| io::Error::other(format!("its answer has no {name}")));
-    let credentials =
-        Credentials::new_with_token(field("AccessKeyId")?, field("SecretAccessKey")?, field("SessionToken")?);
-    Ok(Keys { credentials: Some(credentials), expires: field("Expiration")?.parse().ok() })
+    let field = |name| {
+        element(&answer, name).ok_or_else(|| io::Error::other(format!("its answer has no {name}")))
+    };
+    let credentials = Credentials::new_with_token(
+        field("AccessKeyId")?,
+        field("SecretAccessKey")?,
+        field("SessionToken")?,
+    );
+    Ok(Keys {
+        credentials: Some(credentials),
+        expires: field("Expiration")?.parse().ok(),
+    })
 }
 
 fn of_container(client: &Client, service: &str) -> io::Result<Keys> {
     let url = address(service)?;
     if !may_serve_keys(&url) {
-        return Err(io::Error::other("its address must be HTTPS, loopback, or that of the ECS or EKS agent"));
+        return Err(io::Error::other(
+            "its address must be HTTPS, loopback, or that of the ECS or EKS agent",
+        ));
     }
     let token = match variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE") {
         Some(file) => Some(fs::read_to_string(file)?),
@@ -103,18 +141,30 @@ fn may_serve_keys(url: &Url) -> bool {
         Some(Host::Ipv6(address)) => address.is_loopback(),
         None => false,
     };
-    url.scheme() == "https" || is_loopback || url.host_str().is_some_and(|host| AGENT_HOSTS.contains(&host))
+    url.scheme() == "https"
+        || is_loopback
+        || url
+            .host_str()
+            .is_some_and(|host| AGENT_HOSTS.contains(&host))
 }
 
 fn of_machine(client: &Client) -> io::Result<Keys> {
-    let service = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT").unwrap_or_else(|| "http://169.254.169.254".into());
+    let service = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT")
+        .unwrap_or_else(|| "http://169.254.169.254".into());
     let root = format!("{}/latest", service.trim_end_matches('/'));
     let mut request = direct(Method::PUT, address(&format!("{root}/api/token"))?);
-    request.headers.push(("x-aws-ec2-metadata-token-ttl-seconds", "60".into()));
+    request
+        .headers
+        .push(("x-aws-ec2-metadata-token-ttl-seconds", "60".into()));
     let token = text(client, &request)?;
     let get = |role: &str| {
-        let mut request = direct(Method::GET, address(&format!("{root}/meta-data/iam/security-credentials/{role}"))?);
-        request.headers.push(("x-aws-ec2-metadata-token", token.clone()));
+        let mut request = direct(
+            Method::GET,
+            address(&format!("{root}/meta-data/iam/security-credentials/{role}"))?,
+        );
+        request
+            .headers
+            .push(("x-aws-ec2-metadata-token", token.clone()));
         text(client, &request)
     };
     of_role(&get(get("")?.trim())?)
@@ -122,13 +172,20 @@ fn of_machine(client: &Client) -> io::Result<Keys> {
 
 fn of_role(json: &str) -> io::Result<Keys> {
     // The parser's own message may quote a secret.
-    let role = RoleResponse::deserialize(json).map_err(|_| io::Error::other("its answer is not a set of keys"))?;
-    Ok(Keys { expires: Some(role.expiration()), credentials: Some(role.into_credentials()) })
+    let role = RoleResponse::deserialize(json)
+        .map_err(|_| io::Error::other("its answer is not a set of keys"))?;
+    Ok(Keys {
+        expires: Some(role.expiration()),
+        credentials: Some(role.into_credentials()),
+    })
 }
 
 /// A proxy would answer with the keys of its own machine, or see these.
 fn direct<'a>(method: Method, url: Url) -> Request<'a> {
-    Request { is_direct: true, ..Request::new(method, url, READ_TIMEOUT) }
+    Request {
+        is_direct: true,
+        ..Request::new(method, url, READ_TIMEOUT)
+    }
 }
 
 fn address(text: &str) -> io::Result<Url> {
@@ -138,7 +195,11 @@ fn address(text: &str) -> io::Result<Url> {
 fn text(client: &Client, request: &Request) -> io::Result<String> {
     transport::retrying(|| {
         let response = client.send(request, |_| false)?;
-        if response.status() == 200 { transport::text(response) } else { Err(transport::refusal(response, "")) }
+        if response.status() == 200 {
+            transport::text(response)
+        } else {
+            Err(transport::refusal(response, ""))
+        }
     })
 }
 
@@ -149,11 +210,20 @@ mod tests {
     #[test]
     fn keys_come_in_the_clear_only_from_this_machine() {
         let allows = |text: &str| may_serve_keys(&Url::parse(text).unwrap());
-        for text in [ECS_AGENT, "http://127.0.0.2:8/a", "http://[::1]/", "http://[fd00:ec2::23]/", "https://a.example"]
-        {
+        for text in [
+            ECS_AGENT,
+            "http://127.0.0.2:8/a",
+            "http://[::1]/",
+            "http://[fd00:ec2::23]/",
+            "https://a.example",
+        ] {
             assert!(allows(text), "{text}");
         }
-        for text in ["http://a.example/keys", "http://192.0.2.1/", &format!("{ECS_AGENT}.a.example/")] {
+        for text in [
+            "http://a.example/keys",
+            "http://192.0.2.1/",
+            &format!("{ECS_AGENT}.a.example/"),
+        ] {
             assert!(!allows(text), "{text}");
         }
     }

@@ -1,4 +1,5 @@
-//! Retries, and errors as AWS's services give them. No message quotes a request's address, which holds its signature.
+//! Retries, and errors as AWS's services give them. No message quotes a request's address, which
+//! holds its signature.
 
 use std::time::Duration;
 use std::{io, thread};
@@ -21,7 +22,11 @@ impl From<schwann_http::Error> for Failure {
     fn from(error: schwann_http::Error) -> Self {
         let is_transient = error.is_transient() && !error.is_timeout();
         let error = io::Error::other(error);
-        if is_transient { Self::Transient(error) } else { Self::Final(error) }
+        if is_transient {
+            Self::Transient(error)
+        } else {
+            Self::Final(error)
+        }
     }
 }
 
@@ -40,9 +45,13 @@ pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> io::Resul
 pub fn refusal(mut response: Response, remedy: &str) -> Failure {
     let body = response.body_mut().read_to_string().unwrap_or_default();
     let code = element(&body, "Code");
-    let shown_code = code.map(|code| format!(" ({})", code.escape_debug())).unwrap_or_default();
+    let shown_code = code
+        .map(|code| format!(" ({})", code.escape_debug()))
+        .unwrap_or_default();
     let error = io::Error::other(format!("HTTP {}{shown_code}{remedy}", response.status()));
-    if is_transient_status(&response) || matches!(code, Some("RequestTimeout" | "IDPCommunicationError")) {
+    if is_transient_status(&response)
+        || matches!(code, Some("RequestTimeout" | "IDPCommunicationError"))
+    {
         Failure::Transient(error)
     } else {
         Failure::Final(error)
@@ -50,10 +59,19 @@ pub fn refusal(mut response: Response, remedy: &str) -> Failure {
 }
 
 pub fn text(mut response: Response) -> Result<String, Failure> {
-    response.body_mut().read_to_string().map_err(|error| Failure::Transient(io::Error::other(error)))
+    response
+        .body_mut()
+        .read_to_string()
+        .map_err(|error| Failure::Transient(io::Error::other(error)))
 }
 
 /// The text of the first XML element of this name.
 pub fn element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
-    Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.trim())
+    Some(
+        xml.split_once(&format!("<{name}>"))?
+            .1
+            .split_once('<')?
+            .0
+            .trim(),
+    )
 }

@@ -20,7 +20,8 @@ pub enum WeightFormat {
     Bf16,
     /// Eight bits, with a scale for each block.
     Int8,
-    /// Four bits, with a scale for each block. Tables, whose errors no sum evens out, and the smallest matrices keep eight.
+    /// Four bits, with a scale for each block. Tables, whose errors no sum evens out, and the
+    /// smallest matrices keep eight.
     Int4,
 }
 
@@ -44,22 +45,35 @@ impl WeightFormat {
     }
 }
 
-/// `graph` with the matrices, filters and tables among its `weights` in `format`. Those change to match.
-pub fn compress(graph: &Graph, weights: &mut BTreeMap<Name, Tensor>, format: WeightFormat, threads: usize) -> Graph {
+/// `graph` with the matrices, filters and tables among its `weights` in `format`. Those change to
+/// match.
+pub fn compress(
+    graph: &Graph,
+    weights: &mut BTreeMap<Name, Tensor>,
+    format: WeightFormat,
+    threads: usize,
+) -> Graph {
     let mut chosen = choose(graph, format);
-    chosen.retain(|name, Stored { parts, bits, matrix }| {
-        let weight = &weights[name];
-        let rounded = match format {
-            WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
-            _ => matrix.to_codes(weight, *bits, threads),
-        };
-        schwann_os::release(weight.bytes());
-        let Some(rounded) = rounded else { return false };
-        for (part, tensor) in parts.iter().zip(rounded) {
-            weights.insert(part.name.clone(), tensor.off_heap());
-        }
-        true
-    });
+    chosen.retain(
+        |name,
+         Stored {
+             parts,
+             bits,
+             matrix,
+         }| {
+            let weight = &weights[name];
+            let rounded = match format {
+                WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
+                _ => matrix.to_codes(weight, *bits, threads),
+            };
+            schwann_os::release(weight.bytes());
+            let Some(rounded) = rounded else { return false };
+            for (part, tensor) in parts.iter().zip(rounded) {
+                weights.insert(part.name.clone(), tensor.off_heap());
+            }
+            true
+        },
+    );
     with_stored(graph, &chosen)
 }
 
@@ -72,23 +86,40 @@ pub fn outline_compression(graph: &Graph, format: WeightFormat) -> Graph {
 fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, Stored> {
     /// Smaller weights would save nothing worth their error.
     const LEAST: usize = 4096;
-    let params = graph.all_nodes().into_iter().filter_map(|node| Param::of(&node.op));
+    let params = graph
+        .all_nodes()
+        .into_iter()
+        .filter_map(|node| Param::of(&node.op));
     let types: BTreeMap<&Name, &Type> = params.map(|param| (&param.name, &param.ty)).collect();
-    let (count, mut uses) = (|ty: &Type| ty.count().as_size().unwrap_or(0), BTreeMap::new());
+    let count = |ty: &Type| ty.count().as_size().unwrap_or(0);
+    let mut uses = BTreeMap::new();
     find_uses(graph, &mut uses);
     uses.retain(|name, _| {
         let ty = types[name];
-        ty.rank() >= 2 && count(ty) >= LEAST && matches!(ty.dtype, DType::F32 | DType::F16 | DType::BF16)
+        ty.rank() >= 2
+            && count(ty) >= LEAST
+            && matches!(ty.dtype, DType::F32 | DType::F16 | DType::BF16)
     });
-    let matrices = uses.iter().filter(|(_, used)| **used != Use::Table).map(|(name, _)| count(types[name]));
+    let matrices = uses
+        .iter()
+        .filter(|(_, used)| **used != Use::Table)
+        .map(|(name, _)| count(types[name]));
     let least_for_four_bits = least_for_four_bits(matrices.collect());
     let stored = uses.into_iter().filter_map(|(name, used)| {
         let ty = types[&name];
         // As a matrix, with the sums running along its rows or down its columns.
-        let (split, is_transposed) = if let Use::Columns { first } = used { (first, true) } else { (1, false) };
+        let (split, is_transposed) = if let Use::Columns { first } = used {
+            (first, true)
+        } else {
+            (1, false)
+        };
         let matrix = Matrix::new(&ty.static_shape()?, split, is_transposed);
         let bears_four_bits = used != Use::Table && count(ty) >= least_for_four_bits;
-        let bits = if format == WeightFormat::Int4 && bears_four_bits { 4 } else { 8 };
+        let bits = if format == WeightFormat::Int4 && bears_four_bits {
+            4
+        } else {
+            8
+        };
         let parts = match format {
             WeightFormat::F32 => return None,
             WeightFormat::Bf16 => vec![ty.with_dtype(DType::BF16)],
@@ -98,27 +129,49 @@ fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, Stored> {
         let saves = parts.iter().map(bytes).sum::<usize>() < bytes(ty);
         // The first part takes the place of the weight.
         let mut unused = (1..).map(|more| Name::from(format!("{name}{}", ".scales".repeat(more))));
-        let names = [name.clone()].into_iter().chain(unused.find(|name| !types.contains_key(name)));
-        let parts = names.zip(parts).map(|(name, ty)| Param { name, ty, frozen: true }).collect();
-        saves.then_some((name, Stored { parts, bits, matrix }))
+        let names = [name.clone()]
+            .into_iter()
+            .chain(unused.find(|name| !types.contains_key(name)));
+        let parts = names
+            .zip(parts)
+            .map(|(name, ty)| Param {
+                name,
+                ty,
+                frozen: true,
+            })
+            .collect();
+        saves.then_some((
+            name,
+            Stored {
+                parts,
+                bits,
+                matrix,
+            },
+        ))
     });
     stored.collect()
 }
 
 fn with_stored(graph: &Graph, stored: &BTreeMap<Name, Stored>) -> Graph {
     let decoded = graph.rewrite(&|expr| {
-        let parts = expr.matches::<Param, 0>().and_then(|(param, [])| stored.get(&param.name));
+        let parts = expr
+            .matches::<Param, 0>()
+            .and_then(|(param, [])| stored.get(&param.name));
         let decoded = parts.map(|stored| decode(expr, stored));
-        decoded.or_else(|| without_round_trip(expr, &|name| stored.contains_key(name))).unwrap_or(expr)
+        decoded
+            .or_else(|| without_round_trip(expr, &|name| stored.contains_key(name)))
+            .unwrap_or(expr)
     });
     decoded.expect("the weights keep their types")
 }
 
-/// A small matrix passes on as much error as a large one, and costs far less to keep wide: in a language model, the
-/// keys and values are a sixteenth of the weights and a third of the error. So the smallest twelfth keeps eight bits.
+/// A small matrix passes on as much error as a large one, and costs far less to keep wide: in a
+/// language model, the keys and values are a sixteenth of the weights and a third of the error. So
+/// the smallest twelfth keeps eight bits.
 fn least_for_four_bits(mut sizes: Vec<usize>) -> usize {
     sizes.sort_unstable();
-    let (allowance, mut spent) = (sizes.iter().sum::<usize>() / 12, 0);
+    let allowance = sizes.iter().sum::<usize>() / 12;
+    let mut spent = 0;
     let exceeds = |size: &usize| {
         spent += size;
         spent > allowance
@@ -135,26 +188,52 @@ struct Stored {
 
 /// What stands for `weight`.
 fn decode<'g>(weight: Expr<'g>, stored: &Stored) -> Expr<'g> {
-    let Stored { ref parts, bits, matrix } = *stored;
+    let Stored {
+        ref parts,
+        bits,
+        matrix,
+    } = *stored;
     let part = |index: usize| weight.builder().apply(parts[index].clone(), &[]);
     if parts.len() == 1 {
         return part(0).cast(weight.dtype());
     }
     let scales = part(1).cast(DType::F32);
-    let zeros = scales.scalar(zero_code(bits).into()).broadcast(&scales.shape());
-    let padded = weight.builder().apply(Dequantize { bits }, &[part(0), scales, zeros]);
-    let rows = padded.slice(1, &Dim::ZERO, &weight.ty().count().floor_div(&padded.dim(0)), 1);
-    if matrix.is_transposed { rows.transpose_matrix() } else { rows }.reshape(&weight.shape()).cast(weight.dtype())
+    let zeros = scales
+        .scalar(zero_code(bits).into())
+        .broadcast(&scales.shape());
+    let padded = weight
+        .builder()
+        .apply(Dequantize { bits }, &[part(0), scales, zeros]);
+    let rows = padded.slice(
+        1,
+        &Dim::ZERO,
+        &weight.ty().count().floor_div(&padded.dim(0)),
+        1,
+    );
+    if matrix.is_transposed {
+        rows.transpose_matrix()
+    } else {
+        rows
+    }
+    .reshape(&weight.shape())
+    .cast(weight.dtype())
 }
 
 /// A weight of 16 bits that the graph widens at once need not be rounded to those bits on the way.
-fn without_round_trip<'g>(expr: Expr<'g>, is_compressed: &dyn Fn(&Name) -> bool) -> Option<Expr<'g>> {
+fn without_round_trip<'g>(
+    expr: Expr<'g>,
+    is_compressed: &dyn Fn(&Name) -> bool,
+) -> Option<Expr<'g>> {
     let (_, [narrow]) = expr.matches::<Cast, 1>()?;
-    let (_, [wide]) = narrow.matches::<Cast, 1>().filter(|(_, [wide])| wide.ty() == expr.ty())?;
+    let (_, [wide]) = narrow
+        .matches::<Cast, 1>()
+        .filter(|(_, [wide])| wide.ty() == expr.ty())?;
     let mut source = wide;
     loop {
         match source.definition()? {
-            (Op::Transpose(_) | Op::Reshape(_) | Op::Slice(_) | Op::Dequantize(_), operands) => source = operands[0],
+            (Op::Transpose(_) | Op::Reshape(_) | Op::Slice(_) | Op::Dequantize(_), operands) => {
+                source = operands[0]
+            }
             (Op::Param(codes), _) => return is_compressed(&codes.name).then_some(wide),
             _ => return None,
         }

@@ -14,9 +14,14 @@ const LONGEST_BLOCK: usize = 64;
 /// One number for each row of a band.
 type Lanes = [f32; BAND];
 
-/// The values that share a scale. With eight bits the error is small enough to save half of the scales.
+/// The values that share a scale. With eight bits the error is small enough to save half of the
+/// scales.
 fn block_len(bits: usize) -> usize {
-    if bits == 8 { LONGEST_BLOCK } else { LONGEST_BLOCK / 2 }
+    if bits == 8 {
+        LONGEST_BLOCK
+    } else {
+        LONGEST_BLOCK / 2
+    }
 }
 
 pub(super) fn zero_code(bits: usize) -> f32 {
@@ -30,7 +35,11 @@ pub(super) fn to_bf16(weight: &Tensor) -> Option<Tensor> {
         let value = f32::from_le_bytes(bytes);
         Some(bf16::from_f32(value)).filter(|rounded| rounded.is_finite() == value.is_finite())
     };
-    Tensor::new(weight.shape(), values.iter().map(round).collect::<Option<Vec<_>>>()?).ok()
+    Tensor::new(
+        weight.shape(),
+        values.iter().map(round).collect::<Option<Vec<_>>>()?,
+    )
+    .ok()
 }
 
 /// A weight as rows, along which the blocks run.
@@ -47,30 +56,59 @@ impl Matrix {
     /// The axes before `split` make the rows; or, if it `is_transposed`, the others.
     pub fn new(shape: &[usize], split: usize, is_transposed: bool) -> Self {
         let [first, rest] = [&shape[..split], &shape[split..]].map(|sizes| sizes.iter().product());
-        let (rows, len, strides) = if is_transposed { (rest, first, [1, rest]) } else { (first, rest, [rest, 1]) };
-        Self { is_transposed, rows, len, strides }
+        let (rows, len, strides) = if is_transposed {
+            (rest, first, [1, rest])
+        } else {
+            (first, rest, [rest, 1])
+        };
+        Self {
+            is_transposed,
+            rows,
+            len,
+            strides,
+        }
     }
 
     /// Those of its codes and scales.
     pub fn types(self, bits: usize) -> [Type; 2] {
-        let shape = [self.rows, self.len.div_ceil(block_len(bits)), block_len(bits) * bits / 8].map(Dim::from);
-        [Type::new(DType::U8, shape.clone()), Type::new(DType::BF16, shape.into_iter().take(2))]
+        let shape = [
+            self.rows,
+            self.len.div_ceil(block_len(bits)),
+            block_len(bits) * bits / 8,
+        ]
+        .map(Dim::from);
+        [
+            Type::new(DType::U8, shape.clone()),
+            Type::new(DType::BF16, shape.into_iter().take(2)),
+        ]
     }
 
     /// The codes and scales of `weight`. `None` unless all values are finite.
     pub fn to_codes(self, weight: &Tensor, bits: usize, threads: usize) -> Option<Vec<Tensor>> {
-        let (blocks, bytes) = (self.len.div_ceil(block_len(bits)), block_len(bits) * bits / 8);
-        let (mut codes, mut scales) = (vec![0; self.rows * blocks * bytes], vec![bf16::ZERO; self.rows * blocks]);
-        let bands = codes.chunks_mut(BAND * blocks * bytes).zip(scales.chunks_mut(BAND * blocks)).enumerate();
+        let blocks = self.len.div_ceil(block_len(bits));
+        let bytes = block_len(bits) * bits / 8;
+        let mut codes = vec![0; self.rows * blocks * bytes];
+        let mut scales = vec![bf16::ZERO; self.rows * blocks];
+        let bands = codes
+            .chunks_mut(BAND * blocks * bytes)
+            .zip(scales.chunks_mut(BAND * blocks))
+            .enumerate();
         let bands = Mutex::new(bands);
         let work = || {
-            std::iter::from_fn(|| bands.lock().ok()?.next())
-                .all(|(band, (codes, scales))| self.round_band(weight, band * BAND, bits, codes, scales).is_some())
+            std::iter::from_fn(|| bands.lock().ok()?.next()).all(|(band, (codes, scales))| {
+                self.round_band(weight, band * BAND, bits, codes, scales)
+                    .is_some()
+            })
         };
         let is_finite = thread::scope(|scope| {
             // Without another thread, this one does it all.
-            let others: Vec<_> = (1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, work)).collect();
-            work() && others.into_iter().all(|other| other.join().expect("rounding does not panic"))
+            let others: Vec<_> = (1..threads)
+                .flat_map(|_| thread::Builder::new().spawn_scoped(scope, work))
+                .collect();
+            work()
+                && others
+                    .into_iter()
+                    .all(|other| other.join().expect("rounding does not panic"))
         });
         is_finite.then_some(())?;
         Some(vec![
@@ -87,33 +125,47 @@ impl Matrix {
         codes: &mut [u8],
         scales: &mut [bf16],
     ) -> Option<()> {
-        let (len, half) = (block_len(bits), zero_code(bits));
-        let (blocks, bytes) = (self.len.div_ceil(len), len * bits / 8);
+        let len = block_len(bits);
+        let half = zero_code(bits);
+        let blocks = self.len.div_ceil(len);
+        let bytes = len * bits / 8;
         for block in 0..blocks {
             let values = &mut [[0.0; BAND]; LONGEST_BLOCK][..len];
             let start = [first_row, block * len];
             match weight.dtype() {
-                DType::BF16 => {
-                    self.read(weight, start, values, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16))
-                }
-                DType::F16 => self.read(weight, start, values, |bytes| f16::from_le_bytes(bytes).to_f32_const()),
+                DType::BF16 => self.read(weight, start, values, |bytes| {
+                    f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)
+                }),
+                DType::F16 => self.read(weight, start, values, |bytes| {
+                    f16::from_le_bytes(bytes).to_f32_const()
+                }),
                 _ => self.read(weight, start, values, f32::from_le_bytes),
             }
-            values.as_flattened().iter().fold(true, |all, value| all & value.is_finite()).then_some(())?;
+            values
+                .as_flattened()
+                .iter()
+                .fold(true, |all, value| all & value.is_finite())
+                .then_some(())?;
             let chosen = best_scales(values, half);
             let factors = chosen.map(reciprocal);
             for (byte, values) in values.chunks(8 / bits).enumerate() {
-                let packed = values.iter().rev().fold([0; BAND], |high: [u32; BAND], values| {
-                    // A whole number from 0 to 255 is then the lowest byte.
-                    let code = |lane: usize| (nearest(values[lane] * factors[lane], half) + half + ROUNDER).to_bits();
-                    array::from_fn(|lane| high[lane] << bits | code(lane) & 0xff)
-                });
-                codes
-                    .chunks_exact_mut(blocks * bytes)
-                    .zip(packed)
-                    .for_each(|(row, code)| row[block * bytes + byte] = code as u8);
+                let packed = values
+                    .iter()
+                    .rev()
+                    .fold([0; BAND], |high: [u32; BAND], values| {
+                        // A whole number from 0 to 255 is then the lowest byte.
+                        let code = |lane: usize| {
+                            (nearest(values[lane] * factors[lane], half) + half + ROUNDER).to_bits()
+                        };
+                        array::from_fn(|lane| high[lane] << bits | code(lane) & 0xff)
+                    });
+                for (row, code) in codes.chunks_exact_mut(blocks * bytes).zip(packed) {
+                    row[block * bytes + byte] = code as u8;
+                }
             }
-            scales.chunks_exact_mut(blocks).zip(chosen).for_each(|(row, scale)| row[block] = bf16::from_f32(scale));
+            for (row, scale) in scales.chunks_exact_mut(blocks).zip(chosen) {
+                row[block] = bf16::from_f32(scale);
+            }
         }
         Some(())
     }
@@ -145,19 +197,28 @@ fn nearest(x: f32, half: f32) -> f32 {
 }
 
 fn reciprocal(scale: f32) -> f32 {
-    Some(scale.recip()).filter(|factor| factor.is_finite()).unwrap_or(0.0)
+    Some(scale.recip())
+        .filter(|factor| factor.is_finite())
+        .unwrap_or(0.0)
 }
 
 /// For each lane, the `bfloat16` that rounds its values most closely, of a few that are tried.
 fn best_scales(block: &[Lanes], half: f32) -> Lanes {
     // The extreme takes the negative end, which has one more step.
     let extremes = block.iter().fold([0.0; BAND], |extremes: Lanes, values| {
-        array::from_fn(|lane| if values[lane].abs() > extremes[lane].abs() { values[lane] } else { extremes[lane] })
+        array::from_fn(|lane| {
+            if values[lane].abs() > extremes[lane].abs() {
+                values[lane]
+            } else {
+                extremes[lane]
+            }
+        })
     });
     let mut best = [(f32::INFINITY, 0.0); BAND];
     for beyond in [-1.0, -0.5, 0.0, 0.4, 0.8] {
         let scales = extremes.map(|extreme| bf16::from_f32(extreme / -(half + beyond)).to_f32());
-        let (factors, mut errors) = (scales.map(reciprocal), [0.0_f32; BAND]);
+        let factors = scales.map(reciprocal);
+        let mut errors = [0.0_f32; BAND];
         for values in block {
             for lane in 0..BAND {
                 let steps = values[lane] * factors[lane];

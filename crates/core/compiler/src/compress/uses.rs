@@ -23,7 +23,9 @@ pub(super) enum Use {
 pub(super) fn find_uses(graph: &Graph, uses: &mut BTreeMap<Name, Use>) {
     let is_summed = summed_values(graph);
     for node in graph.nodes() {
-        node.op.regions().into_iter().for_each(|region| find_uses(region, uses));
+        for region in node.op.regions() {
+            find_uses(region, uses);
+        }
         let found = match &node.op {
             Op::Gather(gather) if gather.axis == 0 && is_summed[node.results[0].index()] => {
                 let table = weight_behind(graph, node.operands[0]);
@@ -31,13 +33,17 @@ pub(super) fn find_uses(graph: &Graph, uses: &mut BTreeMap<Name, Use>) {
                     .filter(|name| axis_in(graph, node.operands[0], 0, name) == Some((0, 2)))
                     .map(|name| (name.clone(), Use::Table))
             }
-            _ => Layer::of(graph, node).filter(|layer| layer.is_weighted).and_then(|layer| {
-                let used = use_in_product(graph, node, &layer.name)?;
-                Some((layer.name, used))
-            }),
+            _ => Layer::of(graph, node)
+                .filter(|layer| layer.is_weighted)
+                .and_then(|layer| {
+                    let used = use_in_product(graph, node, &layer.name)?;
+                    Some((layer.name, used))
+                }),
         };
         if let Some((name, used)) = found {
-            uses.entry(name).and_modify(|earlier| *earlier = used.max(*earlier)).or_insert(used);
+            uses.entry(name)
+                .and_modify(|earlier| *earlier = used.max(*earlier))
+                .or_insert(used);
         }
     }
 }
@@ -47,9 +53,14 @@ fn use_in_product(graph: &Graph, product: &Node, weight: &Name) -> Option<Use> {
         return Some(Use::Rows);
     }
     let is_right = weight_behind(graph, product.operands[1]) == Some(weight);
-    let (operand, last) = (product.operands[usize::from(is_right)], graph.ty(product.results[0]).rank() - 1);
-    let [depth, other] =
-        if is_right { [last - 1, last] } else { [last, last - 1] }.map(|axis| axis_in(graph, operand, axis, weight));
+    let operand = product.operands[usize::from(is_right)];
+    let last = graph.ty(product.results[0]).rank() - 1;
+    let [depth, other] = if is_right {
+        [last - 1, last]
+    } else {
+        [last, last - 1]
+    }
+    .map(|axis| axis_in(graph, operand, axis, weight));
     match (depth, other) {
         (Some((axis, rank)), _) if axis + 1 < rank => Some(Use::Columns { first: axis + 1 }),
         (None, Some((first @ 1.., rank))) if first + 1 == rank => Some(Use::Columns { first }),
@@ -59,14 +70,23 @@ fn use_in_product(graph: &Graph, product: &Node, weight: &Name) -> Option<Use> {
 }
 
 /// The axis of `weight` that becomes `axis` of `value`, and its rank.
-fn axis_in(graph: &Graph, mut value: Value, mut axis: usize, weight: &Name) -> Option<(usize, usize)> {
+fn axis_in(
+    graph: &Graph,
+    mut value: Value,
+    mut axis: usize,
+    weight: &Name,
+) -> Option<(usize, usize)> {
     loop {
         let node = graph.producer(value)?;
         if let Op::Param(param) = &node.op {
             return Some((axis, param.ty.rank()));
         }
-        let operand = node.operands.iter().position(|&operand| weight_behind(graph, operand) == Some(weight))?;
-        (value, axis) = (node.operands[operand], sources(graph, node, axis)?[operand]?);
+        let operand = node
+            .operands
+            .iter()
+            .position(|&operand| weight_behind(graph, operand) == Some(weight))?;
+        value = node.operands[operand];
+        axis = sources(graph, node, axis)?[operand]?;
     }
 }
 
@@ -75,16 +95,29 @@ fn summed_values(graph: &Graph) -> Vec<bool> {
     let mut is_summed = vec![false; graph.value_count()];
     for node in graph.nodes().iter().rev() {
         let passes_on = match &node.op {
-            Op::Binary(binary) => matches!(binary.function, BinaryFn::Add | BinaryFn::Sub | BinaryFn::Mul),
+            Op::Binary(binary) => matches!(
+                binary.function,
+                BinaryFn::Add | BinaryFn::Sub | BinaryFn::Mul
+            ),
             Op::Cast(cast) => cast.to.is_float(),
             op => matches!(
                 op,
-                Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice(_) | Op::Concat(_) | Op::Pad(_)
+                Op::Reshape(_)
+                    | Op::Transpose(_)
+                    | Op::Broadcast(_)
+                    | Op::Slice(_)
+                    | Op::Concat(_)
+                    | Op::Pad(_)
             ),
         };
-        let sums = matches!(node.op, Op::MatMul(_) | Op::Conv(_) | Op::Norm(_) | Op::Reduce(_));
+        let sums = matches!(
+            node.op,
+            Op::MatMul(_) | Op::Conv(_) | Op::Norm(_) | Op::Reduce(_)
+        );
         if sums || passes_on && is_summed[node.results[0].index()] {
-            node.operands.iter().for_each(|operand| is_summed[operand.index()] = true);
+            for operand in node.operands.iter() {
+                is_summed[operand.index()] = true;
+            }
         }
     }
     is_summed

@@ -1,11 +1,11 @@
 //! Turns the nodes of one segment into kernel calls.
 //!
-//! Every value becomes a [`View`]. Reshapes, transposes, slices, windows and broadcasts only change the view; a
-//! kernel that needs another layout gets a copy. Layouts spread forward: a convolution writes its channels
-//! innermost, and what follows keeps the order that it finds.
+//! Every value becomes a [`View`]. Reshapes, transposes, slices, windows and broadcasts only change
+//! the view; a kernel that needs another layout gets a copy. Layouts spread forward: a convolution
+//! writes its channels innermost, and what follows keeps the order that it finds.
 //!
-//! In a segment for a GPU, the work on frozen weights is lowered for the CPU, into buffers of its own. Hoisting then
-//! takes all of it away.
+//! In a segment for a GPU, the work on frozen weights is lowered for the CPU, into buffers of its
+//! own. Hoisting then takes all of it away.
 
 mod collective;
 mod compressed;
@@ -30,17 +30,17 @@ use compressed::Compressed;
 pub(crate) use fusion::fits_formula;
 use fusion::{Groups, Role};
 use narrow::{Encoded, Encoding};
-use schwann_ir::ops::{Cumulate, Reduction, Running, Update};
-use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
 use schwann_cpu::{self as kernels, Kernel, Sequential};
+use schwann_ir::ops::{Reduction, Running, Scan, Update};
+use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
 
 use crate::plan::Goal;
 use crate::sides::Division;
 use crate::view::row_major;
 use crate::{Buffer, Routine, Segment, Shader, Side, Step, Storage, View};
 
-/// The segment that computes `outputs` with `nodes`. Values that none of them defines are its inputs.
-/// `state` and `variables` have the index of each value and each weight that is some state.
+/// The segment that computes `outputs` with `nodes`. Values that none of them defines are its
+/// inputs. `state` and `variables` have the index of each value and each weight that is some state.
 pub(crate) fn lower(
     graph: &Graph,
     nodes: &[&Node],
@@ -51,8 +51,16 @@ pub(crate) fn lower(
     (side, division): (Side, &Division),
 ) -> Segment {
     let uses = Uses::new(nodes, outputs);
-    let side_of = |node: &Node| if division.is_frozen(node.results[0]) { Side::Cpu } else { side };
-    let groups = Groups::new(graph, nodes, &uses, &|node| (side_of(node), role(graph, node, side_of(node), goal)));
+    let side_of = |node: &Node| {
+        if division.is_frozen(node.results[0]) {
+            Side::Cpu
+        } else {
+            side
+        }
+    };
+    let groups = Groups::new(graph, nodes, &uses, &|node| {
+        (side_of(node), role(graph, node, side_of(node), goal))
+    });
     let mut lowering = Lowering {
         graph,
         goal,
@@ -64,7 +72,10 @@ pub(crate) fn lower(
         channels,
         awaited: HashMap::new(),
         uses,
-        segment: Segment { side, ..Segment::default() },
+        segment: Segment {
+            side,
+            ..Segment::default()
+        },
         views: HashMap::new(),
         places: HashMap::new(),
         copies: HashMap::new(),
@@ -75,15 +86,32 @@ pub(crate) fn lower(
     };
     let mut required = HashSet::new();
     for &node in nodes {
-        let fresh = graph.requirements_of(node).into_iter().filter(|requirement| required.insert(requirement.clone()));
-        lowering.segment.requirements.extend(fresh.map(|requirement| (requirement, node.origin.clone())));
+        let fresh = graph
+            .requirements_of(node)
+            .into_iter()
+            .filter(|requirement| required.insert(requirement.clone()));
+        lowering
+            .segment
+            .requirements
+            .extend(fresh.map(|requirement| (requirement, node.origin.clone())));
 
         lowering.shape.clone_from(&graph.ty(node.results[0]).shape);
         lowering.side = side_of(node);
         let view = match groups.rooted_at(node) {
             Some(group) => {
-                lowering.attribute_to(group.prologue.iter().chain(&group.anchor).chain(&group.members).copied());
-                if lowering.side == Side::Gpu { lowering.gpu_group(group) } else { lowering.group(group) }
+                lowering.attribute_to(
+                    group
+                        .prologue
+                        .iter()
+                        .chain(&group.anchor)
+                        .chain(&group.members)
+                        .copied(),
+                );
+                if lowering.side == Side::Gpu {
+                    lowering.gpu_group(group)
+                } else {
+                    lowering.group(group)
+                }
             }
             None if groups.contains(node) => continue,
             None if node.op.communicates() => {
@@ -93,19 +121,37 @@ pub(crate) fn lower(
             }
             None => {
                 lowering.attribute_to([node]);
-                if lowering.side == Side::Gpu { lowering.gpu_node(node) } else { lowering.node(node) }
+                if lowering.side == Side::Gpu {
+                    lowering.gpu_node(node)
+                } else {
+                    lowering.node(node)
+                }
             }
         };
         lowering.side = side;
         lowering.define(node.results[0], view);
     }
     // No message may be left behind, even if only an empty step would have read it.
-    nodes.iter().for_each(|node| lowering.arrive(node.results[0]));
+    for node in nodes.iter() {
+        lowering.arrive(node.results[0]);
+    }
     lowering.segment
 }
 
-fn role(graph: &Graph, node: &Node, side: Side, Goal { target, precision, .. }: Goal) -> Role {
-    let has_kernel = |&x: &Value| matches!(graph.ty(x).dtype, DType::F32 | DType::U8 | DType::I8 | DType::I16);
+fn role(
+    graph: &Graph,
+    node: &Node,
+    side: Side,
+    Goal {
+        target, precision, ..
+    }: Goal,
+) -> Role {
+    let has_kernel = |&x: &Value| {
+        matches!(
+            graph.ty(x).dtype,
+            DType::F32 | DType::U8 | DType::I8 | DType::I16
+        )
+    };
     match (&node.op, side) {
         (op, Side::Gpu) if op.is_elementwise() => Role::Member,
         // It may have scales and zeros.
@@ -113,10 +159,12 @@ fn role(graph: &Graph, node: &Node, side: Side, Goal { target, precision, .. }: 
         (_, Side::Cpu) if fits_formula(graph, node) => Role::Member,
         (Op::MatMul(_) | Op::Conv(_), Side::Cpu) if node.operands.iter().all(has_kernel) => {
             let format = precision.format_for(graph, node, target);
-            let stored =
-                Compressed::right_of(graph, node, format).map_or(0, |right| right.compression.extra_operands());
+            let stored = Compressed::right_of(graph, node, format)
+                .map_or(0, |right| right.compression.extra_operands());
             let reserved = narrow::extra_operands(format, target) + stored;
-            Role::Anchor { reserved: reserved.max(winograd::extra_operands(graph, node)) }
+            Role::Anchor {
+                reserved: reserved.max(winograd::extra_operands(graph, node)),
+            }
         }
         _ => Role::Alone,
     }
@@ -132,9 +180,14 @@ impl<'a> Uses<'a> {
     fn new(nodes: &[&'a Node], outputs: &[Value]) -> Self {
         let mut readers: HashMap<Value, Vec<&Node>> = HashMap::new();
         for &node in nodes {
-            node.operands.iter().for_each(|&operand| readers.entry(operand).or_default().push(node));
+            for &operand in node.operands.iter() {
+                readers.entry(operand).or_default().push(node);
+            }
         }
-        Self { readers, outputs: outputs.iter().copied().collect() }
+        Self {
+            readers,
+            outputs: outputs.iter().copied().collect(),
+        }
     }
 
     /// Once for each operand.
@@ -174,7 +227,8 @@ struct Lowering<'a> {
     views: HashMap<Value, View>,
     /// Where values should be written, as far as that has been decided.
     places: HashMap<Value, View>,
-    /// Copies that were made for a kernel, by their source, order and gap, for other kernels to share.
+    /// Copies that were made for a kernel, by their source, order and gap, for other kernels to
+    /// share.
     copies: HashMap<(View, Vec<usize>, usize, Side), View>,
     /// Operands that were narrowed for a product, likewise.
     encoded: HashMap<(View, Encoding), Encoded>,
@@ -187,19 +241,24 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn node(&mut self, node: &Node) -> View {
-        let (result, ty) = (node.results[0], self.graph.ty(node.results[0]));
-        let is_sequential = node.operands.first().is_some_and(|&x| Sequential::supports(self.graph.ty(x).dtype));
+        let result = node.results[0];
+        let ty = self.graph.ty(node.results[0]);
+        let is_sequential = node
+            .operands
+            .first()
+            .is_some_and(|&x| Sequential::supports(self.graph.ty(x).dtype));
         match &node.op {
             Op::Const(constant) => self.whole(Storage::Constant(constant.value.clone()), ty),
             Op::Param(param) if param.frozen => self.whole(Storage::Weight(param.name.clone()), ty),
             Op::Param(param) => self.whole(Storage::State(self.variables[&param.name]), ty),
             Op::Detach(_) => {
-                // What is computed again from here would otherwise keep the first time's copies alive.
+                // What is computed again from here would otherwise keep the first time's copies
+                // alive.
                 self.copies.clear();
                 self.encoded.clear();
                 self.operand(node, 0)
             }
-            Op::Diverge(_) => self.operand(node, 0),
+            Op::CopyToParallelRegion(_) => self.operand(node, 0),
             Op::Iota(_) => {
                 let output = self.destination(result, &[0]);
                 self.emit(kernels::Integers::Iota, vec![output])
@@ -211,28 +270,45 @@ impl Lowering<'_> {
             Op::Reshape(_) => self.reshape(node),
             Op::Transpose(transpose) => self.operand(node, 0).select(&transpose.perm),
             Op::Broadcast(_) => self.operand(node, 0).broadcast(&ty.shape),
-            Op::Slice(slice) => self.operand(node, 0).slice(slice.axis, &slice.start, &slice.len, slice.step),
-            Op::Windows(op) => {
-                self.operand(node, 0).windows(op.axis, &ty.shape[op.axis], &op.size.into(), op.stride, op.dilation)
+            Op::Slice(slice) => {
+                self.operand(node, 0)
+                    .slice(slice.axis, &slice.start, &slice.len, slice.step)
             }
+            Op::Windows(op) => self.operand(node, 0).windows(
+                op.axis,
+                &ty.shape[op.axis],
+                &op.size.into(),
+                op.stride,
+                op.dilation,
+            ),
             Op::Pad(pad) => self.pad(node, pad),
             Op::Concat(concat) => self.concat(node, concat.axis),
             Op::Gather(gather) => self.gather(node, gather.axis),
-            Op::Scatter(scatter) if is_sequential || scatter.update == Update::Replace => self.scatter(node, scatter),
-            Op::ArgSort(sort) if is_sequential => {
-                self.along(node, ty.rank() - 1, Sequential::ArgSort { descending: sort.descending })
+            Op::Scatter(scatter) if is_sequential || scatter.update == Update::Replace => {
+                self.scatter(node, scatter)
             }
-            &Op::Cumulate(Cumulate { running: Running::Sum, axis }) if is_sequential => {
-                self.along(node, axis, Sequential::Cumulate(Reduction::Sum))
+            Op::ArgSort(sort) if is_sequential => self.along(
+                node,
+                ty.rank() - 1,
+                Sequential::ArgSort {
+                    descending: sort.descending,
+                },
+            ),
+            &Op::Scan(Scan {
+                running: Running::Sum,
+                axis,
+            }) if is_sequential => self.along(node, axis, Sequential::Scan(Reduction::Sum)),
+            &Op::Scan(Scan {
+                running: Running::Product,
+                axis,
+            }) if is_sequential => self.along(node, axis, Sequential::Scan(Reduction::Product)),
+            Op::Reduce(reduce) if is_sequential && ty.dtype != DType::F32 => {
+                self.fold(node, reduce)
             }
-            &Op::Cumulate(Cumulate { running: Running::Product, axis }) if is_sequential => {
-                self.along(node, axis, Sequential::Cumulate(Reduction::Product))
-            }
-            Op::Reduce(reduce) if is_sequential && ty.dtype != DType::F32 => self.fold(node, reduce),
-            Op::Suppress(_) if self.graph.ty(node.operands[0]).dtype == DType::F32 => {
+            Op::NonMaxSuppression(_) if self.graph.ty(node.operands[0]).dtype == DType::F32 => {
                 let mut operands = self.as_they_are(node);
                 operands[1] = self.with_contiguous(&operands[1], ty.rank());
-                self.emit(kernels::Suppress, operands)
+                self.emit(kernels::NonMaxSuppression, operands)
             }
             Op::Random(_) => {
                 let operands = self.as_they_are(node);
@@ -243,8 +319,12 @@ impl Lowering<'_> {
             Op::Dequantize(op) => self.dequantize(node, op.bits),
             Op::Softmax(_) => self.rows(node, kernels::Softmax),
             Op::Norm(norm) => {
-                let norm = kernels::Norm { centered: norm.centered, eps: norm.eps as f32 };
-                self.quantizing_norm(node, norm).unwrap_or_else(|| self.rows(node, norm))
+                let norm = kernels::Norm {
+                    centered: norm.centered,
+                    eps: norm.eps as f32,
+                };
+                self.quantizing_norm(node, norm)
+                    .unwrap_or_else(|| self.rows(node, norm))
             }
             Op::Attention(attention) => self.attention(node, attention),
             Op::CrossEntropy(_) => {
@@ -252,30 +332,48 @@ impl Lowering<'_> {
                 operands[1] = self.with_contiguous(&operands[1], ty.rank() - 1);
                 self.emit(kernels::CrossEntropy, operands)
             }
-            Op::NormGradient(norm) => {
-                self.rows(node, kernels::NormGradient(kernels::Norm { centered: norm.centered, eps: norm.eps as f32 }))
-            }
-            Op::AttentionGradient(gradient) => self.attention_gradient(node, &gradient.of),
+            Op::NormBackward(norm) => self.rows(
+                node,
+                kernels::NormBackward(kernels::Norm {
+                    centered: norm.centered,
+                    eps: norm.eps as f32,
+                }),
+            ),
+            Op::AttentionBackward(gradient) => self.attention_backward(node, &gradient.of),
             _ => self.reference(node),
         }
     }
 
     /// A place for the result of `node`, and its operands.
     fn as_they_are(&mut self, node: &Node) -> Vec<View> {
-        let output = self.destination(node.results[0], &row_major(self.graph.ty(node.results[0]).rank()));
-        [output].into_iter().chain(node.operands.iter().map(|&operand| self.view(operand))).collect()
+        let output = self.destination(
+            node.results[0],
+            &row_major(self.graph.ty(node.results[0]).rank()),
+        );
+        [output]
+            .into_iter()
+            .chain(node.operands.iter().map(|&operand| self.view(operand)))
+            .collect()
     }
 
     fn reference(&mut self, node: &Node) -> View {
         let builder = Builder::literal();
-        let inputs: Vec<_> =
-            node.operands.iter().map(|&value| builder.input("x", self.graph.ty(value).clone())).collect();
+        let inputs: Vec<_> = node
+            .operands
+            .iter()
+            .map(|&value| builder.input("x", self.graph.ty(value).clone()))
+            .collect();
         builder.output("y", builder.apply(node.op.clone(), &inputs));
-        let kernel = kernels::Reference(Arc::new(builder.finish().expect("the node is well typed")));
+        let kernel =
+            kernels::Reference(Arc::new(builder.finish().expect("the node is well typed")));
 
         let ty = self.graph.ty(node.results[0]);
         let placed = self.destination(node.results[0], &row_major(ty.rank()));
-        let mut operands = vec![if placed.is_dense() { placed } else { self.whole(Storage::Temporary, ty) }];
+        let mut operands = vec![if placed.is_dense() {
+            placed
+        } else {
+            self.whole(Storage::Temporary, ty)
+        }];
         for index in 0..node.operands.len() {
             let view = self.operand(node, index);
             operands.push(self.densify(&view));
@@ -284,7 +382,11 @@ impl Lowering<'_> {
     }
 
     fn attribute_to<'n>(&mut self, nodes: impl IntoIterator<Item = &'n Node>) {
-        self.origins = nodes.into_iter().map(|node| node.origin.clone()).filter(|origin| !origin.is_empty()).collect();
+        self.origins = nodes
+            .into_iter()
+            .map(|node| node.origin.clone())
+            .filter(|origin| !origin.is_empty())
+            .collect();
         self.origins.dedup();
     }
 
@@ -301,7 +403,10 @@ impl Lowering<'_> {
         if let Some(view) = self.views.get(&value) {
             return view.clone();
         }
-        let storage = self.state.get(&value).map_or(Storage::Input(value), |&index| Storage::State(index));
+        let storage = self
+            .state
+            .get(&value)
+            .map_or(Storage::Input(value), |&index| Storage::State(index));
         let input = self.whole(storage, self.graph.ty(value));
         self.views.insert(value, input.clone());
         input
@@ -313,8 +418,13 @@ impl Lowering<'_> {
 
     /// A new buffer, in row-major order.
     fn whole(&mut self, storage: Storage, ty: &Type) -> View {
-        self.frozen.extend(self.is_hoisting().then_some(self.segment.buffers.len()));
-        self.segment.buffers.push(Buffer { storage, ty: ty.clone() });
+        if self.is_hoisting() {
+            self.frozen.insert(self.segment.buffers.len());
+        }
+        self.segment.buffers.push(Buffer {
+            storage,
+            ty: ty.clone(),
+        });
         View::dense(self.segment.buffers.len() - 1, ty.dtype, &ty.shape)
     }
 
@@ -324,8 +434,11 @@ impl Lowering<'_> {
     }
 
     fn emit(&mut self, kernel: impl Kernel + 'static, operands: Vec<View>) -> View {
-        let kernel =
-            self.kernels.entry((kernel.type_id(), format!("{kernel:?}"))).or_insert_with(|| Arc::new(kernel)).clone();
+        let kernel = self
+            .kernels
+            .entry((kernel.type_id(), format!("{kernel:?}")))
+            .or_insert_with(|| Arc::new(kernel))
+            .clone();
         self.step(Routine::Kernel(kernel), operands)
     }
 
@@ -334,8 +447,17 @@ impl Lowering<'_> {
     }
 
     /// Whichever of the two is for the side at hand.
-    fn either(&mut self, kernel: impl Kernel + 'static, shader: Shader, operands: Vec<View>) -> View {
-        if self.side == Side::Gpu { self.dispatch(shader, operands) } else { self.emit(kernel, operands) }
+    fn either(
+        &mut self,
+        kernel: impl Kernel + 'static,
+        shader: Shader,
+        operands: Vec<View>,
+    ) -> View {
+        if self.side == Side::Gpu {
+            self.dispatch(shader, operands)
+        } else {
+            self.emit(kernel, operands)
+        }
     }
 
     /// Adds a step, unless its output is always empty, and returns that output.

@@ -9,16 +9,35 @@ use super::{as_scaled, settle};
 pub(super) fn compute_before_broadcast(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (op, operands) = expr.definition().filter(|(op, _)| op.is_elementwise())?;
     // Where sizes are known, a small broadcast has been folded into a constant.
-    let sources: Vec<Expr> =
-        operands.iter().map(|x| x.as_scalar().map_or(x.unbroadcast(), |one| x.scalar(one))).collect();
-    let (full, shapes) = (expr.shape(), sources.iter().map(|source| source.shape()).collect::<Vec<_>>());
-    let varies = |back: usize| shapes.iter().any(|shape| shape.iter().rev().nth(back).is_some_and(|size| !size.is(1)));
-    let size = |(axis, size): (usize, &Dim)| if varies(full.len() - 1 - axis) { size.clone() } else { Dim::ONE };
+    let sources: Vec<Expr> = operands
+        .iter()
+        .map(|x| x.as_scalar().map_or(x.unbroadcast(), |one| x.scalar(one)))
+        .collect();
+    let full = expr.shape();
+    let shapes = sources
+        .iter()
+        .map(|source| source.shape())
+        .collect::<Vec<_>>();
+    let varies = |back: usize| {
+        shapes
+            .iter()
+            .any(|shape| shape.iter().rev().nth(back).is_some_and(|size| !size.is(1)))
+    };
+    let size = |(axis, size): (usize, &Dim)| {
+        if varies(full.len() - 1 - axis) {
+            size.clone()
+        } else {
+            Dim::ONE
+        }
+    };
     let small: Vec<Dim> = full.iter().enumerate().map(size).collect();
     if small == full {
         return None;
     }
-    let operands: Vec<Expr> = sources.iter().map(|source| source.broadcast(&small)).collect();
+    let operands: Vec<Expr> = sources
+        .iter()
+        .map(|source| source.broadcast(&small))
+        .collect();
     Some(settle(expr.builder().apply(op, &operands)).broadcast(&full))
 }
 
@@ -30,8 +49,11 @@ pub(super) fn merge_scales(expr: Expr<'_>) -> Option<Expr<'_>> {
     }
     // In a narrower type the product could overflow.
     let (inner, x) = as_scaled(x).filter(|_| expr.dtype() == DType::F32)?;
-    // Rounding may follow, and would notice any change; but the scale of an activation comes from its recovery.
-    let is_exact = [outer, inner].iter().all(|scale| scale.abs().log2().fract() == 0.0);
+    // Rounding may follow, and would notice any change; but the scale of an activation comes from
+    // its recovery.
+    let is_exact = [outer, inner]
+        .iter()
+        .all(|scale| scale.abs().log2().fract() == 0.0);
     let is_activation = matches!(x.definition(), Some((Op::Gelu(_) | Op::Swish(_), _)));
     let merges = ((outer * inner) as f32).is_normal() && (is_exact || is_activation);
     merges.then(|| x * (outer * inner))
@@ -39,13 +61,19 @@ pub(super) fn merge_scales(expr: Expr<'_>) -> Option<Expr<'_>> {
 
 /// Adding zero changes nothing but the sign of a zero.
 pub(super) fn drop_zero(expr: Expr<'_>) -> Option<Expr<'_>> {
-    let mut pairs = expr.as_either_order(BinaryFn::Add).chain(expr.as_binary(BinaryFn::Sub));
-    pairs.find(|[x, zero]| zero.as_scalar() == Some(0.0) && x.ty() == expr.ty()).map(|[x, _]| x)
+    let mut pairs = expr
+        .as_either_order(BinaryFn::Add)
+        .chain(expr.as_binary(BinaryFn::Sub));
+    pairs
+        .find(|[x, zero]| zero.as_scalar() == Some(0.0) && x.ty() == expr.ty())
+        .map(|[x, _]| x)
 }
 
 /// The common powers are cheaper, and easier to recognize, as products and roots.
 pub(super) fn expand_power(expr: Expr<'_>) -> Option<Expr<'_>> {
-    let [x, exponent] = expr.as_binary(BinaryFn::Pow).filter(|_| expr.dtype().is_float())?;
+    let [x, exponent] = expr
+        .as_binary(BinaryFn::Pow)
+        .filter(|_| expr.dtype().is_float())?;
     match exponent.as_scalar()? {
         1.0 => Some(x),
         2.0 => Some(x * x),
@@ -57,7 +85,8 @@ pub(super) fn expand_power(expr: Expr<'_>) -> Option<Expr<'_>> {
     }
 }
 
-/// Exporters spell a mask's axis of queries as `0 <= position`. Without that, it is seen to be the same for all.
+/// Exporters spell a mask's axis of queries as `0 <= position`. Without that, it is seen to be the
+/// same for all.
 pub(super) fn count_from_zero(expr: Expr<'_>) -> Option<Expr<'_>> {
     fn is_position(x: Expr<'_>) -> bool {
         match x.definition() {
@@ -66,6 +95,7 @@ pub(super) fn count_from_zero(expr: Expr<'_>) -> Option<Expr<'_>> {
         }
     }
     let (compare, [bound, x]) = expr.matches::<Compare, 2>()?;
-    let holds = compare.comparison == Comparison::AtMost && bound.as_scalar()? <= 0.0 && is_position(x);
+    let holds =
+        compare.comparison == Comparison::AtMost && bound.as_scalar()? <= 0.0 && is_position(x);
     holds.then(|| expr.scalar(1.0).broadcast(&expr.shape()))
 }

@@ -1,7 +1,8 @@
 //! Rewrites that every back end shares.
 //!
-//! A rule looks at one new expression, whose operands are already in their final form, and may offer an equivalent.
-//! Every rule goes downhill: its result has fewer or cheaper nodes on the path, so applying them ends.
+//! A rule looks at one new expression, whose operands are already in their final form, and may
+//! offer an equivalent. Every rule goes downhill: its result has fewer or cheaper nodes on the
+//! path, so applying them ends.
 
 mod arithmetic;
 mod attention;
@@ -38,7 +39,8 @@ const RULES: &[Rule] = &[
     attention::recover,
 ];
 
-/// Simplifies `graph`, recovers its composites and leaves out its dead work. Results may change by rounding.
+/// Simplifies `graph`, recovers its composites and leaves out its dead work. Results may change by
+/// rounding.
 pub fn optimize(graph: &Graph) -> Result<Graph, TypeError> {
     let settled = graph.rewrite(&settle)?;
     dead::skip(&settled)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
@@ -55,9 +57,13 @@ pub(crate) fn tidy(graph: &Graph) -> Result<Graph, TypeError> {
     graph.rewrite(&settle)
 }
 
-/// Applies rules to `expr` until none offers anything. Rules call it on the inner nodes that they make.
+/// Applies rules to `expr` until none offers anything. Rules call it on the inner nodes that they
+/// make.
 fn settle(mut expr: Expr<'_>) -> Expr<'_> {
-    while let Some(better) = RULES.iter().find_map(|rule| rule(expr).filter(|&better| better != expr)) {
+    while let Some(better) = RULES
+        .iter()
+        .find_map(|rule| rule(expr).filter(|&better| better != expr))
+    {
         expr = better;
     }
     expr
@@ -65,9 +71,16 @@ fn settle(mut expr: Expr<'_>) -> Expr<'_> {
 
 /// `expr` as a number times something, if it is a float that was multiplied or divided by one.
 fn as_scaled(expr: Expr<'_>) -> Option<(f64, Expr<'_>)> {
-    let product = expr.as_either_order(BinaryFn::Mul).find_map(|[x, by]| Some((by.as_scalar()?, x)));
-    let quotient = || expr.as_binary(BinaryFn::Div).and_then(|[x, by]| Some((by.as_scalar()?.recip(), x)));
-    product.or_else(quotient).filter(|(scale, _)| expr.dtype().is_float() && scale.is_normal())
+    let product = expr
+        .as_either_order(BinaryFn::Mul)
+        .find_map(|[x, by]| Some((by.as_scalar()?, x)));
+    let quotient = || {
+        expr.as_binary(BinaryFn::Div)
+            .and_then(|[x, by]| Some((by.as_scalar()?.recip(), x)))
+    };
+    product
+        .or_else(quotient)
+        .filter(|(scale, _)| expr.dtype().is_float() && scale.is_normal())
 }
 
 /// As [`as_scaled`], with a scale of 1 for anything else.
@@ -75,7 +88,8 @@ fn unscale(expr: Expr<'_>) -> (f64, Expr<'_>) {
     as_scaled(expr).unwrap_or((1.0, expr))
 }
 
-/// Whether a constant of the model stands for `exact`, given that it was rounded to `f32` along the way.
+/// Whether a constant of the model stands for `exact`, given that it was rounded to `f32` along the
+/// way.
 fn is_close(found: f64, exact: f64) -> bool {
     (found - exact).abs() <= 1e-6 * exact.abs()
 }

@@ -15,7 +15,10 @@ pub(super) fn drop_identity(expr: Expr<'_>) -> Option<Expr<'_>> {
         Op::Concat(_) => operands.len() == 1,
         _ => false,
     };
-    operands.first().copied().filter(|operand| is_identity && operand.ty() == expr.ty())
+    operands
+        .first()
+        .copied()
+        .filter(|operand| is_identity && operand.ty() == expr.ty())
 }
 
 /// Two reshapes, transposes or broadcasts are one.
@@ -25,9 +28,15 @@ pub(super) fn merge_views(expr: Expr<'_>) -> Option<Expr<'_>> {
     match (outer, inner) {
         (Op::Reshape(outer), Op::Reshape(_)) => Some(sources[0].reshape(&outer.shape)),
         (Op::Broadcast(outer), Op::Broadcast(_)) => Some(sources[0].broadcast(&outer.shape)),
-        (Op::Transpose(outer), Op::Transpose(inner)) => {
-            Some(sources[0].transpose(&outer.perm.iter().map(|&axis| inner.perm[axis]).collect::<Vec<_>>()))
-        }
+        (Op::Transpose(outer), Op::Transpose(inner)) => Some(
+            sources[0].transpose(
+                &outer
+                    .perm
+                    .iter()
+                    .map(|&axis| inner.perm[axis])
+                    .collect::<Vec<_>>(),
+            ),
+        ),
         _ => None,
     }
 }
@@ -36,37 +45,62 @@ pub(super) fn merge_views(expr: Expr<'_>) -> Option<Expr<'_>> {
 pub(super) fn transpose_as_reshape(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (transpose, [x]) = expr.matches::<ops::Transpose, 1>()?;
     let shape = x.shape();
-    transpose.perm.iter().filter(|&&axis| !shape[axis].is(1)).is_sorted().then(|| x.reshape(&expr.shape()))
+    transpose
+        .perm
+        .iter()
+        .filter(|&&axis| !shape[axis].is(1))
+        .is_sorted()
+        .then(|| x.reshape(&expr.shape()))
 }
 
-/// Exporters merge axes, transpose, and split them again. Splitting first lets the two reshapes cancel.
+/// Exporters merge axes, transpose, and split them again. Splitting first lets the two reshapes
+/// cancel.
 pub(super) fn split_before_transpose(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (reshape, [transposed]) = expr.matches::<ops::Reshape, 1>()?;
     let (transpose, [merged]) = transposed.matches::<ops::Transpose, 1>()?;
     merged.matches::<ops::Reshape, 1>()?;
 
     // For each transposed axis, the axes of the result that it splits into.
-    let (mut parts, mut next) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut next = 0;
     for size in transposed.shape() {
-        let end = (next..=reshape.shape.len()).find(|&end| Dim::product(&reshape.shape[next..end]) == size)?;
+        let end = (next..=reshape.shape.len())
+            .find(|&end| Dim::product(&reshape.shape[next..end]) == size)?;
         parts.push(std::mem::replace(&mut next, end)..end);
     }
-    let split_order: Vec<usize> = transpose.inverse().into_iter().flat_map(|place| parts[place].clone()).collect();
-    let split: Vec<Dim> = split_order.iter().map(|&axis| reshape.shape[axis].clone()).collect();
-    let perm = (next == reshape.shape.len()).then(|| ops::Transpose { perm: split_order }.inverse())?;
+    let split_order: Vec<usize> = transpose
+        .inverse()
+        .into_iter()
+        .flat_map(|place| parts[place].clone())
+        .collect();
+    let split: Vec<Dim> = split_order
+        .iter()
+        .map(|&axis| reshape.shape[axis].clone())
+        .collect();
+    let perm =
+        (next == reshape.shape.len()).then(|| ops::Transpose { perm: split_order }.inverse())?;
     Some(settle(merged.reshape(&split)).transpose(&perm))
 }
 
-/// Exporters flatten the rows for a linear layer and restore them afterwards. Without that, what follows can fuse.
+/// Exporters flatten the rows for a linear layer and restore them afterwards. Without that, what
+/// follows can fuse.
 pub(super) fn unflatten_matmul(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (reshape, [flat]) = expr.matches::<ops::Reshape, 1>()?;
-    let with_bias = flat.as_either_order(BinaryFn::Add).find(|[_, bias]| bias.unbroadcast().rank() <= 1);
-    let (product, bias) = with_bias.map_or((flat, None), |[product, bias]| (product, Some(bias.unbroadcast())));
+    let with_bias = flat
+        .as_either_order(BinaryFn::Add)
+        .find(|[_, bias]| bias.unbroadcast().rank() <= 1);
+    let (product, bias) = with_bias.map_or((flat, None), |[product, bias]| {
+        (product, Some(bias.unbroadcast()))
+    });
     let (_, [rows, weights]) = product.matches::<ops::MatMul, 2>()?;
     let (_, [x]) = rows.matches::<ops::Reshape, 1>()?;
 
     let restored = [&x.shape()[..x.last_axis()], &[flat.dim(flat.last_axis())]].concat();
-    if rows.rank() != 2 || x.rank() < 2 || x.dim(x.last_axis()) != rows.dim(1) || reshape.shape != restored {
+    if rows.rank() != 2
+        || x.rank() < 2
+        || x.dim(x.last_axis()) != rows.dim(1)
+        || reshape.shape != restored
+    {
         return None;
     }
     let product = x.matmul(weights);
@@ -75,14 +109,21 @@ pub(super) fn unflatten_matmul(expr: Expr<'_>) -> Option<Expr<'_>> {
 
 /// A table that is stored in fewer bits stays so, if only the rows that are looked up are decoded.
 pub(super) fn gather_before_decoding(expr: Expr<'_>) -> Option<Expr<'_>> {
-    let (_, [table, indices]) = expr.matches::<ops::Gather, 2>().filter(|(gather, _)| gather.axis == 0)?;
+    let (_, [table, indices]) = expr
+        .matches::<ops::Gather, 2>()
+        .filter(|(gather, _)| gather.axis == 0)?;
     let (op, parts) = table.definition().filter(|_| table.rank() >= 2)?;
     let decodes = match op {
-        Op::Cast(_) => matches!(parts[0].definition(), Some((Op::Param(_) | Op::Dequantize(_), _))),
+        Op::Cast(_) => matches!(
+            parts[0].definition(),
+            Some((Op::Param(_) | Op::Dequantize(_), _))
+        ),
         _ => matches!(op, Op::Dequantize(_)),
     };
     let rows = parts.iter().map(|part| match part.as_scalar() {
-        Some(value) => part.scalar(value).broadcast(&[indices.shape(), part.shape()[1..].to_vec()].concat()),
+        Some(value) => part
+            .scalar(value)
+            .broadcast(&[indices.shape(), part.shape()[1..].to_vec()].concat()),
         None => settle(part.gather(0, indices)),
     });
     decodes.then(|| expr.builder().apply(op, &rows.collect::<Vec<_>>()))

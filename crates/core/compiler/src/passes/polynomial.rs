@@ -31,6 +31,11 @@ fn within(expr: Expr, x: Expr, depth: usize) -> Option<Cubic> {
         return Some(std::array::from_fn(|power| a[power] + b[power]));
     }
     let (a, b) = both(expr.as_binary(BinaryFn::Mul)?)?;
-    let degree = |p: &Cubic| p.iter().rposition(|&coefficient| coefficient != 0.0).unwrap_or(0);
-    (degree(&a) + degree(&b) <= 3).then(|| std::array::from_fn(|power| (0..=power).map(|i| a[i] * b[power - i]).sum()))
+    let degree = |p: &Cubic| {
+        p.iter()
+            .rposition(|&coefficient| coefficient != 0.0)
+            .unwrap_or(0)
+    };
+    (degree(&a) + degree(&b) <= 3)
+        .then(|| std::array::from_fn(|power| (0..=power).map(|i| a[i] * b[power - i]).sum()))
 }

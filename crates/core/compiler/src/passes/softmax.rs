@@ -9,7 +9,12 @@ pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
     let [powers, total] = expr.as_binary(BinaryFn::Div)?;
     let [x, largest] = powers.as_unary(UnaryFn::Exp)?.as_binary(BinaryFn::Sub)?;
     let (summed, axis) = total.unbroadcast().as_reduced(Reduction::Sum)?;
-    let is_softmax = summed == powers && largest.unbroadcast().as_reduced(Reduction::Max)? == (x, axis);
+    let is_softmax =
+        summed == powers && largest.unbroadcast().as_reduced(Reduction::Max)? == (x, axis);
     let last = x.last_axis();
-    is_softmax.then(|| expr.builder().apply(Softmax {}, &[settle(x.move_axis(axis, last))]).move_axis(last, axis))
+    is_softmax.then(|| {
+        expr.builder()
+            .apply(Softmax {}, &[settle(x.move_axis(axis, last))])
+            .move_axis(last, axis)
+    })
 }

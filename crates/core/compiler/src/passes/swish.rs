@@ -11,10 +11,12 @@ pub(super) fn recover<'g>(expr: Expr<'g>) -> Option<Expr<'g>> {
         if gate.as_unary(UnaryFn::Sigmoid) == Some(x) {
             return Some(x.builder().apply(Swish { hard: false }, &[x]));
         }
-        // The ramp may rise to any height, such as 6, and be scaled down before or after the product.
+        // The ramp may rise to any height, such as 6, and be scaled down before or after the
+        // product.
         let (scale, ramp) = unscale(gate);
         let bound = |expr: Expr<'g>, function| {
-            expr.as_either_order(function).find_map(|[inner, bound]| Some((inner, bound.as_scalar()?)))
+            expr.as_either_order(function)
+                .find_map(|[inner, bound]| Some((inner, bound.as_scalar()?)))
         };
         let (floored, height) = bound(ramp, BinaryFn::Min)?;
         let (line, floor) = bound(floored, BinaryFn::Max)?;

@@ -1,8 +1,9 @@
 //! Chooses the nodes at which work is divided.
 //!
-//! A product whose depth can be split back to the columns of earlier products, with no exchange in between, is row-parallel.
-//! That finds the second layer of a feed-forward network and the output of attention, however they are written, and the
-//! split that gets through tells the size of a head.
+//! A product whose depth can be split back to the columns of earlier products, with no exchange in
+//! between, is row-parallel. That finds the second layer of a feed-forward network and the output
+//! of attention, however they are written, and the split that gets through tells the size of a
+//! head.
 
 use std::collections::{HashMap, HashSet};
 
@@ -43,21 +44,40 @@ pub(super) struct Chooser<'a> {
 impl<'a> Chooser<'a> {
     pub fn new(graph: &'a Graph, plan: &'a TensorPlan, ranks: usize) -> Result<Self, TypeError> {
         let has_weights = descendants(graph, false, |node| matches!(node.op, Op::Param(_)));
-        let has_inputs = descendants(graph, true, |node| node.op.is_dynamic() || node.op.communicates());
-        let mut this =
-            Self { graph, plan, ranks, has_weights, has_inputs, tables: HashSet::new(), roles: HashMap::new() };
+        let has_inputs = descendants(graph, true, |node| {
+            node.op.is_dynamic() || node.op.communicates()
+        });
+        let mut this = Self {
+            graph,
+            plan,
+            ranks,
+            has_weights,
+            has_inputs,
+            tables: HashSet::new(),
+            roles: HashMap::new(),
+        };
         let mut followed = HashSet::new();
         for node in graph.nodes() {
             if let Some(role) = this.role_of(node) {
-                this.tables.extend(this.weight_of(node).filter(|_| matches!(role, Role::Lookup(_))));
+                this.tables.extend(
+                    this.weight_of(node)
+                        .filter(|_| matches!(role, Role::Lookup(_))),
+                );
                 this.roles.insert(node.results[0], role);
                 followed.extend(this.weight_of(node));
             }
         }
-        match plan.styles.iter().flatten().find(|(name, _)| !followed.contains(name) && this.is_read(name)) {
-            Some((name, style)) => {
-                Err(TypeError(format!("`{name}` cannot be split as `{}`; {}", style.name(), style.use_case())))
-            }
+        match plan
+            .styles
+            .iter()
+            .flatten()
+            .find(|(name, _)| !followed.contains(name) && this.is_read(name))
+        {
+            Some((name, style)) => Err(TypeError(format!(
+                "`{name}` cannot be split as `{}`; {}",
+                style.name(),
+                style.use_case()
+            ))),
             None => Ok(this),
         }
     }
@@ -73,10 +93,14 @@ impl<'a> Chooser<'a> {
     }
 
     fn is_read(&self, name: &Name) -> bool {
-        self.graph.nodes().iter().any(|node| matches!(&node.op, Op::Param(param) if param.name == *name))
+        self.graph
+            .nodes()
+            .iter()
+            .any(|node| matches!(&node.op, Op::Param(param) if param.name == *name))
     }
 
-    /// The right factor of a product or the table of a lookup, if that is a weight and the other operand is computed.
+    /// The right factor of a product or the table of a lookup, if that is a weight and the other
+    /// operand is computed.
     fn weight_of(&self, node: &Node) -> Option<&'a Name> {
         let [mut weight, other] = match node.op {
             Op::MatMul(_) => [node.operands[1], node.operands[0]],
@@ -93,22 +117,29 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    /// Whether a plan allows one of `styles` for the weight of `node`. Without a plan there is no answer.
+    /// Whether a plan allows one of `styles` for the weight of `node`. Without a plan there is no
+    /// answer.
     fn allows(&self, node: &Node, styles: &[Style]) -> Option<bool> {
-        let own = self.weight_of(node).and_then(|name| self.plan.styles.as_ref()?.get(name));
-        self.plan.styles.as_ref().map(|_| own.is_some_and(|own| styles.contains(own)))
+        let own = self
+            .weight_of(node)
+            .and_then(|name| self.plan.styles.as_ref()?.get(name));
+        self.plan
+            .styles
+            .as_ref()
+            .map(|_| own.is_some_and(|own| styles.contains(own)))
     }
 
     fn role_of(&self, node: &Node) -> Option<Role> {
         match &node.op {
-            Op::MatMul(_) if self.is_layer(node) => {
-                self.rows(node).map(Role::Rows).or_else(|| self.columns(node).map(Role::Columns))
-            }
+            Op::MatMul(_) if self.is_layer(node) => self
+                .rows(node)
+                .map(Role::Rows)
+                .or_else(|| self.columns(node).map(Role::Columns)),
             Op::Gather(gather) if gather.axis == 0 => self.entries(node).map(Role::Lookup),
             Op::CrossEntropy(_) => {
                 let split = self.splits_of_last(node.operands[0])?.next()?;
-                let is_possible =
-                    split.owners()?.len() >= self.ranks && is_summable(self.graph.ty(node.results[0]).dtype);
+                let is_possible = split.owners()?.len() >= self.ranks
+                    && is_summable(self.graph.ty(node.results[0]).dtype);
                 self.layers_behind(node.operands[0], &split)
                     .filter(|&layers| layers > 0 && is_possible)
                     .map(|_| Role::Loss(split))
@@ -119,8 +150,14 @@ impl<'a> Chooser<'a> {
 
     /// Those of an axis of `value` that has a fixed size, the best first.
     fn splits(&self, value: Value, axis: usize) -> Option<impl Iterator<Item = Split> + Clone> {
-        let len = self.graph.ty(value).shape[axis].as_size().filter(|&len| len > 0)?;
-        Some(blocks(len, self.ranks).into_iter().map(move |block| Split::in_blocks(axis, len, block, self.ranks)))
+        let len = self.graph.ty(value).shape[axis]
+            .as_size()
+            .filter(|&len| len > 0)?;
+        Some(
+            blocks(len, self.ranks)
+                .into_iter()
+                .map(move |block| Split::in_blocks(axis, len, block, self.ranks)),
+        )
     }
 
     fn splits_of_last(&self, value: Value) -> Option<impl Iterator<Item = Split> + Clone> {
@@ -129,59 +166,101 @@ impl<'a> Chooser<'a> {
 
     /// Whether the weight of `node` has a reader that needs it split by its entries.
     fn is_tied(&self, node: &Node) -> bool {
-        self.weight_of(node).is_some_and(|name| self.plan.tied.contains(name) || self.tables.contains(name))
+        self.weight_of(node)
+            .is_some_and(|name| self.plan.tied.contains(name) || self.tables.contains(name))
     }
 
     fn rows(&self, layer: &Node) -> Option<Split> {
         let is_named = self.allows(layer, &[Style::Row]);
-        (is_named.unwrap_or(!self.is_tied(layer)) && is_summable(self.graph.ty(layer.results[0]).dtype))
-            .then_some(())?;
-        let (left, right) = (layer.operands[0], layer.operands[1]);
-        let mut usable = self
-            .splits_of_last(left)?
-            .filter(|split| self.layers_behind(right, &split.along(split.axis - 1)).is_some());
-        let paired = usable.clone().find(|split| self.layers_behind(left, split).is_some_and(|layers| layers > 0));
+        (is_named.unwrap_or(!self.is_tied(layer))
+            && is_summable(self.graph.ty(layer.results[0]).dtype))
+        .then_some(())?;
+        let left = layer.operands[0];
+        let right = layer.operands[1];
+        let mut usable = self.splits_of_last(left)?.filter(|split| {
+            self.layers_behind(right, &split.along(split.axis - 1))
+                .is_some()
+        });
+        let paired = usable.clone().find(|split| {
+            self.layers_behind(left, split)
+                .is_some_and(|layers| layers > 0)
+        });
         paired.or_else(|| is_named.and_then(|_| usable.next()))
     }
 
     fn columns(&self, layer: &Node) -> Option<Split> {
         let columns = self.graph.ty(layer.results[0]).shape.last()?.as_size()?;
-        let pays = columns >= self.ranks * if self.is_tied(layer) { 1 } else { LEAST_COLUMNS };
-        self.allows(layer, &[Style::Column, Style::Vocabulary]).unwrap_or(pays).then_some(())?;
-        self.splits_of_last(layer.results[0])?.find(|split| self.layers_behind(layer.operands[1], split).is_some())
+        let pays = columns
+            >= self.ranks
+                * if self.is_tied(layer) {
+                    1
+                } else {
+                    LEAST_COLUMNS
+                };
+        self.allows(layer, &[Style::Column, Style::Vocabulary])
+            .unwrap_or(pays)
+            .then_some(())?;
+        self.splits_of_last(layer.results[0])?
+            .find(|split| self.layers_behind(layer.operands[1], split).is_some())
     }
 
     fn entries(&self, lookup: &Node) -> Option<Split> {
-        let entries = |node: &Node| self.weight_of(node).and(self.graph.ty(node.operands[0]).shape[0].as_size());
-        let (len, result) = (entries(lookup).filter(|&len| len >= self.ranks)?, lookup.results[0]);
+        let entries = |node: &Node| {
+            self.weight_of(node)
+                .and(self.graph.ty(node.operands[0]).shape[0].as_size())
+        };
+        let len = entries(lookup).filter(|&len| len >= self.ranks)?;
+        let result = lookup.results[0];
         // The tables of positions and of token types are too small to be worth an exchange.
         let is_largest = || {
-            self.graph.nodes().iter().filter(|node| matches!(node.op, Op::Gather(_))).filter_map(entries).max()
+            self.graph
+                .nodes()
+                .iter()
+                .filter(|node| matches!(node.op, Op::Gather(_)))
+                .filter_map(entries)
+                .max()
                 == Some(len)
         };
         self.allows(lookup, &[Style::Column, Style::Vocabulary])
             .unwrap_or_else(|| self.is_tied(lookup) || is_largest())
             .then_some(())?;
-        let is_decoded =
-            || self.graph.users()[result.index()].iter().all(|reader| matches!(reader.op, Op::Dequantize(_)));
-        self.splits(lookup.operands[0], 0)?.next().filter(|_| is_summable(self.graph.ty(result).dtype) || is_decoded())
+        let is_decoded = || {
+            self.graph.users()[result.index()]
+                .iter()
+                .all(|reader| matches!(reader.op, Op::Dequantize(_)))
+        };
+        self.splits(lookup.operands[0], 0)?
+            .next()
+            .filter(|_| is_summable(self.graph.ty(result).dtype) || is_decoded())
     }
 
-    /// The number of layers whose columns `split` of `value` goes back to, if no rank needs another's weights for its part.
+    /// The number of layers whose columns `split` of `value` goes back to, if no rank needs
+    /// another's weights for its part.
     fn layers_behind(&self, value: Value, split: &Split) -> Option<usize> {
-        let (mut pending, mut seen, mut layers) = (vec![(value, split.clone())], HashSet::new(), 0);
+        let mut pending = vec![(value, split.clone())];
+        let mut seen = HashSet::new();
+        let mut layers = 0;
         while let Some((value, split)) = pending.pop() {
             let is_new = self.has_weights[value.index()] && seen.insert((value, split.clone()));
-            let Some(node) = self.graph.producer(value).filter(|node| is_new && !matches!(node.op, Op::Param(_)))
+            let Some(node) = self
+                .graph
+                .producer(value)
+                .filter(|node| is_new && !matches!(node.op, Op::Param(_)))
             else {
                 continue;
             };
             if self.is_layer(node) {
                 let is_taken = matches!(self.roles.get(&value), Some(Role::Rows(_)));
-                (!is_taken && !self.keeps_whole(node) && split.axis + 1 == self.graph.ty(value).rank()).then_some(())?;
+                (!is_taken
+                    && !self.keeps_whole(node)
+                    && split.axis + 1 == self.graph.ty(value).rank())
+                .then_some(())?;
                 layers += 1;
             }
-            let operands = node.operands.iter().zip(operands_for(self.graph, node, &split.filled())?);
+            let operands =
+                node.operands
+                    .iter()
+                    .zip(operands_for(self.graph, node, &split.filled())?);
             pending.extend(operands.filter_map(|(&operand, own)| Some((operand, own?))));
         }
         Some(layers)

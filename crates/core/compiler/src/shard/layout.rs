@@ -36,31 +36,56 @@ impl Need {
     fn add(&mut self, layout: &Layout) {
         *self = match (std::mem::take(self), layout) {
             (Self::Firm(split), _) => Self::Firm(split),
-            // Gathering the tokens for one reader is better than computing all of them on every rank.
+            // Gathering the tokens for one reader is better than computing all of them on every
+            // rank.
             (_, Some(split)) if split.parts == Parts::Even => Self::Firm(split.clone()),
             (Self::Unread, Some(split)) => Self::Part(split.clone()),
-            (Self::Part(earlier), Some(split)) => earlier.joined(split).map_or(Self::Whole, Self::Part),
+            (Self::Part(earlier), Some(split)) => {
+                earlier.joined(split).map_or(Self::Whole, Self::Part)
+            }
             _ => Self::Whole,
         };
     }
 
     fn layout(&self) -> Layout {
-        if let Self::Part(split) | Self::Firm(split) = self { Some(split.filled()) } else { None }
+        if let Self::Part(split) | Self::Firm(split) = self {
+            Some(split.filled())
+        } else {
+            None
+        }
     }
 }
 
 /// The way of each node, and the layout of each input. Only state is ever split among those.
-pub(super) fn lay_out(graph: &Graph, chooser: &Chooser, splits_tokens: bool) -> (Vec<Way>, Vec<Layout>) {
-    let (mut needs, state) = (vec![Need::Unread; graph.value_count()], graph.state());
-    let given_out = graph.outputs().iter().filter(|port| state.iter().all(|own| own.after != port.value));
-    given_out.for_each(|port| needs[port.value.index()] = Need::Whole);
+pub(super) fn lay_out(
+    graph: &Graph,
+    chooser: &Chooser,
+    splits_tokens: bool,
+) -> (Vec<Way>, Vec<Layout>) {
+    let mut needs = vec![Need::Unread; graph.value_count()];
+    let state = graph.state();
+    let given_out = graph
+        .outputs()
+        .iter()
+        .filter(|port| state.iter().all(|own| own.after != port.value));
+    for port in given_out {
+        needs[port.value.index()] = Need::Whole;
+    }
     let backwards = graph.nodes().iter().rev().map(|node| {
-        let wanted = node.results.first().and_then(|result| needs[result.index()].layout());
+        let wanted = node
+            .results
+            .first()
+            .and_then(|result| needs[result.index()].layout());
         let way = way_of(graph, node, chooser, wanted);
         for (place, (&operand, layout)) in node.operands.iter().zip(&way.operands).enumerate() {
             // Between the layers that need all tokens, each rank has only its own.
-            let is_gathered = splits_tokens && place == 0 && way.result.is_some() && chooser.is_layer(node);
-            needs[operand.index()].add(&if is_gathered { tokens(graph, operand) } else { layout.clone() });
+            let is_gathered =
+                splits_tokens && place == 0 && way.result.is_some() && chooser.is_layer(node);
+            needs[operand.index()].add(&if is_gathered {
+                tokens(graph, operand)
+            } else {
+                layout.clone()
+            });
         }
         // Validation reads the logits too, and must find the weights as training has them.
         if let Some(Role::Loss(classes)) = &way.role {
@@ -69,30 +94,72 @@ pub(super) fn lay_out(graph: &Graph, chooser: &Chooser, splits_tokens: bool) -> 
         way
     });
     let ways: Vec<Way> = backwards.collect::<Vec<_>>().into_iter().rev().collect();
-    let of_input = |value: Value| needs[value.index()].layout().filter(|_| state.iter().any(|own| own.before == value));
-    (ways, graph.inputs().iter().map(|port| of_input(port.value)).collect())
+    let of_input = |value: Value| {
+        needs[value.index()]
+            .layout()
+            .filter(|_| state.iter().any(|own| own.before == value))
+    };
+    (
+        ways,
+        graph
+            .inputs()
+            .iter()
+            .map(|port| of_input(port.value))
+            .collect(),
+    )
 }
 
 fn tokens(graph: &Graph, rows: Value) -> Layout {
-    Some(Split { axis: graph.ty(rows).rank() - 2, parts: Parts::Even })
+    Some(Split {
+        axis: graph.ty(rows).rank() - 2,
+        parts: Parts::Even,
+    })
 }
 
 fn way_of(graph: &Graph, node: &Node, chooser: &Chooser, wanted: Layout) -> Way {
-    let role = node.results.first().and_then(|result| chooser.roles.get(result));
-    let summed = |operands| Way { result: None, operands, role: role.cloned(), wanted: wanted.clone() };
+    let role = node
+        .results
+        .first()
+        .and_then(|result| chooser.roles.get(result));
+    let summed = |operands| Way {
+        result: None,
+        operands,
+        role: role.cloned(),
+        wanted: wanted.clone(),
+    };
     let through = |split: &Split| {
         let operands = match node.op {
             Op::Param(_) => split.owners().map(|_| Vec::new())?,
             _ => operands_for(graph, node, split)?,
         };
-        Some(Way { result: Some(split.clone()), operands, role: None, wanted: None })
+        Some(Way {
+            result: Some(split.clone()),
+            operands,
+            role: None,
+            wanted: None,
+        })
     };
     let way = match role {
-        Some(Role::Rows(split)) => Some(summed(vec![Some(split.clone()), Some(split.along(split.axis - 1))])),
-        Some(Role::Lookup(split) | Role::Loss(split)) => Some(summed(vec![Some(split.clone()), None])),
-        Some(Role::Columns(own)) => through(wanted.as_ref().filter(|split| split.axis == own.axis).unwrap_or(own)),
+        Some(Role::Rows(split)) => Some(summed(vec![
+            Some(split.clone()),
+            Some(split.along(split.axis - 1)),
+        ])),
+        Some(Role::Lookup(split) | Role::Loss(split)) => {
+            Some(summed(vec![Some(split.clone()), None]))
+        }
+        Some(Role::Columns(own)) => through(
+            wanted
+                .as_ref()
+                .filter(|split| split.axis == own.axis)
+                .unwrap_or(own),
+        ),
         None if chooser.keeps_whole(node) => None,
         None => wanted.as_ref().and_then(through),
     };
-    way.unwrap_or_else(|| Way { result: None, operands: vec![None; node.operands.len()], role: None, wanted: None })
+    way.unwrap_or_else(|| Way {
+        result: None,
+        operands: vec![None; node.operands.len()],
+        role: None,
+        wanted: None,
+    })
 }

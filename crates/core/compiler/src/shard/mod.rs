@@ -1,9 +1,10 @@
 //! Splits a graph over ranks.
 //!
-//! [`shard`] divides each layer among the ranks of a group: `choice` finds the products, lookups and losses at which work is
-//! divided, `layout` carries their splits back to the weights, and `emit` builds one rank's graph with the collectives between
-//! them. Whatever a split cannot get through is computed whole on every rank, so any graph gives the right result.
-//! [`cut_stages`] divides the layers among the stages of a pipeline.
+//! [`shard`] divides each layer among the ranks of a group: `choice` finds the products, lookups
+//! and losses at which work is divided, `layout` carries their splits back to the weights, and
+//! `emit` builds one rank's graph with the collectives between them. Whatever a split cannot get
+//! through is computed whole on every rank, so any graph gives the right result. [`cut_stages`]
+//! divides the layers among the stages of a pipeline.
 
 mod choice;
 mod emit;
@@ -49,7 +50,9 @@ impl Style {
     fn use_case(self) -> &'static str {
         match self {
             Self::Column | Self::Row => "that is for the weight of a linear layer",
-            Self::Vocabulary => "that is for a table of embeddings, with an entry for each rank at least",
+            Self::Vocabulary => {
+                "that is for a table of embeddings, with an entry for each rank at least"
+            }
         }
     }
 }
@@ -61,7 +64,8 @@ pub struct TensorPlan {
     pub styles: Option<BTreeMap<Name, Style>>,
     /// Whether the work between those layers is divided by tokens: sequence parallelism.
     pub splits_tokens: bool,
-    /// Weights that other graphs read too. They are split by their outputs or entries, as the others will split them.
+    /// Weights that other graphs read too. They are split by their outputs or entries, as the
+    /// others will split them.
     pub tied: BTreeSet<Name>,
 }
 
@@ -76,25 +80,53 @@ pub struct Sharded {
 /// The part of `graph` for one rank of `group`. Regions stay whole.
 pub fn shard(graph: &Graph, group: &Group, plan: &TensorPlan) -> Result<Sharded, TypeError> {
     if group.size() == 1 {
-        return Ok(Sharded { graph: graph.clone(), shares: BTreeMap::new() });
+        return Ok(Sharded {
+            graph: graph.clone(),
+            shares: BTreeMap::new(),
+        });
     }
-    let (builder, state) = (Builder::new(), graph.state());
-    let (ways, inputs) = layout::lay_out(graph, &Chooser::new(graph, plan, group.size())?, plan.splits_tokens);
+    let builder = Builder::new();
+    let state = graph.state();
+    let (ways, inputs) = layout::lay_out(
+        graph,
+        &Chooser::new(graph, plan, group.size())?,
+        plan.splits_tokens,
+    );
     let mut emitter = Emitter::new(graph, group, &builder, inputs);
     for (node, way) in graph.nodes().iter().zip(ways) {
         emitter.node(node, way);
-        builder.check().map_err(|error| TypeError(format!("cannot split node `{}`: {error}", node.origin)))?;
+        builder
+            .check()
+            .map_err(|error| TypeError(format!("cannot split node `{}`: {error}", node.origin)))?;
     }
     for port in graph.outputs() {
-        builder.output(port.name.clone(), emitter.output(port.value, state.iter().any(|own| own.name == port.name)));
+        builder.output(
+            port.name.clone(),
+            emitter.output(port.value, state.iter().any(|own| own.name == port.name)),
+        );
     }
     let shares = emitter.shares;
-    let inner = graph.nodes().iter().flat_map(|node| node.op.regions()).flat_map(Graph::all_nodes);
+    let inner = graph
+        .nodes()
+        .iter()
+        .flat_map(|node| node.op.regions())
+        .flat_map(Graph::all_nodes);
     if let Some(name) = inner
-        .filter_map(|node| if let Op::Param(param) = &node.op { Some(&param.name) } else { None })
+        .filter_map(|node| {
+            if let Op::Param(param) = &node.op {
+                Some(&param.name)
+            } else {
+                None
+            }
+        })
         .find(|&name| shares.contains_key(name))
     {
-        return Err(TypeError(format!("cannot split `{name}`, which a branch or a loop reads too")));
+        return Err(TypeError(format!(
+            "cannot split `{name}`, which a branch or a loop reads too"
+        )));
     }
-    Ok(Sharded { graph: crate::passes::tidy(&builder.finish()?)?, shares })
+    Ok(Sharded {
+        graph: crate::passes::tidy(&builder.finish()?)?,
+        shares,
+    })
 }

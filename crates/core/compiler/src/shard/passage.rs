@@ -6,42 +6,69 @@ use schwann_ir::{Graph, Node, Op};
 use super::split::{Parts, Split};
 use crate::axes::sources;
 
-/// What each operand must be split like for a rank to compute its part of `node` alone; `None` for one that it needs whole.
-/// There is no answer if the operator mixes the parts.
-pub(super) fn operands_for(graph: &Graph, node: &Node, split: &Split) -> Option<Vec<Option<Split>>> {
-    let (axis, shape) = (split.axis, &graph.ty(*node.results.first()?).shape);
+/// What each operand must be split like for a rank to compute its part of `node` alone; `None` for
+/// one that it needs whole. There is no answer if the operator mixes the parts.
+pub(super) fn operands_for(
+    graph: &Graph,
+    node: &Node,
+    split: &Split,
+) -> Option<Vec<Option<Split>>> {
+    let axis = split.axis;
+    let shape = &graph.ty(*node.results.first()?).shape;
     let operand = |index: usize| &graph.ty(node.operands[index]).shape;
     let only = |is_split: &dyn Fn(usize) -> bool| {
-        (0..node.operands.len()).map(|index| is_split(index).then(|| split.clone())).collect()
+        (0..node.operands.len())
+            .map(|index| is_split(index).then(|| split.clone()))
+            .collect()
     };
     Some(match &node.op {
-        Op::Reshape(_) if split.parts != Parts::Even => vec![Some(split.reshaped(shape, operand(0))?)],
+        Op::Reshape(_) if split.parts != Parts::Even => {
+            vec![Some(split.reshaped(shape, operand(0))?)]
+        }
         Op::Slice(slice) if slice.axis == axis && slice.step == 1 => {
-            vec![Some(split.within([slice.start.as_size()?, slice.len.as_size()?, operand(0)[axis].as_size()?])?)]
+            vec![Some(split.within([
+                slice.start.as_size()?,
+                slice.len.as_size()?,
+                operand(0)[axis].as_size()?,
+            ])?)]
         }
         Op::Detach(_) => only(&|_| true),
         Op::Scatter(scatter) if scatter.axis != axis => only(&|index| index != 1),
-        Op::Attention(attention) if attention.sequences != Sequences::Dense && axis + 2 < shape.len() => {
+        Op::Attention(attention)
+            if attention.sequences != Sequences::Dense && axis + 2 < shape.len() =>
+        {
             only(&|index| !(3..3 + attention.sequences.tables()).contains(&index))
         }
         Op::Dequantize(_) if axis + 1 < shape.len() => only(&|_| true),
         Op::Dequantize(_) => {
-            let (blocks, lead) = (&operand(1)[axis], &shape[..axis]);
-            let by_block =
-                split.reshaped(shape, &[lead, &[blocks.clone(), shape[axis].exact_div(blocks)?]].concat())?;
+            let blocks = &operand(1)[axis];
+            let lead = &shape[..axis];
+            let by_block = split.reshaped(
+                shape,
+                &[lead, &[blocks.clone(), shape[axis].exact_div(blocks)?]].concat(),
+            )?;
             vec![Some(Some(by_block).filter(|own| own.axis == axis)?); 3]
         }
         op if op.is_dynamic() => return None,
-        _ => sources(graph, node, axis)?.into_iter().map(|source| source.map(|axis| split.along(axis))).collect(),
+        _ => sources(graph, node, axis)?
+            .into_iter()
+            .map(|source| source.map(|axis| split.along(axis)))
+            .collect(),
     })
 }
 
 /// For each value, whether it depends on a node for which `holds`; or on an input, if those count.
-pub(super) fn descendants(graph: &Graph, inputs_count: bool, holds: impl Fn(&Node) -> bool) -> Vec<bool> {
+pub(super) fn descendants(
+    graph: &Graph,
+    inputs_count: bool,
+    holds: impl Fn(&Node) -> bool,
+) -> Vec<bool> {
     let mut found = vec![inputs_count; graph.value_count()];
     for node in graph.nodes() {
         let own = holds(node) || node.operands.iter().any(|operand| found[operand.index()]);
-        node.results.iter().for_each(|result| found[result.index()] = own);
+        for result in node.results.iter() {
+            found[result.index()] = own;
+        }
     }
     found
 }

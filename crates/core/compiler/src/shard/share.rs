@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::split::Split;
 
-/// Some elements of a tensor, by their row-major positions. Checkpoints store it, so its fields keep their names.
+/// Some elements of a tensor, by their row-major positions. Checkpoints store it, so its fields
+/// keep their names.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
     /// The elements of the whole.
@@ -22,22 +23,44 @@ pub struct Share {
 impl Share {
     /// All of `count` elements.
     pub fn whole(count: usize) -> Self {
-        Self { count, period: count, runs: std::iter::once(0..count).collect(), window: 0..count }
+        Self {
+            count,
+            period: count,
+            runs: std::iter::once(0..count).collect(),
+            window: 0..count,
+        }
     }
 
     pub(super) fn of(ty: &Type, split: &Split, place: usize) -> Self {
         let shape = ty.static_shape().expect("a weight has a fixed shape");
-        let (count, inner) = (shape.iter().product(), shape[split.axis + 1..].iter().product::<usize>());
-        let period = inner * split.owners().expect("a weight is not split by tokens").len();
-        let runs: Vec<_> = split.runs(place).into_iter().map(|run| run.start * inner..run.end * inner).collect();
+        let count = shape.iter().product();
+        let inner = shape[split.axis + 1..].iter().product::<usize>();
+        let period = inner
+            * split
+                .owners()
+                .expect("a weight is not split by tokens")
+                .len();
+        let runs: Vec<_> = split
+            .runs(place)
+            .into_iter()
+            .map(|run| run.start * inner..run.end * inner)
+            .collect();
         let len = runs.iter().map(Range::len).sum::<usize>() * (count / period.max(1));
-        Self { count, period, runs, window: 0..len }
+        Self {
+            count,
+            period,
+            runs,
+            window: 0..len,
+        }
     }
 
     /// Only `part` of its elements.
     #[must_use]
     pub fn narrowed(&self, part: Range<usize>) -> Self {
-        Self { window: self.window.start + part.start..self.window.start + part.end, ..self.clone() }
+        Self {
+            window: self.window.start + part.start..self.window.start + part.end,
+            ..self.clone()
+        }
     }
 
     /// The number of its elements.
@@ -57,17 +80,27 @@ impl Share {
 
     /// Whether it makes sense, which one from a file may not.
     pub fn is_sound(&self) -> bool {
-        let bounds = self.runs.iter().flat_map(|run| [run.start, run.end]).chain([self.period]);
+        let bounds = self
+            .runs
+            .iter()
+            .flat_map(|run| [run.start, run.end])
+            .chain([self.period]);
         bounds.is_sorted()
             && self.count.is_multiple_of(self.period)
             && self.window.start <= self.window.end
-            && self.window.end <= self.runs.iter().map(Range::len).sum::<usize>() * (self.count / self.period.max(1))
+            && self.window.end
+                <= self.runs.iter().map(Range::len).sum::<usize>()
+                    * (self.count / self.period.max(1))
     }
 
     /// The stretches of the whole that it has, in order, for elements of `size` bytes.
     fn spans(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
         let periods = (0..self.count).step_by(self.period.max(1));
-        let runs = periods.flat_map(|start| self.runs.iter().map(move |run| start + run.start..start + run.end));
+        let runs = periods.flat_map(|start| {
+            self.runs
+                .iter()
+                .map(move |run| start + run.start..start + run.end)
+        });
         let clipped = runs.scan(0, move |before, run| {
             let [from, to] = [self.window.start, self.window.end]
                 .map(|bound| run.start + bound.saturating_sub(*before).min(run.len()));
@@ -80,14 +113,19 @@ impl Share {
     /// Copies its elements out of the `whole`.
     pub fn take(&self, whole: &[u8], mut own: &mut [u8]) {
         for span in self.spans(whole.len() / self.count.max(1)) {
-            own.split_off_mut(..span.len()).expect("it has the size of the share").copy_from_slice(&whole[span]);
+            own.split_off_mut(..span.len())
+                .expect("it has the size of the share")
+                .copy_from_slice(&whole[span]);
         }
     }
 
     /// Copies its elements into the `whole`.
     pub fn put(&self, mut own: &[u8], whole: &mut [u8]) {
         for span in self.spans(whole.len() / self.count.max(1)) {
-            whole[span.clone()].copy_from_slice(own.split_off(..span.len()).expect("it has the size of the share"));
+            whole[span.clone()].copy_from_slice(
+                own.split_off(..span.len())
+                    .expect("it has the size of the share"),
+            );
         }
     }
 

@@ -28,15 +28,25 @@ impl Split {
     /// `len` entries in blocks of `block`, of which each of `ranks` gets a stretch.
     pub fn in_blocks(axis: usize, len: usize, block: usize, ranks: usize) -> Self {
         let owner = |entry: usize| (entry / block * ranks / (len / block)) as u16;
-        Self { axis, parts: Parts::Owners((0..len).map(owner).collect()) }
+        Self {
+            axis,
+            parts: Parts::Owners((0..len).map(owner).collect()),
+        }
     }
 
     pub fn along(&self, axis: usize) -> Self {
-        Self { axis, parts: self.parts.clone() }
+        Self {
+            axis,
+            parts: self.parts.clone(),
+        }
     }
 
     pub fn owners(&self) -> Option<&[u16]> {
-        if let Parts::Owners(owners) = &self.parts { Some(owners) } else { None }
+        if let Parts::Owners(owners) = &self.parts {
+            Some(owners)
+        } else {
+            None
+        }
     }
 
     /// The owner of each of `len` entries.
@@ -46,54 +56,109 @@ impl Split {
 
     /// For each rank, its entries of an axis of `len`.
     pub fn lens(&self, len: &Dim, group: &Group) -> Vec<Dim> {
-        let Some(owners) = self.owners() else { return group.even_parts(len) };
-        let repeats = len.exact_div(&owners.len().into()).expect("the pattern fills its axis");
+        let Some(owners) = self.owners() else {
+            return group.even_parts(len);
+        };
+        let repeats = len
+            .exact_div(&owners.len().into())
+            .expect("the pattern fills its axis");
         let mut counts = vec![0_usize; group.size()];
-        owners.iter().for_each(|&owner| counts[usize::from(owner)] += 1);
-        counts.into_iter().map(|count| &repeats * &count.into()).collect()
+        for &owner in owners.iter() {
+            counts[usize::from(owner)] += 1;
+        }
+        counts
+            .into_iter()
+            .map(|count| &repeats * &count.into())
+            .collect()
     }
 
-    /// Where the entries of this rank begin, if each rank has one stretch of `len`, in the order of the ranks.
+    /// Where the entries of this rank begin, if each rank has one stretch of `len`, in the order of
+    /// the ranks.
     pub fn start(&self, len: &Dim, group: &Group) -> Option<Dim> {
-        let is_in_order = self.owners().is_none_or(|owners| owners.is_sorted() && len.as_size() == Some(owners.len()));
-        is_in_order.then(|| self.lens(len, group)[..group.place].iter().fold(Dim::ZERO, |start, len| &start + len))
+        let is_in_order = self
+            .owners()
+            .is_none_or(|owners| owners.is_sorted() && len.as_size() == Some(owners.len()));
+        is_in_order.then(|| {
+            self.lens(len, group)[..group.place]
+                .iter()
+                .fold(Dim::ZERO, |start, len| &start + len)
+        })
     }
 
     /// The stretches of the pattern that the rank at `place` has.
     pub fn runs(&self, place: usize) -> Vec<Range<usize>> {
-        let stretches = self.owners().unwrap_or_default().chunk_by(PartialEq::eq).scan(0, |start, run| {
-            *start += run.len();
-            Some((usize::from(run[0]), *start - run.len()..*start))
-        });
-        stretches.filter(|&(owner, _)| owner == place).map(|(_, run)| run).collect()
+        let stretches = self
+            .owners()
+            .unwrap_or_default()
+            .chunk_by(PartialEq::eq)
+            .scan(0, |start, run| {
+                *start += run.len();
+                Some((usize::from(run[0]), *start - run.len()..*start))
+            });
+        stretches
+            .filter(|&(owner, _)| owner == place)
+            .map(|(_, run)| run)
+            .collect()
     }
 
-    /// The same division of the same elements in the shape `to`, if one axis of that can express it.
+    /// The same division of the same elements in the shape `to`, if one axis of that can express
+    /// it.
     pub fn reshaped(&self, from: &[Dim], to: &[Dim]) -> Option<Self> {
-        let (owners, inner) = (self.owners()?, Dim::product(&from[self.axis + 1..]));
-        // Counted in elements, the owner changes only after multiples of `grain`, and repeats after `period`.
-        let grain = owners.chunk_by(PartialEq::eq).map(<[_]>::len).fold(0, greatest_common_divisor);
-        let (step, period) = (&inner * &grain.into(), &inner * &owners.len().into());
-        (0..to.len()).rev().filter(|&axis| !to[axis].is(1) || owners.len() == grain).find_map(|axis| {
-            let own_inner = Dim::product(&to[axis + 1..]);
-            let repeats = step.exact_div(&own_inner)?.as_size()?;
-            to[axis].exact_div(&period.exact_div(&own_inner)?)?;
-            let each = owners.iter().step_by(grain).flat_map(|&owner| std::iter::repeat_n(owner, repeats));
-            Some(Self { axis, parts: Parts::Owners(each.collect()) })
-        })
+        let owners = self.owners()?;
+        let inner = Dim::product(&from[self.axis + 1..]);
+        // Counted in elements, the owner changes only after multiples of `grain`, and repeats after
+        // `period`.
+        let grain = owners
+            .chunk_by(PartialEq::eq)
+            .map(<[_]>::len)
+            .fold(0, greatest_common_divisor);
+        let step = &inner * &grain.into();
+        let period = &inner * &owners.len().into();
+        (0..to.len())
+            .rev()
+            .filter(|&axis| !to[axis].is(1) || owners.len() == grain)
+            .find_map(|axis| {
+                let own_inner = Dim::product(&to[axis + 1..]);
+                let repeats = step.exact_div(&own_inner)?.as_size()?;
+                to[axis].exact_div(&period.exact_div(&own_inner)?)?;
+                let each = owners
+                    .iter()
+                    .step_by(grain)
+                    .flat_map(|&owner| std::iter::repeat_n(owner, repeats));
+                Some(Self {
+                    axis,
+                    parts: Parts::Owners(each.collect()),
+                })
+            })
     }
 
     /// For an axis of `len`, of which this one is the entries from `start` on.
     pub fn within(&self, [start, count, len]: [usize; 3]) -> Option<Self> {
-        let each = std::iter::repeat_n(NOBODY, start).chain(self.each_of(count)?).chain(std::iter::repeat(NOBODY));
-        Some(Self { axis: self.axis, parts: Parts::Owners(each.take(len).collect()) })
+        let each = std::iter::repeat_n(NOBODY, start)
+            .chain(self.each_of(count)?)
+            .chain(std::iter::repeat(NOBODY));
+        Some(Self {
+            axis: self.axis,
+            parts: Parts::Owners(each.take(len).collect()),
+        })
     }
 
-    /// How many entries the rank at `place` has before `slice`, if this divides that as `inside` does.
+    /// How many entries the rank at `place` has before `slice`, if this divides that as `inside`
+    /// does.
     pub fn entries_before(&self, slice: &Slice, inside: &Self, place: usize) -> Option<usize> {
-        let (start, len) = (slice.start.as_size()?, slice.len.as_size()?);
-        let agrees = self.axis == slice.axis && self.each_of(start + len)?.skip(start).eq(inside.each_of(len)?);
-        Some(self.each_of(start)?.filter(|&owner| usize::from(owner) == place).count()).filter(|_| agrees)
+        let start = slice.start.as_size()?;
+        let len = slice.len.as_size()?;
+        let agrees = self.axis == slice.axis
+            && self
+                .each_of(start + len)?
+                .skip(start)
+                .eq(inside.each_of(len)?);
+        Some(
+            self.each_of(start)?
+                .filter(|&owner| usize::from(owner) == place)
+                .count(),
+        )
+        .filter(|_| agrees)
     }
 
     /// One that gives each rank what it has in either.
@@ -101,37 +166,56 @@ impl Split {
         if self == other {
             return Some(self.clone());
         }
-        let (own, theirs) = (self.owners()?, other.owners()?);
+        let own = self.owners()?;
+        let theirs = other.owners()?;
         let both = |(&a, &b): (&u16, &u16)| (a == b || a.max(b) == NOBODY).then_some(a.min(b));
         let owners = own.iter().zip(theirs).map(both).collect::<Option<_>>()?;
-        (self.axis == other.axis && own.len() == theirs.len())
-            .then_some(Self { axis: self.axis, parts: Parts::Owners(owners) })
+        (self.axis == other.axis && own.len() == theirs.len()).then_some(Self {
+            axis: self.axis,
+            parts: Parts::Owners(owners),
+        })
     }
 
     /// With the entries that nobody needs given to the rank before them.
     pub fn filled(&self) -> Self {
-        let Some(owners) = self.owners().filter(|owners| owners.contains(&NOBODY)) else { return self.clone() };
+        let Some(owners) = self.owners().filter(|owners| owners.contains(&NOBODY)) else {
+            return self.clone();
+        };
         let filled = owners.iter().scan(0, |last, &owner| {
             *last = if owner == NOBODY { *last } else { owner };
             Some(*last)
         });
-        Self { axis: self.axis, parts: Parts::Owners(filled.collect()) }
+        Self {
+            axis: self.axis,
+            parts: Parts::Owners(filled.collect()),
+        }
     }
 }
 
 fn greatest_common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+    if b == 0 {
+        a
+    } else {
+        greatest_common_divisor(b, a % b)
+    }
 }
 
-/// The blocks that `len` entries can be dealt out in, the best first: those that balance the ranks and leave none without,
-/// and among those the ones that fill the panels of a product.
+/// The blocks that `len` entries can be dealt out in, the best first: those that balance the ranks
+/// and leave none without, and among those the ones that fill the panels of a product.
 pub(super) fn blocks(len: usize, ranks: usize) -> Vec<usize> {
     const PANEL: usize = 64;
-    let mut blocks: Vec<usize> = (1..=len).filter(|&block| len.is_multiple_of(block)).collect();
+    let mut blocks: Vec<usize> = (1..=len)
+        .filter(|&block| len.is_multiple_of(block))
+        .collect();
     // Shares that differ by a few percent count as equal.
     let excess = |block: usize| ((len / block).div_ceil(ranks) * block * ranks - len) * 25 / len;
     blocks.sort_by_key(|&block| {
-        (excess(block), len / block < ranks, std::cmp::Reverse(greatest_common_divisor(block, PANEL)), block)
+        (
+            excess(block),
+            len / block < ranks,
+            std::cmp::Reverse(greatest_common_divisor(block, PANEL)),
+            block,
+        )
     });
     blocks
 }

@@ -1,7 +1,7 @@
 //! Sums and products of sizes.
 //!
-//! They saturate: a coefficient that overflows stays at the end of its range, and a product with too many terms is
-//! the largest constant. No tensor may have a shape that needs either.
+//! They saturate: a coefficient that overflows stays at the end of its range, and a product with
+//! too many terms is the largest constant. No tensor may have a shape that needs either.
 
 use std::ops::{Add, Mul, Neg, Sub};
 
@@ -13,9 +13,10 @@ impl Add for &Dim {
 
     fn add(self, other: &Dim) -> Dim {
         match (&self.terms, &other.terms) {
-            (terms, None) | (None, terms) => {
-                Dim { terms: terms.clone(), constant: self.constant.saturating_add(other.constant) }
-            }
+            (terms, None) | (None, terms) => Dim {
+                terms: terms.clone(),
+                constant: self.constant.saturating_add(other.constant),
+            },
             _ => Dim::from_terms(self.all_terms().chain(other.all_terms())),
         }
     }
@@ -34,7 +35,10 @@ impl Mul for &Dim {
                 other.all_terms().map(move |mut b| {
                     b.atoms.extend_from_slice(&a.atoms);
                     b.atoms.sort();
-                    Term { atoms: b.atoms, coefficient: a.coefficient.saturating_mul(b.coefficient) }
+                    Term {
+                        atoms: b.atoms,
+                        coefficient: a.coefficient.saturating_mul(b.coefficient),
+                    }
                 })
             })),
         }

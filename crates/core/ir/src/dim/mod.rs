@@ -1,7 +1,7 @@
 //! Symbolic sizes: integer polynomials over symbols, floor division, min, max and broadcast.
 //!
-//! A [`Dim`] is always in a normal form, so `==` means "provably equal". Sizes that differ in form may still be
-//! equal at run time; a [`Requirement`](crate::Requirement) says that they must be.
+//! A [`Dim`] is always in a normal form, so `==` means "provably equal". Sizes that differ in form
+//! may still be equal at run time; a [`Requirement`](crate::Requirement) says that they must be.
 
 mod arithmetic;
 mod print;
@@ -43,7 +43,10 @@ pub struct Sizes(smallvec::SmallVec<[(Symbol, i64); 8]>);
 impl Sizes {
     /// The value of `symbol`, if it is bound.
     pub fn get(&self, symbol: &Symbol) -> Option<i64> {
-        self.0.iter().find(|(bound, _)| bound == symbol).map(|&(_, value)| value)
+        self.0
+            .iter()
+            .find(|(bound, _)| bound == symbol)
+            .map(|&(_, value)| value)
     }
 
     /// Binds `symbol`, replacing an earlier value.
@@ -59,23 +62,28 @@ impl Sizes {
         self.0.retain(|(bound, _)| bound != symbol);
     }
 
-    /// Binds the free symbols that stand alone in `dims` to `shape`, and says whether the two then agree.
+    /// Binds the free symbols that stand alone in `dims` to `shape`, and says whether the two then
+    /// agree.
     pub fn unify(&mut self, dims: &[Dim], shape: &[usize]) -> bool {
         dims.len() == shape.len()
-            && dims.iter().zip(shape).all(|(dim, &size)| match dim.as_symbol() {
-                Some(symbol) if self.get(symbol).is_none() => {
-                    self.set(symbol, size as i64);
-                    size as u64 <= MAX_SIZE as u64
-                }
-                _ => dim.eval(self) == Some(size as i64),
-            })
+            && dims
+                .iter()
+                .zip(shape)
+                .all(|(dim, &size)| match dim.as_symbol() {
+                    Some(symbol) if self.get(symbol).is_none() => {
+                        self.set(symbol, size as i64);
+                        size as u64 <= MAX_SIZE as u64
+                    }
+                    _ => dim.eval(self) == Some(size as i64),
+                })
     }
 }
 
 /// An integer that may depend on symbols.
 #[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Dim {
-    /// Sorted by [`Term::order`], with no zero coefficient. `None` for a constant, which must not allocate.
+    /// Sorted by [`Term::order`], with no zero coefficient. `None` for a constant, which must not
+    /// allocate.
     terms: Option<Arc<[Term]>>,
     constant: i64,
 }
@@ -125,7 +133,8 @@ impl Choice {
 }
 
 impl Term {
-    /// A monomial order: multiplying two terms by a third keeps their order, as long division needs.
+    /// A monomial order: multiplying two terms by a third keeps their order, as long division
+    /// needs.
     fn order(&self) -> (usize, &[Atom]) {
         (self.atoms.len(), &self.atoms)
     }
@@ -135,16 +144,24 @@ impl Term {
         for atom in &divisor.atoms {
             atoms.remove(atoms.iter().position(|own| own == atom)?);
         }
-        (self.coefficient.checked_rem(divisor.coefficient)? == 0)
-            .then(|| Term { atoms, coefficient: self.coefficient / divisor.coefficient })
+        (self.coefficient.checked_rem(divisor.coefficient)? == 0).then(|| Term {
+            atoms,
+            coefficient: self.coefficient / divisor.coefficient,
+        })
     }
 }
 
 impl Dim {
     /// The size 0.
-    pub const ZERO: Dim = Dim { terms: None, constant: 0 };
+    pub const ZERO: Dim = Dim {
+        terms: None,
+        constant: 0,
+    };
     /// The size 1.
-    pub const ONE: Dim = Dim { terms: None, constant: 1 };
+    pub const ONE: Dim = Dim {
+        terms: None,
+        constant: 1,
+    };
 
     /// The symbol of this name.
     pub fn symbol(name: &str) -> Self {
@@ -158,7 +175,8 @@ impl Dim {
 
     /// The value, if it is a constant that can be a size.
     pub fn as_size(&self) -> Option<usize> {
-        self.as_const().and_then(|value| usize::try_from(value).ok())
+        self.as_const()
+            .and_then(|value| usize::try_from(value).ok())
     }
 
     /// Whether this is the constant `value`.
@@ -179,14 +197,16 @@ impl Dim {
         self.as_atom().is_some()
     }
 
-    /// The sizes that were broadcast together to give this one; just itself if it is not such a result.
+    /// The sizes that were broadcast together to give this one; just itself if it is not such a
+    /// result.
     pub fn broadcast_sources(&self) -> &[Dim] {
         self.candidates(Choice::Broadcast)
     }
 
     /// The product of `dims`.
     pub fn product<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> Dim {
-        dims.into_iter().fold(Dim::ONE, |product, dim| &product * dim)
+        dims.into_iter()
+            .fold(Dim::ONE, |product, dim| &product * dim)
     }
 
     /// The smaller of the two.
@@ -202,13 +222,17 @@ impl Dim {
     /// The size that the two broadcast to, provided that they do.
     pub fn broadcast(&self, other: &Dim) -> Dim {
         // A constant other than 1 is the only result that can satisfy both.
-        match [self, other].into_iter().find(|dim| dim.as_const().is_some_and(|value| value != 1)) {
+        match [self, other]
+            .into_iter()
+            .find(|dim| dim.as_const().is_some_and(|value| value != 1))
+        {
             Some(constant) => constant.clone(),
             None => Self::choose(Choice::Broadcast, [self, other]),
         }
     }
 
-    /// Division that rounds down. Where the divisor is zero the result is some number, never a fault.
+    /// Division that rounds down. Where the divisor is zero the result is some number, never a
+    /// fault.
     pub fn floor_div(&self, divisor: &Dim) -> Dim {
         if let Some(quotient) = self.exact_div(divisor) {
             return quotient;
@@ -225,9 +249,12 @@ impl Dim {
         /// Far above the terms of any real size; it ends the loop when coefficients saturate.
         const MAX_STEPS: usize = 64;
         let leading = divisor.all_terms().last()?;
-        let (mut quotient, mut rest) = (Dim::ZERO, self.clone());
+        let mut quotient = Dim::ZERO;
+        let mut rest = self.clone();
         for _ in 0..MAX_STEPS {
-            let Some(top) = rest.all_terms().last() else { return Some(quotient) };
+            let Some(top) = rest.all_terms().last() else {
+                return Some(quotient);
+            };
             let part = Dim::from_terms([top.divide(&leading)?]);
             rest = &rest - &(&part * divisor);
             quotient = &quotient + &part;
@@ -243,8 +270,12 @@ impl Dim {
     /// The value under `sizes`; `None` if a symbol is unbound or the arithmetic overflows.
     pub fn eval(&self, sizes: &Sizes) -> Option<i64> {
         self.terms().iter().try_fold(self.constant, |sum, term| {
-            let product =
-                term.atoms.iter().try_fold(term.coefficient, |product, atom| product.checked_mul(atom.eval(sizes)?));
+            let product = term
+                .atoms
+                .iter()
+                .try_fold(term.coefficient, |product, atom| {
+                    product.checked_mul(atom.eval(sizes)?)
+                });
             sum.checked_add(product?)
         })
     }
@@ -266,9 +297,16 @@ impl Dim {
             };
             replacement(&rebuilt).unwrap_or(rebuilt)
         };
-        self.terms().iter().fold(self.constant.into(), |sum: Dim, term| {
-            sum + term.atoms.iter().fold(term.coefficient.into(), |product: Dim, atom| product * replace_atom(atom))
-        })
+        self.terms()
+            .iter()
+            .fold(self.constant.into(), |sum: Dim, term| {
+                sum + term
+                    .atoms
+                    .iter()
+                    .fold(term.coefficient.into(), |product: Dim, atom| {
+                        product * replace_atom(atom)
+                    })
+            })
     }
 
     /// The number of symbols and functions in its formula.
@@ -278,7 +316,11 @@ impl Dim {
             Atom::FloorDiv(a, b) => a.complexity() + b.complexity(),
             Atom::Choice(_, dims) => dims.iter().map(Dim::complexity).sum(),
         };
-        self.terms().iter().flat_map(|term| &term.atoms).map(|atom| 1 + inside(atom)).sum()
+        self.terms()
+            .iter()
+            .flat_map(|term| &term.atoms)
+            .map(|atom| 1 + inside(atom))
+            .sum()
     }
 
     /// How deeply the functions in its formula nest.
@@ -288,7 +330,12 @@ impl Dim {
             Atom::FloorDiv(a, b) => 1 + a.depth().max(b.depth()),
             Atom::Choice(_, dims) => 1 + dims.iter().map(Dim::depth).max().unwrap_or(0),
         };
-        self.terms().iter().flat_map(|term| &term.atoms).map(depth).max().unwrap_or(0)
+        self.terms()
+            .iter()
+            .flat_map(|term| &term.atoms)
+            .map(depth)
+            .max()
+            .unwrap_or(0)
     }
 
     /// The number of terms in its sum.
@@ -298,7 +345,10 @@ impl Dim {
 
     /// The sum of its constant and coefficients, without their signs.
     pub(crate) fn magnitude(&self) -> u64 {
-        let coefficients = self.terms().iter().map(|term| term.coefficient.unsigned_abs());
+        let coefficients = self
+            .terms()
+            .iter()
+            .map(|term| term.coefficient.unsigned_abs());
         coefficients.fold(self.constant.unsigned_abs(), u64::saturating_add)
     }
 
@@ -320,7 +370,10 @@ impl Dim {
 
     /// The terms in ascending order, the constant among them.
     fn all_terms(&self) -> impl Iterator<Item = Term> {
-        let constant = (self.constant != 0).then(|| Term { atoms: Vec::new(), coefficient: self.constant });
+        let constant = (self.constant != 0).then(|| Term {
+            atoms: Vec::new(),
+            coefficient: self.constant,
+        });
         constant.into_iter().chain(self.terms().iter().cloned())
     }
 
@@ -334,14 +387,28 @@ impl Dim {
             }
             alike
         });
-        let constant = terms.first().filter(|term| term.atoms.is_empty()).map_or(0, |term| term.coefficient);
+        let constant = terms
+            .first()
+            .filter(|term| term.atoms.is_empty())
+            .map_or(0, |term| term.coefficient);
         terms.retain(|term| term.coefficient != 0 && !term.atoms.is_empty());
-        Dim { terms: (!terms.is_empty()).then(|| terms.into()), constant }
+        Dim {
+            terms: (!terms.is_empty()).then(|| terms.into()),
+            constant,
+        }
     }
 
     fn as_atom(&self) -> Option<&Atom> {
         match (self.terms(), self.constant) {
-            ([Term { atoms, coefficient: 1 }], 0) if atoms.len() == 1 => atoms.first(),
+            (
+                [
+                    Term {
+                        atoms,
+                        coefficient: 1,
+                    },
+                ],
+                0,
+            ) if atoms.len() == 1 => atoms.first(),
             _ => None,
         }
     }
@@ -355,7 +422,11 @@ impl Dim {
 
     fn choose(choice: Choice, pair: [&Dim; 2]) -> Dim {
         let [left, right] = pair.map(|dim| dim.candidates(choice));
-        let (more, fewer) = if left.len() >= right.len() { (left, right) } else { (right, left) };
+        let (more, fewer) = if left.len() >= right.len() {
+            (left, right)
+        } else {
+            (right, left)
+        };
         // None of these absorbs another, or it would not be among them.
         let mut kept = more.to_vec();
         for dim in fewer {
@@ -365,16 +436,27 @@ impl Dim {
             }
         }
         kept.sort();
-        if kept.len() == 1 { kept.remove(0) } else { Atom::Choice(choice, kept).into() }
+        if kept.len() == 1 {
+            kept.remove(0)
+        } else {
+            Atom::Choice(choice, kept).into()
+        }
     }
 
     /// Floor division by a positive constant, taking out of the division all that it divides.
     fn floor_div_by(&self, divisor: i64) -> Dim {
-        let (whole, parts): (Vec<Term>, Vec<Term>) =
-            self.terms().iter().cloned().partition(|term| term.coefficient % divisor == 0);
-        let whole = whole.into_iter().map(|term| Term { coefficient: term.coefficient / divisor, ..term });
+        let (whole, parts): (Vec<Term>, Vec<Term>) = self
+            .terms()
+            .iter()
+            .cloned()
+            .partition(|term| term.coefficient % divisor == 0);
+        let whole = whole.into_iter().map(|term| Term {
+            coefficient: term.coefficient / divisor,
+            ..term
+        });
         let quotient = Dim::from_terms(whole) + Dim::from(self.constant.div_euclid(divisor));
-        let (rest, offset) = (Dim::from_terms(parts), Dim::from(self.constant.rem_euclid(divisor)));
+        let rest = Dim::from_terms(parts);
+        let offset = Dim::from(self.constant.rem_euclid(divisor));
         match rest.as_atom() {
             // Strided layers nest divisions; flat ones stay short and compare equal.
             Some(Atom::FloorDiv(inner, by)) if by.as_const().is_some_and(|by| by > 0) => {
@@ -387,19 +469,37 @@ impl Dim {
 
     /// An interval that holds every value.
     fn bounds(&self) -> (i128, i128) {
-        self.terms().iter().fold((self.constant.into(), self.constant.into()), |sum: (i128, i128), term| {
-            let scale = i128::from(term.coefficient);
-            let (low, high) = term.atoms.iter().map(Atom::bounds).fold((scale, scale), |(a, b), (c, d)| {
-                let corners = [a.saturating_mul(c), a.saturating_mul(d), b.saturating_mul(c), b.saturating_mul(d)];
-                corners.into_iter().fold((i128::MAX, i128::MIN), |(low, high), x| (low.min(x), high.max(x)))
-            });
-            (sum.0.saturating_add(low), sum.1.saturating_add(high))
-        })
+        self.terms().iter().fold(
+            (self.constant.into(), self.constant.into()),
+            |sum: (i128, i128), term| {
+                let scale = i128::from(term.coefficient);
+                let (low, high) =
+                    term.atoms
+                        .iter()
+                        .map(Atom::bounds)
+                        .fold((scale, scale), |(a, b), (c, d)| {
+                            let corners = [
+                                a.saturating_mul(c),
+                                a.saturating_mul(d),
+                                b.saturating_mul(c),
+                                b.saturating_mul(d),
+                            ];
+                            corners
+                                .into_iter()
+                                .fold((i128::MAX, i128::MIN), |(low, high), x| {
+                                    (low.min(x), high.max(x))
+                                })
+                        });
+                (sum.0.saturating_add(low), sum.1.saturating_add(high))
+            },
+        )
     }
 }
 
 fn floor_div(a: i64, b: i64) -> i64 {
-    let Some(truncated) = a.checked_div(b) else { return 0 };
+    let Some(truncated) = a.checked_div(b) else {
+        return 0;
+    };
     truncated - i64::from(a % b != 0 && (a < 0) != (b < 0))
 }
 
@@ -408,9 +508,10 @@ impl Atom {
         match self {
             Self::Symbol(symbol) => sizes.get(symbol),
             Self::FloorDiv(a, b) => Some(floor_div(a.eval(sizes)?, b.eval(sizes)?)),
-            Self::Choice(choice, dims) => {
-                dims.iter().map(|dim| dim.eval(sizes)).reduce(|a, b| Some(choice.pick(a?, b?)))?
-            }
+            Self::Choice(choice, dims) => dims
+                .iter()
+                .map(|dim| dim.eval(sizes))
+                .reduce(|a, b| Some(choice.pick(a?, b?)))?,
         }
     }
 
@@ -431,7 +532,10 @@ impl Atom {
                     Choice::Max => (a.0.max(b.0), a.1.max(b.1)),
                     Choice::Broadcast => (a.0.min(b.0), a.1.max(b.1)),
                 };
-                dims.iter().map(Dim::bounds).reduce(merge).unwrap_or_default()
+                dims.iter()
+                    .map(Dim::bounds)
+                    .reduce(merge)
+                    .unwrap_or_default()
             }
         }
     }
@@ -439,7 +543,10 @@ impl Atom {
 
 impl From<i64> for Dim {
     fn from(constant: i64) -> Self {
-        Self { terms: None, constant }
+        Self {
+            terms: None,
+            constant,
+        }
     }
 }
 
@@ -457,6 +564,15 @@ impl From<Symbol> for Dim {
 
 impl From<Atom> for Dim {
     fn from(atom: Atom) -> Self {
-        Self { terms: Some([Term { atoms: vec![atom], coefficient: 1 }].into()), constant: 0 }
+        Self {
+            terms: Some(
+                [Term {
+                    atoms: vec![atom],
+                    coefficient: 1,
+                }]
+                .into(),
+            ),
+            constant: 0,
+        }
     }
 }

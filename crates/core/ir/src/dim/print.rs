@@ -7,7 +7,8 @@ use super::{Atom, Choice, Dim};
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, term) in self.terms().iter().rev().enumerate() {
-            let sign = [["", "-"], [" + ", " - "]][usize::from(index > 0)][usize::from(term.coefficient < 0)];
+            let sign = [["", "-"], [" + ", " - "]][usize::from(index > 0)]
+                [usize::from(term.coefficient < 0)];
             f.write_str(sign)?;
             if term.coefficient.unsigned_abs() != 1 {
                 write!(f, "{}*", term.coefficient.unsigned_abs())?;
@@ -19,7 +20,12 @@ impl fmt::Display for Dim {
         match self.constant {
             constant if self.terms.is_none() => write!(f, "{constant}"),
             0 => Ok(()),
-            constant => write!(f, " {} {}", if constant < 0 { '-' } else { '+' }, constant.unsigned_abs()),
+            constant => write!(
+                f,
+                " {} {}",
+                if constant < 0 { '-' } else { '+' },
+                constant.unsigned_abs()
+            ),
         }
     }
 }
@@ -41,7 +47,14 @@ impl fmt::Display for Atom {
                     Choice::Max => "max",
                     Choice::Broadcast => "broadcast",
                 };
-                write!(f, "{name}({})", dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(", "))
+                write!(
+                    f,
+                    "{name}({})",
+                    dims.iter()
+                        .map(Dim::to_string)
+                        .collect::<Vec<_>>()
+                        .join(", ")
+                )
             }
         }
     }

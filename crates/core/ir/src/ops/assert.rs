@@ -5,7 +5,8 @@ use crate::requirement::Requirements;
 use crate::text::attrs;
 use crate::{DType, EvalError, Name, Tensor, Type, TypeError};
 
-/// Gives its boolean operand, and fails unless all of that is true. Like any node, it runs only if an output needs it.
+/// Gives its boolean operand, and fails unless all of that is true. Like any node, it runs only if
+/// an output needs it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assert {
     /// What the failure says.
@@ -23,7 +24,10 @@ impl Primitive for Assert {
     fn eval(&self, operands: &[&Tensor], _: &Context) -> Result<Tensor, EvalError> {
         let condition = operands[0];
         if condition.bytes().contains(&0) {
-            return Err(EvalError::WrongValue(format!("an assertion failed: {}", self.message)));
+            return Err(EvalError::WrongValue(format!(
+                "an assertion failed: {}",
+                self.message
+            )));
         }
         Ok(condition.clone())
     }

@@ -22,20 +22,23 @@ keywords! {
     pub enum Sequences {
         /// One sequence for each index of the leading axes.
         Dense = "dense",
-        /// Sequences follow one another along the token axis. Two more operands, `int64[sequences + 1]`, hold the
-        /// ascending offsets of their queries and of their keys, from 0 to the number of tokens.
+        /// Sequences follow one another along the token axis. Two more operands,
+        /// `int64[sequences + 1]`, hold the ascending offsets of their queries and of their keys,
+        /// from 0 to the number of tokens.
         Packed = "packed",
-        /// As packed, but keys and values are `[.., pages, page size, width]`, and the key offsets only give lengths.
-        /// A third operand, `int64[sequences, most pages]`, lists the pages of each sequence.
+        /// As packed, but keys and values are `[.., pages, page size, width]`, and the key offsets
+        /// only give lengths. A third operand, `int64[sequences, most pages]`, lists the pages of
+        /// each sequence.
         Paged = "paged",
     }
 }
 
 /// `softmax(scale * q kᵀ + bias) v`.
 ///
-/// The operands are queries `[.., m, d]`, keys `[.., n, d]` and values `[.., n, e]`; then the tables that
-/// [`Sequences`] describes; then an optional bias `[.., m, n]`, whose `n` for paged keys is the room in a row of the
-/// page table. Heads that share keys broadcast them. With `float32` queries, keys and values may be `bfloat16`.
+/// The operands are queries `[.., m, d]`, keys `[.., n, d]` and values `[.., n, e]`; then the
+/// tables that [`Sequences`] describes; then an optional bias `[.., m, n]`, whose `n` for paged
+/// keys is the room in a row of the page table. Heads that share keys broadcast them. With
+/// `float32` queries, keys and values may be `bfloat16`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     /// Multiplies the dot products.
@@ -68,7 +71,11 @@ impl Attention {
 
     /// What dense attention multiplies the values by.
     pub fn weights<'g>(&self, q: Expr<'g>, k: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
-        self.weights_among([q, k], bias, [q, k].map(|x| Tokens::dense(x, x.rank().saturating_sub(2))))
+        self.weights_among(
+            [q, k],
+            bias,
+            [q, k].map(|x| Tokens::dense(x, x.rank().saturating_sub(2))),
+        )
     }
 
     fn weights_among<'g>(
@@ -80,12 +87,26 @@ impl Attention {
         let mut scores = q.matmul(k.transpose_matrix()) * self.scale;
         if let Some(bias) = bias {
             let is_masked = bias.compare(Comparison::Less, bias.scalar(Self::MASKED));
-            scores = if self.masking { is_masked.select(bias, scores + bias) } else { scores + bias };
+            scores = if self.masking {
+                is_masked.select(bias, scores + bias)
+            } else {
+                scores + bias
+            };
         }
         if self.causal || self.sequences != Sequences::Dense {
-            let horizon = if self.causal { queries.place.unsqueeze(1) } else { keys.place.scalar(-1.0) };
-            let same_sequence = queries.sequence.unsqueeze(1).compare(Comparison::Equal, keys.sequence);
-            let visible = same_sequence.binary(BinaryFn::And, keys.place.compare(Comparison::AtMost, horizon));
+            let horizon = if self.causal {
+                queries.place.unsqueeze(1)
+            } else {
+                keys.place.scalar(-1.0)
+            };
+            let same_sequence = queries
+                .sequence
+                .unsqueeze(1)
+                .compare(Comparison::Equal, keys.sequence);
+            let visible = same_sequence.binary(
+                BinaryFn::And,
+                keys.place.compare(Comparison::AtMost, horizon),
+            );
             scores = visible.select(scores, scores.scalar(f64::NEG_INFINITY));
         }
         let weights = q.builder().apply(Softmax {}, &[scores]);
@@ -97,25 +118,54 @@ impl Attention {
 }
 
 impl Composite for Attention {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
-        let [q, k, v, rest @ ..] = operands else { return Err(TypeError("expected queries, keys and values".into())) };
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
+        let [q, k, v, rest @ ..] = operands else {
+            return Err(TypeError("expected queries, keys and values".into()));
+        };
         q.expect_float()?;
         let (batch, [queries, depth]) = q.split_last()?;
         let (value_axes, [width]) = v.split_last()?;
-        let key_axes = if self.sequences == Sequences::Paged { 2 } else { 1 };
-        ensure!(value_axes.len() == batch.len() + key_axes, "values {v} do not go with queries {q}");
+        let key_axes = if self.sequences == Sequences::Paged {
+            2
+        } else {
+            1
+        };
+        ensure!(
+            value_axes.len() == batch.len() + key_axes,
+            "values {v} do not go with queries {q}"
+        );
         let keys = &value_axes[batch.len()..];
-        let tensor = |tail: &[Dim], last: &Dim| q.with_shape(batch.iter().chain(tail).chain([last]).cloned());
-        let stored = if [q.dtype, k.dtype] == [DType::F32, DType::BF16] { k.dtype } else { q.dtype };
+        let tensor = |tail: &[Dim], last: &Dim| {
+            q.with_shape(batch.iter().chain(tail).chain([last]).cloned())
+        };
+        let stored = if [q.dtype, k.dtype] == [DType::F32, DType::BF16] {
+            k.dtype
+        } else {
+            q.dtype
+        };
         requirements.same_type(k, &tensor(keys, depth).with_dtype(stored))?;
         requirements.same_type(v, &tensor(keys, width).with_dtype(stored))?;
 
-        let split = rest.split_at_checked(self.sequences.tables()).filter(|(_, bias)| bias.len() <= 1);
+        let split = rest
+            .split_at_checked(self.sequences.tables())
+            .filter(|(_, bias)| bias.len() <= 1);
         let Some((tables, bias)) = split else {
-            return Err(TypeError(format!("{} attention cannot take {} operands", self.sequences, operands.len())));
+            return Err(TypeError(format!(
+                "{} attention cannot take {} operands",
+                self.sequences,
+                operands.len()
+            )));
         };
         if let [bias] = bias {
-            let columns = if let [_, _, table] = tables { table.dim(1)? * &keys[1] } else { keys[0].clone() };
+            let columns = if let [_, _, table] = tables {
+                table.dim(1)? * &keys[1]
+            } else {
+                keys[0].clone()
+            };
             requirements.same_type(bias, &tensor(std::slice::from_ref(queries), &columns))?;
         }
         if let [offsets, key_offsets, pages @ ..] = tables {
@@ -125,7 +175,8 @@ impl Composite for Attention {
             requirements.same_type(offsets, &ends)?;
             requirements.same_type(key_offsets, &ends)?;
             if let [table] = pages {
-                requirements.same_type(table, &ends.with_shape([sequences, table.dim(1)?.clone()]))?;
+                requirements
+                    .same_type(table, &ends.with_shape([sequences, table.dim(1)?.clone()]))?;
             }
         }
         Ok(tensor(std::slice::from_ref(queries), width))
@@ -136,25 +187,43 @@ impl Composite for Attention {
         let axis = q.rank() - 2;
         let (queries, keys) = match self.sequences {
             Sequences::Dense => (Tokens::dense(q, axis), Tokens::dense(k, axis)),
-            Sequences::Packed => (Tokens::packed(q, axis, operands[3]), Tokens::packed(k, axis, operands[4])),
+            Sequences::Packed => (
+                Tokens::packed(q, axis, operands[3]),
+                Tokens::packed(k, axis, operands[4]),
+            ),
             Sequences::Paged => {
-                let (table, page_size) = (operands[5], k.dim(axis + 1));
+                let table = operands[5];
+                let page_size = k.dim(axis + 1);
                 [k, v] = [k, v].map(|pages| {
                     let tokens = [table.ty().count() * page_size.clone(), pages.dim(axis + 2)];
-                    pages.gather(axis, table).reshape(&[&pages.shape()[..axis], &tokens].concat())
+                    pages
+                        .gather(axis, table)
+                        .reshape(&[&pages.shape()[..axis], &tokens].concat())
                 });
-                (Tokens::packed(q, axis, operands[3]), Tokens::paged(operands[4], table.dim(1) * page_size))
+                (
+                    Tokens::packed(q, axis, operands[3]),
+                    Tokens::paged(operands[4], table.dim(1) * page_size),
+                )
             }
         };
 
-        let bias = operands.get(3 + self.sequences.tables()).copied().map(widen).map(|bias| {
-            if self.sequences != Sequences::Paged {
-                return bias;
-            }
-            let (rows, each) = (&bias.shape()[..=axis], [operands[5].dim(0), bias.dim(axis + 1)]);
-            bias.unsqueeze(axis + 1).broadcast(&[rows, &each].concat()).reshape(&[rows, &[k.dim(axis)]].concat())
-        });
-        self.weights_among([q, k], bias, [queries, keys]).matmul(v).cast(operands[0].dtype())
+        let bias = operands
+            .get(3 + self.sequences.tables())
+            .copied()
+            .map(widen)
+            .map(|bias| {
+                if self.sequences != Sequences::Paged {
+                    return bias;
+                }
+                let rows = &bias.shape()[..=axis];
+                let each = [operands[5].dim(0), bias.dim(axis + 1)];
+                bias.unsqueeze(axis + 1)
+                    .broadcast(&[rows, &each].concat())
+                    .reshape(&[rows, &[k.dim(axis)]].concat())
+            });
+        self.weights_among([q, k], bias, [queries, keys])
+            .matmul(v)
+            .cast(operands[0].dtype())
     }
 }
 
@@ -167,22 +236,36 @@ struct Tokens<'g> {
 impl<'g> Tokens<'g> {
     fn dense(x: Expr<'g>, axis: usize) -> Self {
         let index = x.builder().iota(&x.dim(axis));
-        Self { sequence: index * 0.0, place: index - x.builder().size(&x.dim(axis)) }
+        Self {
+            sequence: index * 0.0,
+            place: index - x.builder().size(&x.dim(axis)),
+        }
     }
 
     fn packed(x: Expr<'g>, axis: usize, offsets: Expr<'g>) -> Self {
-        let (index, ends) = (x.builder().iota(&x.dim(axis)), Self::shifted(offsets, 1));
-        let ended = ends.compare(Comparison::AtMost, index.unsqueeze(1)).cast(DType::I64);
+        let index = x.builder().iota(&x.dim(axis));
+        let ends = Self::shifted(offsets, 1);
+        let ended = ends
+            .compare(Comparison::AtMost, index.unsqueeze(1))
+            .cast(DType::I64);
         let sequence = ended.reduce(Reduction::Sum, &[1]).reshape(&index.shape());
-        Self { sequence, place: index - ends.gather(0, sequence) }
+        Self {
+            sequence,
+            place: index - ends.gather(0, sequence),
+        }
     }
 
     /// Each sequence has `capacity` slots; the unused ones get a place of 0 or more.
     fn paged(offsets: Expr<'g>, capacity: Dim) -> Self {
-        let (builder, lengths) = (offsets.builder(), Self::shifted(offsets, 1) - Self::shifted(offsets, 0));
-        let (index, capacity) = (builder.iota(&(&lengths.dim(0) * &capacity)), builder.size(&capacity));
+        let builder = offsets.builder();
+        let lengths = Self::shifted(offsets, 1) - Self::shifted(offsets, 0);
+        let index = builder.iota(&(&lengths.dim(0) * &capacity));
+        let capacity = builder.size(&capacity);
         let sequence = index / capacity;
-        Self { sequence, place: index - sequence * capacity - lengths.gather(0, sequence) }
+        Self {
+            sequence,
+            place: index - sequence * capacity - lengths.gather(0, sequence),
+        }
     }
 
     fn shifted(offsets: Expr<'g>, by: i64) -> Expr<'g> {

@@ -1,7 +1,8 @@
 //! Primitives through which the graphs of several ranks work together.
 //!
-//! Each rank has a graph of its own. A `group` lists the ranks that take part, the graph's own among them, and all of them have
-//! the collectives of that group in the same order. Sums are taken in the order of the group, so all get the same bits.
+//! Each rank has a graph of its own. A `group` lists the ranks that take part, the graph's own
+//! among them, and all of them have the collectives of that group in the same order. Sums are taken
+//! in the order of the group, so all get the same bits.
 
 use super::{Context, Primitive, exactly};
 use crate::requirement::Requirements;
@@ -27,11 +28,17 @@ impl Group {
     /// For each rank, a part of `len` that differs from the others by at most one.
     pub fn even_parts(&self, len: &Dim) -> Vec<Dim> {
         let start = |place: usize| (len * &place.into()).floor_div(&self.size().into());
-        (0..self.size()).map(|place| start(place + 1) - start(place)).collect()
+        (0..self.size())
+            .map(|place| start(place + 1) - start(place))
+            .collect()
     }
 
     fn check_parts(&self, parts: &[Dim]) -> Result<Dim, TypeError> {
-        ensure!(parts.len() == self.size(), "expected a part for each of the ranks {}", List(&self.ranks));
+        ensure!(
+            parts.len() == self.size(),
+            "expected a part for each of the ranks {}",
+            List(&self.ranks)
+        );
         Ok(parts.iter().fold(Dim::ZERO, |total, part| &total + part))
     }
 }
@@ -43,7 +50,10 @@ impl Attr for Group {
 
     fn parse(parser: &mut Parser) -> Result<Self, ParseError> {
         match &Vec::<Vec<usize>>::parse(parser)?[..] {
-            [ranks, own] if own.len() == 1 && own[0] < ranks.len() => Ok(Self { ranks: ranks.clone(), place: own[0] }),
+            [ranks, own] if own.len() == 1 && own[0] < ranks.len() => Ok(Self {
+                ranks: ranks.clone(),
+                place: own[0],
+            }),
             _ => Err(parser.error("expected some ranks, and a place among them")),
         }
     }
@@ -60,10 +70,17 @@ fn expect_summable(x: &Type) -> Result<(), TypeError> {
 }
 
 fn needs_others() -> Result<Tensor, EvalError> {
-    Err(EvalError::Ranks("a collective needs the other ranks".into()))
+    Err(EvalError::Ranks(
+        "a collective needs the other ranks".into(),
+    ))
 }
 
-fn resized(x: &Type, axis: usize, [from, to]: [&Dim; 2], requirements: &mut Requirements) -> Result<Type, TypeError> {
+fn resized(
+    x: &Type,
+    axis: usize,
+    [from, to]: [&Dim; 2],
+    requirements: &mut Requirements,
+) -> Result<Type, TypeError> {
     requirements.equal(x.dim(axis)?, from)?;
     let mut result = x.clone();
     result.shape[axis] = to.clone();
@@ -103,9 +120,19 @@ pub struct AllGather {
 attrs!(AllGather "all_gather" { group, axis, parts });
 
 impl Primitive for AllGather {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
-        let ([x], total) = (exactly(operands)?, self.group.check_parts(&self.parts)?);
-        resized(x, self.axis, [&self.parts[self.group.place], &total], requirements)
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
+        let [x] = exactly(operands)?;
+        let total = self.group.check_parts(&self.parts)?;
+        resized(
+            x,
+            self.axis,
+            [&self.parts[self.group.place], &total],
+            requirements,
+        )
     }
 
     fn eval(&self, _: &[&Tensor], _: &Context) -> Result<Tensor, EvalError> {
@@ -126,10 +153,20 @@ pub struct ReduceScatter {
 attrs!(ReduceScatter "reduce_scatter" { group, axis, parts });
 
 impl Primitive for ReduceScatter {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
-        let ([x], total) = (exactly(operands)?, self.group.check_parts(&self.parts)?);
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
+        let [x] = exactly(operands)?;
+        let total = self.group.check_parts(&self.parts)?;
         expect_summable(x)?;
-        resized(x, self.axis, [&total, &self.parts[self.group.place]], requirements)
+        resized(
+            x,
+            self.axis,
+            [&total, &self.parts[self.group.place]],
+            requirements,
+        )
     }
 
     fn eval(&self, _: &[&Tensor], _: &Context) -> Result<Tensor, EvalError> {
@@ -137,7 +174,8 @@ impl Primitive for ReduceScatter {
     }
 }
 
-/// The operand has an entry for each rank along its first axis. The result has those that each had for this one.
+/// The operand has an entry for each rank along its first axis. The result has those that each had
+/// for this one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AllToAll {
     /// Who takes part.
@@ -146,7 +184,11 @@ pub struct AllToAll {
 attrs!(AllToAll "all_to_all" { group });
 
 impl Primitive for AllToAll {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
         resized(x, 0, [&self.group.size().into(); 2], requirements)
     }
@@ -158,13 +200,13 @@ impl Primitive for AllToAll {
 
 /// A broadcast between ranks: the operand of the first of the group.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Announce {
+pub struct CollectiveBroadcast {
     /// Who takes part.
     pub group: Group,
 }
-attrs!(Announce "announce" { group });
+attrs!(CollectiveBroadcast "collective_broadcast" { group });
 
-impl Primitive for Announce {
+impl Primitive for CollectiveBroadcast {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         exactly(operands).map(|[x]| x.clone())
     }
@@ -174,15 +216,16 @@ impl Primitive for Announce {
     }
 }
 
-/// Its operand, which all ranks have alike and each now uses in a way of its own. So its gradient is the sum of theirs.
+/// Its operand, which all ranks have alike and each now uses in a way of its own. So its gradient
+/// is the sum of theirs.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Diverge {
+pub struct CopyToParallelRegion {
     /// Those ranks.
     pub group: Group,
 }
-attrs!(Diverge "diverge" { group });
+attrs!(CopyToParallelRegion "copy_to_parallel_region" { group });
 
-impl Primitive for Diverge {
+impl Primitive for CopyToParallelRegion {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         exactly(operands).map(|[x]| x.clone())
     }
@@ -192,7 +235,8 @@ impl Primitive for Diverge {
     }
 }
 
-/// Sends its operand without waiting. The result is a `bool[]` that holds, and has to reach an output for this to happen.
+/// Sends its operand without waiting. The result is a `bool[]` that holds, and has to reach an
+/// output for this to happen.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Transmit {
     /// The rank.
@@ -226,7 +270,11 @@ attrs!(Receive "receive" { from, channel, ty });
 
 impl Primitive for Receive {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
-        ensure!(self.ty.container.is_none(), "expected a tensor, found {}", self.ty);
+        ensure!(
+            self.ty.container.is_none(),
+            "expected a tensor, found {}",
+            self.ty
+        );
         exactly(operands).map(|[]| self.ty.clone())
     }
 

@@ -8,7 +8,11 @@ use crate::text::attrs;
 use crate::{DType, Expr, Type, TypeError};
 
 pub(super) fn widen(x: Expr<'_>) -> Expr<'_> {
-    if x.dtype() == DType::F64 { x } else { x.cast(DType::F32) }
+    if x.dtype() == DType::F64 {
+        x
+    } else {
+        x.cast(DType::F32)
+    }
 }
 
 /// The Gaussian error linear unit: `x` times the probability that a standard normal is below `x`.
@@ -59,8 +63,11 @@ impl Composite for Swish {
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
         let x = widen(operands[0]);
-        let gate =
-            if self.hard { ((x + 3.0) / 6.0).max(x.scalar(0.0)).min(x.scalar(1.0)) } else { x.unary(UnaryFn::Sigmoid) };
+        let gate = if self.hard {
+            ((x + 3.0) / 6.0).max(x.scalar(0.0)).min(x.scalar(1.0))
+        } else {
+            x.unary(UnaryFn::Sigmoid)
+        };
         (x * gate).cast(operands[0].dtype())
     }
 }
@@ -86,10 +93,12 @@ impl Composite for Softmax {
     }
 }
 
-/// Divides each row, along the last axis, by its root mean square; then applies a gain and a bias vector.
+/// Divides each row, along the last axis, by its root mean square; then applies a gain and a bias
+/// vector.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Norm {
-    /// Whether the row's mean is subtracted first: layer normalization, rather than RMS normalization.
+    /// Whether the row's mean is subtracted first: layer normalization, rather than RMS
+    /// normalization.
     pub centered: bool,
     /// Added to the mean square.
     pub eps: f64,
@@ -97,7 +106,11 @@ pub struct Norm {
 attrs!(Norm "norm" { centered, eps });
 
 impl Composite for Norm {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [x, gain, bias] = exactly(operands)?;
         x.expect_float()?;
         let row = x.with_shape(x.split_last::<1>()?.1.clone());
@@ -107,7 +120,9 @@ impl Composite for Norm {
     }
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
-        let (x, gain, bias) = (widen(operands[0]), operands[1], operands[2]);
+        let x = widen(operands[0]);
+        let gain = operands[1];
+        let bias = operands[2];
         let row = [x.last_axis()];
         let x = if self.centered { x - x.mean(&row) } else { x };
         (x / ((x * x).mean(&row) + self.eps).unary(UnaryFn::Sqrt)).cast(gain.dtype()) * gain + bias

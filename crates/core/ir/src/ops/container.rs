@@ -9,13 +9,20 @@ use crate::types::ensure;
 use crate::{Container, DType, Datum, Dim, EvalError, List, Tensor, Type, TypeError};
 
 fn expect_item(container: &Type, item: &Type) -> Result<(), TypeError> {
-    let fits = item.container.is_none() && (item.dtype, item.rank()) == (container.dtype, container.rank());
-    ensure!(container.container.is_some() && fits, "{container} cannot hold {item}");
+    let fits = item.container.is_none()
+        && (item.dtype, item.rank()) == (container.dtype, container.rank());
+    ensure!(
+        container.container.is_some() && fits,
+        "{container} cannot hold {item}"
+    );
     Ok(())
 }
 
 fn expect_sequence(ty: &Type) -> Result<(), TypeError> {
-    ensure!(ty.container == Some(Container::Sequence), "expected a sequence, found {ty}");
+    ensure!(
+        ty.container == Some(Container::Sequence),
+        "expected a sequence, found {ty}"
+    );
     Ok(())
 }
 
@@ -29,14 +36,26 @@ attrs!(Collect "collect" { ty });
 
 impl Dynamic for Collect {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
-        let has_room = self.ty.container.is_some_and(|kind| kind == Container::Sequence || operands.len() <= 1);
-        ensure!(has_room, "{} cannot hold {} tensors", self.ty, operands.len());
-        operands.iter().try_for_each(|item| expect_item(&self.ty, item))?;
+        let has_room = self
+            .ty
+            .container
+            .is_some_and(|kind| kind == Container::Sequence || operands.len() <= 1);
+        ensure!(
+            has_room,
+            "{} cannot hold {} tensors",
+            self.ty,
+            operands.len()
+        );
+        operands
+            .iter()
+            .try_for_each(|item| expect_item(&self.ty, item))?;
         Ok(vec![self.ty.clone()])
     }
 
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        Ok(vec![Datum::Container(operands.iter().flat_map(Datum::contents).cloned().collect())])
+        Ok(vec![Datum::Container(
+            operands.iter().flat_map(Datum::contents).cloned().collect(),
+        )])
     }
 }
 
@@ -54,17 +73,24 @@ impl Dynamic for Append {
     }
 
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        Ok(vec![Datum::Container([operands[0].contents(), operands[1].contents()].concat())])
+        Ok(vec![Datum::Container(
+            [operands[0].contents(), operands[1].contents()].concat(),
+        )])
     }
 }
 
-/// A sequence with one more tensor, before an `int64[]` index or at the end. A negative index counts from the end.
+/// A sequence with one more tensor, before an `int64[]` index or at the end. A negative index
+/// counts from the end.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Insert {}
 attrs!(Insert "insert" {});
 
 impl Dynamic for Insert {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Vec<Type>, TypeError> {
         let [sequence, item, index] = exactly(operands)?;
         requirements.same_type(index, &Type::new(DType::I64, []))?;
         expect_sequence(sequence)?;
@@ -73,9 +99,16 @@ impl Dynamic for Insert {
     }
 
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        let (items, index) = (operands[0].contents(), scalar(&operands[2])?);
-        let place = if index == items.len() as i128 { items.len() } else { resolve_index(index, items.len())? };
-        Ok(vec![Datum::Container([&items[..place], operands[1].contents(), &items[place..]].concat())])
+        let items = operands[0].contents();
+        let index = scalar(&operands[2])?;
+        let place = if index == items.len() as i128 {
+            items.len()
+        } else {
+            resolve_index(index, items.len())?
+        };
+        Ok(vec![Datum::Container(
+            [&items[..place], operands[1].contents(), &items[place..]].concat(),
+        )])
     }
 }
 
@@ -85,7 +118,11 @@ pub struct Erase {}
 attrs!(Erase "erase" {});
 
 impl Dynamic for Erase {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Vec<Type>, TypeError> {
         let [sequence, index] = exactly(operands)?;
         expect_sequence(sequence)?;
         requirements.same_type(index, &Type::new(DType::I64, []))?;
@@ -108,7 +145,11 @@ pub struct Item {
 attrs!(Item "item" { shape });
 
 impl Dynamic for Item {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Vec<Type>, TypeError> {
         let [container, index] = exactly(operands)?;
         requirements.same_type(index, &Type::new(DType::I64, []))?;
         let item = container.with_shape(self.shape.clone());
@@ -118,7 +159,9 @@ impl Dynamic for Item {
 
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
         let items = operands[0].contents();
-        Ok(vec![Datum::Tensor(items[resolve_index(scalar(&operands[1])?, items.len())?].clone())])
+        Ok(vec![Datum::Tensor(
+            items[resolve_index(scalar(&operands[1])?, items.len())?].clone(),
+        )])
     }
 }
 
@@ -130,16 +173,24 @@ attrs!(Length "length" {});
 impl Dynamic for Length {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let [container] = exactly(operands)?;
-        ensure!(container.container.is_some(), "expected a sequence or an optional, found {container}");
+        ensure!(
+            container.container.is_some(),
+            "expected a sequence or an optional, found {container}"
+        );
         Ok(vec![Type::new(DType::I64, [])])
     }
 
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        Ok(vec![Datum::Tensor(Tensor::from_ints(DType::I64, &[], [operands[0].contents().len() as i128]))])
+        Ok(vec![Datum::Tensor(Tensor::from_ints(
+            DType::I64,
+            &[],
+            [operands[0].contents().len() as i128],
+        ))])
     }
 }
 
-/// Joins the tensors of a sequence along one axis. An empty sequence gives the second operand, or fails without one.
+/// Joins the tensors of a sequence along one axis. An empty sequence gives the second operand, or
+/// fails without one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Join {
     /// The axis of the result.
@@ -154,12 +205,18 @@ attrs!(Join "join" { axis, stacks, shape });
 impl Dynamic for Join {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let ([sequence] | [sequence, _]) = operands else {
-            return Err(TypeError(format!("expected 1 or 2 operands, found {}", operands.len())));
+            return Err(TypeError(format!(
+                "expected 1 or 2 operands, found {}",
+                operands.len()
+            )));
         };
         expect_sequence(sequence)?;
         let result = sequence.with_shape(self.shape.clone());
         result.dim(self.axis)?;
-        ensure!(result.rank() == sequence.rank() + usize::from(self.stacks), "{sequence} cannot be joined to {result}");
+        ensure!(
+            result.rank() == sequence.rank() + usize::from(self.stacks),
+            "{sequence} cannot be joined to {result}"
+        );
         expect_alike(&operands[1..], &vec![&result; operands.len() - 1])?;
         Ok(vec![result])
     }
@@ -167,36 +224,65 @@ impl Dynamic for Join {
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
         let items = operands[0].contents();
         let Some(first) = items.first() else {
-            let if_empty = operands.get(1).ok_or_else(|| EvalError::WrongValue("there is nothing to join".into()))?;
+            let if_empty = operands
+                .get(1)
+                .ok_or_else(|| EvalError::WrongValue("there is nothing to join".into()))?;
             return Ok(vec![if_empty.clone()]);
         };
         let later = self.axis + usize::from(!self.stacks);
-        let (before, after) = (&first.shape()[..self.axis], &first.shape()[later..]);
-        if let Some(odd) =
-            items.iter().find(|item| (&item.shape()[..self.axis], &item.shape()[later..]) != (before, after))
+        let before = &first.shape()[..self.axis];
+        let after = &first.shape()[later..];
+        if let Some(odd) = items
+            .iter()
+            .find(|item| (&item.shape()[..self.axis], &item.shape()[later..]) != (before, after))
         {
-            return Err(EvalError::SizeMismatch(format!("cannot join {} and {}", first.ty(), odd.ty())));
+            return Err(EvalError::SizeMismatch(format!(
+                "cannot join {} and {}",
+                first.ty(),
+                odd.ty()
+            )));
         }
-        let entries = items.iter().map(|item| if self.stacks { 1 } else { item.shape()[self.axis] });
+        let entries = items.iter().map(|item| {
+            if self.stacks {
+                1
+            } else {
+                item.shape()[self.axis]
+            }
+        });
         let shape = [before, &[entries.fold(0, usize::saturating_add)], after].concat();
 
-        let (total, mut bytes) =
-            (items.iter().map(|item| item.bytes().len()).fold(0, usize::saturating_add), Vec::new());
-        bytes.try_reserve_exact(total).map_err(|_| EvalError::OutOfMemory(total))?;
-        let rows = if total == 0 { 0 } else { before.iter().product() };
+        let total = items
+            .iter()
+            .map(|item| item.bytes().len())
+            .fold(0, usize::saturating_add);
+        let mut bytes = Vec::new();
+        bytes
+            .try_reserve_exact(total)
+            .map_err(|_| EvalError::OutOfMemory(total))?;
+        let rows = if total == 0 {
+            0
+        } else {
+            before.iter().product()
+        };
         for (row, item) in (0..rows).flat_map(|row| items.iter().map(move |item| (row, item))) {
             let len = item.bytes().len() / rows;
             bytes.extend_from_slice(&item.bytes()[row * len..][..len]);
         }
-        Ok(vec![Datum::Tensor(tensor_of(first.dtype(), &shape, bytes)?)])
+        Ok(vec![Datum::Tensor(tensor_of(
+            first.dtype(),
+            &shape,
+            bytes,
+        )?)])
     }
 }
 
 fn tensor_of(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Tensor, EvalError> {
-    Tensor::from_bytes(dtype, shape, bytes).map_err(|error| EvalError::SizeMismatch(error.to_string()))
+    Tensor::from_bytes(dtype, shape, bytes)
+        .map_err(|error| EvalError::SizeMismatch(error.to_string()))
 }
 
-/// Cuts a tensor into a sequence along one axis. The second operand, an `int64` vector, holds the lengths.
+/// Cuts a tensor into a sequence along one axis. The second operand, an `int64` vector, holds the
+/// lengths.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cut {
     /// The axis.
@@ -209,9 +295,18 @@ attrs!(Cut "cut" { axis, unstacks });
 impl Dynamic for Cut {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let [x, lengths] = exactly(operands)?;
-        expect_alike(&[x, lengths], &[&x.with_shape(x.shape.clone()), &Type::new(DType::I64, [Dim::ONE])])?;
+        expect_alike(
+            &[x, lengths],
+            &[
+                &x.with_shape(x.shape.clone()),
+                &Type::new(DType::I64, [Dim::ONE]),
+            ],
+        )?;
         x.dim(self.axis)?;
-        let mut result = Type { container: Some(Container::Sequence), ..x.clone() };
+        let mut result = Type {
+            container: Some(Container::Sequence),
+            ..x.clone()
+        };
         if self.unstacks {
             result.shape.remove(self.axis);
         }
@@ -219,13 +314,23 @@ impl Dynamic for Cut {
     }
 
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        let (x, lengths) = (operands[0].tensor()?, operands[1].tensor()?.ints());
-        let (before, size, after) = (&x.shape()[..self.axis], x.shape()[self.axis], &x.shape()[self.axis + 1..]);
+        let x = operands[0].tensor()?;
+        let lengths = operands[1].tensor()?.ints();
+        let before = &x.shape()[..self.axis];
+        let size = x.shape()[self.axis];
+        let after = &x.shape()[self.axis + 1..];
         let is_valid = |&len: &i128| if self.unstacks { len == 1 } else { len >= 0 };
         if !lengths.iter().all(is_valid) || lengths.iter().sum::<i128>() != size as i128 {
-            return Err(EvalError::SizeMismatch(format!("cannot cut {size} entries into {}", List(&lengths))));
+            return Err(EvalError::SizeMismatch(format!(
+                "cannot cut {size} entries into {}",
+                List(&lengths)
+            )));
         }
-        let entry = if x.is_empty() { 0 } else { after.iter().product::<usize>() * x.dtype().size() };
+        let entry = if x.is_empty() {
+            0
+        } else {
+            after.iter().product::<usize>() * x.dtype().size()
+        };
         let mut start = 0;
         let parts = lengths.into_iter().map(|len| {
             let len = len as usize;
@@ -234,7 +339,11 @@ impl Dynamic for Cut {
                 bytes.extend_from_slice(&row[start * entry..][..len * entry]);
             }
             start += len;
-            tensor_of(x.dtype(), &[before, &[len][..usize::from(!self.unstacks)], after].concat(), bytes)
+            tensor_of(
+                x.dtype(),
+                &[before, &[len][..usize::from(!self.unstacks)], after].concat(),
+                bytes,
+            )
         });
         Ok(vec![Datum::Container(parts.collect::<Result<_, _>>()?)])
     }

@@ -1,7 +1,8 @@
 //! Control flow, and sizes that depend on data.
 //!
-//! A region is a closed graph: what it reads from outside arrives as operands. It shares the symbols and weights
-//! of its surroundings. A symbol that is new in a declared type takes the size that the value turns out to have.
+//! A region is a closed graph: what it reads from outside arrives as operands. It shares the
+//! symbols and weights of its surroundings. A symbol that is new in a declared type takes the size
+//! that the value turns out to have.
 
 use super::{Dynamic, RunRegion, exactly};
 use crate::requirement::Requirements;
@@ -17,7 +18,12 @@ fn types_of<'a>(region: &'a Graph, ports: &[Port]) -> Vec<&'a Type> {
 pub(super) fn expect_alike(found: &[&Type], declared: &[&Type]) -> Result<(), TypeError> {
     let outline = |ty: &&Type| (ty.dtype, ty.rank(), ty.container);
     let alike = found.iter().map(outline).eq(declared.iter().map(outline));
-    ensure!(alike, "expected values like {}, found {}", List(declared), List(found));
+    ensure!(
+        alike,
+        "expected values like {}, found {}",
+        List(declared),
+        List(found)
+    );
     Ok(())
 }
 
@@ -41,8 +47,14 @@ impl Dynamic for If {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let condition = Type::new(DType::Bool, []);
         for region in self.regions() {
-            expect_alike(operands, &[vec![&condition], types_of(region, region.inputs())].concat())?;
-            expect_alike(&types_of(region, region.outputs()), &self.results.iter().collect::<Vec<_>>())?;
+            expect_alike(
+                operands,
+                &[vec![&condition], types_of(region, region.inputs())].concat(),
+            )?;
+            expect_alike(
+                &types_of(region, region.outputs()),
+                &self.results.iter().collect::<Vec<_>>(),
+            )?;
         }
         Ok(self.results.clone())
     }
@@ -58,12 +70,13 @@ impl Dynamic for If {
 
 /// Runs a region again and again, carrying values from each round to the next.
 ///
-/// The operands are the most rounds (`int64[]`), whether to start (`bool[]`), the carried values, and values that
-/// every round reads. The body takes the round's number and the last two kinds; it gives whether to go on, and the
-/// carried values. The results are the carried values at the end.
+/// The operands are the most rounds (`int64[]`), whether to start (`bool[]`), the carried values,
+/// and values that every round reads. The body takes the round's number and the last two kinds; it
+/// gives whether to go on, and the carried values. The results are the carried values at the end.
 ///
-/// The body may end in more tensors, whose results are sequences: they gather the tensors of all rounds. That takes
-/// linear time, whereas a carried sequence is copied, though without its elements, in every round.
+/// The body may end in more tensors, whose results are sequences: they gather the tensors of all
+/// rounds. That takes linear time, whereas a carried sequence is copied, though without its
+/// elements, in every round.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loop {
     /// The types of the results.
@@ -76,23 +89,55 @@ attrs!(Loop "loop" { results, body });
 impl Loop {
     /// The number of carried values. The other results are gathered.
     fn carried(&self) -> usize {
-        let given = self.body.outputs().iter().skip(1).map(|port| self.body.ty(port.value));
-        self.results.iter().zip(given).take_while(|(result, given)| result.container == given.container).count()
+        let given = self
+            .body
+            .outputs()
+            .iter()
+            .skip(1)
+            .map(|port| self.body.ty(port.value));
+        self.results
+            .iter()
+            .zip(given)
+            .take_while(|(result, given)| result.container == given.container)
+            .count()
     }
 }
 
 impl Dynamic for Loop {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
-        let (counter, flag) = (Type::new(DType::I64, []), Type::new(DType::Bool, []));
+        let counter = Type::new(DType::I64, []);
+        let flag = Type::new(DType::Bool, []);
         let (carried, gathered) = self.results.split_at(self.carried());
-        let are_sequences = gathered.iter().all(|ty| ty.container == Some(Container::Sequence));
-        ensure!(are_sequences, "a round does not give values like {}", List(&self.results));
-        let items: Vec<Type> = gathered.iter().map(|ty| ty.with_shape(ty.shape.clone())).collect();
-        let (carried, items): (Vec<&Type>, Vec<&Type>) = (carried.iter().collect(), items.iter().collect());
-        ensure!(operands.len() >= 2 + carried.len(), "a loop needs a limit, a condition and its carried values");
-        expect_alike(&operands[..2 + carried.len()], &[&[&counter, &flag], &carried[..]].concat())?;
-        expect_alike(&types_of(&self.body, self.body.inputs()), &[&[&counter], &operands[2..]].concat())?;
-        expect_alike(&types_of(&self.body, self.body.outputs()), &[&[&flag], &carried[..], &items[..]].concat())?;
+        let are_sequences = gathered
+            .iter()
+            .all(|ty| ty.container == Some(Container::Sequence));
+        ensure!(
+            are_sequences,
+            "a round does not give values like {}",
+            List(&self.results)
+        );
+        let items: Vec<Type> = gathered
+            .iter()
+            .map(|ty| ty.with_shape(ty.shape.clone()))
+            .collect();
+        let carried: Vec<&Type> = carried.iter().collect();
+        let items: Vec<&Type> = items.iter().collect();
+        ensure!(
+            operands.len() >= 2 + carried.len(),
+            "a loop needs a limit, a condition and its carried values"
+        );
+        expect_alike(
+            &operands[..2 + carried.len()],
+            &[&[&counter, &flag], &carried[..]].concat(),
+        )?;
+        expect_alike(
+            &types_of(&self.body, self.body.inputs()),
+            &[&[&counter], &operands[2..]].concat(),
+        )?;
+        expect_alike(
+            &types_of(&self.body, self.body.outputs()),
+            &[&[&flag], &carried[..], &items[..]].concat(),
+        )?;
         Ok(self.results.clone())
     }
 
@@ -112,7 +157,10 @@ impl Dynamic for Loop {
             }
             state.splice(..outputs.len(), outputs);
         }
-        Ok(state.drain(1..=carried).chain(gathered.into_iter().map(Datum::Container)).collect())
+        Ok(state
+            .drain(1..=carried)
+            .chain(gathered.into_iter().map(Datum::Container))
+            .collect())
     }
 
     fn regions(&self) -> Vec<&Graph> {
@@ -137,7 +185,15 @@ impl Dynamic for NonZero {
 
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
         let mask = operands[0].tensor()?.bytes();
-        let positions: Vec<i128> = (0..).zip(mask.iter()).filter(|&(_, &set)| set != 0).map(|(at, _)| at).collect();
-        Ok(vec![Datum::Tensor(Tensor::from_ints(DType::I64, &[positions.len()], positions))])
+        let positions: Vec<i128> = (0..)
+            .zip(mask.iter())
+            .filter(|&(_, &set)| set != 0)
+            .map(|(at, _)| at)
+            .collect();
+        Ok(vec![Datum::Tensor(Tensor::from_ints(
+            DType::I64,
+            &[positions.len()],
+            positions,
+        ))])
     }
 }

@@ -8,8 +8,8 @@ use crate::{DType, Dim, Expr, Type, TypeError};
 
 /// `(code - zero) * scale` as `float32[.., blocks * codes in a block]`.
 ///
-/// The operands are the codes, `uint8[.., blocks, bytes]`, with the first of a byte in its lowest bits; and the scales
-/// and the zeros, both `float32[.., blocks]`.
+/// The operands are the codes, `uint8[.., blocks, bytes]`, with the first of a byte in its lowest
+/// bits; and the scales and the zeros, both `float32[.., blocks]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dequantize {
     /// In each code: 2, 4 or 8.
@@ -18,12 +18,21 @@ pub struct Dequantize {
 attrs!(Dequantize "dequantize" { bits });
 
 impl Composite for Dequantize {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [codes, scales, zeros] = exactly(operands)?;
         codes.expect_dtype(DType::U8)?;
         let (rows, [blocks, bytes]) = codes.split_last()?;
-        let is_possible = [2, 4, 8].contains(&self.bits) && bytes.as_size().is_some_and(|bytes| bytes > 0);
-        ensure!(is_possible, "{codes} cannot hold blocks of {}-bit codes", self.bits);
+        let is_possible =
+            [2, 4, 8].contains(&self.bits) && bytes.as_size().is_some_and(|bytes| bytes > 0);
+        ensure!(
+            is_possible,
+            "{codes} cannot hold blocks of {}-bit codes",
+            self.bits
+        );
         let rows_of = |len: Dim| Type::new(DType::F32, [rows, &[len]].concat());
         requirements.same_type(scales, &rows_of(blocks.clone()))?;
         requirements.same_type(zeros, &rows_of(blocks.clone()))?;
@@ -31,11 +40,15 @@ impl Composite for Dequantize {
     }
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
-        let (rank, levels) = (operands[0].rank(), f64::from(1 << self.bits));
+        let rank = operands[0].rank();
+        let levels = f64::from(1 << self.bits);
         let bytes = operands[0].cast(DType::F32).unsqueeze(rank);
         let shifted = |by: usize| (bytes / levels.powi(by as i32)).unary(UnaryFn::Floor);
-        let codes: Vec<Expr> = (0..8 / self.bits).map(|place| shifted(place) - shifted(place + 1) * levels).collect();
-        let [scales, zeros] = [1, 2].map(|operand| operands[operand].unsqueeze(rank - 1).unsqueeze(rank));
+        let codes: Vec<Expr> = (0..8 / self.bits)
+            .map(|place| shifted(place) - shifted(place + 1) * levels)
+            .collect();
+        let [scales, zeros] =
+            [1, 2].map(|operand| operands[operand].unsqueeze(rank - 1).unsqueeze(rank));
         let values = (bytes.builder().concat(&codes, rank) - zeros) * scales;
         let shape = values.shape();
         values.reshape(&[&shape[..rank - 2], &[Dim::product(&shape[rank - 2..])]].concat())

@@ -87,15 +87,24 @@ impl Primitive for Unary {
             UnaryFn::Neg | UnaryFn::Abs => x.dtype != DType::Bool,
             _ => x.dtype.is_float(),
         };
-        ensure!(accepted, "`{}` is not defined for {}", self.function, x.dtype);
+        ensure!(
+            accepted,
+            "`{}` is not defined for {}",
+            self.function,
+            x.dtype
+        );
         Ok(x.clone())
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         let x = operands[0];
         Ok(match self.function {
-            UnaryFn::Neg if x.dtype().is_integer() => context.ints(x.ints().into_iter().map(|x| -x)),
-            UnaryFn::Abs if x.dtype().is_integer() => context.ints(x.ints().into_iter().map(i128::abs)),
+            UnaryFn::Neg if x.dtype().is_integer() => {
+                context.ints(x.ints().into_iter().map(|x| -x))
+            }
+            UnaryFn::Abs if x.dtype().is_integer() => {
+                context.ints(x.ints().into_iter().map(i128::abs))
+            }
             function => context.floats(x.floats().into_iter().map(|x| function.of_float(x))),
         })
     }
@@ -174,7 +183,11 @@ pub struct Binary {
 attrs!(Binary "binary" { function });
 
 impl Primitive for Binary {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [a, b] = exactly(operands)?;
         requirements.same_type(a, b)?;
         let accepted = match self.function {
@@ -182,18 +195,31 @@ impl Primitive for Binary {
             BinaryFn::Max | BinaryFn::Min => true,
             _ => a.dtype != DType::Bool,
         };
-        ensure!(accepted, "`{}` is not defined for {}", self.function, a.dtype);
+        ensure!(
+            accepted,
+            "`{}` is not defined for {}",
+            self.function,
+            a.dtype
+        );
         Ok(a.clone())
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (a, b) = (operands[0], operands[1]);
+        let a = operands[0];
+        let b = operands[1];
         if a.dtype().is_float() {
-            return Ok(
-                context.floats(a.floats().into_iter().zip(b.floats()).map(|(a, b)| self.function.of_floats(a, b)))
-            );
+            return Ok(context.floats(
+                a.floats()
+                    .into_iter()
+                    .zip(b.floats())
+                    .map(|(a, b)| self.function.of_floats(a, b)),
+            ));
         }
-        let values = a.ints().into_iter().zip(b.ints()).map(|(a, b)| self.function.of_ints(a, b));
+        let values = a
+            .ints()
+            .into_iter()
+            .zip(b.ints())
+            .map(|(a, b)| self.function.of_ints(a, b));
         Ok(context.ints(values.collect::<Result<Vec<_>, _>>()?))
     }
 }
@@ -230,18 +256,33 @@ pub struct Compare {
 attrs!(Compare "compare" { comparison });
 
 impl Primitive for Compare {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [a, b] = exactly(operands)?;
         requirements.same_type(a, b)?;
         Ok(a.with_dtype(DType::Bool))
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (a, b) = (operands[0], operands[1]);
+        let a = operands[0];
+        let b = operands[1];
         Ok(if a.dtype().is_float() {
-            context.ints(a.floats().into_iter().zip(b.floats()).map(|(a, b)| self.comparison.holds(a, b).into()))
+            context.ints(
+                a.floats()
+                    .into_iter()
+                    .zip(b.floats())
+                    .map(|(a, b)| self.comparison.holds(a, b).into()),
+            )
         } else {
-            context.ints(a.ints().into_iter().zip(b.ints()).map(|(a, b)| self.comparison.holds(a, b).into()))
+            context.ints(
+                a.ints()
+                    .into_iter()
+                    .zip(b.ints())
+                    .map(|(a, b)| self.comparison.holds(a, b).into()),
+            )
         })
     }
 }
@@ -252,7 +293,11 @@ pub struct Select {}
 attrs!(Select "select" {});
 
 impl Primitive for Select {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [condition, if_true, if_false] = exactly(operands)?;
         requirements.same_type(condition, &if_true.with_dtype(DType::Bool))?;
         requirements.same_type(if_true, if_false)?;
@@ -263,7 +308,12 @@ impl Primitive for Select {
         let condition = operands[0];
         Ok(context.pick(|index| {
             let position = condition.position(index.iter().copied());
-            operands[if condition.element(position) == [0] { 2 } else { 1 }].element(position)
+            operands[if condition.element(position) == [0] {
+                2
+            } else {
+                1
+            }]
+            .element(position)
         }))
     }
 }
@@ -284,7 +334,11 @@ impl Primitive for Cast {
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         let x = operands[0];
-        Ok(if x.dtype().is_float() { context.floats(x.floats()) } else { context.ints(x.ints()) })
+        Ok(if x.dtype().is_float() {
+            context.floats(x.floats())
+        } else {
+            context.ints(x.ints())
+        })
     }
 }
 
@@ -299,11 +353,19 @@ attrs!(Reinterpret "reinterpret" { to });
 impl Primitive for Reinterpret {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
-        ensure!(x.dtype.bits() == self.to.bits(), "{} and {} differ in width", x.dtype, self.to);
+        ensure!(
+            x.dtype.bits() == self.to.bits(),
+            "{} and {} differ in width",
+            x.dtype,
+            self.to
+        );
         Ok(x.with_dtype(self.to))
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        Ok(Tensor::from_bytes(self.to, &context.shape, operands[0].bytes().clone()).expect("the same size"))
+        Ok(
+            Tensor::from_bytes(self.to, &context.shape, operands[0].bytes().clone())
+                .expect("the same size"),
+        )
     }
 }

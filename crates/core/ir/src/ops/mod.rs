@@ -1,14 +1,18 @@
 //! The operators. Each has one home, which holds its attributes, its type rule and its meaning.
 //!
 //! - A *primitive* gives one tensor whose shape follows from the sizes.
-//! - A *composite* is defined by its expansion, which is also its fallback and the oracle for its kernel.
-//! - A *dynamic* operator holds regions, works on containers, gives sizes that depend on data, or is the user's own.
+//! - A *composite* is defined by its expansion, which is also its fallback and the oracle for its
+//!   kernel.
+//! - A *dynamic* operator holds regions, works on containers, gives sizes that depend on data, or
+//!   is the user's own.
 //!
-//! Operands never broadcast by themselves. The names and attributes below are the stored form of a graph, so they
-//! never change, and the parser would have to do without any attribute that is added.
+//! Operands never broadcast by themselves. The names and attributes below are the stored form of a
+//! graph, so they never change, and the parser would have to do without any attribute that is
+//! added.
 
 mod assert;
 mod attention;
+mod bind_dims;
 mod collective;
 mod composite;
 mod container;
@@ -16,7 +20,6 @@ mod control;
 mod custom;
 mod dequantize;
 mod elementwise;
-mod measure;
 mod movement;
 mod order;
 mod product;
@@ -29,37 +32,44 @@ use std::fmt;
 
 pub use assert::Assert;
 pub use attention::{Attention, EmptyRows, Sequences};
+pub use bind_dims::BindDims;
 pub use collective::{
-    AllGather, AllReduce, AllToAll, Announce, Diverge, Group, Receive, ReduceScatter, Transmit, is_summable,
+    AllGather, AllReduce, AllToAll, CollectiveBroadcast, CopyToParallelRegion, Group, Receive,
+    ReduceScatter, Transmit, is_summable,
 };
 pub use composite::{Gelu, Norm, Softmax, Swish};
 pub use container::{Append, Collect, Cut, Erase, Insert, Item, Join, Length};
 pub use control::{If, Loop, NonZero};
 pub use custom::{Custom, Implementation, Operators, Outline};
 pub use dequantize::Dequantize;
-pub use elementwise::{Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn};
-pub use measure::Measure;
+pub use elementwise::{
+    Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn,
+};
 pub use movement::{Broadcast, Concat, Detach, Gather, Pad, Reshape, Slice, Transpose, Windows};
-pub use order::{ArgSort, Scatter, Suppress, Update};
+pub use order::{ArgSort, NonMaxSuppression, Scatter, Update};
 pub use product::{Conv, MatMul};
-pub use random::{Random, Stream, Tick};
-pub use reduce::{Cumulate, Reduce, Reduction, Running};
+pub use random::{Random, RngCounter, Stream};
+pub use reduce::{Reduce, Reduction, Running, Scan};
 pub use source::{Const, Iota, Param, SizeValues};
-pub use training::{AttentionGradient, CrossEntropy, GeluSlope, NormGradient};
+pub use training::{AttentionBackward, CrossEntropy, GeluDerivative, NormBackward};
 
 use crate::requirement::Requirements;
 use crate::text::{Attrs, ParseError, Parser};
 use crate::types::ensure;
-use crate::{DType, Datum, Dim, EvalError, Expr, Graph, Sizes, Tensor, Type, TypeError, Weights, limits};
+use crate::{
+    DType, Datum, Dim, EvalError, Expr, Graph, Sizes, Tensor, Type, TypeError, Weights, limits,
+};
 
 pub(crate) trait Primitive {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError>;
+    fn infer(&self, operands: &[&Type], requirements: &mut Requirements)
+    -> Result<Type, TypeError>;
     /// May assume that the operands passed `infer` and that its requirements hold.
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError>;
 }
 
 pub(crate) trait Composite {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError>;
+    fn infer(&self, operands: &[&Type], requirements: &mut Requirements)
+    -> Result<Type, TypeError>;
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g>;
 }
 
@@ -67,7 +77,11 @@ pub(crate) trait Composite {
 pub type RunRegion<'a> = dyn FnMut(usize, &[Datum]) -> Result<Vec<Datum>, EvalError> + 'a;
 
 pub(crate) trait Dynamic {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Vec<Type>, TypeError>;
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Vec<Type>, TypeError>;
     fn eval(&self, operands: &[Datum], run: &mut RunRegion) -> Result<Vec<Datum>, EvalError>;
 
     fn regions(&self) -> Vec<&Graph> {
@@ -91,7 +105,8 @@ pub(crate) struct Context<'a> {
 
 impl Context<'_> {
     fn value_of(&self, dim: &Dim) -> Result<i64, EvalError> {
-        dim.eval(self.sizes).ok_or_else(|| EvalError::SizeMismatch(format!("{dim} has no value")))
+        dim.eval(self.sizes)
+            .ok_or_else(|| EvalError::SizeMismatch(format!("{dim} has no value")))
     }
 
     fn floats(&self, values: impl IntoIterator<Item = f64>) -> Tensor {
@@ -105,7 +120,9 @@ impl Context<'_> {
 
 /// The operands of an operator that takes exactly `N`.
 fn exactly<T: Copy, const N: usize>(operands: &[T]) -> Result<[T; N], TypeError> {
-    operands.try_into().map_err(|_| TypeError(format!("expected {N} operands, found {}", operands.len())))
+    operands
+        .try_into()
+        .map_err(|_| TypeError(format!("expected {N} operands, found {}", operands.len())))
 }
 
 /// One of the operators inside [`Op`].
@@ -166,17 +183,27 @@ macro_rules! operators {
 
 operators! {
     Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
-        Slice, Windows, Pad, Concat, Gather, Reduce, Cumulate, MatMul, Conv, ArgSort, Scatter, Suppress, Random, Detach, Assert,
-        AllReduce, AllGather, ReduceScatter, AllToAll, Announce, Diverge, Transmit, Receive;
-    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluSlope, NormGradient, AttentionGradient;
-    Dynamic: If, Loop, NonZero, Measure, Tick, Collect, Append, Insert, Erase, Item, Length, Join, Cut, Custom;
+        Slice, Windows, Pad, Concat, Gather, Reduce, Scan, MatMul, Conv, ArgSort, Scatter, NonMaxSuppression, Random, Detach, Assert,
+        AllReduce, AllGather, ReduceScatter, AllToAll, CollectiveBroadcast, CopyToParallelRegion, Transmit, Receive;
+    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluDerivative, NormBackward, AttentionBackward;
+    Dynamic: If, Loop, NonZero, BindDims, RngCounter, Collect, Append, Insert, Erase, Item, Length, Join, Cut, Custom;
 }
 
 impl Op {
     /// Whether each element of the result depends only on the operands' elements at the same index.
     pub fn is_elementwise(&self) -> bool {
         use Op::*;
-        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select(_) | Cast(_) | Gelu(_) | GeluSlope(_) | Swish(_))
+        matches!(
+            self,
+            Unary(_)
+                | Binary(_)
+                | Compare(_)
+                | Select(_)
+                | Cast(_)
+                | Gelu(_)
+                | GeluDerivative(_)
+                | Swish(_)
+        )
     }
 
     /// The ranks that take part, if it is a collective.
@@ -186,7 +213,7 @@ impl Op {
             | Self::AllGather(AllGather { group, .. })
             | Self::ReduceScatter(ReduceScatter { group, .. })
             | Self::AllToAll(AllToAll { group })
-            | Self::Announce(Announce { group }) => Some(group),
+            | Self::CollectiveBroadcast(CollectiveBroadcast { group }) => Some(group),
             _ => None,
         }
     }
@@ -196,7 +223,8 @@ impl Op {
         self.group().is_some() || matches!(self, Self::Transmit(_) | Self::Receive(_))
     }
 
-    /// Whether it holds regions, works on containers, gives sizes that depend on data, or is the user's own.
+    /// Whether it holds regions, works on containers, gives sizes that depend on data, or is the
+    /// user's own.
     pub fn is_dynamic(&self) -> bool {
         matches!(self.class(), Class::Dynamic(_))
     }
@@ -209,8 +237,13 @@ impl Op {
         }
     }
 
-    /// The results of a dynamic operator, whose regions `run` executes; `None` for any other operator.
-    pub fn run_dynamic(&self, operands: &[Datum], run: &mut RunRegion) -> Option<Result<Vec<Datum>, EvalError>> {
+    /// The results of a dynamic operator, whose regions `run` executes; `None` for any other
+    /// operator.
+    pub fn run_dynamic(
+        &self,
+        operands: &[Datum],
+        run: &mut RunRegion,
+    ) -> Option<Result<Vec<Datum>, EvalError>> {
         match self.class() {
             Class::Dynamic(op) => Some(op.eval(operands, run)),
             _ => None,
@@ -233,7 +266,11 @@ impl Op {
         }
     }
 
-    pub(crate) fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Vec<Type>, TypeError> {
+    pub(crate) fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Vec<Type>, TypeError> {
         if let Some(container) = operands.iter().find(|ty| ty.container.is_some()) {
             ensure!(self.is_dynamic(), "expected a tensor, found {container}");
         }
@@ -242,7 +279,9 @@ impl Op {
             Class::Composite(op) => vec![op.infer(operands, requirements)?],
             Class::Dynamic(op) => op.infer(operands, requirements)?,
         };
-        results.iter().try_for_each(|ty| limits::check_shape(&ty.shape))?;
+        results
+            .iter()
+            .try_for_each(|ty| limits::check_shape(&ty.shape))?;
         Ok(results)
     }
 }

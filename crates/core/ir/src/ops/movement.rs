@@ -15,7 +15,8 @@ impl Context<'_> {
         Tensor::from_bytes(self.dtype, &self.shape, bytes).expect("one element for each index")
     }
 
-    /// The result whose element at each index comes from `x`, at the index that `source` makes of it.
+    /// The result whose element at each index comes from `x`, at the index that `source` makes of
+    /// it.
     fn remap(&self, x: &Tensor, source: impl Fn(&mut Vec<usize>)) -> Tensor {
         let mut at = Vec::new();
         self.pick(|index| {
@@ -35,9 +36,15 @@ pub struct Reshape {
 attrs!(Reshape "reshape" { shape });
 
 impl Primitive for Reshape {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
-        let fits = requirements.equal(&x.count(), &Dim::product(&self.shape)).is_ok();
+        let fits = requirements
+            .equal(&x.count(), &Dim::product(&self.shape))
+            .is_ok();
         ensure!(fits, "cannot reshape {x} to {}", List(&self.shape));
         Ok(x.with_shape(self.shape.clone()))
     }
@@ -48,7 +55,8 @@ impl Primitive for Reshape {
     }
 }
 
-/// Its operand, as a value of its own: no gradient goes through it, and no work is shared between the two.
+/// Its operand, as a value of its own: no gradient goes through it, and no work is shared between
+/// the two.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Detach {}
 attrs!(Detach "detach" {});
@@ -76,7 +84,9 @@ impl Transpose {
     /// The permutation that undoes this one.
     pub fn inverse(&self) -> Vec<usize> {
         let mut inverse = vec![0; self.perm.len()];
-        self.perm.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
+        for (place, &axis) in self.perm.iter().enumerate() {
+            inverse[axis] = place;
+        }
         inverse
     }
 }
@@ -84,13 +94,19 @@ impl Transpose {
 impl Primitive for Transpose {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
-        let is_permutation = self.perm.len() == x.rank() && (0..x.rank()).all(|axis| self.perm.contains(&axis));
-        ensure!(is_permutation, "{} is not an order of the axes of {x}", List(&self.perm));
+        let is_permutation =
+            self.perm.len() == x.rank() && (0..x.rank()).all(|axis| self.perm.contains(&axis));
+        ensure!(
+            is_permutation,
+            "{} is not an order of the axes of {x}",
+            List(&self.perm)
+        );
         Ok(x.with_shape(self.perm.iter().map(|&axis| x.shape[axis].clone())))
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (x, inverse) = (operands[0], self.inverse());
+        let x = operands[0];
+        let inverse = self.inverse();
         Ok(context.pick(|index| x.element(x.position(inverse.iter().map(|&place| index[place])))))
     }
 }
@@ -104,11 +120,23 @@ pub struct Broadcast {
 attrs!(Broadcast "broadcast" { shape });
 
 impl Primitive for Broadcast {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
         let mut pairs = x.shape.iter().rev().zip(self.shape.iter().rev());
-        let fits = pairs.all(|(from, to)| requirements.require(from, Relation::BroadcastsTo, to).is_ok());
-        ensure!(fits && x.rank() <= self.shape.len(), "cannot broadcast {x} to {}", List(&self.shape));
+        let fits = pairs.all(|(from, to)| {
+            requirements
+                .require(from, Relation::BroadcastsTo, to)
+                .is_ok()
+        });
+        ensure!(
+            fits && x.rank() <= self.shape.len(),
+            "cannot broadcast {x} to {}",
+            List(&self.shape)
+        );
         Ok(x.with_shape(self.shape.clone()))
     }
 
@@ -116,7 +144,9 @@ impl Primitive for Broadcast {
         let x = operands[0];
         Ok(context.remap(x, |index| {
             index.drain(..index.len() - x.shape().len());
-            index.iter_mut().zip(x.shape()).for_each(|(at, size)| *at %= size);
+            for (at, size) in index.iter_mut().zip(x.shape()) {
+                *at %= size;
+            }
         }))
     }
 }
@@ -136,12 +166,20 @@ pub struct Slice {
 attrs!(Slice "slice" { axis, start, len, step });
 
 impl Primitive for Slice {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
         let size = x.dim(self.axis)?;
         ensure!(self.step != 0, "the step of a slice cannot be 0");
         let last = &self.start + &((&self.len - &Dim::ONE) * self.step.into());
-        let (low, high) = if self.step > 0 { (&self.start, &last) } else { (&last, &self.start) };
+        let (low, high) = if self.step > 0 {
+            (&self.start, &last)
+        } else {
+            (&last, &self.start)
+        };
         // An empty slice may start anywhere.
         let if_any = self.len.smaller(&Dim::ONE);
         requirements.at_most(&Dim::ZERO, &(low * &if_any))?;
@@ -153,12 +191,14 @@ impl Primitive for Slice {
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         let start = context.value_of(&self.start)?;
-        Ok(context
-            .remap(operands[0], |index| index[self.axis] = (start + index[self.axis] as i64 * self.step) as usize))
+        Ok(context.remap(operands[0], |index| {
+            index[self.axis] = (start + index[self.axis] as i64 * self.step) as usize
+        }))
     }
 }
 
-/// Slides a window along one axis. That axis then counts the windows, and a new last axis runs through each.
+/// Slides a window along one axis. That axis then counts the windows, and a new last axis runs
+/// through each.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Windows {
     /// The axis.
@@ -178,17 +218,33 @@ pub(super) fn window_count(
     [size, stride, dilation]: [usize; 3],
     requirements: &mut Requirements,
 ) -> Result<Dim, TypeError> {
-    let valid = [size, stride, dilation].iter().all(|value| (1..=crate::MAX_SIZE as usize).contains(value));
-    ensure!(valid, "a window cannot have size {size}, stride {stride} and dilation {dilation}");
+    let valid = [size, stride, dilation]
+        .iter()
+        .all(|value| (1..=crate::MAX_SIZE as usize).contains(value));
+    ensure!(
+        valid,
+        "a window cannot have size {size}, stride {stride} and dilation {dilation}"
+    );
     let span = Dim::from((size - 1) * dilation + 1);
-    ensure!(requirements.at_most(&span, len).is_ok(), "a window that spans {span} does not fit in {len}");
+    ensure!(
+        requirements.at_most(&span, len).is_ok(),
+        "a window that spans {span} does not fit in {len}"
+    );
     Ok((len - &span).floor_div(&stride.into()) + Dim::ONE)
 }
 
 impl Primitive for Windows {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
-        let count = window_count(x.dim(self.axis)?, [self.size, self.stride, self.dilation], requirements)?;
+        let count = window_count(
+            x.dim(self.axis)?,
+            [self.size, self.stride, self.dilation],
+            requirements,
+        )?;
         let mut result = x.clone();
         result.shape[self.axis] = count;
         result.shape.push(self.size.into());
@@ -216,20 +272,46 @@ pub struct Pad {
 attrs!(Pad "pad" { before, after, fill });
 
 impl Primitive for Pad {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
-        ensure!([self.before.len(), self.after.len()] == [x.rank(); 2], "expected padding for each axis of {x}");
-        self.before.iter().chain(&self.after).try_for_each(|amount| requirements.at_most(&Dim::ZERO, amount))?;
-        Ok(x.with_shape((0..x.rank()).map(|axis| &(&self.before[axis] + &x.shape[axis]) + &self.after[axis])))
+        ensure!(
+            [self.before.len(), self.after.len()] == [x.rank(); 2],
+            "expected padding for each axis of {x}"
+        );
+        self.before
+            .iter()
+            .chain(&self.after)
+            .try_for_each(|amount| requirements.at_most(&Dim::ZERO, amount))?;
+        Ok(x.with_shape(
+            (0..x.rank()).map(|axis| &(&self.before[axis] + &x.shape[axis]) + &self.after[axis]),
+        ))
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (x, fill) = (operands[0], Tensor::from_floats(context.dtype, &[], [self.fill]));
-        let before = self.before.iter().map(|dim| context.value_of(dim)).collect::<Result<Vec<_>, _>>()?;
+        let x = operands[0];
+        let fill = Tensor::from_floats(context.dtype, &[], [self.fill]);
+        let before = self
+            .before
+            .iter()
+            .map(|dim| context.value_of(dim))
+            .collect::<Result<Vec<_>, _>>()?;
         Ok(context.pick(|index| {
-            let source = || index.iter().zip(&before).map(|(&at, &before)| at.wrapping_sub(before as usize));
+            let source = || {
+                index
+                    .iter()
+                    .zip(&before)
+                    .map(|(&at, &before)| at.wrapping_sub(before as usize))
+            };
             let is_inside = source().zip(x.shape()).all(|(at, &size)| at < size);
-            if is_inside { x.element(x.position(source())) } else { fill.element(0) }
+            if is_inside {
+                x.element(x.position(source()))
+            } else {
+                fill.element(0)
+            }
         }))
     }
 }
@@ -243,9 +325,14 @@ pub struct Concat {
 attrs!(Concat "concat" { axis });
 
 impl Primitive for Concat {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         ensure!(!operands.is_empty(), "there is nothing to join");
-        let (mut result, mut total) = (operands[0].clone(), Dim::ZERO);
+        let mut result = operands[0].clone();
+        let mut total = Dim::ZERO;
         for part in operands {
             result.dim(self.axis)?;
             result.shape[self.axis] = part.dim(self.axis)?.clone();
@@ -257,17 +344,23 @@ impl Primitive for Concat {
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let entries = operands.iter().flat_map(|&part| (0..part.shape()[self.axis]).map(move |at| (part, at)));
+        let entries = operands
+            .iter()
+            .flat_map(|&part| (0..part.shape()[self.axis]).map(move |at| (part, at)));
         let entries: Vec<(&Tensor, usize)> = entries.collect();
         Ok(context.pick(|index| {
             let (part, entry) = entries[index[self.axis]];
-            let source = index.iter().enumerate().map(|(axis, &at)| if axis == self.axis { entry } else { at });
+            let source = index
+                .iter()
+                .enumerate()
+                .map(|(axis, &at)| if axis == self.axis { entry } else { at });
             part.element(part.position(source))
         }))
     }
 }
 
-/// Picks entries of one axis by `int64` indices, whose axes take its place. A negative index counts from the end.
+/// Picks entries of one axis by `int64` indices, whose axes take its place. A negative index counts
+/// from the end.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gather {
     /// The axis.
@@ -277,8 +370,18 @@ attrs!(Gather "gather" { axis });
 
 /// The entry that `index` names in an axis of `size`.
 pub(super) fn resolve_index(index: i128, size: usize) -> Result<usize, EvalError> {
-    let entry = usize::try_from(if index < 0 { index + size as i128 } else { index }).ok();
-    entry.filter(|&entry| entry < size).ok_or(EvalError::IndexOutOfRange { index: index as i64, size })
+    let entry = usize::try_from(if index < 0 {
+        index + size as i128
+    } else {
+        index
+    })
+    .ok();
+    entry
+        .filter(|&entry| entry < size)
+        .ok_or(EvalError::IndexOutOfRange {
+            index: index as i64,
+            size,
+        })
 }
 
 impl Primitive for Gather {
@@ -286,15 +389,27 @@ impl Primitive for Gather {
         let [x, indices] = exactly(operands)?;
         x.dim(self.axis)?;
         indices.expect_dtype(DType::I64)?;
-        Ok(x.with_shape([&x.shape[..self.axis], &indices.shape, &x.shape[self.axis + 1..]].concat()))
+        Ok(x.with_shape(
+            [
+                &x.shape[..self.axis],
+                &indices.shape,
+                &x.shape[self.axis + 1..],
+            ]
+            .concat(),
+        ))
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (x, indices) = (operands[0], operands[1]);
-        let entries = indices.ints().into_iter().map(|index| resolve_index(index, x.shape()[self.axis]));
+        let x = operands[0];
+        let indices = operands[1];
+        let entries = indices
+            .ints()
+            .into_iter()
+            .map(|index| resolve_index(index, x.shape()[self.axis]));
         let entries = entries.collect::<Result<Vec<_>, _>>()?;
         Ok(context.remap(x, |index| {
-            let position = indices.position(index.drain(self.axis..self.axis + indices.shape().len()));
+            let position =
+                indices.position(index.drain(self.axis..self.axis + indices.shape().len()));
             index.insert(self.axis, entries[position]);
         }))
     }

@@ -7,8 +7,8 @@ use crate::text::{attrs, keywords};
 use crate::types::ensure;
 use crate::{DType, EvalError, Tensor, Type, TypeError};
 
-/// For each row, along the last axis, the `int64` places of its elements in sorted order. Equal elements keep their
-/// order, and NaN is the largest.
+/// For each row, along the last axis, the `int64` places of its elements in sorted order. Equal
+/// elements keep their order, and NaN is the largest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ArgSort {
     /// Whether the largest comes first.
@@ -25,14 +25,32 @@ impl Primitive for ArgSort {
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         // The bits of a magnitude are in the order of its value.
-        let rank = |x: f64| if x.is_nan() { i128::MAX } else { i128::from(x.abs().to_bits()) * x.signum() as i128 };
+        let rank = |x: f64| {
+            if x.is_nan() {
+                i128::MAX
+            } else {
+                i128::from(x.abs().to_bits()) * x.signum() as i128
+            }
+        };
         let x = operands[0];
-        let keys = if x.dtype().is_float() { x.floats().into_iter().map(rank).collect() } else { x.ints() };
-        let sorted = keys.chunks(x.shape()[x.shape().len() - 1].max(1)).flat_map(|row| {
-            let mut places: Vec<usize> = (0..row.len()).collect();
-            places.sort_by_key(|&place| if self.descending { -row[place] } else { row[place] });
-            places
-        });
+        let keys = if x.dtype().is_float() {
+            x.floats().into_iter().map(rank).collect()
+        } else {
+            x.ints()
+        };
+        let sorted = keys
+            .chunks(x.shape()[x.shape().len() - 1].max(1))
+            .flat_map(|row| {
+                let mut places: Vec<usize> = (0..row.len()).collect();
+                places.sort_by_key(|&place| {
+                    if self.descending {
+                        -row[place]
+                    } else {
+                        row[place]
+                    }
+                });
+                places
+            });
         Ok(context.ints(sorted.map(|place| place as i128)))
     }
 }
@@ -53,8 +71,9 @@ keywords! {
     }
 }
 
-/// Writes updates into data, one after another, at the entries of an axis that `int64[m]` indices name. The operands are the
-/// data, the indices and the updates, which have `m` entries there. A negative index counts from the end.
+/// Writes updates into data, one after another, at the entries of an axis that `int64[m]` indices
+/// name. The operands are the data, the indices and the updates, which have `m` entries there. A
+/// negative index counts from the end.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scatter {
     /// The axis.
@@ -65,22 +84,40 @@ pub struct Scatter {
 attrs!(Scatter "scatter" { axis, update });
 
 impl Primitive for Scatter {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [data, indices, updates] = exactly(operands)?;
         data.dim(self.axis)?;
-        ensure!(indices.dtype == DType::I64 && indices.rank() == 1, "expected a vector of int64, found {indices}");
-        let shape = [&data.shape[..self.axis], &indices.shape, &data.shape[self.axis + 1..]].concat();
+        ensure!(
+            indices.dtype == DType::I64 && indices.rank() == 1,
+            "expected a vector of int64, found {indices}"
+        );
+        let shape = [
+            &data.shape[..self.axis],
+            &indices.shape,
+            &data.shape[self.axis + 1..],
+        ]
+        .concat();
         requirements.same_type(updates, &data.with_shape(shape))?;
         Ok(data.clone())
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (data, updates, len) = (operands[0], operands[2], context.shape[self.axis]);
-        let [blocks, width] =
-            [&context.shape[..self.axis], &context.shape[self.axis + 1..]].map(|sizes| sizes.iter().product());
-        let entries = operands[1].ints().into_iter().map(|index| resolve_index(index, len));
+        let data = operands[0];
+        let updates = operands[2];
+        let len = context.shape[self.axis];
+        let [blocks, width] = [&context.shape[..self.axis], &context.shape[self.axis + 1..]]
+            .map(|sizes| sizes.iter().product());
+        let entries = operands[1]
+            .ints()
+            .into_iter()
+            .map(|index| resolve_index(index, len));
         let entries = entries.collect::<Result<Vec<_>, _>>()?;
-        let rows = (0..blocks).flat_map(|block| entries.iter().map(move |entry| block * len + entry));
+        let rows =
+            (0..blocks).flat_map(|block| entries.iter().map(move |entry| block * len + entry));
         let targets = rows.flat_map(|row| row * width..(row + 1) * width);
         let function = match self.update {
             Update::Replace => None,
@@ -92,59 +129,85 @@ impl Primitive for Scatter {
         if data.dtype().is_float() {
             let mut values = data.floats();
             for (at, update) in targets.zip(updates.floats()) {
-                values[at] = function.map_or(update, |function| function.of_floats(values[at], update));
+                values[at] =
+                    function.map_or(update, |function| function.of_floats(values[at], update));
             }
             return Ok(context.floats(values));
         }
         let mut values = data.ints();
         for (at, update) in targets.zip(updates.ints()) {
-            values[at] = function.map_or(Ok(update), |function| function.of_ints(values[at], update))?;
+            values[at] =
+                function.map_or(Ok(update), |function| function.of_ints(values[at], update))?;
         }
         Ok(context.ints(values))
     }
 }
 
-/// Non-maximum suppression: goes through each list of boxes in order, and keeps a candidate unless it overlaps a
-/// box that was kept.
+/// Non-maximum suppression: goes through each list of boxes in order, and keeps a candidate unless
+/// it overlaps a box that was kept.
 ///
-/// The operands are boxes `[.., n, 4]` as two opposite corners, which of them are candidates (`bool[.., n]`), the
-/// largest intersection over union that is no overlap (`[]`), and the most boxes to keep in a list (`int64[]`). The
-/// result says which are kept.
+/// The operands are boxes `[.., n, 4]` as two opposite corners, which of them are candidates
+/// (`bool[.., n]`), the largest intersection over union that is no overlap (`[]`), and the most
+/// boxes to keep in a list (`int64[]`). The result says which are kept.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Suppress {}
-attrs!(Suppress "suppress" {});
+pub struct NonMaxSuppression {}
+attrs!(NonMaxSuppression "non_max_suppression" {});
 
-impl Primitive for Suppress {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+impl Primitive for NonMaxSuppression {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [boxes, candidates, threshold, limit] = exactly(operands)?;
         boxes.expect_float()?;
         candidates.expect_dtype(DType::Bool)?;
         candidates.split_last::<1>()?;
-        requirements.same_shape(&boxes.shape, &[&candidates.shape[..], &[4_i64.into()]].concat())?;
+        requirements.same_shape(
+            &boxes.shape,
+            &[&candidates.shape[..], &[4_i64.into()]].concat(),
+        )?;
         requirements.same_type(threshold, &boxes.with_shape([]))?;
         requirements.same_type(limit, &Type::new(DType::I64, []))?;
         Ok(candidates.clone())
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (corners, threshold, limit) = (operands[0].floats(), operands[2].floats()[0], operands[3].ints()[0]);
-        let sides = |c: &[f64]| [0, 1].map(|axis| (c[axis].min(c[axis + 2]), c[axis].max(c[axis + 2])));
-        let area = |sides: [(f64, f64); 2]| sides.iter().map(|(low, high)| (high - low).max(0.0)).product::<f64>();
+        let corners = operands[0].floats();
+        let threshold = operands[2].floats()[0];
+        let limit = operands[3].ints()[0];
+        let sides =
+            |c: &[f64]| [0, 1].map(|axis| (c[axis].min(c[axis + 2]), c[axis].max(c[axis + 2])));
+        let area = |sides: [(f64, f64); 2]| {
+            sides
+                .iter()
+                .map(|(low, high)| (high - low).max(0.0))
+                .product::<f64>()
+        };
         let overlaps = |a: [(f64, f64); 2], b: [(f64, f64); 2]| {
-            let shared = area([0, 1].map(|axis| (a[axis].0.max(b[axis].0), a[axis].1.min(b[axis].1))));
+            let shared =
+                area([0, 1].map(|axis| (a[axis].0.max(b[axis].0), a[axis].1.min(b[axis].1))));
             // In the precision of the threshold, so that a ratio which equals it is no overlap.
             f64::from((shared / (area(a) + area(b) - shared)) as f32) > threshold
         };
 
-        let (len, mut kept) = (context.shape[context.shape.len() - 1], Vec::new());
-        let decide =
-            corners.chunks(4).map(sides).zip(operands[1].ints()).enumerate().map(|(at, (sides, candidate))| {
+        let len = context.shape[context.shape.len() - 1];
+        let mut kept = Vec::new();
+        let decide = corners
+            .chunks(4)
+            .map(sides)
+            .zip(operands[1].ints())
+            .enumerate()
+            .map(|(at, (sides, candidate))| {
                 if at % len == 0 {
                     kept.clear();
                 }
-                let keeps =
-                    candidate != 0 && (kept.len() as i128) < limit && !kept.iter().any(|&other| overlaps(sides, other));
-                kept.extend(keeps.then_some(sides));
+                let keeps = candidate != 0
+                    && (kept.len() as i128) < limit
+                    && !kept.iter().any(|&other| overlaps(sides, other));
+                if keeps {
+                    kept.push(sides);
+                }
                 i128::from(keeps)
             });
         Ok(context.ints(decide))

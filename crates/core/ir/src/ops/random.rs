@@ -1,4 +1,5 @@
-//! Random numbers, as a pure function of a seed and a counter; and the one operator that is not pure.
+//! Random numbers, as a pure function of a seed and a counter; and the one operator that is not
+//! pure.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 
@@ -31,7 +32,10 @@ pub struct Stream(u64);
 impl Stream {
     /// Those for a seed and a counter.
     pub fn new(keys: [i64; 2]) -> Self {
-        Self(keys.into_iter().fold(0, |state, key| split_mix(state, key as u64)))
+        Self(
+            keys.into_iter()
+                .fold(0, |state, key| split_mix(state, key as u64)),
+        )
     }
 
     /// A seed that is as good as independent of that of any other stream.
@@ -47,24 +51,32 @@ impl Stream {
 }
 
 impl Primitive for Random {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let keys: [&Type; 2] = exactly(operands)?;
-        keys.into_iter().try_for_each(|key| requirements.same_type(key, &Type::new(DType::I64, [])))?;
+        keys.into_iter()
+            .try_for_each(|key| requirements.same_type(key, &Type::new(DType::I64, [])))?;
         Ok(Type::new(DType::F32, self.shape.clone()))
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         let stream = Stream::new([0, 1].map(|key| operands[key].ints()[0] as i64));
-        Ok(context.floats((0..context.shape.iter().product()).map(|position| stream.uniform(position).into())))
+        Ok(context.floats(
+            (0..context.shape.iter().product()).map(|position| stream.uniform(position).into()),
+        ))
     }
 }
 
-/// An `int64[]` that is new each time that it is evaluated in a process: the counter for a model that has none.
+/// An `int64[]` that is new each time that it is evaluated in a process: the counter for a model
+/// that has none.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tick {}
-attrs!(Tick "tick" {});
+pub struct RngCounter {}
+attrs!(RngCounter "rng_counter" {});
 
-impl Dynamic for Tick {
+impl Dynamic for RngCounter {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let [] = exactly(operands)?;
         Ok(vec![Type::new(DType::I64, [])])
@@ -72,6 +84,10 @@ impl Dynamic for Tick {
 
     fn eval(&self, _: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
         static TICKS: AtomicI64 = AtomicI64::new(0);
-        Ok(vec![Datum::Tensor(Tensor::from_ints(DType::I64, &[], [TICKS.fetch_add(1, Ordering::Relaxed).into()]))])
+        Ok(vec![Datum::Tensor(Tensor::from_ints(
+            DType::I64,
+            &[],
+            [TICKS.fetch_add(1, Ordering::Relaxed).into()],
+        ))])
     }
 }

@@ -56,9 +56,17 @@ attrs!(Reduce "reduce" { reduction, axes });
 impl Primitive for Reduce {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
-        ensure!(self.axes.is_sorted_by(|a, b| a < b), "the axes {} must be distinct and ascending", List(&self.axes));
+        ensure!(
+            self.axes.is_sorted_by(|a, b| a < b),
+            "the axes {} must be distinct and ascending",
+            List(&self.axes)
+        );
         let is_order = matches!(self.reduction, Reduction::Max | Reduction::Min);
-        ensure!(is_order || x.dtype != DType::Bool, "`{}` is not defined for bool", self.reduction);
+        ensure!(
+            is_order || x.dtype != DType::Bool,
+            "`{}` is not defined for bool",
+            self.reduction
+        );
         let mut result = x.clone();
         for &axis in &self.axes {
             x.dim(axis)?;
@@ -68,19 +76,26 @@ impl Primitive for Reduce {
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let (x, step) = (operands[0], self.reduction.step());
+        let x = operands[0];
+        let step = self.reduction.step();
         let identity = match (context.dtype, self.reduction) {
             (DType::Bool, Reduction::Max) => 0.0,
             _ => self.reduction.identity(),
         };
-        let start = context.floats(std::iter::repeat_n(identity, context.shape.iter().product()));
+        let start = context.floats(std::iter::repeat_n(
+            identity,
+            context.shape.iter().product(),
+        ));
         let mut targets = Vec::with_capacity(x.len());
         for_each_index(x.shape(), |index| {
-            targets.push(start.position(index.iter().zip(&context.shape).map(|(at, size)| at % size)));
+            targets
+                .push(start.position(index.iter().zip(&context.shape).map(|(at, size)| at % size)));
         });
         if x.dtype().is_float() {
             let mut totals = start.floats();
-            targets.into_iter().zip(x.floats()).for_each(|(at, x)| totals[at] = step.of_floats(totals[at], x));
+            for (at, x) in targets.into_iter().zip(x.floats()) {
+                totals[at] = step.of_floats(totals[at], x);
+            }
             return Ok(context.floats(totals));
         }
         let mut totals = start.ints();
@@ -105,38 +120,55 @@ keywords! {
 
 /// The running total along one axis, each entry included.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cumulate {
+pub struct Scan {
     /// The total.
     pub running: Running,
     /// The axis.
     pub axis: usize,
 }
-attrs!(Cumulate "cumulate" { running, axis });
+attrs!(Scan "scan" { running, axis });
 
-impl Primitive for Cumulate {
+impl Primitive for Scan {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
         x.dim(self.axis)?;
-        let accepted = x.dtype.is_float() || x.dtype.is_integer() && self.running != Running::LogSumExp;
-        ensure!(accepted, "a running `{}` is not defined for {}", self.running, x.dtype);
+        let accepted =
+            x.dtype.is_float() || x.dtype.is_integer() && self.running != Running::LogSumExp;
+        ensure!(
+            accepted,
+            "a running `{}` is not defined for {}",
+            self.running,
+            x.dtype
+        );
         Ok(x.clone())
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        fn accumulate<T: Copy>(mut values: Vec<T>, [len, stride]: [usize; 2], step: impl Fn(T, T) -> T) -> Vec<T> {
+        fn accumulate<T: Copy>(
+            mut values: Vec<T>,
+            [len, stride]: [usize; 2],
+            step: impl Fn(T, T) -> T,
+        ) -> Vec<T> {
             for at in (0..values.len()).filter(|at| !(at / stride).is_multiple_of(len)) {
                 values[at] = step(values[at - stride], values[at]);
             }
             values
         }
-        let (x, axis) = (operands[0], [context.shape[self.axis], context.shape[self.axis + 1..].iter().product()]);
+        let x = operands[0];
+        let axis = [
+            context.shape[self.axis],
+            context.shape[self.axis + 1..].iter().product(),
+        ];
         // Equal infinities have no difference.
-        let log_sum_exp = |a: f64, b: f64| a.max(b) + if a == b { 0.0 } else { -(a - b).abs() }.exp().ln_1p();
+        let log_sum_exp =
+            |a: f64, b: f64| a.max(b) + if a == b { 0.0 } else { -(a - b).abs() }.exp().ln_1p();
         Ok(match (self.running, x.dtype().is_float()) {
             (Running::Sum, true) => context.floats(accumulate(x.floats(), axis, |a, b| a + b)),
             (Running::Sum, false) => context.ints(accumulate(x.ints(), axis, i128::wrapping_add)),
             (Running::Product, true) => context.floats(accumulate(x.floats(), axis, |a, b| a * b)),
-            (Running::Product, false) => context.ints(accumulate(x.ints(), axis, i128::wrapping_mul)),
+            (Running::Product, false) => {
+                context.ints(accumulate(x.ints(), axis, i128::wrapping_mul))
+            }
             (Running::LogSumExp, _) => context.floats(accumulate(x.floats(), axis, log_sum_exp)),
         })
     }

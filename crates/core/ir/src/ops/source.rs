@@ -41,7 +41,12 @@ impl Primitive for Param {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         let [] = exactly(operands)?;
         let is_plain = self.ty.container.is_none() && self.ty.static_shape().is_some();
-        ensure!(is_plain, "weight `{}` must be a tensor of fixed shape, not {}", self.name, self.ty);
+        ensure!(
+            is_plain,
+            "weight `{}` must be a tensor of fixed shape, not {}",
+            self.name,
+            self.ty
+        );
         Ok(self.ty.clone())
     }
 
@@ -66,12 +71,18 @@ impl Primitive for SizeValues {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         let [] = exactly(operands)?;
         let ty = Type::new(self.dtype, self.shape.iter().map(|&size| size.into()));
-        ensure!(!self.dtype.is_float() && ty.count() == self.values.len().into(), "the sizes do not make a {ty}");
+        ensure!(
+            !self.dtype.is_float() && ty.count() == self.values.len().into(),
+            "the sizes do not make a {ty}"
+        );
         Ok(ty)
     }
 
     fn eval(&self, _: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let values = self.values.iter().map(|dim| context.value_of(dim).map(i128::from));
+        let values = self
+            .values
+            .iter()
+            .map(|dim| context.value_of(dim).map(i128::from));
         Ok(context.ints(values.collect::<Result<Vec<_>, _>>()?))
     }
 }

@@ -1,4 +1,5 @@
-//! The composites that only training needs: a loss, and the gradients that have kernels of their own.
+//! The composites that only training needs: a loss, and the gradients that have kernels of their
+//! own.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
 
@@ -9,8 +10,8 @@ use crate::text::{Attr, Attrs, Parser, attrs};
 use crate::types::ensure;
 use crate::{DType, Dim, Expr, Op, ParseError, Type, TypeError};
 
-/// Minus the logarithm of the softmax of logits `[.., classes]`, at the labels `int64[.., 1]`. The result has the shape of
-/// the labels. A negative label counts from the end.
+/// Minus the logarithm of the softmax of logits `[.., classes]`, at the labels `int64[.., 1]`. The
+/// result has the shape of the labels. A negative label counts from the end.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CrossEntropy {}
 attrs!(CrossEntropy "cross_entropy" {});
@@ -18,19 +19,30 @@ attrs!(CrossEntropy "cross_entropy" {});
 impl CrossEntropy {
     /// `labels`, counted from the front. One that is out of range fails.
     pub fn classes<'g>(logits: Expr<'g>, labels: Expr<'g>) -> Expr<'g> {
-        logits.builder().iota(&logits.dim(logits.last_axis())).gather(0, labels)
+        logits
+            .builder()
+            .iota(&logits.dim(logits.last_axis()))
+            .gather(0, labels)
     }
 
     /// The logit at each label.
     pub fn picked<'g>(logits: Expr<'g>, labels: Expr<'g>) -> Expr<'g> {
-        let (builder, classes) = (logits.builder(), logits.dim(logits.last_axis()));
-        let starts = builder.iota(&labels.ty().count()).reshape(&labels.shape()) * builder.size(&classes);
-        logits.reshape(&[logits.ty().count()]).gather(0, starts + Self::classes(logits, labels))
+        let builder = logits.builder();
+        let classes = logits.dim(logits.last_axis());
+        let starts =
+            builder.iota(&labels.ty().count()).reshape(&labels.shape()) * builder.size(&classes);
+        logits
+            .reshape(&[logits.ty().count()])
+            .gather(0, starts + Self::classes(logits, labels))
     }
 }
 
 impl Composite for CrossEntropy {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [logits, labels] = exactly(operands)?;
         logits.expect_float()?;
         let losses = logits.with_shape([logits.split_last::<1>()?.0, &[Dim::ONE]].concat());
@@ -39,23 +51,31 @@ impl Composite for CrossEntropy {
     }
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
-        let (x, row) = (widen(operands[0]), [operands[0].last_axis()]);
+        let x = widen(operands[0]);
+        let row = [operands[0].last_axis()];
         let largest = x.reduce(Reduction::Max, &row);
-        let total = (x - largest).unary(UnaryFn::Exp).reduce(Reduction::Sum, &row);
-        (total.unary(UnaryFn::Log) + (largest - Self::picked(x, operands[1]))).cast(operands[0].dtype())
+        let total = (x - largest)
+            .unary(UnaryFn::Exp)
+            .reduce(Reduction::Sum, &row);
+        (total.unary(UnaryFn::Log) + (largest - Self::picked(x, operands[1])))
+            .cast(operands[0].dtype())
     }
 }
 
 /// The derivative of a [`Gelu`].
 #[derive(Clone, Debug, PartialEq)]
-pub struct GeluSlope {
+pub struct GeluDerivative {
     /// As in that.
     pub tanh: bool,
 }
-attrs!(GeluSlope "gelu_slope" { tanh });
+attrs!(GeluDerivative "gelu_derivative" { tanh });
 
-impl Composite for GeluSlope {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+impl Composite for GeluDerivative {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         Gelu { tanh: self.tanh }.infer(operands, requirements)
     }
 
@@ -74,27 +94,37 @@ impl Composite for GeluSlope {
     }
 }
 
-/// The gradient of a [`Norm`] for its input. The operands are that input, the gain, and the gradient of the result.
+/// The gradient of a [`Norm`] for its input. The operands are that input, the gain, and the
+/// gradient of the result.
 #[derive(Clone, Debug, PartialEq)]
-pub struct NormGradient {
+pub struct NormBackward {
     /// As in the norm.
     pub centered: bool,
     /// As in the norm.
     pub eps: f64,
 }
-attrs!(NormGradient "norm_gradient" { centered, eps });
+attrs!(NormBackward "norm_backward" { centered, eps });
 
-impl Composite for NormGradient {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+impl Composite for NormBackward {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [x, gain, gradient] = exactly(operands)?;
         requirements.same_type(x, gradient)?;
-        Norm { centered: self.centered, eps: self.eps }.infer(&[x, gain, gain], requirements)
+        Norm {
+            centered: self.centered,
+            eps: self.eps,
+        }
+        .infer(&[x, gain, gain], requirements)
     }
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
         let row = [operands[0].last_axis()];
         let center = |x: Expr<'g>| if self.centered { x - x.mean(&row) } else { x };
-        let (x, gradient) = (center(widen(operands[0])), widen(operands[2]) * widen(operands[1]));
+        let x = center(widen(operands[0]));
+        let gradient = widen(operands[2]) * widen(operands[1]);
         let power = (x * x).mean(&row) + self.eps;
         let across = center(gradient) - x * ((gradient * x).mean(&row) / power);
         (across / power.unary(UnaryFn::Sqrt)).cast(operands[0].dtype())
@@ -103,14 +133,15 @@ impl Composite for NormGradient {
 
 /// The gradients of a dense [`Attention`] whose values are as wide as its keys.
 ///
-/// The operands are the gradient of its result, and then its own. The result is `[.., m + 2 n, d]`: the gradients of the
-/// queries, the keys and the values, one below the other. The weights are computed again, so they need not be kept.
+/// The operands are the gradient of its result, and then its own. The result is `[.., m + 2 n, d]`:
+/// the gradients of the queries, the keys and the values, one below the other. The weights are
+/// computed again, so they need not be kept.
 #[derive(Clone, Debug, PartialEq)]
-pub struct AttentionGradient {
+pub struct AttentionBackward {
     /// The attention.
     pub of: Attention,
 }
-attrs!(AttentionGradient "attention_gradient" { of });
+attrs!(AttentionBackward "attention_backward" { of });
 
 impl Attr for Attention {
     fn write(&self, out: &mut String) {
@@ -119,16 +150,28 @@ impl Attr for Attention {
 
     fn parse(parser: &mut Parser) -> Result<Self, ParseError> {
         let mut found = parser.list("(", ")", <Self as Attrs>::parse)?;
-        found.pop().filter(|_| found.is_empty()).ok_or_else(|| parser.error("expected one attention"))
+        found
+            .pop()
+            .filter(|_| found.is_empty())
+            .ok_or_else(|| parser.error("expected one attention"))
     }
 }
 
-impl Composite for AttentionGradient {
-    fn infer(&self, operands: &[&Type], requirements: &mut Requirements) -> Result<Type, TypeError> {
+impl Composite for AttentionBackward {
+    fn infer(
+        &self,
+        operands: &[&Type],
+        requirements: &mut Requirements,
+    ) -> Result<Type, TypeError> {
         let [gradient, q, k, v, ..] = operands else {
-            return Err(TypeError("expected a gradient, queries, keys and values".into()));
+            return Err(TypeError(
+                "expected a gradient, queries, keys and values".into(),
+            ));
         };
-        ensure!(self.of.sequences == Sequences::Dense && k.dtype == q.dtype, "expected dense attention in one type");
+        ensure!(
+            self.of.sequences == Sequences::Dense && k.dtype == q.dtype,
+            "expected dense attention in one type"
+        );
         let mut result = self.of.infer(&operands[1..], requirements)?;
         requirements.same_type(gradient, &result)?;
         requirements.same_type(k, v)?;
@@ -140,14 +183,22 @@ impl Composite for AttentionGradient {
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
         let [gradient, q, k, v] = [0, 1, 2, 3].map(|operand| widen(operands[operand]));
         let bias = operands.get(4).copied().map(widen);
-        let (weights, of_weights) = (self.of.weights(q, k, bias), gradient.matmul(v.transpose_matrix()));
+        let weights = self.of.weights(q, k, bias);
+        let of_weights = gradient.matmul(v.transpose_matrix());
         let mean = (weights * of_weights).reduce(Reduction::Sum, &[q.last_axis()]);
         let mut of_scores = weights * (of_weights - mean) * self.of.scale;
         if let Some(bias) = bias.filter(|_| self.of.masking) {
-            of_scores = bias.compare(Comparison::Less, q.scalar(Attention::MASKED)).select(q.scalar(0.0), of_scores);
+            of_scores = bias
+                .compare(Comparison::Less, q.scalar(Attention::MASKED))
+                .select(q.scalar(0.0), of_scores);
         }
-        let parts =
-            [of_scores.matmul(k), of_scores.transpose_matrix().matmul(q), weights.transpose_matrix().matmul(gradient)];
-        q.builder().concat(&parts, q.rank() - 2).cast(operands[0].dtype())
+        let parts = [
+            of_scores.matmul(k),
+            of_scores.transpose_matrix().matmul(q),
+            weights.transpose_matrix().matmul(gradient),
+        ];
+        q.builder()
+            .concat(&parts, q.rank() - 2)
+            .cast(operands[0].dtype())
     }
 }

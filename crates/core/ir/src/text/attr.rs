@@ -103,9 +103,17 @@ macro_rules! literals {
 literals!(bool, usize, i64, i128);
 
 impl Attr for f64 {
-    /// The debug form is the shortest that parses back to the same bits, but leaves out the sign of a NaN.
+    /// The debug form is the shortest that parses back to the same bits, but leaves out the sign of
+    /// a NaN.
     fn write(&self, out: &mut String) {
-        out.push_str(&format!("{}{self:?}", if self.is_nan() && self.is_sign_negative() { "-" } else { "" }));
+        out.push_str(&format!(
+            "{}{self:?}",
+            if self.is_nan() && self.is_sign_negative() {
+                "-"
+            } else {
+                ""
+            }
+        ));
     }
 
     fn parse(parser: &mut Parser) -> Result<Self, ParseError> {
@@ -162,7 +170,9 @@ impl<T: Attr> Attr for Vec<T> {
     }
 
     fn map_dims(&mut self, map: &dyn Fn(&Dim) -> Dim) {
-        self.iter_mut().for_each(|item| item.map_dims(map));
+        for item in self.iter_mut() {
+            item.map_dims(map);
+        }
     }
 }
 
@@ -172,9 +182,19 @@ impl Attr for Type {
     }
 
     fn parse(parser: &mut Parser) -> Result<Self, ParseError> {
-        let containers = [("sequence ", Container::Sequence), ("optional ", Container::Optional)];
-        let container = containers.into_iter().find(|(word, _)| parser.eat(word)).map(|(_, container)| container);
-        Ok(Type { container, dtype: DType::parse(parser)?, shape: Vec::parse(parser)? })
+        let containers = [
+            ("sequence ", Container::Sequence),
+            ("optional ", Container::Optional),
+        ];
+        let container = containers
+            .into_iter()
+            .find(|(word, _)| parser.eat(word))
+            .map(|(_, container)| container);
+        Ok(Type {
+            container,
+            dtype: DType::parse(parser)?,
+            shape: Vec::parse(parser)?,
+        })
     }
 
     fn map_dims(&mut self, map: &dyn Fn(&Dim) -> Dim) {
@@ -186,17 +206,23 @@ impl Attr for Tensor {
     fn write(&self, out: &mut String) {
         self.ty().write(out);
         out.push(' ');
-        if self.dtype().is_float() { self.floats().write(out) } else { self.ints().write(out) }
+        if self.dtype().is_float() {
+            self.floats().write(out)
+        } else {
+            self.ints().write(out)
+        }
     }
 
     fn parse(parser: &mut Parser) -> Result<Self, ParseError> {
-        let (dtype, shape) = (DType::parse(parser)?, Vec::<usize>::parse(parser)?);
+        let dtype = DType::parse(parser)?;
+        let shape = Vec::<usize>::parse(parser)?;
         let flat = if dtype.is_float() {
             Vec::parse(parser).map(|values| Tensor::from_floats(dtype, &[values.len()], values))?
         } else {
             Vec::parse(parser).map(|values| Tensor::from_ints(dtype, &[values.len()], values))?
         };
-        Tensor::from_bytes(dtype, &shape, flat.into_bytes()).map_err(|error| parser.error(error.to_string()))
+        Tensor::from_bytes(dtype, &shape, flat.into_bytes())
+            .map_err(|error| parser.error(error.to_string()))
     }
 }
 

@@ -8,8 +8,9 @@
 //! }
 //! ```
 //!
-//! Attributes follow the operands, all of them, in their declared order. Elementwise functions stand for
-//! `unary`, `binary` and `compare`. Types of results are inferred; `{:#}` shows them in `//` comments.
+//! Attributes follow the operands, all of them, in their declared order. Elementwise functions
+//! stand for `unary`, `binary` and `compare`. Types of results are inferred; `{:#}` shows them in
+//! `//` comments.
 
 mod attr;
 mod parse;

@@ -9,7 +9,8 @@ use crate::limits::{self, MAX_FORMULA_DEPTH};
 use crate::ops::{self, BinaryFn, Comparison, UnaryFn};
 use crate::{Builder, Dim, Expr, Graph, Op, Type};
 
-/// How deeply regions may nest, so that no text can overflow the stack. An imported model stays below it.
+/// How deeply regions may nest, so that no text can overflow the stack. An imported model stays
+/// below it.
 const MAX_REGION_DEPTH: usize = 80;
 
 /// Why a text is not a graph.
@@ -23,10 +24,18 @@ pub struct ParseError {
 impl Graph {
     /// The inverse of `to_string`.
     pub fn parse(text: &str) -> Result<Graph, ParseError> {
-        let mut parser = Parser { text, rest: text, depth: 0 };
+        let mut parser = Parser {
+            text,
+            rest: text,
+            depth: 0,
+        };
         let graph = parser.graph()?;
         parser.skip_blanks();
-        if parser.rest.is_empty() { Ok(graph) } else { Err(parser.error("expected the end of the text")) }
+        if parser.rest.is_empty() {
+            Ok(graph)
+        } else {
+            Err(parser.error("expected the end of the text"))
+        }
     }
 }
 
@@ -49,14 +58,23 @@ type Scope<'g> = HashMap<Label, Expr<'g>>;
 /// Tokens.
 impl<'a> Parser<'a> {
     pub fn error(&self, message: impl Into<String>) -> ParseError {
-        let line = self.text[..self.text.len() - self.rest.len()].matches('\n').count() + 1;
-        ParseError { line, message: message.into() }
+        let line = self.text[..self.text.len() - self.rest.len()]
+            .matches('\n')
+            .count()
+            + 1;
+        ParseError {
+            line,
+            message: message.into(),
+        }
     }
 
     fn skip_blanks(&mut self) {
         self.rest = self.rest.trim_start();
         while self.rest.starts_with("//") {
-            self.rest = self.rest.split_once('\n').map_or("", |(_, rest)| rest.trim_start());
+            self.rest = self
+                .rest
+                .split_once('\n')
+                .map_or("", |(_, rest)| rest.trim_start());
         }
     }
 
@@ -74,31 +92,44 @@ impl<'a> Parser<'a> {
     }
 
     fn expect(&mut self, token: &str) -> Result<(), ParseError> {
-        if self.eat(token) { Ok(()) } else { Err(self.error(format!("expected `{token}`"))) }
+        if self.eat(token) {
+            Ok(())
+        } else {
+            Err(self.error(format!("expected `{token}`")))
+        }
     }
 
     fn take_while(&mut self, accept: impl Fn(char) -> bool) -> &'a str {
         self.skip_blanks();
-        let (token, rest) = self.rest.split_at(self.rest.find(|c| !accept(c)).unwrap_or(self.rest.len()));
+        let (token, rest) = self
+            .rest
+            .split_at(self.rest.find(|c| !accept(c)).unwrap_or(self.rest.len()));
         self.rest = rest;
         token
     }
 
-    pub fn keyword<T>(&mut self, kind: &str, lookup: impl Fn(&str) -> Option<T>) -> Result<T, ParseError> {
+    pub fn keyword<T>(
+        &mut self,
+        kind: &str,
+        lookup: impl Fn(&str) -> Option<T>,
+    ) -> Result<T, ParseError> {
         let word = self.take_while(is_word_char);
         lookup(word).ok_or_else(|| self.error(format!("`{word}` is no {kind}")))
     }
 
     pub fn literal<T: FromStr>(&mut self) -> Result<T, ParseError> {
         let token = self.take_while(|c| is_word_char(c) || c == '-');
-        token.parse().map_err(|_| self.error(format!("`{token}` is no {}", std::any::type_name::<T>())))
+        token
+            .parse()
+            .map_err(|_| self.error(format!("`{token}` is no {}", std::any::type_name::<T>())))
     }
 
     pub fn name(&mut self) -> Result<String, ParseError> {
         if !self.eat("\"") {
             return self.keyword("name", |word| (!word.is_empty()).then(|| word.to_string()));
         }
-        let (mut name, mut chars) = (String::new(), self.rest.chars());
+        let mut name = String::new();
+        let mut chars = self.rest.chars();
         loop {
             match chars.next() {
                 None => return Err(self.error("a quoted name does not end")),
@@ -146,7 +177,8 @@ impl<'a> Parser<'a> {
 /// Sizes.
 impl Parser<'_> {
     pub fn dim(&mut self) -> Result<Dim, ParseError> {
-        let (mut sum, mut negative) = (Dim::ZERO, self.eat("-"));
+        let mut sum = Dim::ZERO;
+        let mut negative = self.eat("-");
         loop {
             let mut product = self.factor(negative)?;
             while self.eat("*") {
@@ -166,12 +198,17 @@ impl Parser<'_> {
         let digits = self.take_while(|c| c.is_ascii_digit());
         if !digits.is_empty() {
             let number = format!("{}{digits}", if negative { "-" } else { "" }).parse::<i64>();
-            return number.map(Dim::from).map_err(|_| self.error(format!("{digits} is too large for a size")));
+            return number
+                .map(Dim::from)
+                .map_err(|_| self.error(format!("{digits} is too large for a size")));
         }
         let name = self.name()?;
         let max_depth = MAX_REGION_DEPTH + MAX_FORMULA_DEPTH;
-        let atom =
-            if self.sees("(") { self.nested(max_depth, |parser| parser.call(&name))? } else { Dim::symbol(&name) };
+        let atom = if self.sees("(") {
+            self.nested(max_depth, |parser| parser.call(&name))?
+        } else {
+            Dim::symbol(&name)
+        };
         Ok(if negative { -&atom } else { atom })
     }
 
@@ -184,12 +221,16 @@ impl Parser<'_> {
             _ => return Err(self.error(format!("`{function}` is no function of sizes"))),
         };
         let mut arguments = self.list("(", ")", Self::dim)?.into_iter();
-        let first = arguments.next().ok_or_else(|| self.error("expected a size"))?;
+        let first = arguments
+            .next()
+            .ok_or_else(|| self.error("expected a size"))?;
         arguments.try_fold(first, |a, b| self.limited(combine(&a, &b)))
     }
 
     fn limited(&self, size: Dim) -> Result<Dim, ParseError> {
-        limits::check_formula(&size).map(|()| size).map_err(|error| self.error(error.0))
+        limits::check_formula(&size)
+            .map(|()| size)
+            .map_err(|error| self.error(error.0))
     }
 }
 
@@ -215,7 +256,11 @@ impl Parser<'_> {
         self.expect("fn")?;
         self.list("(", ")", |parser| {
             let name = parser.name()?;
-            let label = if parser.sees("%") { parser.label()? } else { Label::Named(name.clone()) };
+            let label = if parser.sees("%") {
+                parser.label()?
+            } else {
+                Label::Named(name.clone())
+            };
             parser.expect(":")?;
             scope.insert(label, builder.input(name, Type::parse(parser)?));
             Ok(())
@@ -227,7 +272,9 @@ impl Parser<'_> {
         self.list("return", "}", |parser| {
             let name = parser.name()?;
             parser.expect("=")?;
-            parser.operand(&scope).map(|value| builder.output(name, value))
+            parser
+                .operand(&scope)
+                .map(|value| builder.output(name, value))
         })?;
         Ok(())
     }
@@ -244,16 +291,26 @@ impl Parser<'_> {
         let function = UnaryFn::from_name(name)
             .map(|function| ops::Unary { function }.into())
             .or_else(|| BinaryFn::from_name(name).map(|function| ops::Binary { function }.into()))
-            .or_else(|| Comparison::from_name(name).map(|comparison| ops::Compare { comparison }.into()));
+            .or_else(|| {
+                Comparison::from_name(name).map(|comparison| ops::Compare { comparison }.into())
+            });
         let op: Op = function.map_or_else(|| Op::parse_attrs(name, self), Ok)?;
         self.expect(")")?;
         let place = *self;
-        builder.set_origin(if self.eat("@") { self.name()? } else { String::new() });
+        builder.set_origin(if self.eat("@") {
+            self.name()?
+        } else {
+            String::new()
+        });
 
         let results = builder.apply_all(op, &operands);
         builder.check().map_err(|error| place.error(error.0))?;
         if results.len() != labels.len() {
-            return Err(place.error(format!("`{name}` has {} results, not {}", results.len(), labels.len())));
+            return Err(place.error(format!(
+                "`{name}` has {} results, not {}",
+                results.len(),
+                labels.len()
+            )));
         }
         scope.extend(labels.into_iter().zip(results));
         Ok(())
@@ -265,11 +322,18 @@ impl Parser<'_> {
     }
 
     fn label(&mut self) -> Result<Label, ParseError> {
-        if self.eat("%") { self.literal().map(Label::Numbered) } else { self.name().map(Label::Named) }
+        if self.eat("%") {
+            self.literal().map(Label::Numbered)
+        } else {
+            self.name().map(Label::Named)
+        }
     }
 
     fn operand<'g>(&mut self, scope: &Scope<'g>) -> Result<Expr<'g>, ParseError> {
         let label = self.label()?;
-        scope.get(&label).copied().ok_or_else(|| self.error("this value is not defined"))
+        scope
+            .get(&label)
+            .copied()
+            .ok_or_else(|| self.error("this value is not defined"))
     }
 }

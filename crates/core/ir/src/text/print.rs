@@ -14,7 +14,8 @@ pub(crate) struct Word<'a>(pub &'a str);
 
 impl fmt::Display for Word<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.starts_with(|c: char| c.is_ascii_alphabetic()) && self.0.chars().all(is_word_char) {
+        if self.0.starts_with(|c: char| c.is_ascii_alphabetic()) && self.0.chars().all(is_word_char)
+        {
             return f.write_str(self.0);
         }
         f.write_char('"')?;
@@ -43,19 +44,32 @@ impl Op {
 
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut names: Vec<String> = (0..self.value_count()).map(|index| format!("%{index}")).collect();
+        let mut names: Vec<String> = (0..self.value_count())
+            .map(|index| format!("%{index}"))
+            .collect();
         let mut taken = HashSet::new();
         let mut inputs = Vec::new();
         for port in &self.inputs {
-            let (name, own) = (Word(&port.name).to_string(), &mut names[port.value.index()]);
+            let name = Word(&port.name).to_string();
+            let own = &mut names[port.value.index()];
             // The inputs of a region may share a name; the later ones then go by their numbers.
-            let alias = if taken.insert(&port.name) { String::new() } else { format!(" {own}") };
+            let alias = if taken.insert(&port.name) {
+                String::new()
+            } else {
+                format!(" {own}")
+            };
             inputs.push(format!("{name}{alias}: {}", self.ty(port.value)));
             if alias.is_empty() {
                 *own = name;
             }
         }
-        let list = |values: &[Value]| values.iter().map(|v| &*names[v.index()]).collect::<Vec<_>>().join(", ");
+        let list = |values: &[Value]| {
+            values
+                .iter()
+                .map(|v| &*names[v.index()])
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
 
         writeln!(f, "fn({}) {{", inputs.join(", "))?;
         for node in &self.nodes {
@@ -63,17 +77,28 @@ impl fmt::Display for Graph {
             if node.op.mnemonic() == node.op.name() {
                 node.op.write_attrs(&mut arguments);
             }
-            write!(f, "  {} = {}({})", list(&node.results), node.op.mnemonic(), arguments.trim_start_matches(", "))?;
+            write!(
+                f,
+                "  {} = {}({})",
+                list(&node.results),
+                node.op.mnemonic(),
+                arguments.trim_start_matches(", ")
+            )?;
             if !node.origin.is_empty() {
                 write!(f, " @ {}", Word(&node.origin))?;
             }
             if f.alternate() {
                 f.write_str("  //")?;
-                node.results.iter().try_for_each(|&result| write!(f, " {}", self.ty(result)))?;
+                node.results
+                    .iter()
+                    .try_for_each(|&result| write!(f, " {}", self.ty(result)))?;
             }
             writeln!(f)?;
         }
-        let outputs = self.outputs.iter().map(|port| format!(" {} = {}", Word(&port.name), list(&[port.value])));
+        let outputs = self
+            .outputs
+            .iter()
+            .map(|port| format!(" {} = {}", Word(&port.name), list(&[port.value])));
         write!(f, "  return{}\n}}", outputs.collect::<Vec<_>>().join(","))
     }
 }

@@ -12,7 +12,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use crate::counters::latency::BUCKETS;
 use crate::counters::{Category, Latencies, Reading, Status};
 
-/// There is room for more statuses and categories. Any other change needs another extension for the files.
+/// There is room for more statuses and categories. Any other change needs another extension for the
+/// files.
 #[repr(C)]
 pub struct Cells {
     pub runs: [AtomicU64; 16],
@@ -29,7 +30,10 @@ impl Mapped {
         if file.metadata()?.len() < size_of::<Cells>() as u64 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        MmapOptions::new().len(size_of::<Cells>()).map_raw(file).map(Self)
+        MmapOptions::new()
+            .len(size_of::<Cells>())
+            .map_raw(file)
+            .map(Self)
     }
 }
 
@@ -37,18 +41,28 @@ impl Deref for Mapped {
     type Target = Cells;
 
     fn deref(&self) -> &Cells {
-        // SAFETY: the mapping is that long and starts on a page, any bytes are valid atomics, and no file is ever shortened.
+        // SAFETY: the mapping is that long and starts on a page, any bytes are valid atomics, and
+        // no file is ever shortened.
         unsafe { &*self.0.as_ptr().cast() }
     }
 }
 
 impl Cells {
     pub fn read(&self) -> Reading {
-        let counts = self.latencies.iter().map(|count| count.load(Relaxed)).collect();
+        let counts = self
+            .latencies
+            .iter()
+            .map(|count| count.load(Relaxed))
+            .collect();
         Reading {
-            runs: Status::NAMES.map(|(status, _)| (status, self.runs[status as usize].load(Relaxed))).into(),
+            runs: Status::NAMES
+                .map(|(status, _)| (status, self.runs[status as usize].load(Relaxed)))
+                .into(),
             flops: self.flops.load(Relaxed),
-            latencies: Latencies { counts, seconds: self.nanoseconds.load(Relaxed) as f64 / 1e9 },
+            latencies: Latencies {
+                counts,
+                seconds: self.nanoseconds.load(Relaxed) as f64 / 1e9,
+            },
             memory: Category::NAMES
                 .map(|(category, _)| (category, self.memory[category as usize].load(Relaxed)))
                 .into(),

@@ -58,11 +58,24 @@ pub fn census() -> io::Result<Census> {
     let path = path();
     let take = || {
         let folder = open(&path)?;
-        let is_mine =
-            (0..ATTEMPTS).any(|_| folder.try_lock().inspect_err(|_| thread::sleep(Duration::from_millis(1))).is_ok());
-        if is_mine { sweep(&path, folder) } else { Err(io::Error::other("a stopped process holds it")) }
+        let is_mine = (0..ATTEMPTS).any(|_| {
+            folder
+                .try_lock()
+                .inspect_err(|_| thread::sleep(Duration::from_millis(1)))
+                .is_ok()
+        });
+        if is_mine {
+            sweep(&path, folder)
+        } else {
+            Err(io::Error::other("a stopped process holds it"))
+        }
     };
-    take().map_err(|error| io::Error::other(format!("cannot read the counters in `{}`: {error}", path.display())))
+    take().map_err(|error| {
+        io::Error::other(format!(
+            "cannot read the counters in `{}`: {error}",
+            path.display()
+        ))
+    })
 }
 
 pub(crate) fn add(identity: &Identity) -> io::Result<(Mapped, File)> {
@@ -73,29 +86,49 @@ pub(crate) fn add(identity: &Identity) -> io::Result<(Mapped, File)> {
         _ = sweep(&path, folder);
     }
     let owner = Owner::this_process();
-    let mut file = tempfile::Builder::new().prefix("").rand_bytes(10).suffix(PARTIAL).tempfile_in(&path)?;
+    let mut file = tempfile::Builder::new()
+        .prefix("")
+        .rand_bytes(10)
+        .suffix(PARTIAL)
+        .tempfile_in(&path)?;
     file.as_file().try_lock()?;
-    // Written, not just sized: a store to a page that a full disk cannot give would end the process.
-    file.write_all(&[vec![0; size_of::<Cells>()], serde_json::to_vec(&(owner, identity))?].concat())?;
+    // Written, not just sized: a store to a page that a full disk cannot give would end the
+    // process.
+    file.write_all(
+        &[
+            vec![0; size_of::<Cells>()],
+            serde_json::to_vec(&(owner, identity))?,
+        ]
+        .concat(),
+    )?;
     let name = file.path().with_extension(&MODEL[1..]);
     let file = file.persist(name)?;
     Ok((Mapped::new(&file)?, file))
 }
 
 fn path() -> PathBuf {
-    crate::topology::runtime_folder().join(format!("schwann-{}", rustix::process::geteuid().as_raw()))
+    crate::topology::runtime_folder()
+        .join(format!("schwann-{}", rustix::process::geteuid().as_raw()))
 }
 
 /// Anyone may have made it first.
 fn open(path: &Path) -> io::Result<File> {
     let mut builder = DirBuilder::new();
     builder.recursive(true).mode(0o700);
-    path.parent().map(|parent| builder.create(parent)).transpose()?;
+    path.parent()
+        .map(|parent| builder.create(parent))
+        .transpose()?;
     _ = builder.create(path);
     let facts = path.symlink_metadata()?;
-    let is_private = facts.is_dir() && facts.uid() == rustix::process::geteuid().as_raw() && facts.mode() & 0o077 == 0;
+    let is_private = facts.is_dir()
+        && facts.uid() == rustix::process::geteuid().as_raw()
+        && facts.mode() & 0o077 == 0;
     let remedy = "it is not a folder of this user's alone; remove it, or set SCHWANN_RUNTIME_DIR";
-    if is_private { File::open(path) } else { Err(io::Error::other(remedy)) }
+    if is_private {
+        File::open(path)
+    } else {
+        Err(io::Error::other(remedy))
+    }
 }
 
 /// `folder` is locked.
@@ -106,8 +139,12 @@ fn sweep(path: &Path, folder: File) -> io::Result<Census> {
 }
 
 fn read_all(path: &Path) -> io::Result<Census> {
-    let stored = fs::read(path.join(LEDGER)).ok().and_then(|json| serde_json::from_slice(&json).ok());
-    let (Ledger { mut totals, added }, mut live, mut gone) = (stored.unwrap_or_default(), Vec::new(), Vec::new());
+    let stored = fs::read(path.join(LEDGER))
+        .ok()
+        .and_then(|json| serde_json::from_slice(&json).ok());
+    let Ledger { mut totals, added } = stored.unwrap_or_default();
+    let mut live = Vec::new();
+    let mut gone = Vec::new();
     for entry in fs::read_dir(path)?.flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let is_old = || {
@@ -130,12 +167,20 @@ fn read_all(path: &Path) -> io::Result<Census> {
     }
     if !gone.is_empty() {
         let mut ledger = tempfile::Builder::new().suffix(PARTIAL).tempfile_in(path)?;
-        ledger.write_all(&serde_json::to_vec(&Ledger { totals: totals.clone(), added: gone.clone() })?)?;
+        ledger.write_all(&serde_json::to_vec(&Ledger {
+            totals: totals.clone(),
+            added: gone.clone(),
+        })?)?;
         ledger.persist(path.join(LEDGER))?;
-        gone.iter().try_for_each(|name| fs::remove_file(path.join(name)))?;
+        gone.iter()
+            .try_for_each(|name| fs::remove_file(path.join(name)))?;
     }
-    live.iter().for_each(|model| totals.add(&model.reading));
-    live.sort_by(|a, b| (&a.owner, &a.identity.name, &a.id).cmp(&(&b.owner, &b.identity.name, &b.id)));
+    for model in live.iter() {
+        totals.add(&model.reading);
+    }
+    live.sort_by(|a, b| {
+        (&a.owner, &a.identity.name, &a.id).cmp(&(&b.owner, &b.identity.name, &b.id))
+    });
     Ok(Census { live, totals })
 }
 
@@ -147,5 +192,13 @@ fn read(path: &Path, id: &str) -> io::Result<(Live, bool)> {
     let reading = Mapped::new(&file)?.read();
     file.seek(SeekFrom::Start(size_of::<Cells>() as u64))?;
     let (owner, identity) = serde_json::from_reader(BufReader::new(file))?;
-    Ok((Live { id: id.into(), owner, identity, reading }, is_open))
+    Ok((
+        Live {
+            id: id.into(),
+            owner,
+            identity,
+            reading,
+        },
+        is_open,
+    ))
 }

@@ -27,8 +27,16 @@ impl Latencies {
     /// Those that have been added since `earlier`.
     #[must_use]
     pub fn since(&self, earlier: &Self) -> Self {
-        let counts = self.counts.iter().zip(&earlier.counts).map(|(now, then)| now.saturating_sub(*then)).collect();
-        Self { counts, seconds: self.seconds - earlier.seconds }
+        let counts = self
+            .counts
+            .iter()
+            .zip(&earlier.counts)
+            .map(|(now, then)| now.saturating_sub(*then))
+            .collect();
+        Self {
+            counts,
+            seconds: self.seconds - earlier.seconds,
+        }
     }
 
     /// Their number.
@@ -38,7 +46,8 @@ impl Latencies {
 
     /// In seconds, by nearest rank, if there are any.
     pub fn percentile(&self, percent: u64) -> Option<f64> {
-        let (rank, mut seen) = ((self.count() * percent).div_ceil(100).max(1), 0);
+        let rank = (self.count() * percent).div_ceil(100).max(1);
+        let mut seen = 0;
         let bucket = self.counts.iter().position(|count| {
             seen += count;
             seen >= rank
@@ -49,7 +58,11 @@ impl Latencies {
     /// The end of each octave in seconds, and the number in it.
     pub fn octaves(&self) -> impl Iterator<Item = (f64, u64)> {
         let ends = (1..).map(|octave| start_of((octave * PER_OCTAVE) as f64));
-        ends.zip(self.counts.chunks(PER_OCTAVE).map(|counts| counts.iter().sum()))
+        ends.zip(
+            self.counts
+                .chunks(PER_OCTAVE)
+                .map(|counts| counts.iter().sum()),
+        )
     }
 }
 
@@ -59,12 +72,23 @@ mod tests {
 
     #[test]
     fn percentiles_are_within_five_percent() {
-        let mut latencies = Latencies { counts: vec![0; BUCKETS], seconds: 0.0 };
+        let mut latencies = Latencies {
+            counts: vec![0; BUCKETS],
+            seconds: 0.0,
+        };
         assert_eq!(latencies.percentile(50), None);
-        (1..=1000).for_each(|milliseconds| latencies.counts[bucket_of(Duration::from_millis(milliseconds))] += 1);
-        for (percent, seconds) in [(0, 0.001), (50, 0.5), (99, 0.99), (100, 1.0)] {
-            assert!((latencies.percentile(percent).unwrap() / seconds - 1.0).abs() < 0.05, "p{percent}");
+        for milliseconds in 1..=1000 {
+            latencies.counts[bucket_of(Duration::from_millis(milliseconds))] += 1;
         }
-        assert_eq!([Duration::ZERO, Duration::MAX].map(bucket_of), [0, BUCKETS - 1]);
+        for (percent, seconds) in [(0, 0.001), (50, 0.5), (99, 0.99), (100, 1.0)] {
+            assert!(
+                (latencies.percentile(percent).unwrap() / seconds - 1.0).abs() < 0.05,
+                "p{percent}"
+            );
+        }
+        assert_eq!(
+            [Duration::ZERO, Duration::MAX].map(bucket_of),
+            [0, BUCKETS - 1]
+        );
     }
 }

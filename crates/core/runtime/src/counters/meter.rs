@@ -27,11 +27,15 @@ pub struct Charge {
 }
 
 impl Meter {
-    /// Shows the model to `schwann top` and its kin, until the last clone is dropped. A model runs as well without, so a
-    /// failure is silent; those tools then tell of the folder.
+    /// Shows the model to `schwann top` and its kin, until the last clone is dropped. A model runs
+    /// as well without, so a failure is silent; those tools then tell of the folder.
     pub fn publish(&self, identity: Identity) {
-        let is_off = std::env::var_os("SCHWANN_COUNTERS").is_some_and(|value| value == "off" || value == "0");
-        _ = self.0.set(Published { file: (!is_off).then(|| folder::add(&identity).ok()).flatten(), identity });
+        let is_off = std::env::var_os("SCHWANN_COUNTERS")
+            .is_some_and(|value| value == "off" || value == "0");
+        _ = self.0.set(Published {
+            file: (!is_off).then(|| folder::add(&identity).ok()).flatten(),
+            identity,
+        });
     }
 
     /// What it was published as.
@@ -58,7 +62,11 @@ impl Meter {
 
     /// No bytes yet.
     pub fn charge(&self, category: Category) -> Charge {
-        Charge { meter: self.clone(), category, bytes: 0 }
+        Charge {
+            meter: self.clone(),
+            category,
+            bytes: 0,
+        }
     }
 
     fn cells(&self) -> Option<&Cells> {

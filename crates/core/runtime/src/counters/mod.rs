@@ -1,8 +1,8 @@
 //! Counters that a process publishes for each of its models, with no daemon.
 //!
-//! Each model has a small file in a folder that only its user can read. It maps the file and counts there with atomic
-//! additions, and holds a lock on it. A file without a lock is that of a model which has gone, in whatever way; whoever
-//! comes next adds it to the [`Totals`] and removes it.
+//! Each model has a small file in a folder that only its user can read. It maps the file and counts
+//! there with atomic additions, and holds a lock on it. A file without a lock is that of a model
+//! which has gone, in whatever way; whoever comes next adds it to the [`Totals`] and removes it.
 
 mod cells;
 mod folder;
@@ -15,10 +15,11 @@ use std::collections::BTreeMap;
 pub use folder::{Census, Live, census};
 pub use latency::Latencies;
 pub use meter::{Charge, Meter};
-pub use owner::{Owner, Usage};
+pub use owner::{Owner, ResourceUsage};
 use serde::{Deserialize, Serialize};
 
-/// What a model says of itself. Readers of other releases may meet it, so a field can be added and never changed.
+/// What a model says of itself. Readers of other releases may meet it, so a field can be added and
+/// never changed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Identity {
@@ -75,8 +76,11 @@ pub enum Category {
 
 impl Category {
     /// All, with their names.
-    pub const NAMES: [(Self, &str); 3] =
-        [(Self::Weights, "weights"), (Self::KvCache, "kv_cache"), (Self::Scratch, "scratch")];
+    pub const NAMES: [(Self, &str); 3] = [
+        (Self::Weights, "weights"),
+        (Self::KvCache, "kv_cache"),
+        (Self::Scratch, "scratch"),
+    ];
 }
 
 /// Sums over models.
@@ -108,6 +112,8 @@ impl Totals {
     fn add(&mut self, reading: &Reading) {
         self.models += 1;
         self.flops += reading.flops as f64;
-        reading.runs.iter().for_each(|(&status, count)| *self.runs.entry(status).or_default() += count);
+        for (&status, count) in reading.runs.iter() {
+            *self.runs.entry(status).or_default() += count;
+        }
     }
 }

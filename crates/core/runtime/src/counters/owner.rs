@@ -29,7 +29,7 @@ pub struct Owner {
 
 /// What a process takes of the machine.
 #[derive(Clone, Copy, Debug)]
-pub struct Usage {
+pub struct ResourceUsage {
     /// Since it began.
     pub cpu_seconds: f64,
     /// All of its memory.
@@ -47,16 +47,17 @@ impl Owner {
         }
     }
 
-    /// What tells it from others. A process can change its name and its tag, and one of another container can have its id.
+    /// What tells it from others. A process can change its name and its tag, and one of another
+    /// container can have its id.
     pub fn key(&self) -> (u32, u64) {
         (self.pid, self.start_ticks)
     }
 
     /// Absent if its id means another process here, or none.
-    pub fn usage(&self) -> Option<Usage> {
+    pub fn usage(&self) -> Option<ResourceUsage> {
         let line = text(&format!("/proc/{}/stat", self.pid));
         let ticks = number(&line, USER_TICKS)? + number(&line, SYSTEM_TICKS)?;
-        (number(&line, START_TICKS)? == self.start_ticks).then_some(Usage {
+        (number(&line, START_TICKS)? == self.start_ticks).then_some(ResourceUsage {
             cpu_seconds: ticks as f64 / clock_ticks_per_second() as f64,
             resident_bytes: number(&line, RESIDENT_PAGES)? * page_size() as u64,
         })
@@ -70,5 +71,10 @@ fn text(path: &str) -> String {
 
 fn number(line: &str, place: usize) -> Option<u64> {
     // The second is the name, which may hold spaces and brackets.
-    line.rsplit_once(") ")?.1.split_whitespace().nth(place - 3)?.parse().ok()
+    line.rsplit_once(") ")?
+        .1
+        .split_whitespace()
+        .nth(place - 3)?
+        .parse()
+        .ok()
 }

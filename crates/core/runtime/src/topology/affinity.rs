@@ -12,12 +12,17 @@ pub struct Confinement {
 
 /// Moves the calling thread onto `cores`. Threads that it starts meanwhile stay there.
 pub fn confine(cores: &Cores) -> Confinement {
-    Confinement { before: mask::get().filter(|_| mask::set(&mask::of(cores))), same_thread: PhantomData }
+    Confinement {
+        before: mask::get().filter(|_| mask::set(&mask::of(cores))),
+        same_thread: PhantomData,
+    }
 }
 
 impl Drop for Confinement {
     fn drop(&mut self) {
-        self.before.iter().for_each(|before| _ = mask::set(before));
+        for before in self.before.iter() {
+            _ = mask::set(before);
+        }
     }
 }
 
@@ -43,12 +48,16 @@ mod mask {
 
     pub fn of(cores: &Cores) -> Mask {
         let mut mask = Mask::new();
-        cores.iter().filter(|&&core| core < Mask::MAX_CPU).for_each(|&core| mask.set(core));
+        for &core in cores.iter().filter(|&&core| core < Mask::MAX_CPU) {
+            mask.set(core);
+        }
         mask
     }
 
     pub fn cores(mask: &Mask) -> Cores {
-        (0..Mask::MAX_CPU).filter(|&core| mask.is_set(core)).collect()
+        (0..Mask::MAX_CPU)
+            .filter(|&core| mask.is_set(core))
+            .collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Claims on cores, as locks on an empty file for each.
 //!
-//! They are POSIX record locks: the system drops them however the process ends, tells who holds one, and does not
-//! hand them to a forked child, which might outlive its parent.
+//! They are POSIX record locks: the system drops them however the process ends, tells who holds
+//! one, and does not hand them to a forked child, which might outlive its parent.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -29,8 +29,14 @@ pub struct Registry(PathBuf);
 
 /// Where processes leave what is of use only while the machine runs.
 pub fn runtime_folder() -> PathBuf {
-    let named = env::var_os("SCHWANN_RUNTIME_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    let shared = || Some(Path::new("/dev/shm")).filter(|folder| folder.is_dir()).map(PathBuf::from);
+    let named = env::var_os("SCHWANN_RUNTIME_DIR")
+        .filter(|folder| !folder.is_empty())
+        .map(PathBuf::from);
+    let shared = || {
+        Some(Path::new("/dev/shm"))
+            .filter(|folder| folder.is_dir())
+            .map(PathBuf::from)
+    };
     named.or_else(shared).unwrap_or_else(env::temp_dir)
 }
 
@@ -41,13 +47,18 @@ impl Registry {
 
     pub fn holders(&self, cores: &Cores) -> Holders {
         let holder = |&core: &usize| {
-            let lock = fcntl_getlk(open(&self.file(core), false).ok()?, &Flock::from(FlockType::WriteLock)).ok()??;
+            let lock = fcntl_getlk(
+                open(&self.file(core), false).ok()?,
+                &Flock::from(FlockType::WriteLock),
+            )
+            .ok()??;
             Some((core, lock.pid.map(|pid| pid.as_raw_nonzero().get())))
         };
         cores.iter().filter_map(holder).collect()
     }
 
-    /// Lets processes that start together choose one after another. One that hangs meanwhile is not waited for.
+    /// Lets processes that start together choose one after another. One that hangs meanwhile is not
+    /// waited for.
     pub fn turn(&self) -> Option<File> {
         (0..1000).find_map(|_| match self.lock("turn") {
             Ok(None) => {
@@ -60,18 +71,32 @@ impl Registry {
 
     /// Takes all of `cores`, or none.
     pub fn claim(&self, cores: Cores) -> Result<Claim, Error> {
-        let locks: io::Result<Option<Vec<File>>> = cores.iter().map(|core| self.lock(core)).collect();
-        match locks.map_err(|error| Error::Registry { folder: self.0.clone(), error })? {
-            Some(locks) => Ok(Claim { cores, _locks: locks }),
-            None => Err(Error::Taken { wanted: counted(&cores), holders: describe(&self.holders(&cores)) }),
+        let locks: io::Result<Option<Vec<File>>> =
+            cores.iter().map(|core| self.lock(core)).collect();
+        match locks.map_err(|error| Error::Registry {
+            folder: self.0.clone(),
+            error,
+        })? {
+            Some(locks) => Ok(Claim {
+                cores,
+                _locks: locks,
+            }),
+            None => Err(Error::Taken {
+                wanted: counted(&cores),
+                holders: describe(&self.holders(&cores)),
+            }),
         }
     }
 
     /// Absent if another process has it.
     fn lock(&self, name: impl std::fmt::Display) -> io::Result<Option<File>> {
         let path = self.file(name);
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        // Apart from opening, which the system refuses with `O_CREAT` on another user's file in a shared folder.
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0)?;
+        // Apart from opening, which the system refuses with `O_CREAT` on another user's file in a
+        // shared folder.
         match File::create_new(&path) {
             Ok(file) => file.set_permissions(Permissions::from_mode(0o666))?,
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
@@ -102,7 +127,9 @@ fn open(path: &Path, writes: bool) -> io::Result<File> {
 /// Such as `process 12 (python) holds cores 0-3`.
 pub fn describe(holders: &Holders) -> String {
     let mut by_process: BTreeMap<Option<i32>, Vec<usize>> = BTreeMap::new();
-    holders.iter().for_each(|(&core, &process)| by_process.entry(process).or_default().push(core));
+    for (&core, &process) in holders.iter() {
+        by_process.entry(process).or_default().push(core);
+    }
     let parts = by_process.into_iter().map(|(process, cores)| {
         let named = |id| match fs::read_to_string(format!("/proc/{id}/comm")) {
             Ok(name) => format!("process {id} ({})", name.trim_end().escape_debug()),
@@ -114,7 +141,9 @@ pub fn describe(holders: &Holders) -> String {
             counted(&cores.into_iter().collect())
         )
     });
-    parts.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "another process held some just now".into())
+    parts
+        .reduce(|all, next| format!("{all}, {next}"))
+        .unwrap_or_else(|| "another process held some just now".into())
 }
 
 fn counted(cores: &Cores) -> String {

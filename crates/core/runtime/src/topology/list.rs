@@ -19,11 +19,21 @@ impl Cores {
             Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
                 .filter(|range| !range.is_empty() && *range.end() < MAX_CORES)
         };
-        Some(text.split(',').map(range).collect::<Option<Vec<_>>>()?.into_iter().flatten().collect())
+        Some(
+            text.split(',')
+                .map(range)
+                .collect::<Option<Vec<_>>>()?
+                .into_iter()
+                .flatten()
+                .collect(),
+        )
     }
 
     pub(crate) fn without<T>(&self, others: &BTreeMap<usize, T>) -> Self {
-        self.iter().copied().filter(|core| !others.contains_key(core)).collect()
+        self.iter()
+            .copied()
+            .filter(|core| !others.contains_key(core))
+            .collect()
     }
 }
 
@@ -46,10 +56,12 @@ impl FromIterator<usize> for Cores {
 
 impl fmt::Display for Cores {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranges = self.chunk_by(|core, next| core + 1 == *next).map(|range| match range {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => range[0].to_string(),
-        });
+        let ranges = self
+            .chunk_by(|core, next| core + 1 == *next)
+            .map(|range| match range {
+                [first, .., last] => format!("{first}-{last}"),
+                _ => range[0].to_string(),
+            });
         f.write_str(&ranges.collect::<Vec<_>>().join(","))
     }
 }

@@ -1,4 +1,5 @@
-//! The cores of this process: which they are, which are close to each other, and who else has claimed some.
+//! The cores of this process: which they are, which are close to each other, and who else has
+//! claimed some.
 //!
 //! A core is what the system calls a CPU, and goes by the system's number.
 #![forbid(unsafe_code)]
@@ -26,7 +27,11 @@ const COUNT: &str = "SCHWANN_NUM_CORES";
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Error {
     #[error("{variable} cannot be `{value}`; give {expected}")]
-    Malformed { variable: &'static str, value: String, expected: &'static str },
+    Malformed {
+        variable: &'static str,
+        value: String,
+        expected: &'static str,
+    },
     #[error("{VISIBLE} names core {core}, but this process may use only {allowed}")]
     NotAllowed { core: usize, allowed: Cores },
     #[error("{COUNT} asks for {wanted} cores, but this process may use only {}", allowed.len())]
@@ -47,8 +52,8 @@ pub struct Grant {
 }
 
 static CLAIM: OnceLock<Claim> = OnceLock::new();
-/// Closing any handle of a file drops the process's lock on it, so nobody may look while another thread claims, or at the
-/// files of the claim.
+/// Closing any handle of a file drops the process's lock on it, so nobody may look while another
+/// thread claims, or at the files of the claim.
 static LOOKING: Mutex<()> = Mutex::new(());
 
 /// Tells this machine from the others of a job.
@@ -65,14 +70,20 @@ pub fn holders() -> Holders {
         .flat_map(|claim| claim.cores.iter())
         .map(|&core| (core, Some(std::process::id() as i32)))
         .collect();
-    Registry::from_environment().holders(&allowed().without(&own)).into_iter().chain(own).collect()
+    Registry::from_environment()
+        .holders(&allowed().without(&own))
+        .into_iter()
+        .chain(own)
+        .collect()
 }
 
-/// The cores that the environment asks for, which the first call claims until the process ends. If it asks for none,
-/// it prefers those that no other process has claimed.
+/// The cores that the environment asks for, which the first call claims until the process ends. If
+/// it asks for none, it prefers those that no other process has claimed.
 pub fn grant() -> Result<Grant, Error> {
     if CLAIM.get().is_none() {
-        let (wish, allowed, registry) = (Wish::from_environment()?, affinity::allowed(), Registry::from_environment());
+        let wish = Wish::from_environment()?;
+        let allowed = affinity::allowed();
+        let registry = Registry::from_environment();
         let _looking = LOOKING.lock().unwrap_or_else(PoisonError::into_inner);
         match wish {
             _ if CLAIM.get().is_some() => {}
@@ -80,12 +91,18 @@ pub fn grant() -> Result<Grant, Error> {
             None => {
                 let free = allowed.without(&registry.holders(&allowed));
                 let is_narrowed = !free.is_empty() && free != allowed;
-                return Ok(Grant { own: allowed, preferred: is_narrowed.then_some(free) });
+                return Ok(Grant {
+                    own: allowed,
+                    preferred: is_narrowed.then_some(free),
+                });
             }
         }
     }
     let claimed = &CLAIM.wait().cores;
-    Ok(Grant { own: claimed.clone(), preferred: Some(claimed.clone()) })
+    Ok(Grant {
+        own: claimed.clone(),
+        preferred: Some(claimed.clone()),
+    })
 }
 
 enum Wish {
@@ -96,18 +113,30 @@ enum Wish {
 impl Wish {
     fn from_environment() -> Result<Option<Self>, Error> {
         let read = |variable| {
-            env::var_os(variable).map(|value| value.to_string_lossy().into_owned()).filter(|value| !value.is_empty())
+            env::var_os(variable)
+                .map(|value| value.to_string_lossy().into_owned())
+                .filter(|value| !value.is_empty())
         };
         if let Some(value) = read(VISIBLE) {
             let expected = "numbers and ranges, such as 0-3,6";
-            let cores = Cores::parse(&value).ok_or(Error::Malformed { variable: VISIBLE, value, expected })?;
+            let cores = Cores::parse(&value).ok_or(Error::Malformed {
+                variable: VISIBLE,
+                value,
+                expected,
+            })?;
             return Ok(Some(Self::These(cores)));
         }
-        let Some(value) = read(COUNT) else { return Ok(None) };
+        let Some(value) = read(COUNT) else {
+            return Ok(None);
+        };
         match value.trim().parse() {
             Ok(0) => Ok(None),
             Ok(count) => Ok(Some(Self::Count(count))),
-            Err(_) => Err(Error::Malformed { variable: COUNT, value, expected: "a number of cores" }),
+            Err(_) => Err(Error::Malformed {
+                variable: COUNT,
+                value,
+                expected: "a number of cores",
+            }),
         }
     }
 
@@ -115,15 +144,25 @@ impl Wish {
         let _turn = registry.turn();
         match self {
             Self::These(cores) => match cores.iter().find(|core| !allowed.contains(core)) {
-                Some(&core) => Err(Error::NotAllowed { core, allowed: allowed.clone() }),
+                Some(&core) => Err(Error::NotAllowed {
+                    core,
+                    allowed: allowed.clone(),
+                }),
                 None => registry.claim(cores),
             },
-            Self::Count(wanted) if wanted > allowed.len() => Err(Error::TooMany { wanted, allowed: allowed.clone() }),
+            Self::Count(wanted) if wanted > allowed.len() => Err(Error::TooMany {
+                wanted,
+                allowed: allowed.clone(),
+            }),
             Self::Count(wanted) => {
                 let holders = registry.holders(allowed);
-                let picked = Topology::of_this_machine(allowed).pick(&allowed.without(&holders), wanted);
+                let picked =
+                    Topology::of_this_machine(allowed).pick(&allowed.without(&holders), wanted);
                 let wanted = format!("{wanted} of cores {allowed}");
-                registry.claim(picked.ok_or_else(|| Error::Taken { wanted, holders: claim::describe(&holders) })?)
+                registry.claim(picked.ok_or_else(|| Error::Taken {
+                    wanted,
+                    holders: claim::describe(&holders),
+                })?)
             }
         }
     }

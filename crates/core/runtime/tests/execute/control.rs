@@ -22,7 +22,11 @@ fn sizes_that_depend_on_data_start_a_new_segment() {
         return all = all, counted = counted
     }";
     for x in [&[0.5, 2.0, 0.25][..], &[3.0], &[]] {
-        assert!(Sample::parse(text, vec![floats(x)]).check("nonzero").contains(&"gather".into()));
+        assert!(
+            Sample::parse(text, vec![floats(x)])
+                .check("nonzero")
+                .contains(&"gather".into())
+        );
     }
 }
 
@@ -36,11 +40,20 @@ fn only_the_chosen_branch_runs() {
         return z = z
     }";
     for (flag, index, succeeds) in [(true, 9_i64, true), (false, 1, true), (false, 9, false)] {
-        let inputs =
-            vec![Tensor::new(&[], vec![flag]).unwrap(), floats(&[1.0, 2.0]), Tensor::new(&[], vec![index]).unwrap()];
+        let inputs = vec![
+            Tensor::new(&[], vec![flag]).unwrap(),
+            floats(&[1.0, 2.0]),
+            Tensor::new(&[], vec![index]).unwrap(),
+        ];
         let sample = Sample::parse(text, inputs);
         sample.check("if");
-        assert_eq!(sample.executable(hosts::best(1)).run(&sample.inputs, &sample.sizes).is_ok(), succeeds);
+        assert_eq!(
+            sample
+                .executable(hosts::best(1))
+                .run(&sample.inputs, &sample.sizes)
+                .is_ok(),
+            succeeds
+        );
     }
 }
 
@@ -61,8 +74,14 @@ fn loops_carry_values_that_change_size() {
         return grown = grown, count = count, history = history
     }";
     for rounds in [0_i64, 1, 20] {
-        let kernels =
-            Sample::parse(text, vec![Tensor::new(&[], vec![rounds]).unwrap(), floats(&[1.0, -2.0])]).check("loop");
+        let kernels = Sample::parse(
+            text,
+            vec![
+                Tensor::new(&[], vec![rounds]).unwrap(),
+                floats(&[1.0, -2.0]),
+            ],
+        )
+        .check("loop");
         assert!(kernels.contains(&"tanh".into()));
     }
 }
@@ -71,13 +90,19 @@ fn loops_carry_values_that_change_size() {
 fn a_fault_names_its_node_and_leaves_the_model_usable() {
     let text = r#"fn(a: int64[n], b: int64[n]) { y = div(a, b) @ "the division" return y = y }"#;
     let ints = |last: i64| Tensor::new(&[200_000], (1..200_000).chain([last]).collect()).unwrap();
-    let (bad, good) =
-        (Sample::parse(text, vec![ints(1), ints(0)]), Sample::parse(text, vec![ints(i64::MIN), ints(-1)]));
+    let bad = Sample::parse(text, vec![ints(1), ints(0)]);
+    let good = Sample::parse(text, vec![ints(i64::MIN), ints(-1)]);
     let executable = bad.executable(hosts::best(4));
     let error = executable.run(&bad.inputs, &bad.sizes).unwrap_err();
-    assert_eq!(error.to_string(), "at node `the division`: an integer is divided by zero");
+    assert_eq!(
+        error.to_string(),
+        "at node `the division`: an integer is divided by zero"
+    );
     let outputs = executable.run(&good.inputs, &good.sizes).unwrap();
-    assert_eq!(outputs[0].tensor().unwrap().ints().last(), Some(&i64::MIN.into()));
+    assert_eq!(
+        outputs[0].tensor().unwrap().ints().last(),
+        Some(&i64::MIN.into())
+    );
 }
 
 #[test]
@@ -87,8 +112,15 @@ fn an_impossible_size_is_an_error() {
             "fn(x: float32[n]) {{ one = const(value=float32[] [1.0]) y = broadcast(one, shape=[{shape}]) return y = y }}"
         );
         let sample = Sample::parse(&text, vec![floats(&[0.0; 1000])]);
-        let error = sample.executable(hosts::best(1)).run(&sample.inputs, &sample.sizes).unwrap_err().to_string();
-        assert!(error.contains("cannot allocate") || error.contains("absurdly large"), "{error}");
+        let error = sample
+            .executable(hosts::best(1))
+            .run(&sample.inputs, &sample.sizes)
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains("cannot allocate") || error.contains("absurdly large"),
+            "{error}"
+        );
     }
 }
 
@@ -99,14 +131,29 @@ fn state_is_updated_in_place() {
         total = reduce(next, reduction=sum, axes=[0])
         return total = total, kept = next
     }";
-    let (executable, mut state) = (Sample::parse(text, Vec::new()).executable(hosts::best(2)), [0; 12]);
+    let executable = Sample::parse(text, Vec::new()).executable(hosts::best(2));
+    let mut state = [0; 12];
     let totals = [(0, 1.0), (2, 10.0), (0, 100.0)].map(|(at, new)| {
-        let inputs = [Tensor::new(&[1], vec![at as i64]).unwrap(), floats(&[new])].map(Datum::Tensor);
+        let inputs =
+            [Tensor::new(&[1], vec![at as i64]).unwrap(), floats(&[new])].map(Datum::Tensor);
         let outputs = executable
-            .run_with(&inputs, &Sizes::default(), Control { state: &mut [&mut state], ..Control::default() })
+            .run_with(
+                &inputs,
+                &Sizes::default(),
+                Control {
+                    state: &mut [&mut state],
+                    ..Control::default()
+                },
+            )
             .unwrap();
-        assert!(executable.run(&inputs, &Sizes::default()).is_err(), "the state must be lent");
-        outputs.iter().flat_map(|output| output.tensor().unwrap().floats()).collect::<Vec<_>>()
+        assert!(
+            executable.run(&inputs, &Sizes::default()).is_err(),
+            "the state must be lent"
+        );
+        outputs
+            .iter()
+            .flat_map(|output| output.tensor().unwrap().floats())
+            .collect::<Vec<_>>()
     });
     assert_eq!(totals, [[1.0], [11.0], [110.0]]);
 }
@@ -119,9 +166,14 @@ fn threads_share_an_executable_and_the_pool() {
         for thread in 0..4 {
             let executable = &executable;
             scope.spawn(move || {
-                let sample = Sample::parse(text, vec![floats(&vec![thread as f32; 60_000 + thread])]);
-                let expected = sample.executable(hosts::best(1)).run(&sample.inputs, &sample.sizes);
-                (0..50).for_each(|_| assert_eq!(executable.run(&sample.inputs, &sample.sizes), expected));
+                let sample =
+                    Sample::parse(text, vec![floats(&vec![thread as f32; 60_000 + thread])]);
+                let expected = sample
+                    .executable(hosts::best(1))
+                    .run(&sample.inputs, &sample.sizes);
+                for _ in 0..50 {
+                    assert_eq!(executable.run(&sample.inputs, &sample.sizes), expected);
+                }
             });
         }
     });

@@ -1,5 +1,5 @@
-//! Subnormal, huge and non-finite numbers. Each result is held to the reference by itself, since one of these would hide
-//! all others in a distance.
+//! Subnormal, huge and non-finite numbers. Each result is held to the reference by itself, since
+//! one of these would hide all others in a distance.
 
 use schwann_ir::ops::{self, Reduction, UnaryFn};
 use schwann_ir::{DType, Datum, Dim, Expr, Tensor, evaluate};
@@ -14,14 +14,31 @@ fn given<'g>(case: &'g Case, shape: &[usize], values: Vec<f32>) -> Expr<'g> {
 
 /// Each result must be as finite as the reference's, and within 1e-4 of it or within `slack`.
 fn check_each(sample: &Sample, slack: f64) {
-    let expected = evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();
+    let expected = evaluate(
+        &sample.graph,
+        &sample.inputs,
+        &sample.sizes,
+        &sample.weights,
+    )
+    .unwrap();
     for outputs in sample.run_everywhere() {
         for ((found, expected), port) in outputs.iter().zip(&expected).zip(sample.graph.outputs()) {
-            let pairs = found.floats().into_iter().zip(expected.tensor().unwrap().floats());
+            let pairs = found
+                .floats()
+                .into_iter()
+                .zip(expected.tensor().unwrap().floats());
             for (index, (found, expected)) in pairs.enumerate() {
                 let is_near = (found - expected).abs() <= slack.max(1e-4 * expected.abs());
-                let is_right = if expected.is_finite() { is_near } else { !found.is_finite() };
-                assert!(is_right, "element {index} of `{}` is {found:e}, not {expected:e}", port.name);
+                let is_right = if expected.is_finite() {
+                    is_near
+                } else {
+                    !found.is_finite()
+                };
+                assert!(
+                    is_right,
+                    "element {index} of `{}` is {found:e}, not {expected:e}",
+                    port.name
+                );
             }
         }
     }
@@ -36,27 +53,39 @@ const SMALLEST: f64 = 1.5e-45;
 #[test]
 fn subnormals_count_in_elementwise_operators_and_reductions() {
     let case = Case::new(0);
-    let x = given(&case, &[2, 20], (0..40).map(|index| index as f32 * 1e-40).collect());
+    let x = given(
+        &case,
+        &[2, 20],
+        (0..40).map(|index| index as f32 * 1e-40).collect(),
+    );
     case.builder.output("guarded", x / (x + 1e-38));
     case.builder.output("raised", x * 1e30);
     case.builder.output("root", x.unary(UnaryFn::Sqrt));
     case.builder.output("logarithm", x.unary(UnaryFn::Log));
     case.builder.output("sums", x.reduce(Reduction::Sum, &[1]));
-    case.builder.output("largest", x.reduce(Reduction::Max, &[0]));
+    case.builder
+        .output("largest", x.reduce(Reduction::Max, &[0]));
     check_each(&case.finish(), SMALLEST);
 }
 
 #[test]
 fn powers_of_e_fade_through_the_subnormals() {
     let case = Case::new(0);
-    let powers = (0..120).map(|index| -(index as f32)).chain([-1e4, f32::NEG_INFINITY]);
+    let powers = (0..120)
+        .map(|index| -(index as f32))
+        .chain([-1e4, f32::NEG_INFINITY]);
     let x = given(&case, &[122], powers.collect());
     case.builder.output("exp", x.unary(UnaryFn::Exp));
-    case.builder.output("softmax", case.builder.apply(ops::Softmax {}, &[x]));
+    case.builder
+        .output("softmax", case.builder.apply(ops::Softmax {}, &[x]));
     let sample = case.finish();
     check_each(&sample, SMALLEST);
     for outputs in sample.run_everywhere() {
-        assert!(outputs.iter().all(|output| output.floats()[110..] == [0.0; 12]));
+        assert!(
+            outputs
+                .iter()
+                .all(|output| output.floats()[110..] == [0.0; 12])
+        );
     }
 }
 
@@ -65,11 +94,16 @@ fn subnormals_count_in_the_epilogue_of_a_product() {
     for rows in [1, 13] {
         let case = Case::new(0);
         let zeros = given(&case, &[rows, 40], vec![0.0; rows * 40]);
-        let tiny = given(&case, &[rows, 33], (0..rows * 33).map(|index| index as f32 * 1e-41).collect());
+        let tiny = given(
+            &case,
+            &[rows, 33],
+            (0..rows * 33).map(|index| index as f32 * 1e-41).collect(),
+        );
         let product = || zeros.matmul(case.weight(DType::F32, &[40_i64.into(), 33_i64.into()]));
         case.builder.output("residual", product() + tiny);
         case.builder.output("guard", product() + 1e-38);
-        case.builder.output("floor", product().max(tiny.scalar(1e-40)));
+        case.builder
+            .output("floor", product().max(tiny.scalar(1e-40)));
         check_each(&case.finish(), 0.0);
     }
 }
@@ -82,7 +116,10 @@ fn a_subnormal_in_another_row_changes_no_bit() {
         let shape: Vec<Dim> = shape.iter().map(|&size| size.into()).collect();
         case.input(DType::F32, &shape)
     });
-    case.builder.output("y", x.matmul(case.weight(DType::F32, &[50_i64.into(), 30_i64.into()])) + bias);
+    case.builder.output(
+        "y",
+        x.matmul(case.weight(DType::F32, &[50_i64.into(), 30_i64.into()])) + bias,
+    );
     let mut sample = case.finish();
     let before = sample.run_everywhere();
     let mut values = sample.inputs[0].tensor().unwrap().to_vec::<f32>().unwrap();
@@ -97,13 +134,25 @@ fn a_subnormal_in_another_row_changes_no_bit() {
 fn with_wild_pixels(wild: f32, side: usize, filters: [usize; 4], groups: usize) -> Sample {
     let case = Case::new(0);
     let shape = [1, filters[1] * groups, side, side];
-    let mut values = case.random(DType::F32, &shape.map(Dim::from)).to_vec::<f32>().unwrap();
+    let mut values = case
+        .random(DType::F32, &shape.map(Dim::from))
+        .to_vec::<f32>()
+        .unwrap();
     values[5 * side + 3] = wild;
     *values.last_mut().unwrap() = wild;
-    let conv = ops::Conv { strides: vec![1, 1], dilations: vec![1, 1], groups };
+    let conv = ops::Conv {
+        strides: vec![1, 1],
+        dilations: vec![1, 1],
+        groups,
+    };
     let weights = case.weight(DType::F32, &filters.map(Dim::from)) * 0.125;
-    let sums = case.builder.apply(conv, &[given(&case, &shape, values), weights]);
-    case.builder.output("y", sums + case.weight(DType::F32, &[filters[0], 1, 1].map(Dim::from)));
+    let sums = case
+        .builder
+        .apply(conv, &[given(&case, &shape, values), weights]);
+    case.builder.output(
+        "y",
+        sums + case.weight(DType::F32, &[filters[0], 1, 1].map(Dim::from)),
+    );
     case.finish()
 }
 
@@ -115,7 +164,11 @@ fn under_winograd_a_pixel_spoils_only_its_windows() {
     for (side, channels) in [(19, 44), (11, 150)] {
         for wild in WILD {
             let sample = with_wild_pixels(wild, side, [channels + 1, channels, 3, 3], 1);
-            assert!(kernels_of(&sample).iter().any(|name| name == "winograd_input"));
+            assert!(
+                kernels_of(&sample)
+                    .iter()
+                    .any(|name| name == "winograd_input")
+            );
             check_each(&sample, 1e-3);
         }
     }
@@ -125,7 +178,10 @@ fn under_winograd_a_pixel_spoils_only_its_windows() {
 fn a_pixel_spoils_only_its_group() {
     for (groups, channels, filters) in [(8, 4, 4), (6, 1, 2), (2, 3, 2), (20, 2, 1)] {
         for wild in WILD {
-            check_each(&with_wild_pixels(wild, 10, [groups * filters, channels, 3, 3], groups), 1e-4);
+            check_each(
+                &with_wild_pixels(wild, 10, [groups * filters, channels, 3, 3], groups),
+                1e-4,
+            );
         }
     }
 }

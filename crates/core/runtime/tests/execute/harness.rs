@@ -6,13 +6,17 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use schwann_compiler::Precision;
 use schwann_ir::probe::{distance, random_tensor};
-use schwann_ir::{Builder, DType, Datum, Dim, EvalError, Expr, Graph, Name, Sizes, Tensor, Type, evaluate};
-use schwann_runtime::{Executable, Host, Store};
+use schwann_ir::{
+    Builder, DType, Datum, Dim, EvalError, Expr, Graph, Name, Sizes, Tensor, Type, evaluate,
+};
+use schwann_runtime::{Executable, ExecutionContext, Store};
 
 use crate::hosts;
 
 /// Around the edges of vectors, register tiles and panels of every instruction set.
-const SIZES: &[usize] = &[0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 33, 48, 64, 65, 70];
+const SIZES: &[usize] = &[
+    0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 33, 48, 64, 65, 70,
+];
 
 const TOLERANCE: f64 = 2e-5;
 
@@ -47,12 +51,18 @@ impl Case {
 
     /// `size` as a constant or as a symbol.
     pub fn dim(&self, size: usize) -> Dim {
-        if self.flip() { size.into() } else { self.symbol(size) }
+        if self.flip() {
+            size.into()
+        } else {
+            self.symbol(size)
+        }
     }
 
     pub fn symbol(&self, size: usize) -> Dim {
         let dim = Dim::symbol(&format!("n{size}"));
-        self.sizes.borrow_mut().set(dim.as_symbol().unwrap(), size as i64);
+        self.sizes
+            .borrow_mut()
+            .set(dim.as_symbol().unwrap(), size as i64);
         dim
     }
 
@@ -66,8 +76,10 @@ impl Case {
     }
 
     pub fn given(&self, shape: &[Dim], value: Tensor) -> Expr<'_> {
-        let input =
-            self.builder.input(format!("x{}", self.inputs.borrow().len()), Type::new(value.dtype(), shape.to_vec()));
+        let input = self.builder.input(
+            format!("x{}", self.inputs.borrow().len()),
+            Type::new(value.dtype(), shape.to_vec()),
+        );
         self.inputs.borrow_mut().push(Datum::Tensor(value));
         input
     }
@@ -82,25 +94,40 @@ impl Case {
     }
 
     pub fn weight(&self, dtype: DType, shape: &[Dim]) -> Expr<'_> {
-        let (name, value) = (Name::from(format!("w{}", self.weights.borrow().len())), self.random(dtype, shape));
-        self.weights.borrow_mut().insert(name.clone(), value.clone());
+        let name = Name::from(format!("w{}", self.weights.borrow().len()));
+        let value = self.random(dtype, shape);
+        self.weights
+            .borrow_mut()
+            .insert(name.clone(), value.clone());
         self.builder.param(name, value.ty())
     }
 
-    /// Random values in `shape`: an input or a weight, perhaps seen through a transpose, a slice or a broadcast.
+    /// Random values in `shape`: an input or a weight, perhaps seen through a transpose, a slice or
+    /// a broadcast.
     pub fn tensor(&self, dtype: DType, shape: &[Dim]) -> Expr<'_> {
         let mut source = shape.to_vec();
         let axis = self.rng.borrow_mut().usize(..shape.len().max(1));
-        match self.pick(&["input", "input", "weight", "transposed", "sliced", "broadcast"]) {
-            "weight" if shape.iter().all(|dim| dim.as_const().is_some()) => self.weight(dtype, shape),
+        match self.pick(&[
+            "input",
+            "input",
+            "weight",
+            "transposed",
+            "sliced",
+            "broadcast",
+        ]) {
+            "weight" if shape.iter().all(|dim| dim.as_const().is_some()) => {
+                self.weight(dtype, shape)
+            }
             "transposed" if !shape.is_empty() => {
                 source[axis..].rotate_left(1);
                 self.tensor(dtype, &source).move_axis(shape.len() - 1, axis)
             }
             "sliced" if !shape.is_empty() => {
                 source[axis] = self.dim(2 * self.size_of(&shape[axis]) + 2);
-                let (start, step) = self.pick(&[(Dim::ONE, 1), (Dim::ONE, 2), (shape[axis].clone(), -1)]);
-                self.input(dtype, &source).slice(axis, &start, &shape[axis], step)
+                let (start, step) =
+                    self.pick(&[(Dim::ONE, 1), (Dim::ONE, 2), (shape[axis].clone(), -1)]);
+                self.input(dtype, &source)
+                    .slice(axis, &start, &shape[axis], step)
             }
             "broadcast" if !shape.is_empty() => {
                 source[axis] = self.dim(1);
@@ -139,10 +166,14 @@ pub struct Sample {
 impl Sample {
     pub fn parse(text: &str, inputs: Vec<Tensor>) -> Self {
         let inputs = inputs.into_iter().map(Datum::Tensor).collect();
-        Self { graph: Graph::parse(text).unwrap(), inputs, ..Case::new(0).finish() }
+        Self {
+            graph: Graph::parse(text).unwrap(),
+            inputs,
+            ..Case::new(0).finish()
+        }
     }
 
-    pub fn executable(&self, host: impl Into<Host>) -> Executable {
+    pub fn executable(&self, host: impl Into<ExecutionContext>) -> Executable {
         let host = host.into();
         let plan = host.plan(&host.optimize(&self.graph).unwrap(), &self.precision);
         Executable::new(plan, &mut Store::borrowing(self.weights.clone()), host).unwrap()
@@ -150,13 +181,22 @@ impl Sample {
 
     /// The outputs on each kind of host.
     pub fn run_everywhere(&self) -> Vec<Vec<Tensor>> {
-        let run = |mut alike: Vec<Host>| self.executable(alike.remove(0)).run(&self.inputs, &self.sizes).unwrap();
-        let tensors = |outputs: Vec<Datum>| outputs.iter().map(|output| output.tensor().unwrap().clone()).collect();
+        let run = |mut alike: Vec<ExecutionContext>| {
+            self.executable(alike.remove(0))
+                .run(&self.inputs, &self.sizes)
+                .unwrap()
+        };
+        let tensors = |outputs: Vec<Datum>| {
+            outputs
+                .iter()
+                .map(|output| output.tensor().unwrap().clone())
+                .collect()
+        };
         hosts::kinds().into_iter().map(run).map(tensors).collect()
     }
 
-    /// Checks every kind of host against the reference evaluator, and that those of a kind agree in every bit. Returns the
-    /// names of the kernels that a run calls.
+    /// Checks every kind of host against the reference evaluator, and that those of a kind agree in
+    /// every bit. Returns the names of the kernels that a run calls.
     pub fn check(&self, context: &str) -> Vec<String> {
         let expected = evaluate(&self.graph, &self.inputs, &self.sizes, &self.weights);
         let mut kernels = Vec::new();
@@ -167,17 +207,30 @@ impl Sample {
                 kernels = hosts::kernels(executable.plan());
                 // The second run finds its binding, and the leftovers of the first in its memory.
                 let first = executable.run(&self.inputs, &self.sizes);
-                assert!(first.is_err() || first == executable.run(&self.inputs, &self.sizes), "{context}");
+                assert!(
+                    first.is_err() || first == executable.run(&self.inputs, &self.sizes),
+                    "{context}"
+                );
                 first
             });
             let results: Vec<_> = results.collect();
-            let fail =
-                |problem: String| -> ! { panic!("{context} on {machine:?}: {problem}\n{:#}\n{kernels:?}", self.graph) };
+            let fail = |problem: String| -> ! {
+                panic!(
+                    "{context} on {machine:?}: {problem}\n{:#}\n{kernels:?}",
+                    self.graph
+                )
+            };
             match (&results[0], &expected) {
                 (Ok(actual), Ok(expected)) => {
-                    let error = actual.iter().zip(expected).map(|(a, e)| distance(a, e)).fold(0.0, f64::max);
+                    let error = actual
+                        .iter()
+                        .zip(expected)
+                        .map(|(a, e)| distance(a, e))
+                        .fold(0.0, f64::max);
                     if error > self.tolerance || actual.len() != expected.len() {
-                        fail(format!("error {error:e}: {actual:?} instead of {expected:?}"));
+                        fail(format!(
+                            "error {error:e}: {actual:?} instead of {expected:?}"
+                        ));
                     }
                     if results.iter().any(|other| *other != results[0]) {
                         fail("the threads changed the result".into());
@@ -192,8 +245,8 @@ impl Sample {
     }
 }
 
-/// Checks `count` seeded graphs, none of which may fail or need the reference evaluator. At least one must call a
-/// kernel whose name starts with `kernel`.
+/// Checks `count` seeded graphs, none of which may fail or need the reference evaluator. At least
+/// one must call a kernel whose name starts with `kernel`.
 pub fn for_each_case(kernel: &str, count: u64, build: impl for<'g> Fn(&'g Case) -> Expr<'g>) {
     for_each_adjusted_case(kernel, count, build, |_| ());
 }
@@ -211,10 +264,21 @@ pub fn for_each_adjusted_case(
         case.builder.output("y", build(&case));
         let mut sample = case.finish();
         adjust(&mut sample);
-        evaluate(&sample.graph, &sample.inputs, &sample.sizes, &sample.weights).unwrap();
+        evaluate(
+            &sample.graph,
+            &sample.inputs,
+            &sample.sizes,
+            &sample.weights,
+        )
+        .unwrap();
         let kernels = sample.check(&format!("seed {seed}"));
-        assert!(!kernels.iter().any(|name| name.starts_with("reference")), "seed {seed}: {kernels:?}");
-        is_exercised |= kernels.iter().any(|name| name.starts_with(hosts::counterpart(kernel)));
+        assert!(
+            !kernels.iter().any(|name| name.starts_with("reference")),
+            "seed {seed}: {kernels:?}"
+        );
+        is_exercised |= kernels
+            .iter()
+            .any(|name| name.starts_with(hosts::counterpart(kernel)));
     }
     assert!(is_exercised, "no case called `{kernel}`");
 }

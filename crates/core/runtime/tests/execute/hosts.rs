@@ -1,26 +1,39 @@
-//! What the tests run on. The GPU's back end takes the same tests, with a module of its own in place of this.
+//! What the tests run on. The GPU's back end takes the same tests, with a module of its own in
+//! place of this.
 
 use std::ops::Range;
 
 use schwann_compiler::Plan;
 use schwann_cpu::Isa;
-use schwann_runtime::{Host, Machine};
+use schwann_runtime::{ExecutionContext, Machine};
 
 /// For each instruction set, hosts that must give the same bits.
-pub fn kinds() -> Vec<Vec<Host>> {
-    Isa::available().into_iter().map(|isa| [1, 3].map(|threads| Machine { isa, threads }.into()).into()).collect()
+pub fn kinds() -> Vec<Vec<ExecutionContext>> {
+    Isa::available()
+        .into_iter()
+        .map(|isa| [1, 3].map(|threads| Machine { isa, threads }.into()).into())
+        .collect()
 }
 
 pub fn seeds(count: u64) -> Range<u64> {
     0..count
 }
 
-pub fn best(threads: usize) -> Host {
-    Machine { isa: Isa::available().pop().unwrap(), threads }.into()
+pub fn best(threads: usize) -> ExecutionContext {
+    Machine {
+        isa: Isa::available().pop().unwrap(),
+        threads,
+    }
+    .into()
 }
 
 pub fn kernels(plan: &Plan) -> Vec<String> {
-    plan.program.segments().into_iter().flat_map(|segment| &segment.steps).map(|step| step.kernel.name()).collect()
+    plan.program
+        .segments()
+        .into_iter()
+        .flat_map(|segment| &segment.steps)
+        .map(|step| step.kernel.name())
+        .collect()
 }
 
 /// What these hosts call a kernel of the CPU.

@@ -9,11 +9,19 @@ use crate::hosts;
 use crate::kernels::{any_shape, convolution, epilogue};
 
 /// Each with an error that it keeps to, on random operands.
-const FORMATS: [(Format, f64); 4] =
-    [(Format::Bf16, 2e-2), (Format::Fp16, 3e-3), (Format::Int16, 1e-3), (Format::Int8, 6e-2)];
+const FORMATS: [(Format, f64); 4] = [
+    (Format::Bf16, 2e-2),
+    (Format::Fp16, 3e-3),
+    (Format::Int16, 1e-3),
+    (Format::Int8, 6e-2),
+];
 
 fn everywhere(format: Format) -> Precision {
-    Precision { weighted: format, computed: format, ..Precision::default() }
+    Precision {
+        weighted: format,
+        computed: format,
+        ..Precision::default()
+    }
 }
 
 fn in_format((format, tolerance): (Format, f64)) -> impl Fn(&mut Sample) {
@@ -23,16 +31,25 @@ fn in_format((format, tolerance): (Format, f64)) -> impl Fn(&mut Sample) {
 #[test]
 fn matmul() {
     for format in FORMATS {
-        let kernel = if matches!(format.0, Format::Int16 | Format::Int8) { "matmul_int" } else { "matmul" };
+        let kernel = if matches!(format.0, Format::Int16 | Format::Int8) {
+            "matmul_int"
+        } else {
+            "matmul"
+        };
         for_each_adjusted_case(
             kernel,
             50,
             |case| {
-                let (batch, m) = (any_shape(case, &[2, 3]), case.any_dim(17));
+                let batch = any_shape(case, &[2, 3]);
+                let m = case.any_dim(17);
                 let [k, n] = [&[0, 1, 16, 17, 35, 64, 130], &[16, 17, 33, 48, 64, 65, 70]]
                     .map(|sizes| case.dim(case.pick(sizes)));
                 let right = [if case.flip() { &batch[..] } else { &[] }, &[k.clone(), n]].concat();
-                epilogue(case, (case.floats(&[&batch[..], &[m, k]].concat()) * 0.1).matmul(case.floats(&right)))
+                epilogue(
+                    case,
+                    (case.floats(&[&batch[..], &[m, k]].concat()) * 0.1)
+                        .matmul(case.floats(&right)),
+                )
             },
             in_format(format),
         );
@@ -46,23 +63,41 @@ fn matmul_of_transposed_operands() {
         30,
         |case| {
             let batch = any_shape(case, &[2]);
-            let [m, k, n] =
-                [&[2, 17, 40][..], &[2, 7, 35, 130], &[16, 21, 1100]].map(|sizes| case.dim(case.pick(sizes)));
-            let [left, right] = [[k.clone(), m], [n, k]].map(|own| case.floats(&[&batch[..], &own].concat()));
-            (left * 0.1).transpose_matrix().matmul(right.transpose_matrix())
+            let [m, k, n] = [&[2, 17, 40][..], &[2, 7, 35, 130], &[16, 21, 1100]]
+                .map(|sizes| case.dim(case.pick(sizes)));
+            let [left, right] =
+                [[k.clone(), m], [n, k]].map(|own| case.floats(&[&batch[..], &own].concat()));
+            (left * 0.1)
+                .transpose_matrix()
+                .matmul(right.transpose_matrix())
         },
-        in_format(FORMATS.into_iter().find(|(format, _)| *format == Format::Int16).unwrap()),
+        in_format(
+            FORMATS
+                .into_iter()
+                .find(|(format, _)| *format == Format::Int16)
+                .unwrap(),
+        ),
     );
 }
 
 #[test]
 fn conv() {
     for format in FORMATS {
-        let kernel = if matches!(format.0, Format::Int16 | Format::Int8) { "conv_int" } else { "conv" };
+        let kernel = if matches!(format.0, Format::Int16 | Format::Int8) {
+            "conv_int"
+        } else {
+            "conv"
+        };
         for_each_adjusted_case(
             kernel,
             20,
-            |case| convolution(case, case.pick(&[1, 1, 2]), [case.pick(&[3, 16, 21]), case.pick(&[16, 17])]),
+            |case| {
+                convolution(
+                    case,
+                    case.pick(&[1, 1, 2]),
+                    [case.pick(&[3, 16, 21]), case.pick(&[16, 17])],
+                )
+            },
             in_format(format),
         );
     }
@@ -70,16 +105,23 @@ fn conv() {
 
 #[test]
 fn a_norm_quantizes_its_own_rows() {
-    for format in FORMATS.into_iter().filter(|(format, _)| matches!(format, Format::Int16 | Format::Int8)) {
+    for format in FORMATS
+        .into_iter()
+        .filter(|(format, _)| matches!(format, Format::Int16 | Format::Int8))
+    {
         for_each_adjusted_case(
             "layer_norm+quantize",
             12,
             |case| {
                 let row = [case.dim(case.pick(&[16, 35, 130]))];
                 let x = case.floats(&[any_shape(case, &[2, 17]), row.to_vec()].concat());
-                let normal = case
-                    .builder
-                    .apply(ops::Norm { centered: true, eps: 0.1 }, &[x, case.floats(&row), case.floats(&row)]);
+                let normal = case.builder.apply(
+                    ops::Norm {
+                        centered: true,
+                        eps: 0.1,
+                    },
+                    &[x, case.floats(&row), case.floats(&row)],
+                );
                 normal.matmul(case.floats(&[row[0].clone(), row[0].clone()])) + normal
             },
             in_format(format),
@@ -93,32 +135,75 @@ struct Product(Vec<Executable>);
 impl Product {
     fn new(format: Format) -> Self {
         let text = "fn(x: float32[m, k], w: float32[k, 16]) { y = matmul(x, w) return y = y }";
-        let sample = Sample { precision: everywhere(format), ..Sample::parse(text, Vec::new()) };
-        Self(hosts::kinds().into_iter().map(|mut alike| sample.executable(alike.remove(0))).collect())
+        let sample = Sample {
+            precision: everywhere(format),
+            ..Sample::parse(text, Vec::new())
+        };
+        Self(
+            hosts::kinds()
+                .into_iter()
+                .map(|mut alike| sample.executable(alike.remove(0)))
+                .collect(),
+        )
     }
 
     /// On each host, `rows` by 16 columns that all hold `column`.
     fn of(&self, rows: &[Vec<f32>], column: &[f32]) -> Vec<Vec<f64>> {
         let x = Tensor::new(&[rows.len(), column.len()], rows.concat()).unwrap();
-        let w = Tensor::new(&[column.len(), 16], column.iter().flat_map(|&value| [value; 16]).collect()).unwrap();
+        let w = Tensor::new(
+            &[column.len(), 16],
+            column.iter().flat_map(|&value| [value; 16]).collect(),
+        )
+        .unwrap();
         let inputs = [x, w].map(Datum::Tensor);
-        let outputs = self.0.iter().map(|executable| executable.run(&inputs, &Sizes::default()).unwrap());
-        outputs.map(|outputs| outputs[0].tensor().unwrap().floats().into_iter().step_by(16).collect()).collect()
+        let outputs = self
+            .0
+            .iter()
+            .map(|executable| executable.run(&inputs, &Sizes::default()).unwrap());
+        outputs
+            .map(|outputs| {
+                outputs[0]
+                    .tensor()
+                    .unwrap()
+                    .floats()
+                    .into_iter()
+                    .step_by(16)
+                    .collect()
+            })
+            .collect()
     }
 }
 
 #[test]
 fn sums_of_integers_cannot_overflow() {
-    let products = [(Format::Int16, 0.02), (Format::Int8, 0.1)].map(|own| (own, Product::new(own.0)));
-    // A row times itself is the worst case. A sum that wrapped would be off by more than its own size.
+    let products =
+        [(Format::Int16, 0.02), (Format::Int8, 0.1)].map(|own| (own, Product::new(own.0)));
+    // A row times itself is the worst case. A sum that wrapped would be off by more than its own
+    // size.
     for len in [1, 2, 3, 16, 100, 255, 1000, 4096, 65_535, 65_536] {
-        let outlier = |size: f32| (0..len).map(|at| if at == len / 2 { size } else { 1.0 }).collect::<Vec<_>>();
-        let alternating = (0..len).map(|at| if at % 2 == 0 { 3.0 } else { -3.0 }).collect();
-        for row in [vec![1.0; len], vec![-7e-15; len], vec![3e15; len], outlier(1e6), outlier(-300.0), alternating] {
+        let outlier = |size: f32| {
+            (0..len)
+                .map(|at| if at == len / 2 { size } else { 1.0 })
+                .collect::<Vec<_>>()
+        };
+        let alternating = (0..len)
+            .map(|at| if at % 2 == 0 { 3.0 } else { -3.0 })
+            .collect();
+        for row in [
+            vec![1.0; len],
+            vec![-7e-15; len],
+            vec![3e15; len],
+            outlier(1e6),
+            outlier(-300.0),
+            alternating,
+        ] {
             let exact: f64 = row.iter().map(|&value| f64::from(value).powi(2)).sum();
             for ((format, rounding), product) in &products {
                 for results in product.of(std::slice::from_ref(&row), &row) {
-                    assert!((results[0] / exact - 1.0).abs() < *rounding, "{format:?}, {len}: {results:?} for {exact}");
+                    assert!(
+                        (results[0] / exact - 1.0).abs() < *rounding,
+                        "{format:?}, {len}: {results:?} for {exact}"
+                    );
                 }
             }
         }
@@ -130,29 +215,66 @@ fn sums_over_windows_cannot_overflow() {
     for (channels, side) in [(2, 3), (64, 3), (300, 5), (16, 11)] {
         let case = Case::new(0);
         let ones = |shape: [usize; 4]| {
-            case.given(&shape.map(Dim::from), Tensor::new(&shape, vec![1.0_f32; shape.iter().product()]).unwrap())
+            case.given(
+                &shape.map(Dim::from),
+                Tensor::new(&shape, vec![1.0_f32; shape.iter().product()]).unwrap(),
+            )
         };
-        let conv = ops::Conv { strides: vec![1, 1], dilations: vec![1, 1], groups: 1 };
+        let conv = ops::Conv {
+            strides: vec![1, 1],
+            dilations: vec![1, 1],
+            groups: 1,
+        };
         case.builder.output(
             "y",
-            case.builder.apply(conv, &[ones([1, channels, side, side]), ones([16, channels, side, side])]),
+            case.builder.apply(
+                conv,
+                &[
+                    ones([1, channels, side, side]),
+                    ones([16, channels, side, side]),
+                ],
+            ),
         );
-        let kernels = Sample { precision: everywhere(Format::Int16), tolerance: 4e-3, ..case.finish() }.check("ones");
-        assert!(kernels.iter().any(|kernel| kernel.starts_with(hosts::counterpart("conv_int16"))), "{kernels:?}");
+        let kernels = Sample {
+            precision: everywhere(Format::Int16),
+            tolerance: 4e-3,
+            ..case.finish()
+        }
+        .check("ones");
+        assert!(
+            kernels
+                .iter()
+                .any(|kernel| kernel.starts_with(hosts::counterpart("conv_int16"))),
+            "{kernels:?}"
+        );
     }
 }
 
 #[test]
 fn a_row_does_not_depend_on_its_neighbours() {
     let case = Case::new(0);
-    let [row, column] = [0; 2].map(|_| case.random(DType::F32, &[200_i64.into()]).to_vec::<f32>().unwrap());
+    let [row, column] = [0; 2].map(|_| {
+        case.random(DType::F32, &[200_i64.into()])
+            .to_vec::<f32>()
+            .unwrap()
+    });
     for (format, _) in FORMATS {
         let product = Product::new(format);
         let among = product.of(
-            &[row.clone(), vec![1e20; 200], vec![0.0; 200], vec![f32::NAN; 200], vec![f32::INFINITY; 200]],
+            &[
+                row.clone(),
+                vec![1e20; 200],
+                vec![0.0; 200],
+                vec![f32::NAN; 200],
+                vec![f32::INFINITY; 200],
+            ],
             &column,
         );
-        for (alone, among) in product.of(std::slice::from_ref(&row), &column).into_iter().zip(among) {
+        for (alone, among) in product
+            .of(std::slice::from_ref(&row), &column)
+            .into_iter()
+            .zip(among)
+        {
             assert!(
                 alone[0] == among[0] && among[2] == 0.0 && among[3].is_nan() && among[4].is_nan(),
                 "{format:?}: {among:?}"
@@ -165,15 +287,25 @@ fn a_row_does_not_depend_on_its_neighbours() {
 fn every_host_rounds_as_the_format_says() {
     let ones = vec![1.0; 16];
     let first = |value: f32| [[&[value], &[0.0; 15][..]].concat()];
-    for (format, value, rounded) in
-        [(Format::Bf16, 257.0, 256.0), (Format::Fp16, 2049.0, 2048.0), (Format::F32, 2049.0, 2049.0)]
-    {
+    for (format, value, rounded) in [
+        (Format::Bf16, 257.0, 256.0),
+        (Format::Fp16, 2049.0, 2048.0),
+        (Format::F32, 2049.0, 2049.0),
+    ] {
         let results = Product::new(format).of(&first(value), &ones);
-        assert!(results.iter().all(|results| *results == [rounded]), "{format:?}");
+        assert!(
+            results.iter().all(|results| *results == [rounded]),
+            "{format:?}"
+        );
     }
     let row: Vec<f32> = (0..200).map(|at| (at as f32).sin()).collect();
     for format in [Format::Int16, Format::Int8] {
         let results = Product::new(format).of(std::slice::from_ref(&row), &row);
-        assert!(results.iter().all(|result| (result[0] / results[0][0] - 1.0).abs() < 1e-4), "{results:?}");
+        assert!(
+            results
+                .iter()
+                .all(|result| (result[0] / results[0][0] - 1.0).abs() < 1e-4),
+            "{results:?}"
+        );
     }
 }

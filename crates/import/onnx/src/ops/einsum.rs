@@ -24,17 +24,34 @@ struct Term<'g> {
 }
 
 pub fn einsum<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let equation = node.attribute("equation", AttributeType::String)?.ok_or_else(|| missing("equation"))?;
+    let equation = node
+        .attribute("equation", AttributeType::String)?
+        .ok_or_else(|| missing("equation"))?;
     let equation = String::from_utf8_lossy(&equation.s).replace(' ', "");
-    let (left, right) = equation.split_once("->").map_or((&equation[..], None), |(left, right)| (left, Some(right)));
+    let (left, right) = equation
+        .split_once("->")
+        .map_or((&equation[..], None), |(left, right)| (left, Some(right)));
     let inputs = node.all_inputs()?;
-    ensure!(left.split(',').count() == inputs.len(), "`{equation}` does not have {} operands", inputs.len());
+    ensure!(
+        left.split(',').count() == inputs.len(),
+        "`{equation}` does not have {} operands",
+        inputs.len()
+    );
 
     let mut written = Vec::new();
     let mut terms = Vec::new();
     for (text, &input) in left.split(',').zip(&inputs) {
-        let labels = parse(text, input.rank().saturating_sub(text.replace(ELLIPSIS, "").len()))?;
-        ensure!(labels.len() == input.rank(), "`{text}` does not name the axes of {}", input.ty());
+        let labels = parse(
+            text,
+            input
+                .rank()
+                .saturating_sub(text.replace(ELLIPSIS, "").len()),
+        )?;
+        ensure!(
+            labels.len() == input.rank(),
+            "`{text}` does not name the axes of {}",
+            input.ty()
+        );
         written.extend_from_slice(&labels);
         terms.push(Term::diagonal(input, labels));
     }
@@ -48,19 +65,34 @@ pub fn einsum<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         steps.push((term, needed.clone()));
         needed.extend(fresh);
     }
-    let products =
-        steps.into_iter().rev().reduce(|(product, _), (next, needed)| (product.times(next, &needed), needed));
+    let products = steps
+        .into_iter()
+        .rev()
+        .reduce(|(product, _), (next, needed)| (product.times(next, &needed), needed));
     let (product, _) = products.ok_or("it has no operands")?;
     Ok(product.keep(&result).arranged(&result))
 }
 
 /// The labels of a term whose ellipsis, if it has one, stands for `elided` axes.
 fn parse(text: &str, elided: usize) -> Outcome<Vec<Label>> {
-    let (front, back, elided) = text.split_once(ELLIPSIS).map_or((text, "", 0), |(front, back)| (front, back, elided));
-    let is_valid = front.chars().chain(back.chars()).all(|letter| letter.is_ascii_alphabetic());
-    ensure!(is_valid, "`{text}` must be letters and at most one ellipsis");
+    let (front, back, elided) = text
+        .split_once(ELLIPSIS)
+        .map_or((text, "", 0), |(front, back)| (front, back, elided));
+    let is_valid = front
+        .chars()
+        .chain(back.chars())
+        .all(|letter| letter.is_ascii_alphabetic());
+    ensure!(
+        is_valid,
+        "`{text}` must be letters and at most one ellipsis"
+    );
     let ellipsis = (-(elided as isize)..0).map(Label::Elided);
-    Ok(front.chars().map(Label::Letter).chain(ellipsis).chain(back.chars().map(Label::Letter)).collect())
+    Ok(front
+        .chars()
+        .map(Label::Letter)
+        .chain(ellipsis)
+        .chain(back.chars().map(Label::Letter))
+        .collect())
 }
 
 /// Without `text`, the result has the ellipsis and the letters that are written once.
@@ -69,44 +101,83 @@ fn result_labels(text: Option<&str>, written: &[Label]) -> Outcome<Vec<Label>> {
     distinct.sort_unstable();
     distinct.dedup();
     let is_elided = |label: &Label| matches!(label, Label::Elided(_));
-    let is_once = |label: &Label, among: &[Label]| among.iter().filter(|&other| other == label).count() == 1;
+    let is_once =
+        |label: &Label, among: &[Label]| among.iter().filter(|&other| other == label).count() == 1;
     let Some(text) = text else {
-        return Ok(distinct.into_iter().filter(|label| is_elided(label) || is_once(label, written)).collect());
+        return Ok(distinct
+            .into_iter()
+            .filter(|label| is_elided(label) || is_once(label, written))
+            .collect());
     };
-    let labels = parse(text, distinct.iter().filter(|label| is_elided(label)).count())?;
-    let is_valid = labels.iter().all(|label| distinct.contains(label) && is_once(label, &labels));
-    ensure!(is_valid, "the result `{text}` must have distinct letters, which the operands have too");
+    let labels = parse(
+        text,
+        distinct.iter().filter(|label| is_elided(label)).count(),
+    )?;
+    let is_valid = labels
+        .iter()
+        .all(|label| distinct.contains(label) && is_once(label, &labels));
+    ensure!(
+        is_valid,
+        "the result `{text}` must have distinct letters, which the operands have too"
+    );
     Ok(labels)
 }
 
 fn shared(labels: &[Label], others: &[Label]) -> Vec<Label> {
-    labels.iter().copied().filter(|label| others.contains(label)).collect()
+    labels
+        .iter()
+        .copied()
+        .filter(|label| others.contains(label))
+        .collect()
 }
 
 fn lacking(labels: &[Label], others: &[Label]) -> Vec<Label> {
-    labels.iter().copied().filter(|label| !others.contains(label)).collect()
+    labels
+        .iter()
+        .copied()
+        .filter(|label| !others.contains(label))
+        .collect()
 }
 
 impl<'g> Term<'g> {
     /// Takes the diagonal of axes that have the same label.
     fn diagonal(mut value: Expr<'g>, mut labels: Vec<Label>) -> Self {
         for later in (0..labels.len()).rev() {
-            let Some(first) = labels[..later].iter().position(|&label| label == labels[later]) else { continue };
-            let (builder, size) = (value.builder(), value.dim(first));
+            let Some(first) = labels[..later]
+                .iter()
+                .position(|&label| label == labels[later])
+            else {
+                continue;
+            };
+            let builder = value.builder();
+            let size = value.dim(first);
             // The reshape requires the two sizes to be equal.
-            let square = axes::regroup(value.move_axis(later, first + 1), first..first + 2, &[&size * &size]);
-            value = square.gather(first, builder.iota(&size) * builder.size(&(&size + &Dim::ONE)));
+            let square = axes::regroup(
+                value.move_axis(later, first + 1),
+                first..first + 2,
+                &[&size * &size],
+            );
+            value = square.gather(
+                first,
+                builder.iota(&size) * builder.size(&(&size + &Dim::ONE)),
+            );
             labels.remove(later);
         }
         Self { value, labels }
     }
 
     fn axes_of(&self, labels: &[Label]) -> Vec<usize> {
-        labels.iter().filter_map(|label| self.labels.iter().position(|own| own == label)).collect()
+        labels
+            .iter()
+            .filter_map(|label| self.labels.iter().position(|own| own == label))
+            .collect()
     }
 
     fn sizes_of(&self, labels: &[Label]) -> Vec<Dim> {
-        self.axes_of(labels).into_iter().map(|axis| self.value.dim(axis)).collect()
+        self.axes_of(labels)
+            .into_iter()
+            .map(|axis| self.value.dim(axis))
+            .collect()
     }
 
     /// The value with its axes in the order of `labels`.
@@ -117,19 +188,30 @@ impl<'g> Term<'g> {
     /// Sums over the labels that are not `needed`.
     fn keep(&self, needed: &[Label]) -> Self {
         let summed = self.axes_of(&lacking(&self.labels, needed));
-        let value = reduce::sum(self.value, &summed).reshape(&axes::without(&self.value.shape(), &summed));
-        Self { value, labels: shared(&self.labels, needed) }
+        let value =
+            reduce::sum(self.value, &summed).reshape(&axes::without(&self.value.shape(), &summed));
+        Self {
+            value,
+            labels: shared(&self.labels, needed),
+        }
     }
 
     /// The product, summed over the labels that are not `needed`.
     fn times(self, other: Self, needed: &[Label]) -> Self {
-        let (left, right) =
-            (self.keep(&[needed, &other.labels].concat()), other.keep(&[needed, &self.labels].concat()));
+        let left = self.keep(&[needed, &other.labels].concat());
+        let right = other.keep(&[needed, &self.labels].concat());
         let common = shared(&left.labels, &right.labels);
-        let (batch, summed) = (shared(&common, needed), lacking(&common, needed));
-        let (rows, columns) = (lacking(&left.labels, &common), lacking(&right.labels, &common));
-        let (row_sizes, column_sizes) = (left.sizes_of(&rows), right.sizes_of(&columns));
-        let depth = left.sizes_of(&summed).into_iter().zip(right.sizes_of(&summed)).map(|(a, b)| a.broadcast(&b));
+        let batch = shared(&common, needed);
+        let summed = lacking(&common, needed);
+        let rows = lacking(&left.labels, &common);
+        let columns = lacking(&right.labels, &common);
+        let row_sizes = left.sizes_of(&rows);
+        let column_sizes = right.sizes_of(&columns);
+        let depth = left
+            .sizes_of(&summed)
+            .into_iter()
+            .zip(right.sizes_of(&summed))
+            .map(|(a, b)| a.broadcast(&b));
         let depth: Vec<Dim> = depth.collect();
 
         let matrices = |term: &Self, inner: [&[Label]; 2], sizes: [&[Dim]; 2]| {
@@ -140,8 +222,19 @@ impl<'g> Term<'g> {
         };
         let a = matrices(&left, [&rows, &summed], [&row_sizes, &depth]);
         let b = matrices(&right, [&summed, &columns], [&depth, &column_sizes]);
-        let product = if summed.is_empty() { a * b } else { a.matmul(b).cast(a.dtype()) };
-        let value = axes::regroup(product, batch.len()..batch.len() + 2, &[row_sizes, column_sizes].concat());
-        Self { value, labels: [batch, rows, columns].concat() }
+        let product = if summed.is_empty() {
+            a * b
+        } else {
+            a.matmul(b).cast(a.dtype())
+        };
+        let value = axes::regroup(
+            product,
+            batch.len()..batch.len() + 2,
+            &[row_sizes, column_sizes].concat(),
+        );
+        Self {
+            value,
+            labels: [batch, rows, columns].concat(),
+        }
     }
 }

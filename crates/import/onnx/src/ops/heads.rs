@@ -11,7 +11,9 @@ use crate::node::Node;
 
 /// The sizes of `x`, which must have `N` axes.
 pub fn shape_of<const N: usize>(x: Expr<'_>) -> Outcome<[Dim; N]> {
-    x.shape().try_into().map_err(|_| format!("expected {N} axes, found {}", x.ty()))
+    x.shape()
+        .try_into()
+        .map_err(|_| format!("expected {N} axes, found {}", x.ty()))
 }
 
 /// An attribute that counts heads.
@@ -24,17 +26,23 @@ pub fn count(node: &Node<'_, '_>, name: &str) -> Outcome<Dim> {
 /// Cuts the last axis of `[batch, tokens, hidden]` into heads.
 pub fn split<'g>(x: Expr<'g>, heads: &Dim) -> Outcome<Expr<'g>> {
     let [batch, tokens, hidden] = shape_of(x)?;
-    Ok(x.reshape(&[batch, tokens, heads.clone(), hidden.floor_div(heads)]).move_axis(2, 1))
+    Ok(
+        x.reshape(&[batch, tokens, heads.clone(), hidden.floor_div(heads)])
+            .move_axis(2, 1),
+    )
 }
 
 /// Undoes [`split`].
 pub fn merge(x: Expr<'_>) -> Expr<'_> {
-    x.move_axis(1, 2).reshape(&[x.dim(0), x.dim(2), x.dim(1) * x.dim(3)])
+    x.move_axis(1, 2)
+        .reshape(&[x.dim(0), x.dim(2), x.dim(1) * x.dim(3)])
 }
 
 /// Gives each entry of a vector its own batch.
 pub fn per_batch(values: Expr<'_>) -> Expr<'_> {
-    values.cast(DType::I64).reshape(&[values.ty().count(), Dim::ONE, Dim::ONE, Dim::ONE])
+    values
+        .cast(DType::I64)
+        .reshape(&[values.ty().count(), Dim::ONE, Dim::ONE, Dim::ONE])
 }
 
 /// The scores at each stage of an attention that is spelled out in primitives.
@@ -61,13 +69,31 @@ pub struct Heads<'g> {
 impl<'g> Heads<'g> {
     /// The default `scale` is the inverse root of the width of a head.
     pub fn new([mut queries, keys, values]: [Expr<'g>; 3], scale: Option<f64>) -> Outcome<Self> {
-        let ([.., width], _, _) = (shape_of::<4>(queries)?, shape_of::<4>(keys)?, shape_of::<4>(values)?);
-        let scale = scale.or_else(|| Some((width.as_const()? as f64).sqrt().recip())).unwrap_or_else(|| {
-            let root = queries.builder().size(&width).cast(widen(queries).dtype()).unary(UnaryFn::Sqrt);
-            queries = (widen(queries) / root).cast(queries.dtype());
-            1.0
-        });
-        Ok(Self { queries, keys, values, scale, softcap: 0.0, bias: None, causal: false })
+        let ([.., width], _, _) = (
+            shape_of::<4>(queries)?,
+            shape_of::<4>(keys)?,
+            shape_of::<4>(values)?,
+        );
+        let scale = scale
+            .or_else(|| Some((width.as_const()? as f64).sqrt().recip()))
+            .unwrap_or_else(|| {
+                let root = queries
+                    .builder()
+                    .size(&width)
+                    .cast(widen(queries).dtype())
+                    .unary(UnaryFn::Sqrt);
+                queries = (widen(queries) / root).cast(queries.dtype());
+                1.0
+            });
+        Ok(Self {
+            queries,
+            keys,
+            values,
+            scale,
+            softcap: 0.0,
+            bias: None,
+            causal: false,
+        })
     }
 
     /// The place of each key.
@@ -111,41 +137,77 @@ impl<'g> Heads<'g> {
         }
         let values = self.shared(self.values.cast(self.queries.dtype()));
         let mut operands = vec![self.grouped(self.queries), self.shared(self.keys), values];
-        operands.extend(self.bias.map(|bias| self.grouped(bias.broadcast(&self.with_width(self.keys.dim(2))))));
-        let (scale, causal, masking) = (self.scale, self.causal, self.bias.is_some());
-        let op = Attention { scale, causal, masking, empty_rows: EmptyRows::Zeros, sequences: Sequences::Dense };
-        values.builder().apply(op, &operands).reshape(&self.with_width(self.values.dim(3)))
+        operands.extend(
+            self.bias
+                .map(|bias| self.grouped(bias.broadcast(&self.with_width(self.keys.dim(2))))),
+        );
+        let scale = self.scale;
+        let causal = self.causal;
+        let masking = self.bias.is_some();
+        let op = Attention {
+            scale,
+            causal,
+            masking,
+            empty_rows: EmptyRows::Zeros,
+            sequences: Sequences::Dense,
+        };
+        values
+            .builder()
+            .apply(op, &operands)
+            .reshape(&self.with_width(self.values.dim(3)))
     }
 
     /// The sum of the values under `weights`, which has an entry for each query and key.
     pub fn weigh(&self, weights: Expr<'g>) -> Expr<'g> {
-        let sums = self.grouped(weights).matmul(self.shared(self.values.cast(weights.dtype())));
-        sums.cast(self.queries.dtype()).reshape(&self.with_width(self.values.dim(3)))
+        let sums = self
+            .grouped(weights)
+            .matmul(self.shared(self.values.cast(weights.dtype())));
+        sums.cast(self.queries.dtype())
+            .reshape(&self.with_width(self.values.dim(3)))
     }
 
     pub fn stages(&self) -> Stages<'g> {
-        let (builder, shape) = (self.keys.builder(), self.with_width(self.keys.dim(2)));
+        let builder = self.keys.builder();
+        let shape = self.with_width(self.keys.dim(2));
         let keys = self.shared(widen(self.keys)).transpose_matrix();
-        let products = (self.grouped(widen(self.queries)).matmul(keys) * self.scale).reshape(&shape);
-        let capped =
-            if self.softcap > 0.0 { (products / self.softcap).unary(UnaryFn::Tanh) * self.softcap } else { products };
-        let mut biased = self.bias.map_or(capped, |bias| capped + widen(bias).broadcast(&shape));
+        let products =
+            (self.grouped(widen(self.queries)).matmul(keys) * self.scale).reshape(&shape);
+        let capped = if self.softcap > 0.0 {
+            (products / self.softcap).unary(UnaryFn::Tanh) * self.softcap
+        } else {
+            products
+        };
+        let mut biased = self
+            .bias
+            .map_or(capped, |bias| capped + widen(bias).broadcast(&shape));
         if self.causal {
             let places = self.query_places(builder.size(&(self.keys.dim(2) - self.queries.dim(2))));
             let is_visible = self.key_places().compare(Comparison::AtMost, places);
             biased = is_visible.select(biased, biased.scalar(f64::NEG_INFINITY));
         }
         let weights = builder.apply(Softmax {}, &[biased]);
-        Stages { products, capped, biased, weights: weights.is_nan().select(weights.scalar(0.0), weights) }
+        Stages {
+            products,
+            capped,
+            biased,
+            weights: weights.is_nan().select(weights.scalar(0.0), weights),
+        }
     }
 
     fn with_width(&self, width: Dim) -> [Dim; 4] {
-        [self.queries.dim(0), self.queries.dim(1), self.queries.dim(2), width]
+        [
+            self.queries.dim(0),
+            self.queries.dim(1),
+            self.queries.dim(2),
+            width,
+        ]
     }
 
     /// The axes before the tokens, with one for the query heads that share a key head, if any do.
     fn leading_axes(&self) -> Vec<Dim> {
-        let (batch, heads, key_heads) = (self.queries.dim(0), self.queries.dim(1), self.keys.dim(1));
+        let batch = self.queries.dim(0);
+        let heads = self.queries.dim(1);
+        let key_heads = self.keys.dim(1);
         if heads == key_heads {
             vec![batch, heads]
         } else {
@@ -159,6 +221,11 @@ impl<'g> Heads<'g> {
 
     fn shared(&self, x: Expr<'g>) -> Expr<'g> {
         let shape = [self.leading_axes(), vec![x.dim(2), x.dim(3)]].concat();
-        if shape.len() > x.rank() { x.unsqueeze(2) } else { x }.broadcast(&shape)
+        if shape.len() > x.rank() {
+            x.unsqueeze(2)
+        } else {
+            x
+        }
+        .broadcast(&shape)
     }
 }

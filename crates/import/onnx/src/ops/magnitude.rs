@@ -13,13 +13,20 @@ use crate::node::Node;
 const DEVIATION_EPSILON: f32 = 1e-9;
 
 /// The norm of the node's order `p`, of the groups that `sum` adds up.
-fn lp_norm<'g>(node: &Node<'_, 'g>, x: Expr<'g>, sum: impl Fn(Expr<'g>) -> Outcome<Expr<'g>>) -> Outcome<Expr<'g>> {
+fn lp_norm<'g>(
+    node: &Node<'_, 'g>,
+    x: Expr<'g>,
+    sum: impl Fn(Expr<'g>) -> Outcome<Expr<'g>>,
+) -> Outcome<Expr<'g>> {
     let power = |x: Expr<'g>, exponent| x.binary(BinaryFn::Pow, x.scalar(exponent));
     ensure!(x.dtype().is_float(), "expected floats, found {}", x.ty());
     Ok(match node.int("p", 2)? {
         1 => sum(x.unary(UnaryFn::Abs))?,
         2 => sum(x * x)?.unary(UnaryFn::Sqrt),
-        order @ 3.. => power(sum(power(x.unary(UnaryFn::Abs), order as f64))?, 1.0 / order as f64),
+        order @ 3.. => power(
+            sum(power(x.unary(UnaryFn::Abs), order as f64))?,
+            1.0 / order as f64,
+        ),
         order => return Err(format!("`p` cannot be {order}")),
     })
 }
@@ -35,28 +42,46 @@ pub fn global_lp_pool<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(lp_norm(node, widen(x), |powers| Ok(reduce::sum(powers, &space)))?.cast(x.dtype()))
 }
 
-/// Zeros stay zeros. Dividing by the largest entry first keeps the powers from overflowing or vanishing.
+/// Zeros stay zeros. Dividing by the largest entry first keeps the powers from overflowing or
+/// vanishing.
 pub fn lp_normalize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
-    let (wide, row) = (widen(x), [axes::resolve(node.int("axis", -1)?, x.rank())?]);
+    let wide = widen(x);
+    let row = [axes::resolve(node.int("axis", -1)?, x.rank())?];
     let one_unless = |is_usable: Expr<'g>, divisor| is_usable.select(divisor, wide.scalar(1.0));
     let is_positive = |values: Expr<'g>| values.scalar(0.0).compare(Comparison::Less, values);
     let largest = reduce::max(wide.unary(UnaryFn::Abs), &row);
     let is_finite = largest.compare(Comparison::Less, wide.scalar(f64::INFINITY));
-    let scaled = wide / one_unless(is_positive(largest).binary(BinaryFn::And, is_finite), largest);
+    let scaled = wide
+        / one_unless(
+            is_positive(largest).binary(BinaryFn::And, is_finite),
+            largest,
+        );
     let norm = lp_norm(node, scaled, |powers| Ok(reduce::sum(powers, &row)))?;
     let is_zero = norm.compare(Comparison::Equal, wide.scalar(0.0));
     Ok((scaled / one_unless(is_zero.unary(UnaryFn::Not), norm)).cast(x.dtype()))
 }
 
 pub fn local_response<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, size) = (node.input(0)?, node.required_int("size")?);
+    let x = node.input(0)?;
+    let size = node.required_int("size")?;
     ensure!((1..=MAX_SIZE).contains(&size), "`size` cannot be {size}");
-    let (wide, shape) = (widen(x), axes::image_shape(x)?);
-    let padded = excerpt(wide * wide, 1, &[(Dim::from(-((size - 1) / 2)), &shape[1] + &(size - 1).into())]);
-    let sums = padded.windows(1, size as usize, 1, 1).reduce(Reduction::Sum, &[x.rank()]).reshape(&shape);
+    let wide = widen(x);
+    let shape = axes::image_shape(x)?;
+    let padded = excerpt(
+        wide * wide,
+        1,
+        &[(Dim::from(-((size - 1) / 2)), &shape[1] + &(size - 1).into())],
+    );
+    let sums = padded
+        .windows(1, size as usize, 1, 1)
+        .reduce(Reduction::Sum, &[x.rank()])
+        .reshape(&shape);
     let energy = sums * (node.float("alpha", 1e-4)? / size as f64) + node.float("bias", 1.0)?;
-    Ok((wide * energy.binary(BinaryFn::Pow, wide.scalar(-node.float("beta", 0.75)?))).cast(x.dtype()))
+    Ok(
+        (wide * energy.binary(BinaryFn::Pow, wide.scalar(-node.float("beta", 0.75)?)))
+            .cast(x.dtype()),
+    )
 }
 
 pub fn standardize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -1,9 +1,10 @@
 //! The table of operators. A lowering reads a [`Node`] and gives the values of its outputs.
 //!
-//! A module that has a namesake among the shared formulas reads the nodes for those, and passes them on.
+//! A module that has a namesake among the shared formulas reads the nodes for those, and passes
+//! them on.
 //!
-//! After a type error the builder yields placeholders of rank 0. So a lowering may index the shapes of its inputs,
-//! once it has checked their ranks, but never the shape of a value that it has made.
+//! After a type error the builder yields placeholders of rank 0. So a lowering may index the shapes
+//! of its inputs, once it has checked their ranks, but never the shape of a value that it has made.
 
 mod activation;
 mod attention;
@@ -75,7 +76,8 @@ impl Lowering {
     }
 }
 
-/// Before opset 7 these meant something else even without attributes. Other old forms show in their attributes.
+/// Before opset 7 these meant something else even without attributes. Other old forms show in their
+/// attributes.
 const REDEFINED_IN_OPSET_7: [&str; 3] = ["BatchNormalization", "Dropout", "PRelu"];
 
 /// The operators of one domain: each lowering, with the names that it serves.
@@ -94,14 +96,22 @@ const DOMAINS: &[(&str, Table)] = &[
     (microsoft::DOMAIN, microsoft::OPERATORS),
     (ml::DOMAIN, ml::OPERATORS),
     (optimizer::DOMAIN, optimizer::OPERATORS),
-    ("ai.onnx.preview", table! { "FlexAttention" => Lowering::One(attention::flexible), }),
+    (
+        "ai.onnx.preview",
+        table! { "FlexAttention" => Lowering::One(attention::flexible), },
+    ),
 ];
 
 /// The domain and the name of every operator that can be imported, in order.
 pub fn supported_operators() -> Vec<(&'static str, &'static str)> {
     let mut operators = Vec::new();
     for &(domain, table) in DOMAINS {
-        operators.extend(table.iter().flat_map(|&(names, _)| names).map(|&name| (domain, name)));
+        operators.extend(
+            table
+                .iter()
+                .flat_map(|&(names, _)| names)
+                .map(|&name| (domain, name)),
+        );
     }
     operators.sort_unstable();
     operators
@@ -109,12 +119,16 @@ pub fn supported_operators() -> Vec<(&'static str, &'static str)> {
 
 /// The lowering of the operator of `node`, if there is one.
 pub fn find(node: &NodeProto, opset: i64) -> Option<Lowering> {
-    let (domain, op_type) = (file::domain(&node.domain), node.op_type.as_str());
+    let domain = file::domain(&node.domain);
+    let op_type = node.op_type.as_str();
     if domain == file::STANDARD_DOMAIN && opset < 7 && REDEFINED_IN_OPSET_7.contains(&op_type) {
         return None;
     }
     let (_, table) = DOMAINS.iter().find(|&&(name, _)| name == domain)?;
-    table.iter().find(|(names, _)| names.contains(&op_type)).map(|&(_, lowering)| lowering)
+    table
+        .iter()
+        .find(|(names, _)| names.contains(&op_type))
+        .map(|&(_, lowering)| lowering)
 }
 
 const STANDARD: Table = {

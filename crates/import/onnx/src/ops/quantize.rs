@@ -15,21 +15,29 @@ pub fn saturate(x: Expr<'_>, to: DType) -> Expr<'_> {
         return x.cast(to);
     }
     let range = to.finite_range();
-    x.max(x.scalar(*range.start())).min(x.scalar(*range.end())).cast(to)
+    x.max(x.scalar(*range.start()))
+        .min(x.scalar(*range.end()))
+        .cast(to)
 }
 
 /// The type that an attribute names, unless it is absent or 0.
 fn named_type(node: &Node, name: &str) -> Outcome<Option<DType>> {
-    node.optional_int(name)?.filter(|&code| code != 0).map(tensor::dtype).transpose()
+    node.optional_int(name)?
+        .filter(|&code| code != 0)
+        .map(tensor::dtype)
+        .transpose()
 }
 
-/// The zero points in an input. Weights have one for each channel, but usually the same, which the compiler should see.
+/// The zero points in an input. Weights have one for each channel, but usually the same, which the
+/// compiler should see.
 fn zero_points<'g>(node: &Node<'_, 'g>, index: usize) -> Option<Expr<'g>> {
     let zeros = node.optional_input(index)?;
-    let stored =
-        zeros.matches::<Param, 0>().and_then(|(param, [])| node.scope.shared.store.borrow().weights.get(&param.name));
-    let values =
-        stored.filter(|stored| stored.dtype().is_integer() && stored.dtype().size() == 1).map(|stored| stored.floats());
+    let stored = zeros
+        .matches::<Param, 0>()
+        .and_then(|(param, [])| node.scope.shared.store.borrow().weights.get(&param.name));
+    let values = stored
+        .filter(|stored| stored.dtype().is_integer() && stored.dtype().size() == 1)
+        .map(|stored| stored.floats());
     Some(match values.as_deref() {
         Some([first, rest @ ..]) if rest.iter().all(|value| value == first) => {
             zeros.scalar(*first).broadcast(&zeros.shape())
@@ -40,12 +48,17 @@ fn zero_points<'g>(node: &Node<'_, 'g>, index: usize) -> Option<Expr<'g>> {
 
 /// As `f32`, in which the compiler expects the arithmetic on quantized values.
 fn float(x: Expr<'_>) -> Expr<'_> {
-    x.as_scalar().map_or_else(|| x.cast(DType::F32), |value| x.builder().scalar(DType::F32, value))
+    x.as_scalar().map_or_else(
+        || x.cast(DType::F32),
+        |value| x.builder().scalar(DType::F32, value),
+    )
 }
 
-/// Lines scales or zero points up with `x`: one for all, one for each entry of an axis, or one for each block.
+/// Lines scales or zero points up with `x`: one for all, one for each entry of an axis, or one for
+/// each block.
 fn spread<'g>(node: &Node<'_, 'g>, values: Expr<'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
-    let (axis, block) = (node.int("axis", 1)?, node.int("block_size", 0)?);
+    let axis = node.int("axis", 1)?;
+    let block = node.int("block_size", 0)?;
     if values.rank() == 0 || values.ty().count().is(1) && block == 0 {
         return Ok(values.reshape(&[]));
     }
@@ -53,15 +66,30 @@ fn spread<'g>(node: &Node<'_, 'g>, values: Expr<'g>, x: Expr<'g>) -> Outcome<Exp
     if block == 0 {
         return Ok(axes::align(values, axis, x.rank()).broadcast(&x.shape()));
     }
-    ensure!(block > 0 && values.rank() == x.rank(), "{} cannot scale {} in blocks of {block}", values.ty(), x.ty());
-    Ok(values.gather(axis, node.builder.iota(&x.dim(axis)) / block as f64).broadcast(&x.shape()))
+    ensure!(
+        block > 0 && values.rank() == x.rank(),
+        "{} cannot scale {} in blocks of {block}",
+        values.ty(),
+        x.ty()
+    );
+    Ok(values
+        .gather(axis, node.builder.iota(&x.dim(axis)) / block as f64)
+        .broadcast(&x.shape()))
 }
 
 pub fn quantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, scale, zero) = (node.input(0)?, node.input(1)?, node.optional_input(2));
-    let to = named_type(node, "output_dtype")?.or(zero.map(Expr::dtype)).unwrap_or(DType::U8);
+    let x = node.input(0)?;
+    let scale = node.input(1)?;
+    let zero = node.optional_input(2);
+    let to = named_type(node, "output_dtype")?
+        .or(zero.map(Expr::dtype))
+        .unwrap_or(DType::U8);
     let precision = named_type(node, "precision")?.unwrap_or(scale.dtype());
-    let precision = if precision.is_float() && precision.size() > 1 { precision } else { DType::F32 };
+    let precision = if precision.is_float() && precision.size() > 1 {
+        precision
+    } else {
+        DType::F32
+    };
     let mut steps = widen(x.cast(precision) / spread(node, scale.cast(precision), x)?);
     if !to.is_float() {
         steps = steps.unary(UnaryFn::Round);
@@ -69,23 +97,44 @@ pub fn quantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     if let Some(zero) = zero {
         steps = steps + spread(node, zero.cast(steps.dtype()), x)?;
     }
-    Ok(if node.flag("saturate", true)? || !to.is_float() { saturate(steps, to) } else { steps.cast(to) })
+    Ok(if node.flag("saturate", true)? || !to.is_float() {
+        saturate(steps, to)
+    } else {
+        steps.cast(to)
+    })
 }
 
 pub fn dequantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, scale) = (node.input(0)?.cast(DType::F32), node.input(1)?);
+    let x = node.input(0)?.cast(DType::F32);
+    let scale = node.input(1)?;
     let to = named_type(node, "output_dtype")?.unwrap_or(scale.dtype());
-    let centered = zero_points(node, 2).map_or(Ok(x), |zero| spread(node, float(zero), x).map(|zero| x - zero))?;
+    let centered = zero_points(node, 2).map_or(Ok(x), |zero| {
+        spread(node, float(zero), x).map(|zero| x - zero)
+    })?;
     Ok((centered * spread(node, scale.cast(DType::F32), x)?).cast(to))
 }
 
 /// Bytes that span the range of `x`, their scale and their zero point.
 pub fn quantize_dynamically(x: Expr<'_>) -> [Expr<'_>; 3] {
-    let extreme = |reduction| x.reshape(&[x.ty().count()]).reduce(reduction, &[0]).reshape(&[]);
-    let (low, high) = (extreme(Reduction::Min).min(x.scalar(0.0)), extreme(Reduction::Max).max(x.scalar(0.0)));
-    let scale = high.compare(Comparison::Equal, low).select(x.scalar(1.0), (high - low) / 255.0);
+    let extreme = |reduction| {
+        x.reshape(&[x.ty().count()])
+            .reduce(reduction, &[0])
+            .reshape(&[])
+    };
+    let low = extreme(Reduction::Min).min(x.scalar(0.0));
+    let high = extreme(Reduction::Max).max(x.scalar(0.0));
+    let scale = high
+        .compare(Comparison::Equal, low)
+        .select(x.scalar(1.0), (high - low) / 255.0);
     let zero = saturate((-low / scale).unary(UnaryFn::Round), DType::U8);
-    [saturate((x / scale).unary(UnaryFn::Round) + zero.cast(x.dtype()), DType::U8), scale, zero]
+    [
+        saturate(
+            (x / scale).unary(UnaryFn::Round) + zero.cast(x.dtype()),
+            DType::U8,
+        ),
+        scale,
+        zero,
+    ]
 }
 
 /// `values`, if it is a vector of several, lined up with `axis` of a tensor of `rank`.
@@ -105,9 +154,15 @@ pub fn centered<'g>(
     dtype: DType,
 ) -> Outcome<Expr<'g>> {
     let x = node.input(value)?;
-    ensure!(x.dtype().is_integer() && x.dtype().size() == 1, "expected bytes as input {value}, found {}", x.dtype());
+    ensure!(
+        x.dtype().is_integer() && x.dtype().size() == 1,
+        "expected bytes as input {value}, found {}",
+        x.dtype()
+    );
     let x = x.cast(DType::F32);
-    Ok(zero_points(node, zero).map_or(x, |zero| x - along(float(zero), axis(x.rank()), x.rank())).cast(dtype))
+    Ok(zero_points(node, zero)
+        .map_or(x, |zero| x - along(float(zero), axis(x.rank()), x.rank()))
+        .cast(dtype))
 }
 
 pub fn centered_matmul<'g>(
@@ -117,19 +172,39 @@ pub fn centered_matmul<'g>(
     dtype: DType,
 ) -> Outcome<Expr<'g>> {
     let left = centered(node, left, |rank| rank.saturating_sub(2), dtype)?;
-    Ok(multiply(left, centered(node, right, |rank| rank.saturating_sub(1), dtype)?))
+    Ok(multiply(
+        left,
+        centered(node, right, |rank| rank.saturating_sub(1), dtype)?,
+    ))
 }
 
-fn centered_conv<'g>(node: &Node<'_, 'g>, x: [usize; 2], filters: [usize; 2], dtype: DType) -> Outcome<Expr<'g>> {
-    super::window::convolve(node, centered(node, x, |_| 1, dtype)?, centered(node, filters, |_| 0, dtype)?)
+fn centered_conv<'g>(
+    node: &Node<'_, 'g>,
+    x: [usize; 2],
+    filters: [usize; 2],
+    dtype: DType,
+) -> Outcome<Expr<'g>> {
+    super::window::convolve(
+        node,
+        centered(node, x, |_| 1, dtype)?,
+        centered(node, filters, |_| 0, dtype)?,
+    )
 }
 
 /// Scales the sums of a product to the output's steps, which inputs 6 and 7 describe.
 fn requantize<'g>(node: &Node<'_, 'g>, sums: Expr<'g>, scale: Expr<'g>) -> Outcome<Expr<'g>> {
-    let (step, zero) = (widen(node.input(6)?), node.input(7)?);
+    let step = widen(node.input(6)?);
+    let zero = node.input(7)?;
     let steps = sums * (scale / step.reshape(&[]));
-    ensure!(zero.dtype().is_integer(), "an output of {} is not supported yet", zero.dtype());
-    Ok(saturate(steps.unary(UnaryFn::Round) + zero.reshape(&[]).cast(DType::F32), zero.dtype()))
+    ensure!(
+        zero.dtype().is_integer(),
+        "an output of {} is not supported yet",
+        zero.dtype()
+    );
+    Ok(saturate(
+        steps.unary(UnaryFn::Round) + zero.reshape(&[]).cast(DType::F32),
+        zero.dtype(),
+    ))
 }
 
 pub fn matmul_integer<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -142,11 +217,21 @@ pub fn conv_integer<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn linear_matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let scale = along(widen(node.input(1)?), 0, 2) * along(widen(node.input(4)?), 1, 2);
-    requantize(node, centered_matmul(node, [0, 2], [3, 5], DType::F32)?, scale)
+    requantize(
+        node,
+        centered_matmul(node, [0, 2], [3, 5], DType::F32)?,
+        scale,
+    )
 }
 
 pub fn linear_conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let sums = centered_conv(node, [0, 2], [3, 5], DType::F32)?;
-    let sums = node.optional_input(8).map_or(sums, |bias| sums + axes::per_channel(bias.cast(DType::F32), sums));
-    requantize(node, sums, node.input(1)?.reshape(&[]) * along(node.input(4)?, 1, sums.rank()))
+    let sums = node.optional_input(8).map_or(sums, |bias| {
+        sums + axes::per_channel(bias.cast(DType::F32), sums)
+    });
+    requantize(
+        node,
+        sums,
+        node.input(1)?.reshape(&[]) * along(node.input(4)?, 1, sums.rank()),
+    )
 }

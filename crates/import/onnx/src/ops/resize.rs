@@ -15,27 +15,63 @@ use crate::proto::AttributeType;
 pub fn upsample<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let scales = match node.attribute("scales", AttributeType::Floats)? {
-        Some(list) => list.floats.iter().map(|&scale| node.builder.scalar(DType::F32, scale.into())).collect(),
-        None => stretch::entries(node.optional_input(1).ok_or_else(|| missing("scales"))?, x.rank())?,
+        Some(list) => list
+            .floats
+            .iter()
+            .map(|&scale| node.builder.scalar(DType::F32, scale.into()))
+            .collect(),
+        None => stretch::entries(
+            node.optional_input(1).ok_or_else(|| missing("scales"))?,
+            x.rank(),
+        )?,
     };
-    let linear = Method::Blend { filter: Filter::Linear, antialias: false, excludes_outside: false };
-    let method = node.choice("mode", &[("nearest", Method::Nearest(Rounding::ByDirection)), ("linear", linear)])?;
+    let linear = Method::Blend {
+        filter: Filter::Linear,
+        antialias: false,
+        excludes_outside: false,
+    };
+    let method = node.choice(
+        "mode",
+        &[
+            ("nearest", Method::Nearest(Rounding::ByDirection)),
+            ("linear", linear),
+        ],
+    )?;
     let stretches = stretch::by_scales(node, x, &(0..x.rank()).collect::<Vec<_>>(), &scales)?;
-    Ok(Resampler { method, mapping: Mapping::Asymmetric, outside: 0.0 }.apply(x, stretches))
+    Ok(Resampler {
+        method,
+        mapping: Mapping::Asymmetric,
+        outside: 0.0,
+    }
+    .apply(x, stretches))
 }
 
 pub fn resize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     if node.opset < 11 {
         return upsample(node);
     }
-    let (x, resampler) = (node.input(0)?, resampler_of(node)?);
-    let resized = node.ints("axes")?.map_or(Ok((0..x.rank()).collect()), |axes| axes::resolve_all(axes, x.rank()))?;
+    let x = node.input(0)?;
+    let resampler = resampler_of(node)?;
+    let resized = node
+        .ints("axes")?
+        .map_or(Ok((0..x.rank()).collect()), |axes| {
+            axes::resolve_all(axes, x.rank())
+        })?;
     // Opset 11 writes an empty tensor for an input that is absent.
-    let given = |index| node.optional_input(index).filter(|input| !input.ty().count().is(0));
-    let policies = [("stretch", None), ("not_larger", Some(Reduction::Min)), ("not_smaller", Some(Reduction::Max))];
+    let given = |index| {
+        node.optional_input(index)
+            .filter(|input| !input.ty().count().is(0))
+    };
+    let policies = [
+        ("stretch", None),
+        ("not_larger", Some(Reduction::Min)),
+        ("not_smaller", Some(Reduction::Max)),
+    ];
     let common_scale = node.choice("keep_aspect_ratio_policy", &policies)?;
     let mut stretches = match (given(2), given(3)) {
-        (Some(scales), None) => stretch::by_scales(node, x, &resized, &stretch::entries(scales, resized.len())?)?,
+        (Some(scales), None) => {
+            stretch::by_scales(node, x, &resized, &stretch::entries(scales, resized.len())?)?
+        }
         (None, Some(_)) => stretch::to_sizes(x, &resized, &node.sizes(3)?, common_scale)?,
         _ => return Err("expected either scales or sizes".into()),
     };
@@ -43,7 +79,8 @@ pub fn resize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         let bounds = stretch::entries(region, 2 * resized.len())?;
         for (index, stretch) in stretches.iter_mut().enumerate() {
             let region = [bounds[index], bounds[resized.len() + index]];
-            stretch.region = Some(region).filter(|region| region.map(Expr::as_scalar) != [Some(0.0), Some(1.0)]);
+            stretch.region =
+                Some(region).filter(|region| region.map(Expr::as_scalar) != [Some(0.0), Some(1.0)]);
         }
     }
     Ok(resampler.apply(x, stretches))
@@ -65,15 +102,35 @@ fn resampler_of(node: &Node<'_, '_>) -> Outcome<Resampler> {
         ("floor", Rounding::Down),
         ("ceil", Rounding::Up),
     ];
-    let (antialias, excludes_outside) = (node.flag("antialias", false)?, node.flag("exclude_outside", false)?);
-    let blend = |filter| Method::Blend { filter, antialias, excludes_outside };
+    let antialias = node.flag("antialias", false)?;
+    let excludes_outside = node.flag("exclude_outside", false)?;
+    let blend = |filter| Method::Blend {
+        filter,
+        antialias,
+        excludes_outside,
+    };
     let methods = [
-        ("nearest", Method::Nearest(node.choice("nearest_mode", &roundings)?)),
+        (
+            "nearest",
+            Method::Nearest(node.choice("nearest_mode", &roundings)?),
+        ),
         ("linear", blend(Filter::Linear)),
-        ("cubic", blend(Filter::Cubic { slope: node.float("cubic_coeff_a", CUBIC_SLOPE)? })),
+        (
+            "cubic",
+            blend(Filter::Cubic {
+                slope: node.float("cubic_coeff_a", CUBIC_SLOPE)?,
+            }),
+        ),
     ];
     let method = node.choice("mode", &methods)?;
-    ensure!(!antialias || matches!(method, Method::Blend { .. }), "mode `nearest` cannot have `antialias`");
+    ensure!(
+        !antialias || matches!(method, Method::Blend { .. }),
+        "mode `nearest` cannot have `antialias`"
+    );
     let mapping = node.choice("coordinate_transformation_mode", &mappings)?;
-    Ok(Resampler { method, mapping, outside: node.float("extrapolation_value", 0.0)? })
+    Ok(Resampler {
+        method,
+        mapping,
+        outside: node.float("extrapolation_value", 0.0)?,
+    })
 }

@@ -1,6 +1,7 @@
 //! Fourier transforms, and the windows and filter banks that go with them.
 //!
-//! A transform is a matrix product, so its cost is quadratic in its length. That suits the frames of audio models.
+//! A transform is a matrix product, so its cost is quadratic in its length. That suits the frames
+//! of audio models.
 
 use std::f64::consts::TAU;
 
@@ -29,11 +30,14 @@ struct Fourier {
 }
 
 impl Fourier {
-    /// Transforms `[.., entries, parts]`, whose parts are a real one and perhaps an imaginary one. Missing entries
-    /// count as zeros, and those beyond the length are ignored.
+    /// Transforms `[.., entries, parts]`, whose parts are a real one and perhaps an imaginary one.
+    /// Missing entries count as zeros, and those beyond the length are ignored.
     fn apply<'g>(&self, input: Expr<'g>) -> Expr<'g> {
-        let (x, axis, two) = (widen(input), input.rank().saturating_sub(2), Dim::from(2_i64));
-        let (whole, half) = (self.len.clone(), half_spectrum(&self.len));
+        let x = widen(input);
+        let axis = input.rank().saturating_sub(2);
+        let two = Dim::from(2_i64);
+        let whole = self.len.clone();
+        let half = half_spectrum(&self.len);
         let (read, written) = match (self.is_one_sided, self.is_inverse) {
             (false, _) => (whole.clone(), [whole, two]),
             (true, false) => (whole, [half, two]),
@@ -53,14 +57,22 @@ impl Fourier {
         let builder = x.builder();
         let along = |axis, size: &Dim| axes::align(builder.iota(size), axis, 4);
         // The slice requires at most two parts.
-        let read_parts = axes::align(part(builder.iota(&2_i64.into()), 0, &Dim::ZERO, &read[1]), 1, 4);
-        let (len, entries) = (builder.size(&self.len), along(0, &read[0]));
+        let read_parts = axes::align(
+            part(builder.iota(&2_i64.into()), 0, &Dim::ZERO, &read[1]),
+            1,
+            4,
+        );
+        let len = builder.size(&self.len);
+        let entries = along(0, &read[0]);
 
-        // Angles are whole numbers of steps, so they wrap exactly. A sine is a cosine a quarter turn, `len` steps, on.
+        // Angles are whole numbers of steps, so they wrap exactly. A sine is a cosine a quarter
+        // turn, `len` steps, on.
         let turn = &self.len * &4_i64.into();
         let cosines = angles(builder.iota(&turn), &turn).unary(UnaryFn::Cos);
-        let quarters = (along(3, &written[1]) - read_parts) * if self.is_inverse { -1.0 } else { 1.0 };
-        let steps = (entries * 4.0 * along(2, &written[0]) + quarters * len).binary(BinaryFn::Rem, builder.size(&turn));
+        let quarters =
+            (along(3, &written[1]) - read_parts) * if self.is_inverse { -1.0 } else { 1.0 };
+        let steps = (entries * 4.0 * along(2, &written[0]) + quarters * len)
+            .binary(BinaryFn::Rem, builder.size(&turn));
         let mut matrix = cosines.cast(x.dtype()).gather(0, steps);
         if self.is_inverse && self.is_one_sided {
             let has_mirror_image = (entries * 2.0).binary(BinaryFn::Rem, len).cast(DType::Bool);
@@ -80,41 +92,87 @@ fn angles<'g>(steps: Expr<'g>, turn: &Dim) -> Expr<'g> {
 }
 
 fn optional_size(node: &Node<'_, '_>, index: usize) -> Outcome<Option<Dim>> {
-    node.optional_input(index).map(|size| node.measure_one(size)).transpose()
+    node.optional_input(index)
+        .map(|size| node.measure_one(size))
+        .transpose()
 }
 
-/// The axis may be data, so the sizes around it are picked by graph operations. For a constant these fold away.
+/// The axis may be data, so the sizes around it are picked by graph operations. For a constant
+/// these fold away.
 pub fn dft<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, builder) = (node.input(0)?, node.builder);
-    let (is_inverse, is_one_sided) = (node.flag("inverse", false)?, node.flag("onesided", false)?);
+    let x = node.input(0)?;
+    let builder = node.builder;
+    let is_inverse = node.flag("inverse", false)?;
+    let is_one_sided = node.flag("onesided", false)?;
     let shape = x.shape();
-    ensure!(shape.len() >= 2 && x.dtype().is_float(), "expected signals of floats, found {}", x.ty());
-    let default_axis = builder.size(&node.int("axis", if node.opset < 20 { 1 } else { -2 })?.into());
-    let axis = node.optional_input(2).map_or(default_axis, |axis| axis.reshape(&[]));
+    ensure!(
+        shape.len() >= 2 && x.dtype().is_float(),
+        "expected signals of floats, found {}",
+        x.ty()
+    );
+    let default_axis = builder.size(
+        &node
+            .int("axis", if node.opset < 20 { 1 } else { -2 })?
+            .into(),
+    );
+    let axis = node
+        .optional_input(2)
+        .map_or(default_axis, |axis| axis.reshape(&[]));
     if let Some(axis) = axis.as_scalar() {
-        ensure!(axes::resolve(axis as i64, x.rank())? < x.last_axis(), "the last axis cannot be transformed");
+        ensure!(
+            axes::resolve(axis as i64, x.rank())? < x.last_axis(),
+            "the last axis cannot be transformed"
+        );
     }
-    let (parts, places) = (&shape[x.last_axis()], builder.iota(&x.last_axis().into()));
+    let parts = &shape[x.last_axis()];
+    let places = builder.iota(&x.last_axis().into());
     let axis = places.gather(0, checked(axis, &x.rank().into()));
     let around = dynamic::around_axis(node, x, axis)?;
     let entries = around.dim(1);
 
-    let natural_len = if is_inverse && is_one_sided { (&entries - &Dim::ONE) * 2_i64.into() } else { entries.clone() };
-    let fourier = Fourier { len: optional_size(node, 1)?.unwrap_or(natural_len), is_inverse, is_one_sided };
-    let signals = axes::regroup(around, 2..3, &[around.dim(2).floor_div(parts), parts.clone()]).move_axis(1, 2);
+    let natural_len = if is_inverse && is_one_sided {
+        (&entries - &Dim::ONE) * 2_i64.into()
+    } else {
+        entries.clone()
+    };
+    let fourier = Fourier {
+        len: optional_size(node, 1)?.unwrap_or(natural_len),
+        is_inverse,
+        is_one_sided,
+    };
+    let signals = axes::regroup(
+        around,
+        2..3,
+        &[around.dim(2).floor_div(parts), parts.clone()],
+    )
+    .move_axis(1, 2);
     let spectra = fourier.apply(signals).move_axis(2, 1);
     let sizes = builder.sizes(&shape[..x.last_axis()]);
-    let new_sizes = places.compare(Comparison::Equal, axis).select(builder.size(&spectra.dim(1)), sizes);
+    let new_sizes = places
+        .compare(Comparison::Equal, axis)
+        .select(builder.size(&spectra.dim(1)), sizes);
     Ok(axes::regroup(spectra, 0..3, &node.measure(new_sizes)?))
 }
 
 pub fn stft<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (signal, window, builder) = (node.input(0)?, node.optional_input(2), node.builder);
+    let signal = node.input(0)?;
+    let window = node.optional_input(2);
+    let builder = node.builder;
     // PyTorch leaves out the axis of parts.
-    let signal = if signal.rank() == 2 { signal.unsqueeze(2) } else { signal };
-    ensure!(signal.rank() == 3 && signal.dtype().is_float(), "expected signals of floats, found {}", signal.ty());
+    let signal = if signal.rank() == 2 {
+        signal.unsqueeze(2)
+    } else {
+        signal
+    };
+    ensure!(
+        signal.rank() == 3 && signal.dtype().is_float(),
+        "expected signals of floats, found {}",
+        signal.ty()
+    );
     let step = node.measure_one(node.input(1)?)?;
-    let len = optional_size(node, 3)?.or(window.map(|window| window.dim(0))).unwrap_or_else(|| signal.dim(1));
+    let len = optional_size(node, 3)?
+        .or(window.map(|window| window.dim(0)))
+        .unwrap_or_else(|| signal.dim(1));
 
     let mut frames = match (len.as_size(), step.as_size()) {
         (Some(len), Some(step)) => signal.windows(1, len, step, 1).transpose_matrix(),
@@ -122,14 +180,23 @@ pub fn stft<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             let last_start = &signal.dim(1) - &len;
             // The slice requires a frame to fit, and the division by the step fails if that is 0.
             let within = part(builder.iota(&signal.dim(1)), 0, &Dim::ZERO, &len);
-            let count = node.measure_one(builder.sizes(&[last_start]) / builder.size(&step))? + Dim::ONE;
-            signal.gather(1, (builder.iota(&count) * builder.size(&step)).unsqueeze(1) + within)
+            let count =
+                node.measure_one(builder.sizes(&[last_start]) / builder.size(&step))? + Dim::ONE;
+            signal.gather(
+                1,
+                (builder.iota(&count) * builder.size(&step)).unsqueeze(1) + within,
+            )
         }
     };
     if let Some(window) = window {
         frames = frames * window.reshape(&[len.clone(), Dim::ONE]);
     }
-    Ok(Fourier { len, is_inverse: false, is_one_sided: node.flag("onesided", true)? }.apply(frames))
+    Ok(Fourier {
+        len,
+        is_inverse: false,
+        is_one_sided: node.flag("onesided", true)?,
+    }
+    .apply(frames))
 }
 
 fn output_type(node: &Node<'_, '_>) -> Outcome<DType> {
@@ -138,32 +205,54 @@ fn output_type(node: &Node<'_, '_>) -> Outcome<DType> {
 
 pub fn window<'g>(node: &Node<'_, 'g>, factors: &[f64]) -> Outcome<Expr<'g>> {
     let len = node.measure_one(node.input(0)?)?;
-    let turn = if node.flag("periodic", true)? { len.clone() } else { &len - &Dim::ONE };
+    let turn = if node.flag("periodic", true)? {
+        len.clone()
+    } else {
+        &len - &Dim::ONE
+    };
     let angles = angles(node.builder.iota(&len), &turn);
-    let sum = factors.iter().enumerate().fold(angles.scalar(0.0), |sum, (multiple, &factor)| {
-        sum + (angles * multiple as f64).unary(UnaryFn::Cos) * factor
-    });
+    let sum = factors
+        .iter()
+        .enumerate()
+        .fold(angles.scalar(0.0), |sum, (multiple, &factor)| {
+            sum + (angles * multiple as f64).unary(UnaryFn::Cos) * factor
+        });
     Ok(sum.cast(output_type(node)?))
 }
 
 pub fn hamming_window<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let [alpha, beta] = if node.opset < 29 { [25.0 / 46.0, 21.0 / 46.0] } else { [0.54, 0.46] };
-    window(node, &[node.float("alpha", alpha)?, -node.float("beta", beta)?])
+    let [alpha, beta] = if node.opset < 29 {
+        [25.0 / 46.0, 21.0 / 46.0]
+    } else {
+        [0.54, 0.46]
+    };
+    window(
+        node,
+        &[node.float("alpha", alpha)?, -node.float("beta", beta)?],
+    )
 }
 
-/// Triangles whose corners are evenly spaced in mels, and then rounded down to bins of the spectrum.
+/// Triangles whose corners are evenly spaced in mels, and then rounded down to bins of the
+/// spectrum.
 pub fn mel_weights<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (bands, len) = (node.measure_one(node.input(0)?)?, node.measure_one(node.input(1)?)?);
-    let real = |index| node.input(index).map(|input| input.reshape(&[]).cast(DType::F64));
+    let bands = node.measure_one(node.input(0)?)?;
+    let len = node.measure_one(node.input(1)?)?;
+    let real = |index| {
+        node.input(index)
+            .map(|input| input.reshape(&[]).cast(DType::F64))
+    };
     let counting = |len: &Dim| node.builder.iota(len).cast(DType::F64);
     let mels = |index| real(index).map(|hertz| (hertz / MEL_CORNER + 1.0).unary(UnaryFn::Log));
-    let (lowest, highest) = (mels(3)?, mels(4)?);
+    let lowest = mels(3)?;
+    let highest = mels(4)?;
 
-    let spaced = counting(&(&bands + &2_i64.into())) * (highest - lowest) / (real(0)? + 2.0) + lowest;
+    let spaced =
+        counting(&(&bands + &2_i64.into())) * (highest - lowest) / (real(0)? + 2.0) + lowest;
     let hertz = (spaced.unary(UnaryFn::Exp) - 1.0) * MEL_CORNER;
     let corners = (hertz * (real(1)? + 1.0) / real(2)?).unary(UnaryFn::Floor);
     let [left, peak, right] = [0_i64, 1, 2].map(|first| part(corners, 0, &first.into(), &bands));
-    let (past_peak, one) = (counting(&half_spectrum(&len)).unsqueeze(1) - peak, peak.scalar(1.0));
+    let past_peak = counting(&half_spectrum(&len)).unsqueeze(1) - peak;
+    let one = peak.scalar(1.0);
     let drop = (past_peak / (right - peak).max(one)).max(-past_peak / (peak - left).max(one));
     Ok((one - drop).max(one.scalar(0.0)).cast(output_type(node)?))
 }

@@ -1,4 +1,5 @@
-//! Works out the new size and the scale of each axis of a resize, from whichever of the two is given.
+//! Works out the new size and the scale of each axis of a resize, from whichever of the two is
+//! given.
 
 use schwann_decompose::resize::Stretch;
 use schwann_ir::ops::{Concat, Reduction};
@@ -8,12 +9,21 @@ use super::slice::part;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
-/// The `count` elements of a vector. Exporters join constant scales to computed ones; those stay constants here.
+/// The `count` elements of a vector. Exporters join constant scales to computed ones; those stay
+/// constants here.
 pub fn entries(vector: Expr<'_>, count: usize) -> Outcome<Vec<Expr<'_>>> {
     let len = vector.ty().count();
-    ensure!(len.as_size().is_none_or(|len| len == count), "expected {count} numbers, found {}", vector.ty());
+    ensure!(
+        len.as_size().is_none_or(|len| len == count),
+        "expected {count} numbers, found {}",
+        vector.ty()
+    );
     let pieces = match vector.definition() {
-        Some((Op::Concat(Concat { axis: 0 }), pieces)) if len.is(count as i64) && vector.rank() == 1 => pieces,
+        Some((Op::Concat(Concat { axis: 0 }), pieces))
+            if len.is(count as i64) && vector.rank() == 1 =>
+        {
+            pieces
+        }
         _ => vec![vector.reshape(&[count.into()])],
     };
     let elements = pieces.into_iter().flat_map(|piece| {
@@ -21,24 +31,40 @@ pub fn entries(vector: Expr<'_>, count: usize) -> Outcome<Vec<Expr<'_>>> {
         (0..len).map(move |index| part(piece, 0, &index.into(), &Dim::ONE).reshape(&[]))
     });
     let elements: Vec<_> = elements.collect();
-    ensure!(elements.len() == count, "expected {count} numbers, found {}", vector.ty());
+    ensure!(
+        elements.len() == count,
+        "expected {count} numbers, found {}",
+        vector.ty()
+    );
     Ok(elements)
 }
 
-/// A size is multiplied by its scale in `f32`, as ONNX Runtime does it: 10 times 0.7 is 7, although that `f32` is
-/// less than 0.7. For a symbolic size, the fraction that the scale stands for has the same effect.
+/// A size is multiplied by its scale in `f32`, as ONNX Runtime does it: 10 times 0.7 is 7, although
+/// that `f32` is less than 0.7. For a symbolic size, the fraction that the scale stands for has the
+/// same effect.
 pub fn by_scales<'g>(
     node: &Node<'_, 'g>,
     x: Expr<'g>,
     axes: &[usize],
     scales: &[Expr<'g>],
 ) -> Outcome<Vec<Stretch<'g>>> {
-    ensure!(scales.len() == axes.len(), "expected {} scales, found {}", axes.len(), scales.len());
+    ensure!(
+        scales.len() == axes.len(),
+        "expected {} scales, found {}",
+        axes.len(),
+        scales.len()
+    );
     let stretch = |(&axis, &scale): (&usize, &Expr<'g>)| {
         let from = x.dim(axis);
-        let product = (node.builder.size(&from).cast(DType::F32) * scale.cast(DType::F32)).cast(DType::I64);
+        let product =
+            (node.builder.size(&from).cast(DType::F32) * scale.cast(DType::F32)).cast(DType::I64);
         let Some(constant) = scale.as_scalar() else {
-            return Ok(Stretch::by_scale(x, axis, node.measure_one(product)?, scale));
+            return Ok(Stretch::by_scale(
+                x,
+                axis,
+                node.measure_one(product)?,
+                scale,
+            ));
         };
         let [numerator, denominator] = as_fraction(constant as f32)?.map(Dim::from);
         let to = match product.as_scalar() {
@@ -54,12 +80,20 @@ pub fn by_scales<'g>(
 fn as_fraction(scale: f32) -> Outcome<[i64; 2]> {
     /// Makes a whole number of every `f32` in the accepted range.
     const UNIT: u128 = 1 << 55;
-    ensure!((1.0 / MAX_SIZE as f32..=MAX_SIZE as f32).contains(&scale), "a scale cannot be {scale}");
-    let (mut dividend, mut divisor) = ((f64::from(scale) * UNIT as f64) as u128, UNIT);
-    let (mut earlier, mut fraction) = ([0, 1], [1, 0]);
+    ensure!(
+        (1.0 / MAX_SIZE as f32..=MAX_SIZE as f32).contains(&scale),
+        "a scale cannot be {scale}"
+    );
+    let mut dividend = (f64::from(scale) * UNIT as f64) as u128;
+    let mut divisor = UNIT;
+    let mut earlier = [0, 1];
+    let mut fraction = [1, 0];
     while (fraction[0] as f64 / fraction[1] as f64) as f32 != scale {
         let whole = (dividend / divisor) as i64;
-        (earlier, fraction) = (fraction, [0, 1].map(|term| whole * fraction[term] + earlier[term]));
+        (earlier, fraction) = (
+            fraction,
+            [0, 1].map(|term| whole * fraction[term] + earlier[term]),
+        );
         (dividend, divisor) = (divisor, dividend % divisor);
     }
     Ok(fraction)
@@ -72,19 +106,49 @@ pub fn to_sizes<'g>(
     sizes: &[Dim],
     common_scale: Option<Reduction>,
 ) -> Outcome<Vec<Stretch<'g>>> {
-    ensure!(sizes.len() == axes.len() && !axes.is_empty(), "expected {} sizes, found {}", axes.len(), sizes.len());
-    let asked = axes.iter().zip(sizes).map(|(&axis, to)| Stretch::by_ratio(x, axis, to.clone(), [to, &x.dim(axis)]));
+    ensure!(
+        sizes.len() == axes.len() && !axes.is_empty(),
+        "expected {} sizes, found {}",
+        axes.len(),
+        sizes.len()
+    );
+    let asked = axes
+        .iter()
+        .zip(sizes)
+        .map(|(&axis, to)| Stretch::by_ratio(x, axis, to.clone(), [to, &x.dim(axis)]));
     let asked: Vec<Stretch> = asked.collect();
-    let Some(extreme) = common_scale else { return Ok(asked) };
+    let Some(extreme) = common_scale else {
+        return Ok(asked);
+    };
 
-    let scales: Vec<_> = asked.iter().map(|stretch| (stretch.scale[0] / stretch.scale[1]).unsqueeze(0)).collect();
-    let scale = x.builder().concat(&scales, 0).reduce(extreme, &[0]).reshape(&[]);
-    let choose = if extreme == Reduction::Min { Dim::smaller } else { Dim::larger };
+    let scales: Vec<_> = asked
+        .iter()
+        .map(|stretch| (stretch.scale[0] / stretch.scale[1]).unsqueeze(0))
+        .collect();
+    let scale = x
+        .builder()
+        .concat(&scales, 0)
+        .reduce(extreme, &[0])
+        .reshape(&[]);
+    let choose = if extreme == Reduction::Min {
+        Dim::smaller
+    } else {
+        Dim::larger
+    };
     let stretches = asked.iter().map(|own| {
         let rounded = asked.iter().map(|Stretch { axis, from, to, .. }| {
-            if *axis == own.axis { to.clone() } else { (&(&(to + to) * &own.from) + from).floor_div(&(from + from)) }
+            if *axis == own.axis {
+                to.clone()
+            } else {
+                (&(&(to + to) * &own.from) + from).floor_div(&(from + from))
+            }
         });
-        Stretch::by_scale(x, own.axis, rounded.fold(own.to.clone(), |a, b| choose(&a, &b)), scale)
+        Stretch::by_scale(
+            x,
+            own.axis,
+            rounded.fold(own.to.clone(), |a, b| choose(&a, &b)),
+            scale,
+        )
     });
     Ok(stretches.collect())
 }

@@ -12,13 +12,23 @@ use crate::proto::{AttributeProto, StringStringEntryProto, TensorProto};
 
 /// A weight of 20 floats.
 fn external(name: &str, entries: &[(&str, &str)]) -> TensorProto {
-    let entry = |&(key, value): &(&str, &str)| StringStringEntryProto { key: key.into(), value: value.into() };
+    let entry = |&(key, value): &(&str, &str)| StringStringEntryProto {
+        key: key.into(),
+        value: value.into(),
+    };
     let external_data = entries.iter().map(entry).collect();
-    TensorProto { is_external: true, external_data, raw_data: Default::default(), ..stored(name, &counting(&[20])) }
+    TensorProto {
+        is_external: true,
+        external_data,
+        raw_data: Default::default(),
+        ..stored(name, &counting(&[20]))
+    }
 }
 
 fn with_external(entries: &[(&str, &str)]) -> Model {
-    Model::new(17).initializer(external("w", entries)).output("w")
+    Model::new(17)
+        .initializer(external("w", entries))
+        .output("w")
 }
 
 fn error_of(folder: &Path, model: &[u8]) -> String {
@@ -29,43 +39,80 @@ fn error_of(folder: &Path, model: &[u8]) -> String {
 
 #[test]
 fn external_weights_share_one_mapping() {
-    let (folder, weight) = (tempfile::tempdir().unwrap(), counting(&[20]));
+    let folder = tempfile::tempdir().unwrap();
+    let weight = counting(&[20]);
     fs::create_dir(folder.path().join("data")).unwrap();
-    fs::write(folder.path().join("data/all"), [&[0; 3], &weight.bytes()[..], weight.bytes()].concat()).unwrap();
+    fs::write(
+        folder.path().join("data/all"),
+        [&[0; 3], &weight.bytes()[..], weight.bytes()].concat(),
+    )
+    .unwrap();
     let model = with_external(&[("location", "data/all"), ("offset", "3"), ("length", "80")]);
-    let model = model.initializer(external("v", &[("location", "./data/all"), ("offset", "83")])).output("v");
+    let model = model
+        .initializer(external(
+            "v",
+            &[("location", "./data/all"), ("offset", "83")],
+        ))
+        .output("v");
 
     let module = import_bytes(model.bytes().into(), Some(folder.path())).unwrap();
     assert_eq!(run(&module, &[]).unwrap(), [weight.clone(), weight]);
-    assert_eq!(module.weights["w"].bytes().as_ptr_range().end, module.weights["v"].bytes().as_ptr());
-    assert_mentions(&model.error(), &["`data/all`", "import the model by its path"]);
+    assert_eq!(
+        module.weights["w"].bytes().as_ptr_range().end,
+        module.weights["v"].bytes().as_ptr()
+    );
+    assert_mentions(
+        &model.error(),
+        &["`data/all`", "import the model by its path"],
+    );
 }
 
 #[cfg(unix)]
 #[test]
 fn links_load_as_in_the_hugging_face_cache() {
     let cache = tempfile::tempdir().unwrap();
-    let (blobs, snapshot) = (cache.path().join("blobs"), cache.path().join("snapshots/main"));
+    let blobs = cache.path().join("blobs");
+    let snapshot = cache.path().join("snapshots/main");
     let files = [
-        ("model.onnx", "1a", with_external(&[("location", "model.onnx_data")]).bytes()),
+        (
+            "model.onnx",
+            "1a",
+            with_external(&[("location", "model.onnx_data")]).bytes(),
+        ),
         ("model.onnx_data", "2b", counting(&[20]).bytes().to_vec()),
     ];
-    [&blobs, &snapshot].into_iter().try_for_each(fs::create_dir_all).unwrap();
+    [&blobs, &snapshot]
+        .into_iter()
+        .try_for_each(fs::create_dir_all)
+        .unwrap();
     for (name, hash, contents) in files {
         fs::write(blobs.join(hash), contents).unwrap();
         std::os::unix::fs::symlink(format!("../../blobs/{hash}"), snapshot.join(name)).unwrap();
     }
-    assert_eq!(import(&snapshot.join("model.onnx"), &Default::default()).unwrap().weights["w"], counting(&[20]));
+    assert_eq!(
+        import(&snapshot.join("model.onnx"), &Default::default())
+            .unwrap()
+            .weights["w"],
+        counting(&[20])
+    );
 }
 
 #[test]
 fn locations_cannot_leave_the_folder() {
     let root = tempfile::tempdir().unwrap();
-    let (folder, outside) = (root.path().join("model"), root.path().join("outside"));
+    let folder = root.path().join("model");
+    let outside = root.path().join("outside");
     fs::create_dir_all(folder.join("inner")).unwrap();
     fs::write(&outside, counting(&[20]).bytes()).unwrap();
-    for location in ["../outside", "inner/../../outside", outside.to_str().unwrap()] {
-        assert_mentions(&error_of(&folder, &with_external(&[("location", location)]).bytes()), &[location, "refused"]);
+    for location in [
+        "../outside",
+        "inner/../../outside",
+        outside.to_str().unwrap(),
+    ] {
+        assert_mentions(
+            &error_of(&folder, &with_external(&[("location", location)]).bytes()),
+            &[location, "refused"],
+        );
     }
 }
 
@@ -75,16 +122,31 @@ fn bad_external_data_names_the_weight_and_the_cause() {
     fs::write(folder.path().join("data"), [0; 80]).unwrap();
     fs::write(folder.path().join("pointer"), LFS_POINTER).unwrap();
     let refuses = |entries: &[(&str, &str)], cause| {
-        assert_mentions(&error_of(folder.path(), &with_external(entries).bytes()), &["weight `w`", cause]);
+        assert_mentions(
+            &error_of(folder.path(), &with_external(entries).bytes()),
+            &["weight `w`", cause],
+        );
     };
     refuses(&[], "no location");
-    refuses(&[("location", "absent")], "keep this data file beside the model");
+    refuses(
+        &[("location", "absent")],
+        "keep this data file beside the model",
+    );
     refuses(&[("location", ".")], "not a regular file");
     refuses(&[("location", "pointer")], "git lfs pull");
-    refuses(&[("location", "data"), ("offset", "1")], "has only 80 bytes");
-    refuses(&[("location", "data"), ("offset", &u64::MAX.to_string())], "has only 80 bytes");
+    refuses(
+        &[("location", "data"), ("offset", "1")],
+        "has only 80 bytes",
+    );
+    refuses(
+        &[("location", "data"), ("offset", &u64::MAX.to_string())],
+        "has only 80 bytes",
+    );
     refuses(&[("location", "data"), ("offset", "-1")], "is no number");
-    refuses(&[("location", "data"), ("length", "40")], "cannot be made from 40 bytes");
+    refuses(
+        &[("location", "data"), ("length", "40")],
+        "cannot be made from 40 bytes",
+    );
 }
 
 const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/v1\n\
@@ -107,16 +169,31 @@ fn other_files_are_told_for_what_they_are() {
         );
     }
     assert_mentions(
-        &import(&folder.path().join("absent.onnx"), &Default::default()).unwrap_err().to_string(),
+        &import(&folder.path().join("absent.onnx"), &Default::default())
+            .unwrap_err()
+            .to_string(),
         &["cannot read", "absent.onnx"],
     );
-    assert_mentions(&import(folder.path(), &Default::default()).unwrap_err().to_string(), &["not a regular file"]);
+    assert_mentions(
+        &import(folder.path(), &Default::default())
+            .unwrap_err()
+            .to_string(),
+        &["not a regular file"],
+    );
 }
 
 /// A small model that takes many paths through the importer.
 fn varied_model() -> Model {
-    let branch = |op_type| Model::new(20).node(&format!("z = {op_type} dense"), &[]).output("z");
-    let window = [int_list("kernel_shape", &[2, 2]), int_list("strides", &[2, 1]), int("ceil_mode", 1)];
+    let branch = |op_type| {
+        Model::new(20)
+            .node(&format!("z = {op_type} dense"), &[])
+            .output("z")
+    };
+    let window = [
+        int_list("kernel_shape", &[2, 2]),
+        int_list("strides", &[2, 1]),
+        int("ceil_mode", 1),
+    ];
     Model::new(20)
         .input("x", F32, &["n", "4", "h", "6"])
         .input("c", Bool, &[])
@@ -127,16 +204,31 @@ fn varied_model() -> Model {
         .weight("shape", &list(&[0, -1]))
         .weight("pads", &list(&[0, 1, 0, -1]))
         .weight("pairs", &ints(&[1, 2], &[0, 1]))
-        .node("conv = Conv x filters gain", &[int("group", 2), int_list("pads", &[0, 1, 0, 1])])
-        .node("normal = GroupNormalization conv gain gain", &[int("num_groups", 4)])
+        .node(
+            "conv = Conv x filters gain",
+            &[int("group", 2), int_list("pads", &[0, 1, 0, 1])],
+        )
+        .node(
+            "normal = GroupNormalization conv gain gain",
+            &[int("num_groups", 4)],
+        )
         .node("pooled = AveragePool normal", &window)
         .node("deep = SpaceToDepth pooled", &[int("blocksize", 1)])
         .node("mean = ReduceMean deep", &[int_list("axes", &[2, 3])])
         .node("flat = Reshape mean shape", &[])
         .node("padded = Pad flat pads", &[text("mode", "reflect")])
         .node("dense = Gemm padded matrix gain", &[int("transB", 1)])
-        .node("chosen = If c", &[subgraph("then_branch", branch("Softmax")), subgraph("else_branch", branch("Relu"))])
-        .node("layer mu = LayerNormalization chosen gain", &[int("axis", -1)])
+        .node(
+            "chosen = If c",
+            &[
+                subgraph("then_branch", branch("Softmax")),
+                subgraph("else_branch", branch("Relu")),
+            ],
+        )
+        .node(
+            "layer mu = LayerNormalization chosen gain",
+            &[int("axis", -1)],
+        )
         .node("left right = Split layer", &[int("axis", 1)])
         .node("size = Shape left", &[int("start", 1)])
         .node("cut = Slice right one size one one", &[])
@@ -152,7 +244,12 @@ fn every_truncation_is_told_as_one() {
     let bytes = bytes::Bytes::from(varied_model().bytes());
     import_bytes(bytes.clone(), None).unwrap();
     for end in 0..bytes.len() {
-        assert_mentions(&import_bytes(bytes.slice(..end), None).unwrap_err().to_string(), &["not a whole ONNX model"]);
+        assert_mentions(
+            &import_bytes(bytes.slice(..end), None)
+                .unwrap_err()
+                .to_string(),
+            &["not a whole ONNX model"],
+        );
     }
 }
 
@@ -164,7 +261,8 @@ fn assert_sound_or_refused(bytes: Vec<u8>) {
 
 #[test]
 fn corrupt_bytes_never_panic() {
-    let (bytes, mut rng) = (varied_model().bytes(), Rng::with_seed(1));
+    let bytes = varied_model().bytes();
+    let mut rng = Rng::with_seed(1);
     for _ in 0..4000 {
         let mut corrupt = bytes.clone();
         for _ in 0..rng.usize(1..3) {
@@ -177,12 +275,27 @@ fn corrupt_bytes_never_panic() {
 /// Corrupt bytes seldom get past the decoder. These changes all reach the lowerings.
 #[test]
 fn senseless_nodes_never_panic() {
-    let (original, mut rng) = (varied_model(), Rng::with_seed(2));
+    let original = varied_model();
+    let mut rng = Rng::with_seed(2);
     let nodes = &original.graph.node;
     let names: Vec<&String> = nodes.iter().flat_map(|node| &node.input).collect();
     let numbers = |rng: &mut Rng, len: usize| -> Vec<i64> {
-        let extremes = [i64::MIN, i64::MAX, i32::MAX.into(), -5, -2, -1, 0, 1, 2, 3, 4];
-        (0..len).map(|_| extremes[rng.usize(..extremes.len())]).collect()
+        let extremes = [
+            i64::MIN,
+            i64::MAX,
+            i32::MAX.into(),
+            -5,
+            -2,
+            -1,
+            0,
+            1,
+            2,
+            3,
+            4,
+        ];
+        (0..len)
+            .map(|_| extremes[rng.usize(..extremes.len())])
+            .collect()
     };
     for _ in 0..4000 {
         let mut model = original.clone();
@@ -192,7 +305,8 @@ fn senseless_nodes_never_panic() {
             1 => *rng.choice(&mut node.input).unwrap() = names[rng.usize(..names.len())].clone(),
             2 => {
                 if let Some(AttributeProto { i, ints, .. }) = rng.choice(&mut node.attribute) {
-                    (*i, *ints) = (numbers(&mut rng, 1)[0], numbers(&mut rng, ints.len()));
+                    *i = numbers(&mut rng, 1)[0];
+                    *ints = numbers(&mut rng, ints.len());
                 }
             }
             _ => {

@@ -10,7 +10,10 @@ mod microsoft;
 mod model;
 mod operators;
 #[path = "../../src/proto.rs"]
-#[allow(dead_code, reason = "the tests write messages, and so need none of the methods that read them")]
+#[allow(
+    dead_code,
+    reason = "the tests write messages, and so need none of the methods that read them"
+)]
 mod proto;
 mod resampling;
 mod shapes;

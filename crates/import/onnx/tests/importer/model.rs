@@ -19,13 +19,31 @@ pub fn list(values: &[i64]) -> Tensor {
 
 /// The floats 0, 1, 2 and so on.
 pub fn counting(shape: &[usize]) -> Tensor {
-    Tensor::from_ints(DType::F32, shape, 0..shape.iter().product::<usize>() as i128)
+    Tensor::from_ints(
+        DType::F32,
+        shape,
+        0..shape.iter().product::<usize>() as i128,
+    )
 }
 
 pub fn type_code(dtype: DType) -> i32 {
     use DType::*;
-    let codes = [(F32, 1), (I8, 3), (I32, 6), (I64, 7), (Bool, 9), (F16, 10), (F64, 11), (U32, 12), (BF16, 16)];
-    codes.into_iter().find(|&(listed, _)| listed == dtype).expect("a type that the tests use").1
+    let codes = [
+        (F32, 1),
+        (I8, 3),
+        (I32, 6),
+        (I64, 7),
+        (Bool, 9),
+        (F16, 10),
+        (F64, 11),
+        (U32, 12),
+        (BF16, 16),
+    ];
+    codes
+        .into_iter()
+        .find(|&(listed, _)| listed == dtype)
+        .expect("a type that the tests use")
+        .1
 }
 
 pub fn stored(name: &str, tensor: &Tensor) -> TensorProto {
@@ -39,31 +57,53 @@ pub fn stored(name: &str, tensor: &Tensor) -> TensorProto {
 }
 
 fn attribute(name: &str, ty: AttributeType) -> AttributeProto {
-    AttributeProto { name: name.into(), r#type: ty.into(), ..Default::default() }
+    AttributeProto {
+        name: name.into(),
+        r#type: ty.into(),
+        ..Default::default()
+    }
 }
 
 pub fn int(name: &str, i: i64) -> AttributeProto {
-    AttributeProto { i, ..attribute(name, AttributeType::Int) }
+    AttributeProto {
+        i,
+        ..attribute(name, AttributeType::Int)
+    }
 }
 
 pub fn int_list(name: &str, values: &[i64]) -> AttributeProto {
-    AttributeProto { ints: values.to_vec(), ..attribute(name, AttributeType::Ints) }
+    AttributeProto {
+        ints: values.to_vec(),
+        ..attribute(name, AttributeType::Ints)
+    }
 }
 
 pub fn float(name: &str, f: f32) -> AttributeProto {
-    AttributeProto { f, ..attribute(name, AttributeType::Float) }
+    AttributeProto {
+        f,
+        ..attribute(name, AttributeType::Float)
+    }
 }
 
 pub fn text(name: &str, value: &str) -> AttributeProto {
-    AttributeProto { s: value.into(), ..attribute(name, AttributeType::String) }
+    AttributeProto {
+        s: value.into(),
+        ..attribute(name, AttributeType::String)
+    }
 }
 
 pub fn tensor(name: &str, value: &Tensor) -> AttributeProto {
-    AttributeProto { t: Some(stored("", value).into()), ..attribute(name, AttributeType::Tensor) }
+    AttributeProto {
+        t: Some(stored("", value).into()),
+        ..attribute(name, AttributeType::Tensor)
+    }
 }
 
 pub fn subgraph(name: &str, model: Model) -> AttributeProto {
-    AttributeProto { g: Some(model.graph.into()), ..attribute(name, AttributeType::Graph) }
+    AttributeProto {
+        g: Some(model.graph.into()),
+        ..attribute(name, AttributeType::Graph)
+    }
 }
 
 #[derive(Clone)]
@@ -77,7 +117,10 @@ impl Model {
     pub fn new(opset: i64) -> Self {
         Self {
             graph: GraphProto::default(),
-            opsets: vec![OperatorSetIdProto { domain: String::new(), version: opset }],
+            opsets: vec![OperatorSetIdProto {
+                domain: String::new(),
+                version: opset,
+            }],
             functions: Vec::new(),
         }
     }
@@ -85,15 +128,29 @@ impl Model {
     /// Each axis is a number or a name.
     pub fn input(mut self, name: &str, dtype: DType, axes: &[&str]) -> Self {
         let axis = |text: &&str| match text.parse() {
-            Ok(dim_value) => DimensionProto { dim_value, ..Default::default() },
-            Err(_) => DimensionProto { dim_param: text.to_string(), ..Default::default() },
+            Ok(dim_value) => DimensionProto {
+                dim_value,
+                ..Default::default()
+            },
+            Err(_) => DimensionProto {
+                dim_param: text.to_string(),
+                ..Default::default()
+            },
         };
-        let shape = Some(TensorShapeProto { dim: axes.iter().map(axis).collect() });
+        let shape = Some(TensorShapeProto {
+            dim: axes.iter().map(axis).collect(),
+        });
         let ty = TypeProto {
-            tensor_type: Some(TensorTypeProto { elem_type: type_code(dtype), shape }),
+            tensor_type: Some(TensorTypeProto {
+                elem_type: type_code(dtype),
+                shape,
+            }),
             ..Default::default()
         };
-        self.graph.input.push(ValueInfoProto { name: name.into(), r#type: Some(ty) });
+        self.graph.input.push(ValueInfoProto {
+            name: name.into(),
+            r#type: Some(ty),
+        });
         self
     }
 
@@ -121,7 +178,10 @@ impl Model {
     }
 
     pub fn output(mut self, name: &str) -> Self {
-        self.graph.output.push(ValueInfoProto { name: name.into(), r#type: None });
+        self.graph.output.push(ValueInfoProto {
+            name: name.into(),
+            r#type: None,
+        });
         self
     }
 
@@ -143,7 +203,9 @@ impl Model {
 
     #[track_caller]
     pub fn error(&self) -> String {
-        schwann_onnx::import_bytes(self.bytes().into(), None).unwrap_err().to_string()
+        schwann_onnx::import_bytes(self.bytes().into(), None)
+            .unwrap_err()
+            .to_string()
     }
 
     #[track_caller]
@@ -153,9 +215,15 @@ impl Model {
 }
 
 pub fn run(module: &Module, inputs: &[&Tensor]) -> Result<Vec<Tensor>, EvalError> {
-    let inputs: Vec<Datum> = inputs.iter().map(|&input| Datum::Tensor(input.clone())).collect();
+    let inputs: Vec<Datum> = inputs
+        .iter()
+        .map(|&input| Datum::Tensor(input.clone()))
+        .collect();
     let outputs = evaluate(&module.graph, &inputs, &Sizes::default(), &module.weights)?;
-    outputs.iter().map(|output| output.tensor().cloned()).collect()
+    outputs
+        .iter()
+        .map(|output| output.tensor().cloned())
+        .collect()
 }
 
 /// One node, whose first input has the type of `x`, or free axes. Its other inputs are constants.
@@ -166,8 +234,22 @@ pub fn single(
     constants: &[Tensor],
     attributes: &[AttributeProto],
 ) -> Model {
-    let axes: Vec<String> = x.shape().iter().map(|size| if is_fixed { size.to_string() } else { "?".into() }).collect();
-    let mut model = Model::new(opset).input("x", x.dtype(), &axes.iter().map(String::as_str).collect::<Vec<_>>());
+    let axes: Vec<String> = x
+        .shape()
+        .iter()
+        .map(|size| {
+            if is_fixed {
+                size.to_string()
+            } else {
+                "?".into()
+            }
+        })
+        .collect();
+    let mut model = Model::new(opset).input(
+        "x",
+        x.dtype(),
+        &axes.iter().map(String::as_str).collect::<Vec<_>>(),
+    );
     let mut line = format!("y = {op_type} x");
     for (index, constant) in constants.iter().enumerate() {
         model = model.weight(&format!("c{index}"), constant);
@@ -178,7 +260,13 @@ pub fn single(
 
 /// The result of one node, which must be the same whether the axes of `x` are fixed or free.
 #[track_caller]
-pub fn apply(op_type: &str, opset: i64, x: &Tensor, constants: &[Tensor], attributes: &[AttributeProto]) -> Tensor {
+pub fn apply(
+    op_type: &str,
+    opset: i64,
+    x: &Tensor,
+    constants: &[Tensor],
+    attributes: &[AttributeProto],
+) -> Tensor {
     let fixed = single(op_type, opset, (x, true), constants, attributes).run(&[x]);
     let mut free = single(op_type, opset, (x, false), constants, attributes).run(&[x]);
     assert_eq!(fixed, free);
@@ -187,11 +275,17 @@ pub fn apply(op_type: &str, opset: i64, x: &Tensor, constants: &[Tensor], attrib
 
 #[track_caller]
 pub fn assert_close(actual: Tensor, expected: Tensor) {
-    let distance = schwann_ir::probe::distance(&Datum::Tensor(actual.clone()), &Datum::Tensor(expected.clone()));
+    let distance = schwann_ir::probe::distance(
+        &Datum::Tensor(actual.clone()),
+        &Datum::Tensor(expected.clone()),
+    );
     assert!(distance < 1e-5, "found {actual:?}, expected {expected:?}");
 }
 
 #[track_caller]
 pub fn assert_mentions(message: &str, parts: &[&str]) {
-    assert!(parts.iter().all(|part| message.contains(part)), "expected {parts:?} in: {message}");
+    assert!(
+        parts.iter().all(|part| message.contains(part)),
+        "expected {parts:?} in: {message}"
+    );
 }

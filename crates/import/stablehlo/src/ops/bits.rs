@@ -25,7 +25,11 @@ pub fn shift<'g>(node: &Node<'_, 'g>, how: Shift) -> Outcome<Expr<'g>> {
 /// The worth of each digit of `width` bits in the unsigned `dtype`, the lowest first.
 fn place_values<'g>(node: &Node<'_, 'g>, dtype: DType, width: usize) -> Expr<'g> {
     let count = dtype.bits() / width;
-    node.builder.constant(Tensor::from_ints(dtype, &[count], (0..count).map(|digit| 1 << (digit * width))))
+    node.builder.constant(Tensor::from_ints(
+        dtype,
+        &[count],
+        (0..count).map(|digit| 1 << (digit * width)),
+    ))
 }
 
 /// The operand, shifted right by each multiple of `width`, along a new last axis.
@@ -44,19 +48,30 @@ pub fn ones<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 pub fn leading_zeros<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    Ok(row_sums(math::is_equal(shifts(node, 1)?, 0.0).cast(node.operands[0].dtype())))
+    Ok(row_sums(
+        math::is_equal(shifts(node, 1)?, 0.0).cast(node.operands[0].dtype()),
+    ))
 }
 
 /// Where the widths differ, the narrow side has a last axis for the parts of a wide element.
 pub fn bitcast<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let ([x], to) = (node.exactly()?, node.result()?.dtype);
-    ensure!(![x.dtype(), to].contains(&DType::Bool), "the bits of booleans cannot be converted");
-    let (width, digits) = (x.dtype().bits(), integers_like(to)[1]);
+    let [x] = node.exactly()?;
+    let to = node.result()?.dtype;
+    ensure!(
+        ![x.dtype(), to].contains(&DType::Bool),
+        "the bits of booleans cannot be converted"
+    );
+    let width = x.dtype().bits();
+    let digits = integers_like(to)[1];
     let bits = if to.bits() < width {
         shifts(node, to.bits())?.cast(digits)
     } else if to.bits() > width {
         let count = to.bits() / width;
-        ensure!(x.shape().last() == Some(&Dim::from(count)), "{} must end in an axis of {count}", x.ty());
+        ensure!(
+            x.shape().last() == Some(&Dim::from(count)),
+            "{} must end in an axis of {count}",
+            x.ty()
+        );
         row_sums(unsigned(x).cast(digits) * place_values(node, digits, width))
     } else {
         x

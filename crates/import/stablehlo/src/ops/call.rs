@@ -6,15 +6,26 @@ use super::{assertion, find, sort, window};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
-/// The composites that are one primitive, or little more. The others are left to their decompositions.
-const KEPT_WHOLE: [&str; 5] = ["chlo.acos", "chlo.asin", "chlo.atan", "chlo.erf", "chlo.top_k"];
+/// The composites that are one primitive, or little more. The others are left to their
+/// decompositions.
+const KEPT_WHOLE: [&str; 5] = [
+    "chlo.acos",
+    "chlo.asin",
+    "chlo.atan",
+    "chlo.erf",
+    "chlo.top_k",
+];
 
 pub fn identity<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     Ok(node.operands.clone())
 }
 
 fn inline<'g>(node: &Node<'_, 'g>, function: &str) -> Outcome<Vec<Expr<'g>>> {
-    let arguments: Vec<Expr> = node.operands.iter().map(|&x| node.shared.assertions.borrow().restate(x)).collect();
+    let arguments: Vec<Expr> = node
+        .operands
+        .iter()
+        .map(|&x| node.shared.assertions.borrow().restate(x))
+        .collect();
     node.function(function)?.lower(node.builder, &arguments)
 }
 
@@ -23,7 +34,8 @@ pub fn call<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
 }
 
 pub fn composite<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let (name, decomposition) = (node.text("name")?, node.text("decomposition")?);
+    let name = node.text("name")?;
+    let decomposition = node.text("decomposition")?;
     // The decomposition has them built in.
     node.optional("composite_attributes");
     match find(name).filter(|_| KEPT_WHOLE.contains(&name)) {
@@ -41,7 +53,9 @@ pub fn custom<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         "Sharding" => identity(node),
         _ => return Err(format!("the custom call `{target}` is not supported").into()),
     };
-    let has_settings = node.optional("backend_config").is_some_and(|settings| settings.as_text() != Some(""));
+    let has_settings = node
+        .optional("backend_config")
+        .is_some_and(|settings| settings.as_text() != Some(""));
     ensure!(!has_settings, "`{target}` takes no `backend_config`");
     results
 }

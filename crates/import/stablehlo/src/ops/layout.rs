@@ -11,13 +11,18 @@ use crate::node::Node;
 /// A repeated constant stays one, so that the compiler sees its value.
 pub fn convert<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x] = node.exactly()?;
-    Ok(x.unbroadcast().cast(node.result()?.dtype).broadcast(&x.shape()))
+    Ok(x.unbroadcast()
+        .cast(node.result()?.dtype)
+        .broadcast(&x.shape()))
 }
 
 /// Takes back the reshape that dropped the axes of a reduction, where this brings them back.
 fn reshaped<'g>(x: Expr<'g>, shape: &[Dim]) -> Expr<'g> {
     let source = x.matches::<Reshape, 1>().map(|(_, [source])| source);
-    source.filter(|source| source.ty().count() == x.ty().count()).unwrap_or(x).reshape(shape)
+    source
+        .filter(|source| source.ty().count() == x.ty().count())
+        .unwrap_or(x)
+        .reshape(shape)
 }
 
 pub fn reshape<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -42,10 +47,22 @@ pub fn dynamic_broadcast<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 fn spread<'g>(node: &Node<'_, 'g>, x: Expr<'g>, shape: &[Dim]) -> Outcome<Expr<'g>> {
     let places = node.axes("broadcast_dimensions", shape.len())?;
-    ensure!(places.len() == x.rank(), "expected a place for each axis of {}", x.ty());
-    let (mut aligned, source) = (vec![Dim::ONE; shape.len()], x.unbroadcast());
-    places.iter().zip(x.shape()).for_each(|(&place, size)| aligned[place] = size);
-    if source.rank() == 0 && aligned.iter().zip(shape).all(|(own, size)| own.is(1) || own == size) {
+    ensure!(
+        places.len() == x.rank(),
+        "expected a place for each axis of {}",
+        x.ty()
+    );
+    let mut aligned = vec![Dim::ONE; shape.len()];
+    let source = x.unbroadcast();
+    for (&place, size) in places.iter().zip(x.shape()) {
+        aligned[place] = size;
+    }
+    if source.rank() == 0
+        && aligned
+            .iter()
+            .zip(shape)
+            .all(|(own, size)| own.is(1) || own == size)
+    {
         return Ok(source.broadcast(shape));
     }
     Ok(reshaped(axes::arrange(x, &places), &aligned).broadcast(shape))
@@ -58,9 +75,15 @@ pub fn transpose<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn reverse<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x] = node.exactly()?;
-    Ok(node.axes("dimensions", x.rank())?.into_iter().fold(x, reversed))
+    Ok(node
+        .axes("dimensions", x.rank())?
+        .into_iter()
+        .fold(x, reversed))
 }
 
 pub fn concatenate<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    Ok(node.builder.concat(&node.operands, node.axis("dimension", node.result()?.shape.len())?))
+    Ok(node.builder.concat(
+        &node.operands,
+        node.axis("dimension", node.result()?.shape.len())?,
+    ))
 }

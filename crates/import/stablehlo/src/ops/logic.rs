@@ -9,7 +9,10 @@ use crate::node::Node;
 
 pub fn compare<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let operands: [Expr; 2] = node.exactly()?;
-    let [a, b] = match node.optional("compare_type").map(|kind| kind.as_text().unwrap_or_default()) {
+    let [a, b] = match node
+        .optional("compare_type")
+        .map(|kind| kind.as_text().unwrap_or_default())
+    {
         Some("TOTALORDER") => operands.map(bits::ordered),
         // These repeat what the element type says.
         None | Some("NOTYPE" | "FLOAT" | "SIGNED" | "UNSIGNED") => operands,
@@ -29,15 +32,25 @@ pub fn compare<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn select<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [condition, if_true, if_false] = node.exactly()?;
-    ensure!(condition.dtype() == DType::Bool, "expected booleans, found {}", condition.ty());
+    ensure!(
+        condition.dtype() == DType::Bool,
+        "expected booleans, found {}",
+        condition.ty()
+    );
     if let Some(size) = division::rounded_down(node, [condition, if_true, if_false]) {
         return Ok(size);
     }
     if let Some(holds) = condition.as_scalar() {
         return Ok(if holds != 0.0 { if_true } else { if_false });
     }
-    let condition = if condition.rank() == 0 { condition.broadcast(&if_true.shape()) } else { condition };
-    Ok(node.builder.apply(Select {}, &[condition, if_true, if_false]))
+    let condition = if condition.rank() == 0 {
+        condition.broadcast(&if_true.shape())
+    } else {
+        condition
+    };
+    Ok(node
+        .builder
+        .apply(Select {}, &[condition, if_true, if_false]))
 }
 
 pub fn is_finite<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

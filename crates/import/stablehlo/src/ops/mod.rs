@@ -33,7 +33,8 @@ use crate::node::Node;
 pub enum Lowering {
     Unary(UnaryFn),
     Binary(BinaryFn),
-    /// A function of floats that takes several primitives, between which narrow types must not round.
+    /// A function of floats that takes several primitives, between which narrow types must not
+    /// round.
     Formula(for<'g> fn(Expr<'g>) -> Expr<'g>),
     One(for<'g> fn(&Node<'_, 'g>) -> Outcome<Expr<'g>>),
     Many(for<'g> fn(&Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>>),

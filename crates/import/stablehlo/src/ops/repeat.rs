@@ -4,36 +4,61 @@ use schwann_decompose::region::Region;
 use schwann_ir::ops::Loop;
 use schwann_ir::{Builder, DType, Expr, Graph, Type};
 
-use super::scan::Scan;
+use super::scan::ScanMatch;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 use crate::scope::Body;
 
 pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let ([condition, body], count) = (node.regions()?, node.operands.len());
-    let (arguments, returned) = (&body.block.arguments, body.block.returned());
-    ensure!([arguments.len(), returned.len()] == [count; 2], "its body must take and return {count} values");
-    let changing: Vec<usize> = (0..count).filter(|&index| arguments[index].value != returned[index]).collect();
+    let [condition, body] = node.regions()?;
+    let count = node.operands.len();
+    let arguments = &body.block.arguments;
+    let returned = body.block.returned();
+    ensure!(
+        [arguments.len(), returned.len()] == [count; 2],
+        "its body must take and return {count} values"
+    );
+    let changing: Vec<usize> = (0..count)
+        .filter(|&index| arguments[index].value != returned[index])
+        .collect();
     let initial: Vec<Expr> = changing.iter().map(|&index| node.operands[index]).collect();
     let (round, captured) = one_round(node, &changing)?;
 
     let start = goes_on(condition, node.builder, &node.operands)?;
     node.claim_origin();
-    let finished = match Scan::of(&round, &initial, &captured, start)? {
+    let finished = match ScanMatch::of(&round, &initial, &captured, start)? {
         Some(scan) => scan.run(node)?,
         None => {
-            let operands =
-                [vec![node.builder.scalar(DType::I64, f64::INFINITY), start], initial.clone(), captured].concat();
+            let operands = [
+                vec![node.builder.scalar(DType::I64, f64::INFINITY), start],
+                initial.clone(),
+                captured,
+            ]
+            .concat();
             let results = initial.iter().map(|value| value.ty()).collect();
-            node.builder.apply_all(Loop { results, body: round }, &operands).into_vec()
+            node.builder
+                .apply_all(
+                    Loop {
+                        results,
+                        body: round,
+                    },
+                    &operands,
+                )
+                .into_vec()
         }
     };
     let mut results = node.operands.clone();
-    changing.into_iter().zip(finished).for_each(|(index, value)| results[index] = value);
+    for (index, value) in changing.into_iter().zip(finished) {
+        results[index] = value;
+    }
     Ok(results)
 }
 
-fn goes_on<'g>(condition: &Body<'_, 'g>, builder: &'g Builder, state: &[Expr<'g>]) -> Outcome<Expr<'g>> {
+fn goes_on<'g>(
+    condition: &Body<'_, 'g>,
+    builder: &'g Builder,
+    state: &[Expr<'g>],
+) -> Outcome<Expr<'g>> {
     match condition.lower(builder, state)?[..] {
         [holds] if holds.ty() == Type::new(DType::Bool, []) => Ok(holds),
         _ => Err("its condition must give one boolean".into()),
@@ -42,7 +67,8 @@ fn goes_on<'g>(condition: &Body<'_, 'g>, builder: &'g Builder, state: &[Expr<'g>
 
 /// The body of the IR's loop, and the outer values that it reads.
 fn one_round<'g>(node: &Node<'_, 'g>, changing: &[usize]) -> Outcome<(Graph, Vec<Expr<'g>>)> {
-    let ([condition, body], builder) = (node.regions()?, Builder::new());
+    let [condition, body] = node.regions()?;
+    let builder = Builder::new();
     builder.input("round", Type::new(DType::I64, []));
     let mut carried = vec![None; node.operands.len()];
     for &index in changing {
@@ -55,8 +81,13 @@ fn one_round<'g>(node: &Node<'_, 'g>, changing: &[usize]) -> Outcome<(Graph, Vec
         .map(|(own, &outer)| own.unwrap_or_else(|| region.capture("unchanged", outer)))
         .collect();
     let next = body.inside(&region).lower(&builder, &state)?;
-    builder.output("go_on", goes_on(&condition.inside(&region), &builder, &next)?);
-    changing.iter().for_each(|&index| builder.output(format!("next{index}"), next[index]));
+    builder.output(
+        "go_on",
+        goes_on(&condition.inside(&region), &builder, &next)?,
+    );
+    for &index in changing.iter() {
+        builder.output(format!("next{index}"), next[index]);
+    }
     let captured = region.into_operands();
     Ok((builder.finish()?, captured))
 }

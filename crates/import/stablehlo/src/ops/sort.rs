@@ -11,12 +11,19 @@ use crate::syntax::Attribute;
 
 /// The pairs that `a < b || a == b && (..)` compares, the most significant first.
 fn comparisons(mut order: Expr<'_>) -> Option<Vec<[Expr<'_>; 2]>> {
-    let ordered =
-        |expr: Expr<'_>| expr.matches::<Compare, 2>().is_some_and(|(op, _)| op.comparison != Comparison::Equal);
+    let ordered = |expr: Expr<'_>| {
+        expr.matches::<Compare, 2>()
+            .is_some_and(|(op, _)| op.comparison != Comparison::Equal)
+    };
     let mut pairs = Vec::new();
     while let Some([precedes, later]) = order.as_binary(BinaryFn::Or) {
-        let ([ties, rest], (op, [a, b])) = (later.as_binary(BinaryFn::And)?, precedes.matches::<Compare, 2>()?);
-        let is_tie = [a.compare(Comparison::Equal, b), b.compare(Comparison::Equal, a)].contains(&ties);
+        let [ties, rest] = later.as_binary(BinaryFn::And)?;
+        let (op, [a, b]) = precedes.matches::<Compare, 2>()?;
+        let is_tie = [
+            a.compare(Comparison::Equal, b),
+            b.compare(Comparison::Equal, a),
+        ]
+        .contains(&ties);
         (op.comparison == Comparison::Less && is_tie).then(|| pairs.push([a, b]))?;
         order = rest;
     }
@@ -26,55 +33,95 @@ fn comparisons(mut order: Expr<'_>) -> Option<Vec<[Expr<'_>; 2]>> {
 
 /// The keys as a function of one element of each operand, and whether each descends.
 fn keys(comparator: &Graph) -> Option<(Scalar, Vec<bool>)> {
-    let (builder, ports) = (Builder::new(), comparator.inputs());
+    let builder = Builder::new();
+    let ports = comparator.inputs();
     let element = |builder| {
-        let declared =
-            ports.iter().step_by(2).map(|port| Builder::input(builder, "element", comparator.ty(port.value).clone()));
+        let declared = ports
+            .iter()
+            .step_by(2)
+            .map(|port| Builder::input(builder, "element", comparator.ty(port.value).clone()));
         declared.collect::<Vec<_>>()
     };
     let compared = |builder, left: &[_], right: &[_]| {
         let arguments: Vec<Expr> = left.iter().zip(right).flat_map(|(&a, &b)| [a, b]).collect();
         comparisons(*comparator.inline(builder, &arguments).ok()?.first()?)
     };
-    // A builder shares equal nodes. So a side that stays the same when one element is changed depends on the other alone.
+    // A builder shares equal nodes. So a side that stays the same when one element is changed
+    // depends on the other alone.
     let [a, b] = [(); 2].map(|()| element(&builder));
-    let (mixed, of_a, of_b) = (compared(&builder, &a, &b)?, compared(&builder, &a, &a)?, compared(&builder, &b, &b)?);
-    let descends = |((&pair, &[a, other_a]), &[b, other_b]): ((&[Expr; 2], &[Expr; 2]), &[Expr; 2])| {
-        (a == other_a && b == other_b && (pair == [a, b] || pair == [b, a])).then_some(pair != [a, b])
-    };
-    let descending = mixed.iter().zip(&of_a).zip(&of_b).map(descends).collect::<Option<_>>()?;
+    let mixed = compared(&builder, &a, &b)?;
+    let of_a = compared(&builder, &a, &a)?;
+    let of_b = compared(&builder, &b, &b)?;
+    let descends =
+        |((&pair, &[a, other_a]), &[b, other_b]): ((&[Expr; 2], &[Expr; 2]), &[Expr; 2])| {
+            (a == other_a && b == other_b && (pair == [a, b] || pair == [b, a]))
+                .then_some(pair != [a, b])
+        };
+    let descending = mixed
+        .iter()
+        .zip(&of_a)
+        .zip(&of_b)
+        .map(descends)
+        .collect::<Option<_>>()?;
 
     let keys = Builder::new();
     let only = element(&keys);
-    compared(&keys, &only, &only)?.into_iter().for_each(|[key, _]| keys.output("key", key));
+    for [key, _] in compared(&keys, &only, &only)? {
+        keys.output("key", key);
+    }
     Some((Scalar(keys.finish().ok()?), descending))
 }
 
 pub fn sort<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let ([body], rank) = (node.regions()?, node.operands.first().ok_or("it has no operand")?.rank());
-    let listed = node.listed("dimension", 1, Some(-1))?[0].as_const().unwrap_or_default();
-    ensure!((-(rank as i64)..rank as i64).contains(&listed), "{} has no axis {listed}", node.operands[0].ty());
-    let (axis, last) = (listed.rem_euclid(rank as i64) as usize, rank - 1);
+    let [body] = node.regions()?;
+    let rank = node.operands.first().ok_or("it has no operand")?.rank();
+    let listed = node.listed("dimension", 1, Some(-1))?[0]
+        .as_const()
+        .unwrap_or_default();
+    ensure!(
+        (-(rank as i64)..rank as i64).contains(&listed),
+        "{} has no axis {listed}",
+        node.operands[0].ty()
+    );
+    let axis = listed.rem_euclid(rank as i64) as usize;
+    let last = rank - 1;
     let comparator = Scalar::of(node, body, 2 * node.operands.len())?;
-    let (keys, descending) = keys(&comparator.0).ok_or("its comparator must compare keys, one after another")?;
-    ensure!(node.operands.iter().all(|x| x.rank() == rank), "its operands differ in rank");
-    let rows: Vec<Expr> = node.operands.iter().map(|x| x.move_axis(axis, last)).collect();
+    let (keys, descending) =
+        keys(&comparator.0).ok_or("its comparator must compare keys, one after another")?;
+    ensure!(
+        node.operands.iter().all(|x| x.rank() == rank),
+        "its operands differ in rank"
+    );
+    let rows: Vec<Expr> = node
+        .operands
+        .iter()
+        .map(|x| x.move_axis(axis, last))
+        .collect();
 
     // Each sort is stable, so the most significant key comes last.
     let mut order: Option<Expr> = None;
     for (key, descending) in keys.map(node, &rows)?.into_iter().zip(descending).rev() {
-        let places =
-            node.builder.apply(ArgSort { descending }, &[order.map_or(key, |order| take_along(key, last, order))]);
+        let places = node.builder.apply(
+            ArgSort { descending },
+            &[order.map_or(key, |order| take_along(key, last, order))],
+        );
         order = Some(order.map_or(places, |order| take_along(order, last, places)));
     }
     let order = order.ok_or("its comparator has no key")?;
-    Ok(rows.into_iter().map(|x| take_along(x, last, order).move_axis(last, axis)).collect())
+    Ok(rows
+        .into_iter()
+        .map(|x| take_along(x, last, order).move_axis(last, axis))
+        .collect())
 }
 
 pub fn top_k<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let nested = node.optional("composite_attributes").and_then(|attributes| attributes.field("k"));
+    let nested = node
+        .optional("composite_attributes")
+        .and_then(|attributes| attributes.field("k"));
     let count = nested.or(node.optional("k")).and_then(Attribute::as_ints);
-    let (Some(&[count]), [x]) = (count.as_deref(), node.exactly()?) else { return Err("`k` must be a number".into()) };
+    let (Some(&[count]), [x]) = (count.as_deref(), node.exactly()?) else {
+        return Err("`k` must be a number".into());
+    };
     largest(x, &count.into())
 }
 

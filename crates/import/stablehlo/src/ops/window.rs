@@ -1,7 +1,7 @@
 //! Reductions over sliding windows: pooling, and running totals.
 
 use schwann_decompose::axes::reversed;
-use schwann_ir::ops::{Cumulate, Reduction, Running};
+use schwann_ir::ops::{Reduction, Running, Scan};
 use schwann_ir::{Dim, Expr};
 
 use super::reduce::{Reducer, is_identity};
@@ -18,7 +18,9 @@ struct Window {
 }
 
 impl Window {
-    fn new([sizes, strides, base_dilations, dilations, pairs]: [Outcome<Vec<Dim>>; 5]) -> Outcome<Self> {
+    fn new(
+        [sizes, strides, base_dilations, dilations, pairs]: [Outcome<Vec<Dim>>; 5],
+    ) -> Outcome<Self> {
         Ok(Self {
             sizes: sizes?,
             strides: positive(&strides?, "strides")?,
@@ -29,41 +31,65 @@ impl Window {
 
     /// The axes on which it is more than each entry by itself.
     fn moving_axes(&self) -> Vec<usize> {
-        (0..self.sizes.len()).filter(|&axis| !self.sizes[axis].is(1) || self.strides[axis] != 1).collect()
+        (0..self.sizes.len())
+            .filter(|&axis| !self.sizes[axis].is(1) || self.strides[axis] != 1)
+            .collect()
     }
 
     /// JAX writes a running total as windows that are as long as the axis, and hang over one end.
     fn running<'g>(&self, reducer: &Reducer<'g>, x: Expr<'g>) -> Option<Expr<'g>> {
-        let ([axis], [reduction]) = (self.moving_axes().try_into().ok()?, reducer.reductions()?.try_into().ok()?);
+        let [axis] = self.moving_axes().try_into().ok()?;
+        let [reduction] = reducer.reductions()?.try_into().ok()?;
         let running = match reduction {
             Reduction::Sum => Running::Sum,
             Reduction::Product => Running::Product,
             Reduction::Max | Reduction::Min => return None,
         };
-        let (none, Padding { before, after, between }) = (vec![Dim::ZERO; x.rank()], &self.padding);
+        let none = vec![Dim::ZERO; x.rank()];
+        let Padding {
+            before,
+            after,
+            between,
+        } = &self.padding;
         let mut overhang = none.clone();
         overhang[axis] = x.dim(axis) - Dim::ONE;
         let is_plain = [self.strides[axis], self.dilations[axis]] == [1, 1] && *between == none;
-        (is_plain && self.sizes[axis] == x.dim(axis) && is_identity(reducer.initial[0], reduction)).then_some(())?;
-        let total = |entries| x.builder().apply(Cumulate { running, axis }, &[entries]);
+        (is_plain && self.sizes[axis] == x.dim(axis) && is_identity(reducer.initial[0], reduction))
+            .then_some(())?;
+        let total = |entries| x.builder().apply(Scan { running, axis }, &[entries]);
         if [before, after] == [&overhang, &none] {
             return Some(total(x));
         }
         ([before, after] == [&none, &overhang]).then(|| reversed(total(reversed(x, axis)), axis))
     }
 
-    fn reduce<'g>(&self, node: &Node<'_, 'g>, reducer: &Reducer<'g>, tensors: &[Expr<'g>]) -> Outcome<Vec<Expr<'g>>> {
+    fn reduce<'g>(
+        &self,
+        node: &Node<'_, 'g>,
+        reducer: &Reducer<'g>,
+        tensors: &[Expr<'g>],
+    ) -> Outcome<Vec<Expr<'g>>> {
         if let Some(totals) = self.running(reducer, tensors[0]) {
             return Ok(vec![totals]);
         }
-        let (sizes, moving) = (positive(&self.sizes, "the sizes of a window")?, self.moving_axes());
+        let sizes = positive(&self.sizes, "the sizes of a window")?;
+        let moving = self.moving_axes();
         let slide = |(&x, &initial): (&Expr<'g>, &Expr<'g>)| {
-            let step =
-                |x: Expr<'g>, &axis: &usize| x.windows(axis, sizes[axis], self.strides[axis], self.dilations[axis]);
+            let step = |x: Expr<'g>, &axis: &usize| {
+                x.windows(axis, sizes[axis], self.strides[axis], self.dilations[axis])
+            };
             Ok(moving.iter().fold(self.padding.apply(x, initial)?, step))
         };
-        let windows = tensors.iter().zip(&reducer.initial).map(slide).collect::<Outcome<Vec<_>>>()?;
-        reducer.apply(node, &windows, &(sizes.len()..).take(moving.len()).collect::<Vec<_>>())
+        let windows = tensors
+            .iter()
+            .zip(&reducer.initial)
+            .map(slide)
+            .collect::<Outcome<Vec<_>>>()?;
+        reducer.apply(
+            node,
+            &windows,
+            &(sizes.len()..).take(moving.len()).collect::<Vec<_>>(),
+        )
     }
 }
 
@@ -83,11 +109,22 @@ pub fn reduce_window<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
 
 /// The custom call whose last operands are the attributes of `reduce_window`.
 pub fn dynamic_reduce_window<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let (operands, settings) =
-        node.operands.split_last_chunk::<5>().ok_or("the operands for its window are missing")?;
-    let called = node.attribute("called_computations")?.as_list().and_then(|called| called.first()?.as_text());
-    let (reducer, tensors) = Reducer::of(node, &node.function(called.ok_or("it names no reducer")?)?, operands)?;
+    let (operands, settings) = node
+        .operands
+        .split_last_chunk::<5>()
+        .ok_or("the operands for its window are missing")?;
+    let called = node
+        .attribute("called_computations")?
+        .as_list()
+        .and_then(|called| called.first()?.as_text());
+    let (reducer, tensors) = Reducer::of(
+        node,
+        &node.function(called.ok_or("it names no reducer")?)?,
+        operands,
+    )?;
     let lengths = [1, 1, 1, 1, 2].map(|per_axis| per_axis * tensors[0].rank());
-    let window = Window::new(std::array::from_fn(|at| known(settings[at], lengths[at], "settings of a window")));
+    let window = Window::new(std::array::from_fn(|at| {
+        known(settings[at], lengths[at], "settings of a window")
+    }));
     window?.reduce(node, &reducer, &tensors)
 }

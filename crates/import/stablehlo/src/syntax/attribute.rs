@@ -17,7 +17,10 @@ pub enum Attribute<'t> {
 pub type Attributes<'t> = Vec<(&'t str, Attribute<'t>)>;
 
 pub fn lookup<'a, 't>(attributes: &'a Attributes<'t>, name: &str) -> Option<&'a Attribute<'t>> {
-    attributes.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+    attributes
+        .iter()
+        .find(|(own, _)| *own == name)
+        .map(|(_, value)| value)
 }
 
 impl<'t> Attribute<'t> {
@@ -30,11 +33,19 @@ impl<'t> Attribute<'t> {
     }
 
     pub fn as_list(&self) -> Option<&[Attribute<'t>]> {
-        if let Self::List(items) = self { Some(items) } else { None }
+        if let Self::List(items) = self {
+            Some(items)
+        } else {
+            None
+        }
     }
 
     pub fn field(&self, name: &str) -> Option<&Attribute<'t>> {
-        if let Self::Fields(fields) = self { lookup(fields, name) } else { None }
+        if let Self::Fields(fields) = self {
+            lookup(fields, name)
+        } else {
+            None
+        }
     }
 
     /// All integers or booleans in it, however they are nested.
@@ -43,7 +54,13 @@ impl<'t> Attribute<'t> {
             Self::Word("false") => Some(vec![0]),
             Self::Word("true") => Some(vec![1]),
             Self::Word(word) => Some(vec![word.parse().ok()?]),
-            Self::List(items) => Some(items.iter().map(Self::as_ints).collect::<Option<Vec<_>>>()?.concat()),
+            Self::List(items) => Some(
+                items
+                    .iter()
+                    .map(Self::as_ints)
+                    .collect::<Option<Vec<_>>>()?
+                    .concat(),
+            ),
             Self::Dense(dense) => dense.as_ints(),
             _ => None,
         }
@@ -90,7 +107,10 @@ impl<'t> Cursor<'t> {
                 return self.until(">", Self::field).map(Attribute::Fields);
             }
             "stablehlo.conv" => Attribute::Fields(self.convolution_layouts()?),
-            "stablehlo" => self.word().and_then(|_kind| self.word()).map(Attribute::Word)?,
+            "stablehlo" => self
+                .word()
+                .and_then(|_kind| self.word())
+                .map(Attribute::Word)?,
             _ => return self.rest_of_brackets(["<", ">"]).map(|_| Attribute::Opaque),
         };
         self.expect(">")?;
@@ -99,10 +119,17 @@ impl<'t> Cursor<'t> {
 
     /// `[b, 0, f]x[0, i, o]->[b, 0, f]`.
     pub fn convolution_layouts(&mut self) -> Parsed<Attributes<'t>> {
-        let layouts = [("", "input_layout"), ("x", "kernel_layout"), ("->", "output_layout")];
+        let layouts = [
+            ("", "input_layout"),
+            ("x", "kernel_layout"),
+            ("->", "output_layout"),
+        ];
         layouts
             .into_iter()
-            .map(|(before, name)| self.expect(before).and_then(|()| Ok((name, self.attribute()?))))
+            .map(|(before, name)| {
+                self.expect(before)
+                    .and_then(|()| Ok((name, self.attribute()?)))
+            })
             .collect()
     }
 
@@ -112,12 +139,27 @@ impl<'t> Cursor<'t> {
     }
 
     pub fn optional_dictionary(&mut self) -> Parsed<Attributes<'t>> {
-        if self.sees("{") { self.dictionary() } else { Ok(Vec::new()) }
+        if self.sees("{") {
+            self.dictionary()
+        } else {
+            Ok(Vec::new())
+        }
     }
 
     fn field(&mut self) -> Parsed<(&'t str, Attribute<'t>)> {
-        let name = if self.sees("\"") { self.quoted()? } else { self.word()? };
-        Ok((name, if self.eat("=") { self.typed_attribute()? } else { Attribute::Word("true") }))
+        let name = if self.sees("\"") {
+            self.quoted()?
+        } else {
+            self.word()?
+        };
+        Ok((
+            name,
+            if self.eat("=") {
+                self.typed_attribute()?
+            } else {
+                Attribute::Word("true")
+            },
+        ))
     }
 
     /// The `loc(..)` that follows, if one does.
@@ -127,7 +169,9 @@ impl<'t> Cursor<'t> {
         }
         let location = match self.peek() {
             // A file's name is followed by a line.
-            Some('"') => Some(self.string()?).filter(|_| !self.sees(":")).map_or(Location::Unnamed, Location::Named),
+            Some('"') => Some(self.string()?)
+                .filter(|_| !self.sees(":"))
+                .map_or(Location::Unnamed, Location::Named),
             _ if self.eat("#") => Location::Alias(self.word()?),
             _ => Location::Unnamed,
         };

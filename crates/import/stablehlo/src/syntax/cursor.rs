@@ -1,4 +1,5 @@
-//! A place in the text, and the tokens that can be taken from there. Space and comments are passed over.
+//! A place in the text, and the tokens that can be taken from there. Space and comments are passed
+//! over.
 
 use super::Parsed;
 use crate::ImportError;
@@ -19,7 +20,11 @@ fn is_in_word(c: char) -> bool {
 
 impl<'t> Cursor<'t> {
     pub fn new(text: &'t str) -> Self {
-        let mut cursor = Self { rest: text, line: 1, depth: 0 };
+        let mut cursor = Self {
+            rest: text,
+            line: 1,
+            depth: 0,
+        };
         cursor.take(0);
         cursor
     }
@@ -38,7 +43,9 @@ impl<'t> Cursor<'t> {
         }
         // An error at the end belongs to the last line that has anything in it.
         if !next.is_empty() {
-            self.line += self.rest[..self.rest.len() - next.len()].matches('\n').count();
+            self.line += self.rest[..self.rest.len() - next.len()]
+                .matches('\n')
+                .count();
         }
         self.rest = next;
         taken
@@ -65,29 +72,53 @@ impl<'t> Cursor<'t> {
     }
 
     pub fn expect(&mut self, token: &str) -> Parsed<()> {
-        if self.eat(token) { Ok(()) } else { self.expected(&format!("`{token}`")) }
+        if self.eat(token) {
+            Ok(())
+        } else {
+            self.expected(&format!("`{token}`"))
+        }
     }
 
     pub fn fail<T>(&self, problem: String) -> Parsed<T> {
-        Err(ImportError::Malformed { line: self.line, problem })
+        Err(ImportError::Malformed {
+            line: self.line,
+            problem,
+        })
     }
 
     pub fn expected<T>(&self, what: &str) -> Parsed<T> {
-        let found: String = self.rest.chars().take_while(|c| !c.is_ascii_whitespace()).take(24).collect();
-        let found = if found.is_empty() { "the end".into() } else { format!("`{found}`") };
+        let found: String = self
+            .rest
+            .chars()
+            .take_while(|c| !c.is_ascii_whitespace())
+            .take(24)
+            .collect();
+        let found = if found.is_empty() {
+            "the end".into()
+        } else {
+            format!("`{found}`")
+        };
         self.fail(format!("expected {what}, found {found}"))
     }
 
     /// A name or a number.
     pub fn word(&mut self) -> Parsed<&'t str> {
-        let is_number = self.rest.starts_with(|c: char| c == '-' || c.is_ascii_digit());
+        let is_number = self
+            .rest
+            .starts_with(|c: char| c == '-' || c.is_ascii_digit());
         let word = self.take_while(|c| is_in_word(c) || is_number && matches!(c, '-' | '+'));
-        if word.is_empty() { self.expected("a name or a number") } else { Ok(word) }
+        if word.is_empty() {
+            self.expected("a name or a number")
+        } else {
+            Ok(word)
+        }
     }
 
     pub fn number(&mut self) -> Parsed<usize> {
         let before = self.clone();
-        self.take_while(|c| c.is_ascii_digit()).parse().or_else(|_| before.expected("a number"))
+        self.take_while(|c| c.is_ascii_digit())
+            .parse()
+            .or_else(|_| before.expected("a number"))
     }
 
     /// What stands between quotes, with its escapes.
@@ -108,7 +139,8 @@ impl<'t> Cursor<'t> {
     }
 
     pub fn string(&mut self) -> Parsed<String> {
-        let (mut rest, mut bytes) = (self.quoted()?.as_bytes(), Vec::new());
+        let mut rest = self.quoted()?.as_bytes();
+        let mut bytes = Vec::new();
         loop {
             let digit = |at: usize| char::from(*rest.get(at)?).to_digit(16);
             let (byte, len) = match (rest, digit(1).zip(digit(2))) {
@@ -127,12 +159,18 @@ impl<'t> Cursor<'t> {
     /// `@name` or `@"name"`.
     pub fn symbol(&mut self) -> Parsed<String> {
         self.expect("@")?;
-        if self.sees("\"") { self.string() } else { self.word().map(Into::into) }
+        if self.sees("\"") {
+            self.string()
+        } else {
+            self.word().map(Into::into)
+        }
     }
 
-    /// Passes over everything up to the `close` of an `open` that has been taken, and gives that text.
+    /// Passes over everything up to the `close` of an `open` that has been taken, and gives that
+    /// text.
     pub fn rest_of_brackets(&mut self, [open, close]: [&str; 2]) -> Parsed<&'t str> {
-        let (start, mut depth) = (self.clone(), 1_usize);
+        let start = self.clone();
+        let mut depth = 1_usize;
         loop {
             let len = start.rest.len() - self.rest.len();
             if self.sees("\"") {
@@ -145,14 +183,20 @@ impl<'t> Cursor<'t> {
                     return Ok(&start.rest[..len]);
                 }
             } else if !self.eat("->") {
-                let Some(next) = self.peek() else { return start.fail(format!("a `{open}` is never closed")) };
+                let Some(next) = self.peek() else {
+                    return start.fail(format!("a `{open}` is never closed"));
+                };
                 self.take(next.len_utf8());
             }
         }
     }
 
     /// Items with commas between them, up to and with `close`.
-    pub fn until<T>(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
+    pub fn until<T>(
+        &mut self,
+        close: &str,
+        mut item: impl FnMut(&mut Self) -> Parsed<T>,
+    ) -> Parsed<Vec<T>> {
         let mut items = Vec::new();
         while !self.eat(close) {
             if !items.is_empty() && !self.eat(",") {
@@ -174,7 +218,9 @@ impl<'t> Cursor<'t> {
 
     pub fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Parsed<T>) -> Parsed<T> {
         if self.depth == MAX_DEPTH {
-            return self.fail(format!("regions and attributes nest more than {MAX_DEPTH} deep"));
+            return self.fail(format!(
+                "regions and attributes nest more than {MAX_DEPTH} deep"
+            ));
         }
         self.depth += 1;
         let read = read(self);

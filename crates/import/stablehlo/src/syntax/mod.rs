@@ -65,11 +65,15 @@ impl<'t> Block<'t> {
     pub fn captures(&self) -> BTreeSet<ValueName<'t>> {
         let mut read = BTreeSet::new();
         for operation in self.operations.iter().rev() {
-            operation.results.iter().for_each(|result| _ = read.remove(result));
+            for result in operation.results.iter() {
+                _ = read.remove(result);
+            }
             read.extend(&operation.operands);
             read.extend(operation.regions.iter().flat_map(Block::captures));
         }
-        self.arguments.iter().for_each(|argument| _ = read.remove(&argument.value));
+        for argument in self.arguments.iter() {
+            _ = read.remove(&argument.value);
+        }
         read
     }
 
@@ -89,16 +93,34 @@ pub struct Program<'t> {
 impl<'t> Program<'t> {
     /// The name that the framework gave to what is at `location`.
     pub fn name_at<'p>(&'p self, location: &'p Location<'t>) -> Option<&'p str> {
-        let resolved = if let Location::Alias(alias) = location { self.locations.get(alias)? } else { location };
-        if let Location::Named(name) = resolved { Some(name) } else { None }
+        let resolved = if let Location::Alias(alias) = location {
+            self.locations.get(alias)?
+        } else {
+            location
+        };
+        if let Location::Named(name) = resolved {
+            Some(name)
+        } else {
+            None
+        }
     }
 
     fn add(&mut self, operation: Operation<'t>) -> Parsed<()> {
-        let malformed = |problem| Err(ImportError::Malformed { line: operation.line, problem });
-        match (operation.name, lookup(&operation.attributes, "sym_name").and_then(Attribute::as_text)) {
-            ("builtin.module", _) => {
-                operation.regions.into_iter().flat_map(|block| block.operations).try_for_each(|inner| self.add(inner))
-            }
+        let malformed = |problem| {
+            Err(ImportError::Malformed {
+                line: operation.line,
+                problem,
+            })
+        };
+        match (
+            operation.name,
+            lookup(&operation.attributes, "sym_name").and_then(Attribute::as_text),
+        ) {
+            ("builtin.module", _) => operation
+                .regions
+                .into_iter()
+                .flat_map(|block| block.operations)
+                .try_for_each(|inner| self.add(inner)),
             ("func.func", Some(name)) if self.functions.contains_key(name) => {
                 malformed(format!("there are two functions `@{name}`"))
             }
@@ -108,13 +130,16 @@ impl<'t> Program<'t> {
             }
             // It lays out devices, which changes no result.
             ("sdy.mesh", _) => Ok(()),
-            (name, _) => malformed(format!("expected a function with a name and a body, found `{name}`")),
+            (name, _) => malformed(format!(
+                "expected a function with a name and a body, found `{name}`"
+            )),
         }
     }
 }
 
 pub fn parse(text: &str) -> Parsed<Program<'_>> {
-    let (mut cursor, mut program) = (Cursor::new(text), Program::default());
+    let mut cursor = Cursor::new(text);
+    let mut program = Program::default();
     while cursor.peek().is_some() {
         if cursor.eat("#") {
             let alias = cursor.word()?;

@@ -9,7 +9,9 @@ impl<'t> Operation<'t> {
     pub(super) fn extend(&mut self, attributes: Attributes<'t>) {
         for (name, value) in attributes {
             match value {
-                Attribute::Fields(fields) if name.ends_with("dimension_numbers") => self.attributes.extend(fields),
+                Attribute::Fields(fields) if name.ends_with("dimension_numbers") => {
+                    self.attributes.extend(fields)
+                }
                 _ => self.attributes.push((name, value)),
             }
         }
@@ -18,8 +20,15 @@ impl<'t> Operation<'t> {
 
 impl<'t> Cursor<'t> {
     pub fn operation(&mut self) -> Parsed<Operation<'t>> {
-        let mut operation = Operation { line: self.line(), ..Operation::default() };
-        let groups = if self.sees("%") { self.result_groups()? } else { Vec::new() };
+        let mut operation = Operation {
+            line: self.line(),
+            ..Operation::default()
+        };
+        let groups = if self.sees("%") {
+            self.result_groups()?
+        } else {
+            Vec::new()
+        };
         if self.sees("\"") {
             operation.name = self.quoted()?;
             self.generic(&mut operation)?;
@@ -28,26 +37,47 @@ impl<'t> Cursor<'t> {
             self.pretty(&mut operation).map_err(|error| {
                 // Its syntax may be right, and only unknown here.
                 let is_foreign = !groups.is_empty() && ops::find(operation.name).is_none();
-                if is_foreign { Fault::from(UNSUPPORTED).at(operation.name, operation.line) } else { error }
+                if is_foreign {
+                    Fault::from(UNSUPPORTED).at(operation.name, operation.line)
+                } else {
+                    error
+                }
             })?;
         }
         operation.location = self.location()?;
 
         // In a plain list of types, those of the results come last.
-        let count = groups.iter().fold(0, |count: usize, &(_, len)| count.saturating_add(len));
+        let count = groups
+            .iter()
+            .fold(0, |count: usize, &(_, len)| count.saturating_add(len));
         let Some(first) = operation.result_types.len().checked_sub(count) else {
-            let problem = format!("`{}` has {count} results, and types for fewer", operation.name);
-            return Err(ImportError::Malformed { line: operation.line, problem });
+            let problem = format!(
+                "`{}` has {count} results, and types for fewer",
+                operation.name
+            );
+            return Err(ImportError::Malformed {
+                line: operation.line,
+                problem,
+            });
         };
         operation.result_types.drain(..first);
-        let results = groups.into_iter().flat_map(|(name, len)| (0..len).map(move |index| ValueName { name, index }));
-        Ok(Operation { results: results.collect(), ..operation })
+        let results = groups
+            .into_iter()
+            .flat_map(|(name, len)| (0..len).map(move |index| ValueName { name, index }));
+        Ok(Operation {
+            results: results.collect(),
+            ..operation
+        })
     }
 
     /// `%a, %b:2 =`.
     fn result_groups(&mut self) -> Parsed<Vec<(&'t str, usize)>> {
-        let groups =
-            self.separated(|cursor| Ok((cursor.value()?.name, if cursor.eat(":") { cursor.number()? } else { 1 })))?;
+        let groups = self.separated(|cursor| {
+            Ok((
+                cursor.value()?.name,
+                if cursor.eat(":") { cursor.number()? } else { 1 },
+            ))
+        })?;
         self.expect("=")?;
         Ok(groups)
     }
@@ -70,15 +100,26 @@ impl<'t> Cursor<'t> {
 
     pub fn value(&mut self) -> Parsed<ValueName<'t>> {
         self.expect("%")?;
-        Ok(ValueName { name: self.word()?, index: if self.eat("#") { self.number()? } else { 0 } })
+        Ok(ValueName {
+            name: self.word()?,
+            index: if self.eat("#") { self.number()? } else { 0 },
+        })
     }
 
     /// `%name: type {attributes} loc(..)`.
     pub fn argument(&mut self) -> Parsed<(Argument<'t>, Attributes<'t>)> {
         let value = self.value()?;
         self.expect(":")?;
-        let (ty, attributes) = (self.ty()?, self.optional_dictionary()?);
-        Ok((Argument { value, ty, location: self.location()? }, attributes))
+        let ty = self.ty()?;
+        let attributes = self.optional_dictionary()?;
+        Ok((
+            Argument {
+                value,
+                ty,
+                location: self.location()?,
+            },
+            attributes,
+        ))
     }
 
     /// `(%a: type, ..)`.
@@ -101,6 +142,9 @@ impl<'t> Cursor<'t> {
         while !self.eat("}") {
             operations.push(self.nested(Self::operation)?);
         }
-        Ok(Block { arguments, operations })
+        Ok(Block {
+            arguments,
+            operations,
+        })
     }
 }

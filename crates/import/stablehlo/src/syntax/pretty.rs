@@ -86,16 +86,21 @@ impl<'t> Cursor<'t> {
         _ = self.eat("public") || self.eat("private");
         let name = self.symbol()?;
         self.expect("(")?;
-        let (arguments, argument_attributes): (Vec<_>, Vec<_>) = self.until(")", Self::argument)?.into_iter().unzip();
+        let (arguments, argument_attributes): (Vec<_>, Vec<_>) =
+            self.until(")", Self::argument)?.into_iter().unzip();
         let mut result_attributes = Vec::new();
         if self.eat("->") {
             if self.eat("(") {
-                result_attributes = self.until(")", |cursor| cursor.ty().and_then(|_| cursor.optional_dictionary()))?;
+                result_attributes = self.until(")", |cursor| {
+                    cursor.ty().and_then(|_| cursor.optional_dictionary())
+                })?;
             } else {
                 self.ty()?;
             }
         }
-        let list = |attributes: Vec<_>| Attribute::List(attributes.into_iter().map(Attribute::Fields).collect());
+        let list = |attributes: Vec<_>| {
+            Attribute::List(attributes.into_iter().map(Attribute::Fields).collect())
+        };
         operation.attributes = vec![
             ("sym_name", Attribute::Text(name)),
             ("arg_attrs", list(argument_attributes)),
@@ -109,14 +114,19 @@ impl<'t> Cursor<'t> {
     fn constant(&mut self, operation: &mut Operation<'t>) -> Parsed<()> {
         operation.extend(self.optional_dictionary()?);
         let before = self.clone();
-        let Attribute::Dense(dense) = self.attribute()? else { return before.expected("`dense<`") };
+        let Attribute::Dense(dense) = self.attribute()? else {
+            return before.expected("`dense<`");
+        };
         operation.result_types.push(dense.ty.clone());
-        operation.attributes.push(("value", Attribute::Dense(dense)));
+        operation
+            .attributes
+            .push(("value", Attribute::Dense(dense)));
         Ok(())
     }
 
     fn items(&mut self, operation: &mut Operation<'t>) -> Parsed<()> {
-        let (mut unnamed, mut is_open) = (unnamed(operation.name).iter(), false);
+        let mut unnamed = unnamed(operation.name).iter();
+        let mut is_open = false;
         while is_open || !self.eat(":") {
             if self.eat(if is_open { ")" } else { "(" }) {
                 is_open = !is_open;
@@ -150,12 +160,16 @@ impl<'t> Cursor<'t> {
         };
         let attributes = match name {
             "batching_dims" => pair(["lhs_batching_dimensions", "rhs_batching_dimensions"])?,
-            "contracting_dims" => pair(["lhs_contracting_dimensions", "rhs_contracting_dimensions"])?,
+            "contracting_dims" => {
+                pair(["lhs_contracting_dimensions", "rhs_contracting_dimensions"])?
+            }
             "dim_numbers" => self.convolution_layouts()?,
             "window" => self.dictionary()?,
             _ => vec![(name, self.attribute()?)],
         };
-        let renamed = attributes.into_iter().map(|(name, value)| (generic_name(operation.name, name), value));
+        let renamed = attributes
+            .into_iter()
+            .map(|(name, value)| (generic_name(operation.name, name), value));
         operation.attributes.extend(renamed);
         Ok(())
     }
@@ -165,11 +179,20 @@ impl<'t> Cursor<'t> {
         let ranges = self.until("]", |cursor| {
             let start = cursor.word()?;
             cursor.expect(":")?;
-            Ok([start, cursor.word()?, if cursor.eat(":") { cursor.word()? } else { "1" }])
+            Ok([
+                start,
+                cursor.word()?,
+                if cursor.eat(":") { cursor.word()? } else { "1" },
+            ])
         })?;
-        for (index, name) in ["start_indices", "limit_indices", "strides"].into_iter().enumerate() {
+        for (index, name) in ["start_indices", "limit_indices", "strides"]
+            .into_iter()
+            .enumerate()
+        {
             let column = ranges.iter().map(|range| Attribute::Word(range[index]));
-            operation.attributes.push((name, Attribute::List(column.collect())));
+            operation
+                .attributes
+                .push((name, Attribute::List(column.collect())));
         }
         Ok(())
     }
@@ -182,7 +205,11 @@ impl<'t> Cursor<'t> {
         })?;
         let (operands, initial): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         operation.operands = [operands, initial].concat();
-        let applied = if self.eat("applies") { Some(self.word()?) } else { None };
+        let applied = if self.eat("applies") {
+            Some(self.word()?)
+        } else {
+            None
+        };
         self.expect("across")?;
         self.items(operation)?;
         if let Some(name) = applied {
@@ -190,7 +217,8 @@ impl<'t> Cursor<'t> {
             return Ok(());
         }
         self.expect("reducer")?;
-        let (mut left, mut right) = (Vec::new(), Vec::new());
+        let mut left = Vec::new();
+        let mut right = Vec::new();
         while self.sees("(") {
             let Ok([a, b]) = <[_; 2]>::try_from(self.arguments()?) else {
                 return self.fail("the arguments of a reducer come in pairs".into());
@@ -204,16 +232,25 @@ impl<'t> Cursor<'t> {
 
     fn while_loop(&mut self, operation: &mut Operation<'t>) -> Parsed<()> {
         self.expect("(")?;
-        let pairs =
-            self.until(")", |cursor| Ok((cursor.value()?, cursor.expect("=").and_then(|()| cursor.value())?)))?;
+        let pairs = self.until(")", |cursor| {
+            Ok((
+                cursor.value()?,
+                cursor.expect("=").and_then(|()| cursor.value())?,
+            ))
+        })?;
         if self.eat(":") {
             operation.result_types = self.separated(Self::ty)?;
         }
         self.keyword_attributes(operation)?;
         operation.operands = pairs.iter().map(|&(_, initial)| initial).collect();
         let carried = pairs.iter().zip(&operation.result_types);
-        let arguments: Vec<Argument> =
-            carried.map(|(&(value, _), ty)| Argument { value, ty: ty.clone(), location: Location::Unnamed }).collect();
+        let arguments: Vec<Argument> = carried
+            .map(|(&(value, _), ty)| Argument {
+                value,
+                ty: ty.clone(),
+                location: Location::Unnamed,
+            })
+            .collect();
         for keyword in ["cond", "do"] {
             self.expect(keyword)?;
             operation.regions.push(self.region(arguments.clone())?);
@@ -226,14 +263,28 @@ impl<'t> Cursor<'t> {
 fn applying<'t>(name: &'t str, reduce: &Operation<'t>) -> Option<Block<'t>> {
     let mut scalar = reduce.result_types.first()?.clone();
     scalar.shape.clear();
-    let [left, right, result] = ["left", "right", "result"].map(|name| ValueName { name, index: 0 });
-    let operation = |name, operands| Operation { name, line: reduce.line, operands, ..Operation::default() };
+    let [left, right, result] =
+        ["left", "right", "result"].map(|name| ValueName { name, index: 0 });
+    let operation = |name, operands| Operation {
+        name,
+        line: reduce.line,
+        operands,
+        ..Operation::default()
+    };
     Some(Block {
         arguments: [left, right]
-            .map(|value| Argument { value, ty: scalar.clone(), location: Location::Unnamed })
+            .map(|value| Argument {
+                value,
+                ty: scalar.clone(),
+                location: Location::Unnamed,
+            })
             .into(),
         operations: vec![
-            Operation { results: vec![result], result_types: vec![scalar], ..operation(name, vec![left, right]) },
+            Operation {
+                results: vec![result],
+                result_types: vec![scalar],
+                ..operation(name, vec![left, right])
+            },
             operation("stablehlo.return", vec![result]),
         ],
     })

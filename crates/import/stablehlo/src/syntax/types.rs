@@ -52,7 +52,10 @@ impl Declared {
 
 impl fmt::Display for Declared {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sizes = self.shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string()));
+        let sizes = self
+            .shape
+            .iter()
+            .map(|size| size.map_or("?".into(), |size| size.to_string()));
         write!(f, "{}{}", self.dtype, List(&sizes.collect::<Vec<String>>()))
     }
 }
@@ -64,9 +67,15 @@ impl Cursor<'_> {
         }
         let mut shape = Vec::new();
         while self.peek().is_some_and(|c| c == '?' || c.is_ascii_digit()) {
-            let size = if self.eat("?") { None } else { Some(self.number()?) };
+            let size = if self.eat("?") {
+                None
+            } else {
+                Some(self.number()?)
+            };
             if size > Some(MAX_SIZE as usize) || shape.len() == MAX_RANK {
-                return self.fail(format!("a tensor may have at most {MAX_RANK} axes, of at most {MAX_SIZE} entries"));
+                return self.fail(format!(
+                    "a tensor may have at most {MAX_RANK} axes, of at most {MAX_SIZE} entries"
+                ));
             }
             shape.push(size);
             self.expect("x")?;
@@ -82,10 +91,18 @@ impl Cursor<'_> {
 
     /// The types of the results in `operands -> results`, or all types of a plain list.
     pub fn signature(&mut self) -> Parsed<Vec<Declared>> {
-        let types = if self.eat("(") { self.until(")", Self::ty)? } else { self.separated(Self::ty)? };
+        let types = if self.eat("(") {
+            self.until(")", Self::ty)?
+        } else {
+            self.separated(Self::ty)?
+        };
         if !self.eat("->") {
             return Ok(types);
         }
-        if self.eat("(") { self.until(")", Self::ty) } else { Ok(vec![self.ty()?]) }
+        if self.eat("(") {
+            self.until(")", Self::ty)
+        } else {
+            Ok(vec![self.ty()?])
+        }
     }
 }

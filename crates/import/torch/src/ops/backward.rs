@@ -1,4 +1,5 @@
-//! What only training captures: the larger operators of PyTorch's backward pass, and calls back into Python.
+//! What only training captures: the larger operators of PyTorch's backward pass, and calls back
+//! into Python.
 //!
 //! A backward operator is the gradient of the lowering of its forward one.
 
@@ -11,9 +12,15 @@ use super::{attention, norm, window};
 use crate::CALLBACKS;
 use crate::call::Call;
 
-/// The gradients of `result` for the `leaves`, which must be detached, so that none is made from another.
-fn gradients<'g>(result: Expr<'g>, cotangent: Expr<'g>, leaves: &[Expr<'g>]) -> Outcome<Vec<Expr<'g>>> {
-    let found = schwann_autodiff::pull_back(result, cotangent, leaves).map_err(|error| error.to_string())?;
+/// The gradients of `result` for the `leaves`, which must be detached, so that none is made from
+/// another.
+fn gradients<'g>(
+    result: Expr<'g>,
+    cotangent: Expr<'g>,
+    leaves: &[Expr<'g>],
+) -> Outcome<Vec<Expr<'g>>> {
+    let found = schwann_autodiff::pull_back(result, cotangent, leaves)
+        .map_err(|error| error.to_string())?;
     Ok(found
         .into_iter()
         .zip(leaves)
@@ -21,7 +28,8 @@ fn gradients<'g>(result: Expr<'g>, cotangent: Expr<'g>, leaves: &[Expr<'g>]) -> 
         .collect())
 }
 
-/// The arguments `names` as leaves. Equal ones become different values, by being detached more often.
+/// The arguments `names` as leaves. Equal ones become different values, by being detached more
+/// often.
 fn leaves<'g, const N: usize>(call: &Call<'_, 'g>, names: [&str; N]) -> Outcome<[Expr<'g>; N]> {
     let mut found = Vec::new();
     for name in names {
@@ -36,25 +44,53 @@ fn leaves<'g, const N: usize>(call: &Call<'_, 'g>, names: [&str; N]) -> Outcome<
 
 pub fn convolution<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     call.allow(&["bias_sizes", "output_mask"]);
-    let (g, [x, filters]) = (call.operand("grad_output")?, leaves(call, ["input", "weight"])?);
-    let bias = sum(g, &(0..g.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>()).reshape(&[g.dim(1)]);
-    Ok([gradients(window::convolution(call, [x, filters], None, &g.shape())?, g, &[x, filters])?, vec![bias]].concat())
+    let g = call.operand("grad_output")?;
+    let [x, filters] = leaves(call, ["input", "weight"])?;
+    let bias = sum(
+        g,
+        &(0..g.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>(),
+    )
+    .reshape(&[g.dim(1)]);
+    Ok([
+        gradients(
+            window::convolution(call, [x, filters], None, &g.shape())?,
+            g,
+            &[x, filters],
+        )?,
+        vec![bias],
+    ]
+    .concat())
 }
 
 pub fn attention<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     call.allow(&["out", "logsumexp"]);
-    let (g, operands) = (call.operand("grad_out")?, leaves(call, ["query", "key", "value"])?);
-    gradients(attention::attention(call, operands, &g.shape())?[0], g, &operands)
+    let g = call.operand("grad_out")?;
+    let operands = leaves(call, ["query", "key", "value"])?;
+    gradients(
+        attention::attention(call, operands, &g.shape())?[0],
+        g,
+        &operands,
+    )
 }
 
 /// PyTorch passes the statistics of each row in place of the norm's epsilon.
 pub fn layer_norm<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     call.allow(&["bias", "output_mask"]);
-    let (g, (x, axis), inverse) = (call.operand("grad_out")?, norm::with_rows(call)?, call.operand("rstd")?);
-    let (normal, row): (_, Vec<usize>) = ((x - call.operand("mean")?) * inverse, (axis..x.rank()).collect());
-    let own = call.if_given("weight", Call::operand)?.map_or(g, |gain| g * gain);
-    let over_rows = |x: Expr<'g>| sum(x, &(0..axis).collect::<Vec<_>>()).reshape(&x.shape()[axis..]);
-    Ok(vec![(own - own.mean(&row) - normal * (own * normal).mean(&row)) * inverse, over_rows(g * normal), over_rows(g)])
+    let g = call.operand("grad_out")?;
+    let (x, axis) = norm::with_rows(call)?;
+    let inverse = call.operand("rstd")?;
+    let normal = (x - call.operand("mean")?) * inverse;
+    let row: Vec<usize> = (axis..x.rank()).collect();
+    let own = call
+        .if_given("weight", Call::operand)?
+        .map_or(g, |gain| g * gain);
+    let over_rows =
+        |x: Expr<'g>| sum(x, &(0..axis).collect::<Vec<_>>()).reshape(&x.shape()[axis..]);
+    Ok(vec![
+        (own - own.mean(&row) - normal * (own * normal).mean(&row)) * inverse,
+        over_rows(g * normal),
+        over_rows(g),
+    ])
 }
 
 /// A call of a Python function, which is known by its `name`.
@@ -66,6 +102,19 @@ pub fn callback<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         values: Vec::new(),
         results: call.results().to_vec(),
     };
-    let sizes = call.sizes("sizes")?.into_iter().map(|size| call.builder.size(&size));
-    Ok(call.builder.apply_all(custom, &call.tensors("inputs")?.into_iter().chain(sizes).collect::<Vec<_>>()).into_vec())
+    let sizes = call
+        .sizes("sizes")?
+        .into_iter()
+        .map(|size| call.builder.size(&size));
+    Ok(call
+        .builder
+        .apply_all(
+            custom,
+            &call
+                .tensors("inputs")?
+                .into_iter()
+                .chain(sizes)
+                .collect::<Vec<_>>(),
+        )
+        .into_vec())
 }

@@ -1,6 +1,8 @@
 //! Operators that pick or write elements by their indices.
 
-use schwann_decompose::index::{checked, element_coordinates, gather_at, non_negative, take_along, write_at};
+use schwann_decompose::index::{
+    checked, element_coordinates, gather_at, non_negative, take_along, write_at,
+};
 use schwann_decompose::slice::{part, position};
 use schwann_decompose::{Outcome, axes, ensure};
 use schwann_ir::ops::{Cast, Comparison, Param, Update};
@@ -10,28 +12,50 @@ use super::layout::sliced;
 use crate::call::Call;
 
 pub fn embedding<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (table, indices) = (call.tensor("weight")?, call.tensor("indices")?);
-    let (rows, padding) = (table.gather(0, non_negative(indices)), call.int("padding_idx")?);
-    let stored = table.matches::<Cast, 1>().map_or(table, |(_, [stored])| stored);
+    let table = call.tensor("weight")?;
+    let indices = call.tensor("indices")?;
+    let rows = table.gather(0, non_negative(indices));
+    let padding = call.int("padding_idx")?;
+    let stored = table
+        .matches::<Cast, 1>()
+        .map_or(table, |(_, [stored])| stored);
     call.allow(&["sparse"]);
     // The other arguments concern only the gradient.
-    if stored.matches::<Param, 0>().is_none_or(|(param, [])| param.frozen) {
+    if stored
+        .matches::<Param, 0>()
+        .is_none_or(|(param, [])| param.frozen)
+    {
         call.allow(&["scale_grad_by_freq"]);
         return Ok(rows);
     }
-    let is_padding = indices.compare(Comparison::Equal, indices.scalar(padding as f64)).unsqueeze(indices.rank());
-    Ok(if padding < 0 { rows } else { is_padding.select(rows.detach(), rows) })
+    let is_padding = indices
+        .compare(Comparison::Equal, indices.scalar(padding as f64))
+        .unsqueeze(indices.rank());
+    Ok(if padding < 0 {
+        rows
+    } else {
+        is_padding.select(rows.detach(), rows)
+    })
 }
 
 pub fn select_many<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.tensor("self")?;
-    Ok(x.gather(call.axis("dim", x)?, non_negative(call.tensor("index")?).with_rank(1)))
+    Ok(x.gather(
+        call.axis("dim", x)?,
+        non_negative(call.tensor("index")?).with_rank(1),
+    ))
 }
 
 /// `self`, the axis that is indexed, and indices of the same rank.
 fn along<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, usize, Expr<'g>)> {
-    let (x, indices) = (call.tensor("self")?, non_negative(call.tensor("index")?));
-    ensure!(indices.rank() == x.rank(), "{} and its indices {} differ in rank", x.ty(), indices.ty());
+    let x = call.tensor("self")?;
+    let indices = non_negative(call.tensor("index")?);
+    ensure!(
+        indices.rank() == x.rank(),
+        "{} and its indices {} differ in rank",
+        x.ty(),
+        indices.ty()
+    );
     Ok((x, call.axis("dim", x)?, indices))
 }
 
@@ -44,13 +68,20 @@ pub fn gather<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
 /// The source may be larger than the indices.
 fn updates<'g>(call: &Call<'_, 'g>, indices: Expr<'g>) -> Outcome<Expr<'g>> {
     let source = call.stored(if call.has("src") { "src" } else { "value" })?;
-    let used = (0..source.rank()).fold(source, |source, axis| part(source, axis, &Dim::ZERO, &indices.dim(axis)));
+    let used = (0..source.rank()).fold(source, |source, axis| {
+        part(source, axis, &Dim::ZERO, &indices.dim(axis))
+    });
     Ok(used.broadcast(&indices.shape()))
 }
 
 pub fn scatter<'g>(call: &Call<'_, 'g>, update: Update) -> Outcome<Expr<'g>> {
     let (x, axis, indices) = along(call)?;
-    Ok(write_at(x, &element_coordinates(x, axis, indices), updates(call, indices)?, update))
+    Ok(write_at(
+        x,
+        &element_coordinates(x, axis, indices),
+        updates(call, indices)?,
+        update,
+    ))
 }
 
 pub fn scatter_reduce<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -65,8 +96,17 @@ pub fn scatter_reduce<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let coordinates = element_coordinates(x, axis, indices);
     if !call.flag("include_self") {
         // As a boolean, -∞ would be true.
-        let neutral = if x.dtype() == DType::Bool { neutral.max(0.0) } else { neutral };
-        x = write_at(x, &coordinates, x.scalar(neutral).broadcast(&indices.shape()), Update::Replace);
+        let neutral = if x.dtype() == DType::Bool {
+            neutral.max(0.0)
+        } else {
+            neutral
+        };
+        x = write_at(
+            x,
+            &coordinates,
+            x.scalar(neutral).broadcast(&indices.shape()),
+            Update::Replace,
+        );
     }
     Ok(write_at(x, &coordinates, updates(call, indices)?, update))
 }
@@ -78,28 +118,42 @@ struct Indexing<'g> {
     indices: Vec<Expr<'g>>,
     /// What the indices broadcast to.
     shape: Vec<Dim>,
-    /// Where that shape goes in the result: in place of the indexed axes if they are adjacent, and else in front.
+    /// Where that shape goes in the result: in place of the indexed axes if they are adjacent, and
+    /// else in front.
     place: usize,
 }
 
 impl<'g> Indexing<'g> {
     fn of(x: Expr<'g>, given: &[Option<Expr<'g>>]) -> Outcome<Self> {
         let indices: Vec<Expr> = given.iter().flatten().copied().collect();
-        ensure!(!indices.is_empty() && given.len() <= x.rank(), "the indices do not fit {}", x.ty());
-        ensure!(indices.iter().all(|index| !is_mask(*index)), "the size of what a mask selects depends on data");
+        ensure!(
+            !indices.is_empty() && given.len() <= x.rank(),
+            "the indices do not fit {}",
+            x.ty()
+        );
+        ensure!(
+            indices.iter().all(|index| !is_mask(*index)),
+            "the size of what a mask selects depends on data"
+        );
         let (indexed, others): (Vec<usize>, Vec<usize>) =
             (0..x.rank()).partition(|&axis| given.get(axis).is_some_and(Option::is_some));
         let are_adjacent = indexed[indexed.len() - 1] - indexed[0] < indexed.len();
         Ok(Self {
             place: if are_adjacent { indexed[0] } else { 0 },
-            shape: indices.iter().fold(Vec::new(), |shape, index| index.common_shape(&shape)),
+            shape: indices
+                .iter()
+                .fold(Vec::new(), |shape, index| index.common_shape(&shape)),
             perm: [indexed, others].concat(),
             indices,
         })
     }
 
     fn coordinates(&self, x: Expr<'g>) -> Vec<Expr<'g>> {
-        self.indices.iter().zip(&self.perm).map(|(&index, &axis)| checked(index, &x.dim(axis))).collect()
+        self.indices
+            .iter()
+            .zip(&self.perm)
+            .map(|(&index, &axis)| checked(index, &x.dim(axis)))
+            .collect()
     }
 }
 
@@ -113,69 +167,120 @@ pub fn pick<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     if let [only] = indexing.indices[..] {
         return Ok(x.gather(indexing.place, only));
     }
-    let (picked, count) = (gather_at(x.transpose(&indexing.perm), &indexing.coordinates(x)), indexing.shape.len());
+    let picked = gather_at(x.transpose(&indexing.perm), &indexing.coordinates(x));
+    let count = indexing.shape.len();
     Ok((0..indexing.place).fold(picked, |picked, axis| picked.move_axis(count + axis, axis)))
 }
 
 pub fn put<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, values, given) = (call.tensor("self")?, call.stored("values")?, call.optional_tensors("indices")?);
+    let x = call.tensor("self")?;
+    let values = call.stored("values")?;
+    let given = call.optional_tensors("indices")?;
     let adds = call.flag("accumulate");
     if let [before @ .., Some(mask)] = &given[..]
         && is_mask(*mask)
         && before.iter().all(Option::is_none)
         && values.ty().count().is(1)
     {
-        let (mask, value) = (axes::align(mask.cast(DType::Bool), before.len(), x.rank()), values.reshape(&[]));
+        let mask = axes::align(mask.cast(DType::Bool), before.len(), x.rank());
+        let value = values.reshape(&[]);
         return Ok(mask.select(if adds { x + value } else { value }, x));
     }
     let indexing = Indexing::of(x, &given)?;
-    let (Indexing { perm, shape, place, .. }, count) = (&indexing, indexing.shape.len());
-    let others: Vec<Dim> = perm[indexing.indices.len()..].iter().map(|&axis| x.dim(axis)).collect();
+    let Indexing {
+        perm, shape, place, ..
+    } = &indexing;
+    let count = indexing.shape.len();
+    let others: Vec<Dim> = perm[indexing.indices.len()..]
+        .iter()
+        .map(|&axis| x.dim(axis))
+        .collect();
     let values = values.broadcast(&[&others[..*place], shape, &others[*place..]].concat());
     let values = (0..count).fold(values, |values, axis| values.move_axis(place + axis, axis));
     let update = if adds { Update::Add } else { Update::Replace };
     let mut back = vec![0; perm.len()];
-    perm.iter().enumerate().for_each(|(to, &from)| back[from] = to);
+    for (to, &from) in perm.iter().enumerate() {
+        back[from] = to;
+    }
     Ok(write_at(x.transpose(perm), &indexing.coordinates(x), values, update).transpose(&back))
 }
 
 pub fn into_slice<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, source) = (call.tensor("self")?, call.stored("src")?);
+    let x = call.tensor("self")?;
+    let source = call.stored("src")?;
     let (axis, start, step) = sliced(call, x)?;
     if step == 1 {
         return Ok(splice(x, axis, &start.smaller(&x.dim(axis)), source));
     }
     let places = call.builder.iota(&source.dim(axis)) * step as f64 + call.builder.size(&start);
-    Ok(write_at(x.move_axis(axis, 0), &[places], source.move_axis(axis, 0), Update::Replace).move_axis(0, axis))
+    Ok(write_at(
+        x.move_axis(axis, 0),
+        &[places],
+        source.move_axis(axis, 0),
+        Update::Replace,
+    )
+    .move_axis(0, axis))
 }
 
 pub fn into_entry<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.tensor("self")?;
     let axis = call.axis("dim", x)?;
-    Ok(splice(x, axis, &position(&call.size("index")?, &x.dim(axis)), call.stored("src")?.unsqueeze(axis)))
+    Ok(splice(
+        x,
+        axis,
+        &position(&call.size("index")?, &x.dim(axis)),
+        call.stored("src")?.unsqueeze(axis),
+    ))
 }
 
 /// `x` with `source` in place of its entries from `start`.
 fn splice<'g>(x: Expr<'g>, axis: usize, start: &Dim, source: Expr<'g>) -> Expr<'g> {
     let end = start + &source.dim(axis);
-    let mut parts = vec![part(x, axis, &Dim::ZERO, start), source, part(x, axis, &end, &(&x.dim(axis) - &end))];
+    let mut parts = vec![
+        part(x, axis, &Dim::ZERO, start),
+        source,
+        part(x, axis, &end, &(&x.dim(axis) - &end)),
+    ];
     parts.retain(|&part| part == source || !part.dim(axis).is(0));
-    if parts.len() == 1 { source } else { x.builder().concat(&parts, axis) }
+    if parts.len() == 1 {
+        source
+    } else {
+        x.builder().concat(&parts, axis)
+    }
 }
 
 pub fn diagonal<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, offset, last) = (call.tensor("self")?, call.int("offset")? as f64, call.shape().len().saturating_sub(1));
-    let (rows, columns, places) = (call.axis("dim1", x)?, call.axis("dim2", x)?, call.builder.iota(&call.dim(last)?));
+    let x = call.tensor("self")?;
+    let offset = call.int("offset")? as f64;
+    let last = call.shape().len().saturating_sub(1);
+    let rows = call.axis("dim1", x)?;
+    let columns = call.axis("dim2", x)?;
+    let places = call.builder.iota(&call.dim(last)?);
     let others = (0..x.rank()).filter(|axis| ![rows, columns].contains(axis));
-    let matrices = x.transpose(&[rows, columns].into_iter().chain(others).collect::<Vec<_>>());
-    Ok(gather_at(matrices, &[places + (-offset).max(0.0), places + offset.max(0.0)]).move_axis(0, last))
+    let matrices = x.transpose(
+        &[rows, columns]
+            .into_iter()
+            .chain(others)
+            .collect::<Vec<_>>(),
+    );
+    Ok(gather_at(
+        matrices,
+        &[places + (-offset).max(0.0), places + offset.max(0.0)],
+    )
+    .move_axis(0, last))
 }
 
 /// The capture leaves to PyTorch those whose operand does not lie in memory in its plain order.
 pub fn strided<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     call.allow(&["size"]);
-    let (x, builder, rank) = (call.tensor("self")?, call.builder, call.shape().len());
-    let offset = builder.size(&call.if_given("storage_offset", Call::size)?.unwrap_or_default());
+    let x = call.tensor("self")?;
+    let builder = call.builder;
+    let rank = call.shape().len();
+    let offset = builder.size(
+        &call
+            .if_given("storage_offset", Call::size)?
+            .unwrap_or_default(),
+    );
     let axes = call.shape().iter().zip(call.sizes("stride")?).enumerate();
     let places = axes.fold(offset, |places, (axis, (size, stride))| {
         places + axes::align(builder.iota(size) * builder.size(&stride), axis, rank)

@@ -9,14 +9,22 @@ use crate::call::Call;
 
 /// The target holds labels, or a probability for each class.
 pub fn cross_entropy<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (given, target, weights) =
-        (call.operand("self")?, call.tensor("target")?, call.if_given("weight", Call::operand)?);
-    let (ignored, smoothing, last) = (call.int("ignore_index")?, call.float("label_smoothing")?, given.last_axis());
+    let given = call.operand("self")?;
+    let target = call.tensor("target")?;
+    let weights = call.if_given("weight", Call::operand)?;
+    let ignored = call.int("ignore_index")?;
+    let smoothing = call.float("label_smoothing")?;
+    let last = given.last_axis();
     ensure!(given.rank() > 0, "its logits have no axis of classes");
     let classes_last = |x: Expr<'g>| x.move_axis(last.min(1), last);
-    let (logits, classes) = (classes_last(given), call.builder.size(&given.dim(last.min(1))).cast(given.dtype()));
+    let logits = classes_last(given);
+    let classes = call
+        .builder
+        .size(&given.dim(last.min(1)))
+        .cast(given.dtype());
     let against = |shares: Expr<'g>| {
-        let terms = log_softmax_along(logits, last) * weights.map_or(shares, |weights| shares * weights);
+        let terms =
+            log_softmax_along(logits, last) * weights.map_or(shares, |weights| shares * weights);
         -sum(terms, &[last]).reshape(&logits.shape()[..last])
     };
     let even = logits.scalar(smoothing) / classes;
@@ -25,10 +33,14 @@ pub fn cross_entropy<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
         (each, each.scalar(1.0).broadcast(&each.shape()))
     } else {
         let losses = loss::cross_entropy(logits, target.reshape(&logits.shape()[..last]), ignored);
-        let weighted = |x: Expr<'g>| weights.map_or(x, |weights| x * weights.gather(0, losses.labels));
+        let weighted =
+            |x: Expr<'g>| weights.map_or(x, |weights| x * weights.gather(0, losses.labels));
         let each = scale(weighted(losses.each), 1.0 - smoothing);
         let smoothed = || each + losses.is_ignored.select(each.scalar(0.0), against(even));
-        (if smoothing > 0.0 { smoothed() } else { each }, weighted(losses.counts()))
+        (
+            if smoothing > 0.0 { smoothed() } else { each },
+            weighted(losses.counts()),
+        )
     };
     let total = |x: Expr<'g>| sum(axes::merge(x, 0..x.rank()), &[0]);
     let reduced = match call.int("reduction")? {

@@ -1,4 +1,5 @@
-//! The table of operators: Core ATen, and the larger ones that are worth keeping whole. PyTorch decomposes what is not here.
+//! The table of operators: Core ATen, and the larger ones that are worth keeping whole. PyTorch
+//! decomposes what is not here.
 
 mod attention;
 mod backward;
@@ -48,9 +49,20 @@ impl Lowering {
 
 /// Each lowering by the full names of its overloads.
 static OPERATORS: LazyLock<BTreeMap<String, Lowering>> = LazyLock::new(|| {
-    let full = |name: &str| format!("aten.{name}{}", if name.contains('.') { "" } else { ".default" });
-    let aten = ATEN.iter().flat_map(|&(names, lowering)| names.iter().map(move |name| (full(name), lowering)));
-    aten.chain(OWN.iter().map(|&(name, lowering)| (format!("schwann.{name}.default"), lowering))).collect()
+    let full = |name: &str| {
+        format!(
+            "aten.{name}{}",
+            if name.contains('.') { "" } else { ".default" }
+        )
+    };
+    let aten = ATEN
+        .iter()
+        .flat_map(|&(names, lowering)| names.iter().map(move |name| (full(name), lowering)));
+    aten.chain(
+        OWN.iter()
+            .map(|&(name, lowering)| (format!("schwann.{name}.default"), lowering)),
+    )
+    .collect()
 });
 
 /// The name of every operator that can be imported, with its overload, in order.
@@ -73,7 +85,10 @@ macro_rules! table {
 const OWN: &[(&str, Lowering)] = &[
     ("callback", Lowering::Many(backward::callback)),
     ("recurrent", Lowering::Many(recurrent::layers)),
-    ("stop_gradient", Lowering::One(|call| Ok(call.tensor("input")?.detach()))),
+    (
+        "stop_gradient",
+        Lowering::One(|call| Ok(call.tensor("input")?.detach())),
+    ),
 ];
 
 const ATEN: &[(&[&str], Lowering)] = {

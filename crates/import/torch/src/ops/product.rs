@@ -9,30 +9,56 @@ use super::math::times;
 use crate::call::Call;
 
 pub fn linear<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, weights) = (call.operand("input")?, call.operand("weight")?);
-    let product = multiply(x, if weights.rank() > 1 { weights.transpose_matrix() } else { weights });
-    Ok(call.if_given("bias", Call::operand)?.map_or(product, |bias| product + bias))
+    let x = call.operand("input")?;
+    let weights = call.operand("weight")?;
+    let product = multiply(
+        x,
+        if weights.rank() > 1 {
+            weights.transpose_matrix()
+        } else {
+            weights
+        },
+    );
+    Ok(call
+        .if_given("bias", Call::operand)?
+        .map_or(product, |bias| product + bias))
 }
 
 pub fn of<'g>(call: &Call<'_, 'g>, [left, right]: [&str; 2]) -> Outcome<Expr<'g>> {
-    let (left, right) = (call.tensor(left)?, call.operand(right)?);
+    let left = call.tensor(left)?;
+    let right = call.operand(right)?;
     Ok(multiply(unflattened(left, right).cast(right.dtype()), right).reshape(call.shape()))
 }
 
 /// `beta * self + alpha * left @ right`.
 pub fn add_to<'g>(call: &Call<'_, 'g>, [left, right]: [&str; 2]) -> Outcome<Expr<'g>> {
-    let (left, right, addend) = (call.tensor(left)?, call.operand(right)?, call.operand("self")?);
-    let left = if addend.rank() <= 1 { unflattened(left, right) } else { left };
+    let left = call.tensor(left)?;
+    let right = call.operand(right)?;
+    let addend = call.operand("self")?;
+    let left = if addend.rank() <= 1 {
+        unflattened(left, right)
+    } else {
+        left
+    };
     let product = times(call, left.cast(right.dtype()).matmul(right), "alpha")?;
     // Even a NaN counts for nothing then.
     let is_ignored = call.value("beta")?.as_scalar() == Some(0.0);
-    Ok(if is_ignored { product } else { product + times(call, addend, "beta")? }.reshape(call.shape()))
+    Ok(if is_ignored {
+        product
+    } else {
+        product + times(call, addend, "beta")?
+    }
+    .reshape(call.shape()))
 }
 
-/// PyTorch merges the axes of a batch and of its tokens around a linear layer. The compiler has to tell them apart to leave
-/// padding out, so the product is taken of what was merged.
+/// PyTorch merges the axes of a batch and of its tokens around a linear layer. The compiler has to
+/// tell them apart to leave padding out, so the product is taken of what was merged.
 fn unflattened<'g>(left: Expr<'g>, right: Expr<'g>) -> Expr<'g> {
-    let source =
-        left.matches::<Reshape, 1>().map(|(_, [source])| source).filter(|_| [left.rank(), right.rank()] == [2, 2]);
-    source.filter(|source| source.rank() > 2 && source.shape().last() == left.shape().last()).unwrap_or(left)
+    let source = left
+        .matches::<Reshape, 1>()
+        .map(|(_, [source])| source)
+        .filter(|_| [left.rank(), right.rank()] == [2, 2]);
+    source
+        .filter(|source| source.rank() > 2 && source.shape().last() == left.shape().last())
+        .unwrap_or(left)
 }

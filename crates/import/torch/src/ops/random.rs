@@ -6,17 +6,34 @@ use schwann_ir::{Dim, Expr};
 
 use crate::call::Call;
 
-pub fn noise<'g>(call: &Call<'_, 'g>, draw: fn(&Draws<'g>, &[Dim]) -> Expr<'g>) -> Outcome<Expr<'g>> {
+pub fn noise<'g>(
+    call: &Call<'_, 'g>,
+    draw: fn(&Draws<'g>, &[Dim]) -> Expr<'g>,
+) -> Outcome<Expr<'g>> {
     call.allow(&["self", "size"]);
     Ok(draw(call.draws()?, call.shape()))
 }
 
 pub fn coins<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let own = call.tensor("self")?;
-    Ok(call.draws()?.coins(call.if_given("p", Call::value)?.unwrap_or(own), call.shape()))
+    Ok(call.draws()?.coins(
+        call.if_given("p", Call::value)?.unwrap_or(own),
+        call.shape(),
+    ))
 }
 
 pub fn dropout<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let (x, rate) = (call.operand("input")?, call.float("p")?);
-    Ok(call.draws()?.dropout(x, if call.flag("train") || !call.has("train") { rate } else { 0.0 }).into())
+    let x = call.operand("input")?;
+    let rate = call.float("p")?;
+    Ok(call
+        .draws()?
+        .dropout(
+            x,
+            if call.flag("train") || !call.has("train") {
+                rate
+            } else {
+                0.0
+            },
+        )
+        .into())
 }

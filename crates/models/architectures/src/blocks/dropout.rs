@@ -31,17 +31,37 @@ pub struct Dropout {
 impl Dropout {
     /// Each family has its own names for the rates.
     pub fn read(config: &Config) -> Result<Self> {
-        let rate = |keys: &[&str], default: f64| match keys.iter().find(|key| config.value(key).is_some()) {
-            None => Ok(default),
-            Some(key) => match config.required::<f32>(key)? {
-                rate @ 0.0..1.0 => Ok(rate.into()),
-                _ => Err(config.invalid(key, "from 0 up to 1")),
-            },
-        };
-        let branch = rate(&["hidden_dropout_prob", "resid_pdrop", "hidden_dropout", "dropout"], 0.0)?;
-        let attention = rate(&["attention_probs_dropout_prob", "attn_pdrop", "attention_dropout"], 0.0)?;
+        let rate =
+            |keys: &[&str], default: f64| match keys.iter().find(|key| config.value(key).is_some())
+            {
+                None => Ok(default),
+                Some(key) => match config.required::<f32>(key)? {
+                    rate @ 0.0..1.0 => Ok(rate.into()),
+                    _ => Err(config.invalid(key, "from 0 up to 1")),
+                },
+            };
+        let branch = rate(
+            &[
+                "hidden_dropout_prob",
+                "resid_pdrop",
+                "hidden_dropout",
+                "dropout",
+            ],
+            0.0,
+        )?;
+        let attention = rate(
+            &[
+                "attention_probs_dropout_prob",
+                "attn_pdrop",
+                "attention_dropout",
+            ],
+            0.0,
+        )?;
         let head = rate(&["classifier_dropout", "seq_classif_dropout"], branch)?;
-        Ok(Self { rates: [rate(&["embd_pdrop"], branch)?, attention, branch, head], uses: Cell::new(0) })
+        Ok(Self {
+            rates: [rate(&["embd_pdrop"], branch)?, attention, branch, head],
+            uses: Cell::new(0),
+        })
     }
 
     pub fn is_on(&self, place: Place) -> bool {
@@ -52,6 +72,7 @@ impl Dropout {
         if !self.is_on(place) {
             return x;
         }
-        Draws::new(x.builder(), KEY, self.uses.replace(self.uses.get() + 1)).dropout(x, self.rates[place as usize])[0]
+        Draws::new(x.builder(), KEY, self.uses.replace(self.uses.get() + 1))
+            .dropout(x, self.rates[place as usize])[0]
     }
 }

@@ -7,7 +7,8 @@ use super::Network;
 use crate::config::Config;
 use crate::error::Result;
 
-/// Bounds the tables that are computed for each head, or for each place in one, before any weight confirms them.
+/// Bounds the tables that are computed for each head, or for each place in one, before any weight
+/// confirms them.
 const MAX: usize = 1 << 12;
 
 #[derive(Clone, Copy)]
@@ -24,20 +25,34 @@ impl Heads {
     pub fn dividing(config: &Config, count: &str, width: usize) -> Result<Self> {
         let queries: usize = config.required(count)?;
         if !width.is_multiple_of(queries) || queries.max(width / queries) > MAX {
-            return Err(
-                config.invalid(count, format!("a divisor of the width, {width}, with both factors up to {MAX}"))
-            );
+            return Err(config.invalid(
+                count,
+                format!("a divisor of the width, {width}, with both factors up to {MAX}"),
+            ));
         }
-        Ok(Self { queries, keys: queries, size: width / queries })
+        Ok(Self {
+            queries,
+            keys: queries,
+            size: width / queries,
+        })
     }
 
-    /// As many heads as the field `count` says, each as wide as the field `size` says, or else as `default`.
+    /// As many heads as the field `count` says, each as wide as the field `size` says, or else as
+    /// `default`.
     pub fn sized(config: &Config, count: &str, size: &str, default: usize) -> Result<Self> {
         let bounded = |key: &str, value: usize| {
-            if value <= MAX { Ok(value) } else { Err(config.invalid(key, format!("at most {MAX}"))) }
+            if value <= MAX {
+                Ok(value)
+            } else {
+                Err(config.invalid(key, format!("at most {MAX}")))
+            }
         };
         let queries = bounded(count, config.required(count)?)?;
-        Ok(Self { queries, keys: queries, size: bounded(size, config.or(size, default)?)? })
+        Ok(Self {
+            queries,
+            keys: queries,
+            size: bounded(size, config.or(size, default)?)?,
+        })
     }
 
     /// With as many heads of keys as the field `count` says, if it is there.
@@ -60,19 +75,48 @@ impl Heads {
 
     /// `[tokens, heads * size]` as `[tokens, heads, size]`.
     pub fn split(self, x: Expr<'_>) -> Expr<'_> {
-        x.reshape(&[x.dim(0), x.dim(1).floor_div(&self.size.into()), self.size.into()])
+        x.reshape(&[
+            x.dim(0),
+            x.dim(1).floor_div(&self.size.into()),
+            self.size.into(),
+        ])
     }
 
-    /// Attention among all the tokens of each sequence, on rows of `[batch, length, heads * size]`. `bias` broadcasts
-    /// to `[batch, heads, length, length]`.
-    pub fn attend_both_ways<'g>(self, network: &Network, rows: [Expr<'g>; 3], bias: Option<Expr<'g>>) -> Expr<'g> {
-        let (batch, length) = (rows[0].dim(0), rows[0].dim(1));
-        let by_head = [batch.clone(), length.clone(), self.queries.into(), self.size.into()];
-        let mut operands = rows.map(|rows| rows.reshape(&by_head).move_axis(2, 1)).to_vec();
-        operands.extend(bias.map(|bias| bias.broadcast(&[batch, self.queries.into(), length.clone(), length])));
-        let (empty_rows, sequences) = (EmptyRows::Nan, Sequences::Dense);
-        let attention = Attention { scale: self.scale(), causal: false, masking: false, empty_rows, sequences };
-        network.attend(attention, &operands).move_axis(1, 2).reshape(&rows[0].shape())
+    /// Attention among all the tokens of each sequence, on rows of `[batch, length, heads * size]`.
+    /// `bias` broadcasts to `[batch, heads, length, length]`.
+    pub fn attend_both_ways<'g>(
+        self,
+        network: &Network,
+        rows: [Expr<'g>; 3],
+        bias: Option<Expr<'g>>,
+    ) -> Expr<'g> {
+        let batch = rows[0].dim(0);
+        let length = rows[0].dim(1);
+        let by_head = [
+            batch.clone(),
+            length.clone(),
+            self.queries.into(),
+            self.size.into(),
+        ];
+        let mut operands = rows
+            .map(|rows| rows.reshape(&by_head).move_axis(2, 1))
+            .to_vec();
+        operands.extend(
+            bias.map(|bias| bias.broadcast(&[batch, self.queries.into(), length.clone(), length])),
+        );
+        let empty_rows = EmptyRows::Nan;
+        let sequences = Sequences::Dense;
+        let attention = Attention {
+            scale: self.scale(),
+            causal: false,
+            masking: false,
+            empty_rows,
+            sequences,
+        };
+        network
+            .attend(attention, &operands)
+            .move_axis(1, 2)
+            .reshape(&rows[0].shape())
     }
 
     /// Queries, keys and values from rows that hold all three of one head, then those of the next.
@@ -81,8 +125,11 @@ impl Heads {
         [0, 1, 2].map(|part| x.slice(2, &Dim::from(part * self.size), &self.size.into(), 1))
     }
 
-    /// Queries, keys and values from rows that hold all the queries, then all the keys, then all the values.
+    /// Queries, keys and values from rows that hold all the queries, then all the keys, then all
+    /// the values.
     pub fn split_by_kind(self, x: Expr<'_>) -> [Expr<'_>; 3] {
-        [0, 1, 2].map(|part| self.split(x.slice(1, &Dim::from(part * self.width()), &self.width().into(), 1)))
+        [0, 1, 2].map(|part| {
+            self.split(x.slice(1, &Dim::from(part * self.width()), &self.width().into(), 1))
+        })
     }
 }

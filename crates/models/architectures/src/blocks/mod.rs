@@ -1,4 +1,5 @@
-//! The parts that architectures are made of. All activations are `float32`, with a row for each token.
+//! The parts that architectures are made of. All activations are `float32`, with a row for each
+//! token.
 
 mod activation;
 mod bias;

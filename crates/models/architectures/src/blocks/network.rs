@@ -16,7 +16,8 @@ pub enum Purpose {
     Inference,
     /// There are no tensors, and every weight is taken to exist with this type.
     Outline(DType),
-    /// The weights are variables of `float32`, and a language model reads whole sequences without a cache.
+    /// The weights are variables of `float32`, and a language model reads whole sequences without a
+    /// cache.
     Validation,
     /// Likewise, and batch norms follow their batch.
     Training,
@@ -40,7 +41,11 @@ pub struct Network<'t> {
 
 impl<'t> Network<'t> {
     pub fn new(tensors: &'t Tensors, cache: Option<DType>) -> Self {
-        let cache = cache.unwrap_or(if tensors.is_quantized() { DType::BF16 } else { DType::F32 });
+        let cache = cache.unwrap_or(if tensors.is_quantized() {
+            DType::BF16
+        } else {
+            DType::F32
+        });
         Self {
             builder: Builder::new(),
             tensors,
@@ -51,29 +56,47 @@ impl<'t> Network<'t> {
         }
     }
 
-    /// The tensor that transformers calls `name`, as `float32`. It stays in its own type: the graph widens it.
+    /// The tensor that transformers calls `name`, as `float32`. It stays in its own type: the graph
+    /// widens it.
     pub fn weight(&self, name: &str, shape: &[Dim]) -> Result<Expr<'_>> {
         if self.purpose.has_variables() {
-            return Ok(self.builder.variable(name, Type::new(DType::F32, shape.iter().cloned())));
+            return Ok(self
+                .builder
+                .variable(name, Type::new(DType::F32, shape.iter().cloned())));
         }
         if let Purpose::Outline(dtype) = self.purpose {
-            return Ok(self.builder.param(name, Type::new(dtype, shape.iter().cloned())).cast(DType::F32));
+            return Ok(self
+                .builder
+                .param(name, Type::new(dtype, shape.iter().cloned()))
+                .cast(DType::F32));
         }
         let (name, stored) = self.tensors.with_shape(name, shape)?;
         let Encoding::Quantized(quantization) = &stored.encoding else {
-            return Ok(self.param(&name, self.tensors.as_floats(&name, stored)?).cast(DType::F32));
+            return Ok(self
+                .param(&name, self.tensors.as_floats(&name, stored)?)
+                .cast(DType::F32));
         };
         let parts = quantization.unpack(&stored.shape, &stored.data);
         schwann_os::release(&stored.data);
-        let parts = parts
-            .ok_or_else(|| self.tensors.error(&name, "has a scale that is not finite; download the file again"))?;
-        let scales = self.param(&format!("{name}.scales"), parts.scales.off_heap()).cast(DType::F32);
+        let parts = parts.ok_or_else(|| {
+            self.tensors.error(
+                &name,
+                "has a scale that is not finite; download the file again",
+            )
+        })?;
+        let scales = self
+            .param(&format!("{name}.scales"), parts.scales.off_heap())
+            .cast(DType::F32);
         let zeros = match parts.zeros {
             Some(zeros) => self.param(&format!("{name}.zeros"), zeros.off_heap()),
-            None => scales.scalar(f64::from(1 << (parts.bits - 1))).broadcast(&scales.shape()),
+            None => scales
+                .scalar(f64::from(1 << (parts.bits - 1)))
+                .broadcast(&scales.shape()),
         };
         let codes = self.param(&name, parts.codes.off_heap());
-        Ok(self.builder.apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
+        Ok(self
+            .builder
+            .apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
     }
 
     /// Dense attention, with dropout on its weights.
@@ -82,7 +105,9 @@ impl<'t> Network<'t> {
             return operands[0].builder().apply(op, operands);
         }
         let weights = op.weights(operands[0], operands[1], operands.get(3).copied());
-        self.dropout.apply(Place::Attention, weights).matmul(operands[2])
+        self.dropout
+            .apply(Place::Attention, weights)
+            .matmul(operands[2])
     }
 
     fn param(&self, name: &str, tensor: Tensor) -> Expr<'_> {
@@ -92,6 +117,10 @@ impl<'t> Network<'t> {
     }
 
     pub fn finish(self) -> Result<Module> {
-        Ok(Module { graph: self.builder.finish()?, weights: self.params.into_inner(), ..Module::default() })
+        Ok(Module {
+            graph: self.builder.finish()?,
+            weights: self.params.into_inner(),
+            ..Module::default()
+        })
     }
 }

@@ -1,5 +1,5 @@
-//! Rotary position embeddings. Frequencies and angles are rounded to `f32` where transformers rounds them, since at
-//! long positions that rounding shows.
+//! Rotary position embeddings. Frequencies and angles are rounded to `f32` where transformers
+//! rounds them, since at long positions that rounding shows.
 
 use std::f64::consts::TAU;
 
@@ -79,10 +79,18 @@ impl Rope {
     /// The field for the part of a head that turns. Each family has its own rule for it.
     pub const SHARE: &str = "partial_rotary_factor";
 
-    /// `width`, if a head of `head_size` has that many elements and they make pairs. It follows from the field `key`.
-    pub fn checked_width(config: &Config, key: &str, width: usize, head_size: usize) -> Result<usize> {
+    /// `width`, if a head of `head_size` has that many elements and they make pairs. It follows
+    /// from the field `key`.
+    pub fn checked_width(
+        config: &Config,
+        key: &str,
+        width: usize,
+        head_size: usize,
+    ) -> Result<usize> {
         if width == 0 || width % 2 == 1 || width > head_size {
-            let comment = format!("so {width} of a head's {head_size} elements would rotate; they must make pairs");
+            let comment = format!(
+                "so {width} of a head's {head_size} elements would rotate; they must make pairs"
+            );
             return Err(config.error(key, comment));
         }
         Ok(width)
@@ -90,15 +98,25 @@ impl Rope {
 
     pub fn new(width: usize, Theta(theta): Theta, pairs: Pairs) -> Self {
         let period = |pair: usize| theta.powf(((2 * pair) as f32 / width as f32).into()) as f32;
-        Self { frequencies: (0..width / 2).map(|pair| period(pair).recip()).collect(), theta, gain: 1.0, pairs }
+        Self {
+            frequencies: (0..width / 2).map(|pair| period(pair).recip()).collect(),
+            theta,
+            gain: 1.0,
+            pairs,
+        }
     }
 
     /// The object that holds the settings: `rope_parameters`, or the older `rope_scaling`.
     pub fn parameters(config: &Config) -> Result<Config> {
-        config.object(if config.is_set("rope_scaling") { "rope_scaling" } else { "rope_parameters" })
+        config.object(if config.is_set("rope_scaling") {
+            "rope_scaling"
+        } else {
+            "rope_parameters"
+        })
     }
 
-    /// With the scaling that the config asks for. `theta` holds unless the parameters have their own.
+    /// With the scaling that the config asks for. `theta` holds unless the parameters have their
+    /// own.
     pub fn read(config: &Config, width: usize, theta: Theta, context: usize) -> Result<Self> {
         let rope = Self::parameters(config)?;
         let mut this = Self::new(width, rope.or("rope_theta", theta)?, Pairs::Halves);
@@ -126,24 +144,38 @@ impl Rope {
 
     /// Divides the frequency of each pair by its factor.
     pub fn slow_down(&mut self, factors: impl IntoIterator<Item = f64>) {
-        self.frequencies.iter_mut().zip(factors).for_each(|(frequency, factor)| *frequency /= factor as f32);
+        for (frequency, factor) in self.frequencies.iter_mut().zip(factors) {
+            *frequency /= factor as f32;
+        }
     }
 
     pub fn scale_as_yarn(&mut self, yarn: &Yarn) {
         let width = 2.0 * self.pair_count() as f64;
-        let pair_with =
-            |turns: f64| width * (yarn.original_context as f64 / (turns * TAU)).ln() / (2.0 * self.theta.ln());
-        let (first, last) = (pair_with(yarn.beta_fast), pair_with(yarn.beta_slow));
-        let (first, last) = if yarn.truncate { (first.floor(), last.ceil()) } else { (first, last) };
-        let (first, last) = (first.max(0.0), last.min(width - 1.0));
-        let span = if first == last { f64::EPSILON } else { last - first };
+        let pair_with = |turns: f64| {
+            width * (yarn.original_context as f64 / (turns * TAU)).ln() / (2.0 * self.theta.ln())
+        };
+        let first = pair_with(yarn.beta_fast);
+        let last = pair_with(yarn.beta_slow);
+        let (first, last) = if yarn.truncate {
+            (first.floor(), last.ceil())
+        } else {
+            (first, last)
+        };
+        let first = first.max(0.0);
+        let last = last.min(width - 1.0);
+        let span = if first == last {
+            f64::EPSILON
+        } else {
+            last - first
+        };
         self.blend(yarn.factor, |pair, _| (pair as f64 - first) / span);
         self.gain = yarn_gain(yarn.factor, 1.0);
     }
 
     fn read_yarn(&mut self, rope: &Config, original_context: usize, context: usize) -> Result<()> {
         let factor = rope.or("factor", context as f64 / original_context as f64)?;
-        let (beta_fast, beta_slow) = (rope.or("beta_fast", 32.0)?, rope.or("beta_slow", 1.0)?);
+        let beta_fast = rope.or("beta_fast", 32.0)?;
+        let beta_slow = rope.or("beta_slow", 1.0)?;
         self.scale_as_yarn(&Yarn {
             factor,
             original_context,
@@ -152,8 +184,8 @@ impl Rope {
             truncate: rope.or("truncate", true)?,
         });
         if [rope.is_set("mscale"), rope.is_set("mscale_all_dim")] == [true; 2] {
-            self.gain =
-                yarn_gain(factor, rope.required("mscale")?) / yarn_gain(factor, rope.required("mscale_all_dim")?);
+            self.gain = yarn_gain(factor, rope.required("mscale")?)
+                / yarn_gain(factor, rope.required("mscale_all_dim")?);
         }
         self.gain = rope.or("attention_factor", self.gain)?;
         Ok(())
@@ -161,16 +193,20 @@ impl Rope {
 
     /// As YaRN, but the ramp is straight in the number of turns.
     fn scale_as_llama3(&mut self, rope: &Config, original_context: usize) -> Result<()> {
-        let (low, high): (f64, f64) = (rope.required("low_freq_factor")?, rope.required("high_freq_factor")?);
+        let low: f64 = rope.required("low_freq_factor")?;
+        let high: f64 = rope.required("high_freq_factor")?;
         if high < low {
             return Err(rope.invalid("high_freq_factor", "at least `low_freq_factor`"));
         }
         let turns = |frequency: f64| original_context as f64 * frequency / TAU;
-        self.blend(rope.required("factor")?, |_, frequency| (high - turns(frequency)) / (high - low));
+        self.blend(rope.required("factor")?, |_, frequency| {
+            (high - turns(frequency)) / (high - low)
+        });
         Ok(())
     }
 
-    /// Moves each frequency toward its `factor`th, by the part that `ramp` gives for the pair and that frequency.
+    /// Moves each frequency toward its `factor`th, by the part that `ramp` gives for the pair and
+    /// that frequency.
     fn blend(&mut self, factor: f64, ramp: impl Fn(usize, f64) -> f64) {
         for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
             let old = f64::from(*frequency);
@@ -182,13 +218,23 @@ impl Rope {
     pub fn at<'g>(&self, positions: Expr<'g>) -> Rotation<'g> {
         let builder = positions.builder();
         builder.set_origin("rotary_emb");
-        let constant =
-            |shape: &[usize], values: Vec<f64>| builder.constant(Tensor::from_floats(DType::F32, shape, values));
-        let frequencies = constant(&[self.pair_count()], self.frequencies.iter().copied().map(f64::from).collect());
-        let angles = (positions.cast(DType::F32).unsqueeze(1) * frequencies).unsqueeze(1).unsqueeze(1);
+        let constant = |shape: &[usize], values: Vec<f64>| {
+            builder.constant(Tensor::from_floats(DType::F32, shape, values))
+        };
+        let frequencies = constant(
+            &[self.pair_count()],
+            self.frequencies.iter().copied().map(f64::from).collect(),
+        );
+        let angles = (positions.cast(DType::F32).unsqueeze(1) * frequencies)
+            .unsqueeze(1)
+            .unsqueeze(1);
         let cos = angles.unary(UnaryFn::Cos);
         Rotation {
-            cos: if self.gain == 1.0 { cos } else { cos * self.gain },
+            cos: if self.gain == 1.0 {
+                cos
+            } else {
+                cos * self.gain
+            },
             signed_sin: angles.unary(UnaryFn::Sin) * constant(&[2, 1], vec![-self.gain, self.gain]),
             pairs: self.pairs,
         }
@@ -200,19 +246,34 @@ fn yarn_gain(factor: f64, weight: f64) -> f64 {
 }
 
 impl<'g> Rotation<'g> {
-    /// Turns `[tokens, heads, size]`. Neighbours come out as halves, which changes no product of a query and a key.
+    /// Turns `[tokens, heads, size]`. Neighbours come out as halves, which changes no product of a
+    /// query and a key.
     pub fn apply(self, x: Expr<'g>) -> Expr<'g> {
         x.builder().set_origin("rotary_emb");
-        let (tokens, heads, two, pairs) = (x.dim(0), x.dim(1), Dim::from(2_usize), self.cos.dim(3));
+        let tokens = x.dim(0);
+        let heads = x.dim(1);
+        let two = Dim::from(2_usize);
+        let pairs = self.cos.dim(3);
         let width = &two * &pairs;
         let rest = &x.dim(2) - &width;
-        let turning = if rest.is(0) { x } else { x.slice(2, &Dim::ZERO, &width, 1) };
+        let turning = if rest.is(0) {
+            x
+        } else {
+            x.slice(2, &Dim::ZERO, &width, 1)
+        };
         let halves = match self.pairs {
             Pairs::Halves => turning.reshape(&[tokens, heads, two.clone(), pairs]),
-            Pairs::Neighbours => turning.reshape(&[tokens, heads, pairs, two.clone()]).transpose_matrix(),
+            Pairs::Neighbours => turning
+                .reshape(&[tokens, heads, pairs, two.clone()])
+                .transpose_matrix(),
         };
-        let turned =
-            (halves * self.cos + halves.slice(2, &Dim::ONE, &two, -1) * self.signed_sin).reshape(&turning.shape());
-        if rest.is(0) { turned } else { x.builder().concat(&[turned, x.slice(2, &width, &rest, 1)], 2) }
+        let turned = (halves * self.cos + halves.slice(2, &Dim::ONE, &two, -1) * self.signed_sin)
+            .reshape(&turning.shape());
+        if rest.is(0) {
+            turned
+        } else {
+            x.builder()
+                .concat(&[turned, x.slice(2, &width, &rest, 1)], 2)
+        }
     }
 }

@@ -15,12 +15,20 @@ const NAMES: Names = Names {
     feed_forward: ["ffn.lin1", "ffn.lin2", "output_layer_norm"],
 };
 
-pub fn build<'g>(config: &Config, network: &'g Network<'g>, labels: Option<usize>) -> Result<Expr<'g>> {
+pub fn build<'g>(
+    config: &Config,
+    network: &'g Network<'g>,
+    labels: Option<usize>,
+) -> Result<Expr<'g>> {
     let width = config.required(config.either("dim", "hidden_size"))?;
     let stack = Stack {
         width,
         inner_width: config.required("hidden_dim")?,
-        heads: Heads::dividing(config, config.either("n_heads", "num_attention_heads"), width)?,
+        heads: Heads::dividing(
+            config,
+            config.either("n_heads", "num_attention_heads"),
+            width,
+        )?,
         layers: layer_count(config, config.either("n_layers", "num_hidden_layers"))?,
         activation: Activation::read(config, "activation", "gelu")?,
         eps: 1e-12,
@@ -32,5 +40,10 @@ pub fn build<'g>(config: &Config, network: &'g Network<'g>, labels: Option<usize
     let x = stack.encode(&base, &NAMES, words + from_zero(places, ids), padding(mask))?;
     let Some(labels) = labels else { return Ok(x) };
     let pooled = root.linear("pre_classifier", first_token(x), width, true)?;
-    root.linear("classifier", root.dropped(Place::Head, Activation::Relu.apply(pooled)), labels, true)
+    root.linear(
+        "classifier",
+        root.dropped(Place::Head, Activation::Relu.apply(pooled)),
+        labels,
+        true,
+    )
 }

@@ -1,4 +1,5 @@
-//! Models that read a whole text or image at once. Each reads its settings, and builds a graph from blocks.
+//! Models that read a whole text or image at once. Each reads its settings, and builds a graph from
+//! blocks.
 
 mod bert;
 mod distilbert;
@@ -30,8 +31,14 @@ const FAMILIES: [(&str, Build); 7] = [
     ("xlm-roberta", bert::build_roberta),
 ];
 
-/// How the names of the classes end that give hidden states. A head that only served pretraining is left off.
-const BASES: [&str; 4] = ["ForMaskedImageModeling", "ForMaskedLM", "ForPreTraining", "Model"];
+/// How the names of the classes end that give hidden states. A head that only served pretraining is
+/// left off.
+const BASES: [&str; 4] = [
+    "ForMaskedImageModeling",
+    "ForMaskedLM",
+    "ForPreTraining",
+    "Model",
+];
 const CLASSIFIERS: [&str; 2] = ["ForImageClassification", "ForSequenceClassification"];
 
 pub(crate) fn model_types() -> impl Iterator<Item = &'static str> {
@@ -40,14 +47,15 @@ pub(crate) fn model_types() -> impl Iterator<Item = &'static str> {
 
 /// Whether `path` is a checkpoint folder of a family that [`import_encoder`] builds.
 pub fn is_encoder(path: &Path) -> bool {
-    Config::read(&path.join(folder::CONFIG)).is_ok_and(|config| config.choice("model_type", "", &FAMILIES).is_ok())
+    Config::read(&path.join(folder::CONFIG))
+        .is_ok_and(|config| config.choice("model_type", "", &FAMILIES).is_ok())
 }
 
-/// The graph and the weights of an encoder. Its files are mapped, so nobody may write to them while the weights are in
-/// use.
+/// The graph and the weights of an encoder. Its files are mapped, so nobody may write to them while
+/// the weights are in use.
 ///
-/// The inputs are `pixel_values`, or `input_ids`, `attention_mask` and, for BERT, `token_type_ids`. The output is
-/// `logits` for a classifier, and otherwise `last_hidden_state`.
+/// The inputs are `pixel_values`, or `input_ids`, `attention_mask` and, for BERT, `token_type_ids`.
+/// The output is `logits` for a classifier, and otherwise `last_hidden_state`.
 pub fn import_encoder(folder: &Path) -> Result<Module> {
     let config = folder::read_config(folder)?;
     let build = find(&config)?;
@@ -56,7 +64,14 @@ pub fn import_encoder(folder: &Path) -> Result<Module> {
     let tensors = folder::weights::read(folder)?;
     let network = Network::new(&tensors, None);
     let output = build(&config, &network, labels)?;
-    network.builder.output(if labels.is_some() { "logits" } else { "last_hidden_state" }, output);
+    network.builder.output(
+        if labels.is_some() {
+            "logits"
+        } else {
+            "last_hidden_state"
+        },
+        output,
+    );
     network.finish()
 }
 
@@ -64,7 +79,9 @@ pub fn import_encoder(folder: &Path) -> Result<Module> {
 pub(crate) fn find(config: &Config) -> Result<Build> {
     let build = config.choice("model_type", "", &FAMILIES)?;
     families::refuse_variants(config)?;
-    ["auto_map", "is_causal", "is_decoder"].iter().try_for_each(|key| config.refuse(key))?;
+    ["auto_map", "is_causal", "is_decoder"]
+        .iter()
+        .try_for_each(|key| config.refuse(key))?;
     config.choice("position_embedding_type", "absolute", &[("absolute", ())])?;
     Ok(build)
 }
@@ -75,17 +92,24 @@ pub(crate) fn is_classifier(config: &Config) -> Result<bool> {
 
 fn has_class(config: &Config, endings: &[&str]) -> Result<bool> {
     let classes: Vec<&str> = config.or("architectures", Vec::new())?;
-    Ok(classes.iter().any(|class| endings.iter().any(|ending| class.ends_with(ending))))
+    Ok(classes
+        .iter()
+        .any(|class| endings.iter().any(|ending| class.ends_with(ending))))
 }
 
 /// `None` for a model without a head.
 pub(crate) fn label_count(config: &Config) -> Result<Option<usize>> {
     if is_classifier(config)? {
         let named = config.object("id2label")?.fields().len();
-        return Ok(Some(if named > 0 { named } else { config.or("num_labels", 2)? }));
+        return Ok(Some(if named > 0 {
+            named
+        } else {
+            config.or("num_labels", 2)?
+        }));
     }
     if config.is_set("architectures") && !has_class(config, &BASES)? {
-        let comment = "but the only supported heads classify a whole text or image; export the model to ONNX";
+        let comment =
+            "but the only supported heads classify a whole text or image; export the model to ONNX";
         return Err(config.error("architectures", comment));
     }
     Ok(None)
@@ -98,5 +122,7 @@ pub(crate) fn longest_text(config: &Config) -> Result<Option<usize>> {
         "mpnet" => mpnet::PADDING + 1,
         _ => 0,
     };
-    Ok(config.optional::<usize>("max_position_embeddings")?.map(|positions| positions.saturating_sub(unused)))
+    Ok(config
+        .optional::<usize>("max_position_embeddings")?
+        .map(|positions| positions.saturating_sub(unused)))
 }

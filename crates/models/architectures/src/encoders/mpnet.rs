@@ -17,14 +17,35 @@ const NAMES: Names = Names {
     feed_forward: ["intermediate.dense", "output.dense", "output.LayerNorm"],
 };
 
-pub fn build<'g>(config: &Config, network: &'g Network<'g>, labels: Option<usize>) -> Result<Expr<'g>> {
-    let (stack, root, buckets) = (Stack::read(config)?, Scope::root(network), RelativeBuckets::USUAL);
+pub fn build<'g>(
+    config: &Config,
+    network: &'g Network<'g>,
+    labels: Option<usize>,
+) -> Result<Expr<'g>> {
+    let stack = Stack::read(config)?;
+    let root = Scope::root(network);
+    let buckets = RelativeBuckets::USUAL;
     let [ids, mask] = token_inputs(network, ["input_ids", "attention_mask"]);
     let base = root.enter("mpnet");
-    let table = base.table("encoder.relative_attention_bias", [buckets.count, stack.heads.queries])?;
+    let table = base.table(
+        "encoder.relative_attention_bias",
+        [buckets.count, stack.heads.queries],
+    )?;
     let positions = network.builder.iota(&ids.dim(1));
     let bias = buckets.bias(table, positions, positions, true) + padding(mask);
     let [words, places] = stack.words_and_places(config, &base, ids)?;
-    let x = stack.encode(&base, &NAMES, words + after_padding(places, ids, PADDING), bias)?;
-    labels.map_or(Ok(x), |labels| stack.classify(&root, ["classifier.dense", "classifier.out_proj"], x, labels))
+    let x = stack.encode(
+        &base,
+        &NAMES,
+        words + after_padding(places, ids, PADDING),
+        bias,
+    )?;
+    labels.map_or(Ok(x), |labels| {
+        stack.classify(
+            &root,
+            ["classifier.dense", "classifier.out_proj"],
+            x,
+            labels,
+        )
+    })
 }

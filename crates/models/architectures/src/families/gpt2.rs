@@ -1,7 +1,7 @@
 //! GPT-2: learned positions, and weights that are stored transposed.
 
 use super::layer_count;
-use crate::Card;
+use crate::ModelConfig;
 use crate::blocks::{Activation, Heads, Network, Place, Scope, Step};
 use crate::config::Config;
 use crate::error::Result;
@@ -23,10 +23,15 @@ impl Settings {
         let width = config.required(config.either("n_embd", "hidden_size"))?;
         Ok(Self {
             vocabulary: config.required("vocab_size")?,
-            context_length: config.required(config.either("n_positions", "max_position_embeddings"))?,
+            context_length: config
+                .required(config.either("n_positions", "max_position_embeddings"))?,
             width,
             inner_width: config.or("n_inner", 4 * width)?,
-            heads: Heads::dividing(config, config.either("n_head", "num_attention_heads"), width)?,
+            heads: Heads::dividing(
+                config,
+                config.either("n_head", "num_attention_heads"),
+                width,
+            )?,
             layers: layer_count(config, config.either("n_layer", "num_hidden_layers"))?,
             activation: Activation::read(config, "activation_function", "gelu_new")?,
             eps: config.or("layer_norm_epsilon", 1e-5)?,
@@ -34,14 +39,27 @@ impl Settings {
     }
 }
 
-pub fn build(config: &Config, network: &Network) -> Result<Card> {
-    let Settings { vocabulary, context_length, width, inner_width, heads, layers, activation, eps } =
-        Settings::read(config)?;
-    let scale = if config.or("scale_attn_weights", true)? { heads.scale() } else { 1.0 };
+pub fn build(config: &Config, network: &Network) -> Result<ModelConfig> {
+    let Settings {
+        vocabulary,
+        context_length,
+        width,
+        inner_width,
+        heads,
+        layers,
+        activation,
+        eps,
+    } = Settings::read(config)?;
+    let scale = if config.or("scale_attn_weights", true)? {
+        heads.scale()
+    } else {
+        1.0
+    };
     let scales_by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
     let tied = config.or("tie_word_embeddings", true)?;
 
-    let (root, mut step) = (Scope::root(network), Step::new(network, heads));
+    let root = Scope::root(network);
+    let mut step = Step::new(network, heads);
     let words = root.vocabulary(["transformer.wte", "lm_head"], [vocabulary, width], tied)?;
     let places = root.table("transformer.wpe", [context_length, width])?;
     let mut x = root.dropped(
@@ -50,15 +68,32 @@ pub fn build(config: &Config, network: &Network) -> Result<Card> {
     );
     for index in 0..layers {
         let layer = root.enter(format!("transformer.h.{index}"));
-        let qkv = layer.linear_by_columns("attn.c_attn", layer.layer_norm("ln_1", x, eps)?, 3 * width)?;
-        let scale = if scales_by_depth { scale / (index + 1) as f64 } else { scale };
+        let qkv =
+            layer.linear_by_columns("attn.c_attn", layer.layer_norm("ln_1", x, eps)?, 3 * width)?;
+        let scale = if scales_by_depth {
+            scale / (index + 1) as f64
+        } else {
+            scale
+        };
         let mixed = step.attend(heads.split_by_kind(qkv), scale, None);
         let [residual, mixed] = step.needed_rows(index + 1 == layers, [x, mixed]);
-        x = residual + layer.dropped(Place::Branch, layer.linear_by_columns("attn.c_proj", mixed, width)?);
+        x = residual
+            + layer.dropped(
+                Place::Branch,
+                layer.linear_by_columns("attn.c_proj", mixed, width)?,
+            );
 
-        let inner = layer.linear_by_columns("mlp.c_fc", layer.layer_norm("ln_2", x, eps)?, inner_width)?;
-        x = x + layer.dropped(Place::Branch, layer.linear_by_columns("mlp.c_proj", activation.apply(inner), width)?);
+        let inner =
+            layer.linear_by_columns("mlp.c_fc", layer.layer_norm("ln_2", x, eps)?, inner_width)?;
+        x = x + layer.dropped(
+            Place::Branch,
+            layer.linear_by_columns("mlp.c_proj", activation.apply(inner), width)?,
+        );
     }
     step.finish(words.logits(root.layer_norm("transformer.ln_f", x, eps)?));
-    Ok(Card { vocabulary, context_length, ..Card::default() })
+    Ok(ModelConfig {
+        vocabulary,
+        context_length,
+        ..ModelConfig::default()
+    })
 }

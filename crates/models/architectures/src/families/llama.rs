@@ -1,6 +1,6 @@
 //! Llama, and its close relatives Mistral, Qwen2 and Qwen3.
 
-use crate::Card;
+use crate::ModelConfig;
 use crate::blocks::{Activation, Heads, Network, Rope, Scope, Step, Theta, sliding_window};
 use crate::config::Config;
 use crate::error::Result;
@@ -38,42 +38,95 @@ struct Defaults {
     key_heads: Option<usize>,
 }
 
-const LLAMA: Defaults = Defaults { context_length: 2048, head_size: None, key_heads: None };
-const MISTRAL: Defaults = Defaults { context_length: 131_072, head_size: None, key_heads: Some(8) };
-const QWEN2: Defaults = Defaults { context_length: 32_768, head_size: None, key_heads: Some(32) };
-const QWEN3: Defaults = Defaults { head_size: Some(128), ..QWEN2 };
+const LLAMA: Defaults = Defaults {
+    context_length: 2048,
+    head_size: None,
+    key_heads: None,
+};
+const MISTRAL: Defaults = Defaults {
+    context_length: 131_072,
+    head_size: None,
+    key_heads: Some(8),
+};
+const QWEN2: Defaults = Defaults {
+    context_length: 32_768,
+    head_size: None,
+    key_heads: Some(32),
+};
+const QWEN3: Defaults = Defaults {
+    head_size: Some(128),
+    ..QWEN2
+};
 
 impl Llama {
     pub fn read(config: &Config) -> Result<Self> {
         config.refuse("sliding_window")?;
         let attention = config.or("attention_bias", false)?;
-        let biases = Biases { qkv: attention, output: attention, feed_forward: config.or("mlp_bias", false)? };
-        Ok(Self { biases, ..Self::read_common(config, LLAMA, None, 0)? })
+        let biases = Biases {
+            qkv: attention,
+            output: attention,
+            feed_forward: config.or("mlp_bias", false)?,
+        };
+        Ok(Self {
+            biases,
+            ..Self::read_common(config, LLAMA, None, 0)?
+        })
     }
 
     pub fn read_mistral(config: &Config) -> Result<Self> {
-        ["attention_bias", "mlp_bias"].iter().try_for_each(|key| config.refuse(key))?;
+        ["attention_bias", "mlp_bias"]
+            .iter()
+            .try_for_each(|key| config.refuse(key))?;
         Self::read_common(config, MISTRAL, window(config)?, 0)
     }
 
     pub fn read_qwen2(config: &Config) -> Result<Self> {
-        Ok(Self { biases: Biases { qkv: true, ..Biases::default() }, ..Self::read_qwen(config, QWEN2)? })
+        Ok(Self {
+            biases: Biases {
+                qkv: true,
+                ..Biases::default()
+            },
+            ..Self::read_qwen(config, QWEN2)?
+        })
     }
 
     pub fn read_qwen3(config: &Config) -> Result<Self> {
         let attention = config.or("attention_bias", false)?;
-        let biases = Biases { qkv: attention, output: attention, feed_forward: false };
-        Ok(Self { biases, normalizes_heads: true, ..Self::read_qwen(config, QWEN3)? })
+        let biases = Biases {
+            qkv: attention,
+            output: attention,
+            feed_forward: false,
+        };
+        Ok(Self {
+            biases,
+            normalizes_heads: true,
+            ..Self::read_qwen(config, QWEN3)?
+        })
     }
 
     fn read_qwen(config: &Config, defaults: Defaults) -> Result<Self> {
         config.refuse("mlp_bias")?;
-        let window = if config.or("use_sliding_window", false)? { window(config)? } else { None };
-        Self::read_common(config, defaults, window, config.or("max_window_layers", 28)?)
+        let window = if config.or("use_sliding_window", false)? {
+            window(config)?
+        } else {
+            None
+        };
+        Self::read_common(
+            config,
+            defaults,
+            window,
+            config.or("max_window_layers", 28)?,
+        )
     }
 
-    /// Unless the config lists the kind of each layer, `window` holds from layer `first_sliding` on.
-    fn read_common(config: &Config, defaults: Defaults, window: Option<usize>, first_sliding: i64) -> Result<Self> {
+    /// Unless the config lists the kind of each layer, `window` holds from layer `first_sliding`
+    /// on.
+    fn read_common(
+        config: &Config,
+        defaults: Defaults,
+        window: Option<usize>,
+        first_sliding: i64,
+    ) -> Result<Self> {
         let width = config.required("hidden_size")?;
         let context_length = config.or("max_position_embeddings", defaults.context_length)?;
         let heads = match config.optional("head_dim")?.or(defaults.head_size) {
@@ -85,8 +138,18 @@ impl Llama {
                 return Err(holder.invalid(Rope::SHARE, "1 in this family"));
             }
         }
-        let turning = Rope::checked_width(config, config.either("hidden_size", "head_dim"), heads.size, heads.size)?;
-        let rope = Rope::read(config, turning, config.or("rope_theta", Theta::USUAL)?, context_length)?;
+        let turning = Rope::checked_width(
+            config,
+            config.either("hidden_size", "head_dim"),
+            heads.size,
+            heads.size,
+        )?;
+        let rope = Rope::read(
+            config,
+            turning,
+            config.or("rope_theta", Theta::USUAL)?,
+            context_length,
+        )?;
         Ok(Self {
             vocabulary: config.required("vocab_size")?,
             context_length,
@@ -103,10 +166,24 @@ impl Llama {
         })
     }
 
-    pub fn build(&self, network: &Network) -> Result<Card> {
-        let Self { vocabulary, context_length, width, inner_width, heads, eps, biases, .. } = *self;
-        let (root, mut step) = (Scope::root(network), Step::new(network, heads));
-        let words = root.vocabulary(["model.embed_tokens", "lm_head"], [vocabulary, width], self.tied)?;
+    pub fn build(&self, network: &Network) -> Result<ModelConfig> {
+        let Self {
+            vocabulary,
+            context_length,
+            width,
+            inner_width,
+            heads,
+            eps,
+            biases,
+            ..
+        } = *self;
+        let root = Scope::root(network);
+        let mut step = Step::new(network, heads);
+        let words = root.vocabulary(
+            ["model.embed_tokens", "lm_head"],
+            [vocabulary, width],
+            self.tied,
+        )?;
         let mut x = words.embeddings.gather(0, step.tokens.ids);
         let rotation = self.rope.at(step.tokens.positions);
 
@@ -114,33 +191,53 @@ impl Llama {
             let layer = root.enter(format!("model.layers.{index}"));
             let normed = layer.rms_norm("input_layernorm", x, eps)?;
             let attention = layer.enter("self_attn");
-            let project = |name, count| attention.linear(name, normed, count * heads.size, biases.qkv);
-            let (q, k, v) =
-                (project("q_proj", heads.queries)?, project("k_proj", heads.keys)?, project("v_proj", heads.keys)?);
+            let project =
+                |name, count| attention.linear(name, normed, count * heads.size, biases.qkv);
+            let q = project("q_proj", heads.queries)?;
+            let k = project("k_proj", heads.keys)?;
+            let v = project("v_proj", heads.keys)?;
             let [mut q, mut k, v] = [q, k, v].map(|x| heads.split(x));
             if self.normalizes_heads {
-                (q, k) = (attention.rms_norm("q_norm", q, eps)?, attention.rms_norm("k_norm", k, eps)?);
+                q = attention.rms_norm("q_norm", q, eps)?;
+                k = attention.rms_norm("k_norm", k, eps)?;
             }
             let window = window.filter(|&window| window < context_length);
-            let bias = window.map(|window| sliding_window(step.tokens.positions, step.key_positions(), window));
-            let mixed = step.attend([rotation.apply(q), rotation.apply(k), v], heads.scale(), bias);
+            let bias = window
+                .map(|window| sliding_window(step.tokens.positions, step.key_positions(), window));
+            let mixed = step.attend(
+                [rotation.apply(q), rotation.apply(k), v],
+                heads.scale(),
+                bias,
+            );
             let [residual, mixed] = step.needed_rows(index + 1 == self.windows.len(), [x, mixed]);
             x = residual + attention.linear("o_proj", mixed, width, biases.output)?;
 
             let normed = layer.rms_norm("post_attention_layernorm", x, eps)?;
             let linear = |name, x, width| layer.linear(name, x, width, biases.feed_forward);
-            let gate = self.activation.apply(linear("mlp.gate_proj", normed, inner_width)?);
-            x = x + linear("mlp.down_proj", gate * linear("mlp.up_proj", normed, inner_width)?, width)?;
+            let gate = self
+                .activation
+                .apply(linear("mlp.gate_proj", normed, inner_width)?);
+            x = x + linear(
+                "mlp.down_proj",
+                gate * linear("mlp.up_proj", normed, inner_width)?,
+                width,
+            )?;
         }
         step.finish(words.logits(root.rms_norm("model.norm", x, eps)?));
-        Ok(Card { vocabulary, context_length, ..Card::default() })
+        Ok(ModelConfig {
+            vocabulary,
+            context_length,
+            ..ModelConfig::default()
+        })
     }
 }
 
 /// Null does not mean the default, but a head of keys for each head of queries.
 fn sharing_keys(config: &Config, heads: Heads, default: Option<usize>) -> Result<Heads> {
     const COUNT: &str = "num_key_value_heads";
-    match default.filter(|&keys| !config.fields().contains_key(COUNT) && heads.queries.is_multiple_of(keys)) {
+    match default
+        .filter(|&keys| !config.fields().contains_key(COUNT) && heads.queries.is_multiple_of(keys))
+    {
         Some(keys) => Ok(Heads { keys, ..heads }),
         None => heads.sharing_keys(config, COUNT),
     }
@@ -148,14 +245,24 @@ fn sharing_keys(config: &Config, heads: Heads, default: Option<usize>) -> Result
 
 /// Here null does not mean the default: it turns the window off.
 fn window(config: &Config) -> Result<Option<usize>> {
-    if config.fields().contains_key("sliding_window") { config.optional("sliding_window") } else { Ok(Some(4096)) }
+    if config.fields().contains_key("sliding_window") {
+        config.optional("sliding_window")
+    } else {
+        Ok(Some(4096))
+    }
 }
 
-fn windows(config: &Config, window: Option<usize>, first_sliding: i64) -> Result<Vec<Option<usize>>> {
+fn windows(
+    config: &Config,
+    window: Option<usize>,
+    first_sliding: i64,
+) -> Result<Vec<Option<usize>>> {
     const KINDS: &str = "layer_types";
     let layers = super::layer_count(config, "num_hidden_layers")?;
     let Some(kinds) = config.optional::<Vec<&str>>(KINDS)? else {
-        return Ok((0..layers as i64).map(|layer| window.filter(|_| layer >= first_sliding)).collect());
+        return Ok((0..layers as i64)
+            .map(|layer| window.filter(|_| layer >= first_sliding))
+            .collect());
     };
     if kinds.len() != layers {
         return Err(config.invalid(KINDS, format!("a list of {layers}, one for each layer")));
@@ -163,8 +270,13 @@ fn windows(config: &Config, window: Option<usize>, first_sliding: i64) -> Result
     let window_of = |kind: &str| match kind {
         "full_attention" => Ok(None),
         "sliding_attention" if window.is_some() => Ok(window),
-        "sliding_attention" => Err(config.error(KINDS, "but the model has no `sliding_window` in use")),
-        _ => Err(config.error(KINDS, format!("but `{kind}` is neither full_attention nor sliding_attention"))),
+        "sliding_attention" => {
+            Err(config.error(KINDS, "but the model has no `sliding_window` in use"))
+        }
+        _ => Err(config.error(
+            KINDS,
+            format!("but `{kind}` is neither full_attention nor sliding_attention"),
+        )),
     };
     kinds.into_iter().map(window_of).collect()
 }

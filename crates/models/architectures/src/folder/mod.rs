@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::tensors::Tensors;
 use crate::usage::Files;
-use crate::{Card, GenerationConfig, families};
+use crate::{GenerationConfig, ModelConfig, families};
 
 pub const CONFIG: &str = "config.json";
 pub const GENERATION: &str = "generation_config.json";
@@ -30,7 +30,7 @@ pub fn read_config(folder: &Path) -> Result<Config> {
     Config::read(&folder.join(CONFIG))
 }
 
-pub fn import(folder: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
+pub fn import(folder: &Path, cache: Option<DType>) -> Result<(Module, ModelConfig)> {
     let config = read_config(folder)?;
     let build = families::find(&config)?;
     let tensors = weights::read(folder)?;
@@ -39,27 +39,40 @@ pub fn import(folder: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
 
     card.architecture = config.required::<&str>("model_type")?.into();
     let files = Files::around(folder);
-    let own = files.find(GENERATION).map(|path| Config::read(&path)).transpose()?;
+    let own = files
+        .find(GENERATION)
+        .map(|path| Config::read(&path))
+        .transpose()?;
     let generation = own.as_ref().unwrap_or(&config);
     card.generation = GenerationConfig::read(generation, card.vocabulary)?;
     for holder in [&config, generation] {
         card.add_end_tokens(holder.or("eos_token_id", Vec::new())?);
     }
     if card.decoder_start.is_some() {
-        card.decoder_start = generation.optional("decoder_start_token_id")?.or(card.decoder_start);
+        card.decoder_start = generation
+            .optional("decoder_start_token_id")?
+            .or(card.decoder_start);
     }
     text::describe(&files, &config, &mut card)?;
     Ok((network.finish()?, card))
 }
 
-/// The graph of the language model whose `config.json` is at `path`, without its weights. `cache` is as for
-/// [`import`](crate::import).
-pub fn outline(path: &Path, cache: Option<DType>) -> Result<(Graph, Card)> {
+/// The graph of the language model whose `config.json` is at `path`, without its weights. `cache`
+/// is as for [`import`](crate::import).
+pub fn outline(path: &Path, cache: Option<DType>) -> Result<(Graph, ModelConfig)> {
     let config = Config::read(path)?;
     let tensors = Tensors::none(path);
     let mut network = Network::new(&tensors, cache);
-    let types = [("float32", DType::F32), ("float16", DType::F16), ("bfloat16", DType::BF16)];
-    network.purpose = Purpose::Outline(config.choice(config.either("dtype", "torch_dtype"), "float32", &types)?);
+    let types = [
+        ("float32", DType::F32),
+        ("float16", DType::F16),
+        ("bfloat16", DType::BF16),
+    ];
+    network.purpose = Purpose::Outline(config.choice(
+        config.either("dtype", "torch_dtype"),
+        "float32",
+        &types,
+    )?);
     let card = families::find(&config)?(&config, &network)?;
     Ok((network.finish()?.graph, card))
 }

@@ -6,13 +6,13 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::tokenizer::{self, TOKENIZER, TOKENIZER_CONFIG};
 use crate::usage::Files;
-use crate::{Card, ControlTokens, file};
+use crate::{ControlTokens, ModelConfig, file};
 
 pub const TEMPLATE: &str = "chat_template.jinja";
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
 /// `config` is that of the model.
-pub fn describe(files: &Files, config: &Config, card: &mut Card) -> Result<()> {
+pub fn describe(files: &Files, config: &Config, card: &mut ModelConfig) -> Result<()> {
     let settings = files.config(TOKENIZER_CONFIG)?;
     let text_of = |name: &str| files.find(name).map(|path| file::text(&path)).transpose();
     card.chat_template = text_of(TEMPLATE)?;

@@ -19,7 +19,11 @@ pub fn read(folder: &Path) -> Result<Tensors> {
     for path in files(folder)? {
         stored.extend(read_file(&path)?);
     }
-    Ok(Tensors { path: folder.into(), stored, stored_name })
+    Ok(Tensors {
+        path: folder.into(),
+        stored,
+        stored_name,
+    })
 }
 
 pub fn files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
@@ -28,21 +32,32 @@ pub fn files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
     }
     if !folder.join(INDEX).exists() {
         let remedy = "if its weights are in another format, load it in transformers and call `save_pretrained`";
-        return Err(Error::unsupported(folder, format!("it has neither {WHOLE} nor {INDEX}; {remedy}")));
+        return Err(Error::unsupported(
+            folder,
+            format!("it has neither {WHOLE} nor {INDEX}; {remedy}"),
+        ));
     }
     let shards = Config::read(&folder.join(INDEX))?.object("weight_map")?;
     let shard_of = |tensor: &String| {
         let name: &str = shards.required(tensor)?;
         let is_plain = Path::new(name).file_name().is_some_and(|last| last == name);
-        if is_plain { Ok(folder.join(name)) } else { Err(shards.invalid(tensor, "the name of a file in the folder")) }
+        if is_plain {
+            Ok(folder.join(name))
+        } else {
+            Err(shards.invalid(tensor, "the name of a file in the folder"))
+        }
     };
     shards.fields().keys().map(shard_of).collect()
 }
 
 fn read_file(path: &Path) -> Result<Vec<(String, Stored)>> {
     let bytes = file::map(path)?;
-    let contents = SafeTensors::deserialize(&bytes)
-        .map_err(|error| Error::damaged(path, format!("it is not a whole safetensors file ({error})")))?;
+    let contents = SafeTensors::deserialize(&bytes).map_err(|error| {
+        Error::damaged(
+            path,
+            format!("it is not a whole safetensors file ({error})"),
+        )
+    })?;
     let tensors = contents.iter().map(|(name, view)| {
         let encoding = match view.dtype() {
             Dtype::F64 => Encoding::Float(DType::F64),
@@ -51,18 +66,45 @@ fn read_file(path: &Path) -> Result<Vec<(String, Stored)>> {
             Dtype::BF16 => Encoding::Float(DType::BF16),
             other => Encoding::Unsupported(other.to_string()),
         };
-        (name.into(), Stored { shape: view.shape().into(), encoding, data: bytes.slice_ref(view.data()) })
+        (
+            name.into(),
+            Stored {
+                shape: view.shape().into(),
+                encoding,
+                data: bytes.slice_ref(view.data()),
+            },
+        )
     });
     Ok(tensors.collect())
 }
 
-/// A model that was saved without its head lacks the first part of each name. The first BERTs had other names for the
-/// weights of a norm.
+/// A model that was saved without its head lacks the first part of each name. The first BERTs had
+/// other names for the weights of a norm.
 fn stored_name(tensors: &Tensors, name: &str) -> String {
-    const BASES: [&str; 9] =
-        ["bert", "distilbert", "gpt_neox", "model", "mpnet", "resnet", "roberta", "transformer", "vit"];
-    let bare = name.split_once('.').filter(|(base, _)| BASES.contains(base)).map(|(_, bare)| bare);
-    let older = |name: &str| name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta");
-    let mut spellings = [name].into_iter().chain(bare).flat_map(|name| [name.into(), older(name)]);
-    spellings.find(|name| tensors.stored.contains_key(name)).unwrap_or_else(|| name.into())
+    const BASES: [&str; 9] = [
+        "bert",
+        "distilbert",
+        "gpt_neox",
+        "model",
+        "mpnet",
+        "resnet",
+        "roberta",
+        "transformer",
+        "vit",
+    ];
+    let bare = name
+        .split_once('.')
+        .filter(|(base, _)| BASES.contains(base))
+        .map(|(_, bare)| bare);
+    let older = |name: &str| {
+        name.replace("Norm.weight", "Norm.gamma")
+            .replace("Norm.bias", "Norm.beta")
+    };
+    let mut spellings = [name]
+        .into_iter()
+        .chain(bare)
+        .flat_map(|name| [name.into(), older(name)]);
+    spellings
+        .find(|name| tensors.stored.contains_key(name))
+        .unwrap_or_else(|| name.into())
 }

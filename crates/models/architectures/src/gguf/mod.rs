@@ -15,7 +15,7 @@ use crate::blocks::Network;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::tensors::{Stored, Tensors};
-use crate::{Card, GenerationConfig, file};
+use crate::{GenerationConfig, ModelConfig, file};
 
 /// The parts of transformers' names, and what stands for each here.
 const NAMES: [(&str, &str); 15] = [
@@ -37,21 +37,33 @@ const NAMES: [(&str, &str); 15] = [
 ];
 
 pub fn is_gguf(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+    path.extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
         || file::map(path).is_ok_and(|bytes| bytes.starts_with(reader::MAGIC))
 }
 
-pub fn import(path: &Path, cache: Option<DType>) -> Result<(Module, Card)> {
+pub fn import(path: &Path, cache: Option<DType>) -> Result<(Module, ModelConfig)> {
     let (metadata, stored) = read_parts(path)?;
-    let mut tensors = Tensors { path: path.into(), stored, stored_name };
+    let mut tensors = Tensors {
+        path: path.into(),
+        stored,
+        stored_name,
+    };
     let model = settings::read(&metadata, &mut tensors)?;
     let network = Network::new(&tensors, cache);
     let mut card = model.build(&network)?;
     let module = network.finish()?;
 
     // Here the tensors, not the settings, say which optional parts a model has.
-    if let Some(name) = tensors.stored.keys().find(|name| !module.weights.contains_key(name.as_str())) {
-        return Err(tensors.error(name, "has no place in this architecture; such a model is not supported"));
+    if let Some(name) = tensors
+        .stored
+        .keys()
+        .find(|name| !module.weights.contains_key(name.as_str()))
+    {
+        return Err(tensors.error(
+            name,
+            "has no place in this architecture; such a model is not supported",
+        ));
     }
     card.architecture = metadata.required::<&str>(settings::ARCHITECTURE)?.into();
     card.generation = GenerationConfig::read_gguf(&metadata.section("general.sampling"))?;
@@ -65,8 +77,15 @@ fn read_parts(path: &Path) -> Result<(Config, BTreeMap<String, Stored>)> {
     let count = metadata.or("split.count", 1_i64)?;
     let ending = |part: i64| format!("-{part:05}-of-{count:05}.gguf");
     for part in 2..=count {
-        let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(1)));
-        let remedy = || format!("it is one of {count} parts; give the first, with a name that ends in `{}`", ending(1));
+        let stem = path
+            .file_name()
+            .and_then(|name| name.to_str()?.strip_suffix(&ending(1)));
+        let remedy = || {
+            format!(
+                "it is one of {count} parts; give the first, with a name that ends in `{}`",
+                ending(1)
+            )
+        };
         let stem = stem.ok_or_else(|| Error::unsupported(path, remedy()))?;
         stored.extend(reader::read(&path.with_file_name(format!("{stem}{}", ending(part))))?.1);
     }
@@ -74,5 +93,7 @@ fn read_parts(path: &Path) -> Result<(Config, BTreeMap<String, Stored>)> {
 }
 
 fn stored_name(_: &Tensors, name: &str) -> String {
-    NAMES.iter().fold(name.into(), |name, (part, replacement)| name.replace(part, replacement))
+    NAMES.iter().fold(name.into(), |name, (part, replacement)| {
+        name.replace(part, replacement)
+    })
 }

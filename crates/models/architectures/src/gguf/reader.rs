@@ -1,4 +1,5 @@
-//! The GGUF container: metadata, a list of tensors, then their data. Nothing is allocated on the word of a count.
+//! The GGUF container: metadata, a list of tensors, then their data. Nothing is allocated on the
+//! word of a count.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,7 +16,8 @@ use crate::tensors::{Encoding, Stored};
 
 pub const MAGIC: &[u8] = b"GGUF";
 
-/// Of the metadata and the tensors together. A vocabulary of 256,000 with its merges has a third of this.
+/// Of the metadata and the tensors together. A vocabulary of 256,000 with its merges has a third of
+/// this.
 const MAX_ITEMS: u64 = 1 << 22;
 const MAX_RANK: u32 = 4;
 const MAX_NESTING: usize = 4;
@@ -40,26 +42,49 @@ const OTHER_TYPES: [(u32, &str); 12] = [
 pub fn read(path: &Path) -> Result<(Config, BTreeMap<String, Stored>)> {
     let bytes = file::map(path)?;
     let Some(rest) = bytes.strip_prefix(MAGIC) else {
-        return Err(Error::damaged(path, "it does not start as a GGUF file does"));
+        return Err(Error::damaged(
+            path,
+            "it does not start as a GGUF file does",
+        ));
     };
-    let mut reader = Reader { path, rest, items: 0 };
+    let mut reader = Reader {
+        path,
+        rest,
+        items: 0,
+    };
     let version = reader.u32()?;
     if !matches!(version, 2 | 3) {
-        let found =
-            if matches!(version.swap_bytes(), 2 | 3) { "big-endian".into() } else { format!("version {version}") };
-        return Err(Error::unsupported(path, format!("it is {found}; convert it to little-endian GGUF 2 or 3")));
+        let found = if matches!(version.swap_bytes(), 2 | 3) {
+            "big-endian".into()
+        } else {
+            format!("version {version}")
+        };
+        return Err(Error::unsupported(
+            path,
+            format!("it is {found}; convert it to little-endian GGUF 2 or 3"),
+        ));
     }
-    let (tensor_count, field_count) = (reader.count()?, reader.count()?);
+    let tensor_count = reader.count()?;
+    let field_count = reader.count()?;
     let metadata = Config::new(path, reader.fields(field_count)?);
-    let entries = (0..tensor_count).map(|_| reader.entry()).collect::<Result<Vec<_>>>()?;
+    let entries = (0..tensor_count)
+        .map(|_| reader.entry())
+        .collect::<Result<Vec<_>>>()?;
 
     let alignment: usize = metadata.or("general.alignment", 32)?;
-    let data = bytes.slice((bytes.len() - reader.rest.len()).next_multiple_of(alignment).min(bytes.len())..);
-    let (mut tensors, mut total) = (BTreeMap::new(), 0);
+    let data = bytes.slice(
+        (bytes.len() - reader.rest.len())
+            .next_multiple_of(alignment)
+            .min(bytes.len())..,
+    );
+    let mut tensors = BTreeMap::new();
+    let mut total = 0;
     for entry in entries {
-        let damaged = |problem: &str| Error::damaged(path, format!("tensor `{}` {problem}", entry.name));
+        let damaged =
+            |problem: &str| Error::damaged(path, format!("tensor `{}` {problem}", entry.name));
         let tensor = entry.locate(&data).map_err(damaged)?;
-        // Tensors that shared their data would each be unpacked, to many times the size of the file.
+        // Tensors that shared their data would each be unpacked, to many times the size of the
+        // file.
         total += tensor.data.len();
         if total > data.len() {
             return Err(damaged("overlaps another"));
@@ -85,10 +110,14 @@ impl Entry {
             0 => Encoding::Float(DType::F32),
             1 => Encoding::Float(DType::F16),
             30 => Encoding::Float(DType::BF16),
-            kind => Quantization::numbered(kind).map(Encoding::Quantized).unwrap_or_else(|| {
-                let known = OTHER_TYPES.iter().find(|&&(number, _)| number == kind);
-                Encoding::Unsupported(known.map_or(format!("number {kind}"), |&(_, name)| name.into()))
-            }),
+            kind => Quantization::numbered(kind)
+                .map(Encoding::Quantized)
+                .unwrap_or_else(|| {
+                    let known = OTHER_TYPES.iter().find(|&&(number, _)| number == kind);
+                    Encoding::Unsupported(
+                        known.map_or(format!("number {kind}"), |&(_, name)| name.into()),
+                    )
+                }),
         }
     }
 
@@ -102,10 +131,23 @@ impl Entry {
         if !self.shape.last().unwrap_or(&1).is_multiple_of(values) {
             return Err("has rows that are not whole blocks of its type");
         }
-        let count = self.shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size));
-        let end = count.and_then(|count| (count / values).checked_mul(bytes)?.checked_add(self.offset));
-        let end = end.filter(|&end| end <= data.len()).ok_or("reaches beyond the end of the file")?;
-        Ok(Stored { shape: self.shape.clone(), encoding, data: data.slice(self.offset..end) })
+        let count = self
+            .shape
+            .iter()
+            .try_fold(1_usize, |count, &size| count.checked_mul(size));
+        let end = count.and_then(|count| {
+            (count / values)
+                .checked_mul(bytes)?
+                .checked_add(self.offset)
+        });
+        let end = end
+            .filter(|&end| end <= data.len())
+            .ok_or("reaches beyond the end of the file")?;
+        Ok(Stored {
+            shape: self.shape.clone(),
+            encoding,
+            data: data.slice(self.offset..end),
+        })
     }
 }
 
@@ -118,11 +160,16 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.rest.split_off(..len).ok_or_else(|| Error::damaged(self.path, "it ends within its header"))
+        self.rest
+            .split_off(..len)
+            .ok_or_else(|| Error::damaged(self.path, "it ends within its header"))
     }
 
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
-        Ok(self.take(N)?.try_into().expect("as many bytes as were asked for"))
+        Ok(self
+            .take(N)?
+            .try_into()
+            .expect("as many bytes as were asked for"))
     }
 
     fn u32(&mut self) -> Result<u32> {
@@ -131,7 +178,9 @@ impl<'a> Reader<'a> {
 
     /// One that does not fit is too large for whatever it measures.
     fn size(&mut self) -> Result<usize> {
-        Ok(u64::from_le_bytes(self.bytes()?).try_into().unwrap_or(usize::MAX))
+        Ok(u64::from_le_bytes(self.bytes()?)
+            .try_into()
+            .unwrap_or(usize::MAX))
     }
 
     fn count(&mut self) -> Result<usize> {
@@ -155,9 +204,13 @@ impl<'a> Reader<'a> {
     fn fields(&mut self, count: usize) -> Result<Map<String, Value>> {
         let mut fields = Map::new();
         for _ in 0..count {
-            let (name, kind) = (self.string()?, self.u32()?);
+            let name = self.string()?;
+            let kind = self.u32()?;
             if fields.contains_key(&name) {
-                return Err(Error::damaged(self.path, format!("field `{name}` is listed twice")));
+                return Err(Error::damaged(
+                    self.path,
+                    format!("field `{name}` is listed twice"),
+                ));
             }
             fields.insert(name, self.value(kind, 0)?);
         }
@@ -166,7 +219,13 @@ impl<'a> Reader<'a> {
 
     fn value(&mut self, kind: u32, nesting: usize) -> Result<Value> {
         // JSON would make null of what is not finite, and that would pass for an absent field.
-        let float = |number: f64| if number.is_finite() { number.into() } else { number.to_string().into() };
+        let float = |number: f64| {
+            if number.is_finite() {
+                number.into()
+            } else {
+                number.to_string().into()
+            }
+        };
         Ok(match kind {
             0 => u8::from_le_bytes(self.bytes()?).into(),
             1 => i8::from_le_bytes(self.bytes()?).into(),
@@ -177,26 +236,45 @@ impl<'a> Reader<'a> {
             6 => float(f32::from_le_bytes(self.bytes()?).into()),
             7 => (self.bytes()? != [0]).into(),
             8 => self.string()?.into(),
-            9 if nesting == MAX_NESTING => return Err(Error::damaged(self.path, "its lists nest too deeply")),
+            9 if nesting == MAX_NESTING => {
+                return Err(Error::damaged(self.path, "its lists nest too deeply"));
+            }
             9 => {
-                let (kind, count) = (self.u32()?, self.count()?);
-                (0..count).map(|_| self.value(kind, nesting + 1)).collect::<Result<_>>()?
+                let kind = self.u32()?;
+                let count = self.count()?;
+                (0..count)
+                    .map(|_| self.value(kind, nesting + 1))
+                    .collect::<Result<_>>()?
             }
             10 => u64::from_le_bytes(self.bytes()?).into(),
             11 => i64::from_le_bytes(self.bytes()?).into(),
             12 => float(f64::from_le_bytes(self.bytes()?)),
-            _ => return Err(Error::damaged(self.path, format!("a field has the unknown type {kind}"))),
+            _ => {
+                return Err(Error::damaged(
+                    self.path,
+                    format!("a field has the unknown type {kind}"),
+                ));
+            }
         })
     }
 
     fn entry(&mut self) -> Result<Entry> {
-        let (name, rank) = (self.string()?, self.u32()?);
+        let name = self.string()?;
+        let rank = self.u32()?;
         if rank > MAX_RANK {
-            return Err(Error::damaged(self.path, format!("a tensor has {rank} axes")));
+            return Err(Error::damaged(
+                self.path,
+                format!("a tensor has {rank} axes"),
+            ));
         }
         // The innermost axis comes first.
         let mut shape = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
         shape.reverse();
-        Ok(Entry { name, shape, kind: self.u32()?, offset: self.size()? })
+        Ok(Entry {
+            name,
+            shape,
+            kind: self.u32()?,
+            offset: self.size()?,
+        })
     }
 }

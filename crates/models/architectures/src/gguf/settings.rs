@@ -14,18 +14,32 @@ pub const ARCHITECTURE: &str = "general.architecture";
 pub fn read(metadata: &Config, tensors: &mut Tensors) -> Result<Llama> {
     // Such files hold rotated weights, under the usual names.
     metadata.section("prism.hadamard").refuse_the_rest(&[])?;
-    // The converter reorders Llama's queries and keys so that the elements which turn together are neighbours.
-    let families = [("llama", Pairs::Neighbours), ("qwen2", Pairs::Halves), ("qwen3", Pairs::Halves)];
+    // The converter reorders Llama's queries and keys so that the elements which turn together are
+    // neighbours.
+    let families = [
+        ("llama", Pairs::Neighbours),
+        ("qwen2", Pairs::Halves),
+        ("qwen3", Pairs::Halves),
+    ];
     let pairs = metadata.choice(ARCHITECTURE, "", &families)?;
     let config = metadata.section(metadata.required(ARCHITECTURE)?);
 
-    let (width, context_length) = (config.required("embedding_length")?, config.required("context_length")?);
+    let width = config.required("embedding_length")?;
+    let context_length = config.required("context_length")?;
     let heads = match config.optional("attention.key_length")? {
-        Some(size) => Heads::sized(&config, "attention.head_count", "attention.key_length", size)?,
+        Some(size) => Heads::sized(
+            &config,
+            "attention.head_count",
+            "attention.key_length",
+            size,
+        )?,
         None => Heads::dividing(&config, "attention.head_count", width)?,
     };
     if config.or("attention.value_length", heads.size)? != heads.size {
-        return Err(config.invalid("attention.value_length", format!("{}, as for the keys", heads.size)));
+        return Err(config.invalid(
+            "attention.value_length",
+            format!("{}, as for the keys", heads.size),
+        ));
     }
     if !config.or("attention.causal", true)? {
         return Err(config.invalid("attention.causal", "true for a model that writes text"));
@@ -34,9 +48,13 @@ pub fn read(metadata: &Config, tensors: &mut Tensors) -> Result<Llama> {
     rope.slow_down(take_rope_factors(tensors, rope.pair_count())?);
 
     let has = |name: &str| tensors.stored.contains_key(name);
-    let table_rows = tensors.stored.get("token_embd.weight").and_then(|table| table.shape.first());
+    let table_rows = tensors
+        .stored
+        .get("token_embd.weight")
+        .and_then(|table| table.shape.first());
     let model = Llama {
-        // Any size will do for a table that is missing or empty: it is reported when the graph asks for it.
+        // Any size will do for a table that is missing or empty: it is reported when the graph asks
+        // for it.
         vocabulary: table_rows.map_or(1, |&rows| rows.clamp(1, u32::MAX as usize)),
         context_length,
         width,
@@ -65,7 +83,11 @@ fn read_rope(config: &Config, heads: Heads, pairs: Pairs, context_length: usize)
     let mut rope = Rope::new(turning, config.or("rope.freq_base", Theta::USUAL)?, pairs);
 
     let factor = config.either("rope.scale_linear", "rope.scaling.factor");
-    let factor = if config.is_set(factor) { config.required(factor)? } else { 1.0 };
+    let factor = if config.is_set(factor) {
+        config.required(factor)?
+    } else {
+        1.0
+    };
     let original_context = config.or("rope.scaling.original_context_length", context_length)?;
     match config.or(KIND, "linear")? {
         "none" => {}
@@ -85,11 +107,20 @@ fn read_rope(config: &Config, heads: Heads, pairs: Pairs, context_length: usize)
 /// Llama 3's scaling comes as a divisor for each frequency.
 fn take_rope_factors(tensors: &mut Tensors, count: usize) -> Result<Vec<f64>> {
     const NAME: &str = "rope_freqs.weight";
-    let Some(stored) = tensors.stored.remove(NAME) else { return Ok(Vec::new()) };
+    let Some(stored) = tensors.stored.remove(NAME) else {
+        return Ok(Vec::new());
+    };
     let factors = match stored.encoding {
-        Encoding::Float(dtype) => Tensor::from_bytes(dtype, &[count], stored.data).ok().map(|tensor| tensor.floats()),
+        Encoding::Float(dtype) => Tensor::from_bytes(dtype, &[count], stored.data)
+            .ok()
+            .map(|tensor| tensor.floats()),
         _ => None,
     };
     let factors = factors.filter(|factors| factors.iter().all(|&factor| factor > 0.0));
-    factors.ok_or_else(|| tensors.error(NAME, format!("must hold {count} positive floats; convert the model again")))
+    factors.ok_or_else(|| {
+        tensors.error(
+            NAME,
+            format!("must hold {count} positive floats; convert the model again"),
+        )
+    })
 }

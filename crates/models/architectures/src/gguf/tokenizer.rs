@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::Card;
+use crate::ModelConfig;
 use crate::config::Config;
 use crate::error::Result;
 use crate::tokenizer::words::{WORDS, Words, byte_level, sentence_piece_decoder};
@@ -15,7 +15,8 @@ const UNKNOWN: i64 = 2;
 const CONTROL: i64 = 3;
 const USER_DEFINED: i64 = 4;
 
-/// A file has room for few of a model's end tokens, so the usual ones are also known by their text, whatever their kind.
+/// A file has room for few of a model's end tokens, so the usual ones are also known by their text,
+/// whatever their kind.
 const END_TOKENS: [&str; 10] = [
     "<EOT>",
     "<end_of_turn>",
@@ -37,9 +38,13 @@ const SPECIAL_TOKENS: [(&str, &str); 4] = [
     ("unk_token", "unknown_token_id"),
 ];
 
-pub fn describe(metadata: &Config, card: &mut Card) -> Result<()> {
-    card.chat_template = metadata.optional::<&str>("tokenizer.chat_template")?.map(String::from);
-    card.tool_template = metadata.optional::<&str>("tokenizer.chat_template.tool_use")?.map(String::from);
+pub fn describe(metadata: &Config, card: &mut ModelConfig) -> Result<()> {
+    card.chat_template = metadata
+        .optional::<&str>("tokenizer.chat_template")?
+        .map(String::from);
+    card.tool_template = metadata
+        .optional::<&str>("tokenizer.chat_template.tool_use")?
+        .map(String::from);
     let config = metadata.section("tokenizer.ggml");
     for key in ["eos_token_id", "eot_token_id", "eom_token_id"] {
         card.add_end_tokens(config.optional(key)?);
@@ -52,10 +57,16 @@ pub fn describe(metadata: &Config, card: &mut Card) -> Result<()> {
     };
     let vocabulary = Vocabulary::read(&config, card.vocabulary)?;
     card.tokenizer = Some(describe_kind(&vocabulary)?.to_string());
-    let ends = vocabulary.of_kind(&[CONTROL, UNKNOWN]).filter(|(_, token)| END_TOKENS.contains(token));
+    let ends = vocabulary
+        .of_kind(&[CONTROL, UNKNOWN])
+        .filter(|(_, token)| END_TOKENS.contains(token));
     card.add_end_tokens(ends.map(|(id, _)| id as i64));
     for (variable, key) in SPECIAL_TOKENS {
-        card.special_tokens.extend(vocabulary.named(key)?.map(|(_, token)| (variable.into(), token.into())));
+        card.special_tokens.extend(
+            vocabulary
+                .named(key)?
+                .map(|(_, token)| (variable.into(), token.into())),
+        );
     }
     Ok(())
 }
@@ -71,7 +82,10 @@ impl<'a> Vocabulary<'a> {
     fn read(config: &'a Config, most: usize) -> Result<Self> {
         let tokens: Vec<&str> = config.required("tokens")?;
         if tokens.len() > most {
-            return Err(config.invalid("tokens", format!("no longer than the table of {most} embeddings")));
+            return Err(config.invalid(
+                "tokens",
+                format!("no longer than the table of {most} embeddings"),
+            ));
         }
         let mut kinds = config.or("token_type", vec![NORMAL; tokens.len()])?;
         if kinds.len() != tokens.len() {
@@ -82,17 +96,34 @@ impl<'a> Vocabulary<'a> {
                 *kind = CONTROL;
             }
         }
-        let ids = tokens.iter().enumerate().map(|(id, &token)| (token, id)).collect();
-        Ok(Self { config, tokens, kinds, ids })
+        let ids = tokens
+            .iter()
+            .enumerate()
+            .map(|(id, &token)| (token, id))
+            .collect();
+        Ok(Self {
+            config,
+            tokens,
+            kinds,
+            ids,
+        })
     }
 
     fn of_kind(&self, kinds: &[i64]) -> impl Iterator<Item = (usize, &'a str)> {
-        self.tokens.iter().copied().enumerate().filter(|&(id, _)| kinds.contains(&self.kinds[id]))
+        self.tokens
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(|&(id, _)| kinds.contains(&self.kinds[id]))
     }
 
-    /// The token whose id is in the field `key`. Converters write ids beyond the vocabulary to mean none.
+    /// The token whose id is in the field `key`. Converters write ids beyond the vocabulary to mean
+    /// none.
     fn named(&self, key: &str) -> Result<Option<(usize, &'a str)>> {
-        let id = self.config.optional::<i64>(key)?.and_then(|id| usize::try_from(id).ok());
+        let id = self
+            .config
+            .optional::<i64>(key)?
+            .and_then(|id| usize::try_from(id).ok());
         Ok(id.and_then(|id| Some((id, *self.tokens.get(id)?))))
     }
 
@@ -100,7 +131,10 @@ impl<'a> Vocabulary<'a> {
         let words = self.config.choice("pre", "", &WORDS)?;
         let merges: Vec<&str> = self.config.required("merges")?;
         let merges: Option<Vec<_>> = merges.iter().map(|merge| merge.split_once(' ')).collect();
-        let merges = merges.ok_or_else(|| self.config.invalid("merges", "pairs of tokens, with a space between"))?;
+        let merges = merges.ok_or_else(|| {
+            self.config
+                .invalid("merges", "pairs of tokens, with a space between")
+        })?;
 
         let is_tiktoken = matches!(words, Words::Llama3 | Words::Tekken);
         let mut tokenizer = self.tokenizer(&merges, is_tiktoken)?;
@@ -113,14 +147,16 @@ impl<'a> Vocabulary<'a> {
 
     fn sentence_piece(&self) -> Result<Value> {
         let adds_space = self.config.or("add_space_prefix", true)?;
-        let mut normalizers = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})];
+        let mut normalizers =
+            vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})];
         if adds_space {
             normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
         }
         let mut tokenizer = self.tokenizer(&self.merges_by_score()?, true)?;
         tokenizer["normalizer"] = json!({"type": "Sequence", "normalizers": normalizers});
         tokenizer["decoder"] = sentence_piece_decoder(adds_space);
-        tokenizer["model"]["unk_token"] = json!(self.of_kind(&[UNKNOWN]).next().map(|(_, token)| token));
+        tokenizer["model"]["unk_token"] =
+            json!(self.of_kind(&[UNKNOWN]).next().map(|(_, token)| token));
         tokenizer["model"]["fuse_unk"] = true.into();
         tokenizer["model"]["byte_fallback"] = true.into();
         Ok(tokenizer)
@@ -128,30 +164,45 @@ impl<'a> Vocabulary<'a> {
 
     /// SentencePiece joins any two neighbours that make a token, the one with the best score first.
     fn merges_by_score(&self) -> Result<Vec<(&'a str, &'a str)>> {
-        /// The work for a token grows with the square of its length. Real ones have at most 48 bytes.
+        /// The work for a token grows with the square of its length. Real ones have at most 48
+        /// bytes.
         const MAX_BYTES: usize = 256;
         let scores: Vec<f32> = self.config.required("scores")?;
         if scores.len() != self.tokens.len() {
-            return Err(self.config.invalid("scores", "as long as the list of tokens"));
+            return Err(self
+                .config
+                .invalid("scores", "as long as the list of tokens"));
         }
         let mut tokens: Vec<_> = self.of_kind(&[NORMAL]).collect();
         if tokens.iter().any(|(_, token)| token.len() > MAX_BYTES) {
-            return Err(self.config.invalid("tokens", format!("a list of tokens of at most {MAX_BYTES} bytes")));
+            return Err(self.config.invalid(
+                "tokens",
+                format!("a list of tokens of at most {MAX_BYTES} bytes"),
+            ));
         }
         tokens.sort_by(|&(a, _), &(b, _)| scores[b].total_cmp(&scores[a]));
-        let cuts =
-            tokens.into_iter().flat_map(|(_, token)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
-        Ok(cuts.filter(|(left, right)| self.ids.contains_key(left) && self.ids.contains_key(right)).collect())
+        let cuts = tokens.into_iter().flat_map(|(_, token)| {
+            token
+                .char_indices()
+                .skip(1)
+                .map(|(at, _)| token.split_at(at))
+        });
+        Ok(cuts
+            .filter(|(left, right)| self.ids.contains_key(left) && self.ids.contains_key(right))
+            .collect())
     }
 
-    /// What both kinds have in common. `starts` says whether a text gets a first token, where the file does not.
+    /// What both kinds have in common. `starts` says whether a text gets a first token, where the
+    /// file does not.
     fn tokenizer(&self, merges: &[(&str, &str)], starts: bool) -> Result<Value> {
-        let added = self.of_kind(&[UNKNOWN, CONTROL, USER_DEFINED]).map(|(id, token)| {
-            json!({
-                "id": id, "content": token, "special": self.kinds[id] != USER_DEFINED,
-                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-            })
-        });
+        let added = self
+            .of_kind(&[UNKNOWN, CONTROL, USER_DEFINED])
+            .map(|(id, token)| {
+                json!({
+                    "id": id, "content": token, "special": self.kinds[id] != USER_DEFINED,
+                    "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+                })
+            });
         Ok(json!({
             "version": "1.0",
             "added_tokens": added.collect::<Value>(),
@@ -161,16 +212,29 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn post_processor(&self, starts: bool) -> Result<Value> {
-        let first = if self.config.or("add_bos_token", starts)? { self.named("bos_token_id")? } else { None };
-        let last = if self.config.or("add_eos_token", false)? { self.named("eos_token_id")? } else { None };
-        let special =
-            |token: Option<(usize, &str)>| token.map(|(_, id)| json!({"SpecialToken": {"id": id, "type_id": 0}}));
+        let first = if self.config.or("add_bos_token", starts)? {
+            self.named("bos_token_id")?
+        } else {
+            None
+        };
+        let last = if self.config.or("add_eos_token", false)? {
+            self.named("eos_token_id")?
+        } else {
+            None
+        };
+        let special = |token: Option<(usize, &str)>| {
+            token.map(|(_, id)| json!({"SpecialToken": {"id": id, "type_id": 0}}))
+        };
         let framed = |text: &str| -> Vec<Value> {
             let text = json!({"Sequence": {"id": text, "type_id": 0}});
-            [special(first), Some(text), special(last)].into_iter().flatten().collect()
+            [special(first), Some(text), special(last)]
+                .into_iter()
+                .flatten()
+                .collect()
         };
         let tokens = first.into_iter().chain(last);
-        let tokens = tokens.map(|(id, token)| (token, json!({"id": token, "ids": [id], "tokens": [token]})));
+        let tokens =
+            tokens.map(|(id, token)| (token, json!({"id": token, "ids": [id], "tokens": [token]})));
         Ok(json!({
             "type": "TemplateProcessing",
             "single": framed("A"),

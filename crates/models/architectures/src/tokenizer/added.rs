@@ -26,11 +26,18 @@ pub struct AddedToken {
 
 impl AddedToken {
     pub fn new(content: &str, special: bool) -> Self {
-        Self { content: content.into(), special, ..Self::default() }
+        Self {
+            content: content.into(),
+            special,
+            ..Self::default()
+        }
     }
 
     fn settled(&self) -> Self {
-        Self { normalized: self.normalized.or(Some(!self.special)), ..self.clone() }
+        Self {
+            normalized: self.normalized.or(Some(!self.special)),
+            ..self.clone()
+        }
     }
 }
 
@@ -42,7 +49,8 @@ pub struct Entry {
     pub token: AddedToken,
 }
 
-/// As in the `tokenizers` library, a token that the vocabulary lacks gets the next free id, whichever a file states.
+/// As in the `tokenizers` library, a token that the vocabulary lacks gets the next free id,
+/// whichever a file states.
 pub struct AddedTokens {
     vocabulary: Vocabulary,
     entries: HashMap<String, Entry>,
@@ -50,7 +58,8 @@ pub struct AddedTokens {
 }
 
 impl AddedTokens {
-    /// Adds tokens in the order in which transformers does. `listed` has those that the files give ids.
+    /// Adds tokens in the order in which transformers does. `listed` has those that the files give
+    /// ids.
     pub fn gather(
         file: &TokenizerFile,
         class: Class,
@@ -58,19 +67,38 @@ impl AddedTokens {
         special: &SpecialTokens,
     ) -> Result<Self> {
         let vocabulary = file.vocabulary()?;
-        let mut added = Self { next_id: vocabulary.size, vocabulary, entries: HashMap::new() };
+        let mut added = Self {
+            next_id: vocabulary.size,
+            vocabulary,
+            entries: HashMap::new(),
+        };
         if !class.rebuilds() {
             for entry in &file.added_tokens {
                 added.add(&entry.token);
             }
         }
 
-        let mut pending: Vec<AddedToken> = listed.into_values().filter(|token| !added.has_exactly(token)).collect();
-        let known: HashSet<String> =
-            added.entries.keys().cloned().chain(pending.iter().map(|token| token.content.clone())).collect();
-        pending.extend(special.all().filter(|token| !known.contains(&token.content)).cloned());
+        let mut pending: Vec<AddedToken> = listed
+            .into_values()
+            .filter(|token| !added.has_exactly(token))
+            .collect();
+        let known: HashSet<String> = added
+            .entries
+            .keys()
+            .cloned()
+            .chain(pending.iter().map(|token| token.content.clone()))
+            .collect();
+        pending.extend(
+            special
+                .all()
+                .filter(|token| !known.contains(&token.content))
+                .cloned(),
+        );
         for mut token in pending {
-            token.special |= special.named.iter().any(|(_, named)| named.content == token.content);
+            token.special |= special
+                .named
+                .iter()
+                .any(|(_, named)| named.content == token.content);
             added.add(&token);
         }
 
@@ -83,7 +111,9 @@ impl AddedTokens {
     }
 
     fn has_exactly(&self, token: &AddedToken) -> bool {
-        self.entries.get(&token.content).is_some_and(|entry| entry.token == token.settled())
+        self.entries
+            .get(&token.content)
+            .is_some_and(|entry| entry.token == token.settled())
     }
 
     fn add(&mut self, token: &AddedToken) {
@@ -94,12 +124,21 @@ impl AddedTokens {
         if id == self.next_id {
             self.next_id += 1;
         }
-        self.entries.insert(token.content.clone(), Entry { id, token: token.settled() });
+        self.entries.insert(
+            token.content.clone(),
+            Entry {
+                id,
+                token: token.settled(),
+            },
+        );
     }
 
     /// The id of an added token, or of one in the vocabulary.
     pub fn id(&self, content: &str) -> Option<u32> {
-        self.entries.get(content).map(|entry| entry.id).or_else(|| self.vocabulary.ids.get(content).copied())
+        self.entries
+            .get(content)
+            .map(|entry| entry.id)
+            .or_else(|| self.vocabulary.ids.get(content).copied())
     }
 
     pub fn is_in_vocabulary(&self, content: &str) -> bool {

@@ -60,14 +60,17 @@ const CLASSES: [(&str, Class); 21] = [
 fn declared<'a>(options: &'a Config, config: &'a Config) -> Result<Option<Class>> {
     let name: Option<&str> = options.optional(CLASS)?.or(config.optional(CLASS)?);
     Ok(name.map(|name| {
-        let known = CLASSES.iter().find(|(own, _)| *own == name.trim_end_matches("Fast"));
+        let known = CLASSES
+            .iter()
+            .find(|(own, _)| *own == name.trim_end_matches("Fast"));
         known.map_or(Class::Unknown, |&(_, class)| class)
     }))
 }
 
 fn usual(model_type: &str) -> Class {
     match model_type {
-        "bert" | "convbert" | "distilbert" | "electra" | "mobilebert" | "nomic_bert" | "squeezebert" => Class::Bert,
+        "bert" | "convbert" | "distilbert" | "electra" | "mobilebert" | "nomic_bert"
+        | "squeezebert" => Class::Bert,
         "bloom" | "llama" => Class::Generic,
         "gpt2" | "gptj" | "opt" => Class::Gpt2,
         "gpt_neox" => Class::GptNeoX,
@@ -90,7 +93,11 @@ impl Class {
             model_type => declared(options, config)?.unwrap_or(usual(model_type)),
         };
         // The steps of a class would make nonsense of a vocabulary of another kind.
-        Ok(if class.kind().is_none_or(|kind| kind == file.kind()) { class } else { Self::Generic })
+        Ok(if class.kind().is_none_or(|kind| kind == file.kind()) {
+            class
+        } else {
+            Self::Generic
+        })
     }
 
     /// Other tokenizers have a `vocab.txt` too, but split or frame a text in their own way.
@@ -126,18 +133,21 @@ impl Class {
     pub fn default_token<'a>(self, name: &str, file: &'a TokenizerFile) -> Option<&'a str> {
         Some(match (self, name.trim_end_matches("_token")) {
             (Self::CodeLlama, _) => Self::Llama.default_token(name, file)?,
-            (Self::Generic | Self::Unknown | Self::Llama, "pad") => file.padding["pad_token"].as_str()?,
+            (Self::Generic | Self::Unknown | Self::Llama, "pad") => {
+                file.padding["pad_token"].as_str()?
+            }
             (Self::Bert | Self::MpNet, "unk") => "[UNK]",
             (Self::Bert, "sep") => "[SEP]",
             (Self::Bert, "pad") => "[PAD]",
             (Self::Bert, "cls") => "[CLS]",
             (Self::Bert, "mask") => "[MASK]",
-            (Self::Gpt2 | Self::GptNeoX, "bos" | "eos" | "unk") | (Self::Qwen2, "eos" | "unk" | "pad") => {
-                "<|endoftext|>"
-            }
+            (Self::Gpt2 | Self::GptNeoX, "bos" | "eos" | "unk")
+            | (Self::Qwen2, "eos" | "unk" | "pad") => "<|endoftext|>",
             (Self::GptNeoX, "pad") => "<|padding|>",
-            (Self::Llama, "bos") | (Self::MpNet | Self::Roberta | Self::XlmRoberta, "bos" | "cls") => "<s>",
-            (Self::Llama | Self::T5, "eos") | (Self::MpNet | Self::Roberta | Self::XlmRoberta, "eos" | "sep") => "</s>",
+            (Self::Llama, "bos")
+            | (Self::MpNet | Self::Roberta | Self::XlmRoberta, "bos" | "cls") => "<s>",
+            (Self::Llama | Self::T5, "eos")
+            | (Self::MpNet | Self::Roberta | Self::XlmRoberta, "eos" | "sep") => "</s>",
             (Self::Llama | Self::Roberta | Self::T5 | Self::XlmRoberta, "unk") => "<unk>",
             (Self::MpNet | Self::Roberta | Self::T5 | Self::XlmRoberta, "pad") => "<pad>",
             (Self::MpNet | Self::Roberta | Self::XlmRoberta, "mask") => "<mask>",
@@ -155,32 +165,46 @@ impl Class {
         added: &AddedTokens,
     ) -> Result<()> {
         let token = |name: &str| {
-            let found = special.get(name).and_then(|text| Some((text, added.id(text)?)));
+            let found = special
+                .get(name)
+                .and_then(|text| Some((text, added.id(text)?)));
             found.ok_or_else(|| options.invalid(name, "a token, which this tokenizer class needs"))
         };
         match self {
             Self::Generic => fix_mistral_regex(file, options, config)?,
             Self::Unknown => expect_stated_settings(file, options)?,
             Self::Bert | Self::MpNet => word_piece(file, options, token("unk_token")?.0)?,
-            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => byte_level_bpe(self, file, options)?,
+            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => {
+                byte_level_bpe(self, file, options)?
+            }
             Self::CodeLlama => llama(file, options.or(PREFIX_SPACE, true)?, false),
-            Self::Llama => llama(file, options.or(PREFIX_SPACE, true)?, options.or("legacy", false)?),
+            Self::Llama => llama(
+                file,
+                options.or(PREFIX_SPACE, true)?,
+                options.or("legacy", false)?,
+            ),
             Self::T5 => unigram(file, 2, true),
             Self::XlmRoberta => unigram(file, 3, options.or(PREFIX_SPACE, true)?),
         }
 
-        // The others keep the post-processor of the file, whatever `add_bos_token` and `add_eos_token` say.
+        // The others keep the post-processor of the file, whatever `add_bos_token` and
+        // `add_eos_token` say.
         match self {
             Self::Bert => {
-                file.post_processor =
-                    json!({"type": "BertProcessing", "cls": token("cls_token")?, "sep": token("sep_token")?});
+                file.post_processor = json!({"type": "BertProcessing", "cls": token("cls_token")?, "sep": token("sep_token")?});
             }
             Self::MpNet | Self::Roberta => {
                 file.post_processor = roberta_frame(token("cls_token")?, token("sep_token")?)
             }
-            Self::XlmRoberta => file.post_processor = roberta_frame(token("bos_token")?, token("eos_token")?),
+            Self::XlmRoberta => {
+                file.post_processor = roberta_frame(token("bos_token")?, token("eos_token")?)
+            }
             Self::T5 => {
-                file.post_processor = frame(&["A", "end"], &["A", "end", "B", "end"], &[("end", token("eos_token")?)])
+                file.post_processor = frame(
+                    &["A", "end"],
+                    &["A", "end", "B", "end"],
+                    &[("end", token("eos_token")?)],
+                )
             }
             Self::CodeLlama => {
                 let start = [("start", token("bos_token")?)];
@@ -191,7 +215,9 @@ impl Class {
         }
 
         let inputs: Option<Vec<&str>> = options.optional("model_input_names")?;
-        if inputs.map_or(self == Self::Generic, |names| !names.contains(&crate::usage::TYPES)) {
+        if inputs.map_or(self == Self::Generic, |names| {
+            !names.contains(&crate::usage::TYPES)
+        }) {
             drop_token_types(&mut file.post_processor);
         }
         Ok(())
@@ -216,9 +242,19 @@ fn word_piece(file: &mut TokenizerFile, options: &Config, unknown: &str) -> Resu
 
 fn byte_level_bpe(class: Class, file: &mut TokenizerFile, options: &Config) -> Result<()> {
     file.set_model_options(&json!({"type": "BPE"}));
-    file.normalizer = if matches!(class, Class::GptNeoX | Class::Qwen2) { json!({"type": "NFC"}) } else { Value::Null };
-    let mut steps = if class == Class::Qwen2 { Words::Qwen2.steps() } else { Words::Gpt2.steps() };
-    steps.last_mut().expect("the last step turns text into bytes")[PREFIX_SPACE] =
+    file.normalizer = if matches!(class, Class::GptNeoX | Class::Qwen2) {
+        json!({"type": "NFC"})
+    } else {
+        Value::Null
+    };
+    let mut steps = if class == Class::Qwen2 {
+        Words::Qwen2.steps()
+    } else {
+        Words::Gpt2.steps()
+    };
+    steps
+        .last_mut()
+        .expect("the last step turns text into bytes")[PREFIX_SPACE] =
         options.or(PREFIX_SPACE, false)?.into();
     file.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
     file.decoder = byte_level(true);
@@ -238,17 +274,23 @@ fn llama(file: &mut TokenizerFile, adds_space: bool, legacy: bool) {
 }
 
 fn unigram(file: &mut TokenizerFile, unknown_id: u32, adds_space: bool) {
-    file.set_model_options(&json!({"type": "Unigram", "unk_id": unknown_id, "byte_fallback": false}));
-    file.normalizer = find_step(&file.normalizer, "Precompiled").cloned().unwrap_or_default();
+    file.set_model_options(
+        &json!({"type": "Unigram", "unk_id": unknown_id, "byte_fallback": false}),
+    );
+    file.normalizer = find_step(&file.normalizer, "Precompiled")
+        .cloned()
+        .unwrap_or_default();
     file.decoder = metaspace(if adds_space { "always" } else { "never" }, true);
-    file.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, file.decoder]});
+    file.pre_tokenizer =
+        json!({"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, file.decoder]});
 }
 
 fn metaspace(prepend_scheme: &str, split: bool) -> Value {
     json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": split})
 }
 
-/// Some of Mistral's files from before transformers 5 split words wrongly, and this setting repairs them.
+/// Some of Mistral's files from before transformers 5 split words wrongly, and this setting repairs
+/// them.
 fn fix_mistral_regex(file: &mut TokenizerFile, options: &Config, config: &Config) -> Result<()> {
     let is_old = config.or("transformers_version", "4")?.starts_with('4');
     if options.is_set("fix_mistral_regex")
@@ -264,8 +306,10 @@ fn fix_mistral_regex(file: &mut TokenizerFile, options: &Config, config: &Config
 /// A class that is not known here may apply these settings over the steps of the file.
 fn expect_stated_settings(file: &TokenizerFile, options: &Config) -> Result<()> {
     let lowers = find_step(&file.normalizer, "Lowercase").is_some()
-        || find_step(&file.normalizer, "BertNormalizer").is_some_and(|step| step["lowercase"] == true);
-    let adds_space = find_step(&file.pre_tokenizer, "ByteLevel").and_then(|step| step[PREFIX_SPACE].as_bool());
+        || find_step(&file.normalizer, "BertNormalizer")
+            .is_some_and(|step| step["lowercase"] == true);
+    let adds_space =
+        find_step(&file.pre_tokenizer, "ByteLevel").and_then(|step| step[PREFIX_SPACE].as_bool());
     for (setting, in_file) in [(LOWER_CASE, Some(lowers)), (PREFIX_SPACE, adds_space)] {
         if let Some(in_file) = in_file
             && options.or(setting, in_file)? != in_file
@@ -282,16 +326,31 @@ fn expect_stated_settings(file: &TokenizerFile, options: &Config) -> Result<()> 
 type Token<'a> = (&'a str, u32);
 
 fn roberta_frame(first: Token, last: Token) -> Value {
-    frame(&["first", "A", "last"], &["first", "A", "last", "last", "B", "last"], &[("first", first), ("last", last)])
+    frame(
+        &["first", "A", "last"],
+        &["first", "A", "last", "last", "B", "last"],
+        &[("first", first), ("last", last)],
+    )
 }
 
 /// A post-processor that lays out the texts `A` and `B` with `tokens`, all of them of type 0.
 fn frame(single: &[&str], pair: &[&str], tokens: &[(&str, Token)]) -> Value {
     let pieces = |names: &[&str]| -> Value {
-        let kind = |name: &str| if matches!(name, "A" | "B") { "Sequence" } else { "SpecialToken" };
-        names.iter().map(|&name| json!({kind(name): {"id": name, "type_id": 0}})).collect()
+        let kind = |name: &str| {
+            if matches!(name, "A" | "B") {
+                "Sequence"
+            } else {
+                "SpecialToken"
+            }
+        };
+        names
+            .iter()
+            .map(|&name| json!({kind(name): {"id": name, "type_id": 0}}))
+            .collect()
     };
-    let tokens = tokens.iter().map(|&(name, (text, id))| (name, json!({"id": name, "ids": [id], "tokens": [text]})));
+    let tokens = tokens
+        .iter()
+        .map(|&(name, (text, id))| (name, json!({"id": name, "ids": [id], "tokens": [text]})));
     json!({
         "type": "TemplateProcessing",
         "single": pieces(single),
@@ -303,12 +362,26 @@ fn frame(single: &[&str], pair: &[&str], tokens: &[(&str, Token)]) -> Value {
 /// A model that is given no token types takes them all for 0.
 fn drop_token_types(processor: &mut Value) {
     if processor["type"] == "BertProcessing" {
-        let token = |key: &str| Some((processor[key][0].as_str()?, u32::try_from(processor[key][1].as_u64()?).ok()?));
+        let token = |key: &str| {
+            Some((
+                processor[key][0].as_str()?,
+                u32::try_from(processor[key][1].as_u64()?).ok()?,
+            ))
+        };
         if let (Some(cls), Some(sep)) = (token("cls"), token("sep")) {
-            *processor = frame(&["cls", "A", "sep"], &["cls", "A", "sep", "B", "sep"], &[("cls", cls), ("sep", sep)]);
+            *processor = frame(
+                &["cls", "A", "sep"],
+                &["cls", "A", "sep", "B", "sep"],
+                &[("cls", cls), ("sep", sep)],
+            );
         }
     }
-    for piece in processor.get_mut("pair").and_then(Value::as_array_mut).into_iter().flatten() {
+    for piece in processor
+        .get_mut("pair")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+    {
         for place in ["/Sequence/type_id", "/SpecialToken/type_id"] {
             if let Some(type_id) = piece.pointer_mut(place) {
                 *type_id = 0.into();

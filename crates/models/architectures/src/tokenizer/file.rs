@@ -50,32 +50,53 @@ pub struct Vocabulary {
 
 fn unreadable(path: &Path, error: &serde_json::Error) -> Error {
     if error.is_data() {
-        Error::Tokenizer { path: path.into(), problem: error.to_string() }
+        Error::Tokenizer {
+            path: path.into(),
+            problem: error.to_string(),
+        }
     } else {
-        Error::unsupported(path, format!("the tokenizer is damaged ({error}); download it again"))
+        Error::unsupported(
+            path,
+            format!("the tokenizer is damaged ({error}); download it again"),
+        )
     }
 }
 
 impl TokenizerFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let parts: Self = json::parse(&file::text(path)?).map_err(|error| unreadable(path, &error))?;
-        Ok(Self { path: path.into(), ..parts })
+        let parts: Self =
+            json::parse(&file::text(path)?).map_err(|error| unreadable(path, &error))?;
+        Ok(Self {
+            path: path.into(),
+            ..parts
+        })
     }
 
     /// A file with nothing but the vocabulary of a `vocab.txt`.
     pub fn from_word_pieces(path: &Path) -> Result<Self> {
         let text = file::text(path)?;
         let pieces: BTreeMap<&str, u32> = text.lines().map(str::trim_end).zip(0..).collect();
-        let mut parts = Self { path: path.into(), ..Self::default() };
-        parts.model.insert("vocab".into(), to_raw_value(&pieces).expect("it is plain data"));
+        let mut parts = Self {
+            path: path.into(),
+            ..Self::default()
+        };
+        parts.model.insert(
+            "vocab".into(),
+            to_raw_value(&pieces).expect("it is plain data"),
+        );
         Ok(parts)
     }
 
     /// Fails if a `vocab.txt` lacks a token that frames texts or stands for unknown words.
     pub fn expect_tokens(&self, added: &AddedTokens, special: &SpecialTokens) -> Result<()> {
-        let mut needed = ["cls_token", "sep_token", "unk_token"].into_iter().filter_map(|name| special.get(name));
+        let mut needed = ["cls_token", "sep_token", "unk_token"]
+            .into_iter()
+            .filter_map(|name| special.get(name));
         match needed.find(|token| !added.is_in_vocabulary(token)) {
-            Some(token) => Err(Error::damaged(&self.path, format!("it lacks the token {token}"))),
+            Some(token) => Err(Error::damaged(
+                &self.path,
+                format!("it lacks the token {token}"),
+            )),
             None => Ok(()),
         }
     }
@@ -86,10 +107,15 @@ impl TokenizerFile {
 
     /// Older files do not state their type, so it is told from the fields.
     pub fn kind(&self) -> Kind {
-        let is_byte_level =
-            [&self.pre_tokenizer, &self.decoder].iter().any(|step| find_step(step, "ByteLevel").is_some());
+        let is_byte_level = [&self.pre_tokenizer, &self.decoder]
+            .iter()
+            .any(|step| find_step(step, "ByteLevel").is_some());
         if self.is_bpe() {
-            if is_byte_level { Kind::ByteLevelBpe } else { Kind::CharacterBpe }
+            if is_byte_level {
+                Kind::ByteLevelBpe
+            } else {
+                Kind::CharacterBpe
+            }
         } else if self.model_field("vocab").starts_with('[') {
             Kind::Unigram
         } else if self.model.contains_key("max_input_chars_per_word") {
@@ -105,21 +131,37 @@ impl TokenizerFile {
 
     pub fn vocabulary(&self) -> Result<Vocabulary> {
         let text = self.model_field("vocab");
-        let unfit = |error| Error::Tokenizer { path: self.path.clone(), problem: format!("{error} of `model.vocab`") };
+        let unfit = |error| Error::Tokenizer {
+            path: self.path.clone(),
+            problem: format!("{error} of `model.vocab`"),
+        };
         if self.kind() == Kind::Unigram {
             let scored: Vec<(String, f64)> = serde_json::from_str(text).map_err(unfit)?;
             let size = scored.len() as u32;
-            return Ok(Vocabulary { ids: scored.into_iter().map(|(token, _)| token).zip(0..).collect(), size });
+            return Ok(Vocabulary {
+                ids: scored
+                    .into_iter()
+                    .map(|(token, _)| token)
+                    .zip(0..)
+                    .collect(),
+                size,
+            });
         }
         let ids: HashMap<String, u32> = serde_json::from_str(text).map_err(unfit)?;
-        Ok(Vocabulary { size: ids.len() as u32, ids })
+        Ok(Vocabulary {
+            size: ids.len() as u32,
+            ids,
+        })
     }
 
-    /// Keeps the vocabulary and the merges, and replaces the model's other fields by those of the object `options`.
+    /// Keeps the vocabulary and the merges, and replaces the model's other fields by those of the
+    /// object `options`.
     pub fn set_model_options(&mut self, options: &Value) {
-        self.model.retain(|name, _| name == "vocab" || name == "merges");
+        self.model
+            .retain(|name, _| name == "vocab" || name == "merges");
         for (name, value) in options.as_object().into_iter().flatten() {
-            self.model.insert(name.clone(), to_raw_value(value).expect("it is plain data"));
+            self.model
+                .insert(name.clone(), to_raw_value(value).expect("it is plain data"));
         }
     }
 

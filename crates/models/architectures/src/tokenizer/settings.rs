@@ -14,7 +14,15 @@ use crate::error::Result;
 use crate::usage::Files;
 
 /// The names that every tokenizer has, in the order in which their tokens are added.
-const NAMES: [&str; 7] = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+const NAMES: [&str; 7] = [
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "sep_token",
+    "pad_token",
+    "cls_token",
+    "mask_token",
+];
 const LISTED: &str = "added_tokens_decoder";
 /// A list of special tokens, or an object that names them.
 const EXTRA: &str = "extra_special_tokens";
@@ -33,18 +41,28 @@ pub struct SpecialTokens {
 
 impl SpecialTokens {
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.named.iter().find(|(own, _)| own == name).map(|(_, token)| token.content.as_str())
+        self.named
+            .iter()
+            .find(|(own, _)| own == name)
+            .map(|(_, token)| token.content.as_str())
     }
 
     pub fn all(&self) -> impl Iterator<Item = &AddedToken> {
-        self.named.iter().map(|(_, token)| token).chain(&self.unnamed)
+        self.named
+            .iter()
+            .map(|(_, token)| token)
+            .chain(&self.unnamed)
     }
 }
 
 impl Settings {
     pub fn read(files: &Files) -> Result<Self> {
         let mut config = files.config(TOKENIZER_CONFIG)?;
-        if let Some(tokens) = config.fields().get(ADDITIONAL).filter(|_| !config.is_set(EXTRA)) {
+        if let Some(tokens) = config
+            .fields()
+            .get(ADDITIONAL)
+            .filter(|_| !config.is_set(EXTRA))
+        {
             config.set(EXTRA, tokens.clone());
         }
         // Once the config lists the added tokens, the two older files are ignored.
@@ -61,7 +79,11 @@ impl Settings {
             match (key.as_str(), &mut value) {
                 (EXTRA, Value::Array(tokens)) => {
                     tokens.iter_mut().for_each(mark_special);
-                    let earlier = config.value(EXTRA).and_then(Value::as_array).into_iter().flatten();
+                    let earlier = config
+                        .value(EXTRA)
+                        .and_then(Value::as_array)
+                        .into_iter()
+                        .flatten();
                     tokens.splice(..0, earlier.cloned());
                 }
                 (EXTRA, _) => {}
@@ -79,7 +101,11 @@ impl Settings {
         let config = &self.config;
         let mut named = Vec::new();
         for name in NAMES {
-            let value = config.fields().get(name).cloned().unwrap_or_else(|| class.default_token(name, file).into());
+            let value = config
+                .fields()
+                .get(name)
+                .cloned()
+                .unwrap_or_else(|| class.default_token(name, file).into());
             if !value.is_null() {
                 let mut token = token(config, name, &value)?;
                 token.lstrip |= class == Class::MpNet && name == "mask_token" && value.is_string();
@@ -91,37 +117,66 @@ impl Settings {
             .fields()
             .iter()
             .filter(|(name, value)| is_own_name(name) && (value.is_string() || value.is_object()));
-        let extra = config.value(EXTRA).and_then(Value::as_object).into_iter().flatten();
+        let extra = config
+            .value(EXTRA)
+            .and_then(Value::as_object)
+            .into_iter()
+            .flatten();
         for (name, value) in own.chain(extra) {
             named.push((name.clone(), token(config, name, value)?));
         }
 
-        let has_list = config.fields().get(EXTRA).is_some_and(|tokens| !tokens.is_object());
+        let has_list = config
+            .fields()
+            .get(EXTRA)
+            .is_some_and(|tokens| !tokens.is_object());
         let key = if has_list { EXTRA } else { ADDITIONAL };
         let mut unnamed = self.list(key)?;
-        if class == Class::T5 && !has_list && !unnamed.iter().any(|token| token.content.contains("<extra_id_")) {
+        if class == Class::T5
+            && !has_list
+            && !unnamed
+                .iter()
+                .any(|token| token.content.contains("<extra_id_"))
+        {
             let count: usize = if config.value("extra_ids").is_some_and(|count| count == 0) {
                 0
             } else {
                 config.or("extra_ids", 100)?
             };
-            unnamed.extend((0..count).map(|index| AddedToken::new(&format!("<extra_id_{index}>"), true)));
+            unnamed.extend(
+                (0..count).map(|index| AddedToken::new(&format!("<extra_id_{index}>"), true)),
+            );
         }
         Ok(SpecialTokens { named, unnamed })
     }
 
     fn list(&self, key: &str) -> Result<Vec<AddedToken>> {
-        let values = self.config.value(key).and_then(Value::as_array).into_iter().flatten();
-        values.map(|value| token(&self.config, key, value)).collect()
+        let values = self
+            .config
+            .value(key)
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
+        values
+            .map(|value| token(&self.config, key, value))
+            .collect()
     }
 
-    /// The tokens that come with ids: those of the config, or else those of `added_tokens.json` and `tokenizer.json`.
-    pub fn listed_tokens(&self, files: &Files, file: &TokenizerFile) -> Result<BTreeMap<u32, AddedToken>> {
+    /// The tokens that come with ids: those of the config, or else those of `added_tokens.json` and
+    /// `tokenizer.json`.
+    pub fn listed_tokens(
+        &self,
+        files: &Files,
+        file: &TokenizerFile,
+    ) -> Result<BTreeMap<u32, AddedToken>> {
         let mut listed = BTreeMap::new();
         if self.config.fields().contains_key(LISTED) {
             let by_id = self.config.object(LISTED)?;
             for (key, value) in by_id.fields() {
-                let id = key.parse().map_err(|_| self.config.invalid(LISTED, "an object whose keys are token ids"))?;
+                let id = key.parse().map_err(|_| {
+                    self.config
+                        .invalid(LISTED, "an object whose keys are token ids")
+                })?;
                 listed.insert(id, token(&by_id, key, value)?);
             }
             return Ok(listed);
@@ -136,9 +191,16 @@ impl Settings {
         let by_content = files.config("added_tokens.json")?;
         for content in by_content.fields().keys() {
             let is_special = special.iter().any(|token| token.content == *content);
-            listed.insert(by_content.required(content)?, AddedToken::new(content, is_special));
+            listed.insert(
+                by_content.required(content)?,
+                AddedToken::new(content, is_special),
+            );
         }
-        listed.extend(file.added_tokens.iter().map(|entry| (entry.id, entry.token.clone())));
+        listed.extend(
+            file.added_tokens
+                .iter()
+                .map(|entry| (entry.id, entry.token.clone())),
+        );
         Ok(listed)
     }
 }

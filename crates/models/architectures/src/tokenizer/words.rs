@@ -29,17 +29,20 @@ impl Words {
         const SIGNS: &str = r" ?[^\s\p{L}\p{N}]+[\r\n]*";
         let split = |kinds: [&str; 3]| {
             let pattern = format!(r"{}|\s*[\r\n]+|\s+(?!\S)|\s+", kinds.join("|"));
-            let split =
-                json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+            let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
             vec![split, byte_level(false)]
         };
         match self {
             Self::Gpt2 => vec![byte_level(true)],
             Self::Llama3 => split([WORD, r"\p{N}{1,3}", SIGNS]),
             Self::Qwen2 => split([WORD, r"\p{N}", SIGNS]),
-            Self::SmolLm => vec![json!({"type": "Digits", "individual_digits": true}), byte_level(true)],
+            Self::SmolLm => vec![
+                json!({"type": "Digits", "individual_digits": true}),
+                byte_level(true),
+            ],
             Self::Tekken => {
-                let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+                let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+                let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
                 let lead = r"[^\r\n\p{L}\p{N}]?";
                 let word = format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*");
                 split([&word, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"])
@@ -48,12 +51,14 @@ impl Words {
     }
 }
 
-/// The step between bytes and the characters that stand for them. It also `splits` text as GPT-2 does, if asked.
+/// The step between bytes and the characters that stand for them. It also `splits` text as GPT-2
+/// does, if asked.
 pub fn byte_level(splits: bool) -> Value {
     json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits})
 }
 
-/// The decoder of a SentencePiece vocabulary that falls back on bytes. It drops the space that was added to a text.
+/// The decoder of a SentencePiece vocabulary that falls back on bytes. It drops the space that was
+/// added to a text.
 pub fn sentence_piece_decoder(adds_space: bool) -> Value {
     let mut steps = vec![
         json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),

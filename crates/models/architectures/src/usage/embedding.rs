@@ -31,37 +31,67 @@ const KINDS: [(&str, Module); 4] = [
 ];
 
 /// Older saves have a flag for each of [`Pooling::NAMES`].
-const FLAGS: [&str; 6] =
-    ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"];
+const FLAGS: [&str; 6] = [
+    "cls_token",
+    "max_tokens",
+    "mean_tokens",
+    "mean_sqrt_len_tokens",
+    "weightedmean_tokens",
+    "lasttoken",
+];
 
 /// `shape` is that of the graph's output. The weights of any further layers are added to `weights`.
-pub fn read(files: &Files, shape: &[Dim], reads: &Medium, weights: &mut BTreeMap<Name, Tensor>) -> Result<Embedding> {
+pub fn read(
+    files: &Files,
+    shape: &[Dim],
+    reads: &Medium,
+    weights: &mut BTreeMap<Name, Tensor>,
+) -> Result<Embedding> {
     files.config(SENTENCE_SETTINGS)?.refuse("truncate_dim")?;
     let pooling = match (shape.len(), reads) {
         (2, _) => Vec::new(),
         (3, Medium::Images(_)) => vec![Pooling::Cls],
         _ => vec![Pooling::Mean],
     };
-    let mut embedding = Embedding { pooling, pools_prefix: true, dense: Vec::new(), normalize: false };
-    let Some(list) = files.find(MODULES).filter(|_| shape.len() == 3) else { return Ok(embedding) };
+    let mut embedding = Embedding {
+        pooling,
+        pools_prefix: true,
+        dense: Vec::new(),
+        normalize: false,
+    };
+    let Some(list) = files.find(MODULES).filter(|_| shape.len() == 3) else {
+        return Ok(embedding);
+    };
 
     let mut previous = None;
     for module in Config::read_list(&list)? {
         let kind = module.class("type", "", &KINDS)?;
-        if previous.replace(kind).is_some_and(|last| last > kind || (last == kind && kind != Module::Dense)) {
-            return Err(module.error("type", "but the order must be Transformer, Pooling, Dense, Normalize"));
+        if previous
+            .replace(kind)
+            .is_some_and(|last| last > kind || (last == kind && kind != Module::Dense))
+        {
+            return Err(module.error(
+                "type",
+                "but the order must be Transformer, Pooling, Dense, Normalize",
+            ));
         }
         match kind {
             Module::Transformer => {}
             Module::Pooling => {
                 let settings = Config::read(&folder_of(&module, &list)?.join(CONFIG))?;
-                (embedding.pooling, embedding.pools_prefix) = (modes(&settings)?, settings.or("include_prompt", true)?);
+                embedding.pooling = modes(&settings)?;
+                embedding.pools_prefix = settings.or("include_prompt", true)?;
             }
             Module::Dense => {
                 let pooled = || &shape[2] * &Dim::from(embedding.pooling.len());
-                let inputs = embedding.dense.last().map_or_else(pooled, |last| last.width.into());
+                let inputs = embedding
+                    .dense
+                    .last()
+                    .map_or_else(pooled, |last| last.width.into());
                 let name = format!("embedding.dense.{}", embedding.dense.len());
-                embedding.dense.push(dense(&folder_of(&module, &list)?, &name, inputs, weights)?);
+                embedding
+                    .dense
+                    .push(dense(&folder_of(&module, &list)?, &name, inputs, weights)?);
             }
             Module::Normalize => embedding.normalize = true,
         }
@@ -72,22 +102,42 @@ pub fn read(files: &Files, shape: &[Dim], reads: &Medium, weights: &mut BTreeMap
 pub fn folder_of(module: &Config, list: &Path) -> Result<PathBuf> {
     let name: &str = module.required("path")?;
     let is_plain = Path::new(name).file_name().is_some_and(|last| last == name);
-    if is_plain { Ok(list.with_file_name(name)) } else { Err(module.invalid("path", "the name of a folder beside it")) }
+    if is_plain {
+        Ok(list.with_file_name(name))
+    } else {
+        Err(module.invalid("path", "the name of a folder beside it"))
+    }
 }
 
 fn modes(settings: &Config) -> Result<Vec<Pooling>> {
     const MODE: &str = "pooling_mode";
     let names: Vec<&str> = settings.or(MODE, Vec::new())?;
     if !names.is_empty() {
-        return names.into_iter().map(|name| settings.meaning(MODE, name, &Pooling::NAMES)).collect();
+        return names
+            .into_iter()
+            .map(|name| settings.meaning(MODE, name, &Pooling::NAMES))
+            .collect();
     }
-    let flagged = FLAGS.iter().zip(Pooling::NAMES).filter(|(flag, _)| settings.is_set(&format!("{MODE}_{flag}")));
+    let flagged = FLAGS
+        .iter()
+        .zip(Pooling::NAMES)
+        .filter(|(flag, _)| settings.is_set(&format!("{MODE}_{flag}")));
     let modes: Vec<_> = flagged.map(|(_, (_, mode))| mode).collect();
-    Ok(if modes.is_empty() { vec![Pooling::Mean] } else { modes })
+    Ok(if modes.is_empty() {
+        vec![Pooling::Mean]
+    } else {
+        modes
+    })
 }
 
-fn dense(folder: &Path, name: &str, inputs: Dim, weights: &mut BTreeMap<Name, Tensor>) -> Result<Dense> {
-    let (settings, tensors) = (Config::read(&folder.join(CONFIG))?, folder::weights::read(folder)?);
+fn dense(
+    folder: &Path,
+    name: &str,
+    inputs: Dim,
+    weights: &mut BTreeMap<Name, Tensor>,
+) -> Result<Dense> {
+    let settings = Config::read(&folder.join(CONFIG))?;
+    let tensors = folder::weights::read(folder)?;
     settings.refuse("use_residual")?;
     for key in ["module_input_name", "module_output_name"] {
         settings.choice(key, "sentence_embedding", &[("sentence_embedding", ())])?;
@@ -95,14 +145,25 @@ fn dense(folder: &Path, name: &str, inputs: Dim, weights: &mut BTreeMap<Name, Te
     let width: usize = settings.required("out_features")?;
     let mut take = |part: &str, shape: &[Dim]| {
         let (stored_name, stored) = tensors.with_shape(&format!("linear.{part}"), shape)?;
-        let (name, stored) = (format!("{name}.{part}"), tensors.as_floats(&stored_name, stored)?);
-        weights.insert(name.as_str().into(), Tensor::from_floats(DType::F32, stored.shape(), stored.floats()));
+        let name = format!("{name}.{part}");
+        let stored = tensors.as_floats(&stored_name, stored)?;
+        weights.insert(
+            name.as_str().into(),
+            Tensor::from_floats(DType::F32, stored.shape(), stored.floats()),
+        );
         Ok::<_, Error>(name)
     };
     Ok(Dense {
         weight: take("weight", &[width.into(), inputs])?,
-        bias: settings.or("bias", true)?.then(|| take("bias", &[width.into()])).transpose()?,
+        bias: settings
+            .or("bias", true)?
+            .then(|| take("bias", &[width.into()]))
+            .transpose()?,
         width,
-        tanh: settings.class("activation_function", "Tanh", &[("Identity", false), ("Tanh", true)])?,
+        tanh: settings.class(
+            "activation_function",
+            "Tanh",
+            &[("Identity", false), ("Tanh", true)],
+        )?,
     })
 }

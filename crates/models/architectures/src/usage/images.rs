@@ -1,4 +1,5 @@
-//! Reads `preprocessor_config.json`, whose fields mean what the class of the processor makes of them.
+//! Reads `preprocessor_config.json`, whose fields mean what the class of the processor makes of
+//! them.
 
 use serde_json::Value;
 
@@ -21,8 +22,12 @@ enum Processor {
     Clip,
 }
 
-const PROCESSORS: [(&str, Processor); 4] =
-    [("Bit", Processor::Clip), ("CLIP", Processor::Clip), ("ConvNext", Processor::ConvNext), ("ViT", Processor::ViT)];
+const PROCESSORS: [(&str, Processor); 4] = [
+    ("Bit", Processor::Clip),
+    ("CLIP", Processor::Clip),
+    ("ConvNext", Processor::ConvNext),
+    ("ViT", Processor::ViT),
+];
 
 pub fn read(files: &Files, config: &Config) -> Result<Images> {
     let settings = files.config(SETTINGS)?;
@@ -31,34 +36,66 @@ pub fn read(files: &Files, config: &Config) -> Result<Images> {
     if !settings.or("do_resize", true)? {
         return Err(settings.invalid("do_resize", "true, so that all images get one size"));
     }
-    let filter = match settings.or("resample", if processor == Processor::ViT { 2 } else { 3_i64 })? {
+    let filter = match settings.or(
+        "resample",
+        if processor == Processor::ViT {
+            2
+        } else {
+            3_i64
+        },
+    )? {
         2 => Filter::Bilinear,
         3 => Filter::Bicubic,
         _ => return Err(settings.invalid("resample", "2 (bilinear) or 3 (bicubic)")),
     };
     let (resize, size) = geometry(&settings, processor)?;
 
-    let rescale = if settings.or("do_rescale", true)? { settings.or("rescale_factor", 1.0 / 255.0)? } else { 1.0_f64 };
-    let [mean, spread] = match settings.or("do_normalize", true)? {
-        true => [by_channel(&settings, "image_mean", processor)?, by_channel(&settings, "image_std", processor)?],
-        false => [[0.0; 3], [1.0; 3]],
+    let rescale = if settings.or("do_rescale", true)? {
+        settings.or("rescale_factor", 1.0 / 255.0)?
+    } else {
+        1.0_f64
+    };
+    let [mean, spread] = if settings.or("do_normalize", true)? {
+        [
+            by_channel(&settings, "image_mean", processor)?,
+            by_channel(&settings, "image_std", processor)?,
+        ]
+    } else {
+        [[0.0; 3], [1.0; 3]]
     };
     let scale = spread.map(|spread| (rescale / f64::from(spread)) as f32);
     let offset = [0, 1, 2].map(|channel| -mean[channel] / spread[channel]);
     if !scale.iter().chain(&offset).all(|number| number.is_finite()) {
         return Err(settings.invalid("image_std", "numbers that can be divided by"));
     }
-    Ok(Images { resize, filter, size, scale, offset })
+    Ok(Images {
+        resize,
+        filter,
+        size,
+        scale,
+        offset,
+    })
 }
 
 fn processor(settings: &Config, config: &Config) -> Result<Processor> {
     let key = settings.either("feature_extractor_type", "image_processor_type");
     let Some(class) = settings.optional::<&str>(key)? else {
-        let by_family = config.choice("model_type", "", &[("resnet", Processor::ConvNext), ("vit", Processor::ViT)]);
-        return by_family.map_err(|_| settings.invalid(key, "the class of the processor, such as ViTImageProcessor"));
+        let by_family = config.choice(
+            "model_type",
+            "",
+            &[("resnet", Processor::ConvNext), ("vit", Processor::ViT)],
+        );
+        return by_family.map_err(|_| {
+            settings.invalid(key, "the class of the processor, such as ViTImageProcessor")
+        });
     };
-    let name = ["ImageProcessor", "FeatureExtractor"].iter().find_map(|kind| Some(class.split_once(kind)?.0));
-    let found = PROCESSORS.iter().find(|&&(known, _)| Some(known) == name).map(|&(_, processor)| processor);
+    let name = ["ImageProcessor", "FeatureExtractor"]
+        .iter()
+        .find_map(|kind| Some(class.split_once(kind)?.0));
+    let found = PROCESSORS
+        .iter()
+        .find(|&&(known, _)| Some(known) == name)
+        .map(|&(_, processor)| processor);
     found.ok_or_else(|| settings.not_among(key, PROCESSORS.map(|(name, _)| name)))
 }
 
@@ -66,19 +103,36 @@ fn processor(settings: &Config, config: &Config) -> Result<Processor> {
 fn geometry(settings: &Config, processor: Processor) -> Result<(Resize, [usize; 2])> {
     /// From this size on, ConvNeXt was trained on whole images.
     const UNCROPPED: usize = 384;
-    let usual = if processor == Processor::ConvNext { UNCROPPED } else { 224 };
-    let (resize, crop) = match (processor, size(settings, "size", usual, processor == Processor::ViT)?) {
-        (Processor::ConvNext, Resize::ShortEdge(edge @ UNCROPPED..)) => (Resize::Exactly([edge; 2]), None),
+    let usual = if processor == Processor::ConvNext {
+        UNCROPPED
+    } else {
+        224
+    };
+    let (resize, crop) = match (
+        processor,
+        size(settings, "size", usual, processor == Processor::ViT)?,
+    ) {
+        (Processor::ConvNext, Resize::ShortEdge(edge @ UNCROPPED..)) => {
+            (Resize::Exactly([edge; 2]), None)
+        }
         (Processor::ConvNext, Resize::ShortEdge(edge)) => {
             let share = settings.or("crop_pct", 0.875_f64)?;
             if !(0.1..=1.0).contains(&share) {
                 return Err(settings.invalid("crop_pct", "from 0.1 to 1"));
             }
-            (Resize::ShortEdge((edge as f64 / share) as usize), Some(Resize::Exactly([edge; 2])))
+            (
+                Resize::ShortEdge((edge as f64 / share) as usize),
+                Some(Resize::Exactly([edge; 2])),
+            )
         }
         (_, resize) => {
             let crops = settings.or("do_center_crop", processor == Processor::Clip)?;
-            (resize, crops.then(|| size(settings, "crop_size", usual, true)).transpose()?)
+            (
+                resize,
+                crops
+                    .then(|| size(settings, "crop_size", usual, true))
+                    .transpose()?,
+            )
         }
     };
     let least = match resize {
@@ -87,7 +141,10 @@ fn geometry(settings: &Config, processor: Processor) -> Result<(Resize, [usize; 
     };
     match crop.unwrap_or(resize) {
         Resize::Exactly(size) if size[0] <= least[0] && size[1] <= least[1] => Ok((resize, size)),
-        _ => Err(settings.invalid("crop_size", "a height and a width within `size`, with `do_center_crop`")),
+        _ => Err(settings.invalid(
+            "crop_size",
+            "a height and a width within `size`, with `do_center_crop`",
+        )),
     }
 }
 
@@ -97,7 +154,13 @@ fn size(settings: &Config, key: &str, usual: usize, is_square: bool) -> Result<R
         edge @ ..=MAX_EDGE => Ok(edge),
         _ => Err(settings.invalid(key, format!("at most {MAX_EDGE}"))),
     };
-    let bare = |edge| if is_square { Resize::Exactly([edge; 2]) } else { Resize::ShortEdge(edge) };
+    let bare = |edge| {
+        if is_square {
+            Resize::Exactly([edge; 2])
+        } else {
+            Resize::ShortEdge(edge)
+        }
+    };
     match settings.value(key) {
         None => Ok(bare(usual)),
         Some(Value::Object(_)) => {
@@ -113,7 +176,11 @@ fn size(settings: &Config, key: &str, usual: usize, is_square: bool) -> Result<R
 }
 
 fn by_channel(settings: &Config, key: &str, processor: Processor) -> Result<[f32; 3]> {
-    let numbers = if processor == Processor::Clip { settings.required(key)? } else { settings.or(key, vec![0.5])? };
+    let numbers = if processor == Processor::Clip {
+        settings.required(key)?
+    } else {
+        settings.or(key, vec![0.5])?
+    };
     match numbers[..] {
         [all] => Ok([all; 3]),
         [red, green, blue] => Ok([red, green, blue]),

@@ -11,12 +11,21 @@ pub fn read(files: &Files, config: &Config, count: usize, reads: &Medium) -> Res
     let by_id = config.object("id2label")?;
     let names = match by_id.fields().len() {
         0 => (0..count).map(|id| format!("LABEL_{id}")).collect(),
-        named if named == count => {
-            (0..count).map(|id| Ok(by_id.required::<&str>(&id.to_string())?.into())).collect::<Result<_>>()?
+        named if named == count => (0..count)
+            .map(|id| Ok(by_id.required::<&str>(&id.to_string())?.into()))
+            .collect::<Result<_>>()?,
+        _ => {
+            return Err(config.invalid(
+                "id2label",
+                format!("a name for each of the model's {count} logits"),
+            ));
         }
-        _ => return Err(config.invalid("id2label", format!("a name for each of the model's {count} logits"))),
     };
-    let single = if count == 1 { Scoring::Sigmoid } else { Scoring::Softmax };
+    let single = if count == 1 {
+        Scoring::Sigmoid
+    } else {
+        Scoring::Softmax
+    };
     let problems = [
         ("multi_label_classification", Scoring::Sigmoid),
         ("regression", Scoring::Raw),
@@ -24,16 +33,31 @@ pub fn read(files: &Files, config: &Config, count: usize, reads: &Medium) -> Res
     ];
     let scoring = config.choice("problem_type", "single_label_classification", &problems)?;
     let reranks = count == 1 && matches!(reads, Medium::Text(_));
-    Ok(Labels { names, scoring, relevance: reranks.then(|| relevance(files, config)).transpose()? })
+    Ok(Labels {
+        names,
+        scoring,
+        relevance: reranks.then(|| relevance(files, config)).transpose()?,
+    })
 }
 
 /// Each version of sentence-transformers has its own place for it.
 fn relevance(files: &Files, config: &Config) -> Result<Scoring> {
-    let (newest, newer) = (files.config(SENTENCE_SETTINGS)?, config.object("sentence_transformers")?);
-    let places =
-        [(&newest, "activation_fn"), (&newer, "activation_fn"), (config, "sbert_ce_default_activation_function")];
-    let Some((settings, key)) = places.into_iter().find(|(settings, key)| settings.is_set(key)) else {
+    let newest = files.config(SENTENCE_SETTINGS)?;
+    let newer = config.object("sentence_transformers")?;
+    let places = [
+        (&newest, "activation_fn"),
+        (&newer, "activation_fn"),
+        (config, "sbert_ce_default_activation_function"),
+    ];
+    let Some((settings, key)) = places
+        .into_iter()
+        .find(|(settings, key)| settings.is_set(key))
+    else {
         return Ok(Scoring::Sigmoid);
     };
-    settings.class(key, "Sigmoid", &[("Identity", Scoring::Raw), ("Sigmoid", Scoring::Sigmoid)])
+    settings.class(
+        key,
+        "Sigmoid",
+        &[("Identity", Scoring::Raw), ("Sigmoid", Scoring::Sigmoid)],
+    )
 }

@@ -1,6 +1,6 @@
 //! How to get from a text or a photo to a model's inputs, and from its outputs to an answer.
 //!
-//! Artifacts store a [`Usage`] as JSON, so its fields and variants keep their names.
+//! Artifacts store a [`TaskConfig`] as JSON, so its fields and variants keep their names.
 
 mod answer;
 mod embedding;
@@ -25,7 +25,7 @@ pub const TYPES: &str = "token_type_ids";
 
 /// What goes with a graph to make an embedder, a classifier or a reranker of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Usage {
+pub struct TaskConfig {
     /// What it reads.
     pub reads: Medium,
     /// The output of the graph that answers come from.
@@ -186,7 +186,10 @@ impl Scoring {
     pub fn apply(self, logits: &[f32]) -> Vec<f32> {
         match self {
             Self::Raw => logits.to_vec(),
-            Self::Sigmoid => logits.iter().map(|logit| (1.0 + (-logit).exp()).recip()).collect(),
+            Self::Sigmoid => logits
+                .iter()
+                .map(|logit| (1.0 + (-logit).exp()).recip())
+                .collect(),
             Self::Softmax => {
                 let largest = logits.iter().copied().fold(f32::MIN, f32::max);
                 let powers = logits.iter().map(|logit| f64::from(logit - largest).exp());
@@ -205,7 +208,8 @@ mod tests {
     use super::*;
 
     fn assert_kept<T: Serialize + DeserializeOwned>(stored: Value) {
-        let kept = serde_json::to_value(serde_json::from_value::<T>(stored.clone()).unwrap()).unwrap();
+        let kept =
+            serde_json::to_value(serde_json::from_value::<T>(stored.clone()).unwrap()).unwrap();
         assert_eq!(kept, stored);
     }
 
@@ -219,16 +223,21 @@ mod tests {
             "dense": [{"weight": "w", "bias": "b", "width": 4, "tanh": true}],
             "normalize": true,
         }});
-        assert_kept::<Usage>(json!({"reads": text, "output": "y", "gives": embedding}));
-        for (resize, filter) in [(json!({"exactly": [4, 4]}), "bilinear"), (json!({"short_edge": 4}), "bicubic")] {
+        assert_kept::<TaskConfig>(json!({"reads": text, "output": "y", "gives": embedding}));
+        for (resize, filter) in [
+            (json!({"exactly": [4, 4]}), "bilinear"),
+            (json!({"short_edge": 4}), "bicubic"),
+        ] {
             let each = [0.5; 3];
             let images = json!({"resize": resize, "filter": filter, "size": [4, 4], "scale": each, "offset": each});
             assert_kept::<Medium>(json!({"images": images}));
         }
         for scoring in ["raw", "sigmoid", "softmax"] {
-            assert_kept::<Head>(json!({"labels": {"names": ["a"], "scoring": scoring, "relevance": scoring}}));
+            assert_kept::<Head>(
+                json!({"labels": {"names": ["a"], "scoring": scoring, "relevance": scoring}}),
+            );
         }
-        assert_kept::<crate::Card>(json!({
+        assert_kept::<crate::ModelConfig>(json!({
             "architecture": "t5", "context_length": 8, "vocabulary": 4, "end_tokens": [1], "decoder_start": 0,
             "tokenizer": "{}", "chat_template": "", "special_tokens": {"eos_token": "</s>"},
         }));

@@ -12,7 +12,8 @@ use crate::tokenizer::{self, TOKENIZER, TOKENIZER_CONFIG, WORD_PIECES};
 
 /// The settings of a sentence-transformers model as a whole.
 pub const SENTENCE_SETTINGS: &str = "config_sentence_transformers.json";
-/// The settings of its first module, under each name that they have had. The first that exists counts.
+/// The settings of its first module, under each name that they have had. The first that exists
+/// counts.
 pub const MODULE_SETTINGS: [&str; 7] = [
     "sentence_bert_config.json",
     "sentence_roberta_config.json",
@@ -27,17 +28,27 @@ const USUAL_LENGTH: usize = 512;
 const MAX_STATED_LENGTH: f64 = (1 << 24) as f64;
 
 pub fn has_tokenizer(files: &Files) -> bool {
-    files.find(TOKENIZER).or_else(|| files.find(WORD_PIECES)).is_some()
+    files
+        .find(TOKENIZER)
+        .or_else(|| files.find(WORD_PIECES))
+        .is_some()
 }
 
 /// Also gives the text of a `tokenizer.json`.
 pub fn read(files: &Files, config: &Config, graph: &Graph) -> Result<(Text, String)> {
     let settings = files.config(TOKENIZER_CONFIG)?;
-    let module_file = MODULE_SETTINGS.into_iter().find(|name| files.find(name).is_some());
+    let module_file = MODULE_SETTINGS
+        .into_iter()
+        .find(|name| files.find(name).is_some());
     let module = files.config(module_file.unwrap_or(MODULE_SETTINGS[0]))?;
-    ["processing_kwargs", "processor_kwargs", "query_expansion", "tokenizer_args"]
-        .iter()
-        .try_for_each(|key| module.refuse(key))?;
+    [
+        "processing_kwargs",
+        "processor_kwargs",
+        "query_expansion",
+        "tokenizer_args",
+    ]
+    .iter()
+    .try_for_each(|key| module.refuse(key))?;
     module.choice(
         "transformer_task",
         "feature-extraction",
@@ -48,23 +59,52 @@ pub fn read(files: &Files, config: &Config, graph: &Graph) -> Result<(Text, Stri
         return Err(refusal);
     }
 
-    let fixed = graph.inputs().iter().find_map(|port| graph.ty(port.value).shape[1].as_size());
+    let fixed = graph
+        .inputs()
+        .iter()
+        .find_map(|port| graph.ty(port.value).shape[1].as_size());
     let longest = fixed.map_or_else(|| longest_text(config), |length| Ok(Some(length)))?;
-    // A tokenizer without a limit states a huge one. That of `tokenizer.json` is only the last one that was used.
-    let stated = module.optional("max_seq_length")?.or(stated_length(&settings));
-    let max_length = stated.into_iter().chain(longest).min().unwrap_or(USUAL_LENGTH);
-    let (prefix, lowercase) = (default_prompt(&files.config(SENTENCE_SETTINGS)?)?, module.or("do_lower_case", false)?);
-    Ok((Text { prefix, lowercase, max_length, longest }, tokenizer.json))
+    // A tokenizer without a limit states a huge one. That of `tokenizer.json` is only the last one
+    // that was used.
+    let stated = module
+        .optional("max_seq_length")?
+        .or(stated_length(&settings));
+    let max_length = stated
+        .into_iter()
+        .chain(longest)
+        .min()
+        .unwrap_or(USUAL_LENGTH);
+    let prefix = default_prompt(&files.config(SENTENCE_SETTINGS)?)?;
+    let lowercase = module.or("do_lower_case", false)?;
+    Ok((
+        Text {
+            prefix,
+            lowercase,
+            max_length,
+            longest,
+        },
+        tokenizer.json,
+    ))
 }
 
 fn stated_length(settings: &Config) -> Option<usize> {
-    let length = settings.value(settings.either("max_len", "model_max_length"))?.as_f64()?;
-    (1.0..=MAX_STATED_LENGTH).contains(&length).then_some(length as usize)
+    let length = settings
+        .value(settings.either("max_len", "model_max_length"))?
+        .as_f64()?;
+    (1.0..=MAX_STATED_LENGTH)
+        .contains(&length)
+        .then_some(length as usize)
 }
 
 fn default_prompt(settings: &Config) -> Result<String> {
     const NAME: &str = "default_prompt_name";
-    let Some(name) = settings.optional::<&str>(NAME)? else { return Ok(String::new()) };
-    let prompt = settings.object("prompts")?.value(name).and_then(Value::as_str).map(String::from);
+    let Some(name) = settings.optional::<&str>(NAME)? else {
+        return Ok(String::new());
+    };
+    let prompt = settings
+        .object("prompts")?
+        .value(name)
+        .and_then(Value::as_str)
+        .map(String::from);
     prompt.ok_or_else(|| settings.invalid(NAME, "the name of one of the `prompts`"))
 }

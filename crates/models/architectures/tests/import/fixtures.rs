@@ -3,13 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use schwann_architectures::ModelConfig;
 use schwann_ir::Module;
-use schwann_architectures::Card;
 use serde_json::Value;
 use tempfile::TempDir;
 
 pub fn path(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../tests/checkpoints").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../../../tests/checkpoints")
+        .join(name)
 }
 
 /// `tokens` or `source`.
@@ -20,19 +22,33 @@ pub fn ids(name: &str) -> Vec<i64> {
 pub fn floats(npy: &str) -> Vec<f64> {
     let bytes = fs::read(path(npy)).unwrap();
     let data = &bytes[10 + usize::from(u16::from_le_bytes([bytes[8], bytes[9]]))..];
-    data.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value).into()).collect()
+    data.as_chunks()
+        .0
+        .iter()
+        .map(|&value| f32::from_le_bytes(value).into())
+        .collect()
 }
 
 pub fn relative_error(actual: &[f64], expected: &[f64]) -> f64 {
     assert_eq!(actual.len(), expected.len());
-    let distance: f64 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let distance: f64 = actual
+        .iter()
+        .zip(expected)
+        .map(|(a, b)| (a - b).powi(2))
+        .sum();
     (distance / expected.iter().map(|b| b * b).sum::<f64>()).sqrt()
 }
 
 #[track_caller]
 pub fn assert_refused(path: &Path, words: &[&str]) {
-    let message = schwann_architectures::import(path, None).map(drop).expect_err(&words.join(" ")).to_string();
-    assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
+    let message = schwann_architectures::import(path, None)
+        .map(drop)
+        .expect_err(&words.join(" "))
+        .to_string();
+    assert!(
+        words.iter().all(|word| message.contains(word)),
+        "expected {words:?} in: {message}"
+    );
 }
 
 pub fn read_json(path: &Path) -> Value {
@@ -68,7 +84,10 @@ impl Folder {
     /// With these fields in place of the config's own.
     pub fn with(self, fields: Value) -> Self {
         let mut config = read_json(&self.path().join("config.json"));
-        config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        config
+            .as_object_mut()
+            .unwrap()
+            .extend(fields.as_object().unwrap().clone());
         self.with_file("config.json", config.to_string())
     }
 
@@ -76,12 +95,18 @@ impl Folder {
     pub fn with_names(self, names: impl Fn(&str) -> Vec<&str>) -> Self {
         let bytes = fs::read(self.path().join("model.safetensors")).unwrap();
         let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
-        let renamed =
-            tensors.iter().flat_map(|(name, view)| names(name).into_iter().map(move |name| (name, view.clone())));
-        self.with_file("model.safetensors", safetensors::serialize(renamed, None).unwrap())
+        let renamed = tensors.iter().flat_map(|(name, view)| {
+            names(name)
+                .into_iter()
+                .map(move |name| (name, view.clone()))
+        });
+        self.with_file(
+            "model.safetensors",
+            safetensors::serialize(renamed, None).unwrap(),
+        )
     }
 
-    pub fn import(&self) -> (Module, Card) {
+    pub fn import(&self) -> (Module, ModelConfig) {
         schwann_architectures::import(self.path(), None).unwrap()
     }
 }

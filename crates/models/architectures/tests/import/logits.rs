@@ -5,11 +5,24 @@ use schwann_ir::{DType, Module};
 use crate::driver::{Chunk, Driver, prefill};
 use crate::fixtures::{floats, ids, path, relative_error};
 
-/// The first tokens are read without logits, the rest one at a time. Another sequence runs ahead of them meanwhile.
+/// The first tokens are read without logits, the rest one at a time. Another sequence runs ahead of
+/// them meanwhile.
 fn decode(module: &Module, skipped: usize) -> Vec<f64> {
-    let (tokens, source, mut driver) = (&ids("tokens"), &ids("source"), Driver::new(module, 2));
-    let own = |new| Chunk { sequence: 0, tokens, source, new };
-    let other = |new| Chunk { sequence: 1, tokens: source, source: &tokens[..5], new };
+    let tokens = &ids("tokens");
+    let source = &ids("source");
+    let mut driver = Driver::new(module, 2);
+    let own = |new| Chunk {
+        sequence: 0,
+        tokens,
+        source,
+        new,
+    };
+    let other = |new| Chunk {
+        sequence: 1,
+        tokens: source,
+        source: &tokens[..5],
+        new,
+    };
     assert!(driver.run(&[own(0..skipped)], 0..0).is_empty());
     let mut logits = driver.run(&[other(0..20), own(skipped..skipped + 1)], 20..21);
     logits.extend((skipped + 1..tokens.len()).flat_map(|at| driver.run(&[own(at..at + 1)], 0..1)));
@@ -18,12 +31,16 @@ fn decode(module: &Module, skipped: usize) -> Vec<f64> {
 
 fn check(checkpoint: &str, expected: &str) {
     const SKIPPED: usize = 13;
-    let (module, card) = schwann_architectures::import(&path(checkpoint), Some(DType::F32)).unwrap();
+    let (module, card) =
+        schwann_architectures::import(&path(checkpoint), Some(DType::F32)).unwrap();
     module.graph.verify().unwrap();
     let expected = floats(expected);
     let errors = [
         relative_error(&prefill(&module), &expected),
-        relative_error(&decode(&module, SKIPPED), &expected[SKIPPED * card.vocabulary..]),
+        relative_error(
+            &decode(&module, SKIPPED),
+            &expected[SKIPPED * card.vocabulary..],
+        ),
     ];
     assert!(errors.iter().all(|&error| error < 1e-5), "{errors:?}");
 }

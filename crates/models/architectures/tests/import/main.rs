@@ -1,4 +1,5 @@
-//! Checkpoints through the reference evaluator, against what transformers computes. `tests/checkpoints` has them.
+//! Checkpoints through the reference evaluator, against what transformers computes.
+//! `tests/checkpoints` has them.
 
 mod driver;
 mod fixtures;

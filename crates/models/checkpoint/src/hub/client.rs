@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use schwann_http::{Backoff, Method, Request, Response, Url, header, is_transient_status, retry_after};
+use schwann_http::{
+    Backoff, Method, Request, Response, Url, header, is_transient_status, retry_after,
+};
 use serde::Deserialize;
 
 use crate::hub::error::Problem;
@@ -46,15 +48,22 @@ impl RemoteFile {
 
     fn from_headers(path: &str, response: &Response) -> Result<Self, Problem> {
         let linked_etag = header(response, "x-linked-etag");
-        let etag = linked_etag.or(header(response, "etag")).map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-        let etag = etag.filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
+        let etag = linked_etag
+            .or(header(response, "etag"))
+            .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        let etag = etag.filter(|etag| {
+            !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        });
         // The length of a redirect is that of its own text.
-        let own_size = header(response, "content-length").filter(|_| response.status().is_success());
+        let own_size =
+            header(response, "content-length").filter(|_| response.status().is_success());
         Ok(Self {
             path: path.into(),
             commit: commit_in(response).ok_or(Problem::Unexpected("no valid commit"))?,
             etag: etag.ok_or(Problem::Unexpected("no valid etag"))?.into(),
-            size: header(response, "x-linked-size").or(own_size).and_then(|size| size.parse().ok()),
+            size: header(response, "x-linked-size")
+                .or(own_size)
+                .and_then(|size| size.parse().ok()),
             etag_is_sha256: linked_etag.is_some() && etag.is_some_and(|etag| etag.len() == 64),
         })
     }
@@ -67,7 +76,8 @@ pub enum Answer {
     NoEntry {
         commit: String,
     },
-    /// A 404 that does not say what is missing. Mirrors give it for a missing file, and broken gateways for anything.
+    /// A 404 that does not say what is missing. Mirrors give it for a missing file, and broken
+    /// gateways for anything.
     NotFound,
 }
 
@@ -86,12 +96,17 @@ pub struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, id: &HubId, cancelled: Cancelled<'a>) -> Result<Self, Problem> {
+    pub fn new(
+        settings: &'a Settings,
+        id: &HubId,
+        cancelled: Cancelled<'a>,
+    ) -> Result<Self, Problem> {
         let endpoint = schwann_http::parse_endpoint(&settings.endpoint);
         Ok(Self {
             http: schwann_http::Client::new(CONNECT_TIMEOUT),
             settings,
-            endpoint: endpoint.ok_or_else(|| Problem::Endpoint(schwann_http::redact(&settings.endpoint)))?,
+            endpoint: endpoint
+                .ok_or_else(|| Problem::Endpoint(schwann_http::redact(&settings.endpoint)))?,
             repository: id.repository(),
             cancelled,
             has_fallback: Cell::new(false),
@@ -102,11 +117,19 @@ impl<'a> Client<'a> {
     }
 
     pub fn describe(&self, revision: &str, file: &str) -> Result<Answer, Problem> {
-        let usual_timeout = if self.has_fallback.get() { BRIEF_READ_TIMEOUT } else { READ_TIMEOUT };
+        let usual_timeout = if self.has_fallback.get() {
+            BRIEF_READ_TIMEOUT
+        } else {
+            READ_TIMEOUT
+        };
         let timeout = self.settings.etag_timeout.unwrap_or(usual_timeout);
         let request = Request::new(Method::HEAD, self.file_url(revision, file), timeout);
         let response = self.send(request, &mut self.retries())?;
-        let answer = match (response.status().as_u16(), header(&response, "x-error-code"), commit_in(&response)) {
+        let answer = match (
+            response.status().as_u16(),
+            header(&response, "x-error-code"),
+            commit_in(&response),
+        ) {
             (404, Some("RevisionNotFound"), _) => return Err(Problem::NoRevision(revision.into())),
             (404, Some("RepoNotFound"), _) => return Err(Problem::Refused(404)),
             (404, Some("EntryNotFound"), Some(commit)) => {
@@ -130,7 +153,8 @@ impl<'a> Client<'a> {
         self.names_errors.get()
     }
 
-    /// All files of `commit`, if the server lists them. It is asked once, so a client serves one commit.
+    /// All files of `commit`, if the server lists them. It is asked once, so a client serves one
+    /// commit.
     pub fn listing(&self, commit: &str) -> Result<Option<&BTreeSet<String>>, Problem> {
         #[derive(Deserialize)]
         struct Info {
@@ -144,13 +168,22 @@ impl<'a> Client<'a> {
 
         if self.listing.get().is_none() {
             let url = self.url(&format!("api/models/{}/revision/{commit}", self.repository));
-            let text = match self.send(Request::new(Method::GET, url, BRIEF_READ_TIMEOUT), &mut { BRIEF_RETRIES }) {
+            let text = match self.send(Request::new(Method::GET, url, BRIEF_READ_TIMEOUT), &mut {
+                BRIEF_RETRIES
+            }) {
                 Ok(mut response) => response.body_mut().read_to_vec().unwrap_or_default(),
                 Err(Problem::Cancelled) => return Err(Problem::Cancelled),
                 Err(_) => Vec::new(),
             };
-            let info = serde_json::from_slice::<Info>(&text).ok().filter(|info| info.sha.eq_ignore_ascii_case(commit));
-            _ = self.listing.set(info.map(|info| info.siblings.into_iter().map(|file| file.rfilename).collect()));
+            let info = serde_json::from_slice::<Info>(&text)
+                .ok()
+                .filter(|info| info.sha.eq_ignore_ascii_case(commit));
+            _ = self.listing.set(info.map(|info| {
+                info.siblings
+                    .into_iter()
+                    .map(|file| file.rfilename)
+                    .collect()
+            }));
         }
         Ok(self.known_listing())
     }
@@ -161,9 +194,18 @@ impl<'a> Client<'a> {
     }
 
     /// Begins to download `remote`, or the part that the value of a `Range` header names.
-    pub fn get(&self, remote: &RemoteFile, range: Option<String>, retries: &mut Backoff) -> Result<Response, Problem> {
+    pub fn get(
+        &self,
+        remote: &RemoteFile,
+        range: Option<String>,
+        retries: &mut Backoff,
+    ) -> Result<Response, Problem> {
         let timeout = self.settings.download_timeout.unwrap_or(READ_TIMEOUT);
-        let mut request = Request::new(Method::GET, self.file_url(&remote.commit, &remote.path), timeout);
+        let mut request = Request::new(
+            Method::GET,
+            self.file_url(&remote.commit, &remote.path),
+            timeout,
+        );
         if let Some(range) = range {
             request.headers.push(("range", range));
         }
@@ -171,14 +213,26 @@ impl<'a> Client<'a> {
     }
 
     pub fn retries(&self) -> Backoff {
-        if self.has_fallback.get() { BRIEF_RETRIES } else { RETRIES }
+        if self.has_fallback.get() {
+            BRIEF_RETRIES
+        } else {
+            RETRIES
+        }
     }
 
     /// Gives a success, a redirect that describes a file, a 404 or a 416.
     fn send(&self, request: Request, retries: &mut Backoff) -> Result<Response, Problem> {
-        let token = self.settings.token.as_ref().filter(|_| !self.is_token_rejected.get());
+        let token = self
+            .settings
+            .token
+            .as_ref()
+            .filter(|_| !self.is_token_rejected.get());
         let bearer = token.map(|token| format!("Bearer {token}"));
-        let with_token = Request { authorization: bearer.as_deref(), trusted: &HUB_ORIGINS, ..request.clone() };
+        let with_token = Request {
+            authorization: bearer.as_deref(),
+            trusted: &HUB_ORIGINS,
+            ..request.clone()
+        };
         let outcome = self.send_until_answered(&with_token, retries);
         // An expired token is refused even for a public file.
         if bearer.is_some() && matches!(outcome, Err(Problem::Refused(401))) {
@@ -192,14 +246,21 @@ impl<'a> Client<'a> {
         outcome
     }
 
-    fn send_until_answered(&self, request: &Request, retries: &mut Backoff) -> Result<Response, Problem> {
-        // A file's metadata is on the hub's own redirect, and not on the answer of the storage that it leads to.
+    fn send_until_answered(
+        &self,
+        request: &Request,
+        retries: &mut Backoff,
+    ) -> Result<Response, Problem> {
+        // A file's metadata is on the hub's own redirect, and not on the answer of the storage that
+        // it leads to.
         let follows = |response: &Response| {
             let has_own_etag = commit_in(response).is_some() && header(response, "etag").is_some();
-            let is_relative = header(response, "location").is_some_and(|location| location.starts_with('/'));
+            let is_relative =
+                header(response, "location").is_some_and(|location| location.starts_with('/'));
             let has_etag = has_own_etag || header(response, "x-linked-etag").is_some();
             // The size of a small file is only at the end of the hub's relative redirect.
-            let describes_file = has_etag && (!is_relative || header(response, "x-linked-size").is_some());
+            let describes_file =
+                has_etag && (!is_relative || header(response, "x-linked-size").is_some());
             request.method != Method::HEAD || !describes_file
         };
         let mut may_time_out_again = !self.has_fallback.get();
@@ -209,21 +270,30 @@ impl<'a> Client<'a> {
                     200..=399 | 404 | 416 => return Ok(response),
                     status @ (401 | 403) => return Err(Problem::Refused(status)),
                     _ => {
-                        let delay = is_transient_status(&response).then(|| retries.next_delay(retry_after(&response)));
+                        let delay = is_transient_status(&response)
+                            .then(|| retries.next_delay(retry_after(&response)));
                         (format!("HTTP {}", response.status()), delay.flatten())
                     }
                 },
                 Err(error) => {
-                    let is_hopeless = error.is_timeout() && !std::mem::take(&mut may_time_out_again);
-                    let delay = (error.is_transient() && !is_hopeless).then(|| retries.next_delay(None));
+                    let is_hopeless =
+                        error.is_timeout() && !std::mem::take(&mut may_time_out_again);
+                    let delay =
+                        (error.is_transient() && !is_hopeless).then(|| retries.next_delay(None));
                     (error.to_string(), delay.flatten())
                 }
             };
             let Some(delay) = delay else {
-                return Err(Problem::Unreachable { endpoint: schwann_http::redact(&self.settings.endpoint), reason });
+                return Err(Problem::Unreachable {
+                    endpoint: schwann_http::redact(&self.settings.endpoint),
+                    reason,
+                });
             };
             if delay >= Duration::from_secs(10) {
-                warn(&format!("the hub answers {reason}; trying again in {} s, as it asks", delay.as_secs()));
+                warn(&format!(
+                    "the hub answers {reason}; trying again in {} s, as it asks",
+                    delay.as_secs()
+                ));
             }
             sleep(delay, self.cancelled)?;
         }
@@ -237,11 +307,16 @@ impl<'a> Client<'a> {
 
     fn url(&self, path: &str) -> Url {
         let mut url = self.endpoint.clone();
-        url.set_path(&format!("{}/{path}", self.endpoint.path().trim_end_matches('/')));
+        url.set_path(&format!(
+            "{}/{path}",
+            self.endpoint.path().trim_end_matches('/')
+        ));
         url
     }
 }
 
 fn commit_in(response: &Response) -> Option<String> {
-    header(response, "x-repo-commit").filter(|commit| is_commit(commit)).map(String::from)
+    header(response, "x-repo-commit")
+        .filter(|commit| is_commit(commit))
+        .map(String::from)
 }

@@ -1,8 +1,9 @@
 //! The files that say how a model reads texts or images, and what its outputs mean.
 //!
-//! With the hub, all that the [`Reader`](crate::hub::Reader) follows are fetched. Without it, the cache has to know of each
-//! *decisive* one whether it exists. The others are rare, or repeat a decisive one, and other programs that fill the
-//! cache do not ask for them. Such a file counts as absent unless the cache knows that it exists.
+//! With the hub, all that the [`Reader`](crate::hub::Reader) follows are fetched. Without it, the
+//! cache has to know of each *decisive* one whether it exists. The others are rare, or repeat a
+//! decisive one, and other programs that fill the cache do not ask for them. Such a file counts as
+//! absent unless the cache knows that it exists.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -21,7 +22,12 @@ const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const MODULES: &str = "modules.json";
 const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
 
-const DECISIVE_FOR_LANGUAGE: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, GENERATION, "chat_template.jinja"];
+const DECISIVE_FOR_LANGUAGE: [&str; 4] = [
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    GENERATION,
+    "chat_template.jinja",
+];
 const DECISIVE_FOR_ENCODERS: [&str; 3] = [MODULES, CONFIG, "config_sentence_transformers.json"];
 
 /// An entry of sentence-transformers' `modules.json`.
@@ -50,7 +56,11 @@ impl<'a> Companions<'a> {
         folders: &'a [&'a str],
         names: &[&'a str],
     ) -> Result<Self, Problem> {
-        let mut companions = Self { model, folders, found: BTreeMap::new() };
+        let mut companions = Self {
+            model,
+            folders,
+            found: BTreeMap::new(),
+        };
         companions.find(snapshot, PREPROCESSOR)?;
         companions.find(snapshot, TOKENIZER)?;
         if !companions.has(TOKENIZER) {
@@ -64,11 +74,15 @@ impl<'a> Companions<'a> {
         let needs_older_name = companions.has(MODULES) && !companions.has(SENTENCE_CONFIG);
         for &name in names {
             let is_older_name = name.starts_with("sentence_");
-            if name != VOCABULARY && name != TOKENIZER_CONFIG && (needs_older_name || !is_older_name) {
+            if name != VOCABULARY
+                && name != TOKENIZER_CONFIG
+                && (needs_older_name || !is_older_name)
+            {
                 companions.find(snapshot, name)?;
             }
         }
-        // A decisive file comes last, so that a fetch that broke off leaves nothing that looks whole.
+        // A decisive file comes last, so that a fetch that broke off leaves nothing that looks
+        // whole.
         companions.find(snapshot, TOKENIZER_CONFIG)?;
         Ok(companions)
     }
@@ -80,13 +94,19 @@ impl<'a> Companions<'a> {
                 return Err(snapshot.undecided(path, self.model));
             }
         }
-        let Some((list, Presence::Present)) = self.found.get(MODULES).filter(|_| kind == Kind::Encoder) else {
+        let Some((list, Presence::Present)) =
+            self.found.get(MODULES).filter(|_| kind == Kind::Encoder)
+        else {
             return Ok(());
         };
-        // Compiling a model with a damaged list, or with a module that lacks a file, says better what is wrong.
+        // Compiling a model with a damaged list, or with a module that lacks a file, says better
+        // what is wrong.
         let text = fs::read(snapshot.path(list)).unwrap_or_default();
         let modules: Vec<Module> = serde_json::from_slice(&text).unwrap_or_default();
-        for Module { path, class } in modules.into_iter().filter(|module| id::stays_inside(&module.path)) {
+        for Module { path, class } in modules
+            .into_iter()
+            .filter(|module| id::stays_inside(&module.path))
+        {
             let names: &[_] = match class.rsplit('.').next() {
                 Some("Pooling") => &[CONFIG],
                 Some("Dense") => &[CONFIG, WEIGHTS[0]],
@@ -124,7 +144,9 @@ impl<'a> Companions<'a> {
     }
 
     fn reads_inputs(&self) -> bool {
-        [TOKENIZER, VOCABULARY, PREPROCESSOR].iter().any(|name| self.has(name))
+        [TOKENIZER, VOCABULARY, PREPROCESSOR]
+            .iter()
+            .any(|name| self.has(name))
     }
 
     fn has(&self, name: &str) -> bool {

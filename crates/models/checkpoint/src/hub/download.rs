@@ -1,7 +1,7 @@
 //! Downloads one file, goes on where a connection broke, and checks the result.
 //!
-//! Bytes are only ever written at their own offsets. So two hosts whose locks do not see each other can work on one
-//! partial file without damaging it.
+//! Bytes are only ever written at their own offsets. So two hosts whose locks do not see each other
+//! can work on one partial file without damaging it.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -30,9 +30,24 @@ pub fn download(client: &Client, remote: &RemoteFile, partial: &Path) -> io::Res
     if earlier > remote.size.unwrap_or(0) {
         fs::remove_file(partial)?;
     }
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(partial)?;
-    let start = if can_resume { file.metadata()?.len() } else { 0 };
-    let mut transfer = Transfer { client, remote, file, position: start, progress: progress_bar(remote) };
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(partial)?;
+    let start = if can_resume {
+        file.metadata()?.len()
+    } else {
+        0
+    };
+    let mut transfer = Transfer {
+        client,
+        remote,
+        file,
+        position: start,
+        progress: progress_bar(remote),
+    };
 
     if let Err(error) = transfer.complete() {
         if !can_resume || transfer.position < MIN_KEPT_BYTES {
@@ -40,7 +55,9 @@ pub fn download(client: &Client, remote: &RemoteFile, partial: &Path) -> io::Res
         }
         return Err(error);
     }
-    let Some(fault) = transfer.fault()? else { return transfer.file.sync_all() };
+    let Some(fault) = transfer.fault()? else {
+        return transfer.file.sync_all();
+    };
     fs::remove_file(partial)?;
     if start == 0 {
         return Err(transfer.damaged(fault));
@@ -63,7 +80,10 @@ impl Transfer<'_> {
         let mut retries = RETRIES;
         let mut furthest = self.position;
         while self.remote.size != Some(self.position) {
-            let response = self.client.get(self.remote, self.range(), &mut retries).map_err(io::Error::other)?;
+            let response = self
+                .client
+                .get(self.remote, self.range(), &mut retries)
+                .map_err(io::Error::other)?;
             let interruption = self.receive(response)?;
             if interruption.is_none() && self.remote.size.is_none() {
                 break;
@@ -75,7 +95,9 @@ impl Transfer<'_> {
             } else if let Some(delay) = retries.next_delay(None) {
                 sleep(delay, self.client.cancelled).map_err(io::Error::other)?;
             } else {
-                return Err(self.damaged(interruption.unwrap_or(format!("it ends after {} bytes", self.position))));
+                return Err(self.damaged(
+                    interruption.unwrap_or(format!("it ends after {} bytes", self.position)),
+                ));
             }
         }
         Ok(())
@@ -93,11 +115,19 @@ impl Transfer<'_> {
 
     /// Writes the body to the file. Gives what kept it from the body's end, if anything did.
     fn receive(&mut self, response: Response) -> io::Result<Option<String>> {
-        let range = header(&response, "content-range").and_then(|range| range.strip_prefix("bytes ")?.split_once('-'));
+        let range = header(&response, "content-range")
+            .and_then(|range| range.strip_prefix("bytes ")?.split_once('-'));
         match response.status().as_u16() {
             206 if range.is_some_and(|(start, _)| start.parse() == Ok(self.position)) => {}
-            // A server may ignore the range. A body of another length is some page that stands in for the file.
-            200 if response.body().content_length().is_none_or(|len| self.remote.allows_size(len)) => self.position = 0,
+            // A server may ignore the range. A body of another length is some page that stands in
+            // for the file.
+            200 if response
+                .body()
+                .content_length()
+                .is_none_or(|len| self.remote.allows_size(len)) =>
+            {
+                self.position = 0
+            }
             200 => return Ok(Some("its size is wrong".into())),
             status => {
                 if matches!(status, 206 | 416) {
@@ -116,7 +146,11 @@ impl Transfer<'_> {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return Ok(Some(error.to_string())),
             };
-            if self.remote.size.is_some_and(|size| self.position + len as u64 > size) {
+            if self
+                .remote
+                .size
+                .is_some_and(|size| self.position + len as u64 > size)
+            {
                 self.position = 0;
                 return Ok(Some("it is longer than the hub said".into()));
             }
@@ -142,23 +176,39 @@ impl Transfer<'_> {
             self.file.read_exact_at(chunk, start)?;
             digest.update(chunk);
         }
-        let digest: String = digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest: String = digest
+            .finish()
+            .as_ref()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         Ok((digest != self.remote.etag).then(|| "its checksum is wrong".into()))
     }
 
     fn stop_if_cancelled(&self) -> io::Result<()> {
-        if (self.client.cancelled)() { Err(io::Error::other(Problem::Cancelled)) } else { Ok(()) }
+        if (self.client.cancelled)() {
+            Err(io::Error::other(Problem::Cancelled))
+        } else {
+            Ok(())
+        }
     }
 
     fn damaged(&self, reason: String) -> io::Error {
-        io::Error::other(Problem::Damaged { file: self.remote.path.clone(), reason })
+        io::Error::other(Problem::Damaged {
+            file: self.remote.path.clone(),
+            reason,
+        })
     }
 }
 
 /// Drawn on stderr, if that is a terminal.
 fn progress_bar(remote: &RemoteFile) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left");
-    let bar = remote.size.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    let style = ProgressStyle::with_template(
+        "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left",
+    );
+    let bar = remote
+        .size
+        .map_or_else(ProgressBar::no_length, ProgressBar::new);
     bar.with_style(style.expect("the template is valid"))
         .with_message(format!("Downloading {}", remote.path.escape_debug()))
         .with_finish(ProgressFinish::AndClear)

@@ -2,8 +2,21 @@
 
 use std::path::Path;
 
-const MODEL_EXTENSIONS: &[&str] =
-    &["onnx", "schwann", "ort", "pb", "gguf", "mlir", "stablehlo", "safetensors", "bin", "pt", "pth", "npy", "npz"];
+const MODEL_EXTENSIONS: &[&str] = &[
+    "onnx",
+    "schwann",
+    "ort",
+    "pb",
+    "gguf",
+    "mlir",
+    "stablehlo",
+    "safetensors",
+    "bin",
+    "pt",
+    "pth",
+    "npy",
+    "npz",
+];
 
 /// `organization/name[@revision][:file]`.
 #[derive(Debug, PartialEq)]
@@ -27,12 +40,19 @@ impl<'a> HubId<'a> {
     }
 
     fn parse(text: &'a str) -> Option<Self> {
-        let (rest, file) = text.split_once(':').map_or((text, None), |(rest, file)| (rest, Some(file)));
+        let (rest, file) = text
+            .split_once(':')
+            .map_or((text, None), |(rest, file)| (rest, Some(file)));
         let (repository, revision) = rest.split_once('@').unwrap_or((rest, "main"));
         let (organization, name) = repository.split_once('/')?;
         let is_valid = is_name(organization) && is_name(name) && stays_inside(revision);
         let is_id = is_valid && file.map_or(!has_model_extension(rest), stays_inside);
-        is_id.then_some(Self { organization, name, revision, file })
+        is_id.then_some(Self {
+            organization,
+            name,
+            revision,
+            file,
+        })
     }
 }
 
@@ -40,12 +60,21 @@ impl<'a> HubId<'a> {
 fn is_name(text: &str) -> bool {
     let is_inner = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
     let has_plain_ends = !text.starts_with(['-', '.']) && !text.ends_with(['-', '.']);
-    !text.is_empty() && has_plain_ends && text.chars().all(is_inner) && !text.contains("--") && !text.contains("..")
+    !text.is_empty()
+        && has_plain_ends
+        && text.chars().all(is_inner)
+        && !text.contains("--")
+        && !text.contains("..")
 }
 
 fn has_model_extension(text: &str) -> bool {
-    let is_known = |extension: &str| MODEL_EXTENSIONS.iter().any(|known| known.eq_ignore_ascii_case(extension));
-    text.rsplit_once('.').is_some_and(|(_, extension)| is_known(extension))
+    let is_known = |extension: &str| {
+        MODEL_EXTENSIONS
+            .iter()
+            .any(|known| known.eq_ignore_ascii_case(extension))
+    };
+    text.rsplit_once('.')
+        .is_some_and(|(_, extension)| is_known(extension))
 }
 
 /// Whether `path` names something below whichever folder it is joined to.
@@ -64,21 +93,59 @@ mod tests {
 
     #[test]
     fn reads_every_part() {
-        let id = |name, revision, file| Some(HubId { organization: "org", name, revision, file });
+        let id = |name, revision, file| {
+            Some(HubId {
+                organization: "org",
+                name,
+                revision,
+                file,
+            })
+        };
         assert_eq!(HubId::parse("org/bge-v1.5"), id("bge-v1.5", "main", None));
-        assert_eq!(HubId::parse("org/net@refs/pr/1"), id("net", "refs/pr/1", None));
-        assert_eq!(HubId::parse("org/net@v2:a/b.onnx"), id("net", "v2", Some("a/b.onnx")));
-        assert_eq!(HubId::parse("org/net.onnx:b.onnx"), id("net.onnx", "main", Some("b.onnx")));
+        assert_eq!(
+            HubId::parse("org/net@refs/pr/1"),
+            id("net", "refs/pr/1", None)
+        );
+        assert_eq!(
+            HubId::parse("org/net@v2:a/b.onnx"),
+            id("net", "v2", Some("a/b.onnx"))
+        );
+        assert_eq!(
+            HubId::parse("org/net.onnx:b.onnx"),
+            id("net.onnx", "main", Some("b.onnx"))
+        );
     }
 
     #[test]
     fn leaves_paths_alone() {
-        let paths = ["net", "./net", "../net", "/net", "~/net", "~me/net", ".hidden/net", "a/b/c", "a/", "a b/c"];
-        let files = ["a/b.onnx", "a/b.ONNX", "a/b.schwann", "a/b@2.onnx", "C:/b", "https://host/b"];
+        let paths = [
+            "net",
+            "./net",
+            "../net",
+            "/net",
+            "~/net",
+            "~me/net",
+            ".hidden/net",
+            "a/b/c",
+            "a/",
+            "a b/c",
+        ];
+        let files = [
+            "a/b.onnx",
+            "a/b.ONNX",
+            "a/b.schwann",
+            "a/b@2.onnx",
+            "C:/b",
+            "https://host/b",
+        ];
         let escapes = ["a/b:../c", "a/b:/c", "a/b@../c", "a/b:", "a/b@"];
         for text in [&paths[..], &files, &escapes].concat() {
             assert_eq!(HubId::parse(text), None, "{text}");
         }
-        assert_eq!(HubId::recognize(Path::new("src/missing")), None, "its first component exists");
+        assert_eq!(
+            HubId::recognize(Path::new("src/missing")),
+            None,
+            "its first component exists"
+        );
     }
 }

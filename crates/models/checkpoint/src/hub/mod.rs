@@ -1,14 +1,15 @@
-//! Turns the name of a model into a local path, downloading from the Hugging Face hub if the name is a hub id.
+//! Turns the name of a model into a local path, downloading from the Hugging Face hub if the name
+//! is a hub id.
 //!
 //! - A local path wins, and a name that looks like a mistyped path is never sent anywhere.
-//! - A model is whole or refused. Its files come from one commit, and one that was never downloaded is not taken to be
-//!   absent.
+//! - A model is whole or refused. Its files come from one commit, and one that was never downloaded
+//!   is not taken to be absent.
 //! - Files go into the cache that `huggingface_hub` uses, and appear there whole or not at all.
 //! - If the hub cannot be reached or refuses, a whole cached model serves.
 //!
-//! The `hf-hub` crate (1.0) is not used: it does not resume a download, check its status, size or checksum, fall back to
-//! the cache on 401, 403 or 429, or follow an absolute redirect for metadata. It takes any 404 for a missing file, and
-//! cannot be told to do without Xet.
+//! The `hf-hub` crate (1.0) is not used: it does not resume a download, check its status, size or
+//! checksum, fall back to the cache on 401, 403 or 429, or follow an absolute redirect for
+//! metadata. It takes any 404 for a missing file, and cannot be told to do without Xet.
 #![forbid(unsafe_code)]
 
 mod cache;
@@ -62,7 +63,8 @@ pub enum Kind {
 pub struct Reader {
     /// The files beside the weights that it follows.
     pub files: &'static [&'static str],
-    /// Given a folder with a `config.json` but perhaps no weights yet, says what it holds or why that is refused.
+    /// Given a folder with a `config.json` but perhaps no weights yet, says what it holds or why
+    /// that is refused.
     pub check: fn(&Path, Wanted) -> Result<Kind, String>,
 }
 
@@ -72,22 +74,56 @@ pub type Cancelled<'a> = &'a dyn Fn() -> bool;
 /// A model on this machine.
 #[derive(Debug)]
 pub struct Resolved {
-    /// Its file or folder. A path that was given as one is passed through, whether or not it exists.
+    /// Its file or folder. A path that was given as one is passed through, whether or not it
+    /// exists.
     pub path: PathBuf,
-    /// A file name for it without an extension: that of the file, or of the repository if no file was named.
+    /// A file name for it without an extension: that of the file, or of the repository if no file
+    /// was named.
     pub stem: PathBuf,
 }
 
 /// Finds `model`, a path or `org/name[@revision][:path/in/repo]`.
-pub fn resolve(model: &Path, wanted: Wanted, reader: &Reader, cancelled: Cancelled) -> Result<Resolved, Error> {
+pub fn resolve(
+    model: &Path,
+    wanted: Wanted,
+    reader: &Reader,
+    cancelled: Cancelled,
+) -> Result<Resolved, Error> {
     // The error for a missing file would quote it, with any password.
-    if let Some(url) = model.to_str().filter(|name| name.contains("://") && !model.exists()) {
+    if let Some(url) = model
+        .to_str()
+        .filter(|name| name.contains("://") && !model.exists())
+    {
         return Err(Box::new(Failure::Url(schwann_http::redact(url))).into());
     }
-    let Some(id) = HubId::recognize(model) else { return Ok(Resolved { path: model.into(), stem: stem(model) }) };
-    let path = revision::fetch(&Query { id: &id, wanted, reader }, cancelled)
-        .map_err(|problem| Box::new(Failure::Fetch { model: model.into(), problem }))?;
-    Ok(Resolved { stem: if path.is_file() && id.file.is_some() { stem(&path) } else { id.name.into() }, path })
+    let Some(id) = HubId::recognize(model) else {
+        return Ok(Resolved {
+            path: model.into(),
+            stem: stem(model),
+        });
+    };
+    let path = revision::fetch(
+        &Query {
+            id: &id,
+            wanted,
+            reader,
+        },
+        cancelled,
+    )
+    .map_err(|problem| {
+        Box::new(Failure::Fetch {
+            model: model.into(),
+            problem,
+        })
+    })?;
+    Ok(Resolved {
+        stem: if path.is_file() && id.file.is_some() {
+            stem(&path)
+        } else {
+            id.name.into()
+        },
+        path,
+    })
 }
 
 /// A folder has no extension, whatever dots are in its name, and may be given as `.`.
@@ -102,7 +138,9 @@ fn sleep(duration: Duration, cancelled: Cancelled) -> Result<(), Problem> {
     const SLICE: Duration = Duration::from_millis(50);
     let start = Instant::now();
     while !cancelled() {
-        let Some(left) = duration.checked_sub(start.elapsed()) else { return Ok(()) };
+        let Some(left) = duration.checked_sub(start.elapsed()) else {
+            return Ok(());
+        };
         thread::sleep(left.min(SLICE));
     }
     Err(Problem::Cancelled)

@@ -1,4 +1,5 @@
-//! Which files of a snapshot make up a model. The same walk downloads a model, and checks that a cached one is whole.
+//! Which files of a snapshot make up a model. The same walk downloads a model, and checks that a
+//! cached one is whole.
 
 use std::path::PathBuf;
 
@@ -52,15 +53,24 @@ pub struct Model {
 impl Query<'_> {
     /// The files of which the repository needs one.
     pub fn files(&self) -> Vec<&str> {
-        self.id.file.map_or_else(|| self.wanted.files(), |file| vec![file])
+        self.id
+            .file
+            .map_or_else(|| self.wanted.files(), |file| vec![file])
     }
 
     /// The error for a repository that has none of [`Self::files`].
     pub fn not_found(&self) -> Problem {
         let revision = self.id.revision.into();
         match self.id.file {
-            Some(file) => Problem::NoFile { file: file.into(), revision },
-            None => Problem::NoUsualFile { repository: self.id.repository(), revision, wanted: self.wanted },
+            Some(file) => Problem::NoFile {
+                file: file.into(),
+                revision,
+            },
+            None => Problem::NoUsualFile {
+                repository: self.id.repository(),
+                revision,
+                wanted: self.wanted,
+            },
         }
     }
 
@@ -69,7 +79,11 @@ impl Query<'_> {
         let file = self.choose(snapshot)?;
         let (folder, name) = split_folder(file);
         let is_checkpoint = WEIGHTS.contains(&name);
-        let path = if is_checkpoint || self.wanted == Wanted::Preprocessor { folder } else { file };
+        let path = if is_checkpoint || self.wanted == Wanted::Preprocessor {
+            folder
+        } else {
+            file
+        };
 
         // Without the hub, weights that are missing say more than a setting that is unknown.
         if !snapshot.is_online() {
@@ -80,7 +94,8 @@ impl Query<'_> {
         } else if self.wanted == Wanted::Preprocessor {
             let folders = [folder];
             let companions = Companions::fetch(snapshot, folder, &folders, self.reader.files)?;
-            let kind = (self.reader.check)(&snapshot.path(folder), self.wanted).map_err(Problem::Unsupported)?;
+            let kind = (self.reader.check)(&snapshot.path(folder), self.wanted)
+                .map_err(Problem::Unsupported)?;
             companions.complete(snapshot, kind)?;
         } else if is_checkpoint || name == CONFIG {
             self.fetch_checkpoint_settings(snapshot, folder)?;
@@ -88,32 +103,50 @@ impl Query<'_> {
             require_parts(snapshot, folder, checkpoint::shards(&snapshot.path(file)))?;
         } else if name.ends_with(".gguf") {
             snapshot.require(file)?;
-            require_parts(snapshot, folder, checkpoint::gguf_parts(name).into_iter().flatten())?;
+            require_parts(
+                snapshot,
+                folder,
+                checkpoint::gguf_parts(name).into_iter().flatten(),
+            )?;
         } else {
             if name.ends_with(".onnx") {
                 // Its companions may also lie one folder up.
                 let above = folder.strip_suffix('/').map(|own| split_folder(own).0);
                 let folders: Vec<&str> = [folder].into_iter().chain(above).collect();
-                Companions::fetch(snapshot, file, &folders, self.reader.files)?.complete(snapshot, Kind::Encoder)?;
+                Companions::fetch(snapshot, file, &folders, self.reader.files)?
+                    .complete(snapshot, Kind::Encoder)?;
             }
             snapshot.require(file)?;
-            // An artifact has no external data, and compiling a damaged model says better what is wrong with it.
-            require_parts(snapshot, folder, schwann_onnx::external_files(&snapshot.path(file)).unwrap_or_default())?;
+            // An artifact has no external data, and compiling a damaged model says better what is
+            // wrong with it.
+            require_parts(
+                snapshot,
+                folder,
+                schwann_onnx::external_files(&snapshot.path(file)).unwrap_or_default(),
+            )?;
         }
 
         // Records what `org/name` means, for use without the hub. This model does not depend on it.
         if path.is_empty() && matches!(choose_format(snapshot), Err(Problem::Cancelled)) {
             return Err(Problem::Cancelled);
         }
-        Ok(Model { file: file.into(), path: snapshot.path(path) })
+        Ok(Model {
+            file: file.into(),
+            path: snapshot.path(path),
+        })
     }
 
-    fn fetch_checkpoint_settings(&self, snapshot: &mut Snapshot, folder: &str) -> Result<(), Problem> {
+    fn fetch_checkpoint_settings(
+        &self,
+        snapshot: &mut Snapshot,
+        folder: &str,
+    ) -> Result<(), Problem> {
         snapshot.require(&format!("{folder}{CONFIG}"))?;
         if snapshot.probe(&format!("{folder}{ADAPTER}"))? == Presence::Present {
             return Err(Problem::Adapter);
         }
-        let kind = (self.reader.check)(&snapshot.path(folder), self.wanted).map_err(Problem::Unsupported)?;
+        let kind = (self.reader.check)(&snapshot.path(folder), self.wanted)
+            .map_err(Problem::Unsupported)?;
         Companions::fetch(snapshot, folder, &[folder], self.reader.files)?.complete(snapshot, kind)
     }
 
@@ -125,7 +158,9 @@ impl Query<'_> {
         match found {
             Found::File(file) => Ok(file),
             Found::Unknown => Err(Problem::NotCached(self.files().join("` or `"))),
-            Found::Nothing if self.id.file.is_none() && snapshot.probe(ADAPTER)? == Presence::Present => {
+            Found::Nothing
+                if self.id.file.is_none() && snapshot.probe(ADAPTER)? == Presence::Present =>
+            {
                 Err(Problem::Adapter)
             }
             Found::Nothing => Err(self.not_found()),
@@ -151,13 +186,16 @@ fn first_present<'a>(snapshot: &mut Snapshot, files: &[&'a str]) -> Result<Found
     Ok(found)
 }
 
-/// The checkpoint of a language model, since only that can generate. Otherwise the ONNX model, or else the checkpoint.
+/// The checkpoint of a language model, since only that can generate. Otherwise the ONNX model, or
+/// else the checkpoint.
 fn choose_format(snapshot: &mut Snapshot) -> Result<Found<'static>, Problem> {
     let onnx = first_present(snapshot, &ONNX_FILES)?;
     let weights = first_present(snapshot, &WEIGHTS)?;
     let generates = snapshot.probe(GENERATION)?;
     match (onnx, weights, generates) {
-        (Found::File(file), Found::Unknown, Presence::Present) => Err(snapshot.undecided(WEIGHTS[0], file)),
+        (Found::File(file), Found::Unknown, Presence::Present) => {
+            Err(snapshot.undecided(WEIGHTS[0], file))
+        }
         // That is how transformers leaves an encoder: it never looks for an ONNX file.
         (Found::Unknown, Found::File(_), Presence::Unknown | Presence::Absent) => {
             Err(snapshot.undecided(ONNX_FILES[0], ""))

@@ -25,16 +25,22 @@ pub fn fetch(query: &Query, cancelled: Cancelled) -> Result<PathBuf, Problem> {
     if let Some(variable) = settings.offline {
         return match cached {
             Ok(model) => Ok(model.path),
-            Err(gap) if gap.is_gap() => Err(Problem::Offline { gap: gap.into(), variable }),
+            Err(gap) if gap.is_gap() => Err(Problem::Offline {
+                gap: gap.into(),
+                variable,
+            }),
             Err(problem) => Err(problem),
         };
     }
-    let has_snapshot = cached_commit.as_ref().is_some_and(|commit| cache.at(commit.clone()).path("").is_dir());
+    let has_snapshot = cached_commit
+        .as_ref()
+        .is_some_and(|commit| cache.at(commit.clone()).path("").is_dir());
     let fall_back = |problem: Problem, cached: Result<Model, Problem>| match cached {
         Ok(model) => Ok(model.path),
-        Err(gap) if gap.is_gap() && has_snapshot => {
-            Err(Problem::NoFallback { problem: problem.into(), gap: gap.into() })
-        }
+        Err(gap) if gap.is_gap() && has_snapshot => Err(Problem::NoFallback {
+            problem: problem.into(),
+            gap: gap.into(),
+        }),
         Err(_) => Err(problem),
     };
 
@@ -43,7 +49,11 @@ pub fn fetch(query: &Query, cancelled: Cancelled) -> Result<PathBuf, Problem> {
     let mut snapshot = match current_snapshot(query, &client, &cache, cached.as_ref().ok()) {
         Ok(Some(snapshot)) => snapshot,
         // A broken gateway answers 404 to everything too.
-        Ok(None) => return cached.map(|model| model.path).map_err(|_| query.not_found()),
+        Ok(None) => {
+            return cached
+                .map(|model| model.path)
+                .map_err(|_| query.not_found());
+        }
         Err(problem) if problem.is_outage() => return fall_back(problem, cached),
         Err(problem) => return Err(problem),
     };
@@ -54,14 +64,19 @@ pub fn fetch(query: &Query, cancelled: Cancelled) -> Result<PathBuf, Problem> {
         Ok(model) => {
             snapshot.save_marks();
             // Last, so that the revision never leads away from a whole model to a part of one.
-            if cached_commit.is_none() || !matches!(query.wanted, Wanted::Config | Wanted::Preprocessor) {
+            if cached_commit.is_none()
+                || !matches!(query.wanted, Wanted::Config | Wanted::Preprocessor)
+            {
                 cache.set_revision(revision, snapshot.commit())?;
             }
             Ok(model.path)
         }
         Err(problem) if !problem.is_outage() || cached.is_err() => Err(problem),
         Err(problem) if has_moved => {
-            warn(&format!("using the cached {}, since its newer commit failed: {problem}", query.id.repository()));
+            warn(&format!(
+                "using the cached {}, since its newer commit failed: {problem}",
+                query.id.repository()
+            ));
             fall_back(problem, cached)
         }
         Err(problem) => {
@@ -73,7 +88,8 @@ pub fn fetch(query: &Query, cancelled: Cancelled) -> Result<PathBuf, Problem> {
     }
 }
 
-/// The commit that the revision names now, which any answer about a file tells. None if there are only bare 404s.
+/// The commit that the revision names now, which any answer about a file tells. None if there are
+/// only bare 404s.
 fn current_snapshot<'a>(
     query: &Query,
     client: &'a Client<'a>,

@@ -23,11 +23,15 @@ impl Settings {
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
         let named_cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
-        let offline_variable = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| text(name).is_some());
+        let offline_variable = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+            .into_iter()
+            .find(|name| text(name).is_some());
         Ok(Self {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
             token: token(home.as_deref()),
-            cache: named_cache.or_else(|| Some(home?.join("hub"))).ok_or(Problem::NoHome)?,
+            cache: named_cache
+                .or_else(|| Some(home?.join("hub")))
+                .ok_or(Problem::NoHome)?,
             offline: offline_variable.filter(|name| is_on(name)),
             uses_symlinks: !is_on("HF_HUB_DISABLE_SYMLINKS"),
             etag_timeout: seconds("HF_HUB_ETAG_TIMEOUT"),
@@ -56,17 +60,32 @@ fn token(home: Option<&Path>) -> Option<String> {
 fn profile_token(file: &Path, profile: &str) -> Option<String> {
     let stored = fs::read_to_string(file).ok()?;
     let heading = format!("[oauth-{profile}]");
-    let section = stored.lines().skip_while(|line| line.trim() != heading).skip(1);
-    let mut fields = section.take_while(|line| !line.starts_with('[')).filter_map(|line| line.split_once('='));
-    fields.find(|(name, _)| name.trim() == "hf_token").map(|(_, token)| token.into())
+    let section = stored
+        .lines()
+        .skip_while(|line| line.trim() != heading)
+        .skip(1);
+    let mut fields = section
+        .take_while(|line| !line.starts_with('['))
+        .filter_map(|line| line.split_once('='));
+    fields
+        .find(|(name, _)| name.trim() == "hf_token")
+        .map(|(_, token)| token.into())
 }
 
 fn text(variable: &str) -> Option<String> {
-    env::var(variable).ok().map(|value| value.trim().to_string()).filter(|value| !value.is_empty())
+    env::var(variable)
+        .ok()
+        .map(|value| value.trim().to_string())
+        .filter(|value| !value.is_empty())
 }
 
 fn is_on(variable: &str) -> bool {
-    text(variable).is_some_and(|value| matches!(value.to_ascii_lowercase().as_str(), "1" | "on" | "yes" | "true"))
+    text(variable).is_some_and(|value| {
+        matches!(
+            value.to_ascii_lowercase().as_str(),
+            "1" | "on" | "yes" | "true"
+        )
+    })
 }
 
 fn seconds(variable: &str) -> Option<Duration> {

@@ -29,7 +29,12 @@ pub struct Snapshot<'a> {
 
 impl<'a> Snapshot<'a> {
     pub fn new(cache: CommitCache<'a>, client: Option<&'a Client<'a>>) -> Self {
-        Self { cache, client, marks: BTreeMap::new(), described: BTreeMap::new() }
+        Self {
+            cache,
+            client,
+            marks: BTreeMap::new(),
+            described: BTreeMap::new(),
+        }
     }
 
     pub fn commit(&self) -> &str {
@@ -55,13 +60,21 @@ impl<'a> Snapshot<'a> {
             (Some(mark), _) => Some(mark),
             (None, None) => self.cache.mark(file),
             (None, Some(client)) => match self.cache.mark(file) {
-                stored @ (None | Some(Mark::NoExist | Mark::Unconfirmed)) => Some(self.ask(client, file, stored)?),
+                stored @ (None | Some(Mark::NoExist | Mark::Unconfirmed)) => {
+                    Some(self.ask(client, file, stored)?)
+                }
                 stored => stored,
             },
         };
-        let Some(mark) = mark else { return Ok(Presence::Unknown) };
+        let Some(mark) = mark else {
+            return Ok(Presence::Unknown);
+        };
         self.marks.insert(file.into(), mark);
-        Ok(if mark == Mark::Exists { Presence::Present } else { Presence::Absent })
+        Ok(if mark == Mark::Exists {
+            Presence::Present
+        } else {
+            Presence::Absent
+        })
     }
 
     /// Like [`Self::probe`], but a file that is present is in the cache afterwards.
@@ -72,7 +85,11 @@ impl<'a> Snapshot<'a> {
         }
         let is_cached = self.path(file).is_file();
         let Some(client) = self.client else {
-            return if is_cached { Ok(presence) } else { Err(Problem::NotCached(file.into())) };
+            return if is_cached {
+                Ok(presence)
+            } else {
+                Err(Problem::NotCached(file.into()))
+            };
         };
         if !is_cached
             && !self.described.contains_key(file)
@@ -81,7 +98,9 @@ impl<'a> Snapshot<'a> {
             return Err(Problem::Withheld(file.into()));
         }
         if let Some(remote) = self.described.get(file) {
-            self.cache.add(remote, client.cancelled, |partial| download(client, remote, partial))?;
+            self.cache.add(remote, client.cancelled, |partial| {
+                download(client, remote, partial)
+            })?;
         }
         Ok(presence)
     }
@@ -90,14 +109,21 @@ impl<'a> Snapshot<'a> {
     pub fn require(&mut self, file: &str) -> Result<(), Problem> {
         match self.fetch(file)? {
             Presence::Present => Ok(()),
-            Presence::Absent => Err(Problem::NoFile { file: file.into(), revision: self.commit().into() }),
+            Presence::Absent => Err(Problem::NoFile {
+                file: file.into(),
+                revision: self.commit().into(),
+            }),
             Presence::Unknown => Err(Problem::NotCached(file.into())),
         }
     }
 
-    /// The error for a `file` whose presence matters and is unknown. `model` is the path that would serve without it.
+    /// The error for a `file` whose presence matters and is unknown. `model` is the path that would
+    /// serve without it.
     pub fn undecided(&self, file: &str, model: &str) -> Problem {
-        Problem::Undecided { file: file.into(), folder: self.path(model) }
+        Problem::Undecided {
+            file: file.into(),
+            folder: self.path(model),
+        }
     }
 
     /// Takes note of an answer about this commit. A bare 404 says nothing.
@@ -121,15 +147,24 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    /// Whether the server still has a file that is known to exist. A broken gateway answers 404 for that too.
+    /// Whether the server still has a file that is known to exist. A broken gateway answers 404 for
+    /// that too.
     fn is_serving(&self, client: &Client) -> Result<bool, Problem> {
-        let Some((file, _)) = self.marks.iter().find(|(_, mark)| **mark == Mark::Exists) else { return Ok(true) };
-        Ok(matches!(client.describe(self.commit(), file)?, Answer::Found(_)))
+        let Some((file, _)) = self.marks.iter().find(|(_, mark)| **mark == Mark::Exists) else {
+            return Ok(true);
+        };
+        Ok(matches!(
+            client.describe(self.commit(), file)?,
+            Answer::Found(_)
+        ))
     }
 
     /// `stored` is what the cache knows already.
     fn ask(&mut self, client: &Client, file: &str, stored: Option<Mark>) -> Result<Mark, Problem> {
-        if client.known_listing().is_some_and(|files| !files.contains(file)) {
+        if client
+            .known_listing()
+            .is_some_and(|files| !files.contains(file))
+        {
             return Ok(Mark::Unlisted);
         }
         let mut retries = client.retries();
@@ -139,14 +174,21 @@ impl<'a> Snapshot<'a> {
             if let Some(mark) = self.learn(file, answer) {
                 return Ok(mark);
             }
-            // A bare 404 may be a passing error. It is believed only where nothing better is to be had.
+            // A bare 404 may be a passing error. It is believed only where nothing better is to be
+            // had.
             let is_doubtful = match client.listing(self.commit())? {
                 Some(files) if !files.contains(file) => return Ok(Mark::Unlisted),
                 Some(_) => true,
-                None => client.names_errors() || stored == Some(Mark::Exists) || !self.is_serving(client)?,
+                None => {
+                    client.names_errors()
+                        || stored == Some(Mark::Exists)
+                        || !self.is_serving(client)?
+                }
             };
             if is_doubtful {
-                let delay = retries.next_delay(None).ok_or_else(|| Problem::Withheld(file.into()))?;
+                let delay = retries
+                    .next_delay(None)
+                    .ok_or_else(|| Problem::Withheld(file.into()))?;
                 sleep(delay, client.cancelled)?;
             } else if is_second_404 {
                 return Ok(Mark::Unconfirmed);

@@ -1,7 +1,7 @@
 //! Decides which tokens go through a model together, and where their keys and values are kept.
 //!
-//! Sequences join and leave between steps. Each belongs to a request, and requests share the tokens of a step (`plan`)
-//! and the pages of the cache (`preemption`), however many sequences each has.
+//! Sequences join and leave between steps. Each belongs to a request, and requests share the tokens
+//! of a step (`plan`) and the pages of the cache (`preemption`), however many sequences each has.
 
 mod cache;
 mod inputs;
@@ -19,19 +19,23 @@ pub use cache::{Cache, StateSize};
 use inputs::{Part, inputs};
 use pages::{Pages, Prefix};
 use requests::{Request, RequestKey};
+use schwann_architectures::{ModelConfig, PAGE};
 use schwann_ir::Tensor;
-use schwann_architectures::{Card, PAGE};
 use sequence::Sequence;
 
-/// The prompt tokens in one step: enough to repay a pass over the weights, and few enough for the second cache.
+/// The prompt tokens in one step: enough to repay a pass over the weights, and few enough for the
+/// second cache.
 const CHUNK: usize = 256;
-/// Decoded in one step, and as many in prefill. Each has a row of logits, and more would be no faster.
+/// Decoded in one step, and as many in prefill. Each has a row of logits, and more would be no
+/// faster.
 const MAX_SEQUENCES: usize = 128;
 
-/// Runs a model's graph on named inputs and on its cache, and gives the logits or says why not. It is told which pages have been
-/// copied over which since the last run, for other ranks to do likewise.
-pub type Forward =
-    dyn Fn(Vec<(&'static str, Tensor)>, &mut [&mut [u8]], &[[usize; 2]]) -> Result<Tensor, String> + Send + Sync;
+/// Runs a model's graph on named inputs and on its cache, and gives the logits or says why not. It
+/// is told which pages have been copied over which since the last run, for other ranks to do
+/// likewise.
+pub type Forward = dyn Fn(Vec<(&'static str, Tensor)>, &mut [&mut [u8]], &[[usize; 2]]) -> Result<Tensor, String>
+    + Send
+    + Sync;
 
 /// The size and the use of a KV cache.
 pub struct CacheSettings {
@@ -99,9 +103,10 @@ impl Deref for Logits {
     }
 }
 
-/// A model with its cache and the sequences in that. A sequence's logits do not depend on the others.
+/// A model with its cache and the sequences in that. A sequence's logits do not depend on the
+/// others.
 pub struct Batcher {
-    card: Card,
+    card: ModelConfig,
     forward: Box<Forward>,
     cache: Cache,
     copied: Vec<[usize; 2]>,
@@ -115,7 +120,11 @@ pub struct Batcher {
 
 impl Batcher {
     /// One without sequences.
-    pub fn new(card: Card, forward: Box<Forward>, cache: &CacheSettings) -> Result<Self, BatchError> {
+    pub fn new(
+        card: ModelConfig,
+        forward: Box<Forward>,
+        cache: &CacheSettings,
+    ) -> Result<Self, BatchError> {
         let pages = cache.tokens.div_ceil(PAGE);
         Ok(Self {
             cache: Cache::new(&cache.states, pages).ok_or(BatchError::OutOfMemory(cache.tokens))?,
@@ -132,7 +141,7 @@ impl Batcher {
     }
 
     /// What the model is.
-    pub fn card(&self) -> &Card {
+    pub fn card(&self) -> &ModelConfig {
         &self.card
     }
 
@@ -141,7 +150,8 @@ impl Batcher {
         self.add_request(&[prompt]).map(|ids| ids[0])
     }
 
-    /// Starts a sequence for each prompt, or none if one is refused. They and their forks share one request's turns.
+    /// Starts a sequence for each prompt, or none if one is refused. They and their forks share one
+    /// request's turns.
     pub fn add_request(&mut self, prompts: &[&[u32]]) -> Result<Vec<SequenceId>, BatchError> {
         let mut sequences = Vec::new();
         for prompt in prompts {
@@ -153,10 +163,19 @@ impl Batcher {
             sequences.push(sequence);
         }
         let request = self.new_request();
-        Ok(sequences.into_iter().map(|sequence| self.insert(Sequence { request, ..sequence })).collect())
+        Ok(sequences
+            .into_iter()
+            .map(|sequence| {
+                self.insert(Sequence {
+                    request,
+                    ..sequence
+                })
+            })
+            .collect())
     }
 
-    /// From now on a step decodes at most `count` sequences of the request that `id` belongs to, and at least one.
+    /// From now on a step decodes at most `count` sequences of the request that `id` belongs to,
+    /// and at least one.
     pub fn limit_decodes(&mut self, id: SequenceId, count: usize) {
         self.request(self.sequences[&id].request).max_decodes = count.max(1);
     }
@@ -183,7 +202,9 @@ impl Batcher {
         if copy.read == 0 {
             copy.source_pages.clear();
         }
-        copy.held().for_each(|page| self.pages.share(page));
+        for page in copy.held() {
+            self.pages.share(page);
+        }
         self.insert(copy)
     }
 
@@ -194,45 +215,81 @@ impl Batcher {
         }
     }
 
-    /// One pass through the model. Gives the logits of each sequence whose tokens have now all been read; it then rests
-    /// until it is [continued](Self::push).
+    /// One pass through the model. Gives the logits of each sequence whose tokens have now all been
+    /// read; it then rests until it is [continued](Self::push).
     pub fn step(&mut self) -> Result<Vec<(SequenceId, Logits)>, BatchError> {
         let mut chosen = Vec::new();
         for (id, count) in self.plan() {
-            chosen.push((id, count, usize::from(count == self.sequences[&id].unread().len())));
+            chosen.push((
+                id,
+                count,
+                usize::from(count == self.sequences[&id].unread().len()),
+            ));
         }
-        let (all, width) = (self.read(&chosen)?, self.card.vocabulary * size_of::<f32>());
-        let finished = chosen.into_iter().filter(|&(.., wanted)| wanted > 0).zip(0..);
-        Ok(finished.map(|((id, ..), row)| (id, Logits(all.slice(row * width..(row + 1) * width)))).collect())
+        let all = self.read(&chosen)?;
+        let width = self.card.vocabulary * size_of::<f32>();
+        let finished = chosen
+            .into_iter()
+            .filter(|&(.., wanted)| wanted > 0)
+            .zip(0..);
+        Ok(finished
+            .map(|((id, ..), row)| (id, Logits(all.slice(row * width..(row + 1) * width))))
+            .collect())
     }
 
     /// The logits after each of `tokens`, row by row. `source` is for an encoder-decoder.
     pub fn logits(&mut self, source: &[u32], tokens: &[u32]) -> Result<Vec<f32>, BatchError> {
         let sequence = self.checked(source, tokens)?;
         let request = self.new_request();
-        let id = self.insert(Sequence { request, ..sequence });
+        let id = self.insert(Sequence {
+            request,
+            ..sequence
+        });
         self.reserve_at_once(id);
-        let chunks = tokens.chunks(CHUNK).map(|chunk| self.read(&[(id, chunk.len(), chunk.len())]));
-        let rows = chunks.map(|chunk| chunk.map(Logits)).collect::<Result<Vec<_>, _>>();
+        let chunks = tokens
+            .chunks(CHUNK)
+            .map(|chunk| self.read(&[(id, chunk.len(), chunk.len())]));
+        let rows = chunks
+            .map(|chunk| chunk.map(Logits))
+            .collect::<Result<Vec<_>, _>>();
         self.remove(id);
         self.requests.remove(&request);
         Ok(rows?.iter().map(Deref::deref).collect::<Vec<_>>().concat())
     }
 
     fn checked(&self, source: &[u32], tokens: &[u32]) -> Result<Sequence, BatchError> {
-        let Card { vocabulary, context_length, decoder_start, .. } = self.card;
-        let (longest, pages) =
-            (source.len().max(tokens.len()), source.len().div_ceil(PAGE) + tokens.len().div_ceil(PAGE));
+        let ModelConfig {
+            vocabulary,
+            context_length,
+            decoder_start,
+            ..
+        } = self.card;
+        let longest = source.len().max(tokens.len());
+        let pages = source.len().div_ceil(PAGE) + tokens.len().div_ceil(PAGE);
         if tokens.is_empty() || source.is_empty() && decoder_start.is_some() {
             Err(BatchError::Empty)
-        } else if let Some(&token) = source.iter().chain(tokens).find(|&&token| token as usize >= vocabulary) {
+        } else if let Some(&token) = source
+            .iter()
+            .chain(tokens)
+            .find(|&&token| token as usize >= vocabulary)
+        {
             Err(BatchError::UnknownToken { token, vocabulary })
         } else if longest > context_length {
-            Err(BatchError::BeyondContext { tokens: longest, limit: context_length })
+            Err(BatchError::BeyondContext {
+                tokens: longest,
+                limit: context_length,
+            })
         } else if pages > self.pages.capacity() {
-            Err(BatchError::BeyondCache { tokens: pages * PAGE, limit: self.pages.capacity() * PAGE })
+            Err(BatchError::BeyondCache {
+                tokens: pages * PAGE,
+                limit: self.pages.capacity() * PAGE,
+            })
         } else {
-            Ok(Sequence { tokens: tokens.to_vec(), source: source.to_vec(), ..Sequence::default() })
+            Ok(Sequence {
+                tokens: tokens.to_vec(),
+                source: source.to_vec(),
+                ..Sequence::default()
+            })
         }
     }
 
@@ -254,28 +311,58 @@ impl Batcher {
     }
 
     fn request(&mut self, key: RequestKey) -> &mut Request {
-        self.requests.get_mut(&key).expect("a request lasts as long as its sequences")
+        self.requests
+            .get_mut(&key)
+            .expect("a request lasts as long as its sequences")
     }
 
     fn sequence(&mut self, id: SequenceId) -> &mut Sequence {
-        self.sequences.get_mut(&id).expect("the sequence has not been removed")
+        self.sequences
+            .get_mut(&id)
+            .expect("the sequence has not been removed")
     }
 
-    /// Reads `(sequence, count of tokens, count of those whose logits are wanted)`, and gives those logits, aligned for `f32`.
+    /// Reads `(sequence, count of tokens, count of those whose logits are wanted)`, and gives those
+    /// logits, aligned for `f32`.
     fn read(&mut self, chosen: &[(SequenceId, usize, usize)]) -> Result<Bytes, BatchError> {
         if chosen.is_empty() {
             return Ok(Bytes::new());
         }
-        let parts: Vec<Part> =
-            chosen.iter().map(|&(id, count, wanted)| Part { sequence: &self.sequences[&id], count, wanted }).collect();
-        let inputs = inputs(&parts, self.pages.capacity(), self.card.decoder_start.is_some());
-        let logits = (self.forward)(inputs, &mut self.cache.states(), &std::mem::take(&mut self.copied));
-        let shape = [parts.iter().map(|part| part.wanted).sum(), self.card.vocabulary];
-        let logits = Some(logits.map_err(BatchError::Run)?).filter(|logits| logits.shape() == shape);
-        let logits = logits.and_then(|logits| logits.aligned::<f32>().ok()).map(Tensor::into_bytes);
-        let logits = logits.ok_or_else(|| BatchError::Run("the model's logits do not match its vocabulary".into()))?;
+        let parts: Vec<Part> = chosen
+            .iter()
+            .map(|&(id, count, wanted)| Part {
+                sequence: &self.sequences[&id],
+                count,
+                wanted,
+            })
+            .collect();
+        let inputs = inputs(
+            &parts,
+            self.pages.capacity(),
+            self.card.decoder_start.is_some(),
+        );
+        let logits = (self.forward)(
+            inputs,
+            &mut self.cache.states(),
+            &std::mem::take(&mut self.copied),
+        );
+        let shape = [
+            parts.iter().map(|part| part.wanted).sum(),
+            self.card.vocabulary,
+        ];
+        let logits =
+            Some(logits.map_err(BatchError::Run)?).filter(|logits| logits.shape() == shape);
+        let logits = logits
+            .and_then(|logits| logits.aligned::<f32>().ok())
+            .map(Tensor::into_bytes);
+        let logits = logits.ok_or_else(|| {
+            BatchError::Run("the model's logits do not match its vocabulary".into())
+        })?;
         for (id, count, _) in chosen {
-            self.sequences.get_mut(id).expect("it was chosen").advance(*count, &mut self.pages);
+            self.sequences
+                .get_mut(id)
+                .expect("it was chosen")
+                .advance(*count, &mut self.pages);
         }
         Ok(logits)
     }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use schwann_architectures::PAGE;
 
-/// Stands for all tokens up to the end of some page. No two different runs of tokens ever have the same.
+/// Stands for all tokens up to the end of some page. No two different runs of tokens ever have the
+/// same.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Prefix(u64);
 
@@ -33,7 +34,14 @@ pub(super) struct Pages {
 
 impl Pages {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, pages: Vec::new(), free: Vec::new(), idle: BTreeMap::new(), known: HashMap::new(), clock: 0 }
+        Self {
+            capacity,
+            pages: Vec::new(),
+            free: Vec::new(),
+            idle: BTreeMap::new(),
+            known: HashMap::new(),
+            clock: 0,
+        }
     }
 
     pub fn capacity(&self) -> usize {
@@ -45,14 +53,25 @@ impl Pages {
         self.free.len() + self.capacity - self.pages.len() + self.idle.len()
     }
 
-    /// A page for one user, which forgets a prefix only if there is no other. One must be available.
+    /// A page for one user, which forgets a prefix only if there is no other. One must be
+    /// available.
     pub fn take(&mut self) -> usize {
         if self.free.is_empty() && self.pages.len() < self.capacity {
             self.free.push(self.pages.len());
             self.pages.push(Page::default());
         }
-        let page = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1)).expect("a page is available");
-        let old = std::mem::replace(&mut self.pages[page], Page { users: 1, ..Page::default() });
+        let page = self
+            .free
+            .pop()
+            .or_else(|| Some(self.idle.pop_first()?.1))
+            .expect("a page is available");
+        let old = std::mem::replace(
+            &mut self.pages[page],
+            Page {
+                users: 1,
+                ..Page::default()
+            },
+        );
         old.key.and_then(|key| self.known.remove(&key));
         page
     }
@@ -87,7 +106,8 @@ impl Pages {
         self.known.get(&(prefix, *tokens)).copied()
     }
 
-    /// Notes that `page` holds `tokens` after `prefix`, unless another does too. Gives the prefix that it ends.
+    /// Notes that `page` holds `tokens` after `prefix`, unless another does too. Gives the prefix
+    /// that it ends.
     pub fn remember(&mut self, page: usize, prefix: Prefix, tokens: &[u32; PAGE]) -> Prefix {
         let (_, longer) = self.known.entry((prefix, *tokens)).or_insert_with(|| {
             self.pages[page].key = Some((prefix, *tokens));

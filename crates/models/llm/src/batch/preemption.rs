@@ -1,4 +1,5 @@
-//! Gets a sequence its pages. When they run out, sequences with a worse claim give theirs back and are prefilled again.
+//! Gets a sequence its pages. When they run out, sequences with a worse claim give theirs back and
+//! are prefilled again.
 
 use std::collections::HashMap;
 
@@ -19,9 +20,13 @@ enum Priority {
 }
 
 impl Batcher {
-    /// Gets pages for all tokens of a sequence, and tells whether it has them. The sequences that it preempts leave `plan`.
+    /// Gets pages for all tokens of a sequence, and tells whether it has them. The sequences that
+    /// it preempts leave `plan`.
     pub(super) fn reserve(&mut self, id: SequenceId, plan: &mut Plan) -> bool {
-        let own = self.sequences.get_mut(&id).expect("the sequence has not been removed");
+        let own = self
+            .sequences
+            .get_mut(&id)
+            .expect("the sequence has not been removed");
         let is_starting = !own.has_started();
         if is_starting {
             own.reuse_prefix(&mut self.pages);
@@ -44,7 +49,10 @@ impl Batcher {
     /// Gets a new sequence its pages outside of any step, whoever has them.
     pub(super) fn reserve_at_once(&mut self, id: SequenceId) {
         let mut plan = self.empty_plan();
-        let others = self.ranking(&plan.members).into_iter().filter(|&other| other != id);
+        let others = self
+            .ranking(&plan.members)
+            .into_iter()
+            .filter(|&other| other != id);
         plan.ranking = Some([id].into_iter().chain(others).collect());
         let fits = self.reserve(id, &mut plan);
         assert!(fits, "a sequence that has been checked fits an empty cache");
@@ -55,11 +63,17 @@ impl Batcher {
     }
 
     fn preempt(&mut self, id: SequenceId) {
-        self.sequences.get_mut(&id).expect("the sequence has not been removed").evict(&mut self.pages);
+        self.sequences
+            .get_mut(&id)
+            .expect("the sequence has not been removed")
+            .evict(&mut self.pages);
     }
 
     fn allocate(&mut self, id: SequenceId) {
-        let own = self.sequences.get_mut(&id).expect("the sequence has not been removed");
+        let own = self
+            .sequences
+            .get_mut(&id)
+            .expect("the sequence has not been removed");
         if let Some(index) = own.shared_page(&self.pages) {
             let shared = own.pages[index];
             own.pages[index] = self.pages.take();
@@ -67,18 +81,30 @@ impl Batcher {
             self.copied.push([shared, own.pages[index]]);
             self.pages.release(shared);
         }
-        own.pages.resize_with(own.tokens.len().div_ceil(PAGE), || self.pages.take());
-        own.source_pages.resize_with(own.source.len().div_ceil(PAGE), || self.pages.take());
+        own.pages
+            .resize_with(own.tokens.len().div_ceil(PAGE), || self.pages.take());
+        own.source_pages
+            .resize_with(own.source.len().div_ceil(PAGE), || self.pages.take());
     }
 
-    /// The sequences with the worst claims whose pages make room for `id`. None if they would not make enough.
+    /// The sequences with the worst claims whose pages make room for `id`. None if they would not
+    /// make enough.
     fn victims(&self, id: SequenceId, plan: &mut Plan) -> Vec<SequenceId> {
-        let ranking = plan.ranking.get_or_insert_with(|| self.ranking(&plan.members));
-        let place = ranking.iter().position(|&other| other == id).expect("all sequences are ranked");
-        let (better, worse) = (&ranking[..place], &ranking[place + 1..]);
+        let ranking = plan
+            .ranking
+            .get_or_insert_with(|| self.ranking(&plan.members));
+        let place = ranking
+            .iter()
+            .position(|&other| other == id)
+            .expect("all sequences are ranked");
+        let better = &ranking[..place];
+        let worse = &ranking[place + 1..];
         // Resting sequences may rest for ever, so the best of the others can preempt them too.
         let is_first = better.iter().all(|other| self.sequences[other].is_resting);
-        let candidates = worse.iter().rev().chain(if is_first { better } else { &[] }.iter().rev());
+        let candidates = worse
+            .iter()
+            .rev()
+            .chain(if is_first { better } else { &[] }.iter().rev());
 
         let own = &self.sequences[&id];
         let page_to_copy = own.shared_page(&self.pages).map(|index| own.pages[index]);
@@ -102,19 +128,29 @@ impl Batcher {
         Vec::new()
     }
 
-    /// Among requests of one priority, the first sequences of all go before the second of any, and then the older first.
+    /// Among requests of one priority, the first sequences of all go before the second of any, and
+    /// then the older first.
     fn ranking(&self, members: &Members) -> Vec<SequenceId> {
         let small = self.pages.capacity() / (2 * members.len());
         let mut ranking = Vec::new();
         for (request, ids) in members {
             let priority = if self.requests[request].is_protected() {
                 Priority::Protected
-            } else if ids.iter().map(|id| self.sequences[id].pages_needed()).sum::<usize>() <= small {
+            } else if ids
+                .iter()
+                .map(|id| self.sequences[id].pages_needed())
+                .sum::<usize>()
+                <= small
+            {
                 Priority::Small
             } else {
                 Priority::Large
             };
-            ranking.extend(ids.iter().enumerate().map(|(place, &id)| (priority, place, request, id)));
+            ranking.extend(
+                ids.iter()
+                    .enumerate()
+                    .map(|(place, &id)| (priority, place, request, id)),
+            );
         }
         ranking.sort_unstable();
         ranking.into_iter().map(|(.., id)| id).collect()

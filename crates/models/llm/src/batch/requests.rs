@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{MAX_SEQUENCES, SequenceId};
 
-/// The oldest request is protected from preemption once it has been left out of this many steps, until it has had as
-/// many tokens. The tokens have to repay the prefill that a preemption may cost.
+/// The oldest request is protected from preemption once it has been left out of this many steps,
+/// until it has had as many tokens. The tokens have to repay the prefill that a preemption may
+/// cost.
 const TIME_SLICE: usize = 64;
 
 /// Names a request. Older ones are smaller.
@@ -28,7 +29,13 @@ pub(super) struct Request {
 
 impl Request {
     pub fn new(now: u64) -> Self {
-        Self { last_prefill: now, last_decode: now, max_decodes: MAX_SEQUENCES, missed_steps: 0, protected_tokens: 0 }
+        Self {
+            last_prefill: now,
+            last_decode: now,
+            max_decodes: MAX_SEQUENCES,
+            missed_steps: 0,
+            protected_tokens: 0,
+        }
     }
 
     pub fn is_protected(&self) -> bool {

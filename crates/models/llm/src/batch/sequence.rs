@@ -44,10 +44,14 @@ impl Sequence {
         self.source_pages.iter().chain(&self.pages).copied()
     }
 
-    /// Takes over the pages that already hold its first tokens. The last token is left, for its logits.
+    /// Takes over the pages that already hold its first tokens. The last token is left, for its
+    /// logits.
     pub fn reuse_prefix(&mut self, pages: &mut Pages) {
         for tokens in self.tokens[..self.tokens.len() - 1].as_chunks().0 {
-            let Some((page, longer)) = self.prefix.and_then(|prefix| pages.find(prefix, tokens)) else { break };
+            let Some((page, longer)) = self.prefix.and_then(|prefix| pages.find(prefix, tokens))
+            else {
+                break;
+            };
             pages.share(page);
             self.pages.push(page);
             (self.prefix, self.read) = (Some(longer), self.read + PAGE);
@@ -56,7 +60,11 @@ impl Sequence {
 
     /// The index of a page that it is going to write to, and that a fork still shares.
     pub fn shared_page(&self, pages: &Pages) -> Option<usize> {
-        Some(self.read / PAGE).filter(|&index| self.pages.get(index).is_some_and(|&page| pages.users(page) > 1))
+        Some(self.read / PAGE).filter(|&index| {
+            self.pages
+                .get(index)
+                .is_some_and(|&page| pages.users(page) > 1)
+        })
     }
 
     /// The pages that it lacks for reading all its tokens.
@@ -69,7 +77,9 @@ impl Sequence {
     pub fn advance(&mut self, count: usize, pages: &mut Pages) {
         let (full, _) = self.tokens[..self.read + count].as_chunks();
         for (&page, tokens) in self.pages.iter().zip(full).skip(self.read / PAGE) {
-            self.prefix = self.prefix.map(|prefix| pages.remember(page, prefix, tokens));
+            self.prefix = self
+                .prefix
+                .map(|prefix| pages.remember(page, prefix, tokens));
         }
         self.read += count;
         self.is_resting = self.unread().is_empty();
@@ -78,7 +88,9 @@ impl Sequence {
     /// Gives back its pages, so that its tokens will have to be read again.
     pub fn evict(&mut self, pages: &mut Pages) {
         // The end of a prefix is then forgotten before its start.
-        self.held().rev().for_each(|page| pages.release(page));
+        for page in self.held().rev() {
+            pages.release(page);
+        }
         self.pages.clear();
         self.source_pages.clear();
         (self.read, self.prefix) = (0, self.prefix.map(|_| Prefix::default()));

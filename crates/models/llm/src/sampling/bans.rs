@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use schwann_architectures::{Card, GenerationConfig};
+use schwann_architectures::{GenerationConfig, ModelConfig};
 
 use crate::Decoding;
 
@@ -18,10 +18,12 @@ pub struct Bans {
 
 impl Bans {
     /// Absent if there are none. `prompt` is what the decoder has read.
-    pub fn new(card: &Card, decoding: &Decoding, prompt: &[u32]) -> Option<Self> {
+    pub fn new(card: &ModelConfig, decoding: &Decoding, prompt: &[u32]) -> Option<Self> {
         let own = &card.generation;
-        let mut config =
-            GenerationConfig { suppress_tokens: own.suppress_tokens.clone(), ..GenerationConfig::default() };
+        let mut config = GenerationConfig {
+            suppress_tokens: own.suppress_tokens.clone(),
+            ..GenerationConfig::default()
+        };
         // These could leave no token that a schema allows.
         if decoding.json_schema.is_none() {
             config = GenerationConfig {
@@ -62,12 +64,16 @@ impl Bans {
                 self.ban_completion(run, logits);
             }
         }
-        let least = config.min_new_tokens.or(config.min_length.map(|length| length.saturating_sub(self.prompt_length)));
+        let least = config.min_new_tokens.or(config
+            .min_length
+            .map(|length| length.saturating_sub(self.prompt_length)));
         if least.is_some_and(|least| written < least) {
             ban(&self.end_tokens, logits);
         }
 
-        let first = config.forced_bos_token_id.filter(|_| self.prompt_length == 1);
+        let first = config
+            .forced_bos_token_id
+            .filter(|_| self.prompt_length == 1);
         if written == 0 {
             force(first.as_slice(), logits);
         }

@@ -14,7 +14,8 @@ pub use bans::Bans;
 pub use penalties::Penalties;
 pub use scores::Scores;
 
-/// Filters as transformers does: by temperature, then top-k, top-p and min-p. Equal logits stay or go together.
+/// Filters as transformers does: by temperature, then top-k, top-p and min-p. Equal logits stay or
+/// go together.
 #[derive(Clone)]
 pub struct Sampler {
     temperature: Option<f32>,
@@ -26,7 +27,8 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(decoding: &Decoding) -> Self {
-        // The hasher's keys come from the system. A forked child inherits them, so it mixes in what sets it apart.
+        // The hasher's keys come from the system. A forked child inherits them, so it mixes in what
+        // sets it apart.
         let fresh = || RandomState::new().hash_one(std::process::id());
         Self {
             temperature: decoding.sampling_temperature(),
@@ -39,18 +41,34 @@ impl Sampler {
 
     /// One whose draws are independent of all others that are split off.
     pub fn split(&mut self) -> Self {
-        Self { random: self.random.fork(), ..*self }
+        Self {
+            random: self.random.fork(),
+            ..*self
+        }
     }
 
     pub fn choose(&mut self, logits: &[f32]) -> Result<u32, Error> {
         let scores = Scores::new(logits)?;
-        let Some(temperature) = self.temperature else { return Ok(scores.likeliest()) };
-        let top_floor = self.top_k.map_or(f32::MIN, |count| scores.floor_of_top(count));
-        let floor = self.min_p.map_or(top_floor, |share| top_floor.max(scores.peak() + temperature * share.ln()));
+        let Some(temperature) = self.temperature else {
+            return Ok(scores.likeliest());
+        };
+        let top_floor = self
+            .top_k
+            .map_or(f32::MIN, |count| scores.floor_of_top(count));
+        let floor = self.min_p.map_or(top_floor, |share| {
+            top_floor.max(scores.peak() + temperature * share.ln())
+        });
         let mut weights = scores.weigh(temperature, floor);
-        let Some(share) = self.top_p else { return Ok(weights.token_at(self.random.f64())) };
-        let total = if floor == top_floor { weights.total } else { scores.weigh(temperature, top_floor).total };
-        // A token is in the nucleus if the likelier ones do not fill it. If it is not, all that is in it is among them.
+        let Some(share) = self.top_p else {
+            return Ok(weights.token_at(self.random.f64()));
+        };
+        let total = if floor == top_floor {
+            weights.total
+        } else {
+            scores.weigh(temperature, top_floor).total
+        };
+        // A token is in the nucleus if the likelier ones do not fill it. If it is not, all that is
+        // in it is among them.
         loop {
             let token = weights.token_at(self.random.f64());
             weights = scores.weigh(temperature, logits[token as usize].next_up());
@@ -64,8 +82,15 @@ impl Sampler {
 pub fn logprob(logits: &[f32], token: u32, top: usize) -> Result<Logprob, Error> {
     let scores = Scores::new(logits)?;
     let log_sum = scores.log_sum();
-    let top = scores.top(top).into_iter().map(|(token, logit)| (token, logit - log_sum)).collect();
-    Ok(Logprob { logprob: logits[token as usize] - log_sum, top })
+    let top = scores
+        .top(top)
+        .into_iter()
+        .map(|(token, logit)| (token, logit - log_sum))
+        .collect();
+    Ok(Logprob {
+        logprob: logits[token as usize] - log_sum,
+        top,
+    })
 }
 
 #[cfg(test)]
@@ -80,24 +105,38 @@ mod tests {
     fn assert_draws(decoding: Decoding, weights: [f32; 5]) {
         const DRAWS: usize = 10_000;
         let mut logits = vec![f32::NEG_INFINITY; 5 * SPACING];
-        logits.iter_mut().step_by(SPACING).zip(PROBABILITIES).for_each(|(logit, share)| *logit = share.ln() + 7.0);
-        let (mut sampler, mut counts) = (Sampler::new(&decoding.seed(1)), [0; 5 * SPACING]);
-        (0..DRAWS).for_each(|_| counts[sampler.choose(&logits).unwrap() as usize] += 1);
+        for (logit, share) in logits.iter_mut().step_by(SPACING).zip(PROBABILITIES) {
+            *logit = share.ln() + 7.0;
+        }
+        let mut sampler = Sampler::new(&decoding.seed(1));
+        let mut counts = [0; 5 * SPACING];
+        for _ in 0..DRAWS {
+            counts[sampler.choose(&logits).unwrap() as usize] += 1;
+        }
         let counts: Vec<usize> = counts.into_iter().step_by(SPACING).collect();
         assert_eq!(counts.iter().sum::<usize>(), DRAWS);
         for (&count, weight) in counts.iter().zip(weights) {
             let error = count as f32 / DRAWS as f32 - weight / weights.iter().sum::<f32>();
-            assert!(error.abs() < 0.02 && (count == 0) == (weight == 0.0), "{counts:?}");
+            assert!(
+                error.abs() < 0.02 && (count == 0) == (weight == 0.0),
+                "{counts:?}"
+            );
         }
     }
 
     #[test]
     fn temperature_shapes_the_distribution() {
         assert_draws(Decoding::new(), PROBABILITIES);
-        assert_draws(Decoding::new().temperature(0.5), PROBABILITIES.map(|share| share * share));
+        assert_draws(
+            Decoding::new().temperature(0.5),
+            PROBABILITIES.map(|share| share * share),
+        );
         assert_draws(Decoding::new().temperature(f32::MAX), [1.0; 5]);
         for temperature in [0.0, 1e-44] {
-            assert_draws(Decoding::new().temperature(temperature), [0.0, 1.0, 0.0, 0.0, 0.0]);
+            assert_draws(
+                Decoding::new().temperature(temperature),
+                [0.0, 1.0, 0.0, 0.0, 0.0],
+            );
         }
     }
 
@@ -108,7 +147,13 @@ mod tests {
         assert_draws(Decoding::new().top_p(0.8), [0.15, 0.4, 0.0, 0.3, 0.0]);
         assert_draws(Decoding::new().top_p(1e-30), [0.0, 1.0, 0.0, 0.0, 0.0]);
         assert_draws(Decoding::new().min_p(0.2), [0.15, 0.4, 0.0, 0.3, 0.1]);
-        assert_draws(Decoding::new().top_k(3).top_p(0.8), [0.0, 0.4, 0.0, 0.3, 0.0]);
-        assert_draws(Decoding::new().top_p(0.5).min_p(0.5), [0.0, 0.4, 0.0, 0.3, 0.0]);
+        assert_draws(
+            Decoding::new().top_k(3).top_p(0.8),
+            [0.0, 0.4, 0.0, 0.3, 0.0],
+        );
+        assert_draws(
+            Decoding::new().top_p(0.5).min_p(0.5),
+            [0.0, 0.4, 0.0, 0.3, 0.0],
+        );
     }
 }

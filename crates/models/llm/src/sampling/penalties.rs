@@ -19,8 +19,8 @@ impl Penalties {
     /// Absent if they would change nothing.
     pub fn new(decoding: &Decoding, prompt: &[u32], bans: Option<Bans>) -> Option<Self> {
         let repetition = decoding.repetition_penalty.unwrap_or(1.0);
-        let (presence, frequency) =
-            (decoding.presence_penalty.unwrap_or(0.0), decoding.frequency_penalty.unwrap_or(0.0));
+        let presence = decoding.presence_penalty.unwrap_or(0.0);
+        let frequency = decoding.frequency_penalty.unwrap_or(0.0);
         let counts = || prompt.iter().map(|&token| (token, 0)).collect();
         ((repetition, presence, frequency) != (1.0, 0.0, 0.0) || bans.is_some()).then(|| Self {
             repetition,
@@ -40,9 +40,19 @@ impl Penalties {
 
     pub fn apply(&self, logits: &mut [f32]) {
         for (&token, &count) in &self.counts {
-            let Some(logit) = logits.get_mut(token as usize) else { continue };
-            let scaled = if *logit < 0.0 { *logit * self.repetition } else { *logit / self.repetition };
-            *logit = if count == 0 { scaled } else { scaled - self.presence - self.frequency * count as f32 };
+            let Some(logit) = logits.get_mut(token as usize) else {
+                continue;
+            };
+            let scaled = if *logit < 0.0 {
+                *logit * self.repetition
+            } else {
+                *logit / self.repetition
+            };
+            *logit = if count == 0 {
+                scaled
+            } else {
+                scaled - self.presence - self.frequency * count as f32
+            };
         }
         if let Some(bans) = &self.bans {
             bans.apply(logits);
@@ -56,9 +66,14 @@ mod tests {
 
     #[test]
     fn only_repetition_looks_at_the_prompt() {
-        let decoding = Decoding::new().repetition_penalty(2.0).presence_penalty(0.5).frequency_penalty(0.25);
+        let decoding = Decoding::new()
+            .repetition_penalty(2.0)
+            .presence_penalty(0.5)
+            .frequency_penalty(0.25);
         let mut penalties = Penalties::new(&decoding, &[0, 1], None).unwrap();
-        [2, 3, 3].into_iter().for_each(|token| penalties.record(token));
+        for token in [2, 3, 3] {
+            penalties.record(token);
+        }
         let mut logits = [4.0, -4.0, 4.0, 4.0, 4.0];
         penalties.apply(&mut logits);
         assert_eq!(logits, [2.0, -8.0, 1.25, 1.0, 4.0]);

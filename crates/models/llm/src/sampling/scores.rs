@@ -1,7 +1,8 @@
 //! Questions about one row of logits, answered without sorting it.
 //!
-//! The row is cut into blocks whose peaks are found once, so that later passes can skip most of them. The loops over a
-//! block keep several independent lanes, which lets the compiler vectorize them. A NaN counts as minus infinity.
+//! The row is cut into blocks whose peaks are found once, so that later passes can skip most of
+//! them. The loops over a block keep several independent lanes, which lets the compiler vectorize
+//! them. A NaN counts as minus infinity.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -9,7 +10,8 @@ use crate::Error;
 
 const BLOCK: usize = 128;
 const LANES: usize = 16;
-/// A million tokens this far below the peak, in powers of two, would still vanish when added to it in `f32`.
+/// A million tokens this far below the peak, in powers of two, would still vanish when added to it
+/// in `f32`.
 const NEGLIGIBLE: f32 = -44.0;
 
 pub struct Scores<'a> {
@@ -23,7 +25,15 @@ impl<'a> Scores<'a> {
     pub fn new(logits: &'a [f32]) -> Result<Self, Error> {
         let block_peaks: Vec<_> = logits.chunks(BLOCK).map(peak_of).collect();
         let peak = peak_of(&block_peaks);
-        if peak.is_finite() { Ok(Self { logits, block_peaks, peak }) } else { Err(Error::NotFinite) }
+        if peak.is_finite() {
+            Ok(Self {
+                logits,
+                block_peaks,
+                peak,
+            })
+        } else {
+            Err(Error::NotFinite)
+        }
     }
 
     pub fn peak(&self) -> f32 {
@@ -32,7 +42,10 @@ impl<'a> Scores<'a> {
 
     /// The first token that has the peak.
     pub fn likeliest(&self) -> u32 {
-        self.at_least(self.peak).next().expect("some token has the peak").0
+        self.at_least(self.peak)
+            .next()
+            .expect("some token has the peak")
+            .0
     }
 
     /// At most `count` tokens with their logits, from the likeliest down. None is impossible.
@@ -49,7 +62,9 @@ impl<'a> Scores<'a> {
             if values.len() < count {
                 f32::MIN
             } else {
-                *values.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1
+                *values
+                    .select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a))
+                    .1
             }
         };
         // So many blocks hold a logit that is at least this.
@@ -65,21 +80,36 @@ impl<'a> Scores<'a> {
     /// The distribution at `temperature` over the tokens whose logits are at least `floor`.
     pub fn weigh(&self, temperature: f32, floor: f32) -> Weights<'a> {
         let slope = (LOG2_E / temperature).min(f32::MAX);
-        let curve = Curve { peak: self.peak, slope, floor: floor.max(self.peak + NEGLIGIBLE / slope) };
+        let curve = Curve {
+            peak: self.peak,
+            slope,
+            floor: floor.max(self.peak + NEGLIGIBLE / slope),
+        };
         let weigh = |(start, block)| (start, block, curve.sum(block));
         let blocks: Vec<_> = self.blocks_reaching(curve.floor).map(weigh).collect();
-        Weights { total: blocks.iter().map(|&(.., weight)| f64::from(weight)).sum(), blocks, curve }
+        Weights {
+            total: blocks.iter().map(|&(.., weight)| f64::from(weight)).sum(),
+            blocks,
+            curve,
+        }
     }
 
     fn at_least(&self, floor: f32) -> impl Iterator<Item = (u32, f32)> {
-        let tokens = self.blocks_reaching(floor).flat_map(|(start, block)| (start..).zip(block.iter().copied()));
+        let tokens = self
+            .blocks_reaching(floor)
+            .flat_map(|(start, block)| (start..).zip(block.iter().copied()));
         tokens.filter(move |&(_, logit)| logit >= floor)
     }
 
     /// Each with its first token.
     fn blocks_reaching(&self, floor: f32) -> impl Iterator<Item = (u32, &'a [f32])> {
-        let blocks = (0..).step_by(BLOCK).zip(self.logits.chunks(BLOCK)).zip(&self.block_peaks);
-        blocks.filter(move |&(_, &peak)| peak >= floor).map(|(block, _)| block)
+        let blocks = (0..)
+            .step_by(BLOCK)
+            .zip(self.logits.chunks(BLOCK))
+            .zip(&self.block_peaks);
+        blocks
+            .filter(move |&(_, &peak)| peak >= floor)
+            .map(|(block, _)| block)
     }
 }
 
@@ -95,13 +125,21 @@ impl Weights<'_> {
     /// The token at `share`, from 0 to 1, of the way through the total, which must be above zero.
     pub fn token_at(&self, share: f64) -> u32 {
         let mut rest = share * self.total;
-        let (start, block) =
-            spend(&mut rest, self.blocks.iter().map(|&(start, block, weight)| ((start, block), weight)));
-        spend(&mut rest, (start..).zip(block.iter().map(|&logit| self.curve.at(logit))))
+        let (start, block) = spend(
+            &mut rest,
+            self.blocks
+                .iter()
+                .map(|&(start, block, weight)| ((start, block), weight)),
+        );
+        spend(
+            &mut rest,
+            (start..).zip(block.iter().map(|&logit| self.curve.at(logit))),
+        )
     }
 }
 
-/// The item within whose weight `rest` runs out. Rounding may leave some over, which goes to the last that has weight.
+/// The item within whose weight `rest` runs out. Rounding may leave some over, which goes to the
+/// last that has weight.
 fn spend<T>(rest: &mut f64, items: impl Iterator<Item = (T, f32)>) -> T {
     let mut items = items.filter(|&(_, weight)| weight > 0.0).peekable();
     loop {
@@ -125,24 +163,32 @@ impl Curve {
     /// Free of calls and branches, unlike `f32::exp2`. The relative error is below 4e-6.
     #[inline(always)]
     fn at(self, logit: f32) -> f32 {
-        /// Adding this rounds to a whole number, and leaves that as a float's exponent in the lowest bits.
+        /// Adding this rounds to a whole number, and leaves that as a float's exponent in the
+        /// lowest bits.
         const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
         let power = larger(-100.0, (logit - self.peak) * self.slope);
         let rounded = power + ROUNDER;
         let rest = (power - (rounded - ROUNDER)) * LN_2;
-        let series =
-            1.0 + rest * (1.0 + rest * (0.5 + rest * (1.0 / 6.0 + rest * (1.0 / 24.0 + rest * (1.0 / 120.0)))));
+        let series = 1.0
+            + rest
+                * (1.0
+                    + rest
+                        * (0.5 + rest * (1.0 / 6.0 + rest * (1.0 / 24.0 + rest * (1.0 / 120.0)))));
         let weight = series * f32::from_bits(rounded.to_bits() << 23);
         if logit >= self.floor { weight } else { 0.0 }
     }
 
     fn sum(self, logits: &[f32]) -> f32 {
-        fold_lanes(logits, 0.0, |sum, logit| sum + self.at(logit)).into_iter().sum()
+        fold_lanes(logits, 0.0, |sum, logit| sum + self.at(logit))
+            .into_iter()
+            .sum()
     }
 }
 
 fn peak_of(logits: &[f32]) -> f32 {
-    fold_lanes(logits, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger)
+    fold_lanes(logits, f32::NEG_INFINITY, larger)
+        .into_iter()
+        .fold(f32::NEG_INFINITY, larger)
 }
 
 /// One instruction, where `f32::max` takes several. `known` is never NaN.
@@ -171,7 +217,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for length in [3, 128, 1001, 5000] {
             // Few distinct values, so that there are ties.
-            let mut logits: Vec<_> = (0..length).map(|_| f32::from(random.i8(..)) / 4.0).collect();
+            let mut logits: Vec<_> = (0..length)
+                .map(|_| f32::from(random.i8(..)) / 4.0)
+                .collect();
             (logits[0], logits[1]) = (f32::NAN, f32::NEG_INFINITY);
             let mut sorted: Vec<_> = (0..).zip(logits.iter().copied()).skip(2).collect();
             sorted.sort_by(|a, b| b.1.total_cmp(&a.1));
@@ -180,7 +228,10 @@ mod tests {
             for count in [0, 1, 7, 200, 9999] {
                 assert_eq!(scores.top(count), sorted[..count.min(sorted.len())]);
             }
-            let sum: f64 = sorted.iter().map(|&(_, logit)| f64::from(logit).exp()).sum();
+            let sum: f64 = sorted
+                .iter()
+                .map(|&(_, logit)| f64::from(logit).exp())
+                .sum();
             assert!((f64::from(scores.log_sum()) - sum.ln()).abs() < 1e-5);
         }
     }

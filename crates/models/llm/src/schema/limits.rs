@@ -1,8 +1,9 @@
 //! Measures what a schema expands to, before the grammar compiler builds it.
 //!
-//! The compiler merges the subschemas that hold for one value: those of `allOf`, and a `$ref` or an `anyOf` with the
-//! keywords beside it. It copies them for each alternative, so a few kilobytes can expand to gigabytes, and it recurses
-//! along references. The walk here merges in the same way, but only counts, and stops at the first limit.
+//! The compiler merges the subschemas that hold for one value: those of `allOf`, and a `$ref` or an
+//! `anyOf` with the keywords beside it. It copies them for each alternative, so a few kilobytes can
+//! expand to gigabytes, and it recurses along references. The walk here merges in the same way, but
+//! only counts, and stops at the first limit.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -21,7 +22,8 @@ const MAX_PATTERN_BYTES: usize = 4096;
 /// The compiler's remainders have 32 bits, and would overflow.
 const MAX_MULTIPLE_DIGITS: usize = 8;
 
-/// The keywords that leave a `$ref` beside them a plain reference. With any other, its target is copied.
+/// The keywords that leave a `$ref` beside them a plain reference. With any other, its target is
+/// copied.
 const ANNOTATIONS: [&str; 15] = [
     "$anchor",
     "$comment",
@@ -49,7 +51,9 @@ pub enum Excess {
     Depth,
     #[error("it refers to more than {MAX_REFERENCES} definitions; use fewer")]
     References,
-    #[error("the definitions that it refers to are nested more than {MAX_TOTAL_DEPTH} levels deep in all; use fewer")]
+    #[error(
+        "the definitions that it refers to are nested more than {MAX_TOTAL_DEPTH} levels deep in all; use fewer"
+    )]
     TotalDepth,
     #[error(
         "it expands to more than {MAX_PARTS} parts; use fewer alternatives, or no keywords beside `$ref` and `anyOf`"
@@ -86,9 +90,19 @@ struct Walk<'a> {
 
 /// Checks the limits, and gives the most levels that the compiler may recurse through.
 pub fn measure(schema: &Value) -> Result<usize, Excess> {
-    let mut walk = Walk { root: schema, references: HashSet::new(), pending: vec![schema], parts: 0 };
+    let mut walk = Walk {
+        root: schema,
+        references: HashSet::new(),
+        pending: vec![schema],
+        parts: 0,
+    };
     // These options of the compiler are patterns too.
-    for option in schema["x-guidance"].as_object().into_iter().flat_map(Map::values).filter_map(Value::as_str) {
+    for option in schema["x-guidance"]
+        .as_object()
+        .into_iter()
+        .flat_map(Map::values)
+        .filter_map(Value::as_str)
+    {
         walk.count_pattern(option)?;
     }
     let mut total_depth = 0;
@@ -121,8 +135,13 @@ impl<'a> Walk<'a> {
         if let [Term::Reference(reference)] = terms[..] {
             return self.target(reference).map(drop);
         }
-        let is_open = |term: &Term| matches!(term, Term::Reference(_) | Term::AnyOf(_) | Term::Enum(_));
-        let alternatives = match terms.iter().position(is_open).map(|place| terms.swap_remove(place)) {
+        let is_open =
+            |term: &Term| matches!(term, Term::Reference(_) | Term::AnyOf(_) | Term::Enum(_));
+        let alternatives = match terms
+            .iter()
+            .position(is_open)
+            .map(|place| terms.swap_remove(place))
+        {
             Some(Term::Reference(reference)) => vec![Term::Schema(self.target(reference)?)],
             Some(Term::AnyOf(schemas)) => schemas.iter().map(Term::Schema).collect(),
             Some(Term::Enum(constants)) => constants.iter().map(Term::Constant).collect(),
@@ -147,7 +166,9 @@ impl<'a> Walk<'a> {
                 split.push(term);
                 continue;
             };
-            let Some(keywords) = schema.as_object() else { continue };
+            let Some(keywords) = schema.as_object() else {
+                continue;
+            };
             let mut has_others = false;
             for (keyword, value) in keywords {
                 match (keyword.as_str(), value) {
@@ -155,11 +176,15 @@ impl<'a> Walk<'a> {
                         self.count(reference.len() / TEXT_BYTES_PER_PART)?;
                         split.push(Term::Reference(reference));
                     }
-                    ("allOf", Value::Array(schemas)) => terms.extend(schemas.iter().map(Term::Schema)),
+                    ("allOf", Value::Array(schemas)) => {
+                        terms.extend(schemas.iter().map(Term::Schema))
+                    }
                     ("anyOf" | "oneOf", Value::Array(schemas)) => split.push(Term::AnyOf(schemas)),
                     ("enum", Value::Array(constants)) => split.push(Term::Enum(constants)),
                     ("const", constant) => split.push(Term::Constant(constant)),
-                    (other, _) => has_others |= !ANNOTATIONS.contains(&other) && !COMBINATORS.contains(&other),
+                    (other, _) => {
+                        has_others |= !ANNOTATIONS.contains(&other) && !COMBINATORS.contains(&other)
+                    }
                 }
             }
             self.count(keywords.len() / ANNOTATIONS.len())?;
@@ -176,30 +201,52 @@ impl<'a> Walk<'a> {
         let mut positions = 0;
         for &term in terms {
             self.count_own(term)?;
-            names.extend(term.properties().into_iter().flat_map(Map::keys).map(String::as_str));
+            names.extend(
+                term.properties()
+                    .into_iter()
+                    .flat_map(Map::keys)
+                    .map(String::as_str),
+            );
             names.extend(term.list("required").iter().filter_map(Value::as_str));
             positions = positions.max(term.positions());
         }
-        // Measured: the compiler's time grows with the square of an object's properties. If their number is bounded, it
-        // also builds a list of them for each optional one.
+        // Measured: the compiler's time grows with the square of an object's properties. If their
+        // number is bounded, it also builds a list of them for each optional one.
         self.count(names.len().pow(2) / 512)?;
-        if terms.iter().any(|term| term.keyword("minProperties").or(term.keyword("maxProperties")).is_some()) {
-            let required: HashSet<_> =
-                terms.iter().flat_map(|term| term.list("required")).filter_map(Value::as_str).collect();
+        if terms.iter().any(|term| {
+            term.keyword("minProperties")
+                .or(term.keyword("maxProperties"))
+                .is_some()
+        }) {
+            let required: HashSet<_> = terms
+                .iter()
+                .flat_map(|term| term.list("required"))
+                .filter_map(Value::as_str)
+                .collect();
             self.count(4 * names.len() * (names.len() - required.len()))?;
         }
         for name in names.into_iter().map(Some).chain([None]) {
             self.count(name.map_or(0, |name| terms.len() + name.len() / TEXT_BYTES_PER_PART))?;
-            self.merge_member(terms.iter().flat_map(|term| term.property(name)).collect(), depth)?;
+            self.merge_member(
+                terms.iter().flat_map(|term| term.property(name)).collect(),
+                depth,
+            )?;
         }
         for position in 0..=positions {
-            self.merge_member(terms.iter().flat_map(|term| term.item(position)).collect(), depth)?;
+            self.merge_member(
+                terms.iter().flat_map(|term| term.item(position)).collect(),
+                depth,
+            )?;
         }
         Ok(())
     }
 
     fn merge_member(&mut self, terms: Vec<Term<'a>>, depth: usize) -> Result<(), Excess> {
-        if terms.is_empty() { Ok(()) } else { self.merge(terms, depth + 1) }
+        if terms.is_empty() {
+            Ok(())
+        } else {
+            self.merge(terms, depth + 1)
+        }
     }
 
     /// Counts what `term` holds besides subschemas.
@@ -209,11 +256,22 @@ impl<'a> Walk<'a> {
         }
         // The compiler builds all other keywords once for each entry.
         let types = term.list("type");
-        if types.iter().filter_map(Value::as_str).collect::<HashSet<_>>().len() < types.len() {
+        if types
+            .iter()
+            .filter_map(Value::as_str)
+            .collect::<HashSet<_>>()
+            .len()
+            < types.len()
+        {
             return Err(Excess::RepeatedType);
         }
         self.count(term.list("required").len() / 2)?;
-        let multiple = term.keyword("multipleOf").and_then(Value::as_f64).unwrap_or(1.0).abs().to_string();
+        let multiple = term
+            .keyword("multipleOf")
+            .and_then(Value::as_f64)
+            .unwrap_or(1.0)
+            .abs()
+            .to_string();
         if multiple.trim_start_matches('0').replace('.', "").len() > MAX_MULTIPLE_DIGITS {
             return Err(Excess::Multiple);
         }
@@ -223,7 +281,9 @@ impl<'a> Walk<'a> {
         if let Some(patterns) = term.keyword("patternProperties").and_then(Value::as_object) {
             // Each is compared with each of the others.
             for _ in 0..patterns.len() {
-                patterns.keys().try_for_each(|pattern| self.count_pattern(pattern))?;
+                patterns
+                    .keys()
+                    .try_for_each(|pattern| self.count_pattern(pattern))?;
             }
         }
         Ok(())
@@ -231,15 +291,24 @@ impl<'a> Walk<'a> {
 
     /// A byte of a pattern costs as much as a subschema.
     fn count_pattern(&mut self, pattern: &str) -> Result<(), Excess> {
-        if pattern.len() > MAX_PATTERN_BYTES { Err(Excess::Pattern) } else { self.count(1 + pattern.len()) }
+        if pattern.len() > MAX_PATTERN_BYTES {
+            Err(Excess::Pattern)
+        } else {
+            self.count(1 + pattern.len())
+        }
     }
 
     fn count(&mut self, parts: usize) -> Result<(), Excess> {
         self.parts = self.parts.saturating_add(parts);
-        if self.parts > MAX_PARTS { Err(Excess::Parts) } else { Ok(()) }
+        if self.parts > MAX_PARTS {
+            Err(Excess::Parts)
+        } else {
+            Ok(())
+        }
     }
 
-    /// What `reference` points to, found as the compiler finds it. Null if nothing, which the compiler will refuse.
+    /// What `reference` points to, found as the compiler finds it. Null if nothing, which the
+    /// compiler will refuse.
     fn target(&mut self, reference: &'a str) -> Result<&'a Value, Excess> {
         let mut target = self.root;
         if let Some(path) = reference.strip_prefix("#/").filter(|path| !path.is_empty()) {
@@ -255,21 +324,35 @@ impl<'a> Walk<'a> {
         if self.references.insert(reference) {
             self.pending.push(target);
         }
-        if self.references.len() > MAX_REFERENCES { Err(Excess::References) } else { Ok(target) }
+        if self.references.len() > MAX_REFERENCES {
+            Err(Excess::References)
+        } else {
+            Ok(target)
+        }
     }
 }
 
 impl<'a> Term<'a> {
     fn keyword(self, name: &str) -> Option<&'a Value> {
-        if let Self::Keywords(keywords) = self { keywords.get(name) } else { None }
+        if let Self::Keywords(keywords) = self {
+            keywords.get(name)
+        } else {
+            None
+        }
     }
 
     fn list(self, name: &str) -> &'a [Value] {
-        self.keyword(name).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+        self.keyword(name)
+            .and_then(Value::as_array)
+            .map_or(&[], Vec::as_slice)
     }
 
     fn properties(self) -> Option<&'a Map<String, Value>> {
-        if let Self::Constant(constant) = self { constant.as_object() } else { self.keyword("properties")?.as_object() }
+        if let Self::Constant(constant) = self {
+            constant.as_object()
+        } else {
+            self.keyword("properties")?.as_object()
+        }
     }
 
     /// What may hold for the property `name`, or without one for those that no term names.
@@ -278,8 +361,17 @@ impl<'a> Term<'a> {
         if let Self::Constant(_) = self {
             return named.map(Self::Constant).into_iter().collect();
         }
-        let patterns = self.keyword("patternProperties").and_then(Value::as_object).into_iter().flat_map(Map::values);
-        named.or(self.keyword("additionalProperties")).into_iter().chain(patterns).map(Self::Schema).collect()
+        let patterns = self
+            .keyword("patternProperties")
+            .and_then(Value::as_object)
+            .into_iter()
+            .flat_map(Map::values);
+        named
+            .or(self.keyword("additionalProperties"))
+            .into_iter()
+            .chain(patterns)
+            .map(Self::Schema)
+            .collect()
     }
 
     /// How many items have a condition of their own.
@@ -290,13 +382,24 @@ impl<'a> Term<'a> {
         }
     }
 
-    /// What may hold for an item. Drafts of JSON Schema differ in these keywords, so all of them count.
+    /// What may hold for an item. Drafts of JSON Schema differ in these keywords, so all of them
+    /// count.
     fn item(self, position: usize) -> Vec<Self> {
         if let Self::Constant(constant) = self {
-            return constant.get(position).map(Self::Constant).into_iter().collect();
+            return constant
+                .get(position)
+                .map(Self::Constant)
+                .into_iter()
+                .collect();
         }
-        let own = [self.list("prefixItems").get(position), self.list("items").get(position)];
-        let rest = [self.keyword("items").filter(|items| !items.is_array()), self.keyword("additionalItems")];
+        let own = [
+            self.list("prefixItems").get(position),
+            self.list("items").get(position),
+        ];
+        let rest = [
+            self.keyword("items").filter(|items| !items.is_array()),
+            self.keyword("additionalItems"),
+        ];
         let schemas = if own == [None; 2] { rest } else { own };
         schemas.into_iter().flatten().map(Self::Schema).collect()
     }
@@ -310,20 +413,25 @@ mod tests {
 
     /// `count` definitions, each of which `link` makes from a reference to the next.
     fn chain(count: usize, link: impl Fn(String) -> Value) -> Value {
-        let mut definitions: Map<_, _> =
-            (0..count).map(|index| (index.to_string(), link(format!("#/$defs/{}", index + 1)))).collect();
+        let mut definitions: Map<_, _> = (0..count)
+            .map(|index| (index.to_string(), link(format!("#/$defs/{}", index + 1))))
+            .collect();
         definitions.insert(count.to_string(), json!({"type": "integer"}));
         json!({"$ref": "#/$defs/0", "$defs": definitions})
     }
 
     fn properties(count: usize, schema: &Value) -> Value {
-        (0..count).map(|index| (format!("p{index}"), schema.clone())).collect()
+        (0..count)
+            .map(|index| (format!("p{index}"), schema.clone()))
+            .collect()
     }
 
     #[test]
     fn large_schemas_of_the_usual_kinds_pass() {
         let choices = json!({"type": "string", "enum": Vec::from_iter(0..20)});
-        let mixins: Vec<_> = (0..8).map(|index| json!({"properties": {format!("p{index}"): choices}})).collect();
+        let mixins: Vec<_> = (0..8)
+            .map(|index| json!({"properties": {format!("p{index}"): choices}}))
+            .collect();
         let node = json!({"properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}], "default": null}}});
         for schema in [
             json!({"properties": properties(5000, &json!({"type": "string", "description": "text"}))}),
@@ -331,7 +439,10 @@ mod tests {
             json!({"allOf": mixins}),
             node,
             // Plain references are not copied, so this does not double with each link.
-            chain(999, |next| json!({"properties": properties(2, &json!({"$ref": next, "title": "t"}))})),
+            chain(
+                999,
+                |next| json!({"properties": properties(2, &json!({"$ref": next, "title": "t"}))}),
+            ),
         ] {
             assert!(measure(&schema).is_ok());
         }
@@ -341,20 +452,44 @@ mod tests {
     fn what_would_expand_is_refused() {
         let either = json!({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]});
         let wide = json!({"properties": properties(500, &json!({"type": "null"}))});
-        let doubling = |next| json!({"properties": properties(2, &json!({"type": "object", "$ref": next}))});
+        let doubling =
+            |next| json!({"properties": properties(2, &json!({"type": "object", "$ref": next}))});
         let cases = [
-            (chain(1000, |next| json!({"items": {"$ref": next}})), Excess::References),
-            (chain(999, |next| (0..9).fold(json!({"$ref": next}), |x, _| json!({"items": x}))), Excess::TotalDepth),
-            (json!({"properties": properties(8000, &json!(true))}), Excess::Parts),
-            (chain(200, |next| json!({"type": "array", "$ref": next})), Excess::Depth),
+            (
+                chain(1000, |next| json!({"items": {"$ref": next}})),
+                Excess::References,
+            ),
+            (
+                chain(999, |next| {
+                    (0..9).fold(json!({"$ref": next}), |x, _| json!({"items": x}))
+                }),
+                Excess::TotalDepth,
+            ),
+            (
+                json!({"properties": properties(8000, &json!(true))}),
+                Excess::Parts,
+            ),
+            (
+                chain(200, |next| json!({"type": "array", "$ref": next})),
+                Excess::Depth,
+            ),
             (json!({"type": "array", "$ref": "#"}), Excess::Depth),
             (chain(30, doubling), Excess::Parts),
             (json!({"allOf": vec![either; 30]}), Excess::Parts),
-            (json!({"allOf": [wide, {"additionalProperties": wide}]}), Excess::Parts),
+            (
+                json!({"allOf": [wide, {"additionalProperties": wide}]}),
+                Excess::Parts,
+            ),
             (json!({"items": wide, "const": vec![0; 500]}), Excess::Parts),
-            (json!({"allOf": [wide], "enum": Vec::from_iter(0..500)}), Excess::Parts),
+            (
+                json!({"allOf": [wide], "enum": Vec::from_iter(0..500)}),
+                Excess::Parts,
+            ),
             (json!({"allOf": [wide], "minProperties": 1}), Excess::Parts),
-            (json!({"patternProperties": properties(500, &json!(true))}), Excess::Parts),
+            (
+                json!({"patternProperties": properties(500, &json!(true))}),
+                Excess::Parts,
+            ),
             (json!({"pattern": "a".repeat(5000)}), Excess::Pattern),
             (json!({"multipleOf": 1e9}), Excess::Multiple),
             (json!({"type": ["array", "array"]}), Excess::RepeatedType),

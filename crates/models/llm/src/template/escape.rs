@@ -1,8 +1,10 @@
-//! Keeps the control tokens that a conversation spells out apart from those that its template writes.
+//! Keeps the control tokens that a conversation spells out apart from those that its template
+//! writes.
 //!
-//! Searching each string for tokens is not enough, since a template joins, cuts and edits strings. So every character
-//! that could begin a token is swapped for a private-use one, which passes through the template in its place. In the
-//! result they are swapped back, and their offsets tell the tokenizer which matches are only text.
+//! Searching each string for tokens is not enough, since a template joins, cuts and edits strings.
+//! So every character that could begin a token is swapped for a private-use one, which passes
+//! through the template in its place. In the result they are swapped back, and their offsets tell
+//! the tokenizer which matches are only text.
 
 use std::collections::{HashMap, HashSet};
 
@@ -20,7 +22,8 @@ pub struct Escaper {
     tokens: AhoCorasick,
     /// The characters that tokens begin with.
     initials: HashSet<char>,
-    /// Such as `</think>`: they begin like a token, but the template may look for them, so they stay.
+    /// Such as `</think>`: they begin like a token, but the template may look for them, so they
+    /// stay.
     tags: Vec<String>,
     /// The rest of each token that the template begins and leaves to a value, as in `<{{ key }}>`.
     endings: Vec<String>,
@@ -40,7 +43,10 @@ pub struct Placeholders {
 impl Escaper {
     pub fn new(source: &str, tokens: &[&str]) -> Result<Self, Error> {
         let tokens: Vec<&str> = tokens.iter().map(|token| token.trim_start()).collect();
-        let initials: HashSet<char> = tokens.iter().filter_map(|token| token.chars().next()).collect();
+        let initials: HashSet<char> = tokens
+            .iter()
+            .filter_map(|token| token.chars().next())
+            .collect();
         let mut fragments = HashSet::new();
         for (start, initial) in source.match_indices(|character| initials.contains(&character)) {
             fragments.insert(fragment(&source[start..], initial.len()));
@@ -49,23 +55,38 @@ impl Escaper {
         let mut tags = Vec::new();
         let mut endings = Vec::new();
         for fragment in fragments {
-            let rests = tokens.iter().filter_map(|token| token.strip_prefix(fragment));
+            let rests = tokens
+                .iter()
+                .filter_map(|token| token.strip_prefix(fragment));
             endings.extend(rests.filter(|rest| !rest.is_empty()).map(String::from));
-            if !tokens.iter().any(|token| token.starts_with(fragment) || fragment.starts_with(token)) {
+            if !tokens
+                .iter()
+                .any(|token| token.starts_with(fragment) || fragment.starts_with(token))
+            {
                 tags.push(fragment.to_owned());
             }
         }
 
-        let matcher = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&tokens);
+        let matcher = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(&tokens);
         let matcher = matcher.map_err(|error| Error::Tokenizer(error.to_string()))?;
-        let words = source.split(|character: char| !character.is_alphanumeric() && character != '_').chain(USUAL_ROLES);
+        let words = source
+            .split(|character: char| !character.is_alphanumeric() && character != '_')
+            .chain(USUAL_ROLES);
         Ok(Self {
-            words: words.filter(|word| !matcher.is_match(word)).map(String::from).collect(),
+            words: words
+                .filter(|word| !matcher.is_match(word))
+                .map(String::from)
+                .collect(),
             tokens: matcher,
             initials,
             tags,
             endings,
-            private_in_source: source.chars().filter(|character| PRIVATE.contains(character)).collect(),
+            private_in_source: source
+                .chars()
+                .filter(|character| PRIVATE.contains(character))
+                .collect(),
         })
     }
 
@@ -75,24 +96,36 @@ impl Escaper {
         for value in given.values() {
             collect_private(value, &mut taken);
         }
-        let mut placeholders = Placeholders { by_original: HashMap::new(), taken, unused: PRIVATE };
+        let mut placeholders = Placeholders {
+            by_original: HashMap::new(),
+            taken,
+            unused: PRIVATE,
+        };
         let mut escaped = Variables::new();
         for (name, value) in given {
             escaped.insert(name.clone(), self.escape_value(value, &mut placeholders)?);
         }
-        Ok(if placeholders.by_original.is_empty() { None } else { Some((escaped, placeholders)) })
+        Ok(if placeholders.by_original.is_empty() {
+            None
+        } else {
+            Some((escaped, placeholders))
+        })
     }
 
     fn escape_value(&self, value: &Value, placeholders: &mut Placeholders) -> Result<Value, Error> {
         Ok(match value {
             Value::String(text) => self.escape_text(text, placeholders)?.into(),
-            Value::Array(items) => {
-                items.iter().map(|item| self.escape_value(item, placeholders)).collect::<Result<_, _>>()?
-            }
+            Value::Array(items) => items
+                .iter()
+                .map(|item| self.escape_value(item, placeholders))
+                .collect::<Result<_, _>>()?,
             Value::Object(fields) => {
                 let mut escaped = Map::new();
                 for (key, item) in fields {
-                    escaped.insert(self.escape_text(key, placeholders)?, self.escape_value(item, placeholders)?);
+                    escaped.insert(
+                        self.escape_text(key, placeholders)?,
+                        self.escape_value(item, placeholders)?,
+                    );
                 }
                 escaped.into()
             }
@@ -105,12 +138,15 @@ impl Escaper {
         if core.is_empty() || self.words.contains(text) {
             return Ok(text.into());
         }
-        let may_end_token = self.endings.iter().any(|ending| ending.starts_with(core) || core.starts_with(ending));
+        let may_end_token = self
+            .endings
+            .iter()
+            .any(|ending| ending.starts_with(core) || core.starts_with(ending));
         let core_start = text.len() - text.trim_start().len();
         let mut escaped = String::with_capacity(text.len());
         for (offset, character) in text.char_indices() {
-            let may_begin_token =
-                self.initials.contains(&character) && !self.tags.iter().any(|tag| text[offset..].starts_with(tag));
+            let may_begin_token = self.initials.contains(&character)
+                && !self.tags.iter().any(|tag| text[offset..].starts_with(tag));
             if may_begin_token || (may_end_token && offset == core_start) {
                 escaped.push(placeholders.of(character)?);
             } else {
@@ -121,16 +157,24 @@ impl Escaper {
     }
 
     pub fn have_same_tokens(&self, first: &str, second: &str) -> bool {
-        let tokens = |text| self.tokens.find_iter::<&str>(text).map(|found| found.pattern());
+        let tokens = |text| {
+            self.tokens
+                .find_iter::<&str>(text)
+                .map(|found| found.pattern())
+        };
         tokens(first).eq(tokens(second))
     }
 }
 
-/// The start of `text`, which is template source, up to the end of a tag or to where its literal text ends.
+/// The start of `text`, which is template source, up to the end of a tag or to where its literal
+/// text ends.
 fn fragment(text: &str, least: usize) -> &str {
     const MAX_BYTES: usize = 128;
     let text = &text[..text.floor_char_boundary(MAX_BYTES)];
-    match text[least..].find(['>', ']', '\'', '"', '{', '\\', '\n']).map(|end| least + end) {
+    match text[least..]
+        .find(['>', ']', '\'', '"', '{', '\\', '\n'])
+        .map(|end| least + end)
+    {
         Some(end) if text[end..].starts_with(['>', ']']) => &text[..=end],
         Some(end) => &text[..end],
         None => text,
@@ -139,8 +183,14 @@ fn fragment(text: &str, least: usize) -> &str {
 
 fn collect_private(value: &Value, found: &mut HashSet<char>) {
     match value {
-        Value::String(text) => found.extend(text.chars().filter(|character| PRIVATE.contains(character))),
-        Value::Array(items) => items.iter().for_each(|item| collect_private(item, found)),
+        Value::String(text) => {
+            found.extend(text.chars().filter(|character| PRIVATE.contains(character)))
+        }
+        Value::Array(items) => {
+            for item in items.iter() {
+                collect_private(item, found);
+            }
+        }
         Value::Object(fields) => {
             for (key, item) in fields {
                 found.extend(key.chars().filter(|character| PRIVATE.contains(character)));
@@ -156,9 +206,13 @@ impl Placeholders {
         if let Some(&placeholder) = self.by_original.get(&original) {
             return Ok(placeholder);
         }
-        let free = self.unused.find(|character| !self.taken.contains(character));
+        let free = self
+            .unused
+            .find(|character| !self.taken.contains(character));
         let placeholder = free.ok_or_else(|| {
-            Error::Template("it holds every private-use character of Unicode; leave some of them out".into())
+            Error::Template(
+                "it holds every private-use character of Unicode; leave some of them out".into(),
+            )
         })?;
         self.by_original.insert(original, placeholder);
         Ok(placeholder)
@@ -169,8 +223,15 @@ impl Placeholders {
     }
 
     pub fn restore(&self, escaped: &str) -> Rendered {
-        let originals: HashMap<char, char> = self.by_original.iter().map(|(&own, &other)| (other, own)).collect();
-        let mut rendered = Rendered { text: String::with_capacity(escaped.len()), literal_offsets: Vec::new() };
+        let originals: HashMap<char, char> = self
+            .by_original
+            .iter()
+            .map(|(&own, &other)| (other, own))
+            .collect();
+        let mut rendered = Rendered {
+            text: String::with_capacity(escaped.len()),
+            literal_offsets: Vec::new(),
+        };
         for character in escaped.chars() {
             match originals.get(&character) {
                 Some(&original) => {

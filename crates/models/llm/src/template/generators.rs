@@ -1,5 +1,5 @@
-//! The filters that give a generator in Jinja2, and a list in minijinja. A generator is true even if it is empty, and gives
-//! each item once.
+//! The filters that give a generator in Jinja2, and a list in minijinja. A generator is true even
+//! if it is empty, and gives each item once.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,12 +16,25 @@ pub fn add_to(environment: &mut Environment) {
     environment.add_filter("list of rejectattr", filters::rejectattr);
     environment.add_filter("list of map", filters::map);
     environment.add_filter("list of unique", filters::unique);
-    for name in ["select", "selectattr", "reject", "rejectattr", "map", "unique"] {
+    for name in [
+        "select",
+        "selectattr",
+        "reject",
+        "rejectattr",
+        "map",
+        "unique",
+    ] {
         let eager = format!("list of {name}");
-        environment.add_filter(name, move |state: &mut State, given: Rest<ValueOrKwargs>| {
-            let items = state.apply_filter(&eager, &given.into_values())?.try_iter()?.collect();
-            Ok::<_, Error>(Value::from_object(Generator(Mutex::new(items))))
-        });
+        environment.add_filter(
+            name,
+            move |state: &mut State, given: Rest<ValueOrKwargs>| {
+                let items = state
+                    .apply_filter(&eager, &given.into_values())?
+                    .try_iter()?
+                    .collect();
+                Ok::<_, Error>(Value::from_object(Generator(Mutex::new(items))))
+            },
+        );
     }
 }
 
@@ -38,7 +51,9 @@ impl Object for Generator {
         let generator = self.clone();
         let remaining = self.0.lock().len();
         // The range tells the length, which `loop.last` needs.
-        Enumerator::Iter(Box::new((0..remaining).map(move |_| generator.0.lock().pop_front().unwrap_or_default())))
+        Enumerator::Iter(Box::new(
+            (0..remaining).map(move |_| generator.0.lock().pop_front().unwrap_or_default()),
+        ))
     }
 
     fn is_true(self: &Arc<Self>) -> bool {

@@ -17,7 +17,9 @@ pub fn invalid(message: impl ToString) -> Error {
 /// Pays for one value of `bytes` at `depth` within another.
 pub fn charge(state: &State, depth: usize, bytes: usize) -> Result<(), Error> {
     if depth > MAX_DEPTH {
-        return Err(invalid(format!("a value is nested more than {MAX_DEPTH} deep")));
+        return Err(invalid(format!(
+            "a value is nested more than {MAX_DEPTH} deep"
+        )));
     }
     state.consume_fuel(1 + bytes as u64 / 64)
 }
@@ -38,7 +40,9 @@ fn write_repr(state: &State, value: &Value, depth: usize, out: &mut String) -> R
     charge(state, depth, value.as_str().map_or(0, str::len))?;
     let brackets = match value.kind() {
         ValueKind::Map => ["{", "}"],
-        ValueKind::Seq if value.is_tuple() => ["(", if value.len() == Some(1) { ",)" } else { ")" }],
+        ValueKind::Seq if value.is_tuple() => {
+            ["(", if value.len() == Some(1) { ",)" } else { ")" }]
+        }
         ValueKind::Seq | ValueKind::Iterable => ["[", "]"],
         ValueKind::String => {
             write_printable(&format!("{value:?}"), out);
@@ -64,12 +68,13 @@ fn write_repr(state: &State, value: &Value, depth: usize, out: &mut String) -> R
     Ok(())
 }
 
-/// minijinja escapes only control characters, and Python all that are not printable. The private-use planes are left
-/// alone, since placeholders come from them.
+/// minijinja escapes only control characters, and Python all that are not printable. The
+/// private-use planes are left alone, since placeholders come from them.
 fn write_printable(text: &str, out: &mut String) {
     for character in text.chars() {
         // After a letter, Rust escapes the same characters as Python.
-        let is_printable = character.is_ascii() || format!("a{character}").escape_debug().count() == 2;
+        let is_printable =
+            character.is_ascii() || format!("a{character}").escape_debug().count() == 2;
         match u32::from(character) {
             _ if is_printable || PRIVATE.contains(&character) => out.push(character),
             code @ ..=0xff => *out += &format!("\\x{code:02x}"),
@@ -80,13 +85,21 @@ fn write_printable(text: &str, out: &mut String) {
 }
 
 pub fn as_float(value: &Value) -> Option<f64> {
-    if minijinja::tests::is_float(value) { f64::try_from(value.clone()).ok() } else { None }
+    if minijinja::tests::is_float(value) {
+        f64::try_from(value.clone()).ok()
+    } else {
+        None
+    }
 }
 
-/// Rust's debug form changes to an exponent where Python does, but writes it without a sign and a second digit.
+/// Rust's debug form changes to an exponent where Python does, but writes it without a sign and a
+/// second digit.
 pub fn float(number: f64) -> String {
     let text = format!("{number:?}").to_lowercase();
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+    match text
+        .split_once('e')
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,
     }
@@ -115,7 +128,11 @@ impl<const N: usize> Arguments<N> {
         }
         let mut values = [const { None }; N];
         for (index, name) in names.into_iter().enumerate() {
-            let named = if keywords.has(name) { Some(keywords.get::<Value>(name)?) } else { None };
+            let named = if keywords.has(name) {
+                Some(keywords.get::<Value>(name)?)
+            } else {
+                None
+            };
             values[index] = positional.get(index).cloned().or(named);
         }
         keywords.assert_all_used()?;

@@ -1,5 +1,6 @@
-//! The `tojson` that transformers gives chat templates, which is Python's `json.dumps`. Jinja's own escapes for HTML,
-//! and a model would then read its tools in a spelling that it was never trained on.
+//! The `tojson` that transformers gives chat templates, which is Python's `json.dumps`. Jinja's own
+//! escapes for HTML, and a model would then read its tools in a spelling that it was never trained
+//! on.
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, State, Value};
@@ -7,8 +8,14 @@ use minijinja::{Error, State, Value};
 use super::python::{self, Arguments, Given, invalid};
 
 /// The `placeholders` are never escaped.
-pub fn tojson(state: &State, value: &Value, given: Given, placeholders: &[char]) -> Result<String, Error> {
-    let arguments = Arguments::of_filter(given, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+pub fn tojson(
+    state: &State,
+    value: &Value,
+    given: Given,
+    placeholders: &[char],
+) -> Result<String, Error> {
+    let arguments =
+        Arguments::of_filter(given, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
     let indent = match arguments.get::<Option<&Value>>(1)? {
         None => None,
         Some(indent) => Some(match indent.as_str() {
@@ -47,11 +54,18 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn value(&mut self, state: &State, value: &Value, depth: usize) -> Result<(), Error> {
-        let layout = self.indent.as_ref().map_or(0, String::len) * depth + self.item_separator.len();
-        python::charge(state, depth, layout + self.key_separator.len() + value.as_str().map_or(0, str::len))?;
+        let layout =
+            self.indent.as_ref().map_or(0, String::len) * depth + self.item_separator.len();
+        python::charge(
+            state,
+            depth,
+            layout + self.key_separator.len() + value.as_str().map_or(0, str::len),
+        )?;
         match value.kind() {
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
-            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => self.collection(state, value, depth)?,
+            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => {
+                self.collection(state, value, depth)?
+            }
             _ => self.text += &scalar(value)?,
         }
         Ok(())
@@ -73,7 +87,9 @@ impl Writer<'_> {
             }
             self.new_line(depth + 1);
             if is_map {
-                let key = item.as_str().map_or_else(|| scalar(&item), |key| Ok(key.into()))?;
+                let key = item
+                    .as_str()
+                    .map_or_else(|| scalar(&item), |key| Ok(key.into()))?;
                 self.value(state, &key.into(), depth)?;
                 self.text += self.key_separator;
                 self.value(state, &value.get_item(&item)?, depth + 1)?;
@@ -96,7 +112,10 @@ impl Writer<'_> {
     }
 
     fn string(&mut self, text: &str) {
-        for character in serde_json::to_string(text).expect("it is plain data").chars() {
+        for character in serde_json::to_string(text)
+            .expect("it is plain data")
+            .chars()
+        {
             if self.ensure_ascii && character > '~' && !self.placeholders.contains(&character) {
                 for unit in character.encode_utf16(&mut [0; 2]) {
                     self.text += &format!("\\u{unit:04x}");
@@ -110,10 +129,16 @@ impl Writer<'_> {
 
 fn scalar(value: &Value) -> Result<String, Error> {
     Ok(match (value.kind(), python::as_float(value)) {
-        (_, Some(number)) => python::float(number).replace("nan", "NaN").replace("inf", "Infinity"),
+        (_, Some(number)) => python::float(number)
+            .replace("nan", "NaN")
+            .replace("inf", "Infinity"),
         (ValueKind::Number, _) => value.to_string(),
         (ValueKind::Bool, _) => value.is_true().to_string(),
         (ValueKind::None, _) => "null".into(),
-        (kind, _) => return Err(invalid(format!("a value of type {kind} cannot be written as JSON"))),
+        (kind, _) => {
+            return Err(invalid(format!(
+                "a value of type {kind} cannot be written as JSON"
+            )));
+        }
     })
 }

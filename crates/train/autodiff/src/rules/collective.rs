@@ -1,4 +1,5 @@
-//! Rules for collectives. A value that all ranks have alike has its whole cotangent on each of them.
+//! Rules for collectives. A value that all ranks have alike has its whole cotangent on each of
+//! them.
 
 use schwann_decompose::slice::part;
 use schwann_ir::ops::{AllGather, AllReduce, ReduceScatter};
@@ -7,10 +8,22 @@ use schwann_ir::{Dim, Expr};
 pub(super) fn all_gather<'g>(gather: &AllGather, g: Expr<'g>) -> Expr<'g> {
     let AllGather { group, axis, parts } = gather.clone();
     // Only its own part of that sum is needed.
-    if let Some((_, [share])) = g.matches::<AllReduce, 1>().filter(|(sum, _)| sum.group == group) {
-        return g.builder().apply(ReduceScatter { group, axis, parts }, &[share]);
+    if let Some((_, [share])) = g
+        .matches::<AllReduce, 1>()
+        .filter(|(sum, _)| sum.group == group)
+    {
+        return g
+            .builder()
+            .apply(ReduceScatter { group, axis, parts }, &[share]);
     }
-    part(g, axis, &parts[..group.place].iter().fold(Dim::ZERO, |start, len| &start + len), &parts[group.place])
+    part(
+        g,
+        axis,
+        &parts[..group.place]
+            .iter()
+            .fold(Dim::ZERO, |start, len| &start + len),
+        &parts[group.place],
+    )
 }
 
 pub(super) fn reduce_scatter<'g>(scatter: &ReduceScatter, g: Expr<'g>) -> Expr<'g> {

@@ -9,9 +9,11 @@ use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use super::{Step, guarded, is_zero, only_where};
 
 pub(super) fn unary<'g>(function: UnaryFn, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let (g, one) = (step.cotangent, step.cotangent.scalar(1.0));
+    let g = step.cotangent;
+    let one = step.cotangent.scalar(1.0);
     // Whichever the rule does not read is pruned.
-    let (x, y) = (step.operand(0), step.result());
+    let x = step.operand(0);
+    let y = step.result();
     match function {
         UnaryFn::Neg => -g,
         UnaryFn::Abs => g * sign(x),
@@ -33,7 +35,9 @@ pub(super) fn unary<'g>(function: UnaryFn, step: &mut Step<'_, 'g>) -> Expr<'g> 
 
 /// The share of operand `side`.
 pub(super) fn binary<'g>(function: BinaryFn, side: usize, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let (g, [a, b], y) = (step.cotangent, [0, 1].map(|index| step.operand(index)), step.result());
+    let g = step.cotangent;
+    let [a, b] = [0, 1].map(|index| step.operand(index));
+    let y = step.result();
     match (function, side) {
         (BinaryFn::Add, _) | (BinaryFn::Sub | BinaryFn::Rem, 0) => g,
         (BinaryFn::Sub, _) => -g,
@@ -45,16 +49,21 @@ pub(super) fn binary<'g>(function: BinaryFn, side: usize, step: &mut Step<'_, 'g
         (BinaryFn::Pow, 0) => guarded(g * b, g * b * a.binary(BinaryFn::Pow, b - 1.0)),
         (BinaryFn::Pow, _) => guarded(g * y, g * y * a.unary(UnaryFn::Log)),
         (BinaryFn::Max | BinaryFn::Min, _) => {
-            let (own, other) = ([a, b][side], [b, a][side]);
+            let own = [a, b][side];
+            let other = [b, a][side];
             let beats = |x: Expr<'g>, rival: Expr<'g>| match function {
                 BinaryFn::Max => rival.compare(Comparison::Less, x),
                 _ => x.compare(Comparison::Less, rival),
             };
-            // A constant takes the ties, as in ReLU. The result then tells enough, so the operand need not be kept.
+            // A constant takes the ties, as in ReLU. The result then tells enough, so the operand
+            // need not be kept.
             if other.as_scalar().is_some() {
                 return only_where(beats(y, other), g);
             }
-            beats(own, other).select(g, only_where(own.compare(Comparison::Equal, other), g * 0.5))
+            beats(own, other).select(
+                g,
+                only_where(own.compare(Comparison::Equal, other), g * 0.5),
+            )
         }
         (BinaryFn::And | BinaryFn::Or | BinaryFn::Xor, _) => unreachable!("they take no floats"),
     }

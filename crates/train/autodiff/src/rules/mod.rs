@@ -22,7 +22,8 @@ pub(crate) struct Step<'s, 'g> {
 }
 
 impl<'g> Step<'_, 'g> {
-    /// The value of an operand. Only its type and its definition may be read from the field, since it may not be kept.
+    /// The value of an operand. Only its type and its definition may be read from the field, since
+    /// it may not be kept.
     fn operand(&mut self, index: usize) -> Expr<'g> {
         self.sweep.saved(self.operands[index])
     }
@@ -50,7 +51,11 @@ pub(crate) fn apply(op: &Op, step: &mut Step) -> Result<(), NoGradient> {
     match op {
         Op::Unary(unary) => step.give(0, |step| elementwise::unary(unary.function, step)),
         Op::Binary(binary) => {
-            (0..2).for_each(|side| step.give(side, |step| elementwise::binary(binary.function, side, step)))
+            for side in 0..2 {
+                step.give(side, |step| {
+                    elementwise::binary(binary.function, side, step)
+                });
+            }
         }
         Op::Select(_) => {
             step.give(1, |step| only_where(step.operand(0), g));
@@ -61,7 +66,9 @@ pub(crate) fn apply(op: &Op, step: &mut Step) -> Result<(), NoGradient> {
         Op::Transpose(transpose) => step.give(0, |_| product::transposed(g, &transpose.inverse())),
         Op::Broadcast(_) => step.give(0, |step| movement::summed_to(g, &step.operands[0].shape())),
         Op::Slice(slice) => {
-            step.sweep.cotangent_of(step.operands[0]).into_iter().for_each(|own| own.add_part(slice.clone(), g))
+            if let Some(own) = step.sweep.cotangent_of(step.operands[0]) {
+                own.add_part(slice.clone(), g);
+            }
         }
         Op::Windows(windows) => step.give(0, |step| movement::windows(windows, step)),
         Op::Pad(pad) => step.give(0, |step| movement::pad(pad, step)),
@@ -69,11 +76,11 @@ pub(crate) fn apply(op: &Op, step: &mut Step) -> Result<(), NoGradient> {
         Op::Gather(gather) => step.give(0, |step| movement::gather(gather.axis, step)),
         Op::Scatter(scatter) => reduce::scatter(scatter, step),
         Op::Reduce(reduce) => step.give(0, |step| reduce::reduce(reduce, step)),
-        Op::Cumulate(cumulate) => step.give(0, |step| reduce::cumulate(cumulate, step)),
+        Op::Scan(scan) => step.give(0, |step| reduce::scan(scan, step)),
         Op::MatMul(_) => product::matmul(step),
         Op::Conv(conv) => product::conv(conv, step),
         Op::AllReduce(_) => step.give(0, |_| g),
-        Op::Diverge(diverge) => step.give(0, |_| g.all_reduce(&diverge.group)),
+        Op::CopyToParallelRegion(diverge) => step.give(0, |_| g.all_reduce(&diverge.group)),
         Op::AllGather(gather) => step.give(0, |_| collective::all_gather(gather, g)),
         Op::ReduceScatter(scatter) => step.give(0, |_| collective::reduce_scatter(scatter, g)),
         Op::AllToAll(_) => step.give(0, |_| g.builder().apply(op.clone(), &[g])),
@@ -92,12 +99,22 @@ pub(crate) fn apply(op: &Op, step: &mut Step) -> Result<(), NoGradient> {
 
 fn through_expansion(op: &Op, step: &mut Step) -> Result<(), NoGradient> {
     // Detached, an operand is a leaf that no other is made from.
-    let operands: Vec<Expr> = (0..step.operands.len()).map(|index| step.operand(index).detach()).collect();
+    let operands: Vec<Expr> = (0..step.operands.len())
+        .map(|index| step.operand(index).detach())
+        .collect();
     let Some(expansion) = op.expand(&operands) else {
-        return Err(NoGradient { operator: op.name().into(), origin: step.result.origin() });
+        return Err(NoGradient {
+            operator: op.name().into(),
+            origin: step.result.origin(),
+        });
     };
-    for (index, share) in pull_back(expansion, step.cotangent, &operands)?.into_iter().enumerate() {
-        share.into_iter().for_each(|share| step.give(index, |_| share));
+    for (index, share) in pull_back(expansion, step.cotangent, &operands)?
+        .into_iter()
+        .enumerate()
+    {
+        if let Some(share) = share {
+            step.give(index, |_| share);
+        }
     }
     Ok(())
 }
@@ -110,7 +127,8 @@ fn is_zero(x: Expr<'_>) -> Expr<'_> {
     x.compare(Comparison::Equal, x.scalar(0.0))
 }
 
-/// `share`, but zero where `cotangent` is. A branch that `select` did not take may well hold an infinity.
+/// `share`, but zero where `cotangent` is. A branch that `select` did not take may well hold an
+/// infinity.
 fn guarded<'g>(cotangent: Expr<'g>, share: Expr<'g>) -> Expr<'g> {
     is_zero(cotangent).select(share.scalar(0.0), share)
 }

@@ -1,4 +1,5 @@
-//! Rules for the operators that move elements: each moves its cotangent back, and sums what it had repeated.
+//! Rules for the operators that move elements: each moves its cotangent back, and sums what it had
+//! repeated.
 
 use schwann_decompose::slice::part;
 use schwann_decompose::{axes, reduce, widen};
@@ -11,7 +12,8 @@ use crate::cotangent::spread;
 /// Undoes a broadcast from `shape`.
 pub(super) fn summed_to<'g>(g: Expr<'g>, shape: &[Dim]) -> Expr<'g> {
     let added = g.rank() - shape.len();
-    let is_repeated = |&axis: &usize| axis < added || shape[axis - added].is(1) && !g.dim(axis).is(1);
+    let is_repeated =
+        |&axis: &usize| axis < added || shape[axis - added].is(1) && !g.dim(axis).is(1);
     let summed = reduce::sum(g, &(0..g.rank()).filter(is_repeated).collect::<Vec<_>>());
     let mut summed = summed.reshape(&summed.shape()[added..]);
     for (axis, size) in shape.iter().enumerate() {
@@ -26,23 +28,51 @@ pub(super) fn summed_to<'g>(g: Expr<'g>, shape: &[Dim]) -> Expr<'g> {
 }
 
 pub(super) fn windows<'g>(windows: &Windows, step: &Step<'_, 'g>) -> Expr<'g> {
-    let (g, &Windows { axis, size, stride, dilation }) = (step.cotangent, windows);
-    let (count, len) = (g.dim(axis), step.operands[0].dim(axis));
+    let g = step.cotangent;
+    let &Windows {
+        axis,
+        size,
+        stride,
+        dilation,
+    } = windows;
+    let count = g.dim(axis);
+    let len = step.operands[0].dim(axis);
     // Windows that do not overlap need only be laid end to end.
     if dilation == 1 && size == stride {
         let joined = axes::merge(g.move_axis(g.last_axis(), axis + 1), axis..axis + 2);
-        return spread(joined, &Slice { axis, start: Dim::ZERO, len: joined.dim(axis), step: 1 }, &len);
+        return spread(
+            joined,
+            &Slice {
+                axis,
+                start: Dim::ZERO,
+                len: joined.dim(axis),
+                step: 1,
+            },
+            &len,
+        );
     }
     let tap = |tap: usize| {
-        let own = part(g, g.last_axis(), &tap.into(), &Dim::ONE).reshape(&g.shape()[..g.last_axis()]);
-        spread(own, &Slice { axis, start: (tap * dilation).into(), len: count.clone(), step: stride as i64 }, &len)
+        let own =
+            part(g, g.last_axis(), &tap.into(), &Dim::ONE).reshape(&g.shape()[..g.last_axis()]);
+        spread(
+            own,
+            &Slice {
+                axis,
+                start: (tap * dilation).into(),
+                len: count.clone(),
+                step: stride as i64,
+            },
+            &len,
+        )
     };
     (1..size).fold(tap(0), |sum, next| sum + tap(next))
 }
 
 pub(super) fn pad<'g>(pad: &Pad, step: &Step<'_, 'g>) -> Expr<'g> {
     let sizes = step.operands[0].shape().into_iter().enumerate();
-    sizes.fold(step.cotangent, |g, (axis, size)| part(g, axis, &pad.before[axis], &size))
+    sizes.fold(step.cotangent, |g, (axis, size)| {
+        part(g, axis, &pad.before[axis], &size)
+    })
 }
 
 pub(super) fn concat(axis: usize, step: &mut Step) {
@@ -55,11 +85,18 @@ pub(super) fn concat(axis: usize, step: &mut Step) {
 }
 
 pub(super) fn gather<'g>(axis: usize, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let (x, indices) = (step.operands[0], step.operand(1));
+    let x = step.operands[0];
+    let indices = step.operand(1);
     let rows = widen(axes::merge(step.cotangent, axis..axis + indices.rank()).move_axis(axis, 0));
-    let zeros = rows.scalar(0.0).broadcast(&[&[x.dim(axis)], &rows.shape()[1..]].concat());
-    let sums = x
-        .builder()
-        .apply(Scatter { axis: 0, update: Update::Add }, &[zeros, axes::merge(indices, 0..indices.rank()), rows]);
+    let zeros = rows
+        .scalar(0.0)
+        .broadcast(&[&[x.dim(axis)], &rows.shape()[1..]].concat());
+    let sums = x.builder().apply(
+        Scatter {
+            axis: 0,
+            update: Update::Add,
+        },
+        &[zeros, axes::merge(indices, 0..indices.rank()), rows],
+    );
     sums.move_axis(0, axis).cast(x.dtype())
 }

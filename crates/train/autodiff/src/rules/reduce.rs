@@ -1,26 +1,31 @@
-//! Rules for the operators that combine several elements into one. Equal extremes share their cotangent evenly, except in
-//! pooling, where the first takes it, as in PyTorch.
+//! Rules for the operators that combine several elements into one. Equal extremes share their
+//! cotangent evenly, except in pooling, where the first takes it, as in PyTorch.
 
 use schwann_decompose::axes::reversed;
 use schwann_decompose::reduce::sum;
-use schwann_ir::ops::{Comparison, Cumulate, Reduce, Reduction, Running, Scatter, UnaryFn, Update};
+use schwann_ir::ops::{Comparison, Reduce, Reduction, Running, Scan, Scatter, UnaryFn, Update};
 use schwann_ir::{DType, Dim, Expr, Op};
 
 use super::{Step, is_zero, only_where};
 
 /// `x` with ones for its zeros; and ones that mark those.
 fn without_zeros(x: Expr<'_>) -> [Expr<'_>; 2] {
-    [is_zero(x).select(x.scalar(1.0), x), is_zero(x).cast(x.dtype())]
+    [
+        is_zero(x).select(x.scalar(1.0), x),
+        is_zero(x).cast(x.dtype()),
+    ]
 }
 
-/// The product of all factors but `x`, from the product of those that are not zero and the number of those that are.
+/// The product of all factors but `x`, from the product of those that are not zero and the number
+/// of those that are.
 fn product_of_others<'g>(x: Expr<'g>, [product, zeros]: [Expr<'g>; 2]) -> Expr<'g> {
     let [own, own_zero] = without_zeros(x);
     only_where(zeros.compare(Comparison::Equal, own_zero), product / own)
 }
 
 fn ones_where_equal<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
-    a.compare(Comparison::Equal, b).select(a.scalar(1.0), a.scalar(0.0))
+    a.compare(Comparison::Equal, b)
+        .select(a.scalar(1.0), a.scalar(0.0))
 }
 
 /// Whether a reduction over `axes` of `x` combines the entries of each window.
@@ -35,23 +40,34 @@ fn is_pooling(x: Expr<'_>, axes: &[usize]) -> bool {
     axes.iter().copied().eq(source.rank()..x.rank())
 }
 
-/// Marks the first entry of each window of `x` that equals `extreme`. A window's entries run along the last `count` axes.
+/// Marks the first entry of each window of `x` that equals `extreme`. A window's entries run along
+/// the last `count` axes.
 fn is_first_extreme<'g>(x: Expr<'g>, extreme: Expr<'g>, count: usize) -> Expr<'g> {
     let axes: Vec<usize> = (x.rank() - count..x.rank()).collect();
     let mut window = x.shape();
     window[..x.rank() - count].fill(Dim::ONE);
-    let places = x.builder().iota(&Dim::product(&window)).cast(DType::F32).reshape(&window);
-    let candidates = x.compare(Comparison::Equal, extreme).select(places, places.scalar(f64::INFINITY));
+    let places = x
+        .builder()
+        .iota(&Dim::product(&window))
+        .cast(DType::F32)
+        .reshape(&window);
+    let candidates = x
+        .compare(Comparison::Equal, extreme)
+        .select(places, places.scalar(f64::INFINITY));
     places.compare(Comparison::Equal, candidates.reduce(Reduction::Min, &axes))
 }
 
 pub(super) fn reduce<'g>(Reduce { reduction, axes }: &Reduce, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let (g, x) = (step.cotangent, step.operand(0));
+    let g = step.cotangent;
+    let x = step.operand(0);
     match reduction {
         Reduction::Sum => g.broadcast(&x.shape()),
         Reduction::Product => {
             let [factors, zeros] = without_zeros(x);
-            g * product_of_others(x, [factors.reduce(Reduction::Product, axes), sum(zeros, axes)])
+            g * product_of_others(
+                x,
+                [factors.reduce(Reduction::Product, axes), sum(zeros, axes)],
+            )
         }
         Reduction::Max if is_pooling(step.operands[0], axes) => {
             only_where(is_first_extreme(x, step.result(), axes.len()), g)
@@ -63,17 +79,22 @@ pub(super) fn reduce<'g>(Reduce { reduction, axes }: &Reduce, step: &mut Step<'_
     }
 }
 
-pub(super) fn cumulate<'g>(&Cumulate { running, axis }: &Cumulate, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let (g, x, y) = (step.cotangent, step.operand(0), step.result());
-    let forth = |running, x: Expr<'g>| x.builder().apply(Cumulate { running, axis }, &[x]);
+pub(super) fn scan<'g>(&Scan { running, axis }: &Scan, step: &mut Step<'_, 'g>) -> Expr<'g> {
+    let g = step.cotangent;
+    let x = step.operand(0);
+    let y = step.result();
+    let forth = |running, x: Expr<'g>| x.builder().apply(Scan { running, axis }, &[x]);
     let back = |running, x: Expr<'g>| reversed(forth(running, reversed(x, axis)), axis);
     match running {
         Running::Sum => back(Running::Sum, g),
         Running::Product => {
             let [factors, zeros] = without_zeros(x);
-            let after_one_zero =
-                ones_where_equal(forth(Running::Sum, zeros), x.scalar(1.0)) * forth(Running::Product, factors);
-            is_zero(x).select(back(Running::Sum, g * after_one_zero), back(Running::Sum, g * y) / factors)
+            let after_one_zero = ones_where_equal(forth(Running::Sum, zeros), x.scalar(1.0))
+                * forth(Running::Product, factors);
+            is_zero(x).select(
+                back(Running::Sum, g * after_one_zero),
+                back(Running::Sum, g * y) / factors,
+            )
         }
         Running::LogSumExp => {
             // In logarithms, where nothing overflows; and so for each sign by itself.
@@ -88,10 +109,16 @@ pub(super) fn cumulate<'g>(&Cumulate { running, axis }: &Cumulate, step: &mut St
 
 pub(super) fn scatter<'g>(&Scatter { axis, update }: &Scatter, step: &mut Step<'_, 'g>) {
     let indices = step.operand(1);
-    let [g, y, data, updates] =
-        [step.cotangent, step.result(), step.operand(0), step.operand(2)].map(|x| x.move_axis(axis, 0));
+    let [g, y, data, updates] = [
+        step.cotangent,
+        step.result(),
+        step.operand(0),
+        step.operand(2),
+    ]
+    .map(|x| x.move_axis(axis, 0));
     let write = |update, data: Expr<'g>, updates: Expr<'g>| {
-        g.builder().apply(Scatter { axis: 0, update }, &[data, indices, updates])
+        g.builder()
+            .apply(Scatter { axis: 0, update }, &[data, indices, updates])
     };
     let read = |x: Expr<'g>| x.gather(0, indices);
     let [of_data, of_updates] = match update {
@@ -99,16 +126,34 @@ pub(super) fn scatter<'g>(&Scatter { axis, update }: &Scatter, step: &mut Step<'
         Update::Replace => {
             let turns = g.builder().iota(&indices.dim(0));
             let last = write(Update::Replace, g.builder().iota(&g.dim(0)), turns);
-            let stays = (1..g.rank()).fold(read(last).compare(Comparison::Equal, turns), Expr::unsqueeze);
-            [write(Update::Replace, g, g.scalar(0.0).broadcast(&updates.shape())), only_where(stays, read(g))]
+            let stays = (1..g.rank()).fold(
+                read(last).compare(Comparison::Equal, turns),
+                Expr::unsqueeze,
+            );
+            [
+                write(
+                    Update::Replace,
+                    g,
+                    g.scalar(0.0).broadcast(&updates.shape()),
+                ),
+                only_where(stays, read(g)),
+            ]
         }
         Update::Mul => {
-            let ([data_factors, data_zeros], [factors, zeros]) = (without_zeros(data), without_zeros(updates));
-            let all = [write(Update::Mul, data_factors, factors), write(Update::Add, data_zeros, zeros)];
-            [g * product_of_others(data, all), read(g) * product_of_others(updates, all.map(read))]
+            let [data_factors, data_zeros] = without_zeros(data);
+            let [factors, zeros] = without_zeros(updates);
+            let all = [
+                write(Update::Mul, data_factors, factors),
+                write(Update::Add, data_zeros, zeros),
+            ];
+            [
+                g * product_of_others(data, all),
+                read(g) * product_of_others(updates, all.map(read)),
+            ]
         }
         Update::Max | Update::Min => {
-            let (data_wins, update_wins) = (ones_where_equal(data, y), ones_where_equal(updates, read(y)));
+            let data_wins = ones_where_equal(data, y);
+            let update_wins = ones_where_equal(updates, read(y));
             let share = g / write(Update::Add, data_wins, update_wins);
             [data_wins * share, update_wins * read(share)]
         }

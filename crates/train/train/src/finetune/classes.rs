@@ -54,8 +54,9 @@ impl Classes {
         Self { by_key, by_name }
     }
 
-    /// The names of the classes that `labels` have: those of the model's `own` classes if they are the same ones, and else the
-    /// commonest spellings, in order. A mark of a missing value is no class, unless it is `kept` or one of the model's.
+    /// The names of the classes that `labels` have: those of the model's `own` classes if they are
+    /// the same ones, and else the commonest spellings, in order. A mark of a missing value is no
+    /// class, unless it is `kept` or one of the model's.
     pub fn names_in<'a>(
         labels: impl Iterator<Item = &'a str>,
         kept: &[String],
@@ -63,13 +64,23 @@ impl Classes {
     ) -> Result<Vec<String>, Error> {
         let mut spellings = BTreeMap::<String, BTreeMap<&str, usize>>::new();
         for label in labels {
-            *spellings.entry(key(label)).or_default().entry(label.trim()).or_default() += 1;
+            *spellings
+                .entry(key(label))
+                .or_default()
+                .entry(label.trim())
+                .or_default() += 1;
         }
         for label in kept {
-            ensure!(spellings.contains_key(&key(label)), "`--keep-label` names `{label}`, which no example has");
+            ensure!(
+                spellings.contains_key(&key(label)),
+                "`--keep-label` names `{label}`, which no example has"
+            );
         }
         let known: BTreeSet<String> = kept.iter().chain(own).map(|label| key(label)).collect();
-        let plain: Vec<&String> = spellings.keys().filter(|key| !may_be_missing(key)).collect();
+        let plain: Vec<&String> = spellings
+            .keys()
+            .filter(|key| !may_be_missing(key))
+            .collect();
         let are_numbers = !plain.is_empty() && plain.iter().all(|key| number(key).is_some());
         let are_signs = plain.iter().any(|key| !key.contains(char::is_alphanumeric));
         spellings.retain(|key, spellings| {
@@ -103,14 +114,20 @@ impl Classes {
 
     /// The logit of `label`.
     pub fn index(&self, label: &str) -> Result<usize, Error> {
-        if let Some(&index) = self.by_name.get(label).or_else(|| self.by_key.get(&key(label))) {
+        if let Some(&index) = self
+            .by_name
+            .get(label)
+            .or_else(|| self.by_key.get(&key(label)))
+        {
             return Ok(index);
         }
         ensure!(
             !may_be_missing(&key(label)),
             "the label `{label}` is taken for a missing value; if it is a class, give `--keep-label '{label}'`"
         );
-        Err(Error::Unsuitable(format!("no example for training has the label `{label}`")))
+        Err(Error::Unsuitable(format!(
+            "no example for training has the label `{label}`"
+        )))
     }
 }
 
@@ -120,19 +137,37 @@ fn may_be_missing(key: &str) -> bool {
 
 /// What all spellings of a label share.
 fn key(label: &str) -> String {
-    let visible: String = label.nfkc().filter(|c| !matches!(c, '\u{200b}' | '\u{feff}')).collect();
+    let visible: String = label
+        .nfkc()
+        .filter(|c| !matches!(c, '\u{200b}' | '\u{feff}'))
+        .collect();
     // By way of upper case, so that `ß` meets `SS`.
-    let text = visible.split_whitespace().collect::<Vec<_>>().join(" ").to_uppercase().to_lowercase();
-    let without_period = text.strip_suffix('.').filter(|rest| rest.ends_with(char::is_alphabetic));
+    let text = visible
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .to_uppercase()
+        .to_lowercase();
+    let without_period = text
+        .strip_suffix('.')
+        .filter(|rest| rest.ends_with(char::is_alphabetic));
     number(&text).unwrap_or_else(|| without_period.unwrap_or(&text).into())
 }
 
-/// A decimal number as its significant digits and a power of ten, such as `15e-1`. A float would confuse long ids.
+/// A decimal number as its significant digits and a power of ten, such as `15e-1`. A float would
+/// confuse long ids.
 fn number(text: &str) -> Option<String> {
-    let sign = if text.starts_with(['-', '\u{2212}']) { "-" } else { "" };
+    let sign = if text.starts_with(['-', '\u{2212}']) {
+        "-"
+    } else {
+        ""
+    };
     let text = text.strip_prefix(['+', '-', '\u{2212}']).unwrap_or(text);
     // After any other comma there may be thousands, or a second label.
-    let text = text.strip_suffix(",0").or(text.strip_suffix(",00")).unwrap_or(text);
+    let text = text
+        .strip_suffix(",0")
+        .or(text.strip_suffix(",00"))
+        .unwrap_or(text);
     let (mantissa, exponent) = text.split_once('e').unwrap_or((text, "0"));
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
     let digits = [whole, fraction].concat();
@@ -153,26 +188,67 @@ mod tests {
 
     /// Each list has `|` between its labels.
     fn names(labels: &str, kept: &str, own: &str) -> String {
-        let list = |text: &str| text.split_terminator('|').map(String::from).collect::<Vec<_>>();
-        Classes::names_in(labels.split('|'), &list(kept), &list(own)).unwrap().join("|")
+        let list = |text: &str| {
+            text.split_terminator('|')
+                .map(String::from)
+                .collect::<Vec<_>>()
+        };
+        Classes::names_in(labels.split('|'), &list(kept), &list(own))
+            .unwrap()
+            .join("|")
     }
 
     #[test]
     fn spellings_of_a_label_are_one_class() {
-        assert_eq!(names("1.0|01|+1|1e0|1|10E-1|1,0|1.|10|1e1|-0.0|0|2.50|2.5|-1|\u{2212}1", "", ""), "-1|0|1|2.5|10");
-        assert_eq!(names("very  good|Very good|very\u{a0}good|Very good |BAD|bad|bad", "", ""), "bad|Very good");
-        assert_eq!(names("café|cafe\u{301}|café|Café.|ｃａｆé|cafe", "", ""), "cafe|café");
-        assert_eq!(names("9007199254740992|9007199254740993", "", ""), "9007199254740992|9007199254740993");
-        assert_eq!(names("1|1,000|1,2|e|1e|inf", "", ""), "1|1,000|1,2|1e|e|inf");
-        assert_eq!(names("positive|negative", "", "POSITIVE|NEGATIVE"), "POSITIVE|NEGATIVE");
-        assert_eq!(names("positive|negative", "", "POSITIVE|NEUTRAL"), "negative|positive");
+        assert_eq!(
+            names(
+                "1.0|01|+1|1e0|1|10E-1|1,0|1.|10|1e1|-0.0|0|2.50|2.5|-1|\u{2212}1",
+                "",
+                ""
+            ),
+            "-1|0|1|2.5|10"
+        );
+        assert_eq!(
+            names(
+                "very  good|Very good|very\u{a0}good|Very good |BAD|bad|bad",
+                "",
+                ""
+            ),
+            "bad|Very good"
+        );
+        assert_eq!(
+            names("café|cafe\u{301}|café|Café.|ｃａｆé|cafe", "", ""),
+            "cafe|café"
+        );
+        assert_eq!(
+            names("9007199254740992|9007199254740993", "", ""),
+            "9007199254740992|9007199254740993"
+        );
+        assert_eq!(
+            names("1|1,000|1,2|e|1e|inf", "", ""),
+            "1|1,000|1,2|1e|e|inf"
+        );
+        assert_eq!(
+            names("positive|negative", "", "POSITIVE|NEGATIVE"),
+            "POSITIVE|NEGATIVE"
+        );
+        assert_eq!(
+            names("positive|negative", "", "POSITIVE|NEUTRAL"),
+            "negative|positive"
+        );
     }
 
     #[test]
     fn a_mark_of_a_missing_value_is_a_class_only_where_that_is_clear() {
-        assert_eq!(names("a|b|NA|n/a|NaN|NULL|#N/A|<NA>|\\N|-|?|None| ", "", ""), "a|b");
+        assert_eq!(
+            names("a|b|NA|n/a|NaN|NULL|#N/A|<NA>|\\N|-|?|None| ", "", ""),
+            "a|b"
+        );
         assert_eq!(names("0|1|none|unknown", "", ""), "0|1");
-        assert_eq!(names("mild|none|none|None|unknown", "", ""), "mild|none|unknown");
+        assert_eq!(
+            names("mild|none|none|None|unknown", "", ""),
+            "mild|none|unknown"
+        );
         assert_eq!(names("+|-|NA", "", ""), "+|-");
         assert_eq!(names("EU|NA|None", "na", ""), "EU|NA");
         assert_eq!(names("mild|None", "", "None|mild"), "None|mild");
@@ -181,6 +257,9 @@ mod tests {
     #[test]
     fn classes_that_share_a_key_are_told_apart_by_name() {
         let classes = Classes::new(&["1", "1.0", "cat"].map(String::from));
-        assert_eq!(["1", "1.0", "CAT"].map(|label| classes.index(label).unwrap()), [0, 1, 2]);
+        assert_eq!(
+            ["1", "1.0", "CAT"].map(|label| classes.index(label).unwrap()),
+            [0, 1, 2]
+        );
     }
 }

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use schwann_ir::ops::Stream;
-use schwann_ir::{Name, Tensor};
-use schwann_architectures::training::{Subject, Trainee};
+use schwann_architectures::training::{Subject, TrainableModel};
 use schwann_architectures::usage::{IDS, Images, MASK, Medium, TYPES};
 use schwann_data::{Picture, Tokenizer};
-use schwann_runtime::{Host, for_each};
+use schwann_ir::ops::Stream;
+use schwann_ir::{Name, Tensor};
+use schwann_runtime::{ExecutionContext, for_each};
 
 use crate::finetune::loss::{IGNORED, LABELS};
 use crate::finetune::{Classes, Error, ensure};
@@ -29,7 +29,8 @@ pub struct Item {
 pub enum Content {
     /// A text.
     Text(String),
-    /// The file of an image. It is read again for each batch, so no number of images fills the memory.
+    /// The file of an image. It is read again for each batch, so no number of images fills the
+    /// memory.
     Image(PathBuf),
 }
 
@@ -76,14 +77,28 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// A text of more than `max_length` tokens is cut if it `truncates`, and else refused. For a language model, texts are cut into
-    /// blocks of so many.
-    pub fn new(trainee: &Trainee, classes: Classes, max_length: Option<usize>, truncates: bool) -> Result<Self, Error> {
-        let mut reader =
-            Self { images: None, tokenizer: None, classes, truncates, block: None, vocabulary: trainee.vocabulary()? };
+    /// A text of more than `max_length` tokens is cut if it `truncates`, and else refused. For a
+    /// language model, texts are cut into blocks of so many.
+    pub fn new(
+        trainee: &TrainableModel,
+        classes: Classes,
+        max_length: Option<usize>,
+        truncates: bool,
+    ) -> Result<Self, Error> {
+        let mut reader = Self {
+            images: None,
+            tokenizer: None,
+            classes,
+            truncates,
+            block: None,
+            vocabulary: trainee.vocabulary()?,
+        };
         match trainee.reads()? {
             (Medium::Images(images), _) => {
-                ensure!(max_length.is_none(), "this model reads images, which have no `--max-length`");
+                ensure!(
+                    max_length.is_none(),
+                    "this model reads images, which have no `--max-length`"
+                );
                 reader.images = Some(images);
             }
             (Medium::Text(mut text), tokenizer) => {
@@ -93,7 +108,9 @@ impl Reader {
                     "the model has {longest} positions; give a `--max-length` within those"
                 );
                 match trainee.subject {
-                    Subject::Language => reader.block = Some(max_length.unwrap_or(USUAL_BLOCK.min(longest))),
+                    Subject::Language => {
+                        reader.block = Some(max_length.unwrap_or(USUAL_BLOCK.min(longest)))
+                    }
                     _ => text.max_length = max_length.unwrap_or(text.max_length),
                 }
                 reader.tokenizer = Some(Tokenizer::parse(&tokenizer.unwrap_or_default(), &text)?);
@@ -103,7 +120,7 @@ impl Reader {
     }
 
     /// Tokenizes or checks `items`, on the threads of `host`.
-    pub fn read(&self, items: Vec<Item>, host: &Host) -> Reading {
+    pub fn read(&self, items: Vec<Item>, host: &ExecutionContext) -> Reading {
         let mut all = Vec::new();
         let mut problems = Vec::new();
         let mut truncated = Vec::new();
@@ -111,7 +128,13 @@ impl Reader {
         for (item, outcome) in items.into_iter().zip(outcomes) {
             match outcome {
                 Ok(example) => {
-                    if matches!(example, Example::Text { is_truncated: true, .. }) {
+                    if matches!(
+                        example,
+                        Example::Text {
+                            is_truncated: true,
+                            ..
+                        }
+                    ) {
                         truncated.push(item.origin);
                     }
                     all.push(example);
@@ -120,9 +143,20 @@ impl Reader {
             }
         }
         if let Some(length) = self.block {
-            all = blocks(all, length, self.vocabulary.1.and_then(|end| u32::try_from(end).ok()));
+            all = blocks(
+                all,
+                length,
+                self.vocabulary.1.and_then(|end| u32::try_from(end).ok()),
+            );
         }
-        Reading { examples: Examples { all, images: self.images.clone() }, problems, truncated }
+        Reading {
+            examples: Examples {
+                all,
+                images: self.images.clone(),
+            },
+            problems,
+            truncated,
+        }
     }
 
     fn example(&self, item: &Item) -> Result<Example, Error> {
@@ -131,9 +165,11 @@ impl Reader {
             None => IGNORED,
         };
         match (&item.content, &self.tokenizer) {
-            (Content::Image(file), None) => {
-                Ok(Example::Image { file: file.clone(), label, digest: blake3::hash(picture(file)?.bytes()) })
-            }
+            (Content::Image(file), None) => Ok(Example::Image {
+                file: file.clone(),
+                label,
+                digest: blake3::hash(picture(file)?.bytes()),
+            }),
             (Content::Text(text), Some(tokenizer)) => {
                 let tokens = tokenizer.encode(text, None)?;
                 if !self.truncates {
@@ -144,14 +180,21 @@ impl Reader {
                     tokens.ids.iter().all(|&id| (id as usize) < size),
                     "it has a token beyond the model's `vocab_size` of {size}"
                 );
-                Ok(Example::Text { ids: tokens.ids, label, is_truncated: tokens.is_truncated })
+                Ok(Example::Text {
+                    ids: tokens.ids,
+                    label,
+                    is_truncated: tokens.is_truncated,
+                })
             }
-            _ => Err(Error::Unsuitable("the model reads another kind of input".into())),
+            _ => Err(Error::Unsuitable(
+                "the model reads another kind of input".into(),
+            )),
         }
     }
 }
 
-/// Joins `documents`, each followed by the token `end`, and cuts them into blocks that have `length` labels.
+/// Joins `documents`, each followed by the token `end`, and cuts them into blocks that have
+/// `length` labels.
 fn blocks(documents: Vec<Example>, length: usize, end: Option<u32>) -> Vec<Example> {
     let mut blocks = Vec::new();
     let mut block = Vec::new();
@@ -171,12 +214,23 @@ fn blocks(documents: Vec<Example>, length: usize, end: Option<u32>) -> Vec<Examp
 }
 
 fn picture(file: &Path) -> Result<Picture, Error> {
-    Ok(Picture::decode(&std::fs::read(file).map_err(|error| Error::Unsuitable(format!("cannot open it: {error}")))?)?)
+    Ok(Picture::decode(&std::fs::read(file).map_err(|error| {
+        Error::Unsuitable(format!("cannot open it: {error}"))
+    })?)?)
 }
 
-fn in_parallel<T: Sync, R: Send>(items: &[T], host: &Host, work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let (_on_its_cores, mut results) = (host.placement.join(), Vec::from_iter(items.iter().map(|_| None)));
-    for_each(host.threads(), results.iter_mut().zip(items), |(slot, item)| *slot = Some(work(item)));
+fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    host: &ExecutionContext,
+    work: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
+    let _on_its_cores = host.placement.join();
+    let mut results = Vec::from_iter(items.iter().map(|_| None));
+    for_each(
+        host.threads(),
+        results.iter_mut().zip(items),
+        |(slot, item)| *slot = Some(work(item)),
+    );
     results.into_iter().flatten().collect()
 }
 
@@ -221,18 +275,25 @@ impl Examples {
 
     /// Takes away a `share` of them at random, and at least one unless that is all.
     pub fn split_off(&mut self, share: f64, seed: u64) -> Self {
-        let taken = ((self.count() as f64 * share).ceil() as usize).min(self.count().saturating_sub(1));
+        let taken =
+            ((self.count() as f64 * share).ceil() as usize).min(self.count().saturating_sub(1));
         let order = self.shuffled(seed, -1);
         let mut unmoved: Vec<Option<Example>> = self.all.drain(..).map(Some).collect();
-        let mut all: Vec<Example> = order.into_iter().filter_map(|place| unmoved[place].take()).collect();
+        let mut all: Vec<Example> = order
+            .into_iter()
+            .filter_map(|place| unmoved[place].take())
+            .collect();
         self.all = all.split_off(taken);
-        Self { all, images: self.images.clone() }
+        Self {
+            all,
+            images: self.images.clone(),
+        }
     }
 
     /// Their places, in the order of one epoch.
     pub(crate) fn shuffled(&self, seed: u64, epoch: i64) -> Vec<usize> {
-        let (mut places, key): (Vec<usize>, _) =
-            ((0..self.count()).collect(), Stream::new([!seed as i64, epoch]).key());
+        let mut places: Vec<usize> = (0..self.count()).collect();
+        let key = Stream::new([!seed as i64, epoch]).key();
         places.sort_by_cached_key(|&place| Stream::new([key, place as i64]).key());
         places
     }
@@ -244,7 +305,12 @@ impl Examples {
             if let Example::Image { digest, .. } = example {
                 hasher.update(digest.as_bytes());
             }
-            let numbers = example.ids().iter().map(|&id| id.into()).chain(example.labels()).chain([i64::MIN]);
+            let numbers = example
+                .ids()
+                .iter()
+                .map(|&id| id.into())
+                .chain(example.labels())
+                .chain([i64::MIN]);
             numbers.for_each(|number: i64| _ = hasher.update(&number.to_le_bytes()));
         }
         hasher.finalize().to_hex()[..32].into()
@@ -252,20 +318,41 @@ impl Examples {
 
     /// The number of labels of those at `places`.
     pub(crate) fn targets(&self, places: &[usize]) -> usize {
-        places.iter().map(|&place| self.all[place].labels().len()).sum()
+        places
+            .iter()
+            .map(|&place| self.all[place].labels().len())
+            .sum()
     }
 
     /// The `inputs` of a model, as far as they come from the examples at `places`.
-    pub(crate) fn batch(&self, places: &[usize], inputs: &[Name], host: &Host) -> Result<Vec<Tensor>, Error> {
+    pub(crate) fn batch(
+        &self,
+        places: &[usize],
+        inputs: &[Name],
+        host: &ExecutionContext,
+    ) -> Result<Vec<Tensor>, Error> {
         let rows: Vec<&Example> = places.iter().map(|&place| &self.all[place]).collect();
-        let length = rows.iter().map(|row| row.read_ids().len()).max().unwrap_or(0);
+        let length = rows
+            .iter()
+            .map(|row| row.read_ids().len())
+            .max()
+            .unwrap_or(0);
         let padded = |width: usize, fill: i64, own: &dyn Fn(&Example) -> Vec<i64>| -> Vec<i64> {
-            rows.iter().flat_map(|row| own(row).into_iter().chain(std::iter::repeat(fill)).take(width)).collect()
+            rows.iter()
+                .flat_map(|row| {
+                    own(row)
+                        .into_iter()
+                        .chain(std::iter::repeat(fill))
+                        .take(width)
+                })
+                .collect()
         };
         let by_token = |own: fn(u32) -> i64| {
             Tensor::new(
                 &[rows.len(), length],
-                padded(length, 0, &|row| row.read_ids().iter().copied().map(own).collect()),
+                padded(length, 0, &|row| {
+                    row.read_ids().iter().copied().map(own).collect()
+                }),
             )
         };
         let mut batch = Vec::new();
@@ -276,15 +363,20 @@ impl Examples {
                 (TYPES, _) => by_token(|_| 0),
                 (LABELS, _) => {
                     let labels = padded(
-                        if matches!(rows[0], Example::Block(_)) { length } else { 1 },
+                        if matches!(rows[0], Example::Block(_)) {
+                            length
+                        } else {
+                            1
+                        },
                         IGNORED,
                         &Example::labels,
                     );
                     Tensor::new(&[labels.len()], labels)
                 }
-                ("pixel_values", Some(images)) => {
-                    Tensor::new(&[rows.len(), 3, images.size[0], images.size[1]], pixels(&rows, images, host)?)
-                }
+                ("pixel_values", Some(images)) => Tensor::new(
+                    &[rows.len(), 3, images.size[0], images.size[1]],
+                    pixels(&rows, images, host)?,
+                ),
                 _ => continue,
             };
             batch.push(tensor.expect("the rows fill the shape"));
@@ -293,13 +385,21 @@ impl Examples {
     }
 }
 
-fn pixels(rows: &[&Example], images: &Images, host: &Host) -> Result<Vec<f32>, Error> {
-    let files: Vec<&PathBuf> =
-        rows.iter().filter_map(|row| if let Example::Image { file, .. } = row { Some(file) } else { None }).collect();
+fn pixels(rows: &[&Example], images: &Images, host: &ExecutionContext) -> Result<Vec<f32>, Error> {
+    let files: Vec<&PathBuf> = rows
+        .iter()
+        .filter_map(|row| {
+            if let Example::Image { file, .. } = row {
+                Some(file)
+            } else {
+                None
+            }
+        })
+        .collect();
     let mut numbers = Vec::new();
-    for (file, fitted) in
-        files.iter().zip(in_parallel(&files, host, |file| picture(file).map(|own| own.fitted(images))))
-    {
+    for (file, fitted) in files.iter().zip(in_parallel(&files, host, |file| {
+        picture(file).map(|own| own.fitted(images))
+    })) {
         fitted
             .map_err(|problem| Error::Unsuitable(format!("{}: {problem}", file.display())))?
             .write_channels(images, &mut numbers);

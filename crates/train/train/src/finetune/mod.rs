@@ -1,7 +1,9 @@
-//! Trains a checkpoint on examples, epoch by epoch, and keeps a folder from which the run can go on after any end.
+//! Trains a checkpoint on examples, epoch by epoch, and keeps a folder from which the run can go on
+//! after any end.
 //!
-//! Everything random follows from the seed and the number of the step, and no sum depends on the threads. So a run that is
-//! resumed ends in the same bits as one that never stopped, on a CPU with the same instruction set and with the same ranks.
+//! Everything random follows from the seed and the number of the step, and no sum depends on the
+//! threads. So a run that is resumed ends in the same bits as one that never stopped, on a CPU with
+//! the same instruction set and with the same ranks.
 
 #![forbid(unsafe_code)]
 

@@ -1,10 +1,10 @@
 //! One run, update by update.
 
+use crate::{Axis, Batch, Mesh, Progress, Trainer};
+use schwann_architectures::training::{Subject, TrainableModel};
 use schwann_compiler::Share;
 use schwann_ir::{Name, Tensor, Variable};
-use schwann_architectures::training::{Subject, Trainee};
-use schwann_runtime::{Host, Lent, lend_zeros};
-use crate::{Axis, Batch, Mesh, Progress, Trainer};
+use schwann_runtime::{ExecutionContext, Lent, lend_zeros};
 use serde_json::json;
 
 use crate::finetune::objectives::Goal;
@@ -42,7 +42,7 @@ pub struct Run<'a> {
     /// The places of the examples in this epoch.
     order: Vec<usize>,
     folder: Folder,
-    host: Host,
+    host: ExecutionContext,
     mesh: Mesh,
     trainer: Trainer,
     weights: Vec<Variable>,
@@ -64,25 +64,31 @@ fn holding(name: &str, share: &Share, whole: &[u8]) -> Result<Box<dyn Lent>, cra
 impl<'a> Run<'a> {
     /// Goes on from what `folder` holds, if anything, whatever ranks saved that.
     pub fn new(
-        trainee: &Trainee,
+        trainee: &TrainableModel,
         examples: &'a Examples,
         settings: Settings,
         execution: Execution,
         mut folder: Folder,
-        host: Host,
+        host: ExecutionContext,
     ) -> Result<Self, Error> {
-        let (model, replicas) = (trainee.graph(true)?, execution.mesh.size(Axis::Data));
+        let model = trainee.graph(true)?;
+        let replicas = execution.mesh.size(Axis::Data);
         ensure!(examples.count() > 0, "there is nothing to train on");
         ensure!(
             settings.batch_size >= replicas,
             "{replicas} data-parallel ranks divide each batch; raise `--batch-size` to {replicas} or more"
         );
-        let (weights, counts_hits) = (model.variables(), trainee.subject != Subject::Language);
+        let weights = model.variables();
+        let counts_hits = trainee.subject != Subject::Language;
         let learning = Goal::learning(&model, &settings, &execution, &host)?;
-        let validating = Goal::validating(&trainee.graph(false)?, counts_hits, &execution.mesh, &host)?;
-        validating.objective.expect_divided_as(&learning.objective)?;
+        let validating =
+            Goal::validating(&trainee.graph(false)?, counts_hits, &execution.mesh, &host)?;
+        validating
+            .objective
+            .expect_divided_as(&learning.objective)?;
 
-        let (mut description, files) = (json!(settings), trainee.files()?);
+        let mut description = json!(settings);
+        let files = trainee.files()?;
         if !folder.has_first_reading() {
             description[crate::finetune::folder::READING] = 2.into();
         }
@@ -94,10 +100,18 @@ impl<'a> Run<'a> {
         }
         description["model"] = digest.finalize().to_hex()[..32].into();
 
-        let (mut trainer, state) = (Trainer::new(settings.seed, &host), folder.state()?);
-        let share_of = |name: &str| learning.objective.holding(name).map(|holding| holding.share);
-        for (weight, share) in
-            weights.iter().filter(|_| state.is_none()).filter_map(|weight| Some((weight, share_of(&weight.name)?)))
+        let mut trainer = Trainer::new(settings.seed, &host);
+        let state = folder.state()?;
+        let share_of = |name: &str| {
+            learning
+                .objective
+                .holding(name)
+                .map(|holding| holding.share)
+        };
+        for (weight, share) in weights
+            .iter()
+            .filter(|_| state.is_none())
+            .filter_map(|weight| Some((weight, share_of(&weight.name)?)))
         {
             let mut whole = vec![0; share.count * size_of::<f32>()];
             trainee.initialize(weight, settings.seed, &mut whole)?;
@@ -105,9 +119,15 @@ impl<'a> Run<'a> {
         }
         folder.begin(&description, &files)?;
         if let Some(state) = &state {
-            for name in state.names().chain(weights.iter().map(|weight| &*weight.name)) {
+            for name in state
+                .names()
+                .chain(weights.iter().map(|weight| &*weight.name))
+            {
                 if let Some(share) = share_of(name).filter(|_| trainer.variable(name).is_none()) {
-                    trainer.insert(name.into(), holding(name, &share, &state.whole(name).unwrap_or_default())?);
+                    trainer.insert(
+                        name.into(),
+                        holding(name, &share, &state.whole(name).unwrap_or_default())?,
+                    );
                 }
             }
             let saved = &state.position;
@@ -118,8 +138,11 @@ impl<'a> Run<'a> {
                 ..trainer.progress
             };
         }
-        host.rank.iter().try_for_each(|rank| folder.expect_shared(rank, &description))?;
-        let (updates, mesh) = (state.map_or(0, |state| state.position.updates), execution.mesh);
+        host.rank
+            .iter()
+            .try_for_each(|rank| folder.expect_shared(rank, &description))?;
+        let updates = state.map_or(0, |state| state.position.updates);
+        let mesh = execution.mesh;
         Ok(Self {
             updates,
             settings,
@@ -147,85 +170,150 @@ impl<'a> Run<'a> {
     }
 
     fn per_update(&self) -> usize {
-        self.settings.batch_size.saturating_mul(self.settings.accumulation)
+        self.settings
+            .batch_size
+            .saturating_mul(self.settings.accumulation)
     }
 
     /// Makes the next update.
     pub fn step(&mut self) -> Result<Stepped, Error> {
-        let (epoch, within) = (self.updates / self.per_epoch(), self.updates % self.per_epoch());
+        let epoch = self.updates / self.per_epoch();
+        let within = self.updates % self.per_epoch();
         if within == 0 || self.order.is_empty() {
             self.order = self.examples.shuffled(self.settings.seed, epoch as i64);
         }
-        let places = self.order.chunks(self.per_update()).nth(within).expect("the epoch has this update");
-        let (groups, targets) = (self.settings.groups(self.updates + 1, self.total()), self.examples.targets(places));
-        let (batches, Goal { objective, inputs }): (Vec<_>, _) =
-            (places.chunks(self.settings.batch_size).collect(), &mut self.learning);
-        let (share_of, mesh) = (|batch: &[usize]| self.examples.targets(batch) as f64 / targets as f64, &self.mesh);
+        let places = self
+            .order
+            .chunks(self.per_update())
+            .nth(within)
+            .expect("the epoch has this update");
+        let groups = self.settings.groups(self.updates + 1, self.total());
+        let targets = self.examples.targets(places);
+        let batches: Vec<_> = places.chunks(self.settings.batch_size).collect();
+        let Goal { objective, inputs } = &mut self.learning;
+        let share_of = |batch: &[usize]| self.examples.targets(batch) as f64 / targets as f64;
+        let mesh = &self.mesh;
         let batch = |turn: usize| {
             let bound = |replica: usize| batches[turn].len() * replica / mesh.size(Axis::Data);
-            let own = &batches[turn][bound(mesh.place(Axis::Data))..bound(mesh.place(Axis::Data) + 1)];
+            let own =
+                &batches[turn][bound(mesh.place(Axis::Data))..bound(mesh.place(Axis::Data) + 1)];
             // In a short batch, a rank without an example takes one that does not count.
-            let inputs =
-                self.examples.batch(if own.is_empty() { &batches[turn][..1] } else { own }, inputs, &self.host)?;
-            Ok::<_, Error>(Batch { inputs, weight: share_of(own) })
+            let inputs = self.examples.batch(
+                if own.is_empty() {
+                    &batches[turn][..1]
+                } else {
+                    own
+                },
+                inputs,
+                &self.host,
+            )?;
+            Ok::<_, Error>(Batch {
+                inputs,
+                weight: share_of(own),
+            })
         };
-        let mut reports = self.trainer.step(objective, batches.len(), batch, Some(&groups))?;
-        let loss = reports.iter().zip(&batches).map(|(report, batch)| share_of(batch) * report.loss()).sum();
+        let mut reports = self
+            .trainer
+            .step(objective, batches.len(), batch, Some(&groups))?;
+        let loss = reports
+            .iter()
+            .zip(&batches)
+            .map(|(report, batch)| share_of(batch) * report.loss())
+            .sum();
         let last = reports.pop().expect("an update has a batch");
         self.updates += 1;
-        Ok(Stepped { loss, rate: groups[0].rate, targets, norm: last.norm, samples: last.samples })
+        Ok(Stepped {
+            loss,
+            rate: groups[0].rate,
+            targets,
+            norm: last.norm,
+            samples: last.samples,
+        })
     }
 
     /// In `float32`, and without dropout.
     pub fn score(&mut self, examples: &Examples) -> Result<Score, Error> {
-        let (places, Goal { objective, inputs }): (Vec<usize>, _) =
-            ((0..examples.count()).collect(), &mut self.validating);
-        let (replicas, mut sums) = (self.mesh.size(Axis::Data), [0.0; 2]);
-        for batch in
-            places.chunks(self.settings.batch_size / replicas).skip(self.mesh.place(Axis::Data)).step_by(replicas)
+        let places: Vec<usize> = (0..examples.count()).collect();
+        let Goal { objective, inputs } = &mut self.validating;
+        let replicas = self.mesh.size(Axis::Data);
+        let mut sums = [0.0; 2];
+        for batch in places
+            .chunks(self.settings.batch_size / replicas)
+            .skip(self.mesh.place(Axis::Data))
+            .step_by(replicas)
         {
-            let report = self.trainer.evaluate(objective, examples.batch(batch, inputs, &self.host)?)?;
+            let report = self
+                .trainer
+                .evaluate(objective, examples.batch(batch, inputs, &self.host)?)?;
             sums[0] += report.loss() * examples.targets(batch) as f64;
             sums[1] += report.outputs.get(1).map_or(0.0, |hits| hits.floats()[0]);
         }
         if let Some(rank) = &self.host.rank {
             let speaks = self.mesh.place(Axis::Tensor) == 0
                 && self.mesh.place(Axis::Pipeline) + 1 == self.mesh.size(Axis::Pipeline);
-            let all =
-                rank.exchange("score", sums.map(|sum| if speaks { sum } else { 0.0 }.to_le_bytes()).as_flattened())?;
-            sums = [0, 1].map(|place| all.iter().map(|theirs| f64::from_le_bytes(theirs.as_chunks().0[place])).sum());
+            let all = rank.exchange(
+                "score",
+                sums.map(|sum| if speaks { sum } else { 0.0 }.to_le_bytes())
+                    .as_flattened(),
+            )?;
+            sums = [0, 1].map(|place| {
+                all.iter()
+                    .map(|theirs| f64::from_le_bytes(theirs.as_chunks().0[place]))
+                    .sum()
+            });
         }
         let [loss, accuracy] = sums.map(|sum| sum / examples.targets(&places) as f64);
-        Ok(Score { loss, accuracy: self.counts_hits.then_some(accuracy) })
+        Ok(Score {
+            loss,
+            accuracy: self.counts_hits.then_some(accuracy),
+        })
     }
 
     /// Writes the checkpoint, unless a weight is not finite.
     pub fn save(&mut self) -> Result<(), Error> {
         self.trainer.fetch()?;
         self.folder.save(
-            (&self.trainer, &self.learning.objective, self.host.rank.as_deref()),
+            (
+                &self.trainer,
+                &self.learning.objective,
+                self.host.rank.as_deref(),
+            ),
             &self.weights,
             self.updates,
         )
     }
 
     /// The name of each weight that this rank has a share of, and the elements of that.
-    pub fn weights(&mut self) -> Result<impl Iterator<Item = (&Name, impl Iterator<Item = f32> + Clone)>, Error> {
+    pub fn weights(
+        &mut self,
+    ) -> Result<impl Iterator<Item = (&Name, impl Iterator<Item = f32> + Clone)>, Error> {
         self.trainer.fetch()?;
         Ok(self.weights.iter().filter_map(|weight| {
             let bytes = self.trainer.variable(&weight.name)?;
-            Some((&weight.name, bytes.as_chunks().0.iter().map(|&own| f32::from_le_bytes(own))))
+            Some((
+                &weight.name,
+                bytes
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|&own| f32::from_le_bytes(own)),
+            ))
         }))
     }
 
     /// The bytes of this rank's weights, and of its optimizer's moments.
     pub fn memory(&self) -> [usize; 2] {
         let mut bytes = [0; 2];
-        for (name, memory) in
-            self.trainer.variables().filter(|(name, _)| self.learning.objective.holding(name).is_some())
+        for (name, memory) in self
+            .trainer
+            .variables()
+            .filter(|(name, _)| self.learning.objective.holding(name).is_some())
         {
-            bytes[usize::from(self.weights.binary_search_by_key(&name, |weight| &weight.name).is_err())] +=
-                memory.len();
+            bytes[usize::from(
+                self.weights
+                    .binary_search_by_key(&name, |weight| &weight.name)
+                    .is_err(),
+            )] += memory.len();
         }
         bytes
     }

@@ -60,9 +60,11 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// For update `step` of `steps`, counted from 1: the group of the weights that decay, and that of the others.
+    /// For update `step` of `steps`, counted from 1: the group of the weights that decay, and that
+    /// of the others.
     pub(crate) fn groups(&self, step: usize, steps: usize) -> [Group; 2] {
-        let past = (step - 1).saturating_sub(self.warmup) as f64 / steps.saturating_sub(self.warmup).max(1) as f64;
+        let past = (step - 1).saturating_sub(self.warmup) as f64
+            / steps.saturating_sub(self.warmup).max(1) as f64;
         let share = match self.schedule {
             _ if step <= self.warmup => step as f64 / self.warmup as f64,
             Schedule::Linear => 1.0 - past,
@@ -70,11 +72,22 @@ impl Settings {
             Schedule::Constant => 1.0,
         };
         let optimizer = match self.optimizer {
-            Method::AdamW => Optimizer::Adam { betas: [0.9, 0.999], eps: 1e-8, decouples: true },
-            Method::Sgd => Optimizer::Sgd { momentum: 0.9, dampening: 0.0, nesterov: false },
-            Method::Lamb => {
-                Optimizer::Lamb { betas: [0.9, 0.999], eps: 1e-6, always_adapts: false, clips_trust: false }
-            }
+            Method::AdamW => Optimizer::Adam {
+                betas: [0.9, 0.999],
+                eps: 1e-8,
+                decouples: true,
+            },
+            Method::Sgd => Optimizer::Sgd {
+                momentum: 0.9,
+                dampening: 0.0,
+                nesterov: false,
+            },
+            Method::Lamb => Optimizer::Lamb {
+                betas: [0.9, 0.999],
+                eps: 1e-6,
+                always_adapts: false,
+                clips_trust: false,
+            },
         };
         [self.weight_decay, 0.0].map(|decay| Group {
             optimizer,

@@ -1,15 +1,16 @@
 //! The files that a run resumes from.
 //!
-//! Each rank writes the shares that it is the first to have, and says which elements those are. So ranks of any other number
-//! and arrangement can put their own together. Rank 0's file comes last, and names the others.
+//! Each rank writes the shares that it is the first to have, and says which elements those are. So
+//! ranks of any other number and arrangement can put their own together. Rank 0's file comes last,
+//! and names the others.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
 
 use bytes::Bytes;
-use schwann_compiler::Share;
 use schwann_architectures::training::{read_tensors, write_tensors};
+use schwann_compiler::Share;
 use serde::{Deserialize, Serialize};
 
 use crate::finetune::Error;
@@ -39,18 +40,32 @@ pub(crate) struct Position {
 
 impl Position {
     pub fn file_of(&self, rank: usize) -> String {
-        if rank == 0 { STATE.into() } else { format!("{SHARD}{}-{rank}.safetensors", self.generation) }
+        if rank == 0 {
+            STATE.into()
+        } else {
+            format!("{SHARD}{}-{rank}.safetensors", self.generation)
+        }
     }
 
     /// Writes one rank's file.
     pub fn write(&self, out: &mut dyn Write, own: &[(&str, Share, &[u8])]) -> io::Result<()> {
-        let shares: BTreeMap<_, _> =
-            own.iter().filter(|(_, share, _)| !share.is_whole()).map(|(name, share, _)| (name, share)).collect();
-        let (position, shares) = (serde_json::to_string(self)?, serde_json::to_string(&shares)?);
-        let tensors: Vec<_> = own.iter().map(|(name, share, _)| (*name, vec![share.len()])).collect();
-        write_tensors(out, &[(POSITION, &position), (SHARES, &shares)], &tensors, |place, out| {
-            out.write_all(own[place].2)
-        })
+        let shares: BTreeMap<_, _> = own
+            .iter()
+            .filter(|(_, share, _)| !share.is_whole())
+            .map(|(name, share, _)| (name, share))
+            .collect();
+        let position = serde_json::to_string(self)?;
+        let shares = serde_json::to_string(&shares)?;
+        let tensors: Vec<_> = own
+            .iter()
+            .map(|(name, share, _)| (*name, vec![share.len()]))
+            .collect();
+        write_tensors(
+            out,
+            &[(POSITION, &position), (SHARES, &shares)],
+            &tensors,
+            |place, out| out.write_all(own[place].2),
+        )
     }
 }
 
@@ -72,24 +87,35 @@ impl State {
             .0
             .remove(POSITION)
             .and_then(|note| serde_json::from_str::<Position>(&note).ok());
-        let position = position.filter(|own| own.format <= FORMAT).ok_or_else(|| damaged(STATE))?;
+        let position = position
+            .filter(|own| own.format <= FORMAT)
+            .ok_or_else(|| damaged(STATE))?;
         let mut parts = BTreeMap::<_, Vec<_>>::new();
         for file in (0..position.ranks).map(|rank| position.file_of(rank)) {
             let (notes, tensors) = read_tensors(&folder.join(&file))?;
-            let shares = notes.get(SHARES).and_then(|note| serde_json::from_str::<BTreeMap<String, Share>>(note).ok());
+            let shares = notes
+                .get(SHARES)
+                .and_then(|note| serde_json::from_str::<BTreeMap<String, Share>>(note).ok());
             let mut shares = shares.ok_or_else(|| damaged(&file))?;
             for (name, bytes) in tensors {
                 let count = bytes.len() / size_of::<f32>();
                 let share = Some(shares.remove(&name).unwrap_or(Share::whole(count)))
                     .filter(|own| own.is_sound() && own.len() == count);
-                parts.entry(name).or_default().push((share.ok_or_else(|| damaged(&file))?, bytes));
+                parts
+                    .entry(name)
+                    .or_default()
+                    .push((share.ok_or_else(|| damaged(&file))?, bytes));
             }
         }
         let is_whole = |own: &Vec<(Share, Bytes)>| {
             let total: usize = own.iter().map(|(share, _)| share.len()).sum();
             own.iter().all(|(share, _)| share.count == total)
         };
-        if parts.values().all(is_whole) { Ok(Self { position, parts }) } else { Err(damaged(STATE)) }
+        if parts.values().all(is_whole) {
+            Ok(Self { position, parts })
+        } else {
+            Err(damaged(STATE))
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -102,7 +128,9 @@ impl State {
             [(_, only)] => only.clone(),
             parts => {
                 let mut whole = vec![0; parts.iter().map(|(_, bytes)| bytes.len()).sum()];
-                parts.iter().for_each(|(share, bytes)| share.put(bytes, &mut whole));
+                for (share, bytes) in parts.iter() {
+                    share.put(bytes, &mut whole);
+                }
                 whole.into()
             }
         })

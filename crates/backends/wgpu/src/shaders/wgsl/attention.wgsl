@@ -1,5 +1,6 @@
-// A workgroup takes QUERIES queries of one head and sequence through their keys, THREADS at a time, with a running softmax.
-// A thread scores one key, and then sums COLUMNS columns of the values. A vector holds four queries.
+// A workgroup takes QUERIES queries of one head and sequence through their keys, THREADS at a time,
+// with a running softmax. A thread scores one key, and then sums COLUMNS columns of the values. A
+// vector holds four queries.
 
 const QUERIES = 4u * QUADS;
 const SLAB = 16u;
@@ -52,7 +53,8 @@ fn products(head: u32, rows: vec2u, thread: u32) -> array<vec4f, QUADS> {
     return sums;
 }
 
-// The score of key `j` of a sequence that has `count`, for the query in `row`. That is `behind` its last.
+// The score of key `j` of a sequence that has `count`, for the query in `row`. That is `behind` its
+// last.
 fn score(head: u32, row: u32, behind: u32, first_key: u32, j: u32, count: u32, product: f32) -> f32 {
     let added = bias(head, row, first_key + min(j, count - 1u));
     let biased = select(product * scale() + added, added, MASKING && added < -1e30);

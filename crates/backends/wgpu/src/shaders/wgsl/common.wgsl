@@ -14,7 +14,8 @@ fn fail(kind: u32, index: vec2u, size: u32) {
     }
 }
 
-// The entry that an int64 names among `size`. A negative one counts from the end. If there is none, it gives `size`.
+// The entry that an int64 names among `size`. A negative one counts from the end. If there is none,
+// it gives `size`.
 fn entry_of(index: vec2u, size: u32) -> u32 {
     let entry = select(index.x, index.x + size, index.y != 0u);
     if entry < size && (index.y == 0u || index.y == 0xffffffffu) {

@@ -1,5 +1,6 @@
-// Each subgroup takes a quarter of the square, in matrices of FRAGMENT by FRAGMENT. There are at least
-// four subgroups, whatever their size. Any more repeat the first ones, since these operations allow no branch around them.
+// Each subgroup takes a quarter of the square, in matrices of FRAGMENT by FRAGMENT. There are at
+// least four subgroups, whatever their size. Any more repeat the first ones, since these operations
+// allow no branch around them.
 
 // Keeps the rows aligned, and in different banks.
 const PITCH = SLAB + 8u;
@@ -32,7 +33,8 @@ fn scale_of(corner: vec3u, line: u32) -> f32 {
     return bitcast<f32>(min(2u * 127u + 14u - exponent, 253u) << 23u);
 }
 
-// `total` without the scales of its row and column. Taken one after the other, the first could overflow.
+// `total` without the scales of its row and column. Taken one after the other, the first could
+// overflow.
 fn unscaled(total: f32, row: u32, column: u32) -> f32 {
     let exponent =
         2 * 127 - i32(magnitude(line_scales[row]) >> 23u) - i32(magnitude(line_scales[SIDE + column]) >> 23u);
@@ -40,8 +42,8 @@ fn unscaled(total: f32, row: u32, column: u32) -> f32 {
     return total * bitcast<f32>(u32(half + 127) << 23u) * bitcast<f32>(u32(exponent - half + 127) << 23u);
 }
 
-// The first attempt takes the factors as they are. If that must be right at any magnitude, and they did not fit, a second
-// one scales each row and column.
+// The first attempt takes the factors as they are. If that must be right at any magnitude, and they
+// did not fit, a second one scales each row and column.
 fn work(group: u32, thread: u32) {
     let corner = corner_of(group);
     let own = vec2(subgroup / 2u % 2u, subgroup % 2u) * (SIDE / 2u);

@@ -1,4 +1,5 @@
-// A product with too few columns for a tile, such as a depthwise convolution. The groups of that are neighbours in memory.
+// A product with too few columns for a tile, such as a depthwise convolution. The groups of that
+// are neighbours in memory.
 fn work_on(i: u32) {
     let column = i % columns();
     let batch = i / columns() % batches();

@@ -1,5 +1,5 @@
-// Functions of floats, to a few units in the last place. The built-in ones may be off by 2^-11, or overflow on the way.
-// The polynomials are those of the CPU's kernels.
+// Functions of floats, to a few units in the last place. The built-in ones may be off by 2^-11, or
+// overflow on the way. The polynomials are those of the CPU's kernels.
 
 const LOG2_E = 1.442695;
 const CUBIC = 0.044715;
@@ -63,7 +63,7 @@ fn gelu(x: f32) -> f32 {
     return larger(x, 0.0) - distance * normal_tail(distance);
 }
 
-fn gelu_slope(x: f32) -> f32 {
+fn gelu_derivative(x: f32) -> f32 {
     let distance = min(abs(x), 16.0);
     let on_the_left = normal_tail(distance) - distance * 0.3989423 * fade(-0.5 * distance * distance);
     return select(select(1.0 - on_the_left, on_the_left, x < 0.0), x, is_nan(x));
@@ -105,7 +105,8 @@ fn small_sine(x: f32) -> f32 {
     return x * (1.0 + z * (-1.0 / 6.0 + z * (1.0 / 120.0 + z * high)));
 }
 
-// The sine of |x| plus so many quarter turns. The turns are counted in integers, which is exact for any x.
+// The sine of |x| plus so many quarter turns. The turns are counted in integers, which is exact for
+// any x.
 fn sine(x: f32, quarters: u32) -> f32 {
     let bits = max(bitcast<u32>(abs(x)), 0x30000000u);
     let mantissa = (bits & 0x7fffffu) | 0x800000u;

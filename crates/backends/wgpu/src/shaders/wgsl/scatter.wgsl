@@ -1,4 +1,5 @@
-// A thread owns one element of every PARTS-th entry, and goes through all updates. So those that meet keep their order.
+// A thread owns one element of every PARTS-th entry, and goes through all updates. So those that
+// meet keep their order.
 fn work_on(i: u32) {
     let element = i % width();
     for (var turn = 0u; turn < turns(); turn++) {

@@ -1,4 +1,5 @@
-// Combines the values of a team's threads, and gives the total to each. They lie LANE_STEP apart in their workgroup.
+// Combines the values of a team's threads, and gives the total to each. They lie LANE_STEP apart in
+// their workgroup.
 
 var<workgroup> TOTAL_parts: array<ELEMENT, THREADS>;
 

@@ -1,5 +1,5 @@
-// A team of LANES threads works on each of `count()` rows of `len()` elements. Spare teams repeat the last row, and write
-// nothing, since all must reach the barriers.
+// A team of LANES threads works on each of `count()` rows of `len()` elements. Spare teams repeat
+// the last row, and write nothing, since all must reach the barriers.
 
 fn lane_of(thread: u32) -> u32 { return thread / LANE_STEP % LANES; }
 

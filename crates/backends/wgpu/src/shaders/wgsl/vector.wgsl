@@ -1,5 +1,5 @@
-// One row times four columns, as in decoding, where reading the weights takes all the time. The threads read neighbouring
-// words of each column, and each word holds PER_WORD weights.
+// One row times four columns, as in decoding, where reading the weights takes all the time. The
+// threads read neighbouring words of each column, and each word holds PER_WORD weights.
 
 fn lane_of(thread: u32) -> u32 { return thread; }
 

@@ -1,7 +1,8 @@
 //! Leaves out the parts of values that no output depends on.
 //!
-//! Both passes go from the outputs to the inputs and ask what part of each value its readers need. Where they all need
-//! the same part, and the operator treats its entries separately, only that part is computed.
+//! Both passes go from the outputs to the inputs and ask what part of each value its readers need.
+//! Where they all need the same part, and the operator treats its entries separately, only that
+//! part is computed.
 
 mod padding;
 mod slices;
@@ -14,7 +15,9 @@ use schwann_ir::{Builder, Expr, Graph, Node, TypeError, Value};
 /// `graph` without its dead work, or `None` if it has none. Regions stay as they are.
 pub(super) fn skip(graph: &Graph) -> Result<Option<Graph>, TypeError> {
     let sliced = slices::move_up(graph)?;
-    let Some(packed) = padding::pack(sliced.as_ref().unwrap_or(graph))? else { return Ok(sliced) };
+    let Some(packed) = padding::pack(sliced.as_ref().unwrap_or(graph))? else {
+        return Ok(sliced);
+    };
     // What is unpacked only to be sliced needs no unpacking.
     Ok(Some(slices::move_up(&packed)?.unwrap_or(packed)))
 }
@@ -27,27 +30,38 @@ struct Demand<Part> {
 
 impl<Part> Demand<Part> {
     fn whole(node: &Node) -> Self {
-        Self { result: None, operands: node.operands.iter().map(|_| None).collect() }
+        Self {
+            result: None,
+            operands: node.operands.iter().map(|_| None).collect(),
+        }
     }
 }
 
-/// The demand of each node. `decide` is given the one part of its result that is needed, if there is one.
+/// The demand of each node. `decide` is given the one part of its result that is needed, if there
+/// is one.
 fn demands<Part: Clone + PartialEq>(
     graph: &Graph,
     mut decide: impl FnMut(&Node, Option<Part>) -> Demand<Part>,
 ) -> Vec<Demand<Part>> {
     // Empty until a value's first reader.
     let mut needed: Vec<Option<Option<Part>>> = vec![None; graph.value_count()];
-    graph.outputs().iter().for_each(|port| needed[port.value.index()] = Some(None));
+    for port in graph.outputs().iter() {
+        needed[port.value.index()] = Some(None);
+    }
     let backwards = graph.nodes().iter().rev().map(|node| {
         if node.op.is_dynamic() {
-            node.operands.iter().for_each(|operand| needed[operand.index()] = Some(None));
+            for operand in node.operands.iter() {
+                needed[operand.index()] = Some(None);
+            }
             return Demand::whole(node);
         }
         let demand = decide(node, needed[node.results[0].index()].take().flatten());
         for (operand, part) in node.operands.iter().zip(&demand.operands) {
             let agreed = &mut needed[operand.index()];
-            *agreed = Some(part.clone().filter(|_| agreed.as_ref().is_none_or(|earlier| earlier == part)));
+            *agreed = Some(
+                part.clone()
+                    .filter(|_| agreed.as_ref().is_none_or(|earlier| earlier == part)),
+            );
         }
         demand
     });
@@ -65,13 +79,18 @@ impl<'g, Part: Clone> Copies<'g, Part> {
     fn of_inputs(graph: &Graph, builder: &'g Builder) -> Self {
         let mut values = vec![None; graph.value_count()];
         for port in graph.inputs() {
-            values[port.value.index()] = Some((builder.input(port.name.clone(), graph.ty(port.value).clone()), None));
+            values[port.value.index()] = Some((
+                builder.input(port.name.clone(), graph.ty(port.value).clone()),
+                None,
+            ));
         }
         Self { builder, values }
     }
 
     fn get(&self, value: Value) -> (Expr<'g>, Option<Part>) {
-        self.values[value.index()].clone().expect("defined before its use")
+        self.values[value.index()]
+            .clone()
+            .expect("defined before its use")
     }
 
     fn define(&mut self, node: &Node, result: Expr<'g>, part: Option<Part>) {
@@ -81,11 +100,16 @@ impl<'g, Part: Clone> Copies<'g, Part> {
     /// Copies `node` as it is, with whole `operands`.
     fn keep(&mut self, node: &Node, operands: &[Expr<'g>]) -> Result<(), TypeError> {
         let results = self.builder.apply_all(node.op.clone(), operands);
-        node.results.iter().zip(results).for_each(|(old, new)| self.values[old.index()] = Some((new, None)));
+        for (old, new) in node.results.iter().zip(results) {
+            self.values[old.index()] = Some((new, None));
+        }
         self.builder.check()
     }
 
     fn give_outputs(self, graph: &Graph) {
-        graph.outputs().iter().for_each(|port| self.builder.output(port.name.clone(), self.get(port.value).0));
+        for port in graph.outputs().iter() {
+            self.builder
+                .output(port.name.clone(), self.get(port.value).0);
+        }
     }
 }

@@ -1,9 +1,11 @@
-//! Converts between a padded batch and its live tokens. Packed, a batch is one sequence that holds them all.
+//! Converts between a padded batch and its live tokens. Packed, a batch is one sequence that holds
+//! them all.
 
 use schwann_ir::ops::{Attention, NonZero, Reduction, Sequences, Transpose};
 use schwann_ir::{DType, Dim, Expr};
 
-/// The axes of a value that count the sequences and the places in each. It may lack one, if it repeats along the other.
+/// The axes of a value that count the sequences and the places in each. It may lack one, if it
+/// repeats along the other.
 pub(super) type Axes = [Option<usize>; 2];
 
 /// The live tokens of a batch.
@@ -21,29 +23,50 @@ pub(super) struct Tokens<'g> {
 impl<'g> Tokens<'g> {
     /// `count` is a new symbol for their number.
     pub fn new(is_live: Expr<'g>, count: Dim) -> Self {
-        let (ones, all) = (is_live.cast(DType::I64), [is_live.ty().count()]);
-        let positions = is_live.builder().apply(NonZero { count }, &[is_live.reshape(&all)]);
+        let ones = is_live.cast(DType::I64);
+        let all = [is_live.ty().count()];
+        let positions = is_live
+            .builder()
+            .apply(NonZero { count }, &[is_live.reshape(&all)]);
         let slots = (ones.reshape(&all).running_sum(0) - 1.0).reshape(&ones.shape());
-        let ends = ones.reduce(Reduction::Sum, &[1]).reshape(&[ones.dim(0)]).running_sum(0);
-        Self { is_live, positions, slots, offsets: ends.pad(&[Dim::ONE], &[Dim::ZERO], 0.0) }
+        let ends = ones
+            .reduce(Reduction::Sum, &[1])
+            .reshape(&[ones.dim(0)])
+            .running_sum(0);
+        Self {
+            is_live,
+            positions,
+            slots,
+            offsets: ends.pad(&[Dim::ONE], &[Dim::ZERO], 0.0),
+        }
     }
 
     /// The size that each of `axes` has in a packed value.
     pub fn sizes(&self, axes: Axes) -> impl Iterator<Item = (usize, Dim)> {
-        axes.into_iter().zip([Dim::ONE, self.positions.dim(0)]).filter_map(|(axis, size)| Some((axis?, size)))
+        axes.into_iter()
+            .zip([Dim::ONE, self.positions.dim(0)])
+            .filter_map(|(axis, size)| Some((axis?, size)))
     }
 
     pub fn pack(&self, x: Expr<'g>, axes: Axes) -> Expr<'g> {
-        let (distinct, shape) = (x.without_repeats(), with_sizes(x, self.sizes(axes)));
+        let distinct = x.without_repeats();
+        let shape = with_sizes(x, self.sizes(axes));
         let packed = match axes {
             [Some(sequence), Some(place)] if !distinct.dim(sequence).is(1) => {
-                let all =
-                    distinct.broadcast(&with_sizes(distinct, [sequence, place].into_iter().zip(self.is_live.shape())));
-                in_front(all, [sequence, place], |all| joined(all).gather(1, self.positions))
+                let all = distinct.broadcast(&with_sizes(
+                    distinct,
+                    [sequence, place].into_iter().zip(self.is_live.shape()),
+                ));
+                in_front(all, [sequence, place], |all| {
+                    joined(all).gather(1, self.positions)
+                })
             }
             [_, Some(place)] if !distinct.dim(place).is(1) => {
                 let length = x.builder().size(&self.is_live.dim(1));
-                let all = distinct.broadcast(&with_sizes(distinct, [(place, self.is_live.dim(1))].into_iter()));
+                let all = distinct.broadcast(&with_sizes(
+                    distinct,
+                    [(place, self.is_live.dim(1))].into_iter(),
+                ));
                 all.gather(place, self.positions - self.positions / length * length)
             }
             _ => x.unbroadcast(),
@@ -53,29 +76,46 @@ impl<'g> Tokens<'g> {
 
     /// With zeros for the dead tokens.
     pub fn unpack(&self, packed: Expr<'g>, axes: Axes) -> Expr<'g> {
-        in_front(packed, axes.map(|axis| axis.expect("what is computed has both axes")), |packed| {
-            let all = packed.reshape(&packed.shape()[1..]).gather(0, self.slots);
-            let is_live = (2..all.rank()).fold(self.is_live, Expr::unsqueeze);
-            is_live.select(all, all.scalar(0.0))
-        })
+        in_front(
+            packed,
+            axes.map(|axis| axis.expect("what is computed has both axes")),
+            |packed| {
+                let all = packed.reshape(&packed.shape()[1..]).gather(0, self.slots);
+                let is_live = (2..all.rank()).fold(self.is_live, Expr::unsqueeze);
+                is_live.select(all, all.scalar(0.0))
+            },
+        )
     }
 
-    /// Attention to packed keys and values, under a whole bias that is the same for all queries. If the queries are
-    /// packed, so is the result.
-    pub fn attend(&self, attention: &Attention, operands: &[Expr<'g>], are_queries_packed: bool) -> Expr<'g> {
-        let &[q, k, v, bias] = operands else { unreachable!("a masked attention has four operands") };
-        let (builder, last) = (q.builder(), q.last_axis());
+    /// Attention to packed keys and values, under a whole bias that is the same for all queries. If
+    /// the queries are packed, so is the result.
+    pub fn attend(
+        &self,
+        attention: &Attention,
+        operands: &[Expr<'g>],
+        are_queries_packed: bool,
+    ) -> Expr<'g> {
+        let &[q, k, v, bias] = operands else {
+            unreachable!("a masked attention has four operands")
+        };
+        let builder = q.builder();
+        let last = q.last_axis();
         let attend = |q: Expr<'g>, query_offsets| {
             let bias = bias.without_repeats();
-            let bias =
-                self.pack(bias, [Some(0), Some(last)]).broadcast(&with_sizes(q, [(last, k.dim(last - 1))].into_iter()));
-            let packed = Attention { sequences: Sequences::Packed, ..attention.clone() };
+            let bias = self
+                .pack(bias, [Some(0), Some(last)])
+                .broadcast(&with_sizes(q, [(last, k.dim(last - 1))].into_iter()));
+            let packed = Attention {
+                sequences: Sequences::Packed,
+                ..attention.clone()
+            };
             builder.apply(packed, &[q, k, v, query_offsets, self.offsets, bias])
         };
         if are_queries_packed {
             return attend(q, self.offsets);
         }
-        let (axes, each) = ([0, last - 1], [q.dim(0), q.dim(last - 1)]);
+        let axes = [0, last - 1];
+        let each = [q.dim(0), q.dim(last - 1)];
         let offsets = builder.iota(&self.offsets.dim(0)) * builder.size(&each[1]);
         in_front(attend(in_front(q, axes, joined), offsets), axes, |all| {
             all.reshape(&[&each, &all.shape()[2..]].concat())
@@ -85,13 +125,18 @@ impl<'g> Tokens<'g> {
 
 fn with_sizes(x: Expr<'_>, sizes: impl Iterator<Item = (usize, Dim)>) -> Vec<Dim> {
     let mut shape = x.shape();
-    sizes.for_each(|(axis, size)| shape[axis] = size);
+    for (axis, size) in sizes {
+        shape[axis] = size;
+    }
     shape
 }
 
 /// Applies `change` while `axes` are the first two.
 fn in_front<'g>(x: Expr<'g>, axes: [usize; 2], change: impl Fn(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
-    let perm: Vec<usize> = axes.into_iter().chain((0..x.rank()).filter(|axis| !axes.contains(axis))).collect();
+    let perm: Vec<usize> = axes
+        .into_iter()
+        .chain((0..x.rank()).filter(|axis| !axes.contains(axis)))
+        .collect();
     change(x.transpose(&perm)).transpose(&Transpose { perm }.inverse())
 }
 

@@ -12,15 +12,23 @@ use crate::ops::slice::part;
 
 /// A scale of 0 asks for the default.
 fn heads_of<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 3]) -> Outcome<Heads<'g>> {
-    Heads::new(operands, node.optional_float("scale")?.filter(|&scale| scale != 0.0))
+    Heads::new(
+        operands,
+        node.optional_float("scale")?.filter(|&scale| scale != 0.0),
+    )
 }
 
 /// Cuts the last axis into the shares of queries, keys and values.
 fn thirds<'g>(x: Expr<'g>, [queries, keys, values]: &[Dim; 3]) -> [Expr<'g>; 3] {
     // The reshape does nothing but require that the shares cover the axis.
-    let (axis, both) = (x.last_axis(), queries + keys);
+    let axis = x.last_axis();
+    let both = queries + keys;
     let x = x.reshape(&[&x.shape()[..axis], &[&both + values]].concat());
-    [part(x, axis, &Dim::ZERO, queries), part(x, axis, queries, keys), part(x, axis, &both, values)]
+    [
+        part(x, axis, &Dim::ZERO, queries),
+        part(x, axis, queries, keys),
+        part(x, axis, &both, values),
+    ]
 }
 
 /// Entry `index` of `axis`, which must have `count` of them, without that axis.
@@ -33,31 +41,51 @@ fn entry(x: Expr<'_>, axis: usize, index: usize, count: usize) -> Outcome<Expr<'
     Ok(part(x, axis, &index.into(), &Dim::ONE).reshape(&shape))
 }
 
-/// Attends under the masks that Attention and MultiHeadAttention share: a mask, a bias, and causality.
-fn attend<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 3], [mask, bias]: [Option<Expr<'g>>; 2]) -> Outcome<Expr<'g>> {
+/// Attends under the masks that Attention and MultiHeadAttention share: a mask, a bias, and
+/// causality.
+fn attend<'g>(
+    node: &Node<'_, 'g>,
+    operands: [Expr<'g>; 3],
+    [mask, bias]: [Option<Expr<'g>>; 2],
+) -> Outcome<Expr<'g>> {
     let mut heads = heads_of(node, operands)?;
     let penalty = node.float("mask_filter_value", -10_000.0)?;
     if let Some(mask) = mask {
-        heads.penalize(allowed_keys(mask, &operands[0].dim(0), heads.key_places())?, penalty);
+        heads.penalize(
+            allowed_keys(mask, &operands[0].dim(0), heads.key_places())?,
+            penalty,
+        );
     }
-    bias.into_iter().for_each(|bias| heads.add_bias(bias));
+    if let Some(bias) = bias {
+        heads.add_bias(bias);
+    }
     if node.flag("unidirectional", false)? {
-        heads.hide_future(node.builder.size(&(operands[1].dim(2) - operands[0].dim(2))));
+        heads.hide_future(
+            node.builder
+                .size(&(operands[1].dim(2) - operands[0].dim(2))),
+        );
     }
     Ok(heads::merge(heads.attend()))
 }
 
-/// A mask holds the end of each batch's keys, perhaps followed by their starts; or a flag for each key, or each pair.
+/// A mask holds the end of each batch's keys, perhaps followed by their starts; or a flag for each
+/// key, or each pair.
 fn allowed_keys<'g>(mask: Expr<'g>, batch: &Dim, places: Expr<'g>) -> Outcome<Expr<'g>> {
     let is_set = mask.scalar(0.0).compare(Comparison::Less, mask);
     match mask.rank() {
         1 => {
             let is_longer = (batch + batch + Dim::ONE).is_at_most(&mask.dim(0));
-            ensure!(!is_longer, "a mask that holds the offsets of packed sequences is not supported");
+            ensure!(
+                !is_longer,
+                "a mask that holds the offsets of packed sequences is not supported"
+            );
             // Without starts, the padding supplies zeros.
             let bounds = mask.pad(&[Dim::ZERO], &[batch + batch - mask.dim(0)], 0.0);
-            let [ends, starts] = [&Dim::ZERO, batch].map(|first| per_batch(part(bounds, 0, first, batch)));
-            Ok(starts.compare(Comparison::AtMost, places).binary(BinaryFn::And, places.compare(Comparison::Less, ends)))
+            let [ends, starts] =
+                [&Dim::ZERO, batch].map(|first| per_batch(part(bounds, 0, first, batch)));
+            Ok(starts
+                .compare(Comparison::AtMost, places)
+                .binary(BinaryFn::And, places.compare(Comparison::Less, ends)))
         }
         2 => Ok(is_set.unsqueeze(1).unsqueeze(1)),
         3 => Ok(is_set.unsqueeze(1)),
@@ -67,11 +95,20 @@ fn allowed_keys<'g>(mask: Expr<'g>, batch: &Dim, places: Expr<'g>) -> Outcome<Ex
 
 /// Self-attention with its input projection.
 pub fn projected<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let projection = biased(node.input(0)?.matmul(node.input(1)?), node.optional_input(2));
-    self_attention(node, projection, node.optional_input(4), [3, 5].map(|index| node.optional_input(index)))
+    let projection = biased(
+        node.input(0)?.matmul(node.input(1)?),
+        node.optional_input(2),
+    );
+    self_attention(
+        node,
+        projection,
+        node.optional_input(4),
+        [3, 5].map(|index| node.optional_input(index)),
+    )
 }
 
-/// `projection` holds queries, keys and values side by side. Past and present stack the keys and the values.
+/// `projection` holds queries, keys and values side by side. Past and present stack the keys and
+/// the values.
 pub fn self_attention<'g>(
     node: &Node<'_, 'g>,
     projection: Expr<'g>,
@@ -82,7 +119,8 @@ pub fn self_attention<'g>(
         ensure!(!node.flag(flag, false)?, "`{flag}` is not supported");
     }
     node.allow(&["rotary_embedding_dim"]);
-    let (count, [_, _, width]) = (heads::count(node, "num_heads")?, shape_of(projection)?);
+    let count = heads::count(node, "num_heads")?;
+    let [_, _, width] = shape_of(projection)?;
     let shares = match node.ints("qkv_hidden_sizes")? {
         Some(&[queries, keys, values]) => [queries, keys, values].map(Dim::from),
         Some(sizes) => return Err(format!("`qkv_hidden_sizes` cannot be {}", List(sizes))),
@@ -95,26 +133,48 @@ pub fn self_attention<'g>(
             *new = node.builder.concat(&[entry(past, 0, index, 2)?, *new], 2);
         }
     }
-    let mut results = vec![attend(node, [heads::split(queries, &count)?, cache[0], cache[1]], masks)?];
-    if node.proto.output.get(1).is_some_and(|name| !name.is_empty()) {
+    let mut results = vec![attend(
+        node,
+        [heads::split(queries, &count)?, cache[0], cache[1]],
+        masks,
+    )?];
+    if node
+        .proto
+        .output
+        .get(1)
+        .is_some_and(|name| !name.is_empty())
+    {
         results.push(node.builder.concat(&cache.map(|x| x.unsqueeze(0)), 0));
     }
     Ok(results)
 }
 
 pub fn multi_head<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let (count, first) = (heads::count(node, "num_heads")?, node.input(0)?);
+    let count = heads::count(node, "num_heads")?;
+    let first = node.input(0)?;
     // Packed operands are `[batch, tokens, heads, operands, width]`.
-    let unpack = |x, index, count| entry(x, 3, index, count).map(|x| heads::merge(x.move_axis(2, 1)));
+    let unpack =
+        |x, index, count| entry(x, 3, index, count).map(|x| heads::merge(x.move_axis(2, 1)));
     let mut operands = match node.optional_input(1) {
-        None => [unpack(first, 0, 3)?, unpack(first, 1, 3)?, unpack(first, 2, 3)?],
+        None => [
+            unpack(first, 0, 3)?,
+            unpack(first, 1, 3)?,
+            unpack(first, 2, 3)?,
+        ],
         Some(packed) if packed.rank() == 5 => [first, unpack(packed, 0, 2)?, unpack(packed, 1, 2)?],
         Some(keys) => [first, keys, node.input(2)?],
     };
-    let shares = operands.map(|x| if x.rank() == 4 { x.dim(1) * x.dim(3) } else { x.dim(2) });
+    let shares = operands.map(|x| {
+        if x.rank() == 4 {
+            x.dim(1) * x.dim(3)
+        } else {
+            x.dim(2)
+        }
+    });
     let biases = node.optional_input(3).map(|bias| thirds(bias, &shares));
     for (index, x) in operands.iter_mut().enumerate() {
-        // Keys and values that come in heads are cached from an earlier call, and have their bias already.
+        // Keys and values that come in heads are cached from an earlier call, and have their bias
+        // already.
         if index == 0 || x.rank() != 4 {
             *x = heads::split(biased(*x, biases.map(|biases| biases[index])), &count)?;
         }
@@ -125,24 +185,49 @@ pub fn multi_head<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         operands[1] = operands[1].reshape(&[batch, heads, operands[0].dim(2), width]);
     }
     let ([keys, values], _) = after_past(node, 6, [operands[1], operands[2]])?;
-    Ok(vec![attend(node, [operands[0], keys, values], [4, 5].map(|index| node.optional_input(index)))?, keys, values])
+    Ok(vec![
+        attend(
+            node,
+            [operands[0], keys, values],
+            [4, 5].map(|index| node.optional_input(index)),
+        )?,
+        keys,
+        values,
+    ])
 }
 
 /// Causal attention over a cache in which each batch has its own length.
 pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    ensure!(node.int("smooth_softmax", 0)? != 1, "`smooth_softmax` is not supported");
-    ensure!(node.int("qk_output", 0)? == 0, "`qk_output` is not supported");
-    let (builder, first) = (node.builder, node.input(0)?);
-    let (count, key_count) = (heads::count(node, "num_heads")?, heads::count(node, "kv_num_heads")?);
+    ensure!(
+        node.int("smooth_softmax", 0)? != 1,
+        "`smooth_softmax` is not supported"
+    );
+    ensure!(
+        node.int("qk_output", 0)? == 0,
+        "`qk_output` is not supported"
+    );
+    let builder = node.builder;
+    let first = node.input(0)?;
+    let (count, key_count) = (
+        heads::count(node, "num_heads")?,
+        heads::count(node, "kv_num_heads")?,
+    );
     let [queries, keys, values] = match node.optional_input(1) {
         Some(keys) => [first, keys, node.input(2)?],
         None => {
-            let width = first.dim(2).floor_div(&(&(&count + &key_count) + &key_count));
-            thirds(first, &[&count, &key_count, &key_count].map(|count| count * &width))
+            let width = first
+                .dim(2)
+                .floor_div(&(&(&count + &key_count) + &key_count));
+            thirds(
+                first,
+                &[&count, &key_count, &key_count].map(|count| count * &width),
+            )
         }
     };
-    let (mut queries, mut keys) = (heads::split(queries, &count)?, heads::split(keys, &key_count)?);
-    let (values, tokens) = (heads::split(values, &key_count)?, first.dim(1));
+    let mut queries = heads::split(queries, &count)?;
+    let mut keys = heads::split(keys, &key_count)?;
+    let values = heads::split(values, &key_count)?;
+    let tokens = first.dim(1);
 
     // A first prompt may be padded at its end, and so be longer than a batch's length.
     let total = node.sizes(6)?.pop().ok_or("the total length is empty")?;
@@ -150,21 +235,29 @@ pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let past_lens = (lengths - builder.size(&tokens)).max(lengths.scalar(0.0));
 
     let interleaved = node.flag("rotary_interleaved", false)?;
-    let (tables, given_positions) = ([7, 8].map(|index| node.optional_input(index)), node.optional_input(9));
+    let tables = [7, 8].map(|index| node.optional_input(index));
+    let given_positions = node.optional_input(9);
     if node.flag("do_rotary", false)? {
-        let [Some(cos), Some(sin)] = tables else { return Err("`do_rotary` needs cosines and sines".into()) };
+        let [Some(cos), Some(sin)] = tables else {
+            return Err("`do_rotary` needs cosines and sines".into());
+        };
         let positions = match given_positions {
             None => past_lens.reshape(&[past_lens.dim(0), Dim::ONE]) + builder.iota(&tokens),
             // For a first prompt only the first position counts.
             Some(given) => {
-                let first = given.reshape(&[given.ty().count()]).gather(0, builder.size(&Dim::ZERO));
-                let is_first_prompt = builder.size(&total).compare(Comparison::Equal, builder.size(&tokens));
+                let first = given
+                    .reshape(&[given.ty().count()])
+                    .gather(0, builder.size(&Dim::ZERO));
+                let is_first_prompt = builder
+                    .size(&total)
+                    .compare(Comparison::Equal, builder.size(&tokens));
                 is_first_prompt.select(first + builder.iota(&tokens), given)
             }
         };
         let angles = [cos, sin].map(|table| table.gather(0, positions));
         let width = cos.dim(1) * 2_i64.into();
-        (queries, keys) = (rotate(queries, &width, angles, interleaved)?, rotate(keys, &width, angles, interleaved)?);
+        queries = rotate(queries, &width, angles, interleaved)?;
+        keys = rotate(keys, &width, angles, interleaved)?;
     }
     let keys = written(node.optional_input(3), keys, past_lens, &total)?;
     let values = written(node.optional_input(4), values, past_lens, &total)?;
@@ -178,36 +271,67 @@ pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     }
     if let Some(bias) = node.optional_input(10) {
         let [.., covered] = shape_of::<4>(bias)?;
-        heads.add_bias(bias.pad(&[Dim::ZERO; 4], &[Dim::ZERO, Dim::ZERO, Dim::ZERO, keys.dim(2) - covered], 0.0));
+        heads.add_bias(bias.pad(
+            &[Dim::ZERO; 4],
+            &[Dim::ZERO, Dim::ZERO, Dim::ZERO, keys.dim(2) - covered],
+            0.0,
+        ));
     }
     Ok(vec![heads::merge(heads.attend()), keys, values])
 }
 
-/// A cache of at least `total` tokens: for each batch its `past_lens` tokens of `past`, then `new`, then zeros.
-fn written<'g>(past: Option<Expr<'g>>, new: Expr<'g>, past_lens: Expr<'g>, total: &Dim) -> Outcome<Expr<'g>> {
+/// A cache of at least `total` tokens: for each batch its `past_lens` tokens of `past`, then `new`,
+/// then zeros.
+fn written<'g>(
+    past: Option<Expr<'g>>,
+    new: Expr<'g>,
+    past_lens: Expr<'g>,
+    total: &Dim,
+) -> Outcome<Expr<'g>> {
     let [batch, heads, tokens, width] = shape_of(new)?;
-    let Some(past) = past else { return Ok(new.reshape(&[batch, heads, total.clone(), width])) };
-    let (builder, capacity) = (new.builder(), past.dim(2).larger(total));
-    let extended = |x: Expr<'g>, by: Dim| x.pad(&[Dim::ZERO; 4], &[Dim::ZERO, Dim::ZERO, by, Dim::ZERO], 0.0);
+    let Some(past) = past else {
+        return Ok(new.reshape(&[batch, heads, total.clone(), width]));
+    };
+    let builder = new.builder();
+    let capacity = past.dim(2).larger(total);
+    let extended =
+        |x: Expr<'g>, by: Dim| x.pad(&[Dim::ZERO; 4], &[Dim::ZERO, Dim::ZERO, by, Dim::ZERO], 0.0);
     // Gathered only for the error, if a length lies outside the cache.
-    let past_lens = builder.iota(&(past.dim(2).smaller(&(&capacity - &tokens)) + Dim::ONE)).gather(0, past_lens);
+    let past_lens = builder
+        .iota(&(past.dim(2).smaller(&(&capacity - &tokens)) + Dim::ONE))
+        .gather(0, past_lens);
     let offsets = builder.iota(&capacity).unsqueeze(1) - past_lens;
 
     // Each head's new tokens are followed by a row of zeros, which fills the rest.
-    let (rows, all_heads) = (&tokens + &Dim::ONE, &batch * &heads);
+    let rows = &tokens + &Dim::ONE;
+    let all_heads = &batch * &heads;
     let first_rows =
-        builder.iota(&all_heads).reshape(&[batch.clone(), heads.clone(), Dim::ONE, Dim::ONE]) * builder.size(&rows);
+        builder
+            .iota(&all_heads)
+            .reshape(&[batch.clone(), heads.clone(), Dim::ONE, Dim::ONE])
+            * builder.size(&rows);
     let sources = first_rows + offsets.max(offsets.scalar(0.0)).min(builder.size(&tokens));
     let table = extended(new, Dim::ONE).reshape(&[all_heads * rows, width]);
     let placed = table.gather(0, sources.reshape(&[batch, heads, capacity.clone()]));
     let kept = extended(past, capacity - past.dim(2)).broadcast(&placed.shape());
-    Ok(offsets.compare(Comparison::Less, offsets.scalar(0.0)).select(kept, placed))
+    Ok(offsets
+        .compare(Comparison::Less, offsets.scalar(0.0))
+        .select(kept, placed))
 }
 
 pub fn rotary_embedding<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    ensure!(node.float("scale", 1.0)? == 1.0, "a `scale` other than 1 is not supported");
-    ensure!(!node.flag("is_packed_batching", false)?, "`is_packed_batching` is not supported");
-    let (x, given, cos, sin) = (node.input(0)?, node.input(1)?.cast(DType::I64), node.input(2)?, node.input(3)?);
+    ensure!(
+        node.float("scale", 1.0)? == 1.0,
+        "a `scale` other than 1 is not supported"
+    );
+    ensure!(
+        !node.flag("is_packed_batching", false)?,
+        "`is_packed_batching` is not supported"
+    );
+    let x = node.input(0)?;
+    let given = node.input(1)?.cast(DType::I64);
+    let cos = node.input(2)?;
+    let sin = node.input(3)?;
     let width = match node.int("rotary_embedding_dim", 0)? {
         0 => cos.dim(1) * 2_i64.into(),
         width => width.into(),
@@ -216,12 +340,20 @@ pub fn rotary_embedding<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         ..=0 => x.dim(2).floor_div(&width),
         count => count.into(),
     };
-    let heads = if x.rank() == 3 { heads::split(x, &count)? } else { x };
+    let heads = if x.rank() == 3 {
+        heads::split(x, &count)?
+    } else {
+        x
+    };
     // A single number is the position of the first token.
     let following = || given.reshape(&[Dim::ONE, Dim::ONE]) + node.builder.iota(&heads.dim(2));
     let positions = if given.rank() < 2 { following() } else { given };
     let pairs = width.floor_div(&2_i64.into());
     let angles = [cos, sin].map(|table| part(table, 1, &Dim::ZERO, &pairs).gather(0, positions));
     let rotated = rotate(heads, &width, angles, node.flag("interleaved", false)?)?;
-    Ok(if x.rank() == 3 { heads::merge(rotated) } else { rotated })
+    Ok(if x.rank() == 3 {
+        heads::merge(rotated)
+    } else {
+        rotated
+    })
 }

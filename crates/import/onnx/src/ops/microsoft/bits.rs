@@ -12,7 +12,9 @@ use crate::ops::{axes, widen};
 pub fn matmul_bits<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     // It permits less precision, and asks for none.
     node.allow(&["accuracy_level"]);
-    let (x, bits, block) = (node.input(0)?, node.int("bits", 4)?, node.required_int("block_size")?);
+    let x = node.input(0)?;
+    let bits = node.int("bits", 4)?;
+    let block = node.required_int("block_size")?;
     ensure!(
         [2, 4, 8].contains(&bits) && block >= 8 && block % 8 == 0,
         "{bits} bits in blocks of {block} are not supported"
@@ -20,22 +22,45 @@ pub fn matmul_bits<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [depth, columns] = [node.required_int("K")?, node.required_int("N")?].map(Dim::from);
     let blocks = axes::ceil_div(&depth, block);
 
-    let (bits, per_block) = (bits as usize, [columns.clone(), blocks.clone()]);
+    let bits = bits as usize;
+    let per_block = [columns.clone(), blocks.clone()];
     let decode = |codes: Expr<'g>, scales: Expr<'g>, zeros: Expr<'g>| {
         let [scales, zeros] = [scales, zeros].map(|each| each.broadcast(&codes.shape()[..2]));
-        node.builder.apply(Dequantize { bits }, &[codes, scales, zeros])
+        node.builder
+            .apply(Dequantize { bits }, &[codes, scales, zeros])
     };
     let constant = |value: f64| node.builder.scalar(DType::F32, value);
     let zeros = match node.optional_input(3) {
         None => constant(f64::from(1 << (bits - 1))),
         Some(zeros) if zeros.dtype().is_float() => zeros.cast(DType::F32).reshape(&per_block),
         Some(zeros) => {
-            let bytes = zeros.reshape(&[columns.clone(), Dim::ONE, axes::ceil_div(&blocks, 8 / bits as i64)]);
-            part(decode(bytes, constant(1.0), constant(0.0)), 1, &Dim::ZERO, &blocks)
+            let bytes = zeros.reshape(&[
+                columns.clone(),
+                Dim::ONE,
+                axes::ceil_div(&blocks, 8 / bits as i64),
+            ]);
+            part(
+                decode(bytes, constant(1.0), constant(0.0)),
+                1,
+                &Dim::ZERO,
+                &blocks,
+            )
         }
     };
-    let codes = node.input(1)?.reshape(&[columns, blocks, (block / 8 * bits as i64).into()]);
-    let weights = decode(codes, node.input(2)?.cast(DType::F32).reshape(&per_block), zeros);
-    let y = multiply(widen(x), part(weights, 1, &Dim::ZERO, &depth).transpose_matrix());
-    Ok(node.optional_input(5).map_or(y, |bias| y + widen(bias)).cast(x.dtype()))
+    let codes = node
+        .input(1)?
+        .reshape(&[columns, blocks, (block / 8 * bits as i64).into()]);
+    let weights = decode(
+        codes,
+        node.input(2)?.cast(DType::F32).reshape(&per_block),
+        zeros,
+    );
+    let y = multiply(
+        widen(x),
+        part(weights, 1, &Dim::ZERO, &depth).transpose_matrix(),
+    );
+    Ok(node
+        .optional_input(5)
+        .map_or(y, |bias| y + widen(bias))
+        .cast(x.dtype()))
 }

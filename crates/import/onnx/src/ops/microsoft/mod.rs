@@ -1,4 +1,5 @@
-//! The operators of the domain `com.microsoft`, which ONNX Runtime's tools write into published models.
+//! The operators of the domain `com.microsoft`, which ONNX Runtime's tools write into published
+//! models.
 //!
 //! They mean what ONNX Runtime computes on a CPU.
 

@@ -1,4 +1,5 @@
-//! Reads the two encodings of tree ensembles: the old one names nodes by id, the new one by position.
+//! Reads the two encodings of tree ensembles: the old one names nodes by id, the new one by
+//! position.
 
 use std::collections::{HashMap, HashSet};
 
@@ -37,26 +38,37 @@ const AGGREGATES: [(&str, Aggregate); 4] = [
 const SUM: Aggregate = Aggregate::By(Reduction::Sum);
 
 pub fn regressor<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let aggregate = node.optional_choice("aggregate_function", &AGGREGATES)?.unwrap_or(SUM);
+    let aggregate = node
+        .optional_choice("aggregate_function", &AGGREGATES)?
+        .unwrap_or(SUM);
     let forest = by_id(node, "target", node.required_int("n_targets")?, aggregate)?;
     let scores = with_base(node, forest.scores(node, samples(node)?)?)?;
     Ok(Transform::of(node)?.apply(scores).cast(DType::F32))
 }
 
 pub fn classifier<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let (labels, transform) = (scores::labels(node, "classlabels_int64s")?, Transform::of(node)?);
+    let labels = scores::labels(node, "classlabels_int64s")?;
+    let transform = Transform::of(node)?;
     let forest = by_id(node, "class", labels.len() as i64, SUM)?;
     let mut scores = with_base(node, forest.scores(node, samples(node)?)?)?;
-    // Of two classes, exporters score only the second, under either id: with a probability, or else with a margin.
+    // Of two classes, exporters score only the second, under either id: with a probability, or else
+    // with a margin.
     if let ([_, _], [voted, others @ ..]) = (labels, node.required_ints("class_ids")?)
         && others.iter().all(|other| other == voted)
     {
         let second = scores.gather(1, node.builder.sizes(&[(*voted).into()]));
-        let is_probability =
-            transform == Transform::None && reals(node, "class_weights")?.iter().all(|&weight| weight >= 0.0);
-        scores = node.builder.concat(&[-second + f64::from(is_probability), second], 1);
+        let is_probability = transform == Transform::None
+            && reals(node, "class_weights")?
+                .iter()
+                .all(|&weight| weight >= 0.0);
+        scores = node
+            .builder
+            .concat(&[-second + f64::from(is_probability), second], 1);
     }
-    Ok(vec![scores::best_label(node, labels, scores), transform.apply(scores).cast(DType::F32)])
+    Ok(vec![
+        scores::best_label(node, labels, scores),
+        transform.apply(scores).cast(DType::F32),
+    ])
 }
 
 fn with_base<'g>(node: &Node<'_, 'g>, scores: Expr<'g>) -> Outcome<Expr<'g>> {
@@ -64,14 +76,21 @@ fn with_base<'g>(node: &Node<'_, 'g>, scores: Expr<'g>) -> Outcome<Expr<'g>> {
     Ok(if base.is_empty() {
         scores
     } else {
-        scores + node.table("base", vector(&base)).cast(scores.dtype()).broadcast(&scores.shape())
+        scores
+            + node
+                .table("base", vector(&base))
+                .cast(scores.dtype())
+                .broadcast(&scores.shape())
     })
 }
 
 /// A list of floats, or the tensor that holds them with more precision. Empty if there is neither.
 fn reals(node: &Node<'_, '_>, name: &str) -> Outcome<Vec<f64>> {
     let listed = node.floats(name)?.map(vector);
-    Ok(node.tensor(&format!("{name}_as_tensor"))?.or(listed).map_or(Vec::new(), |values| values.floats()))
+    Ok(node
+        .tensor(&format!("{name}_as_tensor"))?
+        .or(listed)
+        .map_or(Vec::new(), |values| values.floats()))
 }
 
 /// Attributes that each have an entry for every one of `count` things.
@@ -84,53 +103,109 @@ fn columns<'n, const N: usize>(
     let mut columns = [&[][..]; N];
     for (column, name) in columns.iter_mut().zip(names) {
         *column = node.ints(&format!("{prefix}_{name}"))?.unwrap_or_default();
-        ensure!(column.len() == count, "`{prefix}_{name}` has {} entries, not {count}", column.len());
+        ensure!(
+            column.len() == count,
+            "`{prefix}_{name}` has {} entries, not {count}",
+            column.len()
+        );
     }
     Ok(columns)
 }
 
 /// Tells whether the node at an index sends NaN down its true branch.
 fn missing_is_true<'n>(node: &Node<'n, '_>) -> Outcome<impl Fn(usize) -> bool + use<'n>> {
-    let flags = node.ints("nodes_missing_value_tracks_true")?.unwrap_or_default();
+    let flags = node
+        .ints("nodes_missing_value_tracks_true")?
+        .unwrap_or_default();
     Ok(|index| flags.get(index).is_some_and(|&flag: &i64| flag != 0))
 }
 
 /// NaN is unequal to everything, whatever the node says of missing values.
 fn successors(test: Test, missing_is_true: bool, [if_true, if_false]: [usize; 2]) -> [usize; 4] {
-    [test[0], test[1], test[2], missing_is_true || test == UNEQUAL].map(|holds| if holds { if_true } else { if_false })
+    [
+        test[0],
+        test[1],
+        test[2],
+        missing_is_true || test == UNEQUAL,
+    ]
+    .map(|holds| if holds { if_true } else { if_false })
 }
 
 /// The attributes for the votes start with `prefix`.
 fn by_id(node: &Node<'_, '_>, prefix: &str, targets: i64, aggregate: Aggregate) -> Outcome<Forest> {
     node.allow(&["nodes_hitrates", "nodes_hitrates_as_tensor"]);
-    let modes = &node.attribute("nodes_modes", AttributeType::Strings)?.ok_or_else(|| missing("nodes_modes"))?.strings;
-    let names = ["treeids", "nodeids", "featureids", "truenodeids", "falsenodeids"];
+    let modes = &node
+        .attribute("nodes_modes", AttributeType::Strings)?
+        .ok_or_else(|| missing("nodes_modes"))?
+        .strings;
+    let names = [
+        "treeids",
+        "nodeids",
+        "featureids",
+        "truenodeids",
+        "falsenodeids",
+    ];
     let [trees, ids, features, if_true, if_false] = columns(node, "nodes", names, modes.len())?;
-    let (thresholds, missing_is_true) = (reals(node, "nodes_values")?, missing_is_true(node)?);
-    ensure!(thresholds.len() == modes.len(), "`nodes_values` has {} entries, not {}", thresholds.len(), modes.len());
+    let thresholds = reals(node, "nodes_values")?;
+    let missing_is_true = missing_is_true(node)?;
+    ensure!(
+        thresholds.len() == modes.len(),
+        "`nodes_values` has {} entries, not {}",
+        thresholds.len(),
+        modes.len()
+    );
 
-    let (leaves, forks): (Vec<usize>, Vec<usize>) = (0..modes.len()).partition(|&index| modes[index] == b"LEAF");
-    let places: HashMap<_, _> = leaves.iter().chain(&forks).map(|&index| (trees[index], ids[index])).zip(0..).collect();
-    ensure!(places.len() == modes.len(), "two nodes of a tree have the same id");
-    let place =
-        |tree: i64, id: i64| places.get(&(tree, id)).copied().ok_or_else(|| format!("tree {tree} has no node {id}"));
+    let (leaves, forks): (Vec<usize>, Vec<usize>) =
+        (0..modes.len()).partition(|&index| modes[index] == b"LEAF");
+    let places: HashMap<_, _> = leaves
+        .iter()
+        .chain(&forks)
+        .map(|&index| (trees[index], ids[index]))
+        .zip(0..)
+        .collect();
+    ensure!(
+        places.len() == modes.len(),
+        "two nodes of a tree have the same id"
+    );
+    let place = |tree: i64, id: i64| {
+        places
+            .get(&(tree, id))
+            .copied()
+            .ok_or_else(|| format!("tree {tree} has no node {id}"))
+    };
 
     let mut forest = Forest::new(leaves.len(), targets, aggregate)?;
     for index in forks {
-        let known = TESTS.iter().find(|(name, _)| name.as_bytes() == modes[index]);
-        let &(_, test) =
-            known.ok_or_else(|| format!("mode `{}` is not supported", String::from_utf8_lossy(&modes[index])))?;
-        let branches = [place(trees[index], if_true[index])?, place(trees[index], if_false[index])?];
+        let known = TESTS
+            .iter()
+            .find(|(name, _)| name.as_bytes() == modes[index]);
+        let &(_, test) = known.ok_or_else(|| {
+            format!(
+                "mode `{}` is not supported",
+                String::from_utf8_lossy(&modes[index])
+            )
+        })?;
+        let branches = [
+            place(trees[index], if_true[index])?,
+            place(trees[index], if_false[index])?,
+        ];
         let successors = successors(test, missing_is_true(index), branches);
-        forest.forks.push(Fork { feature: features[index], threshold: thresholds[index], successors });
+        forest.forks.push(Fork {
+            feature: features[index],
+            threshold: thresholds[index],
+            successors,
+        });
     }
     // A tree starts at the first of its nodes.
     let mut seen = HashSet::new();
     let firsts = trees.iter().zip(ids).filter(|&(tree, _)| seen.insert(tree));
-    forest.roots = firsts.map(|(&tree, &id)| place(tree, id)).collect::<Outcome<_>>()?;
+    forest.roots = firsts
+        .map(|(&tree, &id)| place(tree, id))
+        .collect::<Outcome<_>>()?;
 
     let weights = reals(node, &format!("{prefix}_weights"))?;
-    let [trees, ids, targets] = columns(node, prefix, ["treeids", "nodeids", "ids"], weights.len())?;
+    let [trees, ids, targets] =
+        columns(node, prefix, ["treeids", "nodeids", "ids"], weights.len())?;
     for (index, weight) in weights.into_iter().enumerate() {
         forest.add_vote(place(trees[index], ids[index])?, targets[index], weight)?;
     }
@@ -140,48 +215,103 @@ fn by_id(node: &Node<'_, '_>, prefix: &str, targets: i64, aggregate: Aggregate) 
 pub fn by_position<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     node.allow(&["nodes_hitrates"]);
     let tensor = |name| node.tensor(name)?.ok_or_else(|| missing(name));
-    let (modes, thresholds, weights) =
-        (tensor("nodes_modes")?.ints(), tensor("nodes_splits")?.floats(), tensor("leaf_weights")?.floats());
-    ensure!(thresholds.len() == modes.len(), "`nodes_splits` has {} entries, not {}", thresholds.len(), modes.len());
-    let names = ["featureids", "truenodeids", "trueleafs", "falsenodeids", "falseleafs"];
-    let [features, if_true, true_is_leaf, if_false, false_is_leaf] = columns(node, "nodes", names, modes.len())?;
+    let modes = tensor("nodes_modes")?.ints();
+    let thresholds = tensor("nodes_splits")?.floats();
+    let weights = tensor("leaf_weights")?.floats();
+    ensure!(
+        thresholds.len() == modes.len(),
+        "`nodes_splits` has {} entries, not {}",
+        thresholds.len(),
+        modes.len()
+    );
+    let names = [
+        "featureids",
+        "truenodeids",
+        "trueleafs",
+        "falsenodeids",
+        "falseleafs",
+    ];
+    let [features, if_true, true_is_leaf, if_false, false_is_leaf] =
+        columns(node, "nodes", names, modes.len())?;
     let place = |position: i64, is_leaf: i64| {
-        let (kind, first, count) =
-            if is_leaf != 0 { ("leaf", 0, weights.len()) } else { ("node", weights.len(), modes.len()) };
-        ensure!((0..count as i64).contains(&position), "it has no {kind} {position}");
+        let (kind, first, count) = if is_leaf != 0 {
+            ("leaf", 0, weights.len())
+        } else {
+            ("node", weights.len(), modes.len())
+        };
+        ensure!(
+            (0..count as i64).contains(&position),
+            "it has no {kind} {position}"
+        );
         Ok(first + position as usize)
     };
 
-    let aggregate = numbered("aggregate_function", node.int("aggregate_function", 1)?.into(), &AGGREGATES)?;
+    let aggregate = numbered(
+        "aggregate_function",
+        node.int("aggregate_function", 1)?.into(),
+        &AGGREGATES,
+    )?;
     let mut forest = Forest::new(weights.len(), node.required_int("n_targets")?, aggregate)?;
-    forest.roots = node.required_ints("tree_roots")?.iter().map(|&root| place(root, 0)).collect::<Outcome<_>>()?;
+    forest.roots = node
+        .required_ints("tree_roots")?
+        .iter()
+        .map(|&root| place(root, 0))
+        .collect::<Outcome<_>>()?;
     let [targets] = columns(node, "leaf", ["targetids"], weights.len())?;
     (0..weights.len()).try_for_each(|leaf| forest.add_vote(leaf, targets[leaf], weights[leaf]))?;
 
-    // The forks that search sets come after those of the file, so these are given their places first.
-    let unlinked = |(&feature, threshold)| Fork { feature, threshold, successors: [0; 4] };
+    // The forks that search sets come after those of the file, so these are given their places
+    // first.
+    let unlinked = |(&feature, threshold)| Fork {
+        feature,
+        threshold,
+        successors: [0; 4],
+    };
     forest.forks = features.iter().zip(thresholds).map(unlinked).collect();
-    let members = node.tensor("membership_values")?.as_ref().map(Tensor::floats).unwrap_or_default();
-    let (mut sets, missing_is_true) = (members.split(|member| member.is_nan()), missing_is_true(node)?);
+    let members = node
+        .tensor("membership_values")?
+        .as_ref()
+        .map(Tensor::floats)
+        .unwrap_or_default();
+    let mut sets = members.split(|member| member.is_nan());
+    let missing_is_true = missing_is_true(node)?;
     for (index, &mode) in modes.iter().enumerate() {
-        let [yes, no] = [place(if_true[index], true_is_leaf[index])?, place(if_false[index], false_is_leaf[index])?];
+        let [yes, no] = [
+            place(if_true[index], true_is_leaf[index])?,
+            place(if_false[index], false_is_leaf[index])?,
+        ];
         forest.forks[index].successors = if mode == MEMBER {
-            let mut set = sets.next().ok_or("`membership_values` has too few sets")?.to_vec();
+            let mut set = sets
+                .next()
+                .ok_or("`membership_values` has too few sets")?
+                .to_vec();
             set.sort_by(f64::total_cmp);
             let if_missing = if missing_is_true(index) { yes } else { no };
             let search = forest.add_search(features[index], &set, [yes, no, if_missing]);
             [search, search, search, if_missing]
         } else {
-            successors(numbered("mode", mode, &TESTS)?, missing_is_true(index), [yes, no])
+            successors(
+                numbered("mode", mode, &TESTS)?,
+                missing_is_true(index),
+                [yes, no],
+            )
         };
     }
 
-    let (x, transform) =
-        (samples(node)?, numbered("post_transform", node.int("post_transform", 0)?.into(), &Transform::NAMES)?);
+    let x = samples(node)?;
+    let transform = numbered(
+        "post_transform",
+        node.int("post_transform", 0)?.into(),
+        &Transform::NAMES,
+    )?;
     Ok(transform.apply(forest.scores(node, x)?).cast(x.dtype()))
 }
 
 fn numbered<T: Copy>(what: &str, number: i128, choices: &[(&str, T)]) -> Outcome<T> {
-    let chosen = usize::try_from(number).ok().and_then(|number| choices.get(number));
-    chosen.map(|&(_, meaning)| meaning).ok_or_else(|| format!("{what} {number} is not supported"))
+    let chosen = usize::try_from(number)
+        .ok()
+        .and_then(|number| choices.get(number));
+    chosen
+        .map(|&(_, meaning)| meaning)
+        .ok_or_else(|| format!("{what} {number} is not supported"))
 }

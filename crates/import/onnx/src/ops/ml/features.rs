@@ -10,7 +10,8 @@ use crate::ops::reduce;
 
 /// Of a vector it makes one row.
 pub fn extract<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let (x, indices) = (node.input(0)?, node.input(1)?);
+    let x = node.input(0)?;
+    let indices = node.input(1)?;
     let x = if x.rank() == 1 { x.unsqueeze(0) } else { x };
     Ok(x.gather(x.last_axis(), indices.reshape(&[indices.ty().count()])))
 }
@@ -18,14 +19,19 @@ pub fn extract<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 pub fn binarize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let real = x.cast(super::real_type(x));
-    Ok(real.scalar(node.float("threshold", 0.0)?).compare(Comparison::Less, real).cast(x.dtype()))
+    Ok(real
+        .scalar(node.float("threshold", 0.0)?)
+        .compare(Comparison::Less, real)
+        .cast(x.dtype()))
 }
 
 pub fn scale<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let x = x.cast(super::real_type(x));
     let x = floats(node, "offset")?.map_or(x, |offset| x - offset.cast(x.dtype()));
-    Ok(floats(node, "scale")?.map_or(x, |scale| x * scale.cast(x.dtype())).cast(DType::F32))
+    Ok(floats(node, "scale")?
+        .map_or(x, |scale| x * scale.cast(x.dtype()))
+        .cast(DType::F32))
 }
 
 pub fn normalize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -37,31 +43,54 @@ pub fn normalize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         ("L2", reduce::length(x, &row)),
     ];
     let norm = node.choice("norm", &norms)?;
-    Ok(x / norm.compare(Comparison::Equal, x.scalar(0.0)).select(x.scalar(1.0), norm))
+    Ok(x / norm
+        .compare(Comparison::Equal, x.scalar(0.0))
+        .select(x.scalar(1.0), norm))
 }
 
 pub fn impute<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
-    let (float, int) = (node.float("replaced_value_float", 0.0)?, node.int("replaced_value_int64", 0)?);
-    let replaced = if x.dtype().is_float() { x.scalar(float) } else { integer(x, int) };
-    let fills = node.table("imputed", numbers(node, "imputed_value")?).cast(x.dtype());
+    let float = node.float("replaced_value_float", 0.0)?;
+    let int = node.int("replaced_value_int64", 0)?;
+    let replaced = if x.dtype().is_float() {
+        x.scalar(float)
+    } else {
+        integer(x, int)
+    };
+    let fills = node
+        .table("imputed", numbers(node, "imputed_value")?)
+        .cast(x.dtype());
     Ok(is_same(x, replaced).select(fills, x))
 }
 
 pub fn one_hot<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    ensure!(node.flag("zeros", true)?, "failing on an unknown category is not supported; set `zeros` to 1");
-    let (x, categories) = (node.input(0)?, node.table("categories", numbers(node, "cats")?));
-    Ok(x.cast(DType::I64).unsqueeze(x.rank()).compare(Comparison::Equal, categories).cast(DType::F32))
+    ensure!(
+        node.flag("zeros", true)?,
+        "failing on an unknown category is not supported; set `zeros` to 1"
+    );
+    let x = node.input(0)?;
+    let categories = node.table("categories", numbers(node, "cats")?);
+    Ok(x.cast(DType::I64)
+        .unsqueeze(x.rank())
+        .compare(Comparison::Equal, categories)
+        .cast(DType::F32))
 }
 
 pub fn encode_labels<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     node.allow(&["default_string"]);
-    let (x, keys, values) = (node.input(0)?, numbers(node, "keys")?, numbers(node, "values")?);
+    let x = node.input(0)?;
+    let keys = numbers(node, "keys")?;
+    let values = numbers(node, "values")?;
     let count = keys.len();
-    ensure!(count > 0 && count == values.len(), "it cannot map {count} keys to {} values", values.len());
-    let [keys, values] =
-        [("keys", keys), ("values", values)].map(|(name, table)| node.table(name, table).reshape(&[count.into()]));
-    let (float, int) = (node.float("default_float", -0.0)?, node.int("default_int64", -1)?);
+    ensure!(
+        count > 0 && count == values.len(),
+        "it cannot map {count} keys to {} values",
+        values.len()
+    );
+    let [keys, values] = [("keys", keys), ("values", values)]
+        .map(|(name, table)| node.table(name, table).reshape(&[count.into()]));
+    let float = node.float("default_float", -0.0)?;
+    let int = node.int("default_int64", -1)?;
     let default = match node.tensor("default_tensor")? {
         Some(default) => node.table("default", default).reshape(&[]),
         None if values.dtype().is_float() => values.scalar(float),
@@ -71,25 +100,31 @@ pub fn encode_labels<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let order = node.builder.apply(ArgSort { descending: false }, &[keys]);
     let keys = keys.gather(0, order);
     let places = bisect(keys, count, x);
-    Ok(is_same(keys.gather(0, places), x).select(values.gather(0, order).gather(0, places), default))
+    Ok(is_same(keys.gather(0, places), x)
+        .select(values.gather(0, order).gather(0, places), default))
 }
 
-/// For each element of `x`, the place of the last of `count` ascending `keys` that is not above it, or else 0.
-/// NaN comes last.
+/// For each element of `x`, the place of the last of `count` ascending `keys` that is not above it,
+/// or else 0. NaN comes last.
 fn bisect<'g>(keys: Expr<'g>, count: usize, x: Expr<'g>) -> Expr<'g> {
     let first = x.builder().size(&Dim::ZERO).broadcast(&x.shape());
     (0..=count.ilog2()).rev().fold(first, |place, bit| {
         let further = (place + (1_u64 << bit) as f64).min(place.scalar((count - 1) as f64));
-        keys.gather(0, further).compare(Comparison::AtMost, x).binary(BinaryFn::Or, x.is_nan()).select(further, place)
+        keys.gather(0, further)
+            .compare(Comparison::AtMost, x)
+            .binary(BinaryFn::Or, x.is_nan())
+            .select(further, place)
     })
 }
 
 /// Equality under which NaN is NaN.
 fn is_same<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
-    a.compare(Comparison::Equal, b).binary(BinaryFn::Or, a.is_nan().binary(BinaryFn::And, b.is_nan()))
+    a.compare(Comparison::Equal, b)
+        .binary(BinaryFn::Or, a.is_nan().binary(BinaryFn::And, b.is_nan()))
 }
 
 /// A scalar of the type of `like`. Unlike [`Expr::scalar`], it keeps all 64 bits.
 fn integer(like: Expr<'_>, value: i64) -> Expr<'_> {
-    like.builder().constant(Tensor::from_ints(like.dtype(), &[], [value.into()]))
+    like.builder()
+        .constant(Tensor::from_ints(like.dtype(), &[], [value.into()]))
 }

@@ -1,7 +1,7 @@
 //! Decision trees as tables. All samples go down all trees together, one level at a time.
 //!
-//! A feature is below a threshold, equal to it, above it, or missing. A fork names a successor for each of the four,
-//! so every kind of test is the same lookup. A leaf is its own successor.
+//! A feature is below a threshold, equal to it, above it, or missing. A fork names a successor for
+//! each of the four, so every kind of test is the same lookup. A leaf is its own successor.
 
 use schwann_ir::ops::{Comparison, Reduction};
 use schwann_ir::{DType, Expr, Tensor};
@@ -34,7 +34,11 @@ pub enum Aggregate {
 
 impl Aggregate {
     fn reduction(self) -> Reduction {
-        if let Self::By(reduction) = self { reduction } else { Reduction::Sum }
+        if let Self::By(reduction) = self {
+            reduction
+        } else {
+            Reduction::Sum
+        }
     }
 }
 
@@ -51,91 +55,169 @@ pub struct Forest {
 
 impl Forest {
     pub fn new(leaves: usize, targets: i64, aggregate: Aggregate) -> Outcome<Self> {
-        let targets = usize::try_from(targets).ok().filter(|&targets| targets > 0).ok_or("it has no targets")?;
-        let count = leaves.checked_mul(targets).filter(|&count| count <= MAX_VOTES);
-        let count = count.ok_or_else(|| format!("{leaves} leaves times {targets} targets is more than {MAX_VOTES}"))?;
+        let targets = usize::try_from(targets)
+            .ok()
+            .filter(|&targets| targets > 0)
+            .ok_or("it has no targets")?;
+        let count = leaves
+            .checked_mul(targets)
+            .filter(|&count| count <= MAX_VOTES);
+        let count = count.ok_or_else(|| {
+            format!("{leaves} leaves times {targets} targets is more than {MAX_VOTES}")
+        })?;
         let votes = vec![aggregate.reduction().identity(); count];
-        Ok(Self { leaves, targets, aggregate, votes, forks: Vec::new(), roots: Vec::new() })
+        Ok(Self {
+            leaves,
+            targets,
+            aggregate,
+            votes,
+            forks: Vec::new(),
+            roots: Vec::new(),
+        })
     }
 
     pub fn add_vote(&mut self, leaf: usize, target: i64, weight: f64) -> Outcome<()> {
         ensure!(leaf < self.leaves, "a node that is not a leaf has a weight");
-        ensure!((0..self.targets as i64).contains(&target), "target {target} is not among its {}", self.targets);
+        ensure!(
+            (0..self.targets as i64).contains(&target),
+            "target {target} is not among its {}",
+            self.targets
+        );
         let vote = &mut self.votes[leaf * self.targets + target as usize];
         *vote = self.aggregate.reduction().step().of_floats(*vote, weight);
         Ok(())
     }
 
-    /// Adds forks that search the ascending `members` by bisection, and gives the place of the first.
-    pub fn add_search(&mut self, feature: i64, members: &[f64], [found, absent, missing]: [usize; 3]) -> usize {
+    /// Adds forks that search the ascending `members` by bisection, and gives the place of the
+    /// first.
+    pub fn add_search(
+        &mut self,
+        feature: i64,
+        members: &[f64],
+        [found, absent, missing]: [usize; 3],
+    ) -> usize {
         let (lower, rest) = members.split_at(members.len() / 2);
-        let Some((&threshold, higher)) = rest.split_first() else { return absent };
-        let [below, above] = [lower, higher].map(|half| self.add_search(feature, half, [found, absent, missing]));
-        self.forks.push(Fork { feature, threshold, successors: [below, found, above, missing] });
+        let Some((&threshold, higher)) = rest.split_first() else {
+            return absent;
+        };
+        let [below, above] =
+            [lower, higher].map(|half| self.add_search(feature, half, [found, absent, missing]));
+        self.forks.push(Fork {
+            feature,
+            threshold,
+            successors: [below, found, above, missing],
+        });
         self.leaves + self.forks.len() - 1
     }
 
-    /// The combined votes for each row of `x`, as `[samples, targets]`; 0 for a target that gets none.
+    /// The combined votes for each row of `x`, as `[samples, targets]`; 0 for a target that gets
+    /// none.
     pub fn scores<'g>(&self, node: &Node<'_, 'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
         ensure!(!self.roots.is_empty(), "it has no trees");
         let x = x.cast(real_type(x));
-        let votes = Tensor::from_floats(x.dtype(), &[self.leaves, self.targets], self.votes.iter().copied());
-        let votes = node.table("votes", votes).gather(0, self.leaves_reached(node, x)?);
+        let votes = Tensor::from_floats(
+            x.dtype(),
+            &[self.leaves, self.targets],
+            self.votes.iter().copied(),
+        );
+        let votes = node
+            .table("votes", votes)
+            .gather(0, self.leaves_reached(node, x)?);
         let reduction = self.aggregate.reduction();
         let combined = axes::merge(votes.reduce(reduction, &[1]), 1..3);
         Ok(match self.aggregate {
             Aggregate::Mean => combined / self.roots.len() as f64,
             Aggregate::By(Reduction::Sum) => combined,
-            Aggregate::By(_) => {
-                combined.compare(Comparison::Equal, x.scalar(reduction.identity())).select(x.scalar(0.0), combined)
-            }
+            Aggregate::By(_) => combined
+                .compare(Comparison::Equal, x.scalar(reduction.identity()))
+                .select(x.scalar(0.0), combined),
         })
     }
 
     /// `[samples, trees]`.
     fn leaves_reached<'g>(&self, node: &Node<'_, 'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
-        let stay = |leaf| Fork { feature: 0, threshold: 0.0, successors: [leaf; 4] };
+        let stay = |leaf| Fork {
+            feature: 0,
+            threshold: 0.0,
+            successors: [leaf; 4],
+        };
         let all = || (0..self.leaves).map(stay).chain(self.forks.iter().copied());
         let count = self.leaves + self.forks.len();
         let table = |name, count, values: &mut dyn Iterator<Item = i128>| {
             node.table(name, Tensor::from_ints(DType::I64, &[count], values))
         };
-        let features = index::checked(table("features", count, &mut all().map(|fork| fork.feature.into())), &x.dim(1));
-        let successors =
-            table("successors", 4 * count, &mut all().flat_map(|fork| fork.successors).map(|place| place as i128));
-        let thresholds =
-            node.table("thresholds", Tensor::from_floats(x.dtype(), &[count], all().map(|fork| fork.threshold)));
-        let roots = table("roots", self.roots.len(), &mut self.roots.iter().map(|&place| place as i128));
+        let features = index::checked(
+            table(
+                "features",
+                count,
+                &mut all().map(|fork| fork.feature.into()),
+            ),
+            &x.dim(1),
+        );
+        let successors = table(
+            "successors",
+            4 * count,
+            &mut all()
+                .flat_map(|fork| fork.successors)
+                .map(|place| place as i128),
+        );
+        let thresholds = node.table(
+            "thresholds",
+            Tensor::from_floats(x.dtype(), &[count], all().map(|fork| fork.threshold)),
+        );
+        let roots = table(
+            "roots",
+            self.roots.len(),
+            &mut self.roots.iter().map(|&place| place as i128),
+        );
 
         let rows = node.builder.iota(&x.dim(0)).unsqueeze(1);
         let descend = |places: Expr<'g>, _| {
-            let (value, threshold) =
-                (index::gather_at(x, &[rows, features.gather(0, places)]), thresholds.gather(0, places));
+            let value = index::gather_at(x, &[rows, features.gather(0, places)]);
+            let threshold = thresholds.gather(0, places);
             let passed = |comparison| threshold.compare(comparison, value).cast(DType::I64);
-            let outcome =
-                value.is_nan().select(places.scalar(3.0), passed(Comparison::AtMost) + passed(Comparison::Less));
+            let outcome = value.is_nan().select(
+                places.scalar(3.0),
+                passed(Comparison::AtMost) + passed(Comparison::Less),
+            );
             successors.gather(0, places * 4.0 + outcome)
         };
         Ok((0..self.depth()?).fold(roots.broadcast(&[x.dim(0), roots.dim(0)]), descend))
     }
 
-    /// The most forks on any path. Forks are peeled off once nothing leads to them, which never happens in a cycle.
+    /// The most forks on any path. Forks are peeled off once nothing leads to them, which never
+    /// happens in a cycle.
     fn depth(&self) -> Outcome<usize> {
-        let next_forks =
-            |fork: usize| self.forks[fork].successors.into_iter().filter_map(|place| place.checked_sub(self.leaves));
+        let next_forks = |fork: usize| {
+            self.forks[fork]
+                .successors
+                .into_iter()
+                .filter_map(|place| place.checked_sub(self.leaves))
+        };
         let mut entries = vec![0_usize; self.forks.len()];
-        (0..self.forks.len()).flat_map(next_forks).for_each(|fork| entries[fork] += 1);
-        let mut level: Vec<usize> = (0..self.forks.len()).filter(|&fork| entries[fork] == 0).collect();
+        for fork in (0..self.forks.len()).flat_map(next_forks) {
+            entries[fork] += 1;
+        }
+        let mut level: Vec<usize> = (0..self.forks.len())
+            .filter(|&fork| entries[fork] == 0)
+            .collect();
         let mut depth = 0;
         while !level.is_empty() {
             let is_freed = |&fork: &usize| {
                 entries[fork] -= 1;
                 entries[fork] == 0
             };
-            level = level.into_iter().flat_map(next_forks).filter(is_freed).collect();
+            level = level
+                .into_iter()
+                .flat_map(next_forks)
+                .filter(is_freed)
+                .collect();
             depth += 1;
         }
-        ensure!(entries.iter().all(|&count| count == 0), "its trees have a cycle");
+        ensure!(
+            entries.iter().all(|&count| count == 0),
+            "its trees have a cycle"
+        );
         Ok(depth)
     }
 }

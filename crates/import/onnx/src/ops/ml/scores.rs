@@ -36,7 +36,10 @@ impl Transform {
             Self::Logistic => scores.unary(UnaryFn::Sigmoid),
             Self::SoftmaxZero => {
                 let is_zero = scores.compare(Comparison::Equal, scores.scalar(0.0));
-                is_zero.select(scores, Self::Softmax.apply(is_zero.select(scores.scalar(f64::NEG_INFINITY), scores)))
+                is_zero.select(
+                    scores,
+                    Self::Softmax.apply(is_zero.select(scores.scalar(f64::NEG_INFINITY), scores)),
+                )
             }
         }
     }
@@ -45,8 +48,11 @@ impl Transform {
 /// The labels of the classes, which the attribute `name` holds.
 pub fn labels<'n>(node: &Node<'n, '_>, name: &str) -> Outcome<&'n [i64]> {
     let labels = node.ints(name)?.filter(|labels| !labels.is_empty());
-    labels
-        .ok_or_else(|| format!("`{name}` lists no classes; labels that are strings are not supported, so use integers"))
+    labels.ok_or_else(|| {
+        format!(
+            "`{name}` lists no classes; labels that are strings are not supported, so use integers"
+        )
+    })
 }
 
 /// For each sample, the label of the first class that has the best score.
