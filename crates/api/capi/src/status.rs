@@ -60,7 +60,7 @@ pub fn guarded(body: impl FnOnce() -> Outcome) -> SchwannStatus {
     let Failure(status, message) = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return SchwannStatus::Ok,
         Ok(Err(failure)) => failure,
-        Err(panic) => Failure(SchwannStatus::Bug, schwann::internal::bug_report(&*panic)),
+        Err(panic) => schwann::Error::from_panic(&*panic).into(),
     };
     // It is gone while the thread ends.
     _ = MESSAGE.try_with(|own| own.replace(c_string(&message)));

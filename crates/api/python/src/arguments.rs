@@ -2,14 +2,14 @@
 //! to say.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyList, PyMapping, PyString, PyTuple};
+use schwann::hub::Purpose;
 use schwann::{Options, Samples};
-use schwann_checkpoint::hub::Wanted;
 
 use crate::error::{failure, unsuitable, without_gil};
 use crate::signals::Signals;
@@ -21,16 +21,21 @@ pub fn path(parameter: &str, value: &Bound<PyAny>) -> PyResult<PathBuf> {
         .map_err(|_| unsuitable(format!("`{parameter}`"), "a str or a path", value))
 }
 
-/// The file or folder of `model`, downloaded if need be.
-pub fn locate(model: &Bound<PyAny>, wanted: Wanted) -> PyResult<PathBuf> {
+/// The file or folder of `model`, downloaded if need be. Ctrl-C stops a download.
+pub fn locate(model: &Bound<PyAny>, purpose: Purpose) -> PyResult<PathBuf> {
     let path = path("model", model)?;
-    let signals = Signals::default();
-    // A path object says that it is one, and has lost any leading `./`.
     if !model.is_instance_of::<PyString>() {
-        return Ok(path);
+        // A path object is never a hub id, but has lost the leading `./` that would say so.
+        let might_be_id = path.components().count() > 1 && !path.exists();
+        return Ok(if might_be_id {
+            Path::new(".").join(path)
+        } else {
+            path
+        });
     }
+    let signals = Signals::default();
     let resolved = without_gil(model.py(), || {
-        schwann_cli::resolve_model(&path, wanted, &|| signals.check())
+        schwann::hub::resolve_cancellable(&path, purpose, || signals.check())
     })?;
     Ok(resolved.map_err(|error| signals.explain(error))?.path)
 }

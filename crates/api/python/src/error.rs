@@ -51,5 +51,5 @@ pub fn unsuitable(subject: impl Display, expected: &str, value: &Bound<PyAny>) -
 /// Runs `work` while other Python threads run too.
 pub fn without_gil<T: Send>(py: Python, work: impl FnOnce() -> T + Send) -> PyResult<T> {
     py.detach(|| catch_unwind(AssertUnwindSafe(work)))
-        .map_err(|panic| failure(schwann::internal::bug_report(&*panic)))
+        .map_err(|panic| failure(schwann::Error::from_panic(&*panic)))
 }

@@ -25,7 +25,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict};
-use schwann_checkpoint::hub::Wanted;
+use schwann::hub::Purpose;
 
 use error::{Error, Timeout, failure, without_gil};
 use model::Model;
@@ -63,7 +63,7 @@ fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<M
             .map(Model::from)
             .map_err(failure);
     }
-    let path = arguments::locate(model, Wanted::Any)?;
+    let path = arguments::locate(model, Purpose::Inference)?;
     without_gil(py, || schwann::compile(path, &options))?
         .map(Model::from)
         .map_err(failure)

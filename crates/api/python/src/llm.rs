@@ -4,8 +4,8 @@ use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
+use schwann::hub::Purpose;
 use schwann::{Chunk, Completion, Decoding, Finish, Logprob, Prompt};
-use schwann_checkpoint::hub::Wanted;
 
 use crate::error::{failure, without_gil};
 use crate::signals::Signals;
@@ -31,7 +31,7 @@ impl Llm {
     )]
     fn new(model: &Bound<PyAny>, options: Option<&Bound<PyDict>>) -> PyResult<Self> {
         let options = arguments::language_options(options)?;
-        let path = arguments::locate(model, Wanted::Language)?;
+        let path = arguments::locate(model, Purpose::Generation)?;
         without_gil(model.py(), || schwann::LLM::open(path, &options))?
             .map(Self)
             .map_err(failure)

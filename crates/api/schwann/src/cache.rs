@@ -31,11 +31,11 @@ pub struct CacheInfo {
 pub(crate) fn compile(
     source: &Source,
     options: &Options,
-    host: &ExecutionContext,
+    context: &ExecutionContext,
 ) -> Result<Model, Error> {
     // Nothing tells when the code of a custom operator changes, and no rank packs all weights.
-    if options.skips_cache || !host.operators.is_empty() || options.degree() != 1 {
-        return source.compile(options, host);
+    if options.skips_cache || !context.operators.is_empty() || options.degree() != 1 {
+        return source.compile(options, context);
     }
     let cache = Cache::from_environment().map_err(Cause::CacheSetting)?;
     let log = Log::from_environment()?;
@@ -44,10 +44,10 @@ pub(crate) fn compile(
         .then(|| stamps(source).ok())
         .flatten()
     else {
-        return source.compile(options, host);
+        return source.compile(options, context);
     };
-    let Some(key) = key(source, &files, options, host, &cache)? else {
-        return source.compile(options, host);
+    let Some(key) = key(source, &files, options, context, &cache)? else {
+        return source.compile(options, context);
     };
     let mut entry = Entry {
         folder: cache.folder,
@@ -61,7 +61,7 @@ pub(crate) fn compile(
         hit,
     };
 
-    if let Some(mut model) = entry.find(host) {
+    if let Some(mut model) = entry.find(context) {
         let names = model
             .definition
             .metadata
@@ -80,7 +80,7 @@ pub(crate) fn compile(
         .for_use(options)?
         .with_defaults(names, source, options);
     }
-    let model = source.compile(options, host)?;
+    let model = source.compile(options, context)?;
     let is_unchanged = stamps(source).is_ok_and(|now| now == files);
     Ok(Model {
         cached: (is_unchanged && entry.store(&model)).then(|| info(false)),
@@ -98,19 +98,19 @@ struct Entry {
 }
 
 impl Entry {
-    fn find(&mut self, host: &ExecutionContext) -> Option<Model> {
+    fn find(&mut self, context: &ExecutionContext) -> Option<Model> {
         self.folder
             .find(self.key)
-            .and_then(|file| self.open(&file, "the cache", host))
+            .and_then(|file| self.open(&file, "the cache", context))
             .or_else(|| {
                 let file = self.with_bucket(|entry, bucket| {
                     bucket.download(entry.key, &entry.label, &entry.folder)
                 })??;
-                self.open(&file, &self.bucket.as_ref()?.url, host)
+                self.open(&file, &self.bucket.as_ref()?.url, context)
             })
     }
 
-    fn open(&self, file: &Path, place: &str, host: &ExecutionContext) -> Option<Model> {
+    fn open(&self, file: &Path, place: &str, context: &ExecutionContext) -> Option<Model> {
         let artifact = schwann_artifact::read(file).map_err(|error| {
             Cause::Artifact {
                 path: file.into(),
@@ -119,11 +119,11 @@ impl Entry {
             .into()
         });
         let model = artifact.and_then(|artifact| {
-            let host = ExecutionContext {
+            let context = ExecutionContext {
                 weights_file: artifact.file,
-                ..host.clone()
+                ..context.clone()
             };
-            Model::assemble(artifact.definition, artifact.store, &host)
+            Model::assemble(artifact.definition, artifact.store, &context)
         });
         match &model {
             Ok(_) => self.log.info(format!("found {} in {place}", self.label)),
@@ -195,15 +195,15 @@ fn key(
     source: &Source,
     files: &BTreeMap<String, (PathBuf, Stamp)>,
     options: &Options,
-    host: &ExecutionContext,
+    context: &ExecutionContext,
     cache: &Cache,
 ) -> Result<Option<Key>, Error> {
     let mut digest = Digest(blake3::Hasher::new());
     (
         schwann_artifact::BUILD,
-        host.machine.isa.target().name(),
+        context.machine.isa.target().name(),
         options.compiling(),
-        host.gpu(),
+        context.gpu(),
     )
         .hash(&mut digest);
     for (name, (file, stamp)) in files {

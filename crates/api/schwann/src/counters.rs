@@ -14,26 +14,27 @@ use crate::{Error, ErrorKind, Model};
 impl Model {
     /// Starts its counters. What ran while it was compiled does not count.
     pub(crate) fn published(self, path: Option<&Path>) -> Self {
-        let host = &self.host;
+        let context = &self.context;
         let definition = &self.definition;
-        host.meter.publish(Identity {
+        context.meter.publish(Identity {
             name: path.map_or("(from memory)".into(), name_of),
             precision: match (definition.weights, definition.precision.weighted) {
                 (WeightFormat::F32, Format::Auto) => "auto-cast".into(),
                 (WeightFormat::F32, format) => format.name().into(),
                 (weights, _) => format!("{} weights", weights.name()),
             },
-            isa: host.machine.isa.target().name().into(),
-            threads: host.threads(),
+            isa: context.machine.isa.target().name().into(),
+            threads: context.threads(),
             cores: Cores::from_iter(
-                host.placement
+                context
+                    .placement
                     .groups()
                     .into_iter()
                     .flat_map(|cores| cores.to_vec()),
             )
             .to_string(),
         });
-        let mut weights = host.meter.charge(Category::Weights);
+        let mut weights = context.meter.charge(Category::Weights);
         weights.raise_to(self.resident_weight_bytes());
         Self {
             _weights: Some(weights),
@@ -69,7 +70,7 @@ impl Model {
             Err(ErrorKind::NotANumber) => Status::NumericalError,
             Err(_) => Status::Failed,
         };
-        self.host.meter.ran(status, start.elapsed());
+        self.context.meter.ran(status, start.elapsed());
     }
 }
 

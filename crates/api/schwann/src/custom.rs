@@ -127,12 +127,12 @@ impl<T: Operator> Implementation for Native<T> {
 /// The operators that the options name. Of two with one name, the later counts, and a library's
 /// comes last.
 #[derive(Clone, Default)]
-pub(crate) struct Brought {
+pub(crate) struct OperatorRegistry {
     native: Operators,
     pub libraries: Vec<PathBuf>,
 }
 
-impl Brought {
+impl OperatorRegistry {
     pub(crate) fn add(&mut self, domain: &str, name: &str, operator: impl Operator) {
         self.native.insert(domain, name, Arc::new(Native(operator)));
     }
@@ -149,7 +149,7 @@ impl Brought {
     }
 }
 
-impl fmt::Debug for Brought {
+impl fmt::Debug for OperatorRegistry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list()
             .entry(&self.native)

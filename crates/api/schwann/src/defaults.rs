@@ -14,7 +14,7 @@ use schwann_ir::{Module, Name};
 use schwann_runtime::ExecutionContext;
 
 use crate::error::Cause;
-use crate::precision::Request;
+use crate::precision::PrecisionOptions;
 use crate::source::Source;
 use crate::tasks::Overrides;
 use crate::{Error, Model, Options};
@@ -49,9 +49,9 @@ impl Defaults {
         // The types of the layers are settled, and the samples lack the inputs that will be
         // overridden.
         let mut options = options.clone();
-        options.precision = Request {
+        options.precision = PrecisionOptions {
             weights: options.precision.weights,
-            ..Request::default()
+            ..PrecisionOptions::default()
         };
         options.usage = Overrides::default();
         Ok(Self {
@@ -68,7 +68,7 @@ impl Defaults {
     pub(crate) fn model_for<'a>(
         &self,
         inputs: impl Iterator<Item = &'a str>,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Option<Arc<Model>>, Error> {
         /// Each has its own copy of the weights.
         const KEPT: usize = 4;
@@ -82,13 +82,13 @@ impl Defaults {
         if let Some(place) = models.iter().position(|(names, _)| *names == overridden) {
             models[..=place].rotate_right(1);
         } else {
-            let module = self.import(&overridden, host)?;
+            let module = self.import(&overridden, context)?;
             let model = Model::from_module(
                 module,
                 Default::default(),
                 self.precision.clone(),
                 &self.options,
-                host,
+                context,
             )?;
             models.insert(0, (overridden, Arc::new(model)));
             models.truncate(KEPT);
@@ -99,7 +99,7 @@ impl Defaults {
     fn import(
         &self,
         overridden: &BTreeSet<Name>,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Module, Cause> {
         if let Some((file, _)) = self
             .stamps
@@ -118,6 +118,7 @@ impl Defaults {
             Source::Bytes(bytes) => (bytes.clone(), None),
             Source::Captured(_) => unreachable!("only ONNX gives inputs a default"),
         };
-        schwann_onnx::import_with(bytes, folder, &host.operators, overridden).map_err(Cause::Import)
+        schwann_onnx::import_with(bytes, folder, &context.operators, overridden)
+            .map_err(Cause::Import)
     }
 }

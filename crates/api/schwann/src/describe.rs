@@ -116,7 +116,8 @@ pub struct ArtifactInfo {
 impl Model {
     /// A summary of the model.
     pub fn describe(&self) -> Description {
-        let is_freed = self.conduct.frees_batch && self.rows().is_some_and(|rows| rows.is_freed);
+        let is_freed =
+            self.run_options.dynamic_batch && self.rows().is_some_and(|rows| rows.is_freed);
         let ports = |graph: &Graph, ports: &[Port]| {
             let info = |port: &Port| {
                 let ty = graph.ty(port.value);
@@ -174,19 +175,19 @@ impl Model {
                 .map(|(count, dtype)| count * dtype.size())
                 .sum(),
             precision: PrecisionInfo::of(self),
-            device: self.host.device_name(),
+            device: self.context.device_name(),
             pieces: pieces(&self.usual.executable.plan().program),
-            isa: self.host.machine.isa.target().name().into(),
-            threads: self.host.machine.threads,
-            replicas: self.host.placement.replicas(),
-            stages: self.host.placement.stages(),
+            isa: self.context.machine.isa.target().name().into(),
+            threads: self.context.machine.threads,
+            replicas: self.context.placement.replicas(),
+            stages: self.context.placement.stages(),
             tp_degree: self
                 .usual
                 .shared
                 .as_ref()
                 .map_or(1, |shared| shared.leader.degree()),
             cores: self
-                .host
+                .context
                 .placement
                 .groups()
                 .iter()

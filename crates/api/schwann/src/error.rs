@@ -1,5 +1,6 @@
 //! Errors.
 
+use std::any::Any;
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -34,7 +35,7 @@ pub enum ErrorKind {
     System,
     /// The caller asked for the work to stop.
     Cancelled,
-    /// A submitted run panicked.
+    /// schwann or a custom operator panicked.
     Bug,
     /// A file of the model was overwritten in place while it was in use, so the model has to be
     /// opened again.
@@ -42,6 +43,16 @@ pub enum ErrorKind {
 }
 
 impl Error {
+    /// The error of kind [`ErrorKind::Bug`] for a panic that [`std::panic::catch_unwind`] caught,
+    /// as a binding to another language must. Its message asks for a report.
+    pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
+        let message = payload
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(payload.downcast_ref::<&str>().copied());
+        Cause::Bug(message.unwrap_or("it panicked").into()).into()
+    }
+
     /// What it is about.
     pub fn kind(&self) -> ErrorKind {
         use Cause::*;
@@ -110,7 +121,9 @@ impl Error {
             | WrongType { .. } => ErrorKind::Input,
             Aten(_) | StableHlo(_) | Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
             PlainFolder(_) | ArtifactBytes(_) | Library { .. } | NotLoaded(_) => ErrorKind::Model,
-            Panicked => ErrorKind::Bug,
+            Panicked | Bug(_) => ErrorKind::Bug,
+            Hub(_) => ErrorKind::Model,
+            DownloadCancelled(_) => ErrorKind::Cancelled,
             Overwritten(_) => ErrorKind::Overwritten,
             UnknownOutput { .. } | NoRoom { .. } | Inseparable { .. } => ErrorKind::Input,
             Cache(_) => ErrorKind::System,
@@ -134,7 +147,7 @@ impl From<Cause> for Error {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Cause {
-    #[error("cannot use {0} threads; choose from 1 to {max}", max = crate::host::MAX_THREADS)]
+    #[error("cannot use {0} threads; choose from 1 to {max}", max = crate::context::MAX_THREADS)]
     Threads(usize),
     #[error(transparent)]
     Claim(schwann_runtime::topology::Error),
@@ -162,7 +175,7 @@ pub(crate) enum Cause {
     NotForLanguage,
     #[error(transparent)]
     Ranks(schwann_comm::Error),
-    #[error("cannot use {0} ranks; choose from 1 to {max}", max = crate::host::MAX_RANKS)]
+    #[error("cannot use {0} ranks; choose from 1 to {max}", max = crate::context::MAX_RANKS)]
     RankCount(usize),
     #[error(
         "the job has {ranks} processes, but the tensor-parallel degree is {degree}; make the two the same"
@@ -213,6 +226,10 @@ pub(crate) enum Cause {
     #[error("cannot save to `{}`: an artifact is not an ONNX file, and must not replace one; name it `.schwann`", .0.display())]
     NamedLikeSource(PathBuf),
 
+    #[error(transparent)]
+    Hub(schwann_checkpoint::hub::Error),
+    #[error(transparent)]
+    DownloadCancelled(schwann_checkpoint::hub::Error),
     #[error(transparent)]
     Import(schwann_onnx::ImportError),
     #[error(transparent)]
@@ -359,6 +376,8 @@ pub(crate) enum Cause {
     NotANumber { output: Name, cause: String },
     #[error("schwann or a custom operator has a bug: the run panicked")]
     Panicked,
+    #[error("schwann has a bug; please report this: {0}")]
+    Bug(String),
 }
 
 impl Cause {

@@ -16,7 +16,7 @@ use crate::ranks::Paging;
 use crate::{Error, Model, Options, Tensor, Value};
 
 /// Its key in an artifact's metadata.
-pub(crate) const CARD: &str = "language";
+pub(crate) const MODEL_CONFIG: &str = "language";
 
 /// A model, and what feeds it tokens.
 pub(crate) struct Language {
@@ -30,7 +30,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let card = model
         .definition
         .metadata
-        .get(CARD)
+        .get(MODEL_CONFIG)
         .and_then(|card| serde_json::from_value::<ModelConfig>(card.clone()).ok());
     let (card, whole) = card
         .zip(state_sizes(&model.definition.graph))
@@ -38,7 +38,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let tokens = match options.cache_tokens {
         Some(0) => return Err(Cause::EmptyCache.into()),
         Some(tokens) => tokens,
-        None => usual_cache_tokens(&card, page_bytes(&whole), model.host.device.is_some()),
+        None => usual_cache_tokens(&card, page_bytes(&whole), model.context.device.is_some()),
     };
     let shared = model.usual.shared.as_ref();
     let states = shared
@@ -59,7 +59,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     };
 
     let network = model.clone();
-    let used = Mutex::new(model.host.meter.charge(Category::KvCache));
+    let used = Mutex::new(model.context.meter.charge(Category::KvCache));
     let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>,
                         cache: &mut [&mut [u8]],
                         copied: &[[usize; 2]]| {
@@ -91,7 +91,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
         let (mut state, mut mirrors): (Vec<_>, Vec<_>) = cache
             .iter_mut()
             .zip(mirrors.iter_mut())
-            .map(|(host, (mirror, _))| (&mut **host, mirror))
+            .map(|(bytes, (mirror, _))| (&mut **bytes, mirror))
             .unzip();
         let control = Control {
             state: &mut state,
@@ -152,7 +152,7 @@ pub(crate) fn arithmetic(is_quantized: bool) -> (Option<DType>, Precision) {
 pub(crate) fn compile(
     path: &Path,
     options: &Options,
-    host: &ExecutionContext,
+    context: &ExecutionContext,
 ) -> Result<Model, Error> {
     let quantizes = matches!(options.precision.weights.as_deref(), Some("int8" | "int4"));
     let (module, card) =
@@ -166,11 +166,11 @@ pub(crate) fn compile(
                 .any(|node| matches!(node.op, Op::Dequantize(_))),
     );
     let metadata = [(
-        CARD.into(),
+        MODEL_CONFIG.into(),
         serde_json::to_value(card).expect("it is plain data"),
     )]
     .into();
-    Model::from_module(module, metadata, precision, options, host)
+    Model::from_module(module, metadata, precision, options, context)
 }
 
 /// `None` unless it is the graph of a language model.

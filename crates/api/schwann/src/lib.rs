@@ -17,12 +17,13 @@
 #![warn(unreachable_pub)]
 
 mod cache;
+mod context;
 mod counters;
 mod custom;
 mod defaults;
 mod describe;
 mod error;
-mod host;
+pub mod hub;
 #[doc(hidden)]
 pub mod internal;
 mod language;
@@ -68,10 +69,11 @@ pub use value::{Outputs, Value};
 /// The version of this release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Compiles an ONNX, StableHLO or GGUF file or a Hugging Face checkpoint folder for this machine,
-/// or finds it in the [cache](Options::cache). An artifact is opened as by [`load`].
-pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
-    let path = path.as_ref();
+/// Compiles an ONNX, StableHLO or GGUF file, a Hugging Face checkpoint folder or a [hub id](hub)
+/// for this machine, or finds it in the [cache](Options::cache). An artifact is opened as by
+/// [`load`].
+pub fn compile(model: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
+    let path = &*hub::resolve(model, hub::Purpose::Inference)?.path;
     if schwann_artifact::is_artifact(path)
         || path
             .extension()
@@ -79,8 +81,8 @@ pub fn compile(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error
     {
         return load(path, options);
     }
-    on_host(Some(path), options, |host| {
-        cache::compile(&Source::File(path.into()), options, host)
+    with_context(Some(path), options, |context| {
+        cache::compile(&Source::File(path.into()), options, context)
     })
 }
 
@@ -90,14 +92,14 @@ pub fn compile_bytes(
     options: &Options,
 ) -> Result<Model, Error> {
     let bytes = Bytes::from_owner(model);
-    on_host(None, options, |host| {
+    with_context(None, options, |context| {
         if !schwann_artifact::are_artifact(&bytes) {
-            return cache::compile(&Source::Bytes(bytes), options, host);
+            return cache::compile(&Source::Bytes(bytes), options, context);
         }
         Model::from_artifact(
             schwann_artifact::read_bytes(&bytes).map_err(Cause::ArtifactBytes)?,
             options,
-            host,
+            context,
         )
     })
 }
@@ -106,24 +108,24 @@ pub fn compile_bytes(
 /// another over it. If it is overwritten in place, runs fail with [`ErrorKind::Overwritten`].
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
     let path = path.as_ref();
-    on_host(Some(path), options, |host| {
+    with_context(Some(path), options, |context| {
         let artifact = schwann_artifact::read(path).map_err(|error| Cause::Artifact {
             path: path.into(),
             error,
         })?;
-        Model::from_artifact(artifact, options, host)
+        Model::from_artifact(artifact, options, context)
     })
 }
 
 /// Opens a model on the cores that it will run on, so that its memory is near them.
-fn on_host(
+fn with_context(
     path: Option<&Path>,
     options: &Options,
     open: impl FnOnce(&schwann_runtime::ExecutionContext) -> Result<Model, Error>,
 ) -> Result<Model, Error> {
-    let host = options.host()?;
-    let _on_its_cores = host.placement.join();
-    let (model, files) = schwann_os::watching(|| open(&host));
+    let context = options.context()?;
+    let _on_its_cores = context.placement.join();
+    let (model, files) = schwann_os::watching(|| open(&context));
     // First, since it is the cause of any other error.
     files.check().map_err(Cause::Overwritten)?;
     Ok(model?.published(path))

@@ -17,7 +17,7 @@ use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 use crate::defaults::Defaults;
 use crate::error::Cause;
 use crate::ranks::{Leader, Paging, Shared};
-use crate::running::{Batching, Conduct};
+use crate::running::{Batching, RunOptions};
 use crate::signature::Signature;
 use crate::source::Source;
 use crate::tasks::Tasks;
@@ -30,8 +30,8 @@ pub struct Model {
     pub(crate) definition: Definition,
     pub(crate) provenance: Option<Provenance>,
     pub(crate) cached: Option<CacheInfo>,
-    pub(crate) host: ExecutionContext,
-    pub(crate) conduct: Conduct,
+    pub(crate) context: ExecutionContext,
+    pub(crate) run_options: RunOptions,
     /// That of its graph, which only a language model has.
     pub(crate) state: Vec<State>,
     /// Those of its graph, without the state.
@@ -83,13 +83,15 @@ impl Variant {
         specialized: Specialized,
         precision: &Precision,
         weights: &mut Weights,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Arc<Self>, Error> {
-        let graph = host.optimize(&specialized.graph).map_err(Cause::Invalid)?;
+        let graph = context
+            .optimize(&specialized.graph)
+            .map_err(Cause::Invalid)?;
         let (shared, executable) = match weights {
             Weights::Whole(store) => (
                 None,
-                Executable::new(host.plan(&graph, precision), store, host.clone())
+                Executable::new(context.plan(&graph, precision), store, context.clone())
                     .map_err(Cause::Prepare)?,
             ),
             Weights::Split(leader) => leader
@@ -161,7 +163,7 @@ impl Model {
         metadata: Metadata,
         precision: Precision,
         options: &Options,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Self, Error> {
         let Module {
             graph,
@@ -178,13 +180,13 @@ impl Model {
             weights: WeightFormat::F32,
             metadata,
         };
-        Self::new(definition, Store::borrowing(weights), options, host)
+        Self::new(definition, Store::borrowing(weights), options, context)
     }
 
     pub(crate) fn from_artifact(
         artifact: Artifact,
         options: &Options,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Self, Error> {
         let Artifact {
             definition,
@@ -192,14 +194,14 @@ impl Model {
             provenance,
             file,
         } = artifact;
-        let host = &ExecutionContext {
+        let context = &ExecutionContext {
             weights_file: file,
-            ..host.clone()
+            ..context.clone()
         };
-        custom::expect_loaded(&definition.graph, &host.operators)?;
+        custom::expect_loaded(&definition.graph, &context.operators)?;
         Ok(Self {
             provenance: Some(provenance),
-            ..Self::new(definition, store, options, host)?
+            ..Self::new(definition, store, options, context)?
         })
     }
 
@@ -207,29 +209,37 @@ impl Model {
         mut definition: Definition,
         store: Store,
         options: &Options,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Self, Error> {
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
         options.usage.apply(&mut definition)?;
         if options.degree() != 1
-            && (host.placement.width() > 1 || options.precision.samples.is_some())
+            && (context.placement.width() > 1 || options.precision.samples.is_some())
         {
             return Err(Cause::NotWithRanks("replicas, stages and samples are").into());
         }
         let assemble = |definition, mut store: Store| {
             if options.degree() == 1 {
                 for sibling in &options.siblings {
-                    store.share(sibling, host.machine).map_err(Cause::Prepare)?;
+                    store
+                        .share(sibling, context.machine)
+                        .map_err(Cause::Prepare)?;
                 }
-                return Self::assemble(definition, store, host);
+                return Self::assemble(definition, store, context);
             }
-            let leader = Leader::new(&definition, store, options, host)?;
-            Self::assemble(definition, Weights::Split(leader.clone()), &leader.host)
+            let leader = Leader::new(&definition, store, options, context)?;
+            Self::assemble(definition, Weights::Split(leader.clone()), &leader.context)
         };
         let model = options
             .precision
-            .fulfil(definition, store, host, options.target_on(host)?, assemble)?
+            .fulfil(
+                definition,
+                store,
+                context,
+                options.target_on(context)?,
+                assemble,
+            )?
             .for_use(options)?;
         if options.usage.is_empty() {
             Ok(model)
@@ -240,15 +250,16 @@ impl Model {
 
     /// With the options that change nothing of what was compiled.
     pub(crate) fn for_use(self, options: &Options) -> Result<Self, Error> {
-        let conduct = options.conduct;
+        let run_options = options.run_options;
         // Its steps follow one another, and serve all requests at once.
-        if !self.state.is_empty() && (self.host.placement.width() > 1 || conduct.timeout.is_some())
+        if !self.state.is_empty()
+            && (self.context.placement.width() > 1 || run_options.timeout.is_some())
         {
             return Err(Cause::NotForLanguage.into());
         }
         Ok(Self {
-            target: options.target_on(&self.host)?,
-            conduct,
+            target: options.target_on(&self.context)?,
+            run_options,
             ..self
         })
     }
@@ -274,14 +285,14 @@ impl Model {
     pub(crate) fn assemble(
         definition: Definition,
         weights: impl Into<Weights>,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Self, Error> {
         let mut weights = weights.into();
         let usual = Variant::new(
             specialized(&definition, None)?,
             &definition.precision,
             &mut weights,
-            host,
+            context,
         )?;
         if let Weights::Whole(store) = &mut weights {
             store.retain_for(usual.executable.plan());
@@ -303,9 +314,9 @@ impl Model {
             definition,
             provenance: None,
             cached: None,
-            host: host.clone(),
-            conduct: Conduct::default(),
-            target: host.machine.isa.target(),
+            context: context.clone(),
+            run_options: RunOptions::default(),
+            target: context.machine.isa.target(),
             usual,
             reserve,
             defaults: None,
@@ -322,7 +333,7 @@ impl Model {
                 optimize(&specialized(&self.definition, None)?.graph).map_err(Cause::Invalid)?,
             )
         };
-        let graph = self.host.device.is_some().then(for_cpus).transpose()?;
+        let graph = self.context.device.is_some().then(for_cpus).transpose()?;
         let path = path.as_ref();
         let plan = Plan::new(
             graph.as_ref().unwrap_or(&self.usual.graph),
@@ -339,9 +350,9 @@ impl Model {
             return Err(Cause::NotWithRanks("saving is").into());
         }
         let mut store = self.store();
-        let _on_its_cores = self.host.placement.join();
+        let _on_its_cores = self.context.placement.join();
         store
-            .prepare(&plan, self.host.machine)
+            .prepare(&plan, self.context.machine)
             .map_err(Cause::Prepare)?;
         store.retain_for(&plan);
         if self.definition.weights != WeightFormat::F32 {
@@ -367,7 +378,7 @@ impl Model {
 
     /// The artifact that the weights are read from, unless they have all been copied.
     pub(crate) fn mapped_file(&self) -> Option<&Watch> {
-        self.host
+        self.context
             .weights_file
             .as_ref()
             .filter(|file| file.is_mapped())
@@ -387,7 +398,7 @@ impl Model {
             definition,
             &self.store(),
             &read_plain,
-            self.host.machine.isa.target().name(),
+            self.context.machine.isa.target().name(),
         )
     }
 
@@ -440,7 +451,7 @@ impl Model {
             specialized,
             &self.definition.precision,
             &mut reserve.weights,
-            &self.host,
+            &self.context,
         )?;
         reserve.variants.push(variant.clone());
         Ok(variant)
@@ -454,7 +465,7 @@ impl Model {
 impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Model")
-            .field("machine", &self.host.machine)
+            .field("machine", &self.context.machine)
             .finish_non_exhaustive()
     }
 }

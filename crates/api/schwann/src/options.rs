@@ -8,24 +8,24 @@ use std::time::Duration;
 use schwann_cpu::Target;
 use schwann_runtime::{ExecutionContext, Store};
 
-use crate::custom::Brought;
+use crate::context::PlacementOptions;
+use crate::custom::OperatorRegistry;
 use crate::error::Cause;
-use crate::host::Seating;
-use crate::precision::Request;
-use crate::running::Conduct;
+use crate::precision::PrecisionOptions;
+use crate::running::RunOptions;
 use crate::tasks::Overrides;
 use crate::{Error, Operator, Samples};
 
 /// How to compile or load a model. Values are checked when the options are used.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    pub(crate) seating: Seating,
-    pub(crate) conduct: Conduct,
-    pub(crate) operators: Brought,
+    pub(crate) placement: PlacementOptions,
+    pub(crate) run_options: RunOptions,
+    pub(crate) operators: OperatorRegistry,
     pub(crate) skips_cache: bool,
     target: Option<String>,
     pub(crate) limits: BTreeMap<String, RangeInclusive<usize>>,
-    pub(crate) precision: Request,
+    pub(crate) precision: PrecisionOptions,
     pub(crate) usage: Overrides,
     pub(crate) cache_tokens: Option<usize>,
     pub(crate) prefix_cache: Option<bool>,
@@ -43,7 +43,7 @@ impl Options {
     /// within the cgroup's quota.
     #[must_use]
     pub fn threads(mut self, threads: usize) -> Self {
-        self.seating.threads = Some(threads);
+        self.placement.threads = Some(threads);
         self
     }
 
@@ -51,7 +51,7 @@ impl Options {
     /// or `gpu:N`, as `schwann ls` numbers them. What a GPU cannot run stays on the CPU.
     #[must_use]
     pub fn device(mut self, device: impl Into<String>) -> Self {
-        self.seating.device = Some(device.into());
+        self.placement.device = Some(device.into());
         self
     }
 
@@ -59,7 +59,7 @@ impl Options {
     /// different cores run side by side without disturbing each other.
     #[must_use]
     pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
-        self.seating.cores = Some(cores.into_iter().collect());
+        self.placement.cores = Some(cores.into_iter().collect());
         self
     }
 
@@ -68,7 +68,7 @@ impl Options {
     /// outputs.
     #[must_use]
     pub fn replicas(mut self, count: usize) -> Self {
-        self.seating.replicas = Some(count);
+        self.placement.replicas = Some(count);
         self
     }
 
@@ -76,7 +76,7 @@ impl Options {
     /// runs follow one another.
     #[must_use]
     pub fn stages(mut self, count: usize) -> Self {
-        self.seating.stages = Some(count);
+        self.placement.stages = Some(count);
         self
     }
 
@@ -85,7 +85,7 @@ impl Options {
     /// model, and on the others opening it serves rank 0 and then ends the process.
     #[must_use]
     pub fn tp_degree(mut self, ranks: usize) -> Self {
-        self.seating.tp_degree = Some(ranks);
+        self.placement.tp_degree = Some(ranks);
         self
     }
 
@@ -93,7 +93,7 @@ impl Options {
     /// runs or a filled one. That is done only if it cannot change the outputs.
     #[must_use]
     pub fn dynamic_batch(mut self, is_on: bool) -> Self {
-        self.conduct.frees_batch = is_on;
+        self.run_options.dynamic_batch = is_on;
         self
     }
 
@@ -101,14 +101,14 @@ impl Options {
     /// [`ErrorKind::Timeout`](crate::ErrorKind::Timeout).
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.conduct.timeout = Some(timeout);
+        self.run_options.timeout = Some(timeout);
         self
     }
 
     /// Whether NaN in an output is an error, which names the first step that gave one.
     #[must_use]
     pub fn check_nan(mut self, is_on: bool) -> Self {
-        self.conduct.checks_nan = is_on;
+        self.run_options.check_nan = is_on;
         self
     }
 
@@ -255,15 +255,13 @@ impl Options {
     }
 
     pub(crate) fn degree(&self) -> usize {
-        self.seating.tp_degree.unwrap_or(1)
+        self.placement.tp_degree.unwrap_or(1)
     }
 
     /// What to save for.
-    pub(crate) fn target_on(&self, host: &ExecutionContext) -> Result<Target, Error> {
-        Ok(
-            parse_target("the target", self.target.as_deref())?
-                .unwrap_or(host.machine.isa.target()),
-        )
+    pub(crate) fn target_on(&self, context: &ExecutionContext) -> Result<Target, Error> {
+        Ok(parse_target("the target", self.target.as_deref())?
+            .unwrap_or(context.machine.isa.target()))
     }
 
     /// Those that were given and bear on what is compiled, each as a name and a value; of the
@@ -275,15 +273,15 @@ impl Options {
             limits,
             precision,
             usage,
-            seating: _,
-            conduct: _,
+            placement: _,
+            run_options: _,
             operators: _,
             skips_cache: _,
             cache_tokens: _,
             prefix_cache: _,
             siblings: _,
         } = self;
-        let Request {
+        let PrecisionOptions {
             auto_cast,
             auto_cast_type,
             weights,

@@ -145,7 +145,7 @@ impl Model {
     /// Gives a run to each profiler.
     pub(crate) fn record(&self, phase: &'static str, calls: &[StepTime]) {
         // What runs while a model is compiled is no run of the user's.
-        let Some(identity) = self.host.meter.identity() else {
+        let Some(identity) = self.context.meter.identity() else {
             return;
         };
         for record in lock(&RECORDS).iter() {
@@ -163,9 +163,9 @@ impl Model {
                 model: identity.name.clone(),
                 phase,
                 precision: identity.precision.clone(),
-                device: self.host.device_name(),
+                device: self.context.device_name(),
                 isa: identity.isa.clone(),
-                threads: self.host.machine.threads,
+                threads: self.context.machine.threads,
                 steps: calls
                     .iter()
                     .map(|call| StepProfile::of(call, *start))

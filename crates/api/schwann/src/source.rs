@@ -25,18 +25,24 @@ impl Source {
     pub(crate) fn compile(
         &self,
         options: &Options,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Model, Error> {
         let mut module = match self {
             Self::File(folder) if schwann_architectures::is_encoder(folder) => {
                 let mut module =
                     schwann_architectures::import_encoder(folder).map_err(Cause::Checkpoint)?;
                 let metadata = tasks::gather(folder, &mut module).map_err(Cause::Checkpoint)?;
-                return Model::from_module(module, metadata, Precision::default(), options, host)?
-                    .checked();
+                return Model::from_module(
+                    module,
+                    metadata,
+                    Precision::default(),
+                    options,
+                    context,
+                )?
+                .checked();
             }
             Self::File(path) if schwann_architectures::is_checkpoint(path) => {
-                return language::compile(path, options, host);
+                return language::compile(path, options, context);
             }
             Self::File(folder) if folder.is_dir() => {
                 return Err(Cause::PlainFolder(folder.clone()).into());
@@ -45,12 +51,15 @@ impl Source {
                 schwann_stablehlo::import_file(path).map_err(Cause::StableHlo)?
             }
             Self::File(path) => {
-                schwann_onnx::import(path, &host.operators).map_err(Cause::Import)?
+                schwann_onnx::import(path, &context.operators).map_err(Cause::Import)?
             }
-            Self::Bytes(bytes) => {
-                schwann_onnx::import_with(bytes.clone(), None, &host.operators, &Default::default())
-                    .map_err(Cause::Import)?
-            }
+            Self::Bytes(bytes) => schwann_onnx::import_with(
+                bytes.clone(),
+                None,
+                &context.operators,
+                &Default::default(),
+            )
+            .map_err(Cause::Import)?,
             Self::Captured(program) => program.import()?,
         };
         let defaults = std::mem::take(&mut module.defaults);
@@ -58,7 +67,7 @@ impl Source {
             Self::File(path) => tasks::gather_if_sound(path, &mut module),
             Self::Bytes(_) | Self::Captured(_) => Metadata::new(),
         };
-        Model::from_module(module, metadata, Precision::default(), options, host)?
+        Model::from_module(module, metadata, Precision::default(), options, context)?
             .with_defaults(defaults, self, options)
     }
 

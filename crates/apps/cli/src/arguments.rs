@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use schwann::hub::{Purpose, Resolved};
 use schwann::internal::parse_dim;
 use schwann::{Model, Options};
-use schwann_checkpoint::hub::{Resolved, Wanted};
 use schwann_comm::Rank;
 
 use crate::documents::Hints;
@@ -83,12 +83,9 @@ impl ModelArguments {
         })
     }
 
+    /// The model's file or folder, downloaded if need be.
     pub fn locate(&self) -> Result<Resolved> {
-        locate(&self.model, Wanted::Any)
-    }
-
-    pub fn locate_checkpoint(&self) -> Result<Resolved> {
-        locate(&self.model, Wanted::Language)
+        Ok(schwann::hub::resolve(&self.model, Purpose::Inference)?)
     }
 
     pub fn open(&self) -> Result<Model> {
@@ -138,12 +135,6 @@ impl CompilingArguments {
             .chain(precision.notes.iter().map(|note| format!("note: {note}")))
             .collect()
     }
-}
-
-/// The file or folder of `model`, downloaded if need be.
-pub fn locate(model: &Path, wanted: Wanted) -> Result<Resolved> {
-    // Ctrl-C ends the process, so there is nothing to cancel.
-    Ok(crate::resolve_model(model, wanted, &|| false)?)
 }
 
 /// Fails if writing `output` would destroy the file `model`, its external data, or a file of a

@@ -27,7 +27,7 @@ impl LanguageArguments {
             .cache_tokens
             .into_iter()
             .fold(self.model.options()?, schwann::Options::cache_tokens);
-        Ok(LLM::open(self.model.locate_checkpoint()?.path, &options)?)
+        Ok(LLM::open(&self.model.model, &options)?)
     }
 }
 

@@ -11,7 +11,6 @@ mod commands;
 mod decoding;
 mod documents;
 mod grammar;
-mod hub;
 mod inputs;
 mod npy;
 mod npz;
@@ -35,7 +34,6 @@ use std::sync::Once;
 
 use schwann::ErrorKind;
 
-pub use hub::resolve_model;
 pub use samples::open_samples;
 pub use steps::lines as profile_lines;
 

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::internal::parse_cores;
+pub use schwann::internal::parse_seconds;
 use schwann::{Description, Options};
 use schwann_runtime::topology::Cores;
 

@@ -6,7 +6,7 @@ use schwann_ir::Module;
 
 use crate::error::Cause;
 use crate::source::Source;
-use crate::{Error, Model, Options, Tensor, cache, on_host};
+use crate::{Error, Model, Options, Tensor, cache, with_context};
 
 /// What a program is written in.
 #[derive(Clone, Copy, Hash)]
@@ -37,8 +37,8 @@ impl Captured {
             .iter()
             .filter(|sibling| sibling.usual.shared.is_none());
         options.siblings = whole.map(|sibling| sibling.store()).collect();
-        on_host(None, &options, |host| {
-            cache::compile(&Source::Captured(self), &options, host)
+        with_context(None, &options, |context| {
+            cache::compile(&Source::Captured(self), &options, context)
         })
     }
 

@@ -10,8 +10,8 @@ use schwann_ir::{Dim, Graph, Op, Sizes};
 use schwann_runtime::{Demand, Store};
 use serde::Serialize;
 
+use crate::context::MAX_RANKS;
 use crate::error::Cause;
-use crate::host::MAX_RANKS;
 use crate::{Error, Options, language};
 
 /// The sizes that decide a language model's memory and speed. With several ranks, the bytes and the
@@ -51,7 +51,7 @@ impl Footprint {
     /// That of the checkpoint whose `config.json` is at `path`, with the `weights`, `threads` and
     /// `tp_degree` of `options`.
     pub fn of(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
-        let machine = options.host()?.machine;
+        let machine = options.context()?.machine;
         let format = options.precision.weights(WeightFormat::F32)?;
         let is_quantized = matches!(format, WeightFormat::Int8 | WeightFormat::Int4);
         let (cache, precision) = language::arithmetic(is_quantized);

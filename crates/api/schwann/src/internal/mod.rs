@@ -7,8 +7,6 @@ mod footprint;
 mod text;
 pub mod training;
 
-use std::any::Any;
-
 pub use captured::{Captured, Dialect};
 pub use concurrently::concurrently;
 pub use footprint::Footprint;
@@ -45,16 +43,4 @@ pub fn model_of(llm: &LLM) -> &Model {
 /// How many submissions shared the run, this one included; 0 until it has given its outputs.
 pub fn company(pending: &Pending) -> usize {
     pending.company
-}
-
-/// What a user is told of a caught `panic`.
-pub fn bug_report(panic: &(dyn Any + Send)) -> String {
-    let message = panic
-        .downcast_ref::<String>()
-        .map(String::as_str)
-        .or(panic.downcast_ref::<&str>().copied());
-    format!(
-        "schwann has a bug; please report this: {}",
-        message.unwrap_or("it panicked")
-    )
 }

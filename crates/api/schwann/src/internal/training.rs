@@ -8,24 +8,24 @@ use crate::{Error, Options, Tensor};
 
 /// That of this process alone.
 pub fn host(options: &Options) -> Result<ExecutionContext, Error> {
-    options.host()
+    options.context()
 }
 
-/// The host of each rank of this process, and what the operands of products are rounded to. Outside
-/// an MPI job it has all the `ranks`.
+/// The context of each rank of this process, and what the operands of products are rounded to.
+/// Outside an MPI job it has all the `ranks`.
 pub fn setting(options: &Options, ranks: usize) -> Result<(Vec<ExecutionContext>, Format), Error> {
-    let host = options.host()?;
+    let context = options.context()?;
     let format = options
         .precision
         .precision(false)?
         .unwrap_or_default()
         .weighted;
-    if host.device.is_some() && matches!(format, Format::Int16 | Format::Int8) {
+    if context.device.is_some() && matches!(format, Format::Int16 | Format::Int8) {
         return Err(Cause::FormatOnGpu(format.name()).into());
     }
     Ok((
-        options.rank_hosts(&host, ranks)?,
-        host.gpu().map_or(format, |gpu| format.on_gpu(gpu)),
+        options.rank_contexts(&context, ranks)?,
+        context.gpu().map_or(format, |gpu| format.on_gpu(gpu)),
     ))
 }
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use schwann_llm::{BatchError, Engine, Error as Failure};
 
 use crate::error::Cause;
+use crate::hub::{self, Purpose};
 use crate::language::{self, Language};
 use crate::{Error, ErrorKind, Model, Options, Tensor};
 
@@ -36,9 +37,10 @@ pub struct LLM {
 }
 
 impl LLM {
-    /// Compiles a Hugging Face checkpoint folder or a GGUF file, or opens an artifact that was made
-    /// of one.
-    pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
+    /// Compiles a Hugging Face checkpoint folder, a GGUF file or a [hub id](crate::hub), or opens
+    /// an artifact that was made of one.
+    pub fn open(model: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
+        let path = hub::resolve(model, Purpose::Generation)?.path;
         Self::new(crate::compile(path, options)?, options)
     }
 

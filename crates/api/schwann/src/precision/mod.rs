@@ -24,7 +24,7 @@ const ACCURACY: &str = "accuracy";
 
 /// The options that concern precision, as they were given.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Request {
+pub(crate) struct PrecisionOptions {
     pub auto_cast: Option<String>,
     pub auto_cast_type: Option<String>,
     pub weights: Option<String>,
@@ -32,7 +32,7 @@ pub(crate) struct Request {
     pub max_error: Option<f64>,
 }
 
-impl Request {
+impl PrecisionOptions {
     /// The model that `definition` and `store` make under this request, for use on `target`. What
     /// it leaves open stays as they have it. Unless there are samples to try it on, `assemble`
     /// makes it.
@@ -40,11 +40,11 @@ impl Request {
         &self,
         mut definition: Definition,
         mut store: Store,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
         target: Target,
         assemble: impl FnOnce(Definition, Store) -> Result<Model, Error>,
     ) -> Result<Model, Error> {
-        let has_bytes = host.device.is_none() && target.bytes().is_some();
+        let has_bytes = context.device.is_none() && target.bytes().is_some();
         let precision = self.precision(has_bytes)?;
         let weights = self.weights(definition.weights)?;
         if let Some(budget) = self.max_error {
@@ -60,23 +60,25 @@ impl Request {
             Some(_) => Some(Model::assemble(
                 with_precision(&definition, Precision::default()),
                 store.clone(),
-                host,
+                context,
             )?),
             None => None,
         };
 
         if weights != definition.weights {
-            let mut plain = store.plain_weights(host.machine).map_err(Cause::Prepare)?;
+            let mut plain = store
+                .plain_weights(context.machine)
+                .map_err(Cause::Prepare)?;
             drop(store);
             definition = Definition {
-                graph: compress(&definition.graph, &mut plain, weights, host.threads()),
+                graph: compress(&definition.graph, &mut plain, weights, context.threads()),
                 weights,
                 ..definition
             };
             definition.metadata.remove(ACCURACY);
             store = Store::borrowing(plain);
             // The artifact of a language model gets the arithmetic that its checkpoint would.
-            if definition.metadata.contains_key(language::CARD)
+            if definition.metadata.contains_key(language::MODEL_CONFIG)
                 && definition.precision == Precision::default()
             {
                 definition.precision = language::arithmetic(matches!(
@@ -98,7 +100,7 @@ impl Request {
             _ => Some(Model::assemble(
                 with_precision(&definition, Precision::default()),
                 store,
-                host,
+                context,
             )?),
         };
         let wide = wide.as_ref().unwrap_or(&exact);
@@ -110,7 +112,7 @@ impl Request {
         };
         let (tuned, accuracy) = tuner.tune(definition.precision.clone(), self.max_error)?;
         let definition = with_precision(&definition, tuned.definition.precision.clone());
-        let mut model = Model::assemble(definition, tuned.store(), host)?;
+        let mut model = Model::assemble(definition, tuned.store(), context)?;
         model.definition.metadata.insert(
             ACCURACY.into(),
             serde_json::to_value(accuracy).expect("it is plain data"),
@@ -219,7 +221,7 @@ pub struct PrecisionInfo {
 impl PrecisionInfo {
     pub(crate) fn of(model: &Model) -> Self {
         let definition = &model.definition;
-        let processor = model.host.processor();
+        let processor = model.context.processor();
         let Precision {
             weighted,
             computed,
@@ -233,7 +235,7 @@ impl PrecisionInfo {
         let about_error = match &accuracy {
             None if is_exact => None,
             // Samples cannot measure a language model.
-            None if definition.metadata.contains_key(language::CARD) => None,
+            None if definition.metadata.contains_key(language::MODEL_CONFIG) => None,
             None => Some("the error is unmeasured; compile with samples to measure it".into()),
             Some(measured) => (measured.isa != processor || measured.release != crate::VERSION)
                 .then(|| {
@@ -257,7 +259,7 @@ impl PrecisionInfo {
             weights: definition.weights.name(),
             accuracy,
             notes: model
-                .host
+                .context
                 .gpu()
                 .map_or_else(
                     || about_speed(*weighted, model.target),

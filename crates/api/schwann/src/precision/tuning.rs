@@ -68,7 +68,7 @@ impl Tuner<'_> {
             speedup: self.speedup(&model)?,
             worst_layers: worst.collect(),
             max_error: budget,
-            isa: model.host.processor(),
+            isa: model.context.processor(),
             release: crate::VERSION.into(),
         };
         Ok((model, accuracy))
@@ -102,7 +102,7 @@ impl Tuner<'_> {
         Model::assemble(
             with_precision(&self.wide.definition, precision),
             self.wide.store(),
-            &self.wide.host,
+            &self.wide.context,
         )
     }
 
@@ -145,8 +145,8 @@ impl Tuner<'_> {
         let format = |layer: &Layer| {
             precision.format_of(
                 layer,
-                self.wide.host.machine.isa.target(),
-                self.wide.host.gpu(),
+                self.wide.context.machine.isa.target(),
+                self.wide.context.gpu(),
             )
         };
         list_layers(&self.wide.usual.graph, &format, &size, &mut layers);

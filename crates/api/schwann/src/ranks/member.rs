@@ -17,7 +17,7 @@ use crate::error::Cause;
 use crate::{Error, language};
 
 pub(super) struct Member {
-    host: ExecutionContext,
+    context: ExecutionContext,
     rank: Arc<Rank>,
     precision: Precision,
     /// Mostly a mapped file. A language model needs one graph only, and then lets it go.
@@ -39,8 +39,8 @@ struct Duties {
 }
 
 impl Member {
-    pub(crate) fn new(host: ExecutionContext, whole: Store, definition: &Definition) -> Self {
-        let rank = host.rank.clone().expect("it is one of several ranks");
+    pub(crate) fn new(context: ExecutionContext, whole: Store, definition: &Definition) -> Self {
+        let rank = context.rank.clone().expect("it is one of several ranks");
         let precision = definition.precision.clone();
         let mut hasher = blake3::Hasher::new();
         hasher.update(format!("{precision:?}").as_bytes());
@@ -50,7 +50,7 @@ impl Member {
             }
         }
         Self {
-            host,
+            context,
             rank,
             precision,
             fingerprint: hasher.finalize(),
@@ -64,7 +64,7 @@ impl Member {
     /// Its part of `graph`, once all ranks have theirs.
     pub(crate) fn compile(&mut self, graph: &Graph) -> Result<(Graph, Executable), Error> {
         self.compiled += 1;
-        let _on_its_cores = self.host.placement.join();
+        let _on_its_cores = self.context.placement.join();
         let group = Group {
             ranks: (0..self.rank.count()).collect(),
             place: self.rank.index(),
@@ -77,11 +77,11 @@ impl Member {
         self.whole.take_if(|_| !graph.state().is_empty());
         let plan = Plan::new(
             &sharded.graph,
-            self.host.machine.isa.target(),
+            self.context.machine.isa.target(),
             &self.precision,
         );
         let executable =
-            Executable::new(plan, &mut self.own, self.host.clone()).map_err(Cause::Prepare)?;
+            Executable::new(plan, &mut self.own, self.context.clone()).map_err(Cause::Prepare)?;
         if let Some(other) = self
             .rank
             .dissenter("compiled", self.fingerprint.as_bytes())
@@ -109,7 +109,7 @@ impl Member {
                 .whole
                 .as_ref()
                 .ok_or_else(|| EvalError::MissingWeight(name.clone()))?;
-            let plain = whole.plain(name, self.host.machine)?;
+            let plain = whole.plain(name, self.context.machine)?;
             let shape = ty.eval_shape(&Sizes::default())?;
             let mut own = shares
                 .get(name)
@@ -131,7 +131,7 @@ impl Member {
     pub(crate) fn follow(mut self) -> Result<(), schwann_comm::Error> {
         let rank = self.rank.clone();
         let mut duties = Duties::default();
-        let _on_its_cores = self.host.placement.join();
+        let _on_its_cores = self.context.placement.join();
         while let Some(message) = rank.listen(0, command::channel())? {
             _ = rank.round(|| {
                 self.obey(
@@ -153,7 +153,7 @@ impl Member {
                 let program = self.compile(&Graph::parse(&text)?)?;
                 let weights = duties
                     .weights
-                    .get_or_insert_with(|| self.host.meter.charge(Category::Weights));
+                    .get_or_insert_with(|| self.context.meter.charge(Category::Weights));
                 weights.raise_to(Store::bytes_read(program.1.plan()).iter().sum());
                 duties.programs.insert(self.compiled, program);
             }

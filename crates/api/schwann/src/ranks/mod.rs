@@ -22,7 +22,7 @@ use crate::error::Cause;
 use crate::{Error, Options};
 
 pub(crate) struct Leader {
-    pub host: ExecutionContext,
+    pub context: ExecutionContext,
     rank: Arc<Rank>,
     /// The ranks do one thing at a time.
     member: Mutex<Member>,
@@ -46,25 +46,25 @@ impl Leader {
         definition: &Definition,
         whole: Store,
         options: &Options,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Arc<Self>, Error> {
         static HAS_MODEL: AtomicBool = AtomicBool::new(false);
         let degree = options.degree();
-        let mut hosts = options.rank_hosts(host, degree)?;
-        let rank = hosts[0].rank.clone().expect("there are several ranks");
+        let mut contexts = options.rank_contexts(context, degree)?;
+        let rank = contexts[0].rank.clone().expect("there are several ranks");
         if rank.count() != degree {
             return Err(Cause::OtherDegree {
                 degree,
                 ranks: rank.count(),
             }
             .into());
-        } else if hosts.len() == 1 && HAS_MODEL.swap(true, Ordering::Relaxed) {
+        } else if contexts.len() == 1 && HAS_MODEL.swap(true, Ordering::Relaxed) {
             return Err(Cause::SecondModel.into());
         }
-        let member = |host: ExecutionContext| Member::new(host, whole.clone(), definition);
-        let host = hosts.remove(0);
-        let own = member(host.clone());
-        let followers: Vec<_> = hosts.into_iter().map(member).collect();
+        let member = |context: ExecutionContext| Member::new(context, whole.clone(), definition);
+        let context = contexts.remove(0);
+        let own = member(context.clone());
+        let followers: Vec<_> = contexts.into_iter().map(member).collect();
         drop(whole);
         if rank.index() > 0 {
             own.follow().map_err(Cause::Ranks)?;
@@ -77,7 +77,7 @@ impl Leader {
                 .spawn(move || _ = follower.follow())
         };
         let mut leader = Self {
-            host,
+            context,
             rank,
             member: own.into(),
             threads: Vec::new(),

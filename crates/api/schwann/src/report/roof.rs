@@ -78,15 +78,15 @@ fn best_rate(gpu: usize, node: &str, work: fn(&StepTime) -> u64) -> Option<f64> 
         isa: Isa::best_within(Target::Portable),
         threads: 1,
     };
-    let host = ExecutionContext {
+    let context = ExecutionContext {
         device: Some(schwann_wgpu::open(Some(gpu)).ok()?),
         ..machine.into()
     };
     let graph = Graph::parse(&format!("fn(x: float32[n, n]) {{ {node} return y = y }}")).ok()?;
     let executable = Executable::new(
-        host.plan(&graph, &Default::default()),
+        context.plan(&graph, &Default::default()),
         &mut Store::default(),
-        host,
+        context,
     )
     .ok()?;
     let mut side = 128;

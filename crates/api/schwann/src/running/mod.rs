@@ -23,10 +23,10 @@ use crate::{Error, Model, Outputs, Profiler, Tensor, Value, language, value};
 
 /// The options that concern each run.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Conduct {
+pub(crate) struct RunOptions {
     pub timeout: Option<Duration>,
-    pub checks_nan: bool,
-    pub frees_batch: bool,
+    pub check_nan: bool,
+    pub dynamic_batch: bool,
 }
 
 /// What a model needs only once it splits or joins batches.
@@ -131,7 +131,7 @@ impl Model {
 
     /// For a run that is asked for at `start`.
     fn deadline(&self, start: Instant) -> Option<Instant> {
-        start.checked_add(self.conduct.timeout?)
+        start.checked_add(self.run_options.timeout?)
     }
 
     fn dispatch(
@@ -169,9 +169,9 @@ impl Model {
         inputs: &[(impl AsRef<str>, Value)],
     ) -> Result<Option<Arc<Self>>, Error> {
         let names = inputs.iter().map(|(name, _)| name.as_ref());
-        self.defaults
-            .as_ref()
-            .map_or(Ok(None), |defaults| defaults.model_for(names, &self.host))
+        self.defaults.as_ref().map_or(Ok(None), |defaults| {
+            defaults.model_for(names, &self.context)
+        })
     }
 
     /// One run of the plan.
@@ -218,7 +218,7 @@ impl Model {
         for calls in times.iter() {
             self.record(language::phase(self, &inputs), calls);
         }
-        if self.conduct.checks_nan
+        if self.run_options.check_nan
             && let Some(output) = results.iter().position(Datum::has_nan)
         {
             let cause = self.cause_of_nan(
@@ -283,7 +283,7 @@ impl Model {
 
     pub(crate) fn failure(&self, inputs: &[Datum], error: EvalError) -> Error {
         if error == EvalError::Stopped {
-            return Cause::Late(self.conduct.timeout.unwrap_or_default()).into();
+            return Cause::Late(self.run_options.timeout.unwrap_or_default()).into();
         }
         let shapes = self.inputs.iter().zip(inputs).filter_map(|(port, input)| {
             Some(format!(

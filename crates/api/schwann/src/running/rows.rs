@@ -50,7 +50,7 @@ impl Rows {
         Some(Self {
             proof,
             sizes,
-            is_freed: fixed.is_some() && model.conduct.frees_batch,
+            is_freed: fixed.is_some() && model.run_options.dynamic_batch,
         })
     }
 
@@ -90,8 +90,8 @@ impl Model {
         inputs: &[(impl AsRef<str>, Value)],
         limits: Limits,
     ) -> Option<Result<Outputs, Error>> {
-        let placement = &self.host.placement;
-        if placement.width() == 1 && !self.conduct.frees_batch {
+        let placement = &self.context.placement;
+        if placement.width() == 1 && !self.run_options.dynamic_batch {
             return None;
         }
         let Some(Rows {
@@ -144,7 +144,10 @@ impl Model {
 
     /// The error for inputs that dynamic batching would have helped.
     fn refuse_other_batch(&self, inputs: &[(impl AsRef<str>, Value)]) -> Option<Error> {
-        let port = self.inputs.first().filter(|_| self.conduct.frees_batch)?;
+        let port = self
+            .inputs
+            .first()
+            .filter(|_| self.run_options.dynamic_batch)?;
         let (_, Value::Tensor(tensor)) = inputs
             .iter()
             .find(|(name, _)| *name.as_ref() == *port.name)?

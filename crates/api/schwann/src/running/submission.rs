@@ -67,7 +67,7 @@ impl Model {
         let queue = self
             .batching
             .queue
-            .get_or_init(|| Queue::new(Joining, self.host.placement.width()));
+            .get_or_init(|| Queue::new(Joining, self.context.placement.width()));
         Pending {
             answer: Box::pin(queue.submit(job)),
             company: 0,

@@ -47,8 +47,8 @@ impl Answerer {
             fix_image_size(&mut definition, source, images.size)?;
         }
         let model = Model {
-            conduct: source.conduct,
-            ..Model::assemble(definition, source.weights(), &source.host)?
+            run_options: source.run_options,
+            ..Model::assemble(definition, source.weights(), &source.context)?
         };
         let graph = &model.usual.graph;
         let width = graph.ty(graph.outputs()[0].value).shape[1]
@@ -68,7 +68,7 @@ impl Answerer {
         &self,
         mut inputs: impl Iterator<Item = Input>,
     ) -> Result<Vec<f32>, Error> {
-        let threads = self.model.host.threads();
+        let threads = self.model.context.threads();
         // Enough to keep all threads busy and to find texts of like length, yet little memory.
         let at_once = if let Reader::Images(_) = self.preparer.reader {
             32 * threads
@@ -80,7 +80,9 @@ impl Answerer {
         loop {
             let some = inputs.by_ref().take(at_once).collect::<Vec<_>>();
             let done = rows.len() / self.width;
-            let prepared = self.preparer.prepare_all(&some, done, &self.model.host)?;
+            let prepared = self
+                .preparer
+                .prepare_all(&some, done, &self.model.context)?;
             rows.resize((done + prepared.len()) * self.width, 0.0);
             self.answer_prepared(&prepared, &mut rows[done * self.width..])?;
             // A caller that has prepared an input can see its mark.
@@ -154,7 +156,7 @@ impl Answerer {
             Reader::Images(images) => images.size[0] * images.size[1] / PIXELS_PER_TOKEN,
         };
         let (least, most) = sizes(&self.model, 0).into_inner();
-        let room = (self.model.host.placement.width() * BATCH_TOKENS / tokens.max(1))
+        let room = (self.model.context.placement.width() * BATCH_TOKENS / tokens.max(1))
             .min(most)
             .max(least)
             .max(1);

@@ -101,7 +101,7 @@ impl Model {
         let inputs: Vec<Input> = inputs.into_iter().map(Into::into).collect();
         self.answerer()?
             .preparer
-            .prepare_all(&inputs, 0, &self.host)
+            .prepare_all(&inputs, 0, &self.context)
     }
 
     /// A vector for each input, as `f32[inputs, width]`.

@@ -112,20 +112,20 @@ impl Preparer {
         .into_input())
     }
 
-    /// Prepares `inputs` on the threads of `host`. An error counts them from `first`.
+    /// Prepares `inputs` on the threads of `context`. An error counts them from `first`.
     pub(crate) fn prepare_all(
         &self,
         inputs: &[Input],
         first: usize,
-        host: &ExecutionContext,
+        context: &ExecutionContext,
     ) -> Result<Vec<Input>, Error> {
         /// Tokenizing less than this takes no longer than waking a thread.
         const BYTES_PER_THREAD: usize = 1024;
         let worthwhile = inputs.iter().map(Input::raw_bytes).sum::<usize>() / BYTES_PER_THREAD;
         let mut prepared = Vec::from_iter(inputs.iter().cloned().map(Ok));
-        let _on_its_cores = host.placement.join();
+        let _on_its_cores = context.placement.join();
         let slots = prepared.iter_mut().zip(inputs);
-        for_each(host.threads().min(worthwhile), slots, |(slot, input)| {
+        for_each(context.threads().min(worthwhile), slots, |(slot, input)| {
             *slot = self.prepare(input)
         });
         let located = |index, problem: Problem| {

@@ -81,7 +81,7 @@ pub(super) fn stored(definition: &Definition) -> Result<TaskConfig, String> {
         Some(usage) => TaskConfig::deserialize(usage).map_err(|error| {
             format!("its usage is damaged or from a later release ({error}); compile it again")
         }),
-        None if definition.metadata.contains_key(crate::language::CARD) => Err(
+        None if definition.metadata.contains_key(crate::language::MODEL_CONFIG) => Err(
             "it is a language model, which takes settings such as `max_tokens` with each prompt"
                 .into(),
         ),

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
+use schwann::hub::Purpose;
 use schwann::{Options, Piece};
 use schwann_architectures::training::TrainableModel;
-use schwann_checkpoint::hub::Wanted;
 use schwann_ir::ops::Operators;
 use schwann_onnx::Analysis;
 use serde::Serialize;
@@ -65,7 +65,7 @@ struct Operator<'a> {
 
 impl Analyze {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let path = arguments::locate(&self.model, Wanted::Any)?.path;
+        let path = schwann::hub::resolve(&self.model, Purpose::Inference)?.path;
         let mut operators = Operators::default();
         for library in &self.operators {
             let failed = |problem| {

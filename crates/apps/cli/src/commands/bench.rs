@@ -5,10 +5,10 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::running::parse_seconds;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::ArgPredicate;
-use schwann::internal::parse_seconds;
 use schwann::report::Roof;
 use schwann::{Description, Model, Options, Profiler, Task};
 

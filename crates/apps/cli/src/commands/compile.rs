@@ -8,11 +8,11 @@ use std::{fs, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use schwann::Options;
+use schwann::hub::{Purpose, Resolved};
 use schwann::internal::concurrently;
 use schwann_artifact::cache::{Cache, Key};
-use schwann_checkpoint::hub::{Resolved, Wanted};
 
-use crate::arguments::{CompilingArguments, MODEL_HELP, locate, protect_model};
+use crate::arguments::{CompilingArguments, MODEL_HELP, protect_model};
 use crate::reading::{PreparationArguments, ReadingArguments};
 use crate::running::parse_count;
 use crate::{UsageError, table, terminal};
@@ -100,7 +100,7 @@ impl Compile {
                 .with_context(|| format!("cannot make the folder `{}`", folder.display()))?;
         }
         if let [model] = &self.models[..] {
-            let source = locate(model, Wanted::Any)?;
+            let source = schwann::hub::resolve(model, Purpose::Inference)?;
             let output = self
                 .output
                 .clone()
@@ -124,7 +124,7 @@ impl Compile {
         let sources: Vec<Result<Resolved>> = self
             .models
             .iter()
-            .map(|model| locate(model, Wanted::Any))
+            .map(|model| Ok(schwann::hub::resolve(model, Purpose::Inference)?))
             .collect();
         let outputs: Vec<PathBuf> = sources
             .iter()

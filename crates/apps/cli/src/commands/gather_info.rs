@@ -9,13 +9,12 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use schwann::Options;
-use schwann_checkpoint::hub::Wanted;
+use schwann::hub::Purpose;
 use schwann_os::write_atomically;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
 use super::ls;
-use crate::arguments::locate;
 use crate::{UsageError, table, terminal};
 
 const SYSTEM_FILES: [&str; 9] = [
@@ -100,7 +99,7 @@ impl GatherInfo {
             let describe = || {
                 table::json(
                     &schwann::compile(
-                        locate(model, Wanted::Any)?.path,
+                        schwann::hub::resolve(model, Purpose::Inference)?.path,
                         &Options::new().cache(false),
                     )?
                     .describe(),
@@ -136,7 +135,7 @@ fn or_why(lines: impl FnOnce() -> Result<Vec<String>> + UnwindSafe) -> String {
     let why = match panic::catch_unwind(lines) {
         Ok(Ok(lines)) => return lines.join("\n") + "\n",
         Ok(Err(error)) => format!("{error:#}"),
-        Err(panic) => schwann::internal::bug_report(&*panic),
+        Err(panic) => schwann::Error::from_panic(&*panic).to_string(),
     };
     format!(
         "error: {}\n",

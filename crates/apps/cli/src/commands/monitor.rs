@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::running::parse_seconds;
 use anyhow::Result;
 use clap::Args;
-use schwann::internal::parse_seconds;
 use schwann_telemetry::{Report, Snapshot, metrics};
 
 use super::serve::SiteArguments;

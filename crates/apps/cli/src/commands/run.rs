@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::running::parse_seconds;
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::Options;
-use schwann::internal::parse_seconds;
 
 use crate::arguments::{ModelArguments, protect_inputs, protect_model};
 use crate::inputs::{InputArguments, expect_tensors};

@@ -4,15 +4,15 @@ use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::running::parse_seconds;
 use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use schwann::internal::parse_seconds;
+use schwann::hub::Purpose;
 use schwann::{LLM, Options, Task};
-use schwann_checkpoint::hub::Wanted;
 use schwann_serve::{Engine, Offer, Server, Settings, Sites};
 
-use crate::arguments::{ModelArguments, locate};
+use crate::arguments::ModelArguments;
 use crate::{UsageError, terminal};
 
 const KEY_VARIABLE: &str = "SCHWANN_API_KEY";
@@ -237,7 +237,7 @@ pub fn cannot_listen(host: &str, port: u16, cause: &std::io::Error) -> anyhow::E
 /// A hub id as it is, and a file without its folder and extension.
 fn usual_name(model: &Path) -> Result<String> {
     let name = if model.exists() {
-        locate(model, Wanted::Any)?.stem
+        schwann::hub::resolve(model, Purpose::Inference)?.stem
     } else {
         model.into()
     };
@@ -246,7 +246,7 @@ fn usual_name(model: &Path) -> Result<String> {
 
 impl Source {
     fn open(self, options: &Options) -> Result<Offer> {
-        let model = schwann::compile(locate(&self.model, Wanted::Any)?.path, options)?;
+        let model = schwann::compile(&self.model, options)?;
         for note in model.describe().precision.notes.iter() {
             terminal::note(&format!("note: {note}"));
         }

@@ -3,11 +3,11 @@
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
+use crate::running::parse_seconds;
 use anyhow::{Result, ensure};
 use clap::Args;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use schwann::internal::parse_seconds;
 use schwann_telemetry::{Report, Snapshot};
 
 use crate::UsageError;

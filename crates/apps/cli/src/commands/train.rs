@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use schwann::Options;
+use schwann::hub::Purpose;
 use schwann_architectures::training::{Subject, TrainableModel};
-use schwann_checkpoint::hub::Wanted;
 use schwann_runtime::ExecutionContext;
 use schwann_train::finetune::{
     Examples, Execution, Folder, Method, Run, Schedule, Score, Settings,
@@ -18,10 +18,10 @@ use serde_json::json;
 
 use crate::parallel::{ParallelArguments, on_each, place_of};
 use crate::running::parse_count;
+use crate::table;
 use crate::terminal::{self, Progress};
 use crate::training::examples::{Data, DataArguments};
 use crate::training::log::Log;
-use crate::{arguments, table};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -150,14 +150,14 @@ impl Train {
         let [index, ranks] = place_of(&hosts[0]);
         self.parallel.mesh(index, ranks)?;
         let locate =
-            |model: &Path, wanted| arguments::locate(model, wanted).map(|found| found.path);
+            |model: &Path, wanted| schwann::hub::resolve(model, wanted).map(|found| found.path);
         let companions = self
             .inputs
             .preprocessor
             .as_deref()
-            .map(|model| locate(model, Wanted::Preprocessor))
+            .map(|model| locate(model, Purpose::Preprocessor))
             .transpose()?;
-        let model = locate(&self.model, Wanted::Trainable)?;
+        let model = locate(&self.model, Purpose::Training)?;
         let (trainee, model_files) =
             schwann_os::watching(|| TrainableModel::open(&model, companions.as_deref()));
         let mut trainee = trainee?;

@@ -244,7 +244,7 @@ impl Calc {
                 self.model.display()
             ))
         );
-        Ok(crate::arguments::locate(&self.model, schwann_checkpoint::hub::Wanted::Config)?.path)
+        Ok(schwann::hub::resolve(&self.model, schwann::hub::Purpose::Config)?.path)
     }
 
     fn row(

@@ -17,7 +17,7 @@ pub(crate) const MAX_RANKS: usize = 1024;
 
 /// The options that say where a model runs, as they were given.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Seating {
+pub(crate) struct PlacementOptions {
     pub device: Option<String>,
     pub threads: Option<usize>,
     pub cores: Option<Cores>,
@@ -28,14 +28,14 @@ pub(crate) struct Seating {
 
 impl Options {
     /// `SCHWANN_ISA` caps the instruction set.
-    pub(crate) fn host(&self) -> Result<ExecutionContext, Error> {
+    pub(crate) fn context(&self) -> Result<ExecutionContext, Error> {
         let cap = std::env::var_os("SCHWANN_ISA").filter(|name| !name.is_empty());
         let cap = parse_target(
             "SCHWANN_ISA",
             cap.as_ref().map(|name| name.to_string_lossy()).as_deref(),
         )?;
         let (placement, threads) = self
-            .seating
+            .placement
             .place(schwann_runtime::topology::grant().map_err(Cause::Claim)?)?;
         let machine = Machine {
             isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)),
@@ -48,13 +48,13 @@ impl Options {
             operators: self.operators.load()?,
             meter: Default::default(),
             rank: None,
-            device: self.seating.open_device()?,
+            device: self.placement.open_device()?,
         })
     }
 
     /// One for each rank of this process: its own in an MPI job, or else `count` that divide its
     /// cores. With too few cores, each has one thread anywhere.
-    pub(crate) fn rank_hosts(
+    pub(crate) fn rank_contexts(
         &self,
         whole: &ExecutionContext,
         count: usize,
@@ -64,7 +64,7 @@ impl Options {
             .groups()
             .first()
             .map_or_else(schwann_runtime::topology::allowed, |&cores| cores.clone());
-        let host = |rank: Arc<Rank>, place: usize, sharers: usize| {
+        let context = |rank: Arc<Rank>, place: usize, sharers: usize| {
             let own = Topology::of_this_machine(&cores)
                 .split(sharers)
                 .map(|mut groups| groups.swap_remove(place));
@@ -74,7 +74,7 @@ impl Options {
                     .clamp(1, MAX_THREADS)
             });
             let machine = Machine {
-                threads: self.seating.threads.unwrap_or(usual),
+                threads: self.placement.threads.unwrap_or(usual),
                 ..whole.machine
             };
             let placement = own.map_or(whole.placement.clone(), |own| {
@@ -103,7 +103,7 @@ impl Options {
                     .filter(|other| ***other == *own.as_bytes())
                     .count()
             });
-            return Ok(vec![host(rank, place, sharers)]);
+            return Ok(vec![context(rank, place, sharers)]);
         }
         match count {
             1 => Ok(vec![whole.clone()]),
@@ -113,7 +113,7 @@ impl Options {
                     .into_iter()
                     .enumerate();
                 Ok(ranks
-                    .map(|(place, rank)| host(rank.into(), place, count))
+                    .map(|(place, rank)| context(rank.into(), place, count))
                     .collect())
             }
             _ => Err(Cause::RankCount(count).into()),
@@ -121,7 +121,7 @@ impl Options {
     }
 }
 
-impl Seating {
+impl PlacementOptions {
     fn open_device(&self) -> Result<Option<Arc<dyn Device>>, Cause> {
         let index =
             match self.device.as_deref() {
