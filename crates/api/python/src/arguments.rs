@@ -143,7 +143,7 @@ fn with_limits(mut options: Options, dim: &Bound<PyAny>) -> PyResult<Options> {
 /// Anything with a length and items will do, so a data set can load them when asked.
 fn samples(value: &Bound<PyAny>) -> PyResult<Samples> {
     if let Ok(path) = value.extract::<PathBuf>() {
-        return schwann_cli::open_samples(&path).map_err(|error| failure(format!("{error:#}")));
+        return Samples::open(path).map_err(failure);
     }
     let count = value
         .len()

@@ -128,6 +128,7 @@ impl Error {
             UnknownOutput { .. } | NoRoom { .. } | Inseparable { .. } => ErrorKind::Input,
             Cache(_) => ErrorKind::System,
             Task(problem) => problem.kind(),
+            Data(_) => ErrorKind::Input,
             Generation(failure) => crate::llm::kind_of(failure),
             NoSamples | BlankSamples | Unrepeatable | Sample { .. } => ErrorKind::Input,
             WrongKind { .. }
@@ -280,6 +281,8 @@ pub(crate) enum Cause {
     Generation(schwann_llm::Error),
     #[error(transparent)]
     Task(crate::tasks::Problem),
+    #[error(transparent)]
+    Data(crate::data::DataError),
 
     #[error("there are no samples; give at least one")]
     NoSamples,

@@ -20,6 +20,7 @@ mod cache;
 mod context;
 mod counters;
 mod custom;
+pub mod data;
 mod defaults;
 mod describe;
 mod error;

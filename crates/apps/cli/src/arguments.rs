@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use schwann::data::ReadOptions;
 use schwann::hub::{Purpose, Resolved};
 use schwann::internal::parse_dim;
 use schwann::{Model, Options};
 use schwann_comm::Rank;
 
-use crate::documents::Hints;
 use crate::precision::{self, PrecisionArguments};
 use crate::running::RunningArguments;
 use crate::{UsageError, table, terminal};
@@ -57,16 +57,16 @@ impl ModelArguments {
     /// For the model at `place` among `count`.
     pub fn options_among(&self, place: usize, count: usize) -> Result<Options> {
         self.running.add_to(
-            self.compiling.options(&Hints::default(), None)?,
+            self.compiling.options(&ReadOptions::default(), None)?,
             place,
             count,
         )
     }
 
     /// See [`CompilingArguments::options`].
-    pub fn options_with(&self, hints: &Hints, query: Option<&str>) -> Result<Options> {
+    pub fn options_with(&self, reading: &ReadOptions, query: Option<&str>) -> Result<Options> {
         self.running
-            .add_to(self.compiling.options(hints, query)?, 0, 1)
+            .add_to(self.compiling.options(reading, query)?, 0, 1)
     }
 
     /// For an artifact that was compiled with the others.
@@ -110,8 +110,8 @@ impl CompilingArguments {
         )
     }
 
-    /// Texts among the samples are read as `hints` say, and paired with `query`.
-    pub fn options(&self, hints: &Hints, query: Option<&str>) -> Result<Options> {
+    /// Texts among the samples are read as `reading` say, and paired with `query`.
+    pub fn options(&self, reading: &ReadOptions, query: Option<&str>) -> Result<Options> {
         let mut options = self.loading();
         for (place, (name, sizes)) in self.dim.iter().enumerate() {
             let is_new = self.dim[..place].iter().all(|(earlier, _)| earlier != name);
@@ -119,7 +119,7 @@ impl CompilingArguments {
             options = options.dim(name, sizes.clone());
         }
         self.precision
-            .add_to(options.cache(!self.no_cache), hints, query)
+            .add_to(options.cache(!self.no_cache), reading, query)
     }
 
     /// What was measured on samples, and what else a user should know of the model's precision.

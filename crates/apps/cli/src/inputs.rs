@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use schwann::data::{read_npy, read_npz};
 use schwann::{Model, Tensor, TensorInfo};
 use serde::Serialize;
 
-use crate::{UsageError, npy, npz, table};
+use crate::{UsageError, table};
 
 #[derive(Args)]
 pub struct InputArguments {
@@ -46,8 +47,8 @@ impl InputArguments {
             let read = || {
                 let file = BufReader::new(File::open(path)?);
                 match named {
-                    Some((name, _)) => Ok(vec![(name.into(), npy::read(file)?)]),
-                    None => npz::read(file),
+                    Some((name, _)) => Ok(vec![(name.into(), read_npy(file)?)]),
+                    None => anyhow::Ok(read_npz(file)?),
                 }
             };
             tensors.extend(read().with_context(|| format!("cannot read `{}`", path.display()))?);

@@ -9,16 +9,12 @@ mod arguments;
 mod bench;
 mod commands;
 mod decoding;
-mod documents;
 mod grammar;
 mod inputs;
-mod npy;
-mod npz;
 mod parallel;
 mod precision;
 mod reading;
 mod running;
-mod samples;
 mod steps;
 mod table;
 mod task;
@@ -34,7 +30,6 @@ use std::sync::Once;
 
 use schwann::ErrorKind;
 
-pub use samples::open_samples;
 pub use steps::lines as profile_lines;
 
 const DONE: u8 = 0;

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
+use schwann::Samples;
+use schwann::data::{DocumentReader, ReadOptions};
 use schwann::{Options, PrecisionInfo};
 
-use crate::documents::Hints;
-use crate::samples;
+use crate::reading::with_notes;
 
 #[derive(Args)]
 #[command(next_help_heading = "Precision")]
@@ -36,7 +37,7 @@ impl PrecisionArguments {
     pub fn add_to(
         &self,
         mut options: Options,
-        hints: &Hints,
+        reading: &ReadOptions,
         query: Option<&str>,
     ) -> Result<Options> {
         options = self.auto_cast.iter().fold(options, Options::auto_cast);
@@ -46,9 +47,14 @@ impl PrecisionArguments {
             .fold(options, Options::auto_cast_type);
         options = self.weights.iter().fold(options, Options::weights);
         options = self.max_error.into_iter().fold(options, Options::max_error);
-        self.samples.iter().try_fold(options, |options, path| {
-            Ok(options.samples(samples::open(path, hints, query)?))
-        })
+        if let Some(path) = &self.samples {
+            let mut reader = with_notes(DocumentReader::texts(reading.clone()));
+            if let Some(query) = query {
+                reader = reader.query(query);
+            }
+            options = options.samples(Samples::open_with(path, reader)?);
+        }
+        Ok(options)
     }
 
     pub fn measures(&self) -> bool {

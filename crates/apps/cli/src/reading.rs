@@ -1,17 +1,19 @@
 //! The arguments that say how to read users' files, and how to prepare their texts for a model.
 
 use clap::Args;
-use encoding_rs::Encoding;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use schwann::Options;
 
-use crate::documents::{Format, Hints};
+use schwann::data::{DocumentReader, Encoding, Format, ReadOptions};
+
+use crate::terminal;
 
 #[derive(Args)]
 #[command(next_help_heading = "Reading")]
 pub struct ReadingArguments {
     /// One text for each line, whole file, row or JSON object [default: by their extension, or else
     /// lines]
-    #[arg(long)]
+    #[arg(long, value_parser = format_parser())]
     format: Option<Format>,
     /// The column or JSON field that holds the text [default: `text`, or the only one with text]
     #[arg(long, value_name = "NAME")]
@@ -19,27 +21,39 @@ pub struct ReadingArguments {
     /// The first row of a table is data, and the columns are named 1, 2 and so on
     #[arg(long)]
     no_header: bool,
-    /// That of files without a byte-order mark, such as windows-1252 or shift_jis [default: utf-8]
+    /// The encoding of files without a byte-order mark, such as windows-1252 or shift_jis [default:
+    /// utf-8]
     #[arg(long, value_name = "NAME", value_parser = parse_encoding)]
-    encoding: Option<&'static Encoding>,
+    encoding: Option<Encoding>,
 }
 
 impl ReadingArguments {
-    pub fn hints(&self) -> Hints {
-        Hints {
+    pub fn options(&self) -> ReadOptions {
+        ReadOptions {
             format: self.format,
             column: self.column.clone(),
-            label_column: None,
-            trains_language: false,
-            lacks_header: self.no_header,
-            keeps_repeated_headers: false,
+            no_header: self.no_header,
             encoding: self.encoding,
         }
     }
 }
 
-fn parse_encoding(name: &str) -> Result<&'static Encoding, &'static str> {
-    Encoding::for_label_no_replacement(name.as_bytes())
+/// Has `reader` print its notes on standard error, above any progress bar.
+pub fn with_notes(reader: DocumentReader) -> DocumentReader {
+    reader.on_note(|note| terminal::note(&format!("note: {note}")))
+}
+
+fn format_parser() -> impl TypedValueParser<Value = Format> {
+    PossibleValuesParser::new(["lines", "document", "csv", "jsonl"]).map(|name| match &*name {
+        "lines" => Format::Lines,
+        "document" => Format::Document,
+        "csv" => Format::Csv,
+        _ => Format::Jsonl,
+    })
+}
+
+fn parse_encoding(name: &str) -> Result<Encoding, &'static str> {
+    Encoding::from_name(name)
         .ok_or("choose a name that browsers know, such as utf-16le, windows-1252, macintosh, shift_jis or gbk")
 }
 

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use anyhow::Result;
+pub use schwann::data::excerpt;
 use schwann::report::Roof;
 use serde::Serialize;
 
@@ -107,21 +108,6 @@ pub fn shape(sizes: &[impl Display]) -> String {
 /// Such as `mask: int64[1, 128]`.
 pub fn signature(name: &str, dtype: impl Display, sizes: &[impl Display]) -> String {
     format!("{name}: {dtype}{}", shape(sizes))
-}
-
-/// The start of `text`, on one line.
-pub fn excerpt(text: &str) -> String {
-    const MAX_LENGTH: usize = 60;
-    let mut characters = text
-        .split_whitespace()
-        .flat_map(|word| " ".chars().chain(word.chars()))
-        .skip(1);
-    let start: String = characters.by_ref().take(MAX_LENGTH).collect();
-    if characters.next().is_some() {
-        start + "..."
-    } else {
-        start
-    }
 }
 
 /// Such as `1 row` or `2 rows`.

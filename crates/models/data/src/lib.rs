@@ -1,6 +1,11 @@
-//! Turns texts into tokens and photos into pixels, as a model was trained to see them.
+//! A model's inputs: reads texts, images and NumPy's arrays from files, and turns texts into tokens
+//! and images into pixels as the model was trained to see them.
 #![forbid(unsafe_code)]
 
+pub mod documents;
+pub mod npy;
+pub mod npz;
+mod numpy_error;
 mod picture;
 mod pieces;
 mod resample;
@@ -8,6 +13,7 @@ mod resample;
 mod tests;
 mod text;
 
+pub use numpy_error::NumpyError;
 pub use picture::Picture;
 pub use text::{Tokenizer, Tokens};
 

@@ -64,6 +64,14 @@ impl Input {
         }
     }
 
+    /// Its text, or the second text of a pair. None for an image, and once it is prepared.
+    pub fn text(&self) -> Option<&str> {
+        match &*self.contents {
+            Contents::Text(first, second) => Some(second.as_ref().unwrap_or(first)),
+            _ => None,
+        }
+    }
+
     /// Whether [`Model::prepare`](crate::Model::prepare) has cut it to the model's length limit.
     pub fn is_truncated(&self) -> bool {
         matches!(self.ready(), Some(Ready::Tokens { tokens, .. }) if tokens.is_truncated)

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::inputs::Inputs;
 use crate::running::parse_count;
-use crate::{npz, table};
+use crate::table;
 
 #[derive(Args)]
 #[command(next_help_heading = "Accuracy")]
@@ -48,7 +48,7 @@ impl DataArguments {
             return Ok(None);
         };
         let read = || {
-            let mut arrays = npz::read(BufReader::new(File::open(path)?))?;
+            let mut arrays = schwann::data::read_npz(BufReader::new(File::open(path)?))?;
             let place = arrays.iter().position(|(name, _)| *name == self.labels);
             let (_, labels) = arrays.remove(place.with_context(|| {
                 format!("it has no array `{}`; name it with `--labels`", self.labels)

@@ -80,7 +80,7 @@ impl Compile {
     pub fn execute(&self) -> Result<Vec<String>> {
         let options = self
             .compiling
-            .options(&self.reading.hints(), self.query.as_deref())?;
+            .options(&self.reading.options(), self.query.as_deref())?;
         let options = self.preparation.add_to(options).target(&self.target);
         let names_folder =
             |path: &&PathBuf| path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");

@@ -7,10 +7,11 @@ use crate::running::parse_seconds;
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::Options;
+use schwann::data::write_npz;
 
 use crate::arguments::{ModelArguments, protect_inputs, protect_model};
 use crate::inputs::{InputArguments, expect_tensors};
-use crate::{UsageError, npz, table, terminal, values};
+use crate::{UsageError, table, terminal, values};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -59,7 +60,10 @@ impl Run {
         expect_tensors(description.inputs.iter().chain(&description.outputs))?;
         let outputs = model.run(inputs.named())?;
         if let Some(path) = &self.output {
-            npz::write(path, &outputs)?;
+            crate::task::replace(path, |file| {
+                write_npz(file, outputs.tensors())?;
+                Ok(Some(()))
+            })?;
             terminal::note(&format!("Wrote {}", path.display()));
             return Ok(Vec::new());
         }

@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use schwann::DType;
+use schwann::data::{Origin, write_npy_header};
 use serde::Serialize;
 
 use super::output::replace;
 use super::{Answer, Batches};
-use crate::documents::Origin;
-use crate::{npy, table, terminal};
+
+use crate::{table, terminal};
 
 #[derive(Serialize)]
 struct Source<'a> {
@@ -82,7 +83,7 @@ fn fill(
     let mut blanks = 0;
     let mut row_shape: Option<Vec<usize>> = None;
     // The header is as long for any shape of one or two axes.
-    npy::write_header(array, DType::F32, &[0])?;
+    write_npy_header(array, DType::F32, &[0])?;
     for batch in batches {
         for entry in batch? {
             let error = entry
@@ -130,7 +131,7 @@ fn fill(
     };
     let shape = [vec![rows], row_shape].concat();
     array.rewind()?;
-    npy::write_header(array, DType::F32, &shape)?;
+    write_npy_header(array, DType::F32, &shape)?;
     sources.flush()?;
     Ok(Some(Summary {
         shape,

@@ -12,14 +12,16 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
+use schwann::data::{DocumentReader, Origin, Source};
 use schwann::{Input, Model};
 use serde::Serialize;
 
 use crate::arguments::{ModelArguments, protect_inputs, protect_model};
-use crate::documents::{self, Origin, Reader, Source};
-use crate::reading::{PreparationArguments, ReadingArguments};
+
+use crate::reading::{PreparationArguments, ReadingArguments, with_notes};
 use crate::{Told, UsageError, table, terminal};
 use output::Output;
+pub use output::replace;
 use pipeline::{Pipeline, Preparation};
 
 #[derive(Args)]
@@ -104,10 +106,10 @@ impl TaskArguments {
         outputs
             .iter()
             .try_for_each(|output| protect_inputs(&self.inputs, output))?;
-        let hints = self.reading.hints();
+        let reading = self.reading.options();
         let options = self
             .preparation
-            .add_to(self.model.options_with(&hints, job.query())?);
+            .add_to(self.model.options_with(&reading, job.query())?);
         let path = self.model.locate()?.path;
         outputs
             .iter()
@@ -133,16 +135,22 @@ impl TaskArguments {
             terminal::note("Reading one text from each line; Ctrl-D ends the input.");
         }
         let progress = terminal::Progress::new();
-        let reader = Reader {
-            outputs: outputs.into(),
-            meter: progress.meter(),
-            ..Reader::new(hints, reads_images)
+        let mut reader = if reads_images {
+            DocumentReader::images()
+        } else {
+            DocumentReader::texts(reading)
         };
+        if let Some(query) = job.query() {
+            reader = reader.query(query);
+        }
+        let meter = progress.meter();
+        let reader = with_notes(reader)
+            .exclude(outputs)
+            .on_progress(move |bytes| meter.inc(bytes));
         if !is_typed {
-            progress.show(|| reader.size(&sources));
+            progress.show(|| reader.total_bytes(&sources));
         }
         let preparation = Preparation {
-            query: job.query().map(String::from),
             truncates: !self.no_truncate,
             keeps_whole_text: matches!(output, Output::Json | Output::JsonFile(_)),
         };
@@ -189,7 +197,7 @@ impl TaskArguments {
             return Ok(vec![Source::Stdin]);
         }
         if !self.text {
-            return Ok(documents::sources(&self.inputs, reads_images));
+            return Ok(guess_sources(&self.inputs, reads_images));
         }
         ensure!(
             !reads_images,
@@ -201,4 +209,24 @@ impl TaskArguments {
         };
         self.inputs.iter().map(text).collect()
     }
+}
+
+/// Tells the arguments that are texts from those that are paths.
+fn guess_sources(arguments: &[OsString], reads_images: bool) -> Vec<Source> {
+    let guess = |argument: &OsString| match Source::guess(argument) {
+        Source::Text(text) if reads_images => Source::Path(text.into()),
+        source => source,
+    };
+    let sources: Vec<_> = arguments.iter().map(guess).collect();
+    // Nothing tells a word from the mistyped name of a folder.
+    let word = sources.iter().find_map(|source| match source {
+        Source::Text(text) if !text.is_empty() && !text.contains(char::is_whitespace) => Some(text),
+        _ => None,
+    });
+    if let Some(word) = word {
+        terminal::note(&format!(
+            "note: no file or folder is named `{word}`, so it is taken as a text (`--text` hides this note)"
+        ));
+    }
+    sources
 }

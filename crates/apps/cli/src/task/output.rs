@@ -5,10 +5,11 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use schwann::data::Origin;
 use serde::Serialize;
 
 use super::{Answer, Batches, Entry, array};
-use crate::documents::Origin;
+
 use crate::table::{self, Align, Columns};
 use crate::{UsageError, terminal};
 

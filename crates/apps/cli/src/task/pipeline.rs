@@ -11,10 +11,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use schwann::data::{Document, DocumentReader, Source};
 use schwann::{ErrorKind, Input, Model};
 
 use super::{Answer, Entry};
-use crate::documents::{Content, Document, Reader, Source};
+
 use crate::table;
 
 /// The most of a batch. About as many again wait for the next.
@@ -28,8 +29,6 @@ const THREADS_PER_LANE: usize = 4;
 /// How a document becomes an entry.
 #[derive(Clone)]
 pub struct Preparation {
-    /// What each text is paired with.
-    pub query: Option<String>,
     pub truncates: bool,
     /// Otherwise an entry keeps an excerpt, since hundreds of them wait at a time.
     pub keeps_whole_text: bool,
@@ -51,11 +50,11 @@ struct Lane {
 impl Pipeline {
     pub fn start(
         model: &Arc<Model>,
-        reader: Reader,
+        reader: DocumentReader,
         sources: Vec<Source>,
         preparation: &Preparation,
     ) -> Self {
-        let batch_size = if reader.reads_images { IMAGES } else { TEXTS };
+        let batch_size = if model.reads_images() { IMAGES } else { TEXTS };
         let count = model.describe().threads.div_ceil(THREADS_PER_LANE);
         let lane = |_| {
             let (deal, dealt) = sync_channel(batch_size / IMAGES);
@@ -122,21 +121,20 @@ impl Iterator for Pipeline {
 fn prepare(model: &Model, document: Document, preparation: &Preparation) -> Entry<Input> {
     let Document {
         origin,
-        content,
+        input,
         blanks_before,
         ..
     } = document;
-    let text = match &content {
-        Ok(Content::Text(text)) if preparation.keeps_whole_text => Some(text.clone()),
-        Ok(Content::Text(text)) => Some(table::excerpt(text)),
-        _ => None,
-    };
-    let input = content.map(|content| {
-        content
-            .into_input(preparation.query.as_deref())
-            .truncate(preparation.truncates)
+    let text = input.as_ref().ok().and_then(Input::text).map(|text| {
+        if preparation.keeps_whole_text {
+            text.into()
+        } else {
+            table::excerpt(text)
+        }
     });
-    let outcome = input.and_then(|input| Ok(model.prepare(input)?));
+    let outcome = input
+        .and_then(|input| model.prepare(input.truncate(preparation.truncates)))
+        .map_err(Into::into);
     let is_truncated = outcome.as_ref().is_ok_and(Input::is_truncated);
     Entry {
         origin,

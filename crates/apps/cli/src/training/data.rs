@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use schwann_architectures::training::Subject;
+use schwann_data::documents::{self, DocumentReader, Format, Source};
 use schwann_train::finetune::{Content, Item};
 
 use super::splits::{self, Member, Split};
-use crate::documents::{self, Format, Hints, Reader, Source};
+
 use crate::{table, terminal};
 
 const IMAGE_LAYOUT: &str =
@@ -18,7 +19,7 @@ const IMAGE_LAYOUT: &str =
 pub struct DataSet<'a> {
     path: &'a Path,
     subject: Subject,
-    hints: &'a Hints,
+    hints: &'a DocumentReader,
     /// The files of a folder that the model can read.
     members: Vec<Member>,
 }
@@ -35,7 +36,7 @@ impl<'a> DataSet<'a> {
     pub fn open(
         path: &'a Path,
         subject: Subject,
-        hints: &'a Hints,
+        hints: &'a DocumentReader,
         has_splits: bool,
     ) -> Result<Self> {
         let assign = |files, has_classes| {
@@ -137,12 +138,12 @@ impl<'a> DataSet<'a> {
 
     fn texts(&self, files: impl Iterator<Item = PathBuf>) -> Items {
         // A language model learns where lines end too.
-        let plain = (self.subject == Subject::Language && self.hints.column.is_none())
+        let plain = (self.subject == Subject::Language && self.hints.options.column.is_none())
             .then_some(Format::Document);
-        let reader = Reader {
-            plain,
+        let reader = DocumentReader {
+            fallback_format: plain,
             selection: Some(Arc::new(files.collect())),
-            ..Reader::new(self.hints.clone(), false)
+            ..self.hints.clone()
         };
         let mut found = Items::default();
         for document in reader.read(vec![Source::Path(self.path.into())]) {

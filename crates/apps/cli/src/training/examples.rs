@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann_architectures::training::{Subject, TrainableModel};
+use schwann_data::documents::{DocumentReader, ReadOptions};
 use schwann_runtime::ExecutionContext;
 use schwann_train::finetune::{Classes, Examples, Folder, Reader};
 use serde::Serialize;
 
 use super::data::{self, DataSet, Items};
 use super::splits::Split;
-use crate::documents::Hints;
+
 use crate::reading::ReadingArguments;
 use crate::running::parse_count;
 use crate::table::{self, Align};
@@ -79,7 +80,7 @@ impl DataArguments {
     ) -> Result<Data> {
         let subject = trainee.subject;
         let has_first_reading = folder.has_first_reading();
-        let hints = Hints {
+        let hints = DocumentReader {
             keeps_repeated_headers: has_first_reading,
             ..self.hints(subject)?
         };
@@ -195,7 +196,7 @@ impl DataArguments {
     }
 
     /// Also refuses the arguments that mean nothing for `subject`.
-    fn hints(&self, subject: Subject) -> Result<Hints> {
+    fn hints(&self, subject: Subject) -> Result<DocumentReader> {
         let has_columns = subject == Subject::Texts;
         let is_language = subject == Subject::Language;
         ensure!(
@@ -210,16 +211,17 @@ impl DataArguments {
             has_columns || !self.no_truncate,
             UsageError("this model truncates nothing; leave out `--no-truncate`".into())
         );
-        let reading = self.reading.hints();
+        let reading = self.reading.options();
         ensure!(
-            subject != Subject::Images || reading == Hints::default(),
+            subject != Subject::Images || reading == ReadOptions::default(),
             UsageError("this model reads images, and no files of text".into())
         );
         let label_column = has_columns.then(|| self.label_column.clone().unwrap_or("label".into()));
-        Ok(Hints {
+        Ok(DocumentReader {
             label_column,
             trains_language: is_language,
-            ..reading
+            on_note: std::sync::Arc::new(|note| terminal::note(&format!("note: {note}"))),
+            ..DocumentReader::new(reading)
         })
     }
 }

@@ -131,7 +131,7 @@ fn among_classes(
 fn among_texts(files: &[PathBuf], folders: &[Vec<String>], known: &Names) -> Vec<Option<Split>> {
     let by_folder = |names: &Vec<String>| known.split(names.first()?);
     let by_either = |(file, names): (&PathBuf, &Vec<String>)| {
-        if names.is_empty() && !crate::documents::is_prose(file) {
+        if names.is_empty() && !schwann_data::documents::is_prose(file) {
             known.split(&file.file_stem()?.to_string_lossy())
         } else {
             by_folder(names)

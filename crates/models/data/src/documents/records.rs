@@ -3,10 +3,10 @@
 //! CSV parsers accept any quoting, so one stray quote silently joins rows. Here it spoils its own
 //! line and no other.
 
-use anyhow::{Result, anyhow};
 use csv_core::{ReadFieldResult, ReaderBuilder, Terminator};
 
 use super::lines::{self, Lines};
+use super::{DocumentError, Result};
 
 pub type Cells = Vec<Vec<u8>>;
 
@@ -25,7 +25,7 @@ impl Record {
 }
 
 enum BadQuote {
-    /// The next line may close it.
+    /// A quoted cell is still open at the end of the line; the next line may close it.
     Open,
     Misplaced,
 }
@@ -79,7 +79,7 @@ impl Splitter {
                 span,
             },
             _ => Record {
-                cells: self.split_plainly(lines.peek(distance)?),
+                cells: self.split_unquoted(lines.peek(distance)?),
                 span: 1,
             },
         })
@@ -123,17 +123,15 @@ impl Splitter {
             && tabs.all(|own| Some(own) == first)
     }
 
-    /// Where no text holds the separator, many writers quote nothing, and a quote is a character
-    /// like any other.
-    fn split_plainly(&self, line: &[u8]) -> Result<Cells> {
+    /// Splits a line whose quoting is broken. Where no text holds the separator, many writers quote
+    /// nothing, and a quote is a character like any other.
+    fn split_unquoted(&self, line: &[u8]) -> Result<Cells> {
         match self.separator {
             None | Some(b'\t') => Ok(line
                 .split(|&byte| Some(byte) == self.separator)
                 .map(Vec::from)
                 .collect()),
-            _ => Err(anyhow!(
-                "a quoted cell is not closed where it ends; write a quote inside one as two (\"\")"
-            )),
+            _ => Err(DocumentError::UnclosedQuote),
         }
     }
 }

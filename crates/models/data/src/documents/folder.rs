@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::anyhow;
 use same_file::Handle;
 use walkdir::WalkDir;
 
-use super::{Document, Documents, Reader, format, only};
-use crate::terminal;
+use super::reader::{Documents, failed};
+use super::{DocumentError, DocumentReader, format};
 
-/// Leaves out what is hidden, such as the `._` file that macOS puts beside each one that it copies,
-/// and the thumbnails that Synology's servers keep in `@eaDir`.
+/// The files below `folder`, sorted by name. Leaves out what is hidden, such as the `._` file that
+/// macOS puts beside each one that it copies, and the thumbnails that Synology's servers keep in
+/// `@eaDir`.
 pub fn files(folder: &Path) -> impl Iterator<Item = Result<PathBuf, walkdir::Error>> + use<> {
     let entries = WalkDir::new(folder)
         .follow_links(true)
@@ -30,36 +30,30 @@ pub fn files(folder: &Path) -> impl Iterator<Item = Result<PathBuf, walkdir::Err
         .map(|entry| Ok(entry?.into_path()))
 }
 
-impl Reader {
-    pub(super) fn folder(self, folder: PathBuf) -> Documents {
-        let mut taken = 0;
+impl DocumentReader {
+    pub(super) fn read_folder(self, folder: PathBuf) -> Documents {
+        let mut wanted = 0;
         let mut others = 0;
         let mut example = None;
         for file in files(&folder)
             .flatten()
             .filter(|file| !self.is_output(file))
         {
-            if self.is_of_its_kind(&file) {
-                taken += 1;
+            if self.has_wanted_extension(&file) {
+                wanted += 1;
             } else {
                 others += 1;
                 example.get_or_insert(file);
             }
         }
         let name = folder.display().to_string();
-        if taken == 0 {
+        if wanted == 0 {
             let kind = if self.reads_images {
                 "images"
             } else {
                 ".txt, .md, .rst, .csv, .tsv or .jsonl files"
             };
-            return only(Document::new(
-                name,
-                None,
-                Err(anyhow!(
-                    "the folder holds no {kind}, which this model reads"
-                )),
-            ));
+            return failed(&name, DocumentError::NoMatchingFiles(kind));
         }
         if let Some(example) = example {
             let more = if others > 1 {
@@ -67,13 +61,13 @@ impl Reader {
             } else {
                 String::new()
             };
-            terminal::note(&format!(
-                "note: passing over files of other kinds: `{}`{more}",
+            self.note(&format!(
+                "passing over files of other kinds: `{}`{more}",
                 example.display()
             ));
         }
         Box::new(files(&folder).flat_map(move |file| match file {
-            Ok(file) if self.wants(&file) => self.file(&file),
+            Ok(file) if self.wants(&file) => self.read_file(&file),
             Ok(_) => Box::new(std::iter::empty()),
             Err(error) => {
                 let path = error
@@ -83,11 +77,7 @@ impl Reader {
                     "it links to a folder that holds it".into(),
                     ToString::to_string,
                 );
-                only(Document::new(
-                    path,
-                    None,
-                    Err(anyhow!("cannot open it: {cause}")),
-                ))
+                failed(&path, DocumentError::Open(cause))
             }
         }))
     }
@@ -97,10 +87,10 @@ impl Reader {
             .selection
             .as_ref()
             .is_none_or(|selection| selection.contains(file));
-        is_selected && self.is_of_its_kind(file) && !self.is_output(file)
+        is_selected && self.has_wanted_extension(file) && !self.is_output(file)
     }
 
-    fn is_of_its_kind(&self, file: &Path) -> bool {
+    fn has_wanted_extension(&self, file: &Path) -> bool {
         if self.reads_images {
             format::is_image(file)
         } else {
@@ -108,7 +98,8 @@ impl Reader {
         }
     }
 
-    /// Reading the file that stdout leads to would never end.
+    /// Whether this process writes to `file`. Reading the file that stdout is redirected to would
+    /// never end.
     fn is_output(&self, file: &Path) -> bool {
         let Ok(file) = Handle::from_path(file) else {
             return false;

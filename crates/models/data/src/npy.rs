@@ -3,9 +3,9 @@
 
 use std::io::{self, Read, Write};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use schwann::{DType, Tensor};
-use schwann_ir::MAX_RANK;
+use schwann_ir::{DType, MAX_RANK, Tensor};
+
+use crate::NumpyError;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -32,27 +32,32 @@ struct Header {
 }
 
 impl Header {
-    fn read(source: &mut impl Read) -> Result<Self> {
+    fn read(source: &mut impl Read) -> Result<Self, NumpyError> {
         /// NumPy's own limit.
         const MAX_LENGTH: u32 = 10_000;
-        let not_npy = "it is not a whole .npy file";
+
         let mut start = [0; MAGIC.len() + 2];
         let mut length = [0; 4];
-        source.read_exact(&mut start).context(not_npy)?;
+        source
+            .read_exact(&mut start)
+            .map_err(NumpyError::ShortHeader)?;
         let length_bytes = match start.strip_prefix(MAGIC) {
             Some([1, _]) => 2,
             Some([2 | 3, _]) => 4,
-            _ => bail!(not_npy),
+            _ => return Err(NumpyError::NotNpy),
         };
         source
             .read_exact(&mut length[..length_bytes])
-            .context(not_npy)?;
+            .map_err(NumpyError::ShortHeader)?;
         let length = u32::from_le_bytes(length);
-        ensure!(length <= MAX_LENGTH, not_npy);
+        if length > MAX_LENGTH {
+            return Err(NumpyError::NotNpy);
+        }
         let mut text = vec![0; length as usize];
-        source.read_exact(&mut text).context(not_npy)?;
-        Self::parse(&String::from_utf8_lossy(&text))
-            .context("its header is damaged, or describes records")
+        source
+            .read_exact(&mut text)
+            .map_err(NumpyError::ShortHeader)?;
+        Self::parse(&String::from_utf8_lossy(&text)).ok_or(NumpyError::BadHeader)
     }
 
     /// Reads `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3)}`, in any order and spacing.
@@ -76,54 +81,51 @@ impl Header {
     }
 }
 
-pub fn read(mut source: impl Read) -> Result<Tensor> {
+/// Reads the array in `source`.
+pub fn read(mut source: impl Read) -> Result<Tensor, NumpyError> {
     let Header {
         descr,
         is_fortran_order,
         shape,
     } = Header::read(&mut source)?;
     let stored = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(&descr);
-    ensure!(
-        !stored.starts_with('O'),
-        "it holds pickled Python objects; save a plain array of numbers"
-    );
+    if stored.starts_with('O') {
+        return Err(NumpyError::Pickled);
+    }
     let dtype = DType::ALL
         .iter()
         .copied()
         .find(|&dtype| code(dtype).as_deref() == Some(stored));
-    let dtype =
-        dtype.with_context(|| format!("its dtype is `{descr}`, which no model can take"))?;
-    ensure!(
-        shape.len() <= MAX_RANK,
-        "it has {} axes, and no model can take more than {MAX_RANK}",
-        shape.len()
-    );
+    let dtype = dtype.ok_or_else(|| NumpyError::UnsupportedDType(descr.clone()))?;
+    if shape.len() > MAX_RANK {
+        return Err(NumpyError::TooManyAxes(shape.len()));
+    }
     // An empty axis must not hide the others.
     let span = shape
         .iter()
         .try_fold(dtype.size(), |span, &size| span.checked_mul(size.max(1)));
-    let span = span.ok_or_else(|| anyhow!("its shape, {shape:?}, is impossibly large"))?;
+    let span = span.ok_or_else(|| NumpyError::TooLarge(shape.clone()))?;
     let length = if shape.contains(&0) { 0 } else { span };
 
     // Memory grows with what the file holds, not with what it claims. Reading to the end lets an
-    // archive check its sum.
+    // archive verify its checksum.
     let mut bytes = Vec::new();
     source
         .take((length as u64).saturating_add(1))
         .read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() >= length,
-        "it is cut short: {} of its {length} bytes of data are there",
-        bytes.len()
-    );
-    ensure!(
-        bytes.len() == length,
-        "it has more data than its shape, {shape:?}, holds"
-    );
+    if bytes.len() < length {
+        return Err(NumpyError::CutShort {
+            found: bytes.len(),
+            expected: length,
+        });
+    }
+    if bytes.len() > length {
+        return Err(NumpyError::TrailingData(shape));
+    }
     if descr.starts_with('>') {
-        bytes
-            .chunks_exact_mut(dtype.size())
-            .for_each(<[u8]>::reverse);
+        for element in bytes.chunks_exact_mut(dtype.size()) {
+            element.reverse();
+        }
     }
     if is_fortran_order {
         bytes = to_row_major(&bytes, &shape, dtype.size())?;
@@ -131,29 +133,35 @@ pub fn read(mut source: impl Read) -> Result<Tensor> {
     Ok(Tensor::from_bytes(dtype, &shape, bytes)?)
 }
 
-fn to_row_major(column_major: &[u8], shape: &[usize], element_size: usize) -> Result<Vec<u8>> {
+fn to_row_major(
+    column_major: &[u8],
+    shape: &[usize],
+    element_size: usize,
+) -> Result<Vec<u8>, NumpyError> {
     let mut row_major = Vec::new();
     row_major
         .try_reserve_exact(column_major.len())
-        .context("there is no memory to reorder it; save it in C order")?;
+        .map_err(|_| NumpyError::OutOfMemory)?;
     for element in 0..column_major.len() / element_size {
-        // The same digits, read from the other end.
-        let (_, place) = shape
-            .iter()
-            .rev()
-            .fold((element, 0), |(rest, place), size| {
-                (rest / size, place * size + rest % size)
-            });
-        row_major.extend_from_slice(&column_major[place * element_size..][..element_size]);
+        // The column-major index has the same mixed-radix digits, in reverse order.
+        let mut rest = element;
+        let mut index = 0;
+        for size in shape.iter().rev() {
+            index = index * size + rest % size;
+            rest /= size;
+        }
+        row_major.extend_from_slice(&column_major[index * element_size..][..element_size]);
     }
     Ok(row_major)
 }
 
+/// Writes `tensor` as a whole file.
 pub fn write(sink: &mut impl Write, tensor: &Tensor) -> io::Result<()> {
     write_header(sink, tensor.dtype(), tensor.shape())?;
-    sink.write_all(tensor.as_bytes())
+    sink.write_all(tensor.bytes())
 }
 
+/// Writes what comes before the elements of an array.
 pub fn write_header(sink: &mut impl Write, dtype: DType, shape: &[usize]) -> io::Result<()> {
     const VERSION: &[u8] = &[1, 0];
     const DATA_ALIGNMENT: usize = 64;

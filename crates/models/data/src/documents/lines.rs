@@ -7,10 +7,10 @@ use std::io::{self, BufRead};
 pub const MAX_BYTES: usize = 64_000_000;
 
 pub struct Lines {
-    /// None once it has ended. A terminal would go on after Ctrl-D.
+    /// None once the stream has ended, and is not read again: a terminal would go on after Ctrl-D.
     source: Option<Box<dyn BufRead>>,
     ahead: VecDeque<Vec<u8>>,
-    passed: u64,
+    consumed: u64,
     /// An LF that comes next belongs to the last line. Waiting to see would hold that line back.
     is_after_cr: bool,
     failure: Option<io::Error>,
@@ -21,15 +21,15 @@ impl Lines {
         Self {
             source: Some(source),
             ahead: VecDeque::new(),
-            passed: 0,
+            consumed: 0,
             is_after_cr: false,
             failure: None,
         }
     }
 
-    /// That of the next line.
+    /// The number of the next line, counted from 1.
     pub fn number(&self) -> u64 {
-        self.passed + 1
+        self.consumed + 1
     }
 
     /// The line that is `distance` after the next, without its end.
@@ -56,19 +56,19 @@ impl Lines {
         Some(&self.ahead[distance])
     }
 
-    /// Passes lines that were peeked at.
+    /// Consumes lines that were peeked at.
     pub fn advance(&mut self, count: usize) {
         self.ahead.drain(..count);
-        self.passed += count as u64;
+        self.consumed += count as u64;
     }
 
-    /// Tells how many there were.
+    /// Consumes the blank lines that come next, and returns their number.
     pub fn skip_blanks(&mut self) -> u64 {
-        let start = self.passed;
+        let start = self.consumed;
         while self.peek(0).is_some_and(is_blank) {
             self.advance(1);
         }
-        self.passed - start
+        self.consumed - start
     }
 
     /// Why the lines ended early, if they did.
@@ -76,7 +76,7 @@ impl Lines {
         self.failure.take()
     }
 
-    /// Tells whether the line had an end.
+    /// Appends the next line to `line`, and returns whether a line break ended it.
     fn read(&mut self, source: &mut dyn BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
         while line.len() <= MAX_BYTES {
             let bytes = source.fill_buf()?;
@@ -84,7 +84,7 @@ impl Lines {
                 return Ok(false);
             }
             let start = usize::from(std::mem::take(&mut self.is_after_cr) && bytes[0] == b'\n');
-            let end = (start..bytes.len()).find(|&place| matches!(bytes[place], b'\n' | b'\r'));
+            let end = (start..bytes.len()).find(|&index| matches!(bytes[index], b'\n' | b'\r'));
             line.extend_from_slice(&bytes[start..end.unwrap_or(bytes.len())]);
             self.is_after_cr = end.is_some_and(|end| bytes[end] == b'\r');
             let used = end.map_or(bytes.len(), |end| end + 1);

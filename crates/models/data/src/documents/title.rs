@@ -1,13 +1,14 @@
 //! Tells a title, or notes, above a table from the table's own first rows.
 
-use super::column::HEAD;
+use super::column::SNIFFED_LINES;
 use super::lines::Lines;
 use super::records::{Cells, Splitter};
 
 /// One of the first rows of a file.
 pub struct Row {
-    /// The lines before it.
+    /// The number of lines before the row.
     pub distance: usize,
+    /// The number of lines that the row takes.
     pub span: usize,
     pub cells: Vec<String>,
     /// Whether a space follows a separator, as in a sentence.
@@ -43,7 +44,7 @@ impl Row {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
     }
 
-    /// Without the empty cells that a spreadsheet adds at the end.
+    /// The number of cells, without the empty ones that a spreadsheet adds at the end.
     fn width(&self) -> usize {
         self.cells
             .iter()
@@ -55,8 +56,8 @@ impl Row {
         self.cells.iter().any(|cell| cell.contains(' '))
     }
 
-    /// Whether it cannot be a row of the table that has `header`. More is allowed if the header
-    /// `is_likely` for other reasons.
+    /// Whether this row cannot belong to the table that has `header`. Any shorter row counts if the
+    /// header `is_likely` for other reasons.
     fn is_title_of(&self, header: &Self, is_likely: bool) -> bool {
         let first = &self.cells[0];
         let is_comment = first.starts_with("# ");
@@ -72,7 +73,7 @@ impl Row {
 pub fn head(lines: &mut Lines, splitter: &mut Splitter, distance: usize) -> Vec<Row> {
     let mut rows = Vec::new();
     let mut next = 0;
-    for _ in 0..HEAD {
+    for _ in 0..SNIFFED_LINES {
         if next >= distance {
             break;
         }
@@ -89,7 +90,8 @@ pub fn head(lines: &mut Lines, splitter: &mut Splitter, distance: usize) -> Vec<
     rows
 }
 
-/// The median, and of two the narrower, since a separator in a text only ever widens a row.
+/// The median number of cells, and of two the narrower, since a separator in a text only ever
+/// widens a row.
 pub fn usual_width(rows: &[Row]) -> usize {
     let mut widths: Vec<_> = rows.iter().map(|row| row.cells.len()).collect();
     widths.sort_unstable();
@@ -113,7 +115,7 @@ pub fn is_above_named(above: &[Row], header: &Row) -> bool {
         .last()
         .is_some_and(|last| last.distance + last.span > header.distance)
     {
-        // It lies within a quoted cell.
+        // The header lies within a quoted cell.
         return false;
     }
     // With one column, a title is as wide as the table.

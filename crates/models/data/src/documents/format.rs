@@ -2,19 +2,23 @@
 
 use std::path::Path;
 
-use clap::ValueEnum;
-
 /// How a file holds its texts.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Format {
+    /// One text in each line.
     Lines,
+    /// The whole file is one text.
     Document,
+    /// One text in each row of a table with commas, tabs, semicolons or bars between its cells.
     Csv,
+    /// One JSON object or string in each line.
     Jsonl,
 }
 
 impl Format {
-    /// None for `.txt`, in which spreadsheets and logs save tables and JSON too.
+    /// The format that the extension of `path` implies. None for `.txt`, in which spreadsheets and
+    /// logs save tables and JSON too.
     pub(super) fn of(path: &Path) -> Option<Self> {
         match extension(path).as_str() {
             "csv" | "tsv" => Some(Self::Csv),
@@ -25,18 +29,19 @@ impl Format {
     }
 }
 
-/// A `.json` file in a folder is seldom data.
+/// Whether a file in a folder is read for its texts. A `.json` file there is seldom data.
 pub fn is_text(path: &Path) -> bool {
     let extension = extension(path);
     extension == "txt" || extension != "json" && Format::of(path).is_some()
 }
 
-/// Whether it is one document, and no collection of texts.
+/// Whether the file is one text, rather than a collection of texts.
 pub fn is_prose(path: &Path) -> bool {
     Format::of(path) == Some(Format::Document)
 }
 
-/// Formats that cannot be decoded count too, so that they are reported and not passed over.
+/// Whether the file is named like an image. Formats that cannot be decoded count too, so that they
+/// are reported and not skipped.
 pub fn is_image(path: &Path) -> bool {
     [
         "jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "heic", "heif", "avif",
@@ -44,7 +49,7 @@ pub fn is_image(path: &Path) -> bool {
     .contains(&extension(path).as_str())
 }
 
-/// Whether people give files of this kind, readable or not.
+/// Whether `path` has an extension that users give as input, readable or not.
 pub(super) fn is_familiar(path: &Path) -> bool {
     const OTHERS: [&str; 11] = [
         "json", "xlsx", "xls", "ods", "docx", "doc", "pdf", "html", "parquet", "gz", "zip",

@@ -1,13 +1,12 @@
-//! Recognizes rows that hold conversations, or prompts with their answers. To train on one field of
-//! those would pass over the rest.
+//! Recognizes rows that hold conversations, or prompts with their answers. Training on one field of
+//! such a row would ignore the rest.
 
-use anyhow::{Result, bail};
 use serde_json::{Map, Value};
 
-use super::column;
+use super::{DocumentError, Result, column, excerpt};
 
 const CONVERSATIONS: [&str; 2] = ["messages", "conversations"];
-/// These hold chat data only if they are lists.
+/// Fields that hold chat data only if they are lists.
 const DIALOGUES: [&str; 6] = [
     "conversation",
     "dialog",
@@ -39,21 +38,22 @@ const ANSWERS: [&str; 10] = [
     "chosen",
     "assistant",
 ];
-/// The keys of a turn.
+/// The keys of a conversation turn that name its speaker.
 const SPEAKERS: [&str; 3] = ["role", "from", "speaker"];
+/// The keys of a conversation turn that hold its text.
 const CONTENTS: [&str; 4] = ["content", "value", "text", "parts"];
 const OTHER_PAIRS: [[&str; 2]; 2] = [["chosen", "rejected"], ["role", "content"]];
 
 /// Fails if columns of these `names` hold chat data.
 pub fn refuse_columns(names: &[impl AsRef<str>]) -> Result<()> {
-    let plain_names: Vec<String> = names
+    let normalized: Vec<String> = names
         .iter()
-        .map(|name| column::plain(name.as_ref()))
+        .map(|name| column::normalize(name.as_ref()))
         .collect();
     let find = |wanted: &[&str]| {
         let index = wanted
             .iter()
-            .find_map(|wanted| plain_names.iter().position(|name| name == wanted))?;
+            .find_map(|wanted| normalized.iter().position(|name| name == wanted))?;
         Some(names[index].as_ref())
     };
     if let Some(name) = find(&CONVERSATIONS) {
@@ -74,24 +74,21 @@ pub fn refuse_columns(names: &[impl AsRef<str>]) -> Result<()> {
 pub fn refuse_object(object: &Map<String, Value>) -> Result<()> {
     refuse_columns(&object.keys().collect::<Vec<_>>())?;
     match object.iter().find(|(name, value)| holds_turns(name, value)) {
-        Some((name, _)) => refuse(&format!("turns in `{}`", crate::table::excerpt(name))),
+        Some((name, _)) => refuse(&format!("turns in `{}`", excerpt(name))),
         None => Ok(()),
     }
 }
 
 /// Fails if one of the `cells`, each with its column, holds turns.
 pub fn refuse_cells(names: &[String], cells: &[(usize, String)]) -> Result<()> {
-    match cells.iter().find(|(_, cell)| spells_turns(cell)) {
-        Some(&(column, _)) => refuse(&format!(
-            "turns in `{}`",
-            crate::table::excerpt(&names[column])
-        )),
+    match cells.iter().find(|(_, cell)| is_serialized_turns(cell)) {
+        Some(&(column, _)) => refuse(&format!("turns in `{}`", excerpt(&names[column]))),
         None => Ok(()),
     }
 }
 
 /// Whether `text` is a list of turns, written as JSON or as Python prints it.
-fn spells_turns(text: &str) -> bool {
+fn is_serialized_turns(text: &str) -> bool {
     let has_key =
         |key: &str| text.contains(&format!("\"{key}\":")) || text.contains(&format!("'{key}':"));
     text.starts_with("[{") && SPEAKERS.into_iter().any(has_key) && CONTENTS.into_iter().any(has_key)
@@ -103,18 +100,17 @@ fn holds_turns(name: &str, value: &Value) -> bool {
         (_, Value::Object(turn)) => {
             let has_any = |keys: &[&str]| keys.iter().any(|key| turn.contains_key(*key));
             has_any(&SPEAKERS) && has_any(&CONTENTS)
-                || DIALOGUES.contains(&&*column::plain(name))
+                || DIALOGUES.contains(&&*column::normalize(name))
                 || refuse_columns(&turn.keys().collect::<Vec<_>>()).is_err()
         }
-        (Value::String(text), _) => spells_turns(text),
+        (Value::String(text), _) => is_serialized_turns(text),
         (_, Value::Null) => false,
-        _ => DIALOGUES.contains(&&*column::plain(name)),
+        _ => DIALOGUES.contains(&&*column::normalize(name)),
     }
 }
 
 fn refuse(fields: &str) -> Result<()> {
-    bail!(
-        "the rows hold {fields}, and training on chat data is not supported; write each example as one text, and name its \
-         column with `--column`"
-    )
+    Err(DocumentError::ChatData {
+        fields: fields.into(),
+    })
 }

@@ -5,13 +5,25 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use anyhow::{Result, anyhow, bail};
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::UTF_8;
 use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use super::{DocumentError, Result};
+
+/// The character encoding of a text file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Encoding(&'static encoding_rs::Encoding);
+
+impl Encoding {
+    /// The encoding that browsers know by `name`, such as `windows-1252` or `shift_jis`.
+    pub fn from_name(name: &str) -> Option<Self> {
+        encoding_rs::Encoding::for_label_no_replacement(name.as_bytes()).map(Self)
+    }
+}
 
 const AN_IMAGE: &str = "an image, and this model reads text";
 
-/// How files start that are mistaken for text, and what to tell of them.
+/// The magic numbers of files that get mistaken for text, each with what to tell the user.
 const SIGNATURES: [(&[u8], &str); 12] = [
     (
         b"PK\x03\x04",
@@ -39,19 +51,17 @@ const SIGNATURES: [(&[u8], &str); 12] = [
     (b"GIF89a", AN_IMAGE),
 ];
 
-/// A byte-order mark overrules `stated`. UTF-8 passes unchecked, so that a bad byte spoils only its
-/// own row.
-pub fn to_utf8(
-    source: impl Read + 'static,
-    stated: Option<&'static Encoding>,
-) -> Result<Box<dyn BufRead>> {
+/// Decodes `source`. A byte-order mark overrules `stated`. UTF-8 passes unchecked, so that a bad
+/// byte spoils only its own row.
+pub fn to_utf8(source: impl Read + 'static, stated: Option<Encoding>) -> Result<Box<dyn BufRead>> {
     let mut source = BufReader::new(source);
     // Only what has come so far, so that a slow writer is not waited for.
     let head = source.fill_buf()?;
     if let Some((_, kind)) = SIGNATURES.iter().find(|(start, _)| head.starts_with(start)) {
-        bail!("it is {kind}");
+        return Err(DocumentError::NotText(kind));
     }
-    let (encoding, mark_length) = Encoding::for_bom(head).unwrap_or((stated.unwrap_or(UTF_8), 0));
+    let stated = stated.map_or(UTF_8, |encoding| encoding.0);
+    let (encoding, mark_length) = encoding_rs::Encoding::for_bom(head).unwrap_or((stated, 0));
     if encoding.is_ascii_compatible() {
         expect_text(head)?;
     }
@@ -66,7 +76,8 @@ pub fn to_utf8(
     Ok(Box::new(BufReader::new(decoder)))
 }
 
-/// Text has a stray control character at most. UTF-16 has one in every space, digit and line end.
+/// Fails on binary data. Text has a stray control character at most. UTF-16 has one in every space,
+/// digit and line end.
 fn expect_text(head: &[u8]) -> Result<()> {
     let is_control = |byte: &&u8| **byte < b' ' && !b"\t\n\x0c\r\x1b".contains(byte);
     if head.iter().filter(is_control).count() <= 1 + head.len() / 16 {
@@ -79,21 +90,20 @@ fn expect_text(head: &[u8]) -> Result<()> {
             .filter(|&&byte| byte == 0)
             .count()
     };
-    let name = match (zeros_from(0), zeros_from(1)) {
+    let encoding = match (zeros_from(0), zeros_from(1)) {
         (even, odd) if odd > 8 * even => "utf-16le",
         (even, odd) if even > 8 * odd => "utf-16be",
-        _ => bail!("it is a binary file, and this model reads text"),
+        _ => {
+            return Err(DocumentError::NotText(
+                "a binary file, and this model reads text",
+            ));
+        }
     };
-    bail!(
-        "it seems to be UTF-16 without a byte-order mark; give `--encoding {name}`, or save it as UTF-8"
-    )
+    Err(DocumentError::UnmarkedUtf16 { encoding })
 }
 
 pub fn utf8(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes).map_err(|error| {
-        anyhow!(
-            "the byte {:#04x} is not UTF-8; save the file as UTF-8, or name its encoding, such as `--encoding windows-1252`",
-            bytes[error.valid_up_to()]
-        )
+    str::from_utf8(bytes).map_err(|error| DocumentError::NotUtf8 {
+        byte: bytes[error.valid_up_to()],
     })
 }

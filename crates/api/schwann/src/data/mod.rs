@@ -1,0 +1,51 @@
+//! Reads the files that hold a model's inputs: texts, tables, images and NumPy's arrays.
+//!
+//! ```no_run
+//! use schwann::data::{DocumentReader, ReadOptions, Source};
+//!
+//! let reader = DocumentReader::texts(ReadOptions::default());
+//! for document in reader.read(vec![Source::Path("reviews.csv".into())]) {
+//!     match document.input {
+//!         Ok(input) => println!("{}: {input:?}", document.origin),
+//!         Err(error) => eprintln!("{}: {error}", document.origin),
+//!     }
+//! }
+//! ```
+
+mod documents;
+mod numpy;
+mod samples;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use documents::{Document, DocumentReader};
+pub use numpy::{read_npy, read_npz, write_npy, write_npy_header, write_npz};
+use schwann_data::NumpyError;
+use schwann_data::documents::DocumentError;
+pub use schwann_data::documents::{Encoding, Format, Origin, ReadOptions, Source, excerpt};
+
+use crate::Error;
+use crate::error::Cause;
+
+/// Why a data file cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DataError {
+    #[error(transparent)]
+    Document(DocumentError),
+    #[error(transparent)]
+    Numpy(NumpyError),
+    #[error("cannot read the samples in `{}`: {error}", path.display())]
+    ListSamples { path: PathBuf, error: io::Error },
+    #[error(
+        "`{}` holds no samples; give .npz files of inputs, images or texts ({reason})",
+        path.display()
+    )]
+    NoSamples { path: PathBuf, reason: String },
+}
+
+impl From<DataError> for Error {
+    fn from(error: DataError) -> Self {
+        Cause::Data(error).into()
+    }
+}
