@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 use crate::Machine;
 use crate::arena::{Arena, pack};
 use crate::memory::ALIGNMENT;
-use crate::schedule::Pace;
+use crate::thread_pool::StepInfo;
 
 pub(crate) struct Binding {
     pub buffers: Vec<BoundBuffer>,
@@ -25,7 +25,7 @@ pub(crate) struct Binding {
     /// Their arithmetic in matrix products.
     pub flops: u64,
     /// For each call.
-    pub paces: Vec<Pace>,
+    pub paces: Vec<StepInfo>,
     pub threads: usize,
     /// The workspace holds the temporaries, then this much scratch for each thread.
     pub scratch: usize,
@@ -177,7 +177,7 @@ impl Binding {
 
 /// Lets neighbouring products overlap if none writes memory that another uses, as with queries,
 /// keys and values.
-fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<Pace> {
+fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<StepInfo> {
     /// Keeps the search linear.
     const MOST_TOGETHER: usize = 8;
     let share_memory = |a: usize, b: usize| match (buffers[a].offset, buffers[b].offset) {
@@ -207,7 +207,7 @@ fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<Pace> {
         if is_shared_product {
             together.push(call);
         }
-        Pace { chunks, overlaps }
+        StepInfo { chunks, overlaps }
     };
     calls.iter().map(pace).collect()
 }

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::binding::{Binding, BoundBuffer, Call, has_nan, misfit, origin};
 use crate::memory::ALIGNMENT;
-use crate::schedule::{Turn, walk};
+use crate::thread_pool::{WorkItem, run_steps};
 use crate::{Limits, StepTime, lock};
 
 /// The memory of one buffer in one run.
@@ -148,15 +148,15 @@ impl Launch<'_> {
             });
             streamed.unwrap_or_default()
         };
-        let result = walk(
+        let result = run_steps(
             paces,
             binding.threads,
             times,
             weights,
-            |Turn {
+            |WorkItem {
                  step: place,
                  chunk,
-                 seat,
+                 thread_id: seat,
                  resumes,
              }| {
                 let call = &calls[place];

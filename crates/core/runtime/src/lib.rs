@@ -14,13 +14,10 @@ mod executable;
 mod launch;
 mod memory;
 mod offload;
-mod openmp;
 mod placement;
-mod pool;
-mod readahead;
 mod run;
-mod schedule;
 mod store;
+mod thread_pool;
 pub mod topology;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -31,15 +28,14 @@ pub use control::{Control, Lent, Limits, StepTime};
 pub use device::{Access, Allocation, Device, Dispatch, Inspect, Loaded, Mirror, Watch};
 pub use executable::Executable;
 pub use memory::{Workspaces, lend_zeros};
-pub use openmp::on_openmp;
 pub use placement::Placement;
-pub use pool::{Membership, for_each};
 use schwann_comm::Rank;
 use schwann_compiler::{Abilities, Plan, Precision};
 use schwann_cpu::Isa;
 use schwann_ir::ops::Operators;
 use schwann_ir::{Graph, TypeError};
 pub use store::{Store, Weight};
+pub use thread_pool::{PoolGuard, for_each, on_openmp};
 
 /// What a plan runs on.
 #[derive(Clone, Copy, Debug)]

@@ -16,14 +16,14 @@ use parking_lot::{Condvar, FairMutex, FairMutexGuard, Mutex};
 use schwann_ir::EvalError;
 
 use crate::Limits;
-use crate::pool::{Membership, Team};
+use crate::thread_pool::{PoolGuard, ThreadPool};
 
 /// How long a waiting run takes to notice that it should stop.
 const PATIENCE: Duration = Duration::from_millis(5);
 
 /// The cores of a model, and who is on them.
 pub struct Placement {
-    whole: Arc<Team>,
+    whole: Arc<ThreadPool>,
     /// Empty if the cores are not divided. Any number of runs may then share them.
     replicas: Vec<Vec<Stage>>,
     traffic: Mutex<Traffic>,
@@ -40,7 +40,7 @@ struct Traffic {
 }
 
 struct Stage {
-    team: Arc<Team>,
+    team: Arc<ThreadPool>,
     turn: FairMutex<()>,
 }
 
@@ -49,11 +49,11 @@ impl Placement {
     /// or nothing.
     pub fn new(cores: Option<Cores>, replicas: &[&[Cores]]) -> Self {
         let stage = |cores: &Cores| Stage {
-            team: Team::on(Some(cores.clone())),
+            team: ThreadPool::on(Some(cores.clone())),
             turn: FairMutex::new(()),
         };
         Self {
-            whole: Team::on(cores),
+            whole: ThreadPool::on(cores),
             replicas: replicas
                 .iter()
                 .map(|stages| stages.iter().map(stage).collect())
@@ -67,8 +67,8 @@ impl Placement {
     }
 
     /// Puts the calling thread on all of the cores, for work that is not a run.
-    pub fn join(&self) -> Membership {
-        self.whole.join()
+    pub fn join(&self) -> PoolGuard {
+        self.whole.enter()
     }
 
     /// The cores of each stage of each replica, or of the whole; none if it runs wherever the
@@ -109,7 +109,7 @@ impl Placement {
                 placement: self,
                 replica: None,
                 stage: 0,
-                stay: Some((self.whole.join(), None)),
+                stay: Some((self.whole.enter(), None)),
             });
         }
         let mut passage = Passage {
@@ -161,7 +161,7 @@ pub(crate) struct Passage<'a> {
     placement: &'a Placement,
     replica: Option<usize>,
     stage: usize,
-    stay: Option<(Membership, Option<FairMutexGuard<'a, ()>>)>,
+    stay: Option<(PoolGuard, Option<FairMutexGuard<'a, ()>>)>,
 }
 
 impl Passage<'_> {
@@ -188,7 +188,7 @@ impl Passage<'_> {
         let Stage { team, turn } = &self.placement.replicas[replica][stage];
         self.stay = None;
         self.stage = stage;
-        let membership = team.join();
+        let membership = team.enter();
         loop {
             if let Some(turn) = turn.try_lock_for(PATIENCE) {
                 self.stay = Some((membership, Some(turn)));
