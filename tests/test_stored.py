@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 import chat_model
@@ -53,6 +54,24 @@ def test_control_flow_in_format_1():
     for flag, function in [(True, np.negative), (False, np.abs)]:
         inputs = {"x": x, "count": np.array(2), "flag": np.array(flag), "shape": np.array([4, 2])}
         np.testing.assert_array_equal(model.run(inputs)["y"], function(x[:2]).reshape(4, 2))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_operators_that_format_2_renamed(version):
+    """One ONNX model, whose inputs, outputs, axes and nodes are named after the operators of format 1."""
+    model = schwann.load(STORED / f"renamed-format-{version}.schwann")
+    boxes, scores = np.float32([[0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]]), np.float32([[[0.5, 0.9, 0.7]]])
+    inputs = {"tick": boxes, "item": np.array(1), "cut": np.array([1, 2]), "shape": np.array([-1, 2]), "scores": scores}
+    found = model.run(inputs)
+    x = boxes + np.float32([1, 2, 3, 4])
+    sums = np.cumsum(x, axis=0)
+    np.testing.assert_array_equal(found["running"], sums)
+    np.testing.assert_array_equal(found["collect"], sums)
+    np.testing.assert_array_equal(found["measure"], np.concatenate([sums, x[1:], boxes]).reshape(-1, 2))
+    np.testing.assert_array_equal(found["suppress"], [[0, 0, 1], [0, 0, 2]])
+    assert found["length"] == 3
+    assert ((found["noise"] >= 0) & (found["noise"] < 1)).all()
+    assert (found["noise"] != model.run(inputs)["noise"]).any()
 
 
 def test_a_training_checkpoint_in_format_1():

@@ -11,7 +11,7 @@ use schwann_autodiff::GRADIENT_SUFFIX;
 use schwann_comm::Channel;
 use schwann_compiler::{Format, Share, Style, TensorPlan};
 use schwann_ir::Tensor;
-use schwann_ir::ops::{Custom, Implementation, Outline};
+use schwann_ir::ops::{Custom, Implementation, ShapeAndType};
 use schwann_runtime::{ExecutionContext, lend_zeros};
 use schwann_train::{Axis, Batch, Group, Mesh, Objective, Optimizer, Parallelism, TrainingConfig};
 
@@ -492,7 +492,12 @@ fn to_arrays(py: Python<'_>, tensors: Vec<Tensor>) -> PyResult<Arrays<'_>> {
 struct Callback(Py<PyAny>);
 
 impl Implementation for Callback {
-    fn outline(&self, _: &Custom, _: &[Outline], _: usize) -> Result<Vec<Outline>, String> {
+    fn infer_shapes(
+        &self,
+        _: &Custom,
+        _: &[ShapeAndType],
+        _: usize,
+    ) -> Result<Vec<ShapeAndType>, String> {
         Err("only PyTorch knows its results".into())
     }
 

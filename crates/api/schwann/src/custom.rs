@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use schwann_ir::ops::{Custom, Implementation, Operators, Outline};
+use schwann_ir::ops::{Custom, Implementation, Operators, ShapeAndType};
 use schwann_ir::{self as ir, DType, Graph, Op};
 
 use crate::Tensor;
@@ -84,12 +84,12 @@ impl Call<'_> {
 struct Native<T>(T);
 
 impl<T: Operator> Implementation for Native<T> {
-    fn outline(
+    fn infer_shapes(
         &self,
         op: &Custom,
-        inputs: &[Outline],
+        inputs: &[ShapeAndType],
         outputs: usize,
-    ) -> Result<Vec<Outline>, String> {
+    ) -> Result<Vec<ShapeAndType>, String> {
         self.0
             .shapes(
                 inputs,

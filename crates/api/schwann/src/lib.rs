@@ -94,7 +94,7 @@ pub fn compile_bytes(
 ) -> Result<Model, Error> {
     let bytes = Bytes::from_owner(model);
     with_context(None, options, |context| {
-        if !schwann_artifact::are_artifact(&bytes) {
+        if !schwann_artifact::has_magic(&bytes) {
             return cache::compile(&Source::Bytes(bytes), options, context);
         }
         Model::from_artifact(

@@ -1,6 +1,6 @@
 //! Random numbers.
 
-use schwann_ir::ops::Stream;
+use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, EvalError};
 
 use crate::simd::{Isa, dispatch};
@@ -53,7 +53,7 @@ impl Job for RandomJob {
 
     unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         // SAFETY: each of the two is one `int64`.
-        let stream = Stream::new(
+        let stream = RandomStream::new(
             [1, 2].map(|key| unsafe { operands.0[key].cast::<i64>().read_unaligned() }),
         );
         let points = self.chunks.range(chunk);

@@ -181,14 +181,14 @@ impl SequentialJob {
             match self.kernel {
                 Sequential::Reduce(how) => {
                     let total = elements.fold(T::identity(how).widen(), |total, next| {
-                        T::combine(how.step(), total, next)
+                        T::combine(how.combiner(), total, next)
                     });
                     at.0[0].cast::<T>().write_unaligned(T::narrow(total));
                 }
                 Sequential::Scan(how) => {
                     let mut total = T::identity(how).widen();
                     for (index, next) in elements.enumerate() {
-                        total = T::combine(how.step(), total, next);
+                        total = T::combine(how.combiner(), total, next);
                         place(0, index)
                             .cast::<T>()
                             .write_unaligned(T::narrow(total));
@@ -315,7 +315,7 @@ impl ScatterJob {
                 let target = at.0[0].cast::<T>();
                 let update = at.0[2].cast::<T>().read_unaligned();
                 target.write_unaligned(T::narrow(T::combine(
-                    how.step(),
+                    how.combiner(),
                     target.read_unaligned().widen(),
                     update,
                 )));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 /// The version of the format that this release writes, and the newest that it reads.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 pub(crate) const MAGIC: [u8; 8] = *b"SCHWANN\0";
 /// The data starts on a page, and each section in it on a cache line.
@@ -47,7 +47,7 @@ impl Preamble {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Header {
     pub release: String,
-    /// See [`BUILD`](crate::BUILD).
+    /// The writer's [`BUILD`](crate::BUILD).
     #[serde(default)]
     pub build: String,
     pub target: String,
@@ -56,18 +56,18 @@ pub(crate) struct Header {
     pub axis_names: BTreeMap<String, String>,
     /// The smallest and the largest size for each axis name.
     pub limits: BTreeMap<String, [usize; 2]>,
-    /// Without it, nothing is rounded.
+    /// Absent if everything is computed in `f32`.
     #[serde(default)]
     pub precision: Option<StoredPrecision>,
     #[serde(default)]
     pub metadata: BTreeMap<String, serde_json::Value>,
     pub sections: Vec<Section>,
     pub weights: BTreeMap<String, StoredWeight>,
-    /// The section of each key, which is written in hexadecimal.
+    /// The section of each prepared buffer, by its key in hexadecimal.
     pub prepared: BTreeMap<String, usize>,
 }
 
-/// See [`schwann_compiler::Precision`]. Formats go by their names.
+/// The stored form of [`schwann_compiler::Precision`], with each number format as its name.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredPrecision {
     pub weighted: String,
@@ -94,7 +94,7 @@ pub(crate) struct StoredWeight {
     pub order: Option<StoredOrder>,
 }
 
-/// See [`schwann_compiler::Order`].
+/// The stored form of [`schwann_compiler::Order`]: how a prepacked weight is permuted.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredOrder {
     pub shape: Vec<usize>,

@@ -7,7 +7,8 @@
 
 pub mod cache;
 mod format;
-mod pages;
+mod huge_pages;
+mod migrate;
 mod read;
 mod write;
 
@@ -15,7 +16,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 pub use format::VERSION;
-pub use read::{ReadError, are_artifact, is_artifact, read, read_bytes};
+pub use read::{ReadError, has_magic, is_artifact, read, read_bytes};
 use schwann_compiler::{Precision, WeightFormat};
 use schwann_ir::{Graph, Symbol};
 use schwann_os::Watch;
@@ -34,7 +35,7 @@ pub struct Definition {
     pub axis_names: BTreeMap<Symbol, String>,
     /// The sizes that the axes of each name may have.
     pub limits: BTreeMap<String, RangeInclusive<usize>>,
-    /// What its products round their operands to.
+    /// What its matmuls and convolutions round their operands to.
     pub precision: Precision,
     /// What the graph's large weights have been rounded to.
     pub weights: WeightFormat,

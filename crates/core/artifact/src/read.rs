@@ -15,7 +15,7 @@ use crate::format::{
     DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredPrecision, StoredWeight,
     VERSION,
 };
-use crate::{Artifact, BUILD, Definition, Provenance, pages};
+use crate::{Artifact, BUILD, Definition, Provenance, huge_pages, migrate};
 
 /// Why a file cannot be opened as an artifact.
 #[derive(Debug, thiserror::Error)]
@@ -31,12 +31,12 @@ pub enum ReadError {
         "it has format version {0}, and this release reads up to {VERSION}; upgrade schwann, or compile the model again"
     )]
     Newer(u32),
-    /// It is whole, and another release wrote something into it that this one cannot read.
+    /// The file is intact, but holds something from another release that this one cannot read.
     #[error(
         "schwann {release} wrote it, and this release cannot read it ({problem}); upgrade schwann, or compile the model again"
     )]
     Unknown {
-        /// That release.
+        /// The release that wrote the file.
         release: String,
         /// What is not understood.
         problem: String,
@@ -70,11 +70,12 @@ pub fn read(path: &Path) -> Result<Artifact, ReadError> {
 }
 
 /// Whether `bytes` begin as an artifact does.
-pub fn are_artifact(bytes: &[u8]) -> bool {
+pub fn has_magic(bytes: &[u8]) -> bool {
     bytes.starts_with(&MAGIC)
 }
 
-/// Checks a copy of an artifact, which is aligned as a file's mapping is.
+/// Opens an artifact from memory. The bytes are copied, so that they are page-aligned like a mapped
+/// file.
 pub fn read_bytes(bytes: &[u8]) -> Result<Artifact, ReadError> {
     let mut copy = MmapMut::map_anon(bytes.len())?;
     copy.copy_from_slice(bytes);
@@ -101,25 +102,13 @@ fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
     let header: Header =
         serde_json::from_slice(json).map_err(|_| corrupt("its header cannot be read"))?;
     let data_start = (Preamble::LEN + json.len()).next_multiple_of(DATA_ALIGNMENT);
-    let spans = header.sections.iter().map(|section| {
-        let start = data_start.checked_add(section.offset)?;
-        Some(start..start.checked_add(section.len)?).filter(|span| span.end <= mapping.len())
-    });
-    let spans: Vec<Range<usize>> = spans
-        .collect::<Option<_>>()
-        .ok_or_else(|| corrupt("a section lies outside the file"))?;
-    let is_aligned = spans
-        .iter()
-        .all(|span| span.start.is_multiple_of(SECTION_ALIGNMENT));
-    if !is_aligned || !spans.is_sorted_by(|span, next| span.end <= next.start) {
-        return Err(corrupt("its sections overlap or are not aligned"));
-    }
+    let spans = section_spans(&header, data_start, mapping.len())?;
     let sections: Vec<_> = header.sections.iter().zip(&spans).collect();
     for run in sections
         .chunk_by(|(a, _), (b, _)| a.hot == b.hot)
         .filter(|run| run[0].0.hot)
     {
-        pages::gather(&mapping, run[0].1.start..run[run.len() - 1].1.end);
+        huge_pages::collapse(&mapping, run[0].1.start..run[run.len() - 1].1.end);
     }
     let cold = sections.into_iter().filter(|(section, _)| !section.hot);
     if checksum(&mapping, cold.map(|(_, span)| span.clone())) != preamble.checksum {
@@ -133,8 +122,8 @@ fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
         release: release.clone(),
         target: header.target.clone(),
     };
-    let contents =
-        store(&header, &sections).and_then(|store| Ok((definition(header, &store)?, store)));
+    let contents = store(&header, &sections)
+        .and_then(|store| Ok((definition(header, preamble.version, &store)?, store)));
     match contents {
         Ok((definition, store)) => Ok(Artifact {
             definition,
@@ -149,20 +138,43 @@ fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
     }
 }
 
-/// Reads the whole file, and lets go of the `cold` spans on the way so that they never add up in
-/// memory.
+/// The byte range of each section in a file of `file_len` bytes.
+fn section_spans(
+    header: &Header,
+    data_start: usize,
+    file_len: usize,
+) -> Result<Vec<Range<usize>>, ReadError> {
+    let mut spans = Vec::new();
+    for section in &header.sections {
+        let start = data_start.saturating_add(section.offset);
+        let end = start.saturating_add(section.len);
+        if end > file_len {
+            return Err(corrupt("a section lies outside the file"));
+        }
+        spans.push(start..end);
+    }
+    let is_aligned = spans
+        .iter()
+        .all(|span| span.start.is_multiple_of(SECTION_ALIGNMENT));
+    if !is_aligned || !spans.is_sorted_by(|span, next| span.end <= next.start) {
+        return Err(corrupt("its sections overlap or are not aligned"));
+    }
+    Ok(spans)
+}
+
+/// The checksum of the file. Releases the pages of the `cold` spans as it goes, so that they are
+/// never all resident.
 fn checksum(mapping: &[u8], cold: impl Iterator<Item = Range<usize>>) -> u32 {
     const PIECE: usize = 4 << 20;
     let mut checksum = 0;
     let mut done = Preamble::CHECKED_FROM;
-    for piece in cold.flat_map(|span| {
-        span.clone()
-            .step_by(PIECE)
-            .map(move |start| start..span.end.min(start + PIECE))
-    }) {
-        let from = std::mem::replace(&mut done, piece.end);
-        checksum = crc32c::crc32c_append(checksum, &mapping[from..done]);
-        schwann_os::release(&mapping[piece]);
+    for span in cold {
+        for start in span.clone().step_by(PIECE) {
+            let end = span.end.min(start + PIECE);
+            checksum = crc32c::crc32c_append(checksum, &mapping[done..end]);
+            schwann_os::release(&mapping[start..end]);
+            done = end;
+        }
     }
     crc32c::crc32c_append(checksum, &mapping[done..])
 }
@@ -204,8 +216,8 @@ fn store(header: &Header, sections: &[Bytes]) -> Result<Store, ReadError> {
     Ok(store)
 }
 
-fn definition(header: Header, store: &Store) -> Result<Definition, ReadError> {
-    let graph = Graph::parse(&header.graph).map_err(corrupt)?;
+fn definition(header: Header, version: u32, store: &Store) -> Result<Definition, ReadError> {
+    let graph = Graph::parse(&migrate::graph_text(&header.graph, version)).map_err(corrupt)?;
     graph.verify().map_err(corrupt)?;
     for node in graph.all_nodes() {
         if let Op::Param(param) = &node.op

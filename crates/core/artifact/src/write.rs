@@ -11,7 +11,7 @@ use crate::format::{
     DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredPrecision,
     StoredWeight, VERSION,
 };
-use crate::{BUILD, Definition, pages};
+use crate::{BUILD, Definition, huge_pages};
 
 /// An artifact that is ready to be written. It shares the memory of its weights.
 pub struct Encoded(Vec<Bytes>);
@@ -22,14 +22,14 @@ impl Encoded {
         self.0.iter().map(|part| part.len() as u64).sum()
     }
 
-    /// Writes all of it.
+    /// Writes the whole artifact.
     pub fn write_to(&self, file: impl Write) -> io::Result<()> {
-        pages::write(&self.0, file)
+        huge_pages::write(&self.0, file)
     }
 }
 
-/// A model whose `store` was prepared for `target`. `read_plain` are the weights that the plan
-/// reads as they are.
+/// Encodes a model whose `store` was prepared for `target`. `read_plain` names the weights that the
+/// plan reads without prepacking.
 pub fn encode(
     definition: &Definition,
     store: &Store,
@@ -95,24 +95,21 @@ pub fn encode(
         json.clone(),
         padding(Preamble::LEN + json.len(), DATA_ALIGNMENT),
     ];
-    parts.extend(
-        data.contents
-            .iter()
-            .flat_map(|&bytes| [bytes.clone(), padding(bytes.len(), SECTION_ALIGNMENT)]),
-    );
-    let file_len = parts
-        .iter()
-        .fold(Preamble::LEN, |len, part| len + part.len()) as u64;
+    for bytes in data.contents {
+        parts.push(bytes.clone());
+        parts.push(padding(bytes.len(), SECTION_ALIGNMENT));
+    }
+    let file_len = (Preamble::LEN + parts.iter().map(Bytes::len).sum::<usize>()) as u64;
     let mut preamble = Preamble {
         version: VERSION,
         checksum: 0,
         file_len,
         header_len: json.len() as u64,
     };
-    let start = crc32c::crc32c(&preamble.encode()[Preamble::CHECKED_FROM..]);
-    preamble.checksum = parts.iter().fold(start, |checksum, part| {
-        crc32c::crc32c_append(checksum, part)
-    });
+    preamble.checksum = crc32c::crc32c(&preamble.encode()[Preamble::CHECKED_FROM..]);
+    for part in &parts {
+        preamble.checksum = crc32c::crc32c_append(preamble.checksum, part);
+    }
     parts.insert(0, preamble.encode().into());
     Encoded(parts)
 }

@@ -3,7 +3,7 @@
 //! Operand 0 is the output. Every operand may have any strides.
 
 use schwann_cpu::Instruction;
-use schwann_ir::ops::{self, BinaryFn, Reduction, Running, UnaryFn, Update};
+use schwann_ir::ops::{self, BinaryFn, Reduction, ScanReduction, UnaryFn, Update};
 use schwann_ir::{DType, Dim, Graph, Node, Op, Value};
 
 use crate::Format;
@@ -205,7 +205,7 @@ impl Abilities {
                 other => other == I64 && self.int64,
             }),
             Op::Scatter(scatter) => scatter.update == Update::Replace || has_totals,
-            Op::Scan(scan) => scan.running != Running::LogSumExp && has_totals,
+            Op::Scan(scan) => scan.reduction != ScanReduction::LogSumExp && has_totals,
             Op::Reduce(_) => has_totals,
             Op::MatMul(_) | Op::Conv(_) => matches!(result, F32 | I32),
             Op::Softmax(_)

@@ -47,7 +47,7 @@ fn neighbours_and_places_must_not_matter() {
         "a = transpose(x, perm=[1, 0]); b = softmax(a); y = transpose(b, perm=[1, 0])",
         "a = transpose(x, perm=[1, 0]); y = reshape(a, shape=[N, 4])",
         "a = transpose(x, perm=[1, 0]); b = matmul(x, a); y = matmul(b, x)",
-        "y = scan(x, running=sum, axis=0)",
+        "y = scan(x, reduction=sum, axis=0)",
         "y = slice(x, axis=0, start=N - 1, len=N, step=-1)",
         "a = iota(len=N); b = cast(a, to=float32); y = neg(b)",
         "y = concat(x, x, axis=0)",

@@ -1,4 +1,4 @@
-//! Builds graphs that are typed from birth.
+//! Builds graphs, inferring the type of each node as it is added.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -15,19 +15,19 @@ use crate::{
 
 /// A graph under construction.
 ///
-/// So that expressions read like formulas, adding a node never returns an error. The first
+/// So that expressions read like arithmetic, adding a node never returns an error. The first
 /// [`TypeError`] is kept for [`Builder::check`] or [`Builder::finish`], and what follows it yields
 /// placeholders.
 pub struct Builder {
-    pub(crate) state: RefCell<State>,
+    pub(crate) state: RefCell<BuilderState>,
     simplifies: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct State {
+pub(crate) struct BuilderState {
     pub graph: Graph,
-    /// Nodes by their printed operator and operands.
-    known: HashMap<(String, SmallVec<[Value; 3]>), usize>,
+    /// The nodes so far by printed operator and operands, for common subexpression elimination.
+    existing: HashMap<(String, SmallVec<[Value; 3]>), usize>,
     origin: Name,
     error: Option<TypeError>,
 }
@@ -94,8 +94,8 @@ impl Builder {
         });
     }
 
-    /// A constant that is stored in the graph itself, so a small one. It is copied, since it may
-    /// point into a file.
+    /// A small constant, stored in the graph itself. `value` is copied, since it may point into a
+    /// mapped file.
     pub fn constant(&self, value: Tensor) -> Expr<'_> {
         let value = Tensor::from_bytes(value.dtype(), value.shape(), value.bytes().to_vec())
             .expect("the same size");
@@ -153,7 +153,7 @@ impl Builder {
         self.apply(ops::Iota { len: len.clone() }, &[])
     }
 
-    /// Joins `parts` along `axis`.
+    /// Concatenates `parts` along `axis`.
     pub fn concat<'g>(&'g self, parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
         self.apply(ops::Concat { axis }, parts)
     }
@@ -212,7 +212,7 @@ impl Builder {
     }
 }
 
-impl State {
+impl BuilderState {
     fn add(
         &mut self,
         op: Op,
@@ -235,7 +235,7 @@ impl State {
         let mut index = self.graph.nodes.len();
         if simplifies && op.regions().is_empty() {
             index = *self
-                .known
+                .existing
                 .entry((op.to_string(), operands.clone()))
                 .or_insert(index);
         }

@@ -103,6 +103,45 @@ impl DType {
         Self::ALL.iter().copied().find(|dtype| dtype.name() == name)
     }
 
+    /// The number of this type in ONNX's `TensorProto.DataType`, which the C interfaces use too.
+    #[doc(hidden)]
+    pub fn onnx_code(self) -> i32 {
+        match self {
+            Self::F32 => 1,
+            Self::U8 => 2,
+            Self::I8 => 3,
+            Self::U16 => 4,
+            Self::I16 => 5,
+            Self::I32 => 6,
+            Self::I64 => 7,
+            Self::Bool => 9,
+            Self::F16 => 10,
+            Self::F64 => 11,
+            Self::U32 => 12,
+            Self::U64 => 13,
+            Self::BF16 => 16,
+            Self::F8E4M3FN => 17,
+            Self::F8E4M3FNUZ => 18,
+            Self::F8E5M2 => 19,
+            Self::F8E5M2FNUZ => 20,
+            Self::U4 => 21,
+            Self::I4 => 22,
+            Self::F4E2M1FN => 23,
+            Self::F8E8M0FNU => 24,
+            Self::U2 => 25,
+            Self::I2 => 26,
+        }
+    }
+
+    /// The inverse of [`DType::onnx_code`].
+    #[doc(hidden)]
+    pub fn from_onnx_code(code: i64) -> Option<Self> {
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|dtype| i64::from(dtype.onnx_code()) == code)
+    }
+
     /// Bytes in one element.
     pub fn size(self) -> usize {
         match self {
@@ -113,7 +152,7 @@ impl DType {
         }
     }
 
-    /// The bits of an element that count.
+    /// The significant bits of an element: fewer than its size for the sub-byte types.
     #[doc(hidden)]
     pub fn bits(self) -> usize {
         match self {
@@ -123,7 +162,7 @@ impl DType {
         }
     }
 
-    /// From the lowest number to the highest, as nearly as `f64` can hold them.
+    /// The range of finite values, rounded to `f64`.
     #[doc(hidden)]
     pub fn finite_range(self) -> RangeInclusive<f64> {
         let span = 2_f64.powi(self.bits() as i32);
@@ -187,8 +226,8 @@ pub trait Element: sealed::Plain {
 }
 
 mod sealed {
-    /// Nobody else can name it, so its bounds and the items of [`Element`](super::Element) may
-    /// change.
+    /// Other crates cannot name this trait, so its bounds and the items of
+    /// [`Element`](super::Element) may change.
     pub trait Plain: bytemuck::NoUninit + bytemuck::CheckedBitPattern + Send + Sync {}
 }
 

@@ -102,7 +102,7 @@ pub enum EvalError {
     Custom {
         /// The operator.
         name: Name,
-        /// What it said.
+        /// The operator's own message.
         problem: String,
     },
     /// Another rank has failed, left or not answered.
@@ -111,13 +111,13 @@ pub enum EvalError {
     /// A GPU has failed, or has too little of something.
     #[error("{0}")]
     Gpu(String),
-    /// The run was told to give up.
+    /// The run was cancelled.
     #[error("it was stopped")]
     Stopped,
-    /// A step gave NaN, in a run that looks for that.
+    /// A step gave NaN, in a run that checks for NaN.
     #[error("the first step to give NaN is `{kernel}`, which computes `{}`", origins.join("`, `"))]
     NotANumber {
-        /// What the step called.
+        /// The step's kernel.
         kernel: String,
         /// The nodes of the source model that it computes.
         origins: Vec<Name>,

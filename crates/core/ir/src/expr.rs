@@ -1,4 +1,4 @@
-//! Expressions: values of a graph under construction, written and matched like formulas.
+//! Expressions: values of a graph under construction, with methods to build and to match nodes.
 //!
 //! Methods with several operands broadcast them as NumPy does, by adding explicit `broadcast`
 //! nodes.
@@ -117,7 +117,7 @@ impl<'g> Expr<'g> {
             .map(|(_, operands)| operands)
     }
 
-    /// Likewise for a commutative `function`, in both orders.
+    /// The operands in both orders, if this is the commutative `function` of two things.
     pub fn as_either_order(self, function: BinaryFn) -> impl Iterator<Item = [Expr<'g>; 2]> {
         self.as_binary(function)
             .into_iter()
@@ -136,7 +136,8 @@ impl<'g> Expr<'g> {
             .map_or(self, |(_, [source])| source.unbroadcast())
     }
 
-    /// What was broadcast to give this, in the same rank.
+    /// The result of [`Expr::unbroadcast`], with leading axes of size 1 up to the rank of this
+    /// expression.
     pub fn without_repeats(self) -> Expr<'g> {
         self.unbroadcast().with_rank(self.rank())
     }
@@ -215,7 +216,7 @@ impl<'g> Expr<'g> {
         )
     }
 
-    /// Moves axis `from` to place `to`, keeping the order of the others.
+    /// Moves axis `from` to position `to`, keeping the order of the others.
     pub fn move_axis(self, from: usize, to: usize) -> Self {
         if from.max(to) >= self.rank() {
             self.builder
@@ -361,11 +362,11 @@ impl<'g> Expr<'g> {
         }
     }
 
-    /// The running sum along `axis`, each entry included.
-    pub fn running_sum(self, axis: usize) -> Self {
+    /// The inclusive cumulative sum along `axis`.
+    pub fn cumsum(self, axis: usize) -> Self {
         self.builder.apply(
             ops::Scan {
-                running: ops::Running::Sum,
+                reduction: ops::ScanReduction::Sum,
                 axis,
             },
             &[self],
@@ -394,7 +395,7 @@ impl<'g> Expr<'g> {
         }
     }
 
-    /// The matrix product over the last two axes, broadcasting the others.
+    /// Matrix multiplication over the last two axes, broadcasting the others.
     pub fn matmul(self, other: Self) -> Self {
         let left = self.shape();
         let right = other.shape();

@@ -1,5 +1,5 @@
-//! Folds a node as it is added: small constants by the reference evaluator, and shape arithmetic
-//! symbolically.
+//! Constant folding of a node as it is added: small constants by the reference evaluator, and shape
+//! arithmetic symbolically.
 //!
 //! Arithmetic on weights is not folded here. The plan hoists it out of the run and uses real
 //! kernels for it.
@@ -14,8 +14,8 @@ use crate::{
 /// The most elements in a folded result.
 const MAX_ELEMENTS: usize = 256;
 
-/// Arithmetic on sizes with longer formulas is left to the run, so that formulas cannot grow
-/// without bound.
+/// Arithmetic on more complex symbolic dims is left to run time, so that they cannot grow without
+/// bound.
 const MAX_COMPLEXITY: usize = 100;
 
 /// An operator without operands that gives the same result as `op`.
@@ -51,12 +51,11 @@ pub(crate) fn fold(graph: &Graph, op: &Op, operands: &[Value], results: &[Type])
         .map(|&operand| known_sizes(graph, operand))
         .collect::<Option<_>>()?;
     let types: Vec<&Type> = operands.iter().map(|&operand| graph.ty(operand)).collect();
-    let computed = dims
-        .iter()
-        .flatten()
-        .all(is_simple)
-        .then(|| arithmetic(op, &dims, result))
-        .flatten();
+    let computed = if dims.iter().flatten().all(is_simple) {
+        arithmetic(op, &dims, result)
+    } else {
+        None
+    };
     let values = computed.or_else(|| movement(op, &dims, &types, result))?;
     Some(
         ops::SizeValues {
@@ -136,12 +135,12 @@ fn arithmetic(op: &Op, operands: &[Vec<Dim>], result: &Type) -> Option<Vec<Dim>>
     let element = |at: usize| match (op, operands) {
         (Op::Cast(_), [x]) => match result.dtype {
             DType::I64 => Some(x[at].clone()),
-            DType::I32 => unwrapped(x[at].clone(), DType::I32),
+            DType::I32 => unless_overflowing(x[at].clone(), DType::I32),
             _ => None,
         },
         (Op::Unary(ops::Unary { function }), [x]) => match function {
-            UnaryFn::Neg => unwrapped(-&x[at], result.dtype),
-            UnaryFn::Abs => Some(x[at].larger(&unwrapped(-&x[at], result.dtype)?)),
+            UnaryFn::Neg => unless_overflowing(-&x[at], result.dtype),
+            UnaryFn::Abs => Some(x[at].larger(&unless_overflowing(-&x[at], result.dtype)?)),
             _ => None,
         },
         (Op::Binary(ops::Binary { function }), [a, b]) => {
@@ -156,9 +155,10 @@ fn arithmetic(op: &Op, operands: &[Vec<Dim>], result: &Type) -> Option<Vec<Dim>>
             Some(if condition[at].as_const()? != 0 { a } else { b }[at].clone())
         }
         (Op::Reduce(ops::Reduce { reduction, .. }), [x]) if result.count().is(1) => {
-            let step =
-                |a: Option<Dim>, b: Option<Dim>| binary(reduction.step(), &a?, &b?, result.dtype);
-            x.iter().cloned().map(Some).reduce(step)?
+            let combine = |a: Option<Dim>, b: Option<Dim>| {
+                binary(reduction.combiner(), &a?, &b?, result.dtype)
+            };
+            x.iter().cloned().map(Some).reduce(combine)?
         }
         _ => None,
     };
@@ -166,8 +166,8 @@ fn arithmetic(op: &Op, operands: &[Vec<Dim>], result: &Type) -> Option<Vec<Dim>>
 }
 
 /// `size`, unless its numbers are so large that `dtype` may wrap around at the smallest sizes. A
-/// formula never wraps, so such arithmetic is left to the run.
-fn unwrapped(size: Dim, dtype: DType) -> Option<Dim> {
+/// symbolic dim never wraps, so such arithmetic is left to run time.
+fn unless_overflowing(size: Dim, dtype: DType) -> Option<Dim> {
     // In 64 bits the largest number is also what an overflow saturates to.
     let largest = if dtype == DType::I32 {
         i32::MAX.into()
@@ -188,9 +188,9 @@ fn binary(function: BinaryFn, a: &Dim, b: &Dim, dtype: DType) -> Option<Dim> {
             .then(|| a.larger(&Dim::ZERO).floor_div(b) - (-a).larger(&Dim::ZERO).floor_div(b)),
     };
     match function {
-        BinaryFn::Add => unwrapped(a + b, dtype),
-        BinaryFn::Sub => unwrapped(a - b, dtype),
-        BinaryFn::Mul => unwrapped(a * b, dtype),
+        BinaryFn::Add => unless_overflowing(a + b, dtype),
+        BinaryFn::Sub => unless_overflowing(a - b, dtype),
+        BinaryFn::Mul => unless_overflowing(a * b, dtype),
         BinaryFn::Div => quotient(),
         BinaryFn::Rem => Some(a - &(&quotient()? * b)),
         BinaryFn::Max => Some(a.larger(b)),
@@ -199,7 +199,8 @@ fn binary(function: BinaryFn, a: &Dim, b: &Dim, dtype: DType) -> Option<Dim> {
     }
 }
 
-/// Runs an operator that only moves elements on their positions, and looks the sizes up afterwards.
+/// Folds a data movement operator over symbolic elements: evaluates it on the elements' positions,
+/// and then looks up the dim at each resulting position.
 fn movement(op: &Op, operands: &[Vec<Dim>], types: &[&Type], result: &Type) -> Option<Vec<Dim>> {
     let moved = match op {
         Op::Concat(_) => operands.len(),
@@ -207,7 +208,7 @@ fn movement(op: &Op, operands: &[Vec<Dim>], types: &[&Type], result: &Type) -> O
         _ => return None,
     };
     let mut table: Vec<&Dim> = Vec::new();
-    let mut stand_ins = Vec::new();
+    let mut placeholders = Vec::new();
     for (index, (dims, ty)) in operands.iter().zip(types).enumerate() {
         let values: Vec<i128> = if index < moved {
             table.extend(dims);
@@ -219,9 +220,9 @@ fn movement(op: &Op, operands: &[Vec<Dim>], types: &[&Type], result: &Type) -> O
                 .map(|dim| dim.as_const().map(i128::from))
                 .collect::<Option<_>>()?
         };
-        stand_ins.push(Tensor::from_ints(DType::I64, &ty.static_shape()?, values));
+        placeholders.push(Tensor::from_ints(DType::I64, &ty.static_shape()?, values));
     }
-    let positions = run(op, stand_ins, &result.with_dtype(DType::I64))?.ints();
+    let positions = run(op, placeholders, &result.with_dtype(DType::I64))?.ints();
     Some(
         positions
             .into_iter()

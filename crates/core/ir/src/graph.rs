@@ -32,8 +32,8 @@ pub struct Port {
     pub value: Value,
 }
 
-/// How the name of an input begins that is a weight: one that its owner may change, and so passes
-/// in every run.
+/// The prefix of the name of an input that is a live weight. Its owner may change such a weight,
+/// and so passes it in every run.
 pub const LIVE_WEIGHT: &str = "%weight.";
 
 /// One application of an operator.
@@ -120,7 +120,7 @@ impl Graph {
         users
     }
 
-    /// What `node` needs of the sizes and its types do not prove.
+    /// The relations between sizes that `node` needs and that its types do not prove.
     pub fn requirements_of(&self, node: &Node) -> Vec<Requirement> {
         let mut requirements = Requirements::default();
         let operands: Vec<&Type> = node

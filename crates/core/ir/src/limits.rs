@@ -11,11 +11,11 @@ pub const MAX_RANK: usize = 32;
 /// strides in 64 bits.
 const MAX_ELEMENTS: u64 = 1 << 48;
 
-/// The most symbols and functions in the formula for a size. Some operators double its length.
+/// The most symbols and function calls in a symbolic dim. Some operators double their number.
 const MAX_COMPLEXITY: usize = 10_000;
 
-/// How deeply the functions in that formula may nest, since all work on it recurses.
-pub(crate) const MAX_FORMULA_DEPTH: usize = 100;
+/// How deeply the function calls in a symbolic dim may nest, since all work on a dim recurses.
+pub(crate) const MAX_DIM_DEPTH: usize = 100;
 
 /// The most terms that a product of sizes is multiplied out to. Each sum among the factors may
 /// double them.
@@ -25,11 +25,11 @@ pub(crate) const MAX_TERMS: usize = 1 << 14;
 pub(crate) const MAX_NODES: usize = 1_000_000;
 
 const TOO_LONG: &str =
-    "the formula for a size has grown too long; export the model with fixed sizes";
+    "the expression for a size has grown too long; export the model with fixed sizes";
 
-pub(crate) fn check_formula(size: &Dim) -> Result<(), TypeError> {
+pub(crate) fn check_dim(size: &Dim) -> Result<(), TypeError> {
     ensure!(
-        size.complexity() <= MAX_COMPLEXITY && size.depth() <= MAX_FORMULA_DEPTH,
+        size.complexity() <= MAX_COMPLEXITY && size.depth() <= MAX_DIM_DEPTH,
         "{TOO_LONG}"
     );
     Ok(())
@@ -42,7 +42,7 @@ pub(crate) fn check_shape(shape: &[Dim]) -> Result<(), TypeError> {
         "a tensor may have at most {MAX_RANK} axes, not {}",
         shape.len()
     );
-    shape.iter().try_for_each(check_formula)?;
+    shape.iter().try_for_each(check_dim)?;
     ensure!(
         shape
             .iter()

@@ -40,8 +40,8 @@ impl Minifloat {
     /// The value of a magnitude, as if no code were reserved.
     fn magnitude(self, code: u32) -> f64 {
         let exponent = (code >> self.mantissa_bits) as i32;
-        let steps = f64::from(1 << self.mantissa_bits);
-        let fraction = f64::from(code % (1 << self.mantissa_bits)) / steps;
+        let mantissas = f64::from(1 << self.mantissa_bits);
+        let fraction = f64::from(code % (1 << self.mantissa_bits)) / mantissas;
         let is_subnormal = exponent == 0 && self.mantissa_bits > 0;
         2_f64.powi(exponent - self.bias)
             * if is_subnormal {

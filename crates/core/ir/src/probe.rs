@@ -52,8 +52,8 @@ pub fn distance(actual: &Datum, expected: &Datum) -> f64 {
         let mut norm = 0.0;
         for (a, e) in actual.floats().into_iter().zip(expected.floats()) {
             if a.is_finite() && e.is_finite() {
-                error = error + (a - e) * (a - e);
-                norm = norm + e * e;
+                error += (a - e) * (a - e);
+                norm += e * e;
             } else if a != e && !(a.is_nan() && e.is_nan()) {
                 return f64::INFINITY;
             }

@@ -1,5 +1,5 @@
-//! What a run updates in place: inputs such as a language model's cache, and the weights of a model
-//! in training.
+//! What a run updates in place: inputs such as a language model's KV cache, and the weights of a
+//! model in training.
 //!
 //! The graph stays a pure function. It declares an update by giving an output the name of an input
 //! or of a weight.
@@ -8,14 +8,14 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::{Graph, Name, Op, Type, Value};
 
-/// An input, and the output that takes its place.
+/// An input that is updated in place, such as a KV cache, and the output that replaces it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
-    /// That of both.
+    /// The name of both the input and the output.
     pub name: Name,
-    /// Its value when a run begins.
+    /// The input: the value when a run begins.
     pub before: Value,
-    /// And when it ends.
+    /// The output: the value when a run ends.
     pub after: Value,
 }
 
@@ -31,7 +31,7 @@ pub struct Variable {
 }
 
 impl Graph {
-    /// Those that it or its regions read, in the order of their names.
+    /// The variables that the graph or its regions read, sorted by name.
     pub fn variables(&self) -> Vec<Variable> {
         let outputs: HashMap<&Name, Value> = self
             .outputs
@@ -63,7 +63,7 @@ impl Graph {
     }
 
     /// The inputs whose only reader is a scatter that gives the output of their name, in order.
-    /// Nothing can then miss their old contents.
+    /// No other node needs their old contents, so they can be updated in place.
     pub fn state(&self) -> Vec<State> {
         let outputs: HashMap<&Name, Value> = self
             .outputs
@@ -85,7 +85,7 @@ impl Graph {
         if !state.is_empty() {
             // An output or a dynamic operator would need a tensor of its own.
             let users = self.users();
-            let given_out = |value: Value| {
+            let output_count = |value: Value| {
                 self.outputs
                     .iter()
                     .filter(|port| port.value == value)
@@ -96,8 +96,8 @@ impl Graph {
                     .iter()
                     .all(|user| !user.op.is_dynamic());
                 users[before.index()].len() == 1
-                    && given_out(before) == 0
-                    && given_out(after) == 1
+                    && output_count(before) == 0
+                    && output_count(after) == 1
                     && stays_in_place
             });
         }

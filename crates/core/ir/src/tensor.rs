@@ -87,8 +87,8 @@ impl Tensor {
     /// a model twice.
     #[must_use]
     pub fn off_heap(self) -> Self {
-        const WORTHWHILE: usize = 64 << 10;
-        if self.data.len() < WORTHWHILE {
+        const MIN_BYTES: usize = 64 << 10;
+        if self.data.len() < MIN_BYTES {
             return self;
         }
         let Ok(mut memory) = memmap2::MmapMut::map_anon(self.data.len()) else {
@@ -234,8 +234,8 @@ impl Tensor {
             DType::I16 => Self::collect(shape, values.map(|value| value as i16)),
             DType::I32 => Self::collect(shape, values.map(|value| value as i32)),
             DType::I64 => Self::collect(shape, values.map(|value| value as i64)),
-            DType::F16 => Self::collect(shape, values.map(shortened).map(f16::from_f64)),
-            DType::BF16 => Self::collect(shape, values.map(shortened).map(bf16::from_f64)),
+            DType::F16 => Self::collect(shape, values.map(with_sticky_bit).map(f16::from_f64)),
+            DType::BF16 => Self::collect(shape, values.map(with_sticky_bit).map(bf16::from_f64)),
             DType::F32 => Self::collect(shape, values.map(|value| value as f32)),
             DType::F64 => Self::collect(shape, values),
             _ => match dtype.minifloat() {
@@ -324,8 +324,8 @@ impl fmt::Debug for Tensor {
         const MAX_SHOWN: usize = 64;
         write!(f, "{}{}", self.dtype, List(&self.shape))?;
         match self.len() {
-            // Kernels are told apart by this, and as `f64` all NaNs, and neighbours of 64 bits,
-            // would look alike.
+            // The debug form is part of a kernel's identity, so it must keep what `f64` loses: NaN
+            // payloads and the low bits of 64-bit integers.
             ..=MAX_SHOWN if self.has_nan() => write!(f, " {:?} {:x}", self.floats(), self.data),
             ..=MAX_SHOWN if self.dtype.is_integer() => write!(f, " {:?}", self.ints()),
             ..=MAX_SHOWN => write!(f, " {:?}", self.floats()),
@@ -334,8 +334,8 @@ impl fmt::Debug for Tensor {
     }
 }
 
-/// `half` drops the low word of an `f64`, which can make a tie of what is none. This keeps a trace
-/// of it in the high one.
-fn shortened(x: f64) -> f64 {
+/// Folds the low word of `x` into a sticky bit of the high word. `half` drops the low word, and
+/// would otherwise round a value just above a tie as a tie.
+fn with_sticky_bit(x: f64) -> f64 {
     f64::from_bits((x.to_bits() >> 32 | u64::from(x.to_bits() as u32 != 0)) << 32)
 }

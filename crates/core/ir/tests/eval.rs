@@ -52,15 +52,15 @@ fn only_the_chosen_branch_runs_and_it_binds_the_size() {
 #[test]
 fn a_loop_grows_its_values_until_the_limit_or_the_condition() {
     let text = "fn(limit: int64[], start: bool[], x: int64[n], last: int64[]) {
-      y = loop(limit, start, x, last, results=[int64[k]], body=fn(round: int64[], x: int64[m], last: int64[]) {
-        entry = reshape(round, shape=[1])
+      y = loop(limit, start, x, last, results=[int64[k]], body=fn(iteration: int64[], x: int64[m], last: int64[]) {
+        entry = reshape(iteration, shape=[1])
         longer = concat(x, entry, axis=0)
-        more = less(round, last)
+        more = less(iteration, last)
         return more = more, x = longer
       })
       return y = y
     }";
-    let rounds = |limit, start, last| {
+    let iterate = |limit, start, last| {
         run(
             text,
             &[
@@ -71,10 +71,10 @@ fn a_loop_grows_its_values_until_the_limit_or_the_condition() {
             ],
         )
     };
-    assert_eq!(rounds(3, true, 100), Ok(vec![ints(&[4], &[9, 0, 1, 2])]));
-    assert_eq!(rounds(100, true, 1), Ok(vec![ints(&[3], &[9, 0, 1])]));
-    assert_eq!(rounds(0, true, 100), Ok(vec![ints(&[1], &[9])]));
-    assert_eq!(rounds(3, false, 100), Ok(vec![ints(&[1], &[9])]));
+    assert_eq!(iterate(3, true, 100), Ok(vec![ints(&[4], &[9, 0, 1, 2])]));
+    assert_eq!(iterate(100, true, 1), Ok(vec![ints(&[3], &[9, 0, 1])]));
+    assert_eq!(iterate(0, true, 100), Ok(vec![ints(&[1], &[9])]));
+    assert_eq!(iterate(3, false, 100), Ok(vec![ints(&[1], &[9])]));
 }
 
 #[test]
@@ -114,10 +114,10 @@ fn a_node_is_kept_when_only_its_size_is_used() {
 #[test]
 fn a_sequence_holds_tensors_of_different_sizes() {
     let text = "fn(a: int64[n], b: int64[m], index: int64[]) {
-      one = collect(a, ty=sequence int64[any])
-      two = append(one, b)
-      picked = item(two, index, shape=[k])
-      count = length(two)
+      one = sequence_construct(a, ty=sequence int64[any])
+      two = sequence_append(one, b)
+      picked = sequence_at(two, index, shape=[k])
+      count = sequence_length(two)
       return picked = picked, count = count
     }";
     let pick = |index| run(text, &[ints(&[1], &[5]), ints(&[2], &[6, 7]), int(index)]);
@@ -131,7 +131,8 @@ fn a_sequence_holds_tensors_of_different_sizes() {
 
 #[test]
 fn an_optional_may_be_absent() {
-    let text = "fn(x: optional int64[n]) { count = length(x) return x = x, count = count }";
+    let text =
+        "fn(x: optional int64[n]) { count = sequence_length(x) return x = x, count = count }";
     assert_eq!(
         run(text, &[Datum::Container(Vec::new())]),
         Ok(vec![Datum::Container(Vec::new()), int(0)])

@@ -36,7 +36,7 @@ fn elements_even_of_an_empty_tensor() {
 }
 
 #[test]
-fn length_of_a_formula() {
+fn length_of_a_symbolic_dim() {
     let power = |exponent: usize| Dim::product(&vec![symbol(0); exponent]);
     assert_limit(10_000, "too long", |length| {
         refusal([power(length - 9_900) * Dim::product(&vec![power(100); 99])])
@@ -44,7 +44,7 @@ fn length_of_a_formula() {
 }
 
 #[test]
-fn depth_of_a_formula() {
+fn depth_of_a_symbolic_dim() {
     assert_limit(100, "too long", |depth| refusal([nested_divisions(depth)]));
 }
 
@@ -73,7 +73,7 @@ fn products_in_the_text_form_are_not_multiplied_out_for_ever() {
 }
 
 #[test]
-fn the_deepest_formula_parses_inside_the_deepest_region() {
+fn the_deepest_symbolic_dim_parses_inside_the_deepest_region() {
     assert_limit(80, "nested more than 80 deep", |depth| {
         let leaf = "fn(c: bool[]) { return y = c }";
         let innermost = format!(

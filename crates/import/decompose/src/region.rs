@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use schwann_ir::ops::Collect;
+use schwann_ir::ops::SequenceConstruct;
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Op, Type, Value};
 
 /// The most nodes that are repeated for one value. Exporters cut and reorder a weight in a few
@@ -93,12 +93,12 @@ pub fn holding(container: Container, dtype: DType, rank: usize) -> Type {
 
 /// A container of type `ty` that holds `items`.
 pub fn collect<'g>(builder: &'g Builder, ty: &Type, items: &[Expr<'g>]) -> Expr<'g> {
-    builder.apply(Collect { ty: ty.clone() }, items)
+    builder.apply(SequenceConstruct { ty: ty.clone() }, items)
 }
 
 /// Whether it is a sequence that is known to hold nothing.
 pub fn is_empty_sequence(value: Expr<'_>) -> bool {
     value
-        .matches::<Collect, 0>()
+        .matches::<SequenceConstruct, 0>()
         .is_some_and(|(op, [])| op.ty.container == Some(Container::Sequence))
 }

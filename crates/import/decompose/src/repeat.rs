@@ -1,7 +1,7 @@
 //! Builds the IR's loop from a function that lowers one round, and works out the types of what it
 //! carries.
 
-use schwann_ir::ops::{Append, Join, Loop};
+use schwann_ir::ops::{ConcatFromSequence, Loop, SequenceAppend};
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Graph, Op, Type};
 
 use crate::region::{Region, collect, holding, is_empty_sequence};
@@ -42,7 +42,7 @@ impl<'g> Finished<'g> {
             let if_empty = sequence
                 .scalar(0.0)
                 .broadcast(&shape(&Dim::ZERO, &|| Dim::ZERO));
-            let join = Join {
+            let join = ConcatFromSequence {
                 axis: 0,
                 stacks: true,
                 shape: shape(&self.rounds, &|| symbols.fresh_size("emitted")),
@@ -133,7 +133,7 @@ pub fn repeat<'g>(
         .rev()
     {
         *sequence = outer.apply(
-            Append {},
+            SequenceAppend {},
             &[*sequence, sequences.pop().expect("its tensors are emitted")],
         );
     }
@@ -259,7 +259,7 @@ fn settle<'g>(
         for (slot, next) in slots.iter_mut().zip(&mut carried) {
             has_changed |= slot.widen(&next.ty(), sizes)?;
             if slot.only_grows {
-                let (Append {}, [sequence, item]) =
+                let (SequenceAppend {}, [sequence, item]) =
                     next.matches().expect("it is lowered as it was before");
                 *next = sequence;
                 emitted.push(item);
@@ -295,7 +295,7 @@ fn only_growing(body: &Graph, carried: usize) -> Vec<usize> {
         let after = body.outputs()[1 + index].value;
         let append = body
             .producer(after)
-            .filter(|node| matches!(node.op, Op::Append(_)));
+            .filter(|node| matches!(node.op, Op::SequenceAppend(_)));
         append.is_some_and(|node| {
             node.operands[0] == before && body.ty(node.operands[1]).container.is_none()
         }) && [uses[before.index()], uses[after.index()]] == [1, 1]

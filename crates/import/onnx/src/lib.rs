@@ -32,7 +32,7 @@ use schwann_ir::{Module, Name};
 pub use analysis::{Analysis, OperatorUse, analyze};
 pub use error::{ImportError, UnsupportedOperator};
 pub use ops::supported_operators;
-pub use tensor::{dtype, number_of, stays_inside};
+pub use tensor::stays_inside;
 
 /// Imports the model at `path`. Neither it nor its external data may be written to while the
 /// weights are in use.

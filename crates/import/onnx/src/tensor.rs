@@ -12,42 +12,14 @@ use crate::proto::TensorProto;
 
 /// The element type with this number in `TensorProto.DataType`.
 pub fn dtype(code: i64) -> Outcome<DType> {
-    let unsupported = |name| Err(format!("elements of type {name} are not supported yet"));
-    Ok(match code {
-        1 => DType::F32,
-        2 => DType::U8,
-        3 => DType::I8,
-        4 => DType::U16,
-        5 => DType::I16,
-        6 => DType::I32,
-        7 => DType::I64,
-        9 => DType::Bool,
-        10 => DType::F16,
-        11 => DType::F64,
-        12 => DType::U32,
-        13 => DType::U64,
-        16 => DType::BF16,
-        8 => return unsupported("string"),
-        14 | 15 => return unsupported("complex"),
-        17 => DType::F8E4M3FN,
-        18 => DType::F8E4M3FNUZ,
-        19 => DType::F8E5M2,
-        20 => DType::F8E5M2FNUZ,
-        21 => DType::U4,
-        22 => DType::I4,
-        23 => DType::F4E2M1FN,
-        24 => DType::F8E8M0FNU,
-        25 => DType::U2,
-        26 => DType::I2,
-        _ => return unsupported(&format!("number {code}")),
+    DType::from_onnx_code(code).ok_or_else(|| {
+        let name = match code {
+            8 => "string".into(),
+            14 | 15 => "complex".into(),
+            _ => format!("number {code}"),
+        };
+        format!("elements of type {name} are not supported yet")
     })
-}
-
-/// The inverse of [`dtype`].
-pub fn number_of(wanted: DType) -> i32 {
-    (1..)
-        .find(|&code| dtype(code.into()) == Ok(wanted))
-        .expect("ONNX has every type")
 }
 
 /// Whether the `location` of external data lies within the model's folder.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use schwann_autodiff::{Sweep, obstacles};
 use schwann_ir::ops::{
-    self, BinaryFn, Comparison, EmptyRows, Operators, Reduction, Running, Sequences, UnaryFn,
+    self, BinaryFn, Comparison, EmptyRows, Operators, Reduction, ScanReduction, Sequences, UnaryFn,
     Update,
 };
 use schwann_ir::probe::random_tensor;
@@ -241,12 +241,12 @@ fn reductions_and_running_totals() {
             check(&[&[2, 3, 2]], |x, _| x[0].reduce(reduction, axes));
         }
     }
-    for (&running, axis) in Running::ALL
+    for (&reduction, axis) in ScanReduction::ALL
         .iter()
-        .flat_map(|running| [(running, 0), (running, 1)])
+        .flat_map(|reduction| [(reduction, 0), (reduction, 1)])
     {
         check(&[&[4, 3]], |x, _| {
-            x[0].builder().apply(ops::Scan { running, axis }, x)
+            x[0].builder().apply(ops::Scan { reduction, axis }, x)
         });
     }
     // Each element comes twice, so all extremes are ties.
@@ -287,7 +287,7 @@ fn products_with_zeros_among_their_factors() {
     let running: for<'g> fn(Expr<'g>) -> Expr<'g> = |x| {
         x.builder().apply(
             ops::Scan {
-                running: Running::Product,
+                reduction: ScanReduction::Product,
                 axis: 0,
             },
             &[x],

@@ -4,7 +4,7 @@
 use schwann_compiler::Excerpts;
 use schwann_decompose::reduce::sum;
 use schwann_decompose::widen;
-use schwann_ir::ops::{BinaryFn, Receive, Transmit};
+use schwann_ir::ops::{BinaryFn, Receive, SendTo};
 use schwann_ir::{Builder, DType, Expr, Graph, Name, Op, Port, Type, TypeError, Value};
 
 use crate::Mesh;
@@ -57,7 +57,7 @@ impl<'g> Relay<'g> {
             SENT_ON,
             passed.iter().map(|&(port, x)| {
                 builder.apply(
-                    Transmit {
+                    SendTo {
                         to,
                         channel: port.name.clone(),
                     },
@@ -101,7 +101,7 @@ impl<'g> Relay<'g> {
     fn send_back(&mut self, channel: Name, x: Expr<'g>) {
         self.sent_back.extend(
             self.before
-                .map(|to| self.builder.apply(Transmit { to, channel }, &[x])),
+                .map(|to| self.builder.apply(SendTo { to, channel }, &[x])),
         );
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use schwann_decompose::random::KEY;
-use schwann_ir::ops::Stream;
+use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, Datum, Name, Sizes, Tensor};
 use schwann_runtime::{Control, ExecutionContext, Lent, Mirror, Workspaces};
 
@@ -253,7 +253,7 @@ impl Trainer {
         settings: Vec<f64>,
     ) -> Result<Begun, Error> {
         let key = |seed: u64, purpose: i64| {
-            let own = Stream::new([
+            let own = RandomStream::new([
                 seed as i64,
                 2 * (self.progress.steps + turn as u64) as i64 + purpose,
             ])

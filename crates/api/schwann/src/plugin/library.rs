@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use schwann_ir::Tensor;
-use schwann_ir::ops::{Custom, Implementation, Operators, Outline};
+use schwann_ir::ops::{Custom, Implementation, Operators, ShapeAndType};
 
 use crate::plugin::{SchwannCall, SchwannOperator, SchwannTensor, SchwannWork};
 
@@ -85,12 +85,12 @@ fn open(path: &Path) -> io::Result<Library> {
 }
 
 impl Implementation for Foreign {
-    fn outline(
+    fn infer_shapes(
         &self,
         op: &Custom,
-        inputs: &[Outline],
+        inputs: &[ShapeAndType],
         count: usize,
-    ) -> Result<Vec<Outline>, String> {
+    ) -> Result<Vec<ShapeAndType>, String> {
         let inputs: Vec<_> = inputs
             .iter()
             .map(|(dtype, shape)| SchwannTensor::describing(*dtype, shape.clone()))
@@ -99,7 +99,7 @@ impl Implementation for Foreign {
         Node::of(op, self.context)?.call(self.shape, &inputs, &mut outputs, 1)?;
         outputs
             .iter()
-            .map(|output| output.outline().map_err(misdescribed))
+            .map(|output| output.shape_and_type().map_err(misdescribed))
             .collect()
     }
 

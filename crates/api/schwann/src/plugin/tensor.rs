@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use schwann_ir::ops::Outline;
+use schwann_ir::ops::ShapeAndType;
 use schwann_ir::{DType, List};
 
 use crate::plugin::{SCHWANN_MAX_RANK, SchwannTensor};
@@ -23,7 +23,7 @@ impl SchwannTensor {
     /// One without a name or data.
     pub fn describing(dtype: DType, shape: impl IntoIterator<Item = i64>) -> Self {
         let mut tensor = Self {
-            dtype: schwann_onnx::number_of(dtype),
+            dtype: dtype.onnx_code(),
             ..Self::BLANK
         };
         for (place, size) in tensor.shape.iter_mut().zip(shape) {
@@ -34,9 +34,9 @@ impl SchwannTensor {
     }
 
     /// Its type and sizes, or what is wrong with them.
-    pub(crate) fn outline(&self) -> Result<Outline, String> {
-        let dtype = schwann_onnx::dtype(self.dtype.into())
-            .map_err(|_| format!("has no valid dtype ({})", self.dtype))?;
+    pub(crate) fn shape_and_type(&self) -> Result<ShapeAndType, String> {
+        let dtype = DType::from_onnx_code(self.dtype.into())
+            .ok_or_else(|| format!("has no valid dtype ({})", self.dtype))?;
         let shape = self
             .shape
             .get(..self.rank)
@@ -46,7 +46,7 @@ impl SchwannTensor {
 
     /// Its type, its shape and the bytes of its elements, or what is wrong with them.
     pub fn extent(&self) -> Result<(DType, Vec<usize>, usize), String> {
-        let (dtype, sizes) = self.outline()?;
+        let (dtype, sizes) = self.shape_and_type()?;
         let shape: Option<Vec<usize>> = sizes.iter().map(|&size| size.try_into().ok()).collect();
         let bytes = shape.as_ref().and_then(|shape| {
             shape

@@ -9,7 +9,7 @@ use schwann::Options;
 use schwann_comm::Message;
 use schwann_compiler::{Plan, Precision};
 use schwann_ir::ops::{
-    AllGather, AllReduce, AllToAll, CollectiveBroadcast, Group, Receive, ReduceScatter, Transmit,
+    AllGather, AllReduce, AllToAll, CollectiveBroadcast, Group, Receive, ReduceScatter, SendTo,
 };
 use schwann_ir::{Builder, DType, Datum, Dim, Graph, Sizes, Tensor, Type};
 use schwann_runtime::{Control, Executable, ExecutionContext, Store};
@@ -125,7 +125,7 @@ impl Operation {
                 builder.output(
                     "sent",
                     builder.apply(
-                        Transmit {
+                        SendTo {
                             to: (own + 1) % ranks,
                             channel: "ring".into(),
                         },

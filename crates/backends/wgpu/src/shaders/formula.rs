@@ -89,7 +89,7 @@ impl Writer {
             reduction.identity()
         };
         let element = register(dtype);
-        let combined = elements::binary(reduction.step(), ["a", "b"], dtype);
+        let combined = elements::binary(reduction.combiner(), ["a", "b"], dtype);
         self.has_int64 |= dtype == DType::I64;
         self.add(format!(
             "fn identity() -> {element} {{ return {}; }}",

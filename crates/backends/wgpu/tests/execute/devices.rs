@@ -175,7 +175,7 @@ fn more_workgroups_than_one_axis_holds() {
 fn long_loops_reach_their_end() {
     let long = |case: &Case| -> Dim { case.dim(70_000) };
     for_each_case("running_", 1, |case| {
-        case.input(DType::I32, &[long(case)]).running_sum(0)
+        case.input(DType::I32, &[long(case)]).cumsum(0)
     });
     for_each_case("scatter", 1, |case| {
         let operands = [

@@ -72,7 +72,7 @@ impl<'a> Lowering<'a> {
     /// Sends what `node` has to send.
     pub(super) fn start(&mut self, node: &'a Node) {
         let result = node.results[0];
-        if let Op::Transmit(transmit) = &node.op {
+        if let Op::SendTo(transmit) = &node.op {
             let x = self.operand(node, 0);
             let flag = self.destination(result, &[]);
             let flag = self.emit(

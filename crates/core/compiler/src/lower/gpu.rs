@@ -2,7 +2,7 @@
 //! CPU does that once.
 
 use schwann_cpu::{Compression, Formula, Instruction, Map, Source};
-use schwann_ir::ops::{self, BinaryFn, Conv, Reduction, Running, UnaryFn};
+use schwann_ir::ops::{self, BinaryFn, Conv, Reduction, ScanReduction, UnaryFn};
 use schwann_ir::{DType, Dim, Node, Op, Tensor, Type};
 
 use super::Lowering;
@@ -27,8 +27,8 @@ impl Lowering<'_> {
                     ..self.operand(node, 0)
                 };
             }
-            Op::Scan(ops::Scan { running, axis }) => {
-                let reduction = if *running == Running::Sum {
+            Op::Scan(ops::Scan { reduction, axis }) => {
+                let reduction = if *reduction == ScanReduction::Sum {
                     Reduction::Sum
                 } else {
                     Reduction::Product

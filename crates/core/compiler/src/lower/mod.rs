@@ -31,7 +31,7 @@ pub(crate) use fusion::fits_formula;
 use fusion::{Groups, Role};
 use narrow::{Encoded, Encoding};
 use schwann_cpu::{self as kernels, Kernel, Sequential};
-use schwann_ir::ops::{Reduction, Running, Scan, Update};
+use schwann_ir::ops::{Reduction, Scan, ScanReduction, Update};
 use schwann_ir::{Builder, DType, Dim, Graph, Name, Node, Op, Type, Value};
 
 use crate::plan::Goal;
@@ -295,11 +295,11 @@ impl Lowering<'_> {
                 },
             ),
             &Op::Scan(Scan {
-                running: Running::Sum,
+                reduction: ScanReduction::Sum,
                 axis,
             }) if is_sequential => self.along(node, axis, Sequential::Scan(Reduction::Sum)),
             &Op::Scan(Scan {
-                running: Running::Product,
+                reduction: ScanReduction::Product,
                 axis,
             }) if is_sequential => self.along(node, axis, Sequential::Scan(Reduction::Product)),
             Op::Reduce(reduce) if is_sequential && ty.dtype != DType::F32 => {

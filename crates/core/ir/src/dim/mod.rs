@@ -1,4 +1,4 @@
-//! Symbolic sizes: integer polynomials over symbols, floor division, min, max and broadcast.
+//! Symbolic dims: integer polynomials over symbols, floor division, min, max and broadcast.
 //!
 //! A [`Dim`] is always in a normal form, so `==` means "provably equal". Sizes that differ in form
 //! may still be equal at run time; a [`Requirement`](crate::Requirement) says that they must be.
@@ -108,7 +108,7 @@ enum Atom {
 enum Choice {
     Min,
     Max,
-    /// The one that is not 1.
+    /// The candidate that is not 1.
     Broadcast,
 }
 
@@ -137,6 +137,24 @@ impl Term {
     /// needs.
     fn order(&self) -> (usize, &[Atom]) {
         (self.atoms.len(), &self.atoms)
+    }
+
+    /// An interval that holds every value of the term.
+    fn bounds(&self) -> (i128, i128) {
+        let mut low = i128::from(self.coefficient);
+        let mut high = low;
+        for atom in &self.atoms {
+            let (atom_low, atom_high) = atom.bounds();
+            let corners = [
+                low.saturating_mul(atom_low),
+                low.saturating_mul(atom_high),
+                high.saturating_mul(atom_low),
+                high.saturating_mul(atom_high),
+            ];
+            low = corners.into_iter().fold(i128::MAX, i128::min);
+            high = corners.into_iter().fold(i128::MIN, i128::max);
+        }
+        (low, high)
     }
 
     fn divide(&self, divisor: &Term) -> Option<Term> {
@@ -184,7 +202,7 @@ impl Dim {
         self.as_const() == Some(value)
     }
 
-    /// The symbol, if this is nothing else.
+    /// The symbol, if the size is a bare symbol.
     pub fn as_symbol(&self) -> Option<&Symbol> {
         match self.as_atom()? {
             Atom::Symbol(symbol) => Some(symbol),
@@ -297,19 +315,18 @@ impl Dim {
             };
             replacement(&rebuilt).unwrap_or(rebuilt)
         };
-        self.terms()
-            .iter()
-            .fold(self.constant.into(), |sum: Dim, term| {
-                sum + term
-                    .atoms
-                    .iter()
-                    .fold(term.coefficient.into(), |product: Dim, atom| {
-                        product * replace_atom(atom)
-                    })
-            })
+        let mut sum = Dim::from(self.constant);
+        for term in self.terms() {
+            let mut product = Dim::from(term.coefficient);
+            for atom in &term.atoms {
+                product = product * replace_atom(atom);
+            }
+            sum = sum + product;
+        }
+        sum
     }
 
-    /// The number of symbols and functions in its formula.
+    /// The number of symbols and function calls in the expression.
     pub fn complexity(&self) -> usize {
         let inside = |atom: &Atom| match atom {
             Atom::Symbol(_) => 0,
@@ -323,7 +340,7 @@ impl Dim {
             .sum()
     }
 
-    /// How deeply the functions in its formula nest.
+    /// How deeply the function calls in the expression nest.
     pub(crate) fn depth(&self) -> usize {
         let depth = |atom: &Atom| match atom {
             Atom::Symbol(_) => 0,
@@ -338,12 +355,12 @@ impl Dim {
             .unwrap_or(0)
     }
 
-    /// The number of terms in its sum.
+    /// The number of terms in the polynomial.
     pub(crate) fn term_count(&self) -> usize {
         (self.terms().len() + usize::from(self.constant != 0)).max(1)
     }
 
-    /// The sum of its constant and coefficients, without their signs.
+    /// The sum of the absolute values of the constant and the coefficients.
     pub(crate) fn magnitude(&self) -> u64 {
         let coefficients = self
             .terms()
@@ -427,7 +444,7 @@ impl Dim {
         } else {
             (right, left)
         };
-        // None of these absorbs another, or it would not be among them.
+        // The candidates of one side are in normal form already: none absorbs another.
         let mut kept = more.to_vec();
         for dim in fewer {
             if !kept.iter().any(|other| choice.absorbs(other, dim)) {
@@ -469,30 +486,14 @@ impl Dim {
 
     /// An interval that holds every value.
     fn bounds(&self) -> (i128, i128) {
-        self.terms().iter().fold(
-            (self.constant.into(), self.constant.into()),
-            |sum: (i128, i128), term| {
-                let scale = i128::from(term.coefficient);
-                let (low, high) =
-                    term.atoms
-                        .iter()
-                        .map(Atom::bounds)
-                        .fold((scale, scale), |(a, b), (c, d)| {
-                            let corners = [
-                                a.saturating_mul(c),
-                                a.saturating_mul(d),
-                                b.saturating_mul(c),
-                                b.saturating_mul(d),
-                            ];
-                            corners
-                                .into_iter()
-                                .fold((i128::MAX, i128::MIN), |(low, high), x| {
-                                    (low.min(x), high.max(x))
-                                })
-                        });
-                (sum.0.saturating_add(low), sum.1.saturating_add(high))
-            },
-        )
+        let mut low = i128::from(self.constant);
+        let mut high = low;
+        for term in self.terms() {
+            let (term_low, term_high) = term.bounds();
+            low = low.saturating_add(term_low);
+            high = high.saturating_add(term_high);
+        }
+        (low, high)
     }
 }
 

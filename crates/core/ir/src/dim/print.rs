@@ -7,8 +7,12 @@ use super::{Atom, Choice, Dim};
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, term) in self.terms().iter().rev().enumerate() {
-            let sign = [["", "-"], [" + ", " - "]][usize::from(index > 0)]
-                [usize::from(term.coefficient < 0)];
+            let sign = match (index, term.coefficient < 0) {
+                (0, false) => "",
+                (0, true) => "-",
+                (_, false) => " + ",
+                (_, true) => " - ",
+            };
             f.write_str(sign)?;
             if term.coefficient.unsigned_abs() != 1 {
                 write!(f, "{}*", term.coefficient.unsigned_abs())?;

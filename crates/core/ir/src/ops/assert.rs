@@ -5,11 +5,11 @@ use crate::requirement::Requirements;
 use crate::text::attrs;
 use crate::{DType, EvalError, Name, Tensor, Type, TypeError};
 
-/// Gives its boolean operand, and fails unless all of that is true. Like any node, it runs only if
-/// an output needs it.
+/// Gives its boolean operand, and fails unless every element is true. Like any node, it runs only
+/// if an output needs it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assert {
-    /// What the failure says.
+    /// The error message.
     pub message: Name,
 }
 attrs!(Assert "assert" { message });

@@ -26,9 +26,9 @@ keywords! {
         /// `int64[sequences + 1]`, hold the ascending offsets of their queries and of their keys,
         /// from 0 to the number of tokens.
         Packed = "packed",
-        /// As packed, but keys and values are `[.., pages, page size, width]`, and the key offsets
-        /// only give lengths. A third operand, `int64[sequences, most pages]`, lists the pages of
-        /// each sequence.
+        /// Like `Packed`, but keys and values are `[.., pages, page size, head dim]`, and the key
+        /// offsets only give lengths. A third operand, `int64[sequences, most pages]`, lists the
+        /// pages of each sequence.
         Paged = "paged",
     }
 }
@@ -37,13 +37,15 @@ keywords! {
 ///
 /// The operands are queries `[.., m, d]`, keys `[.., n, d]` and values `[.., n, e]`; then the
 /// tables that [`Sequences`] describes; then an optional bias `[.., m, n]`, whose `n` for paged
-/// keys is the room in a row of the page table. Heads that share keys broadcast them. With
-/// `float32` queries, keys and values may be `bfloat16`.
+/// keys is the token capacity of a row of the page table. For grouped-query attention, keys and
+/// values are broadcast over the heads that share them. With `float32` queries, keys and values may
+/// be `bfloat16`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     /// Multiplies the dot products.
     pub scale: f64,
-    /// Whether a query sees only the keys up to its own place, with the last query at the last key.
+    /// Whether a query sees only the keys up to its own position, with the last query at the last
+    /// key.
     pub causal: bool,
     /// Whether a bias below [`Attention::MASKED`] replaces the score, even one that is not finite.
     pub masking: bool,
@@ -69,20 +71,20 @@ impl Attention {
     /// A bias below this swallows any finite dot product that is added to it.
     pub const MASKED: f64 = -1e30;
 
-    /// What dense attention multiplies the values by.
+    /// The attention weights of dense attention: the softmax that multiplies the values.
     pub fn weights<'g>(&self, q: Expr<'g>, k: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
-        self.weights_among(
-            [q, k],
-            bias,
-            [q, k].map(|x| Tokens::dense(x, x.rank().saturating_sub(2))),
-        )
+        let queries = TokenPositions::dense(q, q.rank().saturating_sub(2));
+        let keys = TokenPositions::dense(k, k.rank().saturating_sub(2));
+        self.masked_weights(q, k, bias, queries, keys)
     }
 
-    fn weights_among<'g>(
+    fn masked_weights<'g>(
         &self,
-        [q, k]: [Expr<'g>; 2],
+        q: Expr<'g>,
+        k: Expr<'g>,
         bias: Option<Expr<'g>>,
-        [queries, keys]: [Tokens<'g>; 2],
+        queries: TokenPositions<'g>,
+        keys: TokenPositions<'g>,
     ) -> Expr<'g> {
         let mut scores = q.matmul(k.transpose_matrix()) * self.scale;
         if let Some(bias) = bias {
@@ -94,10 +96,10 @@ impl Attention {
             };
         }
         if self.causal || self.sequences != Sequences::Dense {
-            let horizon = if self.causal {
-                queries.place.unsqueeze(1)
+            let last_visible = if self.causal {
+                queries.position.unsqueeze(1)
             } else {
-                keys.place.scalar(-1.0)
+                keys.position.scalar(-1.0)
             };
             let same_sequence = queries
                 .sequence
@@ -105,7 +107,7 @@ impl Attention {
                 .compare(Comparison::Equal, keys.sequence);
             let visible = same_sequence.binary(
                 BinaryFn::And,
-                keys.place.compare(Comparison::AtMost, horizon),
+                keys.position.compare(Comparison::AtMost, last_visible),
             );
             scores = visible.select(scores, scores.scalar(f64::NEG_INFINITY));
         }
@@ -127,8 +129,8 @@ impl Composite for Attention {
             return Err(TypeError("expected queries, keys and values".into()));
         };
         q.expect_float()?;
-        let (batch, [queries, depth]) = q.split_last()?;
-        let (value_axes, [width]) = v.split_last()?;
+        let (batch, [queries, head_dim]) = q.split_last()?;
+        let (value_axes, [value_dim]) = v.split_last()?;
         let key_axes = if self.sequences == Sequences::Paged {
             2
         } else {
@@ -147,8 +149,8 @@ impl Composite for Attention {
         } else {
             q.dtype
         };
-        requirements.same_type(k, &tensor(keys, depth).with_dtype(stored))?;
-        requirements.same_type(v, &tensor(keys, width).with_dtype(stored))?;
+        requirements.same_type(k, &tensor(keys, head_dim).with_dtype(stored))?;
+        requirements.same_type(v, &tensor(keys, value_dim).with_dtype(stored))?;
 
         let split = rest
             .split_at_checked(self.sequences.tables())
@@ -179,17 +181,20 @@ impl Composite for Attention {
                     .same_type(table, &ends.with_shape([sequences, table.dim(1)?.clone()]))?;
             }
         }
-        Ok(tensor(std::slice::from_ref(queries), width))
+        Ok(tensor(std::slice::from_ref(queries), value_dim))
     }
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
         let [q, mut k, mut v] = [0, 1, 2].map(|operand| widen(operands[operand]));
         let axis = q.rank() - 2;
         let (queries, keys) = match self.sequences {
-            Sequences::Dense => (Tokens::dense(q, axis), Tokens::dense(k, axis)),
+            Sequences::Dense => (
+                TokenPositions::dense(q, axis),
+                TokenPositions::dense(k, axis),
+            ),
             Sequences::Packed => (
-                Tokens::packed(q, axis, operands[3]),
-                Tokens::packed(k, axis, operands[4]),
+                TokenPositions::packed(q, axis, operands[3]),
+                TokenPositions::packed(k, axis, operands[4]),
             ),
             Sequences::Paged => {
                 let table = operands[5];
@@ -201,8 +206,8 @@ impl Composite for Attention {
                         .reshape(&[&pages.shape()[..axis], &tokens].concat())
                 });
                 (
-                    Tokens::packed(q, axis, operands[3]),
-                    Tokens::paged(operands[4], table.dim(1) * page_size),
+                    TokenPositions::packed(q, axis, operands[3]),
+                    TokenPositions::paged(operands[4], table.dim(1) * page_size),
                 )
             }
         };
@@ -221,24 +226,24 @@ impl Composite for Attention {
                     .broadcast(&[rows, &each].concat())
                     .reshape(&[rows, &[k.dim(axis)]].concat())
             });
-        self.weights_among([q, k], bias, [queries, keys])
+        self.masked_weights(q, k, bias, queries, keys)
             .matmul(v)
             .cast(operands[0].dtype())
     }
 }
 
-/// For each token, its sequence and its place in it, counted so that the last token is at -1.
-struct Tokens<'g> {
+/// For each token, its sequence and its position in it, counted so that the last token is at -1.
+struct TokenPositions<'g> {
     sequence: Expr<'g>,
-    place: Expr<'g>,
+    position: Expr<'g>,
 }
 
-impl<'g> Tokens<'g> {
+impl<'g> TokenPositions<'g> {
     fn dense(x: Expr<'g>, axis: usize) -> Self {
         let index = x.builder().iota(&x.dim(axis));
         Self {
             sequence: index * 0.0,
-            place: index - x.builder().size(&x.dim(axis)),
+            position: index - x.builder().size(&x.dim(axis)),
         }
     }
 
@@ -251,11 +256,11 @@ impl<'g> Tokens<'g> {
         let sequence = ended.reduce(Reduction::Sum, &[1]).reshape(&index.shape());
         Self {
             sequence,
-            place: index - ends.gather(0, sequence),
+            position: index - ends.gather(0, sequence),
         }
     }
 
-    /// Each sequence has `capacity` slots; the unused ones get a place of 0 or more.
+    /// Each sequence has `capacity` slots; the unused ones get a position of 0 or more.
     fn paged(offsets: Expr<'g>, capacity: Dim) -> Self {
         let builder = offsets.builder();
         let lengths = Self::shifted(offsets, 1) - Self::shifted(offsets, 0);
@@ -264,7 +269,7 @@ impl<'g> Tokens<'g> {
         let sequence = index / capacity;
         Self {
             sequence,
-            place: index - sequence * capacity - lengths.gather(0, sequence),
+            position: index - sequence * capacity - lengths.gather(0, sequence),
         }
     }
 

@@ -1,12 +1,12 @@
-//! Turns data into sizes.
+//! Turns run-time values into symbolic dims.
 
 use super::{Dynamic, RunRegion, exactly};
 use crate::requirement::Requirements;
 use crate::text::attrs;
 use crate::{DType, Datum, Dim, EvalError, MAX_SIZE, Tensor, Type, TypeError};
 
-/// Binds a new symbol to each element of an `int64` vector. It does so as every dynamic operator
-/// does, by the shapes of its results: an empty `[0, size]` tensor for each.
+/// Binds a new symbol to each element of an `int64` vector. Like every dynamic operator it binds
+/// symbols through the shapes of its results, here an empty `[0, size]` tensor for each element.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BindDims {
     /// The new symbols.

@@ -1,8 +1,8 @@
-//! Primitives through which the graphs of several ranks work together.
+//! Collectives and point-to-point communication between ranks.
 //!
-//! Each rank has a graph of its own. A `group` lists the ranks that take part, the graph's own
-//! among them, and all of them have the collectives of that group in the same order. Sums are taken
-//! in the order of the group, so all get the same bits.
+//! Each rank has a graph of its own. A `group` lists the ranks that take part, including the
+//! graph's own. All of them must run the group's collectives in the same order. Sums are taken in
+//! the order of the group, so every rank gets the same bits.
 
 use super::{Context, Primitive, exactly};
 use crate::requirement::Requirements;
@@ -10,12 +10,12 @@ use crate::text::{Attr, Parser, attrs};
 use crate::types::ensure;
 use crate::{DType, Dim, EvalError, List, Name, ParseError, Tensor, Type, TypeError};
 
-/// Some ranks, as one of them sees them.
+/// A process group, as seen from one of its ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Group {
-    /// Distinct.
+    /// The distinct ranks that take part.
     pub ranks: Vec<usize>,
-    /// The place of that one among them.
+    /// The index in `ranks` of the rank that owns the graph.
     pub place: usize,
 }
 
@@ -78,7 +78,8 @@ fn needs_others() -> Result<Tensor, EvalError> {
 fn resized(
     x: &Type,
     axis: usize,
-    [from, to]: [&Dim; 2],
+    from: &Dim,
+    to: &Dim,
     requirements: &mut Requirements,
 ) -> Result<Type, TypeError> {
     requirements.equal(x.dim(axis)?, from)?;
@@ -90,7 +91,7 @@ fn resized(
 /// The sum of all ranks' operands.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AllReduce {
-    /// Who takes part.
+    /// The ranks that take part.
     pub group: Group,
 }
 attrs!(AllReduce "all_reduce" { group });
@@ -107,14 +108,14 @@ impl Primitive for AllReduce {
     }
 }
 
-/// All ranks' operands, joined along an axis.
+/// All ranks' operands, concatenated along an axis.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AllGather {
-    /// Who takes part.
+    /// The ranks that take part.
     pub group: Group,
     /// The axis.
     pub axis: usize,
-    /// Its size on each rank.
+    /// The size of that axis on each rank.
     pub parts: Vec<Dim>,
 }
 attrs!(AllGather "all_gather" { group, axis, parts });
@@ -130,7 +131,8 @@ impl Primitive for AllGather {
         resized(
             x,
             self.axis,
-            [&self.parts[self.group.place], &total],
+            &self.parts[self.group.place],
+            &total,
             requirements,
         )
     }
@@ -143,7 +145,7 @@ impl Primitive for AllGather {
 /// This rank's part of the sum of all ranks' operands.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReduceScatter {
-    /// Who takes part.
+    /// The ranks that take part.
     pub group: Group,
     /// The axis that is divided.
     pub axis: usize,
@@ -164,7 +166,8 @@ impl Primitive for ReduceScatter {
         resized(
             x,
             self.axis,
-            [&total, &self.parts[self.group.place]],
+            &total,
+            &self.parts[self.group.place],
             requirements,
         )
     }
@@ -174,11 +177,11 @@ impl Primitive for ReduceScatter {
     }
 }
 
-/// The operand has an entry for each rank along its first axis. The result has those that each had
-/// for this one.
+/// Exchanges the entries of the first axis, which has one for each rank. Entry `i` of the result is
+/// the entry that rank `i` held for this rank.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AllToAll {
-    /// Who takes part.
+    /// The ranks that take part.
     pub group: Group,
 }
 attrs!(AllToAll "all_to_all" { group });
@@ -190,7 +193,8 @@ impl Primitive for AllToAll {
         requirements: &mut Requirements,
     ) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
-        resized(x, 0, [&self.group.size().into(); 2], requirements)
+        let ranks = Dim::from(self.group.size());
+        resized(x, 0, &ranks, &ranks, requirements)
     }
 
     fn eval(&self, _: &[&Tensor], _: &Context) -> Result<Tensor, EvalError> {
@@ -198,10 +202,10 @@ impl Primitive for AllToAll {
     }
 }
 
-/// A broadcast between ranks: the operand of the first of the group.
+/// Gives every rank the operand of the group's first rank.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CollectiveBroadcast {
-    /// Who takes part.
+    /// The ranks that take part.
     pub group: Group,
 }
 attrs!(CollectiveBroadcast "collective_broadcast" { group });
@@ -216,11 +220,12 @@ impl Primitive for CollectiveBroadcast {
     }
 }
 
-/// Its operand, which all ranks have alike and each now uses in a way of its own. So its gradient
-/// is the sum of theirs.
+/// Marks where a replicated value enters a tensor-parallel region, as Megatron's
+/// `copy_to_tensor_model_parallel_region` does. The forward pass is the identity, and the backward
+/// pass all-reduces the gradient.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CopyToParallelRegion {
-    /// Those ranks.
+    /// The ranks that the value is replicated on.
     pub group: Group,
 }
 attrs!(CopyToParallelRegion "copy_to_parallel_region" { group });
@@ -235,18 +240,18 @@ impl Primitive for CopyToParallelRegion {
     }
 }
 
-/// Sends its operand without waiting. The result is a `bool[]` that holds, and has to reach an
-/// output for this to happen.
+/// Sends its operand without waiting. The result is a `bool[]` token that is true. It must reach an
+/// output, or the node is removed as dead.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Transmit {
-    /// The rank.
+pub struct SendTo {
+    /// The destination rank.
     pub to: usize,
     /// Messages on one channel keep their order.
     pub channel: Name,
 }
-attrs!(Transmit "send" { to, channel });
+attrs!(SendTo "send" { to, channel });
 
-impl Primitive for Transmit {
+impl Primitive for SendTo {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         exactly(operands).map(|[_]| Type::new(DType::Bool, []))
     }
@@ -256,14 +261,14 @@ impl Primitive for Transmit {
     }
 }
 
-/// What a [`Transmit`] has sent.
+/// Receives the tensor that another rank's [`SendTo`] has sent.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Receive {
-    /// The rank.
+    /// The source rank.
     pub from: usize,
-    /// As there.
+    /// The channel that the sender uses.
     pub channel: Name,
-    /// That of its operand.
+    /// The type of the tensor.
     pub ty: Type,
 }
 attrs!(Receive "receive" { from, channel, ty });

@@ -24,7 +24,7 @@ pub struct Gelu {
 attrs!(Gelu "gelu" { tanh });
 
 impl Gelu {
-    /// The weight of `x^3` in the approximation.
+    /// The coefficient of `x^3` in the approximation.
     pub const CUBIC: f64 = 0.044715;
 }
 

@@ -16,8 +16,11 @@ fn types_of<'a>(region: &'a Graph, ports: &[Port]) -> Vec<&'a Type> {
 
 /// Checks all but the sizes, which are compared when values cross the border of a region.
 pub(super) fn expect_alike(found: &[&Type], declared: &[&Type]) -> Result<(), TypeError> {
-    let outline = |ty: &&Type| (ty.dtype, ty.rank(), ty.container);
-    let alike = found.iter().map(outline).eq(declared.iter().map(outline));
+    let signature = |ty: &&Type| (ty.dtype, ty.rank(), ty.container);
+    let alike = found
+        .iter()
+        .map(signature)
+        .eq(declared.iter().map(signature));
     ensure!(
         alike,
         "expected values like {}, found {}",
@@ -68,26 +71,27 @@ impl Dynamic for If {
     }
 }
 
-/// Runs a region again and again, carrying values from each round to the next.
+/// Runs a region repeatedly, carrying values from each iteration to the next.
 ///
-/// The operands are the most rounds (`int64[]`), whether to start (`bool[]`), the carried values,
-/// and values that every round reads. The body takes the round's number and the last two kinds; it
-/// gives whether to go on, and the carried values. The results are the carried values at the end.
+/// The operands are the maximum trip count (`int64[]`), whether to start (`bool[]`), the carried
+/// values, and the loop-invariant values. The body takes the iteration's number, the carried values
+/// and the invariant values; it gives whether to go on, and the carried values. The results are the
+/// carried values at the end.
 ///
-/// The body may end in more tensors, whose results are sequences: they gather the tensors of all
-/// rounds. That takes linear time, whereas a carried sequence is copied, though without its
-/// elements, in every round.
+/// The body may have further outputs (scan outputs). The loop's result for each is a sequence with
+/// the tensor of every iteration. That takes linear time, whereas a carried sequence is copied,
+/// though without its elements, in every iteration.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loop {
     /// The types of the results.
     pub results: Vec<Type>,
-    /// One round.
+    /// The loop body.
     pub body: Graph,
 }
 attrs!(Loop "loop" { results, body });
 
 impl Loop {
-    /// The number of carried values. The other results are gathered.
+    /// The number of carried values. The other results are scan outputs.
     fn carried(&self) -> usize {
         let given = self
             .body
@@ -107,16 +111,16 @@ impl Dynamic for Loop {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let counter = Type::new(DType::I64, []);
         let flag = Type::new(DType::Bool, []);
-        let (carried, gathered) = self.results.split_at(self.carried());
-        let are_sequences = gathered
+        let (carried, scanned) = self.results.split_at(self.carried());
+        let are_sequences = scanned
             .iter()
             .all(|ty| ty.container == Some(Container::Sequence));
         ensure!(
             are_sequences,
-            "a round does not give values like {}",
+            "the body does not give values like {}",
             List(&self.results)
         );
-        let items: Vec<Type> = gathered
+        let items: Vec<Type> = scanned
             .iter()
             .map(|ty| ty.with_shape(ty.shape.clone()))
             .collect();
@@ -143,23 +147,23 @@ impl Dynamic for Loop {
 
     fn eval(&self, operands: &[Datum], run: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
         let carried = self.carried();
-        let mut gathered = vec![Vec::new(); self.results.len() - carried];
-        // Slot 0 holds the condition between rounds, and the round's number during one.
+        let mut scanned = vec![Vec::new(); self.results.len() - carried];
+        // Slot 0 holds the condition between iterations, and the iteration's number during one.
         let mut state = operands[1..].to_vec();
-        for round in 0..scalar(&operands[0])? {
+        for iteration in 0..scalar(&operands[0])? {
             if scalar(&state[0])? == 0 {
                 break;
             }
-            state[0] = Datum::Tensor(Tensor::from_ints(DType::I64, &[], [round]));
+            state[0] = Datum::Tensor(Tensor::from_ints(DType::I64, &[], [iteration]));
             let mut outputs = run(0, &state)?;
-            for (sequence, item) in gathered.iter_mut().zip(outputs.drain(1 + carried..)) {
+            for (sequence, item) in scanned.iter_mut().zip(outputs.drain(1 + carried..)) {
                 sequence.push(item.tensor()?.clone());
             }
             state.splice(..outputs.len(), outputs);
         }
         Ok(state
             .drain(1..=carried)
-            .chain(gathered.into_iter().map(Datum::Container))
+            .chain(scanned.into_iter().map(Datum::Container))
             .collect())
     }
 

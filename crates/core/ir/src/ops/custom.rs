@@ -1,5 +1,4 @@
-//! Operators that the user brings. A graph holds only their names; the code comes from whoever runs
-//! it.
+//! Custom operators. A graph holds only their names; whoever runs the graph supplies the code.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -16,29 +15,30 @@ use crate::{DType, Datum, Dim, EvalError, MAX_SIZE, Name, Tensor, Type, TypeErro
 pub struct Custom {
     /// Its ONNX domain.
     pub domain: Name,
-    /// Its name there.
+    /// Its name in that domain.
     pub name: Name,
     /// The names of the node's attributes.
     pub keys: Vec<Name>,
     /// Their values.
     pub values: Vec<Tensor>,
-    /// Sizes that do not follow from the operands' are new symbols.
+    /// The types of the results. Sizes that do not follow from the operands are new symbols.
     pub results: Vec<Type>,
 }
 attrs!(Custom "custom" { domain, name, keys, values, results });
 
-/// An element type, and sizes of which the negative ones are not known yet.
-pub type Outline = (DType, Vec<i64>);
+/// The element type and the shape of a tensor, in which a negative size is not known yet.
+pub type ShapeAndType = (DType, Vec<i64>);
 
 /// The code of a [`Custom`] operator. A failure is a message for the user.
 pub trait Implementation: Send + Sync {
-    /// What `call` gives for `inputs`. Its `results` are not filled in yet; there must be `count`.
-    fn outline(
+    /// The types and shapes of the `count` results of `call`, whose `results` field is not filled
+    /// in yet.
+    fn infer_shapes(
         &self,
         call: &Custom,
-        inputs: &[Outline],
+        inputs: &[ShapeAndType],
         count: usize,
-    ) -> Result<Vec<Outline>, String>;
+    ) -> Result<Vec<ShapeAndType>, String>;
 
     /// Computes the results, on up to `threads`.
     fn run(&self, call: &Custom, inputs: &[Tensor], threads: usize) -> Result<Vec<Tensor>, String>;
@@ -49,7 +49,7 @@ pub trait Implementation: Send + Sync {
 pub struct Operators(BTreeMap<[String; 2], Arc<dyn Implementation>>);
 
 impl Operators {
-    /// Adds one, in place of any of that name. An empty domain is the standard one.
+    /// Adds an implementation, replacing any of the same name. An empty domain is the standard one.
     pub fn insert(&mut self, domain: &str, name: &str, implementation: Arc<dyn Implementation>) {
         self.0.insert(
             [if domain.is_empty() { "ai.onnx" } else { domain }, name].map(String::from),
@@ -57,14 +57,14 @@ impl Operators {
         );
     }
 
-    /// The one of this name.
+    /// The implementation of this name.
     pub fn get(&self, domain: &str, name: &str) -> Option<&dyn Implementation> {
         self.0
             .get(&[domain, name].map(String::from))
             .map(Arc::as_ref)
     }
 
-    /// Whether there are none.
+    /// Whether no implementation has been added.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -79,9 +79,9 @@ impl fmt::Debug for Operators {
 impl Custom {
     /// The types of `count` results, by `implementation`. `fresh(result, axis)` gives a new symbol.
     ///
-    /// A shape function works on plain numbers, so each symbolic size goes in as a negative number
-    /// of its own. Those that come back unchanged stand for the same size; any other is left for
-    /// the run to tell.
+    /// A shape function works on plain numbers, so each symbolic size goes in as a distinct
+    /// negative placeholder. A placeholder that comes back unchanged stands for the same size; any
+    /// other negative size is determined at run time.
     pub fn infer_results(
         &self,
         implementation: &dyn Implementation,
@@ -89,40 +89,39 @@ impl Custom {
         count: usize,
         mut fresh: impl FnMut(usize, usize) -> Dim,
     ) -> Result<Vec<Type>, String> {
-        // Far apart and unevenly so, so that arithmetic does not make one of another; and the
-        // product of two is no size.
-        let stand_in = |place: usize| -1_000_000_007 - (place * place) as i64 * 1_000_003;
+        // Placeholders are far apart and unevenly spaced, so that arithmetic does not turn one into
+        // another, and the product of two exceeds any valid size.
+        let placeholder = |index: usize| -1_000_000_007 - (index * index) as i64 * 1_000_003;
         let dims: Vec<&Dim> = operands.iter().flat_map(|ty| &ty.shape).collect();
         let number = |dim: &Dim| {
-            dim.as_const()
-                .unwrap_or_else(|| stand_in(dims.iter().take_while(|&&other| other != dim).count()))
+            dim.as_const().unwrap_or_else(|| {
+                placeholder(dims.iter().take_while(|&&other| other != dim).count())
+            })
         };
-        let inputs: Vec<Outline> = operands
+        let inputs: Vec<ShapeAndType> = operands
             .iter()
             .map(|ty| (ty.dtype, ty.shape.iter().map(number).collect()))
             .collect();
-        let outlines = implementation.outline(self, &inputs, count)?;
-        if outlines.len() != count {
+        let inferred = implementation.infer_shapes(self, &inputs, count)?;
+        if inferred.len() != count {
             return Err(format!(
                 "it describes {} outputs, and the node has {count}",
-                outlines.len()
+                inferred.len()
             ));
         }
-        let types = outlines
-            .into_iter()
-            .enumerate()
-            .map(|(result, (dtype, shape))| {
-                let dim = |(axis, size): (usize, i64)| match dims
-                    .iter()
-                    .find(|dim| number(dim) == size)
-                {
+        let mut types = Vec::new();
+        for (result, (dtype, sizes)) in inferred.into_iter().enumerate() {
+            let mut shape = Vec::new();
+            for (axis, size) in sizes.into_iter().enumerate() {
+                shape.push(match dims.iter().find(|dim| number(dim) == size) {
                     Some(&dim) => dim.clone(),
                     None if (0..=MAX_SIZE).contains(&size) => size.into(),
                     None => fresh(result, axis),
-                };
-                Type::new(dtype, shape.into_iter().enumerate().map(dim))
-            });
-        Ok(types.collect())
+                });
+            }
+            types.push(Type::new(dtype, shape));
+        }
+        Ok(types)
     }
 
     /// Calls its implementation among `operators`.

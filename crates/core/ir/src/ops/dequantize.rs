@@ -1,4 +1,4 @@
-//! Values of a few bits.
+//! Block-quantized weights.
 
 use super::{Composite, UnaryFn, exactly};
 use crate::requirement::Requirements;
@@ -8,11 +8,11 @@ use crate::{DType, Dim, Expr, Type, TypeError};
 
 /// `(code - zero) * scale` as `float32[.., blocks * codes in a block]`.
 ///
-/// The operands are the codes, `uint8[.., blocks, bytes]`, with the first of a byte in its lowest
-/// bits; and the scales and the zeros, both `float32[.., blocks]`.
+/// The operands are the codes, `uint8[.., blocks, bytes]`, packed from the lowest bits of each
+/// byte; and the scales and the zero points, both `float32[.., blocks]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dequantize {
-    /// In each code: 2, 4 or 8.
+    /// The bits in each code: 2, 4 or 8.
     pub bits: usize,
 }
 attrs!(Dequantize "dequantize" { bits });
@@ -45,7 +45,7 @@ impl Composite for Dequantize {
         let bytes = operands[0].cast(DType::F32).unsqueeze(rank);
         let shifted = |by: usize| (bytes / levels.powi(by as i32)).unary(UnaryFn::Floor);
         let codes: Vec<Expr> = (0..8 / self.bits)
-            .map(|place| shifted(place) - shifted(place + 1) * levels)
+            .map(|index| shifted(index) - shifted(index + 1) * levels)
             .collect();
         let [scales, zeros] =
             [1, 2].map(|operand| operands[operand].unsqueeze(rank - 1).unsqueeze(rank));

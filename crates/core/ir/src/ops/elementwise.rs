@@ -308,12 +308,9 @@ impl Primitive for Select {
         let condition = operands[0];
         Ok(context.pick(|index| {
             let position = condition.position(index.iter().copied());
-            operands[if condition.element(position) == [0] {
-                2
-            } else {
-                1
-            }]
-            .element(position)
+            let is_true = condition.element(position) != [0];
+            let chosen = if is_true { operands[1] } else { operands[2] };
+            chosen.element(position)
         }))
     }
 }

@@ -6,25 +6,24 @@
 //! - A *dynamic* operator holds regions, works on containers, gives sizes that depend on data, or
 //!   is the user's own.
 //!
-//! Operands never broadcast by themselves. The names and attributes below are the stored form of a
-//! graph, so they never change, and the parser would have to do without any attribute that is
-//! added.
+//! Operands never broadcast by themselves. Artifacts store the operators' names and attributes, so
+//! changing or adding one takes a new artifact format, with a migration in `schwann-artifact`.
 
 mod assert;
 mod attention;
 mod bind_dims;
 mod collective;
 mod composite;
-mod container;
 mod control;
 mod custom;
 mod dequantize;
 mod elementwise;
+mod matmul;
 mod movement;
 mod order;
-mod product;
 mod random;
 mod reduce;
+mod sequence;
 mod source;
 mod training;
 
@@ -35,21 +34,24 @@ pub use attention::{Attention, EmptyRows, Sequences};
 pub use bind_dims::BindDims;
 pub use collective::{
     AllGather, AllReduce, AllToAll, CollectiveBroadcast, CopyToParallelRegion, Group, Receive,
-    ReduceScatter, Transmit, is_summable,
+    ReduceScatter, SendTo, is_summable,
 };
 pub use composite::{Gelu, Norm, Softmax, Swish};
-pub use container::{Append, Collect, Cut, Erase, Insert, Item, Join, Length};
 pub use control::{If, Loop, NonZero};
-pub use custom::{Custom, Implementation, Operators, Outline};
+pub use custom::{Custom, Implementation, Operators, ShapeAndType};
 pub use dequantize::Dequantize;
 pub use elementwise::{
     Binary, BinaryFn, Cast, Compare, Comparison, Reinterpret, Select, Unary, UnaryFn,
 };
+pub use matmul::{Conv, MatMul};
 pub use movement::{Broadcast, Concat, Detach, Gather, Pad, Reshape, Slice, Transpose, Windows};
 pub use order::{ArgSort, NonMaxSuppression, Scatter, Update};
-pub use product::{Conv, MatMul};
-pub use random::{Random, RngCounter, Stream};
-pub use reduce::{Reduce, Reduction, Running, Scan};
+pub use random::{Random, RandomStream, RngCounter};
+pub use reduce::{Reduce, Reduction, Scan, ScanReduction};
+pub use sequence::{
+    ConcatFromSequence, SequenceAppend, SequenceAt, SequenceConstruct, SequenceErase,
+    SequenceInsert, SequenceLength, SplitToSequence,
+};
 pub use source::{Const, Iota, Param, SizeValues};
 pub use training::{AttentionBackward, CrossEntropy, GeluDerivative, NormBackward};
 
@@ -182,11 +184,15 @@ macro_rules! operators {
 }
 
 operators! {
-    Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret, Reshape, Transpose, Broadcast,
-        Slice, Windows, Pad, Concat, Gather, Reduce, Scan, MatMul, Conv, ArgSort, Scatter, NonMaxSuppression, Random, Detach, Assert,
-        AllReduce, AllGather, ReduceScatter, AllToAll, CollectiveBroadcast, CopyToParallelRegion, Transmit, Receive;
-    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluDerivative, NormBackward, AttentionBackward;
-    Dynamic: If, Loop, NonZero, BindDims, RngCounter, Collect, Append, Insert, Erase, Item, Length, Join, Cut, Custom;
+    Primitive: Const, Param, SizeValues, Iota, Unary, Binary, Compare, Select, Cast, Reinterpret,
+        Reshape, Transpose, Broadcast, Slice, Windows, Pad, Concat, Gather, Reduce, Scan, MatMul,
+        Conv, ArgSort, Scatter, NonMaxSuppression, Random, Detach, Assert, AllReduce, AllGather,
+        ReduceScatter, AllToAll, CollectiveBroadcast, CopyToParallelRegion, SendTo, Receive;
+    Composite: Gelu, Swish, Softmax, Norm, Attention, Dequantize, CrossEntropy, GeluDerivative,
+        NormBackward, AttentionBackward;
+    Dynamic: If, Loop, NonZero, BindDims, RngCounter, SequenceConstruct, SequenceAppend,
+        SequenceInsert, SequenceErase, SequenceAt, SequenceLength, ConcatFromSequence,
+        SplitToSequence, Custom;
 }
 
 impl Op {
@@ -220,7 +226,7 @@ impl Op {
 
     /// Whether it sends or receives, so that it must happen exactly once in each run.
     pub fn communicates(&self) -> bool {
-        self.group().is_some() || matches!(self, Self::Transmit(_) | Self::Receive(_))
+        self.group().is_some() || matches!(self, Self::SendTo(_) | Self::Receive(_))
     }
 
     /// Whether it holds regions, works on containers, gives sizes that depend on data, or is the

@@ -55,8 +55,8 @@ impl Primitive for Reshape {
     }
 }
 
-/// Its operand, as a value of its own: no gradient goes through it, and no work is shared between
-/// the two.
+/// The identity with a stop-gradient. It is also a barrier to common subexpression elimination:
+/// work on the result is not shared with work on the operand.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Detach {}
 attrs!(Detach "detach" {});
@@ -215,7 +215,9 @@ attrs!(Windows "windows" { axis, size, stride, dilation });
 /// How many windows fit in `len` entries. At least one must.
 pub(super) fn window_count(
     len: &Dim,
-    [size, stride, dilation]: [usize; 3],
+    size: usize,
+    stride: usize,
+    dilation: usize,
     requirements: &mut Requirements,
 ) -> Result<Dim, TypeError> {
     let valid = [size, stride, dilation]
@@ -242,7 +244,9 @@ impl Primitive for Windows {
         let [x] = exactly(operands)?;
         let count = window_count(
             x.dim(self.axis)?,
-            [self.size, self.stride, self.dilation],
+            self.size,
+            self.stride,
+            self.dilation,
             requirements,
         )?;
         let mut result = x.clone();
@@ -316,7 +320,7 @@ impl Primitive for Pad {
     }
 }
 
-/// Joins the operands along one axis.
+/// Concatenates the operands along one axis.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Concat {
     /// The axis.

@@ -1,4 +1,4 @@
-//! Primitives whose work follows an order: sorting, writing by index, and greedy selection.
+//! Primitives whose work is sequential: argsort, scatter and non-maximum suppression.
 
 use super::movement::resolve_index;
 use super::{BinaryFn, Context, Primitive, exactly};
@@ -7,7 +7,7 @@ use crate::text::{attrs, keywords};
 use crate::types::ensure;
 use crate::{DType, EvalError, Tensor, Type, TypeError};
 
-/// For each row, along the last axis, the `int64` places of its elements in sorted order. Equal
+/// For each row, along the last axis, the `int64` indices of its elements in sorted order. Equal
 /// elements keep their order, and NaN is the largest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ArgSort {
@@ -41,24 +41,24 @@ impl Primitive for ArgSort {
         let sorted = keys
             .chunks(x.shape()[x.shape().len() - 1].max(1))
             .flat_map(|row| {
-                let mut places: Vec<usize> = (0..row.len()).collect();
-                places.sort_by_key(|&place| {
+                let mut indices: Vec<usize> = (0..row.len()).collect();
+                indices.sort_by_key(|&index| {
                     if self.descending {
-                        -row[place]
+                        -row[index]
                     } else {
-                        row[place]
+                        row[index]
                     }
                 });
-                places
+                indices
             });
-        Ok(context.ints(sorted.map(|place| place as i128)))
+        Ok(context.ints(sorted.map(|index| index as i128)))
     }
 }
 
 keywords! {
-    /// What a write does to the element that is there.
+    /// How a scatter combines an update with the existing element.
     pub enum Update {
-        /// Takes its place.
+        /// Replaces it.
         Replace = "replace",
         /// Adds to it.
         Add = "add",
@@ -78,7 +78,7 @@ keywords! {
 pub struct Scatter {
     /// The axis.
     pub axis: usize,
-    /// What a write does.
+    /// How updates are combined with the data.
     pub update: Update,
 }
 attrs!(Scatter "scatter" { axis, update });
@@ -109,8 +109,8 @@ impl Primitive for Scatter {
         let data = operands[0];
         let updates = operands[2];
         let len = context.shape[self.axis];
-        let [blocks, width] = [&context.shape[..self.axis], &context.shape[self.axis + 1..]]
-            .map(|sizes| sizes.iter().product());
+        let blocks: usize = context.shape[..self.axis].iter().product();
+        let width: usize = context.shape[self.axis + 1..].iter().product();
         let entries = operands[1]
             .ints()
             .into_iter()
@@ -176,40 +176,59 @@ impl Primitive for NonMaxSuppression {
         let corners = operands[0].floats();
         let threshold = operands[2].floats()[0];
         let limit = operands[3].ints()[0];
-        let sides =
-            |c: &[f64]| [0, 1].map(|axis| (c[axis].min(c[axis + 2]), c[axis].max(c[axis + 2])));
-        let area = |sides: [(f64, f64); 2]| {
-            sides
-                .iter()
-                .map(|(low, high)| (high - low).max(0.0))
-                .product::<f64>()
-        };
-        let overlaps = |a: [(f64, f64); 2], b: [(f64, f64); 2]| {
-            let shared =
-                area([0, 1].map(|axis| (a[axis].0.max(b[axis].0), a[axis].1.min(b[axis].1))));
-            // In the precision of the threshold, so that a ratio which equals it is no overlap.
-            f64::from((shared / (area(a) + area(b) - shared)) as f32) > threshold
-        };
-
         let len = context.shape[context.shape.len() - 1];
-        let mut kept = Vec::new();
-        let decide = corners
-            .chunks(4)
-            .map(sides)
-            .zip(operands[1].ints())
-            .enumerate()
-            .map(|(at, (sides, candidate))| {
-                if at % len == 0 {
-                    kept.clear();
-                }
-                let keeps = candidate != 0
-                    && (kept.len() as i128) < limit
-                    && !kept.iter().any(|&other| overlaps(sides, other));
-                if keeps {
-                    kept.push(sides);
-                }
-                i128::from(keeps)
-            });
-        Ok(context.ints(decide))
+        let mut kept: Vec<Rectangle> = Vec::new();
+        let mut decisions = Vec::new();
+        for (at, (corners, candidate)) in corners.chunks(4).zip(operands[1].ints()).enumerate() {
+            if at % len == 0 {
+                kept.clear();
+            }
+            let rectangle = Rectangle::new(corners);
+            // In the precision of the threshold, so that a ratio which equals it is no overlap.
+            let overlaps = |other: &Rectangle| {
+                f64::from(rectangle.intersection_over_union(other) as f32) > threshold
+            };
+            let keeps =
+                candidate != 0 && (kept.len() as i128) < limit && !kept.iter().any(overlaps);
+            if keeps {
+                kept.push(rectangle);
+            }
+            decisions.push(i128::from(keeps));
+        }
+        Ok(context.ints(decisions))
+    }
+}
+
+struct Rectangle {
+    top: f64,
+    left: f64,
+    bottom: f64,
+    right: f64,
+}
+
+impl Rectangle {
+    /// `corners` are two opposite corners, in either order.
+    fn new(corners: &[f64]) -> Self {
+        Self {
+            top: corners[0].min(corners[2]),
+            left: corners[1].min(corners[3]),
+            bottom: corners[0].max(corners[2]),
+            right: corners[1].max(corners[3]),
+        }
+    }
+
+    fn area(&self) -> f64 {
+        (self.bottom - self.top).max(0.0) * (self.right - self.left).max(0.0)
+    }
+
+    fn intersection_over_union(&self, other: &Self) -> f64 {
+        let intersection = Self {
+            top: self.top.max(other.top),
+            left: self.left.max(other.left),
+            bottom: self.bottom.min(other.bottom),
+            right: self.right.min(other.right),
+        };
+        let shared = intersection.area();
+        shared / (self.area() + other.area() - shared)
     }
 }

@@ -1,5 +1,5 @@
-//! Random numbers, as a pure function of a seed and a counter; and the one operator that is not
-//! pure.
+//! Random numbers, as a pure function of a seed and a counter; and the RNG counter, the only
+//! operator that is not pure.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 
@@ -25,12 +25,12 @@ fn split_mix(state: u64, index: u64) -> u64 {
     x ^ (x >> 31)
 }
 
-/// The numbers that [`Random`] gives.
+/// The counter-based generator behind [`Random`].
 #[derive(Clone, Copy)]
-pub struct Stream(u64);
+pub struct RandomStream(u64);
 
-impl Stream {
-    /// Those for a seed and a counter.
+impl RandomStream {
+    /// The stream for a seed and a counter.
     pub fn new(keys: [i64; 2]) -> Self {
         Self(
             keys.into_iter()
@@ -38,12 +38,12 @@ impl Stream {
         )
     }
 
-    /// A seed that is as good as independent of that of any other stream.
+    /// A seed derived from this stream, statistically independent of other streams' seeds.
     pub fn key(self) -> i64 {
         self.0 as i64
     }
 
-    /// The one at a row-major position.
+    /// The uniform number in [0, 1) at a row-major position.
     #[inline(always)]
     pub fn uniform(self, position: usize) -> f32 {
         (split_mix(self.0, position as u64) >> 40) as i32 as f32 / (1 << 24) as f32
@@ -63,7 +63,7 @@ impl Primitive for Random {
     }
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
-        let stream = Stream::new([0, 1].map(|key| operands[key].ints()[0] as i64));
+        let stream = RandomStream::new([0, 1].map(|key| operands[key].ints()[0] as i64));
         Ok(context.floats(
             (0..context.shape.iter().product()).map(|position| stream.uniform(position).into()),
         ))
@@ -83,11 +83,11 @@ impl Dynamic for RngCounter {
     }
 
     fn eval(&self, _: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        static TICKS: AtomicI64 = AtomicI64::new(0);
+        static COUNTER: AtomicI64 = AtomicI64::new(0);
         Ok(vec![Datum::Tensor(Tensor::from_ints(
             DType::I64,
             &[],
-            [TICKS.fetch_add(1, Ordering::Relaxed).into()],
+            [COUNTER.fetch_add(1, Ordering::Relaxed).into()],
         ))])
     }
 }

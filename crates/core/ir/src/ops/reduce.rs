@@ -1,4 +1,4 @@
-//! Primitives that combine the entries of an axis.
+//! Reductions and scans.
 
 use super::{BinaryFn, Context, Primitive, exactly};
 use crate::requirement::Requirements;
@@ -22,8 +22,8 @@ keywords! {
 }
 
 impl Reduction {
-    /// The function that takes in one more number.
-    pub fn step(self) -> BinaryFn {
+    /// The binary function that combines the accumulator with one more number.
+    pub fn combiner(self) -> BinaryFn {
         match self {
             Self::Sum => BinaryFn::Add,
             Self::Product => BinaryFn::Mul,
@@ -77,7 +77,7 @@ impl Primitive for Reduce {
 
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         let x = operands[0];
-        let step = self.reduction.step();
+        let combiner = self.reduction.combiner();
         let identity = match (context.dtype, self.reduction) {
             (DType::Bool, Reduction::Max) => 0.0,
             _ => self.reduction.identity(),
@@ -94,21 +94,21 @@ impl Primitive for Reduce {
         if x.dtype().is_float() {
             let mut totals = start.floats();
             for (at, x) in targets.into_iter().zip(x.floats()) {
-                totals[at] = step.of_floats(totals[at], x);
+                totals[at] = combiner.of_floats(totals[at], x);
             }
             return Ok(context.floats(totals));
         }
         let mut totals = start.ints();
         for (at, x) in targets.into_iter().zip(x.ints()) {
-            totals[at] = step.of_ints(totals[at], x)?;
+            totals[at] = combiner.of_ints(totals[at], x)?;
         }
         Ok(context.ints(totals))
     }
 }
 
 keywords! {
-    /// What a running total keeps.
-    pub enum Running {
+    /// How a [`Scan`] accumulates.
+    pub enum ScanReduction {
         /// The sum.
         Sum = "sum",
         /// The product.
@@ -118,26 +118,26 @@ keywords! {
     }
 }
 
-/// The running total along one axis, each entry included.
+/// An inclusive scan along one axis, such as a cumulative sum.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scan {
-    /// The total.
-    pub running: Running,
+    /// How entries are accumulated.
+    pub reduction: ScanReduction,
     /// The axis.
     pub axis: usize,
 }
-attrs!(Scan "scan" { running, axis });
+attrs!(Scan "scan" { reduction, axis });
 
 impl Primitive for Scan {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Type, TypeError> {
         let [x] = exactly(operands)?;
         x.dim(self.axis)?;
-        let accepted =
-            x.dtype.is_float() || x.dtype.is_integer() && self.running != Running::LogSumExp;
+        let accepted = x.dtype.is_float()
+            || x.dtype.is_integer() && self.reduction != ScanReduction::LogSumExp;
         ensure!(
             accepted,
-            "a running `{}` is not defined for {}",
-            self.running,
+            "a cumulative `{}` is not defined for {}",
+            self.reduction,
             x.dtype
         );
         Ok(x.clone())
@@ -146,30 +146,37 @@ impl Primitive for Scan {
     fn eval(&self, operands: &[&Tensor], context: &Context) -> Result<Tensor, EvalError> {
         fn accumulate<T: Copy>(
             mut values: Vec<T>,
-            [len, stride]: [usize; 2],
-            step: impl Fn(T, T) -> T,
+            len: usize,
+            stride: usize,
+            combiner: impl Fn(T, T) -> T,
         ) -> Vec<T> {
             for at in (0..values.len()).filter(|at| !(at / stride).is_multiple_of(len)) {
-                values[at] = step(values[at - stride], values[at]);
+                values[at] = combiner(values[at - stride], values[at]);
             }
             values
         }
         let x = operands[0];
-        let axis = [
-            context.shape[self.axis],
-            context.shape[self.axis + 1..].iter().product(),
-        ];
-        // Equal infinities have no difference.
+        let len = context.shape[self.axis];
+        let stride = context.shape[self.axis + 1..].iter().product();
+        // The difference of equal infinities would be NaN.
         let log_sum_exp =
             |a: f64, b: f64| a.max(b) + if a == b { 0.0 } else { -(a - b).abs() }.exp().ln_1p();
-        Ok(match (self.running, x.dtype().is_float()) {
-            (Running::Sum, true) => context.floats(accumulate(x.floats(), axis, |a, b| a + b)),
-            (Running::Sum, false) => context.ints(accumulate(x.ints(), axis, i128::wrapping_add)),
-            (Running::Product, true) => context.floats(accumulate(x.floats(), axis, |a, b| a * b)),
-            (Running::Product, false) => {
-                context.ints(accumulate(x.ints(), axis, i128::wrapping_mul))
+        Ok(match (self.reduction, x.dtype().is_float()) {
+            (ScanReduction::Sum, true) => {
+                context.floats(accumulate(x.floats(), len, stride, |a, b| a + b))
             }
-            (Running::LogSumExp, _) => context.floats(accumulate(x.floats(), axis, log_sum_exp)),
+            (ScanReduction::Sum, false) => {
+                context.ints(accumulate(x.ints(), len, stride, i128::wrapping_add))
+            }
+            (ScanReduction::Product, true) => {
+                context.floats(accumulate(x.floats(), len, stride, |a, b| a * b))
+            }
+            (ScanReduction::Product, false) => {
+                context.ints(accumulate(x.ints(), len, stride, i128::wrapping_mul))
+            }
+            (ScanReduction::LogSumExp, _) => {
+                context.floats(accumulate(x.floats(), len, stride, log_sum_exp))
+            }
         })
     }
 }

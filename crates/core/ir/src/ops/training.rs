@@ -1,5 +1,5 @@
-//! The composites that only training needs: a loss, and the gradients that have kernels of their
-//! own.
+//! The composites that only training needs: a loss, and the backward operators that have kernels of
+//! their own.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
 
@@ -17,8 +17,8 @@ pub struct CrossEntropy {}
 attrs!(CrossEntropy "cross_entropy" {});
 
 impl CrossEntropy {
-    /// `labels`, counted from the front. One that is out of range fails.
-    pub fn classes<'g>(logits: Expr<'g>, labels: Expr<'g>) -> Expr<'g> {
+    /// `labels` with the negative ones counted from the end. A label that is out of range fails.
+    pub fn resolve_labels<'g>(logits: Expr<'g>, labels: Expr<'g>) -> Expr<'g> {
         logits
             .builder()
             .iota(&logits.dim(logits.last_axis()))
@@ -26,14 +26,14 @@ impl CrossEntropy {
     }
 
     /// The logit at each label.
-    pub fn picked<'g>(logits: Expr<'g>, labels: Expr<'g>) -> Expr<'g> {
+    pub fn label_logits<'g>(logits: Expr<'g>, labels: Expr<'g>) -> Expr<'g> {
         let builder = logits.builder();
         let classes = logits.dim(logits.last_axis());
         let starts =
             builder.iota(&labels.ty().count()).reshape(&labels.shape()) * builder.size(&classes);
         logits
             .reshape(&[logits.ty().count()])
-            .gather(0, starts + Self::classes(logits, labels))
+            .gather(0, starts + Self::resolve_labels(logits, labels))
     }
 }
 
@@ -57,7 +57,7 @@ impl Composite for CrossEntropy {
         let total = (x - largest)
             .unary(UnaryFn::Exp)
             .reduce(Reduction::Sum, &row);
-        (total.unary(UnaryFn::Log) + (largest - Self::picked(x, operands[1])))
+        (total.unary(UnaryFn::Log) + (largest - Self::label_logits(x, operands[1])))
             .cast(operands[0].dtype())
     }
 }
@@ -65,7 +65,7 @@ impl Composite for CrossEntropy {
 /// The derivative of a [`Gelu`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct GeluDerivative {
-    /// As in that.
+    /// Whether the GELU uses the tanh approximation.
     pub tanh: bool,
 }
 attrs!(GeluDerivative "gelu_derivative" { tanh });
@@ -81,7 +81,7 @@ impl Composite for GeluDerivative {
 
     fn expand<'g>(&self, operands: &[Expr<'g>]) -> Expr<'g> {
         let x = widen(operands[0]);
-        let slope = if self.tanh {
+        let derivative = if self.tanh {
             let scale = 2.0 * FRAC_2_PI.sqrt();
             let gate = (x * (x * x * (scale * Gelu::CUBIC) + scale)).unary(UnaryFn::Sigmoid);
             gate + x * gate * (x.scalar(1.0) - gate) * (x * x * (3.0 * scale * Gelu::CUBIC) + scale)
@@ -90,7 +90,7 @@ impl Composite for GeluDerivative {
                 + 0.5
                 + x * (x * x * -0.5 - TAU.ln() / 2.0).unary(UnaryFn::Exp)
         };
-        slope.cast(operands[0].dtype())
+        derivative.cast(operands[0].dtype())
     }
 }
 
@@ -98,9 +98,9 @@ impl Composite for GeluDerivative {
 /// gradient of the result.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NormBackward {
-    /// As in the norm.
+    /// Whether the norm subtracts the mean; see [`Norm::centered`].
     pub centered: bool,
-    /// As in the norm.
+    /// The norm's epsilon.
     pub eps: f64,
 }
 attrs!(NormBackward "norm_backward" { centered, eps });
@@ -126,19 +126,20 @@ impl Composite for NormBackward {
         let x = center(widen(operands[0]));
         let gradient = widen(operands[2]) * widen(operands[1]);
         let power = (x * x).mean(&row) + self.eps;
-        let across = center(gradient) - x * ((gradient * x).mean(&row) / power);
-        (across / power.unary(UnaryFn::Sqrt)).cast(operands[0].dtype())
+        let projected = center(gradient) - x * ((gradient * x).mean(&row) / power);
+        (projected / power.unary(UnaryFn::Sqrt)).cast(operands[0].dtype())
     }
 }
 
 /// The gradients of a dense [`Attention`] whose values are as wide as its keys.
 ///
-/// The operands are the gradient of its result, and then its own. The result is `[.., m + 2 n, d]`:
-/// the gradients of the queries, the keys and the values, one below the other. The weights are
-/// computed again, so they need not be kept.
+/// The operands are the gradient of the attention's result, and then the attention's operands. The
+/// result is `[.., m + 2 n, d]`: the gradients of the queries, the keys and the values,
+/// concatenated along the token axis. The attention weights are recomputed, so the forward pass
+/// need not keep them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttentionBackward {
-    /// The attention.
+    /// The forward operator.
     pub of: Attention,
 }
 attrs!(AttentionBackward "attention_backward" { of });
@@ -184,17 +185,17 @@ impl Composite for AttentionBackward {
         let [gradient, q, k, v] = [0, 1, 2, 3].map(|operand| widen(operands[operand]));
         let bias = operands.get(4).copied().map(widen);
         let weights = self.of.weights(q, k, bias);
-        let of_weights = gradient.matmul(v.transpose_matrix());
-        let mean = (weights * of_weights).reduce(Reduction::Sum, &[q.last_axis()]);
-        let mut of_scores = weights * (of_weights - mean) * self.of.scale;
+        let weights_gradient = gradient.matmul(v.transpose_matrix());
+        let mean = (weights * weights_gradient).reduce(Reduction::Sum, &[q.last_axis()]);
+        let mut scores_gradient = weights * (weights_gradient - mean) * self.of.scale;
         if let Some(bias) = bias.filter(|_| self.of.masking) {
-            of_scores = bias
+            scores_gradient = bias
                 .compare(Comparison::Less, q.scalar(Attention::MASKED))
-                .select(q.scalar(0.0), of_scores);
+                .select(q.scalar(0.0), scores_gradient);
         }
         let parts = [
-            of_scores.matmul(k),
-            of_scores.transpose_matrix().matmul(q),
+            scores_gradient.matmul(k),
+            scores_gradient.transpose_matrix().matmul(q),
             weights.transpose_matrix().matmul(gradient),
         ];
         q.builder()

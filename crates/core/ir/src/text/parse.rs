@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::Attr;
 use super::print::is_word_char;
-use crate::limits::{self, MAX_FORMULA_DEPTH};
+use crate::limits::{self, MAX_DIM_DEPTH};
 use crate::ops::{self, BinaryFn, Comparison, UnaryFn};
 use crate::{Builder, Dim, Expr, Graph, Op, Type};
 
@@ -46,7 +46,7 @@ pub(crate) struct Parser<'a> {
     depth: usize,
 }
 
-/// Numbered values are apart from named ones, so no name can clash with a number.
+/// How the text refers to a value. Numbers and names are separate, so that they cannot clash.
 #[derive(PartialEq, Eq, Hash)]
 enum Label {
     Numbered(usize),
@@ -193,7 +193,7 @@ impl Parser<'_> {
         }
     }
 
-    /// The sign comes first, because the lowest integer has no positive twin.
+    /// The sign comes first, because the lowest integer cannot be negated.
     fn factor(&mut self, negative: bool) -> Result<Dim, ParseError> {
         let digits = self.take_while(|c| c.is_ascii_digit());
         if !digits.is_empty() {
@@ -203,7 +203,7 @@ impl Parser<'_> {
                 .map_err(|_| self.error(format!("{digits} is too large for a size")));
         }
         let name = self.name()?;
-        let max_depth = MAX_REGION_DEPTH + MAX_FORMULA_DEPTH;
+        let max_depth = MAX_REGION_DEPTH + MAX_DIM_DEPTH;
         let atom = if self.sees("(") {
             self.nested(max_depth, |parser| parser.call(&name))?
         } else {
@@ -228,7 +228,7 @@ impl Parser<'_> {
     }
 
     fn limited(&self, size: Dim) -> Result<Dim, ParseError> {
-        limits::check_formula(&size)
+        limits::check_dim(&size)
             .map(|()| size)
             .map_err(|error| self.error(error.0))
     }
@@ -296,7 +296,7 @@ impl Parser<'_> {
             });
         let op: Op = function.map_or_else(|| Op::parse_attrs(name, self), Ok)?;
         self.expect(")")?;
-        let place = *self;
+        let after_call = *self;
         builder.set_origin(if self.eat("@") {
             self.name()?
         } else {
@@ -304,9 +304,9 @@ impl Parser<'_> {
         });
 
         let results = builder.apply_all(op, &operands);
-        builder.check().map_err(|error| place.error(error.0))?;
+        builder.check().map_err(|error| after_call.error(error.0))?;
         if results.len() != labels.len() {
-            return Err(place.error(format!(
+            return Err(after_call.error(format!(
                 "`{name}` has {} results, not {}",
                 results.len(),
                 labels.len()

@@ -31,7 +31,8 @@ impl fmt::Display for Word<'_> {
 }
 
 impl Op {
-    /// The name under which it is printed: that of its function, if it only applies one.
+    /// The name under which the operator is printed. An elementwise operator goes by its function,
+    /// such as `exp`.
     pub fn mnemonic(&self) -> &'static str {
         match self {
             Self::Unary(op) => op.function.name(),

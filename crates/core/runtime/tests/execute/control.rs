@@ -61,16 +61,16 @@ fn only_the_chosen_branch_runs() {
 fn loops_carry_values_that_change_size() {
     let text = "fn(rounds: int64[], x: float32[n]) {
         yes = const(value=bool[] [1])
-        empty = collect(ty=sequence float32[1])
+        empty = sequence_construct(ty=sequence float32[1])
         grown, history = loop(rounds, yes, x, empty, x, results=[float32[m], sequence float32[1]],
             body=fn(round: int64[], so_far: float32[k], history: sequence float32[1], x: float32[n]) {
                 yes = const(value=bool[] [1])
                 joined = concat(so_far, x, axis=0)
                 next = tanh(joined)
-                longer = append(history, next)
+                longer = sequence_append(history, next)
                 return go = yes, next = next, history = longer
             })
-        count = length(history)
+        count = sequence_length(history)
         return grown = grown, count = count, history = history
     }";
     for rounds in [0_i64, 1, 20] {

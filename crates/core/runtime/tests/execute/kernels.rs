@@ -273,10 +273,10 @@ fn running_totals_and_sorting() {
     }
     for_each_case("running_", 60, |case| {
         let x = numbers(case);
-        let running = case.pick(&[ops::Running::Sum, ops::Running::Product]);
+        let reduction = case.pick(&[ops::ScanReduction::Sum, ops::ScanReduction::Product]);
         case.builder.apply(
             ops::Scan {
-                running,
+                reduction,
                 axis: any_axis(case, x),
             },
             &[x],

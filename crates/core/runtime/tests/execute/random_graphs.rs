@@ -66,7 +66,7 @@ fn grow<'g>(case: &'g Case, values: &[Expr<'g>]) -> Expr<'g> {
             x.matmul(case.floats(&[shape[x.last_axis()].clone(), case.any_dim(17)]) * 0.2)
         }
         14 => case.builder.apply(ops::Softmax {}, &[x]),
-        15 => x.cast(DType::F64).running_sum(axis).cast(DType::F32),
+        15 => x.cast(DType::F64).cumsum(axis).cast(DType::F32),
         16 if x.rank() >= 2 && has_room => case
             .builder
             .apply(ops::Softmax {}, &[x.matmul(other.transpose_matrix()) * 0.1])

@@ -121,7 +121,7 @@ pub fn squeeze<'g>(node: &Node<'_, 'g>, x: Expr<'g>, listed: Listed<'g>) -> Outc
 
 pub fn unsqueeze<'g>(node: &Node<'_, 'g>, x: Expr<'g>, axes: Expr<'g>) -> Outcome<Expr<'g>> {
     let is_new = Listed::new(axes, x.rank() + length(axes)?).flags();
-    let old_so_far = (-is_new.cast(DType::I64) + 1.0).running_sum(0);
+    let old_so_far = (-is_new.cast(DType::I64) + 1.0).cumsum(0);
     let sizes = node.builder.sizes(&[vec![Dim::ONE], x.shape()].concat());
     Ok(x.reshape(
         &node.measure(sizes.gather(0, is_new.select(old_so_far.scalar(0.0), old_so_far)))?,

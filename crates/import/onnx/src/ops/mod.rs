@@ -46,7 +46,7 @@ mod transposed;
 mod window;
 
 use schwann_decompose::{axes, filter, repeat, scale, widen};
-use schwann_ir::ops::{BinaryFn, Comparison, Reduction, Running, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Comparison, Reduction, ScanReduction, UnaryFn};
 use schwann_ir::{Element, Expr, Tensor};
 
 pub use sequence::declared_container;
@@ -173,8 +173,8 @@ const STANDARD: Table = {
         "ConvTranspose" => One(transposed::conv),
         "Cos" => Map(|x| x.unary(UnaryFn::Cos)),
         "Cosh" => Map(math::cosh),
-        "CumProd" => One(|node| reduce::running_total(node, Running::Product)),
-        "CumSum" => One(|node| reduce::running_total(node, Running::Sum)),
+        "CumProd" => One(|node| reduce::scan(node, ScanReduction::Product)),
+        "CumSum" => One(|node| reduce::scan(node, ScanReduction::Sum)),
         "DFT" => One(signal::dft),
         "DeformConv" => One(sample::deformable_conv),
         "DepthToSpace" => One(layout::depth_to_space),

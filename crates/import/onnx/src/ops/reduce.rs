@@ -1,7 +1,7 @@
 //! Operators that combine the entries of axes.
 
 pub use schwann_decompose::reduce::*;
-use schwann_ir::ops::{Reduction, Running, Scan};
+use schwann_ir::ops::{Reduction, Scan, ScanReduction};
 use schwann_ir::{Dim, Expr};
 
 use super::axes;
@@ -67,14 +67,14 @@ pub fn running_log_sum_exp<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let axis = axes::resolve(node.int("axis", 0)?, x.rank())?;
     Ok(node.builder.apply(
         Scan {
-            running: Running::LogSumExp,
+            reduction: ScanReduction::LogSumExp,
             axis,
         },
         &[x],
     ))
 }
 
-pub fn running_total<'g>(node: &Node<'_, 'g>, running: Running) -> Outcome<Expr<'g>> {
+pub fn scan<'g>(node: &Node<'_, 'g>, reduction: ScanReduction) -> Outcome<Expr<'g>> {
     let input = node.input(0)?;
     let (x, axis) = match node.known_constants(1)?.as_deref() {
         Some(&[axis]) => (input, axes::resolve(axis, input.rank())?),
@@ -90,7 +90,7 @@ pub fn running_total<'g>(node: &Node<'_, 'g>, running: Running) -> Outcome<Expr<
             x
         }
     };
-    let mut sums = node.builder.apply(Scan { running, axis }, &[orient(x)]);
+    let mut sums = node.builder.apply(Scan { reduction, axis }, &[orient(x)]);
     if node.flag("exclusive", false)? {
         let before: Vec<Dim> = (0..x.rank())
             .map(|other| usize::from(other == axis).into())
@@ -99,7 +99,7 @@ pub fn running_total<'g>(node: &Node<'_, 'g>, running: Running) -> Outcome<Expr<
             .pad(
                 &before,
                 &vec![Dim::ZERO; x.rank()],
-                f64::from(running == Running::Product),
+                f64::from(reduction == ScanReduction::Product),
             )
             .slice(axis, &Dim::ZERO, &size, 1);
     }

@@ -81,8 +81,7 @@ pub fn unique<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         .unary(UnaryFn::Not)
         .max(places.compare(Comparison::Equal, places.scalar(0.0)));
     let mut firsts = order.gather(0, places_of(node, is_first));
-    let mut groups =
-        (is_first.cast(DType::I64).running_sum(0) - 1.0).gather(0, argsort(order, false));
+    let mut groups = (is_first.cast(DType::I64).cumsum(0) - 1.0).gather(0, argsort(order, false));
     if !node.flag("sorted", true)? {
         let by_appearance = argsort(firsts, false);
         firsts = firsts.gather(0, by_appearance);

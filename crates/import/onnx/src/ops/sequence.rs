@@ -6,7 +6,10 @@
 //!   refused.
 
 use schwann_decompose::region::{collect, holding, is_empty_sequence};
-use schwann_ir::ops::{Append, Comparison, Cut, Erase, Insert, Item, Join, Length};
+use schwann_ir::ops::{
+    Comparison, ConcatFromSequence, SequenceAppend, SequenceAt, SequenceErase, SequenceInsert,
+    SequenceLength, SplitToSequence,
+};
 use schwann_ir::{Container, DType, Dim, Expr, MAX_RANK, Type};
 
 use super::axes;
@@ -74,7 +77,8 @@ fn sequence_of<'g>(items: &[Expr<'g>], like: Expr<'g>) -> Expr<'g> {
 
 fn known_items(container: Expr<'_>) -> Option<Vec<Expr<'_>>> {
     let (op, items) = container.definition()?;
-    (matches!(op, schwann_ir::Op::Collect(_)) && items.len() <= MAX_TRACKED).then_some(items)
+    (matches!(op, schwann_ir::Op::SequenceConstruct(_)) && items.len() <= MAX_TRACKED)
+        .then_some(items)
 }
 
 /// The tensors of `container`, and the place among them that `position` names, if both are known.
@@ -104,14 +108,14 @@ fn item<'g>(shared: &Shared<'_>, container: Expr<'g>, position: Expr<'g>) -> Exp
                 .collect();
             container
                 .builder()
-                .apply(Item { shape }, &[container, position])
+                .apply(SequenceAt { shape }, &[container, position])
         })
 }
 
 pub fn length(container: Expr<'_>) -> Expr<'_> {
     match known_items(container) {
         Some(items) => container.builder().size(&items.len().into()),
-        None => container.builder().apply(Length {}, &[container]),
+        None => container.builder().apply(SequenceLength {}, &[container]),
     }
 }
 
@@ -170,8 +174,10 @@ pub fn insert<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         "a sequence that mixes the ranks {held} and {rank} is not supported; reshape its tensors"
     );
     Ok(match position {
-        Some(position) => node.builder.apply(Insert {}, &[sequence, new, position]),
-        None => node.builder.apply(Append {}, &[sequence, new]),
+        Some(position) => node
+            .builder
+            .apply(SequenceInsert {}, &[sequence, new, position]),
+        None => node.builder.apply(SequenceAppend {}, &[sequence, new]),
     })
 }
 
@@ -184,7 +190,7 @@ pub fn erase<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
                 items.remove(place);
                 sequence_of(&items, sequence)
             }
-            None => node.builder.apply(Erase {}, &[sequence, position]),
+            None => node.builder.apply(SequenceErase {}, &[sequence, position]),
         },
     )
 }
@@ -219,7 +225,7 @@ pub fn split<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         .as_sizes()
         .filter(|lengths| !lengths.is_empty() && covers(lengths))
     else {
-        return Ok(builder.apply(Cut { axis, unstacks }, &[x, lengths]));
+        return Ok(builder.apply(SplitToSequence { axis, unstacks }, &[x, lengths]));
     };
     let mut start = Dim::ZERO;
     let parts = known.iter().map(|len| {
@@ -248,7 +254,7 @@ pub fn concat<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     }
     let shape = (0..rank).map(|axis| node.fresh_size(0, axis)).collect();
     Ok(node.builder.apply(
-        Join {
+        ConcatFromSequence {
             axis,
             stacks,
             shape,

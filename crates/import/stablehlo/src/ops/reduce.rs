@@ -83,7 +83,7 @@ impl<'g> Reducer<'g> {
                 if is_identity(initial, reduction) {
                     reduced
                 } else {
-                    reduced.binary(reduction.step(), initial)
+                    reduced.binary(reduction.combiner(), initial)
                 }
             };
             return Ok(tensors

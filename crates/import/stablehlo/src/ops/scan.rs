@@ -6,7 +6,7 @@
 
 use schwann_decompose::axes::reversed;
 use schwann_decompose::region::holding;
-use schwann_ir::ops::{BinaryFn, Compare, Comparison, Join, Loop, Scatter, Update};
+use schwann_ir::ops::{BinaryFn, Compare, Comparison, ConcatFromSequence, Loop, Scatter, Update};
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Graph, Type};
 
 use super::slice::{as_size, clamped};
@@ -173,7 +173,7 @@ impl<'g> ScanMatch<'g> {
             .into_vec();
         for (rows, stack) in finished.iter_mut().skip(state.len()).zip(stacks) {
             *rows = builder.apply(
-                Join {
+                ConcatFromSequence {
                     axis: 0,
                     stacks: false,
                     shape: stack.shape(),

@@ -1,7 +1,7 @@
 //! Reductions over sliding windows: pooling, and running totals.
 
 use schwann_decompose::axes::reversed;
-use schwann_ir::ops::{Reduction, Running, Scan};
+use schwann_ir::ops::{Reduction, Scan, ScanReduction};
 use schwann_ir::{Dim, Expr};
 
 use super::reduce::{Reducer, is_identity};
@@ -37,12 +37,12 @@ impl Window {
     }
 
     /// JAX writes a running total as windows that are as long as the axis, and hang over one end.
-    fn running<'g>(&self, reducer: &Reducer<'g>, x: Expr<'g>) -> Option<Expr<'g>> {
+    fn as_scan<'g>(&self, reducer: &Reducer<'g>, x: Expr<'g>) -> Option<Expr<'g>> {
         let [axis] = self.moving_axes().try_into().ok()?;
         let [reduction] = reducer.reductions()?.try_into().ok()?;
-        let running = match reduction {
-            Reduction::Sum => Running::Sum,
-            Reduction::Product => Running::Product,
+        let scan = match reduction {
+            Reduction::Sum => ScanReduction::Sum,
+            Reduction::Product => ScanReduction::Product,
             Reduction::Max | Reduction::Min => return None,
         };
         let none = vec![Dim::ZERO; x.rank()];
@@ -56,7 +56,15 @@ impl Window {
         let is_plain = [self.strides[axis], self.dilations[axis]] == [1, 1] && *between == none;
         (is_plain && self.sizes[axis] == x.dim(axis) && is_identity(reducer.initial[0], reduction))
             .then_some(())?;
-        let total = |entries| x.builder().apply(Scan { running, axis }, &[entries]);
+        let total = |entries| {
+            x.builder().apply(
+                Scan {
+                    reduction: scan,
+                    axis,
+                },
+                &[entries],
+            )
+        };
         if [before, after] == [&overhang, &none] {
             return Some(total(x));
         }
@@ -69,7 +77,7 @@ impl Window {
         reducer: &Reducer<'g>,
         tensors: &[Expr<'g>],
     ) -> Outcome<Vec<Expr<'g>>> {
-        if let Some(totals) = self.running(reducer, tensors[0]) {
+        if let Some(totals) = self.as_scan(reducer, tensors[0]) {
             return Ok(vec![totals]);
         }
         let sizes = positive(&self.sizes, "the sizes of a window")?;

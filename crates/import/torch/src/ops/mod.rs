@@ -23,7 +23,7 @@ use schwann_decompose::random::Draws;
 use schwann_decompose::slice::Border;
 use schwann_decompose::{Outcome, activation, math as formula, reduce as reducer};
 use schwann_ir::Expr;
-use schwann_ir::ops::{BinaryFn, Comparison, Reduction, Running, UnaryFn, Update};
+use schwann_ir::ops::{BinaryFn, Comparison, Reduction, ScanReduction, UnaryFn, Update};
 
 use crate::call::Call;
 
@@ -145,8 +145,8 @@ const ATEN: &[(&[&str], Lowering)] = {
         "cos" => Map(|x| x.unary(UnaryFn::Cos)),
         "cosh" => Map(formula::cosh),
         "cross_entropy_loss" => One(loss::cross_entropy),
-        "cumprod" => One(|call| reduce::running(call, Running::Product)),
-        "cumsum" => One(|call| reduce::running(call, Running::Sum)),
+        "cumprod" => One(|call| reduce::scan(call, ScanReduction::Product)),
+        "cumsum" => One(|call| reduce::scan(call, ScanReduction::Sum)),
         "diagonal" => One(index::diagonal),
         "div.Tensor" | "div.Scalar" | "div.Tensor_mode" | "div.Scalar_mode" => One(math::divide),
         "elu" => One(math::exponential_linear),

@@ -3,7 +3,7 @@
 use schwann_decompose::index::first_sorted;
 use schwann_decompose::reduce::{self, Reducer, extreme_place};
 use schwann_decompose::{Outcome, axes};
-use schwann_ir::ops::{BinaryFn, Reduction, Running, Scan, UnaryFn};
+use schwann_ir::ops::{BinaryFn, Reduction, Scan, ScanReduction, UnaryFn};
 use schwann_ir::{DType, Dim, Expr};
 
 use crate::call::Call;
@@ -96,11 +96,11 @@ pub fn extreme<'g>(call: &Call<'_, 'g>, extreme: Reduction) -> Outcome<Vec<Expr<
     ])
 }
 
-pub fn running<'g>(call: &Call<'_, 'g>, running: Running) -> Outcome<Expr<'g>> {
+pub fn scan<'g>(call: &Call<'_, 'g>, reduction: ScanReduction) -> Outcome<Expr<'g>> {
     let (x, axis) = with_axis(call, call.operand("self")?)?;
     Ok(call
         .builder
-        .apply(Scan { running, axis }, &[x])
+        .apply(Scan { reduction, axis }, &[x])
         .reshape(call.shape()))
 }
 

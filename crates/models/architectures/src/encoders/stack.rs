@@ -164,7 +164,7 @@ pub fn after_padding<'g>(places: Expr<'g>, ids: Expr<'g>, padding: usize) -> Exp
         .compare(Comparison::Equal, ids.scalar(padding as f64))
         .unary(UnaryFn::Not)
         .cast(DType::I64);
-    places.gather(0, counts.running_sum(1) * counts + padding as f64)
+    places.gather(0, counts.cumsum(1) * counts + padding as f64)
 }
 
 /// The token that stands for the whole sequence, as `[batch, width]`.

@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use schwann_ir::ops::Stream;
+use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, Variable};
 
 use super::TrainableModel;
@@ -56,8 +56,8 @@ impl TrainableModel {
         };
         let stream = name
             .bytes()
-            .fold(Stream::new([seed as i64, 0]), |stream, byte| {
-                Stream::new([stream.key(), byte.into()])
+            .fold(RandomStream::new([seed as i64, 0]), |stream, byte| {
+                RandomStream::new([stream.key(), byte.into()])
             });
         for (place, own) in floats.iter_mut().enumerate() {
             let radius = (-2.0 * (1.0 - stream.uniform(2 * place)).ln()).sqrt();

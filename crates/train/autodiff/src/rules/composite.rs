@@ -77,12 +77,12 @@ pub(super) fn cross_entropy<'g>(step: &mut Step<'_, 'g>) -> Expr<'g> {
     let unless_ignored = |own: Expr<'g>, ignored: f64| is_zero(g).select(own.scalar(ignored), own);
     // In two steps, since large logits would swallow a small loss.
     let logarithms = x
-        - unless_ignored(CrossEntropy::picked(x, labels), 0.0)
+        - unless_ignored(CrossEntropy::label_logits(x, labels), 0.0)
         - unless_ignored(loss, f64::INFINITY);
     let classes = x.builder().iota(&x.dim(x.last_axis())).cast(DType::I32);
     let is_label = classes.compare(
         Comparison::Equal,
-        CrossEntropy::classes(x, labels).cast(DType::I32),
+        CrossEntropy::resolve_labels(x, labels).cast(DType::I32),
     );
     let probabilities = logarithms.unary(UnaryFn::Exp);
     (is_label.select(probabilities - 1.0, probabilities) * g).cast(step.result.dtype())

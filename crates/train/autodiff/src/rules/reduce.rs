@@ -3,7 +3,9 @@
 
 use schwann_decompose::axes::reversed;
 use schwann_decompose::reduce::sum;
-use schwann_ir::ops::{Comparison, Reduce, Reduction, Running, Scan, Scatter, UnaryFn, Update};
+use schwann_ir::ops::{
+    Comparison, Reduce, Reduction, Scan, ScanReduction, Scatter, UnaryFn, Update,
+};
 use schwann_ir::{DType, Dim, Expr, Op};
 
 use super::{Step, is_zero, only_where};
@@ -79,28 +81,28 @@ pub(super) fn reduce<'g>(Reduce { reduction, axes }: &Reduce, step: &mut Step<'_
     }
 }
 
-pub(super) fn scan<'g>(&Scan { running, axis }: &Scan, step: &mut Step<'_, 'g>) -> Expr<'g> {
+pub(super) fn scan<'g>(&Scan { reduction, axis }: &Scan, step: &mut Step<'_, 'g>) -> Expr<'g> {
     let g = step.cotangent;
     let x = step.operand(0);
     let y = step.result();
-    let forth = |running, x: Expr<'g>| x.builder().apply(Scan { running, axis }, &[x]);
-    let back = |running, x: Expr<'g>| reversed(forth(running, reversed(x, axis)), axis);
-    match running {
-        Running::Sum => back(Running::Sum, g),
-        Running::Product => {
+    let forth = |reduction, x: Expr<'g>| x.builder().apply(Scan { reduction, axis }, &[x]);
+    let back = |reduction, x: Expr<'g>| reversed(forth(reduction, reversed(x, axis)), axis);
+    match reduction {
+        ScanReduction::Sum => back(ScanReduction::Sum, g),
+        ScanReduction::Product => {
             let [factors, zeros] = without_zeros(x);
-            let after_one_zero = ones_where_equal(forth(Running::Sum, zeros), x.scalar(1.0))
-                * forth(Running::Product, factors);
+            let after_one_zero = ones_where_equal(forth(ScanReduction::Sum, zeros), x.scalar(1.0))
+                * forth(ScanReduction::Product, factors);
             is_zero(x).select(
-                back(Running::Sum, g * after_one_zero),
-                back(Running::Sum, g * y) / factors,
+                back(ScanReduction::Sum, g * after_one_zero),
+                back(ScanReduction::Sum, g * y) / factors,
             )
         }
-        Running::LogSumExp => {
+        ScanReduction::LogSumExp => {
             // In logarithms, where nothing overflows; and so for each sign by itself.
             let [positive, negative] = [g, -g].map(|signed| {
                 let terms = signed.max(g.scalar(0.0)).unary(UnaryFn::Log) - y;
-                (back(Running::LogSumExp, terms) + x).unary(UnaryFn::Exp)
+                (back(ScanReduction::LogSumExp, terms) + x).unary(UnaryFn::Exp)
             });
             positive - negative
         }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use schwann_architectures::training::{Subject, TrainableModel};
 use schwann_architectures::usage::{IDS, Images, MASK, Medium, TYPES};
 use schwann_data::{Picture, Tokenizer};
-use schwann_ir::ops::Stream;
+use schwann_ir::ops::RandomStream;
 use schwann_ir::{Name, Tensor};
 use schwann_runtime::{ExecutionContext, for_each};
 
@@ -293,8 +293,8 @@ impl Examples {
     /// Their places, in the order of one epoch.
     pub(crate) fn shuffled(&self, seed: u64, epoch: i64) -> Vec<usize> {
         let mut places: Vec<usize> = (0..self.count()).collect();
-        let key = Stream::new([!seed as i64, epoch]).key();
-        places.sort_by_cached_key(|&place| Stream::new([key, place as i64]).key());
+        let key = RandomStream::new([!seed as i64, epoch]).key();
+        places.sort_by_cached_key(|&place| RandomStream::new([key, place as i64]).key());
         places
     }
 

@@ -28,11 +28,11 @@ impl<'g> Tokens<'g> {
         let positions = is_live
             .builder()
             .apply(NonZero { count }, &[is_live.reshape(&all)]);
-        let slots = (ones.reshape(&all).running_sum(0) - 1.0).reshape(&ones.shape());
+        let slots = (ones.reshape(&all).cumsum(0) - 1.0).reshape(&ones.shape());
         let ends = ones
             .reduce(Reduction::Sum, &[1])
             .reshape(&[ones.dim(0)])
-            .running_sum(0);
+            .cumsum(0);
         Self {
             is_live,
             positions,

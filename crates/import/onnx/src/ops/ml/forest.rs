@@ -84,7 +84,11 @@ impl Forest {
             self.targets
         );
         let vote = &mut self.votes[leaf * self.targets + target as usize];
-        *vote = self.aggregate.reduction().step().of_floats(*vote, weight);
+        *vote = self
+            .aggregate
+            .reduction()
+            .combiner()
+            .of_floats(*vote, weight);
         Ok(())
     }
 

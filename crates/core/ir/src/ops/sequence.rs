@@ -26,15 +26,15 @@ fn expect_sequence(ty: &Type) -> Result<(), TypeError> {
     Ok(())
 }
 
-/// Puts its operands into a container.
+/// Makes a sequence or an optional of its operands.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Collect {
+pub struct SequenceConstruct {
     /// The type of the container.
     pub ty: Type,
 }
-attrs!(Collect "collect" { ty });
+attrs!(SequenceConstruct "sequence_construct" { ty });
 
-impl Dynamic for Collect {
+impl Dynamic for SequenceConstruct {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let has_room = self
             .ty
@@ -61,10 +61,10 @@ impl Dynamic for Collect {
 
 /// A sequence with one more tensor at its end, or with those of another sequence.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Append {}
-attrs!(Append "append" {});
+pub struct SequenceAppend {}
+attrs!(SequenceAppend "sequence_append" {});
 
-impl Dynamic for Append {
+impl Dynamic for SequenceAppend {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let [sequence, item] = exactly(operands)?;
         expect_sequence(sequence)?;
@@ -82,10 +82,10 @@ impl Dynamic for Append {
 /// A sequence with one more tensor, before an `int64[]` index or at the end. A negative index
 /// counts from the end.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Insert {}
-attrs!(Insert "insert" {});
+pub struct SequenceInsert {}
+attrs!(SequenceInsert "sequence_insert" {});
 
-impl Dynamic for Insert {
+impl Dynamic for SequenceInsert {
     fn infer(
         &self,
         operands: &[&Type],
@@ -101,23 +101,28 @@ impl Dynamic for Insert {
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
         let items = operands[0].contents();
         let index = scalar(&operands[2])?;
-        let place = if index == items.len() as i128 {
+        let position = if index == items.len() as i128 {
             items.len()
         } else {
             resolve_index(index, items.len())?
         };
         Ok(vec![Datum::Container(
-            [&items[..place], operands[1].contents(), &items[place..]].concat(),
+            [
+                &items[..position],
+                operands[1].contents(),
+                &items[position..],
+            ]
+            .concat(),
         )])
     }
 }
 
 /// A sequence without the tensor at an `int64[]` index. A negative index counts from the end.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Erase {}
-attrs!(Erase "erase" {});
+pub struct SequenceErase {}
+attrs!(SequenceErase "sequence_erase" {});
 
-impl Dynamic for Erase {
+impl Dynamic for SequenceErase {
     fn infer(
         &self,
         operands: &[&Type],
@@ -138,13 +143,13 @@ impl Dynamic for Erase {
 
 /// The tensor of a container at an `int64[]` index. A negative index counts from the end.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Item {
+pub struct SequenceAt {
     /// Its shape, with a new symbol for each size that is not known.
     pub shape: Vec<Dim>,
 }
-attrs!(Item "item" { shape });
+attrs!(SequenceAt "sequence_at" { shape });
 
-impl Dynamic for Item {
+impl Dynamic for SequenceAt {
     fn infer(
         &self,
         operands: &[&Type],
@@ -167,10 +172,10 @@ impl Dynamic for Item {
 
 /// The number of tensors in a container, as an `int64[]`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Length {}
-attrs!(Length "length" {});
+pub struct SequenceLength {}
+attrs!(SequenceLength "sequence_length" {});
 
-impl Dynamic for Length {
+impl Dynamic for SequenceLength {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let [container] = exactly(operands)?;
         ensure!(
@@ -189,10 +194,10 @@ impl Dynamic for Length {
     }
 }
 
-/// Joins the tensors of a sequence along one axis. An empty sequence gives the second operand, or
-/// fails without one.
+/// Concatenates or stacks the tensors of a sequence along one axis. An empty sequence gives the
+/// second operand, or fails without one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Join {
+pub struct ConcatFromSequence {
     /// The axis of the result.
     pub axis: usize,
     /// Whether that axis is new, with an entry for each tensor.
@@ -200,9 +205,9 @@ pub struct Join {
     /// The shape of the result, with a new symbol for each size that is not known.
     pub shape: Vec<Dim>,
 }
-attrs!(Join "join" { axis, stacks, shape });
+attrs!(ConcatFromSequence "concat_from_sequence" { axis, stacks, shape });
 
-impl Dynamic for Join {
+impl Dynamic for ConcatFromSequence {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let ([sequence] | [sequence, _]) = operands else {
             return Err(TypeError(format!(
@@ -264,9 +269,11 @@ impl Dynamic for Join {
         } else {
             before.iter().product()
         };
-        for (row, item) in (0..rows).flat_map(|row| items.iter().map(move |item| (row, item))) {
-            let len = item.bytes().len() / rows;
-            bytes.extend_from_slice(&item.bytes()[row * len..][..len]);
+        for row in 0..rows {
+            for item in items {
+                let len = item.bytes().len() / rows;
+                bytes.extend_from_slice(&item.bytes()[row * len..][..len]);
+            }
         }
         Ok(vec![Datum::Tensor(tensor_of(
             first.dtype(),
@@ -281,18 +288,18 @@ fn tensor_of(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Tensor, Ev
         .map_err(|error| EvalError::SizeMismatch(error.to_string()))
 }
 
-/// Cuts a tensor into a sequence along one axis. The second operand, an `int64` vector, holds the
+/// Splits a tensor into a sequence along one axis. The second operand, an `int64` vector, holds the
 /// lengths.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cut {
+pub struct SplitToSequence {
     /// The axis.
     pub axis: usize,
     /// Whether the parts lose that axis. All lengths must then be 1.
     pub unstacks: bool,
 }
-attrs!(Cut "cut" { axis, unstacks });
+attrs!(SplitToSequence "split_to_sequence" { axis, unstacks });
 
-impl Dynamic for Cut {
+impl Dynamic for SplitToSequence {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let [x, lengths] = exactly(operands)?;
         expect_alike(
@@ -316,7 +323,6 @@ impl Dynamic for Cut {
     fn eval(&self, operands: &[Datum], _: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
         let x = operands[0].tensor()?;
         let lengths = operands[1].tensor()?.ints();
-        let before = &x.shape()[..self.axis];
         let size = x.shape()[self.axis];
         let after = &x.shape()[self.axis + 1..];
         let is_valid = |&len: &i128| if self.unstacks { len == 1 } else { len >= 0 };
@@ -339,11 +345,13 @@ impl Dynamic for Cut {
                 bytes.extend_from_slice(&row[start * entry..][..len * entry]);
             }
             start += len;
-            tensor_of(
-                x.dtype(),
-                &[before, &[len][..usize::from(!self.unstacks)], after].concat(),
-                bytes,
-            )
+            let mut shape = x.shape().to_vec();
+            if self.unstacks {
+                shape.remove(self.axis);
+            } else {
+                shape[self.axis] = len;
+            }
+            tensor_of(x.dtype(), &shape, bytes)
         });
         Ok(vec![Datum::Container(parts.collect::<Result<_, _>>()?)])
     }

@@ -1,4 +1,4 @@
-//! Sums of products.
+//! Matmul and convolution.
 
 use super::movement::window_count;
 use super::{Context, Primitive, exactly};
@@ -8,9 +8,9 @@ use crate::text::attrs;
 use crate::types::ensure;
 use crate::{DType, Dim, EvalError, Tensor, Type, TypeError};
 
-/// The element type of the sums of products of `a` and `b`: `int32` for any mix of `uint8`, `int8`
-/// and `int16`, and otherwise the one type of both.
-fn sum_type(a: &Type, b: &Type) -> Option<DType> {
+/// The element type that products of `a` and `b` are summed in: `int32` for any mix of `uint8`,
+/// `int8` and `int16`, and otherwise the one type of both.
+fn accumulator_type(a: &Type, b: &Type) -> Option<DType> {
     let is_narrow = |ty: &Type| matches!(ty.dtype, DType::U8 | DType::I8 | DType::I16);
     if is_narrow(a) && is_narrow(b) {
         return Some(DType::I32);
@@ -18,9 +18,9 @@ fn sum_type(a: &Type, b: &Type) -> Option<DType> {
     (a.dtype == b.dtype && a.dtype != DType::Bool).then_some(a.dtype)
 }
 
-/// A result whose every element sums the products at the positions that `pairs` lists for it.
-/// Integers wrap.
-fn sums<Pairs: Iterator<Item = (usize, usize)>>(
+/// A result in which each element is the dot product over the operand positions that `pairs` lists
+/// for it. Integers wrap.
+fn dot_products<Pairs: Iterator<Item = (usize, usize)>>(
     operands: &[&Tensor],
     context: &Context,
     pairs: impl Fn(usize) -> Pairs,
@@ -55,7 +55,7 @@ impl Primitive for MatMul {
         let [a, b] = exactly(operands)?;
         let (batch, [m, k]) = a.split_last()?;
         let (other_batch, [other_k, n]) = b.split_last()?;
-        let dtype = sum_type(a, b).filter(|_| requirements.equal(k, other_k).is_ok());
+        let dtype = accumulator_type(a, b).filter(|_| requirements.equal(k, other_k).is_ok());
         let dtype = dtype.ok_or_else(|| TypeError(format!("cannot multiply {a} by {b}")))?;
         requirements.same_shape(batch, other_batch)?;
         Ok(Type::new(dtype, [batch, &[m.clone(), n.clone()]].concat()))
@@ -67,7 +67,7 @@ impl Primitive for MatMul {
         let m = context.shape[rank - 2];
         let n = context.shape[rank - 1];
         let k = a.shape()[rank - 1];
-        Ok(sums(operands, context, |at| {
+        Ok(dot_products(operands, context, |at| {
             (0..k).map(move |i| (at / n * k + i, (at / (m * n) * k + i) * n + at % n))
         }))
     }
@@ -93,7 +93,7 @@ impl Primitive for Conv {
         requirements: &mut Requirements,
     ) -> Result<Type, TypeError> {
         let [x, filters] = exactly(operands)?;
-        let dtype = sum_type(x, filters)
+        let dtype = accumulator_type(x, filters)
             .ok_or_else(|| TypeError(format!("cannot filter {x} with {filters}")))?;
         let ranks = [x.rank(), filters.rank(), self.dilations.len() + 2];
         ensure!(
@@ -124,7 +124,9 @@ impl Primitive for Conv {
         for (axis, (&stride, &dilation)) in (2..).zip(self.strides.iter().zip(&self.dilations)) {
             shape.push(window_count(
                 &x.shape[axis],
-                [sizes[axis], stride, dilation],
+                sizes[axis],
+                stride,
+                dilation,
                 requirements,
             )?);
         }
@@ -162,7 +164,7 @@ impl Primitive for Conv {
             );
             windows.push((first, out[1] * taps.len()));
         });
-        Ok(sums(operands, context, |at| {
+        Ok(dot_products(operands, context, |at| {
             let (first, filter) = windows[at];
             taps.iter().map(move |tap| first + tap).zip(filter..)
         }))

@@ -1,8 +1,9 @@
-//! Keeps an artifact in huge pages where the system can. Weights in small ones make large products
-//! wait for the TLB.
+//! Keeps an artifact in huge pages where the system can. Weights in small pages make large matmuls
+//! stall on TLB misses.
 //!
-//! The file cache uses a huge page for what is written in one aligned piece, and for what is read
-//! into it on advice. Anything else, such as a fresh copy of the file, has to be gathered.
+//! The page cache uses a huge page for data that is written in one aligned piece, or that is read
+//! after `MADV_HUGEPAGE`. Anything else, such as a fresh copy of the file, has to be collapsed into
+//! huge pages.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -29,9 +30,9 @@ pub fn write(parts: &[Bytes], mut file: impl Write) -> io::Result<()> {
     file.flush()
 }
 
-/// Asks for huge pages for the whole ones within `span`. That costs nothing if it has them, and all
-/// processes profit.
-pub fn gather(mapping: &[u8], span: Range<usize>) {
+/// Asks the kernel to back the aligned 2 MiB blocks within `span` with huge pages. That costs
+/// nothing if they are already, and it benefits every process that maps the file.
+pub fn collapse(mapping: &[u8], span: Range<usize>) {
     let pages =
         mapping.get(span.start.next_multiple_of(HUGE_PAGE)..span.end / HUGE_PAGE * HUGE_PAGE);
     #[cfg(target_os = "linux")]
