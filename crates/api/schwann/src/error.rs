@@ -262,7 +262,7 @@ pub(crate) enum Cause {
     Write { path: PathBuf, error: io::Error },
 
     #[error(transparent)]
-    Checkpoint(schwann_architectures::Error),
+    Checkpoint(schwann_checkpoint::Error),
     #[error("this is not a language model; give the checkpoint, GGUF file or artifact of one")]
     NotLanguage,
     #[error(

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
-use schwann_checkpoint::hub::{self, Kind, Reader, Wanted};
+use schwann_checkpoint::hub::{self, Importer, Kind, Wanted};
 
 use crate::Error;
 use crate::error::Cause;
@@ -63,7 +63,7 @@ pub fn resolve_cancellable(
         was_cancelled.set(was_cancelled.get() || is_cancelled());
         was_cancelled.get()
     };
-    match hub::resolve(model.as_ref(), wanted, &READER, &poll) {
+    match hub::resolve(model.as_ref(), wanted, &IMPORTER, &poll) {
         Ok(hub::Resolved { path, stem }) => Ok(Resolved { path, stem }),
         Err(error) if was_cancelled.get() => Err(Cause::DownloadCancelled(error).into()),
         Err(error) => Err(Cause::Hub(error).into()),
@@ -71,9 +71,9 @@ pub fn resolve_cancellable(
 }
 
 /// Tells the hub's client what the importers of checkpoints need.
-const READER: Reader = Reader {
-    files: &schwann_architectures::SETTINGS,
+const IMPORTER: Importer = Importer {
     check,
+    external_files: |model| Vec::from_iter(schwann_onnx::external_files(model).unwrap_or_default()),
 };
 
 /// Refuses an unsupported checkpoint by its `config.json`, before any weights are downloaded.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use schwann_architectures::{ModelConfig, PAGE};
+use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_compiler::{Format, Precision};
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
 use schwann_llm::{Batcher, CacheSettings, StateSize};
@@ -68,7 +68,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             .iter()
             .filter(|(name, _)| name.ends_with("slots"))
             .flat_map(|(_, slots)| slots.ints());
-        let pages = slots.max().map_or(0, |last| last as usize / PAGE + 1);
+        let pages = slots.max().map_or(0, |last| last as usize / PAGE_SIZE + 1);
         used.lock()
             .unwrap_or_else(PoisonError::into_inner)
             .raise_to(pages * all_layers);
@@ -79,7 +79,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             .collect();
         let start = Instant::now();
         let paging = Paging {
-            pages: tokens.div_ceil(PAGE),
+            pages: tokens.div_ceil(PAGE_SIZE),
             copied: copied.to_vec(),
         };
         let mut mirrors = mirrors.lock().unwrap_or_else(PoisonError::into_inner);
@@ -212,7 +212,9 @@ fn usual_cache_tokens(card: &ModelConfig, page_bytes: usize, is_on_gpu: bool) ->
     const LEAST: usize = 8192;
     // A GPU commits all of it at once.
     let bytes: usize = if is_on_gpu { 512 << 20 } else { 2 << 30 };
-    (bytes / page_bytes.max(1) * PAGE)
-        .max(LEAST)
-        .min(card.context_length.saturating_mul(CONTEXTS).max(2 * PAGE))
+    (bytes / page_bytes.max(1) * PAGE_SIZE).max(LEAST).min(
+        card.context_length
+            .saturating_mul(CONTEXTS)
+            .max(2 * PAGE_SIZE),
+    )
 }

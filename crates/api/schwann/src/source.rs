@@ -41,7 +41,7 @@ impl Source {
                 )?
                 .checked();
             }
-            Self::File(path) if schwann_architectures::is_checkpoint(path) => {
+            Self::File(path) if schwann_checkpoint::is_checkpoint(path) => {
                 return language::compile(path, options, context);
             }
             Self::File(folder) if folder.is_dir() => {
@@ -76,8 +76,8 @@ impl Source {
         let Self::File(path) = self else {
             return BTreeMap::new();
         };
-        let mut files = schwann_architectures::sources(path);
-        if schwann_architectures::is_checkpoint(path) {
+        let mut files = schwann_checkpoint::sources(path);
+        if schwann_checkpoint::is_checkpoint(path) {
             if path.is_file() {
                 files.insert(String::new(), path.clone());
             }

@@ -3,14 +3,14 @@
 
 use std::path::Path;
 
-use crate::config::Config;
-use crate::error::Result;
-use crate::folder::CONFIG;
-use crate::{encoders, families};
+use crate::{decoders, encoders};
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
+use schwann_checkpoint::file_names::CONFIG;
 
 /// Fails unless `folder` has the architecture of a supported language model.
 pub fn check_language_model(folder: &Path) -> Result<()> {
-    families::find(&Config::read(&folder.join(CONFIG))?).map(drop)
+    decoders::find(&Config::read(&folder.join(CONFIG))?).map(drop)
 }
 
 /// Fails unless `folder` has the architecture of a supported encoder. Its head counts only if it is

@@ -9,6 +9,7 @@ mod numpy_error;
 mod picture;
 mod pieces;
 mod resample;
+pub mod task_config;
 #[cfg(test)]
 mod tests;
 mod text;

@@ -2,9 +2,9 @@
 
 use std::io::Cursor;
 
+use crate::task_config::{Images, Resize};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
-use schwann_architectures::usage::{Images, Resize};
 
 use crate::Error;
 use crate::resample::{self, Taps};

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use schwann_architectures::usage::Filter;
+use crate::task_config::Filter;
 
 /// Weights are in fixed point. This leaves room in an `i32` for a byte, a sign and a filter's
 /// overshoot.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use schwann_architectures::usage::Text;
+use crate::task_config::Text;
 use tokenizers::TruncationParams;
 
 use crate::Tokenizer;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use schwann_architectures::usage::Text;
+use crate::task_config::Text;
 use tokenizers::{Encoding, PostProcessor, Token};
 
 use crate::{Error, pieces};

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use schwann_architectures::EarlyStopping;
+use schwann_checkpoint::EarlyStopping;
 
 use crate::batch::{Batcher, SequenceId};
 use crate::sampling::{Penalties, Scores};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use schwann_architectures::{EarlyStopping, GenerationConfig};
+use schwann_checkpoint::{EarlyStopping, GenerationConfig};
 
 use crate::Error;
 

@@ -134,7 +134,7 @@ impl Detokenizer {
 
 #[cfg(test)]
 mod tests {
-    use schwann_architectures::ModelConfig;
+    use schwann_checkpoint::ModelConfig;
     use serde_json::{Map, Value, json};
 
     use super::*;

@@ -7,7 +7,7 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::FairMutex;
-use schwann_architectures::ModelConfig;
+use schwann_checkpoint::ModelConfig;
 
 use crate::batch::Batcher;
 use crate::beams::BeamSearch;

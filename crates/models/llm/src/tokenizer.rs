@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
-use schwann_architectures::{ControlTokens, ModelConfig};
+use schwann_checkpoint::{ControlTokens, ModelConfig};
 use tokenizers::normalizer::Range;
 use tokenizers::{
     Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,

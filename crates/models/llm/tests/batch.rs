@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use fastrand::Rng;
-use schwann_architectures::{ModelConfig, PAGE};
+use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_ir::Tensor;
 use schwann_llm::{BatchError, Batcher, CacheSettings, SequenceId};
 
@@ -52,7 +52,10 @@ fn batcher(
             let sequence = offsets.partition_point(|&offset| offset <= row) - 1;
             let found = |table: &str, len: usize| {
                 let pages = &inputs[table][sequence * inputs[table].len() / (offsets.len() - 1)..];
-                digest((0..len).map(|at| cache[pages[at / PAGE] * PAGE + at % PAGE].into()))
+                digest(
+                    (0..len)
+                        .map(|at| cache[pages[at / PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE].into()),
+                )
             };
             let source = inputs
                 .get("memory_offsets")
@@ -68,7 +71,7 @@ fn batcher(
     let card = ModelConfig {
         architecture: "test".into(),
         context_length: CONTEXT,
-        vocabulary: VOCABULARY,
+        vocab_size: VOCABULARY,
         end_tokens: Vec::new(),
         decoder_start,
         tokenizer: None,
@@ -79,7 +82,7 @@ fn batcher(
     let cache = CacheSettings {
         states: vec![schwann_llm::StateSize {
             heads: 1,
-            page_bytes: PAGE,
+            page_bytes: PAGE_SIZE,
         }],
         tokens,
         shares_prefixes,
@@ -113,7 +116,7 @@ fn sequences_that_come_fork_dawdle_and_leave_see_only_their_own_tokens() {
                 (1 | 2, Some(id)) => batcher.remove(clients.remove_entry(&id).unwrap().0),
                 (3, _) | (_, None) => {
                     // Mostly zeros, so that prompts begin alike.
-                    let len = rng.usize(1..=(capacity - PAGE).min(600));
+                    let len = rng.usize(1..=(capacity - PAGE_SIZE).min(600));
                     let prompt: Vec<u32> =
                         (0..len).map(|_| u32::from(rng.usize(..30) == 0)).collect();
                     let (source, tokens) = start.map_or((Vec::new(), prompt.clone()), |start| {
@@ -160,7 +163,7 @@ fn finish(batcher: &mut Batcher, prompt: &[u32]) {
 
 #[test]
 fn a_prompt_that_began_like_an_earlier_one_is_not_read_again() {
-    for (shares_prefixes, expected) in [(true, 100 + 100 % PAGE + 5), (false, 100 + 105)] {
+    for (shares_prefixes, expected) in [(true, 100 + 100 % PAGE_SIZE + 5), (false, 100 + 105)] {
         let (mut batcher, read) = batcher(4000, shares_prefixes, None);
         finish(&mut batcher, &[1; 100]);
         finish(&mut batcher, &[1; 105]);

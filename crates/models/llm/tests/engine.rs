@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use schwann_architectures::{ModelConfig, PAGE};
+use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_ir::Tensor;
 use schwann_llm::{Batcher, CacheSettings, Decoding, Engine, Error, Stream};
 
@@ -48,7 +48,7 @@ fn engine() -> (Engine, Steps) {
     let card = ModelConfig {
         architecture: "test".into(),
         context_length: 4096,
-        vocabulary: VOCABULARY,
+        vocab_size: VOCABULARY,
         end_tokens: Vec::new(),
         decoder_start: None,
         tokenizer: None,
@@ -59,7 +59,7 @@ fn engine() -> (Engine, Steps) {
     let cache = CacheSettings {
         states: vec![schwann_llm::StateSize {
             heads: 1,
-            page_bytes: PAGE,
+            page_bytes: PAGE_SIZE,
         }],
         tokens: 4096,
         shares_prefixes: false,

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use schwann_architectures::PAGE;
+use schwann_checkpoint::PAGE_SIZE;
 use schwann_compiler::{Plan, TensorPlan, WeightFormat, optimize, outline_compression, shard};
 use schwann_ir::ops::Group;
 use schwann_ir::{Dim, Graph, Op, Sizes};
@@ -111,12 +111,12 @@ impl Footprint {
         Ok(Self {
             parameters,
             context_length: card.context_length,
-            vocabulary: card.vocabulary,
+            vocabulary: card.vocab_size,
             weight_bytes: packed + plain,
             streamed_bytes: packed,
             token_bytes: language::page_bytes(
                 &language::state_sizes(&graph).ok_or(Cause::NotLanguage)?,
-            ) / PAGE,
+            ) / PAGE_SIZE,
             sent_bytes: Demand::of(&plan, &one_token, machine)
                 .map_err(Cause::Prepare)?
                 .sent,

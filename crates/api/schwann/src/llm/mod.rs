@@ -108,7 +108,7 @@ impl LLM {
             .engine
             .logits(source, tokens)
             .map_err(Cause::Generation)?;
-        Tensor::new(&[tokens.len(), self.engine.card().vocabulary], logits)
+        Tensor::new(&[tokens.len(), self.engine.card().vocab_size], logits)
     }
 
     /// The tokens that the model reads for `prompt`.

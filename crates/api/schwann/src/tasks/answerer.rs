@@ -2,8 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use schwann_architectures::usage::{IDS, MASK, Medium, TaskConfig};
 use schwann_artifact::Definition;
+use schwann_checkpoint::graph_inputs::{ATTENTION_MASK, INPUT_IDS};
+use schwann_data::task_config::{Modality, TaskConfig};
 use schwann_ir::{self as ir, DType, List, Port, TypeError};
 
 use super::input::{Input, Ready};
@@ -31,7 +32,11 @@ pub(crate) struct Answerer {
 impl Answerer {
     pub(super) fn new(source: &Model, usage: &TaskConfig) -> Result<Self, Error> {
         let own = &source.definition;
-        let preparer = Preparer::new(&usage.reads, usage::tokenizer(own), *sizes(source, 1).end())?;
+        let preparer = Preparer::new(
+            &usage.modality,
+            usage::tokenizer(own),
+            *sizes(source, 1).end(),
+        )?;
         let graph = usage
             .answering(&own.graph, preparer.prefix_tokens())
             .map_err(Cause::Invalid)?;
@@ -43,7 +48,7 @@ impl Answerer {
             weights: own.weights,
             metadata: Default::default(),
         };
-        if let Medium::Images(images) = &usage.reads {
+        if let Modality::Images(images) = &usage.modality {
             fix_image_size(&mut definition, source, images.size)?;
         }
         let model = Model {
@@ -110,7 +115,11 @@ impl Answerer {
         let mut rest = &order[..];
         while let [longest, ..] = *rest {
             // Without a mask, padding would change the answer.
-            let pads = self.model.inputs.iter().any(|port| &*port.name == MASK);
+            let pads = self
+                .model
+                .inputs
+                .iter()
+                .any(|port| &*port.name == ATTENTION_MASK);
             let fits =
                 |&&index: &&usize| pads || inputs[index].tokens() == inputs[longest].tokens();
             let count = rest
@@ -172,7 +181,11 @@ impl Answerer {
     fn tensors(&self, batch: &[&Input]) -> Vec<(String, Tensor)> {
         let count = batch.len().max(*sizes(&self.model, 0).start());
         let length = batch.iter().map(|input| input.tokens()).fold(0, usize::max);
-        let pads = self.model.inputs.iter().any(|port| &*port.name == MASK);
+        let pads = self
+            .model
+            .inputs
+            .iter()
+            .any(|port| &*port.name == ATTENTION_MASK);
         let length = if pads {
             length.max(*sizes(&self.model, 1).start())
         } else {
@@ -248,8 +261,8 @@ fn fix_image_size(
 /// The row of a text in the input called `name`.
 fn padded(row: &Ready, name: &str, length: usize) -> Vec<i128> {
     let mut numbers = match row {
-        Ready::Tokens { tokens, .. } if name == MASK => vec![1; tokens.ids.len()],
-        Ready::Tokens { tokens, .. } => if name == IDS {
+        Ready::Tokens { tokens, .. } if name == ATTENTION_MASK => vec![1; tokens.ids.len()],
+        Ready::Tokens { tokens, .. } => if name == INPUT_IDS {
             &tokens.ids
         } else {
             &tokens.types

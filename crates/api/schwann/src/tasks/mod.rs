@@ -11,8 +11,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 pub(crate) use answerer::Answerer;
 pub use input::Input;
 pub(crate) use problem::Problem;
-use schwann_architectures::usage::{Head, Labels, Medium, TaskConfig};
 use schwann_artifact::Definition;
+use schwann_data::task_config::{Head, Labels, Modality, TaskConfig};
 pub(crate) use usage::{Overrides, gather, gather_if_sound};
 
 use crate::{Error, Model, Tensor};
@@ -67,7 +67,7 @@ impl Tasks {
 impl Model {
     /// Whether the model, with the files that came with it, is made for `task`.
     pub fn can(&self, task: Task) -> bool {
-        match (task, self.tasks.usage.as_ref().map(|usage| &usage.gives)) {
+        match (task, self.tasks.usage.as_ref().map(|usage| &usage.head)) {
             (Task::Generate, _) => !self.state.is_empty(),
             (Task::Embed, Ok(Head::Embedding(_))) | (Task::Classify, Ok(Head::Labels(_))) => true,
             (Task::Rerank, Ok(Head::Labels(labels))) => labels.relevance.is_some(),
@@ -80,7 +80,7 @@ impl Model {
         matches!(
             self.tasks.usage,
             Ok(TaskConfig {
-                reads: Medium::Images(_),
+                modality: Modality::Images(_),
                 ..
             })
         )
@@ -198,7 +198,7 @@ impl Model {
     }
 
     fn labels(&self, wanted: Task) -> Result<&Labels, Error> {
-        let Head::Labels(labels) = &self.expect(wanted)?.gives else {
+        let Head::Labels(labels) = &self.expect(wanted)?.head else {
             unreachable!("only labels serve this task")
         };
         Ok(labels)

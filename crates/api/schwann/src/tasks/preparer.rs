@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use schwann_architectures::usage::{Images, Medium};
+use schwann_data::task_config::{Images, Modality};
 use schwann_data::{Picture, Tokenizer};
 use schwann_runtime::{ExecutionContext, for_each};
 
@@ -26,18 +26,18 @@ pub(super) enum Reader {
 impl Preparer {
     /// `tokenizer` is the text of a `tokenizer.json`, if the model reads text.
     pub(crate) fn new(
-        medium: &Medium,
+        modality: &Modality,
         tokenizer: &str,
         most_tokens: usize,
     ) -> Result<Self, Problem> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        let reader = match medium {
-            Medium::Text(text) => Reader::Text(
+        let reader = match modality {
+            Modality::Text(text) => Reader::Text(
                 Tokenizer::parse(tokenizer, text)
                     .map_err(Problem::Prepare)?
                     .into(),
             ),
-            Medium::Images(images) => Reader::Images(images.clone()),
+            Modality::Images(images) => Reader::Images(images.clone()),
         };
         Ok(Self {
             number: COUNT.fetch_add(1, Ordering::Relaxed),

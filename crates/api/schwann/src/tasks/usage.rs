@@ -2,10 +2,8 @@
 
 use std::path::Path;
 
-use schwann_architectures::usage::{
-    Companions, Embedding, Head, Medium, Pooling, TaskConfig, Text,
-};
 use schwann_artifact::Definition;
+use schwann_data::task_config::{Companions, Embedding, Head, Modality, Pooling, TaskConfig, Text};
 use schwann_ir::Module;
 use serde::Deserialize;
 use serde_json::Value;
@@ -35,12 +33,12 @@ pub(crate) struct Overrides {
 pub(crate) fn gather(
     path: &Path,
     module: &mut Module,
-) -> Result<Metadata, schwann_architectures::Error> {
+) -> Result<Metadata, schwann_checkpoint::Error> {
     let Some(Companions {
-        usage,
+        config: usage,
         tokenizer,
         weights,
-    }) = schwann_architectures::usage::read(path, &module.graph)?
+    }) = schwann_data::task_config::read(path, &module.graph)?
     else {
         return Ok(Metadata::new());
     };
@@ -158,7 +156,7 @@ fn embedding<'u>(
 ) -> Result<&'u mut Embedding, Problem> {
     match usage {
         Ok(TaskConfig {
-            gives: Head::Embedding(embedding),
+            head: Head::Embedding(embedding),
             ..
         }) => Ok(embedding),
         Ok(_) => Err(no_effect(option, "which gives no embeddings")),
@@ -175,7 +173,7 @@ fn text<'u>(
 ) -> Result<&'u mut Text, Problem> {
     match usage {
         Ok(TaskConfig {
-            reads: Medium::Text(text),
+            modality: Modality::Text(text),
             ..
         }) => Ok(text),
         Ok(_) => Err(no_effect(option, "which reads images")),

@@ -88,7 +88,7 @@ impl Analyze {
                 "This is an artifact: it loads, and no longer holds its source's operators",
             );
             Analysis::default()
-        } else if schwann_architectures::is_checkpoint(&path) {
+        } else if schwann_checkpoint::is_checkpoint(&path) {
             let failure = if schwann_architectures::is_encoder(&path) {
                 schwann_architectures::import_encoder(&path).err()
             } else {
@@ -159,7 +159,7 @@ impl Analyze {
 fn without_gradient(path: &Path, operators: &Operators) -> Result<Vec<String>> {
     let graph = if schwann_artifact::is_artifact(path) {
         schwann_artifact::read(path)?.definition.graph
-    } else if schwann_architectures::is_checkpoint(path) {
+    } else if schwann_checkpoint::is_checkpoint(path) {
         let built = TrainableModel::open(path, None).and_then(|trainee| trainee.graph(true));
         return Ok(built.err().iter().map(ToString::to_string).collect());
     } else if schwann_stablehlo::is_stablehlo(path) {

@@ -3,8 +3,8 @@
 use schwann_ir::Expr;
 use schwann_ir::ops::{Gelu, Swish};
 
-use crate::config::Config;
-use crate::error::Result;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
 
 #[derive(Clone, Copy)]
 pub enum Activation {

@@ -4,8 +4,8 @@
 use schwann_ir::ops::Comparison;
 use schwann_ir::{DType, Expr, Tensor};
 
-use crate::config::Config;
-use crate::error::Result;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
 
 /// Hides the keys that lie `window` or more positions back.
 pub fn sliding_window<'g>(queries: Expr<'g>, keys: Expr<'g>, window: usize) -> Expr<'g> {

@@ -5,8 +5,8 @@ use std::cell::Cell;
 use schwann_decompose::random::{Draws, KEY};
 use schwann_ir::Expr;
 
-use crate::config::Config;
-use crate::error::Result;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
 
 /// What is dropped from.
 #[derive(Clone, Copy)]

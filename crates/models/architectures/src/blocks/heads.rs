@@ -4,8 +4,8 @@ use schwann_ir::ops::{Attention, EmptyRows, Sequences};
 use schwann_ir::{Dim, Expr};
 
 use super::Network;
-use crate::config::Config;
-use crate::error::Result;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
 
 /// Bounds the tables that are computed for each head, or for each place in one, before any weight
 /// confirms them.

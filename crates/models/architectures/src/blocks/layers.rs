@@ -7,7 +7,7 @@ use schwann_ir::ops::{Conv, Norm};
 use schwann_ir::{Dim, Expr};
 
 use super::{Network, Place, Purpose};
-use crate::error::Result;
+use schwann_checkpoint::Result;
 
 /// A module of the checkpoint, such as `model.layers.3`, whose layers are named from there.
 #[derive(Clone)]

@@ -7,8 +7,8 @@ use schwann_ir::ops::{Attention, Dequantize};
 use schwann_ir::{Builder, DType, Dim, Expr, Module, Name, Tensor, Type};
 
 use super::{Dropout, Place};
-use crate::error::Result;
-use crate::tensors::{Encoding, Tensors};
+use schwann_checkpoint::Result;
+use schwann_checkpoint::{Encoding, Tensors};
 
 /// What a graph is built for.
 #[derive(Clone, Copy, PartialEq)]
@@ -122,5 +122,64 @@ impl<'t> Network<'t> {
             weights: self.params.into_inner(),
             ..Module::default()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use schwann_checkpoint::gguf;
+    use schwann_ir::{Sizes, evaluate};
+
+    use super::*;
+
+    fn values(tensors: &Tensors, name: &str) -> Vec<f64> {
+        let shape: Vec<Dim> = tensors.stored[name]
+            .shape
+            .iter()
+            .map(|&size| size.into())
+            .collect();
+        let network = Network::new(tensors, None);
+        network
+            .builder
+            .output("values", network.weight(name, &shape).unwrap());
+        let module = network.finish().unwrap();
+        evaluate(&module.graph, &[], &Sizes::default(), &module.weights).unwrap()[0]
+            .tensor()
+            .unwrap()
+            .floats()
+    }
+
+    #[test]
+    fn each_gguf_type_dequantizes_as_in_the_gguf_package() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../../../tests/checkpoints/gguf/types.gguf");
+        let (_, tensors) = gguf::read(&path).unwrap();
+        let names: Vec<&str> = tensors
+            .stored
+            .keys()
+            .filter_map(|name| name.strip_suffix(".values"))
+            .collect();
+        assert_eq!(names.len(), 12);
+        for name in names {
+            let actual = values(&tensors, name);
+            let expected = values(&tensors, &format!("{name}.values"));
+            // An offset is rounded once more, as it becomes a zero.
+            let has_offsets = ["Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K"].contains(&name);
+            for (actual, expected) in actual.chunks(16).zip(expected.chunks(16)) {
+                let largest = expected
+                    .iter()
+                    .fold(0.0, |largest, value| value.abs().max(largest));
+                let tolerance = if has_offsets { 4e-7 * largest } else { 0.0 };
+                assert!(
+                    actual
+                        .iter()
+                        .zip(expected)
+                        .all(|(a, b)| (a - b).abs() <= tolerance),
+                    "{name}: {actual:?}"
+                );
+            }
+        }
     }
 }

@@ -7,8 +7,8 @@ use schwann_ir::ops::UnaryFn;
 use schwann_ir::{DType, Dim, Expr, Tensor};
 use serde_json::Value;
 
-use crate::config::{Config, Field};
-use crate::error::Result;
+use schwann_checkpoint::Result;
+use schwann_checkpoint::{Config, Field};
 
 /// Which elements of a head turn together.
 #[derive(Clone, Copy)]
@@ -134,7 +134,7 @@ impl Rope {
             Scaling::Llama3 => this.scale_as_llama3(&rope, original_context)?,
             Scaling::Yarn => this.read_yarn(&rope, original_context, context)?,
         }
-        rope.refuse_the_rest(&["finetuned", Self::SHARE, "type"])?;
+        rope.refuse_unread(&["finetuned", Self::SHARE, "type"])?;
         Ok(this)
     }
 

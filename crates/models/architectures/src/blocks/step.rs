@@ -4,8 +4,8 @@ use schwann_ir::ops::{Attention, EmptyRows, Scatter, Sequences, Update};
 use schwann_ir::{Builder, DType, Dim, Expr, Type};
 
 use super::{Heads, Network};
-use crate::PAGE;
-use crate::usage::IDS;
+use schwann_checkpoint::PAGE_SIZE;
+use schwann_checkpoint::graph_inputs::INPUT_IDS;
 
 /// Tokens that are new in this run.
 #[derive(Clone, Copy)]
@@ -79,7 +79,7 @@ impl<'g> Step<'g> {
         let builder = &network.builder;
         let pages = Dim::symbol("P");
         if network.purpose.has_variables() {
-            let ids = integers(builder, IDS, ["batch", "length"]);
+            let ids = integers(builder, INPUT_IDS, ["batch", "length"]);
             let [ids_in_a_row, positions] =
                 [ids, builder.iota(&ids.dim(1)).broadcast(&ids.shape())]
                     .map(|each| each.reshape(&[ids.ty().count()]));
@@ -137,7 +137,7 @@ impl<'g> Step<'g> {
     /// The positions in a sequence that a bias has to cover.
     pub fn key_positions(&self) -> Expr<'g> {
         self.network.builder.iota(&match &self.layout {
-            Layout::Paged(paging) => paging.page_table.dim(1) * PAGE.into(),
+            Layout::Paged(paging) => paging.page_table.dim(1) * PAGE_SIZE.into(),
             Layout::Dense([_, length]) => length.clone(),
         })
     }
@@ -254,7 +254,7 @@ impl<'g> Step<'g> {
     fn store(&mut self, slots: Expr<'g>, [keys, values]: [Expr<'g>; 2]) -> Cache<'g> {
         let builder = &self.network.builder;
         let layer = self.state.len() / 2;
-        let [heads, page, size] = [self.heads.keys, PAGE, self.heads.size].map(Dim::from);
+        let [heads, page, size] = [self.heads.keys, PAGE_SIZE, self.heads.size].map(Dim::from);
         let paged = [
             heads.clone(),
             self.paging().pages.clone(),

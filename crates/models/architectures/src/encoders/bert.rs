@@ -4,8 +4,9 @@ use schwann_ir::{Dim, Expr};
 
 use super::stack::{Names, Stack, after_padding, from_zero, token_inputs};
 use crate::blocks::{Network, Scope, padding};
-use crate::config::Config;
-use crate::error::Result;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
+use schwann_checkpoint::encoder_config::roberta_padding_id;
 
 const NAMES: Names = Names {
     layer: "encoder.layer",
@@ -48,7 +49,7 @@ pub fn build_roberta<'g>(
     let base = root.enter("roberta");
     let [words, places] = stack.words_and_places(config, &base, ids)?;
     let first_type = type_table(config, &base, &stack)?.slice(0, &Dim::ZERO, &Dim::ONE, 1);
-    let embedded = words + first_type + after_padding(places, ids, roberta_padding(config)?);
+    let embedded = words + first_type + after_padding(places, ids, roberta_padding_id(config)?);
     let x = stack.encode(&base, &NAMES, embedded, padding(mask))?;
     labels.map_or(Ok(x), |labels| {
         stack.classify(
@@ -61,12 +62,6 @@ pub fn build_roberta<'g>(
 }
 
 /// The id of the token that pads.
-pub fn roberta_padding(config: &Config) -> Result<usize> {
-    let id = u16::try_from(config.or("pad_token_id", 1_i64)?);
-    id.map(usize::from)
-        .map_err(|_| config.invalid("pad_token_id", "a token that has a position"))
-}
-
 fn type_table<'g>(config: &Config, base: &Scope<'g>, stack: &Stack) -> Result<Expr<'g>> {
     base.table(
         "embeddings.token_type_embeddings",

@@ -4,9 +4,9 @@ use schwann_ir::Expr;
 
 use super::stack::{Names, Stack, first_token, from_zero, token_inputs};
 use crate::blocks::{Activation, Heads, Network, Place, Scope, padding};
-use crate::config::Config;
-use crate::error::Result;
-use crate::families::layer_count;
+use crate::decoders::layer_count;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
 
 const NAMES: Names = Names {
     layer: "transformer.layer",

@@ -13,9 +13,12 @@ use std::path::Path;
 use schwann_ir::{Expr, Module};
 
 use crate::blocks::Network;
-use crate::config::Config;
-use crate::error::Result;
-use crate::{families, folder};
+use crate::decoders;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
+use schwann_checkpoint::encoder_config::{has_class, is_classifier};
+use schwann_checkpoint::file_names::CONFIG;
+use schwann_checkpoint::folder;
 
 /// Gives the logits if there is a number of labels, and otherwise the last hidden state.
 type Build = for<'g> fn(&Config, &'g Network<'g>, Option<usize>) -> Result<Expr<'g>>;
@@ -39,7 +42,6 @@ const BASES: [&str; 4] = [
     "ForPreTraining",
     "Model",
 ];
-const CLASSIFIERS: [&str; 2] = ["ForImageClassification", "ForSequenceClassification"];
 
 pub(crate) fn model_types() -> impl Iterator<Item = &'static str> {
     FAMILIES.iter().map(|&(name, _)| name)
@@ -47,7 +49,7 @@ pub(crate) fn model_types() -> impl Iterator<Item = &'static str> {
 
 /// Whether `path` is a checkpoint folder of a family that [`import_encoder`] builds.
 pub fn is_encoder(path: &Path) -> bool {
-    Config::read(&path.join(folder::CONFIG))
+    Config::read(&path.join(CONFIG))
         .is_ok_and(|config| config.choice("model_type", "", &FAMILIES).is_ok())
 }
 
@@ -61,7 +63,7 @@ pub fn import_encoder(folder: &Path) -> Result<Module> {
     let build = find(&config)?;
     let labels = label_count(&config)?;
 
-    let tensors = folder::weights::read(folder)?;
+    let tensors = folder::read_weights(folder)?;
     let network = Network::new(&tensors, None);
     let output = build(&config, &network, labels)?;
     network.builder.output(
@@ -78,23 +80,12 @@ pub fn import_encoder(folder: &Path) -> Result<Module> {
 /// The builder for a `config.json`.
 pub(crate) fn find(config: &Config) -> Result<Build> {
     let build = config.choice("model_type", "", &FAMILIES)?;
-    families::refuse_variants(config)?;
+    decoders::refuse_variants(config)?;
     ["auto_map", "is_causal", "is_decoder"]
         .iter()
         .try_for_each(|key| config.refuse(key))?;
     config.choice("position_embedding_type", "absolute", &[("absolute", ())])?;
     Ok(build)
-}
-
-pub(crate) fn is_classifier(config: &Config) -> Result<bool> {
-    has_class(config, &CLASSIFIERS)
-}
-
-fn has_class(config: &Config, endings: &[&str]) -> Result<bool> {
-    let classes: Vec<&str> = config.or("architectures", Vec::new())?;
-    Ok(classes
-        .iter()
-        .any(|class| endings.iter().any(|ending| class.ends_with(ending))))
 }
 
 /// `None` for a model without a head.
@@ -113,16 +104,4 @@ pub(crate) fn label_count(config: &Config) -> Result<Option<usize>> {
         return Err(config.error("architectures", comment));
     }
     Ok(None)
-}
-
-/// The most tokens that a model has positions for, if its config says.
-pub(crate) fn longest_text(config: &Config) -> Result<Option<usize>> {
-    let unused = match config.or("model_type", "")? {
-        "camembert" | "roberta" | "xlm-roberta" => bert::roberta_padding(config)? + 1,
-        "mpnet" => mpnet::PADDING + 1,
-        _ => 0,
-    };
-    Ok(config
-        .optional::<usize>("max_position_embeddings")?
-        .map(|positions| positions.saturating_sub(unused)))
 }

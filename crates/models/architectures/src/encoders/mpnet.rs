@@ -4,11 +4,9 @@ use schwann_ir::Expr;
 
 use super::stack::{Names, Stack, after_padding, token_inputs};
 use crate::blocks::{Network, RelativeBuckets, Scope, padding};
-use crate::config::Config;
-use crate::error::Result;
-
-/// The token that pads, whatever the config says.
-pub const PADDING: usize = 1;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
+use schwann_checkpoint::encoder_config::MPNET_PADDING_ID;
 
 const NAMES: Names = Names {
     layer: "encoder.layer",
@@ -37,7 +35,7 @@ pub fn build<'g>(
     let x = stack.encode(
         &base,
         &NAMES,
-        words + after_padding(places, ids, PADDING),
+        words + after_padding(places, ids, MPNET_PADDING_ID),
         bias,
     )?;
     labels.map_or(Ok(x), |labels| {

@@ -5,8 +5,8 @@ use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, Dim, Expr, Type};
 
 use crate::blocks::{Activation, Network, Scope};
-use crate::config::Config;
-use crate::error::Result;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
 
 const EPS: f64 = 1e-5;
 /// How many times narrower a bottleneck is than its block.

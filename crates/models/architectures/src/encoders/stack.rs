@@ -4,9 +4,9 @@ use schwann_ir::ops::{Comparison, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Type};
 
 use crate::blocks::{Activation, Heads, Network, Place, Scope};
-use crate::config::Config;
-use crate::error::Result;
-use crate::families::layer_count;
+use crate::decoders::layer_count;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
 
 /// The settings of a stack of layers.
 pub struct Stack {

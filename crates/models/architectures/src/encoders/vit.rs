@@ -4,8 +4,8 @@ use schwann_ir::{DType, Dim, Expr, Type};
 
 use super::stack::{Names, Stack, first_token};
 use crate::blocks::{Network, Place, Scope};
-use crate::config::Config;
-use crate::error::Result;
+use schwann_checkpoint::Config;
+use schwann_checkpoint::Result;
 
 const NAMES: Names = Names {
     layer: "encoder.layer",

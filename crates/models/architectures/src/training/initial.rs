@@ -6,7 +6,7 @@ use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, Variable};
 
 use super::TrainableModel;
-use crate::error::Result;
+use schwann_checkpoint::Result;
 
 /// The layers that a checkpoint for another task may lack.
 const HEADS: [&str; 3] = ["bert.pooler.", "classifier.", "pre_classifier."];

@@ -2,26 +2,21 @@
 //! files that they end in.
 
 mod initial;
-mod tensor_file;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use schwann_ir::Graph;
 use serde_json::{Map, Value, json};
-pub use tensor_file::{read_tensors, write_tensors};
+
+use schwann_checkpoint::encoder_config::is_classifier;
+use schwann_checkpoint::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER, TOOL_TEMPLATE};
+use schwann_checkpoint::folder::{read_config, read_weights};
+use schwann_checkpoint::{Config, Error, ModelFiles, Result, Tensors, file, tokenizer};
+use schwann_data::task_config::{Modality, Text, read_modality};
 
 use crate::blocks::{Dropout, Network, Purpose};
-use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::folder::text::TOOL_TEMPLATE;
-use crate::folder::{CONFIG, GENERATION, read_config, weights};
-use crate::tensors::Tensors;
-use crate::usage::{self, Files, Medium, Text};
-use crate::{encoders, families, file, tokenizer};
-
-/// The file of a checkpoint's weights.
-pub const WEIGHTS: &str = weights::WHOLE;
+use crate::{decoders, encoders};
 
 /// What a model learns.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -119,7 +114,7 @@ impl TrainableModel {
             ));
         }
         let tensors = if path.is_dir() {
-            weights::read(path)?
+            read_weights(path)?
         } else {
             Tensors::none(path)
         };
@@ -154,7 +149,7 @@ impl TrainableModel {
         let own = self.labels()?;
         let are_same = own.len() == labels.len()
             && own.iter().collect::<BTreeSet<_>>() == labels.iter().collect();
-        self.replaces_head = !(are_same && encoders::is_classifier(&self.config)?);
+        self.replaces_head = !(are_same && is_classifier(&self.config)?);
         let labels = if self.replaces_head {
             labels.to_vec()
         } else {
@@ -206,7 +201,7 @@ impl TrainableModel {
         };
         let mut context = None;
         if self.subject == Subject::Language {
-            context = Some(families::find(&self.config)?(&self.config, &network)?.context_length);
+            context = Some(decoders::find(&self.config)?(&self.config, &network)?.context_length);
         } else {
             network.builder.output(
                 "logits",
@@ -217,8 +212,8 @@ impl TrainableModel {
     }
 
     /// How its inputs are read, and for texts the contents of a `tokenizer.json`.
-    pub fn reads(&self) -> Result<(Medium, Option<String>)> {
-        let files = Files::around(&self.companions);
+    pub fn reads(&self) -> Result<(Modality, Option<String>)> {
+        let files = ModelFiles::around(&self.companions);
         let (graph, context) = self.build(false)?;
         let needed: &[&str] = match self.subject {
             Subject::Images => &["preprocessor_config.json"],
@@ -232,13 +227,11 @@ impl TrainableModel {
             );
             return Err(Error::unsupported(&self.companions, problem));
         }
-        let plain_file = files
-            .find(tokenizer::TOKENIZER)
-            .filter(|_| !self.applies_settings);
+        let plain_file = files.find(TOKENIZER).filter(|_| !self.applies_settings);
         let plain = plain_file.map(|path| file::text(&path)).transpose()?;
         if context.is_none() {
-            let (medium, json) = usage::medium(&files, &self.config, &graph)?;
-            return Ok((medium, plain.or(json)));
+            let (modality, json) = read_modality(&files, &self.config, &graph)?;
+            return Ok((modality, plain.or(json)));
         }
         let json = match plain {
             Some(json) => json,
@@ -250,19 +243,19 @@ impl TrainableModel {
             max_length: usize::MAX,
             longest: context,
         };
-        Ok((Medium::Text(whole), Some(json)))
+        Ok((Modality::Text(whole), Some(json)))
     }
 
     /// The number of its tokens, and the one that ends a document, as far as its files say.
     pub fn vocabulary(&self) -> Result<(Option<usize>, Option<i64>)> {
-        let files = Files::around(&self.companions);
+        let files = ModelFiles::around(&self.companions);
         let first_end = |config: &Config| {
             Ok::<_, Error>(config.or("eos_token_id", Vec::new())?.first().copied())
         };
         let mut end = first_end(&self.config)?;
         if end.is_none() && self.subject == Subject::Language && self.applies_settings {
-            end = first_end(&files.config(GENERATION)?)?;
-            if end.is_none() && files.find(tokenizer::TOKENIZER).is_some() {
+            end = first_end(&files.config(GENERATION_CONFIG)?)?;
+            if end.is_none() && files.find(TOKENIZER).is_some() {
                 end = tokenizer::read(&files, &self.config)?
                     .end_token
                     .map(i64::from);

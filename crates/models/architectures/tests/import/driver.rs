@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use schwann_architectures::PAGE;
+use schwann_checkpoint::PAGE_SIZE;
 use schwann_ir::{DType, Datum, Module, Sizes, Tensor, evaluate};
 
 /// The pages of each sequence, and as many for its source.
@@ -117,7 +117,9 @@ impl<'m> Driver<'m> {
         );
         self.set(
             &format!("{prefix}slots"),
-            tokens().map(|(run, _, at)| (page(run, at / PAGE) * PAGE + at % PAGE) as i64),
+            tokens().map(|(run, _, at)| {
+                (page(run, at / PAGE_SIZE) * PAGE_SIZE + at % PAGE_SIZE) as i64
+            }),
         );
 
         let offsets = |len: fn(&Range<usize>) -> usize| {

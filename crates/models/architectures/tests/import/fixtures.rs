@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use schwann_architectures::ModelConfig;
+use schwann_checkpoint::ModelConfig;
 use schwann_ir::Module;
 use serde_json::Value;
 use tempfile::TempDir;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use schwann_architectures::{Error, is_checkpoint};
+use schwann_checkpoint::{Error, is_checkpoint};
 use schwann_ir::DType;
 use serde_json::{Value, json};
 
@@ -146,7 +146,7 @@ fn the_card_gathers_what_the_folder_says() {
         );
     let card = folder.import().1;
     assert_eq!(
-        (&*card.architecture, card.context_length, card.vocabulary),
+        (&*card.architecture, card.context_length, card.vocab_size),
         ("llama", 512, 24)
     );
     assert_eq!(

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use schwann_architectures::ModelConfig;
+use schwann_checkpoint::ModelConfig;
 use schwann_ir::DType;
 use tempfile::NamedTempFile;
 use tokenizers::Tokenizer;
@@ -41,7 +41,7 @@ fn patched(name: &str, marker: &str, offset: usize, new: &[u8]) -> NamedTempFile
 fn the_card_comes_from_the_metadata() {
     let card = card("llama2");
     assert_eq!(
-        (&*card.architecture, card.context_length, card.vocabulary),
+        (&*card.architecture, card.context_length, card.vocab_size),
         ("llama", 512, 24)
     );
     assert_eq!(card.end_tokens, [2, 3]);

@@ -39,7 +39,7 @@ fn check(checkpoint: &str, expected: &str) {
         relative_error(&prefill(&module), &expected),
         relative_error(
             &decode(&module, SKIPPED),
-            &expected[SKIPPED * card.vocabulary..],
+            &expected[SKIPPED * card.vocab_size..],
         ),
     ];
     assert!(errors.iter().all(|&error| error < 1e-5), "{errors:?}");

@@ -1,6 +1,6 @@
 //! The files that say how a model reads texts or images, and what its outputs mean.
 //!
-//! With the hub, all that the [`Reader`](crate::hub::Reader) follows are fetched. Without it, the
+//! With the hub, all of them are fetched. Without it, the
 //! cache has to know of each *decisive* one whether it exists. The others are rare, or repeat a
 //! decisive one, and other programs that fill the cache do not ask for them. Such a file counts as
 //! absent unless the cache knows that it exists.
@@ -10,6 +10,7 @@ use std::fs;
 
 use serde::Deserialize;
 
+use crate::file_names::COMPANIONS;
 use crate::hub::checkpoint::{CONFIG, GENERATION, WEIGHTS};
 use crate::hub::error::Problem;
 use crate::hub::snapshot::{Presence, Snapshot};
@@ -49,12 +50,11 @@ pub struct Companions<'a> {
 }
 
 impl<'a> Companions<'a> {
-    /// Fetches those of `names` that exist and have an effect.
+    /// Fetches the companions that exist and have an effect.
     pub fn fetch(
         snapshot: &mut Snapshot,
         model: &'a str,
         folders: &'a [&'a str],
-        names: &[&'a str],
     ) -> Result<Self, Problem> {
         let mut companions = Self {
             model,
@@ -72,7 +72,7 @@ impl<'a> Companions<'a> {
         companions.find(snapshot, MODULES)?;
         companions.find(snapshot, SENTENCE_CONFIG)?;
         let needs_older_name = companions.has(MODULES) && !companions.has(SENTENCE_CONFIG);
-        for &name in names {
+        for name in COMPANIONS {
             let is_older_name = name.starts_with("sentence_");
             if name != VOCABULARY
                 && name != TOKENIZER_CONFIG

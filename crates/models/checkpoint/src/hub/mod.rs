@@ -10,7 +10,6 @@
 //! The `hf-hub` crate (1.0) is not used: it does not resume a download, check its status, size or
 //! checksum, fall back to the cache on 401, 403 or 429, or follow an absolute redirect for
 //! metadata. It takes any 404 for a missing file, and cannot be told to do without Xet.
-#![forbid(unsafe_code)]
 
 mod cache;
 mod checkpoint;
@@ -59,13 +58,14 @@ pub enum Kind {
     Encoder,
 }
 
-/// What the code that will read a model needs.
-pub struct Reader {
-    /// The files beside the weights that it follows.
-    pub files: &'static [&'static str],
+/// What the hub client asks of the code that will import a model.
+pub struct Importer {
     /// Given a folder with a `config.json` but perhaps no weights yet, says what it holds or why
     /// that is refused.
     pub check: fn(&Path, Wanted) -> Result<Kind, String>,
+    /// The companion files that the model file at a path refers to, relative to its folder, such as
+    /// ONNX's external data. A file that cannot be parsed has none.
+    pub external_files: fn(&Path) -> Vec<String>,
 }
 
 /// Returns true once the caller wants to stop.
@@ -86,7 +86,7 @@ pub struct Resolved {
 pub fn resolve(
     model: &Path,
     wanted: Wanted,
-    reader: &Reader,
+    importer: &Importer,
     cancelled: Cancelled,
 ) -> Result<Resolved, Error> {
     // The error for a missing file would quote it, with any password.
@@ -106,7 +106,7 @@ pub fn resolve(
         &Query {
             id: &id,
             wanted,
-            reader,
+            importer,
         },
         cancelled,
     )

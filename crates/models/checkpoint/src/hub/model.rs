@@ -8,7 +8,7 @@ use crate::hub::companions::{Companions, PREPROCESSOR, TOKENIZER, VOCABULARY};
 use crate::hub::error::Problem;
 use crate::hub::id::{self, HubId};
 use crate::hub::snapshot::{Presence, Snapshot};
-use crate::hub::{Kind, Reader, Wanted};
+use crate::hub::{Importer, Kind, Wanted};
 
 /// Where a repository usually keeps its ONNX model.
 const ONNX_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
@@ -39,7 +39,7 @@ impl Wanted {
 pub struct Query<'a> {
     pub id: &'a HubId<'a>,
     pub wanted: Wanted,
-    pub reader: &'a Reader,
+    pub importer: &'a Importer,
 }
 
 /// A model that is whole in the cache.
@@ -93,8 +93,8 @@ impl Query<'_> {
             snapshot.require(file)?;
         } else if self.wanted == Wanted::Preprocessor {
             let folders = [folder];
-            let companions = Companions::fetch(snapshot, folder, &folders, self.reader.files)?;
-            let kind = (self.reader.check)(&snapshot.path(folder), self.wanted)
+            let companions = Companions::fetch(snapshot, folder, &folders)?;
+            let kind = (self.importer.check)(&snapshot.path(folder), self.wanted)
                 .map_err(Problem::Unsupported)?;
             companions.complete(snapshot, kind)?;
         } else if is_checkpoint || name == CONFIG {
@@ -113,8 +113,7 @@ impl Query<'_> {
                 // Its companions may also lie one folder up.
                 let above = folder.strip_suffix('/').map(|own| split_folder(own).0);
                 let folders: Vec<&str> = [folder].into_iter().chain(above).collect();
-                Companions::fetch(snapshot, file, &folders, self.reader.files)?
-                    .complete(snapshot, Kind::Encoder)?;
+                Companions::fetch(snapshot, file, &folders)?.complete(snapshot, Kind::Encoder)?;
             }
             snapshot.require(file)?;
             // An artifact has no external data, and compiling a damaged model says better what is
@@ -122,7 +121,7 @@ impl Query<'_> {
             require_parts(
                 snapshot,
                 folder,
-                schwann_onnx::external_files(&snapshot.path(file)).unwrap_or_default(),
+                (self.importer.external_files)(&snapshot.path(file)),
             )?;
         }
 
@@ -145,9 +144,9 @@ impl Query<'_> {
         if snapshot.probe(&format!("{folder}{ADAPTER}"))? == Presence::Present {
             return Err(Problem::Adapter);
         }
-        let kind = (self.reader.check)(&snapshot.path(folder), self.wanted)
+        let kind = (self.importer.check)(&snapshot.path(folder), self.wanted)
             .map_err(Problem::Unsupported)?;
-        Companions::fetch(snapshot, folder, &[folder], self.reader.files)?.complete(snapshot, kind)
+        Companions::fetch(snapshot, folder, &[folder])?.complete(snapshot, kind)
     }
 
     fn choose(&self, snapshot: &mut Snapshot) -> Result<&str, Problem> {

@@ -150,7 +150,7 @@ pub fn is_object(line: &[u8]) -> bool {
 }
 
 fn parse(line: &[u8]) -> Result<Value> {
-    schwann_architectures::json::parse(encoding::utf8(line)?).map_err(|error| {
+    schwann_checkpoint::json::parse(encoding::utf8(line)?).map_err(|error| {
         DocumentError::InvalidJson(error.to_string().replace(" at line 1 column ", " at byte "))
     })
 }

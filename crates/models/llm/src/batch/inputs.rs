@@ -1,6 +1,6 @@
 //! The inputs of a model's graph for one step.
 
-use schwann_architectures::PAGE;
+use schwann_checkpoint::PAGE_SIZE;
 use schwann_ir::{DType, Tensor};
 
 use super::sequence::Sequence;
@@ -92,7 +92,7 @@ impl Tokens {
             .map(|(tokens, ..)| tokens.len())
             .max()
             .unwrap_or(0);
-        let width = longest.div_ceil(PAGE).next_multiple_of(WIDTH_STEP);
+        let width = longest.div_ceil(PAGE_SIZE).next_multiple_of(WIDTH_STEP);
         let mut total = 0;
         let mut all = Self {
             offsets: vec![0],
@@ -104,7 +104,7 @@ impl Tokens {
                 all.ids.push(id.into());
                 all.positions.push(position as i64);
                 all.slots
-                    .push((pages[position / PAGE] * PAGE + position % PAGE) as i64);
+                    .push((pages[position / PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE) as i64);
             }
             total += tokens.len() as i64;
             all.offsets.push(all.ids.len() as i64);

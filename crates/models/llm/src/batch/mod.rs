@@ -19,7 +19,7 @@ pub use cache::{Cache, StateSize};
 use inputs::{Part, inputs};
 use pages::{Pages, Prefix};
 use requests::{Request, RequestKey};
-use schwann_architectures::{ModelConfig, PAGE};
+use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_ir::Tensor;
 use sequence::Sequence;
 
@@ -125,7 +125,7 @@ impl Batcher {
         forward: Box<Forward>,
         cache: &CacheSettings,
     ) -> Result<Self, BatchError> {
-        let pages = cache.tokens.div_ceil(PAGE);
+        let pages = cache.tokens.div_ceil(PAGE_SIZE);
         Ok(Self {
             cache: Cache::new(&cache.states, pages).ok_or(BatchError::OutOfMemory(cache.tokens))?,
             copied: Vec::new(),
@@ -191,14 +191,15 @@ impl Batcher {
     /// How many more tokens a sequence can take.
     pub fn room(&self, id: SequenceId) -> usize {
         let sequence = &self.sequences[&id];
-        let cached = (self.pages.capacity() - sequence.source.len().div_ceil(PAGE)) * PAGE;
+        let cached =
+            (self.pages.capacity() - sequence.source.len().div_ceil(PAGE_SIZE)) * PAGE_SIZE;
         self.card.context_length.min(cached) - sequence.tokens.len()
     }
 
     /// A copy of a sequence, which shares the pages that have been written.
     pub fn fork(&mut self, id: SequenceId) -> SequenceId {
         let mut copy = self.sequences[&id].clone();
-        copy.pages.truncate(copy.read.div_ceil(PAGE));
+        copy.pages.truncate(copy.read.div_ceil(PAGE_SIZE));
         if copy.read == 0 {
             copy.source_pages.clear();
         }
@@ -227,7 +228,7 @@ impl Batcher {
             ));
         }
         let all = self.read(&chosen)?;
-        let width = self.card.vocabulary * size_of::<f32>();
+        let width = self.card.vocab_size * size_of::<f32>();
         let finished = chosen
             .into_iter()
             .filter(|&(.., wanted)| wanted > 0)
@@ -259,13 +260,13 @@ impl Batcher {
 
     fn checked(&self, source: &[u32], tokens: &[u32]) -> Result<Sequence, BatchError> {
         let ModelConfig {
-            vocabulary,
+            vocab_size: vocabulary,
             context_length,
             decoder_start,
             ..
         } = self.card;
         let longest = source.len().max(tokens.len());
-        let pages = source.len().div_ceil(PAGE) + tokens.len().div_ceil(PAGE);
+        let pages = source.len().div_ceil(PAGE_SIZE) + tokens.len().div_ceil(PAGE_SIZE);
         if tokens.is_empty() || source.is_empty() && decoder_start.is_some() {
             Err(BatchError::Empty)
         } else if let Some(&token) = source
@@ -281,8 +282,8 @@ impl Batcher {
             })
         } else if pages > self.pages.capacity() {
             Err(BatchError::BeyondCache {
-                tokens: pages * PAGE,
-                limit: self.pages.capacity() * PAGE,
+                tokens: pages * PAGE_SIZE,
+                limit: self.pages.capacity() * PAGE_SIZE,
             })
         } else {
             Ok(Sequence {
@@ -348,7 +349,7 @@ impl Batcher {
         );
         let shape = [
             parts.iter().map(|part| part.wanted).sum(),
-            self.card.vocabulary,
+            self.card.vocab_size,
         ];
         let logits =
             Some(logits.map_err(BatchError::Run)?).filter(|logits| logits.shape() == shape);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use schwann_architectures::PAGE;
+use schwann_checkpoint::PAGE_SIZE;
 
 /// Stands for all tokens up to the end of some page. No two different runs of tokens ever have the
 /// same.
@@ -10,7 +10,7 @@ use schwann_architectures::PAGE;
 pub(super) struct Prefix(u64);
 
 /// A full page's tokens, and those before them.
-type Key = (Prefix, [u32; PAGE]);
+type Key = (Prefix, [u32; PAGE_SIZE]);
 
 #[derive(Default)]
 struct Page {
@@ -102,13 +102,13 @@ impl Pages {
     }
 
     /// The page that holds `tokens` after `prefix`, and the prefix that it ends.
-    pub fn find(&self, prefix: Prefix, tokens: &[u32; PAGE]) -> Option<(usize, Prefix)> {
+    pub fn find(&self, prefix: Prefix, tokens: &[u32; PAGE_SIZE]) -> Option<(usize, Prefix)> {
         self.known.get(&(prefix, *tokens)).copied()
     }
 
     /// Notes that `page` holds `tokens` after `prefix`, unless another does too. Gives the prefix
     /// that it ends.
-    pub fn remember(&mut self, page: usize, prefix: Prefix, tokens: &[u32; PAGE]) -> Prefix {
+    pub fn remember(&mut self, page: usize, prefix: Prefix, tokens: &[u32; PAGE_SIZE]) -> Prefix {
         let (_, longer) = self.known.entry((prefix, *tokens)).or_insert_with(|| {
             self.pages[page].key = Some((prefix, *tokens));
             self.clock += 1;

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use schwann_architectures::PAGE;
+use schwann_checkpoint::PAGE_SIZE;
 
 use super::plan::Plan;
 use super::requests::Members;
@@ -82,9 +82,9 @@ impl Batcher {
             self.pages.release(shared);
         }
         own.pages
-            .resize_with(own.tokens.len().div_ceil(PAGE), || self.pages.take());
+            .resize_with(own.tokens.len().div_ceil(PAGE_SIZE), || self.pages.take());
         own.source_pages
-            .resize_with(own.source.len().div_ceil(PAGE), || self.pages.take());
+            .resize_with(own.source.len().div_ceil(PAGE_SIZE), || self.pages.take());
     }
 
     /// The sequences with the worst claims whose pages make room for `id`. None if they would not

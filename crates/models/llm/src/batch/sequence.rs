@@ -1,6 +1,6 @@
 //! One sequence of tokens, and its part of the cache.
 
-use schwann_architectures::PAGE;
+use schwann_checkpoint::PAGE_SIZE;
 
 use super::pages::{Pages, Prefix};
 use super::requests::RequestKey;
@@ -37,7 +37,7 @@ impl Sequence {
 
     /// For all its tokens, shared or not.
     pub fn pages_needed(&self) -> usize {
-        self.tokens.len().div_ceil(PAGE) + self.source.len().div_ceil(PAGE)
+        self.tokens.len().div_ceil(PAGE_SIZE) + self.source.len().div_ceil(PAGE_SIZE)
     }
 
     pub fn held(&self) -> impl DoubleEndedIterator<Item = usize> {
@@ -54,13 +54,13 @@ impl Sequence {
             };
             pages.share(page);
             self.pages.push(page);
-            (self.prefix, self.read) = (Some(longer), self.read + PAGE);
+            (self.prefix, self.read) = (Some(longer), self.read + PAGE_SIZE);
         }
     }
 
     /// The index of a page that it is going to write to, and that a fork still shares.
     pub fn shared_page(&self, pages: &Pages) -> Option<usize> {
-        Some(self.read / PAGE).filter(|&index| {
+        Some(self.read / PAGE_SIZE).filter(|&index| {
             self.pages
                 .get(index)
                 .is_some_and(|&page| pages.users(page) > 1)
@@ -76,7 +76,7 @@ impl Sequence {
     /// Counts `count` more tokens as read.
     pub fn advance(&mut self, count: usize, pages: &mut Pages) {
         let (full, _) = self.tokens[..self.read + count].as_chunks();
-        for (&page, tokens) in self.pages.iter().zip(full).skip(self.read / PAGE) {
+        for (&page, tokens) in self.pages.iter().zip(full).skip(self.read / PAGE_SIZE) {
             self.prefix = self
                 .prefix
                 .map(|prefix| pages.remember(page, prefix, tokens));

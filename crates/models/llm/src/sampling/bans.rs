@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use schwann_architectures::{GenerationConfig, ModelConfig};
+use schwann_checkpoint::{GenerationConfig, ModelConfig};
 
 use crate::Decoding;
 

@@ -9,7 +9,7 @@ use std::thread;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory, token_bytes_from_tokenizer_json};
-use schwann_architectures::ModelConfig;
+use schwann_checkpoint::ModelConfig;
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -52,13 +52,13 @@ pub struct SchemaCompiler {
 impl SchemaCompiler {
     pub fn new(card: &ModelConfig) -> Result<Self, Error> {
         let mut spellings = spellings(card)?;
-        spellings.resize(card.vocabulary, Vec::new());
+        spellings.resize(card.vocab_size, Vec::new());
         for &token in &card.end_tokens {
             spellings.get_mut(token as usize).map(std::mem::take);
         }
         // A model may have several end tokens or none, so one more token stands for them all.
         spellings.push(Vec::new());
-        let info = TokRxInfo::new(spellings.len() as u32, card.vocabulary as u32);
+        let info = TokRxInfo::new(spellings.len() as u32, card.vocab_size as u32);
         let environment: TokEnv =
             Arc::new(ApproximateTokEnv::new(TokTrie::from(&info, &spellings)));
         let mut factory = ParserFactory::new_simple(&environment).map_err(refusal)?;

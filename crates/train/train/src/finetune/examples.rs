@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use schwann_architectures::training::{Subject, TrainableModel};
-use schwann_architectures::usage::{IDS, Images, MASK, Medium, TYPES};
+use schwann_checkpoint::graph_inputs::{ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS};
+use schwann_data::task_config::{Images, Modality};
 use schwann_data::{Picture, Tokenizer};
 use schwann_ir::ops::RandomStream;
 use schwann_ir::{Name, Tensor};
@@ -94,14 +95,14 @@ impl Reader {
             vocabulary: trainee.vocabulary()?,
         };
         match trainee.reads()? {
-            (Medium::Images(images), _) => {
+            (Modality::Images(images), _) => {
                 ensure!(
                     max_length.is_none(),
                     "this model reads images, which have no `--max-length`"
                 );
                 reader.images = Some(images);
             }
-            (Medium::Text(mut text), tokenizer) => {
+            (Modality::Text(mut text), tokenizer) => {
                 let longest = text.longest.unwrap_or(usize::MAX);
                 ensure!(
                     max_length.is_none_or(|length| length <= longest),
@@ -358,9 +359,9 @@ impl Examples {
         let mut batch = Vec::new();
         for name in inputs {
             let tensor = match (&**name, &self.images) {
-                (IDS, _) => by_token(i64::from),
-                (MASK, _) => by_token(|_| 1),
-                (TYPES, _) => by_token(|_| 0),
+                (INPUT_IDS, _) => by_token(i64::from),
+                (ATTENTION_MASK, _) => by_token(|_| 1),
+                (TOKEN_TYPE_IDS, _) => by_token(|_| 0),
                 (LABELS, _) => {
                     let labels = padded(
                         if matches!(rows[0], Example::Block(_)) {

@@ -9,7 +9,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use crate::{Objective, Progress, Trainer};
-use schwann_architectures::training::{WEIGHTS, write_tensors};
+use schwann_checkpoint::file_names::WEIGHTS;
+use schwann_checkpoint::write_tensors;
 use schwann_comm::Rank;
 use schwann_ir::Variable;
 use schwann_os::write_atomically;

@@ -31,7 +31,7 @@ pub use settings::{Method, Schedule, Settings};
 pub enum Error {
     /// See there.
     #[error(transparent)]
-    Model(#[from] schwann_architectures::Error),
+    Model(#[from] schwann_checkpoint::Error),
     /// See there.
     #[error(transparent)]
     Train(#[from] crate::Error),

@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use bytes::Bytes;
-use schwann_architectures::training::{read_tensors, write_tensors};
+use schwann_checkpoint::{read_tensors, write_tensors};
 use schwann_compiler::Share;
 use serde::{Deserialize, Serialize};
 

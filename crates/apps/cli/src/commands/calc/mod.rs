@@ -254,7 +254,7 @@ impl Calc {
         [batch, length]: [usize; 2],
         roof: Roof,
     ) -> Row {
-        let cache_bytes = (length.next_multiple_of(schwann_architectures::PAGE) as u64)
+        let cache_bytes = (length.next_multiple_of(schwann_checkpoint::PAGE_SIZE) as u64)
             .saturating_mul(batch as u64)
             .saturating_mul(footprint.token_bytes as u64);
         let for_a_token = (batch as u64)

@@ -1,0 +1,163 @@
+//! Reads the modules that sentence-transformers puts after a model.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use schwann_ir::{DType, Dim, Name, Tensor};
+
+use super::{Dense, Embedding, Modality, Pooling};
+use schwann_checkpoint::Config;
+use schwann_checkpoint::ModelFiles;
+use schwann_checkpoint::file_names::SENTENCE_TRANSFORMERS_CONFIG;
+use schwann_checkpoint::file_names::{CONFIG, MODULES};
+use schwann_checkpoint::folder::{self, module_folder};
+use schwann_checkpoint::{Error, Result};
+
+/// In the order in which they must come.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Module {
+    Transformer,
+    Pooling,
+    Dense,
+    Normalize,
+}
+
+const KINDS: [(&str, Module); 4] = [
+    ("Transformer", Module::Transformer),
+    ("Pooling", Module::Pooling),
+    ("Dense", Module::Dense),
+    ("Normalize", Module::Normalize),
+];
+
+/// Older saves have a flag for each of [`Pooling::NAMES`].
+const FLAGS: [&str; 6] = [
+    "cls_token",
+    "max_tokens",
+    "mean_tokens",
+    "mean_sqrt_len_tokens",
+    "weightedmean_tokens",
+    "lasttoken",
+];
+
+/// `shape` is that of the graph's output. The weights of any further layers are added to `weights`.
+pub fn read(
+    files: &ModelFiles,
+    shape: &[Dim],
+    modality: &Modality,
+    weights: &mut BTreeMap<Name, Tensor>,
+) -> Result<Embedding> {
+    files
+        .config(SENTENCE_TRANSFORMERS_CONFIG)?
+        .refuse("truncate_dim")?;
+    let pooling = match (shape.len(), modality) {
+        (2, _) => Vec::new(),
+        (3, Modality::Images(_)) => vec![Pooling::Cls],
+        _ => vec![Pooling::Mean],
+    };
+    let mut embedding = Embedding {
+        pooling,
+        pools_prefix: true,
+        dense: Vec::new(),
+        normalize: false,
+    };
+    let Some(list) = files.find(MODULES).filter(|_| shape.len() == 3) else {
+        return Ok(embedding);
+    };
+
+    let mut previous = None;
+    for module in Config::read_list(&list)? {
+        let kind = module.class("type", "", &KINDS)?;
+        if previous
+            .replace(kind)
+            .is_some_and(|last| last > kind || (last == kind && kind != Module::Dense))
+        {
+            return Err(module.error(
+                "type",
+                "but the order must be Transformer, Pooling, Dense, Normalize",
+            ));
+        }
+        match kind {
+            Module::Transformer => {}
+            Module::Pooling => {
+                let settings = Config::read(&module_folder(&module, &list)?.join(CONFIG))?;
+                embedding.pooling = modes(&settings)?;
+                embedding.pools_prefix = settings.or("include_prompt", true)?;
+            }
+            Module::Dense => {
+                let pooled = || &shape[2] * &Dim::from(embedding.pooling.len());
+                let inputs = embedding
+                    .dense
+                    .last()
+                    .map_or_else(pooled, |last| last.width.into());
+                let name = format!("embedding.dense.{}", embedding.dense.len());
+                embedding.dense.push(dense(
+                    &module_folder(&module, &list)?,
+                    &name,
+                    inputs,
+                    weights,
+                )?);
+            }
+            Module::Normalize => embedding.normalize = true,
+        }
+    }
+    Ok(embedding)
+}
+
+fn modes(settings: &Config) -> Result<Vec<Pooling>> {
+    const MODE: &str = "pooling_mode";
+    let names: Vec<&str> = settings.or(MODE, Vec::new())?;
+    if !names.is_empty() {
+        return names
+            .into_iter()
+            .map(|name| settings.meaning(MODE, name, &Pooling::NAMES))
+            .collect();
+    }
+    let flagged = FLAGS
+        .iter()
+        .zip(Pooling::NAMES)
+        .filter(|(flag, _)| settings.is_set(&format!("{MODE}_{flag}")));
+    let modes: Vec<_> = flagged.map(|(_, (_, mode))| mode).collect();
+    Ok(if modes.is_empty() {
+        vec![Pooling::Mean]
+    } else {
+        modes
+    })
+}
+
+fn dense(
+    folder: &Path,
+    name: &str,
+    inputs: Dim,
+    weights: &mut BTreeMap<Name, Tensor>,
+) -> Result<Dense> {
+    let settings = Config::read(&folder.join(CONFIG))?;
+    let tensors = folder::read_weights(folder)?;
+    settings.refuse("use_residual")?;
+    for key in ["module_input_name", "module_output_name"] {
+        settings.choice(key, "sentence_embedding", &[("sentence_embedding", ())])?;
+    }
+    let width: usize = settings.required("out_features")?;
+    let mut take = |part: &str, shape: &[Dim]| {
+        let (stored_name, stored) = tensors.with_shape(&format!("linear.{part}"), shape)?;
+        let name = format!("{name}.{part}");
+        let stored = tensors.as_floats(&stored_name, stored)?;
+        weights.insert(
+            name.as_str().into(),
+            Tensor::from_floats(DType::F32, stored.shape(), stored.floats()),
+        );
+        Ok::<_, Error>(name)
+    };
+    Ok(Dense {
+        weight: take("weight", &[width.into(), inputs])?,
+        bias: settings
+            .or("bias", true)?
+            .then(|| take("bias", &[width.into()]))
+            .transpose()?,
+        width,
+        tanh: settings.class(
+            "activation_function",
+            "Tanh",
+            &[("Identity", false), ("Tanh", true)],
+        )?,
+    })
+}
