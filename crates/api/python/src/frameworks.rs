@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyTuple};
 use schwann::Value;
-use schwann::internal::{Captured, Dialect};
+use schwann::capture::{self, Dialect, Program};
 
 use crate::error::{failure, from_facade, without_gil};
 use crate::model::Model;
@@ -33,7 +33,7 @@ pub fn compile_program(
             arrays::to_tensor(&name.to_string(), &array)?,
         ))
     });
-    let program = Captured {
+    let program = Program {
         dialect,
         text,
         weights: named.collect::<PyResult<_>>()?,
@@ -51,13 +51,13 @@ pub fn compile_program(
 /// The ATen operators that can be imported.
 #[pyfunction]
 pub fn aten_operators() -> Vec<&'static str> {
-    schwann_torch::supported_operators()
+    capture::aten_operators()
 }
 
 /// For each node of an ATen graph, why it cannot be imported, or `None`.
 #[pyfunction]
 pub fn aten_obstacles(text: &str) -> PyResult<Vec<Option<String>>> {
-    schwann_torch::obstacles(text).map_err(failure)
+    capture::aten_obstacles(text).map_err(failure)
 }
 
 /// The outputs of `model` for the PyTorch `tensors` that have these `names`, computed on the
@@ -75,13 +75,13 @@ pub fn run_on_openmp<'py>(
         let tensor = dlpack::to_tensor(&name, tensor)?;
         inputs.push((name, tensor));
     }
-    // Lent, so that the last reference to each tensor is dropped with the GIL held.
+    // Borrowed, so that the last reference to each tensor is dropped with the GIL held.
     let run = || {
         model
             .0
             .run(inputs.iter().map(|(name, tensor)| (name, tensor)))
     };
-    let outputs = without_gil(py, || schwann_runtime::on_openmp(run))?.map_err(from_facade)?;
+    let outputs = without_gil(py, || capture::on_openmp(run))?.map_err(from_facade)?;
     let as_array = |(name, value): (String, Value)| match value {
         Value::Tensor(tensor) => arrays::to_array(py, &name, tensor),
         _ => Err(failure(format!("output `{name}` is no tensor"))),

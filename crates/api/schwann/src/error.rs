@@ -74,6 +74,7 @@ impl Error {
                 error: EvalError::Ranks(_),
                 ..
             } => ErrorKind::System,
+            Collective(error) => error.kind(),
             Late(_) => ErrorKind::Timeout,
             NotANumber { .. } => ErrorKind::NotANumber,
             Threads(_)
@@ -196,6 +197,8 @@ pub(crate) enum Cause {
     NotWithRanks(&'static str),
     #[error("cannot start the thread of a rank: {0}")]
     NoThread(io::Error),
+    #[error(transparent)]
+    Collective(crate::distributed::BenchmarkError),
     #[error(transparent)]
     CacheSetting(schwann_artifact::cache::SettingError),
     #[error("{setting} cannot be `{name}`; choose one of {}", choices.join(", "))]

@@ -17,12 +17,14 @@
 #![warn(unreachable_pub)]
 
 mod cache;
+pub mod capture;
 mod context;
 mod counters;
 mod custom;
 pub mod data;
 mod defaults;
 mod describe;
+pub mod distributed;
 mod error;
 pub mod hub;
 #[doc(hidden)]
@@ -42,6 +44,7 @@ mod running;
 mod signature;
 mod source;
 mod stand_ins;
+pub mod system;
 mod tasks;
 mod tensor;
 mod value;

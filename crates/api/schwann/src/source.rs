@@ -7,8 +7,8 @@ use bytes::Bytes;
 use schwann_compiler::Precision;
 use schwann_runtime::ExecutionContext;
 
+use crate::capture::Program;
 use crate::error::Cause;
-use crate::internal::Captured;
 use crate::model::Metadata;
 use crate::{Error, Model, Options, language, tasks};
 
@@ -18,7 +18,7 @@ pub(crate) enum Source {
     File(PathBuf),
     /// An ONNX model.
     Bytes(Bytes),
-    Captured(Captured),
+    Captured(Program),
 }
 
 impl Source {

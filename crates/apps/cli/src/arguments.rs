@@ -4,15 +4,14 @@
 use std::fs;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use schwann::data::ReadOptions;
+use schwann::distributed::{self, Job};
 use schwann::hub::{Purpose, Resolved};
 use schwann::internal::parse_dim;
 use schwann::{Model, Options};
-use schwann_comm::Rank;
 
 use crate::precision::{self, PrecisionArguments};
 use crate::running::RunningArguments;
@@ -74,10 +73,10 @@ impl ModelArguments {
         self.running.add_to(self.compiling.loading(), 0, 1)
     }
 
-    /// This process's, if it shares the model with the others of an MPI job.
-    pub fn rank(&self) -> Result<Option<Arc<Rank>>> {
+    /// The MPI job of this process, if it shares the model with the job's other processes.
+    pub fn job(&self) -> Result<Option<Job>> {
         Ok(if self.running.tp_degree.is_some_and(|degree| degree > 1) {
-            schwann_comm::launched()?
+            distributed::job()?
         } else {
             None
         })

@@ -15,6 +15,35 @@ pub enum Align {
     Right,
 }
 
+/// Rows under a line of headings.
+pub struct Table<const N: usize> {
+    aligns: [Align; N],
+    rows: Vec<[String; N]>,
+}
+
+impl<const N: usize> Table<N> {
+    /// A table with the heading and the alignment of each of its `columns`.
+    pub fn new(columns: [(&str, Align); N]) -> Self {
+        Self {
+            aligns: columns.map(|(_, align)| align),
+            rows: vec![columns.map(|(heading, _)| heading.into())],
+        }
+    }
+
+    pub fn push(&mut self, row: [String; N]) {
+        self.rows.push(row);
+    }
+
+    pub fn lines(self) -> Vec<String> {
+        columns(self.aligns, self.rows)
+    }
+}
+
+/// The lines of all `parts`, with an empty line between each two.
+pub fn paragraphs(parts: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
+    Vec::from_iter(parts).join(&String::new())
+}
+
 /// One line for each row, with each column as wide as its widest cell.
 pub fn columns<const N: usize>(
     aligns: [Align; N],
@@ -108,6 +137,10 @@ pub fn shape(sizes: &[impl Display]) -> String {
 /// Such as `mask: int64[1, 128]`.
 pub fn signature(name: &str, dtype: impl Display, sizes: &[impl Display]) -> String {
     format!("{name}: {dtype}{}", shape(sizes))
+}
+
+pub fn yes_or_no(answer: bool) -> String {
+    if answer { "yes" } else { "no" }.into()
 }
 
 /// Such as `1 row` or `2 rows`.

@@ -9,16 +9,18 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{
     Block, BorderType, Cell, Padding, Paragraph, RenderDirection, Row, Sparkline, Table,
 };
-use schwann_runtime::counters::Category;
-use schwann_telemetry::{CoreReport, ModelReport, ProcessReport, Report, cpu_name};
+use schwann::system::{MemoryCategory, ProcessInfo, cpu_name};
+use schwann_telemetry::{CoreReport, ModelReport, ModelState, ProcessReport, Report};
 
 use crate::table;
 use crate::terminal::printable;
 
-const CATEGORIES: [(Category, &str, Color); 3] = [
-    (Category::Weights, "weights", Color::Blue),
-    (Category::KvCache, "KV cache", Color::Magenta),
-    (Category::Scratch, "scratch", Color::Yellow),
+pub const NO_MODELS: &str = "No process of this user has a model open.";
+
+const CATEGORIES: [(MemoryCategory, &str, Color); 3] = [
+    (MemoryCategory::Weights, "weights", Color::Blue),
+    (MemoryCategory::KvCache, "KV cache", Color::Magenta),
+    (MemoryCategory::Scratch, "scratch", Color::Yellow),
 ];
 /// More than any terminal is wide.
 const HISTORY: usize = 1000;
@@ -208,10 +210,7 @@ impl Screen {
         let block =
             panel("Models").title_bottom(Line::from(" ↑↓ scroll  q quit ").dim().right_aligned());
         if self.report.processes.is_empty() {
-            return frame.render_widget(
-                Paragraph::new("No process of this user has a model open.".dim()).block(block),
-                area,
-            );
+            return frame.render_widget(Paragraph::new(NO_MODELS.dim()).block(block), area);
         }
         let inner = block.inner(area);
         let ends = COLUMNS.iter().scan(NAME_WIDTH, |end, (_, width)| {
@@ -228,7 +227,7 @@ impl Screen {
         let rows = self.report.processes.iter().flat_map(|process| {
             let models = process.models.iter().map(|model| {
                 row(
-                    format!("  {}", printable(&model.state.identity.name)).into(),
+                    format!("  {}", printable(&model.state.info.name)).into(),
                     of_model(model),
                 )
             });
@@ -268,14 +267,27 @@ fn level(core: &CoreReport) -> Span<'static> {
     LEVELS[(core.utilization * (LEVELS.len() - 1) as f64).round() as usize].fg(color)
 }
 
-fn heading_of(process: &ProcessReport) -> Line<'static> {
-    let owner = &process.owner;
-    let name = printable(if owner.tag.is_empty() {
-        &owner.command
+/// The tag of a process if it has one, and otherwise its program.
+pub fn process_name(process: &ProcessInfo) -> &str {
+    if process.tag.is_empty() {
+        &process.command
     } else {
-        &owner.tag
-    });
-    Line::from(vec![format!("{} ", owner.pid).cyan(), name.bold()])
+        &process.tag
+    }
+}
+
+/// The cores that a model is kept to, or `any`.
+pub fn cores_of(model: &ModelState) -> &str {
+    if model.info.cores.is_empty() {
+        "any"
+    } else {
+        &model.info.cores
+    }
+}
+
+fn heading_of(process: &ProcessReport) -> Line<'static> {
+    let name = printable(process_name(&process.info));
+    Line::from(vec![format!("{} ", process.info.pid).cyan(), name.bold()])
 }
 
 fn of_process(process: &ProcessReport) -> [String; 9] {
@@ -288,8 +300,6 @@ fn of_process(process: &ProcessReport) -> [String; 9] {
 }
 
 fn of_model(model: &ModelReport) -> [String; 9] {
-    let [completed, failed] = model.state.outcomes();
-    let identity = &model.state.identity;
     let latency = |percentile: &str| {
         model
             .latency_seconds
@@ -297,8 +307,8 @@ fn of_model(model: &ModelReport) -> [String; 9] {
             .map_or("-".into(), |&seconds| table::time(seconds))
     };
     [
-        completed.to_string(),
-        failed.to_string(),
+        model.state.completed_runs().to_string(),
+        model.state.failed_runs().to_string(),
         format!(
             "{:.*}",
             usize::from(model.runs_per_second < 1000.0),
@@ -307,14 +317,9 @@ fn of_model(model: &ModelReport) -> [String; 9] {
         format!("{:.1}", model.gflops),
         latency("p50"),
         latency("p99"),
-        table::bytes(model.state.memory_bytes.values().sum()),
-        if identity.cores.is_empty() {
-            "any"
-        } else {
-            &identity.cores
-        }
-        .into(),
-        identity.precision.clone(),
+        table::bytes(model.state.total_bytes()),
+        cores_of(&model.state).into(),
+        model.state.info.precision.clone(),
     ]
 }
 
@@ -348,7 +353,6 @@ fn bar(parts: &[(f64, Color)], width: usize) -> Vec<Span<'static>> {
 mod tests {
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
-    use schwann_telemetry::Memory;
 
     use super::*;
 
@@ -362,10 +366,7 @@ mod tests {
                     claimed_by: None,
                 })
                 .collect();
-            let memory = Memory {
-                total_bytes: 1,
-                used_bytes: 0,
-            };
+            let memory = Default::default();
             let totals = Default::default();
             let mut screen = Screen::new(Report {
                 time: 0.0,

@@ -1,180 +1,191 @@
-//! What happened in one period. Its JSON is public, so fields can be added and never changed.
+//! What happened in one period. The JSON is public, so fields can be added and never changed.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use schwann_runtime::counters::{Category, Identity, Live, Owner, Status, Totals};
+use schwann::system::{
+    self, Memory, MemoryCategory, ModelCounters, ModelInfo, ProcessInfo, RunStatus, Totals,
+};
 use serde::Serialize;
 
-use crate::{Memory, Snapshot};
+use crate::Snapshot;
 
 const PERCENTILES: [u64; 7] = [0, 1, 25, 50, 75, 99, 100];
 
-/// Rates are over the period, and all else is as at its end.
+/// The activity between two snapshots. Rates are over the period, and all else is as at its end.
 #[derive(Debug, Serialize)]
 pub struct Report {
-    /// Its end, in seconds since 1970.
+    /// The end of the period, in seconds since 1970.
     pub time: f64,
-    /// In seconds.
+    /// The length of the period, in seconds.
     pub period: f64,
-    /// Those that the reporting process may use.
+    /// The cores that the reporting process may use.
     pub cores: Vec<CoreReport>,
-    /// The machine's.
+    /// The machine's memory.
     pub memory: Memory,
-    /// Those that have models.
+    /// The processes that have models open.
     pub processes: Vec<ProcessReport>,
-    /// Of all models, also those that have gone.
+    /// Sums over all models, including closed ones.
     pub totals: Totals,
 }
 
-/// One core.
+/// The activity of one core.
 #[derive(Debug, Serialize)]
 pub struct CoreReport {
-    /// The system's number for it.
+    /// The system's number for the core.
     pub core: usize,
-    /// The share of its time that any process used.
+    /// The share of the period in which any process used it.
     pub utilization: f64,
-    /// The process that has claimed it; 0 for one of another container.
+    /// The id of the process that has claimed it; 0 for a process in another container.
     pub claimed_by: Option<u32>,
 }
 
-/// One process.
+/// The activity of one process.
 #[derive(Debug, Serialize)]
 pub struct ProcessReport {
-    /// Who it is.
+    /// Which process it is.
     #[serde(flatten)]
-    pub owner: Owner,
-    /// The cores that it kept busy.
+    pub info: ProcessInfo,
+    /// The mean number of cores that it kept busy.
     pub cpu_usage: Option<f64>,
-    /// All of its memory.
+    /// Its resident set size.
     pub resident_bytes: Option<u64>,
-    /// Those that it has open.
+    /// The models that it has open.
     pub models: Vec<ModelReport>,
 }
 
-/// One model.
+/// The activity of one model.
 #[derive(Debug, Serialize)]
 pub struct ModelReport {
-    /// At the end of the period.
+    /// Its counters at the end of the period.
     #[serde(flatten)]
     pub state: ModelState,
-    /// Of those that completed.
+    /// The rate of completed runs.
     pub runs_per_second: f64,
-    /// In matrix products.
+    /// The rate of its arithmetic in matmuls.
     pub gflops: f64,
-    /// By percentile, such as `p50`; empty if no run completed.
+    /// Latencies by percentile, such as `p50`; empty if no run completed.
     pub latency_seconds: BTreeMap<String, f64>,
 }
 
-/// What can be told of a model without a period.
+/// What one snapshot tells of a model.
 #[derive(Debug, Serialize)]
 pub struct ModelState {
-    /// No other has it.
+    /// Unique among all models.
     pub id: String,
-    /// What it is.
+    /// Its name and settings.
     #[serde(flatten)]
-    pub identity: Identity,
-    /// Since it was opened.
-    pub runs: BTreeMap<Status, u64>,
-    /// Likewise.
+    pub info: ModelInfo,
+    /// Its runs since it was opened, by how they ended.
+    pub runs: BTreeMap<RunStatus, u64>,
+    /// Its arithmetic in matmuls since it was opened.
     pub flops: u64,
-    /// By category.
-    pub memory_bytes: BTreeMap<Category, u64>,
+    /// Its memory, by category.
+    pub memory_bytes: BTreeMap<MemoryCategory, u64>,
+}
+
+/// Two snapshots, the earlier first.
+struct Period<'a> {
+    start: &'a Snapshot,
+    end: &'a Snapshot,
 }
 
 impl Report {
-    /// Of the time from `before` to `now`. A model that is new counts from its opening.
-    pub fn new(before: &Snapshot, now: &Snapshot) -> Self {
-        let period = (now.taken - before.taken).as_secs_f64();
-        let rate = |change: f64, time: f64| {
-            if time > 0.0 {
-                (change / time).max(0.0)
-            } else {
-                0.0
-            }
-        };
-        let holders = schwann_runtime::topology::holders();
-        let cores = now.cores.iter().map(|(&core, time)| {
-            let then = before.cores.get(&core).unwrap_or(time);
-            let utilization = rate(
-                time.busy_seconds - then.busy_seconds,
-                time.seconds - then.seconds,
-            )
-            .min(1.0);
-            CoreReport {
-                core,
-                utilization,
-                claimed_by: holders
-                    .get(&core)
-                    .map(|pid| pid.map_or(0, |pid| pid as u32)),
-            }
-        });
-        let model = |Live {
-                         id,
-                         identity,
-                         reading,
-                         ..
-                     }: &Live| {
-            let then = before
-                .census
-                .live
-                .iter()
-                .find(|model| model.id == *id)
-                .map(|model| &model.reading);
-            let latencies = then.map_or(reading.latencies.clone(), |then| {
-                reading.latencies.since(&then.latencies)
-            });
-            let percentile =
-                |&percent: &u64| Some((format!("p{percent}"), latencies.percentile(percent)?));
-            ModelReport {
-                state: ModelState {
-                    id: id.clone(),
-                    identity: identity.clone(),
-                    runs: reading.runs.clone(),
-                    flops: reading.flops,
-                    memory_bytes: reading.memory.clone(),
-                },
-                runs_per_second: rate(latencies.count() as f64, period),
-                gflops: rate(
-                    reading
-                        .flops
-                        .wrapping_sub(then.map_or(0, |then| then.flops)) as f64
-                        / 1e9,
-                    period,
-                ),
-                latency_seconds: PERCENTILES.iter().filter_map(percentile).collect(),
-            }
-        };
-        let processes = now.census.processes().map(|models| {
-            let owner = models[0].owner.clone();
-            let usage = now.usage.get(&owner.key());
-            let then = before.usage.get(&owner.key());
-            ProcessReport {
-                owner,
-                cpu_usage: usage
-                    .zip(then)
-                    .map(|(usage, then)| rate(usage.cpu_seconds - then.cpu_seconds, period)),
-                resident_bytes: usage.map(|usage| usage.resident_bytes),
-                models: models.iter().map(model).collect(),
-            }
-        });
+    /// The activity from `start` to `end`. A model that was opened between them counts from its
+    /// opening.
+    pub fn new(start: &Snapshot, end: &Snapshot) -> Self {
+        let period = Period { start, end };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
-            time: SystemTime::UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .as_secs_f64(),
-            period,
-            cores: cores.collect(),
-            memory: now.memory,
-            processes: processes.collect(),
-            totals: now.census.totals.clone(),
+            time: now.as_secs_f64(),
+            period: period.seconds(),
+            cores: period.cores(),
+            memory: end.memory,
+            processes: end
+                .counters
+                .processes()
+                .map(|models| period.process(models))
+                .collect(),
+            totals: end.counters.totals.clone(),
         }
     }
 }
 
+impl Period<'_> {
+    fn seconds(&self) -> f64 {
+        (self.end.taken - self.start.taken).as_secs_f64()
+    }
+
+    fn cores(&self) -> Vec<CoreReport> {
+        let claims = system::core_claims();
+        let mut cores = Vec::new();
+        for (&core, end) in &self.end.cores {
+            let start = self.start.cores.get(&core).unwrap_or(end);
+            let busy_seconds = end.busy_seconds - start.busy_seconds;
+            let claim = claims.iter().find(|claim| claim.cores.contains(&core));
+            cores.push(CoreReport {
+                core,
+                utilization: rate(busy_seconds, end.seconds - start.seconds).min(1.0),
+                claimed_by: claim.map(|claim| claim.pid),
+            });
+        }
+        cores
+    }
+
+    /// The report of the one process that has all these `models`.
+    fn process(&self, models: &[ModelCounters]) -> ProcessReport {
+        let info = &models[0].owner;
+        let start = self.start.usage_of(info);
+        let end = self.end.usage_of(info);
+        ProcessReport {
+            info: info.clone(),
+            cpu_usage: start
+                .zip(end)
+                .map(|(start, end)| rate(end.cpu_seconds - start.cpu_seconds, self.seconds())),
+            resident_bytes: end.map(|usage| usage.resident_bytes),
+            models: models.iter().map(|model| self.model(model)).collect(),
+        }
+    }
+
+    fn model(&self, model: &ModelCounters) -> ModelReport {
+        let end = &model.reading;
+        let earlier_models = &self.start.counters.live;
+        let (latencies, flops) = match earlier_models.iter().find(|other| other.id == model.id) {
+            Some(earlier) => (
+                end.latencies.since(&earlier.reading.latencies),
+                end.flops.wrapping_sub(earlier.reading.flops),
+            ),
+            None => (end.latencies.clone(), end.flops),
+        };
+        ModelReport {
+            state: ModelState {
+                id: model.id.clone(),
+                info: model.identity.clone(),
+                runs: end.runs.clone(),
+                flops: end.flops,
+                memory_bytes: end.memory.clone(),
+            },
+            runs_per_second: rate(latencies.count() as f64, self.seconds()),
+            gflops: rate(flops as f64 / 1e9, self.seconds()),
+            latency_seconds: PERCENTILES
+                .into_iter()
+                .filter_map(|percent| Some((format!("p{percent}"), latencies.percentile(percent)?)))
+                .collect(),
+        }
+    }
+}
+
+fn rate(change: f64, seconds: f64) -> f64 {
+    if seconds > 0.0 {
+        (change / seconds).max(0.0)
+    } else {
+        0.0
+    }
+}
+
 impl ProcessReport {
-    /// The memory of all its models in `category`.
-    pub fn bytes(&self, category: Category) -> u64 {
+    /// The memory of all the process's models in `category`.
+    pub fn bytes(&self, category: MemoryCategory) -> u64 {
         self.models
             .iter()
             .map(|model| model.state.memory_bytes[&category])
@@ -183,9 +194,18 @@ impl ProcessReport {
 }
 
 impl ModelState {
-    /// The runs that completed, and the others.
-    pub fn outcomes(&self) -> [u64; 2] {
-        let completed = self.runs[&Status::Completed];
-        [completed, self.runs.values().sum::<u64>() - completed]
+    /// The number of runs that gave their outputs.
+    pub fn completed_runs(&self) -> u64 {
+        self.runs[&RunStatus::Completed]
+    }
+
+    /// The number of runs that ended in any other way.
+    pub fn failed_runs(&self) -> u64 {
+        self.runs.values().sum::<u64>() - self.completed_runs()
+    }
+
+    /// The model's memory in all categories.
+    pub fn total_bytes(&self) -> u64 {
+        self.memory_bytes.values().sum()
     }
 }

@@ -1,13 +1,11 @@
 //! What the command line, the server and the bindings need beyond the public interface. It may
 //! change in any release.
 
-mod captured;
 mod concurrently;
 mod footprint;
 mod text;
 pub mod training;
 
-pub use captured::{Captured, Dialect};
 pub use concurrently::concurrently;
 pub use footprint::Footprint;
 pub use text::{parse_cores, parse_dim, parse_seconds};

@@ -87,7 +87,7 @@ impl GatherInfo {
             ("environment.txt".into(), environment()),
             (
                 "ls.json".into(),
-                or_why(|| table::json(&ls::Report::take()?)),
+                or_why(|| table::json(&ls::Inventory::take()?)),
             ),
         ];
         files.extend(

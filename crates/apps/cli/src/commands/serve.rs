@@ -118,18 +118,18 @@ impl Serve {
                 .fold(options, Options::cache_tokens))
         });
         let options = options.collect::<Result<Vec<_>>>()?;
-        let rank = self.first.rank()?;
-        if rank.as_ref().is_some_and(|rank| rank.index() > 0) {
+        let job = self.first.job()?;
+        if job.as_ref().is_some_and(|job| job.rank() > 0) {
             return sources
                 .into_iter()
                 .zip(&options)
                 .try_for_each(|(source, options)| source.open(options).map(drop))
                 .map(|()| Vec::new());
         }
-        if let Some(rank) = rank {
+        if let Some(job) = job {
             // No request could succeed any more, and whoever watches the job should start it again.
             std::thread::spawn(move || {
-                terminal::note(&format!("error: {}", rank.breakdown()));
+                terminal::note(&format!("error: {}", job.wait_for_failure()));
                 std::process::exit(crate::FAILED.into())
             });
         }

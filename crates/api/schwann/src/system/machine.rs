@@ -1,4 +1,4 @@
-//! What Linux tells any user of the machine and of their own processes.
+//! The CPU, its NUMA nodes and the memory, as the operating system reports them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,31 +8,36 @@ use schwann_runtime::topology::{Cores, Topology};
 use serde::Serialize;
 
 /// A NUMA node, as far as this process may use it.
-#[derive(Debug, Serialize)]
-pub struct Node {
-    /// The system's number for it.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NumaNode {
+    /// The system's number for the node.
     pub node: usize,
-    /// Such as `0-15`.
+    /// Its cores, as a list such as `0-15`.
     pub cores: String,
-    /// Without the further threads of each.
+    /// The number of its cores, counting SMT siblings once.
     pub physical_cores: usize,
-    /// Its own.
+    /// Its local memory.
     pub memory: Memory,
 }
 
-/// Memory in bytes.
-#[derive(Clone, Copy, Debug, Serialize)]
+/// The memory of a machine or a NUMA node.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
 pub struct Memory {
-    /// All.
+    /// The installed memory.
     pub total_bytes: u64,
     /// What the system could not give to a new process.
     pub used_bytes: u64,
 }
 
-/// Since the machine started.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct CoreTime {
+/// How a core has spent its time since the machine started.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct CoreTime {
+    /// The time for which it was not idle.
     pub busy_seconds: f64,
+    /// All of its time.
     pub seconds: f64,
 }
 
@@ -59,17 +64,17 @@ fn bytes(text: &str, name: &str) -> Option<u64> {
     )
 }
 
-/// What the CPU calls itself.
+/// The model name of the CPU, or else its architecture.
 pub fn cpu_name() -> String {
     field(&text("/proc/cpuinfo"), "model name")
         .unwrap_or(std::env::consts::ARCH)
         .into()
 }
 
-/// The nodes that have cores of this process. A machine that tells of none is one.
-pub fn nodes() -> Vec<Node> {
+/// The NUMA nodes with cores that this process may use. A machine without NUMA is one node.
+pub fn numa_nodes() -> Vec<NumaNode> {
     let allowed = schwann_runtime::topology::allowed();
-    let described = |node, cores: &Cores, memory| Node {
+    let described = |node, cores: &Cores, memory| NumaNode {
         node,
         cores: cores.to_string(),
         physical_cores: Topology::of_this_machine(cores).physical_count(),
@@ -96,23 +101,22 @@ pub fn nodes() -> Vec<Node> {
     });
     Some(nodes.collect::<Vec<_>>())
         .filter(|all| !all.is_empty())
-        .unwrap_or_else(|| vec![described(0, &allowed, Memory::of_machine())])
+        .unwrap_or_else(|| vec![described(0, &allowed, memory())])
 }
 
-impl Memory {
-    pub(crate) fn of_machine() -> Self {
-        let memory = text("/proc/meminfo");
-        let [total_bytes, available] =
-            ["MemTotal", "MemAvailable"].map(|name| bytes(&memory, name).unwrap_or(0));
-        Self {
-            total_bytes,
-            used_bytes: total_bytes.saturating_sub(available),
-        }
+/// The memory of this machine. It is zero if the system does not tell.
+pub fn memory() -> Memory {
+    let memory = text("/proc/meminfo");
+    let [total_bytes, available] =
+        ["MemTotal", "MemAvailable"].map(|name| bytes(&memory, name).unwrap_or(0));
+    Memory {
+        total_bytes,
+        used_bytes: total_bytes.saturating_sub(available),
     }
 }
 
-/// Of the cores that this process may use.
-pub(crate) fn core_times() -> BTreeMap<usize, CoreTime> {
+/// The times of the cores that this process may use, by their numbers.
+pub fn core_times() -> BTreeMap<usize, CoreTime> {
     const IDLE: [usize; 2] = [3, 4];
     /// The later ones are parts of these.
     const KINDS: usize = 8;
