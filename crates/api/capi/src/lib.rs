@@ -5,6 +5,7 @@
     reason = "the comments become the header, and speak to C programmers"
 )]
 
+mod llm;
 mod model;
 mod options;
 mod pointers;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread;
 
 use schwann::plugin::SchwannTensor;
-use schwann::{Model, Options, TensorInfo};
+use schwann::{Model, TensorInfo};
 
 use crate::options::{self, SchwannOption};
 use crate::pointers::{self, items, reference, result};
@@ -19,6 +19,7 @@ pub struct SchwannModel {
     outputs: Ports,
 }
 
+/// The inputs or the outputs of a model, as C sees them.
 struct Ports {
     tensors: Vec<SchwannTensor>,
     _names: Vec<CString>,
@@ -46,7 +47,7 @@ impl Ports {
         })
     }
 
-    /// A null model has none.
+    /// Gives the tensors of `ports`, and writes their number to `count`. A null model has none.
     unsafe fn give(ports: Option<&Self>, count: *mut usize) -> *const SchwannTensor {
         let tensors = ports.map_or(&[][..], |ports| &ports.tensors);
         if !count.is_null() {
@@ -57,43 +58,34 @@ impl Ports {
     }
 }
 
-/// `compile` runs on a thread of its own: the caller's may have a small stack, and Rust would leave
-/// its record of the main thread behind for leak checkers to find.
-unsafe fn open<S: Send + 'static>(
-    source: S,
-    compile: fn(S, &Options) -> Result<Model, schwann::Error>,
-    (options, option_count): (*const SchwannOption, usize),
-    handle: *mut *mut SchwannModel,
-) -> Outcome {
-    const STACK: usize = 8 << 20;
-    // SAFETY: the caller vouches for the options.
-    let handle = result(handle, "`model`")?;
-    let options = unsafe { options::read(options, option_count) }?;
-    let thread = thread::Builder::new()
-        .stack_size(STACK)
-        .spawn(move || compile(source, &options));
+/// Runs `open` on a thread of its own. The caller's thread may have a small stack, and Rust would
+/// leave its record of the main thread behind for leak checkers to find.
+pub fn on_own_thread<T: Send + 'static>(
+    open: impl FnOnce() -> Result<T, schwann::Error> + Send + 'static,
+) -> Outcome<T> {
+    const STACK_BYTES: usize = 8 << 20;
+    let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn(open);
     let thread = thread.map_err(|error| {
-        Failure(
-            SchwannStatus::NoResource,
-            format!("cannot start a thread: {error}"),
-        )
+        let message = format!("cannot start a thread: {error}");
+        Failure(SchwannStatus::NoResource, message)
     })?;
-    let model = Arc::new(thread.join().unwrap_or_else(|panic| resume_unwind(panic))?);
-    let description = model.describe();
-    let inputs = Ports::new(&description.inputs)?;
-    let outputs = Ports::new(&description.outputs)?;
-    // SAFETY: the caller vouches for the place.
-    unsafe {
-        handle.write(Box::into_raw(Box::new(SchwannModel {
-            model,
-            inputs,
-            outputs,
-        })))
-    };
-    Ok(())
+    Ok(thread.join().unwrap_or_else(|panic| resume_unwind(panic))?)
 }
 
-/// Opens an artifact, or compiles an ONNX file or the folder of an encoder through the cache.
+impl SchwannModel {
+    /// The handle that C holds for `model`, until `schwann_unload`.
+    fn handle(model: Model) -> Outcome<*mut Self> {
+        let description = model.describe();
+        Ok(Box::into_raw(Box::new(Self {
+            model: Arc::new(model),
+            inputs: Ports::new(&description.inputs)?,
+            outputs: Ports::new(&description.outputs)?,
+        })))
+    }
+}
+
+/// Opens an artifact, or compiles an ONNX file, the folder of an encoder or a hub id through the
+/// cache.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn schwann_load(
     path: *const c_char,
@@ -103,17 +95,17 @@ pub unsafe extern "C" fn schwann_load(
 ) -> SchwannStatus {
     // SAFETY: the caller vouches for its pointers.
     guarded(|| unsafe {
-        open(
-            pointers::path(path, "`path`")?.to_path_buf(),
-            schwann::compile,
-            (options, option_count),
-            model,
-        )
+        let path = pointers::path(path, "`path`")?.to_path_buf();
+        let handle = result(model, "`model`")?;
+        let options = options::read_for_model(options, option_count)?;
+        let model = on_own_thread(move || schwann::compile(path, &options))?;
+        handle.write(SchwannModel::handle(model)?);
+        Ok(())
     })
 }
 
-/// Like `schwann_load`, for the contents of an artifact or an ONNX file. They may be freed
-/// afterwards.
+/// Opens the contents of an artifact, or compiles those of an ONNX file through the cache. `data`
+/// may be freed afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn schwann_load_bytes(
     data: *const c_void,
@@ -124,12 +116,12 @@ pub unsafe extern "C" fn schwann_load_bytes(
 ) -> SchwannStatus {
     // SAFETY: the caller vouches for its pointers.
     guarded(|| unsafe {
-        open(
-            items(data.cast::<u8>(), bytes, "`data`")?.to_vec(),
-            schwann::compile_bytes,
-            (options, option_count),
-            model,
-        )
+        let contents = items(data.cast::<u8>(), bytes, "`data`")?.to_vec();
+        let handle = result(model, "`model`")?;
+        let options = options::read_for_model(options, option_count)?;
+        let model = on_own_thread(move || schwann::compile_bytes(contents, &options))?;
+        handle.write(SchwannModel::handle(model)?);
+        Ok(())
     })
 }
 
@@ -150,7 +142,7 @@ pub unsafe extern "C" fn schwann_save(
 /// Frees a model that no call is using, or does nothing with null. Its submitted runs go on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn schwann_unload(model: *mut SchwannModel) {
-    // SAFETY: it came from `open`, and the caller gives it up.
+    // SAFETY: it came from `SchwannModel::handle`, and the caller gives it up.
     unsafe { pointers::free(model) }
 }
 
@@ -165,7 +157,8 @@ pub unsafe extern "C" fn schwann_inputs(
     unsafe { Ports::give(model.as_ref().map(|model| &model.inputs), count) }
 }
 
-/// The same for the outputs.
+/// The name, type and shape of each output, valid as long as the model is. Their number goes to
+/// `count`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn schwann_outputs(
     model: *const SchwannModel,

@@ -2,78 +2,78 @@
 
 use std::ffi::c_char;
 
-use schwann::Options;
-use schwann::internal::{parse_cores, parse_dim, parse_seconds};
+use schwann::{Decoding, OptionGroup, OptionSpec, OptionType, OptionValue, Options};
 
 use crate::pointers::{items, path, text};
 use crate::status::{Outcome, bad_argument};
 
-/// An option, as on the command line.
-///
-///     device                            cpu, gpu or gpu:N
-///     threads, replicas, stages         a number
-///     tp_degree                         a number
-///     cores                             a list, such as 0-3,6
-///     timeout                           seconds
-///     dynamic_batch, check_nan, cache   true or false
-///     operators                         the path of a library; it may be repeated
-///     dim                               NAME=SIZE or NAME=LOWEST..HIGHEST; it may be repeated
-///     auto_cast, auto_cast_type, weights, target
+/// An option of a model or a sampling option. The top of this file lists both kinds.
 #[repr(C)]
 pub struct SchwannOption {
-    /// Its name.
+    /// The option's name, such as "threads".
     pub name: *const c_char,
-    /// Its value.
+    /// The value as text, such as "2" or "true".
     pub value: *const c_char,
 }
 
-pub unsafe fn read(options: *const SchwannOption, count: usize) -> Outcome<Options> {
-    // SAFETY: the caller vouches for that many, and for their strings.
-    unsafe {
-        items(options, count, "`options`")?
-            .iter()
-            .try_fold(Options::new(), |options, option| {
-                match text(option.name, "the name of an option")? {
-                    "operators" => {
-                        Ok(options
-                            .operator_library(path(option.value, "the value of `operators`")?))
-                    }
-                    name => with(
-                        options,
-                        name,
-                        text(option.value, &format!("the value of `{name}`"))?,
-                    ),
-                }
-            })
+/// Reads the options of a language model, which takes them all.
+pub unsafe fn read_for_llm(first: *const SchwannOption, count: usize) -> Outcome<Options> {
+    let mut options = Options::new();
+    // SAFETY: the caller vouches for that many.
+    for (name, value) in unsafe { read(first, count, Options::specs().collect()) }? {
+        options = options.set(name, value)?;
     }
+    Ok(options)
 }
 
-fn with(options: Options, name: &str, value: &str) -> Outcome<Options> {
-    let wrong = |remedy: &str| bad_argument(format!("`{name}` cannot be `{value}`; {remedy}"));
-    let count = || value.parse().map_err(|_| wrong("give a number"));
-    let flag = || value.parse().map_err(|_| wrong("give true or false"));
-    Ok(match name {
-        "device" => options.device(value),
-        "threads" => options.threads(count()?),
-        "replicas" => options.replicas(count()?),
-        "stages" => options.stages(count()?),
-        "tp_degree" => options.tp_degree(count()?),
-        "cores" => options.cores(parse_cores(value).map_err(wrong)?.iter().copied()),
-        "timeout" => options.timeout(parse_seconds(value).map_err(wrong)?),
-        "dynamic_batch" => options.dynamic_batch(flag()?),
-        "check_nan" => options.check_nan(flag()?),
-        "cache" => options.cache(flag()?),
-        "dim" => parse_dim(value)
-            .map(|(axis, sizes)| options.dim(axis, sizes))
-            .map_err(wrong)?,
-        "auto_cast" => options.auto_cast(value),
-        "auto_cast_type" => options.auto_cast_type(value),
-        "weights" => options.weights(value),
-        "target" => options.target(value),
-        _ => {
-            return Err(bad_argument(format!(
-                "there is no option `{name}`; schwann.h lists them"
-            )));
-        }
-    })
+/// Reads the options of a model that runs on tensors, and so has no KV cache.
+pub unsafe fn read_for_model(first: *const SchwannOption, count: usize) -> Outcome<Options> {
+    let specs = Options::specs().filter(|spec| spec.group != OptionGroup::KvCache);
+    let mut options = Options::new();
+    // SAFETY: the caller vouches for that many.
+    for (name, value) in unsafe { read(first, count, specs.collect()) }? {
+        options = options.set(name, value)?;
+    }
+    Ok(options)
+}
+
+/// Reads sampling options.
+pub unsafe fn read_decoding(first: *const SchwannOption, count: usize) -> Outcome<Decoding> {
+    let mut decoding = Decoding::new();
+    // SAFETY: the caller vouches for that many.
+    for (name, value) in unsafe { read(first, count, Decoding::specs().collect()) }? {
+        decoding = decoding.set(name, value)?;
+    }
+    Ok(decoding)
+}
+
+/// The name and the value of each option, which must be one of `specs`.
+unsafe fn read(
+    first: *const SchwannOption,
+    count: usize,
+    specs: Vec<&'static OptionSpec>,
+) -> Outcome<Vec<(&'static str, OptionValue)>> {
+    let mut given = Vec::new();
+    // SAFETY: the caller vouches for that many.
+    for option in unsafe { items(first, count, "`options`") }? {
+        // SAFETY: the caller vouches for a C string.
+        let name = unsafe { text(option.name, "the name of an option") }?;
+        let Some(spec) = specs.iter().find(|spec| spec.name == name) else {
+            let message = format!("this function has no option `{name}`; schwann.h lists them");
+            return Err(bad_argument(message));
+        };
+        let subject = format!("the value of `{name}`");
+        // SAFETY: the caller vouches for a C string.
+        let value = unsafe {
+            match spec.value_type {
+                // A path need not be UTF-8.
+                OptionType::Path | OptionType::Samples => {
+                    OptionValue::Path(path(option.value, &subject)?.into())
+                }
+                _ => text(option.value, &subject)?.into(),
+            }
+        };
+        given.push((spec.name, value));
+    }
+    Ok(given)
 }

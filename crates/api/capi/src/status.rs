@@ -16,7 +16,7 @@ pub enum SchwannStatus {
     BadArgument = 1,
     /// The model or a library of operators is missing, damaged or unsupported.
     BadModel = 2,
-    /// The tensors do not suit the model.
+    /// The tensors or the prompt do not suit the model.
     BadInput = 3,
     /// The system refused memory, a file or cores.
     NoResource = 4,

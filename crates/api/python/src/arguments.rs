@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyList, PyMapping, PyString, PyTuple};
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyList, PyMapping, PyString, PyTuple};
 use schwann::hub::Purpose;
-use schwann::{Options, Samples};
+use schwann::{Decoding, OptionGroup, OptionSpec, OptionType, OptionValue, Options, Samples};
 
 use crate::error::{failure, unsuitable, without_gil};
 use crate::signals::Signals;
@@ -40,107 +40,140 @@ pub fn locate(model: &Bound<PyAny>, purpose: Purpose) -> PyResult<PathBuf> {
     Ok(resolved.map_err(|error| signals.explain(error))?.path)
 }
 
+/// The keywords of `compile`: every option but those of a KV cache.
 pub fn options(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
-    keywords
-        .into_iter()
-        .flatten()
-        .try_fold(Options::new(), |options, (name, value)| {
-            with_option(options, &name.to_string(), &value)
-        })
+    options_of(keywords, |group| group != OptionGroup::KvCache)
 }
 
-/// Those of any model, and those of a KV cache.
+/// The keywords of `load`: the options that change nothing of what was compiled.
+pub fn load_options(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
+    use OptionGroup::{Operators, Placement, Run};
+    options_of(keywords, |group| {
+        matches!(group, Placement | Run | Operators)
+    })
+}
+
+/// The keywords of `LLM`: every option.
 pub fn language_options(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
-    keywords
-        .into_iter()
-        .flatten()
-        .try_fold(Options::new(), |options, (name, value)| {
-            let wrong = |expected| unsuitable(format!("`{name}`"), expected, &value);
-            match name.to_string().as_str() {
-                "cache_tokens" | "prefix_cache" if value.is_none() => Ok(options),
-                "cache_tokens" => {
-                    Ok(options.cache_tokens(count(&value).ok_or_else(|| wrong("a positive int"))?))
-                }
-                "prefix_cache" => {
-                    Ok(options.prefix_cache(value.extract().map_err(|_| wrong("a bool"))?))
-                }
-                name => with_option(options, name, &value),
-            }
-        })
+    options_of(keywords, |_| true)
 }
 
-/// `options` with the keyword `name`. `None` leaves the default.
-fn with_option(options: Options, name: &str, value: &Bound<PyAny>) -> PyResult<Options> {
-    let wrong = |expected: &str| unsuitable(format!("`{name}`"), expected, value);
-    let text = || value.extract::<String>().map_err(|_| wrong("a str"));
-    let positive = || count(value).ok_or_else(|| wrong("a positive int"));
-    let flag = || value.extract().map_err(|_| wrong("a bool"));
-    let set: &dyn Fn(Options) -> PyResult<Options> = match name {
-        "device" => &|options| Ok(options.device(text()?)),
-        "threads" => &|options| Ok(options.threads(positive()?)),
-        "cores" => &|options| {
-            Ok(options.cores(counts(value).ok_or_else(|| wrong("a list or a range of ints"))?))
-        },
-        "replicas" => &|options| Ok(options.replicas(positive()?)),
-        "stages" => &|options| Ok(options.stages(positive()?)),
-        "tp_degree" => &|options| Ok(options.tp_degree(positive()?)),
-        "dynamic_batch" => &|options| Ok(options.dynamic_batch(flag()?)),
-        "timeout" => &|options| {
-            Ok(options
-                .timeout(seconds(value).ok_or_else(|| wrong("a positive number of seconds"))?))
-        },
-        "check_nan" => &|options| Ok(options.check_nan(flag()?)),
-        "operators" => &|options| {
-            Ok(libraries(value)?
-                .into_iter()
-                .fold(options, Options::operator_library))
-        },
-        "cache" => &|options| Ok(options.cache(flag()?)),
-        "target" => &|options| Ok(options.target(text()?)),
-        "dim" => &|options| with_limits(options, value),
-        "auto_cast" => &|options| Ok(options.auto_cast(text()?)),
-        "auto_cast_type" => &|options| Ok(options.auto_cast_type(text()?)),
-        "weights" => &|options| Ok(options.weights(text()?)),
-        "samples" => &|options| Ok(options.samples(samples(value)?)),
-        "max_error" => {
-            &|options| Ok(options.max_error(number(value).ok_or_else(|| wrong("a number"))?))
-        }
-        "pooling" => &|options| Ok(options.pooling(text()?)),
-        "normalize" => &|options| Ok(options.normalize(flag()?)),
-        "max_length" => &|options| Ok(options.max_length(positive()?)),
-        "prefix" => &|options| Ok(options.prefix(text()?)),
-        _ => {
-            return Err(PyTypeError::new_err(format!(
-                "got an unexpected keyword argument '{name}'"
-            )));
-        }
-    };
-    if value.is_none() {
-        Ok(options)
-    } else {
-        set(options)
-    }
-}
-
-fn with_limits(mut options: Options, dim: &Bound<PyAny>) -> PyResult<Options> {
-    for (name, value) in dictionary("`dim`", "a mapping from axis names to sizes", dim)? {
-        let name: String = name
-            .extract()
-            .map_err(|_| unsuitable("a key of `dim`", "a str", &name))?;
-        let wrong = || {
-            unsuitable(
-                format!("`dim[{name:?}]`"),
-                "a size or a pair (lowest, highest)",
-                &value,
-            )
-        };
-        let sizes = sizes(&value).ok_or_else(wrong)?;
-        options = options.dim(name, sizes);
+fn options_of(
+    keywords: Option<&Bound<PyDict>>,
+    is_taken: fn(OptionGroup) -> bool,
+) -> PyResult<Options> {
+    let specs = Options::specs().filter(|spec| is_taken(spec.group));
+    let mut options = Options::new();
+    for (name, value) in read_keywords(keywords, specs)? {
+        options = options.set(name, value).map_err(failure)?;
     }
     Ok(options)
 }
 
-/// Anything with a length and items will do, so a data set can load them when asked.
+/// The keywords of `LLM.generate`: the sampling options.
+pub fn decoding(keywords: Option<&Bound<PyDict>>) -> PyResult<Decoding> {
+    let mut decoding = Decoding::new();
+    for (name, value) in read_keywords(keywords, Decoding::specs())? {
+        decoding = decoding.set(name, value).map_err(failure)?;
+    }
+    Ok(decoding)
+}
+
+/// Converts each keyword by its entry in `specs`. `None` leaves the default.
+fn read_keywords(
+    keywords: Option<&Bound<PyDict>>,
+    specs: impl Iterator<Item = &'static OptionSpec>,
+) -> PyResult<Vec<(&'static str, OptionValue)>> {
+    let specs: Vec<_> = specs.collect();
+    let mut given = Vec::new();
+    for (name, value) in keywords.into_iter().flatten() {
+        let name = name.to_string();
+        let Some(spec) = specs.iter().find(|spec| spec.name == name) else {
+            let message = format!("got an unexpected keyword argument '{name}'");
+            return Err(PyTypeError::new_err(message));
+        };
+        if !value.is_none() {
+            let values = option_values(spec, &value)?;
+            given.extend(values.into_iter().map(|value| (spec.name, value)));
+        }
+    }
+    Ok(given)
+}
+
+/// The values that `value` stands for. A repeatable option takes several at once: a list, or for
+/// `dim` a mapping.
+fn option_values(spec: &OptionSpec, value: &Bound<PyAny>) -> PyResult<Vec<OptionValue>> {
+    let subject = format!("`{}`", spec.name);
+    if spec.value_type == OptionType::Dim {
+        return dims(value);
+    }
+    if !spec.is_repeatable || value.is_instance_of::<PyString>() || value.hasattr("__fspath__")? {
+        return Ok(vec![option_value(&subject, &spec.value_type, value)?]);
+    }
+    let expected = match spec.value_type {
+        OptionType::Path => "a path or a list of them",
+        _ => "a str or a list of them",
+    };
+    let each = format!("an item of {subject}");
+    items(&subject, expected, value)?
+        .iter()
+        .map(|item| option_value(&each, &spec.value_type, item))
+        .collect()
+}
+
+fn option_value(
+    subject: &str,
+    value_type: &OptionType,
+    value: &Bound<PyAny>,
+) -> PyResult<OptionValue> {
+    let (converted, expected) = match value_type {
+        OptionType::Bool(_) => (value.extract().ok().map(OptionValue::Bool), "a bool"),
+        OptionType::Integer => (count(value).map(OptionValue::Integer), "a non-negative int"),
+        OptionType::Number => (number(value).map(OptionValue::Number), "a number"),
+        OptionType::Seconds => (
+            seconds(value).map(OptionValue::Seconds),
+            "a positive number of seconds",
+        ),
+        OptionType::Path => (
+            value.extract().ok().map(OptionValue::Path),
+            "a str or a path",
+        ),
+        OptionType::Cores => (
+            counts(value).map(OptionValue::Cores),
+            "a list or a range of ints",
+        ),
+        OptionType::Samples => return samples(value).map(OptionValue::Samples),
+        OptionType::Json => return json(subject, value).map(OptionValue::Text),
+        _ => return string(subject, value).map(OptionValue::Text),
+    };
+    converted.ok_or_else(|| unsuitable(subject, expected, value))
+}
+
+fn dims(dim: &Bound<PyAny>) -> PyResult<Vec<OptionValue>> {
+    let mut dims = Vec::new();
+    for (name, value) in dictionary("`dim`", "a mapping from axis names to sizes", dim)? {
+        let name = string("a key of `dim`", &name)?;
+        let Some(sizes) = sizes(&value) else {
+            let expected = "a size or a pair (lowest, highest)";
+            return Err(unsuitable(format!("`dim[{name:?}]`"), expected, &value));
+        };
+        dims.push(OptionValue::Dim(name, sizes));
+    }
+    Ok(dims)
+}
+
+/// The JSON text of a mapping. A `str` is taken to be that already.
+fn json(subject: &str, value: &Bound<PyAny>) -> PyResult<String> {
+    if value.is_instance_of::<PyString>() {
+        return string(subject, value);
+    }
+    let fields = dictionary(subject, "a mapping or its JSON text", value)?;
+    let text = value.py().import("json")?.call_method1("dumps", (fields,));
+    text.map_err(|error| failure(format!("{subject} is not JSON: {error}")))?
+        .extract()
+}
+
+/// Reads a path, or anything with a length and items, so that a data set can load them on demand.
 fn samples(value: &Bound<PyAny>) -> PyResult<Samples> {
     if let Ok(path) = value.extract::<PathBuf>() {
         return Samples::open(path).map_err(failure);
@@ -155,7 +188,10 @@ fn samples(value: &Bound<PyAny>) -> PyResult<Samples> {
         .get_item(0)
         .is_ok_and(|first| first.cast::<PyMapping>().is_err())
     {
-        return Ok(Samples::of_inputs(count, reader(value, inputs::sample)));
+        return Ok(Samples::of_inputs(
+            count,
+            sample_reader(value, inputs::sample),
+        ));
     }
     let tensors = |sample: &Bound<PyAny>| {
         let inputs = dictionary("it", "a mapping from names to arrays", sample)?;
@@ -169,10 +205,11 @@ fn samples(value: &Bound<PyAny>) -> PyResult<Samples> {
             })
             .collect()
     };
-    Ok(Samples::new(count, reader(value, tensors)))
+    Ok(Samples::new(count, sample_reader(value, tensors)))
 }
 
-fn reader<T>(
+/// Converts the items of `sequence` on demand, from any thread.
+fn sample_reader<T>(
     sequence: &Bound<PyAny>,
     convert: fn(&Bound<PyAny>) -> PyResult<T>,
 ) -> impl Fn(usize) -> PyResult<T> + use<T> {
@@ -204,6 +241,39 @@ pub fn dictionary<'py>(
     Ok(dict)
 }
 
+/// The items of any iterable but a `str`, bytes or a mapping, which would pass for a list by
+/// mistake.
+pub fn items<'py>(
+    subject: &str,
+    expected: &str,
+    value: &Bound<'py, PyAny>,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let is_bytes = value.is_instance_of::<PyBytes>() || value.is_instance_of::<PyByteArray>();
+    let is_single = is_bytes || value.is_instance_of::<PyString>() || is_mapping(value)?;
+    value
+        .try_iter()
+        .ok()
+        .filter(|_| !is_single)
+        .ok_or_else(|| unsuitable(subject, expected, value))?
+        .collect()
+}
+
+/// The check may run Python code, and a cast would swallow a Ctrl-C that comes then.
+pub fn is_mapping(value: &Bound<PyAny>) -> PyResult<bool> {
+    value.is_instance(&value.py().get_type::<PyMapping>())
+}
+
+pub fn string(subject: &str, value: &Bound<PyAny>) -> PyResult<String> {
+    let expected = if value.is_instance_of::<PyString>() {
+        "valid Unicode, without lone surrogates"
+    } else {
+        "a str"
+    };
+    value
+        .extract()
+        .map_err(|_| unsuitable(subject, expected, value))
+}
+
 pub fn number(value: &Bound<PyAny>) -> Option<f64> {
     value
         .extract()
@@ -233,20 +303,6 @@ fn seconds(value: &Bound<PyAny>) -> Option<Duration> {
     Duration::try_from_secs_f64(number(value)?)
         .ok()
         .filter(|time| !time.is_zero())
-}
-
-fn libraries(value: &Bound<PyAny>) -> PyResult<Vec<PathBuf>> {
-    let paths = value
-        .extract()
-        .map(|path| vec![path])
-        .or_else(|_| value.extract());
-    paths.map_err(|_| {
-        unsuitable(
-            "`operators`",
-            "the path of a library, or a list of them",
-            value,
-        )
-    })
 }
 
 fn sizes(value: &Bound<PyAny>) -> Option<RangeInclusive<usize>> {

@@ -5,7 +5,6 @@
 
 mod arguments;
 mod arrays;
-mod decoding;
 mod dlpack;
 mod error;
 mod frameworks;
@@ -14,6 +13,7 @@ mod llm;
 mod model;
 mod pending;
 mod profiler;
+mod prompts;
 mod signals;
 mod tasks;
 mod training;
@@ -21,7 +21,6 @@ mod values;
 
 use std::ffi::OsString;
 
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict};
@@ -37,7 +36,7 @@ use model::Model;
 /// names the CPUs that `Model.save` packs the weights for. `dim` limits input axes by name, as in
 /// `{"batch": (1, 64), "length": 128}`.
 ///
-/// `auto_cast` (`"none"`, `"matmult"` or `"all"`) lets products round their operands to
+/// `auto_cast` (`"none"`, `"matmult"` or `"all"`) lets matmuls round their operands to
 /// `auto_cast_type` (`"auto"`, `"bf16"`, `"fp16"`, `"int16"` or `"int8"`). `weights` (`"f32"`,
 /// `"bf16"`, `"int8"` or `"int4"`) is what the large weights are stored as. The error is measured
 /// on `samples`, which are a sequence of inputs or a path to `.npz` files, and sensitive layers
@@ -86,29 +85,8 @@ fn compile(model: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<M
                       dynamic_batch=None, timeout=None, check_nan=None, operators=None)"
 )]
 fn load(path: &Bound<PyAny>, keywords: Option<&Bound<PyDict>>) -> PyResult<Model> {
-    const KEYWORDS: [&str; 10] = [
-        "device",
-        "threads",
-        "cores",
-        "replicas",
-        "stages",
-        "tp_degree",
-        "dynamic_batch",
-        "timeout",
-        "check_nan",
-        "operators",
-    ];
-    if let Some((name, _)) = keywords
-        .into_iter()
-        .flatten()
-        .find(|(name, _)| !KEYWORDS.contains(&&*name.to_string()))
-    {
-        return Err(PyTypeError::new_err(format!(
-            "load() got an unexpected keyword argument '{name}'"
-        )));
-    }
+    let options = arguments::load_options(keywords)?;
     let file = arguments::path("path", path)?;
-    let options = arguments::options(keywords)?;
     without_gil(path.py(), || schwann::load(file, &options))?
         .map(Model::from)
         .map_err(failure)

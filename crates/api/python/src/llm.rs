@@ -9,7 +9,7 @@ use schwann::{Chunk, Completion, Decoding, Finish, Logprob, Prompt};
 
 use crate::error::{failure, without_gil};
 use crate::signals::Signals;
-use crate::{arguments, arrays, decoding};
+use crate::{arguments, arrays, prompts};
 
 /// A language model, from a Hugging Face checkpoint folder, a GGUF file, an artifact of either, or
 /// a hub id.
@@ -45,7 +45,7 @@ impl Llm {
         prompt: &Bound<'py, PyAny>,
         settings: Option<&Bound<PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.answer(prompt.py(), decoding::prompt(prompt)?, settings)
+        self.answer(prompt.py(), prompts::prompt(prompt)?, settings)
     }
 
     /// Gives the assistant's next turn after `messages`, which are mappings with a `role` and a
@@ -56,11 +56,7 @@ impl Llm {
         messages: &Bound<'py, PyAny>,
         settings: Option<&Bound<PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.answer(
-            messages.py(),
-            decoding::messages(messages)?.into(),
-            settings,
-        )
+        self.answer(messages.py(), prompts::messages(messages)?.into(), settings)
     }
 
     /// Answers several prompts together, which is faster. Each gets the answer that it would get
@@ -73,10 +69,10 @@ impl Llm {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let py = prompts.py();
         let (decoding, signals) = interruptible(settings)?;
-        let prompts = decoding::items("`prompts`", "a list of prompts", prompts)?;
+        let prompts = arguments::items("`prompts`", "a list of prompts", prompts)?;
         let prompts = prompts
             .iter()
-            .map(decoding::prompt)
+            .map(prompts::prompt)
             .collect::<PyResult<Vec<_>>>()?;
         let answers = without_gil(py, || self.0.generate_batch(prompts, &decoding))?;
         answers
@@ -90,7 +86,7 @@ impl Llm {
     #[pyo3(signature = (prompt, **settings))]
     fn stream(&self, prompt: &Bound<PyAny>, settings: Option<&Bound<PyDict>>) -> PyResult<Stream> {
         let py = prompt.py();
-        let prompt = decoding::prompt(prompt)?;
+        let prompt = prompts::prompt(prompt)?;
         let (decoding, signals) = interruptible(settings)?;
         let stream = without_gil(py, || self.0.stream(prompt, &decoding))?.map_err(failure)?;
         Ok(Stream {
@@ -111,9 +107,9 @@ impl Llm {
         source: Option<&Bound<PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = token_ids.py();
-        let tokens = decoding::tokens("`token_ids`", token_ids)?;
+        let tokens = prompts::tokens("`token_ids`", token_ids)?;
         let source = source
-            .map(|source| decoding::tokens("`source`", source))
+            .map(|source| prompts::tokens("`source`", source))
             .transpose()?;
         let logits =
             without_gil(py, || self.0.logits(&tokens, source.as_deref()))?.map_err(failure)?;
@@ -123,13 +119,13 @@ impl Llm {
     /// The token ids that the model reads for a text or a list of messages.
     fn tokenize(&self, prompt: &Bound<PyAny>) -> PyResult<Vec<u32>> {
         let py = prompt.py();
-        let prompt = decoding::prompt(prompt)?;
+        let prompt = prompts::prompt(prompt)?;
         without_gil(py, || self.0.tokenize(prompt))?.map_err(failure)
     }
 
     /// The text of token ids, without the special ones.
     fn detokenize(&self, token_ids: &Bound<PyAny>) -> PyResult<String> {
-        let tokens = decoding::tokens("`token_ids`", token_ids)?;
+        let tokens = prompts::tokens("`token_ids`", token_ids)?;
         without_gil(token_ids.py(), || self.0.detokenize(&tokens))?.map_err(failure)
     }
 
@@ -157,7 +153,7 @@ fn interruptible(settings: Option<&Bound<PyDict>>) -> PyResult<(Decoding, Signal
     let signals = Signals::default();
     let watcher = signals.clone();
     Ok((
-        decoding::decoding(settings)?.cancel_when(move || watcher.check_now_and_then()),
+        arguments::decoding(settings)?.cancel_when(move || watcher.check_now_and_then()),
         signals,
     ))
 }

@@ -9,7 +9,7 @@ use schwann_runtime::topology::{Cores, Grant, Topology};
 use schwann_runtime::{Device, ExecutionContext, Machine, Placement, available_cores};
 
 use crate::error::Cause;
-use crate::options::parse_target;
+use crate::options::{Choice, DeviceChoice};
 use crate::{Error, Options};
 
 pub(crate) const MAX_THREADS: usize = 1024;
@@ -18,7 +18,7 @@ pub(crate) const MAX_RANKS: usize = 1024;
 /// The options that say where a model runs, as they were given.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PlacementOptions {
-    pub device: Option<String>,
+    pub device: DeviceChoice,
     pub threads: Option<usize>,
     pub cores: Option<Cores>,
     pub replicas: Option<usize>,
@@ -27,20 +27,14 @@ pub(crate) struct PlacementOptions {
 }
 
 impl Options {
-    /// `SCHWANN_ISA` caps the instruction set.
+    /// Checks the options, and makes the context that a model with them runs in.
     pub(crate) fn context(&self) -> Result<ExecutionContext, Error> {
-        let cap = std::env::var_os("SCHWANN_ISA").filter(|name| !name.is_empty());
-        let cap = parse_target(
-            "SCHWANN_ISA",
-            cap.as_ref().map(|name| name.to_string_lossy()).as_deref(),
-        )?;
+        self.validate()?;
+        let isa = best_isa()?;
         let (placement, threads) = self
             .placement
             .place(schwann_runtime::topology::grant().map_err(Cause::Claim)?)?;
-        let machine = Machine {
-            isa: Isa::best_within(cap.unwrap_or(Target::Avx512Bf16)),
-            threads,
-        };
+        let machine = Machine { isa, threads };
         Ok(ExecutionContext {
             weights_file: None,
             machine,
@@ -121,21 +115,22 @@ impl Options {
     }
 }
 
+/// The best instruction set of this CPU, within the cap of `SCHWANN_ISA`.
+fn best_isa() -> Result<Isa, Cause> {
+    const VARIABLE: &str = "SCHWANN_ISA";
+    let cap = match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
+        Some(name) => <Option<Target>>::parse(VARIABLE, &name.to_string_lossy())?,
+        None => None,
+    };
+    let [.., best] = Target::ALL;
+    Ok(Isa::best_within(cap.unwrap_or(best)))
+}
+
 impl PlacementOptions {
     fn open_device(&self) -> Result<Option<Arc<dyn Device>>, Cause> {
-        let index =
-            match self.device.as_deref() {
-                None | Some("cpu") => return Ok(None),
-                Some("gpu") => None,
-                Some(name) => {
-                    let index = name
-                        .strip_prefix("gpu:")
-                        .and_then(|index| index.parse().ok());
-                    Some(index.ok_or_else(|| {
-                        Cause::unknown("the device", name, ["cpu", "gpu", "gpu:N"])
-                    })?)
-                }
-            };
+        let DeviceChoice::Gpu(index) = self.device else {
+            return Ok(None);
+        };
         if [self.replicas, self.stages, self.tp_degree]
             .into_iter()
             .flatten()

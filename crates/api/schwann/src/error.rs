@@ -87,7 +87,9 @@ impl Error {
             | Gpu(schwann_wgpu::Error::NoSuchGpu { .. })
             | CacheSetting(_)
             | NamedLikeSource(_)
-            | UnknownChoice { .. }
+            | UnknownOption { .. }
+            | OptionValue { .. }
+            | UnknownChoice(_)
             | TypeWithoutCast
             | LanguageSamples
             | EmptyCache
@@ -201,12 +203,19 @@ pub(crate) enum Cause {
     Collective(crate::distributed::BenchmarkError),
     #[error(transparent)]
     CacheSetting(schwann_artifact::cache::SettingError),
-    #[error("{setting} cannot be `{name}`; choose one of {}", choices.join(", "))]
-    UnknownChoice {
-        setting: &'static str,
+    #[error("there is no option `{name}`; the options are `{}`", known.join("`, `"))]
+    UnknownOption {
         name: String,
-        choices: Vec<&'static str>,
+        known: Vec<&'static str>,
     },
+    #[error("`{name}` cannot be `{found}`; {remedy}")]
+    OptionValue {
+        name: &'static str,
+        found: String,
+        remedy: &'static str,
+    },
+    #[error(transparent)]
+    UnknownChoice(#[from] crate::options::UnknownChoice),
     #[error("an auto-cast type has no effect while auto-cast is `none`; choose `matmult` or `all`")]
     TypeWithoutCast,
     #[error("the largest error cannot be {0}; give a number above zero, such as 0.01")]
@@ -384,20 +393,6 @@ pub(crate) enum Cause {
     Panicked,
     #[error("schwann has a bug; please report this: {0}")]
     Bug(String),
-}
-
-impl Cause {
-    pub(crate) fn unknown(
-        setting: &'static str,
-        name: &str,
-        choices: impl IntoIterator<Item = &'static str>,
-    ) -> Self {
-        Self::UnknownChoice {
-            setting,
-            name: name.into(),
-            choices: choices.into_iter().collect(),
-        }
-    }
 }
 
 fn choices(introduction: &str, names: &[String]) -> String {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
-use schwann_compiler::{Format, Precision};
+use schwann_compiler::{Format, Precision, WeightFormat};
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
 use schwann_llm::{Batcher, CacheSettings, StateSize};
 use schwann_runtime::counters::Category;
@@ -154,7 +154,10 @@ pub(crate) fn compile(
     options: &Options,
     context: &ExecutionContext,
 ) -> Result<Model, Error> {
-    let quantizes = matches!(options.precision.weights.as_deref(), Some("int8" | "int4"));
+    let quantizes = matches!(
+        options.precision.weights,
+        Some(WeightFormat::Int8 | WeightFormat::Int4)
+    );
     let (module, card) =
         schwann_architectures::import(path, arithmetic(quantizes).0).map_err(Cause::Checkpoint)?;
     let (_, precision) = arithmetic(

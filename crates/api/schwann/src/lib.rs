@@ -61,7 +61,7 @@ pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
 pub use error::{Error, ErrorKind};
 pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt, Stream};
 pub use model::Model;
-pub use options::Options;
+pub use options::{OptionGroup, OptionSpec, OptionType, OptionValue, Options};
 pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};
 pub use profile::{Profile, Profiler, RunProfile, StepProfile, Temporary};
 pub use running::Pending;
@@ -77,6 +77,7 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// for this machine, or finds it in the [cache](Options::cache). An artifact is opened as by
 /// [`load`].
 pub fn compile(model: impl AsRef<Path>, options: &Options) -> Result<Model, Error> {
+    options.validate()?;
     let path = &*hub::resolve(model, hub::Purpose::Inference)?.path;
     if schwann_artifact::is_artifact(path)
         || path

@@ -1,8 +1,9 @@
-//! Remarks on standard error, as far as `SCHWANN_LOG` wants them.
+//! Writes warnings and notes to standard error, at the level that `SCHWANN_LOG` sets.
 
 use std::io::{self, Write};
 
 use crate::error::Cause;
+use crate::options::UnknownChoice;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) enum Log {
@@ -14,15 +15,16 @@ pub(crate) enum Log {
 impl Log {
     pub(crate) fn from_environment() -> Result<Self, Cause> {
         const VARIABLE: &str = "SCHWANN_LOG";
-        match &*std::env::var_os(VARIABLE)
-            .unwrap_or_default()
-            .to_string_lossy()
-            .to_lowercase()
-        {
+        let level = std::env::var_os(VARIABLE).unwrap_or_default();
+        match &*level.to_string_lossy().to_lowercase() {
             "off" | "error" => Ok(Self::Off),
             "" | "warn" => Ok(Self::Warn),
             "info" | "debug" | "trace" => Ok(Self::Info),
-            other => Err(Cause::unknown(VARIABLE, other, ["off", "warn", "info"])),
+            other => Err(Cause::from(UnknownChoice {
+                setting: VARIABLE,
+                name: other.into(),
+                choices: vec!["off", "warn", "info"],
+            })),
         }
     }
 

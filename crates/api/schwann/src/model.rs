@@ -237,7 +237,7 @@ impl Model {
                 definition,
                 store,
                 context,
-                options.target_on(context)?,
+                options.target_on(context),
                 assemble,
             )?
             .for_use(options)?;
@@ -258,7 +258,7 @@ impl Model {
             return Err(Cause::NotForLanguage.into());
         }
         Ok(Self {
-            target: options.target_on(&self.context)?,
+            target: options.target_on(&self.context),
             run_options,
             ..self
         })

@@ -2,22 +2,22 @@
 //! takes.
 
 use std::fs;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use schwann::data::ReadOptions;
+use schwann::data::{DocumentReader, ReadOptions};
 use schwann::distributed::{self, Job};
 use schwann::hub::{Purpose, Resolved};
-use schwann::internal::parse_dim;
-use schwann::{Model, Options};
+use schwann::{Model, OptionGroup, OptionSpec, OptionValue, Options, Samples};
 
-use crate::precision::{self, PrecisionArguments};
+use crate::flags::{Flags, Selection};
+use crate::reading::with_notes;
 use crate::running::RunningArguments;
-use crate::{UsageError, table, terminal};
+use crate::{UsageError, precision, table, terminal};
 
-pub const MODEL_HELP: &str = "An ONNX, StableHLO or GGUF file, a checkpoint folder, a .schwann artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
+pub const MODEL_HELP: &str = "An ONNX, StableHLO or GGUF file, a checkpoint folder, a .schwann \
+                              artifact, or a Hugging Face id: `org/name[@revision][:path/in/repo]`";
 
 #[derive(Args)]
 pub struct ModelArguments {
@@ -30,22 +30,42 @@ pub struct ModelArguments {
 }
 
 #[derive(Args)]
+#[command(mut_arg("max_error", |budget| budget.requires("samples")))]
 pub struct CompilingArguments {
-    /// Allow only these sizes for an input axis, such as batch=1..64 (both ends included) or
-    /// sequence=128
-    #[arg(long, value_name = "NAME=SIZES", value_parser = parse_dim)]
-    dim: Vec<(String, RangeInclusive<usize>)>,
-    /// The most threads to use [default: the cores that this process may use]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
-    /// Run the code of this library for its custom operators
-    #[arg(long, value_name = "LIBRARY")]
-    operators: Vec<PathBuf>,
-    /// Neither look in the compile cache nor add to it
-    #[arg(long)]
-    no_cache: bool,
     #[command(flatten)]
-    precision: PrecisionArguments,
+    compilation: Flags<Compilation>,
+    #[command(flatten)]
+    loading: Flags<Loading>,
+    #[command(flatten)]
+    precision: Flags<Precision>,
+}
+
+/// `--target` is left to `schwann compile`, the only command that saves an artifact for others.
+struct Compilation;
+
+impl Selection for Compilation {
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.group == OptionGroup::Compilation && spec.name != "target"
+    }
+}
+
+/// The options that both compiling a model and loading its artifact need.
+struct Loading;
+
+impl Selection for Loading {
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.group == OptionGroup::Operators || spec.name == "threads"
+    }
+}
+
+struct Precision;
+
+impl Selection for Precision {
+    const HEADING: Option<&str> = Some("Precision");
+
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.group == OptionGroup::Precision
+    }
 }
 
 impl ModelArguments {
@@ -53,29 +73,27 @@ impl ModelArguments {
         self.options_among(0, 1)
     }
 
-    /// For the model at `place` among `count`.
-    pub fn options_among(&self, place: usize, count: usize) -> Result<Options> {
-        self.running.add_to(
-            self.compiling.options(&ReadOptions::default(), None)?,
-            place,
-            count,
-        )
+    /// The options of the model at `index`, of the `count` that the command opens.
+    pub fn options_among(&self, index: usize, count: usize) -> Result<Options> {
+        let options = self.compiling.options(&ReadOptions::default(), None)?;
+        self.running.add_to(options, index, count)
     }
 
-    /// See [`CompilingArguments::options`].
+    /// The options, where texts among the samples are read with `reading` and paired with `query`.
     pub fn options_with(&self, reading: &ReadOptions, query: Option<&str>) -> Result<Options> {
-        self.running
-            .add_to(self.compiling.options(reading, query)?, 0, 1)
+        let options = self.compiling.options(reading, query)?;
+        self.running.add_to(options, 0, 1)
     }
 
-    /// For an artifact that was compiled with the others.
+    /// The options for loading an artifact that was compiled with [`Self::options`].
     pub fn loading(&self) -> Result<Options> {
-        self.running.add_to(self.compiling.loading(), 0, 1)
+        let options = self.compiling.loading.add_to(Options::new())?;
+        self.running.add_to(options, 0, 1)
     }
 
     /// The MPI job of this process, if it shares the model with the job's other processes.
     pub fn job(&self) -> Result<Option<Job>> {
-        Ok(if self.running.tp_degree.is_some_and(|degree| degree > 1) {
+        Ok(if self.running.has_ranks() {
             distributed::job()?
         } else {
             None
@@ -88,8 +106,7 @@ impl ModelArguments {
     }
 
     pub fn open(&self) -> Result<Model> {
-        let options = self.options()?;
-        let model = schwann::compile(self.locate()?.path, &options)?;
+        let model = schwann::compile(&self.model, &self.options()?)?;
         self.remark_on(&model);
         Ok(model)
     }
@@ -100,40 +117,54 @@ impl ModelArguments {
 }
 
 impl CompilingArguments {
-    fn loading(&self) -> Options {
-        self.operators.iter().fold(
-            self.threads
-                .into_iter()
-                .fold(Options::new(), Options::threads),
-            Options::operator_library,
-        )
+    /// The options, where texts among the samples are read with `reading` and paired with `query`.
+    pub fn options(&self, reading: &ReadOptions, query: Option<&str>) -> Result<Options> {
+        self.check_dims()?;
+        let mut options = self.loading.add_to(Options::new())?;
+        options = self.compilation.add_to(options)?;
+        for (spec, value) in self.precision.given() {
+            options = match (spec.name, value) {
+                ("samples", OptionValue::Path(path)) => {
+                    options.samples(open_samples(path, reading, query)?)
+                }
+                _ => options.set(spec.name, value.clone())?,
+            };
+        }
+        Ok(options)
     }
 
-    /// Texts among the samples are read as `reading` say, and paired with `query`.
-    pub fn options(&self, reading: &ReadOptions, query: Option<&str>) -> Result<Options> {
-        let mut options = self.loading();
-        for (place, (name, sizes)) in self.dim.iter().enumerate() {
-            let is_new = self.dim[..place].iter().all(|(earlier, _)| earlier != name);
-            ensure!(is_new, UsageError(format!("`--dim` limits `{name}` twice")));
-            options = options.dim(name, sizes.clone());
+    fn check_dims(&self) -> Result<()> {
+        let mut axes = Vec::new();
+        for value in self.compilation.values("dim") {
+            if let OptionValue::Dim(name, _) = value {
+                ensure!(
+                    !axes.contains(&name),
+                    UsageError(format!("`--dim` limits `{name}` twice"))
+                );
+                axes.push(name);
+            }
         }
-        self.precision
-            .add_to(options.cache(!self.no_cache), reading, query)
+        Ok(())
     }
 
     /// What was measured on samples, and what else a user should know of the model's precision.
     pub fn remarks_on(&self, model: &Model) -> Vec<String> {
         let precision = model.describe().precision;
-        let measured = if self.precision.measures() {
-            table::fields(precision::fields(&precision))
-        } else {
-            Vec::new()
-        };
-        measured
-            .into_iter()
-            .chain(precision.notes.iter().map(|note| format!("note: {note}")))
-            .collect()
+        let mut lines = Vec::new();
+        if self.precision.has("samples") {
+            lines = table::fields(precision::fields(&precision));
+        }
+        lines.extend(precision.notes.iter().map(|note| format!("note: {note}")));
+        lines
     }
+}
+
+fn open_samples(path: &Path, reading: &ReadOptions, query: Option<&str>) -> Result<Samples> {
+    let mut reader = with_notes(DocumentReader::texts(reading.clone()));
+    if let Some(query) = query {
+        reader = reader.query(query);
+    }
+    Ok(Samples::open_with(path, reader)?)
 }
 
 /// Fails if writing `output` would destroy the file `model`, its external data, or a file of a

@@ -9,6 +9,7 @@ mod arguments;
 mod bench;
 mod commands;
 mod decoding;
+mod flags;
 mod grammar;
 mod inputs;
 mod parallel;

@@ -2,10 +2,11 @@
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use schwann::Options;
+use schwann::{OptionGroup, OptionSpec};
 
 use schwann::data::{DocumentReader, Encoding, Format, ReadOptions};
 
+use crate::flags::{Flags, Selection};
 use crate::terminal;
 
 #[derive(Args)]
@@ -57,38 +58,15 @@ fn parse_encoding(name: &str) -> Result<Encoding, &'static str> {
         .ok_or("choose a name that browsers know, such as utf-16le, windows-1252, macintosh, shift_jis or gbk")
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Text")]
-pub struct PreparationArguments {
-    /// How an embedding is made of the tokens' vectors, such as mean or cls [default: the model's]
-    #[arg(long, value_name = "MODE")]
-    pooling: Option<String>,
-    /// Scale each embedding to length 1, or with `=false` do not [default: the model's]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    normalize: Option<bool>,
-    /// Cut each input to this many tokens [default: the model's limit]
-    #[arg(long, value_name = "N")]
-    max_length: Option<usize>,
-    /// Put this before each text, such as 'query: ' [default: the model's]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prefix: Option<String>,
-}
+/// The options that prepare texts and pool embeddings.
+pub struct TextOptions;
 
-impl PreparationArguments {
-    pub fn add_to(&self, mut options: Options) -> Options {
-        options = self
-            .pooling
-            .as_deref()
-            .into_iter()
-            .fold(options, Options::pooling);
-        options = self.normalize.into_iter().fold(options, Options::normalize);
-        options = self
-            .max_length
-            .into_iter()
-            .fold(options, Options::max_length);
-        self.prefix
-            .as_deref()
-            .into_iter()
-            .fold(options, Options::prefix)
+impl Selection for TextOptions {
+    const HEADING: Option<&str> = Some("Text");
+
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.group == OptionGroup::Text
     }
 }
+
+pub type PreparationArguments = Flags<TextOptions>;

@@ -8,7 +8,7 @@ use crate::batch::{Batcher, SequenceId};
 use crate::sampling::{Penalties, Scores};
 use crate::strategy::Strategy;
 use crate::transcript::Transcript;
-use crate::{Chunk, Decoding, Error, Finish};
+use crate::{Chunk, Error, Finish, SamplingParams};
 
 pub struct BeamSearch {
     width: usize,
@@ -42,16 +42,16 @@ struct Hypothesis {
 impl BeamSearch {
     pub fn new(
         width: usize,
-        decoding: &Decoding,
+        params: &SamplingParams,
         penalties: Option<Penalties>,
         transcript: Transcript,
     ) -> Self {
         Self {
             width,
-            outputs: decoding.output_count(),
-            max_tokens: decoding.max_tokens.unwrap_or(usize::MAX),
-            length_penalty: decoding.length_penalty.unwrap_or(1.0),
-            early_stopping: decoding.early_stopping,
+            outputs: params.output_count(),
+            max_tokens: params.max_tokens.unwrap_or(usize::MAX),
+            length_penalty: params.length_penalty.unwrap_or(1.0),
+            early_stopping: params.early_stopping,
             penalties,
             transcript,
             beams: Vec::new(),

@@ -8,7 +8,7 @@ use crate::sampling::{self, Penalties, Sampler};
 use crate::schema::Constraint;
 use crate::strategy::Strategy;
 use crate::transcript::Transcript;
-use crate::{Chunk, Decoding, Error, Finish};
+use crate::{Chunk, Error, Finish, SamplingParams};
 
 pub struct Draws {
     /// The sequence of the prompt, until it has been read.
@@ -30,16 +30,16 @@ struct Output {
 
 impl Draws {
     pub fn new(
-        decoding: &Decoding,
+        params: &SamplingParams,
         penalties: Option<Penalties>,
         constraint: Option<&Constraint>,
         transcript: Transcript,
     ) -> Self {
-        let mut sampler = Sampler::new(decoding);
-        let outputs = (0..decoding.output_count()).map(|index| Output {
+        let mut sampler = Sampler::new(params);
+        let outputs = (0..params.output_count()).map(|index| Output {
             index,
-            tokens_left: decoding.max_tokens.unwrap_or(usize::MAX),
-            logprobs: decoding.logprobs,
+            tokens_left: params.max_tokens.unwrap_or(usize::MAX),
+            logprobs: params.logprobs,
             sampler: sampler.split(),
             penalties: penalties.clone(),
             constraint: constraint.cloned(),

@@ -21,7 +21,7 @@ use crate::strategy::Strategy;
 use crate::template::Template;
 use crate::tokenizer::Tokenizer;
 use crate::transcript::Transcript;
-use crate::{Decoding, Error, Prompt, Stream, template};
+use crate::{Error, Prompt, SamplingParams, Stream, template};
 
 /// A language model that several threads may use at once.
 pub struct Engine {
@@ -129,8 +129,8 @@ impl Engine {
     }
 
     /// Puts a prompt into the batch. Nothing is computed until some stream is read.
-    pub fn stream(&self, prompt: Prompt, decoding: &Decoding) -> Result<Stream, Error> {
-        self.stream_batch([prompt], decoding)
+    pub fn stream(&self, prompt: Prompt, params: &SamplingParams) -> Result<Stream, Error> {
+        self.stream_batch([prompt], params)
     }
 
     /// Puts prompts into the batch as one request, which gets no larger share of a step than any
@@ -138,25 +138,21 @@ impl Engine {
     pub fn stream_batch(
         &self,
         prompts: impl IntoIterator<Item = Prompt>,
-        decoding: &Decoding,
+        params: &SamplingParams,
     ) -> Result<Stream, Error> {
-        let decoding = &decoding.with_model_defaults(&self.card.generation);
-        decoding.validate()?;
-        let constraint = self.constraint(decoding)?;
+        let params = &params.with_model_defaults(&self.card.generation);
+        params.validate()?;
+        let constraint = self.constraint(params)?;
         let prompts = prompts
             .into_iter()
-            .map(|prompt| self.submission(prompt, decoding, constraint.as_ref()));
-        Stream::submit(
-            &self.scheduler,
-            prompts.collect::<Result<_, _>>()?,
-            decoding,
-        )
+            .map(|prompt| self.submission(prompt, params, constraint.as_ref()));
+        Stream::submit(&self.scheduler, prompts.collect::<Result<_, _>>()?, params)
     }
 
     fn submission(
         &self,
         prompt: Prompt,
-        decoding: &Decoding,
+        params: &SamplingParams,
         constraint: Option<&Constraint>,
     ) -> Result<Submission, Error> {
         let is_chat = matches!(prompt, Prompt::Chat(_) | Prompt::ChatJson(_));
@@ -167,17 +163,13 @@ impl Engine {
             .decoder_start
             .as_ref()
             .map_or(&tokens[..], std::slice::from_ref);
-        let decoding = &decoding.with_max_length(&self.card.generation, preceding.len())?;
-        let penalties = Penalties::new(
-            decoding,
-            preceding,
-            Bans::new(&self.card, decoding, preceding),
-        );
+        let params = &params.with_max_length(&self.card.generation, preceding.len())?;
+        let penalties = Penalties::new(params, preceding, Bans::new(&self.card, params, preceding));
         // A reply is a text of its own, which starts without a space.
-        let transcript = self.transcript(if is_chat { &[] } else { preceding }, decoding)?;
-        let strategy: Box<dyn Strategy> = match decoding.search_width() {
-            Some(width) => Box::new(BeamSearch::new(width, decoding, penalties, transcript)),
-            None => Box::new(Draws::new(decoding, penalties, constraint, transcript)),
+        let transcript = self.transcript(if is_chat { &[] } else { preceding }, params)?;
+        let strategy: Box<dyn Strategy> = match params.search_width() {
+            Some(width) => Box::new(BeamSearch::new(width, params, penalties, transcript)),
+            None => Box::new(Draws::new(params, penalties, constraint, transcript)),
         };
         Ok(Submission { tokens, strategy })
     }
@@ -186,12 +178,12 @@ impl Engine {
         self.tokenizer.as_deref().ok_or(Error::NoTokenizer(purpose))
     }
 
-    fn transcript(&self, preceding: &[u32], decoding: &Decoding) -> Result<Transcript, Error> {
-        if !decoding.stop.is_empty() {
+    fn transcript(&self, preceding: &[u32], params: &SamplingParams) -> Result<Transcript, Error> {
+        if !params.stop.is_empty() {
             self.tokenizer("a stop string")?;
         }
         Ok(Transcript {
-            end_tokens: if decoding.ignore_eos {
+            end_tokens: if params.ignore_eos {
                 Arc::default()
             } else {
                 self.card.end_tokens.as_slice().into()
@@ -201,12 +193,12 @@ impl Engine {
                 .clone()
                 .map(|tokenizer| Detokenizer::new(tokenizer, preceding))
                 .transpose()?,
-            stop_filter: StopFilter::new(&decoding.stop),
+            stop_filter: StopFilter::new(&params.stop),
         })
     }
 
-    fn constraint(&self, decoding: &Decoding) -> Result<Option<Constraint>, Error> {
-        let Some(schema) = &decoding.json_schema else {
+    fn constraint(&self, params: &SamplingParams) -> Result<Option<Constraint>, Error> {
+        let Some(schema) = &params.json_schema else {
             return Ok(None);
         };
         let compiler = self

@@ -8,11 +8,11 @@
 mod batch;
 mod beams;
 mod completion;
-mod decoding;
 mod detokenizer;
 mod draws;
 mod engine;
 mod error;
+mod params;
 mod prompt;
 mod sampling;
 mod scheduler;
@@ -28,8 +28,8 @@ pub use batch::{
     BatchError, Batcher, Cache, CacheSettings, Forward, Logits, SequenceId, StateSize,
 };
 pub use completion::{Chunk, Completion, Finish, Logprob};
-pub use decoding::Decoding;
 pub use engine::Engine;
 pub use error::Error;
+pub use params::{Cancellation, SamplingParams};
 pub use prompt::{Message, Prompt};
 pub use stream::Stream;

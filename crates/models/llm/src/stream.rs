@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::FairMutex;
 
-use crate::decoding::Cancellation;
+use crate::params::Cancellation;
 use crate::scheduler::{Progress, RequestId, Scheduler, Submission};
-use crate::{Chunk, Completion, Decoding, Error};
+use crate::{Chunk, Completion, Error, SamplingParams};
 
 /// The chunks of a request's outputs, which are numbered prompt by prompt. Waiting for one runs the
 /// model, for all other streams too. Dropping it cancels.
@@ -27,17 +27,17 @@ impl Stream {
     pub(crate) fn submit(
         scheduler: &Arc<FairMutex<Scheduler>>,
         prompts: Vec<Submission>,
-        decoding: &Decoding,
+        params: &SamplingParams,
     ) -> Result<Self, Error> {
         let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).collect();
-        let outputs_per_prompt = decoding.output_count();
+        let outputs_per_prompt = params.output_count();
         let request = scheduler.lock().submit(prompts, outputs_per_prompt)?;
         Ok(Self {
             scheduler: scheduler.clone(),
             request: Some(request),
             prompt_tokens,
             outputs_per_prompt,
-            cancellation: decoding.cancellation.clone(),
+            cancellation: params.cancellation.clone(),
             ready: VecDeque::new(),
         })
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_ir::Tensor;
-use schwann_llm::{Batcher, CacheSettings, Decoding, Engine, Error, Stream};
+use schwann_llm::{Batcher, CacheSettings, Cancellation, Engine, Error, SamplingParams, Stream};
 
 const VOCABULARY: usize = 4;
 /// Prompts with these tokens make a step fail, and panic.
@@ -70,16 +70,23 @@ fn engine() -> (Engine, Steps) {
     )
 }
 
-fn start(engine: &Engine, prompt: &[u32], decoding: Decoding) -> Stream {
-    engine.stream(prompt.into(), &decoding).unwrap()
+fn start(engine: &Engine, prompt: &[u32], params: SamplingParams) -> Stream {
+    engine.stream(prompt.into(), &params).unwrap()
 }
 
 #[track_caller]
 fn assert_is_idle(engine: &Engine, steps: &Steps) {
     steps.take();
-    start(engine, &[0; 5], Decoding::new().max_tokens(3))
-        .complete()
-        .unwrap();
+    start(
+        engine,
+        &[0; 5],
+        SamplingParams {
+            max_tokens: Some(3),
+            ..Default::default()
+        },
+    )
+    .complete()
+    .unwrap();
     assert_eq!(steps.take(), [5, 1, 1], "nothing else is read");
 }
 
@@ -87,9 +94,13 @@ fn assert_is_idle(engine: &Engine, steps: &Steps) {
 fn a_caller_that_finds_a_step_taken_lets_the_others_have_the_lock_first() {
     let (engine, steps) = engine();
     let turns = AtomicUsize::new(0);
-    let has_one_turn =
-        Decoding::new().cancel_when(move || turns.fetch_add(1, Ordering::Relaxed) > 0);
-    let mut first = start(&engine, &[0; 5], Decoding::new());
+    let has_one_turn = SamplingParams {
+        cancellation: Some(Cancellation(Arc::new(move || {
+            turns.fetch_add(1, Ordering::Relaxed) > 0
+        }))),
+        ..Default::default()
+    };
+    let mut first = start(&engine, &[0; 5], SamplingParams::default());
     let mut waiting = start(&engine, &[0; 999], has_one_turn);
     first.next();
     assert!(matches!(waiting.next(), Some(Err(Error::Cancelled))));
@@ -99,11 +110,26 @@ fn a_caller_that_finds_a_step_taken_lets_the_others_have_the_lock_first() {
 #[test]
 fn a_new_request_joins_the_batch() {
     let (engine, steps) = engine();
-    let mut first = start(&engine, &[0; 5], Decoding::new().max_tokens(4));
+    let mut first = start(
+        &engine,
+        &[0; 5],
+        SamplingParams {
+            max_tokens: Some(4),
+            ..Default::default()
+        },
+    );
     first.next();
-    start(&engine, &[0; 7], Decoding::new().max_tokens(2).outputs(3))
-        .complete()
-        .unwrap();
+    start(
+        &engine,
+        &[0; 7],
+        SamplingParams {
+            max_tokens: Some(2),
+            outputs: Some(3),
+            ..Default::default()
+        },
+    )
+    .complete()
+    .unwrap();
     assert_eq!(first.count(), 3);
     assert_eq!(steps.take(), [5, 1 + 7, 1 + 3, 1]);
 }
@@ -111,12 +137,26 @@ fn a_new_request_joins_the_batch() {
 #[test]
 fn dropping_a_stream_stops_its_work() {
     let (engine, steps) = engine();
-    drop(start(&engine, &[0; 9], Decoding::new()));
+    drop(start(&engine, &[0; 9], SamplingParams::default()));
     assert_is_idle(&engine, &steps);
 
-    let mut decoding = start(&engine, &[0; 9], Decoding::new().outputs(3));
-    let searching = start(&engine, &[0], Decoding::new().beams(2));
-    let reading = start(&engine, &[0; 4000], Decoding::new());
+    let mut decoding = start(
+        &engine,
+        &[0; 9],
+        SamplingParams {
+            outputs: Some(3),
+            ..Default::default()
+        },
+    );
+    let searching = start(
+        &engine,
+        &[0],
+        SamplingParams {
+            beams: Some(2),
+            ..Default::default()
+        },
+    );
+    let reading = start(&engine, &[0; 4000], SamplingParams::default());
     decoding.nth(4).unwrap().unwrap();
     assert!(
         (100..4000).contains(&steps.take().iter().sum::<usize>()),
@@ -133,7 +173,10 @@ fn a_caller_can_cancel_while_its_prompt_is_read() {
     let mut stream = start(
         &engine,
         &[0; 4000],
-        Decoding::new().cancel_when(move || !watched.take().is_empty()),
+        SamplingParams {
+            cancellation: Some(Cancellation(Arc::new(move || !watched.take().is_empty()))),
+            ..Default::default()
+        },
     );
     assert!(matches!(stream.next(), Some(Err(Error::Cancelled))));
     assert!(stream.next().is_none());
@@ -143,7 +186,7 @@ fn a_caller_can_cancel_while_its_prompt_is_read() {
 #[test]
 fn a_failed_step_ends_its_requests_and_no_later_ones() {
     let (engine, steps) = engine();
-    for stream in [0, FAILING].map(|token| start(&engine, &[token], Decoding::new())) {
+    for stream in [0, FAILING].map(|token| start(&engine, &[token], SamplingParams::default())) {
         assert_eq!(stream.complete().unwrap_err().to_string(), "it failed");
     }
     assert_is_idle(&engine, &steps);
@@ -153,7 +196,7 @@ fn a_failed_step_ends_its_requests_and_no_later_ones() {
 fn nobody_waits_for_a_step_that_panicked() {
     let (engine, _) = engine();
     let [bystander, culprit] =
-        [0, PANICKING].map(|token| start(&engine, &[token], Decoding::new()));
+        [0, PANICKING].map(|token| start(&engine, &[token], SamplingParams::default()));
     assert!(catch_unwind(AssertUnwindSafe(|| culprit.complete())).is_err());
     assert!(matches!(bystander.complete(), Err(Error::Broken)));
 }
@@ -163,11 +206,25 @@ fn the_prompts_of_a_batch_are_one_request() {
     let (engine, steps) = engine();
     let prompts = (1..=100).map(|length| vec![0; 1 + length % 2].into());
     let batch = engine
-        .stream_batch(prompts, &Decoding::new().max_tokens(9).outputs(2))
+        .stream_batch(
+            prompts,
+            &SamplingParams {
+                max_tokens: Some(9),
+                outputs: Some(2),
+                ..Default::default()
+            },
+        )
         .unwrap();
-    start(&engine, &[0; 7], Decoding::new().max_tokens(3))
-        .complete()
-        .unwrap();
+    start(
+        &engine,
+        &[0; 7],
+        SamplingParams {
+            max_tokens: Some(3),
+            ..Default::default()
+        },
+    )
+    .complete()
+    .unwrap();
     assert_eq!(steps.take().len(), 3);
     let completions = batch.complete_each().unwrap();
     assert_eq!(completions.len(), 100);
@@ -181,7 +238,7 @@ fn the_prompts_of_a_batch_are_one_request() {
 
     assert!(
         engine
-            .stream_batch([vec![0].into(), vec![9].into()], &Decoding::new())
+            .stream_batch([vec![0].into(), vec![9].into()], &SamplingParams::default())
             .is_err()
     );
     assert_is_idle(&engine, &steps);

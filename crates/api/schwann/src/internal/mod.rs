@@ -3,12 +3,10 @@
 
 mod concurrently;
 mod footprint;
-mod text;
 pub mod training;
 
 pub use concurrently::concurrently;
 pub use footprint::Footprint;
-pub use text::{parse_cores, parse_dim, parse_seconds};
 
 use crate::{Error, LLM, Model, Pending, Tensor, Value};
 

@@ -1,5 +1,6 @@
 //! Generating text.
 
+mod decoding;
 mod stream;
 
 use std::fmt;
@@ -13,7 +14,8 @@ use crate::hub::{self, Purpose};
 use crate::language::{self, Language};
 use crate::{Error, ErrorKind, Model, Options, Tensor};
 
-pub use schwann_llm::{Chunk, Completion, Decoding, Finish, Logprob, Message, Prompt};
+pub use decoding::Decoding;
+pub use schwann_llm::{Chunk, Completion, Finish, Logprob, Message, Prompt};
 pub use stream::Stream;
 
 /// A language model. Several threads may use it at once; their prompts then go through the model
@@ -40,6 +42,7 @@ impl LLM {
     /// Compiles a Hugging Face checkpoint folder, a GGUF file or a [hub id](crate::hub), or opens
     /// an artifact that was made of one.
     pub fn open(model: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
+        options.validate()?;
         let path = hub::resolve(model, Purpose::Generation)?.path;
         Self::new(crate::compile(path, options)?, options)
     }
@@ -80,7 +83,7 @@ impl LLM {
     pub fn stream(&self, prompt: impl Into<Prompt>, decoding: &Decoding) -> Result<Stream, Error> {
         Ok(Stream(
             self.engine
-                .stream(prompt.into(), decoding)
+                .stream(prompt.into(), &decoding.0)
                 .map_err(Cause::Generation)?,
         ))
     }
@@ -95,7 +98,7 @@ impl LLM {
     ) -> Result<Stream, Error> {
         Ok(Stream(
             self.engine
-                .stream_batch(prompts.into_iter().map(Into::into), decoding)
+                .stream_batch(prompts.into_iter().map(Into::into), &decoding.0)
                 .map_err(Cause::Generation)?,
         ))
     }

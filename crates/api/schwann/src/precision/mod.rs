@@ -17,17 +17,28 @@ use serde::Serialize;
 use tuning::Tuner;
 
 use crate::error::Cause;
+use crate::options::Choice;
 use crate::{Error, Model, language};
 
 /// Its key in an artifact's metadata.
 const ACCURACY: &str = "accuracy";
 
-/// The options that concern precision, as they were given.
+/// Which matmuls and convolutions round their operands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum AutoCast {
+    None,
+    /// Those that have weights as an operand.
+    WithWeights,
+    /// All outside attention.
+    All,
+}
+
+/// The options that concern precision.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PrecisionOptions {
-    pub auto_cast: Option<String>,
-    pub auto_cast_type: Option<String>,
-    pub weights: Option<String>,
+    pub auto_cast: Option<AutoCast>,
+    pub auto_cast_type: Option<Format>,
+    pub weights: Option<WeightFormat>,
     pub samples: Option<Samples>,
     pub max_error: Option<f64>,
 }
@@ -120,48 +131,27 @@ impl PrecisionOptions {
         Ok(model)
     }
 
-    /// For a processor that `has_bytes` as its fastest factors, or not.
-    pub(crate) fn precision(&self, has_bytes: bool) -> Result<Option<Precision>, Cause> {
-        let is_implied = self.auto_cast_type.is_some() || self.max_error.is_some();
-        let Some(scope) = self
-            .auto_cast
-            .as_deref()
-            .or(is_implied.then_some("matmult"))
-        else {
-            return Ok(None);
+    /// The precision that the options ask for, if they ask for one. `has_fast_int8` says whether
+    /// the processor multiplies fastest in 8 bits.
+    pub(crate) fn precision(&self, has_fast_int8: bool) -> Result<Option<Precision>, Cause> {
+        let scope = match self.auto_cast {
+            Some(scope) => scope,
+            None if self.auto_cast_type.is_some() || self.max_error.is_some() => {
+                AutoCast::WithWeights
+            }
+            None => return Ok(None),
         };
-        let format = match self.auto_cast_type.as_deref().unwrap_or("auto") {
+        let format = match self.auto_cast_type.unwrap_or(Format::Auto) {
             // A budget makes it safe to start from the fastest.
-            "auto" if self.max_error.is_some() && has_bytes => Format::Int8,
-            name => Format::from_name(name)
-                .filter(|&format| format != Format::F32)
-                .ok_or_else(|| {
-                    Cause::unknown(
-                        "the auto-cast type",
-                        name,
-                        ["auto", "bf16", "fp16", "int16", "int8"],
-                    )
-                })?,
+            Format::Auto if self.max_error.is_some() && has_fast_int8 => Format::Int8,
+            Format::Auto => Format::Auto,
+            _ if scope == AutoCast::None => return Err(Cause::TypeWithoutCast),
+            format => format,
         };
-        let [weighted, computed] = match scope {
-            "none"
-                if self
-                    .auto_cast_type
-                    .as_ref()
-                    .is_some_and(|name| name != "auto") =>
-            {
-                return Err(Cause::TypeWithoutCast);
-            }
-            "none" => [Format::F32; 2],
-            "matmult" => [format, Format::F32],
-            "all" => [format; 2],
-            _ => {
-                return Err(Cause::unknown(
-                    "auto-cast",
-                    scope,
-                    ["none", "matmult", "all"],
-                ));
-            }
+        let (weighted, computed) = match scope {
+            AutoCast::None => (Format::F32, Format::F32),
+            AutoCast::WithWeights => (format, Format::F32),
+            AutoCast::All => (format, format),
         };
         Ok(Some(Precision {
             weighted,
@@ -170,18 +160,9 @@ impl PrecisionOptions {
         }))
     }
 
+    /// The format to store weights in that are now `stored`. Narrow weights cannot be converted.
     pub(crate) fn weights(&self, stored: WeightFormat) -> Result<WeightFormat, Cause> {
-        let Some(name) = &self.weights else {
-            return Ok(stored);
-        };
-        let unknown = || {
-            Cause::unknown(
-                "the format of the weights",
-                name,
-                WeightFormat::ALL.map(WeightFormat::name),
-            )
-        };
-        let format = WeightFormat::from_name(name).ok_or_else(unknown)?;
+        let format = self.weights.unwrap_or(stored);
         if stored == WeightFormat::F32 || stored == format {
             Ok(format)
         } else {
@@ -247,10 +228,11 @@ impl PrecisionInfo {
         };
         Self {
             auto_cast: match (weighted, computed) {
-                (Format::F32, _) => "none",
-                (_, Format::F32) => "matmult",
-                _ => "all",
-            },
+                (Format::F32, _) => AutoCast::None,
+                (_, Format::F32) => AutoCast::WithWeights,
+                _ => AutoCast::All,
+            }
+            .choice_name(),
             auto_cast_type: weighted.name(),
             wider_layers: exceptions
                 .iter()

@@ -10,7 +10,6 @@ use serde_json::Value;
 
 use super::Problem;
 use crate::Error;
-use crate::error::Cause;
 use crate::model::Metadata;
 
 /// The keys in an artifact's metadata.
@@ -22,7 +21,7 @@ const OBSTACLE: &str = "unusable";
 /// The options that concern the usage, as they were given.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Overrides {
-    pub pooling: Option<String>,
+    pub pooling: Option<Pooling>,
     pub normalize: Option<bool>,
     pub max_length: Option<usize>,
     pub prefix: Option<String>,
@@ -107,11 +106,7 @@ impl Overrides {
 
     pub(crate) fn apply(&self, definition: &mut Definition) -> Result<(), Error> {
         let mut usage = stored(definition);
-        if let Some(name) = &self.pooling {
-            let mode = Pooling::NAMES.into_iter().find(|(known, _)| known == name);
-            let (_, mode) = mode.ok_or_else(|| {
-                Cause::unknown("pooling", name, Pooling::NAMES.map(|(name, _)| name))
-            })?;
+        if let Some(mode) = self.pooling {
             let embedding = embedding(&mut usage, "pooling")?;
             match embedding.pooling.len() {
                 0 => return Err(no_effect("pooling", "whose graph pools by itself").into()),

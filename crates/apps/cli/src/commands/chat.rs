@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use clap::Args;
 use schwann::{ErrorKind, Message};
 
-use crate::decoding::{DecodingArguments, LanguageArguments};
+use crate::decoding::{self, ChatDecoding, LanguageArguments};
+use crate::flags::Flags;
 use crate::{answer, terminal};
 
 const EXAMPLES: &str = "\
@@ -26,12 +27,12 @@ pub struct Chat {
     #[command(flatten)]
     model: LanguageArguments,
     #[command(flatten)]
-    decoding: DecodingArguments,
+    decoding: Flags<ChatDecoding>,
 }
 
 impl Chat {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let decoding = self.decoding.decoding()?;
+        let decoding = decoding::from_flags(&self.decoding)?;
         let llm = self.model.open()?;
         let mut messages: Vec<_> = self
             .system

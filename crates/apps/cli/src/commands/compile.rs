@@ -7,12 +7,13 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use schwann::Options;
 use schwann::hub::{Purpose, Resolved};
 use schwann::internal::concurrently;
+use schwann::{OptionSpec, Options};
 use schwann_artifact::cache::{Cache, Key};
 
 use crate::arguments::{CompilingArguments, MODEL_HELP, protect_model};
+use crate::flags::{Flags, Selection};
 use crate::reading::{PreparationArguments, ReadingArguments};
 use crate::running::parse_count;
 use crate::{UsageError, table, terminal};
@@ -29,18 +30,13 @@ Examples:
   schwann compile Xenova/all-MiniLM-L6-v2
   schwann compile models/*.onnx --cache-only --jobs 8";
 
-const TARGETS: [&str; 10] = [
-    "native",
-    "avx2",
-    "avx2-vnni",
-    "avx512",
-    "avx512-vnni",
-    "avx512-bf16",
-    "neon",
-    "neon-dotprod",
-    "neon-i8mm",
-    "portable",
-];
+struct Target;
+
+impl Selection for Target {
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.name == "target"
+    }
+}
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES, mut_group("ReadingArguments", |group| group.requires("samples")))]
@@ -57,9 +53,8 @@ pub struct Compile {
     /// The most models to compile at once [default: the cores, up to 4]
     #[arg(short, long, value_name = "N", value_parser = parse_count)]
     jobs: Option<NonZeroUsize>,
-    /// The CPUs to pack the weights for; any other packs them again on loading
-    #[arg(long, default_value = "native", value_parser = TARGETS)]
-    target: String,
+    #[command(flatten)]
+    target: Flags<Target>,
     #[command(flatten)]
     compiling: CompilingArguments,
     #[command(flatten)]
@@ -81,7 +76,7 @@ impl Compile {
         let options = self
             .compiling
             .options(&self.reading.options(), self.query.as_deref())?;
-        let options = self.preparation.add_to(options).target(&self.target);
+        let options = self.target.add_to(self.preparation.add_to(options)?)?;
         let names_folder =
             |path: &&PathBuf| path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         if let Some(folder) = self

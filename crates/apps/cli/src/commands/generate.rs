@@ -7,7 +7,8 @@ use clap::{ArgGroup, Args};
 use schwann::{Completion, Decoding, LLM, Message, Prompt};
 use serde::Serialize;
 
-use crate::decoding::{DecodingArguments, LanguageArguments};
+use crate::decoding::{self, GenerateDecoding, LanguageArguments};
+use crate::flags::Flags;
 use crate::{answer, table, terminal};
 
 const EXAMPLES: &str = "\
@@ -18,6 +19,8 @@ Examples:
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES, group = ArgGroup::new("input").required(true))]
+#[command(mut_arg("length_penalty", |penalty| penalty.requires("beams")))]
+#[command(mut_arg("logprobs", |logprobs| logprobs.requires("json")))]
 pub struct Generate {
     /// The text to continue
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
@@ -34,31 +37,11 @@ pub struct Generate {
     #[command(flatten)]
     model: LanguageArguments,
     #[command(flatten)]
-    decoding: DecodingArguments,
-    /// Go on after an end token
-    #[arg(long)]
-    ignore_eos: bool,
-    /// Give this many answers
-    #[arg(long, value_name = "N")]
-    outputs: Option<usize>,
-    /// Search for the likeliest answer with this many beams
-    #[arg(long, value_name = "N")]
-    beams: Option<usize>,
-    /// Divide a beam's log-probability by its length to this power [default: 1]
-    #[arg(
-        long,
-        value_name = "X",
-        requires = "beams",
-        allow_negative_numbers = true
-    )]
-    length_penalty: Option<f32>,
-    /// Report each token's log-probability, and those of the N likeliest in its place
-    #[arg(long, value_name = "N", requires = "json")]
-    logprobs: Option<usize>,
+    decoding: Flags<GenerateDecoding>,
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct GenerationReport<'a> {
     prompt_tokens: usize,
     seconds: f64,
     outputs: Vec<Output<'a>>,
@@ -81,16 +64,9 @@ struct Logprob<'a> {
 
 impl Generate {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let mut decoding = self.decoding.decoding()?.ignore_eos(self.ignore_eos);
-        decoding = self.outputs.into_iter().fold(decoding, Decoding::outputs);
-        decoding = self.beams.into_iter().fold(decoding, Decoding::beams);
-        decoding = self
-            .length_penalty
-            .into_iter()
-            .fold(decoding, Decoding::length_penalty);
-        decoding = self.logprobs.into_iter().fold(decoding, Decoding::logprobs);
+        let decoding = decoding::from_flags(&self.decoding)?;
         let llm = self.model.open()?;
-        if self.json || self.outputs.is_some() || self.beams.is_some() {
+        if self.json || self.decoding.has("outputs") || self.decoding.has("beams") {
             self.print_whole(&llm, &decoding)?;
         } else {
             let mut is_first = true;
@@ -131,7 +107,7 @@ impl Generate {
             .collect();
         let tokens = outputs.iter().map(|output| output.token_ids.len()).sum();
         if self.json {
-            terminal::print(&table::json(&Report {
+            terminal::print(&table::json(&GenerationReport {
                 prompt_tokens,
                 seconds: time.as_secs_f64(),
                 outputs,

@@ -1,15 +1,14 @@
 //! `schwann run`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use crate::running::parse_seconds;
 use anyhow::{Result, ensure};
 use clap::Args;
-use schwann::Options;
+use schwann::OptionSpec;
 use schwann::data::write_npz;
 
 use crate::arguments::{ModelArguments, protect_inputs, protect_model};
+use crate::flags::{Flags, Selection};
 use crate::inputs::{InputArguments, expect_tensors};
 use crate::{UsageError, table, terminal, values};
 
@@ -28,17 +27,23 @@ pub struct Run {
     /// Write the outputs to this file instead of printing them
     #[arg(short, long, value_name = "OUT.npz")]
     output: Option<PathBuf>,
-    /// Give up a run that takes longer
-    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "Running")]
-    timeout: Option<Duration>,
+    #[command(flatten)]
+    timeout: Flags<Timeout>,
+}
+
+struct Timeout;
+
+impl Selection for Timeout {
+    const HEADING: Option<&str> = Some("Running");
+
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.name == "timeout"
+    }
 }
 
 impl Run {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let options = self
-            .timeout
-            .into_iter()
-            .fold(self.model.options()?, Options::timeout);
+        let options = self.timeout.add_to(self.model.options()?)?;
         let inputs = self.inputs.read()?;
         let source = self.model.locate()?.path;
         if let Some(path) = &self.output {
@@ -67,13 +72,14 @@ impl Run {
             terminal::note(&format!("Wrote {}", path.display()));
             return Ok(Vec::new());
         }
-        let sections = outputs.tensors().map(|(name, tensor)| {
-            [
-                vec![table::signature(name, tensor.dtype(), tensor.shape())],
-                values::lines(tensor),
-            ]
-            .concat()
-        });
-        Ok(sections.collect::<Vec<_>>().join(&String::new()))
+        let mut lines = Vec::new();
+        for (name, tensor) in outputs.tensors() {
+            if !lines.is_empty() {
+                lines.push(String::new());
+            }
+            lines.push(table::signature(name, tensor.dtype(), tensor.shape()));
+            lines.extend(values::lines(tensor));
+        }
+        Ok(lines)
     }
 }

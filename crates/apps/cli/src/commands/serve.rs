@@ -4,7 +4,6 @@ use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::running::parse_seconds;
 use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
@@ -13,6 +12,9 @@ use schwann::{LLM, Options, Task};
 use schwann_serve::{Engine, Offer, Server, Settings, Sites};
 
 use crate::arguments::ModelArguments;
+use crate::decoding::CacheTokens;
+use crate::flags::Flags;
+use crate::running::parse_seconds;
 use crate::{UsageError, terminal};
 
 const KEY_VARIABLE: &str = "SCHWANN_API_KEY";
@@ -33,9 +35,8 @@ pub struct Serve {
     /// More models, or more names for one
     #[arg(index = 2, display_order = 1000, value_name = "MODEL")]
     others: Vec<PathBuf>,
-    /// The most tokens in each language model's KV cache [default: 16 whole contexts, within 2 GiB]
-    #[arg(long, value_name = "N")]
-    cache_tokens: Option<usize>,
+    #[command(flatten)]
+    cache: Flags<CacheTokens>,
     #[command(flatten)]
     first: ModelArguments,
     #[command(flatten)]
@@ -107,17 +108,11 @@ impl Serve {
     pub fn execute(&self) -> Result<Vec<String>> {
         let sources = sources([&self.first.model].into_iter().chain(&self.others))?;
         let settings = self.server.settings()?;
-        let options = (0..sources.len()).map(|place| {
-            let options = self
-                .first
-                .options_among(place, sources.len())?
-                .dynamic_batch(true);
-            Ok(self
-                .cache_tokens
-                .into_iter()
-                .fold(options, Options::cache_tokens))
-        });
-        let options = options.collect::<Result<Vec<_>>>()?;
+        let mut options = Vec::new();
+        for index in 0..sources.len() {
+            let own = self.first.options_among(index, sources.len())?;
+            options.push(self.cache.add_to(own.dynamic_batch(true))?);
+        }
         let job = self.first.job()?;
         if job.as_ref().is_some_and(|job| job.rank() > 0) {
             return sources
@@ -135,7 +130,7 @@ impl Serve {
         }
         let ServerArguments { host, port, .. } = &self.server;
         let has_key = settings.api_key.is_some();
-        let limits_cache = self.cache_tokens.is_some();
+        let limits_cache = self.cache.has("cache_tokens");
         let server = Server::bind(host, *port, settings)
             .map_err(|error| cannot_listen(host, *port, &error))?;
         let address = server.address()?;

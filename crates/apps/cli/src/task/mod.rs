@@ -109,7 +109,7 @@ impl TaskArguments {
         let reading = self.reading.options();
         let options = self
             .preparation
-            .add_to(self.model.options_with(&reading, job.query())?);
+            .add_to(self.model.options_with(&reading, job.query())?)?;
         let path = self.model.locate()?.path;
         outputs
             .iter()

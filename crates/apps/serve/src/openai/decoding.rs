@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use schwann::Decoding;
+use schwann::{Decoding, OptionGroup, OptionSpec, OptionType, OptionValue};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use super::parameters::Parameters;
 use crate::Failure;
 
-/// In one request, over all its prompts.
+/// The most choices of one request, over all its prompts.
 pub const MAX_CHOICES: usize = 128;
 pub const MAX_LOGPROBS: usize = 20;
 /// The search for stop strings holds up the whole batch.
@@ -43,75 +43,66 @@ struct NamedSchema {
 }
 
 impl Parameters<'_> {
-    /// How to draw tokens, and the number of choices for each prompt.
+    /// The sampling options, and the number of choices for each prompt.
     pub fn decoding(
         &mut self,
-        usual_max_tokens: Option<usize>,
+        default_max_tokens: Option<usize>,
     ) -> Result<(Decoding, usize), Failure> {
         self.allow_only("logit_bias", json!({}))?;
         let choices = self.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         let mut decoding = Decoding::new()
             .outputs(choices)
-            .openai_defaults(usual_max_tokens);
-        decoding = self
-            .optional("temperature")?
-            .into_iter()
-            .fold(decoding, Decoding::temperature);
+            .openai_defaults(default_max_tokens);
+        // The options of the other groups have names and forms of their own in OpenAI's API.
+        let specs = Decoding::specs()
+            .filter(|spec| matches!(spec.group, OptionGroup::Sampling | OptionGroup::Stopping));
+        for spec in specs {
+            for value in self.option_values(spec)? {
+                decoding = decoding.set(spec.name, value)?;
+            }
+        }
+        Ok((decoding, choices))
+    }
 
-        let older = self.optional("max_tokens")?;
-        let newer = self.optional("max_completion_tokens")?;
-        decoding = newer
-            .or(older)
-            .into_iter()
-            .fold(decoding, Decoding::max_tokens);
-        // OpenAI allows 0, for the likeliest token alone.
-        let top_p = self
-            .within("top_p", 0.0..=1.0_f32)?
-            .map(|share| share.max(f32::MIN_POSITIVE));
-        decoding = top_p.into_iter().fold(decoding, Decoding::top_p);
-        // Clients of vLLM and llama.cpp send -1 or 0 for no limit.
-        let top_k = self.within("top_k", -1..=i32::MAX)?;
-        decoding = top_k
-            .map(|count| {
-                if count > 0 {
-                    count as usize
-                } else {
-                    usize::MAX
-                }
-            })
-            .into_iter()
-            .fold(decoding, Decoding::top_k);
-        decoding = self
-            .optional("min_p")?
-            .into_iter()
-            .fold(decoding, Decoding::min_p);
-        decoding = self
-            .optional("seed")?
-            .map(|seed: i128| seed as u64)
-            .into_iter()
-            .fold(decoding, Decoding::seed);
-        decoding = self
-            .optional("ignore_eos")?
-            .into_iter()
-            .fold(decoding, Decoding::ignore_eos);
-        decoding = self
-            .within("presence_penalty", -2.0..=2.0)?
-            .into_iter()
-            .fold(decoding, Decoding::presence_penalty);
-        decoding = self
-            .within("frequency_penalty", -2.0..=2.0)?
-            .into_iter()
-            .fold(decoding, Decoding::frequency_penalty);
-        let repetition = self.within("repetition_penalty", 0.01..=100.0)?;
-        decoding = repetition
-            .into_iter()
-            .fold(decoding, Decoding::repetition_penalty);
-        Ok((
-            self.stop_strings()?
-                .into_iter()
-                .fold(decoding, Decoding::stop),
-            choices,
-        ))
+    /// Takes the parameter that is named like `spec`, within the range of OpenAI's API.
+    fn option_values(&mut self, spec: &OptionSpec) -> Result<Vec<OptionValue>, Failure> {
+        let name = spec.name;
+        let number = |value: f32| OptionValue::Number(value.into());
+        let value = match (name, &spec.value_type) {
+            ("stop", _) => {
+                let stops = self.stop_strings()?;
+                return Ok(stops.into_iter().map(OptionValue::Text).collect());
+            }
+            ("max_tokens", _) => {
+                let older = self.optional(name)?;
+                let newer = self.optional("max_completion_tokens")?;
+                newer.or(older).map(OptionValue::Integer)
+            }
+            // OpenAI allows 0, for the likeliest token alone.
+            ("top_p", _) => {
+                let share = self.within(name, 0.0..=1.0_f32)?;
+                share.map(|share| number(share.max(f32::MIN_POSITIVE)))
+            }
+            // Clients of vLLM and llama.cpp send -1 or 0 for no limit.
+            ("top_k", _) => self.within(name, -1..=i32::MAX)?.map(|count| match count {
+                ..=0 => OptionValue::Integer(usize::MAX),
+                _ => OptionValue::Integer(count as usize),
+            }),
+            // A negative seed wraps around.
+            ("seed", _) => {
+                let seed: Option<i128> = self.optional(name)?;
+                seed.map(|seed| OptionValue::Integer(seed as usize))
+            }
+            ("presence_penalty" | "frequency_penalty", _) => {
+                self.within(name, -2.0..=2.0)?.map(number)
+            }
+            ("repetition_penalty", _) => self.within(name, 0.01..=100.0)?.map(number),
+            (_, OptionType::Bool(_)) => self.optional(name)?.map(OptionValue::Bool),
+            (_, OptionType::Integer) => self.optional(name)?.map(OptionValue::Integer),
+            (_, OptionType::Number) => self.optional(name)?.map(number),
+            _ => self.optional(name)?.map(OptionValue::Text),
+        };
+        Ok(value.into_iter().collect())
     }
 
     pub fn delivery(&mut self) -> Result<Delivery, Failure> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use schwann_checkpoint::{GenerationConfig, ModelConfig};
 
-use crate::Decoding;
+use crate::SamplingParams;
 
 #[derive(Clone)]
 pub struct Bans {
@@ -18,14 +18,14 @@ pub struct Bans {
 
 impl Bans {
     /// Absent if there are none. `prompt` is what the decoder has read.
-    pub fn new(card: &ModelConfig, decoding: &Decoding, prompt: &[u32]) -> Option<Self> {
+    pub fn new(card: &ModelConfig, params: &SamplingParams, prompt: &[u32]) -> Option<Self> {
         let own = &card.generation;
         let mut config = GenerationConfig {
             suppress_tokens: own.suppress_tokens.clone(),
             ..GenerationConfig::default()
         };
         // These could leave no token that a schema allows.
-        if decoding.json_schema.is_none() {
+        if params.json_schema.is_none() {
             config = GenerationConfig {
                 min_new_tokens: own.min_new_tokens,
                 min_length: own.min_length,
@@ -42,7 +42,7 @@ impl Bans {
             end_tokens: card.end_tokens.as_slice().into(),
             tokens: prompt.into(),
             prompt_length: prompt.len(),
-            max_tokens: decoding.max_tokens,
+            max_tokens: params.max_tokens,
         })
     }
 

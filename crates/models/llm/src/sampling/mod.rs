@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use fastrand::Rng;
 
-use crate::{Decoding, Error, Logprob};
+use crate::{Error, Logprob, SamplingParams};
 
 pub use bans::Bans;
 pub use penalties::Penalties;
@@ -26,16 +26,16 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(decoding: &Decoding) -> Self {
+    pub fn new(params: &SamplingParams) -> Self {
         // The hasher's keys come from the system. A forked child inherits them, so it mixes in what
         // sets it apart.
         let fresh = || RandomState::new().hash_one(std::process::id());
         Self {
-            temperature: decoding.sampling_temperature(),
-            top_k: decoding.top_k.filter(|&count| count < usize::MAX),
-            top_p: decoding.top_p.filter(|&share| share < 1.0),
-            min_p: decoding.min_p,
-            random: Rng::with_seed(decoding.seed.unwrap_or_else(fresh)),
+            temperature: params.sampling_temperature(),
+            top_k: params.top_k.filter(|&count| count < usize::MAX),
+            top_p: params.top_p.filter(|&share| share < 1.0),
+            min_p: params.min_p,
+            random: Rng::with_seed(params.seed.unwrap_or_else(fresh)),
         }
     }
 
@@ -102,13 +102,16 @@ mod tests {
     const SPACING: usize = 130;
 
     #[track_caller]
-    fn assert_draws(decoding: Decoding, weights: [f32; 5]) {
+    fn assert_draws(params: SamplingParams, weights: [f32; 5]) {
         const DRAWS: usize = 10_000;
         let mut logits = vec![f32::NEG_INFINITY; 5 * SPACING];
         for (logit, share) in logits.iter_mut().step_by(SPACING).zip(PROBABILITIES) {
             *logit = share.ln() + 7.0;
         }
-        let mut sampler = Sampler::new(&decoding.seed(1));
+        let mut sampler = Sampler::new(&SamplingParams {
+            seed: Some(1),
+            ..params
+        });
         let mut counts = [0; 5 * SPACING];
         for _ in 0..DRAWS {
             counts[sampler.choose(&logits).unwrap() as usize] += 1;
@@ -126,15 +129,27 @@ mod tests {
 
     #[test]
     fn temperature_shapes_the_distribution() {
-        assert_draws(Decoding::new(), PROBABILITIES);
+        assert_draws(SamplingParams::default(), PROBABILITIES);
         assert_draws(
-            Decoding::new().temperature(0.5),
+            SamplingParams {
+                temperature: Some(0.5),
+                ..Default::default()
+            },
             PROBABILITIES.map(|share| share * share),
         );
-        assert_draws(Decoding::new().temperature(f32::MAX), [1.0; 5]);
+        assert_draws(
+            SamplingParams {
+                temperature: Some(f32::MAX),
+                ..Default::default()
+            },
+            [1.0; 5],
+        );
         for temperature in [0.0, 1e-44] {
             assert_draws(
-                Decoding::new().temperature(temperature),
+                SamplingParams {
+                    temperature: Some(temperature),
+                    ..Default::default()
+                },
                 [0.0, 1.0, 0.0, 0.0, 0.0],
             );
         }
@@ -142,17 +157,56 @@ mod tests {
 
     #[test]
     fn filters_apply_in_order() {
-        assert_draws(Decoding::new().top_k(3), [0.15, 0.4, 0.0, 0.3, 0.0]);
-        assert_draws(Decoding::new().top_k(usize::MAX).min_p(0.0), PROBABILITIES);
-        assert_draws(Decoding::new().top_p(0.8), [0.15, 0.4, 0.0, 0.3, 0.0]);
-        assert_draws(Decoding::new().top_p(1e-30), [0.0, 1.0, 0.0, 0.0, 0.0]);
-        assert_draws(Decoding::new().min_p(0.2), [0.15, 0.4, 0.0, 0.3, 0.1]);
         assert_draws(
-            Decoding::new().top_k(3).top_p(0.8),
+            SamplingParams {
+                top_k: Some(3),
+                ..Default::default()
+            },
+            [0.15, 0.4, 0.0, 0.3, 0.0],
+        );
+        assert_draws(
+            SamplingParams {
+                top_k: Some(usize::MAX),
+                min_p: Some(0.0),
+                ..Default::default()
+            },
+            PROBABILITIES,
+        );
+        assert_draws(
+            SamplingParams {
+                top_p: Some(0.8),
+                ..Default::default()
+            },
+            [0.15, 0.4, 0.0, 0.3, 0.0],
+        );
+        assert_draws(
+            SamplingParams {
+                top_p: Some(1e-30),
+                ..Default::default()
+            },
+            [0.0, 1.0, 0.0, 0.0, 0.0],
+        );
+        assert_draws(
+            SamplingParams {
+                min_p: Some(0.2),
+                ..Default::default()
+            },
+            [0.15, 0.4, 0.0, 0.3, 0.1],
+        );
+        assert_draws(
+            SamplingParams {
+                top_k: Some(3),
+                top_p: Some(0.8),
+                ..Default::default()
+            },
             [0.0, 0.4, 0.0, 0.3, 0.0],
         );
         assert_draws(
-            Decoding::new().top_p(0.5).min_p(0.5),
+            SamplingParams {
+                top_p: Some(0.5),
+                min_p: Some(0.5),
+                ..Default::default()
+            },
             [0.0, 0.4, 0.0, 0.3, 0.0],
         );
     }

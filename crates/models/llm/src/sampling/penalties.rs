@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::Bans;
-use crate::Decoding;
+use crate::SamplingParams;
 
 #[derive(Clone)]
 pub struct Penalties {
@@ -17,10 +17,10 @@ pub struct Penalties {
 
 impl Penalties {
     /// Absent if they would change nothing.
-    pub fn new(decoding: &Decoding, prompt: &[u32], bans: Option<Bans>) -> Option<Self> {
-        let repetition = decoding.repetition_penalty.unwrap_or(1.0);
-        let presence = decoding.presence_penalty.unwrap_or(0.0);
-        let frequency = decoding.frequency_penalty.unwrap_or(0.0);
+    pub fn new(params: &SamplingParams, prompt: &[u32], bans: Option<Bans>) -> Option<Self> {
+        let repetition = params.repetition_penalty.unwrap_or(1.0);
+        let presence = params.presence_penalty.unwrap_or(0.0);
+        let frequency = params.frequency_penalty.unwrap_or(0.0);
         let counts = || prompt.iter().map(|&token| (token, 0)).collect();
         ((repetition, presence, frequency) != (1.0, 0.0, 0.0) || bans.is_some()).then(|| Self {
             repetition,
@@ -66,11 +66,13 @@ mod tests {
 
     #[test]
     fn only_repetition_looks_at_the_prompt() {
-        let decoding = Decoding::new()
-            .repetition_penalty(2.0)
-            .presence_penalty(0.5)
-            .frequency_penalty(0.25);
-        let mut penalties = Penalties::new(&decoding, &[0, 1], None).unwrap();
+        let params = SamplingParams {
+            repetition_penalty: Some(2.0),
+            presence_penalty: Some(0.5),
+            frequency_penalty: Some(0.25),
+            ..Default::default()
+        };
+        let mut penalties = Penalties::new(&params, &[0, 1], None).unwrap();
         for token in [2, 3, 3] {
             penalties.record(token);
         }
