@@ -118,7 +118,8 @@ unsafe fn copy_rows<S: Simd>(simd: S, to: Block, from: Block, rows: usize, colum
     }
 }
 
-/// For `to` with contiguous rows and `from` with contiguous columns.
+/// Copies by transposing squares of vectors, for `to` with contiguous rows and `from` with
+/// contiguous columns.
 #[inline(always)]
 unsafe fn transpose<S: Simd>(simd: S, to: Block, from: Block, rows: usize, columns: usize) {
     for column in (0..columns).step_by(S::LANES) {

@@ -1,14 +1,14 @@
-//! The loss of a classifier, without a copy of its logits.
+//! The cross-entropy loss, without a copy of the logits.
 
 use schwann_ir::{DType, EvalError};
 
 use crate::gather::resolve_index;
-use crate::rows::{exponentiate, largest};
 use crate::simd::{Isa, dispatch};
+use crate::softmax::{exponentiate, largest};
 use crate::space::{Pointers, Space};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
-/// The powers that exist at a time.
+/// The logits that are exponentiated at a time.
 const PIECE: usize = 2048;
 
 /// Computes [`ops::CrossEntropy`](schwann_ir::ops::CrossEntropy). The operands are the output, the
@@ -77,20 +77,17 @@ impl Job for CrossEntropyJob {
             unsafe {
                 let x = at.f32(1);
                 let label = resolve_index(at.0[2].cast::<i64>().read_unaligned(), len)?;
-                let top = dispatch!(self.isa, |simd| largest(simd, x, len));
+                let max = dispatch!(self.isa, |simd| largest(simd, x, len));
                 let mut total = 0.0;
                 for first in (0..len).step_by(PIECE) {
                     let piece = PIECE.min(len - first);
-                    total += f64::from(dispatch!(self.isa, |simd| exponentiate::<_, false>(
-                        simd,
-                        scratch.cast(),
-                        x.add(first),
-                        piece,
-                        top
-                    )));
+                    let sum = dispatch!(self.isa, |simd| {
+                        exponentiate::<_, false>(simd, scratch.cast(), x.add(first), piece, max)
+                    });
+                    total += f64::from(sum);
                 }
-                at.f32(0)
-                    .write_unaligned(total.ln() as f32 + (top - x.add(label).read_unaligned()));
+                let loss = total.ln() as f32 + (max - x.add(label).read_unaligned());
+                at.f32(0).write_unaligned(loss);
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Turns rows of codes into `f32`.
+//! Dequantizes blocks of codes to `f32`, where no GEMM does it on the fly.
 
 use schwann_ir::{DType, EvalError};
 
@@ -6,10 +6,11 @@ use crate::space::{Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
 /// Computes [`ops::Dequantize`](schwann_ir::ops::Dequantize) a block at a time. The operands are
-/// the output, the codes, the scales and the zeros. Each has a contiguous row for every block.
+/// the output, the codes, the scales and the zero points. Each has a contiguous row for every
+/// block.
 #[derive(Clone, Copy, Debug)]
 pub struct Dequantize {
-    /// In each code.
+    /// The bits in a code.
     pub bits: usize,
 }
 
@@ -22,9 +23,9 @@ impl Kernel for Dequantize {
         let [output, codes, scales, zeros] = operands else {
             panic!("dequantizing has four operands")
         };
-        [output, scales, zeros]
-            .into_iter()
-            .for_each(Layout::assert_f32_rows);
+        for operand in [output, scales, zeros] {
+            operand.assert_f32_rows();
+        }
         let bytes = codes.size_from_end(1);
         assert!(codes.dtype == DType::U8 && (bytes == 1 || codes.stride_from_end(1) == 1));
         assert_eq!(
@@ -80,10 +81,8 @@ unsafe fn block<const BITS: usize>(at: &Pointers, bytes: usize) {
     unsafe {
         let scale = at.f32(2).read_unaligned();
         let zero = at.f32(3).read_unaligned();
-        for (index, byte) in std::slice::from_raw_parts(at.0[1], bytes)
-            .iter()
-            .enumerate()
-        {
+        let codes = std::slice::from_raw_parts(at.0[1], bytes);
+        for (index, byte) in codes.iter().enumerate() {
             for place in 0..8 / BITS {
                 let code = byte >> (place * BITS) & u8::MAX >> (8 - BITS);
                 at.f32(0)

@@ -1,4 +1,4 @@
-//! Looking elements up by index.
+//! Gather: embedding lookups and other reads by index.
 
 use std::ops::Range;
 
@@ -123,12 +123,8 @@ impl GatherJob {
                 unsafe {
                     let entry =
                         resolve_index(index.cast::<i64>().read_unaligned(), entries.len)? as isize;
-                    output.cast::<T>().write_unaligned(
-                        table
-                            .offset(entry * entries.strides[1])
-                            .cast::<T>()
-                            .read_unaligned(),
-                    );
+                    let element = table.offset(entry * entries.strides[1]).cast::<T>();
+                    output.cast::<T>().write_unaligned(element.read_unaligned());
                 }
             }
         }

@@ -38,7 +38,7 @@ impl Kernel for Integers {
 
 struct IntegersJob {
     elements: Space,
-    /// Unless they count up. One that overflows is `None`.
+    /// The sizes, or `None` for an iota. A size that overflows is itself `None`.
     values: Option<Vec<Option<i64>>>,
 }
 
@@ -54,12 +54,11 @@ impl Job for IntegersJob {
     unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         let mut cursor = self.elements.cursor(*operands, 0);
         for index in 0..self.elements.len() {
-            let value = self
-                .values
-                .as_ref()
-                .map_or(Some(index as i64), |values| values[index]);
-            let value = value
-                .ok_or_else(|| EvalError::WrongValue("arithmetic on sizes overflows".into()))?;
+            let value = match &self.values {
+                None => index as i64,
+                Some(values) => values[index]
+                    .ok_or_else(|| EvalError::WrongValue("arithmetic on sizes overflows".into()))?,
+            };
             // SAFETY: the cursor is at an element of the output.
             unsafe { cursor.step().0[0].cast::<i64>().write_unaligned(value) };
         }

@@ -184,7 +184,7 @@ pub(crate) fn gelu_tanh_slope<V: Vector>(x: V) -> V {
 /// Up to this magnitude [`sine`] is accurate.
 pub(crate) const SINE_RANGE: f32 = 8192.0;
 
-/// The sine, or the cosine.
+/// The sine of `x`, or its cosine if `is_cosine`.
 #[inline(always)]
 pub(crate) fn sine<V: Vector>(x: V, is_cosine: bool) -> V {
     // π in four parts; the first three have so few bits that their products with the turns are

@@ -1,4 +1,5 @@
-//! Reductions of `f32` along contiguous rows. [`Stencil`](crate::Stencil) has those across rows.
+//! Reductions of `f32` along contiguous rows. Reductions across rows are a
+//! [`Stencil`](crate::Stencil).
 
 use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, EvalError};
@@ -53,7 +54,8 @@ struct ReduceJob {
     chunks: Split,
 }
 
-/// `reduction` should be a constant, so that the choice compiles away.
+/// Adds `x` to `total` by `reduction`, which should be a constant, so that the choice compiles
+/// away.
 #[inline(always)]
 pub(crate) fn combine<V: Vector>(reduction: Reduction, total: V, x: V) -> V {
     match reduction {
@@ -97,10 +99,9 @@ impl Job for ReduceJob {
                 let at = cursor.step();
                 // SAFETY: the cursor is at one result and at the first of its rows.
                 unsafe {
-                    at.f32(0).write_unaligned(
-                        specialize!(self.reduction, |how| self.total(simd, how, at))
-                    )
-                };
+                    let total = specialize!(self.reduction, |how| self.total(simd, how, at));
+                    at.f32(0).write_unaligned(total);
+                }
             }
         });
         Ok(())
@@ -126,11 +127,8 @@ impl ReduceJob {
                     }
                 }
                 for at in (grouped..self.len).step_by(S::LANES) {
-                    totals[0] = combine(
-                        how,
-                        totals[0],
-                        simd.load_first(row.add(at), S::LANES.min(self.len - at), identity),
-                    );
+                    let rest = simd.load_first(row.add(at), S::LANES.min(self.len - at), identity);
+                    totals[0] = combine(how, totals[0], rest);
                 }
             }
             let total = combine(

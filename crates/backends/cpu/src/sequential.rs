@@ -1,5 +1,4 @@
-//! Kernels that go through elements one at a time: reductions of integers, running totals, sorting
-//! and scattering.
+//! Kernels that go through elements one at a time: reductions of integers, scans and sorting.
 //!
 //! They are plain loops over `float32`, `int32`, `int64` and `bool`, with any strides.
 
@@ -8,20 +7,17 @@ use std::cmp::Ordering;
 use schwann_ir::ops::{BinaryFn, Reduction};
 use schwann_ir::{DType, EvalError};
 
-use crate::copy::{Block, copy};
-use crate::gather::resolve_index;
-use crate::simd::Isa;
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
 
 /// Works along the last axis of operand 1, for each index of the other axes.
 #[derive(Clone, Copy, Debug)]
 pub enum Sequential {
-    /// Reduces it. The output does not have that axis.
+    /// Reduces the last axis, which the output does not have.
     Reduce(Reduction),
-    /// Keeps a running total.
+    /// An inclusive scan, such as a cumulative sum.
     Scan(Reduction),
-    /// Gives the `int64` places of its elements in stable order, with NaN as the largest.
+    /// Gives the `int64` indices of the elements in stable sorted order, with NaN as the largest.
     ArgSort {
         /// Whether the largest comes first.
         descending: bool,
@@ -29,13 +25,15 @@ pub enum Sequential {
 }
 
 impl Sequential {
-    /// Whether these kernels, and a [`Scatter`] that combines, take elements of this type.
+    /// Whether these kernels, and a [`Scatter`](crate::Scatter) that combines, take elements of
+    /// this type.
     pub fn supports(dtype: DType) -> bool {
         matches!(dtype, DType::F32 | DType::I32 | DType::I64 | DType::Bool)
     }
 }
 
-trait Number: Copy + PartialOrd + Send + Sync + 'static {
+/// An element type that these kernels and [`Scatter`](crate::Scatter) can combine.
+pub(crate) trait Number: Copy + PartialOrd + Send + Sync + 'static {
     /// What a long total is kept in.
     type Total: Copy;
 
@@ -112,6 +110,7 @@ macro_rules! typed {
         }
     };
 }
+pub(crate) use typed;
 
 impl Kernel for Sequential {
     fn name(&self) -> String {
@@ -163,8 +162,10 @@ impl Job for SequentialJob {
     unsafe fn run(&self, chunk: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
         let points = self.chunks.range(chunk);
         let mut cursor = self.lines.cursor(*operands, points.start);
-        // SAFETY: the cursor is at a line that no other chunk has, of elements of this type.
-        points.for_each(|_| typed!(self.dtype, |T| unsafe { self.line::<T>(&cursor.step()) }));
+        for _ in points {
+            // SAFETY: the cursor is at a line that no other chunk has, of elements of this type.
+            typed!(self.dtype, |T| unsafe { self.line::<T>(&cursor.step()) });
+        }
         Ok(())
     }
 }
@@ -216,110 +217,4 @@ fn compare<T: PartialOrd>(a: &T, b: &T) -> Ordering {
     let is_nan = |x: &T| x.partial_cmp(x).is_none();
     a.partial_cmp(b)
         .unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)))
-}
-
-/// Writes updates `[m, ..]`, operand 2, into the output `[n, ..]`, at the entries that operand 1,
-/// `int64[m]`, names. It replaces what is there, or else combines with it by the step of a
-/// reduction.
-#[derive(Debug)]
-pub struct Scatter(pub Option<Reduction>);
-
-impl Kernel for Scatter {
-    fn name(&self) -> String {
-        "scatter".into()
-    }
-
-    fn can_fail(&self) -> bool {
-        true
-    }
-
-    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let [output, indices, updates] = operands else {
-            panic!("a scatter has three operands")
-        };
-        assert!(self.0.is_none() || Sequential::supports(output.dtype));
-        assert!(updates.dtype == output.dtype && indices.dtype == DType::I64);
-        assert_eq!(indices.shape[..], [updates.shape[0]]);
-        let mut writes = Axis::only(operands, 1, 0);
-        writes.strides[2] = updates.strides[0];
-        let entry = Space::new(
-            (1..output.rank()).map(|axis| Axis::of(operands, axis, |operand| operand == 2)),
-        );
-        Box::new(ScatterJob {
-            isa: context.isa,
-            reduction: self.0,
-            dtype: output.dtype,
-            entries: Axis::only(operands, 0, 0),
-            writes,
-            entry,
-        })
-    }
-}
-
-struct ScatterJob {
-    isa: Isa,
-    reduction: Option<Reduction>,
-    dtype: DType,
-    entries: Axis,
-    writes: Axis,
-    entry: Space,
-}
-
-impl Job for ScatterJob {
-    /// One chunk, since writes may meet and their order counts.
-    fn work(&self) -> Work {
-        Work {
-            chunks: 1,
-            scratch: 0,
-            flops: 0,
-        }
-    }
-
-    unsafe fn run(&self, _: usize, operands: &Pointers, _: *mut u8) -> Result<(), EvalError> {
-        for write in 0..self.writes.len {
-            let at = operands.advance(&self.writes.strides, write);
-            // SAFETY: the index exists, and once it is checked, so does the entry that it names.
-            unsafe {
-                let entry =
-                    resolve_index(at.0[1].cast::<i64>().read_unaligned(), self.entries.len)?;
-                let at = at.advance(&self.entries.strides, entry);
-                match self.reduction {
-                    Some(how) => typed!(self.dtype, |T| self.combine::<T>(at, how)),
-                    None => self.replace(at),
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-impl ScatterJob {
-    unsafe fn replace(&self, entry: Pointers) {
-        for (at, len) in self.entry.runs(entry, 0..self.entry.len()) {
-            let [to, from] = [0, 2].map(|operand| Block {
-                start: at.0[operand],
-                row: 0,
-                column: self.entry.inner.strides[operand],
-            });
-            // SAFETY: the run lies within the entry and within its update.
-            unsafe { copy(self.isa, to, from, [1, len], self.dtype.size()) };
-        }
-    }
-
-    unsafe fn combine<T: Number>(&self, entry: Pointers, how: Reduction) {
-        let mut cursor = self.entry.cursor(entry, 0);
-        for _ in 0..self.entry.len() {
-            let at = cursor.step();
-            // SAFETY: the cursor is at an element of the entry and of its update.
-            unsafe {
-                let target = at.0[0].cast::<T>();
-                let update = at.0[2].cast::<T>().read_unaligned();
-                target.write_unaligned(T::narrow(T::combine(
-                    how.combiner(),
-                    target.read_unaligned().widen(),
-                    update,
-                )));
-            }
-        }
-    }
 }

@@ -2,13 +2,13 @@
 //! 3x3), without ±2.
 //!
 //! A 6x6 patch of the input gives a 4x4 tile of a 3x3 convolution with 36 multiplications instead
-//! of 144. Between the two transforms, those are 36 ordinary matrix products over the channels. The
+//! of 144. Between the two transforms, those are 36 ordinary GEMMs over the channels. The
 //! smaller tile takes 16 instead of 36, and has smaller filters, which suits images of a few tiles.
 //!
 //! The transforms mix all pixels of a patch, and only cancellation keeps a pixel out of the results
 //! whose window does not hold it. That fails for a pixel that is huge or not finite. The input
-//! transform marks such a patch with a NaN, which the products pass on, and the output transform
-//! then computes the tile by the definition.
+//! transform marks such a patch with a NaN, which the GEMMs pass on, and the output transform
+//! then computes the tile by direct convolution.
 //!
 //! Images are `[batch, height, width, channels]`, and transformed ones
 //! `[batch, tiles down, tiles across, points, channels]`, all `f32` with contiguous rows. The
@@ -37,8 +37,9 @@ const FILTERS: usize = 3;
 pub enum Winograd {
     /// From an image to its patches. What they cover beyond its edges counts as zero.
     Input,
-    /// From the products to an image. The convolution's own input follows, then its filters as
-    /// `[3, 3, inputs, outputs]`, and then the operands of an epilogue, in the shape of the image.
+    /// From the results of the GEMMs to an image. The convolution's own input follows, then its
+    /// filters as `[3, 3, inputs, outputs]`, and then the operands of an epilogue, in the shape of
+    /// the image.
     Output(Arc<Formula>),
 }
 
@@ -69,16 +70,19 @@ impl Winograd {
                 [0.0, 0.0, 6.0],
             ],
         };
-        let pairs = sixths
-            .iter()
-            .flat_map(|down| sixths.iter().map(move |across| (down, across)));
-        pairs
-            .flat_map(|(down, across)| down.iter().flat_map(|a| across.map(|b| a * b / 36.0)))
-            .collect()
+        let mut matrix = Vec::new();
+        for down in sixths {
+            for across in sixths {
+                for a in down {
+                    matrix.extend(across.map(|b| a * b / 36.0));
+                }
+            }
+        }
+        matrix
     }
 }
 
-/// Here and below, a smaller tile uses only the first entries of the arrays.
+/// The input transform along one axis. The smaller tile uses only the first entries of the arrays.
 #[inline(always)]
 fn transform_patch<V: Vector, const TILE: usize>(
     [a, b, c, d, e, f]: [V; MAX_PATCH],
@@ -100,6 +104,7 @@ fn transform_patch<V: Vector, const TILE: usize>(
     ]
 }
 
+/// The output transform along one axis. The smaller tile uses only the first entries of the arrays.
 #[inline(always)]
 fn transform_products<V: Vector, const TILE: usize>(
     [a, b, c, d, e, f]: [V; MAX_PATCH],
@@ -190,7 +195,7 @@ impl Kernel for Winograd {
     }
 }
 
-/// What it takes to compute a tile by the definition.
+/// What it takes to compute a tile by direct convolution.
 struct Direct {
     inputs: usize,
     /// In bytes: along a filter's height and width, and between input channels.
@@ -222,11 +227,11 @@ struct WinogradJob {
     pixels: [Axis; 4],
     /// The axes of the transformed operand but its channels.
     tiles: [Axis; 4],
-    /// Over a row of tiles.
+    /// Cuts a row of tiles into strips.
     strips: Split,
     /// Over images, then rows of tiles, then strips.
     chunks: Split,
-    /// For the output transform.
+    /// The fallback of the output transform; `None` for the input transform.
     direct: Option<Direct>,
 }
 
@@ -256,31 +261,25 @@ impl Job for WinogradJob {
             let strip = self.strips.range(item % self.strips.parts);
             let image = row / self.tiles[1].len;
             let row = row % self.tiles[1].len;
-            let tile = |column: usize| {
-                let moves = [(image, 1), (row, self.tile), (column, self.tile)]
-                    .into_iter()
-                    .zip(self.pixels.iter().zip(&self.tiles));
-                moves.fold(*operands, |at, ((index, side), (pixels, tiles))| {
-                    at.advance(&pixels.strides, index * side)
-                        .advance(&tiles.strides, index)
-                })
+            let tile = |column: usize| self.tile_at(operands, image, row, column);
+            let extent = |column: usize| Extent {
+                height: down.len - row * self.tile,
+                width: across.len - column * self.tile,
             };
-            let room =
-                |column: usize| [down.len - row * self.tile, across.len - column * self.tile];
-            // SAFETY: each tile exists, only the pixels within `room` are touched, and no other
+            // SAFETY: each tile exists, only the pixels within `extent` are touched, and no other
             // chunk has the strip.
             unsafe {
                 with_subnormals_flushed(|| {
                     for column in strip.clone() {
                         match self.tile {
-                            2 => self.transform_tile::<2>(&tile(column), room(column)),
-                            _ => self.transform_tile::<4>(&tile(column), room(column)),
+                            2 => self.transform_tile::<2>(&tile(column), extent(column)),
+                            _ => self.transform_tile::<4>(&tile(column), extent(column)),
                         }
                     }
                 });
                 if let Winograd::Output(epilogue) = &self.transform {
                     let at = tile(strip.start);
-                    let [height, width] = room(strip.start);
+                    let Extent { height, width } = extent(strip.start);
                     let line = Axis {
                         len: width.min(strip.len() * self.tile),
                         ..*across
@@ -300,40 +299,60 @@ impl Job for WinogradJob {
     }
 }
 
+/// The pixels from the corner of a tile to the edges of the image.
+#[derive(Clone, Copy)]
+struct Extent {
+    height: usize,
+    width: usize,
+}
+
 impl WinogradJob {
-    /// The tile at `at`, from whose corner the image has `room` pixels down and across.
-    unsafe fn transform_tile<const TILE: usize>(&self, at: &Pointers, room: [usize; 2]) {
+    /// The start of a tile, in the images and in the transformed operand.
+    fn tile_at(&self, operands: &Pointers, image: usize, row: usize, column: usize) -> Pointers {
+        operands
+            .advance(&self.pixels[0].strides, image)
+            .advance(&self.pixels[1].strides, row * self.tile)
+            .advance(&self.pixels[2].strides, column * self.tile)
+            .advance(&self.tiles[0].strides, image)
+            .advance(&self.tiles[1].strides, row)
+            .advance(&self.tiles[2].strides, column)
+    }
+
+    /// Transforms the tile at `at`, from whose corner the image extends by `extent`.
+    unsafe fn transform_tile<const TILE: usize>(&self, at: &Pointers, extent: Extent) {
         // SAFETY: the caller vouches for the tile, and a tile that is not empty has a first point
         // and channel.
         unsafe {
             match &self.direct {
                 None => {
-                    dispatch!(self.isa, |simd| self.input::<_, TILE>(simd, at, room));
-                    if !dispatch!(self.isa, |simd| self.is_even::<_, TILE>(simd, at, room)) {
+                    dispatch!(self.isa, |simd| self.input::<_, TILE>(simd, at, extent));
+                    if !dispatch!(self.isa, |simd| self
+                        .is_well_conditioned::<_, TILE>(simd, at, extent))
+                    {
                         self.point(at, 0, 0).write_unaligned(f32::NAN);
                     }
                 }
                 Some(direct) if self.point(at, 1, 0).read_unaligned().is_nan() => {
                     dispatch!(self.isa, |simd| self
-                        .convolve::<_, TILE>(simd, direct, at, room));
+                        .convolve::<_, TILE>(simd, direct, at, extent));
                 }
-                Some(_) => dispatch!(self.isa, |simd| self.output::<_, TILE>(simd, at, room)),
+                Some(_) => dispatch!(self.isa, |simd| self.output::<_, TILE>(simd, at, extent)),
             }
         }
     }
 
-    /// Whether the patch is finite, and none of its windows much quieter than the whole. The
-    /// rounding errors of all results grow with the norm of the patch, and should be small beside
-    /// the norm of each one's own window.
+    /// Whether the patch is finite, and none of its windows has a much smaller norm than the whole.
+    /// The rounding errors of all results grow with the norm of the patch, and should be small
+    /// beside the norm of each one's own window.
     #[inline(always)]
-    unsafe fn is_even<S: Simd, const TILE: usize>(
+    unsafe fn is_well_conditioned<S: Simd, const TILE: usize>(
         &self,
         simd: S,
         at: &Pointers,
-        [height, width]: [usize; 2],
+        Extent { height, width }: Extent,
     ) -> bool {
-        /// Of the sums of squares. An even patch has at most 4, so errors may be 32 times the
-        /// usual.
+        /// The largest ratio of the patch's sum of squares to a window's. A uniform patch has at
+        /// most 4, so errors may be 32 times the usual.
         const LARGEST_RATIO: f32 = 4096.0;
         let channels = self.pixels[3].len;
         let height = height.min(TILE + BORDER);
@@ -361,25 +380,25 @@ impl WinogradJob {
             total += squares.iter().sum::<f32>();
             *line = std::array::from_fn(|x| squares[x] + squares[x + 1] + squares[x + 2]);
         }
-        let mut is_even = total.is_finite();
+        let mut is_well_conditioned = total.is_finite();
         for lines in lines[..height].windows(WINDOW) {
             let windows: [f32; TILE] =
                 std::array::from_fn(|x| lines[0][x] + lines[1][x] + lines[2][x]);
             for window in &windows[..width - BORDER] {
-                is_even &= total <= LARGEST_RATIO * window;
+                is_well_conditioned &= total <= LARGEST_RATIO * window;
             }
         }
-        is_even
+        is_well_conditioned
     }
 
-    /// Computes the tile by the definition of a convolution.
+    /// Computes the tile by direct convolution.
     #[inline(always)]
     unsafe fn convolve<S: Simd, const TILE: usize>(
         &self,
         simd: S,
         direct: &Direct,
         at: &Pointers,
-        [height, width]: [usize; 2],
+        Extent { height, width }: Extent,
     ) {
         let outputs = self.pixels[3].len;
         let [down, across, between_inputs] = direct.filter_strides;
@@ -442,12 +461,13 @@ impl WinogradJob {
             .wrapping_byte_offset(index as isize * self.tiles[3].strides[operand])
     }
 
+    /// The input transform of one patch.
     #[inline(always)]
     unsafe fn input<S: Simd, const TILE: usize>(
         &self,
         simd: S,
         at: &Pointers,
-        [height, width]: [usize; 2],
+        Extent { height, width }: Extent,
     ) {
         let zero = simd.splat(0.0);
         let channels = self.pixels[3].len;
@@ -468,30 +488,23 @@ impl WinogradJob {
                 }
             }
             for (x, &column) in columns[..TILE + BORDER].iter().enumerate() {
-                for (y, vector) in transform_patch::<_, TILE>(column)
-                    .into_iter()
-                    .take(TILE + BORDER)
-                    .enumerate()
-                {
+                let points = transform_patch::<_, TILE>(column);
+                for (y, vector) in points.into_iter().take(TILE + BORDER).enumerate() {
+                    let point = self.point(at, 0, y * (TILE + BORDER) + x);
                     // SAFETY: a patch has all its points.
-                    unsafe {
-                        simd.store_upto(
-                            self.point(at, 0, y * (TILE + BORDER) + x).add(channel),
-                            channels - channel,
-                            vector,
-                        )
-                    };
+                    unsafe { simd.store_upto(point.add(channel), channels - channel, vector) };
                 }
             }
         }
     }
 
+    /// The output transform of one tile.
     #[inline(always)]
     unsafe fn output<S: Simd, const TILE: usize>(
         &self,
         simd: S,
         at: &Pointers,
-        [height, width]: [usize; 2],
+        Extent { height, width }: Extent,
     ) {
         let zero = simd.splat(0.0);
         let channels = self.pixels[3].len;
@@ -500,13 +513,9 @@ impl WinogradJob {
             for y in 0..TILE + BORDER {
                 let mut line = [zero; MAX_PATCH];
                 for (x, vector) in line[..TILE + BORDER].iter_mut().enumerate() {
+                    let point = self.point(at, 1, y * (TILE + BORDER) + x);
                     // SAFETY: a patch has all its points.
-                    *vector = unsafe {
-                        simd.load_upto(
-                            self.point(at, 1, y * (TILE + BORDER) + x).add(channel),
-                            channels - channel,
-                        )
-                    };
+                    *vector = unsafe { simd.load_upto(point.add(channel), channels - channel) };
                 }
                 for (column, vector) in columns.iter_mut().zip(transform_products::<_, TILE>(line))
                 {
@@ -514,20 +523,12 @@ impl WinogradJob {
                 }
             }
             for (x, &column) in columns.iter().enumerate().take(width) {
-                for (y, vector) in transform_products::<_, TILE>(column)
-                    .into_iter()
-                    .take(TILE)
-                    .enumerate()
-                {
+                let pixels = transform_products::<_, TILE>(column);
+                for (y, vector) in pixels.into_iter().take(TILE).enumerate() {
                     if y < height {
+                        let pixel = self.pixel(at, 0, y, x);
                         // SAFETY: the pixel lies within the image.
-                        unsafe {
-                            simd.store_upto(
-                                self.pixel(at, 0, y, x).add(channel),
-                                channels - channel,
-                                vector,
-                            )
-                        };
+                        unsafe { simd.store_upto(pixel.add(channel), channels - channel, vector) };
                     }
                 }
             }

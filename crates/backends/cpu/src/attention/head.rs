@@ -1,15 +1,15 @@
-//! Attention for some queries of one head.
+//! Flash attention for some queries of one head.
 
 use std::ops::Range;
 
 use schwann_ir::ops::{self, EmptyRows};
 
-use super::product::{MAX_ROWS, Product, STAGED};
+use super::gemm::{MAX_ROWS, POST_OP_OPERAND, PanelGemm};
 use crate::copy::{Block, copy};
-use crate::epilogue::Stage;
-use crate::product::tile::TILE_ROWS;
-use crate::rows::exponentiate;
-use crate::simd::{Isa, LINE, MAX_LANES, Simd, Vector, prefetch_far};
+use crate::epilogue::PostOp;
+use crate::gemm::microkernel::MR;
+use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Simd, Vector, prefetch_far};
+use crate::softmax::exponentiate;
 use crate::{F32, Split};
 
 /// The keys that are packed at a time: a multiple of every panel width.
@@ -23,39 +23,41 @@ const WIDEST_PANEL: usize = 64;
 
 /// The sizes that decide the layout of the scratch memory.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
-    pub depth: usize,
-    pub width: usize,
-    pub most_queries: usize,
-    pub most_keys: usize,
+pub(super) struct HeadShape {
+    /// The head dim of the queries and keys.
+    pub head_dim: usize,
+    /// The head dim of the values and the output.
+    pub value_dim: usize,
+    pub max_queries: usize,
+    pub max_keys: usize,
     /// Whether keys and values are stored as `bfloat16`.
     pub is_bf16: bool,
 }
 
-impl Shape {
+impl HeadShape {
     /// Floats between the packed rows of values.
     fn value_stride(self) -> usize {
-        self.width.next_multiple_of(MAX_LANES)
+        self.value_dim.next_multiple_of(MAX_LANES)
     }
 
     /// The floats in each field of [`Scratch`].
     fn parts(self) -> [usize; 6] {
-        let keys = if self.most_keys == 0 {
+        let keys = if self.max_keys == 0 {
             0
         } else {
             KEY_BLOCK.next_multiple_of(WIDEST_PANEL)
         };
         [
-            keys * self.depth,
+            keys * self.head_dim,
             keys * self.value_stride(),
             if self.is_bf16 {
-                WIDEST_PANEL * self.depth
+                WIDEST_PANEL * self.head_dim
             } else {
                 0
             },
             QUERY_BLOCK * SCORE_STRIDE,
-            self.most_queries,
-            self.most_queries,
+            self.max_queries,
+            self.max_queries,
         ]
     }
 
@@ -68,85 +70,108 @@ struct Scratch {
     /// A block of keys, transposed, in panels.
     keys: *mut f32,
     values: *mut f32,
-    /// Narrow keys as `f32`, on their way into a panel.
+    /// `bfloat16` keys as `f32`, on their way into a panel.
     widened: *mut f32,
     scores: *mut f32,
     /// For each query, the largest score so far.
-    largest: *mut f32,
+    row_max: *mut f32,
     /// For each query, the sum so far of `e^(score - largest)`.
-    totals: *mut f32,
+    row_sums: *mut f32,
 }
 
-/// The keys and values of one sequence.
-pub(super) struct Keys {
-    pub blocks: [Block; 2],
+/// One `T` for the keys and one for the values.
+#[derive(Clone, Copy)]
+pub(super) struct Kv<T> {
+    pub keys: T,
+    pub values: T,
+}
+
+/// The keys and values of one sequence, for one head.
+pub(super) struct KvSequence {
+    pub start: Kv<Block>,
+    /// The number of tokens.
     pub len: usize,
-    /// If they are paged: the tokens in a page, and each page's offsets from the two blocks.
-    pub pages: Option<(usize, Vec<[isize; 2]>)>,
+    pub pages: Option<Pages>,
 }
 
-impl Keys {
+/// Where the pages of a sequence lie in the KV cache.
+pub(super) struct Pages {
+    /// The tokens in a page.
+    pub size: usize,
+    /// For each page, its distance in bytes from [`KvSequence::start`].
+    pub offsets: Vec<Kv<isize>>,
+}
+
+impl KvSequence {
     /// The keys and values from token `first` on, and how many of them are evenly spaced.
-    fn stretch(&self, first: usize) -> ([Block; 2], usize) {
+    fn span_from(&self, first: usize) -> (Kv<Block>, usize) {
         let (row, len, offsets) = match &self.pages {
-            None => (first, self.len - first, [0; 2]),
-            Some((size, pages)) => (first % size, size - first % size, pages[first / size]),
+            None => (first, self.len - first, Kv { keys: 0, values: 0 }),
+            Some(Pages { size, offsets }) => {
+                (first % size, size - first % size, offsets[first / size])
+            }
         };
         let moved = |block: Block, offset| Block {
             start: block.at::<u8>(row, 0).wrapping_offset(offset),
             ..block
         };
-        (
-            [
-                moved(self.blocks[0], offsets[0]),
-                moved(self.blocks[1], offsets[1]),
-            ],
-            len,
-        )
+        let span = Kv {
+            keys: moved(self.start.keys, offsets.keys),
+            values: moved(self.start.values, offsets.values),
+        };
+        (span, len)
     }
 }
 
+/// A range of the queries of one head, with what they attend to.
 pub(super) struct Head<'a> {
     pub op: &'a ops::Attention,
     pub isa: Isa,
-    pub shape: Shape,
+    pub shape: HeadShape,
     pub output: Block,
     pub queries: Block,
     pub bias: Option<Block>,
     /// The number of queries.
     pub count: usize,
     /// How many keys the first query sees, if the attention is causal.
-    pub first_horizon: isize,
-    pub keys: &'a Keys,
+    pub first_visible: isize,
+    pub kv: &'a KvSequence,
     pub next: NextHead<'a>,
 }
 
 /// The operands of the head that comes next. Their rows are short pieces that lie far apart, which
-/// no hardware prefetcher foresees, so each phase of this head fetches one of them.
+/// no hardware prefetcher foresees, so each phase of this head prefetches one of them.
 #[derive(Clone, Copy)]
 pub(super) struct NextHead<'a> {
     pub output: Block,
     pub queries: Block,
     pub keys: Block,
     pub values: Block,
-    /// Its keys and values, if they are in pages.
-    pub paged: Option<&'a Keys>,
+    /// The next head's keys and values, if they are paged.
+    pub paged: Option<&'a KvSequence>,
 }
 
 #[inline(always)]
-fn fetch_row(block: Block, row: usize, len: usize) {
+fn prefetch_row(block: Block, row: usize, len: usize) {
     let start = block.at::<f32>(row, 0);
-    (0..len)
-        .step_by(LINE / 4)
-        .for_each(|column| prefetch_far(start.wrapping_add(column).cast()));
+    for column in (0..len).step_by(CACHE_LINE / 4) {
+        prefetch_far(start.wrapping_add(column).cast());
+    }
 }
 
-/// Copies contiguous rows of `bfloat16` as `f32`, and fetches as many `ahead`.
+/// Copies contiguous rows of `bfloat16` as `f32`, and prefetches as many rows of `ahead`.
 #[inline(always)]
-unsafe fn widen<S: Simd>(simd: S, [to, from, ahead]: [Block; 3], [rows, columns]: [usize; 2]) {
+unsafe fn widen<S: Simd>(
+    simd: S,
+    to: Block,
+    from: Block,
+    ahead: Block,
+    rows: usize,
+    columns: usize,
+) {
     let whole = columns - columns % S::LANES;
     for row in 0..rows {
-        fetch_row(ahead, row, columns.div_ceil(2));
+        prefetch_row(ahead, row, columns.div_ceil(2));
         let to = to.at::<f32>(row, 0);
         let from = from.at::<u16>(row, 0);
         // SAFETY: both rows have `columns` elements.
@@ -155,9 +180,8 @@ unsafe fn widen<S: Simd>(simd: S, [to, from, ahead]: [Block; 3], [rows, columns]
                 simd.store(to.add(at), simd.load_bf16(from.add(at).cast()));
             }
             for at in whole..columns {
-                to.add(at).write(f32::from_bits(
-                    u32::from(from.add(at).read_unaligned()) << 16,
-                ));
+                let bits = u32::from(from.add(at).read_unaligned()) << 16;
+                to.add(at).write(f32::from_bits(bits));
             }
         }
     }
@@ -166,10 +190,10 @@ unsafe fn widen<S: Simd>(simd: S, [to, from, ahead]: [Block; 3], [rows, columns]
 impl Head<'_> {
     /// # Safety
     /// The blocks must hold the queries and keys that are counted here, and `scratch` be
-    /// [`Shape::scratch`] bytes.
+    /// [`HeadShape::scratch`] bytes.
     #[inline(always)]
     pub unsafe fn attend<S: Simd>(&self, simd: S, mut scratch: *mut f32) {
-        let [keys, values, widened, scores, largest, totals] = self.shape.parts().map(|len| {
+        let [keys, values, widened, scores, row_max, row_sums] = self.shape.parts().map(|len| {
             let start = scratch;
             scratch = scratch.wrapping_add(len);
             start
@@ -179,32 +203,29 @@ impl Head<'_> {
             values,
             widened,
             scores,
-            largest,
-            totals,
+            row_max,
+            row_sums,
         };
-        let seen = self.horizon(self.count.saturating_sub(1));
+        let key_count = self.visible_keys(self.count.saturating_sub(1));
         // SAFETY: every step works on the queries and keys of this head, in the parts of the
         // scratch made for them.
         unsafe {
             // A finite start keeps `score - largest` from being NaN while all scores are minus
             // infinity.
-            std::slice::from_raw_parts_mut(largest, self.count).fill(f32::MIN);
-            std::slice::from_raw_parts_mut(totals, self.count).fill(0.0);
-            for first in (0..seen.max(1)).step_by(KEY_BLOCK) {
-                let end = seen.min(first + KEY_BLOCK);
+            std::slice::from_raw_parts_mut(row_max, self.count).fill(f32::MIN);
+            std::slice::from_raw_parts_mut(row_sums, self.count).fill(0.0);
+            for first in (0..key_count.max(1)).step_by(KEY_BLOCK) {
+                let end = key_count.min(first + KEY_BLOCK);
                 self.pack(simd, first..end, &scratch);
-                for tiles in
-                    Split::at_most(self.count.div_ceil(TILE_ROWS), QUERY_BLOCK / TILE_ROWS).ranges()
-                {
-                    let queries = tiles.start * TILE_ROWS..self.count.min(tiles.end * TILE_ROWS);
-                    let keys = first
-                        ..self
-                            .horizon(queries.end.saturating_sub(1))
-                            .clamp(first, end);
-                    self.score(simd, queries.clone(), keys.clone(), &scratch);
-                    self.weigh(simd, queries.clone(), keys.clone(), &scratch);
-                    self.mix(simd, queries.clone(), keys, end == seen, &scratch);
-                    if end == seen {
+                let tiles = self.count.div_ceil(MR);
+                for tiles in Split::at_most(tiles, QUERY_BLOCK / MR).ranges() {
+                    let queries = tiles.start * MR..self.count.min(tiles.end * MR);
+                    let visible = self.visible_keys(queries.end.saturating_sub(1));
+                    let keys = first..visible.clamp(first, end);
+                    self.compute_scores(simd, queries.clone(), keys.clone(), &scratch);
+                    self.online_softmax(simd, queries.clone(), keys.clone(), &scratch);
+                    self.accumulate_values(simd, queries.clone(), keys, end == key_count, &scratch);
+                    if end == key_count {
                         self.clear_empty_rows(queries, &scratch);
                     }
                 }
@@ -214,53 +235,52 @@ impl Head<'_> {
 
     /// The number of keys that a query sees.
     #[inline(always)]
-    fn horizon(&self, query: usize) -> usize {
+    fn visible_keys(&self, query: usize) -> usize {
         if self.op.causal {
             query
-                .saturating_add_signed(self.first_horizon)
-                .min(self.keys.len)
+                .saturating_add_signed(self.first_visible)
+                .min(self.kv.len)
         } else {
-            self.keys.len
+            self.kv.len
         }
     }
 
-    /// The keys and values to fetch while those from `token` on are packed, since pages lie
-    /// anywhere. After this head's come the first of the next.
+    /// The keys and values to prefetch while those from `token` on are packed, since pages lie
+    /// anywhere. Past the end of this head, they are the first ones of the next head.
     #[inline(always)]
-    fn ahead_of(&self, token: usize) -> [Block; 2] {
+    fn ahead_of(&self, token: usize) -> Kv<Block> {
         const LOOKAHEAD: usize = 48;
-        let end = self
-            .keys
-            .len
-            .next_multiple_of(self.keys.pages.as_ref().map_or(1, |(size, _)| *size));
+        let page_size = self.kv.pages.as_ref().map_or(1, |pages| pages.size);
+        let end = self.kv.len.next_multiple_of(page_size);
         let ahead = token + LOOKAHEAD.min(end);
         match self.next.paged {
-            Some(next) if (end..end + next.len).contains(&ahead) => next.stretch(ahead - end).0,
-            _ => self.keys.stretch(ahead.min(self.keys.len - 1)).0,
+            Some(next) if (end..end + next.len).contains(&ahead) => next.span_from(ahead - end).0,
+            _ => self.kv.span_from(ahead.min(self.kv.len - 1)).0,
         }
     }
 
+    /// Packs a block of `keys`, transposed and in panels, and their values.
     #[inline(always)]
     unsafe fn pack<S: Simd>(&self, simd: S, keys: Range<usize>, scratch: &Scratch) {
-        let Shape {
-            depth,
-            width,
+        let HeadShape {
+            head_dim,
+            value_dim,
             is_bf16,
             ..
         } = self.shape;
         let value_stride = self.shape.value_stride();
-        let panel_width = S::LANES * S::TILE_VECTORS;
+        let nr = S::LANES * S::TILE_VECTORS;
         let mut done = 0;
         while done < keys.len() {
-            let ([mut k, v], spaced) = self.keys.stretch(keys.start + done);
-            let panel = done / panel_width;
-            let column = done % panel_width;
-            let len = spaced.min(panel_width - column).min(keys.len() - done);
+            let (mut span, spaced) = self.kv.span_from(keys.start + done);
+            let panel = done / nr;
+            let column = done % nr;
+            let len = spaced.min(nr - column).min(keys.len() - done);
             let ahead = self.ahead_of(keys.start + done);
-            if self.keys.pages.is_some() && !is_bf16 {
+            if self.kv.pages.is_some() && !is_bf16 {
                 for row in 0..len {
-                    fetch_row(ahead[0], row, depth);
-                    fetch_row(ahead[1], row, width);
+                    prefetch_row(ahead.keys, row, head_dim);
+                    prefetch_row(ahead.values, row, value_dim);
                 }
             }
             let dense = |start: *mut f32, row: usize| Block {
@@ -268,89 +288,84 @@ impl Head<'_> {
                 row: row as isize * F32,
                 column: F32,
             };
-            // SAFETY: the stretch holds `len` tokens, and the scratch a whole block of them.
+            // SAFETY: the span holds `len` tokens, and the scratch a whole block of them.
             unsafe {
                 let values = dense(scratch.values.add(done * value_stride), value_stride);
                 if is_bf16 {
-                    widen(simd, [values, v, ahead[1]], [len, width]);
-                    widen(
-                        simd,
-                        [dense(scratch.widened, depth), k, ahead[0]],
-                        [len, depth],
-                    );
-                    k = dense(scratch.widened, depth);
+                    let widened = dense(scratch.widened, head_dim);
+                    widen(simd, values, span.values, ahead.values, len, value_dim);
+                    widen(simd, widened, span.keys, ahead.keys, len, head_dim);
+                    span.keys = widened;
                 } else {
-                    copy(self.isa, values, v, [len, width], 4);
+                    copy(self.isa, values, span.values, [len, value_dim], 4);
                 }
-                let packed = dense(
-                    scratch.keys.add(panel * panel_width * depth + column),
-                    panel_width,
-                );
-                copy(self.isa, packed, k.transposed(), [depth, len], 4);
+                let packed = dense(scratch.keys.add(panel * nr * head_dim + column), nr);
+                copy(self.isa, packed, span.keys.transposed(), [head_dim, len], 4);
             }
             done += len;
         }
     }
 
-    /// The scaled and biased dot products of the queries with `keys`, which start where the packed
-    /// ones do.
+    /// The scores `Q K^T * scale + bias` for `keys`, which start where the packed keys do.
     #[inline(always)]
-    unsafe fn score<S: Simd>(
+    unsafe fn compute_scores<S: Simd>(
         &self,
         simd: S,
         queries: Range<usize>,
         keys: Range<usize>,
         scratch: &Scratch,
     ) {
-        let depth = self.shape.depth;
-        let width = S::LANES * S::TILE_VECTORS;
-        let stages = [
-            Stage::Scale(self.op.scale as f32),
+        let head_dim = self.shape.head_dim;
+        let nr = S::LANES * S::TILE_VECTORS;
+        let post_ops = [
+            PostOp::Scale(self.op.scale as f32),
             if self.op.masking {
-                Stage::Mask(STAGED)
+                PostOp::Mask(POST_OP_OPERAND)
             } else {
-                Stage::Add(STAGED)
+                PostOp::Add(POST_OP_OPERAND)
             },
         ];
-        for first in (0..keys.len()).step_by(width) {
-            let product = Product {
+        for first in (0..keys.len()).step_by(nr) {
+            let gemm = PanelGemm {
                 output: scratch.scores(first),
                 left: self.queries.from(queries.start, 0),
-                right: scratch.keys.wrapping_add(first * depth),
-                width,
-                depth,
-                columns: width.min(keys.len() - first),
-                resumes: false,
-                stages: if self.bias.is_some() {
-                    &stages
+                right: scratch.keys.wrapping_add(first * head_dim),
+                right_stride: nr,
+                k: head_dim,
+                columns: nr.min(keys.len() - first),
+                accumulates: false,
+                post_ops: if self.bias.is_some() {
+                    &post_ops
                 } else {
-                    &stages[..1]
+                    &post_ops[..1]
                 },
-                staged: self
+                post_op_operand: self
                     .bias
                     .unwrap_or(self.queries)
                     .from(queries.start, keys.start + first),
-                fetched: (
-                    self.next.keys.from(queries.start, 0),
-                    if first == 0 { depth } else { 0 },
-                ),
+                prefetched: self.next.keys.from(queries.start, 0),
+                prefetched_len: if first == 0 { head_dim } else { 0 },
             };
             // SAFETY: the panel was packed, and the scores have room for a block.
-            unsafe { product.run(simd, queries.len()) };
+            unsafe { gemm.run(simd, queries.len()) };
         }
     }
 
-    /// Turns scores into unnormalized weights, and scales down the earlier sums of a query whose
-    /// largest score rose.
+    /// One round of the online softmax: turns scores into unnormalized probabilities, and rescales
+    /// the sum and the output so far of each query whose largest score rose.
     #[inline(always)]
-    unsafe fn weigh<S: Simd>(
+    unsafe fn online_softmax<S: Simd>(
         &self,
         simd: S,
         queries: Range<usize>,
         keys: Range<usize>,
         scratch: &Scratch,
     ) {
-        let Shape { depth, width, .. } = self.shape;
+        let HeadShape {
+            head_dim,
+            value_dim,
+            ..
+        } = self.shape;
         let NextHead {
             queries: next_queries,
             output: next_output,
@@ -360,14 +375,14 @@ impl Head<'_> {
         let padded = keys.len().next_multiple_of(S::LANES);
         let lowest = simd.splat(f32::NEG_INFINITY);
         // SAFETY: rows of scores have room for whole vectors, and each query has a largest score
-        // and a total.
+        // and a row sum.
         unsafe {
             // Two loops rather than one, so that the horizontal steps of neighbouring rows overlap.
             for (row, query) in queries.clone().enumerate() {
-                fetch_row(next_queries, query, depth);
+                prefetch_row(next_queries, query, head_dim);
                 let scores = scores.at::<f32>(row, 0);
                 let mut largest = lowest;
-                let visible = self.horizon(query).clamp(keys.start, keys.end) - keys.start;
+                let visible = self.visible_keys(query).clamp(keys.start, keys.end) - keys.start;
                 let whole = visible - visible % S::LANES;
                 for at in (0..whole).step_by(S::LANES) {
                     largest = largest.at_least(simd.load(scores.add(at)));
@@ -377,40 +392,36 @@ impl Head<'_> {
                     simd.store(scores.add(whole), score);
                     largest = largest.at_least(score);
                 }
-                let before = *scratch.largest.add(query);
-                let now = simd.max_lane(largest);
-                *scratch.largest.add(query) = before.at_least(now);
-                if keys.start > 0 && now > before {
-                    let shrink = (before - now).exp();
-                    *scratch.totals.add(query) *= shrink;
-                    self.scale_output(simd, query, shrink);
+                let old_max = *scratch.row_max.add(query);
+                let new_max = simd.max_lane(largest);
+                *scratch.row_max.add(query) = old_max.at_least(new_max);
+                if keys.start > 0 && new_max > old_max {
+                    let correction = (old_max - new_max).exp();
+                    *scratch.row_sums.add(query) *= correction;
+                    self.scale_output(simd, query, correction);
                 }
             }
             for (row, query) in queries.enumerate() {
-                fetch_row(next_output, query, width);
+                prefetch_row(next_output, query, value_dim);
                 // Only what the query sees, so that the order of its sum does not depend on the
                 // other queries.
-                let visible = self.horizon(query).clamp(keys.start, keys.end) - keys.start;
+                let visible = self.visible_keys(query).clamp(keys.start, keys.end) - keys.start;
                 let scores = scores.at::<f32>(row, 0);
-                let own = visible.next_multiple_of(S::LANES);
-                *scratch.totals.add(query) += exponentiate::<_, false>(
-                    simd,
-                    scores,
-                    scores,
-                    own,
-                    *scratch.largest.add(query),
-                );
-                for at in (own..padded).step_by(S::LANES) {
+                let own_end = visible.next_multiple_of(S::LANES);
+                let max = *scratch.row_max.add(query);
+                let sum = exponentiate::<_, false>(simd, scores, scores, own_end, max);
+                *scratch.row_sums.add(query) += sum;
+                for at in (own_end..padded).step_by(S::LANES) {
                     simd.store(scores.add(at), simd.splat(0.0));
                 }
             }
         }
     }
 
-    /// Adds the weighted values to the output, which after the last keys is divided by the total of
-    /// the weights.
+    /// Adds `P V` to the output. After the last block of keys, it divides the output by the row
+    /// sums.
     #[inline(always)]
-    unsafe fn mix<S: Simd>(
+    unsafe fn accumulate_values<S: Simd>(
         &self,
         simd: S,
         queries: Range<usize>,
@@ -418,54 +429,54 @@ impl Head<'_> {
         is_last: bool,
         scratch: &Scratch,
     ) {
-        let panel_width = S::LANES * S::TILE_VECTORS;
-        let mut factors = [0.0_f32; QUERY_BLOCK];
-        for (factor, query) in factors.iter_mut().zip(queries.clone()) {
-            // SAFETY: the query has a total.
-            *factor = unsafe { *scratch.totals.add(query) }.recip();
+        let nr = S::LANES * S::TILE_VECTORS;
+        let mut inverse_sums = [0.0_f32; QUERY_BLOCK];
+        for (inverse, query) in inverse_sums.iter_mut().zip(queries.clone()) {
+            // SAFETY: the query has a row sum.
+            *inverse = unsafe { *scratch.row_sums.add(query) }.recip();
         }
-        for first in (0..self.shape.width).step_by(panel_width) {
-            let columns = panel_width.min(self.shape.width - first);
-            let product = Product {
+        for first in (0..self.shape.value_dim).step_by(nr) {
+            let columns = nr.min(self.shape.value_dim - first);
+            let gemm = PanelGemm {
                 output: self.output.from(queries.start, first),
                 left: scratch.scores(0),
                 right: scratch.values.wrapping_add(first),
-                width: self.shape.value_stride(),
-                depth: keys.len(),
+                right_stride: self.shape.value_stride(),
+                k: keys.len(),
                 columns,
-                resumes: keys.start > 0,
-                stages: if is_last {
-                    &[Stage::ScaleRows(STAGED)]
+                accumulates: keys.start > 0,
+                post_ops: if is_last {
+                    &[PostOp::ScaleRows(POST_OP_OPERAND)]
                 } else {
                     &[]
                 },
-                staged: Block {
-                    start: factors.as_mut_ptr().cast(),
+                post_op_operand: Block {
+                    start: inverse_sums.as_mut_ptr().cast(),
                     row: F32,
                     column: 0,
                 },
-                fetched: (self.next.values.from(queries.start, first), columns),
+                prefetched: self.next.values.from(queries.start, first),
+                prefetched_len: columns,
             };
             // SAFETY: the values were packed, with rows padded to whole vectors.
-            unsafe { product.run(simd, queries.len()) };
+            unsafe { gemm.run(simd, queries.len()) };
         }
     }
 
-    /// Zeroes the output of the queries whose weights have no positive sum, where they should not
-    /// give NaN.
+    /// Zeroes the output of the queries that see no key, unless the operator asks for NaN there.
     #[inline(always)]
     unsafe fn clear_empty_rows(&self, queries: Range<usize>, scratch: &Scratch) {
-        // With no keys at all there are no weights to be NaN.
-        if self.op.empty_rows == EmptyRows::Nan && self.shape.most_keys > 0 {
+        // With no keys at all there are no probabilities to be NaN.
+        if self.op.empty_rows == EmptyRows::Nan && self.shape.max_keys > 0 {
             return;
         }
         for query in queries {
-            // SAFETY: the query has a total and a row of output.
+            // SAFETY: the query has a row sum and a row of output.
             unsafe {
-                if !(*scratch.totals.add(query)).is_normal() {
+                if !(*scratch.row_sums.add(query)).is_normal() {
                     self.output
                         .at::<u8>(query, 0)
-                        .write_bytes(0, self.shape.width * F32 as usize);
+                        .write_bytes(0, self.shape.value_dim * F32 as usize);
                 }
             }
         }
@@ -474,16 +485,13 @@ impl Head<'_> {
     #[inline(always)]
     unsafe fn scale_output<S: Simd>(&self, simd: S, query: usize, factor: f32) {
         let row = self.output.at::<f32>(query, 0);
-        for at in (0..self.shape.width).step_by(S::LANES) {
-            let left = self.shape.width - at;
+        for at in (0..self.shape.value_dim).step_by(S::LANES) {
+            let left = self.shape.value_dim - at;
             // SAFETY: only the rest of the row is touched.
             unsafe {
-                simd.store_upto(
-                    row.add(at),
-                    left,
-                    simd.load_upto(row.add(at), left) * simd.splat(factor),
-                )
-            };
+                let scaled = simd.load_upto(row.add(at), left) * simd.splat(factor);
+                simd.store_upto(row.add(at), left, scaled);
+            }
         }
     }
 }

@@ -1,21 +1,22 @@
-//! Tiled attention in `f32`.
+//! Flash attention in `f32`, over dense, packed or paged keys and values.
 //!
-//! Keys are taken a block at a time with a running softmax, so the scores never leave the first
-//! caches and memory does not grow with the square of the length. Both products use the register
-//! tile of the matrix product.
+//! Keys are taken a block at a time with an online softmax, so the scores never leave the core's
+//! caches and memory does not grow with the square of the length. Both matmuls use the GEMM
+//! microkernel. This file cuts the work into items, and `head` computes one.
 
-mod gradient;
+mod backward;
+mod gemm;
 mod head;
-mod product;
 
 use std::ops::Range;
 
-pub use gradient::AttentionBackward;
-use head::{Head, Keys, NextHead, Shape};
+pub use backward::AttentionBackward;
+use head::{Head, HeadShape, Kv, KvSequence, NextHead, Pages};
 use schwann_ir::ops::{self, Sequences};
 use schwann_ir::{DType, EvalError};
 
 use crate::copy::Block;
+use crate::gather::resolve_index;
 use crate::simd::{Isa, dispatch, with_subnormals_flushed};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
@@ -47,36 +48,33 @@ impl Kernel for Attention {
         };
         let axis = output.rank() - 2;
         let queries = output.shape[axis];
-        let depth = q.size_from_end(1);
-        let width = output.size_from_end(1);
+        let head_dim = q.size_from_end(1);
+        let value_dim = output.size_from_end(1);
         let (tables, bias) = rest.split_at(self.0.sequences.tables());
         let key_shape = &k.shape[axis..k.rank() - 1];
         let sequences = tables.first().map_or(1, |offsets| offsets.shape[0] - 1);
-        // The most that one sequence can have, and about how many it has.
+        // The most keys that one sequence can have, and about how many it has.
         let keys = if let [_, _, table] = tables {
             table.shape[1] * key_shape[1]
         } else {
             key_shape[0]
         };
-        let usual_keys = if self.0.sequences == Sequences::Packed {
+        let typical_keys = if self.0.sequences == Sequences::Packed {
             keys / sequences
         } else {
             keys
         };
-        [output, q]
-            .into_iter()
-            .chain(bias)
-            .for_each(Layout::assert_f32_rows);
-        let has_narrow_rows = |x: &Layout| {
+        for operand in [output, q].into_iter().chain(bias) {
+            operand.assert_f32_rows();
+        }
+        let has_bf16_rows = |x: &Layout| {
             x.dtype == DType::BF16
                 && (x.stride_from_end(1) == 2 || x.size_from_end(1) <= 1 || x.count() == 0)
         };
-        assert!([k.dtype, v.dtype] == [DType::F32; 2] || has_narrow_rows(k) && has_narrow_rows(v));
-        assert!(
-            q.shape[axis] == queries
-                && k.size_from_end(1) == depth
-                && v.shape[axis..] == [key_shape, &[width]].concat()
-        );
+        assert!([k.dtype, v.dtype] == [DType::F32; 2] || has_bf16_rows(k) && has_bf16_rows(v));
+        assert_eq!(q.shape[axis], queries);
+        assert_eq!(k.size_from_end(1), head_dim);
+        assert_eq!(v.shape[axis..], [key_shape, &[value_dim]].concat());
         assert!(
             bias.iter()
                 .all(|bias| bias.shape[axis..] == [queries, keys])
@@ -88,36 +86,37 @@ impl Kernel for Attention {
         let mut axes: Vec<Axis> = (0..axis)
             .map(|axis| Axis::of(operands, axis, has_heads))
             .collect();
-        // While tokens come one at a time, packing the keys is most of the work, so heads that
-        // share them go together.
+        // In decode, packing the keys is most of the work, so the query heads of a GQA group go
+        // together.
         let shares_keys =
             |heads: &mut Axis| heads.strides[KEYS..=VALUES] == [0, 0] && heads.len <= MAX_QUERIES;
         let group = axes
             .pop_if(|heads| queries < 2 * sequences && shares_keys(heads))
             .unwrap_or(Axis::UNIT);
         let heads = Space::new(axes);
-        let sharers = context
+        let threads_per_head = context
             .threads
             .div_ceil(heads.len() * sequences)
             .min(queries / MIN_QUERIES);
         let query_parts = (queries / sequences)
             .div_ceil(MAX_QUERIES)
-            .max(sharers)
+            .max(threads_per_head)
             .max(1);
         let items = heads.len() * sequences * query_parts;
-        let flops =
-            2 * (heads.len() * group.len * queries) as u64 * (usual_keys * (depth + width)) as u64;
-        let cycles = 1000 + flops as usize / items / 32 + usual_keys * (depth + width) / 4;
-        let most_queries = queries.min(MAX_QUERIES).max(group.len);
+        let flops = 2
+            * (heads.len() * group.len * queries) as u64
+            * (typical_keys * (head_dim + value_dim)) as u64;
+        let cycles = 1000 + flops as usize / items / 32 + typical_keys * (head_dim + value_dim) / 4;
+        let max_queries = queries.min(MAX_QUERIES).max(group.len);
         Box::new(AttentionJob {
             op: self.0.clone(),
             isa: context.isa,
             operands: operands.to_vec(),
-            shape: Shape {
-                depth,
-                width,
-                most_queries,
-                most_keys: keys,
+            shape: HeadShape {
+                head_dim,
+                value_dim,
+                max_queries,
+                max_keys: keys,
                 is_bf16: k.dtype == DType::BF16,
             },
             chunks: Split::for_threads(items, cycles, context.threads),
@@ -135,11 +134,12 @@ struct AttentionJob {
     op: ops::Attention,
     isa: Isa,
     operands: Vec<Layout>,
-    shape: Shape,
+    shape: HeadShape,
     heads: Space,
-    /// Heads that share their keys and make one item. They are not among `heads`.
+    /// The query heads of a GQA group, which share their keys and make one item. This axis is not
+    /// in `heads`.
     group: Axis,
-    /// The index of that operand.
+    /// The index of the bias among the operands.
     bias: Option<usize>,
     sequences: usize,
     query_parts: usize,
@@ -168,6 +168,14 @@ impl Job for AttentionJob {
     }
 }
 
+/// The tokens of one sequence.
+struct Sequence {
+    queries: Range<usize>,
+    /// The column of the bias that belongs to the first key.
+    first_key: usize,
+    kv: KvSequence,
+}
+
 impl AttentionJob {
     /// # Safety
     /// As for [`Job::run`].
@@ -179,73 +187,82 @@ impl AttentionJob {
     ) -> Result<(), EvalError> {
         // SAFETY: the operands are those of this job.
         unsafe { self.check_offsets(operands)? };
-        let at_head = |head: usize| self.heads.at(operands, head % self.heads.len());
         let sequence_of = |item: usize| {
             let head = item / self.query_parts;
             // SAFETY: that is the start of a head, and the sequence is one of those that the
             // checked tables list.
-            unsafe { self.sequence(&at_head(head), head / self.heads.len()) }
+            unsafe { self.sequence(&self.head_at(operands, head), head / self.heads.len()) }
         };
         let items = self.heads.len() * self.sequences * self.query_parts;
-        let mut upcoming = None;
+        // With pages, the next item is looked up early, so that its keys can be prefetched.
+        let mut next: Option<Sequence> = None;
         for item in self.chunks.range(chunk) {
-            let head = item / self.query_parts;
-            let share = item % self.query_parts;
-            let [at, following] = [head, head + 1].map(at_head);
-            let (queries, first_key, keys) =
-                upcoming.take().map_or_else(|| sequence_of(item), Ok)?;
-            if keys.pages.is_some() && item + 1 < items {
-                upcoming = Some(sequence_of(item + 1)?);
-            }
-            let parts = Split::new(
-                queries.len(),
-                self.query_parts
-                    .max(queries.len().div_ceil(self.shape.most_queries)),
-            );
-            // With one query each, the heads of a group are the rows of one product.
-            let (members, rows_each) = if queries.len() == 1 {
-                (1, self.group.len)
-            } else {
-                (self.group.len, 1)
+            let sequence = match next.take() {
+                Some(sequence) => sequence,
+                None => sequence_of(item)?,
             };
-            let own_parts = parts.ranges().skip(share).step_by(self.query_parts);
-            for (part, member) in
-                own_parts.flat_map(|part| (0..members).map(move |member| (part.clone(), member)))
-            {
-                let rows_at = |at: &Pointers, operand: usize| {
-                    let rows = self.block(
-                        &at.advance(&self.group.strides, member),
-                        operand,
-                        queries.start + part.start,
-                    );
-                    if rows_each > 1 {
-                        Block {
-                            row: self.group.strides[operand],
-                            ..rows
-                        }
-                    } else {
-                        rows
+            if sequence.kv.pages.is_some() && item + 1 < items {
+                next = Some(sequence_of(item + 1)?);
+            }
+            let next_kv = next.as_ref().map(|next| &next.kv);
+            // SAFETY: the item is this chunk's, and the sequence is the item's.
+            unsafe { self.attend_item(item, operands, &sequence, next_kv, scratch) };
+        }
+        Ok(())
+    }
+
+    /// Computes one item: a share of the queries of `sequence`, for one head or one GQA group.
+    unsafe fn attend_item(
+        &self,
+        item: usize,
+        operands: &Pointers,
+        sequence: &Sequence,
+        next_kv: Option<&KvSequence>,
+        scratch: *mut u8,
+    ) {
+        let Sequence {
+            queries,
+            first_key,
+            kv,
+        } = sequence;
+        let head = item / self.query_parts;
+        let share = item % self.query_parts;
+        let this_head = self.head_at(operands, head);
+        let next_head = self.head_at(operands, head + 1);
+        let min_parts = queries.len().div_ceil(self.shape.max_queries);
+        let parts = Split::new(queries.len(), self.query_parts.max(min_parts));
+        // With one query each, the heads of a group are the rows of one GEMM.
+        let stacks_group = queries.len() == 1 && self.group.len > 1;
+        let members = if stacks_group { 1 } else { self.group.len };
+        for part in parts.ranges().skip(share).step_by(self.query_parts) {
+            for member in 0..members {
+                let rows = |at: &Pointers, operand: usize| {
+                    let at = at.advance(&self.group.strides, member);
+                    let mut rows = self.block(&at, operand, queries.start + part.start);
+                    if stacks_group {
+                        rows.row = self.group.strides[operand];
                     }
+                    rows
                 };
-                let rows = |operand| rows_at(&at, operand);
-                let next = |operand| rows_at(&following, operand);
                 let head = Head {
-                    next: NextHead {
-                        output: next(OUTPUT),
-                        queries: next(QUERIES),
-                        keys: next(KEYS),
-                        values: next(VALUES),
-                        paged: upcoming.as_ref().map(|(.., keys)| keys),
-                    },
                     op: &self.op,
                     isa: self.isa,
                     shape: self.shape,
-                    output: rows(OUTPUT),
-                    queries: rows(QUERIES),
-                    bias: self.bias.map(|bias| rows(bias).from(0, first_key)),
-                    count: part.len() * rows_each,
-                    first_horizon: (keys.len + part.start + 1) as isize - queries.len() as isize,
-                    keys: &keys,
+                    output: rows(&this_head, OUTPUT),
+                    queries: rows(&this_head, QUERIES),
+                    bias: self
+                        .bias
+                        .map(|bias| rows(&this_head, bias).from(0, *first_key)),
+                    count: part.len() * if stacks_group { self.group.len } else { 1 },
+                    first_visible: (kv.len + part.start + 1) as isize - queries.len() as isize,
+                    kv,
+                    next: NextHead {
+                        output: rows(&next_head, OUTPUT),
+                        queries: rows(&next_head, QUERIES),
+                        keys: rows(&next_head, KEYS),
+                        values: rows(&next_head, VALUES),
+                        paged: next_kv,
+                    },
                 };
                 // SAFETY: the blocks lie within the operands, and no other item has these queries.
                 dispatch!(self.isa, |simd| unsafe {
@@ -253,11 +270,13 @@ impl AttentionJob {
                 });
             }
         }
-        Ok(())
     }
-}
 
-impl AttentionJob {
+    /// The start of `head`, which is counted on through the sequences.
+    fn head_at(&self, operands: &Pointers, head: usize) -> Pointers {
+        self.heads.at(operands, head % self.heads.len())
+    }
+
     /// The last two axes of an operand, from row `first` on.
     fn block(&self, at: &Pointers, operand: usize, first: usize) -> Block {
         let row = self.operands[operand].stride_from_end(2);
@@ -280,12 +299,10 @@ impl AttentionJob {
         unsafe { offsets.at::<i64>(0, index).read_unaligned() }
     }
 
-    /// The tables are data, and may point anywhere.
+    /// Checks the tables of offsets, which are inputs and could point anywhere.
     unsafe fn check_offsets(&self, at: &Pointers) -> Result<(), EvalError> {
-        for (table, tokens) in [(QUERY_OFFSETS, QUERIES), (KEY_OFFSETS, KEYS)]
-            .into_iter()
-            .take(self.op.sequences.tables())
-        {
+        let tables = [(QUERY_OFFSETS, QUERIES), (KEY_OFFSETS, KEYS)];
+        for (table, tokens) in tables.into_iter().take(self.op.sequences.tables()) {
             // SAFETY: no index is above the number of sequences.
             let offset = |index: usize| unsafe { self.offset(at, table, index) };
             let is_paged = tokens == KEYS && self.op.sequences == Sequences::Paged;
@@ -300,60 +317,59 @@ impl AttentionJob {
         Ok(())
     }
 
-    /// The queries of one sequence, the index of its first key, and its keys. The offsets must have
-    /// been checked.
-    unsafe fn sequence(
-        &self,
-        at: &Pointers,
-        sequence: usize,
-    ) -> Result<(Range<usize>, usize, Keys), EvalError> {
+    /// Looks up sequence number `index` for the head at `at`. The offsets must have been checked.
+    unsafe fn sequence(&self, at: &Pointers, index: usize) -> Result<Sequence, EvalError> {
         let tokens = |operand: usize| self.operands[operand].size_from_end(2);
-        let whole = |span: Range<usize>| Keys {
-            blocks: [KEYS, VALUES].map(|operand| self.block(at, operand, span.start)),
-            len: span.len(),
-            pages: None,
-        };
         // SAFETY: the sequence is one of those that the tables list.
         let span = |table| unsafe {
-            self.offset(at, table, sequence) as usize..self.offset(at, table, sequence + 1) as usize
+            self.offset(at, table, index) as usize..self.offset(at, table, index + 1) as usize
         };
-        match self.op.sequences {
-            Sequences::Dense => Ok((0..tokens(QUERIES), 0, whole(0..tokens(KEYS)))),
-            Sequences::Packed => Ok((
-                span(QUERY_OFFSETS),
-                span(KEY_OFFSETS).start,
-                whole(span(KEY_OFFSETS)),
-            )),
-            Sequences::Paged => {
-                let len = span(KEY_OFFSETS).len();
-                let page_size = tokens(KEYS);
-                if len > page_size * self.operands[PAGE_TABLE].shape[1] {
-                    return Err(EvalError::WrongValue(format!(
-                        "the page table has no room for {len} keys"
-                    )));
-                }
-                let table = self.block(at, PAGE_TABLE, sequence);
-                let page = |slot: usize| {
-                    // SAFETY: the slot is within the table's row, as was just checked.
-                    let index = unsafe { table.at::<i64>(0, slot).read_unaligned() };
-                    let page =
-                        crate::gather::resolve_index(index, self.operands[KEYS].size_from_end(3))?
-                            as isize;
-                    Ok([KEYS, VALUES]
-                        .map(|operand| page * self.operands[operand].stride_from_end(3)))
-                };
-                let offsets = (0..len.div_ceil(page_size.max(1)))
-                    .map(page)
-                    .collect::<Result<_, EvalError>>()?;
-                Ok((
-                    span(QUERY_OFFSETS),
-                    0,
-                    Keys {
-                        pages: Some((page_size, offsets)),
-                        ..whole(0..len)
-                    },
-                ))
-            }
+        let (queries, keys) = match self.op.sequences {
+            Sequences::Dense => (0..tokens(QUERIES), 0..tokens(KEYS)),
+            Sequences::Packed => (span(QUERY_OFFSETS), span(KEY_OFFSETS)),
+            Sequences::Paged => (span(QUERY_OFFSETS), 0..span(KEY_OFFSETS).len()),
+        };
+        let pages = match self.op.sequences {
+            Sequences::Dense | Sequences::Packed => None,
+            // SAFETY: the page table has a row for each sequence.
+            Sequences::Paged => Some(unsafe { self.pages(at, index, keys.len())? }),
+        };
+        let start = Kv {
+            keys: self.block(at, KEYS, keys.start),
+            values: self.block(at, VALUES, keys.start),
+        };
+        Ok(Sequence {
+            queries,
+            first_key: keys.start,
+            kv: KvSequence {
+                start,
+                len: keys.len(),
+                pages,
+            },
+        })
+    }
+
+    /// Reads and checks the row of the page table for `sequence`, which has `len` keys.
+    unsafe fn pages(&self, at: &Pointers, sequence: usize, len: usize) -> Result<Pages, EvalError> {
+        let keys = &self.operands[KEYS];
+        let size = keys.size_from_end(2);
+        if len > size * self.operands[PAGE_TABLE].shape[1] {
+            return Err(EvalError::WrongValue(format!(
+                "the page table has no room for {len} keys"
+            )));
         }
+        let table = self.block(at, PAGE_TABLE, sequence);
+        let count = len.div_ceil(size.max(1));
+        let mut offsets = Vec::with_capacity(count);
+        for slot in 0..count {
+            // SAFETY: the slot is within the table's row, as was just checked.
+            let index = unsafe { table.at::<i64>(0, slot).read_unaligned() };
+            let page = resolve_index(index, keys.size_from_end(3))? as isize;
+            offsets.push(Kv {
+                keys: page * keys.stride_from_end(3),
+                values: page * self.operands[VALUES].stride_from_end(3),
+            });
+        }
+        Ok(Pages { size, offsets })
     }
 }

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use schwann_ir::{DType, EvalError};
 
-use super::{Grid, Stepping};
+use super::{Grid, ScaleRule};
 use crate::copy::Block;
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_far};
 use crate::space::{Pointers, Space};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
-/// The most columns in a chunk. Their sums stay in the first cache, and each row is long enough to
+/// The most columns in a chunk. Their sums stay in the L1 cache, and each row is long enough to
 /// stream.
 const STRIPE: usize = 1024;
 /// The rows that are summed in registers at a time.
@@ -46,7 +46,7 @@ impl Kernel for QuantizeColumns {
             .div_ceil(STRIPE)
             .next_multiple_of(context.threads.div_ceil(matrices.len()));
         Box::new(ColumnsJob {
-            stepping: Stepping::new(self.0, len),
+            scale_rule: ScaleRule::new(self.0, len),
             isa: context.isa,
             matrices,
             stripes: Split::new(lines, count),
@@ -58,7 +58,7 @@ impl Kernel for QuantizeColumns {
 }
 
 struct ColumnsJob {
-    stepping: Stepping,
+    scale_rule: ScaleRule,
     isa: Isa,
     matrices: Space,
     /// In units of [`MAX_LANES`] columns.
@@ -71,11 +71,19 @@ struct ColumnsJob {
 /// A number for each column of a stripe.
 type Line = [f32; STRIPE];
 
+/// What is known about each column of a stripe.
+struct Statistics {
+    /// What the column is multiplied by: first to be measured, and then to be rounded.
+    factors: Line,
+    largest: Line,
+    squares: Line,
+}
+
 impl Job for ColumnsJob {
     fn work(&self) -> Work {
         Work {
             chunks: self.matrices.len() * self.stripes.parts,
-            scratch: size_of::<[Line; 3]>(),
+            scratch: size_of::<Statistics>(),
             flops: 0,
         }
     }
@@ -110,9 +118,12 @@ impl Job for ColumnsJob {
 /// which need no mask.
 macro_rules! each_vector {
     ($width:ident, |$column:ident, $lanes:ident| $body:block) => {
-        let (whole, $lanes) = ($width - $width % S::LANES, S::LANES);
+        let whole = $width - $width % S::LANES;
+        let $lanes = S::LANES;
         for $column in (0..whole).step_by(S::LANES) $body
-        if let ($column, $lanes @ 1..) = (whole, $width - whole) $body
+        let $column = whole;
+        let $lanes = $width - whole;
+        if $lanes > 0 $body
     };
 }
 
@@ -124,27 +135,29 @@ impl ColumnsJob {
         output: Block,
         x: Block,
         width: usize,
-        lines: &mut [Line; 3],
+        statistics: &mut Statistics,
     ) {
-        lines[0].fill(1.0);
+        statistics.factors.fill(1.0);
         // SAFETY: the caller vouches for the stripe.
-        unsafe { self.measure(simd, x, width, lines) };
-        let largest = lines[1];
+        unsafe { self.measure(simd, x, width, statistics) };
+        let largest = statistics.largest;
         if largest[..width]
             .iter()
-            .any(|&own| Stepping::unit(own) != 1.0)
+            .any(|&own| ScaleRule::unit(own) != 1.0)
         {
-            lines[0] = largest.map(|own| Stepping::unit(own).recip());
+            statistics.factors = largest.map(|own| ScaleRule::unit(own).recip());
             // SAFETY: as above.
-            unsafe { self.measure(simd, x, width, lines) };
+            unsafe { self.measure(simd, x, width, statistics) };
         }
-        let [factors, _, squares] = lines;
+        let Statistics {
+            factors, squares, ..
+        } = statistics;
         let words = self.len.div_ceil(2);
         for column in 0..width {
-            let step = self.stepping.step(largest[column], squares[column]);
+            let scale = self.scale_rule.scale(largest[column], squares[column]);
             // SAFETY: the output has one more row than words.
-            unsafe { output.at::<f32>(words, column).write_unaligned(step) };
-            factors[column] = step.recip();
+            unsafe { output.at::<f32>(words, column).write_unaligned(scale) };
+            factors[column] = scale.recip();
         }
 
         for word in 0..words {
@@ -159,13 +172,10 @@ impl ColumnsJob {
                         (simd.load_upto(rows[0].add(column), lanes) * factor).round_to_integers();
                     let upper =
                         (simd.load_upto(rows[1].add(column), lanes) * factor).round_to_integers();
-                    rows.iter().for_each(|row| {
-                        prefetch_far(
-                            row.wrapping_add(column)
-                                .wrapping_byte_offset(2 * x.row)
-                                .cast(),
-                        )
-                    });
+                    for row in rows {
+                        let ahead = row.wrapping_byte_offset(2 * x.row);
+                        prefetch_far(ahead.wrapping_add(column).cast());
+                    }
                     simd.store_upto(to.add(column), lanes, lower.join_halves(upper));
                 }
             });
@@ -179,7 +189,11 @@ impl ColumnsJob {
         simd: S,
         x: Block,
         width: usize,
-        [factors, largest, squares]: &mut [Line; 3],
+        Statistics {
+            factors,
+            largest,
+            squares,
+        }: &mut Statistics,
     ) {
         largest.fill(0.0);
         squares.fill(0.0);
@@ -194,11 +208,8 @@ impl ColumnsJob {
                     let mut sum = simd.load(sum_at);
                     let factor = simd.load(factors.as_ptr().add(column));
                     for row in rows {
-                        prefetch_far(
-                            row.wrapping_add(column)
-                                .wrapping_byte_offset(GROUP as isize * x.row)
-                                .cast(),
-                        );
+                        let ahead = row.wrapping_byte_offset(GROUP as isize * x.row);
+                        prefetch_far(ahead.wrapping_add(column).cast());
                         let x = simd.load_upto(row.add(column), lanes) * factor;
                         most = most.at_least(x.abs());
                         sum = x.mul_add(x, sum);
@@ -210,7 +221,7 @@ impl ColumnsJob {
         }
     }
 
-    /// Those from `first` on. Zeros stand in for the ones past the end.
+    /// `N` rows of `x` from `first` on. Zeros stand in for the ones past the end.
     #[inline(always)]
     fn rows<const N: usize>(&self, x: Block, first: usize) -> [*const f32; N] {
         static ZEROS: Line = [0.0; STRIPE];

@@ -1,13 +1,14 @@
-//! Rounds rows of `f32` to whole numbers of a step, so that products can take them as narrow
-//! integers.
+//! Dynamic symmetric quantization of `f32`, with one scale for each row, for integer GEMMs.
 //!
-//! The step keeps a row's largest element within its type, and its norm below the root of 2^31. By
+//! The scale keeps a row's largest element within its type, and its norm below the root of 2^31. By
 //! Cauchy-Schwarz the dot product of two such rows then fits an `i32`, whatever their outliers, and
 //! nothing needs calibration.
 
 mod columns;
+mod hadamard;
 
 pub use columns::QuantizeColumns;
+use hadamard::{SIGNS, rotate};
 use schwann_ir::{DType, EvalError};
 
 use crate::rows::RowFunction;
@@ -26,7 +27,7 @@ pub struct Grid {
     /// outliers over the block and changes no dot product. It is 1, or a power of two within
     /// [`Grid::ROTATIONS`].
     pub rotation: usize,
-    /// How many rows share a step and go into one dot product.
+    /// How many rows share a scale and go into one dot product.
     pub terms: usize,
 }
 
@@ -37,25 +38,26 @@ impl Grid {
     pub const OFFSET: u8 = 128;
 }
 
-/// Chooses the steps of rows of one length.
+/// Chooses the scales of rows of one length.
 #[derive(Clone, Copy)]
-struct Stepping {
+struct ScaleRule {
     highest: f32,
-    steps_per_norm: f32,
+    /// The largest L2 norm that a row of integers may have.
+    max_norm: f32,
 }
 
-impl Stepping {
-    /// Its reciprocal is finite.
-    const SMALLEST: f32 = 1e-37;
+impl ScaleRule {
+    /// The smallest scale. Its reciprocal is finite.
+    const MIN_SCALE: f32 = 1e-37;
 
     fn new(grid: Grid, len: usize) -> Self {
-        // Rounding adds up to half a step to each element. The rest of the margin is for the error
+        // Rounding adds up to half a unit to each element. The rest of the margin is for the error
         // of the norm.
         let norm =
             0.999 * (f64::from(i32::MAX) / grid.terms as f64).sqrt() - (len as f64).sqrt() / 2.0;
         Self {
             highest: grid.highest.into(),
-            steps_per_norm: norm.max(1.0) as f32,
+            max_norm: norm.max(1.0) as f32,
         }
     }
 
@@ -66,36 +68,37 @@ impl Stepping {
         if is_safe {
             1.0
         } else {
-            largest.clamp(Self::SMALLEST, Self::SMALLEST.recip())
+            largest.clamp(Self::MIN_SCALE, Self::MIN_SCALE.recip())
         }
     }
 
-    /// `squares` is their sum in that unit.
+    /// The scale of a row, from its `largest` magnitude and the sum of its `squares` in
+    /// [`Self::unit`].
     #[inline(always)]
-    fn step(self, largest: f32, squares: f32) -> f32 {
-        let step = (squares.sqrt() / self.steps_per_norm * Self::unit(largest))
-            .max(largest / self.highest);
+    fn scale(self, largest: f32, squares: f32) -> f32 {
+        let scale =
+            (squares.sqrt() / self.max_norm * Self::unit(largest)).max(largest / self.highest);
         if squares.is_finite() {
-            step.max(Self::SMALLEST)
+            scale.max(Self::MIN_SCALE)
         } else {
             f32::NAN
         }
     }
 }
 
-/// The input, operand 1, has contiguous rows. A row of the output holds the integers as 32-bit
-/// words, filled up with zeros to whole blocks of the rotation. A row that is not finite has NaN
-/// for its step.
+/// Quantizes the rows of operand 1, which must be contiguous. A row of the output holds the
+/// integers as 32-bit words, filled up with zeros to whole blocks of the rotation. A row that is
+/// not finite has NaN for its scale.
 #[derive(Clone, Copy, Debug)]
 pub enum Quantize {
-    /// Writes each row's integers, and then its step as one more word.
+    /// Writes each row's integers, and then its scale as one more word.
     Rows(Grid),
     /// Normalizes each row, as [`Norm`] does with the same operands, and quantizes it while it is
-    /// in the first cache. A row of the output holds the floats, and then what `Rows` writes.
+    /// in the L1 cache. A row of the output holds the floats, and then what `Rows` writes.
     Normalized(Norm, Grid),
-    /// Writes only the smallest step that each row allows.
+    /// Writes only the smallest scale that each row allows.
     Steps(Grid),
-    /// Writes only the integers, for the steps in operand 2, which has one for each row.
+    /// Writes only the integers, for the scales in operand 2, which has one for each row.
     By(Grid),
 }
 
@@ -124,10 +127,11 @@ impl Kernel for Quantize {
             Self::By(_) => (words, 2),
         };
         assert!(output.size_from_end(1) == written && operands.len() == 1 + inputs);
-        operands[2..].iter().for_each(Layout::assert_f32_rows);
-        assert!(
-            operands[2..].iter().all(|other| other.size_from_end(1) == if let Self::By(_) = self { 1 } else { len })
-        );
+        let other_len = if let Self::By(_) = self { 1 } else { len };
+        for other in &operands[2..] {
+            other.assert_f32_rows();
+            assert_eq!(other.size_from_end(1), other_len);
+        }
         assert!(
             grid.rotation == 1
                 || grid.rotation.is_power_of_two() && Grid::ROTATIONS.contains(&grid.rotation)
@@ -144,7 +148,7 @@ impl Kernel for Quantize {
             grid,
             isa: context.isa,
             chunks: Split::for_threads(rows.len(), 60 + len / 3, context.threads),
-            stepping: Stepping::new(grid, len),
+            scale_rule: ScaleRule::new(grid, len),
             rows,
             len,
             words,
@@ -159,7 +163,7 @@ struct QuantizeJob {
     rows: Space,
     len: usize,
     words: usize,
-    stepping: Stepping,
+    scale_rule: ScaleRule,
     chunks: Split,
 }
 
@@ -196,6 +200,14 @@ impl Job for QuantizeJob {
     }
 }
 
+#[derive(Clone, Copy)]
+struct RowPointers {
+    output: *mut f32,
+    x: *mut f32,
+    /// A later row of the input.
+    prefetched: *mut f32,
+}
+
 impl QuantizeJob {
     #[inline(always)]
     unsafe fn row<S: Simd>(&self, simd: S, at: &Pointers, scratch: *mut f32) {
@@ -215,55 +227,64 @@ impl QuantizeJob {
                     match self.grid.rotation {
                         $($width => {
                             rotate::<S, $width>(simd, scratch, x, len);
-                            (x, len) = (scratch, len.next_multiple_of($width));
+                            x = scratch;
+                            len = len.next_multiple_of($width);
                         })*
                         _ => {}
                     }
                 };
             }
             rotate_by!(16 32 64 128);
-            let step = match self.kernel {
+            let scale = match self.kernel {
                 Quantize::By(_) => at.f32(2).read_unaligned(),
-                _ => self.step(simd, x, len),
+                _ => self.scale(simd, x, len),
             };
             match self.kernel {
-                Quantize::Steps(_) => return output.write_unaligned(step),
+                Quantize::Steps(_) => return output.write_unaligned(scale),
                 Quantize::Rows(_) | Quantize::Normalized(..) => {
-                    output.add(self.words).write_unaligned(step)
+                    output.add(self.words).write_unaligned(scale)
                 }
                 Quantize::By(_) => {}
             }
-            let rows = [output, x, at.advance(&self.rows.inner.strides, 2).f32(1)];
+            let rows = RowPointers {
+                output,
+                x,
+                prefetched: at.advance(&self.rows.inner.strides, 2).f32(1),
+            };
             match self.grid.stored {
-                DType::I16 => self.round::<S, 2>(simd, rows, len, step, 0),
-                DType::I8 => self.round::<S, 1>(simd, rows, len, step, 0),
-                _ => self.round::<S, 1>(simd, rows, len, step, Grid::OFFSET),
+                DType::I16 => self.round::<S, 2>(simd, rows, len, scale, 0),
+                DType::I8 => self.round::<S, 1>(simd, rows, len, scale, 0),
+                _ => self.round::<S, 1>(simd, rows, len, scale, Grid::OFFSET),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn step<S: Simd>(&self, simd: S, x: *const f32, len: usize) -> f32 {
+    unsafe fn scale<S: Simd>(&self, simd: S, x: *const f32, len: usize) -> f32 {
         // SAFETY: the row holds `len` floats.
         let (largest, mut squares) = unsafe { magnitudes(simd, x, len, 1.0) };
-        if Stepping::unit(largest) != 1.0 {
+        if ScaleRule::unit(largest) != 1.0 {
             // SAFETY: as above.
-            squares = unsafe { magnitudes(simd, x, len, Stepping::unit(largest).recip()) }.1;
+            squares = unsafe { magnitudes(simd, x, len, ScaleRule::unit(largest).recip()) }.1;
         }
-        self.stepping.step(largest, squares)
+        self.scale_rule.scale(largest, squares)
     }
 
-    /// Writes the integers of `x`, each of `SIZE` bytes, into `output`, and fetches the row `next`.
+    /// Writes the integers of `x`, each of `SIZE` bytes, into `output`.
     #[inline(always)]
     unsafe fn round<S: Simd, const SIZE: usize>(
         &self,
         simd: S,
-        [output, x, next]: [*mut f32; 3],
+        RowPointers {
+            output,
+            x,
+            prefetched,
+        }: RowPointers,
         len: usize,
-        step: f32,
+        scale: f32,
         offset: u8,
     ) {
-        let factor = simd.splat(step.recip());
+        let inverse_scale = simd.splat(scale.recip());
         let offset = simd.splat(f32::from_bits(offset.into()));
         let output = output.cast::<u8>();
         let whole = len - len % S::LANES;
@@ -271,8 +292,8 @@ impl QuantizeJob {
         // has are written.
         unsafe {
             for at in (0..whole).step_by(S::LANES) {
-                prefetch_near(next.wrapping_add(at).cast());
-                let integers = (simd.load(x.add(at)) * factor)
+                prefetch_near(prefetched.wrapping_add(at).cast());
+                let integers = (simd.load(x.add(at)) * inverse_scale)
                     .round_to_integers()
                     .add_integers(offset);
                 simd.store_narrow(output.add(at * SIZE), SIZE, integers);
@@ -280,7 +301,7 @@ impl QuantizeJob {
             if whole < len {
                 let mut last = [0_u8; 2 * MAX_LANES];
                 let integers =
-                    (simd.load_upto(x.add(whole), len - whole) * factor).round_to_integers();
+                    (simd.load_upto(x.add(whole), len - whole) * inverse_scale).round_to_integers();
                 simd.store_narrow(last.as_mut_ptr(), SIZE, integers.add_integers(offset));
                 output
                     .add(whole * SIZE)
@@ -302,94 +323,19 @@ unsafe fn magnitudes<S: Simd>(simd: S, x: *const f32, len: usize, factor: f32) -
         for member in 0..GROUP {
             // SAFETY: the whole vector lies in the row.
             let x = unsafe { simd.load(x.add(at + member * S::LANES)) } * factor;
-            (largest[member], squares[member]) = (
-                largest[member].at_least(x.abs()),
-                x.mul_add(x, squares[member]),
-            );
+            largest[member] = largest[member].at_least(x.abs());
+            squares[member] = x.mul_add(x, squares[member]);
         }
     }
     for at in (grouped..len).step_by(S::LANES) {
         // SAFETY: only the rest of the row is read.
         let x = unsafe { simd.load_upto(x.add(at), len - at) } * factor;
-        (largest[0], squares[0]) = (largest[0].at_least(x.abs()), x.mul_add(x, squares[0]));
+        largest[0] = largest[0].at_least(x.abs());
+        squares[0] = x.mul_add(x, squares[0]);
     }
-    (
-        simd.max_lane(
-            largest[0]
-                .at_least(largest[1])
-                .at_least(largest[2].at_least(largest[3])),
-        ),
-        simd.sum_lanes((squares[0] + squares[1]) + (squares[2] + squares[3])),
-    )
-}
-
-/// Arbitrary, and applied before the Hadamard transform, which alone would gather a row's mean into
-/// one outlier.
-static SIGNS: [f32; 128] = {
-    const BITS: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c834;
-    let mut signs = [1.0; 128];
-    let mut at = 0;
-    while at < signs.len() {
-        signs[at] = if BITS >> at & 1 == 0 { 1.0 } else { -1.0 };
-        at += 1;
-    }
-    signs
-};
-
-/// For each distance within a vector, the sign that each lane has in its butterfly.
-static BUTTERFLIES: [[f32; MAX_LANES]; 4] = {
-    let mut signs = [[1.0; MAX_LANES]; 4];
-    let mut at = 0;
-    while at < 4 * MAX_LANES {
-        signs[at / MAX_LANES][at % MAX_LANES] = if (at % MAX_LANES) >> (at / MAX_LANES) & 1 == 0 {
-            1.0
-        } else {
-            -1.0
-        };
-        at += 1;
-    }
-    signs
-};
-
-/// Rotates each block of `WIDTH` floats, the last filled up with zeros. The result is the same for
-/// any vector width.
-#[inline(always)]
-unsafe fn rotate<S: Simd, const WIDTH: usize>(
-    simd: S,
-    output: *mut f32,
-    x: *const f32,
-    len: usize,
-) {
-    const MOST_VECTORS: usize = SIGNS.len() / 4;
-    let vectors = WIDTH / S::LANES;
-    let norm = simd.splat((WIDTH as f32).sqrt().recip());
-    for start in (0..len).step_by(WIDTH) {
-        let mut block = [simd.splat(0.0); MOST_VECTORS];
-        // SAFETY: only the rest of the input is read, the tables hold whole vectors, and the output
-        // whole blocks.
-        unsafe {
-            for (index, vector) in block[..vectors].iter_mut().enumerate() {
-                let at = start + index * S::LANES;
-                let signs = simd.load(SIGNS[index * S::LANES..].as_ptr()) * norm;
-                *vector = simd.load_upto(x.wrapping_add(at), len.saturating_sub(at)) * signs;
-                for (level, signs) in BUTTERFLIES[..S::LANES.ilog2() as usize].iter().enumerate() {
-                    *vector = vector.mul_add(
-                        simd.load(signs.as_ptr()),
-                        simd.swap_lanes(*vector, 1 << level),
-                    );
-                }
-            }
-            for level in 0..vectors.ilog2() {
-                for pair in 0..vectors / 2 {
-                    let low = pair + (pair >> level << level);
-                    let high = low + (1 << level);
-                    (block[low], block[high]) =
-                        (block[low] + block[high], block[low] - block[high]);
-                }
-            }
-            for (index, &vector) in block[..vectors].iter().enumerate() {
-                simd.store(output.add(start + index * S::LANES), vector);
-            }
-        }
-    }
+    let largest = largest[0]
+        .at_least(largest[1])
+        .at_least(largest[2].at_least(largest[3]));
+    let squares = (squares[0] + squares[1]) + (squares[2] + squares[3]);
+    (simd.max_lane(largest), simd.sum_lanes(squares))
 }

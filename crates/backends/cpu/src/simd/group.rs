@@ -2,7 +2,7 @@
 
 use super::{Vector, operators};
 
-/// `N` vectors that go through each operation together. A long formula is one chain of dependent
+/// `N` vectors that go through each operation together. A long expression is one chain of dependent
 /// instructions; interleaving several keeps the pipelines full.
 #[derive(Clone, Copy)]
 pub(crate) struct Group<V, const N: usize>(pub [V; N]);
@@ -47,10 +47,10 @@ impl<V: Vector, const N: usize> Vector for Group<V, N> {
         or_nan_of(other),
         abs(),
         sqrt(),
-        floor()
-    );
-    forward!(if_less(limit, then, otherwise), scale(exponent), round());
-    forward!(
+        floor(),
+        if_less(limit, then, otherwise),
+        scale(exponent),
+        round(),
         round_to_integers(),
         integers_as_floats(),
         add_integers(other),

@@ -14,8 +14,11 @@ macro_rules! proven {
 }
 pub(super) use proven;
 
+/// Defines methods that are always inlined, and whose bodies are [`proven`].
 macro_rules! methods {
-    ($(fn $name:ident($self:ident $(, $argument:ident: $ty:ty)*) -> $result:ty = $body:expr;)*) => {$(
+    ($(
+        fn $name:ident($self:ident $(, $argument:ident: $ty:ty)* $(,)?) -> $result:ty $body:block
+    )*) => {$(
         #[inline(always)]
         fn $name($self $(, $argument: $ty)*) -> $result {
             proven!($body)

@@ -67,15 +67,15 @@ impl Isa {
         {
             let vnni = is_x86_feature_detected!("avx512vnni");
             let bf16 = is_x86_feature_detected!("avx512bf16");
-            let narrow = Avx2::detect().map(Token::Avx2);
-            let wide = Avx512::detect().map(Token::Avx512);
+            let avx2 = Avx2::detect().map(Token::Avx2);
+            let avx512 = Avx512::detect().map(Token::Avx512);
             let token = match target {
                 Target::Portable | Target::Neon | Target::NeonDot | Target::NeonI8mm => None,
-                Target::Avx2 => narrow,
-                Target::Avx2Vnni => narrow.filter(|_| is_x86_feature_detected!("avxvnni")),
-                Target::Avx512 => wide,
-                Target::Avx512Vnni => wide.filter(|_| vnni),
-                Target::Avx512Bf16 => wide.filter(|_| vnni && bf16),
+                Target::Avx2 => avx2,
+                Target::Avx2Vnni => avx2.filter(|_| is_x86_feature_detected!("avxvnni")),
+                Target::Avx512 => avx512,
+                Target::Avx512Vnni => avx512.filter(|_| vnni),
+                Target::Avx512Bf16 => avx512.filter(|_| vnni && bf16),
             };
             if let Some(token) = token {
                 return Some(Self(token, target));
@@ -104,7 +104,7 @@ impl Isa {
             .unwrap_or(Self::PORTABLE)
     }
 
-    /// The target that packs for it.
+    /// The target whose plans run with this instruction set.
     pub fn target(self) -> Target {
         self.1
     }
@@ -116,16 +116,16 @@ impl fmt::Debug for Isa {
     }
 }
 
-/// The size of one core's second cache.
+/// The size of one core's L2 cache, in bytes.
 pub fn second_cache_bytes() -> usize {
-    const MODEST: usize = 512 << 10;
+    const FALLBACK: usize = 512 << 10;
     // Asked once, since under a hypervisor the question takes microseconds.
     static BYTES: LazyLock<usize> = LazyLock::new(|| {
         #[cfg(target_arch = "x86_64")]
         if let kilobytes @ 128.. = std::arch::x86_64::__cpuid(0x8000_0006).ecx >> 16 {
             return kilobytes as usize * 1024;
         }
-        MODEST
+        FALLBACK
     });
     *BYTES
 }

@@ -32,9 +32,9 @@ pub use target::{Factors, Target};
 pub(crate) const MAX_LANES: usize = 16;
 
 /// The bytes in a cache line.
-pub(crate) const LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 
-/// Several `f32`, and arithmetic on each. For the methods that speak of integers, a lane holds the
+/// A vector of `f32`, with lane-wise arithmetic. For the methods on integers, a lane holds the
 /// bits of an `i32`.
 pub(crate) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
@@ -62,7 +62,7 @@ pub(crate) trait Vector:
     /// The nearest integers, ties to even; any value where there is none.
     fn round_to_integers(self) -> Self;
     fn integers_as_floats(self) -> Self;
-    /// The sums wrap.
+    /// Adds the lanes as `i32`, wrapping.
     fn add_integers(self, other: Self) -> Self;
     /// The lower 16 bits of each lane, with those of `upper` above them.
     fn join_halves(self, upper: Self) -> Self;
@@ -72,9 +72,9 @@ pub(crate) trait Vector:
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type F32: Vector;
     const LANES: usize;
-    /// The vectors in one row of a product's register tile.
+    /// The vectors in one row of the GEMM microkernel's tile.
     const TILE_VECTORS: usize;
-    /// Those that some CPUs with this instruction set have.
+    /// The dot products that some CPUs with this instruction set have.
     const DOTS: &[Dot];
 
     /// Runs `work` in a function of its own that may use the instructions.
@@ -83,12 +83,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn sum_lanes(self, vector: Self::F32) -> f32;
     /// The largest lane; any value if one is NaN.
     fn max_lane(self, vector: Self::F32) -> f32;
-    /// The lanes of the two in turns: those from their first halves, then those from their second.
+    /// Interleaves the lanes of `a` and `b`: first their lower halves, then their upper halves.
     fn interleave(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2];
-    /// Likewise, for pairs of lanes.
+    /// Interleaves `a` and `b` two lanes at a time.
     #[inline(always)]
     fn interleave_pairs(self, a: Self::F32, b: Self::F32) -> [Self::F32; 2] {
-        let [mut lanes, mut result] = [[[0.0; MAX_LANES]; 2]; 2];
+        let mut lanes = [[0.0; MAX_LANES]; 2];
+        let mut result = [[0.0; MAX_LANES]; 2];
         // SAFETY: each array holds a vector.
         unsafe {
             self.store(lanes[0].as_mut_ptr(), a);
@@ -104,14 +105,15 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Exchanges each lane with the one whose index differs in the bit `distance`.
     fn swap_lanes(self, vector: Self::F32, distance: usize) -> Self::F32;
 
-    /// Of the codes of `bits` in each lane, puts number `2 * pair` on top of the lower half and the
-    /// next on top of the upper one. The bits below them may be anything. `bits` and `pair` should
-    /// be constants.
-    fn raise_pair(self, codes: Self::F32, bits: usize, pair: usize) -> Self::F32;
+    /// Each lane holds codes of `bits` bits. Moves code `2 * pair` to the top of the lane's lower
+    /// half, and the next code to the top of its upper half. The bits below them may be anything.
+    /// `bits` and `pair` should be constants.
+    fn align_code_pair(self, codes: Self::F32, bits: usize, pair: usize) -> Self::F32;
 
-    /// In each half of each lane, takes the code of `bits`, 4 or 8, that has `above` others above
-    /// it. It becomes the `i16` nearest to `(code / 2^(bits - 1) - 1) * scale + offset`, with the
-    /// `i16` in the same place of those two.
+    /// Dequantizes one code of `bits` bits, 4 or 8, in each half of each lane: the code that has
+    /// `above` others above it. The result is the `i16` nearest to
+    /// `(code / 2^(bits - 1) - 1) * scale + offset`, where `scales` and `offsets` hold an `i16` in
+    /// the same place.
     fn scale_codes(
         self,
         codes: Self::F32,
@@ -122,7 +124,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     ) -> Self::F32;
 
     /// In each lane, `sum` plus the products of the words `left` and `right`. `how` should be a
-    /// constant. Except for [`Dot::Blocks`], `left` has one word in all lanes.
+    /// constant. Except for [`Dot::I8mm`], `left` has one word in all lanes.
     ///
     /// # Safety
     /// `how` must come from the target of an [`Isa`] with this token.
@@ -137,26 +139,26 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Reads a `bfloat16` for each lane.
     ///
     /// # Safety
-    /// They must be readable at `from`.
+    /// That many elements must be readable at `from`.
     unsafe fn load_bf16(self, from: *const u8) -> Self::F32;
 
     /// Reads a `float16` for each lane.
     ///
     /// # Safety
-    /// They must be readable at `from`.
+    /// That many elements must be readable at `from`.
     unsafe fn load_f16(self, from: *const u8) -> Self::F32;
 
     /// Reads a byte for each lane, and gives `byte >> shift & mask` as a float.
     ///
     /// # Safety
-    /// They must be readable at `from`.
+    /// That many elements must be readable at `from`.
     unsafe fn load_codes(self, from: *const u8, shift: u32, mask: u32) -> Self::F32;
 
     /// Reads an `i16` for each lane, into both its halves.
     ///
     /// # Safety
-    /// They must be readable at `from`.
-    unsafe fn load_twice(self, from: *const u8) -> Self::F32;
+    /// That many elements must be readable at `from`.
+    unsafe fn load_i16_duplicated(self, from: *const u8) -> Self::F32;
 
     /// Reads `count` lanes, at most all, and takes the rest from `fill`.
     ///
@@ -219,13 +221,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
-/// Asks for the line at `address`, which need not be valid, in the nearest cache.
+/// Prefetches the cache line at `address`, which need not be valid, into L1.
 #[inline(always)]
 pub(crate) fn prefetch_near(address: *const u8) {
     prefetch::<3>(address);
 }
 
-/// Asks for the line at `address`, which need not be valid, in the second cache.
+/// Prefetches the cache line at `address`, which need not be valid, into L2.
 #[inline(always)]
 pub(crate) fn prefetch_far(address: *const u8) {
     prefetch::<2>(address);
@@ -243,10 +245,18 @@ fn prefetch<const LOCALITY: i32>(_address: *const u8) {
     unsafe {
         match LOCALITY {
             3 => {
-                std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags))
+                std::arch::asm!(
+                    "prfm pldl1keep, [{}]",
+                    in(reg) _address,
+                    options(readonly, nostack, preserves_flags),
+                )
             }
             _ => {
-                std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags))
+                std::arch::asm!(
+                    "prfm pldl2keep, [{}]",
+                    in(reg) _address,
+                    options(readonly, nostack, preserves_flags),
+                )
             }
         }
     }
@@ -254,13 +264,19 @@ fn prefetch<const LOCALITY: i32>(_address: *const u8) {
 
 /// Implements the four operators for `$vector`, given how to apply one to `$a` and `$b`.
 macro_rules! operators {
-    ([$($generics:tt)*] $vector:ty, |$a:ident, $b:ident| { add: $add:expr, sub: $sub:expr, mul: $mul:expr, div: $div:expr }) => {
+    (
+        [$($generics:tt)*] $vector:ty,
+        |$a:ident, $b:ident| { add: $add:expr, sub: $sub:expr, mul: $mul:expr, div: $div:expr }
+    ) => {
         $crate::simd::operators!(@one [$($generics)*] $vector, Add add |$a, $b| $add);
         $crate::simd::operators!(@one [$($generics)*] $vector, Sub sub |$a, $b| $sub);
         $crate::simd::operators!(@one [$($generics)*] $vector, Mul mul |$a, $b| $mul);
         $crate::simd::operators!(@one [$($generics)*] $vector, Div div |$a, $b| $div);
     };
-    (@one [$($generics:tt)*] $vector:ty, $trait:ident $method:ident |$a:ident, $b:ident| $body:expr) => {
+    (
+        @one [$($generics:tt)*] $vector:ty,
+        $trait:ident $method:ident |$a:ident, $b:ident| $body:expr
+    ) => {
         impl<$($generics)*> std::ops::$trait for $vector {
             type Output = Self;
 

@@ -1,4 +1,4 @@
-//! NEON, with the dot products and the matrix products of bytes that newer Arm cores have.
+//! NEON, with the dotprod and i8mm extensions of newer Arm cores.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
@@ -6,7 +6,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use super::intrinsics::{methods, proven, sign_bits};
 use super::{Dot, Simd, Vector, operators};
 
-/// Proof of NEON.
+/// A token that proves that the CPU has NEON.
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
 
@@ -21,10 +21,14 @@ impl Neon {
 }
 
 impl F32x4 {
-    methods! {
-        fn words(self) -> int32x4_t = vreinterpretq_s32_f32(self.0);
-        fn halves(self) -> int16x8_t = vreinterpretq_s16_f32(self.0);
-    }
+    methods!(
+        fn words(self) -> int32x4_t {
+            vreinterpretq_s32_f32(self.0)
+        }
+        fn halves(self) -> int16x8_t {
+            vreinterpretq_s16_f32(self.0)
+        }
+    );
 
     #[inline(always)]
     fn of_words(words: int32x4_t) -> Self {
@@ -40,25 +44,56 @@ operators!([] F32x4, |a, b| {
 });
 
 impl Vector for F32x4 {
-    methods! {
-        fn splat(self, value: f32) -> Self = Self(vdupq_n_f32(value));
-        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(vfmaq_f32(addend.0, self.0, factor.0));
-        fn at_least(self, floor: Self) -> Self = Self(vbslq_f32(vcgtq_f32(floor.0, self.0), floor.0, self.0));
-        fn at_most(self, ceiling: Self) -> Self = Self(vbslq_f32(vcltq_f32(ceiling.0, self.0), ceiling.0, self.0));
-        fn or_nan_of(self, other: Self) -> Self = Self(vbslq_f32(vceqq_f32(other.0, other.0), self.0, other.0));
-        fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self =
-            Self(vbslq_f32(vcltq_f32(self.0, limit.0), then.0, otherwise.0));
-        fn abs(self) -> Self = Self(vabsq_f32(self.0));
-        fn sqrt(self) -> Self = Self(vsqrtq_f32(self.0));
-        fn floor(self) -> Self = Self(vrndmq_f32(self.0));
-        fn round(self) -> Self = Self(vrndnq_f32(self.0));
-        fn round_to_integers(self) -> Self = Self::of_words(vcvtnq_s32_f32(self.0));
-        fn integers_as_floats(self) -> Self = Self(vcvtq_f32_s32(self.words()));
-        fn add_integers(self, other: Self) -> Self = Self::of_words(vaddq_s32(self.words(), other.words()));
-        fn join_halves(self, upper: Self) -> Self = Self::of_words(vsliq_n_s32::<16>(self.words(), upper.words()));
-        fn scale(self, exponent: Self) -> Self =
-            self * Self::of_words(vshlq_n_s32::<23>(vaddq_s32(vcvtnq_s32_f32(exponent.0), vdupq_n_s32(127))));
-    }
+    methods!(
+        fn splat(self, value: f32) -> Self {
+            Self(vdupq_n_f32(value))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self {
+            Self(vfmaq_f32(addend.0, self.0, factor.0))
+        }
+        fn at_least(self, floor: Self) -> Self {
+            Self(vbslq_f32(vcgtq_f32(floor.0, self.0), floor.0, self.0))
+        }
+        fn at_most(self, ceiling: Self) -> Self {
+            Self(vbslq_f32(vcltq_f32(ceiling.0, self.0), ceiling.0, self.0))
+        }
+        fn or_nan_of(self, other: Self) -> Self {
+            Self(vbslq_f32(vceqq_f32(other.0, other.0), self.0, other.0))
+        }
+        fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+            Self(vbslq_f32(vcltq_f32(self.0, limit.0), then.0, otherwise.0))
+        }
+        fn abs(self) -> Self {
+            Self(vabsq_f32(self.0))
+        }
+        fn sqrt(self) -> Self {
+            Self(vsqrtq_f32(self.0))
+        }
+        fn floor(self) -> Self {
+            Self(vrndmq_f32(self.0))
+        }
+        fn round(self) -> Self {
+            Self(vrndnq_f32(self.0))
+        }
+        fn round_to_integers(self) -> Self {
+            Self::of_words(vcvtnq_s32_f32(self.0))
+        }
+        fn integers_as_floats(self) -> Self {
+            Self(vcvtq_f32_s32(self.words()))
+        }
+        fn add_integers(self, other: Self) -> Self {
+            Self::of_words(vaddq_s32(self.words(), other.words()))
+        }
+        fn join_halves(self, upper: Self) -> Self {
+            Self::of_words(vsliq_n_s32::<16>(self.words(), upper.words()))
+        }
+        fn scale(self, exponent: Self) -> Self {
+            self * Self::of_words(vshlq_n_s32::<23>(vaddq_s32(
+                vcvtnq_s32_f32(exponent.0),
+                vdupq_n_s32(127),
+            )))
+        }
+    );
 }
 
 /// `$sum` after an instruction of an `$extension`, for which there is no stable intrinsic.
@@ -79,60 +114,90 @@ impl Simd for Neon {
     type F32 = F32x4;
     const LANES: usize = 4;
     const TILE_VECTORS: usize = 4;
-    const DOTS: &[Dot] = &[Dot::Floats, Dot::Pairs, Dot::SignedQuads, Dot::Blocks];
+    const DOTS: &[Dot] = &[Dot::F32, Dot::I16, Dot::I8, Dot::I8mm];
 
     #[inline(never)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         work()
     }
 
-    methods! {
-        fn splat(self, value: f32) -> F32x4 = F32x4(vdupq_n_f32(value));
-        fn sum_lanes(self, vector: F32x4) -> f32 = vaddvq_f32(vector.0);
-        fn max_lane(self, vector: F32x4) -> f32 = vmaxvq_f32(vector.0);
-        fn interleave(self, a: F32x4, b: F32x4) -> [F32x4; 2] = [F32x4(vzip1q_f32(a.0, b.0)), F32x4(vzip2q_f32(a.0, b.0))];
-        fn interleave_pairs(self, a: F32x4, b: F32x4) -> [F32x4; 2] = {
+    methods!(
+        fn splat(self, value: f32) -> F32x4 {
+            F32x4(vdupq_n_f32(value))
+        }
+        fn sum_lanes(self, vector: F32x4) -> f32 {
+            vaddvq_f32(vector.0)
+        }
+        fn max_lane(self, vector: F32x4) -> f32 {
+            vmaxvq_f32(vector.0)
+        }
+        fn interleave(self, a: F32x4, b: F32x4) -> [F32x4; 2] {
+            [F32x4(vzip1q_f32(a.0, b.0)), F32x4(vzip2q_f32(a.0, b.0))]
+        }
+        fn interleave_pairs(self, a: F32x4, b: F32x4) -> [F32x4; 2] {
             let (a, b) = (vreinterpretq_f64_f32(a.0), vreinterpretq_f64_f32(b.0));
-            [F32x4(vreinterpretq_f32_f64(vzip1q_f64(a, b))), F32x4(vreinterpretq_f32_f64(vzip2q_f64(a, b)))]
-        };
-        fn swap_lanes(self, vector: F32x4, distance: usize) -> F32x4 =
-            F32x4(if distance == 1 { vrev64q_f32(vector.0) } else { vextq_f32::<2>(vector.0, vector.0) });
-        fn raise_pair(self, codes: F32x4, bits: usize, pair: usize) -> F32x4 = {
-            let upper = vshlq_s32(codes.words(), vdupq_n_s32((32 - 2 * bits * (pair + 1)) as i32));
+            [
+                F32x4(vreinterpretq_f32_f64(vzip1q_f64(a, b))),
+                F32x4(vreinterpretq_f32_f64(vzip2q_f64(a, b))),
+            ]
+        }
+        fn swap_lanes(self, vector: F32x4, distance: usize) -> F32x4 {
+            F32x4(if distance == 1 {
+                vrev64q_f32(vector.0)
+            } else {
+                vextq_f32::<2>(vector.0, vector.0)
+            })
+        }
+        fn align_code_pair(self, codes: F32x4, bits: usize, pair: usize) -> F32x4 {
+            let upper = vshlq_s32(
+                codes.words(),
+                vdupq_n_s32((32 - 2 * bits * (pair + 1)) as i32),
+            );
             let lower = vshlq_s32(upper, vdupq_n_s32(bits as i32 - 16));
             F32x4::of_words(vbslq_s32(vdupq_n_u32(0xffff), lower, upper))
-        };
-        fn scale_codes(self, codes: F32x4, bits: usize, above: usize, scales: F32x4, offsets: Option<F32x4>) -> F32x4 = {
-            // All codes at once, so that the calls for the others share it.
+        }
+        fn scale_codes(
+            self,
+            codes: F32x4,
+            bits: usize,
+            above: usize,
+            scales: F32x4,
+            offsets: Option<F32x4>,
+        ) -> F32x4 {
+            // Flips the sign bits of all codes at once, so that the calls for the other codes share
+            // this.
             let signed = veorq_s16(codes.halves(), vdupq_n_s16(sign_bits(bits)));
             let on_top = vshlq_s16(signed, vdupq_n_s16((bits * above) as i16));
-            let scaled = vqrdmulhq_s16(vandq_s16(on_top, vdupq_n_s16(-1 << (16 - bits))), scales.halves());
+            let scaled = vqrdmulhq_s16(
+                vandq_s16(on_top, vdupq_n_s16(-1 << (16 - bits))),
+                scales.halves(),
+            );
             F32x4(vreinterpretq_f32_s16(match offsets {
                 Some(offsets) => vaddq_s16(scaled, offsets.halves()),
                 None => scaled,
             }))
-        };
-    }
+        }
+    );
 
     #[inline(always)]
     unsafe fn dot(self, how: Dot, sum: F32x4, left: F32x4, right: F32x4) -> F32x4 {
         // SAFETY: these touch only their registers, and the caller vouches that the CPU has them.
         unsafe {
             match how {
-                Dot::Floats => left.mul_add(right, sum),
-                Dot::Pairs => {
-                    // The first halves of the words, then the second. All rows of a tile share
-                    // that.
+                Dot::F32 => left.mul_add(right, sum),
+                Dot::I16 => {
+                    // The lower halves of the words, then the upper ones. All rows of a tile share
+                    // this shuffle.
                     let sorted =
                         vcombine_s16(vmovn_s32(right.words()), vshrn_n_s32::<16>(right.words()));
                     let first =
                         vmlal_laneq_s16::<0>(sum.words(), vget_low_s16(sorted), left.halves());
                     F32x4::of_words(vmlal_high_laneq_s16::<1>(first, sorted, left.halves()))
                 }
-                Dot::SignedQuads => accumulated!("dotprod", "sdot", sum, left, right),
-                Dot::Quads => accumulated!("i8mm", "usdot", sum, left, right),
-                Dot::Blocks => accumulated!("i8mm", "usmmla", sum, left, right),
-                Dot::FusedPairs | Dot::BrainPairs => unreachable!("no target with NEON has it"),
+                Dot::I8 => accumulated!("dotprod", "sdot", sum, left, right),
+                Dot::U8I8 => accumulated!("i8mm", "usdot", sum, left, right),
+                Dot::I8mm => accumulated!("i8mm", "usmmla", sum, left, right),
+                Dot::I16Vnni | Dot::Bf16 => unreachable!("no target with NEON has it"),
             }
         }
     }
@@ -191,7 +256,7 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn load_twice(self, from: *const u8) -> F32x4 {
+    unsafe fn load_i16_duplicated(self, from: *const u8) -> F32x4 {
         // SAFETY: `self` proves NEON, and two bytes are read for each lane.
         unsafe {
             let halves = vreinterpret_s16_u8(vld1_u8(from));

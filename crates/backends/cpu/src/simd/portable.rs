@@ -99,7 +99,7 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     type F32 = Group<f32, LANES>;
     const LANES: usize = LANES;
     const TILE_VECTORS: usize = TILE_VECTORS;
-    const DOTS: &[Dot] = &[Dot::Floats, Dot::Pairs];
+    const DOTS: &[Dot] = &[Dot::F32, Dot::I16];
 
     #[inline(never)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -140,7 +140,7 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
 
     #[inline(always)]
     unsafe fn dot(self, how: Dot, sum: Self::F32, left: Self::F32, right: Self::F32) -> Self::F32 {
-        if how == Dot::Floats {
+        if how == Dot::F32 {
             return left.mul_add(right, sum);
         }
         let pair =
@@ -191,7 +191,7 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
-    unsafe fn load_twice(self, from: *const u8) -> Self::F32 {
+    unsafe fn load_i16_duplicated(self, from: *const u8) -> Self::F32 {
         // SAFETY: the caller vouches for each lane's bytes.
         Group(
             unsafe { from.cast::<[u16; LANES]>().read_unaligned() }
@@ -200,7 +200,7 @@ impl<const LANES: usize, const TILE_VECTORS: usize> Simd for Portable<LANES, TIL
     }
 
     #[inline(always)]
-    fn raise_pair(self, codes: Self::F32, bits: usize, pair: usize) -> Self::F32 {
+    fn align_code_pair(self, codes: Self::F32, bits: usize, pair: usize) -> Self::F32 {
         Group(codes.0.map(|lane| {
             let raised = lane.to_bits() << (32 - 2 * bits * (pair + 1));
             f32::from_bits(raised & 0xffff_0000 | raised >> (16 - bits) & 0xffff)

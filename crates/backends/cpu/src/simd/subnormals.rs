@@ -1,6 +1,6 @@
 //! How a thread's arithmetic treats subnormal floats.
 //!
-//! Kernels follow IEEE 754. Only the sums of matrix products take subnormals as zero, and only on
+//! Kernels follow IEEE 754. Only the sums of GEMMs take subnormals as zero, and only on
 //! x86-64: many of its cores multiply them a hundred times slower, and real weights do hold them.
 
 /// Runs `work` under the rules of IEEE 754, whatever mode the caller has chosen, and then restores

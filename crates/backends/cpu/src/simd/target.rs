@@ -1,7 +1,6 @@
 //! The families of CPUs that plans are made for.
 
-/// What the 32-bit words of a product's operands hold. A word's elements are neighbours along the
-/// depth.
+/// What the 32-bit words of a GEMM's operands hold. A word's elements are neighbours along K.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Factors {
     /// One `f32`.
@@ -12,7 +11,7 @@ pub enum Factors {
     I16,
     /// Four `u8` on the left and four `i8` on the right, summed in `i32`, which wraps.
     Bytes,
-    /// Likewise, with `i8` on both sides.
+    /// Four `i8` on each side, summed in `i32`, which wraps.
     SignedBytes,
 }
 
@@ -34,19 +33,19 @@ pub enum Target {
     Portable,
     /// 64-bit Arm.
     Neon,
-    /// With dot products of bytes.
+    /// NEON with the dot product extension (`sdot`).
     NeonDot,
-    /// With matrix products of bytes.
+    /// NEON with the int8 matrix multiply extension (`usmmla`).
     NeonI8mm,
     /// x86-64 with AVX2 and FMA.
     Avx2,
-    /// With AVX-VNNI as well.
+    /// AVX2 with AVX-VNNI.
     Avx2Vnni,
     /// x86-64 with AVX-512 F, DQ and BW.
     Avx512,
-    /// With VNNI as well.
+    /// AVX-512 with VNNI.
     Avx512Vnni,
-    /// With VNNI and BF16 as well.
+    /// AVX-512 with VNNI and BF16.
     Avx512Bf16,
 }
 
@@ -84,7 +83,7 @@ impl Target {
         Self::ALL.into_iter().find(|target| target.name() == name)
     }
 
-    /// The `f32` in a vector.
+    /// The number of `f32` in a vector.
     pub fn lanes(self) -> usize {
         match self {
             Self::Portable | Self::Neon | Self::NeonDot | Self::NeonI8mm => 4,
@@ -93,36 +92,32 @@ impl Target {
         }
     }
 
-    /// The columns in a panel of a product's right operand: the width of the register tile.
+    /// NR: the columns in a panel of a GEMM's right operand, and in the microkernel's tile.
     pub fn panel_width(self) -> usize {
         // AVX2 has 16 registers, and the others 32.
-        self.lanes()
-            * if matches!(self, Self::Portable | Self::Avx2 | Self::Avx2Vnni) {
-                2
-            } else {
-                4
-            }
+        let has_16_registers = matches!(self, Self::Portable | Self::Avx2 | Self::Avx2Vnni);
+        self.lanes() * if has_16_registers { 2 } else { 4 }
     }
 
-    /// Whether its products of `i16` are faster than those of `f32`. NEON multiplies four of either
+    /// Whether GEMM is faster in `i16` than in `f32`. NEON multiplies four of either
     /// at a time.
     pub fn has_fast_pairs(self) -> bool {
         self.lanes() > 4
     }
 
-    /// Whether they are twice as fast.
+    /// Whether GEMM is twice as fast in `i16` as in `f32`, thanks to VNNI.
     pub fn has_fused_pairs(self) -> bool {
-        self.dot(Factors::I16) == Some(Dot::FusedPairs)
+        self.dot(Factors::I16) == Some(Dot::I16Vnni)
     }
 
-    /// The factors for bytes that its products take, if any.
+    /// The form of 8-bit operands that its GEMM takes, if any.
     pub fn bytes(self) -> Option<Factors> {
         [Factors::Bytes, Factors::SignedBytes]
             .into_iter()
             .find(|&factors| self.multiplies(factors))
     }
 
-    /// Whether its products take these factors.
+    /// Whether its GEMM takes operands of this form.
     pub fn multiplies(self, factors: Factors) -> bool {
         self.dot(factors).is_some()
     }
@@ -130,33 +125,34 @@ impl Target {
     pub(crate) fn dot(self, factors: Factors) -> Option<Dot> {
         let has_vnni = matches!(self, Self::Avx2Vnni | Self::Avx512Vnni | Self::Avx512Bf16);
         match factors {
-            Factors::F32 => Some(Dot::Floats),
-            Factors::Bf16 => (self == Self::Avx512Bf16).then_some(Dot::BrainPairs),
-            Factors::I16 => Some(if has_vnni {
-                Dot::FusedPairs
-            } else {
-                Dot::Pairs
-            }),
-            Factors::Bytes if self == Self::NeonI8mm => Some(Dot::Blocks),
-            Factors::SignedBytes => (self == Self::NeonDot).then_some(Dot::SignedQuads),
-            // The older instruction for bytes saturates.
-            Factors::Bytes => has_vnni.then_some(Dot::Quads),
+            Factors::F32 => Some(Dot::F32),
+            Factors::Bf16 => (self == Self::Avx512Bf16).then_some(Dot::Bf16),
+            Factors::I16 => Some(if has_vnni { Dot::I16Vnni } else { Dot::I16 }),
+            Factors::Bytes if self == Self::NeonI8mm => Some(Dot::I8mm),
+            Factors::SignedBytes => (self == Self::NeonDot).then_some(Dot::I8),
+            // Without VNNI there is only `vpmaddubsw`, which saturates.
+            Factors::Bytes => has_vnni.then_some(Dot::U8I8),
         }
     }
 }
 
-/// The instructions that add the products of two words to a sum.
+/// The instruction that multiplies two words and adds the result to a sum.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Dot {
-    Floats,
-    /// [`Factors::I16`], by a multiplication and an addition.
-    Pairs,
-    /// [`Factors::I16`], by VNNI.
-    FusedPairs,
-    Quads,
-    SignedQuads,
-    /// [`Factors::Bytes`], for two words each of two rows and of two columns. The lanes hold the
-    /// first row's two sums, and then the second's. A CPU that has it has `Quads` too.
-    Blocks,
-    BrainPairs,
+    /// A fused multiply-add.
+    F32,
+    /// [`Factors::I16`], by `vpmaddwd` and `vpaddd`, or by `smlal` on Arm.
+    I16,
+    /// [`Factors::I16`], by `vpdpwssd`.
+    I16Vnni,
+    /// [`Factors::Bytes`], by `vpdpbusd`, or by `usdot` on Arm.
+    U8I8,
+    /// [`Factors::SignedBytes`], by `sdot`.
+    I8,
+    /// [`Factors::Bytes`], by `usmmla`, which takes two words each of two rows and of two columns.
+    /// The lanes hold the first row's two sums, and then the second's. A CPU that has it has `U8I8`
+    /// too.
+    I8mm,
+    /// [`Factors::Bf16`], by `vdpbf16ps`.
+    Bf16,
 }

@@ -12,18 +12,24 @@ const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 /// of their own, and the compiler would reorder the two-step form until its products no longer fit
 /// the registers.
 macro_rules! accumulated {
-    ($class:ident, $sum:expr, $left:expr, $right:expr, $($instruction:literal),+ $(; $product:ident)?) => {{
+    (
+        $class:ident, $sum:expr, $left:expr, $right:expr,
+        $($instruction:literal),+ $(; $product:ident)?
+    ) => {{
         let mut sum = $sum;
         asm!(
             $($instruction),+,
-            sum = inout($class) sum, left = in($class) $left, right = in($class) $right, $($product = out($class) _,)?
+            sum = inout($class) sum,
+            left = in($class) $left,
+            right = in($class) $right,
+            $($product = out($class) _,)?
             options(pure, nomem, nostack, preserves_flags),
         );
         sum
     }};
 }
 
-/// Proof of AVX2 and FMA.
+/// A token that proves that the CPU has AVX2 and FMA.
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
 
@@ -37,10 +43,14 @@ impl Avx2 {
         (has_floats && is_x86_feature_detected!("avx2")).then_some(Self(()))
     }
 
-    methods! {
-        fn mask(self, count: usize) -> __m256i =
-            _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-    }
+    methods!(
+        fn mask(self, count: usize) -> __m256i {
+            _mm256_cmpgt_epi32(
+                _mm256_set1_epi32(count as i32),
+                _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7),
+            )
+        }
+    );
 }
 
 operators!([] F32x8, |a, b| {
@@ -51,39 +61,76 @@ operators!([] F32x8, |a, b| {
 });
 
 impl Vector for F32x8 {
-    methods! {
-        fn splat(self, value: f32) -> Self = Self(_mm256_set1_ps(value));
-        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_ps(self.0, factor.0, addend.0));
-        fn at_least(self, floor: Self) -> Self = Self(_mm256_max_ps(floor.0, self.0));
-        fn at_most(self, ceiling: Self) -> Self = Self(_mm256_min_ps(ceiling.0, self.0));
-        fn or_nan_of(self, other: Self) -> Self =
-            Self(_mm256_blendv_ps(self.0, other.0, _mm256_cmp_ps::<_CMP_UNORD_Q>(other.0, other.0)));
-        fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self =
-            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, limit.0)));
-        fn abs(self) -> Self = Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0));
-        fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
-        fn floor(self) -> Self = Self(_mm256_floor_ps(self.0));
-        fn round(self) -> Self = Self(_mm256_round_ps::<NEAREST>(self.0));
-        fn round_to_integers(self) -> Self = Self(_mm256_castsi256_ps(_mm256_cvtps_epi32(self.0)));
-        fn join_halves(self, upper: Self) -> Self = {
+    methods!(
+        fn splat(self, value: f32) -> Self {
+            Self(_mm256_set1_ps(value))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self {
+            Self(_mm256_fmadd_ps(self.0, factor.0, addend.0))
+        }
+        fn at_least(self, floor: Self) -> Self {
+            Self(_mm256_max_ps(floor.0, self.0))
+        }
+        fn at_most(self, ceiling: Self) -> Self {
+            Self(_mm256_min_ps(ceiling.0, self.0))
+        }
+        fn or_nan_of(self, other: Self) -> Self {
+            Self(_mm256_blendv_ps(
+                self.0,
+                other.0,
+                _mm256_cmp_ps::<_CMP_UNORD_Q>(other.0, other.0),
+            ))
+        }
+        fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm256_blendv_ps(
+                otherwise.0,
+                then.0,
+                _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, limit.0),
+            ))
+        }
+        fn abs(self) -> Self {
+            Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0))
+        }
+        fn sqrt(self) -> Self {
+            Self(_mm256_sqrt_ps(self.0))
+        }
+        fn floor(self) -> Self {
+            Self(_mm256_floor_ps(self.0))
+        }
+        fn round(self) -> Self {
+            Self(_mm256_round_ps::<NEAREST>(self.0))
+        }
+        fn round_to_integers(self) -> Self {
+            Self(_mm256_castsi256_ps(_mm256_cvtps_epi32(self.0)))
+        }
+        fn join_halves(self, upper: Self) -> Self {
             let raised = _mm256_slli_epi32::<16>(_mm256_castps_si256(upper.0));
-            Self(_mm256_castsi256_ps(_mm256_blend_epi16::<0xaa>(_mm256_castps_si256(self.0), raised)))
-        };
-        fn integers_as_floats(self) -> Self = Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0)));
-        fn add_integers(self, other: Self) -> Self =
-            Self(_mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))));
-        fn scale(self, exponent: Self) -> Self = {
+            Self(_mm256_castsi256_ps(_mm256_blend_epi16::<0xaa>(
+                _mm256_castps_si256(self.0),
+                raised,
+            )))
+        }
+        fn integers_as_floats(self) -> Self {
+            Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0)))
+        }
+        fn add_integers(self, other: Self) -> Self {
+            Self(_mm256_castsi256_ps(_mm256_add_epi32(
+                _mm256_castps_si256(self.0),
+                _mm256_castps_si256(other.0),
+            )))
+        }
+        fn scale(self, exponent: Self) -> Self {
             let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(127));
             self * Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased)))
-        };
-    }
+        }
+    );
 }
 
 impl Simd for Avx2 {
     type F32 = F32x8;
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
-    const DOTS: &[Dot] = &[Dot::Floats, Dot::Pairs, Dot::FusedPairs, Dot::Quads];
+    const DOTS: &[Dot] = &[Dot::F32, Dot::I16, Dot::I16Vnni, Dot::U8I8];
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -95,27 +142,41 @@ impl Simd for Avx2 {
         proven!(enabled(work))
     }
 
-    methods! {
-        fn splat(self, value: f32) -> F32x8 = F32x8(_mm256_set1_ps(value));
-        fn sum_lanes(self, vector: F32x8) -> f32 = {
-            let four = _mm_add_ps(_mm256_castps256_ps128(vector.0), _mm256_extractf128_ps::<1>(vector.0));
+    methods!(
+        fn splat(self, value: f32) -> F32x8 {
+            F32x8(_mm256_set1_ps(value))
+        }
+        fn sum_lanes(self, vector: F32x8) -> f32 {
+            let four = _mm_add_ps(
+                _mm256_castps256_ps128(vector.0),
+                _mm256_extractf128_ps::<1>(vector.0),
+            );
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-        };
-        fn max_lane(self, vector: F32x8) -> f32 = {
-            let four = _mm_max_ps(_mm256_castps256_ps128(vector.0), _mm256_extractf128_ps::<1>(vector.0));
+        }
+        fn max_lane(self, vector: F32x8) -> f32 {
+            let four = _mm_max_ps(
+                _mm256_castps256_ps128(vector.0),
+                _mm256_extractf128_ps::<1>(vector.0),
+            );
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
-        };
-        fn interleave(self, a: F32x8, b: F32x8) -> [F32x8; 2] = {
+        }
+        fn interleave(self, a: F32x8, b: F32x8) -> [F32x8; 2] {
             let (low, high) = (_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
-            [F32x8(_mm256_permute2f128_ps::<0x20>(low, high)), F32x8(_mm256_permute2f128_ps::<0x31>(low, high))]
-        };
-        fn swap_lanes(self, vector: F32x8, distance: usize) -> F32x8 = {
+            [
+                F32x8(_mm256_permute2f128_ps::<0x20>(low, high)),
+                F32x8(_mm256_permute2f128_ps::<0x31>(low, high)),
+            ]
+        }
+        fn swap_lanes(self, vector: F32x8, distance: usize) -> F32x8 {
             let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-            F32x8(_mm256_permutevar8x32_ps(vector.0, _mm256_xor_si256(lanes, _mm256_set1_epi32(distance as i32))))
-        };
-    }
+            F32x8(_mm256_permutevar8x32_ps(
+                vector.0,
+                _mm256_xor_si256(lanes, _mm256_set1_epi32(distance as i32)),
+            ))
+        }
+    );
 
     #[inline(always)]
     unsafe fn dot(self, how: Dot, sum: F32x8, left: F32x8, right: F32x8) -> F32x8 {
@@ -126,17 +187,19 @@ impl Simd for Avx2 {
             // them.
             unsafe {
                 match how {
-                    Dot::Floats => _mm256_fmadd_ps(l, r, s),
-                    Dot::Pairs => accumulated!(
-                        ymm_reg, s, l, r, "vpmaddwd {product}, {left}, {right}", "vpaddd {sum}, {sum}, {product}"; product
+                    Dot::F32 => _mm256_fmadd_ps(l, r, s),
+                    Dot::I16 => accumulated!(
+                        ymm_reg, s, l, r,
+                        "vpmaddwd {product}, {left}, {right}",
+                        "vpaddd {sum}, {sum}, {product}"; product
                     ),
-                    Dot::FusedPairs => {
+                    Dot::I16Vnni => {
                         accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpwssd {sum}, {left}, {right}")
                     }
-                    Dot::Quads => {
+                    Dot::U8I8 => {
                         accumulated!(ymm_reg, s, l, r, "{{vex}} vpdpbusd {sum}, {left}, {right}")
                     }
-                    Dot::BrainPairs | Dot::SignedQuads | Dot::Blocks => {
+                    Dot::Bf16 | Dot::I8 | Dot::I8mm => {
                         unreachable!("no target with AVX2 has it")
                     }
                 }
@@ -197,7 +260,7 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn load_twice(self, from: *const u8) -> F32x8 {
+    unsafe fn load_i16_duplicated(self, from: *const u8) -> F32x8 {
         // SAFETY: `self` proves AVX2, and two bytes are read for each lane.
         unsafe {
             let low = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
@@ -209,7 +272,7 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn raise_pair(self, codes: F32x8, bits: usize, pair: usize) -> F32x8 {
+    fn align_code_pair(self, codes: F32x8, bits: usize, pair: usize) -> F32x8 {
         proven!({
             let count = (32 - 2 * bits * (pair + 1)) as i32;
             let upper = _mm256_sll_epi32(_mm256_castps_si256(codes.0), _mm_cvtsi32_si128(count));
@@ -230,7 +293,8 @@ impl Simd for Avx2 {
         offsets: Option<F32x8>,
     ) -> F32x8 {
         proven!({
-            // All codes at once, so that the calls for the others share it.
+            // Flips the sign bits of all codes at once, so that the calls for the other codes share
+            // this.
             let signed = _mm256_xor_si256(
                 _mm256_castps_si256(codes.0),
                 _mm256_set1_epi16(sign_bits(bits)),
@@ -265,7 +329,7 @@ impl Simd for Avx2 {
     }
 }
 
-/// Proof of AVX-512 F, DQ and BW.
+/// A token that proves that the CPU has AVX-512 F, DQ and BW.
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
 
@@ -294,45 +358,78 @@ operators!([] F32x16, |a, b| {
 });
 
 impl Vector for F32x16 {
-    methods! {
-        fn splat(self, value: f32) -> Self = Self(_mm512_set1_ps(value));
-        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
-        fn at_least(self, floor: Self) -> Self = Self(_mm512_max_ps(floor.0, self.0));
-        fn at_most(self, ceiling: Self) -> Self = Self(_mm512_min_ps(ceiling.0, self.0));
-        fn or_nan_of(self, other: Self) -> Self =
-            Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(other.0, other.0), self.0, other.0));
-        fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self =
-            Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, limit.0), otherwise.0, then.0));
-        fn abs(self) -> Self = Self(_mm512_abs_ps(self.0));
-        fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
-        fn floor(self) -> Self = Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0));
-        fn scale(self, exponent: Self) -> Self = {
+    methods!(
+        fn splat(self, value: f32) -> Self {
+            Self(_mm512_set1_ps(value))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self {
+            Self(_mm512_fmadd_ps(self.0, factor.0, addend.0))
+        }
+        fn at_least(self, floor: Self) -> Self {
+            Self(_mm512_max_ps(floor.0, self.0))
+        }
+        fn at_most(self, ceiling: Self) -> Self {
+            Self(_mm512_min_ps(ceiling.0, self.0))
+        }
+        fn or_nan_of(self, other: Self) -> Self {
+            Self(_mm512_mask_blend_ps(
+                _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(other.0, other.0),
+                self.0,
+                other.0,
+            ))
+        }
+        fn if_less(self, limit: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm512_mask_blend_ps(
+                _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, limit.0),
+                otherwise.0,
+                then.0,
+            ))
+        }
+        fn abs(self) -> Self {
+            Self(_mm512_abs_ps(self.0))
+        }
+        fn sqrt(self) -> Self {
+            Self(_mm512_sqrt_ps(self.0))
+        }
+        fn floor(self) -> Self {
+            Self(_mm512_roundscale_ps::<
+                { _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC },
+            >(self.0))
+        }
+        fn scale(self, exponent: Self) -> Self {
             let is_normal = _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(exponent.0, _mm512_set1_ps(-127.0));
             Self(_mm512_maskz_scalef_ps(is_normal, self.0, exponent.0))
-        };
-        fn round(self) -> Self = Self(_mm512_roundscale_ps::<NEAREST>(self.0));
-        fn round_to_integers(self) -> Self = Self(_mm512_castsi512_ps(_mm512_cvtps_epi32(self.0)));
-        fn join_halves(self, upper: Self) -> Self = {
+        }
+        fn round(self) -> Self {
+            Self(_mm512_roundscale_ps::<NEAREST>(self.0))
+        }
+        fn round_to_integers(self) -> Self {
+            Self(_mm512_castsi512_ps(_mm512_cvtps_epi32(self.0)))
+        }
+        fn join_halves(self, upper: Self) -> Self {
             let lower = _mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(0xffff));
-            Self(_mm512_castsi512_ps(_mm512_or_si512(lower, _mm512_slli_epi32::<16>(_mm512_castps_si512(upper.0)))))
-        };
-        fn integers_as_floats(self) -> Self = Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)));
-        fn add_integers(self, other: Self) -> Self =
-            Self(_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))));
-    }
+            Self(_mm512_castsi512_ps(_mm512_or_si512(
+                lower,
+                _mm512_slli_epi32::<16>(_mm512_castps_si512(upper.0)),
+            )))
+        }
+        fn integers_as_floats(self) -> Self {
+            Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)))
+        }
+        fn add_integers(self, other: Self) -> Self {
+            Self(_mm512_castsi512_ps(_mm512_add_epi32(
+                _mm512_castps_si512(self.0),
+                _mm512_castps_si512(other.0),
+            )))
+        }
+    );
 }
 
 impl Simd for Avx512 {
     type F32 = F32x16;
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
-    const DOTS: &[Dot] = &[
-        Dot::Floats,
-        Dot::Pairs,
-        Dot::FusedPairs,
-        Dot::Quads,
-        Dot::BrainPairs,
-    ];
+    const DOTS: &[Dot] = &[Dot::F32, Dot::I16, Dot::I16Vnni, Dot::U8I8, Dot::Bf16];
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -344,23 +441,36 @@ impl Simd for Avx512 {
         proven!(enabled(work))
     }
 
-    methods! {
-        fn splat(self, value: f32) -> F32x16 = F32x16(_mm512_set1_ps(value));
-        fn sum_lanes(self, vector: F32x16) -> f32 = _mm512_reduce_add_ps(vector.0);
-        fn max_lane(self, vector: F32x16) -> f32 = {
-            let eight = _mm256_max_ps(_mm512_castps512_ps256(vector.0), _mm512_extractf32x8_ps::<1>(vector.0));
+    methods!(
+        fn splat(self, value: f32) -> F32x16 {
+            F32x16(_mm512_set1_ps(value))
+        }
+        fn sum_lanes(self, vector: F32x16) -> f32 {
+            _mm512_reduce_add_ps(vector.0)
+        }
+        fn max_lane(self, vector: F32x16) -> f32 {
+            let eight = _mm256_max_ps(
+                _mm512_castps512_ps256(vector.0),
+                _mm512_extractf32x8_ps::<1>(vector.0),
+            );
             Avx2(()).max_lane(F32x8(eight))
-        };
-        fn interleave(self, a: F32x16, b: F32x16) -> [F32x16; 2] = {
+        }
+        fn interleave(self, a: F32x16, b: F32x16) -> [F32x16; 2] {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-            [F32x16(_mm512_permutex2var_ps(a.0, low, b.0)), F32x16(_mm512_permutex2var_ps(a.0, high, b.0))]
-        };
-        fn swap_lanes(self, vector: F32x16, distance: usize) -> F32x16 = {
+            [
+                F32x16(_mm512_permutex2var_ps(a.0, low, b.0)),
+                F32x16(_mm512_permutex2var_ps(a.0, high, b.0)),
+            ]
+        }
+        fn swap_lanes(self, vector: F32x16, distance: usize) -> F32x16 {
             let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-            F32x16(_mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), vector.0))
-        };
-    }
+            F32x16(_mm512_permutexvar_ps(
+                _mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)),
+                vector.0,
+            ))
+        }
+    );
 
     #[inline(always)]
     unsafe fn dot(self, how: Dot, sum: F32x16, left: F32x16, right: F32x16) -> F32x16 {
@@ -371,18 +481,20 @@ impl Simd for Avx512 {
             // them.
             unsafe {
                 match how {
-                    Dot::Floats => _mm512_fmadd_ps(l, r, s),
-                    Dot::Pairs => accumulated!(
-                        zmm_reg, s, l, r, "vpmaddwd {product}, {left}, {right}", "vpaddd {sum}, {sum}, {product}"; product
+                    Dot::F32 => _mm512_fmadd_ps(l, r, s),
+                    Dot::I16 => accumulated!(
+                        zmm_reg, s, l, r,
+                        "vpmaddwd {product}, {left}, {right}",
+                        "vpaddd {sum}, {sum}, {product}"; product
                     ),
-                    Dot::FusedPairs => {
+                    Dot::I16Vnni => {
                         accumulated!(zmm_reg, s, l, r, "vpdpwssd {sum}, {left}, {right}")
                     }
-                    Dot::Quads => accumulated!(zmm_reg, s, l, r, "vpdpbusd {sum}, {left}, {right}"),
-                    Dot::BrainPairs => {
+                    Dot::U8I8 => accumulated!(zmm_reg, s, l, r, "vpdpbusd {sum}, {left}, {right}"),
+                    Dot::Bf16 => {
                         accumulated!(zmm_reg, s, l, r, "vdpbf16ps {sum}, {left}, {right}")
                     }
-                    Dot::SignedQuads | Dot::Blocks => unreachable!("no target with AVX-512 has it"),
+                    Dot::I8 | Dot::I8mm => unreachable!("no target with AVX-512 has it"),
                 }
             }
         }
@@ -437,7 +549,7 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn load_twice(self, from: *const u8) -> F32x16 {
+    unsafe fn load_i16_duplicated(self, from: *const u8) -> F32x16 {
         // SAFETY: `self` proves AVX-512, and two bytes are read for each lane.
         unsafe {
             let low = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
@@ -449,7 +561,7 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn raise_pair(self, codes: F32x16, bits: usize, pair: usize) -> F32x16 {
+    fn align_code_pair(self, codes: F32x16, bits: usize, pair: usize) -> F32x16 {
         proven!({
             let count = (32 - 2 * bits * (pair + 1)) as i32;
             let upper = _mm512_sll_epi32(_mm512_castps_si512(codes.0), _mm_cvtsi32_si128(count));
@@ -472,7 +584,8 @@ impl Simd for Avx512 {
         offsets: Option<F32x16>,
     ) -> F32x16 {
         proven!({
-            // All codes at once, so that the calls for the others share it.
+            // Flips the sign bits of all codes at once, so that the calls for the other codes share
+            // this.
             let signed = _mm512_xor_si512(
                 _mm512_castps_si512(codes.0),
                 _mm512_set1_epi16(sign_bits(bits)),

@@ -12,7 +12,8 @@ const THRESHOLD: usize = 3;
 const LIMIT: usize = 4;
 
 /// Computes [`ops::NonMaxSuppression`](schwann_ir::ops::NonMaxSuppression) for boxes of `f32` whose
-/// corners are contiguous. The operands are the output and that operator's.
+/// corners are contiguous. The operands are the output, the boxes, the mask of candidates, the IoU
+/// threshold and the most boxes to keep.
 #[derive(Debug)]
 pub struct NonMaxSuppression;
 
@@ -70,7 +71,7 @@ impl Job for NonMaxSuppressionJob {
         for list in self.chunks.range(chunk) {
             // SAFETY: the list exists, and no other chunk has it.
             dispatch!(self.isa, |simd| unsafe {
-                self.decide(simd, self.lists.at(operands, list), scratch.cast())
+                self.suppress(simd, self.lists.at(operands, list), scratch.cast())
             });
         }
         Ok(())
@@ -79,7 +80,7 @@ impl Job for NonMaxSuppressionJob {
 
 impl NonMaxSuppressionJob {
     #[inline(always)]
-    unsafe fn decide<S: Simd>(&self, simd: S, list: Pointers, scratch: *mut f32) {
+    unsafe fn suppress<S: Simd>(&self, simd: S, list: Pointers, scratch: *mut f32) {
         let sides = [0, 1, 2, 3].map(|side| scratch.wrapping_add(side * self.capacity));
         let mut kept = 0;
         // SAFETY: each index lies within the list, and no more boxes are kept than it has.
@@ -101,20 +102,16 @@ impl NonMaxSuppressionJob {
                                 simd.splat(f32::NAN),
                             );
                         }
-                        let overlaps = threshold.if_less(
-                            overlap(own, others),
-                            simd.splat(1.0),
-                            simd.splat(0.0),
-                        );
+                        let overlaps =
+                            threshold.if_less(iou(own, others), simd.splat(1.0), simd.splat(0.0));
                         if simd.max_lane(overlaps) > 0.0 {
                             keeps = false;
                             break;
                         }
                     }
-                    sides
-                        .into_iter()
-                        .zip(own)
-                        .for_each(|(side, value)| side.add(kept).write(value));
+                    for (side, value) in sides.into_iter().zip(own) {
+                        side.add(kept).write(value);
+                    }
                 }
                 kept += usize::from(keeps);
                 at.0[0].write(u8::from(keeps));
@@ -126,7 +123,7 @@ impl NonMaxSuppressionJob {
 /// The intersection over the union, of boxes that are given by their lower corner and their upper
 /// one.
 #[inline(always)]
-fn overlap<V: Vector>(own: [f32; 4], [top, left, bottom, right]: [V; 4]) -> V {
+fn iou<V: Vector>(own: [f32; 4], [top, left, bottom, right]: [V; 4]) -> V {
     let zero = top.splat(0.0);
     let height =
         (bottom.at_most(zero.splat(own[2])) - top.at_least(zero.splat(own[0]))).at_least(zero);

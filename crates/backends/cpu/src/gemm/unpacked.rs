@@ -1,76 +1,76 @@
-//! A right factor that is read where it lies. Each layer of a panel is packed into the cache just
-//! before it is used, so the factor passes through memory once, and not three times.
+//! A right operand that is not prepacked. Each K-block of a panel is packed into the cache just
+//! before it is used, so the operand passes through memory once, and not three times.
 
 use std::ops::Range;
 
 use super::RIGHT;
-use super::tile::{LEFT, OUTPUT, Rows};
+use super::microkernel::{LEFT, OUTPUT, Rows};
 use crate::copy::{Block, copy};
 use crate::simd::{Isa, Simd, Vector};
 use crate::space::Pointers;
 use crate::{F32, Layout};
 
-/// The strides of a factor `[batch.., depth, columns]`, in bytes.
+/// The strides of a right operand `[batch.., K, N]`, in bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Unpacked {
-    pub depth: isize,
-    pub column: isize,
+    pub k_stride: isize,
+    pub n_stride: isize,
 }
 
 impl Unpacked {
     pub fn new(right: &Layout) -> Self {
         assert_eq!(right.dtype.size() as isize, F32);
         Self {
-            depth: right.stride_from_end(2),
-            column: right.stride_from_end(1),
+            k_stride: right.stride_from_end(2),
+            n_stride: right.stride_from_end(1),
         }
     }
 
     /// Whether each column is contiguous, as in the weight of a linear layer of PyTorch.
-    pub fn lies_along_depth(self) -> bool {
-        self.depth == F32
+    pub fn is_column_major(self) -> bool {
+        self.k_stride == F32
     }
 
     /// Whether each row is contiguous, and the columns are not.
-    pub fn lies_along_rows(self) -> bool {
-        self.column == F32 && !self.lies_along_depth()
+    pub fn is_row_major(self) -> bool {
+        self.n_stride == F32 && !self.is_column_major()
     }
 
-    /// Writes the first `columns` sums of a few `rows` times the factor at `at`, which must lie
-    /// along its rows. It goes along those, as the hardware prefetches, and the sums wait in the
-    /// output. They are added in the order of the tile's.
+    /// Multiplies a few `rows` by `columns` columns of the row-major operand at `at`. It reads
+    /// along the rows of that operand, which the hardware prefetches, and keeps the partial sums in
+    /// the output. It adds in the order of the microkernel.
     ///
     /// # Safety
-    /// The rows must have `depth` contiguous floats and `columns` sums, and the factor must have
-    /// these sizes.
+    /// The rows must have `k` contiguous floats and `columns` sums, and the right operand must be
+    /// `k` by `columns`.
     #[inline(always)]
-    pub unsafe fn multiply<S: Simd>(
+    pub unsafe fn gemv<S: Simd>(
         self,
         simd: S,
         rows: Rows,
         at: &Pointers,
-        depth: usize,
+        k: usize,
         columns: usize,
     ) {
-        const TOGETHER: usize = 8;
-        let whole = depth - depth % TOGETHER;
-        // SAFETY: the stretches cover the depth, and only the columns are written.
+        const UNROLL: usize = 8;
+        let whole = k - k % UNROLL;
+        // SAFETY: the ranges cover K, and only the columns are written.
         unsafe {
             for row in 0..rows.count {
                 rows.start(OUTPUT, row)
                     .cast::<u8>()
                     .write_bytes(0, columns * F32 as usize);
             }
-            for first in (0..whole).step_by(TOGETHER) {
-                self.accumulate::<S, TOGETHER>(simd, rows, at, first, columns);
+            for first in (0..whole).step_by(UNROLL) {
+                self.accumulate::<S, UNROLL>(simd, rows, at, first, columns);
             }
-            for first in whole..depth {
+            for first in whole..k {
                 self.accumulate::<S, 1>(simd, rows, at, first, columns);
             }
         }
     }
 
-    /// Adds what `N` rows of the factor give, from the `first` on.
+    /// Adds the range `first..first + N` of K to the output.
     #[inline(always)]
     unsafe fn accumulate<S: Simd, const N: usize>(
         self,
@@ -82,12 +82,12 @@ impl Unpacked {
     ) {
         let right = Block {
             start: at.0[RIGHT],
-            row: self.depth,
+            row: self.k_stride,
             column: F32,
         }
         .from(first, 0);
         for row in 0..rows.count {
-            // SAFETY: the caller vouches for this stretch of the depth, and no vector takes more
+            // SAFETY: the caller vouches for this range of K, and no vector takes more
             // lanes than are left.
             unsafe {
                 let left = rows
@@ -99,10 +99,9 @@ impl Unpacked {
                 for column in (0..columns).step_by(S::LANES) {
                     let lanes = columns - column;
                     let mut sum = simd.load_upto(sums.add(column), lanes);
-                    for (index, &factor) in left.iter().enumerate() {
-                        sum = simd
-                            .splat(factor)
-                            .mul_add(simd.load_upto(right.at(index, column), lanes), sum);
+                    for (index, &left) in left.iter().enumerate() {
+                        let right = simd.load_upto(right.at(index, column), lanes);
+                        sum = simd.splat(left).mul_add(right, sum);
                     }
                     simd.store_upto(sums.add(column), lanes, sum);
                 }
@@ -110,29 +109,30 @@ impl Unpacked {
         }
     }
 
-    /// Writes the rows `span` of the first `columns` columns at `from` into a `panel` of `width`.
+    /// Writes the rows `span` of the first `columns` columns at `from` into a `panel` of `nr`
+    /// columns.
     ///
     /// # Safety
-    /// The factor must have these elements, and the panel room for `width` floats in each of these
-    /// rows.
+    /// The right operand must have these elements, and the panel room for `nr` floats in each of
+    /// these rows.
     pub unsafe fn pack(
         self,
         isa: Isa,
         panel: *mut u8,
-        width: usize,
+        nr: usize,
         from: *mut u8,
         span: Range<usize>,
         columns: usize,
     ) {
         let to = Block {
             start: panel,
-            row: width as isize * F32,
+            row: nr as isize * F32,
             column: F32,
         };
         let from = Block {
             start: from,
-            row: self.depth,
-            column: self.column,
+            row: self.k_stride,
+            column: self.n_stride,
         }
         .from(span.start, 0);
         // SAFETY: the caller vouches for both blocks.

@@ -1,28 +1,29 @@
-//! The register tile: the innermost loop of every matrix product, convolution and attention.
+//! The GEMM microkernel: the innermost loop of every matmul, convolution and attention. It keeps a
+//! tile of up to MR x NR sums in registers.
 //!
-//! The left operand is read where it lies, one word at a time, through a pointer for each row. The
-//! right one is a packed panel. A word is an `f32`, or several narrower [`Factors`](crate::Factors)
-//! that take its place. Each sum runs through the depth in order, so blocking never changes a
+//! The left operand is read in place, one word at a time, through a pointer for each row. The right
+//! operand is a packed panel. A word is an `f32`, or several narrower elements
+//! ([`Factors`](crate::Factors)). Each sum runs through K in order, so blocking never changes a
 //! result.
 
 use std::ops::Range;
 
 use crate::Split;
-use crate::epilogue::{Stage, with_stage};
-use crate::simd::{Dot, LINE, Simd, prefetch_far, prefetch_near};
+use crate::epilogue::{PostOp, apply_post_op};
+use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_far, prefetch_near};
 use crate::space::{MAX_OPERANDS, Pointers, Space};
 
-/// With four vectors across, six rows take 24 of the 32 registers of AVX-512 and NEON; with two, 12
-/// of AVX2's 16.
-pub(crate) const TILE_ROWS: usize = 6;
+/// The rows of a tile. With four vectors across, six rows take 24 of the 32 registers of AVX-512
+/// and NEON; with two, 12 of AVX2's 16.
+pub(crate) const MR: usize = 6;
 
-/// The operand that a tile writes, and the one that it multiplies.
+/// Indices of operands.
 pub(crate) const OUTPUT: usize = 0;
 pub(crate) const LEFT: usize = 1;
 
-/// A contiguous stretch of the depth in the left operand.
+/// A range of K that is contiguous in the left operand.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Run {
+pub(crate) struct KRun {
     /// Words from the start of a row.
     pub start: isize,
     pub len: usize,
@@ -41,7 +42,7 @@ impl<const N: usize, const OPERANDS: usize> RowTable<N, OPERANDS> {
                 let mut offset = at.0[operand] as isize;
                 for entry in &mut offsets[done..done + len] {
                     *entry = offset;
-                    offset = offset + rows.inner.strides[operand];
+                    offset += rows.inner.strides[operand];
                 }
             }
             done += len;
@@ -72,7 +73,7 @@ pub(crate) struct Rows<'a> {
 
 impl Rows<'_> {
     /// # Safety
-    /// The row must be one of these, and the operand one of the table's.
+    /// `row` must be below `count`, and the table must list `operand`.
     #[inline(always)]
     pub unsafe fn start(&self, operand: usize, row: usize) -> *mut f32 {
         let operand = operand % MAX_OPERANDS;
@@ -84,51 +85,60 @@ impl Rows<'_> {
     }
 }
 
-/// What rows are multiplied by.
+/// One K-block of a panel of the right operand, with what to do to the sums.
 pub(crate) struct Panel<'a> {
     pub dot: Dot,
-    pub runs: &'a [Run],
+    pub runs: &'a [KRun],
     /// The right operand. Its rows may be read to the end of their last vector.
     pub right: *const f32,
     /// Floats between the rows of `right`.
-    pub width: usize,
+    pub right_stride: usize,
     pub columns: usize,
     /// Whether the sums start from the output rather than from zero.
-    pub resumes: bool,
-    pub stages: &'a [Stage],
-    /// Operands whose rows of the tile are fetched: one as each run begins, since a core drops the
-    /// prefetches of a longer burst.
-    pub fetched: &'a [usize],
-    /// The floats to fetch of each such row.
-    pub fetched_len: usize,
+    pub accumulates: bool,
+    pub post_ops: &'a [PostOp],
+    /// Operands whose part of the tile is prefetched: one as each run begins, since a core drops
+    /// the prefetches of a longer burst.
+    pub prefetched: &'a [usize],
+    /// The floats to prefetch in each row of those operands.
+    pub prefetched_len: usize,
 }
 
-/// Memory that is fetched into the second cache, a little at each step through the depth.
+/// Memory that is prefetched into L2, a little in each iteration of the K loop.
 #[derive(Clone, Copy)]
-pub(crate) struct Stream {
+pub(crate) struct PrefetchStream {
     pub next: *const u8,
-    /// Bytes for each step, at most half a row of the widest panel.
-    pub step: usize,
+    /// At most half a row of the widest panel.
+    pub bytes_per_k: usize,
 }
 
-impl Stream {
-    /// Stays on one line of the program's own.
-    pub const IDLE: Self = Self { next: &0, step: 0 };
+impl PrefetchStream {
+    /// Prefetches nothing new: it stays on one valid cache line.
+    pub const IDLE: Self = Self {
+        next: &0,
+        bytes_per_k: 0,
+    };
 }
 
 /// Multiplies rows by a panel, a tile at a time.
 ///
 /// # Safety
-/// For each row, the left operand must hold the runs, and the output and the stages' operands
+/// For each row, the left operand must hold the runs, and the output and the post-ops' operands
 /// `panel.columns` floats. The panel must hold a row for each element of the runs, and be no wider
 /// than the tile. The CPU must have its `dot`.
 #[inline(always)]
-pub(crate) unsafe fn multiply<S: Simd>(simd: S, rows: Rows, panel: &Panel, mut stream: Stream) {
-    // Tiles of nearly equal height, since a very low one would wait for its own sums.
-    let Split { parts, short, long } = Split::at_most(rows.count, TILE_ROWS);
+pub(crate) unsafe fn multiply<S: Simd>(
+    simd: S,
+    rows: Rows,
+    panel: &Panel,
+    mut stream: PrefetchStream,
+) {
+    // Tiles of nearly equal height, since a very low one would be bound by the latency of its sums.
+    let Split { parts, short, long } = Split::at_most(rows.count, MR);
+    let taller_end = long * (short + 1);
     for (height, span) in [
-        (short + 1, 0..long * (short + 1)),
-        (short, long * (short + 1)..long + parts * short),
+        (short + 1, 0..taller_end),
+        (short, taller_end..long + parts * short),
     ] {
         macro_rules! choose {
             ([$($rows:literal)*], $vectors:tt) => {
@@ -141,7 +151,10 @@ pub(crate) unsafe fn multiply<S: Simd>(simd: S, rows: Rows, panel: &Panel, mut s
                 match panel.columns.div_ceil(S::LANES) {
                     $($vectors if const { $vectors <= S::TILE_VECTORS } => simd.vectorize(
                         // SAFETY: the tiles have the rows and columns that the caller vouches for.
-                        #[inline(always)] || unsafe { tiles::<S, $rows, $vectors>(simd, rows, span, panel, &mut stream) },
+                        #[inline(always)]
+                        || unsafe {
+                            tiles::<S, $rows, $vectors>(simd, rows, span, panel, &mut stream)
+                        },
                     ),)*
                     _ => unreachable!("more columns than a tile has"),
                 }
@@ -153,20 +166,21 @@ pub(crate) unsafe fn multiply<S: Simd>(simd: S, rows: Rows, panel: &Panel, mut s
     }
 }
 
+/// Computes the rows `span` in tiles of `ROWS` by `VECTORS`.
 #[inline(always)]
 unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     rows: Rows,
     span: Range<usize>,
     panel: &Panel,
-    stream: &mut Stream,
+    stream: &mut PrefetchStream,
 ) {
     let last_lanes = panel.columns - (VECTORS - 1) * S::LANES;
-    let mut ahead = *stream;
+    let mut prefetch = *stream;
     for first in span.step_by(ROWS) {
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
 
-        /// See [`with_stage`].
+        /// Visits each sum of the tile, in the two forms that [`apply_post_op`] asks for.
         macro_rules! for_each_sum {
             ($operand:expr, row: |$sum:ident, $at:ident| $body:expr) => {
                 for (row, sums) in sums.iter_mut().enumerate() {
@@ -195,201 +209,188 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
         // SAFETY: all accesses are to the runs, the columns and the panel that the caller of
         // `multiply` vouches for.
         unsafe {
-            if panel.resumes {
+            if panel.accumulates {
                 for_each_sum!(OUTPUT, |sum, at, lanes| *sum = simd.load_upto(at, lanes));
             }
 
-            macro_rules! sweep_by {
+            macro_rules! k_loop_for {
                 ($($dot:ident),*) => {
                     match panel.dot {
                         $(Dot::$dot if S::DOTS.contains(&Dot::$dot) => {
-                            sweep(simd, Dot::$dot, &mut sums, rows, first, panel, &mut ahead)
+                            k_loop(simd, Dot::$dot, &mut sums, rows, first, panel, &mut prefetch)
                         })*
-                        _ => unreachable!("the instruction set lacks this product"),
+                        _ => unreachable!("the instruction set lacks this dot product"),
                     }
                 };
             }
-            sweep_by!(
-                Floats,
-                Pairs,
-                FusedPairs,
-                Quads,
-                SignedQuads,
-                Blocks,
-                BrainPairs
-            );
+            k_loop_for!(F32, I16, I16Vnni, U8I8, I8, I8mm, Bf16);
 
-            for stage in panel.stages {
-                with_stage!(simd, *stage, for_each_sum);
+            for post_op in panel.post_ops {
+                apply_post_op!(simd, *post_op, for_each_sum);
             }
             for_each_sum!(OUTPUT, |sum, at, lanes| simd.store_upto(at, lanes, *sum));
         }
     }
-    *stream = ahead;
+    *stream = prefetch;
 }
 
-/// Takes the tile whose first row is `first` through the depth. `dot` should be a constant.
+/// The K loop of the tile whose first row is `first`. `dot` should be a constant.
 #[inline(always)]
-unsafe fn sweep<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn k_loop<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     dot: Dot,
     sums: &mut [[S::F32; VECTORS]; ROWS],
     rows: Rows,
     first: usize,
     panel: &Panel,
-    ahead: &mut Stream,
+    prefetch: &mut PrefetchStream,
 ) {
     // SAFETY: all accesses are to the runs and the panel that the caller of `multiply` vouches for.
     unsafe {
-        // The rows of the next tile are fetched in turns, at the same place in the depth.
+        // The rows of the next tile are prefetched round-robin, at the current K.
         let mut left = [std::ptr::null::<f32>(); ROWS];
-        let mut coming = [rows.start(LEFT, first).cast_const(); 8];
-        for (row, (left, coming)) in left.iter_mut().zip(&mut coming).enumerate() {
+        let mut next_rows = [rows.start(LEFT, first).cast_const(); 8];
+        for (row, (left, next_rows)) in left.iter_mut().zip(&mut next_rows).enumerate() {
             *left = rows.start(LEFT, first + row);
-            *coming = rows.start(LEFT, (first + ROWS + row).min(rows.count - 1));
+            *next_rows = rows.start(LEFT, (first + ROWS + row).min(rows.count - 1));
         }
-        // A core has few slots to spare beside the arithmetic, and fewer still if it runs a second
-        // thread.
-        const STRIDE: usize = 2;
+        // Unrolled, since a core has few issue slots to spare beside the arithmetic, and fewer
+        // still with SMT.
+        const UNROLL: usize = 2;
         let mut right = panel.right;
-        swap_blocks(simd, dot, sums);
+        swap_i8mm_order(simd, dot, sums);
         for (index, run) in panel.runs.iter().enumerate() {
-            if let Some(&operand) = panel.fetched.get(index) {
-                for column in (0..panel.fetched_len).step_by(LINE / 4) {
-                    (first..first + ROWS).for_each(|row| {
-                        prefetch_near(rows.start(operand, row).wrapping_add(column).cast())
-                    });
+            if let Some(&operand) = panel.prefetched.get(index) {
+                for column in (0..panel.prefetched_len).step_by(CACHE_LINE / 4) {
+                    for row in first..first + ROWS {
+                        prefetch_near(rows.start(operand, row).wrapping_add(column).cast());
+                    }
                 }
             }
-            let mut depth = run.start;
-            let end = depth + (run.len - run.len % STRIDE) as isize;
-            while depth != end {
+            let mut k = run.start;
+            let end = k + (run.len - run.len % UNROLL) as isize;
+            while k != end {
                 // A single row reads weights as fast as they come; prefetches would only compete
                 // with it.
                 if ROWS > 1 {
-                    prefetch_far(
-                        coming[depth as usize / STRIDE % coming.len()]
-                            .wrapping_offset(depth)
-                            .cast(),
-                    );
-                    prefetch_far(ahead.next);
-                    if VECTORS > 2 && ahead.step * STRIDE > LINE {
-                        (1..4).for_each(|part| {
-                            prefetch_far(ahead.next.wrapping_add(part * (ahead.step / 2)))
-                        });
+                    let next_row = next_rows[k as usize / UNROLL % next_rows.len()];
+                    prefetch_far(next_row.wrapping_offset(k).cast());
+                    prefetch_far(prefetch.next);
+                    if VECTORS > 2 && prefetch.bytes_per_k * UNROLL > CACHE_LINE {
+                        for part in 1..4 {
+                            let offset = part * (prefetch.bytes_per_k / 2);
+                            prefetch_far(prefetch.next.wrapping_add(offset));
+                        }
                     }
-                    ahead.next = ahead.next.wrapping_add(ahead.step * STRIDE);
+                    prefetch.next = prefetch.next.wrapping_add(prefetch.bytes_per_k * UNROLL);
                 }
-                if dot == Dot::Blocks {
-                    accumulate_blocks(
+                if dot == Dot::I8mm {
+                    accumulate_i8mm(
                         simd,
                         sums,
                         &left,
-                        depth,
-                        &[right, right.wrapping_add(panel.width)],
+                        k,
+                        &[right, right.wrapping_add(panel.right_stride)],
                     );
-                    depth = depth + STRIDE as isize;
-                    right = right.wrapping_add(STRIDE * panel.width);
+                    k += UNROLL as isize;
+                    right = right.wrapping_add(UNROLL * panel.right_stride);
                     continue;
                 }
-                for _ in 0..STRIDE {
-                    accumulate(simd, dot, sums, &left, depth, right);
-                    depth = depth + 1;
-                    right = right.wrapping_add(panel.width);
+                for _ in 0..UNROLL {
+                    accumulate(simd, dot, sums, &left, k, right);
+                    k += 1;
+                    right = right.wrapping_add(panel.right_stride);
                 }
             }
-            if !run.len.is_multiple_of(STRIDE) {
+            if !run.len.is_multiple_of(UNROLL) {
                 match dot {
-                    Dot::Blocks => accumulate_blocks(simd, sums, &left, depth, &[right]),
-                    _ => accumulate(simd, dot, sums, &left, depth, right),
+                    Dot::I8mm => accumulate_i8mm(simd, sums, &left, k, &[right]),
+                    _ => accumulate(simd, dot, sums, &left, k, right),
                 }
-                right = right.wrapping_add(panel.width);
+                right = right.wrapping_add(panel.right_stride);
             }
         }
-        swap_blocks(simd, dot, sums);
+        swap_i8mm_order(simd, dot, sums);
     }
 }
 
-/// Changes each two rows of sums into the order of [`Dot::Blocks`], or back.
+/// Converts each pair of rows of sums to the 2x2 layout of [`Dot::I8mm`], or back.
 #[inline(always)]
-fn swap_blocks<S: Simd, const ROWS: usize, const VECTORS: usize>(
+fn swap_i8mm_order<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     dot: Dot,
     sums: &mut [[S::F32; VECTORS]; ROWS],
 ) {
-    for [upper, lower] in sums
-        .as_chunks_mut()
-        .0
-        .iter_mut()
-        .filter(|_| dot == Dot::Blocks)
-    {
+    if dot != Dot::I8mm {
+        return;
+    }
+    for [upper, lower] in sums.as_chunks_mut().0 {
         for vector in 0..VECTORS {
             [upper[vector], lower[vector]] = simd.interleave_pairs(upper[vector], lower[vector]);
         }
     }
 }
 
-/// A step through the depth for each row of the panel in `right`, which are one or two.
+/// Adds one or two words of K with [`Dot::I8mm`]; `right` has a row of the panel for each. An odd
+/// last row of the tile uses [`Dot::U8I8`].
 #[inline(always)]
-unsafe fn accumulate_blocks<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn accumulate_i8mm<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     sums: &mut [[S::F32; VECTORS]; ROWS],
     left: &[*const f32; ROWS],
-    depth: isize,
+    k: isize,
     right: &[*const f32],
 ) {
     let zero = simd.splat(0.0);
     let (pairs, odd) = sums.as_chunks_mut::<2>();
-    // SAFETY: these are rows of the panel, the run has a word for each from `depth` on, and the CPU
-    // has both products.
+    // SAFETY: these are rows of the panel, the run has a word for each from `k` on, and the CPU
+    // has both instructions.
     unsafe {
-        let mut blocks = [zero; TILE_ROWS / 2];
+        let mut blocks = [zero; MR / 2];
         for (block, [upper, lower]) in blocks.iter_mut().zip(left.as_chunks().0) {
-            let upper = simd.load_first(upper.offset(depth), right.len(), zero);
-            *block = simd.interleave_pairs(
-                upper,
-                simd.load_first(lower.offset(depth), right.len(), zero),
-            )[0];
+            let upper = simd.load_first(upper.offset(k), right.len(), zero);
+            let lower = simd.load_first(lower.offset(k), right.len(), zero);
+            *block = simd.interleave_pairs(upper, lower)[0];
         }
         for vector in 0..VECTORS {
-            let mut factors = [zero; 2];
+            let mut right_vectors = [zero; 2];
             for (step, row) in right.iter().enumerate() {
-                factors[step] = simd.load(row.add(vector * S::LANES));
+                right_vectors[step] = simd.load(row.add(vector * S::LANES));
                 for sums in odd.iter_mut() {
-                    let word = simd.splat(left[ROWS - 1].offset(depth).add(step).read_unaligned());
-                    sums[vector] = simd.dot(Dot::Quads, sums[vector], word, factors[step]);
+                    let word = simd.splat(left[ROWS - 1].offset(k).add(step).read_unaligned());
+                    sums[vector] = simd.dot(Dot::U8I8, sums[vector], word, right_vectors[step]);
                 }
             }
-            let columns = simd.interleave(factors[0], factors[1]);
+            let columns = simd.interleave(right_vectors[0], right_vectors[1]);
             for (halves, block) in pairs.iter_mut().zip(blocks) {
                 for (sums, columns) in halves.iter_mut().zip(columns) {
-                    sums[vector] = simd.dot(Dot::Blocks, sums[vector], block, columns);
+                    sums[vector] = simd.dot(Dot::I8mm, sums[vector], block, columns);
                 }
             }
         }
     }
 }
 
-/// One step through the depth.
+/// Adds one word of K: a rank-1 update of the tile.
 #[inline(always)]
 unsafe fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     dot: Dot,
     sums: &mut [[S::F32; VECTORS]; ROWS],
     left: &[*const f32; ROWS],
-    depth: isize,
+    k: isize,
     right: *const f32,
 ) {
-    // SAFETY: `right` is a row of the panel, `depth` lies within the run, and the CPU has `dot`.
+    // SAFETY: `right` is a row of the panel, `k` lies within the run, and the CPU has `dot`.
     unsafe {
-        let mut factors = [simd.splat(0.0); VECTORS];
-        for (vector, factor) in factors.iter_mut().enumerate() {
-            *factor = simd.load(right.add(vector * S::LANES));
+        let mut right_vectors = [simd.splat(0.0); VECTORS];
+        for (vector, right_vector) in right_vectors.iter_mut().enumerate() {
+            *right_vector = simd.load(right.add(vector * S::LANES));
         }
         for (left, sums) in left.iter().zip(sums) {
-            let word = simd.splat(left.offset(depth).read_unaligned());
-            for (sum, factor) in sums.iter_mut().zip(factors) {
-                *sum = simd.dot(dot, *sum, word, factor);
+            let word = simd.splat(left.offset(k).read_unaligned());
+            for (sum, right_vector) in sums.iter_mut().zip(right_vectors) {
+                *sum = simd.dot(dot, *sum, word, right_vector);
             }
         }
     }
@@ -400,13 +401,12 @@ mod tests {
     use super::*;
     use crate::simd::Portable;
 
-    /// AVX-512's tile, on any CPU. The tests of the runtime cover the instruction sets that this
-    /// one has.
+    /// AVX-512's tile, on any CPU. The integration tests cover only this CPU's instruction sets.
     #[test]
     fn wide_tiles_multiply_every_height_and_width() {
-        const DEPTH: usize = 3;
-        let mut left: Vec<f32> = (0..13 * DEPTH).map(|at| at as f32).collect();
-        let right: Vec<f32> = (0..DEPTH * 64).map(|at| (at % 7) as f32).collect();
+        const K: usize = 3;
+        let mut left: Vec<f32> = (0..13 * K).map(|at| at as f32).collect();
+        let right: Vec<f32> = (0..K * 64).map(|at| (at % 7) as f32).collect();
         for (rows, columns) in
             (0..=13).flat_map(|rows| [1, 16, 17, 40, 63, 64].map(|columns| (rows, columns)))
         {
@@ -415,41 +415,36 @@ mod tests {
             let mut table = RowTable([[0; 13]; 2]);
             for (operand, start, stride) in [
                 (OUTPUT, output.as_mut_ptr(), columns),
-                (LEFT, left.as_mut_ptr(), DEPTH),
+                (LEFT, left.as_mut_ptr(), K),
             ] {
-                (origin.0[operand], table.0[operand]) = (
-                    start.cast(),
-                    std::array::from_fn(|row| (row * stride * 4) as isize),
-                );
+                origin.0[operand] = start.cast();
+                table.0[operand] = std::array::from_fn(|row| (row * stride * 4) as isize);
             }
-            let runs = &[Run {
-                start: 0,
-                len: DEPTH,
-            }];
-            let stages = &[Stage::Scale(2.0)];
+            let runs = &[KRun { start: 0, len: K }];
+            let post_ops = &[PostOp::Scale(2.0)];
             let panel = Panel {
-                dot: Dot::Floats,
+                dot: Dot::F32,
                 runs,
                 right: right.as_ptr(),
-                width: 64,
+                right_stride: 64,
                 columns,
-                resumes: false,
-                stages,
-                fetched: &[],
-                fetched_len: 0,
+                accumulates: false,
+                post_ops,
+                prefetched: &[],
+                prefetched_len: 0,
             };
-            // SAFETY: the vectors above have these rows, columns and depth.
+            // SAFETY: the vectors above have these rows, columns and K.
             unsafe {
                 multiply(
                     Portable::<16, 4>,
                     table.rows(&origin, rows),
                     &panel,
-                    Stream::IDLE,
+                    PrefetchStream::IDLE,
                 )
             };
             let sum = |at: usize| {
-                (0..DEPTH)
-                    .map(|k| 2.0 * left[at / columns * DEPTH + k] * right[k * 64 + at % columns])
+                (0..K)
+                    .map(|k| 2.0 * left[at / columns * K + k] * right[k * 64 + at % columns])
                     .sum()
             };
             assert_eq!(output, (0..rows * columns).map(sum).collect::<Vec<f32>>());

@@ -1,0 +1,330 @@
+//! GEMM, GEMV and, through them, convolutions: a convolution is a GEMM whose left operand is a
+//! strided view of overlapping windows.
+//!
+//! The output is M x N, and each element sums over K. As in BLIS, the right operand is packed into
+//! panels of NR columns, K is cut into blocks of at most `KC`, M into blocks of at most `MC`, and a
+//! microkernel computes MR x NR outputs in registers. Unlike in BLIS, the left operand is never
+//! packed. A K-block of a panel stays in L2 while a block of rows passes over it, and meanwhile the
+//! next one is prefetched, so weights stream from memory without a stall.
+//!
+//! This file checks the layouts and chooses the algorithm. `blocking` sizes the blocks and the
+//! chunks, `job` has the loop nests, and `microkernel` the innermost loop.
+
+mod blocking;
+mod dequantizer;
+mod int16;
+mod job;
+pub(crate) mod microkernel;
+mod unpacked;
+
+use blocking::{Blocking, GemmSize, KBlock, KC};
+pub use dequantizer::Compression;
+use dequantizer::Dequantizer;
+use job::{GemmJob, Loops};
+use microkernel::{LEFT, MR};
+use unpacked::Unpacked;
+
+use crate::epilogue::{EpilogueSplits, PostOp};
+use crate::simd::Factors;
+use crate::space::{Axis, Space};
+use crate::{Axes, Context, F32, Formula, Job, Kernel, Layout};
+
+const RIGHT: usize = 2;
+
+/// Multiplies matrices of 32-bit words. The operands are:
+///
+/// - the output, `[batch.., M.., N]`, of `f32` or `i32` with contiguous rows;
+/// - the left operand, `[batch.., M.., K..]`, with any strides;
+/// - the right operand in panels, `[batch.., panels, K, NR]`, each dense. NR is a
+///   whole number of vectors, at most [`Target::panel_width`](crate::Target::panel_width); the last
+///   panel's spare columns may hold anything. Or, for [`Product::packing`], as
+///   `[batch.., K, N]` with any strides;
+/// - the scales and zero points of a [`Compression`] of the right operand;
+/// - the operands of the epilogue, in the shape of the output.
+///
+/// Subnormal floats may count as zero in the sums, but not in the epilogue.
+#[derive(Debug)]
+pub struct Product {
+    label: &'static str,
+    factors: Factors,
+    compression: Option<Compression>,
+    packs_right: bool,
+    epilogue: EpilogueSplits,
+    unnamed: usize,
+}
+
+impl Product {
+    /// A GEMM with a prepacked right operand. Profiles call it `label`, and it applies `epilogue`
+    /// to its result.
+    pub fn new(label: &'static str, factors: Factors, epilogue: &Formula) -> Self {
+        Self {
+            label,
+            factors,
+            compression: None,
+            packs_right: false,
+            epilogue: EpilogueSplits::new(epilogue),
+            unnamed: 0,
+        }
+    }
+
+    /// Leaves the first `count` instructions of the epilogue out of its name, since they only
+    /// finish the matmul.
+    #[must_use]
+    pub fn with_unnamed(self, count: usize) -> Self {
+        Self {
+            unnamed: count,
+            ..self
+        }
+    }
+
+    /// A GEMM of `f32` that packs its right operand itself.
+    pub fn packing(label: &'static str, epilogue: &Formula) -> Self {
+        Self {
+            packs_right: true,
+            ..Self::new(label, Factors::F32, epilogue)
+        }
+    }
+
+    /// A GEMM that dequantizes its right operand as it goes.
+    pub fn compressed(label: &'static str, compression: Compression, epilogue: &Formula) -> Self {
+        Self {
+            compression: Some(compression),
+            ..Self::new(label, compression.factors(), epilogue)
+        }
+    }
+}
+
+impl Kernel for Product {
+    fn name(&self) -> String {
+        let suffix = match (self.compression, self.factors) {
+            (Some(Compression::Bf16 | Compression::F16), _) => "_w16",
+            (Some(Compression::Codes { bits, .. }), _) => &format!("_w{bits}"),
+            (Some(Compression::Pairs { bits, .. }), _) => &format!("_int16_w{bits}"),
+            (None, Factors::F32) => "",
+            (None, Factors::Bf16) => "_bf16",
+            (None, Factors::I16) => "_int16",
+            (None, Factors::Bytes | Factors::SignedBytes) => "_int8",
+        };
+        self.epilogue
+            .name_after(&format!("{}{suffix}", self.label), self.unnamed)
+    }
+
+    fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
+        let [output, left, right, ..] = operands else {
+            panic!("a GEMM has at least three operands")
+        };
+        let target = context.isa.target();
+        let nr = if self.packs_right {
+            target.panel_width()
+        } else {
+            right.size_from_end(1)
+        };
+        output.assert_word_rows();
+        assert_eq!(left.dtype.size(), 4);
+        assert!(nr.is_multiple_of(target.lanes()) && nr <= target.panel_width());
+        assert!(self.compression.is_none() || nr == target.panel_width());
+
+        let k_axes = output.rank() - 1..left.rank();
+        let k = Space::new(k_axes.map(|axis| Axis::only(operands, LEFT, axis)));
+        let right = self.right_operand(operands, k.len(), nr);
+        let loops = self.loops(operands, &right, nr);
+        let size = GemmSize {
+            batches: loops.batches.len(),
+            m: loops.rows.len(),
+            panels: loops.panels.len,
+            k: k.len(),
+            nr,
+        };
+        let has_contiguous_k = k.outer.is_empty() && k.inner.strides[LEFT] == F32;
+        let algorithm = Algorithm::choose(right, size.m, has_contiguous_k);
+        let epilogue = self.epilogue.best_for(operands);
+        let prefetched = operands_that_vary_by_row(&epilogue.post_ops, &loops.rows);
+        let k_elements = size.k * self.factors.per_word();
+        Box::new(GemmJob {
+            isa: context.isa,
+            dot: target
+                .dot(self.factors)
+                .expect("the plan was made for this target"),
+            operands: operands.len(),
+            k_blocks: KBlock::cover(&k, algorithm.kc(size.m), &prefetched),
+            blocking: Blocking::new(size, algorithm.min_chunk_columns(), context.threads),
+            buffer_bytes: algorithm.buffer_bytes(size),
+            flops: 2 * (output.count() as u64).saturating_mul(k_elements as u64),
+            algorithm,
+            epilogue,
+            loops,
+            size,
+            reverses_next: Default::default(),
+            has_met_subnormals: Default::default(),
+        })
+    }
+}
+
+impl Product {
+    /// Checks the layout of the right operand, and says how it is stored.
+    fn right_operand(&self, operands: &[Layout], k: usize, nr: usize) -> RightOperand {
+        let right = &operands[RIGHT];
+        if let Some(format) = self.compression {
+            return RightOperand::Quantized(Dequantizer::new(format, operands, k));
+        }
+        assert_eq!(right.size_from_end(2), k);
+        if self.packs_right {
+            assert_eq!(right.size_from_end(1), operands[0].size_from_end(1));
+            return RightOperand::Unpacked(Unpacked::new(right));
+        }
+        right.assert_word_rows();
+        assert!(k <= 1 || right.stride_from_end(2) == nr as isize * F32);
+        RightOperand::Packed
+    }
+
+    /// The loops over the batch, M and N, with the strides of every operand.
+    fn loops(&self, operands: &[Layout], right: &RightOperand, nr: usize) -> Loops {
+        // The right operand, with its scales and zero points.
+        let rights = RIGHT..=RIGHT + self.compression.map_or(0, Compression::extra_operands);
+        let batch_axes = operands[RIGHT].rank() - if self.packs_right { 2 } else { 3 };
+        let column_axis = operands[0].rank() - 1;
+        let columns = Axis::of(operands, column_axis, |operand| operand > *rights.end());
+        let mut panels = Axis {
+            len: columns.len.div_ceil(nr),
+            strides: columns.strides.map(|stride| stride * nr as isize),
+        };
+        if let RightOperand::Unpacked(unpacked) = right {
+            panels.strides[RIGHT] = unpacked.n_stride * nr as isize;
+        } else {
+            for operand in rights.clone() {
+                assert_eq!(operands[operand].shape[batch_axes], panels.len);
+                panels.strides[operand] = operands[operand].strides[batch_axes];
+            }
+        }
+        let row_axis = |axis| Axis::of(operands, axis, |operand| !rights.contains(&operand));
+        Loops {
+            batches: Space::of(operands, 0..batch_axes),
+            rows: Space::new((batch_axes..column_axis).map(row_axis)),
+            columns,
+            panels,
+        }
+    }
+}
+
+/// The operands of post-ops that are worth prefetching: residuals, say, but not a bias.
+fn operands_that_vary_by_row(post_ops: &[PostOp], rows: &Space) -> Axes<usize> {
+    let mut operands = Axes::new();
+    for &post_op in post_ops {
+        if let PostOp::Add(operand) | PostOp::Mul(operand) = post_op
+            && rows.inner.strides[operand] != 0
+        {
+            operands.push(operand);
+        }
+    }
+    operands
+}
+
+/// How the right operand is stored.
+enum RightOperand {
+    /// In panels that the microkernel reads in place.
+    Packed,
+    /// With any strides. Each K-block of a panel is packed just before it is used.
+    Unpacked(Unpacked),
+    /// In narrow panels. Each K-block of a panel is dequantized just before it is used.
+    Quantized(Dequantizer),
+}
+
+impl RightOperand {
+    /// The stored bits for each 32-bit word that the microkernel reads.
+    fn bits_per_word(&self) -> usize {
+        match self {
+            Self::Packed | Self::Unpacked(_) => 32,
+            Self::Quantized(dequantizer) => dequantizer.bits_per_word(),
+        }
+    }
+
+    /// Whether panel follows panel in memory, so that they can be prefetched as one stream.
+    fn is_sequential(&self) -> bool {
+        match self {
+            Self::Packed | Self::Quantized(_) => true,
+            Self::Unpacked(unpacked) => unpacked.is_column_major(),
+        }
+    }
+}
+
+/// The loop nest that computes the sums. All three give the same bits.
+enum Algorithm {
+    /// The microkernel, over the K-blocks of each panel.
+    Gemm(RightOperand),
+    /// For a few rows: one pass along the rows of a row-major right operand, which is not packed.
+    RowMajorGemv(Unpacked),
+    /// For a few rows: the weights are dequantized in registers, straight into the sums. This is
+    /// how decode reads quantized weights.
+    QuantizedGemv(Dequantizer),
+}
+
+impl Algorithm {
+    fn choose(right: RightOperand, m: usize, has_contiguous_k: bool) -> Self {
+        match right {
+            RightOperand::Unpacked(unpacked)
+                if has_contiguous_k && unpacked.is_row_major() && m <= MR =>
+            {
+                Self::RowMajorGemv(unpacked)
+            }
+            RightOperand::Quantized(dequantizer)
+                if has_contiguous_k && (1..=dequantizer.max_gemv_rows()).contains(&m) =>
+            {
+                Self::QuantizedGemv(dequantizer)
+            }
+            right => Self::Gemm(right),
+        }
+    }
+
+    /// The longest K-block, for `m` rows.
+    fn kc(&self, m: usize) -> usize {
+        /// Up to this many rows, a K-block is reused too little to be worth a trip through L2.
+        const FEW_ROWS: usize = 8 * MR;
+        /// A K-block of the widest panel then takes 24 kB, and stays in L1.
+        const L1_KC: usize = 96;
+        /// Few enough rows of the right operand for the hardware to prefetch along each.
+        const STREAMED_KC: usize = 32;
+        match self {
+            Self::RowMajorGemv(_) | Self::QuantizedGemv(_) => usize::MAX,
+            Self::Gemm(RightOperand::Quantized(_)) if m <= FEW_ROWS => L1_KC,
+            Self::Gemm(right) if m <= FEW_ROWS && !right.is_sequential() => STREAMED_KC,
+            Self::Gemm(_) => KC,
+        }
+    }
+
+    /// The columns that a chunk should have at least.
+    fn min_chunk_columns(&self) -> usize {
+        /// So that several narrow panels share a pass over the left rows.
+        const COLUMNS: usize = 64;
+        /// A shorter stretch of each row of the right operand would waste the hardware prefetchers.
+        const ROW_MAJOR_COLUMNS: usize = 2048;
+        match self {
+            Self::Gemm(RightOperand::Unpacked(unpacked)) | Self::RowMajorGemv(unpacked)
+                if unpacked.is_row_major() =>
+            {
+                ROW_MAJOR_COLUMNS
+            }
+            _ => COLUMNS,
+        }
+    }
+
+    /// The scratch for a packed or dequantized K-block, or for the rearranged rows of a GEMV.
+    fn buffer_bytes(&self, size: GemmSize) -> usize {
+        match self {
+            Self::Gemm(RightOperand::Packed) | Self::RowMajorGemv(_) => 0,
+            Self::Gemm(RightOperand::Unpacked(_)) => self.kc(size.m) * size.nr * F32 as usize,
+            Self::Gemm(RightOperand::Quantized(dequantizer)) => {
+                dequantizer.k_block_scratch(self.kc(size.m))
+            }
+            Self::QuantizedGemv(_) => dequantizer::gemv_scratch(size.m, size.k),
+        }
+    }
+
+    /// Whether the right operand is read from front to back.
+    fn reads_sequentially(&self) -> bool {
+        match self {
+            Self::Gemm(right) => right.is_sequential(),
+            Self::RowMajorGemv(_) => false,
+            Self::QuantizedGemv(_) => true,
+        }
+    }
+}
