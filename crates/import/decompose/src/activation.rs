@@ -6,7 +6,7 @@ use schwann_ir::ops::UnaryFn;
 use crate::math::{is_positive, log1p};
 use crate::scale;
 
-/// `x` above zero, and else `alpha * (e^(rate * x) - 1)`.
+/// ELU and its variants: `x` above zero, and else `alpha * (e^(rate * x) - 1)`.
 pub fn exponential_linear(x: Expr<'_>, alpha: f64, rate: f64) -> Expr<'_> {
     is_positive(x).select(x, scale(scale(x, rate).unary(UnaryFn::Exp) - 1.0, alpha))
 }
@@ -16,7 +16,7 @@ pub fn hard_swish(x: Expr<'_>) -> Expr<'_> {
     x * ramp(x, 1.0 / 6.0, 0.5)
 }
 
-/// A straight line, kept between 0 and 1.
+/// The hard sigmoid: `slope * x + offset`, clamped to [0, 1].
 pub fn ramp(x: Expr<'_>, slope: f64, offset: f64) -> Expr<'_> {
     (x * slope + offset).max(x.scalar(0.0)).min(x.scalar(1.0))
 }

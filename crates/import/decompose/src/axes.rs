@@ -14,7 +14,7 @@ pub fn resolve(axis: i64, rank: usize) -> Outcome<usize> {
         .ok_or_else(|| format!("a tensor of rank {rank} has no axis {axis}"))
 }
 
-/// As [`resolve`], for distinct axes.
+/// Resolves each of `axes` with [`resolve`], and checks that they are distinct.
 pub fn resolve_all(axes: &[i64], rank: usize) -> Outcome<Vec<usize>> {
     let mut resolved = Vec::new();
     for &axis in axes {

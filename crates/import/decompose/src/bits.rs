@@ -37,18 +37,18 @@ pub fn unsigned(x: Expr<'_>) -> Expr<'_> {
     reinterpret(x, integers_like(x.dtype())[1])
 }
 
-/// Where the bits go, and what takes their place.
+/// The kind of a bit shift.
 #[derive(Clone, Copy)]
 pub enum Shift {
-    /// Zeros come in.
+    /// To the left.
     Left,
-    /// Zeros come in.
+    /// Logical, to the right.
     Right,
-    /// Copies of the highest bit come in.
+    /// Arithmetic, to the right.
     RightWithSign,
 }
 
-/// An amount that is negative or too large shifts all bits out.
+/// Shifts `x` by `amount`. An amount that is negative or too large shifts all bits out.
 pub fn shift<'g>(x: Expr<'g>, amount: Expr<'g>, how: Shift) -> Outcome<Expr<'g>> {
     ensure!(
         x.dtype().is_integer(),

@@ -13,13 +13,13 @@ pub enum Filter {
     Linear,
     /// Keys' cubic convolution.
     Cubic {
-        /// At a distance of 1.
+        /// The slope at a distance of 1, which is Keys' parameter `a`.
         slope: f64,
     },
 }
 
 impl Filter {
-    /// The distance from which on an entry has no weight.
+    /// The radius of the filter's support.
     pub fn radius(self) -> i64 {
         match self {
             Self::Linear => 1,
@@ -27,7 +27,7 @@ impl Filter {
         }
     }
 
-    /// The weight of an entry that lies at a signed `offset` from the sampled place.
+    /// The weight of an entry that lies at a signed `offset` from the sampled position.
     pub fn weight(self, offset: Expr<'_>) -> Expr<'_> {
         let distance = offset
             .unary(UnaryFn::Abs)
@@ -45,28 +45,28 @@ impl Filter {
     }
 }
 
-/// The `radius` whole numbers on each side of every place, along a new last axis, and their offsets
-/// from it.
-pub fn neighbours<'g>(places: Expr<'g>, radius: &Dim) -> (Expr<'g>, Expr<'g>) {
-    let builder = places.builder();
-    let places = places.unsqueeze(places.rank());
+/// The `radius` whole numbers on each side of every position, along a new last axis, and their
+/// offsets from it.
+pub fn neighbours<'g>(positions: Expr<'g>, radius: &Dim) -> (Expr<'g>, Expr<'g>) {
+    let builder = positions.builder();
+    let positions = positions.unsqueeze(positions.rank());
     let steps = (builder.iota(&(radius + radius)) - builder.size(&(radius - &Dim::ONE)))
-        .cast(places.dtype());
-    let below = places.unary(UnaryFn::Floor);
-    (below + steps, steps - (places - below))
+        .cast(positions.dtype());
+    let below = positions.unary(UnaryFn::Floor);
+    (below + steps, steps - (positions - below))
 }
 
-/// Moves places beyond the ends of an axis of `size` to those ends.
-pub fn clamp<'g>(places: Expr<'g>, size: &Dim) -> Expr<'g> {
-    let last = places
+/// Moves positions beyond the ends of an axis of `size` to those ends.
+pub fn clamp<'g>(positions: Expr<'g>, size: &Dim) -> Expr<'g> {
+    let last = positions
         .builder()
         .size(&(size - &Dim::ONE))
-        .cast(places.dtype());
-    places.min(last).max(places.scalar(0.0))
+        .cast(positions.dtype());
+    positions.min(last).max(positions.scalar(0.0))
 }
 
-/// The float type in which elements of `dtype` are blended.
-pub fn blend_type(dtype: DType) -> DType {
+/// The float type in which elements of `dtype` are interpolated.
+pub fn interpolation_type(dtype: DType) -> DType {
     if dtype == DType::F32 || dtype.size() < 4 {
         DType::F32
     } else {

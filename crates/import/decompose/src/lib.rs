@@ -1,34 +1,35 @@
-//! Operators that several frameworks have, written in the primitives of the IR. Importers read a
-//! framework's arguments and call these, so each is lowered one way.
+//! Decompositions: operators that several frameworks have, written in the primitives of the IR.
+//! Importers read a framework's arguments and call these, so each is lowered one way.
 //!
-//! After a type error the builder yields placeholders. So a formula may index the shapes of its
-//! operands, whose ranks its caller has checked, but never the shape of a value that it has made.
+//! After a type error the builder yields placeholders. So a decomposition may index the shapes of
+//! its operands, whose ranks its caller has checked, but never the shape of a value that it has
+//! made.
 #![forbid(unsafe_code)]
 
 pub mod activation;
 pub mod axes;
 pub mod bits;
+pub mod conv_transpose;
 pub mod filter;
 pub mod index;
+pub mod loops;
 pub mod loss;
 pub mod math;
+pub mod matmul;
 pub mod norm;
-pub mod product;
 pub mod random;
-pub mod recur;
+pub mod recurrent;
 pub mod reduce;
 pub mod region;
-pub mod repeat;
 pub mod resize;
 pub mod slice;
 pub mod symbols;
-pub mod transposed;
 pub mod weights;
 pub mod window;
 
 use schwann_ir::{DType, Expr};
 
-/// The result of a step that can say what is wrong. Its caller knows where.
+/// A result whose error is a message. The caller adds which node it is about.
 pub type Outcome<T> = Result<T, String>;
 
 /// Returns the message as a failed [`Outcome`] unless the condition holds.

@@ -27,9 +27,9 @@ pub fn cross_entropy<'g>(logits: Expr<'g>, labels: Expr<'g>, ignored: i64) -> Lo
 pub struct Losses<'g> {
     /// The loss of each row.
     pub each: Expr<'g>,
-    /// Whether it is left out.
+    /// Whether the row's label is the ignored one.
     pub is_ignored: Expr<'g>,
-    /// Its label, or 0 then.
+    /// The label of each row; 0 for an ignored row.
     pub labels: Expr<'g>,
 }
 

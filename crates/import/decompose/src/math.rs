@@ -1,21 +1,21 @@
-//! Functions of single elements.
+//! Elementwise functions.
 
 use std::f64::consts::{FRAC_PI_2, LN_2, PI};
 
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, Expr, Tensor};
 
-/// Whether it is below zero.
+/// Whether `x` is below zero.
 pub fn is_negative(x: Expr<'_>) -> Expr<'_> {
     x.compare(Comparison::Less, x.scalar(0.0))
 }
 
-/// Whether it is above zero.
+/// Whether `x` is above zero.
 pub fn is_positive(x: Expr<'_>) -> Expr<'_> {
     x.scalar(0.0).compare(Comparison::Less, x)
 }
 
-/// Zero and NaN stay as they are.
+/// The sign, as 1 or -1. Zero and NaN stay as they are.
 pub fn sign(x: Expr<'_>) -> Expr<'_> {
     is_positive(x).select(x.scalar(1.0), is_negative(x).select(x.scalar(-1.0), x))
 }
@@ -48,7 +48,8 @@ pub fn atan2<'g>(y: Expr<'g>, x: Expr<'g>) -> Expr<'g> {
     let has_sign =
         |value: Expr<'g>| is_negative(value).binary(BinaryFn::Or, is_negative(reciprocal(value)));
     let unit = |value: Expr<'g>| has_sign(value).select(x.scalar(-1.0), x.scalar(1.0));
-    let [rise, run] = [y, x].map(|side| side.unary(UnaryFn::Abs));
+    let rise = y.unary(UnaryFn::Abs);
+    let run = x.unary(UnaryFn::Abs);
     // The smaller is divided by the larger, so that the gradient is finite on the axes too.
     let is_steep = run.compare(Comparison::Less, rise);
     let quotient = is_steep.select(x, y) / is_steep.select(y, x);
@@ -98,7 +99,8 @@ pub fn expm1(x: Expr<'_>) -> Expr<'_> {
     (x * 0.5).unary(UnaryFn::Tanh) * (x.unary(UnaryFn::Exp) + 1.0)
 }
 
-/// Halves inside the exponential, which would otherwise overflow before the result does.
+/// The hyperbolic cosine. It halves inside the exponential, which would otherwise overflow before
+/// the result does.
 pub fn cosh(x: Expr<'_>) -> Expr<'_> {
     let half_power = (super::widen(x.unary(UnaryFn::Abs)) - LN_2).unary(UnaryFn::Exp);
     (half_power + half_power.scalar(0.25) / half_power).cast(x.dtype())

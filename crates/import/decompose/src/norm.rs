@@ -7,8 +7,8 @@ use schwann_ir::{Dim, Expr};
 use crate::math::log1p;
 use crate::{axes, reduce};
 
-/// The largest entry adds 1 to the sum of powers. That is kept apart, or it would round a small
-/// loss to 0.
+/// Log-softmax along `axis`. The largest entry's term, 1, is kept out of the sum and added by
+/// `log1p`, so that a small loss does not round to 0.
 pub fn log_softmax_along(x: Expr<'_>, axis: usize) -> Expr<'_> {
     let shifted = x - reduce::max(x, &[axis]);
     let is_largest = shifted
@@ -31,7 +31,8 @@ pub fn normalize<'g>(
     norm: &Norm,
     x: Expr<'g>,
     axis: usize,
-    [gain, bias]: [Option<Expr<'g>>; 2],
+    gain: Option<Expr<'g>>,
+    bias: Option<Expr<'g>>,
 ) -> Expr<'g> {
     let row_shape: Vec<Dim> = x.shape().into_iter().skip(axis).collect();
     let row = |given: Option<Expr<'g>>, neutral| match given {
@@ -46,7 +47,7 @@ pub fn normalize<'g>(
         .reshape(&x.shape())
 }
 
-/// `x * factor + shift`, with both running along axis 1.
+/// `x * factor + shift`, with one factor and one shift for each channel (axis 1).
 pub fn scale_channels<'g>(x: Expr<'g>, factor: Expr<'g>, shift: Expr<'g>) -> Expr<'g> {
     x * axes::per_channel(factor, x) + axes::per_channel(shift, x)
 }
@@ -61,15 +62,16 @@ pub fn normalize_groups(x: Expr<'_>, groups: usize, eps: f64) -> Expr<'_> {
         },
         x.reshape(&[x.dim(0), groups.into(), row]),
         2,
-        [None, None],
+        None,
+        None,
     )
 }
 
 /// The mean and the variance of each channel of an image.
 pub fn channel_statistics(x: Expr<'_>) -> [Expr<'_>; 2] {
     let others: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();
-    let spread = x - x.mean(&others);
-    [x, spread * spread].map(|values| values.mean(&others).reshape(&[x.dim(1)]))
+    let centered_x = x - x.mean(&others);
+    [x, centered_x * centered_x].map(|values| values.mean(&others).reshape(&[x.dim(1)]))
 }
 
 /// Batch normalization, as one factor and one shift for each channel.

@@ -1,4 +1,4 @@
-//! Combines the entries of axes, which keep a size of 1.
+//! Reductions. The reduced axes keep a size of 1.
 
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, UnaryFn};
 use schwann_ir::{DType, Expr};
@@ -23,8 +23,8 @@ pub fn mean<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     widen(x).mean(axes).cast(x.dtype())
 }
 
-/// The Euclidean length.
-pub fn length<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
+/// The L2 norm.
+pub fn l2_norm<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     let real = as_real(x);
     sum(real * real, axes).unary(UnaryFn::Sqrt).cast(x.dtype())
 }
@@ -34,8 +34,8 @@ pub fn log_sum<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     sum(as_real(x), axes).unary(UnaryFn::Log).cast(x.dtype())
 }
 
-/// Shifts by the largest entry so that no power overflows; but not by an infinity, which would give
-/// NaN.
+/// Log-sum-exp. It shifts by the largest entry so that no exponential overflows; but not by an
+/// infinity, which would give NaN.
 pub fn log_sum_exp<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     let real = as_real(x);
     let largest = max(real, axes);
@@ -54,19 +54,20 @@ fn as_real(x: Expr<'_>) -> Expr<'_> {
     }
 }
 
-/// The first or last position of the extreme entry. NaN counts as extreme, as in NumPy.
-pub fn extreme_place(x: Expr<'_>, axis: usize, extreme: Reduction, takes_last: bool) -> Expr<'_> {
+/// Argmax or argmin: the first or last index of the extreme entry. NaN counts as extreme, as in
+/// NumPy.
+pub fn arg_extreme(x: Expr<'_>, axis: usize, extreme: Reduction, takes_last: bool) -> Expr<'_> {
     let mut is_extreme = x.compare(Comparison::Equal, x.reduce(extreme, &[axis]));
     if x.dtype().is_float() {
         is_extreme = is_extreme.binary(BinaryFn::Or, x.is_nan());
     }
-    let places = axes::align(x.builder().iota(&x.dim(axis)), axis, x.rank());
+    let positions = axes::align(x.builder().iota(&x.dim(axis)), axis, x.rank());
     let pick = if takes_last {
         Reduction::Max
     } else {
         Reduction::Min
     };
     is_extreme
-        .select(places, places.scalar(pick.identity()))
+        .select(positions, positions.scalar(pick.identity()))
         .reduce(pick, &[axis])
 }

@@ -6,21 +6,21 @@ use std::collections::HashMap;
 use schwann_ir::ops::SequenceConstruct;
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Op, Type, Value};
 
-/// The most nodes that are repeated for one value. Exporters cut and reorder a weight in a few
-/// dozen.
-const MAX_REPEATED_NODES: usize = 64;
+/// The most nodes that are rematerialized for one captured value. Exporters slice and reorder a
+/// weight in a few dozen.
+const MAX_REMATERIALIZED_NODES: usize = 64;
 
 /// A region under construction, inside a graph whose values live for `'g`.
 pub struct Region<'r, 'g> {
-    /// That of the region itself.
+    /// The builder of the region's own graph.
     pub builder: &'r Builder,
     passed: RefCell<Vec<Expr<'g>>>,
-    /// By their names and their outer values.
+    /// The region's inputs, by name and outer value.
     inputs: RefCell<HashMap<(String, Value), Expr<'r>>>,
 }
 
 impl<'r, 'g> Region<'r, 'g> {
-    /// One that has read nothing from outside yet.
+    /// A region that has captured nothing yet.
     pub fn new(builder: &'r Builder) -> Self {
         Self {
             builder,
@@ -29,14 +29,13 @@ impl<'r, 'g> Region<'r, 'g> {
         }
     }
 
-    /// `outer` as the region sees it. What follows from weights and constants is derived again
+    /// `outer` as the region sees it. What follows from weights and constants is rematerialized
     /// rather than passed, so that its elements are still known, and a weight is still frozen and
     /// packed once.
     pub fn capture(&self, name: &str, outer: Expr<'g>) -> Expr<'r> {
-        let mut allowance = MAX_REPEATED_NODES;
-        if outer.as_sizes().is_some() || is_empty_sequence(outer) || is_fixed(outer, &mut allowance)
-        {
-            return self.derive(outer);
+        let mut budget = MAX_REMATERIALIZED_NODES;
+        if outer.as_sizes().is_some() || is_empty_sequence(outer) || is_fixed(outer, &mut budget) {
+            return self.rematerialize(outer);
         }
         *self
             .inputs
@@ -48,15 +47,15 @@ impl<'r, 'g> Region<'r, 'g> {
             })
     }
 
-    fn derive(&self, outer: Expr<'g>) -> Expr<'r> {
+    fn rematerialize(&self, outer: Expr<'g>) -> Expr<'r> {
         let (op, operands) = outer
             .definition()
-            .expect("an input is passed, never derived");
+            .expect("an input is passed, never rematerialized");
         self.builder.apply(
             op,
             &operands
                 .into_iter()
-                .map(|operand| self.derive(operand))
+                .map(|operand| self.rematerialize(operand))
                 .collect::<Vec<_>>(),
         )
     }
@@ -67,23 +66,23 @@ impl<'r, 'g> Region<'r, 'g> {
     }
 }
 
-fn is_fixed(value: Expr<'_>, allowance: &mut usize) -> bool {
-    let Some((op, operands)) = value.definition().filter(|_| *allowance > 0) else {
+fn is_fixed(value: Expr<'_>, budget: &mut usize) -> bool {
+    let Some((op, operands)) = value.definition().filter(|_| *budget > 0) else {
         return false;
     };
-    *allowance -= 1;
+    *budget -= 1;
     let is_computed =
         !operands.is_empty() && !op.is_dynamic() && value.ty().static_shape().is_some();
     matches!(op, Op::Const(_) | Op::Param(_))
         || (is_computed
             && operands
                 .into_iter()
-                .all(|operand| is_fixed(operand, allowance)))
+                .all(|operand| is_fixed(operand, budget)))
 }
 
 /// The type of a container. Its tensors have their own sizes, so one symbol that is never bound
 /// stands for all.
-pub fn holding(container: Container, dtype: DType, rank: usize) -> Type {
+pub fn container_type(container: Container, dtype: DType, rank: usize) -> Type {
     Type {
         dtype,
         shape: vec![Dim::symbol("?"); rank],

@@ -10,14 +10,15 @@ use crate::filter::{self, Filter};
 use crate::slice::part;
 use crate::{axes, reduce};
 
-/// Up to this many entries are gathered one by one, so that their weighted sum is a single formula.
+/// Up to this many entries are gathered one by one, so that their weighted sum fuses into one
+/// elementwise kernel.
 const MAX_UNROLLED_TAPS: usize = 4;
 
 /// How one axis changes.
-pub struct Stretch<'g> {
-    /// Which one.
+pub struct AxisResize<'g> {
+    /// The axis.
     pub axis: usize,
-    /// Its size.
+    /// Its size in the input.
     pub from: Dim,
     /// Its new size.
     pub to: Dim,
@@ -30,7 +31,7 @@ pub struct Stretch<'g> {
     pub region: Option<[Expr<'g>; 2]>,
 }
 
-impl<'g> Stretch<'g> {
+impl<'g> AxisResize<'g> {
     /// An axis of `x`, whose scale is the quotient of `ratio`.
     pub fn by_ratio(x: Expr<'g>, axis: usize, to: Dim, ratio: [&Dim; 2]) -> Self {
         let factor = ratio[0]
@@ -61,7 +62,7 @@ impl<'g> Stretch<'g> {
         }
     }
 
-    /// No less than `length` divided by the scale. Rounding has added at most a half to `to`.
+    /// An upper bound on `length` divided by the scale. Rounding has added at most a half to `to`.
     fn bound_in_input(&self, length: &Dim) -> Dim {
         let halves = (&(&self.to + &self.to) - &Dim::ONE).larger(&Dim::ONE);
         (length * &(&self.from + &self.from)).floor_div(&halves) + Dim::ONE
@@ -73,21 +74,21 @@ impl<'g> Stretch<'g> {
 pub enum Mapping {
     /// The outer edges of the first and the last entries meet.
     HalfPixel,
-    /// As `HalfPixel`, about the middle of the axis.
+    /// `HalfPixel`, centred on the middle of the axis.
     HalfPixelSymmetric,
-    /// As `HalfPixel`, but a lone entry lies at 0.
+    /// `HalfPixel`, but a lone entry lies at 0.
     PytorchHalfPixel,
-    /// As `HalfPixel`, but half an entry further.
+    /// `HalfPixel`, but half an entry further.
     TensorFlowHalfPixel,
     /// The centres of the first and the last entries meet.
     AlignCorners,
     /// The centres of the first entries meet.
     Asymmetric,
-    /// As `AlignCorners`, in a region that may reach beyond the input.
+    /// `AlignCorners`, in a region that may reach beyond the input.
     Crop,
 }
 
-/// Which entry a place between two picks.
+/// Which of its two neighbours a fractional coordinate rounds to.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rounding {
     /// The nearer, or else the earlier.
@@ -108,69 +109,71 @@ pub enum Method {
     /// It is one entry of the input.
     Nearest(Rounding),
     /// It is a weighted sum.
-    Blend {
+    Interpolate {
         /// Gives the weights.
         filter: Filter,
         /// Whether the filter widens by as much as the axis shrinks.
         antialias: bool,
-        /// Whether places beyond the ends have no weight, rather than repeat the end.
+        /// Whether coordinates beyond the ends have no weight, rather than repeat the end.
         excludes_outside: bool,
     },
 }
 
 /// A way to resize.
 pub struct Resampler {
-    /// How an entry is made.
+    /// Nearest neighbour or interpolation.
     pub method: Method,
-    /// Where it lies.
+    /// How output coordinates map to input coordinates.
     pub mapping: Mapping,
     /// The value where a region reaches beyond the input.
     pub outside: f64,
 }
 
 impl Resampler {
-    /// `x` with the `stretches`.
-    pub fn apply<'g>(&self, x: Expr<'g>, mut stretches: Vec<Stretch<'g>>) -> Expr<'g> {
-        stretches.retain(|stretch| stretch.factor != Some(1) || stretch.region.is_some());
-        // Inner axes are the dearest to gather from, so they go before the others have grown.
-        stretches.sort_by_key(|stretch| std::cmp::Reverse(stretch.axis));
-        let (repeated, sampled): (Vec<_>, Vec<_>) = stretches
-            .iter()
-            .partition(|stretch| self.only_repeats(stretch));
-        let resampled = match self.method {
-            Method::Nearest(rounding) => sampled
-                .iter()
-                .fold(x, |x, stretch| self.pick(x, stretch, rounding)),
-            Method::Blend { .. } if sampled.is_empty() => x,
-            Method::Blend {
+    /// Resizes the given axes of `x`.
+    pub fn apply<'g>(&self, x: Expr<'g>, mut resizes: Vec<AxisResize<'g>>) -> Expr<'g> {
+        resizes.retain(|resize| resize.factor != Some(1) || resize.region.is_some());
+        // Inner axes are the most expensive to gather from, so they go before the others have
+        // grown.
+        resizes.sort_by_key(|resize| std::cmp::Reverse(resize.axis));
+        let (repeated, sampled): (Vec<_>, Vec<_>) =
+            resizes.iter().partition(|resize| self.only_repeats(resize));
+        let mut result = x;
+        match self.method {
+            Method::Nearest(rounding) => {
+                for resize in &sampled {
+                    result = self.nearest(result, resize, rounding);
+                }
+            }
+            Method::Interpolate { .. } if sampled.is_empty() => {}
+            Method::Interpolate {
                 filter,
                 antialias,
                 excludes_outside,
             } => {
-                let blended = sampled
-                    .iter()
-                    .fold(x.cast(filter::blend_type(x.dtype())), |x, stretch| {
-                        self.blend(x, stretch, filter, antialias, excludes_outside)
-                    });
-                if x.dtype().is_float() {
-                    blended
-                } else {
-                    blended.unary(UnaryFn::Round)
+                result = result.cast(filter::interpolation_type(x.dtype()));
+                for resize in &sampled {
+                    result = self.interpolate(result, resize, filter, antialias, excludes_outside);
                 }
-                .cast(x.dtype())
+                if !x.dtype().is_float() {
+                    result = result.unary(UnaryFn::Round);
+                }
+                result = result.cast(x.dtype());
             }
-        };
-        let cropped = sampled.iter().filter(|stretch| stretch.region.is_some());
-        cropped.fold(repeat(resampled, &repeated), |result, stretch| {
-            let is_inside = is_inside(self.places(stretch, DType::F64), &stretch.from);
-            axes::align(is_inside, stretch.axis, x.rank()).select(result, x.scalar(self.outside))
-        })
+        }
+        result = repeat(result, &repeated);
+        for resize in sampled.iter().filter(|resize| resize.region.is_some()) {
+            let is_inside = is_inside(self.coordinates(resize, DType::F64), &resize.from);
+            result = axes::align(is_inside, resize.axis, x.rank())
+                .select(result, x.scalar(self.outside));
+        }
+        result
     }
 
     /// Whether each entry of the input just appears several times in a row.
-    fn only_repeats(&self, stretch: &Stretch) -> bool {
+    fn only_repeats(&self, resize: &AxisResize) -> bool {
         use {Mapping::*, Rounding::*};
-        let (Method::Nearest(rounding), Some(factor)) = (self.method, stretch.factor) else {
+        let (Method::Nearest(rounding), Some(factor)) = (self.method, resize.factor) else {
             return false;
         };
         match (self.mapping, rounding) {
@@ -181,11 +184,11 @@ impl Resampler {
         }
     }
 
-    /// The place in the input of each entry of the result. Dividing last keeps ties and whole
+    /// The coordinate in the input of each entry of the result. Dividing last keeps ties and whole
     /// numbers exact.
-    fn places<'g>(&self, stretch: &Stretch<'g>, dtype: DType) -> Expr<'g> {
-        let Stretch { from, to, .. } = stretch;
-        let [numerator, denominator] = stretch.scale.map(|term| term.cast(dtype));
+    fn coordinates<'g>(&self, resize: &AxisResize<'g>, dtype: DType) -> Expr<'g> {
+        let AxisResize { from, to, .. } = resize;
+        let [numerator, denominator] = resize.scale.map(|term| term.cast(dtype));
         let builder = numerator.builder();
         let real = |size: &Dim| builder.size(size).cast(dtype);
         let unscale = |length: Expr<'g>| length * denominator / numerator;
@@ -195,7 +198,7 @@ impl Resampler {
         let has_gaps = || real(&gaps.smaller(&Dim::ONE));
         let last = real(&(from - &Dim::ONE));
         let divisor = real(&gaps.larger(&Dim::ONE));
-        match (self.mapping, stretch.region) {
+        match (self.mapping, resize.region) {
             (Mapping::HalfPixel, _) => centers - 0.5,
             (Mapping::HalfPixelSymmetric, _) => {
                 centers - 0.5 + (real(from) - unscale(real(to))) * 0.5
@@ -215,56 +218,59 @@ impl Resampler {
         }
     }
 
-    /// Places are computed in `f64`: here the least error could pick another entry.
-    fn pick<'g>(&self, x: Expr<'g>, stretch: &Stretch<'g>, rounding: Rounding) -> Expr<'g> {
-        let places = self.places(stretch, DType::F64);
+    /// Coordinates are computed in `f64`: here the least error could nearest another entry.
+    fn nearest<'g>(&self, x: Expr<'g>, resize: &AxisResize<'g>, rounding: Rounding) -> Expr<'g> {
+        let coordinates = self.coordinates(resize, DType::F64);
         let rounded = match rounding {
-            Rounding::HalfDown => (places - 0.5).unary(UnaryFn::Ceil),
-            Rounding::HalfUp => (places + 0.5).unary(UnaryFn::Floor),
-            Rounding::Down => places.unary(UnaryFn::Floor),
-            Rounding::Up => places.unary(UnaryFn::Ceil),
+            Rounding::HalfDown => (coordinates - 0.5).unary(UnaryFn::Ceil),
+            Rounding::HalfUp => (coordinates + 0.5).unary(UnaryFn::Floor),
+            Rounding::Down => coordinates.unary(UnaryFn::Floor),
+            Rounding::Up => coordinates.unary(UnaryFn::Ceil),
             Rounding::ByDirection => {
-                let shrinks = stretch.scale[0].compare(Comparison::Less, stretch.scale[1]);
-                shrinks.select(places.unary(UnaryFn::Ceil), places.unary(UnaryFn::Floor))
+                let shrinks = resize.scale[0].compare(Comparison::Less, resize.scale[1]);
+                shrinks.select(
+                    coordinates.unary(UnaryFn::Ceil),
+                    coordinates.unary(UnaryFn::Floor),
+                )
             }
         };
-        x.gather(stretch.axis, filter::clamp(rounded, &stretch.from))
+        x.gather(resize.axis, filter::clamp(rounded, &resize.from))
     }
 
-    fn blend<'g>(
+    fn interpolate<'g>(
         &self,
         x: Expr<'g>,
-        stretch: &Stretch<'g>,
+        resize: &AxisResize<'g>,
         filter: Filter,
         antialias: bool,
         excludes_outside: bool,
     ) -> Expr<'g> {
         let radius = Dim::from(filter.radius());
         let radius = if antialias {
-            stretch.bound_in_input(&radius).larger(&radius)
+            resize.bound_in_input(&radius).larger(&radius)
         } else {
             radius
         };
-        let (taps, mut offsets) = filter::neighbours(self.places(stretch, x.dtype()), &radius);
+        let (taps, mut offsets) = filter::neighbours(self.coordinates(resize, x.dtype()), &radius);
         if antialias {
             offsets = offsets
-                * (stretch.scale[0] / stretch.scale[1])
+                * (resize.scale[0] / resize.scale[1])
                     .cast(x.dtype())
                     .min(x.scalar(1.0));
         }
         let mut weights = filter.weight(offsets);
         if excludes_outside {
-            weights = is_inside(taps, &stretch.from).select(weights, x.scalar(0.0));
+            weights = is_inside(taps, &resize.from).select(weights, x.scalar(0.0));
         }
         if antialias || excludes_outside {
             weights = weights / reduce::sum(weights, &[1]);
         }
-        weighted_sum(x, stretch.axis, filter::clamp(taps, &stretch.from), weights)
+        weighted_sum(x, resize.axis, filter::clamp(taps, &resize.from), weights)
     }
 }
 
-fn is_inside<'g>(places: Expr<'g>, size: &Dim) -> Expr<'g> {
-    places.compare(Comparison::Equal, filter::clamp(places, size))
+fn is_inside<'g>(coordinates: Expr<'g>, size: &Dim) -> Expr<'g> {
+    coordinates.compare(Comparison::Equal, filter::clamp(coordinates, size))
 }
 
 /// `taps` and `weights` have a row for each entry of the new `axis`.
@@ -284,17 +290,17 @@ fn weighted_sum<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>, weights: Expr<'g>)
 }
 
 /// Repeats entries along all the axes with one copy.
-fn repeat<'g>(x: Expr<'g>, stretches: &[&Stretch<'g>]) -> Expr<'g> {
+fn repeat<'g>(x: Expr<'g>, resizes: &[&AxisResize<'g>]) -> Expr<'g> {
     let mut spaced = Vec::new();
     let mut repeated = Vec::new();
     let mut merged = Vec::new();
     for (axis, size) in x.shape().into_iter().enumerate() {
         spaced.push(size.clone());
         repeated.push(size.clone());
-        match stretches
+        match resizes
             .iter()
-            .find(|stretch| stretch.axis == axis)
-            .and_then(|stretch| stretch.factor)
+            .find(|resize| resize.axis == axis)
+            .and_then(|resize| resize.factor)
         {
             Some(factor) => {
                 spaced.push(Dim::ONE);

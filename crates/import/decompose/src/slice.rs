@@ -1,4 +1,4 @@
-//! Cuts and extends axes.
+//! Slices and pads axes.
 
 use schwann_ir::ops::{BinaryFn, UnaryFn};
 use schwann_ir::{Dim, Expr, MAX_SIZE};
@@ -40,34 +40,33 @@ pub fn extend<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim, border: B
     }
     let builder = x.builder();
     let size = x.dim(axis);
-    let places = builder.iota(&(&(before + &size) + after)) - builder.size(before);
+    let positions = builder.iota(&(&(before + &size) + after)) - builder.size(before);
     let last = builder.size(&(&size - &Dim::ONE));
     let sources = match border {
-        Border::Edge => places.max(places.scalar(0.0)).min(last),
+        Border::Edge => positions.max(positions.scalar(0.0)).min(last),
         // A negative remainder counts from the end, as it should here.
-        Border::Wrap => places.binary(BinaryFn::Rem, builder.size(&size)),
+        Border::Wrap => positions.binary(BinaryFn::Rem, builder.size(&size)),
         Border::Reflect => {
             let period = (last * 2.0).max(last.scalar(1.0));
-            let phase = places.unary(UnaryFn::Abs).binary(BinaryFn::Rem, period);
+            let phase = positions.unary(UnaryFn::Abs).binary(BinaryFn::Rem, period);
             phase.min(period - phase)
         }
     };
     x.gather(axis, sources)
 }
 
-/// As [`part`], with a start and a length for each axis from `first` on. Entries outside `x` are
+/// Slices each axis from `first` on by a start and a length. Entries outside `x` are
 /// zeros.
-pub fn excerpt<'g>(x: Expr<'g>, first: usize, spans: &[(Dim, Dim)]) -> Expr<'g> {
-    let [mut before, mut after] =
-        [(); 2].map(|()| vec![Dim::ZERO; x.rank().max(first + spans.len())]);
+pub fn padded_slice<'g>(x: Expr<'g>, first: usize, spans: &[(Dim, Dim)]) -> Expr<'g> {
+    let mut before = vec![Dim::ZERO; x.rank().max(first + spans.len())];
+    let mut after = before.clone();
     for (axis, (start, len)) in (first..).zip(spans) {
         before[axis] = (-start).larger(&Dim::ZERO);
         after[axis] = (start + len - x.dim(axis)).larger(&Dim::ZERO);
     }
-    let padded = x.pad(&before, &after, 0.0);
-    (first..)
-        .zip(spans)
-        .fold(padded, |x, (axis, (start, len))| {
-            part(x, axis, &(start + &before[axis]), len)
-        })
+    let mut result = x.pad(&before, &after, 0.0);
+    for (axis, (start, len)) in (first..).zip(spans) {
+        result = part(result, axis, &(start + &before[axis]), len);
+    }
+    result
 }

@@ -24,7 +24,7 @@ impl Symbols {
         self.fresh(&format!("{role}.{}", self.count())).into()
     }
 
-    /// Whether one has this name.
+    /// Whether a symbol has this name.
     pub fn has(&self, name: &str) -> bool {
         self.0.borrow().contains_key(name)
     }
@@ -56,7 +56,7 @@ pub fn unused_name(wanted: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let mut free = 1;
     while is_taken(&numbered(free)) {
         taken = free;
-        free = 2 * free;
+        free *= 2;
     }
     while free - taken > 1 {
         let middle = taken.midpoint(free);

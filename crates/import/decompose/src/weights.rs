@@ -24,13 +24,12 @@ impl Weights {
 
     /// `tensor` as a constant if it is small, else as a weight that is named after `name`.
     pub fn define<'g>(&mut self, builder: &'g Builder, name: &str, tensor: Tensor) -> Expr<'g> {
-        if tensor.len()
-            <= if tensor.dtype().is_float() {
-                MAX_INLINE_FLOATS
-            } else {
-                MAX_INLINE_INTEGERS
-            }
-        {
+        let max_inline = if tensor.dtype().is_float() {
+            MAX_INLINE_FLOATS
+        } else {
+            MAX_INLINE_INTEGERS
+        };
+        if tensor.len() <= max_inline {
             return builder.constant(tensor);
         }
         // Two branches may each have their own tensor of one name.

@@ -9,17 +9,17 @@ use crate::{axes, widen};
 pub const FIRST_SPATIAL: usize = 2;
 
 /// How a window moves along one spatial axis.
-pub struct Slide {
+pub struct WindowAxis {
     /// The entries of the window, at least 1.
     pub size: usize,
     /// The distance between windows, at least 1.
     pub stride: usize,
     /// The distance between the entries of a window, at least 1.
     pub dilation: usize,
-    /// Before and after the axis.
+    /// The padding before and after the axis.
     pub padding: [Dim; 2],
     /// Whether a last window may hang over the edge of the padding.
-    pub overhangs: bool,
+    pub ceil_mode: bool,
 }
 
 /// How a window moves. The padding is given for every axis, the rest for the spatial ones.
@@ -33,23 +33,26 @@ pub struct Window {
     after_with_overhang: Vec<Dim>,
 }
 
-impl FromIterator<Slide> for Window {
-    fn from_iter<I: IntoIterator<Item = Slide>>(slides: I) -> Self {
-        let [mut before, mut after, mut after_with_overhang] =
-            [(); 3].map(|()| vec![Dim::ZERO; FIRST_SPATIAL]);
-        let [mut sizes, mut strides, mut dilations] = [(); 3].map(|()| Vec::new());
-        for Slide {
-            size,
-            stride,
-            dilation,
-            padding: [front, back],
-            overhangs,
-        } in slides
-        {
+impl FromIterator<WindowAxis> for Window {
+    fn from_iter<I: IntoIterator<Item = WindowAxis>>(slides: I) -> Self {
+        let mut before = vec![Dim::ZERO; FIRST_SPATIAL];
+        let mut after = before.clone();
+        let mut after_with_overhang = before.clone();
+        let mut sizes = Vec::new();
+        let mut strides = Vec::new();
+        let mut dilations = Vec::new();
+        for slide in slides {
+            let WindowAxis {
+                size,
+                stride,
+                dilation,
+                padding: [front, back],
+                ceil_mode,
+            } = slide;
             // `stride - 1` more entries round the count up; at most `reach` let no window start
             // behind the input.
             let reach = Dim::from((size - 1) * dilation);
-            let room = if overhangs {
+            let room = if ceil_mode {
                 (&back + &Dim::from(stride - 1)).smaller(&reach)
             } else {
                 back.clone()
@@ -87,16 +90,16 @@ impl Window {
     }
 
     /// The largest entry of each window.
-    pub fn largest<'g>(&self, x: Expr<'g>) -> Expr<'g> {
+    pub fn max_pool<'g>(&self, x: Expr<'g>) -> Expr<'g> {
         self.pool(self.pad(x, f64::NEG_INFINITY), Reduction::Max)
     }
 
     /// The flat position in `x` of the first largest entry of each window.
-    pub fn places_of_largest<'g>(&self, x: Expr<'g>) -> Expr<'g> {
+    pub fn max_pool_indices<'g>(&self, x: Expr<'g>) -> Expr<'g> {
         let entries = self.slide(self.pad(x, f64::NEG_INFINITY));
         let is_largest = entries.compare(
             Comparison::Equal,
-            axes::align(self.largest(x), 0, entries.rank()),
+            axes::align(self.max_pool(x), 0, entries.rank()),
         );
         let flat = x.builder().iota(&x.ty().count());
         let positions = self.slide(self.pad(flat.reshape(&x.shape()), f64::INFINITY));
@@ -107,12 +110,12 @@ impl Window {
     }
 
     /// The sum of each window.
-    pub fn sums<'g>(&self, x: Expr<'g>) -> Expr<'g> {
+    pub fn sum_pool<'g>(&self, x: Expr<'g>) -> Expr<'g> {
         self.pool(self.pad(x, 0.0), Reduction::Sum)
     }
 
     /// The mean of each window. The overhang of a last window is never counted.
-    pub fn means<'g>(&self, input: Expr<'g>, counts_padding: bool) -> Expr<'g> {
+    pub fn average_pool<'g>(&self, input: Expr<'g>, counts_padding: bool) -> Expr<'g> {
         let x = widen(input);
         let mut counted = input.shape();
         let mut before = self.before.clone();
@@ -121,7 +124,8 @@ impl Window {
         if counts_padding {
             for axis in FIRST_SPATIAL..counted.len() {
                 counted[axis] = &(&counted[axis] + &self.before[axis]) + &self.after[axis];
-                (before[axis], after[axis]) = (Dim::ZERO, &after[axis] - &self.after[axis]);
+                before[axis] = Dim::ZERO;
+                after[axis] = &after[axis] - &self.after[axis];
             }
         }
         let counts = if before.iter().chain(&after).all(|amount| amount.is(0)) {
@@ -132,7 +136,7 @@ impl Window {
                 Reduction::Sum,
             )
         };
-        (self.sums(x) / counts).cast(input.dtype())
+        (self.sum_pool(x) / counts).cast(input.dtype())
     }
 
     fn pad<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {

@@ -1,4 +1,5 @@
-//! Tells a whole model from whatever else a download may have left.
+//! Decodes a model, and recognizes the usual failed downloads: truncated files, LFS pointers and
+//! web pages.
 
 use std::collections::HashMap;
 
@@ -84,7 +85,7 @@ impl Model {
     }
 }
 
-/// The one spelling of a domain.
+/// The canonical name of a domain.
 pub fn domain(name: &str) -> &str {
     if name.is_empty() {
         STANDARD_DOMAIN

@@ -96,7 +96,7 @@ impl Inliner<'_> {
         self.calls += 1;
         self.active.push(function);
         let prefix = format!("{}#{}/", function.name, self.calls);
-        let mut call = Call {
+        let mut call = FunctionCall {
             function,
             node: &node,
             prefix,
@@ -113,10 +113,10 @@ impl Inliner<'_> {
 }
 
 /// One call, which turns the names and attribute references of a function into those of its caller.
-struct Call<'a> {
+struct FunctionCall<'a> {
     function: &'a FunctionProto,
     node: &'a NodeProto,
-    /// Sets the function's own names apart.
+    /// Makes the function's local names unique.
     prefix: String,
     /// The caller's names for the function's inputs and outputs.
     names: HashMap<&'a str, &'a str>,
@@ -124,7 +124,7 @@ struct Call<'a> {
     bytes: usize,
 }
 
-impl Call<'_> {
+impl FunctionCall<'_> {
     fn body(&mut self) -> Outcome<Vec<NodeProto>> {
         let function = self.function;
         let node = self.node;

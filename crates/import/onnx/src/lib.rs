@@ -10,10 +10,10 @@
 #![forbid(unsafe_code)]
 
 mod analysis;
-mod census;
 mod error;
 mod file;
 mod function;
+mod limits;
 mod model;
 mod node;
 mod ops;
@@ -45,8 +45,8 @@ pub fn import_bytes(model: Bytes, folder: Option<&Path>) -> Result<Module, Impor
     import_with(model, folder, &Operators::default(), &BTreeSet::new())
 }
 
-/// Like [`import_bytes`], with custom `operators`. The inputs among [`Module::defaults`] that are
-/// `overridden` lose their defaults.
+/// Imports a serialized model that may use custom `operators`. The inputs among
+/// [`Module::defaults`] that are `overridden` lose their defaults.
 pub fn import_with(
     model: Bytes,
     folder: Option<&Path>,
@@ -103,7 +103,7 @@ fn open(path: &Path, operators: &Operators) -> Result<file::Model, ImportError> 
 }
 
 fn decode(bytes: Bytes, path: Option<&Path>) -> Result<file::Model, ImportError> {
-    census::check(&bytes).map_err(ImportError::BeyondLimits)?;
+    limits::check(&bytes).map_err(ImportError::BeyondLimits)?;
     file::decode(bytes).map_err(|reason| ImportError::NotAModel {
         path: path.map(Into::into),
         reason,

@@ -142,73 +142,64 @@ impl<'g> Node<'_, 'g> {
         Ok(input.as_sizes().or_else(stored))
     }
 
-    /// The elements of an input that holds sizes. Those that depend on data are measured, and
-    /// cannot be negative.
+    /// The elements of an input that holds sizes. Those that depend on data are bound to new
+    /// symbols at run time, and cannot be negative.
     pub fn sizes(&self, index: usize) -> Outcome<Vec<Dim>> {
         self.known_sizes(index)?
-            .map_or_else(|| self.measure(self.input(index)?), Ok)
+            .map_or_else(|| self.bind_dims(self.input(index)?), Ok)
     }
 
-    /// As [`Node::sizes`], for numbers of either sign.
+    /// The elements of an input as symbolic dims of either sign.
     pub fn offsets(&self, index: usize) -> Outcome<Vec<Dim>> {
         self.known_sizes(index)?
-            .map_or_else(|| self.measure_signed(self.input(index)?), Ok)
+            .map_or_else(|| self.bind_signed_dims(self.input(index)?), Ok)
     }
 
     /// Sizes that equal the elements of `values`: new symbols, where they depend on data.
-    pub fn measure(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
+    pub fn bind_dims(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
         let count = crate::ops::length(values)?;
         let known = known_entries(values);
-        let sizes: Vec<Dim> = (0..count)
-            .map(|entry| {
-                known
-                    .get(entry)
-                    .cloned()
-                    .flatten()
-                    .unwrap_or_else(|| self.fresh_size(0, entry))
-            })
-            .collect();
-        let unknown: Vec<usize> = (0..count)
-            .filter(|&entry| known.get(entry).is_none_or(Option::is_none))
-            .collect();
-        if !unknown.is_empty() {
-            let places = self.builder.sizes(
-                &unknown
-                    .iter()
-                    .map(|&entry| entry.into())
-                    .collect::<Vec<_>>(),
-            );
-            let measure = BindDims {
-                sizes: unknown.iter().map(|&entry| sizes[entry].clone()).collect(),
-            };
-            self.builder.apply_all(
-                measure,
-                &[values
-                    .reshape(&[count.into()])
-                    .cast(DType::I64)
-                    .gather(0, places)],
-            );
+        let mut sizes = Vec::new();
+        let mut unknown_entries = Vec::new();
+        let mut symbols = Vec::new();
+        for entry in 0..count {
+            if let Some(Some(size)) = known.get(entry) {
+                sizes.push(size.clone());
+                continue;
+            }
+            let symbol = self.fresh_size(0, entry);
+            unknown_entries.push(Dim::from(entry));
+            symbols.push(symbol.clone());
+            sizes.push(symbol);
+        }
+        if !symbols.is_empty() {
+            let indices = self.builder.sizes(&unknown_entries);
+            let unknown = values
+                .reshape(&[count.into()])
+                .cast(DType::I64)
+                .gather(0, indices);
+            self.builder
+                .apply_all(BindDims { sizes: symbols }, &[unknown]);
         }
         Ok(sizes)
     }
 
-    /// As [`Node::measure`], for a tensor of one element.
-    pub fn measure_one(&self, value: Expr<'g>) -> Outcome<Dim> {
+    /// The dim that equals the one element of `value`: a new symbol, if it depends on data.
+    pub fn bind_dim(&self, value: Expr<'g>) -> Outcome<Dim> {
         Ok(self
-            .measure(value.reshape(&[Dim::ONE]))?
+            .bind_dims(value.reshape(&[Dim::ONE]))?
             .pop()
             .unwrap_or_default())
     }
 
-    /// As [`Node::measure`], for numbers of either sign. Those beyond every size are moved to the
-    /// nearest.
-    pub fn measure_signed(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
+    /// Dims of either sign that equal the elements of `values`, clamped to [`MAX_SIZE`].
+    pub fn bind_signed_dims(&self, values: Expr<'g>) -> Outcome<Vec<Dim>> {
         let known = known_entries(values);
         let values = values.reshape(&[values.ty().count()]).cast(DType::I64);
         let values = values
             .max(values.scalar(-MAX_SIZE as f64))
             .min(values.scalar(MAX_SIZE as f64));
-        let parts = self.measure(
+        let parts = self.bind_dims(
             self.builder
                 .concat(&[values, -values], 0)
                 .max(values.scalar(0.0)),
@@ -245,7 +236,7 @@ impl<'g> Node<'_, 'g> {
         Ok(self.known_constants(index)?.is_none().then_some(input))
     }
 
-    /// As [`Node::constants`], for an input that may be absent.
+    /// The elements of an input that has to be constant if it is present.
     pub fn optional_constants(&self, index: usize) -> Outcome<Option<Vec<i64>>> {
         self.optional_input(index)
             .map(|_| self.constants(index))

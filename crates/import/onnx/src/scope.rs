@@ -21,7 +21,7 @@ pub struct Shared<'m> {
     pub symbols: Symbols,
     operators: &'m Operators,
     /// How many more nodes may be lowered.
-    allowance: Cell<usize>,
+    budget: Cell<usize>,
 }
 
 /// A loop's body is lowered again when a carried size changes, which compounds in nested loops.
@@ -29,13 +29,13 @@ const MAX_RELOWERED_NODES: usize = 200_000;
 
 impl<'m> Shared<'m> {
     pub fn new(model: &'m Model, store: Store, operators: &'m Operators) -> Self {
-        let allowance = Cell::new(4 * model.all_nodes().len() + MAX_RELOWERED_NODES);
+        let budget = Cell::new(4 * model.all_nodes().len() + MAX_RELOWERED_NODES);
         Self {
             model,
             store: RefCell::new(store),
             symbols: Symbols::default(),
             operators,
-            allowance,
+            budget,
         }
     }
 }
@@ -107,10 +107,10 @@ impl<'m, 'g> Scope<'m, 'g> {
     }
 
     fn lower_node(&mut self, proto: &'m NodeProto, opset: i64) -> Outcome<()> {
-        let allowance = self.shared.allowance.get().checked_sub(1);
+        let budget = self.shared.budget.get().checked_sub(1);
         self.shared
-            .allowance
-            .set(allowance.ok_or("loops whose carried sizes change are nested too deeply")?);
+            .budget
+            .set(budget.ok_or("loops whose carried sizes change are nested too deeply")?);
         self.builder.set_origin(proto.label());
         let node = Node::new(self, proto, opset)?;
         let results = match self

@@ -13,7 +13,7 @@ pub enum ImportError {
     Unreadable {
         /// The file.
         path: PathBuf,
-        /// What the system said.
+        /// The I/O error.
         error: std::io::Error,
     },
     /// The file has the binary form of MLIR.

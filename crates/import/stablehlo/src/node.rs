@@ -10,8 +10,8 @@ use crate::error::{Outcome, ensure};
 use crate::scope::{Body, Scope, Shared};
 use crate::syntax::{Attribute, Declared, Operation, lookup};
 
-/// They allow a faster or a less exact result, which is not taken up, or describe a calling
-/// convention.
+/// Attributes that are ignored: they only permit a faster or less exact result, or describe a
+/// calling convention.
 const HINTS: [&str; 14] = [
     "api_version",
     "has_side_effect",
@@ -55,8 +55,8 @@ impl<'n, 'g> Node<'n, 'g> {
         })
     }
 
-    /// Makes this the source of the next nodes.
-    pub fn claim_origin(&self) {
+    /// Makes this operation the origin of the next IR nodes.
+    pub fn set_origin(&self) {
         let name = self
             .shared
             .program
@@ -97,9 +97,9 @@ impl<'n, 'g> Node<'n, 'g> {
         Ok(shape.into_iter().map(Dim::from).collect())
     }
 
-    /// The elements of an integer vector as sizes. Those that depend on data are measured in each
-    /// run.
-    pub fn measure(&self, vector: Expr<'g>) -> Outcome<Vec<Dim>> {
+    /// The elements of an integer vector as sizes. Those that depend on data are bound to new
+    /// symbols in each run.
+    pub fn bind_dims(&self, vector: Expr<'g>) -> Outcome<Vec<Dim>> {
         if let Some(sizes) = vector.as_sizes() {
             return Ok(sizes);
         }
@@ -124,7 +124,7 @@ impl<'n, 'g> Node<'n, 'g> {
     /// The shape of the result, whose free sizes are in `vector`.
     pub fn dynamic_shape(&self, vector: Expr<'g>) -> Outcome<Vec<Dim>> {
         let declared = &self.result()?.shape;
-        let sizes = self.static_shape().or_else(|_| self.measure(vector))?;
+        let sizes = self.static_shape().or_else(|_| self.bind_dims(vector))?;
         ensure!(
             sizes.len() == declared.len(),
             "expected {} sizes, found {}",

@@ -91,7 +91,7 @@ impl<'p, 'g> Scope<'p, 'g> {
     fn lower(&mut self, operation: &'p Operation<'p>) -> Outcome<()> {
         self.shared.spend(1 + operation.operands.len())?;
         let node = Node::new(self, operation)?;
-        node.claim_origin();
+        node.set_origin();
         let results = ops::find(operation.name).ok_or(UNSUPPORTED)?.apply(&node);
         // A type error comes first: whatever else went wrong may be due to the placeholders that
         // followed it.

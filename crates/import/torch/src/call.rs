@@ -6,7 +6,7 @@
 
 use std::cell::Cell;
 
-use schwann_decompose::random::Draws;
+use schwann_decompose::random::RandomSource;
 use schwann_decompose::symbols::Symbols;
 use schwann_decompose::{Outcome, axes, ensure};
 use schwann_ir::{Builder, DType, Dim, Expr, MAX_SIZE, Type};
@@ -18,7 +18,7 @@ pub struct Call<'n, 'g> {
     node: &'n Node,
     scope: &'n Scope<'g>,
     pub builder: &'g Builder,
-    /// At least one.
+    /// The declared types of the results; at least one.
     results: Vec<Type>,
     is_read: Vec<Cell<bool>>,
 }
@@ -61,7 +61,7 @@ impl<'n, 'g> Call<'n, 'g> {
         self.scope.symbols
     }
 
-    pub fn draws(&self) -> Outcome<&'n Draws<'g>> {
+    pub fn draws(&self) -> Outcome<&'n RandomSource<'g>> {
         self.scope
             .draws
             .as_ref()
@@ -82,13 +82,13 @@ impl<'n, 'g> Call<'n, 'g> {
     }
 
     fn optional(&self, name: &str) -> Option<&'n Value> {
-        let place = self
+        let position = self
             .node
             .arguments
             .iter()
             .position(|argument| argument.name == name)?;
-        self.is_read[place].set(true);
-        Some(&self.node.arguments[place].value).filter(|value| !matches!(value, Value::None))
+        self.is_read[position].set(true);
+        Some(&self.node.arguments[position].value).filter(|value| !matches!(value, Value::None))
     }
 
     /// What `read` makes of an argument that may be `None`.
@@ -131,7 +131,7 @@ impl<'g> Call<'_, 'g> {
         &self.results
     }
 
-    /// That of the first.
+    /// The shape of the first result.
     pub fn shape(&self) -> &[Dim] {
         &self.results[0].shape
     }
@@ -147,8 +147,8 @@ impl<'g> Call<'_, 'g> {
         self.results[0].dtype
     }
 
-    /// The type to compute it in. As in PyTorch, 16-bit floats are rounded once; and booleans have
-    /// no arithmetic.
+    /// The element type to compute the result in. As in PyTorch, 16-bit floats are rounded once;
+    /// and booleans have no arithmetic.
     pub fn arithmetic(&self) -> DType {
         match self.dtype() {
             DType::Bool => DType::I64,

@@ -62,7 +62,7 @@ pub fn import(text: &str, weights: Vec<(Name, Tensor)>) -> Result<Module, Import
     })
 }
 
-/// For each node of the graph `text`, why it cannot be imported, if it cannot. Nodes are tried one
+/// For each node of the graph `text`, the reason if it cannot be imported. Nodes are tried one
 /// by one, so no verdict depends on another.
 pub fn obstacles(text: &str) -> Result<Vec<Option<String>>, ImportError> {
     let program = Program::parse(text)?;

@@ -11,7 +11,7 @@ use crate::ImportError;
 
 #[derive(Deserialize)]
 pub struct Program {
-    /// Of every tensor, by its name.
+    /// The type of every tensor, by its name.
     types: HashMap<String, Declared>,
     pub inputs: Vec<Input>,
     /// The weights that may change, each with the type that it is stored in.
@@ -36,7 +36,7 @@ pub struct Output {
 
 #[derive(Deserialize)]
 pub struct Condition {
-    /// It is positive where the condition holds.
+    /// A size that is positive where the condition holds.
     pub margin: Size,
     pub message: String,
 }
@@ -50,7 +50,8 @@ pub struct Declared {
 #[derive(Deserialize)]
 pub struct Input {
     pub name: String,
-    /// Numbers and symbols. Its type has what those must equal.
+    /// Its sizes as plain numbers and symbols. Its declared type holds the expressions that they
+    /// must equal.
     pub shape: Vec<Size>,
     /// Its axes in the order in which they are passed, unless that is their own.
     pub order: Option<Vec<usize>>,
@@ -64,7 +65,7 @@ pub struct Node {
     pub origin: String,
     pub arguments: Vec<Argument>,
     pub results: Vec<Declared>,
-    /// The names of the results that are used, by their places.
+    /// The names of the results that are used, by their positions.
     pub names: Vec<(usize, String)>,
 }
 
@@ -123,7 +124,7 @@ impl Declared {
 }
 
 impl Value {
-    /// The names of those in it.
+    /// The names of the tensors in this value.
     pub fn tensors(&self) -> Vec<&str> {
         match self {
             Self::Tensor(name) => vec![name],

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use schwann_decompose::math::is_positive;
-use schwann_decompose::random::{Draws, KEY};
+use schwann_decompose::random::{KEY, RandomSource};
 use schwann_decompose::slice::part;
 use schwann_decompose::symbols::Symbols;
 use schwann_decompose::{Outcome, ensure};
@@ -18,7 +18,7 @@ pub struct Scope<'g> {
     program: &'g Program,
     pub builder: &'g Builder,
     pub symbols: &'g Symbols,
-    pub draws: Option<Draws<'g>>,
+    pub draws: Option<RandomSource<'g>>,
     values: HashMap<String, Expr<'g>>,
 }
 
@@ -59,9 +59,12 @@ impl<'g> Scope<'g> {
         self.builder.check().map_err(|error| error.0)
     }
 
-    /// It must follow the other inputs.
+    /// Adds the RNG key input, which must come after the other inputs.
     pub fn define_key(&mut self) {
-        self.draws = self.program.draws.then(|| Draws::new(self.builder, KEY, 0));
+        self.draws = self
+            .program
+            .draws
+            .then(|| RandomSource::new(self.builder, KEY, 0));
     }
 
     pub fn define_variable(&mut self, name: &str, stored: &Declared) -> Outcome<()> {
@@ -95,7 +98,7 @@ impl<'g> Scope<'g> {
         Ok(())
     }
 
-    /// The update of a variable has the type that this is stored in.
+    /// The value of an output. The update of a variable is cast to the variable's storage type.
     fn output(&self, output: &Output) -> Outcome<Expr<'g>> {
         let value = self.get(&output.value)?;
         let value = output
@@ -129,7 +132,7 @@ impl<'g> Scope<'g> {
         for name in &self.program.assertions {
             all.push(self.get(name)?);
         }
-        // Those about constants have been checked by folding.
+        // Assertions about constants have been checked by folding.
         all.retain(|passed| passed.as_const().is_none());
         Ok(all.into_iter().reduce(|a, b| a.binary(BinaryFn::And, b)))
     }
@@ -164,10 +167,10 @@ impl<'g> Scope<'g> {
         self.builder.check().map_err(|error| error.0)?;
         let results = results?;
         let declared = call.finish()?;
-        for (place, name) in &node.names {
-            let pair = results.get(*place).zip(declared.get(*place));
+        for (position, name) in &node.names {
+            let pair = results.get(*position).zip(declared.get(*position));
             let (&result, declared) =
-                pair.ok_or_else(|| format!("its result {place} is not supported"))?;
+                pair.ok_or_else(|| format!("its result {position} is not supported"))?;
             self.define(name, conform(result, declared)?);
         }
         self.builder.check().map_err(|error| error.0)

@@ -1,7 +1,7 @@
 //! Sums the shares that a value's readers give it.
 
 use schwann_decompose::axes;
-use schwann_decompose::slice::excerpt;
+use schwann_decompose::slice::padded_slice;
 use schwann_ir::ops::Slice;
 use schwann_ir::{Dim, Expr};
 
@@ -65,9 +65,9 @@ pub(crate) fn spread<'g>(mut part: Expr<'g>, slice: &Slice, size: &Dim) -> Expr<
     }
     if !gap.is(1) && !slice.len.is(1) {
         part = axes::merge(
-            excerpt(part.unsqueeze(axis + 1), axis + 1, &[(Dim::ZERO, gap)]),
+            padded_slice(part.unsqueeze(axis + 1), axis + 1, &[(Dim::ZERO, gap)]),
             axis..axis + 2,
         );
     }
-    excerpt(part, axis, &[(-&start, size.clone())])
+    padded_slice(part, axis, &[(-&start, size.clone())])
 }

@@ -1,6 +1,6 @@
 //! From gradients to the next values of the variables.
 
-use schwann_decompose::random::Draws;
+use schwann_decompose::random::RandomSource;
 use schwann_decompose::reduce::sum;
 use schwann_decompose::{axes, widen};
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
@@ -257,7 +257,7 @@ impl<'o, 'g> Updater<'o, 'g> {
         );
         // Ranks that have the same elements draw the same numbers.
         let draws = || {
-            Draws::new(
+            RandomSource::new(
                 self.builder,
                 ROUNDING,
                 recipe.groups.range(..name.clone()).count(),
@@ -290,7 +290,7 @@ impl<'o, 'g> Updater<'o, 'g> {
 
 /// One of the two `bfloat16` around `x`, with `x` as the expected value. Rounding to the nearest
 /// would lose every update that is below half a unit.
-fn rounded_at_random<'g>(x: Expr<'g>, draws: Draws<'g>) -> Expr<'g> {
+fn rounded_at_random<'g>(x: Expr<'g>, draws: RandomSource<'g>) -> Expr<'g> {
     /// Times a number, this is 0.6 to 1.2 of the distance to either neighbour, and so rounds to
     /// that neighbour.
     const TO_NEIGHBOUR: f64 = 0.6 / 128.0;

@@ -3,7 +3,7 @@
 use schwann_ir::ops::Softmax;
 use schwann_ir::{DType, Dim, Expr};
 
-use super::heads::{self, Heads, shape_of};
+use super::multi_head::{self, Heads, shape_of};
 use super::region::Subgraph;
 use super::slice::part;
 use super::widen;
@@ -17,7 +17,7 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let operand = |index, count| {
         node.allow(&[count]);
         if is_merged {
-            heads::split(node.input(index)?, &heads::count(node, count)?)
+            multi_head::split(node.input(index)?, &multi_head::count(node, count)?)
         } else {
             node.input(index)
         }
@@ -45,28 +45,34 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         add_mask(node, &mut heads, mask, &keys.dim(2));
     }
     let mut first_query = node.builder.size(&past_len);
-    if let Some(lengths) = node.optional_input(6).map(heads::per_batch) {
+    if let Some(lengths) = node.optional_input(6).map(multi_head::per_batch) {
         ensure!(
             node.optional_input(4).is_none(),
             "`nonpad_kv_seqlen` cannot be combined with past keys"
         );
-        heads.keep(heads.key_places(), lengths - 1.0);
+        heads.keep(heads.key_positions(), lengths - 1.0);
         first_query = lengths - node.builder.size(&queries.dim(2));
     }
     if node.flag("is_causal", false)? {
-        heads.hide_future(first_query);
+        heads.mask_causally(first_query);
     }
     if let Some(reach) = window(node, "left_window_size")? {
-        heads.keep(heads.query_places(first_query) - reach, heads.key_places());
+        heads.keep(
+            heads.query_positions(first_query) - reach,
+            heads.key_positions(),
+        );
     }
     if let Some(reach) = window(node, "right_window_size")? {
-        heads.keep(heads.key_places() - reach, heads.query_places(first_query));
+        heads.keep(
+            heads.key_positions() - reach,
+            heads.query_positions(first_query),
+        );
     }
 
     let result = heads.attend().cast(queries.dtype());
     let mut results = vec![
         if is_merged {
-            heads::merge(result)
+            multi_head::merge(result)
         } else {
             result
         },
@@ -93,7 +99,7 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
 }
 
 /// FlexAttention: subgraphs may change the scores before the softmax, and the weights after it.
-pub fn flexible<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn flex_attention<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let operands = [node.input(0)?, node.input(1)?, node.input(2)?];
     let precision = node
         .optional_int("softmax_precision")?
@@ -115,8 +121,8 @@ pub fn flexible<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     )?))
 }
 
-/// Puts the past keys and values, inputs `index` and the next, before the new ones. Also gives
-/// their number.
+/// Appends the new keys and values to the KV cache in inputs `index` and `index + 1`. Also gives
+/// the number of past tokens.
 pub fn after_past<'g>(
     node: &Node<'_, 'g>,
     index: usize,
@@ -161,7 +167,7 @@ pub fn rotary_embedding<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     node.allow(&["num_heads"]);
     let x = node.input(0)?;
     let heads = if x.rank() == 3 {
-        heads::split(x, &heads::count(node, "num_heads")?)?
+        multi_head::split(x, &multi_head::count(node, "num_heads")?)?
     } else {
         x
     };
@@ -176,21 +182,21 @@ pub fn rotary_embedding<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let angles = [look_up(node.input(1)?), look_up(node.input(2)?)];
     let rotated = rotate(heads, &width, angles, node.flag("interleaved", false)?)?;
     Ok(if x.rank() == 3 {
-        heads::merge(rotated)
+        multi_head::merge(rotated)
     } else {
         rotated
     })
 }
 
-/// Turns pairs among the first `width` entries of each head. Cosines and sines are
-/// `[batch, tokens, width / 2]`.
+/// Rotary position embedding (RoPE): rotates pairs among the first `width` entries of each head.
+/// Cosines and sines are `[batch, tokens, width / 2]`.
 pub fn rotate<'g>(
     x: Expr<'g>,
     width: &Dim,
     angles: [Expr<'g>; 2],
     interleaved: bool,
 ) -> Outcome<Expr<'g>> {
-    let [batch, heads, tokens, head_width] = shape_of(x)?;
+    let [batch, heads, tokens, head_dim] = shape_of(x)?;
     ensure!(
         angles.iter().all(|table| table.rank() == 3),
         "expected an angle for each batch, token and pair"
@@ -206,15 +212,15 @@ pub fn rotate<'g>(
     };
     let first = x.slice(3, &Dim::ZERO, &pairs, step);
     let second = x.slice(3, second_start, &pairs, step);
-    let turned = [first * cos - second * sin, first * sin + second * cos];
-    let turned = if interleaved {
-        builder.concat(&turned.map(|x| x.unsqueeze(4)), 4)
+    let rotated = [first * cos - second * sin, first * sin + second * cos];
+    let rotated = if interleaved {
+        builder.concat(&rotated.map(|x| x.unsqueeze(4)), 4)
     } else {
-        builder.concat(&turned, 3)
+        builder.concat(&rotated, 3)
     };
-    let turned = turned.reshape(&shape(width));
-    if *width == head_width {
-        return Ok(turned);
+    let rotated = rotated.reshape(&shape(width));
+    if *width == head_dim {
+        return Ok(rotated);
     }
-    Ok(builder.concat(&[turned, part(x, 3, width, &(&head_width - width))], 3))
+    Ok(builder.concat(&[rotated, part(x, 3, width, &(&head_dim - width))], 3))
 }

@@ -4,7 +4,7 @@ use schwann_decompose::bits::{self, Shift};
 use schwann_ir::ops::BinaryFn;
 use schwann_ir::{DType, Dim, Expr};
 
-use super::slice::{excerpt, part};
+use super::slice::{padded_slice, part};
 use super::{axes, reduce};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -83,7 +83,7 @@ impl Digits {
             self.count.into(),
         ];
         let groups = axes::regroup(
-            excerpt(digits, axis, &[(Dim::ZERO, Dim::product(&shape))]),
+            padded_slice(digits, axis, &[(Dim::ZERO, Dim::product(&shape))]),
             axis..axis + 1,
             &shape,
         );
@@ -114,7 +114,7 @@ pub fn pack<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn unpack<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
-    let count = node.measure_one(node.input(1)?)?;
+    let count = node.bind_dim(node.input(1)?)?;
     let axis = axes::resolve(node.int("axis", -1)?, x.rank())?;
     let [codes, group_bits] = Digits::of_group(node)?;
     let bits = Digits::of_word(x.dtype())?.split(x.move_axis(axis, x.last_axis()).cast(DType::I64));

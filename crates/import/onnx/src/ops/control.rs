@@ -4,8 +4,8 @@ use schwann_ir::ops::If;
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Tensor, Type};
 
 use super::axes;
+use super::loops::{Iteration, build_loop};
 use super::region::{Region, Subgraph, collect, is_empty_sequence};
-use super::repeat::{Round, repeat};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
@@ -99,7 +99,8 @@ pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let initial = (2..node.proto.input.len())
         .map(|index| node.input(index))
         .collect::<Outcome<Vec<_>>>()?;
-    // The body says whether it takes the round's number and the condition as scalars or as vectors.
+    // The body says whether it takes the iteration's number and the condition as scalars or as
+    // vectors.
     let declared_shape = |index: usize| {
         let ty = body
             .proto
@@ -112,7 +113,7 @@ pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         vec![Dim::ONE; is_vector.into()]
     };
 
-    let finished = repeat(
+    let finished = build_loop(
         &body.shared.symbols,
         limit,
         start,
@@ -124,10 +125,10 @@ pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
                 .reshape(&declared_shape(1));
             let inputs = [&[number.reshape(&declared_shape(0)), condition], carried].concat();
             let outputs = body.inside(region).lower(region.builder, &inputs)?;
-            let (&go_on, rest) = outputs.split_first().ok_or("its body gives no condition")?;
-            Ok(Round {
-                go_on: Some(go_on),
-                ..round_of(rest, carried.len())?
+            let (&keep_going, rest) = outputs.split_first().ok_or("its body gives no condition")?;
+            Ok(Iteration {
+                condition: Some(keep_going),
+                ..iteration_of(rest, carried.len())?
             })
         },
     )?;
@@ -138,14 +139,14 @@ pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     .concat())
 }
 
-fn round_of<'r>(outputs: &[Expr<'r>], carried: usize) -> Outcome<Round<'r>> {
-    let (carried, emitted) = outputs
+fn iteration_of<'r>(outputs: &[Expr<'r>], carried: usize) -> Outcome<Iteration<'r>> {
+    let (carried, scan_outputs) = outputs
         .split_at_checked(carried)
         .ok_or("its body gives too few outputs")?;
-    Ok(Round {
-        go_on: None,
+    Ok(Iteration {
+        condition: None,
         carried: carried.to_vec(),
-        emitted: emitted.to_vec(),
+        scan_outputs: scan_outputs.to_vec(),
     })
 }
 
@@ -175,7 +176,7 @@ pub fn scan<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
             .zip(listed("directions", scanned.len())?)
             .map(|(&x, back)| directed(x, 1, back));
         let inputs: Vec<Expr> = states.iter().copied().chain(scanned).collect();
-        let finished = repeat(
+        let finished = build_loop(
             &body.shared.symbols,
             common_length(&inputs),
             None,
@@ -183,7 +184,7 @@ pub fn scan<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
             |region, number, _| {
                 let rows = entries(region, &inputs, number);
                 let (states, scanned) = rows.split_at(states.len());
-                round_of(&scan_first_axis(&body.inside(region), states, scanned)?, 0)
+                iteration_of(&scan_first_axis(&body.inside(region), states, scanned)?, 0)
             },
         )?;
         return Ok(finished.stacked(&body.shared.symbols));
@@ -215,14 +216,14 @@ fn scan_first_axis<'g>(
     states: &[Expr<'g>],
     scanned: &[Expr<'g>],
 ) -> Outcome<Vec<Expr<'g>>> {
-    let finished = repeat(
+    let finished = build_loop(
         &body.shared.symbols,
         common_length(scanned),
         None,
         states,
         |region, number, carried| {
             let inputs = [carried, &entries(region, scanned, number)].concat();
-            round_of(
+            iteration_of(
                 &body.inside(region).lower(region.builder, &inputs)?,
                 carried.len(),
             )

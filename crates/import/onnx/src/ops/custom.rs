@@ -1,4 +1,4 @@
-//! Operators that the caller has brought.
+//! Custom operators.
 
 use schwann_ir::ops::{Custom, Implementation};
 use schwann_ir::{DType, Expr, Tensor};

@@ -1,7 +1,7 @@
 //! Operators whose axes, or the markers in whose shapes, depend on data.
 //!
 //! The rank of each result is still known. So the sizes are worked out by graph operators and then
-//! measured, and nothing has to be compiled at run time.
+//! bound to new symbols, and nothing has to be compiled at run time.
 
 use schwann_ir::ops::{ArgSort, BinaryFn, Comparison, Reduction};
 use schwann_ir::{DType, Dim, Expr, MAX_RANK, MAX_SIZE};
@@ -96,8 +96,8 @@ pub fn reshape<'g>(
         .select(sizes.scalar(1.0), sizes)
         .reduce(Reduction::Product, &[0]);
     let inferred = builder.size(&x.ty().count()) / others.max(others.scalar(1.0));
-    let mut shape = node.measure(is_inferred.select(inferred, sizes))?;
-    // What was plain to see stays so, for the operators that follow.
+    let mut shape = node.bind_dims(is_inferred.select(inferred, sizes))?;
+    // Sizes that were known stay known, for the operators that follow.
     for (size, known) in shape.iter_mut().zip(crate::node::known_entries(requested)) {
         if let Some(known) = known.filter(|known| !known.is(0) && Dim::ZERO.is_at_most(known)) {
             *size = known;
@@ -116,7 +116,7 @@ pub fn squeeze<'g>(node: &Node<'_, 'g>, x: Expr<'g>, listed: Listed<'g>) -> Outc
         .builder
         .apply(ArgSort { descending: false }, &[listed.flags()]);
     let kept = part(kept_first, 0, &Dim::ZERO, &(x.rank() - count).into());
-    Ok(x.reshape(&node.measure(node.builder.sizes(&x.shape()).gather(0, kept))?))
+    Ok(x.reshape(&node.bind_dims(node.builder.sizes(&x.shape()).gather(0, kept))?))
 }
 
 pub fn unsqueeze<'g>(node: &Node<'_, 'g>, x: Expr<'g>, axes: Expr<'g>) -> Outcome<Expr<'g>> {
@@ -124,7 +124,7 @@ pub fn unsqueeze<'g>(node: &Node<'_, 'g>, x: Expr<'g>, axes: Expr<'g>) -> Outcom
     let old_so_far = (-is_new.cast(DType::I64) + 1.0).cumsum(0);
     let sizes = node.builder.sizes(&[vec![Dim::ONE], x.shape()].concat());
     Ok(x.reshape(
-        &node.measure(sizes.gather(0, is_new.select(old_so_far.scalar(0.0), old_so_far)))?,
+        &node.bind_dims(sizes.gather(0, is_new.select(old_so_far.scalar(0.0), old_so_far)))?,
     ))
 }
 
@@ -150,7 +150,7 @@ pub fn reduce<'g>(
         is_reduced.select(sizes.scalar(1.0), sizes),
         is_reduced.select(sizes, sizes.scalar(1.0)),
     ];
-    let split = node.measure(node.builder.concat(&pairs, 1))?;
+    let split = node.bind_dims(node.builder.concat(&pairs, 1))?;
     let reduced: Vec<usize> = (1..split.len()).step_by(2).collect();
     Ok(reducer(x.reshape(&split), &reduced).reshape(&axes::without(&split, &reduced)))
 }
@@ -164,7 +164,7 @@ pub fn around_axis<'g>(node: &Node<'_, 'g>, x: Expr<'g>, axis: Expr<'g>) -> Outc
         .builder
         .sizes(&choices.collect::<Vec<_>>())
         .reshape(&[shape.len().into(), 3_i64.into()]);
-    Ok(x.reshape(&node.measure(choices.gather(0, axis.reshape(&[])))?))
+    Ok(x.reshape(&node.bind_dims(choices.gather(0, axis.reshape(&[])))?))
 }
 
 /// Looks up the entries of every axis, since any of them may be sliced, with any step.
@@ -201,7 +201,7 @@ pub fn slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let starts = position(starts, 0.0, sizes.scalar(0.0));
     let ends = position(ends, MAX_SIZE as f64, -backwards);
     let rounding = steps - (-backwards * 2.0 + 1.0);
-    let lengths = node.measure(((ends - starts + rounding) / steps).max(sizes.scalar(0.0)))?;
+    let lengths = node.bind_dims(((ends - starts + rounding) / steps).max(sizes.scalar(0.0)))?;
     let take = |x: Expr<'g>, (axis, len)| {
         x.gather(
             axis,

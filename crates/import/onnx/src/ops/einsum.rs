@@ -1,4 +1,4 @@
-//! Einsum, as a matrix product for each pair of operands, from left to right.
+//! Einsum, as a matmul for each pair of operands, from left to right.
 
 use schwann_ir::{Dim, Expr};
 
@@ -59,17 +59,16 @@ pub fn einsum<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
     // A label is summed over as soon as no later operand has it.
     let mut needed = result.clone();
-    let mut steps = Vec::new();
+    let mut contractions = Vec::new();
     for term in terms.into_iter().rev() {
         let fresh = lacking(&term.labels, &needed);
-        steps.push((term, needed.clone()));
+        contractions.push((term, needed.clone()));
         needed.extend(fresh);
     }
-    let products = steps
-        .into_iter()
-        .rev()
-        .reduce(|(product, _), (next, needed)| (product.times(next, &needed), needed));
-    let (product, _) = products.ok_or("it has no operands")?;
+    let (mut product, _) = contractions.pop().ok_or("it has no operands")?;
+    while let Some((next, needed)) = contractions.pop() {
+        product = product.contract(next, &needed);
+    }
     Ok(product.keep(&result).arranged(&result))
 }
 
@@ -197,7 +196,7 @@ impl<'g> Term<'g> {
     }
 
     /// The product, summed over the labels that are not `needed`.
-    fn times(self, other: Self, needed: &[Label]) -> Self {
+    fn contract(self, other: Self, needed: &[Label]) -> Self {
         let left = self.keep(&[needed, &other.labels].concat());
         let right = other.keep(&[needed, &self.labels].concat());
         let common = shared(&left.labels, &right.labels);
@@ -207,12 +206,12 @@ impl<'g> Term<'g> {
         let columns = lacking(&right.labels, &common);
         let row_sizes = left.sizes_of(&rows);
         let column_sizes = right.sizes_of(&columns);
-        let depth = left
+        let contracted_sizes = left
             .sizes_of(&summed)
             .into_iter()
             .zip(right.sizes_of(&summed))
             .map(|(a, b)| a.broadcast(&b));
-        let depth: Vec<Dim> = depth.collect();
+        let contracted_sizes: Vec<Dim> = contracted_sizes.collect();
 
         let matrices = |term: &Self, inner: [&[Label]; 2], sizes: [&[Dim]; 2]| {
             let batch_sizes = term.sizes_of(&batch);
@@ -220,8 +219,12 @@ impl<'g> Term<'g> {
             let full = arranged.broadcast(&[&batch_sizes, sizes[0], sizes[1]].concat());
             full.reshape(&[&batch_sizes[..], &sizes.map(Dim::product)].concat())
         };
-        let a = matrices(&left, [&rows, &summed], [&row_sizes, &depth]);
-        let b = matrices(&right, [&summed, &columns], [&depth, &column_sizes]);
+        let a = matrices(&left, [&rows, &summed], [&row_sizes, &contracted_sizes]);
+        let b = matrices(
+            &right,
+            [&summed, &columns],
+            [&contracted_sizes, &column_sizes],
+        );
         let product = if summed.is_empty() {
             a * b
         } else {

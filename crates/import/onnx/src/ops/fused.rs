@@ -1,4 +1,5 @@
-//! Operators that name a common piece of a network.
+//! Fused operators of the standard domain: gated activations, grouped matmul and causal
+//! convolution.
 
 use schwann_ir::ops::{Conv, Gelu, Swish, UnaryFn};
 use schwann_ir::{Dim, Expr};
@@ -14,12 +15,12 @@ fn gated<'g>(node: &Node<'_, 'g>, activation: impl Fn(Expr<'g>) -> Expr<'g>) -> 
     Ok((activation(widen(gate)) * widen(value).reshape(&gate.shape())).cast(gate.dtype()))
 }
 
-pub fn gelu_gate<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn geglu<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let tanh = node.choice("approximate", &[("none", false), ("tanh", true)])?;
     gated(node, |gate| node.builder.apply(Gelu { tanh }, &[gate]))
 }
 
-pub fn swish_gate<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn swiglu<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let alpha = node.float("alpha", 1.0)?;
     gated(node, |gate| {
         gate * scale(gate, alpha).unary(UnaryFn::Sigmoid)

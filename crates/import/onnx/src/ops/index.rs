@@ -58,7 +58,7 @@ pub fn scatter_nd<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     scatter_at(node, x, &tuple_coordinates(node, x, indices)?)
 }
 
-/// Writes new tokens into a cache, from a place that each sequence has for itself.
+/// Writes new tokens into a KV cache, each sequence from its own offset.
 pub fn tensor_scatter<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let builder = node.builder;
     let cache = node.input(0)?;
@@ -67,13 +67,13 @@ pub fn tensor_scatter<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let mut coordinates: Vec<Expr> = (0..=axis)
         .map(|own| axes::align(builder.iota(&updates.dim(own)), own, axis + 1))
         .collect();
-    let mut places = node.optional_input(2).map_or(coordinates[axis], |starts| {
+    let mut locations = node.optional_input(2).map_or(coordinates[axis], |starts| {
         coordinates[axis] + axes::align(starts, 0, axis + 1)
     });
     if node.choice("mode", &[("linear", false), ("circular", true)])? {
-        places = places.binary(BinaryFn::Rem, builder.size(&cache.dim(axis)));
+        locations = locations.binary(BinaryFn::Rem, builder.size(&cache.dim(axis)));
     }
-    coordinates[axis] = checked(places, &cache.dim(axis));
+    coordinates[axis] = checked(locations, &cache.dim(axis));
     Ok(write_at(cache, &coordinates, updates, Update::Replace))
 }
 
@@ -133,15 +133,15 @@ fn tuple_coordinates<'g>(
     indices: Expr<'g>,
 ) -> Outcome<Vec<Expr<'g>>> {
     let index_shape = indices.shape();
-    let (depth, tuples) = index_shape
+    let (tuple_len, tuples) = index_shape
         .split_last()
         .ok_or("the indices must have an axis")?;
-    let depth = depth
+    let tuple_len = tuple_len
         .as_size()
         .ok_or("index tuples whose length is not fixed are not supported yet")?;
     let batch_rank = usize::try_from(node.int("batch_dims", 0)?)
         .map_err(|_| "`batch_dims` cannot be negative")?;
-    let fits = batch_rank <= tuples.len() && depth > 0 && batch_rank + depth <= x.rank();
+    let fits = batch_rank <= tuples.len() && tuple_len > 0 && batch_rank + tuple_len <= x.rank();
     ensure!(
         fits,
         "{} cannot index {} with {batch_rank} batch axes",
@@ -150,7 +150,7 @@ fn tuple_coordinates<'g>(
     );
 
     // The reshape requires the batch sizes of both inputs to be equal.
-    let batch_places = (0..batch_rank).map(|axis| {
+    let batch_indices = (0..batch_rank).map(|axis| {
         axes::align(
             node.builder
                 .iota(&x.dim(axis))
@@ -159,11 +159,11 @@ fn tuple_coordinates<'g>(
             tuples.len(),
         )
     });
-    let given_places = (0..depth).map(|entry| {
+    let given_indices = (0..tuple_len).map(|entry| {
         let column = part(indices, tuples.len(), &entry.into(), &Dim::ONE).reshape(tuples);
         checked(column, &x.dim(batch_rank + entry))
     });
-    Ok(batch_places.chain(given_places).collect())
+    Ok(batch_indices.chain(given_indices).collect())
 }
 
 pub fn nonzero<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -180,7 +180,7 @@ pub fn nonzero<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok((positions / per_axis(&strides)).binary(BinaryFn::Rem, per_axis(&shape)))
 }
 
-pub fn triangle<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn trilu<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let builder = node.builder;
     let shape = x.shape();

@@ -177,8 +177,8 @@ struct Blocks<'g> {
     x: Expr<'g>,
     shape: [Dim; 4],
     side: Dim,
-    /// Whether the place in a block is the slower part of a channel's number.
-    is_place_first: bool,
+    /// Whether the position in a block is the slower part of a channel's number.
+    is_block_major: bool,
 }
 
 impl<'g> Blocks<'g> {
@@ -194,7 +194,7 @@ impl<'g> Blocks<'g> {
             x,
             shape,
             side: side.into(),
-            is_place_first: node.choice("mode", &[("DCR", true), ("CRD", false)])?,
+            is_block_major: node.choice("mode", &[("DCR", true), ("CRD", false)])?,
         })
     }
 }
@@ -204,10 +204,10 @@ pub fn depth_to_space<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         x,
         shape: [batch, depth, height, width],
         side,
-        is_place_first,
+        is_block_major,
     } = Blocks::of(node)?;
     let channels = depth.floor_div(&(&side * &side));
-    let (split, perm) = if is_place_first {
+    let (split, perm) = if is_block_major {
         (
             [&batch, &side, &side, &channels, &height, &width],
             [0, 3, 4, 1, 5, 2],
@@ -228,12 +228,12 @@ pub fn space_to_depth<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         x,
         shape: [batch, channels, height, width],
         side,
-        is_place_first,
+        is_block_major,
     } = Blocks::of(node)?;
     let rows = height.floor_div(&side);
     let columns = width.floor_div(&side);
     let split = [&batch, &channels, &rows, &side, &columns, &side].map(Dim::clone);
-    let perm = if is_place_first {
+    let perm = if is_block_major {
         [0, 3, 5, 1, 2, 4]
     } else {
         [0, 1, 3, 5, 2, 4]

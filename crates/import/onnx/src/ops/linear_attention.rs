@@ -4,17 +4,17 @@
 use schwann_ir::ops::UnaryFn;
 use schwann_ir::{DType, Dim, Expr};
 
-use super::heads::{self, shape_of};
-use super::repeat::{Round, repeat};
+use super::loops::{Iteration, build_loop};
+use super::multi_head::{self, shape_of};
 use super::{axes, reduce};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
 pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     node.allow(&["chunk_size"]);
-    let tokens = Tokens::of(node)?;
-    let [count, batch, heads, key_width] = [0, 1, 2, 3].map(|axis| tokens.keys.dim(axis));
-    let state_shape = [batch, heads, key_width.clone(), tokens.values.dim(4)];
+    let tokens = TokenInputs::of(node)?;
+    let [count, batch, heads, key_dim] = [0, 1, 2, 3].map(|axis| tokens.keys.dim(axis));
+    let state_shape = [batch, heads, key_dim.clone(), tokens.values.dim(4)];
     let queries = node.input(0)?;
     let past = node.optional_input(3);
     let zeros = || tokens.keys.scalar(0.0).broadcast(&state_shape);
@@ -25,7 +25,7 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         .get(2)
         .is_some_and(|name| !name.is_empty());
 
-    let finished = repeat(
+    let finished = build_loop(
         &node.scope.shared.symbols,
         node.builder.size(&count),
         None,
@@ -42,13 +42,14 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
                 value = (value - reduce::sum(state * key, &[2])) * current("rates", rates);
             }
             state = (state + key * value).reshape(&state_shape);
-            let emitted = [current("queries", tokens.queries).matmul(state)]
-                .into_iter()
-                .chain(keeps_states.then_some(state));
-            Ok(Round {
-                go_on: None,
+            let mut scan_outputs = vec![current("queries", tokens.queries).matmul(state)];
+            if keeps_states {
+                scan_outputs.push(state);
+            }
+            Ok(Iteration {
+                condition: None,
                 carried: vec![state],
-                emitted: emitted.collect(),
+                scan_outputs,
             })
         },
     )?;
@@ -63,7 +64,7 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         0.0 => {
             sums / node
                 .builder
-                .size(&key_width)
+                .size(&key_dim)
                 .cast(DType::F32)
                 .unary(UnaryFn::Sqrt)
         }
@@ -82,7 +83,7 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
 
 /// The inputs in `f32`, as `[tokens, batch, state heads, rows, columns]`: a matrix to go with each
 /// head's state.
-struct Tokens<'g> {
+struct TokenInputs<'g> {
     /// A row for each query head that reads the state.
     queries: Expr<'g>,
     /// A column.
@@ -95,17 +96,17 @@ struct Tokens<'g> {
     rates: Option<Expr<'g>>,
 }
 
-impl<'g> Tokens<'g> {
+impl<'g> TokenInputs<'g> {
     fn of(node: &Node<'_, 'g>) -> Outcome<Self> {
-        let query_heads = heads::count(node, "q_num_heads")?;
-        let key_heads = heads::count(node, "kv_num_heads")?;
+        let query_heads = multi_head::count(node, "q_num_heads")?;
+        let key_heads = multi_head::count(node, "kv_num_heads")?;
         let repeats_keys = node.flag("v_num_heads", false)?;
         ensure!(
             !repeats_keys || query_heads == key_heads,
             "`v_num_heads` needs as many query heads as key heads"
         );
         let state_heads = if repeats_keys {
-            heads::count(node, "v_num_heads")?
+            multi_head::count(node, "v_num_heads")?
         } else {
             key_heads.clone()
         };

@@ -9,7 +9,7 @@ use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
 #[derive(Clone, Copy)]
-enum Summary {
+enum LossReduction {
     WeightedMean,
     Sum,
     None,
@@ -48,7 +48,7 @@ fn of_log_probabilities<'g>(node: &Node<'_, 'g>, x: Expr<'g>) -> Outcome<Expr<'g
     };
 
     let classes = checked(unless_ignored(labels), &shape[1]);
-    let place = |axis: usize| {
+    let position = |axis: usize| {
         axes::align(
             builder.iota(&shape[axis]),
             axis.saturating_sub(1),
@@ -56,7 +56,7 @@ fn of_log_probabilities<'g>(node: &Node<'_, 'g>, x: Expr<'g>) -> Outcome<Expr<'g
         )
     };
     let coordinates: Vec<_> = (0..shape.len())
-        .map(|axis| if axis == 1 { classes } else { place(axis) })
+        .map(|axis| if axis == 1 { classes } else { position(axis) })
         .collect();
     let weights = match node.optional_input(2) {
         Some(weights) => widen(weights).reshape(&shape[1..2]).gather(0, classes),
@@ -67,14 +67,14 @@ fn of_log_probabilities<'g>(node: &Node<'_, 'g>, x: Expr<'g>) -> Outcome<Expr<'g
     let total = |values: Expr<'g>| {
         reduce::sum(values, &(0..labels.rank()).collect::<Vec<_>>()).reshape(&[])
     };
-    let summaries = [
-        ("mean", Summary::WeightedMean),
-        ("sum", Summary::Sum),
-        ("none", Summary::None),
+    let reductions = [
+        ("mean", LossReduction::WeightedMean),
+        ("sum", LossReduction::Sum),
+        ("none", LossReduction::None),
     ];
-    Ok(match node.choice("reduction", &summaries)? {
-        Summary::WeightedMean => total(losses) / total(unless_ignored(weights)),
-        Summary::Sum => total(losses),
-        Summary::None => losses,
+    Ok(match node.choice("reduction", &reductions)? {
+        LossReduction::WeightedMean => total(losses) / total(unless_ignored(weights)),
+        LossReduction::Sum => total(losses),
+        LossReduction::None => losses,
     })
 }

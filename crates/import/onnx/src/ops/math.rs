@@ -99,8 +99,8 @@ fn convert<'g>(node: &Node<'_, 'g>, to: DType) -> Outcome<Expr<'g>> {
         DType::F8E8M0FNU => {
             let x = x.cast(DType::F64).unary(UnaryFn::Abs);
             let nearest = narrow(x).cast(DType::F64);
-            let went_astray = (nearest * direction).compare(Comparison::Less, x * direction);
-            narrow(went_astray.select(nearest * 2_f64.powf(direction), nearest))
+            let rounded_wrong_way = (nearest * direction).compare(Comparison::Less, x * direction);
+            narrow(rounded_wrong_way.select(nearest * 2_f64.powf(direction), nearest))
         }
         _ if to.is_float() => narrow(x.cast(DType::F64)),
         // ONNX leaves floats that are out of range undefined. These give 0, as they do in

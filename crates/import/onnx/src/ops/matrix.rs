@@ -30,7 +30,7 @@ pub fn eye_like<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 pub fn one_hot<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let indices = node.input(0)?.cast(DType::I64);
     let builder = node.builder;
-    let depth = node.measure_one(node.input(1)?.cast(DType::I64))?;
+    let depth = node.bind_dim(node.input(1)?.cast(DType::I64))?;
     let values = node.input(2)?.reshape(&[2_i64.into()]);
     let [off, on] = [Dim::ZERO, Dim::ONE].map(|at| part(values, 0, &at, &Dim::ONE));
     let axis = axes::resolve(node.int("axis", -1)?, indices.rank() + 1)?;
@@ -68,7 +68,7 @@ pub fn determinant<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let one = minor.scalar(1.0);
     let mut product = one.broadcast(&[batch, &[Dim::ONE, Dim::ONE]].concat());
     for _ in 0..side {
-        let best = reduce::extreme_place(
+        let best = reduce::arg_extreme(
             first(minor, columns).unary(UnaryFn::Abs),
             rows,
             Reduction::Max,

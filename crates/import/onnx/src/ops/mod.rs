@@ -1,51 +1,51 @@
 //! The table of operators. A lowering reads a [`Node`] and gives the values of its outputs.
 //!
-//! A module that has a namesake among the shared formulas reads the nodes for those, and passes
-//! them on.
+//! A module that shares its name with one of `schwann_decompose` reads nodes' arguments for those
+//! decompositions, and re-exports them.
 //!
-//! After a type error the builder yields placeholders of rank 0. So a lowering may index the shapes
+//! After a type error the builder yields placeholders. So a lowering may index the shapes
 //! of its inputs, once it has checked their ranks, but never the shape of a value that it has made.
 
 mod activation;
 mod attention;
 mod bits;
 mod control;
+mod conv_transpose;
 pub mod custom;
 mod dynamic;
 mod einsum;
 mod fused;
-mod heads;
+mod gguf;
 mod index;
 mod layout;
 mod linear_attention;
 mod loss;
-mod magnitude;
+mod lp_norm;
 mod math;
+mod matmul;
 mod matrix;
 mod microsoft;
 mod ml;
+mod multi_head;
 mod ngrams;
 mod norm;
 mod optimizer;
-mod packed;
-mod product;
 mod quantize;
 mod random;
 mod recurrent;
 mod reduce;
 mod region;
 mod resize;
+mod resize_scales;
 mod sample;
 mod select;
 mod sequence;
 mod signal;
 mod slice;
 mod source;
-mod stretch;
-mod transposed;
 mod window;
 
-use schwann_decompose::{axes, filter, repeat, scale, widen};
+use schwann_decompose::{axes, filter, loops, scale, widen};
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, ScanReduction, UnaryFn};
 use schwann_ir::{Element, Expr, Tensor};
 
@@ -98,7 +98,7 @@ const DOMAINS: &[(&str, Table)] = &[
     (optimizer::DOMAIN, optimizer::OPERATORS),
     (
         "ai.onnx.preview",
-        table! { "FlexAttention" => Lowering::One(attention::flexible), },
+        table! { "FlexAttention" => Lowering::One(attention::flex_attention), },
     ),
 ];
 
@@ -141,8 +141,8 @@ const STANDARD: Table = {
         "Add" => One(|node| math::binary(node, BinaryFn::Add)),
         "AffineGrid" => One(sample::affine_grid),
         "And" | "BitwiseAnd" => One(|node| math::binary(node, BinaryFn::And)),
-        "ArgMax" => One(|node| reduce::position_of(node, Reduction::Max)),
-        "ArgMin" => One(|node| reduce::position_of(node, Reduction::Min)),
+        "ArgMax" => One(|node| reduce::arg_reduce(node, Reduction::Max)),
+        "ArgMin" => One(|node| reduce::arg_reduce(node, Reduction::Min)),
         "Asin" => Map(|x| x.unary(UnaryFn::Asin)),
         "Asinh" => Map(math::asinh),
         "Atan" => Map(|x| x.unary(UnaryFn::Atan)),
@@ -162,7 +162,7 @@ const STANDARD: Table = {
         "Celu" => One(activation::celu),
         "CenterCropPad" => One(slice::center_crop_pad),
         "Clip" => One(activation::clip),
-        "Col2Im" => One(transposed::columns_to_image),
+        "Col2Im" => One(conv_transpose::col2im),
         "Compress" => One(select::compress),
         "Concat" => One(layout::concat),
         "ConcatFromSequence" => One(sequence::concat),
@@ -170,7 +170,7 @@ const STANDARD: Table = {
         "ConstantOfShape" => One(source::constant_of_shape),
         "Conv" => One(window::conv),
         "ConvInteger" => One(quantize::conv_integer),
-        "ConvTranspose" => One(transposed::conv),
+        "ConvTranspose" => One(conv_transpose::conv),
         "Cos" => Map(|x| x.unary(UnaryFn::Cos)),
         "Cosh" => Map(math::cosh),
         "CumProd" => One(|node| reduce::scan(node, ScanReduction::Product)),
@@ -179,7 +179,7 @@ const STANDARD: Table = {
         "DeformConv" => One(sample::deformable_conv),
         "DepthToSpace" => One(layout::depth_to_space),
         "DequantizeLinear" => One(quantize::dequantize),
-        "DequantizePacked" => One(packed::dequantize),
+        "DequantizePacked" => One(gguf::dequantize),
         "Det" => One(matrix::determinant),
         "Div" => One(|node| math::binary(node, BinaryFn::Div)),
         "Dropout" => Many(random::dropout),
@@ -198,11 +198,11 @@ const STANDARD: Table = {
         "Gather" => One(index::gather),
         "GatherElements" => One(index::gather_elements),
         "GatherND" => One(index::gather_nd),
-        "GeGLU" => One(fused::gelu_gate),
+        "GeGLU" => One(fused::geglu),
         "Gelu" => One(activation::gelu),
-        "Gemm" => One(product::gemm),
+        "Gemm" => One(matmul::gemm),
         "GlobalAveragePool" => One(|node| reduce::global_pool(node, reduce::mean)),
-        "GlobalLpPool" => One(magnitude::global_lp_pool),
+        "GlobalLpPool" => One(lp_norm::global_lp_pool),
         "GlobalMaxPool" => One(|node| reduce::global_pool(node, reduce::max)),
         "Greater" => One(|node| math::compare(node, Comparison::Less, [1, 0])),
         "GreaterOrEqual" => One(|node| math::compare(node, Comparison::AtMost, [1, 0])),
@@ -219,7 +219,7 @@ const STANDARD: Table = {
         "InstanceNormalization" => One(norm::instance),
         "IsInf" => One(math::is_inf),
         "IsNaN" => Map(|x| x.is_nan()),
-        "LRN" => One(magnitude::local_response),
+        "LRN" => One(lp_norm::local_response_norm),
         "LSTM" => Many(recurrent::lstm),
         "LayerNormalization" => Many(norm::layer),
         "LeakyRelu" => One(activation::leaky_relu),
@@ -228,18 +228,18 @@ const STANDARD: Table = {
         "LinearAttention" => Many(linear_attention::attention),
         "Log" => Map(|x| x.unary(UnaryFn::Log)),
         "Log1p" => Map(math::log1p),
-        "LogCumSumExp" => One(reduce::running_log_sum_exp),
+        "LogCumSumExp" => One(reduce::cumulative_log_sum_exp),
         "LogSoftmax" => One(norm::log_softmax),
         "Loop" => Many(control::while_loop),
-        "LpNormalization" => One(magnitude::lp_normalize),
-        "LpPool" => One(magnitude::lp_pool),
-        "MatMul" => One(product::matmul),
+        "LpNormalization" => One(lp_norm::lp_normalize),
+        "LpPool" => One(lp_norm::lp_pool),
+        "MatMul" => One(matmul::matmul),
         "MatMulInteger" => One(quantize::matmul_integer),
         "Max" => One(|node| math::variadic(node, BinaryFn::Max)),
         "MaxPool" => Many(window::max_pool),
         "MaxUnpool" => One(index::max_unpool),
         "Mean" => One(math::mean),
-        "MeanVarianceNormalization" => One(magnitude::standardize),
+        "MeanVarianceNormalization" => One(lp_norm::mean_variance_norm),
         "MelWeightMatrix" => One(signal::mel_weights),
         "Min" => One(|node| math::variadic(node, BinaryFn::Min)),
         "Mish" => Map(|x| x * activation::softplus(x).unary(UnaryFn::Tanh)),
@@ -270,7 +270,7 @@ const STANDARD: Table = {
         "Range" => One(source::range),
         "Reciprocal" => Map(math::reciprocal),
         "ReduceL1" => One(|node| reduce::over_axes(node, |x, axes| reduce::sum(x.unary(UnaryFn::Abs), axes))),
-        "ReduceL2" => One(|node| reduce::over_axes(node, reduce::length)),
+        "ReduceL2" => One(|node| reduce::over_axes(node, reduce::l2_norm)),
         "ReduceLogSum" => One(|node| reduce::over_axes(node, reduce::log_sum)),
         "ReduceLogSumExp" => One(|node| reduce::over_axes(node, reduce::log_sum_exp)),
         "ReduceMax" => One(|node| reduce::over_axes(node, reduce::max)),
@@ -317,7 +317,7 @@ const STANDARD: Table = {
         "Squeeze" => One(layout::squeeze),
         "Sub" => One(|node| math::binary(node, BinaryFn::Sub)),
         "Sum" => One(|node| math::variadic(node, BinaryFn::Add)),
-        "SwiGLU" => One(fused::swish_gate),
+        "SwiGLU" => One(fused::swiglu),
         "Swish" => One(activation::swish),
         "Tan" => Map(|x| x.unary(UnaryFn::Sin) / x.unary(UnaryFn::Cos)),
         "Tanh" => Map(|x| x.unary(UnaryFn::Tanh)),
@@ -327,7 +327,7 @@ const STANDARD: Table = {
         "Tile" => One(layout::tile),
         "TopK" => Many(select::top_k),
         "Transpose" => One(layout::transpose),
-        "Trilu" => One(index::triangle),
+        "Trilu" => One(index::trilu),
         "Unique" => Many(select::unique),
         "Unpack" => One(bits::unpack),
         "Unsqueeze" => One(layout::unsqueeze),

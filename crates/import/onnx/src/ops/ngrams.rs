@@ -49,11 +49,11 @@ pub fn vectorize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     }
 
     let counts = weighted(node, builder.concat(&counts, 0))?;
-    let places = node.required_ints("ngram_indexes")?;
-    let width = Dim::from(places.iter().copied().max().unwrap_or(-1)) + Dim::ONE;
+    let positions = node.required_ints("ngram_indexes")?;
+    let width = Dim::from(positions.iter().copied().max().unwrap_or(-1)) + Dim::ONE;
     let operands = [
         counts.scalar(0.0).broadcast(&[width, tokens.dim(0)]),
-        node.table("places", vector(places)),
+        node.table("places", vector(positions)),
         counts,
     ];
     let result = builder
@@ -93,12 +93,12 @@ fn occurrences<'g>(tokens: Expr<'g>, grams: Expr<'g>, skips: &Dim) -> Expr<'g> {
     let builder = tokens.builder();
     let len = tokens.dim(1);
     let strides = builder.iota(&(skips.smaller(&len) + Dim::ONE)).unsqueeze(1) + 1.0;
-    let places = axes::merge(
+    let positions = axes::merge(
         axes::align(builder.iota(&len), 0, 3) + strides * builder.iota(&grams.dim(1)),
         0..2,
     );
-    let is_inside = places.compare(Comparison::Less, builder.size(&len));
-    let found = tokens.gather(1, is_inside.select(places, places.scalar(0.0)));
+    let is_inside = positions.compare(Comparison::Less, builder.size(&len));
+    let found = tokens.gather(1, is_inside.select(positions, positions.scalar(0.0)));
     let agrees = found
         .compare(Comparison::Equal, grams.unsqueeze(1).unsqueeze(1))
         .min(is_inside);

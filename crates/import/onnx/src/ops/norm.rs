@@ -25,7 +25,7 @@ pub fn log_softmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn hardmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     on_softmax_rows(node, |rows| {
-        let winner = reduce::extreme_place(rows, rows.last_axis(), Reduction::Max, false);
+        let winner = reduce::arg_extreme(rows, rows.last_axis(), Reduction::Max, false);
         node.builder
             .iota(&rows.dim(rows.last_axis()))
             .compare(Comparison::Equal, winner)
@@ -87,22 +87,23 @@ fn over_trailing_axes<'g>(
 
     let is_row = |values: Expr| values.rank() <= x.rank() - axis && values.dtype() == x.dtype();
     let mut results = vec![if is_row(gain) && bias.is_none_or(is_row) {
-        normalize(&norm, x, axis, [Some(gain), bias])
+        normalize(&norm, x, axis, Some(gain), bias)
     } else {
         let scaled =
-            normalize(&norm, x, axis, [None, None]).cast(gain.dtype()) * gain.broadcast(&x.shape());
+            normalize(&norm, x, axis, None, None).cast(gain.dtype()) * gain.broadcast(&x.shape());
         bias.map_or(scaled, |bias| scaled + bias.broadcast(&x.shape()))
     }];
     if node.proto.output.len() > 1 {
-        let mut spread = widen(x);
+        let mut deviations = widen(x);
         let row: Vec<usize> = (axis..x.rank()).collect();
         if centered {
-            let mean = spread.mean(&row);
+            let mean = deviations.mean(&row);
             results.push(mean.cast(stash));
-            spread = spread - mean;
+            deviations = deviations - mean;
         }
         results.push(
-            reciprocal(((spread * spread).mean(&row) + norm.eps).unary(UnaryFn::Sqrt)).cast(stash),
+            reciprocal(((deviations * deviations).mean(&row) + norm.eps).unary(UnaryFn::Sqrt))
+                .cast(stash),
         );
     }
     Ok(results)
@@ -116,7 +117,7 @@ pub fn instance<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         eps: node.float("epsilon", DEFAULT_EPSILON)?,
     };
     Ok(scale_channels(
-        normalize(&norm, x, 2, [None, None]),
+        normalize(&norm, x, 2, None, None),
         node.input(1)?,
         node.input(2)?,
     ))

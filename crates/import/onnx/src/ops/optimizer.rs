@@ -21,7 +21,7 @@ pub const OPERATORS: Table = {
 };
 
 /// What the update of one tensor reads, all in that tensor's type.
-struct Step<'g, const STATES: usize> {
+struct TensorUpdate<'g, const STATES: usize> {
     rate: Expr<'g>,
     /// How many steps came before.
     number: Expr<'g>,
@@ -31,7 +31,7 @@ struct Step<'g, const STATES: usize> {
     states: [Expr<'g>; STATES],
 }
 
-impl<'g, const STATES: usize> Step<'g, STATES> {
+impl<'g, const STATES: usize> TensorUpdate<'g, STATES> {
     /// `later`, except in the first step, where it is 1.
     fn after_first(&self, later: Expr<'g>) -> Expr<'g> {
         self.number
@@ -45,7 +45,7 @@ impl<'g, const STATES: usize> Step<'g, STATES> {
 /// weights and states.
 fn step_all<'g, const STATES: usize>(
     node: &Node<'_, 'g>,
-    update: impl Fn(Step<'g, STATES>) -> (Expr<'g>, [Expr<'g>; STATES]),
+    update: impl Fn(TensorUpdate<'g, STATES>) -> (Expr<'g>, [Expr<'g>; STATES]),
 ) -> Outcome<Vec<Expr<'g>>> {
     let rate = node.input(0)?;
     let number = node.input(1)?;
@@ -63,7 +63,7 @@ fn step_all<'g, const STATES: usize>(
         let of_role = |role: usize| tensors[role * count + index];
         let [rate, number] = [rate, number].map(|scalar| scalar.reshape(&[]).cast(weights.dtype()));
         let states = std::array::from_fn(|state| of_role(2 + state));
-        update(Step {
+        update(TensorUpdate {
             rate,
             number,
             weights,
@@ -83,7 +83,7 @@ fn adagrad<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let epsilon = node.float("epsilon", 1e-6)?;
     step_all(
         node,
-        |Step {
+        |TensorUpdate {
              rate,
              number,
              weights,
@@ -106,7 +106,7 @@ fn adam<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let epsilon = node.float("epsilon", 1e-6)?;
     let kept = 1.0 - node.float("norm_coefficient_post", 0.0)?;
     step_all(node, |step| {
-        let Step {
+        let TensorUpdate {
             rate,
             number,
             weights,
@@ -117,10 +117,11 @@ fn adam<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         let square = square * beta + gradient * gradient * (1.0 - beta);
         // In `f32`, the difference from 1 would keep only four digits in the first steps.
         let steps = number.cast(DType::F64);
-        let filled = |decay: f64| -steps.scalar(decay).binary(BinaryFn::Pow, steps) + 1.0;
+        let bias_correction = |decay: f64| -steps.scalar(decay).binary(BinaryFn::Pow, steps) + 1.0;
         let rate = rate
             * step.after_first(
-                (filled(beta).unary(UnaryFn::Sqrt) / filled(alpha)).cast(rate.dtype()),
+                (bias_correction(beta).unary(UnaryFn::Sqrt) / bias_correction(alpha))
+                    .cast(rate.dtype()),
             );
         (
             (weights - rate * mean / (square.unary(UnaryFn::Sqrt) + epsilon)) * kept,
@@ -133,9 +134,9 @@ fn momentum<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let required = |name| node.optional_float(name)?.ok_or_else(|| missing(name));
     let alpha = required("alpha")?;
     let beta = required("beta")?;
-    let looks_ahead = node.choice("mode", &[("standard", false), ("nesterov", true)])?;
+    let is_nesterov = node.choice("mode", &[("standard", false), ("nesterov", true)])?;
     step_all(node, |step| {
-        let Step {
+        let TensorUpdate {
             rate,
             weights,
             gradient,
@@ -146,7 +147,7 @@ fn momentum<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         (
             weights
                 - rate
-                    * if looks_ahead {
+                    * if is_nesterov {
                         gradient + velocity * alpha
                     } else {
                         velocity

@@ -1,9 +1,9 @@
-//! Conversions to and from quantized values, and products of them.
+//! Quantize, dequantize, and integer matmuls and convolutions.
 
 use schwann_ir::ops::{Comparison, Param, Reduction, UnaryFn};
 use schwann_ir::{DType, Expr};
 
-use super::product::multiply;
+use super::matmul::numpy_matmul;
 use super::{axes, widen};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -56,7 +56,7 @@ fn float(x: Expr<'_>) -> Expr<'_> {
 
 /// Lines scales or zero points up with `x`: one for all, one for each entry of an axis, or one for
 /// each block.
-fn spread<'g>(node: &Node<'_, 'g>, values: Expr<'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
+fn broadcast_to<'g>(node: &Node<'_, 'g>, values: Expr<'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
     let axis = node.int("axis", 1)?;
     let block = node.int("block_size", 0)?;
     if values.rank() == 0 || values.ty().count().is(1) && block == 0 {
@@ -90,17 +90,17 @@ pub fn quantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     } else {
         DType::F32
     };
-    let mut steps = widen(x.cast(precision) / spread(node, scale.cast(precision), x)?);
+    let mut codes = widen(x.cast(precision) / broadcast_to(node, scale.cast(precision), x)?);
     if !to.is_float() {
-        steps = steps.unary(UnaryFn::Round);
+        codes = codes.unary(UnaryFn::Round);
     }
     if let Some(zero) = zero {
-        steps = steps + spread(node, zero.cast(steps.dtype()), x)?;
+        codes = codes + broadcast_to(node, zero.cast(codes.dtype()), x)?;
     }
     Ok(if node.flag("saturate", true)? || !to.is_float() {
-        saturate(steps, to)
+        saturate(codes, to)
     } else {
-        steps.cast(to)
+        codes.cast(to)
     })
 }
 
@@ -109,9 +109,9 @@ pub fn dequantize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let scale = node.input(1)?;
     let to = named_type(node, "output_dtype")?.unwrap_or(scale.dtype());
     let centered = zero_points(node, 2).map_or(Ok(x), |zero| {
-        spread(node, float(zero), x).map(|zero| x - zero)
+        broadcast_to(node, float(zero), x).map(|zero| x - zero)
     })?;
-    Ok((centered * spread(node, scale.cast(DType::F32), x)?).cast(to))
+    Ok((centered * broadcast_to(node, scale.cast(DType::F32), x)?).cast(to))
 }
 
 /// Bytes that span the range of `x`, their scale and their zero point.
@@ -146,33 +146,42 @@ pub fn along(values: Expr<'_>, axis: usize, rank: usize) -> Expr<'_> {
     }
 }
 
-/// An input minus its zero point, as `dtype`.
+/// The indices of the inputs that hold a quantized operand.
+#[derive(Clone, Copy)]
+pub struct Quantized {
+    pub values: usize,
+    pub zero_point: usize,
+}
+
+/// A quantized operand minus its zero point, as `dtype`. `axis` maps the operand's rank to the axis
+/// of per-channel zero points.
 pub fn centered<'g>(
     node: &Node<'_, 'g>,
-    [value, zero]: [usize; 2],
+    operand: Quantized,
     axis: impl Fn(usize) -> usize,
     dtype: DType,
 ) -> Outcome<Expr<'g>> {
-    let x = node.input(value)?;
+    let x = node.input(operand.values)?;
     ensure!(
         x.dtype().is_integer() && x.dtype().size() == 1,
-        "expected bytes as input {value}, found {}",
+        "expected bytes as input {}, found {}",
+        operand.values,
         x.dtype()
     );
     let x = x.cast(DType::F32);
-    Ok(zero_points(node, zero)
+    Ok(zero_points(node, operand.zero_point)
         .map_or(x, |zero| x - along(float(zero), axis(x.rank()), x.rank()))
         .cast(dtype))
 }
 
 pub fn centered_matmul<'g>(
     node: &Node<'_, 'g>,
-    left: [usize; 2],
-    right: [usize; 2],
+    left: Quantized,
+    right: Quantized,
     dtype: DType,
 ) -> Outcome<Expr<'g>> {
     let left = centered(node, left, |rank| rank.saturating_sub(2), dtype)?;
-    Ok(multiply(
+    Ok(numpy_matmul(
         left,
         centered(node, right, |rank| rank.saturating_sub(1), dtype)?,
     ))
@@ -180,8 +189,8 @@ pub fn centered_matmul<'g>(
 
 fn centered_conv<'g>(
     node: &Node<'_, 'g>,
-    x: [usize; 2],
-    filters: [usize; 2],
+    x: Quantized,
+    filters: Quantized,
     dtype: DType,
 ) -> Outcome<Expr<'g>> {
     super::window::convolve(
@@ -191,41 +200,55 @@ fn centered_conv<'g>(
     )
 }
 
-/// Scales the sums of a product to the output's steps, which inputs 6 and 7 describe.
+/// Requantizes `sums`, which have `scale`, to the output's scale and zero point in inputs 6 and 7.
 fn requantize<'g>(node: &Node<'_, 'g>, sums: Expr<'g>, scale: Expr<'g>) -> Outcome<Expr<'g>> {
-    let step = widen(node.input(6)?);
+    let output_scale = widen(node.input(6)?);
     let zero = node.input(7)?;
-    let steps = sums * (scale / step.reshape(&[]));
+    let codes = sums * (scale / output_scale.reshape(&[]));
     ensure!(
         zero.dtype().is_integer(),
         "an output of {} is not supported yet",
         zero.dtype()
     );
     Ok(saturate(
-        steps.unary(UnaryFn::Round) + zero.reshape(&[]).cast(DType::F32),
+        codes.unary(UnaryFn::Round) + zero.reshape(&[]).cast(DType::F32),
         zero.dtype(),
     ))
 }
 
+// The QLinear operators have a scale after each operand, and the Integer ones do not.
+const ACTIVATIONS: Quantized = Quantized {
+    values: 0,
+    zero_point: 2,
+};
+const INTEGER_WEIGHTS: Quantized = Quantized {
+    values: 1,
+    zero_point: 3,
+};
+const QLINEAR_WEIGHTS: Quantized = Quantized {
+    values: 3,
+    zero_point: 5,
+};
+
 pub fn matmul_integer<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    centered_matmul(node, [0, 2], [1, 3], DType::I16)
+    centered_matmul(node, ACTIVATIONS, INTEGER_WEIGHTS, DType::I16)
 }
 
 pub fn conv_integer<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    centered_conv(node, [0, 2], [1, 3], DType::I16)
+    centered_conv(node, ACTIVATIONS, INTEGER_WEIGHTS, DType::I16)
 }
 
 pub fn linear_matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let scale = along(widen(node.input(1)?), 0, 2) * along(widen(node.input(4)?), 1, 2);
     requantize(
         node,
-        centered_matmul(node, [0, 2], [3, 5], DType::F32)?,
+        centered_matmul(node, ACTIVATIONS, QLINEAR_WEIGHTS, DType::F32)?,
         scale,
     )
 }
 
 pub fn linear_conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let sums = centered_conv(node, [0, 2], [3, 5], DType::F32)?;
+    let sums = centered_conv(node, ACTIVATIONS, QLINEAR_WEIGHTS, DType::F32)?;
     let sums = node.optional_input(8).map_or(sums, |bias| {
         sums + axes::per_channel(bias.cast(DType::F32), sums)
     });

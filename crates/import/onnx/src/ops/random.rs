@@ -49,7 +49,7 @@ pub fn uniform<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 pub fn normal<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (dtype, shape) = result_type(node)?;
     let seed = node.optional_float("seed")?;
-    let standard = box_muller([0, 1].map(|index| draw(node, &shape, seed, index)));
+    let standard = box_muller(draw(node, &shape, seed, 0), draw(node, &shape, seed, 1));
     Ok((standard * node.float("scale", 1.0)? + node.float("mean", 0.0)?).cast(dtype))
 }
 

@@ -52,17 +52,17 @@ fn drop_unless_kept<'g>(
     })
 }
 
-pub fn position_of<'g>(node: &Node<'_, 'g>, extreme: Reduction) -> Outcome<Expr<'g>> {
+pub fn arg_reduce<'g>(node: &Node<'_, 'g>, extreme: Reduction) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let axis = axes::resolve(node.int("axis", 0)?, x.rank())?;
     drop_unless_kept(
         node,
-        extreme_place(x, axis, extreme, node.flag("select_last_index", false)?),
+        arg_extreme(x, axis, extreme, node.flag("select_last_index", false)?),
         &[axis],
     )
 }
 
-pub fn running_log_sum_exp<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn cumulative_log_sum_exp<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let axis = axes::resolve(node.int("axis", 0)?, x.rank())?;
     Ok(node.builder.apply(

@@ -6,7 +6,7 @@ use schwann_ir::{DType, Expr};
 
 use super::axes;
 use super::filter::{CUBIC_SLOPE, Filter};
-use super::stretch;
+use super::resize_scales;
 use crate::error::{Outcome, ensure};
 use crate::node::{Node, missing};
 use crate::proto::AttributeType;
@@ -20,12 +20,12 @@ pub fn upsample<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             .iter()
             .map(|&scale| node.builder.scalar(DType::F32, scale.into()))
             .collect(),
-        None => stretch::entries(
+        None => resize_scales::entries(
             node.optional_input(1).ok_or_else(|| missing("scales"))?,
             x.rank(),
         )?,
     };
-    let linear = Method::Blend {
+    let linear = Method::Interpolate {
         filter: Filter::Linear,
         antialias: false,
         excludes_outside: false,
@@ -37,13 +37,13 @@ pub fn upsample<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             ("linear", linear),
         ],
     )?;
-    let stretches = stretch::by_scales(node, x, &(0..x.rank()).collect::<Vec<_>>(), &scales)?;
+    let resizes = resize_scales::by_scales(node, x, &(0..x.rank()).collect::<Vec<_>>(), &scales)?;
     Ok(Resampler {
         method,
         mapping: Mapping::Asymmetric,
         outside: 0.0,
     }
-    .apply(x, stretches))
+    .apply(x, resizes))
 }
 
 pub fn resize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -68,22 +68,25 @@ pub fn resize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         ("not_smaller", Some(Reduction::Max)),
     ];
     let common_scale = node.choice("keep_aspect_ratio_policy", &policies)?;
-    let mut stretches = match (given(2), given(3)) {
-        (Some(scales), None) => {
-            stretch::by_scales(node, x, &resized, &stretch::entries(scales, resized.len())?)?
-        }
-        (None, Some(_)) => stretch::to_sizes(x, &resized, &node.sizes(3)?, common_scale)?,
+    let mut resizes = match (given(2), given(3)) {
+        (Some(scales), None) => resize_scales::by_scales(
+            node,
+            x,
+            &resized,
+            &resize_scales::entries(scales, resized.len())?,
+        )?,
+        (None, Some(_)) => resize_scales::to_sizes(x, &resized, &node.sizes(3)?, common_scale)?,
         _ => return Err("expected either scales or sizes".into()),
     };
     if let (Some(region), Mapping::Crop) = (given(1), resampler.mapping) {
-        let bounds = stretch::entries(region, 2 * resized.len())?;
-        for (index, stretch) in stretches.iter_mut().enumerate() {
+        let bounds = resize_scales::entries(region, 2 * resized.len())?;
+        for (index, resize) in resizes.iter_mut().enumerate() {
             let region = [bounds[index], bounds[resized.len() + index]];
-            stretch.region =
+            resize.region =
                 Some(region).filter(|region| region.map(Expr::as_scalar) != [Some(0.0), Some(1.0)]);
         }
     }
-    Ok(resampler.apply(x, stretches))
+    Ok(resampler.apply(x, resizes))
 }
 
 fn resampler_of(node: &Node<'_, '_>) -> Outcome<Resampler> {
@@ -104,7 +107,7 @@ fn resampler_of(node: &Node<'_, '_>) -> Outcome<Resampler> {
     ];
     let antialias = node.flag("antialias", false)?;
     let excludes_outside = node.flag("exclude_outside", false)?;
-    let blend = |filter| Method::Blend {
+    let blend = |filter| Method::Interpolate {
         filter,
         antialias,
         excludes_outside,
@@ -124,7 +127,7 @@ fn resampler_of(node: &Node<'_, '_>) -> Outcome<Resampler> {
     ];
     let method = node.choice("mode", &methods)?;
     ensure!(
-        !antialias || matches!(method, Method::Blend { .. }),
+        !antialias || matches!(method, Method::Interpolate { .. }),
         "mode `nearest` cannot have `antialias`"
     );
     let mapping = node.choice("coordinate_transformation_mode", &mappings)?;

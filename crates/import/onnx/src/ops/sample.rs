@@ -1,13 +1,13 @@
-//! Operators that read an image at places that are data.
+//! Operators that sample an image at computed coordinates: GridSample, DeformConv and RoiAlign.
 //!
-//! The channels go last, so that each place reads whole rows of one table of pixels.
+//! The channels go last, so that each position reads whole rows of one table of pixels.
 
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, MAX_SIZE};
 
 use super::filter::{self, CUBIC_SLOPE, Filter};
 use super::index::{checked, gather_at};
-use super::slice::{excerpt, part};
+use super::slice::{padded_slice, part};
 use super::window::{self, FIRST_SPATIAL};
 use super::{axes, reduce, widen};
 use crate::error::{Outcome, ensure};
@@ -15,34 +15,34 @@ use crate::node::Node;
 
 /// What lies beyond the edges of an image.
 #[derive(Clone, Copy, PartialEq)]
-enum Beyond {
+enum PaddingMode {
     Zeros,
     Edge,
     Mirror { aligns_corners: bool },
 }
 
-/// Reads `[batch, points, channels]`, given `[batch, points]` places on each spatial axis. Without
-/// a filter it takes the nearest pixels.
+/// Reads `[batch, points, channels]`, given `[batch, points]` positions on each spatial axis.
+/// Without a filter it takes the nearest pixels.
 fn read_at<'g>(
     image: Expr<'g>,
-    places: &[Expr<'g>],
+    indices: &[Expr<'g>],
     filter: Option<Filter>,
-    beyond: Beyond,
+    beyond: PaddingMode,
 ) -> Expr<'g> {
     let builder = image.builder();
-    let rank = FIRST_SPATIAL + places.len();
+    let rank = FIRST_SPATIAL + indices.len();
     // Each spatial axis adds an axis of taps to `[batch, points]`.
     let tap_axes: Vec<usize> = (FIRST_SPATIAL..rank).collect();
     let mut coordinates = vec![axes::align(builder.iota(&image.dim(0)), 0, rank)];
     let mut weights = Vec::new();
     let mut framed = Vec::new();
-    for (&axis, &places) in tap_axes.iter().zip(places) {
+    for (&axis, &indices) in tap_axes.iter().zip(indices) {
         let on_own_axis =
             |taps: Expr<'g>| axes::align(taps, 0, rank).move_axis(FIRST_SPATIAL, axis);
         let taps = match filter {
-            None => places.unary(UnaryFn::Round),
+            None => indices.unary(UnaryFn::Round),
             Some(filter) => {
-                let (taps, offsets) = filter::neighbours(places, &filter.radius().into());
+                let (taps, offsets) = filter::neighbours(indices, &filter.radius().into());
                 weights.push(on_own_axis(filter.weight(offsets)));
                 taps
             }
@@ -50,9 +50,9 @@ fn read_at<'g>(
         let size = image.dim(axis);
         let size_with_frame = image.dim(axis) + 2_i64.into();
         let inside = match beyond {
-            Beyond::Zeros => filter::clamp(taps + 1.0, &size_with_frame),
-            Beyond::Edge => filter::clamp(taps, &size),
-            Beyond::Mirror { aligns_corners } => {
+            PaddingMode::Zeros => filter::clamp(taps + 1.0, &size_with_frame),
+            PaddingMode::Edge => filter::clamp(taps, &size),
+            PaddingMode::Mirror { aligns_corners } => {
                 mirror(taps, builder.size(&size).cast(taps.dtype()), aligns_corners)
             }
         };
@@ -60,14 +60,14 @@ fn read_at<'g>(
         framed.push((-&Dim::ONE, size_with_frame));
     }
 
-    let source = if beyond == Beyond::Zeros {
-        excerpt(image, FIRST_SPATIAL, &framed)
+    let source = if beyond == PaddingMode::Zeros {
+        padded_slice(image, FIRST_SPATIAL, &framed)
     } else {
         image
     };
     let mut pixels = pixels_at(source, &coordinates);
     if let Some(weights) = weights.into_iter().reduce(|a, b| a * b) {
-        let dtype = filter::blend_type(image.dtype());
+        let dtype = filter::interpolation_type(image.dtype());
         pixels = reduce::sum(
             pixels.cast(dtype) * weights.cast(dtype).unsqueeze(rank),
             &tap_axes,
@@ -109,16 +109,16 @@ pub fn grid_sample<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     ];
     let aligns_corners = node.flag("align_corners", false)?;
     let paddings = [
-        ("zeros", Beyond::Zeros),
-        ("border", Beyond::Edge),
-        ("reflection", Beyond::Mirror { aligns_corners }),
+        ("zeros", PaddingMode::Zeros),
+        ("border", PaddingMode::Edge),
+        ("reflection", PaddingMode::Mirror { aligns_corners }),
     ];
 
     // The reshapes require the batch of the input, and a coordinate for each spatial axis, the last
     // one first.
     let points = axes::regroup(axes::merge(grid, 1..last), 2..3, &[space.len().into()]);
     let points = axes::regroup(points, 0..1, &shape[..1]);
-    let places = space
+    let indices = space
         .iter()
         .zip((0..space.len()).rev())
         .map(|(size, column)| {
@@ -132,7 +132,7 @@ pub fn grid_sample<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         });
     let filter = node.choice("mode", &modes)?;
     let beyond = node.choice("padding_mode", &paddings)?;
-    let pixels = read_at(x, &places.collect::<Vec<_>>(), filter, beyond);
+    let pixels = read_at(x, &indices.collect::<Vec<_>>(), filter, beyond);
     Ok(axes::regroup(
         pixels,
         1..2,
@@ -145,23 +145,23 @@ pub fn grid_sample<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 pub fn deformable_conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let filters = node.input(1)?;
-    let moves = widen(node.input(2)?);
+    let displacements = widen(node.input(2)?);
     let builder = node.builder;
     let shape = axes::image_shape(x)?;
     let (kernel, groups) = window::kernel_and_groups(node, filters)?;
     let count = shape.len() - FIRST_SPATIAL;
     let groups = Dim::from(groups);
-    let move_groups = node.int("offset_group", 1)?;
-    let fits = count > 0 && kernel.len() == count && moves.rank() == x.rank();
+    let offset_groups = node.int("offset_group", 1)?;
+    let fits = count > 0 && kernel.len() == count && displacements.rank() == x.rank();
     ensure!(
         fits,
         "{}, filters {} and offsets {} differ in rank",
         x.ty(),
         filters.ty(),
-        moves.ty()
+        displacements.ty()
     );
     ensure!(
-        move_groups > 0 && !groups.is(0),
+        offset_groups > 0 && !groups.is(0),
         "there must be at least one group"
     );
     let strides = window::listed(node, "strides", count, 1)?;
@@ -178,46 +178,47 @@ pub fn deformable_conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let windows: Vec<Dim> = (0..count).map(window_count).collect();
 
     // Channels that move together are read as one image.
-    let images = &shape[0] * &move_groups.into();
+    let images = &shape[0] * &offset_groups.into();
     let taps = Dim::product(&kernel);
     let positions = Dim::product(&windows);
-    let channels = shape[1].floor_div(&move_groups.into());
+    let channels = shape[1].floor_div(&offset_groups.into());
     let points = [images.clone(), &taps * &positions];
-    let moves = moves.reshape(&[
+    let displacements = displacements.reshape(&[
         images.clone(),
         taps.clone(),
         count.into(),
         positions.clone(),
     ]);
-    let places = (0..count).map(|axis| {
+    let indices = (0..count).map(|axis| {
         let along =
             |axis, size: &Dim, step| axes::align(builder.iota(size) * step as f64, axis, 2 * count);
         let unmoved = along(axis, &kernel[axis], dilations[axis])
             + along(count + axis, &windows[axis], strides[axis]);
         let unmoved = (unmoved - pads[axis] as f64)
-            .cast(moves.dtype())
+            .cast(displacements.dtype())
             .broadcast(&[&kernel[..], &windows].concat());
-        unmoved.reshape(&points[1..]) + part(moves, 2, &axis.into(), &Dim::ONE).reshape(&points)
+        unmoved.reshape(&points[1..])
+            + part(displacements, 2, &axis.into(), &Dim::ONE).reshape(&points)
     });
     let grouped = axes::regroup(x, 0..2, &[images, channels]);
     let mut entries = read_at(
         grouped,
-        &places.collect::<Vec<_>>(),
+        &indices.collect::<Vec<_>>(),
         Some(Filter::Linear),
-        Beyond::Zeros,
+        PaddingMode::Zeros,
     );
     if let Some(mask) = node.optional_input(4) {
         entries = entries * mask.reshape(&points).unsqueeze(2);
     }
 
-    let depth = filters.dim(1) * taps;
+    let k = filters.dim(1) * taps;
     let columns = entries.transpose_matrix().reshape(&[
         shape[0].clone(),
         groups.clone(),
-        depth.clone(),
+        k.clone(),
         positions,
     ]);
-    let rows = filters.reshape(&[groups.clone(), filters.dim(0).floor_div(&groups), depth]);
+    let rows = filters.reshape(&[groups.clone(), filters.dim(0).floor_div(&groups), k]);
     let sums = rows
         .matmul(columns)
         .reshape(&[&[shape[0].clone(), filters.dim(0)], &windows[..]].concat());
@@ -226,11 +227,11 @@ pub fn deformable_conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         .map_or(sums, |bias| sums + axes::per_channel(bias, sums)))
 }
 
-/// Reflects whole `places` in the middles of the outermost entries, or else in their outer edges.
-fn mirror<'g>(places: Expr<'g>, size: Expr<'g>, aligns_corners: bool) -> Expr<'g> {
+/// Reflects whole `indices` in the middles of the outermost entries, or else in their outer edges.
+fn mirror<'g>(indices: Expr<'g>, size: Expr<'g>, aligns_corners: bool) -> Expr<'g> {
     let margin = if aligns_corners { 0.0 } else { 0.5 };
     let period = ((size + (2.0 * margin - 1.0)) * 2.0).max(size.scalar(1.0));
-    let phase = (places + margin)
+    let phase = (indices + margin)
         .unary(UnaryFn::Abs)
         .binary(BinaryFn::Rem, period);
     phase.min(period - phase) - margin
@@ -316,20 +317,20 @@ impl<'g> BinTaps<'g> {
             let asked = bin_extent.unary(UnaryFn::Ceil);
             (
                 asked,
-                node.measure_one(reduce::max(asked, &[0]).max(one).cast(DType::I64))?,
+                node.bind_dim(reduce::max(asked, &[0]).max(one).cast(DType::I64))?,
             )
         };
         let samples = asked.max(one);
         let sample = builder.iota(&most).cast(dtype);
         let bin = builder.iota(&bins.into()).cast(dtype).unsqueeze(1);
-        let places = start + bin * bin_extent + (sample + 0.5) * bin_extent / samples;
+        let indices = start + bin * bin_extent + (sample + 0.5) * bin_extent / samples;
 
-        let is_near = (places + 1.0).compare(
+        let is_near = (indices + 1.0).compare(
             Comparison::Equal,
-            filter::clamp(places + 1.0, &(size + &2_i64.into())),
+            filter::clamp(indices + 1.0, &(size + &2_i64.into())),
         );
         let counts = is_near.binary(BinaryFn::And, sample.compare(Comparison::Less, asked));
-        let (taps, offsets) = filter::neighbours(filter::clamp(places, size), &Dim::ONE);
+        let (taps, offsets) = filter::neighbours(filter::clamp(indices, size), &Dim::ONE);
         let weights = counts
             .unsqueeze(3)
             .select(Filter::Linear.weight(offsets), start.scalar(0.0));

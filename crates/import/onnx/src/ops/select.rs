@@ -6,7 +6,7 @@ use schwann_ir::ops::{
 use schwann_ir::{DType, Dim, Expr};
 
 use super::axes;
-use super::index::{first_sorted, take_along};
+use super::index::{sorted_prefix, take_along};
 use super::slice::part;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
@@ -15,8 +15,8 @@ fn argsort(x: Expr<'_>, descending: bool) -> Expr<'_> {
     x.builder().apply(ArgSort { descending }, &[x])
 }
 
-/// The places at which a vector is true.
-fn places_of<'g>(node: &Node<'_, 'g>, mask: Expr<'g>) -> Expr<'g> {
+/// The positions at which a vector is true.
+fn nonzero<'g>(node: &Node<'_, 'g>, mask: Expr<'g>) -> Expr<'g> {
     node.builder.apply(
         NonZero {
             count: node.fresh_size(0, 0),
@@ -44,12 +44,12 @@ pub fn top_k<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let [count] = &count[..] else {
         return Err("expected one number of elements".into());
     };
-    Ok(first_sorted(x, axis, count, node.flag("largest", true)?).into())
+    Ok(sorted_prefix(x, axis, count, node.flag("largest", true)?).into())
 }
 
 pub fn compress<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let (x, axis) = along_or_flat(node, node.input(0)?)?;
-    Ok(x.gather(axis, places_of(node, node.input(1)?)))
+    Ok(x.gather(axis, nonzero(node, node.input(1)?)))
 }
 
 pub fn unique<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
@@ -72,15 +72,15 @@ pub fn unique<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
             order.gather(0, argsort(keys.gather(0, order), false))
         });
     let sorted = rows.gather(0, order);
-    let places = builder.iota(&len);
+    let positions = builder.iota(&len);
     let repeats = sorted
-        .compare(Comparison::Equal, sorted.gather(0, places - 1.0))
+        .compare(Comparison::Equal, sorted.gather(0, positions - 1.0))
         .reduce(Reduction::Min, &[1]);
     let is_first = repeats
-        .reshape(&places.shape())
+        .reshape(&positions.shape())
         .unary(UnaryFn::Not)
-        .max(places.compare(Comparison::Equal, places.scalar(0.0)));
-    let mut firsts = order.gather(0, places_of(node, is_first));
+        .max(positions.compare(Comparison::Equal, positions.scalar(0.0)));
+    let mut firsts = order.gather(0, nonzero(node, is_first));
     let mut groups = (is_first.cast(DType::I64).cumsum(0) - 1.0).gather(0, argsort(order, false));
     if !node.flag("sorted", true)? {
         let by_appearance = argsort(firsts, false);
@@ -129,14 +129,14 @@ pub fn non_max_suppression<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let kept = builder.apply(NonMaxSuppression {}, &[ranked, candidates, overlap, limit]);
 
     let flat = [scores.ty().count()];
-    let places = places_of(node, kept.reshape(&flat)).unsqueeze(1);
-    let list = places / builder.size(&shape[2]);
+    let positions = nonzero(node, kept.reshape(&flat)).unsqueeze(1);
+    let list = positions / builder.size(&shape[2]);
     let classes = builder.size(&shape[1]);
     Ok(builder.concat(
         &[
             list / classes,
             list - list / classes * classes,
-            order.reshape(&flat).gather(0, places),
+            order.reshape(&flat).gather(0, positions),
         ],
         1,
     ))

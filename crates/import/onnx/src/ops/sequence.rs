@@ -5,7 +5,7 @@
 //! - The IR has no optional sequence. One that is present is the sequence itself; an absent one is
 //!   refused.
 
-use schwann_decompose::region::{collect, holding, is_empty_sequence};
+use schwann_decompose::region::{collect, container_type, is_empty_sequence};
 use schwann_ir::ops::{
     Comparison, ConcatFromSequence, SequenceAppend, SequenceAt, SequenceErase, SequenceInsert,
     SequenceLength, SplitToSequence,
@@ -13,8 +13,8 @@ use schwann_ir::ops::{
 use schwann_ir::{Container, DType, Dim, Expr, MAX_RANK, Type};
 
 use super::axes;
+use super::loops::{Iteration, build_loop};
 use super::region::Subgraph;
-use super::repeat::{Round, repeat};
 use super::slice::part;
 use crate::error::{Outcome, ensure};
 use crate::node::{Node, missing};
@@ -58,7 +58,7 @@ pub fn declared_container(declared: &TypeProto) -> Outcome<Type> {
         rank <= MAX_RANK,
         "its tensors have more than {MAX_RANK} axes"
     );
-    Ok(holding(
+    Ok(container_type(
         container,
         tensor::dtype(item.elem_type.into())?,
         rank,
@@ -70,7 +70,7 @@ fn sequence_of<'g>(items: &[Expr<'g>], like: Expr<'g>) -> Expr<'g> {
     let rank = items.first().unwrap_or(&like).rank();
     collect(
         like.builder(),
-        &holding(Container::Sequence, like.dtype(), rank),
+        &container_type(Container::Sequence, like.dtype(), rank),
         items,
     )
 }
@@ -81,17 +81,18 @@ fn known_items(container: Expr<'_>) -> Option<Vec<Expr<'_>>> {
         .then_some(items)
 }
 
-/// The tensors of `container`, and the place among them that `position` names, if both are known.
-fn known_place<'g>(container: Expr<'g>, position: Expr<'g>) -> Option<(Vec<Expr<'g>>, usize)> {
+/// The tensors of `container`, and the index among them that `position` names, if both are
+/// known.
+fn known_index<'g>(container: Expr<'g>, position: Expr<'g>) -> Option<(Vec<Expr<'g>>, usize)> {
     let items = known_items(container)?;
     let position = position.as_scalar()? as i64;
-    let place = usize::try_from(if position < 0 {
+    let location = usize::try_from(if position < 0 {
         position + items.len() as i64
     } else {
         position
     })
     .ok()?;
-    Some((items, place))
+    Some((items, location))
 }
 
 fn position<'g>(node: &Node<'_, 'g>, index: usize) -> Option<Expr<'g>> {
@@ -100,8 +101,8 @@ fn position<'g>(node: &Node<'_, 'g>, index: usize) -> Option<Expr<'g>> {
 }
 
 fn item<'g>(shared: &Shared<'_>, container: Expr<'g>, position: Expr<'g>) -> Expr<'g> {
-    known_place(container, position)
-        .and_then(|(items, place)| items.get(place).copied())
+    known_index(container, position)
+        .and_then(|(items, location)| items.get(location).copied())
         .unwrap_or_else(|| {
             let shape = (0..container.rank())
                 .map(|_| shared.symbols.fresh_size("item"))
@@ -122,7 +123,7 @@ pub fn length(container: Expr<'_>) -> Expr<'_> {
 pub fn empty<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(collect(
         node.builder,
-        &holding(
+        &container_type(
             Container::Sequence,
             tensor::dtype(node.int("dtype", 1)?)?,
             0,
@@ -154,12 +155,12 @@ pub fn insert<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     );
     let known = match position {
         Some(position) => {
-            known_place(sequence, position).filter(|(items, place)| *place <= items.len())
+            known_index(sequence, position).filter(|(items, location)| *location <= items.len())
         }
         None => known_items(sequence).map(|items| (items.clone(), items.len())),
     };
-    if let Some((mut items, place)) = known {
-        items.insert(place, new);
+    if let Some((mut items, location)) = known {
+        items.insert(location, new);
         return Ok(sequence_of(&items, sequence));
     }
     let sequence = if is_empty_sequence(sequence) {
@@ -185,9 +186,9 @@ pub fn erase<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let sequence = node.input(0)?;
     let position = position(node, 1).unwrap_or(node.builder.scalar(DType::I64, -1.0));
     Ok(
-        match known_place(sequence, position).filter(|(items, place)| *place < items.len()) {
-            Some((mut items, place)) => {
-                items.remove(place);
+        match known_index(sequence, position).filter(|(items, location)| *location < items.len()) {
+            Some((mut items, location)) => {
+                items.remove(location);
                 sequence_of(&items, sequence)
             }
             None => node.builder.apply(SequenceErase {}, &[sequence, position]),
@@ -274,7 +275,7 @@ pub fn map<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let limit = lengths
         .reduce(Expr::max)
         .ok_or("none of its inputs is a sequence")?;
-    let finished = repeat(
+    let finished = build_loop(
         &body.shared.symbols,
         limit,
         None,
@@ -289,10 +290,10 @@ pub fn map<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
                 }
             });
             let arguments: Vec<Expr> = arguments.collect();
-            Ok(Round {
-                go_on: None,
+            Ok(Iteration {
+                condition: None,
                 carried: Vec::new(),
-                emitted: body.inside(region).lower(region.builder, &arguments)?,
+                scan_outputs: body.inside(region).lower(region.builder, &arguments)?,
             })
         },
     )?;
@@ -307,7 +308,7 @@ pub fn optional<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         Some(sequence) if sequence.ty().container.is_some() => Ok(sequence),
         Some(x) => Ok(collect(
             node.builder,
-            &holding(Container::Optional, x.dtype(), x.rank()),
+            &container_type(Container::Optional, x.dtype(), x.rank()),
             &[x],
         )),
         None => {
@@ -319,7 +320,7 @@ pub fn optional<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             let rank = item.shape.as_ref().map_or(0, |shape| shape.dim.len());
             Ok(collect(
                 node.builder,
-                &holding(
+                &container_type(
                     Container::Optional,
                     tensor::dtype(item.elem_type.into())?,
                     rank,

@@ -1,6 +1,6 @@
 //! Fourier transforms, and the windows and filter banks that go with them.
 //!
-//! A transform is a matrix product, so its cost is quadratic in its length. That suits the frames
+//! A transform is a matmul, so its cost is quadratic in its length. That suits the frames
 //! of audio models.
 
 use std::f64::consts::TAU;
@@ -93,7 +93,7 @@ fn angles<'g>(steps: Expr<'g>, turn: &Dim) -> Expr<'g> {
 
 fn optional_size(node: &Node<'_, '_>, index: usize) -> Outcome<Option<Dim>> {
     node.optional_input(index)
-        .map(|size| node.measure_one(size))
+        .map(|size| node.bind_dim(size))
         .transpose()
 }
 
@@ -125,8 +125,8 @@ pub fn dft<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         );
     }
     let parts = &shape[x.last_axis()];
-    let places = builder.iota(&x.last_axis().into());
-    let axis = places.gather(0, checked(axis, &x.rank().into()));
+    let positions = builder.iota(&x.last_axis().into());
+    let axis = positions.gather(0, checked(axis, &x.rank().into()));
     let around = dynamic::around_axis(node, x, axis)?;
     let entries = around.dim(1);
 
@@ -148,10 +148,10 @@ pub fn dft<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     .move_axis(1, 2);
     let spectra = fourier.apply(signals).move_axis(2, 1);
     let sizes = builder.sizes(&shape[..x.last_axis()]);
-    let new_sizes = places
+    let new_sizes = positions
         .compare(Comparison::Equal, axis)
         .select(builder.size(&spectra.dim(1)), sizes);
-    Ok(axes::regroup(spectra, 0..3, &node.measure(new_sizes)?))
+    Ok(axes::regroup(spectra, 0..3, &node.bind_dims(new_sizes)?))
 }
 
 pub fn stft<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -169,7 +169,7 @@ pub fn stft<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         "expected signals of floats, found {}",
         signal.ty()
     );
-    let step = node.measure_one(node.input(1)?)?;
+    let step = node.bind_dim(node.input(1)?)?;
     let len = optional_size(node, 3)?
         .or(window.map(|window| window.dim(0)))
         .unwrap_or_else(|| signal.dim(1));
@@ -181,7 +181,7 @@ pub fn stft<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             // The slice requires a frame to fit, and the division by the step fails if that is 0.
             let within = part(builder.iota(&signal.dim(1)), 0, &Dim::ZERO, &len);
             let count =
-                node.measure_one(builder.sizes(&[last_start]) / builder.size(&step))? + Dim::ONE;
+                node.bind_dim(builder.sizes(&[last_start]) / builder.size(&step))? + Dim::ONE;
             signal.gather(
                 1,
                 (builder.iota(&count) * builder.size(&step)).unsqueeze(1) + within,
@@ -204,7 +204,7 @@ fn output_type(node: &Node<'_, '_>) -> Outcome<DType> {
 }
 
 pub fn window<'g>(node: &Node<'_, 'g>, factors: &[f64]) -> Outcome<Expr<'g>> {
-    let len = node.measure_one(node.input(0)?)?;
+    let len = node.bind_dim(node.input(0)?)?;
     let turn = if node.flag("periodic", true)? {
         len.clone()
     } else {
@@ -235,8 +235,8 @@ pub fn hamming_window<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 /// Triangles whose corners are evenly spaced in mels, and then rounded down to bins of the
 /// spectrum.
 pub fn mel_weights<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let bands = node.measure_one(node.input(0)?)?;
-    let len = node.measure_one(node.input(1)?)?;
+    let bands = node.bind_dim(node.input(0)?)?;
+    let len = node.bind_dim(node.input(1)?)?;
     let real = |index| {
         node.input(index)
             .map(|input| input.reshape(&[]).cast(DType::F64))

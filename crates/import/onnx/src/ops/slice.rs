@@ -1,4 +1,4 @@
-//! Operators that cut or extend axes.
+//! Slice, Split, Pad and CenterCropPad.
 
 pub use schwann_decompose::slice::*;
 use schwann_ir::{DType, Dim, Expr, List, MAX_SIZE};
@@ -17,7 +17,7 @@ pub fn slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let bounds = |name: &str, index: usize| match (node.optional_input(index), &listed) {
         // Bounds that were themselves sliced out of data have a length that only the axes tell.
         (Some(bounds), Some(listed)) if bounds.ty().static_shape().is_none() => {
-            node.measure_signed(bounds.reshape(&[listed.len().into()]))
+            node.bind_signed_dims(bounds.reshape(&[listed.len().into()]))
         }
         _ => node
             .sizes_either_way(name, index)?
@@ -116,7 +116,7 @@ pub fn pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             let amounts = node.input(1)?;
             let ends = [Dim::ZERO, listed.count()]
                 .map(|first| listed.spread(part(amounts, 0, &first, &listed.count()), 0.0));
-            (node.measure_signed(node.builder.concat(&ends, 0))?, None)
+            (node.bind_signed_dims(node.builder.concat(&ends, 0))?, None)
         }
         None => (
             node.sizes_either_way("pads", 1)?
@@ -161,20 +161,14 @@ pub fn pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     });
     // A negative amount cuts. Written as these differences, the cuts cancel out of the result's
     // size.
-    let cut = |x: Expr<'g>| {
-        signed
-            .iter()
-            .enumerate()
-            .fold(x, |x, (axis, [front, back])| {
-                let front_cut = &before[axis] - front;
-                let back_cut = &after[axis] - back;
-                part(
-                    x,
-                    axis,
-                    &front_cut,
-                    &(&(x.dim(axis) - back_cut) - &front_cut),
-                )
-            })
+    let cut = |mut x: Expr<'g>| {
+        for (axis, [front, back]) in signed.iter().enumerate() {
+            let front_cut = &before[axis] - front;
+            let back_cut = &after[axis] - back;
+            let len = &(x.dim(axis) - back_cut) - &front_cut;
+            x = part(x, axis, &front_cut, &len);
+        }
+        x
     };
     // Borders repeat what is left after the cut, whereas a cut may reach into constant padding.
     Ok(match border {
@@ -231,5 +225,5 @@ pub fn center_crop_pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             size,
         );
     }
-    Ok(excerpt(x, 0, &spans))
+    Ok(padded_slice(x, 0, &spans))
 }

@@ -89,7 +89,7 @@ pub fn range<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             let len = ((limit - start) / delta)
                 .unary(UnaryFn::Ceil)
                 .cast(DType::I64);
-            node.measure(len.max(len.scalar(0.0)))?.remove(0)
+            node.bind_dims(len.max(len.scalar(0.0)))?.remove(0)
         }
     };
     ensure!(

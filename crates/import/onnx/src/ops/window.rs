@@ -61,12 +61,12 @@ fn window_of(node: &Node<'_, '_>, x: Expr<'_>, kernel: &[i64], ceil_mode: bool) 
                 odd_in_front,
             ),
         };
-        Slide {
+        WindowAxis {
             size,
             stride,
             dilation,
             padding,
-            overhangs: ceil_mode && !matches!(rule, Padding::Same { .. }),
+            ceil_mode: ceil_mode && !matches!(rule, Padding::Same { .. }),
         }
     };
     Ok(shape[FIRST_SPATIAL..]
@@ -155,12 +155,12 @@ pub fn max_pool<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let x = node.input(0)?;
     let is_column_major = node.flag("storage_order", false)?;
     let window = pool_window(node, x)?;
-    let largest = window.largest(x);
+    let largest = window.max_pool(x);
     if node.proto.output.len() < 2 {
         return Ok(vec![largest]);
     }
     let flat = node.builder.iota(&x.ty().count());
-    let mut first = window.places_of_largest(x);
+    let mut first = window.max_pool_indices(x);
     if is_column_major {
         let perm: Vec<usize> = (0..FIRST_SPATIAL)
             .chain((FIRST_SPATIAL..x.rank()).rev())
@@ -173,10 +173,10 @@ pub fn max_pool<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
 
 /// The sum of each window of a pooling node.
 pub fn sums<'g>(node: &Node<'_, 'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
-    Ok(pool_window(node, x)?.sums(x))
+    Ok(pool_window(node, x)?.sum_pool(x))
 }
 
 pub fn average_pool<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
-    Ok(pool_window(node, x)?.means(x, node.flag("count_include_pad", false)?))
+    Ok(pool_window(node, x)?.average_pool(x, node.flag("count_include_pad", false)?))
 }

@@ -24,7 +24,7 @@ fn looping(body: Model) -> Model {
 }
 
 #[test]
-fn zero_rounds_give_the_initial_values_and_empty_scan_outputs() {
+fn zero_iterations_give_the_initial_values_and_empty_scan_outputs() {
     let model = looping(
         body()
             .node("next = Add state x", &[])
@@ -71,7 +71,7 @@ fn an_empty_sequence_takes_its_rank_from_the_loop_that_fills_it() {
             &[int("axis", 1), int("new_axis", 1)],
         )
         .output("y");
-    // Carrying the sequence through so many rounds would take minutes.
+    // Carrying the sequence through so many iterations would take minutes.
     assert_eq!(
         model.run(&[&ints(&[], &[50_000]), &counting(&[1])])[0].shape(),
         [1, 50_000]

@@ -269,7 +269,7 @@ fn normalizations_take_the_right_rows() {
 }
 
 #[test]
-fn products_take_vectors_and_transposes() {
+fn matmuls_take_vectors_and_transposes() {
     let vector = row(&[1.0, 2.0]);
     let matrix = counting(&[2, 2]);
     assert_eq!(

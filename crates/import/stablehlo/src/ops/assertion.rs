@@ -30,27 +30,22 @@ impl Assertions {
         )
     }
 
-    /// `result`, by way of nodes that do nothing but have the assertions as their requirements: no
-    /// amount of padding may be negative.
+    /// Makes `result` depend on the assertions. Each pads by its violation in front and by the
+    /// negated violation behind; padding cannot be negative, so the graph requires the violation to
+    /// be 0.
     pub fn attach<'g>(&self, result: Expr<'g>) -> Expr<'g> {
-        let checked =
-            self.violations
-                .iter()
-                .fold(result.with_rank(1), |x, (violation, message)| {
-                    let mut before = vec![Dim::ZERO; x.rank()];
-                    before[0] = violation.clone();
-                    x.builder().set_origin(message.as_str());
-                    x.pad(
-                        &before,
-                        &before.iter().map(|amount| -amount).collect::<Vec<_>>(),
-                        0.0,
-                    )
-                });
         if self.violations.is_empty() {
-            result
-        } else {
-            checked.reshape(&result.shape())
+            return result;
         }
+        let mut checked = result.with_rank(1);
+        for (violation, message) in &self.violations {
+            let mut before = vec![Dim::ZERO; checked.rank()];
+            before[0] = violation.clone();
+            let after: Vec<Dim> = before.iter().map(|amount| -amount).collect();
+            checked.builder().set_origin(message.as_str());
+            checked = checked.pad(&before, &after, 0.0);
+        }
+        checked.reshape(&result.shape())
     }
 
     /// Gives the axes that are asserted to be equal the name of the first.
@@ -78,14 +73,12 @@ pub fn assert_shape<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         .split(" Using the following")
         .next()
         .unwrap_or_default();
-    let fill = |message: String, (index, value): (usize, Option<Dim>)| match value {
-        Some(value) => message.replacen(&format!("{{{index}}}"), &value.to_string(), 1),
-        None => message,
-    };
-    let message = values
-        .into_iter()
-        .enumerate()
-        .fold(template.to_string(), fill);
+    let mut message = template.to_string();
+    for (index, value) in values.into_iter().enumerate() {
+        if let Some(value) = value {
+            message = message.replacen(&format!("{{{index}}}"), &value.to_string(), 1);
+        }
+    }
     if let Some(holds) = condition.as_scalar() {
         ensure!(holds != 0.0, "it never holds: {message}");
         return Ok(Vec::new());
@@ -103,9 +96,9 @@ pub fn assert_shape<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         Comparison::AtMost => (a - b).larger(&Dim::ZERO),
         Comparison::Less => (a - b + Dim::ONE).larger(&Dim::ZERO),
         Comparison::Equal => {
-            assertions
-                .equalities
-                .extend(a.as_symbol().map(|symbol| (symbol.clone(), b.clone())));
+            if let Some(symbol) = a.as_symbol() {
+                assertions.equalities.insert(symbol.clone(), b.clone());
+            }
             a - b
         }
     };

@@ -16,9 +16,9 @@ pub fn squeeze<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     x.reshape(&sizes_of(x, &others(x.rank(), axes)))
 }
 
-/// `x` with its axes in the order of their `places`.
-pub fn arrange<'g>(x: Expr<'g>, places: &[usize]) -> Expr<'g> {
-    let mut perm: Vec<usize> = (0..places.len()).collect();
-    perm.sort_by_key(|&axis| places[axis]);
+/// `x` with its axes in the order of their `positions`.
+pub fn arrange<'g>(x: Expr<'g>, positions: &[usize]) -> Expr<'g> {
+    let mut perm: Vec<usize> = (0..positions.len()).collect();
+    perm.sort_by_key(|&axis| positions[axis]);
     x.transpose(&perm)
 }

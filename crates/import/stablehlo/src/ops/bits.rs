@@ -22,7 +22,7 @@ pub fn shift<'g>(node: &Node<'_, 'g>, how: Shift) -> Outcome<Expr<'g>> {
     Ok(bits::shift(x, amount, how)?)
 }
 
-/// The worth of each digit of `width` bits in the unsigned `dtype`, the lowest first.
+/// The value of each digit of `width` bits in the unsigned `dtype`, the lowest first.
 fn place_values<'g>(node: &Node<'_, 'g>, dtype: DType, width: usize) -> Expr<'g> {
     let count = dtype.bits() / width;
     node.builder.constant(Tensor::from_ints(
@@ -42,7 +42,7 @@ fn row_sums(x: Expr<'_>) -> Expr<'_> {
     axes::squeeze(x.reduce(Reduction::Sum, &[x.last_axis()]), &[x.last_axis()])
 }
 
-pub fn ones<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn popcount<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let shifts = shifts(node, 1)?;
     Ok(row_sums(shifts.binary(BinaryFn::And, shifts.scalar(1.0))).cast(node.operands[0].dtype()))
 }

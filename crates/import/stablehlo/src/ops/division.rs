@@ -1,5 +1,5 @@
 //! Division. It truncates, so JAX corrects the result to round down; between sizes that becomes one
-//! formula again.
+//! symbolic floor division again.
 
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{Dim, Expr};
@@ -11,14 +11,14 @@ use crate::node::Node;
 
 pub fn divide<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [a, b] = node.exactly()?;
-    Ok(dividing(node, BinaryFn::Div, [a, b], || {
+    Ok(dividing(node, BinaryFn::Div, a, b, || {
         schwann_decompose::math::bitwise_not(a.scalar(0.0))
     }))
 }
 
 pub fn remainder<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [a, b] = node.exactly()?;
-    Ok(dividing(node, BinaryFn::Rem, [a, b], || a))
+    Ok(dividing(node, BinaryFn::Rem, a, b, || a))
 }
 
 /// Programs divide integers by zero and then discard the result, so that must not fail. `by_zero`
@@ -26,7 +26,8 @@ pub fn remainder<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 fn dividing<'g>(
     node: &Node,
     function: BinaryFn,
-    [a, b]: [Expr<'g>; 2],
+    a: Expr<'g>,
+    b: Expr<'g>,
     by_zero: impl Fn() -> Expr<'g>,
 ) -> Expr<'g> {
     let sizes = as_size(a)

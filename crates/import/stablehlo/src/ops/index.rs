@@ -11,61 +11,71 @@ use super::slice::{as_size, clamped, signed, starts_of};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
-/// What gather and scatter call the same five lists of axes.
-type Vocabulary = [&'static str; 5];
+/// The attribute names that gather and scatter have for the same five lists of axes.
+struct DimensionNames {
+    window: &'static str,
+    collapsed: &'static str,
+    operand_batching: &'static str,
+    index_batching: &'static str,
+    index_map: &'static str,
+}
 
-const GATHER: Vocabulary = [
-    "offset_dims",
-    "collapsed_slice_dims",
-    "operand_batching_dims",
-    "start_indices_batching_dims",
-    "start_index_map",
-];
-const SCATTER: Vocabulary = [
-    "update_window_dims",
-    "inserted_window_dims",
-    "input_batching_dims",
-    "scatter_indices_batching_dims",
-    "scatter_dims_to_operand_dims",
-];
+const GATHER: DimensionNames = DimensionNames {
+    window: "offset_dims",
+    collapsed: "collapsed_slice_dims",
+    operand_batching: "operand_batching_dims",
+    index_batching: "start_indices_batching_dims",
+    index_map: "start_index_map",
+};
+const SCATTER: DimensionNames = DimensionNames {
+    window: "update_window_dims",
+    collapsed: "inserted_window_dims",
+    operand_batching: "input_batching_dims",
+    index_batching: "scatter_indices_batching_dims",
+    index_map: "scatter_dims_to_operand_dims",
+};
 
 /// A batch of windows in an operand. The *outer* tensor holds their elements: the result, or the
 /// updates.
 struct Windows<'g> {
     batch: Vec<Dim>,
     /// For each axis of the batch, its axis in the outer tensor.
-    batch_places: Vec<usize>,
+    outer_batch_axes: Vec<usize>,
     /// For each axis of the operand, its axis in the outer tensor. Without one, a window has one
     /// entry there.
-    places: Vec<Option<usize>>,
+    outer_axes: Vec<Option<usize>>,
     /// For each axis of the operand, where the windows start; `None` for 0. They broadcast to the
     /// batch.
     starts: Vec<Option<Expr<'g>>>,
 }
 
 impl<'g> Windows<'g> {
-    fn of(node: &Node<'_, 'g>, names: Vocabulary, x: Expr<'g>, indices: Expr<'g>) -> Outcome<Self> {
-        let [window_axes, dropped, batching, index_batching, mapped] = names;
+    fn of(
+        node: &Node<'_, 'g>,
+        names: DimensionNames,
+        x: Expr<'g>,
+        indices: Expr<'g>,
+    ) -> Outcome<Self> {
         // The printer leaves out a 0.
         let vector_axis = node
             .axes("index_vector_dim", indices.rank() + 1)?
             .first()
             .copied()
             .unwrap_or(0);
-        let batching = node.axes(batching, x.rank())?;
-        let index_batching = node.axes(index_batching, indices.rank())?;
+        let batching = node.axes(names.operand_batching, x.rank())?;
+        let index_batching = node.axes(names.index_batching, indices.rank())?;
         let indices = signed(if vector_axis == indices.rank() {
             indices.unsqueeze(vector_axis)
         } else {
             indices
         })?;
-        let mapped = node.axes(mapped, x.rank())?;
+        let mapped = node.axes(names.index_map, x.rank())?;
         let batch = sizes_of(indices, &others(indices.rank(), &[vector_axis]));
         let kept = others(
             x.rank(),
-            &[node.axes(dropped, x.rank())?, batching.clone()].concat(),
+            &[node.axes(names.collapsed, x.rank())?, batching.clone()].concat(),
         );
-        let window_axes = node.axes(window_axes, batch.len() + kept.len())?;
+        let window_axes = node.axes(names.window, batch.len() + kept.len())?;
         let fits = window_axes.len() == kept.len()
             && indices.dim(vector_axis) == mapped.len().into()
             && batching.len() == index_batching.len()
@@ -78,10 +88,10 @@ impl<'g> Windows<'g> {
             indices.ty()
         );
 
-        let mut places = vec![None; x.rank()];
+        let mut outer_axes = vec![None; x.rank()];
         let mut starts = vec![None; x.rank()];
-        for (&axis, &place) in kept.iter().zip(&window_axes) {
-            places[axis] = Some(place);
+        for (&axis, &outer_axis) in kept.iter().zip(&window_axes) {
+            outer_axes[axis] = Some(outer_axis);
         }
         for (entry, axis) in mapped.into_iter().enumerate() {
             starts[axis] =
@@ -100,9 +110,9 @@ impl<'g> Windows<'g> {
             );
         }
         Ok(Self {
-            batch_places: others(batch.len() + kept.len(), &window_axes),
+            outer_batch_axes: others(batch.len() + kept.len(), &window_axes),
             batch,
-            places,
+            outer_axes,
             starts,
         })
     }
@@ -114,15 +124,15 @@ impl<'g> Windows<'g> {
             .collect()
     }
 
-    /// The places in the outer tensor of the axes of [`Self::coordinates`].
-    fn coordinate_places(&self) -> Vec<usize> {
-        self.batch_places
+    /// The axes in the outer tensor of the axes of [`Self::coordinates`].
+    fn outer_coordinate_axes(&self) -> Vec<usize> {
+        self.outer_batch_axes
             .iter()
             .copied()
             .chain(
                 self.indexed()
                     .into_iter()
-                    .filter_map(|axis| self.places[axis]),
+                    .filter_map(|axis| self.outer_axes[axis]),
             )
             .collect()
     }
@@ -130,7 +140,7 @@ impl<'g> Windows<'g> {
     /// For each indexed axis, the entry that each element lies at; and the shape that all these
     /// broadcast to.
     fn coordinates(&self, lengths: &[Dim]) -> (Vec<Expr<'g>>, Vec<Dim>) {
-        let rank = self.coordinate_places().len();
+        let rank = self.outer_coordinate_axes().len();
         let mut shape = self.batch.clone();
         let mut coordinates = Vec::new();
         for (axis, start) in self
@@ -140,7 +150,7 @@ impl<'g> Windows<'g> {
             .filter_map(|(axis, start)| Some((axis, (*start)?)))
         {
             let mut coordinate = align(start, 0, rank);
-            if self.places[axis].is_some() {
+            if self.outer_axes[axis].is_some() {
                 coordinate =
                     coordinate + align(start.builder().iota(&lengths[axis]), shape.len(), rank);
                 shape.push(lengths[axis].clone());
@@ -159,16 +169,16 @@ impl<'g> Windows<'g> {
         update: Update,
         in_range: bool,
     ) -> Outcome<Expr<'g>> {
-        let rank = self.batch.len() + self.places.iter().flatten().count();
+        let rank = self.batch.len() + self.outer_axes.iter().flatten().count();
         ensure!(
             updates.rank() == rank,
             "expected updates with {rank} axes, found {}",
             updates.ty()
         );
         let lengths: Vec<Dim> = self
-            .places
+            .outer_axes
             .iter()
-            .map(|place| place.map_or(Dim::ONE, |at| updates.dim(at)))
+            .map(|outer_axis| outer_axis.map_or(Dim::ONE, |at| updates.dim(at)))
             .collect();
         for axis in (0..x.rank()).filter(|&axis| lengths[axis] != x.dim(axis)) {
             self.starts[axis].get_or_insert_with(|| x.builder().size(&Dim::ZERO));
@@ -201,12 +211,12 @@ impl<'g> Windows<'g> {
             }
         }
         let count = Dim::product(&shape);
-        let places: Vec<usize> = self
-            .coordinate_places()
+        let outer_axes: Vec<usize> = self
+            .outer_coordinate_axes()
             .into_iter()
-            .chain(whole.iter().filter_map(|&axis| self.places[axis]))
+            .chain(whole.iter().filter_map(|&axis| self.outer_axes[axis]))
             .collect();
-        let updates = in_rows(updates.transpose(&places), &count);
+        let updates = in_rows(updates.transpose(&outer_axes), &count);
         let written = x.builder().apply(
             Scatter { axis: 0, update },
             &[
@@ -249,7 +259,7 @@ pub fn gather<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 
 pub fn dynamic_gather<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x, indices, lengths] = node.exactly()?;
-    read(node, x, indices, &node.measure(lengths)?)
+    read(node, x, indices, &node.bind_dims(lengths)?)
 }
 
 fn read<'g>(
@@ -266,7 +276,7 @@ fn read<'g>(
     let mut windows = Windows::of(node, GATHER, x, indices)?;
     for (axis, (start, len)) in windows.starts.iter_mut().zip(lengths).enumerate() {
         // Only an empty batch may have windows without entries there.
-        let len = if windows.places[axis].is_some() || start.is_none() {
+        let len = if windows.outer_axes[axis].is_some() || start.is_none() {
             len
         } else {
             &Dim::ONE
@@ -305,23 +315,27 @@ fn read<'g>(
         )
     };
 
-    let places_of = |axes: &[usize]| {
+    let outer_axes_of = |axes: &[usize]| {
         axes.iter()
-            .map(|&axis| windows.places[axis])
+            .map(|&axis| windows.outer_axes[axis])
             .collect::<Vec<_>>()
     };
-    let places = [
-        places_of(before),
-        windows.coordinate_places().into_iter().map(Some).collect(),
-        places_of(after),
+    let outer_axes = [
+        outer_axes_of(before),
+        windows
+            .outer_coordinate_axes()
+            .into_iter()
+            .map(Some)
+            .collect(),
+        outer_axes_of(after),
     ]
     .concat();
-    let dropped: Vec<usize> = (0..places.len())
-        .filter(|&axis| places[axis].is_none())
+    let dropped: Vec<usize> = (0..outer_axes.len())
+        .filter(|&axis| outer_axes[axis].is_none())
         .collect();
     Ok(axes::arrange(
         axes::squeeze(picked, &dropped),
-        &places.into_iter().flatten().collect::<Vec<_>>(),
+        &outer_axes.into_iter().flatten().collect::<Vec<_>>(),
     ))
 }
 
@@ -379,11 +393,11 @@ pub fn dynamic_update_slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let starts = starts
         .map(|(axis, start)| Some(start).filter(|_| update.dim(axis) != x.dim(axis)))
         .collect();
-    let places = (0..x.rank()).map(Some).collect();
+    let outer_axes = (0..x.rank()).map(Some).collect();
     Windows {
         batch: Vec::new(),
-        batch_places: Vec::new(),
-        places,
+        outer_batch_axes: Vec::new(),
+        outer_axes,
         starts,
     }
     .write(x, update, Update::Replace, true)

@@ -46,16 +46,16 @@ pub fn dynamic_broadcast<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 fn spread<'g>(node: &Node<'_, 'g>, x: Expr<'g>, shape: &[Dim]) -> Outcome<Expr<'g>> {
-    let places = node.axes("broadcast_dimensions", shape.len())?;
+    let positions = node.axes("broadcast_dimensions", shape.len())?;
     ensure!(
-        places.len() == x.rank(),
+        positions.len() == x.rank(),
         "expected a place for each axis of {}",
         x.ty()
     );
     let mut aligned = vec![Dim::ONE; shape.len()];
     let source = x.unbroadcast();
-    for (&place, size) in places.iter().zip(x.shape()) {
-        aligned[place] = size;
+    for (&position, size) in positions.iter().zip(x.shape()) {
+        aligned[position] = size;
     }
     if source.rank() == 0
         && aligned
@@ -65,7 +65,7 @@ fn spread<'g>(node: &Node<'_, 'g>, x: Expr<'g>, shape: &[Dim]) -> Outcome<Expr<'
     {
         return Ok(source.broadcast(shape));
     }
-    Ok(reshaped(axes::arrange(x, &places), &aligned).broadcast(shape))
+    Ok(reshaped(axes::arrange(x, &positions), &aligned).broadcast(shape))
 }
 
 pub fn transpose<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {

@@ -33,7 +33,7 @@ pub fn binary<'g>(function: BinaryFn, [a, b]: [Expr<'g>; 2]) -> Expr<'g> {
     a.builder().apply(Binary { function }, &[a, b])
 }
 
-/// That of an integer is a clamp, which folds for sizes.
+/// The sign. For integers it is a clamp, which folds for sizes.
 pub fn sign(x: Expr<'_>) -> Expr<'_> {
     if x.dtype().is_float() {
         float_sign(x)

@@ -10,14 +10,14 @@ mod index;
 mod layout;
 mod logic;
 mod math;
-mod product;
+mod matmul;
 mod reduce;
-mod repeat;
 mod scalar;
 mod scan;
 mod slice;
 mod sort;
 mod source;
+mod while_loop;
 mod window;
 
 use schwann_decompose::bits::Shift;
@@ -35,7 +35,7 @@ pub enum Lowering {
     Binary(BinaryFn),
     /// A function of floats that takes several primitives, between which narrow types must not
     /// round.
-    Formula(for<'g> fn(Expr<'g>) -> Expr<'g>),
+    Decomposed(for<'g> fn(Expr<'g>) -> Expr<'g>),
     One(for<'g> fn(&Node<'_, 'g>) -> Outcome<Expr<'g>>),
     Many(for<'g> fn(&Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>>),
 }
@@ -45,10 +45,10 @@ impl Lowering {
         Ok(vec![match *self {
             Self::Unary(function) => node.exactly().map(|[x]| x.unary(function))?,
             Self::Binary(function) => math::binary(function, node.exactly()?),
-            Self::Formula(formula) => {
+            Self::Decomposed(decomposition) => {
                 let [x] = node.exactly()?;
                 ensure!(x.dtype().is_float(), "expected floats, found {}", x.ty());
-                formula(widen(x)).cast(x.dtype())
+                decomposition(widen(x)).cast(x.dtype())
             }
             Self::One(lower) => lower(node)?,
             Self::Many(lower) => return lower(node),
@@ -60,15 +60,15 @@ pub fn find(name: &str) -> Option<Lowering> {
     use Lowering::*;
     Some(match name {
         "chlo.acos" => Unary(UnaryFn::Acos),
-        "chlo.acosh" => Formula(functions::acosh),
+        "chlo.acosh" => Decomposed(functions::acosh),
         "chlo.asin" => Unary(UnaryFn::Asin),
-        "chlo.asinh" => Formula(functions::asinh),
+        "chlo.asinh" => Decomposed(functions::asinh),
         "chlo.atan" => Unary(UnaryFn::Atan),
-        "chlo.atanh" => Formula(functions::atanh),
-        "chlo.cosh" => Formula(functions::cosh),
+        "chlo.atanh" => Decomposed(functions::atanh),
+        "chlo.cosh" => Decomposed(functions::cosh),
         "chlo.erf" => Unary(UnaryFn::Erf),
-        "chlo.erfc" => Formula(math::erfc),
-        "chlo.sinh" => Formula(functions::sinh),
+        "chlo.erfc" => Decomposed(math::erfc),
+        "chlo.sinh" => Decomposed(functions::sinh),
         "chlo.square" => One(|node| node.exactly().map(|[x]| x * x)),
         "chlo.top_k" => Many(sort::top_k),
         "func.call" => Many(call::call),
@@ -88,7 +88,7 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "bitcast_convert" => One(bits::bitcast),
         "broadcast_in_dim" => One(layout::broadcast),
         "case" => Many(branch::case),
-        "cbrt" => Formula(math::cbrt),
+        "cbrt" => Decomposed(math::cbrt),
         "ceil" => Unary(UnaryFn::Ceil),
         "clamp" => One(|node| node.exactly().map(|[low, x, high]| x.max(low).min(high))),
         "compare" => One(logic::compare),
@@ -96,15 +96,15 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "concatenate" => One(layout::concatenate),
         "constant" => One(source::constant),
         "convert" => One(layout::convert),
-        "convolution" => One(product::convolution),
+        "convolution" => One(matmul::convolution),
         "cosine" => Unary(UnaryFn::Cos),
         "count_leading_zeros" => One(bits::leading_zeros),
         "custom_call" => Many(call::custom),
         "divide" => One(division::divide),
-        "dot" => One(product::dot),
-        "dot_general" => One(product::dot_general),
+        "dot" => One(matmul::dot),
+        "dot_general" => One(matmul::dot_general),
         "dynamic_broadcast_in_dim" => One(layout::dynamic_broadcast),
-        "dynamic_conv" => One(product::dynamic_convolution),
+        "dynamic_conv" => One(matmul::dynamic_convolution),
         "dynamic_gather" => One(index::dynamic_gather),
         "dynamic_iota" => One(source::dynamic_iota),
         "dynamic_pad" => One(slice::dynamic_pad),
@@ -112,7 +112,7 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "dynamic_slice" => One(slice::dynamic_slice),
         "dynamic_update_slice" => One(index::dynamic_update_slice),
         "exponential" => Unary(UnaryFn::Exp),
-        "exponential_minus_one" => Formula(functions::expm1),
+        "exponential_minus_one" => Decomposed(functions::expm1),
         "floor" => Unary(UnaryFn::Floor),
         "gather" => One(index::gather),
         "get_dimension_size" => One(source::dimension_size),
@@ -120,7 +120,7 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "iota" => One(source::iota),
         "is_finite" => One(logic::is_finite),
         "log" => Unary(UnaryFn::Log),
-        "log_plus_one" => Formula(functions::log1p),
+        "log_plus_one" => Decomposed(functions::log1p),
         "logistic" => Unary(UnaryFn::Sigmoid),
         "maximum" => Binary(BinaryFn::Max),
         "minimum" => Binary(BinaryFn::Min),
@@ -130,7 +130,7 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "optimization_barrier" => Many(call::identity),
         "or" => Binary(BinaryFn::Or),
         "pad" => One(slice::pad),
-        "popcnt" => One(bits::ones),
+        "popcnt" => One(bits::popcount),
         "power" => Binary(BinaryFn::Pow),
         "real_dynamic_slice" => One(slice::real_dynamic_slice),
         "reduce" => Many(reduce::reduce),
@@ -138,9 +138,9 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "remainder" => One(division::remainder),
         "reshape" => One(layout::reshape),
         "reverse" => One(layout::reverse),
-        "round_nearest_afz" => Formula(math::round_away),
+        "round_nearest_afz" => Decomposed(math::round_away),
         "round_nearest_even" => Unary(UnaryFn::Round),
-        "rsqrt" => Formula(functions::rsqrt),
+        "rsqrt" => Decomposed(functions::rsqrt),
         "scatter" => Many(index::scatter),
         "select" => One(logic::select),
         "shift_left" => One(|node| bits::shift(node, Shift::Left)),
@@ -152,10 +152,10 @@ fn find_standard(name: &str) -> Option<Lowering> {
         "sort" => Many(sort::sort),
         "sqrt" => Unary(UnaryFn::Sqrt),
         "subtract" => Binary(BinaryFn::Sub),
-        "tan" => Formula(|x| x.unary(UnaryFn::Sin) / x.unary(UnaryFn::Cos)),
+        "tan" => Decomposed(|x| x.unary(UnaryFn::Sin) / x.unary(UnaryFn::Cos)),
         "tanh" => Unary(UnaryFn::Tanh),
         "transpose" => One(layout::transpose),
-        "while" => Many(repeat::while_loop),
+        "while" => Many(while_loop::while_loop),
         "xor" => Binary(BinaryFn::Xor),
         _ => return None,
     })

@@ -94,29 +94,29 @@ impl<'g> Reducer<'g> {
                 .collect());
         }
         let reduced = match (self.extreme(), tensors) {
-            (Some(reduction), &[x, places]) => {
+            (Some(reduction), &[x, positions]) => {
                 let best = x.reduce(reduction, axes);
                 let is_best = x
                     .compare(Comparison::Equal, best)
                     .binary(BinaryFn::Or, x.is_nan());
                 let first = is_best
-                    .select(places, places.scalar(f64::INFINITY))
+                    .select(positions, positions.scalar(f64::INFINITY))
                     .reduce(Reduction::Min, axes);
                 vec![axes::squeeze(best, axes), axes::squeeze(first, axes)]
             }
-            _ => self.halve(node, tensors, axes)?,
+            _ => self.tree_reduce(node, tensors, axes)?,
         };
         self.function
             .map(node, &[&self.initial[..], &reduced].concat())
     }
 
-    /// Which extreme it finds, if it is JAX's reducer for an extreme and its first place.
+    /// Which extreme it finds, if it is JAX's reducer for an extreme and its first position.
     fn extreme(&self) -> Option<Reduction> {
         let builder = Builder::new();
         let arguments = self.function.0.declare_inputs(&builder);
         let [a, i, b, j] = arguments[..].try_into().ok()?;
         let found = self.function.0.inline(&builder, &arguments).ok()?;
-        // A builder shares equal nodes, so the same formula is the same value.
+        // A builder shares equal nodes, so the same expression is the same value.
         let finds = |is_better: Expr| {
             let wins = is_better.binary(
                 BinaryFn::Or,
@@ -142,7 +142,7 @@ impl<'g> Reducer<'g> {
     }
 
     /// Combines neighbours until one entry is left, so the reducer need not be commutative.
-    fn halve(
+    fn tree_reduce(
         &self,
         node: &Node<'_, 'g>,
         tensors: &[Expr<'g>],

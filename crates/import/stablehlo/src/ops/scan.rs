@@ -1,11 +1,11 @@
-//! Loops that count their rounds, as `jax.lax.scan` and `fori_loop` do.
+//! Loops that count their iterations, as `jax.lax.scan` and `fori_loop` do.
 //!
-//! Such a loop writes one row of its outputs in each round, and carrying them would copy all rows
-//! every time. They are gathered instead. A short loop is unrolled, so that the weights which each
-//! round picks are packed only once.
+//! Such a loop writes one row of its outputs in each iteration, and carrying them would copy all
+//! rows every time. They become scan outputs instead. A short loop is unrolled, so that the weights
+//! which each iteration picks are packed only once.
 
 use schwann_decompose::axes::reversed;
-use schwann_decompose::region::holding;
+use schwann_decompose::region::container_type;
 use schwann_ir::ops::{BinaryFn, Compare, Comparison, ConcatFromSequence, Loop, Scatter, Update};
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Graph, Type};
 
@@ -14,10 +14,10 @@ use crate::error::Outcome;
 use crate::node::Node;
 
 /// More than a model has layers.
-const MAX_UNROLLED_ROUNDS: usize = 48;
+const MAX_UNROLLED_ITERATIONS: usize = 48;
 const MAX_UNROLLED_NODES: usize = 20_000;
 
-/// What a value that changes is to the loop.
+/// The role of a value that changes in the loop.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Counter,
@@ -26,80 +26,84 @@ enum Role {
 }
 
 pub struct ScanMatch<'g> {
-    rounds: Dim,
-    /// For each value that changes.
+    trip_count: Dim,
+    /// The role of each value that changes.
     roles: Vec<Role>,
     initial: Vec<Expr<'g>>,
     captured: Vec<Expr<'g>>,
     /// A body for the IR's loop: it carries the carried values, and ends in a row of each stacked
     /// one.
-    round: Graph,
+    loop_body: Graph,
 }
 
 impl<'g> ScanMatch<'g> {
-    /// `round` is the body of a loop that carries all of `initial`, and `start` says whether it has
-    /// a first round.
+    /// `loop_body` is the body of a loop that carries all of `initial`, and `start` says whether it
+    /// has a first iteration.
     pub fn of(
-        round: &Graph,
+        loop_body: &Graph,
         initial: &[Expr<'g>],
         captured: &[Expr<'g>],
         start: Expr<'g>,
     ) -> Outcome<Option<Self>> {
-        let Some((counter, rounds)) = count(round, initial, start) else {
+        let Some((counter, trip_count)) = count(loop_body, initial, start) else {
             return Ok(None);
         };
-        let roles = roles(round, counter, &rounds)?;
+        let roles = roles(loop_body, counter, &trip_count)?;
         let builder = Builder::new();
         let number = builder.input("round", Type::new(DType::I64, []));
         let mut inputs = vec![number];
-        for (index, port) in round.inputs().iter().skip(1).enumerate() {
-            let ty = round.ty(port.value);
+        for (index, port) in loop_body.inputs().iter().skip(1).enumerate() {
+            let ty = loop_body.ty(port.value);
             inputs.push(match roles.get(index) {
                 Some(Role::Counter) => number.cast(ty.dtype),
                 Some(Role::Stacked { .. }) => builder.scalar(ty.dtype, 0.0).broadcast(&ty.shape),
                 Some(Role::Carried) | None => builder.input(port.name.clone(), ty.clone()),
             });
         }
-        let next = round.inline(&builder, &inputs)?;
+        let next = loop_body.inline(&builder, &inputs)?;
         builder.output("go_on", builder.scalar(DType::Bool, 1.0));
-        for index in having(&roles, |role| role == Role::Carried) {
+        for index in indices_with(&roles, |role| role == Role::Carried) {
             builder.output(format!("next{index}"), next[1 + index]);
         }
-        for index in having(&roles, |role| matches!(role, Role::Stacked { .. })) {
+        for index in indices_with(&roles, |role| matches!(role, Role::Stacked { .. })) {
             let Some((Scatter { .. }, [_, _, row])) = next[1 + index].matches() else {
                 return Ok(None);
             };
             builder.output(format!("row{index}"), row);
         }
         Ok(Some(Self {
-            rounds,
+            trip_count,
             roles,
             initial: initial.to_vec(),
             captured: captured.to_vec(),
-            round: builder.finish()?,
+            loop_body: builder.finish()?,
         }))
     }
 
     /// The values that change, at the end.
     pub fn run(self, node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-        let carried = having(&self.roles, |role| role == Role::Carried);
-        let stacked = having(&self.roles, |role| matches!(role, Role::Stacked { .. }));
-        let [state, stacks] = [&carried, &stacked]
-            .map(|indices| indices.iter().map(|&at| self.initial[at]).collect());
+        let carried = indices_with(&self.roles, |role| role == Role::Carried);
+        let stacked = indices_with(&self.roles, |role| matches!(role, Role::Stacked { .. }));
+        let state: Vec<Expr> = carried.iter().map(|&at| self.initial[at]).collect();
+        let stacks: Vec<Expr> = stacked.iter().map(|&at| self.initial[at]).collect();
         // A copy of a dynamic operator would bind its symbols a second time.
-        let can_unroll = |&rounds: &usize| {
-            (1..=MAX_UNROLLED_ROUNDS).contains(&rounds)
-                && rounds * self.round.nodes().len() <= MAX_UNROLLED_NODES
-                && !self.round.nodes().iter().any(|step| step.op.is_dynamic())
+        let can_unroll = |&trip_count: &usize| {
+            (1..=MAX_UNROLLED_ITERATIONS).contains(&trip_count)
+                && trip_count * self.loop_body.nodes().len() <= MAX_UNROLLED_NODES
+                && !self
+                    .loop_body
+                    .nodes()
+                    .iter()
+                    .any(|step| step.op.is_dynamic())
         };
-        let finished = match self.rounds.as_size().filter(can_unroll) {
-            Some(rounds) => self.unroll(node, rounds, state, stacks.len())?,
-            None => self.repeat(node.builder, state, stacks),
+        let finished = match self.trip_count.as_size().filter(can_unroll) {
+            Some(trip_count) => self.unroll(node, trip_count, state, stacks.len())?,
+            None => self.as_loop(node.builder, state, stacks),
         };
         let mut results: Vec<Expr> = self
             .initial
             .iter()
-            .map(|x| node.builder.size(&self.rounds).cast(x.dtype()))
+            .map(|x| node.builder.size(&self.trip_count).cast(x.dtype()))
             .collect();
         for (index, value) in carried.into_iter().chain(stacked).zip(finished) {
             let is_reversed = self.roles[index] == Role::Stacked { backwards: true };
@@ -115,21 +119,21 @@ impl<'g> ScanMatch<'g> {
     fn unroll(
         &self,
         node: &Node<'_, 'g>,
-        rounds: usize,
+        trip_count: usize,
         mut state: Vec<Expr<'g>>,
         stacks: usize,
     ) -> Outcome<Vec<Expr<'g>>> {
         node.shared
-            .spend(rounds * (self.round.value_count() + self.round.outputs().len()))?;
+            .spend(trip_count * (self.loop_body.value_count() + self.loop_body.outputs().len()))?;
         let mut rows = vec![Vec::new(); stacks];
-        for number in 0..rounds {
+        for number in 0..trip_count {
             let inputs = [
                 &[node.builder.size(&number.into())],
                 &state[..],
                 &self.captured,
             ]
             .concat();
-            let outputs = self.round.inline(node.builder, &inputs)?;
+            let outputs = self.loop_body.inline(node.builder, &inputs)?;
             for (rows, &row) in rows.iter_mut().zip(&outputs[1 + state.len()..]) {
                 rows.push(row);
             }
@@ -137,27 +141,31 @@ impl<'g> ScanMatch<'g> {
                 *value = next.reshape(&value.shape());
             }
         }
-        node.claim_origin();
+        node.set_origin();
         Ok(state
             .into_iter()
             .chain(rows.iter().map(|rows| node.builder.concat(rows, 0)))
             .collect())
     }
 
-    fn repeat(
+    fn as_loop(
         &self,
         builder: &'g Builder,
         state: Vec<Expr<'g>>,
         stacks: Vec<Expr<'g>>,
     ) -> Vec<Expr<'g>> {
-        let sequence = |stack: &Expr| holding(Container::Sequence, stack.dtype(), stack.rank());
+        let sequence =
+            |stack: &Expr| container_type(Container::Sequence, stack.dtype(), stack.rank());
         let results = state
             .iter()
             .map(|value| value.ty())
             .chain(stacks.iter().map(sequence))
             .collect();
         let operands = [
-            &[builder.size(&self.rounds), builder.scalar(DType::Bool, 1.0)],
+            &[
+                builder.size(&self.trip_count),
+                builder.scalar(DType::Bool, 1.0),
+            ],
             &state[..],
             &self.captured,
         ]
@@ -166,7 +174,7 @@ impl<'g> ScanMatch<'g> {
             .apply_all(
                 Loop {
                     results,
-                    body: self.round.clone(),
+                    body: self.loop_body.clone(),
                 },
                 &operands,
             )
@@ -185,17 +193,17 @@ impl<'g> ScanMatch<'g> {
     }
 }
 
-fn having(roles: &[Role], wanted: impl Fn(Role) -> bool) -> Vec<usize> {
+fn indices_with(roles: &[Role], wanted: impl Fn(Role) -> bool) -> Vec<usize> {
     (0..roles.len())
         .filter(|&index| wanted(roles[index]))
         .collect()
 }
 
-/// The value that goes from 0 up by 1 while it is below a size, and the number of rounds.
-fn count<'g>(round: &Graph, initial: &[Expr<'g>], start: Expr<'g>) -> Option<(usize, Dim)> {
+/// The value that goes from 0 up by 1 while it is below a size, and the number of iterations.
+fn count<'g>(loop_body: &Graph, initial: &[Expr<'g>], start: Expr<'g>) -> Option<(usize, Dim)> {
     let builder = Builder::new();
-    let inputs = round.declare_inputs(&builder);
-    let outputs = round.inline(&builder, &inputs).ok()?;
+    let inputs = loop_body.declare_inputs(&builder);
+    let outputs = loop_body.inline(&builder, &inputs).ok()?;
     let (
         Compare {
             comparison: Comparison::Less,
@@ -209,24 +217,24 @@ fn count<'g>(round: &Graph, initial: &[Expr<'g>], start: Expr<'g>) -> Option<(us
     let [counter, step] = next.as_binary(BinaryFn::Add)?;
     let counts = counter == inputs[1 + index]
         && [initial[index], step].map(Expr::as_scalar) == [Some(0.0), Some(1.0)];
-    let rounds =
+    let trip_count =
         as_size(limit).filter(|_| counts && matches!(counter.dtype(), DType::I32 | DType::I64))?;
     let is_begun = initial[index].compare(
         Comparison::Less,
-        start.builder().size(&rounds).cast(counter.dtype()),
+        start.builder().size(&trip_count).cast(counter.dtype()),
     );
-    (start == is_begun).then(|| (index, rounds.larger(&Dim::ZERO)))
+    (start == is_begun).then(|| (index, trip_count.larger(&Dim::ZERO)))
 }
 
-/// With a symbol for the counter, the row that a round writes folds into a formula.
-fn roles(round: &Graph, counter: usize, rounds: &Dim) -> Outcome<Vec<Role>> {
+/// With a symbol for the counter, the row that an iteration writes folds into a symbolic dim.
+fn roles(loop_body: &Graph, counter: usize, trip_count: &Dim) -> Outcome<Vec<Role>> {
     let builder = Builder::new();
     let number = Dim::symbol("round");
-    let mut inputs = round.declare_inputs(&builder);
+    let mut inputs = loop_body.declare_inputs(&builder);
     inputs[1 + counter] = builder.size(&number).cast(inputs[1 + counter].dtype());
-    let outputs = round.inline(&builder, &inputs)?;
-    let mut reads: Vec<usize> = round.users().iter().map(|users| users.len()).collect();
-    for port in round.outputs().iter() {
+    let outputs = loop_body.inline(&builder, &inputs)?;
+    let mut reads: Vec<usize> = loop_body.users().iter().map(|users| users.len()).collect();
+    for port in loop_body.outputs().iter() {
         reads[port.value.index()] += 1;
     }
     let stacked = |index: usize| {
@@ -235,22 +243,22 @@ fn roles(round: &Graph, counter: usize, rounds: &Dim) -> Outcome<Vec<Role>> {
                 axis: 0,
                 update: Update::Replace,
             },
-            [stack, place, _],
+            [stack, position, _],
         ) = outputs[index].matches()?
         else {
             return None;
         };
-        let is_unread = [round.inputs(), round.outputs()]
+        let is_unread = [loop_body.inputs(), loop_body.outputs()]
             .iter()
             .all(|ports| reads[ports[index].value.index()] == 1);
-        let place = as_size(place)
-            .filter(|_| is_unread && stack == inputs[index] && stack.dim(0) == *rounds)?;
+        let position = as_size(position)
+            .filter(|_| is_unread && stack == inputs[index] && stack.dim(0) == *trip_count)?;
         let rows = [
             (false, number.clone()),
-            (true, &(rounds - &Dim::ONE) - &number),
+            (true, &(trip_count - &Dim::ONE) - &number),
         ];
         let writes = |row: &Dim| {
-            as_size(clamped(builder.size(row), &Dim::ONE, rounds)).as_ref() == Some(&place)
+            as_size(clamped(builder.size(row), &Dim::ONE, trip_count)).as_ref() == Some(&position)
         };
         rows.into_iter()
             .find(|(_, row)| writes(row))

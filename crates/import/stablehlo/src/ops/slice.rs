@@ -119,7 +119,7 @@ pub fn real_dynamic_slice<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         .as_binary(BinaryFn::Add)
         .filter(|[from, _]| *from == starts)
         .map(|[_, spans]| spans);
-    let spans = node.measure(added.unwrap_or_else(|| limits - starts))?;
+    let spans = node.bind_dims(added.unwrap_or_else(|| limits - starts))?;
     ensure!(
         spans.len() == x.rank(),
         "expected a start and a limit for each axis of {}",
@@ -212,14 +212,15 @@ fn space_out<'g>(x: Expr<'g>, axis: usize, gap: &Dim, fill: f64) -> Expr<'g> {
     let mut shape = x.shape();
     let mut gaps = vec![Dim::ZERO; x.rank() + 1];
     let none = gaps.clone();
-    (shape[axis], gaps[axis + 1]) = (&shape[axis] * &(gap + &Dim::ONE), gap.clone());
+    shape[axis] = &shape[axis] * &(gap + &Dim::ONE);
+    gaps[axis + 1] = gap.clone();
     let spaced = x
         .unsqueeze(axis + 1)
         .pad(&none, &gaps, fill)
         .reshape(&shape);
     let len = &shape[axis] - gap;
     // An empty axis has no gap to lose, but a free one is taken not to be empty, which keeps its
-    // formula plain.
+    // symbolic dim simple.
     part(
         spaced,
         axis,
@@ -230,24 +231,21 @@ fn space_out<'g>(x: Expr<'g>, axis: usize, gap: &Dim, fill: f64) -> Expr<'g> {
 
 pub fn pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let [x, fill] = node.exactly()?;
-    let [before, after, between] = ["edge_padding_low", "edge_padding_high", "interior_padding"]
-        .map(|name| node.listed(name, x.rank(), None));
     Padding {
-        before: before?,
-        after: after?,
-        between: between?,
+        before: node.listed("edge_padding_low", x.rank(), None)?,
+        after: node.listed("edge_padding_high", x.rank(), None)?,
+        between: node.listed("interior_padding", x.rank(), None)?,
     }
     .apply(x, fill)
 }
 
 pub fn dynamic_pad<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let [x, fill, amounts @ ..] = node.exactly::<5>()?;
-    let [before, after, between] =
-        amounts.map(|amounts| known(amounts, x.rank(), "amounts of padding"));
+    let [x, fill, before, after, between] = node.exactly()?;
+    let amounts = |values| known(values, x.rank(), "amounts of padding");
     Padding {
-        before: before?,
-        after: after?,
-        between: between?,
+        before: amounts(before)?,
+        after: amounts(after)?,
+        between: amounts(between)?,
     }
     .apply(x, fill)
 }

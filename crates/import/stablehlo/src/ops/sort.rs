@@ -1,6 +1,6 @@
 //! Sorting. A comparator is taken apart into the keys that it compares.
 
-use schwann_decompose::index::{first_sorted, take_along};
+use schwann_decompose::index::{sorted_prefix, take_along};
 use schwann_ir::ops::{ArgSort, BinaryFn, Compare, Comparison};
 use schwann_ir::{Builder, DType, Dim, Expr, Graph};
 
@@ -24,7 +24,10 @@ fn comparisons(mut order: Expr<'_>) -> Option<Vec<[Expr<'_>; 2]>> {
             b.compare(Comparison::Equal, a),
         ]
         .contains(&ties);
-        (op.comparison == Comparison::Less && is_tie).then(|| pairs.push([a, b]))?;
+        if op.comparison != Comparison::Less || !is_tie {
+            return None;
+        }
+        pairs.push([a, b]);
         order = rest;
     }
     pairs.push(order.matches::<Compare, 2>().filter(|_| ordered(order))?.1);
@@ -48,21 +51,18 @@ fn keys(comparator: &Graph) -> Option<(Scalar, Vec<bool>)> {
     };
     // A builder shares equal nodes. So a side that stays the same when one element is changed
     // depends on the other alone.
-    let [a, b] = [(); 2].map(|()| element(&builder));
+    let a = element(&builder);
+    let b = element(&builder);
     let mixed = compared(&builder, &a, &b)?;
     let of_a = compared(&builder, &a, &a)?;
     let of_b = compared(&builder, &b, &b)?;
-    let descends =
-        |((&pair, &[a, other_a]), &[b, other_b]): ((&[Expr; 2], &[Expr; 2]), &[Expr; 2])| {
-            (a == other_a && b == other_b && (pair == [a, b] || pair == [b, a]))
-                .then_some(pair != [a, b])
-        };
-    let descending = mixed
-        .iter()
-        .zip(&of_a)
-        .zip(&of_b)
-        .map(descends)
-        .collect::<Option<_>>()?;
+    let mut descending = Vec::new();
+    for ((&pair, &[a, other_a]), &[b, other_b]) in mixed.iter().zip(&of_a).zip(&of_b) {
+        if a != other_a || b != other_b || (pair != [a, b] && pair != [b, a]) {
+            return None;
+        }
+        descending.push(pair != [a, b]);
+    }
 
     let keys = Builder::new();
     let only = element(&keys);
@@ -101,11 +101,11 @@ pub fn sort<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     // Each sort is stable, so the most significant key comes last.
     let mut order: Option<Expr> = None;
     for (key, descending) in keys.map(node, &rows)?.into_iter().zip(descending).rev() {
-        let places = node.builder.apply(
+        let positions = node.builder.apply(
             ArgSort { descending },
             &[order.map_or(key, |order| take_along(key, last, order))],
         );
-        order = Some(order.map_or(places, |order| take_along(order, last, places)));
+        order = Some(order.map_or(positions, |order| take_along(order, last, positions)));
     }
     let order = order.ok_or("its comparator has no key")?;
     Ok(rows
@@ -127,11 +127,11 @@ pub fn top_k<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
 
 pub fn dynamic_top_k<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let [x, count] = node.exactly()?;
-    largest(x, &Dim::product(&node.measure(count.reshape(&[]))?))
+    largest(x, &Dim::product(&node.bind_dims(count.reshape(&[]))?))
 }
 
 fn largest<'g>(x: Expr<'g>, count: &Dim) -> Outcome<Vec<Expr<'g>>> {
     ensure!(x.rank() > 0, "a scalar has no largest entries");
-    let [values, places] = first_sorted(x, x.last_axis(), count, true);
-    Ok(vec![values, places.cast(DType::I32)])
+    let [values, positions] = sorted_prefix(x, x.last_axis(), count, true);
+    Ok(vec![values, positions.cast(DType::I32)])
 }

@@ -1,4 +1,4 @@
-//! Reductions over sliding windows: pooling, and running totals.
+//! Reductions over sliding windows: pooling and scans.
 
 use schwann_decompose::axes::reversed;
 use schwann_ir::ops::{Reduction, Scan, ScanReduction};
@@ -19,24 +19,29 @@ struct Window {
 
 impl Window {
     fn new(
-        [sizes, strides, base_dilations, dilations, pairs]: [Outcome<Vec<Dim>>; 5],
+        sizes: Vec<Dim>,
+        strides: &[Dim],
+        base_dilations: &[Dim],
+        dilations: &[Dim],
+        padding: &[Dim],
     ) -> Outcome<Self> {
         Ok(Self {
-            sizes: sizes?,
-            strides: positive(&strides?, "strides")?,
-            dilations: positive(&dilations?, "dilations")?,
-            padding: Padding::of_window(&pairs?, &base_dilations?),
+            sizes,
+            strides: positive(strides, "strides")?,
+            dilations: positive(dilations, "dilations")?,
+            padding: Padding::of_window(padding, base_dilations),
         })
     }
 
-    /// The axes on which it is more than each entry by itself.
+    /// The axes on which the window is larger than 1 or strided.
     fn moving_axes(&self) -> Vec<usize> {
         (0..self.sizes.len())
             .filter(|&axis| !self.sizes[axis].is(1) || self.strides[axis] != 1)
             .collect()
     }
 
-    /// JAX writes a running total as windows that are as long as the axis, and hang over one end.
+    /// JAX writes a cumulative sum or product as windows that are as long as the axis, and hang
+    /// over one end.
     fn as_scan<'g>(&self, reducer: &Reducer<'g>, x: Expr<'g>) -> Option<Expr<'g>> {
         let [axis] = self.moving_axes().try_into().ok()?;
         let [reduction] = reducer.reductions()?.try_into().ok()?;
@@ -54,8 +59,12 @@ impl Window {
         let mut overhang = none.clone();
         overhang[axis] = x.dim(axis) - Dim::ONE;
         let is_plain = [self.strides[axis], self.dilations[axis]] == [1, 1] && *between == none;
-        (is_plain && self.sizes[axis] == x.dim(axis) && is_identity(reducer.initial[0], reduction))
-            .then_some(())?;
+        if !is_plain
+            || self.sizes[axis] != x.dim(axis)
+            || !is_identity(reducer.initial[0], reduction)
+        {
+            return None;
+        }
         let total = |entries| {
             x.builder().apply(
                 Scan {
@@ -105,14 +114,14 @@ pub fn reduce_window<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let [body] = node.regions()?;
     let (reducer, tensors) = Reducer::of(node, body, &node.operands)?;
     let rank = tensors[0].rank();
-    let window = Window::new([
-        node.listed("window_dimensions", rank, None),
-        node.listed("window_strides", rank, Some(1)),
-        node.listed("base_dilations", rank, Some(1)),
-        node.listed("window_dilations", rank, Some(1)),
-        node.listed("padding", 2 * rank, Some(0)),
-    ]);
-    window?.reduce(node, &reducer, &tensors)
+    let window = Window::new(
+        node.listed("window_dimensions", rank, None)?,
+        &node.listed("window_strides", rank, Some(1))?,
+        &node.listed("base_dilations", rank, Some(1))?,
+        &node.listed("window_dilations", rank, Some(1))?,
+        &node.listed("padding", 2 * rank, Some(0))?,
+    )?;
+    window.reduce(node, &reducer, &tensors)
 }
 
 /// The custom call whose last operands are the attributes of `reduce_window`.
@@ -130,9 +139,15 @@ pub fn dynamic_reduce_window<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> 
         &node.function(called.ok_or("it names no reducer")?)?,
         operands,
     )?;
-    let lengths = [1, 1, 1, 1, 2].map(|per_axis| per_axis * tensors[0].rank());
-    let window = Window::new(std::array::from_fn(|at| {
-        known(settings[at], lengths[at], "settings of a window")
-    }));
-    window?.reduce(node, &reducer, &tensors)
+    let rank = tensors[0].rank();
+    let [sizes, strides, base_dilations, dilations, padding] = *settings;
+    let read = |values, len| known(values, len, "settings of a window");
+    let window = Window::new(
+        read(sizes, rank)?,
+        &read(strides, rank)?,
+        &read(base_dilations, rank)?,
+        &read(dilations, rank)?,
+        &read(padding, 2 * rank)?,
+    )?;
+    window.reduce(node, &reducer, &tensors)
 }

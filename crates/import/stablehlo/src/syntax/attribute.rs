@@ -2,6 +2,9 @@
 
 use super::{Cursor, Dense, Location, Parsed};
 
+const ELIDED_CONSTANT: &str =
+    "the elements of a constant are left out or kept as a resource; print them in place";
+
 pub enum Attribute<'t> {
     /// A number, a boolean or a case of an enumeration.
     Word(&'t str),
@@ -74,18 +77,20 @@ impl<'t> Cursor<'t> {
             Some('@') => cursor.symbol().map(Attribute::Text),
             Some('{') => cursor.dictionary().map(Attribute::Fields),
             Some('(') => cursor.signature().map(|_| Attribute::Opaque),
-            _ if cursor.eat("[") => cursor.until("]", Self::typed_attribute).map(Attribute::List),
+            _ if cursor.eat("[") => cursor
+                .until("]", Self::typed_attribute)
+                .map(Attribute::List),
             _ if cursor.eat("#") => cursor.dialect_attribute(),
             _ if cursor.eat("dense<") => cursor.dense().map(Attribute::Dense),
-            _ if cursor.sees("dense_resource<") => {
-                cursor.fail("the elements of a constant are left out or kept as a resource; print them in place".into())
-            }
+            _ if cursor.sees("dense_resource<") => cursor.fail(ELIDED_CONSTANT.into()),
             _ if cursor.eat("array<") => {
                 cursor.word()?;
                 cursor.eat(":");
-                cursor.until(">", |cursor| cursor.word().map(Attribute::Word)).map(Attribute::List)
+                cursor
+                    .until(">", |cursor| cursor.word().map(Attribute::Word))
+                    .map(Attribute::List)
             }
-            _ if cursor.eat("<") => cursor.rest_of_brackets(["<", ">"]).map(|_| Attribute::Opaque),
+            _ if cursor.eat("<") => cursor.rest_of_brackets("<", ">").map(|_| Attribute::Opaque),
             _ => cursor.word().map(Attribute::Word),
         })
     }
@@ -111,7 +116,7 @@ impl<'t> Cursor<'t> {
                 .word()
                 .and_then(|_kind| self.word())
                 .map(Attribute::Word)?,
-            _ => return self.rest_of_brackets(["<", ">"]).map(|_| Attribute::Opaque),
+            _ => return self.rest_of_brackets("<", ">").map(|_| Attribute::Opaque),
         };
         self.expect(">")?;
         Ok(attribute)
@@ -175,7 +180,7 @@ impl<'t> Cursor<'t> {
             _ if self.eat("#") => Location::Alias(self.word()?),
             _ => Location::Unnamed,
         };
-        self.rest_of_brackets(["(", ")"])?;
+        self.rest_of_brackets("(", ")")?;
         Ok(location)
     }
 }

@@ -1,5 +1,5 @@
-//! A place in the text, and the tokens that can be taken from there. Space and comments are passed
-//! over.
+//! A position in the text, and the tokens that can be taken from there. Space and comments are
+//! passed over.
 
 use super::Parsed;
 use crate::ImportError;
@@ -168,7 +168,7 @@ impl<'t> Cursor<'t> {
 
     /// Passes over everything up to the `close` of an `open` that has been taken, and gives that
     /// text.
-    pub fn rest_of_brackets(&mut self, [open, close]: [&str; 2]) -> Parsed<&'t str> {
+    pub fn rest_of_brackets(&mut self, open: &str, close: &str) -> Parsed<&'t str> {
         let start = self.clone();
         let mut depth = 1_usize;
         loop {

@@ -13,7 +13,7 @@ pub struct Dense<'t> {
 impl<'t> Cursor<'t> {
     /// What follows `dense<`.
     pub fn dense(&mut self) -> Parsed<Dense<'t>> {
-        let elements = self.rest_of_brackets(["<", ">"])?.trim_ascii();
+        let elements = self.rest_of_brackets("<", ">")?.trim_ascii();
         self.expect(":")?;
         Ok(Dense {
             elements,

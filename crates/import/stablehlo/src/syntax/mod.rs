@@ -66,13 +66,13 @@ impl<'t> Block<'t> {
         let mut read = BTreeSet::new();
         for operation in self.operations.iter().rev() {
             for result in operation.results.iter() {
-                _ = read.remove(result);
+                read.remove(result);
             }
             read.extend(&operation.operands);
             read.extend(operation.regions.iter().flat_map(Block::captures));
         }
         for argument in self.arguments.iter() {
-            _ = read.remove(&argument.value);
+            read.remove(&argument.value);
         }
         read
     }

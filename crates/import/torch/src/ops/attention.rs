@@ -21,7 +21,8 @@ pub fn attend<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     )
 }
 
-/// As [`attend`], with the settings of `call`, for a result of `shape`.
+/// The results of [`attend`] for the given operands, with the settings of `call`. The first has
+/// `shape`.
 pub fn attention<'g>(
     call: &Call<'_, 'g>,
     [q, k, v]: [Expr<'g>; 3],
@@ -30,14 +31,14 @@ pub fn attention<'g>(
     call.allow(&["enable_gqa"]);
     let (batch, [queries, _]) = shape.split_last_chunk().ok_or("expected matrices")?;
     let keys = k.dim(k.rank().saturating_sub(2));
-    let usual = || {
+    let default_scale = || {
         q.dim(q.last_axis())
             .as_size()
-            .map(|depth| (depth as f64).sqrt().recip())
+            .map(|head_dim| (head_dim as f64).sqrt().recip())
     };
     let scale = call
         .if_given("scale", Call::float)?
-        .or_else(usual)
+        .or_else(default_scale)
         .ok_or("the width of the heads must be fixed")?;
 
     let as_bias = |allowed: Expr<'g>| allowed.select(q.scalar(0.0), q.scalar(f64::NEG_INFINITY));
@@ -64,10 +65,12 @@ pub fn attention<'g>(
 
     let heads = Heads::new(batch, k.with_rank(batch.len() + 2));
     let own_bias = |bias: Expr<'g>| {
-        heads.own(bias.broadcast(&[batch, &[queries.clone(), keys.clone()]].concat()))
+        heads.per_query_head(bias.broadcast(&[batch, &[queries.clone(), keys.clone()]].concat()))
     };
-    let mut operands = vec![heads.own(q), heads.shared(k), heads.shared(v)];
-    operands.extend(if causal { given } else { whole }.map(own_bias));
+    let mut operands = vec![heads.per_query_head(q), heads.shared(k), heads.shared(v)];
+    if let Some(bias) = if causal { given } else { whole } {
+        operands.push(own_bias(bias));
+    }
     let empty_rows = if mask.is_some() {
         EmptyRows::Zeros
     } else {
@@ -89,21 +92,21 @@ pub fn attention<'g>(
     };
 
     let scores = operands[0].matmul(operands[1].transpose_matrix()) * scale;
-    let logarithms = log_sum_exp(
+    let logsumexp = log_sum_exp(
         whole.map_or(scores, |bias| scores + own_bias(bias)),
         &[scores.last_axis()],
     );
-    let is_empty = logarithms.compare(Comparison::Equal, q.scalar(f64::NEG_INFINITY));
+    let is_empty = logsumexp.compare(Comparison::Equal, q.scalar(f64::NEG_INFINITY));
     Ok(vec![
         result.reshape(shape),
         is_empty
-            .select(q.scalar(0.0), logarithms)
+            .select(q.scalar(0.0), logsumexp)
             .reshape(&shape[..=batch.len()]),
     ])
 }
 
-/// The leading axes, the last of which counts the heads. If several heads share their keys, it is
-/// split in two.
+/// The leading axes, the last of which counts the heads. For grouped-query attention that axis is
+/// split into key heads and the query heads that share each.
 struct Heads<'a> {
     batch: &'a [Dim],
     groups: Option<[Dim; 2]>,
@@ -123,8 +126,8 @@ impl<'a> Heads<'a> {
         x.broadcast(&[batch, &x.shape()[x.rank().saturating_sub(2)..]].concat())
     }
 
-    /// For what each head has for itself.
-    fn own<'g>(&self, x: Expr<'g>) -> Expr<'g> {
+    /// Broadcasts and groups a tensor that has an entry for each query head.
+    fn per_query_head<'g>(&self, x: Expr<'g>) -> Expr<'g> {
         let x = Self::spread(x, self.batch);
         let count = self.batch.len();
         self.groups
@@ -132,7 +135,7 @@ impl<'a> Heads<'a> {
             .map_or(x, |groups| axes::regroup(x, count - 1..count, groups))
     }
 
-    /// For keys and values.
+    /// Broadcasts keys or values over the query heads that share them.
     fn shared<'g>(&self, x: Expr<'g>) -> Expr<'g> {
         let Some(groups) = &self.groups else {
             return Self::spread(x, self.batch);

@@ -39,27 +39,19 @@ fn leaves<'g, const N: usize>(call: &Call<'_, 'g>, names: [&str; N]) -> Outcome<
         }
         found.push(leaf);
     }
-    Ok(std::array::from_fn(|place| found[place]))
+    Ok(std::array::from_fn(|position| found[position]))
 }
 
 pub fn convolution<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     call.allow(&["bias_sizes", "output_mask"]);
     let g = call.operand("grad_output")?;
     let [x, filters] = leaves(call, ["input", "weight"])?;
-    let bias = sum(
-        g,
-        &(0..g.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>(),
-    )
-    .reshape(&[g.dim(1)]);
-    Ok([
-        gradients(
-            window::convolution(call, [x, filters], None, &g.shape())?,
-            g,
-            &[x, filters],
-        )?,
-        vec![bias],
-    ]
-    .concat())
+    let other_axes: Vec<usize> = (0..g.rank()).filter(|&axis| axis != 1).collect();
+    let bias_gradient = sum(g, &other_axes).reshape(&[g.dim(1)]);
+    let forward = window::convolution(call, x, filters, None, &g.shape())?;
+    let mut results = gradients(forward, g, &[x, filters])?;
+    results.push(bias_gradient);
+    Ok(results)
 }
 
 pub fn attention<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
@@ -102,19 +94,9 @@ pub fn callback<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         values: Vec::new(),
         results: call.results().to_vec(),
     };
-    let sizes = call
-        .sizes("sizes")?
-        .into_iter()
-        .map(|size| call.builder.size(&size));
-    Ok(call
-        .builder
-        .apply_all(
-            custom,
-            &call
-                .tensors("inputs")?
-                .into_iter()
-                .chain(sizes)
-                .collect::<Vec<_>>(),
-        )
-        .into_vec())
+    let mut operands = call.tensors("inputs")?;
+    for size in call.sizes("sizes")? {
+        operands.push(call.builder.size(&size));
+    }
+    Ok(call.builder.apply_all(custom, &operands).into_vec())
 }

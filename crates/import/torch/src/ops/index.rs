@@ -1,4 +1,4 @@
-//! Operators that pick or write elements by their indices.
+//! Gathers, scatters and advanced indexing.
 
 use schwann_decompose::index::{
     checked, element_coordinates, gather_at, non_negative, take_along, write_at,
@@ -38,7 +38,7 @@ pub fn embedding<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     })
 }
 
-pub fn select_many<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn index_select<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.tensor("self")?;
     Ok(x.gather(
         call.axis("dim", x)?,
@@ -85,14 +85,14 @@ pub fn scatter<'g>(call: &Call<'_, 'g>, update: Update) -> Outcome<Expr<'g>> {
 }
 
 pub fn scatter_reduce<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
-    let ways = [
+    let reductions = [
         ("sum", (Update::Add, 0.0)),
         ("prod", (Update::Mul, 1.0)),
         ("amax", (Update::Max, f64::NEG_INFINITY)),
         ("amin", (Update::Min, f64::INFINITY)),
     ];
     let (mut x, axis, indices) = along(call)?;
-    let (update, neutral): (Update, f64) = call.choice("reduce", &ways)?;
+    let (update, neutral): (Update, f64) = call.choice("reduce", &reductions)?;
     let coordinates = element_coordinates(x, axis, indices);
     if !call.flag("include_self") {
         // As a boolean, -∞ would be true.
@@ -120,7 +120,7 @@ struct Indexing<'g> {
     shape: Vec<Dim>,
     /// Where that shape goes in the result: in place of the indexed axes if they are adjacent, and
     /// else in front.
-    place: usize,
+    location: usize,
 }
 
 impl<'g> Indexing<'g> {
@@ -139,7 +139,7 @@ impl<'g> Indexing<'g> {
             (0..x.rank()).partition(|&axis| given.get(axis).is_some_and(Option::is_some));
         let are_adjacent = indexed[indexed.len() - 1] - indexed[0] < indexed.len();
         Ok(Self {
-            place: if are_adjacent { indexed[0] } else { 0 },
+            location: if are_adjacent { indexed[0] } else { 0 },
             shape: indices
                 .iter()
                 .fold(Vec::new(), |shape, index| index.common_shape(&shape)),
@@ -161,18 +161,18 @@ fn is_mask(index: Expr<'_>) -> bool {
     matches!(index.dtype(), DType::Bool | DType::U8)
 }
 
-pub fn pick<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn advanced_index<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.tensor("self")?;
     let indexing = Indexing::of(x, &call.optional_tensors("indices")?)?;
     if let [only] = indexing.indices[..] {
-        return Ok(x.gather(indexing.place, only));
+        return Ok(x.gather(indexing.location, only));
     }
     let picked = gather_at(x.transpose(&indexing.perm), &indexing.coordinates(x));
     let count = indexing.shape.len();
-    Ok((0..indexing.place).fold(picked, |picked, axis| picked.move_axis(count + axis, axis)))
+    Ok((0..indexing.location).fold(picked, |picked, axis| picked.move_axis(count + axis, axis)))
 }
 
-pub fn put<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn index_put<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.tensor("self")?;
     let values = call.stored("values")?;
     let given = call.optional_tensors("indices")?;
@@ -188,15 +188,20 @@ pub fn put<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     }
     let indexing = Indexing::of(x, &given)?;
     let Indexing {
-        perm, shape, place, ..
+        perm,
+        shape,
+        location,
+        ..
     } = &indexing;
     let count = indexing.shape.len();
     let others: Vec<Dim> = perm[indexing.indices.len()..]
         .iter()
         .map(|&axis| x.dim(axis))
         .collect();
-    let values = values.broadcast(&[&others[..*place], shape, &others[*place..]].concat());
-    let values = (0..count).fold(values, |values, axis| values.move_axis(place + axis, axis));
+    let values = values.broadcast(&[&others[..*location], shape, &others[*location..]].concat());
+    let values = (0..count).fold(values, |values, axis| {
+        values.move_axis(location + axis, axis)
+    });
     let update = if adds { Update::Add } else { Update::Replace };
     let mut back = vec![0; perm.len()];
     for (to, &from) in perm.iter().enumerate() {
@@ -205,24 +210,24 @@ pub fn put<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(write_at(x.transpose(perm), &indexing.coordinates(x), values, update).transpose(&back))
 }
 
-pub fn into_slice<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn slice_scatter<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.tensor("self")?;
     let source = call.stored("src")?;
     let (axis, start, step) = sliced(call, x)?;
     if step == 1 {
         return Ok(splice(x, axis, &start.smaller(&x.dim(axis)), source));
     }
-    let places = call.builder.iota(&source.dim(axis)) * step as f64 + call.builder.size(&start);
+    let positions = call.builder.iota(&source.dim(axis)) * step as f64 + call.builder.size(&start);
     Ok(write_at(
         x.move_axis(axis, 0),
-        &[places],
+        &[positions],
         source.move_axis(axis, 0),
         Update::Replace,
     )
     .move_axis(0, axis))
 }
 
-pub fn into_entry<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn select_scatter<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.tensor("self")?;
     let axis = call.axis("dim", x)?;
     Ok(splice(
@@ -255,7 +260,7 @@ pub fn diagonal<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let last = call.shape().len().saturating_sub(1);
     let rows = call.axis("dim1", x)?;
     let columns = call.axis("dim2", x)?;
-    let places = call.builder.iota(&call.dim(last)?);
+    let positions = call.builder.iota(&call.dim(last)?);
     let others = (0..x.rank()).filter(|axis| ![rows, columns].contains(axis));
     let matrices = x.transpose(
         &[rows, columns]
@@ -265,13 +270,13 @@ pub fn diagonal<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     );
     Ok(gather_at(
         matrices,
-        &[places + (-offset).max(0.0), places + offset.max(0.0)],
+        &[positions + (-offset).max(0.0), positions + offset.max(0.0)],
     )
     .move_axis(0, last))
 }
 
-/// The capture leaves to PyTorch those whose operand does not lie in memory in its plain order.
-pub fn strided<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+/// `as_strided` of a contiguous tensor. The capture leaves the other cases to PyTorch.
+pub fn as_strided<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     call.allow(&["size"]);
     let x = call.tensor("self")?;
     let builder = call.builder;
@@ -281,9 +286,9 @@ pub fn strided<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
             .if_given("storage_offset", Call::size)?
             .unwrap_or_default(),
     );
-    let axes = call.shape().iter().zip(call.sizes("stride")?).enumerate();
-    let places = axes.fold(offset, |places, (axis, (size, stride))| {
-        places + axes::align(builder.iota(size) * builder.size(&stride), axis, rank)
-    });
-    Ok(x.reshape(&[x.ty().count()]).gather(0, places))
+    let mut positions = offset;
+    for (axis, (size, stride)) in call.shape().iter().zip(call.sizes("stride")?).enumerate() {
+        positions = positions + axes::align(builder.iota(size) * builder.size(&stride), axis, rank);
+    }
+    Ok(x.reshape(&[x.ty().count()]).gather(0, positions))
 }

@@ -1,4 +1,4 @@
-//! Operators that move, cut, extend or make up elements. Most sizes among their arguments show in
+//! Operators that reshape, slice, pad or fill tensors. Most sizes among their arguments show in
 //! the result's shape.
 
 use schwann_decompose::slice::{self, Border, part, position};
@@ -50,8 +50,8 @@ pub fn range<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     };
     let step = term("step", 1.0)?;
     let start = term("start", 0.0)?;
-    let places = call.builder.iota(&call.dim(0)?);
-    let steps = step.map_or(places, |step| places.cast(wide) * step);
+    let positions = call.builder.iota(&call.dim(0)?);
+    let steps = step.map_or(positions, |step| positions.cast(wide) * step);
     Ok(start.map_or(steps, |start| steps.cast(wide) + start))
 }
 
@@ -72,20 +72,15 @@ pub fn concatenate<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let mut parts = call.tensors("tensors")?;
     // An empty vector goes with tensors of any rank.
     parts.retain(|part| !part.ty().count().is(0));
-    Ok(
-        match &parts
-            .iter()
-            .map(|part| part.cast(call.dtype()))
-            .collect::<Vec<_>>()[..]
-        {
-            [] => call
-                .builder
-                .scalar(call.dtype(), 0.0)
-                .broadcast(call.shape()),
-            [only] => *only,
-            parts => call.builder.concat(parts, axis),
-        },
-    )
+    let parts: Vec<Expr> = parts.iter().map(|part| part.cast(call.dtype())).collect();
+    Ok(match parts[..] {
+        [] => call
+            .builder
+            .scalar(call.dtype(), 0.0)
+            .broadcast(call.shape()),
+        [only] => only,
+        _ => call.builder.concat(&parts, axis),
+    })
 }
 
 pub fn split<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
@@ -198,10 +193,12 @@ fn margins<'g>(call: &Call<'_, 'g>, name: &str) -> Outcome<(Expr<'g>, [Vec<Dim>;
         "it pads more axes than {} has",
         x.ty()
     );
-    let [mut before, mut after] = [(); 2].map(|()| vec![Dim::ZERO; x.rank()]);
+    let mut before = vec![Dim::ZERO; x.rank()];
+    let mut after = before.clone();
     // The last axis comes first.
     for (axis, [front, back]) in (0..x.rank()).rev().zip(amounts.as_chunks().0) {
-        (before[axis], after[axis]) = (front.larger(&Dim::ZERO), back.larger(&Dim::ZERO));
+        before[axis] = front.larger(&Dim::ZERO);
+        after[axis] = back.larger(&Dim::ZERO);
         let front_cut = &before[axis] - front;
         let back_cut = &after[axis] - back;
         x = part(

@@ -22,21 +22,27 @@ pub fn cross_entropy<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
         .builder
         .size(&given.dim(last.min(1)))
         .cast(given.dtype());
-    let against = |shares: Expr<'g>| {
-        let terms =
-            log_softmax_along(logits, last) * weights.map_or(shares, |weights| shares * weights);
+    let soft_target_loss = |probabilities: Expr<'g>| {
+        let terms = log_softmax_along(logits, last)
+            * weights.map_or(probabilities, |weights| probabilities * weights);
         -sum(terms, &[last]).reshape(&logits.shape()[..last])
     };
-    let even = logits.scalar(smoothing) / classes;
+    let uniform = logits.scalar(smoothing) / classes;
     let (each, counts) = if target.dtype().is_float() {
-        let each = against(classes_last(target.cast(logits.dtype())) * (1.0 - smoothing) + even);
+        let each = soft_target_loss(
+            classes_last(target.cast(logits.dtype())) * (1.0 - smoothing) + uniform,
+        );
         (each, each.scalar(1.0).broadcast(&each.shape()))
     } else {
         let losses = loss::cross_entropy(logits, target.reshape(&logits.shape()[..last]), ignored);
         let weighted =
             |x: Expr<'g>| weights.map_or(x, |weights| x * weights.gather(0, losses.labels));
         let each = scale(weighted(losses.each), 1.0 - smoothing);
-        let smoothed = || each + losses.is_ignored.select(each.scalar(0.0), against(even));
+        let smoothed = || {
+            each + losses
+                .is_ignored
+                .select(each.scalar(0.0), soft_target_loss(uniform))
+        };
         (
             if smoothing > 0.0 { smoothed() } else { each },
             weighted(losses.counts()),

@@ -91,8 +91,8 @@ pub fn power<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
             Some(-0.5) => rsqrt(base),
             Some(-1.0) => reciprocal(base),
             _ if base.dtype().is_integer() => {
-                // PyTorch takes a negative power of 0 for 0, like those of 2. The IR leaves it
-                // open.
+                // In PyTorch an integer 0 to a negative power is 0. The IR leaves that case
+                // undefined.
                 let zero = base.scalar(0.0);
                 let has_zero_base = base.compare(Comparison::Equal, zero);
                 let is_pole =
@@ -104,7 +104,7 @@ pub fn power<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     )
 }
 
-pub fn angle<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn arctan2<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(atan2(call.operand("self")?, call.operand("other")?))
 }
 
@@ -165,7 +165,7 @@ pub fn is_infinite<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
         .compare(Comparison::Equal, x.scalar(f64::INFINITY)))
 }
 
-pub fn clamp<'g>(call: &Call<'_, 'g>, [low, high]: [&str; 2]) -> Outcome<Expr<'g>> {
+pub fn clamp<'g>(call: &Call<'_, 'g>, low: &str, high: &str) -> Outcome<Expr<'g>> {
     let x = call.operand("self")?;
     let raised = call
         .if_given(low, Call::operand)?
@@ -180,7 +180,7 @@ pub fn gelu<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok(call.builder.apply(Gelu { tanh }, &[call.operand("self")?]))
 }
 
-pub fn leaky<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn leaky_relu<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.operand("self")?;
     Ok(is_positive(x).select(x, x * call.operand("negative_slope")?))
 }

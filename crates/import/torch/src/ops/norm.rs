@@ -50,10 +50,10 @@ fn gain_and_bias<'g>(call: &Call<'_, 'g>) -> Outcome<[Option<Expr<'g>>; 2]> {
 /// The mean and the inverse deviation over `axis` and all later axes.
 fn row_statistics(x: Expr<'_>, axis: usize, eps: f64) -> [Expr<'_>; 2] {
     let row: Vec<usize> = (axis..x.rank()).collect();
-    let spread = x - x.mean(&row);
+    let centered_x = x - x.mean(&row);
     [
         x.mean(&row),
-        inverse_deviation((spread * spread).mean(&row), eps),
+        inverse_deviation((centered_x * centered_x).mean(&row), eps),
     ]
 }
 
@@ -65,33 +65,27 @@ pub fn layer<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let (x, axis) = with_rows(call)?;
     let eps = call.float("eps")?;
     let [mean, inverse] = row_statistics(x, axis, eps);
-    Ok(vec![
-        normalize(
-            &Norm {
-                centered: true,
-                eps,
-            },
-            x,
-            axis,
-            gain_and_bias(call)?,
-        ),
-        mean,
-        inverse,
-    ])
+    let [gain, bias] = gain_and_bias(call)?;
+    let norm = Norm {
+        centered: true,
+        eps,
+    };
+    Ok(vec![normalize(&norm, x, axis, gain, bias), mean, inverse])
 }
 
 pub fn root_mean_square<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let (x, axis) = with_rows(call)?;
-    let usual = if x.dtype() == DType::F64 {
+    let default_eps = if x.dtype() == DType::F64 {
         f64::EPSILON
     } else {
         f32::EPSILON.into()
     };
     let norm = Norm {
         centered: false,
-        eps: call.if_given("eps", Call::float)?.unwrap_or(usual),
+        eps: call.if_given("eps", Call::float)?.unwrap_or(default_eps),
     };
-    Ok(normalize(&norm, x, axis, gain_and_bias(call)?))
+    let [gain, bias] = gain_and_bias(call)?;
+    Ok(normalize(&norm, x, axis, gain, bias))
 }
 
 pub fn group<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {

@@ -1,7 +1,7 @@
 //! Operators that combine or order the entries of axes.
 
-use schwann_decompose::index::first_sorted;
-use schwann_decompose::reduce::{self, Reducer, extreme_place};
+use schwann_decompose::index::sorted_prefix;
+use schwann_decompose::reduce::{self, Reducer, arg_extreme};
 use schwann_decompose::{Outcome, axes};
 use schwann_ir::ops::{BinaryFn, Reduction, Scan, ScanReduction, UnaryFn};
 use schwann_ir::{DType, Dim, Expr};
@@ -46,7 +46,7 @@ pub fn vector_norm<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let norm = match call.float("ord")? {
         0.0 => reduce::sum(x.cast(DType::Bool).cast(x.dtype()), &axes),
         1.0 => reduce::sum(magnitudes, &axes),
-        2.0 => reduce::length(x, &axes),
+        2.0 => reduce::l2_norm(x, &axes),
         f64::INFINITY => reduce::max(magnitudes, &axes),
         f64::NEG_INFINITY => magnitudes.reduce(Reduction::Min, &axes),
         order => {
@@ -66,8 +66,9 @@ pub fn variance<'g>(call: &Call<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let count = axes
         .iter()
         .fold(Dim::ONE, |count, &axis| count * x.dim(axis));
-    let freedom = (call.builder.size(&count).cast(x.dtype()) - correction).max(x.scalar(0.0));
-    let variance = reduce::sum((x - mean) * (x - mean), &axes) / freedom;
+    let degrees_of_freedom =
+        (call.builder.size(&count).cast(x.dtype()) - correction).max(x.scalar(0.0));
+    let variance = reduce::sum((x - mean) * (x - mean), &axes) / degrees_of_freedom;
     Ok([variance, mean]
         .map(|result| result.reshape(call.shape()))
         .into())
@@ -83,16 +84,16 @@ fn with_axis<'g>(call: &Call<'_, 'g>, x: Expr<'g>) -> Outcome<(Expr<'g>, usize)>
     })
 }
 
-pub fn place_of<'g>(call: &Call<'_, 'g>, extreme: Reduction) -> Outcome<Expr<'g>> {
+pub fn arg_reduce<'g>(call: &Call<'_, 'g>, extreme: Reduction) -> Outcome<Expr<'g>> {
     let (x, axis) = with_axis(call, call.tensor("self")?)?;
-    Ok(extreme_place(x, axis, extreme, false).reshape(call.shape()))
+    Ok(arg_extreme(x, axis, extreme, false).reshape(call.shape()))
 }
 
 pub fn extreme<'g>(call: &Call<'_, 'g>, extreme: Reduction) -> Outcome<Vec<Expr<'g>>> {
     let (x, axis) = with_axis(call, call.tensor("self")?)?;
     Ok(vec![
         x.reduce(extreme, &[axis]).reshape(call.shape()),
-        place_of(call, extreme)?,
+        arg_reduce(call, extreme)?,
     ])
 }
 
@@ -110,5 +111,5 @@ pub fn sorted<'g>(call: &Call<'_, 'g>, descending: &str) -> Outcome<Vec<Expr<'g>
     call.allow(&["k", "stable", "sorted"]);
     let x = call.tensor("self")?;
     let axis = call.axis("dim", x)?;
-    Ok(first_sorted(x, axis, &call.dim(axis)?, call.flag(descending)).into())
+    Ok(sorted_prefix(x, axis, &call.dim(axis)?, call.flag(descending)).into())
 }

@@ -1,7 +1,7 @@
 //! What `interpolate` calls.
 
 use schwann_decompose::filter::{self, Filter};
-use schwann_decompose::resize::{Mapping, Method, Resampler, Rounding, Stretch};
+use schwann_decompose::resize::{AxisResize, Mapping, Method, Resampler, Rounding};
 use schwann_decompose::window::FIRST_SPATIAL;
 use schwann_decompose::{Outcome, ensure};
 use schwann_ir::ops::UnaryFn;
@@ -14,7 +14,7 @@ pub const SMOOTH_CUBIC: Filter = Filter::Cubic { slope: -0.5 };
 
 /// The input, and how its spatial axes change. Scales that the caller gave hold, rather than the
 /// ratio of the sizes.
-fn stretches<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, Vec<Stretch<'g>>)> {
+fn resizes<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, Vec<AxisResize<'g>>)> {
     call.allow(&["output_size"]);
     let x = call.operand(if call.has("input") { "input" } else { "self" })?;
     ensure!(
@@ -28,8 +28,8 @@ fn stretches<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, Vec<Stretch<'g>>)> {
     let scales = call
         .if_given("scale_factors", Call::floats)?
         .or(apart.map(|(height, width)| vec![height, width]));
-    let stretch = |(axis, to): (usize, &Dim)| {
-        let by_ratio = Stretch::by_ratio(x, axis, to.clone(), [to, &x.dim(axis)]);
+    let resize = |(axis, to): (usize, &Dim)| {
+        let by_ratio = AxisResize::by_ratio(x, axis, to.clone(), [to, &x.dim(axis)]);
         match scales
             .as_ref()
             .and_then(|scales| scales.get(axis - FIRST_SPATIAL))
@@ -39,7 +39,7 @@ fn stretches<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, Vec<Stretch<'g>>)> {
                     .factor
                     .is_none_or(|factor| factor > 1 && factor as f64 != scale) =>
             {
-                Stretch::by_scale(x, axis, to.clone(), call.builder.scalar(DType::F64, scale))
+                AxisResize::by_scale(x, axis, to.clone(), call.builder.scalar(DType::F64, scale))
             }
             _ => by_ratio,
         }
@@ -50,33 +50,26 @@ fn stretches<'g>(call: &Call<'_, 'g>) -> Outcome<(Expr<'g>, Vec<Stretch<'g>>)> {
             .iter()
             .enumerate()
             .skip(FIRST_SPATIAL)
-            .map(stretch)
+            .map(resize)
             .collect(),
     ))
 }
 
-/// An entry is taken from `offset` into its own stretch. PyTorch finds that in `float32`, whose
-/// rounding decides ties.
+/// Output entry `i` is input entry `floor((i + offset) / scale)`. PyTorch computes that in
+/// `float32`, whose rounding decides ties.
 pub fn nearest<'g>(call: &Call<'_, 'g>, offset: f64) -> Outcome<Expr<'g>> {
-    let (x, stretches) = stretches(call)?;
-    let (repeated, picked): (Vec<_>, Vec<_>) = stretches
+    let (mut x, resizes) = resizes(call)?;
+    let (repeated, picked): (Vec<_>, Vec<_>) = resizes
         .into_iter()
-        .partition(|stretch| stretch.factor.is_some());
-    let x = picked.iter().rev().fold(
-        x,
-        |x,
-         Stretch {
-             axis,
-             from,
-             to,
-             scale,
-             ..
-         }| {
-            let places = (call.builder.iota(to).cast(DType::F32) + offset)
-                * (scale[1] / scale[0]).cast(DType::F32);
-            x.gather(*axis, filter::clamp(places.unary(UnaryFn::Floor), from))
-        },
-    );
+        .partition(|resize| resize.factor.is_some());
+    for resize in picked.iter().rev() {
+        let centers = call.builder.iota(&resize.to).cast(DType::F32) + offset;
+        let positions = centers * (resize.scale[1] / resize.scale[0]).cast(DType::F32);
+        x = x.gather(
+            resize.axis,
+            filter::clamp(positions.unary(UnaryFn::Floor), &resize.from),
+        );
+    }
     let method = Method::Nearest(Rounding::Down);
     Ok(Resampler {
         method,
@@ -86,14 +79,14 @@ pub fn nearest<'g>(call: &Call<'_, 'g>, offset: f64) -> Outcome<Expr<'g>> {
     .apply(x, repeated))
 }
 
-pub fn blend<'g>(call: &Call<'_, 'g>, filter: Filter, antialias: bool) -> Outcome<Expr<'g>> {
-    let (x, stretches) = stretches(call)?;
+pub fn interpolate<'g>(call: &Call<'_, 'g>, filter: Filter, antialias: bool) -> Outcome<Expr<'g>> {
+    let (x, resizes) = resizes(call)?;
     let aligns_corners = call.flag("align_corners");
     ensure!(
         !(antialias && aligns_corners),
         "antialiasing with aligned corners is not supported"
     );
-    let method = Method::Blend {
+    let method = Method::Interpolate {
         filter,
         antialias,
         excludes_outside: antialias,
@@ -108,5 +101,5 @@ pub fn blend<'g>(call: &Call<'_, 'g>, filter: Filter, antialias: bool) -> Outcom
         mapping,
         outside: 0.0,
     }
-    .apply(x, stretches))
+    .apply(x, resizes))
 }

@@ -1,20 +1,26 @@
 //! Convolution and pooling.
 
-use schwann_decompose::transposed::{self, Spread};
-use schwann_decompose::window::{FIRST_SPATIAL, Slide, Window};
+use schwann_decompose::conv_transpose::{self, ConvTransposeAxis};
+use schwann_decompose::window::{FIRST_SPATIAL, Window, WindowAxis};
 use schwann_decompose::{Outcome, axes, ensure, reduce};
 use schwann_ir::ops::{BinaryFn, Comparison};
 use schwann_ir::{Dim, Expr};
 
 use crate::call::Call;
 
-fn window(sizes: &[usize], [strides, dilations, pads]: [&[usize]; 3], overhangs: bool) -> Window {
-    let slide = |axis: usize| Slide {
+fn window(
+    sizes: &[usize],
+    strides: &[usize],
+    dilations: &[usize],
+    pads: &[usize],
+    ceil_mode: bool,
+) -> Window {
+    let slide = |axis: usize| WindowAxis {
         size: sizes[axis],
         stride: strides[axis],
         dilation: dilations[axis],
         padding: [pads[axis].into(), pads[axis].into()],
-        overhangs,
+        ceil_mode,
     };
     (0..sizes.len()).map(slide).collect()
 }
@@ -23,13 +29,14 @@ pub fn convolve<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.operand("input")?;
     let filters = call.operand("weight")?;
     let bias = call.if_given("bias", Call::operand)?;
-    convolution(call, [x, filters], bias, call.shape())
+    convolution(call, x, filters, bias, call.shape())
 }
 
-/// The one with the settings of `call`, whose result has `shape`.
+/// The convolution with the settings of `call`, whose result has `shape`.
 pub fn convolution<'g>(
     call: &Call<'_, 'g>,
-    [x, filters]: [Expr<'g>; 2],
+    x: Expr<'g>,
+    filters: Expr<'g>,
     bias: Option<Expr<'g>>,
     shape: &[Dim],
 ) -> Outcome<Expr<'g>> {
@@ -57,7 +64,7 @@ pub fn convolution<'g>(
             let size = sizes[axis];
             let stride = strides[axis];
             let dilation = dilations[axis];
-            Ok(Spread {
+            Ok(ConvTransposeAxis {
                 size,
                 stride,
                 dilation,
@@ -68,10 +75,11 @@ pub fn convolution<'g>(
                     .clone(),
             })
         };
-        let spreads: Vec<Spread> = (0..sizes.len()).map(spread).collect::<Outcome<_>>()?;
-        return transposed::convolve(x, filters, bias, groups, &spreads);
+        let spatial_axes: Vec<ConvTransposeAxis> =
+            (0..sizes.len()).map(spread).collect::<Outcome<_>>()?;
+        return conv_transpose::convolve(x, filters, bias, groups, &spatial_axes);
     }
-    let sums = window(&sizes, [&strides, &dilations, &pads], false).convolve(x, filters, groups);
+    let sums = window(&sizes, &strides, &dilations, &pads, false).convolve(x, filters, groups);
     Ok(bias.map_or(sums, |bias| sums + axes::per_channel(bias, sums)))
 }
 
@@ -108,26 +116,28 @@ fn pool_window(call: &Call<'_, '_>, count: usize) -> Outcome<Window> {
         .unwrap_or(vec![1; count]);
     Ok(window(
         &sizes,
-        [&strides, &dilations, &listed("padding", 0)?],
+        &strides,
+        &dilations,
+        &listed("padding", 0)?,
         call.flag("ceil_mode"),
     ))
 }
 
-/// The second result has the position of each in its own channel.
-pub fn largest<'g>(call: &Call<'_, 'g>, count: usize) -> Outcome<Vec<Expr<'g>>> {
+/// The second result has the index of each maximum within its channel.
+pub fn max_pool<'g>(call: &Call<'_, 'g>, count: usize) -> Outcome<Vec<Expr<'g>>> {
     let x = images(call, count)?;
     let window = pool_window(call, count)?;
     let area = call
         .builder
         .size(&Dim::product(&x.shape()[FIRST_SPATIAL..]));
     let results = [
-        window.largest(x),
-        window.places_of_largest(x).binary(BinaryFn::Rem, area),
+        window.max_pool(x),
+        window.max_pool_indices(x).binary(BinaryFn::Rem, area),
     ];
     Ok(results.map(|result| as_given(call, result)).into())
 }
 
-pub fn average<'g>(call: &Call<'_, 'g>, count: usize) -> Outcome<Expr<'g>> {
+pub fn average_pool<'g>(call: &Call<'_, 'g>, count: usize) -> Outcome<Expr<'g>> {
     let x = images(call, count)?;
     let window = pool_window(call, count)?;
     let counts_padding = call.flag("count_include_pad");
@@ -135,8 +145,8 @@ pub fn average<'g>(call: &Call<'_, 'g>, count: usize) -> Outcome<Expr<'g>> {
     Ok(as_given(
         call,
         divisor.map_or_else(
-            || window.means(x, counts_padding),
-            |divisor| window.sums(x) / divisor,
+            || window.average_pool(x, counts_padding),
+            |divisor| window.sum_pool(x) / divisor,
         ),
     ))
 }
@@ -158,14 +168,14 @@ pub fn adaptive_average<'g>(call: &Call<'_, 'g>, count: usize) -> Outcome<Expr<'
         }
         Some(sizes) if sizes.iter().all(|&size| size == 1) => x,
         Some(sizes) => {
-            window(&sizes, [&sizes, &vec![1; count], &vec![0; count]], false).means(x, false)
+            window(&sizes, &sizes, &vec![1; count], &vec![0; count], false).average_pool(x, false)
         }
         None => spatial.fold(x, |x, (axis, to)| uneven_means(x, axis, to)),
     };
     Ok(as_given(call, result))
 }
 
-/// Entry `i` of `to` is the mean of all those that the stretch from `i / to` to `(i + 1) / to` of
+/// Entry `i` of `to` is the mean of all those that the interval from `i / to` to `(i + 1) / to` of
 /// the axis touches.
 fn uneven_means<'g>(x: Expr<'g>, axis: usize, to: &Dim) -> Expr<'g> {
     let builder = x.builder();

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use schwann_decompose::random::{Draws, KEY};
+use schwann_decompose::random::{KEY, RandomSource};
 use schwann_ir::Expr;
 
 use schwann_checkpoint::Config;
@@ -72,7 +72,7 @@ impl Dropout {
         if !self.is_on(place) {
             return x;
         }
-        Draws::new(x.builder(), KEY, self.uses.replace(self.uses.get() + 1))
+        RandomSource::new(x.builder(), KEY, self.uses.replace(self.uses.get() + 1))
             .dropout(x, self.rates[place as usize])[0]
     }
 }

@@ -1,6 +1,6 @@
 //! Rules for matrix products and convolutions, whose gradients are more of the same.
 
-use schwann_decompose::transposed::{self, Spread};
+use schwann_decompose::conv_transpose::{self, ConvTransposeAxis};
 use schwann_decompose::window::FIRST_SPATIAL;
 use schwann_decompose::{axes, reduce};
 use schwann_ir::ops::{Broadcast, Conv, MatMul, Pad};
@@ -55,7 +55,7 @@ pub(super) fn conv(conv: &Conv, step: &mut Step) {
         .expect("filters have a fixed shape")
         .split_off(FIRST_SPATIAL);
     step.give_to(x, |step| {
-        let spread = |(axis, &size): (usize, &usize)| Spread {
+        let spread = |(axis, &size): (usize, &usize)| ConvTransposeAxis {
             size,
             stride: conv.strides[axis],
             dilation: conv.dilations[axis],
@@ -64,8 +64,8 @@ pub(super) fn conv(conv: &Conv, step: &mut Step) {
                 .map_or(Dim::ZERO, |fronts| fronts[FIRST_SPATIAL + axis].clone()),
             len: x.dim(FIRST_SPATIAL + axis),
         };
-        let spreads: Vec<Spread> = sizes.iter().enumerate().map(spread).collect();
-        transposed::convolve(step.cotangent, step.operand(1), None, conv.groups, &spreads)
+        let spreads: Vec<ConvTransposeAxis> = sizes.iter().enumerate().map(spread).collect();
+        conv_transpose::convolve(step.cotangent, step.operand(1), None, conv.groups, &spreads)
             .expect("the groups divide the filters")
     });
     step.give(1, |step| filters(conv, &sizes, step));

@@ -1,7 +1,7 @@
 //! From a model's logits to its loss.
 
 use schwann_decompose::loss::cross_entropy;
-use schwann_decompose::reduce::{extreme_place, sum};
+use schwann_decompose::reduce::{arg_extreme, sum};
 use schwann_ir::ops::{Comparison, Reduction};
 use schwann_ir::{Builder, DType, Graph, Module, Type, TypeError};
 
@@ -25,7 +25,7 @@ pub fn objective(model: &Graph, counts_hits: bool) -> Result<Module, TypeError> 
     let losses = cross_entropy(logits, labels, IGNORED);
     builder.output("loss", sum(losses.each, &[0]) / sum(losses.counts(), &[0]));
     if counts_hits {
-        let likeliest = extreme_place(logits, 1, Reduction::Max, false).reshape(&labels.shape());
+        let likeliest = arg_extreme(logits, 1, Reduction::Max, false).reshape(&labels.shape());
         builder.output(
             "hits",
             sum(

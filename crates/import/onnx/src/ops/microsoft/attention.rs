@@ -7,7 +7,7 @@ use super::fused::biased;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 use crate::ops::attention::{after_past, rotate, window};
-use crate::ops::heads::{self, Heads, per_batch, shape_of};
+use crate::ops::multi_head::{self, Heads, per_batch, shape_of};
 use crate::ops::slice::part;
 
 /// A scale of 0 asks for the default.
@@ -18,9 +18,9 @@ fn heads_of<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 3]) -> Outcome<Heads<'
     )
 }
 
-/// Cuts the last axis into the shares of queries, keys and values.
-fn thirds<'g>(x: Expr<'g>, [queries, keys, values]: &[Dim; 3]) -> [Expr<'g>; 3] {
-    // The reshape does nothing but require that the shares cover the axis.
+/// Splits the last axis into queries, keys and values of the given sizes.
+fn split_qkv<'g>(x: Expr<'g>, [queries, keys, values]: &[Dim; 3]) -> [Expr<'g>; 3] {
+    // The reshape does nothing but require that the sizes cover the axis.
     let axis = x.last_axis();
     let both = queries + keys;
     let x = x.reshape(&[&x.shape()[..axis], &[&both + values]].concat());
@@ -52,7 +52,7 @@ fn attend<'g>(
     let penalty = node.float("mask_filter_value", -10_000.0)?;
     if let Some(mask) = mask {
         heads.penalize(
-            allowed_keys(mask, &operands[0].dim(0), heads.key_places())?,
+            allowed_keys(mask, &operands[0].dim(0), heads.key_positions())?,
             penalty,
         );
     }
@@ -60,17 +60,17 @@ fn attend<'g>(
         heads.add_bias(bias);
     }
     if node.flag("unidirectional", false)? {
-        heads.hide_future(
+        heads.mask_causally(
             node.builder
                 .size(&(operands[1].dim(2) - operands[0].dim(2))),
         );
     }
-    Ok(heads::merge(heads.attend()))
+    Ok(multi_head::merge(heads.attend()))
 }
 
 /// A mask holds the end of each batch's keys, perhaps followed by their starts; or a flag for each
 /// key, or each pair.
-fn allowed_keys<'g>(mask: Expr<'g>, batch: &Dim, places: Expr<'g>) -> Outcome<Expr<'g>> {
+fn allowed_keys<'g>(mask: Expr<'g>, batch: &Dim, indices: Expr<'g>) -> Outcome<Expr<'g>> {
     let is_set = mask.scalar(0.0).compare(Comparison::Less, mask);
     match mask.rank() {
         1 => {
@@ -84,8 +84,8 @@ fn allowed_keys<'g>(mask: Expr<'g>, batch: &Dim, places: Expr<'g>) -> Outcome<Ex
             let [ends, starts] =
                 [&Dim::ZERO, batch].map(|first| per_batch(part(bounds, 0, first, batch)));
             Ok(starts
-                .compare(Comparison::AtMost, places)
-                .binary(BinaryFn::And, places.compare(Comparison::Less, ends)))
+                .compare(Comparison::AtMost, indices)
+                .binary(BinaryFn::And, indices.compare(Comparison::Less, ends)))
         }
         2 => Ok(is_set.unsqueeze(1).unsqueeze(1)),
         3 => Ok(is_set.unsqueeze(1)),
@@ -119,15 +119,18 @@ pub fn self_attention<'g>(
         ensure!(!node.flag(flag, false)?, "`{flag}` is not supported");
     }
     node.allow(&["rotary_embedding_dim"]);
-    let count = heads::count(node, "num_heads")?;
+    let count = multi_head::count(node, "num_heads")?;
     let [_, _, width] = shape_of(projection)?;
-    let shares = match node.ints("qkv_hidden_sizes")? {
+    let sizes = match node.ints("qkv_hidden_sizes")? {
         Some(&[queries, keys, values]) => [queries, keys, values].map(Dim::from),
         Some(sizes) => return Err(format!("`qkv_hidden_sizes` cannot be {}", List(sizes))),
         None => std::array::from_fn(|_| width.floor_div(&3_i64.into())),
     };
-    let [queries, keys, values] = thirds(projection, &shares);
-    let mut cache = [heads::split(keys, &count)?, heads::split(values, &count)?];
+    let [queries, keys, values] = split_qkv(projection, &sizes);
+    let mut cache = [
+        multi_head::split(keys, &count)?,
+        multi_head::split(values, &count)?,
+    ];
     if let Some(past) = past {
         for (index, new) in cache.iter_mut().enumerate() {
             *new = node.builder.concat(&[entry(past, 0, index, 2)?, *new], 2);
@@ -135,7 +138,7 @@ pub fn self_attention<'g>(
     }
     let mut results = vec![attend(
         node,
-        [heads::split(queries, &count)?, cache[0], cache[1]],
+        [multi_head::split(queries, &count)?, cache[0], cache[1]],
         masks,
     )?];
     if node
@@ -150,11 +153,11 @@ pub fn self_attention<'g>(
 }
 
 pub fn multi_head<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let count = heads::count(node, "num_heads")?;
+    let count = multi_head::count(node, "num_heads")?;
     let first = node.input(0)?;
     // Packed operands are `[batch, tokens, heads, operands, width]`.
     let unpack =
-        |x, index, count| entry(x, 3, index, count).map(|x| heads::merge(x.move_axis(2, 1)));
+        |x, index, count| entry(x, 3, index, count).map(|x| multi_head::merge(x.move_axis(2, 1)));
     let mut operands = match node.optional_input(1) {
         None => [
             unpack(first, 0, 3)?,
@@ -164,19 +167,19 @@ pub fn multi_head<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         Some(packed) if packed.rank() == 5 => [first, unpack(packed, 0, 2)?, unpack(packed, 1, 2)?],
         Some(keys) => [first, keys, node.input(2)?],
     };
-    let shares = operands.map(|x| {
+    let sizes = operands.map(|x| {
         if x.rank() == 4 {
             x.dim(1) * x.dim(3)
         } else {
             x.dim(2)
         }
     });
-    let biases = node.optional_input(3).map(|bias| thirds(bias, &shares));
+    let biases = node.optional_input(3).map(|bias| split_qkv(bias, &sizes));
     for (index, x) in operands.iter_mut().enumerate() {
         // Keys and values that come in heads are cached from an earlier call, and have their bias
         // already.
         if index == 0 || x.rank() != 4 {
-            *x = heads::split(biased(*x, biases.map(|biases| biases[index])), &count)?;
+            *x = multi_head::split(biased(*x, biases.map(|biases| biases[index])), &count)?;
         }
     }
     if node.flag("unidirectional", false)? && !operands[0].dim(2).is(1) {
@@ -209,8 +212,8 @@ pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let builder = node.builder;
     let first = node.input(0)?;
     let (count, key_count) = (
-        heads::count(node, "num_heads")?,
-        heads::count(node, "kv_num_heads")?,
+        multi_head::count(node, "num_heads")?,
+        multi_head::count(node, "kv_num_heads")?,
     );
     let [queries, keys, values] = match node.optional_input(1) {
         Some(keys) => [first, keys, node.input(2)?],
@@ -218,15 +221,15 @@ pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
             let width = first
                 .dim(2)
                 .floor_div(&(&(&count + &key_count) + &key_count));
-            thirds(
+            split_qkv(
                 first,
                 &[&count, &key_count, &key_count].map(|count| count * &width),
             )
         }
     };
-    let mut queries = heads::split(queries, &count)?;
-    let mut keys = heads::split(keys, &key_count)?;
-    let values = heads::split(values, &key_count)?;
+    let mut queries = multi_head::split(queries, &count)?;
+    let mut keys = multi_head::split(keys, &key_count)?;
+    let values = multi_head::split(values, &key_count)?;
     let tokens = first.dim(1);
 
     // A first prompt may be padded at its end, and so be longer than a batch's length.
@@ -259,15 +262,15 @@ pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         queries = rotate(queries, &width, angles, interleaved)?;
         keys = rotate(keys, &width, angles, interleaved)?;
     }
-    let keys = written(node.optional_input(3), keys, past_lens, &total)?;
-    let values = written(node.optional_input(4), values, past_lens, &total)?;
+    let keys = updated_cache(node.optional_input(3), keys, past_lens, &total)?;
+    let values = updated_cache(node.optional_input(4), values, past_lens, &total)?;
 
     let mut heads = heads_of(node, [queries, keys, values])?;
     heads.softcap = node.float("softcap", 0.0)?;
-    let places = heads.query_places(past_lens);
-    heads.keep(heads.key_places(), places.min(lengths - 1.0));
+    let indices = heads.query_positions(past_lens);
+    heads.keep(heads.key_positions(), indices.min(lengths - 1.0));
     if let Some(size) = window(node, "local_window_size")? {
-        heads.keep(places - (size - 1.0), heads.key_places());
+        heads.keep(indices - (size - 1.0), heads.key_positions());
     }
     if let Some(bias) = node.optional_input(10) {
         let [.., covered] = shape_of::<4>(bias)?;
@@ -277,12 +280,12 @@ pub fn group_query<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
             0.0,
         ));
     }
-    Ok(vec![heads::merge(heads.attend()), keys, values])
+    Ok(vec![multi_head::merge(heads.attend()), keys, values])
 }
 
 /// A cache of at least `total` tokens: for each batch its `past_lens` tokens of `past`, then `new`,
 /// then zeros.
-fn written<'g>(
+fn updated_cache<'g>(
     past: Option<Expr<'g>>,
     new: Expr<'g>,
     past_lens: Expr<'g>,
@@ -341,7 +344,7 @@ pub fn rotary_embedding<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         count => count.into(),
     };
     let heads = if x.rank() == 3 {
-        heads::split(x, &count)?
+        multi_head::split(x, &count)?
     } else {
         x
     };
@@ -352,7 +355,7 @@ pub fn rotary_embedding<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let angles = [cos, sin].map(|table| part(table, 1, &Dim::ZERO, &pairs).gather(0, positions));
     let rotated = rotate(heads, &width, angles, node.flag("interleaved", false)?)?;
     Ok(if x.rank() == 3 {
-        heads::merge(rotated)
+        multi_head::merge(rotated)
     } else {
         rotated
     })

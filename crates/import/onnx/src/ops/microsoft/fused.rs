@@ -5,9 +5,9 @@ use schwann_ir::{DType, Dim, Expr};
 
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
-use crate::ops::heads::shape_of;
 use crate::ops::math::{is_negative, reciprocal};
-use crate::ops::product::{self, multiply};
+use crate::ops::matmul::{self, numpy_matmul};
+use crate::ops::multi_head::shape_of;
 use crate::ops::{activation, scale, widen, window};
 
 const DEFAULT_EPSILON: f32 = 1e-12;
@@ -46,14 +46,14 @@ pub fn matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
             x
         })
     };
-    let product = multiply(
+    let product = numpy_matmul(
         operand(0, "transBatchA", "transA")?,
         operand(1, "transBatchB", "transB")?,
     );
     Ok(scale(product, node.float("alpha", 1.0)?))
 }
 
-/// A convolution, plus a shortcut if there is one, and then an activation.
+/// A convolution, plus a residual if there is one, and then an activation.
 pub fn conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let listed = node.floats("activation_params")?.unwrap_or_default();
     let parameters = [0, 1].map(|index| listed.get(index).map(|&parameter| parameter.into()));
@@ -69,7 +69,7 @@ pub fn gemm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         node.optional_float("activation_alpha")?,
         node.optional_float("activation_beta")?,
     ];
-    activated(node, product::gemm(node)?, parameters)
+    activated(node, matmul::gemm(node)?, parameters)
 }
 
 fn activated<'g>(

@@ -4,8 +4,8 @@
 //! They mean what ONNX Runtime computes on a CPU.
 
 mod attention;
-mod bits;
 mod fused;
+mod matmul_nbits;
 mod quantized;
 
 use schwann_ir::ops::{BinaryFn, UnaryFn};
@@ -30,7 +30,7 @@ pub const OPERATORS: Table = {
         "FusedMatMul" => One(fused::matmul),
         "GroupQueryAttention" => Many(attention::group_query),
         "MatMulIntegerToFloat" => One(quantized::matmul_to_float),
-        "MatMulNBits" => One(bits::matmul_bits),
+        "MatMulNBits" => One(matmul_nbits::matmul_nbits),
         "MultiHeadAttention" => Many(attention::multi_head),
         "QAttention" => Many(quantized::attention),
         "QGemm" => One(quantized::gemm),

@@ -1,5 +1,5 @@
-//! What ONNX Runtime's quantizer writes: standard operators between conversions, and products of
-//! bytes.
+//! What ONNX Runtime's quantizer writes: standard operators between dequantize and quantize, and
+//! 8-bit matmuls.
 
 use schwann_ir::ops::UnaryFn;
 use schwann_ir::{DType, Dim, Expr};
@@ -8,35 +8,45 @@ use super::attention::self_attention;
 use super::fused::biased;
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
-use crate::ops::heads::shape_of;
-use crate::ops::product::multiply;
-use crate::ops::quantize::{along, centered, centered_matmul, quantize_dynamically, saturate};
+use crate::ops::matmul::numpy_matmul;
+use crate::ops::multi_head::shape_of;
+use crate::ops::quantize::{
+    Quantized, along, centered, centered_matmul, quantize_dynamically, saturate,
+};
 use crate::ops::{layout, norm, recurrent, scale};
 
 type Lower = for<'g> fn(&Node<'_, 'g>) -> Outcome<Expr<'g>>;
 
-/// A scale that serves a whole tensor.
-fn step<'g>(node: &Node<'_, 'g>, index: usize) -> Outcome<Expr<'g>> {
+/// The per-tensor scale in input `index`.
+fn tensor_scale<'g>(node: &Node<'_, 'g>, index: usize) -> Outcome<Expr<'g>> {
     Ok(node.input(index)?.reshape(&[]))
 }
 
-/// The numbers that input `index` stands for. Its scale and its zero point follow it.
-fn real<'g>(node: &Node<'_, 'g>, index: usize) -> Outcome<Expr<'g>> {
-    Ok(centered(node, [index, index + 2], |_| 0, DType::F32)? * step(node, index + 1)?)
+/// Dequantizes input `index`. Its scale and its zero point follow it.
+fn dequantized<'g>(node: &Node<'_, 'g>, index: usize) -> Outcome<Expr<'g>> {
+    Ok(centered(
+        node,
+        Quantized {
+            values: index,
+            zero_point: index + 2,
+        },
+        |_| 0,
+        DType::F32,
+    )? * tensor_scale(node, index + 1)?)
 }
 
-/// Rounds `x` by the scale in input `index` and the zero point that follows it. `like` has the type
-/// of the result.
-fn rounded<'g>(
+/// Quantizes `x` with the scale in input `index` and the zero point that follows it. `like` has the
+/// type of the result.
+fn quantized<'g>(
     node: &Node<'_, 'g>,
     x: Expr<'g>,
     index: usize,
     like: Expr<'g>,
 ) -> Outcome<Expr<'g>> {
-    let steps = (x / step(node, index)?).unary(UnaryFn::Round);
+    let codes = (x / tensor_scale(node, index)?).unary(UnaryFn::Round);
     Ok(match node.optional_input(index + 1) {
-        Some(zero) => saturate(steps + zero.reshape(&[]).cast(steps.dtype()), zero.dtype()),
-        None => saturate(steps, like.dtype()),
+        Some(zero) => saturate(codes + zero.reshape(&[]).cast(codes.dtype()), zero.dtype()),
+        None => saturate(codes, like.dtype()),
     })
 }
 
@@ -44,9 +54,9 @@ fn rounded<'g>(
 /// come last.
 pub fn standard<'g>(node: &Node<'_, 'g>, count: usize, lower: Lower) -> Outcome<Expr<'g>> {
     let operands = (0..count)
-        .map(|operand| real(node, 3 * operand).map(Some))
+        .map(|operand| dequantized(node, 3 * operand).map(Some))
         .collect::<Outcome<_>>()?;
-    rounded(
+    quantized(
         node,
         lower(&node.with_inputs(operands))?,
         3 * count,
@@ -55,27 +65,27 @@ pub fn standard<'g>(node: &Node<'_, 'g>, count: usize, lower: Lower) -> Outcome<
 }
 
 pub fn pool<'g>(node: &Node<'_, 'g>, lower: Lower) -> Outcome<Expr<'g>> {
-    let x = real(node, 0)?;
+    let x = dequantized(node, 0)?;
     let channels = if node.flag("channels_last", false)? {
         x.last_axis()
     } else {
         1
     };
     let pooled = lower(&node.with_inputs(vec![Some(x.move_axis(channels, 1))]))?;
-    rounded(node, pooled.move_axis(1, channels), 3, node.input(0)?)
+    quantized(node, pooled.move_axis(1, channels), 3, node.input(0)?)
 }
 
 pub fn softmax<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let mut plain = node.with_inputs(vec![Some(real(node, 0)?)]);
+    let mut plain = node.with_inputs(vec![Some(dequantized(node, 0)?)]);
     plain.opset = node.required_int("opset")?;
-    rounded(node, norm::softmax(&plain)?, 3, node.input(0)?)
+    quantized(node, norm::softmax(&plain)?, 3, node.input(0)?)
 }
 
 pub fn concat<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let parts = (2..node.proto.input.len())
         .step_by(3)
-        .map(|index| real(node, index).map(Some));
-    rounded(
+        .map(|index| dequantized(node, index).map(Some));
+    quantized(
         node,
         layout::concat(&node.with_inputs(parts.collect::<Outcome<_>>()?))?,
         0,
@@ -84,21 +94,26 @@ pub fn concat<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 pub fn select<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    rounded(
+    quantized(
         node,
-        node.input(0)?.select(real(node, 1)?, real(node, 4)?),
+        node.input(0)?
+            .select(dequantized(node, 1)?, dequantized(node, 4)?),
         7,
         node.input(1)?,
     )
 }
 
-/// Its bias is in the steps of the products. Without a scale for the output, it gives floats.
+/// QGemm. Its bias has the scale of the integer sums. Without a scale for the output, it gives
+/// floats.
 pub fn gemm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let operand = |index: usize, flag| -> Outcome<_> {
         let is_transposed = node.flag(flag, false)?;
         let x = centered(
             node,
-            [index, index + 2],
+            Quantized {
+                values: index,
+                zero_point: index + 2,
+            },
             |_| usize::from(!is_transposed),
             DType::F32,
         )?;
@@ -120,46 +135,66 @@ pub fn gemm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     );
     let product = sums
         * scale(
-            step(node, 1)? * along(node.input(4)?, 1, 2),
+            tensor_scale(node, 1)? * along(node.input(4)?, 1, 2),
             node.float("alpha", 1.0)?,
         );
     node.optional_input(7)
-        .map_or(Ok(product), |_| rounded(node, product, 7, node.input(0)?))
+        .map_or(Ok(product), |_| quantized(node, product, 7, node.input(0)?))
 }
 
-/// The product of the bytes in inputs 0 and 1, given the inputs that hold their scales, their zero
-/// points and a bias.
-fn real_product<'g>(
+/// The dequantized matmul of the 8-bit inputs 0 and 1. Their two scales start at input `scales`,
+/// and their two zero points at input `zeros`.
+fn dequantized_matmul<'g>(
     node: &Node<'_, 'g>,
-    scales: [usize; 2],
-    zeros: [usize; 2],
+    scales: usize,
+    zeros: usize,
     bias: usize,
 ) -> Outcome<Expr<'g>> {
-    let [left, right] = [node.input(scales[0])?, node.input(scales[1])?];
-    let steps = along(left.cast(DType::F32), 0, 2) * along(right.cast(DType::F32), 0, 1);
-    let sums = centered_matmul(node, [0, zeros[0]], [1, zeros[1]], DType::F32)?;
+    let left = node.input(scales)?;
+    let right = node.input(scales + 1)?;
+    let sum_scale = along(left.cast(DType::F32), 0, 2) * along(right.cast(DType::F32), 0, 1);
+    let sums = centered_matmul(
+        node,
+        Quantized {
+            values: 0,
+            zero_point: zeros,
+        },
+        Quantized {
+            values: 1,
+            zero_point: zeros + 1,
+        },
+        DType::F32,
+    )?;
     Ok(biased(
-        (sums * steps).cast(left.dtype()),
+        (sums * sum_scale).cast(left.dtype()),
         node.optional_input(bias),
     ))
 }
 
 pub fn matmul_to_float<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    real_product(node, [2, 3], [4, 5], 6)
+    dequantized_matmul(node, 2, 4, 6)
 }
 
 pub fn dynamic_matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    let [bytes, step, zero] = quantize_dynamically(node.input(0)?);
-    let right = centered(node, [1, 3], |rank| rank.saturating_sub(1), DType::F32)?;
-    let sums = multiply(bytes.cast(DType::F32) - zero.cast(DType::F32), right);
+    let [bytes, input_scale, zero] = quantize_dynamically(node.input(0)?);
+    let right = centered(
+        node,
+        Quantized {
+            values: 1,
+            zero_point: 3,
+        },
+        |rank| rank.saturating_sub(1),
+        DType::F32,
+    )?;
+    let sums = numpy_matmul(bytes.cast(DType::F32) - zero.cast(DType::F32), right);
     Ok(biased(
-        sums * (step * along(node.input(2)?, 0, 1)),
+        sums * (input_scale * along(node.input(2)?, 0, 1)),
         node.optional_input(4),
     ))
 }
 
 pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
-    let projection = real_product(node, [3, 4], [6, 7], 2)?;
+    let projection = dequantized_matmul(node, 3, 6, 2)?;
     self_attention(
         node,
         projection,
@@ -168,8 +203,8 @@ pub fn attention<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     )
 }
 
-/// Only the weights are rounded. ONNX Runtime also rounds the input and each state, which merely
-/// adds noise.
+/// Only the weights are quantized. ONNX Runtime also quantizes the input and each state, which
+/// merely adds noise.
 pub fn lstm<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     let mut inputs: Vec<_> = (0..8).map(|index| node.optional_input(index)).collect();
     for (index, scales) in [(1, 8), (2, 10)] {

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, Expr, Tensor};
 
-use super::forest::{Aggregate, Forest, Fork, Test};
+use super::forest::{Aggregate, Forest, Split, Test};
 use super::samples;
 use super::scores::{self, Transform};
 use crate::error::{Outcome, ensure};
@@ -121,7 +121,7 @@ fn missing_is_true<'n>(node: &Node<'n, '_>) -> Outcome<impl Fn(usize) -> bool + 
 }
 
 /// NaN is unequal to everything, whatever the node says of missing values.
-fn successors(test: Test, missing_is_true: bool, [if_true, if_false]: [usize; 2]) -> [usize; 4] {
+fn successors(test: Test, missing_is_true: bool, if_true: usize, if_false: usize) -> [usize; 4] {
     [
         test[0],
         test[1],
@@ -155,27 +155,27 @@ fn by_id(node: &Node<'_, '_>, prefix: &str, targets: i64, aggregate: Aggregate) 
         modes.len()
     );
 
-    let (leaves, forks): (Vec<usize>, Vec<usize>) =
+    let (leaves, splits): (Vec<usize>, Vec<usize>) =
         (0..modes.len()).partition(|&index| modes[index] == b"LEAF");
-    let places: HashMap<_, _> = leaves
+    let positions: HashMap<_, _> = leaves
         .iter()
-        .chain(&forks)
+        .chain(&splits)
         .map(|&index| (trees[index], ids[index]))
         .zip(0..)
         .collect();
     ensure!(
-        places.len() == modes.len(),
+        positions.len() == modes.len(),
         "two nodes of a tree have the same id"
     );
-    let place = |tree: i64, id: i64| {
-        places
+    let location = |tree: i64, id: i64| {
+        positions
             .get(&(tree, id))
             .copied()
             .ok_or_else(|| format!("tree {tree} has no node {id}"))
     };
 
     let mut forest = Forest::new(leaves.len(), targets, aggregate)?;
-    for index in forks {
+    for index in splits {
         let known = TESTS
             .iter()
             .find(|(name, _)| name.as_bytes() == modes[index]);
@@ -185,12 +185,10 @@ fn by_id(node: &Node<'_, '_>, prefix: &str, targets: i64, aggregate: Aggregate) 
                 String::from_utf8_lossy(&modes[index])
             )
         })?;
-        let branches = [
-            place(trees[index], if_true[index])?,
-            place(trees[index], if_false[index])?,
-        ];
-        let successors = successors(test, missing_is_true(index), branches);
-        forest.forks.push(Fork {
+        let yes = location(trees[index], if_true[index])?;
+        let no = location(trees[index], if_false[index])?;
+        let successors = successors(test, missing_is_true(index), yes, no);
+        forest.splits.push(Split {
             feature: features[index],
             threshold: thresholds[index],
             successors,
@@ -200,14 +198,14 @@ fn by_id(node: &Node<'_, '_>, prefix: &str, targets: i64, aggregate: Aggregate) 
     let mut seen = HashSet::new();
     let firsts = trees.iter().zip(ids).filter(|&(tree, _)| seen.insert(tree));
     forest.roots = firsts
-        .map(|(&tree, &id)| place(tree, id))
+        .map(|(&tree, &id)| location(tree, id))
         .collect::<Outcome<_>>()?;
 
     let weights = reals(node, &format!("{prefix}_weights"))?;
     let [trees, ids, targets] =
         columns(node, prefix, ["treeids", "nodeids", "ids"], weights.len())?;
     for (index, weight) in weights.into_iter().enumerate() {
-        forest.add_vote(place(trees[index], ids[index])?, targets[index], weight)?;
+        forest.add_vote(location(trees[index], ids[index])?, targets[index], weight)?;
     }
     Ok(forest)
 }
@@ -233,7 +231,7 @@ pub fn by_position<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     ];
     let [features, if_true, true_is_leaf, if_false, false_is_leaf] =
         columns(node, "nodes", names, modes.len())?;
-    let place = |position: i64, is_leaf: i64| {
+    let location = |position: i64, is_leaf: i64| {
         let (kind, first, count) = if is_leaf != 0 {
             ("leaf", 0, weights.len())
         } else {
@@ -255,19 +253,19 @@ pub fn by_position<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     forest.roots = node
         .required_ints("tree_roots")?
         .iter()
-        .map(|&root| place(root, 0))
+        .map(|&root| location(root, 0))
         .collect::<Outcome<_>>()?;
     let [targets] = columns(node, "leaf", ["targetids"], weights.len())?;
     (0..weights.len()).try_for_each(|leaf| forest.add_vote(leaf, targets[leaf], weights[leaf]))?;
 
-    // The forks that search sets come after those of the file, so these are given their places
+    // The splits that search sets come after those of the file, so these are given their positions
     // first.
-    let unlinked = |(&feature, threshold)| Fork {
+    let unlinked = |(&feature, threshold)| Split {
         feature,
         threshold,
         successors: [0; 4],
     };
-    forest.forks = features.iter().zip(thresholds).map(unlinked).collect();
+    forest.splits = features.iter().zip(thresholds).map(unlinked).collect();
     let members = node
         .tensor("membership_values")?
         .as_ref()
@@ -276,24 +274,23 @@ pub fn by_position<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let mut sets = members.split(|member| member.is_nan());
     let missing_is_true = missing_is_true(node)?;
     for (index, &mode) in modes.iter().enumerate() {
-        let [yes, no] = [
-            place(if_true[index], true_is_leaf[index])?,
-            place(if_false[index], false_is_leaf[index])?,
-        ];
-        forest.forks[index].successors = if mode == MEMBER {
+        let yes = location(if_true[index], true_is_leaf[index])?;
+        let no = location(if_false[index], false_is_leaf[index])?;
+        forest.splits[index].successors = if mode == MEMBER {
             let mut set = sets
                 .next()
                 .ok_or("`membership_values` has too few sets")?
                 .to_vec();
             set.sort_by(f64::total_cmp);
             let if_missing = if missing_is_true(index) { yes } else { no };
-            let search = forest.add_search(features[index], &set, [yes, no, if_missing]);
+            let search = forest.add_search(features[index], &set, yes, no, if_missing);
             [search, search, search, if_missing]
         } else {
             successors(
                 numbered("mode", mode, &TESTS)?,
                 missing_is_true(index),
-                [yes, no],
+                yes,
+                no,
             )
         };
     }

@@ -8,7 +8,7 @@ use crate::error::{Outcome, ensure};
 use crate::node::Node;
 use crate::ops::reduce;
 
-/// Of a vector it makes one row.
+/// ArrayFeatureExtractor. A vector becomes one row.
 pub fn extract<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let indices = node.input(1)?;
@@ -40,7 +40,7 @@ pub fn normalize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let norms = [
         ("MAX", reduce::max(x, &row)),
         ("L1", reduce::sum(x.unary(UnaryFn::Abs), &row)),
-        ("L2", reduce::length(x, &row)),
+        ("L2", reduce::l2_norm(x, &row)),
     ];
     let norm = node.choice("norm", &norms)?;
     Ok(x / norm
@@ -99,21 +99,21 @@ pub fn encode_labels<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     // The sort is stable, so the last of several equal keys wins, as it should.
     let order = node.builder.apply(ArgSort { descending: false }, &[keys]);
     let keys = keys.gather(0, order);
-    let places = bisect(keys, count, x);
-    Ok(is_same(keys.gather(0, places), x)
-        .select(values.gather(0, order).gather(0, places), default))
+    let positions = bisect(keys, count, x);
+    Ok(is_same(keys.gather(0, positions), x)
+        .select(values.gather(0, order).gather(0, positions), default))
 }
 
-/// For each element of `x`, the place of the last of `count` ascending `keys` that is not above it,
-/// or else 0. NaN comes last.
+/// For each element of `x`, the position of the last of `count` ascending `keys` that is not above
+/// it, or else 0. NaN comes last.
 fn bisect<'g>(keys: Expr<'g>, count: usize, x: Expr<'g>) -> Expr<'g> {
     let first = x.builder().size(&Dim::ZERO).broadcast(&x.shape());
-    (0..=count.ilog2()).rev().fold(first, |place, bit| {
-        let further = (place + (1_u64 << bit) as f64).min(place.scalar((count - 1) as f64));
+    (0..=count.ilog2()).rev().fold(first, |position, bit| {
+        let further = (position + (1_u64 << bit) as f64).min(position.scalar((count - 1) as f64));
         keys.gather(0, further)
             .compare(Comparison::AtMost, x)
             .binary(BinaryFn::Or, x.is_nan())
-            .select(further, place)
+            .select(further, position)
     })
 }
 

@@ -1,6 +1,6 @@
 //! Decision trees as tables. All samples go down all trees together, one level at a time.
 //!
-//! A feature is below a threshold, equal to it, above it, or missing. A fork names a successor for
+//! A feature is below a threshold, equal to it, above it, or missing. A split names a successor for
 //! each of the four, so every kind of test is the same lookup. A leaf is its own successor.
 
 use schwann_ir::ops::{Comparison, Reduction};
@@ -18,10 +18,10 @@ const MAX_VOTES: usize = 1 << 26;
 pub type Test = [bool; 3];
 
 #[derive(Clone, Copy)]
-pub struct Fork {
+pub struct Split {
     pub feature: i64,
     pub threshold: f64,
-    /// The place to go to if the feature is below the threshold, at it, above it, and NaN.
+    /// The position to go to if the feature is below the threshold, at it, above it, and NaN.
     pub successors: [usize; 4],
 }
 
@@ -42,14 +42,14 @@ impl Aggregate {
     }
 }
 
-/// Trees whose places are numbered: first the leaves, then the forks.
+/// Trees whose positions are numbered: first the leaves, then the splits.
 pub struct Forest {
     leaves: usize,
     targets: usize,
     aggregate: Aggregate,
     /// `[leaves, targets]`; the identity of the aggregate where a leaf has no vote.
     votes: Vec<f64>,
-    pub forks: Vec<Fork>,
+    pub splits: Vec<Split>,
     pub roots: Vec<usize>,
 }
 
@@ -71,7 +71,7 @@ impl Forest {
             targets,
             aggregate,
             votes,
-            forks: Vec::new(),
+            splits: Vec::new(),
             roots: Vec::new(),
         })
     }
@@ -92,26 +92,28 @@ impl Forest {
         Ok(())
     }
 
-    /// Adds forks that search the ascending `members` by bisection, and gives the place of the
+    /// Adds splits that search the ascending `members` by bisection, and gives the position of the
     /// first.
     pub fn add_search(
         &mut self,
         feature: i64,
         members: &[f64],
-        [found, absent, missing]: [usize; 3],
+        found: usize,
+        absent: usize,
+        missing: usize,
     ) -> usize {
         let (lower, rest) = members.split_at(members.len() / 2);
         let Some((&threshold, higher)) = rest.split_first() else {
             return absent;
         };
         let [below, above] =
-            [lower, higher].map(|half| self.add_search(feature, half, [found, absent, missing]));
-        self.forks.push(Fork {
+            [lower, higher].map(|half| self.add_search(feature, half, found, absent, missing));
+        self.splits.push(Split {
             feature,
             threshold,
             successors: [below, found, above, missing],
         });
-        self.leaves + self.forks.len() - 1
+        self.leaves + self.splits.len() - 1
     }
 
     /// The combined votes for each row of `x`, as `[samples, targets]`; 0 for a target that gets
@@ -140,13 +142,17 @@ impl Forest {
 
     /// `[samples, trees]`.
     fn leaves_reached<'g>(&self, node: &Node<'_, 'g>, x: Expr<'g>) -> Outcome<Expr<'g>> {
-        let stay = |leaf| Fork {
+        let stay = |leaf| Split {
             feature: 0,
             threshold: 0.0,
             successors: [leaf; 4],
         };
-        let all = || (0..self.leaves).map(stay).chain(self.forks.iter().copied());
-        let count = self.leaves + self.forks.len();
+        let all = || {
+            (0..self.leaves)
+                .map(stay)
+                .chain(self.splits.iter().copied())
+        };
+        let count = self.leaves + self.splits.len();
         let table = |name, count, values: &mut dyn Iterator<Item = i128>| {
             node.table(name, Tensor::from_ints(DType::I64, &[count], values))
         };
@@ -154,7 +160,7 @@ impl Forest {
             table(
                 "features",
                 count,
-                &mut all().map(|fork| fork.feature.into()),
+                &mut all().map(|split| split.feature.into()),
             ),
             &x.dim(1),
         );
@@ -162,58 +168,58 @@ impl Forest {
             "successors",
             4 * count,
             &mut all()
-                .flat_map(|fork| fork.successors)
-                .map(|place| place as i128),
+                .flat_map(|split| split.successors)
+                .map(|position| position as i128),
         );
         let thresholds = node.table(
             "thresholds",
-            Tensor::from_floats(x.dtype(), &[count], all().map(|fork| fork.threshold)),
+            Tensor::from_floats(x.dtype(), &[count], all().map(|split| split.threshold)),
         );
         let roots = table(
             "roots",
             self.roots.len(),
-            &mut self.roots.iter().map(|&place| place as i128),
+            &mut self.roots.iter().map(|&position| position as i128),
         );
 
         let rows = node.builder.iota(&x.dim(0)).unsqueeze(1);
-        let descend = |places: Expr<'g>, _| {
-            let value = index::gather_at(x, &[rows, features.gather(0, places)]);
-            let threshold = thresholds.gather(0, places);
+        let descend = |positions: Expr<'g>, _| {
+            let value = index::gather_at(x, &[rows, features.gather(0, positions)]);
+            let threshold = thresholds.gather(0, positions);
             let passed = |comparison| threshold.compare(comparison, value).cast(DType::I64);
             let outcome = value.is_nan().select(
-                places.scalar(3.0),
+                positions.scalar(3.0),
                 passed(Comparison::AtMost) + passed(Comparison::Less),
             );
-            successors.gather(0, places * 4.0 + outcome)
+            successors.gather(0, positions * 4.0 + outcome)
         };
         Ok((0..self.depth()?).fold(roots.broadcast(&[x.dim(0), roots.dim(0)]), descend))
     }
 
-    /// The most forks on any path. Forks are peeled off once nothing leads to them, which never
+    /// The most splits on any path. Splits are peeled off once nothing leads to them, which never
     /// happens in a cycle.
     fn depth(&self) -> Outcome<usize> {
-        let next_forks = |fork: usize| {
-            self.forks[fork]
+        let next_splits = |split: usize| {
+            self.splits[split]
                 .successors
                 .into_iter()
-                .filter_map(|place| place.checked_sub(self.leaves))
+                .filter_map(|position| position.checked_sub(self.leaves))
         };
-        let mut entries = vec![0_usize; self.forks.len()];
-        for fork in (0..self.forks.len()).flat_map(next_forks) {
-            entries[fork] += 1;
+        let mut entries = vec![0_usize; self.splits.len()];
+        for split in (0..self.splits.len()).flat_map(next_splits) {
+            entries[split] += 1;
         }
-        let mut level: Vec<usize> = (0..self.forks.len())
-            .filter(|&fork| entries[fork] == 0)
+        let mut level: Vec<usize> = (0..self.splits.len())
+            .filter(|&split| entries[split] == 0)
             .collect();
         let mut depth = 0;
         while !level.is_empty() {
-            let is_freed = |&fork: &usize| {
-                entries[fork] -= 1;
-                entries[fork] == 0
+            let is_freed = |&split: &usize| {
+                entries[split] -= 1;
+                entries[split] == 0
             };
             level = level
                 .into_iter()
-                .flat_map(next_forks)
+                .flat_map(next_splits)
                 .filter(is_freed)
                 .collect();
             depth += 1;

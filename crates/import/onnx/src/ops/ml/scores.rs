@@ -57,6 +57,6 @@ pub fn labels<'n>(node: &Node<'n, '_>, name: &str) -> Outcome<&'n [i64]> {
 
 /// For each sample, the label of the first class that has the best score.
 pub fn best_label<'g>(node: &Node<'_, 'g>, labels: &[i64], scores: Expr<'g>) -> Expr<'g> {
-    let best = reduce::extreme_place(scores, 1, Reduction::Max, false).reshape(&[scores.dim(0)]);
+    let best = reduce::arg_extreme(scores, 1, Reduction::Max, false).reshape(&[scores.dim(0)]);
     node.table("labels", vector(labels)).gather(0, best)
 }

@@ -1,9 +1,9 @@
-//! Operators that measure the magnitude of a group of entries, or divide by it.
+//! Lp pooling and normalization, local response normalization and mean-variance normalization.
 
 use schwann_ir::ops::{BinaryFn, Comparison, Reduction, UnaryFn};
 use schwann_ir::{Dim, Expr, MAX_SIZE};
 
-use super::slice::excerpt;
+use super::slice::padded_slice;
 use super::window::{self, FIRST_SPATIAL};
 use super::{axes, reduce, widen};
 use crate::error::{Outcome, ensure};
@@ -62,13 +62,13 @@ pub fn lp_normalize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     Ok((scaled / one_unless(is_zero.unary(UnaryFn::Not), norm)).cast(x.dtype()))
 }
 
-pub fn local_response<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn local_response_norm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let size = node.required_int("size")?;
     ensure!((1..=MAX_SIZE).contains(&size), "`size` cannot be {size}");
     let wide = widen(x);
     let shape = axes::image_shape(x)?;
-    let padded = excerpt(
+    let padded = padded_slice(
         wide * wide,
         1,
         &[(Dim::from(-((size - 1) / 2)), &shape[1] + &(size - 1).into())],
@@ -84,13 +84,13 @@ pub fn local_response<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     )
 }
 
-pub fn standardize<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn mean_variance_norm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let mut group = axes::resolve_all(node.ints("axes")?.unwrap_or(&[0, 2, 3]), x.rank())?;
     if group.is_empty() {
         group.extend(0..x.rank());
     }
-    let spread = widen(x) - widen(x).mean(&group);
-    let deviation = (spread * spread).mean(&group).unary(UnaryFn::Sqrt);
-    Ok((spread / (deviation + node.float("epsilon", DEVIATION_EPSILON)?)).cast(x.dtype()))
+    let centered = widen(x) - widen(x).mean(&group);
+    let deviation = (centered * centered).mean(&group).unary(UnaryFn::Sqrt);
+    Ok((centered / (deviation + node.float("epsilon", DEVIATION_EPSILON)?)).cast(x.dtype()))
 }

@@ -1,16 +1,16 @@
-//! The product with weights of a few bits, in blocks.
+//! MatMulNBits: a matmul with block-quantized weights.
 
 use schwann_ir::ops::Dequantize;
 use schwann_ir::{DType, Dim, Expr};
 
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
-use crate::ops::product::multiply;
+use crate::ops::matmul::numpy_matmul;
 use crate::ops::slice::part;
 use crate::ops::{axes, widen};
 
-pub fn matmul_bits<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    // It permits less precision, and asks for none.
+pub fn matmul_nbits<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+    // This attribute permits lower precision, and does not require it.
     node.allow(&["accuracy_level"]);
     let x = node.input(0)?;
     let bits = node.int("bits", 4)?;
@@ -19,12 +19,13 @@ pub fn matmul_bits<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         [2, 4, 8].contains(&bits) && block >= 8 && block % 8 == 0,
         "{bits} bits in blocks of {block} are not supported"
     );
-    let [depth, columns] = [node.required_int("K")?, node.required_int("N")?].map(Dim::from);
-    let blocks = axes::ceil_div(&depth, block);
+    let k = Dim::from(node.required_int("K")?);
+    let n = Dim::from(node.required_int("N")?);
+    let blocks = axes::ceil_div(&k, block);
 
     let bits = bits as usize;
-    let per_block = [columns.clone(), blocks.clone()];
-    let decode = |codes: Expr<'g>, scales: Expr<'g>, zeros: Expr<'g>| {
+    let per_block = [n.clone(), blocks.clone()];
+    let dequantize = |codes: Expr<'g>, scales: Expr<'g>, zeros: Expr<'g>| {
         let [scales, zeros] = [scales, zeros].map(|each| each.broadcast(&codes.shape()[..2]));
         node.builder
             .apply(Dequantize { bits }, &[codes, scales, zeros])
@@ -35,12 +36,12 @@ pub fn matmul_bits<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         Some(zeros) if zeros.dtype().is_float() => zeros.cast(DType::F32).reshape(&per_block),
         Some(zeros) => {
             let bytes = zeros.reshape(&[
-                columns.clone(),
+                n.clone(),
                 Dim::ONE,
                 axes::ceil_div(&blocks, 8 / bits as i64),
             ]);
             part(
-                decode(bytes, constant(1.0), constant(0.0)),
+                dequantize(bytes, constant(1.0), constant(0.0)),
                 1,
                 &Dim::ZERO,
                 &blocks,
@@ -49,15 +50,15 @@ pub fn matmul_bits<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     };
     let codes = node
         .input(1)?
-        .reshape(&[columns, blocks, (block / 8 * bits as i64).into()]);
-    let weights = decode(
+        .reshape(&[n, blocks, (block / 8 * bits as i64).into()]);
+    let weights = dequantize(
         codes,
         node.input(2)?.cast(DType::F32).reshape(&per_block),
         zeros,
     );
-    let y = multiply(
+    let y = numpy_matmul(
         widen(x),
-        part(weights, 1, &Dim::ZERO, &depth).transpose_matrix(),
+        part(weights, 1, &Dim::ZERO, &k).transpose_matrix(),
     );
     Ok(node
         .optional_input(5)

@@ -1,6 +1,6 @@
-//! Matrix products.
+//! MatMul and Gemm.
 
-pub use schwann_decompose::product::*;
+pub use schwann_decompose::matmul::*;
 use schwann_ir::Expr;
 
 use super::scale;
@@ -8,7 +8,7 @@ use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
 pub fn matmul<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
-    Ok(multiply(node.input(0)?, node.input(1)?))
+    Ok(numpy_matmul(node.input(0)?, node.input(1)?))
 }
 
 pub fn gemm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
@@ -27,7 +27,7 @@ pub fn gemm<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         "expected a matrix as input 1, found {}",
         b.ty()
     );
-    let product = multiply(a, b);
+    let product = numpy_matmul(a, b);
     let alpha = node.float("alpha", 1.0)?;
     let beta = node.float("beta", 1.0)?;
     let is_exact = product.dtype().is_float() || (alpha.fract() == 0.0 && beta.fract() == 0.0);

@@ -94,13 +94,13 @@ impl<'g> Blocks<'g> {
     /// A little-endian float, and the integer type that is as wide.
     fn float(self, at: usize, word: DType, dtype: DType) -> Expr<'g> {
         let builder = self.0.builder();
-        let places = Tensor::from_ints(
+        let positions = Tensor::from_ints(
             word,
             &[word.size()],
             (0..word.size()).map(|byte| 1 << (8 * byte)),
         );
         let bits = reduce::sum(
-            self.bytes(at..at + word.size()).cast(word) * builder.constant(places),
+            self.bytes(at..at + word.size()).cast(word) * builder.constant(positions),
             &[1],
         );
         builder
@@ -124,12 +124,12 @@ impl<'g> Blocks<'g> {
     fn codes(self, range: Range<usize>, bits: usize, run: usize) -> Expr<'g> {
         let shape = [range.len() / run, 1, run].map(Dim::from);
         let runs = axes::regroup(self.bytes(range), 1..2, &shape);
-        let places = Tensor::from_ints(
+        let positions = Tensor::from_ints(
             DType::U8,
             &[8 / bits, 1],
             (0..8).step_by(bits).map(|bit| 1 << bit),
         );
-        let shifted = runs / runs.builder().constant(places);
+        let shifted = runs / runs.builder().constant(positions);
         axes::merge(
             shifted.binary(BinaryFn::And, runs.scalar(f64::from((1 << bits) - 1))),
             1..4,

@@ -1,36 +1,36 @@
-//! Builds the IR's loop from a function that lowers one round, and works out the types of what it
-//! carries.
+//! Builds the IR's loop from a function that lowers one iteration, and works out the types of what
+//! it carries.
 
 use schwann_ir::ops::{ConcatFromSequence, Loop, SequenceAppend};
 use schwann_ir::{Builder, Container, DType, Dim, Expr, Graph, Op, Type};
 
-use crate::region::{Region, collect, holding, is_empty_sequence};
+use crate::region::{Region, collect, container_type, is_empty_sequence};
 use crate::symbols::Symbols;
 use crate::{Outcome, ensure};
 
-/// What one round gives.
-pub struct Round<'r> {
-    /// Whether another may follow; `None` for always.
-    pub go_on: Option<Expr<'r>>,
-    /// What the next round starts with.
+/// The outputs of a loop body.
+pub struct Iteration<'r> {
+    /// Whether another iteration may follow; `None` for always.
+    pub condition: Option<Expr<'r>>,
+    /// The loop-carried values for the next iteration.
     pub carried: Vec<Expr<'r>>,
-    /// Tensors that are kept from every round.
-    pub emitted: Vec<Expr<'r>>,
+    /// Tensors that are kept from every iteration.
+    pub scan_outputs: Vec<Expr<'r>>,
 }
 
-/// What a loop gives.
-pub struct Finished<'g> {
-    /// What the last round left.
+/// The results of a loop.
+pub struct LoopResults<'g> {
+    /// The final loop-carried values.
     pub carried: Vec<Expr<'g>>,
-    /// For each emitted tensor, the sequence of all rounds.
+    /// For each scan output, the sequence of all iterations.
     pub sequences: Vec<Expr<'g>>,
-    /// For each emitted tensor, the sizes that are known outside the loop.
+    /// For each scan output, the sizes that are known outside the loop.
     item_shapes: Vec<Vec<Option<Dim>>>,
-    rounds: Dim,
+    trip_count: Dim,
 }
 
-impl<'g> Finished<'g> {
-    /// The emitted tensors, each with the rounds along a new first axis.
+impl<'g> LoopResults<'g> {
+    /// The scan outputs, each with the iterations along a new first axis.
     pub fn stacked(&self, symbols: &Symbols) -> Vec<Expr<'g>> {
         let stack = |(&sequence, item): (&Expr<'g>, &Vec<Option<Dim>>)| {
             let shape = |first: &Dim, unknown: &dyn Fn() -> Dim| -> Vec<Dim> {
@@ -45,7 +45,7 @@ impl<'g> Finished<'g> {
             let join = ConcatFromSequence {
                 axis: 0,
                 stacks: true,
-                shape: shape(&self.rounds, &|| symbols.fresh_size("emitted")),
+                shape: shape(&self.trip_count, &|| symbols.fresh_size("emitted")),
             };
             sequence.builder().apply(join, &[sequence, if_empty])
         };
@@ -57,23 +57,26 @@ impl<'g> Finished<'g> {
     }
 }
 
-/// Runs `round`, which takes its number and the carried values, at most `limit` times if `start`
-/// holds.
-pub fn repeat<'g>(
+/// Builds a loop that runs at most `limit` times if `start` holds. `lower_body` takes the
+/// iteration's number and the carried values.
+pub fn build_loop<'g>(
     symbols: &Symbols,
     limit: Expr<'g>,
     start: Option<Expr<'g>>,
     initial: &[Expr<'g>],
-    round: impl for<'r> Fn(&Region<'r, 'g>, Expr<'r>, &[Expr<'r>]) -> Outcome<Round<'r>>,
-) -> Outcome<Finished<'g>> {
+    lower_body: impl for<'r> Fn(&Region<'r, 'g>, Expr<'r>, &[Expr<'r>]) -> Outcome<Iteration<'r>>,
+) -> Outcome<LoopResults<'g>> {
     let outer = limit.builder();
     outer.check().map_err(|error| error.0)?;
     let sizes = LoopSizes {
         symbols,
         outer_symbols: symbols.count(),
     };
-    let mut slots: Vec<Slot> = initial.iter().map(|&value| Slot::new(value)).collect();
-    let (body, captured) = settle(&sizes, &mut slots, round)?;
+    let mut slots: Vec<CarriedType> = initial
+        .iter()
+        .map(|&value| CarriedType::new(value))
+        .collect();
+    let (body, captured) = infer_body(&sizes, &mut slots, lower_body)?;
 
     let start = start.unwrap_or_else(|| outer.scalar(DType::Bool, 1.0));
     let runs_to_limit = [start.as_scalar(), body.scalar(body.outputs()[0].value)] == [Some(1.0); 2];
@@ -85,23 +88,20 @@ pub fn repeat<'g>(
         !known_limit.as_ref().is_some_and(|limit| limit.is(i64::MAX)),
         "the loop never ends"
     );
-    let rounds = known_limit.map_or_else(
+    let trip_count = known_limit.map_or_else(
         || symbols.fresh_size("rounds"),
         |limit| limit.larger(&Dim::ZERO),
     );
 
-    let ranked = |(&value, slot): (&Expr<'g>, &Slot)| {
-        if is_empty_sequence(value) {
+    let mut operands = vec![limit, start];
+    for (&value, slot) in initial.iter().zip(&slots) {
+        operands.push(if is_empty_sequence(value) {
             collect(outer, &slot.ty, &[])
         } else {
             value
-        }
-    };
-    let operands: Vec<Expr> = [limit, start]
-        .into_iter()
-        .chain(initial.iter().zip(&slots).map(ranked))
-        .chain(captured)
-        .collect();
+        });
+    }
+    operands.extend(captured);
     let mut results: Vec<Type> = slots.iter().map(|slot| sizes.outside(&slot.ty)).collect();
     let mut item_shapes = Vec::new();
     for item in body.outputs()[1 + slots.len()..]
@@ -118,7 +118,7 @@ pub fn repeat<'g>(
                 .map(|size| sizes.is_outer(size).then(|| size.clone()))
                 .collect(),
         );
-        results.push(holding(Container::Sequence, item.dtype, item.rank()));
+        results.push(container_type(Container::Sequence, item.dtype, item.rank()));
     }
     let mut carried = outer
         .apply_all(Loop { results, body }, &operands)
@@ -137,15 +137,15 @@ pub fn repeat<'g>(
             &[*sequence, sequences.pop().expect("its tensors are emitted")],
         );
     }
-    Ok(Finished {
+    Ok(LoopResults {
         carried,
         sequences,
         item_shapes,
-        rounds,
+        trip_count,
     })
 }
 
-/// Tells the sizes that are known before a loop from those that differ by round.
+/// Tells the sizes that are known before a loop from those that differ by iteration.
 struct LoopSizes<'a> {
     symbols: &'a Symbols,
     outer_symbols: usize,
@@ -176,16 +176,16 @@ impl LoopSizes<'_> {
 }
 
 /// What is known of a carried value.
-struct Slot {
+struct CarriedType {
     ty: Type,
-    /// An empty sequence has no rank until a round has put something into it.
+    /// An empty sequence has no rank until an iteration has put something into it.
     is_unranked: bool,
-    /// A sequence that rounds append to and never read. Its tensors are emitted instead, which
-    /// takes linear time.
+    /// A sequence that iterations append to and never read. Its tensors become scan outputs
+    /// instead, which takes linear time.
     only_grows: bool,
 }
 
-impl Slot {
+impl CarriedType {
     fn new(initial: Expr<'_>) -> Self {
         Self {
             ty: initial.ty(),
@@ -199,7 +199,7 @@ impl Slot {
         let ty = &mut self.ty;
         let mut has_changed = std::mem::take(&mut self.is_unranked);
         if has_changed {
-            *ty = holding(Container::Sequence, ty.dtype, next.rank());
+            *ty = container_type(Container::Sequence, ty.dtype, next.rank());
         }
         let is_alike =
             (ty.dtype, ty.rank(), ty.container) == (next.dtype, next.rank(), next.container);
@@ -222,37 +222,31 @@ impl Slot {
     }
 }
 
-/// The body, and the outer values that it reads. A round is first lowered for the initial sizes,
-/// and then again until it teaches nothing new about the slots.
-fn settle<'g>(
+/// The body, and the outer values that it reads. The body is first lowered for the initial sizes,
+/// and then again until the types of the carried values reach a fixed point.
+fn infer_body<'g>(
     sizes: &LoopSizes<'_>,
-    slots: &mut [Slot],
-    round: impl for<'r> Fn(&Region<'r, 'g>, Expr<'r>, &[Expr<'r>]) -> Outcome<Round<'r>>,
+    slots: &mut [CarriedType],
+    lower_body: impl for<'r> Fn(&Region<'r, 'g>, Expr<'r>, &[Expr<'r>]) -> Outcome<Iteration<'r>>,
 ) -> Outcome<(Graph, Vec<Expr<'g>>)> {
     loop {
         let builder = Builder::new();
         let region = Region::new(&builder);
         let number = builder.input("round", Type::new(DType::I64, []));
-        let inputs = slots.iter().enumerate().map(
-            |(
-                index,
-                Slot {
-                    ty, is_unranked, ..
-                },
-            )| {
-                if *is_unranked {
-                    collect(&builder, ty, &[])
-                } else {
-                    builder.input(format!("carried{index}"), ty.clone())
-                }
-            },
-        );
-        let outcome = round(&region, number, &inputs.collect::<Vec<_>>());
+        let mut inputs = Vec::new();
+        for (index, slot) in slots.iter().enumerate() {
+            inputs.push(if slot.is_unranked {
+                collect(&builder, &slot.ty, &[])
+            } else {
+                builder.input(format!("carried{index}"), slot.ty.clone())
+            });
+        }
+        let outcome = lower_body(&region, number, &inputs);
         builder.check().map_err(|error| error.0)?;
-        let Round {
-            go_on,
+        let Iteration {
+            condition,
             mut carried,
-            mut emitted,
+            mut scan_outputs,
         } = outcome?;
 
         let mut has_changed = false;
@@ -262,14 +256,21 @@ fn settle<'g>(
                 let (SequenceAppend {}, [sequence, item]) =
                     next.matches().expect("it is lowered as it was before");
                 *next = sequence;
-                emitted.push(item);
+                scan_outputs.push(item);
             }
         }
         if has_changed {
             continue;
         }
-        let go_on = go_on.map_or(builder.scalar(DType::Bool, 1.0), |go_on| go_on.reshape(&[]));
-        for (index, &value) in [go_on].iter().chain(&carried).chain(&emitted).enumerate() {
+        let condition = condition.map_or(builder.scalar(DType::Bool, 1.0), |condition| {
+            condition.reshape(&[])
+        });
+        for (index, &value) in [condition]
+            .iter()
+            .chain(&carried)
+            .chain(&scan_outputs)
+            .enumerate()
+        {
             builder.output(format!("result{index}"), value);
         }
         let captured = region.into_operands();

@@ -1,7 +1,7 @@
 //! The transposes of sliding a window: each entry of the input is spread over a window of the
 //! result.
 
-use schwann_decompose::transposed::*;
+use schwann_decompose::conv_transpose::*;
 use schwann_ir::ops::Comparison;
 use schwann_ir::{Dim, Expr, List, MAX_RANK};
 
@@ -11,7 +11,11 @@ use super::{filter, reduce, widen};
 use crate::error::{Outcome, ensure};
 use crate::node::Node;
 
-fn spreads(node: &Node<'_, '_>, space: &[Dim], kernel: &[i64]) -> Outcome<Vec<Spread>> {
+fn spatial_axes(
+    node: &Node<'_, '_>,
+    space: &[Dim],
+    kernel: &[i64],
+) -> Outcome<Vec<ConvTransposeAxis>> {
     let count = space.len();
     let sizes = window::checked("kernel_shape", kernel, count, 1)?;
     let strides = window::listed(node, "strides", count, 1)?;
@@ -64,7 +68,7 @@ fn spreads(node: &Node<'_, '_>, space: &[Dim], kernel: &[i64]) -> Outcome<Vec<Sp
                 &full - &(pads[axis] + pads[count + axis]).into(),
             ),
         };
-        Spread {
+        ConvTransposeAxis {
             size,
             stride,
             dilation,
@@ -85,11 +89,11 @@ pub fn conv<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
         filters,
         node.optional_input(2),
         groups,
-        &spreads(node, &shape[FIRST_SPATIAL..], &kernel)?,
+        &spatial_axes(node, &shape[FIRST_SPATIAL..], &kernel)?,
     )
 }
 
-pub fn columns_to_image<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
+pub fn col2im<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = node.input(0)?;
     let image = node.sizes(1)?;
     let block = node.sizes(2)?;
@@ -121,11 +125,11 @@ pub fn columns_to_image<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let pairs = (FIRST_SPATIAL..FIRST_SPATIAL + count).flat_map(|axis| [axis, count + axis]);
     let paired = split.transpose(&(0..FIRST_SPATIAL).chain(pairs).collect::<Vec<_>>());
     let sums = (0..count).fold(paired, |x, axis| {
-        let places = node.builder.iota(&image[axis]) + pads[axis] as f64;
+        let positions = node.builder.iota(&image[axis]) + pads[axis] as f64;
         add_overlaps(
             x,
             FIRST_SPATIAL + axis,
-            places,
+            positions,
             strides[axis],
             dilations[axis],
         )
@@ -134,18 +138,18 @@ pub fn columns_to_image<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
 }
 
 /// `axis` runs through a block and the next axis counts the blocks. They become one, of the sums at
-/// `places`.
+/// `positions`.
 fn add_overlaps<'g>(
     x: Expr<'g>,
     axis: usize,
-    places: Expr<'g>,
+    positions: Expr<'g>,
     stride: usize,
     dilation: usize,
 ) -> Expr<'g> {
     let builder = x.builder();
     let blocks = x.dim(axis + 1);
     let taps = builder.iota(&x.dim(axis)).unsqueeze(1);
-    let starts = places - taps * dilation as f64;
+    let starts = positions - taps * dilation as f64;
     let block = filter::clamp(starts / stride as f64, &blocks);
     let is_hit = (block * stride as f64).compare(Comparison::Equal, starts);
     let terms = axes::merge(x, axis..axis + 2).gather(axis, taps * builder.size(&blocks) + block);

@@ -1,7 +1,7 @@
-//! Matrix products and convolutions.
+//! Matmuls and convolutions.
 
 use schwann_decompose::axes::{merge, regroup, reversed};
-use schwann_decompose::transposed::{self, Spread};
+use schwann_decompose::conv_transpose::{self, ConvTransposeAxis};
 use schwann_ir::ops::{Conv, MatMul};
 use schwann_ir::{DType, Dim, Expr};
 
@@ -19,35 +19,37 @@ fn promoted<'g>(operands: [Expr<'g>; 2], result: DType) -> [Expr<'g>; 2] {
     let common = match result {
         DType::I32 if are_narrow => return operands,
         DType::Bool => DType::I32,
-        _ => types.into_iter().fold(result, |widest, own| {
-            if own.bits() > widest.bits() {
-                own
-            } else {
-                widest
+        _ => {
+            let mut widest = result;
+            for dtype in types {
+                if dtype.bits() > widest.bits() {
+                    widest = dtype;
+                }
             }
-        }),
+            widest
+        }
     };
     operands.map(|operand| operand.cast(common))
 }
 
-/// An operand of a product, and the roles of its axes.
-struct Factor<'g> {
+/// An operand of a `dot_general`, and the roles of its axes.
+struct DotOperand<'g> {
     x: Expr<'g>,
     batch: Vec<usize>,
-    summed: Vec<usize>,
+    contracted: Vec<usize>,
 }
 
-impl<'g> Factor<'g> {
+impl<'g> DotOperand<'g> {
     fn free(&self) -> Vec<usize> {
-        others(self.x.rank(), &[&self.batch[..], &self.summed].concat())
+        others(self.x.rank(), &[&self.batch[..], &self.contracted].concat())
     }
 
-    fn sums_its_rows(&self) -> bool {
-        self.summed.contains(&self.x.last_axis())
+    fn contracts_last_axis(&self) -> bool {
+        self.contracted.contains(&self.x.last_axis())
     }
 
     /// The axes of the result are those of the batch, its own free ones, and those of `right`.
-    fn times(&self, right: &Self) -> Expr<'g> {
+    fn contract(&self, right: &Self) -> Expr<'g> {
         let a = self.x;
         let b = right.x;
         let rows = self.free();
@@ -60,13 +62,13 @@ impl<'g> Factor<'g> {
         } else {
             merged(a, &rows)
         };
-        let left = a.transpose(&[&self.batch[..], &rows, &self.summed].concat());
-        let left = left.reshape(&[batch.clone(), row_sizes, merged(a, &self.summed)].concat());
-        let matrix = b.transpose(&[&right.batch[..], &right.summed, &columns].concat());
+        let left = a.transpose(&[&self.batch[..], &rows, &self.contracted].concat());
+        let left = left.reshape(&[batch.clone(), row_sizes, merged(a, &self.contracted)].concat());
+        let matrix = b.transpose(&[&right.batch[..], &right.contracted, &columns].concat());
         let matrix = matrix.reshape(
             &[
                 sizes_of(b, &right.batch),
-                merged(b, &right.summed),
+                merged(b, &right.contracted),
                 merged(b, &columns),
             ]
             .concat(),
@@ -83,45 +85,46 @@ impl<'g> Factor<'g> {
 pub fn dot<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let dtype = node.result()?.dtype;
     let [a, b] = promoted(node.exactly()?, dtype);
-    let [left, right] = [(a, a.last_axis()), (b, 0)].map(|(x, axis)| Factor {
+    let [left, right] = [(a, a.last_axis()), (b, 0)].map(|(x, axis)| DotOperand {
         x,
         batch: Vec::new(),
-        summed: vec![axis],
+        contracted: vec![axis],
     });
-    Ok(left.times(&right).cast(dtype))
+    Ok(left.contract(&right).cast(dtype))
 }
 
 pub fn dot_general<'g>(node: &Node<'_, 'g>) -> Outcome<Expr<'g>> {
     let dtype = node.result()?.dtype;
     let [a, b] = promoted(node.exactly()?, dtype);
-    let factor = |x: Expr<'g>, batch, summed| -> Outcome<Factor> {
-        Ok(Factor {
+    let operand = |x: Expr<'g>, batch, contracted| -> Outcome<DotOperand> {
+        Ok(DotOperand {
             x,
             batch: node.axes(batch, x.rank())?,
-            summed: node.axes(summed, x.rank())?,
+            contracted: node.axes(contracted, x.rank())?,
         })
     };
-    let left = factor(a, "lhs_batching_dimensions", "lhs_contracting_dimensions")?;
-    let right = factor(b, "rhs_batching_dimensions", "rhs_contracting_dimensions")?;
-    let fits = left.batch.len() == right.batch.len() && left.summed.len() == right.summed.len();
+    let left = operand(a, "lhs_batching_dimensions", "lhs_contracting_dimensions")?;
+    let right = operand(b, "rhs_batching_dimensions", "rhs_contracting_dimensions")?;
+    let fits =
+        left.batch.len() == right.batch.len() && left.contracted.len() == right.contracted.len();
     ensure!(
         fits,
         "its dimension numbers do not fit {} and {}",
         a.ty(),
         b.ty()
     );
-    if left.sums_its_rows() || !right.sums_its_rows() {
-        return Ok(left.times(&right).cast(dtype));
+    if left.contracts_last_axis() || !right.contracts_last_axis() {
+        return Ok(left.contract(&right).cast(dtype));
     }
     // An einsum may put the values of an attention, or the weights of a layer, on the left.
     let batch = left.batch.len();
     let rows = left.free().len();
     let columns = right.free().len();
-    let places: Vec<usize> = (0..batch)
+    let positions: Vec<usize> = (0..batch)
         .chain((batch + rows..).take(columns))
         .chain(batch..batch + rows)
         .collect();
-    Ok(axes::arrange(right.times(&left), &places).cast(dtype))
+    Ok(axes::arrange(right.contract(&left), &positions).cast(dtype))
 }
 
 /// The axes that have the two `roles` in a layout such as `[b, 0, 1, f]`, and then the spatial
@@ -200,7 +203,7 @@ fn convolve<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 2], pairs: &[Dim]) -> 
     let sums = if spacing.iter().any(|&distance| distance > 1)
         && strides.iter().all(|&stride| stride == 1)
     {
-        spread(x, filters, groups, [&spacing, &dilations], pairs)?
+        as_conv_transpose(x, filters, groups, &spacing, &dilations, pairs)?
     } else {
         let spacing: Vec<Dim> = [1, 1].into_iter().chain(spacing).map(Dim::from).collect();
         let padded = Padding::of_window(&[&[Dim::ZERO; 4], pairs].concat(), &spacing)
@@ -219,21 +222,22 @@ fn convolve<'g>(node: &Node<'_, 'g>, operands: [Expr<'g>; 2], pairs: &[Dim]) -> 
 
 /// With zeros between the entries of its input, a convolution is the transposed one with mirrored
 /// filters.
-fn spread<'g>(
+fn as_conv_transpose<'g>(
     x: Expr<'g>,
     filters: Expr<'g>,
     groups: usize,
-    [spacing, dilations]: [&[usize]; 2],
+    spacing: &[usize],
+    dilations: &[usize],
     pairs: &[Dim],
 ) -> Outcome<Expr<'g>> {
     let sizes = positive(&filters.shape(), "the sizes of filters")?;
-    let spreads = sizes[2..].iter().enumerate().map(|(axis, &size)| {
+    let spatial_axes = sizes[2..].iter().enumerate().map(|(axis, &size)| {
         let stride = spacing[axis];
         let dilation = dilations[axis];
         let reach = Dim::from((size - 1) * dilations[axis]);
         let front = &reach - &pairs[2 * axis];
         let spaced = (x.dim(2 + axis) - Dim::ONE) * stride.into() + Dim::ONE;
-        Spread {
+        ConvTransposeAxis {
             size,
             stride,
             dilation,
@@ -247,11 +251,11 @@ fn spread<'g>(
         &[groups.into(), (sizes[0] / groups).into()],
     );
     let swapped = merge(grouped.move_axis(2, 1), 0..2);
-    Ok(transposed::convolve(
+    Ok(conv_transpose::convolve(
         x,
         swapped,
         None,
         groups,
-        &spreads.collect::<Vec<_>>(),
+        &spatial_axes.collect::<Vec<_>>(),
     )?)
 }

@@ -1,6 +1,6 @@
-//! Attention over heads: what the standard operator and Microsoft's operators have in common.
+//! Multi-head attention: what the standard operator and Microsoft's operators have in common.
 //!
-//! Tensors are `[batch, heads, tokens, width]`. All masks are added up into one bias.
+//! Tensors are `[batch, heads, tokens, head dim]`. All masks are added up into one bias.
 
 use schwann_ir::ops::{Attention, Comparison, EmptyRows, Sequences, Softmax, UnaryFn};
 use schwann_ir::{DType, Dim, Expr};
@@ -38,7 +38,7 @@ pub fn merge(x: Expr<'_>) -> Expr<'_> {
         .reshape(&[x.dim(0), x.dim(2), x.dim(1) * x.dim(3)])
 }
 
-/// Gives each entry of a vector its own batch.
+/// Reshapes a vector with an entry for each sequence to `[batch, 1, 1, 1]`.
 pub fn per_batch(values: Expr<'_>) -> Expr<'_> {
     values
         .cast(DType::I64)
@@ -59,7 +59,7 @@ pub struct Heads<'g> {
     keys: Expr<'g>,
     values: Expr<'g>,
     scale: f64,
-    /// If positive, products are squashed to lie within this bound.
+    /// If positive, scores are soft-capped with tanh to lie within this bound.
     pub softcap: f64,
     bias: Option<Expr<'g>>,
     /// Causal as the IR means it, with the last query at the last key.
@@ -67,24 +67,22 @@ pub struct Heads<'g> {
 }
 
 impl<'g> Heads<'g> {
-    /// The default `scale` is the inverse root of the width of a head.
+    /// The default `scale` is `1 / sqrt(head dim)`.
     pub fn new([mut queries, keys, values]: [Expr<'g>; 3], scale: Option<f64>) -> Outcome<Self> {
-        let ([.., width], _, _) = (
-            shape_of::<4>(queries)?,
-            shape_of::<4>(keys)?,
-            shape_of::<4>(values)?,
-        );
-        let scale = scale
-            .or_else(|| Some((width.as_const()? as f64).sqrt().recip()))
-            .unwrap_or_else(|| {
-                let root = queries
-                    .builder()
-                    .size(&width)
-                    .cast(widen(queries).dtype())
-                    .unary(UnaryFn::Sqrt);
+        let [.., head_dim] = shape_of::<4>(queries)?;
+        shape_of::<4>(keys)?;
+        shape_of::<4>(values)?;
+        let scale = match (scale, head_dim.as_const()) {
+            (Some(scale), _) => scale,
+            (None, Some(head_dim)) => (head_dim as f64).sqrt().recip(),
+            // The operator's scale is a constant, so a symbolic one goes into the queries.
+            (None, None) => {
+                let size = queries.builder().size(&head_dim);
+                let root = size.cast(widen(queries).dtype()).unary(UnaryFn::Sqrt);
                 queries = (widen(queries) / root).cast(queries.dtype());
                 1.0
-            });
+            }
+        };
         Ok(Self {
             queries,
             keys,
@@ -96,13 +94,13 @@ impl<'g> Heads<'g> {
         })
     }
 
-    /// The place of each key.
-    pub fn key_places(&self) -> Expr<'g> {
+    /// The position of each key.
+    pub fn key_positions(&self) -> Expr<'g> {
         self.keys.builder().iota(&self.keys.dim(2))
     }
 
-    /// The place of each query among the keys, as a column, given that of the first.
-    pub fn query_places(&self, first: Expr<'g>) -> Expr<'g> {
+    /// The position of each query among the keys, as a column, given that of the first.
+    pub fn query_positions(&self, first: Expr<'g>) -> Expr<'g> {
         first.builder().iota(&self.queries.dim(2)).unsqueeze(1) + first
     }
 
@@ -121,12 +119,12 @@ impl<'g> Heads<'g> {
         self.penalize(low.compare(Comparison::AtMost, high), f64::NEG_INFINITY);
     }
 
-    /// Hides the keys that come after a query, given the place of the first query.
-    pub fn hide_future(&mut self, first: Expr<'g>) {
+    /// Hides the keys that come after a query, given the position of the first query.
+    pub fn mask_causally(&mut self, first: Expr<'g>) {
         if first.as_sizes() == Some(vec![self.keys.dim(2) - self.queries.dim(2)]) {
             self.causal = true;
         } else {
-            self.keep(self.key_places(), self.query_places(first));
+            self.keep(self.key_positions(), self.query_positions(first));
         }
     }
 
@@ -139,7 +137,7 @@ impl<'g> Heads<'g> {
         let mut operands = vec![self.grouped(self.queries), self.shared(self.keys), values];
         operands.extend(
             self.bias
-                .map(|bias| self.grouped(bias.broadcast(&self.with_width(self.keys.dim(2))))),
+                .map(|bias| self.grouped(bias.broadcast(&self.shape_ending_in(self.keys.dim(2))))),
         );
         let scale = self.scale;
         let causal = self.causal;
@@ -154,7 +152,7 @@ impl<'g> Heads<'g> {
         values
             .builder()
             .apply(op, &operands)
-            .reshape(&self.with_width(self.values.dim(3)))
+            .reshape(&self.shape_ending_in(self.values.dim(3)))
     }
 
     /// The sum of the values under `weights`, which has an entry for each query and key.
@@ -163,12 +161,12 @@ impl<'g> Heads<'g> {
             .grouped(weights)
             .matmul(self.shared(self.values.cast(weights.dtype())));
         sums.cast(self.queries.dtype())
-            .reshape(&self.with_width(self.values.dim(3)))
+            .reshape(&self.shape_ending_in(self.values.dim(3)))
     }
 
     pub fn stages(&self) -> Stages<'g> {
         let builder = self.keys.builder();
-        let shape = self.with_width(self.keys.dim(2));
+        let shape = self.shape_ending_in(self.keys.dim(2));
         let keys = self.shared(widen(self.keys)).transpose_matrix();
         let products =
             (self.grouped(widen(self.queries)).matmul(keys) * self.scale).reshape(&shape);
@@ -181,8 +179,9 @@ impl<'g> Heads<'g> {
             .bias
             .map_or(capped, |bias| capped + widen(bias).broadcast(&shape));
         if self.causal {
-            let places = self.query_places(builder.size(&(self.keys.dim(2) - self.queries.dim(2))));
-            let is_visible = self.key_places().compare(Comparison::AtMost, places);
+            let positions =
+                self.query_positions(builder.size(&(self.keys.dim(2) - self.queries.dim(2))));
+            let is_visible = self.key_positions().compare(Comparison::AtMost, positions);
             biased = is_visible.select(biased, biased.scalar(f64::NEG_INFINITY));
         }
         let weights = builder.apply(Softmax {}, &[biased]);
@@ -194,12 +193,12 @@ impl<'g> Heads<'g> {
         }
     }
 
-    fn with_width(&self, width: Dim) -> [Dim; 4] {
+    fn shape_ending_in(&self, last: Dim) -> [Dim; 4] {
         [
             self.queries.dim(0),
             self.queries.dim(1),
             self.queries.dim(2),
-            width,
+            last,
         ]
     }
 

@@ -1,7 +1,7 @@
 //! Works out the new size and the scale of each axis of a resize, from whichever of the two is
 //! given.
 
-use schwann_decompose::resize::Stretch;
+use schwann_decompose::resize::AxisResize;
 use schwann_ir::ops::{Concat, Reduction};
 use schwann_ir::{DType, Dim, Expr, MAX_SIZE, Op};
 
@@ -47,22 +47,22 @@ pub fn by_scales<'g>(
     x: Expr<'g>,
     axes: &[usize],
     scales: &[Expr<'g>],
-) -> Outcome<Vec<Stretch<'g>>> {
+) -> Outcome<Vec<AxisResize<'g>>> {
     ensure!(
         scales.len() == axes.len(),
         "expected {} scales, found {}",
         axes.len(),
         scales.len()
     );
-    let stretch = |(&axis, &scale): (&usize, &Expr<'g>)| {
+    let resize = |(&axis, &scale): (&usize, &Expr<'g>)| {
         let from = x.dim(axis);
         let product =
             (node.builder.size(&from).cast(DType::F32) * scale.cast(DType::F32)).cast(DType::I64);
         let Some(constant) = scale.as_scalar() else {
-            return Ok(Stretch::by_scale(
+            return Ok(AxisResize::by_scale(
                 x,
                 axis,
-                node.measure_one(product)?,
+                node.bind_dim(product)?,
                 scale,
             ));
         };
@@ -71,9 +71,14 @@ pub fn by_scales<'g>(
             Some(size) if !denominator.is(1) => Dim::from(size as i64),
             _ => (&from * &numerator).floor_div(&denominator),
         };
-        Ok(Stretch::by_ratio(x, axis, to, [&numerator, &denominator]))
+        Ok(AxisResize::by_ratio(
+            x,
+            axis,
+            to,
+            [&numerator, &denominator],
+        ))
     };
-    axes.iter().zip(scales).map(stretch).collect()
+    axes.iter().zip(scales).map(resize).collect()
 }
 
 /// The first convergent of the continued fraction of `scale` that rounds to it.
@@ -105,7 +110,7 @@ pub fn to_sizes<'g>(
     axes: &[usize],
     sizes: &[Dim],
     common_scale: Option<Reduction>,
-) -> Outcome<Vec<Stretch<'g>>> {
+) -> Outcome<Vec<AxisResize<'g>>> {
     ensure!(
         sizes.len() == axes.len() && !axes.is_empty(),
         "expected {} sizes, found {}",
@@ -115,15 +120,15 @@ pub fn to_sizes<'g>(
     let asked = axes
         .iter()
         .zip(sizes)
-        .map(|(&axis, to)| Stretch::by_ratio(x, axis, to.clone(), [to, &x.dim(axis)]));
-    let asked: Vec<Stretch> = asked.collect();
+        .map(|(&axis, to)| AxisResize::by_ratio(x, axis, to.clone(), [to, &x.dim(axis)]));
+    let asked: Vec<AxisResize> = asked.collect();
     let Some(extreme) = common_scale else {
         return Ok(asked);
     };
 
     let scales: Vec<_> = asked
         .iter()
-        .map(|stretch| (stretch.scale[0] / stretch.scale[1]).unsqueeze(0))
+        .map(|resize| (resize.scale[0] / resize.scale[1]).unsqueeze(0))
         .collect();
     let scale = x
         .builder()
@@ -135,20 +140,20 @@ pub fn to_sizes<'g>(
     } else {
         Dim::larger
     };
-    let stretches = asked.iter().map(|own| {
-        let rounded = asked.iter().map(|Stretch { axis, from, to, .. }| {
+    let resizes = asked.iter().map(|own| {
+        let rounded = asked.iter().map(|AxisResize { axis, from, to, .. }| {
             if *axis == own.axis {
                 to.clone()
             } else {
                 (&(&(to + to) * &own.from) + from).floor_div(&(from + from))
             }
         });
-        Stretch::by_scale(
+        AxisResize::by_scale(
             x,
             own.axis,
             rounded.fold(own.to.clone(), |a, b| choose(&a, &b)),
             scale,
         )
     });
-    Ok(stretches.collect())
+    Ok(resizes.collect())
 }

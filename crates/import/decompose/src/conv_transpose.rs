@@ -6,12 +6,12 @@ use schwann_ir::ops::Conv;
 use schwann_ir::{Dim, Expr};
 
 use crate::axes::{self, ceil_div};
-use crate::slice::{excerpt, part};
+use crate::slice::{padded_slice, part};
 use crate::window::FIRST_SPATIAL;
 use crate::{Outcome, ensure};
 
 /// One spatial axis of a transposed convolution.
-pub struct Spread {
+pub struct ConvTransposeAxis {
     /// The entries of the filter, at least 1.
     pub size: usize,
     /// The distance between windows, at least 1.
@@ -24,18 +24,18 @@ pub struct Spread {
     pub len: Dim,
 }
 
-/// Neighbouring phases of one axis whose filters have their taps in the same places.
+/// Neighbouring phases of one axis whose filters have their taps in the same positions.
 #[derive(Clone)]
 struct Phases {
     phases: Range<usize>,
-    /// The place of the first tap in the [window of a phase](Spread::phase_window).
+    /// The position of the first tap in the [window of a phase](ConvTransposeAxis::phase_window).
     first_tap: usize,
-    /// There are none where the stride is longer than the filter.
+    /// The number of taps, which is 0 where the stride is longer than the filter.
     taps: usize,
     tap_step: usize,
 }
 
-impl Spread {
+impl ConvTransposeAxis {
     /// All phases, in order. A filter that is filled up with zeros would turn an infinity outside
     /// its window into NaN, so phases with different taps are kept apart.
     fn phases(&self) -> Vec<Phases> {
@@ -108,7 +108,7 @@ impl Spread {
         let taps = Dim::from(self.phase_window().0);
         let stride = Dim::from(self.stride);
         if self.stride > 1 && self.dilation > 1 {
-            let spaced = excerpt(
+            let spaced = padded_slice(
                 filters.unsqueeze(axis + 1),
                 axis + 1,
                 &[(Dim::ZERO, self.dilation.into())],
@@ -119,7 +119,7 @@ impl Spread {
                 &[(self.size * self.dilation).into()],
             );
         }
-        let whole_strides = excerpt(filters, axis, &[(Dim::ZERO, &taps * &stride)]);
+        let whole_strides = padded_slice(filters, axis, &[(Dim::ZERO, &taps * &stride)]);
         let split = axes::regroup(whole_strides, axis..axis + 1, &[taps.clone(), stride]);
         split.slice(axis, &(&taps - &Dim::ONE), &taps, -1)
     }
@@ -133,7 +133,7 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
     }
 }
 
-/// The entries of the result that have the same place within their stride, a *phase*, are an
+/// The entries of the result that have the same position within their stride, a *phase*, are an
 /// ordinary convolution with a part of the filters. So a few convolutions give all phases as
 /// channels, which are then interleaved, and no zeros are put between the entries of the input.
 pub fn convolve<'g>(
@@ -141,7 +141,7 @@ pub fn convolve<'g>(
     filters: Expr<'g>,
     bias: Option<Expr<'g>>,
     groups: usize,
-    spreads: &[Spread],
+    spatial_axes: &[ConvTransposeAxis],
 ) -> Outcome<Expr<'g>> {
     const MAX_PHASES: usize = 1 << 16;
     let divides = groups > 0
@@ -154,7 +154,7 @@ pub fn convolve<'g>(
         "the filters {} do not split into {groups} groups",
         filters.ty()
     );
-    let phases = spreads
+    let phases = spatial_axes
         .iter()
         .map(|spread| spread.size.min(spread.stride))
         .fold(1, usize::saturating_mul);
@@ -163,24 +163,24 @@ pub fn convolve<'g>(
         "one stride of its filters has more than {MAX_PHASES} entries"
     );
 
-    let read = spreads.iter().map(|spread| {
+    let read = spatial_axes.iter().map(|spread| {
         let (taps, dilation) = spread.phase_window();
         let (first, len) = spread.kept_strides();
         let reach = Dim::from((taps - 1) * dilation);
         (&first - &reach, len + reach)
     });
-    let parts = Parts {
-        x: excerpt(x, FIRST_SPATIAL, &read.collect::<Vec<_>>()),
-        filters: phase_filters(filters, groups, spreads),
+    let parts = PhaseConvolutions {
+        x: padded_slice(x, FIRST_SPATIAL, &read.collect::<Vec<_>>()),
+        filters: phase_filters(filters, groups, spatial_axes),
         bias,
         groups,
         outputs: filters.dim(1),
-        spreads,
+        spatial_axes,
     };
 
     let mut merged = vec![x.dim(0)];
     let mut kept = Vec::new();
-    for spread in spreads {
+    for spread in spatial_axes {
         let stride = Dim::from(spread.stride);
         let (first, len) = spread.kept_strides();
         merged.push(&len * &stride);
@@ -190,7 +190,7 @@ pub fn convolve<'g>(
     let image = parts
         .interleaved(&[])
         .reshape(&merged)
-        .move_axis(spreads.len() + 1, 1);
+        .move_axis(spatial_axes.len() + 1, 1);
     Ok((FIRST_SPATIAL..)
         .zip(kept)
         .fold(image, |image, (axis, (start, len))| {
@@ -199,25 +199,25 @@ pub fn convolve<'g>(
 }
 
 /// What the convolutions of all phases share.
-struct Parts<'a, 'g> {
-    /// With the border that the widest of them reads.
+struct PhaseConvolutions<'a, 'g> {
+    /// The input, with the padding that the widest phase reads.
     x: Expr<'g>,
-    /// From [`phase_filters`].
+    /// The filters as [`phase_filters`] arranges them.
     filters: Expr<'g>,
     bias: Option<Expr<'g>>,
     groups: usize,
     /// The channels of the result in each group.
     outputs: Dim,
-    spreads: &'a [Spread],
+    spatial_axes: &'a [ConvTransposeAxis],
 }
 
-impl<'g> Parts<'_, 'g> {
+impl<'g> PhaseConvolutions<'_, 'g> {
     /// `[batch, (strides, phases).., groups, outputs]`, with the `chosen` phases of the first axes
     /// and all of the others. The channels go last, which is how a convolution writes them and how
     /// the next one wants them.
     fn interleaved(&self, chosen: &[Phases]) -> Expr<'g> {
-        let count = self.spreads.len();
-        if let Some(spread) = self.spreads.get(chosen.len()) {
+        let count = self.spatial_axes.len();
+        if let Some(spread) = self.spatial_axes.get(chosen.len()) {
             let each = spread
                 .phases()
                 .into_iter()
@@ -257,9 +257,9 @@ impl<'g> Parts<'_, 'g> {
     /// `[batch, channels, strides..]`, where the `channels` are the groups, the `chosen` phases and
     /// the outputs.
     fn sums(&self, chosen: &[Phases], channels: &Dim) -> Expr<'g> {
-        let count = self.spreads.len();
+        let count = self.spatial_axes.len();
         let strides: Vec<Dim> = self
-            .spreads
+            .spatial_axes
             .iter()
             .map(|spread| spread.kept_strides().1)
             .collect();
@@ -272,7 +272,7 @@ impl<'g> Parts<'_, 'g> {
         let mut x = self.x;
         let mut filters = self.filters;
         let mut dilations = Vec::new();
-        for (axis, (run, spread)) in chosen.iter().zip(self.spreads).enumerate() {
+        for (axis, (run, spread)) in chosen.iter().zip(self.spatial_axes).enumerate() {
             let dilation = if run.taps > 1 {
                 spread.phase_window().1 * run.tap_step
             } else {
@@ -307,16 +307,20 @@ impl<'g> Parts<'_, 'g> {
 }
 
 /// From `[groups * inputs, outputs, window..]` to `[groups, phases.., outputs, inputs, taps..]`.
-fn phase_filters<'g>(filters: Expr<'g>, groups: usize, spreads: &[Spread]) -> Expr<'g> {
+fn phase_filters<'g>(
+    filters: Expr<'g>,
+    groups: usize,
+    spatial_axes: &[ConvTransposeAxis],
+) -> Expr<'g> {
     let grouped = axes::regroup(
         filters,
         0..1,
         &[groups.into(), filters.dim(0).floor_div(&groups.into())],
     );
-    let taps = (0..spreads.len()).map(|axis| 3 + 2 * axis);
+    let taps = (0..spatial_axes.len()).map(|axis| 3 + 2 * axis);
     let split = taps
         .clone()
-        .zip(spreads)
+        .zip(spatial_axes)
         .fold(grouped, |filters, (axis, spread)| {
             spread.split_filters(filters, axis)
         });

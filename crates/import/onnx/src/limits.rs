@@ -1,5 +1,5 @@
-//! Sizes up a file before it is decoded. Two bytes can stand for a message that takes hundreds in
-//! memory, and the decoder cannot survive a failed allocation.
+//! Counts the messages of a file before it is decoded. Two bytes can stand for a message that takes
+//! hundreds in memory, and the decoder cannot survive a failed allocation.
 
 use prost::encoding::{WireType, decode_key, decode_varint};
 

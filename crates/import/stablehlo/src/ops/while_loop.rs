@@ -1,4 +1,4 @@
-//! Loops. What a round passes on unchanged is not carried, so a weight stays frozen.
+//! Loops. What an iteration passes on unchanged is not carried, so a weight stays frozen.
 
 use schwann_decompose::region::Region;
 use schwann_ir::ops::Loop;
@@ -22,11 +22,11 @@ pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
         .filter(|&index| arguments[index].value != returned[index])
         .collect();
     let initial: Vec<Expr> = changing.iter().map(|&index| node.operands[index]).collect();
-    let (round, captured) = one_round(node, &changing)?;
+    let (loop_body, captured) = lower_body(node, &changing)?;
 
-    let start = goes_on(condition, node.builder, &node.operands)?;
-    node.claim_origin();
-    let finished = match ScanMatch::of(&round, &initial, &captured, start)? {
+    let start = lower_condition(condition, node.builder, &node.operands)?;
+    node.set_origin();
+    let finished = match ScanMatch::of(&loop_body, &initial, &captured, start)? {
         Some(scan) => scan.run(node)?,
         None => {
             let operands = [
@@ -40,7 +40,7 @@ pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
                 .apply_all(
                     Loop {
                         results,
-                        body: round,
+                        body: loop_body,
                     },
                     &operands,
                 )
@@ -54,7 +54,7 @@ pub fn while_loop<'g>(node: &Node<'_, 'g>) -> Outcome<Vec<Expr<'g>>> {
     Ok(results)
 }
 
-fn goes_on<'g>(
+fn lower_condition<'g>(
     condition: &Body<'_, 'g>,
     builder: &'g Builder,
     state: &[Expr<'g>],
@@ -66,7 +66,7 @@ fn goes_on<'g>(
 }
 
 /// The body of the IR's loop, and the outer values that it reads.
-fn one_round<'g>(node: &Node<'_, 'g>, changing: &[usize]) -> Outcome<(Graph, Vec<Expr<'g>>)> {
+fn lower_body<'g>(node: &Node<'_, 'g>, changing: &[usize]) -> Outcome<(Graph, Vec<Expr<'g>>)> {
     let [condition, body] = node.regions()?;
     let builder = Builder::new();
     builder.input("round", Type::new(DType::I64, []));
@@ -83,7 +83,7 @@ fn one_round<'g>(node: &Node<'_, 'g>, changing: &[usize]) -> Outcome<(Graph, Vec
     let next = body.inside(&region).lower(&builder, &state)?;
     builder.output(
         "go_on",
-        goes_on(&condition.inside(&region), &builder, &next)?,
+        lower_condition(&condition.inside(&region), &builder, &next)?,
     );
     for &index in changing.iter() {
         builder.output(format!("next{index}"), next[index]);

@@ -1,7 +1,7 @@
-//! Matrix products.
+//! Matmuls and linear layers.
 
 use schwann_decompose::Outcome;
-use schwann_decompose::product::multiply;
+use schwann_decompose::matmul::numpy_matmul;
 use schwann_ir::Expr;
 use schwann_ir::ops::Reshape;
 
@@ -11,7 +11,7 @@ use crate::call::Call;
 pub fn linear<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
     let x = call.operand("input")?;
     let weights = call.operand("weight")?;
-    let product = multiply(
+    let product = numpy_matmul(
         x,
         if weights.rank() > 1 {
             weights.transpose_matrix()
@@ -24,14 +24,14 @@ pub fn linear<'g>(call: &Call<'_, 'g>) -> Outcome<Expr<'g>> {
         .map_or(product, |bias| product + bias))
 }
 
-pub fn of<'g>(call: &Call<'_, 'g>, [left, right]: [&str; 2]) -> Outcome<Expr<'g>> {
-    let left = call.tensor(left)?;
+pub fn matmul<'g>(call: &Call<'_, 'g>, right: &str) -> Outcome<Expr<'g>> {
+    let left = call.tensor("self")?;
     let right = call.operand(right)?;
-    Ok(multiply(unflattened(left, right).cast(right.dtype()), right).reshape(call.shape()))
+    Ok(numpy_matmul(unflattened(left, right).cast(right.dtype()), right).reshape(call.shape()))
 }
 
 /// `beta * self + alpha * left @ right`.
-pub fn add_to<'g>(call: &Call<'_, 'g>, [left, right]: [&str; 2]) -> Outcome<Expr<'g>> {
+pub fn addmm<'g>(call: &Call<'_, 'g>, left: &str, right: &str) -> Outcome<Expr<'g>> {
     let left = call.tensor(left)?;
     let right = call.operand(right)?;
     let addend = call.operand("self")?;
@@ -41,7 +41,7 @@ pub fn add_to<'g>(call: &Call<'_, 'g>, [left, right]: [&str; 2]) -> Outcome<Expr
         left
     };
     let product = times(call, left.cast(right.dtype()).matmul(right), "alpha")?;
-    // Even a NaN counts for nothing then.
+    // With a beta of 0 the addend is ignored, even if it is NaN.
     let is_ignored = call.value("beta")?.as_scalar() == Some(0.0);
     Ok(if is_ignored {
         product
@@ -52,7 +52,7 @@ pub fn add_to<'g>(call: &Call<'_, 'g>, [left, right]: [&str; 2]) -> Outcome<Expr
 }
 
 /// PyTorch merges the axes of a batch and of its tokens around a linear layer. The compiler has to
-/// tell them apart to leave padding out, so the product is taken of what was merged.
+/// tell them apart to leave padding out, so the matmul takes the tensor from before that reshape.
 fn unflattened<'g>(left: Expr<'g>, right: Expr<'g>) -> Expr<'g> {
     let source = left
         .matches::<Reshape, 1>()
