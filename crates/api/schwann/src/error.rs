@@ -288,7 +288,7 @@ pub(crate) enum Cause {
     #[error("the cache cannot hold 0 tokens; give more")]
     EmptyCache,
     #[error(transparent)]
-    Cache(schwann_llm::BatchError),
+    Cache(schwann_llm::SchedulerError),
     #[error(transparent)]
     Generation(schwann_llm::Error),
     #[error(transparent)]

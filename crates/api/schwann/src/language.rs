@@ -4,10 +4,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
+use schwann_checkpoint::graph_inputs::{DECODER, ENCODER, PAGE_COUNT};
 use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_compiler::{Format, Precision, WeightFormat};
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
-use schwann_llm::{Batcher, CacheSettings, StateSize};
+use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler};
 use schwann_runtime::counters::Category;
 use schwann_runtime::{Control, ExecutionContext, Mirror};
 
@@ -21,7 +22,7 @@ pub(crate) const MODEL_CONFIG: &str = "language";
 /// A model, and what feeds it tokens.
 pub(crate) struct Language {
     pub model: Arc<Model>,
-    pub batcher: Batcher,
+    pub scheduler: Scheduler,
 }
 
 /// `model` was compiled from a checkpoint.
@@ -52,21 +53,21 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let mirrors = Mutex::new(Vec::from_iter(
         states.iter().map(|&size| (Mirror::of_zeros(), size)),
     ));
-    let cache = CacheSettings {
-        states,
+    let cache = KvCacheConfig {
+        tensors: states,
         tokens,
-        shares_prefixes: options.prefix_cache.unwrap_or(true),
+        prefix_caching: options.prefix_cache.unwrap_or(true),
     };
 
     let network = model.clone();
     let used = Mutex::new(model.context.meter.charge(Category::KvCache));
     let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>,
                         cache: &mut [&mut [u8]],
-                        copied: &[[usize; 2]]| {
+                        copied: &[PageCopy]| {
         // Pages come into use in order, and cost memory from then on.
         let slots = inputs
             .iter()
-            .filter(|(name, _)| name.ends_with("slots"))
+            .filter(|(name, _)| [DECODER.slots, ENCODER.slots].contains(name))
             .flat_map(|(_, slots)| slots.ints());
         let pages = slots.max().map_or(0, |last| last as usize / PAGE_SIZE + 1);
         used.lock()
@@ -85,7 +86,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
         let mut mirrors = mirrors.lock().unwrap_or_else(PoisonError::into_inner);
         for (mirror, size) in mirrors.iter_mut().filter(|_| !copied.is_empty()) {
             mirror
-                .copy_within(&size.copies(paging.pages, copied), size.page_bytes)
+                .copy_within(&size.copy_offsets(paging.pages, copied), size.page_bytes)
                 .map_err(|error| error.to_string())?;
         }
         let (mut state, mut mirrors): (Vec<_>, Vec<_>) = cache
@@ -108,7 +109,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             .clone())
     };
     Ok(Language {
-        batcher: Batcher::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?,
+        scheduler: Scheduler::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?,
         model,
     })
 }
@@ -123,8 +124,8 @@ pub(crate) fn phase(model: &Model, inputs: &[Datum]) -> &'static str {
             .filter(|_| !model.state.is_empty())?;
         inputs[place].tensor().ok()?.shape().first().copied()
     };
-    match rows("tokens").zip(rows("page_table")) {
-        Some((tokens, sequences)) if tokens + rows("source_tokens").unwrap_or(0) > sequences => {
+    match rows(DECODER.tokens).zip(rows(DECODER.page_table)) {
+        Some((tokens, sequences)) if tokens + rows(ENCODER.tokens).unwrap_or(0) > sequences => {
             "prefill"
         }
         Some(_) => "decode",
@@ -177,12 +178,12 @@ pub(crate) fn compile(
 }
 
 /// `None` unless it is the graph of a language model.
-pub(crate) fn state_sizes(graph: &Graph) -> Option<Vec<StateSize>> {
+pub(crate) fn state_sizes(graph: &Graph) -> Option<Vec<KvTensorSize>> {
     let pages = graph
         .ty(graph
             .inputs()
             .iter()
-            .find(|port| &*port.name == "pages")?
+            .find(|port| &*port.name == PAGE_COUNT)?
             .value)
         .shape
         .get(1)?;
@@ -193,7 +194,7 @@ pub(crate) fn state_sizes(graph: &Graph) -> Option<Vec<StateSize>> {
         let [heads, tokens, width] = ty.eval_shape(&sizes).ok()?[..] else {
             return None;
         };
-        Some(StateSize {
+        Some(KvTensorSize {
             heads,
             page_bytes: tokens * width * ty.dtype.size(),
         })
@@ -202,7 +203,7 @@ pub(crate) fn state_sizes(graph: &Graph) -> Option<Vec<StateSize>> {
 }
 
 /// The memory of one page in all of them.
-pub(crate) fn page_bytes(states: &[StateSize]) -> usize {
+pub(crate) fn page_bytes(states: &[KvTensorSize]) -> usize {
     states
         .iter()
         .map(|state| state.heads * state.page_bytes)

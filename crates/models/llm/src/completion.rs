@@ -6,7 +6,7 @@
 pub enum Finish {
     /// The model chose an end token, the text reached a stop string, or the JSON value is complete.
     Stop,
-    /// It has as many tokens as it may, or the context is full.
+    /// The output reached its token limit, or the context is full.
     Length,
 }
 
@@ -26,7 +26,7 @@ impl Finish {
 pub struct Logprob {
     /// The natural logarithm of its probability.
     pub logprob: f32,
-    /// The likeliest tokens in its place with theirs, the likeliest first.
+    /// The likeliest tokens at this position with their log-probabilities, the likeliest first.
     pub top: Vec<(u32, f32)>,
 }
 
@@ -36,7 +36,8 @@ pub struct Logprob {
 pub struct Chunk {
     /// Which of the prompt's outputs it belongs to.
     pub output: usize,
-    /// It may lag behind the tokens, while they could be part of a character or of a stop string.
+    /// The new text. It lags behind the tokens while they could be part of a character or of a stop
+    /// string.
     pub text: String,
     /// The new tokens.
     pub token_ids: Vec<u32>,
@@ -50,13 +51,14 @@ pub struct Chunk {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Completion {
-    /// Without special tokens or the stop string. Empty if the model has no tokenizer.
+    /// The generated text, without special tokens or the stop string. Empty if the model has no
+    /// tokenizer.
     pub text: String,
-    /// All that were generated, the one that ended the output included.
+    /// All generated tokens, including the one that ended the output.
     pub token_ids: Vec<u32>,
     /// One for each token, if they were asked for.
     pub logprobs: Vec<Logprob>,
-    /// Why it ended.
+    /// Why the output ended.
     pub finish: Finish,
     /// The length of the prompt.
     pub prompt_tokens: usize,
@@ -68,14 +70,13 @@ pub struct Completion {
 impl Completion {
     /// Joins all the chunks of all the outputs of a prompt.
     pub(crate) fn join(chunks: Vec<Chunk>, prompt_tokens: usize) -> Self {
-        let (text, token_ids, logprobs, alternatives) = Default::default();
         let empty = Self {
-            text,
-            token_ids,
-            logprobs,
+            text: String::new(),
+            token_ids: Vec::new(),
+            logprobs: Vec::new(),
             finish: Finish::Length,
             prompt_tokens,
-            alternatives,
+            alternatives: Vec::new(),
         };
         let last = chunks.iter().map(|chunk| chunk.output).max().unwrap_or(0);
         let mut outputs = vec![empty; last + 1];

@@ -1,50 +1,46 @@
-//! Turns prompts and settings into requests.
+//! The engine: turns prompts and sampling parameters into requests.
 //!
-//! There is no thread of its own: a caller that needs a token takes the lock and runs a step for
-//! everyone. The lock is fair, so a new request joins the batch within a step or so. Tokenizing and
-//! compiling a schema happen outside it.
+//! It has no thread of its own. A caller that needs a token takes the lock and runs a step for all
+//! requests. The lock is fair, so a new request joins the batch within a step or so. Tokenizing and
+//! compiling a schema happen outside the lock.
 
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::FairMutex;
 use schwann_checkpoint::ModelConfig;
 
-use crate::batch::Batcher;
-use crate::beams::BeamSearch;
-use crate::detokenizer::{self, Detokenizer};
-use crate::draws::Draws;
-use crate::sampling::{Bans, Penalties};
-use crate::scheduler::{Scheduler, Submission};
-use crate::schema::{self, Constraint, SchemaCompiler};
-use crate::stop::StopFilter;
-use crate::strategy::Strategy;
-use crate::template::Template;
+use crate::chat_template::{self, Template};
+use crate::output::{self, Detokenizer, OutputProcessor, StopFilter};
+use crate::request_table::{RequestTable, Submission};
+use crate::sampling::{Bans, BeamSearch, ParallelSampling, Penalties, Strategy};
+use crate::scheduler::Scheduler;
+use crate::structured_output::{self, Constraint, SchemaCompiler};
 use crate::tokenizer::Tokenizer;
-use crate::transcript::Transcript;
-use crate::{Error, Prompt, SamplingParams, Stream, template};
+use crate::{Error, Prompt, SamplingParams, Stream};
 
 /// A language model that several threads may use at once.
 pub struct Engine {
-    card: ModelConfig,
+    model_config: ModelConfig,
     tokenizer: Option<Arc<Tokenizer>>,
     chat_template: Option<Template>,
     /// For conversations with tools, if the model has one of its own for them.
     tool_template: Option<Template>,
-    /// Made on first use, which takes a good part of a second.
+    /// Built on first use, which takes a good part of a second.
     schemas: OnceLock<Result<SchemaCompiler, Error>>,
-    /// Made on first use too. Empty unless the tokenizer works on bytes.
-    spellings: OnceLock<Vec<Vec<u8>>>,
-    scheduler: Arc<FairMutex<Scheduler>>,
+    /// The bytes of each token, built on first use. Empty unless the tokenizer is byte-level or has
+    /// byte fallback.
+    token_bytes: OnceLock<Vec<Vec<u8>>>,
+    requests: Arc<FairMutex<RequestTable>>,
 }
 
 impl Engine {
-    /// Fails if the model's tokenizer is damaged.
-    pub fn new(batcher: Batcher) -> Result<Self, Error> {
-        let card = batcher.card().clone();
-        let tokenizer = card
+    /// An engine for the model of `scheduler`. Fails if the model's tokenizer is damaged.
+    pub fn new(scheduler: Scheduler) -> Result<Self, Error> {
+        let model_config = scheduler.model_config().clone();
+        let tokenizer = model_config
             .tokenizer
             .as_deref()
-            .map(|json| Tokenizer::parse(json, &card))
+            .map(|json| Tokenizer::parse(json, &model_config))
             .transpose()?
             .map(Arc::new);
         let control_tokens = tokenizer
@@ -52,36 +48,45 @@ impl Engine {
             .map(Tokenizer::control_tokens)
             .unwrap_or_default();
         let template =
-            |source: &String| Template::new(source, &card.special_tokens, &control_tokens);
-        let chat_template = card.chat_template.as_ref().map(template).transpose()?;
-        let tool_template = card.tool_template.as_ref().map(template).transpose()?;
-        let scheduler = Arc::new(FairMutex::new(Scheduler::new(batcher)));
+            |source: &String| Template::new(source, &model_config.special_tokens, &control_tokens);
+        let chat_template = model_config
+            .chat_template
+            .as_ref()
+            .map(template)
+            .transpose()?;
+        let tool_template = model_config
+            .tool_template
+            .as_ref()
+            .map(template)
+            .transpose()?;
+        let requests = Arc::new(FairMutex::new(RequestTable::new(scheduler)));
         Ok(Self {
-            card,
+            model_config,
             tokenizer,
             chat_template,
             tool_template,
             schemas: OnceLock::new(),
-            spellings: OnceLock::new(),
-            scheduler,
+            token_bytes: OnceLock::new(),
+            requests,
         })
     }
 
-    /// What is known of the model.
-    pub fn card(&self) -> &ModelConfig {
-        &self.card
+    /// The config of the model.
+    pub fn model_config(&self) -> &ModelConfig {
+        &self.model_config
     }
 
-    /// The tokens that the model reads for `prompt`.
+    /// The token ids of `prompt`, after any chat template.
     pub fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Error> {
         self.tokenize_within(prompt, usize::MAX)
     }
 
+    /// Tokenizes `prompt`, but gives up early on a text that has far more than `limit` tokens.
     fn tokenize_within(&self, prompt: Prompt, limit: usize) -> Result<Vec<u32>, Error> {
-        let variables: template::Variables = match prompt {
+        let variables: chat_template::Variables = match prompt {
             Prompt::Tokens(tokens) => return Ok(tokens),
             Prompt::Text(text) => return self.tokenizer("text")?.encode(&text, limit),
-            Prompt::Chat(messages) => template::variables_of(&messages),
+            Prompt::Chat(messages) => chat_template::variables_of(&messages),
             Prompt::ChatJson(json) => {
                 serde_json::from_str(&json).map_err(|error| Error::Variables(error.to_string()))?
             }
@@ -96,34 +101,35 @@ impl Engine {
         self.tokenizer("a conversation")?.encode_chat(&chat, limit)
     }
 
-    /// What `token` stands for. A special token gives its name.
+    /// The bytes that `token` stands for. A special token gives its name.
     pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>, Error> {
         let tokenizer = self.tokenizer("text")?;
-        let spellings = self
-            .spellings
-            .get_or_init(|| schema::spellings(&self.card).unwrap_or_default());
-        let spelling = spellings
+        let token_bytes = self
+            .token_bytes
+            .get_or_init(|| structured_output::token_bytes(&self.model_config).unwrap_or_default());
+        let bytes = token_bytes
             .get(token as usize)
             .filter(|_| tokenizer.is_text(token));
-        Ok(spelling
+        Ok(bytes
             .cloned()
             .unwrap_or_else(|| tokenizer.name(token).into()))
     }
 
     /// The text of `tokens`, without the special ones.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String, Error> {
-        detokenizer::decode(self.tokenizer("text")?, tokens)
+        output::detokenize(self.tokenizer("text")?, tokens)
     }
 
-    /// See [`Batcher::logits`].
+    /// The logits after each of `tokens`, row by row. `source` is the encoder's input, which an
+    /// encoder-decoder needs and other models refuse.
     pub fn logits(&self, source: Option<&[u32]>, tokens: &[u32]) -> Result<Vec<f32>, Error> {
-        match (source, self.card.decoder_start) {
+        match (source, self.model_config.decoder_start) {
             (None, Some(_)) => Err(Error::NoSource),
             (Some(_), None) => Err(Error::NoEncoder),
             _ => Ok(self
-                .scheduler
+                .requests
                 .lock()
-                .batcher
+                .scheduler
                 .logits(source.unwrap_or_default(), tokens)?),
         }
     }
@@ -140,13 +146,13 @@ impl Engine {
         prompts: impl IntoIterator<Item = Prompt>,
         params: &SamplingParams,
     ) -> Result<Stream, Error> {
-        let params = &params.with_model_defaults(&self.card.generation);
+        let params = &params.with_model_defaults(&self.model_config.generation);
         params.validate()?;
         let constraint = self.constraint(params)?;
         let prompts = prompts
             .into_iter()
             .map(|prompt| self.submission(prompt, params, constraint.as_ref()));
-        Stream::submit(&self.scheduler, prompts.collect::<Result<_, _>>()?, params)
+        Stream::submit(&self.requests, prompts.collect::<Result<_, _>>()?, params)
     }
 
     fn submission(
@@ -156,20 +162,30 @@ impl Engine {
         constraint: Option<&Constraint>,
     ) -> Result<Submission, Error> {
         let is_chat = matches!(prompt, Prompt::Chat(_) | Prompt::ChatJson(_));
-        let tokens = self.tokenize_within(prompt, self.card.context_length)?;
+        let tokens = self.tokenize_within(prompt, self.model_config.context_length)?;
         // The decoder of an encoder-decoder model has seen only its start token.
         let preceding = self
-            .card
+            .model_config
             .decoder_start
             .as_ref()
             .map_or(&tokens[..], std::slice::from_ref);
-        let params = &params.with_max_length(&self.card.generation, preceding.len())?;
-        let penalties = Penalties::new(params, preceding, Bans::new(&self.card, params, preceding));
+        let params = &params.with_max_length(&self.model_config.generation, preceding.len())?;
+        let penalties = Penalties::new(
+            params,
+            preceding,
+            Bans::new(&self.model_config, params, preceding),
+        );
         // A reply is a text of its own, which starts without a space.
-        let transcript = self.transcript(if is_chat { &[] } else { preceding }, params)?;
+        let output_processor =
+            self.output_processor(if is_chat { &[] } else { preceding }, params)?;
         let strategy: Box<dyn Strategy> = match params.search_width() {
-            Some(width) => Box::new(BeamSearch::new(width, params, penalties, transcript)),
-            None => Box::new(Draws::new(params, penalties, constraint, transcript)),
+            Some(width) => Box::new(BeamSearch::new(width, params, penalties, output_processor)),
+            None => Box::new(ParallelSampling::new(
+                params,
+                penalties,
+                constraint,
+                output_processor,
+            )),
         };
         Ok(Submission { tokens, strategy })
     }
@@ -178,15 +194,19 @@ impl Engine {
         self.tokenizer.as_deref().ok_or(Error::NoTokenizer(purpose))
     }
 
-    fn transcript(&self, preceding: &[u32], params: &SamplingParams) -> Result<Transcript, Error> {
+    fn output_processor(
+        &self,
+        preceding: &[u32],
+        params: &SamplingParams,
+    ) -> Result<OutputProcessor, Error> {
         if !params.stop.is_empty() {
             self.tokenizer("a stop string")?;
         }
-        Ok(Transcript {
+        Ok(OutputProcessor {
             end_tokens: if params.ignore_eos {
                 Arc::default()
             } else {
-                self.card.end_tokens.as_slice().into()
+                self.model_config.end_tokens.as_slice().into()
             },
             detokenizer: self
                 .tokenizer
@@ -203,7 +223,7 @@ impl Engine {
         };
         let compiler = self
             .schemas
-            .get_or_init(|| SchemaCompiler::new(&self.card))
+            .get_or_init(|| SchemaCompiler::new(&self.model_config))
             .as_ref()
             .map_err(Error::clone)?;
         compiler.compile(schema).map(Some)

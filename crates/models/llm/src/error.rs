@@ -1,11 +1,11 @@
-//! Errors.
+//! The errors of the engine.
 
-use crate::batch::BatchError;
+use crate::scheduler::SchedulerError;
 
-/// Why there is no text.
+/// Why a request was refused or failed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    /// A setting is out of its range.
+    /// A sampling parameter is out of its range.
     #[error("{setting} cannot be {found}; give {allowed}")]
     Setting {
         /// Its name.
@@ -15,7 +15,7 @@ pub enum Error {
         /// Its range, in words.
         allowed: &'static str,
     },
-    /// Two settings exclude each other.
+    /// Two sampling parameters exclude each other.
     #[error("{0} cannot be combined with {1}; leave one out")]
     Conflict(&'static str, &'static str),
     /// The schema is malformed, unsupported or impossible to follow.
@@ -33,17 +33,18 @@ pub enum Error {
     #[error(
         "the model has no chat template; give it a plain prompt, or choose an instruction-tuned model"
     )]
+    /// The model has no chat template.
     NoTemplate,
     /// A conversation is empty.
     #[error("the conversation is empty; give at least one message")]
     NoMessages,
-    /// Neither chat models in general nor the template know a role.
+    /// A message has a role that is neither a usual one nor named in the chat template.
     #[error("a message has the unknown role {0}; use `system`, `user` or `assistant`")]
     Role(String),
     /// The template is damaged, or refuses the conversation.
     #[error("the model's chat template fails on this conversation: {0}")]
     Template(String),
-    /// A conversation is not given as the template takes it.
+    /// The JSON of a conversation is not an object.
     #[error("the conversation is not a JSON object: {0}")]
     Variables(String),
     /// The template would leave out a part of the conversation.
@@ -55,8 +56,9 @@ pub enum Error {
     #[error(
         "the prompt has over {tokens} tokens, but the model's context holds {limit}; shorten it"
     )]
+    /// The beginning of a text already exceeds the context, so the rest was not tokenized.
     FarBeyondContext {
-        /// Those of its beginning.
+        /// The tokens in that beginning.
         tokens: usize,
         /// The length of the context.
         limit: usize,
@@ -67,15 +69,15 @@ pub enum Error {
          or set `max_tokens`"
     )]
     BeyondMaxLength {
-        /// Those of the prompt.
+        /// The length of the prompt.
         tokens: usize,
-        /// The most of a prompt and its answer.
+        /// The most tokens in a prompt and its output together.
         limit: usize,
     },
-    /// An encoder has nothing to read.
+    /// An encoder-decoder was given no input for its encoder.
     #[error("this is an encoder-decoder model; give the tokens of a `source` too")]
     NoSource,
-    /// A source has no encoder to read it.
+    /// A decoder-only model was given input for an encoder.
     #[error("this model has no encoder, so it takes no `source`")]
     NoEncoder,
     /// No token can be chosen.
@@ -85,11 +87,12 @@ pub enum Error {
     NotFinite,
     /// The prompt does not fit, or a step failed. All requests of a batch share a step's error.
     #[error(transparent)]
-    Batch(#[from] BatchError),
+    Scheduler(#[from] SchedulerError),
     /// A text is out of all proportion to the context.
     #[error(
         "the prompt has {bytes} bytes, but at most {limit} are tokenized for this model's context; shorten it"
     )]
+    /// A text has far more bytes than could fit the context.
     TooManyBytes {
         /// Its length.
         bytes: usize,

@@ -1,35 +1,37 @@
-//! Generates text with a compiled language model.
+//! Generates text with a compiled language model, by continuous batching over a paged KV cache.
 //!
-//! A [`Batcher`] turns sequences of tokens into logits. The [`Engine`] above it takes prompts from
-//! any number of threads, gives each a strategy that chooses its tokens, and streams their text
-//! back.
+//! A request passes through these modules:
+//!
+//! 1. The [`Engine`] takes prompts from any number of threads. It applies the `chat_template`, runs
+//!    the `tokenizer`, and enters the request in the `request_table`.
+//! 2. The [`Scheduler`] plans each step as a mix of chunked prefill and decode, and runs the model.
+//!    It gets pages from `kv_cache`, which also holds the prefix cache, and preempts sequences when
+//!    pages run out.
+//! 3. `sampling` turns logits into tokens, by parallel sampling or beam search, and under a JSON
+//!    schema with the token masks of `structured_output`.
+//! 4. `output` detokenizes the tokens and finds stop strings. A [`Stream`] hands out the text.
 #![forbid(unsafe_code)]
 
-mod batch;
-mod beams;
+mod chat_template;
 mod completion;
-mod detokenizer;
-mod draws;
 mod engine;
 mod error;
+mod kv_cache;
+mod output;
 mod params;
 mod prompt;
+mod request_table;
 mod sampling;
 mod scheduler;
-mod schema;
-mod stop;
-mod strategy;
 mod stream;
-mod template;
+mod structured_output;
 mod tokenizer;
-mod transcript;
 
-pub use batch::{
-    BatchError, Batcher, Cache, CacheSettings, Forward, Logits, SequenceId, StateSize,
-};
 pub use completion::{Chunk, Completion, Finish, Logprob};
 pub use engine::Engine;
 pub use error::Error;
+pub use kv_cache::{KvCache, KvCacheConfig, KvTensorSize, PageCopy};
 pub use params::{Cancellation, SamplingParams};
 pub use prompt::{Message, Prompt};
+pub use scheduler::{Forward, Logits, Scheduler, SchedulerError, SequenceId};
 pub use stream::Stream;

@@ -6,16 +6,16 @@ use serde::Serialize;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Prompt {
-    /// The tokenizer adds the special tokens that it usually does.
+    /// A text. The tokenizer adds its usual special tokens.
     Text(String),
-    /// Taken as they are.
+    /// Token ids, which are used as they are.
     Tokens(Vec<u32>),
-    /// Laid out by the model's chat template, up to the start of the assistant's next turn. Special
-    /// tokens that a message spells out are read as text.
+    /// A conversation. The model's chat template lays it out, up to the start of the assistant's
+    /// next turn. Special tokens that a message spells out are tokenized as plain text.
     Chat(Vec<Message>),
-    /// Like a chat, as the text of a JSON object with the template's variables: `messages`, which
-    /// may have any fields, and `tools` or others that the template knows. It is an error if the
-    /// template drops tools or their calls.
+    /// A conversation as the text of a JSON object with the chat template's variables: `messages`,
+    /// which may have any fields, and `tools` or others that the template knows. It is an error if
+    /// the template drops tools or their calls.
     ChatJson(String),
 }
 

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use parking_lot::FairMutex;
 
 use crate::params::Cancellation;
-use crate::scheduler::{Progress, RequestId, Scheduler, Submission};
+use crate::request_table::{Progress, RequestId, RequestTable, Submission};
 use crate::{Chunk, Completion, Error, SamplingParams};
 
 /// The chunks of a request's outputs, which are numbered prompt by prompt. Waiting for one runs the
 /// model, for all other streams too. Dropping it cancels.
 pub struct Stream {
-    scheduler: Arc<FairMutex<Scheduler>>,
-    /// Absent once it has been removed.
+    requests: Arc<FairMutex<RequestTable>>,
+    /// `None` once the request has left the table.
     request: Option<RequestId>,
     /// The length of each prompt.
     prompt_tokens: Vec<usize>,
@@ -23,17 +23,17 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Puts `prompts` into the batch as one request, or fails if one of them does not fit.
+    /// Adds `prompts` to the table as one request, or fails if one of them does not fit.
     pub(crate) fn submit(
-        scheduler: &Arc<FairMutex<Scheduler>>,
+        requests: &Arc<FairMutex<RequestTable>>,
         prompts: Vec<Submission>,
         params: &SamplingParams,
     ) -> Result<Self, Error> {
         let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).collect();
         let outputs_per_prompt = params.output_count();
-        let request = scheduler.lock().submit(prompts, outputs_per_prompt)?;
+        let request = requests.lock().submit(prompts, outputs_per_prompt)?;
         Ok(Self {
-            scheduler: scheduler.clone(),
+            requests: requests.clone(),
             request: Some(request),
             prompt_tokens,
             outputs_per_prompt,
@@ -76,7 +76,7 @@ impl Stream {
 
     fn close(&mut self) {
         if let Some(request) = self.request.take() {
-            self.scheduler.lock().remove(request);
+            self.requests.lock().remove(request);
         }
     }
 }
@@ -87,7 +87,7 @@ impl Iterator for Stream {
     fn next(&mut self) -> Option<Self::Item> {
         while self.ready.is_empty() {
             let request = self.request?;
-            // Asked without the lock, since the answer may need one of the caller's.
+            // Called without the lock, since the callback may take a lock of the caller's.
             if self
                 .cancellation
                 .as_ref()
@@ -96,7 +96,7 @@ impl Iterator for Stream {
                 self.close();
                 return Some(Err(Error::Cancelled));
             }
-            let Progress { chunks, end } = self.scheduler.lock().poll(request);
+            let Progress { chunks, end } = self.requests.lock().poll(request);
             self.ready.extend(chunks.into_iter().map(Ok));
             if let Some(outcome) = end {
                 self.ready.extend(outcome.err().map(Err));

@@ -10,7 +10,7 @@ use tokenizers::{
 };
 
 use crate::Error;
-use crate::template::Rendered;
+use crate::chat_template::Rendered;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -25,29 +25,31 @@ fn damaged(problem: impl Display) -> Error {
     Error::Tokenizer(problem.to_string())
 }
 
-/// Some models leave tokens such as `<|im_start|>` unmarked, so the shape of one that a template
-/// writes counts too.
-fn is_control(card: &ModelConfig, id: u32, token: &tokenizers::AddedToken) -> bool {
+/// Whether only the chat template may produce this added token. Some models do not mark tokens such
+/// as `<|im_start|>` as special, so a token of that shape counts if the template contains it.
+fn is_control(model_config: &ModelConfig, id: u32, token: &tokenizers::AddedToken) -> bool {
     let text = token.content.as_str();
     let is_in_template = || {
-        card.chat_template
+        model_config
+            .chat_template
             .iter()
-            .chain(&card.tool_template)
+            .chain(&model_config.tool_template)
             .any(|source| source.contains(text))
     };
     let has_bars = [("<|", "|>"), ("<｜", "｜>")]
         .iter()
         .any(|(start, end)| text.starts_with(start) && text.ends_with(end));
-    let is_stated = || match &card.control_tokens {
+    let is_stated = || match &model_config.control_tokens {
         ControlTokens::Unstated => has_bars && is_in_template(),
         ControlTokens::InTemplate => is_in_template(),
         ControlTokens::Listed(tokens) => tokens.contains(&token.content),
     };
-    !text.trim().is_empty() && (token.special || card.end_tokens.contains(&id) || is_stated())
+    !text.trim().is_empty()
+        && (token.special || model_config.end_tokens.contains(&id) || is_stated())
 }
 
 impl Tokenizer {
-    pub fn parse(json: &str, card: &ModelConfig) -> Result<Self, Error> {
+    pub fn parse(json: &str, model_config: &ModelConfig) -> Result<Self, Error> {
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(damaged)?;
         // A file keeps whichever limits were last used with it.
         inner
@@ -62,13 +64,13 @@ impl Tokenizer {
             .collect();
         let control = added
             .into_iter()
-            .filter(|(id, token)| is_control(card, *id, token));
+            .filter(|(id, token)| is_control(model_config, *id, token));
         let control = control.map(|(id, token)| (id, token.content)).collect();
         Ok(Self {
             inner,
             special,
             control,
-            cleans_up_spaces: card.cleans_up_spaces,
+            cleans_up_spaces: model_config.cleans_up_spaces,
         })
     }
 
@@ -76,9 +78,10 @@ impl Tokenizer {
         self.control.values().map(String::as_str).collect()
     }
 
-    /// With the special tokens that the model expects around a text.
+    /// Tokenizes `text`, with the special tokens that the model expects around it. Fails early if
+    /// it has far more than `limit` tokens.
     pub fn encode(&self, text: &str, limit: usize) -> Result<Vec<u32>, Error> {
-        self.refuse_hopeless(text, limit)?;
+        self.refuse_oversized(text, limit)?;
         let encoding = self.inner.encode_fast(text, true).map_err(damaged)?;
         let is_added = encoding.get_special_tokens_mask();
         match encoding.get_ids() {
@@ -90,9 +93,10 @@ impl Tokenizer {
         }
     }
 
-    /// With no control tokens but those that the template wrote.
+    /// Tokenizes a rendered conversation. Only the control tokens that the template wrote become
+    /// control tokens. Fails early if it has far more than `limit` tokens.
     pub fn encode_chat(&self, chat: &Rendered, limit: usize) -> Result<Vec<u32>, Error> {
-        self.refuse_hopeless(&chat.text, limit)?;
+        self.refuse_oversized(&chat.text, limit)?;
         let mut pieces = self.split_at_added_tokens(chat).map_err(damaged)?;
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut pieces).map_err(damaged)?;
@@ -121,7 +125,7 @@ impl Tokenizer {
             Some((start..end, tokens.as_ref()?.first()?.clone()))
         });
         let (spelled, kept): (Vec<_>, Vec<_>) =
-            matches.partition(|(span, token)| self.is_only_text(chat, span, token.id));
+            matches.partition(|(span, token)| self.is_plain_text(chat, span, token.id));
         if spelled.is_empty() {
             return Ok(found);
         }
@@ -155,7 +159,7 @@ impl Tokenizer {
 
     /// Whether the token that was matched at `span` is a control token which the conversation
     /// spells out, or which only the normalizer has made of other characters.
-    fn is_only_text(&self, chat: &Rendered, span: &std::ops::Range<usize>, token: u32) -> bool {
+    fn is_plain_text(&self, chat: &Rendered, span: &std::ops::Range<usize>, token: u32) -> bool {
         let Some(name) = self.control.get(&token) else {
             return false;
         };
@@ -173,7 +177,8 @@ impl Tokenizer {
             || !chat.text[start..end].contains(name.as_str())
     }
 
-    /// Some vocabularies, such as T5's, also hold their control tokens as ordinary pieces.
+    /// Tokenizes `word` without control tokens. Some vocabularies, such as T5's, also hold those as
+    /// ordinary pieces.
     fn tokenize_as_text(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
         let model = self.inner.get_model();
         let mut tokens = Vec::new();
@@ -198,7 +203,7 @@ impl Tokenizer {
     /// Fails if the beginning of `text` already has far more than `limit` tokens. Tokenizing takes
     /// a hundred times the memory of a text, so a huge one is not read to its end only to be
     /// refused.
-    fn refuse_hopeless(&self, text: &str, limit: usize) -> Result<(), Error> {
+    fn refuse_oversized(&self, text: &str, limit: usize) -> Result<(), Error> {
         const PIECE_BYTES: usize = 64 << 10;
         /// Eight times what a token of English has. Some tokenizers drop any number of blanks.
         const MAX_BYTES_PER_TOKEN: usize = 32;
@@ -227,7 +232,8 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// Its entry in the vocabulary, with spaces for SentencePiece's marks. Empty if there is none.
+    /// The entry of `token` in the vocabulary, with spaces for SentencePiece's marks. Empty if
+    /// there is none.
     pub fn name(&self, token: u32) -> String {
         let name = self.inner.id_to_token(token).unwrap_or_default();
         if self.special.contains(&token) {
@@ -237,7 +243,7 @@ impl Tokenizer {
         }
     }
 
-    /// Leaves out the tokens that are not text.
+    /// The text of `tokens`, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String, Error> {
         self.inner.decode(tokens, true).map_err(damaged)
     }

@@ -1,16 +1,19 @@
 //! Requests that join, leave and fail, with a model that only records how many tokens each step
-//! reads.
+//! computes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_ir::Tensor;
-use schwann_llm::{Batcher, CacheSettings, Cancellation, Engine, Error, SamplingParams, Stream};
+use schwann_llm::{
+    Cancellation, Engine, Error, KvCacheConfig, KvTensorSize, PageCopy, SamplingParams, Scheduler,
+    Stream,
+};
 
-const VOCABULARY: usize = 4;
+const VOCAB_SIZE: usize = 4;
 /// Prompts with these tokens make a step fail, and panic.
 const FAILING: u32 = 2;
 const PANICKING: u32 = 3;
@@ -28,7 +31,7 @@ fn engine() -> (Engine, Steps) {
     let steps = Steps::default();
     let record = steps.clone();
     let forward =
-        move |inputs: Vec<(&'static str, Tensor)>, _: &mut [&mut [u8]], _: &[[usize; 2]]| {
+        move |inputs: Vec<(&'static str, Tensor)>, _: &mut [&mut [u8]], _: &[PageCopy]| {
             let inputs: HashMap<_, _> = inputs
                 .into_iter()
                 .map(|(name, values)| (name, values.ints()))
@@ -40,32 +43,27 @@ fn engine() -> (Engine, Steps) {
             record.0.lock().unwrap().push(inputs["tokens"].len());
             let rows = inputs["wanted"].len();
             Ok(Tensor::new(
-                &[rows, VOCABULARY],
+                &[rows, VOCAB_SIZE],
                 [1.0_f32, 0.0, -99.0, -99.0].repeat(rows),
             )
             .unwrap())
         };
-    let card = ModelConfig {
+    let model_config = ModelConfig {
         architecture: "test".into(),
         context_length: 4096,
-        vocab_size: VOCABULARY,
-        end_tokens: Vec::new(),
-        decoder_start: None,
-        tokenizer: None,
-        chat_template: None,
-        special_tokens: BTreeMap::new(),
+        vocab_size: VOCAB_SIZE,
         ..ModelConfig::default()
     };
-    let cache = CacheSettings {
-        states: vec![schwann_llm::StateSize {
+    let cache = KvCacheConfig {
+        tensors: vec![KvTensorSize {
             heads: 1,
             page_bytes: PAGE_SIZE,
         }],
         tokens: 4096,
-        shares_prefixes: false,
+        prefix_caching: false,
     };
     (
-        Engine::new(Batcher::new(card, Box::new(forward), &cache).unwrap()).unwrap(),
+        Engine::new(Scheduler::new(model_config, Box::new(forward), &cache).unwrap()).unwrap(),
         steps,
     )
 }
@@ -87,7 +85,7 @@ fn assert_is_idle(engine: &Engine, steps: &Steps) {
     )
     .complete()
     .unwrap();
-    assert_eq!(steps.take(), [5, 1, 1], "nothing else is read");
+    assert_eq!(steps.take(), [5, 1, 1], "nothing else is computed");
 }
 
 #[test]
@@ -156,18 +154,18 @@ fn dropping_a_stream_stops_its_work() {
             ..Default::default()
         },
     );
-    let reading = start(&engine, &[0; 4000], SamplingParams::default());
+    let prefilling = start(&engine, &[0; 4000], SamplingParams::default());
     decoding.nth(4).unwrap().unwrap();
     assert!(
         (100..4000).contains(&steps.take().iter().sum::<usize>()),
-        "the long prompt is partly read"
+        "the long prompt is partly prefilled"
     );
-    drop((decoding, searching, reading));
+    drop((decoding, searching, prefilling));
     assert_is_idle(&engine, &steps);
 }
 
 #[test]
-fn a_caller_can_cancel_while_its_prompt_is_read() {
+fn a_caller_can_cancel_during_prefill() {
     let (engine, steps) = engine();
     let watched = steps.clone();
     let mut stream = start(

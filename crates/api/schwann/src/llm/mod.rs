@@ -7,7 +7,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use schwann_llm::{BatchError, Engine, Error as Failure};
+use schwann_llm::{Engine, Error as Failure, SchedulerError};
 
 use crate::error::Cause;
 use crate::hub::{self, Purpose};
@@ -49,10 +49,10 @@ impl LLM {
 
     /// Gives a compiled language model its cache, for which alone `options` count here.
     pub fn new(model: Model, options: &Options) -> Result<Self, Error> {
-        let Language { model, batcher } = language::open(model, options)?;
+        let Language { model, scheduler } = language::open(model, options)?;
         Ok(Self {
             model,
-            engine: Engine::new(batcher).map_err(Cause::Generation)?,
+            engine: Engine::new(scheduler).map_err(Cause::Generation)?,
         })
     }
 
@@ -111,7 +111,10 @@ impl LLM {
             .engine
             .logits(source, tokens)
             .map_err(Cause::Generation)?;
-        Tensor::new(&[tokens.len(), self.engine.card().vocab_size], logits)
+        Tensor::new(
+            &[tokens.len(), self.engine.model_config().vocab_size],
+            logits,
+        )
     }
 
     /// The tokens that the model reads for `prompt`.
@@ -141,7 +144,7 @@ impl LLM {
 impl fmt::Debug for LLM {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LLM")
-            .field("architecture", &self.engine.card().architecture)
+            .field("architecture", &self.engine.model_config().architecture)
             .finish_non_exhaustive()
     }
 }
@@ -150,16 +153,16 @@ pub(crate) fn kind_of(failure: &Failure) -> ErrorKind {
     use Failure::*;
     match failure {
         Setting { .. } | Conflict(..) | Schema(_) => ErrorKind::Option,
-        Tokenizer(_) | NotFinite | Broken | Batch(BatchError::Run(_)) => ErrorKind::Model,
-        Batch(BatchError::OutOfMemory(_)) => ErrorKind::System,
+        Tokenizer(_) | NotFinite | Broken | Scheduler(SchedulerError::Run(_)) => ErrorKind::Model,
+        Scheduler(SchedulerError::OutOfMemory(_)) => ErrorKind::System,
         FarBeyondContext { .. }
-        | Batch(BatchError::BeyondContext { .. } | BatchError::BeyondCache { .. }) => {
+        | Scheduler(SchedulerError::BeyondContext { .. } | SchedulerError::BeyondCache { .. }) => {
             ErrorKind::TooLong
         }
         BeyondMaxLength { .. } => ErrorKind::TooLong,
         Variables(_) | Dropped(_) => ErrorKind::Input,
         NoTokenizer(_) | NoTemplate | NoMessages | Role(_) | Template(_) | NoSource | NoEncoder
-        | Batch(_) => ErrorKind::Input,
+        | Scheduler(_) => ErrorKind::Input,
         TooManyBytes { .. } => ErrorKind::TooLong,
         Cancelled => ErrorKind::Cancelled,
     }

@@ -2,6 +2,7 @@
 
 use schwann_comm::Channel;
 use schwann_ir::{DType, Datum, Dim, Graph, Symbol, Tensor};
+use schwann_llm::PageCopy;
 
 pub(super) fn channel() -> Channel {
     Channel::of("commands")
@@ -22,7 +23,7 @@ pub(super) fn symbols(graph: &Graph) -> impl Iterator<Item = &Symbol> {
 pub(crate) struct Paging {
     pub pages: usize,
     /// The pages to copy first, each over another.
-    pub copied: Vec<[usize; 2]>,
+    pub copied: Vec<PageCopy>,
 }
 
 pub(super) enum Command {
@@ -51,7 +52,7 @@ impl Command {
                 paging,
             } => {
                 out.numbers([*number, paging.pages, inputs.len()]);
-                out.numbers(paging.copied.as_flattened().iter().copied());
+                out.numbers(paging.copied.iter().flat_map(|copy| [copy.from, copy.to]));
                 out.numbers(
                     sizes
                         .iter()
@@ -81,7 +82,13 @@ impl Command {
         };
         let paging = Paging {
             pages,
-            copied: reader.numbers()?.as_chunks().0.to_vec(),
+            copied: reader
+                .numbers()?
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&[from, to]| PageCopy { from, to })
+                .collect(),
         };
         let sizes = reader
             .numbers()?

@@ -8,7 +8,7 @@ use schwann_comm::Rank;
 use schwann_compiler::{Plan, Precision, Sharded, Share, TensorPlan, shard};
 use schwann_ir::ops::{Group, Param, Variant};
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
-use schwann_llm::Cache;
+use schwann_llm::KvCache;
 use schwann_runtime::counters::{Category, Charge};
 use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 
@@ -34,7 +34,7 @@ pub(super) struct Member {
 #[derive(Default)]
 struct Duties {
     programs: BTreeMap<usize, (Graph, Executable)>,
-    cache: Option<Cache>,
+    cache: Option<KvCache>,
     weights: Option<Charge>,
 }
 
@@ -173,7 +173,7 @@ impl Member {
                 }
                 if duties.cache.is_none() {
                     let states = language::state_sizes(graph).unwrap_or_default();
-                    duties.cache = Cache::new(&states, paging.pages);
+                    duties.cache = KvCache::new(&states, paging.pages);
                 }
                 let cache = duties
                     .cache
@@ -186,7 +186,7 @@ impl Member {
                     &inputs,
                     &sizes,
                     Control {
-                        state: &mut cache.states(),
+                        state: &mut cache.tensors(),
                         ..Control::default()
                     },
                 )?;

@@ -17,29 +17,33 @@ pub struct Bans {
 }
 
 impl Bans {
-    /// Absent if there are none. `prompt` is what the decoder has read.
-    pub fn new(card: &ModelConfig, params: &SamplingParams, prompt: &[u32]) -> Option<Self> {
-        let own = &card.generation;
+    /// `None` if the model bans and forces nothing. `prompt` is the decoder's input.
+    pub fn new(
+        model_config: &ModelConfig,
+        params: &SamplingParams,
+        prompt: &[u32],
+    ) -> Option<Self> {
+        let defaults = &model_config.generation;
         let mut config = GenerationConfig {
-            suppress_tokens: own.suppress_tokens.clone(),
+            suppress_tokens: defaults.suppress_tokens.clone(),
             ..GenerationConfig::default()
         };
         // These could leave no token that a schema allows.
         if params.json_schema.is_none() {
             config = GenerationConfig {
-                min_new_tokens: own.min_new_tokens,
-                min_length: own.min_length,
-                no_repeat_ngram_size: own.no_repeat_ngram_size,
-                bad_words_ids: own.bad_words_ids.clone(),
-                begin_suppress_tokens: own.begin_suppress_tokens.clone(),
-                forced_bos_token_id: own.forced_bos_token_id,
-                forced_eos_token_id: own.forced_eos_token_id.clone(),
+                min_new_tokens: defaults.min_new_tokens,
+                min_length: defaults.min_length,
+                no_repeat_ngram_size: defaults.no_repeat_ngram_size,
+                bad_words_ids: defaults.bad_words_ids.clone(),
+                begin_suppress_tokens: defaults.begin_suppress_tokens.clone(),
+                forced_bos_token_id: defaults.forced_bos_token_id,
+                forced_eos_token_id: defaults.forced_eos_token_id.clone(),
                 ..config
             };
         }
         (config != GenerationConfig::default()).then(|| Self {
             config: Arc::new(config),
-            end_tokens: card.end_tokens.as_slice().into(),
+            end_tokens: model_config.end_tokens.as_slice().into(),
             tokens: prompt.into(),
             prompt_length: prompt.len(),
             max_tokens: params.max_tokens,
@@ -50,45 +54,45 @@ impl Bans {
         self.tokens.push(token);
     }
 
-    /// In the order of transformers' logits processors.
+    /// Applies the rules in the order of transformers' logits processors.
     pub fn apply(&self, logits: &mut [f32]) {
         let config = &*self.config;
-        let written = self.tokens.len() - self.prompt_length;
+        let generated = self.tokens.len() - self.prompt_length;
         if let Some(size) = config.no_repeat_ngram_size {
-            for run in self.tokens.windows(size) {
-                self.ban_completion(run, logits);
+            for ngram in self.tokens.windows(size) {
+                self.ban_completion(ngram, logits);
             }
         }
-        for run in &config.bad_words_ids {
-            if !matches!(run[..], [token] if self.end_tokens.contains(&token)) {
-                self.ban_completion(run, logits);
+        for ngram in &config.bad_words_ids {
+            if !matches!(ngram[..], [token] if self.end_tokens.contains(&token)) {
+                self.ban_completion(ngram, logits);
             }
         }
-        let least = config.min_new_tokens.or(config
+        let min_tokens = config.min_new_tokens.or(config
             .min_length
             .map(|length| length.saturating_sub(self.prompt_length)));
-        if least.is_some_and(|least| written < least) {
+        if min_tokens.is_some_and(|min_tokens| generated < min_tokens) {
             ban(&self.end_tokens, logits);
         }
 
         let first = config
             .forced_bos_token_id
             .filter(|_| self.prompt_length == 1);
-        if written == 0 {
+        if generated == 0 {
             force(first.as_slice(), logits);
         }
-        if self.max_tokens == Some(written + 1) {
+        if self.max_tokens == Some(generated + 1) {
             force(&config.forced_eos_token_id, logits);
         }
         ban(&config.suppress_tokens, logits);
-        if written == usize::from(first.is_some()) {
+        if generated == usize::from(first.is_some()) {
             ban(&config.begin_suppress_tokens, logits);
         }
     }
 
-    /// Bans the last token of `run` if the others have just come.
-    fn ban_completion(&self, run: &[u32], logits: &mut [f32]) {
-        if let Some((&last, start)) = run.split_last()
+    /// Bans the last token of `ngram` if the sequence ends with its other tokens.
+    fn ban_completion(&self, ngram: &[u32], logits: &mut [f32]) {
+        if let Some((&last, start)) = ngram.split_last()
             && self.tokens.ends_with(start)
         {
             ban(&[last], logits);

@@ -1,4 +1,4 @@
-//! Makes tokens that have come before less likely, and those that the model bans impossible.
+//! Repetition, presence and frequency penalties, followed by the model's [`Bans`].
 
 use std::collections::HashMap;
 
@@ -16,17 +16,19 @@ pub struct Penalties {
 }
 
 impl Penalties {
-    /// Absent if they would change nothing.
+    /// `None` if no logit would change.
     pub fn new(params: &SamplingParams, prompt: &[u32], bans: Option<Bans>) -> Option<Self> {
         let repetition = params.repetition_penalty.unwrap_or(1.0);
         let presence = params.presence_penalty.unwrap_or(0.0);
         let frequency = params.frequency_penalty.unwrap_or(0.0);
-        let counts = || prompt.iter().map(|&token| (token, 0)).collect();
-        ((repetition, presence, frequency) != (1.0, 0.0, 0.0) || bans.is_some()).then(|| Self {
+        if repetition == 1.0 && presence == 0.0 && frequency == 0.0 && bans.is_none() {
+            return None;
+        }
+        Some(Self {
             repetition,
             presence,
             frequency,
-            counts: counts(),
+            counts: prompt.iter().map(|&token| (token, 0)).collect(),
             bans,
         })
     }

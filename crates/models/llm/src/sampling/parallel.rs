@@ -1,19 +1,19 @@
-//! Outputs that each take one token at a time, with no regard for one another.
+//! Greedy decoding and random sampling. The outputs of a prompt share its prefill, and are then
+//! forked and sampled independently.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::batch::{Batcher, SequenceId};
-use crate::sampling::{self, Penalties, Sampler};
-use crate::schema::Constraint;
-use crate::strategy::Strategy;
-use crate::transcript::Transcript;
+use super::{Penalties, Sampler, Strategy, logprob};
+use crate::output::OutputProcessor;
+use crate::scheduler::{Scheduler, SequenceId};
+use crate::structured_output::Constraint;
 use crate::{Chunk, Error, Finish, SamplingParams};
 
-pub struct Draws {
-    /// The sequence of the prompt, until it has been read.
+pub struct ParallelSampling {
+    /// The sequence of the prompt, until its prefill has ended.
     prompt: Option<SequenceId>,
-    /// The outputs that wait for that.
+    /// The outputs that wait for the end of the prefill.
     unstarted: Vec<Output>,
     running: BTreeMap<SequenceId, Output>,
 }
@@ -25,15 +25,15 @@ struct Output {
     sampler: Sampler,
     penalties: Option<Penalties>,
     constraint: Option<Constraint>,
-    transcript: Transcript,
+    output_processor: OutputProcessor,
 }
 
-impl Draws {
+impl ParallelSampling {
     pub fn new(
         params: &SamplingParams,
         penalties: Option<Penalties>,
         constraint: Option<&Constraint>,
-        transcript: Transcript,
+        output_processor: OutputProcessor,
     ) -> Self {
         let mut sampler = Sampler::new(params);
         let outputs = (0..params.output_count()).map(|index| Output {
@@ -43,7 +43,7 @@ impl Draws {
             sampler: sampler.split(),
             penalties: penalties.clone(),
             constraint: constraint.cloned(),
-            transcript: transcript.clone(),
+            output_processor: output_processor.clone(),
         });
         Self {
             prompt: None,
@@ -53,7 +53,7 @@ impl Draws {
     }
 }
 
-impl Strategy for Draws {
+impl Strategy for ParallelSampling {
     fn start(&mut self, prompt: SequenceId) {
         self.prompt = Some(prompt);
     }
@@ -66,12 +66,12 @@ impl Strategy for Draws {
         &mut self,
         sequence: SequenceId,
         logits: &[f32],
-        batcher: &mut Batcher,
+        scheduler: &mut Scheduler,
         chunks: &mut VecDeque<Chunk>,
     ) -> Result<(), Error> {
         let mut sequences = vec![sequence];
         if self.prompt.take().is_some() {
-            sequences.resize_with(self.unstarted.len(), || batcher.fork(sequence));
+            sequences.resize_with(self.unstarted.len(), || scheduler.fork(sequence));
             self.running
                 .extend(sequences.iter().copied().zip(self.unstarted.drain(..)));
         }
@@ -80,12 +80,12 @@ impl Strategy for Draws {
                 .running
                 .get_mut(&sequence)
                 .expect("only its own sequences are advanced");
-            let chunk = output.draw(logits, batcher.room(sequence) > 0)?;
+            let chunk = output.sample(logits, scheduler.remaining_tokens(sequence) > 0)?;
             if chunk.finish.is_some() {
                 self.running.remove(&sequence);
-                batcher.remove(sequence);
+                scheduler.remove(sequence);
             } else {
-                batcher.push(sequence, chunk.token_ids[0]);
+                scheduler.push(sequence, chunk.token_ids[0]);
             }
             chunks.push_back(chunk);
         }
@@ -94,8 +94,8 @@ impl Strategy for Draws {
 }
 
 impl Output {
-    /// A chunk of one token.
-    fn draw(&mut self, logits: &[f32], has_room: bool) -> Result<Chunk, Error> {
+    /// Samples the next token, and returns it as a chunk. Without `has_room` the output ends here.
+    fn sample(&mut self, logits: &[f32], has_room: bool) -> Result<Chunk, Error> {
         let mut adjusted = Cow::Borrowed(logits);
         if let Some(penalties) = &self.penalties {
             penalties.apply(adjusted.to_mut());
@@ -103,31 +103,32 @@ impl Output {
         if let Some(constraint) = &mut self.constraint {
             constraint.apply(adjusted.to_mut())?;
         }
-        let token = self.sampler.choose(&adjusted)?;
+        let token = self.sampler.sample(&adjusted)?;
 
         self.tokens_left -= 1;
-        for penalties in self.penalties.iter_mut() {
+        if let Some(penalties) = &mut self.penalties {
             penalties.record(token);
         }
-        let is_complete = self
-            .constraint
-            .as_mut()
-            .map_or(Ok(false), |constraint| constraint.advance(token))?;
-        let is_full = self.tokens_left == 0 || !has_room;
-        let last = is_complete
-            .then_some(Finish::Stop)
-            .or(is_full.then_some(Finish::Length));
+        let is_complete = match &mut self.constraint {
+            Some(constraint) => constraint.advance(token)?,
+            None => false,
+        };
+        let finish = if is_complete {
+            Some(Finish::Stop)
+        } else if self.tokens_left == 0 || !has_room {
+            Some(Finish::Length)
+        } else {
+            None
+        };
 
         let mut chunk = Chunk {
             output: self.index,
             ..Chunk::default()
         };
-        chunk.logprobs.extend(
-            self.logprobs
-                .map(|top| sampling::logprob(logits, token, top))
-                .transpose()?,
-        );
-        self.transcript.push(token, last, &mut chunk)?;
+        if let Some(top) = self.logprobs {
+            chunk.logprobs.push(logprob(logits, token, top)?);
+        }
+        self.output_processor.push(token, finish, &mut chunk)?;
         Ok(chunk)
     }
 }

@@ -1,32 +1,36 @@
-//! The text of one output as its tokens come, and where it ends.
+//! Output processing: turns the tokens of one output into text, and finds where the output ends.
+
+mod detokenizer;
+mod stop;
 
 use std::sync::Arc;
 
-use crate::detokenizer::Detokenizer;
-use crate::stop::StopFilter;
 use crate::{Chunk, Error, Finish};
 
+pub use detokenizer::{Detokenizer, detokenize};
+pub use stop::StopFilter;
+
 #[derive(Clone)]
-pub struct Transcript {
-    /// Empty if they are ignored.
+pub struct OutputProcessor {
+    /// The EOS tokens. Empty if they are ignored.
     pub end_tokens: Arc<[u32]>,
     /// Absent if the model has no tokenizer.
     pub detokenizer: Option<Detokenizer>,
     pub stop_filter: StopFilter,
 }
 
-impl Transcript {
-    /// Adds `token` and the text that it releases to `chunk`. If `last` is set, the output ends
+impl OutputProcessor {
+    /// Adds `token` and the text that it releases to `chunk`. If `finish` is set, the output ends
     /// here in any case.
     pub fn push(
         &mut self,
         token: u32,
-        last: Option<Finish>,
+        finish: Option<Finish>,
         chunk: &mut Chunk,
     ) -> Result<(), Error> {
         let is_end = self.end_tokens.contains(&token);
         chunk.token_ids.push(token);
-        chunk.finish = if is_end { Some(Finish::Stop) } else { last };
+        chunk.finish = if is_end { Some(Finish::Stop) } else { finish };
         let Some(detokenizer) = &mut self.detokenizer else {
             return Ok(());
         };

@@ -1,8 +1,8 @@
-//! Decodes tokens one at a time, into pieces that join to the decoding of them all.
+//! Incremental detokenization: gives pieces of text that join to the text of all the tokens.
 //!
-//! A token's text depends on its neighbours: a character may span several, and some tokenizers drop
-//! the space that starts a text. So the latest tokens are decoded behind the ones before them,
-//! whose own text is then cut off.
+//! A token's text depends on its neighbours: a character may span several tokens, and some
+//! tokenizers drop the space that starts a text. So the latest tokens are detokenized together with
+//! those before them, whose text is then cut off.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ const MAX_CHARACTER_TOKENS: usize = 4;
 #[derive(Clone)]
 pub struct Detokenizer {
     tokenizer: Arc<Tokenizer>,
-    /// The latest tokens whose text is out.
+    /// The latest tokens whose text has been given out.
     context: Vec<u32>,
     /// Tokens that end in the middle of a character.
     pending: Vec<u32>,
@@ -38,7 +38,7 @@ const CLEANUPS: [(&str, &str); 10] = [
 ];
 
 /// The text of `tokens`, all at once.
-pub fn decode(tokenizer: &Tokenizer, tokens: &[u32]) -> Result<String, Error> {
+pub fn detokenize(tokenizer: &Tokenizer, tokens: &[u32]) -> Result<String, Error> {
     Ok(clean_up(tokenizer, tokenizer.decode(tokens)?))
 }
 
@@ -51,7 +51,7 @@ fn clean_up(tokenizer: &Tokenizer, mut text: String) -> String {
     text
 }
 
-/// Where the end of `text` begins that may be the start of one of the [`CLEANUPS`].
+/// The start of the suffix of `text` that later text could still turn into one of the [`CLEANUPS`].
 fn start_of_undecided(text: &str) -> usize {
     let is_inner = |character| {
         CLEANUPS
@@ -66,7 +66,7 @@ fn start_of_undecided(text: &str) -> usize {
         .map_or(text.len(), |space| run + space)
 }
 
-fn is_cut_short(text: &str) -> bool {
+fn ends_mid_character(text: &str) -> bool {
     text.ends_with(char::REPLACEMENT_CHARACTER)
 }
 
@@ -81,7 +81,7 @@ impl Detokenizer {
             .take(MAX_CHARACTER_TOKENS)
         {
             context.insert(0, token);
-            if !is_cut_short(&tokenizer.decode(&context)?) {
+            if !ends_mid_character(&tokenizer.decode(&context)?) {
                 break;
             }
         }
@@ -100,7 +100,7 @@ impl Detokenizer {
         }
         self.pending.push(token);
         let mut text = self.raw_pending_text()?;
-        if is_cut_short(&text) {
+        if ends_mid_character(&text) {
             return Ok(String::new());
         }
         self.context = std::mem::take(&mut self.pending);
@@ -123,8 +123,8 @@ impl Detokenizer {
         let after = self
             .tokenizer
             .decode(&[&self.context[..], &self.pending].concat())?;
-        // Tokenizers that fall back on bytes spoil a whole run of them for one that is wrong, and
-        // may do so to context.
+        // With byte fallback, one invalid byte spoils its whole run of bytes, which may reach into
+        // the context.
         match after.strip_prefix(&before) {
             Some(text) => Ok(self.held.clone() + text),
             None => Ok(self.held.clone() + self.tokenizer.decode(&self.pending)?.as_str()),
@@ -193,7 +193,7 @@ mod tests {
             let whole = tokenizer.decode(&tokens).unwrap();
             for (preceding, rest) in (0..tokens.len()).map(|length| tokens.split_at(length)) {
                 let start = tokenizer.decode(preceding).unwrap();
-                if !is_cut_short(&start) {
+                if !ends_mid_character(&start) {
                     assert_eq!(
                         start + &streamed(&tokenizer, preceding, rest),
                         whole,
@@ -214,7 +214,7 @@ mod tests {
             let tokens = tokenizer.encode(&text, usize::MAX).unwrap();
             assert_eq!(
                 streamed(&tokenizer, &[], &tokens),
-                decode(&tokenizer, &tokens).unwrap(),
+                detokenize(&tokenizer, &tokens).unwrap(),
                 "{text:?}"
             );
         }

@@ -4,24 +4,23 @@ use std::collections::VecDeque;
 
 use schwann_checkpoint::EarlyStopping;
 
-use crate::batch::{Batcher, SequenceId};
-use crate::sampling::{Penalties, Scores};
-use crate::strategy::Strategy;
-use crate::transcript::Transcript;
+use super::{Penalties, Scores, Strategy};
+use crate::output::OutputProcessor;
+use crate::scheduler::{Scheduler, SequenceId};
 use crate::{Chunk, Error, Finish, SamplingParams};
 
 pub struct BeamSearch {
-    width: usize,
+    beam_width: usize,
     outputs: usize,
     max_tokens: usize,
     length_penalty: f32,
     early_stopping: EarlyStopping,
-    /// As they are after the prompt.
+    /// The penalties as they stand after the prompt.
     penalties: Option<Penalties>,
-    transcript: Transcript,
-    /// All of one length, the likeliest first.
+    output_processor: OutputProcessor,
+    /// The running beams, all of one length, the likeliest first.
     beams: Vec<Beam>,
-    /// The best so far, the best first.
+    /// The best finished hypotheses, the best first.
     finished: Vec<Hypothesis>,
 }
 
@@ -29,8 +28,8 @@ struct Beam {
     sequence: SequenceId,
     tokens: Vec<u32>,
     logprob: f32,
-    /// Its best next tokens with the log-probabilities of the longer beams. The beams' logits may
-    /// come in different steps.
+    /// Its best next tokens, each with the log-probability of the extended beam. They are kept here
+    /// because the beams' logits may come in different steps.
     extensions: Option<Vec<(u32, f32)>>,
 }
 
@@ -41,35 +40,36 @@ struct Hypothesis {
 
 impl BeamSearch {
     pub fn new(
-        width: usize,
+        beam_width: usize,
         params: &SamplingParams,
         penalties: Option<Penalties>,
-        transcript: Transcript,
+        output_processor: OutputProcessor,
     ) -> Self {
         Self {
-            width,
+            beam_width,
             outputs: params.output_count(),
             max_tokens: params.max_tokens.unwrap_or(usize::MAX),
             length_penalty: params.length_penalty.unwrap_or(1.0),
             early_stopping: params.early_stopping,
             penalties,
-            transcript,
+            output_processor,
             beams: Vec::new(),
             finished: Vec::new(),
         }
     }
 
     fn extensions(&self, beam: &Beam, logits: &[f32]) -> Result<Vec<(u32, f32)>, Error> {
-        let log_sum = Scores::new(logits)?.log_sum();
+        let log_sum = Scores::new(logits)?.log_sum_exp();
         let mut logprobs: Vec<_> = logits.iter().map(|logit| logit - log_sum).collect();
         if let Some(mut penalties) = self.penalties.clone() {
-            for &token in beam.tokens.iter() {
+            for &token in &beam.tokens {
                 penalties.record(token);
             }
             penalties.apply(&mut logprobs);
         }
         // Enough to fill all beams even if the end tokens are among them.
-        let best = Scores::new(&logprobs)?.top(self.width + self.transcript.end_tokens.len());
+        let best =
+            Scores::new(&logprobs)?.top(self.beam_width + self.output_processor.end_tokens.len());
         Ok(best
             .into_iter()
             .map(|(token, logprob)| (token, beam.logprob + logprob))
@@ -80,48 +80,45 @@ impl BeamSearch {
         logprob / (length as f32).powf(self.length_penalty)
     }
 
-    /// The score that `beam` is taken to be able to reach.
-    fn best_hope(&self, beam: &Beam, batcher: &Batcher) -> f32 {
+    /// The best score that `beam` is assumed to be able to reach, under the early stopping rule.
+    fn best_attainable_score(&self, beam: &Beam, scheduler: &Scheduler) -> f32 {
         let length = beam.tokens.len();
         match self.early_stopping {
             EarlyStopping::AtOnce => f32::NEG_INFINITY,
             EarlyStopping::Never if self.length_penalty > 0.0 => self.score(
                 beam.logprob,
                 self.max_tokens
-                    .min(length + 1 + batcher.room(beam.sequence)),
+                    .min(length + 1 + scheduler.remaining_tokens(beam.sequence)),
             ),
             _ => self.score(beam.logprob, length),
         }
     }
 
     /// Replaces the beams by their best extensions, or by none if the search is over.
-    fn extend(&mut self, batcher: &mut Batcher) {
+    fn extend(&mut self, scheduler: &mut Scheduler) {
         let parents = std::mem::take(&mut self.beams);
         let length = parents[0].tokens.len() + 1;
-        let is_last = length == self.max_tokens || batcher.room(parents[0].sequence) == 0;
+        let is_last =
+            length == self.max_tokens || scheduler.remaining_tokens(parents[0].sequence) == 0;
         let mut candidates = Vec::new();
         for parent in &parents {
-            candidates.extend(
-                parent
-                    .extensions
-                    .iter()
-                    .flatten()
-                    .map(|&(token, logprob)| (parent, token, logprob)),
-            );
+            for &(token, logprob) in parent.extensions.iter().flatten() {
+                candidates.push((parent, token, logprob));
+            }
         }
-        candidates.sort_by(|a, b| b.2.total_cmp(&a.2));
+        candidates.sort_by(|(.., a), (.., b)| b.total_cmp(a));
 
         for (rank, (parent, token, logprob)) in candidates.into_iter().enumerate() {
             let tokens = || [&parent.tokens[..], &[token]].concat();
-            let ends = is_last || self.transcript.end_tokens.contains(&token);
-            if ends && rank < self.width {
+            let ends = is_last || self.output_processor.end_tokens.contains(&token);
+            if ends && rank < self.beam_width {
                 self.finished.push(Hypothesis {
                     tokens: tokens(),
                     score: self.score(logprob, length),
                 });
-            } else if !ends && self.beams.len() < self.width {
-                let sequence = batcher.fork(parent.sequence);
-                batcher.push(sequence, token);
+            } else if !ends && self.beams.len() < self.beam_width {
+                let sequence = scheduler.fork(parent.sequence);
+                scheduler.push(sequence, token);
                 self.beams.push(Beam {
                     sequence,
                     tokens: tokens(),
@@ -130,29 +127,30 @@ impl BeamSearch {
                 });
             }
         }
-        for parent in parents.iter() {
-            batcher.remove(parent.sequence);
+        for parent in &parents {
+            scheduler.remove(parent.sequence);
         }
         self.finished.sort_by(|a, b| b.score.total_cmp(&a.score));
-        self.finished.truncate(self.width);
+        self.finished.truncate(self.beam_width);
 
-        if let (Some(best), Some(worst)) = (self.beams.first(), self.finished.get(self.width - 1))
-            && self.best_hope(best, batcher) <= worst.score
+        if let (Some(best), Some(worst)) =
+            (self.beams.first(), self.finished.get(self.beam_width - 1))
+            && self.best_attainable_score(best, scheduler) <= worst.score
         {
             for beam in self.beams.drain(..) {
-                batcher.remove(beam.sequence);
+                scheduler.remove(beam.sequence);
             }
         }
     }
 
     fn chunk(&self, output: usize, tokens: &[u32]) -> Result<Chunk, Error> {
-        let mut transcript = self.transcript.clone();
+        let mut output_processor = self.output_processor.clone();
         let mut chunk = Chunk {
             output,
             ..Chunk::default()
         };
         for (length, &token) in (1..).zip(tokens) {
-            transcript.push(
+            output_processor.push(
                 token,
                 (length == tokens.len()).then_some(Finish::Length),
                 &mut chunk,
@@ -180,14 +178,14 @@ impl Strategy for BeamSearch {
         &mut self,
         sequence: SequenceId,
         logits: &[f32],
-        batcher: &mut Batcher,
+        scheduler: &mut Scheduler,
         chunks: &mut VecDeque<Chunk>,
     ) -> Result<(), Error> {
-        let place = self.beams.iter().position(|beam| beam.sequence == sequence);
-        let place = place.expect("only its own sequences are advanced");
-        self.beams[place].extensions = Some(self.extensions(&self.beams[place], logits)?);
+        let index = self.beams.iter().position(|beam| beam.sequence == sequence);
+        let index = index.expect("only its own sequences are advanced");
+        self.beams[index].extensions = Some(self.extensions(&self.beams[index], logits)?);
         if self.beams.iter().all(|beam| beam.extensions.is_some()) {
-            self.extend(batcher);
+            self.extend(scheduler);
         }
         if self.beams.is_empty() {
             for (output, hypothesis) in self.finished.iter().take(self.outputs).enumerate() {

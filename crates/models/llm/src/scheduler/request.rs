@@ -1,29 +1,31 @@
-//! What the batcher remembers of a request, in order to share steps and pages between requests.
+//! What the scheduler remembers of a request, in order to share steps and pages fairly.
 
 use std::collections::BTreeMap;
 
 use super::{MAX_SEQUENCES, SequenceId};
 
-/// The oldest request is protected from preemption once it has been left out of this many steps,
-/// until it has had as many tokens. The tokens have to repay the prefill that a preemption may
+/// Once the oldest request has been left out of this many steps, it is protected from preemption
+/// until it has generated as many tokens. Those tokens amortize the prefill that a preemption may
 /// cost.
 const TIME_SLICE: usize = 64;
 
-/// Names a request. Older ones are smaller.
+/// Names a request. Older requests have smaller keys.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct RequestKey(pub u64);
 
 /// The sequences of each request, the oldest first.
-pub(super) type Members = BTreeMap<RequestKey, Vec<SequenceId>>;
+pub(super) type SequencesByRequest = BTreeMap<RequestKey, Vec<SequenceId>>;
 
 pub(super) struct Request {
-    /// When it last had its turn, or else when it arrived.
+    /// The time of its last round-robin prefill, or else of its arrival.
     pub last_prefill: u64,
+    /// The time of its last decode slot, or else of its arrival.
     pub last_decode: u64,
     /// The most of its sequences that one step decodes. At least 1.
     pub max_decodes: usize,
     /// The steps that left it out since its last token.
     missed_steps: usize,
+    /// How many more tokens it generates before its protection ends.
     protected_tokens: usize,
 }
 

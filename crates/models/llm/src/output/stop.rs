@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct StopFilter {
-    /// None is empty.
+    /// The stop strings, none of which is empty.
     stops: Arc<[String]>,
     held: String,
 }
@@ -25,17 +25,17 @@ impl StopFilter {
             text.truncate(start);
             return (text, true);
         }
-        let could_start = |&place: &usize| {
+        let could_start = |&offset: &usize| {
             self.stops
                 .iter()
-                .any(|stop| stop.starts_with(&text[place..]))
+                .any(|stop| stop.starts_with(&text[offset..]))
         };
-        if let Some(place) = text
+        if let Some(offset) = text
             .char_indices()
-            .map(|(place, _)| place)
+            .map(|(offset, _)| offset)
             .find(could_start)
         {
-            self.held = text.split_off(place);
+            self.held = text.split_off(offset);
         }
         (text, false)
     }

@@ -1,29 +1,31 @@
-//! The requests that share a batcher. A step advances all of them, and each keeps its chunks until
-//! they are fetched.
+//! The table of running requests. A step of the scheduler advances all of them: each row of logits
+//! goes to the strategy that owns its sequence, and the chunks that result wait here until the
+//! request is polled.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use crate::batch::{Batcher, SequenceId};
-use crate::strategy::Strategy;
+use crate::sampling::Strategy;
+use crate::scheduler::{Scheduler, SequenceId};
 use crate::{Chunk, Error};
 
-/// How long sampling may take for one request in one step. The mask of a hard schema takes over 10
-/// ms for each output, and everyone waits for it, so such a request gets fewer decode slots.
+/// How long sampling may take for one request in one step. The token mask of a hard schema takes
+/// over 10 ms for each output, and all requests wait for it, so such a request gets fewer decode
+/// slots.
 const SAMPLING_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RequestId(u64);
 
-pub struct Scheduler {
-    pub batcher: Batcher,
+pub struct RequestTable {
+    pub scheduler: Scheduler,
     requests: HashMap<RequestId, Request>,
-    /// Has exactly the sequences of the batcher.
+    /// The owner of each sequence in the scheduler.
     owners: HashMap<SequenceId, Owner>,
     submitted: u64,
     steps: u64,
-    /// Found set only after a panic, when logits may have been lost and waiting for them would
-    /// never end.
+    /// Set during a step, so a caller finds it set only after a panic. Logits may then have been
+    /// lost, and waiting for them would never end.
     is_mid_step: bool,
 }
 
@@ -33,6 +35,7 @@ pub struct Submission {
     pub strategy: Box<dyn Strategy>,
 }
 
+/// The request that a sequence belongs to, and the index of its prompt there.
 #[derive(Clone, Copy)]
 struct Owner {
     request: RequestId,
@@ -40,34 +43,34 @@ struct Owner {
 }
 
 struct Request {
-    /// Those of the prompts that are not done, by their index. Empty once the request has ended or
-    /// failed.
+    /// The strategy of each unfinished prompt, by the prompt's index. Empty once the request has
+    /// ended or failed.
     strategies: BTreeMap<usize, Box<dyn Strategy>>,
     outputs_per_prompt: usize,
     chunks: VecDeque<Chunk>,
     failure: Option<Error>,
-    /// How many steps had been taken when it was last asked about.
+    /// How many steps had run when the request was last polled.
     steps_seen: u64,
 }
 
 /// What a request has spent on sampling in one step.
 #[derive(Default)]
-struct Sampling {
+struct SamplingCost {
     time: Duration,
     sequences: u32,
 }
 
-/// What has come of a request since it was last asked about.
+/// What a request has produced since it was last polled.
 pub struct Progress {
     pub chunks: VecDeque<Chunk>,
     /// Set if nothing follows the chunks. The request has then been removed.
     pub end: Option<Result<(), Error>>,
 }
 
-impl Scheduler {
-    pub fn new(batcher: Batcher) -> Self {
+impl RequestTable {
+    pub fn new(scheduler: Scheduler) -> Self {
         Self {
-            batcher,
+            scheduler,
             requests: HashMap::new(),
             owners: HashMap::new(),
             submitted: 0,
@@ -76,24 +79,23 @@ impl Scheduler {
         }
     }
 
-    /// The request stays until it is removed, or until a poll has told its end.
+    /// Adds a request. It stays until it is removed, or until a poll has reported its end.
     pub fn submit(
         &mut self,
         prompts: Vec<Submission>,
         outputs_per_prompt: usize,
     ) -> Result<RequestId, Error> {
         let tokens: Vec<_> = prompts.iter().map(|prompt| &prompt.tokens[..]).collect();
-        let sequences = self.batcher.add_request(&tokens)?;
+        let sequences = self.scheduler.add_request(&tokens)?;
         let id = RequestId(self.submitted);
         self.submitted += 1;
         let mut strategies = BTreeMap::new();
-        for (prompt, (Submission { mut strategy, .. }, sequence)) in
-            prompts.into_iter().zip(sequences).enumerate()
-        {
-            strategy.start(sequence);
+        for (prompt, submission) in prompts.into_iter().enumerate() {
+            let mut strategy = submission.strategy;
+            strategy.start(sequences[prompt]);
             strategies.insert(prompt, strategy);
             self.owners.insert(
-                sequence,
+                sequences[prompt],
                 Owner {
                     request: id,
                     prompt,
@@ -111,9 +113,10 @@ impl Scheduler {
         Ok(id)
     }
 
-    /// Takes a step unless there is already something to tell, or another caller has taken one
-    /// since this one last asked. Otherwise whoever waits for the lock would wait a step for each
-    /// caller ahead that has no tokens yet.
+    /// Takes the new chunks of a request. Runs a step first, unless there is something to report or
+    /// another caller has run a step since this request was last polled. Without that exception, a
+    /// caller that waits for the lock would wait one step for each caller ahead of it that has no
+    /// tokens yet.
     pub fn poll(&mut self, id: RequestId) -> Progress {
         let request = &self.requests[&id];
         if request.chunks.is_empty()
@@ -143,14 +146,14 @@ impl Scheduler {
         Progress { chunks, end }
     }
 
-    /// Frees its sequences.
+    /// Cancels a request and frees its sequences.
     pub fn remove(&mut self, id: RequestId) {
         self.abort(id, Error::Cancelled);
         self.requests.remove(&id);
     }
 
     fn step(&mut self) {
-        let results = match self.batcher.step() {
+        let results = match self.scheduler.step() {
             Ok(results) => results,
             Err(error) => {
                 for id in self.requests.keys().copied().collect::<Vec<_>>() {
@@ -159,7 +162,7 @@ impl Scheduler {
                 return;
             }
         };
-        let mut spent = HashMap::<RequestId, Sampling>::new();
+        let mut spent = HashMap::<RequestId, SamplingCost>::new();
         for (sequence, logits) in results {
             // Its request may have failed on another sequence of this step.
             let Some(&owner) = self.owners.get(&sequence) else {
@@ -167,22 +170,20 @@ impl Scheduler {
             };
             let start = Instant::now();
             let outputs = self.advance(owner, sequence, &logits);
-            let sampling = spent.entry(owner.request).or_default();
-            sampling.time += start.elapsed();
-            sampling.sequences += outputs.max(1) as u32;
+            let cost = spent.entry(owner.request).or_default();
+            cost.time += start.elapsed();
+            cost.sequences += outputs.max(1) as u32;
         }
-        for (id, Sampling { time, sequences }) in spent {
+        for (id, SamplingCost { time, sequences }) in spent {
             let strategy = self.requests[&id].strategies.values().next();
             if let Some(sequence) = strategy.and_then(|strategy| strategy.sequences().pop()) {
-                self.batcher.limit_decodes(
-                    sequence,
-                    SAMPLING_TIME.div_duration_f64(time / sequences) as usize,
-                );
+                let affordable = SAMPLING_TIME.div_duration_f64(time / sequences) as usize;
+                self.scheduler.set_max_decodes(sequence, affordable);
             }
         }
     }
 
-    /// Gives the number of new chunks.
+    /// Hands the logits of `sequence` to its strategy. Returns the number of new chunks.
     fn advance(&mut self, owner: Owner, sequence: SequenceId, logits: &[f32]) -> usize {
         let request = self
             .requests
@@ -191,12 +192,12 @@ impl Scheduler {
         let strategy = request
             .strategies
             .get_mut(&owner.prompt)
-            .expect("so does a strategy");
+            .expect("a strategy lasts as long as its sequences");
         for sequence in strategy.sequences() {
             self.owners.remove(&sequence);
         }
         let earlier = request.chunks.len();
-        let outcome = strategy.advance(sequence, logits, &mut self.batcher, &mut request.chunks);
+        let outcome = strategy.advance(sequence, logits, &mut self.scheduler, &mut request.chunks);
         for chunk in request.chunks.range_mut(earlier..) {
             chunk.output += owner.prompt * request.outputs_per_prompt;
         }
@@ -212,22 +213,20 @@ impl Scheduler {
         new_chunks
     }
 
-    /// Does nothing to a request that has ended.
+    /// Ends a request with `error`, unless it has ended already.
     fn abort(&mut self, id: RequestId, error: Error) {
-        let Some(request) = self
-            .requests
-            .get_mut(&id)
-            .filter(|request| !request.strategies.is_empty())
-        else {
+        let Some(request) = self.requests.get_mut(&id) else {
             return;
         };
+        if request.strategies.is_empty() {
+            return;
+        }
         request.failure = Some(error);
-        for sequence in std::mem::take(&mut request.strategies)
-            .values()
-            .flat_map(|strategy| strategy.sequences())
-        {
-            self.owners.remove(&sequence);
-            self.batcher.remove(sequence);
+        for strategy in std::mem::take(&mut request.strategies).into_values() {
+            for sequence in strategy.sequences() {
+                self.owners.remove(&sequence);
+                self.scheduler.remove(sequence);
+            }
         }
     }
 }
