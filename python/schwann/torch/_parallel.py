@@ -2,17 +2,14 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from schwann._native import Error, load
+from schwann._native import Error, reopen, split_rows
 from schwann.torch._segment import Segment
-from schwann.torch._trace import Traced
+from schwann.torch._trace import LARGEST_SIZE, Traced
 
 
 class DataParallel(torch.nn.Module):
@@ -36,13 +33,19 @@ class DataParallel(torch.nn.Module):
         if module._updated:
             raise Error("the module changes its buffers or inputs, so it cannot have replicas; trace it after `eval()`")
         cores = list(range(torch.get_num_threads()) if device_ids is None else device_ids)
-        self.dim, self._replicas, self._fills = dim, len(cores), set_dynamic_batching
+        self.dim = dim
+        self._replicas = len(cores)
+        self._pads = set_dynamic_batching
         self._module = replicated(module, cores)
+        self._segments = segments_of(self._module)
         sizes = [sizes[dim] for kind, sizes in module._signature.expected.values() if self._is_split(kind, len(sizes))]
         if not sizes:
             raise Error(f"no input of the module has an axis {dim}")
         self._fixed = int(sizes[0]) if sizes[0].is_Integer else None
-        self._most = module._signature.ranges.get(sizes[0])
+        if self._fixed:
+            self._allowed = range(self._fixed, self._fixed + 1)
+        else:
+            self._allowed = module._signature.ranges.get(sizes[0]) or range(LARGEST_SIZE + 1)
 
     def _is_split(self, kind: object, rank: int) -> bool:
         return isinstance(kind, torch.dtype) and -rank <= self.dim < rank
@@ -54,25 +57,27 @@ class DataParallel(torch.nn.Module):
         if len(counts) != 1 or 0 in counts:
             raise Error(f"the inputs must have one number of rows along axis {self.dim}, above 0, not {sorted(counts)}")
         [count] = counts
-        share = self._fixed or min(-(-count // self._replicas), self._most[-1] if self._most else count)
-        if self._fixed and not self._fills and count != share * self._replicas:
-            raise Error(f"without dynamic batching, it takes {share} rows for each of {self._replicas} replicas")
+        if self._fixed and not self._pads and count != self._fixed * self._replicas:
+            raise Error(f"without dynamic batching, it takes {self._fixed} rows for each of {self._replicas} replicas")
 
-        def run(start: int) -> list[Any]:
-            rows = min(share, count - start)
+        def run(start: int, rows: int) -> list[Any]:
             own = [
-                self._rows(leaf, start, rows) if splits else leaf for leaf, splits in zip(leaves, is_split, strict=True)
+                self._slice(leaf, start, rows) if splits else leaf for leaf, splits in zip(leaves, is_split, strict=True)
             ]
             return [self._cropped(result, rows) for result in self._module._run(own)]
 
-        with ThreadPoolExecutor(self._replicas) as threads:
-            shares = list(threads.map(run, range(0, count, share)))
+        least, most = self._allowed[0], self._allowed[-1]
+        if self._segments:
+            results = split_rows(self._segments[0].model, count, least, most, run)
+        else:
+            # All of the module stays in PyTorch, so it has no replicas.
+            results = [run(start, min(most, count - start)) for start in range(0, count, most)]
         return pytree.tree_unflatten(
-            [self._joined(parts) for parts in zip(*shares, strict=True)], self._module._structure
+            [self._concatenated(parts) for parts in zip(*results, strict=True)], self._module._structure
         )
 
-    def _rows(self, tensor: torch.Tensor, start: int, rows: int) -> torch.Tensor:
-        """A short last share is filled with its last row, which is sure to be a valid input."""
+    def _slice(self, tensor: torch.Tensor, start: int, rows: int) -> torch.Tensor:
+        """A short last part is padded with its last row, which is sure to be a valid input."""
         if self._fixed in (None, rows):
             return tensor.narrow(self.dim, start, rows)
         return tensor.index_select(self.dim, start + torch.arange(self._fixed).clamp(max=rows - 1))
@@ -84,19 +89,20 @@ class DataParallel(torch.nn.Module):
             raise Error(f"a result has no row for each input; pass a multiple of {self._fixed} rows")
         return result.narrow(self.dim, 0, rows)
 
-    def _joined(self, parts: Sequence[Any]) -> Any:
+    def _concatenated(self, parts: Sequence[Any]) -> Any:
         if not isinstance(parts[0], torch.Tensor):
             return parts[0]
         return torch.cat(list(parts), self.dim) if parts[0].ndim else torch.stack(list(parts))
 
 
+def segments_of(module: Traced) -> list[Segment]:
+    return [segment for segment in module.modules() if isinstance(segment, Segment)]
+
+
 def replicated(module: Traced, cores: list[int]) -> Traced:
-    """The module with its compiled parts opened again. The files stay mapped after they are removed."""
+    """A copy of the module whose compiled parts have a replica on each of the `cores`, and share its weights."""
     copies = {id(module._signature): module._signature, id(module._structure): module._structure}
-    with TemporaryDirectory() as folder:
-        for segment in [segment for segment in module.modules() if isinstance(segment, Segment)]:
-            file = Path(folder, f"{len(copies)}.schwann")
-            segment.model.save(file)
-            model = load(file, cores=cores, replicas=len(cores), **segment.options)
-            copies[id(segment)] = Segment(model, segment.ports, segment.options)
+    for segment in segments_of(module):
+        model = reopen(segment.model, cores=cores, replicas=len(cores), **segment.options)
+        copies[id(segment)] = Segment(model, segment.ports, segment.options)
     return copy.deepcopy(module, copies)

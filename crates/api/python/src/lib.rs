@@ -5,6 +5,7 @@
 
 mod arguments;
 mod arrays;
+mod data_parallel;
 mod dlpack;
 mod error;
 mod frameworks;
@@ -117,6 +118,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<training::Trainer>()?;
     module.add_function(wrap_pyfunction!(compile, module)?)?;
     module.add_function(wrap_pyfunction!(load, module)?)?;
+    module.add_function(wrap_pyfunction!(data_parallel::reopen, module)?)?;
+    module.add_function(wrap_pyfunction!(data_parallel::split_rows, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::compile_program, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::aten_operators, module)?)?;
     module.add_function(wrap_pyfunction!(frameworks::aten_obstacles, module)?)?;

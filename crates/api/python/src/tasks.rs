@@ -1,4 +1,4 @@
-//! Gives a model any number of texts or images, a portion at a time, so that Ctrl-C is noticed
+//! Gives a model any number of texts or images, a chunk at a time, so that Ctrl-C is noticed
 //! between them.
 
 use std::cmp::Reverse;
@@ -12,10 +12,10 @@ use schwann::{ErrorKind, Input, Model};
 use crate::error::{failure, from_facade, unsuitable, without_gil};
 use crate::inputs::Item;
 
-/// The characters in the first portion, which make about one batch.
-const FIRST_PORTION: usize = 8 << 10;
-/// A portion that takes less is followed by one of twice the size.
-const BRIEF: Duration = Duration::from_millis(250);
+/// The characters in the first chunk, which make about one batch.
+const FIRST_CHUNK: usize = 8 << 10;
+/// A chunk that takes less is followed by one twice as large.
+const MIN_CHUNK_TIME: Duration = Duration::from_millis(250);
 
 pyo3::create_exception!(
     schwann,
@@ -30,7 +30,7 @@ pub struct Answer<T> {
     pub is_truncated: bool,
 }
 
-/// The argument `truncate`.
+/// Reads the argument `truncate`.
 pub fn truncates(value: Option<&Bound<PyAny>>) -> PyResult<bool> {
     value.map_or(Ok(true), |value| {
         value
@@ -57,8 +57,8 @@ pub fn warn_of_truncation<T>(py: Python, answers: Vec<Answer<T>>) -> PyResult<Ve
     Ok(answers.into_iter().map(|answer| answer.value).collect())
 }
 
-/// What `task` gives for each of `values`, in their order. `convert` is given a name for errors,
-/// and a value.
+/// What `task` gives for each of `values`, in their order. `convert` makes an item of a value, and
+/// is told what to call that value in an error.
 pub fn answer_all<T: Send>(
     py: Python,
     model: &Model,
@@ -72,34 +72,28 @@ pub fn answer_all<T: Send>(
     // Texts of like length share a batch.
     let mut waiting: Vec<_> = values
         .iter()
-        .map(|value| size(model, value))
+        .map(|value| cost(model, value))
         .enumerate()
         .collect();
-    waiting.sort_by_key(|&(_, size)| Reverse(size));
+    waiting.sort_by_key(|&(_, cost)| Reverse(cost));
 
     let mut rest = &waiting[..];
-    let mut budget = FIRST_PORTION;
+    let mut budget = FIRST_CHUNK;
     let mut answers = Vec::new();
     while !rest.is_empty() {
         py.check_signals()?;
-        let totals = rest.iter().scan(0, |total, (_, size)| {
-            Some(std::mem::replace(total, *total + size))
-        });
-        let count = totals.take_while(|&before| before < budget).count();
-        let indices = rest
-            .split_off(..count)
-            .expect("they were counted")
-            .iter()
-            .map(|&(index, _)| index);
-        let items = indices
-            .clone()
-            .map(|index| Ok((index, convert(&format!("input {index}"), &values[index])?)));
-        let items = items.collect::<PyResult<Vec<_>>>()?;
+        let mut items = Vec::new();
+        let mut total = 0;
+        while total < budget
+            && let Some(&(index, cost)) = rest.split_off_first()
+        {
+            items.push((index, convert(&format!("input {index}"), &values[index])?));
+            total += cost;
+        }
         let start = Instant::now();
-        answers.extend(indices.zip(without_gil(py, || {
-            answer(model, &items, truncates, &task)
-        })??));
-        if start.elapsed() < BRIEF {
+        let chunk = without_gil(py, || answer(model, &items, truncates, &task))??;
+        answers.extend(items.iter().map(|&(index, _)| index).zip(chunk));
+        if start.elapsed() < MIN_CHUNK_TIME {
             budget = budget.saturating_mul(2);
         }
     }
@@ -107,60 +101,60 @@ pub fn answer_all<T: Send>(
     Ok(answers.into_iter().map(|(_, answer)| answer).collect())
 }
 
-/// The work that a value makes, in characters.
-fn size(model: &Model, value: &Bound<PyAny>) -> usize {
+/// An estimate of the work for `value`, in characters.
+fn cost(model: &Model, value: &Bound<PyAny>) -> usize {
     /// What is not a text counts as a paragraph.
-    const OTHER: usize = 1024;
+    const NON_TEXT: usize = 1024;
     /// Longer texts are cut.
-    const MOST: usize = 2048;
+    const MAX_TEXT: usize = 2048;
     const SPECIAL_TOKENS: usize = 8;
     let text = value
         .cast::<PyString>()
         .ok()
         .filter(|_| !model.reads_images());
     text.and_then(|text| text.len().ok())
-        .map_or(OTHER, |length| length.min(MOST) + SPECIAL_TOKENS)
+        .map_or(NON_TEXT, |length| length.min(MAX_TEXT) + SPECIAL_TOKENS)
 }
 
-/// An error names the input by its index in the whole call, and by its file.
+/// Runs `task` on one chunk. An error names the input by its index in the whole call, and by its
+/// file.
 fn answer<T>(
     model: &Model,
     items: &[(usize, Item)],
     truncates: bool,
     task: impl Fn(&[Input]) -> Result<Vec<T>, schwann::Error>,
 ) -> PyResult<Vec<Answer<T>>> {
-    let blame = |(index, item): &(usize, Item), problem: String| {
+    let input_error = |(index, item): &(usize, Item), problem: String| {
         let file = item
             .path(model.reads_images())
             .map_or(String::new(), |path| format!(" (`{}`)", path.display()));
         failure(format!("input {index}{file} cannot be used: {problem}"))
     };
-    let inputs = items.iter().map(|entry| {
-        entry
-            .1
+    let mut inputs = Vec::with_capacity(items.len());
+    for entry @ (_, item) in items {
+        let input = item
             .load(model.reads_images())
-            .map_err(|problem| blame(entry, problem))
-    });
-    let inputs = inputs
-        .map(|input| Ok(input?.truncate(truncates)))
-        .collect::<PyResult<Vec<_>>>()?;
-    let answers = model.prepare_all(&inputs).and_then(|prepared| {
-        let values = task(&prepared)?.into_iter().zip(&prepared);
-        Ok(values
-            .map(|(value, input)| Answer {
-                value,
-                is_truncated: input.is_truncated(),
-            })
-            .collect())
-    });
-    answers.map_err(|error| {
-        let suspects = items
-            .iter()
-            .zip(&inputs)
-            .filter(|_| error.kind() == ErrorKind::Input);
-        let mut faults = suspects.filter_map(|(entry, input)| {
-            Some(blame(entry, model.prepare(input).err()?.to_string()))
+            .map_err(|problem| input_error(entry, problem))?;
+        inputs.push(input.truncate(truncates));
+    }
+    let prepared = model.prepare_all(&inputs).map_err(|error| {
+        // The model counts within the chunk, so the input at fault is looked for again.
+        if error.kind() == ErrorKind::Input {
+            for (entry, input) in items.iter().zip(&inputs) {
+                if let Err(problem) = model.prepare(input) {
+                    return input_error(entry, problem.to_string());
+                }
+            }
+        }
+        from_facade(error)
+    })?;
+    let values = task(&prepared).map_err(from_facade)?;
+    let answers = values
+        .into_iter()
+        .zip(&prepared)
+        .map(|(value, input)| Answer {
+            value,
+            is_truncated: input.is_truncated(),
         });
-        faults.next().unwrap_or_else(|| from_facade(error))
-    })
+    Ok(answers.collect())
 }

@@ -117,7 +117,7 @@ impl Model {
     /// A summary of the model.
     pub fn describe(&self) -> Description {
         let is_freed =
-            self.run_options.dynamic_batch && self.rows().is_some_and(|rows| rows.is_freed);
+            self.run_options.dynamic_batch && self.batch_axis().is_some_and(|axis| axis.is_freed);
         let ports = |graph: &Graph, ports: &[Port]| {
             let info = |port: &Port| {
                 let ty = graph.ty(port.value);

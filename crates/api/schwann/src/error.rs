@@ -197,7 +197,7 @@ pub(crate) enum Cause {
         "{0} for a model on one rank; leave out the tensor-parallel degree, which any artifact takes when it is loaded"
     )]
     NotWithRanks(&'static str),
-    #[error("cannot start the thread of a rank: {0}")]
+    #[error("cannot start a thread: {0}")]
     NoThread(io::Error),
     #[error(transparent)]
     Collective(crate::distributed::BenchmarkError),
@@ -292,7 +292,7 @@ pub(crate) enum Cause {
     #[error(transparent)]
     Generation(schwann_llm::Error),
     #[error(transparent)]
-    Task(crate::tasks::Problem),
+    Task(crate::tasks::TaskError),
     #[error(transparent)]
     Data(crate::data::DataError),
 

@@ -205,7 +205,7 @@ impl Model {
         })
     }
 
-    fn new(
+    pub(crate) fn new(
         mut definition: Definition,
         store: Store,
         options: &Options,
@@ -384,7 +384,10 @@ impl Model {
             .filter(|file| file.is_mapped())
     }
 
-    pub(crate) fn check_file(&self) -> Result<(), Error> {
+    /// Fails with [`ErrorKind::Overwritten`](crate::ErrorKind::Overwritten) if the model's artifact
+    /// has been overwritten in place, so that all its runs would fail. It is cheap enough for a
+    /// health check.
+    pub fn check_file(&self) -> Result<(), Error> {
         Ok(self
             .mapped_file()
             .map_or(Ok(()), Watch::check)

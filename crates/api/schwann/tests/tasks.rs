@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
-use schwann::{ErrorKind, Input, Model, Options, Samples, Task};
+use schwann::{ErrorKind, Input, Model, Options, PredictionKind, Samples, Task};
 
 const TEXTS: [&str; 3] = ["the cat", "a cat on the mat, in the sun.", ""];
 
@@ -156,4 +156,78 @@ fn samples_of_texts_measure_the_error_of_the_embedding() {
         worst > 0.0 && (measured / f64::from(worst) - 1.0).abs() < 1e-3,
         "{measured} {worst}"
     );
+}
+
+#[test]
+fn submitted_and_streamed_inputs_give_the_bits_of_a_blocking_call() {
+    let model = open("bert");
+    let texts: Vec<_> = (0..600).map(|index| "a cat ".repeat(index % 7)).collect();
+    let expected = model.embed(&texts).unwrap().to_vec::<f32>().unwrap();
+
+    let submitted: Vec<_> = texts
+        .chunks(50)
+        .map(|request| {
+            model
+                .submit_inputs(PredictionKind::Embedding, request)
+                .unwrap()
+        })
+        .collect();
+    let predictions = submitted
+        .into_iter()
+        .flat_map(|pending| pending.wait().unwrap());
+    assert_eq!(
+        predictions.flat_map(|one| one.values).collect::<Vec<_>>(),
+        expected
+    );
+
+    let inputs = texts
+        .into_iter()
+        .map(|text| Ok(Input::from(text)))
+        .enumerate();
+    let stream = model
+        .predict_stream(PredictionKind::Embedding, inputs)
+        .unwrap();
+    let mut streamed = Vec::new();
+    for (count, (tag, prediction)) in stream.flat_map(Result::unwrap).enumerate() {
+        assert_eq!(tag, count);
+        streamed.extend(prediction.unwrap().values);
+    }
+    assert_eq!(streamed, expected);
+}
+
+#[test]
+fn a_bad_input_of_a_stream_fails_alone() {
+    let model = open("bert-reranker");
+    let inputs = [
+        Input::pair("cat", "a cat"),
+        "no pair".into(),
+        Input::pair("cat", "a mat"),
+    ];
+    let stream = model.predict_stream(
+        PredictionKind::Relevance,
+        inputs.into_iter().map(|input| ((), Ok(input))),
+    );
+    let outcomes = stream.unwrap().flat_map(Result::unwrap);
+    assert_eq!(
+        outcomes
+            .map(|((), outcome)| outcome.is_ok())
+            .collect::<Vec<_>>(),
+        [true, false, true]
+    );
+}
+
+#[test]
+fn threads_that_call_at_once_get_their_own_answers() {
+    let model = open("bert");
+    let expected = TEXTS.map(|text| model.embed([text]).unwrap());
+    std::thread::scope(|scope| {
+        for (text, expected) in TEXTS.into_iter().zip(&expected) {
+            let model = &model;
+            scope.spawn(move || {
+                for _ in 0..20 {
+                    assert_eq!(&model.embed([text]).unwrap(), expected);
+                }
+            });
+        }
+    });
 }

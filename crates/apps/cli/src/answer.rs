@@ -14,12 +14,12 @@ pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<O
     let prompt_tokens = stream.prompt_tokens();
     let mut text = String::new();
     let mut tokens = 0;
-    let mut reading = None;
+    let mut prefill_time = None;
     let mut finish = None;
     for chunk in stream {
         let chunk = chunk.inspect_err(|_| end_line(&text))?;
-        reading.get_or_insert_with(|| start.elapsed());
-        tokens = tokens + chunk.token_ids.len();
+        prefill_time.get_or_insert_with(|| start.elapsed());
+        tokens += chunk.token_ids.len();
         finish = chunk.finish;
         let piece = show(&chunk);
         if !terminal::print_prose(&piece)? {
@@ -27,12 +27,12 @@ pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<O
         }
         text += &piece;
     }
-    let reading = reading.unwrap_or_default();
-    let all = start.elapsed();
+    let prefill_time = prefill_time.unwrap_or_default();
+    let total_time = start.elapsed();
     terminal::print_prose("\n")?;
-    // The first token comes of reading the prompt.
-    let writing = if tokens > 1 {
-        format!(" at {}", speed(tokens - 1, all - reading))
+    // The first token comes from the prefill.
+    let decode_speed = if tokens > 1 {
+        format!(" at {}", speed(tokens - 1, total_time - prefill_time))
     } else {
         String::new()
     };
@@ -41,16 +41,18 @@ pub fn print(stream: Stream, mut show: impl FnMut(&Chunk) -> String) -> Result<O
     } else {
         ""
     };
-    let read = format!(
+    let prefill = format!(
         "{} at {}",
         table::count(prompt_tokens, "token"),
-        speed(prompt_tokens, reading)
+        speed(prompt_tokens, prefill_time)
     );
-    terminal::note(&format!("Read {read}, wrote {tokens}{writing}{limit}"));
+    terminal::note(&format!(
+        "Read {prefill}, wrote {tokens}{decode_speed}{limit}"
+    ));
     Ok(Some(text))
 }
 
-/// So that an error starts a line of its own.
+/// Ends the line of `text`, so that an error starts a line of its own.
 fn end_line(text: &str) {
     if !text.is_empty() {
         terminal::note("");

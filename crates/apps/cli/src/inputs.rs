@@ -92,7 +92,7 @@ impl Inputs {
         }
     }
 
-    /// The size of the first axis that any has.
+    /// The batch size: the size of the first axis of the first input that has one.
     pub fn batch(&self) -> usize {
         self.named()
             .find_map(|(_, tensor)| tensor.shape().first().copied())
@@ -100,7 +100,7 @@ impl Inputs {
             .max(1)
     }
 
-    /// These rows of each input that has a batch of them, which start over after the last.
+    /// The inputs with only these `rows` of the batch. Row numbers wrap around after the last.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
         let batch = self.batch();
         let mut tensors = self.tensors.clone();
@@ -113,13 +113,13 @@ impl Inputs {
             .iter_mut()
             .filter(|(_, tensor)| tensor.shape().first() == Some(&batch))
         {
-            let width = tensor.as_bytes().len() / batch;
+            let row_bytes = tensor.as_bytes().len() / batch;
             let mut bytes = Vec::new();
             bytes
-                .try_reserve_exact(width.saturating_mul(rows.len()))
+                .try_reserve_exact(row_bytes.saturating_mul(rows.len()))
                 .context("the batch is too large")?;
             for row in rows.clone() {
-                bytes.extend_from_slice(&tensor.as_bytes()[row % batch * width..][..width]);
+                bytes.extend_from_slice(&tensor.as_bytes()[row % batch * row_bytes..][..row_bytes]);
             }
             *tensor = Tensor::from_bytes(
                 tensor.dtype(),
@@ -137,7 +137,7 @@ impl Inputs {
     }
 
     pub fn report(&self) -> InputReport<'_> {
-        let inputs = self.named().map(|(name, tensor)| Input {
+        let inputs = self.named().map(|(name, tensor)| InputSummary {
             name,
             dtype: tensor.dtype().name(),
             shape: tensor.shape(),
@@ -152,12 +152,12 @@ impl Inputs {
 /// What a measurement ran on.
 #[derive(Serialize)]
 pub struct InputReport<'a> {
-    inputs: Vec<Input<'a>>,
+    inputs: Vec<InputSummary<'a>>,
     sample_inputs: bool,
 }
 
 #[derive(Serialize)]
-struct Input<'a> {
+struct InputSummary<'a> {
     name: &'a str,
     dtype: &'a str,
     shape: &'a [usize],

@@ -22,7 +22,6 @@ mod task;
 mod terminal;
 mod top;
 mod training;
-mod values;
 
 use std::ffi::OsString;
 use std::fmt;

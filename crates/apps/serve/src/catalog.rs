@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use schwann::{LLM, Model, Task};
 
 use crate::Failure;
-use crate::batching::Batched;
+use crate::batching::BatchedModel;
 use crate::budget::Budgets;
 use crate::metrics::{Metrics, ModelMetrics};
 
@@ -39,7 +39,7 @@ pub struct Served {
 
 pub enum Worker {
     Language(Box<LLM>),
-    Batched(Box<Batched>),
+    Batched(Box<BatchedModel>),
 }
 
 /// A request's place among those of a model, until it is dropped.
@@ -60,9 +60,9 @@ impl Catalog {
             let metrics = metrics.of_model(&names[0]);
             let worker = match engine {
                 Engine::Language(llm) => Worker::Language(llm),
-                Engine::Plain(model) => {
-                    Worker::Batched(Batched::new(model.into(), budgets.clone(), &metrics).into())
-                }
+                Engine::Plain(model) => Worker::Batched(
+                    BatchedModel::new(model.into(), budgets.clone(), &metrics).into(),
+                ),
             };
             Arc::new(Served {
                 names,
@@ -147,14 +147,13 @@ impl Ticket {
 impl Served {
     /// Fails if its artifact has been overwritten.
     pub fn check(&self) -> Result<(), Failure> {
-        let model = match &self.worker {
-            Worker::Language(llm) => schwann::internal::model_of(llm),
-            Worker::Batched(batched) => &batched.model,
-        };
-        Ok(schwann::internal::check_file(model)?)
+        Ok(match &self.worker {
+            Worker::Language(llm) => llm.check_file(),
+            Worker::Batched(batched) => batched.model.check_file(),
+        }?)
     }
 
-    pub fn batched(&self) -> Result<&Batched, Failure> {
+    pub fn batched(&self) -> Result<&BatchedModel, Failure> {
         match &self.worker {
             Worker::Batched(batched) => Ok(batched),
             Worker::Language(_) => Err(Failure::invalid(

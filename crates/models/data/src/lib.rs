@@ -1,27 +1,27 @@
 //! A model's inputs: reads texts, images and NumPy's arrays from files, and turns texts into tokens
 //! and images into pixels as the model was trained to see them.
+//!
+//! The feature `text` adds the tokenizer, and `images` the decoders of image files.
 #![forbid(unsafe_code)]
 
 pub mod documents;
 pub mod npy;
 pub mod npz;
 mod numpy_error;
-mod picture;
-mod pieces;
-mod resample;
+mod rgb_image;
 pub mod task_config;
-#[cfg(test)]
-mod tests;
-mod text;
+#[cfg(feature = "text")]
+mod tokenizer;
 
 pub use numpy_error::NumpyError;
-pub use picture::Picture;
-pub use text::{Tokenizer, Tokens};
+pub use rgb_image::RgbImage;
+#[cfg(feature = "text")]
+pub use tokenizer::{TokenizedText, Tokenizer};
 
 /// Why an input, or a tokenizer, cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The `tokenizer.json` makes no sense.
+    /// The `tokenizer.json` cannot be parsed.
     #[error("the model's tokenizer is damaged ({0}); download it again")]
     Tokenizer(String),
     /// The length limit leaves no room for text.
@@ -31,7 +31,7 @@ pub enum Error {
     NoRoom {
         /// The limit.
         length: usize,
-        /// The least that would do.
+        /// The lowest limit that leaves room for one token.
         least: usize,
     },
     /// A text is over the length limit, and may not be cut.
@@ -52,19 +52,22 @@ pub enum Error {
     #[error("the image is damaged or cut short: {0}")]
     Damaged(String),
     /// An image has no pixels, or too many.
-    #[error("the image has {width}x{height} pixels, but must have from 1 to {} million", picture::MAX_PIXELS / 1_000_000)]
+    #[error(
+        "the image has {width}x{height} pixels, but must have from 1 to {} million",
+        rgb_image::MAX_PIXELS / 1_000_000
+    )]
     Size {
-        /// Its width.
+        /// The width in pixels.
         width: usize,
-        /// Its height.
+        /// The height in pixels.
         height: usize,
     },
     /// Raw pixels do not fill their size.
     #[error("an RGB image of {width}x{height} pixels has {} bytes, not {found}", 3 * width * height)]
     Length {
-        /// Its width.
+        /// The width in pixels.
         width: usize,
-        /// Its height.
+        /// The height in pixels.
         height: usize,
         /// The bytes that were given.
         found: usize,

@@ -24,9 +24,11 @@ pub use numpy::{read_npy, read_npz, write_npy, write_npy_header, write_npz};
 use schwann_data::NumpyError;
 use schwann_data::documents::DocumentError;
 pub use schwann_data::documents::{Encoding, Format, Origin, ReadOptions, Source, excerpt};
+pub use schwann_os::write_atomically;
 
 use crate::Error;
 use crate::error::Cause;
+pub use crate::tasks::image_size;
 
 /// Why a data file cannot be read.
 #[derive(Debug, thiserror::Error)]

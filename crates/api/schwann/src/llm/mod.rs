@@ -39,6 +39,11 @@ pub struct LLM {
 }
 
 impl LLM {
+    /// Fails if the model's artifact has been overwritten in place, as [`Model::check_file`] does.
+    pub fn check_file(&self) -> Result<(), Error> {
+        self.model.check_file()
+    }
+
     /// Compiles a Hugging Face checkpoint folder, a GGUF file or a [hub id](crate::hub), or opens
     /// an artifact that was made of one.
     pub fn open(model: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {

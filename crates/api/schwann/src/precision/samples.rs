@@ -75,7 +75,7 @@ impl Samples {
     /// its answers.
     pub(super) fn subject<'m>(&self, model: &'m Model) -> Result<&'m Model, Error> {
         Ok(if let Source::Inputs(_) = self.source {
-            &model.answerer()?.model
+            &model.predictor()?.model
         } else {
             model
         })
@@ -106,9 +106,9 @@ impl Feed<'_> {
         let sample = match &self.samples.source {
             Source::Tensors(read) => read(index),
             Source::Inputs(read) => {
-                let answerer = self.model.answerer()?;
+                let predictor = self.model.predictor()?;
                 read(index)
-                    .and_then(|input| answerer.sample(&input).map_err(|error| error.to_string()))
+                    .and_then(|input| predictor.sample(&input).map_err(|error| error.to_string()))
             }
         };
         Ok(sample.map_err(|problem| Cause::Sample { index, problem })?)

@@ -1,22 +1,26 @@
-//! Running a model on arrays.
+//! Runs a model on tensors: at once (here), split among replicas (`rows`), or later and batched
+//! with other runs (`submission`).
 
+mod batch;
+mod pending;
 mod rows;
 mod submission;
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::queue::Queue;
 use schwann_ir::{self as ir, Datum, EvalError, List, Sizes};
 use schwann_os::Watch;
 use schwann_runtime::{Control, Lent, Limits};
 
-pub(crate) use rows::Rows;
-use submission::Joining;
-pub use submission::Pending;
+pub(crate) use pending::Completed;
+pub use pending::Pending;
+use rows::BatchAxis;
+use submission::RowBatcher;
 
 use crate::error::Cause;
 use crate::model::Variant;
+use crate::queue::Queue;
 use crate::ranks::Paging;
 use crate::signature::Signature;
 use crate::{Error, Model, Outputs, Profiler, Tensor, Value, language, value};
@@ -32,11 +36,9 @@ pub(crate) struct RunOptions {
 /// What a model needs only once it splits or joins batches.
 #[derive(Default)]
 pub(crate) struct Batching {
-    rows: OnceLock<Option<Rows>>,
-    queue: OnceLock<Arc<Queue<Joining>>>,
+    axis: OnceLock<Option<BatchAxis>>,
+    queue: OnceLock<Arc<Queue<RowBatcher>>>,
 }
-
-type Named = Vec<(String, Value)>;
 
 impl Model {
     /// Computes the outputs. Every input must be given, by name, with exactly the model's element
@@ -69,7 +71,7 @@ impl Model {
     ) -> Result<Outputs, Error> {
         let mut lent: Vec<Option<Box<dyn Lent>>> = self.outputs.iter().map(|_| None).collect();
         for (name, memory) in memory {
-            let Some(place) = self
+            let Some(index) = self
                 .outputs
                 .iter()
                 .position(|port| *port.name == *name.as_ref())
@@ -85,10 +87,10 @@ impl Model {
                 }
                 .into());
             };
-            lent[place] = Some(Box::new(memory));
+            lent[index] = Some(Box::new(memory));
         }
         let mut outputs = self.run_counted(value::from_tensors(inputs).collect(), &mut lent)?;
-        // What no single kernel made is copied.
+        // An output that no kernel wrote straight into its memory is copied there.
         for ((name, output), memory) in outputs.0.iter_mut().zip(lent) {
             let (Value::Tensor(tensor), Some(mut memory)) = (output, memory) else {
                 continue;
@@ -129,7 +131,7 @@ impl Model {
         outcome
     }
 
-    /// For a run that is asked for at `start`.
+    /// The deadline of a run that is asked for at `start`.
     fn deadline(&self, start: Instant) -> Option<Instant> {
         start.checked_add(self.run_options.timeout?)
     }
@@ -215,7 +217,7 @@ impl Model {
         let results = variant.run(&inputs, &sizes, control, paging);
         self.check_file()?;
         let results = results.map_err(|error| self.failure(&inputs, error))?;
-        for calls in times.iter() {
+        if let Some(calls) = &times {
             self.record(language::phase(self, &inputs), calls);
         }
         if self.run_options.check_nan
@@ -249,8 +251,8 @@ impl Model {
         Ok(Outputs(named.collect()))
     }
 
-    /// Runs again, step by step. So a sound run pays only for a look at its outputs, and a NaN that
-    /// the model itself discards does no harm.
+    /// Finds the step that gave NaN by running again, step by step. So a sound run pays only for a
+    /// look at its outputs, and a NaN that the model itself discards does no harm.
     fn cause_of_nan(
         &self,
         variant: &Variant,
@@ -292,9 +294,12 @@ impl Model {
                 List(input.tensor().ok()?.shape())
             ))
         });
-        let inputs = shapes
-            .reduce(|all, next| format!("{all}, {next}"))
-            .unwrap_or_else(|| "no inputs".into());
+        let shapes: Vec<_> = shapes.collect();
+        let inputs = if shapes.is_empty() {
+            "no inputs".into()
+        } else {
+            shapes.join(", ")
+        };
         Cause::Run { inputs, error }.into()
     }
 }

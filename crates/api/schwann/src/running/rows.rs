@@ -1,246 +1,254 @@
-//! Splits and joins batches along their first axis, where the graph proves that rows cannot affect
-//! each other.
+//! Data parallelism: splits the rows of a batch among replicas and pipeline stages.
+//!
+//! A run is split only if the compiler proves that rows cannot affect each other.
 
 use std::ops::{Range, RangeInclusive};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use schwann_compiler::Separation;
-use schwann_ir::{self as ir, Name};
-use schwann_runtime::{Control, Limits};
+use schwann_runtime::{Control, Limits, for_each};
 
+use super::batch::Batch;
 use crate::error::Cause;
-use crate::internal::concurrently;
 use crate::signature::Signature;
-use crate::{Error, Model, Outputs, Tensor, Value};
+use crate::{Error, Model, Outputs, Tensor, Value, value};
 
-/// Joining more would gain nothing, and keep the first caller waiting.
-const MAX_JOINED: usize = 64;
-/// A pipeline fills and drains during one part each, so it takes several for each stage to keep it
-/// busy.
-const PARTS_PER_STAGE: usize = 4;
+/// A larger batch of submissions would gain nothing, and keep the first caller waiting.
+const MAX_BATCH_ROWS: usize = 64;
+/// A pipeline fills and drains during one micro-batch each, so it takes several for each stage to
+/// keep it busy.
+const MICRO_BATCHES_PER_STAGE: usize = 4;
 
-/// What the first axis of a model allows.
-pub(crate) struct Rows {
+/// The first axis of a model whose rows are independent.
+pub(crate) struct BatchAxis {
     proof: Separation,
-    /// Those of one run.
+    /// The numbers of rows that one run takes.
     sizes: RangeInclusive<usize>,
-    /// Whether the model was exported for one size, and takes any nevertheless.
+    /// Whether the model was exported for one batch size, and takes any through `dynamic_batch`.
     pub is_freed: bool,
 }
 
-/// Named tensors that have the same number of rows, at least one.
-#[derive(Clone)]
-pub(crate) struct Batch(Vec<(Name, ir::Tensor)>);
-
-impl Rows {
+impl BatchAxis {
     fn of(model: &Model) -> Option<Self> {
         let definition = &model.definition;
         let proof = Separation::prove(&definition.graph, &definition.axis_names)?;
-        let axes = || {
-            model
-                .inputs
-                .iter()
-                .map(|port| &definition.graph.ty(port.value).shape[0])
-        };
-        let limits = axes().filter_map(|dim| Signature(definition).limit(dim.as_symbol()?));
-        let limited = limits.fold(1..=usize::MAX, |all, own| {
-            *all.start().max(own.start())..=*all.end().min(own.end())
-        });
-        let fixed = axes().find_map(|dim| dim.as_size());
-        let sizes = fixed.map_or(limited, |size| size..=size);
+        let mut fixed = None;
+        let mut limited = 1..=usize::MAX;
+        for port in &model.inputs {
+            let dim = &definition.graph.ty(port.value).shape[0];
+            fixed = fixed.or(dim.as_size());
+            if let Some(symbol) = dim.as_symbol()
+                && let Some(limit) = Signature(definition).limit(symbol)
+            {
+                limited = *limited.start().max(limit.start())..=*limited.end().min(limit.end());
+            }
+        }
         Some(Self {
             proof,
-            sizes,
+            sizes: fixed.map_or(limited, |size| size..=size),
             is_freed: fixed.is_some() && model.run_options.dynamic_batch,
         })
-    }
-
-    pub(crate) fn most_joined(&self) -> usize {
-        MAX_JOINED.max(*self.sizes.start()).min(*self.sizes.end())
     }
 }
 
 impl Model {
-    pub(crate) fn joined_rows(&self) -> usize {
-        self.rows().map_or(0, Rows::most_joined)
+    /// The most rows that [`Model::submit`] puts into one run from several submissions. It is 0 if
+    /// rows might affect each other, so that each submission runs alone.
+    pub fn max_batch_rows(&self) -> usize {
+        self.batch_axis().map_or(0, |BatchAxis { sizes, .. }| {
+            MAX_BATCH_ROWS.max(*sizes.start()).min(*sizes.end())
+        })
     }
 
-    pub(crate) fn rows(&self) -> Option<&Rows> {
-        self.batching.rows.get_or_init(|| Rows::of(self)).as_ref()
+    /// Whether running `inputs` in [slices](Tensor::slice_rows), and
+    /// [concatenating](Tensor::concat_rows) the outputs, provably gives the outputs of one run.
+    pub fn can_split_rows<'a, N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, &'a Tensor)>,
+    ) -> bool {
+        let inputs: Vec<_> = value::from_tensors(inputs).collect();
+        self.batch_of(&inputs).is_some()
     }
 
-    /// `inputs` in the model's order, if they are such as the proof speaks of. If not, a plain run
-    /// says what is wrong.
-    pub(crate) fn batch_of(&self, inputs: &[(impl AsRef<str>, Value)]) -> Option<Batch> {
-        let rows = self.rows().filter(|_| inputs.len() == self.inputs.len())?;
-        let tensors = self.inputs.iter().map(|port| {
-            match inputs.iter().find(|(name, _)| *name.as_ref() == *port.name) {
-                Some((_, Value::Tensor(tensor))) => Some((port.name.clone(), tensor.0.clone())),
-                _ => None,
+    /// Splits `rows` into parts for the idle replicas and stages, calls `run` for each part on the
+    /// model's threads, and gives the results in order. After a failure no more parts are begun.
+    ///
+    /// [`Model::run`] does this by itself where it can prove that rows are independent. This method
+    /// is for a caller that knows better, or whose rows lie along another axis; `run` then slices
+    /// the inputs and runs the model.
+    ///
+    /// Each part has one of `sizes`, except that the last is smaller where no such split exists.
+    pub fn split_rows<T: Send, E: Send>(
+        &self,
+        rows: usize,
+        sizes: RangeInclusive<usize>,
+        run: impl Fn(Range<usize>) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E> {
+        self.run_parts(self.plan_split(rows, &sizes), run)
+    }
+
+    fn plan_split(&self, rows: usize, sizes: &RangeInclusive<usize>) -> Split {
+        let placement = &self.context.placement;
+        let threads = placement.vacancies().max(1);
+        let wanted = if placement.stages() > 1 && threads > 1 {
+            threads * MICRO_BATCHES_PER_STAGE
+        } else {
+            threads
+        };
+        Split {
+            parts: parts(rows, sizes, wanted),
+            threads,
+        }
+    }
+
+    fn run_parts<T: Send, E: Send>(
+        &self,
+        split: Split,
+        run: impl Fn(Range<usize>) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E> {
+        let mut results: Vec<_> = split.parts.iter().map(|_| None).collect();
+        let has_failed = AtomicBool::new(false);
+        let _on_its_cores = self.context.placement.join();
+        let slots = results.iter_mut().zip(split.parts);
+        for_each(split.threads, slots, |(slot, part)| {
+            if !has_failed.load(Ordering::Relaxed) && slot.insert(run(part)).is_err() {
+                has_failed.store(true, Ordering::Relaxed);
             }
         });
-        let batch = Batch(tensors.collect::<Option<_>>()?);
-        let shapes: Vec<_> = batch.0.iter().map(|(_, tensor)| tensor.shape()).collect();
-        (rows.proof.covers(&shapes) && (rows.is_freed || rows.sizes.contains(&batch.rows())))
-            .then_some(batch)
+        results.into_iter().flatten().collect()
     }
 
-    /// The outputs, if `inputs` need several runs or a filled one, or if several are faster.
+    pub(crate) fn batch_axis(&self) -> Option<&BatchAxis> {
+        self.batching
+            .axis
+            .get_or_init(|| BatchAxis::of(self))
+            .as_ref()
+    }
+
+    /// `inputs` in the model's order, if the proof of independence covers them. If it does not, a
+    /// plain run says what is wrong with them.
+    pub(super) fn batch_of(&self, inputs: &[(impl AsRef<str>, Value)]) -> Option<Batch> {
+        let axis = self.batch_axis()?;
+        if inputs.len() != self.inputs.len() {
+            return None;
+        }
+        let mut batch = Batch(Vec::new());
+        for port in &self.inputs {
+            batch
+                .0
+                .push((port.name.clone(), find_tensor(inputs, &port.name)?.clone()));
+        }
+        let shapes: Vec<_> = batch.0.iter().map(|(_, tensor)| tensor.shape()).collect();
+        let is_covered =
+            axis.proof.covers(&shapes) && (axis.is_freed || axis.sizes.contains(&batch.rows()));
+        is_covered.then_some(batch)
+    }
+
+    /// The outputs, if `inputs` need several runs or a padded one, or if several runs are faster.
     pub(super) fn run_in_parts(
         &self,
         inputs: &[(impl AsRef<str>, Value)],
         limits: Limits,
     ) -> Option<Result<Outputs, Error>> {
-        let placement = &self.context.placement;
-        if placement.width() == 1 && !self.run_options.dynamic_batch {
+        if self.context.placement.width() == 1 && !self.run_options.dynamic_batch {
             return None;
         }
-        let Some(Rows {
-            sizes, is_freed, ..
-        }) = self.rows()
-        else {
-            return self.refuse_other_batch(inputs).map(Err);
+        let Some(axis) = self.batch_axis() else {
+            return self.inseparable_error(inputs).map(Err);
         };
         let batch = self.batch_of(inputs)?;
-        let least = *sizes.start();
-        let count = batch.rows();
-        let at_once = placement.vacancies().max(1);
-        let parts: Vec<Range<usize>> = if *is_freed {
-            (0..count)
-                .step_by(least)
-                .map(|start| start..count.min(start + least))
-                .collect()
-        } else {
-            let wanted = if placement.stages() > 1 && at_once > 1 {
-                at_once * PARTS_PER_STAGE
-            } else {
-                at_once
+        let least = *axis.sizes.start();
+        let split = self.plan_split(batch.rows(), &axis.sizes);
+        if split.parts.len() <= 1 && batch.rows() >= least {
+            return None;
+        }
+        let outputs = self.run_parts(split, |part| {
+            let rows = part.len();
+            let inputs = batch.slice(part).padded(least).into_values();
+            let control = Control {
+                limits,
+                ..Control::default()
             };
-            let parts = wanted.min(count / least);
-            (0..parts)
-                .map(|part| part * count / parts..(part + 1) * count / parts)
-                .collect()
-        };
-        let run = |part: &Range<usize>| {
-            // Copies of a real row are valid inputs, and by the proof they change no other row.
-            let fillers = (part.len()..least).map(|_| batch.take(part.start..part.start + 1));
-            let filled = Batch::join(
-                [batch.take(part.clone())]
-                    .into_iter()
-                    .chain(fillers)
-                    .collect(),
-            );
-            let outputs = self.compute(
-                filled.into_values(),
-                Control {
-                    limits,
-                    ..Control::default()
-                },
-            )?;
-            Ok::<_, Error>(Batch::from(outputs).take(0..part.len()))
-        };
-        (parts.len() > 1 || count < least)
-            .then(|| Ok(Batch::join(concurrently(&parts, at_once, run)?).into()))
+            Ok(Batch::from(self.compute(inputs, control)?).slice(0..rows))
+        });
+        Some(outputs.map(|parts| Batch::concat(&parts).into()))
     }
 
-    /// The error for inputs that dynamic batching would have helped.
-    fn refuse_other_batch(&self, inputs: &[(impl AsRef<str>, Value)]) -> Option<Error> {
-        let port = self
-            .inputs
-            .first()
-            .filter(|_| self.run_options.dynamic_batch)?;
-        let (_, Value::Tensor(tensor)) = inputs
-            .iter()
-            .find(|(name, _)| *name.as_ref() == *port.name)?
-        else {
+    /// The error for a batch size that `dynamic_batch` would allow, if rows were independent.
+    fn inseparable_error(&self, inputs: &[(impl AsRef<str>, Value)]) -> Option<Error> {
+        if !self.run_options.dynamic_batch {
             return None;
-        };
+        }
+        let port = self.inputs.first()?;
+        let tensor = find_tensor(inputs, &port.name)?;
         let shape = &self.definition.graph.ty(port.value).shape;
         let found = *tensor.shape().first()?;
         let expected = shape.first()?.as_size()?;
-        let is_at_fault = found != expected && tensor.shape().len() == shape.len();
-        is_at_fault.then(|| {
+        if found == expected || tensor.shape().len() != shape.len() {
+            return None;
+        }
+        Some(
             Cause::Inseparable {
                 name: port.name.clone(),
                 found,
                 expected,
             }
-            .into()
-        })
-    }
-}
-
-impl Batch {
-    pub(crate) fn rows(&self) -> usize {
-        self.0[0].1.shape()[0]
-    }
-
-    /// Whether the two differ only in their rows.
-    pub(crate) fn is_like(&self, other: &Self) -> bool {
-        self.0
-            .iter()
-            .zip(&other.0)
-            .all(|((_, a), (_, b))| a.dtype() == b.dtype() && a.shape()[1..] == b.shape()[1..])
-    }
-
-    /// It shares their memory.
-    pub(crate) fn take(&self, rows: Range<usize>) -> Self {
-        self.map(rows.len(), |_, tensor| {
-            let width = tensor.bytes().len() / tensor.shape()[0];
-            tensor.bytes().slice(rows.start * width..rows.end * width)
-        })
-    }
-
-    /// The parts are alike, and there is one at least.
-    pub(crate) fn join(parts: Vec<Self>) -> Self {
-        if let [whole] = &parts[..] {
-            return whole.clone();
-        }
-        let bytes = |place: usize| {
-            parts
-                .iter()
-                .map(|part| &part.0[place].1.bytes()[..])
-                .collect::<Vec<_>>()
-                .concat()
-        };
-        parts[0].map(parts.iter().map(Self::rows).sum(), |place, _| {
-            bytes(place).into()
-        })
-    }
-
-    pub(crate) fn into_values(self) -> Vec<(Name, Value)> {
-        self.0
-            .into_iter()
-            .map(|(name, tensor)| (name, Value::Tensor(Tensor(tensor))))
-            .collect()
-    }
-
-    fn map(&self, rows: usize, bytes: impl Fn(usize, &ir::Tensor) -> bytes::Bytes) -> Self {
-        let tensors = self.0.iter().enumerate().map(|(place, (name, like))| {
-            let tensor = ir::Tensor::from_bytes(
-                like.dtype(),
-                &[&[rows], &like.shape()[1..]].concat(),
-                bytes(place, like),
-            );
-            (name.clone(), tensor.expect("it has that many rows"))
-        });
-        Self(tensors.collect())
-    }
-}
-
-/// By the proof, all outputs are tensors that follow the first axis.
-impl From<Outputs> for Batch {
-    fn from(outputs: Outputs) -> Self {
-        Self(
-            outputs
-                .tensors()
-                .map(|(name, tensor)| (name.into(), tensor.0.clone()))
-                .collect(),
+            .into(),
         )
     }
 }
 
-impl From<Batch> for Outputs {
-    fn from(batch: Batch) -> Self {
-        Self(batch.into_values())
+/// The parts of a batch, and how many of them run at once.
+struct Split {
+    parts: Vec<Range<usize>>,
+    threads: usize,
+}
+
+/// Cuts `rows` into about `wanted` even parts whose lengths are among `sizes`. Where there is no
+/// such cut, as for most batches of a model with a fixed size, the parts are full but for the last.
+fn parts(rows: usize, sizes: &RangeInclusive<usize>, wanted: usize) -> Vec<Range<usize>> {
+    let least = (*sizes.start()).max(1);
+    let most = (*sizes.end()).max(least);
+    let fewest_parts = rows.div_ceil(most);
+    let most_parts = rows / least;
+    if fewest_parts > most_parts {
+        let starts = (0..rows).step_by(most);
+        return starts
+            .map(|start| start..rows.min(start.saturating_add(most)))
+            .collect();
+    }
+    let count = wanted.clamp(fewest_parts, most_parts);
+    (0..count)
+        .map(|part| part * rows / count..(part + 1) * rows / count)
+        .collect()
+}
+
+fn find_tensor<'a>(inputs: &'a [(impl AsRef<str>, Value)], name: &str) -> Option<&'a Tensor> {
+    match inputs.iter().find(|(own, _)| own.as_ref() == name)? {
+        (_, Value::Tensor(tensor)) => Some(tensor),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_keep_to_the_allowed_sizes() {
+        let cases: [(_, _, _, &[usize]); 8] = [
+            (9, 1..=usize::MAX, 2, &[4, 5]),
+            (1, 0..=usize::MAX, 2, &[1]),
+            (0, 0..=8, 2, &[]),
+            (7, 3..=8, 4, &[3, 4]),
+            (20, 1..=8, 2, &[6, 7, 7]),
+            (8, 4..=4, 1, &[4, 4]),
+            (9, 4..=4, 2, &[4, 4, 1]),
+            (2, 3..=usize::MAX, 2, &[2]),
+        ];
+        for (rows, sizes, wanted, expected) in cases {
+            let lengths: Vec<_> = parts(rows, &sizes, wanted).iter().map(Range::len).collect();
+            assert_eq!(lengths, expected, "{rows} rows in sizes {sizes:?}");
+        }
     }
 }

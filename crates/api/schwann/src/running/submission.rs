@@ -1,36 +1,23 @@
-//! Runs that are asked for now and collected later. Those that wait together share a run.
+//! Dynamic batching of runs on tensors: submissions that wait together share a run.
 
-use std::fmt;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use crate::queue::{Queue, Work};
 use schwann_runtime::Limits;
 
-use super::Named;
-use super::rows::Batch;
+use super::batch::Batch;
+use super::{Completed, Pending};
 use crate::error::Cause;
+use crate::queue::{BatchRunner, Queue};
 use crate::{Error, Model, Outputs, Value};
 
-/// The outputs of a [submitted](Model::submit) run. Await it with any executor, or
-/// [wait](Pending::wait) for it. Dropping it gives the run up.
-#[must_use = "dropping it gives the run up"]
-pub struct Pending {
-    answer: Pin<Box<dyn Future<Output = Result<Answer, Error>> + Send>>,
-    pub(crate) company: usize,
-}
-
-/// With the number of submissions in its run.
-type Answer = (Outputs, usize);
-
-pub(super) struct Joining;
+/// Concatenates the rows of several submissions, and slices the outputs again.
+pub(super) struct RowBatcher;
 
 pub(super) struct Job {
     model: Arc<Model>,
-    inputs: Named,
-    /// Absent if it must run alone.
+    inputs: Vec<(String, Value)>,
+    /// The inputs as independent rows, or none if the job must run alone.
     batch: Option<Batch>,
     start: Instant,
 }
@@ -38,7 +25,7 @@ pub(super) struct Job {
 impl Model {
     /// Starts a run and returns at once. Submissions that wait at the same time are joined into one
     /// run if that cannot change their outputs, and one that is at fault fails alone. None waits
-    /// for company.
+    /// for others to arrive.
     ///
     /// ```
     /// # std::env::set_current_dir("../../..").unwrap();
@@ -54,7 +41,7 @@ impl Model {
         self: &Arc<Self>,
         inputs: impl IntoIterator<Item = (N, Value)>,
     ) -> Pending {
-        let inputs: Named = inputs
+        let inputs: Vec<_> = inputs
             .into_iter()
             .map(|(name, value)| (name.as_ref().into(), value))
             .collect();
@@ -67,59 +54,39 @@ impl Model {
         let queue = self
             .batching
             .queue
-            .get_or_init(|| Queue::new(Joining, self.context.placement.width()));
-        Pending {
-            answer: Box::pin(queue.submit(job)),
-            company: 0,
-        }
+            .get_or_init(|| Queue::new(RowBatcher, self.context.placement.width()));
+        Pending::new(queue.submit(job))
     }
 }
 
-impl Pending {
-    /// Blocks until the run is over.
-    pub fn wait(self) -> Result<Outputs, Error> {
-        pollster::block_on(self)
-    }
-}
-
-impl Future for Pending {
-    type Output = Result<Outputs, Error>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Self::Output> {
-        let (outputs, company) = ready!(self.answer.as_mut().poll(context))?;
-        self.company = company;
-        Poll::Ready(Ok(outputs))
-    }
-}
-
-impl fmt::Debug for Pending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").finish_non_exhaustive()
-    }
-}
-
-impl Work for Joining {
+impl BatchRunner for RowBatcher {
     type Job = Job;
-    type Answer = Answer;
-    type Failure = Error;
+    type Output = Completed<Outputs>;
+    type Error = Error;
 
     fn fits(&self, jobs: &[Job], next: &Job) -> bool {
-        let rows: Option<usize> = jobs
+        let oldest = &jobs[0];
+        let (Some(first), Some(added)) = (&oldest.batch, &next.batch) else {
+            return false;
+        };
+        let rows: usize = jobs
             .iter()
-            .chain([next])
-            .map(|job| job.batch.as_ref().map(Batch::rows))
+            .flat_map(|job| &job.batch)
+            .map(Batch::rows)
             .sum();
-        rows.is_some_and(|rows| rows <= next.model.joined_rows())
-            // One whose time is up would end the run for all.
-            && next.model.deadline(jobs[0].start).is_none_or(|deadline| Instant::now() < deadline)
-            && jobs[0].batch.iter().zip(&next.batch).all(|(first, next)| first.is_like(next))
+        // A job whose time is up would end the run for all.
+        let has_time = next
+            .model
+            .deadline(oldest.start)
+            .is_none_or(|deadline| Instant::now() < deadline);
+        rows + added.rows() <= next.model.max_batch_rows() && has_time && first.is_like(added)
     }
 
     fn run(
         &self,
         jobs: &[Job],
         is_abandoned: &(dyn Fn() -> bool + Sync),
-    ) -> Result<Vec<Self::Answer>, Error> {
+    ) -> Result<Vec<Self::Output>, Error> {
         // The oldest has the least time left.
         let limits = Limits {
             deadline: jobs[0].model.deadline(jobs[0].start),
@@ -128,33 +95,37 @@ impl Work for Joining {
         let outcome = run_together(jobs, limits);
         // Jobs that fail together run again alone, and one that is given up has no outcome.
         if outcome.is_ok() || (jobs.len() == 1 && !is_abandoned()) {
-            for job in jobs.iter() {
+            for job in jobs {
                 job.model.count(job.start, &outcome);
             }
         }
         outcome
     }
 
-    fn bug() -> Error {
+    fn panicked() -> Error {
         Cause::Panicked.into()
     }
 }
 
-fn run_together(jobs: &[Job], limits: Limits) -> Result<Vec<Answer>, Error> {
+fn run_together(jobs: &[Job], limits: Limits) -> Result<Vec<Completed<Outputs>>, Error> {
     let model = &jobs[0].model;
+    let completed = |value| Completed {
+        value,
+        requests_in_batch: jobs.len(),
+    };
     if let [alone] = jobs {
-        return Ok(vec![(
-            model.dispatch(alone.inputs.clone(), &mut [], limits)?,
-            1,
-        )]);
+        let outputs = model.dispatch(alone.inputs.clone(), &mut [], limits)?;
+        return Ok(vec![completed(outputs)]);
     }
     let parts: Vec<Batch> = jobs.iter().filter_map(|job| job.batch.clone()).collect();
-    let outputs =
-        Batch::from(model.dispatch(Batch::join(parts.clone()).into_values(), &mut [], limits)?);
-    let ranges = parts.iter().scan(0, |end, part| {
-        Some(std::mem::replace(end, *end + part.rows())..*end)
-    });
-    Ok(ranges
-        .map(|rows| (outputs.take(rows).into(), jobs.len()))
-        .collect())
+    let inputs = Batch::concat(&parts).into_values();
+    let outputs = Batch::from(model.dispatch(inputs, &mut [], limits)?);
+    let mut results = Vec::with_capacity(parts.len());
+    let mut start = 0;
+    for part in &parts {
+        let end = start + part.rows();
+        results.push(completed(outputs.slice(start..end).into()));
+        start = end;
+    }
+    Ok(results)
 }

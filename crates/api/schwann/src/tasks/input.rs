@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use schwann_data::{Picture, Tokens};
+use schwann_data::{RgbImage, TokenizedText};
 
-use super::Problem;
+use super::TaskError;
 use crate::Error;
 
 /// What a model embeds, classifies or scores. A string converts to a text. Cloning shares the
@@ -20,19 +20,22 @@ pub struct Input {
 pub(crate) enum Contents {
     Text(String, Option<String>),
     File(Vec<u8>),
-    Pixels(Picture),
+    Pixels(RgbImage),
     Prepared {
-        /// The number of the preparer that made it.
+        /// The id of the preprocessor that made it.
         by: u64,
-        ready: Ready,
+        features: Features,
     },
 }
 
-/// As a model's graph takes it, but for the padding and the type.
+/// An input as the model's graph takes it, but for padding and the element type.
 #[derive(Hash)]
-pub(crate) enum Ready {
-    Tokens { tokens: Tokens, is_pair: bool },
-    Pixels(Picture),
+pub(crate) enum Features {
+    Tokens {
+        tokens: TokenizedText,
+        is_pair: bool,
+    },
+    Pixels(RgbImage),
 }
 
 impl Input {
@@ -41,17 +44,10 @@ impl Input {
         Contents::Text(first.into(), Some(second.into())).into_input()
     }
 
-    /// The contents of a JPEG, PNG, WebP, GIF or BMP file. They are decoded when they are used.
-    pub fn image(file_contents: impl Into<Vec<u8>>) -> Self {
-        Contents::File(file_contents.into()).into_input()
-    }
-
     /// An image as rows of pixels from the top, with a byte each for red, green and blue.
     pub fn pixels(width: usize, height: usize, rgb: Vec<u8>) -> Result<Self, Error> {
-        Ok(
-            Contents::Pixels(Picture::new(width, height, rgb).map_err(Problem::Prepare)?)
-                .into_input(),
-        )
+        let image = RgbImage::new(width, height, rgb).map_err(TaskError::from)?;
+        Ok(Contents::Pixels(image).into_input())
     }
 
     /// Whether a text that is over the model's length limit is cut to it, as it is by default. If
@@ -74,37 +70,39 @@ impl Input {
 
     /// Whether [`Model::prepare`](crate::Model::prepare) has cut it to the model's length limit.
     pub fn is_truncated(&self) -> bool {
-        matches!(self.ready(), Some(Ready::Tokens { tokens, .. }) if tokens.is_truncated)
+        matches!(self.features(), Some(Features::Tokens { tokens, .. }) if tokens.is_truncated)
     }
 
     /// The tokens that the model reads of it, once [`Model::prepare`](crate::Model::prepare) has
     /// counted them. Until then, and for an image, 0.
     pub fn tokens(&self) -> usize {
-        match self.ready() {
-            Some(Ready::Tokens { tokens, .. }) => tokens.ids.len(),
+        match self.features() {
+            Some(Features::Tokens { tokens, .. }) => tokens.ids.len(),
             _ => 0,
         }
     }
 
-    pub(super) fn ready(&self) -> Option<&Ready> {
-        if let Contents::Prepared { ready, .. } = &*self.contents {
-            Some(ready)
-        } else {
-            None
+    pub(super) fn features(&self) -> Option<&Features> {
+        match &*self.contents {
+            Contents::Prepared { features, .. } => Some(features),
+            _ => None,
         }
     }
 
     pub(super) fn is_pair(&self) -> bool {
         matches!(*self.contents, Contents::Text(_, Some(_)))
-            || matches!(self.ready(), Some(Ready::Tokens { is_pair: true, .. }))
+            || matches!(
+                self.features(),
+                Some(Features::Tokens { is_pair: true, .. })
+            )
     }
 
-    /// A measure of the work of preparing it.
+    /// Its size before preprocessing, as a measure of that work.
     pub(super) fn raw_bytes(&self) -> usize {
         match &*self.contents {
             Contents::Text(first, second) => first.len() + second.as_ref().map_or(0, String::len),
             Contents::File(file) => file.len(),
-            Contents::Pixels(picture) => picture.bytes().len(),
+            Contents::Pixels(image) => image.bytes().len(),
             Contents::Prepared { .. } => 0,
         }
     }

@@ -1,21 +1,35 @@
-//! From texts and images to answers: embeddings, labels and relevance.
+//! From texts and images to predictions: embeddings, labels and relevance scores.
+//!
+//! An [`Input`] is tokenized or decoded (`preprocessor`), and queued (`batcher`). The queued inputs
+//! are sorted by length and run in batches (`predictor`, `collate`), and each row of the output is
+//! post-processed (`prediction`). `stream` does all that for inputs without end.
 
-mod answerer;
+mod batcher;
+mod collate;
+mod error;
+mod image;
 mod input;
-mod preparer;
-mod problem;
+mod prediction;
+mod predictor;
+mod preprocessor;
+mod stream;
 mod usage;
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-pub(crate) use answerer::Answerer;
+use batcher::Batcher;
+pub(crate) use error::TaskError;
+pub use image::image_size;
 pub use input::Input;
-pub(crate) use problem::Problem;
+pub use prediction::{Prediction, PredictionKind};
+use predictor::Predictor;
 use schwann_artifact::Definition;
-use schwann_data::task_config::{Head, Labels, Modality, TaskConfig};
+use schwann_data::task_config::{Head, Modality, TaskConfig};
+pub use stream::PredictionStream;
 pub(crate) use usage::{Overrides, gather, gather_if_sound};
 
-use crate::{Error, Model, Tensor};
+use crate::log::Log;
+use crate::{Error, Model, Pending, Tensor};
 
 /// What a model may be able to do besides running on arrays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,22 +58,22 @@ impl Task {
     }
 }
 
-/// The part of a model that answers inputs.
+/// The part of a model that takes texts or images.
 pub(crate) struct Tasks {
-    /// Or why it has none.
-    usage: Result<TaskConfig, String>,
+    /// The pre- and post-processing, or why the model has none.
+    config: Result<TaskConfig, String>,
     /// Made on first use, so that a model that only runs on arrays does not wait for its tokenizer.
-    answerer: OnceLock<Box<Answerer>>,
-    /// Held meanwhile.
-    making: Mutex<()>,
+    batcher: OnceLock<Arc<Batcher>>,
+    /// Held while the batcher is made.
+    init_lock: Mutex<()>,
 }
 
 impl Tasks {
     pub(crate) fn of(definition: &Definition) -> Self {
         Self {
-            usage: usage::stored(definition),
-            answerer: OnceLock::new(),
-            making: Mutex::default(),
+            config: usage::stored(definition),
+            batcher: OnceLock::new(),
+            init_lock: Mutex::default(),
         }
     }
 }
@@ -67,7 +81,7 @@ impl Tasks {
 impl Model {
     /// Whether the model, with the files that came with it, is made for `task`.
     pub fn can(&self, task: Task) -> bool {
-        match (task, self.tasks.usage.as_ref().map(|usage| &usage.head)) {
+        match (task, self.tasks.config.as_ref().map(|config| &config.head)) {
             (Task::Generate, _) => !self.state.is_empty(),
             (Task::Embed, Ok(Head::Embedding(_))) | (Task::Classify, Ok(Head::Labels(_))) => true,
             (Task::Rerank, Ok(Head::Labels(labels))) => labels.relevance.is_some(),
@@ -78,7 +92,7 @@ impl Model {
     /// Whether its [`Input`]s are images rather than texts.
     pub fn reads_images(&self) -> bool {
         matches!(
-            self.tasks.usage,
+            self.tasks.config,
             Ok(TaskConfig {
                 modality: Modality::Images(_),
                 ..
@@ -89,7 +103,7 @@ impl Model {
     /// Tokenizes or decodes `input` now, on this thread, so that a bad one fails alone. The result
     /// is for this model only. The other methods prepare whatever is not prepared yet.
     pub fn prepare(&self, input: impl Into<Input>) -> Result<Input, Error> {
-        Ok(self.answerer()?.preparer.prepare(&input.into())?)
+        Ok(self.predictor()?.preprocessor.prepare(&input.into())?)
     }
 
     /// As [`Model::prepare`] for each of `inputs`, on the model's threads. The first bad one fails
@@ -99,8 +113,8 @@ impl Model {
         inputs: impl IntoIterator<Item = impl Into<Input>>,
     ) -> Result<Vec<Input>, Error> {
         let inputs: Vec<Input> = inputs.into_iter().map(Into::into).collect();
-        self.answerer()?
-            .preparer
+        self.predictor()?
+            .preprocessor
             .prepare_all(&inputs, 0, &self.context)
     }
 
@@ -110,8 +124,8 @@ impl Model {
     /// prepared input [tells](Input::is_truncated) if it was; the others that were cut are counted
     /// in a warning on standard error.
     ///
-    /// There may be any number of inputs: they are run in batches, and no answer depends on the
-    /// other inputs.
+    /// There may be any number of inputs: they are run in batches, and no vector depends on the
+    /// other inputs. Calls that several threads make at once share their batches.
     ///
     /// ```no_run
     /// let model = schwann::compile("all-MiniLM-L6-v2", &schwann::Options::new())?;
@@ -123,10 +137,9 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = impl Into<Input>>,
     ) -> Result<Tensor, Error> {
-        self.expect(Task::Embed)?;
-        let answerer = self.answerer()?;
-        let rows = answerer.answer(inputs.into_iter().map(Into::into))?;
-        Tensor::new(&[rows.len() / answerer.width, answerer.width], rows)
+        let predictions = self.predict(PredictionKind::Embedding, inputs)?;
+        let shape = [predictions.len(), self.predictor()?.output_size];
+        Tensor::new(&shape, concat_values(predictions))
     }
 
     /// For each input, its `top_k` likeliest labels with their scores, the best first.
@@ -135,24 +148,9 @@ impl Model {
         inputs: impl IntoIterator<Item = impl Into<Input>>,
         top_k: usize,
     ) -> Result<Vec<Vec<(String, f32)>>, Error> {
-        let labels = self.labels(Task::Classify)?;
-        let best = |logits: &[f32]| {
-            let mut scored: Vec<_> = labels
-                .names
-                .iter()
-                .zip(labels.scoring.apply(logits))
-                .collect();
-            scored.sort_by(|(_, a), (_, b)| b.total_cmp(a));
-            scored
-                .into_iter()
-                .take(top_k)
-                .map(|(name, score)| (name.clone(), score))
-                .collect()
-        };
-        let rows = self
-            .answerer()?
-            .answer(inputs.into_iter().map(Into::into))?;
-        Ok(rows.chunks(labels.names.len()).map(best).collect())
+        let predictions = self.predict(PredictionKind::Labels { top_k }, inputs)?;
+        let scored = |one: Prediction| one.labels.into_iter().zip(one.values).collect();
+        Ok(predictions.into_iter().map(scored).collect())
     }
 
     /// The relevance of each [pair](Input::pair) of a query and a document. Higher is better.
@@ -160,16 +158,9 @@ impl Model {
         &self,
         pairs: impl IntoIterator<Item = impl Into<Input>>,
     ) -> Result<Vec<f32>, Error> {
-        let scoring = self.labels(Task::Rerank)?.relevance.expect("it can rerank");
-        let pairs: Vec<Input> = pairs.into_iter().map(Into::into).collect();
-        if let Some(index) = pairs.iter().position(|input| !input.is_pair()) {
-            return Err(Problem::At {
-                index,
-                error: Problem::NoPair.into(),
-            }
-            .into());
-        }
-        Ok(scoring.apply(&self.answerer()?.answer(pairs.into_iter())?))
+        Ok(concat_values(
+            self.predict(PredictionKind::Relevance, pairs)?,
+        ))
     }
 
     /// The relevance of each of `documents` to `query`, in their order. Higher is better.
@@ -185,53 +176,129 @@ impl Model {
         )
     }
 
-    fn expect(&self, wanted: Task) -> Result<&TaskConfig, Error> {
+    /// Queues `inputs` as one request and returns without waiting for the model. Inputs that are
+    /// not [prepared](Model::prepare) yet are prepared first, on this thread and the model's.
+    ///
+    /// Requests that wait at the same time share batches, and one that is at fault fails alone. A
+    /// request is never interrupted, so submit a long one in parts, one after another, to let
+    /// others take turns.
+    pub fn submit_inputs(
+        &self,
+        kind: PredictionKind,
+        inputs: impl IntoIterator<Item = impl Into<Input>>,
+    ) -> Result<Pending<Vec<Prediction>>, Error> {
+        let batcher = self.batcher_for(kind)?;
+        let inputs: Vec<Input> = inputs.into_iter().map(Into::into).collect();
+        check_pairs(kind, &inputs, 0)?;
+        Ok(batcher.submit(kind, self.prepare_all(inputs)?))
+    }
+
+    /// Prepares and runs `inputs`, a window at a time.
+    fn predict(
+        &self,
+        kind: PredictionKind,
+        inputs: impl IntoIterator<Item = impl Into<Input>>,
+    ) -> Result<Vec<Prediction>, Error> {
+        let batcher = self.batcher_for(kind)?;
+        let preprocessor = &batcher.predictor().preprocessor;
+        // Enough to keep all threads busy and to find texts of like length, yet little memory.
+        let window_size = if self.reads_images() {
+            32 * self.context.threads()
+        } else {
+            8192
+        };
+        let mut inputs = inputs.into_iter().map(Into::into);
+        let mut predictions = Vec::new();
+        let mut truncated = 0;
+        loop {
+            let window: Vec<Input> = inputs.by_ref().take(window_size).collect();
+            check_pairs(kind, &window, predictions.len())?;
+            let prepared = preprocessor.prepare_all(&window, predictions.len(), &self.context)?;
+            predictions.extend(batcher.predict(kind, &prepared)?);
+            for (given, prepared) in window.iter().zip(&prepared) {
+                // A caller that has prepared an input can see for itself that it was cut.
+                truncated += usize::from(prepared.is_truncated() && !given.is_truncated());
+            }
+            if window.len() < window_size {
+                break;
+            }
+        }
+        if truncated > 0 {
+            Log::from_environment()?.warn(format!(
+                "truncated {truncated} of {} inputs to the model's length limit; `Model::prepare_all` marks which",
+                predictions.len()
+            ));
+        }
+        Ok(predictions)
+    }
+
+    /// The batcher, if the model is made for predictions of this `kind`.
+    fn batcher_for(&self, kind: PredictionKind) -> Result<&Arc<Batcher>, Error> {
+        let wanted = kind.task();
         let able: Vec<Task> = Task::ALL
             .into_iter()
             .filter(|&task| self.can(task))
             .collect();
-        if able.is_empty() || able.contains(&wanted) {
-            self.usage()
-        } else {
-            Err(Problem::Unable { wanted, able }.into())
+        if !able.is_empty() && !able.contains(&wanted) {
+            return Err(TaskError::Unable { wanted, able }.into());
         }
+        self.batcher()
     }
 
-    fn labels(&self, wanted: Task) -> Result<&Labels, Error> {
-        let Head::Labels(labels) = &self.expect(wanted)?.head else {
-            unreachable!("only labels serve this task")
-        };
-        Ok(labels)
-    }
-
-    fn usage(&self) -> Result<&TaskConfig, Error> {
+    fn batcher(&self) -> Result<&Arc<Batcher>, Error> {
+        let tasks = &self.tasks;
+        if let Some(batcher) = tasks.batcher.get() {
+            return Ok(batcher);
+        }
+        let _guard = tasks
+            .init_lock
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        if let Some(batcher) = tasks.batcher.get() {
+            return Ok(batcher);
+        }
         self.expect_no_state()?;
-        self.tasks
-            .usage
+        let config = tasks
+            .config
             .as_ref()
-            .map_err(|reason| Problem::OnlyArrays(reason.clone()).into())
+            .map_err(|reason| TaskError::OnlyArrays(reason.clone()))?;
+        let batcher = Batcher::new(Predictor::new(self, config)?);
+        Ok(tasks.batcher.get_or_init(|| batcher.into()))
     }
 
-    pub(crate) fn answerer(&self) -> Result<&Answerer, Error> {
-        let Tasks {
-            answerer, making, ..
-        } = &self.tasks;
-        if let Some(made) = answerer.get() {
-            return Ok(made);
-        }
-        let _making = making.lock().unwrap_or_else(PoisonError::into_inner);
-        match answerer.get() {
-            Some(made) => Ok(made),
-            None => Answerer::new(self, self.usage()?)
-                .map(|made| &**answerer.get_or_init(|| made.into())),
-        }
+    pub(crate) fn predictor(&self) -> Result<&Predictor, Error> {
+        Ok(self.batcher()?.predictor())
     }
 
     /// Finds now what would otherwise fail at the first input, if the model takes any.
     pub(crate) fn checked(self) -> Result<Self, Error> {
-        if self.tasks.usage.is_ok() {
-            self.answerer()?;
+        if self.tasks.config.is_ok() {
+            self.batcher()?;
         }
         Ok(self)
     }
+}
+
+/// Fails if relevance is asked for an input that is no pair. The inputs count from `first_index`.
+fn check_pairs(
+    kind: PredictionKind,
+    inputs: &[Input],
+    first_index: usize,
+) -> Result<(), TaskError> {
+    if kind == PredictionKind::Relevance
+        && let Some(index) = inputs.iter().position(|input| !input.is_pair())
+    {
+        return Err(TaskError::AtIndex {
+            index: first_index + index,
+            error: TaskError::NoPair.into(),
+        });
+    }
+    Ok(())
+}
+
+fn concat_values(predictions: Vec<Prediction>) -> Vec<f32> {
+    predictions
+        .into_iter()
+        .flat_map(|prediction| prediction.values)
+        .collect()
 }

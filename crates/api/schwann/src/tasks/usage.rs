@@ -8,7 +8,7 @@ use schwann_ir::Module;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Problem;
+use super::TaskError;
 use crate::Error;
 use crate::model::Metadata;
 
@@ -124,7 +124,7 @@ impl Overrides {
         if let Some(length) = self.max_length {
             let text = text(&mut usage, "max length")?;
             if let Some(longest) = text.longest.filter(|&longest| longest < length) {
-                return Err(Problem::BeyondModel { length, longest }.into());
+                return Err(TaskError::BeyondModel { length, longest }.into());
             }
             text.max_length = length;
         }
@@ -138,8 +138,8 @@ impl Overrides {
     }
 }
 
-fn no_effect(option: &'static str, because: impl Into<String>) -> Problem {
-    Problem::NoEffect {
+fn no_effect(option: &'static str, because: impl Into<String>) -> TaskError {
+    TaskError::NoEffect {
         option,
         because: because.into(),
     }
@@ -148,7 +148,7 @@ fn no_effect(option: &'static str, because: impl Into<String>) -> Problem {
 fn embedding<'u>(
     usage: &'u mut Result<TaskConfig, String>,
     option: &'static str,
-) -> Result<&'u mut Embedding, Problem> {
+) -> Result<&'u mut Embedding, TaskError> {
     match usage {
         Ok(TaskConfig {
             head: Head::Embedding(embedding),
@@ -165,7 +165,7 @@ fn embedding<'u>(
 fn text<'u>(
     usage: &'u mut Result<TaskConfig, String>,
     option: &'static str,
-) -> Result<&'u mut Text, Problem> {
+) -> Result<&'u mut Text, TaskError> {
     match usage {
         Ok(TaskConfig {
             modality: Modality::Text(text),

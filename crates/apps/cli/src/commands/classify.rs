@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use schwann::{Input, Model};
+use schwann::PredictionKind;
 
 use crate::UsageError;
 use crate::running::parse_count;
-use crate::task::{Answer, Job, Label, TaskArguments};
+use crate::task::{TaskArguments, TaskCommand};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -36,20 +36,10 @@ impl Classify {
     }
 }
 
-impl Job for Classify {
-    fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error> {
-        let answer = |labels: Vec<_>| {
-            Answer::Labels(
-                labels
-                    .into_iter()
-                    .map(|(label, score)| Label { label, score })
-                    .collect(),
-            )
-        };
-        Ok(model
-            .classify(inputs, self.top_k.get())?
-            .into_iter()
-            .map(answer)
-            .collect())
+impl TaskCommand for Classify {
+    fn kind(&self) -> PredictionKind {
+        PredictionKind::Labels {
+            top_k: self.top_k.get(),
+        }
     }
 }

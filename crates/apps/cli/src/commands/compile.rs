@@ -2,13 +2,14 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use schwann::hub::{Purpose, Resolved};
-use schwann::internal::concurrently;
 use schwann::{OptionSpec, Options};
 use schwann_artifact::cache::{Cache, Key};
 
@@ -139,9 +140,9 @@ impl Compile {
             let source = source.as_ref().map_err(|error| anyhow!("{error:#}"));
             let outcome = source
                 .and_then(|source| self.compile(model, source, &self.artifact_of(source), options));
-            Ok(outcome
+            outcome
                 .map_err(|error| crate::report(&error.context(model.display().to_string())))
-                .is_err())
+                .is_err()
         };
         let usual = || {
             thread::available_parallelism()
@@ -149,9 +150,18 @@ impl Compile {
                 .min(MAX_USUAL_JOBS)
         };
         let all: Vec<_> = self.models.iter().zip(sources).collect();
-        let failed: Result<Vec<bool>> =
-            concurrently(&all, self.jobs.map_or_else(usual, usize::from), fails);
-        Ok(failed?.into_iter().filter(|&failed| failed).count())
+        let next = AtomicUsize::new(0);
+        let failed = AtomicUsize::new(0);
+        thread::scope(|scope| {
+            for _ in 0..self.jobs.map_or_else(usual, usize::from).min(all.len()) {
+                scope.spawn(|| {
+                    while let Some(job) = all.get(next.fetch_add(1, Relaxed)) {
+                        failed.fetch_add(usize::from(fails(job)), Relaxed);
+                    }
+                });
+            }
+        });
+        Ok(failed.into_inner())
     }
 
     fn artifact_of(&self, source: &Resolved) -> PathBuf {

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use clap::Args;
-use schwann::{Input, Model};
+use schwann::PredictionKind;
 
-use crate::task::{Answer, Job, TaskArguments};
+use crate::task::{TaskArguments, TaskCommand};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,14 +25,8 @@ impl Embed {
     }
 }
 
-impl Job for Embed {
-    fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error> {
-        let vectors = model.embed(inputs)?;
-        let width = vectors.shape()[1].max(1);
-        Ok(vectors
-            .to_vec::<f32>()?
-            .chunks(width)
-            .map(|vector| Answer::Embedding(vector.into()))
-            .collect())
+impl TaskCommand for Embed {
+    fn kind(&self) -> PredictionKind {
+        PredictionKind::Embedding
     }
 }

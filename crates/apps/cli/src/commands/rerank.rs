@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use schwann::{Input, Model};
+use schwann::PredictionKind;
 
 use crate::UsageError;
 use crate::running::parse_count;
-use crate::task::{Answer, Batches, Entry, Job, TaskArguments};
+use crate::task::{Answer, Entry, Groups, TaskArguments, TaskCommand};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -45,32 +45,28 @@ impl Rerank {
     }
 }
 
-impl Job for Rerank {
+impl TaskCommand for Rerank {
     fn query(&self) -> Option<&str> {
         Some(&self.query)
     }
 
-    fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error> {
-        Ok(model
-            .score(inputs)?
-            .into_iter()
-            .map(Answer::Score)
-            .collect())
+    fn kind(&self) -> PredictionKind {
+        PredictionKind::Relevance
     }
 
-    fn arrange<'a>(&self, batches: Batches<'a>) -> Batches<'a> {
+    fn arrange<'a>(&self, groups: Groups<'a>) -> Groups<'a> {
         if self.unsorted || self.task.writes_array() {
-            return batches;
+            return groups;
         }
         let count = self.top_k.map_or(usize::MAX, NonZeroUsize::get);
-        Box::new(std::iter::once_with(move || best(batches, count)))
+        Box::new(std::iter::once_with(move || best(groups, count)))
     }
 }
 
-/// The best first, and equals in the order of the inputs. It holds little more than twice `count`
-/// at a time.
-fn best(batches: Batches, count: usize) -> Result<Vec<Entry<Answer>>> {
-    let score = |entry: &Entry<Answer>| match entry.outcome {
+/// The `count` best entries, the best first, and equals in the order of the inputs. It holds little
+/// more than twice `count` at a time.
+fn best(groups: Groups, count: usize) -> Result<Vec<Entry>> {
+    let score = |entry: &Entry| match entry.outcome {
         Ok(Answer::Score(score)) if !score.is_nan() => score,
         _ => f32::NEG_INFINITY,
     };
@@ -79,8 +75,8 @@ fn best(batches: Batches, count: usize) -> Result<Vec<Entry<Answer>>> {
         entries.truncate(count);
     };
     let mut entries = Vec::new();
-    for batch in batches {
-        entries.extend(batch?);
+    for group in groups {
+        entries.extend(group?);
         if entries.len() / 2 > count {
             keep_best(&mut entries);
         }

@@ -10,7 +10,7 @@ use schwann::data::write_npz;
 use crate::arguments::{ModelArguments, protect_inputs, protect_model};
 use crate::flags::{Flags, Selection};
 use crate::inputs::{InputArguments, expect_tensors};
-use crate::{UsageError, table, terminal, values};
+use crate::{UsageError, table, terminal};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -78,7 +78,7 @@ impl Run {
                 lines.push(String::new());
             }
             lines.push(table::signature(name, tensor.dtype(), tensor.shape()));
-            lines.extend(values::lines(tensor));
+            lines.extend(tensor.to_string().lines().map(String::from));
         }
         Ok(lines)
     }

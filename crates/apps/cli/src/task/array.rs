@@ -12,12 +12,13 @@ use schwann::data::{Origin, write_npy_header};
 use serde::Serialize;
 
 use super::output::replace;
-use super::{Answer, Batches};
+use super::{Answer, Groups};
 
 use crate::{table, terminal};
 
+/// A line of the file that lies beside the array.
 #[derive(Serialize)]
-struct Source<'a> {
+struct SourceLine<'a> {
     row: usize,
     #[serde(flatten)]
     origin: &'a Origin,
@@ -37,11 +38,11 @@ pub fn sources_beside(array: &Path) -> PathBuf {
     array.with_extension("sources.jsonl")
 }
 
-pub fn write(path: &Path, batches: Batches) -> Result<()> {
+pub fn write(path: &Path, groups: Groups) -> Result<()> {
     let beside = sources_beside(path);
     // Both are complete before either is replaced.
     let written = replace(&beside, |sources| {
-        replace(path, |array| fill(array, sources, batches))
+        replace(path, |array| fill(array, sources, groups))
     })?;
     let Some(Summary {
         shape,
@@ -74,32 +75,28 @@ pub fn write(path: &Path, batches: Batches) -> Result<()> {
 fn fill(
     array: &mut (impl Write + Seek),
     sources: &mut impl Write,
-    batches: Batches,
+    groups: Groups,
 ) -> Result<Option<Summary>> {
-    // Rows of NaN are owed until an answer shows how wide they are.
     let mut rows = 0;
     let mut failed = 0;
-    let mut owed = 0;
+    // Rows of NaN cannot be written until an answer shows how wide they are.
+    let mut unwritten_failures = 0;
     let mut blanks = 0;
     let mut row_shape: Option<Vec<usize>> = None;
     // The header is as long for any shape of one or two axes.
     write_npy_header(array, DType::F32, &[0])?;
-    for batch in batches {
-        for entry in batch? {
-            let error = entry
-                .outcome
-                .as_ref()
-                .err()
-                .map(|error| format!("{error:#}"));
-            let source = serde_json::to_string(&Source {
+    for group in groups {
+        for entry in group? {
+            let error = entry.outcome.as_ref().err().map(ToString::to_string);
+            let source = serde_json::to_string(&SourceLine {
                 row: rows,
                 origin: &entry.origin,
                 truncated: entry.is_truncated,
                 error,
             })?;
             writeln!(sources, "{}", terminal::printable(&source))?;
-            rows = rows + 1;
-            blanks = blanks + entry.blanks_before;
+            rows += 1;
+            blanks += entry.blanks_before;
             let values = match &entry.outcome {
                 Ok(Answer::Embedding(values)) => {
                     row_shape.get_or_insert_with(|| vec![values.len()]);
@@ -111,19 +108,19 @@ fn fill(
                 }
                 Ok(Answer::Labels(_)) => bail!("an array cannot hold labels"),
                 Err(_) => {
-                    failed = failed + 1;
-                    owed = owed + 1;
+                    failed += 1;
+                    unwritten_failures += 1;
                     &[]
                 }
             };
             let Some(shape) = &row_shape else { continue };
             let holes = std::iter::repeat_n(
                 &f32::NAN,
-                std::mem::take(&mut owed) * shape.iter().product::<usize>(),
+                std::mem::take(&mut unwritten_failures) * shape.iter().product::<usize>(),
             );
-            holes
-                .chain(values)
-                .try_for_each(|value| array.write_all(&value.to_le_bytes()))?;
+            for value in holes.chain(values) {
+                array.write_all(&value.to_le_bytes())?;
+            }
         }
     }
     let Some(row_shape) = row_shape else {

@@ -2,27 +2,26 @@
 //! written answers.
 
 mod array;
+mod entry;
 mod output;
-mod pipeline;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use schwann::data::{DocumentReader, Origin, Source};
-use schwann::{Input, Model};
-use serde::Serialize;
+use schwann::data::{DocumentReader, ReadOptions, Source};
+use schwann::{Model, PredictionKind};
 
 use crate::arguments::{ModelArguments, protect_inputs, protect_model};
 
 use crate::reading::{PreparationArguments, ReadingArguments, with_notes};
 use crate::{Told, UsageError, table, terminal};
+use entry::Tag;
+pub use entry::{Answer, Entry, Groups};
 use output::Output;
 pub use output::replace;
-use pipeline::{Pipeline, Preparation};
 
 #[derive(Args)]
 pub struct TaskArguments {
@@ -49,47 +48,28 @@ pub struct TaskArguments {
     output: Option<PathBuf>,
 }
 
-/// One document on its way: first with the model's input, then with its answer.
-pub struct Entry<T> {
-    origin: Origin,
-    /// As much of it as the output shows.
-    text: Option<String>,
-    blanks_before: u64,
-    /// Whether the model reads only the start of its text.
-    is_truncated: bool,
-    pub outcome: Result<T>,
-}
+/// What sets one of the commands apart.
+pub trait TaskCommand {
+    /// What the model should make of each document.
+    fn kind(&self) -> PredictionKind;
 
-#[derive(Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Answer {
-    Embedding(Vec<f32>),
-    Labels(Vec<Label>),
-    Score(f32),
-}
-
-#[derive(Serialize)]
-pub struct Label {
-    pub label: String,
-    pub score: f32,
-}
-
-/// Entries in groups that were ready at the same time. An error ends the command.
-pub type Batches<'a> = Box<dyn Iterator<Item = Result<Vec<Entry<Answer>>>> + 'a>;
-
-/// What sets one command apart.
-pub trait Job {
-    /// What each document is paired with.
+    /// The query that each document is paired with.
     fn query(&self) -> Option<&str> {
         None
     }
 
-    fn answer(&self, model: &Model, inputs: Vec<Input>) -> Result<Vec<Answer>, schwann::Error>;
-
-    /// Puts the answers in the order in which they are written.
-    fn arrange<'a>(&self, batches: Batches<'a>) -> Batches<'a> {
-        batches
+    /// Puts the entries in the order in which they are written.
+    fn arrange<'a>(&self, groups: Groups<'a>) -> Groups<'a> {
+        groups
     }
+}
+
+/// How many documents there were, and what became of them.
+#[derive(Default)]
+struct Counts {
+    total: usize,
+    failed: usize,
+    truncated: usize,
 }
 
 impl TaskArguments {
@@ -100,24 +80,13 @@ impl TaskArguments {
         )
     }
 
-    pub fn execute(&self, job: &impl Job) -> Result<Vec<String>> {
+    pub fn execute(&self, command: &impl TaskCommand) -> Result<Vec<String>> {
         let output = Output::new(self.output.as_deref(), self.json)?;
-        let outputs = output.files();
-        outputs
-            .iter()
-            .try_for_each(|output| protect_inputs(&self.inputs, output))?;
         let reading = self.reading.options();
-        let options = self
-            .preparation
-            .add_to(self.model.options_with(&reading, job.query())?)?;
-        let path = self.model.locate()?.path;
-        outputs
-            .iter()
-            .try_for_each(|output| protect_model(&path, output))?;
-        let model = Arc::new(schwann::compile(path, &options)?);
-        self.model.remark_on(&model);
+        let model = self.open_model(&output.files(), &reading, command.query())?;
+        let kind = command.kind();
         // With no inputs it costs nothing, and fails if the model is made for another task.
-        job.answer(&model, Vec::new())?;
+        drop(model.submit_inputs(kind, [""; 0])?);
 
         let reads_images = model.reads_images();
         ensure!(
@@ -125,8 +94,7 @@ impl TaskArguments {
             UsageError("this model reads images, which have no length limit".into())
         );
         let sources = self.sources(reads_images)?;
-        let is_typed = sources.iter().any(|source| matches!(source, Source::Stdin))
-            && io::stdin().is_terminal();
+        let is_typed = sources.contains(&Source::Stdin) && io::stdin().is_terminal();
         if is_typed {
             ensure!(
                 !reads_images,
@@ -135,44 +103,78 @@ impl TaskArguments {
             terminal::note("Reading one text from each line; Ctrl-D ends the input.");
         }
         let progress = terminal::Progress::new();
+        let meter = progress.meter();
         let mut reader = if reads_images {
             DocumentReader::images()
         } else {
             DocumentReader::texts(reading)
         };
-        if let Some(query) = job.query() {
+        reader = with_notes(reader)
+            .exclude(output.files())
+            .on_progress(move |bytes| meter.inc(bytes));
+        if let Some(query) = command.query() {
             reader = reader.query(query);
         }
-        let meter = progress.meter();
-        let reader = with_notes(reader)
-            .exclude(outputs)
-            .on_progress(move |bytes| meter.inc(bytes));
         if !is_typed {
             progress.show(|| reader.total_bytes(&sources));
         }
-        let preparation = Preparation {
-            truncates: !self.no_truncate,
-            keeps_whole_text: matches!(output, Output::Json | Output::JsonFile(_)),
-        };
-        let pipeline = Pipeline::start(&model, reader, sources, &preparation);
 
-        let mut total = 0;
-        let mut failed = 0;
-        let mut truncated = 0;
-        let batches = pipeline.map(|batch| {
-            let batch = pipeline::answer(batch, |inputs| job.answer(&model, inputs))?;
-            for entry in &batch {
-                if let Err(error) = &entry.outcome {
-                    terminal::note(&format!("error: {}: {error:#}", entry.origin));
-                    failed += 1;
-                }
-            }
-            total += batch.len();
-            truncated += batch.iter().filter(|entry| entry.is_truncated).count();
-            progress.describe(table::count(total, "input"));
-            Ok(batch)
+        let truncates = !self.no_truncate;
+        let keeps_whole_text = matches!(output, Output::Json | Output::JsonFile(_));
+        let inputs = reader.read(sources).map(move |document| {
+            let tag = Tag::of(&document, keeps_whole_text);
+            (tag, document.input.map(|input| input.truncate(truncates)))
         });
-        output.write(job.arrange(Box::new(batches)))?;
+        let mut counts = Counts::default();
+        let groups = model.predict_stream(kind, inputs)?.map(|group| {
+            let mut entries = Vec::new();
+            for (tag, prediction) in group? {
+                let entry = Entry::new(tag, kind, prediction);
+                if let Err(error) = &entry.outcome {
+                    terminal::note(&format!("error: {}: {error}", entry.origin));
+                    counts.failed += 1;
+                }
+                counts.total += 1;
+                counts.truncated += usize::from(entry.is_truncated);
+                entries.push(entry);
+            }
+            progress.describe(table::count(counts.total, "input"));
+            Ok(entries)
+        });
+        output.write(command.arrange(Box::new(groups)))?;
+        self.conclude(&counts)?;
+        Ok(Vec::new())
+    }
+
+    /// Compiles the model, unless one of the `outputs` would overwrite it or an input.
+    fn open_model(
+        &self,
+        outputs: &[PathBuf],
+        reading: &ReadOptions,
+        query: Option<&str>,
+    ) -> Result<Model> {
+        for output in outputs {
+            protect_inputs(&self.inputs, output)?;
+        }
+        let options = self
+            .preparation
+            .add_to(self.model.options_with(reading, query)?)?;
+        let path = self.model.locate()?.path;
+        for output in outputs {
+            protect_model(&path, output)?;
+        }
+        let model = schwann::compile(path, &options)?;
+        self.model.remark_on(&model);
+        Ok(model)
+    }
+
+    /// Warns of truncated inputs, and fails if any input did.
+    fn conclude(&self, counts: &Counts) -> Result<()> {
+        let Counts {
+            total,
+            failed,
+            truncated,
+        } = *counts;
         if truncated > 0 {
             terminal::note(&format!(
                 "warning: truncated {truncated} of {} to the length limit; `--no-truncate` makes that an error",
@@ -180,7 +182,7 @@ impl TaskArguments {
             ));
         }
         match (failed, &self.output) {
-            (0, _) => Ok(Vec::new()),
+            (0, _) => Ok(()),
             (_, Some(path)) if failed == total => {
                 bail!(
                     "no input has an answer, so `{}` was not written",

@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::mem;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use schwann::data::Origin;
+use schwann::data::{Origin, write_atomically};
 use serde::Serialize;
 
-use super::{Answer, Batches, Entry, array};
+use super::{Answer, Entry, Groups, array};
 
 use crate::table::{self, Align, Columns};
 use crate::{UsageError, terminal};
@@ -48,50 +49,47 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// A file is left as it was unless there is at least one answer.
-    pub fn write(&self, batches: Batches) -> Result<()> {
+    /// Writes the answers. A file is left as it was unless there is at least one answer.
+    pub fn write(&self, groups: Groups) -> Result<()> {
         match *self {
             Self::Table => {
                 let mut columns = Columns::new([Align::Left; 3]);
                 let mut has_heading = false;
-                print(batches, |batch| {
-                    let first = answered(batch).next().filter(|_| !has_heading);
-                    has_heading |= first.is_some();
-                    let rows = answered(batch).flat_map(|(entry, answer)| rows(entry, answer));
-                    Ok(columns.lay_out(
-                        first
-                            .map(|(entry, answer)| heading(entry, answer))
-                            .into_iter()
-                            .chain(rows),
-                    ))
+                print(groups, |group| {
+                    let mut lines = Vec::new();
+                    for (entry, answer) in answered(group) {
+                        if !has_heading {
+                            lines.push(heading(entry, answer));
+                            has_heading = true;
+                        }
+                        lines.extend(rows(entry, answer));
+                    }
+                    Ok(columns.lay_out(lines))
                 })
             }
-            Self::Json => print(batches, json_lines),
-            Self::JsonFile(path) => write_json(path, batches),
-            Self::Array(path) => array::write(path, batches),
+            Self::Json => print(groups, json_lines),
+            Self::JsonFile(path) => write_json(path, groups),
+            Self::Array(path) => array::write(path, groups),
         }
     }
 }
 
-fn answered(batch: &[Entry<Answer>]) -> impl Iterator<Item = (&Entry<Answer>, &Answer)> {
-    batch
+fn answered(group: &[Entry]) -> impl Iterator<Item = (&Entry, &Answer)> {
+    group
         .iter()
         .filter_map(|entry| Some((entry, entry.outcome.as_ref().ok()?)))
 }
 
-fn print(
-    batches: Batches,
-    mut lines: impl FnMut(&[Entry<Answer>]) -> Result<Vec<String>>,
-) -> Result<()> {
-    for batch in batches {
-        if !terminal::print(&lines(&batch?)?)? {
+fn print(groups: Groups, mut lines: impl FnMut(&[Entry]) -> Result<Vec<String>>) -> Result<()> {
+    for group in groups {
+        if !terminal::print(&lines(&group?)?)? {
             break;
         }
     }
     Ok(())
 }
 
-fn heading(entry: &Entry<Answer>, answer: &Answer) -> [String; 3] {
+fn heading(entry: &Entry, answer: &Answer) -> [String; 3] {
     let name = match answer {
         Answer::Embedding(values) => format!("embedding ({})", table::count(values.len(), "value")),
         Answer::Labels(_) => "score   label".into(),
@@ -104,7 +102,7 @@ fn heading(entry: &Entry<Answer>, answer: &Answer) -> [String; 3] {
     ]
 }
 
-fn rows(entry: &Entry<Answer>, answer: &Answer) -> Vec<[String; 3]> {
+fn rows(entry: &Entry, answer: &Answer) -> Vec<[String; 3]> {
     const VALUES_SHOWN: usize = 4;
     let cells = match answer {
         Answer::Embedding(values) => {
@@ -113,14 +111,12 @@ fn rows(entry: &Entry<Answer>, answer: &Answer) -> Vec<[String; 3]> {
                 .take(VALUES_SHOWN)
                 .map(|value| format!("{value:7.4}"))
                 .collect();
-            vec![
-                shown.join(" ")
-                    + if values.len() > VALUES_SHOWN {
-                        " ..."
-                    } else {
-                        ""
-                    },
-            ]
+            let more = if values.len() > VALUES_SHOWN {
+                " ..."
+            } else {
+                ""
+            };
+            vec![shown.join(" ") + more]
         }
         Answer::Labels(labels) => labels
             .iter()
@@ -133,18 +129,14 @@ fn rows(entry: &Entry<Answer>, answer: &Answer) -> Vec<[String; 3]> {
     } else {
         ""
     };
-    let mut margins = Some((
-        format!("{}{mark}", entry.origin),
-        entry.text.clone().unwrap_or_default(),
-    ));
-    let row = |cell| {
-        let (source, text) = margins.take().unwrap_or_default();
-        [source, cell, text]
-    };
+    // Only the first row of an entry names it.
+    let mut source = format!("{}{mark}", entry.origin);
+    let mut text = entry.text.clone().unwrap_or_default();
+    let row = |cell| [mem::take(&mut source), cell, mem::take(&mut text)];
     cells.into_iter().map(row).collect()
 }
 
-fn json_lines(batch: &[Entry<Answer>]) -> Result<Vec<String>> {
+fn json_lines(group: &[Entry]) -> Result<Vec<String>> {
     #[derive(Serialize)]
     struct Line<'a> {
         #[serde(flatten)]
@@ -156,7 +148,7 @@ fn json_lines(batch: &[Entry<Answer>]) -> Result<Vec<String>> {
         #[serde(flatten)]
         answer: &'a Answer,
     }
-    let lines = answered(batch).map(|(entry, answer)| Line {
+    let lines = answered(group).map(|(entry, answer)| Line {
         origin: &entry.origin,
         text: entry.text.as_deref(),
         truncated: entry.is_truncated,
@@ -167,11 +159,11 @@ fn json_lines(batch: &[Entry<Answer>]) -> Result<Vec<String>> {
         .collect::<Result<_, _>>()?)
 }
 
-fn write_json(path: &Path, batches: Batches) -> Result<()> {
+fn write_json(path: &Path, groups: Groups) -> Result<()> {
     let written = replace(path, |file| {
         let mut count = 0;
-        for batch in batches {
-            for line in json_lines(&batch?)? {
+        for group in groups {
+            for line in json_lines(&group?)? {
                 writeln!(file, "{}", terminal::printable(&line))?;
                 count += 1;
             }
@@ -194,7 +186,7 @@ pub fn replace<T>(
     fill: impl FnOnce(&mut BufWriter<&mut File>) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
     let mut filled = None;
-    let replaced = schwann_os::write_atomically(path, |file| {
+    let replaced = write_atomically(path, |file| {
         let mut file = BufWriter::new(file);
         match filled.insert(fill(&mut file)) {
             Ok(Some(_)) => file.flush(),

@@ -1,151 +1,147 @@
-//! Embeds, classifies or scores the texts and images of several requests in one call.
+//! Requests of texts or images.
 
-use std::sync::Arc;
+use bytes::Bytes;
+use schwann::data::image_size;
+use schwann::{Input, Model, Pending, Prediction, PredictionKind};
 
-use prometheus_client::metrics::histogram::Histogram;
-use schwann::queue::Work;
-use schwann::{Input, Model};
+use super::BatchedModel;
+use crate::{Failure, blocking};
 
-use crate::Failure;
+/// The most texts or images in a request, as at OpenAI.
+pub const MAX_INPUTS: usize = 2048;
+/// The longest side of an image, as in JPEG and GIF. Resizing takes memory and time by the length
+/// of a side, however few pixels a strip has.
+const MAX_SIDE: usize = 65_535;
+/// A part of a request ends once it has this many tokens.
+const PART_TOKENS: usize = 4096;
+/// The most images in a part of a request.
+const PART_IMAGES: usize = 16;
 
-/// In a run. More would be no faster, and keep the first request waiting.
-const MAX_TOKENS: usize = 8192;
-/// In a job, unless one input has more.
-const MAX_JOB_TOKENS: usize = MAX_TOKENS / 2;
-/// What an image counts as.
-const IMAGE_TOKENS: usize = 256;
-/// The labels given for an input.
-const TOP_LABELS: usize = 5;
+/// The texts or images of a request.
+pub trait Inputs: ExactSizeIterator<Item = Input> + Send + 'static {}
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    Embed,
-    Classify,
-    Score,
+impl<T: ExactSizeIterator<Item = Input> + Send + 'static> Inputs for T {}
+
+/// The result of a request.
+pub struct Predictions {
+    /// One prediction for each input.
+    pub rows: Vec<Prediction>,
+    /// The tokens in all inputs.
+    pub tokens: usize,
 }
 
-pub struct Answering {
-    pub model: Arc<Model>,
-    pub company: Histogram,
+/// A part of a request that is in the model's queue.
+struct Part {
+    pending: Pending<Vec<Prediction>>,
+    tokens: usize,
 }
 
-pub struct Job {
-    purpose: Purpose,
-    /// Prepared.
-    inputs: Vec<Input>,
-}
+impl BatchedModel {
+    /// The predictions for `texts`, which are read a part at a time.
+    pub async fn predict_texts(
+        &self,
+        kind: PredictionKind,
+        texts: impl Inputs,
+    ) -> Result<Predictions, Failure> {
+        self.predict_in_parts(kind, texts, 0).await
+    }
 
-/// The answer to one input: its vector, its score, or the scores of its best labels.
-pub struct Row {
-    pub values: Vec<f32>,
-    pub labels: Vec<String>,
-    /// Whether the input was cut to the model's length limit.
-    pub is_truncated: bool,
-}
+    /// The predictions for image `files`. If one claims too many pixels, none is decoded.
+    pub async fn predict_images(
+        &self,
+        kind: PredictionKind,
+        files: Vec<Bytes>,
+    ) -> Result<Predictions, Failure> {
+        let headers = files.clone();
+        let limit = self.budgets.images.size();
+        let max_pixels = blocking(move || check_sizes(&headers, limit)).await?;
+        self.predict_in_parts(kind, files.into_iter().map(Input::image), max_pixels)
+            .await
+    }
 
-impl Job {
-    /// Takes and prepares a job's worth of `inputs`, each of which comes with its place in the
-    /// request.
-    pub fn take(
-        model: &Model,
-        purpose: Purpose,
-        inputs: impl Iterator<Item = (usize, Input)>,
-    ) -> Result<Self, Failure> {
-        let mut job = Self {
-            purpose,
-            inputs: Vec::new(),
+    /// `max_pixels` are those of the largest input, since a part decodes one input at a time.
+    async fn predict_in_parts(
+        &self,
+        kind: PredictionKind,
+        inputs: impl Inputs,
+        max_pixels: usize,
+    ) -> Result<Predictions, Failure> {
+        let budget = &self.budgets.images;
+        let max_inputs = if budget.is_large(max_pixels) {
+            1
+        } else if self.model.reads_images() {
+            PART_IMAGES
+        } else {
+            usize::MAX
         };
-        let mut size = 0;
-        for (place, input) in inputs {
-            let input = model.prepare(input).map_err(|error| Failure {
-                message: format!("input {place} cannot be used: {error}"),
-                ..error.into()
-            })?;
-            size += weight(&input);
-            job.inputs.push(input);
-            if size >= MAX_JOB_TOKENS {
-                break;
-            }
+        let mut predictions = Predictions {
+            rows: Vec::new(),
+            tokens: 0,
+        };
+        let mut rest = inputs.enumerate();
+        while rest.len() > 0 {
+            let model = self.model.clone();
+            let permit = budget.acquire(max_pixels).await;
+            let (part, later) = blocking(move || {
+                let part = submit_part(&model, kind, rest.by_ref().take(max_inputs));
+                drop(permit);
+                (part, rest)
+            })
+            .await;
+            rest = later;
+            let Part { pending, tokens } = part?;
+            predictions.tokens += tokens;
+            self.input_tokens.inc_by(tokens as u64);
+            predictions.rows.extend(self.finish(pending).await?);
         }
-        Ok(job)
-    }
-
-    pub fn tokens(&self) -> usize {
-        self.inputs.iter().map(Input::tokens).sum()
+        Ok(predictions)
     }
 }
 
-fn weight(input: &Input) -> usize {
-    if input.tokens() == 0 {
-        IMAGE_TOKENS
-    } else {
-        input.tokens()
+/// Prepares and submits one part's worth of `inputs`, each of which comes with its index in the
+/// request.
+fn submit_part(
+    model: &Model,
+    kind: PredictionKind,
+    inputs: impl Iterator<Item = (usize, Input)>,
+) -> Result<Part, Failure> {
+    let mut prepared = Vec::new();
+    let mut tokens = 0;
+    for (index, input) in inputs {
+        let input = model.prepare(input).map_err(|error| Failure {
+            message: format!("input {index} cannot be used: {error}"),
+            ..error.into()
+        })?;
+        tokens += input.tokens();
+        prepared.push(input);
+        if tokens >= PART_TOKENS {
+            break;
+        }
     }
+    Ok(Part {
+        pending: model.submit_inputs(kind, prepared)?,
+        tokens,
+    })
 }
 
-impl Work for Answering {
-    type Job = Job;
-    type Answer = Vec<Row>;
-    type Failure = Failure;
-
-    fn fits(&self, batch: &[Job], next: &Job) -> bool {
-        let inputs = batch.iter().chain([next]).flat_map(|job| &job.inputs);
-        batch[0].purpose == next.purpose && inputs.map(weight).sum::<usize>() <= MAX_TOKENS
-    }
-
-    fn run(&self, batch: &[Job], _: &(dyn Fn() -> bool + Sync)) -> Result<Vec<Vec<Row>>, Failure> {
-        let inputs = batch.iter().flat_map(|job| job.inputs.iter().cloned());
-        let unlabelled = |values: &[f32]| Row {
-            values: values.into(),
-            labels: Vec::new(),
-            is_truncated: false,
-        };
-        let mut rows: Vec<_> = match batch[0].purpose {
-            Purpose::Embed => {
-                let vectors = self.model.embed(inputs)?;
-                vectors
-                    .to_vec()?
-                    .chunks(vectors.shape()[1])
-                    .map(unlabelled)
-                    .collect()
-            }
-            Purpose::Score => self
-                .model
-                .score(inputs)?
-                .chunks(1)
-                .map(unlabelled)
-                .collect(),
-            Purpose::Classify => {
-                let best = self
-                    .model
-                    .classify(inputs, TOP_LABELS)?
-                    .into_iter()
-                    .map(|best| best.into_iter().unzip());
-                best.map(|(labels, values)| Row {
-                    values,
-                    labels,
-                    is_truncated: false,
-                })
-                .collect()
-            }
-        };
-        for (row, input) in rows
-            .iter_mut()
-            .zip(batch.iter().flat_map(|job| &job.inputs))
-        {
-            row.is_truncated = input.is_truncated();
+/// The pixels of the largest of `files`, unless one is too large.
+fn check_sizes(files: &[Bytes], limit: usize) -> Result<usize, Failure> {
+    let mut largest = 0;
+    for (index, file) in files.iter().enumerate() {
+        // What is wrong with a file is told when it is decoded.
+        let (width, height) = image_size(file).unwrap_or_default();
+        let pixels = width * height;
+        if pixels > limit {
+            return Err(Failure::invalid(format!(
+                "input {index} has {pixels} pixels, but the limit is {limit}; scale it down, or raise `--max-pixels`"
+            )));
         }
-        for _ in batch.iter() {
-            self.company.observe(batch.len() as f64);
+        if width.max(height) > MAX_SIDE {
+            return Err(Failure::invalid(format!(
+                "input {index} has {width}x{height} pixels, but the limit is {MAX_SIDE} along a side; crop it"
+            )));
         }
-        let mut rows = rows.into_iter();
-        Ok(batch
-            .iter()
-            .map(|job| rows.by_ref().take(job.inputs.len()).collect())
-            .collect())
+        largest = largest.max(pixels);
     }
-
-    fn bug() -> Failure {
-        Failure::bug()
-    }
+    Ok(largest)
 }

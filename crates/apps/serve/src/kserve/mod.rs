@@ -124,6 +124,7 @@ async fn infer(
         ),
         None => strings::answer(batched, inputs)
             .await?
+            .into_iter()
             .map(|(name, data)| ((name.into(), data), name.into()))
             .unzip(),
     };

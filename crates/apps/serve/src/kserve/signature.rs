@@ -4,7 +4,7 @@ use schwann::TensorInfo;
 use serde_json::{Value, json};
 
 use super::{VERSION, datatype};
-use crate::batching::Batched;
+use crate::batching::BatchedModel;
 
 const PLATFORM: &str = "schwann";
 /// A size that may vary.
@@ -24,7 +24,7 @@ struct Port {
 }
 
 impl Signature {
-    pub fn new(model: &Batched) -> Self {
+    pub fn new(model: &BatchedModel) -> Self {
         let port = |info: &TensorInfo| {
             let shape = info
                 .shape
@@ -43,7 +43,7 @@ impl Signature {
         Self {
             inputs,
             outputs,
-            is_batched: model.joins,
+            is_batched: model.model.max_batch_rows() > 1,
         }
     }
 

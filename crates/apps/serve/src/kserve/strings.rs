@@ -1,43 +1,46 @@
 //! Texts and image files as `BYTES` inputs, for models that bring their own preprocessing.
 
 use bytes::Bytes;
-use schwann::{Input, Task, Tensor};
+use schwann::{Input, PredictionKind, Task, Tensor};
 
 use super::Data;
 use crate::Failure;
-use crate::batching::{Batched, MAX_INPUTS, Purpose};
+use crate::batching::{BatchedModel, MAX_INPUTS};
+
+/// The labels that are given for an input.
+const TOP_K: usize = 5;
 
 pub async fn answer(
-    batched: &Batched,
+    batched: &BatchedModel,
     mut given: Vec<(String, Data)>,
-) -> Result<impl Iterator<Item = (&'static str, Data)>, Failure> {
+) -> Result<Vec<(&'static str, Data)>, Failure> {
     let model = &batched.model;
-    let (purpose, output) = match [Task::Rerank, Task::Classify, Task::Embed]
+    let (kind, output) = match [Task::Rerank, Task::Classify, Task::Embed]
         .into_iter()
         .find(|&task| model.can(task))
     {
         Some(Task::Rerank) if given.iter().any(|(name, _)| name == "query") => {
-            (Purpose::Score, "score")
+            (PredictionKind::Relevance, "score")
         }
-        Some(Task::Rerank | Task::Classify) => (Purpose::Classify, "score"),
-        Some(_) => (Purpose::Embed, "embedding"),
+        Some(Task::Rerank | Task::Classify) => (PredictionKind::Labels { top_k: TOP_K }, "score"),
+        Some(_) => (PredictionKind::Embedding, "embedding"),
         None => {
             return Err(Failure::invalid(
                 "this model has no tokenizer or preprocessor, so it takes no BYTES",
             ));
         }
     };
-    let answers = if model.reads_images() {
+    let predictions = if model.reads_images() {
         let files = take(&mut given, "image")?;
         expect_no_others(&given)?;
-        batched.answer_images(purpose, files).await?
+        batched.predict_images(kind, files).await?
     } else {
         let truncates = take_truncate(&mut given)?;
-        let inputs = take_texts(&mut given, purpose)?;
+        let inputs = take_texts(&mut given, kind)?;
         expect_no_others(&given)?;
         batched
-            .answer(
-                purpose,
+            .predict_texts(
+                kind,
                 inputs
                     .into_iter()
                     .map(move |input| input.truncate(truncates)),
@@ -45,38 +48,38 @@ pub async fn answer(
             .await?
     };
 
-    let rows = answers.rows;
+    let rows = predictions.rows;
     let shape = vec![rows.len(), rows[0].values.len()];
     let values = Tensor::new(
         &shape,
         rows.iter().flat_map(|row| &row.values).copied().collect(),
     )?;
-    let marks = Tensor::new(
+    let truncated = Tensor::new(
         &[rows.len()],
         rows.iter().map(|row| row.is_truncated).collect(),
     )?;
-    let marks = (!model.reads_images()).then_some(("truncated", Data::Tensor(marks)));
-    let labels = rows
-        .into_iter()
-        .flat_map(|row| row.labels)
-        .map(Bytes::from)
-        .collect();
-    let labels = (purpose == Purpose::Classify).then_some((
-        "label",
-        Data::Strings {
-            shape,
-            values: labels,
-        },
-    ));
-    Ok(labels
-        .into_iter()
-        .chain([(output, Data::Tensor(values))])
-        .chain(marks))
+    let mut outputs = Vec::new();
+    if let PredictionKind::Labels { .. } = kind {
+        let values = rows
+            .into_iter()
+            .flat_map(|row| row.labels)
+            .map(Bytes::from)
+            .collect();
+        outputs.push(("label", Data::Strings { shape, values }));
+    }
+    outputs.push((output, Data::Tensor(values)));
+    if !model.reads_images() {
+        outputs.push(("truncated", Data::Tensor(truncated)));
+    }
+    Ok(outputs)
 }
 
-fn take_texts(given: &mut Vec<(String, Data)>, purpose: Purpose) -> Result<Vec<Input>, Failure> {
+fn take_texts(
+    given: &mut Vec<(String, Data)>,
+    kind: PredictionKind,
+) -> Result<Vec<Input>, Failure> {
     let documents = texts(take(given, "text")?)?;
-    if purpose != Purpose::Score {
+    if kind != PredictionKind::Relevance {
         return Ok(documents.into_iter().map(Input::from).collect());
     }
     let queries = texts(take(given, "query")?)?;
@@ -103,11 +106,11 @@ fn expect_no_others(given: &[(String, Data)]) -> Result<(), Failure> {
 
 /// Whether texts may be cut to the model's length limit.
 fn take_truncate(given: &mut Vec<(String, Data)>) -> Result<bool, Failure> {
-    let Some(place) = given.iter().position(|(name, _)| name == "truncate") else {
+    let Some(index) = given.iter().position(|(name, _)| name == "truncate") else {
         return Ok(true);
     };
     match given
-        .remove(place)
+        .remove(index)
         .1
         .tensor()
         .and_then(|tensor| tensor.to_vec::<bool>().ok())
@@ -124,7 +127,7 @@ fn take(given: &mut Vec<(String, Data)>, name: &str) -> Result<Vec<Bytes>, Failu
     match given
         .iter()
         .position(|(own, _)| own == name)
-        .map(|place| given.remove(place).1)
+        .map(|index| given.remove(index).1)
     {
         Some(Data::Strings { values, .. }) if (1..=MAX_INPUTS).contains(&values.len()) => {
             Ok(values)

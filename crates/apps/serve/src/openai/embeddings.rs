@@ -3,12 +3,12 @@
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use schwann::{Input, Task};
+use schwann::{Input, Prediction, PredictionKind, Task};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::parameters::{Parameters, unsupported};
-use crate::batching::{Answers, MAX_INPUTS, Purpose, Row};
+use crate::batching::{MAX_INPUTS, Predictions};
 use crate::catalog::Ticket;
 use crate::http::{self, Shared};
 use crate::{Failure, blocking};
@@ -58,19 +58,19 @@ pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
         encoding,
         dimensions,
     } = super::read(&state, body, read).await?;
-    let answers = ticket
+    let predictions = ticket
         .model
         .batched()?
-        .answer(Purpose::Embed, inputs.into_iter())
+        .predict_texts(PredictionKind::Embedding, inputs.into_iter())
         .await?;
-    let width = answers.rows[0].values.len();
+    let width = predictions.rows[0].values.len();
     if dimensions.is_some_and(|wanted| wanted != width) {
         return Err(unsupported(
             "dimensions",
             &format!("can only be {width} for this model"),
         ));
     }
-    Ok(blocking(move || write(&ticket.name, answers, encoding)).await)
+    Ok(blocking(move || write(&ticket.name, predictions, encoding)).await)
 }
 
 fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request, Failure> {
@@ -101,7 +101,7 @@ fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request, Failure>
     })
 }
 
-fn write(model: &str, Answers { rows, tokens }: Answers, encoding: Encoding) -> Response {
+fn write(model: &str, Predictions { rows, tokens }: Predictions, encoding: Encoding) -> Response {
     let mut usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
     count_truncated(&mut usage, &rows);
     let mut data = Vec::with_capacity(rows.len());
@@ -133,7 +133,7 @@ fn write(model: &str, Answers { rows, tokens }: Answers, encoding: Encoding) -> 
 }
 
 /// Adds to `usage` how many inputs were cut, if any were.
-pub(super) fn count_truncated(usage: &mut Value, rows: &[Row]) {
+pub(super) fn count_truncated(usage: &mut Value, rows: &[Prediction]) {
     let count = rows.iter().filter(|row| row.is_truncated).count();
     if count > 0 {
         usage["truncated_inputs"] = count.into();

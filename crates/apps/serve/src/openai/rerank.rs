@@ -2,13 +2,13 @@
 
 use axum::response::Response;
 use bytes::Bytes;
-use schwann::{Input, Task};
+use schwann::{Input, PredictionKind, Task};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::embeddings::count_truncated;
 use super::parameters::Parameters;
-use crate::batching::{Answers, Inputs, MAX_INPUTS, Purpose};
+use crate::batching::{Inputs, MAX_INPUTS, Predictions};
 use crate::catalog::Ticket;
 use crate::http::{self, Shared};
 use crate::{Failure, blocking};
@@ -30,13 +30,13 @@ struct Request {
 
 pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
     let (request, pairs) = super::read(&state, body, read).await?;
-    let answers = request
+    let predictions = request
         .ticket
         .model
         .batched()?
-        .answer(Purpose::Score, pairs)
+        .predict_texts(PredictionKind::Relevance, pairs)
         .await?;
-    Ok(blocking(move || write(&request, &answers)).await)
+    Ok(blocking(move || write(&request, &predictions)).await)
 }
 
 fn read(
@@ -81,8 +81,8 @@ fn read(
     ))
 }
 
-fn write(request: &Request, answers: &Answers) -> Response {
-    let mut ranking: Vec<_> = answers
+fn write(request: &Request, predictions: &Predictions) -> Response {
+    let mut ranking: Vec<_> = predictions
         .rows
         .iter()
         .map(|row| row.values[0])
@@ -94,7 +94,7 @@ fn write(request: &Request, answers: &Answers) -> Response {
         .take(request.top_n)
         .map(|(index, score)| {
             let mut result = json!({"index": index, "relevance_score": score});
-            if answers.rows[index].is_truncated {
+            if predictions.rows[index].is_truncated {
                 result["truncated"] = true.into();
             }
             if let Some(documents) = &request.documents {
@@ -103,7 +103,7 @@ fn write(request: &Request, answers: &Answers) -> Response {
             result
         });
     let results: Value = results.collect();
-    let mut usage = json!({"total_tokens": answers.tokens});
-    count_truncated(&mut usage, &answers.rows);
+    let mut usage = json!({"total_tokens": predictions.tokens});
+    count_truncated(&mut usage, &predictions.rows);
     http::json(&json!({"model": request.ticket.name, "results": results, "usage": usage}))
 }

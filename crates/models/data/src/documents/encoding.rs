@@ -53,7 +53,10 @@ const SIGNATURES: [(&[u8], &str); 12] = [
 
 /// Decodes `source`. A byte-order mark overrules `stated`. UTF-8 passes unchecked, so that a bad
 /// byte spoils only its own row.
-pub fn to_utf8(source: impl Read + 'static, stated: Option<Encoding>) -> Result<Box<dyn BufRead>> {
+pub fn to_utf8(
+    source: impl Read + Send + 'static,
+    stated: Option<Encoding>,
+) -> Result<Box<dyn BufRead + Send>> {
     let mut source = BufReader::new(source);
     // Only what has come so far, so that a slow writer is not waited for.
     let head = source.fill_buf()?;

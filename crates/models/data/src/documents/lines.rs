@@ -8,7 +8,7 @@ pub const MAX_BYTES: usize = 64_000_000;
 
 pub struct Lines {
     /// None once the stream has ended, and is not read again: a terminal would go on after Ctrl-D.
-    source: Option<Box<dyn BufRead>>,
+    source: Option<Box<dyn BufRead + Send>>,
     ahead: VecDeque<Vec<u8>>,
     consumed: u64,
     /// An LF that comes next belongs to the last line. Waiting to see would hold that line back.
@@ -17,7 +17,7 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn new(source: Box<dyn BufRead>) -> Self {
+    pub fn new(source: Box<dyn BufRead + Send>) -> Self {
         Self {
             source: Some(source),
             ahead: VecDeque::new(),

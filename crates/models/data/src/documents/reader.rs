@@ -51,7 +51,7 @@ pub struct DocumentReader {
     pub on_progress: Arc<dyn Fn(u64) + Send + Sync>,
 }
 
-pub(super) type Documents = Box<dyn Iterator<Item = Document>>;
+pub(super) type Documents = Box<dyn Iterator<Item = Document> + Send>;
 
 impl DocumentReader {
     /// A reader of unlabelled texts, which reports neither notes nor progress.
@@ -144,7 +144,7 @@ impl DocumentReader {
         &self,
         name: &str,
         extension_format: Option<Format>,
-        stream: impl Read + 'static,
+        stream: impl Read + Send + 'static,
     ) -> Documents {
         let stream = Metered {
             stream,
@@ -163,7 +163,7 @@ impl DocumentReader {
         &self,
         name: &str,
         format: Option<Format>,
-        stream: impl Read + 'static,
+        stream: impl Read + Send + 'static,
     ) -> Result<Documents> {
         let stream = encoding::to_utf8(stream, self.options.encoding)?;
         if format != Some(Format::Document) {

@@ -23,7 +23,7 @@ enum Layout {
 impl Rows {
     pub fn new(
         source: &str,
-        text: Box<dyn BufRead>,
+        text: Box<dyn BufRead + Send>,
         format: Option<Format>,
         reader: &DocumentReader,
     ) -> Result<Self> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use schwann_architectures::training::{Subject, TrainableModel};
 use schwann_checkpoint::graph_inputs::{ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS};
 use schwann_data::task_config::{Images, Modality};
-use schwann_data::{Picture, Tokenizer};
+use schwann_data::{RgbImage, Tokenizer};
 use schwann_ir::ops::RandomStream;
 use schwann_ir::{Name, Tensor};
 use schwann_runtime::{ExecutionContext, for_each};
@@ -214,10 +214,10 @@ fn blocks(documents: Vec<Example>, length: usize, end: Option<u32>) -> Vec<Examp
     blocks
 }
 
-fn picture(file: &Path) -> Result<Picture, Error> {
-    Ok(Picture::decode(&std::fs::read(file).map_err(|error| {
-        Error::Unsuitable(format!("cannot open it: {error}"))
-    })?)?)
+fn picture(file: &Path) -> Result<RgbImage, Error> {
+    Ok(RgbImage::decode(&std::fs::read(file).map_err(
+        |error| Error::Unsuitable(format!("cannot open it: {error}")),
+    )?)?)
 }
 
 fn in_parallel<T: Sync, R: Send>(
@@ -398,10 +398,10 @@ fn pixels(rows: &[&Example], images: &Images, host: &ExecutionContext) -> Result
         })
         .collect();
     let mut numbers = Vec::new();
-    for (file, fitted) in files.iter().zip(in_parallel(&files, host, |file| {
-        picture(file).map(|own| own.fitted(images))
+    for (file, resize_and_crop) in files.iter().zip(in_parallel(&files, host, |file| {
+        picture(file).map(|own| own.resize_and_crop(images))
     })) {
-        fitted
+        resize_and_crop
             .map_err(|problem| Error::Unsuitable(format!("{}: {problem}", file.display())))?
             .write_channels(images, &mut numbers);
     }

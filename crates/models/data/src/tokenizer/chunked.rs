@@ -1,7 +1,7 @@
-//! Tokenizes a long text in pieces, since the tokenizer takes over 100 bytes of memory for each
+//! Tokenizes a long text in chunks, since the tokenizer takes over 100 bytes of memory for each
 //! byte that it is given.
 //!
-//! No place is a safe cut for every tokenizer, so the pieces overlap. Two are joined at a seam in
+//! No place is a safe cut for every tokenizer, so the chunks overlap. Two are joined at a seam in
 //! the middle of their overlap, and only if both have the same tokens there. What a cut changes,
 //! such as a split word or an added leading space, stays in the margins on either side of the seam,
 //! whose tokens are dropped. So the result is that of tokenizing the whole text.
@@ -10,17 +10,17 @@ use std::ops::Range;
 
 use tokenizers::{Result, Tokenizer};
 
-/// The usual bytes in a piece.
-pub const PIECE: usize = 64 << 10;
-/// The bytes in which two pieces must agree.
-const SEAM: usize = 512;
+/// The usual bytes in a chunk.
+pub const CHUNK_BYTES: usize = 64 << 10;
+/// The bytes in which two chunks must agree.
+const SEAM_BYTES: usize = 512;
 /// The bytes between a seam and either cut: more than the longest word that WordPiece reads.
-const MARGIN: usize = 768;
-/// In a run of digits or of one character, the tokens depend on where a piece starts. This many
+const MARGIN_BYTES: usize = 768;
+/// In a run of digits or of one character, the tokens depend on where a chunk starts. This many
 /// starts are tried.
-const STARTS: usize = 256;
+const MAX_STARTS: usize = 256;
 
-struct Piece {
+struct Chunk {
     bytes: Range<usize>,
     tokens: Vec<Token>,
 }
@@ -28,7 +28,7 @@ struct Piece {
 #[derive(PartialEq)]
 struct Token {
     id: u32,
-    /// Its offset in the whole text.
+    /// The offset of its first byte in the whole text.
     start: usize,
 }
 
@@ -36,34 +36,34 @@ struct Token {
 pub fn tokenize(tokenizer: &Tokenizer, text: &str, enough: usize) -> Result<Vec<u32>> {
     let mut ids = Vec::new();
     let mut done = 0;
-    let mut piece = Piece::new(tokenizer, text, 0..PIECE)?;
-    while piece.bytes.end < text.len() {
-        let seam = piece.bytes.end - MARGIN - SEAM..piece.bytes.end - MARGIN;
-        let settled = piece.within(done..seam.end);
+    let mut chunk = Chunk::new(tokenizer, text, 0..CHUNK_BYTES)?;
+    while chunk.bytes.end < text.len() {
+        let seam = chunk.bytes.end - MARGIN_BYTES - SEAM_BYTES..chunk.bytes.end - MARGIN_BYTES;
+        let settled = chunk.within(done..seam.end);
         if ids.len() + settled.len() >= enough {
             ids.extend(settled.iter().map(|token| token.id));
             return Ok(ids);
         }
-        match piece.successor(tokenizer, text, &seam)? {
+        match chunk.successor(tokenizer, text, &seam)? {
             Some(next) => {
                 ids.extend(settled.iter().map(|token| token.id));
                 done = seam.end;
-                piece = next;
+                chunk = next;
             }
             None => {
-                piece = Piece::new(
+                chunk = Chunk::new(
                     tokenizer,
                     text,
-                    piece.bytes.start..piece.bytes.end + piece.bytes.len(),
+                    chunk.bytes.start..chunk.bytes.end + chunk.bytes.len(),
                 )?
             }
         }
     }
-    ids.extend(piece.within(done..usize::MAX).iter().map(|token| token.id));
+    ids.extend(chunk.within(done..usize::MAX).iter().map(|token| token.id));
     Ok(ids)
 }
 
-impl Piece {
+impl Chunk {
     fn new(tokenizer: &Tokenizer, text: &str, bytes: Range<usize>) -> Result<Self> {
         let bytes = text.floor_char_boundary(bytes.start)..text.floor_char_boundary(bytes.end);
         let encoding = tokenizer.encode(&text[bytes.clone()], false)?;
@@ -83,7 +83,7 @@ impl Piece {
         &self.tokens[index(bytes.start)..index(bytes.end)]
     }
 
-    /// The next piece, if there is one that has the same tokens in `seam`.
+    /// The next chunk, if there is one that has the same tokens in `seam`.
     fn successor(
         &self,
         tokenizer: &Tokenizer,
@@ -91,13 +91,15 @@ impl Piece {
         seam: &Range<usize>,
     ) -> Result<Option<Self>> {
         let agrees = |other: &Self| other.within(seam.clone()) == self.within(seam.clone());
-        let starts = (0..=seam.start - MARGIN)
+        let starts = (0..=seam.start - MARGIN_BYTES)
             .rev()
             .filter(|&start| text.is_char_boundary(start));
-        for start in starts.take(STARTS) {
+        for start in starts.take(MAX_STARTS) {
             // The overlap alone is quick to try.
             if agrees(&Self::new(tokenizer, text, start..self.bytes.end)?) {
-                return Ok(Some(Self::new(tokenizer, text, start..start + PIECE)?).filter(agrees));
+                return Ok(
+                    Some(Self::new(tokenizer, text, start..start + CHUNK_BYTES)?).filter(agrees),
+                );
             }
         }
         Ok(None)

@@ -1,11 +1,15 @@
 //! Texts to tokens, by a `tokenizer.json`.
 
+mod chunked;
+#[cfg(test)]
+mod tests;
+
 use std::borrow::Cow;
 
 use crate::task_config::Text;
 use tokenizers::{Encoding, PostProcessor, Token};
 
-use crate::{Error, pieces};
+use crate::Error;
 
 /// A tokenizer with a model's prefix and length limit.
 pub struct Tokenizer {
@@ -14,12 +18,12 @@ pub struct Tokenizer {
     prefix_tokens: usize,
 }
 
-/// A text or a pair of them, framed by special tokens.
+/// The tokens of a text or of a pair of texts, special tokens included.
 #[derive(Clone, Debug, Hash)]
-pub struct Tokens {
-    /// Their places in the vocabulary.
+pub struct TokenizedText {
+    /// The token ids.
     pub ids: Vec<u32>,
-    /// For each, the text of the pair that it belongs to.
+    /// The token type ids, which tell the two texts of a pair apart.
     pub types: Vec<u32>,
     /// Whether tokens were cut off to keep to the length limit.
     pub is_truncated: bool,
@@ -30,7 +34,7 @@ fn refused(problem: tokenizers::Error) -> Error {
 }
 
 impl Tokenizer {
-    /// `json` is the text of a `tokenizer.json`.
+    /// Loads a tokenizer. `json` is the text of a `tokenizer.json`.
     pub fn parse(json: &str, settings: &Text) -> Result<Self, Error> {
         let damaged = |problem: tokenizers::Error| Error::Tokenizer(problem.to_string());
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(damaged)?;
@@ -47,7 +51,7 @@ impl Tokenizer {
 
         let prefix = tokenizer
             .inner
-            .encode_fast(tokenizer.spelled(&settings.prefix, ""), true)
+            .encode_fast(tokenizer.with_prefix(&settings.prefix, ""), true)
             .map_err(damaged)?;
         let least = prefix.len() + 1;
         if settings.max_length < least {
@@ -69,7 +73,7 @@ impl Tokenizer {
     }
 
     /// Fails if `tokens`, which this tokenizer made, are not those of the whole text.
-    pub fn expect_whole(&self, tokens: &Tokens) -> Result<(), Error> {
+    pub fn expect_whole(&self, tokens: &TokenizedText) -> Result<(), Error> {
         if tokens.is_truncated {
             Err(Error::TooLong {
                 limit: self.settings.max_length,
@@ -79,12 +83,13 @@ impl Tokenizer {
         }
     }
 
-    /// Cuts what is over the limit from the end, and in a pair from the longer text.
-    pub fn encode(&self, first: &str, second: Option<&str>) -> Result<Tokens, Error> {
+    /// Tokenizes a text or a pair. Cuts what is over the limit from the end, and in a pair from the
+    /// longer text.
+    pub fn encode(&self, first: &str, second: Option<&str>) -> Result<TokenizedText, Error> {
         let special = self
             .inner
             .get_post_processor()
-            .map_or(0, |frame| frame.added_tokens(second.is_some()));
+            .map_or(0, |processor| processor.added_tokens(second.is_some()));
         let length = self.settings.max_length;
         if length <= special {
             return Err(Error::NoRoom {
@@ -94,8 +99,8 @@ impl Tokenizer {
         }
         let room = length - special;
         let mut texts = match second {
-            Some(second) => self.starts_of_pair(first, second, room)?.into(),
-            None => vec![self.start_of(&self.settings.prefix, first, room.saturating_add(1))?],
+            Some(second) => self.first_ids_of_pair(first, second, room)?.into(),
+            None => vec![self.first_ids(&self.settings.prefix, first, room.saturating_add(1))?],
         };
         let is_truncated = texts.iter().map(Vec::len).sum::<usize>() > room;
         match &mut texts[..] {
@@ -110,9 +115,9 @@ impl Tokenizer {
             }
             single => single[0].truncate(room),
         }
-        let tokens = Tokens {
+        let tokens = TokenizedText {
             is_truncated,
-            ..self.frame(&texts)?
+            ..self.add_special_tokens(&texts)?
         };
         if tokens.ids.is_empty() {
             return Err(Error::Text("it has no tokens".into()));
@@ -120,9 +125,9 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// Adds the special tokens to one text or two. The library frames a placeholder for each, since
-    /// its own form of a token is large.
-    fn frame(&self, texts: &[Vec<u32>]) -> Result<Tokens, Error> {
+    /// Adds the special tokens to one text or two. The library post-processes a placeholder for
+    /// each text, since its own form of a token is large.
+    fn add_special_tokens(&self, texts: &[Vec<u32>]) -> Result<TokenizedText, Error> {
         let placeholder = |index: u32| {
             Encoding::from_tokens(
                 vec![Token::new(u32::MAX - index, String::new(), (0, 0))],
@@ -134,7 +139,7 @@ impl Tokenizer {
             .inner
             .post_process(placeholder(0), second, true)
             .map_err(refused)?;
-        let mut tokens = Tokens {
+        let mut tokens = TokenizedText {
             ids: Vec::new(),
             types: Vec::new(),
             is_truncated: false,
@@ -151,7 +156,7 @@ impl Tokenizer {
 
     /// Enough ids of two texts to fill `room`, and to tell which is the longer: that one gets the
     /// odd token.
-    fn starts_of_pair(
+    fn first_ids_of_pair(
         &self,
         first: &str,
         second: &str,
@@ -163,8 +168,8 @@ impl Tokenizer {
         let mut enough = room.saturating_add(1);
         loop {
             let texts = [
-                self.start_of(&self.settings.prefix, first, enough)?,
-                self.start_of("", second, enough)?,
+                self.first_ids(&self.settings.prefix, first, enough)?,
+                self.first_ids("", second, enough)?,
             ];
             if room.is_multiple_of(2)
                 || enough >= MAX_COMPARED
@@ -177,30 +182,30 @@ impl Tokenizer {
     }
 
     /// The first `count` ids of `prefix` and `text`, or all if there are fewer.
-    fn start_of(&self, prefix: &str, text: &str, count: usize) -> Result<Vec<u32>, Error> {
+    fn first_ids(&self, prefix: &str, text: &str, count: usize) -> Result<Vec<u32>, Error> {
         /// More tokens than a cut through a word can change.
         const MARGIN: usize = 128;
         /// Twice what a token of English has.
         const BYTES_PER_TOKEN: usize = 8;
         let enough = count.saturating_add(MARGIN);
         let head = &text[..text.floor_char_boundary(enough.saturating_mul(BYTES_PER_TOKEN))];
-        if head.len() <= pieces::PIECE {
+        if head.len() <= chunked::CHUNK_BYTES {
             let encoding = self
                 .inner
-                .encode_fast(self.spelled(prefix, head), false)
+                .encode_fast(self.with_prefix(prefix, head), false)
                 .map_err(refused)?;
             if head.len() == text.len() || encoding.len() >= enough {
                 return Ok(encoding.get_ids().iter().copied().take(count).collect());
             }
         }
-        let mut ids =
-            pieces::tokenize(&self.inner, &self.spelled(prefix, text), count).map_err(refused)?;
+        let mut ids = chunked::tokenize(&self.inner, &self.with_prefix(prefix, text), count)
+            .map_err(refused)?;
         ids.truncate(count);
         Ok(ids)
     }
 
     /// `prefix` and `text` as the tokenizer gets them.
-    fn spelled<'a>(&self, prefix: &str, text: &'a str) -> Cow<'a, str> {
+    fn with_prefix<'a>(&self, prefix: &str, text: &'a str) -> Cow<'a, str> {
         if self.settings.lowercase {
             prefix
                 .chars()

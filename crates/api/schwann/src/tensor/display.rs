@@ -1,13 +1,25 @@
 //! Shows a tensor's elements in nested rows, leaving out the middle of long axes as NumPy does.
 
-use schwann::{DType, Tensor};
+use std::fmt;
+
+use schwann_ir::DType;
+
+use super::Tensor;
 
 /// A tensor with more elements is abbreviated.
 const MAX_SHOWN_WHOLE: usize = 200;
-/// What is then shown at each end of an axis.
+/// The entries that an abbreviated tensor shows at each end of an axis.
 const EDGE: usize = 3;
 
-pub fn lines(tensor: &Tensor) -> Vec<String> {
+/// The elements in nested brackets, a line for each row. A tensor of over 200 elements shows only
+/// the ends of its long axes.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&lines(self).join("\n"))
+    }
+}
+
+fn lines(tensor: &Tensor) -> Vec<String> {
     let count = tensor.as_bytes().len() / tensor.dtype().size();
     if count == 0 {
         return vec!["[]".into()];
@@ -27,12 +39,14 @@ pub fn lines(tensor: &Tensor) -> Vec<String> {
 struct Layout<'a> {
     tensor: &'a Tensor,
     abbreviates: bool,
+    /// The width that elements are padded to.
     width: usize,
+    /// The width of the longest element so far.
     widest: usize,
 }
 
 impl Layout<'_> {
-    /// The `index`th of the blocks of this shape that the tensor consists of.
+    /// The lines of the `index`th of the blocks of this shape that the tensor consists of.
     fn block(&mut self, shape: &[usize], index: usize) -> Vec<String> {
         let Some((&size, inner)) = shape.split_first() else {
             let text = element(self.tensor, index);
@@ -46,24 +60,23 @@ impl Layout<'_> {
             (0..size, 0..0)
         };
         let mut parts: Vec<_> = head
-            .flat_map(|place| self.block(inner, index * size + place))
+            .flat_map(|entry| self.block(inner, index * size + entry))
             .collect();
         if has_gap {
             parts.push("...".into());
         }
-        parts.extend(tail.flat_map(|place| self.block(inner, index * size + place)));
+        parts.extend(tail.flat_map(|entry| self.block(inner, index * size + entry)));
         if inner.is_empty() {
             return vec![format!("[{}]", parts.join(" "))];
         }
         let last = parts.len() - 1;
-        let enclose = |(row, part): (usize, &String)| {
-            format!(
-                "{}{part}{}",
-                if row == 0 { "[" } else { " " },
-                if row == last { "]" } else { "" }
-            )
-        };
-        parts.iter().enumerate().map(enclose).collect()
+        for (row, part) in parts.iter_mut().enumerate() {
+            part.insert(0, if row == 0 { '[' } else { ' ' });
+            if row == last {
+                part.push(']');
+            }
+        }
+        parts
     }
 }
 

@@ -1,5 +1,8 @@
 //! Arrays of numbers.
 
+mod display;
+mod rows;
+
 use std::fmt;
 
 use bytes::Bytes;

@@ -1,12 +1,12 @@
-//! Pieces, frames and cuts against what the tokenizers library makes of whole texts.
+//! Chunks, special tokens and truncation, against what the tokenizers library makes of whole texts.
 
 use std::path::Path;
 
 use crate::task_config::Text;
 use tokenizers::TruncationParams;
 
-use crate::Tokenizer;
-use crate::pieces::PIECE;
+use super::Tokenizer;
+use super::chunked::CHUNK_BYTES;
 
 /// Like Llama 2's: it sees a whole text as one word, and puts a space before it.
 const UNSPLIT: &str = r#"{
@@ -27,7 +27,7 @@ fn miniature(name: &str) -> String {
     std::fs::read_to_string(tests.join(name).join("tokenizer.json")).unwrap()
 }
 
-/// Ours, and the library's with the same limit.
+/// This crate's tokenizer and the library's, with the same limit.
 fn both(json: &str, max_length: usize) -> (Tokenizer, tokenizers::Tokenizer) {
     let settings = Text {
         prefix: String::new(),
@@ -48,12 +48,12 @@ fn both(json: &str, max_length: usize) -> (Tokenizer, tokenizers::Tokenizer) {
 }
 
 #[test]
-fn pieces_give_the_tokens_of_the_whole_text() {
+fn chunks_give_the_tokens_of_the_whole_text() {
     let prose = "The café's cat  sat, e\u{301}\t猫が🙂 [SEP]<|im_end|></s>.";
     let mut texts = [prose, "a", " ", "123", "猫"]
-        .map(|unit| unit.repeat(5 * PIECE / 4 / unit.len()) + " at")
+        .map(|unit| unit.repeat(5 * CHUNK_BYTES / 4 / unit.len()) + " at")
         .to_vec();
-    texts.push(format!("a cat{}{}", "\n".repeat(PIECE), texts[0]));
+    texts.push(format!("a cat{}{}", "\n".repeat(CHUNK_BYTES), texts[0]));
     let mut tokenizers = [
         "encoders/bert",
         "encoders/roberta",
@@ -109,7 +109,7 @@ fn texts_and_pairs_are_cut_as_the_library_cuts_them() {
 #[test]
 fn a_long_stretch_without_tokens_is_passed() {
     let (ours, _) = both(&miniature("encoders/bert"), 8);
-    let gap = " ".repeat(2 * PIECE);
+    let gap = " ".repeat(2 * CHUNK_BYTES);
     for end in ["cat", "cat on a mat in the sun"] {
         let found = ours.encode(&format!("the{gap}{end}{gap}"), None).unwrap();
         let expected = ours.encode(&format!("the {end}"), None).unwrap();

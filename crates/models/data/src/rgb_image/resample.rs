@@ -19,25 +19,25 @@ pub struct Taps {
 }
 
 impl Taps {
-    /// For each of the `kept` pixels in the centre of an axis that is resized `from` one length
-    /// `to` another.
+    /// The taps for each of the `kept` pixels in the centre of an axis that is resized `from` one
+    /// length `to` another.
     pub fn centre(filter: Filter, from: usize, to: usize, kept: usize) -> Vec<Self> {
-        let step = from as f64 / to as f64;
+        let scale = from as f64 / to as f64;
         let skipped = to.saturating_sub(kept) / 2;
-        let stretch = step.max(1.0);
-        let (radius, curve): (f64, fn(f64) -> f64) = match filter {
+        let stretch = scale.max(1.0);
+        let (radius, kernel): (f64, fn(f64) -> f64) = match filter {
             Filter::Bilinear => (stretch, triangle),
             Filter::Bicubic => (2.0 * stretch, catmull_rom),
         };
         let taps = |pixel: usize| {
-            let middle = (pixel as f64 + 0.5) * step;
-            let [first, end] =
-                [middle - radius, middle + radius].map(|edge| ((edge + 0.5) as usize).min(from));
-            let heights =
-                (first..end).map(|source| curve(((source as f64 + 0.5 - middle) / stretch).abs()));
-            let sum: f64 = heights.clone().sum();
-            let weights =
-                heights.map(|height| (height / sum * f64::from(1 << FRACTION_BITS)).round() as i32);
+            let middle = (pixel as f64 + 0.5) * scale;
+            let first = ((middle - radius + 0.5) as usize).min(from);
+            let end = ((middle + radius + 0.5) as usize).min(from);
+            let responses =
+                (first..end).map(|source| kernel(((source as f64 + 0.5 - middle) / stretch).abs()));
+            let sum: f64 = responses.clone().sum();
+            let weights = responses
+                .map(|response| (response / sum * f64::from(1 << FRACTION_BITS)).round() as i32);
             Self {
                 first,
                 weights: weights.collect(),
@@ -72,8 +72,8 @@ fn to_byte(sum: i32) -> u8 {
 pub fn apply(rgb: &[u8], width: usize, rows: &[Taps], columns: &[Taps]) -> Vec<u8> {
     let line = 3 * columns.len();
     let mut result = Vec::with_capacity(rows.len() * line);
-    // The source rows that `held` counts, at their new width. Each is made once, and dropped when
-    // it has served.
+    // The source rows that `held` counts, at their new width. Each is made once, and dropped after
+    // its last use.
     let mut narrowed = Vec::new();
     let mut held = 0..0;
     for taps in rows {
@@ -84,7 +84,7 @@ pub fn apply(rgb: &[u8], width: usize, rows: &[Taps], columns: &[Taps]) -> Vec<u
             narrowed.extend(
                 columns
                     .iter()
-                    .flat_map(|taps| blend(&pixels[taps.sources()], &taps.weights)),
+                    .flat_map(|taps| weighted_sum(&pixels[taps.sources()], &taps.weights)),
             );
         }
         held = start..end;
@@ -100,9 +100,12 @@ pub fn apply(rgb: &[u8], width: usize, rows: &[Taps], columns: &[Taps]) -> Vec<u
     result
 }
 
-fn blend(pixels: &[[u8; 3]], weights: &[i32]) -> [u8; 3] {
-    let add = |sums: [i32; 3], (pixel, weight): (&[u8; 3], &i32)| {
-        [0, 1, 2].map(|channel| sums[channel] + i32::from(pixel[channel]) * weight)
-    };
-    pixels.iter().zip(weights).fold([HALF; 3], add).map(to_byte)
+fn weighted_sum(pixels: &[[u8; 3]], weights: &[i32]) -> [u8; 3] {
+    let mut sums = [HALF; 3];
+    for (pixel, weight) in pixels.iter().zip(weights) {
+        for (sum, &byte) in sums.iter_mut().zip(pixel) {
+            *sum += i32::from(byte) * weight;
+        }
+    }
+    sums.map(to_byte)
 }
