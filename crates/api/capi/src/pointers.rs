@@ -1,7 +1,6 @@
 //! Reads what C passes. Each pointer must be null, or valid for as long as the result is used.
 
-use std::ffi::{CStr, OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, c_char};
 use std::path::Path;
 use std::slice;
 
@@ -42,17 +41,26 @@ pub unsafe fn items<'a, T>(first: *const T, count: usize, what: &str) -> Outcome
     Ok(unsafe { slice::from_raw_parts(result(first.cast_mut(), what)?, count) })
 }
 
-pub unsafe fn path<'a>(text: *const c_char, what: &str) -> Outcome<&'a Path> {
+unsafe fn c_string<'a>(text: *const c_char, what: &str) -> Outcome<&'a CStr> {
     // SAFETY: the caller vouches for a C string.
-    Ok(
-        OsStr::from_bytes(unsafe { CStr::from_ptr(result(text.cast_mut(), what)?) }.to_bytes())
-            .as_ref(),
-    )
+    Ok(unsafe { CStr::from_ptr(result(text.cast_mut(), what)?) })
+}
+
+/// A path is any bytes on Unix, and UTF-8 on Windows.
+pub unsafe fn path<'a>(name: *const c_char, what: &str) -> Outcome<&'a Path> {
+    #[cfg(unix)]
+    // SAFETY: the caller vouches for a C string.
+    let name: &std::ffi::OsStr =
+        std::os::unix::ffi::OsStrExt::from_bytes(unsafe { c_string(name, what) }?.to_bytes());
+    #[cfg(windows)]
+    // SAFETY: the caller vouches for a C string.
+    let name = unsafe { text(name, what) }?;
+    Ok(Path::new(name))
 }
 
 pub unsafe fn text<'a>(text: *const c_char, what: &str) -> Outcome<&'a str> {
-    // SAFETY: as for a path.
-    unsafe { path(text, what) }?
+    // SAFETY: the caller vouches for a C string.
+    unsafe { c_string(text, what) }?
         .to_str()
-        .ok_or_else(|| bad_argument(format!("{what} is not UTF-8")))
+        .map_err(|_| bad_argument(format!("{what} is not UTF-8")))
 }

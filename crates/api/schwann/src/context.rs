@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use schwann_comm::Rank;
 use schwann_cpu::{Isa, Target};
-use schwann_runtime::topology::{Cores, Grant, Topology};
+use schwann_runtime::topology::{Cores, ProcessCores, Topology};
 use schwann_runtime::{Device, ExecutionContext, Machine, Placement, available_cores};
 
 use crate::error::Cause;
@@ -33,7 +33,7 @@ impl Options {
         let isa = best_isa()?;
         let (placement, threads) = self
             .placement
-            .place(schwann_runtime::topology::grant().map_err(Cause::Claim)?)?;
+            .place(schwann_runtime::topology::process_cores().map_err(Cause::Claim)?)?;
         let machine = Machine { isa, threads };
         Ok(ExecutionContext {
             weights_file: None,
@@ -87,7 +87,7 @@ impl Options {
         }
         if let Some(rank) = launched {
             // A launcher may or may not have bound its processes to cores.
-            let own = format!("{} {cores}", schwann_runtime::topology::machine_name());
+            let own = format!("{} {cores}", schwann_os::machine::host_name());
             let all = rank
                 .exchange("cores", own.as_bytes())
                 .map_err(Cause::Ranks)?;
@@ -142,14 +142,14 @@ impl PlacementOptions {
     }
 
     /// Also the threads of each stage.
-    fn place(&self, grant: Grant) -> Result<(Placement, usize), Cause> {
+    fn place(&self, process: ProcessCores) -> Result<(Placement, usize), Cause> {
         let kept_to = self
             .cores
             .as_ref()
-            .map(|places| among(&grant.own, places))
+            .map(|places| among(&process.own, places))
             .transpose()?
-            .or(grant.preferred);
-        let cores = kept_to.clone().unwrap_or(grant.own);
+            .or(process.preferred);
+        let cores = kept_to.clone().unwrap_or(process.own);
         let [replicas, stages] = [self.replicas, self.stages].map(|count| count.unwrap_or(1));
         let indivisible = || Cause::Indivisible {
             cores: cores.len(),

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use schwann_compiler::{Format, WeightFormat};
 use schwann_runtime::Store;
-use schwann_runtime::counters::{Category, Identity, Status};
+use schwann_runtime::counters::{MemoryCategory, ModelInfo, RunStatus};
 use schwann_runtime::topology::Cores;
 
 use crate::{Error, ErrorKind, Model};
@@ -16,7 +16,7 @@ impl Model {
     pub(crate) fn published(self, path: Option<&Path>) -> Self {
         let context = &self.context;
         let definition = &self.definition;
-        context.meter.publish(Identity {
+        context.meter.publish(ModelInfo {
             name: path.map_or("(from memory)".into(), name_of),
             precision: match (definition.weights, definition.precision.weighted) {
                 (WeightFormat::F32, Format::Auto) => "auto-cast".into(),
@@ -34,7 +34,7 @@ impl Model {
             )
             .to_string(),
         });
-        let mut weights = context.meter.charge(Category::Weights);
+        let mut weights = context.meter.charge(MemoryCategory::Weights);
         weights.raise_to(self.resident_weight_bytes());
         Self {
             _weights: Some(weights),
@@ -64,11 +64,11 @@ impl Model {
     /// Counts a run that was asked for at `start`.
     pub(crate) fn count<T>(&self, start: Instant, outcome: &Result<T, Error>) {
         let status = match outcome.as_ref().map_err(Error::kind) {
-            Ok(_) => Status::Completed,
-            Err(ErrorKind::Input) => Status::IncorrectInput,
-            Err(ErrorKind::Timeout) => Status::TimedOut,
-            Err(ErrorKind::NotANumber) => Status::NumericalError,
-            Err(_) => Status::Failed,
+            Ok(_) => RunStatus::Completed,
+            Err(ErrorKind::Input) => RunStatus::IncorrectInput,
+            Err(ErrorKind::Timeout) => RunStatus::TimedOut,
+            Err(ErrorKind::NotANumber) => RunStatus::NumericalError,
+            Err(_) => RunStatus::Failed,
         };
         self.context.meter.ran(status, start.elapsed());
     }

@@ -9,7 +9,7 @@ use schwann_checkpoint::{ModelConfig, PAGE_SIZE};
 use schwann_compiler::{Format, Precision, WeightFormat};
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
 use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler};
-use schwann_runtime::counters::Category;
+use schwann_runtime::counters::MemoryCategory;
 use schwann_runtime::{Control, ExecutionContext, Mirror};
 
 use crate::error::Cause;
@@ -60,7 +60,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     };
 
     let network = model.clone();
-    let used = Mutex::new(model.context.meter.charge(Category::KvCache));
+    let used = Mutex::new(model.context.meter.charge(MemoryCategory::KvCache));
     let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>,
                         cache: &mut [&mut [u8]],
                         copied: &[PageCopy]| {

@@ -145,7 +145,7 @@ impl Model {
     /// Gives a run to each profiler.
     pub(crate) fn record(&self, phase: &'static str, calls: &[StepTime]) {
         // What runs while a model is compiled is no run of the user's.
-        let Some(identity) = self.context.meter.identity() else {
+        let Some(identity) = self.context.meter.info() else {
             return;
         };
         for record in lock(&RECORDS).iter() {

@@ -8,7 +8,6 @@ mod batching;
 mod budget;
 mod catalog;
 mod failure;
-mod heaps;
 mod http;
 mod in_process;
 mod json;
@@ -72,7 +71,7 @@ struct State {
 impl Server {
     /// Takes the port, and takes over SIGTERM and Ctrl-C for the rest of the process.
     pub fn bind(host: &str, port: u16, mut settings: Settings) -> io::Result<Self> {
-        heaps::limit();
+        schwann::system::limit_malloc_arenas();
         let runtime = runtime()?;
         let (listener, signals) = runtime.block_on(async {
             io::Result::Ok((TcpListener::bind((host, port)).await?, Signals::new()?))

@@ -86,7 +86,7 @@ fn model_families(snapshot: &Snapshot) -> [Family; 3] {
     let mut flops = Family::counter("model_flops", "Arithmetic in matmuls");
     let mut memory = Family::gauge("model_memory_bytes", "Memory by category");
     for model in &snapshot.counters.live {
-        let values = &model.reading;
+        let values = &model.values;
         for (status, name) in RunStatus::NAMES {
             let labels = with_label(model_labels(model), "status", name);
             runs.add(labels, values.runs[&status] as f64);
@@ -147,7 +147,7 @@ fn encode_latencies(snapshot: &Snapshot, encoder: &mut DescriptorEncoder) -> fmt
         MetricType::Histogram,
     )?;
     for model in &snapshot.counters.live {
-        let latencies = &model.reading.latencies;
+        let latencies = &model.values.latencies;
         let buckets: Vec<_> = latencies.octaves().chain([(f64::INFINITY, 0)]).collect();
         let labels = model_labels(model);
         let mut sample = family.encode_family(&labels)?;
@@ -165,8 +165,8 @@ fn process_labels(process: &ProcessInfo) -> Labels {
 }
 
 fn model_labels(model: &ModelCounters) -> Labels {
-    let mut labels = process_labels(&model.owner);
-    labels.push(("model", model.identity.name.clone()));
+    let mut labels = process_labels(&model.process);
+    labels.push(("model", model.info.name.clone()));
     labels.push(("id", model.id.clone()));
     labels
 }

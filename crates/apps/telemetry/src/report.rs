@@ -134,7 +134,7 @@ impl Period<'_> {
 
     /// The report of the one process that has all these `models`.
     fn process(&self, models: &[ModelCounters]) -> ProcessReport {
-        let info = &models[0].owner;
+        let info = &models[0].process;
         let start = self.start.usage_of(info);
         let end = self.end.usage_of(info);
         ProcessReport {
@@ -148,19 +148,19 @@ impl Period<'_> {
     }
 
     fn model(&self, model: &ModelCounters) -> ModelReport {
-        let end = &model.reading;
+        let end = &model.values;
         let earlier_models = &self.start.counters.live;
         let (latencies, flops) = match earlier_models.iter().find(|other| other.id == model.id) {
             Some(earlier) => (
-                end.latencies.since(&earlier.reading.latencies),
-                end.flops.wrapping_sub(earlier.reading.flops),
+                end.latencies.since(&earlier.values.latencies),
+                end.flops.wrapping_sub(earlier.values.flops),
             ),
             None => (end.latencies.clone(), end.flops),
         };
         ModelReport {
             state: ModelState {
                 id: model.id.clone(),
-                info: model.identity.clone(),
+                info: model.info.clone(),
                 runs: end.runs.clone(),
                 flops: end.flops,
                 memory_bytes: end.memory.clone(),

@@ -24,7 +24,7 @@ impl Snapshot {
         let counters = system::counters()?;
         let processes = counters
             .processes()
-            .map(|models| &models[0].owner)
+            .map(|models| &models[0].process)
             .filter_map(|process| Some((process.clone(), process.usage()?)))
             .collect();
         Ok(Self {

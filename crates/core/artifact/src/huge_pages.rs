@@ -9,8 +9,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 
 use bytes::Bytes;
-
-const HUGE_PAGE: usize = 2 << 20;
+use schwann_os::memory::{HUGE_PAGE, collapse_into_huge_pages};
 
 /// Writes `parts` one after the other, a whole page at a time.
 pub fn write(parts: &[Bytes], mut file: impl Write) -> io::Result<()> {
@@ -35,21 +34,9 @@ pub fn write(parts: &[Bytes], mut file: impl Write) -> io::Result<()> {
 pub fn collapse(mapping: &[u8], span: Range<usize>) {
     let pages =
         mapping.get(span.start.next_multiple_of(HUGE_PAGE)..span.end / HUGE_PAGE * HUGE_PAGE);
-    #[cfg(target_os = "linux")]
     if let Some(pages) = pages {
-        /// Linux has it since 6.1, and not every C library names it.
-        const MADV_COLLAPSE: i32 = 25;
-        for advice in [libc::MADV_HUGEPAGE, MADV_COLLAPSE] {
-            #[allow(unsafe_code)]
-            // SAFETY: the range is mapped, and neither advice changes its contents. If they fail,
-            // small pages work too.
-            unsafe {
-                libc::madvise(pages.as_ptr().cast_mut().cast(), pages.len(), advice);
-            }
-        }
+        collapse_into_huge_pages(pages);
     }
-    #[cfg(not(target_os = "linux"))]
-    let _ = pages;
 }
 
 #[cfg(test)]

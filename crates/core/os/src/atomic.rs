@@ -1,4 +1,4 @@
-//! Replaces files in one step.
+//! Atomic replacement of a file.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,7 +11,7 @@ pub fn write_atomically(
     path: &Path,
     write: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> io::Result<()> {
-    // A link keeps pointing where it did.
+    // A symbolic link stays, and its target is replaced.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_path_buf());
     let existing = fs::metadata(&path).ok();
     if existing
@@ -24,14 +24,8 @@ pub fn write_atomically(
         .parent()
         .filter(|folder| !folder.as_os_str().is_empty())
         .unwrap_or(Path::new("."));
-    // The usual way to open, so that the usual permissions apply.
-    let create = |partial: &Path| {
-        File::options()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .open(partial)
-    };
+    // `tempfile` would make the file private; this way the umask decides.
+    let create = |partial: &Path| File::create_new(partial);
     let mut file = tempfile::Builder::new()
         .prefix(".schwann-")
         .suffix(".partial")

@@ -1,28 +1,24 @@
-//! Maps files, and replaces them in one step.
+//! What schwann needs of the operating system, behind portable functions.
+//!
+//! The library's other crates hold no code for a particular system. Each function here has one
+//! meaning on Linux, macOS and Windows, and says so where a system offers less. A hint that a
+//! system does not take, such as thread affinity or huge pages, does nothing there.
+//!
+//! The crate's root has what nearly every reader and writer of a model needs: [`map`] and
+//! [`write_atomically`].
 
+pub mod affinity;
 mod atomic;
+mod cores;
+pub mod fs;
+pub mod library;
+pub mod lock;
+pub mod machine;
 mod mapping;
-mod regions;
-
-use std::fs::File;
-use std::io;
-use std::path::Path;
+pub mod memory;
+pub mod process;
 
 pub use atomic::write_atomically;
-pub use mapping::{Mapping, Overwritten, Watch, Watches, map, watching};
-pub use regions::release;
-
-/// Opens a regular file.
-pub fn open(path: &Path) -> io::Result<File> {
-    // Asked before opening, which would wait for ever on a pipe that has no writer.
-    if path.metadata()?.is_file() {
-        File::open(path)
-    } else {
-        Err(io::Error::other("it is not a regular file"))
-    }
-}
-
-/// Whether `bytes` is the text that Git leaves in place of a large file that it has not fetched.
-pub fn is_lfs_pointer(bytes: &[u8]) -> bool {
-    bytes.starts_with(b"version https://git-lfs")
-}
+pub use cores::Cores;
+pub use fs::{is_lfs_pointer, open};
+pub use mapping::{Mapping, Overwritten, Watch, Watches, map, release, watching};

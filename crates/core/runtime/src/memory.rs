@@ -3,10 +3,11 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::counters::{Category, Charge, Meter};
+use crate::counters::{Charge, MemoryCategory, Meter};
 use bytes::Bytes;
 use memmap2::MmapMut;
 use schwann_ir::EvalError;
+use schwann_os::memory::{HUGE_PAGE, prefer_huge_pages};
 
 use crate::store::zeroed;
 use crate::{Lent, try_lock};
@@ -23,7 +24,6 @@ pub(crate) struct Block {
 
 impl Block {
     pub fn new(len: usize) -> Result<Self, EvalError> {
-        const HUGE_PAGE: usize = 2 << 20;
         // Huge pages spare the TLB, which matters most under a hypervisor; they need their own
         // alignment.
         let is_huge = len >= HUGE_PAGE / 4;
@@ -36,10 +36,8 @@ impl Block {
         let mapping = mapped
             .and_then(|len| MmapMut::map_anon(len).ok())
             .ok_or(EvalError::OutOfMemory(len))?;
-        #[cfg(target_os = "linux")]
         if is_huge {
-            // Only a hint: small pages work too.
-            _ = mapping.advise(memmap2::Advice::HugePage);
+            prefer_huge_pages(&mapping);
         }
         let start = if is_huge {
             mapping.as_ptr().align_offset(HUGE_PAGE)
@@ -169,7 +167,7 @@ impl Workspace<'_> {
                 let block = Block::new(len.saturating_add(len.min(HUGE) / 2))?;
                 Kept {
                     block,
-                    charge: self.home.meter.charge(Category::Scratch),
+                    charge: self.home.meter.charge(MemoryCategory::Scratch),
                     spares: Vec::new(),
                     underused: 0,
                     since: Instant::now(),

@@ -54,7 +54,7 @@ fn topology(layout: &Layout, allowed: &str) -> Topology {
             fs::write(file, format!("{sharers}\n")).unwrap();
         }
     }
-    Topology::read(system.path(), &cores(allowed))
+    Topology::from_sysfs(system.path(), &cores(allowed))
 }
 
 fn split(topology: &Topology, parts: usize) -> Vec<String> {
@@ -157,7 +157,10 @@ fn only_the_allowed_cores_count_and_a_silent_system_has_no_structure() {
         ["3,51", "5", "30"]
     );
     assert_eq!(
-        split(&Topology::read("/nowhere".as_ref(), &cores("3,5,8-9")), 2),
+        split(
+            &Topology::from_sysfs("/nowhere".as_ref(), &cores("3,5,8-9")),
+            2
+        ),
         ["3,5", "8-9"]
     );
 }

@@ -1,15 +1,13 @@
 //! Opens a library and calls its operators.
 
-use std::ffi::{CStr, CString, OsString, c_char, c_void};
-use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use schwann_ir::Tensor;
 use schwann_ir::ops::{Custom, Implementation, Operators, ShapeAndType};
+use schwann_os::library::Library;
 
 use crate::plugin::{SchwannCall, SchwannOperator, SchwannTensor, SchwannWork};
 
@@ -29,11 +27,14 @@ struct Foreign {
 /// Runs the code of the library at `path`, and adds its operators. A failure says what is wrong
 /// with the file.
 pub fn load(path: &Path, operators: &mut Operators) -> Result<(), String> {
-    let library = Arc::new(open(path).map_err(|error| error.to_string())?);
+    // SAFETY: the user has named this library, and so vouches for its code.
+    let library = unsafe { Library::load_file(path) };
+    let library = Arc::new(library.map_err(|error| error.to_string())?);
     // SAFETY: the header gives the function this type.
-    let entry = unsafe { library.get::<unsafe extern "C" fn() -> *const SchwannOperator>(ENTRY) };
     let entry =
-        entry.map_err(|_| format!("it does not define `{ENTRY}`, as schwann.h declares it"))?;
+        unsafe { library.function::<unsafe extern "C" fn() -> *const SchwannOperator>(ENTRY) };
+    let entry =
+        entry.ok_or_else(|| format!("it does not define `{ENTRY}`, as schwann.h declares it"))?;
     // SAFETY: as above.
     let first = unsafe { entry() };
     // SAFETY: by the header, the table goes on up to an entry without a name.
@@ -60,28 +61,6 @@ pub fn load(path: &Path, operators: &mut Operators) -> Result<(), String> {
         );
     }
     Ok(())
-}
-
-fn open(path: &Path) -> io::Result<Library> {
-    // The loader would search for a bare name, and might find another file.
-    let (path, facts) = (path.canonicalize()?, path.metadata()?);
-    if !facts.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    // For a name that it has seen it gives the code that it has, even if the file has been rebuilt
-    // since. So the name spells out which file is meant, in steps that lead nowhere.
-    let steps: String = format!("{:b}", facts.ino())
-        .chars()
-        .map(|bit| if bit == '1' { "//." } else { "/." })
-        .collect();
-    let name = OsString::from_iter([steps.as_ref(), path.as_os_str()]);
-    // SAFETY: the user has named this library, and so vouches for its code. Binding now makes a
-    // missing symbol an error.
-    unsafe { Library::open(Some(&name), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
-        let cause =
-            std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-        io::Error::other(cause.replace(&format!("{}: ", name.display()), ""))
-    })
 }
 
 impl Implementation for Foreign {

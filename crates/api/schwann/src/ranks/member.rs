@@ -9,7 +9,7 @@ use schwann_compiler::{Plan, Precision, Sharded, Share, TensorPlan, shard};
 use schwann_ir::ops::{Group, Param, Variant};
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
 use schwann_llm::KvCache;
-use schwann_runtime::counters::{Category, Charge};
+use schwann_runtime::counters::{Charge, MemoryCategory};
 use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 
 use super::command::{self, Command};
@@ -153,7 +153,7 @@ impl Member {
                 let program = self.compile(&Graph::parse(&text)?)?;
                 let weights = duties
                     .weights
-                    .get_or_insert_with(|| self.context.meter.charge(Category::Weights));
+                    .get_or_insert_with(|| self.context.meter.charge(MemoryCategory::Weights));
                 weights.raise_to(Store::bytes_read(program.1.plan()).iter().sum());
                 duties.programs.insert(self.compiled, program);
             }

@@ -21,7 +21,9 @@ pub use counters::{
     ResourceUsage, RunStatus, Totals, counters,
 };
 pub use gpu::{Gpu, gpus};
-pub use machine::{CoreTime, Memory, NumaNode, core_times, cpu_name, memory, numa_nodes};
+pub use machine::{
+    CoreTime, Memory, NumaNode, core_times, cpu_name, diagnostic_files, memory, numa_nodes,
+};
 use schwann_runtime::topology::{self, Cores};
 use serde::Serialize;
 
@@ -50,8 +52,7 @@ pub fn core_list(cores: &[usize]) -> String {
 pub fn core_claims() -> Vec<CoreClaim> {
     let mut by_process = BTreeMap::<u32, Vec<usize>>::new();
     for (core, pid) in topology::holders() {
-        let pid = pid.map_or(0, |pid| pid as u32);
-        by_process.entry(pid).or_default().push(core);
+        by_process.entry(pid.unwrap_or(0)).or_default().push(core);
     }
     by_process
         .into_iter()
@@ -66,4 +67,13 @@ pub fn instruction_sets() -> Vec<&'static str> {
         .into_iter()
         .map(|isa| isa.target().name())
         .collect()
+}
+
+/// Bounds the memory that the C library's allocator holds back for threads that have ended. A
+/// server whose threads come and go should call it once, before it starts them.
+///
+/// It limits glibc to one malloc arena for every four cores, unless `MALLOC_ARENA_MAX` is set. With
+/// another C library it does nothing.
+pub fn limit_malloc_arenas() {
+    schwann_os::memory::limit_malloc_arenas();
 }

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand};
-use schwann_artifact::cache::{Bucket, Entry, Folder, beyond, parse_size};
+use schwann_artifact::cache::{Bucket, Entry, Folder, lru_evictions, parse_size};
 use serde::Serialize;
 
 use crate::table::{self, Align};
@@ -113,7 +113,7 @@ impl Cache {
                 let bucket = bucket.context(UsageError(
                     "there is no bucket; set SCHWANN_CACHE_URL to s3://...".into(),
                 ))?;
-                let removed = beyond(keep, entries_of(&bucket)?);
+                let removed = lru_evictions(keep, entries_of(&bucket)?);
                 removed
                     .iter()
                     .try_for_each(|entry| bucket.remove(entry.key))

@@ -1,10 +1,10 @@
 //! `schwann gather-info`. All that goes in is named here, so that nothing secret gets in by being
 //! nearby.
 
+use std::env;
 use std::io::Write;
 use std::panic::{self, UnwindSafe};
 use std::path::PathBuf;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -17,17 +17,6 @@ use zip::write::SimpleFileOptions;
 use super::ls;
 use crate::{UsageError, table, terminal};
 
-const SYSTEM_FILES: [&str; 9] = [
-    "/etc/os-release",
-    "/proc/cpuinfo",
-    "/proc/meminfo",
-    "/proc/self/limits",
-    "/proc/sys/kernel/osrelease",
-    "/sys/fs/cgroup/cpu.max",
-    "/sys/fs/cgroup/cpu/cpu.cfs_quota_us",
-    "/sys/fs/cgroup/memory.max",
-    "/sys/kernel/mm/transparent_hugepage/enabled",
-];
 /// Of the variables with these beginnings, only the names are told.
 const RELATED: [&str; 4] = ["AWS_", "HF_", "SCHWANN_", "SSL_CERT_"];
 const HARMLESS: [&str; 8] = [
@@ -90,11 +79,9 @@ impl GatherInfo {
                 or_why(|| table::json(&ls::Inventory::take()?)),
             ),
         ];
-        files.extend(
-            SYSTEM_FILES
-                .iter()
-                .filter_map(|path| Some((path[1..].into(), fs::read_to_string(path).ok()?))),
-        );
+        for (path, text) in schwann::system::diagnostic_files() {
+            files.push((path.trim_start_matches('/').into(), text));
+        }
         for (model, number) in self.models.iter().zip(1..) {
             let describe = || {
                 table::json(

@@ -1,24 +1,37 @@
-//! The requests to stop: Ctrl-C and SIGTERM.
+//! The requests to stop: Ctrl-C, and SIGTERM or, on Windows, Ctrl-Break.
 
 use std::io;
 
-use tokio::signal::unix::{Signal, SignalKind, signal};
+#[cfg(unix)]
+use tokio::signal::unix::{Signal as Interrupt, Signal as Terminate, SignalKind, signal};
+#[cfg(windows)]
+use tokio::signal::windows::{CtrlBreak as Terminate, CtrlC as Interrupt, ctrl_break, ctrl_c};
 
-pub struct Signals([Signal; 2]);
+pub struct Signals {
+    interrupt: Interrupt,
+    terminate: Terminate,
+}
 
 impl Signals {
+    /// Installs the handlers at once, which `tokio::signal::ctrl_c` does only when it is polled.
     pub fn new() -> io::Result<Self> {
-        Ok(Self([
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-        ]))
+        #[cfg(unix)]
+        return Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        });
+        #[cfg(windows)]
+        return Ok(Self {
+            interrupt: ctrl_c()?,
+            terminate: ctrl_break()?,
+        });
     }
 
+    /// Waits for the next request to stop.
     pub async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
         }
     }
 }

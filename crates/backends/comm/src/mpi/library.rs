@@ -5,7 +5,7 @@ use std::env;
 use std::ffi::{c_char, c_int, c_void};
 use std::path::PathBuf;
 
-use libloading::Library;
+use schwann_os::library::{Library, file_name};
 
 use super::LIBRARY;
 use crate::Error;
@@ -35,7 +35,7 @@ macro_rules! functions {
         impl Functions {
             fn of(library: &'static Library) -> Result<Self, &'static str> {
                 // SAFETY: these are the signatures that the standard ABI gives the names.
-                unsafe { Ok(Self { $($field: *library.get($name).map_err(|_| $name)?,)* }) }
+                unsafe { Ok(Self { $($field: library.function($name).ok_or($name)?,)* }) }
             }
         }
     };
@@ -62,19 +62,14 @@ impl Functions {
     /// Those of the library that the environment names; or else of the one beside `mpiexec`, or the
     /// system's.
     pub fn load() -> Result<Self, Error> {
-        const FILE: &str = if cfg!(target_os = "macos") {
-            "libmpi_abi.1.dylib"
-        } else {
-            "libmpi_abi.so.1"
-        };
+        let file = file_name("mpi_abi", 1);
         let named = env::var_os(LIBRARY)
             .filter(|path| !path.is_empty())
             .map(PathBuf::from);
         let path = named.unwrap_or_else(|| {
             // The launcher is mostly the parent, and Python's own path tells of its virtual
             // environment.
-            let launcher =
-                std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id()));
+            let launcher = schwann_os::process::parent_executable();
             let programs = launcher
                 .into_iter()
                 .chain(env::args_os().take(1).map(PathBuf::from));
@@ -85,18 +80,17 @@ impl Functions {
             let mut beside = folders
                 .filter(|folder| folder.join("mpiexec").exists())
                 .flat_map(|folder| {
-                    ["../lib", "../lib64"].map(|libraries| folder.join(libraries).join(FILE))
+                    ["../lib", "../lib64"].map(|libraries| folder.join(libraries).join(&file))
                 });
-            beside.find(|file| file.exists()).unwrap_or(FILE.into())
+            beside
+                .find(|path| path.exists())
+                .unwrap_or(PathBuf::from(&file))
         });
         let unsuitable =
             |problem: String| Error::Library(format!("`{}` {problem}", path.display()));
         // SAFETY: the user has asked for MPI to run in this process. It is never unloaded.
-        let library = unsafe { Library::new(&path) }.map_err(|error| {
-            let cause =
-                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-            unsuitable(format!("cannot be loaded ({cause})"))
-        })?;
+        let library = unsafe { Library::load(&path) }
+            .map_err(|error| unsuitable(format!("cannot be loaded ({error})")))?;
         let functions = Self::of(Box::leak(Box::new(library)))
             .map_err(|name| unsuitable(format!("lacks {name}")))?;
         let mut major = 0;

@@ -77,7 +77,7 @@ fn join(count: usize, stated_index: String) -> Result<Membership, Error> {
     ));
     let outcome = outcome.recv_timeout(timeout);
     // Only now, so that it runs before any handlers of the library's own.
-    depart_at_exit();
+    schwann_os::process::at_exit(depart);
     let (index, network) = outcome.map_err(|_| Error::Alone {
         own: stated_index,
         waited: timeout,
@@ -129,31 +129,6 @@ fn initialize(mpi: &Functions, count: usize) -> Result<usize, Error> {
     } else {
         Ok(index as usize)
     }
-}
-
-/// Only glibc tells how the process ends.
-#[cfg(target_env = "gnu")]
-fn depart_at_exit() {
-    unsafe extern "C" {
-        fn on_exit(
-            function: extern "C" fn(libc::c_int, *mut libc::c_void),
-            argument: *mut libc::c_void,
-        ) -> libc::c_int;
-    }
-    extern "C" fn with_status(status: libc::c_int, _: *mut libc::c_void) {
-        depart(status != 0);
-    }
-    // SAFETY: the library that holds the function is never unloaded.
-    unsafe { on_exit(with_status, ptr::null_mut()) };
-}
-
-#[cfg(not(target_env = "gnu"))]
-fn depart_at_exit() {
-    extern "C" fn without_status() {
-        depart(false);
-    }
-    // SAFETY: the library that holds the function is never unloaded.
-    unsafe { libc::atexit(without_status) };
 }
 
 fn depart(has_failed: bool) {

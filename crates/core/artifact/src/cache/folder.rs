@@ -1,38 +1,41 @@
-//! The entries on this machine. Each is an artifact with a label beside it, and its time of access
-//! is that of its last use.
+//! The cache's entries on this machine. Each is an artifact with a label file beside it, and the
+//! artifact's access time records its last use.
 
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use crate::cache::{Entry, Key, beyond, file_name, key_of};
+use super::{Entry, Key, file_name, key_of, lru_evictions};
 
-const PARTIAL: [&str; 2] = [".schwann-", ".partial"];
-pub(crate) const DIGEST: &str = "digest";
-const LABEL: &str = "label";
+const PARTIAL_PREFIX: &str = ".schwann-";
+const PARTIAL_SUFFIX: &str = ".partial";
+const LABEL_EXTENSION: &str = "label";
+pub(super) const DIGEST_EXTENSION: &str = "digest";
 
-/// A folder of entries.
+/// A folder of entries, from which the least recently used are evicted.
 pub struct Folder {
-    /// It is made when it is first written to.
+    /// The folder, which is created when it is first written to.
     pub path: PathBuf,
-    /// The most bytes of entries.
+    /// The most bytes that its entries may take together.
     pub limit: u64,
 }
 
 impl Folder {
-    /// The file of an entry, if it exists, which then counts as used.
+    /// The file of an entry, if it exists. The entry then counts as used.
     pub fn find(&self, key: Key) -> Option<PathBuf> {
-        let path = Some(self.path.join(file_name(key))).filter(|path| path.is_file())?;
-        // A cache that cannot be written to still serves. A new time of change would tell of an
-        // overwritten file.
-        _ = File::open(&path)
-            .and_then(|file| file.set_times(fs::FileTimes::new().set_accessed(SystemTime::now())));
+        let path = self.path.join(file_name(key));
+        if !path.is_file() {
+            return None;
+        }
+        // A new modification time would make the processes that map the entry take it for
+        // overwritten. A failure is ignored, so that a read-only cache still serves.
+        _ = schwann_os::fs::touch_accessed(&path);
         Some(path)
     }
 
-    /// Adds or replaces an entry of `bytes`, which `write` writes, after making room for it.
+    /// Makes room for an entry of `bytes`, lets `write` fill it, and returns its file. It replaces
+    /// any entry with the same key.
     pub fn insert(
         &self,
         key: Key,
@@ -40,74 +43,67 @@ impl Folder {
         bytes: u64,
         write: impl FnOnce(&mut File) -> io::Result<()>,
     ) -> io::Result<PathBuf> {
-        let too_large =
-            || io::Error::other("it is larger than the whole cache; raise SCHWANN_CACHE_SIZE");
-        self.trim(self.limit.checked_sub(bytes).ok_or_else(too_large)?)?;
-        let path = self.write(&file_name(key), write)?;
-        self.write(&format!("{key}.{LABEL}"), |file| {
-            io::Write::write_all(file, label.as_bytes())
-        })?;
-        // Others may have taken the same room.
-        self.trim(self.limit).map(|_| path)
-    }
-
-    /// What people know an entry by.
-    pub fn label(&self, key: Key) -> Option<String> {
-        fs::read_to_string(self.path.join(format!("{key}.{LABEL}"))).ok()
-    }
-
-    /// All entries.
-    pub fn entries(&self) -> io::Result<Vec<Entry>> {
-        let entry = |path: &PathBuf| {
-            let key = key_of(path.file_name()?.to_str()?)?;
-            let facts = path.metadata().ok()?;
-            Some(Entry {
-                key,
-                bytes: facts.len(),
-                used: facts.accessed().ok()?.max(facts.modified().ok()?),
-            })
+        let Some(room_for_others) = self.limit.checked_sub(bytes) else {
+            return Err(io::Error::other(
+                "it is larger than the whole cache; raise SCHWANN_CACHE_SIZE",
+            ));
         };
-        Ok(self.files()?.iter().filter_map(entry).collect())
+        self.trim(room_for_others)?;
+        let path = self.write(&file_name(key), write)?;
+        self.write(&label_name(key), |file| file.write_all(label.as_bytes()))?;
+        // Other processes may have taken the same room.
+        self.trim(self.limit)?;
+        Ok(path)
     }
 
-    /// Removes the entries that were used longest ago, until the rest take at most `limit` bytes,
-    /// and gives them. What a killed process left goes too, as do old digests.
+    /// The text that describes an entry to users.
+    pub fn label(&self, key: Key) -> Option<String> {
+        fs::read_to_string(self.path.join(label_name(key))).ok()
+    }
+
+    /// All entries, in no particular order.
+    pub fn entries(&self) -> io::Result<Vec<Entry>> {
+        let files = self.files()?;
+        Ok(files.iter().filter_map(|path| entry_at(path)).collect())
+    }
+
+    /// Removes the least recently used entries until the rest take at most `limit` bytes, and
+    /// returns the removed ones. It also removes the partial files of killed processes, orphaned
+    /// labels and old digests.
     pub fn trim(&self, limit: u64) -> io::Result<Vec<Entry>> {
-        let removed = beyond(limit, self.entries()?);
-        removed
-            .iter()
-            .try_for_each(|entry| remove(&self.path.join(file_name(entry.key))))?;
-        for path in self.files()?.iter().filter(|path| is_litter(path)) {
-            // It may be another user's.
-            _ = remove(path);
+        let evicted = lru_evictions(limit, self.entries()?);
+        for entry in &evicted {
+            remove_if_present(&self.path.join(file_name(entry.key)))?;
         }
-        Ok(removed)
+        for path in self.files()? {
+            if is_stale(&path) {
+                // It may belong to another user.
+                _ = remove_if_present(&path);
+            }
+        }
+        Ok(evicted)
     }
 
-    pub(crate) fn write(
+    /// Lets `write` fill a partial file, and then renames that to `name`.
+    pub(super) fn write(
         &self,
         name: &str,
         write: impl FnOnce(&mut File) -> io::Result<()>,
     ) -> io::Result<PathBuf> {
         // Weights may be secret, so a new folder is private. One that exists keeps the access that
         // its owner gave it.
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.path)?;
-        let mut builder = tempfile::Builder::new();
-        builder
-            .prefix(PARTIAL[0])
-            .suffix(PARTIAL[1])
-            .permissions(Permissions::from_mode(0o666));
-        let mut file = builder.tempfile_in(&self.path)?;
+        schwann_os::fs::create_private_dir(&self.path)?;
+        // `tempfile` would make the file private; this way the umask decides.
+        let mut partial = tempfile::Builder::new()
+            .prefix(PARTIAL_PREFIX)
+            .suffix(PARTIAL_SUFFIX)
+            .make_in(&self.path, |path| File::create_new(path))?;
+        // The lock only tells other processes that the writer is alive.
+        _ = partial.as_file().try_lock();
+        write(partial.as_file_mut())?;
         let path = self.path.join(name);
-        // It only tells others that the writer is alive.
-        _ = file.as_file().try_lock();
-        write(file.as_file_mut())?;
-        file.persist(&path)
-            .map(|_| path)
-            .map_err(|failure| failure.error)
+        partial.persist(&path).map_err(|failure| failure.error)?;
+        Ok(path)
     }
 
     fn files(&self) -> io::Result<Vec<PathBuf>> {
@@ -118,39 +114,51 @@ impl Folder {
     }
 }
 
-fn is_litter(path: &Path) -> bool {
-    /// Enough for a writer to take its lock.
-    const MOMENT: Duration = Duration::from_secs(1);
-    const MONTH: Duration = Duration::from_secs(30 * 24 * 3600);
+fn label_name(key: Key) -> String {
+    format!("{key}.{LABEL_EXTENSION}")
+}
+
+fn entry_at(path: &Path) -> Option<Entry> {
+    let key = key_of(path.file_name()?.to_str()?)?;
+    let metadata = path.metadata().ok()?;
+    Some(Entry {
+        key,
+        bytes: metadata.len(),
+        used: metadata.accessed().ok()?.max(metadata.modified().ok()?),
+    })
+}
+
+/// Whether `path` is an old digest, a label without its entry, or a partial file without a writer.
+fn is_stale(path: &Path) -> bool {
+    /// Long enough for a writer to take its lock.
+    const LOCKING_TIME: Duration = Duration::from_secs(1);
+    const DIGEST_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let is_older = |age| {
-        path.metadata()
-            .and_then(|facts| facts.modified())
-            .is_ok_and(|time| time.elapsed().is_ok_and(|own| own > age))
-    };
-    match name
+    let keyed = name
         .split_once('.')
-        .filter(|(stem, _)| Key::from_hex(stem).is_ok())
-    {
-        Some((_, DIGEST)) => is_older(MONTH),
-        Some((_, LABEL)) => !path.with_extension(&crate::cache::EXTENSION[1..]).exists(),
+        .filter(|(stem, _)| Key::from_hex(stem).is_ok());
+    match keyed {
+        Some((_, DIGEST_EXTENSION)) => is_older(path, DIGEST_LIFETIME),
+        Some((_, LABEL_EXTENSION)) => !path.with_extension(&super::SUFFIX[1..]).exists(),
         _ => {
-            let is_partial =
-                name.starts_with(PARTIAL[0]) && name.ends_with(PARTIAL[1]) && path.is_file();
-            is_partial
-                && is_older(MOMENT)
+            name.starts_with(PARTIAL_PREFIX)
+                && name.ends_with(PARTIAL_SUFFIX)
+                && path.is_file()
+                && is_older(path, LOCKING_TIME)
                 && File::open(path).is_ok_and(|file| file.try_lock_shared().is_ok())
         }
     }
 }
 
-/// Another process may be quicker.
-fn remove(path: &Path) -> io::Result<()> {
-    fs::remove_file(path).or_else(|error| {
-        if error.kind() == io::ErrorKind::NotFound {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+fn is_older(path: &Path, limit: Duration) -> bool {
+    let modified = path.metadata().and_then(|metadata| metadata.modified());
+    modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > limit))
+}
+
+/// Another process may have removed the file first.
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
 }

@@ -1,204 +1,219 @@
-//! The folder of one user's counters: adding a model, and finding them all.
+//! The folder of one user's counters: adding a model's file, and scanning all of them.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufReader, Seek, SeekFrom, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::fs::{self, DirEntry, File};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::counters::cells::{Cells, Mapped};
-use crate::counters::{Identity, Owner, Reading, Totals};
+use super::shared::{MappedCounters, SharedCounters};
+use super::{CounterValues, ModelInfo, ProcessInfo, Totals};
 
-const MODEL: &str = ".model";
-const PARTIAL: &str = ".partial";
-const LEDGER: &str = "totals.json";
+const MODEL_SUFFIX: &str = ".model";
+const PARTIAL_SUFFIX: &str = ".partial";
+const TOTALS_FILE: &str = "totals.json";
 
-/// All models of this user.
+/// The counters of all of this user's models at one moment.
 #[derive(Debug)]
-pub struct Census {
-    /// Those that are open, by their process.
-    pub live: Vec<Live>,
-    /// Of those and of all that have gone.
+pub struct Counters {
+    /// The models that are open, sorted by process.
+    pub live: Vec<ModelCounters>,
+    /// The sums over the open models and all closed ones.
     pub totals: Totals,
 }
 
-impl Census {
+impl Counters {
     /// The open models of each process.
-    pub fn processes(&self) -> impl Iterator<Item = &[Live]> {
-        self.live.chunk_by(|a, b| a.owner.key() == b.owner.key())
+    pub fn processes(&self) -> impl Iterator<Item = &[ModelCounters]> {
+        self.live
+            .chunk_by(|a, b| a.process.key() == b.process.key())
     }
 }
 
 /// A model that is open.
 #[derive(Debug)]
-pub struct Live {
-    /// No other has it.
+pub struct ModelCounters {
+    /// An id that no other open model has.
     pub id: String,
-    /// Its process.
-    pub owner: Owner,
-    /// What it is.
-    pub identity: Identity,
-    /// What it has done.
-    pub reading: Reading,
+    /// The process that has it open.
+    pub process: ProcessInfo,
+    /// The description that it has published.
+    pub info: ModelInfo,
+    /// Its counters.
+    pub values: CounterValues,
 }
 
+/// The contents of [`TOTALS_FILE`].
 #[derive(Default, Serialize, Deserialize)]
-struct Ledger {
+struct ClosedModels {
     totals: Totals,
-    /// The files that were added last. They still exist if the one who did that was killed.
+    /// The files that were added to `totals` last. They still exist if the process that added them
+    /// was killed before it removed them, and must not count twice.
     added: Vec<String>,
 }
 
-/// Reads all counters. An error names the folder.
-pub fn census() -> io::Result<Census> {
-    const ATTEMPTS: usize = 2000;
-    let path = path();
-    let take = || {
-        let folder = open(&path)?;
-        let is_mine = (0..ATTEMPTS).any(|_| {
-            folder
-                .try_lock()
-                .inspect_err(|_| thread::sleep(Duration::from_millis(1)))
-                .is_ok()
-        });
-        if is_mine {
-            sweep(&path, folder)
-        } else {
-            Err(io::Error::other("a stopped process holds it"))
-        }
-    };
-    take().map_err(|error| {
-        io::Error::other(format!(
-            "cannot read the counters in `{}`: {error}",
-            path.display()
-        ))
+/// Reads the counters of all of this user's models. An error names the folder.
+pub fn read_counters() -> io::Result<Counters> {
+    let folder = folder_path();
+    lock_and_scan(&folder).map_err(|error| {
+        let folder = folder.display();
+        io::Error::other(format!("cannot read the counters in `{folder}`: {error}"))
     })
 }
 
-pub(crate) fn add(identity: &Identity) -> io::Result<(Mapped, File)> {
-    let path = path();
-    let folder = open(&path)?;
-    // Without this the files would pile up where nobody ever looks at them.
-    if folder.try_lock().is_ok() {
-        _ = sweep(&path, folder);
+fn lock_and_scan(folder: &Path) -> io::Result<Counters> {
+    const ATTEMPTS: usize = 2000;
+    let lock = open_folder(folder)?;
+    for _ in 0..ATTEMPTS {
+        if lock.try_lock().is_ok() {
+            return scan_and_unlock(folder, lock);
+        }
+        thread::sleep(Duration::from_millis(1));
     }
-    let owner = Owner::this_process();
-    let mut file = tempfile::Builder::new()
-        .prefix("")
-        .rand_bytes(10)
-        .suffix(PARTIAL)
-        .tempfile_in(&path)?;
-    file.as_file().try_lock()?;
-    // Written, not just sized: a store to a page that a full disk cannot give would end the
-    // process.
-    file.write_all(
-        &[
-            vec![0; size_of::<Cells>()],
-            serde_json::to_vec(&(owner, identity))?,
-        ]
-        .concat(),
-    )?;
-    let name = file.path().with_extension(&MODEL[1..]);
-    let file = file.persist(name)?;
-    Ok((Mapped::new(&file)?, file))
+    Err(io::Error::other("a stopped process holds it"))
 }
 
-fn path() -> PathBuf {
-    crate::topology::runtime_folder()
-        .join(format!("schwann-{}", rustix::process::geteuid().as_raw()))
+/// The file of a model that is open in this process.
+pub(super) struct ModelFile {
+    pub mapping: MappedCounters,
+    /// Its lock tells other processes that the model is open.
+    _locked: File,
 }
 
-/// Anyone may have made it first.
-fn open(path: &Path) -> io::Result<File> {
-    let mut builder = DirBuilder::new();
-    builder.recursive(true).mode(0o700);
-    path.parent()
-        .map(|parent| builder.create(parent))
-        .transpose()?;
-    _ = builder.create(path);
-    let facts = path.symlink_metadata()?;
-    let is_private = facts.is_dir()
-        && facts.uid() == rustix::process::geteuid().as_raw()
-        && facts.mode() & 0o077 == 0;
-    let remedy = "it is not a folder of this user's alone; remove it, or set SCHWANN_RUNTIME_DIR";
-    if is_private {
-        File::open(path)
-    } else {
-        Err(io::Error::other(remedy))
+impl ModelFile {
+    /// Adds a file whose counters are zero.
+    pub fn create(info: &ModelInfo) -> io::Result<Self> {
+        let folder = folder_path();
+        let lock = open_folder(&folder)?;
+        // Without this scan, the files of closed models would pile up on a machine that nobody
+        // monitors.
+        if lock.try_lock().is_ok() {
+            _ = scan_and_unlock(&folder, lock);
+        }
+        let mut partial = tempfile::Builder::new()
+            .prefix("")
+            .rand_bytes(10)
+            .suffix(PARTIAL_SUFFIX)
+            .tempfile_in(&folder)?;
+        partial.as_file().try_lock()?;
+        // The zeros are written, not just sized: a store to a page that a full disk cannot back
+        // would end the process.
+        let mut contents = vec![0; size_of::<SharedCounters>()];
+        serde_json::to_writer(&mut contents, &(ProcessInfo::current(), info))?;
+        partial.write_all(&contents)?;
+        let path = partial.path().with_extension(&MODEL_SUFFIX[1..]);
+        let file = partial.persist(path)?;
+        Ok(Self {
+            mapping: MappedCounters::new(&file)?,
+            _locked: file,
+        })
     }
 }
 
-/// `folder` is locked.
-fn sweep(path: &Path, folder: File) -> io::Result<Census> {
-    let census = read_all(path);
-    // A child that was forked meanwhile would keep the lock.
-    folder.unlock().and(census)
+fn folder_path() -> PathBuf {
+    let name = format!("schwann-{}", schwann_os::process::user());
+    crate::topology::runtime_folder().join(name)
 }
 
-fn read_all(path: &Path) -> io::Result<Census> {
-    let stored = fs::read(path.join(LEDGER))
+/// Creates the folder if it is missing, and opens the handle that locks it. Its parent is shared,
+/// so another user may have created it first.
+fn open_folder(folder: &Path) -> io::Result<File> {
+    if let Some(parent) = folder.parent() {
+        schwann_os::fs::create_private_dir(parent)?;
+    }
+    _ = schwann_os::fs::create_private_dir(folder);
+    if !schwann_os::fs::is_private_dir(folder)? {
+        return Err(io::Error::other(
+            "it is not a folder of this user's alone; remove it, or set SCHWANN_RUNTIME_DIR",
+        ));
+    }
+    schwann_os::lock::open_folder(folder)
+}
+
+fn scan_and_unlock(folder: &Path, lock: File) -> io::Result<Counters> {
+    let counters = scan(folder);
+    // Closing is not enough: a child that was forked meanwhile would keep the lock.
+    lock.unlock().and(counters)
+}
+
+/// Reads the open models, and folds the files of closed ones into the stored totals.
+fn scan(folder: &Path) -> io::Result<Counters> {
+    let stored = fs::read(folder.join(TOTALS_FILE))
         .ok()
         .and_then(|json| serde_json::from_slice(&json).ok());
-    let Ledger { mut totals, added } = stored.unwrap_or_default();
+    let ClosedModels { mut totals, added } = stored.unwrap_or_default();
     let mut live = Vec::new();
-    let mut gone = Vec::new();
-    for entry in fs::read_dir(path)?.flatten() {
+    let mut closed = Vec::new();
+    for entry in fs::read_dir(folder)?.flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        let is_old = || {
-            entry
-                .metadata()
-                .and_then(|facts| facts.modified())
-                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() > 60))
-        };
-        match name.strip_suffix(MODEL).map(|id| read(&entry.path(), id)) {
-            Some(Ok((model, true))) => live.push(model),
-            Some(Ok((model, false))) => {
-                if !added.contains(&name) {
-                    totals.add(&model.reading);
+        if let Some(id) = name.strip_suffix(MODEL_SUFFIX) {
+            match read_model(&entry.path(), id) {
+                Ok(Found::Open(model)) => live.push(*model),
+                Ok(Found::Closed(values)) => {
+                    if !added.contains(&name) {
+                        totals.add(&values);
+                    }
+                    closed.push(name);
                 }
-                gone.push(name);
+                Err(_) => {}
             }
-            None if name.ends_with(PARTIAL) && is_old() => _ = fs::remove_file(entry.path()),
-            _ => {}
+        } else if name.ends_with(PARTIAL_SUFFIX) && is_abandoned(&entry) {
+            _ = fs::remove_file(entry.path());
         }
     }
-    if !gone.is_empty() {
-        let mut ledger = tempfile::Builder::new().suffix(PARTIAL).tempfile_in(path)?;
-        ledger.write_all(&serde_json::to_vec(&Ledger {
+    if !closed.is_empty() {
+        let stored = ClosedModels {
             totals: totals.clone(),
-            added: gone.clone(),
-        })?)?;
-        ledger.persist(path.join(LEDGER))?;
-        gone.iter()
-            .try_for_each(|name| fs::remove_file(path.join(name)))?;
+            added: closed,
+        };
+        store_and_remove(folder, &stored)?;
     }
-    for model in live.iter() {
-        totals.add(&model.reading);
+    for model in &live {
+        totals.add(&model.values);
     }
-    live.sort_by(|a, b| {
-        (&a.owner, &a.identity.name, &a.id).cmp(&(&b.owner, &b.identity.name, &b.id))
-    });
-    Ok(Census { live, totals })
+    live.sort_by(|a, b| (&a.process, &a.info.name, &a.id).cmp(&(&b.process, &b.info.name, &b.id)));
+    Ok(Counters { live, totals })
 }
 
-/// Also whether it is still open.
-fn read(path: &Path, id: &str) -> io::Result<(Live, bool)> {
-    let mut file = File::options().read(true).write(true).open(path)?;
-    // First, so that the counters of one that has gone are its last.
+/// Replaces the stored totals, and only then removes the files that were added to them.
+fn store_and_remove(folder: &Path, closed: &ClosedModels) -> io::Result<()> {
+    let mut partial = tempfile::Builder::new()
+        .suffix(PARTIAL_SUFFIX)
+        .tempfile_in(folder)?;
+    partial.write_all(&serde_json::to_vec(closed)?)?;
+    partial.persist(folder.join(TOTALS_FILE))?;
+    for name in &closed.added {
+        fs::remove_file(folder.join(name))?;
+    }
+    Ok(())
+}
+
+fn is_abandoned(partial: &DirEntry) -> bool {
+    let modified = partial.metadata().and_then(|metadata| metadata.modified());
+    modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() > 60))
+}
+
+enum Found {
+    Open(Box<ModelCounters>),
+    Closed(CounterValues),
+}
+
+fn read_model(path: &Path, id: &str) -> io::Result<Found> {
+    let file = File::options().read(true).write(true).open(path)?;
+    // The lock is probed before the counters are read, so that those of a closed model are final.
     let is_open = file.try_lock_shared().is_err();
-    let reading = Mapped::new(&file)?.read();
-    file.seek(SeekFrom::Start(size_of::<Cells>() as u64))?;
-    let (owner, identity) = serde_json::from_reader(BufReader::new(file))?;
-    Ok((
-        Live {
-            id: id.into(),
-            owner,
-            identity,
-            reading,
-        },
-        is_open,
-    ))
+    let mapping = MappedCounters::new(&file)?;
+    let values = mapping.counters().read();
+    let (process, info) = serde_json::from_slice(mapping.json())?;
+    if !is_open {
+        return Ok(Found::Closed(values));
+    }
+    Ok(Found::Open(Box::new(ModelCounters {
+        id: id.into(),
+        process,
+        info,
+        values,
+    })))
 }

@@ -1,30 +1,30 @@
-//! A histogram of times, from a microsecond to an hour.
+//! A histogram of latencies with logarithmic buckets, from a microsecond to an hour.
 
 use std::time::Duration;
 
-/// So a time is known to within 5%.
+/// The number of buckets for each doubling, with which a latency is known to within 5%.
 const PER_OCTAVE: usize = 8;
-pub(crate) const BUCKETS: usize = 32 * PER_OCTAVE;
-const LEAST: f64 = 1e-6;
+pub(super) const BUCKETS: usize = 32 * PER_OCTAVE;
+const MIN_SECONDS: f64 = 1e-6;
 
-/// The times of some runs.
+/// A histogram of the latencies of runs.
 #[derive(Clone, Debug)]
 pub struct Latencies {
-    pub(crate) counts: Vec<u64>,
-    /// Their sum.
+    pub(super) counts: Vec<u64>,
+    /// The sum of all latencies.
     pub seconds: f64,
 }
 
-pub(crate) fn bucket_of(time: Duration) -> usize {
-    (((time.as_secs_f64() / LEAST).log2() * PER_OCTAVE as f64) as usize).min(BUCKETS - 1)
+pub(super) fn bucket_of(time: Duration) -> usize {
+    (((time.as_secs_f64() / MIN_SECONDS).log2() * PER_OCTAVE as f64) as usize).min(BUCKETS - 1)
 }
 
 fn start_of(bucket: f64) -> f64 {
-    LEAST * (bucket / PER_OCTAVE as f64).exp2()
+    MIN_SECONDS * (bucket / PER_OCTAVE as f64).exp2()
 }
 
 impl Latencies {
-    /// Those that have been added since `earlier`.
+    /// The histogram of the runs that have been added since `earlier`.
     #[must_use]
     pub fn since(&self, earlier: &Self) -> Self {
         let counts = self
@@ -39,23 +39,26 @@ impl Latencies {
         }
     }
 
-    /// Their number.
+    /// The number of runs.
     pub fn count(&self) -> u64 {
         self.counts.iter().sum()
     }
 
-    /// In seconds, by nearest rank, if there are any.
+    /// A percentile in seconds, by nearest rank. `None` if there are no runs.
     pub fn percentile(&self, percent: u64) -> Option<f64> {
         let rank = (self.count() * percent).div_ceil(100).max(1);
         let mut seen = 0;
-        let bucket = self.counts.iter().position(|count| {
+        for (bucket, count) in self.counts.iter().enumerate() {
             seen += count;
-            seen >= rank
-        });
-        Some(start_of(bucket? as f64 + 0.5))
+            if seen >= rank {
+                return Some(start_of(bucket as f64 + 0.5));
+            }
+        }
+        None
     }
 
-    /// The end of each octave in seconds, and the number in it.
+    /// A coarser histogram whose buckets double: the upper bound of each in seconds, and the number
+    /// of runs in it.
     pub fn octaves(&self) -> impl Iterator<Item = (f64, u64)> {
         let ends = (1..).map(|octave| start_of((octave * PER_OCTAVE) as f64));
         ends.zip(

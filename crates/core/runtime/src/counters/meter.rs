@@ -1,67 +1,74 @@
-//! The writing end.
+//! The side that counts: a model's handle to its counters.
 
-use std::fs::File;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::counters::cells::{Cells, Mapped};
-use crate::counters::latency::bucket_of;
-use crate::counters::{Category, Identity, Status, folder};
+use super::folder::ModelFile;
+use super::latency::bucket_of;
+use super::shared::SharedCounters;
+use super::{MemoryCategory, ModelInfo, RunStatus};
 
 /// The counters of one model. Clones share them, and they count nothing until they are published.
 #[derive(Clone, Default)]
 pub struct Meter(Arc<OnceLock<Published>>);
 
 struct Published {
-    identity: Identity,
-    /// Absent if counters are off or cannot be had.
-    file: Option<(Mapped, File)>,
+    info: ModelInfo,
+    /// `None` if counters are off, or if the file could not be created.
+    file: Option<ModelFile>,
 }
 
-/// Memory that counts until this is dropped.
+/// Memory that is charged to a model's counters until this is dropped.
 pub struct Charge {
     meter: Meter,
-    category: Category,
+    category: MemoryCategory,
     bytes: u64,
 }
 
 impl Meter {
-    /// Shows the model to `schwann top` and its kin, until the last clone is dropped. A model runs
-    /// as well without, so a failure is silent; those tools then tell of the folder.
-    pub fn publish(&self, identity: Identity) {
+    /// Makes the model visible to `schwann top` and the other monitors, until the last clone is
+    /// dropped. A failure is silent, since the model runs as well without; the monitors then report
+    /// what is wrong with the folder.
+    pub fn publish(&self, info: ModelInfo) {
         let is_off = std::env::var_os("SCHWANN_COUNTERS")
             .is_some_and(|value| value == "off" || value == "0");
-        _ = self.0.set(Published {
-            file: (!is_off).then(|| folder::add(&identity).ok()).flatten(),
-            identity,
-        });
+        let file = if is_off {
+            None
+        } else {
+            ModelFile::create(&info).ok()
+        };
+        _ = self.0.set(Published { info, file });
     }
 
-    /// What it was published as.
-    pub fn identity(&self) -> Option<&Identity> {
-        self.0.get().map(|published| &published.identity)
+    /// The description that the model was published with.
+    pub fn info(&self) -> Option<&ModelInfo> {
+        self.0.get().map(|published| &published.info)
     }
 
-    /// Counts a run.
-    pub fn ran(&self, status: Status, time: Duration) {
-        let Some(cells) = self.cells() else { return };
-        cells.runs[status as usize].fetch_add(1, Relaxed);
-        if status == Status::Completed {
-            cells.latencies[bucket_of(time)].fetch_add(1, Relaxed);
-            cells.nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
+    /// Counts a run that took `time`. Only a completed run adds to the latencies.
+    pub fn ran(&self, status: RunStatus, time: Duration) {
+        let Some(counters) = self.counters() else {
+            return;
+        };
+        counters.runs[status as usize].fetch_add(1, Relaxed);
+        if status == RunStatus::Completed {
+            counters.latencies[bucket_of(time)].fetch_add(1, Relaxed);
+            counters
+                .nanoseconds
+                .fetch_add(time.as_nanos() as u64, Relaxed);
         }
     }
 
-    /// Counts arithmetic.
+    /// Counts floating-point operations in matmuls.
     pub fn computed(&self, flops: u64) {
-        if let Some(cells) = self.cells().filter(|_| flops > 0) {
-            cells.flops.fetch_add(flops, Relaxed);
+        if let Some(counters) = self.counters().filter(|_| flops > 0) {
+            counters.flops.fetch_add(flops, Relaxed);
         }
     }
 
-    /// No bytes yet.
-    pub fn charge(&self, category: Category) -> Charge {
+    /// Opens a charge for memory of `category`. It starts at zero bytes.
+    pub fn charge(&self, category: MemoryCategory) -> Charge {
         Charge {
             meter: self.clone(),
             category,
@@ -69,16 +76,16 @@ impl Meter {
         }
     }
 
-    fn cells(&self) -> Option<&Cells> {
-        self.0.get()?.file.as_ref().map(|(cells, _)| &**cells)
+    fn counters(&self) -> Option<&SharedCounters> {
+        Some(self.0.get()?.file.as_ref()?.mapping.counters())
     }
 }
 
 impl Charge {
-    /// Makes it at least `bytes`.
+    /// Raises the charge to `bytes`, if it is lower.
     pub fn raise_to(&mut self, bytes: usize) {
-        if let Some(cells) = self.meter.cells().filter(|_| bytes as u64 > self.bytes) {
-            cells.memory[self.category as usize].fetch_add(bytes as u64 - self.bytes, Relaxed);
+        if let Some(counters) = self.meter.counters().filter(|_| bytes as u64 > self.bytes) {
+            counters.memory[self.category as usize].fetch_add(bytes as u64 - self.bytes, Relaxed);
             self.bytes = bytes as u64;
         }
     }
@@ -86,9 +93,9 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        if let Some(cells) = self.meter.cells() {
-            // A forked child gives back what its parent was charged.
-            _ = cells.memory[self.category as usize]
+        if let Some(counters) = self.meter.counters() {
+            // It saturates, since a forked child also gives back what its parent was charged.
+            _ = counters.memory[self.category as usize]
                 .fetch_update(Relaxed, Relaxed, |all| Some(all.saturating_sub(self.bytes)));
         }
     }

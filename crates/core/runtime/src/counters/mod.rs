@@ -1,58 +1,60 @@
 //! Counters that a process publishes for each of its models, with no daemon.
 //!
-//! Each model has a small file in a folder that only its user can read. It maps the file and counts
-//! there with atomic additions, and holds a lock on it. A file without a lock is that of a model
-//! which has gone, in whatever way; whoever comes next adds it to the [`Totals`] and removes it.
+//! Each open model has a small file in a folder that only its user can read. The model's [`Meter`]
+//! maps the file, counts there with atomic additions, and holds a lock on it. A file without a lock
+//! belongs to a model that was closed or whose process died. The next process that scans the folder
+//! adds that file to the [`Totals`] and removes it. [`read_counters`] reads all counters, for
+//! `schwann top` and `schwann monitor`.
 
-mod cells;
 mod folder;
 mod latency;
 mod meter;
-mod owner;
+mod process;
+mod shared;
 
 use std::collections::BTreeMap;
 
-pub use folder::{Census, Live, census};
+pub use folder::{Counters, ModelCounters, read_counters};
 pub use latency::Latencies;
 pub use meter::{Charge, Meter};
-pub use owner::{Owner, ResourceUsage};
+pub use process::{ProcessInfo, ResourceUsage};
 use serde::{Deserialize, Serialize};
 
-/// What a model says of itself. Readers of other releases may meet it, so a field can be added and
-/// never changed.
+/// The description that a model publishes with its counters. Other releases read it too, so fields
+/// may be added, but never changed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Identity {
-    /// What people know it by.
+pub struct ModelInfo {
+    /// The name that users know the model by.
     pub name: String,
-    /// Its arithmetic.
+    /// The precision that it computes in.
     pub precision: String,
-    /// Its instruction set.
+    /// The instruction set that its kernels use.
     pub isa: String,
     /// The most threads that work for it at once.
     pub threads: usize,
-    /// The cores that it is kept to; empty if it runs anywhere.
+    /// The cores that it is pinned to; empty if it is not pinned.
     pub cores: String,
 }
 
-/// How a run ended. The order is that of the cells in a file.
+/// How a run ended. The discriminant is the index of a counter in the shared file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Status {
-    /// It gave its outputs.
+pub enum RunStatus {
+    /// The run gave its outputs.
     Completed,
-    /// Its inputs did not suit the model.
+    /// The inputs did not suit the model.
     IncorrectInput,
-    /// It took too long.
+    /// The run passed its deadline.
     TimedOut,
-    /// It gave NaN, and that is checked.
+    /// The check for NaN found one.
     NumericalError,
-    /// Anything else.
+    /// The run failed for any other reason.
     Failed,
 }
 
-impl Status {
-    /// All, with their names.
+impl RunStatus {
+    /// Every status, with its name in metrics and JSON.
     pub const NAMES: [(Self, &str); 5] = [
         (Self::Completed, "completed"),
         (Self::IncorrectInput, "incorrect_input"),
@@ -62,20 +64,20 @@ impl Status {
     ];
 }
 
-/// What a model's memory is for. The order is that of the cells in a file.
+/// What a model's memory is for. The discriminant is the index of a counter in the shared file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Category {
-    /// Plain and packed.
+pub enum MemoryCategory {
+    /// Weights, both plain and prepacked.
     Weights,
-    /// The pages that have been used.
+    /// The pages of the KV cache that have been used.
     KvCache,
     /// The temporaries that are kept between runs.
     Scratch,
 }
 
-impl Category {
-    /// All, with their names.
+impl MemoryCategory {
+    /// Every category, with its name in metrics and JSON.
     pub const NAMES: [(Self, &str); 3] = [
         (Self::Weights, "weights"),
         (Self::KvCache, "kv_cache"),
@@ -83,36 +85,36 @@ impl Category {
     ];
 }
 
-/// Sums over models.
+/// The sums of counters over many models.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Totals {
-    /// Those that have been opened.
+    /// The number of models that have been opened.
     pub models: u64,
-    /// Their runs.
-    pub runs: BTreeMap<Status, u64>,
-    /// Their arithmetic in matrix products.
+    /// The number of runs, by how they ended.
+    pub runs: BTreeMap<RunStatus, u64>,
+    /// The floating-point operations in matmuls.
     pub flops: f64,
 }
 
 /// The counters of one model at one moment.
 #[derive(Clone, Debug)]
-pub struct Reading {
-    /// Since it was opened.
-    pub runs: BTreeMap<Status, u64>,
-    /// Their arithmetic in matrix products.
+pub struct CounterValues {
+    /// The number of runs since the model was opened, by how they ended.
+    pub runs: BTreeMap<RunStatus, u64>,
+    /// The floating-point operations in the matmuls of those runs.
     pub flops: u64,
-    /// Of those that completed.
+    /// The latencies of the completed runs.
     pub latencies: Latencies,
-    /// In bytes.
-    pub memory: BTreeMap<Category, u64>,
+    /// The bytes in use, by category.
+    pub memory: BTreeMap<MemoryCategory, u64>,
 }
 
 impl Totals {
-    fn add(&mut self, reading: &Reading) {
+    fn add(&mut self, values: &CounterValues) {
         self.models += 1;
-        self.flops += reading.flops as f64;
-        for (&status, count) in reading.runs.iter() {
+        self.flops += values.flops as f64;
+        for (&status, count) in &values.runs {
             *self.runs.entry(status).or_default() += count;
         }
     }

@@ -3,7 +3,7 @@
 //!
 //! A caller leases idle workers once for a whole list of steps (`workers`), and goes through the
 //! steps with them, with work stealing and a barrier (`schedule`). Afterwards the workers spin
-//! briefly, in case another run follows, and then park. They are confined to the pool's cores, if
+//! briefly, in case another run follows, and then park. They are pinned to the pool's cores, if
 //! it has any, but are not pinned to single cores.
 
 mod openmp;
@@ -25,8 +25,9 @@ pub(crate) use schedule::{StepInfo, WorkItem};
 pub(crate) use steps::run_steps;
 use workers::{Lease, Task, Workers};
 
-use crate::topology::{Confinement, Cores, confine};
+use crate::topology::Cores;
 use crate::{available_cores, lock, try_lock};
+use schwann_os::affinity::{AffinityGuard, pin};
 
 thread_local! {
     /// The pool that this thread has entered. It has no destructor, so that it stays usable while
@@ -42,7 +43,7 @@ fn parallel_region(workers: usize, task: &Task) {
     if workers == 0 {
         return task(0);
     }
-    // OpenMP's threads cannot be confined to a pool's cores.
+    // OpenMP's threads cannot be pinned to a pool's cores.
     if let Some(openmp) = OpenMp::with_workers(workers)
         && CURRENT.with_borrow(|pool| pool.as_ref().is_some_and(|pool| pool.cores.is_none()))
     {
@@ -91,10 +92,10 @@ struct ProcessWorkers {
     workers: Workers,
 }
 
-/// While it lives, its thread is confined to a pool's cores, and gets workers from that pool.
+/// While it lives, its thread is pinned to a pool's cores, and gets workers from that pool.
 pub struct PoolGuard {
     previous: Option<Arc<ThreadPool>>,
-    _confinement: Option<Confinement>,
+    _affinity: Option<AffinityGuard>,
 }
 
 impl ThreadPool {
@@ -125,7 +126,7 @@ impl ThreadPool {
     pub fn enter(self: &Arc<Self>) -> PoolGuard {
         PoolGuard {
             previous: make_current(Some(self.clone())),
-            _confinement: self.cores.as_ref().map(confine),
+            _affinity: self.cores.as_ref().map(pin),
         }
     }
 

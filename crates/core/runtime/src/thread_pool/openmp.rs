@@ -50,11 +50,7 @@ impl Drop for Restore {
 
 impl OpenMp {
     fn find() -> Option<Self> {
-        // SAFETY: the name ends in a zero.
-        let symbol = |name: &CStr| {
-            Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) })
-                .filter(|at| !at.is_null())
-        };
+        let symbol = |name: &CStr| Some(schwann_os::library::global_symbol(name)?.as_ptr());
         // SAFETY: these are the signatures of those functions, and a library whose threads run is
         // never unloaded.
         unsafe {

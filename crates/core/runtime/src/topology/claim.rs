@@ -1,151 +1,124 @@
-//! Claims on cores, as locks on an empty file for each.
+//! Claims on cores, as one lock file for each core.
 //!
-//! They are POSIX record locks: the system drops them however the process ends, tells who holds
-//! one, and does not hand them to a forked child, which might outlive its parent.
+//! The system releases such a lock however its process ends, tells who holds it, and does not hand
+//! it to a forked child, which might outlive its parent.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::fmt::Display;
+use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, io, thread};
+use std::{io, thread};
 
-use rustix::fs::{FlockOperation, OFlags, fcntl_lock};
-use rustix::io::Errno;
-use rustix::process::{Flock, FlockType, fcntl_getlk};
+use schwann_os::lock::ProcessLock;
+use schwann_os::process::Process;
 
-use crate::topology::{Cores, Error};
+use super::{Cores, Error, runtime_folder};
 
-/// For each claimed core, the id of its process, unless that is in another container.
-pub type Holders = BTreeMap<usize, Option<i32>>;
+/// For each claimed core, the id of its process; `None` if that is in another container.
+pub type Holders = BTreeMap<usize, Option<u32>>;
 
-pub struct Claim {
+/// Cores that no other process can claim until this is dropped.
+pub(super) struct Claim {
     pub cores: Cores,
-    _locks: Vec<File>,
+    _locks: Vec<ProcessLock>,
 }
 
-/// The folder that the processes of all users share.
-pub struct Registry(PathBuf);
-
-/// Where processes leave what is of use only while the machine runs.
-pub fn runtime_folder() -> PathBuf {
-    let named = env::var_os("SCHWANN_RUNTIME_DIR")
-        .filter(|folder| !folder.is_empty())
-        .map(PathBuf::from);
-    let shared = || {
-        Some(Path::new("/dev/shm"))
-            .filter(|folder| folder.is_dir())
-            .map(PathBuf::from)
-    };
-    named.or_else(shared).unwrap_or_else(env::temp_dir)
+/// The folder of lock files that the processes of all users share.
+pub(super) struct Registry {
+    folder: PathBuf,
 }
 
 impl Registry {
     pub fn from_environment() -> Self {
-        Self(runtime_folder())
+        Self {
+            folder: runtime_folder(),
+        }
     }
 
+    /// The other processes that have claimed any of `cores`.
     pub fn holders(&self, cores: &Cores) -> Holders {
-        let holder = |&core: &usize| {
-            let lock = fcntl_getlk(
-                open(&self.file(core), false).ok()?,
-                &Flock::from(FlockType::WriteLock),
-            )
-            .ok()??;
-            Some((core, lock.pid.map(|pid| pid.as_raw_nonzero().get())))
-        };
-        cores.iter().filter_map(holder).collect()
-    }
-
-    /// Lets processes that start together choose one after another. One that hangs meanwhile is not
-    /// waited for.
-    pub fn turn(&self) -> Option<File> {
-        (0..1000).find_map(|_| match self.lock("turn") {
-            Ok(None) => {
-                thread::sleep(Duration::from_millis(2));
-                None
+        let mut holders = Holders::new();
+        for &core in cores.iter() {
+            if let Some(holder) = ProcessLock::holder(&self.file(core)) {
+                holders.insert(core, holder.pid);
             }
-            outcome => Some(outcome.ok().flatten()),
-        })?
+        }
+        holders
     }
 
-    /// Takes all of `cores`, or none.
+    /// Takes the lock that makes processes which start together choose their cores one after
+    /// another. It gives up after two seconds, since the holder may hang.
+    pub fn lock_for_choosing(&self) -> Option<ProcessLock> {
+        const ATTEMPTS: usize = 1000;
+        for _ in 0..ATTEMPTS {
+            match self.try_lock("turn").ok()? {
+                Some(lock) => return Some(lock),
+                None => thread::sleep(Duration::from_millis(2)),
+            }
+        }
+        None
+    }
+
+    /// Claims all of `cores`, or none.
     pub fn claim(&self, cores: Cores) -> Result<Claim, Error> {
-        let locks: io::Result<Option<Vec<File>>> =
-            cores.iter().map(|core| self.lock(core)).collect();
-        match locks.map_err(|error| Error::Registry {
-            folder: self.0.clone(),
-            error,
-        })? {
-            Some(locks) => Ok(Claim {
+        let locks: io::Result<Option<Vec<ProcessLock>>> =
+            cores.iter().map(|core| self.try_lock(core)).collect();
+        match locks {
+            Ok(Some(locks)) => Ok(Claim {
                 cores,
                 _locks: locks,
             }),
-            None => Err(Error::Taken {
-                wanted: counted(&cores),
+            Ok(None) => Err(Error::Taken {
+                wanted: labelled(&cores),
                 holders: describe(&self.holders(&cores)),
+            }),
+            Err(error) => Err(Error::Registry {
+                folder: self.folder.clone(),
+                error,
             }),
         }
     }
 
-    /// Absent if another process has it.
-    fn lock(&self, name: impl std::fmt::Display) -> io::Result<Option<File>> {
-        let path = self.file(name);
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.0)?;
-        // Apart from opening, which the system refuses with `O_CREAT` on another user's file in a
-        // shared folder.
-        match File::create_new(&path) {
-            Ok(file) => file.set_permissions(Permissions::from_mode(0o666))?,
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            Err(error) => return Err(error),
-        }
-        let file = open(&path, true)?;
-        match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => Ok(Some(file)),
-            Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+    /// Returns `None` if another process holds the lock.
+    fn try_lock(&self, name: impl Display) -> io::Result<Option<ProcessLock>> {
+        schwann_os::fs::create_private_dir(&self.folder)?;
+        ProcessLock::try_acquire(&self.file(name))
     }
 
-    fn file(&self, name: impl std::fmt::Display) -> PathBuf {
-        self.0.join(format!("schwann-core-{name}"))
+    fn file(&self, name: impl Display) -> PathBuf {
+        self.folder.join(format!("schwann-core-{name}"))
     }
 }
 
-/// Anyone may have put a link or a pipe there.
-fn open(path: &Path, writes: bool) -> io::Result<File> {
-    File::options()
-        .read(true)
-        .write(writes)
-        .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32)
-        .open(path)
-}
-
-/// Such as `process 12 (python) holds cores 0-3`.
-pub fn describe(holders: &Holders) -> String {
-    let mut by_process: BTreeMap<Option<i32>, Vec<usize>> = BTreeMap::new();
-    for (&core, &process) in holders.iter() {
-        by_process.entry(process).or_default().push(core);
+/// Names the holders for an error, such as `process 12 (python) holds cores 0-3`.
+pub(super) fn describe(holders: &Holders) -> String {
+    if holders.is_empty() {
+        return "another process held some just now".into();
     }
-    let parts = by_process.into_iter().map(|(process, cores)| {
-        let named = |id| match fs::read_to_string(format!("/proc/{id}/comm")) {
-            Ok(name) => format!("process {id} ({})", name.trim_end().escape_debug()),
-            Err(_) => format!("process {id}"),
-        };
-        format!(
-            "{} holds {}",
-            process.map_or("a process of another container".into(), named),
-            counted(&cores.into_iter().collect())
-        )
-    });
-    parts
-        .reduce(|all, next| format!("{all}, {next}"))
-        .unwrap_or_else(|| "another process held some just now".into())
+    let mut by_process: BTreeMap<Option<u32>, Vec<usize>> = BTreeMap::new();
+    for (&core, &pid) in holders {
+        by_process.entry(pid).or_default().push(core);
+    }
+    let mut parts = Vec::new();
+    for (pid, cores) in by_process {
+        let cores = labelled(&Cores::from_iter(cores));
+        parts.push(format!("{} holds {cores}", describe_process(pid)));
+    }
+    parts.join(", ")
 }
 
-fn counted(cores: &Cores) -> String {
-    format!("core{} {cores}", if cores.len() == 1 { "" } else { "s" })
+fn describe_process(pid: Option<u32>) -> String {
+    let Some(pid) = pid else {
+        return "a process of another container".into();
+    };
+    match Process::Id(pid).name() {
+        Some(name) => format!("process {pid} ({})", name.escape_debug()),
+        None => format!("process {pid}"),
+    }
+}
+
+/// `core 3` or `cores 0-3`.
+fn labelled(cores: &Cores) -> String {
+    let noun = if cores.len() == 1 { "core" } else { "cores" };
+    format!("{noun} {cores}")
 }

@@ -1,28 +1,28 @@
-//! The cores of this process: which they are, which are close to each other, and who else has
-//! claimed some.
+//! The cores of this process: which it may use, which are close to each other, and which other
+//! processes have claimed.
 //!
-//! A core is what the system calls a CPU, and goes by the system's number.
+//! A core is a logical CPU, and goes by the system's number. `SCHWANN_VISIBLE_CORES` and
+//! `SCHWANN_NUM_CORES` make a process claim cores until it ends; other processes of schwann then
+//! keep off them.
 #![forbid(unsafe_code)]
 
-mod affinity;
 mod claim;
-mod list;
-mod topology;
+mod tree;
 
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{env, io};
 
-pub use affinity::{Confinement, allowed, confine};
+pub use claim::Holders;
 use claim::{Claim, Registry};
-pub use claim::{Holders, runtime_folder};
-pub use list::Cores;
-pub use topology::Topology;
+pub use schwann_os::Cores;
+pub use schwann_os::affinity::allowed;
+pub use tree::Topology;
 
-const VISIBLE: &str = "SCHWANN_VISIBLE_CORES";
-const COUNT: &str = "SCHWANN_NUM_CORES";
+const VISIBLE_CORES: &str = "SCHWANN_VISIBLE_CORES";
+const NUM_CORES: &str = "SCHWANN_NUM_CORES";
 
-/// Why the cores that the environment asks for cannot be had.
+/// Why this process cannot have the cores that its environment asks for.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Error {
@@ -32,9 +32,9 @@ pub enum Error {
         value: String,
         expected: &'static str,
     },
-    #[error("{VISIBLE} names core {core}, but this process may use only {allowed}")]
+    #[error("{VISIBLE_CORES} names core {core}, but this process may use only {allowed}")]
     NotAllowed { core: usize, allowed: Cores },
-    #[error("{COUNT} asks for {wanted} cores, but this process may use only {}", allowed.len())]
+    #[error("{NUM_CORES} asks for {wanted} cores, but this process may use only {}", allowed.len())]
     TooMany { wanted: usize, allowed: Cores },
     #[error("cannot claim {wanted}: {holders}; stop that, or ask for other cores")]
     Taken { wanted: String, holders: String },
@@ -44,54 +44,62 @@ pub enum Error {
 
 /// The cores that this process should use.
 #[derive(Clone, Debug)]
-pub struct Grant {
-    /// Those that it has claimed, or else those of its affinity mask. Never empty.
+pub struct ProcessCores {
+    /// The cores that the process has claimed, or else those of its affinity mask. Never empty.
     pub own: Cores,
-    /// Some of those that a model must be kept to, unless it names its cores.
+    /// The subset of `own` to pin a model to, unless its options name cores. `None` if it needs no
+    /// pinning.
     pub preferred: Option<Cores>,
 }
 
+/// This process's claim, which lasts until it ends.
 static CLAIM: OnceLock<Claim> = OnceLock::new();
-/// Closing any handle of a file drops the process's lock on it, so nobody may look while another
-/// thread claims, or at the files of the claim.
-static LOOKING: Mutex<()> = Mutex::new(());
+/// Closing any handle of a lock file releases the process's lock on it. So no thread may probe the
+/// registry while another one claims, and none may probe the files of [`CLAIM`].
+static REGISTRY_ACCESS: Mutex<()> = Mutex::new(());
 
-/// Tells this machine from the others of a job.
-pub fn machine_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into()
+/// The folder for claims and counters, which matter only until the machine restarts.
+pub(crate) fn runtime_folder() -> PathBuf {
+    match env::var_os("SCHWANN_RUNTIME_DIR") {
+        Some(folder) if !folder.is_empty() => folder.into(),
+        _ => schwann_os::fs::shared_memory_dir(),
+    }
 }
 
-/// Who has claimed which of the cores that this process may use.
+/// Which process has claimed which of the cores that this process may use.
 pub fn holders() -> Holders {
-    let _looking = LOOKING.lock().unwrap_or_else(PoisonError::into_inner);
-    let own: Holders = CLAIM
-        .get()
-        .iter()
-        .flat_map(|claim| claim.cores.iter())
-        .map(|&core| (core, Some(std::process::id() as i32)))
-        .collect();
-    Registry::from_environment()
-        .holders(&allowed().without(&own))
-        .into_iter()
-        .chain(own)
-        .collect()
+    let _access = REGISTRY_ACCESS
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner);
+    let mut holders = Holders::new();
+    if let Some(claim) = CLAIM.get() {
+        for &core in claim.cores.iter() {
+            holders.insert(core, Some(std::process::id()));
+        }
+    }
+    let others = Registry::from_environment().holders(&unclaimed(&allowed(), &holders));
+    holders.extend(others);
+    holders
 }
 
 /// The cores that the environment asks for, which the first call claims until the process ends. If
-/// it asks for none, it prefers those that no other process has claimed.
-pub fn grant() -> Result<Grant, Error> {
+/// the environment asks for none, the cores that no other process has claimed are preferred.
+pub fn process_cores() -> Result<ProcessCores, Error> {
     if CLAIM.get().is_none() {
-        let wish = Wish::from_environment()?;
-        let allowed = affinity::allowed();
+        let request = CoreRequest::from_environment()?;
+        let allowed = allowed();
         let registry = Registry::from_environment();
-        let _looking = LOOKING.lock().unwrap_or_else(PoisonError::into_inner);
-        match wish {
+        let _access = REGISTRY_ACCESS
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        match request {
+            // Another thread has claimed meanwhile.
             _ if CLAIM.get().is_some() => {}
-            Some(wish) => _ = CLAIM.set(wish.claim(&allowed, &registry)?),
+            Some(request) => _ = CLAIM.set(request.claim(&allowed, &registry)?),
             None => {
-                let free = allowed.without(&registry.holders(&allowed));
+                let free = unclaimed(&allowed, &registry.holders(&allowed));
                 let is_narrowed = !free.is_empty() && free != allowed;
-                return Ok(Grant {
+                return Ok(ProcessCores {
                     own: allowed,
                     preferred: is_narrowed.then_some(free),
                 });
@@ -99,41 +107,46 @@ pub fn grant() -> Result<Grant, Error> {
         }
     }
     let claimed = &CLAIM.wait().cores;
-    Ok(Grant {
+    Ok(ProcessCores {
         own: claimed.clone(),
         preferred: Some(claimed.clone()),
     })
 }
 
-enum Wish {
-    These(Cores),
+fn unclaimed(cores: &Cores, holders: &Holders) -> Cores {
+    let cores = cores.iter().copied();
+    cores.filter(|core| !holders.contains_key(core)).collect()
+}
+
+/// The cores that the environment asks for.
+enum CoreRequest {
+    Exactly(Cores),
     Count(usize),
 }
 
-impl Wish {
+impl CoreRequest {
     fn from_environment() -> Result<Option<Self>, Error> {
         let read = |variable| {
             env::var_os(variable)
                 .map(|value| value.to_string_lossy().into_owned())
                 .filter(|value| !value.is_empty())
         };
-        if let Some(value) = read(VISIBLE) {
-            let expected = "numbers and ranges, such as 0-3,6";
+        if let Some(value) = read(VISIBLE_CORES) {
             let cores = Cores::parse(&value).ok_or(Error::Malformed {
-                variable: VISIBLE,
+                variable: VISIBLE_CORES,
                 value,
-                expected,
+                expected: "numbers and ranges, such as 0-3,6",
             })?;
-            return Ok(Some(Self::These(cores)));
+            return Ok(Some(Self::Exactly(cores)));
         }
-        let Some(value) = read(COUNT) else {
+        let Some(value) = read(NUM_CORES) else {
             return Ok(None);
         };
         match value.trim().parse() {
             Ok(0) => Ok(None),
             Ok(count) => Ok(Some(Self::Count(count))),
             Err(_) => Err(Error::Malformed {
-                variable: COUNT,
+                variable: NUM_CORES,
                 value,
                 expected: "a number of cores",
             }),
@@ -141,9 +154,9 @@ impl Wish {
     }
 
     fn claim(self, allowed: &Cores, registry: &Registry) -> Result<Claim, Error> {
-        let _turn = registry.turn();
+        let _choosing = registry.lock_for_choosing();
         match self {
-            Self::These(cores) => match cores.iter().find(|core| !allowed.contains(core)) {
+            Self::Exactly(cores) => match cores.iter().find(|core| !allowed.contains(core)) {
                 Some(&core) => Err(Error::NotAllowed {
                     core,
                     allowed: allowed.clone(),
@@ -156,13 +169,14 @@ impl Wish {
             }),
             Self::Count(wanted) => {
                 let holders = registry.holders(allowed);
-                let picked =
-                    Topology::of_this_machine(allowed).pick(&allowed.without(&holders), wanted);
-                let wanted = format!("{wanted} of cores {allowed}");
-                registry.claim(picked.ok_or_else(|| Error::Taken {
-                    wanted,
-                    holders: claim::describe(&holders),
-                })?)
+                let free = unclaimed(allowed, &holders);
+                match Topology::of_this_machine(allowed).pick(&free, wanted) {
+                    Some(picked) => registry.claim(picked),
+                    None => Err(Error::Taken {
+                        wanted: format!("{wanted} of cores {allowed}"),
+                        holders: claim::describe(&holders),
+                    }),
+                }
             }
         }
     }

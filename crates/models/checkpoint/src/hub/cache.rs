@@ -13,12 +13,12 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use schwann_os::fs::{create_private_dir, symlink};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -149,10 +149,7 @@ impl Cache {
     fn make_parent<'p>(&self, path: &'p Path) -> io::Result<&'p Path> {
         // Weights may be secret, so a new cache is private. One that exists keeps the access that
         // its owner gave it.
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.root)?;
+        create_private_dir(&self.root)?;
         let folder = path.parent().unwrap_or(path);
         fs::create_dir_all(folder).map(|()| folder)
     }

@@ -5,12 +5,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest::{Context, SHA256};
 use schwann_http::{Response, header};
+use schwann_os::fs::{read_exact_at, write_all_at};
 
 use crate::hub::client::{Client, RETRIES, RemoteFile};
 use crate::hub::error::Problem;
@@ -154,7 +154,7 @@ impl Transfer<'_> {
                 self.position = 0;
                 return Ok(Some("it is longer than the hub said".into()));
             }
-            self.file.write_all_at(&buffer[..len], self.position)?;
+            write_all_at(&self.file, &buffer[..len], self.position)?;
             self.position += len as u64;
             self.progress.set_position(self.position);
         }
@@ -173,7 +173,7 @@ impl Transfer<'_> {
         for start in (0..self.position).step_by(BUFFER_BYTES) {
             self.stop_if_cancelled()?;
             let chunk = &mut buffer[..(self.position - start).min(BUFFER_BYTES as u64) as usize];
-            self.file.read_exact_at(chunk, start)?;
+            read_exact_at(&self.file, chunk, start)?;
             digest.update(chunk);
         }
         let digest: String = digest

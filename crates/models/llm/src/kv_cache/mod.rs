@@ -74,8 +74,7 @@ impl KvCache {
                 .checked_mul(size.heads)?;
             let memory = MmapMut::map_anon(bytes).ok()?;
             // With huge pages the first token would take 2 MB for each head. It is only a hint.
-            #[cfg(target_os = "linux")]
-            let _ = memory.advise(memmap2::Advice::NoHugePage);
+            schwann_os::memory::avoid_huge_pages(&memory);
             tensors.push((memory, size));
         }
         Some(Self {

@@ -1,4 +1,7 @@
-//! The entries in an S3 bucket.
+//! The cache's entries in an S3 bucket. Every request is a presigned URL.
+
+mod credentials;
+mod transport;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,9 +16,9 @@ use rusty_s3::signing::sign;
 use rusty_s3::{Credentials, S3Action, UrlStyle};
 use schwann_http::{Client, Method, Request, Response, Url, header, parse_endpoint, redact};
 
-use crate::cache::credentials::Keys;
-use crate::cache::transport::{self, CONNECT_TIMEOUT, Failure, READ_TIMEOUT, element, retrying};
-use crate::cache::{Entry, Folder, Key, SettingError, URL, file_name, key_of, variable};
+use super::{Entry, Folder, Key, SettingError, URL, file_name, key_of, variable};
+use credentials::Keys;
+use transport::{CONNECT_TIMEOUT, Failure, READ_TIMEOUT, element, retrying};
 
 /// How long a signed request may take to begin.
 const VALIDITY: Duration = Duration::from_secs(900);
@@ -34,7 +37,7 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    pub(crate) fn from_environment(url: String) -> Result<Self, SettingError> {
+    pub(super) fn from_environment(url: String) -> Result<Self, SettingError> {
         let malformed = || SettingError {
             variable: URL,
             value: redact(&url),

@@ -1,39 +1,29 @@
-//! Sets of cores, written as Linux writes them.
+//! Sets of cores, and their text in Linux's `cpulist` format.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
 
-/// More than any machine has. It bounds the memory for a mistyped range.
+/// More cores than any machine has. It bounds the memory that a mistyped range takes.
 const MAX_CORES: usize = 1 << 16;
 
-/// Distinct cores in ascending order.
+/// Distinct cores in ascending order. A core is a logical CPU, and goes by the system's number.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cores(Vec<usize>);
 
 impl Cores {
-    /// Reads numbers and ranges, such as `0-3,6`.
+    /// Parses numbers and ranges, such as `0-3,6`. The result is never empty.
     pub fn parse(text: &str) -> Option<Self> {
-        let range = |part: &str| {
+        let mut ranges = Vec::new();
+        for part in text.split(',') {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
-            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
-                .filter(|range| !range.is_empty() && *range.end() < MAX_CORES)
-        };
-        Some(
-            text.split(',')
-                .map(range)
-                .collect::<Option<Vec<_>>>()?
-                .into_iter()
-                .flatten()
-                .collect(),
-        )
-    }
-
-    pub(crate) fn without<T>(&self, others: &BTreeMap<usize, T>) -> Self {
-        self.iter()
-            .copied()
-            .filter(|core| !others.contains_key(core))
-            .collect()
+            let first: usize = first.trim().parse().ok()?;
+            let last: usize = last.trim().parse().ok()?;
+            if first > last || last >= MAX_CORES {
+                return None;
+            }
+            ranges.push(first..=last);
+        }
+        Some(ranges.into_iter().flatten().collect())
     }
 }
 

@@ -9,7 +9,7 @@ use rusty_s3::credentials::Ec2SecurityCredentialsMetadataResponse as RoleRespons
 use schwann_http::{Client, Method, Request, Url, parse_endpoint};
 use url::{Host, form_urlencoded};
 
-use crate::cache::transport::{self, READ_TIMEOUT, element};
+use super::transport::{self, READ_TIMEOUT, element};
 use crate::cache::variable;
 
 /// Keys are renewed when they have less time left, since an upload has to begin each part with
