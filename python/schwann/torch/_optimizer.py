@@ -22,19 +22,19 @@ FLAGS = ["nesterov", "decoupled_weight_decay", "always_adapt", "trust_clip"]
 
 
 @dataclass(frozen=True)
-class Settings:
+class GroupSettings:
     """Those of one parameter group in one step, as `crates/api/python/src/training.rs` reads them."""
 
     kind: str
-    rate: float
-    decay: float
+    learning_rate: float
+    weight_decay: float
     step: int
-    shares: tuple[float, float]
+    betas: tuple[float, float]
     eps: float
     flags: list[str]
 
     @classmethod
-    def of(cls, optimizer: torch.optim.Optimizer, group: Mapping[str, Any], step: int) -> "Settings":
+    def of(cls, optimizer: torch.optim.Optimizer, group: Mapping[str, Any], step: int) -> "GroupSettings":
         for name, value in FIXED.items():
             if group.get(name, value) != value:
                 raise Error(
@@ -44,13 +44,13 @@ class Settings:
         first, second = (group["momentum"], group["dampening"]) if kind == "sgd" else group["betas"]
         flags = [flag for flag in FLAGS if group.get(flag)]
         flags += ["decoupled_weight_decay"] * isinstance(optimizer, torch.optim.AdamW)
-        rate, decay, eps = (float(group.get(name, 0)) for name in ["lr", "weight_decay", "eps"])
-        return cls(kind, rate, decay, step, (float(first), float(second)), eps, flags)
+        learning_rate, weight_decay, eps = (float(group.get(name, 0)) for name in ["lr", "weight_decay", "eps"])
+        return cls(kind, learning_rate, weight_decay, step, (float(first), float(second)), eps, flags)
 
     @property
     def moments(self) -> list[str]:
         """What the optimizer keeps for each element of a parameter."""
-        return ["exp_avg", "exp_avg_sq"] if self.kind != "sgd" else ["momentum_buffer"] * (self.shares[0] != 0)
+        return ["exp_avg", "exp_avg_sq"] if self.kind != "sgd" else ["momentum_buffer"] * (self.betas[0] != 0)
 
 
 def kind_of(optimizer: object) -> str:

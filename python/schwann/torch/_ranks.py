@@ -27,7 +27,7 @@ def job() -> Job:
 
 
 @dataclass(frozen=True)
-class Division:
+class ParallelConfig:
     """As `crates/api/python/src/training.rs` reads it."""
 
     tp_degree: int
@@ -74,7 +74,7 @@ class Loaded(NamedTuple):
     dtype: torch.dtype
 
 
-class Shares:
+class Shards:
     """Copies this rank's shares out of PyTorch's whole tensors, and gathers them back. All ranks make the same calls."""
 
     def __init__(self, core: _native.Trainer, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
@@ -87,12 +87,12 @@ class Shares:
         self._met: set[tuple[int, str]] = set()
         for name, tensor in tensors:
             memory = tensor.detach().contiguous()
-            core.announce(name, to_array(memory))
+            core.broadcast(name, to_array(memory))
             tensor.detach().copy_(memory)
 
     def agree(self, intention: object) -> None:
         """Fails unless all ranks are about to do the same."""
-        other = self._core.dissenter(hashlib.sha256(repr(intention).encode()).digest())
+        other = self._core.first_differing_rank(hashlib.sha256(repr(intention).encode()).digest())
         if other is not None:
             raise Error(
                 f"rank {other} is not in step with rank {job().rank}; all must make the same calls, with the same optimizer "

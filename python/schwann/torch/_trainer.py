@@ -15,8 +15,8 @@ from schwann._native import Error
 from schwann.torch._aliases import expect_no_gradient
 from schwann.torch._export import Arguments, as_arguments
 from schwann.torch._objective import Captured, freed_axes, storage_type
-from schwann.torch._optimizer import Settings, count_step, kind_of, steps_taken
-from schwann.torch._ranks import Division, Shares, job, split, styles_of
+from schwann.torch._optimizer import GroupSettings, count_step, kind_of, steps_taken
+from schwann.torch._ranks import ParallelConfig, Shards, job, split, styles_of
 from schwann.torch._segment import new_key, to_array, to_tensor
 from schwann.torch._shared import Mirrored, Shared, changed_too_early
 from schwann.torch._signature import outline
@@ -107,8 +107,8 @@ class Trainer:
             raise Error(f"`max_grad_norm` must be above 0, not {max_grad_norm!r}")
         # timm's LAMB clips by itself.
         limits = [max_grad_norm, optimizer.defaults["max_grad_norm"] if kind_of(optimizer) == "lamb" else None]
-        self._clip = min((limit for limit in limits if limit is not None), default=None)
-        self._module, self._optimizer, self._recomputes = module, optimizer, checkpointing
+        self._max_grad_norm = min((limit for limit in limits if limit is not None), default=None)
+        self._module, self._optimizer, self._checkpointing = module, optimizer, checkpointing
         self._accumulation, self._waiting, self.grad_norm = accumulation, 0, None
         options = {
             "auto_cast": auto_cast,
@@ -116,13 +116,13 @@ class Trainer:
             "device": device,
             "threads": threads or (torch.get_num_threads() if ranks == 1 else None),
         }
-        division = Division(tp_degree, styles_of(module, tp_plan), sequence_parallel, pp_degree, zero1)
-        self._core = _native.Trainer(int(new_key()) if seed is None else seed % 2**64, division, **options)
-        (self.data_rank, self.data_size), self._micro_batches = self._core.data_place(), micro_batches
+        parallel = ParallelConfig(tp_degree, styles_of(module, tp_plan), sequence_parallel, pp_degree, zero1)
+        self._core = _native.Trainer(int(new_key()) if seed is None else seed % 2**64, parallel, **options)
+        (self.data_rank, self.data_size), self._micro_batches = self._core.data_parallel(), micro_batches
         self._is_alone = ranks == 1
         self._is_divided = micro_batches > 1 or pp_degree > 1
         self._names = Names(module, optimizer)
-        self._shares = Shares(self._core, self._names.tensors()) if self._core.keeps_copies() else None
+        self._shards = Shards(self._core, self._names.tensors()) if self._core.keeps_copies() else None
         self._shared: dict[tuple[str, str | None], Shared] = {}
         # The one that was used last comes first.
         self._variants: list[Variant] = []
@@ -160,14 +160,14 @@ class Trainer:
             ([to_array(leaf) for leaf in [*itertools.compress(own, captured.is_passed), *given]], weight)
             for own in [leaves, *(captured.signature.leaves(*part) for part in parts[1:])]
         ]
-        if self._shares:
-            self._shares.agree((sorted(variant.objective.trained), settings, len(batches)))
+        if self._shards:
+            self._shards.agree((sorted(variant.objective.trained), settings, len(batches)))
         if captured.reads.external:
             self._variants.remove(variant)
         outputs, self.grad_norm = self._core.step(variant.objective.number, batches, settings)
         self._waiting, self._accumulating = (self._waiting + 1) % self._accumulation, variant.objective.trained
-        if self._shares:
-            self._shares.ahead |= captured.updated
+        if self._shards:
+            self._shards.ahead |= captured.updated
         else:
             for name in captured.variables:
                 self._shared[name, None].write_back()
@@ -182,8 +182,8 @@ class Trainer:
 
         All ranks must call it, and each then has the whole of both.
         """
-        if self._shares:
-            self._shares.gather(self._optimizer)
+        if self._shards:
+            self._shards.gather(self._optimizer)
         edited = [key for key, shared in self._shared.items() if shared.is_edited_too_early()]
         for shared in self._shared.values():
             if shared.is_current(shared.tensor):
@@ -207,7 +207,7 @@ class Trainer:
         tensors = []
         for path, tensor in given:
             name = changing.get(address_of(tensor)) if tensor.numel() else None
-            if name and self._shares:
+            if name and self._shards:
                 raise Error(
                     f"`{path}` shares memory with `{name}`, which this trainer updates elsewhere; "
                     f"take it from `{name}` in `forward`"
@@ -221,14 +221,14 @@ class Trainer:
 
     def _share(self, variant: Variant, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         shared = self._shared.get((name, moment))
-        if self._shares:
-            self._shares.load(variant.objective.number, name, moment, tensor, dtype)
+        if self._shards:
+            self._shards.load(variant.objective.number, name, moment, tensor, dtype)
         elif shared is None or not shared.is_current(tensor):
             if shared is not None and shared.tensor is tensor and shared.is_edited_too_early():
                 del self._shared[name, moment]
                 raise changed_too_early(name, moment)
             shared = (Shared if moment else Mirrored)(tensor, dtype)
-            self._core.share(name, moment, to_array(shared.memory))
+            self._core.lend(name, moment, to_array(shared.memory))
             self._shared[name, moment] = shared
 
     def _is_in_step(self, variant: Variant) -> bool:
@@ -244,18 +244,18 @@ class Trainer:
         )
         return all(len(own) < 2 for own in counts)
 
-    def _prepare_update(self, variant: Variant) -> list[Settings]:
+    def _prepare_update(self, variant: Variant) -> list[GroupSettings]:
         optimizer, found = self._optimizer, []
         for place, parameters in self._cohorts:
             group = optimizer.param_groups[place]
             trained = {name: parameter for name, parameter in parameters.items() if name in variant.objective.trained}
             taken = max((steps_taken(optimizer, group, parameter) for parameter in trained.values()), default=0)
-            found.append(settings := Settings.of(optimizer, group, taken + 1))
+            found.append(settings := GroupSettings.of(optimizer, group, taken + 1))
             for (name, parameter), moment in itertools.product(trained.items(), settings.moments):
                 own = optimizer.state.get(parameter, {}).get(moment)
                 # The optimizer gets a new one only when the step has been taken.
-                if own is None and self._shares:
-                    self._core.forget(name, moment)
+                if own is None and self._shards:
+                    self._core.reset_moment(name, moment)
                 else:
                     self._share(
                         variant,
@@ -266,18 +266,18 @@ class Trainer:
                     )
         return found
 
-    def _count_update(self, variant: Variant, settings: list[Settings]) -> None:
+    def _count_update(self, variant: Variant, settings: list[GroupSettings]) -> None:
         optimizer = self._optimizer
         for (place, parameters), own in zip(self._cohorts, settings, strict=True):
             trained = {name: parameter for name, parameter in parameters.items() if name in variant.objective.trained}
             for (name, parameter), moment in itertools.product(trained.items(), own.moments):
-                left = self._shares and self._shares.leave(name, moment, parameter, moment_type(parameter))
+                left = self._shards and self._shards.leave(name, moment, parameter, moment_type(parameter))
                 optimizer.state[parameter][moment] = self._shared[name, moment].tensor if left is None else left
                 if left is None:
                     self._shared[name, moment].is_ahead = True
             count_step(optimizer, optimizer.param_groups[place], list(trained.values()), own.step)
-        if self._shares:
-            self._shares.ahead |= variant.objective.trained
+        if self._shards:
+            self._shards.ahead |= variant.objective.trained
         # A scheduler warns unless it has seen the optimizer step.
         vars(optimizer)["_opt_called"] = True
 
@@ -331,7 +331,7 @@ class Trainer:
             if is_crowded and not self._waiting and (cause or len(self._objectives) >= MOST_VARIANTS):
                 self._clear()
             groups = {name: place for place, (_, parameters) in enumerate(self._cohorts) for name in parameters}
-            number, trained = self._core.add(captured.text, groups, captured.callbacks, self._clip, self._recomputes)
+            number, trained = self._core.add_objective(captured.text, groups, captured.callbacks, self._max_grad_norm, self._checkpointing)
             self._objectives[captured.text] = Objective(number, frozenset(trained))
         variant = Variant(captured, self._objectives[captured.text])
         self._variants = [variant, *self._variants[: MOST_VARIANTS - 1]]
@@ -366,7 +366,7 @@ class Trainer:
         earlier = {name: number for number, (_, parameters) in enumerate(self._cohorts) for name in parameters}
         cohorts: dict[tuple[int, int, int | None], dict[str, torch.Tensor]] = {}
         for place, group in enumerate(groups):
-            Settings.of(self._optimizer, group, 1)
+            GroupSettings.of(self._optimizer, group, 1)
             for parameter in [own for own in group["params"] if own.requires_grad]:
                 name = names.of(parameter)
                 cohort = place, steps_taken(self._optimizer, group, parameter), earlier.get(name)
@@ -381,8 +381,8 @@ class Trainer:
     def _clear(self) -> None:
         self.sync()
         self._core.clear()
-        if self._shares:
-            self._shares.clear()
+        if self._shards:
+            self._shards.clear()
         self._variants = []
         self._objectives = {}
 

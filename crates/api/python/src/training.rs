@@ -1,44 +1,32 @@
-//! What `schwann.torch.Trainer` builds on.
+//! The native half of `schwann.torch.Trainer`.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use schwann::internal::training::{setting, unwrap, wrap};
-use schwann_autodiff::GRADIENT_SUFFIX;
-use schwann_comm::Channel;
-use schwann_compiler::{Format, Share, Style, TensorPlan};
-use schwann_ir::Tensor;
-use schwann_ir::ops::{Custom, Implementation, ShapeAndType};
-use schwann_runtime::{ExecutionContext, lend_zeros};
-use schwann_train::{Axis, Batch, Group, Mesh, Objective, Optimizer, Parallelism, TrainingConfig};
+use schwann::Tensor;
+use schwann::capture::on_openmp;
+use schwann::train::{self, Batch, Callback, Objective, Optimizer, Parallelism, ParamGroup};
 
 use crate::arguments;
 use crate::arrays::{self, Shared};
 use crate::error::{failure, without_gil};
 
-/// Steps on memory that arrays share with it.
-#[pyclass(module = "schwann._native")]
-pub struct Trainer {
-    /// Only because a class must be `Sync`. Python's borrowing already keeps two threads apart.
-    core: Mutex<Core>,
-    host: ExecutionContext,
-    format: Format,
-    mesh: Mesh,
-}
-
 type Arrays<'py> = Vec<Bound<'py, PyUntypedArray>>;
 
-struct Core {
-    trainer: schwann_train::Trainer,
-    objectives: Vec<Objective>,
+/// This process's rank in its MPI job, and the number of ranks. The first call waits for all of
+/// them.
+#[pyfunction]
+pub fn job(py: Python) -> PyResult<(usize, usize)> {
+    let job = without_gil(py, schwann::distributed::job)?.map_err(failure)?;
+    Ok(job.map_or((0, 1), |job| (job.rank(), job.world_size())))
 }
 
-/// How the ranks divide a step.
+/// The dataclass `ParallelConfig` of `schwann.torch._ranks`.
 #[derive(FromPyObject)]
-pub struct Division {
+pub struct ParallelConfig {
     tp_degree: usize,
     /// The style of each weight.
     tp_plan: Option<HashMap<String, String>>,
@@ -47,148 +35,136 @@ pub struct Division {
     zero1: bool,
 }
 
-impl Division {
-    fn parallelism(self) -> PyResult<Parallelism> {
-        let styled = |(name, style): (String, String)| {
-            let unknown = || {
-                failure(format!(
-                    "`{name}` cannot be split as `{style}`; choose {}",
-                    Style::ALL.map(Style::name).join(", ")
-                ))
-            };
-            Ok((
-                name.as_str().into(),
-                Style::ALL
-                    .into_iter()
-                    .find(|own| own.name() == style)
-                    .ok_or_else(unknown)?,
-            ))
-        };
-        let styles = self
-            .tp_plan
-            .map(|plan| plan.into_iter().map(styled).collect::<PyResult<_>>())
-            .transpose()?;
-        let plan = TensorPlan {
-            styles,
-            splits_tokens: self.sequence_parallel,
-            ..TensorPlan::default()
-        };
-        Ok(Parallelism {
-            tensor: self.tp_degree,
-            plan,
-            pipeline: self.pp_degree,
-            divides_optimizer: self.zero1,
-        })
+impl From<ParallelConfig> for Parallelism {
+    fn from(config: ParallelConfig) -> Self {
+        let parallelism = Self::new()
+            .tp_degree(config.tp_degree)
+            .sequence_parallel(config.sequence_parallel)
+            .pp_degree(config.pp_degree)
+            .zero1(config.zero1);
+        match config.tp_plan {
+            Some(plan) => parallelism.tp_plan(plan),
+            None => parallelism,
+        }
     }
 }
 
-/// This process's rank in its MPI job, and the number of ranks. The first call waits for all of
-/// them.
-#[pyfunction]
-pub fn job(py: Python) -> PyResult<(usize, usize)> {
-    Ok(without_gil(py, schwann_comm::launched)?
-        .map_err(failure)?
-        .map_or((0, 1), |rank| (rank.index(), rank.count())))
-}
-
-/// A parameter group of a PyTorch optimizer.
+/// The dataclass `GroupSettings` of `schwann.torch._optimizer`.
 #[derive(FromPyObject)]
-pub struct Settings {
+pub struct GroupSettings {
     kind: String,
-    rate: f64,
-    decay: f64,
+    learning_rate: f64,
+    weight_decay: f64,
     step: u64,
-    /// The momentum and the dampening, or the betas.
-    shares: [f64; 2],
+    /// The betas; or for SGD the momentum and the dampening.
+    betas: [f64; 2],
     eps: f64,
-    /// Which of those that the optimizer has are on, by PyTorch's names.
+    /// The optimizer's Boolean settings that are on, by PyTorch's names.
     flags: Vec<String>,
 }
 
-impl Settings {
-    fn group(&self) -> Group {
-        let Self {
-            rate,
-            decay,
+impl From<GroupSettings> for ParamGroup {
+    fn from(settings: GroupSettings) -> Self {
+        let GroupSettings {
+            kind,
+            learning_rate,
+            weight_decay,
             step,
-            shares,
+            betas,
             eps,
-            ..
-        } = self;
-        let has = |flag: &str| self.flags.iter().any(|own| own == flag);
-        let optimizer = match self.kind.as_str() {
+            flags,
+        } = settings;
+        let has = |name: &str| flags.iter().any(|flag| flag == name);
+        let optimizer = match kind.as_str() {
             "sgd" => Optimizer::Sgd {
-                momentum: shares[0],
-                dampening: shares[1],
+                momentum: betas[0],
+                dampening: betas[1],
                 nesterov: has("nesterov"),
             },
             "adam" => Optimizer::Adam {
-                betas: *shares,
-                eps: *eps,
-                decouples: has("decoupled_weight_decay"),
+                betas,
+                eps,
+                decoupled_weight_decay: has("decoupled_weight_decay"),
             },
             _ => Optimizer::Lamb {
-                betas: *shares,
-                eps: *eps,
-                always_adapts: has("always_adapt"),
-                clips_trust: has("trust_clip"),
+                betas,
+                eps,
+                always_adapt: has("always_adapt"),
+                trust_clip: has("trust_clip"),
             },
         };
-        Group {
+        Self {
             optimizer,
-            rate: *rate,
-            decay: *decay,
-            step: *step,
+            learning_rate,
+            weight_decay,
+            step,
         }
     }
+}
+
+/// Runs training steps on the memory of NumPy arrays, or on copies of them.
+#[pyclass(module = "schwann._native")]
+pub struct Trainer {
+    /// The mutex only makes the class `Sync`. Python's borrow checking already keeps two threads
+    /// apart.
+    inner: Mutex<train::Trainer>,
 }
 
 #[pymethods]
 impl Trainer {
     #[new]
-    #[pyo3(signature = (seed, division, **keywords))]
+    #[pyo3(signature = (seed, parallel, **keywords))]
     fn new(
         py: Python,
         seed: u64,
-        division: Division,
+        parallel: ParallelConfig,
         keywords: Option<&Bound<PyDict>>,
     ) -> PyResult<Self> {
         let options = arguments::options(keywords)?;
-        let (own, count) = job(py)?;
-        let mesh = Mesh::new(division.parallelism()?, own, count).map_err(failure)?;
-        let (mut hosts, format) = without_gil(py, || setting(&options, 1))?.map_err(failure)?;
-        let host = hosts.remove(0);
-        let mut seed = seed.to_le_bytes();
-        announce(py, &host, &mut seed)?;
-        let core = Core {
-            trainer: schwann_train::Trainer::new(u64::from_le_bytes(seed), &host),
-            objectives: Vec::new(),
-        };
+        let parallelism = parallel.into();
+        let trainer = without_gil(py, || train::Trainer::new(seed, &parallelism, &options))?;
         Ok(Self {
-            core: core.into(),
-            host,
-            format,
-            mesh,
+            inner: trainer.map_err(failure)?.into(),
         })
     }
 
-    /// Which of the data-parallel ranks this one is, and their number.
-    fn data_place(&self) -> (usize, usize) {
-        (self.mesh.place(Axis::Data), self.mesh.size(Axis::Data))
+    /// The index of this rank's data-parallel replica, and the number of replicas.
+    fn data_parallel(&mut self) -> (usize, usize) {
+        let trainer = self.inner();
+        (trainer.data_rank(), trainer.data_size())
     }
 
-    /// Whether it works on copies of PyTorch's tensors, as ranks and GPUs do, and not in their
-    /// memory.
-    fn keeps_copies(&self) -> bool {
-        self.mesh.count() > 1 || self.host.device.is_some()
+    /// Whether steps work on copies of PyTorch's tensors, as on several ranks and on a GPU, and not
+    /// in the tensors' own memory.
+    fn keeps_copies(&mut self) -> bool {
+        self.inner().keeps_copies()
     }
 
-    /// Gives `array` the elements that it has on rank 0.
-    fn announce(&self, name: &str, array: &Bound<PyUntypedArray>) -> PyResult<()> {
-        announce(array.py(), &self.host, Shared::new(name, array)?.as_mut())
+    /// Overwrites `array` with the elements that it has on rank 0.
+    fn broadcast(&mut self, name: &str, array: &Bound<PyUntypedArray>) -> PyResult<()> {
+        let mut memory = Shared::new(name, array)?;
+        let bytes = memory.as_mut();
+        self.call(array.py(), |trainer| trainer.broadcast(bytes))
     }
 
-    /// Copies this rank's share of a variable, or of one `moment` of it, out of the whole `array`.
+    /// Waits for all ranks, and returns the first whose `digest` differs from this rank's.
+    fn first_differing_rank(&mut self, py: Python, digest: &[u8]) -> PyResult<Option<usize>> {
+        self.call(py, |trainer| trainer.first_differing_rank(digest))
+    }
+
+    /// Makes `array` the memory of a variable, or of one `moment` of it.
+    fn lend(
+        &mut self,
+        name: &str,
+        moment: Option<&str>,
+        array: &Bound<PyUntypedArray>,
+    ) -> PyResult<()> {
+        let name = variable_name(name, moment);
+        let memory = Shared::new(&name, array)?;
+        self.inner().lend(&name, memory).map_err(failure)
+    }
+
+    /// Copies this rank's shard of a variable, or of one `moment` of it, out of the whole `array`.
     fn load(
         &mut self,
         objective: usize,
@@ -196,321 +172,157 @@ impl Trainer {
         moment: Option<&str>,
         array: &Bound<PyAny>,
     ) -> PyResult<()> {
-        let (name, whole, core) = (
-            variable(name, moment),
-            unwrap(arrays::to_tensor(name, array)?),
-            self.core(),
-        );
-        let Some(share) = core
-            .objective(objective)?
-            .holding(&name)
-            .map(|own| own.share)
-        else {
-            return Ok(());
-        };
-        if share.count != whole.len() {
-            return Err(failure(schwann_train::Error::Misfit(name)));
-        }
-        let mut memory = lend_zeros(share.len() * whole.dtype().size()).map_err(failure)?;
-        share.take(whole.bytes(), (*memory).as_mut());
-        core.trainer.insert(name, memory);
-        Ok(())
+        let whole = arrays::to_tensor(name, array)?;
+        self.inner()
+            .load(objective, &variable_name(name, moment), &whole)
+            .map_err(failure)
     }
 
-    /// Whether this rank has a share of the variable.
-    fn has(&mut self, name: &str) -> bool {
-        self.core().trainer.variable(name).is_some()
-    }
-
-    /// The first rank that gives another `intention`, once all have given theirs.
-    fn dissenter(&self, py: Python, intention: &[u8]) -> PyResult<Option<usize>> {
-        let Some(rank) = &self.host.rank else {
-            return Ok(None);
-        };
-        without_gil(py, || rank.dissenter("intention", intention))?.map_err(failure)
-    }
-
-    /// Makes a moment start from zero again.
-    fn forget(&mut self, name: &str, moment: &str) {
-        let name = variable(name, Some(moment));
-        self.core().trainer.retain(|other| other != &*name);
-    }
-
-    /// Copies the shares of all ranks into the whole `array`.
+    /// Copies all ranks' shards of a variable, or of one `moment` of it, into the whole `array`.
     fn gather(
         &mut self,
         name: &str,
         moment: Option<&str>,
         array: &Bound<PyUntypedArray>,
     ) -> PyResult<()> {
-        let name = variable(name, moment);
-        let rank = self.host.rank.clone().filter(|rank| rank.count() > 1);
-        let Core {
-            trainer,
-            objectives,
-        } = self.core();
-        let mut whole = Shared::new(&name, array)?;
-        let count = array.len();
-        without_gil(array.py(), || trainer.fetch())?.map_err(failure)?;
-        let holding = objectives
-            .iter()
-            .find_map(|objective| objective.holding(&name))
-            .filter(|own| own.is_first);
-        let own = holding.map(|own| own.share).zip(trainer.variable(&name));
-        let mut put = |share: Share, part: &[u8]| {
-            if share.count != count || part.len() != share.len() * array.dtype().itemsize() {
-                return Err(failure(schwann_train::Error::Misfit(name.clone())));
-            }
-            share.put(part, whole.as_mut());
-            Ok(())
-        };
-        let Some(rank) = rank else {
-            return own.map_or(Ok(()), |(share, part)| put(share, part));
-        };
-        let share = serde_json::to_vec(&own.as_ref().map(|(share, _)| share)).map_err(failure)?;
-        let bytes = own.map_or(&[][..], |(_, bytes)| bytes);
-        let exchange = || {
-            Ok::<_, schwann_comm::Error>((
-                rank.exchange(&name, &share)?,
-                rank.exchange(&name, bytes)?,
-            ))
-        };
-        let (shares, parts) = without_gil(array.py(), exchange)?.map_err(failure)?;
-        for (share, part) in shares.iter().zip(parts) {
-            serde_json::from_slice::<Option<Share>>(share)
-                .map_err(failure)?
-                .map_or(Ok(()), |share| put(share, &part))?;
-        }
-        Ok(())
+        let name = variable_name(name, moment);
+        let element_size = array.dtype().itemsize();
+        let mut memory = Shared::new(&name, array)?;
+        let whole = memory.as_mut();
+        self.call(array.py(), |trainer| {
+            trainer.gather(&name, element_size, whole)
+        })
+    }
+
+    /// Whether this rank has memory for the variable.
+    fn has(&mut self, name: &str) -> bool {
+        self.inner().contains(name)
+    }
+
+    /// Makes a moment start from zero again.
+    fn reset_moment(&mut self, name: &str, moment: &str) {
+        self.inner().remove(&variable_name(name, Some(moment)));
     }
 
     /// The bytes of each variable on this rank.
     fn memory(&mut self) -> HashMap<String, usize> {
-        self.core()
-            .trainer
-            .variables()
-            .map(|(name, memory)| (name.to_string(), memory.len()))
+        let variables = self.inner().memory();
+        variables
+            .map(|(name, bytes)| (name.into(), bytes))
             .collect()
     }
 
-    /// Makes `array` the memory of a variable, or of one `moment` of it.
-    fn share(
-        &mut self,
-        name: &str,
-        moment: Option<&str>,
-        array: &Bound<PyUntypedArray>,
-    ) -> PyResult<()> {
-        let name = variable(name, moment);
-        let memory = Shared::new(&name, array)?;
-        let trainer = &mut self.core().trainer;
-        let own = memory.as_ref().as_ptr_range();
-        for (other, theirs) in trainer
-            .variables()
-            .filter(|(other, _)| **other != name)
-            .map(|(other, memory)| (other, memory.as_ptr_range()))
-        {
-            if own.start.max(theirs.start) < own.end.min(theirs.end) {
-                return Err(failure(format!(
-                    "`{name}` and `{other}` overlap in memory; make them one tensor, or clone one"
-                )));
-            }
-        }
-        trainer.insert(name, Box::new(memory));
-        Ok(())
-    }
-
-    /// Adds the objective that the ATen graph `text` computes. Gives its number, and the parameters
-    /// that it trains. Each of the `callbacks` is a function and its gradient, from a list of
-    /// arrays to another.
-    fn add(
+    /// Adds the objective that the ATen graph `text` computes, and returns its index and the
+    /// parameters that it trains. Each of the `callbacks` is a forward and a backward function,
+    /// from a list of arrays to another.
+    fn add_objective(
         &mut self,
         py: Python,
         text: &str,
         groups: HashMap<String, usize>,
         callbacks: HashMap<String, (Py<PyAny>, Py<PyAny>)>,
-        clip: Option<f64>,
-        recomputes: bool,
+        max_grad_norm: Option<f64>,
+        checkpointing: bool,
     ) -> PyResult<(usize, Vec<String>)> {
-        let mut host = self.host.clone();
-        for (name, (function, gradient)) in callbacks {
-            host.operators.insert(
-                schwann_torch::CALLBACKS,
-                &format!("{name}{GRADIENT_SUFFIX}"),
-                Arc::new(Callback(gradient)),
-            );
-            host.operators.insert(
-                schwann_torch::CALLBACKS,
-                &name,
-                Arc::new(Callback(function)),
-            );
+        let mut objective = Objective::new(text).checkpointing(checkpointing);
+        if let Some(limit) = max_grad_norm {
+            objective = objective.max_grad_norm(limit);
         }
-        let groups = groups
-            .into_iter()
-            .map(|(name, group)| (name.into(), group))
-            .collect();
-        let recipe = TrainingConfig {
-            groups,
-            format: self.format,
-            clip,
-            recomputes,
-            samples: false,
-            mesh: self.mesh.clone(),
-        };
-        let objective = without_gil(py, || {
-            let module = schwann_torch::import(text, Vec::new()).map_err(failure)?;
-            Objective::new(module, recipe, host).map_err(failure)
-        })??;
-        let trained = objective.trained().map(|name| name.to_string()).collect();
-        let objectives = &mut self.core().objectives;
-        objectives
-            .iter()
-            .try_for_each(|earlier| objective.expect_divided_as(earlier))
-            .map_err(failure)?;
-        objectives.push(objective);
-        Ok((objectives.len() - 1, trained))
+        for (name, group) in groups {
+            objective = objective.parameter(&name, group);
+        }
+        for (name, (forward, backward)) in callbacks {
+            objective = objective.callback(&name, callback(forward), callback(backward));
+        }
+        self.call(py, |trainer| {
+            let index = trainer.add_objective(objective)?;
+            Ok((index, trainer.trained(index)?))
+        })
     }
 
-    /// Drops all objectives.
+    /// Removes all objectives.
     fn clear(&mut self) {
-        self.core().objectives.clear();
-        // The next may be divided otherwise.
-        if self.keeps_copies() {
-            self.core().trainer.retain(|_| false);
-        }
+        self.inner().clear();
     }
 
-    /// Takes the inputs and the weight of each batch. Gives the outputs of each, the loss first,
-    /// and the norm of the gradients if it was taken.
+    /// Takes the inputs and the weight of each batch. Returns the outputs of each batch, the loss
+    /// first, and the gradient norm if it was computed.
     fn step<'py>(
         &mut self,
         py: Python<'py>,
         objective: usize,
         batches: Vec<(Vec<Bound<'py, PyAny>>, f64)>,
-        groups: Option<Vec<Settings>>,
+        groups: Option<Vec<GroupSettings>>,
     ) -> PyResult<(Vec<Arrays<'py>>, Option<f64>)> {
-        let groups: Option<Vec<Group>> =
-            groups.map(|all| all.iter().map(Settings::group).collect());
-        let batches = batches
-            .iter()
-            .map(|(inputs, weight)| Ok((tensors(inputs)?, *weight)))
-            .collect::<PyResult<Vec<_>>>()?;
-        let Core {
-            trainer,
-            objectives,
-        } = self.core();
-        let objective = objectives.get_mut(objective).ok_or_else(no_objective)?;
-        let batch = |turn: usize| {
-            Ok::<_, schwann_train::Error>(Batch {
-                inputs: batches[turn].0.clone(),
-                weight: batches[turn].1,
-            })
-        };
-        let step = || {
-            schwann_runtime::on_openmp(|| {
-                trainer.step(objective, batches.len(), batch, groups.as_deref())
-            })
-        };
-        let reports = without_gil(py, step)?.map_err(failure)?;
-        let norm = reports.last().and_then(|last| last.norm);
-        let outputs = reports
-            .into_iter()
-            .map(|report| to_arrays(py, report.outputs))
-            .collect::<PyResult<_>>()?;
-        Ok((outputs, norm))
+        let groups: Option<Vec<ParamGroup>> =
+            groups.map(|groups| groups.into_iter().map(Into::into).collect());
+        let mut converted = Vec::new();
+        for (inputs, weight) in &batches {
+            converted.push(Batch {
+                inputs: to_tensors(inputs)?,
+                weight: *weight,
+            });
+        }
+        let step = self.call(py, |trainer| {
+            on_openmp(|| trainer.step(objective, &converted, groups.as_deref()))
+        })?;
+        let mut outputs = Vec::new();
+        for tensors in step.outputs {
+            outputs.push(to_arrays(py, tensors)?);
+        }
+        Ok((outputs, step.grad_norm))
     }
 
-    /// The kinds of step that have been compiled for the objectives.
+    /// The number of steps that have been compiled for the current objectives.
     fn compilations(&mut self) -> usize {
-        self.core()
-            .objectives
-            .iter()
-            .map(Objective::compilations)
-            .sum()
+        self.inner().compilations()
     }
 }
 
 impl Trainer {
-    fn core(&mut self) -> &mut Core {
-        self.core.get_mut().unwrap_or_else(PoisonError::into_inner)
+    fn inner(&mut self) -> &mut train::Trainer {
+        self.inner.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `work` on the trainer while other Python threads run too.
+    fn call<T: Send>(
+        &mut self,
+        py: Python,
+        work: impl FnOnce(&mut train::Trainer) -> Result<T, schwann::Error> + Send,
+    ) -> PyResult<T> {
+        let trainer = self.inner();
+        without_gil(py, || work(trainer))?.map_err(failure)
     }
 }
 
-impl Core {
-    fn objective(&self, number: usize) -> PyResult<&Objective> {
-        self.objectives.get(number).ok_or_else(no_objective)
+fn variable_name(name: &str, moment: Option<&str>) -> String {
+    match moment {
+        Some(moment) => train::Trainer::moment_name(name, moment),
+        None => name.into(),
     }
 }
 
-fn no_objective() -> PyErr {
-    failure("there is no such objective")
-}
-
-fn variable(name: &str, moment: Option<&str>) -> schwann_ir::Name {
-    moment.map_or(name.into(), |moment| {
-        schwann_train::Trainer::moment(name, moment)
+/// Wraps a Python `function` from a list of arrays to another.
+fn callback(function: Py<PyAny>) -> Callback {
+    Box::new(move |inputs| {
+        let outputs = Python::attach(|py| {
+            let outputs = function.bind(py).call1((to_arrays(py, inputs)?,))?;
+            to_tensors(&outputs.extract::<Vec<_>>()?)
+        });
+        Ok(outputs?)
     })
 }
 
-/// Gives `bytes` the contents that they have on rank 0.
-fn announce(py: Python, host: &ExecutionContext, bytes: &mut [u8]) -> PyResult<()> {
-    let (Some(rank), channel) = (&host.rank, Channel::of("announcement")) else {
-        return Ok(());
-    };
-    let announce = || match rank.index() {
-        // The others answer, so that rank 0 never holds a whole model for each of them.
-        0 => rank.others().try_for_each(|peer| {
-            rank.send(peer, channel, (&*bytes).into());
-            rank.receive(peer, channel).map(drop)
-        }),
-        _ => rank
-            .receive_exactly(0, channel, bytes.len())
-            .map(|message| {
-                bytes.copy_from_slice(&message);
-                rank.send(0, channel, [][..].into());
-            }),
-    };
-    without_gil(py, announce)?.map_err(failure)
-}
-
-fn tensors(arrays: &[Bound<PyAny>]) -> PyResult<Vec<Tensor>> {
-    arrays
-        .iter()
-        .enumerate()
-        .map(|(place, array)| arrays::to_tensor(&place.to_string(), array).map(unwrap))
+fn to_tensors(arrays: &[Bound<PyAny>]) -> PyResult<Vec<Tensor>> {
+    let numbered = arrays.iter().enumerate();
+    numbered
+        .map(|(index, array)| arrays::to_tensor(&index.to_string(), array))
         .collect()
 }
 
 fn to_arrays(py: Python<'_>, tensors: Vec<Tensor>) -> PyResult<Arrays<'_>> {
-    tensors
-        .into_iter()
-        .enumerate()
-        .map(|(place, tensor)| arrays::to_array(py, &place.to_string(), wrap(tensor)))
+    let numbered = tensors.into_iter().enumerate();
+    numbered
+        .map(|(index, tensor)| arrays::to_array(py, &index.to_string(), tensor))
         .collect()
-}
-
-/// An operator that stays in PyTorch.
-struct Callback(Py<PyAny>);
-
-impl Implementation for Callback {
-    fn infer_shapes(
-        &self,
-        _: &Custom,
-        _: &[ShapeAndType],
-        _: usize,
-    ) -> Result<Vec<ShapeAndType>, String> {
-        Err("only PyTorch knows its results".into())
-    }
-
-    fn run(&self, _: &Custom, inputs: &[Tensor], _: usize) -> Result<Vec<Tensor>, String> {
-        let call = |py: Python| {
-            tensors(
-                &self
-                    .0
-                    .bind(py)
-                    .call1((to_arrays(py, inputs.to_vec())?,))?
-                    .extract::<Vec<_>>()?,
-            )
-        };
-        Python::attach(call).map_err(|error| error.to_string())
-    }
 }

@@ -132,6 +132,7 @@ impl Error {
             Cache(_) => ErrorKind::System,
             Task(problem) => problem.kind(),
             Data(_) => ErrorKind::Input,
+            Train(error) => error.kind(),
             Generation(failure) => crate::llm::kind_of(failure),
             NoSamples | BlankSamples | Unrepeatable | Sample { .. } => ErrorKind::Input,
             WrongKind { .. }
@@ -295,6 +296,8 @@ pub(crate) enum Cause {
     Task(crate::tasks::TaskError),
     #[error(transparent)]
     Data(crate::data::DataError),
+    #[error(transparent)]
+    Train(crate::train::TrainError),
 
     #[error("there are no samples; give at least one")]
     NoSamples,

@@ -48,6 +48,7 @@ mod stand_ins;
 pub mod system;
 mod tasks;
 mod tensor;
+pub mod train;
 mod value;
 
 use std::path::Path;

@@ -21,7 +21,6 @@ mod table;
 mod task;
 mod terminal;
 mod top;
-mod training;
 
 use std::ffi::OsString;
 use std::fmt;

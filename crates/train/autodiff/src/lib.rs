@@ -1,25 +1,25 @@
-//! Reverse-mode differentiation. The gradients are more expressions in the same builder, so a step
-//! of training is one graph.
+//! Reverse-mode differentiation. The gradients are more expressions in the same builder, so a
+//! training step is one graph.
 //!
 //! A *cotangent* is the gradient of the loss for one value. Each primitive has a rule that passes
-//! the cotangent of its result on to its operands. A composite without a rule of its own passes it
-//! through its expansion.
+//! the cotangent of its result on to its operands. A composite without a rule of its gradient
+//! passes it through its expansion.
 
 #![forbid(unsafe_code)]
 
+mod backward;
 mod cotangent;
 mod recompute;
 mod rules;
-mod sweep;
 
 use std::collections::HashSet;
 
+pub use backward::BackwardPass;
 use schwann_ir::ops::{Custom, Operators};
 use schwann_ir::{Expr, Graph, Name, Op, Value};
-pub use sweep::Sweep;
 
-/// What follows the name of a custom operator in that of its gradient. That takes the operands and
-/// a cotangent for each float result, and gives one for each float operand.
+/// The gradient of the custom operator `Name` is the custom operator `NameGrad`. It takes the
+/// operands and a cotangent for each float result, and returns a cotangent for each float operand.
 pub const GRADIENT_SUFFIX: &str = "Grad";
 
 /// An operator that a gradient would have to go through, and cannot.
@@ -28,9 +28,9 @@ pub const GRADIENT_SUFFIX: &str = "Grad";
     "`{operator}` at `{origin}` has no gradient; freeze the layers before it, or do without it"
 )]
 pub struct NoGradient {
-    /// Its name.
+    /// The name of the operator.
     pub operator: String,
-    /// Its node in the source model.
+    /// The node of the source model that the operator came from.
     pub origin: Name,
 }
 
@@ -54,32 +54,35 @@ impl NoGradient {
     }
 }
 
-/// The operators of `graph` that compute floats from floats and have no gradient, in order. Those
-/// of one kind and origin count once.
+/// The operators of `graph` that compute floats from floats and have no gradient, in order. Each
+/// pair of operator and origin is listed once.
 pub fn obstacles(graph: &Graph, operators: &Operators) -> Vec<NoGradient> {
     let has_floats =
         |values: &[Value]| values.iter().any(|&value| graph.ty(value).dtype.is_float());
-    let carry_floats = graph
-        .nodes()
-        .iter()
-        .filter(|node| has_floats(&node.operands) && has_floats(&node.results));
-    let found =
-        carry_floats.filter_map(|node| NoGradient::of(&node.op, node.origin.clone(), operators));
     let mut seen = HashSet::new();
+    let mut found = Vec::new();
+    for node in graph.nodes() {
+        if has_floats(&node.operands)
+            && has_floats(&node.results)
+            && let Some(missing) = NoGradient::of(&node.op, node.origin.clone(), operators)
+            && seen.insert((missing.operator.clone(), missing.origin.clone()))
+        {
+            found.push(missing);
+        }
+    }
     found
-        .filter(|own| seen.insert((own.operator.clone(), own.origin.clone())))
-        .collect()
 }
 
-/// The cotangents of `leaves`, given that of `result`; `None` for one that it does not depend on.
+/// The vector-Jacobian product: the cotangent of each of `leaves`, given the `cotangent` of
+/// `result`. A leaf that `result` does not depend on gets `None`.
 pub fn pull_back<'g>(
     result: Expr<'g>,
     cotangent: Expr<'g>,
     leaves: &[Expr<'g>],
 ) -> Result<Vec<Option<Expr<'g>>>, NoGradient> {
     let mut found = vec![None; leaves.len()];
-    Sweep::new(result, leaves).run(cotangent, &Operators::default(), |leaf, own| {
-        found[leaf] = Some(own)
+    BackwardPass::new(result, leaves).run(cotangent, &Operators::default(), |leaf, gradient| {
+        found[leaf] = Some(gradient)
     })?;
     Ok(found)
 }

@@ -1,16 +1,18 @@
-//! Activation checkpointing: the forward pass is cut into stretches, of which only the borders are
-//! kept.
+//! Activation checkpointing: the forward pass is cut into segments, and only the values that cross
+//! a cut are kept.
 //!
-//! With `n` products there are about `√n` stretches, which makes the memory for the borders and for
-//! one stretch least. Each cut lies where the fewest elements cross it, as between two layers.
+//! With `n` matmuls there are about `√n` segments, which minimizes the memory for the kept values
+//! plus one segment. Each cut lies where the fewest elements are live, as between two layers.
 
 use std::collections::{BTreeMap, HashMap};
 
 use schwann_ir::{Dim, Expr, Op, Sizes, Value};
 
 pub(crate) struct Recomputation<'g> {
-    /// The values that depend on an input, before the last cut. The others are at hand anyway.
+    /// The values that depend on an input and precede the last cut. Weights and the last segment
+    /// are in memory anyway.
     activations: HashMap<Value, Activation>,
+    /// The recomputed copy of per_segment dropped value that a rule has read.
     copies: HashMap<Value, Expr<'g>>,
 }
 
@@ -23,45 +25,40 @@ enum Activation {
 impl<'g> Recomputation<'g> {
     pub fn new(result: Expr<'g>) -> Self {
         let values = activations(result);
-        let places: HashMap<Value, usize> = values.iter().map(|x| x.value()).zip(0..).collect();
-        let mut last_readers: Vec<usize> = (0..values.len()).collect();
-        for (place, x) in values.iter().enumerate() {
-            let operands = x
-                .definition()
-                .map(|(_, operands)| operands)
-                .unwrap_or_default();
-            for &own in operands
-                .iter()
-                .filter_map(|operand| places.get(&operand.value()))
-            {
-                last_readers[own] = place;
+        let indices: HashMap<Value, usize> = values.iter().map(|x| x.value()).zip(0..).collect();
+        let mut last_users: Vec<usize> = (0..values.len()).collect();
+        for (index, x) in values.iter().enumerate() {
+            for operand in operands(*x) {
+                if let Some(&used) = indices.get(&operand.value()) {
+                    last_users[used] = index;
+                }
             }
         }
-        let cuts = cuts(&values, &last_readers);
-        let fate = |place: usize| {
-            let cut = *cuts.get(cuts.partition_point(|&cut| cut < place))?;
-            // Other ranks may cut elsewhere.
-            let is_repeatable = values[place]
+        let cuts = cuts(&values, &last_users);
+        let mut activations = HashMap::new();
+        for (index, x) in values.iter().enumerate() {
+            let Some(&next_cut) = cuts.get(cuts.partition_point(|&cut| cut < index)) else {
+                break;
+            };
+            // A collective cannot be repeated, since other ranks may cut elsewhere.
+            let is_repeatable = x
                 .definition()
                 .is_some_and(|(op, _)| !op.is_dynamic() && !op.communicates());
-            let is_dropped = is_repeatable && last_readers[place] <= cut;
-            Some((
-                values[place].value(),
-                if is_dropped {
-                    Activation::Dropped
-                } else {
-                    Activation::Kept
-                },
-            ))
-        };
+            let activation = if is_repeatable && last_users[index] <= next_cut {
+                Activation::Dropped
+            } else {
+                Activation::Kept
+            };
+            activations.insert(x.value(), activation);
+        }
         Self {
-            activations: (0..values.len()).filter_map(fate).collect(),
+            activations,
             copies: HashMap::new(),
         }
     }
 
-    /// `x`, computed from what is kept.
-    pub fn again(&mut self, x: Expr<'g>) -> Expr<'g> {
+    /// `x` itself if it is kept, or else a copy that is computed from the kept values.
+    pub fn recompute(&mut self, x: Expr<'g>) -> Expr<'g> {
         let mut missing = BTreeMap::new();
         let mut pending = vec![x];
         while let Some(x) = pending.pop() {
@@ -70,30 +67,33 @@ impl<'g> Recomputation<'g> {
                 && !self.copies.contains_key(&x.value())
                 && missing.insert(x.value(), x).is_none()
             {
-                pending.extend(
-                    x.definition()
-                        .into_iter()
-                        .flat_map(|(_, operands)| operands),
-                );
+                pending.extend(operands(x));
             }
         }
         for (value, (op, operands)) in missing
             .into_iter()
             .filter_map(|(value, x)| Some((value, x.definition()?)))
         {
-            // Or the builder would share the first time's nodes.
-            let anew = |operand: Expr<'g>| match self.activations.get(&operand.value()) {
+            // Without `detach`, the builder would deduplicate the copy into the original node.
+            let substitute = |operand: Expr<'g>| match self.activations.get(&operand.value()) {
                 Some(Activation::Kept) => operand.detach(),
                 Some(Activation::Dropped) => self.copies[&operand.value()],
                 None => operand,
             };
-            let copy = x
-                .builder()
-                .apply(op, &operands.into_iter().map(anew).collect::<Vec<_>>());
+            let copy = x.builder().apply(
+                op,
+                &operands.into_iter().map(substitute).collect::<Vec<_>>(),
+            );
             self.copies.insert(value, copy);
         }
         self.copies.get(&x.value()).copied().unwrap_or(x)
     }
+}
+
+fn operands(x: Expr<'_>) -> Vec<Expr<'_>> {
+    x.definition()
+        .map(|(_, operands)| operands)
+        .unwrap_or_default()
 }
 
 /// The values that go into `result` and depend on an input, in order.
@@ -102,11 +102,7 @@ fn activations(result: Expr<'_>) -> Vec<Expr<'_>> {
     let mut pending = vec![result];
     while let Some(x) = pending.pop() {
         if reached.insert(x.value(), x).is_none() {
-            pending.extend(
-                x.definition()
-                    .into_iter()
-                    .flat_map(|(_, operands)| operands),
-            );
+            pending.extend(operands(x));
         }
     }
     let mut found = BTreeMap::new();
@@ -123,28 +119,31 @@ fn activations(result: Expr<'_>) -> Vec<Expr<'_>> {
     found.into_values().collect()
 }
 
-/// The places of the last values of all stretches but the last.
-fn cuts(values: &[Expr], last_readers: &[usize]) -> Vec<usize> {
-    let mut ending = vec![0.0; values.len()];
-    let mut alive = 0.0;
-    let crossing: Vec<f64> = (0..values.len())
-        .map(|place| {
-            let own = elements(values[place]);
-            ending[last_readers[place]] += own;
-            alive += own - ending[place];
-            alive
-        })
-        .collect();
-    let multiplies = |&place: &usize| {
+/// The index in `values` at which per_segment segment but the last ends.
+fn cuts(values: &[Expr], last_users: &[usize]) -> Vec<usize> {
+    let mut freed = vec![0.0; values.len()];
+    let mut live = 0.0;
+    let mut crossing: Vec<f64> = Vec::new();
+    for (index, &x) in values.iter().enumerate() {
+        let count = elements(x);
+        freed[last_users[index]] += count;
+        live += count - freed[index];
+        crossing.push(live);
+    }
+    let is_matmul = |&index: &usize| {
         matches!(
-            values[place].definition(),
+            values[index].definition(),
             Some((Op::MatMul(_) | Op::Conv(_) | Op::Attention(_), _))
         )
     };
-    let products: Vec<usize> = (0..values.len()).filter(multiplies).collect();
-    let each = products.len().isqrt().max(1);
-    // Each cut may move by half a stretch.
-    let limits: Vec<usize> = products.into_iter().skip(each / 2).step_by(each).collect();
+    let matmuls: Vec<usize> = (0..values.len()).filter(is_matmul).collect();
+    let per_segment = matmuls.len().isqrt().max(1);
+    // Each cut may move by half a segment.
+    let limits: Vec<usize> = matmuls
+        .into_iter()
+        .skip(per_segment / 2)
+        .step_by(per_segment)
+        .collect();
     limits
         .windows(2)
         .filter_map(|pair| (pair[0]..pair[1]).min_by(|&a, &b| crossing[a].total_cmp(&crossing[b])))

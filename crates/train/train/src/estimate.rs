@@ -1,67 +1,67 @@
-//! What an update costs one rank, from the plans that it would run.
+//! Estimates the memory and the traffic of an update, from the plans that a rank would run.
 
 use std::collections::BTreeMap;
 
 use schwann_ir::{Name, Sizes};
 use schwann_runtime::Demand;
 
-use crate::portion::element_count;
-use crate::step::{Phase, SUM};
-use crate::{Axis, Error, Group, Objective};
+use crate::shard::element_count;
+use crate::step::{ACCUMULATOR, Phase};
+use crate::{Error, Objective, ParamGroup};
 
-/// In bytes.
+/// What one update costs one rank, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Estimate {
-    /// Its share of the weights.
+    /// The rank's shard of the weights.
     pub weights: usize,
-    /// Its share of the optimizer's moments.
+    /// The rank's shard of the optimizer's moments.
     pub optimizer: usize,
-    /// The sums of its gradients, its temporaries, and what it keeps of the batches that are in
-    /// later stages.
+    /// Accumulated gradients, temporaries, and the saved activations of the batches that are in
+    /// later pipeline stages.
     pub work: usize,
-    /// What it sends to other ranks.
+    /// What the rank sends to other ranks.
     pub sent: usize,
 }
 
 impl Objective {
-    /// For an update from so many `batches` of these `sizes`. It needs no weights and no other
-    /// ranks.
+    /// The cost of an update from this many `batches` of these `sizes`. It needs neither the
+    /// weights nor the other ranks.
     pub fn estimate(
         &self,
         sizes: &Sizes,
         batches: usize,
-        groups: &[Group],
+        groups: &[ParamGroup],
     ) -> Result<Estimate, Error> {
         let update = Phase::Update {
-            rules: groups.iter().map(Group::rule).collect(),
-            has_sums: batches > 1,
+            rules: groups.iter().map(ParamGroup::rule).collect(),
+            has_accumulated: batches > 1,
         };
-        let mesh = &self.recipe.mesh;
+        let mut phases = vec![(update, 1)];
+        if batches > 1 {
+            phases.push((Phase::Accumulate, batches - 1));
+        }
+        let in_flight = batches.min(self.config.mesh.later_stages() + 1);
         let mut variables = BTreeMap::<Name, usize>::new();
-        let under_way = batches.min(mesh.size(Axis::Pipeline) - mesh.place(Axis::Pipeline));
         let mut scratch = 0;
         let mut kept = 0;
         let mut sent = 0;
-        for (phase, runs) in [(update, 1), (Phase::Accumulate, batches - 1)]
-            .into_iter()
-            .filter(|&(_, runs)| runs > 0)
-        {
-            let (forward, rest) = self.graphs(&phase)?;
-            for (graph, copies) in forward
-                .map(|own| (own, under_way))
-                .into_iter()
-                .chain([(rest, 1)])
-            {
-                let demand = Demand::of(&self.plan(&graph), sizes, self.host.machine)?;
+        for (phase, runs) in phases {
+            let step = self.graphs(&phase)?;
+            // Each graph comes with the number of batches whose outputs are live together.
+            let mut graphs = vec![(step.rest, 1)];
+            if let Some(forward) = step.forward {
+                graphs.insert(0, (forward, in_flight));
+            }
+            for (graph, copies) in graphs {
+                let demand = Demand::of(&self.plan(&graph), sizes, self.context.machine)?;
                 scratch = demand.scratch.max(scratch);
                 kept = kept.max(copies * demand.outputs);
-                sent = sent + runs * demand.sent;
-                variables.extend(
-                    graph
-                        .variables()
-                        .into_iter()
-                        .map(|own| (own.name, element_count(&own.ty) * own.ty.dtype.size())),
-                );
+                sent += runs * demand.sent;
+                for variable in graph.variables() {
+                    let bytes = element_count(&variable.ty) * variable.ty.dtype.size();
+                    variables.insert(variable.name, bytes);
+                }
             }
         }
         let mut estimate = Estimate {
@@ -70,9 +70,9 @@ impl Objective {
             ..Estimate::default()
         };
         for (name, bytes) in variables {
-            if self.portion.variables.contains_key(&name) {
+            if self.shard.variables.contains_key(&name) {
                 estimate.weights += bytes;
-            } else if name.ends_with(SUM) {
+            } else if name.ends_with(ACCUMULATOR) {
                 estimate.work += bytes;
             } else {
                 estimate.optimizer += bytes;

@@ -1,153 +1,158 @@
-//! How the ranks of a job divide a step.
+//! The device mesh: how the ranks of a job divide a step by pipeline, data and tensor parallelism.
 
 use schwann_compiler::TensorPlan;
 use schwann_ir::ops::Group;
 
 use crate::Error;
 
-/// What is asked for. The ranks that it leaves over divide the data.
+/// The degrees of model parallelism. The ranks that they leave over are data-parallel.
 #[derive(Clone, Debug)]
-pub struct Parallelism {
-    /// The ranks that share each layer.
+pub struct MeshConfig {
+    /// The tensor-parallel degree: the number of ranks that share each layer.
     pub tensor: usize,
-    /// How they do.
+    /// Which layers the tensor-parallel ranks split, and how.
     pub plan: TensorPlan,
-    /// The stages of the pipeline.
+    /// The number of pipeline stages.
     pub pipeline: usize,
-    /// Whether the ranks that divide the data also divide the optimizer's state and work: ZeRO-1.
-    pub divides_optimizer: bool,
+    /// Whether the data-parallel ranks also shard the optimizer's state and work (ZeRO-1).
+    pub zero1: bool,
 }
 
-impl Default for Parallelism {
-    fn default() -> Self {
-        Self {
-            tensor: 1,
-            plan: TensorPlan::default(),
-            pipeline: 1,
-            divides_optimizer: false,
-        }
-    }
-}
-
-/// A direction in a [`Mesh`].
+/// An axis of a [`Mesh`], from the outermost to the innermost.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Axis {
-    /// From stage to stage.
+pub enum MeshAxis {
+    /// The stages of the pipeline.
     Pipeline,
-    /// From one part of a batch to the next.
+    /// The replicas, each of which takes a part of the batch.
     Data,
-    /// Between the shares of a layer. These exchange the most, so they are neighbours.
+    /// The shards of a layer. These communicate the most, so they are adjacent ranks.
     Tensor,
 }
 
-/// The ranks of a job in three directions, as one of them sees them. By default it is alone.
+const AXES: [MeshAxis; 3] = [MeshAxis::Pipeline, MeshAxis::Data, MeshAxis::Tensor];
+
+/// The ranks of a job arranged along three axes, as one rank sees them. The default is a single
+/// rank.
 #[derive(Clone, Debug)]
 pub struct Mesh {
     pub(crate) plan: TensorPlan,
-    pub(crate) divides_optimizer: bool,
+    pub(crate) zero1: bool,
+    /// Indexed by [`MeshAxis`].
     sizes: [usize; 3],
-    own: usize,
+    rank: usize,
 }
 
 impl Default for Mesh {
     fn default() -> Self {
         Self {
             plan: TensorPlan::default(),
-            divides_optimizer: false,
+            zero1: false,
             sizes: [1; 3],
-            own: 0,
+            rank: 0,
         }
     }
 }
 
 impl Mesh {
-    /// For rank `own` of `count`.
-    pub fn new(parallelism: Parallelism, own: usize, count: usize) -> Result<Self, Error> {
-        let Parallelism {
+    /// The mesh of a job of `count` ranks, as `rank` sees it.
+    pub fn new(config: MeshConfig, rank: usize, count: usize) -> Result<Self, Error> {
+        let MeshConfig {
             tensor,
             plan,
             pipeline,
-            divides_optimizer,
-        } = parallelism;
-        let each = tensor
-            .checked_mul(pipeline)
-            .filter(|&each| each > 0 && count.is_multiple_of(each));
-        let data = count
-            / each.ok_or(Error::Indivisible {
-                count,
-                tensor,
-                pipeline,
-            })?;
-        if divides_optimizer && data == 1 {
-            return Err(Error::Pointless(
+            zero1,
+        } = config;
+        let data = match tensor.checked_mul(pipeline) {
+            Some(per_replica) if per_replica > 0 && count.is_multiple_of(per_replica) => {
+                count / per_replica
+            }
+            _ => {
+                return Err(Error::Indivisible {
+                    count,
+                    tensor,
+                    pipeline,
+                });
+            }
+        };
+        if zero1 && data == 1 {
+            return Err(Error::NeedsRanks(
                 "ZeRO-1 divides the optimizer among data-parallel ranks",
             ));
         }
         if tensor == 1 && (plan.splits_tokens || plan.styles.is_some()) {
-            return Err(Error::Pointless(
+            return Err(Error::NeedsRanks(
                 "sequence parallelism and a plan are for tensor-parallel ranks",
             ));
         }
         Ok(Self {
             plan,
-            divides_optimizer,
+            zero1,
             sizes: [pipeline, data, tensor],
-            own,
+            rank,
         })
     }
 
-    /// The number of all ranks.
+    /// The number of ranks in the job.
     pub fn count(&self) -> usize {
         self.sizes.iter().product()
     }
 
-    /// The ranks along `axis`.
-    pub fn size(&self, axis: Axis) -> usize {
+    /// The number of ranks along `axis`.
+    pub fn size(&self, axis: MeshAxis) -> usize {
         self.sizes[axis as usize]
     }
 
-    /// Which of those this one is.
-    pub fn place(&self, axis: Axis) -> usize {
-        self.place_of(self.own, axis)
+    /// This rank's coordinate along `axis`.
+    pub fn index(&self, axis: MeshAxis) -> usize {
+        self.index_of(self.rank, axis)
     }
 
-    fn place_of(&self, rank: usize, axis: Axis) -> usize {
-        rank / self.sizes[axis as usize + 1..].iter().product::<usize>() % self.size(axis)
+    fn index_of(&self, rank: usize, axis: MeshAxis) -> usize {
+        let stride: usize = self.sizes[axis as usize + 1..].iter().product();
+        rank / stride % self.size(axis)
+    }
+
+    /// The number of pipeline stages after this rank's.
+    pub(crate) fn later_stages(&self) -> usize {
+        self.size(MeshAxis::Pipeline) - 1 - self.index(MeshAxis::Pipeline)
     }
 
     /// The ranks that differ from this one only along `axes`.
-    pub(crate) fn group(&self, axes: &[Axis]) -> Group {
-        let others = [Axis::Pipeline, Axis::Data, Axis::Tensor]
-            .into_iter()
-            .filter(|axis| !axes.contains(axis));
-        self.those(|rank| {
-            others
-                .clone()
-                .all(|axis| self.place_of(rank, axis) == self.place(axis))
+    pub(crate) fn group(&self, axes: &[MeshAxis]) -> Group {
+        self.group_where(|rank| {
+            AXES.iter()
+                .all(|axis| axes.contains(axis) || self.index_of(rank, *axis) == self.index(*axis))
         })
     }
 
-    /// This rank's counterparts in `stages`, among which is its own.
+    /// This rank's peers in the pipeline `stages`, which include its own stage.
     pub(crate) fn in_stages(&self, stages: &[usize]) -> Group {
-        let line = self.group(&[Axis::Pipeline]);
-        self.those(|rank| stages.iter().any(|&stage| line.ranks[stage] == rank))
+        let pipeline = self.group(&[MeshAxis::Pipeline]);
+        self.group_where(|rank| stages.iter().any(|&stage| pipeline.ranks[stage] == rank))
     }
 
-    pub(crate) fn all(&self) -> Group {
-        self.those(|_| true)
+    /// All ranks of the job.
+    pub(crate) fn world(&self) -> Group {
+        self.group_where(|_| true)
     }
 
-    fn those(&self, belongs: impl Fn(usize) -> bool) -> Group {
+    fn group_where(&self, belongs: impl Fn(usize) -> bool) -> Group {
         let ranks: Vec<usize> = (0..self.count()).filter(|&rank| belongs(rank)).collect();
         Group {
-            place: ranks.partition_point(|&rank| rank < self.own),
+            place: ranks.partition_point(|&rank| rank < self.rank),
             ranks,
         }
     }
 
-    /// Its counterparts in the stage before and in the stage after.
-    pub(crate) fn neighbours(&self) -> [Option<usize>; 2] {
-        let Group { ranks, place } = self.group(&[Axis::Pipeline]);
-        [place.checked_sub(1), Some(place + 1)].map(|stage| ranks.get(stage?).copied())
+    /// The rank that this one receives activations from, unless it is in the first stage.
+    pub(crate) fn previous_stage(&self) -> Option<usize> {
+        let stage = self.index(MeshAxis::Pipeline).checked_sub(1)?;
+        Some(self.group(&[MeshAxis::Pipeline]).ranks[stage])
+    }
+
+    /// The rank that this one sends activations to, unless it is in the last stage.
+    pub(crate) fn next_stage(&self) -> Option<usize> {
+        let stage = self.index(MeshAxis::Pipeline) + 1;
+        self.group(&[MeshAxis::Pipeline]).ranks.get(stage).copied()
     }
 }

@@ -2,74 +2,73 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use schwann_autodiff::Sweep;
+use schwann_autodiff::BackwardPass;
 use schwann_compiler::{Format, Plan, Precision, simplify};
 use schwann_ir::{Builder, DType, Graph, Module, Name, Type, TypeError, Variable};
 use schwann_runtime::{Executable, ExecutionContext, Store};
 
-use crate::portion::Portion;
+use crate::shard::{ModelShard, VariableShard};
+use crate::step::pipeline::{self, SplitStep};
 use crate::step::{self, Phase};
-use crate::{Error, Holding, Mesh, relay};
+use crate::{Error, Mesh};
 
 /// How an objective is trained.
 #[derive(Clone, Debug, Default)]
 pub struct TrainingConfig {
-    /// The variables that are trained, each with the place of its [`Group`](crate::Group).
+    /// The variables to train, each with the index of its [`ParamGroup`](crate::ParamGroup).
     pub groups: BTreeMap<Name, usize>,
-    /// What the operands of its products are rounded to, in both directions.
+    /// The format that matmul operands are rounded to, in the forward and the backward pass.
     pub format: Format,
-    /// The longest that all gradients together may be.
-    pub clip: Option<f64>,
-    /// Whether most activations are computed again rather than kept.
-    pub recomputes: bool,
-    /// Whether an update gives out a sample of each gradient.
-    pub samples: bool,
-    /// Who else takes part. The host must be that rank of such a job.
+    /// The limit that the global gradient norm is clipped to.
+    pub max_grad_norm: Option<f64>,
+    /// Whether most activations are recomputed in the backward pass rather than kept.
+    pub checkpointing: bool,
+    /// Whether an update also returns a sample of each gradient.
+    pub samples_gradients: bool,
+    /// The ranks that take part. The execution context must belong to the same rank of that job.
     pub mesh: Mesh,
 }
 
-/// A graph whose first output is a loss. An output that is named after a variable, such as a
-/// running mean, updates that.
+/// A graph whose first output is a loss. An output that has the name of a variable, such as a
+/// running mean, is that variable's next value.
 pub struct Objective {
-    pub(crate) portion: Portion,
-    pub(crate) recipe: TrainingConfig,
-    pub(crate) host: ExecutionContext,
-    /// Those of the recipe's variables that the loss depends on.
+    pub(crate) shard: ModelShard,
+    pub(crate) config: TrainingConfig,
+    pub(crate) context: ExecutionContext,
+    /// The variables of the config's groups that the loss depends on, sorted by name.
     trained: Vec<Name>,
-    /// What this rank has of those.
+    /// The trained variables that this rank holds a shard of, sorted by name.
     pub(crate) parameters: Vec<Parameter>,
-    /// Whether gradients pass through `float16`, in which small ones would vanish.
+    /// Whether gradients pass through `float16`, in which small ones would vanish without loss
+    /// scaling.
     pub(crate) scales_loss: bool,
     store: Store,
-    compiled: HashMap<Phase, Compiled>,
+    compiled: HashMap<Phase, SplitStep<StepProgram>>,
 }
 
+/// This rank's shard of a trained variable.
 pub(crate) struct Parameter {
     pub name: Name,
     pub ty: Type,
+    /// The index of its parameter group.
     pub group: usize,
 }
 
-pub(crate) struct Compiled {
-    /// In a stage that others follow, the forward pass. It gives a flag, and then more inputs for
-    /// the rest.
-    pub forward: Option<Program>,
-    pub rest: Program,
-}
-
-pub(crate) struct Program {
+/// A compiled step, or one part of a [`SplitStep`].
+pub(crate) struct StepProgram {
     pub executable: Executable,
     pub variables: Vec<Variable>,
-    /// The names of what a run gives.
+    /// The names of the results of a run, which leave out the updates of variables.
     pub outputs: Vec<Name>,
 }
 
 impl Objective {
-    /// Nothing is compiled before a step needs it. Without any groups, it can only be evaluated.
+    /// Checks and shards `module`. Nothing is compiled before a step needs it. An objective whose
+    /// config has no groups can only be evaluated.
     pub fn new(
         module: Module,
-        recipe: TrainingConfig,
-        host: ExecutionContext,
+        config: TrainingConfig,
+        context: ExecutionContext,
     ) -> Result<Self, Error> {
         let graph = simplify(&module.graph)?;
         let loss = graph.outputs().first().map(|port| graph.ty(port.value));
@@ -78,47 +77,38 @@ impl Objective {
                 loss.map_or("nothing".into(), Type::to_string),
             ));
         }
-        if recipe.format == Format::Int8 {
+        if config.format == Format::Int8 {
             return Err(Error::TooNarrow);
         }
-        let trained = trained(&graph, &recipe, &host)?;
-        let has_halves = graph
+        let trained = trained_variables(&graph, &config, &context)?;
+        let has_f16 = graph
             .nodes()
             .iter()
             .flat_map(|node| &node.results)
             .any(|&value| graph.ty(value).dtype == DType::F16);
-        let scales_loss = has_halves || recipe.format == Format::Fp16;
+        let scales_loss = has_f16 || config.format == Format::Fp16;
         let store = Store::borrowing(module.weights);
-        let is_wide = |own: &Variable| own.ty.dtype == DType::F64 && trained.contains(&own.name);
-        if let Some(wide) = graph
-            .variables()
-            .into_iter()
-            .find(is_wide)
-            .filter(|_| recipe.mesh.count() > 1)
-        {
-            return Err(TypeError(format!(
-                "ranks cannot sum the gradients of `{}`, which is float64; make it float32",
-                wide.name
-            ))
-            .into());
+        if config.mesh.count() > 1 {
+            for Variable { name, ty, .. } in graph.variables() {
+                if ty.dtype == DType::F64 && trained.contains(&name) {
+                    return Err(Error::Invalid(TypeError(format!(
+                        "ranks cannot sum the gradients of `{name}`, which is float64; make it float32"
+                    ))));
+                }
+            }
         }
-        let portion = Portion::of(&graph, &recipe.mesh)?;
-        let own = portion
-            .graph
-            .variables()
-            .into_iter()
-            .filter(|own| trained.binary_search(&own.name).is_ok());
-        let parameters = own
-            .map(|Variable { name, ty, .. }| Parameter {
-                group: recipe.groups[&name],
-                name,
-                ty,
-            })
-            .collect();
+        let shard = ModelShard::new(&graph, &config.mesh)?;
+        let mut parameters = Vec::new();
+        for Variable { name, ty, .. } in shard.graph.variables() {
+            if trained.binary_search(&name).is_ok() {
+                let group = config.groups[&name];
+                parameters.push(Parameter { name, ty, group });
+            }
+        }
         Ok(Self {
-            portion,
-            recipe,
-            host,
+            shard,
+            config,
+            context,
             trained,
             parameters,
             scales_loss,
@@ -127,102 +117,109 @@ impl Objective {
         })
     }
 
-    /// The variables that its steps update by their gradients, on any rank.
+    /// The variables that steps update by their gradients, on any rank.
     pub fn trained(&self) -> impl Iterator<Item = &Name> {
         self.trained.iter()
     }
 
-    /// What this rank has of a weight, or of one of its [moments](crate::Trainer::moment).
-    pub fn holding(&self, variable: &str) -> Option<Holding> {
-        let of = |name, is_moment| self.portion.holding(name, is_moment, &self.recipe.mesh);
-        of(variable, false).or_else(|| {
-            of(
-                variable
-                    .rsplit_once(':')
-                    .filter(|&(_, what)| what != step::SUM)?
-                    .0,
-                true,
-            )
-        })
+    /// The number of parameter groups that an update must have settings for.
+    pub fn group_count(&self) -> usize {
+        self.config
+            .groups
+            .values()
+            .max()
+            .map_or(0, |last| last.saturating_add(1))
     }
 
-    /// Fails unless the two can work on the same memory.
-    pub fn expect_divided_as(&self, other: &Self) -> Result<(), Error> {
-        let differs = |(name, held): &(&Name, _)| {
-            other
-                .portion
-                .variables
-                .get(*name)
-                .is_some_and(|theirs| theirs != *held)
-        };
-        let has_moved = |name: &&Name| {
-            other.trained.contains(name) && !other.portion.variables.contains_key(*name)
-        };
-        let own = &self.portion.variables;
-        let found = own
-            .iter()
-            .find(differs)
-            .map(|(name, _)| name)
-            .or_else(|| own.keys().find(has_moved));
-        found
-            .filter(|_| self.recipe.mesh.count() > 1)
-            .map_or(Ok(()), |name| Err(Error::Redivided(name.clone())))
+    /// What this rank holds of a weight, or of one of its [moments](crate::Trainer::moment).
+    pub(crate) fn shard_of(&self, variable: &str) -> Option<VariableShard> {
+        let mesh = &self.config.mesh;
+        if let Some(shard) = self.shard.weight_shard(variable, mesh) {
+            return Some(shard);
+        }
+        match variable.rsplit_once(':')? {
+            (_, step::ACCUMULATOR) => None,
+            (parameter, _) => self.shard.optimizer_shard(parameter, mesh),
+        }
     }
 
-    /// The number of kinds of step that have been compiled.
+    /// Fails unless this objective shards the variables as `other` does, so that the two can share
+    /// a trainer.
+    pub fn expect_sharded_like(&self, other: &Self) -> Result<(), Error> {
+        if self.config.mesh.count() == 1 {
+            return Ok(());
+        }
+        for (name, layout) in &self.shard.variables {
+            let agrees = match other.shard.variables.get(name) {
+                Some(other_layout) => other_layout == layout,
+                // If `other` trains it, it does so on another rank.
+                None => !other.trained.contains(name),
+            };
+            if !agrees {
+                return Err(Error::Resharded(name.clone()));
+            }
+        }
+        Ok(())
+    }
+
+    /// The number of steps that have been compiled: one for each phase and set of update rules.
     pub fn compilations(&self) -> usize {
         self.compiled.len()
     }
 
-    pub(crate) fn compiled(&mut self, phase: &Phase) -> Result<(&Portion, &Compiled), Error> {
+    /// The step for `phase`, which is compiled on first use.
+    pub(crate) fn compiled(
+        &mut self,
+        phase: &Phase,
+    ) -> Result<(&ModelShard, &SplitStep<StepProgram>), Error> {
         if !self.compiled.contains_key(phase) {
-            let (forward, rest) = self.graphs(phase)?;
-            let compiled = Compiled {
-                forward: forward.map(|own| self.program(&own)).transpose()?,
+            let SplitStep { forward, rest } = self.graphs(phase)?;
+            let compiled = SplitStep {
+                forward: forward.map(|graph| self.program(&graph)).transpose()?,
                 rest: self.program(&rest)?,
             };
             self.compiled.insert(phase.clone(), compiled);
         }
-        Ok((&self.portion, &self.compiled[phase]))
+        Ok((&self.shard, &self.compiled[phase]))
     }
 
-    /// Those of the two parts of [`Compiled`].
-    pub(crate) fn graphs(&self, phase: &Phase) -> Result<(Option<Graph>, Graph), Error> {
+    /// The optimized graphs of the step for `phase`.
+    pub(crate) fn graphs(&self, phase: &Phase) -> Result<SplitStep<Graph>, Error> {
         let step = step::build(self, phase)?;
-        let mesh = &self.recipe.mesh;
-        if *phase == Phase::Evaluate || mesh.neighbours()[1].is_none() {
-            return Ok((
-                None,
-                if mesh.count() == 1 {
-                    self.host.optimize(&step)
-                } else {
-                    simplify(&step)
-                }?,
-            ));
+        let mesh = &self.config.mesh;
+        if *phase != Phase::Evaluate && mesh.later_stages() > 0 {
+            return Ok(pipeline::split(&simplify(&step)?)?);
         }
-        let [forward, rest] = relay::halves(&simplify(&step)?)?;
-        Ok((Some(forward), rest))
+        let rest = if mesh.count() == 1 {
+            self.context.optimize(&step)?
+        } else {
+            simplify(&step)?
+        };
+        Ok(SplitStep {
+            forward: None,
+            rest,
+        })
     }
 
     pub(crate) fn plan(&self, graph: &Graph) -> Plan {
-        // On tensor cores `Auto` is `Fp16` that cannot overflow. No scale of the loss could help
-        // the forward pass with that.
-        let has_tensor_cores = self.host.gpu().is_some_and(|gpu| gpu.tensor_cores);
-        let format = if self.recipe.format == Format::Fp16 && has_tensor_cores {
+        // On tensor cores, `Auto` is `Fp16` with protection against overflow. Loss scaling cannot
+        // give the forward pass that.
+        let has_tensor_cores = self.context.gpu().is_some_and(|gpu| gpu.tensor_cores);
+        let format = if self.config.format == Format::Fp16 && has_tensor_cores {
             Format::Auto
         } else {
-            self.recipe.format
+            self.config.format
         };
-        // No weight is frozen here, so every product counts as one of computed tensors.
+        // No weight is frozen here, so every matmul counts as one of computed operands.
         let precision = Precision {
             weighted: format,
             computed: format,
             ..Precision::default()
         };
-        self.host.plan(graph, &precision)
+        self.context.plan(graph, &precision)
     }
 
-    fn program(&mut self, graph: &Graph) -> Result<Program, Error> {
+    fn program(&mut self, graph: &Graph) -> Result<StepProgram, Error> {
         let variables = graph.variables();
         let is_update = |name: &&Name| {
             variables
@@ -236,8 +233,8 @@ impl Objective {
             .filter(|name| !is_update(name))
             .cloned()
             .collect();
-        let executable = Executable::new(self.plan(graph), &mut self.store, self.host.clone())?;
-        Ok(Program {
+        let executable = Executable::new(self.plan(graph), &mut self.store, self.context.clone())?;
+        Ok(StepProgram {
             executable,
             variables,
             outputs,
@@ -245,29 +242,29 @@ impl Objective {
     }
 }
 
-fn trained(
+/// The variables of the groups that the loss depends on. Fails if an operator between them and the
+/// loss has no gradient.
+fn trained_variables(
     graph: &Graph,
-    recipe: &TrainingConfig,
-    host: &ExecutionContext,
+    config: &TrainingConfig,
+    context: &ExecutionContext,
 ) -> Result<Vec<Name>, Error> {
     let builder = Builder::new();
-    let mut asked = graph.variables();
-    asked.retain(|variable| recipe.groups.contains_key(&variable.name));
+    let mut candidates = graph.variables();
+    candidates.retain(|variable| config.groups.contains_key(&variable.name));
     let loss = graph.inline(&builder, &graph.declare_inputs(&builder))?[0];
-    let sweep = Sweep::new(
-        loss,
-        &asked
-            .iter()
-            .map(|own| builder.variable(own.name.clone(), own.ty.clone()))
-            .collect::<Vec<_>>(),
-    );
-    sweep.check(&host.operators)?;
-    if sweep.reached().is_empty() && !recipe.groups.is_empty() {
+    let mut leaves = Vec::new();
+    for variable in &candidates {
+        leaves.push(builder.variable(variable.name.clone(), variable.ty.clone()));
+    }
+    let pass = BackwardPass::new(loss, &leaves);
+    pass.check(&context.operators)?;
+    if pass.reached().is_empty() && !config.groups.is_empty() {
         return Err(Error::NothingToTrain);
     }
-    Ok(sweep
+    Ok(pass
         .reached()
         .into_iter()
-        .map(|place| asked[place].name.clone())
+        .map(|index| candidates[index].name.clone())
         .collect())
 }

@@ -1,62 +1,65 @@
-//! The optimizers, as formulas.
+//! The optimizers' update rules, as graph expressions.
 //!
-//! Whatever may change from step to step, such as the rate, is worked out beforehand and reaches
-//! the graph as an input.
+//! Whatever may change from step to step, such as the learning rate, is computed outside the graph
+//! and is one of its inputs. So a scheduler causes no recompilation.
 
 use schwann_ir::Expr;
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 
-/// How gradients become updates. The formulas are PyTorch's, and for LAMB timm's.
+/// How gradients become updates. The rules and the names of their settings are PyTorch's, and for
+/// LAMB timm's.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Optimizer {
-    /// Gradient descent.
+    /// Stochastic gradient descent.
     Sgd {
-        /// The share of the earlier steps that carries over.
+        /// The fraction of the momentum buffer that carries over to the next step.
         momentum: f64,
-        /// The share of the gradient that is left out of that sum.
+        /// The fraction of the gradient that is left out of the momentum buffer.
         dampening: f64,
-        /// Whether it looks ahead.
+        /// Whether the momentum is Nesterov's.
         nesterov: bool,
     },
-    /// Adam, or AdamW.
+    /// Adam or AdamW.
     Adam {
-        /// What carries over of the mean, and of the mean square.
+        /// The decay rates of the gradient's running mean and running mean square.
         betas: [f64; 2],
-        /// Added to the root of that.
+        /// Added to the root of the mean square.
         eps: f64,
-        /// Whether the decay goes straight to the weights, as in AdamW, rather than into their
+        /// Whether weight decay applies to the weights directly, as in AdamW, and not through their
         /// gradients.
-        decouples: bool,
+        decoupled_weight_decay: bool,
     },
-    /// AdamW, with each tensor's step scaled to that tensor's length.
+    /// LAMB: AdamW with each tensor's update scaled by the trust ratio, which is the norm of the
+    /// tensor over the norm of the update.
     Lamb {
-        /// As for Adam.
+        /// The decay rates of the gradient's running mean and running mean square.
         betas: [f64; 2],
-        /// As for Adam.
+        /// Added to the root of the mean square.
         eps: f64,
-        /// Whether a tensor without decay is scaled too.
-        always_adapts: bool,
-        /// Whether a step is never scaled up.
-        clips_trust: bool,
+        /// Whether the trust ratio also applies to tensors without weight decay.
+        always_adapt: bool,
+        /// Whether the trust ratio is at most 1.
+        trust_clip: bool,
     },
 }
 
-/// The settings that some parameters share in one step.
+/// The optimizer's settings for one group of parameters in one update.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Group {
-    /// Theirs.
+pub struct ParamGroup {
+    /// The update rule.
     pub optimizer: Optimizer,
     /// The learning rate.
-    pub rate: f64,
+    pub learning_rate: f64,
     /// The weight decay.
-    pub decay: f64,
-    /// The number of this update, from 1.
+    pub weight_decay: f64,
+    /// The number of this update, counted from 1.
     pub step: u64,
 }
 
-/// What of a [`Group`] the graph depends on.
+/// The part of a [`ParamGroup`] that decides the structure of the graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Rule {
+pub(crate) enum UpdateRule {
     Sgd {
         decays: bool,
         has_momentum: bool,
@@ -67,123 +70,159 @@ pub(crate) enum Rule {
     },
     Lamb {
         adapts: bool,
-        clips_trust: bool,
+        trust_clip: bool,
     },
 }
 
+/// The part of a [`ParamGroup`] that is an input of the graph: as numbers, or as the expressions
+/// that read them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Coefficients<T> {
+    rate: T,
+    decay: T,
+    /// SGD's momentum; or `1 - beta1`.
+    first: T,
+    /// The gradient's weight in SGD's momentum buffer; or `1 - beta2`.
+    second: T,
+    eps: T,
+    /// LAMB's bias correction. Adam's is folded into `rate`.
+    correction: T,
+}
+
+/// The number of fields of [`Coefficients`].
 pub(crate) const COEFFICIENTS: usize = 6;
 
-/// From the last value of a moment to its next.
-type Recurrence<'a, 'g> = &'a dyn Fn(Expr<'g>) -> Expr<'g>;
-
-impl Group {
-    /// The names of what the optimizer keeps for each parameter, which are PyTorch's. All start
-    /// from zero.
-    pub fn moments(&self) -> &'static [&'static str] {
-        self.rule().moments()
+impl<T> Coefficients<T> {
+    pub fn from_array([rate, decay, first, second, eps, correction]: [T; COEFFICIENTS]) -> Self {
+        Self {
+            rate,
+            decay,
+            first,
+            second,
+            eps,
+            correction,
+        }
     }
 
-    pub(crate) fn rule(&self) -> Rule {
-        let decays = self.decay != 0.0;
+    pub fn into_array(self) -> [T; COEFFICIENTS] {
+        [
+            self.rate,
+            self.decay,
+            self.first,
+            self.second,
+            self.eps,
+            self.correction,
+        ]
+    }
+}
+
+/// What an [`UpdateRule`] needs from the step that it is built into.
+pub(crate) trait OptimizerState<'g> {
+    /// Replaces the parameter's `moment` by `next` of its last value, and returns the new value.
+    fn advance(&self, moment: &str, next: impl FnOnce(Expr<'g>) -> Expr<'g>) -> Expr<'g>;
+
+    /// The L2 norm of the tensor of which `x` is this rank's shard.
+    fn norm(&self, x: Expr<'g>) -> Expr<'g>;
+}
+
+// The names of the moments are PyTorch's, and are stored in checkpoints. All start from zero.
+const MOMENTUM_BUFFER: &str = "momentum_buffer";
+const EXP_AVG: &str = "exp_avg";
+const EXP_AVG_SQ: &str = "exp_avg_sq";
+
+impl ParamGroup {
+    pub(crate) fn rule(&self) -> UpdateRule {
+        let decays = self.weight_decay != 0.0;
         match self.optimizer {
             Optimizer::Sgd {
                 momentum, nesterov, ..
-            } => Rule::Sgd {
+            } => UpdateRule::Sgd {
                 decays,
                 has_momentum: momentum != 0.0,
                 nesterov,
             },
-            Optimizer::Adam { decouples, .. } => Rule::Adam {
-                decays_gradient: decays && !decouples,
+            Optimizer::Adam {
+                decoupled_weight_decay,
+                ..
+            } => UpdateRule::Adam {
+                decays_gradient: decays && !decoupled_weight_decay,
             },
             Optimizer::Lamb {
-                always_adapts,
-                clips_trust,
+                always_adapt,
+                trust_clip,
                 ..
-            } => Rule::Lamb {
-                adapts: decays || always_adapts,
-                clips_trust,
+            } => UpdateRule::Lamb {
+                adapts: decays || always_adapt,
+                trust_clip,
             },
         }
     }
 
-    /// What [`Rule::apply`] takes.
-    pub(crate) fn coefficients(&self) -> [f64; COEFFICIENTS] {
-        let Self {
-            rate, decay, step, ..
-        } = *self;
-        // The corrections for starting from zero move out of the formula for each element.
-        let adaptive = |[first, second]: [f64; 2], eps: f64| {
-            let root = (1.0 - second.powf(step as f64)).sqrt();
-            [
-                1.0 - first,
-                1.0 - second,
-                eps * root,
-                root / (1.0 - first.powf(step as f64)),
-            ]
-        };
+    pub(crate) fn coefficients(&self) -> Coefficients<f64> {
         match self.optimizer {
             Optimizer::Sgd {
                 momentum,
                 dampening,
                 ..
-            } => [
-                rate,
-                decay,
-                momentum,
-                if step == 1 { 1.0 } else { 1.0 - dampening },
-                0.0,
-                0.0,
-            ],
+            } => Coefficients {
+                rate: self.learning_rate,
+                decay: self.weight_decay,
+                first: momentum,
+                second: if self.step == 1 { 1.0 } else { 1.0 - dampening },
+                ..Coefficients::default()
+            },
             Optimizer::Adam {
                 betas,
                 eps,
-                decouples,
+                decoupled_weight_decay,
             } => {
-                let [first, second, eps, correction] = adaptive(betas, eps);
-                [
-                    rate * correction,
-                    if decouples { rate * decay } else { decay },
-                    first,
-                    second,
-                    eps,
-                    0.0,
-                ]
+                let mut coefficients = self.adaptive_coefficients(betas, eps);
+                coefficients.rate *= std::mem::take(&mut coefficients.correction);
+                if decoupled_weight_decay {
+                    coefficients.decay *= self.learning_rate;
+                }
+                coefficients
             }
-            Optimizer::Lamb { betas, eps, .. } => {
-                let [first, second, eps, correction] = adaptive(betas, eps);
-                [rate, decay, first, second, eps, correction]
-            }
+            Optimizer::Lamb { betas, eps, .. } => self.adaptive_coefficients(betas, eps),
+        }
+    }
+
+    /// Folds both bias corrections into scalars, so that the graph does not apply them to each
+    /// element.
+    fn adaptive_coefficients(&self, [beta1, beta2]: [f64; 2], eps: f64) -> Coefficients<f64> {
+        let root = (1.0 - beta2.powf(self.step as f64)).sqrt();
+        Coefficients {
+            rate: self.learning_rate,
+            decay: self.weight_decay,
+            first: 1.0 - beta1,
+            second: 1.0 - beta2,
+            eps: eps * root,
+            correction: root / (1.0 - beta1.powf(self.step as f64)),
         }
     }
 }
 
-impl Rule {
-    pub fn moments(self) -> &'static [&'static str] {
-        match self {
-            Self::Sgd {
-                has_momentum: false,
-                ..
-            } => &[],
-            Self::Sgd { .. } => &["momentum_buffer"],
-            Self::Adam { .. } | Self::Lamb { .. } => &["exp_avg", "exp_avg_sq"],
-        }
-    }
-
-    /// The next value of `weight`. `advance` is given the place of a moment and its recurrence, and
-    /// returns its next value. `length` is that of a tensor of which this rank may have only a
-    /// part.
+impl UpdateRule {
+    /// Builds the next value of `weight`, and advances its moments in `state`.
     pub fn apply<'g>(
         self,
-        [weight, gradient]: [Expr<'g>; 2],
-        [rate, decay, first, second, eps, correction]: [Expr<'g>; COEFFICIENTS],
-        length: &dyn Fn(Expr<'g>) -> Expr<'g>,
-        advance: &mut dyn FnMut(usize, Recurrence<'_, 'g>) -> Expr<'g>,
+        weight: Expr<'g>,
+        gradient: Expr<'g>,
+        coefficients: Coefficients<Expr<'g>>,
+        state: &impl OptimizerState<'g>,
     ) -> Expr<'g> {
-        let mut adaptive = |g: Expr<'g>| {
-            let mean = advance(0, &|mean| mean + (g - mean) * first);
-            mean / (advance(1, &|square| square + (g * g - square) * second).unary(UnaryFn::Sqrt)
-                + eps)
+        let Coefficients {
+            rate,
+            decay,
+            first,
+            second,
+            eps,
+            correction,
+        } = coefficients;
+        let adaptive = |g: Expr<'g>| {
+            let mean = state.advance(EXP_AVG, |mean| mean + (g - mean) * first);
+            let square = state.advance(EXP_AVG_SQ, |square| square + (g * g - square) * second);
+            mean / (square.unary(UnaryFn::Sqrt) + eps)
         };
         match self {
             Self::Sgd {
@@ -197,7 +236,9 @@ impl Rule {
                     gradient
                 };
                 if has_momentum {
-                    let velocity = advance(0, &|velocity| velocity * first + direction * second);
+                    let velocity = state.advance(MOMENTUM_BUFFER, |velocity| {
+                        velocity * first + direction * second
+                    });
                     direction = if nesterov {
                         direction + velocity * first
                     } else {
@@ -212,21 +253,23 @@ impl Rule {
             Self::Adam {
                 decays_gradient: false,
             } => weight * (-decay + 1.0) - adaptive(gradient) * rate,
-            Self::Lamb {
-                adapts,
-                clips_trust,
-            } => {
+            Self::Lamb { adapts, trust_clip } => {
                 let direction = adaptive(gradient) * correction + weight * decay;
                 if !adapts {
                     return weight - direction * rate;
                 }
-                let [own, step] = [weight, direction].map(length);
-                let [one, zero] = [1.0, 0.0].map(|value| weight.scalar(value));
+                let weight_norm = state.norm(weight);
+                let update_norm = state.norm(direction);
+                let one = weight.scalar(1.0);
+                let zero = weight.scalar(0.0);
                 let has_both = zero
-                    .compare(Comparison::Less, own)
-                    .binary(BinaryFn::And, zero.compare(Comparison::Less, step));
-                let trust = has_both.select(own / step, one);
-                weight - direction * (rate * if clips_trust { trust.min(one) } else { trust })
+                    .compare(Comparison::Less, weight_norm)
+                    .binary(BinaryFn::And, zero.compare(Comparison::Less, update_norm));
+                let mut trust = has_both.select(weight_norm / update_norm, one);
+                if trust_clip {
+                    trust = trust.min(one);
+                }
+                weight - direction * (rate * trust)
             }
         }
     }

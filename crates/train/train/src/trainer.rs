@@ -1,4 +1,4 @@
-//! The memory of a model in training, and the steps on it.
+//! Holds the variables of a model in training, and runs steps on them.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -7,94 +7,104 @@ use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, Datum, Name, Sizes, Tensor};
 use schwann_runtime::{Control, ExecutionContext, Lent, Mirror, Workspaces};
 
-use crate::objective::Program;
-use crate::portion::{Portion, element_count};
-use crate::relay::{SENT_BACK, SENT_ON};
-use crate::step::{IS_TAKEN, NORM, Phase, SAMPLED, SUM, companion, setting};
-use crate::{Axis, Error, Group, Objective};
+use crate::objective::StepProgram;
+use crate::shard::{ModelShard, element_count};
+use crate::step::pipeline::{SENT_BACKWARD, SENT_FORWARD};
+use crate::step::{ACCUMULATOR, GRAD_NORM, GRADIENT_SAMPLE, IS_APPLIED, Phase, scalar, state_name};
+use crate::{Error, MeshAxis, Objective, ParamGroup};
 
 /// Small gradients vanish in `float16`, so the loss is scaled up as far as the large ones allow.
-const FIRST_LOSS_SCALE: f64 = 65536.0;
-/// After this many steps without an overflow, twice the scale is tried.
-const CALM_STEPS: u64 = 2000;
-/// Gradients that overflow even at this scale are not finite.
-const LEAST_LOSS_SCALE: f64 = 1.0 / 65536.0;
+const INITIAL_LOSS_SCALE: f64 = 65536.0;
+/// After this many steps without an overflow, the loss scale doubles.
+const GROWTH_INTERVAL: u64 = 2000;
+/// Gradients that overflow even at this loss scale count as not finite.
+const MIN_LOSS_SCALE: f64 = 1.0 / 65536.0;
 
-/// All that later steps depend on, besides the variables.
+/// What later steps depend on, besides the variables and the seed. A checkpoint stores it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Progress {
-    /// Of all random numbers.
-    pub seed: u64,
-    /// Those that were taken, whether they updated or accumulated.
-    pub steps: u64,
-    /// For objectives that need one.
+pub(crate) struct Progress {
+    /// The batches so far, whether they updated or accumulated. Random keys derive from it.
+    pub batches: u64,
+    /// The dynamic loss scale, for objectives that need one.
     pub loss_scale: f64,
-    /// The steps since that last changed.
-    pub calm_steps: u64,
+    /// The steps since the loss scale last changed.
+    pub stable_steps: u64,
 }
 
-/// What goes through the model at once.
+/// The inputs of one forward and backward pass.
 pub struct Batch {
-    /// Those of the objective, without its [`KEY`]. Ranks that share a layer or a pipeline need the
-    /// same.
+    /// The objective's inputs, without its random [`KEY`]. The ranks of one data-parallel replica
+    /// need the same inputs.
     pub inputs: Vec<Tensor>,
-    /// What its loss counts for. The gradients of all batches and of all data-parallel ranks are
-    /// added.
+    /// What the batch's loss is multiplied by. The gradients of all batches and all data-parallel
+    /// ranks are summed.
     pub weight: f64,
 }
 
-/// A batch whose forward pass may have been made.
-struct Begun {
+/// A batch whose backward pass has yet to run.
+struct PendingBatch {
     phase: Phase,
-    /// With the settings at `settings`, and then what that pass has saved.
+    /// The inputs of the step, and then any activations that its forward pass has saved.
     inputs: Vec<Datum>,
-    settings: usize,
+    /// The index in `inputs` of the step's scalars.
+    scalars_index: usize,
 }
 
-/// What a batch gave.
+/// The results of one batch.
 #[derive(Debug)]
-pub struct Report {
-    /// Those of the objective, the loss first, without the updates of variables. In a step that is
-    /// the loss over all data-parallel ranks. In a pipeline the others are only in their own stage.
+pub struct BatchOutput {
+    /// The objective's outputs, without the updates of variables. The first is the loss, which in
+    /// training is the mean over the data-parallel ranks. In a pipeline, the others exist only in
+    /// the stage that computes them.
     pub outputs: Vec<Tensor>,
-    /// The length of all gradients before they were clipped, if it was needed.
-    pub norm: Option<f64>,
-    /// Some elements of the gradient of each parameter, if the recipe asks for them.
-    pub samples: Vec<(Name, Tensor)>,
-    is_taken: bool,
+    /// The global gradient norm before clipping, if clipping or loss scaling needed it.
+    pub grad_norm: Option<f64>,
+    /// Some elements of each parameter's gradient, if the config asks for them.
+    pub gradient_samples: Vec<(Name, Tensor)>,
+    is_applied: bool,
 }
 
-impl Report {
-    /// The first output.
+impl BatchOutput {
+    /// The first output, as a number.
     pub fn loss(&self) -> f64 {
         self.outputs[0].floats()[0]
     }
 }
 
-/// Takes steps.
+/// The purposes for which a batch has a random key.
+#[derive(Clone, Copy)]
+enum KeyPurpose {
+    Dropout = 0,
+    Rounding = 1,
+}
+
+/// Owns the memory of a model's weights and its optimizer's state, and runs the steps of
+/// [`Objective`]s on it.
 pub struct Trainer {
-    /// The optimizer's own are added, as zeros, when they are missing.
+    /// Each variable's host memory, and its copy on a GPU. Missing moments and accumulators are
+    /// added as zeros.
     variables: BTreeMap<Name, (Box<dyn Lent>, Mirror)>,
-    /// How far it has come.
-    pub progress: Progress,
-    has_sums: bool,
+    seed: u64,
+    pub(crate) progress: Progress,
+    /// Whether the accumulators hold gradients that no update has used.
+    has_accumulated: bool,
     workspaces: Workspaces,
 }
 
 impl Trainer {
-    /// One without variables.
-    pub fn new(seed: u64, host: &ExecutionContext) -> Self {
+    /// A trainer without variables. `seed` determines dropout and stochastic rounding.
+    pub fn new(seed: u64, context: &ExecutionContext) -> Self {
         let progress = Progress {
-            seed,
-            steps: 0,
-            loss_scale: FIRST_LOSS_SCALE,
-            calm_steps: 0,
+            batches: 0,
+            loss_scale: INITIAL_LOSS_SCALE,
+            stable_steps: 0,
         };
         Self {
             variables: BTreeMap::new(),
+            seed,
             progress,
-            has_sums: false,
-            workspaces: Workspaces::lasting(host.meter.clone()),
+            has_accumulated: false,
+            workspaces: Workspaces::lasting(context.meter.clone()),
         }
     }
 
@@ -103,265 +113,256 @@ impl Trainer {
         self.variables.insert(name, (memory, Mirror::default()));
     }
 
-    /// Keeps only the variables whose names `stay`.
-    pub fn retain(&mut self, stay: impl Fn(&str) -> bool) {
-        self.variables.retain(|name, _| stay(name));
+    /// Drops every variable for whose name `keep` is false.
+    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.variables.retain(|name, _| keep(name));
     }
 
-    /// The elements of a variable. Those that are on a GPU are as of the last [`Self::fetch`].
+    /// The bytes of a variable. On a GPU they are as of the last [`Self::fetch`].
     pub fn variable(&self, name: &str) -> Option<&[u8]> {
         self.variables
             .get(name)
             .map(|(memory, _)| (**memory).as_ref())
     }
 
-    /// Likewise, all of them.
+    /// The name and the bytes of every variable, as of the last [`Self::fetch`].
     pub fn variables(&self) -> impl Iterator<Item = (&Name, &[u8])> {
         self.variables
             .iter()
             .map(|(name, (memory, _))| (name, (**memory).as_ref()))
     }
 
-    /// Brings the variables that steps have changed on a GPU to the host.
-    pub fn fetch(&mut self) -> Result<(), Error> {
-        Ok(self
-            .variables
-            .values_mut()
-            .try_for_each(|(memory, mirror)| mirror.fetch((**memory).as_mut()))?)
+    /// Copies the variables that steps have changed on a GPU to host memory.
+    pub(crate) fn fetch(&mut self) -> Result<(), Error> {
+        for (memory, mirror) in self.variables.values_mut() {
+            mirror.fetch((**memory).as_mut())?;
+        }
+        Ok(())
     }
 
-    /// The name of the variable that holds one of the [moments](Group::moments) of `parameter`.
+    /// The name of the variable that holds a `moment` of `parameter`. Moments have PyTorch's names,
+    /// such as `exp_avg`.
     pub fn moment(parameter: &str, moment: &str) -> Name {
-        companion(parameter, moment)
+        state_name(parameter, moment)
     }
 
-    /// Only the forward pass.
-    pub fn evaluate(
+    /// Runs only the forward pass.
+    pub(crate) fn evaluate(
         &mut self,
         objective: &mut Objective,
         inputs: Vec<Tensor>,
-    ) -> Result<Report, Error> {
-        let begun = self.begin(
-            objective,
-            Phase::Evaluate,
-            inputs,
-            0,
-            vec![0.0; setting::COUNT],
-        )?;
-        self.complete(objective, begun, false)
+    ) -> Result<BatchOutput, Error> {
+        let scalars = vec![0.0; scalar::COUNT];
+        let pending = self.begin(objective, Phase::Evaluate, inputs, 0, scalars)?;
+        self.complete(objective, pending, false)
     }
 
-    /// Takes the gradients of `count` batches. With `groups` it updates the parameters by those;
-    /// without, it saves them up for later steps, which must then have one batch each. If a loss is
-    /// not finite, no parameter changes.
-    pub fn step<E: From<Error> + ToString>(
+    /// Computes the gradients of `count` batches, which `batch` makes from their indices.
+    ///
+    /// With `groups` it then updates the parameters. Without, the gradients accumulate for later
+    /// steps, which must have one batch each. A step that overflows is repeated at half the loss
+    /// scale. If a loss is not finite, no parameter changes.
+    pub fn step(
         &mut self,
         objective: &mut Objective,
         count: usize,
-        batch: impl Fn(usize) -> Result<Batch, E>,
-        groups: Option<&[Group]>,
-    ) -> Result<Vec<Report>, E> {
+        batch: impl Fn(usize) -> Result<Batch, Error>,
+        groups: Option<&[ParamGroup]>,
+    ) -> Result<Vec<BatchOutput>, Error> {
         let mut scale = if objective.scales_loss {
             self.progress.loss_scale
         } else {
             1.0
         };
-        let reports = loop {
-            let rank = objective.host.rank.clone();
-            let mut attempt = || self.attempt(objective, count, &batch, groups, scale);
-            let outcome = if let Some(rank) = rank {
-                rank.round(attempt)
-            } else {
-                attempt()
+        let outputs = loop {
+            let rank = objective.context.rank.clone();
+            let mut attempt = || self.run_schedule(objective, count, &batch, groups, scale);
+            let outcome = match rank {
+                Some(rank) => rank.round(attempt),
+                None => attempt(),
             };
             match outcome {
-                Ok(reports) if reports.iter().all(|report| report.is_taken) => break reports,
-                _ if count > 1 => self.retain(|name| !name.ends_with(SUM)),
+                Ok(outputs) if outputs.iter().all(|output| output.is_applied) => break outputs,
+                // Earlier batches of the failed attempt may have accumulated.
+                _ if count > 1 => self.retain(|name| !name.ends_with(ACCUMULATOR)),
                 _ => {}
             }
-            if outcome?.iter().any(|report| !report.loss().is_finite()) {
-                return Err(Error::NotFinite("loss").into());
-            } else if !objective.scales_loss || scale <= LEAST_LOSS_SCALE {
-                return Err(Error::NotFinite("gradient").into());
+            if outcome?.iter().any(|output| !output.loss().is_finite()) {
+                return Err(Error::NotFinite("loss"));
             }
-            scale = scale / 2.0;
-            self.progress.calm_steps = 0;
+            if !objective.scales_loss || scale <= MIN_LOSS_SCALE {
+                return Err(Error::NotFinite("gradient"));
+            }
+            scale /= 2.0;
+            self.progress.stable_steps = 0;
         };
         if objective.scales_loss {
-            self.progress.calm_steps = (self.progress.calm_steps + 1) % CALM_STEPS;
-            self.progress.loss_scale = if self.progress.calm_steps == 0 {
-                2.0 * scale
-            } else {
-                scale
-            };
+            self.progress.stable_steps = (self.progress.stable_steps + 1) % GROWTH_INTERVAL;
+            if self.progress.stable_steps == 0 {
+                scale *= 2.0;
+            }
+            self.progress.loss_scale = scale;
         }
-        self.progress.steps += count as u64;
-        self.has_sums = groups.is_none();
-        Ok(reports)
+        self.progress.batches += count as u64;
+        self.has_accumulated = groups.is_none();
+        Ok(outputs)
     }
 
-    /// Each stage runs ahead by as many forward passes as there are stages after it, and then takes
-    /// turns between forward and backward passes: 1F1B. So it keeps the activations of only that
-    /// many batches.
-    fn attempt<E: From<Error>>(
+    /// Runs the batches of a step in the 1F1B schedule. A stage first runs one forward pass for
+    /// each stage after it, and then alternates between forward and backward passes. That bounds
+    /// the batches whose activations it keeps.
+    fn run_schedule(
         &mut self,
         objective: &mut Objective,
         count: usize,
-        batch: &impl Fn(usize) -> Result<Batch, E>,
-        groups: Option<&[Group]>,
-        scale: f64,
-    ) -> Result<Vec<Report>, E> {
-        let lead = objective.recipe.mesh.size(Axis::Pipeline)
-            - 1
-            - objective.recipe.mesh.place(Axis::Pipeline);
-        let mut under_way = VecDeque::new();
-        let mut reports = Vec::<Report>::new();
-        for turn in 0..count + lead {
-            if turn < count {
-                let Batch { inputs, weight } = batch(turn)?;
-                let groups = groups.filter(|_| turn + 1 == count);
-                let phase = groups.map_or(Phase::Accumulate, |groups| Phase::Update {
-                    rules: groups.iter().map(Group::rule).collect(),
-                    has_sums: self.has_sums || count > 1,
-                });
-                let settings = [weight * scale, scale.recip(), 0.0]
-                    .into_iter()
-                    .chain(groups.into_iter().flatten().flat_map(Group::coefficients));
-                under_way.push_back(self.begin(
-                    objective,
-                    phase,
-                    inputs,
-                    turn,
-                    settings.collect(),
-                )?);
+        batch: &impl Fn(usize) -> Result<Batch, Error>,
+        groups: Option<&[ParamGroup]>,
+        loss_scale: f64,
+    ) -> Result<Vec<BatchOutput>, Error> {
+        let warmup = objective.config.mesh.later_stages();
+        let mut in_flight = VecDeque::new();
+        let mut outputs = Vec::<BatchOutput>::new();
+        for index in 0..count + warmup {
+            if index < count {
+                let Batch { inputs, weight } = batch(index)?;
+                let mut phase = Phase::Accumulate;
+                let mut scalars = vec![0.0; scalar::COUNT];
+                scalars[scalar::LOSS_WEIGHT] = weight * loss_scale;
+                scalars[scalar::UNSCALE] = loss_scale.recip();
+                if let Some(groups) = groups
+                    && index + 1 == count
+                {
+                    phase = Phase::Update {
+                        rules: groups.iter().map(ParamGroup::rule).collect(),
+                        has_accumulated: self.has_accumulated || count > 1,
+                    };
+                    for group in groups {
+                        scalars.extend(group.coefficients().into_array());
+                    }
+                }
+                in_flight.push_back(self.begin(objective, phase, inputs, index, scalars)?);
             }
-            if turn >= lead {
-                let begun = under_way.pop_front().expect("it has begun");
-                let vetoes = reports.iter().any(|report| !report.is_taken);
-                reports.push(self.complete(objective, begun, vetoes)?);
+            if index >= warmup {
+                let pending = in_flight.pop_front().expect("its forward pass came first");
+                let skips = outputs.iter().any(|output| !output.is_applied);
+                outputs.push(self.complete(objective, pending, skips)?);
             }
         }
-        Ok(reports)
+        Ok(outputs)
     }
 
+    /// The random key of batch `index` of the current step.
+    fn random_key(&self, seed: u64, index: usize, purpose: KeyPurpose) -> Datum {
+        let batch = (self.progress.batches + index as u64) as i64;
+        let key = RandomStream::new([seed as i64, 2 * batch + purpose as i64]).key();
+        Datum::Tensor(Tensor::from_ints(DType::I64, &[], [key.into()]))
+    }
+
+    /// Assembles the inputs of batch `index` of the current step. In a pipeline stage that is not
+    /// the last, it also runs the forward pass.
     fn begin(
         &mut self,
         objective: &mut Objective,
         phase: Phase,
         inputs: Vec<Tensor>,
-        turn: usize,
-        settings: Vec<f64>,
-    ) -> Result<Begun, Error> {
-        let key = |seed: u64, purpose: i64| {
-            let own = RandomStream::new([
-                seed as i64,
-                2 * (self.progress.steps + turn as u64) as i64 + purpose,
-            ])
-            .key();
-            Tensor::from_ints(DType::I64, &[], [own.into()])
-        };
-        let own = [
-            key(self.progress.seed, 1),
-            Tensor::from_floats(DType::F32, &[settings.len()], settings),
-        ];
-        let mut inputs: Vec<Datum> = inputs.into_iter().chain(own).map(Datum::Tensor).collect();
-        if let Some(place) = objective
-            .portion
-            .graph
-            .inputs()
-            .iter()
-            .position(|port| &*port.name == KEY)
-        {
-            // Each replica drops other elements.
-            let replica = objective.recipe.mesh.place(Axis::Data) as u64;
-            inputs.insert(
-                place,
-                Datum::Tensor(key(self.progress.seed ^ replica << 40, 0)),
-            );
+        index: usize,
+        scalars: Vec<f64>,
+    ) -> Result<PendingBatch, Error> {
+        let mut inputs: Vec<Datum> = inputs.into_iter().map(Datum::Tensor).collect();
+        inputs.push(self.random_key(self.seed, index, KeyPurpose::Rounding));
+        inputs.push(scalars_input(scalars));
+        let ports = objective.shard.graph.inputs();
+        if let Some(position) = ports.iter().position(|port| &*port.name == KEY) {
+            // Each replica has its own dropout mask.
+            let replica = objective.config.mesh.index(MeshAxis::Data) as u64;
+            let seed = self.seed ^ (replica << 40);
+            inputs.insert(position, self.random_key(seed, index, KeyPurpose::Dropout));
         }
-        let settings = inputs.len() - 1;
-        let (portion, compiled) = objective.compiled(&phase)?;
-        if let Some(forward) = &compiled.forward {
-            inputs.extend(self.run(forward, portion, &inputs)?.into_iter().skip(1));
+        let scalars_index = inputs.len() - 1;
+        let (shard, step) = objective.compiled(&phase)?;
+        if let Some(forward) = &step.forward {
+            let saved = self.run(forward, shard, &inputs)?;
+            inputs.extend(saved.into_iter().skip(1));
         }
-        Ok(Begun {
+        Ok(PendingBatch {
             phase,
             inputs,
-            settings,
+            scalars_index,
         })
     }
 
+    /// Runs the rest of a batch's step. If it `skips`, the step changes no variable.
     fn complete(
         &mut self,
         objective: &mut Objective,
-        mut begun: Begun,
-        vetoes: bool,
-    ) -> Result<Report, Error> {
-        if vetoes {
-            let mut settings = begun.inputs[begun.settings].tensor()?.floats();
-            settings[setting::VETO] = 1.0;
-            begun.inputs[begun.settings] =
-                Datum::Tensor(Tensor::from_floats(DType::F32, &[settings.len()], settings));
+        mut pending: PendingBatch,
+        skips: bool,
+    ) -> Result<BatchOutput, Error> {
+        if skips {
+            let input = &mut pending.inputs[pending.scalars_index];
+            let mut scalars = input.tensor()?.floats();
+            scalars[scalar::SKIP] = 1.0;
+            *input = scalars_input(scalars);
         }
-        let (portion, compiled) = objective.compiled(&begun.phase)?;
-        let names = &compiled.rest.outputs;
-        let results = self.run(&compiled.rest, portion, &begun.inputs)?;
-        let tensors = results
+        let (shard, step) = objective.compiled(&pending.phase)?;
+        let names = &step.rest.outputs;
+        let mut results = HashMap::<&str, Tensor>::new();
+        for (name, result) in names
             .iter()
-            .map(|result| result.tensor().cloned())
-            .collect::<Result<Vec<_>, _>>()?;
-        let mut named: HashMap<&str, Tensor> =
-            names.iter().map(|name| &**name).zip(tensors).collect();
-        named.retain(|name, _| ![SENT_ON, SENT_BACK].contains(name));
-        let is_taken = named
-            .remove(IS_TAKEN)
-            .is_some_and(|flag| flag.ints() == [1]);
-        let norm = named.remove(NORM).map(|norm| norm.floats()[0]);
-        let samples = portion
-            .variables
-            .keys()
-            .filter_map(|name| Some((name.clone(), named.remove(&*companion(name, SAMPLED))?)))
-            .collect();
-        let mut outputs = Vec::new();
-        for (name, output) in names
-            .iter()
-            .filter_map(|name| Some((name, named.remove(&**name)?)))
+            .zip(self.run(&step.rest, shard, &pending.inputs)?)
         {
-            // The graph does not know a buffer as a variable if it only writes it.
-            match self
-                .variables
-                .get_mut(name)
-                .map(|(memory, mirror)| ((**memory).as_mut(), mirror))
-            {
-                Some((memory, _)) if memory.len() != output.bytes().len() => {
-                    return Err(Error::Misfit(name.clone()));
-                }
-                Some((memory, mirror)) if is_taken => {
-                    memory.copy_from_slice(output.bytes());
-                    mirror.outdate();
-                }
-                Some(_) => {}
-                None => outputs.push(output),
+            results.insert(name, result.tensor()?.clone());
+        }
+        results.remove(SENT_FORWARD);
+        results.remove(SENT_BACKWARD);
+        let is_applied = results
+            .remove(IS_APPLIED)
+            .is_some_and(|flag| flag.ints() == [1]);
+        let grad_norm = results.remove(GRAD_NORM).map(|norm| norm.floats()[0]);
+        let mut gradient_samples = Vec::new();
+        for name in shard.variables.keys() {
+            if let Some(sample) = results.remove(&*state_name(name, GRADIENT_SAMPLE)) {
+                gradient_samples.push((name.clone(), sample));
             }
         }
-        Ok(Report {
+        let mut outputs = Vec::new();
+        for name in names {
+            let Some(output) = results.remove(&**name) else {
+                continue;
+            };
+            // The graph knows a buffer that it only writes as an output, and not as a variable.
+            let Some((memory, mirror)) = self.variables.get_mut(name) else {
+                outputs.push(output);
+                continue;
+            };
+            let memory = (**memory).as_mut();
+            if memory.len() != output.bytes().len() {
+                return Err(Error::VariableSize(name.clone()));
+            }
+            if is_applied {
+                memory.copy_from_slice(output.bytes());
+                mirror.outdate();
+            }
+        }
+        Ok(BatchOutput {
             outputs,
-            norm,
-            samples,
-            is_taken,
+            grad_norm,
+            gradient_samples,
+            is_applied,
         })
     }
 
+    /// Runs `program` on the variables, in place.
     fn run(
         &mut self,
-        program: &Program,
-        portion: &Portion,
+        program: &StepProgram,
+        shard: &ModelShard,
         inputs: &[Datum],
     ) -> Result<Vec<Datum>, Error> {
         for variable in &program.variables {
             let bytes = element_count(&variable.ty) * variable.ty.dtype.size();
             if !self.variables.contains_key(&variable.name)
-                && !portion.variables.contains_key(&variable.name)
+                && !shard.variables.contains_key(&variable.name)
             {
                 self.variables.insert(
                     variable.name.clone(),
@@ -372,10 +373,10 @@ impl Trainer {
                 .variable(&variable.name)
                 .is_none_or(|memory| memory.len() != bytes)
             {
-                return Err(Error::Misfit(variable.name.clone()));
+                return Err(Error::VariableSize(variable.name.clone()));
             }
         }
-        // Both are in the order of their names.
+        // The program's variables and the trainer's are both sorted by name.
         let is_used = |name: &Name| {
             program
                 .variables
@@ -396,4 +397,8 @@ impl Trainer {
             .executable
             .run_with(inputs, &Sizes::default(), control)?)
     }
+}
+
+fn scalars_input(scalars: Vec<f64>) -> Datum {
+    Datum::Tensor(Tensor::from_floats(DType::F32, &[scalars.len()], scalars))
 }

@@ -2,6 +2,5 @@
 //! change in any release.
 
 mod footprint;
-pub mod training;
 
 pub use footprint::Footprint;

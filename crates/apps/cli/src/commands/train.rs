@@ -1,27 +1,26 @@
 //! `schwann train`.
 
 use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use schwann::Options;
-use schwann::hub::Purpose;
-use schwann_architectures::training::{Subject, TrainableModel};
-use schwann_runtime::ExecutionContext;
-use schwann_train::finetune::{
-    Examples, Execution, Folder, Method, Run, Schedule, Score, Settings,
+use schwann::train::{
+    DataSummary, Dataset, Evaluation, Event, FineTuning, OptimizerKind, Schedule, Start, Summary,
 };
 use serde_json::json;
 
-use crate::parallel::{ParallelArguments, on_each, place_of};
+use crate::parallel::ParallelArguments;
+use crate::reading::ReadingArguments;
 use crate::running::parse_count;
-use crate::table;
+use crate::table::{self, Align};
 use crate::terminal::{self, Progress};
-use crate::training::examples::{Data, DataArguments};
-use crate::training::log::Log;
+
+/// The most bad examples that are named.
+const MAX_PROBLEMS_SHOWN: usize = 20;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -61,14 +60,44 @@ pub struct Train {
     #[command(flatten)]
     inputs: DataArguments,
     #[command(flatten)]
-    recipe: RecipeArguments,
+    hyperparameters: HyperparameterArguments,
     #[command(flatten)]
     parallel: ParallelArguments,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "TrainingConfig")]
-struct RecipeArguments {
+#[command(next_help_heading = "Data")]
+struct DataArguments {
+    /// What to measure the model on after each epoch: a share of the data, or a path like `--data`
+    /// [default: its `val` split, or 0.1]
+    #[arg(long, value_name = "SHARE|PATH")]
+    validation: Option<PathBuf>,
+    /// The column or JSON field that holds the label [default: label]
+    #[arg(long, value_name = "NAME")]
+    label_column: Option<String>,
+    /// Take a label such as NA or None as a class, and not as a missing value
+    #[arg(long, value_name = "LABEL", allow_hyphen_values = true)]
+    keep_label: Vec<String>,
+    /// The tokens that a text is cut to [default: the model's limit], or in an example of a
+    /// language model [default: 256]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_count)]
+    max_length: Option<NonZeroUsize>,
+    /// Take a text that is over a classifier's length limit as a bad row, rather than cut it
+    #[arg(long)]
+    no_truncate: bool,
+    /// The model whose tokenizer or image preprocessor to use [default: the model's own]
+    #[arg(long, value_name = "MODEL")]
+    preprocessor: Option<PathBuf>,
+    /// Leave out the rows and images that cannot be used, rather than stop
+    #[arg(long)]
+    skip_bad: bool,
+    #[command(flatten)]
+    reading: ReadingArguments,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Hyperparameters")]
+struct HyperparameterArguments {
     /// The passes over the data
     #[arg(long, value_name = "N", default_value = "3", value_parser = parse_count)]
     epochs: NonZeroUsize,
@@ -78,34 +107,34 @@ struct RecipeArguments {
     /// The batches in each update
     #[arg(long, value_name = "N", default_value = "1", value_parser = parse_count)]
     accumulation: NonZeroUsize,
-    /// The highest rate
+    /// The peak learning rate
     #[arg(long, value_name = "RATE", default_value = "5e-5", value_parser = parse_amount)]
     learning_rate: f64,
-    /// How it falls to zero
-    #[arg(long, default_value = "linear", value_parser = choice(&[("linear", Schedule::Linear), ("cosine", Schedule::Cosine), ("constant", Schedule::Constant)]))]
+    /// How the learning rate changes after the warm-up
+    #[arg(long, default_value = "linear", value_parser = choice(SCHEDULES))]
     schedule: Schedule,
-    /// The updates over which it first rises
+    /// The updates over which the learning rate first rises
     #[arg(long, value_name = "N", default_value = "0")]
     warmup: usize,
-    /// SGD has a momentum of 0.9
-    #[arg(long, default_value = "adamw", value_parser = choice(&[("adamw", Method::AdamW), ("sgd", Method::Sgd), ("lamb", Method::Lamb)]))]
-    optimizer: Method,
-    /// For all weights but biases and norms
+    /// The optimizer; SGD has a momentum of 0.9
+    #[arg(long, default_value = "adamw", value_parser = choice(OPTIMIZERS))]
+    optimizer: OptimizerKind,
+    /// The weight decay of all weights but biases and norms
     #[arg(long, value_name = "X", default_value = "0.01", value_parser = parse_amount)]
     weight_decay: f64,
-    /// The longest that all gradients together may be, or 0 for no limit
+    /// Clip the global gradient norm to this, or with 0 do not
     #[arg(long, value_name = "NORM", default_value = "1", value_parser = parse_amount)]
     max_grad_norm: f64,
     /// Leave the weights alone whose names begin like this
     #[arg(long, value_name = "PREFIX")]
     freeze: Vec<String>,
-    /// Of new weights, the order of the data, and dropout
+    /// The seed of new weights, the order of the data, and dropout
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
-    /// Whether products round their operands [default: none]
+    /// Whether matmuls round their operands [default: none]
     #[arg(long, value_name = "SCOPE", value_parser = ["none", "matmult"])]
     auto_cast: Option<String>,
-    /// What they round them to: auto, int16, bf16 or fp16 [default: auto]
+    /// The type that they are rounded to: auto, int16, bf16 or fp16 [default: auto]
     #[arg(long, value_name = "TYPE")]
     auto_cast_type: Option<String>,
     /// Compute most activations twice rather than keep them, which saves memory
@@ -113,15 +142,24 @@ struct RecipeArguments {
     checkpointing: bool,
 }
 
+const SCHEDULES: &[(&str, Schedule)] = &[
+    ("linear", Schedule::Linear),
+    ("cosine", Schedule::Cosine),
+    ("constant", Schedule::Constant),
+];
+const OPTIMIZERS: &[(&str, OptimizerKind)] = &[
+    ("adamw", OptimizerKind::AdamW),
+    ("sgd", OptimizerKind::Sgd),
+    ("lamb", OptimizerKind::Lamb),
+];
+
+/// Parses the name of one of the `choices`.
 fn choice<T: Copy + Send + Sync>(
     choices: &'static [(&'static str, T)],
 ) -> impl TypedValueParser<Value = T> {
     let meaning = |name: String| {
-        choices
-            .iter()
-            .find(|(own, _)| *own == name)
-            .expect("it is one of them")
-            .1
+        let found = choices.iter().find(|(choice, _)| *choice == name);
+        found.expect("the parser takes no other name").1
     };
     PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)).map(meaning)
 }
@@ -135,242 +173,212 @@ fn parse_amount(text: &str) -> Result<f64, &'static str> {
 
 impl Train {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let recipe = &self.recipe;
-        let options = self
-            .threads
-            .into_iter()
-            .fold(Options::new(), Options::threads);
-        let options = self.device.iter().fold(options, Options::device);
-        let options = recipe.auto_cast_type.iter().fold(
-            recipe.auto_cast.iter().fold(options, Options::auto_cast),
-            Options::auto_cast_type,
-        );
-        let (hosts, format) =
-            schwann::internal::training::setting(&options, self.parallel.ranks())?;
-        let [index, ranks] = place_of(&hosts[0]);
-        self.parallel.mesh(index, ranks)?;
-        let locate =
-            |model: &Path, wanted| schwann::hub::resolve(model, wanted).map(|found| found.path);
-        let companions = self
-            .inputs
-            .preprocessor
-            .as_deref()
-            .map(|model| locate(model, Purpose::Preprocessor))
-            .transpose()?;
-        let model = locate(&self.model, Purpose::Training)?;
-        let (trainee, model_files) =
-            schwann_os::watching(|| TrainableModel::open(&model, companions.as_deref()));
-        let mut trainee = trainee?;
-        let folder = if index == 0 {
-            Folder::open(&self.output, self.resume)?
-        } else {
-            Folder::beside(&self.output)
-        };
-        let data = self
-            .inputs
-            .read(&self.data, &mut trainee, &folder, recipe.seed, &hosts[0])?;
-        let take_part = |host: &ExecutionContext, folder: Folder| {
-            let _on_its_cores = host.placement.join();
-            let [index, ranks] = place_of(host);
-            let execution = Execution {
-                recomputes: recipe.checkpointing,
-                mesh: self.parallel.mesh(index, ranks)?,
-            };
-            let (run, state_files) = schwann_os::watching(|| {
-                Run::new(
-                    &trainee,
-                    &data.examples,
-                    recipe.settings(format.name()),
-                    execution,
-                    folder,
-                    host.clone(),
-                )
-            });
-            // The run has its own copy of the weights from here on.
-            model_files.check()?;
-            state_files.check()?;
-            let mut run = run?;
-            if index == 0 {
-                self.introduce(&run, &trainee, &data, ranks);
-            }
-            let score = self.follow(&mut run, &data.held_out, trainee.subject, index == 0)?;
-            if index == 0 {
-                self.conclude(&run, &data, score)
-            } else {
-                Ok(Vec::new())
-            }
-        };
-        on_each(
-            hosts,
-            |host| take_part(host, folder),
-            |host| take_part(host, Folder::beside(&self.output)),
-        )
+        let mut display = ProgressDisplay::new();
+        let summary = self.fine_tuning().run_with(|event| {
+            display.show(event);
+            ControlFlow::Continue(())
+        })?;
+        if schwann::distributed::job()?.is_some_and(|job| job.rank() > 0) {
+            return Ok(Vec::new());
+        }
+        self.report(&summary)
     }
 
-    fn introduce(&self, run: &Run, trainee: &TrainableModel, data: &Data, ranks: usize) {
-        data.introduce();
-        if trainee.has_new_head() && run.updates == 0 {
-            terminal::note("note: the model gets a new head, for the labels of the data");
+    fn fine_tuning(&self) -> FineTuning {
+        let given = &self.hyperparameters;
+        let mut run = FineTuning::new(&self.model, self.inputs.dataset(&self.data), &self.output)
+            .epochs(given.epochs.get())
+            .batch_size(given.batch_size.get())
+            .accumulation(given.accumulation.get())
+            .optimizer(given.optimizer)
+            .learning_rate(given.learning_rate)
+            .warmup(given.warmup)
+            .schedule(given.schedule)
+            .weight_decay(given.weight_decay)
+            .max_grad_norm(given.max_grad_norm)
+            .seed(given.seed)
+            .checkpointing(given.checkpointing)
+            .save_every(self.save_every.get())
+            .resume(self.resume)
+            .options(self.options())
+            .parallelism(self.parallel.parallelism());
+        for prefix in &given.freeze {
+            run = run.freeze(prefix);
         }
-        if self.recipe.warmup > run.total() {
-            terminal::note(
-                "warning: `--warmup` is longer than the run, which so never reaches the learning rate",
-            );
+        if let Some(model) = &self.inputs.preprocessor {
+            run = run.preprocessor(model);
         }
-        if self.parallel.pp_degree > self.recipe.accumulation {
-            terminal::note(
-                "warning: the stages mostly wait for each other; raise `--accumulation` to several times `--pp-degree`",
-            );
-        }
-        let resumed = if run.updates > 0 {
-            format!(", from update {}", run.updates + 1)
-        } else {
-            String::new()
-        };
-        let ranks = if ranks > 1 {
-            format!(" on {ranks} ranks")
-        } else {
-            String::new()
-        };
-        let [examples, updates] = [
-            table::count(data.examples.count(), "example"),
-            table::count(run.total(), "update"),
-        ];
-        let held_out = data.held_out.count();
-        terminal::note(&format!(
-            "Training on {examples} in {updates}{ranks}{resumed}; {held_out} held out"
-        ));
+        run
     }
 
-    fn conclude(&self, run: &Run, data: &Data, score: Option<Score>) -> Result<Vec<String>> {
+    fn options(&self) -> Options {
+        let mut options = Options::new();
+        if let Some(threads) = self.threads {
+            options = options.threads(threads);
+        }
+        if let Some(device) = &self.device {
+            options = options.device(device);
+        }
+        if let Some(scope) = &self.hyperparameters.auto_cast {
+            options = options.auto_cast(scope);
+        }
+        if let Some(name) = &self.hyperparameters.auto_cast_type {
+            options = options.auto_cast_type(name);
+        }
+        options
+    }
+
+    fn report(&self, summary: &Summary) -> Result<Vec<String>> {
         if self.json {
-            let validation =
-                score.map(|Score { loss, accuracy }| json!({ "loss": loss, "accuracy": accuracy }));
-            let [weights, optimizer] = run.memory();
             return table::json(&json!({
-                "examples": data.examples.count(), "held_out": data.held_out.count(), "updates": run.updates,
-                "validation": validation, "weight_bytes": weights, "optimizer_bytes": optimizer,
-                "classes": data.classes, "truncated": data.truncated.len(),
+                "examples": summary.data.examples,
+                "held_out": summary.data.held_out,
+                "updates": summary.updates,
+                "validation": summary.validation,
+                "weight_bytes": summary.weight_bytes,
+                "optimizer_bytes": summary.optimizer_bytes,
+                "classes": summary.data.classes,
+                "truncated": summary.data.truncated.len(),
             }));
         }
-        let fields = [
+        let mut fields = vec![
             ("checkpoint", self.output.display().to_string()),
-            ("updates", run.updates.to_string()),
+            ("updates", summary.updates.to_string()),
         ];
-        Ok(table::fields(fields.into_iter().chain(
-            score.map(|score| ("validation", described(score))),
-        )))
+        if let Some(evaluation) = summary.validation {
+            fields.push(("validation", describe(evaluation)));
+        }
+        Ok(table::fields(fields))
     }
+}
 
-    /// Takes the run to its end, and gives its last score. One rank `reports` for all.
-    fn follow(
-        &self,
-        run: &mut Run,
-        held_out: &Examples,
-        subject: Subject,
-        reports: bool,
-    ) -> Result<Option<Score>> {
-        let mut log = reports
-            .then(|| Log::create(&self.output.join("logs"), run.updates))
-            .transpose()?;
-        let progress = Progress::new();
-        let measure = |run: &mut Run| {
-            (held_out.count() > 0)
-                .then(|| run.score(held_out))
-                .transpose()
-        };
-        // A run may have ended between the two files of its last checkpoint.
-        if run.updates >= run.total() {
-            return Ok(run.save().and_then(|()| measure(run))?);
-        }
-        if reports {
-            progress.show_steps(run.updates, run.total());
-        }
-        let unit = if subject == Subject::Language {
-            "tokens"
-        } else {
-            "examples"
-        };
-        let mut saved = run.updates;
-        let mut losses = Vec::new();
-        let mut score = None;
-        while run.updates < run.total() {
-            let start = Instant::now();
-            let update = run.updates + 1;
-            let stopped = |saved: usize| match saved {
-                0 => format!("stopped at update {update}, before any checkpoint"),
-                _ => format!(
-                    "stopped at update {update}; `{}` keeps the checkpoint of update {saved}",
-                    self.output.display()
-                ),
+impl DataArguments {
+    fn dataset(&self, path: &Path) -> Dataset {
+        let mut dataset = Dataset::from_path(path)
+            .read_options(self.reading.options())
+            .truncate(!self.no_truncate)
+            .skip_bad(self.skip_bad);
+        if let Some(given) = &self.validation {
+            dataset = match given.to_str().and_then(|text| text.parse().ok()) {
+                Some(fraction) => dataset.validation_fraction(fraction),
+                None => dataset.validation_path(given),
             };
-            let stepped = run.step().with_context(|| stopped(saved))?;
-            let throughput = stepped.targets as f64 / start.elapsed().as_secs_f64();
-            log.iter_mut()
-                .try_for_each(|log| log.update(run, &stepped, throughput))?;
-            losses.push(stepped.loss);
-            progress.meter().inc(1);
-            progress.describe(format!(
-                "loss {:.4}, {throughput:.1} {unit}/s",
-                stepped.loss
-            ));
-            let ends_epoch = update.is_multiple_of(run.per_epoch());
-            if ends_epoch {
-                score = measure(run)?;
-            }
-            if let Some(log) = log.as_mut().filter(|_| ends_epoch) {
-                score.map_or(Ok(()), |score| log.score(run, score))?;
-                let epoch = update / run.per_epoch();
-                let mean = losses.iter().sum::<f64>() / losses.len() as f64;
-                let validation = score.map_or(String::new(), |score| {
-                    format!("; validation {}", described(score))
-                });
-                terminal::note(&format!("Epoch {epoch}: loss {mean:.4}{validation}"));
-                losses.clear();
-            }
-            if ends_epoch || update.is_multiple_of(self.save_every.get()) {
-                run.save().with_context(|| stopped(saved))?;
-                saved = update;
-            }
         }
-        Ok(score)
+        if let Some(column) = &self.label_column {
+            dataset = dataset.label_column(column);
+        }
+        for label in &self.keep_label {
+            dataset = dataset.keep_label(label);
+        }
+        if let Some(tokens) = self.max_length {
+            dataset = dataset.max_length(tokens.get());
+        }
+        dataset
     }
 }
 
-impl RecipeArguments {
-    fn settings(&self, auto_cast_type: &'static str) -> Settings {
-        let Self {
-            learning_rate,
-            schedule,
-            warmup,
-            optimizer,
-            weight_decay,
-            seed,
-            ..
-        } = *self;
-        let [epochs, batch_size, accumulation] =
-            [self.epochs, self.batch_size, self.accumulation].map(NonZeroUsize::get);
-        let max_grad_norm = Some(self.max_grad_norm).filter(|&clip| clip > 0.0);
-        let freeze = self.freeze.clone();
-        Settings {
-            epochs,
-            batch_size,
-            accumulation,
-            optimizer,
-            learning_rate,
-            schedule,
-            warmup,
-            weight_decay,
-            max_grad_norm,
-            freeze,
-            seed,
-            auto_cast_type,
+/// Shows the events of a run on standard error.
+struct ProgressDisplay {
+    bar: Progress,
+    /// Known before the run starts.
+    data: Option<DataSummary>,
+}
+
+impl ProgressDisplay {
+    fn new() -> Self {
+        Self {
+            bar: Progress::new(),
+            data: None,
+        }
+    }
+
+    fn show(&mut self, event: Event) {
+        match event {
+            Event::Note(note) => terminal::note(&format!("note: {note}")),
+            Event::Warning(warning) => terminal::note(&format!("warning: {warning}")),
+            Event::BadExamples { problems, skipped } => show_problems(problems, skipped),
+            Event::Data(data) => {
+                show_classes(data);
+                self.data = Some(data.clone());
+            }
+            Event::Start(start) => self.start(start),
+            Event::Update(update) => {
+                let is_language = self
+                    .data
+                    .as_ref()
+                    .is_some_and(|data| data.classes.is_empty());
+                let unit = if is_language { "tokens" } else { "examples" };
+                self.bar.meter().inc(1);
+                self.bar.describe(format!(
+                    "loss {:.4}, {:.1} {unit}/s",
+                    update.loss, update.throughput
+                ));
+            }
+            Event::Epoch(epoch) => {
+                let mut line = format!("Epoch {}: loss {:.4}", epoch.number, epoch.loss);
+                if let Some(evaluation) = epoch.validation {
+                    line += &format!("; validation {}", describe(evaluation));
+                }
+                terminal::note(&line);
+            }
+            _ => {}
+        }
+    }
+
+    fn start(&self, start: Start) {
+        let data = self.data.as_ref().expect("the data is reported first");
+        let examples = table::count(data.examples, "example");
+        let updates = table::count(start.total_updates, "update");
+        let mut line = format!("Training on {examples} in {updates}");
+        if start.ranks > 1 {
+            line += &format!(" on {} ranks", start.ranks);
+        }
+        if start.done_updates > 0 {
+            line += &format!(", from update {}", start.done_updates + 1);
+        }
+        terminal::note(&format!("{line}; {} held out", data.held_out));
+        if start.done_updates < start.total_updates {
+            self.bar.show_steps(start.done_updates, start.total_updates);
         }
     }
 }
 
-fn described(Score { loss, accuracy }: Score) -> String {
-    match accuracy {
+fn show_problems(problems: &[String], skipped: bool) {
+    let severity = if skipped { "warning" } else { "error" };
+    let mut lines = Vec::new();
+    for problem in problems.iter().take(MAX_PROBLEMS_SHOWN) {
+        lines.push(format!("{severity}: {problem}"));
+    }
+    if skipped {
+        lines.push(format!(
+            "warning: leaving out {}",
+            table::count(problems.len(), "input")
+        ));
+    }
+    terminal::notes(&lines);
+}
+
+fn show_classes(data: &DataSummary) {
+    if data.classes.is_empty() {
+        return;
+    }
+    let mut rows = vec![["class", "examples", "held out"].map(String::from)];
+    for class in &data.classes {
+        rows.push([
+            table::excerpt(&class.label),
+            class.examples.to_string(),
+            class.held_out.to_string(),
+        ]);
+    }
+    terminal::notes(&table::columns(
+        [Align::Left, Align::Right, Align::Right],
+        rows,
+    ));
+}
+
+fn describe(evaluation: Evaluation) -> String {
+    let loss = evaluation.loss;
+    match evaluation.accuracy {
         Some(accuracy) => format!("loss {loss:.4}, accuracy {:.1}%", 100.0 * accuracy),
         None => format!("loss {loss:.4}, perplexity {:.2}", loss.exp()),
     }

@@ -1,5 +1,4 @@
-//! Rules for collectives. A value that all ranks have alike has its whole cotangent on each of
-//! them.
+//! Rules for collectives. A replicated value has its whole cotangent on every rank.
 
 use schwann_decompose::slice::part;
 use schwann_ir::ops::{AllGather, AllReduce, ReduceScatter};
@@ -7,23 +6,20 @@ use schwann_ir::{Dim, Expr};
 
 pub(super) fn all_gather<'g>(gather: &AllGather, g: Expr<'g>) -> Expr<'g> {
     let AllGather { group, axis, parts } = gather.clone();
-    // Only its own part of that sum is needed.
-    if let Some((_, [share])) = g
+    // An all-reduce of which each rank needs only its own slice is a reduce-scatter.
+    if let Some((_, [partial])) = g
         .matches::<AllReduce, 1>()
         .filter(|(sum, _)| sum.group == group)
     {
         return g
             .builder()
-            .apply(ReduceScatter { group, axis, parts }, &[share]);
+            .apply(ReduceScatter { group, axis, parts }, &[partial]);
     }
-    part(
-        g,
-        axis,
-        &parts[..group.place]
-            .iter()
-            .fold(Dim::ZERO, |start, len| &start + len),
-        &parts[group.place],
-    )
+    let mut start = Dim::ZERO;
+    for len in &parts[..group.place] {
+        start = &start + len;
+    }
+    part(g, axis, &start, &parts[group.place])
 }
 
 pub(super) fn reduce_scatter<'g>(scatter: &ReduceScatter, g: Expr<'g>) -> Expr<'g> {

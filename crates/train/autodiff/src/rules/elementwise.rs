@@ -1,4 +1,4 @@
-//! Rules for the functions of one number and of two.
+//! Rules for the unary and binary elementwise operators.
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
@@ -6,18 +6,18 @@ use schwann_decompose::math::sign;
 use schwann_ir::Expr;
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 
-use super::{Step, guarded, is_zero, only_where};
+use super::{BackwardNode, guarded, is_zero, only_where};
 
-pub(super) fn unary<'g>(function: UnaryFn, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let g = step.cotangent;
-    let one = step.cotangent.scalar(1.0);
-    // Whichever the rule does not read is pruned.
-    let x = step.operand(0);
-    let y = step.result();
+pub(super) fn unary<'g>(function: UnaryFn, node: &mut BackwardNode<'_, 'g>) -> Expr<'g> {
+    let g = node.cotangent;
+    let one = node.cotangent.scalar(1.0);
+    // Whichever of the two the rule does not read is dead code, and is not kept.
+    let x = node.operand(0);
+    let y = node.result();
     match function {
         UnaryFn::Neg => -g,
         UnaryFn::Abs => g * sign(x),
-        // As for the length of a vector of zeros.
+        // Zero at zero, so that the norm of a zero vector has a finite gradient.
         UnaryFn::Sqrt => is_zero(y).select(g.scalar(0.0), guarded(g, g / (y + y))),
         UnaryFn::Exp => guarded(g, g * y),
         UnaryFn::Log => guarded(g, g / x),
@@ -33,11 +33,15 @@ pub(super) fn unary<'g>(function: UnaryFn, step: &mut Step<'_, 'g>) -> Expr<'g> 
     }
 }
 
-/// The share of operand `side`.
-pub(super) fn binary<'g>(function: BinaryFn, side: usize, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let g = step.cotangent;
-    let [a, b] = [0, 1].map(|index| step.operand(index));
-    let y = step.result();
+/// The contribution to the cotangent of operand `side`, which is 0 or 1.
+pub(super) fn binary<'g>(
+    function: BinaryFn,
+    side: usize,
+    node: &mut BackwardNode<'_, 'g>,
+) -> Expr<'g> {
+    let g = node.cotangent;
+    let [a, b] = [0, 1].map(|index| node.operand(index));
+    let y = node.result();
     match (function, side) {
         (BinaryFn::Add, _) | (BinaryFn::Sub | BinaryFn::Rem, 0) => g,
         (BinaryFn::Sub, _) => -g,
@@ -55,8 +59,8 @@ pub(super) fn binary<'g>(function: BinaryFn, side: usize, step: &mut Step<'_, 'g
                 BinaryFn::Max => rival.compare(Comparison::Less, x),
                 _ => x.compare(Comparison::Less, rival),
             };
-            // A constant takes the ties, as in ReLU. The result then tells enough, so the operand
-            // need not be kept.
+            // A constant takes the ties, as in ReLU. The result alone then gives the mask, so the
+            // operand need not be saved.
             if other.as_scalar().is_some() {
                 return only_where(beats(y, other), g);
             }

@@ -1,119 +1,130 @@
-//! The rule of each operator.
+//! The backward rule (vector-Jacobian product) of each operator.
+//!
+//! Throughout, `g` is the cotangent of the result, `x` an operand and `y` the result.
 
 mod collective;
 mod composite;
 mod elementwise;
+mod matmul;
 mod movement;
-mod product;
 mod reduce;
 
 use schwann_ir::ops::Comparison;
 use schwann_ir::{Expr, Op};
 
-use crate::{NoGradient, Sweep, pull_back};
+use crate::{BackwardPass, NoGradient, pull_back};
 
-/// One node on the way back.
-pub(crate) struct Step<'s, 'g> {
-    pub sweep: &'s mut Sweep<'g>,
+/// A node of the forward graph, as its backward rule sees it.
+pub(crate) struct BackwardNode<'s, 'g> {
+    pub pass: &'s mut BackwardPass<'g>,
     pub result: Expr<'g>,
     pub operands: &'s [Expr<'g>],
-    /// That of the result.
+    /// The cotangent of the result.
     pub cotangent: Expr<'g>,
 }
 
-impl<'g> Step<'_, 'g> {
-    /// The value of an operand. Only its type and its definition may be read from the field, since
-    /// it may not be kept.
+impl<'g> BackwardNode<'_, 'g> {
+    /// The forward value of an operand. With checkpointing it may be recomputed, so rules read only
+    /// types and definitions from the field `operands`.
     fn operand(&mut self, index: usize) -> Expr<'g> {
-        self.sweep.saved(self.operands[index])
+        self.pass.saved(self.operands[index])
     }
 
-    /// Likewise the value of the result.
+    /// The forward value of the result, which checkpointing may recompute.
     fn result(&mut self) -> Expr<'g> {
-        self.sweep.saved(self.result)
+        self.pass.saved(self.result)
     }
 
-    /// Adds to the cotangent of an operand. `share` is built only if that counts.
-    fn give(&mut self, index: usize, share: impl FnOnce(&mut Self) -> Expr<'g>) {
-        self.give_to(self.operands[index], share);
+    /// Adds to the cotangent of an operand. `contribution` is built only if the operand needs a
+    /// gradient.
+    fn accumulate(&mut self, index: usize, contribution: impl FnOnce(&mut Self) -> Expr<'g>) {
+        self.accumulate_into(self.operands[index], contribution);
     }
 
-    fn give_to(&mut self, x: Expr<'g>, share: impl FnOnce(&mut Self) -> Expr<'g>) {
-        if self.sweep.wants(x) {
-            let share = share(self);
-            self.sweep.give(x, || share);
+    fn accumulate_into(&mut self, x: Expr<'g>, contribution: impl FnOnce(&mut Self) -> Expr<'g>) {
+        if self.pass.needs_gradient(x) {
+            let contribution = contribution(self);
+            self.pass.accumulate(x, contribution);
         }
     }
 }
 
-pub(crate) fn apply(op: &Op, step: &mut Step) -> Result<(), NoGradient> {
-    let g = step.cotangent;
+/// Passes the cotangent of `node`, whose operator is `op`, on to its operands.
+pub(crate) fn apply(op: &Op, node: &mut BackwardNode) -> Result<(), NoGradient> {
+    let g = node.cotangent;
     match op {
-        Op::Unary(unary) => step.give(0, |step| elementwise::unary(unary.function, step)),
+        Op::Unary(unary) => node.accumulate(0, |node| elementwise::unary(unary.function, node)),
         Op::Binary(binary) => {
-            for side in 0..2 {
-                step.give(side, |step| {
-                    elementwise::binary(binary.function, side, step)
+            for index in 0..2 {
+                node.accumulate(index, |node| {
+                    elementwise::binary(binary.function, index, node)
                 });
             }
         }
         Op::Select(_) => {
-            step.give(1, |step| only_where(step.operand(0), g));
-            step.give(2, |step| step.operand(0).select(g.scalar(0.0), g));
+            node.accumulate(1, |node| only_where(node.operand(0), g));
+            node.accumulate(2, |node| node.operand(0).select(g.scalar(0.0), g));
         }
-        Op::Cast(_) => step.give(0, |step| g.cast(step.operands[0].dtype())),
-        Op::Reshape(_) => step.give(0, |step| g.reshape(&step.operands[0].shape())),
-        Op::Transpose(transpose) => step.give(0, |_| product::transposed(g, &transpose.inverse())),
-        Op::Broadcast(_) => step.give(0, |step| movement::summed_to(g, &step.operands[0].shape())),
+        Op::Cast(_) => node.accumulate(0, |node| g.cast(node.operands[0].dtype())),
+        Op::Reshape(_) => node.accumulate(0, |node| g.reshape(&node.operands[0].shape())),
+        Op::Transpose(transpose) => {
+            node.accumulate(0, |_| matmul::transposed(g, &transpose.inverse()))
+        }
+        Op::Broadcast(_) => {
+            node.accumulate(0, |node| movement::summed_to(g, &node.operands[0].shape()))
+        }
         Op::Slice(slice) => {
-            if let Some(own) = step.sweep.cotangent_of(step.operands[0]) {
-                own.add_part(slice.clone(), g);
+            if let Some(cotangent) = node.pass.cotangent_of(node.operands[0]) {
+                cotangent.add_slice(slice.clone(), g);
             }
         }
-        Op::Windows(windows) => step.give(0, |step| movement::windows(windows, step)),
-        Op::Pad(pad) => step.give(0, |step| movement::pad(pad, step)),
-        Op::Concat(concat) => movement::concat(concat.axis, step),
-        Op::Gather(gather) => step.give(0, |step| movement::gather(gather.axis, step)),
-        Op::Scatter(scatter) => reduce::scatter(scatter, step),
-        Op::Reduce(reduce) => step.give(0, |step| reduce::reduce(reduce, step)),
-        Op::Scan(scan) => step.give(0, |step| reduce::scan(scan, step)),
-        Op::MatMul(_) => product::matmul(step),
-        Op::Conv(conv) => product::conv(conv, step),
-        Op::AllReduce(_) => step.give(0, |_| g),
-        Op::CopyToParallelRegion(diverge) => step.give(0, |_| g.all_reduce(&diverge.group)),
-        Op::AllGather(gather) => step.give(0, |_| collective::all_gather(gather, g)),
-        Op::ReduceScatter(scatter) => step.give(0, |_| collective::reduce_scatter(scatter, g)),
-        Op::AllToAll(_) => step.give(0, |_| g.builder().apply(op.clone(), &[g])),
-        Op::Gelu(gelu) => step.give(0, |step| composite::gelu(gelu, step)),
-        Op::Swish(swish) => step.give(0, |step| composite::swish(swish, step)),
-        Op::Softmax(_) => step.give(0, composite::softmax),
-        Op::Norm(norm) => composite::norm(norm, step),
-        Op::CrossEntropy(_) => step.give(0, composite::cross_entropy),
-        Op::Attention(attention) if composite::has_fused_gradient(attention, step) => {
-            composite::attention(attention, step)
+        Op::Windows(windows) => node.accumulate(0, |node| movement::windows(windows, node)),
+        Op::Pad(pad) => node.accumulate(0, |node| movement::pad(pad, node)),
+        Op::Concat(concat) => movement::concat(concat.axis, node),
+        Op::Gather(gather) => node.accumulate(0, |node| movement::gather(gather.axis, node)),
+        Op::Scatter(scatter) => reduce::scatter(scatter, node),
+        Op::Reduce(reduce) => node.accumulate(0, |node| reduce::reduce(reduce, node)),
+        Op::Scan(scan) => node.accumulate(0, |node| reduce::scan(scan, node)),
+        Op::MatMul(_) => matmul::matmul(node),
+        Op::Conv(conv) => matmul::conv(conv, node),
+        Op::AllReduce(_) => node.accumulate(0, |_| g),
+        Op::CopyToParallelRegion(copy) => node.accumulate(0, |_| g.all_reduce(&copy.group)),
+        Op::AllGather(gather) => node.accumulate(0, |_| collective::all_gather(gather, g)),
+        Op::ReduceScatter(scatter) => {
+            node.accumulate(0, |_| collective::reduce_scatter(scatter, g))
         }
-        _ => return through_expansion(op, step),
+        Op::AllToAll(_) => node.accumulate(0, |_| g.builder().apply(op.clone(), &[g])),
+        Op::Gelu(gelu) => node.accumulate(0, |node| composite::gelu(gelu, node)),
+        Op::Swish(swish) => node.accumulate(0, |node| composite::swish(swish, node)),
+        Op::Softmax(_) => node.accumulate(0, composite::softmax),
+        Op::Norm(norm) => composite::norm(norm, node),
+        Op::CrossEntropy(_) => node.accumulate(0, composite::cross_entropy),
+        Op::Attention(attention) if composite::has_fused_gradient(attention, node) => {
+            composite::attention(attention, node)
+        }
+        _ => return through_expansion(op, node),
     }
     Ok(())
 }
 
-fn through_expansion(op: &Op, step: &mut Step) -> Result<(), NoGradient> {
-    // Detached, an operand is a leaf that no other is made from.
-    let operands: Vec<Expr> = (0..step.operands.len())
-        .map(|index| step.operand(index).detach())
+/// The default rule of a composite: differentiates its expansion.
+fn through_expansion(op: &Op, node: &mut BackwardNode) -> Result<(), NoGradient> {
+    // Detaching makes each operand a leaf of its cotangent, even if one is computed from another.
+    let operands: Vec<Expr> = (0..node.operands.len())
+        .map(|index| node.operand(index).detach())
         .collect();
     let Some(expansion) = op.expand(&operands) else {
         return Err(NoGradient {
             operator: op.name().into(),
-            origin: step.result.origin(),
+            origin: node.result.origin(),
         });
     };
-    for (index, share) in pull_back(expansion, step.cotangent, &operands)?
+    for (index, contribution) in pull_back(expansion, node.cotangent, &operands)?
         .into_iter()
         .enumerate()
     {
-        if let Some(share) = share {
-            step.give(index, |_| share);
+        if let Some(contribution) = contribution {
+            node.accumulate(index, |_| contribution);
         }
     }
     Ok(())
@@ -127,8 +138,8 @@ fn is_zero(x: Expr<'_>) -> Expr<'_> {
     x.compare(Comparison::Equal, x.scalar(0.0))
 }
 
-/// `share`, but zero where `cotangent` is. A branch that `select` did not take may well hold an
-/// infinity.
-fn guarded<'g>(cotangent: Expr<'g>, share: Expr<'g>) -> Expr<'g> {
-    is_zero(cotangent).select(share.scalar(0.0), share)
+/// `contribution`, but zero where `cotangent` is zero. A branch that `select` did not take may well
+/// hold an infinity.
+fn guarded<'g>(cotangent: Expr<'g>, contribution: Expr<'g>) -> Expr<'g> {
+    is_zero(cotangent).select(contribution.scalar(0.0), contribution)
 }

@@ -6,10 +6,10 @@ use schwann_decompose::{axes, reduce, widen};
 use schwann_ir::ops::{Pad, Scatter, Slice, Update, Windows};
 use schwann_ir::{Dim, Expr};
 
-use super::Step;
-use crate::cotangent::spread;
+use super::BackwardNode;
+use crate::cotangent::unslice;
 
-/// Undoes a broadcast from `shape`.
+/// Sums `g` over the axes that a broadcast from `shape` added or repeated.
 pub(super) fn summed_to<'g>(g: Expr<'g>, shape: &[Dim]) -> Expr<'g> {
     let added = g.rank() - shape.len();
     let is_repeated =
@@ -17,7 +17,7 @@ pub(super) fn summed_to<'g>(g: Expr<'g>, shape: &[Dim]) -> Expr<'g> {
     let summed = reduce::sum(g, &(0..g.rank()).filter(is_repeated).collect::<Vec<_>>());
     let mut summed = summed.reshape(&summed.shape()[added..]);
     for (axis, size) in shape.iter().enumerate() {
-        // Only the run tells whether this axis had one entry or all.
+        // Whether this axis was broadcast from size 1 is known only at run time.
         if *size != summed.dim(axis) {
             let repeats = summed.dim(axis).floor_div(&size.larger(&Dim::ONE));
             let split = axes::regroup(summed, axis..axis + 1, &[size.clone(), repeats]);
@@ -27,8 +27,8 @@ pub(super) fn summed_to<'g>(g: Expr<'g>, shape: &[Dim]) -> Expr<'g> {
     summed
 }
 
-pub(super) fn windows<'g>(windows: &Windows, step: &Step<'_, 'g>) -> Expr<'g> {
-    let g = step.cotangent;
+pub(super) fn windows<'g>(windows: &Windows, node: &BackwardNode<'_, 'g>) -> Expr<'g> {
+    let g = node.cotangent;
     let &Windows {
         axis,
         size,
@@ -36,11 +36,11 @@ pub(super) fn windows<'g>(windows: &Windows, step: &Step<'_, 'g>) -> Expr<'g> {
         dilation,
     } = windows;
     let count = g.dim(axis);
-    let len = step.operands[0].dim(axis);
+    let len = node.operands[0].dim(axis);
     // Windows that do not overlap need only be laid end to end.
     if dilation == 1 && size == stride {
         let joined = axes::merge(g.move_axis(g.last_axis(), axis + 1), axis..axis + 2);
-        return spread(
+        return unslice(
             joined,
             &Slice {
                 axis,
@@ -52,10 +52,10 @@ pub(super) fn windows<'g>(windows: &Windows, step: &Step<'_, 'g>) -> Expr<'g> {
         );
     }
     let tap = |tap: usize| {
-        let own =
+        let cotangent =
             part(g, g.last_axis(), &tap.into(), &Dim::ONE).reshape(&g.shape()[..g.last_axis()]);
-        spread(
-            own,
+        unslice(
+            cotangent,
             &Slice {
                 axis,
                 start: (tap * dilation).into(),
@@ -65,29 +65,34 @@ pub(super) fn windows<'g>(windows: &Windows, step: &Step<'_, 'g>) -> Expr<'g> {
             &len,
         )
     };
-    (1..size).fold(tap(0), |sum, next| sum + tap(next))
+    let mut sum = tap(0);
+    for next in 1..size {
+        sum = sum + tap(next);
+    }
+    sum
 }
 
-pub(super) fn pad<'g>(pad: &Pad, step: &Step<'_, 'g>) -> Expr<'g> {
-    let sizes = step.operands[0].shape().into_iter().enumerate();
-    sizes.fold(step.cotangent, |g, (axis, size)| {
-        part(g, axis, &pad.before[axis], &size)
-    })
+pub(super) fn pad<'g>(pad: &Pad, node: &BackwardNode<'_, 'g>) -> Expr<'g> {
+    let mut g = node.cotangent;
+    for (axis, size) in node.operands[0].shape().iter().enumerate() {
+        g = part(g, axis, &pad.before[axis], size);
+    }
+    g
 }
 
-pub(super) fn concat(axis: usize, step: &mut Step) {
+pub(super) fn concat(axis: usize, node: &mut BackwardNode) {
     let mut start = Dim::ZERO;
-    for index in 0..step.operands.len() {
-        let len = step.operands[index].dim(axis);
-        step.give(index, |step| part(step.cotangent, axis, &start, &len));
+    for index in 0..node.operands.len() {
+        let len = node.operands[index].dim(axis);
+        node.accumulate(index, |node| part(node.cotangent, axis, &start, &len));
         start = start + len;
     }
 }
 
-pub(super) fn gather<'g>(axis: usize, step: &mut Step<'_, 'g>) -> Expr<'g> {
-    let x = step.operands[0];
-    let indices = step.operand(1);
-    let rows = widen(axes::merge(step.cotangent, axis..axis + indices.rank()).move_axis(axis, 0));
+pub(super) fn gather<'g>(axis: usize, node: &mut BackwardNode<'_, 'g>) -> Expr<'g> {
+    let x = node.operands[0];
+    let indices = node.operand(1);
+    let rows = widen(axes::merge(node.cotangent, axis..axis + indices.rank()).move_axis(axis, 0));
     let zeros = rows
         .scalar(0.0)
         .broadcast(&[&[x.dim(axis)], &rows.shape()[1..]].concat());

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use unicode_normalization::UnicodeNormalization;
 
-use crate::finetune::{Error, ensure};
+use crate::Error;
+use crate::error::ensure;
 
 /// What databases, spreadsheets and statistics programs write for a missing value, in lower case.
 const MISSING: [&str; 24] = [
@@ -34,29 +35,29 @@ const MISSING: [&str; 24] = [
     "#num!",
     "(blank)",
 ];
-/// What people write for one, unless the other labels are such signs too.
+/// Signs that people write for a missing value. They are classes if other labels are signs too.
 const SIGNS: [&str; 6] = ["-", "--", "\u{2013}", "\u{2014}", "?", "."];
 /// Ordinary names of classes, which mean a missing value only among numbers.
 const WORDS: [&str; 4] = ["none", "nil", "missing", "unknown"];
 
 /// The classes of a classifier, in the order of its logits.
-pub struct Classes {
+pub(super) struct Classes {
     by_key: HashMap<String, usize>,
     /// A checkpoint may have classes whose names share a key.
     by_name: HashMap<String, usize>,
 }
 
 impl Classes {
-    /// One for each of `names`.
+    /// The classes with these `names`.
     pub fn new(names: &[String]) -> Self {
         let by_key = names.iter().map(|name| key(name)).zip(0..).collect();
         let by_name = names.iter().cloned().zip(0..).collect();
         Self { by_key, by_name }
     }
 
-    /// The names of the classes that `labels` have: those of the model's `own` classes if they are
-    /// the same ones, and else the commonest spellings, in order. A mark of a missing value is no
-    /// class, unless it is `kept` or one of the model's.
+    /// The names of the classes among `labels`. If they are the model's `own` classes, they keep
+    /// the model's names and order. Otherwise each has its commonest spelling, and they are sorted.
+    /// A marker of a missing value is no class, unless it is `kept` or one of the model's.
     pub fn names_in<'a>(
         labels: impl Iterator<Item = &'a str>,
         kept: &[String],
@@ -84,11 +85,11 @@ impl Classes {
         let are_numbers = !plain.is_empty() && plain.iter().all(|key| number(key).is_some());
         let are_signs = plain.iter().any(|key| !key.contains(char::is_alphanumeric));
         spellings.retain(|key, spellings| {
-            // It is how Python writes a missing value.
-            let is_pythons = spellings.keys().eq(&["None"]);
+            // `None`, spelled only so, is how Python writes a missing value.
+            let is_python_none = spellings.keys().eq(&["None"]);
             let is_missing = MISSING.contains(&&**key)
                 || SIGNS.contains(&&**key) && !are_signs
-                || WORDS.contains(&&**key) && (are_numbers || is_pythons);
+                || WORDS.contains(&&**key) && (are_numbers || is_python_none);
             !is_missing || known.contains(key)
         });
 
@@ -112,7 +113,7 @@ impl Classes {
         Ok(names)
     }
 
-    /// The logit of `label`.
+    /// The index of the class of `label`.
     pub fn index(&self, label: &str) -> Result<usize, Error> {
         if let Some(&index) = self
             .by_name
@@ -135,13 +136,13 @@ fn may_be_missing(key: &str) -> bool {
     MISSING.contains(&key) || SIGNS.contains(&key) || WORDS.contains(&key)
 }
 
-/// What all spellings of a label share.
+/// The normalized form that all spellings of a label share.
 fn key(label: &str) -> String {
     let visible: String = label
         .nfkc()
         .filter(|c| !matches!(c, '\u{200b}' | '\u{feff}'))
         .collect();
-    // By way of upper case, so that `ß` meets `SS`.
+    // Upper case first, so that `ß` equals `SS`.
     let text = visible
         .split_whitespace()
         .collect::<Vec<_>>()
@@ -163,7 +164,8 @@ fn number(text: &str) -> Option<String> {
         ""
     };
     let text = text.strip_prefix(['+', '-', '\u{2212}']).unwrap_or(text);
-    // After any other comma there may be thousands, or a second label.
+    // Only `,0` and `,00` are taken for decimals. Any other comma may separate thousands, or two
+    // labels.
     let text = text
         .strip_suffix(",0")
         .or(text.strip_suffix(",00"))

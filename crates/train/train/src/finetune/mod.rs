@@ -1,65 +1,29 @@
-//! Trains a checkpoint on examples, epoch by epoch, and keeps a folder from which the run can go on
-//! after any end.
+//! Fine-tunes a Hugging Face checkpoint on examples, epoch by epoch, and keeps an output folder
+//! from which the run can resume however it ended.
+//!
+//! [`load`] turns the texts or images of a [`Dataset`] into [`Examples`]. A [`Run`] takes updates
+//! on those, and saves checkpoints to its [`RunFolder`].
 //!
 //! Everything random follows from the seed and the number of the step, and no sum depends on the
-//! threads. So a run that is resumed ends in the same bits as one that never stopped, on a CPU with
+//! thread count. So a resumed run ends in the same bits as one that never stopped, on a CPU with
 //! the same instruction set and with the same ranks.
 
-#![forbid(unsafe_code)]
-
 mod classes;
+mod dataset;
+mod encoder;
 mod examples;
 mod folder;
-mod loss;
-mod objectives;
+mod hyperparameters;
+mod manifest;
+mod objective;
 mod run;
-mod settings;
 mod state;
 
-use std::io;
-use std::path::PathBuf;
-
-pub use classes::Classes;
-pub use examples::{Content, Examples, Item, Reader, Reading};
-pub use folder::Folder;
-pub use objectives::{Execution, estimate};
-pub use run::{Run, Score, Stepped};
-pub use settings::{Method, Schedule, Settings};
-
-/// Why a run could not start or go on.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// See there.
-    #[error(transparent)]
-    Model(#[from] schwann_checkpoint::Error),
-    /// See there.
-    #[error(transparent)]
-    Train(#[from] crate::Error),
-    /// See there.
-    #[error(transparent)]
-    Prepare(#[from] schwann_data::Error),
-    /// See there.
-    #[error(transparent)]
-    Ranks(#[from] schwann_comm::Error),
-    /// An example, a setting or the folder does not suit the run.
-    #[error("{0}")]
-    Unsuitable(String),
-    /// A file of the folder cannot be written.
-    #[error("cannot write `{}`: {error}", path.display())]
-    Write {
-        /// The file.
-        path: PathBuf,
-        /// What the system said.
-        error: io::Error,
-    },
-}
-
-/// Returns [`Error::Unsuitable`] unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)*) => {
-        if !$condition {
-            return Err($crate::finetune::Error::Unsuitable(format!($($message)*)));
-        }
-    };
-}
-pub(crate) use ensure;
+use classes::Classes;
+pub use dataset::{ClassCount, Dataset, LoadedData, Notice, load};
+use encoder::{RawExample, RawInput};
+pub use examples::Examples;
+pub use folder::RunFolder;
+pub use hyperparameters::{Hyperparameters, OptimizerKind, Schedule};
+pub use objective::estimate;
+pub use run::{Evaluation, MemoryUse, Run, RunConfig, UpdateMetrics};

@@ -1,8 +1,8 @@
-//! The files that a run resumes from.
+//! The files of training state that a run resumes from.
 //!
-//! Each rank writes the shares that it is the first to have, and says which elements those are. So
-//! ranks of any other number and arrangement can put their own together. Rank 0's file comes last,
-//! and names the others.
+//! Each rank writes the shards for which it is the primary, and records which elements those are.
+//! So a job with any other number or arrangement of ranks can load its own shards. Rank 0's file is
+//! written last, and identifies the others.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -13,69 +13,109 @@ use schwann_checkpoint::{read_tensors, write_tensors};
 use schwann_compiler::Share;
 use serde::{Deserialize, Serialize};
 
-use crate::finetune::Error;
+use crate::Error;
+use crate::trainer::Progress;
 
-/// That of rank 0.
-pub(crate) const STATE: &str = "training-state.safetensors";
-/// How those of the others begin.
-pub(crate) const SHARD: &str = "training-state-";
-/// The note that holds a [`Position`].
-const POSITION: &str = "schwann";
-/// The note that holds the [`Share`] of each tensor that is not whole.
-const SHARES: &str = "shares";
-pub(crate) const FORMAT: u32 = 1;
+/// The file of rank 0.
+pub(super) const STATE_FILE: &str = "training-state.safetensors";
+/// How the names of the other ranks' files begin.
+const RANK_FILE_PREFIX: &str = "training-state-";
+/// The metadata key of the [`StateHeader`].
+const HEADER_KEY: &str = "schwann";
+/// The metadata key of the [`Share`] of each tensor that a file has only a shard of.
+const SHARES_KEY: &str = "shares";
+const FORMAT: u32 = 1;
 
-/// How far a run has come.
+/// How far a saved run had come, and which files hold its state.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Position {
-    pub format: u32,
+pub(super) struct StateHeader {
+    format: u32,
     pub updates: usize,
     pub batches: u64,
-    pub loss_scale: f64,
-    pub calm_steps: u64,
-    /// Counts the times that it was saved, so that no file is replaced while it is needed.
+    loss_scale: f64,
+    #[serde(rename = "calm_steps")]
+    stable_steps: u64,
+    /// Counts the saves. It is part of the names of the other ranks' files, so that none is
+    /// replaced while rank 0's file refers to it.
     pub generation: u64,
-    pub ranks: usize,
+    ranks: usize,
 }
 
-impl Position {
-    pub fn file_of(&self, rank: usize) -> String {
-        if rank == 0 {
-            STATE.into()
-        } else {
-            format!("{SHARD}{}-{rank}.safetensors", self.generation)
+/// One rank's shard of a variable, to be saved.
+pub(super) struct ShardToSave<'a> {
+    pub name: &'a str,
+    pub share: Share,
+    pub bytes: &'a [u8],
+}
+
+impl StateHeader {
+    pub fn new(updates: usize, progress: Progress, generation: u64, ranks: usize) -> Self {
+        let Progress {
+            batches,
+            loss_scale,
+            stable_steps,
+        } = progress;
+        Self {
+            format: FORMAT,
+            updates,
+            batches,
+            loss_scale,
+            stable_steps,
+            generation,
+            ranks,
         }
     }
 
-    /// Writes one rank's file.
-    pub fn write(&self, out: &mut dyn Write, own: &[(&str, Share, &[u8])]) -> io::Result<()> {
-        let shares: BTreeMap<_, _> = own
-            .iter()
-            .filter(|(_, share, _)| !share.is_whole())
-            .map(|(name, share, _)| (name, share))
-            .collect();
-        let position = serde_json::to_string(self)?;
+    pub fn progress(&self) -> Progress {
+        Progress {
+            batches: self.batches,
+            loss_scale: self.loss_scale,
+            stable_steps: self.stable_steps,
+        }
+    }
+
+    /// The name of the file of `rank`.
+    pub fn file_of(&self, rank: usize) -> String {
+        if rank == 0 {
+            STATE_FILE.into()
+        } else {
+            format!("{RANK_FILE_PREFIX}{}-{rank}.safetensors", self.generation)
+        }
+    }
+
+    /// Writes the file of one rank, with this header and that rank's `shards`.
+    pub fn write(&self, out: &mut dyn Write, shards: &[ShardToSave]) -> io::Result<()> {
+        let mut shares = BTreeMap::new();
+        let mut shapes = Vec::new();
+        for shard in shards {
+            if !shard.share.is_whole() {
+                shares.insert(shard.name, &shard.share);
+            }
+            shapes.push((shard.name, vec![shard.share.len()]));
+        }
+        let header = serde_json::to_string(self)?;
         let shares = serde_json::to_string(&shares)?;
-        let tensors: Vec<_> = own
-            .iter()
-            .map(|(name, share, _)| (*name, vec![share.len()]))
-            .collect();
-        write_tensors(
-            out,
-            &[(POSITION, &position), (SHARES, &shares)],
-            &tensors,
-            |place, out| out.write_all(own[place].2),
-        )
+        let metadata = [(HEADER_KEY, &*header), (SHARES_KEY, &*shares)];
+        write_tensors(out, &metadata, &shapes, |index, out| {
+            out.write_all(shards[index].bytes)
+        })
     }
 }
 
-/// What all ranks saved. The files stay mapped.
-pub(crate) struct State {
-    pub position: Position,
-    parts: BTreeMap<String, Vec<(Share, Bytes)>>,
+/// The generation in the name of a state file of a rank other than 0.
+pub(super) fn generation_of(file_name: &str) -> Option<u64> {
+    let (generation, _) = file_name.strip_prefix(RANK_FILE_PREFIX)?.split_once('-')?;
+    generation.parse().ok()
 }
 
-impl State {
+/// The state that all ranks saved. The files stay mapped.
+pub(super) struct SavedState {
+    pub header: StateHeader,
+    /// The shards of each variable, which together are all of it.
+    shards: BTreeMap<String, Vec<(Share, Bytes)>>,
+}
+
+impl SavedState {
     pub fn read(folder: &Path) -> Result<Self, Error> {
         let damaged = |file: &str| {
             Error::Unsuitable(format!(
@@ -83,56 +123,53 @@ impl State {
                 folder.join(file).display()
             ))
         };
-        let position = read_tensors(&folder.join(STATE))?
-            .0
-            .remove(POSITION)
-            .and_then(|note| serde_json::from_str::<Position>(&note).ok());
-        let position = position
-            .filter(|own| own.format <= FORMAT)
-            .ok_or_else(|| damaged(STATE))?;
-        let mut parts = BTreeMap::<_, Vec<_>>::new();
-        for file in (0..position.ranks).map(|rank| position.file_of(rank)) {
-            let (notes, tensors) = read_tensors(&folder.join(&file))?;
-            let shares = notes
-                .get(SHARES)
-                .and_then(|note| serde_json::from_str::<BTreeMap<String, Share>>(note).ok());
-            let mut shares = shares.ok_or_else(|| damaged(&file))?;
+        let (metadata, _) = read_tensors(&folder.join(STATE_FILE))?;
+        let header = metadata
+            .get(HEADER_KEY)
+            .and_then(|json| serde_json::from_str::<StateHeader>(json).ok())
+            .filter(|header| header.format <= FORMAT)
+            .ok_or_else(|| damaged(STATE_FILE))?;
+        let mut shards = BTreeMap::<_, Vec<_>>::new();
+        for rank in 0..header.ranks {
+            let file = header.file_of(rank);
+            let (metadata, tensors) = read_tensors(&folder.join(&file))?;
+            let mut shares: BTreeMap<String, Share> = metadata
+                .get(SHARES_KEY)
+                .and_then(|json| serde_json::from_str(json).ok())
+                .ok_or_else(|| damaged(&file))?;
             for (name, bytes) in tensors {
                 let count = bytes.len() / size_of::<f32>();
-                let share = Some(shares.remove(&name).unwrap_or(Share::whole(count)))
-                    .filter(|own| own.is_sound() && own.len() == count);
-                parts
-                    .entry(name)
-                    .or_default()
-                    .push((share.ok_or_else(|| damaged(&file))?, bytes));
-            }
-        }
-        let is_whole = |own: &Vec<(Share, Bytes)>| {
-            let total: usize = own.iter().map(|(share, _)| share.len()).sum();
-            own.iter().all(|(share, _)| share.count == total)
-        };
-        if parts.values().all(is_whole) {
-            Ok(Self { position, parts })
-        } else {
-            Err(damaged(STATE))
-        }
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.parts.keys().map(String::as_str)
-    }
-
-    /// All elements of a variable.
-    pub fn whole(&self, name: &str) -> Option<Bytes> {
-        Some(match &self.parts.get(name)?[..] {
-            [(_, only)] => only.clone(),
-            parts => {
-                let mut whole = vec![0; parts.iter().map(|(_, bytes)| bytes.len()).sum()];
-                for (share, bytes) in parts.iter() {
-                    share.put(bytes, &mut whole);
+                let share = shares.remove(&name).unwrap_or(Share::whole(count));
+                if !share.is_sound() || share.len() != count {
+                    return Err(damaged(&file));
                 }
-                whole.into()
+                shards.entry(name).or_default().push((share, bytes));
             }
-        })
+        }
+        for shards in shards.values() {
+            let total: usize = shards.iter().map(|(share, _)| share.len()).sum();
+            if shards.iter().any(|(share, _)| share.count != total) {
+                return Err(damaged(STATE_FILE));
+            }
+        }
+        Ok(Self { header, shards })
+    }
+
+    /// The names of the saved variables.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.shards.keys().map(String::as_str)
+    }
+
+    /// The bytes of a whole variable.
+    pub fn whole(&self, name: &str) -> Option<Bytes> {
+        let shards = self.shards.get(name)?;
+        if let [(_, only)] = &shards[..] {
+            return Some(only.clone());
+        }
+        let mut whole = vec![0; shards.iter().map(|(_, bytes)| bytes.len()).sum()];
+        for (share, bytes) in shards {
+            share.put(bytes, &mut whole);
+        }
+        Some(whole.into())
     }
 }

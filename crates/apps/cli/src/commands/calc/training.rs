@@ -4,18 +4,14 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use schwann::Options;
-use schwann_architectures::training::{Subject, TrainableModel};
-use schwann_runtime::ExecutionContext;
-use schwann_train::Estimate;
-use schwann_train::finetune::{Execution, Method, Schedule, Settings, estimate};
+use schwann::train::{self, Estimate, Workload};
 use serde::Serialize;
 
 use super::Calc;
 use crate::UsageError;
 use crate::table::{self, Align};
 
-/// The first rank of a stage, which has the largest share.
+/// The cost of an update on the first rank of a pipeline stage, which has the largest shard.
 #[derive(Serialize)]
 struct Stage {
     weight_bytes: usize,
@@ -23,85 +19,81 @@ struct Stage {
     /// Gradients and activations.
     work_bytes: usize,
     total_bytes: usize,
-    /// In each update.
+    /// What the rank sends in each update.
     sent_bytes: usize,
     fits: Option<bool>,
 }
 
+impl Stage {
+    /// `memory` is what a rank has, if the user has said.
+    fn new(estimate: Estimate, memory: Option<u64>) -> Self {
+        let total_bytes = estimate.weights + estimate.optimizer + estimate.work;
+        Self {
+            weight_bytes: estimate.weights,
+            optimizer_bytes: estimate.optimizer,
+            work_bytes: estimate.work,
+            total_bytes,
+            sent_bytes: estimate.sent,
+            fits: memory.map(|memory| total_bytes as u64 <= memory),
+        }
+    }
+
+    fn row(&self, index: usize) -> [String; 7] {
+        let bytes = |bytes: usize| table::bytes(bytes as u64);
+        let verdict = match self.fits {
+            Some(false) => "does not fit",
+            _ => "",
+        };
+        [
+            index.to_string(),
+            bytes(self.weight_bytes),
+            bytes(self.optimizer_bytes),
+            bytes(self.work_bytes),
+            bytes(self.total_bytes),
+            bytes(self.sent_bytes),
+            verdict.into(),
+        ]
+    }
+}
+
+/// The only value of a list argument, or else `default`.
+fn single(given: &[NonZeroUsize], default: usize) -> Result<usize> {
+    ensure!(
+        given.len() < 2,
+        UsageError("`--train` takes one batch size and one length".into())
+    );
+    Ok(given.first().map_or(default, |value| value.get()))
+}
+
 impl Calc {
     pub(super) fn training(&self, config: &Path) -> Result<Vec<String>> {
-        let one = |given: &[NonZeroUsize], usual: usize| {
-            ensure!(
-                given.len() < 2,
-                UsageError("`--train` takes one batch size and one length".into())
-            );
-            Ok(given.first().map_or(usual, |own| own.get()))
-        };
-        let batch_size = one(&self.batch_size, 1)?;
-        let length = one(&self.length, 2048)?;
-        let trainee = TrainableModel::open(config, None)?;
-        ensure!(
-            trainee.subject == Subject::Language,
-            "this is not a language model"
-        );
-        let settings = Settings {
-            epochs: 1,
+        let batch_size = single(&self.batch_size, 1)?;
+        let length = single(&self.length, 2048)?;
+        let workload = Workload {
             batch_size,
+            length,
             accumulation: self.accumulation.get(),
-            optimizer: Method::AdamW,
-            learning_rate: 1.0,
-            schedule: Schedule::Constant,
-            warmup: 0,
-            weight_decay: 0.01,
-            max_grad_norm: Some(1.0),
-            freeze: Vec::new(),
-            seed: 0,
-            auto_cast_type: "f32",
+            checkpointing: self.checkpointing,
         };
         let ranks = self.parallel.ranks();
-        let host: ExecutionContext = schwann::internal::training::host(&Options::new())?;
-        ensure!(
-            ranks <= 1 << 16,
-            UsageError("that is too many ranks".into())
-        );
-        let stages = (0..ranks)
-            .step_by(ranks / self.parallel.pp_degree)
-            .map(|rank| {
-                let execution = Execution {
-                    recomputes: self.checkpointing,
-                    mesh: self.parallel.mesh(rank, ranks)?,
-                };
-                let Estimate {
-                    weights,
-                    optimizer,
-                    work,
-                    sent,
-                } = estimate(&trainee, &settings, length, &execution, &host)?;
-                let total_bytes = weights + optimizer + work;
-                let fits = self.memory.map(|memory| total_bytes as u64 <= memory);
-                Ok(Stage {
-                    weight_bytes: weights,
-                    optimizer_bytes: optimizer,
-                    work_bytes: work,
-                    total_bytes,
-                    sent_bytes: sent,
-                    fits,
-                })
-            });
-        let stages = stages.collect::<Result<Vec<_>>>()?;
+        let mut stages = Vec::new();
+        for estimate in train::estimate(config, workload, &self.parallel.parallelism())? {
+            stages.push(Stage::new(estimate, self.memory));
+        }
         if self.json {
-            return table::json(
-                &serde_json::json!({ "ranks": ranks, "batch": batch_size, "length": length, "stages": stages }),
-            );
+            return table::json(&serde_json::json!({
+                "ranks": ranks,
+                "batch": batch_size,
+                "length": length,
+                "stages": stages,
+            }));
         }
 
-        let each = format!(
-            "{} of {batch_size} x {length} tokens on each data-parallel rank",
-            table::count(settings.accumulation, "run")
-        );
-        let facts = table::fields([
+        let runs = table::count(workload.accumulation, "run");
+        let update = format!("{runs} of {batch_size} x {length} tokens on each data-parallel rank");
+        let mut lines = table::fields([
             ("ranks", format!("{ranks}; the bytes are those of one")),
-            ("update", each),
+            ("update", update),
         ]);
         let heading = [
             "stage",
@@ -111,36 +103,13 @@ impl Calc {
             "together",
             "sent",
             "",
-        ]
-        .map(String::from);
-        let rows = stages.iter().enumerate().map(|(place, own)| {
-            let [weights, optimizer, work, total, sent] = [
-                own.weight_bytes,
-                own.optimizer_bytes,
-                own.work_bytes,
-                own.total_bytes,
-                own.sent_bytes,
-            ]
-            .map(|bytes| table::bytes(bytes as u64));
-            [
-                place.to_string(),
-                weights,
-                optimizer,
-                work,
-                total,
-                sent,
-                if own.fits == Some(false) {
-                    "does not fit"
-                } else {
-                    ""
-                }
-                .into(),
-            ]
-        });
-        Ok([
-            facts,
-            table::columns([Align::Right; 7], [heading].into_iter().chain(rows)),
-        ]
-        .join(&String::new()))
+        ];
+        let mut rows = vec![heading.map(String::from)];
+        for (index, stage) in stages.iter().enumerate() {
+            rows.push(stage.row(index));
+        }
+        lines.push(String::new());
+        lines.extend(table::columns([Align::Right; 7], rows));
+        Ok(lines)
     }
 }

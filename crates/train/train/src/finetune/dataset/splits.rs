@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use crate::Error;
+use crate::error::ensure;
 
+/// The part of a data set that a file belongs to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Split {
+pub(super) enum Split {
     Train,
     Validation,
     Test,
@@ -15,17 +17,21 @@ pub enum Split {
 }
 
 /// A file of a data set.
-pub struct Member {
+pub(super) struct DataFile {
     pub path: PathBuf,
-    /// None if the data set does not say.
+    /// `None` if the data set has no training split, and the file is in no other.
     pub split: Option<Split>,
-    /// The first folder above it that is no split.
+    /// The outermost folder above the file that is not a split.
     pub class: Option<String>,
 }
 
-/// Where each of `files`, which are below `root`, belongs. With `has_classes`, a folder may be a
-/// class that is called `train`.
-pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec<Member>> {
+/// Finds the split and the class of each of `files`, which are below `root`. With `has_classes`, a
+/// folder may be a class that is called `train`.
+pub(super) fn assign(
+    root: &Path,
+    files: Vec<PathBuf>,
+    has_classes: bool,
+) -> Result<Vec<DataFile>, Error> {
     let folders: Vec<Vec<String>> = files.iter().map(|file| folders_above(root, file)).collect();
     let stems: Vec<String> = files
         .iter()
@@ -37,7 +43,7 @@ pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec
         })
         .collect();
     // The name of an image says nothing of a split.
-    let names = Names::of(
+    let names = SplitNames::of(
         folders
             .iter()
             .flatten()
@@ -49,28 +55,28 @@ pub fn assign(root: &Path, files: Vec<PathBuf>, has_classes: bool) -> Result<Vec
         None => (0, among_texts(&files, &folders, &names)),
     };
     let has_train = splits.contains(&Some(Split::Train));
-    let mut members = Vec::new();
+    let mut assigned = Vec::new();
     for ((path, folders), split) in files.into_iter().zip(folders).zip(splits) {
         let class = folders
             .into_iter()
             .nth(usize::from(split.is_some() && depth == 0));
-        members.push(Member {
+        assigned.push(DataFile {
             path,
             split: split.or(has_train.then_some(Split::Other)),
             class,
         });
     }
-    Ok(members)
+    Ok(assigned)
 }
 
-/// `files`, if no folder is a split.
-pub fn unsplit(root: &Path, files: Vec<PathBuf>) -> Vec<Member> {
-    let member = |path: PathBuf| Member {
+/// Finds the class of each of `files`, and takes no folder for a split.
+pub(super) fn unsplit(root: &Path, files: Vec<PathBuf>) -> Vec<DataFile> {
+    let entry = |path: PathBuf| DataFile {
         class: folders_above(root, &path).into_iter().next(),
         split: None,
         path,
     };
-    files.into_iter().map(member).collect()
+    files.into_iter().map(entry).collect()
 }
 
 fn folders_above(root: &Path, file: &Path) -> Vec<String> {
@@ -84,7 +90,10 @@ fn folders_above(root: &Path, file: &Path) -> Vec<String> {
 
 /// The depth at which every folder is a split, as in `train/cat` or `cat/train`, and the split of
 /// each file.
-fn level_of_splits(folders: &[Vec<String>], known: &Names) -> Option<(usize, Vec<Option<Split>>)> {
+fn level_of_splits(
+    folders: &[Vec<String>],
+    known: &SplitNames,
+) -> Option<(usize, Vec<Option<Split>>)> {
     (0..folders.iter().map(Vec::len).min()?).find_map(|depth| {
         let splits: Vec<_> = folders
             .iter()
@@ -94,12 +103,13 @@ fn level_of_splits(folders: &[Vec<String>], known: &Names) -> Option<(usize, Vec
     })
 }
 
-/// A class holds its images, and a split holds folders of them.
+/// The split of each image, where top folders may be classes or splits. A class holds its images
+/// directly, and a split holds folders of images.
 fn among_classes(
     root: &Path,
     folders: &[Vec<String>],
-    known: &Names,
-) -> Result<Vec<Option<Split>>> {
+    known: &SplitNames,
+) -> Result<Vec<Option<Split>>, Error> {
     // For each top folder, by how many its nested images outnumber its own.
     let mut nesting = BTreeMap::<&str, isize>::new();
     for names in folders.iter().filter(|names| !names.is_empty()) {
@@ -127,8 +137,13 @@ fn among_classes(
     Ok(folders.iter().map(split).collect())
 }
 
-/// A file such as `test.csv` is a split too, if there is one for training.
-fn among_texts(files: &[PathBuf], folders: &[Vec<String>], known: &Names) -> Vec<Option<Split>> {
+/// The split of each text file. A file such as `test.csv` is a split too, if there is a training
+/// split.
+fn among_texts(
+    files: &[PathBuf],
+    folders: &[Vec<String>],
+    known: &SplitNames,
+) -> Vec<Option<Split>> {
     let by_folder = |names: &Vec<String>| known.split(names.first()?);
     let by_either = |(file, names): (&PathBuf, &Vec<String>)| {
         if names.is_empty() && !schwann_data::documents::is_prose(file) {
@@ -146,53 +161,53 @@ fn among_texts(files: &[PathBuf], folders: &[Vec<String>], known: &Names) -> Vec
 }
 
 /// Tells which of the names in a data set are those of splits.
-struct Names {
+struct SplitNames {
     /// The other words of names such as `imdb_train` and `imdb_test`. They must go with training
     /// and with another split, or else `train_station` would be one.
     shared_words: BTreeSet<Vec<String>>,
 }
 
-impl Names {
+impl SplitNames {
     fn of<'a>(names: impl Iterator<Item = &'a String>) -> Self {
         let mut with_train = BTreeSet::new();
         let mut with_other = BTreeSet::new();
         for (split, words) in names.filter_map(|name| split_and_words(name)) {
             if split == Split::Train {
-                &mut with_train
+                with_train.insert(words);
             } else {
-                &mut with_other
+                with_other.insert(words);
             }
-            .insert(words);
         }
         Self {
             shared_words: &with_train & &with_other,
         }
     }
 
-    /// Also for names such as `Train`, `val2017` and `test_set`.
+    /// The split that `name` stands for, also if it is like `Train`, `val2017` and `test_set`.
     fn split(&self, name: &str) -> Option<Split> {
         let (split, words) = split_and_words(name)?;
         (words.is_empty() || self.shared_words.contains(&words)).then_some(split)
     }
 }
 
-/// The split that a word of `name` stands for, and its other words that mean something.
+/// The split that a word of `name` stands for, and the other words of `name` but fillers such as
+/// `set`.
 fn split_and_words(name: &str) -> Option<(Split, Vec<String>)> {
     let name = name.to_lowercase();
     let words = name.split(|c: char| !c.is_alphabetic());
     let mut words: Vec<&str> = words
         .filter(|word| !["", "set", "data", "images", "split", "of"].contains(word))
         .collect();
-    let (place, split) = words
+    let (index, split) = words
         .iter()
         .enumerate()
-        .find_map(|(place, word)| match *word {
-            "train" | "training" => Some((place, Split::Train)),
-            "val" | "valid" | "validation" | "dev" | "eval" => Some((place, Split::Validation)),
-            "test" | "testing" => Some((place, Split::Test)),
+        .find_map(|(index, word)| match *word {
+            "train" | "training" => Some((index, Split::Train)),
+            "val" | "valid" | "validation" | "dev" | "eval" => Some((index, Split::Validation)),
+            "test" | "testing" => Some((index, Split::Test)),
             _ => None,
         })?;
-    words.remove(place);
+    words.remove(index);
     Some((split, words.into_iter().map(String::from).collect()))
 }
 
@@ -201,17 +216,15 @@ mod tests {
     use super::*;
 
     /// The split and the class of each file, with `-` for none.
-    fn assigned(files: &str, has_classes: bool) -> Result<String> {
+    fn assigned(files: &str, has_classes: bool) -> Result<String, Error> {
         let files = files
             .split(' ')
             .map(|file| Path::new("d").join(file))
             .collect();
-        let described = |member: Member| {
-            let split = member
-                .split
-                .map_or("-".into(), |split| format!("{split:?}"));
+        let described = |entry: DataFile| {
+            let split = entry.split.map_or("-".into(), |split| format!("{split:?}"));
             if has_classes {
-                format!("{split}:{}", member.class.unwrap_or("-".into()))
+                format!("{split}:{}", entry.class.unwrap_or("-".into()))
             } else {
                 split
             }

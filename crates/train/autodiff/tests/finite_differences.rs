@@ -1,9 +1,9 @@
-//! Holds every rule to finite differences, in `float64` on the reference evaluator.
+//! Checks every rule against finite differences, in `float64` on the reference evaluator.
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use schwann_autodiff::{Sweep, obstacles};
+use schwann_autodiff::{BackwardPass, obstacles};
 use schwann_ir::ops::{
     self, BinaryFn, Comparison, EmptyRows, Operators, Reduction, ScanReduction, Sequences, UnaryFn,
     Update,
@@ -26,7 +26,7 @@ fn integers<'g>(x: Expr<'g>, shape: &[usize], values: &[i64]) -> Expr<'g> {
 /// gradients.
 fn with_gradients(
     shapes: &[&[usize]],
-    recomputes: bool,
+    checkpointing: bool,
     rng: &mut Rng,
     function: &impl for<'g> Fn(&[Expr<'g>], &mut Rng) -> Expr<'g>,
 ) -> Graph {
@@ -54,16 +54,15 @@ fn with_gradients(
         .iter()
         .map(|x| x.scalar(0.0).broadcast(&x.shape()))
         .collect();
-    let sweep = if recomputes {
-        Sweep::new(result, &inputs).recomputing()
+    let pass = if checkpointing {
+        BackwardPass::new(result, &inputs).with_checkpointing()
     } else {
-        Sweep::new(result, &inputs)
+        BackwardPass::new(result, &inputs)
     };
-    sweep
-        .run(weights, &Operators::default(), |place, gradient| {
-            gradients[place] = gradient
-        })
-        .unwrap();
+    pass.run(weights, &Operators::default(), |place, gradient| {
+        gradients[place] = gradient
+    })
+    .unwrap();
     for gradient in gradients {
         builder.output("gradient", gradient);
     }
@@ -79,7 +78,7 @@ fn run(graph: &Graph, inputs: &[Tensor]) -> Vec<Vec<f64>> {
         .collect()
 }
 
-/// Compares each gradient with the slope along random directions.
+/// Compares each gradient with central differences along random directions.
 fn check(shapes: &[&[usize]], function: impl for<'g> Fn(&[Expr<'g>], &mut Rng) -> Expr<'g>) {
     const STEP: f64 = 1e-6;
     for seed in 0..SEEDS {
@@ -117,7 +116,7 @@ fn check(shapes: &[&[usize]], function: impl for<'g> Fn(&[Expr<'g>], &mut Rng) -
 }
 
 #[test]
-fn functions_of_one_number() {
+fn unary_operators() {
     for &function in UnaryFn::ALL
         .iter()
         .filter(|&&function| function != UnaryFn::Not)
@@ -131,7 +130,7 @@ fn functions_of_one_number() {
 }
 
 #[test]
-fn functions_of_two_numbers_with_broadcasts() {
+fn binary_operators_with_broadcasts() {
     for &function in BinaryFn::ALL
         .iter()
         .filter(|function| !matches!(function, BinaryFn::And | BinaryFn::Or | BinaryFn::Xor))
@@ -235,7 +234,7 @@ fn slices_that_cover_an_axis_or_overlap() {
 }
 
 #[test]
-fn reductions_and_running_totals() {
+fn reductions_and_scans() {
     for axes in [&[0][..], &[1, 2], &[0, 1, 2]] {
         for &reduction in Reduction::ALL.iter() {
             check(&[&[2, 3, 2]], |x, _| x[0].reduce(reduction, axes));
@@ -300,7 +299,7 @@ fn products_with_zeros_among_their_factors() {
 }
 
 #[test]
-fn scatters_whose_writes_meet() {
+fn scatters_with_repeated_indices() {
     for &update in Update::ALL {
         check(&[&[2, 4], &[2, 3]], |x, _| {
             x[0].builder().apply(
@@ -318,7 +317,7 @@ fn scatters_whose_writes_meet() {
 }
 
 #[test]
-fn matrix_products() {
+fn matmuls() {
     check(&[&[3, 4], &[4, 5]], |x, _| x[0].matmul(x[1]));
     check(&[&[2, 3, 4], &[5, 4]], |x, _| {
         x[0].matmul(x[1].transpose_matrix())
@@ -438,15 +437,15 @@ fn attention_with_a_fixed_mask_a_learned_bias_or_narrower_values() {
 }
 
 #[test]
-fn recomputing_repeats_the_products_of_all_stretches_but_the_last() {
+fn checkpointing_repeats_the_matmuls_of_all_segments_but_the_last() {
     fn deep<'g>(x: &[Expr<'g>], _: &mut Rng) -> Expr<'g> {
         (0..16).fold(x[0], |y, _| y + y.matmul(x[1]).unary(UnaryFn::Tanh) * 0.3)
     }
     check(&[&[2, 3], &[3, 3]], deep);
-    let [plain, lean] = [false, true].map(|recomputes| {
+    let [plain, lean] = [false, true].map(|checkpointing| {
         let graph = with_gradients(
             &[&[2, 3], &[3, 3]],
-            recomputes,
+            checkpointing,
             &mut Rng::with_seed(0),
             &deep,
         );

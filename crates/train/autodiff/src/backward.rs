@@ -1,4 +1,5 @@
-//! Goes from a result back to the leaves, value by value.
+//! The backward pass: visits the values between a result and some leaves in reverse order, and
+//! applies the rule of each.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,22 +8,22 @@ use schwann_ir::{Expr, Op, Value};
 
 use crate::cotangent::Cotangent;
 use crate::recompute::Recomputation;
-use crate::rules::{self, Step};
+use crate::rules::{self, BackwardNode};
 use crate::{GRADIENT_SUFFIX, NoGradient};
 
-/// The part of a graph that lies between some leaves and one result.
-pub struct Sweep<'g> {
+/// The backward pass over the part of a graph that lies between some leaves and one result.
+pub struct BackwardPass<'g> {
     result: Expr<'g>,
     /// The values that both depend on a leaf and go into the result, without the leaves.
     between: BTreeMap<Value, Expr<'g>>,
-    /// The place of each leaf that goes into it.
+    /// The index of each leaf that the result depends on, until its gradient is complete.
     leaves: HashMap<Value, usize>,
     cotangents: HashMap<Value, Cotangent<'g>>,
     recomputation: Option<Recomputation<'g>>,
 }
 
-/// The operands of `x` whose small changes change it.
-fn influences(x: Expr<'_>) -> Vec<Expr<'_>> {
+/// The operands of `x` through which a gradient flows.
+fn differentiable_operands(x: Expr<'_>) -> Vec<Expr<'_>> {
     match x.definition() {
         None | Some((Op::Detach(_) | Op::Reinterpret(_), _)) => Vec::new(),
         Some((Op::Unary(unary), _))
@@ -40,31 +41,33 @@ fn influences(x: Expr<'_>) -> Vec<Expr<'_>> {
     }
 }
 
-impl<'g> Sweep<'g> {
+impl<'g> BackwardPass<'g> {
     /// A value that is several of the `leaves` counts as the first of them.
     pub fn new(result: Expr<'g>, leaves: &[Expr<'g>]) -> Self {
         let all: HashMap<Value, usize> = leaves
             .iter()
             .enumerate()
             .rev()
-            .map(|(place, leaf)| (leaf.value(), place))
+            .map(|(index, leaf)| (leaf.value(), index))
             .collect();
         let mut reached = BTreeMap::new();
         let mut pending = vec![result];
         let earliest = all.keys().min().copied();
         while let Some(x) = pending.pop() {
-            let may_count =
+            let may_depend_on_leaf =
                 earliest.is_some_and(|earliest| x.value() >= earliest) && x.dtype().is_float();
-            if may_count && reached.insert(x.value(), x).is_none() && !all.contains_key(&x.value())
+            if may_depend_on_leaf
+                && reached.insert(x.value(), x).is_none()
+                && !all.contains_key(&x.value())
             {
-                pending.extend(influences(x));
+                pending.extend(differentiable_operands(x));
             }
         }
         let leaves = all
             .into_iter()
             .filter(|(leaf, _)| reached.remove(leaf).is_some())
             .collect();
-        let mut sweep = Self {
+        let mut pass = Self {
             result,
             between: BTreeMap::new(),
             leaves,
@@ -72,34 +75,34 @@ impl<'g> Sweep<'g> {
             recomputation: None,
         };
         for x in reached.into_values() {
-            if influences(x)
+            if differentiable_operands(x)
                 .into_iter()
-                .any(|operand| sweep.wants(operand))
+                .any(|operand| pass.needs_gradient(operand))
             {
-                sweep.between.insert(x.value(), x);
+                pass.between.insert(x.value(), x);
             }
         }
-        sweep
+        pass
     }
 
-    /// Keeps only a few values of the forward pass, and computes the others again when their
-    /// gradients need them.
+    /// Turns on activation checkpointing: few values of the forward pass are kept, and the others
+    /// are recomputed when a rule reads them.
     #[must_use]
-    pub fn recomputing(self) -> Self {
+    pub fn with_checkpointing(self) -> Self {
         Self {
             recomputation: Some(Recomputation::new(self.result)),
             ..self
         }
     }
 
-    /// The places of the leaves that the result depends on, in order.
+    /// The indices of the leaves that the result depends on, in order.
     pub fn reached(&self) -> Vec<usize> {
-        let mut places: Vec<usize> = self.leaves.values().copied().collect();
-        places.sort_unstable();
-        places
+        let mut indices: Vec<usize> = self.leaves.values().copied().collect();
+        indices.sort_unstable();
+        indices
     }
 
-    /// Fails if an operator in the way has no gradient.
+    /// Fails if an operator between the leaves and the result has no gradient.
     pub fn check(&self, operators: &Operators) -> Result<(), NoGradient> {
         self.between
             .values()
@@ -107,9 +110,9 @@ impl<'g> Sweep<'g> {
             .map_or(Ok(()), Err)
     }
 
-    /// Builds the gradients from the `cotangent` of the result. `ready` gets the place and the
-    /// gradient of each leaf that is reached as soon as that is whole, so what it builds comes
-    /// before the rest, and the gradient need not be kept.
+    /// Builds the gradients from the `cotangent` of the result. `ready` is called with the index
+    /// and the gradient of each reached leaf as soon as that gradient is complete. What `ready`
+    /// builds thus precedes the rest of the pass, and the gradient need not stay in memory.
     pub fn run(
         mut self,
         cotangent: Expr<'g>,
@@ -117,54 +120,58 @@ impl<'g> Sweep<'g> {
         mut ready: impl FnMut(usize, Expr<'g>),
     ) -> Result<(), NoGradient> {
         self.check(operators)?;
-        let mut first_readers: HashMap<Value, Value> = HashMap::new();
+        let mut first_users: HashMap<Value, Value> = HashMap::new();
         for &x in self.between.values() {
-            for operand in influences(x) {
-                _ = first_readers.entry(operand.value()).or_insert(x.value());
+            for operand in differentiable_operands(x) {
+                _ = first_users.entry(operand.value()).or_insert(x.value());
             }
         }
         let result = self.result;
-        self.give(result, || cotangent);
+        self.accumulate(result, cotangent);
         self.finish(&[result], &mut ready);
         for x in self.between.values().rev().copied().collect::<Vec<_>>() {
             let (op, operands) = x.definition().expect("it has an operand");
             x.builder().set_origin(format!("{} (gradient)", x.origin()));
             if let Op::Custom(custom) = &op {
                 self.through_custom(custom, &operands);
-            } else if let Some(own) = self.cotangents.remove(&x.value()) {
+            } else if let Some(accumulated) = self.cotangents.remove(&x.value()) {
                 rules::apply(
                     &op,
-                    &mut Step {
-                        sweep: &mut self,
+                    &mut BackwardNode {
+                        pass: &mut self,
                         result: x,
                         operands: &operands,
-                        cotangent: own.total(x),
+                        cotangent: accumulated.total(x),
                     },
                 )?;
             }
-            let mut whole = influences(x);
-            whole.retain(|operand| first_readers[&operand.value()] == x.value());
-            self.finish(&whole, &mut ready);
+            let mut complete = differentiable_operands(x);
+            complete.retain(|operand| first_users[&operand.value()] == x.value());
+            self.finish(&complete, &mut ready);
         }
         Ok(())
     }
 
-    /// Hands out the gradients of the leaves among `whole`.
-    fn finish(&mut self, whole: &[Expr<'g>], ready: &mut impl FnMut(usize, Expr<'g>)) {
-        for &x in whole {
-            if let Some(place) = self.leaves.remove(&x.value()) {
-                ready(
-                    place,
-                    self.cotangents
-                        .remove(&x.value())
-                        .unwrap_or_default()
-                        .total(x),
-                );
+    /// Passes `ready` the gradient of each leaf among `complete`, whose users have all been
+    /// visited.
+    fn finish(&mut self, complete: &[Expr<'g>], ready: &mut impl FnMut(usize, Expr<'g>)) {
+        for &x in complete {
+            if let Some(index) = self.leaves.remove(&x.value()) {
+                ready(index, self.take_cotangent(x));
             }
         }
     }
 
-    /// The last result that is needed takes the cotangents of all.
+    /// Removes the accumulated cotangent of `x`, which is zero if nothing has contributed.
+    fn take_cotangent(&mut self, x: Expr<'g>) -> Expr<'g> {
+        self.cotangents
+            .remove(&x.value())
+            .unwrap_or_default()
+            .total(x)
+    }
+
+    /// Calls the gradient of a custom operator. The first of its results to be visited consumes the
+    /// cotangents of all, so the call is built once.
     fn through_custom(&mut self, custom: &Custom, operands: &[Expr<'g>]) {
         let builder = self.result.builder();
         let is_float = |x: &&Expr| x.dtype().is_float();
@@ -180,14 +187,9 @@ impl<'g> Sweep<'g> {
             .map(|&operand| self.saved(operand))
             .collect();
         for result in results.iter().filter(is_float) {
-            arguments.push(
-                self.cotangents
-                    .remove(&result.value())
-                    .unwrap_or_default()
-                    .total(*result),
-            );
+            arguments.push(self.take_cotangent(*result));
         }
-        let gradient = Custom {
+        let gradient_op = Custom {
             name: format!("{}{GRADIENT_SUFFIX}", custom.name).into(),
             results: operands
                 .iter()
@@ -196,34 +198,36 @@ impl<'g> Sweep<'g> {
                 .collect(),
             ..custom.clone()
         };
-        for (&operand, own) in operands
+        for (&operand, gradient) in operands
             .iter()
             .filter(is_float)
-            .zip(builder.apply_all(gradient, &arguments))
+            .zip(builder.apply_all(gradient_op, &arguments))
         {
-            self.give(operand, || own);
+            self.accumulate(operand, gradient);
         }
     }
 
-    /// Whether the cotangent of `x` counts.
-    pub(crate) fn wants(&self, x: Expr<'g>) -> bool {
+    /// Whether the cotangent of `x` contributes to the gradient of a leaf.
+    pub(crate) fn needs_gradient(&self, x: Expr<'g>) -> bool {
         self.between.contains_key(&x.value()) || self.leaves.contains_key(&x.value())
     }
 
-    /// Whether the sweep goes on through `x`, so that a rule may look behind it.
-    pub(crate) fn passes(&self, x: Expr<'g>) -> bool {
+    /// Whether the pass continues through `x`, so that a rule may skip it and accumulate into its
+    /// operands.
+    pub(crate) fn traverses(&self, x: Expr<'g>) -> bool {
         self.between.contains_key(&x.value())
     }
 
-    /// The cotangent of `x` so far, if it counts.
+    /// The cotangent of `x` so far, if `x` needs a gradient.
     pub(crate) fn cotangent_of(&mut self, x: Expr<'g>) -> Option<&mut Cotangent<'g>> {
-        self.wants(x)
+        self.needs_gradient(x)
             .then(|| self.cotangents.entry(x.value()).or_default())
     }
 
-    pub(crate) fn give(&mut self, x: Expr<'g>, share: impl FnOnce() -> Expr<'g>) {
+    /// Adds to the cotangent of `x`, if `x` needs a gradient.
+    pub(crate) fn accumulate(&mut self, x: Expr<'g>, contribution: Expr<'g>) {
         if let Some(cotangent) = self.cotangent_of(x) {
-            cotangent.add(share());
+            cotangent.add(contribution);
         }
     }
 
@@ -231,6 +235,6 @@ impl<'g> Sweep<'g> {
     pub(crate) fn saved(&mut self, x: Expr<'g>) -> Expr<'g> {
         self.recomputation
             .as_mut()
-            .map_or(x, |recomputation| recomputation.again(x))
+            .map_or(x, |recomputation| recomputation.recompute(x))
     }
 }
