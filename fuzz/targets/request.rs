@@ -13,7 +13,7 @@ use std::time::Duration;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use schwann::{Decoding, ErrorKind, Finish, LLM};
 use schwann_fuzz::{json, mutate_with, options};
-use schwann_serve::{Engine, InProcess, Offer, Settings, Sites};
+use schwann_serve::{Engine, InProcess, NamedModel, Settings, Sites};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// It uses what the templates of real models do: tools, calls, thoughts, and arguments of its own.
@@ -110,7 +110,7 @@ fn chat() -> LLM {
 }
 
 fn server() -> InProcess {
-    let mut offers = vec![Offer {
+    let mut models = vec![NamedModel {
         names: vec!["chat".into()],
         engine: Engine::Language(chat().into()),
     }];
@@ -121,7 +121,7 @@ fn server() -> InProcess {
         ("digits", "examples/digits/model.onnx"),
     ] {
         let model = schwann::compile(Path::new(ROOT).join(path), &options().dynamic_batch(true));
-        offers.push(Offer {
+        models.push(NamedModel {
             names: vec![name.into()],
             engine: Engine::Plain(model.expect("it is sound").into()),
         });
@@ -136,5 +136,5 @@ fn server() -> InProcess {
         timeout: Duration::from_millis(200),
         client_timeout: Duration::from_secs(1),
     };
-    InProcess::new(settings, offers).expect("the system has the resources")
+    InProcess::new(settings, models).expect("the system has the resources")
 }

@@ -55,7 +55,7 @@ impl Program {
         let mut options = options.clone();
         let whole = siblings
             .iter()
-            .filter(|sibling| sibling.usual.shared.is_none());
+            .filter(|sibling| sibling.usual.sharded.is_none());
         options.siblings = whole.map(|sibling| sibling.store()).collect();
         with_context(None, &options, |context| {
             cache::compile(&Source::Captured(self), &options, context)

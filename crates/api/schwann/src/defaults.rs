@@ -53,7 +53,7 @@ impl Defaults {
             weights: options.precision.weights,
             ..PrecisionOptions::default()
         };
-        options.usage = Overrides::default();
+        options.task_overrides = Overrides::default();
         Ok(Self {
             names,
             source,

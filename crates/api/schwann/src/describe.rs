@@ -183,9 +183,9 @@ impl Model {
             stages: self.context.placement.stages(),
             tp_degree: self
                 .usual
-                .shared
+                .sharded
                 .as_ref()
-                .map_or(1, |shared| shared.leader.degree()),
+                .map_or(1, |sharded| sharded.leader.degree()),
             cores: self
                 .context
                 .placement

@@ -13,7 +13,7 @@ use schwann_runtime::counters::MemoryCategory;
 use schwann_runtime::{Control, ExecutionContext, Mirror};
 
 use crate::error::Cause;
-use crate::ranks::Paging;
+use crate::tensor_parallel::Paging;
 use crate::{Error, Model, Options, Tensor, Value};
 
 /// Its key in an artifact's metadata.
@@ -41,15 +41,17 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
         Some(tokens) => tokens,
         None => usual_cache_tokens(&card, page_bytes(&whole), model.context.device.is_some()),
     };
-    let shared = model.usual.shared.as_ref();
+    let shared = model.usual.sharded.as_ref();
     let states = shared
         .and_then(|shared| state_sizes(&shared.graph))
         .unwrap_or(whole.clone());
-    let all_layers = page_bytes(if shared.is_some_and(|shared| shared.leader.is_alone()) {
-        &whole
-    } else {
-        &states
-    });
+    let all_layers = page_bytes(
+        if shared.is_some_and(|shared| shared.leader.has_all_ranks()) {
+            &whole
+        } else {
+            &states
+        },
+    );
     let mirrors = Mutex::new(Vec::from_iter(
         states.iter().map(|&size| (Mirror::of_zeros(), size)),
     ));

@@ -38,7 +38,6 @@ pub mod plugin;
 mod precision;
 mod profile;
 mod queue;
-mod ranks;
 mod reopen;
 pub mod report;
 mod running;
@@ -48,6 +47,7 @@ mod stand_ins;
 pub mod system;
 mod tasks;
 mod tensor;
+mod tensor_parallel;
 pub mod train;
 mod value;
 

@@ -16,11 +16,11 @@ use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 
 use crate::defaults::Defaults;
 use crate::error::Cause;
-use crate::ranks::{Leader, Paging, Shared};
 use crate::running::{Batching, RunOptions};
 use crate::signature::Signature;
 use crate::source::Source;
 use crate::tasks::Tasks;
+use crate::tensor_parallel::{Leader, Paging, ShardedGraph};
 use crate::{CacheInfo, Error, Options, custom};
 
 pub(crate) type Metadata = BTreeMap<String, serde_json::Value>;
@@ -55,7 +55,7 @@ pub(crate) struct Variant {
     pub graph: Graph,
     /// With several ranks, the leader's part.
     pub executable: Executable,
-    pub shared: Option<Shared>,
+    pub sharded: Option<ShardedGraph>,
 }
 
 /// Where the weights of a model are.
@@ -88,7 +88,7 @@ impl Variant {
         let graph = context
             .optimize(&specialized.graph)
             .map_err(Cause::Invalid)?;
-        let (shared, executable) = match weights {
+        let (sharded, executable) = match weights {
             Weights::Whole(store) => (
                 None,
                 Executable::new(context.plan(&graph, precision), store, context.clone())
@@ -96,13 +96,13 @@ impl Variant {
             ),
             Weights::Split(leader) => leader
                 .compile(&graph)
-                .map(|(shared, own)| (Some(shared), own))?,
+                .map(|(sharded, own)| (Some(sharded), own))?,
         };
         Ok(Arc::new(Self {
             guards: specialized.guards,
             graph,
             executable,
-            shared,
+            sharded,
         }))
     }
 
@@ -113,8 +113,8 @@ impl Variant {
         control: Control,
         paging: Paging,
     ) -> Result<Vec<Datum>, EvalError> {
-        match &self.shared {
-            Some(shared) => shared.run(&self.executable, inputs, sizes, control, paging),
+        match &self.sharded {
+            Some(sharded) => sharded.run(&self.executable, inputs, sizes, control, paging),
             None => self.executable.run_with(inputs, sizes, control),
         }
     }
@@ -213,7 +213,7 @@ impl Model {
     ) -> Result<Self, Error> {
         definition.limits.extend(options.limits.clone());
         Signature(&definition).validate()?;
-        options.usage.apply(&mut definition)?;
+        options.task_overrides.apply(&mut definition)?;
         if options.degree() != 1
             && (context.placement.width() > 1 || options.precision.samples.is_some())
         {
@@ -241,7 +241,7 @@ impl Model {
                 assemble,
             )?
             .for_use(options)?;
-        if options.usage.is_empty() {
+        if options.task_overrides.is_empty() {
             Ok(model)
         } else {
             model.checked()
@@ -346,7 +346,7 @@ impl Model {
         {
             return Err(Cause::NamedLikeSource(path.into()).into());
         }
-        if self.usual.shared.is_some() {
+        if self.usual.sharded.is_some() {
             return Err(Cause::NotWithRanks("saving is").into());
         }
         let mut store = self.store();

@@ -8,7 +8,7 @@ impl Model {
     /// that of [saving](Model::save) and [loading](crate::load) it, but the two models share their
     /// weights and no file is written.
     pub fn reopen(&self, options: &Options) -> Result<Self, Error> {
-        if self.usual.shared.is_some() {
+        if self.usual.sharded.is_some() {
             return Err(Cause::NotWithRanks("reopening is").into());
         }
         with_context(None, options, |context| {

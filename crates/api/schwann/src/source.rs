@@ -31,7 +31,8 @@ impl Source {
             Self::File(folder) if schwann_architectures::is_encoder(folder) => {
                 let mut module =
                     schwann_architectures::import_encoder(folder).map_err(Cause::Checkpoint)?;
-                let metadata = tasks::gather(folder, &mut module).map_err(Cause::Checkpoint)?;
+                let metadata =
+                    tasks::read_metadata(folder, &mut module).map_err(Cause::Checkpoint)?;
                 return Model::from_module(
                     module,
                     metadata,
@@ -64,7 +65,7 @@ impl Source {
         };
         let defaults = std::mem::take(&mut module.defaults);
         let metadata = match self {
-            Self::File(path) => tasks::gather_if_sound(path, &mut module),
+            Self::File(path) => tasks::read_metadata_or_reason(path, &mut module),
             Self::Bytes(_) | Self::Captured(_) => Metadata::new(),
         };
         Model::from_module(module, metadata, Precision::default(), options, context)?

@@ -9,9 +9,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 const PROMPT_BYTES: u32 = 2 << 20;
 
 pub struct Budgets {
-    /// In bytes.
+    /// The bytes of the prompts that are being tokenized.
     pub prompts: Budget,
-    /// In pixels.
+    /// The pixels of the images that are being decoded.
     pub images: Budget,
 }
 

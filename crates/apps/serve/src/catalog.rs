@@ -1,18 +1,18 @@
-//! The models by their names, and the places in their queues.
+//! The models by their names, and admission to their queues.
 
 use std::sync::Arc;
 
 use axum::http::StatusCode;
 use schwann::{LLM, Model, Task};
 
-use crate::Failure;
+use crate::ApiError;
 use crate::batching::BatchedModel;
 use crate::budget::Budgets;
 use crate::metrics::{Metrics, ModelMetrics};
 
 /// A model to serve.
-pub struct Offer {
-    /// What clients may call it. The first labels its metrics.
+pub struct NamedModel {
+    /// The names that clients may call the model by. The first labels its metrics.
     pub names: Vec<String>,
     /// The model.
     pub engine: Engine,
@@ -20,19 +20,20 @@ pub struct Offer {
 
 /// A model that is ready to run.
 pub enum Engine {
-    /// It generates text.
+    /// A model that generates text.
     Language(Box<LLM>),
-    /// It answers in one run.
+    /// A model that answers in one forward pass.
     Plain(Box<Model>),
 }
 
-pub struct Catalog(Vec<Arc<Served>>);
+pub struct Catalog(Vec<Arc<ServedModel>>);
 
-pub struct Served {
+/// A model with its metrics and limits.
+pub struct ServedModel {
     names: Vec<String>,
     pub worker: Worker,
     pub metrics: ModelMetrics,
-    /// Shared by all models.
+    /// StateExtractor by all models.
     pub budgets: Arc<Budgets>,
     max_queue: usize,
 }
@@ -42,21 +43,21 @@ pub enum Worker {
     Batched(Box<BatchedModel>),
 }
 
-/// A request's place among those of a model, until it is dropped.
+/// Counts a request against its model's queue limit, until it is dropped.
 pub struct Ticket {
-    pub model: Arc<Served>,
+    pub model: Arc<ServedModel>,
     /// What the client calls the model.
     pub name: String,
 }
 
 impl Catalog {
     pub fn new(
-        offers: Vec<Offer>,
+        models: Vec<NamedModel>,
         max_queue: usize,
         budgets: &Arc<Budgets>,
         metrics: &Metrics,
     ) -> Self {
-        let served = offers.into_iter().map(|Offer { names, engine }| {
+        let served = models.into_iter().map(|NamedModel { names, engine }| {
             let metrics = metrics.of_model(&names[0]);
             let worker = match engine {
                 Engine::Language(llm) => Worker::Language(llm),
@@ -64,7 +65,7 @@ impl Catalog {
                     BatchedModel::new(model.into(), budgets.clone(), &metrics).into(),
                 ),
             };
-            Arc::new(Served {
+            Arc::new(ServedModel {
                 names,
                 worker,
                 metrics,
@@ -82,24 +83,24 @@ impl Catalog {
             .map(String::as_str)
     }
 
-    pub fn find(&self, name: &str) -> Result<&Arc<Served>, Failure> {
+    pub fn find(&self, name: &str) -> Result<&Arc<ServedModel>, ApiError> {
         self.0
             .iter()
             .find(|model| model.names.iter().any(|own| own == name))
             .ok_or_else(|| {
                 let known = self.names().collect::<Vec<_>>().join("`, `");
                 let message = format!("there is no model `{name}`; this server has `{known}`");
-                Failure::new(StatusCode::NOT_FOUND, message).coded("model_not_found")
+                ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found")
             })
     }
 
     /// Fails if a model can no longer answer.
-    pub fn check(&self) -> Result<(), Failure> {
+    pub fn check(&self) -> Result<(), ApiError> {
         self.0.iter().try_for_each(|model| model.check())
     }
 
     /// Fails if the model's queue is full, or it can no longer answer.
-    pub fn admit(&self, name: &str) -> Result<Ticket, Failure> {
+    pub fn admit(&self, name: &str) -> Result<Ticket, ApiError> {
         let model = self.find(name)?;
         model.check()?;
         let ahead = model.metrics.in_progress.inc();
@@ -108,7 +109,7 @@ impl Catalog {
             name: name.into(),
         };
         if ahead as usize >= model.max_queue {
-            return Err(Failure::overloaded(&format!(
+            return Err(ApiError::overloaded(&format!(
                 "`{name}` already has {} requests",
                 model.max_queue
             )));
@@ -118,45 +119,45 @@ impl Catalog {
 }
 
 impl Ticket {
-    pub fn llm(&self) -> Result<&LLM, Failure> {
+    pub fn llm(&self) -> Result<&LLM, ApiError> {
         match &self.model.worker {
             Worker::Language(llm) => Ok(llm),
-            Worker::Batched(_) => Err(Failure::parameter(
+            Worker::Batched(_) => Err(ApiError::parameter(
                 "model",
                 format!("names `{}`, which does not generate text", self.name),
             )),
         }
     }
 
-    /// `deed` says `task` in words.
-    pub fn expect_for_texts(&self, task: Task, deed: &str) -> Result<(), Failure> {
+    /// Fails unless the model does `task` on texts. `action` is the task as the error words it.
+    pub fn expect_for_texts(&self, task: Task, action: &str) -> Result<(), ApiError> {
         match &self.model.worker {
             Worker::Batched(batched)
                 if batched.model.can(task) && !batched.model.reads_images() =>
             {
                 Ok(())
             }
-            _ => Err(Failure::parameter(
+            _ => Err(ApiError::parameter(
                 "model",
-                format!("names `{}`, which does not {deed}", self.name),
+                format!("names `{}`, which does not {action}", self.name),
             )),
         }
     }
 }
 
-impl Served {
-    /// Fails if its artifact has been overwritten.
-    pub fn check(&self) -> Result<(), Failure> {
+impl ServedModel {
+    /// Fails if the model's artifact has been overwritten.
+    pub fn check(&self) -> Result<(), ApiError> {
         Ok(match &self.worker {
             Worker::Language(llm) => llm.check_file(),
             Worker::Batched(batched) => batched.model.check_file(),
         }?)
     }
 
-    pub fn batched(&self) -> Result<&BatchedModel, Failure> {
+    pub fn batched(&self) -> Result<&BatchedModel, ApiError> {
         match &self.worker {
             Worker::Batched(batched) => Ok(batched),
-            Worker::Language(_) => Err(Failure::invalid(
+            Worker::Language(_) => Err(ApiError::invalid(
                 "this is a language model; use /v1/chat/completions or /v1/completions",
             )),
         }

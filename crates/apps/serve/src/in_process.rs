@@ -9,27 +9,26 @@ use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use tokio::runtime::Runtime;
 
-use crate::{Offer, Opening, Settings, State, http};
+use crate::{Loader, NamedModel, ServerState, Settings, http};
 
-/// Takes requests by the same way as a [`Server`](crate::Server), from after their bytes have been
-/// received.
+/// Handles requests as a [`Server`](crate::Server) does once it has received their bytes.
 pub struct InProcess {
     runtime: Runtime,
     routes: TowerToHyperService<Router>,
 }
 
 impl InProcess {
-    /// One that is ready.
-    pub fn new(settings: Settings, offers: Vec<Offer>) -> std::io::Result<Self> {
-        let state = Arc::new(State::new(settings));
-        Opening(state.clone()).open(offers);
+    /// A server that is ready to serve `models`.
+    pub fn new(settings: Settings, models: Vec<NamedModel>) -> std::io::Result<Self> {
+        let state = Arc::new(ServerState::new(settings));
+        Loader(state.clone()).open(models);
         Ok(Self {
             runtime: crate::runtime()?,
             routes: TowerToHyperService::new(http::routes(state)),
         })
     }
 
-    /// The status and the body of the answer. Absent if HTTP does not allow the path or a header.
+    /// The status and the body of the response. None if HTTP does not allow the path or a header.
     pub fn post(
         &self,
         path: &str,

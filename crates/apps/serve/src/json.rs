@@ -1,34 +1,34 @@
-//! Counts the values in JSON before it is parsed. A value of two bytes can take hundreds as part of
-//! a tree.
+//! Counts the values in JSON before it is parsed. A value of two bytes can take hundreds once it is
+//! parsed into a tree.
 
 use std::cell::Cell;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use crate::Failure;
+use crate::ApiError;
 
-/// In one request.
+/// The most JSON values in one request.
 const MAX_VALUES: usize = 100_000;
 
-/// The values of a request so far.
+/// The JSON values that have been counted in a request's body.
 #[derive(Default)]
 pub struct ValueCount(Cell<usize>);
 
 impl ValueCount {
     /// Counts a body, but for what is under the keys of `uncounted`, a path through objects and
     /// their lists. Whoever reads that part must bound its memory.
-    pub fn of_body(json: &[u8], uncounted: &[&str]) -> Result<Self, Failure> {
+    pub fn of_body(json: &[u8], uncounted: &[&str]) -> Result<Self, ApiError> {
         let count = Self::default();
         let outcome = count.visit(json, uncounted);
         count.check()?;
         outcome
-            .map_err(|error| Failure::invalid(format!("the body is not valid JSON: {error}")))?;
+            .map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))?;
         Ok(count)
     }
 
     /// Adds more JSON. If that is invalid, it counts as far as a parser would get.
-    pub fn add(&self, json: &str) -> Result<(), Failure> {
+    pub fn add(&self, json: &str) -> Result<(), ApiError> {
         _ = self.visit(json.as_bytes(), &[]);
         self.check()
     }
@@ -41,9 +41,9 @@ impl ValueCount {
         .deserialize(&mut serde_json::Deserializer::from_slice(json))
     }
 
-    fn check(&self) -> Result<(), Failure> {
+    fn check(&self) -> Result<(), ApiError> {
         if self.0.get() > MAX_VALUES {
-            return Err(Failure::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "the request has more than {MAX_VALUES} JSON values; send fewer"
             )));
         }

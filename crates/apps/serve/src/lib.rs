@@ -1,13 +1,13 @@
 //! Serves models over HTTP, by the OpenAI API and by KServe v2.
 //!
-//! One thread moves all bytes. Whatever takes time in proportion to a request, such as parsing and
-//! tokenizing, runs on threads beside it. When a client leaves, the future of its request is
+//! One thread does all network I/O. Whatever takes time in proportion to a request, such as parsing
+//! and tokenizing, runs on threads beside it. When a client leaves, the future of its request is
 //! dropped, and that stops the work.
 
 mod batching;
 mod budget;
 mod catalog;
-mod failure;
+mod error;
 mod http;
 mod in_process;
 mod json;
@@ -25,14 +25,14 @@ use tokio::runtime::{Builder, Runtime};
 
 use budget::Budgets;
 use catalog::Catalog;
-pub use catalog::{Engine, Offer};
-use failure::Failure;
+pub use catalog::{Engine, NamedModel};
+use error::ApiError;
 use http::{MAX_CONNECTIONS, Signals};
 pub use http::{Sites, export};
 pub use in_process::InProcess;
 use metrics::Metrics;
 
-/// Who may ask, for how much, and how long it may take.
+/// The server's access rules, size limits and timeouts.
 pub struct Settings {
     /// The bearer token that all requests but those for health must bring.
     pub api_key: Option<String>,
@@ -44,25 +44,26 @@ pub struct Settings {
     pub max_pixels: u32,
     /// The most requests that one model has waiting or running.
     pub max_queue: usize,
-    /// For a whole answer.
+    /// The time allowed for a whole response.
     pub timeout: Duration,
-    /// For a client to send its headers, to send its body, and to read on.
+    /// The time that a client has to send its headers, to send its body, and for each read of the
+    /// response.
     pub client_timeout: Duration,
 }
 
-/// A server that has its port.
+/// A server that has bound its port.
 pub struct Server {
     runtime: Runtime,
     listener: TcpListener,
     signals: Signals,
-    state: Arc<State>,
+    state: Arc<ServerState>,
 }
 
 /// Gives a running server its models. Until then it is alive and not ready.
-pub struct Opening(Arc<State>);
+pub struct Loader(Arc<ServerState>);
 
 /// What all requests share.
-struct State {
+struct ServerState {
     settings: Settings,
     metrics: Metrics,
     catalog: OnceLock<Catalog>,
@@ -81,7 +82,7 @@ impl Server {
             listener.local_addr()?.ip(),
             settings.api_key.is_some(),
         );
-        let state = Arc::new(State::new(settings));
+        let state = Arc::new(ServerState::new(settings));
         Ok(Self {
             runtime,
             listener,
@@ -90,7 +91,7 @@ impl Server {
         })
     }
 
-    /// Where it listens.
+    /// The address that the server listens on.
     pub fn address(&self) -> io::Result<SocketAddr> {
         self.listener.local_addr()
     }
@@ -99,7 +100,7 @@ impl Server {
     /// signal comes. `load` runs on another thread meanwhile, and ends the server if it fails.
     pub fn run<E: Send + 'static>(
         self,
-        load: impl FnOnce(Opening) -> Result<(), E> + Send + 'static,
+        load: impl FnOnce(Loader) -> Result<(), E> + Send + 'static,
     ) -> Result<(), E> {
         let Self {
             runtime,
@@ -107,12 +108,12 @@ impl Server {
             signals,
             state,
         } = self;
-        let opening = Opening(state.clone());
+        let loader = Loader(state.clone());
         let outcome = runtime.block_on(async {
             let serving = http::serve(listener, state, signals);
             tokio::select! {
                 () = serving => Ok(()),
-                Err(error) = blocking(move || load(opening)) => Err(error),
+                Err(error) = blocking(move || load(loader)) => Err(error),
             }
         });
         // What still runs has nobody to answer.
@@ -121,20 +122,20 @@ impl Server {
     }
 }
 
-impl Opening {
-    /// Makes the server ready. No two offers may share a name.
-    pub fn open(self, offers: Vec<Offer>) {
-        let State {
+impl Loader {
+    /// Makes the server ready. No two models may share a name.
+    pub fn open(self, models: Vec<NamedModel>) {
+        let ServerState {
             settings,
             metrics,
             catalog,
         } = &*self.0;
         let budgets = Arc::new(Budgets::new(settings.max_pixels));
-        catalog.get_or_init(|| Catalog::new(offers, settings.max_queue, &budgets, metrics));
+        catalog.get_or_init(|| Catalog::new(models, settings.max_queue, &budgets, metrics));
     }
 }
 
-impl State {
+impl ServerState {
     fn new(settings: Settings) -> Self {
         Self {
             settings,
@@ -143,8 +144,8 @@ impl State {
         }
     }
 
-    fn catalog(&self) -> Result<&Catalog, Failure> {
-        self.catalog.get().ok_or_else(Failure::loading)
+    fn catalog(&self) -> Result<&Catalog, ApiError> {
+        self.catalog.get().ok_or_else(ApiError::loading)
     }
 }
 
@@ -156,7 +157,7 @@ fn runtime() -> io::Result<Runtime> {
         .build()
 }
 
-/// Runs `work` off the thread that moves the bytes. A panic comes back as one.
+/// Runs `work` off the I/O thread. A panic in it is resumed here.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work)
         .await

@@ -24,7 +24,7 @@ pub struct Metrics {
     batch_requests: Labelled<1, Histogram>,
 }
 
-/// Those of one model.
+/// The metrics of one model.
 pub struct ModelMetrics {
     pub in_progress: Gauge,
     pub input_tokens: Counter,
@@ -73,7 +73,7 @@ impl Metrics {
             batch_requests: add(
                 all,
                 "batch_requests",
-                "For each request, those in its run; generation aside",
+                "For each request but a generation, the requests in its batch",
                 sizes,
             ),
             registry,

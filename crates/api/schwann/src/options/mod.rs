@@ -40,7 +40,7 @@ pub struct Options {
     target: Option<Target>,
     pub(crate) limits: BTreeMap<String, RangeInclusive<usize>>,
     pub(crate) precision: PrecisionOptions,
-    pub(crate) usage: Overrides,
+    pub(crate) task_overrides: Overrides,
     pub(crate) cache_tokens: Option<usize>,
     pub(crate) prefix_cache: Option<bool>,
     /// The weights of other models, which this model shares where it has equal ones.
@@ -232,28 +232,28 @@ option_table! {
     /// `lasttoken`.
     #[option(pooling: Choice(Pooling::names()), Text, "MODE", default = "the model's, or mean")]
     pub fn pooling(mut self, mode: impl Into<String>) -> Self {
-        self.usage.pooling = self.parse("pooling", mode, Choice::parse);
+        self.task_overrides.pooling = self.parse("pooling", mode, Choice::parse);
         self
     }
 
     /// Whether to scale each embedding to length 1.
     #[option(normalize: Bool(None), Text, "BOOL", default = "the model's")]
     pub fn normalize(mut self, is_on: bool) -> Self {
-        self.usage.normalize = Some(is_on);
+        self.task_overrides.normalize = Some(is_on);
         self
     }
 
     /// Cut each text to this many tokens, special ones included.
     #[option(max_length: Integer, Text, "N", default = "the model's limit")]
     pub fn max_length(mut self, tokens: usize) -> Self {
-        self.usage.max_length = Some(tokens);
+        self.task_overrides.max_length = Some(tokens);
         self
     }
 
     /// Put this before each text, such as 'query: '.
     #[option(prefix: Text, Text, "TEXT", default = "the model's default prompt")]
     pub fn prefix(mut self, text: impl Into<String>) -> Self {
-        self.usage.prefix = Some(text.into());
+        self.task_overrides.prefix = Some(text.into());
         self
     }
 
@@ -345,7 +345,7 @@ impl Options {
                     samples,
                     max_error,
                 },
-            usage:
+            task_overrides:
                 Overrides {
                     pooling,
                     normalize,

@@ -21,8 +21,8 @@ use submission::RowBatcher;
 use crate::error::Cause;
 use crate::model::Variant;
 use crate::queue::Queue;
-use crate::ranks::Paging;
 use crate::signature::Signature;
+use crate::tensor_parallel::Paging;
 use crate::{Error, Model, Outputs, Profiler, Tensor, Value, language, value};
 
 /// The options that concern each run.

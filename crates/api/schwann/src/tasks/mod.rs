@@ -6,6 +6,7 @@
 
 mod batcher;
 mod collate;
+mod config;
 mod error;
 mod image;
 mod input;
@@ -13,11 +14,11 @@ mod prediction;
 mod predictor;
 mod preprocessor;
 mod stream;
-mod usage;
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use batcher::Batcher;
+pub(crate) use config::{Overrides, read_metadata, read_metadata_or_reason};
 pub(crate) use error::TaskError;
 pub use image::image_size;
 pub use input::Input;
@@ -26,7 +27,6 @@ use predictor::Predictor;
 use schwann_artifact::Definition;
 use schwann_data::task_config::{Head, Modality, TaskConfig};
 pub use stream::PredictionStream;
-pub(crate) use usage::{Overrides, gather, gather_if_sound};
 
 use crate::log::Log;
 use crate::{Error, Model, Pending, Tensor};
@@ -71,7 +71,7 @@ pub(crate) struct Tasks {
 impl Tasks {
     pub(crate) fn of(definition: &Definition) -> Self {
         Self {
-            config: usage::stored(definition),
+            config: config::stored(definition),
             batcher: OnceLock::new(),
             init_lock: Mutex::default(),
         }

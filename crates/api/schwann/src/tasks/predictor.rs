@@ -10,7 +10,7 @@ use schwann_data::task_config::{Head, Labels, Modality, TaskConfig};
 use schwann_ir::{List, TypeError};
 
 use super::preprocessor::{Method, Preprocessor};
-use super::{Input, TaskError, collate, usage};
+use super::{Input, TaskError, collate};
 use crate::error::Cause;
 use crate::signature::Signature;
 use crate::{Error, Model, Tensor};
@@ -41,7 +41,8 @@ impl Predictor {
     pub(super) fn new(source: &Model, config: &TaskConfig) -> Result<Self, Error> {
         let own = &source.definition;
         let max_tokens = *allowed_sizes(source, SEQUENCE_AXIS).end();
-        let preprocessor = Preprocessor::new(&config.modality, usage::tokenizer(own), max_tokens)?;
+        let preprocessor =
+            Preprocessor::new(&config.modality, super::config::tokenizer(own), max_tokens)?;
         let graph = config
             .answering(&own.graph, preprocessor.prefix_tokens())
             .map_err(Cause::Invalid)?;

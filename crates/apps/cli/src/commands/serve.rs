@@ -9,7 +9,7 @@ use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use schwann::hub::Purpose;
 use schwann::{LLM, Options, Task};
-use schwann_serve::{Engine, Offer, Server, Settings, Sites};
+use schwann_serve::{Engine, NamedModel, Server, Settings, Sites};
 
 use crate::arguments::ModelArguments;
 use crate::decoding::CacheTokens;
@@ -140,24 +140,24 @@ impl Serve {
             );
         }
         terminal::print(&[format!("Listening on http://{address}")])?;
-        server.run(move |opening| {
-            let offers = sources
+        server.run(move |loader| {
+            let named_models = sources
                 .into_iter()
                 .zip(&options)
                 .map(|(source, options)| source.open(options))
                 .collect::<Result<Vec<_>>>()?;
-            let generates = offers
+            let generates = named_models
                 .iter()
-                .any(|offer| matches!(offer.engine, Engine::Language(_)));
+                .any(|named| matches!(named.engine, Engine::Language(_)));
             ensure!(
                 generates || !limits_cache,
                 UsageError("`--cache-tokens` is for language models".into())
             );
-            let names: Vec<_> = offers
+            let names: Vec<_> = named_models
                 .iter()
-                .flat_map(|offer| offer.names.clone())
+                .flat_map(|named| named.names.clone())
                 .collect();
-            opening.open(offers);
+            loader.open(named_models);
             terminal::print(&[format!("Serving {}", names.join(", "))]).map(drop)
         })?;
         Ok(Vec::new())
@@ -240,7 +240,7 @@ fn usual_name(model: &Path) -> Result<String> {
 }
 
 impl Source {
-    fn open(self, options: &Options) -> Result<Offer> {
+    fn open(self, options: &Options) -> Result<NamedModel> {
         let model = schwann::compile(&self.model, options)?;
         for note in model.describe().precision.notes.iter() {
             terminal::note(&format!("note: {note}"));
@@ -250,7 +250,7 @@ impl Source {
         } else {
             Engine::Plain(model.into())
         };
-        Ok(Offer {
+        Ok(NamedModel {
             names: self.names,
             engine,
         })

@@ -5,7 +5,7 @@ use schwann::data::image_size;
 use schwann::{Input, Model, Pending, Prediction, PredictionKind};
 
 use super::BatchedModel;
-use crate::{Failure, blocking};
+use crate::{ApiError, blocking};
 
 /// The most texts or images in a request, as at OpenAI.
 pub const MAX_INPUTS: usize = 2048;
@@ -42,7 +42,7 @@ impl BatchedModel {
         &self,
         kind: PredictionKind,
         texts: impl Inputs,
-    ) -> Result<Predictions, Failure> {
+    ) -> Result<Predictions, ApiError> {
         self.predict_in_parts(kind, texts, 0).await
     }
 
@@ -51,7 +51,7 @@ impl BatchedModel {
         &self,
         kind: PredictionKind,
         files: Vec<Bytes>,
-    ) -> Result<Predictions, Failure> {
+    ) -> Result<Predictions, ApiError> {
         let headers = files.clone();
         let limit = self.budgets.images.size();
         let max_pixels = blocking(move || check_sizes(&headers, limit)).await?;
@@ -65,7 +65,7 @@ impl BatchedModel {
         kind: PredictionKind,
         inputs: impl Inputs,
         max_pixels: usize,
-    ) -> Result<Predictions, Failure> {
+    ) -> Result<Predictions, ApiError> {
         let budget = &self.budgets.images;
         let max_inputs = if budget.is_large(max_pixels) {
             1
@@ -104,11 +104,11 @@ fn submit_part(
     model: &Model,
     kind: PredictionKind,
     inputs: impl Iterator<Item = (usize, Input)>,
-) -> Result<Part, Failure> {
+) -> Result<Part, ApiError> {
     let mut prepared = Vec::new();
     let mut tokens = 0;
     for (index, input) in inputs {
-        let input = model.prepare(input).map_err(|error| Failure {
+        let input = model.prepare(input).map_err(|error| ApiError {
             message: format!("input {index} cannot be used: {error}"),
             ..error.into()
         })?;
@@ -125,19 +125,19 @@ fn submit_part(
 }
 
 /// The pixels of the largest of `files`, unless one is too large.
-fn check_sizes(files: &[Bytes], limit: usize) -> Result<usize, Failure> {
+fn check_sizes(files: &[Bytes], limit: usize) -> Result<usize, ApiError> {
     let mut largest = 0;
     for (index, file) in files.iter().enumerate() {
         // What is wrong with a file is told when it is decoded.
         let (width, height) = image_size(file).unwrap_or_default();
         let pixels = width * height;
         if pixels > limit {
-            return Err(Failure::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "input {index} has {pixels} pixels, but the limit is {limit}; scale it down, or raise `--max-pixels`"
             )));
         }
         if width.max(height) > MAX_SIDE {
-            return Err(Failure::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "input {index} has {width}x{height} pixels, but the limit is {MAX_SIDE} along a side; crop it"
             )));
         }

@@ -13,7 +13,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
 use schwann::{Description, Model, Pending};
 
-use crate::Failure;
+use crate::ApiError;
 use crate::budget::Budgets;
 use crate::metrics::ModelMetrics;
 pub use inputs::{Inputs, MAX_INPUTS, Predictions};
@@ -39,7 +39,7 @@ impl BatchedModel {
     }
 
     /// Awaits a submission, and records how many requests shared its batch.
-    async fn finish<T>(&self, mut pending: Pending<T>) -> Result<T, Failure> {
+    async fn finish<T>(&self, mut pending: Pending<T>) -> Result<T, ApiError> {
         let result = (&mut pending).await?;
         self.batch_requests
             .observe(pending.requests_in_batch() as f64);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use schwann::{Tensor, Value};
 
 use super::BatchedModel;
-use crate::{Failure, blocking};
+use crate::{ApiError, blocking};
 
 /// Parts double in size while they take less than this, which makes the cost of queueing each
 /// negligible.
@@ -16,7 +16,7 @@ type Tensors = Vec<(String, Tensor)>;
 
 impl BatchedModel {
     /// The outputs of the model.
-    pub async fn run(&self, inputs: Tensors) -> Result<Tensors, Failure> {
+    pub async fn run(&self, inputs: Tensors) -> Result<Tensors, ApiError> {
         let first_shape = inputs.first().map_or(&[][..], |(_, tensor)| tensor.shape());
         let rows = first_shape.first().copied().unwrap_or(0);
         // Each replica or stage should get a full batch.
@@ -45,7 +45,7 @@ impl BatchedModel {
         Ok(blocking(move || concat(&parts)).await)
     }
 
-    async fn run_whole(&self, inputs: Tensors) -> Result<Tensors, Failure> {
+    async fn run_whole(&self, inputs: Tensors) -> Result<Tensors, ApiError> {
         let values = inputs
             .into_iter()
             .map(|(name, tensor)| (name, Value::Tensor(tensor)));

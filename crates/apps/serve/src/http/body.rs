@@ -9,24 +9,24 @@ use futures_util::StreamExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use crate::{Failure, Settings};
+use crate::{ApiError, Settings};
 
 /// How many bodies of the largest size may be held at once.
 const LARGEST_AT_ONCE: usize = 16;
 /// The start of each body needs no room, so that large requests cannot keep small ones out.
 const FREE_BYTES: usize = 128 << 10;
 
-pub struct Bodies {
+pub struct BodyReader {
     limit: usize,
-    patience: Duration,
-    /// In bytes.
+    timeout: Duration,
+    /// The bytes that all bodies together may still take.
     room: Semaphore,
 }
 
-/// What a body takes of the room for all.
-pub type Share<'a> = Option<SemaphorePermit<'a>>;
+/// The bytes that one body holds of the limit on all together.
+pub type Reservation<'a> = Option<SemaphorePermit<'a>>;
 
-impl Bodies {
+impl BodyReader {
     pub fn new(settings: &Settings) -> Self {
         let room = settings
             .max_body
@@ -34,56 +34,62 @@ impl Bodies {
             .clamp(64 << 20, Semaphore::MAX_PERMITS);
         Self {
             limit: settings.max_body,
-            patience: settings.client_timeout,
+            timeout: settings.client_timeout,
             room: Semaphore::new(room),
         }
     }
 
-    pub async fn read(&self, body: &mut BodyDataStream) -> Result<(Bytes, Share<'_>), Failure> {
-        timeout(self.patience, self.collect(body))
+    pub async fn read(
+        &self,
+        body: &mut BodyDataStream,
+    ) -> Result<(Bytes, Reservation<'_>), ApiError> {
+        timeout(self.timeout, self.collect(body))
             .await
             .unwrap_or_else(|_| {
                 let message = format!(
                     "the body did not arrive within {:?}, which is `--client-timeout`",
-                    self.patience
+                    self.timeout
                 );
-                Err(Failure::new(StatusCode::REQUEST_TIMEOUT, message))
+                Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message))
             })
     }
 
-    /// Most clients read no answer until they have sent everything, and would only see their
-    /// connection break.
+    /// Reads and drops the body of a refused request. Most clients read no answer until they have
+    /// sent everything, and would only see their connection break.
     pub fn discard(&self, body: BodyDataStream) {
         tokio::spawn(timeout(
-            self.patience,
+            self.timeout,
             body.all(|part| std::future::ready(part.is_ok())),
         ));
     }
 
-    async fn collect(&self, body: &mut BodyDataStream) -> Result<(Bytes, Share<'_>), Failure> {
+    async fn collect(
+        &self,
+        body: &mut BodyDataStream,
+    ) -> Result<(Bytes, Reservation<'_>), ApiError> {
         self.check(body.size_hint().lower())?;
         let mut bytes = Vec::new();
-        let mut share = Share::None;
+        let mut reservation = Reservation::None;
         while let Some(part) = body.next().await {
             let part =
-                part.map_err(|error| Failure::invalid(format!("cannot read the body: {error}")))?;
+                part.map_err(|error| ApiError::invalid(format!("cannot read the body: {error}")))?;
             self.check((bytes.len() + part.len()) as u64)?;
             let charged = (bytes.len() + part.len())
                 .saturating_sub(FREE_BYTES)
                 .min(part.len());
             let more = self.room.try_acquire_many(charged as u32);
             let more =
-                more.map_err(|_| Failure::overloaded("the server holds too many large requests"))?;
-            match &mut share {
-                Some(share) => share.merge(more),
-                None => share = Some(more),
+                more.map_err(|_| ApiError::overloaded("the server holds too many large requests"))?;
+            match &mut reservation {
+                Some(reservation) => reservation.merge(more),
+                None => reservation = Some(more),
             }
             bytes.extend_from_slice(&part);
         }
-        Ok((bytes.into(), share))
+        Ok((bytes.into(), reservation))
     }
 
-    fn check(&self, size: u64) -> Result<(), Failure> {
+    fn check(&self, size: u64) -> Result<(), ApiError> {
         if size <= self.limit as u64 {
             return Ok(());
         }
@@ -91,6 +97,6 @@ impl Bodies {
             "the body has more than {} bytes; send less, or raise `--max-body`",
             self.limit
         );
-        Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+        Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message))
     }
 }

@@ -1,4 +1,4 @@
-//! A server of one page of metrics.
+//! A Prometheus exporter: a server that has only `/metrics`.
 
 use std::io;
 use std::sync::Arc;
@@ -8,14 +8,14 @@ use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
+
+use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use super::socket::Socket;
-use super::{MAX_CONNECTIONS, MAX_HEADER_BYTES, Sites, accept};
+use super::{MAX_CONNECTIONS, Sites, accept, protocol};
 use crate::metrics;
 
 /// Answers `/metrics` with what `text` gives, until the process ends. `host` is the name that
@@ -26,12 +26,12 @@ pub fn export(
     sites: Sites,
     text: fn() -> io::Result<String>,
 ) -> io::Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(30);
+    const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
     let sites = sites.for_server(host, listener.local_addr()?.ip(), false);
     let page = async move |headers: HeaderMap| {
         sites
             .check(&headers)
-            .map_err(|failure| (failure.status, failure.message))?;
+            .map_err(|error| (error.status, error.message))?;
         match text() {
             Ok(text) => Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text)),
             Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
@@ -44,17 +44,15 @@ pub fn export(
         .build()?
         .block_on(async {
             let listener = TcpListener::from_std(listener)?;
-            let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-            let mut protocol = http1::Builder::new();
-            protocol
-                .timer(TokioTimer::new())
-                .header_read_timeout(PATIENCE)
-                .max_header_size(MAX_HEADER_BYTES);
+            let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+            let protocol = protocol(CLIENT_TIMEOUT);
             loop {
-                let (stream, place) = accept(&listener, &places).await;
-                let connection = protocol
-                    .serve_connection(TokioIo::new(Socket::new(stream, PATIENCE)), service.clone());
-                tokio::spawn(async move { drop((connection.await, place)) });
+                let (stream, slot) = accept(&listener, &slots).await;
+                let connection = protocol.serve_connection(
+                    TokioIo::new(Socket::new(stream, CLIENT_TIMEOUT)),
+                    service.clone(),
+                );
+                tokio::spawn(async move { drop((connection.await, slot)) });
             }
         })
 }

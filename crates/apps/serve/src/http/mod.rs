@@ -1,10 +1,10 @@
 //! Connections, and the routes behind them.
 
+mod admission;
+mod allow_list;
 mod body;
 mod exporter;
-mod gate;
 mod signals;
-mod sites;
 mod socket;
 
 use std::sync::Arc;
@@ -24,20 +24,20 @@ use serde::Serialize;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{Failure, State, kserve, metrics, openai};
+use crate::{ApiError, ServerState, kserve, metrics, openai};
+use admission::Admission;
+pub use allow_list::Sites;
 pub use exporter::export;
-use gate::Gate;
 pub use signals::Signals;
-pub use sites::Sites;
 use socket::Socket;
 
-/// Further clients wait in the system's backlog. It leaves some of the usual 1,024 file
-/// descriptors.
+/// The most open connections; further clients wait in the system's backlog. This leaves some of the
+/// usual 1,024 file descriptors.
 pub const MAX_CONNECTIONS: usize = 1000;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 
-/// How a handler asks for the [`State`].
-pub type Shared = extract::State<Arc<State>>;
+/// How a handler asks for the [`ServerState`].
+pub type StateExtractor = extract::State<Arc<ServerState>>;
 
 pub fn json(value: &impl Serialize) -> Response {
     (
@@ -47,28 +47,27 @@ pub fn json(value: &impl Serialize) -> Response {
         .into_response()
 }
 
-pub async fn serve(listener: TcpListener, state: Arc<State>, mut signals: Signals) {
-    let patience = state.settings.client_timeout;
+/// Accepts connections until a signal comes, and then lets the open ones finish.
+pub async fn serve(listener: TcpListener, state: Arc<ServerState>, mut signals: Signals) {
+    let client_timeout = state.settings.client_timeout;
     let service = TowerToHyperService::new(routes(state));
-    let mut protocol = http1::Builder::new();
-    protocol
-        .timer(TokioTimer::new())
-        .header_read_timeout(patience)
-        .max_header_size(MAX_HEADER_BYTES);
+    let protocol = protocol(client_timeout);
     let connections = GracefulShutdown::new();
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let (stream, place) = tokio::select! {
-            accepted = accept(&listener, &places) => accepted,
+        let (stream, slot) = tokio::select! {
+            accepted = accept(&listener, &slots) => accepted,
             () = signals.next() => break,
         };
-        let connection =
-            protocol.serve_connection(TokioIo::new(Socket::new(stream, patience)), service.clone());
+        let connection = protocol.serve_connection(
+            TokioIo::new(Socket::new(stream, client_timeout)),
+            service.clone(),
+        );
         let connection = connections.watch(connection);
         tokio::spawn(async move {
             // A broken connection concerns only its client.
             let _ = connection.await;
-            drop(place);
+            drop(slot);
         });
     }
     drop(listener);
@@ -78,60 +77,68 @@ pub async fn serve(listener: TcpListener, state: Arc<State>, mut signals: Signal
     }
 }
 
+fn protocol(client_timeout: Duration) -> http1::Builder {
+    let mut protocol = http1::Builder::new();
+    protocol
+        .timer(TokioTimer::new())
+        .header_read_timeout(client_timeout)
+        .max_header_size(MAX_HEADER_BYTES);
+    protocol
+}
+
+/// The next connection, once one of the `slots` is free.
 async fn accept(
     listener: &TcpListener,
-    places: &Arc<Semaphore>,
+    slots: &Arc<Semaphore>,
 ) -> (TcpStream, OwnedSemaphorePermit) {
-    let place = places
+    let slot = slots
         .clone()
         .acquire_owned()
         .await
         .expect("it is never closed");
     loop {
-        // Otherwise each token of a stream could wait for the acknowledgement of the last.
-        match listener
-            .accept()
-            .await
-            .and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream))
+        // Without `nodelay`, each token of a stream could wait for the acknowledgement of the last.
+        if let Ok((stream, _)) = listener.accept().await
+            && stream.set_nodelay(true).is_ok()
         {
-            Ok(stream) => return (stream, place),
-            // The client has gone already, or descriptors have run out for the moment.
-            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+            return (stream, slot);
         }
+        // The client has gone already, or descriptors have run out for the moment.
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }
 
-pub fn routes(state: Arc<State>) -> Router {
-    let text = |state: Shared| async move {
+pub fn routes(state: Arc<ServerState>) -> Router {
+    let text = |state: StateExtractor| async move {
         (
             [(CONTENT_TYPE, metrics::CONTENT_TYPE)],
             state.metrics.text(),
         )
     };
-    let ready = get(|state: Shared| async move { state.catalog()?.check() });
+    let ready = get(|state: StateExtractor| async move { state.catalog()?.check() });
     Router::new()
         .merge(openai::routes())
         .merge(kserve::routes())
         .route("/metrics", get(text))
-        .route(gate::LIVE, get(()))
-        .route(gate::READY, ready.clone())
-        .route(gate::HEALTH, ready)
+        .route(admission::LIVE, get(()))
+        .route(admission::READY, ready.clone())
+        .route(admission::HEALTH, ready)
         .fallback(|method, uri| async move { no_route(StatusCode::NOT_FOUND, &method, &uri) })
         .method_not_allowed_fallback(|method, uri| async move {
             no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
         })
         .layer(DefaultBodyLimit::disable())
         .layer(middleware::from_fn_with_state(
-            Arc::new(Gate::new(state.clone())),
-            gate::pass,
+            Arc::new(Admission::new(state.clone())),
+            admission::middleware,
         ))
         .with_state(state)
 }
 
-fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> Failure {
+fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
     let message = format!(
         "there is no `{method} {}`; the OpenAI API is under /v1, and KServe under /v2",
         uri.path()
     );
-    Failure::new(status, message)
+    ApiError::new(status, message)
 }

@@ -7,7 +7,7 @@ use schwann::{DType, Element, Tensor};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
-use crate::Failure;
+use crate::ApiError;
 
 /// Strings of bytes, which no tensor of schwann's holds.
 pub const BYTES: &str = "BYTES";
@@ -84,11 +84,11 @@ pub fn parse(dtype: DType, shape: &[usize], json: &RawValue) -> Result<Tensor, S
 }
 
 /// The elements as one flat list. `None` if one is infinite or NaN, which JSON cannot say.
-pub fn print(tensor: &Tensor) -> Result<Option<Box<RawValue>>, Failure> {
+pub fn print(tensor: &Tensor) -> Result<Option<Box<RawValue>>, ApiError> {
     fn list<T: Element, U: Serialize>(
         tensor: &Tensor,
         convert: fn(T) -> U,
-    ) -> Result<Box<RawValue>, Failure> {
+    ) -> Result<Box<RawValue>, ApiError> {
         let values: Vec<U> = tensor.to_vec()?.into_iter().map(convert).collect();
         Ok(to_raw_value(&values).expect("it is plain data"))
     }

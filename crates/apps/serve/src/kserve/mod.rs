@@ -19,9 +19,9 @@ use schwann::Tensor;
 use serde_json::json;
 
 use crate::catalog::Catalog;
-use crate::http::{self, Shared};
-use crate::{Failure, State, blocking};
-use request::Request;
+use crate::http::{self, StateExtractor};
+use crate::{ApiError, ServerState, blocking};
+use request::{Request, RequestedOutput};
 use signature::Signature;
 
 /// The only version of each model.
@@ -39,15 +39,14 @@ enum Data {
 
 impl Data {
     fn tensor(&self) -> Option<Tensor> {
-        if let Self::Tensor(tensor) = self {
-            Some(tensor.clone())
-        } else {
-            None
+        match self {
+            Self::Tensor(tensor) => Some(tensor.clone()),
+            Self::Strings { .. } => None,
         }
     }
 }
 
-pub fn routes() -> Router<Arc<State>> {
+pub fn routes() -> Router<Arc<ServerState>> {
     let extensions = ["binary_tensor_data", "model_configuration"];
     let server = json!({"name": "schwann", "version": schwann::VERSION, "extensions": extensions});
     // A hub id has a slash, so the router cannot tell where a name ends.
@@ -64,7 +63,7 @@ fn name_in<'a>(catalog: &Catalog, path: &'a str) -> &'a str {
         .unwrap_or(path)
 }
 
-async fn describe(state: Shared, Path(path): Path<String>) -> Result<Response, Failure> {
+async fn describe(state: StateExtractor, Path(path): Path<String>) -> Result<Response, ApiError> {
     let catalog = state.catalog()?;
     let (model, aspect) = match path.rsplit_once('/') {
         Some((model, aspect @ ("ready" | "config"))) if catalog.find(&path).is_err() => {
@@ -83,13 +82,13 @@ async fn describe(state: Shared, Path(path): Path<String>) -> Result<Response, F
 }
 
 async fn infer(
-    state: Shared,
+    state: StateExtractor,
     Path(path): Path<String>,
     headers: HeaderMap,
     body: Bytes,
-) -> Result<Response, Failure> {
+) -> Result<Response, ApiError> {
     let no_route = || {
-        Failure::new(
+        ApiError::new(
             StatusCode::NOT_FOUND,
             "requests are posted to /v2/models/NAME/infer",
         )
@@ -101,43 +100,46 @@ async fn infer(
     ))?;
     let batched = ticket.model.batched()?;
     let json_length = json_length(&headers, &body)?;
-    let Request { inputs, mut wishes } =
-        blocking(move || Request::parse(body, json_length)).await?;
+    let Request {
+        inputs,
+        mut options,
+    } = blocking(move || Request::parse(body, json_length)).await?;
     let tensors: Option<Vec<_>> = inputs
         .iter()
         .map(|(name, data)| Some((name.clone(), data.tensor()?)))
         .collect();
-    let (results, names): (Vec<_>, Vec<_>) = match tensors {
-        Some(tensors) => (
-            batched
-                .run(tensors)
-                .await?
-                .into_iter()
-                .map(|(name, tensor)| (name, Data::Tensor(tensor)))
-                .collect(),
+    let mut results = Vec::new();
+    let mut all_outputs = Vec::new();
+    if let Some(tensors) = tensors {
+        for (name, tensor) in batched.run(tensors).await? {
+            results.push((name, Data::Tensor(tensor)));
+        }
+        // An output that is no tensor is listed too, so that it is refused and not left out.
+        all_outputs.extend(
             batched
                 .description
                 .outputs
                 .iter()
-                .map(|output| output.name.clone())
-                .collect(),
-        ),
-        None => strings::answer(batched, inputs)
-            .await?
-            .into_iter()
-            .map(|(name, data)| ((name.into(), data), name.into()))
-            .unzip(),
-    };
-    if wishes.outputs.is_empty() {
-        wishes.outputs = names
-            .into_iter()
-            .map(|name| (name, wishes.is_binary))
-            .collect();
+                .map(|output| output.name.clone()),
+        );
+    } else {
+        for (name, data) in strings::infer(batched, inputs).await? {
+            results.push((name.into(), data));
+            all_outputs.push(name.into());
+        }
     }
-    blocking(move || response::write(&ticket.name, &wishes, &results)).await
+    if options.outputs.is_empty() {
+        let is_binary = options.is_binary;
+        options.outputs.extend(
+            all_outputs
+                .into_iter()
+                .map(|name| RequestedOutput { name, is_binary }),
+        );
+    }
+    blocking(move || response::write(&ticket.name, &options, &results)).await
 }
 
-fn json_length(headers: &HeaderMap, body: &Bytes) -> Result<usize, Failure> {
+fn json_length(headers: &HeaderMap, body: &Bytes) -> Result<usize, ApiError> {
     let Some(header) = headers.get(JSON_LENGTH) else {
         return Ok(body.len());
     };
@@ -147,7 +149,7 @@ fn json_length(headers: &HeaderMap, body: &Bytes) -> Result<usize, Failure> {
         .and_then(|text| text.parse().ok())
         .filter(|&length| length <= body.len());
     length.ok_or_else(|| {
-        Failure::invalid(
+        ApiError::invalid(
             "Inference-Header-Content-Length must be a number of bytes within the body",
         )
     })

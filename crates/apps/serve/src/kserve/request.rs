@@ -6,25 +6,30 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Data, datatype};
-use crate::Failure;
+use crate::ApiError;
 use crate::batching::MAX_INPUTS;
 use crate::json::ValueCount;
 
-/// The product of the other sizes of a tensor without elements. They cost no bytes to send, but the
-/// outputs follow them.
+/// The limit on the product of the other sizes of a tensor without elements. They cost no bytes to
+/// send, but the outputs follow them.
 const MAX_EMPTY_SIZE: usize = 1 << 20;
 
 pub struct Request {
     pub inputs: Vec<(String, Data)>,
-    pub wishes: Wishes,
+    pub options: ResponseOptions,
 }
 
-/// What the answer should be like.
-pub struct Wishes {
+/// What the client asks of the response.
+pub struct ResponseOptions {
     pub id: Option<String>,
-    /// Each with whether it should be binary. Empty for all.
-    pub outputs: Vec<(String, bool)>,
-    /// Whether all should be.
+    /// The outputs to send. Empty for all.
+    pub outputs: Vec<RequestedOutput>,
+    /// Whether outputs are binary unless the request says otherwise for them.
+    pub is_binary: bool,
+}
+
+pub struct RequestedOutput {
+    pub name: String,
     pub is_binary: bool,
 }
 
@@ -76,11 +81,11 @@ struct OutputParameters {
 
 impl Request {
     /// The first `json_length` bytes of `body` are JSON.
-    pub fn parse(mut body: Bytes, json_length: usize) -> Result<Self, Failure> {
+    pub fn parse(mut body: Bytes, json_length: usize) -> Result<Self, ApiError> {
         let json = body.split_to(json_length);
         let values = ValueCount::of_body(&json, &["inputs", "data"])?;
         let head: Head = serde_json::from_slice(&json)
-            .map_err(|error| Failure::invalid(format!("the request is not valid: {error}")))?;
+            .map_err(|error| ApiError::invalid(format!("the request is not valid: {error}")))?;
         for input in &head.inputs {
             // Numbers go straight into their tensor, but each string is a value of its own.
             if let Some(data) = input.data.filter(|_| input.datatype == datatype::BYTES) {
@@ -92,14 +97,14 @@ impl Request {
             .into_iter()
             .map(|input| match input.data(&mut body) {
                 Ok(data) => Ok((input.name, data)),
-                Err(problem) => Err(Failure::invalid(format!(
+                Err(problem) => Err(ApiError::invalid(format!(
                     "input `{}` {problem}",
                     input.name
                 ))),
             });
         let inputs = inputs.collect::<Result<_, _>>()?;
         if !body.is_empty() {
-            return Err(Failure::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "the last {} bytes of the body belong to no input",
                 body.len()
             )));
@@ -109,18 +114,16 @@ impl Request {
             .and_then(|all| all.binary_data_output)
             .unwrap_or(false);
         let outputs = head.outputs.into_iter().flatten();
-        let outputs = outputs.map(|output| {
-            (
-                output.name,
-                output
-                    .parameters
-                    .and_then(|own| own.binary_data)
-                    .unwrap_or(is_binary),
-            )
+        let outputs = outputs.map(|output| RequestedOutput {
+            name: output.name,
+            is_binary: output
+                .parameters
+                .and_then(|own| own.binary_data)
+                .unwrap_or(is_binary),
         });
         Ok(Self {
             inputs,
-            wishes: Wishes {
+            options: ResponseOptions {
                 id: head.id,
                 outputs: outputs.collect(),
                 is_binary,
@@ -130,7 +133,8 @@ impl Request {
 }
 
 impl Input<'_> {
-    /// Takes its bytes from the front of `rest`. A problem continues a sentence about the input.
+    /// The input's elements. Binary ones are taken from the front of `rest`. A problem continues a
+    /// sentence about the input.
     fn data(&self, rest: &mut Bytes) -> Result<Data, String> {
         let dtype = (self.datatype != datatype::BYTES)
             .then(|| datatype::named(&self.datatype))
@@ -159,7 +163,7 @@ impl Input<'_> {
                     .map(Data::Tensor)
                     .map_err(|error| format!("has the wrong size: {error}"))
             }
-            (_, Some(size), None) => self.strings(prefixed(rest.split_to(size))?),
+            (_, Some(size), None) => self.strings(length_prefixed(rest.split_to(size))?),
             (Some(json), _, Some(dtype)) => {
                 datatype::parse(dtype, &self.shape, json).map(Data::Tensor)
             }
@@ -168,24 +172,18 @@ impl Input<'_> {
                 let texts = flat.or_else(|_| {
                     serde_json::from_str::<Vec<Vec<_>>>(json.get()).map(|rows| rows.concat())
                 });
-                self.strings(
-                    texts
-                        .map_err(|_| "must hold a list of strings")?
-                        .into_iter()
-                        .map(Bytes::from)
-                        .collect(),
-                )
+                let texts = texts.map_err(|_| "must hold a list of strings")?;
+                self.strings(texts.into_iter().map(Bytes::from).collect())
             }
         }
     }
 
     fn strings(&self, values: Vec<Bytes>) -> Result<Data, String> {
-        if self
+        let count = self
             .shape
             .iter()
-            .try_fold(1_usize, |count, &size| count.checked_mul(size))
-            != Some(values.len())
-        {
+            .try_fold(1_usize, |count, &size| count.checked_mul(size));
+        if count != Some(values.len()) {
             return Err(format!(
                 "has {} values, which do not fill the shape {:?}",
                 values.len(),
@@ -199,8 +197,8 @@ impl Input<'_> {
     }
 }
 
-/// Each value follows its length, of four bytes.
-fn prefixed(mut bytes: Bytes) -> Result<Vec<Bytes>, String> {
+/// Splits binary `BYTES` data, in which each value follows its length of four bytes.
+fn length_prefixed(mut bytes: Bytes) -> Result<Vec<Bytes>, String> {
     let mut values = Vec::new();
     while !bytes.is_empty() {
         if values.len() == MAX_INPUTS {

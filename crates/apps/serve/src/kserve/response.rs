@@ -5,9 +5,9 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::request::Wishes;
+use super::request::{RequestedOutput, ResponseOptions};
 use super::{Data, JSON_LENGTH, VERSION, datatype};
-use crate::{Failure, http};
+use crate::{ApiError, http};
 
 #[derive(Serialize)]
 struct Head<'a> {
@@ -24,25 +24,25 @@ struct Output<'a> {
     datatype: &'a str,
     shape: &'a [usize],
     #[serde(flatten)]
-    place: Place,
+    payload: Payload,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Place {
+enum Payload {
     Data(Box<RawValue>),
     Parameters { binary_data_size: usize },
 }
 
 pub fn write(
     model_name: &str,
-    wishes: &Wishes,
+    options: &ResponseOptions,
     results: &[(String, Data)],
-) -> Result<Response, Failure> {
+) -> Result<Response, ApiError> {
     let mut outputs = Vec::<Output>::new();
     let mut binary = Vec::new();
-    for (name, is_binary) in &wishes.outputs {
-        let problem = |problem: &str| Failure::invalid(format!("output `{name}` {problem}"));
+    for RequestedOutput { name, is_binary } in &options.outputs {
+        let problem = |problem: &str| ApiError::invalid(format!("output `{name}` {problem}"));
         if outputs.iter().any(|earlier| earlier.name == name) {
             return Err(problem("is asked for twice"));
         }
@@ -57,12 +57,12 @@ pub fn write(
             Data::Strings { shape, .. } => (Some(datatype::BYTES), &shape[..]),
         };
         let datatype = datatype.ok_or_else(|| problem("has an element type that KServe lacks"))?;
-        let place = if *is_binary {
-            Place::Parameters {
+        let payload = if *is_binary {
+            Payload::Parameters {
                 binary_data_size: append(data, &mut binary),
             }
         } else {
-            Place::Data(as_json(data)?.ok_or_else(|| {
+            Payload::Data(as_json(data)?.ok_or_else(|| {
                 problem("is not finite, which JSON cannot say; ask for binary data")
             })?)
         };
@@ -70,16 +70,16 @@ pub fn write(
             name,
             datatype,
             shape,
-            place,
+            payload,
         });
     }
     let head = Head {
-        id: wishes.id.as_deref(),
+        id: options.id.as_deref(),
         model_name,
         model_version: VERSION,
         outputs,
     };
-    if wishes.outputs.iter().all(|(_, is_binary)| !is_binary) {
+    if options.outputs.iter().all(|output| !output.is_binary) {
         return Ok(http::json(&head));
     }
     let head = serde_json::to_vec(&head).expect("it is plain data");
@@ -88,7 +88,7 @@ pub fn write(
     Ok((kind, length, [head, binary].concat()).into_response())
 }
 
-/// Gives the number of bytes.
+/// Appends `data` in its binary form, and returns the number of bytes.
 fn append(data: &Data, binary: &mut Vec<u8>) -> usize {
     let start = binary.len();
     match data {
@@ -103,15 +103,15 @@ fn append(data: &Data, binary: &mut Vec<u8>) -> usize {
     binary.len() - start
 }
 
-fn as_json(data: &Data) -> Result<Option<Box<RawValue>>, Failure> {
+fn as_json(data: &Data) -> Result<Option<Box<RawValue>>, ApiError> {
     match data {
         Data::Tensor(tensor) => datatype::print(tensor),
-        Data::Strings { values, .. } => Ok(to_raw_value(
-            &values
+        Data::Strings { values, .. } => {
+            let texts: Vec<_> = values
                 .iter()
                 .map(|value| String::from_utf8_lossy(value))
-                .collect::<Vec<_>>(),
-        )
-        .ok()),
+                .collect();
+            Ok(to_raw_value(&texts).ok())
+        }
     }
 }

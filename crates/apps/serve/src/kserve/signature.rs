@@ -13,7 +13,7 @@ const FREE: i64 = -1;
 pub struct Signature {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
-    /// Whether requests are joined along the first axis.
+    /// Whether requests are batched along the first axis.
     is_batched: bool,
 }
 
@@ -38,36 +38,51 @@ impl Signature {
                 shape,
             }
         };
-        let [inputs, outputs] = [&model.description.inputs, &model.description.outputs]
-            .map(|all| all.iter().map(port).collect());
         Self {
-            inputs,
-            outputs,
+            inputs: model.description.inputs.iter().map(port).collect(),
+            outputs: model.description.outputs.iter().map(port).collect(),
             is_batched: model.model.max_batch_rows() > 1,
         }
     }
 
+    /// KServe's model metadata.
     pub fn metadata(&self, name: &str) -> Value {
-        let [inputs, outputs] = self.ports(
-            |port| json!({"name": port.name, "datatype": port.datatype, "shape": port.shape}),
-        );
-        json!({"name": name, "versions": [VERSION], "platform": PLATFORM, "inputs": inputs, "outputs": outputs})
+        let port = |port: &Port| {
+            json!({
+                "name": port.name,
+                "datatype": port.datatype,
+                "shape": port.shape,
+            })
+        };
+        json!({
+            "name": name,
+            "versions": [VERSION],
+            "platform": PLATFORM,
+            "inputs": self.inputs.iter().map(port).collect::<Value>(),
+            "outputs": self.outputs.iter().map(port).collect::<Value>(),
+        })
     }
 
-    /// Triton's. With a `max_batch_size` of 0, shapes are given in full and a request may have any
-    /// number of rows.
+    /// Triton's model configuration. With a `max_batch_size` of 0, shapes are given in full and a
+    /// request may have any number of rows.
     pub fn config(&self, name: &str) -> Value {
-        let [input, output] = self.ports(
-            |port| json!({"name": port.name, "data_type": format!("TYPE_{}", port.datatype), "dims": port.shape}),
-        );
-        let mut config = json!({"name": name, "platform": PLATFORM, "max_batch_size": 0, "input": input, "output": output});
+        let port = |port: &Port| {
+            json!({
+                "name": port.name,
+                "data_type": format!("TYPE_{}", port.datatype),
+                "dims": port.shape,
+            })
+        };
+        let mut config = json!({
+            "name": name,
+            "platform": PLATFORM,
+            "max_batch_size": 0,
+            "input": self.inputs.iter().map(port).collect::<Value>(),
+            "output": self.outputs.iter().map(port).collect::<Value>(),
+        });
         if self.is_batched {
             config["dynamic_batching"] = json!({});
         }
         config
-    }
-
-    fn ports(&self, describe: impl Fn(&Port) -> Value) -> [Value; 2] {
-        [&self.inputs, &self.outputs].map(|ports| ports.iter().map(&describe).collect())
     }
 }

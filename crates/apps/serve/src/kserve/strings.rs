@@ -4,16 +4,17 @@ use bytes::Bytes;
 use schwann::{Input, PredictionKind, Task, Tensor};
 
 use super::Data;
-use crate::Failure;
+use crate::ApiError;
 use crate::batching::{BatchedModel, MAX_INPUTS};
 
 /// The labels that are given for an input.
 const TOP_K: usize = 5;
 
-pub async fn answer(
+/// The outputs for the `given` inputs, by name.
+pub async fn infer(
     batched: &BatchedModel,
     mut given: Vec<(String, Data)>,
-) -> Result<Vec<(&'static str, Data)>, Failure> {
+) -> Result<Vec<(&'static str, Data)>, ApiError> {
     let model = &batched.model;
     let (kind, output) = match [Task::Rerank, Task::Classify, Task::Embed]
         .into_iter()
@@ -25,7 +26,7 @@ pub async fn answer(
         Some(Task::Rerank | Task::Classify) => (PredictionKind::Labels { top_k: TOP_K }, "score"),
         Some(_) => (PredictionKind::Embedding, "embedding"),
         None => {
-            return Err(Failure::invalid(
+            return Err(ApiError::invalid(
                 "this model has no tokenizer or preprocessor, so it takes no BYTES",
             ));
         }
@@ -77,14 +78,14 @@ pub async fn answer(
 fn take_texts(
     given: &mut Vec<(String, Data)>,
     kind: PredictionKind,
-) -> Result<Vec<Input>, Failure> {
+) -> Result<Vec<Input>, ApiError> {
     let documents = texts(take(given, "text")?)?;
     if kind != PredictionKind::Relevance {
         return Ok(documents.into_iter().map(Input::from).collect());
     }
     let queries = texts(take(given, "query")?)?;
     if queries.len() != documents.len() {
-        return Err(Failure::invalid(
+        return Err(ApiError::invalid(
             "inputs `query` and `text` must have as many values as there are pairs",
         ));
     }
@@ -95,54 +96,49 @@ fn take_texts(
         .collect())
 }
 
-fn expect_no_others(given: &[(String, Data)]) -> Result<(), Failure> {
+fn expect_no_others(given: &[(String, Data)]) -> Result<(), ApiError> {
     match given.first() {
-        Some((name, _)) => Err(Failure::invalid(format!(
+        Some((name, _)) => Err(ApiError::invalid(format!(
             "input `{name}` has no use beside these BYTES; leave it out"
         ))),
         None => Ok(()),
     }
 }
 
-/// Whether texts may be cut to the model's length limit.
-fn take_truncate(given: &mut Vec<(String, Data)>) -> Result<bool, Failure> {
+/// Takes the input `truncate`, which says whether texts may be cut to the model's length limit.
+fn take_truncate(given: &mut Vec<(String, Data)>) -> Result<bool, ApiError> {
     let Some(index) = given.iter().position(|(name, _)| name == "truncate") else {
         return Ok(true);
     };
-    match given
-        .remove(index)
-        .1
+    let (_, data) = given.remove(index);
+    let values = data
         .tensor()
-        .and_then(|tensor| tensor.to_vec::<bool>().ok())
-        .as_deref()
-    {
+        .and_then(|tensor| tensor.to_vec::<bool>().ok());
+    match values.as_deref() {
         Some(&[truncates]) => Ok(truncates),
-        _ => Err(Failure::invalid(
+        _ => Err(ApiError::invalid(
             "input `truncate` must have one value of BOOL",
         )),
     }
 }
 
-fn take(given: &mut Vec<(String, Data)>, name: &str) -> Result<Vec<Bytes>, Failure> {
-    match given
-        .iter()
-        .position(|(own, _)| own == name)
-        .map(|index| given.remove(index).1)
-    {
+fn take(given: &mut Vec<(String, Data)>, name: &str) -> Result<Vec<Bytes>, ApiError> {
+    let index = given.iter().position(|(own, _)| own == name);
+    match index.map(|index| given.remove(index).1) {
         Some(Data::Strings { values, .. }) if (1..=MAX_INPUTS).contains(&values.len()) => {
             Ok(values)
         }
-        _ => Err(Failure::invalid(format!(
+        _ => Err(ApiError::invalid(format!(
             "give the model an input `{name}` with 1 to {MAX_INPUTS} values of BYTES"
         ))),
     }
 }
 
-fn texts(values: Vec<Bytes>) -> Result<Vec<String>, Failure> {
+fn texts(values: Vec<Bytes>) -> Result<Vec<String>, ApiError> {
     let texts = values
         .into_iter()
         .map(|value| String::from_utf8(value.into()));
     texts
         .collect::<Result<_, _>>()
-        .map_err(|error| Failure::invalid(format!("a text is not UTF-8: {error}")))
+        .map_err(|error| ApiError::invalid(format!("a text is not UTF-8: {error}")))
 }

@@ -8,18 +8,18 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
-use super::answer::{Form, Request};
-use super::calls::Call;
 use super::conversation::Message;
 use super::decoding::MAX_LOGPROBS;
-use super::generation::{Order, Piece, Token};
+use super::generation::{Delta, GenerationRequest, Token};
 use super::parameters::Parameters;
+use super::response::{ChoiceFormat, Request};
+use super::tool_calls::ToolCall;
 use super::tools::Tools;
-use crate::Failure;
+use crate::ApiError;
 use crate::catalog::Ticket;
 
-/// For all messages together, since a template may write an argument, such as `eos_token`, once for
-/// each.
+/// The limit on the size of `chat_template_kwargs` times the number of messages, since a template
+/// may write an argument, such as `eos_token`, once for each.
 const MAX_TEMPLATE_ARGUMENT_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
@@ -28,17 +28,16 @@ pub struct Chat {
     begun: HashSet<usize>,
 }
 
-pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Chat>, Failure> {
+pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Chat>, ApiError> {
     ticket.llm()?;
     parameters.allow_only("modalities", ["text"])?;
     let (mut decoding, choices) = parameters.decoding(None)?;
-    match (
-        parameters.optional("logprobs")?,
-        parameters.within("top_logprobs", 0..=MAX_LOGPROBS)?,
-    ) {
+    let wants_logprobs = parameters.optional("logprobs")?;
+    let top_logprobs = parameters.within("top_logprobs", 0..=MAX_LOGPROBS)?;
+    match (wants_logprobs, top_logprobs) {
         (Some(true), top) => decoding = decoding.logprobs(top.unwrap_or(0)),
         (_, Some(1..)) => {
-            return Err(Failure::parameter(
+            return Err(ApiError::parameter(
                 "top_logprobs",
                 "needs `logprobs` to be true",
             ));
@@ -57,61 +56,63 @@ pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Chat>
 
     let mut messages: Vec<Message> = parameters.required("messages")?;
     for message in &mut messages {
-        message.suit_template(&parameters.values)?;
+        message.adapt_for_template(&parameters.values)?;
     }
     let max_bytes = MAX_TEMPLATE_ARGUMENT_BYTES / messages.len().max(1);
     if parameters.bytes("chat_template_kwargs") > max_bytes {
         let problem =
             format!("can have at most {max_bytes} bytes with this many messages; send less");
-        return Err(Failure::parameter("chat_template_kwargs", problem));
+        return Err(ApiError::parameter("chat_template_kwargs", problem));
     }
     let mut variables: Map<_, _> = parameters
         .optional("chat_template_kwargs")?
         .unwrap_or_default();
-    let callable = tools.as_ref().map(|tools| tools.callable(is_constrained));
+    let allowed_tools = tools
+        .as_ref()
+        .map(|tools| tools.allowed_tools(is_constrained));
     variables.insert("messages".into(), json!(messages));
     variables.insert("tools".into(), tools.map(|tools| tools.definitions).into());
-    let order = Order {
+    let request = GenerationRequest {
         prompts: vec![Prompt::ChatJson(Value::from(variables).to_string())],
         decoding,
         choices,
-        callable,
+        allowed_tools,
     };
     Ok(Request {
         ticket,
-        order,
+        request,
         delivery: parameters.delivery()?,
         form: Chat::default(),
     })
 }
 
-impl Form for Chat {
+impl ChoiceFormat for Chat {
     const ID_PREFIX: &str = "chatcmpl";
     const WHOLE: &str = "chat.completion";
     const EVENT: &str = "chat.completion.chunk";
 
-    fn whole(&mut self, piece: &Piece) -> Box<RawValue> {
-        let content = Some(&piece.text).filter(|text| !text.is_empty() || piece.calls.is_empty());
+    fn whole(&mut self, delta: &Delta) -> Box<RawValue> {
+        let content = Some(&delta.text).filter(|text| !text.is_empty() || delta.calls.is_empty());
         let mut message = json!({"role": "assistant", "content": content});
-        if !piece.calls.is_empty() {
-            message["tool_calls"] = piece.calls.iter().map(tool_call).collect();
+        if !delta.calls.is_empty() {
+            message["tool_calls"] = delta.calls.iter().map(tool_call).collect();
         }
-        choice(piece, Body::Message(message))
+        choice(delta, Body::Message(message))
     }
 
-    fn event(&mut self, piece: &Piece) -> Box<RawValue> {
-        let mut delta = json!({"content": piece.text});
+    fn event(&mut self, delta: &Delta) -> Box<RawValue> {
+        let mut fields = json!({"content": delta.text});
         // Clients join all strings of the deltas.
-        if self.begun.insert(piece.choice) {
-            delta["role"] = "assistant".into();
+        if self.begun.insert(delta.choice) {
+            fields["role"] = "assistant".into();
         }
-        if !piece.calls.is_empty() {
-            delta["tool_calls"] = piece.calls.iter().map(tool_call).collect();
-            for index in 0..piece.calls.len() {
-                delta["tool_calls"][index]["index"] = index.into();
+        if !delta.calls.is_empty() {
+            fields["tool_calls"] = delta.calls.iter().map(tool_call).collect();
+            for index in 0..delta.calls.len() {
+                fields["tool_calls"][index]["index"] = index.into();
             }
         }
-        choice(piece, Body::Delta(delta))
+        choice(delta, Body::Delta(fields))
     }
 }
 
@@ -150,25 +151,25 @@ struct Logprob<'a> {
     bytes: &'a [u8],
 }
 
-fn choice(piece: &Piece, body: Body) -> Box<RawValue> {
-    let tokens = piece.logprobs.iter();
+fn choice(delta: &Delta, body: Body) -> Box<RawValue> {
+    let tokens = delta.logprobs.iter();
     let content = tokens.map(|(own, top)| Chosen {
         own: logprob(own),
         top_logprobs: top.iter().map(logprob).collect(),
     });
-    let logprobs = (!piece.logprobs.is_empty()).then(|| Logprobs {
+    let logprobs = (!delta.logprobs.is_empty()).then(|| Logprobs {
         content: content.collect(),
     });
     to_raw_value(&Choice {
-        index: piece.choice,
+        index: delta.choice,
         body,
         logprobs,
-        finish_reason: piece.finish,
+        finish_reason: delta.finish,
     })
     .expect("it is plain data")
 }
 
-fn tool_call(call: &Call) -> Value {
+fn tool_call(call: &ToolCall) -> Value {
     let function = json!({"name": call.name, "arguments": json!(call.arguments).to_string()});
     // Mistral's templates insist on nine letters and digits.
     json!({"id": super::random_id(9), "type": "function", "function": function})

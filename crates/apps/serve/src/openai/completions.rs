@@ -1,35 +1,34 @@
 //! `/v1/completions`.
 
-use schwann::{Decoding, Prompt};
+use schwann::Prompt;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value};
 
-use super::answer::{Form, Request};
 use super::decoding::{MAX_CHOICES, MAX_LOGPROBS};
-use super::generation::{Order, Piece, Token};
+use super::generation::{Delta, GenerationRequest, Token};
 use super::parameters::Parameters;
-use crate::Failure;
+use super::response::{ChoiceFormat, Request};
+use crate::ApiError;
 use crate::catalog::Ticket;
 
-/// As at OpenAI.
-const USUAL_MAX_TOKENS: usize = 16;
+/// OpenAI's default for `max_tokens`.
+const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub struct Completions {
     /// For each choice, the characters in its tokens so far.
     offsets: Vec<usize>,
 }
 
-pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Completions>, Failure> {
+pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Completions>, ApiError> {
     ticket.llm()?;
-    let (mut decoding, choices) = parameters.decoding(Some(USUAL_MAX_TOKENS))?;
+    let (mut decoding, choices) = parameters.decoding(Some(DEFAULT_MAX_TOKENS))?;
     parameters.allow_only("best_of", choices)?;
     parameters.allow_only("echo", false)?;
     parameters.allow_only("suffix", "")?;
-    decoding = parameters
-        .within("logprobs", 0..=MAX_LOGPROBS)?
-        .into_iter()
-        .fold(decoding, Decoding::logprobs);
+    if let Some(top) = parameters.within("logprobs", 0..=MAX_LOGPROBS)? {
+        decoding = decoding.logprobs(top);
+    }
     if let Some(schema) = parameters.response_format()? {
         decoding = decoding.json_schema(schema.to_string());
     }
@@ -38,25 +37,26 @@ pub fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request<Compl
         let problem = format!(
             "must be a text, token ids or a list of either, for at most {MAX_CHOICES} choices in all"
         );
-        return Err(Failure::parameter("prompt", problem));
+        return Err(ApiError::parameter("prompt", problem));
     }
     let form = Completions {
         offsets: vec![0; prompts.len() * choices],
     };
     Ok(Request {
         ticket,
-        order: Order {
+        request: GenerationRequest {
             prompts,
             decoding,
             choices,
-            callable: None,
+            allowed_tools: None,
         },
         delivery: parameters.delivery()?,
         form,
     })
 }
 
-/// Empty if `prompt` has none of its forms, or too many items. Its values have not been counted.
+/// Takes the prompts. Empty if `prompt` has none of its forms, or too many items. Its values have
+/// not been counted.
 fn prompts(parameters: &mut Parameters) -> Vec<Prompt> {
     if let Some(tokens) = parameters.shaped::<Vec<u32>>("prompt") {
         return if tokens.is_empty() {
@@ -79,24 +79,24 @@ fn prompts(parameters: &mut Parameters) -> Vec<Prompt> {
     }
 }
 
-impl Form for Completions {
+impl ChoiceFormat for Completions {
     const ID_PREFIX: &str = "cmpl";
     const WHOLE: &str = "text_completion";
     const EVENT: &str = Self::WHOLE;
 
-    fn whole(&mut self, piece: &Piece) -> Box<RawValue> {
-        let logprobs = (!piece.logprobs.is_empty()).then(|| self.logprobs(piece));
+    fn whole(&mut self, delta: &Delta) -> Box<RawValue> {
+        let logprobs = (!delta.logprobs.is_empty()).then(|| self.logprobs(delta));
         let choice = Choice {
-            index: piece.choice,
-            text: &piece.text,
+            index: delta.choice,
+            text: &delta.text,
             logprobs,
-            finish_reason: piece.finish,
+            finish_reason: delta.finish,
         };
         to_raw_value(&choice).expect("it is plain data")
     }
 
-    fn event(&mut self, piece: &Piece) -> Box<RawValue> {
-        self.whole(piece)
+    fn event(&mut self, delta: &Delta) -> Box<RawValue> {
+        self.whole(delta)
     }
 }
 
@@ -117,11 +117,11 @@ struct Logprobs {
 }
 
 impl Completions {
-    fn logprobs(&mut self, piece: &Piece) -> Logprobs {
+    fn logprobs(&mut self, delta: &Delta) -> Logprobs {
         let is_first_of_character = |&&byte: &&u8| byte & 0xc0 != 0x80;
-        let offset = &mut self.offsets[piece.choice];
+        let offset = &mut self.offsets[delta.choice];
         let mut logprobs = Logprobs::default();
-        for (own, top) in &piece.logprobs {
+        for (own, top) in &delta.logprobs {
             let top: Map<_, Value> = top
                 .iter()
                 .chain([own])
@@ -139,7 +139,7 @@ impl Completions {
     }
 }
 
-/// Names are keys here, so parts of characters must stay distinct.
+/// The text of `token`. These texts are keys of a map, so parts of characters must stay distinct.
 fn name(token: &Token) -> String {
     String::from_utf8(token.bytes.clone())
         .unwrap_or_else(|_| format!("bytes:{}", token.bytes.escape_ascii()))

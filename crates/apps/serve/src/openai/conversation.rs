@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::parameters::unsupported;
-use crate::Failure;
+use crate::ApiError;
 use crate::json::ValueCount;
 
 #[derive(Deserialize, Serialize)]
@@ -12,13 +12,13 @@ pub struct Message {
     role: String,
     #[serde(default)]
     content: Value,
-    /// Such as `name`, `tool_calls` and `tool_call_id`.
+    /// The other fields, such as `name`, `tool_calls` and `tool_call_id`.
     #[serde(flatten)]
     others: Map<String, Value>,
 }
 
 impl Message {
-    pub fn suit_template(&mut self, values: &ValueCount) -> Result<(), Failure> {
+    pub fn adapt_for_template(&mut self, values: &ValueCount) -> Result<(), ApiError> {
         if self.role == "developer" {
             self.role = "system".into();
         }
@@ -57,7 +57,7 @@ impl Message {
     }
 }
 
-fn text_of(content: Value) -> Result<String, Failure> {
+fn text_of(content: Value) -> Result<String, ApiError> {
     match content {
         Value::Null => Ok(String::new()),
         Value::String(text) => Ok(text),
@@ -66,14 +66,14 @@ fn text_of(content: Value) -> Result<String, Failure> {
             .map(text_of_part)
             .collect::<Result<Vec<_>, _>>()?
             .join("\n")),
-        _ => Err(Failure::parameter(
+        _ => Err(ApiError::parameter(
             "messages",
             "must have a string or a list of parts as their `content`",
         )),
     }
 }
 
-fn text_of_part(part: &Value) -> Result<&str, Failure> {
+fn text_of_part(part: &Value) -> Result<&str, ApiError> {
     let text = part["text"].as_str().filter(|_| part["type"] == "text");
     text.ok_or_else(|| {
         unsupported(

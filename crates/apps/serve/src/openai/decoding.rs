@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::parameters::Parameters;
-use crate::Failure;
+use crate::ApiError;
 
 /// The most choices of one request, over all its prompts.
 pub const MAX_CHOICES: usize = 128;
@@ -47,7 +47,7 @@ impl Parameters<'_> {
     pub fn decoding(
         &mut self,
         default_max_tokens: Option<usize>,
-    ) -> Result<(Decoding, usize), Failure> {
+    ) -> Result<(Decoding, usize), ApiError> {
         self.allow_only("logit_bias", json!({}))?;
         let choices = self.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         let mut decoding = Decoding::new()
@@ -65,7 +65,7 @@ impl Parameters<'_> {
     }
 
     /// Takes the parameter that is named like `spec`, within the range of OpenAI's API.
-    fn option_values(&mut self, spec: &OptionSpec) -> Result<Vec<OptionValue>, Failure> {
+    fn option_values(&mut self, spec: &OptionSpec) -> Result<Vec<OptionValue>, ApiError> {
         let name = spec.name;
         let number = |value: f32| OptionValue::Number(value.into());
         let value = match (name, &spec.value_type) {
@@ -105,7 +105,7 @@ impl Parameters<'_> {
         Ok(value.into_iter().collect())
     }
 
-    pub fn delivery(&mut self) -> Result<Delivery, Failure> {
+    pub fn delivery(&mut self) -> Result<Delivery, ApiError> {
         let options = self.optional::<StreamOptions>("stream_options")?;
         let include_usage = options.and_then(|options| options.include_usage) == Some(true);
         Ok(if self.optional("stream")? == Some(true) {
@@ -116,7 +116,7 @@ impl Parameters<'_> {
     }
 
     /// The schema that an answer must follow.
-    pub fn response_format(&mut self) -> Result<Option<Value>, Failure> {
+    pub fn response_format(&mut self) -> Result<Option<Value>, ApiError> {
         Ok(match self.optional("response_format")? {
             None | Some(ResponseFormat::Text) => None,
             Some(ResponseFormat::JsonObject) => Some(json!({"type": "object"})),
@@ -124,12 +124,12 @@ impl Parameters<'_> {
         })
     }
 
-    pub fn within<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, Failure>
+    pub fn within<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, ApiError>
     where
         T: DeserializeOwned + PartialOrd + Display,
     {
         match self.optional(name)? {
-            Some(value) if !range.contains(&value) => Err(Failure::parameter(
+            Some(value) if !range.contains(&value) => Err(ApiError::parameter(
                 name,
                 format!(
                     "cannot be {value}; give {} to {}",
@@ -141,13 +141,13 @@ impl Parameters<'_> {
         }
     }
 
-    fn stop_strings(&mut self) -> Result<Vec<String>, Failure> {
+    fn stop_strings(&mut self) -> Result<Vec<String>, ApiError> {
         let stops: Vec<String> = self.one_or_many("stop").unwrap_or_default();
         if self.has("stop") || stops.iter().map(String::len).sum::<usize>() > MAX_STOP_BYTES {
             let problem = format!(
                 "must be a string or a list of them, with at most {MAX_STOP_BYTES} bytes in all"
             );
-            return Err(Failure::parameter("stop", problem));
+            return Err(ApiError::parameter("stop", problem));
         }
         Ok(stops)
     }

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::parameters::{Parameters, unsupported};
 use crate::batching::{MAX_INPUTS, Predictions};
 use crate::catalog::Ticket;
-use crate::http::{self, Shared};
-use crate::{Failure, blocking};
+use crate::http::{self, StateExtractor};
+use crate::{ApiError, blocking};
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -51,7 +51,7 @@ enum Vector {
     Base64(String),
 }
 
-pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
+pub async fn handle(state: StateExtractor, body: Bytes) -> Result<Response, ApiError> {
     let Request {
         ticket,
         inputs,
@@ -73,16 +73,16 @@ pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
     Ok(blocking(move || write(&ticket.name, predictions, encoding)).await)
 }
 
-fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request, Failure> {
+fn read(ticket: Ticket, parameters: &mut Parameters) -> Result<Request, ApiError> {
     ticket.expect_for_texts(Task::Embed, "embed text")?;
     let texts: Vec<String> = parameters.one_or_many("input").unwrap_or_default();
     if parameters.one_or_many::<Vec<u32>>("input").is_some() {
         let problem = "holds token ids, which mean nothing to this model; send text, in LangChain by giving \
                        `check_embedding_ctx_length=False`";
-        return Err(Failure::parameter("input", problem));
+        return Err(ApiError::parameter("input", problem));
     }
     if !(1..=MAX_INPUTS).contains(&texts.len()) {
-        return Err(Failure::parameter(
+        return Err(ApiError::parameter(
             "input",
             format!("must be a string, or a list of 1 to {MAX_INPUTS} strings"),
         ));
@@ -108,14 +108,10 @@ fn write(model: &str, Predictions { rows, tokens }: Predictions, encoding: Encod
     for (index, row) in rows.into_iter().enumerate() {
         let embedding = match encoding {
             Encoding::Float => Vector::Float(row.values),
-            Encoding::Base64 => Vector::Base64(
-                BASE64_STANDARD.encode(
-                    row.values
-                        .iter()
-                        .flat_map(|value| value.to_le_bytes())
-                        .collect::<Vec<_>>(),
-                ),
-            ),
+            Encoding::Base64 => {
+                let bytes = row.values.iter().flat_map(|value| value.to_le_bytes());
+                Vector::Base64(BASE64_STANDARD.encode(bytes.collect::<Vec<_>>()))
+            }
         };
         data.push(Entry {
             object: "embedding",

@@ -1,5 +1,5 @@
-//! Runs a generation on a thread of its own, which takes its turn in the model's continuous
-//! batching.
+//! Runs each generation on a thread of its own, which feeds it to the model's continuous batching
+//! and sends its output back through a channel.
 
 use std::collections::HashMap;
 
@@ -7,30 +7,32 @@ use schwann::{Chunk, Decoding, LLM, Prompt};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::calls::{Call, CallFinder, Callable, markers, opens_thought};
-use crate::Failure;
+use super::tool_calls::{AllowedTools, ToolCall, ToolCallParser, markers, opens_reasoning};
+use crate::ApiError;
 use crate::catalog::Ticket;
 
-/// When so many pieces are unread, the thread rests. It holds no lock then.
+/// When this many deltas are unread, the thread blocks. It holds no lock then.
 const MAX_UNREAD: usize = 64;
 
-pub struct Order {
+/// What to generate.
+pub struct GenerationRequest {
     pub prompts: Vec<Prompt>,
     pub decoding: Decoding,
-    /// For each prompt.
+    /// The number of choices for each prompt.
     pub choices: usize,
-    pub callable: Option<Callable>,
+    /// The tools that the model may call, if any.
+    pub allowed_tools: Option<AllowedTools>,
 }
 
-/// The next part of a choice, or all of it.
+/// What a step adds to one choice. Appended to each other, deltas make the whole choice.
 #[derive(Default)]
-pub struct Piece {
+pub struct Delta {
     pub choice: usize,
     pub text: String,
     pub tokens: usize,
-    /// If asked for: each token, and the likeliest in its place.
+    /// If asked for: each token, with the likeliest tokens at its position.
     pub logprobs: Vec<(Token, Vec<Token>)>,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ToolCall>,
     pub finish: Option<&'static str>,
 }
 
@@ -39,34 +41,30 @@ pub struct Token {
     pub logprob: f32,
 }
 
-/// Dropping it stops the work after the present step.
+/// A generation in progress. Dropping it stops the work after the present step.
 pub struct Generation {
     pub prompt_tokens: usize,
     pub choices: usize,
     unfinished: usize,
-    events: Receiver<Result<Event, Failure>>,
+    events: Receiver<Result<Event, ApiError>>,
 }
 
 enum Event {
     Accepted { prompt_tokens: usize },
-    Piece(Piece),
+    Delta(Delta),
 }
 
 impl Generation {
     /// Fails if a prompt or a setting cannot be used.
-    pub async fn start(ticket: Ticket, order: Order) -> Result<Self, Failure> {
+    pub async fn start(ticket: Ticket, request: GenerationRequest) -> Result<Self, ApiError> {
         let (sender, mut events) = mpsc::channel(MAX_UNREAD);
-        let choices = order.prompts.len() * order.choices;
-        let permit = ticket
-            .model
-            .budgets
-            .prompts
-            .acquire(order.prompts.iter().map(text_bytes).max().unwrap_or(0))
-            .await;
+        let choices = request.prompts.len() * request.choices;
+        let longest = request.prompts.iter().map(text_bytes).max().unwrap_or(0);
+        let permit = ticket.model.budgets.prompts.acquire(longest).await;
         tokio::task::spawn_blocking(move || {
-            if let Err(failure) = generate(ticket, order, permit, &sender) {
+            if let Err(error) = generate(ticket, request, permit, &sender) {
                 // It may be that the client has left.
-                let _ = sender.blocking_send(Err(failure));
+                let _ = sender.blocking_send(Err(error));
             }
         });
         match events.recv().await.transpose()? {
@@ -76,24 +74,24 @@ impl Generation {
                 unfinished: choices,
                 events,
             }),
-            _ => Err(Failure::bug()),
+            _ => Err(ApiError::bug()),
         }
     }
 
-    /// Absent once all choices are finished and their place in the queue is free.
-    pub async fn next(&mut self) -> Result<Option<Piece>, Failure> {
+    /// The next delta. None once all choices are finished and the request has left the queue.
+    pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
         match self.events.recv().await.transpose()? {
-            Some(Event::Piece(piece)) => {
-                self.unfinished -= usize::from(piece.finish.is_some());
-                Ok(Some(piece))
+            Some(Event::Delta(delta)) => {
+                self.unfinished -= usize::from(delta.finish.is_some());
+                Ok(Some(delta))
             }
             None if self.unfinished == 0 => Ok(None),
-            _ => Err(Failure::bug()),
+            _ => Err(ApiError::bug()),
         }
     }
 }
 
-impl Piece {
+impl Delta {
     pub fn append(&mut self, next: Self) {
         self.text += &next.text;
         self.tokens += next.tokens;
@@ -110,32 +108,32 @@ fn text_bytes(prompt: &Prompt) -> usize {
     }
 }
 
-/// `permit` is for tokenizing.
+/// Runs on the thread of the generation. `permit` is held until the prompts are tokenized.
 fn generate(
     ticket: Ticket,
-    order: Order,
+    request: GenerationRequest,
     permit: OwnedSemaphorePermit,
-    sender: &Sender<Result<Event, Failure>>,
-) -> Result<(), Failure> {
+    sender: &Sender<Result<Event, ApiError>>,
+) -> Result<(), ApiError> {
     let llm = ticket.llm()?;
     let metrics = &ticket.model.metrics;
     let watcher = sender.clone();
     // If the receiver is gone, the stream ends with an error before it takes another step.
     let send = |event| _ = sender.blocking_send(Ok(event));
-    let decoding = order.decoding.cancel_when(move || watcher.is_closed());
-    let may_think = order
-        .callable
+    let decoding = request.decoding.cancel_when(move || watcher.is_closed());
+    let may_reason = request
+        .allowed_tools
         .as_ref()
-        .is_some_and(|callable| !callable.is_constrained);
-    let chat = may_think.then(|| order.prompts[0].clone());
-    let stream = llm.stream_batch(order.prompts, &decoding)?;
+        .is_some_and(|allowed_tools| !allowed_tools.is_constrained);
+    let chat = may_reason.then(|| request.prompts[0].clone());
+    let stream = llm.stream_batch(request.prompts, &decoding)?;
     // Only now is it known not to be too long to tokenize.
-    let is_thinking = chat.map_or(Ok(false), |chat| ends_in_thought(llm, chat))?;
+    let is_reasoning = chat.map_or(Ok(false), |chat| ends_in_reasoning(llm, chat))?;
     drop(permit);
-    let finder = order
-        .callable
-        .map(|callable| CallFinder::new(callable, is_thinking));
-    let mut reader = Reader::new(llm, finder)?;
+    let parser = request
+        .allowed_tools
+        .map(|allowed_tools| ToolCallParser::new(allowed_tools, is_reasoning));
+    let mut processor = OutputProcessor::new(llm, parser)?;
 
     metrics.input_tokens.inc_by(stream.prompt_tokens() as u64);
     send(Event::Accepted {
@@ -144,13 +142,13 @@ fn generate(
     for chunk in stream {
         let chunk = chunk?;
         metrics.output_tokens.inc_by(chunk.token_ids.len() as u64);
-        send(Event::Piece(reader.piece(chunk)?));
+        send(Event::Delta(processor.process(chunk)?));
     }
     Ok(())
 }
 
-/// Whether the chat template has begun a thought for the model.
-fn ends_in_thought(llm: &LLM, chat: Prompt) -> Result<bool, Failure> {
+/// Whether the chat template has opened a reasoning block for the model.
+fn ends_in_reasoning(llm: &LLM, chat: Prompt) -> Result<bool, ApiError> {
     /// Enough to spell the marker and some blanks byte by byte.
     const LAST_TOKENS: usize = 16;
     let tokens = llm.tokenize(chat)?;
@@ -158,24 +156,24 @@ fn ends_in_thought(llm: &LLM, chat: Prompt) -> Result<bool, Failure> {
     for &token in &tokens[tokens.len().saturating_sub(LAST_TOKENS)..] {
         end.extend(llm.token_bytes(token)?);
     }
-    Ok(opens_thought(&String::from_utf8_lossy(&end)))
+    Ok(opens_reasoning(&String::from_utf8_lossy(&end)))
 }
 
-/// Makes pieces of chunks.
-struct Reader<'a> {
+/// Turns the engine's chunks into deltas, and finds tool calls in them.
+struct OutputProcessor<'a> {
     llm: &'a LLM,
-    /// What each choice starts with, if tools may be called.
-    finder: Option<CallFinder>,
-    /// The special tokens that mark calls and thoughts, which a chunk's text lacks.
+    /// The parser that each choice starts with, if tools may be called.
+    parser: Option<ToolCallParser>,
+    /// The special tokens that mark tool calls and reasoning, which a chunk's text lacks.
     markers: HashMap<u32, &'static str>,
-    /// By choice.
-    finders: HashMap<usize, CallFinder>,
+    /// The parser of each choice.
+    parsers: HashMap<usize, ToolCallParser>,
 }
 
-impl<'a> Reader<'a> {
-    fn new(llm: &'a LLM, finder: Option<CallFinder>) -> Result<Self, Failure> {
+impl<'a> OutputProcessor<'a> {
+    fn new(llm: &'a LLM, parser: Option<ToolCallParser>) -> Result<Self, ApiError> {
         let mut special = HashMap::new();
-        for marker in markers().filter(|_| finder.is_some()) {
+        for marker in markers().filter(|_| parser.is_some()) {
             for token in llm.tokenize(marker)? {
                 if llm.detokenize(&[token])?.is_empty()
                     && llm.token_bytes(token)? == marker.as_bytes()
@@ -186,54 +184,50 @@ impl<'a> Reader<'a> {
         }
         Ok(Self {
             llm,
-            finder,
+            parser,
             markers: special,
-            finders: HashMap::new(),
+            parsers: HashMap::new(),
         })
     }
 
-    fn piece(&mut self, chunk: Chunk) -> Result<Piece, Failure> {
+    fn process(&mut self, chunk: Chunk) -> Result<Delta, ApiError> {
         let choice = chunk.output;
         let token = |id, logprob| {
             self.llm
                 .token_bytes(id)
                 .map(|bytes| Token { bytes, logprob })
         };
-        let logprobs = chunk
-            .token_ids
-            .iter()
-            .zip(&chunk.logprobs)
-            .map(|(&id, own)| {
-                let top = own.top.iter().map(|&(id, logprob)| token(id, logprob));
-                Ok((token(id, own.logprob)?, top.collect::<Result<_, _>>()?))
-            });
-        let mut piece = Piece {
+        let mut logprobs = Vec::new();
+        for (&id, own) in chunk.token_ids.iter().zip(&chunk.logprobs) {
+            let top = own.top.iter().map(|&(id, logprob)| token(id, logprob));
+            logprobs.push((token(id, own.logprob)?, top.collect::<Result<_, _>>()?));
+        }
+        let mut delta = Delta {
             choice,
             tokens: chunk.token_ids.len(),
-            logprobs: logprobs.collect::<Result<_, Failure>>()?,
+            logprobs,
             finish: chunk.finish.map(schwann::Finish::name),
             text: chunk.text,
             calls: Vec::new(),
         };
-        let Some(finder) = &self.finder else {
-            return Ok(piece);
+        let Some(parser) = &self.parser else {
+            return Ok(delta);
         };
-        let finder = self.finders.entry(choice).or_insert_with(|| finder.clone());
-        piece.text.extend(
-            chunk
-                .token_ids
-                .iter()
-                .filter_map(|token| self.markers.get(token).copied()),
-        );
-        piece.text = finder.push(&piece.text);
-        if let Some(finish) = chunk.finish {
-            let (rest, calls) = finder.finish();
-            if finish == schwann::Finish::Stop && !calls.is_empty() {
-                piece.finish = Some("tool_calls");
+        let parser = self.parsers.entry(choice).or_insert_with(|| parser.clone());
+        for token in &chunk.token_ids {
+            if let Some(marker) = self.markers.get(token) {
+                delta.text += marker;
             }
-            piece.text += &rest;
-            piece.calls = calls;
         }
-        Ok(piece)
+        delta.text = parser.push(&delta.text);
+        if let Some(finish) = chunk.finish {
+            let (rest, calls) = parser.finish();
+            if finish == schwann::Finish::Stop && !calls.is_empty() {
+                delta.finish = Some("tool_calls");
+            }
+            delta.text += &rest;
+            delta.calls = calls;
+        }
+        Ok(delta)
     }
 }

@@ -1,7 +1,5 @@
 //! The OpenAI API.
 
-mod answer;
-mod calls;
 mod chat;
 mod completions;
 mod conversation;
@@ -10,6 +8,8 @@ mod embeddings;
 mod generation;
 mod parameters;
 mod rerank;
+mod response;
+mod tool_calls;
 mod tools;
 
 use std::sync::Arc;
@@ -23,21 +23,21 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 use crate::catalog::Ticket;
-use crate::http::{self, Shared};
-use crate::{Failure, State, blocking};
+use crate::http::{self, StateExtractor};
+use crate::{ApiError, ServerState, blocking};
 use parameters::Parameters;
 
-pub fn routes() -> Router<Arc<State>> {
-    let chat = |state: Shared, body| async move {
+pub fn routes() -> Router<Arc<ServerState>> {
+    let chat = |state: StateExtractor, body| async move {
         read(&state, body, chat::read)
             .await?
-            .answer(state.settings.timeout)
+            .respond(state.settings.timeout)
             .await
     };
-    let completions = |state: Shared, body| async move {
+    let completions = |state: StateExtractor, body| async move {
         read(&state, body, completions::read)
             .await?
-            .answer(state.settings.timeout)
+            .respond(state.settings.timeout)
             .await
     };
     Router::new()
@@ -45,25 +45,31 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/v1/models/{*name}", get(model))
         .route("/v1/chat/completions", post(chat))
         .route("/v1/completions", post(completions))
-        .route("/v1/embeddings", post(embeddings::answer))
-        .route("/v1/rerank", post(rerank::answer))
+        .route("/v1/embeddings", post(embeddings::handle))
+        .route("/v1/rerank", post(rerank::handle))
 }
 
-pub fn error(failure: &Failure) -> Value {
-    let kind = match failure.status.as_u16() {
+/// The body of an error, in OpenAI's form.
+pub fn error(error: &ApiError) -> Value {
+    let kind = match error.status.as_u16() {
         429 => "rate_limit_error",
         500.. => "server_error",
         _ => "invalid_request_error",
     };
-    json!({"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.code}})
+    json!({"error": {
+        "message": error.message,
+        "type": kind,
+        "param": error.param,
+        "code": error.code,
+    }})
 }
 
 /// Admits a request to its model, and lets `reader` take the other parameters.
 async fn read<T: Send + 'static>(
-    state: &Arc<State>,
+    state: &Arc<ServerState>,
     body: Bytes,
-    reader: fn(Ticket, &mut Parameters) -> Result<T, Failure>,
-) -> Result<T, Failure> {
+    reader: fn(Ticket, &mut Parameters) -> Result<T, ApiError>,
+) -> Result<T, ApiError> {
     let state = state.clone();
     let work = move || {
         let mut parameters = Parameters::parse(&body)?;
@@ -76,14 +82,14 @@ async fn read<T: Send + 'static>(
     blocking(work).await
 }
 
-async fn models(state: Shared) -> Result<Response, Failure> {
+async fn models(state: StateExtractor) -> Result<Response, ApiError> {
     let catalog = state.catalog()?;
     Ok(http::json(
         &json!({"object": "list", "data": catalog.names().map(entry).collect::<Value>()}),
     ))
 }
 
-async fn model(state: Shared, Path(name): Path<String>) -> Result<Response, Failure> {
+async fn model(state: StateExtractor, Path(name): Path<String>) -> Result<Response, ApiError> {
     state
         .catalog()?
         .find(&name)

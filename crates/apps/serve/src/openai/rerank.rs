@@ -10,10 +10,10 @@ use super::embeddings::count_truncated;
 use super::parameters::Parameters;
 use crate::batching::{Inputs, MAX_INPUTS, Predictions};
 use crate::catalog::Ticket;
-use crate::http::{self, Shared};
-use crate::{Failure, blocking};
+use crate::http::{self, StateExtractor};
+use crate::{ApiError, blocking};
 
-/// It is tokenized for each document, and no reranker reads so far.
+/// The longest query. It is tokenized again for each document, and no reranker reads so far.
 const MAX_QUERY_BYTES: usize = 32 << 10;
 
 #[derive(Deserialize)]
@@ -24,11 +24,11 @@ struct Document {
 struct Request {
     ticket: Ticket,
     top_n: usize,
-    /// If they should be returned.
+    /// The documents, if the response should repeat them.
     documents: Option<Vec<String>>,
 }
 
-pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
+pub async fn handle(state: StateExtractor, body: Bytes) -> Result<Response, ApiError> {
     let (request, pairs) = super::read(&state, body, read).await?;
     let predictions = request
         .ticket
@@ -42,11 +42,11 @@ pub async fn answer(state: Shared, body: Bytes) -> Result<Response, Failure> {
 fn read(
     ticket: Ticket,
     parameters: &mut Parameters,
-) -> Result<(Request, impl Inputs + use<>), Failure> {
+) -> Result<(Request, impl Inputs + use<>), ApiError> {
     ticket.expect_for_texts(Task::Rerank, "rerank")?;
     let query: String = parameters.required("query")?;
     if query.len() > MAX_QUERY_BYTES {
-        return Err(Failure::parameter(
+        return Err(ApiError::parameter(
             "query",
             format!("has more than {MAX_QUERY_BYTES} bytes; shorten it"),
         ));
@@ -59,7 +59,7 @@ fn read(
         None => parameters.required("documents")?,
     };
     if documents.len() > MAX_INPUTS {
-        return Err(Failure::parameter(
+        return Err(ApiError::parameter(
             "documents",
             format!("can be at most {MAX_INPUTS}"),
         ));

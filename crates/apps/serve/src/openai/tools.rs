@@ -5,14 +5,14 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::calls::Callable;
 use super::parameters::{Parameters, unsupported};
-use crate::Failure;
+use super::tool_calls::AllowedTools;
+use crate::ApiError;
 
 pub struct Tools {
-    /// As they came, for the template.
+    /// The tools as the request gave them, for the chat template.
     pub definitions: Vec<Value>,
-    /// Those that may be called.
+    /// The functions that may be called.
     functions: Vec<Function>,
     is_required: bool,
     is_parallel: bool,
@@ -26,8 +26,8 @@ struct Function {
 }
 
 impl Tools {
-    /// Absent if none may be called.
-    pub fn take(parameters: &mut Parameters) -> Result<Option<Self>, Failure> {
+    /// Takes the parameters about tools. None if no tool may be called.
+    pub fn take(parameters: &mut Parameters) -> Result<Option<Self>, ApiError> {
         let definitions: Vec<Value> = parameters.optional("tools")?.unwrap_or_default();
         let mut functions = definitions
             .iter()
@@ -52,7 +52,7 @@ impl Tools {
             _ => functions.retain(|function| choice["function"]["name"] == *function.name),
         }
         if functions.is_empty() {
-            return Err(Failure::parameter(
+            return Err(ApiError::parameter(
                 "tool_choice",
                 "must be `none`, `auto`, `required` or one of the `tools`",
             ));
@@ -65,35 +65,36 @@ impl Tools {
         }))
     }
 
-    pub fn callable(&self, is_constrained: bool) -> Callable {
+    pub fn allowed_tools(&self, is_constrained: bool) -> AllowedTools {
         let names: Arc<[_]> = self
             .functions
             .iter()
             .map(|function| function.name.clone())
             .collect();
-        Callable {
+        AllowedTools {
             names,
-            most: if self.is_parallel { usize::MAX } else { 1 },
+            max_calls: if self.is_parallel { usize::MAX } else { 1 },
             is_constrained,
         }
     }
 
-    /// What the reply must follow, given the schema of one that is no call.
+    /// The JSON schema that the reply must follow. `answer` is the schema of a reply that is no
+    /// call.
     pub fn schema(&self, answer: Option<Value>) -> Option<Value> {
         let answer = if self.is_required {
             None
         } else {
             Some(answer?)
         };
-        let calls = self.functions.iter().enumerate().map(|(place, function)| {
+        let calls = self.functions.iter().enumerate().map(|(index, function)| {
             let mut arguments = function
                 .parameters
                 .clone()
                 .unwrap_or_else(|| Map::from_iter([("additionalProperties".into(), false.into())]));
             arguments.entry("type").or_insert("object".into());
-            let arguments = moved(
+            let arguments = rebase_refs(
                 arguments.into(),
-                &format!("#/anyOf/{place}/properties/arguments"),
+                &format!("#/anyOf/{index}/properties/arguments"),
             );
             json!({
                 "type": "object",
@@ -103,12 +104,12 @@ impl Tools {
             })
         });
         let answer =
-            answer.map(|answer| moved(answer, &format!("#/anyOf/{}", self.functions.len())));
+            answer.map(|answer| rebase_refs(answer, &format!("#/anyOf/{}", self.functions.len())));
         Some(json!({"anyOf": calls.chain(answer).collect::<Vec<_>>()}))
     }
 }
 
-fn function(tool: &Value) -> Result<Function, Failure> {
+fn function(tool: &Value) -> Result<Function, ApiError> {
     if tool["type"] != "function" {
         return Err(unsupported(
             "tools",
@@ -119,21 +120,24 @@ fn function(tool: &Value) -> Result<Function, Failure> {
         ));
     }
     Function::deserialize(&tool["function"])
-        .map_err(|error| Failure::parameter("tools", format!("is not valid: {error}")))
+        .map_err(|error| ApiError::parameter("tools", format!("is not valid: {error}")))
 }
 
 /// `schema` with its references to itself made to work from `root` within another.
-fn moved(schema: Value, root: &str) -> Value {
+fn rebase_refs(schema: Value, root: &str) -> Value {
     let field = |(key, value): (String, Value)| match value
         .as_str()
         .and_then(|text| text.strip_prefix('#'))
     {
         Some(pointer) if key == "$ref" => (key, format!("{root}{pointer}").into()),
-        _ => (key, moved(value, root)),
+        _ => (key, rebase_refs(value, root)),
     };
     match schema {
         Value::Object(fields) => fields.into_iter().map(field).collect(),
-        Value::Array(items) => items.into_iter().map(|item| moved(item, root)).collect(),
+        Value::Array(items) => items
+            .into_iter()
+            .map(|item| rebase_refs(item, root))
+            .collect(),
         other => other,
     }
 }

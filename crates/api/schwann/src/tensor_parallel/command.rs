@@ -1,4 +1,4 @@
-//! What a leader tells its followers. All run one release, so the form is free to change.
+//! What a leader tells its followers. All run one release, so the encoding is free to change.
 
 use schwann_comm::Channel;
 use schwann_ir::{DType, Datum, Dim, Graph, Symbol, Tensor};
@@ -8,7 +8,7 @@ pub(super) fn channel() -> Channel {
     Channel::of("commands")
 }
 
-/// Those of the inputs, in an order that all ranks' parts of a graph agree on.
+/// The symbolic sizes of the inputs, in an order that all ranks' shards of a graph agree on.
 pub(super) fn symbols(graph: &Graph) -> impl Iterator<Item = &Symbol> {
     let all = graph
         .inputs()
@@ -18,19 +18,21 @@ pub(super) fn symbols(graph: &Graph) -> impl Iterator<Item = &Symbol> {
     all.collect::<std::collections::BTreeSet<_>>().into_iter()
 }
 
-/// What a run needs of a language model's cache.
+/// What a run needs of a language model's KV cache.
 #[derive(Clone, Default)]
 pub(crate) struct Paging {
+    /// The number of pages in the KV cache.
     pub pages: usize,
     /// The pages to copy first, each over another.
     pub copied: Vec<PageCopy>,
 }
 
 pub(super) enum Command {
-    /// The whole graph, as text.
+    /// Compile a shard of this graph, which is given as text.
     Compile(String),
+    /// Run a graph that has been compiled.
     Run {
-        number: usize,
+        graph_id: usize,
         inputs: Vec<Datum>,
         sizes: Vec<Option<i64>>,
         paging: Paging,
@@ -39,19 +41,19 @@ pub(super) enum Command {
 
 impl Command {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut out = Writer(Vec::new());
+        let mut out = Encoder(Vec::new());
         match self {
             Self::Compile(text) => {
                 out.numbers([]);
                 out.bytes(text.as_bytes());
             }
             Self::Run {
-                number,
+                graph_id,
                 inputs,
                 sizes,
                 paging,
             } => {
-                out.numbers([*number, paging.pages, inputs.len()]);
+                out.numbers([*graph_id, paging.pages, inputs.len()]);
                 out.numbers(paging.copied.iter().flat_map(|copy| [copy.from, copy.to]));
                 out.numbers(
                     sizes
@@ -76,13 +78,13 @@ impl Command {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader(bytes);
-        let [number, pages, count] = reader.numbers()?[..] else {
-            return Some(Self::Compile(reader.text()?.into()));
+        let mut decoder = Decoder(bytes);
+        let [graph_id, pages, count] = decoder.numbers()?[..] else {
+            return Some(Self::Compile(decoder.text()?.into()));
         };
         let paging = Paging {
             pages,
-            copied: reader
+            copied: decoder
                 .numbers()?
                 .as_chunks()
                 .0
@@ -90,41 +92,39 @@ impl Command {
                 .map(|&[from, to]| PageCopy { from, to })
                 .collect(),
         };
-        let sizes = reader
+        let sizes = decoder
             .numbers()?
             .into_iter()
             .map(|size| Some(size.checked_sub(1)? as i64))
             .collect();
         Some(Self::Run {
-            number,
-            inputs: (0..count).map(|_| reader.datum()).collect::<Option<_>>()?,
+            graph_id,
+            inputs: (0..count).map(|_| decoder.datum()).collect::<Option<_>>()?,
             sizes,
             paging,
         })
     }
 }
 
-struct Writer(Vec<u8>);
+struct Encoder(Vec<u8>);
 
-impl Writer {
+impl Encoder {
     fn bytes(&mut self, bytes: &[u8]) {
         self.0
             .extend((bytes.len() as u64).to_le_bytes().iter().chain(bytes));
     }
 
     fn numbers(&mut self, numbers: impl IntoIterator<Item = usize>) {
-        self.bytes(
-            &numbers
-                .into_iter()
-                .flat_map(|number| (number as u64).to_le_bytes())
-                .collect::<Vec<_>>(),
-        );
+        let bytes = numbers
+            .into_iter()
+            .flat_map(|number| (number as u64).to_le_bytes());
+        self.bytes(&bytes.collect::<Vec<_>>());
     }
 }
 
-struct Reader<'a>(&'a [u8]);
+struct Decoder<'a>(&'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> Decoder<'a> {
     fn bytes(&mut self) -> Option<&'a [u8]> {
         let len = u64::from_le_bytes(self.0.split_off(..8)?.try_into().ok()?);
         self.0.split_off(..len as usize)
@@ -135,12 +135,11 @@ impl<'a> Reader<'a> {
     }
 
     fn numbers(&mut self) -> Option<Vec<usize>> {
+        let (words, _) = self.bytes()?.as_chunks();
         Some(
-            self.bytes()?
-                .as_chunks()
-                .0
+            words
                 .iter()
-                .map(|&number| u64::from_le_bytes(number) as usize)
+                .map(|&word| u64::from_le_bytes(word) as usize)
                 .collect(),
         )
     }

@@ -13,36 +13,38 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::decoding::Delivery;
-use super::generation::{Generation, Order, Piece};
+use super::generation::{Delta, Generation, GenerationRequest};
 use crate::catalog::Ticket;
-use crate::{Failure, blocking, http};
+use crate::{ApiError, blocking, http};
 
-/// In an answer that is not streamed, where they are all held until the end, at some 300 bytes
-/// each.
+/// The most log-probabilities in a response that is not streamed, where they are all held until the
+/// end, at some 300 bytes each.
 const MAX_HELD_LOGPROBS: usize = 500_000;
 
 /// How an endpoint writes its choices.
-pub trait Form: Send + 'static {
+pub trait ChoiceFormat: Send + 'static {
     const ID_PREFIX: &str;
-    /// The `object` of a whole answer.
+    /// The `object` of a whole response.
     const WHOLE: &str;
-    /// That of an event.
+    /// The `object` of a server-sent event.
     const EVENT: &str;
 
-    fn whole(&mut self, piece: &Piece) -> Box<RawValue>;
+    /// A finished choice, as JSON.
+    fn whole(&mut self, delta: &Delta) -> Box<RawValue>;
 
-    fn event(&mut self, piece: &Piece) -> Box<RawValue>;
+    /// A delta of a streamed choice, as JSON.
+    fn event(&mut self, delta: &Delta) -> Box<RawValue>;
 }
 
-/// A request that has been read.
+/// A request for a generation that has been parsed and admitted.
 pub struct Request<F> {
     pub ticket: Ticket,
-    pub order: Order,
+    pub request: GenerationRequest,
     pub delivery: Delivery,
     pub form: F,
 }
 
-struct Answer<F> {
+struct Responder<F> {
     generation: Generation,
     form: F,
     id: String,
@@ -62,13 +64,13 @@ struct Envelope<'a> {
     usage: Option<Value>,
 }
 
-impl<F: Form> Request<F> {
-    pub async fn answer(self, timeout: Duration) -> Result<Response, Failure> {
+impl<F: ChoiceFormat> Request<F> {
+    pub async fn respond(self, timeout: Duration) -> Result<Response, ApiError> {
         let model = self.ticket.name.clone();
         let deadline = Instant::now() + timeout;
-        let generation = Generation::start(self.ticket, self.order).await?;
+        let generation = Generation::start(self.ticket, self.request).await?;
         let id = format!("{}-{}", F::ID_PREFIX, super::random_id(24));
-        let answer = Answer {
+        let responder = Responder {
             generation,
             form: self.form,
             id,
@@ -77,47 +79,44 @@ impl<F: Form> Request<F> {
             tokens: 0,
         };
         let Delivery::Stream { include_usage } = self.delivery else {
-            return answer.whole().await;
+            return responder.whole().await;
         };
 
-        let events = stream::unfold(Some(answer), move |answer| async move {
-            let mut answer = answer?;
+        let events = stream::unfold(Some(responder), move |responder| async move {
+            let mut responder = responder?;
             let is_late = Instant::now() >= deadline;
-            let next = timeout_at(deadline, answer.next_event())
+            let next = timeout_at(deadline, responder.next_event())
                 .await
                 .ok()
                 .filter(|_| !is_late);
-            let (text, rest) = match next.unwrap_or_else(|| Err(Failure::late(timeout))) {
-                Ok(Some(event)) => (event, Some(answer)),
-                Ok(None) => (answer.ending(include_usage), None),
+            let (text, rest) = match next.unwrap_or_else(|| Err(ApiError::timed_out(timeout))) {
+                Ok(Some(event)) => (event, Some(responder)),
+                Ok(None) => (responder.final_events(include_usage), None),
                 // A stream that only ended would look complete.
-                Err(failure) => (event(&super::error(&failure)), None),
+                Err(error) => (event(&super::error(&error)), None),
             };
             Some((Ok::<_, Infallible>(text), rest))
         });
-        Ok((
-            [
-                (CONTENT_TYPE, "text/event-stream"),
-                (CACHE_CONTROL, "no-cache"),
-            ],
-            Body::from_stream(events),
-        )
-            .into_response())
+        let headers = [
+            (CONTENT_TYPE, "text/event-stream"),
+            (CACHE_CONTROL, "no-cache"),
+        ];
+        Ok((headers, Body::from_stream(events)).into_response())
     }
 }
 
-impl<F: Form> Answer<F> {
-    async fn whole(mut self) -> Result<Response, Failure> {
+impl<F: ChoiceFormat> Responder<F> {
+    async fn whole(mut self) -> Result<Response, ApiError> {
         let mut choices: Vec<_> = (0..self.generation.choices)
-            .map(|choice| Piece {
+            .map(|choice| Delta {
                 choice,
-                ..Piece::default()
+                ..Delta::default()
             })
             .collect();
         let mut logprobs = 0;
-        while let Some(piece) = self.generation.next().await? {
-            self.tokens += piece.tokens;
-            logprobs += piece
+        while let Some(delta) = self.generation.next().await? {
+            self.tokens += delta.tokens;
+            logprobs += delta
                 .logprobs
                 .iter()
                 .map(|(_, top)| 1 + top.len())
@@ -126,14 +125,14 @@ impl<F: Form> Answer<F> {
                 let problem = format!(
                     "come to more than {MAX_HELD_LOGPROBS}; ask for fewer, or for a stream"
                 );
-                return Err(Failure::parameter("logprobs", problem));
+                return Err(ApiError::parameter("logprobs", problem));
             }
-            choices[piece.choice].append(piece);
+            choices[delta.choice].append(delta);
         }
         let write = move || {
             let choices = choices
                 .into_iter()
-                .map(|piece| self.form.whole(&piece))
+                .map(|delta| self.form.whole(&delta))
                 .collect();
             http::json(&Envelope {
                 usage: Some(self.usage()),
@@ -143,16 +142,16 @@ impl<F: Form> Answer<F> {
         Ok(blocking(write).await)
     }
 
-    async fn next_event(&mut self) -> Result<Option<String>, Failure> {
-        let Some(piece) = self.generation.next().await? else {
+    async fn next_event(&mut self) -> Result<Option<String>, ApiError> {
+        let Some(delta) = self.generation.next().await? else {
             return Ok(None);
         };
-        self.tokens += piece.tokens;
-        let choice = self.form.event(&piece);
+        self.tokens += delta.tokens;
+        let choice = self.form.event(&delta);
         Ok(Some(event(&self.envelope(F::EVENT, vec![choice]))))
     }
 
-    fn ending(&self, include_usage: bool) -> String {
+    fn final_events(&self, include_usage: bool) -> String {
         let usage = Envelope {
             usage: Some(self.usage()),
             ..self.envelope(F::EVENT, Vec::new())
@@ -178,7 +177,11 @@ impl<F: Form> Answer<F> {
 
     fn usage(&self) -> Value {
         let prompt = self.generation.prompt_tokens;
-        json!({"prompt_tokens": prompt, "completion_tokens": self.tokens, "total_tokens": prompt + self.tokens})
+        json!({
+            "prompt_tokens": prompt,
+            "completion_tokens": self.tokens,
+            "total_tokens": prompt + self.tokens,
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! A model's usage in its metadata, and the options that change it.
+//! A model's [`TaskConfig`] in its metadata, and the options that change it.
 
 use std::path::Path;
 
@@ -12,13 +12,13 @@ use super::TaskError;
 use crate::Error;
 use crate::model::Metadata;
 
-/// The keys in an artifact's metadata.
-const USAGE: &str = "usage";
+// The keys in an artifact's metadata, which are part of its format.
+const TASK_CONFIG: &str = "usage";
 const TOKENIZER: &str = "tokenizer";
-/// Why the files beside an ONNX model gave it no usage.
-const OBSTACLE: &str = "unusable";
+/// Why the files beside an ONNX model gave it no task config.
+const UNUSABLE: &str = "unusable";
 
-/// The options that concern the usage, as they were given.
+/// The options that override the task config.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Overrides {
     pub pooling: Option<Pooling>,
@@ -29,12 +29,12 @@ pub(crate) struct Overrides {
 
 /// The metadata from the files that come with the model at `path`. Their weights are added to
 /// `module`.
-pub(crate) fn gather(
+pub(crate) fn read_metadata(
     path: &Path,
     module: &mut Module,
 ) -> Result<Metadata, schwann_checkpoint::Error> {
     let Some(Companions {
-        config: usage,
+        config,
         tokenizer,
         weights,
     }) = schwann_data::task_config::read(path, &module.graph)?
@@ -43,40 +43,41 @@ pub(crate) fn gather(
     };
     module.weights.extend(weights);
     let tokenizer = tokenizer.map(|text| (TOKENIZER.into(), Value::String(text)));
-    Ok([entry(&usage)].into_iter().chain(tokenizer).collect())
+    Ok([entry(&config)].into_iter().chain(tokenizer).collect())
 }
 
-/// As [`gather`], for a model that is whole without those files. A failure is kept until the usage
-/// is needed.
-pub(crate) fn gather_if_sound(path: &Path, module: &mut Module) -> Metadata {
-    gather(path, module).unwrap_or_else(|error| {
+/// As [`read_metadata`], for a model that can run without those files. A failure is kept until the
+/// task config is needed.
+pub(crate) fn read_metadata_or_reason(path: &Path, module: &mut Module) -> Metadata {
+    read_metadata(path, module).unwrap_or_else(|error| {
         // An artifact does not tell where it was compiled. The files may lie one folder up.
         let folders = path
             .ancestors()
             .skip(1)
             .take(2)
             .filter(|folder| folder.file_name().is_some());
-        let message = folders.fold(error.to_string(), |text, folder| {
-            text.replace(&format!("`{}/", folder.display()), "`")
-        });
-        [(OBSTACLE.into(), message.into())].into()
+        let mut message = error.to_string();
+        for folder in folders {
+            message = message.replace(&format!("`{}/", folder.display()), "`");
+        }
+        [(UNUSABLE.into(), message.into())].into()
     })
 }
 
-fn entry(usage: &TaskConfig) -> (String, Value) {
+fn entry(config: &TaskConfig) -> (String, Value) {
     (
-        USAGE.into(),
-        serde_json::to_value(usage).expect("it is plain data"),
+        TASK_CONFIG.into(),
+        serde_json::to_value(config).expect("it is plain data"),
     )
 }
 
-/// The usage, or why there is none.
+/// The task config in the metadata, or why there is none.
 pub(super) fn stored(definition: &Definition) -> Result<TaskConfig, String> {
     const NO_FILES: &str = "it came with no `tokenizer.json`, `vocab.txt` or `preprocessor_config.json`; put the one \
                             that it was trained with beside it";
-    match definition.metadata.get(USAGE) {
-        Some(usage) => TaskConfig::deserialize(usage).map_err(|error| {
-            format!("its usage is damaged or from a later release ({error}); compile it again")
+    match definition.metadata.get(TASK_CONFIG) {
+        Some(config) => TaskConfig::deserialize(config).map_err(|error| {
+            format!("its pre- and post-processing settings are damaged or from a later release ({error}); compile it again")
         }),
         None if definition.metadata.contains_key(crate::language::MODEL_CONFIG) => Err(
             "it is a language model, which takes settings such as `max_tokens` with each prompt"
@@ -84,7 +85,7 @@ pub(super) fn stored(definition: &Definition) -> Result<TaskConfig, String> {
         ),
         None => Err(definition
             .metadata
-            .get(OBSTACLE)
+            .get(UNUSABLE)
             .and_then(Value::as_str)
             .unwrap_or(NO_FILES)
             .into()),
@@ -105,9 +106,9 @@ impl Overrides {
     }
 
     pub(crate) fn apply(&self, definition: &mut Definition) -> Result<(), Error> {
-        let mut usage = stored(definition);
+        let mut config = stored(definition);
         if let Some(mode) = self.pooling {
-            let embedding = embedding(&mut usage, "pooling")?;
+            let embedding = embedding(&mut config, "pooling")?;
             match embedding.pooling.len() {
                 0 => return Err(no_effect("pooling", "whose graph pools by itself").into()),
                 2.. if !embedding.dense.is_empty() => {
@@ -119,21 +120,23 @@ impl Overrides {
             }
         }
         if let Some(normalize) = self.normalize {
-            embedding(&mut usage, "normalize")?.normalize = normalize;
+            embedding(&mut config, "normalize")?.normalize = normalize;
         }
         if let Some(length) = self.max_length {
-            let text = text(&mut usage, "max length")?;
+            let text = text(&mut config, "max length")?;
             if let Some(longest) = text.longest.filter(|&longest| longest < length) {
                 return Err(TaskError::BeyondModel { length, longest }.into());
             }
             text.max_length = length;
         }
         if let Some(prefix) = &self.prefix {
-            text(&mut usage, "prefix")?.prefix.clone_from(prefix);
+            text(&mut config, "prefix")?.prefix.clone_from(prefix);
         }
-        definition
-            .metadata
-            .extend(usage.ok().filter(|_| !self.is_empty()).as_ref().map(entry));
+        if let Ok(config) = config
+            && !self.is_empty()
+        {
+            definition.metadata.extend([entry(&config)]);
+        }
         Ok(())
     }
 }
@@ -145,11 +148,11 @@ fn no_effect(option: &'static str, because: impl Into<String>) -> TaskError {
     }
 }
 
-fn embedding<'u>(
-    usage: &'u mut Result<TaskConfig, String>,
+fn embedding<'a>(
+    config: &'a mut Result<TaskConfig, String>,
     option: &'static str,
-) -> Result<&'u mut Embedding, TaskError> {
-    match usage {
+) -> Result<&'a mut Embedding, TaskError> {
+    match config {
         Ok(TaskConfig {
             head: Head::Embedding(embedding),
             ..
@@ -162,11 +165,11 @@ fn embedding<'u>(
     }
 }
 
-fn text<'u>(
-    usage: &'u mut Result<TaskConfig, String>,
+fn text<'a>(
+    config: &'a mut Result<TaskConfig, String>,
     option: &'static str,
-) -> Result<&'u mut Text, TaskError> {
-    match usage {
+) -> Result<&'a mut Text, TaskError> {
+    match config {
         Ok(TaskConfig {
             modality: Modality::Text(text),
             ..

@@ -1,4 +1,4 @@
-//! One rank of a model: its share of the weights, and for a follower all that it does.
+//! One rank of a model: its shard of the weights, and a follower's command loop.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,19 +20,21 @@ pub(super) struct Member {
     context: ExecutionContext,
     rank: Arc<Rank>,
     precision: Precision,
-    /// Mostly a mapped file. A language model needs one graph only, and then lets it go.
+    /// The unsharded weights, mostly a mapped file. A language model needs one graph only, and then
+    /// drops them.
     whole: Option<Store>,
+    /// This rank's shards of the weights.
     pub own: Store,
     shares: BTreeMap<Name, Share>,
-    /// Of the precision, and of a sample of each weight.
+    /// A hash of the precision and of a sample of each weight, which all ranks must agree on.
     fingerprint: blake3::Hash,
-    /// The graphs so far, those that failed included.
+    /// The graph_id of graphs compiled so far, failed ones included. It is the id of the last.
     pub compiled: usize,
 }
 
 /// What only a follower keeps.
 #[derive(Default)]
-struct Duties {
+struct FollowerState {
     programs: BTreeMap<usize, (Graph, Executable)>,
     cache: Option<KvCache>,
     weights: Option<Charge>,
@@ -46,7 +48,7 @@ impl Member {
         hasher.update(format!("{precision:?}").as_bytes());
         for bytes in whole.weights.values().map(|weight| weight.tensor.bytes()) {
             for part in bytes.chunks(bytes.len().div_ceil(4).max(1)) {
-                _ = hasher.update(&part[..part.len().min(256)]);
+                hasher.update(&part[..part.len().min(256)]);
             }
         }
         Self {
@@ -61,7 +63,7 @@ impl Member {
         }
     }
 
-    /// Its part of `graph`, once all ranks have theirs.
+    /// Compiles this rank's shard of `graph`, and waits until all ranks have done so.
     pub(crate) fn compile(&mut self, graph: &Graph) -> Result<(Graph, Executable), Error> {
         self.compiled += 1;
         let _on_its_cores = self.context.placement.join();
@@ -92,7 +94,8 @@ impl Member {
         Ok((sharded.graph, executable))
     }
 
-    /// Keeps the weights that it has, with their packed copies, if they are the right ones.
+    /// Cuts this rank's shards out of the whole weights. If it has the right ones already, it keeps
+    /// them with their packed copies.
     fn take_shares(&mut self, Sharded { graph, shares }: &Sharded) -> Result<(), EvalError> {
         let params: Vec<&Param> = graph
             .all_nodes()
@@ -126,56 +129,58 @@ impl Member {
         Ok(())
     }
 
-    /// Does what the leader says, until that ends. The leader hears of a command that fails, and
-    /// the next may well succeed.
+    /// Executes the leader's commands until the leader ends. The leader hears of a command that
+    /// fails, and the next may well succeed.
     pub(crate) fn follow(mut self) -> Result<(), schwann_comm::Error> {
         let rank = self.rank.clone();
-        let mut duties = Duties::default();
+        let mut follower = FollowerState::default();
         let _on_its_cores = self.context.placement.join();
         while let Some(message) = rank.listen(0, command::channel())? {
             _ = rank.round(|| {
-                self.obey(
+                self.execute(
                     Command::decode(&message).ok_or("it runs another release of schwann")?,
-                    &mut duties,
+                    &mut follower,
                 )
             });
         }
         Ok(())
     }
 
-    fn obey(
+    fn execute(
         &mut self,
         command: Command,
-        duties: &mut Duties,
+        follower: &mut FollowerState,
     ) -> Result<(), Box<dyn std::error::Error>> {
         match command {
             Command::Compile(text) => {
                 let program = self.compile(&Graph::parse(&text)?)?;
-                let weights = duties
+                let weights = follower
                     .weights
                     .get_or_insert_with(|| self.context.meter.charge(MemoryCategory::Weights));
                 weights.raise_to(Store::bytes_read(program.1.plan()).iter().sum());
-                duties.programs.insert(self.compiled, program);
+                follower.programs.insert(self.compiled, program);
             }
             Command::Run {
-                number,
+                graph_id,
                 inputs,
                 sizes: values,
                 paging,
             } => {
-                let (graph, executable) =
-                    duties.programs.get(&number).ok_or("it lacks that graph")?;
+                let (graph, executable) = follower
+                    .programs
+                    .get(&graph_id)
+                    .ok_or("it lacks that graph")?;
                 let mut sizes = Sizes::default();
                 for (symbol, value) in command::symbols(graph).zip(values) {
                     if let Some(own) = value {
                         sizes.set(symbol, own);
                     }
                 }
-                if duties.cache.is_none() {
+                if follower.cache.is_none() {
                     let states = language::state_sizes(graph).unwrap_or_default();
-                    duties.cache = KvCache::new(&states, paging.pages);
+                    follower.cache = KvCache::new(&states, paging.pages);
                 }
-                let cache = duties
+                let cache = follower
                     .cache
                     .as_mut()
                     .ok_or("there is no memory for its cache; lower `cache_tokens`")?;

@@ -1,5 +1,5 @@
-//! What every request passes: its site, the key, the limits on size and time, the count, and the
-//! form of its errors.
+//! The middleware around every route. It checks the origin and the API key, limits size and time,
+//! counts the request, and writes its error in the form of its protocol.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -16,69 +16,73 @@ use serde_json::json;
 use subtle::ConstantTimeEq;
 use tokio::time::timeout;
 
-use super::body::Bodies;
-use crate::{Failure, State, openai};
+use super::body::BodyReader;
+use crate::{ApiError, ServerState, openai};
 
 pub const HEALTH: &str = "/health";
 pub const LIVE: &str = "/v2/health/live";
 pub const READY: &str = "/v2/health/ready";
 
-pub struct Gate {
-    state: Arc<State>,
-    bodies: Bodies,
+pub struct Admission {
+    state: Arc<ServerState>,
+    bodies: BodyReader,
 }
 
 /// Counts a request when it is dropped, which also happens if its client leaves.
-struct Visit<'a> {
-    state: &'a State,
+struct RequestRecord<'a> {
+    state: &'a ServerState,
     route: Option<MatchedPath>,
     start: Instant,
     status: Option<StatusCode>,
 }
 
-pub async fn pass(gate: extract::State<Arc<Gate>>, request: Request, next: Next) -> Response {
+pub async fn middleware(
+    admission: extract::State<Arc<Admission>>,
+    request: Request,
+    next: Next,
+) -> Response {
     let route = request.extensions().get().cloned();
-    let mut visit = Visit {
-        state: &gate.state,
+    let mut record = RequestRecord {
+        state: &admission.state,
         route,
         start: Instant::now(),
         status: None,
     };
     let is_kserve = request.uri().path().starts_with("/v2");
-    let mut response = gate.answer(request, next).await.into_response();
-    visit.status = Some(response.status());
+    let mut response = admission.handle(request, next).await.into_response();
+    record.status = Some(response.status());
     match response.extensions_mut().remove() {
-        Some(failure) => explain(&failure, is_kserve),
+        Some(error) => error_response(&error, is_kserve),
         None => response,
     }
 }
 
-impl Gate {
-    pub fn new(state: Arc<State>) -> Self {
+impl Admission {
+    pub fn new(state: Arc<ServerState>) -> Self {
         Self {
-            bodies: Bodies::new(&state.settings),
+            bodies: BodyReader::new(&state.settings),
             state,
         }
     }
 
-    async fn answer(&self, request: Request, next: Next) -> Result<Response, Failure> {
+    async fn handle(&self, request: Request, next: Next) -> Result<Response, ApiError> {
         let (head, body) = request.into_parts();
         let mut body = body.into_data_stream();
         let accepted = match self.check(&head) {
             Ok(()) => self.bodies.read(&mut body).await,
-            Err(failure) => Err(failure),
+            Err(error) => Err(error),
         };
-        let (body, _share) = accepted.inspect_err(|_| self.bodies.discard(body))?;
-        let answer =
+        let (body, _reservation) = accepted.inspect_err(|_| self.bodies.discard(body))?;
+        let response =
             AssertUnwindSafe(next.run(Request::from_parts(head, body.into()))).catch_unwind();
         let limit = self.state.settings.timeout;
-        timeout(limit, answer)
+        timeout(limit, response)
             .await
-            .map_err(|_| Failure::late(limit))?
-            .map_err(|_| Failure::bug())
+            .map_err(|_| ApiError::timed_out(limit))?
+            .map_err(|_| ApiError::bug())
     }
 
-    fn check(&self, head: &Parts) -> Result<(), Failure> {
+    fn check(&self, head: &Parts) -> Result<(), ApiError> {
         self.state.settings.sites.check(&head.headers)?;
         let is_probe = [HEALTH, LIVE, READY].contains(&head.uri.path());
         if let Some(key) = self.state.settings.api_key.as_ref().filter(|_| !is_probe)
@@ -86,14 +90,16 @@ impl Gate {
                 .is_some_and(|token| token.as_bytes().ct_eq(key.as_bytes()).into())
         {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-            return Err(Failure::new(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key"));
+            return Err(
+                ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key")
+            );
         }
         if head
             .headers
             .get(CONTENT_ENCODING)
             .is_some_and(|encoding| encoding != "identity")
         {
-            return Err(Failure::new(
+            return Err(ApiError::new(
                 StatusCode::UNSUPPORTED_MEDIA_TYPE,
                 "send the body without compression",
             ));
@@ -114,23 +120,23 @@ fn bearer_token(head: &Parts) -> Option<&str> {
         .then(|| token.trim_start())
 }
 
-fn explain(failure: &Failure, is_kserve: bool) -> Response {
+fn error_response(error: &ApiError, is_kserve: bool) -> Response {
     let body = if is_kserve {
-        json!({"error": failure.message})
+        json!({"error": error.message})
     } else {
-        openai::error(failure)
+        openai::error(error)
     };
-    let advice = match failure.status {
+    let headers = match error.status {
         StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))]),
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
             Some([(RETRY_AFTER, 1.into())])
         }
         _ => None,
     };
-    (failure.status, advice, super::json(&body)).into_response()
+    (error.status, headers, super::json(&body)).into_response()
 }
 
-impl Drop for Visit<'_> {
+impl Drop for RequestRecord<'_> {
     fn drop(&mut self) {
         let client_left = || StatusCode::from_u16(499).expect("nginx made it the custom");
         let route = self.route.as_ref().map_or("other", MatchedPath::as_str);

@@ -8,16 +8,16 @@ use axum::response::{IntoResponse, Response};
 use schwann::ErrorKind;
 
 #[derive(Clone, Debug)]
-pub struct Failure {
+pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
     /// The parameter that is at fault.
     pub param: Option<String>,
-    /// What OpenAI calls this failure.
+    /// What OpenAI calls this error.
     pub code: Option<&'static str>,
 }
 
-impl Failure {
+impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self {
             status,
@@ -31,7 +31,7 @@ impl Failure {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    /// `problem` continues a sentence that starts with the name.
+    /// An error in the parameter `name`. `problem` continues a sentence that starts with that name.
     pub fn parameter(name: &str, problem: impl AsRef<str>) -> Self {
         Self {
             param: Some(name.into()),
@@ -39,7 +39,7 @@ impl Failure {
         }
     }
 
-    pub fn coded(self, code: &'static str) -> Self {
+    pub fn with_code(self, code: &'static str) -> Self {
         Self {
             code: Some(code),
             ..self
@@ -51,7 +51,7 @@ impl Failure {
             StatusCode::TOO_MANY_REQUESTS,
             format!("{cause}; try again shortly"),
         )
-        .coded("rate_limit_exceeded")
+        .with_code("rate_limit_exceeded")
     }
 
     pub fn loading() -> Self {
@@ -61,13 +61,13 @@ impl Failure {
         )
     }
 
-    pub fn late(timeout: Duration) -> Self {
+    pub fn timed_out(timeout: Duration) -> Self {
         let message =
             format!("the answer took longer than {timeout:?}; ask for less, or raise `--timeout`");
         Self::new(StatusCode::GATEWAY_TIMEOUT, message)
     }
 
-    /// The work panicked.
+    /// The error for a panic.
     pub fn bug() -> Self {
         Self::new(
             StatusCode::INTERNAL_SERVER_ERROR,
@@ -76,12 +76,12 @@ impl Failure {
     }
 }
 
-impl From<schwann::Error> for Failure {
+impl From<schwann::Error> for ApiError {
     fn from(error: schwann::Error) -> Self {
         match error.kind() {
             // LangChain looks for these words, and other clients for the code.
             ErrorKind::TooLong => Self::invalid(format!("prompt is too long: {error}"))
-                .coded("context_length_exceeded"),
+                .with_code("context_length_exceeded"),
             ErrorKind::Input | ErrorKind::Option => Self::invalid(error.to_string()),
             // The path is the operator's business, and the health routes need no key.
             ErrorKind::Overwritten => Self::new(
@@ -93,8 +93,8 @@ impl From<schwann::Error> for Failure {
     }
 }
 
-/// The gate writes the body, since it knows the protocol.
-impl IntoResponse for Failure {
+/// The admission middleware writes the body, since it knows the protocol.
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.status, Extension(self)).into_response()
     }

@@ -7,7 +7,7 @@
 //! - Mistral: `[TOOL_CALLS][{"name": .., "arguments": ..}, ..]`, or `[TOOL_CALLS]name[ARGS]{..}`
 //!   for each.
 //!
-//! A thought is text, whatever calls the model drafts in it.
+//! A reasoning block is text, whatever calls the model drafts in it.
 
 use std::sync::Arc;
 
@@ -19,73 +19,75 @@ const CALL_OPENERS: [&str; 3] = ["<tool_call>", "<|python_tag|>", "[TOOL_CALLS]"
 const CALL_CLOSER: &str = "</tool_call>";
 const CALL_ID: &str = "[CALL_ID]";
 const ARGUMENTS: &str = "[ARGS]";
-const THOUGHT_OPENERS: [&str; 2] = ["<think>", "[THINK]"];
-const THOUGHT_CLOSERS: [&str; 2] = ["</think>", "[/THINK]"];
+const REASONING_OPENERS: [&str; 2] = ["<think>", "[THINK]"];
+const REASONING_CLOSERS: [&str; 2] = ["</think>", "[/THINK]"];
 
-/// A model may have any of them as a special token.
+/// All markers of tool calls and of reasoning. A model may have any of them as a special token.
 pub fn markers() -> impl Iterator<Item = &'static str> {
     CALL_OPENERS
         .into_iter()
         .chain([CALL_CLOSER, CALL_ID, ARGUMENTS])
-        .chain(THOUGHT_OPENERS)
-        .chain(THOUGHT_CLOSERS)
+        .chain(REASONING_OPENERS)
+        .chain(REASONING_CLOSERS)
 }
 
-/// Whether the reply to `prompt` starts within a thought.
-pub fn opens_thought(prompt: &str) -> bool {
-    THOUGHT_OPENERS
+/// Whether the reply to `prompt` starts within a reasoning block.
+pub fn opens_reasoning(prompt: &str) -> bool {
+    REASONING_OPENERS
         .iter()
         .any(|opener| prompt.trim_end().ends_with(opener))
 }
 
+/// The tools that a reply may call.
 #[derive(Clone)]
-pub struct Callable {
+pub struct AllowedTools {
     pub names: Arc<[String]>,
-    /// Further calls of a reply are dropped.
-    pub most: usize,
-    /// Whether a schema makes the whole reply JSON, which leaves no room for a thought.
+    /// The most calls in a reply. Further ones are dropped.
+    pub max_calls: usize,
+    /// Whether a schema makes the whole reply JSON, which leaves no room for reasoning.
     pub is_constrained: bool,
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
-pub struct Call {
+pub struct ToolCall {
     pub name: String,
     #[serde(alias = "parameters")]
     pub arguments: Map<String, Value>,
 }
 
 #[derive(Clone)]
-pub struct CallFinder {
-    callable: Callable,
+pub struct ToolCallParser {
+    allowed_tools: AllowedTools,
+    /// The text that may yet turn out to be a call.
     held: String,
-    /// Where `held` begins.
-    place: Place,
+    /// The section of the reply in which `held` begins.
+    section: Section,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
-    /// Before any text but thoughts, where bare JSON may be a call.
+enum Section {
+    /// Before any text but reasoning, where bare JSON may be a call.
     Start,
-    Thought,
+    Reasoning,
     Text,
 }
 
-impl CallFinder {
-    pub fn new(callable: Callable, is_thinking: bool) -> Self {
+impl ToolCallParser {
+    pub fn new(allowed_tools: AllowedTools, is_reasoning: bool) -> Self {
         Self {
-            callable,
+            allowed_tools,
             held: String::new(),
-            place: if is_thinking {
-                Place::Thought
+            section: if is_reasoning {
+                Section::Reasoning
             } else {
-                Place::Start
+                Section::Start
             },
         }
     }
 
-    /// The text that is now known to be no part of a call.
-    pub fn push(&mut self, piece: &str) -> String {
-        self.held += piece;
+    /// Adds `text` to the reply, and returns the text that is now known to be no part of a call.
+    pub fn push(&mut self, text: &str) -> String {
+        self.held += text;
         // Blanks before a call belong to it, so `end` stays ahead of them.
         let mut end = 0;
         while let Some(length) = self.leading_text(end) {
@@ -94,49 +96,51 @@ impl CallFinder {
         self.held.drain(..end).collect()
     }
 
-    /// Passes the next blanks and the character or thought marker after them, unless that may begin
-    /// a call or a marker.
+    /// The length of the next blanks and of the character or reasoning marker after them, unless
+    /// that may begin a call or a marker.
     fn leading_text(&mut self, start: usize) -> Option<usize> {
         let rest = self.held[start..].trim_start();
         let blanks = self.held.len() - start - rest.len();
         let first = rest.chars().next()?;
-        let is_thinking = self.place == Place::Thought;
-        let switches = if is_thinking {
-            THOUGHT_CLOSERS
+        let is_reasoning = self.section == Section::Reasoning;
+        let switches = if is_reasoning {
+            REASONING_CLOSERS
         } else {
-            THOUGHT_OPENERS
+            REASONING_OPENERS
         };
         if let Some(marker) = switches.iter().find(|&marker| rest.starts_with(marker)) {
-            self.place = if is_thinking {
-                Place::Start
+            self.section = if is_reasoning {
+                Section::Start
             } else {
-                Place::Thought
+                Section::Reasoning
             };
             return Some(blanks + marker.len());
         }
         let may_be = |marker: &&str| rest.starts_with(marker) || marker.starts_with(rest);
-        let is_json = self.place == Place::Start && matches!(first, '{' | '[');
-        if switches.iter().any(may_be) || is_json || !is_thinking && CALL_OPENERS.iter().any(may_be)
+        let is_json = self.section == Section::Start && matches!(first, '{' | '[');
+        if switches.iter().any(may_be)
+            || is_json
+            || !is_reasoning && CALL_OPENERS.iter().any(may_be)
         {
             return None;
         }
-        if !is_thinking {
-            self.place = Place::Text;
+        if !is_reasoning {
+            self.section = Section::Text;
         }
         Some(blanks + first.len_utf8())
     }
 
-    /// The rest of the text, and the calls.
-    pub fn finish(&mut self) -> (String, Vec<Call>) {
+    /// Ends the reply, and returns the rest of its text and its calls.
+    pub fn finish(&mut self) -> (String, Vec<ToolCall>) {
         let mut text = String::new();
         let mut calls = Vec::new();
-        while self.place != Place::Thought && !self.held.trim_start().is_empty() {
+        while self.section != Section::Reasoning && !self.held.trim_start().is_empty() {
             let held = std::mem::take(&mut self.held);
             let rest = match parse(&held) {
                 Some((found, rest))
                     if found
                         .iter()
-                        .all(|call| self.callable.names.contains(&call.name)) =>
+                        .all(|call| self.allowed_tools.names.contains(&call.name)) =>
                 {
                     calls.extend(found);
                     rest
@@ -152,16 +156,16 @@ impl CallFinder {
                     rest
                 }
             };
-            self.place = Place::Text;
+            self.section = Section::Text;
             text += &self.push(rest);
         }
-        calls.truncate(self.callable.most);
+        calls.truncate(self.allowed_tools.max_calls);
         (text + &std::mem::take(&mut self.held), calls)
     }
 }
 
 /// The calls that `text` begins with, if there are any, and what follows them.
-fn parse(mut text: &str) -> Option<(Vec<Call>, &str)> {
+fn parse(mut text: &str) -> Option<(Vec<ToolCall>, &str)> {
     let mut calls = Vec::new();
     loop {
         text = text
@@ -181,7 +185,7 @@ fn parse(mut text: &str) -> Option<(Vec<Call>, &str)> {
     }
 }
 
-fn leading_calls(text: &str) -> Option<(Vec<Call>, &str)> {
+fn leading_calls(text: &str) -> Option<(Vec<ToolCall>, &str)> {
     match text.chars().next()? {
         '{' => leading(text).map(|(call, rest)| (vec![call], rest)),
         '[' => leading(text),
@@ -192,15 +196,12 @@ fn leading_calls(text: &str) -> Option<(Vec<Call>, &str)> {
             if name.contains(['<', '[']) {
                 return None;
             }
-            leading(arguments).map(|(arguments, rest)| {
-                (
-                    vec![Call {
-                        name: name.into(),
-                        arguments,
-                    }],
-                    rest,
-                )
-            })
+            let (arguments, rest) = leading(arguments)?;
+            let call = ToolCall {
+                name: name.into(),
+                arguments,
+            };
+            Some((vec![call], rest))
         }
     }
 }
@@ -215,18 +216,22 @@ mod tests {
     use super::*;
 
     /// The text that is streamed, the text at the end, and each call as its name and argument.
-    fn read(reply: &str, most: usize) -> (String, String, Vec<String>) {
-        read_after(false, reply, most)
+    fn read(reply: &str, max_calls: usize) -> (String, String, Vec<String>) {
+        read_after(false, reply, max_calls)
     }
 
-    fn read_after(is_thinking: bool, reply: &str, most: usize) -> (String, String, Vec<String>) {
-        let mut finder = CallFinder::new(
-            Callable {
+    fn read_after(
+        is_reasoning: bool,
+        reply: &str,
+        max_calls: usize,
+    ) -> (String, String, Vec<String>) {
+        let mut finder = ToolCallParser::new(
+            AllowedTools {
                 names: ["f".into(), "g".into()].into(),
-                most,
+                max_calls,
                 is_constrained: false,
             },
-            is_thinking,
+            is_reasoning,
         );
         let streamed = reply
             .chars()
@@ -268,7 +273,7 @@ mod tests {
     }
 
     #[test]
-    fn a_call_in_a_thought_is_text_and_hides_no_other() {
+    fn a_call_in_reasoning_is_text_and_hides_no_other() {
         let json = |x| format!(r#"{{"name": "f", "arguments": {{"x": {x}}}}}"#);
         let call = |x| format!("<tool_call>{}</tool_call>", json(x));
         let draft = call("1");
@@ -290,12 +295,12 @@ mod tests {
             ),
             (true, format!("{}\n{draft}</think>", json("1")), call("2")),
         ];
-        for (is_thinking, thought, real) in cases {
-            let found = read_after(is_thinking, &format!("{thought}{real}"), 9);
-            assert_eq!(found, (thought.clone(), String::new(), vec!["f2".into()]));
-            let unfinished = &thought[..thought.len() - "</think>".len()];
+        for (is_reasoning, reasoning, real) in cases {
+            let found = read_after(is_reasoning, &format!("{reasoning}{real}"), 9);
+            assert_eq!(found, (reasoning.clone(), String::new(), vec!["f2".into()]));
+            let unfinished = &reasoning[..reasoning.len() - "</think>".len()];
             assert_eq!(
-                read_after(is_thinking, unfinished, 9),
+                read_after(is_reasoning, unfinished, 9),
                 (unfinished.into(), String::new(), Vec::new())
             );
         }

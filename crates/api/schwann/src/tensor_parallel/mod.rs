@@ -1,4 +1,4 @@
-//! Runs one model on several ranks, each with its share of the weights.
+//! Tensor parallelism: runs one model on several ranks, each with its shard of the weights.
 //!
 //! Rank 0 *leads*: it has the caller, and tells the others what to compile and what to run. They
 //! *follow* in the same way whether they are threads of its process or processes of an MPI job.
@@ -21,27 +21,29 @@ use schwann_runtime::{Control, Executable, ExecutionContext, Store};
 use crate::error::Cause;
 use crate::{Error, Options};
 
+/// Rank 0 of a model.
 pub(crate) struct Leader {
     pub context: ExecutionContext,
     rank: Arc<Rank>,
-    /// The ranks do one thing at a time.
+    /// The leader's own shard. Its lock keeps the ranks to one command at a time.
     member: Mutex<Member>,
-    /// None under MPI.
+    /// The followers' threads. Under MPI there are none.
     threads: Vec<JoinHandle<()>>,
-    process: u32,
+    /// The process that has those threads, which do not survive a fork.
+    process_id: u32,
 }
 
 /// A graph that all ranks have compiled.
-pub(crate) struct Shared {
+pub(crate) struct ShardedGraph {
     pub leader: Arc<Leader>,
-    number: usize,
-    /// The leader's part of it.
+    graph_id: usize,
+    /// The leader's shard of the graph.
     pub graph: Graph,
 }
 
 impl Leader {
-    /// In an MPI job, the other ranks follow from here until rank 0 ends, and then end their
-    /// process.
+    /// Starts the followers. In an MPI job, the other ranks follow from here until rank 0 ends, and
+    /// then end their process.
     pub(crate) fn new(
         definition: &Definition,
         whole: Store,
@@ -58,7 +60,8 @@ impl Leader {
                 ranks: rank.count(),
             }
             .into());
-        } else if contexts.len() == 1 && HAS_MODEL.swap(true, Ordering::Relaxed) {
+        }
+        if contexts.len() == 1 && HAS_MODEL.swap(true, Ordering::Relaxed) {
             return Err(Cause::SecondModel.into());
         }
         let member = |context: ExecutionContext| Member::new(context, whole.clone(), definition);
@@ -81,7 +84,7 @@ impl Leader {
             rank,
             member: own.into(),
             threads: Vec::new(),
-            process: std::process::id(),
+            process_id: std::process::id(),
         };
         for follower in followers {
             leader
@@ -96,32 +99,36 @@ impl Leader {
     }
 
     /// Whether this process has all ranks.
-    pub(crate) fn is_alone(&self) -> bool {
+    pub(crate) fn has_all_ranks(&self) -> bool {
         !self.threads.is_empty()
     }
 
-    /// Its own share.
+    /// The leader's shard of the weights.
     pub(crate) fn store(&self) -> Store {
         self.member().own.clone()
     }
 
-    pub(crate) fn compile(self: &Arc<Self>, graph: &Graph) -> Result<(Shared, Executable), Error> {
+    /// Has all ranks compile their shards of `graph`.
+    pub(crate) fn compile(
+        self: &Arc<Self>,
+        graph: &Graph,
+    ) -> Result<(ShardedGraph, Executable), Error> {
         let mut member = self.member();
         let (graph, executable) = self.rank.round(|| {
-            self.tell(&Command::Compile(graph.to_string()));
+            self.broadcast(&Command::Compile(graph.to_string()));
             member.compile(graph)
         })?;
         Ok((
-            Shared {
+            ShardedGraph {
                 leader: self.clone(),
-                number: member.compiled,
+                graph_id: member.compiled,
                 graph,
             },
             executable,
         ))
     }
 
-    fn tell(&self, command: &Command) {
+    fn broadcast(&self, command: &Command) {
         let bytes = command.encode();
         for peer in self.rank.others() {
             self.rank.send(peer, command::channel(), bytes[..].into());
@@ -133,8 +140,8 @@ impl Leader {
     }
 }
 
-impl Shared {
-    /// `own` is the leader's part.
+impl ShardedGraph {
+    /// Runs the graph on all ranks. `own` is the leader's executable.
     pub(crate) fn run(
         &self,
         own: &Executable,
@@ -144,18 +151,18 @@ impl Shared {
         paging: Paging,
     ) -> Result<Vec<Datum>, EvalError> {
         let leader = &self.leader;
-        if leader.process != std::process::id() {
+        if leader.process_id != std::process::id() {
             return Err(EvalError::Ranks(
                 "its other ranks did not survive the fork; open the model in this process".into(),
             ));
         }
-        let _turn = leader.member();
+        let _one_command_at_a_time = leader.member();
         let values = command::symbols(&self.graph)
             .map(|symbol| sizes.get(symbol))
             .collect();
         leader.rank.round(|| {
-            leader.tell(&Command::Run {
-                number: self.number,
+            leader.broadcast(&Command::Run {
+                graph_id: self.graph_id,
                 inputs: inputs.to_vec(),
                 sizes: values,
                 paging,
@@ -167,7 +174,7 @@ impl Shared {
 
 impl Drop for Leader {
     fn drop(&mut self) {
-        if self.is_alone() && self.process == std::process::id() {
+        if self.has_all_ranks() && self.process_id == std::process::id() {
             self.rank.leave();
             for thread in self.threads.drain(..) {
                 _ = thread.join();

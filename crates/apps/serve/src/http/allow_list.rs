@@ -10,21 +10,21 @@ use axum::http::header::{HOST, ORIGIN};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode};
 
-use crate::Failure;
+use crate::ApiError;
 
 const ANY: &str = "*";
 
 /// The origins and host names that pass besides the local ones. `*` stands for all.
 #[derive(Clone, Default)]
 pub struct Sites {
-    /// Such as `https://chat.example.com`.
+    /// The allowed values of `Origin`, such as `https://chat.example.com`.
     pub origins: Vec<String>,
-    /// Such as `api.example.com`, with any port.
+    /// The allowed values of `Host`, such as `api.example.com`, with any port.
     pub hosts: Vec<String>,
 }
 
 impl Sites {
-    /// For a server that listens on `address` under the name `host`. Loopback is its only
+    /// The list for a server that listens on `address` under the name `host`. Loopback is its only
     /// protection unless it `has_key` or is open to other machines anyway. Then a header is checked
     /// only if sites are listed for it.
     pub(crate) fn for_server(mut self, host: &str, address: IpAddr, has_key: bool) -> Self {
@@ -37,7 +37,7 @@ impl Sites {
         self
     }
 
-    pub(crate) fn check(&self, headers: &HeaderMap) -> Result<(), Failure> {
+    pub(crate) fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         for origin in headers.get_all(ORIGIN) {
             let origin = String::from_utf8_lossy(origin.as_bytes());
             let host = origin
@@ -64,7 +64,7 @@ impl Sites {
     }
 }
 
-/// In lower case, without the port, the brackets of IPv6 or a final dot.
+/// The host of `authority` in lower case, without the port, the brackets of IPv6 or a final dot.
 fn host_of(authority: &str) -> Option<String> {
     let authority: Authority = authority.parse().ok()?;
     Some(
@@ -82,7 +82,7 @@ fn is_listed(allowed: &[String], name: &str) -> bool {
         .any(|own| own == ANY || own.eq_ignore_ascii_case(name))
 }
 
-/// Whether it can only mean this machine, whatever a name server says.
+/// Whether `host` can only mean this machine, whatever a name server says.
 fn is_local(host: &str) -> bool {
     match host.parse::<IpAddr>() {
         Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
@@ -90,8 +90,8 @@ fn is_local(host: &str) -> bool {
     }
 }
 
-fn forbidden(problem: String, option: &str) -> Failure {
-    Failure::new(
+fn forbidden(problem: String, option: &str) -> ApiError {
+    ApiError::new(
         StatusCode::FORBIDDEN,
         format!("{problem}; if that is intended, start it with `{option}`"),
     )
