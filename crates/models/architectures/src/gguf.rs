@@ -6,7 +6,7 @@ use schwann_checkpoint::gguf::{self, ARCHITECTURE};
 use schwann_checkpoint::{Config, Encoding, ModelConfig, Result, Tensors};
 use schwann_ir::{DType, Module, Tensor};
 
-use crate::blocks::{Activation, Heads, Network, Pairs, Rope, Theta, Yarn};
+use crate::blocks::{Activation, Heads, Network, Rope, RopeStyle, Theta, Yarn};
 use crate::decoders::{Biases, Llama, layer_count};
 
 pub fn import(path: &Path, cache_dtype: Option<DType>) -> Result<(Module, ModelConfig)> {
@@ -30,40 +30,39 @@ pub fn import(path: &Path, cache_dtype: Option<DType>) -> Result<(Module, ModelC
 /// The hyperparameters, from the metadata and from which tensors exist. Removes the tensor of RoPE
 /// factors from `tensors`, since it is no weight.
 fn read_llama(metadata: &Config, tensors: &mut Tensors) -> Result<Llama> {
-    // Such files hold rotated weights, under the usual names.
+    // Such files hold Hadamard-rotated weights under the usual names.
     metadata.section("prism.hadamard").refuse_unread(&[])?;
-    // The converter reorders Llama's queries and keys so that the elements which turn together are
-    // neighbours.
+    // The converter reorders Llama's queries and keys for interleaved RoPE.
     let families = [
-        ("llama", Pairs::Neighbours),
-        ("qwen2", Pairs::Halves),
-        ("qwen3", Pairs::Halves),
+        ("llama", RopeStyle::Interleaved),
+        ("qwen2", RopeStyle::NeoX),
+        ("qwen3", RopeStyle::NeoX),
     ];
-    let pairs = metadata.choice(ARCHITECTURE, "", &families)?;
+    let style = metadata.choice(ARCHITECTURE, "", &families)?;
     let config = metadata.section(metadata.required(ARCHITECTURE)?);
 
-    let width = config.required("embedding_length")?;
+    let hidden_size = config.required("embedding_length")?;
     let context_length = config.required("context_length")?;
     let heads = match config.optional("attention.key_length")? {
-        Some(size) => Heads::sized(
+        Some(head_dim) => Heads::with_head_dim(
             &config,
             "attention.head_count",
             "attention.key_length",
-            size,
+            head_dim,
         )?,
-        None => Heads::dividing(&config, "attention.head_count", width)?,
+        None => Heads::from_hidden_size(&config, "attention.head_count", hidden_size)?,
     };
-    if config.or("attention.value_length", heads.size)? != heads.size {
+    if config.or("attention.value_length", heads.head_dim)? != heads.head_dim {
         return Err(config.invalid(
             "attention.value_length",
-            format!("{}, as for the keys", heads.size),
+            format!("{}, as for the keys", heads.head_dim),
         ));
     }
     if !config.or("attention.causal", true)? {
         return Err(config.invalid("attention.causal", "true for a model that writes text"));
     }
-    let mut rope = read_rope(&config, heads, pairs, context_length)?;
-    rope.slow_down(take_rope_factors(tensors, rope.pair_count())?);
+    let mut rope = read_rope(&config, heads, style, context_length)?;
+    rope.divide_frequencies(take_rope_factors(tensors, rope.pair_count())?);
 
     let has = |name: &str| tensors.stored.contains_key(name);
     let table_rows = tensors
@@ -75,9 +74,9 @@ fn read_llama(metadata: &Config, tensors: &mut Tensors) -> Result<Llama> {
         // for it.
         vocab_size: table_rows.map_or(1, |&rows| rows.clamp(1, u32::MAX as usize)),
         context_length,
-        width,
-        inner_width: config.required("feed_forward_length")?,
-        heads: heads.sharing_keys(&config, "attention.head_count_kv")?,
+        hidden_size,
+        intermediate_size: config.required("feed_forward_length")?,
+        heads: heads.with_kv_heads(&config, "attention.head_count_kv")?,
         windows: vec![None; layer_count(&config, "block_count")?],
         rope,
         activation: Activation::Swish,
@@ -87,18 +86,32 @@ fn read_llama(metadata: &Config, tensors: &mut Tensors) -> Result<Llama> {
             output: has("blk.0.attn_output.bias"),
             feed_forward: has("blk.0.ffn_up.bias"),
         },
-        normalizes_heads: metadata.required::<&str>(ARCHITECTURE)? == "qwen3",
+        qk_norm: metadata.required::<&str>(ARCHITECTURE)? == "qwen3",
         tied: !has("output.weight"),
     };
     config.refuse_unread(&["rope.scaling.finetuned", "tensor_data_layout", "vocab_size"])?;
     Ok(model)
 }
 
-fn read_rope(config: &Config, heads: Heads, pairs: Pairs, context_length: usize) -> Result<Rope> {
-    const WIDTH: &str = "rope.dimension_count";
+fn read_rope(
+    config: &Config,
+    heads: Heads,
+    style: RopeStyle,
+    context_length: usize,
+) -> Result<Rope> {
+    const ROTARY_DIM: &str = "rope.dimension_count";
     const KIND: &str = "rope.scaling.type";
-    let turning = Rope::checked_width(config, WIDTH, config.or(WIDTH, heads.size)?, heads.size)?;
-    let mut rope = Rope::new(turning, config.or("rope.freq_base", Theta::USUAL)?, pairs);
+    let rotary_dim = Rope::checked_rotary_dim(
+        config,
+        ROTARY_DIM,
+        config.or(ROTARY_DIM, heads.head_dim)?,
+        heads.head_dim,
+    )?;
+    let mut rope = Rope::new(
+        rotary_dim,
+        config.or("rope.freq_base", Theta::DEFAULT)?,
+        style,
+    );
 
     let factor = config.either("rope.scale_linear", "rope.scaling.factor");
     let factor = if config.is_set(factor) {
@@ -109,7 +122,7 @@ fn read_rope(config: &Config, heads: Heads, pairs: Pairs, context_length: usize)
     let original_context = config.or("rope.scaling.original_context_length", context_length)?;
     match config.or(KIND, "linear")? {
         "none" => {}
-        "linear" => rope.slow_down(std::iter::repeat(factor)),
+        "linear" => rope.divide_frequencies(std::iter::repeat(factor)),
         "yarn" => rope.scale_as_yarn(&Yarn {
             factor,
             original_context,
@@ -122,7 +135,8 @@ fn read_rope(config: &Config, heads: Heads, pairs: Pairs, context_length: usize)
     Ok(rope)
 }
 
-/// Llama 3's scaling comes as a divisor for each frequency.
+/// Removes the tensor in which GGUF stores Llama 3's RoPE scaling: a divisor for each of `count`
+/// frequencies.
 fn take_rope_factors(tensors: &mut Tensors, count: usize) -> Result<Vec<f64>> {
     const NAME: &str = "rope_freqs.weight";
     let Some(stored) = tensors.stored.remove(NAME) else {

@@ -229,6 +229,11 @@ impl Config {
         }
     }
 
+    /// Fails if any of `keys` is set.
+    pub fn refuse_all(&self, keys: &[&str]) -> Result<()> {
+        keys.iter().try_for_each(|key| self.refuse(key))
+    }
+
     /// Fails if a field is set that was never looked up and is not one of the `harmless` ones.
     pub fn refuse_unread(&self, harmless: &[&str]) -> Result<()> {
         let is_unknown =

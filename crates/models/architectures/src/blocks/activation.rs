@@ -1,10 +1,8 @@
-//! The functions between the two halves of a feed-forward layer.
+//! The activation functions of feed-forward layers.
 
+use schwann_checkpoint::{Config, Result};
 use schwann_ir::Expr;
 use schwann_ir::ops::{Gelu, Swish};
-
-use schwann_checkpoint::Config;
-use schwann_checkpoint::Result;
 
 #[derive(Clone, Copy)]
 pub enum Activation {
@@ -15,7 +13,7 @@ pub enum Activation {
 }
 
 impl Activation {
-    /// By the names that transformers has for them.
+    /// The names that transformers has for the functions.
     const NAMES: [(&str, Self); 7] = [
         ("gelu", Self::Gelu),
         ("gelu_fast", Self::TanhGelu),

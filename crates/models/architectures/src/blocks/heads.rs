@@ -1,45 +1,52 @@
 //! How a row of activations divides into attention heads.
 
+use schwann_checkpoint::{Config, Result};
 use schwann_ir::ops::{Attention, EmptyRows, Sequences};
 use schwann_ir::{Dim, Expr};
 
 use super::Network;
-use schwann_checkpoint::Config;
-use schwann_checkpoint::Result;
 
-/// Bounds the tables that are computed for each head, or for each place in one, before any weight
-/// confirms them.
+/// The most heads, and the largest head dim. It bounds the tables that are computed from these
+/// numbers before any weight confirms them.
 const MAX: usize = 1 << 12;
 
 #[derive(Clone, Copy)]
 pub struct Heads {
-    pub queries: usize,
-    /// Divides `queries`. There are as many heads of values.
-    pub keys: usize,
-    /// The width of one head.
-    pub size: usize,
+    pub query_heads: usize,
+    /// A divisor of `query_heads`. It is smaller in grouped-query attention (GQA).
+    pub kv_heads: usize,
+    pub head_dim: usize,
 }
 
 impl Heads {
-    /// As many heads as the field `count` says, which divide `width` among them.
-    pub fn dividing(config: &Config, count: &str, width: usize) -> Result<Self> {
-        let queries: usize = config.required(count)?;
-        if !width.is_multiple_of(queries) || queries.max(width / queries) > MAX {
+    /// As many heads as the field `count_key` says, which divide `hidden_size` among them.
+    pub fn from_hidden_size(config: &Config, count_key: &str, hidden_size: usize) -> Result<Self> {
+        let query_heads: usize = config.required(count_key)?;
+        if !hidden_size.is_multiple_of(query_heads)
+            || query_heads.max(hidden_size / query_heads) > MAX
+        {
             return Err(config.invalid(
-                count,
-                format!("a divisor of the width, {width}, with both factors up to {MAX}"),
+                count_key,
+                format!(
+                    "a divisor of the hidden size, {hidden_size}, with both factors up to {MAX}"
+                ),
             ));
         }
         Ok(Self {
-            queries,
-            keys: queries,
-            size: width / queries,
+            query_heads,
+            kv_heads: query_heads,
+            head_dim: hidden_size / query_heads,
         })
     }
 
-    /// As many heads as the field `count` says, each as wide as the field `size` says, or else as
+    /// As many heads as the field `count_key` says. Their dim is the field `dim_key`, or else
     /// `default`.
-    pub fn sized(config: &Config, count: &str, size: &str, default: usize) -> Result<Self> {
+    pub fn with_head_dim(
+        config: &Config,
+        count_key: &str,
+        dim_key: &str,
+        default: usize,
+    ) -> Result<Self> {
         let bounded = |key: &str, value: usize| {
             if value <= MAX {
                 Ok(value)
@@ -47,89 +54,110 @@ impl Heads {
                 Err(config.invalid(key, format!("at most {MAX}")))
             }
         };
-        let queries = bounded(count, config.required(count)?)?;
+        let query_heads = bounded(count_key, config.required(count_key)?)?;
         Ok(Self {
-            queries,
-            keys: queries,
-            size: bounded(size, config.or(size, default)?)?,
+            query_heads,
+            kv_heads: query_heads,
+            head_dim: bounded(dim_key, config.or(dim_key, default)?)?,
         })
     }
 
-    /// With as many heads of keys as the field `count` says, if it is there.
-    pub fn sharing_keys(self, config: &Config, count: &str) -> Result<Self> {
-        let keys = config.or(count, self.queries)?;
-        if !self.queries.is_multiple_of(keys) {
-            return Err(config.invalid(count, format!("a divisor of the {} heads", self.queries)));
+    /// GQA: these heads with as many KV heads as the field `count_key` says, if it is there.
+    pub fn with_kv_heads(self, config: &Config, count_key: &str) -> Result<Self> {
+        let kv_heads = config.or(count_key, self.query_heads)?;
+        if !self.query_heads.is_multiple_of(kv_heads) {
+            return Err(config.invalid(
+                count_key,
+                format!("a divisor of the {} heads", self.query_heads),
+            ));
         }
-        Ok(Self { keys, ..self })
+        Ok(Self { kv_heads, ..self })
     }
 
-    pub fn width(self) -> usize {
-        self.queries * self.size
+    /// The size of all query heads together.
+    pub fn query_size(self) -> usize {
+        self.query_heads * self.head_dim
     }
 
-    /// What keeps the variance of a dot product at that of one term.
+    /// The usual scale of attention scores.
     pub fn scale(self) -> f64 {
-        (self.size as f64).sqrt().recip()
+        (self.head_dim as f64).sqrt().recip()
     }
 
-    /// `[tokens, heads * size]` as `[tokens, heads, size]`.
+    /// Reshapes `[tokens, heads * head dim]` to `[tokens, heads, head dim]`.
     pub fn split(self, x: Expr<'_>) -> Expr<'_> {
         x.reshape(&[
             x.dim(0),
-            x.dim(1).floor_div(&self.size.into()),
-            self.size.into(),
+            x.dim(1).floor_div(&self.head_dim.into()),
+            self.head_dim.into(),
         ])
     }
 
-    /// Attention among all the tokens of each sequence, on rows of `[batch, length, heads * size]`.
-    /// `bias` broadcasts to `[batch, heads, length, length]`.
-    pub fn attend_both_ways<'g>(
+    /// Self-attention without a causal mask. Queries, keys, values and the result are
+    /// `[batch, length, heads * head dim]`. `bias` broadcasts to `[batch, heads, length, length]`.
+    pub fn attend_bidirectional<'g>(
         self,
         network: &Network,
-        rows: [Expr<'g>; 3],
+        qkv: [Expr<'g>; 3],
         bias: Option<Expr<'g>>,
     ) -> Expr<'g> {
-        let batch = rows[0].dim(0);
-        let length = rows[0].dim(1);
+        let batch = qkv[0].dim(0);
+        let length = qkv[0].dim(1);
         let by_head = [
             batch.clone(),
             length.clone(),
-            self.queries.into(),
-            self.size.into(),
+            self.query_heads.into(),
+            self.head_dim.into(),
         ];
-        let mut operands = rows
-            .map(|rows| rows.reshape(&by_head).move_axis(2, 1))
-            .to_vec();
-        operands.extend(
-            bias.map(|bias| bias.broadcast(&[batch, self.queries.into(), length.clone(), length])),
-        );
-        let empty_rows = EmptyRows::Nan;
-        let sequences = Sequences::Dense;
+        let mut operands = qkv.map(|x| x.reshape(&by_head).move_axis(2, 1)).to_vec();
+        if let Some(bias) = bias {
+            operands.push(bias.broadcast(&[
+                batch,
+                self.query_heads.into(),
+                length.clone(),
+                length,
+            ]));
+        }
         let attention = Attention {
             scale: self.scale(),
             causal: false,
             masking: false,
-            empty_rows,
-            sequences,
+            empty_rows: EmptyRows::Nan,
+            sequences: Sequences::Dense,
         };
         network
             .attend(attention, &operands)
             .move_axis(1, 2)
-            .reshape(&rows[0].shape())
+            .reshape(&qkv[0].shape())
     }
 
-    /// Queries, keys and values from rows that hold all three of one head, then those of the next.
-    pub fn split_by_head(self, x: Expr<'_>) -> [Expr<'_>; 3] {
-        let x = x.reshape(&[x.dim(0), self.queries.into(), (3 * self.size).into()]);
-        [0, 1, 2].map(|part| x.slice(2, &Dim::from(part * self.size), &self.size.into(), 1))
-    }
-
-    /// Queries, keys and values from rows that hold all the queries, then all the keys, then all
-    /// the values.
-    pub fn split_by_kind(self, x: Expr<'_>) -> [Expr<'_>; 3] {
+    /// Splits a fused QKV projection whose rows hold the query, key and value of one head, then
+    /// those of the next.
+    pub fn split_interleaved_qkv(self, x: Expr<'_>) -> [Expr<'_>; 3] {
+        let x = x.reshape(&[
+            x.dim(0),
+            self.query_heads.into(),
+            (3 * self.head_dim).into(),
+        ]);
         [0, 1, 2].map(|part| {
-            self.split(x.slice(1, &Dim::from(part * self.width()), &self.width().into(), 1))
+            x.slice(
+                2,
+                &Dim::from(part * self.head_dim),
+                &self.head_dim.into(),
+                1,
+            )
+        })
+    }
+
+    /// Splits a fused QKV projection whose rows hold all queries, then all keys, then all values.
+    pub fn split_qkv(self, x: Expr<'_>) -> [Expr<'_>; 3] {
+        [0, 1, 2].map(|part| {
+            self.split(x.slice(
+                1,
+                &Dim::from(part * self.query_size()),
+                &self.query_size().into(),
+                1,
+            ))
         })
     }
 }

@@ -2,31 +2,31 @@
 
 use std::fmt::Display;
 
+use schwann_checkpoint::Result;
 use schwann_decompose::norm::{channel_statistics, normalize_channels};
 use schwann_ir::ops::{Conv, Norm};
 use schwann_ir::{Dim, Expr};
 
-use super::{Network, Place, Purpose};
-use schwann_checkpoint::Result;
+use super::{DropoutSite, Network, Purpose};
 
-/// A module of the checkpoint, such as `model.layers.3`, whose layers are named from there.
+/// A module of the checkpoint, such as `model.layers.3`. The names of layers are relative to it.
 #[derive(Clone)]
 pub struct Scope<'g> {
     pub network: &'g Network<'g>,
     prefix: String,
 }
 
-/// A table of embeddings that may also serve as the head.
+/// The token embeddings and the LM head, which may be one tied table.
 #[derive(Clone, Copy)]
-pub struct Vocabulary<'g> {
-    pub embeddings: Expr<'g>,
-    head: Expr<'g>,
+pub struct TokenEmbeddings<'g> {
+    pub table: Expr<'g>,
+    lm_head: Expr<'g>,
 }
 
-impl<'g> Vocabulary<'g> {
+impl<'g> TokenEmbeddings<'g> {
     pub fn logits(self, x: Expr<'g>) -> Expr<'g> {
         x.builder().set_origin("lm_head");
-        x.matmul(self.head.transpose_matrix())
+        x.matmul(self.lm_head.transpose_matrix())
     }
 }
 
@@ -38,7 +38,7 @@ impl<'g> Scope<'g> {
         }
     }
 
-    /// The module `name` within this one. Profiles attribute what is built next to it.
+    /// The module `name` within this one. Profiles attribute the nodes that are built next to it.
     pub fn enter(&self, name: impl Display) -> Self {
         self.network
             .builder
@@ -61,73 +61,77 @@ impl<'g> Scope<'g> {
             .weight(&format!("{}{name}", self.prefix), shape)
     }
 
-    /// `x` with the dropout of `place`, if there is any.
-    pub fn dropped(&self, place: Place, x: Expr<'g>) -> Expr<'g> {
-        self.network.dropout.apply(place, x)
+    /// `x` after the dropout of `site`, if there is any.
+    pub fn dropout(&self, site: DropoutSite, x: Expr<'g>) -> Expr<'g> {
+        self.network.dropout.apply(site, x)
     }
 
     /// The table of the embedding layer `name`.
-    pub fn table(&self, name: &str, shape: [usize; 2]) -> Result<Expr<'g>> {
+    pub fn embedding_table(&self, name: &str, shape: [usize; 2]) -> Result<Expr<'g>> {
         self.enter(name).weight("weight", &shape.map(Dim::from))
     }
 
-    /// Where the two layers are tied, the files may hold either table or both. Both are used if
-    /// they differ.
-    pub fn vocabulary(
+    /// The layers called `embeddings` and `lm_head`. If they are `tied`, the files may hold either
+    /// table or both. Both are used if they differ.
+    pub fn token_embeddings(
         &self,
-        [embeddings, head]: [&str; 2],
-        shape: [usize; 2],
+        embeddings: &str,
+        lm_head: &str,
+        vocab_size: usize,
+        hidden_size: usize,
         tied: bool,
-    ) -> Result<Vocabulary<'g>> {
-        let stored = [embeddings, head].map(|name| {
+    ) -> Result<TokenEmbeddings<'g>> {
+        let stored = |name: &str| {
             self.network
                 .tensors
                 .get(&format!("{}{name}.weight", self.prefix))
-        });
-        let shared = match stored {
-            [None, Some(_)] if tied => head,
-            [first, second] if tied && (second.is_none() || first == second) => embeddings,
+        };
+        let shape = [vocab_size, hidden_size];
+        let shared = match (stored(embeddings), stored(lm_head)) {
+            (None, Some(_)) if tied => lm_head,
+            (first, second) if tied && (second.is_none() || first == second) => embeddings,
             _ => {
-                let embeddings = self.table(embeddings, shape)?;
-                return Ok(Vocabulary {
-                    embeddings,
-                    head: self.table(head, shape)?,
+                return Ok(TokenEmbeddings {
+                    table: self.embedding_table(embeddings, shape)?,
+                    lm_head: self.embedding_table(lm_head, shape)?,
                 });
             }
         };
-        let table = self.table(shared, shape)?;
-        Ok(Vocabulary {
-            embeddings: table,
-            head: table,
+        let table = self.embedding_table(shared, shape)?;
+        Ok(TokenEmbeddings {
+            table,
+            lm_head: table,
         })
     }
 
-    /// A linear layer whose weight has a row for each of its `width` outputs.
+    /// A linear layer whose weight is `[out_features, in_features]`, as in PyTorch.
     pub fn linear(
         &self,
         name: &str,
         x: Expr<'g>,
-        width: usize,
+        out_features: usize,
         has_bias: bool,
     ) -> Result<Expr<'g>> {
         let layer = self.enter(name);
-        let product = x.matmul(
-            layer
-                .weight("weight", &[width.into(), x.dim(x.last_axis())])?
-                .transpose_matrix(),
-        );
-        Ok(if has_bias {
-            product + layer.weight("bias", &[width.into()])?
+        let weight = layer.weight("weight", &[out_features.into(), x.dim(x.last_axis())])?;
+        let y = x.matmul(weight.transpose_matrix());
+        if has_bias {
+            Ok(y + layer.weight("bias", &[out_features.into()])?)
         } else {
-            product
-        })
+            Ok(y)
+        }
     }
 
-    /// A linear layer with a bias, whose weight has a column for each output.
-    pub fn linear_by_columns(&self, name: &str, x: Expr<'g>, width: usize) -> Result<Expr<'g>> {
+    /// A linear layer with a bias whose weight is `[in_features, out_features]`: GPT-2's `Conv1D`.
+    pub fn linear_transposed(
+        &self,
+        name: &str,
+        x: Expr<'g>,
+        out_features: usize,
+    ) -> Result<Expr<'g>> {
         let layer = self.enter(name);
-        Ok(x.matmul(layer.weight("weight", &[x.dim(1), width.into()])?)
-            + layer.weight("bias", &[width.into()])?)
+        let weight = layer.weight("weight", &[x.dim(1), out_features.into()])?;
+        Ok(x.matmul(weight) + layer.weight("bias", &[out_features.into()])?)
     }
 
     pub fn rms_norm(&self, name: &str, x: Expr<'g>, eps: f64) -> Result<Expr<'g>> {
@@ -159,19 +163,24 @@ impl<'g> Scope<'g> {
         ))
     }
 
-    /// `width` square filters without a bias, over `[batch, channels, height, width]` that is
-    /// padded already.
+    /// A convolution with square filters and no bias. `x` is `[batch, channels, height, width]`,
+    /// and is padded already.
     pub fn convolution(
         &self,
         name: &str,
         x: Expr<'g>,
-        width: usize,
-        size: usize,
+        out_channels: usize,
+        kernel_size: usize,
         stride: usize,
     ) -> Result<Expr<'g>> {
         let filters = self.enter(name).weight(
             "weight",
-            &[width.into(), x.dim(1), size.into(), size.into()],
+            &[
+                out_channels.into(),
+                x.dim(1),
+                kernel_size.into(),
+                kernel_size.into(),
+            ],
         )?;
         Ok(x.builder().apply(
             Conv {
@@ -183,29 +192,31 @@ impl<'g> Scope<'g> {
         ))
     }
 
-    /// Normalizes each channel of an image: in training by the statistics of the batch, and else by
-    /// their running means.
+    /// Batch normalization of images. In training it uses the statistics of the batch and outputs
+    /// the updated running statistics; otherwise it uses the running ones.
     pub fn batch_norm(&self, name: &str, x: Expr<'g>, eps: f64) -> Result<Expr<'g>> {
         const MOMENTUM: f64 = 0.1;
         let layer = self.enter(name);
         let builder = x.builder();
         let vector = |name| layer.weight(name, &[x.dim(1)]);
-        let [mut mean, mut variance] = [vector("running_mean")?, vector("running_var")?];
+        let mut mean = vector("running_mean")?;
+        let mut variance = vector("running_var")?;
         if self.network.purpose == Purpose::Training {
-            let [own_mean, own_variance] = channel_statistics(x);
+            let [batch_mean, batch_variance] = channel_statistics(x);
             let count = x.dim(0) * x.dim(2) * x.dim(3);
             let count = builder.size(&count).cast(x.dtype());
-            let unbiased = own_variance * (count / (count - 1.0).max(x.scalar(1.0)));
-            for (name, last, own) in [
-                ("running_mean", mean, own_mean),
+            let unbiased = batch_variance * (count / (count - 1.0).max(x.scalar(1.0)));
+            for (name, running, current) in [
+                ("running_mean", mean, batch_mean),
                 ("running_var", variance, unbiased),
             ] {
                 builder.output(
                     format!("{}{name}", layer.prefix),
-                    last + (own - last) * MOMENTUM,
+                    running + (current - running) * MOMENTUM,
                 );
             }
-            [mean, variance] = [own_mean, own_variance];
+            mean = batch_mean;
+            variance = batch_variance;
         }
         Ok(normalize_channels(
             x,

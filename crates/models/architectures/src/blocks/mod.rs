@@ -2,19 +2,19 @@
 //! token.
 
 mod activation;
+mod attention;
 mod bias;
 mod dropout;
 mod heads;
 mod layers;
 mod network;
 mod rope;
-mod step;
 
 pub use activation::Activation;
-pub use bias::{RelativeBuckets, alibi, padding, sliding_window};
-pub use dropout::{Dropout, Place};
+pub use attention::{DecoderStep, EncoderInputs, KeyValue};
+pub use bias::{RelativeBuckets, alibi, padding_mask, sliding_window};
+pub use dropout::{Dropout, DropoutSite};
 pub use heads::Heads;
 pub use layers::Scope;
 pub use network::{Network, Purpose};
-pub use rope::{Pairs, Rope, Theta, Yarn};
-pub use step::{Source, Step};
+pub use rope::{Rope, RopeStyle, Theta, Yarn};

@@ -3,23 +3,24 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
+use schwann_checkpoint::{Encoding, Result, Tensors};
 use schwann_ir::ops::{Attention, Dequantize};
 use schwann_ir::{Builder, DType, Dim, Expr, Module, Name, Tensor, Type};
 
-use super::{Dropout, Place};
-use schwann_checkpoint::Result;
-use schwann_checkpoint::{Encoding, Tensors};
+use super::{Dropout, DropoutSite};
 
 /// What a graph is built for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Inference,
-    /// There are no tensors, and every weight is taken to exist with this type.
+    /// Only the shape of the graph. There are no tensors, and every weight is taken to exist with
+    /// this type.
     Outline(DType),
-    /// The weights are variables of `float32`, and a language model reads whole sequences without a
-    /// cache.
+    /// Evaluation during training. The weights are `float32` variables, and a language model takes
+    /// whole sequences without a KV cache.
     Validation,
-    /// Likewise, and batch norms follow their batch.
+    /// A forward pass for training. The weights are `float32` variables, a language model has no KV
+    /// cache, and batch norms use the statistics of their batch.
     Training,
 }
 
@@ -32,16 +33,16 @@ impl Purpose {
 pub struct Network<'t> {
     pub builder: Builder,
     pub tensors: &'t Tensors,
-    /// The element type of the cache.
-    pub cache: DType,
+    /// The element type of the KV cache.
+    pub cache_dtype: DType,
     pub purpose: Purpose,
     pub dropout: Dropout,
     params: RefCell<BTreeMap<Name, Tensor>>,
 }
 
 impl<'t> Network<'t> {
-    pub fn new(tensors: &'t Tensors, cache: Option<DType>) -> Self {
-        let cache = cache.unwrap_or(if tensors.is_quantized() {
+    pub fn new(tensors: &'t Tensors, cache_dtype: Option<DType>) -> Self {
+        let cache_dtype = cache_dtype.unwrap_or(if tensors.is_quantized() {
             DType::BF16
         } else {
             DType::F32
@@ -49,15 +50,15 @@ impl<'t> Network<'t> {
         Self {
             builder: Builder::new(),
             tensors,
-            cache,
+            cache_dtype,
             purpose: Purpose::Inference,
             dropout: Dropout::default(),
             params: RefCell::default(),
         }
     }
 
-    /// The tensor that transformers calls `name`, as `float32`. It stays in its own type: the graph
-    /// widens it.
+    /// The weight that transformers calls `name`, as `float32`. It is stored in its own type, and
+    /// the graph casts or dequantizes it.
     pub fn weight(&self, name: &str, shape: &[Dim]) -> Result<Expr<'_>> {
         if self.purpose.has_variables() {
             return Ok(self
@@ -99,14 +100,14 @@ impl<'t> Network<'t> {
             .apply(Dequantize { bits: parts.bits }, &[codes, scales, zeros]))
     }
 
-    /// Dense attention, with dropout on its weights.
+    /// Dense attention, with dropout on its probabilities.
     pub fn attend<'g>(&self, op: Attention, operands: &[Expr<'g>]) -> Expr<'g> {
-        if !self.dropout.is_on(Place::Attention) {
+        if !self.dropout.is_on(DropoutSite::Attention) {
             return operands[0].builder().apply(op, operands);
         }
         let weights = op.weights(operands[0], operands[1], operands.get(3).copied());
         self.dropout
-            .apply(Place::Attention, weights)
+            .apply(DropoutSite::Attention, weights)
             .matmul(operands[2])
     }
 

@@ -1,29 +1,28 @@
-//! Rotary position embeddings. Frequencies and angles are rounded to `f32` where transformers
-//! rounds them, since at long positions that rounding shows.
+//! Rotary position embeddings (RoPE). Frequencies and angles are rounded to `f32` where
+//! transformers rounds them, since at long positions that rounding shows.
 
 use std::f64::consts::TAU;
 
+use schwann_checkpoint::{Config, Field, Result};
 use schwann_ir::ops::UnaryFn;
 use schwann_ir::{DType, Dim, Expr, Tensor};
 use serde_json::Value;
 
-use schwann_checkpoint::Result;
-use schwann_checkpoint::{Config, Field};
-
-/// Which elements of a head turn together.
+/// Which elements of a head rotate as a pair.
 #[derive(Clone, Copy)]
-pub enum Pairs {
-    /// Each of the first half with its match in the second.
-    Halves,
-    Neighbours,
+pub enum RopeStyle {
+    /// Each element of the first half with its match in the second, as in GPT-NeoX and Llama.
+    NeoX,
+    /// Neighbouring elements, as in GPT-J.
+    Interleaved,
 }
 
-/// How many times faster the first pair turns than one after the last would.
+/// The base of the RoPE frequencies: `rope_theta`.
 #[derive(Clone, Copy)]
 pub struct Theta(f64);
 
 impl Theta {
-    pub const USUAL: Self = Self(10_000.0);
+    pub const DEFAULT: Self = Self(10_000.0);
 }
 
 impl Field<'_> for Theta {
@@ -36,23 +35,23 @@ impl Field<'_> for Theta {
     }
 }
 
-/// Turns the first elements of each head, pair by pair.
+/// Rotates the first `rotary_dim` elements of each head, pair by pair.
 pub struct Rope {
-    /// In radians for each position.
+    /// The frequency of each pair, in radians per position.
     frequencies: Vec<f32>,
     theta: f64,
-    /// Scales what is turned.
-    gain: f64,
-    pairs: Pairs,
+    /// Multiplies the rotated elements.
+    attention_factor: f64,
+    style: RopeStyle,
 }
 
-/// Slows down only the pairs that turned few times within the context of training.
+/// YaRN scaling: divides only the frequencies that made few rotations within the original context.
 pub struct Yarn {
     pub factor: f64,
     pub original_context: usize,
-    /// The number of turns from which a pair keeps its speed.
+    /// A pair that made at least this many rotations keeps its frequency.
     pub beta_fast: f64,
-    /// The number of turns up to which it is slowed by all of `factor`.
+    /// A pair that made at most this many rotations has its frequency divided by all of `factor`.
     pub beta_slow: f64,
     /// Whether the ramp between those starts and ends at whole pairs.
     pub truncate: bool,
@@ -64,7 +63,7 @@ pub struct Rotation<'g> {
     cos: Expr<'g>,
     /// `[tokens, 1, 2, pairs]`: negated for the first of a pair.
     signed_sin: Expr<'g>,
-    pairs: Pairs,
+    style: RopeStyle,
 }
 
 #[derive(Clone, Copy)]
@@ -76,37 +75,40 @@ enum Scaling {
 }
 
 impl Rope {
-    /// The field for the part of a head that turns. Each family has its own rule for it.
-    pub const SHARE: &str = "partial_rotary_factor";
+    /// The field for the fraction of a head that rotates. Each family has its own rule for it.
+    pub const PARTIAL_ROTARY_FACTOR: &str = "partial_rotary_factor";
 
-    /// `width`, if a head of `head_size` has that many elements and they make pairs. It follows
-    /// from the field `key`.
-    pub fn checked_width(
+    /// Returns `rotary_dim` if it is even and fits `head_dim`. Errors name the field `key`, which
+    /// it was derived from.
+    pub fn checked_rotary_dim(
         config: &Config,
         key: &str,
-        width: usize,
-        head_size: usize,
+        rotary_dim: usize,
+        head_dim: usize,
     ) -> Result<usize> {
-        if width == 0 || width % 2 == 1 || width > head_size {
+        if rotary_dim == 0 || rotary_dim % 2 == 1 || rotary_dim > head_dim {
             let comment = format!(
-                "so {width} of a head's {head_size} elements would rotate; they must make pairs"
+                "so {rotary_dim} of a head's {head_dim} elements would rotate; they must make pairs"
             );
             return Err(config.error(key, comment));
         }
-        Ok(width)
+        Ok(rotary_dim)
     }
 
-    pub fn new(width: usize, Theta(theta): Theta, pairs: Pairs) -> Self {
-        let period = |pair: usize| theta.powf(((2 * pair) as f32 / width as f32).into()) as f32;
+    pub fn new(rotary_dim: usize, Theta(theta): Theta, style: RopeStyle) -> Self {
+        let period =
+            |pair: usize| theta.powf(((2 * pair) as f32 / rotary_dim as f32).into()) as f32;
         Self {
-            frequencies: (0..width / 2).map(|pair| period(pair).recip()).collect(),
+            frequencies: (0..rotary_dim / 2)
+                .map(|pair| period(pair).recip())
+                .collect(),
             theta,
-            gain: 1.0,
-            pairs,
+            attention_factor: 1.0,
+            style,
         }
     }
 
-    /// The object that holds the settings: `rope_parameters`, or the older `rope_scaling`.
+    /// The object that holds the RoPE parameters: `rope_parameters`, or the older `rope_scaling`.
     pub fn parameters(config: &Config) -> Result<Config> {
         config.object(if config.is_set("rope_scaling") {
             "rope_scaling"
@@ -115,11 +117,11 @@ impl Rope {
         })
     }
 
-    /// With the scaling that the config asks for. `theta` holds unless the parameters have their
-    /// own.
-    pub fn read(config: &Config, width: usize, theta: Theta, context: usize) -> Result<Self> {
+    /// RoPE with the scaling that the config asks for. `theta` applies unless the parameters have
+    /// their own.
+    pub fn read(config: &Config, rotary_dim: usize, theta: Theta, context: usize) -> Result<Self> {
         let rope = Self::parameters(config)?;
-        let mut this = Self::new(width, rope.or("rope_theta", theta)?, Pairs::Halves);
+        let mut this = Self::new(rotary_dim, rope.or("rope_theta", theta)?, RopeStyle::NeoX);
         const ORIGINAL: &str = "original_max_position_embeddings";
         let original_context = config.or(ORIGINAL, rope.or(ORIGINAL, context)?)?;
         let kinds = [
@@ -130,11 +132,11 @@ impl Rope {
         ];
         match rope.choice(rope.either("type", "rope_type"), "default", &kinds)? {
             Scaling::None => {}
-            Scaling::Linear => this.slow_down(std::iter::repeat(rope.required("factor")?)),
+            Scaling::Linear => this.divide_frequencies(std::iter::repeat(rope.required("factor")?)),
             Scaling::Llama3 => this.scale_as_llama3(&rope, original_context)?,
             Scaling::Yarn => this.read_yarn(&rope, original_context, context)?,
         }
-        rope.refuse_unread(&["finetuned", Self::SHARE, "type"])?;
+        rope.refuse_unread(&["finetuned", Self::PARTIAL_ROTARY_FACTOR, "type"])?;
         Ok(this)
     }
 
@@ -143,33 +145,33 @@ impl Rope {
     }
 
     /// Divides the frequency of each pair by its factor.
-    pub fn slow_down(&mut self, factors: impl IntoIterator<Item = f64>) {
+    pub fn divide_frequencies(&mut self, factors: impl IntoIterator<Item = f64>) {
         for (frequency, factor) in self.frequencies.iter_mut().zip(factors) {
             *frequency /= factor as f32;
         }
     }
 
     pub fn scale_as_yarn(&mut self, yarn: &Yarn) {
-        let width = 2.0 * self.pair_count() as f64;
-        let pair_with = |turns: f64| {
-            width * (yarn.original_context as f64 / (turns * TAU)).ln() / (2.0 * self.theta.ln())
+        let rotary_dim = 2.0 * self.pair_count() as f64;
+        let pair_with = |rotations: f64| {
+            rotary_dim * (yarn.original_context as f64 / (rotations * TAU)).ln()
+                / (2.0 * self.theta.ln())
         };
-        let first = pair_with(yarn.beta_fast);
-        let last = pair_with(yarn.beta_slow);
-        let (first, last) = if yarn.truncate {
-            (first.floor(), last.ceil())
-        } else {
-            (first, last)
-        };
+        let mut first = pair_with(yarn.beta_fast);
+        let mut last = pair_with(yarn.beta_slow);
+        if yarn.truncate {
+            first = first.floor();
+            last = last.ceil();
+        }
         let first = first.max(0.0);
-        let last = last.min(width - 1.0);
+        let last = last.min(rotary_dim - 1.0);
         let span = if first == last {
             f64::EPSILON
         } else {
             last - first
         };
         self.blend(yarn.factor, |pair, _| (pair as f64 - first) / span);
-        self.gain = yarn_gain(yarn.factor, 1.0);
+        self.attention_factor = yarn_attention_factor(yarn.factor, 1.0);
     }
 
     fn read_yarn(&mut self, rope: &Config, original_context: usize, context: usize) -> Result<()> {
@@ -183,35 +185,38 @@ impl Rope {
             beta_slow,
             truncate: rope.or("truncate", true)?,
         });
-        if [rope.is_set("mscale"), rope.is_set("mscale_all_dim")] == [true; 2] {
-            self.gain = yarn_gain(factor, rope.required("mscale")?)
-                / yarn_gain(factor, rope.required("mscale_all_dim")?);
+        // Both are looked up, so that neither is later refused as unread.
+        let has_mscale = rope.is_set("mscale");
+        let has_mscale_all_dim = rope.is_set("mscale_all_dim");
+        if has_mscale && has_mscale_all_dim {
+            self.attention_factor = yarn_attention_factor(factor, rope.required("mscale")?)
+                / yarn_attention_factor(factor, rope.required("mscale_all_dim")?);
         }
-        self.gain = rope.or("attention_factor", self.gain)?;
+        self.attention_factor = rope.or("attention_factor", self.attention_factor)?;
         Ok(())
     }
 
-    /// As YaRN, but the ramp is straight in the number of turns.
+    /// Llama 3's scaling: like YaRN, but its ramp is linear in the number of rotations.
     fn scale_as_llama3(&mut self, rope: &Config, original_context: usize) -> Result<()> {
         let low: f64 = rope.required("low_freq_factor")?;
         let high: f64 = rope.required("high_freq_factor")?;
         if high < low {
             return Err(rope.invalid("high_freq_factor", "at least `low_freq_factor`"));
         }
-        let turns = |frequency: f64| original_context as f64 * frequency / TAU;
+        let rotations = |frequency: f64| original_context as f64 * frequency / TAU;
         self.blend(rope.required("factor")?, |_, frequency| {
-            (high - turns(frequency)) / (high - low)
+            (high - rotations(frequency)) / (high - low)
         });
         Ok(())
     }
 
-    /// Moves each frequency toward its `factor`th, by the part that `ramp` gives for the pair and
-    /// that frequency.
+    /// Interpolates each frequency toward itself divided by `factor`. `ramp` gives the weight of
+    /// the divided one, from the index of the pair and its frequency.
     fn blend(&mut self, factor: f64, ramp: impl Fn(usize, f64) -> f64) {
         for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
             let old = f64::from(*frequency);
-            let slowed = ramp(pair, old).clamp(0.0, 1.0);
-            *frequency = (old * (1.0 - slowed) + old / factor * slowed) as f32;
+            let interpolation = ramp(pair, old).clamp(0.0, 1.0);
+            *frequency = (old * (1.0 - interpolation) + old / factor * interpolation) as f32;
         }
     }
 
@@ -230,50 +235,51 @@ impl Rope {
             .unsqueeze(1);
         let cos = angles.unary(UnaryFn::Cos);
         Rotation {
-            cos: if self.gain == 1.0 {
+            cos: if self.attention_factor == 1.0 {
                 cos
             } else {
-                cos * self.gain
+                cos * self.attention_factor
             },
-            signed_sin: angles.unary(UnaryFn::Sin) * constant(&[2, 1], vec![-self.gain, self.gain]),
-            pairs: self.pairs,
+            signed_sin: angles.unary(UnaryFn::Sin)
+                * constant(&[2, 1], vec![-self.attention_factor, self.attention_factor]),
+            style: self.style,
         }
     }
 }
 
-fn yarn_gain(factor: f64, weight: f64) -> f64 {
-    1.0 + 0.1 * weight * factor.max(1.0).ln()
+fn yarn_attention_factor(factor: f64, mscale: f64) -> f64 {
+    1.0 + 0.1 * mscale * factor.max(1.0).ln()
 }
 
 impl<'g> Rotation<'g> {
-    /// Turns `[tokens, heads, size]`. Neighbours come out as halves, which changes no product of a
-    /// query and a key.
+    /// Rotates `[tokens, heads, head dim]`. Interleaved pairs come out in the NeoX layout, which
+    /// changes no dot product of a query and a key.
     pub fn apply(self, x: Expr<'g>) -> Expr<'g> {
         x.builder().set_origin("rotary_emb");
         let tokens = x.dim(0);
         let heads = x.dim(1);
         let two = Dim::from(2_usize);
         let pairs = self.cos.dim(3);
-        let width = &two * &pairs;
-        let rest = &x.dim(2) - &width;
-        let turning = if rest.is(0) {
+        let rotary_dim = &two * &pairs;
+        let rest = &x.dim(2) - &rotary_dim;
+        let rotary_part = if rest.is(0) {
             x
         } else {
-            x.slice(2, &Dim::ZERO, &width, 1)
+            x.slice(2, &Dim::ZERO, &rotary_dim, 1)
         };
-        let halves = match self.pairs {
-            Pairs::Halves => turning.reshape(&[tokens, heads, two.clone(), pairs]),
-            Pairs::Neighbours => turning
+        let halves = match self.style {
+            RopeStyle::NeoX => rotary_part.reshape(&[tokens, heads, two.clone(), pairs]),
+            RopeStyle::Interleaved => rotary_part
                 .reshape(&[tokens, heads, pairs, two.clone()])
                 .transpose_matrix(),
         };
-        let turned = (halves * self.cos + halves.slice(2, &Dim::ONE, &two, -1) * self.signed_sin)
-            .reshape(&turning.shape());
+        let rotated = (halves * self.cos + halves.slice(2, &Dim::ONE, &two, -1) * self.signed_sin)
+            .reshape(&rotary_part.shape());
         if rest.is(0) {
-            turned
+            rotated
         } else {
             x.builder()
-                .concat(&[turned, x.slice(2, &width, &rest, 1)], 2)
+                .concat(&[rotated, x.slice(2, &rotary_dim, &rest, 1)], 2)
         }
     }
 }

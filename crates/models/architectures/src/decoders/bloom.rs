@@ -1,23 +1,24 @@
-//! BLOOM: positions enter only as a bias of attention, and the embeddings are normalized.
+//! BLOOM: ALiBi in place of position embeddings, and a norm after the token embeddings.
 
-use super::{OPEN_CONTEXT, layer_count};
-use crate::blocks::{Activation, Heads, Network, Place, Scope, Step, alibi};
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelConfig;
-use schwann_checkpoint::Result;
+use schwann_checkpoint::{Config, ModelConfig, Result};
+
+use super::{MIN_RELATIVE_CONTEXT, layer_count};
+use crate::blocks::{Activation, DecoderStep, DropoutSite, Heads, Network, Scope, alibi};
 
 pub fn build(config: &Config, network: &Network) -> Result<ModelConfig> {
     let vocab_size = config.required("vocab_size")?;
-    let context_length = config.or("seq_length", OPEN_CONTEXT)?.max(OPEN_CONTEXT);
-    let width = config.required(config.either("hidden_size", "n_embed"))?;
-    let heads = Heads::dividing(
+    let context_length = config
+        .or("seq_length", MIN_RELATIVE_CONTEXT)?
+        .max(MIN_RELATIVE_CONTEXT);
+    let hidden_size = config.required(config.either("hidden_size", "n_embed"))?;
+    let heads = Heads::from_hidden_size(
         config,
         config.either("n_head", "num_attention_heads"),
-        width,
+        hidden_size,
     )?;
     let layers = layer_count(config, config.either("n_layer", "num_hidden_layers"))?;
     let eps = config.or("layer_norm_epsilon", 1e-5)?;
-    let adds_to_normed = config.or("apply_residual_connection_post_layernorm", false)?;
+    let residual_is_normed = config.or("apply_residual_connection_post_layernorm", false)?;
     // With several slices, transformers leaves out two biases in this mode.
     if config.or("pretraining_tp", 1_i64)? > 1 {
         config.refuse("slow_but_exact")?;
@@ -25,48 +26,42 @@ pub fn build(config: &Config, network: &Network) -> Result<ModelConfig> {
     let tied = config.or("tie_word_embeddings", true)?;
 
     let root = Scope::root(network);
-    let mut step = Step::new(network, heads);
-    let words = root.vocabulary(
-        ["transformer.word_embeddings", "lm_head"],
-        [vocab_size, width],
+    let mut step = DecoderStep::new(network, heads);
+    let embeddings = root.token_embeddings(
+        "transformer.word_embeddings",
+        "lm_head",
+        vocab_size,
+        hidden_size,
         tied,
     )?;
-    let embedded = words.embeddings.gather(0, step.tokens.ids);
+    let embedded = embeddings.table.gather(0, step.tokens.ids);
     let mut x = root.layer_norm("transformer.word_embeddings_layernorm", embedded, eps)?;
-    let bias = alibi(step.key_positions(), heads.queries);
+    let bias = alibi(step.key_positions(), heads.query_heads);
     for index in 0..layers {
         let layer = root.enter(format!("transformer.h.{index}"));
         let normed = layer.layer_norm("input_layernorm", x, eps)?;
-        let qkv = heads.split_by_head(layer.linear(
+        let fused = layer.linear(
             "self_attention.query_key_value",
             normed,
-            3 * width,
+            3 * hidden_size,
             true,
-        )?);
-        let mixed = step.attend(qkv, heads.scale(), Some(bias));
-        let residual = if adds_to_normed { normed } else { x };
-        let [residual, mixed] = step.needed_rows(index + 1 == layers, [residual, mixed]);
-        x = residual
-            + layer.dropped(
-                Place::Branch,
-                layer.linear("self_attention.dense", mixed, width, true)?,
-            );
+        )?;
+        let qkv = heads.split_interleaved_qkv(fused);
+        let attended = step.attend(qkv, heads.scale(), Some(bias));
+        let residual = if residual_is_normed { normed } else { x };
+        let [residual, attended] =
+            step.select_logit_rows(index + 1 == layers, [residual, attended]);
+        let output = layer.linear("self_attention.dense", attended, hidden_size, true)?;
+        x = residual + layer.dropout(DropoutSite::Residual, output);
 
         let normed = layer.layer_norm("post_attention_layernorm", x, eps)?;
-        let inner = Activation::TanhGelu.apply(layer.linear(
-            "mlp.dense_h_to_4h",
-            normed,
-            4 * width,
-            true,
-        )?);
-        let residual = if adds_to_normed { normed } else { x };
-        x = residual
-            + layer.dropped(
-                Place::Branch,
-                layer.linear("mlp.dense_4h_to_h", inner, width, true)?,
-            );
+        let intermediate = layer.linear("mlp.dense_h_to_4h", normed, 4 * hidden_size, true)?;
+        let intermediate = Activation::TanhGelu.apply(intermediate);
+        let residual = if residual_is_normed { normed } else { x };
+        let output = layer.linear("mlp.dense_4h_to_h", intermediate, hidden_size, true)?;
+        x = residual + layer.dropout(DropoutSite::Residual, output);
     }
-    step.finish(words.logits(root.layer_norm("transformer.ln_f", x, eps)?));
+    step.finish(embeddings.logits(root.layer_norm("transformer.ln_f", x, eps)?));
     Ok(ModelConfig {
         vocab_size,
         context_length,

@@ -1,36 +1,35 @@
 //! GPT-2: learned positions, and weights that are stored transposed.
 
-use super::layer_count;
-use crate::blocks::{Activation, Heads, Network, Place, Scope, Step};
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelConfig;
-use schwann_checkpoint::Result;
+use schwann_checkpoint::{Config, ModelConfig, Result};
 
-/// GPT-J has these too.
-pub struct Settings {
+use super::layer_count;
+use crate::blocks::{Activation, DecoderStep, DropoutSite, Heads, Network, Scope};
+
+/// The hyperparameters of GPT-2 and GPT-J.
+pub struct Gpt2Config {
     pub vocab_size: usize,
     pub context_length: usize,
-    pub width: usize,
-    pub inner_width: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
     pub heads: Heads,
     pub layers: usize,
     pub activation: Activation,
     pub eps: f64,
 }
 
-impl Settings {
+impl Gpt2Config {
     pub fn read(config: &Config) -> Result<Self> {
-        let width = config.required(config.either("n_embd", "hidden_size"))?;
+        let hidden_size = config.required(config.either("n_embd", "hidden_size"))?;
         Ok(Self {
             vocab_size: config.required("vocab_size")?,
             context_length: config
                 .required(config.either("n_positions", "max_position_embeddings"))?,
-            width,
-            inner_width: config.or("n_inner", 4 * width)?,
-            heads: Heads::dividing(
+            hidden_size,
+            intermediate_size: config.or("n_inner", 4 * hidden_size)?,
+            heads: Heads::from_hidden_size(
                 config,
                 config.either("n_head", "num_attention_heads"),
-                width,
+                hidden_size,
             )?,
             layers: layer_count(config, config.either("n_layer", "num_hidden_layers"))?,
             activation: Activation::read(config, "activation_function", "gelu_new")?,
@@ -40,57 +39,59 @@ impl Settings {
 }
 
 pub fn build(config: &Config, network: &Network) -> Result<ModelConfig> {
-    let Settings {
+    let Gpt2Config {
         vocab_size,
         context_length,
-        width,
-        inner_width,
+        hidden_size,
+        intermediate_size,
         heads,
         layers,
         activation,
         eps,
-    } = Settings::read(config)?;
+    } = Gpt2Config::read(config)?;
     let scale = if config.or("scale_attn_weights", true)? {
         heads.scale()
     } else {
         1.0
     };
-    let scales_by_depth = config.or("scale_attn_by_inverse_layer_idx", false)?;
+    let scales_by_layer = config.or("scale_attn_by_inverse_layer_idx", false)?;
     let tied = config.or("tie_word_embeddings", true)?;
 
     let root = Scope::root(network);
-    let mut step = Step::new(network, heads);
-    let words = root.vocabulary(["transformer.wte", "lm_head"], [vocab_size, width], tied)?;
-    let places = root.table("transformer.wpe", [context_length, width])?;
-    let mut x = root.dropped(
-        Place::Embeddings,
-        words.embeddings.gather(0, step.tokens.ids) + places.gather(0, step.tokens.positions),
-    );
+    let mut step = DecoderStep::new(network, heads);
+    let embeddings =
+        root.token_embeddings("transformer.wte", "lm_head", vocab_size, hidden_size, tied)?;
+    let position_table = root.embedding_table("transformer.wpe", [context_length, hidden_size])?;
+    let embedded = embeddings.table.gather(0, step.tokens.ids)
+        + position_table.gather(0, step.tokens.positions);
+    let mut x = root.dropout(DropoutSite::Embeddings, embedded);
     for index in 0..layers {
         let layer = root.enter(format!("transformer.h.{index}"));
-        let qkv =
-            layer.linear_by_columns("attn.c_attn", layer.layer_norm("ln_1", x, eps)?, 3 * width)?;
-        let scale = if scales_by_depth {
+        let qkv = layer.linear_transposed(
+            "attn.c_attn",
+            layer.layer_norm("ln_1", x, eps)?,
+            3 * hidden_size,
+        )?;
+        let scale = if scales_by_layer {
             scale / (index + 1) as f64
         } else {
             scale
         };
-        let mixed = step.attend(heads.split_by_kind(qkv), scale, None);
-        let [residual, mixed] = step.needed_rows(index + 1 == layers, [x, mixed]);
-        x = residual
-            + layer.dropped(
-                Place::Branch,
-                layer.linear_by_columns("attn.c_proj", mixed, width)?,
-            );
+        let attended = step.attend(heads.split_qkv(qkv), scale, None);
+        let [residual, attended] = step.select_logit_rows(index + 1 == layers, [x, attended]);
+        let output = layer.linear_transposed("attn.c_proj", attended, hidden_size)?;
+        x = residual + layer.dropout(DropoutSite::Residual, output);
 
-        let inner =
-            layer.linear_by_columns("mlp.c_fc", layer.layer_norm("ln_2", x, eps)?, inner_width)?;
-        x = x + layer.dropped(
-            Place::Branch,
-            layer.linear_by_columns("mlp.c_proj", activation.apply(inner), width)?,
-        );
+        let intermediate = layer.linear_transposed(
+            "mlp.c_fc",
+            layer.layer_norm("ln_2", x, eps)?,
+            intermediate_size,
+        )?;
+        let output =
+            layer.linear_transposed("mlp.c_proj", activation.apply(intermediate), hidden_size)?;
+        x = x + layer.dropout(DropoutSite::Residual, output);
     }
-    step.finish(words.logits(root.layer_norm("transformer.ln_f", x, eps)?));
+    step.finish(embeddings.logits(root.layer_norm("transformer.ln_f", x, eps)?));
     Ok(ModelConfig {
         vocab_size,
         context_length,

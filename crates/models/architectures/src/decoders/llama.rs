@@ -1,9 +1,8 @@
 //! Llama, and its close relatives Mistral, Qwen2 and Qwen3.
 
-use crate::blocks::{Activation, Heads, Network, Rope, Scope, Step, Theta, sliding_window};
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelConfig;
-use schwann_checkpoint::Result;
+use schwann_checkpoint::{Config, ModelConfig, Result};
+
+use crate::blocks::{Activation, DecoderStep, Heads, Network, Rope, Scope, Theta, sliding_window};
 
 /// Which linear layers have a bias.
 #[derive(Clone, Copy, Default)]
@@ -16,17 +15,18 @@ pub struct Biases {
 pub struct Llama {
     pub vocab_size: usize,
     pub context_length: usize,
-    pub width: usize,
-    pub inner_width: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
     pub heads: Heads,
-    /// For each layer, how many positions it sees, if not all.
+    /// The sliding window of each layer, or `None` for full attention.
     pub windows: Vec<Option<usize>>,
     pub rope: Rope,
     pub activation: Activation,
     pub eps: f64,
     pub biases: Biases,
-    /// Whether each head of the queries and keys is normalized.
-    pub normalizes_heads: bool,
+    /// Whether each query head and key head goes through an RMS norm.
+    pub qk_norm: bool,
+    /// Whether the LM head is tied to the token embeddings.
     pub tied: bool,
 }
 
@@ -34,27 +34,27 @@ pub struct Llama {
 #[derive(Clone, Copy)]
 struct Defaults {
     context_length: usize,
-    head_size: Option<usize>,
-    key_heads: Option<usize>,
+    head_dim: Option<usize>,
+    kv_heads: Option<usize>,
 }
 
 const LLAMA: Defaults = Defaults {
     context_length: 2048,
-    head_size: None,
-    key_heads: None,
+    head_dim: None,
+    kv_heads: None,
 };
 const MISTRAL: Defaults = Defaults {
     context_length: 131_072,
-    head_size: None,
-    key_heads: Some(8),
+    head_dim: None,
+    kv_heads: Some(8),
 };
 const QWEN2: Defaults = Defaults {
     context_length: 32_768,
-    head_size: None,
-    key_heads: Some(32),
+    head_dim: None,
+    kv_heads: Some(32),
 };
 const QWEN3: Defaults = Defaults {
-    head_size: Some(128),
+    head_dim: Some(128),
     ..QWEN2
 };
 
@@ -74,9 +74,7 @@ impl Llama {
     }
 
     pub fn read_mistral(config: &Config) -> Result<Self> {
-        ["attention_bias", "mlp_bias"]
-            .iter()
-            .try_for_each(|key| config.refuse(key))?;
+        config.refuse_all(&["attention_bias", "mlp_bias"])?;
         Self::read_common(config, MISTRAL, window(config)?, 0)
     }
 
@@ -99,7 +97,7 @@ impl Llama {
         };
         Ok(Self {
             biases,
-            normalizes_heads: true,
+            qk_norm: true,
             ..Self::read_qwen(config, QWEN3)?
         })
     }
@@ -119,7 +117,7 @@ impl Llama {
         )
     }
 
-    /// Unless the config lists the kind of each layer, `window` holds from layer `first_sliding`
+    /// Unless the config has `layer_types`, the sliding `window` applies from layer `first_sliding`
     /// on.
     fn read_common(
         config: &Config,
@@ -127,41 +125,41 @@ impl Llama {
         window: Option<usize>,
         first_sliding: i64,
     ) -> Result<Self> {
-        let width = config.required("hidden_size")?;
+        let hidden_size = config.required("hidden_size")?;
         let context_length = config.or("max_position_embeddings", defaults.context_length)?;
-        let heads = match config.optional("head_dim")?.or(defaults.head_size) {
-            Some(size) => Heads::sized(config, "num_attention_heads", "head_dim", size)?,
-            None => Heads::dividing(config, "num_attention_heads", width)?,
+        let heads = match config.optional("head_dim")?.or(defaults.head_dim) {
+            Some(dim) => Heads::with_head_dim(config, "num_attention_heads", "head_dim", dim)?,
+            None => Heads::from_hidden_size(config, "num_attention_heads", hidden_size)?,
         };
         for holder in [config, &Rope::parameters(config)?] {
-            if holder.or(Rope::SHARE, 1.0)? != 1.0 {
-                return Err(holder.invalid(Rope::SHARE, "1 in this family"));
+            if holder.or(Rope::PARTIAL_ROTARY_FACTOR, 1.0)? != 1.0 {
+                return Err(holder.invalid(Rope::PARTIAL_ROTARY_FACTOR, "1 in this family"));
             }
         }
-        let turning = Rope::checked_width(
+        let rotary_dim = Rope::checked_rotary_dim(
             config,
             config.either("hidden_size", "head_dim"),
-            heads.size,
-            heads.size,
+            heads.head_dim,
+            heads.head_dim,
         )?;
         let rope = Rope::read(
             config,
-            turning,
-            config.or("rope_theta", Theta::USUAL)?,
+            rotary_dim,
+            config.or("rope_theta", Theta::DEFAULT)?,
             context_length,
         )?;
         Ok(Self {
             vocab_size: config.required("vocab_size")?,
             context_length,
-            width,
-            inner_width: config.required("intermediate_size")?,
-            heads: sharing_keys(config, heads, defaults.key_heads)?,
+            hidden_size,
+            intermediate_size: config.required("intermediate_size")?,
+            heads: with_kv_heads(config, heads, defaults.kv_heads)?,
             windows: windows(config, window, first_sliding)?,
             rope,
             activation: Activation::read(config, "hidden_act", "silu")?,
             eps: config.or("rms_norm_eps", 1e-6)?,
             biases: Biases::default(),
-            normalizes_heads: false,
+            qk_norm: false,
             tied: config.or("tie_word_embeddings", false)?,
         })
     }
@@ -170,21 +168,23 @@ impl Llama {
         let Self {
             vocab_size,
             context_length,
-            width,
-            inner_width,
+            hidden_size,
+            intermediate_size,
             heads,
             eps,
             biases,
             ..
         } = *self;
         let root = Scope::root(network);
-        let mut step = Step::new(network, heads);
-        let words = root.vocabulary(
-            ["model.embed_tokens", "lm_head"],
-            [vocab_size, width],
+        let mut step = DecoderStep::new(network, heads);
+        let embeddings = root.token_embeddings(
+            "model.embed_tokens",
+            "lm_head",
+            vocab_size,
+            hidden_size,
             self.tied,
         )?;
-        let mut x = words.embeddings.gather(0, step.tokens.ids);
+        let mut x = embeddings.table.gather(0, step.tokens.ids);
         let rotation = self.rope.at(step.tokens.positions);
 
         for (index, window) in self.windows.iter().enumerate() {
@@ -192,38 +192,36 @@ impl Llama {
             let normed = layer.rms_norm("input_layernorm", x, eps)?;
             let attention = layer.enter("self_attn");
             let project =
-                |name, count| attention.linear(name, normed, count * heads.size, biases.qkv);
-            let q = project("q_proj", heads.queries)?;
-            let k = project("k_proj", heads.keys)?;
-            let v = project("v_proj", heads.keys)?;
+                |name, count| attention.linear(name, normed, count * heads.head_dim, biases.qkv);
+            let q = project("q_proj", heads.query_heads)?;
+            let k = project("k_proj", heads.kv_heads)?;
+            let v = project("v_proj", heads.kv_heads)?;
             let [mut q, mut k, v] = [q, k, v].map(|x| heads.split(x));
-            if self.normalizes_heads {
+            if self.qk_norm {
                 q = attention.rms_norm("q_norm", q, eps)?;
                 k = attention.rms_norm("k_norm", k, eps)?;
             }
             let window = window.filter(|&window| window < context_length);
             let bias = window
                 .map(|window| sliding_window(step.tokens.positions, step.key_positions(), window));
-            let mixed = step.attend(
+            let attended = step.attend(
                 [rotation.apply(q), rotation.apply(k), v],
                 heads.scale(),
                 bias,
             );
-            let [residual, mixed] = step.needed_rows(index + 1 == self.windows.len(), [x, mixed]);
-            x = residual + attention.linear("o_proj", mixed, width, biases.output)?;
+            let [residual, attended] =
+                step.select_logit_rows(index + 1 == self.windows.len(), [x, attended]);
+            x = residual + attention.linear("o_proj", attended, hidden_size, biases.output)?;
 
             let normed = layer.rms_norm("post_attention_layernorm", x, eps)?;
-            let linear = |name, x, width| layer.linear(name, x, width, biases.feed_forward);
+            let linear = |name, x, size| layer.linear(name, x, size, biases.feed_forward);
             let gate = self
                 .activation
-                .apply(linear("mlp.gate_proj", normed, inner_width)?);
-            x = x + linear(
-                "mlp.down_proj",
-                gate * linear("mlp.up_proj", normed, inner_width)?,
-                width,
-            )?;
+                .apply(linear("mlp.gate_proj", normed, intermediate_size)?);
+            let up = linear("mlp.up_proj", normed, intermediate_size)?;
+            x = x + linear("mlp.down_proj", gate * up, hidden_size)?;
         }
-        step.finish(words.logits(root.rms_norm("model.norm", x, eps)?));
+        step.finish(embeddings.logits(root.rms_norm("model.norm", x, eps)?));
         Ok(ModelConfig {
             vocab_size,
             context_length,
@@ -232,18 +230,20 @@ impl Llama {
     }
 }
 
-/// Null does not mean the default, but a head of keys for each head of queries.
-fn sharing_keys(config: &Config, heads: Heads, default: Option<usize>) -> Result<Heads> {
+/// `heads` with the config's number of KV heads. An absent field means `default`, but null means a
+/// KV head for each query head.
+fn with_kv_heads(config: &Config, heads: Heads, default: Option<usize>) -> Result<Heads> {
     const COUNT: &str = "num_key_value_heads";
-    match default
-        .filter(|&keys| !config.fields().contains_key(COUNT) && heads.queries.is_multiple_of(keys))
-    {
-        Some(keys) => Ok(Heads { keys, ..heads }),
-        None => heads.sharing_keys(config, COUNT),
+    match default.filter(|&kv_heads| {
+        !config.fields().contains_key(COUNT) && heads.query_heads.is_multiple_of(kv_heads)
+    }) {
+        Some(kv_heads) => Ok(Heads { kv_heads, ..heads }),
+        None => heads.with_kv_heads(config, COUNT),
     }
 }
 
-/// Here null does not mean the default: it turns the window off.
+/// The size of the sliding window. An absent field means the default, but null turns the window
+/// off.
 fn window(config: &Config) -> Result<Option<usize>> {
     if config.fields().contains_key("sliding_window") {
         config.optional("sliding_window")

@@ -1,4 +1,5 @@
-//! The architectures. Each reads its settings, and builds a graph from blocks.
+//! The language models: decoder-only families, and T5. Each reads its hyperparameters from
+//! `config.json`, and builds a graph from blocks.
 
 mod bloom;
 mod gpt2;
@@ -10,16 +11,15 @@ mod t5;
 
 pub use llama::{Biases, Llama};
 
-use crate::blocks::Network;
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelConfig;
-use schwann_checkpoint::Result;
 use schwann_checkpoint::file_names::WEIGHTS;
+use schwann_checkpoint::{Config, ModelConfig, Result};
 
-/// Builds the graph, and gives the parts of the card that follow from it.
+use crate::blocks::Network;
+
+/// Builds the graph, and returns the parts of the model config that follow from it.
 type Build = fn(&Config, &Network) -> Result<ModelConfig>;
 
-/// By `model_type`.
+/// The builder for each `model_type`.
 const FAMILIES: [(&str, Build); 10] = [
     ("bloom", bloom::build),
     ("gpt2", gpt2::build),
@@ -41,8 +41,8 @@ const FAMILIES: [(&str, Build); 10] = [
     ("t5", t5::build),
 ];
 
-/// How the names of the classes that write text end.
-const HEADS: [&str; 5] = [
+/// How the names of transformers' classes for language models end, in lower case.
+const CLASS_SUFFIXES: [&str; 5] = [
     "forcausallm",
     "forconditionalgeneration",
     "lmheadmodel",
@@ -50,8 +50,8 @@ const HEADS: [&str; 5] = [
     "withlmheadmodel",
 ];
 
-/// Fields by which relatives of these families compute something else. Any other unknown field is
-/// taken for a note, as transformers takes it: real configs are full of those.
+/// Fields by which variants of these families compute something else. Any other unknown field is
+/// ignored, as in transformers: real configs are full of those.
 const REFUSED: [&str; 21] = [
     "add_cross_attention",
     "alibi",
@@ -76,14 +76,15 @@ const REFUSED: [&str; 21] = [
     "use_qk_norm",
 ];
 
-/// The context of a family whose positions have no end, unless its config states a longer one.
-const OPEN_CONTEXT: usize = 2048;
+/// The context length of a family with relative positions, which has no hard limit, unless its
+/// config states a longer one.
+const MIN_RELATIVE_CONTEXT: usize = 2048;
 
 /// The builder for a `config.json`.
 pub fn find(config: &Config) -> Result<Build> {
     if config
         .or("model_type", "")
-        .is_ok_and(|name| crate::encoders::model_types().any(|own| own == name))
+        .is_ok_and(|name| crate::encoders::model_types().any(|encoder| encoder == name))
     {
         return Err(config.error("model_type", "which is an encoder; give a language model"));
     }
@@ -96,15 +97,15 @@ pub fn find(config: &Config) -> Result<Build> {
     let build = config
         .choice("model_type", "", &FAMILIES)
         .map_err(|_| config.not_among("model_type", all_types()))?;
-    let writes_text = |class: &&str| {
+    let is_language_model = |class: &&str| {
         let class = class.to_lowercase();
-        let mut rests = FAMILIES
+        let mut suffixes = FAMILIES
             .iter()
             .filter_map(|(family, _)| class.strip_prefix(&family.replace('_', "")));
-        rests.any(|rest| HEADS.contains(&rest))
+        suffixes.any(|suffix| CLASS_SUFFIXES.contains(&suffix))
     };
     let classes: Vec<&str> = config.or("architectures", Vec::new())?;
-    if !classes.is_empty() && !classes.iter().any(writes_text) {
+    if !classes.is_empty() && !classes.iter().any(is_language_model) {
         return Err(config.error(
             "architectures",
             "which is no supported model that writes text; export it to ONNX",
@@ -131,7 +132,7 @@ pub fn refuse_variants(config: &Config) -> Result<()> {
             format!("but only {WEIGHTS} and its shards are read"),
         ));
     }
-    REFUSED.iter().try_for_each(|key| config.refuse(key))
+    config.refuse_all(&REFUSED)
 }
 
 /// The number of layers that the field `key` states.

@@ -1,18 +1,21 @@
 //! DistilBERT: BERT under other names, without types of tokens.
 
+use schwann_checkpoint::graph_inputs::{ATTENTION_MASK, INPUT_IDS};
+use schwann_checkpoint::{Config, Result};
 use schwann_ir::Expr;
 
-use super::stack::{Names, Stack, first_token, from_zero, token_inputs};
-use crate::blocks::{Activation, Heads, Network, Place, Scope, padding};
+use super::transformer::{LayerNames, Transformer, absolute_positions, first_token, token_inputs};
+use crate::blocks::{Activation, DropoutSite, Heads, Network, Scope, padding_mask};
 use crate::decoders::layer_count;
-use schwann_checkpoint::Config;
-use schwann_checkpoint::Result;
 
-const NAMES: Names = Names {
+const NAMES: LayerNames = LayerNames {
     layer: "transformer.layer",
     qkv: ["attention.q_lin", "attention.k_lin", "attention.v_lin"],
-    mix: ["attention.out_lin", "sa_layer_norm"],
-    feed_forward: ["ffn.lin1", "ffn.lin2", "output_layer_norm"],
+    attention_output: "attention.out_lin",
+    attention_norm: "sa_layer_norm",
+    up: "ffn.lin1",
+    down: "ffn.lin2",
+    feed_forward_norm: "output_layer_norm",
 };
 
 pub fn build<'g>(
@@ -20,29 +23,34 @@ pub fn build<'g>(
     network: &'g Network<'g>,
     labels: Option<usize>,
 ) -> Result<Expr<'g>> {
-    let width = config.required(config.either("dim", "hidden_size"))?;
-    let stack = Stack {
-        width,
-        inner_width: config.required("hidden_dim")?,
-        heads: Heads::dividing(
+    let hidden_size = config.required(config.either("dim", "hidden_size"))?;
+    let transformer = Transformer {
+        hidden_size,
+        intermediate_size: config.required("hidden_dim")?,
+        heads: Heads::from_hidden_size(
             config,
             config.either("n_heads", "num_attention_heads"),
-            width,
+            hidden_size,
         )?,
         layers: layer_count(config, config.either("n_layers", "num_hidden_layers"))?,
         activation: Activation::read(config, "activation", "gelu")?,
         eps: 1e-12,
     };
     let root = Scope::root(network);
-    let [ids, mask] = token_inputs(network, ["input_ids", "attention_mask"]);
+    let [ids, mask] = token_inputs(network, [INPUT_IDS, ATTENTION_MASK]);
     let base = root.enter("distilbert");
-    let [words, places] = stack.words_and_places(config, &base, ids)?;
-    let x = stack.encode(&base, &NAMES, words + from_zero(places, ids), padding(mask))?;
+    let [words, position_table] = transformer.word_and_position_embeddings(config, &base, ids)?;
+    let x = transformer.encode(
+        &base,
+        &NAMES,
+        words + absolute_positions(position_table, ids),
+        padding_mask(mask),
+    )?;
     let Some(labels) = labels else { return Ok(x) };
-    let pooled = root.linear("pre_classifier", first_token(x), width, true)?;
+    let pooled = root.linear("pre_classifier", first_token(x), hidden_size, true)?;
     root.linear(
         "classifier",
-        root.dropped(Place::Head, Activation::Relu.apply(pooled)),
+        root.dropout(DropoutSite::Classifier, Activation::Relu.apply(pooled)),
         labels,
         true,
     )

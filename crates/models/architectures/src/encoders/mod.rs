@@ -1,29 +1,28 @@
-//! Models that read a whole text or image at once. Each reads its settings, and builds a graph from
-//! blocks.
+//! Encoders, which take a whole text or image at once. Each reads its hyperparameters from
+//! `config.json`, and builds a graph from blocks.
 
 mod bert;
 mod distilbert;
 mod mpnet;
 mod resnet;
-mod stack;
+mod transformer;
 mod vit;
 
 use std::path::Path;
 
+use schwann_checkpoint::encoder_config::{has_class, is_classifier};
+use schwann_checkpoint::file_names::CONFIG;
+use schwann_checkpoint::{Config, Result, folder};
 use schwann_ir::{Expr, Module};
 
 use crate::blocks::Network;
 use crate::decoders;
-use schwann_checkpoint::Config;
-use schwann_checkpoint::Result;
-use schwann_checkpoint::encoder_config::{has_class, is_classifier};
-use schwann_checkpoint::file_names::CONFIG;
-use schwann_checkpoint::folder;
 
-/// Gives the logits if there is a number of labels, and otherwise the last hidden state.
+/// Builds the graph. Returns the logits if it is given a number of labels, and otherwise the last
+/// hidden state.
 type Build = for<'g> fn(&Config, &'g Network<'g>, Option<usize>) -> Result<Expr<'g>>;
 
-/// By `model_type`.
+/// The builder for each `model_type`.
 const FAMILIES: [(&str, Build); 7] = [
     ("bert", bert::build),
     ("distilbert", distilbert::build),
@@ -34,9 +33,9 @@ const FAMILIES: [(&str, Build); 7] = [
     ("xlm-roberta", bert::build_roberta),
 ];
 
-/// How the names of the classes end that give hidden states. A head that only served pretraining is
-/// left off.
-const BASES: [&str; 4] = [
+/// How the names of transformers' classes end that are imported without a head. A head that only
+/// served pretraining is left off.
+const BASE_CLASS_SUFFIXES: [&str; 4] = [
     "ForMaskedImageModeling",
     "ForMaskedLM",
     "ForPreTraining",
@@ -81,14 +80,13 @@ pub fn import_encoder(folder: &Path) -> Result<Module> {
 pub(crate) fn find(config: &Config) -> Result<Build> {
     let build = config.choice("model_type", "", &FAMILIES)?;
     decoders::refuse_variants(config)?;
-    ["auto_map", "is_causal", "is_decoder"]
-        .iter()
-        .try_for_each(|key| config.refuse(key))?;
+    config.refuse_all(&["auto_map", "is_causal", "is_decoder"])?;
     config.choice("position_embedding_type", "absolute", &[("absolute", ())])?;
     Ok(build)
 }
 
-/// `None` for a model without a head.
+/// The number of a classifier's labels, or `None` for a model without a head. Fails for other
+/// heads.
 pub(crate) fn label_count(config: &Config) -> Result<Option<usize>> {
     if is_classifier(config)? {
         let named = config.object("id2label")?.fields().len();
@@ -98,7 +96,7 @@ pub(crate) fn label_count(config: &Config) -> Result<Option<usize>> {
             config.or("num_labels", 2)?
         }));
     }
-    if config.is_set("architectures") && !has_class(config, &BASES)? {
+    if config.is_set("architectures") && !has_class(config, &BASE_CLASS_SUFFIXES)? {
         let comment =
             "but the only supported heads classify a whole text or image; export the model to ONNX";
         return Err(config.error("architectures", comment));

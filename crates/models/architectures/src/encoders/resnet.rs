@@ -1,12 +1,11 @@
 //! ResNet: stages of residual blocks of convolutions. Activations are
 //! `[batch, channels, height, width]`.
 
+use schwann_checkpoint::{Config, Result};
 use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, Dim, Expr, Type};
 
 use crate::blocks::{Activation, Network, Scope};
-use schwann_checkpoint::Config;
-use schwann_checkpoint::Result;
 
 const EPS: f64 = 1e-5;
 /// How many times narrower a bottleneck is than its block.
@@ -16,7 +15,7 @@ struct ResNet {
     activation: Activation,
     has_bottlenecks: bool,
     /// Whether the first layer of a bottleneck takes the stride, rather than the second.
-    strides_early: bool,
+    downsample_in_bottleneck: bool,
 }
 
 pub fn build<'g>(
@@ -31,18 +30,18 @@ pub fn build<'g>(
             "bottleneck",
             &[("basic", false), ("bottleneck", true)],
         )?,
-        strides_early: config.or("downsample_in_bottleneck", false)?,
+        downsample_in_bottleneck: config.or("downsample_in_bottleneck", false)?,
     };
-    let widths: Vec<usize> = config.required("hidden_sizes")?;
+    let stage_channels: Vec<usize> = config.required("hidden_sizes")?;
     let depths: Vec<usize> = config.required("depths")?;
-    if widths.len() != depths.len() {
+    if stage_channels.len() != depths.len() {
         return Err(config.invalid(
             "depths",
-            format!("as long as the {} `hidden_sizes`", widths.len()),
+            format!("as long as the {} `hidden_sizes`", stage_channels.len()),
         ));
     }
     let root = Scope::root(network);
-    let strides_at_once = config.or("downsample_in_first_stage", false)?;
+    let downsample_in_first_stage = config.or("downsample_in_first_stage", false)?;
     let channels = config.or("num_channels", 3_usize)?.into();
     let ty = Type::new(
         DType::F32,
@@ -55,17 +54,17 @@ pub fn build<'g>(
     );
     let pixels = network.builder.input("pixel_values", ty);
 
-    let stem = layer(
+    let stem = conv_norm(
         &root.enter("resnet.embedder.embedder"),
         pixels,
         config.or("embedding_size", 64)?,
         7,
         2,
     )?;
-    let mut x = halve(model.activation.apply(stem));
-    for (stage, (width, depth)) in widths.into_iter().zip(depths).enumerate() {
+    let mut x = max_pool(model.activation.apply(stem));
+    for (stage, (channels, depth)) in stage_channels.into_iter().zip(depths).enumerate() {
         for index in 0..depth {
-            let stride = if index == 0 && (stage > 0 || strides_at_once) {
+            let stride = if index == 0 && (stage > 0 || downsample_in_first_stage) {
                 2
             } else {
                 1
@@ -73,7 +72,7 @@ pub fn build<'g>(
             x = model.block(
                 &root.enter(format!("resnet.encoder.stages.{stage}.layers.{index}")),
                 x,
-                width,
+                channels,
                 stride,
             )?;
         }
@@ -93,31 +92,31 @@ impl ResNet {
         &self,
         block: &Scope<'g>,
         x: Expr<'g>,
-        width: usize,
+        channels: usize,
         stride: usize,
     ) -> Result<Expr<'g>> {
-        let keeps_shape = stride == 1 && x.dim(1) == width.into();
+        let keeps_shape = stride == 1 && x.dim(1) == channels.into();
         let shortcut = if keeps_shape {
             x
         } else {
-            layer(&block.enter("shortcut"), x, width, 1, stride)?
+            conv_norm(&block.enter("shortcut"), x, channels, 1, stride)?
         };
-        // Each with its width, size and stride.
-        let layers: &[_] = match (self.has_bottlenecks, self.strides_early) {
-            (false, _) => &[(width, 3, stride), (width, 3, 1)],
+        // The output channels, the kernel size and the stride of each layer.
+        let layers: &[_] = match (self.has_bottlenecks, self.downsample_in_bottleneck) {
+            (false, _) => &[(channels, 3, stride), (channels, 3, 1)],
             (true, false) => &[
-                (width / REDUCTION, 1, 1),
-                (width / REDUCTION, 3, stride),
-                (width, 1, 1),
+                (channels / REDUCTION, 1, 1),
+                (channels / REDUCTION, 3, stride),
+                (channels, 1, 1),
             ],
             (true, true) => &[
-                (width / REDUCTION, 1, stride),
-                (width / REDUCTION, 3, 1),
-                (width, 1, 1),
+                (channels / REDUCTION, 1, stride),
+                (channels / REDUCTION, 3, 1),
+                (channels, 1, 1),
             ],
         };
         let mut branch = x;
-        for (index, &(width, size, stride)) in layers.iter().enumerate() {
+        for (index, &(channels, kernel_size, stride)) in layers.iter().enumerate() {
             // The activation of the last layer follows the sum, and those before it are always
             // ReLU.
             let input = if index == 0 {
@@ -125,11 +124,11 @@ impl ResNet {
             } else {
                 Activation::Relu.apply(branch)
             };
-            branch = layer(
+            branch = conv_norm(
                 &block.enter(format!("layer.{index}")),
                 input,
-                width,
-                size,
+                channels,
+                kernel_size,
                 stride,
             )?;
         }
@@ -137,21 +136,27 @@ impl ResNet {
     }
 }
 
-/// A convolution that keeps the size, apart from its stride, and its norm.
-fn layer<'g>(
+/// A convolution with "same" padding, and its batch norm.
+fn conv_norm<'g>(
     scope: &Scope<'g>,
     x: Expr<'g>,
-    width: usize,
-    size: usize,
+    channels: usize,
+    kernel_size: usize,
     stride: usize,
 ) -> Result<Expr<'g>> {
-    let sums = scope.convolution("convolution", framed(x, size / 2, 0.0), width, size, stride)?;
-    scope.batch_norm("normalization", sums, EPS)
+    let convolved = scope.convolution(
+        "convolution",
+        pad(x, kernel_size / 2, 0.0),
+        channels,
+        kernel_size,
+        stride,
+    )?;
+    scope.batch_norm("normalization", convolved, EPS)
 }
 
-/// The largest of each 3x3 window, at every other place.
-fn halve(x: Expr<'_>) -> Expr<'_> {
-    let windows = framed(x, 1, f64::NEG_INFINITY)
+/// 3x3 max pooling with a stride of 2.
+fn max_pool(x: Expr<'_>) -> Expr<'_> {
+    let windows = pad(x, 1, f64::NEG_INFINITY)
         .windows(2, 3, 2, 1)
         .windows(3, 3, 2, 1);
     windows
@@ -159,7 +164,7 @@ fn halve(x: Expr<'_>) -> Expr<'_> {
         .reshape(&[0, 1, 2, 3].map(|axis| windows.dim(axis)))
 }
 
-fn framed(x: Expr<'_>, margin: usize, fill: f64) -> Expr<'_> {
+fn pad(x: Expr<'_>, margin: usize, fill: f64) -> Expr<'_> {
     let margins = [0, 0, margin, margin].map(Dim::from);
     x.pad(&margins, &margins, fill)
 }

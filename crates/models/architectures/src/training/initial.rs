@@ -2,11 +2,11 @@
 
 use std::f32::consts::TAU;
 
+use schwann_checkpoint::Result;
 use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, Variable};
 
 use super::TrainableModel;
-use schwann_checkpoint::Result;
 
 /// The layers that a checkpoint for another task may lack.
 const HEADS: [&str; 3] = ["bert.pooler.", "classifier.", "pre_classifier."];

@@ -6,14 +6,13 @@ mod initial;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use schwann_ir::Graph;
-use serde_json::{Map, Value, json};
-
 use schwann_checkpoint::encoder_config::is_classifier;
 use schwann_checkpoint::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER, TOOL_TEMPLATE};
 use schwann_checkpoint::folder::{read_config, read_weights};
 use schwann_checkpoint::{Config, Error, ModelFiles, Result, Tensors, file, tokenizer};
 use schwann_data::task_config::{Modality, Text, read_modality};
+use schwann_ir::Graph;
+use serde_json::{Map, Value, json};
 
 use crate::blocks::{Dropout, Network, Purpose};
 use crate::{decoders, encoders};

@@ -6,14 +6,14 @@ use std::ops::Range;
 use schwann_checkpoint::PAGE_SIZE;
 use schwann_ir::{DType, Datum, Module, Sizes, Tensor, evaluate};
 
-/// The pages of each sequence, and as many for its source.
-const WIDTH: usize = 3;
+/// The pages of each sequence. Its encoder input gets as many.
+const PAGES_PER_SEQUENCE: usize = 3;
 
-/// What one run reads of a sequence.
+/// One sequence's part of a step.
 pub struct Chunk<'a> {
     pub sequence: usize,
     pub tokens: &'a [i64],
-    /// It is read with the first tokens, if the model has an encoder.
+    /// The encoder's input, if the model has an encoder. It goes in with the first tokens.
     pub source: &'a [i64],
     pub new: Range<usize>,
 }
@@ -27,7 +27,7 @@ pub struct Driver<'m> {
 
 impl<'m> Driver<'m> {
     pub fn new(module: &'m Module, sequences: usize) -> Self {
-        let pages = 2 * WIDTH * sequences;
+        let pages = 2 * PAGES_PER_SEQUENCE * sequences;
         let mut inputs = BTreeMap::from([(
             "pages".into(),
             Tensor::from_floats(DType::Bool, &[0, pages], []),
@@ -105,7 +105,8 @@ impl<'m> Driver<'m> {
         [table, new, whole]: [&str; 3],
     ) {
         let pages = self.pages;
-        let page = |run: usize, index: usize| pages - 1 - (index * pages / WIDTH + run);
+        let page =
+            |run: usize, index: usize| pages - 1 - (index * pages / PAGES_PER_SEQUENCE + run);
         let tokens = || {
             rows.iter()
                 .flat_map(|(run, ids, new)| new.clone().map(move |at| (*run, ids[at], at)))
@@ -128,12 +129,12 @@ impl<'m> Driver<'m> {
         };
         self.set(new, offsets(|new| new.len()));
         self.set(whole, offsets(|new| new.end));
-        let entries = rows
-            .iter()
-            .flat_map(|&(run, ..)| (0..WIDTH).map(move |index| page(run, index) as i64));
+        let entries = rows.iter().flat_map(|&(run, ..)| {
+            (0..PAGES_PER_SEQUENCE).map(move |index| page(run, index) as i64)
+        });
         self.inputs.insert(
             table.into(),
-            Tensor::new(&[rows.len(), WIDTH], entries.collect()).unwrap(),
+            Tensor::new(&[rows.len(), PAGES_PER_SEQUENCE], entries.collect()).unwrap(),
         );
     }
 

@@ -125,7 +125,7 @@ fn each_cache_is_updated_in_place() {
 }
 
 #[test]
-fn the_card_gathers_what_the_folder_says() {
+fn the_model_config_gathers_what_the_folder_says() {
     let settings = json!({
         "bos_token": {"content": "<s>"}, "eos_token": "</s>", "unk_token": null, "add_bos_token": true,
         "chat_template": [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}],
@@ -144,31 +144,44 @@ fn the_card_gathers_what_the_folder_says() {
             "tokenizer.json",
             r#"{"model": {"type": "WordLevel", "vocab": {"older": 7}}}"#,
         );
-    let card = folder.import().1;
+    let model_config = folder.import().1;
     assert_eq!(
-        (&*card.architecture, card.context_length, card.vocab_size),
+        (
+            &*model_config.architecture,
+            model_config.context_length,
+            model_config.vocab_size
+        ),
         ("llama", 512, 24)
     );
     assert_eq!(
-        (card.end_tokens, card.generation.min_length),
+        (model_config.end_tokens, model_config.generation.min_length),
         (vec![2, 5, 7, 9], Some(3))
     );
     assert_eq!(
-        json!(card.special_tokens),
+        json!(model_config.special_tokens),
         json!({"bos_token": "<s>", "eos_token": "older", "pad_token": "<pad>"})
     );
     assert_eq!(
-        (card.chat_template.as_deref(), card.tool_template.as_deref()),
+        (
+            model_config.chat_template.as_deref(),
+            model_config.tool_template.as_deref()
+        ),
         (Some("plain"), Some("tools"))
     );
-    let card = folder.with_file("chat_template.jinja", "newer").import().1;
+    let model_config = folder.with_file("chat_template.jinja", "newer").import().1;
     assert_eq!(
-        (card.chat_template.as_deref(), card.tool_template),
+        (
+            model_config.chat_template.as_deref(),
+            model_config.tool_template
+        ),
         (Some("newer"), None)
     );
 
-    let (_, card) = Folder::of("t5").import();
-    assert_eq!((card.decoder_start, card.tokenizer), (Some(0), None));
+    let (_, model_config) = Folder::of("t5").import();
+    assert_eq!(
+        (model_config.decoder_start, model_config.tokenizer),
+        (Some(0), None)
+    );
 }
 
 #[test]
@@ -185,7 +198,7 @@ fn each_family_has_its_own_default_context() {
 }
 
 #[test]
-fn settings_that_are_not_understood_are_named() {
+fn fields_that_are_not_understood_are_named() {
     let cases = [
         (
             "llama2",
@@ -245,7 +258,11 @@ fn settings_that_are_not_understood_are_named() {
             json!({"add_cross_attention": true}),
             "not supported",
         ),
-        ("gpt2", json!({"n_head": 3}), "a divisor of the width, 16"),
+        (
+            "gpt2",
+            json!({"n_head": 3}),
+            "a divisor of the hidden size, 16",
+        ),
         ("gptj", json!({"rotary_dim": 64}), "64 of a head's 8"),
         (
             "t5",

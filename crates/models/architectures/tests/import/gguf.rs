@@ -1,4 +1,4 @@
-//! GGUF files: their cards and tokenizers, and damage to them.
+//! GGUF files: their model configs and tokenizers, and damage to them.
 
 use std::fs;
 
@@ -13,7 +13,7 @@ fn stored(name: &str) -> Vec<u8> {
     fs::read(path(&format!("gguf/{name}.gguf"))).unwrap()
 }
 
-fn card(name: &str) -> ModelConfig {
+fn model_config(name: &str) -> ModelConfig {
     schwann_architectures::import(&path(&format!("gguf/{name}.gguf")), None)
         .unwrap()
         .1
@@ -38,19 +38,23 @@ fn patched(name: &str, marker: &str, offset: usize, new: &[u8]) -> NamedTempFile
 }
 
 #[test]
-fn the_card_comes_from_the_metadata() {
-    let card = card("llama2");
+fn the_model_config_comes_from_the_metadata() {
+    let model_config = model_config("llama2");
     assert_eq!(
-        (&*card.architecture, card.context_length, card.vocab_size),
+        (
+            &*model_config.architecture,
+            model_config.context_length,
+            model_config.vocab_size
+        ),
         ("llama", 512, 24)
     );
-    assert_eq!(card.end_tokens, [2, 3]);
+    assert_eq!(model_config.end_tokens, [2, 3]);
     assert_eq!(
-        card.chat_template.unwrap(),
+        model_config.chat_template.unwrap(),
         "{{ bos_token }}{{ messages[0].content }}"
     );
     assert_eq!(
-        Vec::from_iter(card.special_tokens.values()),
+        Vec::from_iter(model_config.special_tokens.values()),
         ["<s>", "</s>", "<unk>"]
     );
 }
@@ -61,12 +65,12 @@ fn an_end_token_is_known_by_its_text_whatever_its_kind() {
     // After the name come two types and a count. `<|eot_id|>` is the fourth token.
     let place = KINDS.len() + 16 + 3 * 4;
     for kind in [1, 4] {
-        let card =
+        let model_config =
             schwann_architectures::import(patched("llama2", KINDS, place, &[kind]).path(), None)
                 .unwrap()
                 .1;
-        assert_eq!(card.end_tokens, [2, 3]);
-        let tokenizer: Tokenizer = card.tokenizer.unwrap().parse().unwrap();
+        assert_eq!(model_config.end_tokens, [2, 3]);
+        let tokenizer: Tokenizer = model_config.tokenizer.unwrap().parse().unwrap();
         assert!(
             tokenizer
                 .get_added_vocabulary()
@@ -93,10 +97,10 @@ fn sampling_defaults_and_the_template_for_tools_are_read() {
     let mut bytes = stored("llama2");
     bytes[16] += 3;
     bytes.splice(24..24, entries);
-    let card = schwann_architectures::import(file_of(&bytes).path(), None)
+    let model_config = schwann_architectures::import(file_of(&bytes).path(), None)
         .unwrap()
         .1;
-    let generation = card.generation;
+    let generation = model_config.generation;
     assert_eq!(
         (
             generation.do_sample,
@@ -105,12 +109,12 @@ fn sampling_defaults_and_the_template_for_tools_are_read() {
         ),
         (Some(true), Some(0.5), Some(7))
     );
-    assert_eq!(card.tool_template, Some(template));
+    assert_eq!(model_config.tool_template, Some(template));
 }
 
 /// The tokens of `text`, joined by bars. They must decode to it again.
-fn cut(card: &ModelConfig, text: &str) -> String {
-    let tokenizer: Tokenizer = card.tokenizer.as_ref().unwrap().parse().unwrap();
+fn cut(model_config: &ModelConfig, text: &str) -> String {
+    let tokenizer: Tokenizer = model_config.tokenizer.as_ref().unwrap().parse().unwrap();
     let encoding = tokenizer.encode(text, true).unwrap();
     assert_eq!(tokenizer.decode(encoding.get_ids(), true).unwrap(), text);
     encoding.get_tokens().join("|")
@@ -119,13 +123,13 @@ fn cut(card: &ModelConfig, text: &str) -> String {
 #[test]
 fn pieces_are_joined_by_their_scores() {
     assert_eq!(
-        cut(&card("llama2"), "abc ab cé"),
+        cut(&model_config("llama2"), "abc ab cé"),
         "<s>|▁a|bc|▁ab|▁c|<0xC3>|<0xA9>"
     );
 }
 
 #[test]
-fn each_rule_cuts_words_in_its_own_way() {
+fn each_pre_tokenizer_splits_in_its_own_way() {
     let renamed = |name, old, new: &str| {
         schwann_architectures::import(patched(name, old, 0, new.as_bytes()).path(), None)
             .unwrap()
@@ -136,16 +140,19 @@ fn each_rule_cuts_words_in_its_own_way() {
             renamed("qwen3", "qwen2", "gpt-2"),
             "b|a|<think>|bA|Ġab|12|12|Ã|©",
         ),
-        (card("llama3"), "<s>|ba|<think>|bA|Ġab|121|2|Ã|©"),
-        (card("qwen3"), "b|a|<think>|bA|Ġab|1|2|1|2|Ã|©"),
+        (model_config("llama3"), "<s>|ba|<think>|bA|Ġab|121|2|Ã|©"),
+        (model_config("qwen3"), "b|a|<think>|bA|Ġab|1|2|1|2|Ã|©"),
         (
-            card("qwen2-00001-of-00002"),
+            model_config("qwen2-00001-of-00002"),
             "b|a|<think>|bA|Ġab|1|2|1|2|Ã|©",
         ),
-        (card("mistral"), "<s>|ba|<think>|b|A|Ġab|1|2|1|2|Ã|©"),
+        (
+            model_config("mistral"),
+            "<s>|ba|<think>|b|A|Ġab|1|2|1|2|Ã|©",
+        ),
     ];
-    for (card, expected) in cases {
-        assert_eq!(cut(&card, "ba<think>bA ab1212é"), expected);
+    for (model_config, expected) in cases {
+        assert_eq!(cut(&model_config, "ba<think>bA ab1212é"), expected);
     }
 }
 
@@ -164,7 +171,7 @@ fn a_split_model_needs_all_its_parts() {
 }
 
 #[test]
-fn only_quantized_files_get_a_narrow_cache() {
+fn only_quantized_files_get_a_bf16_cache() {
     for (name, dtype) in [("llama3", DType::F32), ("qwen3", DType::BF16)] {
         let graph = schwann_architectures::import(&path(&format!("gguf/{name}.gguf")), None)
             .unwrap()

@@ -5,8 +5,8 @@ use schwann_ir::{DType, Module};
 use crate::driver::{Chunk, Driver, prefill};
 use crate::fixtures::{floats, ids, path, relative_error};
 
-/// The first tokens are read without logits, the rest one at a time. Another sequence runs ahead of
-/// them meanwhile.
+/// Prefills the first `skipped` tokens without logits, and decodes the rest. Another sequence is
+/// prefilled in the batch of the first decode.
 fn decode(module: &Module, skipped: usize) -> Vec<f64> {
     let tokens = &ids("tokens");
     let source = &ids("source");
@@ -31,7 +31,7 @@ fn decode(module: &Module, skipped: usize) -> Vec<f64> {
 
 fn check(checkpoint: &str, expected: &str) {
     const SKIPPED: usize = 13;
-    let (module, card) =
+    let (module, model_config) =
         schwann_architectures::import(&path(checkpoint), Some(DType::F32)).unwrap();
     module.graph.verify().unwrap();
     let expected = floats(expected);
@@ -39,7 +39,7 @@ fn check(checkpoint: &str, expected: &str) {
         relative_error(&prefill(&module), &expected),
         relative_error(
             &decode(&module, SKIPPED),
-            &expected[SKIPPED * card.vocab_size..],
+            &expected[SKIPPED * model_config.vocab_size..],
         ),
     ];
     assert!(errors.iter().all(|&error| error < 1e-5), "{errors:?}");
@@ -73,7 +73,7 @@ fn gguf_in_parts() {
 }
 
 #[test]
-fn a_narrow_cache_costs_little() {
+fn a_bf16_cache_costs_little() {
     let (module, _) = schwann_architectures::import(&path("llama3"), Some(DType::BF16)).unwrap();
     let error = relative_error(&prefill(&module), &floats("llama3/logits.npy"));
     assert!((1e-4..2e-2).contains(&error), "{error}");

@@ -3,11 +3,11 @@
 //! Pooling reads tokens only through a slice or a product with the mask, so the compiler sees that
 //! padding is dead.
 
+use schwann_checkpoint::graph_inputs::ATTENTION_MASK;
 use schwann_ir::ops::{Comparison, Reduction, UnaryFn};
 use schwann_ir::{Builder, DType, Dim, Expr, Graph, Port, Type, TypeError};
 
 use super::{Dense, Embedding, Head, Pooling, TaskConfig};
-use schwann_checkpoint::graph_inputs::ATTENTION_MASK;
 
 impl TaskConfig {
     /// `graph` with one output, the embeddings or the logits as `float32[batch, width]`. A prefix

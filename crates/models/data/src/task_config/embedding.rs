@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use schwann_ir::{DType, Dim, Name, Tensor};
-
-use super::{Dense, Embedding, Modality, Pooling};
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelFiles;
 use schwann_checkpoint::file_names::SENTENCE_TRANSFORMERS_CONFIG;
 use schwann_checkpoint::file_names::{CONFIG, MODULES};
 use schwann_checkpoint::folder::{self, module_folder};
-use schwann_checkpoint::{Error, Result};
+use schwann_checkpoint::{Config, Error, ModelFiles, Result};
+use schwann_ir::{DType, Dim, Name, Tensor};
+
+use super::{Dense, Embedding, Modality, Pooling};
 
 /// In the order in which they must come.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]

@@ -1,13 +1,11 @@
 //! Reads `preprocessor_config.json`, whose fields mean what the class of the processor makes of
 //! them.
 
+use schwann_checkpoint::file_names::PREPROCESSOR_CONFIG;
+use schwann_checkpoint::{Config, ModelFiles, Result};
 use serde_json::Value;
 
 use super::{Filter, Images, Resize};
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelFiles;
-use schwann_checkpoint::Result;
-use schwann_checkpoint::file_names::PREPROCESSOR_CONFIG;
 
 /// Far above the size of any model's images.
 const MAX_EDGE: usize = 1 << 12;

@@ -1,10 +1,9 @@
 //! What the logits of a classifier or a reranker mean.
 
-use super::{Labels, Modality, Scoring};
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelFiles;
-use schwann_checkpoint::Result;
 use schwann_checkpoint::file_names::SENTENCE_TRANSFORMERS_CONFIG;
+use schwann_checkpoint::{Config, ModelFiles, Result};
+
+use super::{Labels, Modality, Scoring};
 
 pub fn read(
     files: &ModelFiles,

@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use schwann_ir::{DType, Graph, List, Name, Port, Tensor};
-
-use super::{Head, Modality, TaskConfig, embedding, images, labels, text};
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelFiles;
 use schwann_checkpoint::encoder_config::is_classifier;
 use schwann_checkpoint::file_names::{CONFIG, MODULES};
 use schwann_checkpoint::graph_inputs::{ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS};
-use schwann_checkpoint::{Error, Result};
+use schwann_checkpoint::{Config, Error, ModelFiles, Result};
+use schwann_ir::{DType, Graph, List, Name, Port, Tensor};
+
+use super::{Head, Modality, TaskConfig, embedding, images, labels, text};
 
 /// What the files around a model add to it.
 pub struct Companions {

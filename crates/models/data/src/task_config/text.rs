@@ -1,17 +1,14 @@
 //! The tokenizer, the prefix and the length limit of a model that reads text.
 
-use schwann_ir::Graph;
-use serde_json::Value;
-
-use super::Text;
-use schwann_checkpoint::Config;
-use schwann_checkpoint::ModelFiles;
-use schwann_checkpoint::Result;
 use schwann_checkpoint::encoder_config::context_length;
 use schwann_checkpoint::file_names::{
     SENTENCE_MODULE_CONFIGS, SENTENCE_TRANSFORMERS_CONFIG, TOKENIZER_CONFIG,
 };
-use schwann_checkpoint::tokenizer;
+use schwann_checkpoint::{Config, ModelFiles, Result, tokenizer};
+use schwann_ir::Graph;
+use serde_json::Value;
+
+use super::Text;
 
 /// The limit of nearly all encoders, for one whose files state none.
 const USUAL_LENGTH: usize = 512;
@@ -24,14 +21,12 @@ pub fn read(files: &ModelFiles, config: &Config, graph: &Graph) -> Result<(Text,
         .into_iter()
         .find(|name| files.find(name).is_some());
     let module = files.config(module_file.unwrap_or(SENTENCE_MODULE_CONFIGS[0]))?;
-    [
+    module.refuse_all(&[
         "processing_kwargs",
         "processor_kwargs",
         "query_expansion",
         "tokenizer_args",
-    ]
-    .iter()
-    .try_for_each(|key| module.refuse(key))?;
+    ])?;
     module.choice(
         "transformer_task",
         "feature-extraction",
