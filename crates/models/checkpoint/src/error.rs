@@ -1,4 +1,4 @@
-//! What can go wrong in an import.
+//! The errors of reading a checkpoint and of building its graph.
 
 use std::path::{Path, PathBuf};
 
@@ -24,7 +24,7 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
-    /// The files are whole, but not in a form that is read.
+    /// The files are intact, but in a form that is not supported.
     #[error("cannot use `{}`: {problem}", path.display())]
     Unsupported {
         /// The file or folder.
@@ -32,12 +32,12 @@ pub enum Error {
         /// What it is, and what to do.
         problem: String,
     },
-    /// A setting is missing, makes no sense, or is not understood.
+    /// A config field is missing, invalid or not supported.
     #[error("`{field}` in `{}` {problem}", path.display())]
     Field {
-        /// The file that holds the settings.
+        /// The file that holds the field.
         path: PathBuf,
-        /// The setting.
+        /// The name of the field.
         field: String,
         /// What is wrong with it.
         problem: String,
@@ -50,7 +50,7 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
-    /// A weight is missing, or does not go with the settings.
+    /// A weight is missing, or does not match the config.
     #[error("weight `{name}` of `{}` {problem}", path.display())]
     Weight {
         /// The checkpoint.
@@ -60,10 +60,10 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
-    /// The cache was asked to have a type that attention cannot read.
+    /// The KV cache was asked to have a type that attention cannot read.
     #[error("the cache cannot hold {0}; use float32 or bfloat16")]
     CacheType(DType),
-    /// The settings are beyond the limits of a graph.
+    /// The sizes in the config are beyond the limits of a graph.
     #[error("the checkpoint's settings make no valid graph: {0}")]
     Graph(#[from] TypeError),
 }

@@ -1,4 +1,4 @@
-//! The settings that a model brings for generating text.
+//! A model's defaults for generating text.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -10,15 +10,15 @@ use crate::error::Result;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GenerationConfig {
-    /// Whether tokens are drawn, if the model says.
+    /// Whether tokens are sampled rather than chosen greedily, if the model says.
     pub do_sample: Option<bool>,
-    /// Divides the logits before a draw.
+    /// Divides the logits before sampling.
     pub temperature: Option<f32>,
-    /// How many of the likeliest tokens a draw is among.
+    /// Samples among this many of the likeliest tokens.
     pub top_k: Option<usize>,
-    /// The share of the probability that a draw is among.
+    /// Samples among the likeliest tokens that together have this probability.
     pub top_p: Option<f32>,
-    /// The least probability of a drawn token, as a share of the likeliest one's.
+    /// Samples among the tokens with at least this fraction of the likeliest one's probability.
     pub min_p: Option<f32>,
     /// Scales down the logits of tokens that have come before.
     pub repetition_penalty: Option<f32>,
@@ -30,17 +30,17 @@ pub struct GenerationConfig {
     pub min_new_tokens: Option<usize>,
     /// The tokens of a prompt and its output before it may end, unless `min_new_tokens` is set.
     pub min_length: Option<usize>,
-    /// The width of a beam search, from 2.
+    /// The number of beams in a beam search, from 2.
     pub num_beams: Option<usize>,
     /// The power of a beam's length that divides its log-probability.
     pub length_penalty: Option<f32>,
     /// When a beam search ends.
     pub early_stopping: EarlyStopping,
-    /// No run of this many tokens comes twice.
+    /// No n-gram of this size occurs twice.
     pub no_repeat_ngram_size: Option<usize>,
-    /// Runs of tokens that never come.
+    /// Token sequences that are never generated.
     pub bad_words_ids: Vec<Vec<u32>>,
-    /// Tokens that never come.
+    /// Tokens that are never generated.
     pub suppress_tokens: Vec<u32>,
     /// Tokens that no output starts with.
     pub begin_suppress_tokens: Vec<u32>,
@@ -66,10 +66,10 @@ pub enum EarlyStopping {
 }
 
 /// What transformers assumes, and what its older releases wrote into every config.
-const USUAL_TOP_K: usize = 50;
-const USUAL_MAX_LENGTH: usize = 20;
+const DEFAULT_TOP_K: usize = 50;
+const DEFAULT_MAX_LENGTH: usize = 20;
 
-/// Settings that are not followed, with the value at which each does nothing.
+/// Fields that are not supported, each with the value at which it does nothing.
 const REFUSED: [(&str, f64); 13] = [
     ("constraints", 0.0),
     ("dola_layers", 0.0),
@@ -86,7 +86,7 @@ const REFUSED: [(&str, f64); 13] = [
     ("watermarking_config", 0.0),
 ];
 
-/// Those that count only if the model samples.
+/// Unsupported fields that matter only if the model samples.
 const REFUSED_IN_SAMPLING: [(&str, f64); 5] = [
     ("epsilon_cutoff", 0.0),
     ("eta_cutoff", 0.0),
@@ -101,14 +101,11 @@ impl GenerationConfig {
         let do_sample = config.optional("do_sample")?;
         let samples = do_sample == Some(true);
         refuse(config, &REFUSED)?;
-        refuse(
-            config,
-            if samples {
-                &REFUSED_IN_SAMPLING
-            } else {
-                &[("penalty_alpha", 0.0)]
-            },
-        )?;
+        if samples {
+            refuse(config, &REFUSED_IN_SAMPLING)?;
+        } else {
+            refuse(config, &[("penalty_alpha", 0.0)])?;
+        }
 
         let forced = |key: &str| {
             let tokens: Vec<u32> = config.or(key, Vec::new())?;
@@ -133,15 +130,15 @@ impl GenerationConfig {
             do_sample,
             temperature: temperature(config, "temperature")?,
             top_k: if samples && !has_top_k {
-                Some(USUAL_TOP_K)
+                Some(DEFAULT_TOP_K)
             } else {
                 count(config, "top_k")?
             },
-            top_p: share(config, "top_p")?,
-            min_p: share(config, "min_p")?,
-            repetition_penalty: factor(config, "repetition_penalty")?,
+            top_p: probability(config, "top_p")?,
+            min_p: probability(config, "min_p")?,
+            repetition_penalty: penalty(config, "repetition_penalty")?,
             max_new_tokens: count(config, "max_new_tokens")?,
-            max_length: count(config, "max_length")?.filter(|&length| length != USUAL_MAX_LENGTH),
+            max_length: count(config, "max_length")?.filter(|&length| length != DEFAULT_MAX_LENGTH),
             min_new_tokens: count(config, "min_new_tokens")?,
             min_length: count(config, "min_length")?,
             num_beams,
@@ -165,9 +162,9 @@ impl GenerationConfig {
     /// has one does.
     pub(crate) fn read_gguf(config: &Config) -> Result<Self> {
         refuse(config, &[("mirostat", 0.0), ("xtc_probability", 0.0)])?;
-        // A penalty here counts all tokens, as a window of -1 does.
+        // The repetition penalty always counts all tokens, which is llama.cpp's window of -1.
         let window = config.or("penalty_last_n", -1_i64)?;
-        let repetition_penalty = factor(config, "penalty_repeat")?.filter(|_| window != 0);
+        let repetition_penalty = penalty(config, "penalty_repeat")?.filter(|_| window != 0);
         if window > 0 && repetition_penalty.is_some_and(|penalty| penalty != 1.0) {
             config.refuse("penalty_last_n")?;
         }
@@ -178,8 +175,8 @@ impl GenerationConfig {
             do_sample: samples.then_some(true),
             temperature: temperature(config, "temp")?,
             top_k: count(config, "top_k")?,
-            top_p: share(config, "top_p")?,
-            min_p: share(config, "min_p")?,
+            top_p: probability(config, "top_p")?,
+            min_p: probability(config, "min_p")?,
             repetition_penalty,
             ..Self::default()
         })
@@ -195,7 +192,7 @@ fn refuse(config: &Config, settings: &[(&str, f64)]) -> Result<()> {
     Ok(())
 }
 
-/// Zero and negative numbers turn a setting off.
+/// The positive count at `key`. Zero and negative numbers turn a setting off.
 fn count(config: &Config, key: &str) -> Result<Option<usize>> {
     Ok(config
         .optional::<i64>(key)?
@@ -203,7 +200,7 @@ fn count(config: &Config, key: &str) -> Result<Option<usize>> {
         .filter(|&count| count > 0))
 }
 
-/// A negative id stands for no token.
+/// The token ids at `key`. A negative id stands for no token.
 fn suppressed(config: &Config, key: &str) -> Result<Vec<u32>> {
     Ok(config
         .or::<Vec<i64>>(key, Vec::new())?
@@ -216,13 +213,13 @@ fn temperature(config: &Config, key: &str) -> Result<Option<f32>> {
     number(config, key, "a number from 0", |value| value >= 0.0)
 }
 
-fn share(config: &Config, key: &str) -> Result<Option<f32>> {
+fn probability(config: &Config, key: &str) -> Result<Option<f32>> {
     number(config, key, "a number from 0 to 1", |value| {
         (0.0..=1.0).contains(&value)
     })
 }
 
-fn factor(config: &Config, key: &str) -> Result<Option<f32>> {
+fn penalty(config: &Config, key: &str) -> Result<Option<f32>> {
     number(config, key, "a number above 0", |value| value > 0.0)
 }
 

@@ -17,8 +17,10 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path, expected: &str) -> Result<T
         .map_err(|error| Error::damaged(path, format!("it is no {expected} ({error})")))
 }
 
+/// Parses JSON that may hold Python's `NaN`, `Infinity` and lone surrogates.
+///
 /// A number that is not finite becomes an object such as `{"__float__": "NaN"}`, which transformers
-/// reads back as that number. So a setting that holds one is refused, and is not taken for absent.
+/// reads back as that number. So a field that holds one is refused, and is not taken for absent.
 pub fn parse<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text).or_else(|_| serde_json::from_str(&standardize(text)))
 }

@@ -1,4 +1,4 @@
-//! What goes with a graph to make a language model of it.
+//! What generating text needs to know about a model besides its graph.
 
 use std::collections::BTreeMap;
 
@@ -6,20 +6,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::GenerationConfig;
 
-/// What generating text needs to know besides the graph. Artifacts store it as JSON, so its fields
-/// keep their names.
+/// The sizes, the tokenizer and the generation defaults of a language model. Artifacts store it as
+/// JSON, so the serialized names of its fields must not change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ModelConfig {
     /// The family, as the checkpoint names it.
     pub architecture: String,
     /// The most tokens in a sequence.
     pub context_length: usize,
-    /// The width of the logits.
+    /// The number of logits for each token.
     #[serde(rename = "vocabulary")]
     pub vocab_size: usize,
-    /// Any of these ends a reply.
+    /// The EOS tokens. Any of them ends an output.
     pub end_tokens: Vec<u32>,
-    /// The first token of a reply, if the model is an encoder-decoder.
+    /// The first token of the decoder, if the model is an encoder-decoder.
     pub decoder_start: Option<u32>,
     /// The text of a `tokenizer.json`.
     pub tokenizer: Option<String>,
@@ -41,16 +41,17 @@ pub struct ModelConfig {
     pub generation: GenerationConfig,
 }
 
-/// Added tokens that are not special, and that a model wants read as text in messages all the same.
+/// Which added tokens only the chat template may produce, though they are not marked as special. In
+/// a message they are plain text.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ControlTokens {
-    /// It names none.
+    /// The model does not say.
     #[default]
     Unstated,
-    /// All that its chat template spells out.
+    /// All added tokens that the chat template contains.
     InTemplate,
-    /// These.
+    /// The tokens in this list.
     Listed(Vec<String>),
 }
 
@@ -59,8 +60,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 impl ModelConfig {
-    /// Adds those of `ids` that the model can write. Configs often keep a default from a larger
-    /// vocabulary.
+    /// Adds those of `ids` that are in the vocabulary. Configs often keep a default from a larger
+    /// one.
     pub(crate) fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = i64>) {
         let ids = ids.into_iter().filter_map(|id| u32::try_from(id).ok());
         self.end_tokens

@@ -1,4 +1,5 @@
-//! Safetensors files of `float32` and counters, with notes.
+//! Writes and reads the safetensors files of training: `float32` tensors and `int64` counters, with
+//! text metadata.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
@@ -11,17 +12,18 @@ use serde_json::{Map, json};
 use crate::error::{Error, Result};
 use crate::file;
 
-/// Writes tensors of these names and shapes. One without axes is an `int64`. `write` is asked for
-/// one at a time, by its place.
+/// Writes a safetensors file of `tensors`, each given by name and shape. A scalar is an `int64`,
+/// and all others are `float32`. `write` is called with the index of each tensor in turn, to write
+/// its bytes.
 pub fn write_tensors(
     out: &mut dyn Write,
-    notes: &[(&str, &str)],
+    metadata: &[(&str, &str)],
     tensors: &[(&str, Vec<usize>)],
     write: impl Fn(usize, &mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut header = Map::new();
     let mut end = 0;
-    header.insert("__metadata__".into(), notes.iter().copied().collect());
+    header.insert("__metadata__".into(), metadata.iter().copied().collect());
     for (name, shape) in tensors {
         let (dtype, len) = if shape.is_empty() {
             ("I64", 8)
@@ -38,10 +40,10 @@ pub fn write_tensors(
     header.resize(header.len().next_multiple_of(8), b' ');
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;
-    (0..tensors.len()).try_for_each(|place| write(place, out))
+    (0..tensors.len()).try_for_each(|index| write(index, out))
 }
 
-/// The notes of the file at `path`, and the bytes of each tensor, which stay mapped.
+/// The metadata of the safetensors file at `path`, and the mapped bytes of each tensor.
 pub fn read_tensors(path: &Path) -> Result<(HashMap<String, String>, BTreeMap<String, Bytes>)> {
     let bytes = file::map(path)?;
     let damaged = |error| {
@@ -50,18 +52,11 @@ pub fn read_tensors(path: &Path) -> Result<(HashMap<String, String>, BTreeMap<St
             format!("it is not a whole safetensors file ({error})"),
         )
     };
-    let notes = SafeTensors::read_metadata(&bytes)
-        .map_err(damaged)?
-        .1
-        .metadata()
-        .clone()
-        .unwrap_or_default();
+    let (_, header) = SafeTensors::read_metadata(&bytes).map_err(damaged)?;
     let contents = SafeTensors::deserialize(&bytes).map_err(damaged)?;
-    Ok((
-        notes,
-        contents
-            .iter()
-            .map(|(name, view)| (name.into(), bytes.slice_ref(view.data())))
-            .collect(),
-    ))
+    let mut tensors = BTreeMap::new();
+    for (name, view) in contents.iter() {
+        tensors.insert(name.into(), bytes.slice_ref(view.data()));
+    }
+    Ok((header.metadata().clone().unwrap_or_default(), tensors))
 }

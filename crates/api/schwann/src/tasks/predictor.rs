@@ -44,7 +44,7 @@ impl Predictor {
         let preprocessor =
             Preprocessor::new(&config.modality, super::config::tokenizer(own), max_tokens)?;
         let graph = config
-            .answering(&own.graph, preprocessor.prefix_tokens())
+            .with_head(&own.graph, preprocessor.prefix_tokens())
             .map_err(Cause::Invalid)?;
         let mut definition = Definition {
             graph,

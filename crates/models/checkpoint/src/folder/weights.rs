@@ -75,8 +75,9 @@ fn read_file(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
     Ok(tensors.collect())
 }
 
-/// A model that was saved without its head lacks the first part of each name. The first BERTs had
-/// other names for the weights of a norm.
+/// The name under which the files hold the tensor `name`. A model that was saved without its head
+/// lacks the first part of each name, and the first BERTs had other names for the weights of a
+/// norm.
 fn stored_name(tensors: &Tensors, name: &str) -> String {
     const BASES: [&str; 9] = [
         "bert",

@@ -1,5 +1,5 @@
-//! The GGUF container: metadata, a list of tensors, then their data. Nothing is allocated on the
-//! word of a count.
+//! The GGUF container: metadata, a list of tensors, then their data. A count in the header is never
+//! trusted for an allocation.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -16,8 +16,8 @@ use crate::tensors::{Encoding, StoredTensor};
 
 pub const MAGIC: &[u8] = b"GGUF";
 
-/// Of the metadata and the tensors together. A vocabulary of 256,000 with its merges has a third of
-/// this.
+/// The most items in a header, metadata and tensors together. A vocabulary of 256,000 with its
+/// merges has a third of this.
 const MAX_ITEMS: u64 = 1 << 22;
 const MAX_RANK: u32 = 4;
 const MAX_NESTING: usize = 4;
@@ -47,7 +47,7 @@ pub fn read(path: &Path) -> Result<(Config, BTreeMap<String, StoredTensor>)> {
             "it does not start as a GGUF file does",
         ));
     };
-    let mut reader = Reader {
+    let mut reader = HeaderReader {
         path,
         rest,
         items: 0,
@@ -67,8 +67,8 @@ pub fn read(path: &Path) -> Result<(Config, BTreeMap<String, StoredTensor>)> {
     let tensor_count = reader.count()?;
     let field_count = reader.count()?;
     let metadata = Config::new(path, reader.fields(field_count)?);
-    let entries = (0..tensor_count)
-        .map(|_| reader.entry())
+    let infos = (0..tensor_count)
+        .map(|_| reader.tensor_info())
         .collect::<Result<Vec<_>>>()?;
 
     let alignment: usize = metadata.or("general.alignment", 32)?;
@@ -79,56 +79,59 @@ pub fn read(path: &Path) -> Result<(Config, BTreeMap<String, StoredTensor>)> {
     );
     let mut tensors = BTreeMap::new();
     let mut total = 0;
-    for entry in entries {
+    for info in infos {
         let damaged =
-            |problem: &str| Error::damaged(path, format!("tensor `{}` {problem}", entry.name));
-        let tensor = entry.locate(&data).map_err(damaged)?;
+            |problem: &str| Error::damaged(path, format!("tensor `{}` {problem}", info.name));
+        let tensor = info.locate(&data).map_err(damaged)?;
         // Tensors that shared their data would each be unpacked, to many times the size of the
         // file.
         total += tensor.data.len();
         if total > data.len() {
             return Err(damaged("overlaps another"));
         }
-        if tensors.insert(entry.name.clone(), tensor).is_some() {
+        if tensors.insert(info.name.clone(), tensor).is_some() {
             return Err(damaged("is listed twice"));
         }
     }
     Ok((metadata, tensors))
 }
 
-/// What the list says of a tensor.
-struct Entry {
+/// What the header says of a tensor.
+struct TensorInfo {
     name: String,
     shape: Vec<usize>,
     kind: u32,
     offset: usize,
 }
 
-impl Entry {
+impl TensorInfo {
     fn encoding(&self) -> Encoding {
         match self.kind {
             0 => Encoding::Float(DType::F32),
             1 => Encoding::Float(DType::F16),
             30 => Encoding::Float(DType::BF16),
-            kind => Quantization::numbered(kind)
-                .map(Encoding::Quantized)
-                .unwrap_or_else(|| {
-                    let known = OTHER_TYPES.iter().find(|&&(number, _)| number == kind);
-                    Encoding::Unsupported(
-                        known.map_or(format!("number {kind}"), |&(_, name)| name.into()),
-                    )
-                }),
+            kind => {
+                if let Some(quantization) = Quantization::from_type_id(kind) {
+                    return Encoding::Quantized(quantization);
+                }
+                match OTHER_TYPES.iter().find(|&&(id, _)| id == kind) {
+                    Some(&(_, name)) => Encoding::Unsupported(name.into()),
+                    None => Encoding::Unsupported(format!("number {kind}")),
+                }
+            }
         }
     }
 
     fn locate(&self, data: &Bytes) -> Result<StoredTensor, &'static str> {
         let encoding = self.encoding();
-        let (values, bytes) = match &encoding {
+        let (block_size, block_bytes) = match &encoding {
             Encoding::Float(dtype) => (1, dtype.size()),
-            Encoding::Quantized(quantization) => quantization.block(),
+            Encoding::Quantized(quantization) => {
+                (quantization.block_size, quantization.block_bytes)
+            }
             Encoding::Unsupported(_) => (1, 0),
         };
-        if !self.shape.last().unwrap_or(&1).is_multiple_of(values) {
+        if !self.shape.last().unwrap_or(&1).is_multiple_of(block_size) {
             return Err("has rows that are not whole blocks of its type");
         }
         let count = self
@@ -136,8 +139,8 @@ impl Entry {
             .iter()
             .try_fold(1_usize, |count, &size| count.checked_mul(size));
         let end = count.and_then(|count| {
-            (count / values)
-                .checked_mul(bytes)?
+            (count / block_size)
+                .checked_mul(block_bytes)?
                 .checked_add(self.offset)
         });
         let end = end
@@ -151,14 +154,14 @@ impl Entry {
     }
 }
 
-struct Reader<'a> {
+struct HeaderReader<'a> {
     path: &'a Path,
     rest: &'a [u8],
     /// The sum of all counts so far.
     items: u64,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> HeaderReader<'a> {
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         self.rest
             .split_off(..len)
@@ -176,7 +179,7 @@ impl<'a> Reader<'a> {
         self.bytes().map(u32::from_le_bytes)
     }
 
-    /// One that does not fit is too large for whatever it measures.
+    /// Reads a length or an offset. One beyond `usize` saturates, and so fails any later check.
     fn size(&mut self) -> Result<usize> {
         Ok(u64::from_le_bytes(self.bytes()?)
             .try_into()
@@ -195,7 +198,7 @@ impl<'a> Reader<'a> {
         Ok(count)
     }
 
-    /// Some converters wrote tokens that are not UTF-8.
+    /// Reads a string, lossily: some converters wrote tokens that are not UTF-8.
     fn string(&mut self) -> Result<String> {
         let len = self.size()?;
         Ok(String::from_utf8_lossy(self.take(len)?).into())
@@ -258,7 +261,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn entry(&mut self) -> Result<Entry> {
+    fn tensor_info(&mut self) -> Result<TensorInfo> {
         let name = self.string()?;
         let rank = self.u32()?;
         if rank > MAX_RANK {
@@ -270,7 +273,7 @@ impl<'a> Reader<'a> {
         // The innermost axis comes first.
         let mut shape = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
         shape.reverse();
-        Ok(Entry {
+        Ok(TensorInfo {
             name,
             shape,
             kind: self.u32()?,

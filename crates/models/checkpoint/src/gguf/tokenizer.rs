@@ -7,16 +7,18 @@ use serde_json::{Value, json};
 use crate::ModelConfig;
 use crate::config::Config;
 use crate::error::Result;
-use crate::tokenizer::words::{WORDS, Words, byte_level, sentence_piece_decoder};
+use crate::tokenizer::pre_tokenizer::{
+    PRE_TOKENIZERS, PreTokenizer, byte_level, sentence_piece_decoder,
+};
 
-/// The kinds of token.
+/// The values of `token_type`.
 const NORMAL: i64 = 1;
 const UNKNOWN: i64 = 2;
 const CONTROL: i64 = 3;
 const USER_DEFINED: i64 = 4;
 
-/// A file has room for few of a model's end tokens, so the usual ones are also known by their text,
-/// whatever their kind.
+/// The metadata has room for only a few end tokens, so the usual ones are also recognized by their
+/// text, whatever their type.
 const END_TOKENS: [&str; 10] = [
     "<EOT>",
     "<end_of_turn>",
@@ -30,7 +32,7 @@ const END_TOKENS: [&str; 10] = [
     "<｜end▁of▁sentence｜>",
 ];
 
-/// The template's variables, and the fields that hold their ids.
+/// The chat template's variables, and the fields that hold their token ids.
 const SPECIAL_TOKENS: [(&str, &str); 4] = [
     ("bos_token", "bos_token_id"),
     ("eos_token", "eos_token_id"),
@@ -38,35 +40,33 @@ const SPECIAL_TOKENS: [(&str, &str); 4] = [
     ("unk_token", "unknown_token_id"),
 ];
 
-pub fn fill_model_config(metadata: &Config, card: &mut ModelConfig) -> Result<()> {
-    card.chat_template = metadata
+pub fn fill_model_config(metadata: &Config, model: &mut ModelConfig) -> Result<()> {
+    model.chat_template = metadata
         .optional::<&str>("tokenizer.chat_template")?
         .map(String::from);
-    card.tool_template = metadata
+    model.tool_template = metadata
         .optional::<&str>("tokenizer.chat_template.tool_use")?
         .map(String::from);
     let config = metadata.section("tokenizer.ggml");
     for key in ["eos_token_id", "eot_token_id", "eom_token_id"] {
-        card.add_end_tokens(config.optional(key)?);
+        model.add_end_tokens(config.optional(key)?);
     }
-    let describe_kind = match config.or("model", "none")? {
+    let to_tokenizer_json = match config.or("model", "none")? {
         "none" | "no_vocab" => return Ok(()),
         "gpt2" => Vocabulary::byte_level,
         "llama" => Vocabulary::sentence_piece,
         _ => return Err(config.not_among("model", ["gpt2", "llama"])),
     };
-    let vocabulary = Vocabulary::read(&config, card.vocab_size)?;
-    card.tokenizer = Some(describe_kind(&vocabulary)?.to_string());
+    let vocabulary = Vocabulary::read(&config, model.vocab_size)?;
+    model.tokenizer = Some(to_tokenizer_json(&vocabulary)?.to_string());
     let ends = vocabulary
         .of_kind(&[CONTROL, UNKNOWN])
         .filter(|(_, token)| END_TOKENS.contains(token));
-    card.add_end_tokens(ends.map(|(id, _)| id as i64));
+    model.add_end_tokens(ends.map(|(id, _)| id as i64));
     for (variable, key) in SPECIAL_TOKENS {
-        card.special_tokens.extend(
-            vocabulary
-                .named(key)?
-                .map(|(_, token)| (variable.into(), token.into())),
-        );
+        if let Some((_, token)) = vocabulary.named(key)? {
+            model.special_tokens.insert(variable.into(), token.into());
+        }
     }
     Ok(())
 }
@@ -79,12 +79,12 @@ struct Vocabulary<'a> {
 }
 
 impl<'a> Vocabulary<'a> {
-    fn read(config: &'a Config, most: usize) -> Result<Self> {
+    fn read(config: &'a Config, vocab_size: usize) -> Result<Self> {
         let tokens: Vec<&str> = config.required("tokens")?;
-        if tokens.len() > most {
+        if tokens.len() > vocab_size {
             return Err(config.invalid(
                 "tokens",
-                format!("no longer than the table of {most} embeddings"),
+                format!("no longer than the table of {vocab_size} embeddings"),
             ));
         }
         let mut kinds = config.or("token_type", vec![NORMAL; tokens.len()])?;
@@ -128,7 +128,7 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn byte_level(&self) -> Result<Value> {
-        let words = self.config.choice("pre", "", &WORDS)?;
+        let pre_tokenizer = self.config.choice("pre", "", &PRE_TOKENIZERS)?;
         let merges: Vec<&str> = self.config.required("merges")?;
         let merges: Option<Vec<_>> = merges.iter().map(|merge| merge.split_once(' ')).collect();
         let merges = merges.ok_or_else(|| {
@@ -136,10 +136,12 @@ impl<'a> Vocabulary<'a> {
                 .invalid("merges", "pairs of tokens, with a space between")
         })?;
 
-        let is_tiktoken = matches!(words, Words::Llama3 | Words::Tekken);
+        let is_tiktoken = matches!(pre_tokenizer, PreTokenizer::Llama3 | PreTokenizer::Tekken);
         let mut tokenizer = self.tokenizer(&merges, is_tiktoken)?;
-        tokenizer["normalizer"] = json!((words == Words::Qwen2).then(|| json!({"type": "NFC"})));
-        tokenizer["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": words.steps()});
+        tokenizer["normalizer"] =
+            json!((pre_tokenizer == PreTokenizer::Qwen2).then(|| json!({"type": "NFC"})));
+        tokenizer["pre_tokenizer"] =
+            json!({"type": "Sequence", "pretokenizers": pre_tokenizer.steps()});
         tokenizer["decoder"] = byte_level(true);
         tokenizer["model"]["ignore_merges"] = is_tiktoken.into();
         Ok(tokenizer)
@@ -192,9 +194,9 @@ impl<'a> Vocabulary<'a> {
             .collect())
     }
 
-    /// What both kinds have in common. `starts` says whether a text gets a first token, where the
-    /// file does not.
-    fn tokenizer(&self, merges: &[(&str, &str)], starts: bool) -> Result<Value> {
+    /// The parts of a `tokenizer.json` that both kinds of vocabulary share. `adds_bos` is the
+    /// default of `add_bos_token`.
+    fn tokenizer(&self, merges: &[(&str, &str)], adds_bos: bool) -> Result<Value> {
         let added = self
             .of_kind(&[UNKNOWN, CONTROL, USER_DEFINED])
             .map(|(id, token)| {
@@ -206,18 +208,18 @@ impl<'a> Vocabulary<'a> {
         Ok(json!({
             "version": "1.0",
             "added_tokens": added.collect::<Value>(),
-            "post_processor": self.post_processor(starts)?,
+            "post_processor": self.post_processor(adds_bos)?,
             "model": {"type": "BPE", "vocab": self.ids, "merges": merges},
         }))
     }
 
-    fn post_processor(&self, starts: bool) -> Result<Value> {
-        let first = if self.config.or("add_bos_token", starts)? {
+    fn post_processor(&self, adds_bos: bool) -> Result<Value> {
+        let bos = if self.config.or("add_bos_token", adds_bos)? {
             self.named("bos_token_id")?
         } else {
             None
         };
-        let last = if self.config.or("add_eos_token", false)? {
+        let eos = if self.config.or("add_eos_token", false)? {
             self.named("eos_token_id")?
         } else {
             None
@@ -225,20 +227,20 @@ impl<'a> Vocabulary<'a> {
         let special = |token: Option<(usize, &str)>| {
             token.map(|(_, id)| json!({"SpecialToken": {"id": id, "type_id": 0}}))
         };
-        let framed = |text: &str| -> Vec<Value> {
+        let template = |text: &str| -> Vec<Value> {
             let text = json!({"Sequence": {"id": text, "type_id": 0}});
-            [special(first), Some(text), special(last)]
+            [special(bos), Some(text), special(eos)]
                 .into_iter()
                 .flatten()
                 .collect()
         };
-        let tokens = first.into_iter().chain(last);
+        let tokens = bos.into_iter().chain(eos);
         let tokens =
             tokens.map(|(id, token)| (token, json!({"id": token, "ids": [id], "tokens": [token]})));
         Ok(json!({
             "type": "TemplateProcessing",
-            "single": framed("A"),
-            "pair": ([framed("A"), framed("B")].concat()),
+            "single": template("A"),
+            "pair": ([template("A"), template("B")].concat()),
             "special_tokens": tokens.collect::<Value>(),
         }))
     }

@@ -35,13 +35,13 @@ pub enum Mark {
     Exists,
     /// The hub has said that it does not exist.
     Denied,
-    /// Some program has recorded that. It may have been misled by a passing error, so this serves
-    /// only without the hub.
+    /// Some program has recorded that the file does not exist. A transient error may have misled
+    /// it, so this is trusted only offline.
     NoExist,
     /// The list of the commit's files lacks it.
     Unlisted,
-    /// A mirror has answered 404 without saying why. That serves only while the mirror cannot be
-    /// asked again.
+    /// A mirror has answered 404 without saying why. This is trusted only while the mirror cannot
+    /// be asked again.
     Unconfirmed,
 }
 
@@ -92,7 +92,8 @@ impl Cache {
         is_commit(recorded.trim()).then(|| recorded.trim().into())
     }
 
-    /// Writes nothing if nothing changes, so that a read-only cache works.
+    /// Records that `revision` names `commit`. Writes nothing if nothing changes, so that a
+    /// read-only cache works.
     pub fn set_revision(&self, revision: &str, commit: &str) -> Result<(), Problem> {
         if self.commit_of(revision).as_deref() == Some(commit) {
             return Ok(());
@@ -178,7 +179,7 @@ impl CommitCache<'_> {
         if self
             .path(file)
             .symlink_metadata()
-            .is_ok_and(|facts| !facts.is_dir())
+            .is_ok_and(|metadata| !metadata.is_dir())
         {
             return Some(Mark::Exists);
         }
@@ -199,19 +200,19 @@ impl CommitCache<'_> {
                 Mark::Unlisted
             });
         }
-        let by_weight = [
+        let by_authority = [
             Mark::Exists,
             Mark::Denied,
             Mark::Unlisted,
             Mark::NoExist,
             Mark::Unconfirmed,
         ];
-        by_weight
+        by_authority
             .into_iter()
             .find(|&mark| self.mark_path(file, mark).is_file())
     }
 
-    /// A read-only cache goes without.
+    /// Records what is known of `file`, unless the cache is read-only.
     pub fn set_mark(&self, file: &str, mark: Mark) {
         if mark == Mark::Denied {
             self.set_mark(file, Mark::NoExist);

@@ -6,35 +6,32 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-const INDEX: &str = "model.safetensors.index.json";
-/// A checkpoint has one of these. A configuration proves nothing, since repositories of ONNX files
+use crate::file_names::{WEIGHTS, WEIGHTS_INDEX};
+
+/// A checkpoint has one of these. A `config.json` proves nothing, since repositories of ONNX files
 /// have one too.
-pub const WEIGHTS: [&str; 2] = ["model.safetensors", INDEX];
-pub const CONFIG: &str = "config.json";
-/// What transformers saves with a model that generates text.
-pub const GENERATION: &str = "generation_config.json";
-pub const ADAPTER: &str = "adapter_config.json";
+pub const WEIGHT_FILES: [&str; 2] = [WEIGHTS, WEIGHTS_INDEX];
 
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// The files that `weights` lists, if it is an index. Compiling a damaged one says better what is
-/// wrong with it.
+/// The shards that `weights` lists, if it is an index. A damaged index lists none: importing it
+/// gives the better error.
 pub fn shards(weights: &Path) -> BTreeSet<String> {
-    let text = weights
-        .ends_with(INDEX)
-        .then(|| fs::read(weights).ok())
-        .flatten();
-    let index = text.and_then(|text| serde_json::from_slice::<Index>(&text).ok());
-    index
-        .into_iter()
-        .flat_map(|index| index.weight_map.into_values())
-        .collect()
+    if !weights.ends_with(WEIGHTS_INDEX) {
+        return BTreeSet::new();
+    }
+    let text = fs::read(weights).unwrap_or_default();
+    match serde_json::from_slice::<Index>(&text) {
+        Ok(index) => index.weight_map.into_values().collect(),
+        Err(_) => BTreeSet::new(),
+    }
 }
 
-/// All parts, if `name` is one of a split file, as `model-00001-of-00003.gguf` is.
+/// The names of all parts, if `name` is a part of a split GGUF file, such as
+/// `model-00001-of-00003.gguf`.
 pub fn gguf_parts(name: &str) -> Option<impl Iterator<Item = String>> {
     let (numbered, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, number) = numbered.rsplit_once('-')?;

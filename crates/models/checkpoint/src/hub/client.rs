@@ -20,7 +20,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_TIMEOUT: Duration = Duration::from_secs(300);
 /// The total covers the hub's rate limit, which counts in windows of five minutes.
 pub const RETRIES: Backoff = Backoff::new(5, Duration::from_secs(330));
-/// These two apply while a cached model could serve instead.
+/// The timeout and the retries while a cached model could be used instead.
 const BRIEF_READ_TIMEOUT: Duration = Duration::from_secs(10);
 const BRIEF_RETRIES: Backoff = Backoff::new(1, Duration::from_secs(2));
 
@@ -72,7 +72,7 @@ impl RemoteFile {
 /// What the server says of a file.
 pub enum Answer {
     Found(RemoteFile),
-    /// The hub's word that this commit has no such file.
+    /// The hub has confirmed that this commit has no such file.
     NoEntry {
         commit: String,
     },
@@ -90,8 +90,8 @@ pub struct Client<'a> {
     /// Whether a cached model could serve instead, so that waiting for the hub is of little use.
     pub has_fallback: Cell<bool>,
     is_token_rejected: Cell<bool>,
-    /// Whether this server has told a missing file from other errors.
-    names_errors: Cell<bool>,
+    /// Whether this server has been seen to mark a missing file with `EntryNotFound`.
+    sends_error_codes: Cell<bool>,
     listing: OnceCell<Option<BTreeSet<String>>>,
 }
 
@@ -111,12 +111,13 @@ impl<'a> Client<'a> {
             cancelled,
             has_fallback: Cell::new(false),
             is_token_rejected: Cell::new(false),
-            names_errors: Cell::new(false),
+            sends_error_codes: Cell::new(false),
             listing: OnceCell::new(),
         })
     }
 
-    pub fn describe(&self, revision: &str, file: &str) -> Result<Answer, Problem> {
+    /// Asks for the metadata of `file` at `revision`.
+    pub fn head(&self, revision: &str, file: &str) -> Result<Answer, Problem> {
         let usual_timeout = if self.has_fallback.get() {
             BRIEF_READ_TIMEOUT
         } else {
@@ -133,7 +134,7 @@ impl<'a> Client<'a> {
             (404, Some("RevisionNotFound"), _) => return Err(Problem::NoRevision(revision.into())),
             (404, Some("RepoNotFound"), _) => return Err(Problem::Refused(404)),
             (404, Some("EntryNotFound"), Some(commit)) => {
-                self.names_errors.set(true);
+                self.sends_error_codes.set(true);
                 Answer::NoEntry { commit }
             }
             (404, ..) => Answer::NotFound,
@@ -149,8 +150,8 @@ impl<'a> Client<'a> {
         }
     }
 
-    pub fn names_errors(&self) -> bool {
-        self.names_errors.get()
+    pub fn sends_error_codes(&self) -> bool {
+        self.sends_error_codes.get()
     }
 
     /// All files of `commit`, if the server lists them. It is asked once, so a client serves one
@@ -168,9 +169,9 @@ impl<'a> Client<'a> {
 
         if self.listing.get().is_none() {
             let url = self.url(&format!("api/models/{}/revision/{commit}", self.repository));
-            let text = match self.send(Request::new(Method::GET, url, BRIEF_READ_TIMEOUT), &mut {
-                BRIEF_RETRIES
-            }) {
+            let request = Request::new(Method::GET, url, BRIEF_READ_TIMEOUT);
+            let mut retries = BRIEF_RETRIES;
+            let text = match self.send(request, &mut retries) {
                 Ok(mut response) => response.body_mut().read_to_vec().unwrap_or_default(),
                 Err(Problem::Cancelled) => return Err(Problem::Cancelled),
                 Err(_) => Vec::new(),
@@ -220,7 +221,8 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Gives a success, a redirect that describes a file, a 404 or a 416.
+    /// Sends `request` with the token, and without it if the token is rejected. Returns a success,
+    /// a redirect that describes a file, a 404 or a 416.
     fn send(&self, request: Request, retries: &mut Backoff) -> Result<Response, Problem> {
         let token = self
             .settings

@@ -1,35 +1,33 @@
-//! The files that say how a model reads texts or images, and what its outputs mean.
+//! A model's companion files, which say how it reads texts or images and what its outputs mean.
 //!
-//! With the hub, all of them are fetched. Without it, the
-//! cache has to know of each *decisive* one whether it exists. The others are rare, or repeat a
-//! decisive one, and other programs that fill the cache do not ask for them. Such a file counts as
-//! absent unless the cache knows that it exists.
+//! Online, all of them are fetched. Offline, the cache has to know of each *decisive* file whether
+//! it exists. The other files are rare, or repeat a decisive one, and other programs that fill the
+//! cache do not ask for them. Such a file counts as absent unless the cache knows that it exists.
 
 use std::collections::BTreeMap;
 use std::fs;
 
 use serde::Deserialize;
 
-use crate::file_names::COMPANIONS;
-use crate::hub::checkpoint::{CONFIG, GENERATION, WEIGHTS};
+use crate::file_names::{
+    ADDED_TOKENS, CHAT_TEMPLATE, COMPANIONS, CONFIG, GENERATION_CONFIG, MODULES,
+    PREPROCESSOR_CONFIG, SENTENCE_MODULE_CONFIGS, SENTENCE_TRANSFORMERS_CONFIG, TOKENIZER,
+    TOKENIZER_CONFIG, WEIGHTS, WORD_PIECES,
+};
 use crate::hub::error::Problem;
 use crate::hub::snapshot::{Presence, Snapshot};
 use crate::hub::{Kind, id};
 
-pub const TOKENIZER: &str = "tokenizer.json";
-pub const VOCABULARY: &str = "vocab.txt";
-pub const PREPROCESSOR: &str = "preprocessor_config.json";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const MODULES: &str = "modules.json";
-const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
+/// The current name of the config of a sentence-transformers model's first module.
+const SENTENCE_CONFIG: &str = SENTENCE_MODULE_CONFIGS[0];
 
 const DECISIVE_FOR_LANGUAGE: [&str; 4] = [
     TOKENIZER,
     TOKENIZER_CONFIG,
-    GENERATION,
-    "chat_template.jinja",
+    GENERATION_CONFIG,
+    CHAT_TEMPLATE,
 ];
-const DECISIVE_FOR_ENCODERS: [&str; 3] = [MODULES, CONFIG, "config_sentence_transformers.json"];
+const DECISIVE_FOR_ENCODERS: [&str; 3] = [MODULES, CONFIG, SENTENCE_TRANSFORMERS_CONFIG];
 
 /// An entry of sentence-transformers' `modules.json`.
 #[derive(Deserialize)]
@@ -45,7 +43,7 @@ pub struct Companions<'a> {
     model: &'a str,
     /// Where they may lie, the nearest first. Each is empty or ends in a slash.
     folders: &'a [&'a str],
-    /// By name: the path of the nearest that is not absent.
+    /// For each name, the path of the nearest file that is not known to be absent.
     found: BTreeMap<&'a str, (String, Presence)>,
 }
 
@@ -61,20 +59,20 @@ impl<'a> Companions<'a> {
             folders,
             found: BTreeMap::new(),
         };
-        companions.find(snapshot, PREPROCESSOR)?;
+        companions.find(snapshot, PREPROCESSOR_CONFIG)?;
         companions.find(snapshot, TOKENIZER)?;
         if !companions.has(TOKENIZER) {
-            companions.find(snapshot, VOCABULARY)?;
+            companions.find(snapshot, WORD_PIECES)?;
         }
-        if model.ends_with(".onnx") && !companions.reads_inputs() {
+        if model.ends_with(".onnx") && !companions.has_preprocessing() {
             return Ok(companions);
         }
         companions.find(snapshot, MODULES)?;
         companions.find(snapshot, SENTENCE_CONFIG)?;
         let needs_older_name = companions.has(MODULES) && !companions.has(SENTENCE_CONFIG);
         for name in COMPANIONS {
-            let is_older_name = name.starts_with("sentence_");
-            if name != VOCABULARY
+            let is_older_name = SENTENCE_MODULE_CONFIGS.contains(&name);
+            if name != WORD_PIECES
                 && name != TOKENIZER_CONFIG
                 && (needs_older_name || !is_older_name)
             {
@@ -99,8 +97,8 @@ impl<'a> Companions<'a> {
         else {
             return Ok(());
         };
-        // Compiling a model with a damaged list, or with a module that lacks a file, says better
-        // what is wrong.
+        // A damaged list, or a module that lacks a file, passes here: importing the model gives the
+        // better error.
         let text = fs::read(snapshot.path(list)).unwrap_or_default();
         let modules: Vec<Module> = serde_json::from_slice(&text).unwrap_or_default();
         for Module { path, class } in modules
@@ -109,7 +107,7 @@ impl<'a> Companions<'a> {
         {
             let names: &[_] = match class.rsplit('.').next() {
                 Some("Pooling") => &[CONFIG],
-                Some("Dense") => &[CONFIG, WEIGHTS[0]],
+                Some("Dense") => &[CONFIG, WEIGHTS],
                 _ => &[],
             };
             for name in names {
@@ -127,24 +125,24 @@ impl<'a> Companions<'a> {
             return DECISIVE_FOR_LANGUAGE.into();
         }
         // Without a tokenizer or a preprocessor, no other file is read.
-        if !self.reads_inputs() {
-            return vec![TOKENIZER, VOCABULARY, PREPROCESSOR];
+        if !self.has_preprocessing() {
+            return vec![TOKENIZER, WORD_PIECES, PREPROCESSOR_CONFIG];
         }
         let mut names = Vec::from(DECISIVE_FOR_ENCODERS);
         if self.has(MODULES) {
             names.push(SENTENCE_CONFIG);
         }
-        if self.has(TOKENIZER) || self.has(VOCABULARY) {
+        if self.has(TOKENIZER) || self.has(WORD_PIECES) {
             names.extend([TOKENIZER, TOKENIZER_CONFIG]);
         }
-        if self.has(VOCABULARY) {
-            names.push("added_tokens.json");
+        if self.has(WORD_PIECES) {
+            names.push(ADDED_TOKENS);
         }
         names
     }
 
-    fn reads_inputs(&self) -> bool {
-        [TOKENIZER, VOCABULARY, PREPROCESSOR]
+    fn has_preprocessing(&self) -> bool {
+        [TOKENIZER, WORD_PIECES, PREPROCESSOR_CONFIG]
             .iter()
             .any(|name| self.has(name))
     }

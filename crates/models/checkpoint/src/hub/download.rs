@@ -55,12 +55,12 @@ pub fn download(client: &Client, remote: &RemoteFile, partial: &Path) -> io::Res
         }
         return Err(error);
     }
-    let Some(fault) = transfer.fault()? else {
+    let Some(defect) = transfer.defect()? else {
         return transfer.file.sync_all();
     };
     fs::remove_file(partial)?;
     if start == 0 {
-        return Err(transfer.damaged(fault));
+        return Err(transfer.damaged(defect));
     }
     drop(transfer);
     download(client, remote, partial)
@@ -161,7 +161,7 @@ impl Transfer<'_> {
     }
 
     /// What is wrong with the finished file, if anything is.
-    fn fault(&self) -> io::Result<Option<String>> {
+    fn defect(&self) -> io::Result<Option<String>> {
         if self.file.metadata()?.len() != self.position {
             return Ok(Some("its size is wrong".into()));
         }

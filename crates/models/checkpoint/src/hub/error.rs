@@ -59,15 +59,15 @@ pub(crate) enum Problem {
     NotCached(String),
     #[error("the cache does not tell whether the model has `{file}`")]
     Undecided { file: String, folder: PathBuf },
-    #[error("{gap} and {variable} is set; run this once online{}", gap.other_remedy())]
+    #[error("{miss} and {variable} is set; run this once online{}", miss.other_remedy())]
     Offline {
-        gap: Box<Problem>,
+        miss: Box<Problem>,
         variable: &'static str,
     },
-    #[error("{problem}; and {gap}{}", gap.other_remedy())]
+    #[error("{problem}; and {miss}{}", miss.other_remedy())]
     NoFallback {
         problem: Box<Problem>,
-        gap: Box<Problem>,
+        miss: Box<Problem>,
     },
     #[error("{0}")]
     Unsupported(String),
@@ -87,7 +87,7 @@ pub(crate) enum Problem {
 
 impl Problem {
     /// Whether the cache lacks a part of the model, or the knowledge that there is no such part.
-    pub fn is_gap(&self) -> bool {
+    pub fn is_cache_miss(&self) -> bool {
         matches!(self, Self::NotCached(_) | Self::Undecided { .. })
     }
 

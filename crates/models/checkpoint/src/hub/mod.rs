@@ -37,11 +37,12 @@ pub use error::Error;
 /// What a repository is used for. It decides which files are taken if none is named.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Wanted {
-    /// The checkpoint of a language model. Otherwise its ONNX model, or else its checkpoint.
+    /// A model to run: the checkpoint of a language model, otherwise the ONNX model, or else the
+    /// checkpoint.
     Any,
-    /// Its checkpoint, to generate with.
+    /// The checkpoint, to generate text with.
     Language,
-    /// Its checkpoint, to train.
+    /// The checkpoint, to train.
     Trainable,
     /// The folder of its tokenizer or image preprocessor, without the weights.
     Preprocessor,
@@ -52,9 +53,9 @@ pub enum Wanted {
 /// What sort of model a checkpoint holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
-    /// One that writes text.
+    /// A model that generates text.
     Language,
-    /// One that reads a whole text or image.
+    /// A model that takes a whole text or image.
     Encoder,
 }
 

@@ -3,8 +3,11 @@
 
 use std::path::PathBuf;
 
-use crate::hub::checkpoint::{self, ADAPTER, CONFIG, GENERATION, WEIGHTS};
-use crate::hub::companions::{Companions, PREPROCESSOR, TOKENIZER, VOCABULARY};
+use crate::file_names::{
+    ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PREPROCESSOR_CONFIG, TOKENIZER, WEIGHTS, WORD_PIECES,
+};
+use crate::hub::checkpoint::{self, WEIGHT_FILES};
+use crate::hub::companions::Companions;
 use crate::hub::error::Problem;
 use crate::hub::id::{self, HubId};
 use crate::hub::snapshot::{Presence, Snapshot};
@@ -14,12 +17,12 @@ use crate::hub::{Importer, Kind, Wanted};
 const ONNX_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
 
 impl Wanted {
-    /// A repository needs one of these.
+    /// The files of which a repository needs one, if the id names none.
     pub(crate) fn files(self) -> Vec<&'static str> {
         match self {
-            Self::Any => [ONNX_FILES, WEIGHTS].concat(),
-            Self::Language | Self::Trainable => WEIGHTS.into(),
-            Self::Preprocessor => vec![TOKENIZER, VOCABULARY, PREPROCESSOR],
+            Self::Any => [ONNX_FILES, WEIGHT_FILES].concat(),
+            Self::Language | Self::Trainable => WEIGHT_FILES.into(),
+            Self::Preprocessor => vec![TOKENIZER, WORD_PIECES, PREPROCESSOR_CONFIG],
             Self::Config => vec![CONFIG],
         }
     }
@@ -78,14 +81,14 @@ impl Query<'_> {
     pub fn fetch(&self, snapshot: &mut Snapshot) -> Result<Model, Problem> {
         let file = self.choose(snapshot)?;
         let (folder, name) = split_folder(file);
-        let is_checkpoint = WEIGHTS.contains(&name);
+        let is_checkpoint = WEIGHT_FILES.contains(&name);
         let path = if is_checkpoint || self.wanted == Wanted::Preprocessor {
             folder
         } else {
             file
         };
 
-        // Without the hub, weights that are missing say more than a setting that is unknown.
+        // Offline, report missing weights before any companion file whose presence is unknown.
         if !snapshot.is_online() {
             snapshot.require(file)?;
         }
@@ -116,8 +119,8 @@ impl Query<'_> {
                 Companions::fetch(snapshot, file, &folders)?.complete(snapshot, Kind::Encoder)?;
             }
             snapshot.require(file)?;
-            // An artifact has no external data, and compiling a damaged model says better what is
-            // wrong with it.
+            // An artifact has no external data. Nor has a damaged model: importing it gives the
+            // better error.
             require_parts(
                 snapshot,
                 folder,
@@ -141,7 +144,7 @@ impl Query<'_> {
         folder: &str,
     ) -> Result<(), Problem> {
         snapshot.require(&format!("{folder}{CONFIG}"))?;
-        if snapshot.probe(&format!("{folder}{ADAPTER}"))? == Presence::Present {
+        if snapshot.probe(&format!("{folder}{ADAPTER_CONFIG}"))? == Presence::Present {
             return Err(Problem::Adapter);
         }
         let kind = (self.importer.check)(&snapshot.path(folder), self.wanted)
@@ -158,7 +161,8 @@ impl Query<'_> {
             Found::File(file) => Ok(file),
             Found::Unknown => Err(Problem::NotCached(self.files().join("` or `"))),
             Found::Nothing
-                if self.id.file.is_none() && snapshot.probe(ADAPTER)? == Presence::Present =>
+                if self.id.file.is_none()
+                    && snapshot.probe(ADAPTER_CONFIG)? == Presence::Present =>
             {
                 Err(Problem::Adapter)
             }
@@ -189,11 +193,11 @@ fn first_present<'a>(snapshot: &mut Snapshot, files: &[&'a str]) -> Result<Found
 /// else the checkpoint.
 fn choose_format(snapshot: &mut Snapshot) -> Result<Found<'static>, Problem> {
     let onnx = first_present(snapshot, &ONNX_FILES)?;
-    let weights = first_present(snapshot, &WEIGHTS)?;
-    let generates = snapshot.probe(GENERATION)?;
+    let weights = first_present(snapshot, &WEIGHT_FILES)?;
+    let generates = snapshot.probe(GENERATION_CONFIG)?;
     match (onnx, weights, generates) {
         (Found::File(file), Found::Unknown, Presence::Present) => {
-            Err(snapshot.undecided(WEIGHTS[0], file))
+            Err(snapshot.undecided(WEIGHTS, file))
         }
         // That is how transformers leaves an encoder: it never looks for an ONNX file.
         (Found::Unknown, Found::File(_), Presence::Unknown | Presence::Absent) => {

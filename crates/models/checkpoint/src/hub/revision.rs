@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::file_names::CONFIG;
 use crate::hub::cache::Cache;
-use crate::hub::checkpoint::CONFIG;
 use crate::hub::client::{Answer, Client};
 use crate::hub::error::Problem;
 use crate::hub::id::is_commit;
@@ -25,8 +25,8 @@ pub fn fetch(query: &Query, cancelled: Cancelled) -> Result<PathBuf, Problem> {
     if let Some(variable) = settings.offline {
         return match cached {
             Ok(model) => Ok(model.path),
-            Err(gap) if gap.is_gap() => Err(Problem::Offline {
-                gap: gap.into(),
+            Err(miss) if miss.is_cache_miss() => Err(Problem::Offline {
+                miss: miss.into(),
                 variable,
             }),
             Err(problem) => Err(problem),
@@ -37,9 +37,9 @@ pub fn fetch(query: &Query, cancelled: Cancelled) -> Result<PathBuf, Problem> {
         .is_some_and(|commit| cache.at(commit.clone()).path("").is_dir());
     let fall_back = |problem: Problem, cached: Result<Model, Problem>| match cached {
         Ok(model) => Ok(model.path),
-        Err(gap) if gap.is_gap() && has_snapshot => Err(Problem::NoFallback {
+        Err(miss) if miss.is_cache_miss() && has_snapshot => Err(Problem::NoFallback {
             problem: problem.into(),
-            gap: gap.into(),
+            miss: miss.into(),
         }),
         Err(_) => Err(problem),
     };
@@ -104,9 +104,9 @@ fn current_snapshot<'a>(
     let mut files: Vec<&str> = cached.iter().map(|model| model.file.as_str()).collect();
     files.extend(query.files());
     files.push(CONFIG);
-    // Twice, since one bare 404 may be a passing error.
+    // Twice, since one bare 404 may be a transient error.
     for file in files.repeat(2) {
-        let answer = client.describe(revision, file)?;
+        let answer = client.head(revision, file)?;
         let commit = match &answer {
             Answer::Found(remote) => remote.commit.clone(),
             Answer::NoEntry { commit } => commit.clone(),

@@ -24,6 +24,7 @@ pub struct Snapshot<'a> {
     client: Option<&'a Client<'a>>,
     /// What has been found out in this run.
     marks: BTreeMap<String, Mark>,
+    /// The metadata of the files that the hub has described in this run.
     described: BTreeMap<String, RemoteFile>,
 }
 
@@ -77,7 +78,7 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    /// Like [`Self::probe`], but a file that is present is in the cache afterwards.
+    /// Finds out whether `file` exists, and downloads it into the cache if it does.
     pub fn fetch(&mut self, file: &str) -> Result<Presence, Problem> {
         let presence = self.probe(file)?;
         if presence != Presence::Present {
@@ -105,7 +106,7 @@ impl<'a> Snapshot<'a> {
         Ok(presence)
     }
 
-    /// Like [`Self::fetch`], for a file that the model cannot do without.
+    /// Downloads `file` into the cache, and fails if it does not exist.
     pub fn require(&mut self, file: &str) -> Result<(), Problem> {
         match self.fetch(file)? {
             Presence::Present => Ok(()),
@@ -126,7 +127,7 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    /// Takes note of an answer about this commit. A bare 404 says nothing.
+    /// Records an answer about this commit. A bare 404 is no evidence, and gives `None`.
     pub fn learn(&mut self, file: &str, answer: Answer) -> Option<Mark> {
         let mark = match answer {
             Answer::Found(remote) => {
@@ -154,12 +155,12 @@ impl<'a> Snapshot<'a> {
             return Ok(true);
         };
         Ok(matches!(
-            client.describe(self.commit(), file)?,
+            client.head(self.commit(), file)?,
             Answer::Found(_)
         ))
     }
 
-    /// `stored` is what the cache knows already.
+    /// Asks the hub whether `file` exists. `stored` is what the cache knows already.
     fn ask(&mut self, client: &Client, file: &str, stored: Option<Mark>) -> Result<Mark, Problem> {
         if client
             .known_listing()
@@ -170,17 +171,17 @@ impl<'a> Snapshot<'a> {
         let mut retries = client.retries();
         let mut is_second_404 = stored == Some(Mark::Unconfirmed);
         loop {
-            let answer = client.describe(self.commit(), file)?;
+            let answer = client.head(self.commit(), file)?;
             if let Some(mark) = self.learn(file, answer) {
                 return Ok(mark);
             }
-            // A bare 404 may be a passing error. It is believed only where nothing better is to be
-            // had.
+            // A bare 404 may be transient. It is believed only if it comes twice, from a working
+            // server that has neither listings nor error codes.
             let is_doubtful = match client.listing(self.commit())? {
                 Some(files) if !files.contains(file) => return Ok(Mark::Unlisted),
                 Some(_) => true,
                 None => {
-                    client.names_errors()
+                    client.sends_error_codes()
                         || stored == Some(Mark::Exists)
                         || !self.is_serving(client)?
                 }

@@ -1,12 +1,12 @@
-//! The tokens that are matched in a text before the rest of it is split.
+//! Added tokens, which are matched in a text before the rest of it is split.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::class::Class;
+use super::config::SpecialTokens;
 use super::file::{TokenizerFile, Vocabulary};
-use super::settings::SpecialTokens;
 use crate::error::Result;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ impl AddedToken {
         }
     }
 
-    fn settled(&self) -> Self {
+    fn with_defaults(&self) -> Self {
         Self {
             normalized: self.normalized.or(Some(!self.special)),
             ..self.clone()
@@ -49,8 +49,8 @@ pub struct Entry {
     pub token: AddedToken,
 }
 
-/// As in the `tokenizers` library, a token that the vocabulary lacks gets the next free id,
-/// whichever a file states.
+/// The added tokens with their ids. As in the `tokenizers` library, a token that the vocabulary
+/// lacks gets the next free id, whichever id a file states.
 pub struct AddedTokens {
     vocabulary: Vocabulary,
     entries: HashMap<String, Entry>,
@@ -58,8 +58,8 @@ pub struct AddedTokens {
 }
 
 impl AddedTokens {
-    /// Adds tokens in the order in which transformers does. `listed` has those that the files give
-    /// ids.
+    /// Adds tokens in the order in which transformers does. `listed` has the tokens that have ids
+    /// in the files.
     pub fn gather(
         file: &TokenizerFile,
         class: Class,
@@ -113,7 +113,7 @@ impl AddedTokens {
     fn has_exactly(&self, token: &AddedToken) -> bool {
         self.entries
             .get(&token.content)
-            .is_some_and(|entry| entry.token == token.settled())
+            .is_some_and(|entry| entry.token == token.with_defaults())
     }
 
     fn add(&mut self, token: &AddedToken) {
@@ -128,7 +128,7 @@ impl AddedTokens {
             token.content.clone(),
             Entry {
                 id,
-                token: token.settled(),
+                token: token.with_defaults(),
             },
         );
     }

@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use super::added::AddedTokens;
-use super::file::{Kind, TokenizerFile};
+use super::config::SpecialTokens;
+use super::file::{TokenizerFile, VocabularyKind};
 use super::find_step;
-use super::settings::SpecialTokens;
-use super::words::{Words, byte_level};
+use super::pre_tokenizer::{PreTokenizer, byte_level};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -18,7 +18,7 @@ const LOWER_CASE: &str = "do_lower_case";
 pub enum Class {
     /// Takes the steps of `tokenizer.json` as they are.
     Generic,
-    /// One that is not known here, and is treated as the generic one.
+    /// A class that is not known here. It is treated as the generic one.
     Unknown,
     Bert,
     CodeLlama,
@@ -32,7 +32,7 @@ pub enum Class {
     XlmRoberta,
 }
 
-/// By their names, without `Fast` at the end.
+/// The classes by their names, without `Fast` at the end.
 const CLASSES: [(&str, Class); 21] = [
     ("BartTokenizer", Class::Roberta),
     ("BertTokenizer", Class::Bert),
@@ -57,17 +57,17 @@ const CLASSES: [(&str, Class); 21] = [
     ("XLMRobertaTokenizer", Class::XlmRoberta),
 ];
 
-fn declared<'a>(options: &'a Config, config: &'a Config) -> Result<Option<Class>> {
+fn declared_class<'a>(options: &'a Config, config: &'a Config) -> Result<Option<Class>> {
     let name: Option<&str> = options.optional(CLASS)?.or(config.optional(CLASS)?);
     Ok(name.map(|name| {
         let known = CLASSES
             .iter()
-            .find(|(own, _)| *own == name.trim_end_matches("Fast"));
+            .find(|(known, _)| *known == name.trim_end_matches("Fast"));
         known.map_or(Class::Unknown, |&(_, class)| class)
     }))
 }
 
-fn usual(model_type: &str) -> Class {
+fn default_class(model_type: &str) -> Class {
     match model_type {
         "bert" | "convbert" | "distilbert" | "electra" | "mobilebert" | "nomic_bert"
         | "squeezebert" => Class::Bert,
@@ -84,13 +84,14 @@ fn usual(model_type: &str) -> Class {
 }
 
 impl Class {
-    /// `options` are the settings of the tokenizer, and `config` those of the model.
+    /// The class that transformers would use. `options` is `tokenizer_config.json`, and `config` is
+    /// the model's `config.json`.
     pub fn choose(options: &Config, config: &Config, file: &TokenizerFile) -> Result<Self> {
         let class = match config.or("model_type", "")? {
             // For these two, transformers overrules the class that the files state.
             "mistral" => Self::Generic,
             "qwen2" => Self::Qwen2,
-            model_type => declared(options, config)?.unwrap_or(usual(model_type)),
+            model_type => declared_class(options, config)?.unwrap_or(default_class(model_type)),
         };
         // The steps of a class would make nonsense of a vocabulary of another kind.
         Ok(if class.kind().is_none_or(|kind| kind == file.kind()) {
@@ -100,10 +101,11 @@ impl Class {
         })
     }
 
-    /// Other tokenizers have a `vocab.txt` too, but split or frame a text in their own way.
+    /// Fails unless the class is BERT's. Other tokenizers have a `vocab.txt` too, but split a text
+    /// or add special tokens in their own way.
     pub fn expect_bert(options: &Config, config: &Config) -> Result<()> {
-        let class = declared(options, config)?;
-        if class.unwrap_or(usual(config.or("model_type", "bert")?)) == Self::Bert {
+        let class = declared_class(options, config)?;
+        if class.unwrap_or(default_class(config.or("model_type", "bert")?)) == Self::Bert {
             return Ok(());
         }
         let comment = "but only BERT's tokenizer is built from a `vocab.txt`; add the model's `tokenizer.json`";
@@ -114,22 +116,25 @@ impl Class {
         })
     }
 
-    fn kind(self) -> Option<Kind> {
+    fn kind(self) -> Option<VocabularyKind> {
         match self {
             Self::Generic | Self::Unknown => None,
-            Self::Bert | Self::MpNet => Some(Kind::WordPiece),
-            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => Some(Kind::ByteLevelBpe),
-            Self::CodeLlama | Self::Llama => Some(Kind::CharacterBpe),
-            Self::T5 | Self::XlmRoberta => Some(Kind::Unigram),
+            Self::Bert | Self::MpNet => Some(VocabularyKind::WordPiece),
+            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => {
+                Some(VocabularyKind::ByteLevelBpe)
+            }
+            Self::CodeLlama | Self::Llama => Some(VocabularyKind::CharacterBpe),
+            Self::T5 | Self::XlmRoberta => Some(VocabularyKind::Unigram),
         }
     }
 
-    /// Whether it starts from the bare vocabulary of `tokenizer.json`.
+    /// Whether this class keeps only the vocabulary of `tokenizer.json`, and builds the other steps
+    /// itself.
     pub fn rebuilds(self) -> bool {
         self.kind().is_some()
     }
 
-    /// The special token called `name`, where the settings do not give one.
+    /// The special token called `name`, for a `tokenizer_config.json` that does not give one.
     pub fn default_token<'a>(self, name: &str, file: &'a TokenizerFile) -> Option<&'a str> {
         Some(match (self, name.trim_end_matches("_token")) {
             (Self::CodeLlama, _) => Self::Llama.default_token(name, file)?,
@@ -172,7 +177,7 @@ impl Class {
         };
         match self {
             Self::Generic => fix_mistral_regex(file, options, config)?,
-            Self::Unknown => expect_stated_settings(file, options)?,
+            Self::Unknown => refuse_conflicting_options(file, options)?,
             Self::Bert | Self::MpNet => word_piece(file, options, token("unk_token")?.0)?,
             Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => {
                 byte_level_bpe(self, file, options)?
@@ -191,16 +196,18 @@ impl Class {
         // `add_eos_token` say.
         match self {
             Self::Bert => {
-                file.post_processor = json!({"type": "BertProcessing", "cls": token("cls_token")?, "sep": token("sep_token")?});
+                let cls = token("cls_token")?;
+                let sep = token("sep_token")?;
+                file.post_processor = json!({"type": "BertProcessing", "cls": cls, "sep": sep});
             }
             Self::MpNet | Self::Roberta => {
-                file.post_processor = roberta_frame(token("cls_token")?, token("sep_token")?)
+                file.post_processor = roberta_template(token("cls_token")?, token("sep_token")?)
             }
             Self::XlmRoberta => {
-                file.post_processor = roberta_frame(token("bos_token")?, token("eos_token")?)
+                file.post_processor = roberta_template(token("bos_token")?, token("eos_token")?)
             }
             Self::T5 => {
-                file.post_processor = frame(
+                file.post_processor = template_processor(
                     &["A", "end"],
                     &["A", "end", "B", "end"],
                     &[("end", token("eos_token")?)],
@@ -208,7 +215,8 @@ impl Class {
             }
             Self::CodeLlama => {
                 let start = [("start", token("bos_token")?)];
-                file.post_processor = frame(&["start", "A"], &["start", "A", "start", "B"], &start);
+                file.post_processor =
+                    template_processor(&["start", "A"], &["start", "A", "start", "B"], &start);
             }
             Self::GptNeoX => file.post_processor = Value::Null,
             _ => {}
@@ -248,9 +256,9 @@ fn byte_level_bpe(class: Class, file: &mut TokenizerFile, options: &Config) -> R
         Value::Null
     };
     let mut steps = if class == Class::Qwen2 {
-        Words::Qwen2.steps()
+        PreTokenizer::Qwen2.steps()
     } else {
-        Words::Gpt2.steps()
+        PreTokenizer::Gpt2.steps()
     };
     steps
         .last_mut()
@@ -270,7 +278,7 @@ fn llama(file: &mut TokenizerFile, adds_space: bool, legacy: bool) {
     file.set_model_options(&json!({"type": "BPE", "fuse_unk": true, "byte_fallback": true}));
     file.normalizer = Value::Null;
     file.pre_tokenizer = metaspace(scheme, false);
-    file.decoder = super::words::sentence_piece_decoder(adds_space);
+    file.decoder = super::pre_tokenizer::sentence_piece_decoder(adds_space);
 }
 
 fn unigram(file: &mut TokenizerFile, unknown_id: u32, adds_space: bool) {
@@ -298,13 +306,13 @@ fn fix_mistral_regex(file: &mut TokenizerFile, options: &Config, config: &Config
         && config.or("model_type", "")? == "mistral"
         && let Some(split) = file.pre_tokenizer.pointer_mut("/pretokenizers/0")
     {
-        *split = Words::Tekken.steps().swap_remove(0);
+        *split = PreTokenizer::Tekken.steps().swap_remove(0);
     }
     Ok(())
 }
 
-/// A class that is not known here may apply these settings over the steps of the file.
-fn expect_stated_settings(file: &TokenizerFile, options: &Config) -> Result<()> {
+/// Fails if an option contradicts the steps of `file`, since an unknown class might follow either.
+fn refuse_conflicting_options(file: &TokenizerFile, options: &Config) -> Result<()> {
     let lowers = find_step(&file.normalizer, "Lowercase").is_some()
         || find_step(&file.normalizer, "BertNormalizer")
             .is_some_and(|step| step["lowercase"] == true);
@@ -314,8 +322,9 @@ fn expect_stated_settings(file: &TokenizerFile, options: &Config) -> Result<()> 
         if let Some(in_file) = in_file
             && options.or(setting, in_file)? != in_file
         {
-            let comment = "but `tokenizer.json` says otherwise, and it is not known which of them this tokenizer class \
-                           follows; load the tokenizer in transformers and call `save_pretrained`, or remove the field";
+            let comment = "but `tokenizer.json` says otherwise, and it is not known which of them \
+                           this tokenizer class follows; load the tokenizer in transformers and \
+                           call `save_pretrained`, or remove the field";
             return Err(options.error(setting, comment));
         }
     }
@@ -325,8 +334,8 @@ fn expect_stated_settings(file: &TokenizerFile, options: &Config) -> Result<()> 
 /// The text and the id of a token.
 type Token<'a> = (&'a str, u32);
 
-fn roberta_frame(first: Token, last: Token) -> Value {
-    frame(
+fn roberta_template(first: Token, last: Token) -> Value {
+    template_processor(
         &["first", "A", "last"],
         &["first", "A", "last", "last", "B", "last"],
         &[("first", first), ("last", last)],
@@ -334,7 +343,7 @@ fn roberta_frame(first: Token, last: Token) -> Value {
 }
 
 /// A post-processor that lays out the texts `A` and `B` with `tokens`, all of them of type 0.
-fn frame(single: &[&str], pair: &[&str], tokens: &[(&str, Token)]) -> Value {
+fn template_processor(single: &[&str], pair: &[&str], tokens: &[(&str, Token)]) -> Value {
     let pieces = |names: &[&str]| -> Value {
         let kind = |name: &str| {
             if matches!(name, "A" | "B") {
@@ -359,7 +368,7 @@ fn frame(single: &[&str], pair: &[&str], tokens: &[(&str, Token)]) -> Value {
     })
 }
 
-/// A model that is given no token types takes them all for 0.
+/// Sets all token types to 0, which is what a model assumes if it is given none.
 fn drop_token_types(processor: &mut Value) {
     if processor["type"] == "BertProcessing" {
         let token = |key: &str| {
@@ -369,7 +378,7 @@ fn drop_token_types(processor: &mut Value) {
             ))
         };
         if let (Some(cls), Some(sep)) = (token("cls"), token("sep")) {
-            *processor = frame(
+            *processor = template_processor(
                 &["cls", "A", "sep"],
                 &["cls", "A", "sep", "B", "sep"],
                 &[("cls", cls), ("sep", sep)],
@@ -382,8 +391,8 @@ fn drop_token_types(processor: &mut Value) {
         .into_iter()
         .flatten()
     {
-        for place in ["/Sequence/type_id", "/SpecialToken/type_id"] {
-            if let Some(type_id) = piece.pointer_mut(place) {
+        for pointer in ["/Sequence/type_id", "/SpecialToken/type_id"] {
+            if let Some(type_id) = piece.pointer_mut(pointer) {
                 *type_id = 0.into();
             }
         }

@@ -8,8 +8,8 @@ use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::added::{AddedTokens, Entry};
+use super::config::SpecialTokens;
 use super::find_step;
-use super::settings::SpecialTokens;
 use crate::error::{Error, Result};
 use crate::{file, json};
 
@@ -18,7 +18,7 @@ use crate::{file, json};
 pub struct TokenizerFile {
     #[serde(skip)]
     path: PathBuf,
-    /// Like `padding`, it is whichever was last used, and is not kept.
+    /// The truncation that was last used with the file. Like `padding`, it is not written back.
     #[serde(skip_serializing)]
     pub truncation: Value,
     #[serde(skip_serializing)]
@@ -28,13 +28,14 @@ pub struct TokenizerFile {
     pub pre_tokenizer: Value,
     pub post_processor: Value,
     pub decoder: Value,
-    /// The vocabulary and the merges stay text, since a tree of them takes twenty times the memory.
+    /// The vocabulary and the merges stay raw text, since parsed JSON takes twenty times the
+    /// memory.
     model: BTreeMap<String, Box<RawValue>>,
 }
 
 /// The kinds of vocabulary that tokenizer classes are made for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum VocabularyKind {
     ByteLevelBpe,
     CharacterBpe,
     Unigram,
@@ -87,7 +88,7 @@ impl TokenizerFile {
         Ok(parts)
     }
 
-    /// Fails if a `vocab.txt` lacks a token that frames texts or stands for unknown words.
+    /// Fails if a `vocab.txt` lacks the CLS, SEP or unknown token.
     pub fn expect_tokens(&self, added: &AddedTokens, special: &SpecialTokens) -> Result<()> {
         let mut needed = ["cls_token", "sep_token", "unk_token"]
             .into_iter()
@@ -105,23 +106,23 @@ impl TokenizerFile {
         self.model.get(name).map_or("null", |raw| raw.get())
     }
 
-    /// Older files do not state their type, so it is told from the fields.
-    pub fn kind(&self) -> Kind {
+    /// The kind of the vocabulary. Older files do not state it, so it is told from the fields.
+    pub fn kind(&self) -> VocabularyKind {
         let is_byte_level = [&self.pre_tokenizer, &self.decoder]
             .iter()
             .any(|step| find_step(step, "ByteLevel").is_some());
         if self.is_bpe() {
             if is_byte_level {
-                Kind::ByteLevelBpe
+                VocabularyKind::ByteLevelBpe
             } else {
-                Kind::CharacterBpe
+                VocabularyKind::CharacterBpe
             }
         } else if self.model_field("vocab").starts_with('[') {
-            Kind::Unigram
+            VocabularyKind::Unigram
         } else if self.model.contains_key("max_input_chars_per_word") {
-            Kind::WordPiece
+            VocabularyKind::WordPiece
         } else {
-            Kind::Other
+            VocabularyKind::Other
         }
     }
 
@@ -135,7 +136,7 @@ impl TokenizerFile {
             path: self.path.clone(),
             problem: format!("{error} of `model.vocab`"),
         };
-        if self.kind() == Kind::Unigram {
+        if self.kind() == VocabularyKind::Unigram {
             let scored: Vec<(String, f64)> = serde_json::from_str(text).map_err(unfit)?;
             let size = scored.len() as u32;
             return Ok(Vocabulary {

@@ -6,9 +6,9 @@
 
 mod added;
 mod class;
+mod config;
 mod file;
-mod settings;
-pub(crate) mod words;
+pub(crate) mod pre_tokenizer;
 
 use std::collections::BTreeMap;
 
@@ -16,8 +16,8 @@ use serde_json::Value;
 
 use self::added::AddedTokens;
 use self::class::Class;
+use self::config::TokenizerConfig;
 use self::file::TokenizerFile;
-use self::settings::Settings;
 use crate::file_names::{TOKENIZER, WORD_PIECES};
 use crate::{Config, Error, ModelFiles, Result};
 
@@ -25,21 +25,22 @@ use crate::{Config, Error, ModelFiles, Result};
 pub struct Tokenizer {
     /// The text of a `tokenizer.json`.
     pub json: String,
-    /// By their names, such as `eos_token`.
+    /// The special tokens by their names, such as `eos_token`.
     pub special_tokens: BTreeMap<String, String>,
     /// The id of the `eos_token`, if the files name one.
     pub end_token: Option<u32>,
     /// Whether decoding removes the space before punctuation and contractions.
     pub cleans_up_spaces: bool,
-    /// Why it does not suit a model that cuts long texts at their end, if it does not.
+    /// Set if the tokenizer truncates on the left. It is an error only for a model that truncates
+    /// its inputs.
     pub truncation_refusal: Option<Error>,
 }
 
-/// Reads `tokenizer.json`, or else `vocab.txt`, and the files that go with it. `config` is that of
-/// the model.
+/// Reads `tokenizer.json`, or else `vocab.txt`, and the files that go with it. `config` is the
+/// model's `config.json`.
 pub fn read(files: &ModelFiles, config: &Config) -> Result<Tokenizer> {
-    let settings = Settings::read(files)?;
-    let options = &settings.config;
+    let tokenizer_config = TokenizerConfig::read(files)?;
+    let options = &tokenizer_config.config;
     options.refuse("split_special_tokens")?;
     options.refuse("fast_tokenizer_files")?;
 
@@ -58,11 +59,11 @@ pub fn read(files: &ModelFiles, config: &Config) -> Result<Tokenizer> {
         }
     };
 
-    let special = settings.special_tokens(class, &file)?;
+    let special = tokenizer_config.special_tokens(class, &file)?;
     let added = AddedTokens::gather(
         &file,
         class,
-        settings.listed_tokens(files, &file)?,
+        tokenizer_config.listed_tokens(files, &file)?,
         &special,
     )?;
     if files.find(TOKENIZER).is_none() {

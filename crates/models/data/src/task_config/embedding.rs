@@ -11,20 +11,20 @@ use schwann_ir::{DType, Dim, Name, Tensor};
 
 use super::{Dense, Embedding, Modality, Pooling};
 
-/// In the order in which they must come.
+/// The modules of sentence-transformers, in the order in which they must come.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Module {
+enum ModuleKind {
     Transformer,
     Pooling,
     Dense,
     Normalize,
 }
 
-const KINDS: [(&str, Module); 4] = [
-    ("Transformer", Module::Transformer),
-    ("Pooling", Module::Pooling),
-    ("Dense", Module::Dense),
-    ("Normalize", Module::Normalize),
+const KINDS: [(&str, ModuleKind); 4] = [
+    ("Transformer", ModuleKind::Transformer),
+    ("Pooling", ModuleKind::Pooling),
+    ("Dense", ModuleKind::Dense),
+    ("Normalize", ModuleKind::Normalize),
 ];
 
 /// Older saves have a flag for each of [`Pooling::NAMES`].
@@ -37,7 +37,8 @@ const FLAGS: [&str; 6] = [
     "lasttoken",
 ];
 
-/// `shape` is that of the graph's output. The weights of any further layers are added to `weights`.
+/// The head of an embedder whose graph gives an output of `shape`. The weights of any dense layers
+/// are added to `weights`.
 pub fn read(
     files: &ModelFiles,
     shape: &[Dim],
@@ -65,55 +66,55 @@ pub fn read(
     let mut previous = None;
     for module in Config::read_list(&list)? {
         let kind = module.class("type", "", &KINDS)?;
-        if previous
-            .replace(kind)
-            .is_some_and(|last| last > kind || (last == kind && kind != Module::Dense))
-        {
+        let is_misplaced =
+            previous.is_some_and(|last| last > kind || (last == kind && kind != ModuleKind::Dense));
+        previous = Some(kind);
+        if is_misplaced {
             return Err(module.error(
                 "type",
                 "but the order must be Transformer, Pooling, Dense, Normalize",
             ));
         }
         match kind {
-            Module::Transformer => {}
-            Module::Pooling => {
-                let settings = Config::read(&module_folder(&module, &list)?.join(CONFIG))?;
-                embedding.pooling = modes(&settings)?;
-                embedding.pools_prefix = settings.or("include_prompt", true)?;
+            ModuleKind::Transformer => {}
+            ModuleKind::Pooling => {
+                let config = Config::read(&module_folder(&module, &list)?.join(CONFIG))?;
+                embedding.pooling = modes(&config)?;
+                embedding.pools_prefix = config.or("include_prompt", true)?;
             }
-            Module::Dense => {
+            ModuleKind::Dense => {
                 let pooled = || &shape[2] * &Dim::from(embedding.pooling.len());
-                let inputs = embedding
+                let in_features = embedding
                     .dense
                     .last()
-                    .map_or_else(pooled, |last| last.width.into());
+                    .map_or_else(pooled, |last| last.out_features.into());
                 let name = format!("embedding.dense.{}", embedding.dense.len());
                 embedding.dense.push(dense(
                     &module_folder(&module, &list)?,
                     &name,
-                    inputs,
+                    in_features,
                     weights,
                 )?);
             }
-            Module::Normalize => embedding.normalize = true,
+            ModuleKind::Normalize => embedding.normalize = true,
         }
     }
     Ok(embedding)
 }
 
-fn modes(settings: &Config) -> Result<Vec<Pooling>> {
+fn modes(config: &Config) -> Result<Vec<Pooling>> {
     const MODE: &str = "pooling_mode";
-    let names: Vec<&str> = settings.or(MODE, Vec::new())?;
+    let names: Vec<&str> = config.or(MODE, Vec::new())?;
     if !names.is_empty() {
         return names
             .into_iter()
-            .map(|name| settings.meaning(MODE, name, &Pooling::NAMES))
+            .map(|name| config.meaning(MODE, name, &Pooling::NAMES))
             .collect();
     }
     let flagged = FLAGS
         .iter()
         .zip(Pooling::NAMES)
-        .filter(|(flag, _)| settings.is_set(&format!("{MODE}_{flag}")));
+        .filter(|(flag, _)| config.is_set(&format!("{MODE}_{flag}")));
     let modes: Vec<_> = flagged.map(|(_, (_, mode))| mode).collect();
     Ok(if modes.is_empty() {
         vec![Pooling::Mean]
@@ -125,16 +126,16 @@ fn modes(settings: &Config) -> Result<Vec<Pooling>> {
 fn dense(
     folder: &Path,
     name: &str,
-    inputs: Dim,
+    in_features: Dim,
     weights: &mut BTreeMap<Name, Tensor>,
 ) -> Result<Dense> {
-    let settings = Config::read(&folder.join(CONFIG))?;
+    let config = Config::read(&folder.join(CONFIG))?;
     let tensors = folder::read_weights(folder)?;
-    settings.refuse("use_residual")?;
+    config.refuse("use_residual")?;
     for key in ["module_input_name", "module_output_name"] {
-        settings.choice(key, "sentence_embedding", &[("sentence_embedding", ())])?;
+        config.choice(key, "sentence_embedding", &[("sentence_embedding", ())])?;
     }
-    let width: usize = settings.required("out_features")?;
+    let out_features: usize = config.required("out_features")?;
     let mut take = |part: &str, shape: &[Dim]| {
         let (stored_name, stored) = tensors.with_shape(&format!("linear.{part}"), shape)?;
         let name = format!("{name}.{part}");
@@ -146,13 +147,13 @@ fn dense(
         Ok::<_, Error>(name)
     };
     Ok(Dense {
-        weight: take("weight", &[width.into(), inputs])?,
-        bias: settings
+        weight: take("weight", &[out_features.into(), in_features])?,
+        bias: config
             .or("bias", true)?
-            .then(|| take("bias", &[width.into()]))
+            .then(|| take("bias", &[out_features.into()]))
             .transpose()?,
-        width,
-        tanh: settings.class(
+        out_features,
+        tanh: config.class(
             "activation_function",
             "Tanh",
             &[("Identity", false), ("Tanh", true)],

@@ -1,5 +1,5 @@
-//! Reads `preprocessor_config.json`, whose fields mean what the class of the processor makes of
-//! them.
+//! Reads `preprocessor_config.json`. What its fields mean depends on the class of the image
+//! processor.
 
 use schwann_checkpoint::file_names::PREPROCESSOR_CONFIG;
 use schwann_checkpoint::{Config, ModelFiles, Result};
@@ -14,7 +14,7 @@ const MAX_EDGE: usize = 1 << 12;
 enum Processor {
     /// Squashes an image to a square.
     ViT,
-    /// Its size is that after cropping a share of the short edge. ResNets use it.
+    /// Resizes the short edge to `size / crop_pct`, and crops to `size`. ResNets use it too.
     ConvNext,
     /// Resizes the short edge, and crops to a size of its own.
     Clip,
@@ -34,14 +34,8 @@ pub fn read(files: &ModelFiles, config: &Config) -> Result<Images> {
     if !settings.or("do_resize", true)? {
         return Err(settings.invalid("do_resize", "true, so that all images get one size"));
     }
-    let filter = match settings.or(
-        "resample",
-        if processor == Processor::ViT {
-            2
-        } else {
-            3_i64
-        },
-    )? {
+    let default_filter: i64 = if processor == Processor::ViT { 2 } else { 3 };
+    let filter = match settings.or("resample", default_filter)? {
         2 => Filter::Bilinear,
         3 => Filter::Bicubic,
         _ => return Err(settings.invalid("resample", "2 (bilinear) or 3 (bicubic)")),
@@ -53,16 +47,14 @@ pub fn read(files: &ModelFiles, config: &Config) -> Result<Images> {
     } else {
         1.0_f64
     };
-    let [mean, spread] = if settings.or("do_normalize", true)? {
-        [
-            by_channel(&settings, "image_mean", processor)?,
-            by_channel(&settings, "image_std", processor)?,
-        ]
-    } else {
-        [[0.0; 3], [1.0; 3]]
-    };
-    let scale = spread.map(|spread| (rescale / f64::from(spread)) as f32);
-    let offset = [0, 1, 2].map(|channel| -mean[channel] / spread[channel]);
+    let mut mean = [0.0; 3];
+    let mut std = [1.0; 3];
+    if settings.or("do_normalize", true)? {
+        mean = by_channel(&settings, "image_mean", processor)?;
+        std = by_channel(&settings, "image_std", processor)?;
+    }
+    let scale = std.map(|std| (rescale / f64::from(std)) as f32);
+    let offset = [0, 1, 2].map(|channel| -mean[channel] / std[channel]);
     if !scale.iter().chain(&offset).all(|number| number.is_finite()) {
         return Err(settings.invalid("image_std", "numbers that can be divided by"));
     }
@@ -97,29 +89,29 @@ fn processor(settings: &Config, config: &Config) -> Result<Processor> {
     found.ok_or_else(|| settings.not_among(key, PROCESSORS.map(|(name, _)| name)))
 }
 
-/// The size before cropping, and that after.
+/// The size before cropping, and the height and width after it.
 fn geometry(settings: &Config, processor: Processor) -> Result<(Resize, [usize; 2])> {
     /// From this size on, ConvNeXt was trained on whole images.
     const UNCROPPED: usize = 384;
-    let usual = if processor == Processor::ConvNext {
+    let default = if processor == Processor::ConvNext {
         UNCROPPED
     } else {
         224
     };
     let (resize, crop) = match (
         processor,
-        size(settings, "size", usual, processor == Processor::ViT)?,
+        size(settings, "size", default, processor == Processor::ViT)?,
     ) {
         (Processor::ConvNext, Resize::ShortEdge(edge @ UNCROPPED..)) => {
             (Resize::Exactly([edge; 2]), None)
         }
         (Processor::ConvNext, Resize::ShortEdge(edge)) => {
-            let share = settings.or("crop_pct", 0.875_f64)?;
-            if !(0.1..=1.0).contains(&share) {
+            let crop_pct = settings.or("crop_pct", 0.875_f64)?;
+            if !(0.1..=1.0).contains(&crop_pct) {
                 return Err(settings.invalid("crop_pct", "from 0.1 to 1"));
             }
             (
-                Resize::ShortEdge((edge as f64 / share) as usize),
+                Resize::ShortEdge((edge as f64 / crop_pct) as usize),
                 Some(Resize::Exactly([edge; 2])),
             )
         }
@@ -128,7 +120,7 @@ fn geometry(settings: &Config, processor: Processor) -> Result<(Resize, [usize; 
             (
                 resize,
                 crops
-                    .then(|| size(settings, "crop_size", usual, true))
+                    .then(|| size(settings, "crop_size", default, true))
                     .transpose()?,
             )
         }
@@ -146,8 +138,9 @@ fn geometry(settings: &Config, processor: Processor) -> Result<(Resize, [usize; 
     }
 }
 
-/// A bare number is the side of a square, or else the short edge.
-fn size(settings: &Config, key: &str, usual: usize, is_square: bool) -> Result<Resize> {
+/// The size at `key`. A bare number is the side of a square if `is_square` is set, and otherwise
+/// the short edge.
+fn size(settings: &Config, key: &str, default: usize, is_square: bool) -> Result<Resize> {
     let edge = |settings: &Config, key: &str| match settings.required(key)? {
         edge @ ..=MAX_EDGE => Ok(edge),
         _ => Err(settings.invalid(key, format!("at most {MAX_EDGE}"))),
@@ -160,7 +153,7 @@ fn size(settings: &Config, key: &str, usual: usize, is_square: bool) -> Result<R
         }
     };
     match settings.value(key) {
-        None => Ok(bare(usual)),
+        None => Ok(bare(default)),
         Some(Value::Object(_)) => {
             let edges = settings.object(key)?;
             let size = match edges.value("shortest_edge") {

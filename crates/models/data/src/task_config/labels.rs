@@ -44,7 +44,8 @@ pub fn read(
     })
 }
 
-/// Each version of sentence-transformers has its own place for it.
+/// The activation of a reranker's logit. Each version of sentence-transformers keeps it in another
+/// field.
 fn relevance(files: &ModelFiles, config: &Config) -> Result<Scoring> {
     let newest = files.config(SENTENCE_TRANSFORMERS_CONFIG)?;
     let newer = config.object("sentence_transformers")?;

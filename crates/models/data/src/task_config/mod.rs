@@ -1,9 +1,11 @@
-//! How to get from a text or a photo to a model's inputs, and from its outputs to an answer.
+//! Task configs: the preprocessing from a text or a photo to a model's inputs, and the
+//! postprocessing from its outputs to an embedding or to scores.
 //!
-//! Artifacts store a [`TaskConfig`] as JSON, so its fields and variants keep their names.
+//! Artifacts store a [`TaskConfig`] as JSON, so the serialized names of its fields and variants
+//! must not change.
 
-mod answer;
 mod embedding;
+mod head;
 mod images;
 mod labels;
 mod read;
@@ -13,20 +15,20 @@ use serde::{Deserialize, Serialize};
 
 pub use read::{Companions, read, read_modality};
 
-/// What goes with a graph to make an embedder, a classifier or a reranker of it.
+/// The pre- and postprocessing that make a graph an embedder, a classifier or a reranker.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskConfig {
-    /// What it reads.
+    /// What the model takes, and how that is preprocessed.
     #[serde(rename = "reads")]
     pub modality: Modality,
-    /// The output of the graph that answers come from.
+    /// The name of the graph's output that the head is applied to.
     pub output: String,
-    /// What becomes of that.
+    /// How that output is postprocessed.
     #[serde(rename = "gives")]
     pub head: Head,
 }
 
-/// What a model reads.
+/// What a model takes, with its preprocessing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Modality {
@@ -36,16 +38,16 @@ pub enum Modality {
     Images(Images),
 }
 
-/// What happens to a text besides its tokenizer.
+/// The preprocessing of a text besides its tokenizer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Text {
     /// Goes before each text, or before the first of a pair.
     pub prefix: String,
-    /// Whether it is put in lower case first.
+    /// Whether the text is put in lower case first.
     pub lowercase: bool,
-    /// The number of tokens that it is cut to, special ones included.
+    /// The number of tokens that a text is truncated to, special ones included.
     pub max_length: usize,
-    /// The most tokens that the model could take, if that is known.
+    /// The model's context length, if that is known.
     pub longest: Option<usize>,
 }
 
@@ -54,13 +56,13 @@ pub struct Text {
 pub struct Images {
     /// The size before cropping.
     pub resize: Resize,
-    /// How it gets that size.
+    /// The resampling filter.
     pub filter: Filter,
     /// The height and the width after cropping.
     pub size: [usize; 2],
     /// For each channel, what its byte is multiplied by.
     pub scale: [f32; 3],
-    /// What is then added.
+    /// For each channel, what is added after scaling.
     pub offset: [f32; 3],
 }
 
@@ -74,7 +76,7 @@ pub enum Resize {
     ShortEdge(usize),
 }
 
-/// Pillow's filter of the same name.
+/// A resampling filter, as in Pillow.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Filter {
@@ -84,7 +86,7 @@ pub enum Filter {
     Bicubic,
 }
 
-/// What a model gives.
+/// The postprocessing of a model's output.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Head {
@@ -97,36 +99,38 @@ pub enum Head {
 /// The steps from hidden states to a vector.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Embedding {
-    /// The results of these are joined. There are none if the graph gives a vector already.
+    /// The pooling modes, whose results are concatenated. Empty if the graph gives a vector
+    /// already.
     pub pooling: Vec<Pooling>,
     /// Whether pooling counts the tokens of the prefix.
     pub pools_prefix: bool,
-    /// The layers that follow.
+    /// The linear layers after pooling.
     pub dense: Vec<Dense>,
     /// Whether the vector is then scaled to a length of one.
     pub normalize: bool,
 }
 
-/// A way to make one vector of those of all tokens.
+/// A way to reduce the hidden states of all tokens to one vector.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Pooling {
-    /// That of the first.
+    /// The state of the first token.
     Cls,
-    /// The largest of each element.
+    /// The elementwise maximum.
     Max,
-    /// Their mean.
+    /// The mean.
     Mean,
-    /// Their sum over the root of their number.
+    /// The sum, divided by the square root of the number of tokens.
     MeanSqrtLenTokens,
-    /// Their mean, weighted by position.
+    /// The mean, weighted by position.
     Weightedmean,
-    /// That of the last.
+    /// The state of the last token.
     Lasttoken,
 }
 
 impl Pooling {
-    /// By the names that sentence-transformers has for them, in the order in which it joins them.
+    /// The modes by their names in sentence-transformers, in the order in which it concatenates
+    /// them.
     pub const NAMES: [(&str, Self); 6] = [
         ("cls", Self::Cls),
         ("max", Self::Max),
@@ -145,19 +149,20 @@ pub struct Dense {
     /// The name of its bias.
     pub bias: Option<String>,
     /// The number of its outputs.
-    pub width: usize,
+    #[serde(rename = "width")]
+    pub out_features: usize,
     /// Whether a hyperbolic tangent follows.
     pub tanh: bool,
 }
 
-/// What logits mean.
+/// What the logits of a classifier mean.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Labels {
-    /// One for each logit.
+    /// The label of each logit.
     pub names: Vec<String>,
-    /// How they become the scores of the labels.
+    /// How the logits become the scores of the labels.
     pub scoring: Scoring,
-    /// How the logit becomes the relevance of a pair of texts, if there is only one.
+    /// For a reranker, which has one logit: how that becomes the relevance of a pair of texts.
     pub relevance: Option<Scoring>,
 }
 
@@ -165,11 +170,11 @@ pub struct Labels {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Scoring {
-    /// They stay as they are.
+    /// The logits are the scores.
     Raw,
-    /// Each becomes a probability of its own.
+    /// Each logit becomes a probability of its own.
     Sigmoid,
-    /// They become probabilities that add up to one.
+    /// The logits become probabilities that add up to one.
     Softmax,
 }
 

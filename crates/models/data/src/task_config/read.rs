@@ -1,4 +1,4 @@
-//! Works out a model's usage from its graph and the files that come with it.
+//! Works out a model's task config from its graph and the files that come with it.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,11 +13,11 @@ use super::{Head, Modality, TaskConfig, embedding, images, labels, text};
 
 /// What the files around a model add to it.
 pub struct Companions {
-    /// How to use it.
+    /// Its pre- and postprocessing.
     pub config: TaskConfig,
     /// The text of a `tokenizer.json`, if it reads text.
     pub tokenizer: Option<String>,
-    /// The weights that the usage names.
+    /// The weights of the dense layers in the config's head.
     pub weights: BTreeMap<Name, Tensor>,
 }
 
@@ -50,7 +50,8 @@ pub fn read(model: &Path, graph: &Graph) -> Result<Option<Companions>> {
     }))
 }
 
-/// What `graph` reads, and for texts their tokenizer.
+/// The preprocessing that `graph` needs, and for texts the contents of a `tokenizer.json`. `config`
+/// is the model's `config.json`.
 pub fn read_modality(
     files: &ModelFiles,
     config: &Config,
@@ -96,7 +97,7 @@ fn takes_pixels(graph: &Graph) -> bool {
     is_image && ty.container.is_none() && matches!(ty.dtype, DType::F32 | DType::F16)
 }
 
-/// The output to answer from, and whether it holds logits.
+/// The output that the head is applied to, and whether it holds logits.
 fn choose_output<'g>(
     files: &ModelFiles,
     config: &Config,
@@ -117,8 +118,9 @@ fn choose_output<'g>(
     let logits = named(&["logits"], &[2]).or(unnamed.filter(|_| classifies));
     let states = named(&["last_hidden_state", "token_embeddings"], &[3, 4]);
     let vectors = named(&["sentence_embedding", "text_embeds", "image_embeds"], &[2]);
-    // A vector that the graph gives has been through steps that only the list of modules would tell
-    // of.
+    // With a `modules.json` the head is known, so it starts from the hidden states. Without one,
+    // the graph's own vector is preferred, since it may include layers that are not described
+    // anywhere.
     let embedding = if files.find(MODULES).is_some() {
         states.or(vectors)
     } else {
@@ -145,12 +147,16 @@ fn choose_output<'g>(
 
 fn listed(graph: &Graph, ports: &[Port]) -> String {
     const MAX_SHOWN: usize = 4;
-    let shown = ports
-        .iter()
-        .take(MAX_SHOWN)
-        .map(|port| format!("`{}` {}", port.name, List(&graph.ty(port.value).shape)));
-    shown
-        .chain((ports.len() > MAX_SHOWN).then(|| "and more".into()))
-        .collect::<Vec<_>>()
-        .join(", ")
+    let mut shown = Vec::new();
+    for port in ports.iter().take(MAX_SHOWN) {
+        shown.push(format!(
+            "`{}` {}",
+            port.name,
+            List(&graph.ty(port.value).shape)
+        ));
+    }
+    if ports.len() > MAX_SHOWN {
+        shown.push("and more".into());
+    }
+    shown.join(", ")
 }

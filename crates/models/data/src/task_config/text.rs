@@ -11,10 +11,10 @@ use serde_json::Value;
 use super::Text;
 
 /// The limit of nearly all encoders, for one whose files state none.
-const USUAL_LENGTH: usize = 512;
+const DEFAULT_LENGTH: usize = 512;
 const MAX_STATED_LENGTH: f64 = (1 << 24) as f64;
 
-/// Also gives the text of a `tokenizer.json`.
+/// The preprocessing of texts, and the contents of a `tokenizer.json`.
 pub fn read(files: &ModelFiles, config: &Config, graph: &Graph) -> Result<(Text, String)> {
     let settings = files.config(TOKENIZER_CONFIG)?;
     let module_file = SENTENCE_MODULE_CONFIGS
@@ -42,8 +42,8 @@ pub fn read(files: &ModelFiles, config: &Config, graph: &Graph) -> Result<(Text,
         .iter()
         .find_map(|port| graph.ty(port.value).shape[1].as_size());
     let longest = fixed.map_or_else(|| context_length(config), |length| Ok(Some(length)))?;
-    // A tokenizer without a limit states a huge one. That of `tokenizer.json` is only the last one
-    // that was used.
+    // A tokenizer without a limit states a huge one. The limit in `tokenizer.json` is ignored: it
+    // is only the last one that was used.
     let stated = module
         .optional("max_seq_length")?
         .or(stated_length(&settings));
@@ -51,7 +51,7 @@ pub fn read(files: &ModelFiles, config: &Config, graph: &Graph) -> Result<(Text,
         .into_iter()
         .chain(longest)
         .min()
-        .unwrap_or(USUAL_LENGTH);
+        .unwrap_or(DEFAULT_LENGTH);
     let prefix = default_prompt(&files.config(SENTENCE_TRANSFORMERS_CONFIG)?)?;
     let lowercase = module.or("do_lower_case", false)?;
     Ok((

@@ -17,13 +17,13 @@ use crate::Error;
 /// The two private-use planes.
 pub const PRIVATE: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
 
-/// What to swap for one template.
+/// Knows which characters to replace by placeholders, for one template.
 pub struct Escaper {
     tokens: AhoCorasick,
     /// The characters that tokens begin with.
     initials: HashSet<char>,
-    /// Such as `</think>`: they begin like a token, but the template may look for them, so they
-    /// stay.
+    /// Strings such as `</think>`, which begin like a token but are left alone, since the template
+    /// may look for them.
     tags: Vec<String>,
     /// The rest of each token that the template begins and leaves to a value, as in `<{{ key }}>`.
     endings: Vec<String>,
@@ -35,7 +35,7 @@ pub struct Escaper {
 /// The characters that were swapped in one conversation.
 pub struct Placeholders {
     by_original: HashMap<char, char>,
-    /// Those that the conversation or the template has of its own.
+    /// The private-use characters that the conversation or the template contains already.
     taken: HashSet<char>,
     unused: std::ops::RangeInclusive<char>,
 }
@@ -90,10 +90,13 @@ impl Escaper {
         })
     }
 
-    /// A copy of `given` with placeholders, unless it needs none.
-    pub fn escape(&self, given: &Variables) -> Result<Option<(Variables, Placeholders)>, Error> {
+    /// A copy of `conversation` with placeholders, or `None` if it needs none.
+    pub fn escape(
+        &self,
+        conversation: &Variables,
+    ) -> Result<Option<(Variables, Placeholders)>, Error> {
         let mut taken = self.private_in_source.clone();
-        for value in given.values() {
+        for value in conversation.values() {
             collect_private(value, &mut taken);
         }
         let mut placeholders = Placeholders {
@@ -102,7 +105,7 @@ impl Escaper {
             unused: PRIVATE,
         };
         let mut escaped = Variables::new();
-        for (name, value) in given {
+        for (name, value) in conversation {
             escaped.insert(name.clone(), self.escape_value(value, &mut placeholders)?);
         }
         Ok(if placeholders.by_original.is_empty() {

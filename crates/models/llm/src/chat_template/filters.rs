@@ -5,7 +5,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, State, Value};
 
 use super::methods::{lines, pad, strip, with_case};
-use super::python::{self, Arguments, Given, invalid, is_space};
+use super::python::{self, Arguments, FilterArgs, invalid, is_space};
 
 pub fn add_to(environment: &mut Environment) {
     environment.add_filter("%", remainder);
@@ -28,20 +28,23 @@ pub fn add_to(environment: &mut Environment) {
     environment.add_filter("forceescape", |state: &State, value: &Value| {
         escape(state, &python::text(state, value)?.into())
     });
-    environment.add_filter("trim", |state: &State, value: &Value, given: Given| {
-        let arguments = Arguments::of_filter(given, ["chars"])?;
+    environment.add_filter("trim", |state: &State, value: &Value, args: FilterArgs| {
+        let arguments = Arguments::of_filter(args, ["chars"])?;
         Ok::<_, Error>(
             strip(&python::text(state, value)?, arguments.get(0)?, true, true).to_owned(),
         )
     });
-    environment.add_filter("center", |state: &State, value: &Value, given: Given| {
-        pad(
-            state,
-            &python::text(state, value)?,
-            "center",
-            &given.into_values(),
-        )
-    });
+    environment.add_filter(
+        "center",
+        |state: &State, value: &Value, args: FilterArgs| {
+            pad(
+                state,
+                &python::text(state, value)?,
+                "center",
+                &args.into_values(),
+            )
+        },
+    );
     environment.add_filter("wordcount", |text: &str| {
         text.split(|character: char| !character.is_alphanumeric() && character != '_')
             .filter(|word| !word.is_empty())
@@ -132,8 +135,8 @@ fn escape(state: &State, value: &Value) -> Result<Value, Error> {
     Ok(Value::from_safe_string(text))
 }
 
-/// Unlike the method of that name, it begins a word only after a space, a hyphen or an opening
-/// bracket.
+/// Jinja2's `title` filter. Unlike Python's method, it begins a word only after a space, a hyphen
+/// or an opening bracket.
 fn title(state: &State, value: &Value) -> Result<String, Error> {
     let mut begins_word = true;
     let mut titled = String::new();
@@ -144,8 +147,8 @@ fn title(state: &State, value: &Value) -> Result<String, Error> {
     Ok(titled)
 }
 
-fn truncate(text: &str, given: Given) -> Result<String, Error> {
-    let arguments = Arguments::of_filter(given, ["length", "killwords", "end", "leeway"])?;
+fn truncate(text: &str, args: FilterArgs) -> Result<String, Error> {
+    let arguments = Arguments::of_filter(args, ["length", "killwords", "end", "leeway"])?;
     let length = arguments.get::<Option<usize>>(0)?.unwrap_or(255);
     let end = arguments.get::<Option<&str>>(2)?.unwrap_or("...");
     let leeway = arguments.get::<Option<usize>>(3)?.unwrap_or(5);
@@ -160,8 +163,8 @@ fn truncate(text: &str, given: Given) -> Result<String, Error> {
     Ok([whole_words.map_or(start.as_str(), |(words, _)| words), end].concat())
 }
 
-fn join(state: &State, items: &Value, given: Given) -> Result<String, Error> {
-    let arguments = Arguments::of_filter(given, ["d", "attribute"])?;
+fn join(state: &State, items: &Value, args: FilterArgs) -> Result<String, Error> {
+    let arguments = Arguments::of_filter(args, ["d", "attribute"])?;
     let separator = arguments.get::<Option<String>>(0)?.unwrap_or_default();
     let attribute: Option<&Value> = arguments.get(1)?;
     let mut joined = String::new();
@@ -185,8 +188,8 @@ fn join(state: &State, items: &Value, given: Given) -> Result<String, Error> {
     Ok(joined)
 }
 
-fn indent(state: &State, text: &str, given: Given) -> Result<String, Error> {
-    let arguments = Arguments::of_filter(given, ["width", "first", "blank"])?;
+fn indent(state: &State, text: &str, args: FilterArgs) -> Result<String, Error> {
+    let arguments = Arguments::of_filter(args, ["width", "first", "blank"])?;
     let margin = match arguments.get::<Option<&Value>>(0)?.and_then(Value::as_str) {
         Some(margin) => margin.to_owned(),
         None => " ".repeat(arguments.get::<Option<u16>>(0)?.unwrap_or(4).into()),
@@ -213,8 +216,8 @@ fn indent(state: &State, text: &str, given: Given) -> Result<String, Error> {
     Ok(indented)
 }
 
-fn default(value: &Value, given: Given) -> Result<Value, Error> {
-    let arguments = Arguments::of_filter(given, ["default_value", "boolean"])?;
+fn default(value: &Value, args: FilterArgs) -> Result<Value, Error> {
+    let arguments = Arguments::of_filter(args, ["default_value", "boolean"])?;
     let is_missing = value.is_undefined() || (arguments.is_true(1) && !value.is_true());
     Ok(if is_missing {
         arguments.or(0, "")
@@ -232,8 +235,8 @@ fn number(value: &Value) -> Option<f64> {
     }
 }
 
-fn int(value: &Value, given: Given) -> Result<Value, Error> {
-    let arguments = Arguments::of_filter(given, ["default", "base"])?;
+fn int(value: &Value, args: FilterArgs) -> Result<Value, Error> {
+    let arguments = Arguments::of_filter(args, ["default", "base"])?;
     let base = arguments.get::<Option<u32>>(1)?.unwrap_or(10);
     if !(2..=36).contains(&base) {
         return Err(invalid("the base must be from 2 to 36"));
@@ -254,14 +257,14 @@ fn int(value: &Value, given: Given) -> Result<Value, Error> {
         .map_or_else(|| arguments.or(0, 0), Value::from))
 }
 
-fn float(value: &Value, given: Given) -> Result<Value, Error> {
-    let arguments = Arguments::of_filter(given, ["default"])?;
+fn float(value: &Value, args: FilterArgs) -> Result<Value, Error> {
+    let arguments = Arguments::of_filter(args, ["default"])?;
     Ok(number(value).map_or_else(|| arguments.or(0, 0.0), Value::from))
 }
 
-/// A tie goes to the even digit.
-fn round(value: &Value, given: Given) -> Result<Value, Error> {
-    let arguments = Arguments::of_filter(given, ["precision", "method"])?;
+/// Jinja2's `round` filter. A tie goes to the even digit.
+fn round(value: &Value, args: FilterArgs) -> Result<Value, Error> {
+    let arguments = Arguments::of_filter(args, ["precision", "method"])?;
     let digits = arguments.get::<Option<i8>>(0)?.unwrap_or(0);
     let number = f64::try_from(value.clone())?;
     let scale = 10_f64.powi(digits.into());

@@ -25,16 +25,13 @@ pub fn add_to(environment: &mut Environment) {
         "unique",
     ] {
         let eager = format!("list of {name}");
-        environment.add_filter(
-            name,
-            move |state: &mut State, given: Rest<ValueOrKwargs>| {
-                let items = state
-                    .apply_filter(&eager, &given.into_values())?
-                    .try_iter()?
-                    .collect();
-                Ok::<_, Error>(Value::from_object(Generator(Mutex::new(items))))
-            },
-        );
+        environment.add_filter(name, move |state: &mut State, args: Rest<ValueOrKwargs>| {
+            let items = state
+                .apply_filter(&eager, &args.into_values())?
+                .try_iter()?
+                .collect();
+            Ok::<_, Error>(Value::from_object(Generator(Mutex::new(items))))
+        });
     }
 }
 

@@ -7,7 +7,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Object, ObjectRepr, Rest, Serde, ValueKind, from_args};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
-use super::python::{self, Given, invalid};
+use super::python::{self, FilterArgs, invalid};
 use super::{Variables, filters, generators, methods, tojson};
 
 /// A unit of fuel pays for one instruction or 64 bytes of new data, so it bounds both time and
@@ -79,7 +79,8 @@ impl<'a> Program<'a> {
         Ok(Self(template))
     }
 
-    /// The `placeholders` stand for other characters, and must come out as they are.
+    /// Renders the template. The `placeholders` stand for other characters, and must come out
+    /// unchanged.
     pub fn run(&self, variables: &Variables, placeholders: Vec<char>) -> Result<String, Error> {
         let bytes: usize = variables.values().map(size_of).sum();
         let mut environment = environment(placeholders);
@@ -103,7 +104,7 @@ impl<'a> Program<'a> {
     }
 }
 
-/// About the length of its JSON.
+/// Roughly the length of `value` as JSON.
 fn size_of(value: &serde_json::Value) -> usize {
     const PUNCTUATION: usize = 4;
     let contents = match value {
@@ -127,8 +128,8 @@ impl Object for Dict {
         ObjectRepr::Plain
     }
 
-    fn call(self: &Arc<Self>, state: &mut State, given: &[Value]) -> Result<Value, Error> {
-        let (mut source, keywords): (Option<Value>, Kwargs) = from_args(given)?;
+    fn call(self: &Arc<Self>, state: &mut State, args: &[Value]) -> Result<Value, Error> {
+        let (mut source, keywords): (Option<Value>, Kwargs) = from_args(args)?;
         if let Some(pairs) = source
             .as_ref()
             .filter(|source| source.kind() != ValueKind::Map)
@@ -147,12 +148,12 @@ impl Object for Dict {
         self: &Arc<Self>,
         state: &mut State,
         method: &str,
-        given: &[Value],
+        args: &[Value],
     ) -> Result<Value, Error> {
         if method != "fromkeys" {
             return Err(ErrorKind::UnknownMethod.into());
         }
-        let (keys, value): (&Value, Option<Value>) = from_args(given)?;
+        let (keys, value): (&Value, Option<Value>) = from_args(args)?;
         state.consume_fuel(keys.len().unwrap_or(0) as u64)?;
         let value = value.unwrap_or(().into());
         Ok(Value::from_pairs(
@@ -172,8 +173,8 @@ fn environment(placeholders: Vec<char>) -> Environment<'static> {
     generators::add_to(&mut environment);
     environment.add_filter(
         "tojson",
-        move |state: &State, value: &Value, given: Given| {
-            tojson::tojson(state, value, given, &placeholders)
+        move |state: &State, value: &Value, args: FilterArgs| {
+            tojson::tojson(state, value, args, &placeholders)
         },
     );
 

@@ -10,15 +10,15 @@ pub fn call(
     state: &mut State,
     value: &Value,
     method: &str,
-    given: &[Value],
+    args: &[Value],
 ) -> Result<Value, Error> {
     if let Some(text) = value.as_str() {
         python::charge(state, 0, text.len())?;
-        if let Some(result) = string_method(state, text, method, given)? {
+        if let Some(result) = string_method(state, text, method, args)? {
             return Ok(result);
         }
     }
-    match (value.kind(), method, given) {
+    match (value.kind(), method, args) {
         // Nothing can change a value, so it serves as its own copy.
         (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map, "copy", []) => Ok(value.clone()),
         (ValueKind::Seq | ValueKind::Iterable, "index" | "count", [wanted]) => {
@@ -38,7 +38,7 @@ pub fn call(
                 .map(Value::from)
                 .ok_or_else(|| invalid("the value is not in the list"))
         }
-        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, given),
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
     }
 }
 
@@ -46,9 +46,9 @@ fn string_method(
     state: &State,
     text: &str,
     method: &str,
-    given: &[Value],
+    args: &[Value],
 ) -> Result<Option<Value>, Error> {
-    let only = || Arguments::bind(given, ["text"]);
+    let only = || Arguments::bind(args, ["text"]);
     let from_right = method.starts_with('r');
     Ok(Some(match method {
         "strip" | "lstrip" | "rstrip" => strip(
@@ -68,7 +68,7 @@ fn string_method(
             .into(),
         "partition" | "rpartition" => partition(text, only()?.get(0)?, from_right),
         "split" | "rsplit" => {
-            let arguments = Arguments::bind(given, ["sep", "maxsplit"])?;
+            let arguments = Arguments::bind(args, ["sep", "maxsplit"])?;
             let most = arguments
                 .get::<Option<i64>>(1)?
                 .and_then(|most| usize::try_from(most).ok());
@@ -81,18 +81,14 @@ fn string_method(
             state.consume_fuel(parts.len() as u64)?;
             parts.into_iter().map(Value::from).collect()
         }
-        "splitlines" => lines(
-            state,
-            text,
-            Arguments::bind(given, ["keepends"])?.is_true(0),
-        )?
-        .into_iter()
-        .map(Value::from)
-        .collect(),
+        "splitlines" => lines(state, text, Arguments::bind(args, ["keepends"])?.is_true(0))?
+            .into_iter()
+            .map(Value::from)
+            .collect(),
         "find" | "rfind" | "index" | "rindex" | "count" | "startswith" | "endswith" => {
-            search(text, method, given)?
+            search(text, method, args)?
         }
-        "center" | "ljust" | "rjust" | "zfill" => pad(state, text, method, given)?.into(),
+        "center" | "ljust" | "rjust" | "zfill" => pad(state, text, method, args)?.into(),
         "title" => title(text).into(),
         "istitle" => (text.chars().any(char::is_uppercase) && title(text) == text).into(),
         "isdecimal" => {
@@ -201,8 +197,8 @@ pub fn lines<'a>(
 }
 
 /// The methods that look for a text between two optional positions.
-fn search(text: &str, method: &str, given: &[Value]) -> Result<Value, Error> {
-    let arguments = Arguments::bind(given, ["sub", "start", "end"])?;
+fn search(text: &str, method: &str, args: &[Value]) -> Result<Value, Error> {
+    let arguments = Arguments::bind(args, ["sub", "start", "end"])?;
     let offset = |position: i64| {
         let skipped = position.unsigned_abs() as usize;
         let mut offsets = text.char_indices().map(|(offset, _)| offset);
@@ -245,8 +241,8 @@ fn search(text: &str, method: &str, given: &[Value]) -> Result<Value, Error> {
     }
 }
 
-pub fn pad(state: &State, text: &str, method: &str, given: &[Value]) -> Result<String, Error> {
-    let arguments = Arguments::bind(given, ["width", "fillchar"])?;
+pub fn pad(state: &State, text: &str, method: &str, args: &[Value]) -> Result<String, Error> {
+    let arguments = Arguments::bind(args, ["width", "fillchar"])?;
     let width = usize::try_from(arguments.get::<Option<i64>>(0)?.unwrap_or(80)).unwrap_or(0);
     let fill = arguments
         .get::<Option<char>>(1)?

@@ -31,8 +31,8 @@ pub fn variables_of(messages: &[Message]) -> Variables {
 #[derive(Debug)]
 pub struct Rendered {
     pub text: String,
-    /// In ascending order. A control token that covers one of these comes from the conversation,
-    /// and is only text.
+    /// The offsets of the characters that were replaced by placeholders, in ascending order. A
+    /// control token that covers one of them comes from the conversation, and is plain text.
     pub literal_offsets: Vec<usize>,
 }
 
@@ -44,7 +44,7 @@ pub struct Template {
 }
 
 impl Template {
-    /// Only the template may write the `control_tokens`.
+    /// Prepares the template `source`. Only the template may produce the `control_tokens`.
     pub fn new(
         source: &str,
         special_tokens: &BTreeMap<String, String>,
@@ -69,8 +69,8 @@ impl Template {
         })
     }
 
-    pub fn render(&self, mut given: Variables) -> Result<Rendered, Error> {
-        let messages = given
+    pub fn render(&self, mut conversation: Variables) -> Result<Rendered, Error> {
+        let messages = conversation
             .get_mut("messages")
             .and_then(Value::as_array_mut)
             .filter(|all| !all.is_empty());
@@ -79,16 +79,16 @@ impl Template {
             copy_reasoning(message);
         }
         let program = Program::compile(&self.source).map_err(failure)?;
-        let escaped = self.escaper.escape(&given)?;
-        let mut variables = self.with_defaults(given);
+        let escaped = self.escaper.escape(&conversation)?;
+        let mut variables = self.with_defaults(conversation);
         let text = program.run(&variables, Vec::new()).map_err(failure)?;
         check_tools_are_used(&program, &mut variables, &text)?;
 
-        // Placeholders could mislead a template that looks at the text, so they count only where
-        // they have to.
-        if let Some((given, placeholders)) = escaped {
+        // Placeholders could mislead a template that looks at the text, so they are used only where
+        // they change the result.
+        if let Some((conversation, placeholders)) = escaped {
             let escaped = program
-                .run(&self.with_defaults(given), placeholders.characters())
+                .run(&self.with_defaults(conversation), placeholders.characters())
                 .map_err(failure)?;
             if !self.escaper.have_same_tokens(&text, &escaped) {
                 return Ok(placeholders.restore(&escaped));
@@ -100,11 +100,16 @@ impl Template {
         })
     }
 
-    fn with_defaults(&self, given: Variables) -> Variables {
-        self.defaults.clone().into_iter().chain(given).collect()
+    fn with_defaults(&self, conversation: Variables) -> Variables {
+        self.defaults
+            .clone()
+            .into_iter()
+            .chain(conversation)
+            .collect()
     }
 
-    /// Most templates would write a mistyped role into the prompt, or drop its message.
+    /// Fails for a role that is neither a usual one nor in the template. Most templates would write
+    /// a mistyped role into the prompt, or drop its message.
     fn check_role(&self, role: &Value) -> Result<(), Error> {
         let is_quoted = |role: &str| {
             ['"', '\'']
@@ -145,7 +150,8 @@ fn copy_reasoning(message: &mut Value) {
     }
 }
 
-/// A template that knows nothing of tools says so only by giving the same `text` without them.
+/// Fails if the template ignores tools or tool calls, which shows only in that it gives the same
+/// `text` without them.
 fn check_tools_are_used(
     program: &Program,
     variables: &mut Variables,
@@ -237,13 +243,13 @@ mod tests {
 
     #[test]
     fn tools_and_their_calls_must_leave_a_trace() {
-        let given =
+        let conversation =
             json!({"messages": [{"role": "assistant", "tool_calls": ["call"]}], "tools": ["tool"]});
         let rendered = |template| {
             render(
                 template,
                 &BTreeMap::new(),
-                given.as_object().unwrap().clone(),
+                conversation.as_object().unwrap().clone(),
             )
         };
         assert!(matches!(

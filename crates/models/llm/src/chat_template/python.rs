@@ -7,14 +7,15 @@ use minijinja::{Error, ErrorKind, State, Value};
 
 use super::escape::PRIVATE;
 
-/// A template can nest values without end, or make one that holds itself.
+/// The deepest nesting that is written. A template can nest values without end, or make one that
+/// holds itself.
 const MAX_DEPTH: usize = 160;
 
 pub fn invalid(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
-/// Pays for one value of `bytes` at `depth` within another.
+/// Consumes the fuel for a value of `bytes` that is nested `depth` levels deep.
 pub fn charge(state: &State, depth: usize, bytes: usize) -> Result<(), Error> {
     if depth > MAX_DEPTH {
         return Err(invalid(format!(
@@ -92,8 +93,8 @@ pub fn as_float(value: &Value) -> Option<f64> {
     }
 }
 
-/// Rust's debug form changes to an exponent where Python does, but writes it without a sign and a
-/// second digit.
+/// Formats `number` as Python does. Rust's debug form changes to an exponent at the same point, but
+/// writes it without a sign and a second digit.
 pub fn float(number: f64) -> String {
     let text = format!("{number:?}").to_lowercase();
     match text
@@ -111,18 +112,18 @@ pub fn is_space(character: char) -> bool {
 }
 
 /// What a filter is called with besides its value, keywords included.
-pub type Given = Rest<ValueOrKwargs>;
+pub type FilterArgs = Rest<ValueOrKwargs>;
 
 /// The arguments of a call, each of which may come by position or by name.
 pub struct Arguments<const N: usize>([Option<Value>; N]);
 
 impl<const N: usize> Arguments<N> {
-    pub fn of_filter(given: Given, names: [&str; N]) -> Result<Self, Error> {
-        Self::bind(&given.into_values(), names)
+    pub fn of_filter(args: FilterArgs, names: [&str; N]) -> Result<Self, Error> {
+        Self::bind(&args.into_values(), names)
     }
 
-    pub fn bind(given: &[Value], names: [&str; N]) -> Result<Self, Error> {
-        let (positional, keywords): (&[Value], Kwargs) = from_args(given)?;
+    pub fn bind(args: &[Value], names: [&str; N]) -> Result<Self, Error> {
+        let (positional, keywords): (&[Value], Kwargs) = from_args(args)?;
         if positional.len() > N {
             return Err(ErrorKind::TooManyArguments.into());
         }

@@ -5,17 +5,17 @@
 use minijinja::value::ValueKind;
 use minijinja::{Error, State, Value};
 
-use super::python::{self, Arguments, Given, invalid};
+use super::python::{self, Arguments, FilterArgs, invalid};
 
-/// The `placeholders` are never escaped.
+/// Writes a value as JSON. The `placeholders` are never escaped.
 pub fn tojson(
     state: &State,
     value: &Value,
-    given: Given,
+    args: FilterArgs,
     placeholders: &[char],
 ) -> Result<String, Error> {
     let arguments =
-        Arguments::of_filter(given, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+        Arguments::of_filter(args, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
     let indent = match arguments.get::<Option<&Value>>(1)? {
         None => None,
         Some(indent) => Some(match indent.as_str() {

@@ -9,13 +9,16 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde_json::{Map, Value};
 
-/// Subschemas within one definition. Each alternative and each merged reference is a level too.
+/// The deepest nesting of subschemas within one definition. Each alternative and each merged
+/// reference is a level too.
 const MAX_DEPTH: usize = 128;
-/// The different targets of references.
+/// The most distinct targets of references.
 const MAX_REFERENCES: usize = 1000;
-/// The nesting of their JSON, added up. A chain of references can lead through all of it.
+/// The limit on the JSON depths of all those targets, added up. A chain of references can lead
+/// through all of them.
 const MAX_TOTAL_DEPTH: usize = 8000;
-/// A part is a subschema, a property, a constant, or some text.
+/// The most parts of an expanded schema. A part is a subschema, a property, a constant, or some
+/// text.
 const MAX_PARTS: usize = 100_000;
 const TEXT_BYTES_PER_PART: usize = 64;
 const MAX_PATTERN_BYTES: usize = 4096;
@@ -116,7 +119,7 @@ pub fn measure(schema: &Value) -> Result<usize, Excess> {
     Ok(total_depth)
 }
 
-/// The parser has refused more than 128 levels.
+/// The nesting of `value`. The recursion is bounded, since the parser refuses more than 128 levels.
 fn json_depth(value: &Value) -> usize {
     match value {
         Value::Array(items) => 1 + items.iter().map(json_depth).max().unwrap_or(0),

@@ -1,9 +1,10 @@
-//! The rules by which byte-level vocabularies cut text into words. A GGUF file only names its rule.
+//! The pre-tokenizers of byte-level vocabularies, which split a text into words. A GGUF file only
+//! names its pre-tokenizer.
 
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Words {
+pub enum PreTokenizer {
     Gpt2,
     Llama3,
     Qwen2,
@@ -11,18 +12,19 @@ pub enum Words {
     Tekken,
 }
 
-pub const WORDS: [(&str, Words); 8] = [
-    ("deepseek-r1-qwen", Words::Qwen2),
-    ("gpt-2", Words::Gpt2),
-    ("llama-bpe", Words::Llama3),
-    ("llama-v3", Words::Llama3),
-    ("llama3", Words::Llama3),
-    ("qwen2", Words::Qwen2),
-    ("smollm", Words::SmolLm),
-    ("tekken", Words::Tekken),
+/// The values of GGUF's `tokenizer.ggml.pre`.
+pub const PRE_TOKENIZERS: [(&str, PreTokenizer); 8] = [
+    ("deepseek-r1-qwen", PreTokenizer::Qwen2),
+    ("gpt-2", PreTokenizer::Gpt2),
+    ("llama-bpe", PreTokenizer::Llama3),
+    ("llama-v3", PreTokenizer::Llama3),
+    ("llama3", PreTokenizer::Llama3),
+    ("qwen2", PreTokenizer::Qwen2),
+    ("smollm", PreTokenizer::SmolLm),
+    ("tekken", PreTokenizer::Tekken),
 ];
 
-impl Words {
+impl PreTokenizer {
     /// The pre-tokenizers of a `tokenizer.json`.
     pub fn steps(self) -> Vec<Value> {
         const WORD: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
@@ -51,8 +53,8 @@ impl Words {
     }
 }
 
-/// The step between bytes and the characters that stand for them. It also `splits` text as GPT-2
-/// does, if asked.
+/// The step that maps between bytes and the characters that stand for them. If `splits` is set, it
+/// also splits text as GPT-2 does.
 pub fn byte_level(splits: bool) -> Value {
     json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits})
 }

@@ -1,4 +1,5 @@
-//! The tokens that the files beside a tokenizer name.
+//! The special and added tokens of `tokenizer_config.json`, and of the two older files that it
+//! replaced.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +14,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::file_names::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG};
 
-/// The names that every tokenizer has, in the order in which their tokens are added.
+/// The names of the special tokens that every tokenizer has, in the order in which they are added.
 const NAMES: [&str; 7] = [
     "bos_token",
     "eos_token",
@@ -29,8 +30,9 @@ const EXTRA: &str = "extra_special_tokens";
 /// The older name of that list.
 const ADDITIONAL: &str = "additional_special_tokens";
 
-pub struct Settings {
-    /// `tokenizer_config.json`, and over it `special_tokens_map.json` where that counts.
+pub struct TokenizerConfig {
+    /// The fields of `tokenizer_config.json`. In older checkpoints, those of
+    /// `special_tokens_map.json` override them.
     pub config: Config,
 }
 
@@ -43,7 +45,7 @@ impl SpecialTokens {
     pub fn get(&self, name: &str) -> Option<&str> {
         self.named
             .iter()
-            .find(|(own, _)| own == name)
+            .find(|(known, _)| known == name)
             .map(|(_, token)| token.content.as_str())
     }
 
@@ -55,7 +57,7 @@ impl SpecialTokens {
     }
 }
 
-impl Settings {
+impl TokenizerConfig {
     pub fn read(files: &ModelFiles) -> Result<Self> {
         let mut config = files.config(TOKENIZER_CONFIG)?;
         if let Some(tokens) = config
@@ -71,14 +73,16 @@ impl Settings {
         }
         let older = files.config(SPECIAL_TOKENS_MAP)?;
         for (key, value) in older.fields() {
-            // The config keeps the tokens that it gives names of its own.
-            if is_own_name(key) && config.value(key).is_some_and(Value::is_string) {
+            // For a custom name, `tokenizer_config.json` wins.
+            if is_custom_name(key) && config.value(key).is_some_and(Value::is_string) {
                 continue;
             }
             let mut value = value.clone();
             match (key.as_str(), &mut value) {
                 (EXTRA, Value::Array(tokens)) => {
-                    tokens.iter_mut().for_each(mark_special);
+                    for token in tokens.iter_mut() {
+                        mark_special(token);
+                    }
                     let earlier = config
                         .value(EXTRA)
                         .and_then(Value::as_array)
@@ -113,16 +117,15 @@ impl Settings {
             }
         }
 
-        let own = config
-            .fields()
-            .iter()
-            .filter(|(name, value)| is_own_name(name) && (value.is_string() || value.is_object()));
+        let custom = config.fields().iter().filter(|(name, value)| {
+            is_custom_name(name) && (value.is_string() || value.is_object())
+        });
         let extra = config
             .value(EXTRA)
             .and_then(Value::as_object)
             .into_iter()
             .flatten();
-        for (name, value) in own.chain(extra) {
+        for (name, value) in custom.chain(extra) {
             named.push((name.clone(), token(config, name, value)?));
         }
 
@@ -205,8 +208,8 @@ impl Settings {
     }
 }
 
-/// Such as `image_token`.
-fn is_own_name(key: &str) -> bool {
+/// Whether `key` names a model-specific special token, such as `image_token`.
+fn is_custom_name(key: &str) -> bool {
     key.ends_with("_token") && !NAMES.contains(&key)
 }
 
@@ -216,7 +219,7 @@ fn mark_special(token: &mut Value) {
     }
 }
 
-/// `value` was found at `key`. A bare string is a special token.
+/// Parses `value`, which was found at `key`. A bare string is a special token.
 fn token(config: &Config, key: &str, value: &Value) -> Result<AddedToken> {
     match value {
         Value::String(content) => Ok(AddedToken::new(content, true)),
