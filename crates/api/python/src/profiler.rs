@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use schwann::report::{Form, Report};
+use schwann::profile::{Report, ReportFormat};
 
 use crate::arguments;
 use crate::error::{failure, without_gil};
@@ -13,10 +13,10 @@ use crate::error::{failure, without_gil};
 /// as a table.
 #[pyclass(frozen, module = "schwann")]
 #[derive(Default)]
-pub struct Profiler(Mutex<State>);
+pub struct Profiler(Mutex<Phase>);
 
 #[derive(Default)]
-enum State {
+enum Phase {
     #[default]
     New,
     Recording(schwann::Profiler),
@@ -31,27 +31,25 @@ impl Profiler {
     }
 
     fn __enter__(this: Bound<Self>) -> Bound<Self> {
-        *this.get().state() = State::Recording(schwann::Profiler::start());
+        *this.get().phase() = Phase::Recording(schwann::Profiler::start());
         this
     }
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python, _exception: &Bound<PyTuple>) -> PyResult<()> {
-        let State::Recording(profiler) = std::mem::take(&mut *self.state()) else {
+        let Phase::Recording(profiler) = std::mem::take(&mut *self.phase()) else {
             return Ok(());
         };
         let report = without_gil(py, || Report::new(profiler.stop()))?;
-        *self.state() = State::Done(report.into());
+        *self.phase() = Phase::Done(report.into());
         Ok(())
     }
 
     /// What `schwann profile --json` gives.
     #[getter]
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        py.import("json")?.call_method1(
-            "loads",
-            (serde_json::to_string(&*self.done()?).map_err(failure)?,),
-        )
+        let json = serde_json::to_string(&*self.done()?).map_err(failure)?;
+        py.import("json")?.call_method1("loads", (json,))
     }
 
     /// Writes a `.html` report, a `.json` trace for Perfetto, a `.csv` table or a folder for
@@ -59,25 +57,23 @@ impl Profiler {
     fn save(&self, path: &Bound<PyAny>) -> PyResult<()> {
         let file = arguments::path("path", path)?;
         let report = self.done()?;
-        let form = Form::of(&file)
-            .map_err(|remedy| failure(format!("cannot write `{}`; {remedy}", file.display())))?;
-        let saved = without_gil(path.py(), || report.save(&file, form))?;
-        saved.map_err(|error| failure(format!("cannot write `{}`: {error}", file.display())))
+        let format = ReportFormat::from_path(&file).map_err(failure)?;
+        without_gil(path.py(), || report.save(&file, format))?.map_err(failure)
     }
 
     fn __str__(&self) -> PyResult<String> {
-        Ok(schwann_cli::profile_lines(&*self.done()?, Vec::new()).join("\n"))
+        Ok(self.done()?.to_string())
     }
 }
 
 impl Profiler {
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn phase(&self) -> MutexGuard<'_, Phase> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn done(&self) -> PyResult<Arc<Report>> {
-        match &*self.state() {
-            State::Done(report) => Ok(report.clone()),
+        match &*self.phase() {
+            Phase::Done(report) => Ok(report.clone()),
             _ => Err(failure("there is a profile only after the `with` block")),
         }
     }

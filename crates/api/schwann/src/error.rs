@@ -75,6 +75,8 @@ impl Error {
                 ..
             } => ErrorKind::System,
             Collective(error) => error.kind(),
+            CompileCache(error) => error.kind(),
+            UnknownReportFormat(_) => ErrorKind::Option,
             Late(_) => ErrorKind::Timeout,
             NotANumber { .. } => ErrorKind::NotANumber,
             Threads(_)
@@ -202,6 +204,13 @@ pub(crate) enum Cause {
     NoThread(io::Error),
     #[error(transparent)]
     Collective(crate::distributed::BenchmarkError),
+    #[error(transparent)]
+    CompileCache(crate::cache::CacheError),
+    #[error(
+        "cannot write `{}`; give a .html, .json or .csv file, or a folder for TensorBoard",
+        .0.display()
+    )]
+    UnknownReportFormat(PathBuf),
     #[error(transparent)]
     CacheSetting(schwann_artifact::cache::SettingError),
     #[error("there is no option `{name}`; the options are `{}`", known.join("`, `"))]

@@ -16,7 +16,8 @@
 // So that what is `pub` here is what users can name.
 #![warn(unreachable_pub)]
 
-mod cache;
+pub mod analyze;
+pub mod cache;
 pub mod capture;
 mod context;
 mod counters;
@@ -26,9 +27,8 @@ mod defaults;
 mod describe;
 pub mod distributed;
 mod error;
+pub mod estimate;
 pub mod hub;
-#[doc(hidden)]
-pub mod internal;
 mod language;
 mod llm;
 mod log;
@@ -36,10 +36,9 @@ mod model;
 mod options;
 pub mod plugin;
 mod precision;
-mod profile;
+pub mod profile;
 mod queue;
 mod reopen;
-pub mod report;
 mod running;
 mod signature;
 mod source;
@@ -48,6 +47,8 @@ pub mod system;
 mod tasks;
 mod tensor;
 mod tensor_parallel;
+mod tensorboard;
+pub mod text;
 pub mod train;
 mod value;
 
@@ -57,7 +58,7 @@ use bytes::Bytes;
 use error::Cause;
 use source::Source;
 
-pub use cache::CacheInfo;
+pub use cache::lookup::CacheInfo;
 pub use custom::{Call, Operator, OperatorError};
 pub use describe::{ArtifactInfo, Description, Piece, TensorInfo};
 pub use error::{Error, ErrorKind};
@@ -65,7 +66,7 @@ pub use llm::{Chunk, Completion, Decoding, Finish, LLM, Logprob, Message, Prompt
 pub use model::Model;
 pub use options::{OptionGroup, OptionSpec, OptionType, OptionValue, Options};
 pub use precision::{Accuracy, LayerError, PrecisionInfo, Samples};
-pub use profile::{Profile, Profiler, RunProfile, StepProfile, Temporary};
+pub use profile::recorder::{Profile, Profiler, RunProfile, StepProfile, Temporary};
 pub use running::Pending;
 pub use schwann_ir::{DType, Element};
 pub use tasks::{Input, Prediction, PredictionKind, PredictionStream, Task};

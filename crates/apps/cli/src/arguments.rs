@@ -173,19 +173,14 @@ pub fn protect_model(model: &Path, output: &Path) -> Result<()> {
     let Ok(existing) = fs::canonicalize(output) else {
         return Ok(());
     };
-    // An artifact has none, and compiling a damaged model says better what is wrong with it.
-    let data = schwann_onnx::external_files(model).unwrap_or_default();
-    let parts = fs::read_dir(model)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path());
-    let mut files = data
+    let mut files = schwann::analyze::external_data_files(model);
+    files.push(model.into());
+    if let Ok(entries) = fs::read_dir(model) {
+        files.extend(entries.flatten().map(|entry| entry.path()));
+    }
+    let is_spared = files
         .iter()
-        .map(|location| model.with_file_name(location))
-        .chain(parts)
-        .chain([model.into()]);
-    let is_spared = files.all(|file| fs::canonicalize(file).ok().as_ref() != Some(&existing));
+        .all(|file| fs::canonicalize(file).ok().as_ref() != Some(&existing));
     ensure!(
         is_spared,
         UsageError(format!(

@@ -16,7 +16,6 @@ mod parallel;
 mod precision;
 mod reading;
 mod running;
-mod steps;
 mod table;
 mod task;
 mod terminal;
@@ -28,8 +27,6 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
 use schwann::ErrorKind;
-
-pub use steps::lines as profile_lines;
 
 const DONE: u8 = 0;
 const FAILED: u8 = 1;

@@ -7,23 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+pub use schwann::text::printable;
 
 /// Holds the progress bar, which has to make way for each line.
 static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-
-/// `text` on one line and safe to show. The escapes are JSON's, so JSON keeps its meaning.
-pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        let reorders_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders_text {
-            safe += &format!("\\u{:04x}", u32::from(c));
-        } else {
-            safe.push(c);
-        }
-    }
-    safe
-}
 
 /// Writes a result to stdout, and tells whether anyone still reads it.
 pub fn print(lines: &[String]) -> Result<bool> {

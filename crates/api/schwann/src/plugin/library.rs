@@ -26,7 +26,7 @@ struct Foreign {
 
 /// Runs the code of the library at `path`, and adds its operators. A failure says what is wrong
 /// with the file.
-pub fn load(path: &Path, operators: &mut Operators) -> Result<(), String> {
+pub(crate) fn load(path: &Path, operators: &mut Operators) -> Result<(), String> {
     // SAFETY: the user has named this library, and so vouches for its code.
     let library = unsafe { Library::load_file(path) };
     let library = Arc::new(library.map_err(|error| error.to_string())?);

@@ -1,4 +1,6 @@
-//! Custom operators from shared libraries, and the C types that they share with the C interface.
+//! The C types that libraries of custom operators share with the C interface. `include/schwann.h`
+//! declares them, and [`Options::operator_library`](crate::Options::operator_library) loads such a
+//! library.
 //!
 //! A library is trusted as the program itself is. It needs only the header: all that it may call
 //! comes to it as a pointer.
@@ -9,4 +11,4 @@ mod library;
 mod tensor;
 
 pub use abi::*;
-pub use library::load;
+pub(crate) use library::load;

@@ -13,6 +13,7 @@
 mod counters;
 mod gpu;
 mod machine;
+mod roofline;
 
 use std::collections::BTreeMap;
 
@@ -24,6 +25,7 @@ pub use gpu::{Gpu, gpus};
 pub use machine::{
     CoreTime, Memory, NumaNode, core_times, cpu_name, diagnostic_files, memory, numa_nodes,
 };
+pub use roofline::Roofline;
 use schwann_runtime::topology::{self, Cores};
 use serde::Serialize;
 

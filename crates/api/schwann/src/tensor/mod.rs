@@ -48,6 +48,11 @@ impl Tensor {
         Ok(self.0.to_vec().map_err(Cause::Tensor)?)
     }
 
+    /// A copy of the elements as `f64`, whatever their type. Integers beyond 2^53 are rounded.
+    pub fn to_f64_vec(&self) -> Vec<f64> {
+        self.0.floats()
+    }
+
     /// The elements as little-endian bytes.
     pub fn as_bytes(&self) -> &[u8] {
         self.0.bytes()

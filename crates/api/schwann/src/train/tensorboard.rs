@@ -10,7 +10,7 @@ use schwann_train::finetune::Run;
 use super::error::{TrainError, failed};
 use super::{Evaluation, Update};
 use crate::Error;
-use crate::report::events::{self, Value};
+use crate::tensorboard::{self, Value};
 
 /// The updates between histograms.
 const HISTOGRAM_PERIOD: usize = 50;
@@ -27,12 +27,12 @@ impl TensorBoardLog {
     /// Starts a new file in `folder`, for the updates after the first `done`.
     pub(super) fn create(folder: PathBuf, done: usize) -> Result<Self, Error> {
         let file = fs::create_dir_all(&folder)
-            .and_then(|()| File::create_new(folder.join(events::file_name())));
+            .and_then(|()| File::create_new(folder.join(tensorboard::file_name())));
         let mut log = match file {
             Ok(file) => Self { folder, file },
             Err(error) => return Err(TrainError::Log { folder, error }.into()),
         };
-        log.append(&events::opening(done + 1))?;
+        log.append(&tensorboard::header(done + 1))?;
         Ok(log)
     }
 
@@ -45,12 +45,12 @@ impl TensorBoardLog {
         run: &mut Run,
     ) -> Result<(), Error> {
         let mut values = vec![
-            Value::point("train/loss", update.loss),
-            Value::point("train/learning_rate", update.learning_rate),
-            Value::point("train/throughput", update.throughput),
+            Value::scalar("train/loss", update.loss),
+            Value::scalar("train/learning_rate", update.learning_rate),
+            Value::scalar("train/throughput", update.throughput),
         ];
         if let Some(norm) = update.grad_norm {
-            values.push(Value::point("train/gradient_norm", norm));
+            values.push(Value::scalar("train/gradient_norm", norm));
         }
         if update.number % HISTOGRAM_PERIOD == 1 || update.number == run.total_updates() {
             for (name, elements) in run.weights().map_err(failed)? {
@@ -64,7 +64,7 @@ impl TensorBoardLog {
                 values.push(Value::histogram(format!("gradients/{name}"), sample));
             }
         }
-        self.append(&events::at(update.number, values))
+        self.append(&tensorboard::summary(update.number, values))
     }
 
     /// Logs the evaluation that followed update `number`.
@@ -73,11 +73,11 @@ impl TensorBoardLog {
         number: usize,
         evaluation: Evaluation,
     ) -> Result<(), Error> {
-        let mut values = vec![Value::point("validation/loss", evaluation.loss)];
+        let mut values = vec![Value::scalar("validation/loss", evaluation.loss)];
         if let Some(accuracy) = evaluation.accuracy {
-            values.push(Value::point("validation/accuracy", accuracy));
+            values.push(Value::scalar("validation/accuracy", accuracy));
         }
-        self.append(&events::at(number, values))
+        self.append(&tensorboard::summary(number, values))
     }
 
     fn append(&mut self, records: &[u8]) -> Result<(), Error> {

@@ -1,10 +1,11 @@
 //! How well a model does on labelled data.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::BufReader;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -32,182 +33,196 @@ pub struct DataArguments {
     top_k: NonZeroUsize,
 }
 
-pub struct Data<'a> {
+/// The file of `--data`, which has a label for each row of the inputs.
+pub struct LabelledData<'a> {
     arguments: &'a DataArguments,
     pub inputs: Inputs,
     labels: Tensor,
 }
 
-/// By name. Precision, recall and F1 are means over the classes that are labelled or predicted.
+/// Accuracy scores by name. Precision, recall and F1 are means over the classes that are labelled
+/// or predicted.
 #[derive(Clone, Default, Serialize)]
 pub struct Scores(pub BTreeMap<String, f64>);
 
 impl DataArguments {
-    pub fn read(&self) -> Result<Option<Data<'_>>> {
+    pub fn read(&self) -> Result<Option<LabelledData<'_>>> {
         let Some(path) = &self.data else {
             return Ok(None);
         };
-        let read = || {
-            let mut arrays = schwann::data::read_npz(BufReader::new(File::open(path)?))?;
-            let place = arrays.iter().position(|(name, _)| *name == self.labels);
-            let (_, labels) = arrays.remove(place.with_context(|| {
-                format!("it has no array `{}`; name it with `--labels`", self.labels)
-            })?);
-            let rows = *labels
-                .shape()
-                .first()
-                .filter(|&&rows| rows > 0)
-                .context("it has no labels")?;
-            if let Some((name, _)) = arrays
-                .iter()
-                .find(|(_, array)| array.shape().first() != Some(&rows))
-            {
-                bail!("`{name}` does not have a row for each of the {rows} labels");
-            }
-            Ok(Some(Data {
-                arguments: self,
-                inputs: Inputs::new(arrays),
-                labels,
-            }))
+        let data = self.read_file(path);
+        data.map(Some)
+            .with_context(|| format!("cannot use `{}`", path.display()))
+    }
+
+    fn read_file(&self, path: &Path) -> Result<LabelledData<'_>> {
+        let mut arrays = schwann::data::read_npz(BufReader::new(File::open(path)?))?;
+        let Some(index) = arrays.iter().position(|(name, _)| *name == self.labels) else {
+            bail!("it has no array `{}`; name it with `--labels`", self.labels);
         };
-        read().with_context(|| format!("cannot use `{}`", path.display()))
+        let (_, labels) = arrays.remove(index);
+        let rows = labels.shape().first().copied().unwrap_or(0);
+        ensure!(rows > 0, "it has no labels");
+        for (name, array) in &arrays {
+            ensure!(
+                array.shape().first() == Some(&rows),
+                "`{name}` does not have a row for each of the {rows} labels"
+            );
+        }
+        Ok(LabelledData {
+            arguments: self,
+            inputs: Inputs::new(arrays),
+            labels,
+        })
     }
 }
 
-impl Data<'_> {
-    /// It runs `batch` rows at a time. The model may take no fewer, so the last batch is filled up
-    /// with the first rows.
+/// One output of a model, for all rows of the data.
+struct Predictions {
+    values: Vec<f64>,
+    /// Floats are scores or regression values, and integers are classes.
+    are_floats: bool,
+}
+
+impl LabelledData<'_> {
+    /// Runs `model` on `batch` rows at a time, and compares its output with the labels.
     pub fn evaluate(&self, model: &Model, batch: usize) -> Result<Scores> {
-        let rows = self.labels.shape()[0];
-        let wanted = &self.arguments.prediction;
-        let mut predictions = Vec::<f64>::new();
-        let mut are_scores = true;
-        for start in (0..rows).step_by(batch) {
-            let outputs = model.run(self.inputs.rows(start..start + batch)?.named())?;
-            let is_it = |(name, tensor): &(&str, &Tensor)| {
-                wanted
-                    .as_ref()
-                    .map_or(tensor.dtype().is_float(), |wanted| wanted == name)
-            };
-            let (_, output) = outputs
-                .tensors()
-                .find(is_it)
-                .context("the model has no such output; name one with `--prediction`")?;
-            are_scores = output.dtype().is_float();
-            let values = numbers(output)?;
-            predictions.extend(&values[..values.len() * batch.min(rows - start) / batch]);
-        }
-        let labels = numbers(&self.labels)?;
-        let width = predictions.len() / rows;
-        let misfit = || {
-            format!(
-                "the labels are {}, and the model gives {width} for each row",
-                table::shape(self.labels.shape())
-            )
-        };
+        let Predictions { values, are_floats } = self.predict(model, batch)?;
+        let labels = self.labels.to_f64_vec();
+        let rows = self.rows();
+        let per_row = values.len() / rows;
+        let mismatch = format!(
+            "the labels are {}, and the model gives {per_row} for each row",
+            table::shape(self.labels.shape())
+        );
         if self.labels.dtype().is_float() {
             ensure!(
-                labels.len() == predictions.len(),
-                "{}; give classes as integers",
-                misfit()
+                labels.len() == values.len(),
+                "{mismatch}; give classes as integers"
             );
-            return Ok(errors(&labels, &predictions));
+            return Ok(regression_scores(&labels, &values));
         }
+        let has_valid_rows = if are_floats {
+            per_row > 1
+        } else {
+            per_row == 1
+        };
         ensure!(
-            labels.len() == rows
-                && predictions.len() == rows * width
-                && width > 0
-                && are_scores == (width > 1),
-            "{}",
-            misfit()
+            has_valid_rows && labels.len() == rows && values.len() == rows * per_row,
+            mismatch
         );
-        if !are_scores {
-            return Ok(agreement(&labels, &predictions));
+        if are_floats {
+            ranking_scores(&labels, &values, self.arguments.top_k.get())
+        } else {
+            Ok(classification_scores(&labels, &values))
         }
-        if let Some(label) = labels
-            .iter()
-            .find(|label| !(0.0..width as f64).contains(label))
-        {
-            bail!("there is a label {label}, but the model's {width} classes count from 0");
+    }
+
+    fn rows(&self) -> usize {
+        self.labels.shape()[0]
+    }
+
+    /// The model may take no fewer than `batch` rows, so the last batch is padded with the first
+    /// rows.
+    fn predict(&self, model: &Model, batch: usize) -> Result<Predictions> {
+        let mut predictions = Predictions {
+            values: Vec::new(),
+            are_floats: true,
+        };
+        for start in (0..self.rows()).step_by(batch) {
+            let outputs = model.run(self.inputs.rows(start..start + batch)?.named())?;
+            let (_, output) = outputs
+                .tensors()
+                .find(|(name, tensor)| match &self.arguments.prediction {
+                    Some(wanted) => wanted == name,
+                    None => tensor.dtype().is_float(),
+                })
+                .context("the model has no such output; name one with `--prediction`")?;
+            let values = output.to_f64_vec();
+            let unpadded = values.len() * batch.min(self.rows() - start) / batch;
+            predictions.values.extend(&values[..unpadded]);
+            predictions.are_floats = output.dtype().is_float();
         }
-        // Of equal scores the first is the better, and NaN is the worst.
-        let order = |scores: &[f64], a: usize, b: usize| {
-            scores[b]
-                .max(f64::MIN)
-                .total_cmp(&scores[a].max(f64::MIN))
-                .then(a.cmp(&b))
-        };
-        let best = predictions
-            .chunks(width)
-            .map(|scores| (0..width).min_by(|&a, &b| order(scores, a, b)).unwrap_or(0) as f64);
-        let mut scores = agreement(&labels, &best.collect::<Vec<_>>());
-        let k = self.arguments.top_k.get();
-        let is_among = |(scores, label): &(&[f64], &f64)| {
-            (0..width)
-                .filter(|&other| order(scores, other, **label as usize).is_lt())
-                .count()
-                < k
-        };
-        scores.0.insert(
-            format!("top_{k}"),
-            predictions
-                .chunks(width)
-                .zip(&labels)
-                .filter(is_among)
-                .count() as f64
-                / rows as f64,
-        );
-        Ok(scores)
+        Ok(predictions)
     }
 }
 
-fn numbers(tensor: &Tensor) -> Result<Vec<f64>> {
-    Ok(
-        schwann_ir::Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes().to_vec())?
-            .floats(),
-    )
+fn regression_scores(labels: &[f64], predictions: &[f64]) -> Scores {
+    let mut absolute = 0.0;
+    let mut squared = 0.0;
+    for (label, prediction) in labels.iter().zip(predictions) {
+        let error = label - prediction;
+        absolute += error.abs();
+        squared += error * error;
+    }
+    let count = labels.len() as f64;
+    let scores = [("mae", absolute / count), ("mse", squared / count)];
+    Scores(scores.map(|(name, score)| (name.into(), score)).into())
 }
 
-fn errors(labels: &[f64], predictions: &[f64]) -> Scores {
-    let mean = |power: i32| {
-        labels
-            .iter()
-            .zip(predictions)
-            .map(|(a, b)| (a - b).abs().powi(power))
-            .sum::<f64>()
-            / labels.len() as f64
-    };
-    Scores([("mae".into(), mean(1)), ("mse".into(), mean(2))].into())
+/// The classification scores and the top-`k` accuracy, from a row of `logits` for each label.
+fn ranking_scores(labels: &[f64], logits: &[f64], k: usize) -> Result<Scores> {
+    let classes = logits.len() / labels.len();
+    let mut best = Vec::new();
+    let mut in_top_k = 0;
+    for (row, label) in logits.chunks(classes).zip(labels) {
+        ensure!(
+            (0.0..classes as f64).contains(label),
+            "there is a label {label}, but the model's {classes} classes count from 0"
+        );
+        let winner = (0..classes).min_by(|&a, &b| compare_classes(row, a, b));
+        best.push(winner.unwrap_or(0) as f64);
+        let ahead =
+            (0..classes).filter(|&other| compare_classes(row, other, *label as usize).is_lt());
+        if ahead.count() < k {
+            in_top_k += 1;
+        }
+    }
+    let mut scores = classification_scores(labels, &best);
+    let top_k = f64::from(in_top_k) / labels.len() as f64;
+    scores.0.insert(format!("top_{k}"), top_k);
+    Ok(scores)
 }
 
-fn agreement(labels: &[f64], predictions: &[f64]) -> Scores {
-    // For each class: how often it is right, predicted and labelled.
-    let mut classes = BTreeMap::<i64, [f64; 3]>::new();
+/// Orders two classes by their `logits`, the better first. Of equal logits the first is the better,
+/// and NaN is the worst.
+fn compare_classes(logits: &[f64], a: usize, b: usize) -> Ordering {
+    let logit = |class: usize| logits[class].max(f64::MIN);
+    logit(b).total_cmp(&logit(a)).then(a.cmp(&b))
+}
+
+/// How often one class occurs.
+#[derive(Default)]
+struct ClassCounts {
+    correct: f64,
+    predicted: f64,
+    labelled: f64,
+}
+
+fn classification_scores(labels: &[f64], predictions: &[f64]) -> Scores {
+    let mut classes = BTreeMap::<i64, ClassCounts>::new();
     for (&label, &prediction) in labels.iter().zip(predictions) {
-        classes.entry(label as i64).or_default()[0] += f64::from(label == prediction);
-        classes.entry(prediction as i64).or_default()[1] += 1.0;
-        classes.entry(label as i64).or_default()[2] += 1.0;
+        let class = classes.entry(label as i64).or_default();
+        class.labelled += 1.0;
+        class.correct += f64::from(label == prediction);
+        classes.entry(prediction as i64).or_default().predicted += 1.0;
     }
-    let mean = |rate: fn([f64; 3]) -> f64| {
-        classes.values().map(|&counts| rate(counts)).sum::<f64>() / classes.len() as f64
-    };
+    let mut correct = 0.0;
+    let mut precision = 0.0;
+    let mut recall = 0.0;
+    let mut f1 = 0.0;
+    for class in classes.values() {
+        correct += class.correct;
+        precision += class.correct / class.predicted.max(1.0);
+        recall += class.correct / class.labelled.max(1.0);
+        f1 += 2.0 * class.correct / (class.predicted + class.labelled);
+    }
+    let class_count = classes.len() as f64;
     let scores = [
-        (
-            "top_1",
-            classes.values().map(|counts| counts[0]).sum::<f64>() / labels.len() as f64,
-        ),
-        (
-            "precision",
-            mean(|[right, predicted, _]| right / predicted.max(1.0)),
-        ),
-        (
-            "recall",
-            mean(|[right, _, labelled]| right / labelled.max(1.0)),
-        ),
-        (
-            "f1",
-            mean(|[right, predicted, labelled]| 2.0 * right / (predicted + labelled)),
-        ),
+        ("top_1", correct / labels.len() as f64),
+        ("precision", precision / class_count),
+        ("recall", recall / class_count),
+        ("f1", f1 / class_count),
     ];
     Scores(scores.map(|(name, score)| (name.into(), score)).into())
 }

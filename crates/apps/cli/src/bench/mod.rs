@@ -1,7 +1,6 @@
 //! The parts of `schwann bench`: what to try, how to time it, and how right it is.
 
 pub mod accuracy;
-pub mod matmul;
 pub mod results;
 pub mod sweep;
 pub mod timing;

@@ -1,41 +1,41 @@
 //! What a benchmark has found. Its JSON is public, so fields can be added and never changed.
 
-use schwann::report::{Roof, csv};
+use schwann::system::Roofline;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::accuracy::Scores;
 use crate::inputs::InputReport;
-use crate::table::{self, Align};
+use crate::table::{self, Align, Columns};
 
 #[derive(Serialize)]
-pub struct Report<'a> {
+pub struct BenchReport<'a> {
     #[serde(flatten)]
     pub inputs: InputReport<'a>,
     pub device: String,
     pub isa: String,
-    /// Of all cores, for `--matmul`.
+    /// The limits of all cores that were used; only with `--matmul`.
     #[serde(flatten)]
-    pub roof: Option<Roof>,
-    pub results: Vec<Row>,
+    pub roofline: Option<Roofline>,
+    pub results: Vec<Measurement>,
     /// The settings that could not run, each with its error.
     pub failures: Vec<String>,
     pub max_latency_seconds: Option<f64>,
-    /// The place of the result with the most inferences a second, of those whose p99 is within
-    /// that.
+    /// The index of the result with the most inferences a second, among those whose p99 is within
+    /// `max_latency_seconds`.
     pub best: Option<usize>,
 }
 
-/// One setting, as it really was.
+/// The speed of one setting, with the parameters that were really in effect.
 #[derive(Serialize)]
-pub struct Row {
+pub struct Measurement {
     pub precision: String,
     pub threads: usize,
     pub replicas: usize,
     pub stages: usize,
     pub workers: usize,
     pub batch: usize,
-    /// Without the cache; absent for an artifact.
+    /// The time to compile without the cache; absent for an artifact.
     pub compile_seconds: Option<f64>,
     pub load_seconds: f64,
     pub first_run_seconds: f64,
@@ -55,140 +55,124 @@ pub struct Row {
     pub accuracy: Scores,
 }
 
-pub fn best(results: &[Row], max_latency: Option<f64>) -> Option<usize> {
-    let within = results
+/// The index of the result with the highest throughput whose p99 is within `max_latency`.
+pub fn best(results: &[Measurement], max_latency: Option<f64>) -> Option<usize> {
+    results
         .iter()
         .enumerate()
-        .filter(|(_, row)| max_latency.is_none_or(|limit| row.p99_seconds <= limit));
-    within
+        .filter(|(_, result)| max_latency.is_none_or(|limit| result.p99_seconds <= limit))
         .max_by(|(_, a), (_, b)| a.inferences_per_second.total_cmp(&b.inferences_per_second))
-        .map(|(place, _)| place)
+        .map(|(index, _)| index)
 }
 
-impl Report<'_> {
+impl BenchReport<'_> {
+    /// The results, with a column for each accuracy score.
     pub fn csv(&self) -> String {
-        let flat = |row: &Row| {
-            let mut flat = json!(row).as_object().cloned().unwrap_or_default();
-            flat.shift_remove("accuracy");
-            flat.extend(
-                row.accuracy
-                    .0
-                    .iter()
-                    .map(|(name, &score)| (format!("accuracy_{name}"), score.into())),
-            );
-            Value::Object(flat)
-        };
-        csv::table(&self.results.iter().map(flat).collect::<Vec<_>>())
+        let mut rows = Vec::new();
+        for result in &self.results {
+            let mut row = json!(result).as_object().cloned().unwrap_or_default();
+            row.shift_remove("accuracy");
+            for (name, &score) in &result.accuracy.0 {
+                row.insert(format!("accuracy_{name}"), score.into());
+            }
+            rows.push(row);
+        }
+        schwann::text::csv(&rows)
     }
 
+    /// What is the same in all results is said once, and the rest goes into a table.
     pub fn lines(&self) -> Vec<String> {
-        let mut facts: Vec<_> = self
-            .inputs
-            .fields()
-            .chain([("device", self.device.clone()), ("isa", self.isa.clone())])
-            .collect();
-        facts.extend(self.roof.map(|roof| ("machine", table::roof(roof))));
-        let cells: Vec<Vec<(&str, String)>> = self.results.iter().map(Row::cells).collect();
-        // What is the same for all is said once.
-        let varies = |column: usize| cells.iter().any(|row| row[column] != cells[0][column]);
-        let (columns, shared): (Vec<usize>, Vec<usize>) =
-            (0..cells[0].len()).partition(|&column| varies(column));
-        facts.extend(shared.into_iter().map(|column| cells[0][column].clone()));
-        let heading = columns
-            .iter()
-            .map(|&column| cells[0][column].0.into())
-            .collect();
-        let rows = cells.iter().map(|row| {
-            columns
-                .iter()
-                .map(|&column| row[column].1.clone())
-                .collect()
-        });
-        let rows = table::columns_of(
-            &vec![Align::Right; columns.len()],
-            [heading].into_iter().chain(rows),
-        );
-
-        let limit = self
-            .max_latency_seconds
-            .map(|limit| format!(" with a p99 within {}", table::time(limit)))
-            .unwrap_or_default();
-        let verdict = match self.best.map(|best| &self.results[best]) {
-            Some(row) => {
-                let settings = row
-                    .cells()
-                    .into_iter()
-                    .take(6)
-                    .map(|(name, value)| format!("{name} {value}"));
-                format!(
-                    "The best{limit}: {}",
-                    settings.collect::<Vec<_>>().join(", ")
-                )
+        let mut fields: Vec<_> = self.inputs.fields().collect();
+        fields.push(("device", self.device.clone()));
+        fields.push(("isa", self.isa.clone()));
+        if let Some(roofline) = self.roofline {
+            fields.push(("machine", roofline.to_string()));
+        }
+        let results: Vec<_> = self.results.iter().map(Measurement::fields).collect();
+        let mut headings = Vec::new();
+        let mut rows = vec![Vec::new(); results.len()];
+        for (column, field) in results[0].iter().enumerate() {
+            if results.iter().all(|result| result[column] == *field) {
+                fields.push(field.clone());
+                continue;
             }
-            None => format!("There is no setting{limit}"),
+            headings.push(field.0.to_string());
+            for (row, result) in rows.iter_mut().zip(&results) {
+                row.push(result[column].1.clone());
+            }
+        }
+
+        let mut parts = vec![table::fields(fields)];
+        if results.len() > 1 {
+            let mut columns = Columns::new(vec![Align::Right; headings.len()]);
+            parts.push(columns.lay_out([headings].into_iter().chain(rows)));
+        }
+        if results.len() > 1 || self.max_latency_seconds.is_some() {
+            parts.push(vec![self.verdict()]);
+        }
+        table::paragraphs(parts)
+    }
+
+    fn verdict(&self) -> String {
+        let condition = match self.max_latency_seconds {
+            Some(limit) => format!(" with a p99 within {}", table::time(limit)),
+            None => String::new(),
         };
-        let is_choice = cells.len() > 1 || self.max_latency_seconds.is_some();
-        let parts = [
-            Some(table::fields(facts)),
-            (cells.len() > 1).then_some(rows),
-            is_choice.then(|| vec![verdict]),
-        ];
-        parts
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>()
-            .join(&String::new())
+        let Some(best) = self.best else {
+            return format!("There is no setting{condition}");
+        };
+        let parameters = self.results[best].parameters();
+        let words = parameters.map(|(name, value)| format!("{name} {value}"));
+        format!("The best{condition}: {}", words.join(", "))
     }
 }
 
-impl Row {
-    /// The settings come first.
-    fn cells(&self) -> Vec<(&str, String)> {
-        let counts = [
-            ("threads", self.threads),
-            ("replicas", self.replicas),
-            ("stages", self.stages),
-            ("workers", self.workers),
-            ("batch", self.batch),
-        ];
-        let mut cells = vec![("precision", self.precision.clone())];
-        cells.extend(counts.map(|(name, count)| (name, count.to_string())));
-        cells.extend(
-            self.compile_seconds
-                .map(|seconds| ("compile", table::time(seconds))),
-        );
-        let start = [
-            ("load", self.load_seconds),
-            ("first run", self.first_run_seconds),
-            ("warm-up", self.warm_up_seconds),
-        ];
-        cells.extend(start.map(|(name, seconds)| (name, table::time(seconds))));
-        cells.extend([
+impl Measurement {
+    /// The threads of all replicas and stages together.
+    pub fn total_threads(&self) -> usize {
+        self.threads * self.replicas * self.stages
+    }
+
+    fn parameters(&self) -> [(&str, String); 6] {
+        [
+            ("precision", self.precision.clone()),
+            ("threads", self.threads.to_string()),
+            ("replicas", self.replicas.to_string()),
+            ("stages", self.stages.to_string()),
+            ("workers", self.workers.to_string()),
+            ("batch", self.batch.to_string()),
+        ]
+    }
+
+    /// The parameters and then the findings, each with its label.
+    fn fields(&self) -> Vec<(&str, String)> {
+        let mut fields = Vec::from(self.parameters());
+        if let Some(seconds) = self.compile_seconds {
+            fields.push(("compile", table::time(seconds)));
+        }
+        fields.extend([
+            ("load", table::time(self.load_seconds)),
+            ("first run", table::time(self.first_run_seconds)),
+            ("warm-up", table::time(self.warm_up_seconds)),
             ("runs", self.runs.to_string()),
             ("inferences/s", format!("{:.1}", self.inferences_per_second)),
+            ("GFLOP/s", format!("{:.1}", self.gflops)),
+            ("p50", table::time(self.p50_seconds)),
+            ("p90", table::time(self.p90_seconds)),
+            ("p99", table::time(self.p99_seconds)),
+            ("p100", table::time(self.p100_seconds)),
         ]);
-        cells.push(("GFLOP/s", format!("{:.1}", self.gflops)));
-        let latencies = [
-            ("p50", self.p50_seconds),
-            ("p90", self.p90_seconds),
-            ("p99", self.p99_seconds),
-            ("p100", self.p100_seconds),
-        ];
-        cells.extend(latencies.map(|(name, seconds)| (name, table::time(seconds))));
-        cells.extend(
-            self.cost_per_million
-                .map(|cost| ("cost/million", format!("{cost:.4}"))),
-        );
-        let scores = self.accuracy.0.iter().map(|(name, score)| {
-            (
-                if name == "precision" {
-                    "class precision"
-                } else {
-                    &**name
-                },
-                format!("{score:.4}"),
-            )
-        });
-        cells.into_iter().chain(scores).collect()
+        if let Some(cost) = self.cost_per_million {
+            fields.push(("cost/million", format!("{cost:.4}")));
+        }
+        for (name, score) in &self.accuracy.0 {
+            // The arithmetic has the label `precision` already.
+            let label = match name.as_str() {
+                "precision" => "class precision",
+                name => name,
+            };
+            fields.push((label, format!("{score:.4}")));
+        }
+        fields
     }
 }

@@ -1,111 +1,170 @@
-//! The settings to try.
+//! The settings that a parameter sweep tries.
 
 use anyhow::{Result, ensure};
 use schwann::Options;
 
 use crate::UsageError;
 
-const COUNTS: [&str; 5] = ["threads", "replicas", "stages", "workers", "batch"];
 const PRECISIONS: [&str; 6] = ["f32", "auto", "bf16", "fp16", "int16", "int8"];
 
 /// One `--sweep`.
 #[derive(Clone)]
 pub enum Axis {
     Precision(Vec<String>),
-    /// Its place in [`COUNTS`], and its values.
-    Count(usize, Vec<usize>),
+    Count(Parameter, Vec<usize>),
 }
 
-/// One combination. What is absent stays as the other options have it.
+/// A number that can be varied without compiling again.
+#[derive(Clone, Copy)]
+pub enum Parameter {
+    Threads,
+    Replicas,
+    Stages,
+    Workers,
+    Batch,
+}
+
+impl Parameter {
+    const ALL: [Self; 5] = [
+        Self::Threads,
+        Self::Replicas,
+        Self::Stages,
+        Self::Workers,
+        Self::Batch,
+    ];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Threads => "threads",
+            Self::Replicas => "replicas",
+            Self::Stages => "stages",
+            Self::Workers => "workers",
+            Self::Batch => "batch",
+        }
+    }
+}
+
+/// One combination of the parameters. What is absent stays as the other options have it.
 #[derive(Clone, Copy, Default)]
-pub struct Setting([Option<usize>; COUNTS.len()]);
+pub struct Setting {
+    threads: Option<usize>,
+    replicas: Option<usize>,
+    stages: Option<usize>,
+    pub workers: Option<usize>,
+    pub batch: Option<usize>,
+}
+
+/// All combinations of some axes.
+pub struct Sweep {
+    /// The options of each precision.
+    pub compilations: Vec<Options>,
+    /// The settings to try in each precision.
+    pub settings: Vec<Setting>,
+}
 
 pub fn parse_axis(text: &str) -> Result<Axis, String> {
     let (name, values) = text.split_once('=').unwrap_or((text, ""));
-    let values = values.split(',').map(str::trim);
+    let values: Vec<&str> = values.split(',').map(str::trim).collect();
     if name == "precision" {
-        let known = values
-            .map(|value| PRECISIONS.contains(&value).then(|| value.into()))
-            .collect::<Option<_>>();
-        return known
-            .map(Axis::Precision)
-            .ok_or(format!("choose among {}", PRECISIONS.join(", ")));
+        if !values.iter().all(|value| PRECISIONS.contains(value)) {
+            return Err(format!("choose among {}", PRECISIONS.join(", ")));
+        }
+        return Ok(Axis::Precision(
+            values.into_iter().map(String::from).collect(),
+        ));
     }
-    let usage = || {
-        format!(
-            "write NAME=1,2,4 for one of {}; or precision=f32,int8",
-            COUNTS.join(", ")
-        )
-    };
+    let parameter = Parameter::ALL.into_iter().find(|own| own.name() == name);
     let counts = values
-        .map(|value| value.parse().ok().filter(|&count| count > 0))
-        .collect::<Option<_>>();
-    COUNTS
         .iter()
-        .position(|known| *known == name)
-        .zip(counts)
-        .map(|(place, counts)| Axis::Count(place, counts))
-        .ok_or_else(usage)
+        .map(|value| value.parse().ok().filter(|&count| count > 0))
+        .collect();
+    match (parameter, counts) {
+        (Some(parameter), Some(counts)) => Ok(Axis::Count(parameter, counts)),
+        _ => Err(format!(
+            "write NAME=1,2,4 for one of {}; or precision=f32,int8",
+            Parameter::ALL.map(Parameter::name).join(", ")
+        )),
+    }
 }
 
-/// `options` for each precision, and the settings to try with each of those.
-pub fn expand(axes: &[Axis], options: Options) -> Result<(Vec<Options>, Vec<Setting>)> {
-    let mut compilations = vec![options.clone()];
-    let mut settings = vec![Setting::default()];
-    let mut seen = Vec::new();
-    for axis in axes {
-        let name = match axis {
-            Axis::Precision(names) => {
-                let with = |name: &String| match &**name {
-                    "f32" => options.clone().auto_cast("none"),
-                    name => options.clone().auto_cast_type(name),
-                };
-                compilations = names.iter().map(with).collect();
-                "precision"
-            }
-            Axis::Count(place, counts) => {
-                let with = |mut setting: Setting, count: usize| {
-                    setting.0[*place] = Some(count);
-                    setting
-                };
-                settings = settings
-                    .iter()
-                    .flat_map(|&setting| counts.iter().map(move |&count| with(setting, count)))
-                    .collect();
-                COUNTS[*place]
-            }
+impl Sweep {
+    /// Varies `options` along the `axes`, of which the last changes fastest.
+    pub fn new(axes: &[Axis], options: Options) -> Result<Self> {
+        let mut sweep = Self {
+            compilations: vec![options.clone()],
+            settings: vec![Setting::default()],
         };
-        ensure!(
-            !seen.contains(&name),
-            UsageError(format!("`--sweep` has `{name}` twice"))
-        );
-        seen.push(name);
+        let mut seen = Vec::new();
+        for axis in axes {
+            let name = match axis {
+                Axis::Precision(names) => {
+                    let compilations = names.iter().map(|name| with_precision(&options, name));
+                    sweep.compilations = compilations.collect();
+                    "precision"
+                }
+                Axis::Count(parameter, counts) => {
+                    sweep.vary(*parameter, counts);
+                    parameter.name()
+                }
+            };
+            ensure!(
+                !seen.contains(&name),
+                UsageError(format!("`--sweep` has `{name}` twice"))
+            );
+            seen.push(name);
+        }
+        Ok(sweep)
     }
-    Ok((compilations, settings))
+
+    fn vary(&mut self, parameter: Parameter, counts: &[usize]) {
+        for mut setting in std::mem::take(&mut self.settings) {
+            for &count in counts {
+                *setting.value_mut(parameter) = Some(count);
+                self.settings.push(setting);
+            }
+        }
+    }
+}
+
+fn with_precision(options: &Options, name: &str) -> Options {
+    match name {
+        "f32" => options.clone().auto_cast("none"),
+        _ => options.clone().auto_cast_type(name),
+    }
 }
 
 impl Setting {
+    fn value_mut(&mut self, parameter: Parameter) -> &mut Option<usize> {
+        match parameter {
+            Parameter::Threads => &mut self.threads,
+            Parameter::Replicas => &mut self.replicas,
+            Parameter::Stages => &mut self.stages,
+            Parameter::Workers => &mut self.workers,
+            Parameter::Batch => &mut self.batch,
+        }
+    }
+
     pub fn add_to(self, mut options: Options) -> Options {
-        let [threads, replicas, stages, ..] = self.0;
-        options = threads.into_iter().fold(options, Options::threads);
-        options = replicas.into_iter().fold(options, Options::replicas);
-        stages.into_iter().fold(options, Options::stages)
+        if let Some(threads) = self.threads {
+            options = options.threads(threads);
+        }
+        if let Some(replicas) = self.replicas {
+            options = options.replicas(replicas);
+        }
+        if let Some(stages) = self.stages {
+            options = options.stages(stages);
+        }
+        options
     }
 
-    pub fn workers(self) -> Option<usize> {
-        self.0[3]
-    }
-
-    pub fn batch(self) -> Option<usize> {
-        self.0[4]
-    }
-
-    /// Such as `threads=2 batch=8`.
-    pub fn label(self) -> String {
-        let given = COUNTS
-            .iter()
-            .zip(self.0)
-            .filter_map(|(name, count)| Some(format!("{name}={}", count?)));
-        given.collect::<Vec<_>>().join(" ")
+    /// The parameters that are set, such as `threads=2 batch=8`.
+    pub fn label(mut self) -> String {
+        let mut words = Vec::new();
+        for parameter in Parameter::ALL {
+            if let Some(count) = self.value_mut(parameter) {
+                words.push(format!("{}={count}", parameter.name()));
+            }
+        }
+        words.join(" ")
     }
 }

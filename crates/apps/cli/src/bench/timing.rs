@@ -6,52 +6,77 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-/// When to stop.
+/// When a measurement ends.
 #[derive(Clone, Copy)]
-pub enum Extent {
+pub enum StopAfter {
     Time(Duration),
     Runs(usize),
 }
 
-/// There is at least one run.
-pub struct Times {
-    /// The seconds of each, the shortest first.
+/// The times of one or more runs.
+pub struct Timings {
+    /// The seconds of each run, the shortest first.
     sorted: Vec<f64>,
+    /// The wall-clock time of the whole measurement.
     pub seconds: f64,
 }
 
-impl Times {
-    /// Lets each of `workers` call `run` again and again.
-    pub fn of(run: impl Fn() -> Result<()> + Sync, workers: usize, extent: Extent) -> Result<Self> {
-        let begun = AtomicUsize::new(0);
-        let has_failed = AtomicBool::new(false);
-        let start = Instant::now();
-        let goes_on = || match (begun.fetch_add(1, Ordering::Relaxed), extent) {
-            _ if has_failed.load(Ordering::Relaxed) => false,
-            (earlier, Extent::Runs(runs)) => earlier < runs,
-            (earlier, Extent::Time(time)) => earlier == 0 || start.elapsed() < time,
+/// What the workers of one measurement share.
+struct Measuring {
+    start: Instant,
+    stop: StopAfter,
+    runs_begun: AtomicUsize,
+    has_failed: AtomicBool,
+}
+
+impl Measuring {
+    fn may_begin_run(&self) -> bool {
+        let earlier_runs = self.runs_begun.fetch_add(1, Ordering::Relaxed);
+        let is_due = match self.stop {
+            StopAfter::Runs(runs) => earlier_runs < runs,
+            StopAfter::Time(time) => earlier_runs == 0 || self.start.elapsed() < time,
         };
-        let work = || {
-            let timed = || {
-                goes_on()
-                    .then(Instant::now)
-                    .map(|before| run().map(|()| before.elapsed().as_secs_f64()))
-            };
-            std::iter::from_fn(timed)
-                .collect::<Result<Vec<f64>>>()
-                .inspect_err(|_| has_failed.store(true, Ordering::Relaxed))
+        is_due && !self.has_failed.load(Ordering::Relaxed)
+    }
+
+    /// One worker's loop, which gives the seconds of each of its runs.
+    fn work(&self, run: impl Fn() -> Result<()>) -> Result<Vec<f64>> {
+        let mut times = Vec::new();
+        while self.may_begin_run() {
+            let start = Instant::now();
+            run().inspect_err(|_| self.has_failed.store(true, Ordering::Relaxed))?;
+            times.push(start.elapsed().as_secs_f64());
+        }
+        Ok(times)
+    }
+}
+
+impl Timings {
+    /// Lets each of `workers` threads call `run` again and again.
+    pub fn measure(
+        run: impl Fn() -> Result<()> + Sync,
+        workers: usize,
+        stop: StopAfter,
+    ) -> Result<Self> {
+        let measuring = Measuring {
+            start: Instant::now(),
+            stop,
+            runs_begun: AtomicUsize::new(0),
+            has_failed: AtomicBool::new(false),
         };
+        let work = || measuring.work(&run);
         let mut sorted = thread::scope(|scope| {
             let others: Vec<_> = (1..workers)
                 .map(|_| thread::Builder::new().spawn_scoped(scope, work))
                 .collect();
-            others.into_iter().try_fold(work()?, |mut times, other| {
+            let mut times = work()?;
+            for other in others {
                 let joined = other.context("cannot start that many workers")?.join();
                 times.extend(joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-                anyhow::Ok(times)
-            })
+            }
+            anyhow::Ok(times)
         })?;
-        let seconds = start.elapsed().as_secs_f64();
+        let seconds = measuring.start.elapsed().as_secs_f64();
         sorted.sort_by(f64::total_cmp);
         Ok(Self { sorted, seconds })
     }
@@ -60,7 +85,7 @@ impl Times {
         self.sorted.len()
     }
 
-    /// By nearest rank, so it is a time that was really seen.
+    /// A percentile in seconds, by nearest rank, so that it is a time that was really seen.
     pub fn percentile(&self, percent: usize) -> f64 {
         self.sorted[(self.runs() * percent).div_ceil(100).max(1) - 1]
     }

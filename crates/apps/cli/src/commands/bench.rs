@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 
 use crate::running::parse_seconds;
 use anyhow::{Context, Result, ensure};
-use clap::Args;
 use clap::builder::ArgPredicate;
-use schwann::report::Roof;
-use schwann::{Description, Model, Options, Profiler, Task};
+use clap::{Arg, Args};
+use schwann::analyze::ModelFormat;
+use schwann::system::Roofline;
+use schwann::{Model, Options, Profiler, Task};
 
 use crate::arguments::ModelArguments;
-use crate::bench::accuracy::{Data, DataArguments, Scores};
-use crate::bench::matmul;
-use crate::bench::results::{self, Report, Row};
-use crate::bench::sweep::{self, Axis, Setting};
-use crate::bench::timing::{Extent, Times};
+use crate::bench::accuracy::{DataArguments, LabelledData, Scores};
+use crate::bench::results::{self, BenchReport, Measurement};
+use crate::bench::sweep::{self, Axis, Setting, Sweep};
+use crate::bench::timing::{StopAfter, Timings};
 use crate::inputs::{InputArguments, Inputs};
 use crate::running::{parse_count, parse_positive};
 use crate::{UsageError, precision, table, terminal};
@@ -35,10 +35,7 @@ Examples:
   schwann bench --matmul --sweep precision=f32,int16,int8";
 
 #[derive(Args)]
-#[command(
-    after_help = EXAMPLES,
-    mut_arg("model", |model| model.required(false).required_unless_present("matmul").default_value_if("matmul", ArgPredicate::IsPresent, "matmul"))
-)]
+#[command(after_help = EXAMPLES, mut_arg("model", optional_with_matmul))]
 pub struct Bench {
     #[command(flatten)]
     inputs: InputArguments,
@@ -58,9 +55,10 @@ pub struct Bench {
     /// What the machine costs, for the cost of a million inferences
     #[arg(long, value_name = "PRICE", value_parser = parse_positive)]
     cost_per_hour: Option<f64>,
-    /// Instead of a model, time products of square matrices, and measure the machine's limits
-    #[arg(long, value_name = "SIZE", num_args = 0..=1, default_missing_value = "1024", conflicts_with_all = ["model", "files", "data"],
-          value_parser = clap::value_parser!(u16).range(1..=16384))]
+    /// Instead of a model, time matmuls of square matrices, and measure the machine's limits
+    #[arg(long, value_name = "SIZE", num_args = 0..=1, default_missing_value = "1024")]
+    #[arg(conflicts_with_all = ["model", "files", "data"])]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=16384))]
     matmul: Option<u16>,
     /// Also write the results to a .csv or .json file
     #[arg(short, long, value_name = "OUT")]
@@ -74,112 +72,59 @@ pub struct Bench {
     data: DataArguments,
 }
 
-/// A model in one precision.
+fn optional_with_matmul(model: Arg) -> Arg {
+    model
+        .required(false)
+        .required_unless_present("matmul")
+        .default_value_if("matmul", ArgPredicate::IsPresent, "matmul")
+}
+
+/// The model in one precision, saved so that each setting can load it.
 struct Compiled<'a> {
     artifact: &'a Path,
-    seconds: Option<f64>,
+    compile_seconds: Option<f64>,
     accuracy: Scores,
+}
+
+/// What all settings of a sweep have given.
+#[derive(Default)]
+struct Outcome {
+    device: String,
+    isa: String,
+    results: Vec<Measurement>,
+    failures: Vec<String>,
 }
 
 impl Bench {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let is = |kind: &str| {
-            self.output
-                .as_ref()
-                .is_some_and(|path| path.extension().is_some_and(|own| own == kind))
-        };
-        ensure!(
-            self.output.is_none() || is("csv") || is("json"),
-            UsageError("give `-o` a .csv or .json file".into())
-        );
         if let Some(path) = &self.output {
-            // A sweep may take hours, which should not be lost at its end.
-            let folder = path
-                .parent()
-                .filter(|folder| !folder.as_os_str().is_empty())
-                .unwrap_or(Path::new("."));
-            tempfile::tempfile_in(folder)
-                .with_context(|| format!("cannot write `{}`", path.display()))?;
+            check_output(path)?;
         }
-        let (compilations, settings) =
-            sweep::expand(&self.sweep, self.model.options()?.cache(false))?;
-        let data = self.data.read()?;
-        let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
-        // `schwann top` shows this name.
-        let name = self.model.model.file_stem().unwrap_or("bench".as_ref());
-        let artifact = folder.path().join(name).with_added_extension("schwann");
-        let mut given = None;
-        let mut results = Vec::new();
-        let mut failures = Vec::new();
-        let mut isa = String::new();
-        let mut device = String::new();
-        for options in &compilations {
-            let (model, seconds) = self.compile(options)?;
-            let inputs = match given {
-                Some(ref inputs) => inputs,
-                None => given.insert(self.inputs_for(&model, data.as_ref())?),
-            };
-            Description { isa, device, .. } = model.describe();
-            model.save(&artifact)?;
-            drop(model);
-            let evaluate = |data: &Data| {
-                data.evaluate(
-                    &schwann::load(&artifact, &self.model.loading()?)?,
-                    inputs.batch(),
-                )
-            };
-            let compiled = Compiled {
-                artifact: &artifact,
-                seconds,
-                accuracy: data.as_ref().map_or(Ok(Scores::default()), evaluate)?,
-            };
-            for &setting in &settings {
-                match self.measure(&compiled, setting, inputs) {
-                    Ok(row) => results.push(row),
-                    Err(error) if settings.len() == 1 => return Err(error),
-                    Err(error) => {
-                        failures.push(format!("{}: {error:#}", setting.label()));
-                        terminal::note(&format!(
-                            "warning: skipped {}",
-                            failures[failures.len() - 1]
-                        ));
-                    }
-                }
-            }
+        let (inputs, outcome) = self.run_sweep()?;
+        let mut roofline = None;
+        if self.matmul.is_some() {
+            let cores = outcome.results.iter().map(Measurement::total_threads);
+            let cores = cores.fold(1, usize::max);
+            roofline = Some(Roofline::of_device(&outcome.device, &outcome.isa, cores));
         }
-        let inputs = given
-            .filter(|_| !results.is_empty())
-            .context("no setting could run")?;
-        let roof = self.matmul.map(|_| {
-            Roof::of(
-                &device,
-                &isa,
-                results
-                    .iter()
-                    .map(|row| row.threads * row.replicas * row.stages)
-                    .fold(1, usize::max),
-            )
-        });
-        let best = results::best(&results, self.max_latency);
-        let report = Report {
+        let report = BenchReport {
             inputs: inputs.report(),
-            device,
-            isa,
-            roof,
-            results,
-            failures,
+            device: outcome.device,
+            isa: outcome.isa,
+            roofline,
+            best: results::best(&outcome.results, self.max_latency),
+            results: outcome.results,
+            failures: outcome.failures,
             max_latency_seconds: self.max_latency,
-            best,
         };
         if let Some(path) = &self.output {
-            let text = if is("csv") {
+            let text = if has_extension(path, "csv") {
                 report.csv()
             } else {
                 serde_json::to_string_pretty(&report)?
             };
-            let written =
-                schwann_os::write_atomically(path, |file| file.write_all(text.as_bytes()));
-            written.with_context(|| format!("cannot write `{}`", path.display()))?;
+            schwann::data::write_atomically(path, |file| file.write_all(text.as_bytes()))
+                .with_context(|| format!("cannot write `{}`", path.display()))?;
         }
         if self.json {
             table::json(&report)
@@ -188,42 +133,94 @@ impl Bench {
         }
     }
 
-    /// Also the seconds that it took, without any download, unless it was compiled already.
+    /// Measures every setting in every precision, all on the inputs that it returns.
+    fn run_sweep(&self) -> Result<(Inputs, Outcome)> {
+        let sweep = Sweep::new(&self.sweep, self.model.options()?.cache(false))?;
+        let data = self.data.read()?;
+        let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+        // `schwann top` shows this name.
+        let name = self.model.model.file_stem().unwrap_or("bench".as_ref());
+        let artifact = folder.path().join(name).with_added_extension("schwann");
+        let mut shared_inputs = None;
+        let mut outcome = Outcome::default();
+        for options in &sweep.compilations {
+            let (model, compile_seconds) = self.compile(options)?;
+            let inputs = match shared_inputs {
+                Some(ref inputs) => inputs,
+                None => shared_inputs.insert(self.inputs_for(&model, data.as_ref())?),
+            };
+            let description = model.describe();
+            outcome.device = description.device;
+            outcome.isa = description.isa;
+            model.save(&artifact)?;
+            drop(model);
+
+            let mut accuracy = Scores::default();
+            if let Some(data) = &data {
+                let model = schwann::load(&artifact, &self.model.loading()?)?;
+                accuracy = data.evaluate(&model, inputs.batch())?;
+            }
+            let compiled = Compiled {
+                artifact: &artifact,
+                compile_seconds,
+                accuracy,
+            };
+            for &setting in &sweep.settings {
+                match self.measure(&compiled, setting, inputs) {
+                    Ok(measurement) => outcome.results.push(measurement),
+                    Err(error) if sweep.settings.len() == 1 => return Err(error),
+                    Err(error) => {
+                        let failure = format!("{}: {error:#}", setting.label());
+                        terminal::note(&format!("warning: skipped {failure}"));
+                        outcome.failures.push(failure);
+                    }
+                }
+            }
+        }
+        let inputs = shared_inputs
+            .filter(|_| !outcome.results.is_empty())
+            .context("no setting could run")?;
+        Ok((inputs, outcome))
+    }
+
+    /// The model, and the seconds that compiling took, without any download. An artifact has no
+    /// such time.
     fn compile(&self, options: &Options) -> Result<(Model, Option<f64>)> {
-        // The artifact is split when it is loaded.
+        // The artifact is sharded when it is loaded.
         let options = &options.clone().tp_degree(1);
         if let Some(size) = self.matmul {
-            return Ok((
-                schwann::compile_bytes(matmul::artifact(size.into())?, options)?,
-                None,
-            ));
+            return Ok((schwann::profile::matmul_model(size.into(), options)?, None));
         }
         let source = self.model.locate()?.path;
         let start = Instant::now();
         let model = schwann::compile(&source, options)?;
-        let seconds =
-            Some(start.elapsed().as_secs_f64()).filter(|_| !schwann_artifact::is_artifact(&source));
+        let seconds = start.elapsed().as_secs_f64();
         ensure!(
             !model.can(Task::Generate),
             "this is a language model; `schwann generate` and `schwann profile` time those"
         );
         self.model.remark_on(&model);
-        Ok((model, seconds))
+        let was_compiled = ModelFormat::of(&source) != ModelFormat::Artifact;
+        Ok((model, was_compiled.then_some(seconds)))
     }
 
-    fn inputs_for(&self, model: &Model, data: Option<&Data>) -> Result<Inputs> {
-        match (self.matmul, data.filter(|_| self.inputs.is_empty())) {
-            (Some(size), _) => self.inputs.read_or_sample(model)?.rows(0..size.into()),
-            (_, Some(data)) => data
-                .inputs
-                .rows(0..self.inputs.read_or_sample(model)?.batch()),
-            _ => self.inputs.read_or_sample(model),
+    fn inputs_for(&self, model: &Model, data: Option<&LabelledData>) -> Result<Inputs> {
+        let inputs = self.inputs.read_or_sample(model)?;
+        match (self.matmul, data) {
+            (Some(size), _) => inputs.rows(0..size.into()),
+            (None, Some(data)) if self.inputs.is_empty() => data.inputs.rows(0..inputs.batch()),
+            _ => Ok(inputs),
         }
     }
 
-    fn measure(&self, compiled: &Compiled, setting: Setting, inputs: &Inputs) -> Result<Row> {
+    fn measure(
+        &self,
+        compiled: &Compiled,
+        setting: Setting,
+        inputs: &Inputs,
+    ) -> Result<Measurement> {
         let resized = setting
-            .batch()
+            .batch
             .map(|batch| inputs.rows(0..batch))
             .transpose()?;
         let inputs = resized.as_ref().unwrap_or(inputs);
@@ -234,36 +231,27 @@ impl Bench {
         let description = model.describe();
         let run = || Ok(model.run(inputs.named()).map(drop)?);
         let workers = setting
-            .workers()
+            .workers
             .unwrap_or(description.replicas * description.stages);
 
-        let first = Times::of(run, 1, Extent::Runs(1))?;
-        let warm_up = Times::of(run, workers, Extent::Time(WARM_UP))?;
-        let times = Times::of(
-            run,
-            workers,
-            self.runs
-                .map_or(Extent::Time(self.seconds), |runs| Extent::Runs(runs.get())),
-        )?;
-        let profiler = Profiler::start();
-        run()?;
-        let flops: u64 = profiler
-            .stop()
-            .runs
-            .iter()
-            .flat_map(|run| &run.steps)
-            .map(|step| step.flops)
-            .sum();
+        let first = Timings::measure(run, 1, StopAfter::Runs(1))?;
+        let warm_up = Timings::measure(run, workers, StopAfter::Time(WARM_UP))?;
+        let stop = match self.runs {
+            Some(runs) => StopAfter::Runs(runs.get()),
+            None => StopAfter::Time(self.seconds),
+        };
+        let times = Timings::measure(run, workers, stop)?;
+        let flops = flops_of(run)?;
         let runs_per_second = times.runs() as f64 / times.seconds;
         let inferences_per_second = runs_per_second * inputs.batch() as f64;
-        Ok(Row {
+        Ok(Measurement {
             precision: precision::summary(&description.precision),
             threads: description.threads,
             replicas: description.replicas,
             stages: description.stages,
             workers,
             batch: inputs.batch(),
-            compile_seconds: compiled.seconds,
+            compile_seconds: compiled.compile_seconds,
             load_seconds,
             first_run_seconds: first.percentile(100),
             warm_up_runs: warm_up.runs(),
@@ -283,4 +271,31 @@ impl Bench {
             accuracy: compiled.accuracy.clone(),
         })
     }
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own == extension)
+}
+
+/// Fails at once if the results could not be written to `path`, since a sweep may take hours.
+fn check_output(path: &Path) -> Result<()> {
+    ensure!(
+        has_extension(path, "csv") || has_extension(path, "json"),
+        UsageError("give `-o` a .csv or .json file".into())
+    );
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
+    tempfile::tempfile_in(folder).with_context(|| format!("cannot write `{}`", path.display()))?;
+    Ok(())
+}
+
+/// The arithmetic in the matmuls of one `run`.
+fn flops_of(run: impl FnOnce() -> Result<()>) -> Result<u64> {
+    let profiler = Profiler::start();
+    run()?;
+    let profile = profiler.stop();
+    let steps = profile.runs.iter().flat_map(|run| &run.steps);
+    Ok(steps.map(|step| step.flops).sum())
 }

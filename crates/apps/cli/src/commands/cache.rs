@@ -1,14 +1,13 @@
 //! `schwann cache`.
 
-use std::time::SystemTime;
-
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use clap::{Args, Subcommand};
-use schwann_artifact::cache::{Bucket, Entry, Folder, lru_evictions, parse_size};
+use schwann::cache::{self, Entry, Tier};
 use serde::Serialize;
 
-use crate::table::{self, Align};
-use crate::{UsageError, terminal};
+use crate::table::Align::{Left, Right};
+use crate::table::{self, Table};
+use crate::terminal;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -43,145 +42,110 @@ enum Action {
 }
 
 #[derive(Serialize)]
-struct Report {
-    folder: Place,
-    bucket: Option<Place>,
+struct CacheListing {
+    folder: TierListing,
+    bucket: Option<TierListing>,
 }
 
 #[derive(Serialize)]
-struct Place {
+struct TierListing {
     url: String,
     bytes: u64,
     limit: Option<u64>,
-    entries: Vec<Listed>,
+    entries: Vec<ListedEntry>,
 }
 
 #[derive(Serialize)]
-struct Listed {
+struct ListedEntry {
     key: String,
     bytes: u64,
-    /// Since it was last used; in a bucket, since it was written.
+    /// The time since it was last used; in a bucket, since it was written.
     age_seconds: u64,
-    /// As far as this machine knows.
+    /// Its source and options, if this machine knows them.
     model: Option<String>,
 }
 
 impl Cache {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let schwann_artifact::cache::Cache { folder, bucket } =
-            schwann_artifact::cache::Cache::from_environment()
-                .map_err(|error| anyhow!(UsageError(error.to_string())))?;
-        let about_folder = || format!("cannot use the cache at `{}`", folder.path.display());
-        let removed = match self.action {
-            Action::Ls { json } => {
-                let entries = folder.entries().with_context(about_folder)?;
-                let shared = |bucket: &Bucket| {
-                    anyhow::Ok(Place::new(
-                        bucket.url.clone(),
-                        None,
-                        entries_of(bucket)?,
-                        &folder,
-                    ))
-                };
-                let report = Report {
-                    folder: Place::new(
-                        folder.path.display().to_string(),
-                        Some(folder.limit),
-                        entries,
-                        &folder,
-                    ),
-                    bucket: bucket.as_ref().map(shared).transpose()?,
-                };
-                let places = [Some(&report.folder), report.bucket.as_ref()]
-                    .into_iter()
-                    .flatten();
-                let lines = places
-                    .map(Place::lines)
-                    .collect::<Vec<_>>()
-                    .join(&String::new());
-                return if json {
-                    table::json(&report)
-                } else {
-                    Ok(lines)
-                };
+        let cache = cache::Cache::from_environment()?;
+        match self.action {
+            Action::Ls { json } => list(&cache, json),
+            Action::Clean { keep, bucket } => {
+                let tier = if bucket { Tier::Bucket } else { Tier::Folder };
+                let removed = cache.trim(tier, keep)?;
+                terminal::note(&format!(
+                    "Removed {} ({})",
+                    table::count(removed.entries, "model"),
+                    table::bytes(removed.bytes)
+                ));
+                Ok(Vec::new())
             }
-            Action::Clean {
-                keep,
-                bucket: false,
-            } => folder.trim(keep).with_context(about_folder)?,
-            Action::Clean { keep, bucket: true } => {
-                let bucket = bucket.context(UsageError(
-                    "there is no bucket; set SCHWANN_CACHE_URL to s3://...".into(),
-                ))?;
-                let removed = lru_evictions(keep, entries_of(&bucket)?);
-                removed
-                    .iter()
-                    .try_for_each(|entry| bucket.remove(entry.key))
-                    .with_context(|| about(&bucket))?;
-                removed
-            }
-        };
-        let bytes = table::bytes(removed.iter().map(|entry| entry.bytes).sum());
-        terminal::note(&format!(
-            "Removed {} ({bytes})",
-            table::count(removed.len(), "model")
-        ));
-        Ok(Vec::new())
+        }
     }
 }
 
-fn about(bucket: &Bucket) -> String {
-    format!("cannot use the cache at {}", bucket.url)
+fn list(cache: &cache::Cache, json: bool) -> Result<Vec<String>> {
+    let folder = TierListing::new(
+        cache.folder().display().to_string(),
+        Some(cache.limit()),
+        cache.entries(Tier::Folder)?,
+    );
+    let mut bucket = None;
+    if let Some(url) = cache.bucket_url() {
+        let entries = cache.entries(Tier::Bucket)?;
+        bucket = Some(TierListing::new(url.into(), None, entries));
+    }
+    if json {
+        return table::json(&CacheListing { folder, bucket });
+    }
+    let mut parts = vec![folder.lines()];
+    if let Some(bucket) = bucket {
+        parts.push(bucket.lines());
+    }
+    Ok(table::paragraphs(parts))
 }
 
-fn entries_of(bucket: &Bucket) -> Result<Vec<Entry>> {
-    bucket.entries().with_context(|| about(bucket))
-}
-
-impl Place {
-    fn new(url: String, limit: Option<u64>, mut entries: Vec<Entry>, labels: &Folder) -> Self {
-        entries.sort_by_key(|entry| std::cmp::Reverse(entry.used));
-        let listed = |entry: &Entry| Listed {
-            key: entry.key.to_string(),
+impl TierListing {
+    fn new(url: String, limit: Option<u64>, entries: Vec<Entry>) -> Self {
+        let bytes = entries.iter().map(|entry| entry.bytes).sum();
+        let entries = entries.into_iter().map(|entry| ListedEntry {
+            key: entry.key,
             bytes: entry.bytes,
-            age_seconds: SystemTime::now()
-                .duration_since(entry.used)
-                .unwrap_or_default()
-                .as_secs(),
-            model: labels.label(entry.key),
-        };
+            age_seconds: entry.used.elapsed().unwrap_or_default().as_secs(),
+            model: entry.label,
+        });
         Self {
             url,
-            bytes: entries.iter().map(|entry| entry.bytes).sum(),
+            bytes,
             limit,
-            entries: entries.iter().map(listed).collect(),
+            entries: entries.collect(),
         }
     }
 
     fn lines(&self) -> Vec<String> {
-        use Align::{Left, Right};
-        let limit = self
-            .limit
-            .map(|limit| format!(" of {}", table::bytes(limit)))
-            .unwrap_or_default();
         let count = table::count(self.entries.len(), "model");
-        let bytes = table::bytes(self.bytes);
-        let heading =
-            (!self.entries.is_empty()).then(|| ["key", "size", "age", "model"].map(String::from));
-        let rows = self.entries.iter().map(|entry| {
-            [
+        let mut title = format!("{}: {count}, {}", self.url, table::bytes(self.bytes));
+        if let Some(limit) = self.limit {
+            title += &format!(" of {}", table::bytes(limit));
+        }
+        if self.entries.is_empty() {
+            return vec![title];
+        }
+        let mut table = Table::new([
+            ("key", Left),
+            ("size", Right),
+            ("age", Right),
+            ("model", Left),
+        ]);
+        for entry in &self.entries {
+            table.push([
                 entry.key[..12].into(),
                 table::bytes(entry.bytes),
                 age(entry.age_seconds),
                 entry.model.clone().unwrap_or_default(),
-            ]
-        });
-        let table = table::columns([Left, Right, Right, Left], heading.into_iter().chain(rows));
-        [
-            vec![format!("{}: {count}, {bytes}{limit}", self.url)],
-            table,
-        ]
-        .concat()
+            ]);
+        }
+        [vec![title], table.lines()].concat()
     }
 }
 
@@ -194,9 +158,10 @@ fn age(seconds: u64) -> String {
     }
 }
 
+/// Parses the value of an option that is a size in bytes.
 pub fn size(text: &str) -> Result<u64, &'static str> {
     // A bare number may be meant as models or as gigabytes.
-    parse_size(text)
+    schwann::text::parse_bytes(text)
         .filter(|&size| size == 0 || text.contains(char::is_alphabetic))
         .ok_or("give a size, such as 500MB or 20GB")
 }

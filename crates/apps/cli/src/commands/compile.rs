@@ -9,9 +9,10 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use schwann::analyze::ModelFormat;
+use schwann::cache::Cache;
 use schwann::hub::{Purpose, Resolved};
 use schwann::{OptionSpec, Options};
-use schwann_artifact::cache::{Cache, Key};
 
 use crate::arguments::{CompilingArguments, MODEL_HELP, protect_model};
 use crate::flags::{Flags, Selection};
@@ -19,8 +20,8 @@ use crate::reading::{PreparationArguments, ReadingArguments};
 use crate::running::parse_count;
 use crate::{UsageError, table, terminal};
 
-/// Each holds its weights in memory, and has threads of its own.
-const MAX_USUAL_JOBS: usize = 4;
+/// Each job holds its model's weights in memory, and has threads of its own.
+const MAX_DEFAULT_JOBS: usize = 4;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -78,33 +79,15 @@ impl Compile {
             .compiling
             .options(&self.reading.options(), self.query.as_deref())?;
         let options = self.target.add_to(self.preparation.add_to(options)?)?;
-        let names_folder =
-            |path: &&PathBuf| path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        if let Some(folder) = self
-            .output
-            .as_ref()
-            .filter(|path| self.models.len() > 1 || names_folder(path))
-        {
-            let is_artifact = folder
-                .extension()
-                .is_some_and(|extension| extension == "schwann");
-            ensure!(
-                !is_artifact,
-                UsageError("several models need a folder for `-o`".into())
-            );
-            fs::create_dir_all(folder)
-                .with_context(|| format!("cannot make the folder `{}`", folder.display()))?;
-        }
+        self.make_output_folder()?;
         if let [model] = &self.models[..] {
             let source = schwann::hub::resolve(model, Purpose::Inference)?;
-            let output = self
-                .output
-                .clone()
-                .filter(|path| !path.is_dir())
-                .unwrap_or_else(|| self.artifact_of(&source));
-            return self
-                .compile(model, &source, &output, &options)
-                .map(|()| Vec::new());
+            let output = match &self.output {
+                Some(file) if !file.is_dir() => file.clone(),
+                _ => self.artifact_path(&source),
+            };
+            self.compile(model, &source, &output, &options)?;
+            return Ok(Vec::new());
         }
         let failures = self.compile_all(&options)?;
         ensure!(
@@ -115,56 +98,92 @@ impl Compile {
         Ok(Vec::new())
     }
 
-    /// Gives the number that failed, each of which has been reported.
-    fn compile_all(&self, options: &Options) -> Result<usize> {
-        let sources: Vec<Result<Resolved>> = self
-            .models
-            .iter()
-            .map(|model| Ok(schwann::hub::resolve(model, Purpose::Inference)?))
-            .collect();
-        let outputs: Vec<PathBuf> = sources
-            .iter()
-            .flatten()
-            .map(|source| self.artifact_of(source))
-            .collect();
-        for (place, output) in outputs.iter().enumerate().filter(|_| !self.cache_only) {
-            let remedy = "compile them one at a time with `-o`, or give `--cache-only`";
-            let clash = UsageError(format!(
-                "two models would be written to `{}`; {remedy}",
-                output.display()
-            ));
-            ensure!(!outputs[..place].contains(output), clash);
+    /// Makes the folder of `-o`, unless that names a single artifact.
+    fn make_output_folder(&self) -> Result<()> {
+        let Some(path) = &self.output else {
+            return Ok(());
+        };
+        let names_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        if self.models.len() == 1 && !names_folder {
+            return Ok(());
         }
-
-        let fails = |(model, source): &(&PathBuf, Result<Resolved>)| {
-            let source = source.as_ref().map_err(|error| anyhow!("{error:#}"));
-            let outcome = source
-                .and_then(|source| self.compile(model, source, &self.artifact_of(source), options));
-            outcome
-                .map_err(|error| crate::report(&error.context(model.display().to_string())))
-                .is_err()
-        };
-        let usual = || {
-            thread::available_parallelism()
-                .map_or(1, usize::from)
-                .min(MAX_USUAL_JOBS)
-        };
-        let all: Vec<_> = self.models.iter().zip(sources).collect();
-        let next = AtomicUsize::new(0);
-        let failed = AtomicUsize::new(0);
-        thread::scope(|scope| {
-            for _ in 0..self.jobs.map_or_else(usual, usize::from).min(all.len()) {
-                scope.spawn(|| {
-                    while let Some(job) = all.get(next.fetch_add(1, Relaxed)) {
-                        failed.fetch_add(usize::from(fails(job)), Relaxed);
-                    }
-                });
-            }
-        });
-        Ok(failed.into_inner())
+        ensure!(
+            path.extension() != Some("schwann".as_ref()),
+            UsageError("several models need a folder for `-o`".into())
+        );
+        fs::create_dir_all(path)
+            .with_context(|| format!("cannot make the folder `{}`", path.display()))
     }
 
-    fn artifact_of(&self, source: &Resolved) -> PathBuf {
+    /// Compiles the models side by side. It reports each failure, and gives their number.
+    fn compile_all(&self, options: &Options) -> Result<usize> {
+        let sources: Vec<_> = self
+            .models
+            .iter()
+            .map(|model| schwann::hub::resolve(model, Purpose::Inference))
+            .collect();
+        if !self.cache_only {
+            self.check_distinct_outputs(sources.iter().flatten())?;
+        }
+        let next = AtomicUsize::new(0);
+        let failures = AtomicUsize::new(0);
+        let work = || {
+            loop {
+                let index = next.fetch_add(1, Relaxed);
+                let Some(model) = self.models.get(index) else {
+                    break;
+                };
+                let outcome = match &sources[index] {
+                    Ok(source) => self.compile(model, source, &self.artifact_path(source), options),
+                    Err(error) => Err(anyhow!("{error}")),
+                };
+                if let Err(error) = outcome {
+                    crate::report(&error.context(model.display().to_string()));
+                    failures.fetch_add(1, Relaxed);
+                }
+            }
+        };
+        thread::scope(|scope| {
+            for _ in 1..self.job_count().min(self.models.len()) {
+                // If the system refuses a thread, the others do its share.
+                _ = thread::Builder::new().spawn_scoped(scope, work);
+            }
+            work();
+        });
+        Ok(failures.into_inner())
+    }
+
+    fn job_count(&self) -> usize {
+        match self.jobs {
+            Some(jobs) => jobs.get(),
+            None => thread::available_parallelism()
+                .map_or(1, usize::from)
+                .min(MAX_DEFAULT_JOBS),
+        }
+    }
+
+    fn check_distinct_outputs<'a>(
+        &self,
+        sources: impl Iterator<Item = &'a Resolved>,
+    ) -> Result<()> {
+        let mut outputs = Vec::new();
+        for source in sources {
+            let output = self.artifact_path(source);
+            ensure!(
+                !outputs.contains(&output),
+                UsageError(format!(
+                    "two models would be written to `{}`; compile them one at a time with `-o`, \
+                     or give `--cache-only`",
+                    output.display()
+                ))
+            );
+            outputs.push(output);
+        }
+        Ok(())
+    }
+
+    /// Where the artifact of `source` goes, in the folder of `-o` or else the current one.
+    fn artifact_path(&self, source: &Resolved) -> PathBuf {
         self.output
             .clone()
             .unwrap_or_default()
@@ -179,32 +198,23 @@ impl Compile {
         options: &Options,
     ) -> Result<()> {
         // An artifact loses nothing by being compiled onto itself.
-        if !self.cache_only && !schwann_artifact::is_artifact(output) {
+        if !self.cache_only && ModelFormat::of(output) != ModelFormat::Artifact {
             protect_model(&source.path, output)?;
         }
         let start = Instant::now();
         let model = schwann::compile(&source.path, options)?;
         let mut lines = self.compiling.remarks_on(&model);
-        let done = match model.describe().cache {
-            _ if !self.cache_only => {
-                model.save(output)?;
-                format!(
-                    "Wrote {} ({})",
-                    output.display(),
-                    table::bytes(output.metadata()?.len())
-                )
-            }
-            Some(entry) => {
-                share(&entry.key)?;
-                format!(
-                    "{} {}",
-                    if entry.hit { "The cache has" } else { "Cached" },
-                    name.display()
-                )
-            }
-            None => anyhow::bail!(
-                "the model was not cached: it is an artifact, or the cache is off or has failed"
-            ),
+        let done = if self.cache_only {
+            let entry = model.describe().cache.context(
+                "the model was not cached: it is an artifact, or the cache is off or has failed",
+            )?;
+            Cache::from_environment()?.share(&entry)?;
+            let verb = if entry.hit { "The cache has" } else { "Cached" };
+            format!("{verb} {}", name.display())
+        } else {
+            model.save(output)?;
+            let size = table::bytes(output.metadata()?.len());
+            format!("Wrote {} ({size})", output.display())
         };
         lines.push(format!(
             "{done} in {}",
@@ -213,20 +223,4 @@ impl Compile {
         terminal::notes(&lines);
         Ok(())
     }
-}
-
-/// Makes sure that any bucket has the entry too. A hit on this machine never waits for the network
-/// to tell.
-fn share(key: &str) -> Result<()> {
-    let Cache { folder, bucket } = Cache::from_environment()?;
-    let key = Key::from_hex(key)?;
-    let Some(bucket) = bucket else { return Ok(()) };
-    let failed = || format!("cannot use the cache at {}", bucket.url);
-    if !bucket.has(key).with_context(failed)? {
-        let file = folder
-            .find(key)
-            .context("it has been evicted already; raise SCHWANN_CACHE_SIZE")?;
-        bucket.upload(key, &file).with_context(failed)?;
-    }
-    Ok(())
 }

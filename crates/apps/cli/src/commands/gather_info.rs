@@ -4,21 +4,21 @@
 use std::env;
 use std::io::Write;
 use std::panic::{self, UnwindSafe};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use schwann::Options;
-use schwann::hub::Purpose;
-use schwann_os::write_atomically;
+use schwann::data::write_atomically;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
 use super::ls;
 use crate::{UsageError, table, terminal};
 
-/// Of the variables with these beginnings, only the names are told.
-const RELATED: [&str; 4] = ["AWS_", "HF_", "SCHWANN_", "SSL_CERT_"];
+/// Of the environment variables with these prefixes, only the names are reported.
+const RELATED_PREFIXES: [&str; 4] = ["AWS_", "HF_", "SCHWANN_", "SSL_CERT_"];
+/// The variables whose values are reported too.
 const HARMLESS: [&str; 8] = [
     "AWS_REGION",
     "HF_HUB_OFFLINE",
@@ -63,41 +63,7 @@ impl GatherInfo {
             is_zip,
             UsageError("the report is an archive; give `-o` a .zip file".into())
         );
-        let mut files = vec![
-            (
-                "version.txt".to_string(),
-                format!(
-                    "schwann {} on {} {}\n",
-                    schwann::VERSION,
-                    env::consts::OS,
-                    env::consts::ARCH
-                ),
-            ),
-            ("environment.txt".into(), environment()),
-            (
-                "ls.json".into(),
-                or_why(|| table::json(&ls::Inventory::take()?)),
-            ),
-        ];
-        for (path, text) in schwann::system::diagnostic_files() {
-            files.push((path.trim_start_matches('/').into(), text));
-        }
-        for (model, number) in self.models.iter().zip(1..) {
-            let describe = || {
-                table::json(
-                    &schwann::compile(
-                        schwann::hub::resolve(model, Purpose::Inference)?.path,
-                        &Options::new().cache(false),
-                    )?
-                    .describe(),
-                )
-            };
-            let name = without_credentials(&model.to_string_lossy());
-            files.push((
-                format!("model-{number}.txt"),
-                format!("{name}\n{}", or_why(describe)),
-            ));
-        }
+        let files = self.files();
         let written = write_atomically(&self.output, |file| {
             let mut archive = ZipWriter::new(file);
             for (name, contents) in &files {
@@ -114,23 +80,48 @@ impl GatherInfo {
         ));
         Ok(Vec::new())
     }
+
+    /// The name and the contents of each file of the archive.
+    fn files(&self) -> Vec<(String, String)> {
+        let version = format!(
+            "schwann {} on {} {}\n",
+            schwann::VERSION,
+            env::consts::OS,
+            env::consts::ARCH
+        );
+        let inventory = text_or_error(|| table::json(&ls::Inventory::take()?));
+        let mut files = vec![
+            ("version.txt".into(), version),
+            ("environment.txt".into(), environment()),
+            ("ls.json".into(), inventory),
+        ];
+        for (path, text) in schwann::system::diagnostic_files() {
+            files.push((path.trim_start_matches('/').into(), text));
+        }
+        for (model, number) in self.models.iter().zip(1..) {
+            let name = without_credentials(&model.to_string_lossy());
+            let text = format!("{name}\n{}", text_or_error(|| describe(model)));
+            files.push((format!("model-{number}.txt"), text));
+        }
+        files
+    }
 }
 
-/// The lines, or why there are none. A report is wanted most where schwann has a bug, so a panic
-/// does not end it.
-fn or_why(lines: impl FnOnce() -> Result<Vec<String>> + UnwindSafe) -> String {
+fn describe(model: &Path) -> Result<Vec<String>> {
+    let model = schwann::compile(model, &Options::new().cache(false))?;
+    table::json(&model.describe())
+}
+
+/// The text of `lines`, or of its error. A report is wanted most where schwann has a bug, so a
+/// panic does not end it.
+fn text_or_error(lines: impl FnOnce() -> Result<Vec<String>> + UnwindSafe) -> String {
     let why = match panic::catch_unwind(lines) {
         Ok(Ok(lines)) => return lines.join("\n") + "\n",
         Ok(Err(error)) => format!("{error:#}"),
         Err(panic) => schwann::Error::from_panic(&*panic).to_string(),
     };
-    format!(
-        "error: {}\n",
-        why.split(' ')
-            .map(without_credentials)
-            .collect::<Vec<_>>()
-            .join(" ")
-    )
+    let words: Vec<_> = why.split(' ').map(without_credentials).collect();
+    format!("error: {}\n", words.join(" "))
 }
 
 /// The URL of a hub or a proxy may begin with a password, and that of a download may end with a
@@ -139,26 +130,23 @@ fn without_credentials(word: &str) -> String {
     let Some((scheme, rest)) = word.split_once("://") else {
         return word.into();
     };
-    let rest = rest.rsplit_once('@').map_or(rest, |(_, place)| place);
+    let rest = rest.rsplit_once('@').map_or(rest, |(_, location)| location);
     format!(
         "{scheme}://{}",
-        rest.split_once('?').map_or(rest, |(place, _)| place)
+        rest.split_once('?').map_or(rest, |(location, _)| location)
     )
 }
 
 fn environment() -> String {
-    let line = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        let name = name
-            .into_string()
-            .ok()
-            .filter(|name| RELATED.iter().any(|start| name.starts_with(start)))?;
-        Some(if HARMLESS.contains(&&*name) {
-            format!("{name}={}\n", value.display())
-        } else {
-            format!("{name} is set\n")
-        })
-    };
-    let mut lines: Vec<String> = env::vars_os().filter_map(line).collect();
+    let mut lines = Vec::new();
+    for (name, value) in env::vars_os() {
+        let Some(name) = name.to_str() else { continue };
+        if HARMLESS.contains(&name) {
+            lines.push(format!("{name}={}\n", value.display()));
+        } else if RELATED_PREFIXES.iter().any(|start| name.starts_with(start)) {
+            lines.push(format!("{name} is set\n"));
+        }
+    }
     lines.sort();
     lines.concat()
 }
@@ -168,18 +156,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_failure_is_told_without_credentials() {
+    fn a_failure_is_reported_without_credentials() {
         let fail = || {
             anyhow::bail!(
                 "cannot reach https://me:p@ss@hub/file?signature=1 through http://proxy:80"
             )
         };
         assert_eq!(
-            or_why(fail),
+            text_or_error(fail),
             "error: cannot reach https://hub/file through http://proxy:80\n"
         );
         assert_eq!(
-            or_why(|| panic!("no layout")),
+            text_or_error(|| panic!("no layout")),
             "error: schwann has a bug; please report this: no layout\n"
         );
     }

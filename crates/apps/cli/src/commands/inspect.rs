@@ -15,7 +15,7 @@ Examples:
   schwann inspect model.schwann
   schwann inspect model.onnx --dim batch=1 --graph";
 
-/// By the name of their commands.
+/// Each task with the name of its command.
 const TASKS: [(Task, &str); 4] = [
     (Task::Generate, "generate"),
     (Task::Embed, "embed"),
@@ -37,9 +37,9 @@ pub struct Inspect {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct ModelSummary {
     tasks: Vec<&'static str>,
-    /// What those tasks take.
+    /// What the tasks take: `text` or `images`.
     reads: Option<&'static str>,
     #[serde(flatten)]
     description: Description,
@@ -62,7 +62,7 @@ impl Inspect {
                 "text"
             }
         });
-        let report = Report {
+        let report = ModelSummary {
             tasks,
             reads,
             description: model.describe(),
@@ -80,62 +80,40 @@ impl Inspect {
     }
 }
 
-fn summary(report: &Report) -> Vec<String> {
+fn summary(report: &ModelSummary) -> Vec<String> {
     let model = &report.description;
+    let mut fields = Vec::new();
+    if let Some(reads) = report.reads {
+        fields.push(("tasks", format!("{} ({reads})", report.tasks.join(", "))));
+    }
+    for input in &model.inputs {
+        fields.push(("inputs", input.to_string()));
+    }
+    for output in &model.outputs {
+        fields.push(("outputs", output.to_string()));
+    }
+    for (name, [lowest, highest]) in &model.dims {
+        fields.push(("dims", format!("{name}={lowest}..{highest}")));
+    }
+    let size = table::bytes(model.weight_bytes as u64);
+    let weights = format!("{} parameters, {size}", model.parameters);
+    fields.push(("weights", weights));
+    fields.extend(precision::fields(&model.precision));
+    if let Some(file) = &model.artifact {
+        let origin = format!(
+            "format {}, written by schwann {} for {}",
+            file.format, file.release, file.target
+        );
+        fields.push(("artifact", origin));
+    }
+    fields.push(("device", model.device.clone()));
+    fields.push(("isa", model.isa.clone()));
+    fields.push(("threads", model.threads.to_string()));
+    fields.extend(running::fields(model));
     let mut kernels: Vec<_> = model.kernels.iter().collect();
     kernels.sort_by_key(|&(_, steps)| Reverse(steps));
-
-    let mut fields = Vec::from_iter(
-        report
-            .reads
-            .map(|reads| ("tasks", format!("{} ({reads})", report.tasks.join(", ")))),
-    );
-    fields.extend(
-        model
-            .inputs
-            .iter()
-            .map(|input| ("inputs", input.to_string())),
-    );
-    fields.extend(
-        model
-            .outputs
-            .iter()
-            .map(|output| ("outputs", output.to_string())),
-    );
-    fields.extend(
-        model
-            .dims
-            .iter()
-            .map(|(name, [lowest, highest])| ("dims", format!("{name}={lowest}..{highest}"))),
-    );
-    fields.push((
-        "weights",
-        format!(
-            "{} parameters, {}",
-            model.parameters,
-            table::bytes(model.weight_bytes as u64)
-        ),
-    ));
-    fields.extend(precision::fields(&model.precision));
-    fields.extend(model.artifact.iter().map(|file| {
-        (
-            "artifact",
-            format!(
-                "format {}, written by schwann {} for {}",
-                file.format, file.release, file.target
-            ),
-        )
-    }));
-    fields.extend([
-        ("device", model.device.clone()),
-        ("isa", model.isa.clone()),
-        ("threads", model.threads.to_string()),
-    ]);
-    fields.extend(running::fields(model));
-    fields.extend(
-        kernels
-            .iter()
-            .map(|(kernel, steps)| ("kernels", format!("{steps} x {kernel}"))),
-    );
+    for (kernel, steps) in kernels {
+        fields.push(("kernels", format!("{steps} x {kernel}")));
+    }
     table::fields(fields)
 }

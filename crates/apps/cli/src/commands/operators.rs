@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use clap::Args;
+use schwann::analyze::{SupportedOperator, onnx_operators};
 use serde::Serialize;
 
-use crate::table::{self, Align};
+use crate::table::{self, Align, Table};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,30 +21,20 @@ pub struct Operators {
 }
 
 #[derive(Serialize)]
-struct Report {
-    operators: Vec<Operator>,
-}
-
-#[derive(Serialize)]
-struct Operator {
-    name: &'static str,
-    domain: &'static str,
+struct OperatorList {
+    operators: Vec<SupportedOperator>,
 }
 
 impl Operators {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let operators = schwann_onnx::supported_operators().into_iter();
+        let operators = onnx_operators();
         if self.json {
-            return table::json(&Report {
-                operators: operators
-                    .map(|(domain, name)| Operator { name, domain })
-                    .collect(),
-            });
+            return table::json(&OperatorList { operators });
         }
-        let rows = [("domain", "operator")].into_iter().chain(operators);
-        Ok(table::columns(
-            [Align::Left; 2],
-            rows.map(|(domain, name)| [name.into(), domain.into()]),
-        ))
+        let mut table = Table::new([("operator", Align::Left), ("domain", Align::Left)]);
+        for operator in operators {
+            table.push([operator.name.into(), operator.domain.into()]);
+        }
+        Ok(table.lines())
     }
 }

@@ -3,23 +3,23 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
-use schwann::report::{Form, Report};
+use schwann::profile::{Report, ReportFormat};
 use schwann::{Decoding, LLM, Model, Options, Profiler, Task};
 use serde::Serialize;
 
 use crate::arguments::ModelArguments;
 use crate::inputs::{InputArguments, InputReport};
 use crate::running::parse_count;
-use crate::{UsageError, steps, table, terminal};
+use crate::{UsageError, table, terminal};
 
-const USUAL_PROMPT: usize = 128;
+const DEFAULT_PROMPT_TOKENS: usize = 128;
 /// Beyond any context. It keeps a mistyped number from exhausting the memory.
-const MAX_PROMPT: i64 = 100_000_000;
+const MAX_PROMPT_TOKENS: i64 = 100_000_000;
 
 const EXAMPLES: &str = "\
-Without --input it times random samples, whose sizes --dim chooses. GFLOP/s counts matrix products only.
+Without --input it times random samples, whose sizes --dim chooses. GFLOP/s counts matmuls only.
 
 Examples:
   schwann profile model.schwann --input inputs.npz --threads 1
@@ -34,8 +34,9 @@ pub struct Profile {
     /// Report the median of this many runs, after one to warm up
     #[arg(long, value_name = "N", default_value = "10", value_parser = parse_count)]
     runs: NonZeroUsize,
-    /// What a language model reads before it writes --runs tokens [default: 128]
-    #[arg(long, value_name = "N", conflicts_with = "files", value_parser = clap::value_parser!(u32).range(1..=MAX_PROMPT))]
+    /// The tokens that a language model prefills before it decodes --runs more [default: 128]
+    #[arg(long, value_name = "N", conflicts_with = "files")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_PROMPT_TOKENS))]
     prompt_tokens: Option<u32>,
     /// Write a .html report, a .json trace for Perfetto, a .csv table or a folder for TensorBoard;
     /// may be repeated
@@ -49,7 +50,7 @@ pub struct Profile {
 }
 
 #[derive(Serialize)]
-struct WithInputs<'a> {
+struct ReportWithInputs<'a> {
     #[serde(flatten)]
     inputs: Option<InputReport<'a>>,
     #[serde(flatten)]
@@ -58,22 +59,17 @@ struct WithInputs<'a> {
 
 impl Profile {
     pub fn execute(&self) -> Result<Vec<String>> {
-        let form = |path: &PathBuf| {
-            Form::of(path).map_err(|remedy| {
-                anyhow::anyhow!(UsageError(format!(
-                    "cannot write `{}`; {remedy}",
-                    path.display()
-                )))
-            })
-        };
-        let forms = self.output.iter().map(form).collect::<Result<Vec<_>>>()?;
+        let mut formats = Vec::new();
+        for path in &self.output {
+            formats.push(ReportFormat::from_path(path)?);
+        }
         let model = self.model.open()?;
         let (inputs, profile) = if model.can(Task::Generate) {
             ensure!(
                 self.inputs.is_empty(),
                 UsageError("a language model takes `--prompt-tokens`, not `--input`".into())
             );
-            (None, self.generate(model)?)
+            (None, self.profile_generation(model)?)
         } else {
             ensure!(
                 self.prompt_tokens.is_none(),
@@ -82,47 +78,44 @@ impl Profile {
             let inputs = self.inputs.read_or_sample(&model)?;
             model.run(inputs.named())?;
             let profiler = Profiler::start();
-            (0..self.runs.get()).try_for_each(|_| model.run(inputs.named()).map(drop))?;
+            for _ in 0..self.runs.get() {
+                model.run(inputs.named())?;
+            }
             (Some(inputs), profiler.stop())
         };
         let report = Report::new(profile);
-        for (path, form) in self.output.iter().zip(forms) {
-            report
-                .save(path, form)
-                .with_context(|| format!("cannot write `{}`", path.display()))?;
+        for (path, format) in self.output.iter().zip(formats) {
+            report.save(path, format)?;
             terminal::note(&format!("Wrote {}", path.display()));
         }
         let inputs = inputs.as_ref().map(|inputs| inputs.report());
-        match (self.json, self.output.is_empty()) {
-            (true, _) => table::json(&WithInputs {
-                inputs,
-                report: &report,
-            }),
-            (false, true) => Ok(steps::lines(
-                &report,
-                inputs.iter().flat_map(InputReport::fields).collect(),
-            )),
-            (false, false) => Ok(Vec::new()),
+        if self.json {
+            let report = &report;
+            table::json(&ReportWithInputs { inputs, report })
+        } else if self.output.is_empty() {
+            let fields: Vec<_> = inputs.iter().flat_map(InputReport::fields).collect();
+            Ok(report.lines(&fields))
+        } else {
+            Ok(Vec::new())
         }
     }
 
-    fn generate(&self, model: Model) -> Result<schwann::Profile> {
+    fn profile_generation(&self, model: Model) -> Result<schwann::Profile> {
         let llm = LLM::new(model, &Options::new().prefix_cache(false))?;
+        let length = self
+            .prompt_tokens
+            .map_or(DEFAULT_PROMPT_TOKENS, |tokens| tokens as usize);
         // Which tokens they are makes no difference to the time.
-        let prompt = vec![
-            0_u32;
-            self.prompt_tokens
-                .map_or(USUAL_PROMPT, |tokens| tokens as usize)
-        ];
-        let writing = |tokens| {
+        let prompt = vec![0_u32; length];
+        let greedy = |tokens| {
             Decoding::new()
                 .max_tokens(tokens)
                 .temperature(0.0)
                 .ignore_eos(true)
         };
-        llm.generate(prompt.clone(), &writing(2))?;
+        llm.generate(prompt.clone(), &greedy(2))?;
         let profiler = Profiler::start();
-        llm.generate(prompt, &writing(self.runs.get().saturating_add(1)))?;
+        llm.generate(prompt, &greedy(self.runs.get().saturating_add(1)))?;
         Ok(profiler.stop())
     }
 }

@@ -279,8 +279,8 @@ fn parse_host_name(text: &str) -> Result<String, &'static str> {
 }
 
 fn parse_body_size(text: &str) -> Result<usize, &'static str> {
-    let bytes = schwann_artifact::cache::parse_size(text)
-        .filter(|bytes| (1 << 10..=4 << 30).contains(bytes));
+    let bytes =
+        schwann::text::parse_bytes(text).filter(|bytes| (1 << 10..=4 << 30).contains(bytes));
     bytes
         .map(|bytes| bytes as usize)
         .ok_or("give a size from 1KiB to 4GiB")

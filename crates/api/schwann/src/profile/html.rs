@@ -2,16 +2,16 @@
 
 use serde_json::json;
 
-use crate::report::Report;
+use super::Report;
 
-pub(super) fn of(report: &Report) -> String {
-    let typical: Vec<_> = report
+pub(super) fn render(report: &Report) -> String {
+    let median_runs: Vec<_> = report
         .sections
         .iter()
-        .map(|section| &report.runs[section.typical].steps)
+        .map(|section| &report.runs[section.median_run].steps)
         .collect();
     // Only a `<` can end the element, and JSON has one only inside a string.
-    let data = json!({"report": report, "typical": typical})
+    let data = json!({"report": report, "medianRuns": median_runs})
         .to_string()
         .replace('<', "\\u003c");
     format!(
@@ -28,7 +28,7 @@ pub(super) fn of(report: &Report) -> String {
 <script>{}</script>
 </html>
 "#,
-        include_str!("page.css"),
-        include_str!("page.js")
+        include_str!("html.css"),
+        include_str!("html.js")
     )
 }

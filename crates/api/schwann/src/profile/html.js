@@ -1,6 +1,6 @@
 // Names come from the model, so they enter the page only as text nodes.
 "use strict";
-const { report, typical } = JSON.parse(document.getElementById("data").textContent);
+const { report, medianRuns } = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#3b7ddd", "#f08c2e", "#3aa76d", "#d94f5c", "#9467d6", "#20a7b5", "#c9a81e"], OTHER = "#98a2b3";
 
 function make(node, attributes, children) {
@@ -41,7 +41,7 @@ function choose(step, scrolls) {
 
 class View {
   constructor(index) {
-    [this.section, this.run] = [report.sections[index], typical[index]];
+    [this.section, this.run] = [report.sections[index], medianRuns[index]];
     this.colours = new Map(this.section.kernels.map(({ kernel }, rank) => [kernel, COLOURS[rank] ?? OTHER]));
   }
 
@@ -108,7 +108,7 @@ class View {
     const [x, y] = [scale(across, 45, 570), scale(up, 235, 10)];
     const powers = ([low, high]) => Array.from({ length: high - low + 1 }, (_, index) => +`1e${low + index}`);
     const left = Math.max(10 ** across[0], 10 ** up[0] / bandwidth);
-    return card("Roofline", "GFLOP/s of each product against its FLOP for each byte. The area is its time.",
+    return card("Roofline", "GFLOP/s of each matmul against its FLOP for each byte. The area is its time.",
       svg("svg", { id: "roofline", viewBox: "0 0 590 255" },
         powers(across).map(at => [gridLine(x(at), 10, x(at), 235), label(x(at), 250, "middle", `${at}`)]),
         powers(up).map(at => [gridLine(45, y(at), 570, y(at)), label(40, y(at) + 4, "end", `${at}`)]),

@@ -1,10 +1,10 @@
-//! TensorBoard's event files.
+//! Encodes TensorBoard's event files, for profiles and for training runs.
 
 use std::time::SystemTime;
 
 use prost::Message;
 
-/// The parts of TensorFlow's messages that are used here.
+/// TensorFlow's `Event`. It and the messages below have only the fields that are written here.
 #[derive(Message)]
 struct Event {
     #[prost(double, tag = "1")]
@@ -16,11 +16,11 @@ struct Event {
     #[prost(message, optional, tag = "5")]
     summary: Option<Summary>,
     #[prost(message, optional, tag = "7")]
-    session: Option<Session>,
+    session_log: Option<SessionLog>,
 }
 
 #[derive(Message)]
-struct Session {
+struct SessionLog {
     #[prost(int32, tag = "1")]
     status: i32,
 }
@@ -51,7 +51,7 @@ struct Summary {
 
 /// One measure at one step.
 #[derive(Message)]
-pub struct Value {
+pub(crate) struct Value {
     #[prost(string, tag = "1")]
     tag: String,
     #[prost(float, optional, tag = "2")]
@@ -59,13 +59,13 @@ pub struct Value {
     #[prost(message, optional, tag = "5")]
     histogram: Option<Histogram>,
     #[prost(message, optional, tag = "8")]
-    tensor: Option<Text>,
+    tensor: Option<StringTensor>,
     #[prost(message, optional, tag = "9")]
     metadata: Option<Metadata>,
 }
 
 #[derive(Message)]
-struct Text {
+struct StringTensor {
     #[prost(int32, tag = "1")]
     dtype: i32,
     #[prost(string, tag = "8")]
@@ -91,14 +91,14 @@ fn now() -> f64 {
         .as_secs_f64()
 }
 
-/// A name that TensorBoard looks for, and that sorts after the earlier ones.
-pub fn file_name() -> String {
+/// A file name that TensorBoard looks for, and that sorts after the earlier ones.
+pub(crate) fn file_name() -> String {
     format!("events.out.tfevents.{:.6}.schwann", now())
 }
 
-/// What a file begins with. What earlier files in its folder say from `first_step` on no longer
-/// counts.
-pub fn opening(first_step: usize) -> Vec<u8> {
+/// The records that a file begins with. They make TensorBoard discard what earlier files of the
+/// folder have from `first_step` on.
+pub(crate) fn header(first_step: usize) -> Vec<u8> {
     const START: i32 = 1;
     let version = Event {
         wall_time: now(),
@@ -108,31 +108,25 @@ pub fn opening(first_step: usize) -> Vec<u8> {
     let start = Event {
         wall_time: now(),
         step: first_step as i64,
-        session: Some(Session { status: START }),
+        session_log: Some(SessionLog { status: START }),
         ..Event::default()
     };
-    [version, start]
-        .iter()
-        .flat_map(|event| record(&event.encode_to_vec()))
-        .collect()
+    [record(&version), record(&start)].concat()
 }
 
-/// What is appended for the `values` of `step`.
-pub fn at(step: usize, values: Vec<Value>) -> Vec<u8> {
-    record(
-        &Event {
-            wall_time: now(),
-            step: step as i64,
-            summary: Some(Summary { values }),
-            ..Event::default()
-        }
-        .encode_to_vec(),
-    )
+/// The record to append for the `values` of `step`.
+pub(crate) fn summary(step: usize, values: Vec<Value>) -> Vec<u8> {
+    record(&Event {
+        wall_time: now(),
+        step: step as i64,
+        summary: Some(Summary { values }),
+        ..Event::default()
+    })
 }
 
 impl Value {
-    /// A point of a curve.
-    pub fn point(tag: impl Into<String>, number: f64) -> Self {
+    /// A point of the curve `tag`.
+    pub(crate) fn scalar(tag: impl Into<String>, number: f64) -> Self {
         Self {
             tag: tag.into(),
             number: Some(number as f32),
@@ -140,8 +134,8 @@ impl Value {
         }
     }
 
-    /// Markdown.
-    pub fn text(tag: impl Into<String>, text: String) -> Self {
+    /// A text in Markdown.
+    pub(crate) fn text(tag: impl Into<String>, text: String) -> Self {
         const STRING: i32 = 7;
         let metadata = Some(Metadata {
             plugin: Some(Plugin {
@@ -150,7 +144,7 @@ impl Value {
         });
         Self {
             tag: tag.into(),
-            tensor: Some(Text {
+            tensor: Some(StringTensor {
                 dtype: STRING,
                 text,
             }),
@@ -159,15 +153,15 @@ impl Value {
         }
     }
 
-    /// How the finite ones among `numbers` are distributed.
-    pub fn histogram(tag: impl Into<String>, numbers: impl Iterator<Item = f64> + Clone) -> Self {
+    /// The distribution of the finite ones among `numbers`.
+    pub(crate) fn histogram(
+        tag: impl Into<String>,
+        numbers: impl Iterator<Item = f64> + Clone,
+    ) -> Self {
         const BUCKETS: usize = 30;
         let numbers = numbers.filter(|number| number.is_finite());
-        let (min, max) = numbers
-            .clone()
-            .map(|x| (x, x))
-            .reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
-            .unwrap_or_default();
+        let min = numbers.clone().reduce(f64::min).unwrap_or(0.0);
+        let max = numbers.clone().reduce(f64::max).unwrap_or(0.0);
         let width = (max - min) / BUCKETS as f64;
         let upper_edges = (1..=BUCKETS)
             .map(|bucket| min + width * bucket as f64)
@@ -180,7 +174,8 @@ impl Value {
             ..Histogram::default()
         };
         for number in numbers {
-            histogram.counts[(((number - min) / width) as usize).min(BUCKETS - 1)] += 1.0;
+            let bucket = ((number - min) / width) as usize;
+            histogram.counts[bucket.min(BUCKETS - 1)] += 1.0;
             histogram.count += 1.0;
             histogram.sum += number;
             histogram.sum_of_squares += number * number;
@@ -193,13 +188,16 @@ impl Value {
     }
 }
 
-fn record(data: &[u8]) -> Vec<u8> {
-    let masked = |bytes: &[u8]| {
-        crc32c::crc32c(bytes)
-            .rotate_right(15)
-            .wrapping_add(0xa282_ead8)
-            .to_le_bytes()
-    };
+/// Frames `event` as a TFRecord: its length and its bytes, each followed by a checksum.
+fn record(event: &Event) -> Vec<u8> {
+    let data = event.encode_to_vec();
     let len = (data.len() as u64).to_le_bytes();
-    [&len[..], &masked(&len), data, &masked(data)].concat()
+    [&len[..], &masked_crc(&len), &data, &masked_crc(&data)].concat()
+}
+
+fn masked_crc(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c(bytes)
+        .rotate_right(15)
+        .wrapping_add(0xa282_ead8)
+        .to_le_bytes()
 }

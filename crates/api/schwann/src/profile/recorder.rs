@@ -12,8 +12,9 @@ use crate::Model;
 /// Bounds the memory of a record to about 100 MB.
 const MAX_STEPS: usize = 200_000;
 
+/// The records of all open profilers.
 static RECORDS: Mutex<Vec<Arc<Mutex<Record>>>> = Mutex::new(Vec::new());
-/// Their number, which every run looks at.
+/// The length of [`RECORDS`], which every run reads without taking the lock.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
 /// Records every step of every model of this process, on any thread, until it is stopped or
@@ -42,9 +43,9 @@ struct Record {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Profile {
-    /// Those that succeeded, in the order in which they ended.
+    /// The runs that succeeded, in the order in which they ended.
     pub runs: Vec<RunProfile>,
-    /// Those that came after 200,000 steps.
+    /// The number of runs that were left out, since they came after 200,000 steps.
     pub dropped_runs: usize,
 }
 
@@ -54,9 +55,10 @@ pub struct Profile {
 pub struct RunProfile {
     /// The model's name.
     pub model: String,
-    /// `run`; for a language model `prefill` if it reads any prompt, and else `decode`.
+    /// `run`; for a language model `prefill` if the run takes any prompt tokens, and otherwise
+    /// `decode`.
     pub phase: &'static str,
-    /// Its arithmetic.
+    /// The model's arithmetic, such as `f32` or `int8 weights`.
     pub precision: String,
     /// `cpu`, or a GPU with its number and name.
     pub device: String,
@@ -75,23 +77,23 @@ pub struct StepProfile {
     /// The kernel and what is fused into it. The names are for people, and may change between
     /// releases.
     pub kernel: String,
-    /// The shape of the value that it works towards.
+    /// The shape of the value that the step helps to compute.
     pub shape: Vec<usize>,
-    /// The nodes of the source model that it computes.
+    /// The nodes of the source model that the step computes.
     pub nodes: Vec<String>,
-    /// The stage of the pipeline that runs it, from 0.
+    /// The pipeline stage that runs the step, from 0.
     pub stage: usize,
-    /// When it began.
+    /// When the step began.
     pub start: f64,
-    /// How long it took.
+    /// How long the step took.
     pub seconds: f64,
-    /// Its arithmetic in matrix products, where a multiply-add counts as two.
+    /// The step's arithmetic in matmuls, where a multiply-add counts as two.
     pub flops: u64,
-    /// What it must read and write, each byte once; but nothing of a KV cache.
+    /// The bytes that the step must read and write, each counted once. A KV cache does not count.
     pub bytes: u64,
     /// For each thread that took part, its number in the run, and when it began and ended.
     pub spans: Vec<(usize, [f64; 2])>,
-    /// Those that it is the first to write.
+    /// The temporaries that the step is the first to write.
     pub temporaries: Vec<Temporary>,
 }
 
@@ -99,11 +101,11 @@ pub struct StepProfile {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Temporary {
-    /// Its place in the run's memory.
+    /// The buffer's offset in the run's arena.
     pub offset: usize,
-    /// Its size.
+    /// The buffer's size.
     pub bytes: usize,
-    /// For how many steps it lives.
+    /// The number of steps for which the buffer is live.
     pub steps: usize,
 }
 
@@ -124,7 +126,7 @@ impl Profiler {
         Self(record)
     }
 
-    /// The runs that have ended since then.
+    /// Ends the recording, and gives the runs that have finished since its start.
     pub fn stop(self) -> Profile {
         std::mem::take(&mut lock(&self.0).profile)
     }
@@ -142,13 +144,13 @@ impl Drop for Profiler {
 }
 
 impl Model {
-    /// Gives a run to each profiler.
+    /// Adds a run to the record of each open profiler.
     pub(crate) fn record(&self, phase: &'static str, calls: &[StepTime]) {
-        // What runs while a model is compiled is no run of the user's.
-        let Some(identity) = self.context.meter.info() else {
+        // Runs during compilation come before the model is published, and are not the user's.
+        let Some(info) = self.context.meter.info() else {
             return;
         };
-        for record in lock(&RECORDS).iter() {
+        for record in &*lock(&RECORDS) {
             let Record {
                 start,
                 steps,
@@ -160,11 +162,11 @@ impl Model {
                 continue;
             }
             profile.runs.push(RunProfile {
-                model: identity.name.clone(),
+                model: info.name.clone(),
                 phase,
-                precision: identity.precision.clone(),
+                precision: info.precision.clone(),
                 device: self.context.device_name(),
-                isa: identity.isa.clone(),
+                isa: info.isa.clone(),
                 threads: self.context.machine.threads,
                 steps: calls
                     .iter()
@@ -178,9 +180,9 @@ impl Model {
 impl StepProfile {
     fn of(call: &StepTime, origin: Instant) -> Self {
         let seconds = |time: Instant| time.saturating_duration_since(origin).as_secs_f64();
-        let temporaries = call.temporaries.iter().map(|(place, steps)| Temporary {
-            offset: place.start,
-            bytes: place.len(),
+        let temporaries = call.temporaries.iter().map(|(range, steps)| Temporary {
+            offset: range.start,
+            bytes: range.len(),
             steps: *steps,
         });
         Self {
