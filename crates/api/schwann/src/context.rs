@@ -34,7 +34,7 @@ impl Options {
         let (placement, threads) = self
             .placement
             .place(schwann_runtime::topology::process_cores().map_err(Cause::Claim)?)?;
-        let machine = Machine { isa, threads };
+        let machine = isa.machine(threads);
         Ok(ExecutionContext {
             weights_file: None,
             machine,

@@ -23,7 +23,7 @@ impl Model {
                 (WeightFormat::F32, format) => format.name().into(),
                 (weights, _) => format!("{} weights", weights.name()),
             },
-            isa: context.machine.isa.target().name().into(),
+            isa: context.machine.isa_name(),
             threads: context.threads(),
             cores: Cores::from_iter(
                 context
@@ -48,12 +48,12 @@ impl Model {
             return Store::bytes_read(self.usual.executable.plan()).iter().sum();
         }
         // A packed copy may stand in for a weight.
-        let store = self.store();
-        let buffers = store
+        let table = self.store().table;
+        let buffers = table
             .weights
             .values()
             .map(|weight| weight.tensor.bytes())
-            .chain(store.prepared.values());
+            .chain(table.prepared.values());
         buffers
             .map(|bytes| (bytes.as_ptr(), bytes.len()))
             .collect::<HashMap<_, _>>()

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use schwann_compiler::{Instruction, Program, Side};
 use schwann_ir::ops::{Param, Variant};
 use schwann_ir::{DType, Graph, List, Name, Op, Port};
+use schwann_plan::{Location, Program, Statement};
 use serde::{Serialize, Serializer};
 
 use crate::signature::{Signature, container_name};
@@ -29,7 +29,7 @@ pub struct Description {
     pub precision: PrecisionInfo,
     /// `cpu`, or a GPU with its number and name.
     pub device: String,
-    /// The instruction set that it runs with.
+    /// The statement set that it runs with.
     pub isa: String,
     /// The most threads for one run, or for each of its stages.
     pub threads: usize,
@@ -148,7 +148,7 @@ impl Model {
             .into_iter()
             .flat_map(|segment| &segment.steps)
         {
-            *kernels.entry(step.kernel.name()).or_default() += 1;
+            *kernels.entry(step.compute.name()).or_default() += 1;
         }
         let params = self
             .definition
@@ -177,7 +177,7 @@ impl Model {
             precision: PrecisionInfo::of(self),
             device: self.context.device_name(),
             pieces: pieces(&self.usual.executable.plan().program),
-            isa: self.context.machine.isa.target().name().into(),
+            isa: self.context.machine.isa_name(),
             threads: self.context.machine.threads,
             replicas: self.context.placement.replicas(),
             stages: self.context.placement.stages(),
@@ -210,32 +210,29 @@ impl Model {
 }
 
 fn pieces(program: &Program) -> Vec<Piece> {
-    fn steps(program: &Program) -> Vec<(Side, String, Option<&Name>)> {
-        let nested = program
-            .instructions
-            .iter()
-            .map(|instruction| match instruction {
-                Instruction::Segment(segment) => segment
-                    .steps
-                    .iter()
-                    .map(|step| (segment.side, step.kernel.name(), step.origins.first()))
-                    .collect::<Vec<_>>(),
-                Instruction::Dynamic { node, regions, .. } => {
-                    [(Side::Cpu, node.op.name().into(), Some(&node.origin))]
-                        .into_iter()
-                        .chain(regions.iter().flat_map(steps))
-                        .collect()
-                }
-            });
+    fn steps(program: &Program) -> Vec<(Location, String, Option<&Name>)> {
+        let nested = program.statements.iter().map(|statement| match statement {
+            Statement::Segment(segment) => segment
+                .steps
+                .iter()
+                .map(|step| (segment.location, step.compute.name(), step.origins.first()))
+                .collect::<Vec<_>>(),
+            Statement::Dynamic { node, regions, .. } => {
+                [(Location::Host, node.op.name().into(), Some(&node.origin))]
+                    .into_iter()
+                    .chain(regions.iter().flat_map(steps))
+                    .collect()
+            }
+        });
         nested.flatten().collect()
     }
-    let piece = |steps: &[(Side, String, Option<&Name>)]| {
+    let piece = |steps: &[(Location, String, Option<&Name>)]| {
         let mut kernels = BTreeMap::new();
         let first_node = steps.iter().find_map(|(.., origin)| *origin);
         for (_, kernel, _) in steps.iter() {
             *kernels.entry(kernel.clone()).or_default() += 1;
         }
-        let device = if steps[0].0 == Side::Gpu {
+        let device = if steps[0].0 == Location::Device {
             "gpu"
         } else {
             "cpu"

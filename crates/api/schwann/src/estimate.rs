@@ -15,7 +15,8 @@
 use std::path::Path;
 
 use schwann_checkpoint::PAGE_SIZE;
-use schwann_compiler::{Plan, TensorPlan, WeightFormat, optimize, outline_compression, shard};
+use schwann_compiler::{Backends, TensorPlan, WeightFormat, optimize, outline_compression, shard};
+use schwann_cpu::Isa;
 use schwann_ir::ops::Group;
 use schwann_ir::{Dim, Graph, Op, Sizes};
 use schwann_runtime::{Demand, Store};
@@ -112,7 +113,8 @@ impl Footprint {
         let (whole, config) =
             schwann_architectures::outline(path.as_ref(), cache).map_err(Cause::Checkpoint)?;
         let graph = first_shard(&outline_compression(&whole, format), options.degree())?;
-        let plan = Plan::new(&graph, machine.isa.target(), &precision);
+        let backends = Backends::host_only(machine.kernels.backend());
+        let plan = schwann_compiler::plan(&graph, backends, &precision);
         let [packed, plain] = Store::bytes_read(&plan);
         let state_sizes = language::state_sizes(&graph).ok_or(Cause::NotLanguage)?;
         let demand = Demand::of(&plan, &one_token(&graph), machine).map_err(Cause::Prepare)?;
@@ -121,14 +123,14 @@ impl Footprint {
             parameters: parameter_count(&whole),
             context_length: config.context_length,
             sent_bytes_per_token: demand.sent,
-            isa: machine.isa.target().name().into(),
+            isa: machine.isa_name(),
             threads: machine.threads,
             vocab_size: config.vocab_size,
             weight_bytes: packed + plain,
             streamed_bytes: packed,
             kv_cache_bytes_per_token: language::page_bytes(&state_sizes) / PAGE_SIZE,
             flops_per_token: matmul_flops_per_row(&graph),
-            has_double_rate: is_quantized && machine.isa.target().has_fused_pairs(),
+            has_double_rate: is_quantized && Isa::of(machine).target().has_fused_pairs(),
             steps: segments.iter().map(|segment| segment.steps.len()).sum(),
         })
     }

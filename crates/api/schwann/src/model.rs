@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use schwann_artifact::{Artifact, Definition, Encoded, Provenance, encode};
 use schwann_compiler::{
-    Assumptions, Plan, Precision, Specialized, WeightFormat, optimize, specialize,
+    Assumptions, Backends, Precision, Specialized, WeightFormat, optimize, specialize,
 };
-use schwann_cpu::Target;
+use schwann_cpu::{Isa, Target};
 use schwann_ir::{Datum, EvalError, Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_os::{Watch, write_atomically};
 use schwann_runtime::counters::Charge;
@@ -190,7 +190,7 @@ impl Model {
     ) -> Result<Self, Error> {
         let Artifact {
             definition,
-            store,
+            table,
             provenance,
             file,
         } = artifact;
@@ -201,7 +201,7 @@ impl Model {
         custom::expect_loaded(&definition.graph, &context.operators)?;
         Ok(Self {
             provenance: Some(provenance),
-            ..Self::new(definition, store, options, context)?
+            ..Self::new(definition, table.into(), options, context)?
         })
     }
 
@@ -316,7 +316,7 @@ impl Model {
             cached: None,
             context: context.clone(),
             run_options: RunOptions::default(),
-            target: context.machine.isa.target(),
+            target: Isa::of(context.machine).target(),
             usual,
             reserve,
             defaults: None,
@@ -335,9 +335,9 @@ impl Model {
         };
         let graph = self.context.device.is_some().then(for_cpus).transpose()?;
         let path = path.as_ref();
-        let plan = Plan::new(
+        let plan = schwann_compiler::plan(
             graph.as_ref().unwrap_or(&self.usual.graph),
-            self.target,
+            Backends::host_only(&self.target),
             &self.definition.precision,
         );
         if path
@@ -362,7 +362,7 @@ impl Model {
         }
         let artifact = encode(
             &self.definition,
-            &store,
+            &store.table,
             &Store::read_plain(&plan),
             self.target.name(),
         );
@@ -399,9 +399,9 @@ impl Model {
         let read_plain = Store::read_plain(self.usual.executable.plan());
         encode(
             definition,
-            &self.store(),
+            &self.store().table,
             &read_plain,
-            self.context.machine.isa.target().name(),
+            &self.context.machine.isa_name(),
         )
     }
 

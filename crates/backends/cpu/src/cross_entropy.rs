@@ -17,14 +17,6 @@ const PIECE: usize = 2048;
 pub struct CrossEntropy;
 
 impl Kernel for CrossEntropy {
-    fn name(&self) -> String {
-        "cross_entropy".into()
-    }
-
-    fn can_fail(&self) -> bool {
-        true
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, logits, labels] = operands else {
             panic!("a cross-entropy has three operands")

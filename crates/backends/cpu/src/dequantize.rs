@@ -15,10 +15,6 @@ pub struct Dequantize {
 }
 
 impl Kernel for Dequantize {
-    fn name(&self) -> String {
-        "dequantize".into()
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, codes, scales, zeros] = operands else {
             panic!("dequantizing has four operands")

@@ -114,16 +114,6 @@ impl EpilogueSplits {
         Self(splits)
     }
 
-    /// `kernel`, followed by the names of the instructions after the first `skipped`.
-    pub fn name_after(&self, kernel: &str, skipped: usize) -> String {
-        let mut name = kernel.to_owned();
-        for instruction in &self.0[0].tail.instructions()[skipped..] {
-            name.push('+');
-            name.push_str(instruction.op.mnemonic());
-        }
-        name
-    }
-
     /// The split with the most post-ops that suit the layouts of their operands.
     pub fn best_for(&self, operands: &[Layout]) -> Epilogue {
         self.0[0].tail.assert_fits(operands);

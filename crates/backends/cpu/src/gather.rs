@@ -17,14 +17,6 @@ use crate::{Context, Job, Kernel, Layout, Split, Work};
 pub struct Gather;
 
 impl Kernel for Gather {
-    fn name(&self) -> String {
-        "gather".into()
-    }
-
-    fn can_fail(&self) -> bool {
-        true
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, table, indices] = operands else {
             panic!("a gather has three operands")

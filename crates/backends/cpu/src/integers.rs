@@ -15,14 +15,6 @@ pub enum Integers {
 }
 
 impl Kernel for Integers {
-    fn name(&self) -> String {
-        if self.reads_sizes() { "sizes" } else { "iota" }.into()
-    }
-
-    fn reads_sizes(&self) -> bool {
-        matches!(self, Self::Sizes(_))
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         assert_eq!(operands[0].dtype, DType::I64);
         let values = match self {

@@ -1,12 +1,11 @@
 //! Elementwise formulas and copies over operands with any strides.
 
-use schwann_ir::ops::{Binary, BinaryFn};
-use schwann_ir::{DType, EvalError};
+use schwann_ir::EvalError;
 
 use crate::copy::{Block, copy};
 use crate::simd::Isa;
 use crate::space::{Axis, Pointers, Space};
-use crate::{Axes, Context, Formula, Instruction, Job, Kernel, Layout, Source, Split, Work};
+use crate::{Axes, Context, Formula, Job, Kernel, Layout, Split, Work};
 
 /// Computes each element of the output from the elements of the inputs at the same index.
 #[derive(Clone, Debug)]
@@ -17,45 +16,7 @@ pub enum Map {
     Formula(std::sync::Arc<Formula>),
 }
 
-impl Map {
-    /// Adds its two inputs.
-    pub fn sum(dtype: DType) -> Self {
-        let sources = [1, 2]
-            .map(|operand| (Source::Operand(operand), dtype))
-            .into();
-        Self::Formula(
-            Formula::new(vec![Instruction {
-                op: Binary {
-                    function: BinaryFn::Add,
-                }
-                .into(),
-                sources,
-            }])
-            .into(),
-        )
-    }
-}
-
 impl Kernel for Map {
-    fn name(&self) -> String {
-        match self {
-            Self::Copy => "copy".into(),
-            Self::Formula(formula) => formula.name_after(""),
-        }
-    }
-
-    fn is_copy(&self) -> bool {
-        matches!(self, Self::Copy)
-    }
-
-    fn works_in_place(&self) -> bool {
-        !self.is_copy()
-    }
-
-    fn can_fail(&self) -> bool {
-        matches!(self, Self::Formula(formula) if formula.divides_integers())
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         /// The most elements in a piece of one row; longer rows are shared among chunks.
         const PIECE: usize = 8192;
@@ -92,7 +53,7 @@ impl Kernel for Map {
                 .position(|axis| axis.strides[across] == size_of(across))
         {
             outer[place..].rotate_left(1);
-        } else if self.is_copy()
+        } else if matches!(self, Self::Copy)
             && columns.len <= SHORT_ROW
             && let Some(place) = outer
                 .iter()

@@ -18,10 +18,6 @@ const LIMIT: usize = 4;
 pub struct NonMaxSuppression;
 
 impl Kernel for NonMaxSuppression {
-    fn name(&self) -> String {
-        "non_max_suppression".into()
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let dtypes = [DType::Bool, DType::F32, DType::Bool, DType::F32, DType::I64];
         assert!(

@@ -16,15 +16,6 @@ pub struct Norm {
 }
 
 impl Kernel for Norm {
-    fn name(&self) -> String {
-        let name = if self.centered {
-            "layer_norm"
-        } else {
-            "rms_norm"
-        };
-        name.into()
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         assert_eq!(operands.len(), 4);
         self.bind_rows(operands, context)
@@ -68,10 +59,6 @@ impl RowFunction for Norm {
 pub struct NormBackward(pub Norm);
 
 impl Kernel for NormBackward {
-    fn name(&self) -> String {
-        self.0.name() + "_gradient"
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         assert_eq!(operands.len(), 4);
         self.bind_rows(operands, context)

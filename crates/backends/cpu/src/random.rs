@@ -13,10 +13,6 @@ use crate::{Context, Job, Kernel, Layout, Split, Work};
 pub struct Random;
 
 impl Kernel for Random {
-    fn name(&self) -> String {
-        "random".into()
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, seed, counter] = operands else {
             panic!("random numbers need a seed and a counter")

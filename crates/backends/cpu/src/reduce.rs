@@ -14,10 +14,6 @@ use crate::{Context, Job, Kernel, Layout, Split, Work};
 pub struct Reduce(pub Reduction);
 
 impl Kernel for Reduce {
-    fn name(&self) -> String {
-        format!("reduce_{}", self.0)
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, x] = operands else {
             panic!("a reduction has two operands")

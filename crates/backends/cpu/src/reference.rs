@@ -3,36 +3,33 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use schwann_ir::{Datum, EvalError, Graph, Op, Sizes, Tensor, evaluate_node};
+use schwann_ir::{Builder, Datum, EvalError, Graph, Op, Sizes, Tensor, Type, evaluate_node};
 
-use crate::space::{Pointers, Space};
+use crate::space::Pointers;
 use crate::{Context, Job, Kernel, Layout, Work};
 
-/// Evaluates the one node of a graph, whose inputs are that node's operands. All operands must be
-/// dense.
-#[derive(Debug)]
-pub struct Reference(pub Arc<Graph>);
+/// Evaluates one operator. All operands must be dense.
+pub struct Reference(Arc<Graph>);
+
+impl Reference {
+    pub fn new(op: &Op, operands: &[Type]) -> Self {
+        let builder = Builder::literal();
+        let inputs: Vec<_> = operands
+            .iter()
+            .map(|ty| builder.input("x", ty.clone()))
+            .collect();
+        builder.output("y", builder.apply(op.clone(), &inputs));
+        Self(Arc::new(builder.finish().expect("the node is well typed")))
+    }
+}
 
 impl Kernel for Reference {
-    fn name(&self) -> String {
-        format!("reference {}", self.0.nodes()[0].op.mnemonic())
-    }
-
-    fn reads_sizes(&self) -> bool {
-        matches!(self.0.nodes()[0].op, Op::SizeValues(_))
-    }
-
-    fn can_fail(&self) -> bool {
-        true
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        for operand in operands.iter().filter(|operand| operand.count() > 1) {
-            let space = Space::of(std::slice::from_ref(operand), 0..operand.rank());
-            assert!(
-                space.outer.is_empty() && space.inner.strides[0] == operand.dtype.size() as isize
-            );
-        }
+        assert!(
+            operands
+                .iter()
+                .all(|own| own.count() == 0 || own.is_dense())
+        );
         Box::new(ReferenceJob {
             graph: self.0.clone(),
             operands: operands.to_vec(),

@@ -17,14 +17,6 @@ use crate::{Context, Job, Kernel, Layout, Work};
 pub struct Scatter(pub Option<Reduction>);
 
 impl Kernel for Scatter {
-    fn name(&self) -> String {
-        "scatter".into()
-    }
-
-    fn can_fail(&self) -> bool {
-        true
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, indices, updates] = operands else {
             panic!("a scatter has three operands")

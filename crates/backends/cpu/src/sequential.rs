@@ -113,14 +113,6 @@ macro_rules! typed {
 pub(crate) use typed;
 
 impl Kernel for Sequential {
-    fn name(&self) -> String {
-        match self {
-            Self::Reduce(reduction) => format!("fold_{reduction}"),
-            Self::Scan(reduction) => format!("running_{reduction}"),
-            Self::ArgSort { .. } => "argsort".into(),
-        }
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let dtype = operands[1].dtype;
         let axis = operands[1].rank() - 1;

@@ -13,10 +13,6 @@ use crate::{Context, Job, Kernel, Layout};
 pub struct Softmax;
 
 impl Kernel for Softmax {
-    fn name(&self) -> String {
-        "softmax".into()
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         assert_eq!(operands.len(), 2);
         self.bind_rows(operands, context)

@@ -4,37 +4,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::Layout;
+pub(crate) use schwann_runtime::kernel::{Pointers, Strides};
 
-/// The most operands of a kernel, its output included. Their pointers then advance in one vector
-/// addition.
-pub const MAX_OPERANDS: usize = 8;
-
-/// A distance in bytes for each operand.
-pub(crate) type Strides = [isize; MAX_OPERANDS];
-
-/// A place in each operand.
-#[derive(Clone, Copy)]
-pub struct Pointers(pub [*mut u8; MAX_OPERANDS]);
-
-impl Pointers {
-    /// Null for every operand.
-    pub const NULL: Self = Self([std::ptr::null_mut(); MAX_OPERANDS]);
-
-    /// The places `steps` strides further.
-    #[inline(always)]
-    pub(crate) fn advance(mut self, strides: &Strides, steps: usize) -> Self {
-        for (pointer, stride) in self.0.iter_mut().zip(strides) {
-            *pointer = pointer.wrapping_offset(stride.wrapping_mul(steps as isize));
-        }
-        self
-    }
-
-    #[inline(always)]
-    pub(crate) fn f32(&self, operand: usize) -> *mut f32 {
-        self.0[operand].cast()
-    }
-}
+use crate::{Layout, MAX_OPERANDS};
 
 /// One loop.
 #[derive(Clone, Copy, Debug)]

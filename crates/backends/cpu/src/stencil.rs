@@ -10,9 +10,10 @@ use schwann_ir::ops::Reduction;
 
 use crate::epilogue::{Epilogue, EpilogueSplits, PostOp, apply_post_op};
 use crate::reduce::{combine, specialize};
-use crate::simd::{Isa, Simd, Vector, dispatch, prefetch_near, second_cache_bytes};
+use crate::simd::{Isa, Simd, Vector, dispatch, prefetch_near};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Formula, Job, Kernel, Layout, Split, Work};
+use schwann_runtime::topology::l2_cache_bytes;
 
 const OUTPUT: usize = 0;
 const INPUT: usize = 1;
@@ -50,13 +51,6 @@ impl Stencil {
 }
 
 impl Kernel for Stencil {
-    fn name(&self) -> String {
-        match self.taps {
-            Taps::Reduced(reduction) => self.epilogue.name_after(&format!("pool_{reduction}"), 0),
-            Taps::Weighted => self.epilogue.name_after("depthwise_conv", 0),
-        }
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let is_weighted = self.taps == Taps::Weighted;
         let last_input = if is_weighted { WEIGHTS } else { INPUT };
@@ -99,7 +93,7 @@ impl Kernel for Stencil {
                 },
                 (Taps::Weighted, None) => Method::Depthwise,
             },
-            prefetches: input_bytes > second_cache_bytes(),
+            prefetches: input_bytes > l2_cache_bytes(),
             epilogue: self.epilogue.best_for(operands),
             isa: context.isa,
             chunks: Split::for_threads(points.len() * pieces, cycles, context.threads),

@@ -125,13 +125,6 @@ fn transform_products<V: Vector, const TILE: usize>(
 }
 
 impl Kernel for Winograd {
-    fn name(&self) -> String {
-        match self {
-            Self::Input => "winograd_input".into(),
-            Self::Output(epilogue) => epilogue.name_after("winograd_output"),
-        }
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         /// The tiles side by side that share a call of the epilogue.
         const STRIP: usize = 4;

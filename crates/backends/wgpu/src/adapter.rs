@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Weak};
 
+use crate::backend::Capabilities;
 use parking_lot::Mutex;
-use schwann_compiler::Abilities;
 use schwann_runtime::Device;
 use serde::Serialize;
 use wgpu::{CooperativeMatrixProperties, CooperativeScalarType, DeviceType, Features};
@@ -244,14 +244,14 @@ fn request(index: usize, restrictions: Restrictions) -> Result<Gpu, Error> {
     };
     let (device, queue) =
         pollster::block_on(adapter.request_device(&descriptor)).map_err(refused)?;
-    let abilities = Abilities {
+    let capabilities = Capabilities {
         int64: device.features().contains(Features::SHADER_INT64),
         tensor_cores: tensor_cores.is_some(),
     };
     Ok(Gpu::new(
         format!("gpu:{index} {}", described.name),
         (device, queue),
-        abilities,
+        capabilities,
         tensor_cores,
         restrictions.binding_len,
     ))

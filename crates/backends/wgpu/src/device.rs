@@ -5,9 +5,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once, OnceLock, mpsc};
 use std::time::Duration;
 
+use crate::backend::Capabilities;
 use bytes::Bytes;
-use schwann_compiler::{Abilities, Segment};
+use schwann_compiler::Backend;
 use schwann_ir::EvalError;
+use schwann_plan::Segment;
 use schwann_runtime::{Allocation, Device, Limits, Loaded};
 
 use crate::adapter::{FORKED, TensorCores, is_forked};
@@ -19,7 +21,7 @@ pub(crate) struct Gpu {
     pub name: String,
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
-    pub abilities: Abilities,
+    pub capabilities: Capabilities,
     pub tensor_cores: Option<TensorCores>,
     pub limits: wgpu::Limits,
     /// The most bytes in one binding. It is a power of two.
@@ -34,7 +36,7 @@ impl Gpu {
     pub fn new(
         name: String,
         (device, queue): (wgpu::Device, wgpu::Queue),
-        abilities: Abilities,
+        capabilities: Capabilities,
         tensor_cores: Option<TensorCores>,
         binding_len: Option<usize>,
     ) -> Self {
@@ -52,7 +54,7 @@ impl Gpu {
             name,
             device,
             queue,
-            abilities,
+            capabilities,
             tensor_cores,
             limits,
             part_len,
@@ -217,8 +219,12 @@ impl Device for Handle {
         self.0.name.clone()
     }
 
-    fn abilities(&self) -> Abilities {
-        self.0.abilities
+    fn backend(&self) -> &dyn Backend {
+        &self.0.capabilities
+    }
+
+    fn has_tensor_cores(&self) -> bool {
+        self.0.capabilities.tensor_cores
     }
 
     fn allocate(&self, len: usize) -> Result<Arc<dyn Allocation>, EvalError> {

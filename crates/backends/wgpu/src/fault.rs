@@ -1,8 +1,8 @@
 //! What shaders find wrong with their data. They cannot stop, so the first fault is noted and read
 //! after the run.
 
-use schwann_compiler::Segment;
 use schwann_ir::EvalError;
+use schwann_plan::Segment;
 
 /// The bytes of `Fault` in `common.wgsl`, rounded up.
 pub(crate) const LEN: usize = 32;

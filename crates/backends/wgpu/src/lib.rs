@@ -4,6 +4,7 @@
 //! once, its weights stay on the device, and a run is one submission.
 
 mod adapter;
+mod backend;
 mod device;
 mod fault;
 mod memory;

@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use schwann_compiler::{Segment, Storage};
 use schwann_ir::{EvalError, Sizes};
+use schwann_plan::{Segment, Storage};
 use schwann_runtime::{Access, Allocation, Dispatch, Loaded, Watch};
 use wgpu::BufferUsages;
 

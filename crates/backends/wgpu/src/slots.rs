@@ -4,8 +4,8 @@
 //! single block, as on the CPU. The slots do not depend on the sizes, so bindings outlast a change
 //! of shape.
 
-use schwann_compiler::{Segment, Storage};
 use schwann_ir::Sizes;
+use schwann_plan::{Segment, Storage};
 
 /// The slot of each input, output and temporary.
 pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {

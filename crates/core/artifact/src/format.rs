@@ -94,7 +94,7 @@ pub(crate) struct StoredWeight {
     pub order: Option<StoredOrder>,
 }
 
-/// The stored form of [`schwann_compiler::Order`]: how a prepacked weight is permuted.
+/// The stored form of [`schwann_plan::Order`]: how a prepacked weight is permuted.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredOrder {
     pub shape: Vec<usize>,

@@ -20,7 +20,7 @@ pub use read::{ReadError, has_magic, is_artifact, read, read_bytes};
 use schwann_compiler::{Precision, WeightFormat};
 use schwann_ir::{Graph, Symbol};
 use schwann_os::Watch;
-use schwann_runtime::Store;
+use schwann_plan::WeightTable;
 pub use write::{Encoded, encode};
 
 /// The release, with a fingerprint of the sources that a compiled model depends on.
@@ -49,10 +49,10 @@ pub struct Artifact {
     /// The model.
     pub definition: Definition,
     /// Its weights and prepared buffers.
-    pub store: Store,
+    pub table: WeightTable,
     /// Who wrote the file.
     pub provenance: Provenance,
-    /// The file that the store is mapped from. No result may be used before this has been checked.
+    /// The file that the table is mapped from. No result may be used before this has been checked.
     pub file: Option<Watch>,
 }
 

@@ -6,10 +6,10 @@ use std::path::Path;
 
 use bytes::Bytes;
 use memmap2::MmapMut;
-use schwann_compiler::{Format, Key, Order, Precision, WeightFormat};
+use schwann_compiler::{Format, Precision, WeightFormat};
 use schwann_ir::{DType, Graph, Op, Symbol, Tensor};
 use schwann_os::Watch;
-use schwann_runtime::{Store, Weight};
+use schwann_plan::{Order, PreparedKey, Weight, WeightTable};
 
 use crate::format::{
     DATA_ALIGNMENT, Header, MAGIC, Preamble, SECTION_ALIGNMENT, StoredPrecision, StoredWeight,
@@ -122,12 +122,12 @@ fn check(mapping: Bytes, file: Option<Watch>) -> Result<Artifact, ReadError> {
         release: release.clone(),
         target: header.target.clone(),
     };
-    let contents = store(&header, &sections)
-        .and_then(|store| Ok((definition(header, preamble.version, &store)?, store)));
+    let contents = weight_table(&header, &sections)
+        .and_then(|table| Ok((definition(header, preamble.version, &table)?, table)));
     match contents {
-        Ok((definition, store)) => Ok(Artifact {
+        Ok((definition, table)) => Ok(Artifact {
             definition,
-            store,
+            table,
             provenance,
             file,
         }),
@@ -179,7 +179,7 @@ fn checksum(mapping: &[u8], cold: impl Iterator<Item = Range<usize>>) -> u32 {
     crc32c::crc32c_append(checksum, &mapping[done..])
 }
 
-fn store(header: &Header, sections: &[Bytes]) -> Result<Store, ReadError> {
+fn weight_table(header: &Header, sections: &[Bytes]) -> Result<WeightTable, ReadError> {
     let weight = |stored: &StoredWeight| {
         let tensor = Tensor::from_bytes(
             DType::from_name(&stored.dtype)?,
@@ -196,11 +196,11 @@ fn store(header: &Header, sections: &[Bytes]) -> Result<Store, ReadError> {
             .is_none_or(|order| order.is_permutation_of(tensor.len()))
             .then_some(Weight { tensor, order })
     };
-    let mut store = Store::default();
+    let mut table = WeightTable::default();
     for (name, stored) in &header.weights {
         let weight = weight(stored)
             .ok_or_else(|| corrupt(format!("weight `{name}` does not match its data")))?;
-        store.weights.insert(name.as_str().into(), weight);
+        table.weights.insert(name.as_str().into(), weight);
     }
     let prepared = header
         .prepared
@@ -208,20 +208,20 @@ fn store(header: &Header, sections: &[Bytes]) -> Result<Store, ReadError> {
         .filter(|_| header.build == BUILD)
         .filter_map(|(key, &section)| {
             Some((
-                Key(u64::from_str_radix(key, 16).ok()?),
+                PreparedKey(u64::from_str_radix(key, 16).ok()?),
                 sections.get(section)?.clone(),
             ))
         });
-    store.prepared = prepared.collect();
-    Ok(store)
+    table.prepared = prepared.collect();
+    Ok(table)
 }
 
-fn definition(header: Header, version: u32, store: &Store) -> Result<Definition, ReadError> {
+fn definition(header: Header, version: u32, table: &WeightTable) -> Result<Definition, ReadError> {
     let graph = Graph::parse(&migrate::graph_text(&header.graph, version)).map_err(corrupt)?;
     graph.verify().map_err(corrupt)?;
     for node in graph.all_nodes() {
         if let Op::Param(param) = &node.op
-            && store
+            && table
                 .weights
                 .get(&param.name)
                 .is_none_or(|weight| weight.tensor.ty() != param.ty)

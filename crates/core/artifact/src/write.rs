@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use bytes::Bytes;
 use schwann_ir::Name;
-use schwann_runtime::Store;
+use schwann_plan::WeightTable;
 
 use crate::format::{
     DATA_ALIGNMENT, Header, Preamble, SECTION_ALIGNMENT, Section, StoredOrder, StoredPrecision,
@@ -28,21 +28,21 @@ impl Encoded {
     }
 }
 
-/// Encodes a model whose `store` was prepared for `target`. `read_plain` names the weights that the
+/// Encodes a model whose `table` was prepared for `target`. `read_plain` names the weights that the
 /// plan reads without prepacking.
 pub fn encode(
     definition: &Definition,
-    store: &Store,
+    table: &WeightTable,
     read_plain: &HashSet<Name>,
     target: &str,
 ) -> Encoded {
     let mut data = Data::default();
-    let prepared = store
+    let prepared = table
         .prepared
         .iter()
         .map(|(key, bytes)| (format!("{:016x}", key.0), data.add(bytes, true)))
         .collect();
-    let weights = store.weights.iter().map(|(name, weight)| {
+    let weights = table.weights.iter().map(|(name, weight)| {
         let stored = StoredWeight {
             dtype: weight.tensor.dtype().name().into(),
             shape: weight.tensor.shape().to_vec(),

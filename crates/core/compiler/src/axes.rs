@@ -3,7 +3,7 @@
 use schwann_ir::ops::{Broadcast, Reshape, Sequences, Slice};
 use schwann_ir::{Dim, Graph, Node, Op, Value};
 
-use crate::view::surviving_axis;
+use schwann_plan::surviving_axis;
 
 /// For each operand of `node`, the axis whose entries go one by one into those of `axis` of the
 /// result; or `None` for an operand that all entries share. There is no answer if the operator

@@ -6,79 +6,61 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use schwann_cpu::Kernel;
 use schwann_ir::{Dim, Name};
-
-use crate::{Buffer, Key, Order, Recipe, Routine, Segment, Step, Storage};
+use schwann_plan::{Buffer, Compute, Order, Prepack, PreparedKey, Segment, Step, Storage};
 
 #[derive(Default)]
 pub(crate) struct Hoister {
-    recipes: Vec<Recipe>,
-    known: HashSet<Key>,
+    prepacks: Vec<Prepack>,
+    known: HashSet<PreparedKey>,
 }
 
 impl Hoister {
-    /// `segment` without the steps that recipes now do. If it `may_not_run`, the steps that can
+    /// `segment` without the steps that prepacks now do. If it `may_not_run`, the steps that can
     /// fail stay.
-    pub fn hoist(&mut self, segment: Segment, may_not_run: bool) -> Segment {
-        let Segment {
-            side,
-            requirements,
-            mut buffers,
-            steps,
-        } = segment;
+    pub fn hoist(&mut self, mut segment: Segment, may_not_run: bool) -> Segment {
+        let buffers = &mut segment.buffers;
         let mut is_frozen: Vec<bool> = buffers.iter().map(may_be_frozen).collect();
         let mut writers = vec![Vec::new(); buffers.len()];
-        for (index, step) in steps.iter().enumerate() {
-            let is_static = step
-                .operands
-                .iter()
-                .flat_map(|view| view.dims())
-                .all(|dim| dim.as_const().is_some());
-            let is_free = |kernel: &dyn Kernel| {
-                !(kernel.reads_sizes() || kernel.communicates() || may_not_run && kernel.can_fail())
-            };
-            let may_move =
-                is_static && matches!(&step.kernel, Routine::Kernel(kernel) if is_free(&**kernel));
-            is_frozen[step.operands[0].buffer] &=
-                may_move && step.operands[1..].iter().all(|view| is_frozen[view.buffer]);
-            writers[step.operands[0].buffer].push(index);
+        for (index, step) in segment.steps.iter().enumerate() {
+            let mut dims = step.operands.iter().flat_map(|view| view.dims());
+            is_frozen[step.output().buffer] &= step.compute.is_pure()
+                && !(may_not_run && step.compute.can_fail())
+                && step.inputs().iter().all(|view| is_frozen[view.buffer])
+                && dims.all(|dim| dim.as_const().is_some());
+            writers[step.output().buffer].push(index);
         }
 
-        for (index, step) in steps.iter().enumerate() {
-            let buffer = step.operands[0].buffer;
+        for (index, step) in segment.steps.iter().enumerate() {
+            let buffer = step.output().buffer;
             if is_frozen[buffer] && writers[buffer].last() == Some(&index) {
-                let recipe = recipe(extract(
-                    &buffers,
-                    writers[buffer].iter().map(|&writer| steps[writer].clone()),
-                ));
-                buffers[buffer].storage = Storage::Prepared(recipe.key);
-                if self.known.insert(recipe.key) {
-                    self.recipes.push(recipe);
+                let steps = writers[buffer]
+                    .iter()
+                    .map(|&writer| segment.steps[writer].clone());
+                let prepack = prepack(extract(buffers, Vec::new(), steps.collect()));
+                buffers[buffer].storage = Storage::Prepared(prepack.key);
+                if self.known.insert(prepack.key) {
+                    self.prepacks.push(prepack);
                 }
             }
         }
-        let remaining = steps
-            .into_iter()
-            .filter(|step| !is_frozen[step.operands[0].buffer]);
+
+        segment
+            .steps
+            .retain(|step| !is_frozen[step.output().buffer]);
         // An empty output has no step, and must still be made.
-        let outputs = buffers
-            .iter()
-            .enumerate()
-            .filter(|(_, buffer)| matches!(buffer.storage, Storage::Output(_)));
+        let outputs = (0..buffers.len())
+            .filter(|&index| matches!(buffers[index].storage, Storage::Output(_)))
+            .collect();
         Segment {
-            side,
-            requirements,
-            ..extract_with(
-                &buffers,
-                outputs.map(|(index, _)| index).collect(),
-                remaining,
-            )
+            location: segment.location,
+            requirements: segment.requirements,
+            ..extract(buffers, outputs, segment.steps)
         }
     }
 
-    pub fn into_recipes(self) -> Vec<Recipe> {
-        self.recipes
+    pub fn into_prepacks(self) -> Vec<Prepack> {
+        self.prepacks
     }
 }
 
@@ -92,18 +74,9 @@ fn may_be_frozen(buffer: &Buffer) -> bool {
     }
 }
 
-/// A segment of `steps` with only the buffers that they use, in the order of use.
-fn extract(buffers: &[Buffer], steps: impl Iterator<Item = Step>) -> Segment {
-    extract_with(buffers, Vec::new(), steps)
-}
-
-fn extract_with(
-    buffers: &[Buffer],
-    mut kept: Vec<usize>,
-    steps: impl Iterator<Item = Step>,
-) -> Segment {
+/// A segment of `steps`. It has the buffers in `kept`, and then those that the steps use.
+fn extract(buffers: &[Buffer], mut kept: Vec<usize>, mut steps: Vec<Step>) -> Segment {
     let mut places: HashMap<usize, usize> = kept.iter().copied().zip(0..).collect();
-    let mut steps: Vec<Step> = steps.collect();
     for view in steps.iter_mut().flat_map(|step| &mut step.operands) {
         view.buffer = *places.entry(view.buffer).or_insert_with(|| {
             kept.push(view.buffer);
@@ -120,24 +93,21 @@ fn extract_with(
     }
 }
 
-fn recipe(mut segment: Segment) -> Recipe {
+fn prepack(mut segment: Segment) -> Prepack {
     let mut hasher = DefaultHasher::new();
     for buffer in &segment.buffers {
-        (&buffer.ty, format!("{:?}", buffer.storage)).hash(&mut hasher);
-        if let Storage::Constant(value) = &buffer.storage {
-            value.bytes().hash(&mut hasher);
-        }
+        (&buffer.ty, &buffer.storage).hash(&mut hasher);
     }
-    for step in segment.steps.iter() {
-        (format!("{:?}", step.kernel), &step.operands).hash(&mut hasher);
+    for step in &segment.steps {
+        (&step.compute, &step.operands).hash(&mut hasher);
     }
-    let key = Key(hasher.finish());
+    let key = PreparedKey(hasher.finish());
     segment.buffers[0].storage = Storage::Prepared(key);
     let bytes = segment.buffers[0]
         .bytes()
         .as_size()
         .expect("a frozen buffer has a fixed size");
-    Recipe {
+    Prepack {
         key,
         bytes,
         reorders: reordering(&segment),
@@ -145,24 +115,18 @@ fn recipe(mut segment: Segment) -> Recipe {
     }
 }
 
+/// The weight that `segment` only permutes, if that is all it does, and the new order.
 fn reordering(segment: &Segment) -> Option<(Name, Order)> {
-    let (
-        [step],
-        [
-            output,
-            Buffer {
-                storage: Storage::Weight(name),
-                ty,
-            },
-        ],
-    ) = (&segment.steps[..], &segment.buffers[..])
-    else {
+    let ([step], [output, source]) = (&segment.steps[..], &segment.buffers[..]) else {
         return None;
     };
-    let [to, from] = &step.operands[..] else {
+    let (Compute::Copy, Storage::Weight(name)) = (&*step.compute, &source.storage) else {
         return None;
     };
-    let (to, from) = (to.select(&to.order()), from.select(&to.order()));
+    let ty = &source.ty;
+    let order = step.output().order();
+    let to = step.output().select(&order);
+    let from = step.inputs()[0].select(&order);
     let sizes = |dims: &[Dim]| dims.iter().map(Dim::as_size).collect::<Option<Vec<_>>>();
     let mut order = Order {
         shape: sizes(&from.shape)?,
@@ -179,8 +143,7 @@ fn reordering(segment: &Segment) -> Option<(Name, Order)> {
             .collect();
     }
     let is_whole = to.is_dense()
-        && output.bytes() == segment.buffers[1].bytes()
+        && output.bytes() == source.bytes()
         && order.is_permutation_of(ty.count().as_size()?);
-    (matches!(&step.kernel, Routine::Kernel(kernel) if kernel.is_copy()) && is_whole)
-        .then(|| (name.clone(), order))
+    is_whole.then(|| (name.clone(), order))
 }

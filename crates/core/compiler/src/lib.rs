@@ -2,42 +2,70 @@
 //!
 //! 1. [`specialize`] assumes likely equalities between sizes, under guards.
 //! 2. [`optimize`] simplifies the graph and recovers composites from their spelled-out forms.
-//! 3. [`Plan::new`] cuts it into segments, fuses, picks layouts and kernels, and hoists the work on
-//!    frozen weights.
+//! 3. [`shard`] splits it among ranks, for tensor parallelism.
+//! 4. [`plan`] cuts it into segments, fuses operators, picks layouts, and hoists the work on frozen
+//!    weights out of the run.
 //!
-//! [`Plan::for_gpu`] does the same with shaders. The first two are the same for every back end.
-//! Sizes stay symbolic throughout.
+//! Only the last step depends on the hardware, which it knows as a [`Backend`]. Sizes stay symbolic
+//! throughout.
 #![forbid(unsafe_code)]
 
+mod assign;
 mod axes;
+mod backend;
 mod batch;
-mod commit;
 mod compress;
 mod excerpt;
+mod fusion;
 mod hoist;
-mod lower;
+mod in_place;
+pub mod lower;
 mod partition;
 mod passes;
-mod plan;
 mod precision;
 mod quantized;
-mod shader;
 mod shard;
-mod sides;
 mod specialize;
-mod view;
 mod widen;
 
+pub use backend::{Backend, Backends, EpilogueCandidate};
 pub use batch::Separation;
 pub use compress::{WeightFormat, compress, outline_compression};
 pub use excerpt::Excerpts;
 pub use passes::{optimize, simplify};
-pub use plan::{
-    Buffer, Instruction, Key, Order, Plan, Program, Recipe, Routine, Segment, Step, Storage,
-};
-pub use precision::{Format, Layer, Precision};
-pub use shader::{Abilities, Product, Reduce, Shader};
+pub use precision::{Layer, Precision, weight_behind};
+use schwann_ir::{Expr, Graph};
+pub use schwann_plan::Format;
+use schwann_plan::Plan;
 pub use shard::{Sharded, Share, Style, TensorPlan, cut_stages, shard};
-pub use sides::Side;
 pub use specialize::{Assumptions, Specialized, specialize};
-pub use view::View;
+
+/// The plan that runs `graph` on `backends`.
+pub fn plan(graph: &Graph, backends: Backends, precision: &Precision) -> Plan {
+    let backend = backends.primary();
+    let expanded = expand_composites(graph, backend);
+    let mut graph = widen::widen(expanded.as_ref().unwrap_or(graph), backend);
+    if backend.multiplies_integers() {
+        graph = quantized::use_integers(&graph);
+    }
+    partition::plan(&graph, backends, precision)
+}
+
+/// `graph` without the composites that `backend` wants expanded, if it has any.
+fn expand_composites(graph: &Graph, backend: &dyn Backend) -> Option<Graph> {
+    fn expansion<'g>(expr: Expr<'g>, backend: &dyn Backend) -> Option<Expr<'g>> {
+        let (op, operands) = expr.definition().filter(|(op, _)| backend.expands(op))?;
+        op.expand(&operands)
+    }
+    fn has_any(graph: &Graph, backend: &dyn Backend) -> bool {
+        graph.nodes().iter().any(|node| {
+            let mut regions = node.op.regions().into_iter();
+            backend.expands(&node.op) || regions.any(|region| has_any(region, backend))
+        })
+    }
+    has_any(graph, backend).then(|| {
+        graph
+            .rewrite(&|expr| expansion(expr, backend).unwrap_or(expr))
+            .expect("a composite has the type of its expansion")
+    })
+}

@@ -1,144 +1,148 @@
-//! Cuts a graph into segments at its dynamic operators, and where it passes between a GPU and the
-//! CPU.
+//! Cuts a graph into segments, at its dynamic operators and where it passes between the host and a
+//! device, and makes a program of them.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use schwann_ir::{Graph, Name, Node, Op, Port, Symbol, Value, Variable};
+use schwann_ir::{Graph, Name, Node, Op, Symbol, Value};
+use schwann_plan::{Plan, Program, Statement};
 
-use crate::commit::{Update, commit};
+use crate::assign::{Assignment, Partition};
 use crate::hoist::Hoister;
-use crate::lower::{channels, lower};
-use crate::plan::Goal;
-use crate::sides::{Division, Piece};
-use crate::{Instruction, Program};
+use crate::in_place::{Update, update_in_place};
+use crate::lower::{GraphContext, collective_sequence, lower};
+use crate::{Backends, Precision};
 
-pub(crate) fn partition(graph: &Graph, goal: Goal, hoister: &mut Hoister) -> Program {
-    let first = graph.state().len();
-    let variables = graph.variables();
-    let places: HashMap<&Name, usize> = variables
-        .iter()
-        .map(|variable| &variable.name)
-        .zip(first..)
-        .collect();
-    let updates = variables
-        .iter()
-        .filter_map(|Variable { name, ty, update }| {
-            Some((
-                name,
-                Update {
-                    state: places[name],
-                    value: (*update)?,
-                    ty: ty.clone(),
-                },
-            ))
-        });
-    let (updated, updates): (HashSet<&Name>, Vec<Update>) = updates.unzip();
-    program(graph, goal, hoister, &places, Some((&updated, &updates)))
-}
-
-/// `variables` has the index of each among the state. Only a whole graph has `updates`, with the
-/// names of their outputs.
-fn program(
-    graph: &Graph,
-    goal: Goal,
-    hoister: &mut Hoister,
-    variables: &HashMap<&Name, usize>,
-    updates: Option<(&HashSet<&Name>, &[Update])>,
-) -> Program {
-    let is_region = updates.is_none();
-    let none = HashSet::new();
-    let (updated, updates) = updates.unwrap_or((&none, &[]));
-    let division = Division::new(graph, goal.gpu, is_region);
-    let pieces = division.pieces(!updates.is_empty());
-    let cuts = Cuts::new(graph, &pieces, &division);
-    let channels = channels(graph);
-    let pairs = if is_region { Vec::new() } else { graph.state() };
-    let state: HashMap<Value, usize> = pairs
-        .iter()
-        .zip(0..)
-        .flat_map(|(state, index)| [(state.before, index), (state.after, index)])
-        .collect();
-    let is_passed = |port: &&Port| !state.contains_key(&port.value);
-    let given_out = graph
-        .outputs()
-        .iter()
-        .filter(is_passed)
-        .filter(|port| !updated.contains(&port.name));
-    let given_out: Vec<Value> = given_out.map(|port| port.value).collect();
-
-    let mut instructions = Vec::new();
-    let mut nodes_of_instructions = Vec::new();
-    for (index, Piece { side, nodes: span }) in pieces.iter().enumerate() {
-        let results = span
-            .iter()
-            .filter(|node| !node.op.is_dynamic())
-            .map(|node| node.results[0]);
-        let outputs: Vec<Value> = results
-            .filter(|value| cuts.leaving.contains(value))
-            .collect();
-        let commits = index + 1 == pieces.len() && !updates.is_empty();
-        if !outputs.is_empty() || commits {
-            let nodes = cuts.nodes_for(index, &outputs);
-            let mut segment = lower(
-                graph,
-                &nodes,
-                &outputs,
-                (&state, variables),
-                &channels,
-                goal,
-                (*side, &division),
-            );
-            if commits {
-                segment = commit(segment, updates, &given_out.iter().copied().collect());
-            }
-            nodes_of_instructions.push(nodes);
-            instructions.push(Instruction::Segment(hoister.hoist(segment, is_region)));
-        }
-        if let Some(&node) = span.last().filter(|node| node.op.is_dynamic()) {
-            // Each round of a loop would wait for the GPU.
-            let goal = Goal {
-                gpu: goal.gpu.filter(|_| !matches!(node.op, Op::Loop(_))),
-                ..goal
-            };
-            nodes_of_instructions.push(vec![node]);
-            instructions.push(Instruction::Dynamic {
-                node: Box::new(node.clone()),
-                types: node
-                    .results
-                    .iter()
-                    .map(|&result| graph.ty(result).clone())
-                    .collect(),
-                regions: node
-                    .op
-                    .regions()
-                    .into_iter()
-                    .map(|region| program(region, goal, hoister, variables, None))
-                    .collect(),
+pub(crate) fn plan(graph: &Graph, backends: Backends, precision: &Precision) -> Plan {
+    let graph_state = graph.state();
+    let graph_variables = graph.variables();
+    let mut scope = Scope::default();
+    for (index, state) in graph_state.iter().enumerate() {
+        scope.state.insert(state.before, index);
+        scope.state.insert(state.after, index);
+    }
+    let mut variables = HashMap::new();
+    for (variable, index) in graph_variables.iter().zip(graph_state.len()..) {
+        variables.insert(variable.name.clone(), index);
+        if let Some(value) = variable.update {
+            scope.updates.push(Update {
+                name: variable.name.clone(),
+                state: index,
+                value,
+                ty: variable.ty.clone(),
             });
         }
     }
-    let inputs = graph
-        .inputs()
-        .iter()
-        .filter(is_passed)
-        .map(|port| (port.value, graph.ty(port.value).clone()))
-        .collect();
-    let last_symbols = last_symbols(graph, &nodes_of_instructions);
-    Program {
-        inputs,
-        last_uses: last_uses(&instructions, &given_out),
-        last_symbols,
-        instructions,
-        outputs: given_out,
+    let mut planner = Planner {
+        precision,
+        variables: &variables,
+        hoister: Hoister::default(),
+    };
+    Plan {
+        program: planner.program(graph, backends, &scope),
+        prepacks: planner.hoister.into_prepacks(),
     }
 }
 
-fn last_symbols(graph: &Graph, nodes_of_instructions: &[Vec<&Node>]) -> Vec<Vec<Symbol>> {
-    let mut last = vec![Vec::new(); nodes_of_instructions.len()];
-    // Most programs are one instruction, after which there is nothing to gain.
+/// What a graph and its regions share while they are planned.
+struct Planner<'a> {
+    precision: &'a Precision,
+    /// The index of each variable among the state.
+    variables: &'a HashMap<Name, usize>,
+    hoister: Hoister,
+}
+
+/// What one graph or region updates in place. A region updates nothing.
+#[derive(Default)]
+struct Scope {
+    is_region: bool,
+    /// For the values of each state before and after a run, the index of that state.
+    state: HashMap<Value, usize>,
+    updates: Vec<Update>,
+}
+
+impl Planner<'_> {
+    fn program(&mut self, graph: &Graph, backends: Backends, scope: &Scope) -> Program {
+        let assignment = Assignment::new(graph, backends, scope.is_region);
+        let partitions = assignment.partitions(!scope.updates.is_empty());
+        let cuts = Cuts::new(graph, &partitions, &assignment);
+        let context = GraphContext {
+            graph,
+            backends,
+            precision: self.precision,
+            assignment: &assignment,
+            state: &scope.state,
+            variables: self.variables,
+            collectives: &collective_sequence(graph),
+        };
+        let updated: HashSet<&Name> = scope.updates.iter().map(|update| &update.name).collect();
+        let outputs: Vec<Value> = graph
+            .outputs()
+            .iter()
+            .filter(|port| !scope.state.contains_key(&port.value) && !updated.contains(&port.name))
+            .map(|port| port.value)
+            .collect();
+
+        let mut statements = Vec::new();
+        let mut nodes_of_statements = Vec::new();
+        for (index, partition) in partitions.iter().enumerate() {
+            let leaving = cuts.leaving(partition);
+            let applies_updates = index + 1 == partitions.len() && !scope.updates.is_empty();
+            if !leaving.is_empty() || applies_updates {
+                let nodes = cuts.nodes_for(index, &leaving);
+                let mut segment = lower(context, partition.location, &nodes, &leaving);
+                if applies_updates {
+                    update_in_place(&mut segment, &scope.updates, &outputs);
+                }
+                let segment = self.hoister.hoist(segment, scope.is_region);
+                statements.push(Statement::Segment(segment));
+                nodes_of_statements.push(nodes);
+            }
+            if let Some(node) = partition.dynamic_node() {
+                statements.push(self.dynamic(graph, node, backends));
+                nodes_of_statements.push(vec![node]);
+            }
+        }
+        Program {
+            inputs: graph
+                .inputs()
+                .iter()
+                .filter(|port| !scope.state.contains_key(&port.value))
+                .map(|port| (port.value, graph.ty(port.value).clone()))
+                .collect(),
+            last_uses: last_uses(&statements, &outputs),
+            last_symbols: last_symbols(graph, &nodes_of_statements),
+            statements,
+            outputs,
+        }
+    }
+
+    fn dynamic(&mut self, graph: &Graph, node: &Node, mut backends: Backends) -> Statement {
+        // Each iteration of a loop would wait for the device.
+        if matches!(node.op, Op::Loop(_)) {
+            backends.device = None;
+        }
+        let scope = Scope {
+            is_region: true,
+            ..Scope::default()
+        };
+        let types = node.results.iter().map(|&result| graph.ty(result).clone());
+        let regions = node.op.regions().into_iter();
+        Statement::Dynamic {
+            node: Box::new(node.clone()),
+            types: types.collect(),
+            regions: regions
+                .map(|region| self.program(region, backends, &scope))
+                .collect(),
+        }
+    }
+}
+
+fn last_symbols(graph: &Graph, nodes_of_statements: &[Vec<&Node>]) -> Vec<Vec<Symbol>> {
+    let mut last = vec![Vec::new(); nodes_of_statements.len()];
+    // Most programs are one statement, after which there is nothing to gain.
     if last.len() > 1 {
         let mut needed_later = HashSet::new();
-        for (last, nodes) in last.iter_mut().zip(nodes_of_instructions).rev() {
+        for (last, nodes) in last.iter_mut().zip(nodes_of_statements).rev() {
             let symbols = nodes.iter().flat_map(|node| graph.symbols_of(node));
             last.extend(symbols.filter(|symbol| needed_later.insert(symbol.clone())));
         }
@@ -146,21 +150,21 @@ fn last_symbols(graph: &Graph, nodes_of_instructions: &[Vec<&Node>]) -> Vec<Vec<
     last
 }
 
-fn last_uses(instructions: &[Instruction], outputs: &[Value]) -> Vec<Vec<Value>> {
+fn last_uses(statements: &[Statement], outputs: &[Value]) -> Vec<Vec<Value>> {
     let mut needed_later: HashSet<Value> = outputs.iter().copied().collect();
-    let last_uses = instructions.iter().rev().map(|instruction| {
-        let mut reads = instruction.reads();
+    let last_uses = statements.iter().rev().map(|statement| {
+        let mut reads = statement.reads();
         reads.retain(|&value| needed_later.insert(value));
         reads
     });
     last_uses.collect::<Vec<_>>().into_iter().rev().collect()
 }
 
-/// Which values cross from one span of nodes to another.
+/// Which values cross from one partition to another.
 struct Cuts<'a> {
     graph: &'a Graph,
-    /// For each value of a node that is not dynamic, its span.
-    span_of: Vec<Option<usize>>,
+    /// For each value of a node that is not dynamic, the index of its partition.
+    partition_of: Vec<Option<usize>>,
     /// Variables, and what depends only on frozen weights and sizes. Each segment derives those
     /// again, and hoists them.
     derivable: Vec<bool>,
@@ -169,8 +173,8 @@ struct Cuts<'a> {
 }
 
 impl<'a> Cuts<'a> {
-    fn new(graph: &'a Graph, pieces: &[Piece], division: &Division) -> Self {
-        let mut span_of = vec![None; graph.value_count()];
+    fn new(graph: &'a Graph, partitions: &[Partition], assignment: &Assignment) -> Self {
+        let mut partition_of = vec![None; graph.value_count()];
         let mut derivable = vec![false; graph.value_count()];
         let is_variable = |value| {
             graph
@@ -178,23 +182,23 @@ impl<'a> Cuts<'a> {
                 .is_some_and(|node| matches!(&node.op, Op::Param(param) if !param.frozen))
         };
         let mut leaving: HashSet<Value> = graph.outputs().iter().map(|port| port.value).collect();
-        for (span, node) in pieces
+        for (index, node) in partitions
             .iter()
             .enumerate()
-            .flat_map(|(span, piece)| piece.nodes.iter().map(move |node| (span, node)))
+            .flat_map(|(index, partition)| partition.nodes.iter().map(move |node| (index, node)))
         {
             if node.op.is_dynamic() {
                 leaving.extend(&node.operands);
                 continue;
             }
             let crosses = |operand: &&Value| {
-                span_of[operand.index()] != Some(span) && !derivable[operand.index()]
+                partition_of[operand.index()] != Some(index) && !derivable[operand.index()]
             };
             leaving.extend(node.operands.iter().filter(crosses));
 
-            span_of[node.results[0].index()] = Some(span);
+            partition_of[node.results[0].index()] = Some(index);
             derivable[node.results[0].index()] = !node.op.communicates()
-                && division.suits_any_piece(node)
+                && assignment.runs_anywhere(node)
                 && node
                     .operands
                     .iter()
@@ -202,18 +206,28 @@ impl<'a> Cuts<'a> {
         }
         Self {
             graph,
-            span_of,
+            partition_of,
             derivable,
             leaving,
         }
     }
 
-    /// The nodes that the segment of `span` computes to give `outputs`, in order.
-    fn nodes_for(&self, span: usize, outputs: &[Value]) -> Vec<&'a Node> {
+    /// The values that `partition` must give out.
+    fn leaving(&self, partition: &Partition) -> Vec<Value> {
+        let nodes = partition.nodes.iter().filter(|node| !node.op.is_dynamic());
+        nodes
+            .map(|node| node.results[0])
+            .filter(|value| self.leaving.contains(value))
+            .collect()
+    }
+
+    /// The nodes that the segment of partition `index` computes to give `outputs`, in order.
+    fn nodes_for(&self, index: usize, outputs: &[Value]) -> Vec<&'a Node> {
         let mut computed = BTreeSet::new();
         let mut pending = outputs.to_vec();
         while let Some(value) = pending.pop() {
-            let is_own = self.span_of[value.index()] == Some(span) || self.derivable[value.index()];
+            let is_own =
+                self.partition_of[value.index()] == Some(index) || self.derivable[value.index()];
             if is_own && computed.insert(value) {
                 pending.extend(
                     self.graph

@@ -1,26 +1,31 @@
-//! Lets the `f32` kernels do the arithmetic of 16-bit floats, and the pooling of narrow integers.
+//! Lets `f32` kernels do the arithmetic of 16-bit floats, and the pooling of narrow integers.
 //!
 //! A result that goes straight into more arithmetic is not rounded on the way, which is both faster
 //! and more accurate. A cast that the model asks for always rounds, and whatever makes a decision
 //! sees rounded values.
 
-use schwann_ir::ops::{Cast, Reduce, Reduction, UnaryFn};
+use schwann_ir::ops::{Cast, HalfFloats, Reduce, Reduction};
 use schwann_ir::{DType, Expr, Graph, Op};
 
-/// `graph` with each computation on 16-bit floats done in `f32`. The casts fuse with their
-/// neighbours, and those of weights are hoisted.
-pub(crate) fn widen(graph: &Graph) -> Graph {
+use crate::Backend;
+
+/// `graph` with `f32` arithmetic for the 16-bit floats that `backend` does not compute in. The
+/// casts fuse with their neighbours, and those of weights are hoisted.
+pub(crate) fn widen(graph: &Graph, backend: &dyn Backend) -> Graph {
+    let mut narrow = vec![DType::F16, DType::BF16];
+    narrow.retain(|&dtype| backend.activation_dtype(dtype) == DType::F32);
     let widened = graph.rewrite(&|expr| {
-        pinned(expr)
-            .or_else(|| widened(expr))
+        pinned(expr, &narrow)
+            .or_else(|| widened(expr, &narrow))
             .or_else(|| pooled(expr))
             .unwrap_or(expr)
     });
     widened
-        .and_then(|graph| graph.rewrite(&|expr| unpinned(expr).unwrap_or(expr)))
+        .and_then(|graph| graph.rewrite(&|expr| unpinned(expr, &narrow).unwrap_or(expr)))
         .expect("casts keep a graph well typed")
 }
 
+/// The maximum or minimum of narrow integers, computed in `f32`.
 fn pooled(expr: Expr<'_>) -> Option<Expr<'_>> {
     /// Beneath the windows, so that nothing is converted twice.
     fn wide(x: Expr<'_>) -> Expr<'_> {
@@ -35,10 +40,6 @@ fn pooled(expr: Expr<'_>) -> Option<Expr<'_>> {
     (picks && is_narrow).then(|| x.builder().apply(reduce, &[wide(x)]).cast(x.dtype()))
 }
 
-fn is_half(x: Expr<'_>) -> bool {
-    matches!(x.dtype(), DType::F16 | DType::BF16)
-}
-
 /// What was cast to give `x`, if that has type `dtype`.
 fn cast_from(x: Expr<'_>, dtype: DType) -> Option<Expr<'_>> {
     x.matches::<Cast, 1>()
@@ -48,52 +49,38 @@ fn cast_from(x: Expr<'_>, dtype: DType) -> Option<Expr<'_>> {
 
 /// Repeats a rounding of the model's own, so that it still happens when [`widened`] looks through
 /// the last cast.
-fn pinned(expr: Expr<'_>) -> Option<Expr<'_>> {
-    (is_half(expr) && cast_from(expr, DType::F32).is_some())
+fn pinned<'g>(expr: Expr<'g>, narrow: &[DType]) -> Option<Expr<'g>> {
+    (narrow.contains(&expr.dtype()) && cast_from(expr, DType::F32).is_some())
         .then(|| expr.cast(DType::F32).cast(expr.dtype()))
 }
 
-fn unpinned(expr: Expr<'_>) -> Option<Expr<'_>> {
-    cast_from(
-        cast_from(expr, DType::F32).filter(|_| is_half(expr))?,
-        expr.dtype(),
-    )
+/// Removes a repeated rounding that [`pinned`] has left.
+fn unpinned<'g>(expr: Expr<'g>, narrow: &[DType]) -> Option<Expr<'g>> {
+    let wide = cast_from(expr, DType::F32).filter(|_| narrow.contains(&expr.dtype()))?;
+    cast_from(wide, expr.dtype())
 }
 
-fn widened(expr: Expr<'_>) -> Option<Expr<'_>> {
-    let (op, operands) = expr
-        .definition()
-        .filter(|(_, operands)| operands.iter().copied().any(is_half))?;
-    let decides = match &op {
-        Op::Cast(_) => return None,
-        Op::Compare(_) | Op::ArgSort(_) => true,
-        Op::Unary(unary) => matches!(
-            unary.function,
-            UnaryFn::Floor | UnaryFn::Ceil | UnaryFn::Round
-        ),
-        Op::MatMul(_) | Op::Conv(_) | Op::Reduce(_) | Op::Scan(_) => false,
-        Op::Attention(_) if !is_half(expr) => return None,
-        Op::Softmax(_) | Op::Norm(_) | Op::Attention(_) => false,
-        Op::AllReduce(_) | Op::ReduceScatter(_) => false,
-        Op::CrossEntropy(_) | Op::NormBackward(_) | Op::AttentionBackward(_) => false,
-        _ if op.is_elementwise() => false,
-        _ => return None,
-    };
-    // Beneath the broadcast, so that a scalar stays one and a weight is widened once.
-    let wide = operands.iter().map(|&x| {
-        let narrow = x.unbroadcast();
-        let unrounded = || cast_from(narrow, DType::F32).filter(|_| !decides);
-        if is_half(x) {
-            unrounded()
-                .unwrap_or_else(|| narrow.cast(DType::F32))
-                .broadcast(&x.shape())
-        } else {
-            x
-        }
-    });
-    Some(
-        expr.builder()
-            .apply(op, &wide.collect::<Vec<_>>())
-            .cast(expr.dtype()),
-    )
+/// `expr` computed in `f32`, if it does arithmetic on one of the `narrow` types.
+fn widened<'g>(expr: Expr<'g>, narrow: &[DType]) -> Option<Expr<'g>> {
+    let is_narrow = |x: Expr| narrow.contains(&x.dtype());
+    let (op, mut operands) = expr.definition()?;
+    let half_floats = op.half_floats();
+    // Attention in `f32` reads a narrow KV cache as it is.
+    let reads_narrow_cache = matches!(op, Op::Attention(_)) && !is_narrow(expr);
+    if half_floats == HalfFloats::Moves
+        || reads_narrow_cache
+        || !operands.iter().copied().any(is_narrow)
+    {
+        return None;
+    }
+    for x in operands.iter_mut().filter(|x| is_narrow(**x)) {
+        // Beneath the broadcast, so that a scalar stays one and a weight is widened once.
+        let distinct = x.unbroadcast();
+        let wide = match cast_from(distinct, DType::F32) {
+            Some(unrounded) if half_floats == HalfFloats::Computes => unrounded,
+            _ => distinct.cast(DType::F32),
+        };
+        *x = wide.broadcast(&x.shape());
+    }
+    Some(expr.builder().apply(op, &operands).cast(expr.dtype()))
 }

@@ -9,23 +9,86 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use schwann_comm::Rank;
-use schwann_compiler::{Plan, Routine, Segment, Step, Storage, View};
-use schwann_cpu::{Context, Job, Layout, MAX_OPERANDS, Work};
 use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor};
+use schwann_plan::{Compute, MAX_OPERANDS, Plan, Segment, Step, Storage, View};
 use smallvec::SmallVec;
 
 use crate::Machine;
 use crate::arena::{Arena, pack};
+use crate::collective::CommunicationJob;
+use crate::kernel::{BindContext, HostKernel, Job, Layout, Work};
 use crate::memory::ALIGNMENT;
 use crate::thread_pool::StepInfo;
+
+/// The kernels of a host segment, which do not depend on the sizes.
+pub(crate) struct Kernels {
+    machine: Machine,
+    rank: Option<Arc<Rank>>,
+    /// One for each step, except for those that communicate.
+    of_steps: Vec<Option<Arc<dyn HostKernel>>>,
+}
+
+impl Kernels {
+    pub fn new(segment: &Segment, machine: Machine, rank: Option<&Arc<Rank>>) -> Self {
+        let mut shared = HashMap::new();
+        let kernel = |step: &Step| {
+            if let Compute::Communication(_) = *step.compute {
+                return None;
+            }
+            let kernel = shared
+                .entry(Arc::as_ptr(&step.compute))
+                .or_insert_with(|| machine.kernels.kernel(&step.compute));
+            Some(Arc::clone(kernel))
+        };
+        Self {
+            machine,
+            rank: rank.cloned(),
+            of_steps: segment.steps.iter().map(kernel).collect(),
+        }
+    }
+
+    /// Binds `step`, which has this `index` in the segment.
+    fn bind(&self, index: usize, step: &Step, layouts: &[Layout], sizes: &Sizes) -> BoundJob {
+        let mut sent = 0;
+        let job: Arc<dyn Job> = match (&self.of_steps[index], &*step.compute) {
+            (Some(kernel), _) => {
+                let threads = self.machine.threads;
+                kernel.bind(layouts, BindContext { threads, sizes }).into()
+            }
+            (None, Compute::Communication(communication)) => {
+                let library = self.machine.kernels;
+                let rank = self.rank.as_ref();
+                let job = CommunicationJob::new(communication, layouts, sizes, library, rank);
+                sent = job.sent();
+                Arc::new(job)
+            }
+            (None, _) => unreachable!("every other step has a kernel"),
+        };
+        BoundJob {
+            cycles: cycles(&*job, layouts),
+            job,
+            sent,
+        }
+    }
+}
+
+/// A job with its costs.
+struct BoundJob {
+    job: Arc<dyn Job>,
+    cycles: u64,
+    /// The bytes that it sends to other ranks.
+    sent: usize,
+}
 
 pub(crate) struct Binding {
     pub buffers: Vec<BoundBuffer>,
     pub calls: Vec<Call>,
-    /// Their arithmetic in matrix products.
+    /// The arithmetic in the matmuls of all calls.
     pub flops: u64,
-    /// For each call.
-    pub paces: Vec<StepInfo>,
+    /// The bytes that all calls send to other ranks.
+    sent: usize,
+    /// For each call, what the thread pool needs to know of it.
+    pub schedule: Vec<StepInfo>,
     pub threads: usize,
     /// The workspace holds the temporaries, then this much scratch for each thread.
     pub scratch: usize,
@@ -38,7 +101,7 @@ pub(crate) struct BoundBuffer {
     pub is_written: bool,
     /// For a temporary, its offset in the workspace.
     pub offset: Option<usize>,
-    /// And the calls from its first to its last.
+    /// For a temporary, the calls from its first use to its last.
     pub life: Range<usize>,
 }
 
@@ -55,41 +118,26 @@ pub(crate) struct Call {
 }
 
 impl Binding {
-    pub fn new(
-        segment: &Segment,
-        sizes: &Sizes,
-        machine: Machine,
-        rank: Option<&Arc<Rank>>,
-    ) -> Result<Self, EvalError> {
-        segment
-            .requirements
-            .iter()
-            .try_for_each(|(requirement, origin)| requirement.check(sizes, origin))?;
-        let buffer = |buffer: &schwann_compiler::Buffer| {
+    pub fn new(segment: &Segment, kernels: &Kernels, sizes: &Sizes) -> Result<Self, EvalError> {
+        for (requirement, origin) in &segment.requirements {
+            requirement.check(sizes, origin)?;
+        }
+        let mut buffers = Vec::with_capacity(segment.buffers.len());
+        for buffer in &segment.buffers {
             let shape = buffer.ty.eval_shape(sizes)?;
-            let bytes = shape.iter().product::<usize>() * buffer.ty.dtype.size();
-            Ok(BoundBuffer {
+            buffers.push(BoundBuffer {
+                bytes: shape.iter().product::<usize>() * buffer.ty.dtype.size(),
                 shape,
-                bytes,
                 is_written: false,
                 offset: None,
                 life: 0..0,
-            })
-        };
-        let mut buffers = segment
-            .buffers
-            .iter()
-            .map(buffer)
-            .collect::<Result<Vec<_>, EvalError>>()?;
+            });
+        }
 
-        let context = Context {
-            isa: machine.isa,
-            threads: machine.threads,
-            sizes,
-            rank,
-        };
-        let mut calls = Vec::<Call>::with_capacity(segment.steps.len());
+        let mut calls = Vec::with_capacity(segment.steps.len());
         let mut jobs = HashMap::new();
+        let mut elapsed = 0_u64;
+        let mut sent = 0;
         for (index, step) in segment.steps.iter().enumerate() {
             let mut layouts = SmallVec::<[Layout; 5]>::new();
             let mut operands = SmallVec::new();
@@ -99,32 +147,24 @@ impl Binding {
                 layouts.push(layout);
                 operands.push((view.buffer, offset));
             }
-            let output = step.operands[0].buffer;
-            let (Routine::Kernel(kernel), false) = (&step.kernel, step.overwrites_an_input())
-            else {
+            if step.overwrites_an_input() {
                 return Err(misplaced(step));
-            };
-            if layouts[0].count() > 0 {
-                buffers[output].is_written = true;
-                let bind = |(_, layouts): &(_, SmallVec<[Layout; 5]>)| {
-                    let job: Arc<dyn Job> = kernel.bind(layouts, context).into();
-                    (cycles(&*job, layouts), job)
-                };
-                let (cycles, job) = jobs
-                    .entry((Arc::as_ptr(kernel).addr(), layouts))
-                    .or_insert_with_key(bind)
-                    .clone();
-                let elapsed = calls
-                    .last()
-                    .map_or(0, |last| last.elapsed)
-                    .saturating_add(cycles);
-                calls.push(Call {
-                    step: index,
-                    job,
-                    elapsed,
-                    operands,
-                });
             }
+            if layouts[0].count() == 0 {
+                continue;
+            }
+            buffers[step.output().buffer].is_written = true;
+            let bound = jobs
+                .entry((Arc::as_ptr(&step.compute), layouts))
+                .or_insert_with_key(|(_, layouts)| kernels.bind(index, step, layouts, sizes));
+            elapsed = elapsed.saturating_add(bound.cycles);
+            sent += bound.sent;
+            calls.push(Call {
+                step: index,
+                job: bound.job.clone(),
+                elapsed,
+                operands,
+            });
         }
 
         let temporaries = place_temporaries(segment, &calls, &mut buffers)
@@ -135,7 +175,7 @@ impl Binding {
             .max()
             .unwrap_or(0)
             .next_multiple_of(ALIGNMENT);
-        let paces = paces(&calls, &buffers);
+        let schedule = schedule(&calls, &buffers);
         let flops = calls
             .iter()
             .map(|call| call.job.work().flops)
@@ -144,8 +184,9 @@ impl Binding {
             buffers,
             calls,
             flops,
-            paces,
-            threads: machine.threads,
+            sent,
+            schedule,
+            threads: kernels.machine.threads,
             scratch,
             temporaries,
         })
@@ -157,7 +198,7 @@ impl Binding {
             .saturating_add(self.scratch.saturating_mul(self.threads))
     }
 
-    /// Cuts the calls into `count` stretches of about equal time; or into one, if moving between
+    /// Cuts the calls into `count` ranges of about equal time; or into one, if moving between
     /// cores would not pay.
     pub fn stages(&self, count: usize) -> SmallVec<[Range<usize>; 4]> {
         const MIN_CYCLES: u64 = 100_000;
@@ -175,9 +216,9 @@ impl Binding {
     }
 }
 
-/// Lets neighbouring products overlap if none writes memory that another uses, as with queries,
+/// Lets neighbouring matmuls overlap if none writes memory that another uses, as with queries,
 /// keys and values.
-fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<StepInfo> {
+fn schedule<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<StepInfo> {
     /// Keeps the search linear.
     const MOST_TOGETHER: usize = 8;
     let share_memory = |a: usize, b: usize| match (buffers[a].offset, buffers[b].offset) {
@@ -193,10 +234,10 @@ fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<StepInfo> {
             .any(|&(buffer, _)| share_memory(writer.operands[0].0, buffer))
     };
     let mut together = SmallVec::<[&Call; MOST_TOGETHER]>::new();
-    let pace = |call: &'a Call| {
+    let info = |call: &'a Call| {
         let Work { chunks, flops, .. } = call.job.work();
-        let is_shared_product = chunks > 1 && flops > 0;
-        let overlaps = is_shared_product
+        let is_parallel_matmul = chunks > 1 && flops > 0;
+        let overlaps = is_parallel_matmul
             && (1..MOST_TOGETHER).contains(&together.len())
             && together
                 .iter()
@@ -204,15 +245,15 @@ fn paces<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<StepInfo> {
         if !overlaps {
             together.clear();
         }
-        if is_shared_product {
+        if is_parallel_matmul {
             together.push(call);
         }
         StepInfo { chunks, overlaps }
     };
-    calls.iter().map(pace).collect()
+    calls.iter().map(info).collect()
 }
 
-/// A product takes the time of its arithmetic and of reading its right factor; any other job, of
+/// A matmul takes the time of its arithmetic and of reading its right operand; any other job, of
 /// passing over its output.
 fn cycles(job: &dyn Job, operands: &[Layout]) -> u64 {
     const FLOPS_PER_CYCLE: u64 = 32;
@@ -243,7 +284,7 @@ pub(crate) fn misfit() -> EvalError {
 /// Whether `step` has put NaN into the buffer that it has `written`. State is large, and only gets
 /// copies.
 pub(crate) fn has_nan(segment: &Segment, step: &Step, sizes: &Sizes, written: &[u8]) -> bool {
-    let view = &step.operands[0];
+    let view = step.output();
     let is_watched =
         view.dtype.is_float() && !matches!(segment.buffers[view.buffer].storage, Storage::State(_));
     let Some((layout, offset)) = locate(view, sizes, written.len()).filter(|_| is_watched) else {
@@ -366,9 +407,9 @@ fn place_temporaries(
 pub struct Demand {
     /// The bytes of its temporaries.
     pub scratch: usize,
-    /// Those of its outputs, and of the values that pass between its segments.
+    /// The bytes of its outputs, and of the values that pass between its segments.
     pub outputs: usize,
-    /// Those that it sends to other ranks.
+    /// The bytes that it sends to other ranks.
     pub sent: usize,
 }
 
@@ -378,7 +419,7 @@ impl Demand {
     pub fn of(plan: &Plan, sizes: &Sizes, machine: Machine) -> Result<Self, EvalError> {
         let mut demand = Self::default();
         for segment in plan.program.segments() {
-            let binding = Binding::new(segment, sizes, machine, None)?;
+            let binding = Binding::new(segment, &Kernels::new(segment, machine, None), sizes)?;
             let outputs = segment
                 .buffers
                 .iter()
@@ -386,11 +427,7 @@ impl Demand {
                 .filter(|(own, _)| matches!(own.storage, Storage::Output(_)));
             demand.scratch = demand.scratch.max(binding.workspace());
             demand.outputs += outputs.map(|(_, bound)| bound.bytes).sum::<usize>();
-            demand.sent += binding
-                .calls
-                .iter()
-                .map(|call| call.job.sent())
-                .sum::<usize>();
+            demand.sent += binding.sent;
         }
         Ok(demand)
     }

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::time::Instant;
 
 use bytes::Bytes;
-use schwann_compiler::{Segment, Step, Storage, View};
 use schwann_ir::{EvalError, Name, Sizes};
+use schwann_plan::{Segment, Step, Storage, View};
 
 use crate::binding::locate;
 use crate::{Mirror, Workspaces};
@@ -130,7 +130,7 @@ impl StepTime {
                 _ => spanned(view),
             });
         Self {
-            kernel: step.kernel.name(),
+            kernel: step.compute.name(),
             shape: step
                 .shape
                 .iter()

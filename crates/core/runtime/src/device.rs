@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use schwann_compiler::{Abilities, Segment};
+use schwann_compiler::Backend;
 use schwann_ir::{EvalError, Sizes};
+use schwann_plan::Segment;
 
 use crate::Limits;
 
@@ -16,8 +17,11 @@ pub trait Device: Send + Sync {
     /// For people, such as `gpu:0 NVIDIA L4`.
     fn name(&self) -> String;
 
-    /// What plans for it may use.
-    fn abilities(&self) -> Abilities;
+    /// The back end that makes plans for this device.
+    fn backend(&self) -> &dyn Backend;
+
+    /// Whether it multiplies `float16` faster than `float32`.
+    fn has_tensor_cores(&self) -> bool;
 
     /// Memory that holds zeros.
     fn allocate(&self, len: usize) -> Result<Arc<dyn Allocation>, EvalError>;

@@ -3,10 +3,10 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use schwann_compiler::{Instruction, Plan, Program, Segment, Side};
 use schwann_ir::{Datum, EvalError, Sizes};
+use schwann_plan::{Location, Plan, Program, Segment, Statement};
 
-use crate::binding::Binding;
+use crate::binding::{Binding, Kernels};
 use crate::memory::Workspaces;
 use crate::offload::{Offloaded, Readers};
 use crate::run::{Course, Run};
@@ -16,7 +16,7 @@ use crate::{Control, ExecutionContext, Mirror, Store, try_lock};
 pub struct Executable {
     plan: Plan,
     host: ExecutionContext,
-    /// Mirrors the instructions of the plan's program.
+    /// Mirrors the statements of the plan's program.
     states: Vec<State>,
     /// For each replica, so that memory stays near the cores that first touched it.
     workspaces: Vec<Workspaces>,
@@ -31,7 +31,8 @@ pub(crate) enum State {
 pub(crate) struct SegmentState {
     /// For each buffer, its contents if they are the same in every run.
     pub contents: Vec<Option<Bytes>>,
-    /// The latest first.
+    kernels: Kernels,
+    /// The most recently used first.
     bindings: Mutex<Vec<(Sizes, Arc<Binding>)>>,
 }
 
@@ -136,39 +137,38 @@ fn states(
         .device
         .as_ref()
         .map(|device| (device, Readers::of(program)));
-    let state = |instruction: &Instruction| match instruction {
-        Instruction::Segment(segment) => {
+    let state = |statement: &Statement| match statement {
+        Statement::Segment(segment) => {
             let contents = segment
                 .buffers
                 .iter()
                 .map(|buffer| store.contents(&buffer.storage, host.machine));
             let contents = contents.collect::<Result<Vec<_>, _>>()?;
-            match device.as_ref().filter(|_| segment.side == Side::Gpu) {
+            match device
+                .as_ref()
+                .filter(|_| segment.location == Location::Device)
+            {
                 Some((device, readers)) => {
                     Offloaded::new(device, segment, &contents, readers).map(State::Offloaded)
                 }
                 None => Ok(State::Segment(SegmentState {
                     contents,
+                    kernels: Kernels::new(segment, host.machine, host.rank.as_ref()),
                     bindings: Mutex::default(),
                 })),
             }
         }
-        Instruction::Dynamic { regions, .. } => regions
+        Statement::Dynamic { regions, .. } => regions
             .iter()
             .map(|region| states(region, store, host))
             .collect::<Result<_, _>>()
             .map(State::Regions),
     };
-    program.instructions.iter().map(state).collect()
+    program.statements.iter().map(state).collect()
 }
 
 impl SegmentState {
-    pub fn binding(
-        &self,
-        segment: &Segment,
-        sizes: &Sizes,
-        host: &ExecutionContext,
-    ) -> Result<Arc<Binding>, EvalError> {
+    pub fn binding(&self, segment: &Segment, sizes: &Sizes) -> Result<Arc<Binding>, EvalError> {
         /// Binding costs about a microsecond a step, so only the most recent are worth their
         /// memory.
         const KEPT: usize = 16;
@@ -178,12 +178,7 @@ impl SegmentState {
             bindings[..=place].rotate_right(1);
             return Ok(bindings[0].1.clone());
         }
-        let binding = Arc::new(Binding::new(
-            segment,
-            sizes,
-            host.machine,
-            host.rank.as_ref(),
-        )?);
+        let binding = Arc::new(Binding::new(segment, &self.kernels, sizes)?);
         if let Some(mut bindings) = try_lock(&self.bindings) {
             bindings.insert(0, (sizes.clone(), binding.clone()));
             bindings.truncate(KEPT);

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use schwann_compiler::{Segment, Step};
-use schwann_cpu::Pointers;
 use schwann_ir::{EvalError, Sizes};
+use schwann_plan::{Segment, Step};
 use smallvec::SmallVec;
 
 use crate::binding::{Binding, BoundBuffer, Call, has_nan, misfit, origin};
+use crate::kernel::Pointers;
 use crate::memory::ALIGNMENT;
 use crate::thread_pool::{WorkItem, run_steps};
 use crate::{Limits, StepTime, lock};
@@ -71,29 +71,31 @@ impl Launch<'_> {
         &self.segment.steps[self.binding.calls[call].step]
     }
 
-    /// Makes `calls`.
+    /// Runs `calls` on the thread pool.
     pub fn run(&mut self, calls: Range<usize>, limits: &Limits) -> Result<(), EvalError> {
-        self.walk(calls, None, |_, _, work| {
+        self.run_around(calls, None, |_, _, work| {
             limits.check().and_then(|()| work())
         })
     }
 
-    /// Likewise, and tells of each. Their stage is left at 0.
+    /// Runs `calls` and times each. The stage of each time is left at 0.
     pub fn run_timed(
         &mut self,
         calls: Range<usize>,
         limits: &Limits,
         sizes: &Sizes,
     ) -> Result<Vec<StepTime>, EvalError> {
-        // For each seat, its span in each call.
+        // For each thread, its span in each call.
         let spans: Vec<_> = (0..self.binding.threads)
             .map(|_| Mutex::new(vec![None::<Range<Instant>>; calls.len()]))
             .collect();
         let mut times = Vec::new();
-        self.walk(calls.clone(), Some(&mut times), |call, seat, work| {
+        self.run_around(calls.clone(), Some(&mut times), |call, thread_id, work| {
             let start = Instant::now();
             let outcome = limits.check().and_then(|()| work());
-            lock(&spans[seat])[call].get_or_insert(start..start).end = Instant::now();
+            lock(&spans[thread_id])[call]
+                .get_or_insert(start..start)
+                .end = Instant::now();
             outcome
         })?;
         let timed = calls.zip(times).enumerate().map(|(place, (call, time))| {
@@ -109,7 +111,7 @@ impl Launch<'_> {
                 spans: spans
                     .iter()
                     .enumerate()
-                    .filter_map(|(seat, spans)| Some((seat, lock(spans)[place].clone()?)))
+                    .filter_map(|(thread_id, spans)| Some((thread_id, lock(spans)[place].clone()?)))
                     .collect(),
                 temporaries: born.into_iter().collect(),
                 ..StepTime::of(self.segment, step, sizes, len, flops, time)
@@ -118,8 +120,8 @@ impl Launch<'_> {
         Ok(timed.collect())
     }
 
-    /// `around` is given the place of a call among `calls`, a seat, and the work of one chunk.
-    fn walk(
+    /// `around` is given the place of a call among `calls`, a thread id, and the work of one chunk.
+    fn run_around(
         &mut self,
         calls: Range<usize>,
         times: Option<&mut Vec<Range<Instant>>>,
@@ -133,7 +135,7 @@ impl Launch<'_> {
             ..
         } = *self;
         let first = calls.start;
-        let paces = &binding.paces[calls.clone()];
+        let schedule = &binding.schedule[calls.clone()];
         let calls = &binding.calls[calls];
         let weights = |call: usize, chunks: Range<usize>| {
             let Call { job, operands, .. } = &calls[call];
@@ -149,14 +151,14 @@ impl Launch<'_> {
             streamed.unwrap_or_default()
         };
         let result = run_steps(
-            paces,
+            schedule,
             binding.threads,
             times,
             weights,
             |WorkItem {
                  step: place,
                  chunk,
-                 thread_id: seat,
+                 thread_id,
                  resumes,
              }| {
                 let call = &calls[place];
@@ -166,18 +168,18 @@ impl Launch<'_> {
                 }
                 // SAFETY: `Binding::new` checked that each layout lies within its buffer and that
                 // no input is overwritten too early; the memory has the buffers' sizes, and
-                // temporaries that are alive together do not overlap. `walk` runs each chunk once,
-                // no two threads in one seat, and calls together only if neither writes what the
-                // other uses.
+                // temporaries that are alive together do not overlap. `run_steps` runs each chunk
+                // once, no two threads with one id, and calls together only if neither writes what
+                // the other uses.
                 let work = || unsafe {
-                    let scratch = workspace.at(binding.temporaries + seat * binding.scratch);
+                    let scratch = workspace.at(binding.temporaries + thread_id * binding.scratch);
                     if resumes {
                         call.job.resume(chunk, &pointers, scratch)
                     } else {
                         call.job.run(chunk, &pointers, scratch)
                     }
                 };
-                around(place, seat, &work)
+                around(place, thread_id, &work)
             },
         );
         result.map_err(|(call, error)| error.at(&origin(self.step(first + call))))

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
-use schwann_compiler::{Instruction, Program, Segment, Side, Storage};
 use schwann_ir::{EvalError, Sizes, Value};
+use schwann_plan::{Location, Program, Segment, Storage};
 
 use crate::binding::{has_nan, misfit};
 use crate::run::{LentFor, Outputs, Run, Values};
@@ -32,26 +32,17 @@ struct Use {
 }
 
 /// The values that a program reads on each side.
-pub(crate) struct Readers(HashSet<(Value, Side)>);
+pub(crate) struct Readers(HashSet<(Value, Location)>);
 
 impl Readers {
     pub fn of(program: &Program) -> Self {
-        let reads = program.instructions.iter().flat_map(|instruction| {
-            let side = if let Instruction::Segment(segment) = instruction {
-                segment.side
-            } else {
-                Side::Cpu
-            };
-            instruction
-                .reads()
-                .into_iter()
-                .map(move |value| (value, side))
-        });
-        Self(
-            reads
-                .chain(program.outputs.iter().map(|&value| (value, Side::Cpu)))
-                .collect(),
-        )
+        let mut reads = HashSet::new();
+        for statement in &program.statements {
+            let location = statement.location();
+            reads.extend(statement.reads().into_iter().map(|value| (value, location)));
+        }
+        reads.extend(program.outputs.iter().map(|&value| (value, Location::Host)));
+        Self(reads)
     }
 }
 
@@ -68,8 +59,8 @@ impl Offloaded {
         }
         for (buffer, used) in segment.buffers.iter().zip(&mut uses) {
             if let Storage::Output(value) = buffer.storage {
-                [used.is_for_host, used.is_for_device] =
-                    [Side::Cpu, Side::Gpu].map(|side| readers.0.contains(&(value, side)));
+                [used.is_for_host, used.is_for_device] = [Location::Host, Location::Device]
+                    .map(|side| readers.0.contains(&(value, side)));
             }
         }
         Ok(Self {
@@ -146,7 +137,7 @@ impl Run<'_, '_, '_> {
 
         let find_nan = |index: usize, written: &[u8]| match &segment.steps[index] {
             step if has_nan(segment, step, sizes, written) => Err(EvalError::NotANumber {
-                kernel: step.kernel.name(),
+                kernel: step.compute.name(),
                 origins: step.origins.clone(),
             }),
             _ => Ok(()),

@@ -1,4 +1,4 @@
-//! One run of a plan: instruction by instruction, and each long segment through all stages of its
+//! One run of a plan: statement by statement, and each long segment through all stages of its
 //! pipeline.
 
 use std::ops::Range;
@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
-use schwann_compiler::{Instruction, Program, Segment, Storage};
 use schwann_ir::ops::Custom;
 use schwann_ir::{Datum, EvalError, Name, Op, Sizes, Tensor, Value};
+use schwann_plan::{Program, Segment, Statement, Storage};
 use smallvec::SmallVec;
 
 use crate::binding::Binding;
@@ -83,12 +83,12 @@ impl Run<'_, '_, '_> {
             offered
                 .find_map(|(memory, _)| memory.take_if(|memory| (**memory).as_ref().len() >= len))
         };
-        for (index, pair) in program.instructions.iter().zip(states).enumerate() {
+        for (index, pair) in program.statements.iter().zip(states).enumerate() {
             match pair {
-                (Instruction::Segment(segment), State::Segment(state)) => {
+                (Statement::Segment(segment), State::Segment(state)) => {
                     self.segment(segment, state, &sizes, &mut values, &mut lent_for)?
                 }
-                (Instruction::Segment(segment), State::Offloaded(state)) => self.offload(
+                (Statement::Segment(segment), State::Offloaded(state)) => self.offload(
                     segment,
                     state,
                     &sizes,
@@ -96,7 +96,7 @@ impl Run<'_, '_, '_> {
                     &mut lent_for,
                 )?,
                 (
-                    Instruction::Dynamic {
+                    Statement::Dynamic {
                         node,
                         types,
                         regions,
@@ -131,7 +131,7 @@ impl Run<'_, '_, '_> {
                         values.insert(*value, result);
                     }
                 }
-                _ => unreachable!("states mirror instructions"),
+                _ => unreachable!("states mirror statements"),
             }
             for value in &program.last_uses[index] {
                 residents.remove(value);
@@ -195,7 +195,7 @@ impl Run<'_, '_, '_> {
         values: &mut Values,
         lent_for: &mut LentFor,
     ) -> Result<(), EvalError> {
-        let binding = state.binding(segment, sizes, self.host)?;
+        let binding = state.binding(segment, sizes)?;
         let mut outputs = Outputs::new(
             segment,
             |index| Some(binding.buffers[index].bytes),
@@ -320,7 +320,7 @@ impl Course<'_, '_> {
                 if launch.gave_nan(call, sizes) {
                     let step = launch.step(call);
                     return Err(EvalError::NotANumber {
-                        kernel: step.kernel.name(),
+                        kernel: step.compute.name(),
                         origins: step.origins.clone(),
                     });
                 }

@@ -1,40 +1,37 @@
-//! A model's weights, and the buffers that recipes have made of them.
+//! A model's weights, and the buffers that prepacks have made of them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use bytes::Bytes;
-use schwann_compiler::{
-    Buffer, Key, Order, Plan, Recipe, Routine, Segment, Side, Step, Storage, View,
-};
 use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor, Type};
+use schwann_plan::{
+    Buffer, Plan, Prepack, PreparedKey, Segment, Step, Storage, View, Weight, WeightTable,
+};
 
-use crate::binding::Binding;
+use crate::binding::{Binding, Kernels};
 use crate::launch::Memory;
 use crate::memory::{Block, Workspaces};
 use crate::{Limits, Machine};
 
-/// One weight.
-#[derive(Clone, Debug)]
-pub struct Weight {
-    /// Its type, shape and elements; the elements in `order`, if there is one.
-    pub tensor: Tensor,
-    /// Set where a packed copy has taken the place of the plain one. It must be a permutation of
-    /// the elements.
-    pub order: Option<Order>,
-}
-
-/// Weights and prepared buffers. Clones share their memory.
+/// A model's weight table, with the means to prepare it for a plan. Clones share their memory.
 #[derive(Clone, Debug, Default)]
 pub struct Store {
-    /// The weights, by name.
-    pub weights: BTreeMap<Name, Weight>,
-    /// What can be made again from the weights.
-    pub prepared: BTreeMap<Key, Bytes>,
+    /// The weights and the prepared buffers.
+    pub table: WeightTable,
     /// Whether the plain weights still point into a source file.
     is_borrowed: bool,
     /// The weights that [`Store::share`] has taken from another store, and that need no copy.
     shared: HashSet<Name>,
+}
+
+impl From<WeightTable> for Store {
+    fn from(table: WeightTable) -> Self {
+        Self {
+            table,
+            ..Self::default()
+        }
+    }
 }
 
 impl Store {
@@ -44,20 +41,14 @@ impl Store {
     pub fn borrowing(weights: BTreeMap<Name, Tensor>) -> Self {
         let weights = weights
             .into_iter()
-            .map(|(name, tensor)| {
-                (
-                    name,
-                    Weight {
-                        tensor,
-                        order: None,
-                    },
-                )
-            })
-            .collect();
+            .map(|(name, tensor)| (name, Weight::plain(tensor)));
+        let table = WeightTable {
+            weights: weights.collect(),
+            prepared: BTreeMap::new(),
+        };
         Self {
-            weights,
             is_borrowed: true,
-            ..Self::default()
+            ..table.into()
         }
     }
 
@@ -66,9 +57,10 @@ impl Store {
     /// prepared buffer covers only their names.
     pub fn share(&mut self, other: &Self, machine: Machine) -> Result<(), EvalError> {
         let common: Vec<&Name> = other
+            .table
             .weights
             .keys()
-            .filter(|&name| self.weights.contains_key(name))
+            .filter(|&name| self.table.weights.contains_key(name))
             .collect();
         for &name in &common {
             let ours = self.plain(name, machine)?;
@@ -79,13 +71,17 @@ impl Store {
         }
         for name in common {
             // A plain copy can serve any plan.
-            if self.shared.insert(name.clone()) || other.weights[name].order.is_none() {
-                self.weights
-                    .insert(name.clone(), other.weights[name].clone());
+            if self.shared.insert(name.clone()) || other.table.weights[name].order.is_none() {
+                self.table
+                    .weights
+                    .insert(name.clone(), other.table.weights[name].clone());
             }
         }
-        for (&key, bytes) in &other.prepared {
-            self.prepared.entry(key).or_insert_with(|| bytes.clone());
+        for (&key, bytes) in &other.table.prepared {
+            self.table
+                .prepared
+                .entry(key)
+                .or_insert_with(|| bytes.clone());
         }
         Ok(())
     }
@@ -94,28 +90,29 @@ impl Store {
     /// kept only so.
     pub fn prepare(&mut self, plan: &Plan, machine: Machine) -> Result<(), EvalError> {
         let (keys, plain) = reads(plan);
-        let missing = |recipe: &&Recipe| {
-            self.prepared
-                .get(&recipe.key)
-                .is_none_or(|bytes| bytes.len() != recipe.bytes)
+        let missing = |prepack: &&Prepack| {
+            self.table
+                .prepared
+                .get(&prepack.key)
+                .is_none_or(|bytes| bytes.len() != prepack.bytes)
         };
         let mut needed = keys.clone();
-        let mut pending: Vec<&Recipe> = Vec::new();
-        for recipe in plan.recipes.iter().rev().filter(missing) {
-            if needed.contains(&recipe.key) {
-                needed.extend(ingredients(recipe));
-                pending.push(recipe);
+        let mut pending: Vec<&Prepack> = Vec::new();
+        for prepack in plan.prepacks.iter().rev().filter(missing) {
+            if needed.contains(&prepack.key) {
+                needed.extend(prepared_inputs(prepack));
+                pending.push(prepack);
             }
         }
         pending.reverse();
 
         let mut stand_ins = HashMap::new();
-        for recipe in plan
-            .recipes
+        for prepack in plan
+            .prepacks
             .iter()
-            .filter(|recipe| keys.contains(&recipe.key))
+            .filter(|prepack| keys.contains(&prepack.key))
         {
-            if let Some((name, order)) = recipe
+            if let Some((name, order)) = prepack
                 .reorders
                 .as_ref()
                 .filter(|(name, _)| !plain.contains(name))
@@ -123,7 +120,7 @@ impl Store {
                 let tensor = &self.weight(name)?.tensor;
                 stand_ins.insert(
                     name,
-                    (recipe.key, order, tensor.dtype(), tensor.shape().to_vec()),
+                    (prepack.key, order, tensor.dtype(), tensor.shape().to_vec()),
                 );
             }
         }
@@ -138,18 +135,14 @@ impl Store {
 
         for name in &plain {
             let tensor = self.plain(name, machine)?;
-            self.weights.insert(
-                name.clone(),
-                Weight {
-                    tensor,
-                    order: None,
-                },
-            );
+            self.table
+                .weights
+                .insert(name.clone(), Weight::plain(tensor));
         }
         for (name, (key, order, dtype, shape)) in stand_ins {
-            let tensor =
-                Tensor::from_bytes(dtype, &shape, self.prepared[&key].clone()).map_err(misfit)?;
-            self.weights.insert(
+            let tensor = Tensor::from_bytes(dtype, &shape, self.table.prepared[&key].clone())
+                .map_err(misfit)?;
+            self.table.weights.insert(
                 name.clone(),
                 Weight {
                     tensor,
@@ -167,23 +160,26 @@ impl Store {
     /// Drops the prepared buffers that `plan` does not read.
     pub fn retain_for(&mut self, plan: &Plan) {
         let (keys, _) = reads(plan);
-        self.prepared.retain(|key, _| keys.contains(key));
+        self.table.prepared.retain(|key, _| keys.contains(key));
     }
 
     /// Drops the prepared buffers that do not stand in for a weight.
     pub fn retain_stand_ins(&mut self) {
         let weights: HashSet<*const u8> = self
+            .table
             .weights
             .values()
             .map(|weight| weight.tensor.bytes().as_ptr())
             .collect();
-        self.prepared
+        self.table
+            .prepared
             .retain(|_, bytes| weights.contains(&bytes.as_ptr()));
     }
 
     /// All weights, with their elements in row-major order.
     pub fn plain_weights(&self, machine: Machine) -> Result<BTreeMap<Name, Tensor>, EvalError> {
-        self.weights
+        self.table
+            .weights
             .keys()
             .map(|name| Ok((name.clone(), self.plain(name, machine)?)))
             .collect()
@@ -206,11 +202,11 @@ impl Store {
             |buffer| matches!(&buffer.storage, Storage::Weight(name) if names.remove(name)),
         );
         let prepared = plan
-            .recipes
+            .prepacks
             .iter()
-            .filter(|recipe| keys.contains(&recipe.key));
+            .filter(|prepack| keys.contains(&prepack.key));
         [
-            prepared.map(|recipe| recipe.bytes).sum(),
+            prepared.map(|prepack| prepack.bytes).sum(),
             plain.filter_map(|buffer| buffer.bytes().as_size()).sum(),
         ]
     }
@@ -221,6 +217,7 @@ impl Store {
         let is_borrowed =
             |name: &Name, weight: &Weight| weight.order.is_none() && !self.shared.contains(name);
         let borrowed: Vec<_> = self
+            .table
             .weights
             .extract_if(.., |name, weight| is_borrowed(name, weight))
             .collect();
@@ -244,13 +241,7 @@ impl Store {
         let block = block.freeze();
         for (name, dtype, shape, place) in copies {
             let tensor = Tensor::from_bytes(dtype, &shape, block.slice(place)).map_err(misfit)?;
-            self.weights.insert(
-                name,
-                Weight {
-                    tensor,
-                    order: None,
-                },
-            );
+            self.table.weights.insert(name, Weight::plain(tensor));
         }
         Ok(())
     }
@@ -264,13 +255,14 @@ impl Store {
         Ok(match storage {
             Storage::Constant(tensor) => Some(tensor.bytes().clone()),
             Storage::Weight(name) => Some(self.plain(name, machine)?.into_bytes()),
-            Storage::Prepared(key) => self.prepared.get(key).cloned(),
+            Storage::Prepared(key) => self.table.prepared.get(key).cloned(),
             Storage::Input(_) | Storage::Output(_) | Storage::State(_) | Storage::Temporary => None,
         })
     }
 
     fn weight(&self, name: &Name) -> Result<&Weight, EvalError> {
-        self.weights
+        self.table
+            .weights
             .get(name)
             .ok_or_else(|| EvalError::MissingWeight(name.clone()))
     }
@@ -288,97 +280,94 @@ impl Store {
                 .collect::<Vec<_>>()
         };
         let stored = View::dense(1, tensor.dtype(), &dims(&order.shape));
-        let operands = vec![
-            View {
-                buffer: 0,
-                strides: dims(&order.strides),
-                ..stored.clone()
-            },
-            stored,
-        ];
+        let restored = View {
+            buffer: 0,
+            strides: dims(&order.strides),
+            ..stored.clone()
+        };
         let buffer = |storage| Buffer {
             storage,
             ty: Type::new(tensor.dtype(), [tensor.len().into()]),
         };
         let segment = Segment {
             buffers: vec![
-                buffer(Storage::Prepared(Key(0))),
+                buffer(Storage::Prepared(PreparedKey(0))),
                 buffer(Storage::Constant(tensor.clone())),
             ],
-            steps: vec![Step {
-                kernel: Routine::copy(Side::Cpu),
-                operands,
-                shape: Vec::new(),
-                origins: Vec::new(),
-            }],
+            steps: vec![Step::copy(restored, stored)],
             ..Segment::default()
         };
         let mut block = Block::new(tensor.bytes().len())?;
-        self.follow(&segment, block.as_mut(), &Workspaces::default(), machine)?;
+        self.run_prepack(&segment, block.as_mut(), &Workspaces::default(), machine)?;
         with_elements(tensor, block.freeze())
     }
 
-    /// Runs `recipes`, and keeps the results in `kept`, which share one block. A weight that
+    /// Runs `prepacks`, and keeps the results in `kept`, which share one block. A weight that
     /// `is_replaced` goes as soon as it has been read, so that a model never exists twice.
     fn make(
         &mut self,
-        recipes: &[&Recipe],
-        kept: &HashSet<Key>,
+        prepacks: &[&Prepack],
+        kept: &HashSet<PreparedKey>,
         is_replaced: impl Fn(&Name) -> bool,
         machine: Machine,
     ) -> Result<(), EvalError> {
-        let lasting = || recipes.iter().filter(|recipe| kept.contains(&recipe.key));
-        let (mut block, starts) = Block::for_buffers(lasting().map(|recipe| recipe.bytes))?;
-        let places: HashMap<Key, Range<usize>> = lasting()
+        let lasting = || {
+            prepacks
+                .iter()
+                .filter(|prepack| kept.contains(&prepack.key))
+        };
+        let (mut block, starts) = Block::for_buffers(lasting().map(|prepack| prepack.bytes))?;
+        let places: HashMap<PreparedKey, Range<usize>> = lasting()
             .zip(starts)
-            .map(|(recipe, start)| (recipe.key, start..start + recipe.bytes))
+            .map(|(prepack, start)| (prepack.key, start..start + prepack.bytes))
             .collect();
-        let last_reader: HashMap<Key, Key> = recipes
+        let last_reader: HashMap<PreparedKey, PreparedKey> = prepacks
             .iter()
-            .flat_map(|recipe| ingredients(recipe).map(|key| (key, recipe.key)))
+            .flat_map(|prepack| prepared_inputs(prepack).map(|key| (key, prepack.key)))
             .collect();
-        let last_user: HashMap<&Name, Key> = recipes
+        let last_user: HashMap<&Name, PreparedKey> = prepacks
             .iter()
-            .flat_map(|recipe| weights_in(recipe).map(|name| (name, recipe.key)))
+            .flat_map(|prepack| weights_in(prepack).map(|name| (name, prepack.key)))
             .collect();
 
-        // The block cannot be read while it is being filled, so ingredients get memory of their own
-        // for a while.
+        // The block cannot be read while it is being filled, so the inputs of other prepacks get
+        // memory of their own for a while.
         let mut interim = self.clone();
         let workspaces = Workspaces::default();
-        for recipe in recipes {
-            if last_reader.contains_key(&recipe.key) {
-                let mut own = zeroed(recipe.bytes)?;
-                interim.follow(&recipe.segment, &mut own, &workspaces, machine)?;
-                interim.prepared.insert(recipe.key, own.into());
+        for prepack in prepacks {
+            if last_reader.contains_key(&prepack.key) {
+                let mut own = zeroed(prepack.bytes)?;
+                interim.run_prepack(&prepack.segment, &mut own, &workspaces, machine)?;
+                interim.table.prepared.insert(prepack.key, own.into());
             }
-            if let Some(place) = places.get(&recipe.key) {
-                interim.follow(
-                    &recipe.segment,
+            if let Some(place) = places.get(&prepack.key) {
+                interim.run_prepack(
+                    &prepack.segment,
                     &mut block.as_mut()[place.clone()],
                     &workspaces,
                     machine,
                 )?;
             }
-            for key in ingredients(recipe).filter(|key| last_reader[key] == recipe.key) {
-                _ = interim.prepared.remove(&key);
+            for key in prepared_inputs(prepack).filter(|key| last_reader[key] == prepack.key) {
+                _ = interim.table.prepared.remove(&key);
             }
-            for name in weights_in(recipe) {
+            for name in weights_in(prepack) {
                 if let Some(weight) = interim
+                    .table
                     .weights
                     .get(name)
                     .filter(|weight| weight.order.is_none())
                 {
                     schwann_os::release(weight.tensor.bytes());
                 }
-                if last_user[name] == recipe.key && is_replaced(name) {
-                    interim.weights.remove(name);
-                    self.weights.remove(name);
+                if last_user[name] == prepack.key && is_replaced(name) {
+                    interim.table.weights.remove(name);
+                    self.table.weights.remove(name);
                 }
             }
         }
         let block = block.freeze();
-        self.prepared.extend(
+        self.table.prepared.extend(
             places
                 .into_iter()
                 .map(|(key, place)| (key, block.slice(place))),
@@ -388,7 +377,7 @@ impl Store {
 
     /// Runs a segment without symbols, whose first buffer is `output` and whose others are in the
     /// store.
-    fn follow(
+    fn run_prepack(
         &self,
         segment: &Segment,
         output: &mut [u8],
@@ -402,7 +391,11 @@ impl Store {
         let inputs = inputs
             .iter()
             .map(|bytes| bytes.as_deref().map_or(Memory::Temporary, Memory::Read));
-        let binding = Binding::new(segment, &Sizes::default(), machine, None)?;
+        let binding = Binding::new(
+            segment,
+            &Kernels::new(segment, machine, None),
+            &Sizes::default(),
+        )?;
         let memory = [Memory::Write(output)].into_iter().chain(inputs);
         let mut workspace = workspaces.lease();
         binding.launch(
@@ -427,8 +420,8 @@ fn misfit(error: impl ToString) -> EvalError {
     EvalError::WrongValue(error.to_string())
 }
 
-fn weights_in(recipe: &Recipe) -> impl Iterator<Item = &Name> {
-    recipe
+fn weights_in(prepack: &Prepack) -> impl Iterator<Item = &Name> {
+    prepack
         .segment
         .buffers
         .iter()
@@ -438,8 +431,8 @@ fn weights_in(recipe: &Recipe) -> impl Iterator<Item = &Name> {
         })
 }
 
-fn ingredients(recipe: &Recipe) -> impl Iterator<Item = Key> {
-    recipe.segment.buffers[1..]
+fn prepared_inputs(prepack: &Prepack) -> impl Iterator<Item = PreparedKey> {
+    prepack.segment.buffers[1..]
         .iter()
         .filter_map(|buffer| match buffer.storage {
             Storage::Prepared(key) => Some(key),
@@ -448,7 +441,7 @@ fn ingredients(recipe: &Recipe) -> impl Iterator<Item = Key> {
 }
 
 /// The prepared buffers and the plain weights that a run of `plan` reads.
-fn reads(plan: &Plan) -> (HashSet<Key>, HashSet<Name>) {
+fn reads(plan: &Plan) -> (HashSet<PreparedKey>, HashSet<Name>) {
     let mut keys = HashSet::new();
     let mut names = HashSet::new();
     for buffer in plan

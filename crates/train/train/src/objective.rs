@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use schwann_autodiff::BackwardPass;
-use schwann_compiler::{Format, Plan, Precision, simplify};
+use schwann_compiler::{Format, Precision, simplify};
 use schwann_ir::{Builder, DType, Graph, Module, Name, Type, TypeError, Variable};
+use schwann_plan::Plan;
 use schwann_runtime::{Executable, ExecutionContext, Store};
 
 use crate::shard::{ModelShard, VariableShard};
@@ -204,7 +205,8 @@ impl Objective {
     pub(crate) fn plan(&self, graph: &Graph) -> Plan {
         // On tensor cores, `Auto` is `Fp16` with protection against overflow. Loss scaling cannot
         // give the forward pass that.
-        let has_tensor_cores = self.context.gpu().is_some_and(|gpu| gpu.tensor_cores);
+        let device = self.context.device.as_ref();
+        let has_tensor_cores = device.is_some_and(|device| device.has_tensor_cores());
         let format = if self.config.format == Format::Fp16 && has_tensor_cores {
             Format::Auto
         } else {

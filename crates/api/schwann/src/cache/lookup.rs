@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use schwann_artifact::cache::{Bucket, Cache, Folder, Key, Stamp};
-use schwann_runtime::ExecutionContext;
+use schwann_runtime::{ExecutionContext, Store};
 
 use crate::error::Cause;
 use crate::log::Log;
@@ -123,7 +123,7 @@ impl Entry {
                 weights_file: artifact.file,
                 ..context.clone()
             };
-            Model::assemble(artifact.definition, artifact.store, &context)
+            Model::assemble(artifact.definition, Store::from(artifact.table), &context)
         });
         match &model {
             Ok(_) => self.log.info(format!("found {} in {place}", self.label)),
@@ -201,9 +201,9 @@ fn key(
     let mut digest = Digest(blake3::Hasher::new());
     (
         schwann_artifact::BUILD,
-        context.machine.isa.target().name(),
+        context.machine.isa_name(),
         options.compiling(),
-        context.gpu(),
+        context.backends().primary().name(),
     )
         .hash(&mut digest);
     for (name, (file, stamp)) in files {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use schwann_comm::{Message, Rank};
-use schwann_compiler::{Plan, Precision};
+use schwann_compiler::Precision;
 use schwann_ir::ops::{
     AllGather, AllReduce, AllToAll, CollectiveBroadcast, Group, Receive, ReduceScatter, SendTo,
 };
@@ -161,7 +161,7 @@ impl CollectiveBenchmark {
         let count = case.ranks * case.shard_len;
         let bytes = count * size_of::<f32>();
         let graph = case.graph().map_err(Cause::Invalid)?;
-        let plan = Plan::new(&graph, context.machine.isa.target(), &Precision::default());
+        let plan = context.plan(&graph, &Precision::default());
         let executable = Executable::new(plan, &mut Store::default(), context.clone())
             .map_err(BenchmarkError::Run)?;
         let inputs = [Datum::Tensor(case.input())];

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use schwann_compiler::{Format, WeightFormat};
-use schwann_cpu::Target;
+use schwann_cpu::{Isa, Target};
 use schwann_data::task_config::Pooling;
 use schwann_runtime::{ExecutionContext, Store};
 
@@ -327,7 +327,7 @@ impl Options {
 
     /// The CPUs that a model which runs in `context` is saved for.
     pub(crate) fn target_on(&self, context: &ExecutionContext) -> Target {
-        self.target.unwrap_or(context.machine.isa.target())
+        self.target.unwrap_or(Isa::of(context.machine).target())
     }
 
     /// The name and the value of each option that was given and that changes what is compiled. The

@@ -9,9 +9,11 @@ use std::collections::BTreeMap;
 pub use accuracy::{Accuracy, LayerError};
 pub use samples::Samples;
 use schwann_artifact::Definition;
-use schwann_compiler::{Abilities, Format, Layer, Precision, WeightFormat, compress};
-use schwann_cpu::{Factors, Target};
+use schwann_compiler::{Format, Layer, Precision, WeightFormat, compress};
+use schwann_cpu::Target;
 use schwann_ir::{DType, Graph, Node, Op};
+use schwann_plan::DotType;
+use schwann_runtime::Device;
 use schwann_runtime::{ExecutionContext, Store};
 use serde::Serialize;
 use tuning::Tuner;
@@ -242,7 +244,8 @@ impl PrecisionInfo {
             accuracy,
             notes: model
                 .context
-                .gpu()
+                .device
+                .as_deref()
                 .map_or_else(
                     || about_speed(*weighted, model.target),
                     |gpu| about_speed_on_gpu(*weighted, gpu),
@@ -260,7 +263,7 @@ fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
     fn narrows(graph: &Graph, precision: &Precision) -> bool {
         graph.nodes().iter().any(|node| {
             Layer::of(graph, node)
-                .is_some_and(|layer| precision.format_of(&layer, Target::Avx2, None) != Format::F32)
+                .is_some_and(|layer| precision.format_of(&layer, &Target::Avx2) != Format::F32)
                 || node
                     .op
                     .regions()
@@ -296,7 +299,7 @@ fn about_speed(format: Format, target: Target) -> Option<String> {
     let has_pairs = target.has_fast_pairs();
     let no_faster_than = match format {
         Format::F32 => return None,
-        Format::Bf16 if target.multiplies(Factors::Bf16) => return None,
+        Format::Bf16 if target.multiplies(DotType::Bf16) => return None,
         Format::Int8 if target.bytes().is_some() => return None,
         Format::Int16 | Format::Auto if has_pairs => return None,
         Format::Auto => {
@@ -316,10 +319,10 @@ fn about_speed(format: Format, target: Target) -> Option<String> {
     ))
 }
 
-fn about_speed_on_gpu(format: Format, gpu: Abilities) -> Option<String> {
-    match (format, format.on_gpu(gpu)) {
+fn about_speed_on_gpu(format: Format, gpu: &dyn Device) -> Option<String> {
+    match (format, gpu.backend().matmul_format(format, true)) {
         (Format::F32, _) => None,
-        (_, Format::Fp16) if gpu.tensor_cores => None,
+        (_, Format::Fp16) if gpu.has_tensor_cores() => None,
         (Format::Auto, _) => {
             Some("this GPU has no tensor cores that schwann can use, so auto keeps to f32".into())
         }

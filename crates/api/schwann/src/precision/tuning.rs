@@ -142,13 +142,8 @@ impl Tuner<'_> {
             .bind(&self.wide.inputs, inputs)
             .map_or_else(|_| Sizes::default(), |(_, sizes)| sizes);
         let size = |dim: &Dim| dim.eval(&sizes).map_or(unknown as f64, |size| size as f64);
-        let format = |layer: &Layer| {
-            precision.format_of(
-                layer,
-                self.wide.context.machine.isa.target(),
-                self.wide.context.gpu(),
-            )
-        };
+        let format =
+            |layer: &Layer| precision.format_of(layer, self.wide.context.backends().primary());
         list_layers(&self.wide.usual.graph, &format, &size, &mut layers);
 
         for layer in layers.values_mut() {

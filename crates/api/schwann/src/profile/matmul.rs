@@ -39,7 +39,7 @@ pub fn matmul_model(size: usize, options: &Options) -> Result<Model, Error> {
     let mut bytes = Vec::new();
     encode(
         &definition,
-        &Store::borrowing(weights),
+        &Store::borrowing(weights).table,
         &Default::default(),
         "portable",
     )

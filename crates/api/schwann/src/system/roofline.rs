@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use schwann_cpu::{Isa, Target, peak_flops};
 use schwann_ir::{Datum, Graph, Sizes, Tensor};
-use schwann_runtime::{Control, Executable, ExecutionContext, Machine, StepTime, Store};
+use schwann_runtime::{Control, Executable, ExecutionContext, StepTime, Store};
 use serde::Serialize;
 
 /// The two limits of the roofline model, for some cores together or for a GPU.
@@ -87,10 +87,7 @@ fn gpu_rate(gpu: usize, node: &str, work: fn(&StepTime) -> u64) -> Option<f64> {
     /// A matrix of this side is larger than the last-level cache of most GPUs.
     const MAX_SIDE: usize = 8192;
     const MIN_TIME: Duration = Duration::from_millis(30);
-    let machine = Machine {
-        isa: Isa::best_within(Target::Portable),
-        threads: 1,
-    };
+    let machine = Isa::best_within(Target::Portable).machine(1);
     let context = ExecutionContext {
         device: Some(schwann_wgpu::open(Some(gpu)).ok()?),
         ..machine.into()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use schwann_artifact::Definition;
 use schwann_comm::Rank;
-use schwann_compiler::{Plan, Precision, Sharded, Share, TensorPlan, shard};
+use schwann_compiler::{Precision, Sharded, Share, TensorPlan, shard};
 use schwann_ir::ops::{Group, Param, Variant};
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
 use schwann_llm::KvCache;
@@ -46,7 +46,12 @@ impl Member {
         let precision = definition.precision.clone();
         let mut hasher = blake3::Hasher::new();
         hasher.update(format!("{precision:?}").as_bytes());
-        for bytes in whole.weights.values().map(|weight| weight.tensor.bytes()) {
+        for bytes in whole
+            .table
+            .weights
+            .values()
+            .map(|weight| weight.tensor.bytes())
+        {
             for part in bytes.chunks(bytes.len().div_ceil(4).max(1)) {
                 hasher.update(&part[..part.len().min(256)]);
             }
@@ -77,11 +82,7 @@ impl Member {
         }
         self.take_shares(&sharded).map_err(Cause::Prepare)?;
         self.whole.take_if(|_| !graph.state().is_empty());
-        let plan = Plan::new(
-            &sharded.graph,
-            self.context.machine.isa.target(),
-            &self.precision,
-        );
+        let plan = self.context.plan(&sharded.graph, &self.precision);
         let executable =
             Executable::new(plan, &mut self.own, self.context.clone()).map_err(Cause::Prepare)?;
         if let Some(other) = self
@@ -103,7 +104,7 @@ impl Member {
             .filter_map(|node| Param::of(&node.op))
             .collect();
         if params.iter().all(|Param { name, .. }| {
-            self.own.weights.contains_key(name) && self.shares.get(name) == shares.get(name)
+            self.own.table.weights.contains_key(name) && self.shares.get(name) == shares.get(name)
         }) {
             return Ok(());
         }
@@ -118,7 +119,7 @@ impl Member {
                 .get(name)
                 .map_or(plain.clone(), |share| share.taken_from(&plain, &shape));
             // A weight that had to be unpacked would otherwise stay whole in memory.
-            if whole.weights[name].order.is_some() {
+            if whole.table.weights[name].order.is_some() {
                 own = Tensor::from_bytes(own.dtype(), &shape, own.bytes().to_vec())
                     .expect("it has that shape");
             }

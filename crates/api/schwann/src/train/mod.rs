@@ -67,11 +67,11 @@ impl TrainingSetup {
         let context = options.context()?;
         let precision = options.precision.precision(false)?.unwrap_or_default();
         let mut format = precision.weighted;
-        if let Some(gpu) = context.gpu() {
+        if let Some(gpu) = &context.device {
             if matches!(format, Format::Int16 | Format::Int8) {
                 return Err(Cause::FormatOnGpu(format.name()).into());
             }
-            format = format.on_gpu(gpu);
+            format = gpu.backend().matmul_format(format, true);
         }
         let contexts = options.rank_contexts(&context, ranks)?;
         Ok(Self { contexts, format })

@@ -33,10 +33,6 @@ const QUERY_BLOCK: usize = 2 * MAX_ROWS;
 pub struct AttentionBackward(pub ops::Attention);
 
 impl Kernel for AttentionBackward {
-    fn name(&self) -> String {
-        "attention_backward".into()
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         for operand in operands {
             operand.assert_f32_rows();

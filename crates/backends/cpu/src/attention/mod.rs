@@ -35,10 +35,6 @@ const PAGE_TABLE: usize = 6;
 pub struct Attention(pub ops::Attention);
 
 impl Kernel for Attention {
-    fn name(&self) -> String {
-        "attention".into()
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         /// Each chunk packs the keys anew, which this many queries pay for.
         const MIN_QUERIES: usize = 48;

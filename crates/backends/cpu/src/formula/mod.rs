@@ -10,13 +10,12 @@ mod vector;
 use std::fmt;
 use std::iter::zip;
 
-use schwann_ir::ops::{Binary, BinaryFn};
-use schwann_ir::{DType, EvalError, Op, Tensor};
+use schwann_ir::{DType, EvalError, Op};
 
 use crate::copy::{Block, copy};
 use crate::simd::{Isa, MAX_LANES, prefetch_far};
 use crate::space::{Axis, Pointers};
-use crate::{F32, Layout, MAX_OPERANDS};
+use crate::{F32, Instruction, Layout, MAX_OPERANDS, Source};
 
 /// The most elements in a tile.
 const TILE: usize = 1024;
@@ -24,32 +23,9 @@ const TILE: usize = 1024;
 const SLOT: usize = TILE * 8 + 64;
 const FLOATS_IN_LINE: usize = 16;
 
-/// What an instruction reads.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Source {
-    /// An operand of the kernel. Operand 0 is the output, which in an epilogue holds the kernel's
-    /// raw result.
-    Operand(usize),
-    /// A tensor of one element.
-    Constant(Tensor),
-    /// The result of an earlier instruction.
-    Result(usize),
-}
-
-/// One elementwise operator.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Instruction {
-    /// The operator.
-    pub op: Op,
-    /// Its operands, with their element types.
-    pub sources: Vec<(Source, DType)>,
-}
-
-impl Instruction {
-    /// Whether there is a kernel for `op` on operands of these types.
-    pub fn is_supported(op: &Op, dtypes: &[DType]) -> bool {
-        routine(op, dtypes).is_some()
-    }
+/// Whether there is code for `op` on operands of these types.
+pub(crate) fn is_supported(op: &Op, dtypes: &[DType]) -> bool {
+    routine(op, dtypes).is_some()
 }
 
 /// The blocks of one instruction's run. The output has contiguous rows. So has each source, unless
@@ -154,33 +130,8 @@ impl Formula {
         &self.instructions
     }
 
-    pub(crate) fn divides_integers(&self) -> bool {
-        self.instructions.iter().any(|Instruction { op, sources }| {
-            matches!(
-                op,
-                Op::Binary(Binary {
-                    function: BinaryFn::Div | BinaryFn::Rem
-                })
-            ) && sources[0].1.is_integer()
-        })
-    }
-
     pub(crate) fn is_empty(&self) -> bool {
         self.instructions.is_empty()
-    }
-
-    /// `kernel`, followed by the names of the instructions.
-    pub(crate) fn name_after(&self, kernel: &str) -> String {
-        let names = self
-            .instructions
-            .iter()
-            .map(|instruction| instruction.op.mnemonic());
-        [kernel]
-            .into_iter()
-            .filter(|name| !name.is_empty())
-            .chain(names)
-            .collect::<Vec<_>>()
-            .join("+")
     }
 
     pub(crate) fn scratch(&self) -> usize {

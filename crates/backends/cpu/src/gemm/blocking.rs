@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::microkernel::{KRun, LEFT, MR, OUTPUT};
-use crate::simd::second_cache_bytes;
 use crate::space::{Pointers, Space};
 use crate::{Axes, F32, Split};
+use schwann_runtime::topology::l2_cache_bytes;
 
 /// The most rows in an M-block.
 pub(super) const MC: usize = 44 * MR;
@@ -118,7 +118,7 @@ impl Blocking {
         // More rows in an M-block make fewer passes over the weights, as long as the block stays in
         // L2.
         let row_bytes = k.clamp(1, KC) * F32 as usize;
-        let mc = (second_cache_bytes() * 5 / 8 / row_bytes).clamp(8 * MR, MC);
+        let mc = (l2_cache_bytes() * 5 / 8 / row_bytes).clamp(8 * MR, MC);
         let mut m_blocks = tiles.div_ceil(mc / MR);
         // Threads share out the larger operand, so that each reads only its own part of it.
         if m_blocks > 1 || m > panels * nr || panels < threads_per_matrix {

@@ -7,7 +7,7 @@ use super::microkernel::{LEFT, OUTPUT, Rows};
 use super::{RIGHT, int16};
 use crate::simd::{CACHE_LINE, Dot, Simd, Vector, prefetch_far, prefetch_near};
 use crate::space::Pointers;
-use crate::{F32, Factors, Layout};
+use crate::{F32, Layout, WeightEncoding};
 
 /// The index of the operand with the scales. The zero points or offsets are the next one.
 const SCALES: usize = RIGHT + 1;
@@ -16,70 +16,9 @@ pub(super) const MAX_TILE_VECTORS: usize = 4;
 /// How many bytes ahead a GEMV prefetches the weights.
 pub(super) const GEMV_LOOKAHEAD: usize = 8192;
 
-/// How the weights of a GEMM, its right operand, are stored. Its panels are as wide as the target
-/// allows.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Compression {
-    /// The panels hold `bfloat16`.
-    Bf16,
-    /// The panels hold `float16`.
-    F16,
-    /// The panels hold bytes, each with the codes of neighbours along K, as for
-    /// [`ops::Dequantize`](schwann_ir::ops::Dequantize). The scales and the zero points follow as
-    /// two more operands, `[batch.., panels, blocks, NR]`.
-    Codes {
-        /// The bits in a code.
-        bits: usize,
-        /// The number of codes that share a scale.
-        block: usize,
-    },
-    /// For a GEMM of [`Factors::I16`]. Each entry of a panel is 32 bits of neighbouring codes,
-    /// which stand for `(code / 2^(bits - 1) - 1) * scale + offset`. The scales and any offsets
-    /// follow, as for `Codes` but in `int16`.
-    Pairs {
-        /// The bits in a code: 4 or 8.
-        bits: usize,
-        /// The number of words of K that share a scale. They fill whole entries.
-        block: usize,
-        /// Whether there are offsets.
-        has_offsets: bool,
-    },
-}
-
-impl Compression {
-    /// The number of operands that follow the panels.
-    #[inline(always)]
-    pub fn extra_operands(self) -> usize {
-        match self {
-            Self::Bf16 | Self::F16 => 0,
-            Self::Codes { .. } => 2,
-            Self::Pairs { has_offsets, .. } => 1 + usize::from(has_offsets),
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn factors(self) -> Factors {
-        if let Self::Pairs { .. } = self {
-            Factors::I16
-        } else {
-            Factors::F32
-        }
-    }
-
-    /// The stored bits for each 32-bit word of a dequantized panel.
-    #[inline(always)]
-    pub(super) fn bits_per_word(self) -> usize {
-        match self {
-            Self::Bf16 | Self::F16 => 16,
-            Self::Codes { bits, .. } => bits,
-            Self::Pairs { bits, .. } => 2 * bits,
-        }
-    }
-}
-
 /// A weight format that is bound to its operands.
 pub(super) struct Dequantizer {
-    format: Compression,
+    format: WeightEncoding,
     nr: usize,
     scales: Scales,
 }
@@ -120,19 +59,19 @@ macro_rules! specialize_format {
         |$panel:ident| $int16:expr, [$($bits:literal $has_offsets:literal),*]
     ) => {
         match $this.format {
-            Compression::Bf16 => {
-                let $format = Compression::Bf16;
+            WeightEncoding::Bf16 => {
+                let $format = WeightEncoding::Bf16;
                 $floats
             }
-            Compression::F16 => {
-                let $format = Compression::F16;
+            WeightEncoding::F16 => {
+                let $format = WeightEncoding::F16;
                 $floats
             }
-            $(Compression::Codes { bits: $float_bits, block } => {
-                let $format = Compression::Codes { bits: $float_bits, block };
+            $(WeightEncoding::Codes { bits: $float_bits, block } => {
+                let $format = WeightEncoding::Codes { bits: $float_bits, block };
                 $floats
             })*
-            $(Compression::Pairs { bits: $bits, block, has_offsets: $has_offsets } => {
+            $(WeightEncoding::Pairs { bits: $bits, block, has_offsets: $has_offsets } => {
                 let $panel = int16::Int16Panel::<$bits, $has_offsets> {
                     at: $at,
                     scales: $this.scales,
@@ -147,7 +86,7 @@ macro_rules! specialize_format {
 
 impl Dequantizer {
     /// Checks the layouts of the weights and of their scales, for `k` words of K.
-    pub fn new(format: Compression, operands: &[Layout], k: usize) -> Self {
+    pub fn new(format: WeightEncoding, operands: &[Layout], k: usize) -> Self {
         let right = &operands[RIGHT];
         let nr = right.size_from_end(1);
         let size = right.dtype.size();
@@ -155,15 +94,15 @@ impl Dequantizer {
         assert!(right.size_from_end(2) <= 1 || right.stride_from_end(2) == (nr * size) as isize);
         assert!(right.size_from_end(2) * size * 8 >= k * format.bits_per_word());
         match format {
-            Compression::Bf16 | Compression::F16 => assert_eq!(size, 2),
-            Compression::Codes { .. } => assert_eq!(size, 1),
-            Compression::Pairs { bits, block, .. } => {
+            WeightEncoding::Bf16 | WeightEncoding::F16 => assert_eq!(size, 2),
+            WeightEncoding::Codes { .. } => assert_eq!(size, 1),
+            WeightEncoding::Pairs { bits, block, .. } => {
                 assert!(size == 4 && (block * bits).is_multiple_of(16));
             }
         }
         let mut strides = [0; 2];
-        if let Compression::Codes { block, .. } | Compression::Pairs { block, .. } = format {
-            let size = F32 / format.factors().per_word() as isize;
+        if let WeightEncoding::Codes { block, .. } | WeightEncoding::Pairs { block, .. } = format {
+            let size = F32 / format.dot_type().per_word() as isize;
             let extra = &operands[SCALES..][..format.extra_operands()];
             for (stride, operand) in strides.iter_mut().zip(extra) {
                 assert_eq!(operand.dtype.size() as isize, size);
@@ -193,7 +132,7 @@ impl Dequantizer {
     /// microkernel.
     pub fn max_gemv_rows(&self) -> usize {
         match self.format {
-            Compression::Pairs { .. } => 16,
+            WeightEncoding::Pairs { .. } => 16,
             _ => 1,
         }
     }
@@ -226,7 +165,7 @@ impl Dequantizer {
     unsafe fn dequantize_floats<S: Simd>(
         &self,
         simd: S,
-        format: Compression,
+        format: WeightEncoding,
         at: &Pointers,
         span: Range<usize>,
         scratch: *mut f32,
@@ -256,7 +195,7 @@ impl Dequantizer {
     /// Each row must have `k` contiguous words, and the scratch be [`gemv_scratch`] for them.
     #[inline(always)]
     pub unsafe fn rearrange_left(&self, rows: Rows, k: usize, scratch: *mut u8) {
-        let Compression::Pairs { bits, .. } = self.format else {
+        let WeightEncoding::Pairs { bits, .. } = self.format else {
             return;
         };
         let len = gemv_scratch(rows.count, k) / 2;
@@ -281,7 +220,7 @@ impl Dequantizer {
     #[inline(always)]
     pub unsafe fn gemv_left(&self, rows: Rows, k: usize, scratch: *mut u8) -> GemvLeft {
         let words = match self.format {
-            Compression::Pairs { .. } => scratch.cast(),
+            WeightEncoding::Pairs { .. } => scratch.cast(),
             // SAFETY: the caller vouches for the row.
             _ => unsafe { rows.start(LEFT, 0) },
         };
@@ -323,7 +262,7 @@ impl Dequantizer {
     unsafe fn gemv_floats<S: Simd>(
         &self,
         simd: S,
-        format: Compression,
+        format: WeightEncoding,
         left: GemvLeft,
         rows: Rows,
         at: &Pointers,
@@ -358,7 +297,7 @@ impl Dequantizer {
     unsafe fn visit_floats<S: Simd>(
         &self,
         simd: S,
-        format: Compression,
+        format: WeightEncoding,
         at: &Pointers,
         span: Range<usize>,
         prefetches: bool,
@@ -368,7 +307,7 @@ impl Dequantizer {
         let strip = Strip::whole::<S>();
         let bits = format.bits_per_word();
         let block = match format {
-            Compression::Codes { block, .. } => block,
+            WeightEncoding::Codes { block, .. } => block,
             _ => span.end.max(1),
         };
         for index in span.start / block..span.end.div_ceil(block) {
@@ -383,9 +322,9 @@ impl Dequantizer {
                         if prefetches && offset.is_multiple_of(CACHE_LINE) {
                             prefetch_near(from.wrapping_add(GEMV_LOOKAHEAD));
                         }
-                        let weights = if format == Compression::Bf16 {
+                        let weights = if format == WeightEncoding::Bf16 {
                             simd.load_bf16(from)
-                        } else if format == Compression::F16 {
+                        } else if format == WeightEncoding::F16 {
                             simd.load_f16(from)
                         } else {
                             let shift = (k * bits % 8) as u32;

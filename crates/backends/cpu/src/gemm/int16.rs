@@ -1,7 +1,7 @@
 //! Quantized weights that are dequantized to `int16`, two to a word, for integer dot products.
 //!
 //! An *entry* is the 32 bits of codes that one column of a panel has for a few words of K.
-//! [`Compression::Pairs`](super::Compression::Pairs) says what the codes stand for.
+//! [`WeightEncoding::Pairs`](super::WeightEncoding::Pairs) says what the codes stand for.
 
 use std::ops::Range;
 

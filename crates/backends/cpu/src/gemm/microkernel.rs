@@ -3,15 +3,16 @@
 //!
 //! The left operand is read in place, one word at a time, through a pointer for each row. The right
 //! operand is a packed panel. A word is an `f32`, or several narrower elements
-//! ([`Factors`](crate::Factors)). Each sum runs through K in order, so blocking never changes a
+//! ([`DotType`](crate::DotType)). Each sum runs through K in order, so blocking never changes a
 //! result.
 
 use std::ops::Range;
 
+use crate::MAX_OPERANDS;
 use crate::Split;
 use crate::epilogue::{PostOp, apply_post_op};
 use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_far, prefetch_near};
-use crate::space::{MAX_OPERANDS, Pointers, Space};
+use crate::space::{Pointers, Space};
 
 /// The rows of a tile. With four vectors across, six rows take 24 of the 32 registers of AVX-512
 /// and NEON; with two, 12 of AVX2's 16.

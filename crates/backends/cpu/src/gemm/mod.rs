@@ -18,16 +18,15 @@ pub(crate) mod microkernel;
 mod unpacked;
 
 use blocking::{Blocking, GemmSize, KBlock, KC};
-pub use dequantizer::Compression;
 use dequantizer::Dequantizer;
 use job::{GemmJob, Loops};
 use microkernel::{LEFT, MR};
+use schwann_plan::RightLayout;
 use unpacked::Unpacked;
 
 use crate::epilogue::{EpilogueSplits, PostOp};
-use crate::simd::Factors;
 use crate::space::{Axis, Space};
-use crate::{Axes, Context, F32, Formula, Job, Kernel, Layout};
+use crate::{Axes, Context, DotType, F32, Formula, Job, Kernel, Layout, WeightEncoding};
 
 const RIGHT: usize = 2;
 
@@ -37,78 +36,38 @@ const RIGHT: usize = 2;
 /// - the left operand, `[batch.., M.., K..]`, with any strides;
 /// - the right operand in panels, `[batch.., panels, K, NR]`, each dense. NR is a
 ///   whole number of vectors, at most [`Target::panel_width`](crate::Target::panel_width); the last
-///   panel's spare columns may hold anything. Or, for [`Product::packing`], as
+///   panel's spare columns may hold anything. Or, for [`RightLayout::Strided`], as
 ///   `[batch.., K, N]` with any strides;
-/// - the scales and zero points of a [`Compression`] of the right operand;
+/// - the scales and zero points of a [`WeightEncoding`] of the right operand;
 /// - the operands of the epilogue, in the shape of the output.
 ///
 /// Subnormal floats may count as zero in the sums, but not in the epilogue.
 #[derive(Debug)]
 pub struct Product {
-    label: &'static str,
-    factors: Factors,
-    compression: Option<Compression>,
+    dot_type: DotType,
+    compression: Option<WeightEncoding>,
     packs_right: bool,
     epilogue: EpilogueSplits,
-    unnamed: usize,
 }
 
 impl Product {
-    /// A GEMM with a prepacked right operand. Profiles call it `label`, and it applies `epilogue`
-    /// to its result.
-    pub fn new(label: &'static str, factors: Factors, epilogue: &Formula) -> Self {
+    /// A GEMM that applies `epilogue` to its result.
+    pub fn new(right: RightLayout, epilogue: &Formula) -> Self {
+        let (dot_type, compression) = match right {
+            RightLayout::Panels(dot_type) => (dot_type, None),
+            RightLayout::Encoded(encoding) => (encoding.dot_type(), Some(encoding)),
+            RightLayout::Strided => (DotType::F32, None),
+        };
         Self {
-            label,
-            factors,
-            compression: None,
-            packs_right: false,
+            dot_type,
+            compression,
+            packs_right: right == RightLayout::Strided,
             epilogue: EpilogueSplits::new(epilogue),
-            unnamed: 0,
-        }
-    }
-
-    /// Leaves the first `count` instructions of the epilogue out of its name, since they only
-    /// finish the matmul.
-    #[must_use]
-    pub fn with_unnamed(self, count: usize) -> Self {
-        Self {
-            unnamed: count,
-            ..self
-        }
-    }
-
-    /// A GEMM of `f32` that packs its right operand itself.
-    pub fn packing(label: &'static str, epilogue: &Formula) -> Self {
-        Self {
-            packs_right: true,
-            ..Self::new(label, Factors::F32, epilogue)
-        }
-    }
-
-    /// A GEMM that dequantizes its right operand as it goes.
-    pub fn compressed(label: &'static str, compression: Compression, epilogue: &Formula) -> Self {
-        Self {
-            compression: Some(compression),
-            ..Self::new(label, compression.factors(), epilogue)
         }
     }
 }
 
 impl Kernel for Product {
-    fn name(&self) -> String {
-        let suffix = match (self.compression, self.factors) {
-            (Some(Compression::Bf16 | Compression::F16), _) => "_w16",
-            (Some(Compression::Codes { bits, .. }), _) => &format!("_w{bits}"),
-            (Some(Compression::Pairs { bits, .. }), _) => &format!("_int16_w{bits}"),
-            (None, Factors::F32) => "",
-            (None, Factors::Bf16) => "_bf16",
-            (None, Factors::I16) => "_int16",
-            (None, Factors::Bytes | Factors::SignedBytes) => "_int8",
-        };
-        self.epilogue
-            .name_after(&format!("{}{suffix}", self.label), self.unnamed)
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, left, right, ..] = operands else {
             panic!("a GEMM has at least three operands")
@@ -139,11 +98,11 @@ impl Kernel for Product {
         let algorithm = Algorithm::choose(right, size.m, has_contiguous_k);
         let epilogue = self.epilogue.best_for(operands);
         let prefetched = operands_that_vary_by_row(&epilogue.post_ops, &loops.rows);
-        let k_elements = size.k * self.factors.per_word();
+        let k_elements = size.k * self.dot_type.per_word();
         Box::new(GemmJob {
             isa: context.isa,
             dot: target
-                .dot(self.factors)
+                .dot(self.dot_type)
                 .expect("the plan was made for this target"),
             operands: operands.len(),
             k_blocks: KBlock::cover(&k, algorithm.kc(size.m), &prefetched),
@@ -180,7 +139,7 @@ impl Product {
     /// The loops over the batch, M and N, with the strides of every operand.
     fn loops(&self, operands: &[Layout], right: &RightOperand, nr: usize) -> Loops {
         // The right operand, with its scales and zero points.
-        let rights = RIGHT..=RIGHT + self.compression.map_or(0, Compression::extra_operands);
+        let rights = RIGHT..=RIGHT + self.compression.map_or(0, WeightEncoding::extra_operands);
         let batch_axes = operands[RIGHT].rank() - if self.packs_right { 2 } else { 3 };
         let column_axis = operands[0].rank() - 1;
         let columns = Axis::of(operands, column_axis, |operand| operand > *rights.end());

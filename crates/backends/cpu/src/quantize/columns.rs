@@ -23,10 +23,6 @@ const GROUP: usize = 4;
 pub struct QuantizeColumns(pub Grid);
 
 impl Kernel for QuantizeColumns {
-    fn name(&self) -> String {
-        "quantize".into()
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, x] = operands else {
             panic!("expected one input")

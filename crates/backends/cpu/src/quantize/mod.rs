@@ -7,6 +7,8 @@
 mod columns;
 mod hadamard;
 
+use std::ops::RangeInclusive;
+
 pub use columns::QuantizeColumns;
 use hadamard::{SIGNS, rotate};
 use schwann_ir::{DType, EvalError};
@@ -14,29 +16,10 @@ use schwann_ir::{DType, EvalError};
 use crate::rows::RowFunction;
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_near};
 use crate::space::{Axis, Pointers, Space};
-use crate::{Context, F32, Job, Kernel, Layout, Norm, Split, Work};
+use crate::{Context, F32, Grid, Job, Kernel, Layout, Norm, Split, Work};
 
-/// The integers that rows are rounded to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Grid {
-    /// The largest magnitude.
-    pub highest: u16,
-    /// `I16`, `I8`, or `U8` with 128 added.
-    pub stored: DType,
-    /// Each block of this many elements is first multiplied by one orthogonal matrix, which spreads
-    /// outliers over the block and changes no dot product. It is 1, or a power of two within
-    /// [`Grid::ROTATIONS`].
-    pub rotation: usize,
-    /// How many rows share a scale and go into one dot product.
-    pub terms: usize,
-}
-
-impl Grid {
-    /// The narrowest rotation and the widest.
-    pub const ROTATIONS: std::ops::RangeInclusive<usize> = MAX_LANES..=SIGNS.len();
-    /// What `U8` stores for zero.
-    pub const OFFSET: u8 = 128;
-}
+/// The narrowest rotation that the kernels have, and the widest.
+pub(crate) const ROTATIONS: RangeInclusive<usize> = MAX_LANES..=SIGNS.len();
 
 /// Chooses the scales of rows of one length.
 #[derive(Clone, Copy)]
@@ -103,14 +86,6 @@ pub enum Quantize {
 }
 
 impl Kernel for Quantize {
-    fn name(&self) -> String {
-        match self {
-            Self::Normalized(norm, _) => norm.name() + "+quantize",
-            Self::Steps(_) => "measure_rows".into(),
-            Self::Rows(_) | Self::By(_) => "quantize".into(),
-        }
-    }
-
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let (Self::Rows(grid) | Self::Normalized(_, grid) | Self::Steps(grid) | Self::By(grid)) =
             *self;
@@ -134,7 +109,7 @@ impl Kernel for Quantize {
         }
         assert!(
             grid.rotation == 1
-                || grid.rotation.is_power_of_two() && Grid::ROTATIONS.contains(&grid.rotation)
+                || grid.rotation.is_power_of_two() && ROTATIONS.contains(&grid.rotation)
         );
 
         // In the order of the input's memory.

@@ -1,7 +1,6 @@
 //! Choosing an instruction set at run time.
 
 use std::fmt;
-use std::sync::LazyLock;
 
 use super::Target;
 #[cfg(target_arch = "aarch64")]
@@ -12,7 +11,7 @@ use super::x86::{Avx2, Avx512};
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy)]
-pub struct Isa(pub(crate) Token, Target);
+pub struct Isa(pub(crate) Token, pub(crate) Target);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Token {
@@ -114,20 +113,6 @@ impl fmt::Debug for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.target().name())
     }
-}
-
-/// The size of one core's L2 cache, in bytes.
-pub fn second_cache_bytes() -> usize {
-    const FALLBACK: usize = 512 << 10;
-    // Asked once, since under a hypervisor the question takes microseconds.
-    static BYTES: LazyLock<usize> = LazyLock::new(|| {
-        #[cfg(target_arch = "x86_64")]
-        if let kilobytes @ 128.. = std::arch::x86_64::__cpuid(0x8000_0006).ecx >> 16 {
-            return kilobytes as usize * 1024;
-        }
-        FALLBACK
-    });
-    *BYTES
 }
 
 #[cfg(test)]

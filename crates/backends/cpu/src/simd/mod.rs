@@ -11,7 +11,6 @@ mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
-mod subnormals;
 mod target;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -19,14 +18,13 @@ mod x86;
 use std::ops::{Add, Div, Mul, Sub};
 
 pub(crate) use group::Group;
-pub use isa::{Isa, second_cache_bytes};
+pub use isa::Isa;
 pub(crate) use isa::{Token, dispatch};
 #[cfg(test)]
 pub(crate) use portable::Portable;
-pub use subnormals::with_ieee_floats;
-pub(crate) use subnormals::{unless_subnormal, with_subnormals_flushed};
+pub(crate) use schwann_runtime::float_mode::{unless_subnormal, with_subnormals_flushed};
 pub(crate) use target::Dot;
-pub use target::{Factors, Target};
+pub use target::Target;
 
 /// The most lanes of any vector.
 pub(crate) const MAX_LANES: usize = 16;

@@ -1,30 +1,6 @@
 //! The families of CPUs that plans are made for.
 
-/// What the 32-bit words of a GEMM's operands hold. A word's elements are neighbours along K.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Factors {
-    /// One `f32`.
-    F32,
-    /// Two `bf16`, summed in `f32`.
-    Bf16,
-    /// Two `i16`, summed in `i32`, which wraps.
-    I16,
-    /// Four `u8` on the left and four `i8` on the right, summed in `i32`, which wraps.
-    Bytes,
-    /// Four `i8` on each side, summed in `i32`, which wraps.
-    SignedBytes,
-}
-
-impl Factors {
-    /// The elements in a word.
-    pub fn per_word(self) -> usize {
-        match self {
-            Self::F32 => 1,
-            Self::Bf16 | Self::I16 => 2,
-            Self::Bytes | Self::SignedBytes => 4,
-        }
-    }
-}
+use crate::DotType;
 
 /// A family of CPUs, whether or not this machine belongs to it. It decides how weights are packed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,31 +83,31 @@ impl Target {
 
     /// Whether GEMM is twice as fast in `i16` as in `f32`, thanks to VNNI.
     pub fn has_fused_pairs(self) -> bool {
-        self.dot(Factors::I16) == Some(Dot::I16Vnni)
+        self.dot(DotType::I16) == Some(Dot::I16Vnni)
     }
 
     /// The form of 8-bit operands that its GEMM takes, if any.
-    pub fn bytes(self) -> Option<Factors> {
-        [Factors::Bytes, Factors::SignedBytes]
+    pub fn bytes(self) -> Option<DotType> {
+        [DotType::Bytes, DotType::SignedBytes]
             .into_iter()
             .find(|&factors| self.multiplies(factors))
     }
 
     /// Whether its GEMM takes operands of this form.
-    pub fn multiplies(self, factors: Factors) -> bool {
+    pub fn multiplies(self, factors: DotType) -> bool {
         self.dot(factors).is_some()
     }
 
-    pub(crate) fn dot(self, factors: Factors) -> Option<Dot> {
+    pub(crate) fn dot(self, factors: DotType) -> Option<Dot> {
         let has_vnni = matches!(self, Self::Avx2Vnni | Self::Avx512Vnni | Self::Avx512Bf16);
         match factors {
-            Factors::F32 => Some(Dot::F32),
-            Factors::Bf16 => (self == Self::Avx512Bf16).then_some(Dot::Bf16),
-            Factors::I16 => Some(if has_vnni { Dot::I16Vnni } else { Dot::I16 }),
-            Factors::Bytes if self == Self::NeonI8mm => Some(Dot::I8mm),
-            Factors::SignedBytes => (self == Self::NeonDot).then_some(Dot::I8),
+            DotType::F32 => Some(Dot::F32),
+            DotType::Bf16 => (self == Self::Avx512Bf16).then_some(Dot::Bf16),
+            DotType::I16 => Some(if has_vnni { Dot::I16Vnni } else { Dot::I16 }),
+            DotType::Bytes if self == Self::NeonI8mm => Some(Dot::I8mm),
+            DotType::SignedBytes => (self == Self::NeonDot).then_some(Dot::I8),
             // Without VNNI there is only `vpmaddubsw`, which saturates.
-            Factors::Bytes => has_vnni.then_some(Dot::U8I8),
+            DotType::Bytes => has_vnni.then_some(Dot::U8I8),
         }
     }
 }
@@ -141,18 +117,18 @@ impl Target {
 pub(crate) enum Dot {
     /// A fused multiply-add.
     F32,
-    /// [`Factors::I16`], by `vpmaddwd` and `vpaddd`, or by `smlal` on Arm.
+    /// [`DotType::I16`], by `vpmaddwd` and `vpaddd`, or by `smlal` on Arm.
     I16,
-    /// [`Factors::I16`], by `vpdpwssd`.
+    /// [`DotType::I16`], by `vpdpwssd`.
     I16Vnni,
-    /// [`Factors::Bytes`], by `vpdpbusd`, or by `usdot` on Arm.
+    /// [`DotType::Bytes`], by `vpdpbusd`, or by `usdot` on Arm.
     U8I8,
-    /// [`Factors::SignedBytes`], by `sdot`.
+    /// [`DotType::SignedBytes`], by `sdot`.
     I8,
-    /// [`Factors::Bytes`], by `usmmla`, which takes two words each of two rows and of two columns.
+    /// [`DotType::Bytes`], by `usmmla`, which takes two words each of two rows and of two columns.
     /// The lanes hold the first row's two sums, and then the second's. A CPU that has it has `U8I8`
     /// too.
     I8mm,
-    /// [`Factors::Bf16`], by `vdpbf16ps`.
+    /// [`DotType::Bf16`], by `vdpbf16ps`.
     Bf16,
 }

@@ -1,8 +1,8 @@
 //! Attention, with the scores in workgroup memory.
 
-use schwann_compiler::View;
 use schwann_ir::Dim;
 use schwann_ir::ops::{Attention, EmptyRows, Sequences};
+use schwann_plan::View;
 
 use super::parts;
 use super::writer::{Program, Writer, raw, wgsl};

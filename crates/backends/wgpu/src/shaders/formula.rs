@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use schwann_compiler::View;
-use schwann_cpu::{Instruction, Source};
 use schwann_ir::ops::{BinaryFn, Reduction};
 use schwann_ir::{DType, Op};
+use schwann_plan::View;
+use schwann_plan::{Instruction, Source};
 
 use super::elements::{self, register};
 use super::writer::{Writer, indices};

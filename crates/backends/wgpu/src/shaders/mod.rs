@@ -12,9 +12,10 @@ mod product;
 mod rows;
 mod writer;
 
-use schwann_compiler::{Routine, Shader, Step, View};
 use schwann_ir::Dim;
+use schwann_plan::{Compute, Step, View, row_major};
 
+use product::Gemm;
 pub(crate) use writer::{Program, Word};
 use writer::{Writer, raw, wgsl};
 
@@ -22,28 +23,32 @@ use crate::adapter::TensorCores;
 
 /// The ways to compute `step`. A run takes the first that suits its sizes; the last suits all.
 pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Program> {
-    let Routine::Shader(shader) = &step.kernel else {
-        unreachable!("a segment for a GPU has only shaders")
-    };
     let operands = &step.operands[..];
-    let mut writer = Writer::new(shader.name(), &step.operands[0]);
-    let program = match &**shader {
-        Shader::Product(product) => return product::programs(product, operands, tensor_cores),
-        Shader::Attention(attention) => return attention::programs(attention, operands),
-        Shader::Reduce(reduce) => rows::reduce(writer, reduce, operands),
-        Shader::Softmax => rows::softmax(writer, operands),
-        Shader::CrossEntropy => rows::cross_entropy(writer, operands),
-        Shader::Norm(norm) => rows::norm(writer, norm, operands, "bias", wgsl!("norm")),
-        Shader::NormBackward(norm) => {
+    let mut writer = Writer::new(step.compute.name(), step.output());
+    let program = match &*step.compute {
+        Compute::MatMul(matmul) => {
+            let gemm = Gemm::new("matmul", &matmul.contraction, matmul.batch_axes, operands);
+            return gemm.programs(tensor_cores);
+        }
+        Compute::Conv(conv) => {
+            let operands = schwann_gpu::implicit_gemm(&conv.op, operands);
+            return Gemm::new(conv.label(), &conv.contraction, 1, &operands).programs(tensor_cores);
+        }
+        Compute::Attention(attention) => return attention::programs(attention, operands),
+        Compute::Reduce(reduce) => rows::reduce(writer, reduce, operands),
+        Compute::Softmax => rows::softmax(writer, operands),
+        Compute::CrossEntropy => rows::cross_entropy(writer, operands),
+        Compute::Norm(norm) => rows::norm(writer, norm, operands, "bias", wgsl!("norm")),
+        Compute::NormBackward(norm) => {
             rows::norm(writer, norm, operands, "gradient", wgsl!("norm_backward"))
         }
-        Shader::Copy => {
+        Compute::Copy => {
             let [to, from] =
                 [0, 1].map(|operand| raw(&operands[operand].select(&operands[0].order())));
             writer.reader("x", &from, &[from.rank()]);
             for_each_element(writer, &to, "x(i)")
         }
-        Shader::Map(formula) => {
+        Compute::Fused(formula) => {
             let operands: Vec<View> = operands
                 .iter()
                 .map(|view| view.select(&operands[0].order()))
@@ -53,8 +58,8 @@ pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Pr
             });
             for_each_element(writer, &operands[0], "formula(i)")
         }
-        Shader::Iota => for_each_element(writer, &raw(&operands[0]), "vec2(i, 0u)"),
-        Shader::Sizes(sizes) => {
+        Compute::Iota => for_each_element(writer, &raw(&operands[0]), "vec2(i, 0u)"),
+        Compute::Sizes(sizes) => {
             let values: Vec<String> = sizes.iter().map(|size| writer.int64(size)).collect();
             for_each_element(
                 writer,
@@ -62,22 +67,28 @@ pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Pr
                 &format!("array({})[i]", values.join(", ")),
             )
         }
-        Shader::Dequantize(dequantize) => {
+        &Compute::Dequantize { bits } => {
+            // The step has a row for every block, and the shader wants whole rows.
             let output = &operands[0];
-            let len = &operands[0].shape[operands[0].rank() - 1];
-            writer.size("len", len);
-            product::codes(&mut writer, dequantize.bits, &operands[1..]);
+            let rank = output.rank() - 1;
+            let blocks = |operand: usize| operands[operand].select(&row_major(rank));
+            writer.size("len", &Dim::product(&output.shape[rank - 1..]));
+            product::codes(
+                &mut writer,
+                bits,
+                &[operands[1].clone(), blocks(2), blocks(3)],
+            );
             for_each_element(writer, output, "decoded(i / len(), i % len())")
         }
-        Shader::Random => {
+        Compute::Random => {
             writer.reader("seed", &operands[1], &[]);
             writer.reader("counter", &operands[2], &[]);
             writer.output(&operands[0], &[operands[0].rank()]);
             for_each(writer, &Dim::product(&operands[0].shape), wgsl!("random"))
         }
-        Shader::Gather => gather(writer, operands),
-        Shader::Scatter(reduction) => scatter(writer, *reduction, operands),
-        Shader::Scan(reduction) => {
+        Compute::Gather => gather(writer, operands),
+        Compute::Scatter(reduction) => scatter(writer, *reduction, operands),
+        Compute::Scan(reduction) => {
             let output = &operands[0];
             let axes = [operands[0].rank() - 1, 1];
             writer.output(output, &axes);
@@ -90,6 +101,7 @@ pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Pr
                 wgsl!("scan"),
             )
         }
+        other => unreachable!("the wgpu back end plans no `{}`", other.name()),
     };
     vec![program]
 }

@@ -1,8 +1,8 @@
 //! Matrix products and convolutions: in tiles, on tensor cores, as vectors, or one sum for each
 //! thread.
 
-use schwann_compiler::{Format, Product, View};
 use schwann_ir::{DType, Dim};
+use schwann_plan::{Contraction, Format, View};
 
 use super::elements::{register, rounded};
 use super::rows::{Teams, team_total};
@@ -16,9 +16,11 @@ const SIDE: usize = 64;
 const FEW_ROWS: usize = 8;
 const FEW_COLUMNS: usize = 4;
 
-/// A product with its operands.
-struct Factors<'a> {
-    product: &'a Product,
+/// A matmul, or a convolution as one, with its operands.
+pub(super) struct Gemm<'a> {
+    /// What profiles call it.
+    label: &'static str,
+    contraction: &'a Contraction,
     operands: &'a [View],
     /// How many of the output's axes are batches, rows and columns.
     axes: [usize; 3],
@@ -28,31 +30,6 @@ struct Factors<'a> {
     depth: Dim,
     /// The bits of each code, if the right factor is made of those.
     code_bits: Option<usize>,
-}
-
-pub(super) fn programs(
-    product: &Product,
-    operands: &[View],
-    tensor_cores: Option<TensorCores>,
-) -> Vec<Program> {
-    let factors = Factors::new(product, operands);
-    if factors
-        .columns
-        .as_size()
-        .is_some_and(|columns| columns <= FEW_COLUMNS)
-    {
-        return vec![factors.direct()];
-    }
-    let is_few = factors.rows.as_size().map(|rows| rows <= FEW_ROWS);
-    let vector = factors.words().map(|words| factors.vector(&words));
-    let vector = vector.filter(|_| is_few != Some(false));
-    let tiles = (vector.is_none() || is_few.is_none()).then(|| {
-        match tensor_cores.filter(|_| product.format == Format::Fp16) {
-            Some(tensor_cores) => factors.cooperative_tiles(tensor_cores),
-            None => factors.plain_tiles(),
-        }
-    });
-    vector.into_iter().chain(tiles).collect()
 }
 
 /// Defines `decoded(row, k)` and its parts, for the operands of a dequantization.
@@ -67,21 +44,53 @@ pub(super) fn codes(writer: &mut Writer, bits: usize, operands: &[View]) {
     writer.add(wgsl!("codes"));
 }
 
-impl<'a> Factors<'a> {
-    fn new(product: &'a Product, operands: &'a [View]) -> Self {
+impl<'a> Gemm<'a> {
+    pub fn new(
+        label: &'static str,
+        contraction: &'a Contraction,
+        batch_axes: usize,
+        operands: &'a [View],
+    ) -> Self {
         let shape = &operands[0].shape;
-        let batch_axes = product.batch_axes;
         let last = operands[0].rank() - 1;
         Self {
-            product,
+            label,
+            contraction,
             operands,
             axes: [batch_axes, last - batch_axes, 1],
             batches: Dim::product(&shape[..batch_axes]),
             rows: Dim::product(&shape[batch_axes..last]),
             columns: shape[last].clone(),
             depth: Dim::product(&operands[1].shape[last..]),
-            code_bits: product.weight_bits.filter(|&bits| bits < 16),
+            code_bits: contraction.weight_bits.filter(|&bits| bits < 16),
         }
+    }
+
+    /// The ways to compute it. The first suits few rows, if there are two.
+    pub fn programs(&self, tensor_cores: Option<TensorCores>) -> Vec<Program> {
+        if self
+            .columns
+            .as_size()
+            .is_some_and(|columns| columns <= FEW_COLUMNS)
+        {
+            return vec![self.direct()];
+        }
+        let rows = self.rows.as_size();
+        let mut programs = Vec::new();
+        if rows.is_none_or(|rows| rows <= FEW_ROWS)
+            && let Some(words) = self.words()
+        {
+            programs.push(self.vector(&words));
+        }
+        if programs.is_empty() || rows.is_none() {
+            programs.push(match tensor_cores {
+                Some(cores) if self.contraction.format == Format::Fp16 => {
+                    self.cooperative_tiles(cores)
+                }
+                _ => self.plain_tiles(),
+            });
+        }
+        programs
     }
 
     /// With the sizes, `left`, `right`, `finish` and `put`. The factors are `rounded` to a type, if
@@ -109,7 +118,7 @@ impl<'a> Factors<'a> {
         writer.output(output, &self.axes);
         writer.formula(
             "finish",
-            &self.product.epilogue,
+            &self.contraction.epilogue,
             self.operands,
             Some(sum),
             |_| self.axes.into(),
@@ -150,16 +159,16 @@ impl<'a> Factors<'a> {
 
     /// For a kernel that rounds as the format says, and then multiplies in 32 bits.
     fn plain_writer(&self) -> Writer {
-        let rounding = match self.product.format {
+        let rounding = match self.contraction.format {
             // Rounding gains nothing here, and could overflow.
-            Format::Fp16 if self.product.keeps_range => None,
+            Format::Fp16 if self.contraction.keeps_range => None,
             Format::Fp16 => Some(DType::F16),
             Format::Bf16 => Some(DType::BF16),
             _ => None,
         };
         self.writer(
-            self.product
-                .name_as(self.product.label, self.product.format.name()),
+            self.contraction
+                .name_as(self.label, self.contraction.format.name()),
             rounding,
         )
     }
@@ -188,13 +197,10 @@ impl<'a> Factors<'a> {
             largest_subgroup,
         }: TensorCores,
     ) -> Program {
-        let mut writer = self.writer(
-            self.product.name_as(self.product.label, "fp16_tensor"),
-            None,
-        );
+        let mut writer = self.writer(self.contraction.name_as(self.label, "fp16_tensor"), None);
         writer.is_cooperative = true;
         writer.constant("FRAGMENT", fragment);
-        writer.flag("KEEPS_RANGE", self.product.keeps_range);
+        writer.flag("KEEPS_RANGE", self.contraction.keeps_range);
         for (name, element, role) in [
             ("Left", "f16", "A"),
             ("Right", "f16", "B"),
@@ -263,7 +269,7 @@ impl<'a> Factors<'a> {
     /// It waits for memory, so the left factor is not rounded.
     fn vector(&self, words: &View) -> Program {
         let stored = self.operands[2].dtype;
-        let mut writer = self.writer(self.product.name_as("matvec", Format::F32.name()), None);
+        let mut writer = self.writer(self.contraction.name_as("matvec", Format::F32.name()), None);
         let per_word = 32 / self.code_bits.unwrap_or(stored.bits());
         let threads = if self
             .depth

@@ -1,8 +1,8 @@
 //! Kernels in which a team of threads goes along each row: reductions, softmax and norms.
 
-use schwann_compiler::{Reduce, View};
-use schwann_cpu::Source;
 use schwann_ir::{Dim, ops};
+use schwann_plan::Source;
+use schwann_plan::{Reduce, View};
 
 use super::elements::register;
 use super::parts;
@@ -80,10 +80,10 @@ pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> 
         len,
         prologue,
         epilogue,
-        stretch,
+        split,
     } = reduce;
     let output = &operands[0];
-    let kept = operands[0].rank() - usize::from(stretch.is_some());
+    let kept = operands[0].rank() - usize::from(split.is_some());
     let term_axes = |view: &View| vec![kept, view.rank().saturating_sub(kept)];
     if prologue.is_empty() {
         writer.reader("term", &operands[1], &term_axes(&operands[1]));
@@ -96,8 +96,8 @@ pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> 
     writer.output(output, &[output.rank()]);
     writer.reduction(*reduction, *dtype);
     team_total(&mut writer, "total", register(*dtype), "combine(a, b)");
-    let stretch = stretch.map_or(len.clone(), Dim::from);
-    writer.size("stretch", &stretch);
+    let split = split.map_or(len.clone(), Dim::from);
+    writer.size("split", &split);
     writer.size("stretches", &Dim::product(&output.shape[kept..]));
 
     let has_rows = |view: &View| view.rank() > kept && view.is_contiguous(view.rank() - 1);
@@ -110,9 +110,9 @@ pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> 
     let mut terms = (1..operands.len()).filter(|&operand| operand == 1 || is_read(operand));
     let is_alone = Dim::product(&output.shape[..kept]).is(1);
     let teams = if is_alone || terms.any(|term| has_rows(&operands[term])) {
-        Teams::along(&stretch)
+        Teams::along(&split)
     } else {
-        Teams::across(&stretch)
+        Teams::across(&split)
     };
     teams.finish(writer, &Dim::product(&output.shape), len, wgsl!("reduce"))
 }

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use schwann_compiler::View;
 use schwann_ir::{DType, Dim, Sizes};
+use schwann_plan::View;
 
 use super::elements::{self, register};
 use crate::fault::Kind;

@@ -64,10 +64,7 @@ fn kernel_of(sample: &Sample) -> String {
 fn a_profile_says_which_steps_use_tensor_cores() {
     assert_eq!(kernel_of(&layer(70, Format::F32)), "matmul");
     assert_eq!(kernel_of(&layer(3, Format::Fp16)), "matvec");
-    if hosts::restrict(Restrictions::default())
-        .abilities()
-        .tensor_cores
-    {
+    if hosts::restrict(Restrictions::default()).has_tensor_cores() {
         assert_eq!(kernel_of(&layer(70, Format::Auto)), "matmul_fp16_tensor");
     } else {
         let is_lavapipe =
@@ -174,7 +171,7 @@ fn more_workgroups_than_one_axis_holds() {
 #[test]
 fn long_loops_reach_their_end() {
     let long = |case: &Case| -> Dim { case.dim(70_000) };
-    for_each_case("running_", 1, |case| {
+    for_each_case("scan_", 1, |case| {
         case.input(DType::I32, &[long(case)]).cumsum(0)
     });
     for_each_case("scatter", 1, |case| {

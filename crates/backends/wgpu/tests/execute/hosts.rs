@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use schwann_compiler::{Instruction, Plan, Side};
 use schwann_cpu::Isa;
-use schwann_runtime::{Device, ExecutionContext, Machine};
+use schwann_plan::{Location, Plan, Statement};
+use schwann_runtime::{Device, ExecutionContext};
 use schwann_wgpu::Restrictions;
 
 thread_local! {
@@ -44,19 +44,17 @@ pub fn best(threads: usize) -> ExecutionContext {
         .unwrap_or_else(|| restrict(Restrictions::default()));
     ExecutionContext {
         device: Some(device),
-        ..Machine {
-            isa: Isa::available().pop().unwrap(),
-            threads,
-        }
-        .into()
+        ..Isa::available().pop().unwrap().machine(threads).into()
     }
 }
 
 /// Falling back to the CPU counts as falling back to the reference evaluator does there.
 pub fn kernels(plan: &Plan) -> Vec<String> {
     let names = plan.program.segments().into_iter().flat_map(|segment| {
-        segment.steps.iter().map(|step| match step.kernel.name() {
-            name if segment.side == Side::Cpu && !is_excused(plan) => format!("reference {name}"),
+        segment.steps.iter().map(|step| match step.compute.name() {
+            name if segment.location == Location::Host && !is_excused(plan) => {
+                format!("reference {name}")
+            }
             name => name,
         })
     });
@@ -71,16 +69,16 @@ fn is_excused(plan: &Plan) -> bool {
         .into_iter()
         .flat_map(|segment| &segment.steps);
     plan.program
-        .instructions
+        .statements
         .iter()
-        .any(|own| matches!(own, Instruction::Dynamic { .. }))
+        .any(|own| matches!(own, Statement::Dynamic { .. }))
         || steps
-            .any(|step| ["argsort", "non_max_suppression"].contains(&step.kernel.name().as_str()))
+            .any(|step| ["argsort", "non_max_suppression"].contains(&step.compute.name().as_str()))
 }
 
 pub fn counterpart(kernel: &str) -> &str {
     match kernel {
-        "pool_" | "fold_" => "reduce_",
+        "pool_" => "reduce_",
         "layer_norm+quantize" => "layer_norm",
         "matmul_int16_w" => "matmul_w",
         "matmul_int" | "quantize" | "attention_backward" => "matmul",

@@ -2,25 +2,25 @@
 //!
 //! They need an adapter, and take the first. `scripts/lavapipe` provides one where there is none.
 
-#[path = "../../../../core/runtime/tests/execute/compressed.rs"]
+#[path = "../../../cpu/tests/execute/compressed.rs"]
 mod compressed;
-#[path = "../../../../core/runtime/tests/execute/control.rs"]
+#[path = "../../../cpu/tests/execute/control.rs"]
 mod control;
-#[path = "../../../../core/runtime/tests/execute/harness.rs"]
+#[path = "../../../cpu/tests/execute/harness.rs"]
 mod harness;
-#[path = "../../../../core/runtime/tests/execute/kernels.rs"]
+#[path = "../../../cpu/tests/execute/kernels.rs"]
 mod kernels;
-#[path = "../../../../core/runtime/tests/execute/narrow.rs"]
+#[path = "../../../cpu/tests/execute/narrow.rs"]
 mod narrow;
-#[path = "../../../../core/runtime/tests/execute/quantized.rs"]
+#[path = "../../../cpu/tests/execute/quantized.rs"]
 mod quantized;
-#[path = "../../../../core/runtime/tests/execute/random_graphs.rs"]
+#[path = "../../../cpu/tests/execute/random_graphs.rs"]
 mod random_graphs;
-#[path = "../../../../core/runtime/tests/execute/training.rs"]
+#[path = "../../../cpu/tests/execute/training.rs"]
 mod training;
-#[path = "../../../../core/runtime/tests/execute/variables.rs"]
+#[path = "../../../cpu/tests/execute/variables.rs"]
 mod variables;
 
+mod assignment;
 mod devices;
 mod hosts;
-mod sides;

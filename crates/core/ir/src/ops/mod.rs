@@ -21,6 +21,7 @@ mod elementwise;
 mod matmul;
 mod movement;
 mod order;
+mod properties;
 mod random;
 mod reduce;
 mod sequence;
@@ -46,6 +47,7 @@ pub use elementwise::{
 pub use matmul::{Conv, MatMul};
 pub use movement::{Broadcast, Concat, Detach, Gather, Pad, Reshape, Slice, Transpose, Windows};
 pub use order::{ArgSort, NonMaxSuppression, Scatter, Update};
+pub use properties::{HalfFloats, Kind};
 pub use random::{Random, RandomStream, RngCounter};
 pub use reduce::{Reduce, Reduction, Scan, ScanReduction};
 pub use sequence::{
@@ -136,7 +138,7 @@ pub trait Variant: Clone {
 macro_rules! operators {
     ($($class:ident: $($op:ident),*;)*) => {
         /// Any operator.
-        #[derive(Clone, Debug, PartialEq)]
+        #[derive(Clone, Debug, PartialEq, Hash)]
         pub enum Op {
             $($(#[doc = concat!("See [`", stringify!($op), "`].")] $op($op),)*)*
         }
@@ -196,22 +198,6 @@ operators! {
 }
 
 impl Op {
-    /// Whether each element of the result depends only on the operands' elements at the same index.
-    pub fn is_elementwise(&self) -> bool {
-        use Op::*;
-        matches!(
-            self,
-            Unary(_)
-                | Binary(_)
-                | Compare(_)
-                | Select(_)
-                | Cast(_)
-                | Gelu(_)
-                | GeluDerivative(_)
-                | Swish(_)
-        )
-    }
-
     /// The ranks that take part, if it is a collective.
     pub fn group(&self) -> Option<&Group> {
         match self {
@@ -222,17 +208,6 @@ impl Op {
             | Self::CollectiveBroadcast(CollectiveBroadcast { group }) => Some(group),
             _ => None,
         }
-    }
-
-    /// Whether it sends or receives, so that it must happen exactly once in each run.
-    pub fn communicates(&self) -> bool {
-        self.group().is_some() || matches!(self, Self::SendTo(_) | Self::Receive(_))
-    }
-
-    /// Whether it holds regions, works on containers, gives sizes that depend on data, or is the
-    /// user's own.
-    pub fn is_dynamic(&self) -> bool {
-        matches!(self.class(), Class::Dynamic(_))
     }
 
     /// The definition of a composite, applied to `operands`; `None` for any other operator.

@@ -22,6 +22,15 @@ pub(crate) trait Attrs: Sized {
 /// Gives an operator its name and the order of its attributes.
 macro_rules! attrs {
     ($op:ident $name:literal { $($field:ident),* }) => {
+        // By the text form, since some attributes are floats.
+        impl std::hash::Hash for $op {
+            fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+                let mut text = String::new();
+                $crate::text::Attrs::write(self, &mut text);
+                text.hash(state);
+            }
+        }
+
         impl $crate::text::Attrs for $op {
             const NAME: &str = $name;
 

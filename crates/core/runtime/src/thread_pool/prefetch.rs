@@ -5,7 +5,7 @@
 
 use std::hint::black_box;
 
-use schwann_cpu::second_cache_bytes;
+use crate::topology::l2_cache_bytes;
 
 use crate::memory::ALIGNMENT;
 
@@ -37,7 +37,7 @@ impl<'a, F: Fn(usize) -> Option<&'a [u8]>> Prefetcher<'a, F> {
         if self.next_step <= step {
             self.next_step = step;
             self.unread = &[];
-            self.budget = second_cache_bytes() / 2;
+            self.budget = l2_cache_bytes() / 2;
         }
         while self.budget > 0 && !is_ready() {
             if self.unread.is_empty() {
@@ -64,7 +64,7 @@ mod tests {
 
     #[test]
     fn prefetching_stops_when_the_barrier_opens_or_the_cache_is_full() {
-        let weights = vec![0; second_cache_bytes() / 4];
+        let weights = vec![0; l2_cache_bytes() / 4];
         let asked = RefCell::new(Vec::new());
         let mut prefetcher = Prefetcher::new(|step| {
             asked.borrow_mut().push(step);

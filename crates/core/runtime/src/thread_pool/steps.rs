@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
-use schwann_cpu::with_ieee_floats;
+use crate::float_mode::with_ieee_floats;
 use schwann_ir::EvalError;
 
 use super::parallel_region;

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod claim;
+mod l2;
 mod tree;
 
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use std::{env, io};
 
 pub use claim::Holders;
 use claim::{Claim, Registry};
+pub use l2::l2_cache_bytes;
 pub use schwann_os::Cores;
 pub use schwann_os::affinity::allowed;
 pub use tree::Topology;

@@ -1,0 +1,103 @@
+//! Lowers matmuls to the GEMM kernel.
+
+use schwann_compiler::lower::{Epilogue, MatMulAxes};
+use schwann_ir::Node;
+use schwann_plan::{
+    Compute, DotType, PackedMatMul, RightLayout, Storage, View, row_major, with_innermost,
+};
+
+use super::Lowering;
+use super::quantize::Encoded;
+use super::weights::narrow_weight;
+
+/// The right operand of a GEMM, ready for the kernel.
+pub(super) struct PackedRight {
+    pub form: RightLayout,
+    /// The panels, and whatever else `form` says.
+    pub operands: Vec<View>,
+    /// If it holds integers, the scale of each column: `[batch.., N]`.
+    pub scales: Option<View>,
+}
+
+impl Lowering<'_, '_> {
+    pub fn matmul(&mut self, node: &Node, epilogue: Epilogue) -> View {
+        let left = self.builder.operand(node, 0);
+        let right = self.builder.operand(node, 1);
+        let k_axis = left.rank() - 1;
+        let order = row_major(left.rank());
+        let output = self.builder.destination_with_rows(epilogue.result, &order);
+        let arithmetic = self.arithmetic(node, &left.shape[k_axis]);
+
+        let axes = MatMulAxes::of(&right);
+        let mut left = self.encode(&left.select(&axes.order), arithmetic.left);
+        left.words = self.builder.with_contiguous(&left.words, k_axis);
+
+        let narrow = narrow_weight(self.builder.graph(), node, self.format(node));
+        let is_input = matches!(self.builder.storage(&right), Storage::Input(_));
+        let right = if let Some(weight) = narrow {
+            self.pack_narrow(&weight, &right.shape[k_axis - 1])
+        } else if arithmetic.is_f32() && is_input {
+            // An input, such as a live weight of PyTorch, comes from memory in each run. A packed
+            // copy of all of it would go back there.
+            PackedRight {
+                form: RightLayout::Strided,
+                operands: vec![axes.right_by_rows(&right)],
+                scales: None,
+            }
+        } else {
+            let columns = axes.right_by_columns(&right);
+            let columns = if arithmetic.is_f32() {
+                Encoded::plain(columns)
+            } else {
+                self.encode(&columns, arithmetic.right)
+            };
+            self.pack_columns(columns, axes.batch_axes, arithmetic.dot_type)
+        };
+        let epilogue = epilogue.arranged(|input| input.select(&axes.order));
+        self.emit_gemm("matmul", output.select(&axes.order), left, right, epilogue);
+        output
+    }
+
+    /// Packs a right operand that is given as `[batch.., N, K..]`.
+    pub(super) fn pack_columns(
+        &mut self,
+        columns: Encoded,
+        batch_axes: usize,
+        dot_type: DotType,
+    ) -> PackedRight {
+        let by_rows = with_innermost(&row_major(columns.words.rank()), batch_axes);
+        PackedRight {
+            form: RightLayout::Panels(dot_type),
+            operands: vec![self.pack(&columns.words.select(&by_rows), batch_axes)],
+            scales: columns
+                .scales
+                .map(|scales| scales.select(&row_major(batch_axes + 1))),
+        }
+    }
+
+    /// Multiplies `left`, which is `[batch.., M.., K..]`, by `right`.
+    pub(super) fn emit_gemm(
+        &mut self,
+        label: &'static str,
+        output: View,
+        left: Encoded,
+        right: PackedRight,
+        mut epilogue: Epilogue,
+    ) {
+        let own_len = epilogue.expression.len();
+        if let (Some(row_scales), Some(column_scales)) = (&left.scales, &right.scales) {
+            let row_scales = row_scales.broadcast(&output.shape);
+            self.apply_scales(&mut epilogue, row_scales, column_scales, &right);
+        }
+        let scaling_len = epilogue.expression.len() - own_len;
+        let (epilogue, operands) =
+            epilogue.attach([vec![output, left.words], right.operands].concat());
+        let matmul = PackedMatMul {
+            label,
+            right: right.form,
+            epilogue,
+            scaling_len,
+        };
+        self.builder.emit(Compute::PackedMatMul(matmul), operands);
+    }
+}

@@ -1,0 +1,158 @@
+//! Packs weights that stay narrow in memory: 16-bit floats, and block-quantized codes.
+
+use schwann_compiler::lower::NarrowWeight;
+use schwann_ir::ops::{BinaryFn, UnaryFn};
+use schwann_ir::{DType, Dim, Graph, Node, Type};
+use schwann_plan::{
+    Compute, Format, Grid, Instruction, QuantizeMode, RightLayout, Source, View, WeightEncoding,
+};
+
+use super::Lowering;
+use super::matmul::PackedRight;
+use super::quantize::word_count;
+
+/// The right operand of `node`, if a GEMM in `format` can read it as narrow as it is stored.
+pub(super) fn narrow_weight<'a>(
+    graph: &'a Graph,
+    node: &Node,
+    format: Format,
+) -> Option<NarrowWeight<'a>> {
+    let mut weight = NarrowWeight::of(graph, node)?;
+    match (format, weight.encoding) {
+        (Format::F32, _) => {}
+        (Format::Int16, WeightEncoding::Codes { bits, block })
+            if matches!(bits, 4 | 8) && (block * bits).is_multiple_of(32) =>
+        {
+            let zero_point = graph.scalar(weight.dequantizer.operands[2]);
+            weight.encoding = WeightEncoding::Pairs {
+                bits,
+                block: block / 2,
+                has_offsets: zero_point != Some(middle(bits)),
+            };
+        }
+        _ => return None,
+    }
+    Some(weight)
+}
+
+/// The zero point of symmetric codes.
+fn middle(bits: usize) -> f64 {
+    f64::from(1 << (bits - 1))
+}
+
+impl Lowering<'_, '_> {
+    /// Packs `weight` for a GEMM over `k` terms.
+    pub(super) fn pack_narrow(&mut self, weight: &NarrowWeight, k: &Dim) -> PackedRight {
+        let node = weight.dequantizer;
+        let stored = self.builder.operand(node, 0);
+        let mut right = PackedRight {
+            form: RightLayout::Encoded(weight.encoding),
+            operands: Vec::new(),
+            scales: None,
+        };
+        match weight.encoding {
+            WeightEncoding::Bf16 | WeightEncoding::F16 => {
+                let by_rows = if weight.is_transposed { [1, 0] } else { [0, 1] };
+                let matrix = stored.select(&by_rows).slice(0, &Dim::ZERO, k, 1);
+                right.operands.push(self.pack_widest(&matrix));
+            }
+            WeightEncoding::Codes { .. } => {
+                right
+                    .operands
+                    .push(self.pack_widest(&stored.select(&[1, 2, 0])));
+                // The scales, and then the zero points.
+                for index in [1, 2] {
+                    let blocks = self.builder.operand(node, index).select(&[1, 0]);
+                    let packed = self.pack_widest(&blocks.without_repeats(1));
+                    let mut shape = packed.shape.clone();
+                    shape[1] = blocks.shape[0].clone();
+                    right.operands.push(packed.broadcast(&shape));
+                }
+            }
+            WeightEncoding::Pairs {
+                bits,
+                block,
+                has_offsets,
+            } => {
+                let entries = self.builder.densify(&stored).retyped(DType::I32);
+                let entries = entries.expect("a block is whole entries");
+                let blocks = self.int16_blocks(node, bits, 2 * block, has_offsets);
+                right
+                    .operands
+                    .push(self.pack_widest(&entries.select(&[1, 2, 0])));
+                for part in [blocks.scales].into_iter().chain(blocks.offsets) {
+                    right.operands.push(self.pack_widest(&part.select(&[1, 0])));
+                }
+                right.scales = Some(blocks.column_scales);
+            }
+        }
+        right
+    }
+
+    /// Quantizes the block scales of `dequantize`, for [`WeightEncoding::Pairs`]. A column's scale
+    /// fits the largest values that its codes could stand for, so no sum can overflow.
+    fn int16_blocks(
+        &mut self,
+        dequantize: &Node,
+        bits: usize,
+        block: usize,
+        has_offsets: bool,
+    ) -> Int16Blocks {
+        use Source::{Operand, Result};
+        let scales = self.builder.operand(dequantize, 1);
+        let zero_points = self.builder.operand(dequantize, 2);
+        let half = || Source::f32(middle(bits));
+        let binary = |function, a, b| Instruction::binary(function, DType::F32, a, b);
+        let abs = |x| Instruction::unary(UnaryFn::Abs, DType::F32, x);
+        // Its prefixes give half the range of a block, the block's middle, and its largest value.
+        let expression = [
+            binary(BinaryFn::Mul, Operand(1), half()),
+            binary(BinaryFn::Sub, half(), Operand(2)),
+            binary(BinaryFn::Mul, Operand(1), Result(1)),
+            abs(Result(0)),
+            abs(Result(2)),
+            binary(BinaryFn::Add, Result(3), Result(4)),
+        ];
+        let [spread, offset, largest] = [1, 3, 6].map(|len| {
+            let output = self.builder.temporary(&scales.ty().with_dtype(DType::F32));
+            let operands = vec![output, scales.clone(), zero_points.clone()];
+            self.builder
+                .emit(Compute::Fused(expression[..len].to_vec()), operands)
+        });
+
+        // Both limits leave room for rounding twice.
+        let grid = Grid {
+            highest: i16::MAX as u16 - 2,
+            stored: DType::I16,
+            rotation: 1,
+            terms: block + block / 4,
+        };
+        let ty = Type::new(DType::F32, [scales.shape[0].clone(), Dim::ONE]);
+        let column_scales = self.builder.temporary(&ty);
+        self.builder.emit(
+            Compute::Quantize(QuantizeMode::Scales, grid),
+            vec![column_scales.clone(), largest],
+        );
+        let mut quantize = |floats: View| {
+            let words = self.words_like(&floats, word_count(&floats.shape[1], grid));
+            let words = self.builder.emit(
+                Compute::Quantize(QuantizeMode::WithScales, grid),
+                vec![words, floats, column_scales.clone()],
+            );
+            let halves = words.retyped(DType::I16).expect("a word is two halves");
+            halves.slice(1, &Dim::ZERO, &scales.shape[1], 1)
+        };
+        Int16Blocks {
+            scales: quantize(spread),
+            offsets: has_offsets.then(|| quantize(offset)),
+            column_scales: column_scales.select(&[0]),
+        }
+    }
+}
+
+/// The scales and offsets of a weight's blocks, `int16[N, blocks]`, and what each column's count.
+struct Int16Blocks {
+    scales: View,
+    offsets: Option<View>,
+    column_scales: View,
+}

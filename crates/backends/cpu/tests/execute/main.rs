@@ -1,0 +1,19 @@
+//! Holds compiled plans to the reference evaluator, on every instruction set of this CPU.
+
+mod compressed;
+mod control;
+mod cpu;
+mod dead;
+mod extremes;
+mod foreign;
+mod harness;
+mod hosts;
+mod kernels;
+mod narrow;
+mod padding;
+mod quantized;
+mod random_graphs;
+mod ranks;
+mod training;
+mod variables;
+mod weights;

@@ -1,0 +1,163 @@
+//! Lowers matmuls and convolutions to steps on strided operands.
+
+use schwann_compiler::Layer;
+use schwann_compiler::lower::{
+    Epilogue, MatMulAxes, NarrowWeight, SegmentBuilder, by_group, channels_last, conv_windows,
+    with_channels_last,
+};
+use schwann_ir::ops::{self, BinaryFn};
+use schwann_ir::{DType, Dim, Node};
+use schwann_plan::{
+    Compute, Contraction, Conv, Format, Instruction, MatMul, Source, View, WeightEncoding,
+    row_major,
+};
+
+use crate::prepack::{lay_out, scale_into_fp16};
+
+/// Emits a [`Compute::MatMul`], and returns where the result is.
+pub fn lower_matmul(builder: &mut SegmentBuilder, node: &Node, epilogue: Epilogue) -> View {
+    let left = builder.operand(node, 0);
+    let right = builder.operand(node, 1);
+    let axes = MatMulAxes::of(&right);
+    let batch_axes = axes.batch_axes;
+    let output = builder.destination(epilogue.result, &row_major(left.rank()));
+    let mut contraction = arithmetic(builder, node);
+    let mut epilogue = epilogue.arranged(|input| input.select(&axes.order));
+    let mut own = vec![output.select(&axes.order), left.select(&axes.order)];
+
+    let narrow = NarrowWeight::of(builder.graph(), node)
+        .filter(|weight| builder.is_frozen(weight.dequantizer.results[0]));
+    if let Some(weight) = narrow {
+        let k = &left.shape[left.rank() - 1];
+        contraction.weight_bits = Some(weight.encoding.bits_per_word());
+        own.extend(narrow_operands(builder, &weight, k));
+    } else {
+        let columns = axes.right_by_columns(&right);
+        let (weight, scales) = prepack(builder, &columns, batch_axes + 1, &contraction);
+        if let Some(mut scales) = scales {
+            for rows in &own[0].shape[batch_axes..output.rank() - 1] {
+                scales = scales.insert(scales.rank() - 1, rows, Dim::ZERO);
+            }
+            apply_scales(&mut contraction, &mut epilogue, scales);
+        }
+        own.push(weight);
+    }
+
+    let operands;
+    (contraction.epilogue, operands) = epilogue.attach(own);
+    let matmul = MatMul {
+        batch_axes,
+        contraction,
+    };
+    builder.emit(Compute::MatMul(matmul), operands);
+    output
+}
+
+/// Emits a [`Compute::Conv`] whose output and frozen filters have their channels innermost, and
+/// returns where the result is.
+pub fn lower_conv(
+    builder: &mut SegmentBuilder,
+    node: &Node,
+    op: &ops::Conv,
+    mut epilogue: Epilogue,
+) -> View {
+    let x = builder.operand(node, 0);
+    let filters = builder.operand(node, 1);
+    let rank = x.rank();
+    let output = builder.destination(epilogue.result, &channels_last(rank));
+    let mut contraction = arithmetic(builder, node);
+
+    let (packed, scales) = prepack(builder, &with_channels_last(&filters), 1, &contraction);
+    if let Some(scales) = scales {
+        let mut per_channel = scales.insert(0, &output.shape[0], Dim::ZERO);
+        for size in &output.shape[2..] {
+            per_channel = per_channel.insert(per_channel.rank(), size, Dim::ZERO);
+        }
+        apply_scales(&mut contraction, &mut epilogue, per_channel);
+    }
+    let mut channels_first = row_major(rank);
+    channels_first[1..].rotate_right(1);
+
+    let operands;
+    (contraction.epilogue, operands) =
+        epilogue.attach(vec![output, x, packed.select(&channels_first)]);
+    let conv = Conv {
+        op: op.clone(),
+        is_depthwise: op.groups > 1 && filters.shape[1].is(1),
+        contraction,
+    };
+    builder.emit(Compute::Conv(conv), operands)
+}
+
+/// The `operands` of a convolution as those of a [`MatMul`] with one batch axis, the groups. Its
+/// left operand is a view of overlapping windows, so no im2col buffer is made.
+pub fn implicit_gemm(conv: &ops::Conv, operands: &[View]) -> Vec<View> {
+    let [output, x, filters, epilogue @ ..] = operands else {
+        panic!("a convolution has at least three operands");
+    };
+    let groups = Dim::from(conv.groups);
+    let group_filters = filters.shape[0].floor_div(&groups);
+    let like_output = |view: &View| by_group(view, &groups, &group_filters);
+    let images = by_group(x, &groups, &filters.shape[1]);
+    let mut gemm = vec![
+        like_output(output),
+        conv_windows(&images, conv, output, filters),
+        with_channels_last(filters).split(0, &groups, &group_filters),
+    ];
+    gemm.extend(epilogue.iter().map(like_output));
+    gemm
+}
+
+/// The arithmetic of `node`, as yet without an epilogue or narrow weights.
+fn arithmetic(builder: &SegmentBuilder, node: &Node) -> Contraction {
+    let Some(layer) = Layer::of(builder.graph(), node) else {
+        return Contraction::default();
+    };
+    let precision = builder.precision();
+    let format = precision.format_of(&layer, builder.backend());
+    Contraction {
+        format,
+        keeps_range: format == Format::Fp16 && precision.requested(&layer) == Format::Auto,
+        ..Contraction::default()
+    }
+}
+
+/// The operands that stand for a narrow weight in a matmul over `k` terms.
+fn narrow_operands(builder: &mut SegmentBuilder, weight: &NarrowWeight, k: &Dim) -> Vec<View> {
+    let node = weight.dequantizer;
+    if let WeightEncoding::Codes { .. } = weight.encoding {
+        return (0..3).map(|index| builder.operand(node, index)).collect();
+    }
+    let mut columns = builder.operand(node, 0);
+    if !weight.is_transposed {
+        columns = columns.select(&[1, 0]);
+    }
+    vec![lay_out(
+        builder,
+        &columns.slice(1, &Dim::ZERO, k, 1),
+        Format::F32,
+    )]
+}
+
+/// `weight` as `contraction` reads it, and the scales of its output channels if it needs any.
+fn prepack(
+    builder: &mut SegmentBuilder,
+    weight: &View,
+    channel_axes: usize,
+    contraction: &Contraction,
+) -> (View, Option<View>) {
+    if !contraction.keeps_range || !builder.can_prepack(weight) {
+        return (lay_out(builder, weight, contraction.format), None);
+    }
+    let scaled = scale_into_fp16(builder, weight, channel_axes);
+    let weight = lay_out(builder, &scaled.weight, contraction.format);
+    (weight, Some(scaled.scales))
+}
+
+/// Lets the epilogue begin by multiplying with `scales`, which have the shape of the output.
+fn apply_scales(contraction: &mut Contraction, epilogue: &mut Epilogue, scales: View) {
+    let sum = Source::Operand(0);
+    let multiply = Instruction::binary(BinaryFn::Mul, DType::F32, sum, Source::Operand(1));
+    epilogue.prepend(vec![multiply], vec![scales]);
+    contraction.scaling_len = 1;
+}
