@@ -64,13 +64,13 @@ typedef int32_t SchwannDType;
 
 // A dense array in row-major order, in memory that it only points to.
 typedef struct SchwannTensor {
-    // What the model calls it.
+    // The tensor's name in the model.
     const char *name;
     // The element type.
     SchwannDType dtype;
     // The number of axes.
     size_t rank;
-    // The size of each. A negative one is not known before a run.
+    // The size of each axis. A negative size is not known before a run.
     int64_t shape[SCHWANN_MAX_RANK];
     // The elements.
     void *data;
@@ -78,28 +78,28 @@ typedef struct SchwannTensor {
     size_t bytes;
 } SchwannTensor;
 
-// Does the items from `begin` up to `end`.
+// Processes the items from `begin` up to `end`, for `parallel_for`.
 typedef void (*SchwannWork)(void *context, size_t begin, size_t end);
 
 // What a custom operator is given. It is valid until the operator returns.
 typedef struct SchwannCall {
     // The node's inputs, for reading only. They have no names.
     const struct SchwannTensor *inputs;
-    // Their number.
+    // The number of inputs.
     size_t input_count;
     // The node's outputs.
     struct SchwannTensor *outputs;
-    // Their number.
+    // The number of outputs.
     size_t output_count;
     // The node's attributes by name: floats as `float`, integers as `int64_t`, a string as its bytes without an end mark.
     const struct SchwannTensor *attributes;
-    // Their number.
+    // The number of attributes.
     size_t attribute_count;
     // Calls `work` on the model's threads, for stretches of `grain` items that cover `count`, and waits for them all.
     void (*parallel_for)(const struct SchwannCall *call, size_t count, size_t grain, SchwannWork work, void *context);
-    // The most threads that it uses.
+    // The most threads that `parallel_for` uses.
     size_t threads;
-    // That of the operator.
+    // The operator's `context`.
     void *context;
 } SchwannCall;
 
@@ -110,7 +110,7 @@ typedef const char *(*SchwannFunction)(const struct SchwannCall *call);
 typedef struct SchwannOperator {
     // The ONNX domain of its nodes.
     const char *domain;
-    // Their type.
+    // The operator type of its nodes.
     const char *name;
     // Sets the `dtype`, `rank` and `shape` of each output. Only attributes have data.
     //
@@ -119,7 +119,7 @@ typedef struct SchwannOperator {
     SchwannFunction shape;
     // Writes all elements of each output. All data is aligned for its type.
     SchwannFunction compute;
-    // Anything, for its calls.
+    // Any pointer, which each call gets as its `context`.
     void *context;
 } SchwannOperator;
 

@@ -27,16 +27,16 @@ pub fn compile_program(
         "stablehlo" => Dialect::StableHlo,
         _ => return Err(failure(format!("there is no dialect `{dialect}`"))),
     };
-    let named = weights.iter().map(|(name, array)| {
-        Ok((
-            name.to_string(),
-            arrays::to_tensor(&name.to_string(), &array)?,
-        ))
-    });
+    let mut tensors = Vec::new();
+    for (name, array) in weights {
+        let name = name.to_string();
+        let tensor = arrays::to_tensor(&name, &array)?;
+        tensors.push((name, tensor));
+    }
     let program = Program {
         dialect,
         text,
-        weights: named.collect::<PyResult<_>>()?,
+        weights: tensors,
     };
     let options = arguments::options(keywords)?;
     let siblings: Vec<&schwann::Model> = siblings.iter().map(|sibling| &*sibling.get().0).collect();

@@ -1,5 +1,6 @@
 //! Custom operators.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -32,7 +33,11 @@ pub type OperatorError = Box<dyn std::error::Error + Send + Sync>;
 ///
 ///     fn compute(&self, inputs: &[Tensor], call: &Call) -> Result<Vec<Tensor>, OperatorError> {
 ///         let mut values = inputs[0].to_vec::<f32>()?;
-///         call.for_each(values.chunks_mut(4096), |chunk| chunk.iter_mut().for_each(|x| *x = x.powi(3)));
+///         call.for_each(values.chunks_mut(4096), |chunk| {
+///             for x in chunk {
+///                 *x = x.powi(3);
+///             }
+///         });
 ///         Ok(vec![Tensor::new(inputs[0].shape(), values)?])
 ///     }
 /// }
@@ -40,18 +45,18 @@ pub type OperatorError = Box<dyn std::error::Error + Send + Sync>;
 /// let options = schwann::Options::new().operator("com.example", "Cube", Cube);
 /// ```
 pub trait Operator: Send + Sync + 'static {
-    /// The element type and the sizes of each output, for those of the inputs.
+    /// The element type and the sizes of each output, given the types and sizes of the `inputs`.
     ///
     /// It is called while compiling, when a size that is not known yet is negative. An output size
-    /// that is a copy of such a one stays equal to it. For any other size that is not known yet,
-    /// even one that depends on data, give -1.
+    /// that copies such a negative size stays equal to that input axis. For any other size that is
+    /// not known yet, even one that depends on data, give -1.
     fn shapes(
         &self,
         inputs: &[(DType, Vec<i64>)],
         call: &Call,
     ) -> Result<Vec<(DType, Vec<i64>)>, OperatorError>;
 
-    /// The outputs.
+    /// Computes the node's outputs from its `inputs`.
     fn compute(&self, inputs: &[Tensor], call: &Call) -> Result<Vec<Tensor>, OperatorError>;
 }
 
@@ -71,8 +76,8 @@ impl Call<'_> {
 
     /// An attribute of the node: floats as `f32`, integers as `i64`, a string as its bytes.
     pub fn attribute(&self, name: &str) -> Option<Tensor> {
-        let place = self.op.keys.iter().position(|key| **key == *name)?;
-        Some(Tensor(self.op.values[place].clone()))
+        let index = self.op.keys.iter().position(|key| **key == *name)?;
+        Some(Tensor(self.op.values[index].clone()))
     }
 
     /// Gives each of `items` to `work`, on the model's threads.
@@ -81,25 +86,23 @@ impl Call<'_> {
     }
 }
 
-struct Native<T>(T);
+/// Adapts an [`Operator`] to the interface of the IR.
+struct RustOperator<T>(T);
 
-impl<T: Operator> Implementation for Native<T> {
+impl<T: Operator> Implementation for RustOperator<T> {
     fn infer_shapes(
         &self,
         op: &Custom,
         inputs: &[ShapeAndType],
         outputs: usize,
     ) -> Result<Vec<ShapeAndType>, String> {
-        self.0
-            .shapes(
-                inputs,
-                &Call {
-                    op,
-                    outputs,
-                    threads: 1,
-                },
-            )
-            .map_err(|error| error.to_string())
+        let call = Call {
+            op,
+            outputs,
+            threads: 1,
+        };
+        let shapes = self.0.shapes(inputs, &call);
+        shapes.map_err(|error| error.to_string())
     }
 
     fn run(
@@ -109,36 +112,34 @@ impl<T: Operator> Implementation for Native<T> {
         threads: usize,
     ) -> Result<Vec<ir::Tensor>, String> {
         let inputs: Vec<Tensor> = inputs.iter().cloned().map(Tensor).collect();
-        let outputs = self
-            .0
-            .compute(
-                &inputs,
-                &Call {
-                    op,
-                    outputs: op.results.len(),
-                    threads,
-                },
-            )
-            .map_err(|error| error.to_string())?;
+        let call = Call {
+            op,
+            outputs: op.results.len(),
+            threads,
+        };
+        let outputs = self.0.compute(&inputs, &call);
+        let outputs = outputs.map_err(|error| error.to_string())?;
         Ok(outputs.into_iter().map(|output| output.0).collect())
     }
 }
 
-/// The operators that the options name. Of two with one name, the later counts, and a library's
-/// comes last.
+/// The custom operators that the options name. Of two with the same name the later wins, and those
+/// of libraries count as later than those written in Rust.
 #[derive(Clone, Default)]
 pub(crate) struct OperatorRegistry {
-    native: Operators,
+    from_rust: Operators,
     pub libraries: Vec<PathBuf>,
 }
 
 impl OperatorRegistry {
     pub(crate) fn add(&mut self, domain: &str, name: &str, operator: impl Operator) {
-        self.native.insert(domain, name, Arc::new(Native(operator)));
+        self.from_rust
+            .insert(domain, name, Arc::new(RustOperator(operator)));
     }
 
+    /// Loads the libraries, and gives all operators.
     pub(crate) fn load(&self) -> Result<Operators, Cause> {
-        let mut operators = self.native.clone();
+        let mut operators = self.from_rust.clone();
         for path in &self.libraries {
             crate::plugin::load(path, &mut operators).map_err(|problem| Cause::Library {
                 path: path.clone(),
@@ -152,24 +153,22 @@ impl OperatorRegistry {
 impl fmt::Debug for OperatorRegistry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list()
-            .entry(&self.native)
+            .entry(&self.from_rust)
             .entries(&self.libraries)
             .finish()
     }
 }
 
-/// Fails unless `operators` has all that `graph` calls.
+/// Fails unless `operators` has every custom operator that `graph` calls.
 pub(crate) fn expect_loaded(graph: &Graph, operators: &Operators) -> Result<(), Cause> {
-    let missing = graph
-        .all_nodes()
-        .into_iter()
-        .filter_map(|node| match &node.op {
-            Op::Custom(op) if operators.get(&op.domain, &op.name).is_none() => {
-                Some(format!("{}.{}", op.domain, op.name))
-            }
-            _ => None,
-        });
-    let missing: std::collections::BTreeSet<String> = missing.collect();
+    let mut missing = BTreeSet::new();
+    for node in graph.all_nodes() {
+        if let Op::Custom(op) = &node.op
+            && operators.get(&op.domain, &op.name).is_none()
+        {
+            missing.insert(format!("{}.{}", op.domain, op.name));
+        }
+    }
     if missing.is_empty() {
         Ok(())
     } else {

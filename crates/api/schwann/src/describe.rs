@@ -15,17 +15,17 @@ use crate::{CacheInfo, Model, PrecisionInfo};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Description {
-    /// What it takes.
+    /// The model's inputs.
     pub inputs: Vec<TensorInfo>,
-    /// What it gives.
+    /// The model's outputs.
     pub outputs: Vec<TensorInfo>,
     /// The smallest and the largest size of each axis that has limits.
     pub dims: BTreeMap<String, [usize; 2]>,
-    /// The number of values in its weights.
+    /// The number of values in the weights.
     pub parameters: usize,
-    /// Their size.
+    /// The size of the weights before packing.
     pub weight_bytes: usize,
-    /// Its arithmetic.
+    /// The formats of the weights and of the arithmetic.
     pub precision: PrecisionInfo,
     /// `cpu`, or a GPU with its number and name.
     pub device: String,
@@ -33,23 +33,23 @@ pub struct Description {
     pub isa: String,
     /// The most threads for one run, or for each of its stages.
     pub threads: usize,
-    /// How many replicas share its cores.
+    /// The number of replicas that share the model's cores.
     pub replicas: usize,
-    /// The stages of each.
+    /// The number of pipeline stages in each replica.
     pub stages: usize,
-    /// The ranks that share each layer. Its threads, cores and kernels are those of the first.
+    /// The number of tensor-parallel ranks. The threads, cores and kernels are those of rank 0.
     pub tp_degree: usize,
     /// For each stage of each replica, its cores by the system's numbers, such as `0-3`. Empty if
-    /// it may run anywhere.
+    /// the model may run anywhere.
     pub cores: Vec<String>,
-    /// Its entry in the compile cache, if it has one.
+    /// The model's entry in the compile cache, if it has one.
     pub cache: Option<CacheInfo>,
-    /// How many steps of its plan call each kernel. The names are for people, and may change
+    /// How many steps of the plan call each kernel. The names are for people, and may change
     /// between releases.
     pub kernels: BTreeMap<String, usize>,
-    /// The stretches of its plan that run on one device, in order.
+    /// The device partitions of the plan, in order.
     pub pieces: Vec<Piece>,
-    /// The file that it was loaded from, if that is an artifact.
+    /// The artifact that the model was loaded from, if any.
     pub artifact: Option<ArtifactInfo>,
 }
 
@@ -57,12 +57,12 @@ pub struct Description {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TensorInfo {
-    /// Its name.
+    /// The name that the model gives it.
     pub name: String,
-    /// Its element type.
+    /// The element type.
     #[serde(serialize_with = "by_name")]
     pub dtype: DType,
-    /// Each size as a number, the name of a free axis, or a formula of such names.
+    /// Each size as a number, the name of a free axis, or an expression of such names.
     pub shape: Vec<String>,
     /// `sequence` or `optional`, if it is not a plain tensor. The type and shape are then those of
     /// its contents.
@@ -76,28 +76,24 @@ fn by_name<S: Serializer>(dtype: &DType, serializer: S) -> Result<S::Ok, S::Erro
 
 impl fmt::Display for TensorInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let prefix = self
-            .container
-            .map_or(String::new(), |container| format!("{container} of "));
-        write!(
-            f,
-            "{}: {prefix}{}{}",
-            self.name,
-            self.dtype,
-            List(&self.shape)
-        )
+        write!(f, "{}: ", self.name)?;
+        if let Some(container) = self.container {
+            write!(f, "{container} of ")?;
+        }
+        write!(f, "{}{}", self.dtype, List(&self.shape))
     }
 }
 
-/// A stretch of a plan that runs on one device.
+/// A partition of a plan: consecutive steps that run on one device.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Piece {
     /// `cpu` or `gpu`.
     pub device: &'static str,
-    /// How many of its steps call each kernel, or each operator that has none, such as `loop`.
+    /// How many of the partition's steps call each kernel. An operator without a kernel, such as
+    /// `loop`, counts under its own name.
     pub kernels: BTreeMap<String, usize>,
-    /// The node of the source model that it begins with.
+    /// The node of the source model that the partition begins with.
     pub first_node: String,
 }
 
@@ -107,37 +103,15 @@ pub struct Piece {
 pub struct ArtifactInfo {
     /// The version of the file format.
     pub format: u32,
-    /// The release that wrote it.
+    /// The release of schwann that wrote the artifact.
     pub release: String,
-    /// The CPUs that its weights are packed for.
+    /// The CPUs that the artifact's weights are packed for.
     pub target: String,
 }
 
 impl Model {
     /// A summary of the model.
     pub fn describe(&self) -> Description {
-        let is_freed =
-            self.run_options.dynamic_batch && self.batch_axis().is_some_and(|axis| axis.is_freed);
-        let ports = |graph: &Graph, ports: &[Port]| {
-            let info = |port: &Port| {
-                let ty = graph.ty(port.value);
-                let mut shape = Signature(&self.definition).axis_labels(ty);
-                if is_freed {
-                    shape[0] = "batch".into();
-                }
-                TensorInfo {
-                    name: port.name.to_string(),
-                    dtype: ty.dtype,
-                    shape,
-                    container: ty.container.map(container_name),
-                }
-            };
-            ports
-                .iter()
-                .filter(|port| self.state.iter().all(|state| state.name != port.name))
-                .map(info)
-                .collect()
-        };
         let mut kernels = BTreeMap::new();
         for step in self
             .usual
@@ -160,8 +134,8 @@ impl Model {
             .map(|Param { name, ty, .. }| (name, (ty.count().as_size().unwrap_or(0), ty.dtype)))
             .collect();
         Description {
-            inputs: ports(&self.definition.graph, self.definition.graph.inputs()),
-            outputs: ports(&self.usual.graph, self.usual.graph.outputs()),
+            inputs: self.tensor_infos(&self.definition.graph, self.definition.graph.inputs()),
+            outputs: self.tensor_infos(&self.usual.graph, self.usual.graph.outputs()),
             dims: self
                 .definition
                 .limits
@@ -169,7 +143,7 @@ impl Model {
                 .map(|(name, range)| (name.clone(), [*range.start(), *range.end()]))
                 .collect(),
             parameters: weights.values().map(|(count, _)| count).sum::<usize>()
-                + packed_codes(&self.definition.graph),
+                + sub_byte_values(&self.definition.graph),
             weight_bytes: weights
                 .values()
                 .map(|(count, dtype)| count * dtype.size())
@@ -201,6 +175,30 @@ impl Model {
                 target: from.target,
             }),
         }
+    }
+
+    /// Describes the `ports` of `graph`, leaving out state such as a KV cache.
+    fn tensor_infos(&self, graph: &Graph, ports: &[Port]) -> Vec<TensorInfo> {
+        let has_dynamic_batch =
+            self.run_options.dynamic_batch && self.batch_axis().is_some_and(|axis| axis.is_freed);
+        let mut infos = Vec::new();
+        for port in ports {
+            if self.state.iter().any(|state| state.name == port.name) {
+                continue;
+            }
+            let ty = graph.ty(port.value);
+            let mut shape = Signature(&self.definition).axis_labels(ty);
+            if has_dynamic_batch {
+                shape[0] = "batch".into();
+            }
+            infos.push(TensorInfo {
+                name: port.name.to_string(),
+                dtype: ty.dtype,
+                shape,
+                container: ty.container.map(container_name),
+            });
+        }
+        infos
     }
 
     /// The graph after optimization, as text for people to read.
@@ -249,8 +247,8 @@ fn pieces(program: &Program) -> Vec<Piece> {
         .collect()
 }
 
-/// The values that share a byte with an earlier one.
-fn packed_codes(graph: &Graph) -> usize {
+/// The values of sub-byte weights that counting their stored bytes leaves out.
+fn sub_byte_values(graph: &Graph) -> usize {
     let shared = graph
         .nodes()
         .iter()

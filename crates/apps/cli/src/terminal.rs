@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-pub use schwann::text::printable;
+use schwann::text::printable;
 
 /// Holds the progress bar, which has to make way for each line.
 static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);

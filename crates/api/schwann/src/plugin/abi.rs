@@ -1,13 +1,13 @@
-//! The header is made from these. Their layout never changes; only `SchwannCall` may grow, at its
-//! end.
+//! The types from which the C header is generated. Their layout never changes; only `SchwannCall`
+//! may grow, at its end.
 
 use std::ffi::{c_char, c_void};
 
 /// The most axes of a tensor.
 pub const SCHWANN_MAX_RANK: usize = 32;
 
-/// An element type. The numbers are ONNX's, whose other ones mean the same here, with a byte for
-/// each element.
+/// An element type. The numbers are ONNX's. Its types that have no constant here are valid too, and
+/// take a byte for each element.
 pub type SchwannDType = i32;
 
 /// `float`.
@@ -41,13 +41,13 @@ pub const SCHWANN_BFLOAT16: SchwannDType = 16;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct SchwannTensor {
-    /// What the model calls it.
+    /// The tensor's name in the model.
     pub name: *const c_char,
     /// The element type.
     pub dtype: SchwannDType,
     /// The number of axes.
     pub rank: usize,
-    /// The size of each. A negative one is not known before a run.
+    /// The size of each axis. A negative size is not known before a run.
     pub shape: [i64; SCHWANN_MAX_RANK],
     /// The elements.
     pub data: *mut c_void,
@@ -55,7 +55,7 @@ pub struct SchwannTensor {
     pub bytes: usize,
 }
 
-/// Does the items from `begin` up to `end`.
+/// Processes the items from `begin` up to `end`, for `parallel_for`.
 pub type SchwannWork = unsafe extern "C" fn(context: *mut c_void, begin: usize, end: usize);
 
 /// What a custom operator is given. It is valid until the operator returns.
@@ -63,18 +63,18 @@ pub type SchwannWork = unsafe extern "C" fn(context: *mut c_void, begin: usize, 
 pub struct SchwannCall {
     /// The node's inputs, for reading only. They have no names.
     pub inputs: *const SchwannTensor,
-    /// Their number.
+    /// The number of inputs.
     pub input_count: usize,
     /// The node's outputs.
     pub outputs: *mut SchwannTensor,
-    /// Their number.
+    /// The number of outputs.
     pub output_count: usize,
     /// The node's attributes by name: floats as `float`, integers as `int64_t`, a string as its
-    /// bytes without an end mark.
+    /// bytes without a zero byte.
     pub attributes: *const SchwannTensor,
-    /// Their number.
+    /// The number of attributes.
     pub attribute_count: usize,
-    /// Calls `work` on the model's threads, for stretches of `grain` items that cover `count`, and
+    /// Calls `work` on the model's threads, for chunks of `grain` items that cover `count`, and
     /// waits for them all.
     pub parallel_for: unsafe extern "C" fn(
         call: *const SchwannCall,
@@ -83,9 +83,9 @@ pub struct SchwannCall {
         work: SchwannWork,
         context: *mut c_void,
     ),
-    /// The most threads that it uses.
+    /// The most threads that `parallel_for` uses.
     pub threads: usize,
-    /// That of the operator.
+    /// The operator's `context`.
     pub context: *mut c_void,
 }
 
@@ -98,16 +98,16 @@ pub type SchwannFunction = Option<unsafe extern "C" fn(call: *const SchwannCall)
 pub struct SchwannOperator {
     /// The ONNX domain of its nodes.
     pub domain: *const c_char,
-    /// Their type.
+    /// The operator type of its nodes.
     pub name: *const c_char,
     /// Sets the `dtype`, `rank` and `shape` of each output. Only attributes have data.
     ///
     /// It is called in each run, and once while compiling, when some sizes are still negative. An
-    /// output size that is a copy of such a one stays equal to it. For any other size that is not
+    /// output size that copies one of those stays equal to it. For any other size that is not
     /// known yet, give -1.
     pub shape: SchwannFunction,
     /// Writes all elements of each output. All data is aligned for its type.
     pub compute: SchwannFunction,
-    /// Anything, for its calls.
+    /// Any pointer, which each call gets as its `context`.
     pub context: *mut c_void,
 }

@@ -15,12 +15,13 @@ const ENTRY: &str = "schwann_operators_v1";
 
 type Function = unsafe extern "C" fn(*const SchwannCall) -> *const c_char;
 
-struct Foreign {
+/// An operator of a shared library.
+struct LibraryOperator {
     shape: Function,
     compute: Function,
     /// An address that only the operator uses.
     context: usize,
-    /// Keeps them mapped.
+    /// Keeps the functions mapped.
     _library: Arc<Library>,
 }
 
@@ -35,24 +36,23 @@ pub(crate) fn load(path: &Path, operators: &mut Operators) -> Result<(), String>
         unsafe { library.function::<unsafe extern "C" fn() -> *const SchwannOperator>(ENTRY) };
     let entry =
         entry.ok_or_else(|| format!("it does not define `{ENTRY}`, as schwann.h declares it"))?;
-    // SAFETY: as above.
+    // SAFETY: the function takes no arguments, and the library is trusted.
     let first = unsafe { entry() };
     // SAFETY: by the header, the table goes on up to an entry without a name.
-    let table = (0..).map_while(|place| {
-        unsafe { first.add(place).as_ref() }.filter(|entry| !entry.name.is_null())
+    let table = (0..).map_while(|index| {
+        unsafe { first.add(index).as_ref() }.filter(|entry| !entry.name.is_null())
     });
     for operator in table {
-        // SAFETY: they are null or C strings.
+        // SAFETY: both fields are null or C strings.
         let [domain, name] = [operator.domain, operator.name]
             .map(|text| unsafe { text_at(text) }.unwrap_or_default());
-        let (shape, compute) = operator
-            .shape
-            .zip(operator.compute)
-            .ok_or(format!("`{name}` lacks a function"))?;
+        let (Some(shape), Some(compute)) = (operator.shape, operator.compute) else {
+            return Err(format!("`{name}` lacks a function"));
+        };
         operators.insert(
             &domain,
             &name,
-            Arc::new(Foreign {
+            Arc::new(LibraryOperator {
                 shape,
                 compute,
                 context: operator.context.expose_provenance(),
@@ -63,7 +63,7 @@ pub(crate) fn load(path: &Path, operators: &mut Operators) -> Result<(), String>
     Ok(())
 }
 
-impl Implementation for Foreign {
+impl Implementation for LibraryOperator {
     fn infer_shapes(
         &self,
         op: &Custom,
@@ -75,7 +75,7 @@ impl Implementation for Foreign {
             .map(|(dtype, shape)| SchwannTensor::describing(*dtype, shape.clone()))
             .collect();
         let mut outputs = vec![SchwannTensor::BLANK; count];
-        Node::of(op, self.context)?.call(self.shape, &inputs, &mut outputs, 1)?;
+        NodeContext::new(op, self.context)?.call(self.shape, &inputs, &mut outputs, 1)?;
         outputs
             .iter()
             .map(|output| output.shape_and_type().map_err(misdescribed))
@@ -83,7 +83,7 @@ impl Implementation for Foreign {
     }
 
     fn run(&self, op: &Custom, inputs: &[Tensor], threads: usize) -> Result<Vec<Tensor>, String> {
-        let node = Node::of(op, self.context)?;
+        let node = NodeContext::new(op, self.context)?;
         let inputs = inputs.iter().map(aligned).collect::<Result<Vec<_>, _>>()?;
         let views: Vec<_> = inputs.iter().map(view).collect();
         let mut outputs = vec![SchwannTensor::BLANK; op.results.len()];
@@ -91,7 +91,7 @@ impl Implementation for Foreign {
         let mut results = Vec::new();
         for output in &mut outputs {
             let (dtype, shape, bytes) = output.extent().map_err(misdescribed)?;
-            let mut memory = Aligned::new(bytes)?;
+            let mut memory = AlignedBuffer::new(bytes)?;
             output.data = memory.bytes.as_mut_ptr().wrapping_add(memory.start).cast();
             output.bytes = bytes;
             results.push((dtype, shape, memory));
@@ -111,22 +111,21 @@ fn misdescribed(problem: String) -> String {
 }
 
 /// What all calls for one node share.
-struct Node {
+struct NodeContext {
     attributes: Vec<(CString, Tensor)>,
     context: usize,
 }
 
-impl Node {
-    fn of(op: &Custom, context: usize) -> Result<Self, String> {
-        let pairs = op.keys.iter().zip(&op.values).map(|(key, value)| {
-            Ok((
-                CString::new(key.as_bytes())
-                    .map_err(|_| "the name of an attribute holds a zero byte")?,
-                aligned(value)?,
-            ))
-        });
+impl NodeContext {
+    fn new(op: &Custom, context: usize) -> Result<Self, String> {
+        let mut attributes = Vec::new();
+        for (key, value) in op.keys.iter().zip(&op.values) {
+            let key = CString::new(key.as_bytes())
+                .map_err(|_| "the name of an attribute holds a zero byte")?;
+            attributes.push((key, aligned(value)?));
+        }
         Ok(Self {
-            attributes: pairs.collect::<Result<_, String>>()?,
+            attributes,
             context,
         })
     }
@@ -204,7 +203,8 @@ fn view(tensor: &Tensor) -> SchwannTensor {
     }
 }
 
-/// Kernels read from any address, but C may not.
+/// `tensor`, or a copy if its data is not aligned for its type. schwann's kernels read from any
+/// address, but C may not.
 fn aligned(tensor: &Tensor) -> Result<Tensor, String> {
     if tensor
         .bytes()
@@ -214,19 +214,19 @@ fn aligned(tensor: &Tensor) -> Result<Tensor, String> {
     {
         return Ok(tensor.clone());
     }
-    let mut memory = Aligned::new(tensor.bytes().len())?;
+    let mut memory = AlignedBuffer::new(tensor.bytes().len())?;
     memory.bytes[memory.start..].copy_from_slice(tensor.bytes());
     Tensor::from_bytes(tensor.dtype(), tensor.shape(), memory.freeze())
         .map_err(|error| error.to_string())
 }
 
 /// Zeroed memory that starts on a cache line.
-struct Aligned {
+struct AlignedBuffer {
     bytes: Vec<u8>,
     start: usize,
 }
 
-impl Aligned {
+impl AlignedBuffer {
     fn new(len: usize) -> Result<Self, String> {
         const LINE: usize = 64;
         let mut bytes = Vec::<u8>::new();

@@ -39,7 +39,7 @@ pub struct Monitor {
     host: String,
     #[command(flatten)]
     sites: SiteArguments,
-    /// Print a Grafana dashboard for those metrics
+    /// Print a Grafana dashboard for the Prometheus metrics
     #[arg(long, exclusive = true)]
     dashboard: bool,
 }
@@ -52,30 +52,39 @@ impl Monitor {
                 .map(String::from)
                 .collect());
         }
-        let mut before = Snapshot::take()?;
-        if let Some(port) = self.port {
-            let listener = TcpListener::bind((&*self.host, port))
-                .map_err(|error| super::serve::cannot_listen(&self.host, port, &error))?;
-            terminal::print(&[format!(
-                "Listening on http://{}/metrics",
-                listener.local_addr()?
-            )])?;
-            schwann_serve::export(listener, &self.host, self.sites.sites(), || {
-                Snapshot::take().map(metrics)
-            })?;
-            return Ok(Vec::new());
+        // Fails at once if the counters cannot be read, also when they are to be served.
+        let first = Snapshot::take()?;
+        match self.port {
+            Some(port) => self.serve_metrics(port)?,
+            None => self.print_reports(first)?,
         }
+        Ok(Vec::new())
+    }
+
+    fn serve_metrics(&self, port: u16) -> Result<()> {
+        let listener = TcpListener::bind((&*self.host, port))
+            .map_err(|error| super::serve::cannot_listen(&self.host, port, &error))?;
+        let address = listener.local_addr()?;
+        terminal::print(&[format!("Listening on http://{address}/metrics")])?;
+        let scrape = || Snapshot::take().map(metrics);
+        schwann_serve::export(listener, &self.host, self.sites.sites(), scrape)?;
+        Ok(())
+    }
+
+    fn print_reports(&self, mut before: Snapshot) -> Result<()> {
         let mut due = Instant::now();
         for _ in 0..self.count.map_or(usize::MAX, usize::from) {
-            // After a pause it goes on from now, and does not catch up.
+            // After the process was suspended it goes on from now, and does not catch up.
             due = (due + self.period).max(Instant::now() + self.period / 2);
             thread::sleep(due.saturating_duration_since(Instant::now()));
             let now = Snapshot::take()?;
-            if !terminal::print(&[serde_json::to_string(&Report::new(&before, &now))?])? {
+            let line = serde_json::to_string(&Report::new(&before, &now))?;
+            let has_reader = terminal::print(&[line])?;
+            if !has_reader {
                 break;
             }
             before = now;
         }
-        Ok(Vec::new())
+        Ok(())
     }
 }

@@ -33,18 +33,19 @@ impl Top {
             UsageError("`top` needs a terminal; use `schwann monitor` or `schwann ls`".into())
         );
         let first = Snapshot::take()?;
-        let outcome = ratatui::try_init()
-            .map_err(Into::into)
-            .and_then(|terminal| self.show(terminal, first));
+        let outcome = match ratatui::try_init() {
+            Ok(terminal) => self.show(terminal, first),
+            Err(error) => Err(error.into()),
+        };
         ratatui::restore();
         outcome.map(|()| Vec::new())
     }
 
     fn show(&self, mut terminal: DefaultTerminal, mut before: Snapshot) -> Result<()> {
         /// The first rates should not take a whole period to appear.
-        const GLANCE: Duration = Duration::from_millis(250);
+        const FIRST_PERIOD: Duration = Duration::from_millis(250);
         let mut screen = Screen::new(Report::new(&before, &before));
-        let mut due = Instant::now() + self.period.min(GLANCE);
+        let mut due = Instant::now() + self.period.min(FIRST_PERIOD);
         loop {
             terminal.draw(|frame| screen.draw(frame))?;
             if Instant::now() >= due || !event::poll(due.saturating_duration_since(Instant::now()))?

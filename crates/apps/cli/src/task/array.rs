@@ -94,7 +94,7 @@ fn fill(
                 truncated: entry.is_truncated,
                 error,
             })?;
-            writeln!(sources, "{}", terminal::printable(&source))?;
+            writeln!(sources, "{}", schwann::text::printable(&source))?;
             rows += 1;
             blanks += entry.blanks_before;
             let values = match &entry.outcome {

@@ -164,7 +164,7 @@ fn write_json(path: &Path, groups: Groups) -> Result<()> {
         let mut count = 0;
         for group in groups {
             for line in json_lines(&group?)? {
-                writeln!(file, "{}", terminal::printable(&line))?;
+                writeln!(file, "{}", schwann::text::printable(&line))?;
                 count += 1;
             }
         }
