@@ -17,7 +17,7 @@ class Unsupported:
     operator: str
     reason: str
     source: str
-    """The file, the line and the code that made it."""
+    """The file, the line number and the code that made the call."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Analysis:
     """How much of a module schwann can run. It prints as a report."""
 
     supported_operators: dict[str, int]
-    """The number of calls of each."""
+    """The number of calls of each operator that schwann runs."""
     unsupported_operators: list[Unsupported]
 
     @property
     def support_percentage(self) -> float:
-        """Of all calls."""
+        """The share of all calls that schwann runs, in percent."""
         supported = sum(self.supported_operators.values())
         return 100 * supported / (supported + len(self.unsupported_operators)) if self.unsupported_operators else 100.0
 
@@ -51,8 +51,8 @@ def analyze(
 ) -> Analysis:
     """Tells which operators `trace` would compile, and where the others come from. Nothing is compiled."""
     graph = export(as_module(module), as_arguments(example_inputs, example_kwarg_inputs), dynamic_shapes).graph
-    obstructed = unsupported(graph)
+    fallbacks = unsupported(graph)
     return Analysis(
-        dict(Counter(operator_of(node) for node in operations(graph) if node not in obstructed).most_common()),
-        [Unsupported(operator_of(node), reason, source_line(node)) for node, reason in obstructed.items()],
+        dict(Counter(operator_of(node) for node in operations(graph) if node not in fallbacks).most_common()),
+        [Unsupported(operator_of(node), reason, source_line(node)) for node, reason in fallbacks.items()],
     )

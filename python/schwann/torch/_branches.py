@@ -1,6 +1,6 @@
 """Finds the sizes for which a module takes another branch than it did when it was exported.
 
-PyTorch takes every free size to be at least 2. It settles `if x.shape[0] == 1` from that, and leaves no guard.
+PyTorch takes every free size to be at least 2. It decides `if x.shape[0] == 1` from that, and leaves no guard.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 
 from schwann._native import Error
 from schwann.torch._program import operator_of, value_of
-from schwann.torch._sizes import formula, is_implied
+from schwann.torch._sizes import is_implied, size_expr
 
 RELATIONS = {
     "__eq__": sympy.Eq,
@@ -32,16 +32,16 @@ OPPOSITES = {sympy.Eq: sympy.Ne, sympy.Lt: sympy.Ge, sympy.Le: sympy.Gt}
 OPPOSITES |= {opposite: relation for relation, opposite in OPPOSITES.items()}
 PYTORCH = Path(torch.__file__).parent
 # Each combination of the comparisons that are found to make no difference costs one more export.
-MOST_HARMLESS = 3
+MAX_HARMLESS = 3
 
 
 class Comparisons:
-    """Those that the module's own code makes of free sizes while it is exported."""
+    """Records the comparisons of free sizes that the module's own code makes while it is exported."""
 
     def __init__(self, flipped: Collection[sympy.Basic] = ()) -> None:
-        """The module is told that those `flipped` do not hold."""
+        """The comparisons in `flipped` give the module the opposite answer."""
         self.flipped = flipped
-        # Each as it held for the examples. They are not simplified, which would assume that sizes are not 0.
+        # Each comparison as it held for the examples. They are not simplified, which would assume that sizes are not 0.
         self.held: dict[sympy.Basic, None] = {}
 
     @contextmanager
@@ -70,7 +70,7 @@ class Comparisons:
 
 
 def is_in_module(file: str) -> bool:
-    """Whether it has the code of a model. The rest of PyTorch compares sizes only to choose between equivalent ways."""
+    """Whether `file` has a model's code. Outside `torch.nn`, PyTorch compares sizes only to choose between equivalents."""
     folder = f"{PYTORCH}/"
     return not file.startswith(folder) or file.startswith(f"{folder}nn/")
 
@@ -83,23 +83,25 @@ def squeezed_sizes(exported: ExportedProgram) -> Iterator[sympy.Expr]:
                 shape = value_of(node.args[0]).shape
                 axes = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(len(shape)))
                 sizes = [shape[axis] for axis in ([axes] if isinstance(axes, int) else axes) if shape]
-                yield from (formula(size) for size in sizes if isinstance(size, torch.SymInt))
+                yield from (size_expr(size) for size in sizes if isinstance(size, torch.SymInt))
 
 
-class Branches:
-    """What a trace needs of its sizes, beyond what PyTorch has noted."""
+class BranchGuards:
+    """The guards that a trace needs on its sizes, beyond PyTorch's own."""
 
     def __init__(self, exported: ExportedProgram, comparisons: Comparisons, ranges: Mapping[sympy.Expr, range]) -> None:
-        """`exported` has not been decomposed. `ranges` are those of its free sizes."""
-        self.exported, self.comparisons, self.ranges = exported, comparisons, dict(ranges)
+        """`exported` has not been decomposed yet. `ranges` has the range of each of its free sizes."""
+        self.exported = exported
+        self.comparisons = comparisons
+        self.ranges = dict(ranges)
         self.conditions: list[sympy.Basic] = []
         self.harmless: list[sympy.Basic] = []
 
-    def guard(self, export_again: Callable[[Comparisons], ExportedProgram], settle: Callable[[Any], Any]) -> None:
-        """Narrows the `ranges`, and adds `conditions`. `settle` writes a size in the symbols that remained."""
+    def guard(self, export_again: Callable[[Comparisons], ExportedProgram], simplify: Callable[[Any], Any]) -> None:
+        """Narrows the `ranges`, and adds `conditions`. `simplify` applies PyTorch's replacements of symbols to a size."""
         squeezes = [sympy.Ne(size, 1, evaluate=False) for size in squeezed_sizes(self.exported)]
         for given in [*squeezes, *self.comparisons.held]:
-            condition = type(given)(*map(settle, given.args), evaluate=False)
+            condition = type(given)(*map(simplify, given.args), evaluate=False)
             if not condition.free_symbols or not condition.free_symbols <= self.ranges.keys():
                 continue
             if not is_implied(condition, self.ranges):
@@ -108,7 +110,7 @@ class Branches:
                 self.exclude_failures(condition)
 
     def can_fail(self, condition: sympy.Basic) -> bool:
-        """For a `condition` that holds wherever all sizes are at least 2."""
+        """Whether a `condition` that holds wherever all sizes are at least 2 can fail at a size of 0 or 1."""
         symbols = list(condition.free_symbols)
         smallest = [self.ranges[symbol][:3] for symbol in symbols]
         for sizes in itertools.product(*smallest):
@@ -120,15 +122,15 @@ class Branches:
         return False
 
     def exclude_failures(self, condition: sympy.Basic) -> None:
-        """Gives up 0 before 1, and later axes before the batch."""
+        """Narrows the ranges until `condition` holds. It gives up 0 before 1, and later axes before the batch."""
         symbols = [symbol for symbol in reversed(self.ranges) if symbol in condition.free_symbols]
         for lowest, symbol in itertools.product([1, 2], symbols):
             if self.can_fail(condition):
                 self.ranges[symbol] = range(max(lowest, self.ranges[symbol].start), self.ranges[symbol].stop)
 
     def is_harmless(self, condition: sympy.Basic, export_again: Callable[[Comparisons], ExportedProgram]) -> bool:
-        """Whether the graph is the same if it fails, as with `length > 1 and mask is None` where there is a mask."""
-        if len(self.harmless) == MOST_HARMLESS:
+        """Whether the graph is the same if `condition` fails, as with `length > 1 and mask is None` where there is a mask."""
+        if len(self.harmless) == MAX_HARMLESS:
             return False
         for count in range(len(self.harmless) + 1):
             for others in itertools.combinations(self.harmless, count):
@@ -145,7 +147,7 @@ class Branches:
 
 
 def is_same(first: ExportedProgram, second: ExportedProgram) -> bool:
-    def outline(exported: ExportedProgram) -> object:
+    def structure(exported: ExportedProgram) -> object:
         code = [module.code for module in exported.graph_module.modules() if isinstance(module, GraphModule)]
         return code, exported.graph_signature, exported.call_spec.out_spec, list(exported.constants)
 
@@ -153,4 +155,4 @@ def is_same(first: ExportedProgram, second: ExportedProgram) -> bool:
         return a is b or (a.dtype == b.dtype and torch.equal(a, b))
 
     constants = zip(first.constants.values(), second.constants.values(), strict=False)
-    return outline(first) == outline(second) and all(is_equal(a, b) for a, b in constants)
+    return structure(first) == structure(second) and all(is_equal(a, b) for a, b in constants)

@@ -18,6 +18,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Function(torch.nn.Module):
+    """Wraps a plain function, since `torch.export` takes only modules."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
@@ -42,7 +44,7 @@ def export(
     dynamic_shapes: object,
     capture: Callable[[], AbstractContextManager[Any]] = WholeRecurrent,
 ) -> ExportedProgram:
-    """The module as a functional graph, in the operators that suit the importer. It runs within `capture`."""
+    """The module as a functional graph, in the operators that suit the importer. The module runs within `capture`."""
     return decompose(record(module, arguments, dynamic_shapes, capture))
 
 
@@ -64,7 +66,8 @@ def record(
 
 
 def decompose(recorded: ExportedProgram) -> ExportedProgram:
-    # They are checked from their formulas. As code they do not survive decomposing a module that takes `**kwargs`.
+    """The second half of `export`, which decomposes the operators that schwann lacks."""
+    # Guards are checked from their expressions. As code they do not survive decomposing a module that takes `**kwargs`.
     vars(recorded)["_guards_code"] = []
     with exporting():
         exported = recorded.run_decompositions(adapted(torch.export.default_decompositions()))
@@ -74,6 +77,7 @@ def decompose(recorded: ExportedProgram) -> ExportedProgram:
 
 @contextmanager
 def exporting() -> Iterator[None]:
+    """Runs `torch.export` without gradients, and turns its failures into an `Error` with a remedy."""
     try:
         with torch.no_grad(), warnings.catch_warnings():
             # Recurrent layers list their own parameters again as they run, which is harmless.
@@ -89,7 +93,7 @@ def exporting() -> Iterator[None]:
 
 
 def without_repeats(arguments: Arguments) -> Arguments:
-    """PyTorch would take a tensor that is passed twice for one input."""
+    """Clones each tensor that is passed again, since PyTorch would take the two for one input."""
     seen: set[torch.Tensor] = set()
 
     def distinct(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,11 +11,11 @@ from schwann.torch._program import OPERATORS
 Table = TypeVar("Table", bound=MutableMapping[Any, Callable[..., Any]])
 aten = torch.ops.aten
 
-# Without a message, PyTorch would drop it as dead code.
+# PyTorch would drop an assertion without a message as dead code.
 torch.fx.has_side_effect(aten._assert_async.default)
 
-# Core ATen has these, but PyTorch can also write them in operators that schwann has.
-DECOMPOSED_TOO = [aten.grid_sampler_2d, aten.col2im, aten.adaptive_max_pool2d, aten.floor_divide]
+# Operators of Core ATen that schwann lacks, and that PyTorch can decompose into ones it has.
+EXTRA_DECOMPOSITIONS = [aten.grid_sampler_2d, aten.col2im, aten.adaptive_max_pool2d, aten.floor_divide]
 CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 
 
@@ -24,14 +24,14 @@ def log_sigmoid(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.where(x < 0, x, 0) - power.log1p(), power
 
 
-def times_logarithm(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+def xlogy(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return x * torch.where((x == 0) & ((y <= 0) | y.isinf()), 1, y).log()
 
 
-# PyTorch's own decompositions of these have the right value at 0, but not the right slope.
-SMOOTH: dict[Any, Callable[..., Any]] = {
+# PyTorch's own decompositions of these have the right value at 0, but not the right gradient.
+EXACT_GRADIENTS: dict[Any, Callable[..., Any]] = {
     aten.log_sigmoid_forward.default: log_sigmoid,
-    aten.xlogy.Tensor: times_logarithm,
+    aten.xlogy.Tensor: xlogy,
 }
 
 
@@ -51,7 +51,7 @@ def index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> to
 
 # PyTorch's own decompositions count a negative index from the end. Of these operators only `index_fill` does, and that is
 # decomposed into `index_copy`.
-CHECKED = {
+INDEX_CHECKS = {
     aten.index_add.default: refusing_negative_indices(torch._decomp.decompositions.index_add),
     aten.index_copy.default: refusing_negative_indices(torch._decomp.decompositions.index_copy),
     aten.index_fill.int_Scalar: index_fill,
@@ -76,9 +76,8 @@ LINSPACES = {
 
 def adapted(table: Table) -> Table:
     """One of PyTorch's tables of decompositions, changed to suit the importer."""
-    for overload, decomposition in (
-        torch._decomp.get_decompositions(DECOMPOSED_TOO) | SMOOTH | CHECKED | LINSPACES
-    ).items():
+    overrides = torch._decomp.get_decompositions(EXTRA_DECOMPOSITIONS) | EXACT_GRADIENTS | INDEX_CHECKS | LINSPACES
+    for overload, decomposition in overrides.items():
         table[overload] = decomposition
     for overload in [overload for overload in table.keys() if str(overload) in OPERATORS]:  # noqa: SIM118
         del table[overload]
@@ -93,13 +92,14 @@ def run_recurrent(
     has_biases: bool,
     bidirectional: bool,
 ) -> list[torch.Tensor]:
-    """All layers of an `nn.RNN`, `nn.GRU` or `nn.LSTM`. PyTorch would trace each step of those, and so fix their number."""
-    layers, initial = len(states[0]) // (1 + bidirectional), states if cell == "lstm" else states[0]
+    """All layers of an `nn.RNN`, `nn.GRU` or `nn.LSTM`. PyTorch would unroll them, and so fix the sequence length."""
+    layers = len(states[0]) // (1 + bidirectional)
+    initial = states if cell == "lstm" else states[0]
     results = getattr(torch, cell)(input, initial, weights, has_biases, layers, 0.0, False, bidirectional, False)
     return [result.contiguous() for result in results]
 
 
-def outline_recurrent(
+def fake_recurrent(
     cell: str,
     input: torch.Tensor,
     states: Sequence[torch.Tensor],
@@ -111,11 +111,11 @@ def outline_recurrent(
     return [output, *(state.new_empty(state.shape) for state in states)]
 
 
-torch.library.custom_op("schwann::recurrent", run_recurrent, mutates_args=()).register_fake(outline_recurrent)
+torch.library.custom_op("schwann::recurrent", run_recurrent, mutates_args=()).register_fake(fake_recurrent)
 
 
 def is_recurrent(function: object, arguments: Sequence[Any]) -> bool:
-    """Whether it is a call of a recurrent layer on a dense batch, without dropout."""
+    """Whether this is a call of a recurrent layer on an unpacked batch, without dropout."""
     if function not in CELLS or len(arguments) != 9 or not isinstance(arguments[3], bool):
         return False
     dropout, is_training = arguments[5:7]
@@ -123,9 +123,10 @@ def is_recurrent(function: object, arguments: Sequence[Any]) -> bool:
 
 
 def whole_recurrent(cell: str, input: torch.Tensor, initial: Any, weights: Any, has_biases: bool, *rest: Any) -> Any:
-    """Takes the place of such a call."""
+    """Computes a call that `is_recurrent` accepts, as the one operator `schwann::recurrent`."""
     bidirectional, is_batch_first = rest[-2:]
-    steps, states = input.transpose(0, 1) if is_batch_first else input, initial if cell == "lstm" else [initial]
+    steps = input.transpose(0, 1) if is_batch_first else input
+    states = initial if cell == "lstm" else [initial]
     output, *last = torch.ops.schwann.recurrent(cell, steps, list(states), list(weights), has_biases, bidirectional)
     return output.transpose(0, 1) if is_batch_first else output, *last
 

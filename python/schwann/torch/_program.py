@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from schwann import _native
-from schwann.torch._sizes import Inexpressible, Json, Sizes, formula, told_sizes
+from schwann.torch._sizes import Inexpressible, Json, Sizes, readable_sizes, size_expr
 
 OPERATORS = frozenset(_native.aten_operators())
 DTYPES = {
@@ -26,12 +26,12 @@ UNWRITTEN = {"device", "layout", "pin_memory", "memory_format", "non_blocking", 
 
 
 def value_of(node: Node) -> Any:
-    """A stand-in for what it gives: a tensor without elements, a symbolic number, or a list of those."""
+    """The example value of `node`: a fake tensor, a symbolic number, or a list of those."""
     return node.meta.get("val")
 
 
 def is_item(node: Node) -> bool:
-    """Whether it only picks one of another node's results."""
+    """Whether `node` only picks one of another node's results."""
     return node.target is operator.getitem
 
 
@@ -41,12 +41,12 @@ def operator_of(node: Node) -> str:
 
 
 def is_assertion(node: Node) -> bool:
-    """Whether it checks the element of a tensor."""
+    """Whether `node` checks the element of a tensor."""
     return operator_of(node).startswith("aten._assert_async")
 
 
 def is_random(node: Node) -> bool:
-    """Whether it draws random numbers. Attention is marked so even without dropout."""
+    """Whether `node` draws random numbers. PyTorch tags attention as random even without dropout."""
     declared = [argument.name for argument in node.target._schema.arguments] if hasattr(node.target, "_schema") else []
     if "dropout_p" in declared:
         return bool((dict(zip(declared, node.args, strict=False)) | node.kwargs).get("dropout_p"))
@@ -54,8 +54,9 @@ def is_random(node: Node) -> bool:
 
 
 def origin(node: Node) -> str:
-    """The path of its module, and what it does there."""
-    path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0].removeprefix("L['self']").lstrip(".")
+    """A name for profiles and errors: the path of the node's module, and the node's own name."""
+    innermost = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])
+    path = innermost[0].removeprefix("L['self']").lstrip(".")
     return f"{path}/{node.name}" if path else str(node.name)
 
 
@@ -63,7 +64,7 @@ class Writer:
     """Writes one program. Values have the names of their nodes, unless `names` has others."""
 
     def __init__(self, sizes: Sizes, names: Mapping[Node, str], draws: bool = False) -> None:
-        """If it `draws` random numbers itself, it takes a key as one more input."""
+        """A program that `draws` random numbers itself takes an RNG key as one more input."""
         self.draws = draws
         self.variables: list[tuple[str, Json]] = []
         self.sizes = sizes
@@ -82,10 +83,11 @@ class Writer:
 
     def add_inputs(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            name, sizes = self.name(node), told_sizes(value_of(node))
+            name = self.name(node)
+            sizes = readable_sizes(value_of(node))
             shape = [self.sizes.axis(size, f"{name}.{axis}") for axis, size in enumerate(sizes)]
-            is_number = isinstance(value_of(node), torch.SymInt)
-            shape += [{"int": 0}] if is_number else []
+            if isinstance(value_of(node), torch.SymInt):
+                shape.append({"int": 0})
             self.inputs.append({"name": name, "shape": shape, "order": self.orders.get(node)})
         # Only now are all symbols known.
         for node, declared in zip(nodes, self.inputs, strict=True):
@@ -111,33 +113,41 @@ class Writer:
             "origin": origin(node),
             "arguments": list(self.arguments(node)),
             "results": types,
-            "names": [(place, self.name(item)) for place, item in named],
+            "names": [(index, self.name(item)) for index, item in named],
         }
         self.nodes.append(written)
 
     def add_condition(self, condition: sympy.Basic) -> None:
-        """One on the sizes of the inputs, which every run checks."""
+        """Adds a condition on the sizes of the inputs, which every run checks."""
         names = {symbol: sympy.Symbol(size["symbol"]) for symbol, size in self.sizes.known.items() if "symbol" in size}
         message = f"the trace holds only if {condition.xreplace(names)}; trace the module at these sizes"
         self.conditions.append({"margin": self.sizes.margin(condition), "message": message})
 
     def text(self, outputs: Iterable[tuple[str, Node]] = ()) -> str:
         named = [{"name": name, "value": self.name(node), "order": self.orders.get(node)} for name, node in outputs]
-        parts = {"types": self.types, "inputs": self.inputs, "variables": self.variables, "draws": self.draws}
-        checks = {"assertions": self.assertions, "conditions": self.conditions}
-        return json.dumps({**parts, **checks, "nodes": self.nodes, "outputs": named})
+        program = {
+            "types": self.types,
+            "inputs": self.inputs,
+            "variables": self.variables,
+            "draws": self.draws,
+            "assertions": self.assertions,
+            "conditions": self.conditions,
+            "nodes": self.nodes,
+            "outputs": named,
+        }
+        return json.dumps(program)
 
     def type_of(self, tensor: object) -> Json:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
             raise Inexpressible("only dense tensors are supported")
         if tensor.device.type != "cpu" or tensor.dtype not in DTYPES:
             raise Inexpressible(f"{tensor.dtype} on {tensor.device} is not supported")
-        return {"dtype": DTYPES[tensor.dtype], "shape": [self.sizes.write(formula(size)) for size in tensor.shape]}
+        return {"dtype": DTYPES[tensor.dtype], "shape": [self.sizes.write(size_expr(size)) for size in tensor.shape]}
 
     def arguments(self, node: Node) -> Iterable[Json]:
-        for place, declared in enumerate(node.target._schema.arguments):
+        for index, declared in enumerate(node.target._schema.arguments):
             default = declared.default_value
-            given = node.args[place] if place < len(node.args) else node.kwargs.get(declared.name, default)
+            given = node.args[index] if index < len(node.args) else node.kwargs.get(declared.name, default)
             if declared.name not in UNWRITTEN:
                 is_default = given is None or (declared.has_default_value() and given == default)
                 yield {"name": declared.name, "value": self.value(given), "is_default": is_default}
@@ -152,7 +162,7 @@ class Writer:
             case bool(flag):
                 return {"bool": flag}
             case int() | torch.SymInt() as size:
-                return {"size": self.sizes.write(formula(size))}
+                return {"size": self.sizes.write(size_expr(size))}
             case float(number):
                 return {"float": repr(number)}
             case str(word):
@@ -164,8 +174,10 @@ class Writer:
 
 
 def obstacles(nodes: Iterable[Node], draws: bool) -> dict[Node, str]:
-    """Those of the nodes that cannot be imported, with the reasons."""
-    writer, written, found = Writer(Sizes(None), {}, draws), [], {}
+    """The `nodes` that cannot be imported, each with the reason."""
+    writer = Writer(Sizes(None), {}, draws)
+    written = []
+    found = {}
     for node in nodes:
         try:
             writer.add(node)

@@ -1,4 +1,4 @@
-"""Compiles the parts of a graph, and puts them in their places."""
+"""Compiles the partitions of a graph, and assembles them with PyTorch's nodes into one module."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,18 +14,18 @@ from torch.fx import Graph, GraphModule, Node
 
 from schwann import _native
 from schwann.torch._layout import memory_order, restore_layouts
-from schwann.torch._partition import Part
+from schwann.torch._partition import Partition
 from schwann.torch._program import Writer, is_item, is_random, value_of
 from schwann.torch._sizes import Sizes
 
-# The input that a program's random numbers follow from.
-KEY = "%key"
-# How the name of an input begins that is a weight (`crates/core/ir/src/graph.rs`).
+# The name of the input that seeds a program's random numbers.
+RNG_KEY = "%key"
+# The prefix of the names of inputs that are weights (`crates/core/ir/src/graph.rs`).
 LIVE_WEIGHT = "%weight."
 
 
 def new_key() -> torch.Tensor:
-    """From PyTorch's generator, so that `torch.manual_seed` holds."""
+    """An RNG key from PyTorch's generator, so that `torch.manual_seed` holds."""
     return torch.randint(2**62, ())
 
 
@@ -53,7 +53,7 @@ def to_tensor(array: NDArray[Any]) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Naming:
+class UserNames:
     """What users call the values and the sizes of a graph."""
 
     values: Mapping[Node, str]
@@ -67,17 +67,17 @@ def live_names(weights: Iterable[Node]) -> dict[Node, str]:
 
 @dataclass(frozen=True)
 class Ports:
-    """What a compiled part takes and gives."""
+    """What a compiled partition takes and gives."""
 
     inputs: tuple[str, ...]
-    # By their places, for those that are passed with their axes in another order than their own.
+    # The permutations of the inputs and outputs, by index, that are passed with their axes reordered.
     input_orders: Mapping[int, Sequence[int]]
     output_orders: Mapping[int, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Program:
-    """A part as the importer reads it."""
+    """A partition as the importer reads it."""
 
     text: str
     ports: Ports
@@ -88,24 +88,26 @@ class Program:
     @classmethod
     def of(
         cls,
-        part: Part,
-        naming: Naming,
+        partition: Partition,
+        user_names: UserNames,
         *,
-        thawed: Sequence[Node] = (),
+        live_weights: Sequence[Node] = (),
         keeps_layouts: bool = False,
         conditions: Iterable[sympy.Basic] = (),
     ) -> "Program":
-        """Weights that are `thawed` follow the part's inputs as more of them.
+        """Writes `partition` for the importer. The `live_weights` are not frozen, and follow its inputs as further inputs.
 
-        If it `keeps_layouts`, tensors are passed with their axes in the order that they have in memory, and so not copied.
-        Those `conditions` that are about its own inputs are checked.
+        With `keeps_layouts`, tensors are passed with their axes in memory order, and so are not copied. The program checks
+        those `conditions` that are about its own inputs.
         """
-        writer = Writer(Sizes(naming.sizes), naming.values, any(map(is_random, part.nodes)))
-        inputs = [*part.inputs, *thawed]
+        writer = Writer(Sizes(user_names.sizes), user_names.values, any(map(is_random, partition.nodes)))
+        inputs = [*partition.inputs, *live_weights]
         if keeps_layouts:
-            writer.orders = {node: order for node in inputs + part.outputs if (order := memory_order(value_of(node)))}
+            writer.orders = {
+                node: order for node in inputs + partition.outputs if (order := memory_order(value_of(node)))
+            }
         writer.add_inputs(inputs)
-        for node in part.nodes:
+        for node in partition.nodes:
             if not is_item(node):
                 writer.add(node)
         for condition in conditions:
@@ -113,19 +115,22 @@ class Program:
                 writer.add_condition(condition)
 
         def orders(nodes: Sequence[Node]) -> dict[int, Sequence[int]]:
-            return {place: writer.orders[node] for place, node in enumerate(nodes) if node in writer.orders}
+            return {index: writer.orders[node] for index, node in enumerate(nodes) if node in writer.orders}
 
+        input_names = [writer.name(node) for node in inputs]
+        if writer.draws:
+            input_names.append(RNG_KEY)
         return cls(
-            text=writer.text((naming.outputs.get(node, node.name), node) for node in part.outputs),
-            ports=Ports((*map(writer.name, inputs), *[KEY] * writer.draws), orders(inputs), orders(part.outputs)),
-            weights=[writer.name(weight) for weight in part.weights if weight not in thawed],
+            text=writer.text((user_names.outputs.get(node, node.name), node) for node in partition.outputs),
+            ports=Ports(tuple(input_names), orders(inputs), orders(partition.outputs)),
+            weights=[writer.name(weight) for weight in partition.weights if weight not in live_weights],
             axes={symbol: size["symbol"] for symbol, size in writer.sizes.known.items() if "symbol" in size},
         )
 
     def compile(
         self, weights: Sequence[torch.Tensor], options: Mapping[str, Any], siblings: Sequence[_native.Model] = ()
     ) -> "Segment":
-        """It shares the packed weights that it has in common with the `siblings`."""
+        """Compiles the program, which shares the packed weights that it has in common with the `siblings`."""
         arrays = dict(zip(self.weights, map(to_array, weights), strict=True))
         # PyTorch's setting holds, unless schwann is told about cores itself.
         if not any(options.get(name) for name in ["threads", "cores", "replicas", "stages"]):
@@ -134,55 +139,60 @@ class Program:
 
 
 class Segment(torch.nn.Module):
-    """A compiled part."""
+    """A compiled partition."""
 
     def __init__(self, model: _native.Model, ports: Ports, options: Mapping[str, Any]) -> None:
         super().__init__()
-        self.model, self.ports = model, ports
-        # Those that an artifact does not keep, apart from the cores.
+        self.model = model
+        self.ports = ports
+        # The options that an artifact does not keep, apart from the cores.
         self.options = {name: options[name] for name in ["device", "timeout", "check_nan"] if name in options}
-        # Live weights, of which there are hundreds, need no look.
-        self.arguments = [place for place, name in enumerate(ports.inputs) if not name.startswith(LIVE_WEIGHT)]
-        self.returned_axes = {place: np.argsort(order).tolist() for place, order in ports.output_orders.items()}
+        # The inputs that may need converting. Live weights, of which there are hundreds, never do.
+        self.arguments = [index for index, name in enumerate(ports.inputs) if not name.startswith(LIVE_WEIGHT)]
+        self.returned_axes = {index: np.argsort(order).tolist() for index, order in ports.output_orders.items()}
 
     def forward(self, *values: Any) -> list[torch.Tensor]:
-        tensors = [*values, new_key()] if KEY in self.ports.inputs[-1:] else [*values]
-        for place in self.arguments:
-            if not isinstance(tensors[place], torch.Tensor):
+        tensors = list(values)
+        if RNG_KEY in self.ports.inputs[-1:]:
+            tensors.append(new_key())
+        for index in self.arguments:
+            if not isinstance(tensors[index], torch.Tensor):
                 # An integer is the length of an empty tensor.
-                tensors[place] = torch.empty(tensors[place], 0, dtype=torch.float32, device="cpu")
-            elif tensors[place].is_neg():
-                tensors[place] = tensors[place].resolve_neg()
-        for place, order in self.ports.input_orders.items():
-            tensors[place] = tensors[place].permute(order)
+                tensors[index] = torch.empty(tensors[index], 0, dtype=torch.float32, device="cpu")
+            elif tensors[index].is_neg():
+                tensors[index] = tensors[index].resolve_neg()
+        for index, order in self.ports.input_orders.items():
+            tensors[index] = tensors[index].permute(order)
         arrays = _native.run_on_openmp(self.model, self.ports.inputs, tensors)
         # As views of tensors, autograd would not let users change them in place.
-        for place, axes in self.returned_axes.items():
-            arrays[place] = arrays[place].transpose(axes)
+        for index, axes in self.returned_axes.items():
+            arrays[index] = arrays[index].transpose(axes)
         return [to_tensor(array) for array in arrays]
 
-    # It has no hooks to look for.
+    # Skips `nn.Module`'s search for hooks, of which a segment has none.
     __call__ = forward
 
 
 def assemble(
-    steps: Sequence[Part | Node],
+    steps: Sequence[Partition | Node],
     output: Node,
-    compile_part: Callable[[Part], tuple[torch.nn.Module, Sequence[Node]]],
+    compile_partition: Callable[[Partition], tuple[torch.nn.Module, Sequence[Node]]],
     stored: Mapping[Node, object],
     visible: slice,
 ) -> GraphModule:
-    """A module that takes the placeholders among `steps`. `compile_part` also says what its module is called with.
+    """A module that takes the placeholders among `steps`. `compile_partition` also says what its module is called with.
 
     The nodes that are `stored` are not passed. The module keeps a copy of those that it needs. The results that are
     `visible` get the layouts that they have in eager PyTorch.
     """
-    graph, root = Graph(), torch.nn.Module()
+    graph = Graph()
+    root = torch.nn.Module()
     copies: dict[Node, Node] = {}
 
     def copy_of(node: Node) -> Node:
         if node not in copies:
-            name, value = f"stored_{node.name}", stored[node]
+            name = f"stored_{node.name}"
+            value = stored[node]
             if isinstance(value, torch.Tensor):
                 # A back end is called while tensors are fake.
                 with unset_fake_temporarily():
@@ -194,17 +204,17 @@ def assemble(
 
     graph.owning_module = root
     for index, step in enumerate(steps):
-        if isinstance(step, Part):
-            module, passed = compile_part(step)
+        if isinstance(step, Partition):
+            module, passed = compile_partition(step)
             root.add_module(f"part{index}", module)
             results = graph.call_module(f"part{index}", tuple(map(copy_of, passed)))
-            for place, node in enumerate(step.outputs):
-                copies[node] = graph.call_function(operator.getitem, (results, place))
+            for position, node in enumerate(step.outputs):
+                copies[node] = graph.call_function(operator.getitem, (results, position))
         elif step not in stored:
             copies[step] = graph.node_copy(step, copy_of)
-            # The stand-ins would keep the whole capture alive.
+            # The fake tensors would keep the whole capture alive.
             copies[step].meta.clear()
-    compiled = {node for step in steps if isinstance(step, Part) for node in step.outputs}
+    compiled = {node for step in steps if isinstance(step, Partition) for node in step.outputs}
     restore_layouts(graph, {node: value_of(node) for node in output.args[0][visible] if node in compiled}, copies)
     graph.output(torch.fx.map_arg(output.args[0], copy_of))
     return GraphModule(root, graph)

@@ -1,9 +1,9 @@
-"""Writes PyTorch's symbolic sizes for the importer, and finds the values that tell them."""
+"""Writes PyTorch's symbolic sizes for the importer, and finds the values from which they can be read."""
 
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -18,39 +18,53 @@ class Inexpressible(Exception):
     """Says why something cannot be written for the importer."""
 
 
-def formula(size: int | torch.SymInt) -> sympy.Expr:
+def size_expr(size: int | torch.SymInt) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
 def symbols_in(value: object) -> set[sympy.Symbol]:
     if isinstance(value, torch.SymInt):
-        return set(formula(value).free_symbols)
+        return set(size_expr(value).free_symbols)
     parts = value.shape if isinstance(value, torch.Tensor) else value if isinstance(value, list | tuple) else ()
     return {symbol for part in parts for symbol in symbols_in(part)}
 
 
-def told_sizes(value: object) -> list[sympy.Expr]:
-    """Those that a value shows at run time. An integer travels as the length of an empty tensor, so it cannot be negative."""
+def readable_sizes(value: object) -> list[sympy.Expr]:
+    """The sizes that can be read from `value` at run time.
+
+    An integer is passed as the length of an empty tensor, so it counts only if it cannot be negative.
+    """
     if isinstance(value, torch.SymInt):
-        is_size = value.node.shape_env.bound_sympy(formula(value)).lower >= 0
-        return [formula(value)] if is_size else []
-    return [formula(size) for size in value.shape] if isinstance(value, torch.Tensor) else []
+        is_size = value.node.shape_env.bound_sympy(size_expr(value)).lower >= 0
+        return [size_expr(value)] if is_size else []
+    return [size_expr(size) for size in value.shape] if isinstance(value, torch.Tensor) else []
 
 
-def as_line(size: sympy.Expr) -> tuple[sympy.Symbol, int, int] | None:
-    """The symbol, the slope and the offset, if the size is such a line, from which the symbol can be worked out."""
+class Affine(NamedTuple):
+    """The size `slope * symbol + offset`, where the slope is positive."""
+
+    symbol: sympy.Symbol
+    slope: int
+    offset: int
+
+    def solve(self, size: Any) -> Any:
+        """The value of the symbol, given that of the `size`."""
+        return size if (self.slope, self.offset) == (1, 0) else (size - self.offset) // self.slope
+
+
+def as_affine(size: sympy.Expr) -> Affine | None:
     offset, term = size.as_coeff_Add()
     slope, symbol = term.as_coeff_Mul()
-    is_line = symbol.is_Symbol and slope.is_Integer and slope > 0 and offset.is_Integer
-    return (symbol, int(slope), int(offset)) if is_line else None
+    is_affine = symbol.is_Symbol and slope.is_Integer and slope > 0 and offset.is_Integer
+    return Affine(symbol, int(slope), int(offset)) if is_affine else None
 
 
-def told_symbols(value: object) -> list[sympy.Symbol]:
-    return [line[0] for line in map(as_line, told_sizes(value)) if line]
+def readable_symbols(value: object) -> list[sympy.Symbol]:
+    return [affine.symbol for affine in map(as_affine, readable_sizes(value)) if affine]
 
 
 def is_implied(condition: sympy.Basic, ranges: Mapping[sympy.Expr, range]) -> bool:
-    """Whether it is sure to hold within `ranges`, wherever all sizes are at least 2."""
+    """Whether `condition` is sure to hold within `ranges`, wherever all sizes are at least 2."""
     condition = condition.func(*condition.args) if condition.args else condition
     bounds = {symbol: ValueRanges(max(own.start, 2), max(own[-1], 2)) for symbol, own in ranges.items()}
     return bool(bound_sympy(condition, bounds).lower)
@@ -68,7 +82,7 @@ class Sizes:
     """What each of PyTorch's symbols is in terms of the axes of a program's inputs."""
 
     def __init__(self, names: Mapping[sympy.Symbol, str] | None) -> None:
-        """`names` are those that users have given. Without any, symbols stand for themselves."""
+        """`names` has the user's names for sizes. If it is None, symbols stand for themselves."""
         self.names = names
         self.known: dict[sympy.Symbol, Json] = {}
 
@@ -76,10 +90,10 @@ class Sizes:
         """Declares the axis of an input that has `size`. If it is free, and has no name yet, it gets `name`."""
         if size.is_Integer:
             return self.write(size)
-        line = as_line(size)
-        if line is None:
+        affine = as_affine(size)
+        if affine is None:
             return {"symbol": name}
-        symbol, slope, offset = line
+        symbol, slope, offset = affine
         if symbol not in self.known:
             own = {"symbol": (self.names or {}).get(size, name)}
             self.known[symbol] = own
@@ -89,7 +103,8 @@ class Sizes:
         return self.known[symbol] if size == symbol and "symbol" in self.known[symbol] else {"symbol": name}
 
     def write(self, size: sympy.Expr) -> Json:
-        kind, parts = type(size).__name__, map(self.write, size.args)
+        kind = type(size).__name__
+        parts = map(self.write, size.args)
         if size.is_Integer:
             return {"int": int(size)}
         if size.is_Symbol:
@@ -108,7 +123,8 @@ class Sizes:
         # Sizes are not negative, so truncating rounds down.
         if kind in ("FloorToInt", "TruncToInt", "CeilToInt"):
             numerator, denominator = as_ratio(size.args[0])
-            numerator += denominator - 1 if kind == "CeilToInt" else 0
+            if kind == "CeilToInt":
+                numerator += denominator - 1
             return combined("quotient", map(self.write, [numerator, denominator]))
         raise Inexpressible(f"the size {size} is not supported")
 
@@ -121,7 +137,8 @@ class Sizes:
         if not condition.is_Relational:
             raise Inexpressible(f"the condition {condition} is not supported")
         left, right = map(self.write, condition.args)
-        above, below = difference(left, right), difference(right, left)
+        above = difference(left, right)
+        below = difference(right, left)
         if kind in (sympy.Eq, sympy.Ne):
             distance = combined("max", [above, below])
             return distance if kind is sympy.Ne else difference({"int": 1}, distance)
@@ -130,7 +147,7 @@ class Sizes:
 
 
 def as_ratio(real: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """The whole numerator and denominator of a float that was computed from sizes, if that is exact."""
+    """The integer numerator and denominator of a float that was computed from sizes, if that is exact."""
     kind = type(real).__name__
     if real.is_integer:
         return real, sympy.Integer(1)

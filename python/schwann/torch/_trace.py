@@ -15,20 +15,20 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from schwann._native import Error, Model
-from schwann.torch._branches import Branches, Comparisons
+from schwann.torch._branches import BranchGuards, Comparisons
 from schwann.torch._export import Arguments, as_arguments, as_module, decompose, record
 from schwann.torch._layout import replay_views
 from schwann.torch._operators import WholeRecurrent
-from schwann.torch._partition import Part, Partition, unsupported, warn_of
+from schwann.torch._partition import Partition, Partitioner, unsupported, warn_of
 from schwann.torch._program import operator_of, value_of
-from schwann.torch._segment import Naming, Program, Segment, assemble
+from schwann.torch._segment import Program, Segment, UserNames, assemble
 from schwann.torch._signature import Signature
 from schwann.torch._sizes import Inexpressible, Sizes, is_implied, symbols_in
 
-# That of an axis in schwann.
+# The largest size of an axis in schwann.
 LARGEST_SIZE = 2**31 - 1
-# Those that compute something else while they train.
-MODAL_LAYERS = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
+# The layers that compute something else in training mode.
+TRAINING_MODE_LAYERS = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd)
 
 
 class Traced(torch.nn.Module):
@@ -43,10 +43,18 @@ class Traced(torch.nn.Module):
         updated: Sequence[int],
         obstacle: str | None,
     ) -> None:
-        """`body` takes the `state` and the leaves of the arguments. Its first results replace those that are `updated`."""
+        """`body` takes the `state` and the leaves of the arguments.
+
+        Its first results are copied into the values whose indices are `updated`. `obstacle` says why the module cannot
+        run without PyTorch, if it cannot.
+        """
         super().__init__()
-        self._body, self._signature, self._structure = body, signature, structure
-        self._state, self._updated, self._obstacle = list(state), updated, obstacle
+        self._body = body
+        self._signature = signature
+        self._structure = structure
+        self._state = list(state)
+        self._updated = updated
+        self._obstacle = obstacle
         self._gives_one = structure.is_leaf()
         self.eval()
 
@@ -61,8 +69,8 @@ class Traced(torch.nn.Module):
             return list(self._body.forward(*values))
         with torch.no_grad():
             results = self._body.forward(*values)
-            for place, result in zip(self._updated, results, strict=False):
-                values[place].copy_(result)
+            for index, result in zip(self._updated, results, strict=False):
+                values[index].copy_(result)
         return list(results[len(self._updated) :])
 
     @property
@@ -92,41 +100,54 @@ def trace(
     schwann lacks stay in PyTorch, with one `FallbackWarning`.
     """
     module = as_module(module)
-    if any(own.training and isinstance(own, MODAL_LAYERS) for own in module.modules()):
+    if any(own.training and isinstance(own, TRAINING_MODE_LAYERS) for own in module.modules()):
         warnings.warn("the module is traced as it trains; call `eval()` first for inference", stacklevel=2)
     capture = Capture(module, as_arguments(example_inputs, example_kwarg_inputs), dynamic_shapes)
-    exported, graph = capture.exported, capture.exported.graph
-    obstructed = unsupported(graph)
-    warn_of(obstructed, stacklevel=2)
+    exported = capture.exported
+    graph = capture.exported.graph
+    fallbacks = unsupported(graph)
+    warn_of(fallbacks, stacklevel=2)
     # An artifact has to check the sizes by itself.
-    unwritten = [condition for condition in capture.conditions if not can_write(condition)]
-    conditions = [] if obstructed or unwritten else [*capture.conditions, *capture.indirect_limits()]
+    inexpressible = [condition for condition in capture.conditions if not can_write(condition)]
+    conditions = [] if fallbacks or inexpressible else [*capture.conditions, *capture.indirect_limits()]
 
-    def compile_part(part: Part) -> tuple[Segment, list[Node]]:
-        program = Program.of(part, capture.naming, conditions=conditions)
+    def compile_partition(partition: Partition) -> tuple[Segment, list[Node]]:
+        program = Program.of(partition, capture.user_names, conditions=conditions)
         free = {name: capture.ranges[symbol] for symbol, name in program.axes.items() if symbol in capture.ranges}
         limits = {name: (allowed[0], allowed[-1]) for name, allowed in free.items() if len(allowed) <= LARGEST_SIZE}
-        weights = [capture.weights[weight] for weight in part.weights]
-        return program.compile(weights, {**options, "dim": limits | (options.get("dim") or {})}), part.inputs
+        weights = [capture.weights[weight] for weight in partition.weights]
+        return program.compile(weights, {**options, "dim": limits | (options.get("dim") or {})}), partition.inputs
 
     # An artifact has all outputs, even the views of inputs, which here are PyTorch's own.
-    kept = {*obstructed, *replay_views(graph, obstructed, capture.inputs)}
-    steps = Partition(graph, capture.weights, kept).schedule(() if obstructed else capture.naming.outputs)
+    kept = {*fallbacks, *replay_views(graph, fallbacks, capture.inputs)}
+    steps = Partitioner(graph, capture.weights, kept).schedule(() if fallbacks else capture.user_names.outputs)
     regions = {node: getattr(exported.graph_module, node.target) for node in graph.nodes if node.op == "get_attr"}
     body = assemble(
-        steps, graph.output_node(), compile_part, capture.weights | regions, slice(len(capture.updated), None)
+        steps, graph.output_node(), compile_partition, capture.weights | regions, slice(len(capture.updated), None)
     )
     examples = {node.name: value_of(node) for node in capture.inputs}
-    forward, structures = inspect.signature(module.forward), exported.call_spec
+    forward = inspect.signature(module.forward)
+    structures = exported.call_spec
     signature = Signature(forward, structures.in_spec, examples, capture.ranges, capture.conditions)
-    lacking = ", ".join(dict.fromkeys(map(operator_of, obstructed)))
-    parts = [step for step in steps if isinstance(step, Part)]
-    obstacle = f"it needs {lacking}" if lacking else None if len(parts) == 1 else "it computes no tensor"
-    obstacle = obstacle or (f"only that can check that {unwritten[0]}" if unwritten else None)
+    obstacle = why_pytorch_is_needed(fallbacks, steps, inexpressible)
     return Traced(body, signature, structures.out_spec, capture.state, capture.updated, obstacle)
 
 
+def why_pytorch_is_needed(
+    fallbacks: Mapping[Node, str], steps: Sequence[Partition | Node], inexpressible: Sequence[sympy.Basic]
+) -> str | None:
+    """Why a trace cannot be saved as one artifact, or None if it can."""
+    if fallbacks:
+        return f"it needs {', '.join(dict.fromkeys(map(operator_of, fallbacks)))}"
+    if sum(isinstance(step, Partition) for step in steps) != 1:
+        return "it computes no tensor"
+    if inexpressible:
+        return f"only that can check that {inexpressible[0]}"
+    return None
+
+
 def can_write(condition: sympy.Basic) -> bool:
+    """Whether the importer can express `condition`."""
     try:
         Sizes(None).margin(condition)
     except Inexpressible:
@@ -135,7 +156,7 @@ def can_write(condition: sympy.Basic) -> bool:
 
 
 class Capture:
-    """An exported module, and what it says about its graph, which this prepares for compiling."""
+    """An exported module, with its graph prepared for compiling, and its weights, state and constraints on sizes."""
 
     def __init__(self, module: torch.nn.Module, arguments: Arguments, dynamic_shapes: object) -> None:
         def record_with(comparisons: Comparisons) -> ExportedProgram:
@@ -149,7 +170,8 @@ class Capture:
         comparisons = Comparisons()
         recorded = record_with(comparisons)
         self.exported = exported = decompose(recorded)
-        graph, specs = exported.graph, exported.graph_signature
+        graph = exported.graph
+        specs = exported.graph_signature
         placeholders = dict(zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
         kinds = (InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
         if any(spec.kind not in kinds for spec in specs.input_specs):
@@ -167,12 +189,13 @@ class Capture:
         self.ranges = {size: as_range(bounds) for size, bounds in exported.range_constraints.items()}
         self.conditions = take_conditions(graph, symbols_in([value_of(node) for node in self.inputs]))
         if sizes := free_sizes(self.inputs):
-            branches = Branches(recorded, comparisons, self.ranges)
+            branches = BranchGuards(recorded, comparisons, self.ranges)
             branches.guard(record_with, sizes[0].node.shape_env.replace)
             noted = [condition for condition in self.conditions if not is_implied(condition, self.ranges)]
-            self.ranges, self.conditions = branches.ranges, list(dict.fromkeys(noted + branches.conditions))
+            self.ranges = branches.ranges
+            self.conditions = list(dict.fromkeys(noted + branches.conditions))
         results = [*(f"{name}.updated" for name in changed), *leaf_names(exported.call_spec.out_spec)]
-        self.naming = Naming(names, name_outputs(graph, results), size_names(self.inputs))
+        self.user_names = UserNames(names, name_outputs(graph, results), size_names(self.inputs))
 
     def indirect_limits(self) -> Iterator[sympy.Basic]:
         """The ranges of the symbols that no axis equals, as `n` in `4 * n`."""
@@ -192,14 +215,11 @@ def as_range(bounds: Any) -> range:
 
 
 def take_conditions(graph: torch.fx.Graph, symbols: set[sympy.Symbol]) -> list[sympy.Basic]:
-    """What the graph assumes about the `symbols` of its inputs. Its own checks of those go, since they would read values."""
-    sizes = free_sizes(graph.find_nodes(op="placeholder"))
-    noted = [guard for size in sizes[:1] for guard in size.node.shape_env.guards]
-    # PyTorch's own comparisons of strides say nothing about the module.
-    guards = [guard.expr for guard in noted if "has_same_metadata" not in str(guard.sloc)]
-    # A symbol may have turned out later to equal another.
-    guards = [guard for guard in (sizes[0].node.shape_env.replace(guard) for guard in guards) if guard.free_symbols]
-    conditions = [guard for guard in guards if guard.free_symbols <= symbols and not only_excludes_one(guard)]
+    """What the graph assumes about the `symbols` of its inputs.
+
+    The assertions that check this are removed from the graph, since they would read values.
+    """
+    conditions = [guard for guard in guards_of(graph) if guard.free_symbols <= symbols and not only_excludes_one(guard)]
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
         condition = value_of(node.args[0]) if isinstance(node.args[0], Node) else node.args[0]
         condition = condition.node.expr if isinstance(condition, torch.SymBool) else sympy.sympify(condition)
@@ -210,8 +230,20 @@ def take_conditions(graph: torch.fx.Graph, symbols: set[sympy.Symbol]) -> list[s
     return conditions
 
 
+def guards_of(graph: torch.fx.Graph) -> list[sympy.Basic]:
+    """The guards on free sizes that PyTorch recorded while it captured `graph`."""
+    sizes = free_sizes(graph.find_nodes(op="placeholder"))
+    if not sizes:
+        return []
+    shape_env = sizes[0].node.shape_env
+    # PyTorch's own comparisons of strides say nothing about the module.
+    guards = [guard.expr for guard in shape_env.guards if "has_same_metadata" not in str(guard.sloc)]
+    # A symbol may have turned out later to equal another.
+    return [guard for guard in map(shape_env.replace, guards) if guard.free_symbols]
+
+
 def only_excludes_one(guard: sympy.Basic) -> bool:
-    """PyTorch takes every size to be at least 2, so as not to reason about broadcasting."""
+    """Whether `guard` only says that a size is at least 2, which PyTorch assumes to avoid reasoning about broadcasts."""
     return (type(guard), guard.args[-1]) in [(sympy.Ne, 0), (sympy.Ne, 1), (sympy.Ge, 2), (sympy.Gt, 1)]
 
 
@@ -222,14 +254,15 @@ def free_sizes(inputs: Sequence[Node]) -> list[torch.SymInt]:
 
 def name_outputs(graph: torch.fx.Graph, names: Sequence[str]) -> dict[Node, str]:
     """Gives each tensor among the results a node of its own, even one that is an input or comes twice."""
-    output, named = graph.output_node(), {}
+    output = graph.output_node()
+    named = {}
     results = list(output.args[0])
     with graph.inserting_before(output):
-        for place, (result, name) in enumerate(zip(results, names, strict=True)):
+        for index, (result, name) in enumerate(zip(results, names, strict=True)):
             if isinstance(result, Node) and isinstance(value_of(result), torch.Tensor):
-                results[place] = graph.call_function(torch.ops.aten.alias.default, (result,))
-                results[place].meta["val"] = value_of(result)
-                named[results[place]] = name
+                results[index] = graph.call_function(torch.ops.aten.alias.default, (result,))
+                results[index].meta["val"] = value_of(result)
+                named[results[index]] = name
     output.args = (tuple(results),)
     return named
 
@@ -239,12 +272,16 @@ def leaf_names(structure: pytree.TreeSpec, path: str = "") -> Iterator[str]:
     if structure.is_leaf():
         yield path or "output"
         return
-    children, keys = structure.children(), getattr(structure.context, "_fields", structure.context)
+    children = structure.children()
+    keys = getattr(structure.context, "_fields", structure.context)
     has_names = (
         isinstance(keys, list | tuple) and len(keys) == len(children) and all(isinstance(key, str) for key in keys)
     )
     for key, child in zip(keys if has_names else range(len(children)), children, strict=True):
-        yield from leaf_names(child, f"{path}.{key}" if path else str(key) if has_names else f"output.{key}")
+        if path:
+            yield from leaf_names(child, f"{path}.{key}")
+        else:
+            yield from leaf_names(child, str(key) if has_names else f"output.{key}")
 
 
 def size_names(inputs: Sequence[Node]) -> dict[sympy.Expr, str]:
@@ -252,10 +289,10 @@ def size_names(inputs: Sequence[Node]) -> dict[sympy.Expr, str]:
     sizes = free_sizes(inputs)
     if not sizes:
         return {}
-    known = sizes[0].node.shape_env
+    shape_env = sizes[0].node.shape_env
     names = {
-        symbol: known.source_name_to_debug_name.get(source.name)
-        for symbol, sources in known.var_to_sources.items()
+        symbol: shape_env.source_name_to_debug_name.get(source.name)
+        for symbol, sources in shape_env.var_to_sources.items()
         for source in sources[:1]
     }
     return {symbol: name for symbol, name in names.items() if name and name.isidentifier()}
