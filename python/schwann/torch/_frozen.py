@@ -129,7 +129,7 @@ class FrozenPartition(torch.nn.Module):
         for other in list(PACKINGS):
             if other.changed_indices(packing):
                 other.release()
-        packings = {}
+        packings: dict[tuple[int, ...], PackedWeights] = {}
         if self.state.packed == list(frozen):
             packings = {key: other for key, other in self.state.packings.items() if other.segment}
         self.state = FreezeState(list(frozen), live, packings)

@@ -178,7 +178,7 @@ class Partitioner:
         """The partition that computes the `outputs` of `stage`. `position` orders the nodes of the graph."""
         reached = set(outputs)
         pending = list(outputs)
-        nodes = set()
+        nodes: set[Node] = set()
         while pending:
             node = pending.pop()
             if node in self.compiled and (self.stages[node] == stage or node in self.constant):

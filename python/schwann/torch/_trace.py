@@ -255,7 +255,7 @@ def free_sizes(inputs: Sequence[Node]) -> list[torch.SymInt]:
 def name_outputs(graph: torch.fx.Graph, names: Sequence[str]) -> dict[Node, str]:
     """Gives each tensor among the results a node of its own, even one that is an input or comes twice."""
     output = graph.output_node()
-    named = {}
+    named: dict[Node, str] = {}
     results = list(output.args[0])
     with graph.inserting_before(output):
         for index, (result, name) in enumerate(zip(results, names, strict=True)):

@@ -1,6 +1,6 @@
 //! What a model is made of.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use schwann_ir::ops::{Param, Variant};
@@ -29,7 +29,7 @@ pub struct Description {
     pub precision: PrecisionInfo,
     /// `cpu`, or a GPU with its number and name.
     pub device: String,
-    /// The statement set that it runs with.
+    /// The instruction set that the model runs with.
     pub isa: String,
     /// The most threads for one run, or for each of its stages.
     pub threads: usize,
@@ -112,27 +112,14 @@ pub struct ArtifactInfo {
 impl Model {
     /// A summary of the model.
     pub fn describe(&self) -> Description {
+        let program = &self.usual.executable.plan().program;
         let mut kernels = BTreeMap::new();
-        for step in self
-            .usual
-            .executable
-            .plan()
-            .program
-            .segments()
-            .into_iter()
-            .flat_map(|segment| &segment.steps)
-        {
-            *kernels.entry(step.compute.name()).or_default() += 1;
+        for segment in program.segments() {
+            for step in &segment.steps {
+                *kernels.entry(step.compute.name()).or_default() += 1;
+            }
         }
-        let params = self
-            .definition
-            .graph
-            .all_nodes()
-            .into_iter()
-            .filter_map(|node| Param::of(&node.op));
-        let weights: BTreeMap<_, _> = params
-            .map(|Param { name, ty, .. }| (name, (ty.count().as_size().unwrap_or(0), ty.dtype)))
-            .collect();
+        let weights = WeightTotals::of(&self.definition.graph);
         Description {
             inputs: self.tensor_infos(&self.definition.graph, self.definition.graph.inputs()),
             outputs: self.tensor_infos(&self.usual.graph, self.usual.graph.outputs()),
@@ -142,15 +129,11 @@ impl Model {
                 .iter()
                 .map(|(name, range)| (name.clone(), [*range.start(), *range.end()]))
                 .collect(),
-            parameters: weights.values().map(|(count, _)| count).sum::<usize>()
-                + sub_byte_values(&self.definition.graph),
-            weight_bytes: weights
-                .values()
-                .map(|(count, dtype)| count * dtype.size())
-                .sum(),
+            parameters: weights.parameters,
+            weight_bytes: weights.bytes,
             precision: PrecisionInfo::of(self),
             device: self.context.device_name(),
-            pieces: pieces(&self.usual.executable.plan().program),
+            pieces: pieces(program),
             isa: self.context.machine.isa_name(),
             threads: self.context.machine.threads,
             replicas: self.context.placement.replicas(),
@@ -208,53 +191,81 @@ impl Model {
 }
 
 fn pieces(program: &Program) -> Vec<Piece> {
-    fn steps(program: &Program) -> Vec<(Location, String, Option<&Name>)> {
-        let nested = program.statements.iter().map(|statement| match statement {
-            Statement::Segment(segment) => segment
-                .steps
-                .iter()
-                .map(|step| (segment.location, step.compute.name(), step.origins.first()))
-                .collect::<Vec<_>>(),
-            Statement::Dynamic { node, regions, .. } => {
-                [(Location::Host, node.op.name().into(), Some(&node.origin))]
-                    .into_iter()
-                    .chain(regions.iter().flat_map(steps))
-                    .collect()
-            }
-        });
-        nested.flatten().collect()
-    }
-    let piece = |steps: &[(Location, String, Option<&Name>)]| {
-        let mut kernels = BTreeMap::new();
-        let first_node = steps.iter().find_map(|(.., origin)| *origin);
-        for (_, kernel, _) in steps.iter() {
-            *kernels.entry(kernel.clone()).or_default() += 1;
-        }
-        let device = if steps[0].0 == Location::Device {
-            "gpu"
-        } else {
-            "cpu"
-        };
-        Piece {
-            device,
-            kernels,
-            first_node: first_node.map(Name::to_string).unwrap_or_default(),
-        }
-    };
-    steps(program)
-        .chunk_by(|a, b| a.0 == b.0)
-        .map(piece)
-        .collect()
+    let mut pieces = Vec::new();
+    add_program(&mut pieces, program);
+    pieces
 }
 
-/// The values of sub-byte weights that counting their stored bytes leaves out.
-fn sub_byte_values(graph: &Graph) -> usize {
-    let shared = graph
-        .nodes()
-        .iter()
-        .filter(|node| matches!(node.op, Op::Dequantize(_)))
-        .filter_map(|node| {
-            (graph.ty(node.results[0]).count() - graph.ty(node.operands[0]).count()).as_size()
+/// Adds the steps of `program` and of its nested regions, in order.
+fn add_program(pieces: &mut Vec<Piece>, program: &Program) {
+    for statement in &program.statements {
+        match statement {
+            Statement::Segment(segment) => {
+                for step in &segment.steps {
+                    let kernel = step.compute.name();
+                    add_step(pieces, segment.location, kernel, step.origins.first());
+                }
+            }
+            Statement::Dynamic { node, regions, .. } => {
+                let operator = node.op.name().into();
+                add_step(pieces, Location::Host, operator, Some(&node.origin));
+                for region in regions {
+                    add_program(pieces, region);
+                }
+            }
+        }
+    }
+}
+
+/// Adds a step to the last piece, or to a new one if that runs on another device.
+fn add_step(pieces: &mut Vec<Piece>, location: Location, kernel: String, origin: Option<&Name>) {
+    let device = match location {
+        Location::Host => "cpu",
+        Location::Device => "gpu",
+    };
+    if pieces.last().is_none_or(|piece| piece.device != device) {
+        pieces.push(Piece {
+            device,
+            kernels: BTreeMap::new(),
+            first_node: String::new(),
         });
-    shared.sum()
+    }
+    let piece = pieces.last_mut().expect("there is a piece now");
+    *piece.kernels.entry(kernel).or_default() += 1;
+    if let Some(origin) = origin
+        && piece.first_node.is_empty()
+    {
+        piece.first_node = origin.to_string();
+    }
+}
+
+#[derive(Default)]
+struct WeightTotals {
+    parameters: usize,
+    bytes: usize,
+}
+
+impl WeightTotals {
+    /// Counts each weight of `graph` once, however many regions read it.
+    fn of(graph: &Graph) -> Self {
+        let mut totals = Self::default();
+        let mut seen = BTreeSet::new();
+        for node in graph.all_nodes() {
+            if let Some(Param { name, ty, .. }) = Param::of(&node.op)
+                && seen.insert(name)
+            {
+                let count = ty.count().as_size().unwrap_or(0);
+                totals.parameters += count;
+                totals.bytes += count * ty.dtype.size();
+            }
+        }
+        // A quantized weight may hold several values in each stored element.
+        for node in graph.nodes() {
+            if let Op::Dequantize(_) = node.op {
+                let extra = graph.ty(node.results[0]).count() - graph.ty(node.operands[0]).count();
+                totals.parameters += extra.as_size().unwrap_or(0);
+            }
+        }
+        totals
+    }
 }
