@@ -153,7 +153,7 @@ pub fn training_blockers(model: impl AsRef<Path>, options: &Options) -> Result<V
     let operators = options.operators.load()?;
     let graph = match ModelFormat::of(path) {
         ModelFormat::Checkpoint => {
-            let graph = TrainableModel::open(path, None).and_then(|model| model.graph(true));
+            let graph = TrainableModel::open(path, None).and_then(|model| model.training_graph());
             return Ok(blockers_of(graph));
         }
         ModelFormat::Artifact => {

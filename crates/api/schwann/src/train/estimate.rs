@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use schwann_architectures::training::{Subject, TrainableModel};
+use schwann_architectures::training::{TrainableModel, TrainingTask};
 use schwann_train::finetune::{self, Hyperparameters, RunConfig};
 
 use super::error::{TrainError, failed, invalid_option};
@@ -42,7 +42,7 @@ pub fn estimate(
         path
     };
     let model = TrainableModel::open(&config_file, None).map_err(failed)?;
-    if model.subject != Subject::Language {
+    if model.task != TrainingTask::CausalLm {
         return Err(TrainError::NotLanguage.into());
     }
     let ranks = parallelism.ranks();

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use schwann_architectures::training::{Subject, TrainableModel};
+use schwann_architectures::training::{TrainableModel, TrainingTask};
 use schwann_data::Tokenizer;
 use schwann_data::task_config::{Images, Modality};
 use schwann_runtime::ExecutionContext;
@@ -69,7 +69,8 @@ impl ExampleEncoder {
         max_length: Option<usize>,
         truncates: bool,
     ) -> Result<Self, Error> {
-        let (vocab_size, end_token) = model.vocabulary()?;
+        let end_token = model.end_token()?;
+        let vocab_size = model.vocab_size()?;
         let mut encoder = Self {
             images: None,
             tokenizer: None,
@@ -79,7 +80,7 @@ impl ExampleEncoder {
             vocab_size,
             end_token: end_token.and_then(|token| u32::try_from(token).ok()),
         };
-        match model.reads()? {
+        match model.preprocessing()? {
             (Modality::Images(images), _) => {
                 ensure!(
                     max_length.is_none(),
@@ -93,7 +94,7 @@ impl ExampleEncoder {
                     max_length.is_none_or(|length| length <= longest),
                     "the model has {longest} positions; give a `--max-length` within those"
                 );
-                if model.subject == Subject::Language {
+                if model.task == TrainingTask::CausalLm {
                     encoder.block_len = Some(max_length.unwrap_or(DEFAULT_BLOCK_LEN.min(longest)));
                 } else if let Some(max_length) = max_length {
                     text.max_length = max_length;

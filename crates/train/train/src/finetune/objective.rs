@@ -138,7 +138,7 @@ pub fn estimate(
     context: &ExecutionContext,
 ) -> Result<Estimate, Error> {
     let hyperparameters = &config.hyperparameters;
-    let training = ModelObjective::for_training(&model.graph(true)?, config, context)?;
+    let training = ModelObjective::for_training(&model.training_graph()?, config, context)?;
     let mut sizes = Sizes::default();
     sizes.set(&Symbol::new("batch"), hyperparameters.batch_size as i64);
     sizes.set(&Symbol::new("length"), length as i64);

@@ -1,6 +1,6 @@
 //! A fine-tuning run, update by update.
 
-use schwann_architectures::training::{Subject, TrainableModel};
+use schwann_architectures::training::{TrainableModel, TrainingTask};
 use schwann_ir::{Name, Tensor, Variable};
 use schwann_runtime::ExecutionContext;
 
@@ -114,17 +114,17 @@ impl<'a> Run<'a> {
         folder: RunFolder,
         context: ExecutionContext,
     ) -> Result<Self, Error> {
-        let graph = model.graph(true)?;
+        let graph = model.training_graph()?;
         let replicas = config.mesh.size(MeshAxis::Data);
         ensure!(examples.count() > 0, "there is nothing to train on");
         ensure!(
             config.hyperparameters.batch_size >= replicas,
             "{replicas} data-parallel ranks divide each batch; raise `--batch-size` to {replicas} or more"
         );
-        let is_classifier = model.subject != Subject::Language;
+        let is_classifier = model.task != TrainingTask::CausalLm;
         let training = ModelObjective::for_training(&graph, &config, &context)?;
         let validation = ModelObjective::for_validation(
-            &model.graph(false)?,
+            &model.validation_graph()?,
             is_classifier,
             &config.mesh,
             &context,

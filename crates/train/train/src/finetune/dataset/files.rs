@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
-use schwann_architectures::training::Subject;
+use schwann_architectures::training::TrainingTask;
 use schwann_data::documents::{self, Content, DocumentReader, Format, Source};
 
 use super::load::{Notice, Notify};
@@ -18,7 +18,7 @@ const IMAGE_LAYOUT: &str =
 /// A file or a folder of data, which has been listed but not read.
 pub(super) struct DataFiles<'a> {
     path: &'a Path,
-    subject: Subject,
+    task: TrainingTask,
     reader: &'a DocumentReader,
     /// If `path` is a folder, the files in it that the model can read.
     files: Vec<DataFile>,
@@ -36,14 +36,14 @@ impl<'a> DataFiles<'a> {
     /// Lists the data at `path`. Unless it `finds_splits`, all files are for training.
     pub fn open(
         path: &'a Path,
-        subject: Subject,
+        task: TrainingTask,
         reader: &'a DocumentReader,
         finds_splits: bool,
     ) -> Result<Self, Error> {
         let shown = path.display();
         ensure!(path.exists(), "there is no file or folder `{shown}`");
         let mut paths = Vec::new();
-        if subject == Subject::Images {
+        if task == TrainingTask::ImageClassification {
             ensure!(path.is_dir(), "`{shown}` is a file; {IMAGE_LAYOUT}");
             for file in documents::files(path) {
                 let file = file.map_err(|error| Error::Unsuitable(error.to_string()))?;
@@ -64,13 +64,13 @@ impl<'a> DataFiles<'a> {
             );
         }
         let files = if finds_splits {
-            splits::assign(path, paths, subject == Subject::Images)?
+            splits::assign(path, paths, task == TrainingTask::ImageClassification)?
         } else {
             splits::unsplit(path, paths)
         };
         Ok(Self {
             path,
-            subject,
+            task,
             reader,
             files,
         })
@@ -122,7 +122,7 @@ impl<'a> DataFiles<'a> {
 
     fn read(&self, is_wanted: impl Fn(Option<Split>) -> bool, notify: Notify) -> RawData {
         let files = self.files.iter().filter(|file| is_wanted(file.split));
-        if self.subject == Subject::Images {
+        if self.task == TrainingTask::ImageClassification {
             label_images(files)
         } else {
             self.read_texts(files.map(|file| file.path.clone()), notify)
@@ -131,7 +131,7 @@ impl<'a> DataFiles<'a> {
 
     fn read_texts(&self, files: impl Iterator<Item = PathBuf>, notify: Notify) -> RawData {
         // A language model also learns where lines end, so a plain file is one document.
-        let is_whole = self.subject == Subject::Language && self.reader.options.column.is_none();
+        let is_whole = self.task == TrainingTask::CausalLm && self.reader.options.column.is_none();
         let (sender, notes) = mpsc::channel::<String>();
         let reader = DocumentReader {
             fallback_format: is_whole.then_some(Format::Document),
@@ -139,7 +139,7 @@ impl<'a> DataFiles<'a> {
             on_note: Arc::new(move |note| _ = sender.send(note.into())),
             ..self.reader.clone()
         };
-        let needs_label = self.subject == Subject::Texts;
+        let needs_label = self.task == TrainingTask::TextClassification;
         let mut data = RawData::default();
         for document in reader.read(vec![Source::Path(self.path.into())]) {
             let origin = document.origin.to_string();

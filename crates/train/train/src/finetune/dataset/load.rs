@@ -1,6 +1,6 @@
 //! Reads a [`Dataset`], finds its classes, and encodes its examples for a model.
 
-use schwann_architectures::training::{Subject, TrainableModel};
+use schwann_architectures::training::{TrainableModel, TrainingTask};
 use schwann_data::documents::{DocumentReader, ReadOptions};
 use schwann_runtime::ExecutionContext;
 use serde::Serialize;
@@ -66,20 +66,20 @@ pub fn load(
     context: &ExecutionContext,
     notify: Notify,
 ) -> Result<LoadedData, Error> {
-    let subject = model.subject;
-    dataset.check(subject)?;
+    let task = model.task;
+    dataset.check(task)?;
     let has_v1_rules = folder.has_v1_data_rules();
     if has_v1_rules {
         model.ignore_tokenizer_settings();
     }
-    let (raw, raw_held_out) = dataset.read(subject, has_v1_rules, notify)?;
+    let (raw, raw_held_out) = dataset.read(task, has_v1_rules, notify)?;
     let RawData {
         examples,
         mut problems,
     } = raw;
 
     let mut names = Vec::new();
-    if subject != Subject::Language {
+    if task != TrainingTask::CausalLm {
         let labels = examples.iter().filter_map(|raw| raw.label.as_deref());
         let found = Classes::names_in(labels, &dataset.kept_labels, &model.labels()?)?;
         // A resumed run keeps the classes that it began with.
@@ -94,7 +94,7 @@ pub fn load(
             "a classifier needs two labels or more, and the data has {}",
             names.len()
         );
-        names = model.classify(&names)?;
+        names = model.set_labels(&names)?;
     }
     if let Some(name) = names.iter().find(|name| is_fractional(name)) {
         notify(Notice::Warning(&format!(
@@ -133,9 +133,9 @@ pub fn load(
 }
 
 impl Dataset {
-    /// Refuses settings that are out of range, or mean nothing for `subject`.
-    fn check(&self, subject: Subject) -> Result<(), Error> {
-        let has_columns = subject == Subject::Texts;
+    /// Refuses settings that are out of range, or mean nothing for `task`.
+    fn check(&self, task: TrainingTask) -> Result<(), Error> {
+        let has_columns = task == TrainingTask::TextClassification;
         let has_bad_validation = match &self.validation {
             Some(Validation::Fraction(fraction)) => !(0.0..1.0).contains(fraction),
             Some(Validation::Path(path)) => !path.exists(),
@@ -143,11 +143,13 @@ impl Dataset {
         };
         let problem = if !has_columns && self.label_column.is_some() {
             "this model takes no labels from a column"
-        } else if subject == Subject::Language && !self.kept_labels.is_empty() {
+        } else if task == TrainingTask::CausalLm && !self.kept_labels.is_empty() {
             "this model takes no labels"
         } else if !has_columns && !self.truncates {
             "this model truncates nothing; leave out `--no-truncate`"
-        } else if subject == Subject::Images && self.read_options != ReadOptions::default() {
+        } else if task == TrainingTask::ImageClassification
+            && self.read_options != ReadOptions::default()
+        {
             "this model reads images, and no files of text"
         } else if has_bad_validation {
             "`--validation` must be a file, a folder, or a share from 0 up to 1, such as 0.1"
@@ -162,20 +164,20 @@ impl Dataset {
     /// Reads the training examples, and the held-out ones if those have files of their own.
     fn read(
         &self,
-        subject: Subject,
+        task: TrainingTask,
         has_v1_rules: bool,
         notify: Notify,
     ) -> Result<(RawData, Option<RawData>), Error> {
         let label_column = self.label_column.as_deref().unwrap_or("label");
         let reader = DocumentReader {
-            label_column: (subject == Subject::Texts).then(|| label_column.into()),
-            trains_language: subject == Subject::Language,
+            label_column: (task == TrainingTask::TextClassification).then(|| label_column.into()),
+            trains_language: task == TrainingTask::CausalLm,
             keeps_repeated_headers: has_v1_rules,
             ..DocumentReader::new(self.read_options.clone())
         };
-        let open = |path| DataFiles::open(path, subject, &reader, !has_v1_rules);
+        let open = |path| DataFiles::open(path, task, &reader, !has_v1_rules);
         let (training, mut held_out) = match &self.source {
-            DataSource::Memory(examples) => (in_memory(examples, subject)?, None),
+            DataSource::Memory(examples) => (in_memory(examples, task)?, None),
             DataSource::Path(path) => self.read_splits(&open(path)?, notify)?,
         };
         if let Some(Validation::Path(path)) = &self.validation {
@@ -229,18 +231,18 @@ impl Dataset {
 
 /// The `examples` that the user has given as values. They must be of the kind that the model learns
 /// from.
-fn in_memory(examples: &[RawExample], subject: Subject) -> Result<RawData, Error> {
+fn in_memory(examples: &[RawExample], task: TrainingTask) -> Result<RawData, Error> {
     let labeled = examples.iter().filter(|raw| raw.label.is_some()).count();
-    match subject {
-        Subject::Images => ensure!(
+    match task {
+        TrainingTask::ImageClassification => ensure!(
             examples.is_empty(),
             "this model learns from images, not from texts"
         ),
-        Subject::Texts => ensure!(
+        TrainingTask::TextClassification => ensure!(
             labeled == examples.len(),
             "this model is a classifier; give each text a label"
         ),
-        Subject::Language => ensure!(labeled == 0, "this model takes no labels"),
+        TrainingTask::CausalLm => ensure!(labeled == 0, "this model takes no labels"),
     }
     Ok(RawData {
         examples: examples.to_vec(),
