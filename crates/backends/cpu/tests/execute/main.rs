@@ -9,6 +9,7 @@ mod foreign;
 mod harness;
 mod hosts;
 mod kernels;
+mod many_threads;
 mod narrow;
 mod padding;
 mod quantized;
