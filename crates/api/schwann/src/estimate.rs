@@ -130,7 +130,7 @@ impl Footprint {
             streamed_bytes: packed,
             kv_cache_bytes_per_token: language::page_bytes(&state_sizes) / PAGE_SIZE,
             flops_per_token: matmul_flops_per_row(&graph),
-            has_double_rate: is_quantized && Isa::of(machine).target().has_fused_pairs(),
+            has_double_rate: is_quantized && Isa::of(machine).target().has_int16_vnni(),
             steps: segments.iter().map(|segment| segment.steps.len()).sum(),
         })
     }

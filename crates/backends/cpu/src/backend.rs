@@ -7,7 +7,7 @@ use schwann_ir::{DType, Graph, Node, Op};
 use schwann_plan::{Format, MAX_OPERANDS, View};
 
 use crate::lower::{Lowering, extra_operands};
-use crate::{Sequential, Target, formula};
+use crate::{Sequential, Target, fused};
 
 impl Backend for Target {
     fn name(&self) -> String {
@@ -25,7 +25,7 @@ impl Backend for Target {
     /// more accurate.
     fn matmul_format(&self, requested: Format, repays_quantizing: bool) -> Format {
         match requested {
-            Format::Auto if repays_quantizing && self.has_fast_pairs() => Format::Int16,
+            Format::Auto if repays_quantizing && self.has_fast_int16() => Format::Int16,
             Format::Auto => Format::F32,
             _ => requested,
         }
@@ -39,7 +39,7 @@ impl Backend for Target {
         let result = graph.ty(node.results[0]).dtype;
         let operands: Vec<DType> = node.operands.iter().map(|&x| graph.ty(x).dtype).collect();
         match &node.op {
-            op if op.is_elementwise() => formula::is_supported(op, &operands),
+            op if op.is_elementwise() => fused::is_supported(op, &operands),
             op if op.kind() == Kind::Communication => true,
             Op::MatMul(_) | Op::Conv(_) => operands
                 .iter()

@@ -1,29 +1,29 @@
-//! Copies a two-dimensional block between any two layouts.
+//! Copies a matrix between any two layouts.
 
 use crate::F32;
 use crate::simd::{Isa, MAX_LANES, Simd, dispatch};
 
-/// A two-dimensional block of elements.
+/// A strided view of a matrix. It knows neither its size nor its element type.
 #[derive(Clone, Copy)]
-pub(crate) struct Block {
+pub(crate) struct Matrix {
     pub start: *mut u8,
     /// Bytes between rows.
-    pub row: isize,
+    pub row_stride: isize,
     /// Bytes between columns.
-    pub column: isize,
+    pub column_stride: isize,
 }
 
-impl Block {
+impl Matrix {
     #[inline(always)]
     pub fn at<T>(self, row: usize, column: usize) -> *mut T {
         self.start
-            .wrapping_offset(row as isize * self.row + column as isize * self.column)
+            .wrapping_offset(row as isize * self.row_stride + column as isize * self.column_stride)
             .cast()
     }
 
-    /// The part that starts at an element.
+    /// The submatrix that starts at an element.
     #[inline(always)]
-    pub fn from(self, row: usize, column: usize) -> Self {
+    pub fn starting_at(self, row: usize, column: usize) -> Self {
         Self {
             start: self.at(row, column),
             ..self
@@ -33,8 +33,8 @@ impl Block {
     #[inline(always)]
     pub fn transposed(self) -> Self {
         Self {
-            row: self.column,
-            column: self.row,
+            row_stride: self.column_stride,
+            column_stride: self.row_stride,
             ..self
         }
     }
@@ -43,22 +43,22 @@ impl Block {
 /// Copies `rows` by `columns` elements of `size` bytes.
 ///
 /// # Safety
-/// Both blocks must hold that many elements, and must not overlap.
+/// Both matrices must hold that many elements, and must not overlap.
 pub(crate) unsafe fn copy(
     isa: Isa,
-    to: Block,
-    from: Block,
+    to: Matrix,
+    from: Matrix,
     [rows, columns]: [usize; 2],
     size: usize,
 ) {
     /// Below this many elements on a side, vectors are mostly empty.
     const NARROW: usize = 4;
-    let vectorizes = size == 4 && to.column == F32 && columns >= NARROW;
+    let vectorizes = size == 4 && to.column_stride == F32 && columns >= NARROW;
     // SAFETY: each branch copies the elements that the caller vouches for.
     unsafe {
-        if vectorizes && (from.column == F32 || from.column == 0) {
+        if vectorizes && (from.column_stride == F32 || from.column_stride == 0) {
             dispatch!(isa, |simd| copy_rows(simd, to, from, rows, columns));
-        } else if vectorizes && from.row == F32 && rows >= NARROW {
+        } else if vectorizes && from.row_stride == F32 && rows >= NARROW {
             dispatch!(isa, |simd| transpose(simd, to, from, rows, columns));
         } else if columns < NARROW && rows > columns {
             copy_elements(to.transposed(), from.transposed(), [columns, rows], size);
@@ -68,9 +68,9 @@ pub(crate) unsafe fn copy(
     }
 }
 
-unsafe fn copy_elements(to: Block, from: Block, shape: [usize; 2], size: usize) {
-    unsafe fn typed<T: Copy>(to: Block, from: Block, [rows, columns]: [usize; 2]) {
-        let contiguous = [to.column, from.column] == [size_of::<T>() as isize; 2];
+unsafe fn copy_elements(to: Matrix, from: Matrix, shape: [usize; 2], size: usize) {
+    unsafe fn typed<T: Copy>(to: Matrix, from: Matrix, [rows, columns]: [usize; 2]) {
+        let contiguous = [to.column_stride, from.column_stride] == [size_of::<T>() as isize; 2];
         for row in 0..rows {
             // SAFETY: these are the elements that the caller of `copy` vouches for.
             unsafe {
@@ -98,7 +98,7 @@ unsafe fn copy_elements(to: Block, from: Block, shape: [usize; 2], size: usize) 
 }
 
 #[inline(always)]
-unsafe fn copy_rows<S: Simd>(simd: S, to: Block, from: Block, rows: usize, columns: usize) {
+unsafe fn copy_rows<S: Simd>(simd: S, to: Matrix, from: Matrix, rows: usize, columns: usize) {
     for row in 0..rows {
         let to = to.at::<f32>(row, 0);
         let source = from.at::<f32>(row, 0);
@@ -107,7 +107,7 @@ unsafe fn copy_rows<S: Simd>(simd: S, to: Block, from: Block, rows: usize, colum
             let first = simd.splat(source.read_unaligned());
             for column in (0..columns).step_by(S::LANES) {
                 let left = columns - column;
-                let vector = if from.column == 0 {
+                let vector = if from.column_stride == 0 {
                     first
                 } else {
                     simd.load_upto(source.add(column), left)
@@ -121,7 +121,7 @@ unsafe fn copy_rows<S: Simd>(simd: S, to: Block, from: Block, rows: usize, colum
 /// Copies by transposing squares of vectors, for `to` with contiguous rows and `from` with
 /// contiguous columns.
 #[inline(always)]
-unsafe fn transpose<S: Simd>(simd: S, to: Block, from: Block, rows: usize, columns: usize) {
+unsafe fn transpose<S: Simd>(simd: S, to: Matrix, from: Matrix, rows: usize, columns: usize) {
     for column in (0..columns).step_by(S::LANES) {
         for row in (0..rows).step_by(S::LANES) {
             let mut square = [simd.splat(0.0); MAX_LANES];

@@ -7,7 +7,7 @@ use schwann_ir::ops::{Attention, BinaryFn};
 use schwann_ir::{DType, Op};
 
 use crate::simd::Vector;
-use crate::{F32, Formula, Instruction, Layout, Source};
+use crate::{F32, FusedExpression, Instruction, Layout, Source};
 
 /// Work on the finished sums while they are still in registers. An operand is named by its index,
 /// and has contiguous rows.
@@ -73,7 +73,7 @@ pub(crate) fn mask<V: Vector>(sum: V, bias: V) -> V {
 #[derive(Debug)]
 pub(crate) struct Epilogue {
     pub post_ops: Vec<PostOp>,
-    pub tail: Arc<Formula>,
+    pub tail: Arc<FusedExpression>,
 }
 
 /// Every split of an epilogue, from the one with no post-ops to the one with the most.
@@ -81,12 +81,12 @@ pub(crate) struct Epilogue {
 pub(crate) struct EpilogueSplits(Vec<Epilogue>);
 
 impl EpilogueSplits {
-    pub fn new(formula: &Formula) -> Self {
-        let instructions = formula.instructions();
+    pub fn new(expression: &FusedExpression) -> Self {
+        let instructions = expression.instructions();
         let mut post_ops = Vec::new();
         let mut splits = vec![Epilogue {
             post_ops: Vec::new(),
-            tail: formula.clone().into(),
+            tail: expression.clone().into(),
         }];
         for (index, instruction) in instructions.iter().enumerate() {
             let sums = index
@@ -105,7 +105,8 @@ impl EpilogueSplits {
                 break;
             };
             post_ops.push(post_op);
-            let tail = Formula::new(rest.iter().map(|later| renumbered(later, index)).collect());
+            let tail =
+                FusedExpression::new(rest.iter().map(|later| renumbered(later, index)).collect());
             splits.push(Epilogue {
                 post_ops: post_ops.clone(),
                 tail: tail.into(),

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use schwann_ir::{DType, EvalError};
 
-use crate::copy::{Block, copy};
+use crate::copy::{Matrix, copy};
 use crate::simd::Isa;
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, Job, Kernel, Layout, Split, Work};
@@ -86,10 +86,10 @@ impl Job for GatherJob {
                 &self.entries.strides,
                 resolve_index(index, self.entries.len)?,
             );
-            let block = |operand: usize| Block {
+            let block = |operand: usize| Matrix {
                 start: at.0[operand],
-                row: 0,
-                column: self.row.strides[operand],
+                row_stride: 0,
+                column_stride: self.row.strides[operand],
             };
             // SAFETY: the index was checked, so both rows lie within their operands.
             unsafe { copy(self.isa, block(0), block(1), [1, self.row.len], self.size) };

@@ -9,8 +9,8 @@ use schwann_runtime::Machine;
 use schwann_runtime::kernel::{BindContext, HostKernel, Job, KernelLibrary, Layout};
 
 use crate::{
-    Attention, AttentionBackward, Context, CrossEntropy, Dequantize, Formula, Gather, Integers,
-    Isa, Kernel, Map, NonMaxSuppression, Norm, NormBackward, Product, Quantize, QuantizeColumns,
+    Attention, AttentionBackward, Context, CrossEntropy, Dequantize, FusedExpression, Gather, Gemm,
+    Integers, Isa, Kernel, Map, NonMaxSuppression, Norm, NormBackward, Quantize, QuantizeColumns,
     Random, Reduce, Reference, Scatter, Sequential, Softmax, Stencil, Taps, Winograd,
 };
 
@@ -65,19 +65,19 @@ impl HostKernel for IsaKernel {
 }
 
 fn select(compute: &Compute) -> Box<dyn Kernel> {
-    let fused = |expression: &Expression| Formula::new(expression.clone());
+    let fused = |expression: &Expression| FusedExpression::new(expression.clone());
     match compute {
         Compute::Copy => Box::new(Map::Copy),
-        Compute::Fused(expression) => Box::new(Map::Formula(fused(expression).into())),
+        Compute::Fused(expression) => Box::new(Map::Fused(fused(expression).into())),
         Compute::PackedMatMul(matmul) => {
-            Box::new(Product::new(matmul.right, &fused(&matmul.epilogue)))
+            Box::new(Gemm::new(matmul.right, &fused(&matmul.epilogue)))
         }
         &Compute::Quantize(ref mode, grid) => match mode {
             QuantizeMode::Rows => Box::new(Quantize::Rows(grid)),
             QuantizeMode::Columns => Box::new(QuantizeColumns(grid)),
             QuantizeMode::NormalizedRows(op) => Box::new(Quantize::Normalized(norm(op), grid)),
-            QuantizeMode::Scales => Box::new(Quantize::Steps(grid)),
-            QuantizeMode::WithScales => Box::new(Quantize::By(grid)),
+            QuantizeMode::Scales => Box::new(Quantize::Scales(grid)),
+            QuantizeMode::WithScales => Box::new(Quantize::WithScales(grid)),
         },
         &Compute::Dequantize { bits } => Box::new(Dequantize { bits }),
         Compute::WinogradInput => Box::new(Winograd::Input),
@@ -85,9 +85,10 @@ fn select(compute: &Compute) -> Box<dyn Kernel> {
         Compute::DepthwiseConv(epilogue) => {
             Box::new(Stencil::new(Taps::Weighted, &fused(epilogue)))
         }
-        &Compute::Pool(reduction) => {
-            Box::new(Stencil::new(Taps::Reduced(reduction), &Formula::default()))
-        }
+        &Compute::Pool(reduction) => Box::new(Stencil::new(
+            Taps::Reduced(reduction),
+            &FusedExpression::default(),
+        )),
         Compute::Reduce(reduce) if reduce.dtype == DType::F32 => Box::new(Reduce(reduce.reduction)),
         Compute::Reduce(reduce) => Box::new(Sequential::Reduce(reduce.reduction)),
         Compute::Attention(op) => Box::new(Attention(op.clone())),

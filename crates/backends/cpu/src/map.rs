@@ -1,38 +1,35 @@
-//! Elementwise formulas and copies over operands with any strides.
+//! Fused elementwise expressions and copies over operands with any strides.
+
+use std::sync::Arc;
 
 use schwann_ir::EvalError;
 
-use crate::copy::{Block, copy};
+use crate::copy::{Matrix, copy};
 use crate::simd::Isa;
 use crate::space::{Axis, Pointers, Space};
-use crate::{Axes, Context, Formula, Job, Kernel, Layout, Split, Work};
+use crate::{Axes, Context, FusedExpression, Job, Kernel, Layout, Split, Work};
 
 /// Computes each element of the output from the elements of the inputs at the same index.
 #[derive(Clone, Debug)]
 pub enum Map {
     /// Copies its one input.
     Copy,
-    /// Evaluates a formula.
-    Formula(std::sync::Arc<Formula>),
+    /// Evaluates a fused expression.
+    Fused(Arc<FusedExpression>),
 }
 
 impl Kernel for Map {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         /// The most elements in a piece of one row; longer rows are shared among chunks.
         const PIECE: usize = 8192;
-        /// A block with fewer elements does not repay its set-up, so the longest axis gives the
-        /// rows instead.
-        const SMALL_BLOCK: usize = 256;
-        /// The elements in a row of the widest panel.
-        const SHORT_ROW: usize = 64;
         let (instructions, scratch) = match self {
             Self::Copy => {
                 assert_eq!(operands[0].dtype, operands[1].dtype);
                 (1, 0)
             }
-            Self::Formula(formula) => {
-                formula.assert_fits(operands);
-                (formula.instructions().len(), formula.scratch())
+            Self::Fused(expression) => {
+                expression.assert_fits(operands);
+                (expression.instructions().len(), expression.scratch())
             }
         };
         let mut axes: Axes<Axis> = (0..operands[0].rank())
@@ -43,34 +40,9 @@ impl Kernel for Map {
             mut outer,
             inner: columns,
         } = Space::new(axes);
-        // If an input lies across the output's rows, make its own rows the other side of each
-        // block.
-        let size_of = |operand: usize| operands[operand].dtype.size() as isize;
-        if let Some(across) =
-            (1..operands.len()).find(|&operand| columns.strides[operand].abs() > size_of(operand))
-            && let Some(place) = outer
-                .iter()
-                .position(|axis| axis.strides[across] == size_of(across))
-        {
-            outer[place..].rotate_left(1);
-        } else if matches!(self, Self::Copy)
-            && columns.len <= SHORT_ROW
-            && let Some(place) = outer
-                .iter()
-                .position(|axis| axis.strides[1] == columns.strides[1] * columns.len as isize)
-            && outer[place].len * columns.len >= SMALL_BLOCK
-        {
-            // Packing a matrix from memory is faster along its own rows than down each narrow
-            // panel.
-            outer[place..].rotate_left(1);
-        } else if outer
-            .last()
-            .is_some_and(|rows| rows.len * columns.len < SMALL_BLOCK)
-            && let Some(place) = (0..outer.len()).max_by_key(|&place| outer[place].len)
-        {
-            outer[place..].rotate_left(1);
+        if let Some(best) = self.row_axis(operands, &outer, &columns) {
+            outer[best..].rotate_left(1);
         }
-
         let rows = Space::new(outer);
         let pieces = Split::at_most(columns.len, PIECE);
         let cycles = 8 + pieces.short * (1 + instructions) / 4;
@@ -86,6 +58,39 @@ impl Kernel for Map {
             size,
             scratch,
         })
+    }
+}
+
+impl Map {
+    /// Which of the `outer` axes should give the rows of each block, if not simply the last.
+    fn row_axis(&self, operands: &[Layout], outer: &[Axis], columns: &Axis) -> Option<usize> {
+        /// A block with fewer elements does not repay its set-up.
+        const SMALL_BLOCK: usize = 256;
+        /// The elements in a row of the widest panel.
+        const SHORT_ROW: usize = 64;
+        // If an input is transposed against the output, take the axis along which it is contiguous.
+        let size_of = |operand: usize| operands[operand].dtype.size() as isize;
+        let is_transposed = |&operand: &usize| columns.strides[operand].abs() > size_of(operand);
+        if let Some(input) = (1..operands.len()).find(is_transposed)
+            && let Some(best) = outer
+                .iter()
+                .position(|axis| axis.strides[input] == size_of(input))
+        {
+            return Some(best);
+        }
+        // Packing a matrix from memory is faster along its own rows than down each narrow panel.
+        let row_bytes = columns.strides[1] * columns.len as isize;
+        if matches!(self, Self::Copy)
+            && columns.len <= SHORT_ROW
+            && let Some(best) = outer.iter().position(|axis| axis.strides[1] == row_bytes)
+            && outer[best].len * columns.len >= SMALL_BLOCK
+        {
+            return Some(best);
+        }
+        if outer.last()?.len * columns.len < SMALL_BLOCK {
+            return (0..outer.len()).max_by_key(|&axis| outer[axis].len);
+        }
+        None
     }
 }
 
@@ -134,10 +139,10 @@ impl Job for MapJob {
                     len,
                     ..self.rows.inner
                 };
-                let block = |i: usize| Block {
+                let block = |i: usize| Matrix {
                     start: at.0[i],
-                    row: rows.strides[i],
-                    column: columns.strides[i],
+                    row_stride: rows.strides[i],
+                    column_stride: columns.strides[i],
                 };
                 // SAFETY: the block lies within the operands, and no other chunk has it.
                 unsafe {
@@ -145,8 +150,8 @@ impl Job for MapJob {
                         Map::Copy => {
                             copy(self.isa, block(0), block(1), [len, columns.len], self.size)
                         }
-                        Map::Formula(formula) => {
-                            formula.apply(self.isa, &at, [&rows, &columns], scratch)?
+                        Map::Fused(expression) => {
+                            expression.apply(self.isa, &at, &rows, &columns, scratch)?
                         }
                     }
                 }

@@ -174,7 +174,7 @@ pub(crate) fn gelu_derivative<V: Vector>(x: V) -> V {
 }
 
 #[inline(always)]
-pub(crate) fn gelu_tanh_slope<V: Vector>(x: V) -> V {
+pub(crate) fn gelu_tanh_derivative<V: Vector>(x: V) -> V {
     let scale = 2.0 * FRAC_2_PI.sqrt();
     let cubic = Gelu::CUBIC as f32;
     let gate = sigmoid(x * polynomial(x * x, [scale, scale * cubic]));

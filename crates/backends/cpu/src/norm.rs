@@ -1,7 +1,7 @@
 //! Layer normalization and RMS normalization of contiguous rows of `f32`, and their backward pass.
 
 use crate::rows::{GROUP, RowFunction};
-use crate::simd::{Simd, Vector, prefetch_near};
+use crate::simd::{Simd, Vector, prefetch_l1};
 use crate::space::Pointers;
 use crate::{Context, Job, Kernel, Layout};
 
@@ -39,8 +39,8 @@ impl RowFunction for Norm {
             let variance = moment::<S, true>(simd, x, len, mean) + self.eps;
             let scale = simd.splat(variance.sqrt().recip());
             for at in (0..len).step_by(S::LANES) {
-                prefetch_near(x.wrapping_add(at + LOOKAHEAD).cast());
-                prefetch_near(output.wrapping_add(at + LOOKAHEAD).cast());
+                prefetch_l1(x.wrapping_add(at + LOOKAHEAD).cast());
+                prefetch_l1(output.wrapping_add(at + LOOKAHEAD).cast());
                 let left = len - at;
                 let normal = (simd.load_upto(x.add(at), left) - simd.splat(mean)) * scale;
                 let result = normal.mul_add(

@@ -3,7 +3,7 @@
 use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, EvalError};
 
-use crate::copy::{Block, copy};
+use crate::copy::{Matrix, copy};
 use crate::gather::resolve_index;
 use crate::sequential::{Number, Sequential, typed};
 use crate::simd::Isa;
@@ -80,10 +80,10 @@ impl Job for ScatterJob {
 impl ScatterJob {
     unsafe fn replace(&self, entry: Pointers) {
         for (at, len) in self.entry.runs(entry, 0..self.entry.len()) {
-            let [to, from] = [0, 2].map(|operand| Block {
+            let [to, from] = [0, 2].map(|operand| Matrix {
                 start: at.0[operand],
-                row: 0,
-                column: self.entry.inner.strides[operand],
+                row_stride: 0,
+                column_stride: self.entry.inner.strides[operand],
             });
             // SAFETY: the run lies within the entry and within its update.
             unsafe { copy(self.isa, to, from, [1, len], self.dtype.size()) };

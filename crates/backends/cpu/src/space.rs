@@ -8,7 +8,7 @@ pub(crate) use schwann_runtime::kernel::{Pointers, Strides};
 
 use crate::{Layout, MAX_OPERANDS};
 
-/// One loop.
+/// One loop: its trip count, and the bytes by which each operand moves in an iteration.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Axis {
     pub len: usize,
@@ -22,17 +22,16 @@ impl Axis {
     };
 
     /// Axis `axis` of the first operand, and of those others for which `shares` holds. The rest
-    /// stand still.
+    /// have stride 0.
     pub fn of(operands: &[Layout], axis: usize, shares: impl Fn(usize) -> bool) -> Self {
         let mut result = Self {
             len: operands[0].shape[axis],
             ..Self::UNIT
         };
-        for (index, operand) in operands
-            .iter()
-            .enumerate()
-            .filter(|&(index, _)| index == 0 || shares(index))
-        {
+        for (index, operand) in operands.iter().enumerate() {
+            if index > 0 && !shares(index) {
+                continue;
+            }
             assert_eq!(
                 operand.shape[axis], result.len,
                 "operand {index} differs on axis {axis}"
@@ -53,7 +52,8 @@ impl Axis {
     }
 }
 
-/// Nested loops, with those merged that walk on evenly. Points are numbered in row-major order.
+/// An iteration space: nested loops, with adjacent ones merged where all strides allow it. Points
+/// are numbered in row-major order.
 #[derive(Clone, Debug)]
 pub(crate) struct Space {
     pub outer: SmallVec<[Axis; 2]>,
@@ -65,13 +65,11 @@ impl Space {
     pub fn new(axes: impl IntoIterator<Item = Axis>) -> Self {
         let mut merged: SmallVec<[Axis; 2]> = SmallVec::new();
         for axis in axes.into_iter().filter(|axis| axis.len != 1) {
+            let spans = axis
+                .strides
+                .map(|stride| stride.wrapping_mul(axis.len as isize));
             match merged.last_mut() {
-                Some(outer)
-                    if outer.strides
-                        == axis
-                            .strides
-                            .map(|stride| stride.wrapping_mul(axis.len as isize)) =>
-                {
+                Some(outer) if outer.strides == spans => {
                     *outer = Axis {
                         len: outer.len * axis.len,
                         ..axis
@@ -119,7 +117,7 @@ impl Space {
         self.seek(origin, point).0
     }
 
-    /// Covers `points` with stretches of the innermost loop: the start and the length of each.
+    /// Covers `points` with runs of the innermost loop. Gives the start and the length of each.
     #[inline(always)]
     pub fn runs(
         &self,
@@ -154,18 +152,21 @@ impl Space {
 
     /// For each point, the distance of one operand from its origin in bytes.
     pub fn offsets(&self, operand: usize) -> Vec<isize> {
-        self.outer
-            .iter()
-            .chain([&self.inner])
-            .fold(vec![0], |offsets, axis| {
-                let steps = |&start: &isize| {
-                    (0..axis.len as isize).map(move |step| start + step * axis.strides[operand])
-                };
-                offsets.iter().flat_map(steps).collect()
-            })
+        let mut offsets = vec![0];
+        for axis in self.outer.iter().chain([&self.inner]) {
+            let mut longer = Vec::with_capacity(offsets.len() * axis.len);
+            for start in offsets {
+                for index in 0..axis.len as isize {
+                    longer.push(start + index * axis.strides[operand]);
+                }
+            }
+            offsets = longer;
+        }
+        offsets
     }
 }
 
+/// Goes through the points of a [`Space`] one by one.
 pub(crate) struct Cursor<'a> {
     space: &'a Space,
     origin: Pointers,

@@ -10,9 +10,9 @@ use schwann_ir::ops::Reduction;
 
 use crate::epilogue::{Epilogue, EpilogueSplits, PostOp, apply_post_op};
 use crate::reduce::{combine, specialize};
-use crate::simd::{Isa, Simd, Vector, dispatch, prefetch_near};
+use crate::simd::{Isa, Simd, Vector, dispatch, prefetch_l1};
 use crate::space::{Axis, Pointers, Space};
-use crate::{Context, Formula, Job, Kernel, Layout, Split, Work};
+use crate::{Context, FusedExpression, Job, Kernel, Layout, Split, Work};
 use schwann_runtime::topology::l2_cache_bytes;
 
 const OUTPUT: usize = 0;
@@ -42,7 +42,7 @@ pub struct Stencil {
 
 impl Stencil {
     /// A stencil that applies `epilogue` to its result.
-    pub fn new(taps: Taps, epilogue: &Formula) -> Self {
+    pub fn new(taps: Taps, epilogue: &FusedExpression) -> Self {
         Self {
             taps,
             epilogue: EpilogueSplits::new(epilogue),
@@ -180,7 +180,7 @@ impl Job for StencilJob {
                     self.run_block(&at, &rows, columns.len);
                     self.epilogue
                         .tail
-                        .apply(self.isa, &at, [&rows, &columns], scratch)?;
+                        .apply(self.isa, &at, &rows, &columns, scratch)?;
                 }
             }
         }
@@ -315,14 +315,19 @@ impl StencilJob {
         if N > 1 && self.prefetches {
             self.prefetch::<N>(method, tile);
         }
+        let reduction = match method {
+            Method::Pool(reduction) => reduction,
+            Method::Depthwise | Method::Sliding { .. } => Reduction::Sum,
+        };
+        let totals = &mut [simd.splat(reduction.identity() as f32); N];
         // SAFETY: the caller vouches for the tile.
         unsafe {
-            let totals: [S::F32; N] = match method {
-                Method::Pool(reduction) => self.pool(simd, reduction, tile),
-                Method::Depthwise => self.depthwise(simd, tile),
-                Method::Sliding { taps, stride } => self.sliding(simd, taps, stride, tile),
-            };
-            self.store(simd, totals, tile);
+            match method {
+                Method::Pool(_) => self.pool(simd, reduction, tile, totals),
+                Method::Depthwise => self.depthwise(simd, tile, totals),
+                Method::Sliding { taps, stride } => self.sliding(simd, taps, stride, tile, totals),
+            }
+            self.store(simd, tile, totals);
         }
     }
 
@@ -336,36 +341,36 @@ impl StencilJob {
         };
         for point in POINTS_AHEAD..POINTS_AHEAD + N as isize {
             let input = last_line.input + point * tile.points.strides[INPUT];
-            prefetch_near(tile.address(INPUT, input).cast());
+            prefetch_l1(tile.address(INPUT, input).cast());
             if !matches!(method, Method::Sliding { stride: 1, .. }) {
-                prefetch_near(tile.address(INPUT, input + self.line.strides[INPUT]).cast());
+                prefetch_l1(tile.address(INPUT, input + self.line.strides[INPUT]).cast());
             }
-            prefetch_near(
+            prefetch_l1(
                 tile.address(OUTPUT, point * tile.points.strides[OUTPUT])
                     .cast(),
             );
         }
     }
 
-    /// Reduces the taps of each point. `reduction` should be a constant.
+    /// Reduces the taps of each point into its total. `reduction` should be a constant.
     #[inline(always)]
     unsafe fn pool<S: Simd, const N: usize>(
         &self,
         simd: S,
         reduction: Reduction,
         tile: Tile,
-    ) -> [S::F32; N] {
+        totals: &mut [S::F32; N],
+    ) {
         /// Taps are combined in blocks of this many, since one long sum of floats would drift.
         const BLOCK: usize = 256;
         let identities = [simd.splat(reduction.identity() as f32); N];
-        let mut totals = identities;
         let mut earlier_blocks = identities;
         let mut taps_done = 0;
         let tap_stride = self.line.strides[INPUT];
         for line in &self.lines {
             let input = tile.address(INPUT, line.input);
             for tap in 0..self.line.len as isize {
-                for (point, total) in (0..).zip(&mut totals) {
+                for (point, total) in (0..).zip(&mut *totals) {
                     let offset = tap * tap_stride + point * tile.points.strides[INPUT];
                     // SAFETY: that is a tap of a point of the tile.
                     let x = unsafe { simd.load_upto(input.byte_offset(offset), tile.lanes) };
@@ -373,30 +378,33 @@ impl StencilJob {
                 }
                 taps_done += 1;
                 if taps_done % BLOCK == 0 {
-                    for (earlier, total) in earlier_blocks.iter_mut().zip(totals) {
+                    let block = std::mem::replace(totals, identities);
+                    for (earlier, total) in earlier_blocks.iter_mut().zip(block) {
                         *earlier = combine(reduction, *earlier, total);
                     }
-                    totals = identities;
                 }
             }
         }
         for (total, earlier) in totals.iter_mut().zip(earlier_blocks) {
             *total = combine(reduction, earlier, *total);
         }
-        totals
     }
 
-    /// Sums the taps of each point times their weights, for any window and stride.
+    /// Adds the taps of each point times their weights to its total, for any window and stride.
     #[inline(always)]
-    unsafe fn depthwise<S: Simd, const N: usize>(&self, simd: S, tile: Tile) -> [S::F32; N] {
-        let mut totals = [simd.splat(Reduction::Sum.identity() as f32); N];
+    unsafe fn depthwise<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        tile: Tile,
+        totals: &mut [S::F32; N],
+    ) {
         let tap_stride = self.line.strides[INPUT];
         let weight_stride = self.line.strides[WEIGHTS];
         for line in &self.lines {
             let input = tile.address(INPUT, line.input);
             let weights = tile.address(WEIGHTS, line.weights);
             for tap in 0..self.line.len as isize {
-                for (point, total) in (0..).zip(&mut totals) {
+                for (point, total) in (0..).zip(&mut *totals) {
                     let offset = tap * tap_stride + point * tile.points.strides[INPUT];
                     // SAFETY: that is a tap of a point of the tile, and its weight.
                     unsafe {
@@ -407,7 +415,6 @@ impl StencilJob {
                 }
             }
         }
-        totals
     }
 
     /// The sums of [`Self::depthwise`], in the same order, with a line of weights held in
@@ -419,9 +426,9 @@ impl StencilJob {
         taps: usize,
         stride: usize,
         tile: Tile,
-    ) -> [S::F32; N] {
+        totals: &mut [S::F32; N],
+    ) {
         const MAX_TAPS: usize = 7;
-        let mut totals = [simd.splat(Reduction::Sum.identity() as f32); N];
         let tap_stride = self.line.strides[INPUT];
         let weight_stride = self.line.strides[WEIGHTS];
         for line in &self.lines {
@@ -442,23 +449,22 @@ impl StencilJob {
                 }
             }
         }
-        totals
     }
 
     /// Applies the post-ops to the totals of a tile, and writes them to the output.
     #[inline(always)]
-    unsafe fn store<S: Simd, const N: usize>(&self, simd: S, mut totals: [S::F32; N], tile: Tile) {
+    unsafe fn store<S: Simd, const N: usize>(&self, simd: S, tile: Tile, totals: &mut [S::F32; N]) {
         let strides = &tile.points.strides;
         /// Visits each total, in the two forms that [`apply_post_op`] asks for.
         macro_rules! for_each_total {
             ($operand:expr, row: |$total:ident, $at:ident| $body:expr) => {
-                for (point, $total) in (0..).zip(&mut totals) {
+                for (point, $total) in (0..).zip(&mut *totals) {
                     let $at = tile.at.f32($operand).byte_offset(point * strides[$operand]);
                     $body;
                 }
             };
             ($operand:expr, |$total:ident, $at:ident, $lanes:ident| $body:expr) => {
-                for (point, $total) in (0..).zip(&mut totals) {
+                for (point, $total) in (0..).zip(&mut *totals) {
                     let $at = tile.address($operand, point * strides[$operand]);
                     let $lanes = tile.lanes;
                     $body;

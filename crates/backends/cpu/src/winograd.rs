@@ -20,7 +20,7 @@ use schwann_ir::EvalError;
 
 use crate::simd::{Isa, Simd, Vector, dispatch, with_subnormals_flushed};
 use crate::space::{Axis, Pointers};
-use crate::{Context, Formula, Job, Kernel, Layout, Split, Work};
+use crate::{Context, FusedExpression, Job, Kernel, Layout, Split, Work};
 
 /// How much wider a patch is than its tile.
 const BORDER: usize = 2;
@@ -40,7 +40,7 @@ pub enum Winograd {
     /// From the results of the GEMMs to an image. The convolution's own input follows, then its
     /// filters as `[3, 3, inputs, outputs]`, and then the operands of an epilogue, in the shape of
     /// the image.
-    Output(Arc<Formula>),
+    Output(Arc<FusedExpression>),
 }
 
 impl Winograd {
@@ -281,7 +281,8 @@ impl Job for WinogradJob {
                         epilogue.apply(
                             self.isa,
                             &at.advance(&down.strides, y),
-                            [&line, channels],
+                            &line,
+                            channels,
                             scratch,
                         )?;
                     }

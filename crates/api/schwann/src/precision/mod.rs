@@ -57,7 +57,7 @@ impl PrecisionOptions {
         target: Target,
         assemble: impl FnOnce(Definition, Store) -> Result<Model, Error>,
     ) -> Result<Model, Error> {
-        let has_bytes = context.device.is_none() && target.bytes().is_some();
+        let has_bytes = context.device.is_none() && target.int8_dot_type().is_some();
         let precision = self.precision(has_bytes)?;
         let weights = self.weights(definition.weights)?;
         if let Some(budget) = self.max_error {
@@ -296,11 +296,11 @@ fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
 }
 
 fn about_speed(format: Format, target: Target) -> Option<String> {
-    let has_pairs = target.has_fast_pairs();
+    let has_pairs = target.has_fast_int16();
     let no_faster_than = match format {
         Format::F32 => return None,
         Format::Bf16 if target.multiplies(DotType::Bf16) => return None,
-        Format::Int8 if target.bytes().is_some() => return None,
+        Format::Int8 if target.int8_dot_type().is_some() => return None,
         Format::Int16 | Format::Auto if has_pairs => return None,
         Format::Auto => {
             return Some(format!(

@@ -10,7 +10,7 @@ use schwann_ir::EvalError;
 use schwann_ir::ops::{self, EmptyRows};
 
 use super::gemm::{MAX_ROWS, POST_OP_OPERAND, PanelGemm};
-use crate::copy::{Block, copy};
+use crate::copy::{Matrix, copy};
 use crate::epilogue::PostOp;
 use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, with_subnormals_flushed};
 use crate::softmax::{exponentiate, largest};
@@ -87,19 +87,19 @@ struct BackwardJob {
 
 /// Matrices in a thread's own memory. The suffix `_t` stands for transposed.
 struct Scratch {
-    keys: Block,
-    keys_t: Block,
-    values_t: Block,
+    keys: Matrix,
+    keys_t: Matrix,
+    values_t: Matrix,
     /// The gradient of the keys, summed over the queries so far.
-    d_keys_t: Block,
+    d_keys_t: Matrix,
     /// The gradient of the values, summed over the queries so far.
-    d_values_t: Block,
+    d_values_t: Matrix,
     /// For a block of queries: the gradient of the probabilities, and then of the scores.
-    d_scores: Block,
+    d_scores: Matrix,
     /// For a block of queries: the scores, and then the probabilities.
-    probs: Block,
+    probs: Matrix,
     /// A block of the queries, or of the gradient of the output.
-    left_t: Block,
+    left_t: Matrix,
 }
 
 /// Floats between rows of `len`: an odd number of cache lines, which spreads the rows over the
@@ -138,10 +138,10 @@ impl Job for BackwardJob {
             probs,
             left_t,
         ] = self.scratch_shapes().map(|[rows, len]| {
-            let block = Block {
+            let block = Matrix {
                 start: scratch,
-                row: row_stride(len) as isize * F32,
-                column: F32,
+                row_stride: row_stride(len) as isize * F32,
+                column_stride: F32,
             };
             scratch = block.at(rows, 0);
             block
@@ -197,11 +197,11 @@ impl BackwardJob {
 
     /// The matrix of `operand` for the head at `at`.
     #[inline(always)]
-    fn block(&self, at: &Pointers, operand: usize) -> Block {
-        Block {
+    fn matrix(&self, at: &Pointers, operand: usize) -> Matrix {
+        Matrix {
             start: at.0[operand],
-            row: self.row_strides[operand],
-            column: F32,
+            row_stride: self.row_strides[operand],
+            column_stride: F32,
         }
     }
 
@@ -215,17 +215,18 @@ impl BackwardJob {
             head_dim,
             ..
         } = *self;
-        let k = self.block(at, KEYS);
-        let v = self.block(at, VALUES);
-        let d_keys = self.block(at, OUTPUT).from(queries, 0);
-        let d_values = d_keys.from(keys, 0);
-        // SAFETY: each block holds the rows and columns that are named for it, as `bind` checked.
+        let k = self.matrix(at, KEYS);
+        let v = self.matrix(at, VALUES);
+        let d_keys = self.matrix(at, OUTPUT).starting_at(queries, 0);
+        let d_values = d_keys.starting_at(keys, 0);
+        // SAFETY: each matrix holds the rows and columns that are named for it, as `bind` checked.
         unsafe {
             copy(isa, scratch.keys, k, [keys, head_dim], 4);
             copy(isa, scratch.keys_t, k.transposed(), [head_dim, keys], 4);
             copy(isa, scratch.values_t, v.transposed(), [head_dim, keys], 4);
             for sums in [scratch.d_keys_t, scratch.d_values_t] {
-                sums.start.write_bytes(0, head_dim * sums.row as usize);
+                sums.start
+                    .write_bytes(0, head_dim * sums.row_stride as usize);
             }
             for first in (0..queries).step_by(QUERY_BLOCK) {
                 self.query_block(simd, at, first..queries.min(first + QUERY_BLOCK), scratch);
@@ -248,9 +249,9 @@ impl BackwardJob {
         let head_dim = self.head_dim;
         let count = queries.len();
         let keys = self.visible_keys(queries.end - 1);
-        let q = self.block(at, QUERIES).from(queries.start, 0);
-        let d_q = self.block(at, OUTPUT).from(queries.start, 0);
-        let d_output = self.block(at, GRADIENT).from(queries.start, 0);
+        let q = self.matrix(at, QUERIES).starting_at(queries.start, 0);
+        let d_q = self.matrix(at, OUTPUT).starting_at(queries.start, 0);
+        let d_output = self.matrix(at, GRADIENT).starting_at(queries.start, 0);
         let add_bias = if self.op.masking {
             PostOp::Mask(POST_OP_OPERAND)
         } else {
@@ -263,7 +264,7 @@ impl BackwardJob {
             k: head_dim,
             accumulates: false,
             post_ops: &[],
-            post_op_operand: self.block(at, BIAS).from(queries.start, 0),
+            post_op_operand: self.matrix(at, BIAS).starting_at(queries.start, 0),
         };
         let scores = BlockGemm {
             post_ops: &post_ops[..1 + usize::from(self.has_bias)],
@@ -362,14 +363,14 @@ struct BlockGemm<'a> {
     /// Whether the result is added to the output.
     accumulates: bool,
     post_ops: &'a [PostOp],
-    post_op_operand: Block,
+    post_op_operand: Matrix,
 }
 
 impl BlockGemm<'_> {
     /// # Safety
-    /// The blocks must have these sizes with contiguous rows, `right` in whole vectors.
+    /// The matrices must have these sizes with contiguous rows, `right` in whole vectors.
     #[inline(always)]
-    unsafe fn run<S: Simd>(self, simd: S, output: Block, left: Block, right: Block) {
+    unsafe fn run<S: Simd>(self, simd: S, output: Matrix, left: Matrix, right: Matrix) {
         let nr = S::LANES * S::TILE_VECTORS;
         // A function of its own, which the five GEMMs share.
         simd.vectorize(
@@ -378,19 +379,19 @@ impl BlockGemm<'_> {
                 for column in (0..self.n).step_by(nr) {
                     for row in (0..self.m).step_by(MAX_ROWS) {
                         let gemm = PanelGemm {
-                            output: output.from(row, column),
-                            left: left.from(row, 0),
+                            output: output.starting_at(row, column),
+                            left: left.starting_at(row, 0),
                             right: right.at(0, column),
-                            right_stride: (right.row / F32) as usize,
+                            right_stride: (right.row_stride / F32) as usize,
                             k: self.k,
                             columns: nr.min(self.n - column),
                             accumulates: self.accumulates,
                             post_ops: self.post_ops,
-                            post_op_operand: self.post_op_operand.from(row, column),
+                            post_op_operand: self.post_op_operand.starting_at(row, column),
                             prefetched: output,
                             prefetched_len: 0,
                         };
-                        // SAFETY: the caller vouches for the blocks.
+                        // SAFETY: the caller vouches for the matrices.
                         unsafe { gemm.run(simd, MAX_ROWS.min(self.m - row)) };
                     }
                 }

@@ -1,6 +1,6 @@
 //! The small GEMMs inside attention, on the GEMM microkernel.
 
-use crate::copy::Block;
+use crate::copy::Matrix;
 use crate::epilogue::PostOp;
 use crate::gemm::microkernel::{self, KRun, LEFT, MR, OUTPUT, Panel, PrefetchStream, RowTable};
 use crate::simd::{Dot, Simd};
@@ -14,8 +14,8 @@ const PREFETCHED: usize = 3;
 
 /// The GEMM of a block of queries and one panel.
 pub(super) struct PanelGemm<'a> {
-    pub output: Block,
-    pub left: Block,
+    pub output: Matrix,
+    pub left: Matrix,
     /// The packed panel: `k` rows that are `right_stride` floats apart.
     pub right: *const f32,
     pub right_stride: usize,
@@ -24,9 +24,9 @@ pub(super) struct PanelGemm<'a> {
     /// Whether the result is added to the output.
     pub accumulates: bool,
     pub post_ops: &'a [PostOp],
-    pub post_op_operand: Block,
+    pub post_op_operand: Matrix,
     /// Rows to prefetch meanwhile.
-    pub prefetched: Block,
+    pub prefetched: Matrix,
     /// The floats to prefetch in each of those rows.
     pub prefetched_len: usize,
 }
@@ -46,7 +46,7 @@ impl PanelGemm<'_> {
         ] {
             origin.0[operand] = block.start;
             for (row, offset) in (0..).zip(&mut table.0[operand]) {
-                *offset = row * block.row;
+                *offset = row * block.row_stride;
             }
         }
         let panel = Panel {

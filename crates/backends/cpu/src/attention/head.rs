@@ -5,10 +5,10 @@ use std::ops::Range;
 use schwann_ir::ops::{self, EmptyRows};
 
 use super::gemm::{MAX_ROWS, POST_OP_OPERAND, PanelGemm};
-use crate::copy::{Block, copy};
+use crate::copy::{Matrix, copy};
 use crate::epilogue::PostOp;
 use crate::gemm::microkernel::MR;
-use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Simd, Vector, prefetch_far};
+use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Simd, Vector, prefetch_l2};
 use crate::softmax::exponentiate;
 use crate::{F32, Split};
 
@@ -88,7 +88,7 @@ pub(super) struct Kv<T> {
 
 /// The keys and values of one sequence, for one head.
 pub(super) struct KvSequence {
-    pub start: Kv<Block>,
+    pub start: Kv<Matrix>,
     /// The number of tokens.
     pub len: usize,
     pub pages: Option<Pages>,
@@ -104,14 +104,14 @@ pub(super) struct Pages {
 
 impl KvSequence {
     /// The keys and values from token `first` on, and how many of them are evenly spaced.
-    fn span_from(&self, first: usize) -> (Kv<Block>, usize) {
+    fn span_from(&self, first: usize) -> (Kv<Matrix>, usize) {
         let (row, len, offsets) = match &self.pages {
             None => (first, self.len - first, Kv { keys: 0, values: 0 }),
             Some(Pages { size, offsets }) => {
                 (first % size, size - first % size, offsets[first / size])
             }
         };
-        let moved = |block: Block, offset| Block {
+        let moved = |block: Matrix, offset| Matrix {
             start: block.at::<u8>(row, 0).wrapping_offset(offset),
             ..block
         };
@@ -128,9 +128,9 @@ pub(super) struct Head<'a> {
     pub op: &'a ops::Attention,
     pub isa: Isa,
     pub shape: HeadShape,
-    pub output: Block,
-    pub queries: Block,
-    pub bias: Option<Block>,
+    pub output: Matrix,
+    pub queries: Matrix,
+    pub bias: Option<Matrix>,
     /// The number of queries.
     pub count: usize,
     /// How many keys the first query sees, if the attention is causal.
@@ -143,19 +143,19 @@ pub(super) struct Head<'a> {
 /// no hardware prefetcher foresees, so each phase of this head prefetches one of them.
 #[derive(Clone, Copy)]
 pub(super) struct NextHead<'a> {
-    pub output: Block,
-    pub queries: Block,
-    pub keys: Block,
-    pub values: Block,
+    pub output: Matrix,
+    pub queries: Matrix,
+    pub keys: Matrix,
+    pub values: Matrix,
     /// The next head's keys and values, if they are paged.
     pub paged: Option<&'a KvSequence>,
 }
 
 #[inline(always)]
-fn prefetch_row(block: Block, row: usize, len: usize) {
+fn prefetch_row(block: Matrix, row: usize, len: usize) {
     let start = block.at::<f32>(row, 0);
     for column in (0..len).step_by(CACHE_LINE / 4) {
-        prefetch_far(start.wrapping_add(column).cast());
+        prefetch_l2(start.wrapping_add(column).cast());
     }
 }
 
@@ -163,9 +163,9 @@ fn prefetch_row(block: Block, row: usize, len: usize) {
 #[inline(always)]
 unsafe fn widen<S: Simd>(
     simd: S,
-    to: Block,
-    from: Block,
-    ahead: Block,
+    to: Matrix,
+    from: Matrix,
+    ahead: Matrix,
     rows: usize,
     columns: usize,
 ) {
@@ -189,7 +189,7 @@ unsafe fn widen<S: Simd>(
 
 impl Head<'_> {
     /// # Safety
-    /// The blocks must hold the queries and keys that are counted here, and `scratch` be
+    /// The matrices must hold the queries and keys that are counted here, and `scratch` be
     /// [`HeadShape::scratch`] bytes.
     #[inline(always)]
     pub unsafe fn attend<S: Simd>(&self, simd: S, mut scratch: *mut f32) {
@@ -248,7 +248,7 @@ impl Head<'_> {
     /// The keys and values to prefetch while those from `token` on are packed, since pages lie
     /// anywhere. Past the end of this head, they are the first ones of the next head.
     #[inline(always)]
-    fn ahead_of(&self, token: usize) -> Kv<Block> {
+    fn ahead_of(&self, token: usize) -> Kv<Matrix> {
         const LOOKAHEAD: usize = 48;
         let page_size = self.kv.pages.as_ref().map_or(1, |pages| pages.size);
         let end = self.kv.len.next_multiple_of(page_size);
@@ -283,10 +283,10 @@ impl Head<'_> {
                     prefetch_row(ahead.values, row, value_dim);
                 }
             }
-            let dense = |start: *mut f32, row: usize| Block {
+            let dense = |start: *mut f32, row: usize| Matrix {
                 start: start.cast(),
-                row: row as isize * F32,
-                column: F32,
+                row_stride: row as isize * F32,
+                column_stride: F32,
             };
             // SAFETY: the span holds `len` tokens, and the scratch a whole block of them.
             unsafe {
@@ -328,7 +328,7 @@ impl Head<'_> {
         for first in (0..keys.len()).step_by(nr) {
             let gemm = PanelGemm {
                 output: scratch.scores(first),
-                left: self.queries.from(queries.start, 0),
+                left: self.queries.starting_at(queries.start, 0),
                 right: scratch.keys.wrapping_add(first * head_dim),
                 right_stride: nr,
                 k: head_dim,
@@ -342,8 +342,8 @@ impl Head<'_> {
                 post_op_operand: self
                     .bias
                     .unwrap_or(self.queries)
-                    .from(queries.start, keys.start + first),
-                prefetched: self.next.keys.from(queries.start, 0),
+                    .starting_at(queries.start, keys.start + first),
+                prefetched: self.next.keys.starting_at(queries.start, 0),
                 prefetched_len: if first == 0 { head_dim } else { 0 },
             };
             // SAFETY: the panel was packed, and the scores have room for a block.
@@ -438,7 +438,7 @@ impl Head<'_> {
         for first in (0..self.shape.value_dim).step_by(nr) {
             let columns = nr.min(self.shape.value_dim - first);
             let gemm = PanelGemm {
-                output: self.output.from(queries.start, first),
+                output: self.output.starting_at(queries.start, first),
                 left: scratch.scores(0),
                 right: scratch.values.wrapping_add(first),
                 right_stride: self.shape.value_stride(),
@@ -450,12 +450,12 @@ impl Head<'_> {
                 } else {
                     &[]
                 },
-                post_op_operand: Block {
+                post_op_operand: Matrix {
                     start: inverse_sums.as_mut_ptr().cast(),
-                    row: F32,
-                    column: 0,
+                    row_stride: F32,
+                    column_stride: 0,
                 },
-                prefetched: self.next.values.from(queries.start, first),
+                prefetched: self.next.values.starting_at(queries.start, first),
                 prefetched_len: columns,
             };
             // SAFETY: the values were packed, with rows padded to whole vectors.
@@ -463,7 +463,8 @@ impl Head<'_> {
         }
     }
 
-    /// Zeroes the output of the queries that see no key, unless the operator asks for NaN there.
+    /// Zeroes the output of the queries whose keys are all masked, unless the operator asks for NaN
+    /// there.
     #[inline(always)]
     unsafe fn clear_empty_rows(&self, queries: Range<usize>, scratch: &Scratch) {
         // With no keys at all there are no probabilities to be NaN.
@@ -499,11 +500,11 @@ impl Head<'_> {
 impl Scratch {
     /// The scores from key `first` on.
     #[inline(always)]
-    fn scores(&self, first: usize) -> Block {
-        Block {
+    fn scores(&self, first: usize) -> Matrix {
+        Matrix {
             start: self.scores.wrapping_add(first).cast(),
-            row: SCORE_STRIDE as isize * F32,
-            column: F32,
+            row_stride: SCORE_STRIDE as isize * F32,
+            column_stride: F32,
         }
     }
 }

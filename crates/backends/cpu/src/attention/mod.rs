@@ -15,7 +15,7 @@ use head::{Head, HeadShape, Kv, KvSequence, NextHead, Pages};
 use schwann_ir::ops::{self, Sequences};
 use schwann_ir::{DType, EvalError};
 
-use crate::copy::Block;
+use crate::copy::Matrix;
 use crate::gather::resolve_index;
 use crate::simd::{Isa, dispatch, with_subnormals_flushed};
 use crate::space::{Axis, Pointers, Space};
@@ -234,9 +234,9 @@ impl AttentionJob {
             for member in 0..members {
                 let rows = |at: &Pointers, operand: usize| {
                     let at = at.advance(&self.group.strides, member);
-                    let mut rows = self.block(&at, operand, queries.start + part.start);
+                    let mut rows = self.matrix(&at, operand, queries.start + part.start);
                     if stacks_group {
-                        rows.row = self.group.strides[operand];
+                        rows.row_stride = self.group.strides[operand];
                     }
                     rows
                 };
@@ -248,7 +248,7 @@ impl AttentionJob {
                     queries: rows(&this_head, QUERIES),
                     bias: self
                         .bias
-                        .map(|bias| rows(&this_head, bias).from(0, *first_key)),
+                        .map(|bias| rows(&this_head, bias).starting_at(0, *first_key)),
                     count: part.len() * if stacks_group { self.group.len } else { 1 },
                     first_visible: (kv.len + part.start + 1) as isize - queries.len() as isize,
                     kv,
@@ -274,22 +274,22 @@ impl AttentionJob {
     }
 
     /// The last two axes of an operand, from row `first` on.
-    fn block(&self, at: &Pointers, operand: usize, first: usize) -> Block {
-        let row = self.operands[operand].stride_from_end(2);
-        let column = self.operands[operand].stride_from_end(1);
-        Block {
-            start: at.0[operand].wrapping_offset(first as isize * row),
-            row,
-            column,
+    fn matrix(&self, at: &Pointers, operand: usize, first: usize) -> Matrix {
+        let row_stride = self.operands[operand].stride_from_end(2);
+        let column_stride = self.operands[operand].stride_from_end(1);
+        Matrix {
+            start: at.0[operand].wrapping_offset(first as isize * row_stride),
+            row_stride,
+            column_stride,
         }
     }
 
     /// Entry `index`, at most the number of sequences, of a table of offsets.
     unsafe fn offset(&self, at: &Pointers, table: usize, index: usize) -> i64 {
-        let offsets = Block {
+        let offsets = Matrix {
             start: at.0[table],
-            row: 0,
-            column: self.operands[table].strides[0],
+            row_stride: 0,
+            column_stride: self.operands[table].strides[0],
         };
         // SAFETY: there is one more offset than there are sequences.
         unsafe { offsets.at::<i64>(0, index).read_unaligned() }
@@ -331,8 +331,8 @@ impl AttentionJob {
             Sequences::Paged => Some(unsafe { self.pages(at, index, keys.len())? }),
         };
         let start = Kv {
-            keys: self.block(at, KEYS, keys.start),
-            values: self.block(at, VALUES, keys.start),
+            keys: self.matrix(at, KEYS, keys.start),
+            values: self.matrix(at, VALUES, keys.start),
         };
         Ok(Sequence {
             queries,
@@ -354,7 +354,7 @@ impl AttentionJob {
                 "the page table has no room for {len} keys"
             )));
         }
-        let table = self.block(at, PAGE_TABLE, sequence);
+        let table = self.matrix(at, PAGE_TABLE, sequence);
         let count = len.div_ceil(size.max(1));
         let mut offsets = Vec::with_capacity(count);
         for slot in 0..count {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::microkernel::{LEFT, OUTPUT, Rows};
 use super::{RIGHT, int16};
-use crate::simd::{CACHE_LINE, Dot, Simd, Vector, prefetch_far, prefetch_near};
+use crate::simd::{CACHE_LINE, Dot, Simd, Vector, prefetch_l1, prefetch_l2};
 use crate::space::Pointers;
 use crate::{F32, Layout, WeightEncoding};
 
@@ -320,7 +320,7 @@ impl Dequantizer {
                         let offset = vector * S::LANES * bits.div_ceil(8);
                         let from = at.0[RIGHT].add(k * bits / 8 * nr + offset);
                         if prefetches && offset.is_multiple_of(CACHE_LINE) {
-                            prefetch_near(from.wrapping_add(GEMV_LOOKAHEAD));
+                            prefetch_l1(from.wrapping_add(GEMV_LOOKAHEAD));
                         }
                         let weights = if format == WeightEncoding::Bf16 {
                             simd.load_bf16(from)
@@ -384,7 +384,7 @@ impl Scales {
                     let block = at.0[SCALES + operand].offset(index as isize * stride);
                     let from = block.add(strip.first * S::LANES * size + offset);
                     if offset.is_multiple_of(CACHE_LINE) {
-                        prefetch_far(from.wrapping_offset(BLOCKS_AHEAD * stride));
+                        prefetch_l2(from.wrapping_offset(BLOCKS_AHEAD * stride));
                     }
                     *values = if size == 2 {
                         simd.load_i16_duplicated(from)

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::RIGHT;
 use super::dequantizer::{GEMV_LOOKAHEAD, GemvLeft, MAX_TILE_VECTORS, Scales, Strip};
 use super::microkernel::{OUTPUT, Rows};
-use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_near};
+use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_l1};
 use crate::space::Pointers;
 
 /// The most words of K in an entry.
@@ -223,7 +223,7 @@ impl<const BITS: usize, const HAS_OFFSETS: bool> Int16Panel<'_, BITS, HAS_OFFSET
                         let from =
                             panel.add((index * S::TILE_VECTORS + strip.first + vector) * S::LANES);
                         if prefetches && (vector * size_of::<S::F32>()).is_multiple_of(CACHE_LINE) {
-                            prefetch_near(from.cast::<u8>().wrapping_add(GEMV_LOOKAHEAD));
+                            prefetch_l1(from.cast::<u8>().wrapping_add(GEMV_LOOKAHEAD));
                         }
                         *codes = simd.load(from);
                     }

@@ -472,7 +472,7 @@ impl GemmJob {
                 ..self.loops.rows.inner
             };
             // SAFETY: the block lies within the operands, and no other chunk has it.
-            unsafe { tail.apply(self.isa, &at, [&rows, &columns], chunk.epilogue_scratch)? };
+            unsafe { tail.apply(self.isa, &at, &rows, &columns, chunk.epilogue_scratch)? };
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use std::ops::Range;
 use crate::MAX_OPERANDS;
 use crate::Split;
 use crate::epilogue::{PostOp, apply_post_op};
-use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_far, prefetch_near};
+use crate::simd::{CACHE_LINE, Dot, Simd, prefetch_l1, prefetch_l2};
 use crate::space::{Pointers, Space};
 
 /// The rows of a tile. With four vectors across, six rows take 24 of the 32 registers of AVX-512
@@ -264,7 +264,7 @@ unsafe fn k_loop<S: Simd, const ROWS: usize, const VECTORS: usize>(
             if let Some(&operand) = panel.prefetched.get(index) {
                 for column in (0..panel.prefetched_len).step_by(CACHE_LINE / 4) {
                     for row in first..first + ROWS {
-                        prefetch_near(rows.start(operand, row).wrapping_add(column).cast());
+                        prefetch_l1(rows.start(operand, row).wrapping_add(column).cast());
                     }
                 }
             }
@@ -275,12 +275,12 @@ unsafe fn k_loop<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 // with it.
                 if ROWS > 1 {
                     let next_row = next_rows[k as usize / UNROLL % next_rows.len()];
-                    prefetch_far(next_row.wrapping_offset(k).cast());
-                    prefetch_far(prefetch.next);
+                    prefetch_l2(next_row.wrapping_offset(k).cast());
+                    prefetch_l2(prefetch.next);
                     if VECTORS > 2 && prefetch.bytes_per_k * UNROLL > CACHE_LINE {
                         for part in 1..4 {
                             let offset = part * (prefetch.bytes_per_k / 2);
-                            prefetch_far(prefetch.next.wrapping_add(offset));
+                            prefetch_l2(prefetch.next.wrapping_add(offset));
                         }
                     }
                     prefetch.next = prefetch.next.wrapping_add(prefetch.bytes_per_k * UNROLL);

@@ -26,7 +26,7 @@ use unpacked::Unpacked;
 
 use crate::epilogue::{EpilogueSplits, PostOp};
 use crate::space::{Axis, Space};
-use crate::{Axes, Context, DotType, F32, Formula, Job, Kernel, Layout, WeightEncoding};
+use crate::{Axes, Context, DotType, F32, FusedExpression, Job, Kernel, Layout};
 
 const RIGHT: usize = 2;
 
@@ -38,50 +38,48 @@ const RIGHT: usize = 2;
 ///   whole number of vectors, at most [`Target::panel_width`](crate::Target::panel_width); the last
 ///   panel's spare columns may hold anything. Or, for [`RightLayout::Strided`], as
 ///   `[batch.., K, N]` with any strides;
-/// - the scales and zero points of a [`WeightEncoding`] of the right operand;
+/// - the scales and zero points of a [`WeightEncoding`](schwann_plan::WeightEncoding) of the right
+///   operand;
 /// - the operands of the epilogue, in the shape of the output.
 ///
 /// Subnormal floats may count as zero in the sums, but not in the epilogue.
 #[derive(Debug)]
-pub struct Product {
-    dot_type: DotType,
-    compression: Option<WeightEncoding>,
-    packs_right: bool,
+pub struct Gemm {
+    right: RightLayout,
     epilogue: EpilogueSplits,
 }
 
-impl Product {
+impl Gemm {
     /// A GEMM that applies `epilogue` to its result.
-    pub fn new(right: RightLayout, epilogue: &Formula) -> Self {
-        let (dot_type, compression) = match right {
-            RightLayout::Panels(dot_type) => (dot_type, None),
-            RightLayout::Encoded(encoding) => (encoding.dot_type(), Some(encoding)),
-            RightLayout::Strided => (DotType::F32, None),
-        };
+    pub fn new(right: RightLayout, epilogue: &FusedExpression) -> Self {
         Self {
-            dot_type,
-            compression,
-            packs_right: right == RightLayout::Strided,
+            right,
             epilogue: EpilogueSplits::new(epilogue),
+        }
+    }
+
+    fn dot_type(&self) -> DotType {
+        match self.right {
+            RightLayout::Panels(dot_type) => dot_type,
+            RightLayout::Encoded(encoding) => encoding.dot_type(),
+            RightLayout::Strided => DotType::F32,
         }
     }
 }
 
-impl Kernel for Product {
+impl Kernel for Gemm {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
         let [output, left, right, ..] = operands else {
             panic!("a GEMM has at least three operands")
         };
         let target = context.isa.target();
-        let nr = if self.packs_right {
-            target.panel_width()
-        } else {
-            right.size_from_end(1)
+        let nr = match self.right {
+            RightLayout::Panels(_) => right.size_from_end(1),
+            RightLayout::Encoded(_) | RightLayout::Strided => target.panel_width(),
         };
         output.assert_word_rows();
         assert_eq!(left.dtype.size(), 4);
         assert!(nr.is_multiple_of(target.lanes()) && nr <= target.panel_width());
-        assert!(self.compression.is_none() || nr == target.panel_width());
 
         let k_axes = output.rank() - 1..left.rank();
         let k = Space::new(k_axes.map(|axis| Axis::only(operands, LEFT, axis)));
@@ -98,11 +96,11 @@ impl Kernel for Product {
         let algorithm = Algorithm::choose(right, size.m, has_contiguous_k);
         let epilogue = self.epilogue.best_for(operands);
         let prefetched = operands_that_vary_by_row(&epilogue.post_ops, &loops.rows);
-        let k_elements = size.k * self.dot_type.per_word();
+        let k_elements = size.k * self.dot_type().per_word();
         Box::new(GemmJob {
             isa: context.isa,
             dot: target
-                .dot(self.dot_type)
+                .dot(self.dot_type())
                 .expect("the plan was made for this target"),
             operands: operands.len(),
             k_blocks: KBlock::cover(&k, algorithm.kc(size.m), &prefetched),
@@ -119,28 +117,39 @@ impl Kernel for Product {
     }
 }
 
-impl Product {
+impl Gemm {
     /// Checks the layout of the right operand, and says how it is stored.
     fn right_operand(&self, operands: &[Layout], k: usize, nr: usize) -> RightOperand {
         let right = &operands[RIGHT];
-        if let Some(format) = self.compression {
-            return RightOperand::Quantized(Dequantizer::new(format, operands, k));
+        match self.right {
+            RightLayout::Panels(_) => {
+                right.assert_word_rows();
+                assert_eq!(right.size_from_end(2), k);
+                assert!(k <= 1 || right.stride_from_end(2) == nr as isize * F32);
+                RightOperand::Packed
+            }
+            RightLayout::Encoded(encoding) => {
+                assert_eq!(right.size_from_end(1), nr);
+                RightOperand::Quantized(Dequantizer::new(encoding, operands, k))
+            }
+            RightLayout::Strided => {
+                assert_eq!(right.size_from_end(2), k);
+                assert_eq!(right.size_from_end(1), operands[0].size_from_end(1));
+                RightOperand::Unpacked(Unpacked::new(right))
+            }
         }
-        assert_eq!(right.size_from_end(2), k);
-        if self.packs_right {
-            assert_eq!(right.size_from_end(1), operands[0].size_from_end(1));
-            return RightOperand::Unpacked(Unpacked::new(right));
-        }
-        right.assert_word_rows();
-        assert!(k <= 1 || right.stride_from_end(2) == nr as isize * F32);
-        RightOperand::Packed
     }
 
     /// The loops over the batch, M and N, with the strides of every operand.
     fn loops(&self, operands: &[Layout], right: &RightOperand, nr: usize) -> Loops {
+        let (matrix_axes, extra_operands) = match self.right {
+            RightLayout::Panels(_) => (3, 0),
+            RightLayout::Encoded(encoding) => (3, encoding.extra_operands()),
+            RightLayout::Strided => (2, 0),
+        };
         // The right operand, with its scales and zero points.
-        let rights = RIGHT..=RIGHT + self.compression.map_or(0, WeightEncoding::extra_operands);
-        let batch_axes = operands[RIGHT].rank() - if self.packs_right { 2 } else { 3 };
+        let rights = RIGHT..=RIGHT + extra_operands;
+        let batch_axes = operands[RIGHT].rank() - matrix_axes;
         let column_axis = operands[0].rank() - 1;
         let columns = Axis::of(operands, column_axis, |operand| operand > *rights.end());
         let mut panels = Axis {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::RIGHT;
 use super::microkernel::{LEFT, OUTPUT, Rows};
-use crate::copy::{Block, copy};
+use crate::copy::{Matrix, copy};
 use crate::simd::{Isa, Simd, Vector};
 use crate::space::Pointers;
 use crate::{F32, Layout};
@@ -80,12 +80,12 @@ impl Unpacked {
         first: usize,
         columns: usize,
     ) {
-        let right = Block {
+        let right = Matrix {
             start: at.0[RIGHT],
-            row: self.k_stride,
-            column: F32,
+            row_stride: self.k_stride,
+            column_stride: F32,
         }
-        .from(first, 0);
+        .starting_at(first, 0);
         for row in 0..rows.count {
             // SAFETY: the caller vouches for this range of K, and no vector takes more
             // lanes than are left.
@@ -124,17 +124,17 @@ impl Unpacked {
         span: Range<usize>,
         columns: usize,
     ) {
-        let to = Block {
+        let to = Matrix {
             start: panel,
-            row: nr as isize * F32,
-            column: F32,
+            row_stride: nr as isize * F32,
+            column_stride: F32,
         };
-        let from = Block {
+        let from = Matrix {
             start: from,
-            row: self.k_stride,
-            column: self.n_stride,
+            row_stride: self.k_stride,
+            column_stride: self.n_stride,
         }
-        .from(span.start, 0);
+        .starting_at(span.start, 0);
         // SAFETY: the caller vouches for both blocks.
         unsafe { copy(isa, to, from, [span.len(), columns], F32 as usize) };
     }

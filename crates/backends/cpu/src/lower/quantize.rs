@@ -134,7 +134,7 @@ impl Lowering<'_, '_> {
         let left = self.builder.graph().ty(node.operands[0]).dtype;
         let right = self.builder.graph().ty(node.operands[1]).dtype;
         if left != DType::F32 {
-            return match self.target.bytes() {
+            return match self.target.int8_dot_type() {
                 Some(dot_type) if left == left_byte(dot_type) && right == DType::I8 => Arithmetic {
                     dot_type,
                     left: Encoding::Cast(left),
@@ -155,7 +155,7 @@ impl Lowering<'_, '_> {
                 let int16 = Encoding::integers(i16::MAX as u16, DType::I16, 1);
                 Arithmetic::symmetric(DotType::I16, int16)
             }
-            Format::Int8 => match self.target.bytes() {
+            Format::Int8 => match self.target.int8_dot_type() {
                 Some(dot_type) => Arithmetic {
                     dot_type,
                     left: int8(left_byte(dot_type)),

@@ -5,8 +5,8 @@ use std::ops::Range;
 use schwann_ir::{DType, EvalError};
 
 use super::{Grid, ScaleRule};
-use crate::copy::Block;
-use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_far};
+use crate::copy::Matrix;
+use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_l2};
 use crate::space::{Pointers, Space};
 use crate::{Context, F32, Job, Kernel, Layout, Split, Work};
 
@@ -95,12 +95,12 @@ impl Job for ColumnsJob {
         let first = start * MAX_LANES;
         let width = (end * MAX_LANES).min(self.columns) - start * MAX_LANES;
         let [output, x] = [0, 1].map(|index| {
-            Block {
+            Matrix {
                 start: at.0[index],
-                row: self.row_strides[index],
-                column: F32,
+                row_stride: self.row_strides[index],
+                column_stride: F32,
             }
-            .from(0, first)
+            .starting_at(0, first)
         });
         // SAFETY: the scratch is this call's own, and no other chunk has these columns.
         dispatch!(self.isa, |simd| unsafe {
@@ -128,8 +128,8 @@ impl ColumnsJob {
     unsafe fn stripe<S: Simd>(
         &self,
         simd: S,
-        output: Block,
-        x: Block,
+        output: Matrix,
+        x: Matrix,
         width: usize,
         statistics: &mut Statistics,
     ) {
@@ -169,8 +169,8 @@ impl ColumnsJob {
                     let upper =
                         (simd.load_upto(rows[1].add(column), lanes) * factor).round_to_integers();
                     for row in rows {
-                        let ahead = row.wrapping_byte_offset(2 * x.row);
-                        prefetch_far(ahead.wrapping_add(column).cast());
+                        let ahead = row.wrapping_byte_offset(2 * x.row_stride);
+                        prefetch_l2(ahead.wrapping_add(column).cast());
                     }
                     simd.store_upto(to.add(column), lanes, lower.join_halves(upper));
                 }
@@ -183,7 +183,7 @@ impl ColumnsJob {
     unsafe fn measure<S: Simd>(
         &self,
         simd: S,
-        x: Block,
+        x: Matrix,
         width: usize,
         Statistics {
             factors,
@@ -204,8 +204,8 @@ impl ColumnsJob {
                     let mut sum = simd.load(sum_at);
                     let factor = simd.load(factors.as_ptr().add(column));
                     for row in rows {
-                        let ahead = row.wrapping_byte_offset(GROUP as isize * x.row);
-                        prefetch_far(ahead.wrapping_add(column).cast());
+                        let ahead = row.wrapping_byte_offset(GROUP as isize * x.row_stride);
+                        prefetch_l2(ahead.wrapping_add(column).cast());
                         let x = simd.load_upto(row.add(column), lanes) * factor;
                         most = most.at_least(x.abs());
                         sum = x.mul_add(x, sum);
@@ -219,7 +219,7 @@ impl ColumnsJob {
 
     /// `N` rows of `x` from `first` on. Zeros stand in for the ones past the end.
     #[inline(always)]
-    fn rows<const N: usize>(&self, x: Block, first: usize) -> [*const f32; N] {
+    fn rows<const N: usize>(&self, x: Matrix, first: usize) -> [*const f32; N] {
         static ZEROS: Line = [0.0; STRIPE];
         std::array::from_fn(|row| {
             if first + row < self.len {

@@ -14,7 +14,7 @@ use hadamard::{SIGNS, rotate};
 use schwann_ir::{DType, EvalError};
 
 use crate::rows::RowFunction;
-use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_near};
+use crate::simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch_l1};
 use crate::space::{Axis, Pointers, Space};
 use crate::{Context, F32, Grid, Job, Kernel, Layout, Norm, Split, Work};
 
@@ -80,15 +80,17 @@ pub enum Quantize {
     /// in the L1 cache. A row of the output holds the floats, and then what `Rows` writes.
     Normalized(Norm, Grid),
     /// Writes only the smallest scale that each row allows.
-    Steps(Grid),
+    Scales(Grid),
     /// Writes only the integers, for the scales in operand 2, which has one for each row.
-    By(Grid),
+    WithScales(Grid),
 }
 
 impl Kernel for Quantize {
     fn bind(&self, operands: &[Layout], context: Context) -> Box<dyn Job> {
-        let (Self::Rows(grid) | Self::Normalized(_, grid) | Self::Steps(grid) | Self::By(grid)) =
-            *self;
+        let (Self::Rows(grid)
+        | Self::Normalized(_, grid)
+        | Self::Scales(grid)
+        | Self::WithScales(grid)) = *self;
         let output = &operands[0];
         let x = &operands[1];
         output.assert_word_rows();
@@ -98,11 +100,15 @@ impl Kernel for Quantize {
         let (written, inputs) = match self {
             Self::Rows(_) => (words + 1, 1),
             Self::Normalized(..) => (len + words + 1, 3),
-            Self::Steps(_) => (1, 1),
-            Self::By(_) => (words, 2),
+            Self::Scales(_) => (1, 1),
+            Self::WithScales(_) => (words, 2),
         };
         assert!(output.size_from_end(1) == written && operands.len() == 1 + inputs);
-        let other_len = if let Self::By(_) = self { 1 } else { len };
+        let other_len = if let Self::WithScales(_) = self {
+            1
+        } else {
+            len
+        };
         for other in &operands[2..] {
             other.assert_f32_rows();
             assert_eq!(other.size_from_end(1), other_len);
@@ -211,15 +217,15 @@ impl QuantizeJob {
             }
             rotate_by!(16 32 64 128);
             let scale = match self.kernel {
-                Quantize::By(_) => at.f32(2).read_unaligned(),
+                Quantize::WithScales(_) => at.f32(2).read_unaligned(),
                 _ => self.scale(simd, x, len),
             };
             match self.kernel {
-                Quantize::Steps(_) => return output.write_unaligned(scale),
+                Quantize::Scales(_) => return output.write_unaligned(scale),
                 Quantize::Rows(_) | Quantize::Normalized(..) => {
                     output.add(self.words).write_unaligned(scale)
                 }
-                Quantize::By(_) => {}
+                Quantize::WithScales(_) => {}
             }
             let rows = RowPointers {
                 output,
@@ -267,7 +273,7 @@ impl QuantizeJob {
         // has are written.
         unsafe {
             for at in (0..whole).step_by(S::LANES) {
-                prefetch_near(prefetched.wrapping_add(at).cast());
+                prefetch_l1(prefetched.wrapping_add(at).cast());
                 let integers = (simd.load(x.add(at)) * inverse_scale)
                     .round_to_integers()
                     .add_integers(offset);

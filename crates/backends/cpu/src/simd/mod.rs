@@ -221,13 +221,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
 /// Prefetches the cache line at `address`, which need not be valid, into L1.
 #[inline(always)]
-pub(crate) fn prefetch_near(address: *const u8) {
+pub(crate) fn prefetch_l1(address: *const u8) {
     prefetch::<3>(address);
 }
 
 /// Prefetches the cache line at `address`, which need not be valid, into L2.
 #[inline(always)]
-pub(crate) fn prefetch_far(address: *const u8) {
+pub(crate) fn prefetch_l2(address: *const u8) {
     prefetch::<2>(address);
 }
 

@@ -77,30 +77,30 @@ impl Target {
 
     /// Whether GEMM is faster in `i16` than in `f32`. NEON multiplies four of either
     /// at a time.
-    pub fn has_fast_pairs(self) -> bool {
+    pub fn has_fast_int16(self) -> bool {
         self.lanes() > 4
     }
 
     /// Whether GEMM is twice as fast in `i16` as in `f32`, thanks to VNNI.
-    pub fn has_fused_pairs(self) -> bool {
+    pub fn has_int16_vnni(self) -> bool {
         self.dot(DotType::I16) == Some(Dot::I16Vnni)
     }
 
     /// The form of 8-bit operands that its GEMM takes, if any.
-    pub fn bytes(self) -> Option<DotType> {
+    pub fn int8_dot_type(self) -> Option<DotType> {
         [DotType::Bytes, DotType::SignedBytes]
             .into_iter()
-            .find(|&factors| self.multiplies(factors))
+            .find(|&dot_type| self.multiplies(dot_type))
     }
 
     /// Whether its GEMM takes operands of this form.
-    pub fn multiplies(self, factors: DotType) -> bool {
-        self.dot(factors).is_some()
+    pub fn multiplies(self, dot_type: DotType) -> bool {
+        self.dot(dot_type).is_some()
     }
 
-    pub(crate) fn dot(self, factors: DotType) -> Option<Dot> {
+    pub(crate) fn dot(self, dot_type: DotType) -> Option<Dot> {
         let has_vnni = matches!(self, Self::Avx2Vnni | Self::Avx512Vnni | Self::Avx512Bf16);
-        match factors {
+        match dot_type {
             DotType::F32 => Some(Dot::F32),
             DotType::Bf16 => (self == Self::Avx512Bf16).then_some(Dot::Bf16),
             DotType::I16 => Some(if has_vnni { Dot::I16Vnni } else { Dot::I16 }),

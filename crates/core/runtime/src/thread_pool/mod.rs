@@ -3,8 +3,8 @@
 //!
 //! A caller leases idle workers once for a whole list of steps (`workers`), and goes through the
 //! steps with them, with work stealing and a barrier (`schedule`). Afterwards the workers spin
-//! briefly, in case another run follows, and then park. They are pinned to the pool's cores, if
-//! it has any, but are not pinned to single cores.
+//! briefly, in case another run follows, and then park. They are pinned to the pool's set of cores,
+//! if it has one, but never to a single core.
 
 mod openmp;
 mod prefetch;

@@ -1,5 +1,5 @@
-//! The other instructions, as plain loops over blocks of fixed length, which the compiler
-//! vectorizes where it can.
+//! The instructions that have no SIMD form, as plain loops over blocks of fixed length, which the
+//! compiler vectorizes where it can.
 //!
 //! They cover the types of masks, indices and activations. A boolean is a `u8` that holds 0 or 1.
 
@@ -21,11 +21,13 @@ macro_rules! routine {
         };
         Some(Routine { run, result_size: size_of::<$result>() })
     }};
-    // Compiled for each instruction set, which only the hot paths of narrow models and of gradients
-    // are worth.
+    // `wide` compiles it for each instruction set. Only the hot paths of half-precision models and
+    // of training are worth that.
     (wide |$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {{
         let run = |arguments: &Arguments| {
-            dispatch!(arguments.isa, |_simd| routine!(@rows arguments, |$($source: $ty),*| -> $result $body));
+            dispatch!(arguments.isa, |_simd| {
+                routine!(@rows arguments, |$($source: $ty),*| -> $result $body)
+            });
             Ok(())
         };
         Some(Routine { run, result_size: size_of::<$result>() })
@@ -34,15 +36,23 @@ macro_rules! routine {
         let Arguments { rows, columns, output, sources: [$($source,)* ..], .. } = *$arguments;
         let whole = columns - columns % MAX_LANES;
         for row in 0..rows {
-            routine!(@columns (0..whole).step_by(MAX_LANES), MAX_LANES, output, row, |$($source: $ty),*| -> $result $body);
+            routine!(
+                @columns (0..whole).step_by(MAX_LANES), MAX_LANES, output, row,
+                |$($source: $ty),*| -> $result $body
+            );
             routine!(@columns whole..columns, 1, output, row, |$($source: $ty),*| -> $result $body);
         }
     }};
-    (@columns $columns:expr, $len:expr, $output:ident, $row:ident, |$($source:ident: $ty:ty),*| -> $result:ty $body:block) => {
+    (
+        @columns $columns:expr, $len:expr, $output:ident, $row:ident,
+        |$($source:ident: $ty:ty),*| -> $result:ty $body:block
+    ) => {
         for column in $columns {
             // SAFETY: the caller of a routine vouches for the row, or for the copies of a uniform
             // source.
-            let ($($source,)*) = unsafe { ($($source.at::<[$ty; $len]>($row, column).read_unaligned(),)*) };
+            let ($($source,)*) = unsafe {
+                ($($source.at::<[$ty; $len]>($row, column).read_unaligned(),)*)
+            };
             let mut results = [<$result>::default(); $len];
             for (lane, result) in results.iter_mut().enumerate() {
                 $(let $source = $source[lane];)*
@@ -76,7 +86,9 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
             cast_narrow(from, cast.to).or_else(|| self::cast(from, cast.to))
         }
         (Op::Select(_), &[_, DType::I32 | DType::F32, _]) => {
-            routine!(wide |condition: u8, a: u32, b: u32| -> u32 { select_unpredictable(condition != 0, a, b) })
+            routine!(wide |condition: u8, a: u32, b: u32| -> u32 {
+                select_unpredictable(condition != 0, a, b)
+            })
         }
         (Op::Select(_), &[_, dtype, _]) => typed!(dtype, [Bool u8, I64 u64], |T| {
             routine!(|condition: u8, a: T, b: T| -> T { if condition != 0 { a } else { b } })
@@ -152,18 +164,21 @@ fn cast_narrow(from: DType, to: DType) -> Option<Routine> {
 fn to_bf16(x: f32) -> u16 {
     const QUIET: u32 = 1 << 22;
     let bits = x.to_bits();
-    ((if x.is_nan() {
+    let rounded = if x.is_nan() {
         bits | QUIET
     } else {
         bits + 0x7fff + (bits >> 16 & 1)
-    }) >> 16) as u16
+    };
+    (rounded >> 16) as u16
 }
 
 fn cast(from: DType, to: DType) -> Option<Routine> {
-    typed!(from, [Bool u8, U8 u8, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64], |T| match to {
-        DType::Bool => routine!(|x: T| -> u8 { u8::from(x != T::default()) }),
-        _ => typed!(to, [U8 u8, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64], |R| {
-            routine!(|x: T| -> R { x as R })
-        }),
+    typed!(from, [Bool u8, U8 u8, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64], |T| {
+        match to {
+            DType::Bool => routine!(|x: T| -> u8 { u8::from(x != T::default()) }),
+            _ => typed!(to, [U8 u8, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64], |R| {
+                routine!(|x: T| -> R { x as R })
+            }),
+        }
     })
 }

@@ -9,12 +9,14 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
     let (Op::Cast(cast), &[from]) = (op, dtypes) else {
         return None;
     };
-    macro_rules! pairs {
+    macro_rules! casts {
         ($($from:ident $to:ident),*) => {
             match (from, cast.to) {
                 $((DType::$from, DType::$to) => |arguments: &Arguments| {
                     // SAFETY: the caller of a routine vouches for its arguments.
-                    dispatch!(arguments.isa, |simd| unsafe { rows(simd, arguments, [DType::$from, DType::$to]) });
+                    dispatch!(arguments.isa, |simd| unsafe {
+                        rows(simd, arguments, DType::$from, DType::$to)
+                    });
                     Ok(())
                 },)*
                 _ => return None,
@@ -22,14 +24,14 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
         };
     }
     Some(Routine {
-        run: pairs!(U8 F32, I8 F32, I32 F32, BF16 F32, F16 F32, F32 U8, F32 I8, F32 I16),
+        run: casts!(U8 F32, I8 F32, I32 F32, BF16 F32, F16 F32, F32 U8, F32 I8, F32 I16),
         result_size: cast.to.size(),
     })
 }
 
-/// `types` should be constants.
+/// Casts a tile. Both types should be constants.
 #[inline(always)]
-unsafe fn rows<S: Simd>(simd: S, arguments: &Arguments, types: [DType; 2]) {
+unsafe fn rows<S: Simd>(simd: S, arguments: &Arguments, from_type: DType, to_type: DType) {
     let Arguments {
         rows,
         columns,
@@ -44,26 +46,33 @@ unsafe fn rows<S: Simd>(simd: S, arguments: &Arguments, types: [DType; 2]) {
         // that hold one.
         unsafe {
             for column in (0..whole).step_by(S::LANES) {
-                vector(simd, output.at(row, column), source.at(row, column), types);
+                vector(
+                    simd,
+                    output.at(row, column),
+                    source.at(row, column),
+                    from_type,
+                    to_type,
+                );
             }
             if rest > 0 {
-                let [mut from, mut to] = [[0_u8; 4 * MAX_LANES]; 2];
+                let mut from = [0_u8; 4 * MAX_LANES];
+                let mut to = [0_u8; 4 * MAX_LANES];
                 from.as_mut_ptr()
-                    .copy_from_nonoverlapping(source.at(row, whole), rest * types[0].size());
-                vector(simd, to.as_mut_ptr(), from.as_ptr(), types);
+                    .copy_from_nonoverlapping(source.at(row, whole), rest * from_type.size());
+                vector(simd, to.as_mut_ptr(), from.as_ptr(), from_type, to_type);
                 output
                     .at::<u8>(row, whole)
-                    .copy_from_nonoverlapping(to.as_ptr(), rest * types[1].size());
+                    .copy_from_nonoverlapping(to.as_ptr(), rest * to_type.size());
             }
         }
     }
 }
 
 #[inline(always)]
-unsafe fn vector<S: Simd>(simd: S, to: *mut u8, from: *const u8, types: [DType; 2]) {
+unsafe fn vector<S: Simd>(simd: S, to: *mut u8, from: *const u8, from_type: DType, to_type: DType) {
     // SAFETY: each side has a vector's worth of its type.
     unsafe {
-        let x = match types[0] {
+        let x = match from_type {
             DType::U8 => simd.load_codes(from, 0, 0xff),
             DType::I8 => simd.load_codes(from, 0, 0x7f) - simd.load_codes(from, 0, 0x80),
             DType::I32 => simd.load(from.cast()).integers_as_floats(),
@@ -71,7 +80,7 @@ unsafe fn vector<S: Simd>(simd: S, to: *mut u8, from: *const u8, types: [DType; 
             DType::F16 => simd.load_f16(from),
             _ => simd.load(from.cast()),
         };
-        match types[1] {
+        match to_type {
             DType::U8 => simd.store_narrow(to, 1, truncate(x, 0.0, u8::MAX.into())),
             DType::I8 => simd.store_narrow(to, 1, truncate(x, i8::MIN.into(), i8::MAX.into())),
             DType::I16 => simd.store_narrow(to, 2, truncate(x, i16::MIN.into(), i16::MAX.into())),
@@ -80,7 +89,7 @@ unsafe fn vector<S: Simd>(simd: S, to: *mut u8, from: *const u8, types: [DType; 
     }
 }
 
-/// As the `as` operator: towards zero, saturating, and 0 for NaN.
+/// Converts to integers as Rust's `as` does: towards zero, saturating, and 0 for NaN.
 #[inline(always)]
 fn truncate<V: Vector>(x: V, lowest: f32, highest: f32) -> V {
     let zero = x.splat(0.0);

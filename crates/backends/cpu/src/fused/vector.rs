@@ -37,7 +37,7 @@ pub(super) fn routine(op: &Op, dtypes: &[DType]) -> Option<Routine> {
     Some(match op {
         Op::Gelu(gelu) if gelu.tanh => routine!(|x| math::gelu_tanh(x)),
         Op::Gelu(_) => routine!(|x| math::gelu(x)),
-        Op::GeluDerivative(slope) if slope.tanh => routine!(|x| math::gelu_tanh_slope(x)),
+        Op::GeluDerivative(gelu) if gelu.tanh => routine!(|x| math::gelu_tanh_derivative(x)),
         Op::GeluDerivative(_) => routine!(|x| math::gelu_derivative(x)),
         Op::Swish(swish) if swish.hard => routine!(|x| math::hard_swish(x)),
         Op::Swish(_) => routine!(|x| math::swish(x)),
@@ -96,15 +96,11 @@ fn periodic<const IS_COSINE: bool>() -> Routine {
                         continue;
                     }
                     simd.store(lanes.as_mut_ptr(), x);
-                    for (column, x) in (column..columns)
-                        .zip(lanes)
-                        .filter(|(_, x)| x.abs() > math::SINE_RANGE)
-                    {
-                        output.at::<f32>(row, column).write_unaligned(if is_cosine {
-                            x.cos()
-                        } else {
-                            x.sin()
-                        });
+                    for (column, x) in (column..columns).zip(lanes) {
+                        if x.abs() > math::SINE_RANGE {
+                            let y = if is_cosine { x.cos() } else { x.sin() };
+                            output.at::<f32>(row, column).write_unaligned(y);
+                        }
                     }
                 }
             }
@@ -135,53 +131,70 @@ unsafe fn map<S: Simd, F: Function<N>, const N: usize>(simd: S, arguments: &Argu
     unsafe {
         for row in 0..rows {
             for column in (0..wide).step_by(GROUP * S::LANES) {
-                apply::<S, F, N, GROUP>(simd, arguments, [row, column], [0, S::LANES], S::LANES);
+                apply::<S, F, N, GROUP>(simd, arguments, row, column, Direction::Across, S::LANES);
             }
         }
         // What is too narrow for a group side by side makes groups downwards.
         for column in (wide..columns).step_by(S::LANES) {
             for row in (0..tall).step_by(GROUP) {
-                apply::<S, F, N, GROUP>(simd, arguments, [row, column], [1, 0], columns - column);
+                apply::<S, F, N, GROUP>(
+                    simd,
+                    arguments,
+                    row,
+                    column,
+                    Direction::Down,
+                    columns - column,
+                );
             }
             for row in tall..rows {
-                apply::<S, F, N, 1>(simd, arguments, [row, column], [0, 0], columns - column);
+                apply::<S, F, N, 1>(
+                    simd,
+                    arguments,
+                    row,
+                    column,
+                    Direction::Down,
+                    columns - column,
+                );
             }
         }
     }
 }
 
-/// Computes `GROUP` vectors of up to `lanes` lanes, which start at a row and a column and lie a
-/// step apart.
+/// How the vectors of a group follow each other.
+#[derive(Clone, Copy)]
+enum Direction {
+    Across,
+    Down,
+}
+
+/// Computes `GROUP` vectors of up to `lanes` lanes, from `row` and `column` on. `direction` should
+/// be a constant.
 #[inline(always)]
 unsafe fn apply<S: Simd, F: Function<N>, const N: usize, const GROUP: usize>(
     simd: S,
     arguments: &Arguments,
-    [row, column]: [usize; 2],
-    [down, across]: [usize; 2],
+    row: usize,
+    column: usize,
+    direction: Direction,
     lanes: usize,
 ) {
+    let (down, across) = match direction {
+        Direction::Across => (0, S::LANES),
+        Direction::Down => (1, 0),
+    };
     let mut groups = [Group([simd.splat(0.0); GROUP]); N];
     for (group, source) in groups.iter_mut().zip(arguments.sources) {
         for (member, vector) in group.0.iter_mut().enumerate() {
+            let from = source.at(row + member * down, column + member * across);
             // SAFETY: the lanes lie in the row, or in the copies of a uniform source.
-            *vector = unsafe {
-                simd.load_upto(
-                    source.at(row + member * down, column + member * across),
-                    lanes,
-                )
-            };
+            *vector = unsafe { simd.load_upto(from, lanes) };
         }
     }
     for (member, vector) in F::apply(groups).0.into_iter().enumerate() {
+        let to = arguments
+            .output
+            .at(row + member * down, column + member * across);
         // SAFETY: the lanes lie in the row.
-        unsafe {
-            simd.store_upto(
-                arguments
-                    .output
-                    .at(row + member * down, column + member * across),
-                lanes,
-                vector,
-            )
-        };
+        unsafe { simd.store_upto(to, lanes, vector) };
     }
 }
