@@ -3,6 +3,8 @@
 As a script, it lists the wrong answers and the refusals, of all cases or of those whose names hold one of the words:
 
     python tests/test_onnx_node.py [WORD...]
+
+`onnx_node_passing.txt` names the cases that pass. With `--record`, the script writes that file again.
 """
 
 import os
@@ -22,7 +24,7 @@ import pytest
 import schwann
 
 CASES = 2228
-MIN_PASSED = 2159
+PASSING = Path(__file__).with_name("onnx_node_passing.txt")
 
 # Patterns for the cases whose values may differ, though not their types or shapes. They do not count as passed.
 EXCUSED = [
@@ -36,6 +38,10 @@ EXCUSED = [
     # It expects 1.9e-7, the rounding error of its own transform, where the exact result is zero.
     r"dft_inverse(_opset19)?",
 ]
+
+
+def is_excused(name):
+    return any(re.fullmatch(f"test_{pattern}", name) for pattern in EXCUSED)
 
 
 class WrongValues(AssertionError):
@@ -105,8 +111,8 @@ class Results:
         except schwann.Error as error:
             (self.wrong if "has a bug" in str(error) else self.refused)[case.name] = str(error)
         except AssertionError as error:
-            is_listed = any(re.fullmatch(f"test_{pattern}", case.name) for pattern in EXCUSED)
-            (self.excused if is_listed and isinstance(error, WrongValues) else self.wrong)[case.name] = str(error)
+            may_differ = is_excused(case.name) and isinstance(error, WrongValues)
+            (self.excused if may_differ else self.wrong)[case.name] = str(error)
         else:
             self.passed.append(case.name)
 
@@ -132,10 +138,18 @@ def test_no_answer_is_wrong(results):
     assert results.wrong == {}
 
 
-def test_enough_cases_pass(results, capsys):
+def test_the_recorded_cases_pass(results, capsys):
     with capsys.disabled():
         print(f"\nONNX node tests: {results}")
-    assert len(results.passed) >= MIN_PASSED
+    lost = set(PASSING.read_text().split()) - set(results.passed)
+    reasons = results.refused | results.wrong | results.excused
+    assert {name: reasons.get(name, "there is no such case") for name in sorted(lost)} == {}
+
+
+def test_each_passing_case_is_recorded(results):
+    # An excused case may pass by chance.
+    gained = {name for name in results.passed if not is_excused(name)} - set(PASSING.read_text().split())
+    assert sorted(gained) == [], "run `python tests/test_onnx_node.py --record`"
 
 
 def causes(refusal):
@@ -145,7 +159,16 @@ def causes(refusal):
     return [f"no operator {name} in {domain}" for name, domain in operators] or [general]
 
 
+def record():
+    results = run(load_cases())
+    PASSING.write_text("".join(f"{name}\n" for name in sorted(results.passed)))
+    print(results)
+    return 1 if results.wrong else 0
+
+
 def main(words):
+    if words == ["--record"]:
+        return record()
     results = run(case for case in load_cases() if not words or any(word in case.name for word in words))
     groups = defaultdict(list)
     for name, refusal in results.refused.items():
