@@ -21,7 +21,7 @@ pub use retry::{Backoff, is_transient_status, retry_after};
 pub use ureq::http::Method;
 pub use url::Url;
 
-/// An answer of any status.
+/// A response with any status code.
 pub type Response = ureq::http::Response<ureq::Body>;
 
 const MAX_REDIRECTS: usize = 10;
@@ -29,15 +29,15 @@ const MAX_REDIRECTS: usize = 10;
 /// Why a request got no response.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// A proxy variable cannot be used. Going around the proxy would be worse than failing.
+    /// A proxy variable cannot be used. Bypassing the proxy would be worse than failing.
     #[error(
         "{0} is no valid proxy; give http://HOST:PORT or socks5h://HOST:PORT, with any password percent-encoded"
     )]
     Proxy(String),
-    /// The server's redirects lead nowhere.
+    /// The server redirects too often, or to something that is not an HTTP URL.
     #[error("it redirects in a circle, or to a malformed address")]
     Redirect,
-    /// The request cannot be written.
+    /// The URL or a header is not valid in HTTP.
     #[error("the address or a token has characters that HTTP does not allow")]
     Malformed,
     /// The connection failed.
@@ -78,31 +78,31 @@ impl Error {
     }
 }
 
-/// What to send.
+/// A request, and the rules for sending it.
 #[derive(Clone)]
 pub struct Request<'a> {
-    /// Its method.
+    /// The HTTP method.
     pub method: Method,
     /// Any user name and password in it are sent as basic authentication, unless there is an
     /// `authorization`.
     pub url: Url,
-    /// The value of the header, which a redirect takes along only within the origin or to a
-    /// `trusted` one.
+    /// The value of the `Authorization` header. A redirect keeps it only within the same origin or
+    /// for a `trusted` one.
     pub authorization: Option<&'a str>,
     /// Further origins that may see the `authorization`, such as `https://example.org`.
     pub trusted: &'a [&'a str],
     /// Other headers.
     pub headers: Vec<(&'static str, String)>,
-    /// Only sent with `POST` and `PUT`.
+    /// The body, which is sent only with `POST` and `PUT`.
     pub body: &'a [u8],
-    /// Whether it goes around any proxy.
+    /// Whether the request bypasses any proxy.
     pub is_direct: bool,
     /// The longest that the server may be silent.
     pub read_timeout: Duration,
 }
 
 impl Request<'_> {
-    /// One without headers or body.
+    /// A request without headers or body.
     pub fn new(method: Method, url: Url, read_timeout: Duration) -> Self {
         Self {
             method,
@@ -135,7 +135,7 @@ impl Request<'_> {
 pub struct Client(Agent);
 
 impl Client {
-    /// One that gives up on a connection that takes longer than `connect_timeout` to open.
+    /// A client that gives up on a connection that takes longer than `connect_timeout` to open.
     pub fn new(connect_timeout: Duration) -> Self {
         let roots = rustls_native_certs::load_native_certs().certs;
         let roots: Vec<_> = roots
@@ -161,7 +161,7 @@ impl Client {
         Self(config.build().new_agent())
     }
 
-    /// Sends `request`, and goes on to wherever a redirect leads for which `follows` returns true.
+    /// Sends `request`, and follows each redirect for which `follows` returns true.
     pub fn send(
         &self,
         request: &Request,
@@ -212,7 +212,7 @@ impl Client {
             self.run(builder.body(()), proxy, request.read_timeout)
         };
         outcome.map_err(|error| match error {
-            // These quote the address.
+            // The messages of these errors quote the URL.
             ureq::Error::BadUri(_) | ureq::Error::Http(_) => Error::Malformed,
             error => Error::Transport {
                 error,
@@ -242,11 +242,11 @@ pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// The address of a server, if `text` is one.
+/// Parses the `http` or `https` URL of a server.
 pub fn parse_endpoint(text: &str) -> Option<Url> {
     let url = Url::parse(text).ok().filter(is_http)?;
-    // An unescaped `/`, `?` or `#` in a password makes a host of the user's name, which would be
-    // sent the rest.
+    // An unescaped `/`, `?` or `#` in a password turns the user name into the host, which
+    // would then be sent the rest of the password.
     (!url[url::Position::BeforePath..].contains('@')).then_some(url)
 }
 

@@ -14,12 +14,12 @@ pub fn choose(
     environment: impl Fn(&str) -> Option<String>,
 ) -> Result<Option<(String, Proxy)>, Error> {
     let lookup = |name: &str| {
-        [name.to_string(), name.to_uppercase()]
-            .into_iter()
-            .find_map(|name| {
-                let value = environment(&name).filter(|value| !value.trim().is_empty())?;
-                Some((name, value))
-            })
+        for name in [name.to_string(), name.to_uppercase()] {
+            if let Some(value) = environment(&name).filter(|value| !value.trim().is_empty()) {
+                return Some((name, value));
+            }
+        }
+        None
     };
     if lookup("no_proxy")
         .is_some_and(|(_, list)| list.split([',', ' ']).any(|entry| exempts(entry, url)))
@@ -40,7 +40,8 @@ pub fn choose(
     }
 }
 
-/// An entry of `no_proxy` is `*`, a network, or a host with its subdomains, and perhaps a port.
+/// Whether an entry of `no_proxy` covers `url`. An entry is `*`, a network, or a host with its
+/// subdomains, and perhaps a port.
 fn exempts(entry: &str, url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
     let bare_host = host.trim_matches(['[', ']']);

@@ -6,7 +6,7 @@ use crate::{Response, header};
 
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 
-/// Delays that double, within a number of retries and a total time.
+/// Exponential backoff, bounded by a number of retries and by a total delay.
 #[derive(Clone, Copy)]
 pub struct Backoff {
     retries_left: u32,
@@ -15,7 +15,7 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// Allows `retries` further attempts, and `total` time between them.
+    /// Allows `retries` further attempts, with delays that add up to at most `total`.
     pub const fn new(retries: u32, total: Duration) -> Self {
         Self {
             retries_left: retries,
@@ -24,8 +24,8 @@ impl Backoff {
         }
     }
 
-    /// How long to wait before the next attempt, if there is to be one. `asked` is what the server
-    /// asked for.
+    /// How long to wait before the next attempt, if there is to be one. `asked` is the delay
+    /// that the server asked for, which takes precedence.
     pub fn next_delay(&mut self, asked: Option<Duration>) -> Option<Duration> {
         let delay = asked.unwrap_or(self.delay);
         self.retries_left = self.retries_left.checked_sub(1)?;

@@ -12,15 +12,15 @@ use url::{Host, form_urlencoded};
 use super::transport::{self, READ_TIMEOUT, element};
 use crate::cache::variable;
 
-/// Keys are renewed when they have less time left, since an upload has to begin each part with
+/// Keys that expire within this time are renewed, since each part of an upload has to begin with
 /// valid ones.
-const MARGIN: Duration = Duration::from_secs(120);
+const RENEWAL_MARGIN: Duration = Duration::from_secs(120);
 /// Where ECS serves a container's keys.
 const ECS_AGENT: &str = "http://169.254.170.2";
-/// Those of ECS and EKS.
+/// The addresses of the credential agents of ECS and EKS.
 const AGENT_HOSTS: [&str; 3] = ["169.254.170.2", "169.254.170.23", "[fd00:ec2::23]"];
 
-/// What requests are signed with.
+/// The access keys that requests are signed with, and when they expire.
 #[derive(Clone)]
 pub struct Keys {
     /// Without them, requests are anonymous.
@@ -31,12 +31,12 @@ pub struct Keys {
 impl Keys {
     pub fn are_fresh(&self) -> bool {
         self.expires.is_none_or(|time| {
-            time.as_second() > Timestamp::now().as_second() + MARGIN.as_secs() as i64
+            time.as_second() > Timestamp::now().as_second() + RENEWAL_MARGIN.as_secs() as i64
         })
     }
 
-    /// Those in the usual variables, of a web identity, or of the container. The machine's metadata
-    /// service is asked only if the user has said so.
+    /// Takes keys from the first source that is configured: environment variables, a web identity,
+    /// or the container's agent. EC2's instance metadata service comes last, and only on request.
     pub fn find(client: &Client, region: &str) -> io::Result<Self> {
         let from = |source: &str, keys: io::Result<Self>| {
             keys.map_err(|error| io::Error::other(format!("{source} gave no keys: {error}")))
@@ -56,7 +56,7 @@ impl Keys {
         if let Some(file) = variable("AWS_WEB_IDENTITY_TOKEN_FILE") {
             return from(
                 "the web identity in AWS_WEB_IDENTITY_TOKEN_FILE",
-                of_web_identity(client, &file, region),
+                from_web_identity(client, &file, region),
             );
         }
         let relative = variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
@@ -64,13 +64,13 @@ impl Keys {
         if let Some(address) = relative.or_else(|| variable("AWS_CONTAINER_CREDENTIALS_FULL_URI")) {
             return from(
                 "the container's credential service",
-                of_container(client, &address),
+                from_container(client, &address),
             );
         }
         if variable("AWS_EC2_METADATA_DISABLED")
             .is_some_and(|value| value.eq_ignore_ascii_case("false"))
         {
-            return from("the metadata service", of_machine(client));
+            return from("the metadata service", from_instance_metadata(client));
         }
         Ok(Self {
             credentials: None,
@@ -79,7 +79,7 @@ impl Keys {
     }
 }
 
-fn of_web_identity(client: &Client, token_file: &str, region: &str) -> io::Result<Keys> {
+fn from_web_identity(client: &Client, token_file: &str, region: &str) -> io::Result<Keys> {
     let role =
         variable("AWS_ROLE_ARN").ok_or_else(|| io::Error::other("AWS_ROLE_ARN is not set"))?;
     let form = form_urlencoded::Serializer::new(String::new())
@@ -117,7 +117,7 @@ fn of_web_identity(client: &Client, token_file: &str, region: &str) -> io::Resul
     })
 }
 
-fn of_container(client: &Client, service: &str) -> io::Result<Keys> {
+fn from_container(client: &Client, service: &str) -> io::Result<Keys> {
     let url = address(service)?;
     if !may_serve_keys(&url) {
         return Err(io::Error::other(
@@ -130,7 +130,7 @@ fn of_container(client: &Client, service: &str) -> io::Result<Keys> {
     };
     let mut request = direct(Method::GET, url);
     request.authorization = token.as_deref().map(str::trim);
-    of_role(&text(client, &request)?)
+    parse_role_keys(&text(client, &request)?)
 }
 
 /// The token and the keys must not cross a network in the clear.
@@ -148,7 +148,7 @@ fn may_serve_keys(url: &Url) -> bool {
             .is_some_and(|host| AGENT_HOSTS.contains(&host))
 }
 
-fn of_machine(client: &Client) -> io::Result<Keys> {
+fn from_instance_metadata(client: &Client) -> io::Result<Keys> {
     let service = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT")
         .unwrap_or_else(|| "http://169.254.169.254".into());
     let root = format!("{}/latest", service.trim_end_matches('/'));
@@ -167,10 +167,10 @@ fn of_machine(client: &Client) -> io::Result<Keys> {
             .push(("x-aws-ec2-metadata-token", token.clone()));
         text(client, &request)
     };
-    of_role(&get(get("")?.trim())?)
+    parse_role_keys(&get(get("")?.trim())?)
 }
 
-fn of_role(json: &str) -> io::Result<Keys> {
+fn parse_role_keys(json: &str) -> io::Result<Keys> {
     // The parser's own message may quote a secret.
     let role = RoleResponse::deserialize(json)
         .map_err(|_| io::Error::other("its answer is not a set of keys"))?;
@@ -180,7 +180,8 @@ fn of_role(json: &str) -> io::Result<Keys> {
     })
 }
 
-/// A proxy would answer with the keys of its own machine, or see these.
+/// A request that bypasses any proxy, which would otherwise see the keys, or answer with those of
+/// its own machine.
 fn direct<'a>(method: Method, url: Url) -> Request<'a> {
     Request {
         is_direct: true,
@@ -196,9 +197,9 @@ fn text(client: &Client, request: &Request) -> io::Result<String> {
     transport::retrying(|| {
         let response = client.send(request, |_| false)?;
         if response.status() == 200 {
-            transport::text(response)
+            transport::read_text(response)
         } else {
-            Err(transport::refusal(response, ""))
+            Err(transport::status_failure(response, ""))
         }
     })
 }

@@ -11,6 +11,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
+use rusty_s3::actions::list_objects_v2::ListObjectsContent;
 use rusty_s3::actions::{CreateMultipartUpload, ListObjectsV2};
 use rusty_s3::signing::sign;
 use rusty_s3::{Credentials, S3Action, UrlStyle};
@@ -20,17 +21,17 @@ use super::{Entry, Folder, Key, SettingError, URL, file_name, key_of, variable};
 use credentials::Keys;
 use transport::{CONNECT_TIMEOUT, Failure, READ_TIMEOUT, element, retrying};
 
-/// How long a signed request may take to begin.
-const VALIDITY: Duration = Duration::from_secs(900);
-/// A larger entry is sent in parts of this size, of which there may be 10,000.
-const PART: u64 = 32 << 20;
+/// How long a presigned URL stays valid. A request only has to begin within that time.
+const URL_LIFETIME: Duration = Duration::from_secs(900);
+/// The part size of a multipart upload, which a larger entry needs. S3 allows 10,000 parts.
+const PART_BYTES: u64 = 32 << 20;
 
 /// The objects under one prefix of a bucket.
 pub struct Bucket {
-    /// As the user gave it, for messages.
+    /// The `s3://` URL that the user gave, without any query, for messages.
     pub url: String,
     bucket: rusty_s3::Bucket,
-    /// Empty, or with a slash at its end.
+    /// The prefix of the objects' names. It is empty or ends with a slash.
     prefix: String,
     client: OnceLock<Client>,
     keys: Mutex<Option<Keys>>,
@@ -58,7 +59,7 @@ impl Bucket {
         let (endpoint, style) =
             match variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL")) {
                 Some(endpoint) => (endpoint, UrlStyle::Path),
-                // No certificate covers a name with dots.
+                // AWS's wildcard certificate does not cover a bucket name with dots.
                 None if name.contains('.') => {
                     (format!("https://s3.{region}.amazonaws.com"), UrlStyle::Path)
                 }
@@ -80,7 +81,7 @@ impl Bucket {
             .filter(|part| !part.is_empty())
             .map(|part| format!("{part}/"))
             .collect();
-        // Some tools take keys in a query.
+        // Some tools accept credentials in the query, so it is never shown.
         let url = url.split('?').next().unwrap_or_default().into();
         Ok(Self {
             url,
@@ -91,28 +92,28 @@ impl Bucket {
         })
     }
 
-    /// Whether it has an entry.
+    /// Whether the bucket has the entry for `key`.
     pub fn has(&self, key: Key) -> io::Result<bool> {
         let url = self
             .bucket
             .head_object(self.credentials()?.as_ref(), &self.object(key))
-            .sign(VALIDITY);
+            .sign(URL_LIFETIME);
         Ok(retrying(|| self.find(Method::HEAD, &url))?.is_some())
     }
 
-    /// Copies an entry into `folder`, if it exists, and gives its file there.
+    /// Copies an entry into `folder`, and returns its file there. `None` if the bucket lacks it.
     pub fn download(&self, key: Key, label: &str, folder: &Folder) -> io::Result<Option<PathBuf>> {
         let url = self
             .bucket
             .get_object(self.credentials()?.as_ref(), &self.object(key))
-            .sign(VALIDITY);
+            .sign(URL_LIFETIME);
         retrying(|| {
             let Some(response) = self.find(Method::GET, &url)? else {
                 return Ok(None);
             };
             let body = response.into_body();
             let unknown_size =
-                || Failure::Final(io::Error::other("it does not tell the entry's size"));
+                || Failure::Permanent(io::Error::other("it does not tell the entry's size"));
             let bytes = body.content_length().ok_or_else(unknown_size)?;
             let copied = folder.insert(key, label, bytes, |file| {
                 io::copy(&mut body.into_reader(), file).map(drop)
@@ -121,34 +122,38 @@ impl Bucket {
                 io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
                     Failure::Transient(error)
                 }
-                _ => Failure::Final(error),
+                _ => Failure::Permanent(error),
             })
         })
     }
 
-    /// Makes `file` an entry. It appears whole or not at all.
+    /// Uploads `file` as the entry for `key`. The entry appears whole or not at all.
     pub fn upload(&self, key: Key, file: &Path) -> io::Result<()> {
         let object = self.object(key);
         let file = File::open(file)?;
-        if file.metadata()?.len() <= PART {
+        if file.metadata()?.len() <= PART_BYTES {
             let contents = next_part(&file)?;
             let url = self
                 .bucket
                 .put_object(self.credentials()?.as_ref(), &object)
-                .sign(VALIDITY);
+                .sign(URL_LIFETIME);
             return retrying(|| self.call(Method::PUT, &url, &contents)).map(drop);
         }
-        let url = self.beginning_of_upload(self.credentials()?.as_ref(), &object);
-        let begun = retrying(|| transport::text(self.call(Method::POST, &url, &[])?))?;
+        self.upload_multipart(&object, &file)
+    }
+
+    fn upload_multipart(&self, object: &str, file: &File) -> io::Result<()> {
+        let url = self.create_multipart_url(self.credentials()?.as_ref(), object);
+        let begun = retrying(|| transport::read_text(self.call(Method::POST, &url, &[])?))?;
         let begun = CreateMultipartUpload::parse_response(&begun).map_err(io::Error::other)?;
-        let outcome = self.upload_parts(&object, begun.upload_id(), &file);
+        let outcome = self.upload_parts(object, begun.upload_id(), file);
         if outcome.is_err() {
-            // Parts cost money until then.
+            // Uploaded parts are billed until the upload is aborted.
             let keys = self.credentials()?;
             let url = self
                 .bucket
-                .abort_multipart_upload(keys.as_ref(), &object, begun.upload_id())
-                .sign(VALIDITY);
+                .abort_multipart_upload(keys.as_ref(), object, begun.upload_id())
+                .sign(URL_LIFETIME);
             _ = retrying(|| self.call(Method::DELETE, &url, &[]));
         }
         outcome
@@ -156,12 +161,12 @@ impl Bucket {
 
     fn upload_parts(&self, object: &str, upload: &str, file: &File) -> io::Result<()> {
         let mut tags = Vec::new();
-        for number in 1..=file.metadata()?.len().div_ceil(PART) {
+        for number in 1..=file.metadata()?.len().div_ceil(PART_BYTES) {
             let part = next_part(file)?;
             let url = self
                 .bucket
                 .upload_part(self.credentials()?.as_ref(), object, number as u16, upload)
-                .sign(VALIDITY);
+                .sign(URL_LIFETIME);
             let response = retrying(|| self.call(Method::PUT, &url, &part))?;
             tags.push(header(&response, "etag").unwrap_or_default().to_string());
         }
@@ -172,18 +177,21 @@ impl Bucket {
             upload,
             tags.iter().map(String::as_str),
         );
-        let url = action.sign(VALIDITY);
+        let url = action.sign(URL_LIFETIME);
         let list = action.body();
         retrying(|| {
-            // This one may fail after it has answered 200.
-            let answer = transport::text(self.call(Method::POST, &url, list.as_bytes())?)?;
-            let failure =
-                |code: &str| Failure::Transient(io::Error::other(code.escape_debug().to_string()));
-            element(&answer, "Code").map_or(Ok(()), |code| Err(failure(code)))
+            // CompleteMultipartUpload may report an error in the body of a 200 response.
+            let answer = transport::read_text(self.call(Method::POST, &url, list.as_bytes())?)?;
+            match element(&answer, "Code") {
+                Some(code) => Err(Failure::Transient(io::Error::other(
+                    code.escape_debug().to_string(),
+                ))),
+                None => Ok(()),
+            }
         })
     }
 
-    /// All entries.
+    /// All entries in the bucket, in no particular order.
     pub fn entries(&self) -> io::Result<Vec<Entry>> {
         let keys = self.credentials()?;
         let mut action = self.bucket.list_objects_v2(keys.as_ref());
@@ -192,30 +200,10 @@ impl Bucket {
         let mut entries = Vec::new();
         loop {
             let page = retrying(|| {
-                transport::text(self.call(Method::GET, &action.sign(VALIDITY), &[])?)
+                transport::read_text(self.call(Method::GET, &action.sign(URL_LIFETIME), &[])?)
             })?;
             let page = ListObjectsV2::parse_response(&page).map_err(io::Error::other)?;
-            entries.extend(page.contents.iter().filter_map(|object| {
-                let written = object
-                    .last_modified
-                    .as_ref()
-                    .and_then(|time| time.parse::<Timestamp>().ok());
-                // The prefix may come back escaped, slashes included.
-                let name = object.key.get(
-                    object
-                        .key
-                        .len()
-                        .checked_sub(file_name(Key::from([0; 32])).len())?..,
-                )?;
-                let used = written
-                    .and_then(|time| time.try_into().ok())
-                    .unwrap_or(SystemTime::UNIX_EPOCH);
-                Some(Entry {
-                    key: key_of(name)?,
-                    bytes: object.size?,
-                    used,
-                })
-            }));
+            entries.extend(page.contents.iter().filter_map(entry_of));
             let Some(token) = page.next_continuation_token else {
                 return Ok(entries);
             };
@@ -228,12 +216,13 @@ impl Bucket {
         let url = self
             .bucket
             .delete_object(self.credentials()?.as_ref(), &self.object(key))
-            .sign(VALIDITY);
+            .sign(URL_LIFETIME);
         retrying(|| self.call(Method::DELETE, &url, &[])).map(drop)
     }
 
-    /// The library would ask with `uploads=1`, which some servers take for something else.
-    fn beginning_of_upload(&self, keys: Option<&Credentials>, object: &str) -> Url {
+    /// The URL of a CreateMultipartUpload request. `rusty_s3` would send `uploads=1` instead of
+    /// `uploads`, which some servers do not recognize.
+    fn create_multipart_url(&self, keys: Option<&Credentials>, object: &str) -> Url {
         let mut url = self.bucket.object_url(object);
         let Some(keys) = keys else {
             url.set_query(Some("uploads"));
@@ -241,7 +230,7 @@ impl Bucket {
         };
         let method = rusty_s3::Method::Post;
         let region = self.bucket.region();
-        let seconds = VALIDITY.as_secs();
+        let seconds = URL_LIFETIME.as_secs();
         let query = iter::once(("uploads", ""));
         sign(
             &Timestamp::now(),
@@ -299,14 +288,15 @@ impl Bucket {
                 .headers
                 .push(("content-type", "application/xml".into()));
         }
-        // A gateway may send a reader on to its storage. A signature does not hold in another
-        // region.
+        // A gateway may redirect a read to its storage. A redirect to another region is not
+        // followed, since the signature is not valid there.
         let reads = matches!(request.method, Method::GET | Method::HEAD);
         Ok(self.client().send(&request, |response| {
             reads && self.other_region(response).is_none()
         })?)
     }
 
+    /// Turns a response with an error status into a failure that names a remedy.
     fn check(&self, response: Response) -> Result<Response, Failure> {
         let remedy = match (response.status().as_u16(), self.other_region(&response)) {
             (200..=299, _) => return Ok(response),
@@ -322,16 +312,35 @@ impl Bucket {
             }
             _ => String::new(),
         };
-        Err(transport::refusal(response, &remedy))
+        Err(transport::status_failure(response, &remedy))
     }
 
+    /// The bucket's region, if `response` says that it is not the configured one.
     fn other_region<'a>(&self, response: &'a Response) -> Option<&'a str> {
         header(response, "x-amz-bucket-region").filter(|region| *region != self.bucket.region())
     }
 }
 
+/// The entry that a listed object holds. `None` for any other object.
+fn entry_of(object: &ListObjectsContent) -> Option<Entry> {
+    // The prefix may come back escaped, slashes included, so the name is found by its length.
+    let name_len = file_name(Key::from([0; 32])).len();
+    let name = object.key.get(object.key.len().checked_sub(name_len)?..)?;
+    let written = object
+        .last_modified
+        .as_ref()
+        .and_then(|time| time.parse::<Timestamp>().ok());
+    Some(Entry {
+        key: key_of(name)?,
+        bytes: object.size?,
+        used: written
+            .and_then(|time| time.try_into().ok())
+            .unwrap_or(SystemTime::UNIX_EPOCH),
+    })
+}
+
 fn next_part(file: &File) -> io::Result<Vec<u8>> {
     let mut part = Vec::new();
-    file.take(PART).read_to_end(&mut part)?;
+    file.take(PART_BYTES).read_to_end(&mut part)?;
     Ok(part)
 }

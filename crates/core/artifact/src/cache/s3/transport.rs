@@ -1,4 +1,4 @@
-//! Retries, and errors as AWS's services give them. No message quotes a request's address, which
+//! Retries, and the error responses of AWS's services. No message quotes a request's URL, which
 //! holds its signature.
 
 use std::time::Duration;
@@ -6,16 +6,17 @@ use std::{io, thread};
 
 use schwann_http::{Backoff, Response, is_transient_status};
 
-/// These are short, since compiling is always possible instead.
+// The timeouts are short, since the model can always be compiled instead.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 pub const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRIES: Backoff = Backoff::new(3, Duration::from_secs(5));
 
 /// Why one attempt failed.
 pub enum Failure {
-    /// Another may succeed.
+    /// Another attempt may succeed.
     Transient(io::Error),
-    Final(io::Error),
+    /// Retrying would not help.
+    Permanent(io::Error),
 }
 
 impl From<schwann_http::Error> for Failure {
@@ -25,24 +26,25 @@ impl From<schwann_http::Error> for Failure {
         if is_transient {
             Self::Transient(error)
         } else {
-            Self::Final(error)
+            Self::Permanent(error)
         }
     }
 }
 
+/// Calls `attempt` until it succeeds, fails permanently, or has used up its retries.
 pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> io::Result<T> {
     let mut retries = RETRIES;
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
-            Err(Failure::Final(error)) => return Err(error),
+            Err(Failure::Permanent(error)) => return Err(error),
             Err(Failure::Transient(error)) => thread::sleep(retries.next_delay(None).ok_or(error)?),
         }
     }
 }
 
-/// The failure that a response with an error's status stands for.
-pub fn refusal(mut response: Response, remedy: &str) -> Failure {
+/// The failure for a response with an error status. `remedy` is appended to its message.
+pub fn status_failure(mut response: Response, remedy: &str) -> Failure {
     let body = response.body_mut().read_to_string().unwrap_or_default();
     let code = element(&body, "Code");
     let shown_code = code
@@ -54,11 +56,11 @@ pub fn refusal(mut response: Response, remedy: &str) -> Failure {
     {
         Failure::Transient(error)
     } else {
-        Failure::Final(error)
+        Failure::Permanent(error)
     }
 }
 
-pub fn text(mut response: Response) -> Result<String, Failure> {
+pub fn read_text(mut response: Response) -> Result<String, Failure> {
     response
         .body_mut()
         .read_to_string()
