@@ -1,6 +1,7 @@
 """Runs the package's command line, and Python scripts, in processes of their own."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ import numpy as np
 SCHWANN = [sys.executable, "-m", "schwann"]
 # Only so that a hang ends.
 TIMEOUT = 600
+# The cores that these processes may be pinned to. There are none on a system without affinity masks.
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def capture(command, **settings):

@@ -17,8 +17,8 @@ import models
 import schwann
 from models import random, tensor
 
-OWN = sorted(os.sched_getaffinity(0))[:2]
-pytestmark = pytest.mark.skipif(len(OWN) < 2, reason="placement needs two cores")
+OWN = commands.CORES[:2]
+pytestmark = pytest.mark.skipif(len(OWN) < 2, reason="placement needs affinity masks and two cores")
 WIDE = 256
 DIVISIONS = [{"replicas": 2}, {"stages": 2}]
 

@@ -22,6 +22,7 @@ import jobs
 import models
 import schwann.onnx_backend
 import schwann.torch
+from programs import not_tested
 from server import HOST, Server
 
 ROOT = Path(__file__).parent.parent
@@ -115,7 +116,7 @@ def prepare(page, names):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.stem)
 def test_the_examples_run(page):
     if page.stem == "gpu" and not commands.report("ls")["gpus"]:
-        pytest.skip("NOT TESTED: there is no GPU; run the tests through `scripts/lavapipe`")
+        not_tested("there is no GPU; run the tests through `scripts/lavapipe`")
     lay_out_files()
     prepare(page, names := names_that_examples_assume())
     port = None

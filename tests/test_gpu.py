@@ -18,10 +18,11 @@ import commands
 import miniatures
 import models
 import schwann
+from programs import check_download, not_tested
 from schwann.torch import Trainer
 from server import HELLO, Server
 from test_families import CHECKPOINTS, FAMILIES, IDS, error, source_of
-from test_minilm import NO_HUB, sentences
+from test_minilm import sentences
 from test_trainer import MODELS, follow, mlp, rows, sgd
 
 GPU = "gpu:0"
@@ -31,7 +32,7 @@ EXPORTED = Path(__file__).with_name("exported")
 @pytest.fixture(autouse=True, scope="module")
 def adapter():
     if not (found := commands.report("ls")["gpus"]):
-        pytest.skip("NOT TESTED: there is no GPU; run the tests through `scripts/lavapipe`")
+        not_tested("there is no GPU; run the tests through `scripts/lavapipe`")
     return found[0]
 
 
@@ -39,8 +40,7 @@ def downloaded(open_model, name, **options):
     try:
         return open_model(name, **options)
     except schwann.Error as failure:
-        if any(reason in str(failure) for reason in NO_HUB):
-            pytest.skip(f"NOT TESTED ON A REAL MODEL: {failure}")
+        check_download(str(failure))
         raise
 
 
@@ -276,7 +276,7 @@ def test_a_device_that_cannot_be_had_is_a_clear_error(adapter, perceptron, monke
 def faulty_driver(monkeypatch):
     """Puts `native/faulty_driver.c` in front of lavapipe, for the processes that a test starts."""
     if "lvp_icd" not in (real := os.environ.get("VK_DRIVER_FILES", "")):
-        pytest.skip("NOT TESTED: faults are injected into lavapipe; run the tests through `scripts/lavapipe`")
+        not_tested("faults are injected into lavapipe; run the tests through `scripts/lavapipe`")
     source, manifest = Path(__file__).parent / "native/faulty_driver.c", json.loads(Path(real).read_text())
     assert commands.capture(["gcc", "-shared", "-fPIC", "-Wall", "-Werror", source, "-o", "faulty.so"]).stderr == ""
     monkeypatch.setenv("REAL_DRIVER", manifest["ICD"]["library_path"])

@@ -9,17 +9,16 @@ import pytest
 import commands
 import models
 import schwann
+from programs import check_download
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-NO_HUB = ["cannot reach", "HF_HUB_OFFLINE", "access was refused"]
 
 
 @pytest.fixture(scope="module")
 def artifact(tmp_path_factory):
     path = tmp_path_factory.mktemp("minilm") / "model.schwann"
     result = commands.execute("compile", MODEL, "-o", path)
-    if any(reason in result.stderr for reason in NO_HUB):
-        pytest.skip(f"NOT TESTED ON A REAL MODEL: {result.stderr.strip()}")
+    check_download(result.stderr)
     assert result.returncode == 0, result.stderr
     return path
 

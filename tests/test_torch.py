@@ -235,7 +235,7 @@ def test_runs_borrow_the_threads_of_pytorch():
     assert_close(torch.from_numpy(traced.model.run({"input": x.numpy()})["output"]), expected)
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two replicas need two cores")
+@pytest.mark.skipif(len(commands.CORES) < 2, reason="two replicas need two cores")
 def test_data_parallel_splits_any_batch(layers):
     fixed, free = (trace_whole(layers, torch.rand(4, 3, 8), dynamic_shapes=shapes) for shapes in [None, (BATCH,)])
     for parallel in [DataParallel(fixed, [0, 1]), DataParallel(free, [0, 1])]:

@@ -20,7 +20,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # Each is built on its own kind of machine, so that it can run there. The crates assume Unix.
+        # Each is built on its own kind of machine, so that it can be tried there. Windows gets no wheel until the
+        # quick tests of platforms.yml have passed on it.
         include:
           - name: linux-x86_64
             runner: ubuntu-24.04

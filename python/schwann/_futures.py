@@ -50,8 +50,9 @@ class _Collector:
 
 
 _collector = cache(_Collector)
-# Threads do not survive a fork.
-os.register_at_fork(after_in_child=_collector.cache_clear)
+# Threads do not survive a fork. Windows has no fork.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_collector.cache_clear)
 
 
 def collect(pending: Pending) -> Outputs:

@@ -16,7 +16,7 @@ pub fn encoders() -> PathBuf {
 /// Has the miniatures in `encoders`.
 pub fn shell() -> Shell {
     let shell = Shell::new();
-    std::os::unix::fs::symlink(encoders(), shell.path("encoders")).unwrap();
+    shell.link("encoders", encoders());
     shell
 }
 

@@ -41,7 +41,7 @@ fn an_artifact_can_be_compiled_onto_itself() {
 fn the_model_is_never_overwritten() {
     let shell = Shell::new();
     let model = shell.read("model.onnx");
-    std::os::unix::fs::symlink("model.onnx", shell.path("link")).unwrap();
+    shell.link("link", "model.onnx");
     for output in ["model.onnx", "./model.onnx", "link"] {
         shell.refuses(
             &format!("compile model.onnx -o {output}"),

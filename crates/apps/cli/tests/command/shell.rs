@@ -26,6 +26,19 @@ impl Shell {
         self.0.path().join(file)
     }
 
+    /// Makes `name` a symbolic link to a file or a folder.
+    pub fn link(&self, name: &str, target: impl AsRef<std::path::Path>) {
+        #[cfg(unix)]
+        let linked = std::os::unix::fs::symlink(target, self.path(name));
+        #[cfg(windows)]
+        let linked = if target.as_ref().is_dir() {
+            std::os::windows::fs::symlink_dir(target, self.path(name))
+        } else {
+            std::os::windows::fs::symlink_file(target, self.path(name))
+        };
+        linked.unwrap();
+    }
+
     pub fn read(&self, file: &str) -> Vec<u8> {
         fs::read(self.path(file)).unwrap()
     }
