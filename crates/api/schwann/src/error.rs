@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use schwann_compiler::WeightFormat;
+use schwann_runtime::RunError;
 use schwann_ir::{DType, EvalError, List, Name, TensorError, TypeError};
 use schwann_runtime::topology::Cores;
 
@@ -71,7 +72,7 @@ impl Error {
             Ranks(_)
             | NoThread(_)
             | Run {
-                error: EvalError::Ranks(_),
+                error: RunError::Ranks(_),
                 ..
             } => ErrorKind::System,
             Collective(error) => error.kind(),
@@ -101,16 +102,16 @@ impl Error {
             | UnknownAxis { .. }
             | EmptyRange { .. }
             | Contradiction { .. } => ErrorKind::Option,
-            Prepare(EvalError::OutOfMemory(_))
+            Prepare(RunError::Eval(EvalError::OutOfMemory(_)))
             | Run {
-                error: EvalError::OutOfMemory(_),
+                error: RunError::Eval(EvalError::OutOfMemory(_)),
                 ..
             }
             | Write { .. } => ErrorKind::System,
             Gpu(_)
-            | Prepare(EvalError::Gpu(_))
+            | Prepare(RunError::Device(_))
             | Run {
-                error: EvalError::Gpu(_),
+                error: RunError::Device(_),
                 ..
             } => ErrorKind::System,
             Import(_)
@@ -275,7 +276,7 @@ pub(crate) enum Cause {
     #[error("the model is invalid: {0}")]
     Invalid(TypeError),
     #[error("cannot prepare the model's weights: {0}")]
-    Prepare(EvalError),
+    Prepare(RunError),
     #[error("cannot override an input's default: `{}` has changed or gone; compile the model again", .0.display())]
     SourceChanged(PathBuf),
     #[error(transparent)]
@@ -376,7 +377,7 @@ pub(crate) enum Cause {
         high: usize,
     },
     #[error("the model cannot run on {inputs}: {error}")]
-    Run { inputs: String, error: EvalError },
+    Run { inputs: String, error: RunError },
     #[error(
         "input `{name}` has {found} rows, but the model needs {expected}, and its rows might affect each other or the sizes of its outputs; \
          export it with a free batch axis"

@@ -10,7 +10,7 @@ use schwann_compiler::{Format, Precision, WeightFormat};
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
 use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler};
 use schwann_runtime::counters::MemoryCategory;
-use schwann_runtime::{Control, ExecutionContext, Mirror};
+use schwann_runtime::{RunControl, ExecutionContext, Mirror};
 
 use crate::error::Cause;
 use crate::tensor_parallel::Paging;
@@ -96,10 +96,10 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             .zip(mirrors.iter_mut())
             .map(|(bytes, (mirror, _))| (&mut **bytes, mirror))
             .unzip();
-        let control = Control {
+        let control = RunControl {
             state: &mut state,
             mirrors: &mut mirrors,
-            ..Control::default()
+            ..RunControl::default()
         };
         let outputs = network.compute_paged(inputs, control, paging);
         network.count(start, &outputs);

@@ -132,7 +132,7 @@ fn with_context(
     open: impl FnOnce(&schwann_runtime::ExecutionContext) -> Result<Model, Error>,
 ) -> Result<Model, Error> {
     let context = options.context()?;
-    let _on_its_cores = context.placement.join();
+    let _on_its_cores = context.placement.enter();
     let (model, files) = schwann_os::watching(|| open(&context));
     // First, since it is the cause of any other error.
     files.check().map_err(Cause::Overwritten)?;

@@ -9,10 +9,11 @@ use schwann_compiler::{
     Assumptions, Backends, Precision, Specialized, WeightFormat, optimize, specialize,
 };
 use schwann_cpu::{Isa, Target};
-use schwann_ir::{Datum, EvalError, Graph, Module, Name, Port, Requirement, Sizes, State};
+use schwann_runtime::RunError;
+use schwann_ir::{Datum, Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_os::{Watch, write_atomically};
 use schwann_runtime::counters::Charge;
-use schwann_runtime::{Control, Executable, ExecutionContext, Store};
+use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
 
 use crate::defaults::Defaults;
 use crate::error::Cause;
@@ -110,9 +111,9 @@ impl Variant {
         &self,
         inputs: &[Datum],
         sizes: &Sizes,
-        control: Control,
+        control: RunControl,
         paging: Paging,
-    ) -> Result<Vec<Datum>, EvalError> {
+    ) -> Result<Vec<Datum>, RunError> {
         match &self.sharded {
             Some(sharded) => sharded.run(&self.executable, inputs, sizes, control, paging),
             None => self.executable.run_with(inputs, sizes, control),
@@ -215,7 +216,7 @@ impl Model {
         Signature(&definition).validate()?;
         options.task_overrides.apply(&mut definition)?;
         if options.degree() != 1
-            && (context.placement.width() > 1 || options.precision.samples.is_some())
+            && (context.placement.concurrency() > 1 || options.precision.samples.is_some())
         {
             return Err(Cause::NotWithRanks("replicas, stages and samples are").into());
         }
@@ -253,7 +254,7 @@ impl Model {
         let run_options = options.run_options;
         // Its steps follow one another, and serve all requests at once.
         if !self.state.is_empty()
-            && (self.context.placement.width() > 1 || run_options.timeout.is_some())
+            && (self.context.placement.concurrency() > 1 || run_options.timeout.is_some())
         {
             return Err(Cause::NotForLanguage.into());
         }
@@ -350,7 +351,7 @@ impl Model {
             return Err(Cause::NotWithRanks("saving is").into());
         }
         let mut store = self.store();
-        let _on_its_cores = self.context.placement.join();
+        let _on_its_cores = self.context.placement.enter();
         store
             .prepare(&plan, self.context.machine)
             .map_err(Cause::Prepare)?;

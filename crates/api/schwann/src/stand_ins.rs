@@ -30,7 +30,7 @@ impl Model {
             let shape = ty.eval_shape(&sizes).map_err(fail)?;
             let bytes = shape.iter().product::<usize>() * ty.dtype.size();
             if bytes > MAX_BYTES {
-                return Err(fail(EvalError::OutOfMemory(bytes)).into());
+                return Err(fail(EvalError::OutOfMemory(bytes).into()).into());
             }
             Ok((
                 port.name.to_string(),

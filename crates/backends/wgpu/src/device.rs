@@ -5,12 +5,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once, OnceLock, mpsc};
 use std::time::Duration;
 
+use schwann_runtime::RunError;
+
 use crate::backend::Capabilities;
 use bytes::Bytes;
 use schwann_compiler::Backend;
-use schwann_ir::EvalError;
 use schwann_plan::Segment;
-use schwann_runtime::{Allocation, Device, Limits, Loaded};
+use schwann_runtime::{Allocation, Device, Cancellation, DeviceSegment};
 
 use crate::adapter::{FORKED, TensorCores, is_forked};
 use crate::memory::{Memory, Uploads};
@@ -65,18 +66,18 @@ impl Gpu {
     }
 
     /// `problem` follows the device's name.
-    pub fn error(&self, problem: impl std::fmt::Display) -> EvalError {
-        EvalError::Gpu(format!("`{}` {problem}", self.name))
+    pub fn error(&self, problem: impl std::fmt::Display) -> RunError {
+        RunError::Device(format!("`{}` {problem}", self.name))
     }
 
-    pub fn out_of_memory(&self) -> EvalError {
+    pub fn out_of_memory(&self) -> RunError {
         self.error("has too little free memory; use smaller inputs, narrower `weights` or fewer `cache_tokens`, or the device `cpu`")
     }
 
     /// Fails if it can no longer be used.
-    pub fn check(&self) -> Result<(), EvalError> {
+    pub fn check(&self) -> Result<(), RunError> {
         match self.lost.get() {
-            _ if is_forked() => Err(EvalError::Gpu(FORKED.into())),
+            _ if is_forked() => Err(RunError::Device(FORKED.into())),
             Some(reason) => Err(self.error(format_args!(
                 "was lost{}: its driver was reset, or a run took too long for it; load the model again",
                 if reason.is_empty() { String::new() } else { format!(" ({reason})") }
@@ -87,7 +88,7 @@ impl Gpu {
 
     /// Does `work`, and fails with the cause of whatever goes wrong in it. Every call of wgpu goes
     /// through here.
-    pub fn guarded<T>(&self, work: impl FnOnce() -> Result<T, EvalError>) -> Result<T, EvalError> {
+    pub fn guarded<T>(&self, work: impl FnOnce() -> Result<T, RunError>) -> Result<T, RunError> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         self.check()?;
         let scopes =
@@ -117,7 +118,7 @@ impl Gpu {
     ///
     /// wgpu panics if the device is lost meanwhile. That is no bug, so it is caught, and kept from
     /// the process's panic hook.
-    fn poll(&self, how: wgpu::PollType) -> Result<bool, EvalError> {
+    fn poll(&self, how: wgpu::PollType) -> Result<bool, RunError> {
         thread_local!(static IS_POLLING: Cell<bool> = const { Cell::new(false) });
         static HOOK: Once = Once::new();
         HOOK.call_once(|| {
@@ -165,10 +166,10 @@ impl Gpu {
         &self,
         encoder: wgpu::CommandEncoder,
         outboxes: &[&wgpu::Buffer],
-        limits: &Limits,
+        cancellation: &Cancellation,
         read: impl FnOnce(&[wgpu::BufferView]) -> T,
-    ) -> Result<T, EvalError> {
-        /// How often the limits are looked at.
+    ) -> Result<T, RunError> {
+        /// How often cancellation is checked.
         const PATIENCE: Duration = Duration::from_millis(20);
         let submission = self
             .queue
@@ -187,7 +188,7 @@ impl Gpu {
             timeout: Some(PATIENCE),
         };
         while !self.poll(wait())? {
-            limits.check()?;
+            cancellation.check()?;
         }
         let unreadable =
             |error: &dyn std::error::Error| self.error(format_args!("gave no results: {error}"));
@@ -227,7 +228,7 @@ impl Device for Handle {
         self.0.capabilities.tensor_cores
     }
 
-    fn allocate(&self, len: usize) -> Result<Arc<dyn Allocation>, EvalError> {
+    fn allocate(&self, len: usize) -> Result<Arc<dyn Allocation>, RunError> {
         Ok(Memory::new(&self.0, len)?)
     }
 
@@ -235,7 +236,7 @@ impl Device for Handle {
         &self,
         segment: &Segment,
         contents: &[Option<Bytes>],
-    ) -> Result<Box<dyn Loaded>, EvalError> {
+    ) -> Result<Box<dyn DeviceSegment>, RunError> {
         Ok(Box::new(self.0.guarded(|| {
             LoadedSegment::new(&self.0, segment, contents)
         })?))

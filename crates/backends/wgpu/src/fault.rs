@@ -2,6 +2,7 @@
 //! after the run.
 
 use schwann_ir::EvalError;
+use schwann_runtime::RunError;
 use schwann_plan::Segment;
 
 /// The bytes of `Fault` in `common.wgsl`, rounded up.
@@ -35,7 +36,7 @@ impl Kind {
 }
 
 /// Fails if `record` holds a fault of `segment`.
-pub(crate) fn check(record: &[u8], segment: &Segment) -> Result<(), EvalError> {
+pub(crate) fn check(record: &[u8], segment: &Segment) -> Result<(), RunError> {
     let [count, step, kind, low, high, size] =
         std::array::from_fn(|word| u32::from_le_bytes(record.as_chunks().0[word]));
     let error = match Kind::ALL[kind as usize] {
@@ -52,9 +53,6 @@ pub(crate) fn check(record: &[u8], segment: &Segment) -> Result<(), EvalError> {
             EvalError::WrongValue(format!("the page table has no room for {size} keys"))
         }
     };
-    Err(error.at(&segment.steps[step as usize]
-        .origins
-        .first()
-        .cloned()
-        .unwrap_or_default()))
+    let origin = segment.steps[step as usize].origins.first();
+    Err(error.at(&origin.cloned().unwrap_or_default()).into())
 }

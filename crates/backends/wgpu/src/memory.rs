@@ -8,9 +8,10 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use schwann_ir::EvalError;
-use schwann_runtime::{Allocation, Limits};
+use schwann_runtime::{Allocation, Cancellation};
 use wgpu::BufferUsages;
+
+use schwann_runtime::RunError;
 
 use crate::device::Gpu;
 
@@ -35,12 +36,12 @@ pub(crate) struct Uploads(Mutex<HashMap<Range<usize>, Weak<Memory>>>);
 
 impl Memory {
     /// It holds zeros.
-    pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>, EvalError> {
+    pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>, RunError> {
         Self::holding(gpu, len, None)
     }
 
     /// A copy of `bytes`, which others may have too.
-    pub fn of_constant(gpu: &Arc<Gpu>, bytes: &Bytes) -> Result<Arc<Self>, EvalError> {
+    pub fn of_constant(gpu: &Arc<Gpu>, bytes: &Bytes) -> Result<Arc<Self>, RunError> {
         let place = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
         let mut uploads = gpu.uploads.0.lock();
         if let Some(known) = uploads.get(&place).and_then(Weak::upgrade) {
@@ -55,7 +56,7 @@ impl Memory {
         Ok(memory)
     }
 
-    fn holding(gpu: &Arc<Gpu>, len: usize, source: Option<Bytes>) -> Result<Arc<Self>, EvalError> {
+    fn holding(gpu: &Arc<Gpu>, len: usize, source: Option<Bytes>) -> Result<Arc<Self>, RunError> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let count = Self::parts_for(gpu, len);
         if count >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
@@ -101,7 +102,7 @@ impl Memory {
     }
 
     /// Replaces its start, before the next submission.
-    pub fn enqueue(&self, bytes: &[u8]) -> Result<(), EvalError> {
+    pub fn enqueue(&self, bytes: &[u8]) -> Result<(), RunError> {
         for (part, offset, stretch) in self.stretches(0..bytes.len(), TRANSFER) {
             let (words, rest) = bytes[stretch.clone()].as_chunks::<WORD>();
             if !words.is_empty() {
@@ -118,7 +119,7 @@ impl Memory {
             }
             if stretch.len() == TRANSFER {
                 self.gpu
-                    .complete(self.gpu.encoder(), &[], &Limits::default(), |_| ())?;
+                    .complete(self.gpu.encoder(), &[], &Cancellation::default(), |_| ())?;
             }
         }
         Ok(())
@@ -142,14 +143,14 @@ impl Memory {
 }
 
 impl Allocation for Memory {
-    fn write(&self, bytes: &[u8]) -> Result<(), EvalError> {
+    fn write(&self, bytes: &[u8]) -> Result<(), RunError> {
         // The staging memory is given back only by a submission.
         const WORTH_WAITING: usize = 1 << 20;
         self.gpu.guarded(|| {
             self.enqueue(bytes)?;
             let wait = || {
                 self.gpu
-                    .complete(self.gpu.encoder(), &[], &Limits::default(), |_| ())
+                    .complete(self.gpu.encoder(), &[], &Cancellation::default(), |_| ())
             };
             if bytes.len() >= WORTH_WAITING {
                 wait()
@@ -159,7 +160,7 @@ impl Allocation for Memory {
         })
     }
 
-    fn read(&self, bytes: &mut [u8]) -> Result<(), EvalError> {
+    fn read(&self, bytes: &mut [u8]) -> Result<(), RunError> {
         self.gpu.guarded(|| {
             let outbox = self.gpu.outbox(bytes.len().min(TRANSFER));
             for (start, chunk) in (0..).step_by(TRANSFER).zip(bytes.chunks_mut(TRANSFER)) {
@@ -167,7 +168,7 @@ impl Allocation for Memory {
                 let len = chunk.len();
                 self.copy_to(&mut encoder, start..start + len, &outbox, 0);
                 self.gpu
-                    .complete(encoder, &[&outbox], &Limits::default(), |views| {
+                    .complete(encoder, &[&outbox], &Cancellation::default(), |views| {
                         chunk.copy_from_slice(&views[0][..len])
                     })?;
             }
@@ -175,7 +176,7 @@ impl Allocation for Memory {
         })
     }
 
-    fn copy_within(&self, pairs: &[[usize; 2]], len: usize) -> Result<(), EvalError> {
+    fn copy_within(&self, pairs: &[[usize; 2]], len: usize) -> Result<(), RunError> {
         self.gpu.guarded(|| {
             // A buffer cannot be copied into itself.
             let mut encoder = self.gpu.encoder();

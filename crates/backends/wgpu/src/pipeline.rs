@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use schwann_ir::EvalError;
 use wgpu::BufferBindingType;
+
+use schwann_runtime::RunError;
 
 use crate::device::Gpu;
 use crate::shaders::Program;
@@ -22,7 +23,7 @@ pub(crate) struct Pipelines(Mutex<HashMap<String, Weak<Pipeline>>>);
 impl Pipeline {
     /// For buffers that come in so many `parts` each. Its bindings are the words, the fault, and
     /// then those.
-    pub fn of(gpu: &Gpu, program: &Program, parts: &[usize]) -> Result<Arc<Self>, EvalError> {
+    pub fn of(gpu: &Gpu, program: &Program, parts: &[usize]) -> Result<Arc<Self>, RunError> {
         if parts.iter().sum::<usize>() >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
             let problem = format_args!(
                 "cannot bind all operands of `{}` at once; use smaller inputs",

@@ -7,10 +7,12 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use schwann_ir::{EvalError, Sizes};
+use schwann_ir::Sizes;
 use schwann_plan::{Segment, Storage};
-use schwann_runtime::{Access, Allocation, Dispatch, Loaded, Watch};
+use schwann_runtime::{Access, Allocation, DeviceBuffer, Dispatch, DeviceSegment, RunHooks};
 use wgpu::BufferUsages;
+
+use schwann_runtime::RunError;
 
 use crate::device::Gpu;
 use crate::memory::Memory;
@@ -68,7 +70,7 @@ impl LoadedSegment {
         gpu: &Arc<Gpu>,
         segment: &Segment,
         contents: &[Option<Bytes>],
-    ) -> Result<Self, EvalError> {
+    ) -> Result<Self, RunError> {
         let mut steps = Vec::new();
         let mut kept = Kept::default();
         let mut end = 0;
@@ -118,7 +120,7 @@ impl LoadedSegment {
     }
 
     /// Chooses each step's program, and tells it the `sizes`.
-    fn calls(&self, segment: &Segment, sizes: &Sizes) -> Result<Vec<Call>, EvalError> {
+    fn calls(&self, segment: &Segment, sizes: &Sizes) -> Result<Vec<Call>, RunError> {
         let mut calls = Vec::new();
         let mut words = vec![0_u32; self.words.size() as usize / size_of::<u32>()];
         for (index, (step, (programs, start))) in segment.steps.iter().zip(&self.steps).enumerate()
@@ -165,7 +167,7 @@ impl LoadedSegment {
         Ok(calls)
     }
 
-    fn too_large(&self, what: impl std::fmt::Display) -> EvalError {
+    fn too_large(&self, what: impl std::fmt::Display) -> RunError {
         self.gpu.error(format_args!(
             "cannot count the elements of `{what}` in 32 bits; use smaller inputs"
         ))
@@ -176,10 +178,10 @@ impl LoadedSegment {
         &self,
         kept: &mut Kept,
         segment: &Segment,
-        buffers: &[(usize, Access)],
-    ) -> Result<Vec<Placed>, EvalError> {
+        buffers: &[DeviceBuffer],
+    ) -> Result<Vec<Placed>, RunError> {
         let mut needed = vec![None; kept.slots.len()];
-        for (((len, access), slot), buffer) in
+        for ((DeviceBuffer { len, access }, slot), buffer) in
             buffers.iter().zip(&self.slot_of).zip(&segment.buffers)
         {
             if u32::try_from(len / buffer.ty.dtype.size().min(size_of::<u32>())).is_err() {
@@ -206,7 +208,7 @@ impl LoadedSegment {
                 kept.slots[slot] = Some(Memory::new(&self.gpu, len.next_multiple_of(granule))?);
             }
         }
-        let place = |(index, (len, access)): (usize, &(usize, Access))| {
+        let place = |(index, DeviceBuffer { len, access }): (usize, &DeviceBuffer)| {
             let memory = match access {
                 Access::Resident(memory) => (memory.clone() as Arc<dyn Any + Send + Sync>)
                     .downcast()
@@ -216,11 +218,7 @@ impl LoadedSegment {
                     .or_else(|| kept.slots[self.slot_of[index]?].clone()),
             };
             let memory = memory.filter(|memory: &Arc<Memory>| memory.len >= *len);
-            let memory = memory.ok_or_else(|| {
-                EvalError::WrongValue(
-                    "a weight or some state does not have the size of its type".into(),
-                )
-            })?;
+            let memory = memory.ok_or_else(RunError::wrong_size)?;
             if let Access::Upload(bytes) = access {
                 memory.enqueue(bytes)?;
             }
@@ -234,7 +232,7 @@ impl LoadedSegment {
         &self,
         Kept { calls, bound, .. }: &mut Kept,
         placed: &[Placed],
-    ) -> Result<(), EvalError> {
+    ) -> Result<(), RunError> {
         for call in calls {
             let (programs, start) = &self.steps[call.step];
             let bound = &mut bound[call.step][call.program];
@@ -329,20 +327,20 @@ impl LoadedSegment {
         &self,
         kept: &mut Kept,
         segment: &Segment,
-        (buffers, placed): (&mut [(usize, Access)], &[Placed]),
-        watch: Watch,
-    ) -> Result<(), EvalError> {
+        (buffers, placed): (&mut [DeviceBuffer], &[Placed]),
+        hooks: RunHooks,
+    ) -> Result<(), RunError> {
         let gpu = &self.gpu;
         let mut encoder = self.gpu.encoder();
         let mut remaining = 0..kept.calls.len();
         encoder.clear_buffer(&self.fault, 0, None);
-        if let Some(inspect) = watch.inspect {
+        if let Some(inspect) = hooks.inspect {
             for call in remaining.by_ref() {
                 self.encode(&mut encoder, kept, call..call + 1, None);
                 gpu.queue
                     .submit([std::mem::replace(&mut encoder, gpu.encoder()).finish()]);
                 let step = kept.calls[call].step;
-                let limits = watch.limits.check();
+                let limits = hooks.cancellation.check();
                 let (memory, len) = &placed[segment.steps[step].operands[0].buffer];
                 let mut written = vec![0; *len];
                 limits
@@ -350,7 +348,7 @@ impl LoadedSegment {
                     .and_then(|()| inspect(step, &written))?;
             }
         }
-        let is_timed = watch.times.is_some() && watch.inspect.is_none() && !remaining.is_empty();
+        let is_timed = hooks.times.is_some() && hooks.inspect.is_none() && !remaining.is_empty();
         let stopwatch = is_timed
             .then(|| Stopwatch::new(gpu, remaining.len()))
             .transpose()?;
@@ -361,7 +359,7 @@ impl LoadedSegment {
 
         // The fault comes first, and then each part of each output.
         let mut downloads: Vec<(&Memory, usize, &mut [u8])> = Vec::new();
-        for ((_, access), (memory, _)) in buffers.iter_mut().zip(placed) {
+        for (DeviceBuffer { access, .. }, (memory, _)) in buffers.iter_mut().zip(placed) {
             let Access::Download(bytes) = access else {
                 continue;
             };
@@ -394,7 +392,7 @@ impl LoadedSegment {
                 .chain(stopwatch.iter().map(|own| &own.outbox)),
         );
         let start = Instant::now();
-        let (found, times) = gpu.complete(encoder, &all, &watch.limits, |views| {
+        let (found, times) = gpu.complete(encoder, &all, &hooks.cancellation, |views| {
             for ((.., part), view) in downloads.iter_mut().zip(&views[1..]) {
                 part.copy_from_slice(&view[..part.len()]);
             }
@@ -420,7 +418,7 @@ impl LoadedSegment {
                 time,
             },
         );
-        if let Some(all) = watch.times {
+        if let Some(all) = hooks.times {
             all.extend(dispatches);
         }
         found
@@ -428,7 +426,7 @@ impl LoadedSegment {
 }
 
 impl Bound {
-    fn new(gpu: &Gpu, program: &Program, parts: Vec<usize>) -> Result<Self, EvalError> {
+    fn new(gpu: &Gpu, program: &Program, parts: Vec<usize>) -> Result<Self, RunError> {
         Ok(Self {
             pipeline: Pipeline::of(gpu, program, &parts)?,
             parts,
@@ -437,27 +435,27 @@ impl Bound {
     }
 }
 
-impl Loaded for LoadedSegment {
+impl DeviceSegment for LoadedSegment {
     fn run(
         &self,
         segment: &Segment,
         sizes: &Sizes,
-        buffers: &mut [(usize, Access)],
-        watch: Watch,
-    ) -> Result<u64, EvalError> {
+        buffers: &mut [DeviceBuffer],
+        hooks: RunHooks,
+    ) -> Result<u64, RunError> {
         self.gpu.check()?;
         let kept = &mut *self.kept.lock();
         let outcome = self.gpu.guarded(|| {
-            watch.limits.check()?;
+            hooks.cancellation.check()?;
             if kept.sizes.as_ref() != Some(sizes) {
                 kept.calls = self.calls(segment, sizes)?;
                 kept.sizes = Some(sizes.clone());
             }
             let placed = self.place(kept, segment, buffers)?;
             self.bind(kept, &placed)?;
-            self.submit(kept, segment, (buffers, &placed), watch)
+            self.submit(kept, segment, (buffers, &placed), hooks)
         });
-        if let Err(EvalError::Gpu(_)) = outcome {
+        if let Err(RunError::Device(_)) = outcome {
             // Some of it may be invalid, and a request that was too large must not keep its memory.
             (kept.sizes, kept.outboxes) = Default::default();
             kept.slots.fill(None);

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use schwann_ir::EvalError;
 use wgpu::BufferUsages;
+
+use schwann_runtime::RunError;
 
 use crate::device::Gpu;
 
@@ -20,7 +21,7 @@ pub(crate) struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub fn new(gpu: &Gpu, count: usize) -> Result<Self, EvalError> {
+    pub fn new(gpu: &Gpu, count: usize) -> Result<Self, RunError> {
         if !gpu
             .device
             .features()

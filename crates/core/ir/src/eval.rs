@@ -105,23 +105,6 @@ pub enum EvalError {
         /// The operator's own message.
         problem: String,
     },
-    /// Another rank has failed, left or not answered.
-    #[error("{0}")]
-    Ranks(String),
-    /// A GPU has failed, or has too little of something.
-    #[error("{0}")]
-    Gpu(String),
-    /// The run was cancelled.
-    #[error("it was stopped")]
-    Stopped,
-    /// A step gave NaN, in a run that checks for NaN.
-    #[error("the first step to give NaN is `{kernel}`, which computes `{}`", origins.join("`, `"))]
-    NotANumber {
-        /// The step's kernel.
-        kernel: String,
-        /// The nodes of the source model that it computes.
-        origins: Vec<Name>,
-    },
     /// Another error, with the node of the source model at which it arose.
     #[error("at node `{origin}`: {error}")]
     At {
@@ -133,10 +116,10 @@ pub enum EvalError {
 }
 
 impl EvalError {
-    /// Attributes the error to a source node, unless it names one already or is no node's fault.
+    /// Attributes the error to a source node, unless it names one already.
     pub fn at(self, origin: &Name) -> Self {
         match self {
-            Self::At { .. } | Self::NotANumber { .. } | Self::Ranks(_) | Self::Stopped => self,
+            Self::At { .. } => self,
             _ if origin.is_empty() => self,
             _ => Self::At {
                 origin: origin.clone(),

@@ -8,85 +8,22 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use schwann_comm::Rank;
 use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor};
-use schwann_plan::{Compute, MAX_OPERANDS, Plan, Segment, Step, Storage, View};
+use schwann_plan::{MAX_OPERANDS, Plan, Segment, Step, Storage, View};
 use smallvec::SmallVec;
 
 use crate::Machine;
-use crate::arena::{Arena, pack};
-use crate::collective::CommunicationJob;
-use crate::kernel::{BindContext, HostKernel, Job, Layout, Work};
+use crate::memory_plan::place_temporaries;
+use crate::step_jobs::{Kernels, StepJob};
+use crate::kernel::{Layout, Work};
 use crate::memory::ALIGNMENT;
 use crate::thread_pool::StepInfo;
-
-/// The kernels of a host segment, which do not depend on the sizes.
-pub(crate) struct Kernels {
-    machine: Machine,
-    rank: Option<Arc<Rank>>,
-    /// One for each step, except for those that communicate.
-    of_steps: Vec<Option<Arc<dyn HostKernel>>>,
-}
-
-impl Kernels {
-    pub fn new(segment: &Segment, machine: Machine, rank: Option<&Arc<Rank>>) -> Self {
-        let mut shared = HashMap::new();
-        let kernel = |step: &Step| {
-            if let Compute::Communication(_) = *step.compute {
-                return None;
-            }
-            let kernel = shared
-                .entry(Arc::as_ptr(&step.compute))
-                .or_insert_with(|| machine.kernels.kernel(&step.compute));
-            Some(Arc::clone(kernel))
-        };
-        Self {
-            machine,
-            rank: rank.cloned(),
-            of_steps: segment.steps.iter().map(kernel).collect(),
-        }
-    }
-
-    /// Binds `step`, which has this `index` in the segment.
-    fn bind(&self, index: usize, step: &Step, layouts: &[Layout], sizes: &Sizes) -> BoundJob {
-        let mut sent = 0;
-        let job: Arc<dyn Job> = match (&self.of_steps[index], &*step.compute) {
-            (Some(kernel), _) => {
-                let threads = self.machine.threads;
-                kernel.bind(layouts, BindContext { threads, sizes }).into()
-            }
-            (None, Compute::Communication(communication)) => {
-                let library = self.machine.kernels;
-                let rank = self.rank.as_ref();
-                let job = CommunicationJob::new(communication, layouts, sizes, library, rank);
-                sent = job.sent();
-                Arc::new(job)
-            }
-            (None, _) => unreachable!("every other step has a kernel"),
-        };
-        BoundJob {
-            cycles: cycles(&*job, layouts),
-            job,
-            sent,
-        }
-    }
-}
-
-/// A job with its costs.
-struct BoundJob {
-    job: Arc<dyn Job>,
-    cycles: u64,
-    /// The bytes that it sends to other ranks.
-    sent: usize,
-}
 
 pub(crate) struct Binding {
     pub buffers: Vec<BoundBuffer>,
     pub calls: Vec<Call>,
     /// The arithmetic in the matmuls of all calls.
     pub flops: u64,
-    /// The bytes that all calls send to other ranks.
-    sent: usize,
     /// For each call, what the thread pool needs to know of it.
     pub schedule: Vec<StepInfo>,
     pub threads: usize,
@@ -110,7 +47,7 @@ pub(crate) struct Call {
     pub step: usize,
     /// Shared with the calls that differ only in where their operands are, as a model's layers do.
     /// So it stays in the caches while weights stream through them.
-    pub job: Arc<dyn Job>,
+    pub job: StepJob,
     /// The cycles of one core up to its end, roughly.
     elapsed: u64,
     /// For each operand, its buffer and the offset of its first element in bytes.
@@ -137,7 +74,6 @@ impl Binding {
         let mut calls = Vec::with_capacity(segment.steps.len());
         let mut jobs = HashMap::new();
         let mut elapsed = 0_u64;
-        let mut sent = 0;
         for (index, step) in segment.steps.iter().enumerate() {
             let mut layouts = SmallVec::<[Layout; 5]>::new();
             let mut operands = SmallVec::new();
@@ -154,14 +90,17 @@ impl Binding {
                 continue;
             }
             buffers[step.output().buffer].is_written = true;
-            let bound = jobs
+            let (job, cycles) = jobs
                 .entry((Arc::as_ptr(&step.compute), layouts))
-                .or_insert_with_key(|(_, layouts)| kernels.bind(index, step, layouts, sizes));
-            elapsed = elapsed.saturating_add(bound.cycles);
-            sent += bound.sent;
+                .or_insert_with_key(|(_, layouts)| {
+                    let job = kernels.bind(index, step, layouts, sizes);
+                    let cycles = job.cycles(layouts);
+                    (job, cycles)
+                });
+            elapsed = elapsed.saturating_add(*cycles);
             calls.push(Call {
                 step: index,
-                job: bound.job.clone(),
+                job: job.clone(),
                 elapsed,
                 operands,
             });
@@ -184,7 +123,6 @@ impl Binding {
             buffers,
             calls,
             flops,
-            sent,
             schedule,
             threads: kernels.machine.threads,
             scratch,
@@ -253,19 +191,6 @@ fn schedule<'a>(calls: &'a [Call], buffers: &[BoundBuffer]) -> Vec<StepInfo> {
     calls.iter().map(info).collect()
 }
 
-/// A matmul takes the time of its arithmetic and of reading its right operand; any other job, of
-/// passing over its output.
-fn cycles(job: &dyn Job, operands: &[Layout]) -> u64 {
-    const FLOPS_PER_CYCLE: u64 = 32;
-    const BYTES_PER_CYCLE: u64 = 8;
-    let bytes =
-        |layout: &Layout| (layout.count() as u64).saturating_mul(layout.dtype.size() as u64);
-    match job.work().flops {
-        0 => bytes(&operands[0]) / BYTES_PER_CYCLE * 2,
-        flops => flops / FLOPS_PER_CYCLE + operands.get(2).map_or(0, bytes) / BYTES_PER_CYCLE,
-    }
-}
-
 pub(crate) fn origin(step: &Step) -> Name {
     step.origins.first().cloned().unwrap_or_default()
 }
@@ -275,10 +200,6 @@ fn misplaced(step: &Step) -> EvalError {
         "an operand of `{step}` does not lie within its buffer"
     ))
     .at(&origin(step))
-}
-
-pub(crate) fn misfit() -> EvalError {
-    EvalError::WrongValue("a weight or some state does not have the size of its type".into())
 }
 
 /// Whether `step` has put NaN into the buffer that it has `written`. State is large, and only gets
@@ -336,72 +257,6 @@ pub(crate) fn locate(view: &View, sizes: &Sizes, bytes: usize) -> Option<(Layout
     (lowest >= 0 && highest <= bytes as isize - size).then_some((layout, offset as usize))
 }
 
-/// Gives each temporary an offset, and returns the bytes that they need together.
-fn place_temporaries(
-    segment: &Segment,
-    calls: &[Call],
-    buffers: &mut [BoundBuffer],
-) -> Option<usize> {
-    let temporaries = |call: &Call| {
-        let used = call.operands.clone().into_iter().map(|(buffer, _)| buffer);
-        used.filter(|&buffer| segment.buffers[buffer].storage == Storage::Temporary)
-    };
-    let mut last_use = vec![None; buffers.len()];
-    for (index, call) in calls.iter().enumerate() {
-        for buffer in temporaries(call) {
-            last_use[buffer] = Some(index);
-        }
-    }
-    let padded = |buffer: &BoundBuffer| buffer.bytes.next_multiple_of(ALIGNMENT);
-    let mut arena = Arena::default();
-    for (index, call) in calls.iter().enumerate() {
-        for buffer in temporaries(call) {
-            if buffers[buffer].offset.is_none() {
-                buffers[buffer].offset = Some(arena.allocate(padded(&buffers[buffer]))?);
-                buffers[buffer].life = index..last_use[buffer]? + 1;
-            }
-        }
-        for buffer in temporaries(call)
-            .filter(|&buffer| last_use[buffer].take_if(|last| *last == index).is_some())
-        {
-            let start = buffers[buffer].offset?;
-            arena.release(start..start + padded(&buffers[buffer]));
-        }
-    }
-    // A run that needs so much takes far longer than placing its buffers with more care.
-    const LARGE: usize = 128 << 20;
-    const MOST_PACKED: usize = 1 << 13;
-    let mut len = arena.len;
-    if len > LARGE && len < usize::MAX / MOST_PACKED && buffers.len() <= MOST_PACKED {
-        let used = buffers.iter().filter(|buffer| buffer.offset.is_some());
-        let (offsets, packed) = pack(
-            &used
-                .map(|buffer| (padded(buffer), buffer.life.clone()))
-                .collect::<Vec<_>>(),
-        );
-        if packed < len {
-            for (own, offset) in buffers
-                .iter_mut()
-                .filter_map(|buffer| buffer.offset.as_mut())
-                .zip(offsets)
-            {
-                *own = offset;
-            }
-            len = packed;
-        }
-    }
-    // No call touches the others.
-    for (_, buffer) in segment
-        .buffers
-        .iter()
-        .zip(buffers)
-        .filter(|(declared, _)| declared.storage == Storage::Temporary)
-    {
-        buffer.offset.get_or_insert(0);
-    }
-    Some(len)
-}
-
 /// What a run of a plan takes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
@@ -427,7 +282,7 @@ impl Demand {
                 .filter(|(own, _)| matches!(own.storage, Storage::Output(_)));
             demand.scratch = demand.scratch.max(binding.workspace());
             demand.outputs += outputs.map(|(_, bound)| bound.bytes).sum::<usize>();
-            demand.sent += binding.sent;
+            demand.sent += binding.calls.iter().map(|call| call.job.sent()).sum::<usize>();
         }
         Ok(demand)
     }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use schwann_comm::{Channel, Message, Rank};
 use schwann_ir::ops::{BinaryFn, Group};
-use schwann_ir::{Dim, EvalError, Sizes};
+use schwann_ir::{Dim, Sizes};
 use schwann_plan::{Collective, CollectiveKind, Communication, Compute, Instruction, Source};
 
+use crate::RunError;
 use crate::kernel::{BindContext, Job, KernelLibrary, Layout, Pointers, Work};
 
 /// A communication step that is bound to its operands: a list of transfers for one thread.
@@ -310,14 +311,13 @@ impl CommunicationJob {
     }
 
     /// This rank, if it has such a `peer`.
-    fn rank_with(&self, peer: usize) -> Result<&Rank, EvalError> {
+    fn rank_with(&self, peer: usize) -> Result<&Rank, RunError> {
         let rank = self.rank.as_deref().filter(|rank| peer < rank.count());
-        rank.ok_or_else(|| EvalError::Ranks(format!("there is no rank {peer}")))
+        rank.ok_or_else(|| RunError::Ranks(format!("there is no rank {peer}")))
     }
-}
 
-impl Job for CommunicationJob {
-    fn work(&self) -> Work {
+    /// How much there is to do.
+    pub fn work(&self) -> Work {
         let scratch = self.transfers.iter().map(|own| own.job.work().scratch);
         Work {
             chunks: 1,
@@ -326,7 +326,11 @@ impl Job for CommunicationJob {
         }
     }
 
-    unsafe fn run(&self, _: usize, operands: &Pointers, scratch: *mut u8) -> Result<(), EvalError> {
+    /// Makes the transfers.
+    ///
+    /// # Safety
+    /// As for the one chunk of a [`Job`].
+    pub unsafe fn run(&self, operands: &Pointers, scratch: *mut u8) -> Result<(), RunError> {
         if self.has_token {
             // SAFETY: the output is one byte.
             unsafe { operands.0[0].write(1) };
@@ -338,7 +342,7 @@ impl Job for CommunicationJob {
                 Direction::From(peer) => {
                     let rank = self.rank_with(peer)?;
                     let received = rank.receive_exactly(peer, self.channel, transfer.len);
-                    Some(received.map_err(|error| EvalError::Ranks(error.to_string()))?)
+                    Some(received.map_err(|error| RunError::Ranks(error.to_string()))?)
                 }
             };
             let mut pointers = Pointers::NULL;

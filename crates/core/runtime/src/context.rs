@@ -88,7 +88,7 @@ impl ExecutionContext {
 
     /// The threads of all stages and replicas together.
     pub fn threads(&self) -> usize {
-        self.machine.threads * self.placement.width()
+        self.machine.threads * self.placement.concurrency()
     }
 }
 

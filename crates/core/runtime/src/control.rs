@@ -4,64 +4,64 @@ use std::ops::Range;
 use std::time::Instant;
 
 use bytes::Bytes;
-use schwann_ir::{EvalError, Name, Sizes};
+use schwann_ir::{Name, Sizes};
 use schwann_plan::{Segment, Step, Storage, View};
 
 use crate::binding::locate;
-use crate::{Mirror, Workspaces};
+use crate::{Mirror, RunError, Workspaces};
 
-/// By default, nothing.
+/// The state, memory and checks of one run. The default has none.
 #[derive(Default)]
-pub struct Control<'c, 's> {
+pub struct RunControl<'c, 's> {
     /// The memory for each state of the graph, and then for each variable. A run that fails may
     /// have updated some of it.
     pub state: &'c mut [&'s mut [u8]],
-    /// One for each of `state`, which then stays on a GPU between runs. Without any, it goes there
+    /// One for each of `state`, which then stays on the device between runs. Without any, it goes there
     /// and back in each.
     pub mirrors: &'c mut [&'s mut Mirror],
     /// For each output, memory to compute it in. That is taken if it is large enough and a kernel
     /// makes the output.
-    pub outputs: &'c mut [Option<Box<dyn Lent>>],
+    pub outputs: &'c mut [Option<Box<dyn HostBuffer>>],
     /// Where to keep the temporaries, in place of the executable's own.
     pub workspaces: Option<&'c Workspaces>,
     /// Receives every kernel call.
     pub times: Option<&'c mut Vec<StepTime>>,
     /// When to give up.
-    pub limits: Limits<'c>,
+    pub cancellation: Cancellation<'c>,
     /// Whether to fail at the first step that gives NaN, which makes the run several times slower.
     pub finds_nan: bool,
 }
 
-/// Memory of the caller's.
-pub trait Lent: AsRef<[u8]> + AsMut<[u8]> + Send {
-    /// Shares it, for reading only.
+/// Memory on the host that a run writes: the caller's buffer for an output, or some state.
+pub trait HostBuffer: AsRef<[u8]> + AsMut<[u8]> + Send {
+    /// Turns the buffer into shared, read-only bytes.
     fn freeze(self: Box<Self>) -> Bytes;
 }
 
-impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + 'static> Lent for T {
+impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + 'static> HostBuffer for T {
     fn freeze(self: Box<Self>) -> Bytes {
         Bytes::from_owner(*self)
     }
 }
 
-/// When a run gives up. It looks before each chunk of a kernel.
+/// When a run gives up. The run checks before each chunk of a kernel.
 #[derive(Clone, Copy, Default)]
-pub struct Limits<'a> {
-    /// When its time is up.
+pub struct Cancellation<'a> {
+    /// When the run's time is up.
     pub deadline: Option<Instant>,
-    /// Tells whether nobody wants its results any more.
+    /// Tells whether nobody wants the run's results any more.
     pub is_abandoned: Option<&'a (dyn Fn() -> bool + Sync)>,
 }
 
-impl Limits<'_> {
-    /// Fails if it is time to.
+impl Cancellation<'_> {
+    /// Fails if the run should give up.
     #[inline]
-    pub fn check(&self) -> Result<(), EvalError> {
+    pub fn check(&self) -> Result<(), RunError> {
         let is_late = self
             .deadline
             .is_some_and(|deadline| Instant::now() >= deadline);
         if is_late || self.is_abandoned.is_some_and(|ask| ask()) {
-            Err(EvalError::Stopped)
+            Err(RunError::Cancelled)
         } else {
             Ok(())
         }
@@ -77,23 +77,23 @@ pub struct StepTime {
     pub shape: Vec<usize>,
     /// The nodes of the source model that it computes.
     pub origins: Vec<Name>,
-    /// Its arithmetic in matrix products.
+    /// Its arithmetic in matmuls.
     pub flops: u64,
     /// The stage of the pipeline that ran it.
     pub stage: usize,
-    /// What it must read and write.
+    /// The bytes that it must read and write.
     pub bytes: u64,
     /// When it ran.
     pub time: Range<Instant>,
-    /// For each seat that took part, when it began and ended.
+    /// For each thread that took part, when it began and ended.
     pub spans: Vec<(usize, Range<Instant>)>,
-    /// The temporaries that it is the first to write: their places in the workspace, and for how
+    /// The temporaries that it is the first to write: their ranges in the workspace, and for how
     /// many steps they live.
     pub temporaries: Vec<(Range<usize>, usize)>,
 }
 
 impl StepTime {
-    /// That of `step` on one seat. `len` gives the bytes of each buffer.
+    /// The record of `step` on one thread. `len` gives the bytes of each buffer.
     ///
     /// Each byte of an operand counts once. Only its indices tell how much of a table or of state a
     /// step touches: a table counts as the output does, and state not at all.
@@ -125,7 +125,7 @@ impl StepTime {
             .map(|view| match segment.buffers[view.buffer].storage {
                 Storage::State(_) => 0,
                 Storage::Weight(_) | Storage::Prepared(_) if flops == 0 => {
-                    spanned(view).min(spanned(&step.operands[0]))
+                    spanned(view).min(spanned(step.output()))
                 }
                 _ => spanned(view),
             });

@@ -3,32 +3,36 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use schwann_ir::{Datum, EvalError, Sizes};
+use schwann_ir::{Datum, Sizes};
 use schwann_plan::{Location, Plan, Program, Segment, Statement};
 
-use crate::binding::{Binding, Kernels};
+use crate::binding::Binding;
+use crate::step_jobs::Kernels;
 use crate::memory::Workspaces;
 use crate::offload::{Offloaded, Readers};
-use crate::run::{Course, Run};
-use crate::{Control, ExecutionContext, Mirror, Store, try_lock};
+use crate::run::{Driver, Run};
+use crate::{ExecutionContext, Mirror, RunControl, RunError, Store, try_lock};
 
-/// Any number of threads may run it at once.
+/// A loaded plan. Any number of threads may run it at once.
 pub struct Executable {
     plan: Plan,
-    host: ExecutionContext,
-    /// Mirrors the statements of the plan's program.
-    states: Vec<State>,
-    /// For each replica, so that memory stays near the cores that first touched it.
+    context: ExecutionContext,
+    /// One for each statement of the plan's program.
+    loaded: Vec<LoadedStatement>,
+    /// One for each replica, so that memory stays near the cores that first touched it.
     workspaces: Vec<Workspaces>,
 }
 
-pub(crate) enum State {
-    Segment(SegmentState),
-    Offloaded(Offloaded),
-    Regions(Vec<Vec<State>>),
+/// What loading has made of a [`Statement`].
+pub(crate) enum LoadedStatement {
+    Host(HostSegment),
+    Device(Offloaded),
+    /// The statements of each region of a dynamic operator.
+    Regions(Vec<Vec<LoadedStatement>>),
 }
 
-pub(crate) struct SegmentState {
+/// A segment that is ready on the host.
+pub(crate) struct HostSegment {
     /// For each buffer, its contents if they are the same in every run.
     pub contents: Vec<Option<Bytes>>,
     kernels: Kernels,
@@ -37,23 +41,22 @@ pub(crate) struct SegmentState {
 }
 
 impl Executable {
-    /// Joins `plan` to `store`, in which it prepares what is missing.
+    /// Joins `plan` to `store`, in which it prepacks what is missing.
     pub fn new(
         plan: Plan,
         store: &mut Store,
-        host: impl Into<ExecutionContext>,
-    ) -> Result<Self, EvalError> {
-        let host = host.into();
-        let _on_its_cores = host.placement.join();
-        store.prepare(&plan, host.machine)?;
-        let states = states(&plan.program, store, &host)?;
-        let workspaces = (0..host.placement.replicas())
-            .map(|_| Workspaces::new(host.meter.clone()))
+        context: impl Into<ExecutionContext>,
+    ) -> Result<Self, RunError> {
+        let context = context.into();
+        let _on_its_cores = context.placement.enter();
+        store.prepare(&plan, context.machine)?;
+        let workspaces = (0..context.placement.replicas())
+            .map(|_| Workspaces::new(context.meter.clone()))
             .collect();
         Ok(Self {
+            loaded: load(&plan.program, store, &context)?,
             plan,
-            host,
-            states,
+            context,
             workspaces,
         })
     }
@@ -64,118 +67,100 @@ impl Executable {
     }
 
     /// The outputs for `inputs`. `sizes` may bind symbols beforehand.
-    pub fn run(&self, inputs: &[Datum], sizes: &Sizes) -> Result<Vec<Datum>, EvalError> {
-        self.run_with(inputs, sizes, Control::default())
+    pub fn run(&self, inputs: &[Datum], sizes: &Sizes) -> Result<Vec<Datum>, RunError> {
+        self.run_with(inputs, sizes, RunControl::default())
     }
 
-    /// As [`Self::run`], under `control`.
+    /// The outputs for `inputs`, from a run with the state, memory and deadline in `control`.
     pub fn run_with(
         &self,
         inputs: &[Datum],
         sizes: &Sizes,
-        control: Control,
-    ) -> Result<Vec<Datum>, EvalError> {
-        let Control {
-            state,
-            mirrors,
-            outputs,
-            workspaces,
-            times,
-            limits,
-            finds_nan,
-        } = control;
-        let passage = self.host.placement.admit(&limits)?;
-        let workspace = workspaces
-            .unwrap_or(&self.workspaces[passage.replica()])
-            .lease();
-        let lacks_mirrors = self.host.device.is_some() && mirrors.is_empty();
-        let mut passing: Vec<Mirror> = state
-            .iter()
-            .filter(|_| lacks_mirrors)
-            .map(|_| Mirror::default())
-            .collect();
-        let mirrors = mirrors
-            .iter_mut()
-            .map(|mirror| &mut **mirror)
-            .filter(|_| self.host.device.is_some());
-        let mirrors = mirrors.chain(&mut passing).collect();
-        let course = Course {
-            passage,
-            times,
-            limits,
-            finds_nan,
-        };
+        control: RunControl,
+    ) -> Result<Vec<Datum>, RunError> {
+        let placement = self.context.placement.admit(&control.cancellation)?;
+        let own_workspaces = &self.workspaces[placement.replica()];
+        let workspace = control.workspaces.unwrap_or(own_workspaces).lease();
+
+        // Without the caller's mirrors, state goes to the device and back within this run.
+        let mut transient: Vec<Mirror> = Vec::new();
+        let mut mirrors: Vec<&mut Mirror> = Vec::new();
+        if self.context.device.is_some() {
+            if control.mirrors.is_empty() {
+                transient.resize_with(control.state.len(), Mirror::default);
+            }
+            mirrors.extend(control.mirrors.iter_mut().map(|mirror| &mut **mirror));
+            mirrors.extend(&mut transient);
+        }
+
         let mut run = Run {
-            host: &self.host,
+            context: &self.context,
             workspace,
-            course,
-            state: &mut *state,
+            driver: Driver {
+                placement,
+                times: control.times,
+                cancellation: control.cancellation,
+                finds_nan: control.finds_nan,
+            },
+            state: &mut *control.state,
             mirrors,
         };
-        let results = run.program(
-            &self.plan.program,
-            &self.states,
-            inputs,
-            sizes.clone(),
-            outputs,
-        )?;
+        let program = &self.plan.program;
+        let results = run.program(program, &self.loaded, inputs, sizes.clone(), control.outputs)?;
         drop(run);
-        passing
-            .iter_mut()
-            .zip(state)
-            .try_for_each(|(mirror, host)| mirror.fetch(host))?;
+        for (mirror, host) in transient.iter_mut().zip(control.state) {
+            mirror.fetch(host)?;
+        }
         Ok(results)
     }
 }
 
-fn states(
+fn load(
     program: &Program,
     store: &Store,
-    host: &ExecutionContext,
-) -> Result<Vec<State>, EvalError> {
-    let device = host
-        .device
-        .as_ref()
-        .map(|device| (device, Readers::of(program)));
-    let state = |statement: &Statement| match statement {
-        Statement::Segment(segment) => {
-            let contents = segment
-                .buffers
-                .iter()
-                .map(|buffer| store.contents(&buffer.storage, host.machine));
-            let contents = contents.collect::<Result<Vec<_>, _>>()?;
-            match device
-                .as_ref()
-                .filter(|_| segment.location == Location::Device)
-            {
-                Some((device, readers)) => {
-                    Offloaded::new(device, segment, &contents, readers).map(State::Offloaded)
-                }
-                None => Ok(State::Segment(SegmentState {
-                    contents,
-                    kernels: Kernels::new(segment, host.machine, host.rank.as_ref()),
-                    bindings: Mutex::default(),
-                })),
+    context: &ExecutionContext,
+) -> Result<Vec<LoadedStatement>, RunError> {
+    let device = context.device.as_ref();
+    let device = device.map(|device| (device, Readers::of(program)));
+    let mut loaded = Vec::new();
+    for statement in &program.statements {
+        let segment = match statement {
+            Statement::Segment(segment) => segment,
+            Statement::Dynamic { regions, .. } => {
+                let regions = regions.iter().map(|region| load(region, store, context));
+                loaded.push(LoadedStatement::Regions(regions.collect::<Result<_, _>>()?));
+                continue;
             }
+        };
+        let mut contents = Vec::new();
+        for buffer in &segment.buffers {
+            contents.push(store.contents(&buffer.storage, context.machine)?);
         }
-        Statement::Dynamic { regions, .. } => regions
-            .iter()
-            .map(|region| states(region, store, host))
-            .collect::<Result<_, _>>()
-            .map(State::Regions),
-    };
-    program.statements.iter().map(state).collect()
+        loaded.push(match segment.location {
+            Location::Host => LoadedStatement::Host(HostSegment {
+                contents,
+                kernels: Kernels::new(segment, context.machine, context.rank.as_ref()),
+                bindings: Mutex::default(),
+            }),
+            Location::Device => {
+                let (device, readers) = device.as_ref().expect("the plan was made for a device");
+                LoadedStatement::Device(Offloaded::new(device, segment, &contents, readers)?)
+            }
+        });
+    }
+    Ok(loaded)
 }
 
-impl SegmentState {
-    pub fn binding(&self, segment: &Segment, sizes: &Sizes) -> Result<Arc<Binding>, EvalError> {
+impl HostSegment {
+    /// The binding of `segment` for `sizes`, from the cache if it is there.
+    pub fn binding(&self, segment: &Segment, sizes: &Sizes) -> Result<Arc<Binding>, RunError> {
         /// Binding costs about a microsecond a step, so only the most recent are worth their
         /// memory.
         const KEPT: usize = 16;
         if let Some(mut bindings) = try_lock(&self.bindings)
-            && let Some(place) = bindings.iter().position(|(bound, _)| bound == sizes)
+            && let Some(index) = bindings.iter().position(|(bound, _)| bound == sizes)
         {
-            bindings[..=place].rotate_right(1);
+            bindings[..=index].rotate_right(1);
             return Ok(bindings[0].1.clone());
         }
         let binding = Arc::new(Binding::new(segment, &self.kernels, sizes)?);

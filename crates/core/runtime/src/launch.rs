@@ -1,19 +1,20 @@
-//! The one place where kernels are launched: a binding with the memory of one run.
+//! The one index where kernels are launched: a binding with the memory of one run.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use schwann_ir::{EvalError, Sizes};
+use schwann_ir::Sizes;
 use schwann_plan::{Segment, Step};
 use smallvec::SmallVec;
 
-use crate::binding::{Binding, BoundBuffer, Call, has_nan, misfit, origin};
+use crate::binding::{Binding, BoundBuffer, has_nan, origin};
 use crate::kernel::Pointers;
 use crate::memory::ALIGNMENT;
+use crate::step_jobs::StepJob;
 use crate::thread_pool::{WorkItem, run_steps};
-use crate::{Limits, StepTime, lock};
+use crate::{Cancellation, RunError, StepTime, lock};
 
 /// The memory of one buffer in one run.
 pub(crate) enum Memory<'a> {
@@ -30,8 +31,8 @@ impl Binding {
         segment: &Segment,
         memory: impl Iterator<Item = Memory<'a>>,
         workspace: &mut [u8],
-        drive: impl FnOnce(&mut Launch) -> Result<(), EvalError>,
-    ) -> Result<(), EvalError> {
+        drive: impl FnOnce(&mut Launch) -> Result<(), RunError>,
+    ) -> Result<(), RunError> {
         assert!(
             workspace.len() >= self.workspace()
                 && workspace.as_ptr().addr().is_multiple_of(ALIGNMENT)
@@ -47,7 +48,7 @@ impl Binding {
         };
         let mut starts = SmallVec::<[Address; 1024]>::new();
         for pair in self.buffers.iter().zip(memory) {
-            starts.push(Address(start(pair).ok_or_else(misfit)?));
+            starts.push(Address(start(pair).ok_or_else(RunError::wrong_size)?));
         }
         drive(&mut Launch {
             binding: self,
@@ -72,9 +73,9 @@ impl Launch<'_> {
     }
 
     /// Runs `calls` on the thread pool.
-    pub fn run(&mut self, calls: Range<usize>, limits: &Limits) -> Result<(), EvalError> {
+    pub fn run(&mut self, calls: Range<usize>, cancellation: &Cancellation) -> Result<(), RunError> {
         self.run_around(calls, None, |_, _, work| {
-            limits.check().and_then(|()| work())
+            cancellation.check().and_then(|()| work())
         })
     }
 
@@ -82,9 +83,9 @@ impl Launch<'_> {
     pub fn run_timed(
         &mut self,
         calls: Range<usize>,
-        limits: &Limits,
+        cancellation: &Cancellation,
         sizes: &Sizes,
-    ) -> Result<Vec<StepTime>, EvalError> {
+    ) -> Result<Vec<StepTime>, RunError> {
         // For each thread, its span in each call.
         let spans: Vec<_> = (0..self.binding.threads)
             .map(|_| Mutex::new(vec![None::<Range<Instant>>; calls.len()]))
@@ -92,15 +93,15 @@ impl Launch<'_> {
         let mut times = Vec::new();
         self.run_around(calls.clone(), Some(&mut times), |call, thread_id, work| {
             let start = Instant::now();
-            let outcome = limits.check().and_then(|()| work());
+            let outcome = cancellation.check().and_then(|()| work());
             lock(&spans[thread_id])[call]
                 .get_or_insert(start..start)
                 .end = Instant::now();
             outcome
         })?;
-        let timed = calls.zip(times).enumerate().map(|(place, (call, time))| {
+        let timed = calls.zip(times).enumerate().map(|(index, (call, time))| {
             let step = self.step(call);
-            let output = &self.binding.buffers[self.step(call).operands[0].buffer];
+            let output = &self.binding.buffers[self.step(call).output().buffer];
             let born = output
                 .offset
                 .filter(|_| output.life.start == call)
@@ -111,7 +112,7 @@ impl Launch<'_> {
                 spans: spans
                     .iter()
                     .enumerate()
-                    .filter_map(|(thread_id, spans)| Some((thread_id, lock(spans)[place].clone()?)))
+                    .filter_map(|(thread_id, spans)| Some((thread_id, lock(spans)[index].clone()?)))
                     .collect(),
                 temporaries: born.into_iter().collect(),
                 ..StepTime::of(self.segment, step, sizes, len, flops, time)
@@ -120,74 +121,33 @@ impl Launch<'_> {
         Ok(timed.collect())
     }
 
-    /// `around` is given the place of a call among `calls`, a thread id, and the work of one chunk.
+    /// `around` is given the index of a call among `calls`, a thread id, and the work of one chunk.
     fn run_around(
         &mut self,
         calls: Range<usize>,
         times: Option<&mut Vec<Range<Instant>>>,
-        around: impl Fn(usize, usize, &dyn Fn() -> Result<(), EvalError>) -> Result<(), EvalError>
+        around: impl Fn(usize, usize, &dyn Fn() -> Result<(), RunError>) -> Result<(), RunError>
         + Sync,
-    ) -> Result<(), EvalError> {
-        let Self {
-            binding,
-            starts,
-            workspace,
-            ..
-        } = *self;
-        let first = calls.start;
-        let schedule = &binding.schedule[calls.clone()];
-        let calls = &binding.calls[calls];
-        let weights = |call: usize, chunks: Range<usize>| {
-            let Call { job, operands, .. } = &calls[call];
-            let streamed = job.streamed(chunks).and_then(|(operand, bytes)| {
-                let (index, offset) = operands[operand];
-                let buffer = Some(&binding.buffers[index])
-                    .filter(|buffer| !buffer.is_written && buffer.offset.is_none())?;
-                // SAFETY: the buffer has this size, and nothing writes it during the run.
-                let whole =
-                    unsafe { std::slice::from_raw_parts(starts[index].at(0), buffer.bytes) };
-                whole.get(offset..)?.get(bytes)
-            });
-            streamed.unwrap_or_default()
+    ) -> Result<(), RunError> {
+        let memory = RunMemory {
+            binding: self.binding,
+            starts: self.starts,
+            workspace: self.workspace,
         };
+        let first = calls.start;
         let result = run_steps(
-            schedule,
-            binding.threads,
+            &self.binding.schedule[calls],
+            self.binding.threads,
             times,
-            weights,
-            |WorkItem {
-                 step: place,
-                 chunk,
-                 thread_id,
-                 resumes,
-             }| {
-                let call = &calls[place];
-                let mut pointers = Pointers::NULL;
-                for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
-                    *pointer = starts[buffer].at(offset);
-                }
-                // SAFETY: `Binding::new` checked that each layout lies within its buffer and that
-                // no input is overwritten too early; the memory has the buffers' sizes, and
-                // temporaries that are alive together do not overlap. `run_steps` runs each chunk
-                // once, no two threads with one id, and calls together only if neither writes what
-                // the other uses.
-                let work = || unsafe {
-                    let scratch = workspace.at(binding.temporaries + thread_id * binding.scratch);
-                    if resumes {
-                        call.job.resume(chunk, &pointers, scratch)
-                    } else {
-                        call.job.run(chunk, &pointers, scratch)
-                    }
-                };
-                around(place, thread_id, &work)
-            },
+            |step, chunks| memory.streamed_weights(first + step, chunks),
+            |item| around(item.step, item.thread_id, &|| memory.run_chunk(first, item)),
         );
-        result.map_err(|(call, error)| error.at(&origin(self.step(first + call))))
+        result.map_err(|(step, error)| error.at(&origin(self.step(first + step))))
     }
 
     /// Whether the output of `call`, which was the last to run, holds NaN.
     pub fn gave_nan(&self, call: usize, sizes: &Sizes) -> bool {
-        let buffer = self.step(call).operands[0].buffer;
+        let buffer = self.step(call).output().buffer;
         // SAFETY: the buffer has this size, and no call is running.
         let written = unsafe {
             std::slice::from_raw_parts(
@@ -196,6 +156,57 @@ impl Launch<'_> {
             )
         };
         has_nan(self.segment, self.step(call), sizes, written)
+    }
+}
+
+/// What the threads of a launch share.
+struct RunMemory<'a> {
+    binding: &'a Binding,
+    starts: &'a [Address],
+    workspace: Address,
+}
+
+impl<'a> RunMemory<'a> {
+    /// The weights that `chunks` of `call` will read from front to back, if any.
+    fn streamed_weights(&self, call: usize, chunks: Range<usize>) -> &'a [u8] {
+        let call = &self.binding.calls[call];
+        let StepJob::Kernel(job) = &call.job else {
+            return &[];
+        };
+        let Some((operand, bytes)) = job.streamed(chunks) else {
+            return &[];
+        };
+        let (index, offset) = call.operands[operand];
+        let buffer = &self.binding.buffers[index];
+        if buffer.is_written || buffer.offset.is_some() {
+            return &[];
+        }
+        // SAFETY: the buffer has this size, and nothing writes it during the run.
+        let whole = unsafe { std::slice::from_raw_parts(self.starts[index].at(0), buffer.bytes) };
+        whole.get(offset..).and_then(|operand| operand.get(bytes)).unwrap_or_default()
+    }
+
+    /// Runs an item that `run_steps` has handed out, for the calls from `first` on.
+    fn run_chunk(&self, first: usize, item: WorkItem) -> Result<(), RunError> {
+        let binding = self.binding;
+        let call = &binding.calls[first + item.step];
+        let mut pointers = Pointers::NULL;
+        for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
+            *pointer = self.starts[buffer].at(offset);
+        }
+        let scratch = self.workspace.at(binding.temporaries + item.thread_id * binding.scratch);
+        // SAFETY: `Binding::new` checked that each layout lies within its buffer and that no input
+        // is overwritten too early; the memory has the buffers' sizes, and temporaries that are
+        // alive together do not overlap. `run_steps` hands out each chunk once, gives no two threads
+        // one id, and runs calls together only if neither writes what the other uses.
+        unsafe {
+            match &call.job {
+                StepJob::Kernel(job) if item.resumes => job.resume(item.chunk, &pointers, scratch)?,
+                StepJob::Kernel(job) => job.run(item.chunk, &pointers, scratch)?,
+                StepJob::Communication(job) => job.run(&pointers, scratch)?,
+            }
+        }
+        Ok(())
     }
 }
 

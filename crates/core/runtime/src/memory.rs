@@ -10,7 +10,7 @@ use schwann_ir::EvalError;
 use schwann_os::memory::{HUGE_PAGE, prefer_huge_pages};
 
 use crate::store::zeroed;
-use crate::{Lent, try_lock};
+use crate::{HostBuffer, try_lock};
 
 /// Buffers start on cache lines, so that no vector straddles two.
 pub(crate) const ALIGNMENT: usize = 64;
@@ -84,8 +84,8 @@ impl AsMut<[u8]> for Block {
     }
 }
 
-/// Aligned memory for some state.
-pub fn lend_zeros(len: usize) -> Result<Box<dyn Lent>, EvalError> {
+/// Aligned, zeroed memory for some state.
+pub fn zeroed_buffer(len: usize) -> Result<Box<dyn HostBuffer>, EvalError> {
     Ok(Box::new(Block::new(len)?))
 }
 

@@ -1,37 +1,18 @@
-//! Runs a segment on a GPU. A value comes to the host only if something there reads it.
+//! Runs a segment on a device. A value comes to the host only if something there reads it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rustc_hash::FxHashMap;
-use schwann_ir::{EvalError, Sizes, Value};
+use schwann_ir::{Sizes, Value};
 use schwann_plan::{Location, Program, Segment, Storage};
 
-use crate::binding::{has_nan, misfit};
-use crate::run::{LentFor, Outputs, Run, Values};
-use crate::{Access, Allocation, Device, Dispatch, Inspect, Loaded, StepTime, Watch};
+use crate::binding::has_nan;
+use crate::outputs::Outputs;
+use crate::run::{Frame, Run};
+use crate::{Access, Device, DeviceBuffer, DeviceSegment, Inspector, RunError, RunHooks, StepTime};
 
-/// The values of a program that are on its device.
-pub(crate) type Residents = FxHashMap<Value, Arc<dyn Allocation>>;
-
-/// A segment that is ready on its device.
-pub(crate) struct Offloaded {
-    device: Arc<dyn Device>,
-    loaded: Box<dyn Loaded>,
-    /// For each buffer.
-    uses: Vec<Use>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Use {
-    is_written: bool,
-    /// Of an output.
-    is_for_host: bool,
-    is_for_device: bool,
-}
-
-/// The values that a program reads on each side.
+/// The values that a program reads at each location.
 pub(crate) struct Readers(HashSet<(Value, Location)>);
 
 impl Readers {
@@ -46,21 +27,38 @@ impl Readers {
     }
 }
 
+/// A segment that is ready on its device.
+pub(crate) struct Offloaded {
+    device: Arc<dyn Device>,
+    loaded: Box<dyn DeviceSegment>,
+    /// How each buffer is used.
+    uses: Vec<BufferUse>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct BufferUse {
+    is_written: bool,
+    /// Whether it is an output that the host reads.
+    is_for_host: bool,
+    /// Whether it is an output that a later segment on the device reads.
+    is_for_device: bool,
+}
+
 impl Offloaded {
     pub fn new(
         device: &Arc<dyn Device>,
         segment: &Segment,
         contents: &[Option<Bytes>],
         readers: &Readers,
-    ) -> Result<Self, EvalError> {
-        let mut uses = vec![Use::default(); segment.buffers.len()];
-        for step in segment.steps.iter() {
-            uses[step.operands[0].buffer].is_written = true;
+    ) -> Result<Self, RunError> {
+        let mut uses = vec![BufferUse::default(); segment.buffers.len()];
+        for step in &segment.steps {
+            uses[step.output().buffer].is_written = true;
         }
         for (buffer, used) in segment.buffers.iter().zip(&mut uses) {
             if let Storage::Output(value) = buffer.storage {
-                [used.is_for_host, used.is_for_device] = [Location::Host, Location::Device]
-                    .map(|side| readers.0.contains(&(value, side)));
+                used.is_for_host = readers.0.contains(&(value, Location::Host));
+                used.is_for_device = readers.0.contains(&(value, Location::Device));
             }
         }
         Ok(Self {
@@ -72,105 +70,100 @@ impl Offloaded {
 }
 
 impl Run<'_, '_, '_> {
-    pub(crate) fn offload(
+    pub(crate) fn on_device(
         &mut self,
         segment: &Segment,
-        Offloaded {
-            device,
-            loaded,
-            uses,
-        }: &Offloaded,
-        sizes: &Sizes,
-        (values, residents): (&mut Values, &mut Residents),
-        lent_for: &mut LentFor,
-    ) -> Result<(), EvalError> {
-        segment
-            .requirements
-            .iter()
-            .try_for_each(|(requirement, origin)| requirement.check(sizes, origin))?;
-        let shapes = segment
-            .buffers
-            .iter()
-            .map(|buffer| buffer.ty.eval_shape(sizes))
-            .collect::<Result<Vec<_>, _>>()?;
-        let len = |index: usize| {
-            shapes[index].iter().product::<usize>() * segment.buffers[index].ty.dtype.size()
-        };
-        let mut outputs = Outputs::new(
-            segment,
-            |index| uses[index].is_for_host.then(|| len(index)),
-            &mut self.workspace,
-            lent_for,
-        )?;
+        offloaded: &Offloaded,
+        frame: &mut Frame,
+    ) -> Result<(), RunError> {
+        for (requirement, origin) in &segment.requirements {
+            requirement.check(&frame.sizes, origin)?;
+        }
+        let mut shapes = Vec::new();
+        let mut lens = Vec::new();
+        for buffer in &segment.buffers {
+            let shape = buffer.ty.eval_shape(&frame.sizes)?;
+            lens.push(shape.iter().product::<usize>() * buffer.ty.dtype.size());
+            shapes.push(shape);
+        }
+        let len_on_host = |buffer: usize| offloaded.uses[buffer].is_for_host.then(|| lens[buffer]);
+        let mut outputs = Outputs::new(segment, len_on_host, &mut self.workspace, frame)?;
 
-        let mut unfilled = outputs.memory();
+        let mut output_memory = outputs.memory();
         let mut buffers = Vec::new();
-        let mut shared = Vec::new();
-        for (index, (buffer, used)) in segment.buffers.iter().zip(uses).enumerate() {
-            let on_host = used
-                .is_for_host
-                .then(|| unfilled.next().expect("made above"));
-            let access = match (&buffer.storage, on_host) {
-                (Storage::Output(value), on_host) if used.is_for_device => {
-                    let own = device.allocate(len(index))?;
-                    shared.extend(on_host.map(|bytes| (own.clone(), bytes)));
-                    residents.insert(*value, own.clone());
-                    Access::Resident(own)
+        // Outputs that stay on the device, and that the host wants too.
+        let mut copies_to_host = Vec::new();
+        for ((buffer, used), &len) in segment.buffers.iter().zip(&offloaded.uses).zip(&lens) {
+            let mut host_memory = || output_memory.next().expect("made above");
+            let access = match &buffer.storage {
+                Storage::Output(value) if used.is_for_device => {
+                    let allocation = offloaded.device.allocate(len)?;
+                    if used.is_for_host {
+                        copies_to_host.push((allocation.clone(), host_memory()));
+                    }
+                    frame.resident.insert(*value, allocation.clone());
+                    Access::Resident(allocation)
                 }
-                (_, Some(bytes)) => Access::Download(bytes),
-                (Storage::Input(value), _) => match residents.get(value) {
-                    Some(own) => Access::Resident(own.clone()),
-                    None => Access::Upload(values[value].tensor()?.bytes()),
+                Storage::Output(_) if used.is_for_host => Access::Download(host_memory()),
+                Storage::Input(value) => match frame.resident.get(value) {
+                    Some(allocation) => Access::Resident(allocation.clone()),
+                    None => Access::Upload(frame.values[value].tensor()?.bytes()),
                 },
-                (&Storage::State(state), _) => {
-                    let host = self
-                        .state
-                        .get(state)
-                        .filter(|host| host.len() == len(index))
-                        .ok_or_else(misfit)?;
-                    Access::Resident(self.mirrors[state].on(&**device, host, used.is_written)?)
+                &Storage::State(state) => {
+                    let host = self.state.get(state).filter(|host| host.len() == len);
+                    let host = host.ok_or_else(RunError::wrong_size)?;
+                    let mirror = &mut self.mirrors[state];
+                    Access::Resident(mirror.on(&*offloaded.device, host, used.is_written)?)
                 }
-                _ => Access::Own,
+                _ => Access::Internal,
             };
-            buffers.push((len(index), access));
+            buffers.push(DeviceBuffer { len, access });
         }
 
-        let find_nan = |index: usize, written: &[u8]| match &segment.steps[index] {
-            step if has_nan(segment, step, sizes, written) => Err(EvalError::NotANumber {
-                kernel: step.compute.name(),
-                origins: step.origins.clone(),
-            }),
-            _ => Ok(()),
-        };
-        let course = &mut self.course;
-        let inspect = &find_nan as &Inspect;
-        let mut dispatches = Vec::new();
-        let watch = Watch {
-            limits: course.limits,
-            times: course.times.is_some().then_some(&mut dispatches),
-            inspect: course.finds_nan.then_some(inspect),
-        };
-        self.host
-            .meter
-            .computed(loaded.run(segment, sizes, &mut buffers, watch)?);
-        if let Some(times) = &mut course.times {
-            times.extend(dispatches.into_iter().map(
-                |Dispatch {
-                     step,
-                     kernel,
-                     flops,
-                     time,
-                 }| StepTime {
-                    kernel,
-                    ..StepTime::of(segment, &segment.steps[step], sizes, len, flops, time)
-                },
-            ));
+        self.dispatch(segment, &*offloaded.loaded, &frame.sizes, &mut buffers)?;
+        for (allocation, bytes) in copies_to_host {
+            allocation.read(bytes)?;
         }
-        shared
-            .into_iter()
-            .try_for_each(|(own, bytes)| own.read(bytes))?;
-        drop((buffers, unfilled));
-        outputs.finish(segment, |index| &shapes[index], values);
+        drop((buffers, output_memory));
+        outputs.finish(segment, |buffer| &shapes[buffer], frame);
+        Ok(())
+    }
+
+    /// Runs the steps of `segment`, and times or checks them if the run asks for that.
+    fn dispatch(
+        &mut self,
+        segment: &Segment,
+        loaded: &dyn DeviceSegment,
+        sizes: &Sizes,
+        buffers: &mut [DeviceBuffer],
+    ) -> Result<(), RunError> {
+        let find_nan: &Inspector = &|index, written| {
+            let step = &segment.steps[index];
+            if has_nan(segment, step, sizes, written) {
+                return Err(RunError::nan_in(step));
+            }
+            Ok(())
+        };
+        let driver = &mut self.driver;
+        let mut dispatches = Vec::new();
+        let hooks = RunHooks {
+            cancellation: driver.cancellation,
+            times: driver.times.is_some().then_some(&mut dispatches),
+            inspect: driver.finds_nan.then_some(find_nan),
+        };
+        let flops = loaded.run(segment, sizes, buffers, hooks)?;
+        self.context.meter.computed(flops);
+
+        if let Some(times) = &mut driver.times {
+            let len = |buffer: usize| buffers[buffer].len;
+            for dispatch in dispatches {
+                let step = &segment.steps[dispatch.step];
+                times.push(StepTime {
+                    kernel: dispatch.kernel,
+                    ..StepTime::of(segment, step, sizes, len, dispatch.flops, dispatch.time)
+                });
+            }
+        }
         Ok(())
     }
 }

@@ -1,9 +1,9 @@
-//! Where a model's runs take place.
+//! Placement: which cores a model's runs use.
 //!
-//! A *replica* takes one run at a time into each of its *stages*, and each stage has cores of its
-//! own. The caller's thread carries its run from stage to stage; the run's memory stays where it
-//! is. So there is one plan and one copy of the weights however the cores are divided, and each
-//! stage's caches hold only the weights of its own steps.
+//! Each replica, or each pipeline stage of a replica, has its own cores and thread pool, and runs one
+//! request at a time. The caller's thread carries its run from stage to stage, and the run's memory
+//! stays where it is. So there is one plan and one copy of the weights however the cores are
+//! divided, and each stage's caches hold only the weights of its own steps.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -13,35 +13,34 @@ use std::time::Duration;
 
 use crate::topology::Cores;
 use parking_lot::{Condvar, FairMutex, FairMutexGuard, Mutex};
-use schwann_ir::EvalError;
 
-use crate::Limits;
+use crate::{Cancellation, RunError};
 use crate::thread_pool::{PoolGuard, ThreadPool};
 
 /// How long a waiting run takes to notice that it should stop.
-const PATIENCE: Duration = Duration::from_millis(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// The cores of a model, and who is on them.
+/// The cores of a model, and the runs that are using them.
 pub struct Placement {
     whole: Arc<ThreadPool>,
     /// Empty if the cores are not divided. Any number of runs may then share them.
     replicas: Vec<Vec<Stage>>,
-    traffic: Mutex<Traffic>,
-    has_moved: Condvar,
+    admission: Mutex<Admission>,
+    has_changed: Condvar,
 }
 
 #[derive(Default)]
-struct Traffic {
+struct Admission {
     /// For each replica, the runs in it.
     loads: Vec<usize>,
-    /// The threads that wait for one. Without an order, a thread that has just left would come back
+    /// The threads that wait for a replica. Without an order, a thread that has just left would come back
     /// ahead of them.
-    line: VecDeque<ThreadId>,
+    queue: VecDeque<ThreadId>,
 }
 
 struct Stage {
-    team: Arc<ThreadPool>,
-    turn: FairMutex<()>,
+    pool: Arc<ThreadPool>,
+    lock: FairMutex<()>,
 }
 
 impl Placement {
@@ -49,8 +48,8 @@ impl Placement {
     /// or nothing.
     pub fn new(cores: Option<Cores>, replicas: &[&[Cores]]) -> Self {
         let stage = |cores: &Cores| Stage {
-            team: ThreadPool::on(Some(cores.clone())),
-            turn: FairMutex::new(()),
+            pool: ThreadPool::on(Some(cores.clone())),
+            lock: FairMutex::new(()),
         };
         Self {
             whole: ThreadPool::on(cores),
@@ -58,94 +57,94 @@ impl Placement {
                 .iter()
                 .map(|stages| stages.iter().map(stage).collect())
                 .collect(),
-            traffic: Mutex::new(Traffic {
+            admission: Mutex::new(Admission {
                 loads: vec![0; replicas.len()],
-                ..Traffic::default()
+                ..Admission::default()
             }),
-            has_moved: Condvar::new(),
+            has_changed: Condvar::new(),
         }
     }
 
     /// Puts the calling thread on all of the cores, for work that is not a run.
-    pub fn join(&self) -> PoolGuard {
+    pub fn enter(&self) -> PoolGuard {
         self.whole.enter()
     }
 
     /// The cores of each stage of each replica, or of the whole; none if it runs wherever the
     /// process may.
     pub fn groups(&self) -> Vec<&Cores> {
-        let stages = self.replicas.iter().flatten().map(|stage| &stage.team);
-        let teams = stages.chain(self.replicas.is_empty().then_some(&self.whole));
-        teams.filter_map(|team| team.cores.as_ref()).collect()
+        let stages = self.replicas.iter().flatten().map(|stage| &stage.pool);
+        let pools = stages.chain(self.replicas.is_empty().then_some(&self.whole));
+        pools.filter_map(|pool| pool.cores.as_ref()).collect()
     }
 
-    /// At least one.
+    /// The number of replicas, which is at least one.
     pub fn replicas(&self) -> usize {
         self.replicas.len().max(1)
     }
 
-    /// The stages of a replica.
+    /// The number of pipeline stages in a replica.
     pub fn stages(&self) -> usize {
         self.replicas.first().map_or(1, Vec::len)
     }
 
     /// How many runs it takes to keep all cores busy.
-    pub fn width(&self) -> usize {
+    pub fn concurrency(&self) -> usize {
         self.replicas() * self.stages()
     }
 
     /// How many more runs could be under way now.
     pub fn vacancies(&self) -> usize {
-        let traffic = self.traffic.lock();
-        self.width()
-            .saturating_sub(traffic.loads.iter().sum::<usize>() + traffic.line.len())
+        let admission = self.admission.lock();
+        self.concurrency()
+            .saturating_sub(admission.loads.iter().sum::<usize>() + admission.queue.len())
     }
 
     /// Waits for the emptiest replica to have room, and takes the calling thread to its first
     /// stage.
-    pub(crate) fn admit(&self, limits: &Limits) -> Result<Passage<'_>, EvalError> {
+    pub(crate) fn admit(&self, cancellation: &Cancellation) -> Result<PlacementGuard<'_>, RunError> {
         if self.replicas.is_empty() {
-            return Ok(Passage {
+            return Ok(PlacementGuard {
                 placement: self,
                 replica: None,
                 stage: 0,
-                stay: Some((self.whole.enter(), None)),
+                held: Some((self.whole.enter(), None)),
             });
         }
-        let mut passage = Passage {
+        let mut guard = PlacementGuard {
             placement: self,
-            replica: Some(self.enter_replica(limits)?),
+            replica: Some(self.enter_replica(cancellation)?),
             stage: 0,
-            stay: None,
+            held: None,
         };
-        passage.go_to(0, limits).map(|()| passage)
+        guard.go_to(0, cancellation).map(|()| guard)
     }
 
-    fn enter_replica(&self, limits: &Limits) -> Result<usize, EvalError> {
+    fn enter_replica(&self, cancellation: &Cancellation) -> Result<usize, RunError> {
         thread_local! {
             static LAST: Cell<usize> = const { Cell::new(0) };
         }
-        let mut traffic = self.traffic.lock();
+        let mut admission = self.admission.lock();
         let own = thread::current().id();
-        traffic.line.push_back(own);
+        admission.queue.push_back(own);
         let outcome = loop {
             // A thread that returns to its replica need not move, and finds its caches warm.
-            let loads = traffic.loads.iter().copied().enumerate();
+            let loads = admission.loads.iter().copied().enumerate();
             let emptiest = loads.min_by_key(|&(replica, load)| (load, replica != LAST.get()));
             if let Some((replica, _)) =
-                emptiest.filter(|&(_, load)| load < self.stages() && traffic.line[0] == own)
+                emptiest.filter(|&(_, load)| load < self.stages() && admission.queue[0] == own)
             {
-                traffic.loads[replica] += 1;
+                admission.loads[replica] += 1;
                 LAST.set(replica);
                 break Ok(replica);
             }
-            if let Err(error) = limits.check() {
+            if let Err(error) = cancellation.check() {
                 break Err(error);
             }
-            self.has_moved.wait_for(&mut traffic, PATIENCE);
+            self.has_changed.wait_for(&mut admission, POLL_INTERVAL);
         };
-        traffic.line.retain(|&other| other != own);
-        self.has_moved.notify_all();
+        admission.queue.retain(|&other| other != own);
+        self.has_changed.notify_all();
         outcome
     }
 }
@@ -156,15 +155,15 @@ impl Default for Placement {
     }
 }
 
-/// One run's way through a placement.
-pub(crate) struct Passage<'a> {
+/// A run's hold on a replica, and on one of its stages at a time.
+pub(crate) struct PlacementGuard<'a> {
     placement: &'a Placement,
     replica: Option<usize>,
     stage: usize,
-    stay: Option<(PoolGuard, Option<FairMutexGuard<'a, ()>>)>,
+    held: Option<(PoolGuard, Option<FairMutexGuard<'a, ()>>)>,
 }
 
-impl Passage<'_> {
+impl PlacementGuard<'_> {
     pub fn replica(&self) -> usize {
         self.replica.unwrap_or(0)
     }
@@ -178,33 +177,33 @@ impl Passage<'_> {
     }
 
     /// Leaves the present stage before it waits for the next, so that runs cannot block each other.
-    pub fn go_to(&mut self, stage: usize, limits: &Limits) -> Result<(), EvalError> {
+    pub fn go_to(&mut self, stage: usize, cancellation: &Cancellation) -> Result<(), RunError> {
         let Some(replica) = self
             .replica
-            .filter(|_| self.stay.is_none() || stage != self.stage)
+            .filter(|_| self.held.is_none() || stage != self.stage)
         else {
             return Ok(());
         };
-        let Stage { team, turn } = &self.placement.replicas[replica][stage];
-        self.stay = None;
+        let Stage { pool, lock } = &self.placement.replicas[replica][stage];
+        self.held = None;
         self.stage = stage;
-        let membership = team.enter();
+        let pool_guard = pool.enter();
         loop {
-            if let Some(turn) = turn.try_lock_for(PATIENCE) {
-                self.stay = Some((membership, Some(turn)));
+            if let Some(lock) = lock.try_lock_for(POLL_INTERVAL) {
+                self.held = Some((pool_guard, Some(lock)));
                 return Ok(());
             }
-            limits.check()?;
+            cancellation.check()?;
         }
     }
 }
 
-impl Drop for Passage<'_> {
+impl Drop for PlacementGuard<'_> {
     fn drop(&mut self) {
-        self.stay = None;
+        self.held = None;
         if let Some(replica) = self.replica {
-            self.placement.traffic.lock().loads[replica] -= 1;
-            self.placement.has_moved.notify_all();
+            self.placement.admission.lock().loads[replica] -= 1;
+            self.placement.has_changed.notify_all();
         }
     }
 }

@@ -2,152 +2,147 @@
 //! pipeline.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
-use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use schwann_ir::ops::Custom;
-use schwann_ir::{Datum, EvalError, Name, Op, Sizes, Tensor, Value};
+use schwann_ir::{Datum, Name, Node, Op, Sizes, Tensor, Value};
 use schwann_plan::{Program, Segment, Statement, Storage};
-use smallvec::SmallVec;
 
 use crate::binding::Binding;
-use crate::executable::{SegmentState, State};
+use crate::executable::{HostSegment, LoadedStatement};
 use crate::launch::{Launch, Memory};
 use crate::memory::Workspace;
-use crate::offload::Residents;
-use crate::placement::Passage;
-use crate::{ExecutionContext, Lent, Limits, Mirror, StepTime};
+use crate::outputs::Outputs;
+use crate::placement::PlacementGuard;
+use crate::{Allocation, Cancellation, ExecutionContext, HostBuffer, Mirror, RunError, StepTime};
 
-/// A loop fills one in each round, so its hash must be quick.
-pub(crate) type Values = FxHashMap<Value, Datum>;
-
-/// Gives the caller's memory for a value of some size, if there is any.
-pub(crate) type LentFor<'a> = dyn FnMut(Value, usize) -> Option<Box<dyn Lent>> + 'a;
-
+/// What a run holds from its start to its end.
 pub(crate) struct Run<'a, 'c, 's> {
-    pub host: &'a ExecutionContext,
+    pub context: &'a ExecutionContext,
     pub workspace: Workspace<'a>,
-    pub course: Course<'a, 'c>,
+    pub driver: Driver<'a, 'c>,
     pub state: &'c mut [&'s mut [u8]],
-    /// One for each of those, if the host has a GPU.
+    /// One for each of `state`, if there is a device.
     pub mirrors: Vec<&'c mut Mirror>,
 }
 
-/// Where a run is, and what it watches for on its way.
-pub(crate) struct Course<'a, 'c> {
-    pub passage: Passage<'a>,
+/// Takes a run through the stages of its pipeline, and times, checks or cancels its steps.
+pub(crate) struct Driver<'a, 'c> {
+    pub placement: PlacementGuard<'a>,
     pub times: Option<&'c mut Vec<StepTime>>,
-    pub limits: Limits<'c>,
+    pub cancellation: Cancellation<'c>,
     pub finds_nan: bool,
 }
 
-/// The values that leave a segment, each with the index of its buffer.
-pub(crate) struct Outputs(SmallVec<[(usize, Value, Output); 4]>);
+/// The values of one call of a program or a region.
+pub(crate) struct Frame<'f> {
+    pub sizes: Sizes,
+    /// The values on the host. A loop fills this map in each iteration, so its hash must be quick.
+    pub values: FxHashMap<Value, Datum>,
+    /// The values on the device.
+    pub resident: FxHashMap<Value, Arc<dyn Allocation>>,
+    outputs: &'f [Value],
+    /// The caller's memory for some of the `outputs`.
+    output_buffers: &'f mut [Option<Box<dyn HostBuffer>>],
+}
 
-enum Output {
-    Own(Vec<u8>),
-    Lent(Box<dyn Lent>, usize),
+impl Frame<'_> {
+    /// The caller's memory for `value`, if there is any with `len` bytes.
+    pub fn take_output_buffer(&mut self, value: Value, len: usize) -> Option<Box<dyn HostBuffer>> {
+        let buffers = self.output_buffers.iter_mut().zip(self.outputs);
+        buffers
+            .filter(|(_, output)| **output == value)
+            .find_map(|(buffer, _)| buffer.take_if(|buffer| (**buffer).as_ref().len() >= len))
+    }
 }
 
 impl Run<'_, '_, '_> {
-    /// `lent` has memory for some of the outputs.
+    /// Runs `program`, whose statements have been `loaded`.
     pub fn program(
         &mut self,
         program: &Program,
-        states: &[State],
+        loaded: &[LoadedStatement],
         inputs: &[Datum],
-        mut sizes: Sizes,
-        lent: &mut [Option<Box<dyn Lent>>],
-    ) -> Result<Vec<Datum>, EvalError> {
-        assert_eq!(
-            inputs.len(),
-            program.inputs.len(),
-            "one value for each input"
-        );
-        self.course.limits.check()?;
-        let mut values = Values::with_capacity_and_hasher(
-            program.inputs.len() + program.outputs.len(),
-            Default::default(),
-        );
-        for ((value, ty), input) in program.inputs.iter().zip(inputs) {
-            input.unify(ty, &mut sizes)?;
-            values.insert(*value, input.clone());
-        }
-        let mut residents = Residents::default();
-        let mut lent_for = |value: Value, len: usize| {
-            let mut offered = lent
-                .iter_mut()
-                .zip(&program.outputs)
-                .filter(|(_, own)| **own == value);
-            offered
-                .find_map(|(memory, _)| memory.take_if(|memory| (**memory).as_ref().len() >= len))
+        sizes: Sizes,
+        output_buffers: &mut [Option<Box<dyn HostBuffer>>],
+    ) -> Result<Vec<Datum>, RunError> {
+        assert_eq!(inputs.len(), program.inputs.len(), "one value for each input");
+        self.driver.cancellation.check()?;
+        let mut frame = Frame {
+            sizes,
+            values: FxHashMap::default(),
+            resident: FxHashMap::default(),
+            outputs: &program.outputs,
+            output_buffers,
         };
-        for (index, pair) in program.statements.iter().zip(states).enumerate() {
-            match pair {
-                (Statement::Segment(segment), State::Segment(state)) => {
-                    self.segment(segment, state, &sizes, &mut values, &mut lent_for)?
-                }
-                (Statement::Segment(segment), State::Offloaded(state)) => self.offload(
-                    segment,
-                    state,
-                    &sizes,
-                    (&mut values, &mut residents),
-                    &mut lent_for,
-                )?,
-                (
-                    Statement::Dynamic {
-                        node,
-                        types,
-                        regions,
-                    },
-                    State::Regions(states),
-                ) => {
-                    let operands: Vec<Datum> = node
-                        .operands
-                        .iter()
-                        .map(|operand| values[operand].clone())
-                        .collect();
-                    let mut region = |region: usize, inputs: &[Datum]| {
-                        self.program(
-                            &regions[region],
-                            &states[region],
-                            inputs,
-                            sizes.clone(),
-                            &mut [],
-                        )
-                    };
-                    let results = match &node.op {
-                        Op::Custom(custom) => self.custom(custom, &operands, &node.origin),
-                        op => op
-                            .run_dynamic(&operands, &mut region)
-                            .expect("a dynamic operator"),
-                    };
-                    let results = results.map_err(|error| error.at(&node.origin))?;
-                    for ((value, ty), result) in node.results.iter().zip(types).zip(results) {
-                        result
-                            .unify(ty, &mut sizes)
-                            .map_err(|error| error.at(&node.origin))?;
-                        values.insert(*value, result);
-                    }
-                }
-                _ => unreachable!("states mirror statements"),
-            }
+        frame.values.reserve(program.inputs.len() + program.outputs.len());
+        for ((value, ty), input) in program.inputs.iter().zip(inputs) {
+            input.unify(ty, &mut frame.sizes)?;
+            frame.values.insert(*value, input.clone());
+        }
+        for (index, (statement, loaded)) in program.statements.iter().zip(loaded).enumerate() {
+            self.statement(statement, loaded, &mut frame)?;
             for value in &program.last_uses[index] {
-                residents.remove(value);
-                if let Some(Datum::Tensor(tensor)) = values.remove(value) {
+                frame.resident.remove(value);
+                if let Some(Datum::Tensor(tensor)) = frame.values.remove(value) {
                     self.workspace.recycle(tensor.into_bytes());
                 }
             }
-            for symbol in program.last_symbols[index].iter() {
-                sizes.forget(symbol);
+            for symbol in &program.last_symbols[index] {
+                frame.sizes.forget(symbol);
             }
         }
-        Ok(program
-            .outputs
-            .iter()
-            .map(|output| values[output].clone())
-            .collect())
+        let outputs = program.outputs.iter();
+        Ok(outputs.map(|output| frame.values[output].clone()).collect())
+    }
+
+    fn statement(
+        &mut self,
+        statement: &Statement,
+        loaded: &LoadedStatement,
+        frame: &mut Frame,
+    ) -> Result<(), RunError> {
+        match (statement, loaded) {
+            (Statement::Segment(segment), LoadedStatement::Host(loaded)) => {
+                self.on_host(segment, loaded, frame)
+            }
+            (Statement::Segment(segment), LoadedStatement::Device(loaded)) => {
+                self.on_device(segment, loaded, frame)
+            }
+            (Statement::Dynamic { node, types, regions }, LoadedStatement::Regions(loaded)) => {
+                let results = self.dynamic(node, regions, loaded, frame);
+                let results = results.map_err(|error| error.at(&node.origin))?;
+                for ((value, ty), result) in node.results.iter().zip(types).zip(results) {
+                    let unified = result.unify(ty, &mut frame.sizes);
+                    unified.map_err(|error| error.at(&node.origin))?;
+                    frame.values.insert(*value, result);
+                }
+                Ok(())
+            }
+            _ => unreachable!("each statement is loaded as what it is"),
+        }
+    }
+
+    fn dynamic(
+        &mut self,
+        node: &Node,
+        regions: &[Program],
+        loaded: &[Vec<LoadedStatement>],
+        frame: &Frame,
+    ) -> Result<Vec<Datum>, RunError> {
+        let operands = node.operands.iter().map(|value| frame.values[value].clone());
+        let operands: Vec<Datum> = operands.collect();
+        if let Op::Custom(custom) = &node.op {
+            return self.custom(custom, &operands, &node.origin);
+        }
+        let mut run_region = |region: usize, inputs: &[Datum]| {
+            let sizes = frame.sizes.clone();
+            self.program(&regions[region], &loaded[region], inputs, sizes, &mut [])
+        };
+        let results = node.op.run_dynamic(&operands, &mut run_region);
+        results.expect("the operator is dynamic")
     }
 
     fn custom(
@@ -155,91 +150,84 @@ impl Run<'_, '_, '_> {
         custom: &Custom,
         operands: &[Datum],
         origin: &Name,
-    ) -> Result<Vec<Datum>, EvalError> {
-        let course = &mut self.course;
+    ) -> Result<Vec<Datum>, RunError> {
         let start = Instant::now();
-        let results = custom.run(&self.host.operators, operands, self.host.machine.threads)?;
-        let kernel = || format!("custom {}", custom.name);
+        let results = custom.run(&self.context.operators, operands, self.context.machine.threads)?;
         let time = start..Instant::now();
+
+        let driver = &mut self.driver;
+        let kernel = || format!("custom {}", custom.name);
         let tensors = || results.iter().flat_map(Datum::tensor);
-        if course.finds_nan && tensors().any(Tensor::has_nan) {
-            return Err(EvalError::NotANumber {
+        if driver.finds_nan && tensors().any(Tensor::has_nan) {
+            return Err(RunError::NotANumber {
                 kernel: kernel(),
                 origins: vec![origin.clone()],
             });
         }
-        if let Some(times) = &mut course.times {
+        if let Some(times) = &mut driver.times {
+            let touched = tensors().chain(operands.iter().flat_map(Datum::tensor));
             times.push(StepTime {
                 kernel: kernel(),
                 shape: tensors().take(1).flat_map(Tensor::shape).copied().collect(),
                 origins: vec![origin.clone()],
                 flops: 0,
-                bytes: tensors()
-                    .chain(operands.iter().flat_map(Datum::tensor))
-                    .map(|tensor| tensor.bytes().len() as u64)
-                    .sum(),
-                stage: course.passage.stage(),
+                bytes: touched.map(|tensor| tensor.bytes().len() as u64).sum(),
+                stage: driver.placement.stage(),
                 spans: vec![(0, time.clone())],
                 time,
                 temporaries: Vec::new(),
             });
         }
-        course.limits.check().map(|()| results)
+        driver.cancellation.check()?;
+        Ok(results)
     }
 
-    fn segment(
+    fn on_host(
         &mut self,
         segment: &Segment,
-        state: &SegmentState,
-        sizes: &Sizes,
-        values: &mut Values,
-        lent_for: &mut LentFor,
-    ) -> Result<(), EvalError> {
-        let binding = state.binding(segment, sizes)?;
-        let mut outputs = Outputs::new(
-            segment,
-            |index| Some(binding.buffers[index].bytes),
-            &mut self.workspace,
-            lent_for,
-        )?;
+        loaded: &HostSegment,
+        frame: &mut Frame,
+    ) -> Result<(), RunError> {
+        let binding = loaded.binding(segment, &frame.sizes)?;
+        let len = |buffer: usize| Some(binding.buffers[buffer].bytes);
+        let mut outputs = Outputs::new(segment, len, &mut self.workspace, frame)?;
         if !self.mirrors.is_empty() {
-            self.recall(segment, &binding)?;
+            self.fetch_state(segment, &binding)?;
         }
 
-        let mut unfilled = outputs.memory();
-        let mut lent: Vec<_> = self.state.iter_mut().map(Some).collect();
-        let memory = segment
-            .buffers
-            .iter()
-            .zip(&state.contents)
-            .map(|(buffer, contents)| match (&buffer.storage, contents) {
-                (_, Some(contents)) => Memory::Read(contents),
-                (Storage::Input(value), _) => {
-                    Memory::Read(values[value].tensor().map_or(&[], |tensor| tensor.bytes()))
-                }
-                (Storage::Output(_), _) => Memory::Write(unfilled.next().expect("made above")),
-                (Storage::State(index), _) => lent
-                    .get_mut(*index)
-                    .and_then(Option::take)
-                    .map_or(Memory::Read(&[]), |bytes| Memory::Write(bytes)),
-                _ => Memory::Temporary,
-            });
+        let mut output_memory = outputs.memory();
+        let mut state: Vec<_> = self.state.iter_mut().map(Some).collect();
+        // Memory that is missing is given as empty, which the launch then refuses.
+        let buffers = segment.buffers.iter().zip(&loaded.contents);
+        let memory = buffers.map(|(buffer, contents)| match (&buffer.storage, contents) {
+            (_, Some(contents)) => Memory::Read(contents),
+            (Storage::Input(value), _) => {
+                Memory::Read(frame.values[value].tensor().map_or(&[], |own| own.bytes()))
+            }
+            (Storage::Output(_), _) => Memory::Write(output_memory.next().expect("made above")),
+            (&Storage::State(index), _) => match state.get_mut(index).and_then(Option::take) {
+                Some(bytes) => Memory::Write(bytes),
+                None => Memory::Read(&[]),
+            },
+            _ => Memory::Temporary,
+        });
         let workspace = self.workspace.get(binding.workspace())?;
         binding.launch(segment, memory, workspace, |launch| {
-            self.course.follow(launch, sizes)
+            self.driver.run_stages(launch, &frame.sizes)
         })?;
-        self.host.meter.computed(binding.flops);
-        drop(unfilled);
-        outputs.finish(segment, |index| &binding.buffers[index].shape, values);
+        drop(output_memory);
+
+        self.context.meter.computed(binding.flops);
+        outputs.finish(segment, |buffer| &binding.buffers[buffer].shape, frame);
         Ok(())
     }
 
-    /// Fetches the state that a segment on the CPU uses.
-    fn recall(&mut self, segment: &Segment, binding: &Binding) -> Result<(), EvalError> {
+    /// Fetches from the device the state that a host segment uses.
+    fn fetch_state(&mut self, segment: &Segment, binding: &Binding) -> Result<(), RunError> {
         for (buffer, bound) in segment.buffers.iter().zip(&binding.buffers) {
             if let Storage::State(index) = buffer.storage
-                && let Some((mirror, host)) =
-                    self.mirrors.get_mut(index).zip(self.state.get_mut(index))
+                && let Some(mirror) = self.mirrors.get_mut(index)
+                && let Some(host) = self.state.get_mut(index)
             {
                 mirror.fetch(host)?;
                 if bound.is_written {
@@ -251,114 +239,43 @@ impl Run<'_, '_, '_> {
     }
 }
 
-impl Outputs {
-    /// Memory for those to whose buffers `len` gives a size.
-    pub fn new(
-        segment: &Segment,
-        len: impl Fn(usize) -> Option<usize>,
-        workspace: &mut Workspace,
-        lent_for: &mut LentFor,
-    ) -> Result<Self, EvalError> {
-        let mut outputs = SmallVec::new();
-        for (index, buffer) in segment.buffers.iter().enumerate() {
-            if let Storage::Output(value) = buffer.storage
-                && let Some(len) = len(index)
-            {
-                let lent = lent_for(value, len).map(|memory| Ok(Output::Lent(memory, len)));
-                outputs.push((
-                    index,
-                    value,
-                    lent.unwrap_or_else(|| workspace.allocate(len).map(Output::Own))?,
-                ));
-            }
-        }
-        Ok(Self(outputs))
-    }
-
-    pub fn memory(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        self.0.iter_mut().map(|(.., output)| output.as_mut())
-    }
-
-    /// Adds them to `values`, once they are filled.
-    pub fn finish<'a>(
-        self,
-        segment: &Segment,
-        shape: impl Fn(usize) -> &'a Vec<usize>,
-        values: &mut Values,
-    ) {
-        for (index, value, output) in self.0 {
-            let tensor = Tensor::from_bytes(
-                segment.buffers[index].ty.dtype,
-                shape(index),
-                output.freeze(),
-            );
-            values.insert(
-                value,
-                Datum::Tensor(tensor.expect("the buffer was made for this shape")),
-            );
-        }
-    }
-}
-
-impl Course<'_, '_> {
-    fn follow(&mut self, launch: &mut Launch, sizes: &Sizes) -> Result<(), EvalError> {
-        let stages = launch.binding.stages(self.passage.stages());
-        for (stage, calls) in stages
-            .iter()
-            .enumerate()
-            .filter(|(_, calls)| !calls.is_empty())
-        {
-            if stages.len() > 1 {
-                self.passage.go_to(stage, &self.limits)?;
-            }
-            if !self.finds_nan {
-                self.calls(launch, calls.clone(), sizes)?;
+impl Driver<'_, '_> {
+    fn run_stages(&mut self, launch: &mut Launch, sizes: &Sizes) -> Result<(), RunError> {
+        let stages = launch.binding.stages(self.placement.stages());
+        for (stage, calls) in stages.iter().cloned().enumerate() {
+            if calls.is_empty() {
                 continue;
             }
-            for call in calls.clone() {
-                self.calls(launch, call..call + 1, sizes)?;
+            if stages.len() > 1 {
+                self.placement.go_to(stage, &self.cancellation)?;
+            }
+            if !self.finds_nan {
+                self.run_calls(launch, calls, sizes)?;
+                continue;
+            }
+            for call in calls {
+                self.run_calls(launch, call..call + 1, sizes)?;
                 if launch.gave_nan(call, sizes) {
-                    let step = launch.step(call);
-                    return Err(EvalError::NotANumber {
-                        kernel: step.compute.name(),
-                        origins: step.origins.clone(),
-                    });
+                    return Err(RunError::nan_in(launch.step(call)));
                 }
             }
         }
         Ok(())
     }
 
-    fn calls(
+    fn run_calls(
         &mut self,
         launch: &mut Launch,
         calls: Range<usize>,
         sizes: &Sizes,
-    ) -> Result<(), EvalError> {
+    ) -> Result<(), RunError> {
         let Some(times) = &mut self.times else {
-            return launch.run(calls, &self.limits);
+            return launch.run(calls, &self.cancellation);
         };
-        let timed = launch.run_timed(calls, &self.limits, sizes)?;
-        times.extend(timed.into_iter().map(|call| StepTime {
-            stage: self.passage.stage(),
-            ..call
-        }));
+        for mut time in launch.run_timed(calls, &self.cancellation, sizes)? {
+            time.stage = self.placement.stage();
+            times.push(time);
+        }
         Ok(())
-    }
-}
-
-impl Output {
-    fn as_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Own(bytes) => bytes,
-            Self::Lent(memory, len) => &mut (**memory).as_mut()[..*len],
-        }
-    }
-
-    fn freeze(self) -> Bytes {
-        match self {
-            Self::Own(bytes) => bytes.into(),
-            Self::Lent(memory, len) => memory.freeze().slice(..len),
-        }
     }
 }

@@ -9,10 +9,11 @@ use schwann_plan::{
     Buffer, Plan, Prepack, PreparedKey, Segment, Step, Storage, View, Weight, WeightTable,
 };
 
-use crate::binding::{Binding, Kernels};
+use crate::binding::Binding;
+use crate::step_jobs::Kernels;
 use crate::launch::Memory;
 use crate::memory::{Block, Workspaces};
-use crate::{Limits, Machine};
+use crate::{Cancellation, Machine, RunError};
 
 /// A model's weight table, with the means to prepare it for a plan. Clones share their memory.
 #[derive(Clone, Debug, Default)]
@@ -55,7 +56,7 @@ impl Store {
     /// Takes over the memory of `other` for the weights that both have, and what it has prepared
     /// from them. It takes nothing unless all weights of one name are equal, since the key of a
     /// prepared buffer covers only their names.
-    pub fn share(&mut self, other: &Self, machine: Machine) -> Result<(), EvalError> {
+    pub fn share(&mut self, other: &Self, machine: Machine) -> Result<(), RunError> {
         let common: Vec<&Name> = other
             .table
             .weights
@@ -88,7 +89,7 @@ impl Store {
 
     /// Makes all that `plan` reads at run time. A weight that it reads only in another order is
     /// kept only so.
-    pub fn prepare(&mut self, plan: &Plan, machine: Machine) -> Result<(), EvalError> {
+    pub fn prepare(&mut self, plan: &Plan, machine: Machine) -> Result<(), RunError> {
         let (keys, plain) = reads(plan);
         let missing = |prepack: &&Prepack| {
             self.table
@@ -141,7 +142,7 @@ impl Store {
         }
         for (name, (key, order, dtype, shape)) in stand_ins {
             let tensor = Tensor::from_bytes(dtype, &shape, self.table.prepared[&key].clone())
-                .map_err(misfit)?;
+                .map_err(invalid)?;
             self.table.weights.insert(
                 name.clone(),
                 Weight {
@@ -177,7 +178,7 @@ impl Store {
     }
 
     /// All weights, with their elements in row-major order.
-    pub fn plain_weights(&self, machine: Machine) -> Result<BTreeMap<Name, Tensor>, EvalError> {
+    pub fn plain_weights(&self, machine: Machine) -> Result<BTreeMap<Name, Tensor>, RunError> {
         self.table
             .weights
             .keys()
@@ -212,7 +213,7 @@ impl Store {
     }
 
     /// Copies the plain weights into memory of its own. Each goes as soon as it has been copied.
-    fn detach(&mut self) -> Result<(), EvalError> {
+    fn detach(&mut self) -> Result<(), RunError> {
         const PIECE: usize = 8 << 20;
         let is_borrowed =
             |name: &Name, weight: &Weight| weight.order.is_none() && !self.shared.contains(name);
@@ -240,7 +241,7 @@ impl Store {
         }
         let block = block.freeze();
         for (name, dtype, shape, place) in copies {
-            let tensor = Tensor::from_bytes(dtype, &shape, block.slice(place)).map_err(misfit)?;
+            let tensor = Tensor::from_bytes(dtype, &shape, block.slice(place)).map_err(invalid)?;
             self.table.weights.insert(name, Weight::plain(tensor));
         }
         Ok(())
@@ -251,7 +252,7 @@ impl Store {
         &self,
         storage: &Storage,
         machine: Machine,
-    ) -> Result<Option<Bytes>, EvalError> {
+    ) -> Result<Option<Bytes>, RunError> {
         Ok(match storage {
             Storage::Constant(tensor) => Some(tensor.bytes().clone()),
             Storage::Weight(name) => Some(self.plain(name, machine)?.into_bytes()),
@@ -260,15 +261,15 @@ impl Store {
         })
     }
 
-    fn weight(&self, name: &Name) -> Result<&Weight, EvalError> {
+    fn weight(&self, name: &Name) -> Result<&Weight, RunError> {
         self.table
             .weights
             .get(name)
-            .ok_or_else(|| EvalError::MissingWeight(name.clone()))
+            .ok_or_else(|| EvalError::MissingWeight(name.clone()).into())
     }
 
     /// The weight with its elements in row-major order.
-    pub fn plain(&self, name: &Name, machine: Machine) -> Result<Tensor, EvalError> {
+    pub fn plain(&self, name: &Name, machine: Machine) -> Result<Tensor, RunError> {
         let Weight { tensor, order } = self.weight(name)?;
         let Some(order) = order else {
             return Ok(tensor.clone());
@@ -310,7 +311,7 @@ impl Store {
         kept: &HashSet<PreparedKey>,
         is_replaced: impl Fn(&Name) -> bool,
         machine: Machine,
-    ) -> Result<(), EvalError> {
+    ) -> Result<(), RunError> {
         let lasting = || {
             prepacks
                 .iter()
@@ -383,7 +384,7 @@ impl Store {
         output: &mut [u8],
         workspaces: &Workspaces,
         machine: Machine,
-    ) -> Result<(), EvalError> {
+    ) -> Result<(), RunError> {
         let inputs = segment.buffers[1..]
             .iter()
             .map(|buffer| self.contents(&buffer.storage, machine));
@@ -402,7 +403,7 @@ impl Store {
             segment,
             memory,
             workspace.get(binding.workspace())?,
-            |launch| launch.run(0..binding.calls.len(), &Limits::default()),
+            |launch| launch.run(0..binding.calls.len(), &Cancellation::default()),
         )
     }
 }
@@ -412,12 +413,12 @@ pub(crate) fn zeroed(bytes: usize) -> Result<Vec<u8>, EvalError> {
     bytemuck::try_zeroed_vec(bytes).map_err(|()| EvalError::OutOfMemory(bytes))
 }
 
-fn with_elements(tensor: &Tensor, bytes: Bytes) -> Result<Tensor, EvalError> {
-    Tensor::from_bytes(tensor.dtype(), tensor.shape(), bytes).map_err(misfit)
+fn with_elements(tensor: &Tensor, bytes: Bytes) -> Result<Tensor, RunError> {
+    Tensor::from_bytes(tensor.dtype(), tensor.shape(), bytes).map_err(invalid)
 }
 
-fn misfit(error: impl ToString) -> EvalError {
-    EvalError::WrongValue(error.to_string())
+fn invalid(error: impl ToString) -> RunError {
+    EvalError::WrongValue(error.to_string()).into()
 }
 
 fn weights_in(prepack: &Prepack) -> impl Iterator<Item = &Name> {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use schwann_runtime::RunError;
 use schwann_ir::{EvalError, Name, TypeError};
 
 /// Why a step could not be compiled or taken, or a fine-tuning run could not start or continue.
@@ -30,7 +31,7 @@ pub enum Error {
     VariableSize(Name),
     /// The step failed. It may have changed some weights, unless it failed in the forward pass.
     #[error("the step failed: {0}")]
-    Run(EvalError),
+    Run(RunError),
     /// The number of ranks is not a multiple of the tensor-parallel degree times the stages.
     #[error(
         "cannot divide {count} ranks by a tensor-parallel degree of {tensor} and {pipeline} stages; start a multiple of their product"
@@ -88,8 +89,8 @@ impl From<TypeError> for Error {
     }
 }
 
-impl From<EvalError> for Error {
-    fn from(error: EvalError) -> Self {
+impl From<RunError> for Error {
+    fn from(error: RunError) -> Self {
         Self::Run(error)
     }
 }
@@ -103,3 +104,9 @@ macro_rules! ensure {
     };
 }
 pub(crate) use ensure;
+
+impl From<EvalError> for Error {
+    fn from(error: EvalError) -> Self {
+        Self::Run(error.into())
+    }
+}

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use schwann_decompose::random::KEY;
 use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, Datum, Name, Sizes, Tensor};
-use schwann_runtime::{Control, ExecutionContext, Lent, Mirror, Workspaces};
+use schwann_runtime::{RunControl, ExecutionContext, HostBuffer, Mirror, Workspaces};
 
 use crate::objective::StepProgram;
 use crate::shard::{ModelShard, element_count};
@@ -83,7 +83,7 @@ enum KeyPurpose {
 pub struct Trainer {
     /// Each variable's host memory, and its copy on a GPU. Missing moments and accumulators are
     /// added as zeros.
-    variables: BTreeMap<Name, (Box<dyn Lent>, Mirror)>,
+    variables: BTreeMap<Name, (Box<dyn HostBuffer>, Mirror)>,
     seed: u64,
     pub(crate) progress: Progress,
     /// Whether the accumulators hold gradients that no update has used.
@@ -109,7 +109,7 @@ impl Trainer {
     }
 
     /// Makes `memory` hold the elements of a variable.
-    pub fn insert(&mut self, name: Name, memory: Box<dyn Lent>) {
+    pub fn insert(&mut self, name: Name, memory: Box<dyn HostBuffer>) {
         self.variables.insert(name, (memory, Mirror::default()));
     }
 
@@ -366,7 +366,7 @@ impl Trainer {
             {
                 self.variables.insert(
                     variable.name.clone(),
-                    (schwann_runtime::lend_zeros(bytes)?, Mirror::of_zeros()),
+                    (schwann_runtime::zeroed_buffer(bytes)?, Mirror::of_zeros()),
                 );
             }
             if self
@@ -387,11 +387,11 @@ impl Trainer {
         let (mut state, mut mirrors): (Vec<_>, Vec<_>) = used
             .map(|(_, (memory, mirror))| ((**memory).as_mut(), mirror))
             .unzip();
-        let control = Control {
+        let control = RunControl {
             state: &mut state,
             mirrors: &mut mirrors,
             workspaces: Some(&self.workspaces),
-            ..Control::default()
+            ..RunControl::default()
         };
         Ok(program
             .executable

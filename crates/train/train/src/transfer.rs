@@ -2,7 +2,7 @@
 
 use schwann_comm::{Channel, Rank};
 use schwann_compiler::Share;
-use schwann_runtime::lend_zeros;
+use schwann_runtime::zeroed_buffer;
 
 use crate::{Error, Objective, Trainer};
 
@@ -23,7 +23,7 @@ impl Trainer {
         if whole.len() != shard.share.count * element_size {
             return Err(Error::VariableSize(name.into()));
         }
-        let mut memory = lend_zeros(shard.share.len() * element_size)?;
+        let mut memory = zeroed_buffer(shard.share.len() * element_size)?;
         shard.share.take(whole, (*memory).as_mut());
         self.insert(name.into(), memory);
         Ok(())

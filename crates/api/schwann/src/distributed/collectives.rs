@@ -4,11 +4,13 @@ use std::time::Instant;
 
 use schwann_comm::{Message, Rank};
 use schwann_compiler::Precision;
+use schwann_runtime::RunError;
 use schwann_ir::ops::{
     AllGather, AllReduce, AllToAll, CollectiveBroadcast, Group, Receive, ReduceScatter, SendTo,
 };
-use schwann_ir::{Builder, DType, Datum, Dim, EvalError, Graph, Sizes, Tensor, Type, TypeError};
-use schwann_runtime::{Control, Executable, ExecutionContext, Store};
+use schwann_runtime::RunError;
+use schwann_ir::{Builder, DType, Datum, Dim, Graph, Sizes, Tensor, Type, TypeError};
+use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
 use serde::Serialize;
 
 use super::on_each_rank;
@@ -74,7 +76,7 @@ pub(crate) enum BenchmarkError {
     #[error("a collective needs two ranks or more")]
     OneRank,
     #[error(transparent)]
-    Run(EvalError),
+    Run(RunError),
     #[error("rank {rank} got a wrong result for {bytes} bytes")]
     WrongResult { rank: usize, bytes: usize },
 }
@@ -137,7 +139,7 @@ impl CollectiveBenchmark {
         let contexts = options.rank_contexts(&options.context()?, self.ranks)?;
         let measure = |context: &ExecutionContext| {
             let rank = context.rank.as_ref().ok_or(BenchmarkError::OneRank)?;
-            let _placement = context.placement.join();
+            let _placement = context.placement.enter();
             sizes
                 .iter()
                 .map(|&size| self.time(context, rank, size))
@@ -177,9 +179,9 @@ impl CollectiveBenchmark {
                 .map(|_| Some(Box::new(Message::new(size.max(bytes))) as _))
                 .collect();
             let start = Instant::now();
-            let control = Control {
+            let control = RunControl {
                 outputs: &mut buffers,
-                ..Control::default()
+                ..RunControl::default()
             };
             let outputs = executable
                 .run_with(&inputs, &Sizes::default(), control)

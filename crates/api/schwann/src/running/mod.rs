@@ -9,9 +9,10 @@ mod submission;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use schwann_ir::{self as ir, Datum, EvalError, List, Sizes};
+use schwann_runtime::RunError;
+use schwann_ir::{self as ir, Datum, List, Sizes};
 use schwann_os::Watch;
-use schwann_runtime::{Control, Lent, Limits};
+use schwann_runtime::{RunControl, HostBuffer, Cancellation};
 
 pub(crate) use pending::Completed;
 pub use pending::Pending;
@@ -69,7 +70,7 @@ impl Model {
         inputs: impl IntoIterator<Item = (N, &'a Tensor)>,
         memory: impl IntoIterator<Item = (N, M)>,
     ) -> Result<Outputs, Error> {
-        let mut lent: Vec<Option<Box<dyn Lent>>> = self.outputs.iter().map(|_| None).collect();
+        let mut lent: Vec<Option<Box<dyn HostBuffer>>> = self.outputs.iter().map(|_| None).collect();
         for (name, memory) in memory {
             let Some(index) = self
                 .outputs
@@ -116,13 +117,13 @@ impl Model {
     fn run_counted(
         &self,
         inputs: Vec<(impl AsRef<str>, Value)>,
-        outputs: &mut [Option<Box<dyn Lent>>],
+        outputs: &mut [Option<Box<dyn HostBuffer>>],
     ) -> Result<Outputs, Error> {
         let start = Instant::now();
         let outcome = self.dispatch(
             inputs,
             outputs,
-            Limits {
+            Cancellation {
                 deadline: self.deadline(start),
                 is_abandoned: None,
             },
@@ -139,19 +140,19 @@ impl Model {
     fn dispatch(
         &self,
         inputs: Vec<(impl AsRef<str>, Value)>,
-        outputs: &mut [Option<Box<dyn Lent>>],
-        limits: Limits,
+        outputs: &mut [Option<Box<dyn HostBuffer>>],
+        cancellation: Cancellation,
     ) -> Result<Outputs, Error> {
         self.expect_no_state()?;
         let overriding = self.overriding(&inputs)?;
         let model = overriding.as_deref().unwrap_or(self);
-        model.run_in_parts(&inputs, limits).unwrap_or_else(|| {
+        model.run_in_parts(&inputs, cancellation).unwrap_or_else(|| {
             model.compute(
                 inputs,
-                Control {
+                RunControl {
                     outputs,
-                    limits,
-                    ..Control::default()
+                    cancellation,
+                    ..RunControl::default()
                 },
             )
         })
@@ -180,7 +181,7 @@ impl Model {
     pub(crate) fn compute(
         &self,
         inputs: Vec<(impl AsRef<str>, Value)>,
-        control: Control,
+        control: RunControl,
     ) -> Result<Outputs, Error> {
         self.compute_paged(inputs, control, Paging::default())
     }
@@ -188,26 +189,26 @@ impl Model {
     pub(crate) fn compute_paged(
         &self,
         inputs: Vec<(impl AsRef<str>, Value)>,
-        control: Control,
+        control: RunControl,
         paging: Paging,
     ) -> Result<Outputs, Error> {
         let (inputs, sizes) = Signature(&self.definition).bind(&self.inputs, inputs)?;
         let variant = self.variant_for(&inputs, &sizes)?;
-        let Control {
+        let RunControl {
             state,
             mirrors,
             outputs,
-            limits,
+            cancellation,
             ..
         } = control;
         let mut times = Profiler::is_any_open().then(Vec::new);
-        let control = Control {
+        let control = RunControl {
             workspaces: None,
             state: &mut *state,
             mirrors: &mut *mirrors,
             outputs,
             times: times.as_mut(),
-            limits,
+            cancellation,
             finds_nan: false,
         };
         // Before the run too, since a model may loop for ever on the wrong weights.
@@ -227,11 +228,11 @@ impl Model {
                 &variant,
                 &inputs,
                 &sizes,
-                Control {
+                RunControl {
                     state,
                     mirrors,
-                    limits,
-                    ..Control::default()
+                    cancellation,
+                    ..RunControl::default()
                 },
             );
             return Err(Cause::NotANumber {
@@ -258,7 +259,7 @@ impl Model {
         variant: &Variant,
         inputs: &[Datum],
         sizes: &Sizes,
-        control: Control,
+        control: RunControl,
     ) -> String {
         if let Some(input) = inputs.iter().position(Datum::has_nan) {
             return format!("so does input `{}`", self.inputs[input].name);
@@ -266,13 +267,13 @@ impl Model {
         match variant.run(
             inputs,
             sizes,
-            Control {
+            RunControl {
                 finds_nan: true,
                 ..control
             },
             Paging::default(),
         ) {
-            Err(EvalError::Stopped) => {
+            Err(RunError::Cancelled) => {
                 "there was no time left to find the step that gave it".into()
             }
             Err(error) => error.to_string(),
@@ -283,8 +284,8 @@ impl Model {
         }
     }
 
-    pub(crate) fn failure(&self, inputs: &[Datum], error: EvalError) -> Error {
-        if error == EvalError::Stopped {
+    pub(crate) fn failure(&self, inputs: &[Datum], error: RunError) -> Error {
+        if error == RunError::Cancelled {
             return Cause::Late(self.run_options.timeout.unwrap_or_default()).into();
         }
         let shapes = self.inputs.iter().zip(inputs).filter_map(|(port, input)| {

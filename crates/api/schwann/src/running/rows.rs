@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use schwann_compiler::Separation;
-use schwann_runtime::{Control, Limits, for_each};
+use schwann_runtime::{RunControl, Cancellation, for_each};
 
 use super::batch::Batch;
 use crate::error::Cause;
@@ -108,7 +108,7 @@ impl Model {
     ) -> Result<Vec<T>, E> {
         let mut results: Vec<_> = split.parts.iter().map(|_| None).collect();
         let has_failed = AtomicBool::new(false);
-        let _on_its_cores = self.context.placement.join();
+        let _on_its_cores = self.context.placement.enter();
         let slots = results.iter_mut().zip(split.parts);
         for_each(split.threads, slots, |(slot, part)| {
             if !has_failed.load(Ordering::Relaxed) && slot.insert(run(part)).is_err() {
@@ -148,9 +148,9 @@ impl Model {
     pub(super) fn run_in_parts(
         &self,
         inputs: &[(impl AsRef<str>, Value)],
-        limits: Limits,
+        cancellation: Cancellation,
     ) -> Option<Result<Outputs, Error>> {
-        if self.context.placement.width() == 1 && !self.run_options.dynamic_batch {
+        if self.context.placement.concurrency() == 1 && !self.run_options.dynamic_batch {
             return None;
         }
         let Some(axis) = self.batch_axis() else {
@@ -165,9 +165,9 @@ impl Model {
         let outputs = self.run_parts(split, |part| {
             let rows = part.len();
             let inputs = batch.slice(part).padded(least).into_values();
-            let control = Control {
-                limits,
-                ..Control::default()
+            let control = RunControl {
+                cancellation,
+                ..RunControl::default()
             };
             Ok(Batch::from(self.compute(inputs, control)?).slice(0..rows))
         });

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use schwann_runtime::Limits;
+use schwann_runtime::Cancellation;
 
 use super::batch::Batch;
 use super::{Completed, Pending};
@@ -54,7 +54,7 @@ impl Model {
         let queue = self
             .batching
             .queue
-            .get_or_init(|| Queue::new(RowBatcher, self.context.placement.width()));
+            .get_or_init(|| Queue::new(RowBatcher, self.context.placement.concurrency()));
         Pending::new(queue.submit(job))
     }
 }
@@ -88,11 +88,11 @@ impl BatchRunner for RowBatcher {
         is_abandoned: &(dyn Fn() -> bool + Sync),
     ) -> Result<Vec<Self::Output>, Error> {
         // The oldest has the least time left.
-        let limits = Limits {
+        let cancellation = Cancellation {
             deadline: jobs[0].model.deadline(jobs[0].start),
             is_abandoned: Some(is_abandoned),
         };
-        let outcome = run_together(jobs, limits);
+        let outcome = run_together(jobs, cancellation);
         // Jobs that fail together run again alone, and one that is given up has no outcome.
         if outcome.is_ok() || (jobs.len() == 1 && !is_abandoned()) {
             for job in jobs {
@@ -107,19 +107,19 @@ impl BatchRunner for RowBatcher {
     }
 }
 
-fn run_together(jobs: &[Job], limits: Limits) -> Result<Vec<Completed<Outputs>>, Error> {
+fn run_together(jobs: &[Job], cancellation: Cancellation) -> Result<Vec<Completed<Outputs>>, Error> {
     let model = &jobs[0].model;
     let completed = |value| Completed {
         value,
         requests_in_batch: jobs.len(),
     };
     if let [alone] = jobs {
-        let outputs = model.dispatch(alone.inputs.clone(), &mut [], limits)?;
+        let outputs = model.dispatch(alone.inputs.clone(), &mut [], cancellation)?;
         return Ok(vec![completed(outputs)]);
     }
     let parts: Vec<Batch> = jobs.iter().filter_map(|job| job.batch.clone()).collect();
     let inputs = Batch::concat(&parts).into_values();
-    let outputs = Batch::from(model.dispatch(inputs, &mut [], limits)?);
+    let outputs = Batch::from(model.dispatch(inputs, &mut [], cancellation)?);
     let mut results = Vec::with_capacity(parts.len());
     let mut start = 0;
     for part in &parts {

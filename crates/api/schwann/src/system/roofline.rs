@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use schwann_cpu::{Isa, Target, peak_flops};
 use schwann_ir::{Datum, Graph, Sizes, Tensor};
-use schwann_runtime::{Control, Executable, ExecutionContext, StepTime, Store};
+use schwann_runtime::{RunControl, Executable, ExecutionContext, StepTime, Store};
 use serde::Serialize;
 
 /// The two limits of the roofline model, for some cores together or for a GPU.
@@ -110,9 +110,9 @@ fn gpu_rate(gpu: usize, node: &str, work: fn(&StepTime) -> u64) -> Option<f64> {
                 .run_with(
                     &x,
                     &Sizes::default(),
-                    Control {
+                    RunControl {
                         times: Some(&mut times),
-                        ..Control::default()
+                        ..RunControl::default()
                     },
                 )
                 .ok()?;

@@ -38,7 +38,7 @@ pub(crate) struct Job {
 impl Batcher {
     pub(super) fn new(predictor: Predictor) -> Self {
         let context = &predictor.model.context;
-        let concurrency = context.placement.width();
+        let concurrency = context.placement.concurrency();
         let blocking_concurrency = concurrency.max(available_cores().div_ceil(context.threads()));
         Self {
             queue: Queue::new(predictor, concurrency),

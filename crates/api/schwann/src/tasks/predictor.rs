@@ -117,7 +117,7 @@ impl Predictor {
             Method::Resize(images) => images.size[0] * images.size[1] / PIXELS_PER_TOKEN,
         };
         let (least, most) = allowed_sizes(&self.model, BATCH_AXIS).into_inner();
-        let room = (self.model.context.placement.width() * BATCH_TOKENS / tokens.max(1))
+        let room = (self.model.context.placement.concurrency() * BATCH_TOKENS / tokens.max(1))
             .min(most)
             .max(least)
             .max(1);

@@ -117,7 +117,7 @@ impl Preprocessor {
         /// Tokenizing less than this takes no longer than waking a thread.
         const BYTES_PER_THREAD: usize = 1024;
         let bytes: usize = inputs.iter().flatten().map(Input::raw_bytes).sum();
-        let _on_its_cores = context.placement.join();
+        let _on_its_cores = context.placement.enter();
         for_each(
             threads.min(bytes / BYTES_PER_THREAD),
             inputs.iter_mut(),

@@ -7,10 +7,11 @@ use schwann_artifact::Definition;
 use schwann_comm::Rank;
 use schwann_compiler::{Precision, Sharded, Share, TensorPlan, shard};
 use schwann_ir::ops::{Group, Param, Variant};
+use schwann_runtime::RunError;
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
 use schwann_llm::KvCache;
 use schwann_runtime::counters::{Charge, MemoryCategory};
-use schwann_runtime::{Control, Executable, ExecutionContext, Store};
+use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
 
 use super::command::{self, Command};
 use crate::error::Cause;
@@ -71,7 +72,7 @@ impl Member {
     /// Compiles this rank's shard of `graph`, and waits until all ranks have done so.
     pub(crate) fn compile(&mut self, graph: &Graph) -> Result<(Graph, Executable), Error> {
         self.compiled += 1;
-        let _on_its_cores = self.context.placement.join();
+        let _on_its_cores = self.context.placement.enter();
         let group = Group {
             ranks: (0..self.rank.count()).collect(),
             place: self.rank.index(),
@@ -97,7 +98,7 @@ impl Member {
 
     /// Cuts this rank's shards out of the whole weights. If it has the right ones already, it keeps
     /// them with their packed copies.
-    fn take_shares(&mut self, Sharded { graph, shares }: &Sharded) -> Result<(), EvalError> {
+    fn take_shares(&mut self, Sharded { graph, shares }: &Sharded) -> Result<(), RunError> {
         let params: Vec<&Param> = graph
             .all_nodes()
             .into_iter()
@@ -125,7 +126,7 @@ impl Member {
             }
             Ok((name.clone(), own))
         };
-        self.own = Store::borrowing(params.iter().map(own).collect::<Result<_, EvalError>>()?);
+        self.own = Store::borrowing(params.iter().map(own).collect::<Result<_, RunError>>()?);
         self.shares.clone_from(shares);
         Ok(())
     }
@@ -135,7 +136,7 @@ impl Member {
     pub(crate) fn follow(mut self) -> Result<(), schwann_comm::Error> {
         let rank = self.rank.clone();
         let mut follower = FollowerState::default();
-        let _on_its_cores = self.context.placement.join();
+        let _on_its_cores = self.context.placement.enter();
         while let Some(message) = rank.listen(0, command::channel())? {
             _ = rank.round(|| {
                 self.execute(
@@ -191,9 +192,9 @@ impl Member {
                 executable.run_with(
                     &inputs,
                     &sizes,
-                    Control {
+                    RunControl {
                         state: &mut cache.tensors(),
-                        ..Control::default()
+                        ..RunControl::default()
                     },
                 )?;
             }

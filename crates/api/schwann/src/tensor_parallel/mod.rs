@@ -15,8 +15,9 @@ pub(crate) use command::Paging;
 use member::Member;
 use schwann_artifact::Definition;
 use schwann_comm::Rank;
-use schwann_ir::{Datum, EvalError, Graph, Sizes};
-use schwann_runtime::{Control, Executable, ExecutionContext, Store};
+use schwann_runtime::RunError;
+use schwann_ir::{Datum, Graph, Sizes};
+use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
 
 use crate::error::Cause;
 use crate::{Error, Options};
@@ -147,12 +148,12 @@ impl ShardedGraph {
         own: &Executable,
         inputs: &[Datum],
         sizes: &Sizes,
-        control: Control,
+        control: RunControl,
         paging: Paging,
-    ) -> Result<Vec<Datum>, EvalError> {
+    ) -> Result<Vec<Datum>, RunError> {
         let leader = &self.leader;
         if leader.process_id != std::process::id() {
-            return Err(EvalError::Ranks(
+            return Err(RunError::Ranks(
                 "its other ranks did not survive the fork; open the model in this process".into(),
             ));
         }

@@ -69,7 +69,7 @@ pub(super) fn fine_tune(settings: &FineTuning, on_event: OnEvent) -> Result<Summ
     .map_err(failed)?;
 
     let take_part = |context: &ExecutionContext, folder: RunFolder, reporter: Option<Reporter>| {
-        let _on_its_cores = context.placement.join();
+        let _on_its_cores = context.placement.enter();
         let config = RunConfig {
             hyperparameters: Hyperparameters {
                 auto_cast_type: format,

@@ -1,7 +1,7 @@
 //! Segments, regions, faults and concurrent runs.
 
 use schwann_ir::{Datum, Sizes, Tensor};
-use schwann_runtime::Control;
+use schwann_runtime::RunControl;
 
 use crate::harness::Sample;
 use crate::hosts;
@@ -140,9 +140,9 @@ fn state_is_updated_in_place() {
             .run_with(
                 &inputs,
                 &Sizes::default(),
-                Control {
+                RunControl {
                     state: &mut [&mut state],
-                    ..Control::default()
+                    ..RunControl::default()
                 },
             )
             .unwrap();

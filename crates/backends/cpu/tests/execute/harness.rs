@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use schwann_compiler::Precision;
 use schwann_ir::probe::{distance, random_tensor};
+use schwann_runtime::RunError;
 use schwann_ir::{
-    Builder, DType, Datum, Dim, EvalError, Expr, Graph, Name, Sizes, Tensor, Type, evaluate,
+    Builder, DType, Datum, Dim, Expr, Graph, Name, Sizes, Tensor, Type, evaluate,
 };
 use schwann_runtime::{Executable, ExecutionContext, Store};
 
@@ -236,7 +237,7 @@ impl Sample {
                         fail("the threads changed the result".into());
                     }
                 }
-                (Err(EvalError::Gpu(problem)), _) => fail(problem.clone()),
+                (Err(RunError::Device(problem)), _) => fail(problem.clone()),
                 (Err(_), Err(_)) => assert!(results.iter().all(Result::is_err)),
                 (found, _) => fail(format!("{found:?} instead of {expected:?}")),
             }

@@ -10,7 +10,7 @@ use schwann_cpu::Isa;
 use schwann_ir::ops::{self, Group, Reduction, UnaryFn};
 use schwann_ir::probe::distance;
 use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Op, Tensor, evaluate};
-use schwann_runtime::{Control, Executable, ExecutionContext, Store};
+use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
 
 use crate::harness::{Case, Sample};
 
@@ -135,12 +135,12 @@ fn check(sample: &Sample, expected: &[Datum], plan: &TensorPlan, rank: Rank) -> 
         &mut Store::default(),
         host,
     );
-    let control = Control {
+    let control = RunControl {
         state: &mut weights
             .iter_mut()
             .map(Vec::as_mut_slice)
             .collect::<Vec<_>>(),
-        ..Control::default()
+        ..RunControl::default()
     };
     let found = executable
         .unwrap()

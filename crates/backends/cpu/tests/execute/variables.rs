@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schwann_ir::ops::{self, Reduction, UnaryFn};
 use schwann_ir::probe::distance;
 use schwann_ir::{DType, Datum, Dim, Expr, Tensor, Type, evaluate};
-use schwann_runtime::Control;
+use schwann_runtime::RunControl;
 
 use crate::harness::{Case, Sample};
 use crate::hosts;
@@ -38,9 +38,9 @@ fn check(case: Case) -> Vec<String> {
     let executable = sample.executable(hosts::best(2));
     let mut memory: Vec<Vec<u8>> = values.iter().map(|value| value.bytes().to_vec()).collect();
     let mut state: Vec<&mut [u8]> = memory.iter_mut().map(Vec::as_mut_slice).collect();
-    let control = Control {
+    let control = RunControl {
         state: &mut state,
-        ..Control::default()
+        ..RunControl::default()
     };
     let mut outputs = executable
         .run_with(&sample.inputs, &sample.sizes, control)

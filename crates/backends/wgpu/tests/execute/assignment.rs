@@ -2,7 +2,7 @@
 
 use schwann_ir::{DType, Datum, Sizes, Tensor};
 use schwann_plan::{Location, Statement};
-use schwann_runtime::{Control, Mirror};
+use schwann_runtime::{RunControl, Mirror};
 
 use crate::harness::{Case, Sample};
 use crate::hosts;
@@ -95,10 +95,10 @@ fn state_stays_on_the_device_until_it_is_fetched() {
             Tensor::new(&[1], vec![1.0_f32]),
         ]
         .map(|own| Datum::Tensor(own.unwrap()));
-        let control = Control {
+        let control = RunControl {
             state: &mut [host],
             mirrors: &mut [mirror],
-            ..Control::default()
+            ..RunControl::default()
         };
         executable
             .run_with(&inputs, &Sizes::default(), control)

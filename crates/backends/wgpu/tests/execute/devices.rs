@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use schwann_compiler::{Format, Precision};
 use schwann_ir::ops::{self, Reduction};
-use schwann_ir::{DType, Dim, EvalError, Tensor, evaluate};
-use schwann_runtime::{Control, Limits, StepTime};
+use schwann_ir::{DType, Dim, Tensor, evaluate};
+use schwann_runtime::{RunControl, Cancellation, StepTime};
+use schwann_runtime::RunError;
 use schwann_wgpu::Restrictions;
 
 use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};
@@ -19,9 +20,9 @@ const BASIC: Restrictions = Restrictions {
 
 fn timed(sample: &Sample) -> Vec<StepTime> {
     let mut times = Vec::new();
-    let control = Control {
+    let control = RunControl {
         times: Some(&mut times),
-        ..Control::default()
+        ..RunControl::default()
     };
     sample
         .executable(hosts::best(1))
@@ -217,23 +218,23 @@ fn a_run_finds_the_first_nan_and_keeps_to_its_deadline() {
             .unwrap_err()
     };
     assert!(
-        failure(Control {
+        failure(RunControl {
             finds_nan: true,
-            ..Control::default()
+            ..RunControl::default()
         })
         .to_string()
         .contains("culprit")
     );
-    let limits = Limits {
+    let cancellation = Cancellation {
         deadline: Some(Instant::now()),
         is_abandoned: None,
     };
     assert_eq!(
-        failure(Control {
-            limits,
-            ..Control::default()
+        failure(RunControl {
+            cancellation,
+            ..RunControl::default()
         }),
-        EvalError::Stopped
+        RunError::Cancelled
     );
     assert!(executable.run(&sample.inputs, &sample.sizes).is_ok());
 }

@@ -70,7 +70,7 @@ fn expect_summable(x: &Type) -> Result<(), TypeError> {
 }
 
 fn needs_others() -> Result<Tensor, EvalError> {
-    Err(EvalError::Ranks(
+    Err(EvalError::WrongValue(
         "a collective needs the other ranks".into(),
     ))
 }

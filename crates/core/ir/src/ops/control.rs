@@ -46,6 +46,13 @@ pub struct If {
 }
 attrs!(If "if" { results, if_true, if_false });
 
+impl If {
+    /// Runs the branch that the condition picks.
+    pub(super) fn run<E: From<EvalError>>(&self, operands: &[Datum], run: &mut RunRegion<E>) -> Result<Vec<Datum>, E> {
+        run(usize::from(scalar(&operands[0])? == 0), &operands[1..])
+    }
+}
+
 impl Dynamic for If {
     fn infer(&self, operands: &[&Type], _: &mut Requirements) -> Result<Vec<Type>, TypeError> {
         let condition = Type::new(DType::Bool, []);
@@ -63,7 +70,7 @@ impl Dynamic for If {
     }
 
     fn eval(&self, operands: &[Datum], run: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        run(usize::from(scalar(&operands[0])? == 0), &operands[1..])
+        self.run(operands, run)
     }
 
     fn regions(&self) -> Vec<&Graph> {
@@ -104,6 +111,29 @@ impl Loop {
             .zip(given)
             .take_while(|(result, given)| result.container == given.container)
             .count()
+    }
+
+    /// Runs the body until the limit is reached or the condition fails.
+    pub(super) fn run<E: From<EvalError>>(&self, operands: &[Datum], run: &mut RunRegion<E>) -> Result<Vec<Datum>, E> {
+        let carried = self.carried();
+        let mut scanned = vec![Vec::new(); self.results.len() - carried];
+        // Slot 0 holds the condition between iterations, and the iteration's number during one.
+        let mut state = operands[1..].to_vec();
+        for iteration in 0..scalar(&operands[0])? {
+            if scalar(&state[0])? == 0 {
+                break;
+            }
+            state[0] = Datum::Tensor(Tensor::from_ints(DType::I64, &[], [iteration]));
+            let mut outputs = run(0, &state)?;
+            for (sequence, item) in scanned.iter_mut().zip(outputs.drain(1 + carried..)) {
+                sequence.push(item.tensor()?.clone());
+            }
+            state.splice(..outputs.len(), outputs);
+        }
+        Ok(state
+            .drain(1..=carried)
+            .chain(scanned.into_iter().map(Datum::Container))
+            .collect())
     }
 }
 
@@ -146,25 +176,7 @@ impl Dynamic for Loop {
     }
 
     fn eval(&self, operands: &[Datum], run: &mut RunRegion) -> Result<Vec<Datum>, EvalError> {
-        let carried = self.carried();
-        let mut scanned = vec![Vec::new(); self.results.len() - carried];
-        // Slot 0 holds the condition between iterations, and the iteration's number during one.
-        let mut state = operands[1..].to_vec();
-        for iteration in 0..scalar(&operands[0])? {
-            if scalar(&state[0])? == 0 {
-                break;
-            }
-            state[0] = Datum::Tensor(Tensor::from_ints(DType::I64, &[], [iteration]));
-            let mut outputs = run(0, &state)?;
-            for (sequence, item) in scanned.iter_mut().zip(outputs.drain(1 + carried..)) {
-                sequence.push(item.tensor()?.clone());
-            }
-            state.splice(..outputs.len(), outputs);
-        }
-        Ok(state
-            .drain(1..=carried)
-            .chain(scanned.into_iter().map(Datum::Container))
-            .collect())
+        self.run(operands, run)
     }
 
     fn regions(&self) -> Vec<&Graph> {

@@ -78,7 +78,7 @@ pub(crate) trait Composite {
 }
 
 /// Runs the region of a dynamic operator with this index on the given inputs.
-pub type RunRegion<'a> = dyn FnMut(usize, &[Datum]) -> Result<Vec<Datum>, EvalError> + 'a;
+pub type RunRegion<'a, E = EvalError> = dyn FnMut(usize, &[Datum]) -> Result<Vec<Datum>, E> + 'a;
 
 pub(crate) trait Dynamic {
     fn infer(
@@ -220,13 +220,18 @@ impl Op {
 
     /// The results of a dynamic operator, whose regions `run` executes; `None` for any other
     /// operator.
-    pub fn run_dynamic(
+    pub fn run_dynamic<E: From<EvalError>>(
         &self,
         operands: &[Datum],
-        run: &mut RunRegion,
-    ) -> Option<Result<Vec<Datum>, EvalError>> {
-        match self.class() {
-            Class::Dynamic(op) => Some(op.eval(operands, run)),
+        run: &mut RunRegion<E>,
+    ) -> Option<Result<Vec<Datum>, E>> {
+        match (self, self.class()) {
+            (Self::If(op), _) => Some(op.run(operands, run)),
+            (Self::Loop(op), _) => Some(op.run(operands, run)),
+            (_, Class::Dynamic(op)) => {
+                let mut no_region = |_, _: &[Datum]| unreachable!("`{self}` has no regions");
+                Some(op.eval(operands, &mut no_region).map_err(E::from))
+            }
             _ => None,
         }
     }

@@ -11,7 +11,7 @@ use schwann_ir::EvalError;
 use super::parallel_region;
 use super::prefetch::Prefetcher;
 use super::schedule::{Participant, Schedule, StepInfo, WorkItem};
-use crate::lock;
+use crate::{RunError, lock};
 
 /// Calls `work` once for each chunk of each step, on up to `threads` threads with distinct ids.
 /// Returns the first failure with its step.
@@ -23,8 +23,8 @@ pub(crate) fn run_steps<'w>(
     threads: usize,
     times: Option<&mut Vec<Range<Instant>>>,
     weights: impl Fn(usize, Range<usize>) -> &'w [u8] + Sync,
-    work: impl Fn(WorkItem) -> Result<(), EvalError> + Sync,
-) -> Result<(), (usize, EvalError)> {
+    work: impl Fn(WorkItem) -> Result<(), RunError> + Sync,
+) -> Result<(), (usize, RunError)> {
     let schedule = Schedule::new(steps, threads);
     let times = times.map(Mutex::new);
     parallel_region(schedule.threads() - 1, &|thread_id| {
@@ -61,17 +61,16 @@ struct StepTimer<'a, 't> {
 
 impl<'w, Work, Weights> Participant for ChunkRunner<'_, '_, 'w, Work, Weights>
 where
-    Work: Fn(WorkItem) -> Result<(), EvalError>,
+    Work: Fn(WorkItem) -> Result<(), RunError>,
     Weights: Fn(usize) -> Option<&'w [u8]>,
 {
-    type Error = EvalError;
+    type Error = RunError;
 
-    fn run(&mut self, item: WorkItem) -> Result<(), EvalError> {
+    fn run(&mut self, item: WorkItem) -> Result<(), RunError> {
         // A panic must become a failure, or the other threads would wait for the chunk for ever.
         catch_unwind(AssertUnwindSafe(|| (self.work)(item))).unwrap_or_else(|_| {
             Err(EvalError::WrongValue(
-                "a kernel failed; please report this".into(),
-            ))
+                "a kernel failed; please report this".into()).into())
         })
     }
 

@@ -228,7 +228,7 @@ pub(super) fn parallel_map<T: Sync, R: Send>(
     context: &ExecutionContext,
     work: impl Fn(&T) -> R + Sync,
 ) -> Vec<R> {
-    let _on_its_cores = context.placement.join();
+    let _on_its_cores = context.placement.enter();
     let mut results = Vec::from_iter(items.iter().map(|_| None));
     for_each(
         context.threads(),
