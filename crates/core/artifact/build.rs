@@ -5,28 +5,24 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-const SOURCES: [&str; 14] = [
-    "api/schwann",
-    "backends/cpu",
-    "core/artifact",
-    "core/compiler",
-    "core/ir",
-    "core/runtime",
-    "import/decompose",
-    "import/onnx",
-    "import/stablehlo",
-    "import/torch",
-    "models/architectures",
-    "models/checkpoint",
-    "models/data",
-    "train/autodiff",
-];
+/// The groups of crates whose code decides what a model compiles to.
+const GROUPS: [&str; 6] = ["api", "backends", "core", "import", "models", "train"];
 
 fn main() -> io::Result<()> {
+    let mut sources = Vec::new();
+    for group in GROUPS {
+        // A published crate has no siblings, and its version says it all.
+        let Ok(crates) = fs::read_dir(Path::new("../..").join(group)) else {
+            continue;
+        };
+        for entry in crates {
+            sources.push(entry?.path().join("src"));
+        }
+    }
+    sources.retain(|folder| folder.is_dir());
+    sources.sort();
     let mut hasher = DefaultHasher::new();
-    // A published crate has no siblings, and its version says it all.
-    let folders = SOURCES.map(|name| Path::new("../..").join(name).join("src"));
-    for folder in folders.into_iter().filter(|folder| folder.is_dir()) {
+    for folder in sources {
         println!("cargo::rerun-if-changed={}", folder.display());
         add(&folder, &mut hasher)?;
     }

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use schwann_compiler::WeightFormat;
-use schwann_runtime::RunError;
 use schwann_ir::{DType, EvalError, List, Name, TensorError, TypeError};
+use schwann_runtime::RunError;
 use schwann_runtime::topology::Cores;
 
 /// Anything that can go wrong. Its message names the cause and, where there is one, the remedy.

@@ -10,7 +10,7 @@ use schwann_compiler::{Format, Precision, WeightFormat};
 use schwann_ir::{DType, Datum, Dim, Graph, Op, Sizes};
 use schwann_llm::{KvCacheConfig, KvTensorSize, PageCopy, Scheduler};
 use schwann_runtime::counters::MemoryCategory;
-use schwann_runtime::{RunControl, ExecutionContext, Mirror};
+use schwann_runtime::{ExecutionContext, Mirror, RunControl};
 
 use crate::error::Cause;
 use crate::tensor_parallel::Paging;

@@ -9,11 +9,11 @@ use schwann_compiler::{
     Assumptions, Backends, Precision, Specialized, WeightFormat, optimize, specialize,
 };
 use schwann_cpu::{Isa, Target};
-use schwann_runtime::RunError;
 use schwann_ir::{Datum, Graph, Module, Name, Port, Requirement, Sizes, State};
 use schwann_os::{Watch, write_atomically};
+use schwann_runtime::RunError;
 use schwann_runtime::counters::Charge;
-use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
 
 use crate::defaults::Defaults;
 use crate::error::Cause;
@@ -442,7 +442,7 @@ impl Model {
             if requirement.holds(sizes).is_some() {
                 requirement
                     .check(sizes, &origin)
-                    .map_err(|error| self.failure(inputs, error))?;
+                    .map_err(|error| self.failure(inputs, error.into()))?;
             }
         }
         let has_room = reserve.variants.len() < MAX_VARIANTS;

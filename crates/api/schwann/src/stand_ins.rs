@@ -27,7 +27,7 @@ impl Model {
             if ty.container.is_some() {
                 return Err(Cause::NoSample(port.name.clone()).into());
             }
-            let shape = ty.eval_shape(&sizes).map_err(fail)?;
+            let shape = ty.eval_shape(&sizes).map_err(|error| fail(error.into()))?;
             let bytes = shape.iter().product::<usize>() * ty.dtype.size();
             if bytes > MAX_BYTES {
                 return Err(fail(EvalError::OutOfMemory(bytes).into()).into());

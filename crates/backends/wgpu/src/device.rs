@@ -11,7 +11,7 @@ use crate::backend::Capabilities;
 use bytes::Bytes;
 use schwann_compiler::Backend;
 use schwann_plan::Segment;
-use schwann_runtime::{Allocation, Device, Cancellation, DeviceSegment};
+use schwann_runtime::{Allocation, Cancellation, Device, DeviceSegment};
 
 use crate::adapter::{FORKED, TensorCores, is_forked};
 use crate::memory::{Memory, Uploads};

@@ -2,8 +2,8 @@
 //! after the run.
 
 use schwann_ir::EvalError;
-use schwann_runtime::RunError;
 use schwann_plan::Segment;
+use schwann_runtime::RunError;
 
 /// The bytes of `Fault` in `common.wgsl`, rounded up.
 pub(crate) const LEN: usize = 32;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use schwann_ir::Sizes;
 use schwann_plan::{Segment, Storage};
-use schwann_runtime::{Access, Allocation, DeviceBuffer, Dispatch, DeviceSegment, RunHooks};
+use schwann_runtime::{Access, Allocation, DeviceBuffer, DeviceSegment, Dispatch, RunHooks};
 use wgpu::BufferUsages;
 
 use schwann_runtime::RunError;

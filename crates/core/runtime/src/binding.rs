@@ -12,12 +12,12 @@ use schwann_ir::{Dim, EvalError, Name, Sizes, Tensor};
 use schwann_plan::{MAX_OPERANDS, Plan, Segment, Step, Storage, View};
 use smallvec::SmallVec;
 
-use crate::Machine;
-use crate::memory_plan::place_temporaries;
-use crate::step_jobs::{Kernels, StepJob};
 use crate::kernel::{Layout, Work};
 use crate::memory::ALIGNMENT;
+use crate::memory_plan::place_temporaries;
+use crate::step_jobs::{Kernels, StepJob};
 use crate::thread_pool::StepInfo;
+use crate::{Machine, RunError};
 
 pub(crate) struct Binding {
     pub buffers: Vec<BoundBuffer>,
@@ -271,7 +271,7 @@ pub struct Demand {
 impl Demand {
     /// Worked out without any memory or weights. All of the plan's symbols must be among the
     /// `sizes`.
-    pub fn of(plan: &Plan, sizes: &Sizes, machine: Machine) -> Result<Self, EvalError> {
+    pub fn of(plan: &Plan, sizes: &Sizes, machine: Machine) -> Result<Self, RunError> {
         let mut demand = Self::default();
         for segment in plan.program.segments() {
             let binding = Binding::new(segment, &Kernels::new(segment, machine, None), sizes)?;
@@ -282,7 +282,11 @@ impl Demand {
                 .filter(|(own, _)| matches!(own.storage, Storage::Output(_)));
             demand.scratch = demand.scratch.max(binding.workspace());
             demand.outputs += outputs.map(|(_, bound)| bound.bytes).sum::<usize>();
-            demand.sent += binding.calls.iter().map(|call| call.job.sent()).sum::<usize>();
+            demand.sent += binding
+                .calls
+                .iter()
+                .map(|call| call.job.sent())
+                .sum::<usize>();
         }
         Ok(demand)
     }

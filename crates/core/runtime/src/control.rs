@@ -16,8 +16,8 @@ pub struct RunControl<'c, 's> {
     /// The memory for each state of the graph, and then for each variable. A run that fails may
     /// have updated some of it.
     pub state: &'c mut [&'s mut [u8]],
-    /// One for each of `state`, which then stays on the device between runs. Without any, it goes there
-    /// and back in each.
+    /// One for each of `state`, which then stays on the device between runs. Without any, it goes
+    /// there and back in each.
     pub mirrors: &'c mut [&'s mut Mirror],
     /// For each output, memory to compute it in. That is taken if it is large enough and a kernel
     /// makes the output.

@@ -7,10 +7,10 @@ use schwann_ir::{Datum, Sizes};
 use schwann_plan::{Location, Plan, Program, Segment, Statement};
 
 use crate::binding::Binding;
-use crate::step_jobs::Kernels;
 use crate::memory::Workspaces;
 use crate::offload::{Offloaded, Readers};
 use crate::run::{Driver, Run};
+use crate::step_jobs::Kernels;
 use crate::{ExecutionContext, Mirror, RunControl, RunError, Store, try_lock};
 
 /// A loaded plan. Any number of threads may run it at once.
@@ -106,7 +106,13 @@ impl Executable {
             mirrors,
         };
         let program = &self.plan.program;
-        let results = run.program(program, &self.loaded, inputs, sizes.clone(), control.outputs)?;
+        let results = run.program(
+            program,
+            &self.loaded,
+            inputs,
+            sizes.clone(),
+            control.outputs,
+        )?;
         drop(run);
         for (mirror, host) in transient.iter_mut().zip(control.state) {
             mirror.fetch(host)?;

@@ -73,7 +73,11 @@ impl Launch<'_> {
     }
 
     /// Runs `calls` on the thread pool.
-    pub fn run(&mut self, calls: Range<usize>, cancellation: &Cancellation) -> Result<(), RunError> {
+    pub fn run(
+        &mut self,
+        calls: Range<usize>,
+        cancellation: &Cancellation,
+    ) -> Result<(), RunError> {
         self.run_around(calls, None, |_, _, work| {
             cancellation.check().and_then(|()| work())
         })
@@ -126,8 +130,7 @@ impl Launch<'_> {
         &mut self,
         calls: Range<usize>,
         times: Option<&mut Vec<Range<Instant>>>,
-        around: impl Fn(usize, usize, &dyn Fn() -> Result<(), RunError>) -> Result<(), RunError>
-        + Sync,
+        around: impl Fn(usize, usize, &dyn Fn() -> Result<(), RunError>) -> Result<(), RunError> + Sync,
     ) -> Result<(), RunError> {
         let memory = RunMemory {
             binding: self.binding,
@@ -183,7 +186,10 @@ impl<'a> RunMemory<'a> {
         }
         // SAFETY: the buffer has this size, and nothing writes it during the run.
         let whole = unsafe { std::slice::from_raw_parts(self.starts[index].at(0), buffer.bytes) };
-        whole.get(offset..).and_then(|operand| operand.get(bytes)).unwrap_or_default()
+        whole
+            .get(offset..)
+            .and_then(|operand| operand.get(bytes))
+            .unwrap_or_default()
     }
 
     /// Runs an item that `run_steps` has handed out, for the calls from `first` on.
@@ -194,14 +200,18 @@ impl<'a> RunMemory<'a> {
         for (pointer, &(buffer, offset)) in pointers.0.iter_mut().zip(&call.operands) {
             *pointer = self.starts[buffer].at(offset);
         }
-        let scratch = self.workspace.at(binding.temporaries + item.thread_id * binding.scratch);
+        let scratch = self
+            .workspace
+            .at(binding.temporaries + item.thread_id * binding.scratch);
         // SAFETY: `Binding::new` checked that each layout lies within its buffer and that no input
         // is overwritten too early; the memory has the buffers' sizes, and temporaries that are
-        // alive together do not overlap. `run_steps` hands out each chunk once, gives no two threads
-        // one id, and runs calls together only if neither writes what the other uses.
+        // alive together do not overlap. `run_steps` hands out each chunk once, gives no two
+        // threads one id, and runs calls together only if neither writes what the other uses.
         unsafe {
             match &call.job {
-                StepJob::Kernel(job) if item.resumes => job.resume(item.chunk, &pointers, scratch)?,
+                StepJob::Kernel(job) if item.resumes => {
+                    job.resume(item.chunk, &pointers, scratch)?
+                }
                 StepJob::Kernel(job) => job.run(item.chunk, &pointers, scratch)?,
                 StepJob::Communication(job) => job.run(&pointers, scratch)?,
             }

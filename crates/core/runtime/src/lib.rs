@@ -36,12 +36,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use binding::Demand;
 pub use context::{ExecutionContext, Machine};
-pub use control::{RunControl, HostBuffer, Cancellation, StepTime};
-pub use device::{Access, Allocation, Device, DeviceBuffer, DeviceSegment, Dispatch, Inspector, RunHooks};
+pub use control::{Cancellation, HostBuffer, RunControl, StepTime};
+pub use device::{
+    Access, Allocation, Device, DeviceBuffer, DeviceSegment, Dispatch, Inspector, RunHooks,
+};
 pub use error::RunError;
-pub use mirror::Mirror;
 pub use executable::Executable;
 pub use memory::{Workspaces, zeroed_buffer};
+pub use mirror::Mirror;
 pub use placement::Placement;
 pub use store::Store;
 pub use thread_pool::{PoolGuard, for_each, on_openmp};

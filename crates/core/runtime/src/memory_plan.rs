@@ -62,8 +62,13 @@ fn place_in_order(segment: &Segment, calls: &[Call], buffers: &mut [BoundBuffer]
 /// Places the temporaries again, the largest first, if that needs fewer than `len` bytes. Returns
 /// the bytes that they need now.
 fn repack(buffers: &mut [BoundBuffer], len: usize) -> usize {
-    let mut placed: Vec<_> = buffers.iter_mut().filter(|own| own.offset.is_some()).collect();
-    let lives = placed.iter().map(|own| (aligned_len(own), own.life.clone()));
+    let mut placed: Vec<_> = buffers
+        .iter_mut()
+        .filter(|own| own.offset.is_some())
+        .collect();
+    let lives = placed
+        .iter()
+        .map(|own| (aligned_len(own), own.life.clone()));
     let (offsets, packed_len) = pack(&lives.collect::<Vec<_>>());
     if packed_len >= len {
         return len;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::{Allocation, Device, RunError};
 
-/// The copy that a device has of some state. The contents are transferred only when the other side needs them.
+/// The copy that a device has of some state. The contents are transferred only when the other side
+/// needs them.
 #[derive(Default)]
 pub struct Mirror {
     copy: Option<Arc<dyn Allocation>>,
@@ -43,7 +44,8 @@ impl Mirror {
         self.latest = Latest::Host;
     }
 
-    /// Repeats on the device a [copy](Allocation::copy_within) that the host has made in its memory.
+    /// Repeats on the device a [copy](Allocation::copy_within) that the host has made in its
+    /// memory.
     pub fn copy_within(&mut self, pairs: &[[usize; 2]], len: usize) -> Result<(), RunError> {
         self.copy
             .iter()

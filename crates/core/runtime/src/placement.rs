@@ -1,8 +1,8 @@
 //! Placement: which cores a model's runs use.
 //!
-//! Each replica, or each pipeline stage of a replica, has its own cores and thread pool, and runs one
-//! request at a time. The caller's thread carries its run from stage to stage, and the run's memory
-//! stays where it is. So there is one plan and one copy of the weights however the cores are
+//! Each replica, or each pipeline stage of a replica, has its own cores and thread pool, and runs
+//! one request at a time. The caller's thread carries its run from stage to stage, and the run's
+//! memory stays where it is. So there is one plan and one copy of the weights however the cores are
 //! divided, and each stage's caches hold only the weights of its own steps.
 
 use std::cell::Cell;
@@ -14,8 +14,8 @@ use std::time::Duration;
 use crate::topology::Cores;
 use parking_lot::{Condvar, FairMutex, FairMutexGuard, Mutex};
 
-use crate::{Cancellation, RunError};
 use crate::thread_pool::{PoolGuard, ThreadPool};
+use crate::{Cancellation, RunError};
 
 /// How long a waiting run takes to notice that it should stop.
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -33,8 +33,8 @@ pub struct Placement {
 struct Admission {
     /// For each replica, the runs in it.
     loads: Vec<usize>,
-    /// The threads that wait for a replica. Without an order, a thread that has just left would come back
-    /// ahead of them.
+    /// The threads that wait for a replica. Without an order, a thread that has just left would
+    /// come back ahead of them.
     queue: VecDeque<ThreadId>,
 }
 
@@ -102,7 +102,10 @@ impl Placement {
 
     /// Waits for the emptiest replica to have room, and takes the calling thread to its first
     /// stage.
-    pub(crate) fn admit(&self, cancellation: &Cancellation) -> Result<PlacementGuard<'_>, RunError> {
+    pub(crate) fn admit(
+        &self,
+        cancellation: &Cancellation,
+    ) -> Result<PlacementGuard<'_>, RunError> {
         if self.replicas.is_empty() {
             return Ok(PlacementGuard {
                 placement: self,

@@ -68,7 +68,11 @@ impl Run<'_, '_, '_> {
         sizes: Sizes,
         output_buffers: &mut [Option<Box<dyn HostBuffer>>],
     ) -> Result<Vec<Datum>, RunError> {
-        assert_eq!(inputs.len(), program.inputs.len(), "one value for each input");
+        assert_eq!(
+            inputs.len(),
+            program.inputs.len(),
+            "one value for each input"
+        );
         self.driver.cancellation.check()?;
         let mut frame = Frame {
             sizes,
@@ -77,7 +81,9 @@ impl Run<'_, '_, '_> {
             outputs: &program.outputs,
             output_buffers,
         };
-        frame.values.reserve(program.inputs.len() + program.outputs.len());
+        frame
+            .values
+            .reserve(program.inputs.len() + program.outputs.len());
         for ((value, ty), input) in program.inputs.iter().zip(inputs) {
             input.unify(ty, &mut frame.sizes)?;
             frame.values.insert(*value, input.clone());
@@ -111,7 +117,14 @@ impl Run<'_, '_, '_> {
             (Statement::Segment(segment), LoadedStatement::Device(loaded)) => {
                 self.on_device(segment, loaded, frame)
             }
-            (Statement::Dynamic { node, types, regions }, LoadedStatement::Regions(loaded)) => {
+            (
+                Statement::Dynamic {
+                    node,
+                    types,
+                    regions,
+                },
+                LoadedStatement::Regions(loaded),
+            ) => {
                 let results = self.dynamic(node, regions, loaded, frame);
                 let results = results.map_err(|error| error.at(&node.origin))?;
                 for ((value, ty), result) in node.results.iter().zip(types).zip(results) {
@@ -132,7 +145,10 @@ impl Run<'_, '_, '_> {
         loaded: &[Vec<LoadedStatement>],
         frame: &Frame,
     ) -> Result<Vec<Datum>, RunError> {
-        let operands = node.operands.iter().map(|value| frame.values[value].clone());
+        let operands = node
+            .operands
+            .iter()
+            .map(|value| frame.values[value].clone());
         let operands: Vec<Datum> = operands.collect();
         if let Op::Custom(custom) = &node.op {
             return self.custom(custom, &operands, &node.origin);
@@ -152,7 +168,11 @@ impl Run<'_, '_, '_> {
         origin: &Name,
     ) -> Result<Vec<Datum>, RunError> {
         let start = Instant::now();
-        let results = custom.run(&self.context.operators, operands, self.context.machine.threads)?;
+        let results = custom.run(
+            &self.context.operators,
+            operands,
+            self.context.machine.threads,
+        )?;
         let time = start..Instant::now();
 
         let driver = &mut self.driver;

@@ -79,13 +79,13 @@ impl StepJob {
     /// Roughly how long it takes one core. A matmul takes the time of its arithmetic and of reading
     /// its right operand; any other job, of passing over its output.
     pub fn cycles(&self, operands: &[Layout]) -> u64 {
-    const FLOPS_PER_CYCLE: u64 = 32;
-    const BYTES_PER_CYCLE: u64 = 8;
-    let bytes =
-        |layout: &Layout| (layout.count() as u64).saturating_mul(layout.dtype.size() as u64);
-    match self.work().flops {
-        0 => bytes(&operands[0]) / BYTES_PER_CYCLE * 2,
-        flops => flops / FLOPS_PER_CYCLE + operands.get(2).map_or(0, bytes) / BYTES_PER_CYCLE,
-    }
+        const FLOPS_PER_CYCLE: u64 = 32;
+        const BYTES_PER_CYCLE: u64 = 8;
+        let bytes =
+            |layout: &Layout| (layout.count() as u64).saturating_mul(layout.dtype.size() as u64);
+        match self.work().flops {
+            0 => bytes(&operands[0]) / BYTES_PER_CYCLE * 2,
+            flops => flops / FLOPS_PER_CYCLE + operands.get(2).map_or(0, bytes) / BYTES_PER_CYCLE,
+        }
     }
 }

@@ -10,9 +10,9 @@ use schwann_plan::{
 };
 
 use crate::binding::Binding;
-use crate::step_jobs::Kernels;
 use crate::launch::Memory;
 use crate::memory::{Block, Workspaces};
+use crate::step_jobs::Kernels;
 use crate::{Cancellation, Machine, RunError};
 
 /// A model's weight table, with the means to prepare it for a plan. Clones share their memory.

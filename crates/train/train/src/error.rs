@@ -3,8 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
-use schwann_runtime::RunError;
 use schwann_ir::{EvalError, Name, TypeError};
+use schwann_runtime::RunError;
 
 /// Why a step could not be compiled or taken, or a fine-tuning run could not start or continue.
 #[derive(Debug, thiserror::Error)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use schwann_decompose::random::KEY;
 use schwann_ir::ops::RandomStream;
 use schwann_ir::{DType, Datum, Name, Sizes, Tensor};
-use schwann_runtime::{RunControl, ExecutionContext, HostBuffer, Mirror, Workspaces};
+use schwann_runtime::{ExecutionContext, HostBuffer, Mirror, RunControl, Workspaces};
 
 use crate::objective::StepProgram;
 use crate::shard::{ModelShard, element_count};

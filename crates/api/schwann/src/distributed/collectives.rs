@@ -4,13 +4,12 @@ use std::time::Instant;
 
 use schwann_comm::{Message, Rank};
 use schwann_compiler::Precision;
-use schwann_runtime::RunError;
 use schwann_ir::ops::{
     AllGather, AllReduce, AllToAll, CollectiveBroadcast, Group, Receive, ReduceScatter, SendTo,
 };
-use schwann_runtime::RunError;
 use schwann_ir::{Builder, DType, Datum, Dim, Graph, Sizes, Tensor, Type, TypeError};
-use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
+use schwann_runtime::RunError;
+use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
 use serde::Serialize;
 
 use super::on_each_rank;
@@ -189,7 +188,9 @@ impl CollectiveBenchmark {
             times.push(slowest(rank, start.elapsed().as_secs_f64())?);
             if let Some(expected) = &expected {
                 let result = outputs[outputs.len() - 1].tensor();
-                let result = result.map_err(BenchmarkError::Run)?.to_vec::<f32>();
+                let result = result
+                    .map_err(|error| BenchmarkError::Run(error.into()))?
+                    .to_vec::<f32>();
                 if result.map_err(Cause::Tensor)? != *expected {
                     let rank = case.rank;
                     return Err(BenchmarkError::WrongResult { rank, bytes }.into());

@@ -9,10 +9,10 @@ mod submission;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use schwann_runtime::RunError;
 use schwann_ir::{self as ir, Datum, List, Sizes};
 use schwann_os::Watch;
-use schwann_runtime::{RunControl, HostBuffer, Cancellation};
+use schwann_runtime::RunError;
+use schwann_runtime::{Cancellation, HostBuffer, RunControl};
 
 pub(crate) use pending::Completed;
 pub use pending::Pending;
@@ -70,7 +70,8 @@ impl Model {
         inputs: impl IntoIterator<Item = (N, &'a Tensor)>,
         memory: impl IntoIterator<Item = (N, M)>,
     ) -> Result<Outputs, Error> {
-        let mut lent: Vec<Option<Box<dyn HostBuffer>>> = self.outputs.iter().map(|_| None).collect();
+        let mut lent: Vec<Option<Box<dyn HostBuffer>>> =
+            self.outputs.iter().map(|_| None).collect();
         for (name, memory) in memory {
             let Some(index) = self
                 .outputs
@@ -146,16 +147,18 @@ impl Model {
         self.expect_no_state()?;
         let overriding = self.overriding(&inputs)?;
         let model = overriding.as_deref().unwrap_or(self);
-        model.run_in_parts(&inputs, cancellation).unwrap_or_else(|| {
-            model.compute(
-                inputs,
-                RunControl {
-                    outputs,
-                    cancellation,
-                    ..RunControl::default()
-                },
-            )
-        })
+        model
+            .run_in_parts(&inputs, cancellation)
+            .unwrap_or_else(|| {
+                model.compute(
+                    inputs,
+                    RunControl {
+                        outputs,
+                        cancellation,
+                        ..RunControl::default()
+                    },
+                )
+            })
     }
 
     pub(crate) fn expect_no_state(&self) -> Result<(), Error> {

@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use schwann_compiler::Separation;
-use schwann_runtime::{RunControl, Cancellation, for_each};
+use schwann_runtime::{Cancellation, RunControl, for_each};
 
 use super::batch::Batch;
 use crate::error::Cause;

@@ -107,7 +107,10 @@ impl BatchRunner for RowBatcher {
     }
 }
 
-fn run_together(jobs: &[Job], cancellation: Cancellation) -> Result<Vec<Completed<Outputs>>, Error> {
+fn run_together(
+    jobs: &[Job],
+    cancellation: Cancellation,
+) -> Result<Vec<Completed<Outputs>>, Error> {
     let model = &jobs[0].model;
     let completed = |value| Completed {
         value,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use schwann_cpu::{Isa, Target, peak_flops};
 use schwann_ir::{Datum, Graph, Sizes, Tensor};
-use schwann_runtime::{RunControl, Executable, ExecutionContext, StepTime, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunControl, StepTime, Store};
 use serde::Serialize;
 
 /// The two limits of the roofline model, for some cores together or for a GPU.

@@ -7,11 +7,11 @@ use schwann_artifact::Definition;
 use schwann_comm::Rank;
 use schwann_compiler::{Precision, Sharded, Share, TensorPlan, shard};
 use schwann_ir::ops::{Group, Param, Variant};
-use schwann_runtime::RunError;
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
 use schwann_llm::KvCache;
+use schwann_runtime::RunError;
 use schwann_runtime::counters::{Charge, MemoryCategory};
-use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
 
 use super::command::{self, Command};
 use crate::error::Cause;

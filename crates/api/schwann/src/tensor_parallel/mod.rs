@@ -15,9 +15,9 @@ pub(crate) use command::Paging;
 use member::Member;
 use schwann_artifact::Definition;
 use schwann_comm::Rank;
-use schwann_runtime::RunError;
 use schwann_ir::{Datum, Graph, Sizes};
-use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
+use schwann_runtime::RunError;
+use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
 
 use crate::error::Cause;
 use crate::{Error, Options};

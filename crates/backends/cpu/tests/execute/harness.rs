@@ -6,10 +6,8 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use schwann_compiler::Precision;
 use schwann_ir::probe::{distance, random_tensor};
+use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Name, Sizes, Tensor, Type, evaluate};
 use schwann_runtime::RunError;
-use schwann_ir::{
-    Builder, DType, Datum, Dim, Expr, Graph, Name, Sizes, Tensor, Type, evaluate,
-};
 use schwann_runtime::{Executable, ExecutionContext, Store};
 
 use crate::hosts;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use schwann_compiler::Format;
 use schwann_ir::ops::{self, EmptyRows, Reduction, Sequences, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
-use schwann_runtime::{Control, Executable, Limits};
+use schwann_runtime::{Cancellation, Executable, RunControl};
 
 use crate::harness::{Case, Sample};
 use crate::hosts;
@@ -23,14 +23,14 @@ fn most_chunks(executable: &Executable, sample: &Sample, kernel: &str) -> usize 
         false
     };
     let mut times = Vec::new();
-    let control = Control {
+    let control = RunControl {
         times: Some(&mut times),
-        limits: Limits {
+        cancellation: Cancellation {
             is_abandoned: Some(&is_abandoned),
-            ..Limits::default()
+            ..Cancellation::default()
         },
         finds_nan: true,
-        ..Control::default()
+        ..RunControl::default()
     };
     executable
         .run_with(&sample.inputs, &sample.sizes, control)

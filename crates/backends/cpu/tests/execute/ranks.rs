@@ -10,7 +10,7 @@ use schwann_cpu::Isa;
 use schwann_ir::ops::{self, Group, Reduction, UnaryFn};
 use schwann_ir::probe::distance;
 use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Op, Tensor, evaluate};
-use schwann_runtime::{RunControl, Executable, ExecutionContext, Store};
+use schwann_runtime::{Executable, ExecutionContext, RunControl, Store};
 
 use crate::harness::{Case, Sample};
 

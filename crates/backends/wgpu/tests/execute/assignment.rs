@@ -2,7 +2,7 @@
 
 use schwann_ir::{DType, Datum, Sizes, Tensor};
 use schwann_plan::{Location, Statement};
-use schwann_runtime::{RunControl, Mirror};
+use schwann_runtime::{Mirror, RunControl};
 
 use crate::harness::{Case, Sample};
 use crate::hosts;

@@ -48,7 +48,11 @@ attrs!(If "if" { results, if_true, if_false });
 
 impl If {
     /// Runs the branch that the condition picks.
-    pub(super) fn run<E: From<EvalError>>(&self, operands: &[Datum], run: &mut RunRegion<E>) -> Result<Vec<Datum>, E> {
+    pub(super) fn run<E: From<EvalError>>(
+        &self,
+        operands: &[Datum],
+        run: &mut RunRegion<E>,
+    ) -> Result<Vec<Datum>, E> {
         run(usize::from(scalar(&operands[0])? == 0), &operands[1..])
     }
 }
@@ -114,7 +118,11 @@ impl Loop {
     }
 
     /// Runs the body until the limit is reached or the condition fails.
-    pub(super) fn run<E: From<EvalError>>(&self, operands: &[Datum], run: &mut RunRegion<E>) -> Result<Vec<Datum>, E> {
+    pub(super) fn run<E: From<EvalError>>(
+        &self,
+        operands: &[Datum],
+        run: &mut RunRegion<E>,
+    ) -> Result<Vec<Datum>, E> {
         let carried = self.carried();
         let mut scanned = vec![Vec::new(); self.results.len() - carried];
         // Slot 0 holds the condition between iterations, and the iteration's number during one.

@@ -69,8 +69,7 @@ where
     fn run(&mut self, item: WorkItem) -> Result<(), RunError> {
         // A panic must become a failure, or the other threads would wait for the chunk for ever.
         catch_unwind(AssertUnwindSafe(|| (self.work)(item))).unwrap_or_else(|_| {
-            Err(EvalError::WrongValue(
-                "a kernel failed; please report this".into()).into())
+            Err(EvalError::WrongValue("a kernel failed; please report this".into()).into())
         })
     }
 
