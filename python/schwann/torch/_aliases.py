@@ -18,7 +18,7 @@ from schwann._native import Error
 from schwann.torch._reads import Reads
 
 # The methods that hand the elements of a tensor to Python.
-READERS = [
+ELEMENT_READERS = [
     getattr(torch.Tensor, name) for name in ["item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"]
 ]
 
@@ -29,7 +29,7 @@ class StandIns(TorchFunctionMode):
     def __init__(
         self, stand_ins: Mapping[int, torch.Tensor], registered: Collection[int], reads: Reads, is_complete: bool
     ) -> None:
-        """Real tensors go by their `id`. If `stand_ins` `is_complete`, any other tensor is made anew in every call."""
+        """`stand_ins` is keyed by the `id` of real tensors. If it `is_complete`, each call makes any others anew."""
         super().__init__()
         self._stand_ins = dict(stand_ins)
         self._registered = registered
@@ -58,12 +58,12 @@ class StandIns(TorchFunctionMode):
         if not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented
         with self._reads.paused():
-            if function in READERS and self._is_plain(args[0]):
+            if function in ELEMENT_READERS and self._is_plain(args[0]):
                 self.inspected.append(args[0])
                 with torch._C.DisableTorchFunction(), unset_fake_temporarily(), _disable_current_modes():
                     return function(*args, **(kwargs or {}))
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._stand_in, (args, kwargs or {}))
-            if is_pytorchs(function):
+            if is_from_pytorch(function):
                 result = function(*args, **kwargs)
                 if function is torch.Tensor.item:
                     self.items[id(result)] = result, args[0]
@@ -71,13 +71,14 @@ class StandIns(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def is_pytorchs(function: Any) -> bool:
+def is_from_pytorch(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "torch").partition(".")[0] == "torch"
 
 
 def expect_no_gradient(tensor: torch.Tensor, description: str, trained: Collection[torch.Tensor]) -> None:
     """Fails if eager PyTorch would pass a gradient through `tensor`, which a step takes as given, to a `trained` one."""
-    pending, seen = [tensor.grad_fn], set()
+    pending = [tensor.grad_fn]
+    seen = set()
     is_reached = tensor in trained
     while pending and not is_reached:
         node = pending.pop()

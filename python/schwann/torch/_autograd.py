@@ -89,22 +89,24 @@ class StopGradients(TorchFunctionMode):
 def as_callback(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Takes the place of an `autograd.Function`, whose backward pass only Python can run."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
-    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    places += [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.SymInt)]
-    given, is_single = [leaves[place] for place in places], [True]
-    fixed = [None if place in places else leaf for place, leaf in enumerate(leaves)]
+    indices = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    indices += [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.SymInt)]
+    given = [leaves[index] for index in indices]
+    is_single = True
+    fixed = [None if index in indices else leaf for index, leaf in enumerate(leaves)]
 
     def call(*values: Any) -> Sequence[torch.Tensor]:
-        own = dict(zip(places, values, strict=True))
-        args, kwargs = pytree.tree_unflatten([own.get(place, leaf) for place, leaf in enumerate(fixed)], structure)
+        nonlocal is_single
+        own = dict(zip(indices, values, strict=True))
+        args, kwargs = pytree.tree_unflatten([own.get(index, leaf) for index, leaf in enumerate(fixed)], structure)
         results = function.apply(*args, **kwargs)
-        is_single[0] = isinstance(results, torch.Tensor)
-        return [results] if is_single[0] else list(results)
+        is_single = isinstance(results, torch.Tensor)
+        return [results] if is_single else list(results)
 
     CAPTURED[name := f"{function.__name__}.{next(NUMBERS)}"] = call
     tensors = [value for value in given if isinstance(value, torch.Tensor)]
     results = torch.ops.schwann.callback(name, tensors, given[len(tensors) :])
-    return results[0] if is_single[0] else tuple(results)
+    return results[0] if is_single else tuple(results)
 
 
 @contextmanager
@@ -116,7 +118,7 @@ def keeping_gradients() -> Iterator[None]:
     def forward_of(function: Any) -> Any:
         original = next(vars(base)["forward"] for base in function.__mro__ if "forward" in vars(base))
         original = original.__get__(None, function)
-        # That of a custom operator is part of the operator in the graph.
+        # The `autograd.Function` of a custom operator belongs to that operator's node in the graph.
         if running or function.__module__ == "abc" or function.__module__.startswith("torch._"):
             return original
 
@@ -142,7 +144,8 @@ def keeping_gradients() -> Iterator[None]:
 
 def call_back(graph: Graph, node: Node) -> None:
     """Replaces `node` by a call of PyTorch's operator."""
-    value, target = value_of(node), node.target
+    value = value_of(node)
+    target = node.target
     results = list(value) if isinstance(value, list | tuple) else [value]
     tensors = [source for source in node.all_input_nodes if isinstance(value_of(source), torch.Tensor)]
     sizes = [source for source in node.all_input_nodes if isinstance(value_of(source), int | torch.SymInt)]
@@ -153,11 +156,11 @@ def call_back(graph: Graph, node: Node) -> None:
     ):
         remedy = 'train it with `torch.compile(module, backend="schwann")`'
         raise Error(f"`{operator_of(node)}` takes or gives more than tensors of known sizes; {remedy}")
-    places = {source: place for place, source in enumerate(tensors + sizes)}
+    indices = {source: index for index, source in enumerate(tensors + sizes)}
     args, kwargs = node.args, node.kwargs
 
     def call(*values: Any) -> Sequence[torch.Tensor]:
-        own_args, own_kwargs = torch.fx.map_arg((args, kwargs), lambda source: values[places[source]])
+        own_args, own_kwargs = torch.fx.map_arg((args, kwargs), lambda source: values[indices[source]])
         found = target(*own_args, **own_kwargs)
         return [found] if isinstance(found, torch.Tensor) else list(found)
 
@@ -173,11 +176,12 @@ def call_back(graph: Graph, node: Node) -> None:
 
 
 class Callback:
-    """A function on arrays. PyTorch's record of its last call gives the gradients."""
+    """A function on arrays that runs in PyTorch. The autograd graph of its last call gives the gradients."""
 
     def __init__(self, function: Function, tensors: int) -> None:
-        """Its first arguments are so many `tensors`, and the others integers."""
-        self.function, self.tensors = function, tensors
+        """The first `tensors` arguments of `function` are tensors, and the others are integers."""
+        self.function = function
+        self.tensors = tensors
         self.inputs: list[torch.Tensor] = []
         self.results: list[torch.Tensor] = []
 
@@ -192,7 +196,8 @@ class Callback:
     def backward(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         pairs = zip(self.results, map(to_tensor, arrays[-len(self.results) :]), strict=True)
         flowing = [pair for pair in pairs if pair[0].requires_grad]
-        results, cotangents = ([pair[side] for pair in flowing] for side in range(2))
+        results = [result for result, _ in flowing]
+        cotangents = [cotangent for _, cotangent in flowing]
         found = torch.autograd.grad(results, self.inputs, cotangents, allow_unused=True) if flowing else ()
         gradients = [
             torch.zeros_like(input) if own is None else own for input, own in itertools.zip_longest(self.inputs, found)

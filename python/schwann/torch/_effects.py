@@ -1,4 +1,4 @@
-"""Takes back what a forward pass did to Python's objects while it was captured, and does that after each step instead."""
+"""Undoes the side effects of a captured forward pass on Python objects, and replays them after each step."""
 
 import copy
 import functools
@@ -18,7 +18,7 @@ from schwann.torch._holders import (
     Field,
     Holder,
     Namespace,
-    State,
+    OpaqueState,
     attributes_of,
     is_a,
     is_same,
@@ -40,7 +40,7 @@ class Write:
 
 
 class Effects:
-    """The writes of one forward pass. Making this undoes them."""
+    """The writes of one forward pass to Python objects. The constructor undoes them, and `apply` replays them."""
 
     def __init__(self, reads: Reads, originals: Mapping[int, torch.Tensor]) -> None:
         """`originals` has the real tensor for the `id` of each stand-in."""
@@ -66,7 +66,7 @@ class Effects:
             self._search(write.value, write.path, searched)
 
     def _is_lasting(self, holder: Holder, write: Write) -> bool:
-        """`tensor += 1` only puts the tensor's stand-in in its place."""
+        """Whether `write` must be replayed. `tensor += 1` only replaces a tensor by its own stand-in."""
         if write.path.rpartition(".")[2] in CAUSED_BY_CAPTURE:
             return False
         before, now = (write.before, write.value) if isinstance(holder, Container) else ([write.before], [write.value])
@@ -95,7 +95,7 @@ class Effects:
         return found
 
     def apply(self, results: Sequence[torch.Tensor], current: Mapping[int, Any]) -> None:
-        """`current` has the objects that have taken the places of those which the forward pass saw."""
+        """Replays the writes with a step's `results`. `current` maps the `id` of each captured object to its successor."""
         if not self.writes:
             return
         # With these in its memo, `deepcopy` makes only the objects that the forward pass made.
@@ -111,7 +111,7 @@ class Effects:
 
 
 def is_generator(holder: Holder) -> bool:
-    return isinstance(holder, State) and holder.accessor.is_generator
+    return isinstance(holder, OpaqueState) and holder.accessor.is_generator
 
 
 def are_same(before: Sequence[object], now: Sequence[object]) -> bool:
@@ -119,7 +119,7 @@ def are_same(before: Sequence[object], now: Sequence[object]) -> bool:
 
 
 def writes_to(holder: Any, names: Collection[str]) -> list[Write]:
-    """`names` are those of the attributes that can have been added."""
+    """The changes to `holder` since it was recorded. Only attributes among `names` can have been added."""
     if isinstance(holder, Namespace):
         attributes = attributes_of(holder.target)
         added = [] if attributes is holder.target else [name for name in attributes if name in names]

@@ -16,14 +16,14 @@ from schwann.torch._export import Arguments, export
 from schwann.torch._reads import Reads
 
 
-class Incomplete(Error):
+class UnregisteredTensors(Error):
     """The module has used tensors that it does not register."""
 
     tensors: list[torch.Tensor]
 
 
 class Repeat(NamedTuple):
-    """A second place of a tensor or a layer in the tables of a module."""
+    """A second entry for the same tensor or layer in the tables of a module."""
 
     table: dict[str, Any]
     name: str
@@ -32,7 +32,7 @@ class Repeat(NamedTuple):
 
 @contextmanager
 def repeats_hidden(module: torch.nn.Module) -> Iterator[list[Repeat]]:
-    """`torch.export` cannot update a tensor that has two names, as each of Keras's has."""
+    """Hides the repeats in `module`, since `torch.export` cannot update a tensor with two names, as Keras's have."""
     seen: set[int] = set()
     repeats = []
     for layer in module.modules():
@@ -50,31 +50,31 @@ def repeats_hidden(module: torch.nn.Module) -> Iterator[list[Repeat]]:
             repeat.table[repeat.name] = repeat.value
 
 
-class Loss(torch.nn.Module):
+class LossModule(torch.nn.Module):
     """A module whose results are its loss, and then the tensors that it stores in Python's objects."""
 
     def __init__(
         self, module: torch.nn.Module, repeats: Sequence[Repeat], others: Sequence[torch.Tensor], is_complete: bool
     ) -> None:
-        """The module may use the `others` without registering them. If those are not all, this raises `Incomplete`."""
+        """The module may use the `others` without registering them. If those are not all, this raises `UnregisteredTensors`."""
         super().__init__()
         self.module = module
         tensors = tensors_of(self)
-        for place, tensor in enumerate(others):
-            name = f"unregistered_{place}"
+        for index, tensor in enumerate(others):
+            name = f"unregistered_{index}"
             if tensor.requires_grad and tensor.is_leaf:
                 self.register_parameter(name, torch.nn.Parameter(tensor.detach()))
             else:
                 self.register_buffer(name, tensor.detach())
             tensors[name] = tensor
         # `torch.export` puts all attributes back as they were, but leaves the insides of other objects alone.
-        self.run = Run(tensors, repeats, is_complete)
+        self.recording = Recording(tensors, repeats, is_complete)
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-        return self.run.record(self.module, tensors_of(self), (args, kwargs))
+        return self.recording.record(self.module, tensors_of(self), (args, kwargs))
 
 
-class Run:
+class Recording:
     """One forward pass on stand-ins, with what it has read and written."""
 
     effects: Effects
@@ -108,7 +108,7 @@ class Run:
                 repeat.table[repeat.name] = None
         self.inspected = mode.inspected
         if mode.unknown:
-            incomplete = Incomplete()
+            incomplete = UnregisteredTensors()
             incomplete.tensors = mode.unknown
             raise incomplete
         loss = result.get("loss") if isinstance(result, Mapping) else result[0] if isinstance(result, tuple) else result
@@ -149,13 +149,13 @@ def as_result(path: str, value: Any) -> torch.Tensor:
 
 def export_with_aliases(
     module: torch.nn.Module, trained: Sequence[torch.Tensor], arguments: Arguments, free: ShapesCollection | None
-) -> tuple[Loss, ExportedProgram]:
-    """A first pass finds the tensors that the module does not register, if there are any."""
+) -> tuple[LossModule, ExportedProgram]:
+    """Exports `module`. If it uses tensors that it does not register, a first pass finds them."""
     registered = set(tensors_of(module).values())
     others = [tensor for tensor in trained if tensor not in registered]
     attributes = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
 
-    def attempt(wrapped: Loss) -> tuple[Loss, ExportedProgram]:
+    def attempt(wrapped: LossModule) -> tuple[LossModule, ExportedProgram]:
         try:
             return wrapped, export(wrapped, arguments, free, keeping_gradients)
         finally:
@@ -165,7 +165,7 @@ def export_with_aliases(
 
     with repeats_hidden(module) as repeats:
         try:
-            return attempt(Loss(module, repeats, others, is_complete=False))
-        except Incomplete as incomplete:
+            return attempt(LossModule(module, repeats, others, is_complete=False))
+        except UnregisteredTensors as incomplete:
             others += incomplete.tensors
-        return attempt(Loss(module, repeats, others, is_complete=True))
+        return attempt(LossModule(module, repeats, others, is_complete=True))

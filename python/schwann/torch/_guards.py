@@ -14,7 +14,7 @@ from schwann.torch._holders import (
     Field,
     Holder,
     Namespace,
-    State,
+    OpaqueState,
     attributes_of,
     is_a,
     is_same,
@@ -46,10 +46,10 @@ class Guards:
         used: Collection[torch.Tensor],
         inspected: Collection[torch.Tensor],
     ) -> None:
-        """The forward pass has `used` some more tensors, and its Python has read the elements of the `inspected` ones."""
+        """`used` are the other tensors of the forward pass. Python has read the elements of the `inspected` ones."""
         pinned = [*pinned, *inspected]
         self.current: dict[int, Any] = reads.objects | {id(tensor): tensor for tensor in used}
-        """By the `id` of each object that was read, the one that has its place now."""
+        """Maps the `id` of each object that was read to the object that has replaced it, or to itself."""
         # This keeps the objects alive, so that no others get their `id`.
         self._originals = list(self.current.values())
         self._names = reads.names
@@ -61,9 +61,9 @@ class Guards:
         self._namespaces = [holder for holder in reads.holders if isinstance(holder, Namespace)]
         self._containers = [holder for holder in reads.holders if isinstance(holder, Container)]
         self._fields = [holder for holder in reads.holders if isinstance(holder, Field)]
-        self._states = [(holder, holder.before) for holder in reads.holders if isinstance(holder, State)]
+        self._states = [(holder, holder.before) for holder in reads.holders if isinstance(holder, OpaqueState)]
         for tensor in inspected:
-            state = State(tensor, ELEMENTS, reads.paths.get(id(tensor), "a tensor"))
+            state = OpaqueState(tensor, ELEMENTS, reads.paths.get(id(tensor), "a tensor"))
             self._states.append((state, state.before))
         self._remember()
 
@@ -95,7 +95,7 @@ class Guards:
         return [name for name in attributes if name in namespace.names or (not is_global and name in self._names)]
 
     def _layout_now(self) -> list[Any]:
-        """It changes when an attribute is added or removed, since a new one comes last."""
+        """The size and the last key of each namespace. One of them changes when an attribute is added or removed."""
         backwards: Any = reversed
         last: Iterable[object] = map(next, map(backwards, self._scopes), itertools.repeat(None))
         return [*map(len, self._scopes), *last]
@@ -119,20 +119,20 @@ class Guards:
         for holder, state in self._states:
             if holder.read() != state:
                 return holder.path
-        for place in differences(map(description_of, self._used), self._descriptions, operator.ne):
-            return self._paths[place]
-        for place in differences(map(type, self._owners), self._types):
-            return f"{self._namespaces[place].path}.__class__"
-        for place in differences(map(len, self._views), self._lengths, operator.ne):
-            return self._viewed[place][0].path
+        for index in differences(map(description_of, self._used), self._descriptions, operator.ne):
+            return self._paths[index]
+        for index in differences(map(type, self._owners), self._types):
+            return f"{self._namespaces[index].path}.__class__"
+        for index in differences(map(len, self._views), self._lengths, operator.ne):
+            return self._viewed[index][0].path
         return self._change_of_names() or self._change_of_values()
 
     def _change_of_names(self) -> str | None:
         layout = self._layout_now()
-        for place in differences(layout, self._layout, operator.ne):
-            place %= len(self._namespaces)
-            namespace = self._namespaces[place]
-            for name in set(self._named_keys(namespace)) ^ set(self._keys[place]):
+        for index in differences(layout, self._layout, operator.ne):
+            index %= len(self._namespaces)
+            namespace = self._namespaces[index]
+            for name in set(self._named_keys(namespace)) ^ set(self._keys[index]):
                 return namespace.path_of(name)
         self._layout = layout
         return None
@@ -143,24 +143,24 @@ class Guards:
         except KeyError as missing:
             return str(missing.args[0])
         replaced: dict[int, Any] = {}
-        for place in differences(values, self._values):
-            if not self._is_equivalent(self._values[place], values[place], replaced):
-                return self._path_at(place)
+        for index in differences(values, self._values):
+            if not self._is_equivalent(self._values[index], values[index], replaced):
+                return self._path_at(index)
         if replaced:
             # Two places that held one object must still do so.
             stayed = itertools.compress(itertools.count(), map(replaced.__contains__, map(id, values)))
             kept = {id(new) for new in replaced.values()}
-            inside = self._places_within(replaced)
-            for place in stayed:
-                if values[place] is self._values[place] and id(values[place]) not in kept and not inside[place]:
-                    return self._path_at(place)
+            inside = self._holder_is_replaced(replaced)
+            for index in stayed:
+                if values[index] is self._values[index] and id(values[index]) not in kept and not inside[index]:
+                    return self._path_at(index)
             self._replace(replaced)
         else:
             self._values = values
         return None
 
     def _is_equivalent(self, old: Any, new: Any, replaced: dict[int, Any]) -> bool:
-        """Notes in `replaced` which objects take the places of which."""
+        """Whether `new` can stand for `old` without a new capture. Records each such object in `replaced`."""
         if is_same(old, new):
             return True
         if id(old) in replaced:
@@ -189,15 +189,15 @@ class Guards:
         )
         return [*(namespace for namespace, _, _ in self._slots), *itertools.chain.from_iterable(viewed), *self._fields]
 
-    def _places_within(self, replaced: dict[int, Any]) -> list[bool]:
+    def _holder_is_replaced(self, replaced: dict[int, Any]) -> list[bool]:
         """For each value, whether the object that holds it has been replaced too."""
         return [id(holder.target) in replaced for holder in self._holders_of_values()]
 
-    def _path_at(self, place: int) -> str:
-        if place < len(self._slots):
-            namespace, _, name = self._slots[place]
+    def _path_at(self, index: int) -> str:
+        if index < len(self._slots):
+            namespace, _, name = self._slots[index]
             return namespace.path_of(name)
-        return self._holders_of_values()[place].path
+        return self._holders_of_values()[index].path
 
 
 def differences(found: Iterable[Any], expected: Iterable[Any], differs: Any = operator.is_not) -> Iterable[int]:

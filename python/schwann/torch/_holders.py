@@ -30,7 +30,7 @@ def is_a(value: object, kinds: Any) -> bool:
 
 
 def is_same(old: object, new: object) -> bool:
-    """Whether they are one object or equal scalars. NaN equals itself, and 0.0 does not equal -0.0."""
+    """Whether `old` and `new` are one object or equal scalars. NaN equals itself, and 0.0 does not equal -0.0."""
     return old is new or (type(old) is type(new) and is_a(old, SCALARS) and repr(old) == repr(new))
 
 
@@ -39,12 +39,12 @@ def attributes_of(target: Any) -> Mapping[str, Any]:
 
 
 def has_attributes(value: object) -> bool:
-    """Whether it has a `__dict__` of its own."""
+    """Whether `value` has a `__dict__` of its own."""
     return is_a(value, threading.local) or (type(value).__dictoffset__ != 0 and not is_a(value, type))
 
 
 def views_of(container: Any) -> list[Any]:
-    """Live collections of what it holds. A dict has its keys and its values."""
+    """Live views of the contents of `container`. A dict has its keys and its values."""
     if not is_a(container, dict):
         return [container]
     base: Any = OrderedDict if is_a(container, OrderedDict) else dict
@@ -82,7 +82,7 @@ class Namespace(Holder):
     def __init__(self, target: Any, path: str) -> None:
         super().__init__(target, path)
         self.before = dict(attributes_of(target))
-        # Those that the code names. Other attributes may change freely.
+        # The attributes that the code names. Other attributes may change freely.
         self.names: dict[str, None] = {}
 
     def path_of(self, name: str) -> str:
@@ -208,7 +208,7 @@ ACCESSORS = [
     Accessor(Iterator, lambda iterator: (operator.length_hint(iterator), repr(iterator)), refuse_iterator, True),
 ]
 
-# Of a tensor that Python has read. A forward pass cannot change it.
+# The elements of a tensor that Python has read. A forward pass cannot change them.
 ELEMENTS = Accessor(torch.Tensor, torch.Tensor.tolist, lambda _, state: None, False)
 
 
@@ -222,7 +222,7 @@ class Identity:
         return isinstance(other, Identity) and is_same(self.value, other.value)
 
 
-class State(Holder):
+class OpaqueState(Holder):
     """The elements of an array, or the state of a generator of random numbers."""
 
     def __init__(self, target: Any, accessor: Accessor, path: str) -> None:

@@ -29,8 +29,9 @@ def storage_type(tensor: torch.Tensor) -> torch.dtype:
 
 
 def freed_axes(arguments: Arguments, others: Sequence[Arguments]) -> ShapesCollection:
-    """Frees the axes in which any of the `others` differs, as far as the module allows."""
-    freed, leaves = ShapesCollection(), pytree.tree_leaves(arguments)
+    """Marks as dynamic the axes in which any of the `others` differs, as far as the module allows."""
+    freed = ShapesCollection()
+    leaves = pytree.tree_leaves(arguments)
     for own, *rest in zip(leaves, *map(pytree.tree_leaves, others), strict=True):
         if isinstance(own, torch.Tensor):
             differs = [any(other.shape[axis] != size for other in rest) for axis, size in enumerate(own.shape)]
@@ -38,7 +39,7 @@ def freed_axes(arguments: Arguments, others: Sequence[Arguments]) -> ShapesColle
     return freed
 
 
-class Captured:
+class CapturedStep:
     """The graph for the importer, with the tensors that it reads and the conditions under which it holds."""
 
     def __init__(
@@ -51,7 +52,8 @@ class Captured:
     ) -> None:
         """`trained` are the optimizer's parameters, and `name_of` names the tensors that become variables."""
         wrapped, exported = export_with_aliases(module, trained, arguments, dynamic_shapes)
-        graph, specs = exported.graph, exported.graph_signature
+        graph = exported.graph
+        specs = exported.graph_signature
         follow_ties(graph)
         obstructed = unsupported(graph, draws=True)
         warn_of(obstructed, stacklevel=5)
@@ -63,7 +65,7 @@ class Captured:
         if any(spec.kind == OutputKind.USER_INPUT_MUTATION for spec, _ in results):
             raise Error("the module changes one of its inputs; let it work on a clone")
         loss, *stored = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
-        tensors = exported.constants | wrapped.run.tensors
+        tensors = exported.constants | wrapped.recording.tensors
         updates = [(tensors[spec.target], node) for spec, node in results if spec.kind != OutputKind.USER_OUTPUT]
         self.updated = {name_of(tensor) for tensor, _ in updates}
         """The variables that the forward pass changes."""
@@ -79,7 +81,7 @@ class Captured:
             if spec.target is None:
                 continue
             tensor = tensors[spec.target]
-            if tensor in kept or (isinstance(tensor, torch.nn.Parameter) and spec.target in wrapped.run.tensors):
+            if tensor in kept or (isinstance(tensor, torch.nn.Parameter) and spec.target in wrapped.recording.tensors):
                 weights[node] = tensor
             elif node.users:
                 given[node] = tensor
@@ -87,11 +89,12 @@ class Captured:
         """The tensors that the trainer keeps. Any other is passed in each step, like an argument."""
         self._given = list(given.values())
         self._reached = {*module.parameters(), *(tensor for node, tensor in weights.items() if node.users)}
-        expect_no_aliases([tensors[name] for name in exported.constants if name not in wrapped.run.tensors], kept)
+        expect_no_aliases([tensors[name] for name in exported.constants if name not in wrapped.recording.tensors], kept)
 
-        self.reads, self.effects = wrapped.run.reads, wrapped.run.effects
-        used = [tensor for tensor in [*wrapped.run.tensors.values(), *self._given] if tensor not in kept]
-        inspected = wrapped.run.inspected
+        self.reads = wrapped.recording.reads
+        self.effects = wrapped.recording.effects
+        used = [tensor for tensor in [*wrapped.recording.tensors.values(), *self._given] if tensor not in kept]
+        inspected = wrapped.recording.inspected
         if set(inspected) & {tensor for tensor, _ in updates}:
             raise Error(
                 "the module changes a tensor and also reads its elements in Python; use a Python number instead"
@@ -118,15 +121,15 @@ class Captured:
                 writer.add(node)
         except Inexpressible as reason:
             raise Error(f'cannot compile the step: {reason}; use `torch.compile(module, backend="schwann")`') from None
-        outputs = [("%loss", loss), *((f"%stored.{place}", node) for place, node in enumerate(stored))]
+        outputs = [("%loss", loss), *((f"%stored.{index}", node) for index, node in enumerate(stored))]
         self.text = writer.text([*outputs, *((name_of(tensor), node) for tensor, node in updates)])
 
     def reaches(self, parameter: torch.Tensor) -> bool:
-        """Whether the module has it, or can get at it."""
+        """Whether the module registers `parameter`, or its code can reach it."""
         return parameter in self._reached or id(parameter) in self.reads.objects
 
     def given(self) -> list[tuple[str, torch.Tensor]]:
-        """The tensors that follow the arguments as inputs of the graph, each with the way to it."""
+        """The tensors that follow the arguments as inputs of the graph, each with its path in the module."""
         return [
             (self.reads.paths.get(id(tensor), "a tensor"), self.guards.current[id(tensor)]) for tensor in self._given
         ]

@@ -23,13 +23,14 @@ FLAGS = ["nesterov", "decoupled_weight_decay", "always_adapt", "trust_clip"]
 
 @dataclass(frozen=True)
 class GroupSettings:
-    """Those of one parameter group in one step, as `crates/api/python/src/training.rs` reads them."""
+    """The settings of one parameter group in one update, as `crates/api/python/src/training.rs` reads them."""
 
     kind: str
     learning_rate: float
     weight_decay: float
     step: int
     betas: tuple[float, float]
+    """For SGD, the momentum and the dampening."""
     eps: float
     flags: list[str]
 
@@ -43,28 +44,31 @@ class GroupSettings:
         kind = kind_of(optimizer)
         first, second = (group["momentum"], group["dampening"]) if kind == "sgd" else group["betas"]
         flags = [flag for flag in FLAGS if group.get(flag)]
-        flags += ["decoupled_weight_decay"] * isinstance(optimizer, torch.optim.AdamW)
+        if isinstance(optimizer, torch.optim.AdamW):
+            flags.append("decoupled_weight_decay")
         learning_rate, weight_decay, eps = (float(group.get(name, 0)) for name in ["lr", "weight_decay", "eps"])
         return cls(kind, learning_rate, weight_decay, step, (float(first), float(second)), eps, flags)
 
     @property
     def moments(self) -> list[str]:
-        """What the optimizer keeps for each element of a parameter."""
-        return ["exp_avg", "exp_avg_sq"] if self.kind != "sgd" else ["momentum_buffer"] * (self.betas[0] != 0)
+        """The names of the state that the optimizer keeps for each element of a parameter."""
+        if self.kind != "sgd":
+            return ["exp_avg", "exp_avg_sq"]
+        return ["momentum_buffer"] if self.betas[0] != 0 else []
 
 
 def kind_of(optimizer: object) -> str:
-    """A subclass may step in its own way, so only these very classes will do."""
-    own = type(optimizer)
-    if (own.__module__, own.__name__) == ("timm.optim.lamb", "Lamb"):
+    """`sgd`, `adam` or `lamb`. A subclass may step in its own way, so only the exact classes are accepted."""
+    cls = type(optimizer)
+    if (cls.__module__, cls.__name__) == ("timm.optim.lamb", "Lamb"):
         return "lamb"
-    if own not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
-        raise Error(f"the optimizer must be PyTorch's SGD, Adam or AdamW, or timm's Lamb, not a {own.__name__}")
-    return "sgd" if own is torch.optim.SGD else "adam"
+    if cls not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        raise Error(f"the optimizer must be PyTorch's SGD, Adam or AdamW, or timm's Lamb, not a {cls.__name__}")
+    return "sgd" if cls is torch.optim.SGD else "adam"
 
 
 def steps_taken(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], parameter: torch.Tensor) -> int:
-    """Of SGD, only whether there were any."""
+    """The updates that `parameter` has had. SGD does not count them, so for SGD it is 0 or 1."""
     state = optimizer.state.get(parameter, {})
     if kind_of(optimizer) == "sgd":
         return int(state.get("momentum_buffer") is not None)

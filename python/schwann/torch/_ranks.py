@@ -1,4 +1,4 @@
-"""What a `Trainer` needs when it is one of several ranks, or is on a GPU."""
+"""Sharding for a `Trainer` that is one of several ranks, or is on a GPU, and so works on copies of tensors."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ def job() -> Job:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """As `crates/api/python/src/training.rs` reads it."""
+    """How the ranks divide a step, as `crates/api/python/src/training.rs` reads it."""
 
     tp_degree: int
     tp_plan: dict[str, str] | None
@@ -38,7 +38,7 @@ class ParallelConfig:
 
 
 def styles_of(module: torch.nn.Module, plan: Mapping[str, str] | None) -> dict[str, str] | None:
-    """The style of each parameter that a pattern of `plan` names. A tied one goes by its first name."""
+    """The style of each parameter that a pattern of `plan` names. A tied parameter has its first name."""
     if plan is None:
         return None
     first = {parameter: name for name, parameter in module.named_parameters()}
@@ -52,7 +52,7 @@ def styles_of(module: torch.nn.Module, plan: Mapping[str, str] | None) -> dict[s
 
 
 def split(arguments: Arguments, count: int) -> list[Arguments]:
-    """Equal parts along the first axis of each tensor."""
+    """Splits each tensor of `arguments` along its first axis into `count` equal micro-batches."""
     if count == 1:
         return [arguments]
     leaves, structure = pytree.tree_flatten(arguments)
@@ -68,30 +68,30 @@ def has_rows(leaf: Any) -> bool:
 
 
 class Loaded(NamedTuple):
-    """A whole tensor as it was when the trainer took its share, and the type that the share is kept in."""
+    """A whole tensor as it was when the trainer took its shard, and the type that the shard is kept in."""
 
     fingerprint: Fingerprint
     dtype: torch.dtype
 
 
 class Shards:
-    """Copies this rank's shares out of PyTorch's whole tensors, and gathers them back. All ranks make the same calls."""
+    """Copies this rank's shards out of PyTorch's whole tensors, and gathers them back. All ranks make the same calls."""
 
     def __init__(self, core: _native.Trainer, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
-        """The `tensors` get the elements that they have on rank 0."""
+        """Overwrites the `tensors` with the values that they have on rank 0."""
         self._core = core
-        # For each variable and moment.
+        # Keyed by the variable and the moment.
         self._loaded: dict[tuple[str, str | None], Loaded] = {}
         self.ahead: set[str] = set()
-        """The variables whose shares steps have updated since they were gathered."""
-        self._met: set[tuple[int, str]] = set()
+        """The variables whose shards steps have updated since they were gathered."""
+        self._checked: set[tuple[int, str]] = set()
         for name, tensor in tensors:
             memory = tensor.detach().contiguous()
             core.broadcast(name, to_array(memory))
             tensor.detach().copy_(memory)
 
     def agree(self, intention: object) -> None:
-        """Fails unless all ranks are about to do the same."""
+        """Fails unless all ranks give an equal `intention`, which describes what they are about to do."""
         other = self._core.first_differing_rank(hashlib.sha256(repr(intention).encode()).digest())
         if other is not None:
             raise Error(
@@ -104,12 +104,12 @@ class Shards:
         return last is not None and last.fingerprint.tensor is tensor and not last.fingerprint.is_edited()
 
     def load(self, objective: int, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
-        """Unless it has been, and has not changed since."""
+        """Loads this rank's shard of `tensor`, unless that has been loaded and `tensor` has not changed since."""
         if self._is_loaded(name, moment, tensor):
-            # An objective may read what the earlier ones did not, which no step has then changed.
-            if not moment and (objective, name) not in self._met and not self._core.has(name):
+            # A new objective may read a variable that earlier ones did not. No step has changed that one.
+            if not moment and (objective, name) not in self._checked and not self._core.has(name):
                 self._core.load(objective, name, None, to_array(tensor.detach().to(dtype).contiguous()))
-            self._met.add((objective, name))
+            self._checked.add((objective, name))
         else:
             if moment and is_placeholder(tensor):
                 raise Error(
@@ -120,8 +120,8 @@ class Shards:
             self._core.load(objective, name, moment, to_array(tensor.detach().to(dtype).contiguous()))
             self._loaded[name, moment] = Loaded(Fingerprint(tensor), dtype)
 
-    def leave(self, name: str, moment: str, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """What stands for a moment in the optimizer while only the ranks have it. It takes no memory."""
+    def placeholder(self, name: str, moment: str, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor without memory, which stands for a moment in the optimizer while only the ranks hold it."""
         last = self._loaded.get((name, moment))
         if last is not None and is_placeholder(last.fingerprint.tensor):
             return last.fingerprint.tensor
@@ -130,6 +130,7 @@ class Shards:
         return placeholder
 
     def gather(self, optimizer: torch.optim.Optimizer) -> None:
+        """Writes the variables and moments that steps have updated back to the module and the `optimizer`."""
         self.agree("sync")
         ahead, self.ahead = self.ahead, set()
         changed = []
@@ -152,13 +153,13 @@ class Shards:
                     else:
                         own.detach().copy_(whole)
                     self._loaded[name, moment] = Loaded(Fingerprint(own), last.dtype)
-        # Only now, so that the training of all others is kept.
+        # Raised last, so that the training of all other tensors is kept.
         if changed:
             raise changed_too_early(*changed[0])
 
     def clear(self) -> None:
         self._loaded.clear()
-        self._met.clear()
+        self._checked.clear()
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:

@@ -43,7 +43,7 @@ from schwann.torch._holders import (
     Holder,
     Identity,
     Namespace,
-    State,
+    OpaqueState,
     has_attributes,
     is_a,
     items_of,
@@ -72,8 +72,8 @@ def is_model_code(module_name: object) -> bool:
     return name.partition(".")[0] not in INFRASTRUCTURE or f"{name}.".startswith(MODEL_CODE)
 
 
-class Names(NamedTuple):
-    """Those in the code of one function."""
+class CodeNames(NamedTuple):
+    """The names in the bytecode of one function."""
 
     attributes: set[str]
     globals: set[str]
@@ -83,8 +83,8 @@ class Names(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
-    names = Names(set(), set(), set(), set())
+def names_in(code: CodeType) -> CodeNames:
+    names = CodeNames(set(), set(), set(), set())
     previous: Any = None
     for instruction in dis.get_instructions(code):
         name, operation = instruction.argval, instruction.opname
@@ -108,7 +108,7 @@ class Reads:
 
     def __init__(self) -> None:
         self.holders: list[Holder] = []
-        # Every object that has been reached, by its `id`, and the way to it.
+        # Every object that has been reached, by its `id`, and its path for messages.
         self.objects: dict[int, Any] = {}
         self.paths: dict[int, str] = {}
         # The names of attributes that the code has used.
@@ -143,7 +143,7 @@ class Reads:
                 profiler.enable()
 
     def paused(self) -> Any:
-        """For PyTorch's own operators, which make thousands of calls while they are traced."""
+        """Suspends recording, as for PyTorch's operators, which make thousands of calls while they are traced."""
         return self._hooked(None, BUILTINS)
 
     @contextmanager
@@ -160,7 +160,7 @@ class Reads:
             scope.update(earlier)
 
     def _is_called_by_model(self) -> bool:
-        """For the replacements of builtins, which other threads and this class call too."""
+        """Whether the model called a replaced builtin. Other threads and this class call those too."""
         if self._importing or sys.getprofile() != self._on_event:
             return False
         caller = sys._getframe(2).f_globals.get("__name__")
@@ -236,7 +236,8 @@ class Reads:
         return is_method and id(frame.f_locals.get("self")) in self.objects
 
     def _use_names_of(self, frame: FrameType) -> None:
-        names, scope = names_in(frame.f_code), frame.f_globals
+        names = names_in(frame.f_code)
+        scope = frame.f_globals
         self._opened |= names.opened
         for name in names.attributes:
             self._use(name)
@@ -325,8 +326,8 @@ class Reads:
         elif is_a(value, FunctionType):
             self._visit_function(value)
         elif is_a(value, WRAPPERS):
-            for place, part in enumerate(items_of(value) if is_a(value, tuple) else gc.get_referents(value)):
-                self._reach(part, f"{path}[{place}]" if is_a(value, tuple) else path)
+            for index, part in enumerate(items_of(value) if is_a(value, tuple) else gc.get_referents(value)):
+                self._reach(part, f"{path}[{index}]" if is_a(value, tuple) else path)
         elif is_a(value, weakref.ref):
             self._reach(value(), path)
         elif is_a(value, (operator.attrgetter, operator.methodcaller)):
@@ -357,8 +358,8 @@ class Reads:
         container = Container(value, path)
         self.holders.append(container)
         if not is_a(value, dict):
-            for place, item in enumerate(container.before):
-                self._reach(item, f"{path}[{place}]")
+            for index, item in enumerate(container.before):
+                self._reach(item, f"{path}[{index}]")
             return
         owner, _, last = path.rpartition(".")
         for key, item in pairs_in(container.before):
@@ -383,7 +384,7 @@ class Reads:
             if is_a(value, accessor.kind):
                 if accessor.write is refuse_iterator and is_model_code(type(value).__module__):
                     return
-                state = State(value, accessor, path)
+                state = OpaqueState(value, accessor, path)
                 self.holders.append(state)
                 if isinstance(state.before, Identity):
                     self._reach(state.before.value, path)

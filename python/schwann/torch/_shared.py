@@ -8,8 +8,8 @@ import torch
 from schwann._native import Error
 from schwann.torch._segment import to_array
 
-# Reading so many bytes in each step costs less than a step's other overhead.
-MOST_BYTES_READ = 1 << 16
+# Checksumming this many bytes in each step costs less than a step's other overhead.
+MAX_CHECKSUM_BYTES = 1 << 16
 
 
 class Fingerprint:
@@ -21,7 +21,7 @@ class Fingerprint:
         self._checksum = checksum_of(tensor)
 
     def is_edited(self, reads_all: bool = False) -> bool:
-        """Unless it `reads_all`, it can miss a write through a NumPy array that was made earlier."""
+        """Whether the tensor has changed. Unless it `reads_all`, it can miss a write through an earlier NumPy array."""
         if self.tensor._version != self._version:
             return True
         if not reads_all and torch._C._is_cow_tensor(self.tensor):
@@ -29,12 +29,12 @@ class Fingerprint:
         if checksum_of(self.tensor) != self._checksum:
             return True
         if not reads_all:
-            mark(self.tensor)
+            mark_copy_on_write(self.tensor)
         return False
 
 
-def mark(tensor: torch.Tensor) -> None:
-    """Makes its memory copy-on-write, which lasts until something asks to write to it.
+def mark_copy_on_write(tensor: torch.Tensor) -> None:
+    """Makes the memory of `tensor` copy-on-write, which lasts until something asks to write to it.
 
     The lazy clone is dropped at once, so nothing is ever copied.
     """
@@ -42,7 +42,7 @@ def mark(tensor: torch.Tensor) -> None:
         torch._lazy_clone(tensor.detach())
     except RuntimeError:
         # Only memory that PyTorch has allocated can be marked, and not that of a mapped file.
-        if tensor.nbytes > MOST_BYTES_READ:
+        if tensor.nbytes > MAX_CHECKSUM_BYTES:
             tensor.data = tensor.detach().clone()
             torch._lazy_clone(tensor.detach())
 
@@ -58,11 +58,12 @@ def changed_too_early(name: str, moment: str | None = None) -> Error:
     return Error(f"{described} was changed while the trainer had a newer one; call `sync()` before changing it")
 
 
-class Shared:
-    """A tensor whose memory the steps work in; or in a copy, if that has another type or order."""
+class LentTensor:
+    """A tensor whose memory the steps work in. If its type or layout does not suit them, they work in a copy."""
 
     def __init__(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
-        self.tensor, self.memory = tensor, tensor.detach().to(dtype).contiguous()
+        self.tensor = tensor
+        self.memory = tensor.detach().to(dtype).contiguous()
         self.is_copy = self.memory.data_ptr() != tensor.data_ptr()
         self.is_ahead = False
         """Whether steps have changed the memory since it was written back."""
@@ -89,11 +90,11 @@ class Shared:
         self.remember()
 
 
-class Mirrored(Shared):
-    """One that is written back after every step, so that any difference from the copy is an edit."""
+class MirroredTensor(LentTensor):
+    """A lent tensor that is written back after every step, so that any difference from the copy is an edit."""
 
     def remember(self) -> None:
-        """The copy itself tells of edits."""
+        """No fingerprint is needed, since edits show against the copy."""
 
     def is_edited(self) -> bool:
         return self.is_copy and not torch.equal(self.tensor, self.memory.to(self.tensor.dtype))

@@ -47,22 +47,22 @@ def promoted(emit: Emit, x: Node, result: Node) -> Node:
     return x if value_of(x).dtype == dtype else emit(aten._to_copy.default, x, dtype=dtype)
 
 
-def halving(emit: Emit, extreme: Any, a: Node, b: Node) -> Node:
-    """A maximum or a minimum, of whose gradient each operand gets half at a tie."""
+def tie_splitting(emit: Emit, extreme: Any, a: Node, b: Node) -> Node:
+    """A maximum or a minimum that gives each operand half the gradient at a tie."""
     mean = emit(aten.add.Tensor, emit(aten.mul.Tensor, a, 0.5), emit(aten.mul.Tensor, b, 0.5))
     return emit(aten.where.self, emit(aten.eq.Tensor, a, b), mean, emit(extreme, a, b))
 
 
 def binary_extreme(emit: Emit, node: Node, a: Node, b: Node) -> Node:
-    return halving(emit, node.target, promoted(emit, a, node), promoted(emit, b, node))
+    return tie_splitting(emit, node.target, promoted(emit, a, node), promoted(emit, b, node))
 
 
 def clamp(emit: Emit, node: Node, x: Node, min: Node | None = None, max: Node | None = None) -> Node:
     x = promoted(emit, x, node)
     low = min and promoted(emit, min, node)
     high = max and promoted(emit, max, node)
-    result = x if low is None else halving(emit, aten.maximum.default, x, low)
-    result = result if high is None else halving(emit, aten.minimum.default, result, high)
+    result = x if low is None else tie_splitting(emit, aten.maximum.default, x, low)
+    result = result if high is None else tie_splitting(emit, aten.minimum.default, result, high)
     if low is None or high is None:
         return result
     # Equal bounds leave the gradient to `x` if it equals them, and bounds that cross give it to the upper one.
@@ -76,10 +76,10 @@ def first_extreme(emit: Emit, node: Node, x: Node, dim: int, keepdim: bool = Fal
     """The entry whose index `max` or `min` returns takes the whole gradient."""
     if value_of(x).ndim == 0:
         return x
-    places = emit(operator.getitem, node, 1)
+    indices = emit(operator.getitem, node, 1)
     if keepdim:
-        return emit(aten.gather.default, x, dim, places)
-    return emit(aten.squeeze.dims, emit(aten.gather.default, x, dim, emit(aten.unsqueeze.default, places, dim)), [dim])
+        return emit(aten.gather.default, x, dim, indices)
+    return emit(aten.squeeze.dims, emit(aten.gather.default, x, dim, emit(aten.unsqueeze.default, indices, dim)), [dim])
 
 
 def even_maximum(emit: Emit, node: Node, x: Node, *args: Any, **kwargs: Any) -> Node:

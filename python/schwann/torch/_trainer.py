@@ -14,24 +14,24 @@ from schwann import _native
 from schwann._native import Error
 from schwann.torch._aliases import expect_no_gradient
 from schwann.torch._export import Arguments, as_arguments
-from schwann.torch._objective import Captured, freed_axes, storage_type
+from schwann.torch._objective import CapturedStep, freed_axes, storage_type
 from schwann.torch._optimizer import GroupSettings, count_step, kind_of, steps_taken
 from schwann.torch._ranks import ParallelConfig, Shards, job, split, styles_of
 from schwann.torch._segment import new_key, to_array, to_tensor
-from schwann.torch._shared import Mirrored, Shared, changed_too_early
+from schwann.torch._shared import LentTensor, MirroredTensor, changed_too_early
 from schwann.torch._signature import outline
 
 # After so many captures in all, or in steps that follow one another, something is likely to change with every step.
 MANY_CAPTURES = 12
 MANY_CAPTURES_IN_A_ROW = 3
 # The most captures and compiled graphs that are kept while Python values change.
-MOST_VARIANTS = 32
-MOST_OBJECTIVES = 8
+MAX_VARIANTS = 32
+MAX_OBJECTIVES = 8
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A graph that the native trainer has, and the parameters that it trains."""
+    """The index of a graph in the native trainer, and the parameters that the graph trains."""
 
     number: int
     trained: frozenset[str]
@@ -39,9 +39,9 @@ class Objective:
 
 @dataclass(eq=False)
 class Variant:
-    """The step for some Python values, and for inputs of some shapes."""
+    """The step as it was captured for certain Python values and input shapes."""
 
-    captured: Captured
+    captured: CapturedStep
     objective: Objective
 
 
@@ -52,8 +52,8 @@ class Trainer:
     module may also return a tuple that begins with the loss, or a mapping that has it as `loss`.
 
     `max_grad_norm` clips all gradients together. With `accumulation`, only every so many steps update, by the mean of their
-    gradients. `checkpointing` computes most activations again rather than keep them. `seed` is that of dropout and of
-    rounding; by default it comes from PyTorch's generator. The rest is as for `schwann.compile`.
+    gradients. `checkpointing` computes most activations again rather than keep them. `seed` determines dropout and
+    stochastic rounding; by default it comes from PyTorch's generator. The rest is as for `schwann.compile`.
 
     In a job that `mpiexec` or `srun` has started, each process is a rank, and all make the same calls. `tp_degree` ranks share each
     layer: those that `tp_plan` names, or by default all that gain from it. `pp_degree` is the number of stages, through which
@@ -62,11 +62,11 @@ class Trainer:
     """
 
     grad_norm: float | None
-    """The length of the last step's gradients before they were clipped, if they were."""
+    """The global gradient norm of the last step before clipping, if it was computed."""
     data_rank: int
-    """Ranks that have the same must be given the same batches."""
+    """The index of this rank's data-parallel replica. Ranks with the same index must be given the same batches."""
     data_size: int
-    """The number of different batches in each step."""
+    """The number of data-parallel replicas, each of which takes its own batch in a step."""
 
     def __init__(
         self,
@@ -108,8 +108,13 @@ class Trainer:
         # timm's LAMB clips by itself.
         limits = [max_grad_norm, optimizer.defaults["max_grad_norm"] if kind_of(optimizer) == "lamb" else None]
         self._max_grad_norm = min((limit for limit in limits if limit is not None), default=None)
-        self._module, self._optimizer, self._checkpointing = module, optimizer, checkpointing
-        self._accumulation, self._waiting, self.grad_norm = accumulation, 0, None
+        self._module = module
+        self._optimizer = optimizer
+        self._checkpointing = checkpointing
+        self._accumulation = accumulation
+        # The steps whose gradients have accumulated since the last update.
+        self._accumulated = 0
+        self.grad_norm = None
         options = {
             "auto_cast": auto_cast,
             "auto_cast_type": auto_cast_type,
@@ -118,18 +123,19 @@ class Trainer:
         }
         parallel = ParallelConfig(tp_degree, styles_of(module, tp_plan), sequence_parallel, pp_degree, zero1)
         self._core = _native.Trainer(int(new_key()) if seed is None else seed % 2**64, parallel, **options)
-        (self.data_rank, self.data_size), self._micro_batches = self._core.data_parallel(), micro_batches
+        self.data_rank, self.data_size = self._core.data_parallel()
+        self._micro_batches = micro_batches
         self._is_alone = ranks == 1
-        self._is_divided = micro_batches > 1 or pp_degree > 1
-        self._names = Names(module, optimizer)
+        self._splits_batches = micro_batches > 1 or pp_degree > 1
+        self._names = VariableNames(module, optimizer)
         self._shards = Shards(self._core, self._names.tensors()) if self._core.keeps_copies() else None
-        self._shared: dict[tuple[str, str | None], Shared] = {}
-        # The one that was used last comes first.
+        self._shared: dict[tuple[str, str | None], LentTensor] = {}
+        # The most recently used variant comes first.
         self._variants: list[Variant] = []
-        # By their text. Captures under other Python values often give the same graph.
+        # Keyed by the text of the graph. Captures under other Python values often give the same graph.
         self._objectives: dict[str, Objective] = {}
         self._examples: list[Arguments] = []
-        # Parameters that have the same group and have taken as many steps, with their names.
+        # A cohort is the index of a parameter group, and its named parameters that have taken equally many steps.
         self._cohorts: list[tuple[int, dict[str, torch.Tensor]]] = []
         self._arrangement: object = None
         self._accumulating: frozenset[str] = frozenset()
@@ -141,31 +147,33 @@ class Trainer:
     def step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Trains on one batch, which the module is called with, and returns the loss: the mean over all ranks and micro-batches.
 
-        If that is not finite, it raises `schwann.Error` and changes no parameter. Other threads must leave the module alone
+        If the loss is not finite, it raises `schwann.Error` and changes no parameter. Other threads must leave the module alone
         meanwhile.
         """
         parts = split((args, kwargs), self._micro_batches)
         variant, leaves = self._variant_for(parts[0])
-        if self._waiting and variant.objective.trained != self._accumulating:
+        if self._accumulated and variant.objective.trained != self._accumulating:
             raise Error("the batches of one update reach different parameters; accumulate only those that are alike")
-        if not self._is_in_step(variant):
+        if not self._cohorts_agree(variant):
             self._arrangement = None
             variant, leaves = self._variant_for(parts[0])
-        captured, weight = variant.captured, 1 / (self._accumulation * len(parts) * self.data_size)
+        captured = variant.captured
+        weight = 1 / (self._accumulation * len(parts) * self.data_size)
         given = self._given_tensors(variant, leaves)
         for name, tensor in captured.variables.items():
-            self._share(variant, name, None, tensor, storage_type(tensor))
-        settings = self._prepare_update(variant) if self._waiting + 1 == self._accumulation else None
-        batches = [
-            ([to_array(leaf) for leaf in [*itertools.compress(own, captured.is_passed), *given]], weight)
-            for own in [leaves, *(captured.signature.leaves(*part) for part in parts[1:])]
-        ]
+            self._provide(variant, name, None, tensor, storage_type(tensor))
+        settings = self._prepare_update(variant) if self._accumulated + 1 == self._accumulation else None
+        batches = []
+        for batch in [leaves, *(captured.signature.leaves(*part) for part in parts[1:])]:
+            inputs = [*itertools.compress(batch, captured.is_passed), *given]
+            batches.append(([to_array(tensor) for tensor in inputs], weight))
         if self._shards:
             self._shards.agree((sorted(variant.objective.trained), settings, len(batches)))
         if captured.reads.external:
             self._variants.remove(variant)
         outputs, self.grad_norm = self._core.step(variant.objective.number, batches, settings)
-        self._waiting, self._accumulating = (self._waiting + 1) % self._accumulation, variant.objective.trained
+        self._accumulated = (self._accumulated + 1) % self._accumulation
+        self._accumulating = variant.objective.trained
         if self._shards:
             self._shards.ahead |= captured.updated
         else:
@@ -175,10 +183,10 @@ class Trainer:
         if settings is not None:
             self._count_update(variant, settings)
         captured.effects.apply([to_tensor(stored) for stored in outputs[-1][1:]], captured.guards.current)
-        return torch.stack([to_tensor(own[0]) for own in outputs]).mean(0)
+        return torch.stack([to_tensor(loss) for loss, *_ in outputs]).mean(0)
 
     def sync(self) -> None:
-        """Makes the module and the optimizer hold all that the steps have done. Call it before using or saving them.
+        """Writes the results of all steps back to the module and the optimizer. Call it before using or saving them.
 
         All ranks must call it, and each then has the whole of both.
         """
@@ -194,7 +202,7 @@ class Trainer:
             raise changed_too_early(*edited[0])
 
     def _given_tensors(self, variant: Variant, leaves: list[Any]) -> list[torch.Tensor]:
-        """The inputs of the graph that are no arguments. None of either kind may stand for a parameter."""
+        """The inputs of the graph that are not arguments. Fails if any input depends on a trained parameter."""
         given = variant.captured.given()
         arguments = [("an argument", leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         for description, tensor in [*arguments, *((f"`{path}`", tensor) for path, tensor in given)]:
@@ -219,7 +227,10 @@ class Trainer:
     def _trained(self) -> list[torch.Tensor]:
         return [parameter for _, cohort in self._cohorts for parameter in cohort.values()]
 
-    def _share(self, variant: Variant, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    def _provide(
+        self, variant: Variant, name: str, moment: str | None, tensor: torch.Tensor, dtype: torch.dtype
+    ) -> None:
+        """Gives the native trainer the current `tensor` of a variable, or of one `moment` of it."""
         shared = self._shared.get((name, moment))
         if self._shards:
             self._shards.load(variant.objective.number, name, moment, tensor, dtype)
@@ -227,37 +238,38 @@ class Trainer:
             if shared is not None and shared.tensor is tensor and shared.is_edited_too_early():
                 del self._shared[name, moment]
                 raise changed_too_early(name, moment)
-            shared = (Shared if moment else Mirrored)(tensor, dtype)
+            shared = (LentTensor if moment else MirroredTensor)(tensor, dtype)
             self._core.lend(name, moment, to_array(shared.memory))
             self._shared[name, moment] = shared
 
-    def _is_in_step(self, variant: Variant) -> bool:
-        """Whether those of each cohort that `variant` trains have taken as many steps. Other variants may train others."""
-        groups = self._optimizer.param_groups
-        counts = (
-            {
-                steps_taken(self._optimizer, groups[place], own)
-                for name, own in cohort.items()
-                if name in variant.objective.trained
-            }
-            for place, cohort in self._cohorts
-        )
-        return all(len(own) < 2 for own in counts)
+    def _cohorts_agree(self, variant: Variant) -> bool:
+        """Whether, in each cohort, the parameters that `variant` trains have taken equally many steps.
+
+        Other variants may have trained only some of them."""
+        for index, cohort in self._cohorts:
+            group = self._optimizer.param_groups[index]
+            trained = [parameter for name, parameter in cohort.items() if name in variant.objective.trained]
+            if len({steps_taken(self._optimizer, group, parameter) for parameter in trained}) > 1:
+                return False
+        return True
 
     def _prepare_update(self, variant: Variant) -> list[GroupSettings]:
-        optimizer, found = self._optimizer, []
-        for place, parameters in self._cohorts:
-            group = optimizer.param_groups[place]
+        """Gives the native trainer the optimizer's moments, and returns the settings of each cohort."""
+        optimizer = self._optimizer
+        found = []
+        for index, parameters in self._cohorts:
+            group = optimizer.param_groups[index]
             trained = {name: parameter for name, parameter in parameters.items() if name in variant.objective.trained}
             taken = max((steps_taken(optimizer, group, parameter) for parameter in trained.values()), default=0)
-            found.append(settings := GroupSettings.of(optimizer, group, taken + 1))
+            settings = GroupSettings.of(optimizer, group, taken + 1)
+            found.append(settings)
             for (name, parameter), moment in itertools.product(trained.items(), settings.moments):
                 own = optimizer.state.get(parameter, {}).get(moment)
-                # The optimizer gets a new one only when the step has been taken.
+                # A new moment is put into the optimizer's state only once the step has succeeded.
                 if own is None and self._shards:
                     self._core.reset_moment(name, moment)
                 else:
-                    self._share(
+                    self._provide(
                         variant,
                         name,
                         moment,
@@ -267,27 +279,30 @@ class Trainer:
         return found
 
     def _count_update(self, variant: Variant, settings: list[GroupSettings]) -> None:
+        """Records a successful update in the optimizer's state."""
         optimizer = self._optimizer
-        for (place, parameters), own in zip(self._cohorts, settings, strict=True):
+        for (index, parameters), own in zip(self._cohorts, settings, strict=True):
             trained = {name: parameter for name, parameter in parameters.items() if name in variant.objective.trained}
             for (name, parameter), moment in itertools.product(trained.items(), own.moments):
-                left = self._shards and self._shards.leave(name, moment, parameter, moment_type(parameter))
-                optimizer.state[parameter][moment] = self._shared[name, moment].tensor if left is None else left
-                if left is None:
+                if self._shards:
+                    state = self._shards.placeholder(name, moment, parameter, moment_type(parameter))
+                else:
+                    state = self._shared[name, moment].tensor
                     self._shared[name, moment].is_ahead = True
-            count_step(optimizer, optimizer.param_groups[place], list(trained.values()), own.step)
+                optimizer.state[parameter][moment] = state
+            count_step(optimizer, optimizer.param_groups[index], list(trained.values()), own.step)
         if self._shards:
             self._shards.ahead |= variant.objective.trained
         # A scheduler warns unless it has seen the optimizer step.
         vars(optimizer)["_opt_called"] = True
 
     def _variant_for(self, arguments: Arguments) -> tuple[Variant, list[Any]]:
-        """Also the leaves of the arguments."""
+        """The variant for `arguments`, which is captured if there is none yet, and the leaves of the arguments."""
         if arrangement_of(self._optimizer) != self._arrangement:
             self._arrange()
         cause = None
         for variant in self._variants:
-            found = fitted(variant, arguments)
+            found = match_variant(variant, arguments)
             if found is None:
                 continue
             change = variant.captured.guards.change()
@@ -303,8 +318,8 @@ class Trainer:
         alike = [other for other in self._examples if kinds(other) == kinds(example)]
         others = [other for other in alike if shapes(other) != shapes(example)]
         if len(others) == len(alike):
-            self._examples = [*self._examples[-MOST_VARIANTS:], example]
-        found = fitted(self._add(example, freed_axes(example, others), cause), arguments) if others else None
+            self._examples = [*self._examples[-MAX_VARIANTS:], example]
+        found = match_variant(self._add(example, freed_axes(example, others), cause), arguments) if others else None
         if not found:
             variant = self._add(example, None, cause)
             found = variant, variant.captured.signature.leaves(*arguments)
@@ -312,14 +327,14 @@ class Trainer:
         return found
 
     def _add(self, example: Arguments, free: ShapesCollection | None, cause: str | None) -> Variant:
-        """`cause` is the Python value that has changed, if one has."""
+        """Captures a variant for `example`. `cause` is the Python value that has changed, if one has."""
         if any(any(layer._get_backward_hooks()) or layer._get_backward_pre_hooks() for layer in self._module.modules()):
             raise backward_hooks_refused()
-        captured = Captured(self._module, self._trained(), self._names.for_capture(), example, free)
+        captured = CapturedStep(self._module, self._trained(), self._names.for_capture(), example, free)
         # Later on, a module may well stop using a parameter.
         if not self._captures and not all(map(captured.reaches, self._trained())):
             raise Error("the optimizer has a parameter that is not the module's; make it from `module.parameters()`")
-        if self._is_divided and captured.effects.results:
+        if self._splits_batches and captured.effects.results:
             [path, _], *_ = captured.effects.results.values()
             raise Error(
                 f"the module stores a tensor in `{path}`, of which each micro-batch would have its own; "
@@ -327,14 +342,16 @@ class Trainer:
             )
         if captured.text not in self._objectives:
             # Ranks may divide another graph in another way.
-            is_crowded = len(self._objectives) >= MOST_OBJECTIVES or (cause is not None and not self._is_alone)
-            if is_crowded and not self._waiting and (cause or len(self._objectives) >= MOST_VARIANTS):
+            is_crowded = len(self._objectives) >= MAX_OBJECTIVES or (cause is not None and not self._is_alone)
+            if is_crowded and not self._accumulated and (cause or len(self._objectives) >= MAX_VARIANTS):
                 self._clear()
-            groups = {name: place for place, (_, parameters) in enumerate(self._cohorts) for name in parameters}
-            number, trained = self._core.add_objective(captured.text, groups, captured.callbacks, self._max_grad_norm, self._checkpointing)
+            groups = {name: index for index, (_, parameters) in enumerate(self._cohorts) for name in parameters}
+            number, trained = self._core.add_objective(
+                captured.text, groups, captured.callbacks, self._max_grad_norm, self._checkpointing
+            )
             self._objectives[captured.text] = Objective(number, frozenset(trained))
         variant = Variant(captured, self._objectives[captured.text])
-        self._variants = [variant, *self._variants[: MOST_VARIANTS - 1]]
+        self._variants = [variant, *self._variants[: MAX_VARIANTS - 1]]
         return variant
 
     def _count_capture(self, cause: str | None) -> None:
@@ -351,8 +368,8 @@ class Trainer:
         )
 
     def _arrange(self) -> None:
-        """Starts anew with the parameters that the module and the optimizer have now."""
-        if self._waiting:
+        """Drops all captures, and forms the cohorts from the parameters that the module and the optimizer have now."""
+        if self._accumulated:
             raise Error(
                 "the module or its optimizer changed while gradients were accumulating; change them after an update"
             )
@@ -361,21 +378,21 @@ class Trainer:
             raise backward_hooks_refused()
         if self._optimizer._optimizer_step_pre_hooks or self._optimizer._optimizer_step_post_hooks:
             raise Error("a compiled step cannot call the optimizer's hooks; do their work between steps")
-        names = Names(self._module, self._optimizer)
-        # Cohorts that have parted stay apart, or heads that take turns would be compiled again and again.
+        names = VariableNames(self._module, self._optimizer)
+        # Cohorts that have split stay split. Otherwise heads that alternate would be recompiled for ever.
         earlier = {name: number for number, (_, parameters) in enumerate(self._cohorts) for name in parameters}
         cohorts: dict[tuple[int, int, int | None], dict[str, torch.Tensor]] = {}
-        for place, group in enumerate(groups):
+        for index, group in enumerate(groups):
             GroupSettings.of(self._optimizer, group, 1)
             for parameter in [own for own in group["params"] if own.requires_grad]:
                 name = names.of(parameter)
-                cohort = place, steps_taken(self._optimizer, group, parameter), earlier.get(name)
+                cohort = index, steps_taken(self._optimizer, group, parameter), earlier.get(name)
                 cohorts.setdefault(cohort, {})[name] = parameter
         if not cohorts:
             raise Error("all parameters of the optimizer are frozen")
         self._clear()
         self._names = names
-        self._cohorts = [(place, parameters) for (place, *_), parameters in cohorts.items()]
+        self._cohorts = [(index, parameters) for (index, *_), parameters in cohorts.items()]
         self._arrangement = arrangement_of(self._optimizer)
 
     def _clear(self) -> None:
@@ -387,16 +404,16 @@ class Trainer:
         self._objectives = {}
 
 
-class Names:
-    """The names of a trainer's variables. A tensor that is tied goes by its first."""
+class VariableNames:
+    """The names of a trainer's variables. A tied tensor has the first of its names."""
 
     def __init__(self, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self._module = module
         self._parameters = dict(module.named_parameters())
         self._names = {tensor: name for name, tensor in self._parameters.items()}
-        for place, group in enumerate(optimizer.param_groups):
+        for index, group in enumerate(optimizer.param_groups):
             for index, parameter in enumerate(group["params"]):
-                self._names.setdefault(parameter, f"param_groups[{place}][{index}]")
+                self._names.setdefault(parameter, f"param_groups[{index}][{index}]")
 
     def are_outdated(self) -> bool:
         now = dict(self._module.named_parameters())
@@ -410,7 +427,7 @@ class Names:
         return self._names[parameter]
 
     def for_capture(self) -> Callable[[torch.Tensor], str]:
-        """Names any tensor. Buffers may have been replaced since the last capture."""
+        """A function that names any tensor. Buffers may have been replaced since the last capture."""
         buffers = {tensor: name for name, tensor in self._module.named_buffers()}
 
         def name_of(tensor: torch.Tensor) -> str:
@@ -426,7 +443,7 @@ def moment_type(parameter: torch.Tensor) -> torch.dtype:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """It tells storages apart without touching their memory."""
+    """Identifies the storage of `tensor` without touching its memory, which would end copy-on-write."""
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -451,7 +468,7 @@ def shapes(arguments: Arguments) -> list[torch.Size]:
     return [leaf.shape for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 
 
-def fitted(variant: Variant, arguments: Arguments) -> tuple[Variant, list[Any]] | None:
+def match_variant(variant: Variant, arguments: Arguments) -> tuple[Variant, list[Any]] | None:
     try:
         leaves = variant.captured.signature.leaves(*arguments)
         variant.captured.signature.check(leaves)
@@ -461,7 +478,7 @@ def fitted(variant: Variant, arguments: Arguments) -> tuple[Variant, list[Any]] 
 
 
 def kinds(arguments: Arguments) -> object:
-    """All about them but the sizes that PyTorch can leave free, which are those from 2."""
+    """Describes `arguments`, but for the sizes that PyTorch can leave dynamic, which are those of 2 or more."""
     leaves, structure = pytree.tree_flatten(arguments)
     return structure, [
         outline(leaf, lambda size: min(size, 2)) if isinstance(leaf, torch.Tensor) else outline(leaf) for leaf in leaves
