@@ -1,4 +1,4 @@
-"""All that users can name or store, against `surface.txt`. A line there may be added, and never changed or removed.
+"""All that users can name or store, against `surface.txt`. A change there is a change for users.
 
 python tests/test_surface.py > tests/surface.txt
 """
@@ -14,9 +14,9 @@ ROOT = Path(__file__).parent.parent
 CRATES = ROOT / "crates"
 # The facade, and where the types are that it takes from the crates below it.
 RUST = [
-    *(path for path in (CRATES / "schwann/src").rglob("*.rs") if "internal" not in path.parts),
-    *(CRATES / f"llm/src/{name}.rs" for name in ["completion", "decoding", "prompt"]),
-    CRATES / "ir/src/dtype.rs",
+    *(CRATES / "api/schwann/src").rglob("*.rs"),
+    *(CRATES / f"models/llm/src/{name}.rs" for name in ["completion", "prompt"]),
+    CRATES / "core/ir/src/dtype.rs",
 ]
 
 
@@ -65,6 +65,9 @@ def definitions(prefix, nodes):
 def rust():
     for path in RUST:
         source = re.sub(r"#\[doc\(hidden\)\]\s*pub ", "", path.read_text())
+        # A table of options reads as the methods that it defines.
+        source = re.sub(r"option_table! \{\s*impl (\w+);", r"impl \1 {", source)
+        source = re.sub(r"(?s)#\[option\(.*?\)\]\n", "#[option]\n", source)
         for attributes, name in re.findall(r"((?:^#\[.*\n)+)pub (?:struct|enum) (\w+)", source, re.MULTILINE):
             derived = re.findall(r"\w+", "".join(re.findall(r"derive\((.*)\)", attributes)))
             yield from (f"{name}: {own}" for own in derived + re.findall("non_exhaustive", attributes))
@@ -73,15 +76,18 @@ def rust():
                 yield f"{name}: {trait}"
         source = re.sub(r"^( *(//|#\[).*|(pub\S* )?use [^;]*;)\n", "", source, flags=re.MULTILINE)
         for head, body in re.findall(r"^(\w[^{;]*)(?:;|\{(\}|.*?^\}))", source, re.MULTILINE | re.DOTALL):
-            head = " ".join(head.split())
+            head = one_line(head)
             if head.startswith("pub ") and not head.startswith(("pub use", "pub mod")):
-                yield re.sub(r"(?<=^struct )(\w+)\(.*| =.*|: sealed.*", r"\1", head.removeprefix("pub "))
+                yield re.sub(r"(?<=^struct )(\w+)\(.*|(?<!<T) =.*|: sealed.*", r"\1", head.removeprefix("pub "))
             members = {"impl": "pub ", "pub struct": "pub ", "pub trait": "(?=fn)", "pub enum": r"(?=\w)"}
             for start, mark in members.items():
                 pattern = rf"^    {mark}(fn .*?(?= *[{{;]$)|[^\n=]*?(?=,$| =))"
                 for member in re.findall(pattern, body, re.MULTILINE | re.DOTALL) if head.startswith(start) else []:
-                    member = re.sub(r"\( |,? \)", lambda found: found[0].strip(", "), " ".join(member.split()))
-                    yield f"{head.split(':')[0].split()[-1]}::{member.replace('(mut self', '(self')}"
+                    yield f"{head.split(':')[0].split()[-1]}::{one_line(member).replace('(mut self', '(self')}"
+
+
+def one_line(code):
+    return re.sub(r"\( |,? \)", lambda found: found[0].strip(", "), " ".join(code.split()))
 
 
 def c():
@@ -100,11 +106,11 @@ def graph_words():
         yield f"{name}({fields})"
     for kind, body in in_sources(r"(?s)keywords! \{.*?pub enum (\w+)(.*?)\n\}", "ir"):
         yield from (f"{kind} {word}" for word in re.findall(r'= "(\w+)"', body))
-    yield from re.findall(r'=> "(\w+)"', (CRATES / "ir/src/dtype.rs").read_text())
+    yield from re.findall(r'=> "(\w+)"', (CRATES / "core/ir/src/dtype.rs").read_text())
 
 
 def in_sources(pattern, crates="*"):
-    return [own for path in CRATES.glob(f"{crates}/src/**/*.rs") for own in re.findall(pattern, path.read_text())]
+    return [own for path in CRATES.glob(f"*/{crates}/src/**/*.rs") for own in re.findall(pattern, path.read_text())]
 
 
 @functools.cache
@@ -123,7 +129,7 @@ def surface():
 
 def test_the_public_surface_is_the_recorded_one():
     found, recorded = set(surface()), set(Path(__file__).with_name("surface.txt").read_text().splitlines())
-    assert sorted(recorded - found) == [], "programs that use these would break"
+    assert sorted(recorded - found) == [], "programs that use these would break; see CONTRIBUTING.md"
     assert sorted(found - recorded) == [], "these would be public for ever; if they should be, record them"
 
 
