@@ -62,7 +62,8 @@ class DataParallel(torch.nn.Module):
 
         def run(start: int, rows: int) -> list[Any]:
             own = [
-                self._slice(leaf, start, rows) if splits else leaf for leaf, splits in zip(leaves, is_split, strict=True)
+                self._slice(leaf, start, rows) if splits else leaf
+                for leaf, splits in zip(leaves, is_split, strict=True)
             ]
             return [self._cropped(result, rows) for result in self._module._run(own)]
 
