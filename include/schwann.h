@@ -59,7 +59,8 @@ typedef struct SchwannOption {
     const char *value;
 } SchwannOption;
 
-// An element type. The numbers are ONNX's, whose other ones mean the same here, with a byte for each element.
+// An element type. The numbers are ONNX's. Its types that have no constant here are valid too, and
+// take a byte for each element.
 typedef int32_t SchwannDType;
 
 // A dense array in row-major order, in memory that it only points to.
@@ -91,11 +92,13 @@ typedef struct SchwannCall {
     struct SchwannTensor *outputs;
     // The number of outputs.
     size_t output_count;
-    // The node's attributes by name: floats as `float`, integers as `int64_t`, a string as its bytes without an end mark.
+    // The node's attributes by name: floats as `float`, integers as `int64_t`, a string as its
+    // bytes without a zero byte.
     const struct SchwannTensor *attributes;
     // The number of attributes.
     size_t attribute_count;
-    // Calls `work` on the model's threads, for stretches of `grain` items that cover `count`, and waits for them all.
+    // Calls `work` on the model's threads, for chunks of `grain` items that cover `count`, and
+    // waits for them all.
     void (*parallel_for)(const struct SchwannCall *call, size_t count, size_t grain, SchwannWork work, void *context);
     // The most threads that `parallel_for` uses.
     size_t threads;
@@ -103,7 +106,8 @@ typedef struct SchwannCall {
     void *context;
 } SchwannCall;
 
-// Gives null on success, or a message that stays valid until this thread's next call. It must not throw.
+// Gives null on success, or a message that stays valid until this thread's next call. It must not
+// throw.
 typedef const char *(*SchwannFunction)(const struct SchwannCall *call);
 
 // A custom operator. Several threads may call its functions at once.
@@ -114,8 +118,9 @@ typedef struct SchwannOperator {
     const char *name;
     // Sets the `dtype`, `rank` and `shape` of each output. Only attributes have data.
     //
-    // It is called in each run, and once while compiling, when some sizes are still negative. An output size that is a
-    // copy of such a one stays equal to it. For any other size that is not known yet, give -1.
+    // It is called in each run, and once while compiling, when some sizes are still negative. An
+    // output size that copies one of those stays equal to it. For any other size that is not
+    // known yet, give -1.
     SchwannFunction shape;
     // Writes all elements of each output. All data is aligned for its type.
     SchwannFunction compute;

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::marker::PhantomData;
 
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use schwann::{Decoding, OptionSpec, OptionType, OptionValue, Options};
 
@@ -121,6 +122,10 @@ impl<S: Selection> FromArgMatches for Flags<S> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut given = Vec::new();
         for spec in Self::specs() {
+            // clap gives a flag that is absent the value `false`.
+            if matches.value_source(&id(spec)) == Some(ValueSource::DefaultValue) {
+                continue;
+            }
             let values = matches.get_many::<OptionValue>(&id(spec));
             given.extend(
                 values
