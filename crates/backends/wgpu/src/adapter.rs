@@ -14,17 +14,17 @@ use crate::device::{Gpu, Handle};
 /// A GPU, as one driver offers it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Adapter {
-    /// Its number, as in `gpu:0`.
+    /// The number in `gpu:0`.
     pub index: usize,
-    /// What its driver calls it.
+    /// The name that the driver reports.
     pub name: String,
     /// `discrete`, `integrated`, `virtual`, `other` or `software`.
     pub kind: &'static str,
     /// `vulkan`, `metal` or `dx12`.
     pub api: &'static str,
-    /// The name and version of that.
+    /// The name and version of the driver.
     pub driver: String,
-    /// Whether it multiplies `float16` in cooperative matrices.
+    /// Whether the GPU multiplies `float16` in cooperative matrices.
     pub tensor_cores: bool,
 }
 
@@ -36,16 +36,16 @@ pub enum Error {
         "no GPU was found; install its Vulkan, Metal or DirectX 12 driver, or use the device `cpu`"
     )]
     NoGpu,
-    /// All are emulated.
+    /// Every adapter is emulated on the CPU.
     #[error(
         "no GPU was found, only `{}`, which emulates one on the CPU; use the device `cpu`, or `gpu:{}` if you mean to test on that",
         .0.name, .0.index
     )]
     OnlySoftware(Adapter),
-    /// The number is too high.
+    /// No adapter has the requested number.
     #[error("there is no `gpu:{index}`; the last is `gpu:{last}`, and `schwann ls` lists them")]
     NoSuchGpu {
-        /// What was asked for.
+        /// The requested number.
         index: usize,
         /// The highest number.
         last: usize,
@@ -53,9 +53,9 @@ pub enum Error {
     /// The driver refused.
     #[error("cannot open `{name}`: {problem}; update its driver, or use another device")]
     Refused {
-        /// The adapter.
+        /// The name of the adapter.
         name: String,
-        /// What is wrong.
+        /// The driver's message.
         problem: String,
     },
     /// Drivers do not survive a fork.
@@ -77,7 +77,7 @@ pub struct Restrictions {
 /// The cooperative matrices that take `float16` and sum in `float32`.
 #[derive(Clone, Copy)]
 pub(crate) struct TensorCores {
-    /// Their side.
+    /// The rows and columns of one cooperative matrix.
     pub fragment: usize,
     pub largest_subgroup: usize,
 }
@@ -87,9 +87,9 @@ impl TensorCores {
         .union(Features::SHADER_F16)
         .union(Features::SUBGROUP);
 
-    /// wgpu accepts shapes that the driver does not have, so only its list counts.
+    /// The tensor cores of `adapter`. wgpu accepts shapes that the driver lacks, so only the driver's list counts.
     fn of(adapter: &wgpu::Adapter) -> Option<Self> {
-        /// What the kernel needs.
+        /// The shared memory that the cooperative matmul needs.
         const WORKGROUP_BYTES: u32 = 27 << 10;
         let suits = |shape: &CooperativeMatrixProperties| {
             (shape.ab_type, shape.cr_type)
@@ -119,7 +119,7 @@ impl TensorCores {
     }
 }
 
-/// From the best.
+/// The kinds of adapter and their names, the best first.
 const KINDS: [(DeviceType, &str); 5] = [
     (DeviceType::DiscreteGpu, "discrete"),
     (DeviceType::IntegratedGpu, "integrated"),
@@ -129,7 +129,7 @@ const KINDS: [(DeviceType, &str); 5] = [
 ];
 const SOFTWARE: &str = "software";
 
-/// The process that loaded the drivers, and what they offer.
+/// The id of the process that loaded the drivers, and the adapters that they offer.
 static FOUND: LazyLock<(u32, Vec<(Adapter, wgpu::Adapter)>)> = LazyLock::new(|| {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     descriptor.flags = wgpu::InstanceFlags::empty();
@@ -172,13 +172,12 @@ pub(crate) fn is_forked() -> bool {
     FOUND.0 != std::process::id()
 }
 
-/// All of this machine's, the best first.
+/// The adapters of this machine, the best first.
 pub fn adapters() -> Vec<Adapter> {
     FOUND.1.iter().map(|(adapter, _)| adapter.clone()).collect()
 }
 
-/// The adapter with this number, or else the best that is not emulated. All who open it share one
-/// device.
+/// Opens adapter `index`, or else the best that is not emulated. All callers that open one adapter share a device.
 pub fn open(index: Option<usize>) -> Result<Arc<dyn Device>, Error> {
     static OPENED: Mutex<BTreeMap<usize, Weak<Gpu>>> = Mutex::new(BTreeMap::new());
     let index = usable(index)?;
@@ -192,7 +191,7 @@ pub fn open(index: Option<usize>) -> Result<Arc<dyn Device>, Error> {
     Ok(Arc::new(Handle(gpu)))
 }
 
-/// Like [`open`], but the device is the caller's own.
+/// Opens an adapter as [`open`] does, but as an unshared device with `restrictions`.
 pub fn open_restricted(
     index: Option<usize>,
     restrictions: Restrictions,
@@ -203,13 +202,7 @@ pub fn open_restricted(
 }
 
 fn usable(index: Option<usize>) -> Result<usize, Error> {
-    choose(&adapters(), index).and_then(|index| {
-        if is_forked() {
-            Err(Error::Forked)
-        } else {
-            Ok(index)
-        }
-    })
+    let index = choose(&adapters(), index)?; if is_forked() { return Err(Error::Forked); } Ok(index)
 }
 
 fn choose(adapters: &[Adapter], index: Option<usize>) -> Result<usize, Error> {
@@ -250,8 +243,7 @@ fn request(index: usize, restrictions: Restrictions) -> Result<Gpu, Error> {
     };
     Ok(Gpu::new(
         format!("gpu:{index} {}", described.name),
-        (device, queue),
-        capabilities,
+        device, queue, capabilities,
         tensor_cores,
         restrictions.binding_len,
     ))

@@ -9,7 +9,7 @@ use schwann_plan::{Format, View};
 /// The features that differ between GPUs, and that plans depend on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
-    /// Arithmetic on `int64`. Moving those, and using them as indices, needs none.
+    /// Arithmetic on `int64`. Copying such values, or indexing with them, does not need it.
     pub int64: bool,
     /// Units that multiply tiles of `float16`.
     pub tensor_cores: bool,
@@ -25,8 +25,8 @@ impl Capabilities {
         ) || dtype == I64 && self.int64
     }
 
-    /// Whether a reduction can keep totals of this type.
-    fn has_totals_for(self, dtype: DType) -> bool {
+    /// Whether a reduction can accumulate in this type.
+    fn can_accumulate(self, dtype: DType) -> bool {
         matches!(dtype, DType::F32 | DType::I32 | DType::Bool) || dtype == DType::I64 && self.int64
     }
 }
@@ -58,7 +58,7 @@ impl Backend for Capabilities {
     fn supports(&self, graph: &Graph, node: &Node) -> bool {
         let result = graph.ty(node.results[0]).dtype;
         match &node.op {
-            // WGSL's built-in forms of these are too rough.
+            // WGSL's built-in forms of these are too inaccurate.
             Op::Unary(ops::Unary {
                 function: UnaryFn::Asin | UnaryFn::Acos | UnaryFn::Atan,
             }) => false,
@@ -74,12 +74,12 @@ impl Backend for Capabilities {
             | Op::Norm(_)
             | Op::NormBackward(_)
             | Op::CrossEntropy(_) => result == DType::F32,
-            Op::Reduce(_) => self.has_totals_for(result),
+            Op::Reduce(_) => self.can_accumulate(result),
             Op::Scan(scan) => {
-                scan.reduction != ScanReduction::LogSumExp && self.has_totals_for(result)
+                scan.reduction != ScanReduction::LogSumExp && self.can_accumulate(result)
             }
             Op::Scatter(scatter) => {
-                scatter.update == Update::Replace || self.has_totals_for(result)
+                scatter.update == Update::Replace || self.can_accumulate(result)
             }
             Op::SizeValues(_) => result == DType::I64,
             Op::Random(_) => self.int64,

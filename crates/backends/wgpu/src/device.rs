@@ -29,14 +29,14 @@ pub(crate) struct Gpu {
     pub part_len: usize,
     pub pipelines: Pipelines,
     pub uploads: Uploads,
-    /// Why it was lost.
+    /// The driver's reason, once the device is lost.
     lost: Arc<OnceLock<String>>,
 }
 
 impl Gpu {
     pub fn new(
         name: String,
-        (device, queue): (wgpu::Device, wgpu::Queue),
+        device: wgpu::Device, queue: wgpu::Queue,
         capabilities: Capabilities,
         tensor_cores: Option<TensorCores>,
         binding_len: Option<usize>,
@@ -50,7 +50,7 @@ impl Gpu {
             .min(limits.max_buffer_size)
             .min(1 << 31) as usize;
         let part_len = 1 << binding_len.map_or(largest, |len| len.min(largest)).ilog2();
-        let (pipelines, uploads) = Default::default();
+        
         Self {
             name,
             device,
@@ -58,14 +58,12 @@ impl Gpu {
             capabilities,
             tensor_cores,
             limits,
-            part_len,
-            pipelines,
-            uploads,
+            part_len, pipelines: Pipelines::default(), uploads: Uploads::default(),
             lost,
         }
     }
 
-    /// `problem` follows the device's name.
+    /// An error whose message is the device's name and then `problem`.
     pub fn error(&self, problem: impl std::fmt::Display) -> RunError {
         RunError::Device(format!("`{}` {problem}", self.name))
     }
@@ -74,7 +72,7 @@ impl Gpu {
         self.error("has too little free memory; use smaller inputs, narrower `weights` or fewer `cache_tokens`, or the device `cpu`")
     }
 
-    /// Fails if it can no longer be used.
+    /// Fails if the device is lost, or the process has been forked.
     pub fn check(&self) -> Result<(), RunError> {
         match self.lost.get() {
             _ if is_forked() => Err(RunError::Device(FORKED.into())),
@@ -114,7 +112,7 @@ impl Gpu {
         }
     }
 
-    /// Whether it did not time out.
+    /// Polls the device, and returns `false` if the wait timed out.
     ///
     /// wgpu panics if the device is lost meanwhile. That is no bug, so it is caught, and kept from
     /// the process's panic hook.
@@ -124,7 +122,7 @@ impl Gpu {
         HOOK.call_once(|| {
             let usual = panic::take_hook();
             panic::set_hook(Box::new(move |panic| {
-                _ = (!IS_POLLING.get()).then(|| usual(panic))
+                if !IS_POLLING.get() { usual(panic); }
             }));
         });
         IS_POLLING.set(true);
@@ -148,8 +146,8 @@ impl Gpu {
         })
     }
 
-    /// One that the host can read what is copied into.
-    pub fn outbox(&self, len: usize) -> wgpu::Buffer {
+    /// A buffer that the GPU copies into and the host maps for reading.
+    pub fn readback_buffer(&self, len: usize) -> wgpu::Buffer {
         self.buffer(
             len,
             wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST,
@@ -160,32 +158,31 @@ impl Gpu {
         self.device.create_command_encoder(&Default::default())
     }
 
-    /// Submits `encoder`, waits for it, and shows `read` the start of each of the `outboxes`. After
-    /// an error those are of no more use.
-    pub fn complete<T>(
+    /// Submits `encoder`, waits for it, and calls `read` with the mapped `readbacks`. After an error those buffers must not be reused.
+    pub fn submit_and_wait<T>(
         &self,
         encoder: wgpu::CommandEncoder,
-        outboxes: &[&wgpu::Buffer],
+        readbacks: &[&wgpu::Buffer],
         cancellation: &Cancellation,
         read: impl FnOnce(&[wgpu::BufferView]) -> T,
     ) -> Result<T, RunError> {
         /// How often cancellation is checked.
-        const PATIENCE: Duration = Duration::from_millis(20);
+        const POLL_INTERVAL: Duration = Duration::from_millis(20);
         let submission = self
             .queue
             .submit([encoder.finish()])
             .ok_or_else(|| self.error("has taken no work"))?;
         let (sender, mapped) = mpsc::channel();
-        for outbox in outboxes {
+        for readback in readbacks {
             let sender = sender.clone();
-            outbox.map_async(wgpu::MapMode::Read, .., move |outcome| {
+            readback.map_async(wgpu::MapMode::Read, .., move |outcome| {
                 _ = sender.send(outcome)
             });
         }
         drop(sender);
         let wait = || wgpu::PollType::Wait {
             submission_index: Some(submission.clone()),
-            timeout: Some(PATIENCE),
+            timeout: Some(POLL_INTERVAL),
         };
         while !self.poll(wait())? {
             cancellation.check()?;
@@ -194,25 +191,25 @@ impl Gpu {
             |error: &dyn std::error::Error| self.error(format_args!("gave no results: {error}"));
         // Another thread may be the one that polled, and still be calling back.
         loop {
-            match mapped.recv_timeout(PATIENCE) {
+            match mapped.recv_timeout(POLL_INTERVAL) {
                 Ok(outcome) => outcome.map_err(|error| unreadable(&error))?,
                 Err(mpsc::RecvTimeoutError::Disconnected) => break,
                 Err(mpsc::RecvTimeoutError::Timeout) => _ = self.poll(wgpu::PollType::Poll)?,
             }
         }
-        let views = outboxes
+        let views = readbacks
             .iter()
-            .map(|outbox| outbox.get_mapped_range(..))
+            .map(|readback| readback.get_mapped_range(..))
             .collect::<Result<Vec<_>, _>>();
         let result = read(&views.map_err(|error| unreadable(&error))?);
-        for outbox in outboxes.iter() {
-            outbox.unmap();
+        for readback in readbacks.iter() {
+            readback.unmap();
         }
         Ok(result)
     }
 }
 
-/// A GPU, as the runtime has it.
+/// A GPU as a [`Device`] of the runtime.
 pub(crate) struct Handle(pub Arc<Gpu>);
 
 impl Device for Handle {

@@ -1,5 +1,4 @@
-//! What shaders find wrong with their data. They cannot stop, so the first fault is noted and read
-//! after the run.
+//! Errors that shaders find in their data. A shader cannot abort, so the first fault is recorded, and read back after the run.
 
 use schwann_ir::EvalError;
 use schwann_plan::Segment;
@@ -24,7 +23,7 @@ impl Kind {
         Self::NoRoom,
     ];
 
-    /// In shaders.
+    /// The name of the WGSL constant.
     pub fn name(self) -> &'static str {
         match self {
             Self::IndexOutOfRange => "INDEX_OUT_OF_RANGE",

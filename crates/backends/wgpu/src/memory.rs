@@ -1,5 +1,4 @@
-//! Memory of a GPU. What is larger than one binding comes in parts, among which shaders choose at
-//! each access.
+//! GPU memory. An allocation larger than one binding is split into parts, among which shaders choose at each access.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -15,39 +14,38 @@ use schwann_runtime::RunError;
 
 use crate::device::Gpu;
 
-/// What goes through the host's staging memory at a time.
+/// The most bytes that go through the host's staging memory at a time.
 const TRANSFER: usize = 64 << 20;
 const WORD: usize = size_of::<u32>();
 
 pub(crate) struct Memory {
     gpu: Arc<Gpu>,
-    /// No other memory ever has it.
+    /// Unique within the process, and never reused.
     pub id: u64,
     pub len: usize,
     pub parts: Vec<wgpu::Buffer>,
-    /// If it holds weights: those, whose address must not be given to others meanwhile.
+    /// The host's copy of an uploaded constant. Its address is a key of [`Uploads`], so it must stay allocated.
     _source: Option<Bytes>,
 }
 
-/// The weights that are on a GPU, by their place in the host's memory. So all plans of a model
-/// share them.
+/// The weights on a GPU, by their address in the host's memory, so that all plans of a model share them.
 #[derive(Default)]
 pub(crate) struct Uploads(Mutex<HashMap<Range<usize>, Weak<Memory>>>);
 
 impl Memory {
-    /// It holds zeros.
+    /// Allocates `len` bytes of zeros.
     pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>, RunError> {
-        Self::holding(gpu, len, None)
+        Self::allocate(gpu, len, None)
     }
 
-    /// A copy of `bytes`, which others may have too.
+    /// Uploads `bytes`, or shares an earlier upload of them.
     pub fn of_constant(gpu: &Arc<Gpu>, bytes: &Bytes) -> Result<Arc<Self>, RunError> {
         let place = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
         let mut uploads = gpu.uploads.0.lock();
         if let Some(known) = uploads.get(&place).and_then(Weak::upgrade) {
             return Ok(known);
         }
-        let memory = Self::holding(gpu, bytes.len(), Some(bytes.clone()))?;
+        let memory = Self::allocate(gpu, bytes.len(), Some(bytes.clone()))?;
         memory.write(bytes)?;
         if uploads.len() == uploads.capacity() {
             uploads.retain(|_, known| known.strong_count() > 0);
@@ -56,7 +54,7 @@ impl Memory {
         Ok(memory)
     }
 
-    fn holding(gpu: &Arc<Gpu>, len: usize, source: Option<Bytes>) -> Result<Arc<Self>, RunError> {
+    fn allocate(gpu: &Arc<Gpu>, len: usize, source: Option<Bytes>) -> Result<Arc<Self>, RunError> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let count = Self::parts_for(gpu, len);
         if count >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
@@ -79,14 +77,13 @@ impl Memory {
         }))
     }
 
-    /// The bindings that `len` bytes take.
+    /// The number of bindings that `len` bytes take.
     pub fn parts_for(gpu: &Gpu, len: usize) -> usize {
         len.div_ceil(gpu.part_len).max(1)
     }
 
-    /// Cuts `bytes` into stretches that lie in one part and are at most `most` long: that part, the
-    /// offset there, and the stretch.
-    fn stretches(
+    /// Cuts `bytes` into spans that lie in one part and are at most `most` long. Yields the part, the offset in it, and the span.
+    fn spans(
         &self,
         mut bytes: Range<usize>,
         most: usize,
@@ -94,17 +91,17 @@ impl Memory {
         std::iter::from_fn(move || {
             let part = bytes.start / self.gpu.part_len;
             let offset = bytes.start % self.gpu.part_len;
-            let stretch =
+            let span =
                 bytes.start..bytes.start + bytes.len().min(most).min(self.gpu.part_len - offset);
-            bytes.start = stretch.end;
-            (!stretch.is_empty()).then(|| (&self.parts[part], offset as u64, stretch))
+            bytes.start = span.end;
+            (!span.is_empty()).then(|| (&self.parts[part], offset as u64, span))
         })
     }
 
-    /// Replaces its start, before the next submission.
+    /// Queues a write of `bytes` to the start of this memory, ahead of the next submission.
     pub fn enqueue(&self, bytes: &[u8]) -> Result<(), RunError> {
-        for (part, offset, stretch) in self.stretches(0..bytes.len(), TRANSFER) {
-            let (words, rest) = bytes[stretch.clone()].as_chunks::<WORD>();
+        for (part, offset, span) in self.spans(0..bytes.len(), TRANSFER) {
+            let (words, rest) = bytes[span.clone()].as_chunks::<WORD>();
             if !words.is_empty() {
                 self.gpu
                     .queue
@@ -117,15 +114,15 @@ impl Memory {
                     .queue
                     .write_buffer(part, offset + size_of_val(words) as u64, &last);
             }
-            if stretch.len() == TRANSFER {
+            if span.len() == TRANSFER {
                 self.gpu
-                    .complete(self.gpu.encoder(), &[], &Cancellation::default(), |_| ())?;
+                    .submit_and_wait(self.gpu.encoder(), &[], &Cancellation::default(), |_| ())?;
             }
         }
         Ok(())
     }
 
-    /// Copies some of its `bytes`, which start on a word, to `other` at `start`.
+    /// Copies the range `bytes`, which starts on a word, to `other` at `start`.
     pub fn copy_to(
         &self,
         encoder: &mut wgpu::CommandEncoder,
@@ -133,11 +130,11 @@ impl Memory {
         other: &wgpu::Buffer,
         start: usize,
     ) {
-        for (part, offset, stretch) in
-            self.stretches(bytes.start..bytes.end.next_multiple_of(WORD), usize::MAX)
+        for (part, offset, span) in
+            self.spans(bytes.start..bytes.end.next_multiple_of(WORD), usize::MAX)
         {
-            let to = start + stretch.start - bytes.start;
-            encoder.copy_buffer_to_buffer(part, offset, other, to as u64, stretch.len() as u64);
+            let to = start + span.start - bytes.start;
+            encoder.copy_buffer_to_buffer(part, offset, other, to as u64, span.len() as u64);
         }
     }
 }
@@ -150,7 +147,7 @@ impl Allocation for Memory {
             self.enqueue(bytes)?;
             let wait = || {
                 self.gpu
-                    .complete(self.gpu.encoder(), &[], &Cancellation::default(), |_| ())
+                    .submit_and_wait(self.gpu.encoder(), &[], &Cancellation::default(), |_| ())
             };
             if bytes.len() >= WORTH_WAITING {
                 wait()
@@ -162,13 +159,13 @@ impl Allocation for Memory {
 
     fn read(&self, bytes: &mut [u8]) -> Result<(), RunError> {
         self.gpu.guarded(|| {
-            let outbox = self.gpu.outbox(bytes.len().min(TRANSFER));
+            let readback = self.gpu.readback_buffer(bytes.len().min(TRANSFER));
             for (start, chunk) in (0..).step_by(TRANSFER).zip(bytes.chunks_mut(TRANSFER)) {
                 let mut encoder = self.gpu.encoder();
                 let len = chunk.len();
-                self.copy_to(&mut encoder, start..start + len, &outbox, 0);
+                self.copy_to(&mut encoder, start..start + len, &readback, 0);
                 self.gpu
-                    .complete(encoder, &[&outbox], &Cancellation::default(), |views| {
+                    .submit_and_wait(encoder, &[&readback], &Cancellation::default(), |views| {
                         chunk.copy_from_slice(&views[0][..len])
                     })?;
             }
@@ -180,18 +177,18 @@ impl Allocation for Memory {
         self.gpu.guarded(|| {
             // A buffer cannot be copied into itself.
             let mut encoder = self.gpu.encoder();
-            let between = self
+            let scratch = self
                 .gpu
                 .buffer(len, BufferUsages::COPY_SRC | BufferUsages::COPY_DST);
             for &[from, to] in pairs {
-                self.copy_to(&mut encoder, from..from + len, &between, 0);
-                for (part, offset, stretch) in self.stretches(to..to + len, usize::MAX) {
+                self.copy_to(&mut encoder, from..from + len, &scratch, 0);
+                for (part, offset, span) in self.spans(to..to + len, usize::MAX) {
                     encoder.copy_buffer_to_buffer(
-                        &between,
-                        (stretch.start - to) as u64,
+                        &scratch,
+                        (span.start - to) as u64,
                         part,
                         offset,
-                        stretch.len() as u64,
+                        span.len() as u64,
                     );
                 }
             }

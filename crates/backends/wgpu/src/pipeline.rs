@@ -1,4 +1,4 @@
-//! Compiled shaders. Steps with the same text share one.
+//! Compiled shaders. Steps with the same source share one pipeline.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -9,29 +9,28 @@ use wgpu::BufferBindingType;
 use schwann_runtime::RunError;
 
 use crate::device::Gpu;
-use crate::shaders::Program;
+use crate::shaders::Shader;
 
 pub(crate) struct Pipeline {
     pub compute: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
 }
 
-/// Those of a GPU, by their text.
+/// The pipelines of a GPU, by their WGSL source.
 #[derive(Default)]
 pub(crate) struct Pipelines(Mutex<HashMap<String, Weak<Pipeline>>>);
 
 impl Pipeline {
-    /// For buffers that come in so many `parts` each. Its bindings are the words, the fault, and
-    /// then those.
-    pub fn of(gpu: &Gpu, program: &Program, parts: &[usize]) -> Result<Arc<Self>, RunError> {
+    /// The pipeline of `shader`, whose buffer `i` has `parts[i]` bindings. The bindings are the uniforms, the fault record, and then those parts.
+    pub fn of(gpu: &Gpu, shader: &Shader, parts: &[usize]) -> Result<Arc<Self>, RunError> {
         if parts.iter().sum::<usize>() >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
             let problem = format_args!(
                 "cannot bind all operands of `{}` at once; use smaller inputs",
-                program.name
+                shader.name
             );
             return Err(gpu.error(problem));
         }
-        let source = program.source(parts, gpu.part_len);
+        let source = shader.source(parts, gpu.part_len);
         let mut known = gpu.pipelines.0.lock();
         if let Some(pipeline) = known.get(&source).and_then(Weak::upgrade) {
             return Ok(pipeline);

@@ -9,7 +9,7 @@ use schwann_plan::{Segment, Storage};
 
 /// The slot of each input, output and temporary.
 pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
-    /// What a free size is taken to be. A wrong guess only costs memory.
+    /// The value assumed for a symbolic size. A wrong guess only costs memory.
     const TYPICAL: i64 = 61;
     let typical_len = |buffer: usize| {
         let bytes = segment.buffers[buffer].bytes();
@@ -19,18 +19,18 @@ pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
         }
         bytes.eval(&sizes).unwrap_or(i64::MAX).max(1) as f64
     };
-    // From the first step to the last, as the times before and after each.
-    let mut lives: Vec<Option<[usize; 2]>> = vec![None; segment.buffers.len()];
+    // The first and the last step that use each buffer.
+    let mut lifetimes: Vec<Option<[usize; 2]>> = vec![None; segment.buffers.len()];
     for (index, step) in segment.steps.iter().enumerate() {
         for view in step.operands.iter() {
-            lives[view.buffer].get_or_insert([index; 2])[1] = index;
+            lifetimes[view.buffer].get_or_insert([index; 2])[1] = index;
         }
     }
-    let lives =
+    let lifetimes =
         segment
             .buffers
             .iter()
-            .zip(lives)
+            .zip(lifetimes)
             .enumerate()
             .filter_map(|(index, (buffer, life))| {
                 let [first, last] = life.unwrap_or([0; 2]);
@@ -41,16 +41,15 @@ pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
                     _ => None,
                 }
             });
-    let mut lives: Vec<_> = lives.collect();
-    lives.sort_unstable();
+    let mut lifetimes: Vec<_> = lifetimes.collect();
+    lifetimes.sort_unstable();
 
-    // For each, its typical size and the last step that uses it.
+    // For each slot, its typical size and the last step that uses it.
     let mut slots = Vec::<(f64, usize)>::new();
     let mut assigned = vec![None; segment.buffers.len()];
-    for (first, last, buffer) in lives {
+    for (first, last, buffer) in lifetimes {
         let len = typical_len(buffer);
-        // One that has to grow beats a new one, and a small buffer must not take what a large one
-        // will need.
+        // Growing a slot beats adding one, and a small buffer must not take a slot that a large one will need.
         let misfit = |slot: &usize| (slots[*slot].0 / len).ln().abs();
         let free =
             (0..slots.len()).filter(|slot| slots[*slot].1 < first && slots[*slot].0 < 16.0 * len);
@@ -58,7 +57,7 @@ pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
             .min_by(|a, b| misfit(a).total_cmp(&misfit(b)))
             .unwrap_or(slots.len());
         slots.resize(slots.len().max(slot + 1), (len, last));
-        (slots[slot], assigned[buffer]) = ((slots[slot].0.max(len), last), Some(slot));
+        slots[slot] = (slots[slot].0.max(len), last); assigned[buffer] = Some(slot);
     }
     assigned
 }

@@ -9,18 +9,18 @@ use schwann_runtime::RunError;
 
 use crate::device::Gpu;
 
-/// The steps that one set of queries has room for.
-const IN_A_SET: usize = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
-const PAIR: usize = 2 * size_of::<u64>();
+/// The passes that one query set has room for.
+const PASSES_PER_SET: usize = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
+const BYTES_PER_PASS: usize = 2 * size_of::<u64>();
 
-/// Takes the beginning and the end of each of some passes.
-pub(crate) struct Stopwatch {
+/// Timestamp queries for the beginning and the end of each compute pass.
+pub(crate) struct PassTimer {
     sets: Vec<wgpu::QuerySet>,
     count: usize,
-    pub outbox: wgpu::Buffer,
+    pub readback: wgpu::Buffer,
 }
 
-impl Stopwatch {
+impl PassTimer {
     pub fn new(gpu: &Gpu, count: usize) -> Result<Self, RunError> {
         if !gpu
             .device
@@ -32,7 +32,7 @@ impl Stopwatch {
             );
         }
         let set = |first: usize| {
-            let count = 2 * (count - first).min(IN_A_SET) as u32;
+            let count = 2 * (count - first).min(PASSES_PER_SET) as u32;
             gpu.device.create_query_set(&wgpu::QuerySetDescriptor {
                 label: None,
                 ty: wgpu::QueryType::Timestamp,
@@ -40,42 +40,41 @@ impl Stopwatch {
             })
         };
         Ok(Self {
-            sets: (0..count).step_by(IN_A_SET).map(set).collect(),
+            sets: (0..count).step_by(PASSES_PER_SET).map(set).collect(),
             count,
-            outbox: gpu.outbox(count * PAIR),
+            readback: gpu.readback_buffer(count * BYTES_PER_PASS),
         })
     }
 
     pub fn around(&self, pass: usize) -> wgpu::ComputePassTimestampWrites<'_> {
-        let first = 2 * (pass % IN_A_SET) as u32;
+        let first = 2 * (pass % PASSES_PER_SET) as u32;
         wgpu::ComputePassTimestampWrites {
-            query_set: &self.sets[pass / IN_A_SET],
+            query_set: &self.sets[pass / PASSES_PER_SET],
             beginning_of_pass_write_index: Some(first),
             end_of_pass_write_index: Some(first + 1),
         }
     }
 
-    /// Sends the timestamps to the outbox.
+    /// Copies the timestamps to the readback buffer.
     pub fn resolve(&self, gpu: &Gpu, encoder: &mut wgpu::CommandEncoder) {
         let resolved = gpu.buffer(
-            self.count * PAIR,
+            self.count * BYTES_PER_PASS,
             BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC,
         );
-        for (set, first) in self.sets.iter().zip((0..).step_by(IN_A_SET)) {
+        for (set, first) in self.sets.iter().zip((0..).step_by(PASSES_PER_SET)) {
             encoder.resolve_query_set(
                 set,
-                0..2 * (self.count - first).min(IN_A_SET) as u32,
+                0..2 * (self.count - first).min(PASSES_PER_SET) as u32,
                 &resolved,
-                (first * PAIR) as u64,
+                (first * BYTES_PER_PASS) as u64,
             );
         }
-        encoder.copy_buffer_to_buffer(&resolved, 0, &self.outbox, 0, (self.count * PAIR) as u64);
+        encoder.copy_buffer_to_buffer(&resolved, 0, &self.readback, 0, (self.count * BYTES_PER_PASS) as u64);
     }
 
-    /// When each pass ran, given the contents of the outbox. The two clocks are aligned at the
-    /// `start` of the first.
-    pub fn times(&self, gpu: &Gpu, outbox: &[u8], start: Instant) -> Vec<Range<Instant>> {
-        let ticks: Vec<u64> = outbox[..self.count * PAIR]
+    /// When each pass ran, given the contents of the readback buffer. The GPU's and the host's clocks are aligned at `start`, the beginning of the first pass.
+    pub fn times(&self, gpu: &Gpu, readback: &[u8], start: Instant) -> Vec<Range<Instant>> {
+        let ticks: Vec<u64> = readback[..self.count * BYTES_PER_PASS]
             .as_chunks()
             .0
             .iter()

@@ -1,16 +1,16 @@
-//! Attention, with the scores in workgroup memory.
+//! Flash attention, with a tile of scores in workgroup memory.
 
 use schwann_ir::Dim;
 use schwann_ir::ops::{Attention, EmptyRows, Sequences};
 use schwann_plan::View;
 
 use super::parts;
-use super::writer::{Program, Writer, raw, wgsl};
+use super::writer::{Shader, Writer, raw, wgsl};
 
 const THREADS: usize = 64;
 
-/// Sequences that are being continued have one query each, and a wide tile would be mostly empty.
-pub(super) fn programs(attention: &Attention, operands: &[View]) -> Vec<Program> {
+/// The shaders for attention. In decode each sequence has one query, and a wide tile would be mostly empty, so few queries get a narrow one.
+pub(super) fn shaders(attention: &Attention, operands: &[View]) -> Vec<Shader> {
     let queries = &operands[0].shape[operands[0].rank() - 2];
     let sequences = if attention.sequences == Sequences::Dense {
         Dim::ONE
@@ -18,17 +18,17 @@ pub(super) fn programs(attention: &Attention, operands: &[View]) -> Vec<Program>
         &operands[4].shape[0] - &Dim::ONE
     };
     let few = &sequences * &4_usize.into();
-    let with_quads = |quads| program(attention, operands, &sequences, quads);
+    let with_quads = |quads| shader(attention, operands, &sequences, quads);
     let narrow = (!(&few + &Dim::ONE).is_at_most(queries))
-        .then(|| with_quads(1).limited([queries.clone(), few.clone()]));
+        .then(|| with_quads(1).limited(queries.clone(), few.clone()));
     narrow
         .into_iter()
         .chain((!queries.is_at_most(&few)).then(|| with_quads(4)))
         .collect()
 }
 
-/// A workgroup takes so many `quads` of four queries.
-fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usize) -> Program {
+/// A shader whose workgroups each take `4 * quads` queries.
+fn shader(attention: &Attention, operands: &[View], sequences: &Dim, quads: usize) -> Shader {
     let [output, q, k, v, rest @ ..] = operands else {
         unreachable!("attention has at least four operands")
     };
@@ -36,8 +36,8 @@ fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usi
     let axis = output.rank() - 2;
     let heads = Dim::product(&output.shape[..axis]);
     let queries = &q.shape[axis];
-    let width = &output.shape[axis + 1];
-    let depth = &q.shape[axis + 1];
+    let value_dim = &output.shape[axis + 1];
+    let head_dim = &q.shape[axis + 1];
     let mut writer = Writer::new("attention".into(), output);
     let is_paged = attention.sequences == Sequences::Paged;
     writer.output(output, &[axis, 1, 1]);
@@ -57,7 +57,7 @@ fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usi
     writer.add(if tables.is_empty() {
         wgsl!("dense_sequences")
     } else {
-        wgsl!("listed_sequences")
+        wgsl!("varlen_sequences")
     });
     writer.add(if is_paged {
         wgsl!("keys_in_pages")
@@ -72,8 +72,8 @@ fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usi
         k.shape[axis].clone()
     };
 
-    // Each part of the width works the scores out again.
-    let columns = if width.as_size().is_some_and(|width| width > THREADS) {
+    // Each part of the value dimension recomputes the scores.
+    let columns = if value_dim.as_size().is_some_and(|value_dim| value_dim > THREADS) {
         2
     } else {
         1
@@ -82,17 +82,17 @@ fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usi
         Sequences::Dense => parts(queries, 4 * quads),
         _ => &queries.floor_div(&(4 * quads).into()) + sequences,
     };
-    let width_parts = parts(width, columns * THREADS);
+    let value_parts = parts(value_dim, columns * THREADS);
     let sizes = [
         ("queries", queries),
         ("keys", &keys),
-        ("depth", depth),
-        ("width", width),
+        ("head_dim", head_dim),
+        ("value_dim", value_dim),
     ];
     for (name, size) in sizes.into_iter().chain([
         ("sequences", sequences),
         ("tiles", &tiles),
-        ("parts", &width_parts),
+        ("parts", &value_parts),
     ]) {
         writer.size(name, size);
     }
@@ -109,6 +109,6 @@ fn program(attention: &Attention, operands: &[View], sequences: &Dim, quads: usi
     } else {
         keys
     };
-    writer.products = &(&heads * queries) * &(usual_keys * (depth + width));
-    writer.finish(THREADS, heads * tiles * width_parts)
+    writer.multiply_adds = &(&heads * queries) * &(usual_keys * (head_dim + value_dim));
+    writer.finish(THREADS, heads * tiles * value_parts)
 }

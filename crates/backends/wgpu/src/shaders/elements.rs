@@ -3,7 +3,7 @@
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, Op, Tensor};
 
-/// What holds an element. A narrow one has the value that it would have if it were stored.
+/// The WGSL type that holds an element. A narrow element is held with the value that it would have if it were stored.
 pub(super) fn register(dtype: DType) -> &'static str {
     match dtype {
         DType::Bool => "bool",
@@ -15,7 +15,7 @@ pub(super) fn register(dtype: DType) -> &'static str {
     }
 }
 
-/// By its bits, since no literal may be infinite.
+/// The scalar `value`, spelled by its bits, since no literal may be infinite.
 pub(super) fn constant(value: &Tensor) -> String {
     let bits = value
         .bytes()
@@ -32,7 +32,7 @@ pub(super) fn number(dtype: DType, value: f64) -> String {
     constant(&Tensor::from_floats(dtype, &[], [value]))
 }
 
-/// `op` of `operands`, and the type of that.
+/// The expression for `op` applied to `operands`, and its type.
 pub(super) fn apply(op: &Op, operands: &[(String, DType)]) -> (String, DType) {
     let a = &operands[0].0;
     let dtype = operands[0].1;
@@ -49,7 +49,7 @@ pub(super) fn apply(op: &Op, operands: &[(String, DType)]) -> (String, DType) {
             dtype,
         ),
         (Op::GeluDerivative(op), []) => (
-            format!("gelu{}_slope({a})", if op.tanh { "_tanh" } else { "" }),
+            format!("gelu{}_derivative({a})", if op.tanh { "_tanh" } else { "" }),
             dtype,
         ),
         (Op::Swish(op), []) => (
@@ -68,7 +68,7 @@ pub(super) fn apply(op: &Op, operands: &[(String, DType)]) -> (String, DType) {
     )
 }
 
-/// What `value` would be if it were stored.
+/// `value`, rounded as if it were stored as `dtype`.
 pub(super) fn rounded(value: &str, dtype: DType) -> String {
     format!("from_{dtype}(to_{dtype}({value}))")
 }

@@ -1,40 +1,37 @@
 //! Writes the WGSL for a step.
 //!
-//! A kernel is a file in `wgsl`, which calls its operands like functions of flat indices. The
-//! [`Writer`] defines those from the operands' strides, along with the step's formulas. Sizes that
-//! are known are compiled in, and the others are read from a uniform buffer, so a shader serves
-//! every shape. No kernel knows the size of a subgroup.
+//! A kernel is a file in `wgsl`, which calls its operands like functions of flat indices. The [`Writer`] defines those functions from the operands' strides, along with the step's fused expressions. Static sizes are compiled in, and the others are read from a uniform buffer, so a shader serves every shape. No kernel depends on the size of a subgroup.
 
 mod attention;
 mod elements;
-mod formula;
-mod product;
+mod fused;
+mod matmul;
 mod rows;
 mod writer;
 
 use schwann_ir::Dim;
 use schwann_plan::{Compute, Step, View, row_major};
 
-use product::Gemm;
-pub(crate) use writer::{Program, Word};
+use matmul::Gemm;
+pub(crate) use writer::{Shader, Uniform};
 use writer::{Writer, raw, wgsl};
 
 use crate::adapter::TensorCores;
 
-/// The ways to compute `step`. A run takes the first that suits its sizes; the last suits all.
-pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Program> {
+/// The shaders that can compute `step`. A run takes the first that suits its sizes; the last suits all.
+pub(crate) fn shaders(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Shader> {
     let operands = &step.operands[..];
     let mut writer = Writer::new(step.compute.name(), step.output());
-    let program = match &*step.compute {
+    let shader = match &*step.compute {
         Compute::MatMul(matmul) => {
             let gemm = Gemm::new("matmul", &matmul.contraction, matmul.batch_axes, operands);
-            return gemm.programs(tensor_cores);
+            return gemm.shaders(tensor_cores);
         }
         Compute::Conv(conv) => {
             let operands = schwann_gpu::implicit_gemm(&conv.op, operands);
-            return Gemm::new(conv.label(), &conv.contraction, 1, &operands).programs(tensor_cores);
+            return Gemm::new(conv.label(), &conv.contraction, 1, &operands).shaders(tensor_cores);
         }
-        Compute::Attention(attention) => return attention::programs(attention, operands),
+        Compute::Attention(attention) => return attention::shaders(attention, operands),
         Compute::Reduce(reduce) => rows::reduce(writer, reduce, operands),
         Compute::Softmax => rows::softmax(writer, operands),
         Compute::CrossEntropy => rows::cross_entropy(writer, operands),
@@ -48,15 +45,15 @@ pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Pr
             writer.reader("x", &from, &[from.rank()]);
             for_each_element(writer, &to, "x(i)")
         }
-        Compute::Fused(formula) => {
+        Compute::Fused(fused) => {
             let operands: Vec<View> = operands
                 .iter()
                 .map(|view| view.select(&operands[0].order()))
                 .collect();
-            writer.formula("formula", formula, &operands, None, |view| {
+            writer.fused_expression("fused", fused, &operands, None, |view| {
                 vec![view.rank()]
             });
-            for_each_element(writer, &operands[0], "formula(i)")
+            for_each_element(writer, &operands[0], "fused(i)")
         }
         Compute::Iota => for_each_element(writer, &raw(&operands[0]), "vec2(i, 0u)"),
         Compute::Sizes(sizes) => {
@@ -73,12 +70,12 @@ pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Pr
             let rank = output.rank() - 1;
             let blocks = |operand: usize| operands[operand].select(&row_major(rank));
             writer.size("len", &Dim::product(&output.shape[rank - 1..]));
-            product::codes(
+            matmul::define_dequantize(
                 &mut writer,
                 bits,
                 &[operands[1].clone(), blocks(2), blocks(3)],
             );
-            for_each_element(writer, output, "decoded(i / len(), i % len())")
+            for_each_element(writer, output, "dequantized(i / len(), i % len())")
         }
         Compute::Random => {
             writer.reader("seed", &operands[1], &[]);
@@ -103,19 +100,19 @@ pub(crate) fn programs(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Pr
         }
         other => unreachable!("the wgpu back end plans no `{}`", other.name()),
     };
-    vec![program]
+    vec![shader]
 }
 
-/// A thread for each of `count` items, which `kernel` works on.
-fn for_each(mut writer: Writer, count: &Dim, kernel: &str) -> Program {
+/// A shader with one thread for each of `count` items. `kernel` defines `work_on(item)`.
+fn for_each(mut writer: Writer, count: &Dim, kernel: &str) -> Shader {
     const THREADS: usize = 128;
     writer.size("count", count);
     writer.add(kernel);
-    writer.add(wgsl!("each"));
+    writer.add(wgsl!("per_item"));
     writer.finish(THREADS, parts(count, THREADS))
 }
 
-fn for_each_element(mut writer: Writer, output: &View, element: &str) -> Program {
+fn for_each_element(mut writer: Writer, output: &View, element: &str) -> Shader {
     writer.output(output, &[output.rank()]);
     for_each(
         writer,
@@ -124,7 +121,7 @@ fn for_each_element(mut writer: Writer, output: &View, element: &str) -> Program
     )
 }
 
-fn gather(mut writer: Writer, operands: &[View]) -> Program {
+fn gather(mut writer: Writer, operands: &[View]) -> Shader {
     let [output, table, indices] = [0, 1, 2].map(|operand| raw(&operands[operand]));
     let rank = operands[0].rank();
     writer.output(&output, &[rank]);
@@ -138,7 +135,7 @@ fn scatter(
     mut writer: Writer,
     reduction: Option<schwann_ir::ops::Reduction>,
     operands: &[View],
-) -> Program {
+) -> Shader {
     const PARTS: usize = 16;
     let [output, updates] = [0, 2]
         .map(|operand| reduction.map_or(raw(&operands[operand]), |_| operands[operand].clone()));
@@ -156,13 +153,13 @@ fn scatter(
         )),
     }
     writer.size("entries", &output.shape[0]);
-    writer.size("turns", &updates.shape[0]);
+    writer.size("update_count", &updates.shape[0]);
     writer.size("width", &width);
     writer.constant("PARTS", PARTS);
     for_each(writer, &(&width * &PARTS.into()), wgsl!("scatter"))
 }
 
-/// How many parts of `len` cover `count`.
+/// `count / len`, rounded up.
 fn parts(count: &Dim, len: usize) -> Dim {
     (count + &(len - 1).into()).floor_div(&len.into())
 }

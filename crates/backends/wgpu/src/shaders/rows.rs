@@ -1,4 +1,4 @@
-//! Kernels in which a team of threads goes along each row: reductions, softmax and norms.
+//! Kernels in which several threads, the lanes, share each row: reductions, softmax and norms.
 
 use schwann_ir::{Dim, ops};
 use schwann_plan::Source;
@@ -6,20 +6,20 @@ use schwann_plan::{Reduce, View};
 
 use super::elements::register;
 use super::parts;
-use super::writer::{Program, Writer, raw, wgsl};
+use super::writer::{Shader, Writer, raw, wgsl};
 
 /// How a workgroup divides its threads among rows.
 #[derive(Clone, Copy)]
-pub(super) struct Teams {
+pub(super) struct RowLanes {
     pub threads: usize,
-    /// The threads of each team.
+    /// The threads that share one row.
     pub lanes: usize,
-    /// The distance between them.
-    pub lane_step: usize,
+    /// The distance between the thread indices of adjacent lanes.
+    pub lane_stride: usize,
 }
 
-impl Teams {
-    /// For rows whose elements are neighbours in memory.
+impl RowLanes {
+    /// The lanes for rows that are contiguous in memory.
     fn along(len: &Dim) -> Self {
         const EACH: usize = 8;
         let lanes = len
@@ -28,11 +28,11 @@ impl Teams {
         Self {
             threads: lanes.max(64),
             lanes,
-            lane_step: 1,
+            lane_stride: 1,
         }
     }
 
-    /// For rows that are neighbours of each other.
+    /// The lanes for strided rows, where adjacent rows are adjacent in memory.
     fn across(len: &Dim) -> Self {
         let lanes = if len.as_size().is_some_and(|len| len <= 64) {
             1
@@ -42,38 +42,37 @@ impl Teams {
         Self {
             threads: 256,
             lanes,
-            lane_step: 256 / lanes,
+            lane_stride: 256 / lanes,
         }
     }
 
     pub fn declare(self, writer: &mut Writer) {
         writer.constant("LANES", self.lanes);
-        writer.constant("LANE_STEP", self.lane_step);
+        writer.constant("LANE_STRIDE", self.lane_stride);
     }
 
-    /// `kernel` works on each of `count` rows.
-    fn finish(self, mut writer: Writer, count: &Dim, len: &Dim, kernel: &str) -> Program {
+    /// The shader that runs `kernel` on each of `count` rows of `len` elements.
+    fn finish(self, mut writer: Writer, count: &Dim, len: &Dim, kernel: &str) -> Shader {
         self.declare(&mut writer);
         writer.size("count", count);
         writer.size("len", len);
         writer.add(kernel);
-        writer.add(wgsl!("teams"));
+        writer.add(wgsl!("per_row"));
         writer.finish(self.threads, parts(count, self.threads / self.lanes))
     }
 }
 
-/// Defines `name(thread, own)`, the total over a team. Two values `a` and `b` of type `element` are
-/// `combined`.
-pub(super) fn team_total(writer: &mut Writer, name: &str, element: &str, combined: &str) {
+/// Defines `name(thread, own)`, which reduces over the lanes of a row. `combined` is the expression that combines two values `a` and `b` of type `element`.
+pub(super) fn define_lane_reduce(writer: &mut Writer, name: &str, element: &str, combined: &str) {
     writer.add(
-        wgsl!("team")
+        wgsl!("lane_reduce")
             .replace("TOTAL", name)
             .replace("ELEMENT", element)
             .replace("COMBINED", combined),
     );
 }
 
-pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> Program {
+pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> Shader {
     let Reduce {
         reduction,
         dtype,
@@ -88,17 +87,17 @@ pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> 
     if prologue.is_empty() {
         writer.reader("term", &operands[1], &term_axes(&operands[1]));
     } else {
-        writer.formula("term", prologue, operands, None, term_axes);
+        writer.fused_expression("term", prologue, operands, None, term_axes);
     }
-    writer.formula("finish", epilogue, operands, Some(*dtype), |view| {
+    writer.fused_expression("finish", epilogue, operands, Some(*dtype), |view| {
         vec![view.rank()]
     });
     writer.output(output, &[output.rank()]);
     writer.reduction(*reduction, *dtype);
-    team_total(&mut writer, "total", register(*dtype), "combine(a, b)");
+    define_lane_reduce(&mut writer, "total", register(*dtype), "combine(a, b)");
     let split = split.map_or(len.clone(), Dim::from);
-    writer.size("split", &split);
-    writer.size("stretches", &Dim::product(&output.shape[kept..]));
+    writer.size("split_len", &split);
+    writer.size("splits", &Dim::product(&output.shape[kept..]));
 
     let has_rows = |view: &View| view.rank() > kept && view.is_contiguous(view.rank() - 1);
     let is_read = |operand| {
@@ -109,24 +108,24 @@ pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> 
     };
     let mut terms = (1..operands.len()).filter(|&operand| operand == 1 || is_read(operand));
     let is_alone = Dim::product(&output.shape[..kept]).is(1);
-    let teams = if is_alone || terms.any(|term| has_rows(&operands[term])) {
-        Teams::along(&split)
+    let lanes = if is_alone || terms.any(|term| has_rows(&operands[term])) {
+        RowLanes::along(&split)
     } else {
-        Teams::across(&split)
+        RowLanes::across(&split)
     };
-    teams.finish(writer, &Dim::product(&output.shape), len, wgsl!("reduce"))
+    lanes.finish(writer, &Dim::product(&output.shape), len, wgsl!("reduce"))
 }
 
-/// For a `kernel` whose first inputs have these `names`, and the rows of the first.
-fn over_rows(mut writer: Writer, operands: &[View], names: &[&str], kernel: &str) -> Program {
+/// The shader that runs `kernel` on the rows of the first input. The kernel calls the first inputs by `names`.
+fn over_rows(mut writer: Writer, operands: &[View], names: &[&str], kernel: &str) -> Shader {
     let x = &operands[1];
     let axes = [operands[1].rank() - 1, 1];
     writer.output(&operands[0], &axes);
     for (name, view) in names.iter().zip(&operands[1..]) {
         writer.reader(name, view, &axes);
     }
-    team_total(&mut writer, "sum", "f32", "a + b");
-    Teams::along(&x.shape[axes[0]]).finish(
+    define_lane_reduce(&mut writer, "sum", "f32", "a + b");
+    RowLanes::along(&x.shape[axes[0]]).finish(
         writer,
         &Dim::product(&x.shape[..axes[0]]),
         &x.shape[axes[0]],
@@ -134,35 +133,35 @@ fn over_rows(mut writer: Writer, operands: &[View], names: &[&str], kernel: &str
     )
 }
 
-fn with_powers(mut writer: Writer) -> Writer {
-    team_total(&mut writer, "largest", "f32", "max(a, b)");
-    writer.add(wgsl!("powers"));
+fn with_softmax_stats(mut writer: Writer) -> Writer {
+    define_lane_reduce(&mut writer, "largest", "f32", "max(a, b)");
+    writer.add(wgsl!("softmax_stats"));
     writer
 }
 
-pub(super) fn softmax(writer: Writer, operands: &[View]) -> Program {
-    over_rows(with_powers(writer), operands, &["x"], wgsl!("softmax"))
+pub(super) fn softmax(writer: Writer, operands: &[View]) -> Shader {
+    over_rows(with_softmax_stats(writer), operands, &["x"], wgsl!("softmax"))
 }
 
-pub(super) fn cross_entropy(mut writer: Writer, operands: &[View]) -> Program {
+pub(super) fn cross_entropy(mut writer: Writer, operands: &[View]) -> Shader {
     writer.has_math = true;
     writer.reader("label", &raw(&operands[2]), &[operands[2].rank()]);
     over_rows(
-        with_powers(writer),
+        with_softmax_stats(writer),
         operands,
         &["x"],
         wgsl!("cross_entropy"),
     )
 }
 
-/// A norm or its gradient, whose `last` input differs.
+/// A norm or its gradient. `last` is the kernel's name for the third input.
 pub(super) fn norm(
     mut writer: Writer,
     norm: &ops::Norm,
     operands: &[View],
     last: &str,
     kernel: &str,
-) -> Program {
+) -> Shader {
     writer.flag("CENTERED", norm.centered);
     writer.float("epsilon", norm.eps);
     writer.add(wgsl!("moments"));

@@ -1,4 +1,4 @@
-//! Puts a shader together.
+//! Assembles the WGSL source of a shader.
 
 use std::fmt::Write;
 
@@ -15,39 +15,41 @@ macro_rules! wgsl {
 }
 pub(super) use wgsl;
 
-/// A shader but for the bindings of its buffers, and how to dispatch it.
-pub(crate) struct Program {
-    /// For profiles.
+/// A shader's source, without the bindings of its buffers, and how to dispatch it.
+pub(crate) struct Shader {
+    /// The kernel's name in profiles.
     pub name: String,
-    /// The segment's buffers that it uses. It writes the first.
+    /// The segment's buffers that the shader uses. It writes the first.
     pub buffers: Vec<usize>,
-    /// Its uniform buffer, after the index of the step and the number of workgroups.
-    pub words: Vec<Word>,
+    /// The contents of the uniform buffer, after the step's index and the number of workgroups.
+    pub uniforms: Vec<Uniform>,
     pub workgroups: Dim,
-    /// It is only for sizes at which the first of these is at most the second.
-    pub limit: Option<[Dim; 2]>,
-    /// Its multiply-adds.
-    pub products: Dim,
-    /// Whether what it writes outlasts the run. A run goes on after a fault, but then changes none
-    /// of that.
+    /// The sizes that the shader is restricted to, if any.
+    pub limit: Option<SizeLimit>,
+    
+    pub multiply_adds: Dim,
+    /// Whether the shader writes state that outlasts the run. A run goes on after a fault, but then leaves that state unchanged.
     pub writes_state: bool,
     writes_whole_words: bool,
     code: String,
 }
 
-/// A number that a shader is told for each shape.
+/// A shader suits only the shapes at which `size` is at most `max`.
+pub(crate) struct SizeLimit { pub size: Dim, pub max: Dim }
+
+/// A 32-bit number that is passed to a shader for each shape.
 #[derive(PartialEq)]
-pub(crate) enum Word {
+pub(crate) enum Uniform {
     Size(Dim),
-    /// The bits of an `int64` from this one on.
+    /// The 32 bits of an `int64` that start at this bit.
     Bits(Dim, u32),
 }
 
-impl Word {
-    /// Those that come before a program's own.
+impl Uniform {
+    /// The number of uniforms that every shader has before its own.
     pub const COMMON: usize = 2;
 
-    /// `None` if a shader's arithmetic could overflow with it.
+    /// The value at `sizes`, or `None` if a shader's arithmetic could overflow with it.
     pub fn value(&self, sizes: &Sizes) -> Option<u32> {
         match self {
             Self::Size(dim) => i32::try_from(dim.eval(sizes)?).ok().map(i32::cast_unsigned),
@@ -56,25 +58,24 @@ impl Word {
     }
 }
 
-impl Program {
-    pub(super) fn limited(self, limit: [Dim; 2]) -> Self {
+impl Shader {
+    pub(super) fn limited(self, size: Dim, max: Dim) -> Self {
         Self {
-            limit: Some(limit),
+            limit: Some(SizeLimit { size, max }),
             ..self
         }
     }
 
-    /// The bytes of its uniform buffer.
+    /// The bytes of the shader's uniform buffer.
     pub fn uniform_len(&self) -> usize {
-        (Word::COMMON + self.words.len()).next_multiple_of(4) * size_of::<u32>()
+        (Uniform::COMMON + self.uniforms.len()).next_multiple_of(4) * size_of::<u32>()
     }
 
-    /// The whole text, if its buffers come in so many `parts` each, which but for the last have
-    /// `part_len` bytes.
+    /// The complete source. Buffer `i` has `parts[i]` bindings, all but the last of `part_len` bytes.
     pub fn source(&self, parts: &[usize], part_len: usize) -> String {
         let mut source = self.code.clone();
         let mut binding = 2;
-        let words = part_len / size_of::<u32>();
+        let part_words = part_len / size_of::<u32>();
         let guard = if self.writes_state {
             "if atomicLoad(&fault.count) != 0u { return; }"
         } else {
@@ -94,16 +95,16 @@ impl Program {
                 );
                 binding += 1;
             }
-            // What `statement` does with word `i`.
+            // Applies `statement` to word `i`, in whichever part holds it.
             let with_word = |statement: &dyn Fn(&str) -> String| {
                 let case =
-                    |(part, name)| (part, statement(&format!("{name}[i - {}u]", part * words)));
+                    |(part, name)| (part, statement(&format!("{name}[i - {}u]", part * part_words)));
                 let mut cases = names.iter().enumerate().map(case).rev();
                 let last = cases.next().map(|(_, last)| last).unwrap_or_default();
                 cases.fold(last, |rest, (part, own)| {
                     format!(
                         "if i < {}u {{ {own} }} else {{ {rest} }}",
-                        (part + 1) * words
+                        (part + 1) * part_words
                     )
                 })
             };
@@ -137,19 +138,19 @@ impl Program {
 
 pub(super) struct Writer {
     name: String,
-    pub products: Dim,
-    /// Whether it needs `math.wgsl`.
+    pub multiply_adds: Dim,
+    /// Whether the shader needs `math.wgsl`.
     pub has_math: bool,
     pub has_int64: bool,
-    /// Whether it uses cooperative matrices, and so `subgroup`.
+    /// Whether the shader uses cooperative matrices, and so `subgroup`.
     pub is_cooperative: bool,
     code: String,
     buffers: Vec<usize>,
-    words: Vec<Word>,
+    uniforms: Vec<Uniform>,
     writes_whole_words: bool,
 }
 
-/// The same bits as unsigned integers, for what only moves them.
+/// `view` as unsigned integers of the same size, for kernels that only copy elements.
 pub(super) fn raw(view: &View) -> View {
     let unsigned = [DType::U8, DType::U16, DType::U32, DType::U64];
     View {
@@ -158,23 +159,23 @@ pub(super) fn raw(view: &View) -> View {
     }
 }
 
-/// `i0: u32, i1: u32, ` and `i0, i1, `, for so many indices.
+/// The parameter list `i0: u32, i1: u32, ` and the argument list `i0, i1, ` for `count` indices.
 pub(super) fn indices(count: usize) -> [String; 2] {
     [": u32", ""].map(|ty| (0..count).map(|index| format!("i{index}{ty}, ")).collect())
 }
 
 impl Writer {
-    /// For a step that writes the buffer of `output`.
+    /// A writer for a step that writes the buffer of `output`.
     pub fn new(name: String, output: &View) -> Self {
         Self {
             name,
-            products: Dim::ZERO,
+            multiply_adds: Dim::ZERO,
             has_math: false,
             has_int64: false,
             is_cooperative: false,
             code: String::new(),
             buffers: vec![output.buffer],
-            words: Vec::new(),
+            uniforms: Vec::new(),
             writes_whole_words: output.dtype.size() >= size_of::<u32>(),
         }
     }
@@ -191,13 +192,13 @@ impl Writer {
         self.add(format!("const {name} = {value};"));
     }
 
-    /// Defines `name()`.
+    /// Defines `name()`, which returns the size `dim`.
     pub fn size(&mut self, name: &str, dim: &Dim) {
         let value = self.number(dim);
         self.add(format!("fn {name}() -> u32 {{ return {value}; }}"));
     }
 
-    /// Likewise.
+    /// Defines `name()`, which returns `value` as an `f32`.
     pub fn float(&mut self, name: &str, value: f64) {
         self.add(format!(
             "fn {name}() -> f32 {{ return {}; }}",
@@ -205,9 +206,9 @@ impl Writer {
         ));
     }
 
-    /// The two words of `dim`.
+    /// An expression for `dim` as the two words of an `int64`.
     pub fn int64(&mut self, dim: &Dim) -> String {
-        let [low, high] = [0, 32].map(|first| self.word(Word::Bits(dim.clone(), first)));
+        let [low, high] = [0, 32].map(|first| self.uniform(Uniform::Bits(dim.clone(), first)));
         format!("vec2({low}, {high})")
     }
 
@@ -264,14 +265,14 @@ impl Writer {
         ));
     }
 
-    /// The place of an element in its buffer. Negative strides wrap.
+    /// An expression for the index of an element in its buffer. Negative strides wrap.
     fn address(&mut self, view: &View, axes: &[usize]) -> String {
         self.has_int64 |= view.dtype == DType::I64;
         // Never compiled in, so that the slices of one tensor share their shader.
         let mut terms = vec![if view.offset.is(0) {
             "0u".into()
         } else {
-            self.word(Word::Size(view.offset.clone()))
+            self.uniform(Uniform::Size(view.offset.clone()))
         }];
         let mut all = view.shape.iter().zip(&view.strides);
         for (index, &count) in axes.iter().enumerate() {
@@ -305,35 +306,35 @@ impl Writer {
     fn number(&mut self, dim: &Dim) -> String {
         match dim.as_const().and_then(|value| i32::try_from(value).ok()) {
             Some(value) => format!("{}u", value.cast_unsigned()),
-            None => self.word(Word::Size(dim.clone())),
+            None => self.uniform(Uniform::Size(dim.clone())),
         }
     }
 
-    fn word(&mut self, word: Word) -> String {
+    fn uniform(&mut self, uniform: Uniform) -> String {
         let place = self
-            .words
+            .uniforms
             .iter()
-            .position(|known| *known == word)
-            .unwrap_or(self.words.len());
-        if place == self.words.len() {
-            self.words.push(word);
+            .position(|known| *known == uniform)
+            .unwrap_or(self.uniforms.len());
+        if place == self.uniforms.len() {
+            self.uniforms.push(uniform);
         }
         format!(
-            "words[{}][{}]",
-            (Word::COMMON + place) / 4,
-            (Word::COMMON + place) % 4
+            "uniforms[{}][{}]",
+            (Uniform::COMMON + place) / 4,
+            (Uniform::COMMON + place) % 4
         )
     }
 
-    /// The kernel has defined `work(group, thread)`.
-    pub fn finish(mut self, threads: usize, workgroups: Dim) -> Program {
+    /// Completes the shader. The kernel must have defined `work(group, thread)`.
+    pub fn finish(mut self, threads: usize, workgroups: Dim) -> Shader {
         self.constant("THREADS", threads);
         for kind in Kind::ALL {
             self.constant(kind.name(), kind as usize);
         }
-        let vectors = (Word::COMMON + self.words.len()).div_ceil(4);
+        let vectors = (Uniform::COMMON + self.uniforms.len()).div_ceil(4);
         self.add(format!(
-            "@group(0) @binding(0) var<uniform> words: array<vec4u, {vectors}>;"
+            "@group(0) @binding(0) var<uniform> uniforms: array<vec4u, {vectors}>;"
         ));
         let main = if self.is_cooperative {
             wgsl!("cooperative_main")
@@ -350,21 +351,21 @@ impl Writer {
             .filter_map(|(is_used, library)| is_used.then_some(library));
         let Self {
             name,
-            products,
+            multiply_adds,
             code,
             buffers,
-            words,
+            uniforms,
             writes_whole_words,
             ..
         } = self;
         let code = [main, &code].into_iter().chain(libraries).collect();
-        Program {
+        Shader {
             name,
             buffers,
-            words,
+            uniforms,
             workgroups,
             limit: None,
-            products,
+            multiply_adds,
             writes_state: false,
             writes_whole_words,
             code,

@@ -1,13 +1,11 @@
-// A workgroup takes QUERIES queries of one head and sequence through their keys, THREADS at a time,
-// with a running softmax. A thread scores one key, and then sums COLUMNS columns of the values. A
-// vector holds four queries.
+// A workgroup takes QUERIES queries of one head and sequence through their keys, THREADS at a time, with an online softmax. A thread scores one key, and then sums COLUMNS columns of the values. A vector holds four queries.
 
 const QUERIES = 4u * QUADS;
-const SLAB = 16u;
+const TILE_K = 16u;
 const LOWEST = -3.4028234e38;
 
-var<workgroup> query_slab: array<vec4f, SLAB * QUADS>;
-var<workgroup> key_slab: array<f32, THREADS * (SLAB + 1u)>;
+var<workgroup> query_tile: array<vec4f, TILE_K * QUADS>;
+var<workgroup> key_tile: array<f32, THREADS * (TILE_K + 1u)>;
 var<workgroup> places: array<vec2u, THREADS>;
 var<workgroup> weights: array<vec4f, THREADS * QUADS>;
 var<workgroup> tops: array<vec4f, QUADS>;
@@ -24,37 +22,36 @@ fn sequence_of(tile: u32) -> u32 {
     return bounds.x;
 }
 
-fn fade4(x: vec4f) -> vec4f { return vec4(fade(x.x), fade(x.y), fade(x.z), fade(x.w)); }
+fn exp_nonpositive4(x: vec4f) -> vec4f { return vec4(exp_nonpositive(x.x), exp_nonpositive(x.y), exp_nonpositive(x.z), exp_nonpositive(x.w)); }
 
 // The dot products of this thread's key with the queries from `rows.x` up to `rows.y`.
 fn products(head: u32, rows: vec2u, thread: u32) -> array<vec4f, QUADS> {
     var sums = array<vec4f, QUADS>();
-    for (var first = 0u; first < depth(); first += SLAB) {
-        // Neighbours read along the depth.
-        let d = min(first + thread % SLAB, depth() - 1u);
-        let exists = first + thread % SLAB < depth();
+    for (var first = 0u; first < head_dim(); first += TILE_K) {
+        // Adjacent threads read along the head dimension.
+        let d = min(first + thread % TILE_K, head_dim() - 1u);
+        let exists = first + thread % TILE_K < head_dim();
         workgroupBarrier();
-        for (var j = thread / SLAB; j < THREADS; j += THREADS / SLAB) {
-            key_slab[j * (SLAB + 1u) + thread % SLAB] = select(0.0, key(head, places[j].x, places[j].y, d), exists);
+        for (var j = thread / TILE_K; j < THREADS; j += THREADS / TILE_K) {
+            key_tile[j * (TILE_K + 1u) + thread % TILE_K] = select(0.0, key(head, places[j].x, places[j].y, d), exists);
         }
-        for (var quad = thread / SLAB; quad < QUADS; quad += THREADS / SLAB) {
+        for (var quad = thread / TILE_K; quad < QUADS; quad += THREADS / TILE_K) {
             let row = min(rows.x + 4u * quad + vec4(0u, 1u, 2u, 3u), vec4(rows.y - 1u));
             let four = vec4(query(head, row.x, d), query(head, row.y, d), query(head, row.z, d), query(head, row.w, d));
-            query_slab[thread % SLAB * QUADS + quad] = select(vec4f(), four, exists);
+            query_tile[thread % TILE_K * QUADS + quad] = select(vec4f(), four, exists);
         }
         workgroupBarrier();
-        for (var along = 0u; along < SLAB; along++) {
-            let own = key_slab[thread * (SLAB + 1u) + along];
+        for (var along = 0u; along < TILE_K; along++) {
+            let own = key_tile[thread * (TILE_K + 1u) + along];
             for (var quad = 0u; quad < QUADS; quad++) {
-                sums[quad] += query_slab[along * QUADS + quad] * own;
+                sums[quad] += query_tile[along * QUADS + quad] * own;
             }
         }
     }
     return sums;
 }
 
-// The score of key `j` of a sequence that has `count`, for the query in `row`. That is `behind` its
-// last.
+// The score of key `j` of a sequence with `count` keys, for the query in `row`, which is `behind` places before the sequence's last query.
 fn score(head: u32, row: u32, behind: u32, first_key: u32, j: u32, count: u32, product: f32) -> f32 {
     let added = bias(head, row, first_key + min(j, count - 1u));
     let biased = select(product * scale() + added, added, MASKING && added < -1e30);
@@ -106,9 +103,9 @@ fn work(group: u32, thread: u32) {
         }
         workgroupBarrier();
         for (var quad = 0u; quad < QUADS; quad++) {
-            let kept = fade4(top[quad] - tops[quad]);
+            let kept = exp_nonpositive4(top[quad] - tops[quad]);
             top[quad] = tops[quad];
-            weights[thread * QUADS + quad] = fade4(scores[quad] - top[quad]);
+            weights[thread * QUADS + quad] = exp_nonpositive4(scores[quad] - top[quad]);
             totals[quad] *= kept;
             for (var column = 0u; column < COLUMNS; column++) {
                 sums[column][quad] *= kept;
@@ -117,7 +114,7 @@ fn work(group: u32, thread: u32) {
         workgroupBarrier();
         for (var j = 0u; j < taken; j++) {
             for (var column = 0u; column < COLUMNS; column++) {
-                let own = value(head, places[j].x, places[j].y, min(first_column + column * THREADS, width() - 1u));
+                let own = value(head, places[j].x, places[j].y, min(first_column + column * THREADS, value_dim() - 1u));
                 for (var quad = 0u; quad < QUADS; quad++) {
                     sums[column][quad] += weights[j * QUADS + quad] * own;
                 }
@@ -133,7 +130,7 @@ fn work(group: u32, thread: u32) {
     for (var column = 0u; column < COLUMNS; column++) {
         for (var i = 0u; i < QUERIES; i++) {
             let total = totals[i / 4u][i % 4u];
-            if first_row + i < end && first_column + column * THREADS < width() {
+            if first_row + i < end && first_column + column * THREADS < value_dim() {
                 let result = select(sums[column][i / 4u][i % 4u] / total, empty, total == 0.0 || is_nan(total));
                 put(head, first_row + i, first_column + column * THREADS, result);
             }

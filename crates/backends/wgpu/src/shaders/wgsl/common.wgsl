@@ -2,7 +2,7 @@
 
 struct Fault {
     count: atomic<u32>,
-    // Of the first: its step, its kind, an index as two words, and a size.
+    // The first fault's step and kind, an index as two words, and a size.
     details: array<u32, 5>,
 }
 
@@ -10,7 +10,7 @@ struct Fault {
 
 fn fail(kind: u32, index: vec2u, size: u32) {
     if atomicAdd(&fault.count, 1u) == 0u {
-        fault.details = array(words[0].x, kind, index.x, index.y, size);
+        fault.details = array(uniforms[0].x, kind, index.x, index.y, size);
     }
 }
 
@@ -75,4 +75,4 @@ fn quotient(a: f32, b: f32) -> f32 {
 }
 
 // e^x for x <= 0, where only the large results need to be accurate.
-fn fade(x: f32) -> f32 { return select(exp(x), 0.0, x < -87.0); }
+fn exp_nonpositive(x: f32) -> f32 { return select(exp(x), 0.0, x < -87.0); }

@@ -11,7 +11,7 @@ fn main(
     @builtin(subgroup_id) own_subgroup: u32,
 ) {
     subgroup = own_subgroup;
-    if place.y * grid.x + place.x < words[0].y {
+    if place.y * grid.x + place.x < uniforms[0].y {
         work(place.y * grid.x + place.x, thread);
     }
 }

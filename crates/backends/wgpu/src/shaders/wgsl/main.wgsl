@@ -5,7 +5,7 @@ fn main(
     @builtin(num_workgroups) grid: vec3u,
     @builtin(local_invocation_index) thread: u32,
 ) {
-    if place.y * grid.x + place.x < words[0].y {
+    if place.y * grid.x + place.x < uniforms[0].y {
         work(place.y * grid.x + place.x, thread);
     }
 }

@@ -65,7 +65,7 @@ fn gelu(x: f32) -> f32 {
 
 fn gelu_derivative(x: f32) -> f32 {
     let distance = min(abs(x), 16.0);
-    let on_the_left = normal_tail(distance) - distance * 0.3989423 * fade(-0.5 * distance * distance);
+    let on_the_left = normal_tail(distance) - distance * 0.3989423 * exp_nonpositive(-0.5 * distance * distance);
     return select(select(1.0 - on_the_left, on_the_left, x < 0.0), x, is_nan(x));
 }
 
@@ -73,7 +73,7 @@ fn gelu_derivative(x: f32) -> f32 {
 fn gelu_gate(x: f32) -> f32 { return math_sigmoid(x * (GATE_SCALE + x * x * (GATE_SCALE * CUBIC))); }
 fn gelu_tanh(x: f32) -> f32 { return x * gelu_gate(x); }
 
-fn gelu_tanh_slope(x: f32) -> f32 {
+fn gelu_tanh_derivative(x: f32) -> f32 {
     let gate = gelu_gate(x);
     return gate + x * gate * (1.0 - gate) * (GATE_SCALE + x * x * (3.0 * GATE_SCALE * CUBIC));
 }

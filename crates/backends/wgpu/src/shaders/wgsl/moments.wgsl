@@ -1,4 +1,4 @@
-// What is subtracted from a row, and its mean square after that plus the epsilon.
+// The mean of a row, or 0 unless CENTERED; and its mean square about that, plus the epsilon.
 fn moments(row: u32, thread: u32) -> vec2f {
     var mean = 0.0;
     if CENTERED {

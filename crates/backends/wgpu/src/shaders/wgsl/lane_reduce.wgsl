@@ -1,5 +1,4 @@
-// Combines the values of a team's threads, and gives the total to each. They lie LANE_STEP apart in
-// their workgroup.
+// Combines the values of a row's lanes, and gives the total to each. The lanes lie LANE_STRIDE apart in their workgroup.
 
 var<workgroup> TOTAL_parts: array<ELEMENT, THREADS>;
 
@@ -13,12 +12,12 @@ fn TOTAL(thread: u32, own: ELEMENT) -> ELEMENT {
         workgroupBarrier();
         if lane < reach {
             let a = TOTAL_parts[thread];
-            let b = TOTAL_parts[thread + reach * LANE_STEP];
+            let b = TOTAL_parts[thread + reach * LANE_STRIDE];
             TOTAL_parts[thread] = COMBINED;
         }
     }
     workgroupBarrier();
-    let all_lanes = TOTAL_parts[thread - lane * LANE_STEP];
+    let all_lanes = TOTAL_parts[thread - lane * LANE_STRIDE];
     workgroupBarrier();
     return all_lanes;
 }

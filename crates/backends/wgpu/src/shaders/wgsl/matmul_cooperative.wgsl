@@ -1,23 +1,23 @@
-// Each subgroup takes a quarter of the square, in matrices of FRAGMENT by FRAGMENT. There are at
+// Each subgroup takes a quarter of the output tile, in matrices of FRAGMENT by FRAGMENT. There are at
 // least four subgroups, whatever their size. Any more repeat the first ones, since these operations
 // allow no branch around them.
 
 // Keeps the rows aligned, and in different banks.
-const PITCH = SLAB + 8u;
+const PITCH = TILE_K + 8u;
 
-var<workgroup> left_slab: array<f16, SIDE * PITCH>;
-var<workgroup> right_slab: array<f16, SIDE * PITCH>;
-var<workgroup> square: array<f32, SIDE * SIDE>;
+var<workgroup> left_tile: array<f16, SIDE * PITCH>;
+var<workgroup> right_tile: array<f16, SIDE * PITCH>;
+var<workgroup> output_tile: array<f32, SIDE * SIDE>;
 
-// What the square's rows, and then its columns, are multiplied by before they are rounded.
+// The scales of the output tile's rows and then its columns, applied to the operands before they are rounded.
 var<workgroup> line_scales: array<f32, 2u * SIDE>;
-// The bits of the largest magnitudes in the left and the right slabs.
+// The bits of the largest magnitudes in the left and the right tiles.
 var<workgroup> largest: array<atomic<u32>, 2>;
 var<workgroup> needs_scales: bool;
 
 fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 
-// Whether a factor with this largest magnitude overflows, or loses digits among the subnormals.
+// Whether an operand with this largest magnitude overflows, or loses digits among the subnormals.
 fn is_out_of_range(bits: u32) -> bool {
     return bits > bitcast<u32>(65504.0) || (bits != 0u && bits < bitcast<u32>(0x1p-10f));
 }
@@ -25,7 +25,7 @@ fn is_out_of_range(bits: u32) -> bool {
 // The power of two that brings the largest finite magnitude of a row or a column to about 2^14.
 fn scale_of(corner: vec3u, line: u32) -> f32 {
     var exponent = 0u;
-    for (var k = 0u; k < depth(); k++) {
+    for (var k = 0u; k < k_len(); k++) {
         let x = select(left_at(corner, line % SIDE, k), right_at(corner, line % SIDE, k), line >= SIDE);
         let own = magnitude(x) >> 23u;
         exponent = max(exponent, select(own, 0u, own == 255u));
@@ -42,7 +42,7 @@ fn unscaled(total: f32, row: u32, column: u32) -> f32 {
     return total * bitcast<f32>(u32(half + 127) << 23u) * bitcast<f32>(u32(exponent - half + 127) << 23u);
 }
 
-// The first attempt takes the factors as they are. If that must be right at any magnitude, and they
+// The first attempt takes the operands as they are. If that must be right at any magnitude, and they
 // did not fit, a second one scales each row and column.
 fn work(group: u32, thread: u32) {
     let corner = corner_of(group);
@@ -54,20 +54,20 @@ fn work(group: u32, thread: u32) {
     for (var attempt = 0u; attempt < 2u; attempt++) {
         DECLARE_SUMS
         var seen = vec2u();
-        for (var first = 0u; first < depth(); first += SLAB) {
-            for (var i = thread; i < SIDE * SLAB; i += THREADS) {
-                let l = place_in_slab(i, SIDE, LEFT_ALONG_DEPTH);
-                let r = place_in_slab(i, SIDE, RIGHT_ALONG_DEPTH);
-                var factors = vec2(left_at(corner, l.x, first + l.y), right_at(corner, r.x, first + r.y));
-                seen = max(seen, vec2(magnitude(factors.x), magnitude(factors.y)));
+        for (var first = 0u; first < k_len(); first += TILE_K) {
+            for (var i = thread; i < SIDE * TILE_K; i += THREADS) {
+                let l = place_in_tile(i, SIDE, LEFT_K_CONTIGUOUS);
+                let r = place_in_tile(i, SIDE, RIGHT_K_CONTIGUOUS);
+                var operands = vec2(left_at(corner, l.x, first + l.y), right_at(corner, r.x, first + r.y));
+                seen = max(seen, vec2(magnitude(operands.x), magnitude(operands.y)));
                 if is_scaled {
-                    factors *= vec2(line_scales[l.x], line_scales[SIDE + r.x]);
+                    operands *= vec2(line_scales[l.x], line_scales[SIDE + r.x]);
                 }
-                left_slab[l.x * PITCH + l.y] = f16(factors.x);
-                right_slab[r.x * PITCH + r.y] = f16(factors.y);
+                left_tile[l.x * PITCH + l.y] = f16(operands.x);
+                right_tile[r.x * PITCH + r.y] = f16(operands.y);
             }
             workgroupBarrier();
-            for (var k = 0u; k < SLAB; k += FRAGMENT) {
+            for (var k = 0u; k < TILE_K; k += FRAGMENT) {
                 ADD_PRODUCTS
             }
             workgroupBarrier();
@@ -93,7 +93,7 @@ fn work(group: u32, thread: u32) {
     }
     workgroupBarrier();
     for (var i = thread; i < SIDE * SIDE; i += THREADS) {
-        var total = square[i];
+        var total = output_tile[i];
         if is_scaled {
             total = unscaled(total, i / SIDE, i % SIDE);
         }

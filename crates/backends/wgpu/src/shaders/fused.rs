@@ -1,4 +1,4 @@
-//! Chains of elementwise operators, as functions that keep all but their operands in registers.
+//! Fused elementwise expressions, as WGSL functions that keep their intermediates in registers.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -12,14 +12,13 @@ use super::elements::{self, register};
 use super::writer::{Writer, indices};
 
 impl Writer {
-    /// Defines `name(i0, i1, ..)`, whose indices count through the `axes` of each operand. An
-    /// epilogue also takes the `own` result of its kernel, in place of operand 0.
-    pub fn formula(
+    /// Defines `name(i0, i1, ..)`, whose indices count through the `axes` of each operand. An epilogue also takes its kernel's result, of type `accumulator`, in place of operand 0.
+    pub fn fused_expression(
         &mut self,
         name: &str,
         instructions: &[Instruction],
         operands: &[View],
-        own: Option<DType>,
+        accumulator: Option<DType>,
         axes: impl Fn(&View) -> Vec<usize>,
     ) {
         let [parameters, arguments] = indices(axes(&operands[0]).len());
@@ -43,7 +42,7 @@ impl Writer {
             _ = writeln!(body, "    let x{operand} = {name}{operand}({arguments});");
         }
 
-        let mut result = (String::from("x0"), own.unwrap_or(DType::F32));
+        let mut result = (String::from("x0"), accumulator.unwrap_or(DType::F32));
         for (index, Instruction { op, sources }) in instructions.iter().enumerate() {
             let value = |(source, dtype): &(Source, DType)| match source {
                 Source::Operand(operand) => (format!("x{operand}"), *dtype),
@@ -71,11 +70,11 @@ impl Writer {
             _ = writeln!(body, "    let y{index} = {value};");
             result = (format!("y{index}"), dtype);
         }
-        let own = own
+        let accumulator = accumulator
             .map(|dtype| format!("x0: {}", register(dtype)))
             .unwrap_or_default();
         self.add(format!(
-            "fn {name}({parameters}{own}) -> {} {{\n{body}    return {};\n}}",
+            "fn {name}({parameters}{accumulator}) -> {} {{\n{body}    return {};\n}}",
             register(result.1),
             result.0
         ));

@@ -1,24 +1,23 @@
-//! Matrix products and convolutions: in tiles, on tensor cores, as vectors, or one sum for each
-//! thread.
+//! Matmuls and convolutions: tiled, on tensor cores, as matvecs, or with one dot product for each thread.
 
 use schwann_ir::{DType, Dim};
 use schwann_plan::{Contraction, Format, View};
 
 use super::elements::{register, rounded};
-use super::rows::{Teams, team_total};
-use super::writer::{Program, Writer, wgsl};
+use super::rows::{RowLanes, define_lane_reduce};
+use super::writer::{Shader, Writer, wgsl};
 use super::{for_each, parts};
 use crate::adapter::TensorCores;
 
-/// Of the square that a workgroup computes.
+/// The rows and columns of the output tile that a workgroup computes.
 const SIDE: usize = 64;
-/// Up to this many rows, a tile would be mostly empty and each goes through the weights by itself.
+/// Up to this many rows, a tile would be mostly empty, so each row is a matvec.
 const FEW_ROWS: usize = 8;
 const FEW_COLUMNS: usize = 4;
 
 /// A matmul, or a convolution as one, with its operands.
 pub(super) struct Gemm<'a> {
-    /// What profiles call it.
+    /// The kernel's name in profiles.
     label: &'static str,
     contraction: &'a Contraction,
     operands: &'a [View],
@@ -27,13 +26,13 @@ pub(super) struct Gemm<'a> {
     batches: Dim,
     rows: Dim,
     columns: Dim,
-    depth: Dim,
-    /// The bits of each code, if the right factor is made of those.
-    code_bits: Option<usize>,
+    k_len: Dim,
+    /// The bits of each weight, if the right operand is quantized.
+    weight_bits: Option<usize>,
 }
 
-/// Defines `decoded(row, k)` and its parts, for the operands of a dequantization.
-pub(super) fn codes(writer: &mut Writer, bits: usize, operands: &[View]) {
+/// Defines `dequantized(row, k)`, and the readers of a dequantization's operands.
+pub(super) fn define_dequantize(writer: &mut Writer, bits: usize, operands: &[View]) {
     let rows = operands[1].rank() - 1;
     let bytes = operands[0].shape[operands[0].rank() - 1].as_size();
     writer.reader("codes", &operands[0], &[rows, 1, 1]);
@@ -41,7 +40,7 @@ pub(super) fn codes(writer: &mut Writer, bits: usize, operands: &[View]) {
     writer.reader("zeros", &operands[2], &[rows, 1]);
     writer.constant("BITS", bits);
     writer.constant("BLOCK", bytes.expect("a block has a fixed size") * 8 / bits);
-    writer.add(wgsl!("codes"));
+    writer.add(wgsl!("dequantize"));
 }
 
 impl<'a> Gemm<'a> {
@@ -61,13 +60,13 @@ impl<'a> Gemm<'a> {
             batches: Dim::product(&shape[..batch_axes]),
             rows: Dim::product(&shape[batch_axes..last]),
             columns: shape[last].clone(),
-            depth: Dim::product(&operands[1].shape[last..]),
-            code_bits: contraction.weight_bits.filter(|&bits| bits < 16),
+            k_len: Dim::product(&operands[1].shape[last..]),
+            weight_bits: contraction.weight_bits.filter(|&bits| bits < 16),
         }
     }
 
-    /// The ways to compute it. The first suits few rows, if there are two.
-    pub fn programs(&self, tensor_cores: Option<TensorCores>) -> Vec<Program> {
+    /// The shaders for this matmul. If there are two, the first is for few rows.
+    pub fn shaders(&self, tensor_cores: Option<TensorCores>) -> Vec<Shader> {
         if self
             .columns
             .as_size()
@@ -76,25 +75,24 @@ impl<'a> Gemm<'a> {
             return vec![self.direct()];
         }
         let rows = self.rows.as_size();
-        let mut programs = Vec::new();
+        let mut shaders = Vec::new();
         if rows.is_none_or(|rows| rows <= FEW_ROWS)
             && let Some(words) = self.words()
         {
-            programs.push(self.vector(&words));
+            shaders.push(self.matvec(&words));
         }
-        if programs.is_empty() || rows.is_none() {
-            programs.push(match tensor_cores {
+        if shaders.is_empty() || rows.is_none() {
+            shaders.push(match tensor_cores {
                 Some(cores) if self.contraction.format == Format::Fp16 => {
                     self.cooperative_tiles(cores)
                 }
                 _ => self.plain_tiles(),
             });
         }
-        programs
+        shaders
     }
 
-    /// With the sizes, `left`, `right`, `finish` and `put`. The factors are `rounded` to a type, if
-    /// one is given.
+    /// A writer that has defined the sizes, `left`, `right`, `finish` and `put`. The operands are rounded to the type `rounding`, if one is given.
     fn writer(&self, name: String, rounding: Option<DType>) -> Writer {
         let [output, left, right] = [0, 1, 2].map(|operand| &self.operands[operand]);
         let [batch_axes, row_axes, _] = self.axes;
@@ -108,15 +106,15 @@ impl<'a> Gemm<'a> {
             ("batches", &self.batches),
             ("rows", &self.rows),
             ("columns", &self.columns),
-            ("depth", &self.depth),
+            ("k_len", &self.k_len),
         ];
         for (name, size) in sizes.iter() {
             writer.size(name, size);
         }
-        writer.products = Dim::product(sizes.map(|(_, size)| size));
+        writer.multiply_adds = Dim::product(sizes.map(|(_, size)| size));
         writer.add(format!("alias Sum = {};", register(sum)));
         writer.output(output, &self.axes);
-        writer.formula(
+        writer.fused_expression(
             "finish",
             &self.contraction.epilogue,
             self.operands,
@@ -129,10 +127,10 @@ impl<'a> Gemm<'a> {
             left,
             &[batch_axes, row_axes, left.rank() - batch_axes - row_axes],
         );
-        let stored_right = match self.code_bits {
+        let stored_right = match self.weight_bits {
             Some(bits) => {
-                codes(&mut writer, bits, &self.operands[2..]);
-                "decoded(i, k)"
+                define_dequantize(&mut writer, bits, &self.operands[2..]);
+                "dequantized(i, k)"
             }
             None => {
                 writer.reader(
@@ -157,7 +155,7 @@ impl<'a> Gemm<'a> {
         writer
     }
 
-    /// For a kernel that rounds as the format says, and then multiplies in 32 bits.
+    /// A writer for a kernel that rounds as the format says, and then multiplies in 32 bits.
     fn plain_writer(&self) -> Writer {
         let rounding = match self.contraction.format {
             // Rounding gains nothing here, and could overflow.
@@ -173,19 +171,19 @@ impl<'a> Gemm<'a> {
         )
     }
 
-    fn direct(&self) -> Program {
+    fn direct(&self) -> Shader {
         for_each(
             self.plain_writer(),
             &Dim::product(&self.operands[0].shape),
-            wgsl!("direct"),
+            wgsl!("matmul_direct"),
         )
     }
 
-    fn plain_tiles(&self) -> Program {
+    fn plain_tiles(&self) -> Shader {
         self.tiles(
             self.plain_writer(),
             16,
-            wgsl!("plain_tiles"),
+            wgsl!("matmul_plain"),
             SIDE * SIDE / 32,
         )
     }
@@ -196,7 +194,7 @@ impl<'a> Gemm<'a> {
             fragment,
             largest_subgroup,
         }: TensorCores,
-    ) -> Program {
+    ) -> Shader {
         let mut writer = self.writer(self.contraction.name_as(self.label, "fp16_tensor"), None);
         writer.is_cooperative = true;
         writer.constant("FRAGMENT", fragment);
@@ -210,7 +208,7 @@ impl<'a> Gemm<'a> {
                 "alias {name} = coop_mat{fragment}x{fragment}<{element}, {role}>;"
             ));
         }
-        // Spelled out, so that each stays in registers.
+        // Unrolled, so that each accumulator stays in registers.
         let starts = || (0..SIDE / 2).step_by(fragment);
         let for_each_sum = |line: &dyn Fn(usize, usize) -> String| -> String {
             starts()
@@ -219,17 +217,17 @@ impl<'a> Gemm<'a> {
         };
         let loads = starts().map(|start| {
             format!(
-                "let left{start} = coopLoadT<Left>(&left_slab[(own.x + {start}u) * PITCH + k], PITCH);\n\
-                 let right{start} = coopLoad<Right>(&right_slab[(own.y + {start}u) * PITCH + k], PITCH);\n"
+                "let left{start} = coopLoadT<Left>(&left_tile[(own.x + {start}u) * PITCH + k], PITCH);\n\
+                 let right{start} = coopLoad<Right>(&right_tile[(own.y + {start}u) * PITCH + k], PITCH);\n"
             )
         });
         let products = for_each_sum(&|i, j| {
             format!("sums{i}_{j} = coopMultiplyAdd(left{i}, right{j}, sums{i}_{j});")
         });
         let store = |i, j| {
-            format!("coopStoreT(sums{i}_{j}, &square[(own.x + {i}u) * SIDE + own.y + {j}u], SIDE);")
+            format!("coopStoreT(sums{i}_{j}, &output_tile[(own.x + {i}u) * SIDE + own.y + {j}u], SIDE);")
         };
-        let kernel = wgsl!("cooperative_tiles")
+        let kernel = wgsl!("matmul_cooperative")
             .replace(
                 "DECLARE_SUMS",
                 &for_each_sum(&|i, j| format!("var sums{i}_{j} = Sums();")),
@@ -239,13 +237,13 @@ impl<'a> Gemm<'a> {
         self.tiles(writer, 32, &kernel, 4 * largest_subgroup)
     }
 
-    fn tiles(&self, mut writer: Writer, slab: usize, kernel: &str, threads: usize) -> Program {
-        let lies_along_depth = |factor: &View| factor.strides[factor.rank() - 1].is(1);
-        writer.flag("LEFT_ALONG_DEPTH", lies_along_depth(&self.operands[1]));
-        writer.flag("RIGHT_ALONG_DEPTH", lies_along_depth(&self.operands[2]));
+    fn tiles(&self, mut writer: Writer, tile_k: usize, kernel: &str, threads: usize) -> Shader {
+        let is_k_contiguous = |operand: &View| operand.strides[operand.rank() - 1].is(1);
+        writer.flag("LEFT_K_CONTIGUOUS", is_k_contiguous(&self.operands[1]));
+        writer.flag("RIGHT_K_CONTIGUOUS", is_k_contiguous(&self.operands[2]));
         writer.constant("SIDE", SIDE);
-        writer.constant("SLAB", slab);
-        writer.add(wgsl!("tiles"));
+        writer.constant("TILE_K", tile_k);
+        writer.add(wgsl!("matmul_tiles"));
         writer.add(kernel);
         writer.finish(
             threads,
@@ -253,28 +251,27 @@ impl<'a> Gemm<'a> {
         )
     }
 
-    /// The right factor as `[columns, words..]`, if it is one matrix of floats or codes whose
-    /// columns are whole words.
+    /// The right operand as `[columns, words..]`, if it is one matrix, of floats or quantized, whose columns are whole 32-bit words.
     fn words(&self) -> Option<View> {
         let right = &self.operands[2];
         let batch_axes = self.axes[0];
         let is_matrix =
-            self.batches.is(1) && (self.code_bits.is_some() || right.rank() == batch_axes + 2);
+            self.batches.is(1) && (self.weight_bits.is_some() || right.rank() == batch_axes + 2);
         let matrix = right.select(&(batch_axes..right.rank()).collect::<Vec<_>>());
         matrix
             .retyped(DType::U32)
             .filter(|_| is_matrix && self.operands[1].dtype == DType::F32)
     }
 
-    /// It waits for memory, so the left factor is not rounded.
-    fn vector(&self, words: &View) -> Program {
+    /// The matvec. It is bound by memory, so the left operand is not rounded.
+    fn matvec(&self, words: &View) -> Shader {
         let stored = self.operands[2].dtype;
         let mut writer = self.writer(self.contraction.name_as("matvec", Format::F32.name()), None);
-        let per_word = 32 / self.code_bits.unwrap_or(stored.bits());
+        let per_word = 32 / self.weight_bits.unwrap_or(stored.bits());
         let threads = if self
-            .depth
+            .k_len
             .as_size()
-            .is_some_and(|depth| depth / per_word <= 256)
+            .is_some_and(|k_len| k_len / per_word <= 256)
         {
             32
         } else {
@@ -282,22 +279,22 @@ impl<'a> Gemm<'a> {
         };
         writer.reader("packed", words, &[1, words.rank() - 1]);
         writer.constant("PER_WORD", per_word);
-        Teams {
+        RowLanes {
             threads,
             lanes: threads,
-            lane_step: 1,
+            lane_stride: 1,
         }
         .declare(&mut writer);
-        team_total(&mut writer, "sum", "vec4f", "a + b");
-        match self.code_bits {
-            Some(_) => writer.add(wgsl!("vector_of_codes")),
+        define_lane_reduce(&mut writer, "sum", "vec4f", "a + b");
+        match self.weight_bits {
+            Some(_) => writer.add(wgsl!("matvec_quantized")),
             None => {
-                writer.add(wgsl!("vector_of_floats").replace("DECODE", &format!("from_{stored}")))
+                writer.add(wgsl!("matvec_float").replace("DECODE", &format!("from_{stored}")))
             }
         }
-        writer.add(wgsl!("vector"));
+        writer.add(wgsl!("matvec"));
         writer
             .finish(threads, &self.rows * &parts(&self.columns, 4))
-            .limited([self.rows.clone(), FEW_ROWS.into()])
+            .limited(self.rows.clone(), FEW_ROWS.into())
     }
 }

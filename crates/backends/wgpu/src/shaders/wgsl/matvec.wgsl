@@ -1,4 +1,4 @@
-// One row times four columns, as in decoding, where reading the weights takes all the time. The
+// One row times four columns, as in decode, where reading the weights takes all the time. The
 // threads read neighbouring words of each column, and each word holds PER_WORD weights.
 
 fn lane_of(thread: u32) -> u32 { return thread; }
@@ -9,14 +9,14 @@ fn work(group: u32, thread: u32) {
     let first = group / rows() * 4u;
     let own = min(first + vec4(0u, 1u, 2u, 3u), vec4(columns() - 1u));
     var sums = vec4f();
-    for (var word = thread; word * PER_WORD < depth(); word += THREADS) {
+    for (var word = thread; word * PER_WORD < k_len(); word += THREADS) {
         let bits = vec4(packed(own.x, word), packed(own.y, word), packed(own.z, word), packed(own.w, word));
         let zero = zeros_of(own, word * PER_WORD);
         var part = vec4f();
         for (var place = 0u; place < PER_WORD; place++) {
             let k = word * PER_WORD + place;
-            let factor = select(0.0, stored_left(0u, row, min(k, depth() - 1u)), k < depth());
-            part += factor * (unpacked(bits >> vec4(place * (32u / PER_WORD))) - zero);
+            let activation = select(0.0, stored_left(0u, row, min(k, k_len() - 1u)), k < k_len());
+            part += activation * (unpacked(bits >> vec4(place * (32u / PER_WORD))) - zero);
         }
         sums += part * scales_of(own, word * PER_WORD);
     }

@@ -1,5 +1,5 @@
-// The largest element of a row, and the sum of e to the power of each less that.
-fn powers(row: u32, thread: u32) -> vec2f {
+// The maximum of a row, and the sum of `exp(x - maximum)` over it.
+fn softmax_stats(row: u32, thread: u32) -> vec2f {
     var top = -infinity();
     for (var i = lane_of(thread); i < len(); i += LANES) {
         top = max(top, x(row, i));
@@ -7,7 +7,7 @@ fn powers(row: u32, thread: u32) -> vec2f {
     top = largest(thread, top);
     var own = 0.0;
     for (var i = lane_of(thread); i < len(); i += LANES) {
-        own += fade(x(row, i) - top);
+        own += exp_nonpositive(x(row, i) - top);
     }
     return vec2(top, sum(thread, own));
 }

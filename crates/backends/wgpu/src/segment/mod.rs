@@ -1,0 +1,338 @@
+//! A segment loaded on a GPU: its shaders, memory and bind groups. A new shape changes only the uniforms, and may grow some memory.
+
+mod submit;
+
+use std::any::Any;
+
+use std::sync::Arc;
+
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use schwann_ir::Sizes;
+use schwann_plan::{Segment, Storage};
+use schwann_runtime::{Access, DeviceBuffer, DeviceSegment, RunHooks};
+use wgpu::BufferUsages;
+
+use schwann_runtime::RunError;
+
+use crate::device::Gpu;
+use crate::memory::Memory;
+use crate::pipeline::Pipeline;
+use crate::shaders::{Shader, Uniform, shaders};
+
+use crate::{fault, slots};
+
+pub(crate) struct LoadedSegment {
+    gpu: Arc<Gpu>,
+    /// For each step, its shaders and its byte offset in `uniforms`.
+    steps: Vec<(Vec<Shader>, usize)>,
+    /// For each buffer, its memory if it is a constant.
+    constants: Vec<Option<Arc<Memory>>>,
+    slot_of: Vec<Option<usize>>,
+    uniforms: wgpu::Buffer,
+    fault: wgpu::Buffer,
+    /// Serializes the runs, as the GPU's queue would anyway.
+    cache: Mutex<RunCache>,
+}
+
+/// What one run sets up and the next reuses.
+#[derive(Default)]
+struct RunCache {
+    /// The sizes that the uniforms and `launches` were computed for.
+    sizes: Option<Sizes>,
+    launches: Vec<Launch>,
+    slots: Vec<Option<Arc<Memory>>>,
+    /// For each shader of each step.
+    bound: Vec<Vec<BoundShader>>,
+    readbacks: Vec<wgpu::Buffer>,
+}
+
+/// The dispatch of a step that has work at the current sizes.
+struct Launch {
+    step: usize,
+    shader: usize,
+    workgroups: u32,
+    flops: u64,
+}
+
+/// A shader's pipeline and bind group.
+struct BoundShader {
+    /// The number of parts of each of the shader's buffers.
+    parts: Vec<usize>,
+    pipeline: Arc<Pipeline>,
+    /// The bind group, with the ids of the memory that it binds.
+    group: Option<(Vec<u64>, wgpu::BindGroup)>,
+}
+
+/// The memory of a buffer in one run, and the bytes of it in use.
+type Placed = (Arc<Memory>, usize);
+
+impl LoadedSegment {
+    pub fn new(
+        gpu: &Arc<Gpu>,
+        segment: &Segment,
+        contents: &[Option<Bytes>],
+    ) -> Result<Self, RunError> {
+        let mut steps = Vec::new();
+        let mut cache = RunCache::default();
+        let mut end = 0;
+        let parts_of = |&buffer: &usize| {
+            Memory::parts_for(gpu, segment.buffers[buffer].bytes().as_size().unwrap_or(0))
+        };
+        for step in &segment.steps {
+            let mut shaders = shaders(step, gpu.tensor_cores);
+            let writes_state = matches!(
+                segment.buffers[step.operands[0].buffer].storage,
+                Storage::State(_)
+            );
+            for shader in shaders.iter_mut() {
+                shader.writes_state = writes_state;
+            }
+            let bound = shaders.iter().map(|shader| {
+                BoundShader::new(gpu, shader, shader.buffers.iter().map(parts_of).collect())
+            });
+            cache.bound.push(bound.collect::<Result<_, _>>()?);
+            let len = shaders.iter().map(Shader::uniform_len).max().unwrap_or(0);
+            steps.push((shaders, end));
+            end += len.next_multiple_of(gpu.limits.min_uniform_buffer_offset_alignment as usize);
+        }
+        let constants = contents.iter().map(|bytes| {
+            bytes
+                .as_ref()
+                .map(|bytes| Memory::of_constant(gpu, bytes))
+                .transpose()
+        });
+        let slot_of = slots::assign(segment);
+        cache.slots.resize(
+            slot_of.iter().flatten().max().map_or(0, |last| last + 1),
+            None,
+        );
+        Ok(Self {
+            gpu: gpu.clone(),
+            steps,
+            constants: constants.collect::<Result<_, _>>()?,
+            slot_of,
+            uniforms: gpu.buffer(end, BufferUsages::UNIFORM | BufferUsages::COPY_DST),
+            fault: gpu.buffer(
+                fault::LEN,
+                BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
+            ),
+            cache: cache.into(),
+        })
+    }
+
+    /// Chooses each step's shader, and writes its uniforms for `sizes`.
+    fn launches(&self, segment: &Segment, sizes: &Sizes) -> Result<Vec<Launch>, RunError> {
+        let mut launches = Vec::new();
+        let mut uniforms = vec![0_u32; self.uniforms.size() as usize / size_of::<u32>()];
+        for (index, (step, (shaders, start))) in segment.steps.iter().zip(&self.steps).enumerate()
+        {
+            if step.operands[0]
+                .shape
+                .iter()
+                .any(|size| size.eval(sizes) == Some(0))
+            {
+                continue;
+            }
+            let suits = |shader: &Shader| {
+                shader
+                    .limit
+                    .iter()
+                    .all(|limit| limit.size.eval(sizes) <= limit.max.eval(sizes))
+            };
+            let chosen = shaders
+                .iter()
+                .position(suits)
+                .expect("the last shader suits all sizes");
+            let shader = &shaders[chosen];
+            let too_large = || self.too_large(step);
+            let workgroups = Uniform::Size(shader.workgroups.clone())
+                .value(sizes)
+                .ok_or_else(too_large)?;
+            let values = [Some(index as u32), Some(workgroups)]
+                .into_iter()
+                .chain(shader.uniforms.iter().map(|uniform| uniform.value(sizes)));
+            for (uniform, value) in uniforms[start / size_of::<u32>()..].iter_mut().zip(values) {
+                *uniform = value.ok_or_else(too_large)?;
+            }
+            let flops = 2 * shader.multiply_adds.eval(sizes).unwrap_or(0) as u64;
+            launches.push(Launch {
+                step: index,
+                shader: chosen,
+                workgroups,
+                flops,
+            });
+        }
+        self.gpu
+            .queue
+            .write_buffer(&self.uniforms, 0, bytemuck::cast_slice(&uniforms));
+        Ok(launches)
+    }
+
+    fn too_large(&self, what: impl std::fmt::Display) -> RunError {
+        self.gpu.error(format_args!(
+            "cannot count the elements of `{what}` in 32 bits; use smaller inputs"
+        ))
+    }
+
+    /// Gives each buffer its memory, and sends the inputs there.
+    fn place(
+        &self,
+        cache: &mut RunCache,
+        segment: &Segment,
+        buffers: &[DeviceBuffer],
+    ) -> Result<Vec<Placed>, RunError> {
+        let mut needed = vec![None; cache.slots.len()];
+        for ((DeviceBuffer { len, access }, slot), buffer) in
+            buffers.iter().zip(&self.slot_of).zip(&segment.buffers)
+        {
+            if u32::try_from(len / buffer.ty.dtype.size().min(size_of::<u32>())).is_err() {
+                return Err(self.too_large(&buffer.ty));
+            }
+            if let Some(slot) = slot.filter(|_| !matches!(access, Access::Resident(_))) {
+                needed[slot] = needed[slot].max(Some(*len));
+            }
+        }
+        for (slot, len) in needed
+            .into_iter()
+            .enumerate()
+            .filter_map(|(slot, len)| Some((slot, len?)))
+        {
+            if let Some(old) = cache.slots[slot].take_if(|memory| memory.len < len) {
+                // A bind group would keep the old memory alive.
+                for bound in cache.bound.iter_mut().flatten() {
+                    _ = bound.group.take_if(|(ids, _)| ids.contains(&old.id));
+                }
+            }
+            if cache.slots[slot].is_none() {
+                // Headroom, so that slowly growing requests do not each allocate.
+                let granule = 1 << len.max(8).ilog2().saturating_sub(3);
+                cache.slots[slot] = Some(Memory::new(&self.gpu, len.next_multiple_of(granule))?);
+            }
+        }
+        let place = |(index, DeviceBuffer { len, access }): (usize, &DeviceBuffer)| {
+            let memory = match access {
+                Access::Resident(memory) => (memory.clone() as Arc<dyn Any + Send + Sync>)
+                    .downcast()
+                    .ok(),
+                _ => self.constants[index]
+                    .clone()
+                    .or_else(|| cache.slots[self.slot_of[index]?].clone()),
+            };
+            let memory = memory.filter(|memory: &Arc<Memory>| memory.len >= *len);
+            let memory = memory.ok_or_else(RunError::wrong_size)?;
+            if let Access::Upload(bytes) = access {
+                memory.enqueue(bytes)?;
+            }
+            Ok((memory, *len))
+        };
+        buffers.iter().enumerate().map(place).collect()
+    }
+
+    /// Renews the bindings whose memory has changed.
+    fn bind(
+        &self,
+        RunCache { launches, bound, .. }: &mut RunCache,
+        placed: &[Placed],
+    ) -> Result<(), RunError> {
+        for launch in launches {
+            let (shaders, start) = &self.steps[launch.step];
+            let bound = &mut bound[launch.step][launch.shader];
+            let shader = &shaders[launch.shader];
+            let operands = shader.buffers
+                .iter()
+                .map(|&buffer| &placed[buffer]);
+            let parts = operands
+                .clone()
+                .map(|(_, len)| Memory::parts_for(&self.gpu, *len));
+            let ids = operands.clone().map(|(memory, _)| memory.id);
+            if !parts.clone().eq(bound.parts.iter().copied()) {
+                *bound = BoundShader::new(&self.gpu, shader, parts.collect())?;
+            }
+            if bound
+                .group
+                .as_ref()
+                .is_some_and(|(known, _)| ids.clone().eq(known.iter().copied()))
+            {
+                continue;
+            }
+            let size = wgpu::BufferSize::new(shader.uniform_len() as u64);
+            let uniforms = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                buffer: &self.uniforms,
+                offset: *start as u64,
+                size,
+            });
+            let storage = operands
+                .zip(&bound.parts)
+                .flat_map(|((memory, _), &parts)| &memory.parts[..parts]);
+            let resources = [uniforms].into_iter().chain(
+                [&self.fault]
+                    .into_iter()
+                    .chain(storage)
+                    .map(wgpu::Buffer::as_entire_binding),
+            );
+            let entries: Vec<_> = resources
+                .zip(0..)
+                .map(|(resource, binding)| wgpu::BindGroupEntry { binding, resource })
+                .collect();
+            let descriptor = wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &bound.pipeline.layout,
+                entries: &entries,
+            };
+            bound.group = Some((
+                ids.collect(),
+                self.gpu.device.create_bind_group(&descriptor),
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl BoundShader {
+    fn new(gpu: &Gpu, shader: &Shader, parts: Vec<usize>) -> Result<Self, RunError> {
+        Ok(Self {
+            pipeline: Pipeline::of(gpu, shader, &parts)?,
+            parts,
+            group: None,
+        })
+    }
+}
+
+impl DeviceSegment for LoadedSegment {
+    fn run(
+        &self,
+        segment: &Segment,
+        sizes: &Sizes,
+        buffers: &mut [DeviceBuffer],
+        hooks: RunHooks,
+    ) -> Result<u64, RunError> {
+        self.gpu.check()?;
+        let cache = &mut *self.cache.lock();
+        let outcome = self.gpu.guarded(|| {
+            hooks.cancellation.check()?;
+            if cache.sizes.as_ref() != Some(sizes) {
+                cache.launches = self.launches(segment, sizes)?;
+                cache.sizes = Some(sizes.clone());
+            }
+            let placed = self.place(cache, segment, buffers)?;
+            self.bind(cache, &placed)?;
+            self.submit(cache, segment, buffers, &placed, hooks)
+        });
+        if let Err(RunError::Device(_)) = outcome {
+            // The cached objects may be invalid, and a request that was too large must not keep its memory.
+            cache.sizes = None; cache.readbacks.clear();
+            cache.slots.fill(None);
+            for bound in cache.bound.iter_mut().flatten() {
+                bound.group = None;
+            }
+        }
+        outcome.map(|()| {
+            cache.launches
+                .iter()
+                .map(|launch| launch.flops)
+                .fold(0, u64::saturating_add)
+        })
+    }
+}

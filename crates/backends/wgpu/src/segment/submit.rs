@@ -1,0 +1,174 @@
+//! Encodes the launches of a run, submits them, and reads the outputs back.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use schwann_plan::Segment;
+use schwann_runtime::{Access, Allocation, DeviceBuffer, Dispatch, RunError, RunHooks};
+
+use super::{LoadedSegment, Placed, RunCache};
+use crate::fault;
+use crate::memory::Memory;
+use crate::timing::PassTimer;
+
+/// A part of an output that fits one buffer, and where it goes in the host's memory.
+struct Download<'a> {
+    memory: &'a Memory,
+    start: usize,
+    destination: &'a mut [u8],
+}
+
+impl LoadedSegment {
+    /// Runs the launches in `cache`, waits for them, and downloads the outputs.
+    pub(super) fn submit(
+        &self,
+        cache: &mut RunCache,
+        segment: &Segment,
+        buffers: &mut [DeviceBuffer],
+        placed: &[Placed],
+        hooks: RunHooks,
+    ) -> Result<(), RunError> {
+        let gpu = &self.gpu;
+        let count = cache.launches.len();
+        let mut encoder = gpu.encoder();
+        encoder.clear_buffer(&self.fault, 0, None);
+        let mut timer = None;
+        if let Some(inspect) = hooks.inspect {
+            self.run_stepwise(&mut encoder, cache, |step| {
+                hooks.cancellation.check()?;
+                let (memory, len) = &placed[segment.steps[step].operands[0].buffer];
+                let mut written = vec![0; *len];
+                memory.read(&mut written)?;
+                inspect(step, &written)
+            })?;
+        } else if hooks.times.is_some() && count > 0 {
+            let timer = timer.insert(PassTimer::new(gpu, count)?);
+            // Only a pass can have timestamps, so each launch gets its own.
+            for launch in 0..count {
+                let timestamps = Some(timer.around(launch));
+                self.encode_pass(&mut encoder, cache, launch..launch + 1, timestamps);
+            }
+            timer.resolve(gpu, &mut encoder);
+        } else if count > 0 {
+            self.encode_pass(&mut encoder, cache, 0..count, None);
+        }
+
+        let mut downloads = downloads(buffers, placed, gpu.part_len);
+        let reusable = std::mem::take(&mut cache.readbacks);
+        let readbacks = self.encode_readbacks(&mut encoder, &downloads, reusable);
+        let mut mapped: Vec<&wgpu::Buffer> = readbacks.iter().collect();
+        if let Some(timer) = &timer {
+            mapped.push(&timer.readback);
+        }
+        let start = Instant::now();
+        let mut times = Vec::new();
+        let outcome = gpu.submit_and_wait(encoder, &mapped, &hooks.cancellation, |views| {
+            for (download, view) in downloads.iter_mut().zip(&views[1..]) {
+                let len = download.destination.len();
+                download.destination.copy_from_slice(&view[..len]);
+            }
+            if let Some(timer) = &timer {
+                times = timer.times(gpu, &views[views.len() - 1], start);
+            }
+            fault::check(&views[0], segment)
+        })?;
+        cache.readbacks = readbacks;
+        if let Some(dispatches) = hooks.times {
+            for (launch, time) in cache.launches.iter().zip(times) {
+                let (shaders, _) = &self.steps[launch.step];
+                dispatches.push(Dispatch {
+                    step: launch.step,
+                    kernel: shaders[launch.shader].name.clone(),
+                    flops: launch.flops,
+                    time,
+                });
+            }
+        }
+        outcome
+    }
+
+    /// Submits one launch at a time, and calls `after` with the step of each.
+    fn run_stepwise(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        cache: &RunCache,
+        mut after: impl FnMut(usize) -> Result<(), RunError>,
+    ) -> Result<(), RunError> {
+        for (index, launch) in cache.launches.iter().enumerate() {
+            self.encode_pass(encoder, cache, index..index + 1, None);
+            let commands = std::mem::replace(encoder, self.gpu.encoder()).finish();
+            self.gpu.queue.submit([commands]);
+            after(launch.step)?;
+        }
+        Ok(())
+    }
+
+    /// Encodes `launches` as one compute pass.
+    fn encode_pass(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        cache: &RunCache,
+        launches: Range<usize>,
+        timestamp_writes: Option<wgpu::ComputePassTimestampWrites>,
+    ) {
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor {
+            label: None,
+            timestamp_writes,
+        });
+        let max_per_axis = self.gpu.limits.max_compute_workgroups_per_dimension;
+        for launch in &cache.launches[launches] {
+            let bound = &cache.bound[launch.step][launch.shader];
+            let grid_rows = launch.workgroups.div_ceil(max_per_axis).max(1);
+            pass.set_pipeline(&bound.pipeline.compute);
+            pass.set_bind_group(0, bound.group.as_ref().map(|(_, group)| group), &[]);
+            pass.dispatch_workgroups(launch.workgroups.div_ceil(grid_rows), grid_rows, 1);
+        }
+    }
+
+    /// Encodes copies of the fault record and then of each download into readback buffers, and
+    /// returns those. It takes them from `reusable` where they are large enough.
+    fn encode_readbacks(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        downloads: &[Download],
+        reusable: Vec<wgpu::Buffer>,
+    ) -> Vec<wgpu::Buffer> {
+        let mut reusable = reusable.into_iter();
+        let mut next_buffer = |len: usize| match reusable.next() {
+            Some(buffer) if buffer.size() >= len as u64 => buffer,
+            _ => self.gpu.readback_buffer(len),
+        };
+        let mut readbacks = vec![next_buffer(fault::LEN)];
+        encoder.copy_buffer_to_buffer(&self.fault, 0, &readbacks[0], 0, fault::LEN as u64);
+        for download in downloads {
+            let len = download.destination.len();
+            let readback = next_buffer(len);
+            let bytes = download.start..download.start + len;
+            download.memory.copy_to(encoder, bytes, &readback, 0);
+            readbacks.push(readback);
+        }
+        readbacks
+    }
+}
+
+/// The outputs among `buffers`, in parts of at most `part_len` bytes.
+fn downloads<'a>(
+    buffers: &'a mut [DeviceBuffer],
+    placed: &'a [Placed],
+    part_len: usize,
+) -> Vec<Download<'a>> {
+    let mut downloads = Vec::new();
+    for (buffer, (memory, _)) in buffers.iter_mut().zip(placed) {
+        let Access::Download(bytes) = &mut buffer.access else {
+            continue;
+        };
+        for (part, destination) in bytes.chunks_mut(part_len).enumerate() {
+            downloads.push(Download {
+                memory,
+                start: part * part_len,
+                destination,
+            });
+        }
+    }
+    downloads
+}
