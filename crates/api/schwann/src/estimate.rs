@@ -15,7 +15,7 @@
 use std::path::Path;
 
 use schwann_checkpoint::PAGE_SIZE;
-use schwann_compiler::{Backends, TensorPlan, WeightFormat, optimize, outline_compression, shard};
+use schwann_compiler::{Backends, TensorPlan, WeightFormat, optimize, quantized_graph, shard};
 use schwann_cpu::Isa;
 use schwann_ir::ops::Group;
 use schwann_ir::{Dim, Graph, Op, Sizes};
@@ -112,7 +112,7 @@ impl Footprint {
         let (cache, precision) = language::arithmetic(is_quantized);
         let (whole, config) =
             schwann_architectures::outline(path.as_ref(), cache).map_err(Cause::Checkpoint)?;
-        let graph = first_shard(&outline_compression(&whole, format), options.degree())?;
+        let graph = first_shard(&quantized_graph(&whole, format), options.degree())?;
         let backends = Backends::host_only(machine.kernels.backend());
         let plan = schwann_compiler::plan(&graph, backends, &precision);
         let [packed, plain] = Store::bytes_read(&plan);

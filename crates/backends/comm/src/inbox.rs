@@ -8,13 +8,13 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::Message;
 
-/// What has arrived for one rank.
+/// The messages that have arrived for one rank.
 pub(crate) struct Inbox {
-    /// For each sender, in order.
+    /// For each sender, its messages in order.
     pub queues: Mutex<Vec<VecDeque<Message>>>,
-    /// Lets a rank spin without the lock.
+    /// The number of messages delivered so far, on which a rank can spin without the lock.
     arrivals: AtomicU64,
-    has_news: Condvar,
+    arrived: Condvar,
 }
 
 impl Inbox {
@@ -23,7 +23,7 @@ impl Inbox {
         Self {
             queues,
             arrivals: AtomicU64::new(0),
-            has_news: Condvar::new(),
+            arrived: Condvar::new(),
         }
     }
 
@@ -31,18 +31,18 @@ impl Inbox {
         let mut queues = self.queues.lock();
         queues[from].push_back(message);
         self.arrivals.fetch_add(1, Ordering::Release);
-        self.has_news.notify_all();
+        self.arrived.notify_all();
     }
 
     pub fn arrivals(&self) -> u64 {
         self.arrivals.load(Ordering::Acquire)
     }
 
-    /// Sleeps until more than `seen` have arrived, but no longer than `most`.
-    pub fn sleep(&self, seen: u64, most: Duration) {
+    /// Sleeps until more than `seen` messages have arrived, but no longer than `timeout`.
+    pub fn sleep(&self, seen: u64, timeout: Duration) {
         let mut queues = self.queues.lock();
         if self.arrivals() == seen {
-            self.has_news.wait_for(&mut queues, most);
+            self.arrived.wait_for(&mut queues, timeout);
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Messages between the ranks of a job: threads of one process, or processes that MPI connects.
 //!
-//! Sending never waits, so no order of sends and receives can block a job. Each receive waits for
-//! one rank, so a failure can name it. Collectives are not here: the compiler makes them of
-//! messages and of its own kernels.
+//! Sending never blocks, so no order of sends and receives can deadlock a job. Each receive waits
+//! for one rank, so a failure can name it. Collectives are not here: they are built from these
+//! messages and from a back end's kernels.
 
 mod inbox;
 mod message;
@@ -26,7 +26,7 @@ pub struct Channel(u64);
 impl Channel {
     /// The channel for a purpose.
     pub fn of(purpose: impl Hash) -> Self {
-        // Its keys are fixed, and all ranks of a job run one release.
+        // The hasher's keys are fixed, and all ranks of a job run one release.
         let mut hasher = std::hash::DefaultHasher::new();
         purpose.hash(&mut hasher);
         Self(hasher.finish())

@@ -1,5 +1,5 @@
-//! Messages, whose memory is used again. The allocator would give it to the system, and fault it in
-//! for each step.
+//! Messages, with a pool of their buffers. The allocator would return large ones to the system, and
+//! each step would fault their pages in again.
 
 use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
@@ -8,44 +8,45 @@ use parking_lot::Mutex;
 
 use crate::Channel;
 
-/// The channel and the round come first.
+/// The bytes before the payload, which hold the channel and the round.
 const HEADER: usize = 16;
-/// The memory of messages that have been read, and since when; the latest last.
-static SPARES: Mutex<Vec<(Vec<u8>, Instant)>> = Mutex::new(Vec::new());
-const LEAST_SPARE: usize = 64 << 10;
-/// Work that comes back more rarely does not notice the faults.
+/// The buffers of dropped messages and when each was dropped, the latest last.
+static POOL: Mutex<Vec<(Vec<u8>, Instant)>> = Mutex::new(Vec::new());
+const MIN_POOLED: usize = 64 << 10;
+/// A buffer that is unused for this long is freed. Work that recurs more rarely does not notice the
+/// page faults.
 const IDLE: Duration = Duration::from_secs(60);
 
-/// Some bytes on their way.
+/// The bytes that one rank sends to another.
 pub struct Message {
     memory: Vec<u8>,
     end: usize,
 }
 
 impl Message {
-    /// `len` bytes, with any contents.
+    /// A message of `len` bytes, with unspecified contents.
     pub fn new(len: usize) -> Self {
         Self::with_header(HEADER + len)
     }
 
     pub(crate) fn with_header(len: usize) -> Self {
         let end = len.max(HEADER);
-        if end < LEAST_SPARE {
+        if end < MIN_POOLED {
             return Self {
                 memory: vec![0; end],
                 end,
             };
         }
-        // Few sizes, so that a spare fits. Pages that are never written cost nothing.
-        let room = end.next_multiple_of(end.next_power_of_two() / 8);
-        let mut spares = SPARES.lock();
-        let spare = spares
+        // Few sizes, so that a pooled buffer fits. Pages that are never written cost nothing.
+        let capacity = end.next_multiple_of(end.next_power_of_two() / 8);
+        let mut pool = POOL.lock();
+        let pooled = pool
             .iter()
-            .rposition(|(memory, _)| memory.len() == room)
-            .map(|place| spares.remove(place).0);
-        drop(spares);
+            .rposition(|(memory, _)| memory.len() == capacity)
+            .map(|place| pool.remove(place).0);
+        drop(pool);
         Self {
-            memory: spare.unwrap_or_else(|| vec![0; room]),
+            memory: pooled.unwrap_or_else(|| vec![0; capacity]),
             end,
         }
     }
@@ -105,11 +106,11 @@ impl AsMut<[u8]> for Message {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        if self.end >= LEAST_SPARE {
-            let mut spares = SPARES.lock();
+        if self.end >= MIN_POOLED {
+            let mut pool = POOL.lock();
             let now = Instant::now();
-            spares.retain(|&(_, since)| now - since < IDLE);
-            spares.push((std::mem::take(&mut self.memory), now));
+            pool.retain(|&(_, since)| now - since < IDLE);
+            pool.push((std::mem::take(&mut self.memory), now));
         }
     }
 }

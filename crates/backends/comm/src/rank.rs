@@ -9,35 +9,37 @@ use crate::inbox::Inbox;
 use crate::mpi::Network;
 use crate::{Channel, Error, Message};
 
-/// The last message of a rank.
+/// The channel of a rank's last message.
 const GOODBYE: Channel = Channel(0);
-/// Says why a rank has given up its round.
+/// The channel on which a rank says why it has given up its round.
 const FAILURE: Channel = Channel(1);
 
-/// Most waits are over within this, and a wake-up would take longer.
+/// How long a wait spins. Most waits end within this, and a wake-up would take longer.
 const SPIN: Duration = Duration::from_micros(20);
-/// Up to here a rank only lets others have its core. That bridges the work between two steps of a
-/// language model.
+/// Until this long a wait only yields its core, which bridges the work between two decode steps.
+/// After that it sleeps.
 const YIELD: Duration = Duration::from_millis(3);
 
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
-pub(crate) enum Route {
+pub(crate) enum Transport {
     /// The inbox of each rank.
     Threads(Vec<Arc<Inbox>>),
     Mpi(Arc<Network>),
 }
 
-/// Work goes on in *rounds*, which all ranks count alike. What is left of a round that failed is
-/// dropped in the next.
+/// One rank's connection to the others of its job.
+///
+/// Work proceeds in *rounds*, which all ranks count alike. Messages that are left from a failed
+/// round are dropped in the next.
 pub struct Rank {
     index: usize,
     count: usize,
     inbox: Arc<Inbox>,
-    route: Route,
+    transport: Transport,
     timeout: Duration,
     round: AtomicU64,
-    /// After this the ranks may be out of step for good.
+    /// The error after which the ranks may be out of step for good.
     pub(crate) breakdown: OnceLock<Error>,
 }
 
@@ -48,9 +50,10 @@ impl Rank {
         let timeout = crate::timeout()?;
         let rank = |index: usize| {
             Self::new(
-                [index, count],
+                index,
+                count,
                 inboxes[index].clone(),
-                Route::Threads(inboxes.clone()),
+                Transport::Threads(inboxes.clone()),
                 timeout,
             )
         };
@@ -58,28 +61,29 @@ impl Rank {
     }
 
     pub(crate) fn new(
-        [index, count]: [usize; 2],
+        index: usize,
+        count: usize,
         inbox: Arc<Inbox>,
-        route: Route,
+        transport: Transport,
         timeout: Duration,
     ) -> Self {
         Self {
             index,
             count,
             inbox,
-            route,
+            transport,
             timeout,
             round: AtomicU64::new(0),
             breakdown: OnceLock::new(),
         }
     }
 
-    /// From 0.
+    /// This rank's index, from 0.
     pub fn index(&self) -> usize {
         self.index
     }
 
-    /// The ranks of the job.
+    /// The number of ranks in the job.
     pub fn count(&self) -> usize {
         self.count
     }
@@ -89,8 +93,8 @@ impl Rank {
         (1..self.count).map(|step| (self.index + step) % self.count)
     }
 
-    /// Does `work` as a round of its own. If that fails, ranks that wait for this one in it fail
-    /// too.
+    /// Runs `work` as a round of its own. If it fails, the ranks that wait for this one in that
+    /// round fail too.
     pub fn round<T, E: ToString>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
         let outcome = work().inspect_err(|error| {
             let problem = error.to_string();
@@ -102,22 +106,22 @@ impl Rank {
         outcome
     }
 
-    /// Returns at once. Only a receive finds out that a rank is gone.
+    /// Sends `message` without blocking. Only a receive finds out that a rank is gone.
     pub fn send(&self, to: usize, channel: Channel, message: Message) {
         let message = message.addressed(channel, self.round.load(Ordering::Relaxed));
-        match &self.route {
-            Route::Threads(inboxes) => inboxes[to].deliver(self.index, message),
-            Route::Mpi(network) => network.send(to, message),
+        match &self.transport {
+            Transport::Threads(inboxes) => inboxes[to].deliver(self.index, message),
+            Transport::Mpi(network) => network.send(to, message),
         }
     }
 
     /// The next message of this round from one rank.
     pub fn receive(&self, from: usize, channel: Channel) -> Result<Message, Error> {
         self.wait(from, channel, self.timeout)
-            .inspect_err(|error| self.note(error))
+            .inspect_err(|error| self.record_breakdown(error))
     }
 
-    /// As [`Self::receive`], for a message of `len` bytes.
+    /// Receives the next message of this round from one rank, and fails unless it has `len` bytes.
     pub fn receive_exactly(
         &self,
         from: usize,
@@ -125,28 +129,31 @@ impl Rank {
         len: usize,
     ) -> Result<Message, Error> {
         let message = self.receive(from, channel)?;
-        let misfit = Error::Size {
+        if message.len() == len {
+            return Ok(message);
+        }
+        let error = Error::Size {
             own: self.index,
             peer: from,
             found: message.len(),
             expected: len,
         };
-        if message.len() == len {
-            Ok(message)
-        } else {
-            Err(misfit).inspect_err(|error| self.note(error))
-        }
+        self.record_breakdown(&error);
+        Err(error)
     }
 
-    /// As [`Self::receive`], however long it takes. There is none if that rank ends first.
+    /// Receives the next message of this round from one rank, without a timeout. `None` if that
+    /// rank ends first.
     pub fn listen(&self, from: usize, channel: Channel) -> Result<Option<Message>, Error> {
         match self.wait(from, channel, Duration::MAX) {
             Err(Error::Left { .. }) => Ok(None),
-            outcome => outcome.map(Some).inspect_err(|error| self.note(error)),
+            outcome => outcome
+                .map(Some)
+                .inspect_err(|error| self.record_breakdown(error)),
         }
     }
 
-    /// What each rank gives as its `own`, once all have.
+    /// An all-gather of bytes: returns every rank's `own`, in the order of the ranks.
     pub fn exchange(&self, purpose: &str, own: &[u8]) -> Result<Vec<Message>, Error> {
         let channel = Channel::of(purpose);
         for peer in self.others() {
@@ -170,10 +177,10 @@ impl Rank {
         }
     }
 
-    /// Waits for all others to leave, and tells whether they did and all went well.
-    pub(crate) fn outlast(&self, has_failed: bool) -> bool {
-        // After a good end, another rank may well have long work of its own.
-        let patience = if has_failed {
+    /// Waits for all other ranks to leave. Returns whether they did, without a breakdown.
+    pub(crate) fn wait_for_others_to_leave(&self, has_failed: bool) -> bool {
+        // After this rank has succeeded, another may still have long work of its own.
+        let timeout = if has_failed {
             self.timeout
         } else {
             Duration::MAX
@@ -181,11 +188,11 @@ impl Rank {
         self.breakdown.get().is_none()
             && self
                 .others()
-                .all(|peer| self.wait(peer, GOODBYE, patience).is_ok())
+                .all(|peer| self.wait(peer, GOODBYE, timeout).is_ok())
     }
 
-    /// The first rank whose `own` differs from this one's, once all have given theirs.
-    pub fn dissenter(&self, purpose: &str, own: &[u8]) -> Result<Option<usize>, Error> {
+    /// Exchanges `own` with all ranks, and returns the first whose bytes differ from this rank's.
+    pub fn first_differing_rank(&self, purpose: &str, own: &[u8]) -> Result<Option<usize>, Error> {
         Ok(self
             .exchange(purpose, own)?
             .iter()
@@ -197,19 +204,21 @@ impl Rank {
         self.breakdown.wait()
     }
 
-    fn note(&self, error: &Error) {
+    fn record_breakdown(&self, error: &Error) {
         if !matches!(error, Error::Failed { .. }) {
             _ = self.breakdown.set(error.clone());
         }
     }
 
-    fn wait(&self, from: usize, channel: Channel, patience: Duration) -> Result<Message, Error> {
-        self.breakdown.get().cloned().map_or(Ok(()), Err)?;
+    fn wait(&self, from: usize, channel: Channel, timeout: Duration) -> Result<Message, Error> {
+        if let Some(error) = self.breakdown.get() {
+            return Err(error.clone());
+        }
         let mut last = Instant::now();
         let mut waited = Duration::ZERO;
         let mut seen = None;
         loop {
-            if let Route::Mpi(network) = &self.route {
+            if let Transport::Mpi(network) = &self.transport {
                 network.progress()?;
             }
             let arrivals = self.inbox.arrivals();
@@ -223,20 +232,20 @@ impl Rank {
                 .elapsed()
                 .min(LONGEST_SLEEP);
             match waited {
-                waited if waited > patience => {
+                waited if waited > timeout => {
                     return Err(Error::Silent {
                         own: self.index,
                         peer: from,
-                        waited: patience,
+                        waited: timeout,
                     });
                 }
                 waited if waited < SPIN => std::hint::spin_loop(),
                 waited if waited < YIELD => thread::yield_now(),
-                waited => match &self.route {
-                    Route::Threads(_) => self.inbox.sleep(arrivals, patience.min(LONGEST_SLEEP)),
+                waited => match &self.transport {
+                    Transport::Threads(_) => self.inbox.sleep(arrivals, timeout.min(LONGEST_SLEEP)),
                     // MPI moves only while it is called, and wakes nobody.
-                    Route::Mpi(network) if network.is_receiving() => thread::yield_now(),
-                    Route::Mpi(_) => self
+                    Transport::Mpi(network) if network.is_receiving() => thread::yield_now(),
+                    Transport::Mpi(_) => self
                         .inbox
                         .sleep(arrivals, (waited / 32).min(Duration::from_millis(2))),
                 },

@@ -87,7 +87,8 @@ impl TensorCores {
         .union(Features::SHADER_F16)
         .union(Features::SUBGROUP);
 
-    /// The tensor cores of `adapter`. wgpu accepts shapes that the driver lacks, so only the driver's list counts.
+    /// The tensor cores of `adapter`. wgpu accepts shapes that the driver lacks, so only the
+    /// driver's list counts.
     fn of(adapter: &wgpu::Adapter) -> Option<Self> {
         /// The shared memory that the cooperative matmul needs.
         const WORKGROUP_BYTES: u32 = 27 << 10;
@@ -177,7 +178,8 @@ pub fn adapters() -> Vec<Adapter> {
     FOUND.1.iter().map(|(adapter, _)| adapter.clone()).collect()
 }
 
-/// Opens adapter `index`, or else the best that is not emulated. All callers that open one adapter share a device.
+/// Opens adapter `index`, or else the best that is not emulated. All callers that open one adapter
+/// share a device.
 pub fn open(index: Option<usize>) -> Result<Arc<dyn Device>, Error> {
     static OPENED: Mutex<BTreeMap<usize, Weak<Gpu>>> = Mutex::new(BTreeMap::new());
     let index = usable(index)?;
@@ -202,7 +204,11 @@ pub fn open_restricted(
 }
 
 fn usable(index: Option<usize>) -> Result<usize, Error> {
-    let index = choose(&adapters(), index)?; if is_forked() { return Err(Error::Forked); } Ok(index)
+    let index = choose(&adapters(), index)?;
+    if is_forked() {
+        return Err(Error::Forked);
+    }
+    Ok(index)
 }
 
 fn choose(adapters: &[Adapter], index: Option<usize>) -> Result<usize, Error> {
@@ -243,7 +249,9 @@ fn request(index: usize, restrictions: Restrictions) -> Result<Gpu, Error> {
     };
     Ok(Gpu::new(
         format!("gpu:{index} {}", described.name),
-        device, queue, capabilities,
+        device,
+        queue,
+        capabilities,
         tensor_cores,
         restrictions.binding_len,
     ))

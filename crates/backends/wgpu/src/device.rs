@@ -36,7 +36,8 @@ pub(crate) struct Gpu {
 impl Gpu {
     pub fn new(
         name: String,
-        device: wgpu::Device, queue: wgpu::Queue,
+        device: wgpu::Device,
+        queue: wgpu::Queue,
         capabilities: Capabilities,
         tensor_cores: Option<TensorCores>,
         binding_len: Option<usize>,
@@ -50,7 +51,7 @@ impl Gpu {
             .min(limits.max_buffer_size)
             .min(1 << 31) as usize;
         let part_len = 1 << binding_len.map_or(largest, |len| len.min(largest)).ilog2();
-        
+
         Self {
             name,
             device,
@@ -58,7 +59,9 @@ impl Gpu {
             capabilities,
             tensor_cores,
             limits,
-            part_len, pipelines: Pipelines::default(), uploads: Uploads::default(),
+            part_len,
+            pipelines: Pipelines::default(),
+            uploads: Uploads::default(),
             lost,
         }
     }
@@ -122,7 +125,9 @@ impl Gpu {
         HOOK.call_once(|| {
             let usual = panic::take_hook();
             panic::set_hook(Box::new(move |panic| {
-                if !IS_POLLING.get() { usual(panic); }
+                if !IS_POLLING.get() {
+                    usual(panic);
+                }
             }));
         });
         IS_POLLING.set(true);
@@ -158,7 +163,8 @@ impl Gpu {
         self.device.create_command_encoder(&Default::default())
     }
 
-    /// Submits `encoder`, waits for it, and calls `read` with the mapped `readbacks`. After an error those buffers must not be reused.
+    /// Submits `encoder`, waits for it, and calls `read` with the mapped `readbacks`. After an
+    /// error those buffers must not be reused.
     pub fn submit_and_wait<T>(
         &self,
         encoder: wgpu::CommandEncoder,

@@ -1,4 +1,5 @@
-//! Errors that shaders find in their data. A shader cannot abort, so the first fault is recorded, and read back after the run.
+//! Errors that shaders find in their data. A shader cannot abort, so the first fault is recorded,
+//! and read back after the run.
 
 use schwann_ir::EvalError;
 use schwann_plan::Segment;

@@ -1,4 +1,5 @@
-//! GPU memory. An allocation larger than one binding is split into parts, among which shaders choose at each access.
+//! GPU memory. An allocation larger than one binding is split into parts, among which shaders
+//! choose at each access.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -24,11 +25,13 @@ pub(crate) struct Memory {
     pub id: u64,
     pub len: usize,
     pub parts: Vec<wgpu::Buffer>,
-    /// The host's copy of an uploaded constant. Its address is a key of [`Uploads`], so it must stay allocated.
+    /// The host's copy of an uploaded constant. Its address is a key of [`Uploads`], so it must
+    /// stay allocated.
     _source: Option<Bytes>,
 }
 
-/// The weights on a GPU, by their address in the host's memory, so that all plans of a model share them.
+/// The weights on a GPU, by their address in the host's memory, so that all plans of a model share
+/// them.
 #[derive(Default)]
 pub(crate) struct Uploads(Mutex<HashMap<Range<usize>, Weak<Memory>>>);
 
@@ -82,7 +85,8 @@ impl Memory {
         len.div_ceil(gpu.part_len).max(1)
     }
 
-    /// Cuts `bytes` into spans that lie in one part and are at most `most` long. Yields the part, the offset in it, and the span.
+    /// Cuts `bytes` into spans that lie in one part and are at most `most` long. Yields the part,
+    /// the offset in it, and the span.
     fn spans(
         &self,
         mut bytes: Range<usize>,
@@ -115,8 +119,12 @@ impl Memory {
                     .write_buffer(part, offset + size_of_val(words) as u64, &last);
             }
             if span.len() == TRANSFER {
-                self.gpu
-                    .submit_and_wait(self.gpu.encoder(), &[], &Cancellation::default(), |_| ())?;
+                self.gpu.submit_and_wait(
+                    self.gpu.encoder(),
+                    &[],
+                    &Cancellation::default(),
+                    |_| (),
+                )?;
             }
         }
         Ok(())
@@ -164,10 +172,12 @@ impl Allocation for Memory {
                 let mut encoder = self.gpu.encoder();
                 let len = chunk.len();
                 self.copy_to(&mut encoder, start..start + len, &readback, 0);
-                self.gpu
-                    .submit_and_wait(encoder, &[&readback], &Cancellation::default(), |views| {
-                        chunk.copy_from_slice(&views[0][..len])
-                    })?;
+                self.gpu.submit_and_wait(
+                    encoder,
+                    &[&readback],
+                    &Cancellation::default(),
+                    |views| chunk.copy_from_slice(&views[0][..len]),
+                )?;
             }
             Ok(())
         })

@@ -21,7 +21,8 @@ pub(crate) struct Pipeline {
 pub(crate) struct Pipelines(Mutex<HashMap<String, Weak<Pipeline>>>);
 
 impl Pipeline {
-    /// The pipeline of `shader`, whose buffer `i` has `parts[i]` bindings. The bindings are the uniforms, the fault record, and then those parts.
+    /// The pipeline of `shader`, whose buffer `i` has `parts[i]` bindings. The bindings are the
+    /// uniforms, the fault record, and then those parts.
     pub fn of(gpu: &Gpu, shader: &Shader, parts: &[usize]) -> Result<Arc<Self>, RunError> {
         if parts.iter().sum::<usize>() >= gpu.limits.max_storage_buffers_per_shader_stage as usize {
             let problem = format_args!(

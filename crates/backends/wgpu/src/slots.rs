@@ -26,21 +26,20 @@ pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
             lifetimes[view.buffer].get_or_insert([index; 2])[1] = index;
         }
     }
-    let lifetimes =
-        segment
-            .buffers
-            .iter()
-            .zip(lifetimes)
-            .enumerate()
-            .filter_map(|(index, (buffer, life))| {
-                let [first, last] = life.unwrap_or([0; 2]);
-                match buffer.storage {
-                    Storage::Input(_) => Some((0, last, index)),
-                    Storage::Output(_) => Some((first, usize::MAX, index)),
-                    Storage::Temporary => Some((first, last, index)),
-                    _ => None,
-                }
-            });
+    let lifetimes = segment
+        .buffers
+        .iter()
+        .zip(lifetimes)
+        .enumerate()
+        .filter_map(|(index, (buffer, life))| {
+            let [first, last] = life.unwrap_or([0; 2]);
+            match buffer.storage {
+                Storage::Input(_) => Some((0, last, index)),
+                Storage::Output(_) => Some((first, usize::MAX, index)),
+                Storage::Temporary => Some((first, last, index)),
+                _ => None,
+            }
+        });
     let mut lifetimes: Vec<_> = lifetimes.collect();
     lifetimes.sort_unstable();
 
@@ -49,7 +48,8 @@ pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
     let mut assigned = vec![None; segment.buffers.len()];
     for (first, last, buffer) in lifetimes {
         let len = typical_len(buffer);
-        // Growing a slot beats adding one, and a small buffer must not take a slot that a large one will need.
+        // Growing a slot beats adding one, and a small buffer must not take a slot that a large one
+        // will need.
         let misfit = |slot: &usize| (slots[*slot].0 / len).ln().abs();
         let free =
             (0..slots.len()).filter(|slot| slots[*slot].1 < first && slots[*slot].0 < 16.0 * len);
@@ -57,7 +57,8 @@ pub(crate) fn assign(segment: &Segment) -> Vec<Option<usize>> {
             .min_by(|a, b| misfit(a).total_cmp(&misfit(b)))
             .unwrap_or(slots.len());
         slots.resize(slots.len().max(slot + 1), (len, last));
-        slots[slot] = (slots[slot].0.max(len), last); assigned[buffer] = Some(slot);
+        slots[slot] = (slots[slot].0.max(len), last);
+        assigned[buffer] = Some(slot);
     }
     assigned
 }

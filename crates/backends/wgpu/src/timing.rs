@@ -69,10 +69,17 @@ impl PassTimer {
                 (first * BYTES_PER_PASS) as u64,
             );
         }
-        encoder.copy_buffer_to_buffer(&resolved, 0, &self.readback, 0, (self.count * BYTES_PER_PASS) as u64);
+        encoder.copy_buffer_to_buffer(
+            &resolved,
+            0,
+            &self.readback,
+            0,
+            (self.count * BYTES_PER_PASS) as u64,
+        );
     }
 
-    /// When each pass ran, given the contents of the readback buffer. The GPU's and the host's clocks are aligned at `start`, the beginning of the first pass.
+    /// When each pass ran, given the contents of the readback buffer. The GPU's and the host's
+    /// clocks are aligned at `start`, the beginning of the first pass.
     pub fn times(&self, gpu: &Gpu, readback: &[u8], start: Instant) -> Vec<Range<Instant>> {
         let ticks: Vec<u64> = readback[..self.count * BYTES_PER_PASS]
             .as_chunks()

@@ -5,9 +5,9 @@ use schwann_ir::{Dim, Graph, Node, Op, Value};
 
 use schwann_plan::surviving_axis;
 
-/// For each operand of `node`, the axis whose entries go one by one into those of `axis` of the
-/// result; or `None` for an operand that all entries share. There is no answer if the operator
-/// mixes the entries.
+/// For each operand of `node`, the axis whose entries map one to one to those of `axis` of the
+/// result, with `None` for an operand that all entries share. Returns `None` if the operator mixes
+/// the entries.
 pub(crate) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Option<usize>>> {
     let shape = &graph.ty(node.results[0]).shape;
     let operand = |index: usize| &graph.ty(node.operands[index]).shape;
@@ -29,7 +29,10 @@ pub(crate) fn sources(graph: &Graph, node: &Node, axis: usize) -> Option<Vec<Opt
         Op::Attention(attention) if attention.sequences == Sequences::Dense && !is_last => {
             let mut sources = in_all();
             if is_before_last {
-                (!attention.causal).then(|| sources[1..3].fill(None))?;
+                if attention.causal {
+                    return None;
+                }
+                sources[1..3].fill(None);
             }
             sources
         }

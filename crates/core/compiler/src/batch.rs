@@ -1,11 +1,11 @@
-//! Proves that a graph treats the entries of a batch separately, so that strangers' inputs may
+//! Proves that a graph treats the entries of a batch independently, so that separate requests may
 //! share a run.
 //!
-//! It goes from the outputs back. Each value is needed either *along* an axis, where the part that
-//! belongs to an entry must be the same function of that entry's inputs wherever the entry stands,
-//! or as *shared*, when it may depend neither on the inputs nor on the size of the batch. An axis
-//! may hold several places for each entry, one entry after another, as the rows of
-//! `[batch * sequence, width]` do. What is not understood is not proved.
+//! The proof goes backwards from the outputs. A value is needed either *along* an axis or as
+//! *shared*. Along an axis, each entry's part must be the same function of that entry's inputs,
+//! wherever the entry stands in the batch. A shared value may depend neither on the inputs nor on
+//! the batch size. An axis may hold several consecutive places for each entry, as the rows of
+//! `[batch * sequence, width]` do. An operator that is not understood fails the proof.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -15,17 +15,17 @@ use schwann_ir::{Dim, Graph, Node, Op, Port, Requirement, Sizes, Symbol, Tensor,
 use crate::axes::sources;
 use crate::{Assumptions, Specialized, specialize};
 
-/// A proof that the first axis of every output follows that of the inputs, entry by entry.
+/// A proof that entry `i` of every output's first axis depends only on entry `i` of the inputs.
 #[derive(Debug)]
-pub struct Separation {
-    /// Those of the inputs.
+pub struct BatchIndependence {
+    /// The shapes of the inputs.
     shapes: Vec<Vec<Dim>>,
-    /// What it assumes. None is about the size of the batch.
+    /// What the proof assumes about sizes. No guard is about the batch size.
     guards: Vec<Requirement>,
 }
 
-impl Separation {
-    /// `None` if entries may affect each other.
+impl BatchIndependence {
+    /// The proof for `graph`, or `None` if entries may affect each other.
     pub fn prove(graph: &Graph, axis_names: &BTreeMap<Symbol, String>) -> Option<Self> {
         let first_axis = |graph: &Graph, port: &Port| {
             let ty = graph.ty(port.value);
@@ -56,15 +56,27 @@ impl Separation {
             graph: &graph,
             batch,
         };
-        let is_proved = guards.iter().all(|guard| proof.ignores_batch(&guard.left) && proof.ignores_batch(&guard.right))
-            && graph.inputs().iter().chain(graph.outputs()).all(|port| first_axis(&graph, port).as_ref() == Some(batch))
-            // An entry that is alone has nothing to mix with, but its outputs must still stack with
-            // the others'.
-            && if batch.is(1) { proof.has_regular_outputs() } else { proof.holds() };
+        let holds_for_any_batch = guards
+            .iter()
+            .all(|guard| proof.ignores_batch(&guard.left) && proof.ignores_batch(&guard.right));
+        let mut ports = graph.inputs().iter().chain(graph.outputs());
+        if !holds_for_any_batch
+            || !ports.all(|port| first_axis(&graph, port).as_ref() == Some(batch))
+        {
+            return None;
+        }
+        // An entry that is alone has nothing to mix with, but its outputs must still stack with
+        // the others'.
+        let is_proved = if batch.is(1) {
+            proof.has_regular_outputs()
+        } else {
+            proof.holds()
+        };
         is_proved.then_some(Self { shapes, guards })
     }
 
-    /// Whether it speaks of inputs with these shapes, which may have any one number of entries.
+    /// Whether the proof applies to inputs with these shapes. Their batch size may be any, but must
+    /// be the same in all.
     pub fn covers(&self, shapes: &[&[usize]]) -> bool {
         let mut sizes = Sizes::default();
         let mut fits = |dims: &[Dim], shape: &[usize]| {
@@ -89,8 +101,8 @@ impl Separation {
 /// A value, and the axis along which it is needed unless it is shared.
 type Need = (Value, Option<usize>);
 
-/// Integers that are `stride` times the number of their entry, plus a part from 0 to `reach` that
-/// is alike for all.
+/// Indices of the form `entry * stride + x`, where `x` lies in `0..=reach` and is the same for all
+/// entries.
 struct Offsets {
     stride: Dim,
     reach: Dim,
@@ -116,7 +128,7 @@ impl Proof<'_> {
     }
 
     fn holds(&self) -> bool {
-        // Data could reach a size through these, and so any value.
+        // Through a dynamic operator, data could reach a size, and so any value.
         if self.graph.nodes().iter().any(|node| node.op.is_dynamic()) {
             return false;
         }
@@ -139,7 +151,9 @@ impl Proof<'_> {
     }
 
     fn needs_of(&self, (value, axis): Need) -> Option<Vec<Need>> {
-        self.has_batch_only_in(value, axis).then_some(())?;
+        if !self.has_batch_only_in(value, axis) {
+            return None;
+        }
         let Some(node) = self.graph.producer(value) else {
             return (axis == Some(0)).then(Vec::new);
         };
@@ -180,7 +194,7 @@ impl Proof<'_> {
                 .as_symbol()
                 .is_some_and(|batch| self.graph.symbols_of(node).contains(batch)) =>
             {
-                None?
+                return None;
             }
             None => vec![None; node.operands.len()],
         };
@@ -240,7 +254,7 @@ impl Proof<'_> {
                 stride,
             });
         }
-        // A short count has been folded.
+        // A short iota has been folded into a constant.
         if let (Op::Const(constant), None) = (&node.op, axis) {
             let reach = constant
                 .value
@@ -271,8 +285,9 @@ impl Proof<'_> {
                 }),
             ) => {
                 let is_column = |part: &Value| self.graph.ty(*part).shape[slice.axis].is(1);
-                (slice.axis == concat.axis && slice.len.is(1) && parts.iter().all(is_column))
-                    .then_some(())?;
+                if slice.axis != concat.axis || !slice.len.is(1) || !parts.iter().all(is_column) {
+                    return None;
+                }
                 self.offsets((*parts.get(slice.start.as_size()?)?, axis), depth + 1)
             }
             (Op::Binary(binary), _) if binary.function == BinaryFn::Add => {
@@ -307,7 +322,8 @@ impl Proof<'_> {
     }
 }
 
-/// A small constant that was broadcast over a fixed batch has been folded.
+/// Whether `constant` is the same for all `entries` along `axis`, as when a broadcast over a fixed
+/// batch has been folded.
 fn is_alike_for_all(constant: &Tensor, axis: usize, entries: usize) -> bool {
     let entry_bytes =
         constant.shape()[axis..].iter().product::<usize>() / entries * constant.dtype().size();

@@ -14,8 +14,6 @@ mod assign;
 mod axes;
 mod backend;
 mod batch;
-mod compress;
-mod excerpt;
 mod fusion;
 mod hoist;
 mod in_place;
@@ -26,19 +24,21 @@ mod precision;
 mod quantized;
 mod shard;
 mod specialize;
+mod subgraph;
+mod weight_quantization;
 mod widen;
 
 pub use backend::{Backend, Backends, EpilogueCandidate};
-pub use batch::Separation;
-pub use compress::{WeightFormat, compress, outline_compression};
-pub use excerpt::Excerpts;
+pub use batch::BatchIndependence;
 pub use passes::{optimize, simplify};
 pub use precision::{Layer, Precision, weight_behind};
 use schwann_ir::{Expr, Graph};
 pub use schwann_plan::Format;
 use schwann_plan::Plan;
-pub use shard::{Sharded, Share, Style, TensorPlan, cut_stages, shard};
+pub use shard::{Sharded, Style, TensorPlan, TensorShard, cut_stages, shard};
 pub use specialize::{Assumptions, Specialized, specialize};
+pub use subgraph::{Dependencies, SubgraphExtractor};
+pub use weight_quantization::{ParallelFor, WeightFormat, quantize_weights, quantized_graph};
 
 /// The plan that runs `graph` on `backends`.
 pub fn plan(graph: &Graph, backends: Backends, precision: &Precision) -> Plan {

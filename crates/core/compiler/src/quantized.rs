@@ -1,7 +1,7 @@
-//! Gives the products of a quantized model to the integer kernels.
+//! Rewrites the matmuls and convolutions of a quantized model for the integer kernels.
 //!
 //! However a model spells them, their operands are bytes minus a zero point, perhaps times a scale.
-//! Where the scales do not change along the depth, they move behind an exact product of integers.
+//! Where the scales are constant along K, they are applied after an exact integer matmul.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use schwann_ir::{DType, Dim, Expr, Graph, Op};
 pub(crate) fn use_integers(graph: &Graph) -> Graph {
     let rewritten = graph.rewrite(&|expr| {
         unsigned(expr)
-            .or_else(|| integer_product(expr))
+            .or_else(|| integer_matmul(expr))
             .unwrap_or(expr)
     });
     rewritten.expect("the rules keep a graph well typed")
@@ -19,8 +19,8 @@ pub(crate) fn use_integers(graph: &Graph) -> Graph {
 
 const SHIFT: f64 = 128.0;
 
-/// Products take unsigned bytes on the left, so what is rounded to signed ones and read back is
-/// stored unsigned.
+/// The kernels take unsigned bytes on the left, so a value that is quantized to signed bytes and
+/// read back is stored unsigned.
 fn unsigned(expr: Expr<'_>) -> Option<Expr<'_>> {
     fn split_constant(x: Expr<'_>, function: BinaryFn) -> (Expr<'_>, f64) {
         let split = x
@@ -35,8 +35,8 @@ fn unsigned(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (_, [bytes]) = read
         .matches::<Cast, 1>()
         .filter(|_| expr.dtype() == DType::F32)?;
-    let (_, [steps]) = bytes.matches::<Cast, 1>()?;
-    let (rounded, zero) = split_constant(steps, BinaryFn::Add);
+    let (_, [codes]) = bytes.matches::<Cast, 1>()?;
+    let (rounded, zero) = split_constant(codes, BinaryFn::Add);
     rounded
         .as_unary(UnaryFn::Round)
         .filter(|x| x.dtype() == DType::F32)?;
@@ -52,14 +52,14 @@ fn unsigned(expr: Expr<'_>) -> Option<Expr<'_>> {
     }
 }
 
-/// `(bytes - zero) * scale`, with a border of zeros. The zero point and the scale are `f32` that
-/// broadcast to the bytes.
+/// `(bytes - zero) * scale`, perhaps padded with zeros. The zero point and the scale are `f32`
+/// values that broadcast to the bytes.
 #[derive(Clone)]
 struct Quantized<'g> {
     bytes: Expr<'g>,
     zero: Option<Expr<'g>>,
     scale: Option<Expr<'g>>,
-    border: Option<Pad>,
+    padding: Option<Pad>,
 }
 
 impl<'g> Quantized<'g> {
@@ -67,7 +67,7 @@ impl<'g> Quantized<'g> {
     fn of(expr: Expr<'g>, depth: usize) -> Option<Self> {
         let (op, operands) = expr.definition()?;
         let inner = |index: usize| {
-            Self::of(operands[index], depth.checked_sub(1)?).filter(|x| x.border.is_none())
+            Self::of(operands[index], depth.checked_sub(1)?).filter(|x| x.padding.is_none())
         };
         let is_f32 = expr.dtype() == DType::F32;
         match op {
@@ -76,7 +76,7 @@ impl<'g> Quantized<'g> {
                     bytes: operands[0],
                     zero: None,
                     scale: None,
-                    border: None,
+                    padding: None,
                 })
             }
             Op::Cast(_) if expr.dtype() == DType::I16 => inner(0).filter(|x| x.scale.is_none()),
@@ -97,7 +97,7 @@ impl<'g> Quantized<'g> {
                 })
             }
             Op::Pad(pad) if pad.fill == 0.0 => Some(Self {
-                border: Some(pad),
+                padding: Some(pad),
                 ..inner(0)?
             }),
             Op::Broadcast(_) => inner(0).map(|x| Self {
@@ -106,8 +106,9 @@ impl<'g> Quantized<'g> {
             }),
             Op::Transpose(transpose) => {
                 let x = inner(0)?;
-                let moved =
-                    |factor: Expr<'g>| factor.with_rank(expr.rank()).transpose(&transpose.perm);
+                let moved = |parameter: Expr<'g>| {
+                    parameter.with_rank(expr.rank()).transpose(&transpose.perm)
+                };
                 Some(Self {
                     bytes: x.bytes.transpose(&transpose.perm),
                     zero: x.zero.map(moved),
@@ -120,10 +121,10 @@ impl<'g> Quantized<'g> {
                     x.zero
                         .iter()
                         .chain(&x.scale)
-                        .all(|factor| factor.ty().count().is(1))
+                        .all(|parameter| parameter.ty().count().is(1))
                 })?;
-                let [zero, scale] =
-                    [x.zero, x.scale].map(|factor| factor.map(|factor| factor.reshape(&[])));
+                let [zero, scale] = [x.zero, x.scale]
+                    .map(|parameter| parameter.map(|parameter| parameter.reshape(&[])));
                 Some(Self {
                     bytes: x.bytes.reshape(&expr.shape()),
                     zero,
@@ -135,10 +136,10 @@ impl<'g> Quantized<'g> {
         }
     }
 
-    fn surround(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
-        self.border
+    fn padded(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
+        self.padding
             .as_ref()
-            .map_or(x, |border| x.pad(&border.before, &border.after, fill))
+            .map_or(x, |padding| x.pad(&padding.before, &padding.after, fill))
     }
 
     /// The bytes minus their zero point.
@@ -146,7 +147,7 @@ impl<'g> Quantized<'g> {
         // Beneath the broadcast, so that a weight is converted once.
         let bytes = self.bytes.unbroadcast().cast(DType::F32);
         let shape = self.bytes.shape();
-        self.surround(
+        self.padded(
             self.zero
                 .map_or(bytes, |zero| bytes - zero)
                 .cast(dtype)
@@ -155,17 +156,17 @@ impl<'g> Quantized<'g> {
         )
     }
 
-    /// Whether the scale is the same along `axes`, and along those that have a border.
-    fn is_steady_along(&self, axes: Range<usize>) -> bool {
+    /// Whether the scale is constant along `axes`, and along the padded axes.
+    fn has_constant_scale_along(&self, axes: Range<usize>) -> bool {
         let Some(scale) = self.scale.map(|scale| scale.with_rank(self.bytes.rank())) else {
             return true;
         };
-        let has_border = |&axis: &usize| {
-            self.border
+        let is_padded = |&axis: &usize| {
+            self.padding
                 .iter()
                 .any(|pad| !(&pad.before[axis] + &pad.after[axis]).is(0))
         };
-        axes.chain((0..scale.rank()).filter(has_border))
+        axes.chain((0..scale.rank()).filter(is_padded))
             .all(|axis| scale.dim(axis).is(1))
     }
 
@@ -173,7 +174,7 @@ impl<'g> Quantized<'g> {
         self.zero.map_or(Some(0.0), Expr::as_scalar)
     }
 
-    /// As unsigned bytes, with their one zero point.
+    /// The operand as unsigned bytes and their zero point, if it has a single one.
     fn as_unsigned(&self) -> Option<(Expr<'g>, Expr<'g>)> {
         let zero = self
             .zero
@@ -187,8 +188,8 @@ impl<'g> Quantized<'g> {
             ),
         };
         Some((
-            if self.border.is_some() {
-                self.surround(bytes, zero.as_scalar()?)
+            if self.padding.is_some() {
+                self.padded(bytes, zero.as_scalar()?)
             } else {
                 bytes
             },
@@ -196,10 +197,10 @@ impl<'g> Quantized<'g> {
         ))
     }
 
-    /// As signed bytes without a zero point.
+    /// The operand as signed bytes, if those need no zero point.
     fn as_signed(&self) -> Option<Expr<'g>> {
         match (self.bytes.dtype(), self.constant_zero()?) {
-            (DType::I8, 0.0) => Some(self.surround(self.bytes, 0.0)),
+            (DType::I8, 0.0) => Some(self.padded(self.bytes, 0.0)),
             (DType::U8, SHIFT) => Some(self.centered(DType::I8)),
             _ => None,
         }
@@ -221,10 +222,11 @@ fn is_byte_of(x: Expr<'_>, dtype: DType) -> bool {
     }
 }
 
-fn integer_product(expr: Expr<'_>) -> Option<Expr<'_>> {
-    /// So many products of differences of bytes stay below 2^24, up to which `f32` is exact.
+fn integer_matmul(expr: Expr<'_>) -> Option<Expr<'_>> {
+    /// A sum of this many products of differences of bytes stays below 2^24, up to which `f32` is
+    /// exact.
     const EXACT_IN_F32: usize = 256;
-    /// And so many fit an `i32`.
+    /// A sum of this many such products fits an `i32`.
     const EXACT_IN_I32: usize = 33_000;
     let (op, operands) = expr
         .definition()
@@ -235,21 +237,24 @@ fn integer_product(expr: Expr<'_>) -> Option<Expr<'_>> {
     let multiply = |left, right| expr.builder().apply(op.clone(), &[left, right]);
 
     let is_conv = matches!(op, Op::Conv(_));
-    let (left_depth, right_depth) = if is_conv {
+    let (left_k_axes, right_k_axes) = if is_conv {
         (1..rank, 1..rank)
     } else {
         (rank - 1..rank, rank - 2..rank - 1)
     };
-    let depth = Dim::product(&operands[1].shape()[right_depth.clone()]).as_size();
+    let k = Dim::product(&operands[1].shape()[right_k_axes.clone()]).as_size();
     let is_depthwise =
         matches!(op, Op::Conv(Conv { groups: 2.., .. })) && operands[1].dim(1).as_size() < Some(4);
-    if is_depthwise && depth <= Some(EXACT_IN_F32) {
+    if is_depthwise && k <= Some(EXACT_IN_F32) {
         let in_f32 =
             || multiply(left.centered(DType::F32), right.centered(DType::F32)).cast(expr.dtype());
         return (expr.dtype() != DType::F32).then(in_f32);
     }
-    let fits = expr.dtype() != DType::F32 || depth.is_some_and(|depth| depth <= EXACT_IN_I32);
-    if !fits || !left.is_steady_along(left_depth) || !right.is_steady_along(right_depth) {
+    let fits = expr.dtype() != DType::F32 || k.is_some_and(|k| k <= EXACT_IN_I32);
+    if !fits
+        || !left.has_constant_scale_along(left_k_axes)
+        || !right.has_constant_scale_along(right_k_axes)
+    {
         return None;
     }
 
@@ -273,14 +278,11 @@ fn integer_product(expr: Expr<'_>) -> Option<Expr<'_>> {
         .into_iter()
         .chain(right_scale)
         .reduce(|a, b| a * b);
-    Some(
-        scale
-            .into_iter()
-            .fold(sums.cast(expr.dtype()), |product, scale| product * scale),
-    )
+    let sums = sums.cast(expr.dtype());
+    Some(scale.map_or(sums, |scale| sums * scale))
 }
 
-/// The product `op` of a single row of ones, in place of `left`, and `right`.
+/// The sums of `right` along K: `op` applied to a single row of ones, in place of `left`.
 fn column_sums<'g>(op: &Op, left: Expr<'g>, right: Expr<'g>) -> Expr<'g> {
     let one = left.scalar(1.0);
     let rank = left.rank();

@@ -23,7 +23,7 @@ pub struct Assumptions<'a> {
 /// A graph that equals the original wherever its guards hold.
 #[derive(Debug)]
 pub struct Specialized {
-    /// The graph.
+    /// The specialized graph.
     pub graph: Graph,
     /// Conditions on the symbols of the original's inputs.
     pub guards: Vec<Requirement>,
@@ -52,23 +52,20 @@ pub fn specialize(graph: &Graph, assumptions: Assumptions) -> Result<Specialized
             solver.assume(first_of_name.entry(name).or_insert(dim.clone()), &dim);
         }
     }
-    for (
-        Requirement {
+    for (requirement, _) in graph.requirements() {
+        let Requirement {
             left,
             relation,
             right,
-        },
-        _,
-    ) in graph.requirements()
-    {
+        } = requirement;
         match relation {
             Relation::Equal => _ = solver.assume(&left, &right),
             Relation::BroadcastsTo => {
                 for source in solver.apply(&right).broadcast_sources() {
                     let is_settled = solver.apply(&left).is(1) || solver.apply(source).is(1);
-                    _ = is_settled
-                        || solver.assume(&left, source)
-                        || solver.assume(&left, &Dim::ONE);
+                    if !is_settled && !solver.assume(&left, source) {
+                        solver.assume(&left, &Dim::ONE);
+                    }
                 }
             }
             Relation::AtMost => {}
@@ -84,7 +81,7 @@ struct Solver<'a> {
     /// The symbols of the inputs, in order. Only they are known when guards are checked.
     symbols: &'a [&'a Symbol],
     witness: Option<&'a Sizes>,
-    /// Atoms and what stands for them. No replacement holds a replaced atom.
+    /// Substitutions, from an atom to its replacement. No replacement contains a replaced atom.
     rules: BTreeMap<Dim, Dim>,
     guards: Vec<Requirement>,
 }
@@ -94,7 +91,8 @@ impl Solver<'_> {
         dim.replace(&|atom| self.rules.get(atom).cloned())
     }
 
-    /// Makes the two sizes equal if it may and can, and says whether they now are.
+    /// Adds a guard that makes the two sizes equal, if the witness allows it and one can be
+    /// substituted for the other. Returns whether they are now equal.
     fn assume(&mut self, left: &Dim, right: &Dim) -> bool {
         let guard = Requirement {
             left: self.apply(left),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use schwann_compiler::Separation;
+use schwann_compiler::BatchIndependence;
 use schwann_ir::Graph;
 
 /// `steps` make `y` of `x`, whose first axis is `batch`.
@@ -12,7 +12,7 @@ fn is_proved(batch: &str, steps: &str) -> bool {
         steps.replace("; ", "\n")
     )
     .replace('N', batch);
-    Separation::prove(&Graph::parse(&text).expect(&text), &BTreeMap::new()).is_some()
+    BatchIndependence::prove(&Graph::parse(&text).expect(&text), &BTreeMap::new()).is_some()
 }
 
 /// `y` is the flattened `x` at `entry * stride + place`.
@@ -78,7 +78,7 @@ fn a_proof_covers_only_the_shapes_that_it_assumed() {
         sum = add(left, right)
         return sum = sum
     }";
-    let proof = Separation::prove(&Graph::parse(text).unwrap(), &BTreeMap::new()).unwrap();
+    let proof = BatchIndependence::prove(&Graph::parse(text).unwrap(), &BTreeMap::new()).unwrap();
     assert!(proof.covers(&[&[7, 3], &[7, 3]]));
     for other in [&[1, 3][..], &[7, 1], &[7], &[]] {
         assert!(

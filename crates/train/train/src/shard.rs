@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use schwann_compiler::{Sharded, Share, TensorPlan, cut_stages, shard};
+use schwann_compiler::{Sharded, TensorPlan, TensorShard, cut_stages, shard};
 use schwann_ir::ops::Receive;
 use schwann_ir::{Builder, Graph, Name, Type, TypeError, Variable};
 
@@ -23,7 +23,7 @@ pub(crate) struct ModelShard {
 #[derive(PartialEq)]
 pub(crate) struct VariableLayout {
     /// The elements that this rank holds.
-    pub share: Share,
+    pub share: TensorShard,
     /// Whether other tensor-parallel ranks hold the other elements.
     pub is_split: bool,
     /// The pipeline stages that read the variable. A tied weight has several.
@@ -33,7 +33,7 @@ pub(crate) struct VariableLayout {
 /// What one rank holds of a weight, or of the optimizer's state for a weight.
 pub(crate) struct VariableShard {
     /// The elements that the rank holds.
-    pub share: Share,
+    pub share: TensorShard,
     /// Whether the rank is the first of those that hold these elements. That rank saves them, and
     /// counts them in the gradient norm.
     pub is_primary: bool,
@@ -77,13 +77,13 @@ impl ModelShard {
                 variables
                     .entry(port.name.clone())
                     .or_insert(VariableLayout {
-                        share: Share::whole(count),
+                        share: TensorShard::whole(count),
                         is_split: false,
                         stages: vec![own_stage],
                     });
             }
         }
-        if mesh.size(MeshAxis::Tensor) > 1 && sharded.iter().all(|stage| stage.shares.is_empty()) {
+        if mesh.size(MeshAxis::Tensor) > 1 && sharded.iter().all(|stage| stage.shards.is_empty()) {
             return Err(TypeError(
                 "the model has no linear layer or table that ranks could share; divide the data instead".into(),
             ));
@@ -131,14 +131,14 @@ impl VariableLayout {
         sharded: &[Sharded],
     ) -> Result<Self, TypeError> {
         let name = &variable.name;
-        let share = sharded[own_stage].shares.get(name);
+        let share = sharded[own_stage].shards.get(name);
         let mut stages = Vec::new();
         let mut updating_stages = 0;
         for (stage, variables) in stage_variables.iter().enumerate() {
             let Ok(found) = variables.binary_search_by_key(&name, |other| &other.name) else {
                 continue;
             };
-            if sharded[stage].shares.get(name) != share {
+            if sharded[stage].shards.get(name) != share {
                 return Err(TypeError(format!(
                     "two stages would split `{name}` differently; leave it out of the plan"
                 )));
@@ -157,7 +157,7 @@ impl VariableLayout {
             is_split: share.is_some(),
             share: share
                 .cloned()
-                .unwrap_or(Share::whole(element_count(&variable.ty))),
+                .unwrap_or(TensorShard::whole(element_count(&variable.ty))),
             stages,
         })
     }

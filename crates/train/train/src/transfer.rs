@@ -1,7 +1,7 @@
 //! Moves variables between whole tensors and the shards that the ranks hold.
 
 use schwann_comm::{Channel, Rank};
-use schwann_compiler::Share;
+use schwann_compiler::TensorShard;
 use schwann_runtime::zeroed_buffer;
 
 use crate::{Error, Objective, Trainer};
@@ -47,7 +47,7 @@ impl Trainer {
             (Some(shard), Some(bytes)) if shard.is_primary => (Some(shard.share), bytes),
             _ => (None, &[][..]),
         };
-        let mut put = |share: Option<Share>, bytes: &[u8]| {
+        let mut put = |share: Option<TensorShard>, bytes: &[u8]| {
             let Some(share) = share else {
                 return Ok(());
             };

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 pub use accuracy::{Accuracy, LayerError};
 pub use samples::Samples;
 use schwann_artifact::Definition;
-use schwann_compiler::{Format, Layer, Precision, WeightFormat, compress};
+use schwann_compiler::{Format, Layer, Precision, WeightFormat, quantize_weights};
 use schwann_cpu::Target;
 use schwann_ir::{DType, Graph, Node, Op};
 use schwann_plan::DotType;
@@ -84,7 +84,9 @@ impl PrecisionOptions {
                 .map_err(Cause::Prepare)?;
             drop(store);
             definition = Definition {
-                graph: compress(&definition.graph, &mut plain, weights, context.threads()),
+                graph: quantize_weights(&definition.graph, &mut plain, weights, &|count, work| {
+                    schwann_runtime::for_each(context.threads(), 0..count, work)
+                }),
                 weights,
                 ..definition
             };

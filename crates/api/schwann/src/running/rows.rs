@@ -5,7 +5,7 @@
 use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use schwann_compiler::Separation;
+use schwann_compiler::BatchIndependence;
 use schwann_runtime::{Cancellation, RunControl, for_each};
 
 use super::batch::Batch;
@@ -21,7 +21,7 @@ const MICRO_BATCHES_PER_STAGE: usize = 4;
 
 /// The first axis of a model whose rows are independent.
 pub(crate) struct BatchAxis {
-    proof: Separation,
+    proof: BatchIndependence,
     /// The numbers of rows that one run takes.
     sizes: RangeInclusive<usize>,
     /// Whether the model was exported for one batch size, and takes any through `dynamic_batch`.
@@ -31,7 +31,7 @@ pub(crate) struct BatchAxis {
 impl BatchAxis {
     fn of(model: &Model) -> Option<Self> {
         let definition = &model.definition;
-        let proof = Separation::prove(&definition.graph, &definition.axis_names)?;
+        let proof = BatchIndependence::prove(&definition.graph, &definition.axis_names)?;
         let mut fixed = None;
         let mut limited = 1..=usize::MAX;
         for port in &model.inputs {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use schwann_artifact::Definition;
 use schwann_comm::Rank;
-use schwann_compiler::{Precision, Sharded, Share, TensorPlan, shard};
+use schwann_compiler::{Precision, Sharded, TensorPlan, TensorShard, shard};
 use schwann_ir::ops::{Group, Param, Variant};
 use schwann_ir::{EvalError, Graph, Name, Sizes, Tensor};
 use schwann_llm::KvCache;
@@ -26,7 +26,7 @@ pub(super) struct Member {
     whole: Option<Store>,
     /// This rank's shards of the weights.
     pub own: Store,
-    shares: BTreeMap<Name, Share>,
+    shards: BTreeMap<Name, TensorShard>,
     /// A hash of the precision and of a sample of each weight, which all ranks must agree on.
     fingerprint: blake3::Hash,
     /// The graph_id of graphs compiled so far, failed ones included. It is the id of the last.
@@ -64,7 +64,7 @@ impl Member {
             fingerprint: hasher.finalize(),
             whole: Some(whole),
             own: Store::default(),
-            shares: BTreeMap::new(),
+            shards: BTreeMap::new(),
             compiled: 0,
         }
     }
@@ -78,7 +78,7 @@ impl Member {
             place: self.rank.index(),
         };
         let sharded = shard(graph, &group, &TensorPlan::default()).map_err(Cause::Invalid)?;
-        if sharded.shares.is_empty() && self.compiled == 1 {
+        if sharded.shards.is_empty() && self.compiled == 1 {
             return Err(Cause::NothingToSplit.into());
         }
         self.take_shares(&sharded).map_err(Cause::Prepare)?;
@@ -88,7 +88,7 @@ impl Member {
             Executable::new(plan, &mut self.own, self.context.clone()).map_err(Cause::Prepare)?;
         if let Some(other) = self
             .rank
-            .dissenter("compiled", self.fingerprint.as_bytes())
+            .first_differing_rank("compiled", self.fingerprint.as_bytes())
             .map_err(Cause::Ranks)?
         {
             return Err(Cause::OtherModel(other).into());
@@ -98,14 +98,14 @@ impl Member {
 
     /// Cuts this rank's shards out of the whole weights. If it has the right ones already, it keeps
     /// them with their packed copies.
-    fn take_shares(&mut self, Sharded { graph, shares }: &Sharded) -> Result<(), RunError> {
+    fn take_shares(&mut self, Sharded { graph, shards }: &Sharded) -> Result<(), RunError> {
         let params: Vec<&Param> = graph
             .all_nodes()
             .into_iter()
             .filter_map(|node| Param::of(&node.op))
             .collect();
         if params.iter().all(|Param { name, .. }| {
-            self.own.table.weights.contains_key(name) && self.shares.get(name) == shares.get(name)
+            self.own.table.weights.contains_key(name) && self.shards.get(name) == shards.get(name)
         }) {
             return Ok(());
         }
@@ -116,7 +116,7 @@ impl Member {
                 .ok_or_else(|| EvalError::MissingWeight(name.clone()))?;
             let plain = whole.plain(name, self.context.machine)?;
             let shape = ty.eval_shape(&Sizes::default())?;
-            let mut own = shares
+            let mut own = shards
                 .get(name)
                 .map_or(plain.clone(), |share| share.taken_from(&plain, &shape));
             // A weight that had to be unpacked would otherwise stay whole in memory.
@@ -127,7 +127,7 @@ impl Member {
             Ok((name.clone(), own))
         };
         self.own = Store::borrowing(params.iter().map(own).collect::<Result<_, RunError>>()?);
-        self.shares.clone_from(shares);
+        self.shards.clone_from(shards);
         Ok(())
     }
 

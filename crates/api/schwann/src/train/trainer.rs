@@ -330,7 +330,9 @@ impl Trainer {
     /// this rank's.
     pub fn first_differing_rank(&self, bytes: &[u8]) -> Result<Option<usize>, Error> {
         match &self.context.rank {
-            Some(rank) => rank.dissenter("agreement", bytes).map_err(failed),
+            Some(rank) => rank
+                .first_differing_rank("agreement", bytes)
+                .map_err(failed),
             None => Ok(None),
         }
     }

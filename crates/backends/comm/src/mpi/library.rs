@@ -10,7 +10,7 @@ use schwann_os::library::{Library, file_name};
 use super::LIBRARY;
 use crate::Error;
 
-/// Any handle. Those that the standard predefines are small numbers.
+/// An MPI handle of any kind. The predefined ones are small numbers.
 pub type Handle = usize;
 pub const WORLD: Handle = 0x101;
 pub const ERRORS_RETURN: Handle = 0x143;
@@ -27,7 +27,7 @@ pub struct Status {
 
 macro_rules! functions {
     ($($field:ident = $name:literal ($($parameter:ty),*);)*) => {
-        /// Each returns 0 or an error code.
+        /// The library's functions. Each returns 0 or an error code.
         pub struct Functions {
             $(pub $field: unsafe extern "C" fn($($parameter),*) -> c_int,)*
         }
@@ -59,7 +59,7 @@ functions! {
 }
 
 impl Functions {
-    /// Those of the library that the environment names; or else of the one beside `mpiexec`, or the
+    /// Loads the library that the environment names; or else the one beside `mpiexec`, or the
     /// system's.
     pub fn load() -> Result<Self, Error> {
         let file = file_name("mpi_abi", 1);
@@ -67,8 +67,8 @@ impl Functions {
             .filter(|path| !path.is_empty())
             .map(PathBuf::from);
         let path = named.unwrap_or_else(|| {
-            // The launcher is mostly the parent, and Python's own path tells of its virtual
-            // environment.
+            // The launcher is usually the parent process, and Python's own path leads to its
+            // virtual environment.
             let launcher = schwann_os::process::parent_executable();
             let programs = launcher
                 .into_iter()

@@ -14,13 +14,13 @@ pub(crate) use network::Network;
 use parking_lot::Mutex;
 
 use crate::inbox::Inbox;
-use crate::rank::Route;
+use crate::rank::Transport;
 use crate::{Error, Rank};
 
 /// The variable that names the library.
 pub(crate) const LIBRARY: &str = "SCHWANN_MPI_LIBRARY";
-/// Where the launchers of MPICH, Open MPI and Slurm state the number of processes, and that of this
-/// one.
+/// The variables in which the launchers of MPICH, Open MPI and Slurm state the number of processes
+/// and this one's rank.
 const LAUNCHERS: [[&str; 2]; 3] = [
     ["PMI_SIZE", "PMI_RANK"],
     ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"],
@@ -30,8 +30,8 @@ const LAUNCHERS: [[&str; 2]; 3] = [
 struct Membership {
     rank: Arc<Rank>,
     network: Arc<Network>,
-    courier: Mutex<Option<JoinHandle<()>>>,
-    /// A forked child is no member.
+    progress_thread: Mutex<Option<JoinHandle<()>>>,
+    /// The id of the process that joined. A forked child is no member.
     process: u32,
 }
 
@@ -63,40 +63,41 @@ fn join(count: usize, stated_index: String) -> Result<Membership, Error> {
     let (report, outcome) = mpsc::channel();
     let own_inbox = inbox.clone();
     // Initializing has no timeout of its own.
-    let courier = thread::Builder::new()
+    let progress_thread = thread::Builder::new()
         .name("schwann-mpi".into())
         .spawn(move || {
             let joined = initialize(&mpi, count)
                 .map(|index| (index, Arc::new(Network::new(mpi, own_inbox))));
             if let (Ok(()), Ok((_, network))) = (report.send(joined.clone()), joined) {
-                network.attend();
+                network.run_progress_loop();
             }
         });
-    let courier = Mutex::new(Some(
-        courier.map_err(|error| Error::Transport(error.to_string()))?,
+    let progress_thread = Mutex::new(Some(
+        progress_thread.map_err(|error| Error::Transport(error.to_string()))?,
     ));
     let outcome = outcome.recv_timeout(timeout);
-    // Only now, so that it runs before any handlers of the library's own.
-    schwann_os::process::at_exit(depart);
+    // Registered after initializing, so that it runs before any exit handlers of the library.
+    schwann_os::process::at_exit(leave_at_exit);
     let (index, network) = outcome.map_err(|_| Error::Alone {
         own: stated_index,
         waited: timeout,
     })??;
     let rank = Arc::new(Rank::new(
-        [index, count],
+        index,
+        count,
         inbox,
-        Route::Mpi(network.clone()),
+        Transport::Mpi(network.clone()),
         timeout,
     ));
     Ok(Membership {
         rank,
         network,
-        courier,
+        progress_thread,
         process: process::id(),
     })
 }
 
-/// Gives this process's rank.
+/// Initializes MPI, and returns this process's rank.
 fn initialize(mpi: &Functions, count: usize) -> Result<usize, Error> {
     let [mut is_initialized, mut level, mut index, mut size] = [0; 4];
     // SAFETY: the calls come in the order that the standard asks for, with places for their
@@ -131,24 +132,24 @@ fn initialize(mpi: &Functions, count: usize) -> Result<usize, Error> {
     }
 }
 
-fn depart(has_failed: bool) {
+fn leave_at_exit(has_failed: bool) {
     let own = match MEMBERSHIP.get() {
         Some(Ok(own)) if own.process == process::id() => own,
         Some(Err(error @ Error::Alone { .. })) => return thread::sleep(grace_after(Some(error))),
         _ => return,
     };
     own.rank.leave();
-    if own.rank.outlast(has_failed) {
+    if own.rank.wait_for_others_to_leave(has_failed) {
         own.network.close();
-        _ = own.courier.lock().take().map(JoinHandle::join);
+        _ = own.progress_thread.lock().take().map(JoinHandle::join);
     } else {
         thread::sleep(grace_after(own.rank.breakdown.get()));
         own.network.abort();
     }
 }
 
-/// The launcher ends all ranks with the first that fails, so that one leaves the others this long
-/// to say what they know.
+/// How long a failing rank waits before it aborts, so that the others can report their errors. The
+/// launcher ends all ranks with the first that fails.
 fn grace_after(error: Option<&Error>) -> Duration {
     match error {
         // Another may have begun to wait later, and would look like the culprit if it were cut

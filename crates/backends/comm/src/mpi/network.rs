@@ -17,34 +17,34 @@ pub(crate) struct Network {
     mpi: Functions,
     inbox: Arc<Inbox>,
     /// Every call of MPI is made under this lock.
-    traffic: Mutex<Traffic>,
+    requests: Mutex<Requests>,
     has_work: Condvar,
 }
 
 #[derive(Default)]
-struct Traffic {
+struct Requests {
     /// MPI has the address of each of these messages until its request is done.
     outgoing: Vec<(Handle, Message)>,
     incoming: VecDeque<(usize, Handle, Message)>,
-    /// After this MPI is left alone.
+    /// The first error, after which MPI is not called again.
     failure: Option<Error>,
     is_closing: bool,
 }
 
 impl Network {
-    /// MPI has been initialized.
+    /// MPI must have been initialized.
     pub(super) fn new(mpi: Functions, inbox: Arc<Inbox>) -> Self {
         Self {
             mpi,
             inbox,
-            traffic: Mutex::default(),
+            requests: Mutex::default(),
             has_work: Condvar::new(),
         }
     }
 
     pub fn send(&self, to: usize, mut message: Message) {
-        let mut traffic = self.traffic.lock();
-        _ = self.guarded(&mut traffic, |traffic| {
+        let mut requests = self.requests.lock();
+        _ = self.guarded(&mut requests, |requests| {
             let bytes = message.whole();
             let mut request = 0;
             // SAFETY: the bytes stay where they are until the request is done.
@@ -59,72 +59,72 @@ impl Network {
                     &mut request,
                 )
             })?;
-            traffic.outgoing.push((request, message));
-            self.retire_sent(traffic)
+            requests.outgoing.push((request, message));
+            self.retire_sent(requests)
         });
-        if !traffic.outgoing.is_empty() {
+        if !requests.outgoing.is_empty() {
             self.has_work.notify_one();
         }
     }
 
-    /// Starts to receive all that has been sent here, and delivers what is whole.
+    /// Starts to receive all that has been sent to this rank, and delivers the complete messages.
     pub fn progress(&self) -> Result<(), Error> {
-        self.guarded(&mut self.traffic.lock(), |traffic| self.advance(traffic))
+        self.guarded(&mut self.requests.lock(), |requests| self.advance(requests))
     }
 
     pub fn is_receiving(&self) -> bool {
-        !self.traffic.lock().incoming.is_empty()
+        !self.requests.lock().incoming.is_empty()
     }
 
     /// Keeps large messages moving while the rank computes, until [`Self::close`]. It must be on
     /// the thread that initialized MPI.
-    pub(super) fn attend(&self) {
+    pub(super) fn run_progress_loop(&self) {
         const PAUSE: Duration = Duration::from_millis(1);
-        let mut traffic = self.traffic.lock();
+        let mut requests = self.requests.lock();
         loop {
-            let is_sound = self
-                .guarded(&mut traffic, |traffic| self.advance(traffic))
+            let is_healthy = self
+                .guarded(&mut requests, |requests| self.advance(requests))
                 .is_ok();
-            if is_sound && !(traffic.outgoing.is_empty() && traffic.incoming.is_empty()) {
-                self.has_work.wait_for(&mut traffic, PAUSE);
-            } else if traffic.is_closing {
+            if is_healthy && !(requests.outgoing.is_empty() && requests.incoming.is_empty()) {
+                self.has_work.wait_for(&mut requests, PAUSE);
+            } else if requests.is_closing {
                 // SAFETY: no request is open.
-                _ = self.guarded(&mut traffic, |_| {
+                _ = self.guarded(&mut requests, |_| {
                     self.mpi.check(unsafe { (self.mpi.finalize)() })
                 });
-                traffic.failure = Some(Error::Transport("the process is ending".into()));
+                requests.failure = Some(Error::Transport("the process is ending".into()));
                 return;
             } else {
-                self.has_work.wait(&mut traffic);
+                self.has_work.wait(&mut requests);
             }
         }
     }
 
     pub(super) fn close(&self) {
-        self.traffic.lock().is_closing = true;
+        self.requests.lock().is_closing = true;
         self.has_work.notify_one();
     }
 
     /// Ends all processes of the job.
     pub(super) fn abort(&self) {
-        let _turn = self.traffic.lock();
+        let _lock = self.requests.lock();
         // SAFETY: it takes only numbers.
         unsafe { (self.mpi.abort)(WORLD, 1) };
     }
 
     fn guarded(
         &self,
-        traffic: &mut Traffic,
-        work: impl FnOnce(&mut Traffic) -> Result<(), Error>,
+        requests: &mut Requests,
+        work: impl FnOnce(&mut Requests) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        traffic
+        requests
             .failure
             .clone()
-            .map_or_else(|| work(traffic), Err)
-            .inspect_err(|error| traffic.failure = Some(error.clone()))
+            .map_or_else(|| work(requests), Err)
+            .inspect_err(|error| requests.failure = Some(error.clone()))
     }
 
-    fn advance(&self, traffic: &mut Traffic) -> Result<(), Error> {
+    fn advance(&self, requests: &mut Requests) -> Result<(), Error> {
         let mpi = &self.mpi;
         loop {
             let mut is_there = 0;
@@ -155,7 +155,7 @@ impl Network {
                     &mut matched,
                     &mut request,
                 ))?;
-                traffic
+                requests
                     .incoming
                     .push_back((status.source as usize, request, message));
             }
@@ -163,21 +163,21 @@ impl Network {
         // A rank's messages are delivered in order, and one that is stuck holds up no other rank's.
         let mut place = 0;
         let mut unfinished = Vec::new();
-        while let Some((from, request, _)) = traffic.incoming.get_mut(place) {
+        while let Some((from, request, _)) = requests.incoming.get_mut(place) {
             if unfinished.contains(from) || !self.is_done(request)? {
                 unfinished.push(*from);
                 place += 1;
-            } else if let Some((from, _, message)) = traffic.incoming.remove(place) {
+            } else if let Some((from, _, message)) = requests.incoming.remove(place) {
                 self.inbox.deliver(from, message);
             }
         }
-        self.retire_sent(traffic)
+        self.retire_sent(requests)
     }
 
-    fn retire_sent(&self, traffic: &mut Traffic) -> Result<(), Error> {
-        for place in (0..traffic.outgoing.len()).rev() {
-            if self.is_done(&mut traffic.outgoing[place].0)? {
-                traffic.outgoing.swap_remove(place);
+    fn retire_sent(&self, requests: &mut Requests) -> Result<(), Error> {
+        for place in (0..requests.outgoing.len()).rev() {
+            if self.is_done(&mut requests.outgoing[place].0)? {
+                requests.outgoing.swap_remove(place);
             }
         }
         Ok(())

@@ -3,8 +3,8 @@
 use schwann_ir::{Datum, Sizes, Tensor};
 use schwann_runtime::RunControl;
 
+use crate::contexts;
 use crate::harness::Sample;
-use crate::hosts;
 
 fn floats(values: &[f32]) -> Tensor {
     Tensor::new(&[values.len()], values.to_vec()).unwrap()
@@ -49,7 +49,7 @@ fn only_the_chosen_branch_runs() {
         sample.check("if");
         assert_eq!(
             sample
-                .executable(hosts::best(1))
+                .executable(contexts::best(1))
                 .run(&sample.inputs, &sample.sizes)
                 .is_ok(),
             succeeds
@@ -92,7 +92,7 @@ fn a_fault_names_its_node_and_leaves_the_model_usable() {
     let ints = |last: i64| Tensor::new(&[200_000], (1..200_000).chain([last]).collect()).unwrap();
     let bad = Sample::parse(text, vec![ints(1), ints(0)]);
     let good = Sample::parse(text, vec![ints(i64::MIN), ints(-1)]);
-    let executable = bad.executable(hosts::best(4));
+    let executable = bad.executable(contexts::best(4));
     let error = executable.run(&bad.inputs, &bad.sizes).unwrap_err();
     assert_eq!(
         error.to_string(),
@@ -113,7 +113,7 @@ fn an_impossible_size_is_an_error() {
         );
         let sample = Sample::parse(&text, vec![floats(&[0.0; 1000])]);
         let error = sample
-            .executable(hosts::best(1))
+            .executable(contexts::best(1))
             .run(&sample.inputs, &sample.sizes)
             .unwrap_err()
             .to_string();
@@ -131,7 +131,7 @@ fn state_is_updated_in_place() {
         total = reduce(next, reduction=sum, axes=[0])
         return total = total, kept = next
     }";
-    let executable = Sample::parse(text, Vec::new()).executable(hosts::best(2));
+    let executable = Sample::parse(text, Vec::new()).executable(contexts::best(2));
     let mut state = [0; 12];
     let totals = [(0, 1.0), (2, 10.0), (0, 100.0)].map(|(at, new)| {
         let inputs =
@@ -161,7 +161,7 @@ fn state_is_updated_in_place() {
 #[test]
 fn threads_share_an_executable_and_the_pool() {
     let text = "fn(x: float32[n]) { a = exp(x) b = softmax(a) y = add(b, x) return y = y }";
-    let executable = Sample::parse(text, Vec::new()).executable(hosts::best(3));
+    let executable = Sample::parse(text, Vec::new()).executable(contexts::best(3));
     std::thread::scope(|scope| {
         for thread in 0..4 {
             let executable = &executable;
@@ -169,7 +169,7 @@ fn threads_share_an_executable_and_the_pool() {
                 let sample =
                     Sample::parse(text, vec![floats(&vec![thread as f32; 60_000 + thread])]);
                 let expected = sample
-                    .executable(hosts::best(1))
+                    .executable(contexts::best(1))
                     .run(&sample.inputs, &sample.sizes);
                 for _ in 0..50 {
                     assert_eq!(executable.run(&sample.inputs, &sample.sizes), expected);

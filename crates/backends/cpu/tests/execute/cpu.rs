@@ -4,8 +4,8 @@ use schwann_cpu::{Isa, Target};
 use schwann_ir::ops::Reduction;
 use schwann_ir::{DType, Dim, Tensor};
 
+use crate::contexts;
 use crate::harness::{Case, Sample};
-use crate::hosts;
 
 #[test]
 fn the_instruction_sets_that_are_tested() {
@@ -63,11 +63,11 @@ fn a_row_does_not_depend_on_its_neighbours() {
     }
 }
 
-/// Each has many chunks. Some read the same rows, some an earlier product, and some take over its
-/// memory.
+/// Each matmul has many chunks. Some read the same rows, some read an earlier matmul's result, and
+/// some reuse its memory.
 #[test]
-fn products_overlap_only_where_that_changes_nothing() {
-    for seed in hosts::seeds(6) {
+fn matmuls_overlap_only_where_that_changes_nothing() {
+    for seed in contexts::seeds(6) {
         let case = Case::new(seed);
         let width = Dim::from(384_usize);
         let mut values = vec![case.input(
@@ -148,29 +148,29 @@ fn the_callers_float_mode_is_restored() {
         vec![Tensor::new(&[1], vec![1.0_f32]).unwrap()],
     );
     sample
-        .executable(hosts::best(1))
+        .executable(contexts::best(1))
         .run(&sample.inputs, &sample.sizes)
         .unwrap();
     assert!((std::hint::black_box(f32::MIN_POSITIVE) / 4.0).is_subnormal());
 }
 
-/// A right factor that is an input is read in place, in a way that depends on its layout and on the
-/// rows.
+/// A right operand that is an input is read in place, in a way that depends on its layout and on
+/// the rows.
 #[test]
 fn a_live_weight_gives_the_bits_of_a_frozen_one() {
     let sizes = [(1, 77, 2500), (5, 803, 70), (13, 100, 2100), (60, 800, 45)];
-    for ((rows, depth, columns), is_transposed) in sizes
+    for ((rows, k, columns), is_transposed) in sizes
         .into_iter()
         .flat_map(|size| [(size, false), (size, true)])
     {
         let case = Case::new(0);
         let shape = if is_transposed {
-            [columns, depth]
+            [columns, k]
         } else {
-            [depth, columns]
+            [k, columns]
         }
         .map(|size: usize| Dim::from(size));
-        let x = case.input(DType::F32, &[case.symbol(rows), depth.into()]);
+        let x = case.input(DType::F32, &[case.symbol(rows), k.into()]);
         let bias = case.weight(DType::F32, &[columns.into()]);
         for (name, weight) in [
             ("live", case.input(DType::F32, &shape)),
@@ -191,7 +191,7 @@ fn a_live_weight_gives_the_bits_of_a_frozen_one() {
             .insert("w1".into(), sample.inputs[1].tensor().unwrap().clone());
         sample.check("a live weight");
         for outputs in sample.run_everywhere() {
-            assert!(outputs[0] == outputs[1], "{rows} by {depth} by {columns}");
+            assert!(outputs[0] == outputs[1], "{rows} by {k} by {columns}");
         }
     }
 }

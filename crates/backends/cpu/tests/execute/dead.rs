@@ -9,7 +9,7 @@ use crate::harness::{Case, Sample};
 const HEADS: i64 = 2;
 const WIDTH: i64 = 8;
 
-/// One of every kind that users send.
+/// Attention masks of every kind that users send.
 fn any_mask(case: &Case, len: usize) -> Vec<i64> {
     let [kind, cut] = [7, len].map(|most| case.rng.borrow_mut().usize(..=most));
     let entry = |at: usize| match kind {
@@ -108,17 +108,17 @@ fn encoder(seed: u64, head: impl for<'g> Fn(&'g Case, Expr<'g>, Expr<'g>) -> Exp
     }
 }
 
-fn products(graph: &Graph) -> Vec<String> {
-    let products = graph
+fn matmuls(graph: &Graph) -> Vec<String> {
+    let matmuls = graph
         .nodes()
         .iter()
         .filter(|node| matches!(node.op, Op::MatMul(_)));
-    products
+    matmuls
         .map(|node| graph.ty(node.results[0]).shape[1].to_string())
         .collect()
 }
 
-/// `rows` are those of the eight products, in any case whose sizes are all symbols.
+/// `rows` are those of the eight matmuls, in any case whose sizes are all symbols.
 fn check(
     rows: Option<[&str; 8]>,
     head: impl for<'g> Fn(&'g Case, Expr<'g>, Expr<'g>) -> Expr<'g> + Copy,
@@ -126,7 +126,7 @@ fn check(
     for seed in 0..40 {
         let sample = encoder(seed, head);
         sample.check(&format!("seed {seed}"));
-        let found = products(&optimize(&sample.graph).unwrap());
+        let found = matmuls(&optimize(&sample.graph).unwrap());
         if sample
             .graph
             .ty(sample.graph.inputs()[0].value)
@@ -136,9 +136,7 @@ fn check(
         {
             assert_eq!(
                 found,
-                rows.map_or(products(&sample.graph), |rows| rows
-                    .map(String::from)
-                    .into()),
+                rows.map_or(matmuls(&sample.graph), |rows| rows.map(String::from).into()),
                 "seed {seed}"
             );
         }

@@ -4,8 +4,8 @@
 use schwann_ir::ops::{self, Reduction, UnaryFn};
 use schwann_ir::{DType, Datum, Dim, Expr, Tensor, evaluate};
 
+use crate::contexts;
 use crate::harness::{Case, Sample};
-use crate::hosts;
 
 fn given<'g>(case: &'g Case, shape: &[usize], values: Vec<f32>) -> Expr<'g> {
     let dims: Vec<Dim> = shape.iter().map(|&size| size.into()).collect();
@@ -45,7 +45,7 @@ fn check_each(sample: &Sample, slack: f64) {
 }
 
 fn kernels_of(sample: &Sample) -> Vec<String> {
-    hosts::kernels(sample.executable(hosts::best(1)).plan())
+    contexts::kernels(sample.executable(contexts::best(1)).plan())
 }
 
 const SMALLEST: f64 = 1.5e-45;
@@ -69,7 +69,7 @@ fn subnormals_count_in_elementwise_operators_and_reductions() {
 }
 
 #[test]
-fn powers_of_e_fade_through_the_subnormals() {
+fn exp_underflows_through_the_subnormals() {
     let case = Case::new(0);
     let powers = (0..120)
         .map(|index| -(index as f32))
@@ -90,7 +90,7 @@ fn powers_of_e_fade_through_the_subnormals() {
 }
 
 #[test]
-fn subnormals_count_in_the_epilogue_of_a_product() {
+fn subnormals_count_in_the_epilogue_of_a_matmul() {
     for rows in [1, 13] {
         let case = Case::new(0);
         let zeros = given(&case, &[rows, 40], vec![0.0; rows * 40]);
@@ -99,16 +99,16 @@ fn subnormals_count_in_the_epilogue_of_a_product() {
             &[rows, 33],
             (0..rows * 33).map(|index| index as f32 * 1e-41).collect(),
         );
-        let product = || zeros.matmul(case.weight(DType::F32, &[40_i64.into(), 33_i64.into()]));
-        case.builder.output("residual", product() + tiny);
-        case.builder.output("guard", product() + 1e-38);
+        let matmul = || zeros.matmul(case.weight(DType::F32, &[40_i64.into(), 33_i64.into()]));
+        case.builder.output("residual", matmul() + tiny);
+        case.builder.output("guard", matmul() + 1e-38);
         case.builder
-            .output("floor", product().max(tiny.scalar(1e-40)));
+            .output("floor", matmul().max(tiny.scalar(1e-40)));
         check_each(&case.finish(), 0.0);
     }
 }
 
-/// A product changes its way of computing once it has met a subnormal.
+/// A matmul changes its way of computing once it has met a subnormal.
 #[test]
 fn a_subnormal_in_another_row_changes_no_bit() {
     let case = Case::new(0);

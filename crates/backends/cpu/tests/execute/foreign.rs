@@ -7,7 +7,7 @@ use schwann_ir::{Datum, Sizes, Tensor, evaluate};
 use schwann_runtime::{Executable, Store};
 
 #[test]
-fn one_from_x86_gives_the_right_answer_on_each_instruction_set() {
+fn an_x86_artifact_gives_the_right_answer_on_each_instruction_set() {
     let path = concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/../../api/schwann/tests/data/digits-format-1.schwann"

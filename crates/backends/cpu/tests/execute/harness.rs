@@ -10,7 +10,7 @@ use schwann_ir::{Builder, DType, Datum, Dim, Expr, Graph, Name, Sizes, Tensor, T
 use schwann_runtime::RunError;
 use schwann_runtime::{Executable, ExecutionContext, Store};
 
-use crate::hosts;
+use crate::contexts;
 
 /// Around the edges of vectors, register tiles and panels of every instruction set.
 const SIZES: &[usize] = &[
@@ -172,13 +172,13 @@ impl Sample {
         }
     }
 
-    pub fn executable(&self, host: impl Into<ExecutionContext>) -> Executable {
-        let host = host.into();
-        let plan = host.plan(&host.optimize(&self.graph).unwrap(), &self.precision);
-        Executable::new(plan, &mut Store::borrowing(self.weights.clone()), host).unwrap()
+    pub fn executable(&self, context: impl Into<ExecutionContext>) -> Executable {
+        let context = context.into();
+        let plan = context.plan(&context.optimize(&self.graph).unwrap(), &self.precision);
+        Executable::new(plan, &mut Store::borrowing(self.weights.clone()), context).unwrap()
     }
 
-    /// The outputs on each kind of host.
+    /// The outputs on each kind of context.
     pub fn run_everywhere(&self) -> Vec<Vec<Tensor>> {
         let run = |mut alike: Vec<ExecutionContext>| {
             self.executable(alike.remove(0))
@@ -191,31 +191,35 @@ impl Sample {
                 .map(|output| output.tensor().unwrap().clone())
                 .collect()
         };
-        hosts::kinds().into_iter().map(run).map(tensors).collect()
+        contexts::kinds()
+            .into_iter()
+            .map(run)
+            .map(tensors)
+            .collect()
     }
 
-    /// Checks every kind of host against the reference evaluator, and that those of a kind agree in
-    /// every bit. Returns the names of the kernels that a run calls.
-    pub fn check(&self, context: &str) -> Vec<String> {
+    /// Checks every kind of context against the reference evaluator, and that those of a kind agree
+    /// in every bit. Returns the names of the kernels that a run calls.
+    pub fn check(&self, label: &str) -> Vec<String> {
         let expected = evaluate(&self.graph, &self.inputs, &self.sizes, &self.weights);
         let mut kernels = Vec::new();
-        for alike in hosts::kinds() {
+        for alike in contexts::kinds() {
             let machine = alike[0].machine;
-            let results = alike.into_iter().map(|host| {
-                let executable = self.executable(host);
-                kernels = hosts::kernels(executable.plan());
-                // The second run finds its binding, and the leftovers of the first in its memory.
+            let results = alike.into_iter().map(|context| {
+                let executable = self.executable(context);
+                kernels = contexts::kernels(executable.plan());
+                // The second run reuses the binding, whose memory holds what the first run left.
                 let first = executable.run(&self.inputs, &self.sizes);
                 assert!(
                     first.is_err() || first == executable.run(&self.inputs, &self.sizes),
-                    "{context}"
+                    "{label}"
                 );
                 first
             });
             let results: Vec<_> = results.collect();
             let fail = |problem: String| -> ! {
                 panic!(
-                    "{context} on {machine:?}: {problem}\n{:#}\n{kernels:?}",
+                    "{label} on {machine:?}: {problem}\n{:#}\n{kernels:?}",
                     self.graph
                 )
             };
@@ -250,7 +254,7 @@ pub fn for_each_case(kernel: &str, count: u64, build: impl for<'g> Fn(&'g Case) 
     for_each_adjusted_case(kernel, count, build, |_| ());
 }
 
-/// As [`for_each_case`], with `adjust` applied to each sample.
+/// Checks seeded graphs as [`for_each_case`] does, after applying `adjust` to each sample.
 pub fn for_each_adjusted_case(
     kernel: &str,
     count: u64,
@@ -258,7 +262,7 @@ pub fn for_each_adjusted_case(
     adjust: impl Fn(&mut Sample),
 ) {
     let mut is_exercised = false;
-    for seed in hosts::seeds(count) {
+    for seed in contexts::seeds(count) {
         let case = Case::new(seed);
         case.builder.output("y", build(&case));
         let mut sample = case.finish();
@@ -277,7 +281,7 @@ pub fn for_each_adjusted_case(
         );
         is_exercised |= kernels
             .iter()
-            .any(|name| name.starts_with(hosts::counterpart(kernel)));
+            .any(|name| name.starts_with(contexts::counterpart(kernel)));
     }
     assert!(is_exercised, "no case called `{kernel}`");
 }

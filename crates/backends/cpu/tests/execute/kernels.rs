@@ -3,8 +3,8 @@
 use schwann_ir::ops::{self, BinaryFn, Comparison, EmptyRows, Reduction, Sequences, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
 
+use crate::contexts;
 use crate::harness::{Case, Sample, for_each_case};
-use crate::hosts;
 
 pub fn any_shape(case: &Case, limits: &[usize]) -> Vec<Dim> {
     let rank = case.rng.borrow_mut().usize(1..=limits.len());
@@ -18,7 +18,7 @@ fn any_axis(case: &Case, x: Expr) -> usize {
     case.rng.borrow_mut().usize(..x.rank())
 }
 
-/// A few of the operators that follow a product in real models.
+/// A few of the operators that follow a matmul in real models.
 pub fn epilogue<'g>(case: &'g Case, mut y: Expr<'g>) -> Expr<'g> {
     for _ in 0..case.pick(&[0, 1, 2, 3, 7]) {
         y = match case.pick(&[
@@ -52,7 +52,7 @@ fn matmul() {
 }
 
 #[test]
-fn matmul_in_several_blocks_and_layers() {
+fn matmul_in_several_row_and_k_blocks() {
     for_each_case("matmul", 12, |case| {
         let [m, k, n] = case
             .pick(&[[7, 3200, 20], [530, 9, 130], [1, 900, 333], [270, 800, 5]])
@@ -65,7 +65,7 @@ fn matmul_in_several_blocks_and_layers() {
 }
 
 #[test]
-fn two_products_that_meet_keep_their_own_epilogues() {
+fn two_matmuls_that_meet_keep_their_own_epilogues() {
     let case = Case::new(0);
     let x = case.input(DType::F32, &[case.symbol(5), 8_i64.into()]);
     let layer = || {
@@ -263,7 +263,7 @@ fn reductions_of_integers_and_booleans() {
 }
 
 #[test]
-fn running_totals_and_sorting() {
+fn scans_and_sorting() {
     fn numbers(case: &Case) -> Expr<'_> {
         whole_numbers(
             case,
@@ -317,7 +317,7 @@ fn scatter() {
 }
 
 #[test]
-fn suppression() {
+fn non_max_suppression() {
     for_each_case("non_max_suppression", 60, |case| {
         let lists = any_shape(case, &[2, 3, 70]);
         // Sixteenths, whose areas are exact.
@@ -396,14 +396,14 @@ fn attention<'g>(
     tables: &[Expr<'g>],
 ) -> Expr<'g> {
     let heads = any_shape(case, &[2, 2]);
-    let [depth, width] = [17, 70].map(|most| case.any_dim(most));
+    let [head_dim, width] = [17, 70].map(|most| case.any_dim(most));
     let tensor = |tokens: &[Dim], last: &Dim| {
         case.floats(&[&heads, tokens, std::slice::from_ref(last)].concat())
     };
     let queries = [queries];
     let stored = case.pick(&[DType::F32, DType::F32, DType::BF16]);
     let is_shared = case.flip();
-    let [k, v] = [&depth, &width].map(|last| {
+    let [k, v] = [&head_dim, &width].map(|last| {
         let all = tensor(keys, last);
         let one_head = || {
             all.slice(
@@ -417,7 +417,7 @@ fn attention<'g>(
             .cast(stored)
             .broadcast(&all.shape())
     });
-    let mut operands = [&[tensor(&queries, &depth), k, v], tables].concat();
+    let mut operands = [&[tensor(&queries, &head_dim), k, v], tables].concat();
     if case.flip() {
         let bias = tensor(
             &queries,
@@ -540,7 +540,7 @@ fn attention_refuses_tables_that_point_outside() {
                 ints(&[1, 2], pages),
             ],
         );
-        let executable = sample.executable(hosts::best(1));
+        let executable = sample.executable(contexts::best(1));
         let error = executable
             .run(&sample.inputs, &sample.sizes)
             .unwrap_err()
@@ -599,7 +599,7 @@ fn gather() {
 }
 
 #[test]
-fn integer_and_boolean_formulas() {
+fn integer_and_boolean_fused_expressions() {
     for_each_case("", 300, |case| {
         let shape = any_shape(case, &[3, 9, 33]);
         let dtype = case.pick(&[DType::I32, DType::I64]);
@@ -690,7 +690,7 @@ fn float_functions_are_accurate_everywhere() {
         )
         .unwrap();
         let expected = expected[0].tensor().unwrap().floats();
-        for (host, outputs) in sample.run_everywhere().into_iter().enumerate() {
+        for (context, outputs) in sample.run_everywhere().into_iter().enumerate() {
             let actual = outputs[0].floats();
             for ((x, actual), expected) in x.iter().zip(actual).zip(&expected) {
                 // The definitions of these cancel or underflow for negative inputs, and are NaN at
@@ -702,7 +702,7 @@ fn float_functions_are_accurate_everywhere() {
                     || actual.is_nan() && expected.is_nan();
                 assert!(
                     agrees || is_gated && *x == f32::NEG_INFINITY,
-                    "{call} at {x} on host {host}: {actual}, not {expected}"
+                    "{call} at {x} on context {context}: {actual}, not {expected}"
                 );
             }
         }

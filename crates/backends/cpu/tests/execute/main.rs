@@ -1,13 +1,12 @@
 //! Holds compiled plans to the reference evaluator, on every instruction set of this CPU.
 
-mod compressed;
+mod contexts;
 mod control;
 mod cpu;
 mod dead;
 mod extremes;
 mod foreign;
 mod harness;
-mod hosts;
 mod kernels;
 mod many_threads;
 mod narrow;
@@ -17,4 +16,5 @@ mod random_graphs;
 mod ranks;
 mod training;
 mod variables;
+mod weight_quantization;
 mod weights;

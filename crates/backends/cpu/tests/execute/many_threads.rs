@@ -9,8 +9,8 @@ use schwann_ir::ops::{self, EmptyRows, Reduction, Sequences, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
 use schwann_runtime::{Cancellation, Executable, RunControl};
 
+use crate::contexts;
 use crate::harness::{Case, Sample};
-use crate::hosts;
 
 /// The most chunks of any step whose kernel's name starts with `kernel`.
 ///
@@ -43,15 +43,20 @@ fn most_chunks(executable: &Executable, sample: &Sample, kernel: &str) -> usize 
     let steps = times.iter().zip(chunks);
     let own = steps.filter(|(step, _)| step.kernel.starts_with(kernel));
     let most = own.map(|(_, chunks)| chunks).max();
-    most.unwrap_or_else(|| panic!("no `{kernel}` in {:?}", hosts::kernels(executable.plan())))
+    most.unwrap_or_else(|| {
+        panic!(
+            "no `{kernel}` in {:?}",
+            contexts::kernels(executable.plan())
+        )
+    })
 }
 
 /// Checks that `kernel` has a chunk for each thread, and that the threads change no bit.
 fn check_sample(sample: &Sample, kernel: &str) {
     let run = |executable: &Executable| executable.run(&sample.inputs, &sample.sizes).unwrap();
-    let expected = run(&sample.executable(hosts::best(1)));
+    let expected = run(&sample.executable(contexts::best(1)));
     for threads in [16, 64] {
-        let executable = sample.executable(hosts::best(threads));
+        let executable = sample.executable(contexts::best(threads));
         let chunks = most_chunks(&executable, sample, kernel);
         assert!(
             chunks >= threads,

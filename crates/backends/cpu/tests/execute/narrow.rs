@@ -1,14 +1,14 @@
-//! Products of `f32` whose operands are rounded.
+//! Matmuls and convolutions of `f32` whose operands are rounded.
 
 use schwann_compiler::{Format, Precision};
 use schwann_ir::{DType, Datum, Dim, Sizes, Tensor, ops};
 use schwann_runtime::Executable;
 
+use crate::contexts;
 use crate::harness::{Case, Sample, for_each_adjusted_case};
-use crate::hosts;
 use crate::kernels::{any_shape, convolution, epilogue};
 
-/// Each with an error that it keeps to, on random operands.
+/// The formats, each with its error bound on random operands.
 const FORMATS: [(Format, f64); 4] = [
     (Format::Bf16, 2e-2),
     (Format::Fp16, 3e-3),
@@ -129,10 +129,10 @@ fn a_norm_quantizes_its_own_rows() {
     }
 }
 
-/// A product of any size, compiled once for each kind of host.
-struct Product(Vec<Executable>);
+/// A matmul of any size, compiled once for each kind of context.
+struct CompiledMatmul(Vec<Executable>);
 
-impl Product {
+impl CompiledMatmul {
     fn new(format: Format) -> Self {
         let text = "fn(x: float32[m, k], w: float32[k, 16]) { y = matmul(x, w) return y = y }";
         let sample = Sample {
@@ -140,14 +140,14 @@ impl Product {
             ..Sample::parse(text, Vec::new())
         };
         Self(
-            hosts::kinds()
+            contexts::kinds()
                 .into_iter()
                 .map(|mut alike| sample.executable(alike.remove(0)))
                 .collect(),
         )
     }
 
-    /// On each host, `rows` by 16 columns that all hold `column`.
+    /// On each context, `rows` by 16 columns that all hold `column`.
     fn of(&self, rows: &[Vec<f32>], column: &[f32]) -> Vec<Vec<f64>> {
         let x = Tensor::new(&[rows.len(), column.len()], rows.concat()).unwrap();
         let w = Tensor::new(
@@ -176,8 +176,8 @@ impl Product {
 
 #[test]
 fn sums_of_integers_cannot_overflow() {
-    let products =
-        [(Format::Int16, 0.02), (Format::Int8, 0.1)].map(|own| (own, Product::new(own.0)));
+    let matmuls =
+        [(Format::Int16, 0.02), (Format::Int8, 0.1)].map(|own| (own, CompiledMatmul::new(own.0)));
     // A row times itself is the worst case. A sum that wrapped would be off by more than its own
     // size.
     for len in [1, 2, 3, 16, 100, 255, 1000, 4096, 65_535, 65_536] {
@@ -198,8 +198,8 @@ fn sums_of_integers_cannot_overflow() {
             alternating,
         ] {
             let exact: f64 = row.iter().map(|&value| f64::from(value).powi(2)).sum();
-            for ((format, rounding), product) in &products {
-                for results in product.of(std::slice::from_ref(&row), &row) {
+            for ((format, rounding), matmul) in &matmuls {
+                for results in matmul.of(std::slice::from_ref(&row), &row) {
                     assert!(
                         (results[0] / exact - 1.0).abs() < *rounding,
                         "{format:?}, {len}: {results:?} for {exact}"
@@ -244,7 +244,7 @@ fn sums_over_windows_cannot_overflow() {
         assert!(
             kernels
                 .iter()
-                .any(|kernel| kernel.starts_with(hosts::counterpart("conv_int16"))),
+                .any(|kernel| kernel.starts_with(contexts::counterpart("conv_int16"))),
             "{kernels:?}"
         );
     }
@@ -259,8 +259,8 @@ fn a_row_does_not_depend_on_its_neighbours() {
             .unwrap()
     });
     for (format, _) in FORMATS {
-        let product = Product::new(format);
-        let among = product.of(
+        let matmul = CompiledMatmul::new(format);
+        let among = matmul.of(
             &[
                 row.clone(),
                 vec![1e20; 200],
@@ -270,7 +270,7 @@ fn a_row_does_not_depend_on_its_neighbours() {
             ],
             &column,
         );
-        for (alone, among) in product
+        for (alone, among) in matmul
             .of(std::slice::from_ref(&row), &column)
             .into_iter()
             .zip(among)
@@ -284,7 +284,7 @@ fn a_row_does_not_depend_on_its_neighbours() {
 }
 
 #[test]
-fn every_host_rounds_as_the_format_says() {
+fn every_context_rounds_as_the_format_says() {
     let ones = vec![1.0; 16];
     let first = |value: f32| [[&[value], &[0.0; 15][..]].concat()];
     for (format, value, rounded) in [
@@ -292,7 +292,7 @@ fn every_host_rounds_as_the_format_says() {
         (Format::Fp16, 2049.0, 2048.0),
         (Format::F32, 2049.0, 2049.0),
     ] {
-        let results = Product::new(format).of(&first(value), &ones);
+        let results = CompiledMatmul::new(format).of(&first(value), &ones);
         assert!(
             results.iter().all(|results| *results == [rounded]),
             "{format:?}"
@@ -300,7 +300,7 @@ fn every_host_rounds_as_the_format_says() {
     }
     let row: Vec<f32> = (0..200).map(|at| (at as f32).sin()).collect();
     for format in [Format::Int16, Format::Int8] {
-        let results = Product::new(format).of(std::slice::from_ref(&row), &row);
+        let results = CompiledMatmul::new(format).of(std::slice::from_ref(&row), &row);
         assert!(
             results
                 .iter()

@@ -1,10 +1,10 @@
-//! Rows of whole pages get a gap, at no cost in copies.
+//! Leading dimensions that are a multiple of the page size are padded, without extra copies.
 
 use schwann_ir::ops::{self, EmptyRows, Sequences};
 use schwann_ir::{DType, Dim, Expr};
 
+use crate::contexts;
 use crate::harness::Case;
-use crate::hosts;
 
 /// The floats in a page.
 const PAGE: usize = 1024;
@@ -19,7 +19,7 @@ fn check(
     let case = Case::new(0);
     case.builder.output("y", build(&case));
     let sample = case.finish();
-    let executable = sample.executable(hosts::best(1));
+    let executable = sample.executable(contexts::best(1));
     let mut steps = executable
         .plan()
         .program
@@ -57,7 +57,7 @@ fn convolve<'g>(case: &'g Case, x: Expr<'g>, filters: [usize; 4], stride: usize)
 }
 
 #[test]
-fn before_a_product() {
+fn before_a_matmul() {
     let kernels = check("matmul", [1, 0], |case| {
         computed(case, &[7, PAGE]).matmul(case.weight(DType::F32, &dims(&[PAGE, 5])))
     });

@@ -1,4 +1,4 @@
-//! The products of quantized models, which must be exact.
+//! The matmuls and convolutions of quantized models, which must be exact.
 
 use schwann_ir::ops::{self, UnaryFn};
 use schwann_ir::{DType, Dim, Expr, Tensor};
@@ -103,13 +103,13 @@ fn conv(case: &Case, operand: Operand) -> Expr<'_> {
 }
 
 #[test]
-fn products_of_integers() {
+fn matmuls_of_integers() {
     for_each_case("matmul_int", 100, |case| matmul(case, integers));
     for_each_case("conv_int", 100, |case| conv(case, integers));
 }
 
 #[test]
-fn products_of_dequantized_values() {
+fn matmuls_of_dequantized_values() {
     for_each_case("matmul_int", 100, |case| {
         epilogue(case, matmul(case, scaled))
     });

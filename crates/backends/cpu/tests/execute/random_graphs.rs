@@ -5,8 +5,8 @@ use schwann_ir::ops::{self, Reduction, UnaryFn};
 use schwann_ir::probe::distance;
 use schwann_ir::{DType, Dim, Expr, evaluate};
 
+use crate::contexts;
 use crate::harness::Case;
-use crate::hosts;
 
 fn grow<'g>(case: &'g Case, values: &[Expr<'g>]) -> Expr<'g> {
     let x = if case.flip() {
@@ -77,7 +77,7 @@ fn grow<'g>(case: &'g Case, values: &[Expr<'g>]) -> Expr<'g> {
 
 #[test]
 fn random_graphs_match_the_reference() {
-    for seed in hosts::seeds(400) {
+    for seed in contexts::seeds(400) {
         let case = Case::new(seed);
         let shape: Vec<Dim> = (0..case.pick(&[1, 2, 3, 3]))
             .map(|_| case.dim(case.pick(&[0, 1, 2, 3, 3, 4, 5, 6, 8])))

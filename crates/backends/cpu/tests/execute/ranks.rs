@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::thread;
 
 use schwann_comm::Rank;
-use schwann_compiler::{Precision, Share, TensorPlan, shard};
+use schwann_compiler::{Precision, TensorPlan, TensorShard, shard};
 use schwann_cpu::Isa;
 use schwann_ir::ops::{self, Group, Reduction, UnaryFn};
 use schwann_ir::probe::distance;
@@ -114,10 +114,10 @@ fn check(sample: &Sample, expected: &[Datum], plan: &TensorPlan, rank: Rank) -> 
     let variables = own.graph.variables();
     let part = |place: usize, whole: &Tensor| {
         let share = own
-            .shares
+            .shards
             .get(&variables[place].name)
             .cloned()
-            .unwrap_or(Share::whole(whole.len()));
+            .unwrap_or(TensorShard::whole(whole.len()));
         share.taken_from(whole, &variables[place].ty.static_shape().unwrap())
     };
     let weights = variables.iter().enumerate().map(|(place, variable)| {
@@ -126,14 +126,14 @@ fn check(sample: &Sample, expected: &[Datum], plan: &TensorPlan, rank: Rank) -> 
             .to_vec()
     });
     let mut weights: Vec<_> = weights.collect();
-    let host = ExecutionContext {
+    let context = ExecutionContext {
         rank: Some(rank.into()),
         ..machine.into()
     };
     let executable = Executable::new(
-        host.plan(&with_gradients(&own.graph), &Precision::default()),
+        context.plan(&with_gradients(&own.graph), &Precision::default()),
         &mut Store::default(),
-        host,
+        context,
     );
     let control = RunControl {
         state: &mut weights
@@ -165,7 +165,7 @@ fn check(sample: &Sample, expected: &[Datum], plan: &TensorPlan, rank: Rank) -> 
             own.graph
         );
     }
-    !own.shares.is_empty()
+    !own.shards.is_empty()
 }
 
 #[test]

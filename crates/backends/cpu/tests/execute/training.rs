@@ -3,8 +3,8 @@
 use schwann_ir::ops::{self, Comparison, EmptyRows, Sequences};
 use schwann_ir::{DType, Dim, Expr, Tensor};
 
+use crate::contexts;
 use crate::harness::{Case, for_each_case};
-use crate::hosts;
 use crate::kernels::any_shape;
 
 #[test]
@@ -32,7 +32,7 @@ fn a_label_outside_the_classes_fails() {
         ),
     );
     let sample = case.finish();
-    let machine = hosts::best(1);
+    let machine = contexts::best(1);
     assert!(
         sample
             .executable(machine)

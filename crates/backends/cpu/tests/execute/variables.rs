@@ -7,8 +7,8 @@ use schwann_ir::probe::distance;
 use schwann_ir::{DType, Datum, Dim, Expr, Tensor, Type, evaluate};
 use schwann_runtime::RunControl;
 
+use crate::contexts;
 use crate::harness::{Case, Sample};
-use crate::hosts;
 
 const SIDE: usize = 20;
 
@@ -35,7 +35,7 @@ fn check(case: Case) -> Vec<String> {
         .iter()
         .zip(evaluate(graph, &sample.inputs, &sample.sizes, &weights).unwrap());
 
-    let executable = sample.executable(hosts::best(2));
+    let executable = sample.executable(contexts::best(2));
     let mut memory: Vec<Vec<u8>> = values.iter().map(|value| value.bytes().to_vec()).collect();
     let mut state: Vec<&mut [u8]> = memory.iter_mut().map(Vec::as_mut_slice).collect();
     let control = RunControl {
@@ -69,11 +69,11 @@ fn check(case: Case) -> Vec<String> {
             variable.name
         );
     }
-    hosts::kernels(executable.plan())
+    contexts::kernels(executable.plan())
 }
 
 #[test]
-fn a_formula_updates_its_variable_without_a_copy_after_its_last_reader() {
+fn a_fused_expression_updates_its_variable_without_a_copy_after_its_last_reader() {
     let case = Case::new(0);
     let mean = variable(&case, "mean");
     let weight = variable(&case, "weight");
@@ -88,7 +88,7 @@ fn a_formula_updates_its_variable_without_a_copy_after_its_last_reader() {
 
 #[test]
 fn any_updates_see_the_values_from_before_the_run() {
-    for seed in hosts::seeds(300) {
+    for seed in contexts::seeds(300) {
         let case = Case::new(seed);
         let names = ["a", "b", "c"];
         let mut values = names.map(|name| variable(&case, name)).to_vec();

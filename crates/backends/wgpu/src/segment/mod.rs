@@ -1,11 +1,11 @@
-//! A segment loaded on a GPU: its shaders, memory and bind groups. A new shape changes only the uniforms, and may grow some memory.
+//! A segment loaded on a GPU: its shaders, memory and bind groups. A new shape changes only the
+//! uniforms, and may grow some memory.
 
 mod submit;
 
 use std::any::Any;
 
 use std::sync::Arc;
-
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -126,8 +126,7 @@ impl LoadedSegment {
     fn launches(&self, segment: &Segment, sizes: &Sizes) -> Result<Vec<Launch>, RunError> {
         let mut launches = Vec::new();
         let mut uniforms = vec![0_u32; self.uniforms.size() as usize / size_of::<u32>()];
-        for (index, (step, (shaders, start))) in segment.steps.iter().zip(&self.steps).enumerate()
-        {
+        for (index, (step, (shaders, start))) in segment.steps.iter().zip(&self.steps).enumerate() {
             if step.operands[0]
                 .shape
                 .iter()
@@ -233,16 +232,16 @@ impl LoadedSegment {
     /// Renews the bindings whose memory has changed.
     fn bind(
         &self,
-        RunCache { launches, bound, .. }: &mut RunCache,
+        RunCache {
+            launches, bound, ..
+        }: &mut RunCache,
         placed: &[Placed],
     ) -> Result<(), RunError> {
         for launch in launches {
             let (shaders, start) = &self.steps[launch.step];
             let bound = &mut bound[launch.step][launch.shader];
             let shader = &shaders[launch.shader];
-            let operands = shader.buffers
-                .iter()
-                .map(|&buffer| &placed[buffer]);
+            let operands = shader.buffers.iter().map(|&buffer| &placed[buffer]);
             let parts = operands
                 .clone()
                 .map(|(_, len)| Memory::parts_for(&self.gpu, *len));
@@ -321,15 +320,18 @@ impl DeviceSegment for LoadedSegment {
             self.submit(cache, segment, buffers, &placed, hooks)
         });
         if let Err(RunError::Device(_)) = outcome {
-            // The cached objects may be invalid, and a request that was too large must not keep its memory.
-            cache.sizes = None; cache.readbacks.clear();
+            // The cached objects may be invalid, and a request that was too large must not keep its
+            // memory.
+            cache.sizes = None;
+            cache.readbacks.clear();
             cache.slots.fill(None);
             for bound in cache.bound.iter_mut().flatten() {
                 bound.group = None;
             }
         }
         outcome.map(|()| {
-            cache.launches
+            cache
+                .launches
                 .iter()
                 .map(|launch| launch.flops)
                 .fold(0, u64::saturating_add)

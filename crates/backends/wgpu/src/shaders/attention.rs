@@ -9,7 +9,8 @@ use super::writer::{Shader, Writer, raw, wgsl};
 
 const THREADS: usize = 64;
 
-/// The shaders for attention. In decode each sequence has one query, and a wide tile would be mostly empty, so few queries get a narrow one.
+/// The shaders for attention. In decode each sequence has one query, and a wide tile would be
+/// mostly empty, so few queries get a narrow one.
 pub(super) fn shaders(attention: &Attention, operands: &[View]) -> Vec<Shader> {
     let queries = &operands[0].shape[operands[0].rank() - 2];
     let sequences = if attention.sequences == Sequences::Dense {
@@ -73,7 +74,10 @@ fn shader(attention: &Attention, operands: &[View], sequences: &Dim, quads: usiz
     };
 
     // Each part of the value dimension recomputes the scores.
-    let columns = if value_dim.as_size().is_some_and(|value_dim| value_dim > THREADS) {
+    let columns = if value_dim
+        .as_size()
+        .is_some_and(|value_dim| value_dim > THREADS)
+    {
         2
     } else {
         1

@@ -3,7 +3,8 @@
 use schwann_ir::ops::{BinaryFn, Comparison, UnaryFn};
 use schwann_ir::{DType, Op, Tensor};
 
-/// The WGSL type that holds an element. A narrow element is held with the value that it would have if it were stored.
+/// The WGSL type that holds an element. A narrow element is held with the value that it would have
+/// if it were stored.
 pub(super) fn register(dtype: DType) -> &'static str {
     match dtype {
         DType::Bool => "bool",

@@ -12,7 +12,8 @@ use super::elements::{self, register};
 use super::writer::{Writer, indices};
 
 impl Writer {
-    /// Defines `name(i0, i1, ..)`, whose indices count through the `axes` of each operand. An epilogue also takes its kernel's result, of type `accumulator`, in place of operand 0.
+    /// Defines `name(i0, i1, ..)`, whose indices count through the `axes` of each operand. An
+    /// epilogue also takes its kernel's result, of type `accumulator`, in place of operand 0.
     pub fn fused_expression(
         &mut self,
         name: &str,

@@ -1,4 +1,5 @@
-//! Matmuls and convolutions: tiled, on tensor cores, as matvecs, or with one dot product for each thread.
+//! Matmuls and convolutions: tiled, on tensor cores, as matvecs, or with one dot product for each
+//! thread.
 
 use schwann_ir::{DType, Dim};
 use schwann_plan::{Contraction, Format, View};
@@ -92,7 +93,8 @@ impl<'a> Gemm<'a> {
         shaders
     }
 
-    /// A writer that has defined the sizes, `left`, `right`, `finish` and `put`. The operands are rounded to the type `rounding`, if one is given.
+    /// A writer that has defined the sizes, `left`, `right`, `finish` and `put`. The operands are
+    /// rounded to the type `rounding`, if one is given.
     fn writer(&self, name: String, rounding: Option<DType>) -> Writer {
         let [output, left, right] = [0, 1, 2].map(|operand| &self.operands[operand]);
         let [batch_axes, row_axes, _] = self.axes;
@@ -225,7 +227,9 @@ impl<'a> Gemm<'a> {
             format!("sums{i}_{j} = coopMultiplyAdd(left{i}, right{j}, sums{i}_{j});")
         });
         let store = |i, j| {
-            format!("coopStoreT(sums{i}_{j}, &output_tile[(own.x + {i}u) * SIDE + own.y + {j}u], SIDE);")
+            format!(
+                "coopStoreT(sums{i}_{j}, &output_tile[(own.x + {i}u) * SIDE + own.y + {j}u], SIDE);"
+            )
         };
         let kernel = wgsl!("matmul_cooperative")
             .replace(
@@ -251,7 +255,8 @@ impl<'a> Gemm<'a> {
         )
     }
 
-    /// The right operand as `[columns, words..]`, if it is one matrix, of floats or quantized, whose columns are whole 32-bit words.
+    /// The right operand as `[columns, words..]`, if it is one matrix, of floats or quantized,
+    /// whose columns are whole 32-bit words.
     fn words(&self) -> Option<View> {
         let right = &self.operands[2];
         let batch_axes = self.axes[0];
@@ -288,9 +293,7 @@ impl<'a> Gemm<'a> {
         define_lane_reduce(&mut writer, "sum", "vec4f", "a + b");
         match self.weight_bits {
             Some(_) => writer.add(wgsl!("matvec_quantized")),
-            None => {
-                writer.add(wgsl!("matvec_float").replace("DECODE", &format!("from_{stored}")))
-            }
+            None => writer.add(wgsl!("matvec_float").replace("DECODE", &format!("from_{stored}"))),
         }
         writer.add(wgsl!("matvec"));
         writer

@@ -1,6 +1,9 @@
 //! Writes the WGSL for a step.
 //!
-//! A kernel is a file in `wgsl`, which calls its operands like functions of flat indices. The [`Writer`] defines those functions from the operands' strides, along with the step's fused expressions. Static sizes are compiled in, and the others are read from a uniform buffer, so a shader serves every shape. No kernel depends on the size of a subgroup.
+//! A kernel is a file in `wgsl`, which calls its operands like functions of flat indices. The
+//! [`Writer`] defines those functions from the operands' strides, along with the step's fused
+//! expressions. Static sizes are compiled in, and the others are read from a uniform buffer, so a
+//! shader serves every shape. No kernel depends on the size of a subgroup.
 
 mod attention;
 mod elements;
@@ -18,7 +21,8 @@ use writer::{Writer, raw, wgsl};
 
 use crate::adapter::TensorCores;
 
-/// The shaders that can compute `step`. A run takes the first that suits its sizes; the last suits all.
+/// The shaders that can compute `step`. A run takes the first that suits its sizes; the last suits
+/// all.
 pub(crate) fn shaders(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Shader> {
     let operands = &step.operands[..];
     let mut writer = Writer::new(step.compute.name(), step.output());
@@ -50,9 +54,7 @@ pub(crate) fn shaders(step: &Step, tensor_cores: Option<TensorCores>) -> Vec<Sha
                 .iter()
                 .map(|view| view.select(&operands[0].order()))
                 .collect();
-            writer.fused_expression("fused", fused, &operands, None, |view| {
-                vec![view.rank()]
-            });
+            writer.fused_expression("fused", fused, &operands, None, |view| vec![view.rank()]);
             for_each_element(writer, &operands[0], "fused(i)")
         }
         Compute::Iota => for_each_element(writer, &raw(&operands[0]), "vec2(i, 0u)"),

@@ -62,7 +62,8 @@ impl RowLanes {
     }
 }
 
-/// Defines `name(thread, own)`, which reduces over the lanes of a row. `combined` is the expression that combines two values `a` and `b` of type `element`.
+/// Defines `name(thread, own)`, which reduces over the lanes of a row. `combined` is the expression
+/// that combines two values `a` and `b` of type `element`.
 pub(super) fn define_lane_reduce(writer: &mut Writer, name: &str, element: &str, combined: &str) {
     writer.add(
         wgsl!("lane_reduce")
@@ -116,7 +117,8 @@ pub(super) fn reduce(mut writer: Writer, reduce: &Reduce, operands: &[View]) -> 
     lanes.finish(writer, &Dim::product(&output.shape), len, wgsl!("reduce"))
 }
 
-/// The shader that runs `kernel` on the rows of the first input. The kernel calls the first inputs by `names`.
+/// The shader that runs `kernel` on the rows of the first input. The kernel calls the first inputs
+/// by `names`.
 fn over_rows(mut writer: Writer, operands: &[View], names: &[&str], kernel: &str) -> Shader {
     let x = &operands[1];
     let axes = [operands[1].rank() - 1, 1];
@@ -140,7 +142,12 @@ fn with_softmax_stats(mut writer: Writer) -> Writer {
 }
 
 pub(super) fn softmax(writer: Writer, operands: &[View]) -> Shader {
-    over_rows(with_softmax_stats(writer), operands, &["x"], wgsl!("softmax"))
+    over_rows(
+        with_softmax_stats(writer),
+        operands,
+        &["x"],
+        wgsl!("softmax"),
+    )
 }
 
 pub(super) fn cross_entropy(mut writer: Writer, operands: &[View]) -> Shader {

@@ -26,16 +26,20 @@ pub(crate) struct Shader {
     pub workgroups: Dim,
     /// The sizes that the shader is restricted to, if any.
     pub limit: Option<SizeLimit>,
-    
+
     pub multiply_adds: Dim,
-    /// Whether the shader writes state that outlasts the run. A run goes on after a fault, but then leaves that state unchanged.
+    /// Whether the shader writes state that outlasts the run. A run goes on after a fault, but then
+    /// leaves that state unchanged.
     pub writes_state: bool,
     writes_whole_words: bool,
     code: String,
 }
 
 /// A shader suits only the shapes at which `size` is at most `max`.
-pub(crate) struct SizeLimit { pub size: Dim, pub max: Dim }
+pub(crate) struct SizeLimit {
+    pub size: Dim,
+    pub max: Dim,
+}
 
 /// A 32-bit number that is passed to a shader for each shape.
 #[derive(PartialEq)]
@@ -71,7 +75,8 @@ impl Shader {
         (Uniform::COMMON + self.uniforms.len()).next_multiple_of(4) * size_of::<u32>()
     }
 
-    /// The complete source. Buffer `i` has `parts[i]` bindings, all but the last of `part_len` bytes.
+    /// The complete source. Buffer `i` has `parts[i]` bindings, all but the last of `part_len`
+    /// bytes.
     pub fn source(&self, parts: &[usize], part_len: usize) -> String {
         let mut source = self.code.clone();
         let mut binding = 2;
@@ -97,8 +102,12 @@ impl Shader {
             }
             // Applies `statement` to word `i`, in whichever part holds it.
             let with_word = |statement: &dyn Fn(&str) -> String| {
-                let case =
-                    |(part, name)| (part, statement(&format!("{name}[i - {}u]", part * part_words)));
+                let case = |(part, name)| {
+                    (
+                        part,
+                        statement(&format!("{name}[i - {}u]", part * part_words)),
+                    )
+                };
                 let mut cases = names.iter().enumerate().map(case).rev();
                 let last = cases.next().map(|(_, last)| last).unwrap_or_default();
                 cases.fold(last, |rest, (part, own)| {

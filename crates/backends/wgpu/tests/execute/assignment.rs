@@ -4,15 +4,15 @@ use schwann_ir::{DType, Datum, Sizes, Tensor};
 use schwann_plan::{Location, Statement};
 use schwann_runtime::{Mirror, RunControl};
 
+use crate::contexts;
 use crate::harness::{Case, Sample};
-use crate::hosts;
 
-/// Checks a graph of one square `x`, and gives the side of each segment.
+/// Checks a graph of one square `x`, and gives the device of each segment.
 fn locations(body: &str) -> Vec<Location> {
     let x = Case::new(0).random(DType::F32, &[20_i64.into(), 20_i64.into()]);
     let sample = Sample::parse(&format!("fn(x: float32[n, n]) {{ {body} }}"), vec![x]);
     sample.check(body);
-    let executable = sample.executable(hosts::best(1));
+    let executable = sample.executable(contexts::best(1));
     let segments = executable
         .plan()
         .program
@@ -26,7 +26,7 @@ fn locations(body: &str) -> Vec<Location> {
 }
 
 #[test]
-fn what_has_shaders_is_one_piece() {
+fn what_has_shaders_is_one_partition() {
     assert_eq!(
         locations("a = tanh(x) y = softmax(a) return y = y"),
         [Location::Device]
@@ -34,7 +34,7 @@ fn what_has_shaders_is_one_piece() {
 }
 
 #[test]
-fn operators_without_shaders_share_a_piece_where_they_can() {
+fn operators_without_shaders_share_a_partition_where_they_can() {
     let body = "a = matmul(x, x) b = atan(a) c = matmul(b, x)
         d = matmul(a, x) e = atan(d) f = matmul(e, x)
         y = add(c, f) return y = y, a = a";
@@ -45,7 +45,7 @@ fn operators_without_shaders_share_a_piece_where_they_can() {
 }
 
 #[test]
-fn a_little_arithmetic_is_not_worth_a_trip() {
+fn a_little_arithmetic_is_not_worth_a_transfer() {
     assert_eq!(
         locations("a = neg(x) b = atan(a) c = abs(b) d = atan(c) y = matmul(d, x) return y = y"),
         [Location::Host, Location::Device]
@@ -86,7 +86,7 @@ fn state_stays_on_the_device_until_it_is_fetched() {
         total = reduce(next, reduction=sum, axes=[0])
         return total = total, kept = next
     }";
-    let executable = Sample::parse(text, Vec::new()).executable(hosts::best(1));
+    let executable = Sample::parse(text, Vec::new()).executable(contexts::best(1));
     let mut host = bytemuck::cast::<_, [u8; 16]>([0.0_f32, 0.0, 0.0, 5.0]);
     let mut mirror = Mirror::default();
     let add_one = |host: &mut [u8], mirror: &mut Mirror| {

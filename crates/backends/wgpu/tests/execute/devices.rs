@@ -9,8 +9,8 @@ use schwann_runtime::RunError;
 use schwann_runtime::{Cancellation, RunControl, StepTime};
 use schwann_wgpu::Restrictions;
 
+use crate::contexts;
 use crate::harness::{Case, Sample, for_each_adjusted_case, for_each_case};
-use crate::hosts;
 use crate::kernels::{convolution, epilogue};
 
 const BASIC: Restrictions = Restrictions {
@@ -25,7 +25,7 @@ fn timed(sample: &Sample) -> Vec<StepTime> {
         ..RunControl::default()
     };
     sample
-        .executable(hosts::best(1))
+        .executable(contexts::best(1))
         .run_with(&sample.inputs, &sample.sizes, control)
         .unwrap();
     times
@@ -65,7 +65,7 @@ fn kernel_of(sample: &Sample) -> String {
 fn a_profile_says_which_steps_use_tensor_cores() {
     assert_eq!(kernel_of(&layer(70, Format::F32)), "matmul");
     assert_eq!(kernel_of(&layer(3, Format::Fp16)), "matvec");
-    if hosts::restrict(Restrictions::default()).has_tensor_cores() {
+    if contexts::restrict(Restrictions::default()).has_tensor_cores() {
         assert_eq!(kernel_of(&layer(70, Format::Auto)), "matmul_fp16_tensor");
     } else {
         let is_lavapipe =
@@ -81,14 +81,14 @@ fn a_profile_says_which_steps_use_tensor_cores() {
         )
         .unwrap();
     }
-    hosts::restrict(BASIC);
+    contexts::restrict(BASIC);
     assert_eq!(kernel_of(&layer(70, Format::Fp16)), "matmul_fp16");
     assert_eq!(kernel_of(&layer(70, Format::Auto)), "matmul");
 }
 
 #[test]
 fn fp16_without_tensor_cores() {
-    hosts::restrict(BASIC);
+    contexts::restrict(BASIC);
     let fp16 = |sample: &mut Sample| {
         sample.precision.weighted = Format::Fp16;
         sample.precision.computed = Format::Fp16;
@@ -104,7 +104,7 @@ fn fp16_without_tensor_cores() {
 
 #[test]
 fn indices_need_no_arithmetic_on_int64() {
-    hosts::restrict(BASIC);
+    contexts::restrict(BASIC);
     for_each_case("gather", 10, |case| {
         let indices = case.given(
             &[case.dim(3)],
@@ -125,7 +125,7 @@ fn indices_need_no_arithmetic_on_int64() {
 
 #[test]
 fn what_is_larger_than_one_binding_is_split() {
-    hosts::restrict(Restrictions {
+    contexts::restrict(Restrictions {
         binding_len: Some(16 << 10),
         ..Restrictions::default()
     });
@@ -211,7 +211,7 @@ fn long_reductions_take_two_steps() {
 fn a_run_finds_the_first_nan_and_keeps_to_its_deadline() {
     let text = r#"fn(x: float32[n]) { a = softmax(x) b = sub(x, a) c = log(b) @ "culprit" y = softmax(c) return y = y }"#;
     let sample = Sample::parse(text, vec![Tensor::new(&[2], vec![-1.0_f32, 5.0]).unwrap()]);
-    let executable = sample.executable(hosts::best(1));
+    let executable = sample.executable(contexts::best(1));
     let failure = |control| {
         executable
             .run_with(&sample.inputs, &sample.sizes, control)

@@ -2,8 +2,6 @@
 //!
 //! They need an adapter, and take the first. `scripts/lavapipe` provides one where there is none.
 
-#[path = "../../../cpu/tests/execute/compressed.rs"]
-mod compressed;
 #[path = "../../../cpu/tests/execute/control.rs"]
 mod control;
 #[path = "../../../cpu/tests/execute/harness.rs"]
@@ -20,7 +18,9 @@ mod random_graphs;
 mod training;
 #[path = "../../../cpu/tests/execute/variables.rs"]
 mod variables;
+#[path = "../../../cpu/tests/execute/weight_quantization.rs"]
+mod weight_quantization;
 
 mod assignment;
+mod contexts;
 mod devices;
-mod hosts;

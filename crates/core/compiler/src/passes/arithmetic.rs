@@ -5,7 +5,8 @@ use schwann_ir::{DType, Dim, Expr, Op};
 
 use super::{as_scaled, settle};
 
-/// Along an axis on which every operand is repeated, the result is too.
+/// Moves an elementwise operator before a broadcast, along the axes on which every operand is
+/// repeated.
 pub(super) fn compute_before_broadcast(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (op, operands) = expr.definition().filter(|(op, _)| op.is_elementwise())?;
     // Where sizes are known, a small broadcast has been folded into a constant.
@@ -41,7 +42,7 @@ pub(super) fn compute_before_broadcast(expr: Expr<'_>) -> Option<Expr<'_>> {
     Some(settle(expr.builder().apply(op, &operands)).broadcast(&full))
 }
 
-/// Two scales are one, and a scale of 1 is none.
+/// Merges two multiplications by constants, and drops a multiplication by 1.
 pub(super) fn merge_scales(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (outer, x) = as_scaled(expr)?;
     if outer == 1.0 {
@@ -49,8 +50,8 @@ pub(super) fn merge_scales(expr: Expr<'_>) -> Option<Expr<'_>> {
     }
     // In a narrower type the product could overflow.
     let (inner, x) = as_scaled(x).filter(|_| expr.dtype() == DType::F32)?;
-    // Rounding may follow, and would notice any change; but the scale of an activation comes from
-    // its recovery.
+    // A later rounding would notice any change, so only exact scales merge. An activation's scale
+    // is the exception: its recovery introduced it.
     let is_exact = [outer, inner]
         .iter()
         .all(|scale| scale.abs().log2().fract() == 0.0);
@@ -59,7 +60,7 @@ pub(super) fn merge_scales(expr: Expr<'_>) -> Option<Expr<'_>> {
     merges.then(|| x * (outer * inner))
 }
 
-/// Adding zero changes nothing but the sign of a zero.
+/// Drops an addition of zero, which changes nothing but the sign of a zero.
 pub(super) fn drop_zero(expr: Expr<'_>) -> Option<Expr<'_>> {
     let mut pairs = expr
         .as_either_order(BinaryFn::Add)
@@ -85,8 +86,8 @@ pub(super) fn expand_power(expr: Expr<'_>) -> Option<Expr<'_>> {
     }
 }
 
-/// Exporters spell a mask's axis of queries as `0 <= position`. Without that, it is seen to be the
-/// same for all.
+/// Folds `0 <= position` to true. Exporters spell a mask's query axis so, which hides that the mask
+/// is the same for all queries.
 pub(super) fn count_from_zero(expr: Expr<'_>) -> Option<Expr<'_>> {
     fn is_position(x: Expr<'_>) -> bool {
         match x.definition() {

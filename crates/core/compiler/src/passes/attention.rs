@@ -58,7 +58,7 @@ struct Scores<'g> {
 }
 
 impl<'g> Scores<'g> {
-    /// Looks for the product at most `depth` nodes below `expr`.
+    /// Looks for the matmul at most `depth` nodes below `expr`.
     fn of(expr: Expr<'g>, depth: usize) -> Option<Self> {
         if let Some((_, [q, keys_transposed])) = expr.matches::<MatMul, 2>() {
             return Some(Self {

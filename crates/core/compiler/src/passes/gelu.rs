@@ -32,7 +32,7 @@ pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
                     .all(|(found, exact)| is_close(found, exact))
             })
         })?;
-        // The half may still be to come; the scales then cancel.
+        // The factor 0.5 may be applied later; the two scales then cancel.
         Some(
             expr.builder().apply(
                 Gelu {

@@ -1,8 +1,8 @@
 //! Rewrites that every back end shares.
 //!
 //! A rule looks at one new expression, whose operands are already in their final form, and may
-//! offer an equivalent. Every rule goes downhill: its result has fewer or cheaper nodes on the
-//! path, so applying them ends.
+//! offer an equivalent. Every rule's result has fewer or cheaper nodes on the path, so rewriting
+//! terminates.
 
 mod arithmetic;
 mod attention;
@@ -25,7 +25,7 @@ const RULES: &[Rule] = &[
     movement::transpose_as_reshape,
     movement::split_before_transpose,
     movement::unflatten_matmul,
-    movement::gather_before_decoding,
+    movement::gather_before_dequantize,
     arithmetic::compute_before_broadcast,
     arithmetic::merge_scales,
     arithmetic::drop_zero,
@@ -46,19 +46,19 @@ pub fn optimize(graph: &Graph) -> Result<Graph, TypeError> {
     dead::skip(&settled)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
 }
 
-/// As [`optimize`], but the padding stays, whose removal has no gradient.
+/// Optimizes `graph` for training: as [`optimize`] does, but it keeps padding tokens, whose removal
+/// has no gradient.
 pub fn simplify(graph: &Graph) -> Result<Graph, TypeError> {
     let settled = graph.rewrite(&settle)?;
     dead::move_slices_up(&settled)?.map_or(Ok(settled), |lean| lean.rewrite(&settle))
 }
 
-/// Only the rules, which leave all collectives in place and in order.
+/// Applies only the rewrite rules, which leave all collectives in place and in order.
 pub(crate) fn tidy(graph: &Graph) -> Result<Graph, TypeError> {
     graph.rewrite(&settle)
 }
 
-/// Applies rules to `expr` until none offers anything. Rules call it on the inner nodes that they
-/// make.
+/// Applies rules to `expr` until none matches. Rules call this on the inner nodes that they make.
 fn settle(mut expr: Expr<'_>) -> Expr<'_> {
     while let Some(better) = RULES
         .iter()
@@ -69,7 +69,7 @@ fn settle(mut expr: Expr<'_>) -> Expr<'_> {
     expr
 }
 
-/// `expr` as a number times something, if it is a float that was multiplied or divided by one.
+/// `expr` as `(scale, x)`, if it is a float `x` multiplied or divided by a constant.
 fn as_scaled(expr: Expr<'_>) -> Option<(f64, Expr<'_>)> {
     let product = expr
         .as_either_order(BinaryFn::Mul)
@@ -83,7 +83,7 @@ fn as_scaled(expr: Expr<'_>) -> Option<(f64, Expr<'_>)> {
         .filter(|(scale, _)| expr.dtype().is_float() && scale.is_normal())
 }
 
-/// As [`as_scaled`], with a scale of 1 for anything else.
+/// `expr` as `(scale, x)`, with a scale of 1 if it is not scaled by a constant.
 fn unscale(expr: Expr<'_>) -> (f64, Expr<'_>) {
     as_scaled(expr).unwrap_or((1.0, expr))
 }

@@ -5,7 +5,7 @@ use schwann_ir::{Dim, Expr, Op};
 
 use super::settle;
 
-/// A node that gives back its operand.
+/// Drops a node that returns its operand unchanged.
 pub(super) fn drop_identity(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (op, operands) = expr.definition()?;
     let is_identity = match op {
@@ -21,7 +21,7 @@ pub(super) fn drop_identity(expr: Expr<'_>) -> Option<Expr<'_>> {
         .filter(|operand| is_identity && operand.ty() == expr.ty())
 }
 
-/// Two reshapes, transposes or broadcasts are one.
+/// Merges two reshapes, two transposes or two broadcasts.
 pub(super) fn merge_views(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (outer, operands) = expr.definition()?;
     let (inner, sources) = operands.first()?.definition()?;
@@ -82,17 +82,18 @@ pub(super) fn split_before_transpose(expr: Expr<'_>) -> Option<Expr<'_>> {
     Some(settle(merged.reshape(&split)).transpose(&perm))
 }
 
-/// Exporters flatten the rows for a linear layer and restore them afterwards. Without that, what
-/// follows can fuse.
+/// Exporters flatten the rows for a linear layer and restore them afterwards. Dropping both
+/// reshapes lets the following operators fuse with the matmul.
 pub(super) fn unflatten_matmul(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (reshape, [flat]) = expr.matches::<ops::Reshape, 1>()?;
     let with_bias = flat
         .as_either_order(BinaryFn::Add)
         .find(|[_, bias]| bias.unbroadcast().rank() <= 1);
-    let (product, bias) = with_bias.map_or((flat, None), |[product, bias]| {
-        (product, Some(bias.unbroadcast()))
-    });
-    let (_, [rows, weights]) = product.matches::<ops::MatMul, 2>()?;
+    let (matmul, bias) = match with_bias {
+        Some([matmul, bias]) => (matmul, Some(bias.unbroadcast())),
+        None => (flat, None),
+    };
+    let (_, [rows, weights]) = matmul.matches::<ops::MatMul, 2>()?;
     let (_, [x]) = rows.matches::<ops::Reshape, 1>()?;
 
     let restored = [&x.shape()[..x.last_axis()], &[flat.dim(flat.last_axis())]].concat();
@@ -103,17 +104,17 @@ pub(super) fn unflatten_matmul(expr: Expr<'_>) -> Option<Expr<'_>> {
     {
         return None;
     }
-    let product = x.matmul(weights);
-    Some(bias.map_or(product, |bias| product + bias))
+    let matmul = x.matmul(weights);
+    Some(bias.map_or(matmul, |bias| matmul + bias))
 }
 
-/// A table that is stored in fewer bits stays so, if only the rows that are looked up are decoded.
-pub(super) fn gather_before_decoding(expr: Expr<'_>) -> Option<Expr<'_>> {
+/// Looks rows up in a quantized table before dequantizing, so that the table stays quantized.
+pub(super) fn gather_before_dequantize(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (_, [table, indices]) = expr
         .matches::<ops::Gather, 2>()
         .filter(|(gather, _)| gather.axis == 0)?;
     let (op, parts) = table.definition().filter(|_| table.rank() >= 2)?;
-    let decodes = match op {
+    let dequantizes = match op {
         Op::Cast(_) => matches!(
             parts[0].definition(),
             Some((Op::Param(_) | Op::Dequantize(_), _))
@@ -126,5 +127,5 @@ pub(super) fn gather_before_decoding(expr: Expr<'_>) -> Option<Expr<'_>> {
             .broadcast(&[indices.shape(), part.shape()[1..].to_vec()].concat()),
         None => settle(part.gather(0, indices)),
     });
-    decodes.then(|| expr.builder().apply(op, &rows.collect::<Vec<_>>()))
+    dequantizes.then(|| expr.builder().apply(op, &rows.collect::<Vec<_>>()))
 }

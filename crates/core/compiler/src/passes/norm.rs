@@ -41,7 +41,7 @@ pub(super) fn recover(expr: Expr<'_>) -> Option<Expr<'_>> {
         })
 }
 
-/// What `expr` is the mean of, along the last axis.
+/// `x`, if `expr` is the mean of `x` along the last axis.
 fn row_mean(expr: Expr<'_>) -> Option<Expr<'_>> {
     let (scale, sum) = unscale(expr);
     let (x, axis) = sum.as_reduced(Reduction::Sum)?;
@@ -66,14 +66,11 @@ pub(super) fn absorb_affine(expr: Expr<'_>) -> Option<Expr<'_>> {
                     return None;
                 }
                 let vector = settle(vector.reshape(&row));
-                Some(x.builder().apply(
-                    norm,
-                    &if function == BinaryFn::Mul {
-                        [x, vector, bias]
-                    } else {
-                        [x, gain, vector]
-                    },
-                ))
+                let operands = match function {
+                    BinaryFn::Mul => [x, vector, bias],
+                    _ => [x, gain, vector],
+                };
+                Some(x.builder().apply(norm, &operands))
             })
         })
 }

@@ -1,28 +1,29 @@
 //! Chooses the nodes at which work is divided.
 //!
-//! A product whose depth can be split back to the columns of earlier products, with no exchange in
-//! between, is row-parallel. That finds the second layer of a feed-forward network and the output
-//! of attention, however they are written, and the split that gets through tells the size of a
-//! head.
+//! A matmul is row-parallel if a split of its K axis propagates back to the columns of earlier
+//! matmuls with no communication in between. That finds the second layer of a feed-forward network
+//! and attention's output projection, however they are written. The split that gets through also
+//! reveals the head size.
 
 use std::collections::{HashMap, HashSet};
 
 use schwann_ir::ops::is_summable;
 use schwann_ir::{Graph, Name, Node, Op, TypeError, Value};
 
-use super::passage::{descendants, operands_for};
+use super::propagate::{descendants, operands_for};
 use super::split::{Split, blocks};
 use super::{Style, TensorPlan};
 
 /// Fewer columns for each rank are not worth gathering.
-const LEAST_COLUMNS: usize = 8;
+const MIN_COLUMNS: usize = 8;
 
 /// How a node is divided, with the split of the axis that it runs along.
 #[derive(Clone)]
 pub(super) enum Role {
-    /// A product of which each rank sums a part of the depth. The split is that of the left factor.
+    /// A row-parallel matmul: each rank sums over a part of K. The split is the left operand's.
     Rows(Split),
-    /// A product of which each rank computes some columns, which are then gathered if they must be.
+    /// A column-parallel matmul: each rank computes some columns, which are gathered only if
+    /// needed.
     Columns(Split),
     /// A lookup in a table whose rows are split.
     Lookup(Split),
@@ -82,12 +83,12 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    /// Whether `node` multiplies what is computed by a weight.
+    /// Whether `node` is a matmul of activations and a weight.
     pub fn is_layer(&self, node: &Node) -> bool {
         matches!(node.op, Op::MatMul(_)) && self.weight_of(node).is_some()
     }
 
-    /// Whether it is a layer that the plan leaves out.
+    /// Whether `node` is a layer that the user's plan leaves unsplit.
     pub fn keeps_whole(&self, node: &Node) -> bool {
         self.is_layer(node) && self.allows(node, &[Style::Column, Style::Vocabulary]) == Some(false)
     }
@@ -99,15 +100,17 @@ impl<'a> Chooser<'a> {
             .any(|node| matches!(&node.op, Op::Param(param) if param.name == *name))
     }
 
-    /// The right factor of a product or the table of a lookup, if that is a weight and the other
-    /// operand is computed.
+    /// The right operand of a matmul or the table of a lookup, if that is a weight and the other
+    /// operand depends on the inputs.
     fn weight_of(&self, node: &Node) -> Option<&'a Name> {
         let [mut weight, other] = match node.op {
             Op::MatMul(_) => [node.operands[1], node.operands[0]],
             Op::Gather(_) => [node.operands[0], node.operands[1]],
             _ => return None,
         };
-        (self.has_inputs[other.index()] && !self.has_inputs[weight.index()]).then_some(())?;
+        if !self.has_inputs[other.index()] || self.has_inputs[weight.index()] {
+            return None;
+        }
         loop {
             let source = self.graph.producer(weight)?;
             match &source.op {
@@ -117,8 +120,8 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    /// Whether a plan allows one of `styles` for the weight of `node`. Without a plan there is no
-    /// answer.
+    /// Whether the user's plan allows one of `styles` for the weight of `node`; `None` without such
+    /// a plan.
     fn allows(&self, node: &Node, styles: &[Style]) -> Option<bool> {
         let own = self
             .weight_of(node)
@@ -148,7 +151,7 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    /// Those of an axis of `value` that has a fixed size, the best first.
+    /// The candidate splits of `axis` of `value`, the best first; `None` unless its size is static.
     fn splits(&self, value: Value, axis: usize) -> Option<impl Iterator<Item = Split> + Clone> {
         let len = self.graph.ty(value).shape[axis]
             .as_size()
@@ -164,7 +167,8 @@ impl<'a> Chooser<'a> {
         self.splits(value, self.graph.ty(value).rank() - 1)
     }
 
-    /// Whether the weight of `node` has a reader that needs it split by its entries.
+    /// Whether the weight of `node` is also an embedding table, and so must be split by the
+    /// vocabulary.
     fn is_tied(&self, node: &Node) -> bool {
         self.weight_of(node)
             .is_some_and(|name| self.plan.tied.contains(name) || self.tables.contains(name))
@@ -172,9 +176,10 @@ impl<'a> Chooser<'a> {
 
     fn rows(&self, layer: &Node) -> Option<Split> {
         let is_named = self.allows(layer, &[Style::Row]);
-        (is_named.unwrap_or(!self.is_tied(layer))
-            && is_summable(self.graph.ty(layer.results[0]).dtype))
-        .then_some(())?;
+        let is_allowed = is_named.unwrap_or(!self.is_tied(layer));
+        if !is_allowed || !is_summable(self.graph.ty(layer.results[0]).dtype) {
+            return None;
+        }
         let left = layer.operands[0];
         let right = layer.operands[1];
         let mut usable = self.splits_of_last(left)?.filter(|split| {
@@ -190,16 +195,11 @@ impl<'a> Chooser<'a> {
 
     fn columns(&self, layer: &Node) -> Option<Split> {
         let columns = self.graph.ty(layer.results[0]).shape.last()?.as_size()?;
-        let pays = columns
-            >= self.ranks
-                * if self.is_tied(layer) {
-                    1
-                } else {
-                    LEAST_COLUMNS
-                };
-        self.allows(layer, &[Style::Column, Style::Vocabulary])
-            .unwrap_or(pays)
-            .then_some(())?;
+        let pays = columns >= self.ranks * if self.is_tied(layer) { 1 } else { MIN_COLUMNS };
+        let is_named = self.allows(layer, &[Style::Column, Style::Vocabulary]);
+        if !is_named.unwrap_or(pays) {
+            return None;
+        }
         self.splits_of_last(layer.results[0])?
             .find(|split| self.layers_behind(layer.operands[1], split).is_some())
     }
@@ -211,7 +211,7 @@ impl<'a> Chooser<'a> {
         };
         let len = entries(lookup).filter(|&len| len >= self.ranks)?;
         let result = lookup.results[0];
-        // The tables of positions and of token types are too small to be worth an exchange.
+        // The tables of positions and of token types are too small to be worth an all-reduce.
         let is_largest = || {
             self.graph
                 .nodes()
@@ -221,21 +221,22 @@ impl<'a> Chooser<'a> {
                 .max()
                 == Some(len)
         };
-        self.allows(lookup, &[Style::Column, Style::Vocabulary])
-            .unwrap_or_else(|| self.is_tied(lookup) || is_largest())
-            .then_some(())?;
-        let is_decoded = || {
+        let is_named = self.allows(lookup, &[Style::Column, Style::Vocabulary]);
+        if !is_named.unwrap_or_else(|| self.is_tied(lookup) || is_largest()) {
+            return None;
+        }
+        let is_dequantized = || {
             self.graph.users()[result.index()]
                 .iter()
                 .all(|reader| matches!(reader.op, Op::Dequantize(_)))
         };
         self.splits(lookup.operands[0], 0)?
             .next()
-            .filter(|_| is_summable(self.graph.ty(result).dtype) || is_decoded())
+            .filter(|_| is_summable(self.graph.ty(result).dtype) || is_dequantized())
     }
 
-    /// The number of layers whose columns `split` of `value` goes back to, if no rank needs
-    /// another's weights for its part.
+    /// The number of layers to whose columns `split` of `value` propagates back. `None` if a rank
+    /// would need another rank's weights for its part.
     fn layers_behind(&self, value: Value, split: &Split) -> Option<usize> {
         let mut pending = vec![(value, split.clone())];
         let mut seen = HashSet::new();
@@ -250,11 +251,11 @@ impl<'a> Chooser<'a> {
                 continue;
             };
             if self.is_layer(node) {
-                let is_taken = matches!(self.roles.get(&value), Some(Role::Rows(_)));
-                (!is_taken
-                    && !self.keeps_whole(node)
-                    && split.axis + 1 == self.graph.ty(value).rank())
-                .then_some(())?;
+                let is_row_parallel = matches!(self.roles.get(&value), Some(Role::Rows(_)));
+                let splits_columns = split.axis + 1 == self.graph.ty(value).rank();
+                if is_row_parallel || self.keeps_whole(node) || !splits_columns {
+                    return None;
+                }
                 layers += 1;
             }
             let operands =

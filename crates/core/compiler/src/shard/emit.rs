@@ -1,4 +1,5 @@
-//! Builds one rank's graph from the ways of the nodes, with the collectives between their layouts.
+//! Builds one rank's graph from the strategies of the nodes, with the collectives between their
+//! layouts.
 
 use std::collections::BTreeMap;
 
@@ -8,21 +9,21 @@ use schwann_ir::ops::{
 };
 use schwann_ir::{Builder, DType, Dim, Expr, Graph, Name, Node, Op, Tensor, Type, Value};
 
-use super::Share;
+use super::TensorShard;
 use super::choice::Role;
-use super::layout::{Layout, Way};
-use super::passage::descendants;
+use super::layout::{Layout, Strategy};
+use super::propagate::descendants;
 use super::split::Split;
 use crate::axes::resized;
 
 /// What a rank has of a value.
 #[derive(Clone)]
-enum Held<'g> {
+enum Local<'g> {
     Whole(Expr<'g>),
     Part(Expr<'g>, Split),
-    /// Rows from a table, which are right only where the mask holds. They are summed once they have
-    /// been decoded.
-    Picked(Expr<'g>, Expr<'g>),
+    /// Rows looked up in a split table, and the mask of those that this rank owns. They are
+    /// all-reduced after they have been dequantized.
+    MaskedRows(Expr<'g>, Expr<'g>),
 }
 
 pub(super) struct Emitter<'a, 'g> {
@@ -31,8 +32,8 @@ pub(super) struct Emitter<'a, 'g> {
     builder: &'g Builder,
     /// For each value, whether it may need a gradient.
     is_trained: Vec<bool>,
-    held: Vec<Option<Held<'g>>>,
-    pub shares: BTreeMap<Name, Share>,
+    local: Vec<Option<Local<'g>>>,
+    pub shards: BTreeMap<Name, TensorShard>,
 }
 
 impl<'a, 'g> Emitter<'a, 'g> {
@@ -53,30 +54,30 @@ impl<'a, 'g> Emitter<'a, 'g> {
             group,
             builder,
             is_trained,
-            held: vec![None; graph.value_count()],
-            shares: BTreeMap::new(),
+            local: vec![None; graph.value_count()],
+            shards: BTreeMap::new(),
         };
         for (port, layout) in graph.inputs().iter().zip(inputs) {
             let input = builder.input(port.name.clone(), this.own_type(port.value, &layout));
-            this.held[port.value.index()] = Some(held(input, layout));
+            this.local[port.value.index()] = Some(local(input, layout));
         }
         this
     }
 
-    pub fn node(&mut self, node: &Node, way: Way) {
+    pub fn node(&mut self, node: &Node, strategy: Strategy) {
         self.builder.set_origin(node.origin.clone());
-        if way.result.is_none() && way.role.is_none() {
+        if strategy.result.is_none() && strategy.role.is_none() {
             return self.whole_node(node);
         }
         let result = node.results[0];
-        let own = match (&node.op, &way.role, way.result) {
+        let own = match (&node.op, &strategy.role, strategy.result) {
             (Op::Param(param), _, Some(split)) => {
-                self.shares.insert(
+                self.shards.insert(
                     param.name.clone(),
-                    Share::of(&param.ty, &split, self.group.place),
+                    TensorShard::of(&param.ty, &split, self.group.place),
                 );
                 let ty = self.own_type(result, &Some(split.clone()));
-                Held::Part(
+                Local::Part(
                     self.builder.apply(
                         Param {
                             ty,
@@ -94,7 +95,7 @@ impl<'a, 'g> Emitter<'a, 'g> {
                 let operands: Vec<Expr> = node
                     .operands
                     .iter()
-                    .zip(&way.operands)
+                    .zip(&strategy.operands)
                     .map(|(&own, layout)| self.read(own, layout))
                     .collect();
                 match (role, split) {
@@ -102,12 +103,14 @@ impl<'a, 'g> Emitter<'a, 'g> {
                         self.look_up(node, rows, operands[0], operands[1])
                     }
                     (Some(Role::Loss(classes)), _) => {
-                        Held::Whole(self.loss(node, classes, operands[0], operands[1]))
+                        Local::Whole(self.loss(node, classes, operands[0], operands[1]))
                     }
-                    (_, None) => self.sum(self.builder.apply(op.clone(), &operands), way.wanted),
+                    (_, None) => {
+                        self.sum(self.builder.apply(op.clone(), &operands), strategy.wanted)
+                    }
                     (_, Some(split)) => {
                         let len = &self.own_type(result, &Some(split.clone())).shape[split.axis];
-                        Held::Part(
+                        Local::Part(
                             self.builder
                                 .apply(resized(op.clone(), split.axis, len), &operands),
                             split,
@@ -116,19 +119,19 @@ impl<'a, 'g> Emitter<'a, 'g> {
                 }
             }
         };
-        self.held[result.index()] = Some(own);
+        self.local[result.index()] = Some(own);
     }
 
-    /// An output. State stays as it is split.
+    /// The expression for an output. State stays split; anything else is gathered.
     pub fn output(&self, value: Value, is_state: bool) -> Expr<'g> {
-        match self.held(value) {
-            Held::Part(own, _) if is_state => own,
+        match self.local(value) {
+            Local::Part(own, _) if is_state => own,
             _ => self.whole(value),
         }
     }
 
-    fn held(&self, value: Value) -> Held<'g> {
-        self.held[value.index()]
+    fn local(&self, value: Value) -> Local<'g> {
+        self.local[value.index()]
             .clone()
             .expect("defined before its use")
     }
@@ -144,17 +147,17 @@ impl<'a, 'g> Emitter<'a, 'g> {
     }
 
     fn whole_node(&mut self, node: &Node) {
-        let decodes = matches!(node.op, Op::Cast(_) | Op::Dequantize(_));
-        let mask =
-            node.operands
-                .first()
-                .filter(|_| decodes)
-                .and_then(|&rows| match self.held(rows) {
-                    Held::Picked(_, mask) => Some(mask),
-                    _ => None,
-                });
-        let operand = |&value: &Value| match self.held(value) {
-            Held::Picked(rows, own) if Some(own) == mask => rows,
+        let dequantizes = matches!(node.op, Op::Cast(_) | Op::Dequantize(_));
+        let mask = node
+            .operands
+            .first()
+            .filter(|_| dequantizes)
+            .and_then(|&rows| match self.local(rows) {
+                Local::MaskedRows(_, mask) => Some(mask),
+                _ => None,
+            });
+        let operand = |&value: &Value| match self.local(value) {
+            Local::MaskedRows(rows, own) if Some(own) == mask => rows,
             _ => self.whole(value),
         };
         let results = self.builder.apply_all(
@@ -162,22 +165,22 @@ impl<'a, 'g> Emitter<'a, 'g> {
             &node.operands.iter().map(operand).collect::<Vec<_>>(),
         );
         for (old, new) in node.results.iter().zip(results) {
-            self.held[old.index()] =
-                Some(mask.map_or(Held::Whole(new), |mask| Held::Picked(new, mask)));
+            self.local[old.index()] =
+                Some(mask.map_or(Local::Whole(new), |mask| Local::MaskedRows(new, mask)));
         }
     }
 
     fn whole(&self, value: Value) -> Expr<'g> {
-        match self.held(value) {
-            Held::Whole(x) => x,
-            Held::Picked(rows, mask) => {
+        match self.local(value) {
+            Local::Whole(x) => x,
+            Local::MaskedRows(rows, mask) => {
                 let wide = rows.cast(DType::F32);
                 let mask = (mask.rank()..rows.rank()).fold(mask, Expr::unsqueeze);
                 mask.select(wide, wide.scalar(0.0))
                     .all_reduce(self.group)
                     .cast(rows.dtype())
             }
-            Held::Part(x, split) => {
+            Local::Part(x, split) => {
                 let axis = split.axis;
                 let len = &self.graph.ty(value).shape[split.axis];
                 let joined = self.builder.apply(
@@ -213,13 +216,13 @@ impl<'a, 'g> Emitter<'a, 'g> {
 
     /// `value` in `layout`, for work that differs between the ranks.
     fn read(&self, value: Value, layout: &Layout) -> Expr<'g> {
-        match (self.held(value), layout) {
-            (Held::Part(x, own), Some(split)) if own == *split => x,
+        match (self.local(value), layout) {
+            (Local::Part(x, own), Some(split)) if own == *split => x,
             _ => {
                 let whole = self.whole(value);
                 let source = self.graph.ty(value);
                 let x = if self.is_trained[value.index()] && source.dtype.is_float() {
-                    self.diverge(whole)
+                    self.copy_to_parallel_region(whole)
                 } else {
                     whole
                 };
@@ -228,8 +231,9 @@ impl<'a, 'g> Emitter<'a, 'g> {
         }
     }
 
-    /// Beneath its broadcast, so that less is summed.
-    fn diverge(&self, x: Expr<'g>) -> Expr<'g> {
+    /// Marks `x` as used differently by each rank, so that its gradient is all-reduced. The mark
+    /// goes beneath a broadcast, where the gradient is smaller.
+    fn copy_to_parallel_region(&self, x: Expr<'g>) -> Expr<'g> {
         self.builder
             .apply(
                 CopyToParallelRegion {
@@ -277,13 +281,13 @@ impl<'a, 'g> Emitter<'a, 'g> {
     }
 
     /// A slice along the axis that is split. Its operand may have been split for other slices too.
-    fn slice(&self, node: &Node, slice: &Slice, split: Split) -> Held<'g> {
+    fn slice(&self, node: &Node, slice: &Slice, split: Split) -> Local<'g> {
         let axis = slice.axis;
         let len = split
             .lens(&slice.len, self.group)
             .swap_remove(self.group.place);
-        let inside = match self.held(node.operands[0]) {
-            Held::Part(x, all) => all
+        let inside = match self.local(node.operands[0]) {
+            Local::Part(x, all) => all
                 .entries_before(slice, &split, self.group.place)
                 .map(|before| x.slice(axis, &before.into(), &len, 1)),
             _ => None,
@@ -295,26 +299,26 @@ impl<'a, 'g> Emitter<'a, 'g> {
                 &split,
             )
         });
-        Held::Part(own, split)
+        Local::Part(own, split)
     }
 
     /// The sum of all ranks' `x`, or only the part of it that is `wanted`.
-    fn sum(&self, x: Expr<'g>, wanted: Layout) -> Held<'g> {
+    fn sum(&self, x: Expr<'g>, wanted: Layout) -> Local<'g> {
         let Some(split) =
             wanted.filter(|split| split.start(&x.dim(split.axis), self.group).is_some())
         else {
-            return Held::Whole(x.all_reduce(self.group));
+            return Local::Whole(x.all_reduce(self.group));
         };
         let scatter = ReduceScatter {
             group: self.group.clone(),
             axis: split.axis,
             parts: split.lens(&x.dim(split.axis), self.group),
         };
-        Held::Part(self.builder.apply(scatter, &[x]), split)
+        Local::Part(self.builder.apply(scatter, &[x]), split)
     }
 
-    /// `indices` into an axis of `len`, counted from the first entry of this rank. One that is out
-    /// of range fails on all.
+    /// `indices` into an axis of `len`, counted from this rank's first entry. An index that is out
+    /// of range fails on every rank.
     fn own_indices(&self, indices: Expr<'g>, len: &Dim, split: &Split) -> Expr<'g> {
         let start = split
             .start(len, self.group)
@@ -322,17 +326,17 @@ impl<'a, 'g> Emitter<'a, 'g> {
         self.builder.iota(len).gather(0, indices) - self.builder.size(&start)
     }
 
-    fn look_up(&self, node: &Node, rows: &Split, table: Expr<'g>, indices: Expr<'g>) -> Held<'g> {
+    fn look_up(&self, node: &Node, rows: &Split, table: Expr<'g>, indices: Expr<'g>) -> Local<'g> {
         let own = self.own_indices(indices, &self.graph.ty(node.operands[0]).shape[0], rows);
         let is_below_end = own.compare(Comparison::Less, self.builder.size(&table.dim(0)));
         let is_own = own
             .scalar(0.0)
             .compare(Comparison::AtMost, own)
             .binary(BinaryFn::And, is_below_end);
-        Held::Picked(table.gather(0, is_own.select(own, own.scalar(0.0))), is_own)
+        Local::MaskedRows(table.gather(0, is_own.select(own, own.scalar(0.0))), is_own)
     }
 
-    /// Only three numbers for each row pass between the ranks.
+    /// Cross-entropy over split classes. Only three numbers for each row pass between the ranks.
     fn loss(&self, node: &Node, classes: &Split, logits: Expr<'g>, labels: Expr<'g>) -> Expr<'g> {
         let x = logits.cast(DType::F32);
         let axis = classes.axis;
@@ -366,6 +370,6 @@ impl<'a, 'g> Emitter<'a, 'g> {
     }
 }
 
-fn held(x: Expr<'_>, layout: Layout) -> Held<'_> {
-    layout.map_or(Held::Whole(x), |split| Held::Part(x, split))
+fn local(x: Expr<'_>, layout: Layout) -> Local<'_> {
+    layout.map_or(Local::Whole(x), |split| Local::Part(x, split))
 }

@@ -3,21 +3,21 @@
 use schwann_ir::{Graph, Node, Op, Value};
 
 use super::choice::{Chooser, Role};
-use super::passage::operands_for;
+use super::propagate::operands_for;
 use super::split::{Parts, Split};
 
-/// `None` stands for the whole of a value.
+/// How a value is split among the ranks; `None` if each has all of it.
 pub(super) type Layout = Option<Split>;
 
 /// How a rank computes one node.
-pub(super) struct Way {
-    /// That of its result, before any sum over the ranks.
+pub(super) struct Strategy {
+    /// The layout of the result, before any sum over the ranks.
     pub result: Layout,
-    /// What it reads.
+    /// The layout in which each operand is read.
     pub operands: Vec<Layout>,
-    /// Unless it is one for columns, which the layouts say all about.
+    /// The node's role. A column-parallel matmul has none here, since its layouts say everything.
     pub role: Option<Role>,
-    /// The part of that sum which its readers need.
+    /// The part of the sum over the ranks that the readers need.
     pub wanted: Layout,
 }
 
@@ -27,7 +27,7 @@ enum Need {
     #[default]
     Unread,
     Part(Split),
-    /// A part that it is computed in even if other readers need more, which is then gathered.
+    /// The value is computed in this split even if other readers need more, which is then gathered.
     Firm(Split),
     Whole,
 }
@@ -56,12 +56,13 @@ impl Need {
     }
 }
 
-/// The way of each node, and the layout of each input. Only state is ever split among those.
+/// The strategy of each node, and the layout of each input. The only inputs that are split are
+/// state.
 pub(super) fn lay_out(
     graph: &Graph,
     chooser: &Chooser,
     splits_tokens: bool,
-) -> (Vec<Way>, Vec<Layout>) {
+) -> (Vec<Strategy>, Vec<Layout>) {
     let mut needs = vec![Need::Unread; graph.value_count()];
     let state = graph.state();
     let given_out = graph
@@ -76,11 +77,12 @@ pub(super) fn lay_out(
             .results
             .first()
             .and_then(|result| needs[result.index()].layout());
-        let way = way_of(graph, node, chooser, wanted);
-        for (place, (&operand, layout)) in node.operands.iter().zip(&way.operands).enumerate() {
+        let strategy = strategy_of(graph, node, chooser, wanted);
+        for (place, (&operand, layout)) in node.operands.iter().zip(&strategy.operands).enumerate()
+        {
             // Between the layers that need all tokens, each rank has only its own.
             let is_gathered =
-                splits_tokens && place == 0 && way.result.is_some() && chooser.is_layer(node);
+                splits_tokens && place == 0 && strategy.result.is_some() && chooser.is_layer(node);
             needs[operand.index()].add(&if is_gathered {
                 tokens(graph, operand)
             } else {
@@ -88,19 +90,19 @@ pub(super) fn lay_out(
             });
         }
         // Validation reads the logits too, and must find the weights as training has them.
-        if let Some(Role::Loss(classes)) = &way.role {
+        if let Some(Role::Loss(classes)) = &strategy.role {
             needs[node.operands[0].index()] = Need::Firm(classes.clone());
         }
-        way
+        strategy
     });
-    let ways: Vec<Way> = backwards.collect::<Vec<_>>().into_iter().rev().collect();
+    let strategies: Vec<Strategy> = backwards.collect::<Vec<_>>().into_iter().rev().collect();
     let of_input = |value: Value| {
         needs[value.index()]
             .layout()
             .filter(|_| state.iter().any(|own| own.before == value))
     };
     (
-        ways,
+        strategies,
         graph
             .inputs()
             .iter()
@@ -116,12 +118,12 @@ fn tokens(graph: &Graph, rows: Value) -> Layout {
     })
 }
 
-fn way_of(graph: &Graph, node: &Node, chooser: &Chooser, wanted: Layout) -> Way {
+fn strategy_of(graph: &Graph, node: &Node, chooser: &Chooser, wanted: Layout) -> Strategy {
     let role = node
         .results
         .first()
         .and_then(|result| chooser.roles.get(result));
-    let summed = |operands| Way {
+    let summed = |operands| Strategy {
         result: None,
         operands,
         role: role.cloned(),
@@ -132,14 +134,14 @@ fn way_of(graph: &Graph, node: &Node, chooser: &Chooser, wanted: Layout) -> Way 
             Op::Param(_) => split.owners().map(|_| Vec::new())?,
             _ => operands_for(graph, node, split)?,
         };
-        Some(Way {
+        Some(Strategy {
             result: Some(split.clone()),
             operands,
             role: None,
             wanted: None,
         })
     };
-    let way = match role {
+    let strategy = match role {
         Some(Role::Rows(split)) => Some(summed(vec![
             Some(split.clone()),
             Some(split.along(split.axis - 1)),
@@ -156,7 +158,7 @@ fn way_of(graph: &Graph, node: &Node, chooser: &Chooser, wanted: Layout) -> Way 
         None if chooser.keeps_whole(node) => None,
         None => wanted.as_ref().and_then(through),
     };
-    way.unwrap_or_else(|| Way {
+    strategy.unwrap_or_else(|| Strategy {
         result: None,
         operands: vec![None; node.operands.len()],
         role: None,

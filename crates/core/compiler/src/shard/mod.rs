@@ -1,18 +1,18 @@
 //! Splits a graph over ranks.
 //!
-//! [`shard`] divides each layer among the ranks of a group: `choice` finds the products, lookups
-//! and losses at which work is divided, `layout` carries their splits back to the weights, and
-//! `emit` builds one rank's graph with the collectives between them. Whatever a split cannot get
-//! through is computed whole on every rank, so any graph gives the right result. [`cut_stages`]
-//! divides the layers among the stages of a pipeline.
+//! [`shard`] implements tensor parallelism. `choice` finds the matmuls, embedding lookups and
+//! losses at which work is divided, `layout` propagates their splits back to the weights, and
+//! `emit` builds one rank's graph with the collectives between them. Whatever a split cannot
+//! propagate through is replicated on every rank, so any graph gives the right result.
+//! [`cut_stages`] divides the layers among the stages of a pipeline.
 
 mod choice;
 mod emit;
 mod layout;
-mod passage;
-mod share;
+mod propagate;
 mod split;
 mod stages;
+mod tensor_shard;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,10 +20,11 @@ use choice::Chooser;
 use emit::Emitter;
 use schwann_ir::ops::Group;
 use schwann_ir::{Builder, Graph, Name, Op, TypeError};
-pub use share::Share;
 pub use stages::cut_stages;
+pub use tensor_shard::TensorShard;
 
-/// How the weight of a layer is split. The words are Megatron's, which have the inputs in the rows.
+/// How the weight of a layer is split. The terms are Megatron's, where a weight's rows are its
+/// inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Style {
     /// Each rank computes some of the outputs.
@@ -60,21 +61,21 @@ impl Style {
 /// What to split. By default every layer that gains from it.
 #[derive(Clone, Debug, Default)]
 pub struct TensorPlan {
-    /// If given, only these weights and what goes with them, such as their biases.
+    /// If given, only these weights are split, with what goes with them, such as their biases.
     pub styles: Option<BTreeMap<Name, Style>>,
-    /// Whether the work between those layers is divided by tokens: sequence parallelism.
+    /// Sequence parallelism: whether the work between the split layers is divided by tokens.
     pub splits_tokens: bool,
-    /// Weights that other graphs read too. They are split by their outputs or entries, as the
-    /// others will split them.
+    /// Weights that other graphs read too. They are split by their outputs or table rows, as those
+    /// graphs will split them.
     pub tied: BTreeSet<Name>,
 }
 
 /// One rank's part of a graph.
 pub struct Sharded {
-    /// It takes and gives whole values, except for its state.
+    /// The rank's graph. Its inputs and outputs are whole, except for its state.
     pub graph: Graph,
-    /// The weights of which it reads only a part, under the same name.
-    pub shares: BTreeMap<Name, Share>,
+    /// The weights of which the rank reads only a shard. They keep their names.
+    pub shards: BTreeMap<Name, TensorShard>,
 }
 
 /// The part of `graph` for one rank of `group`. Regions stay whole.
@@ -82,19 +83,19 @@ pub fn shard(graph: &Graph, group: &Group, plan: &TensorPlan) -> Result<Sharded,
     if group.size() == 1 {
         return Ok(Sharded {
             graph: graph.clone(),
-            shares: BTreeMap::new(),
+            shards: BTreeMap::new(),
         });
     }
     let builder = Builder::new();
     let state = graph.state();
-    let (ways, inputs) = layout::lay_out(
+    let (strategies, inputs) = layout::lay_out(
         graph,
         &Chooser::new(graph, plan, group.size())?,
         plan.splits_tokens,
     );
     let mut emitter = Emitter::new(graph, group, &builder, inputs);
-    for (node, way) in graph.nodes().iter().zip(ways) {
-        emitter.node(node, way);
+    for (node, strategy) in graph.nodes().iter().zip(strategies) {
+        emitter.node(node, strategy);
         builder
             .check()
             .map_err(|error| TypeError(format!("cannot split node `{}`: {error}", node.origin)))?;
@@ -105,7 +106,7 @@ pub fn shard(graph: &Graph, group: &Group, plan: &TensorPlan) -> Result<Sharded,
             emitter.output(port.value, state.iter().any(|own| own.name == port.name)),
         );
     }
-    let shares = emitter.shares;
+    let shards = emitter.shards;
     let inner = graph
         .nodes()
         .iter()
@@ -119,7 +120,7 @@ pub fn shard(graph: &Graph, group: &Group, plan: &TensorPlan) -> Result<Sharded,
                 None
             }
         })
-        .find(|&name| shares.contains_key(name))
+        .find(|&name| shards.contains_key(name))
     {
         return Err(TypeError(format!(
             "cannot split `{name}`, which a branch or a loop reads too"
@@ -127,6 +128,6 @@ pub fn shard(graph: &Graph, group: &Group, plan: &TensorPlan) -> Result<Sharded,
     }
     Ok(Sharded {
         graph: crate::passes::tidy(&builder.finish()?)?,
-        shares,
+        shards,
     })
 }

@@ -18,14 +18,14 @@ pub(super) struct Split {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Parts {
-    /// The place in the group of each entry's rank. The pattern repeats along the axis.
+    /// For each entry, its owner's index in the group. The pattern repeats along the axis.
     Owners(Arc<[u16]>),
     /// [`Group::even_parts`] of any size, for the tokens of a sequence.
     Even,
 }
 
 impl Split {
-    /// `len` entries in blocks of `block`, of which each of `ranks` gets a stretch.
+    /// `len` entries in blocks of `block`, of which each of `ranks` gets a contiguous range.
     pub fn in_blocks(axis: usize, len: usize, block: usize, ranks: usize) -> Self {
         let owner = |entry: usize| (entry / block * ranks / (len / block)) as u16;
         Self {
@@ -54,7 +54,7 @@ impl Split {
         Some(self.owners()?.iter().copied().cycle().take(len))
     }
 
-    /// For each rank, its entries of an axis of `len`.
+    /// For each rank, how many entries it has of an axis of `len`.
     pub fn lens(&self, len: &Dim, group: &Group) -> Vec<Dim> {
         let Some(owners) = self.owners() else {
             return group.even_parts(len);
@@ -72,8 +72,8 @@ impl Split {
             .collect()
     }
 
-    /// Where the entries of this rank begin, if each rank has one stretch of `len`, in the order of
-    /// the ranks.
+    /// Where this rank's entries begin, if the ranks have contiguous ranges of the `len` entries,
+    /// in order.
     pub fn start(&self, len: &Dim, group: &Group) -> Option<Dim> {
         let is_in_order = self
             .owners()
@@ -85,9 +85,9 @@ impl Split {
         })
     }
 
-    /// The stretches of the pattern that the rank at `place` has.
+    /// The ranges of the pattern that the rank at `place` owns.
     pub fn runs(&self, place: usize) -> Vec<Range<usize>> {
-        let stretches = self
+        let runs = self
             .owners()
             .unwrap_or_default()
             .chunk_by(PartialEq::eq)
@@ -95,13 +95,12 @@ impl Split {
                 *start += run.len();
                 Some((usize::from(run[0]), *start - run.len()..*start))
             });
-        stretches
-            .filter(|&(owner, _)| owner == place)
+        runs.filter(|&(owner, _)| owner == place)
             .map(|(_, run)| run)
             .collect()
     }
 
-    /// The same division of the same elements in the shape `to`, if one axis of that can express
+    /// The same split of the same elements in the shape `to`, if one axis of that shape can express
     /// it.
     pub fn reshaped(&self, from: &[Dim], to: &[Dim]) -> Option<Self> {
         let owners = self.owners()?;
@@ -132,8 +131,9 @@ impl Split {
             })
     }
 
-    /// For an axis of `len`, of which this one is the entries from `start` on.
-    pub fn within(&self, [start, count, len]: [usize; 3]) -> Option<Self> {
+    /// This split of `count` entries, placed at `start` in an axis of `len` whose other entries
+    /// nobody owns.
+    pub fn within(&self, start: usize, count: usize, len: usize) -> Option<Self> {
         let each = std::iter::repeat_n(NOBODY, start)
             .chain(self.each_of(count)?)
             .chain(std::iter::repeat(NOBODY));
@@ -143,8 +143,8 @@ impl Split {
         })
     }
 
-    /// How many entries the rank at `place` has before `slice`, if this divides that as `inside`
-    /// does.
+    /// How many entries the rank at `place` owns before `slice`, if this split divides the slice as
+    /// `inside` does.
     pub fn entries_before(&self, slice: &Slice, inside: &Self, place: usize) -> Option<usize> {
         let start = slice.start.as_size()?;
         let len = slice.len.as_size()?;
@@ -161,7 +161,7 @@ impl Split {
         .filter(|_| agrees)
     }
 
-    /// One that gives each rank what it has in either.
+    /// The split that gives each rank what it has in either, if they do not conflict.
     pub fn joined(&self, other: &Self) -> Option<Self> {
         if self == other {
             return Some(self.clone());
@@ -176,7 +176,7 @@ impl Split {
         })
     }
 
-    /// With the entries that nobody needs given to the rank before them.
+    /// This split, with each entry that nobody needs given to the owner of the entry before.
     pub fn filled(&self) -> Self {
         let Some(owners) = self.owners().filter(|owners| owners.contains(&NOBODY)) else {
             return self.clone();
@@ -200,14 +200,14 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
     }
 }
 
-/// The blocks that `len` entries can be dealt out in, the best first: those that balance the ranks
-/// and leave none without, and among those the ones that fill the panels of a product.
+/// The block sizes in which `len` entries can be dealt out, the best first: those that balance the
+/// ranks and leave none empty, and among those the ones that fill a matmul's packed panels.
 pub(super) fn blocks(len: usize, ranks: usize) -> Vec<usize> {
     const PANEL: usize = 64;
     let mut blocks: Vec<usize> = (1..=len)
         .filter(|&block| len.is_multiple_of(block))
         .collect();
-    // Shares that differ by a few percent count as equal.
+    // Shards that differ by a few percent count as equal.
     let excess = |block: usize| ((len / block).div_ceil(ranks) * block * ranks - len) * 25 / len;
     blocks.sort_by_key(|&block| {
         (

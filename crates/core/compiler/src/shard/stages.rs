@@ -5,23 +5,28 @@ use std::collections::{BTreeSet, HashMap};
 use schwann_ir::ops::{Param, Variant};
 use schwann_ir::{Builder, Dim, Graph, Node, Op, Port, Sizes, TypeError, Value};
 
-use crate::Excerpts;
+use crate::{Dependencies, SubgraphExtractor};
 
-/// Graphs of about equal arithmetic, each cut where the fewest values cross, as between two layers.
+/// Cuts `graph` into `count` stages of about equal arithmetic, where the fewest values cross, as
+/// between two layers.
 ///
-/// Each takes all the inputs and then what the one before gives; and gives what the next one takes,
-/// under the same names, and then those of the graph's outputs that it computes. The last has the
-/// first output.
+/// A stage takes all the graph's inputs, and then the values that the previous stage passes on. It
+/// returns the values that the next stage takes, under the same names, and then the graph's outputs
+/// that it computes. The last stage has the first output.
 pub fn cut_stages(graph: &Graph, count: usize) -> Result<Vec<Graph>, TypeError> {
     if count == 1 {
         return Ok(vec![graph.clone()]);
     }
-    let excerpts = Excerpts::new(graph);
-    let ends = ends(graph, &excerpts, count)?;
+    let extractor = SubgraphExtractor::new(graph);
+    let ends = ends(graph, &extractor, count)?;
     // The stage that computes each output. There is none for one that needs no activations, such as
     // a counter.
     let home = |(place, port): (usize, &Port)| {
-        let latest = excerpts.reach([port.value], |_| true)[1].last().copied();
+        let latest = extractor
+            .dependencies([port.value], |_| true)
+            .read
+            .last()
+            .copied();
         if place == 0 {
             Some(count - 1)
         } else {
@@ -53,7 +58,10 @@ pub fn cut_stages(graph: &Graph, count: usize) -> Result<Vec<Graph>, TypeError> 
                 .map(|value| (name(value), *value))
                 .chain(own)
                 .unzip();
-            let [computed, entering] = excerpts.reach(wanted.iter().copied(), |value| {
+            let Dependencies {
+                computed,
+                read: entering,
+            } = extractor.dependencies(wanted.iter().copied(), |value| {
                 stage > 0 && value <= ends[stage - 1]
             });
             let params = computed
@@ -73,7 +81,7 @@ pub fn cut_stages(graph: &Graph, count: usize) -> Result<Vec<Graph>, TypeError> 
             .collect();
         for (name, x) in names
             .into_iter()
-            .zip(excerpts.build(&builder, &inputs, given, &wanted)?)
+            .zip(extractor.build(&builder, &inputs, given, &wanted)?)
         {
             builder.output(name, x);
         }
@@ -85,30 +93,36 @@ pub fn cut_stages(graph: &Graph, count: usize) -> Result<Vec<Graph>, TypeError> 
 }
 
 /// The last value of each stage but the last.
-fn ends(graph: &Graph, excerpts: &Excerpts, count: usize) -> Result<Vec<Value>, TypeError> {
+fn ends(
+    graph: &Graph,
+    extractor: &SubgraphExtractor,
+    count: usize,
+) -> Result<Vec<Value>, TypeError> {
     let nodes: Vec<&Node> = graph
         .nodes()
         .iter()
-        .filter(|node| node.results.iter().any(|&own| excerpts.is_passed(own)))
+        .filter(|node| node.results.iter().any(|&own| extractor.is_passed(own)))
         .collect();
     // Outputs other than the first stay where they are computed.
-    let [needed, _] = excerpts.reach(graph.outputs().first().map(|port| port.value), |_| false);
+    let Dependencies {
+        computed: needed, ..
+    } = extractor.dependencies(graph.outputs().first().map(|port| port.value), |_| false);
     let mut last_readers = HashMap::new();
     for (place, node) in nodes
         .iter()
         .enumerate()
         .filter(|(_, node)| needed.contains(&node.results[0]))
     {
-        let [_, read] = excerpts.reach(node.operands.iter().copied(), |_| true);
+        let Dependencies { read, .. } =
+            extractor.dependencies(node.operands.iter().copied(), |_| true);
         last_readers.extend(read.into_iter().map(|value| (value, place)));
     }
 
-    // For each stretch between two layers, its narrowest place: how many values cross it, the work
-    // before it, and its last value.
+    // Between each two layers, the cut that the fewest values cross.
     let mut ending = vec![0; nodes.len()];
     let mut alive = 0_usize;
     let mut work = 0.0;
-    let mut places: Vec<(usize, f64, Value)> = Vec::new();
+    let mut cuts: Vec<Cut> = Vec::new();
     for (place, node) in nodes.iter().enumerate() {
         for &last in node
             .results
@@ -118,48 +132,61 @@ fn ends(graph: &Graph, excerpts: &Excerpts, count: usize) -> Result<Vec<Value>, 
             ending[last] += 1;
             alive += 1;
         }
-        alive = alive - ending[place];
-        work = work + arithmetic(graph, excerpts, node);
-        let own = (alive, work, node.results[node.results.len() - 1]);
-        match places.last_mut().filter(|last| last.1 == work) {
-            Some(last) if own.0 < last.0 => *last = own,
+        alive -= ending[place];
+        work += multiply_adds(graph, extractor, node);
+        let cut = Cut {
+            crossing: alive,
+            work_before: work,
+            last_value: node.results[node.results.len() - 1],
+        };
+        match cuts.last_mut().filter(|last| last.work_before == work) {
+            Some(last) if cut.crossing < last.crossing => *last = cut,
             Some(_) => {}
-            None => places.push(own),
+            None => cuts.push(cut),
         }
     }
-    places.retain(|place| place.1 > 0.0 && place.1 < work);
-    let mut widths: Vec<usize> = places.iter().map(|place| place.0).collect();
-    widths.sort_unstable();
-    let too_few = || {
-        TypeError(format!(
+    cuts.retain(|cut| cut.work_before > 0.0 && cut.work_before < work);
+    let mut crossings: Vec<usize> = cuts.iter().map(|cut| cut.crossing).collect();
+    crossings.sort_unstable();
+    let Some(&most_crossing) = crossings.get(count - 2) else {
+        return Err(TypeError(format!(
             "the model has only {} layers, too few for {count} stages",
-            places.len() + 1
-        ))
+            cuts.len() + 1
+        )));
     };
-    let widest = *widths.get(count - 2).ok_or_else(too_few)?;
-    places.retain(|place| place.0 <= widest);
+    cuts.retain(|cut| cut.crossing <= most_crossing);
 
-    let mut rest = &places[..];
+    let mut rest = &cuts[..];
     let mut done = 0.0;
-    let ends = (1..count).map(|stage| {
-        let due = done + (work - done) / (count - stage + 1) as f64;
-        let room = rest.len() - (count - 1 - stage);
-        let best = (0..room)
-            .min_by(|&a, &b| (rest[a].1 - due).abs().total_cmp(&(rest[b].1 - due).abs()))
-            .expect("room is left");
-        let (_, before, end) = rest[best];
+    let mut ends = Vec::new();
+    for stage in 1..count {
+        let target = done + (work - done) / (count - stage + 1) as f64;
+        let distance = |index: usize| (rest[index].work_before - target).abs();
+        // The later stages need a cut each too.
+        let candidates = rest.len() - (count - 1 - stage);
+        let best = (0..candidates)
+            .min_by(|&a, &b| distance(a).total_cmp(&distance(b)))
+            .expect("a cut is left for each stage");
+        ends.push(rest[best].last_value);
+        done = rest[best].work_before;
         rest = &rest[best + 1..];
-        done = before;
-        end
-    });
-    Ok(ends.collect())
+    }
+    Ok(ends)
+}
+
+/// A place in the order of the nodes at which a stage could end.
+struct Cut {
+    /// The number of values that would pass to the next stage.
+    crossing: usize,
+    work_before: f64,
+    last_value: Value,
 }
 
 /// The multiply-adds of a layer with weights. Attention is left out, so that a model is cut alike
 /// with and without dropout.
-fn arithmetic(graph: &Graph, excerpts: &Excerpts, node: &Node) -> f64 {
+fn multiply_adds(graph: &Graph, extractor: &SubgraphExtractor, node: &Node) -> f64 {
     const TYPICAL: i64 = 128;
-    let depth = match node.op {
+    let k = match node.op {
         Op::MatMul(_) => graph
             .ty(node.operands[0])
             .shape
@@ -169,8 +196,8 @@ fn arithmetic(graph: &Graph, excerpts: &Excerpts, node: &Node) -> f64 {
         Op::Conv(_) => Dim::product(&graph.ty(node.operands[1]).shape[1..]),
         _ => return 0.0,
     };
-    let is_weight = |&operand: &Value| excerpts.reach([operand], |_| true)[1].is_empty();
-    let count = graph.ty(node.results[0]).count() * depth;
+    let is_weight = |&operand: &Value| extractor.dependencies([operand], |_| true).read.is_empty();
+    let count = graph.ty(node.results[0]).count() * k;
     let mut sizes = Sizes::default();
     for symbol in count.symbols() {
         sizes.set(symbol, TYPICAL);

@@ -138,7 +138,7 @@ impl RunFolder {
     /// wrote.
     pub(super) fn expect_shared(&self, rank: &Rank, manifest: &Manifest) -> Result<(), Error> {
         let text = manifest.text();
-        if let Some(other) = rank.dissenter("manifest", text.as_bytes())? {
+        if let Some(other) = rank.first_differing_rank("manifest", text.as_bytes())? {
             return Err(Error::Unsuitable(format!(
                 "rank {other} has another model, other data or other settings than rank {}",
                 rank.index()

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use schwann_checkpoint::{read_tensors, write_tensors};
-use schwann_compiler::Share;
+use schwann_compiler::TensorShard;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -22,7 +22,7 @@ pub(super) const STATE_FILE: &str = "training-state.safetensors";
 const RANK_FILE_PREFIX: &str = "training-state-";
 /// The metadata key of the [`StateHeader`].
 const HEADER_KEY: &str = "schwann";
-/// The metadata key of the [`Share`] of each tensor that a file has only a shard of.
+/// The metadata key of the [`TensorShard`] of each tensor that a file has only a shard of.
 const SHARES_KEY: &str = "shares";
 const FORMAT: u32 = 1;
 
@@ -44,7 +44,7 @@ pub(super) struct StateHeader {
 /// One rank's shard of a variable, to be saved.
 pub(super) struct ShardToSave<'a> {
     pub name: &'a str,
-    pub share: Share,
+    pub share: TensorShard,
     pub bytes: &'a [u8],
 }
 
@@ -112,7 +112,7 @@ pub(super) fn generation_of(file_name: &str) -> Option<u64> {
 pub(super) struct SavedState {
     pub header: StateHeader,
     /// The shards of each variable, which together are all of it.
-    shards: BTreeMap<String, Vec<(Share, Bytes)>>,
+    shards: BTreeMap<String, Vec<(TensorShard, Bytes)>>,
 }
 
 impl SavedState {
@@ -133,13 +133,13 @@ impl SavedState {
         for rank in 0..header.ranks {
             let file = header.file_of(rank);
             let (metadata, tensors) = read_tensors(&folder.join(&file))?;
-            let mut shares: BTreeMap<String, Share> = metadata
+            let mut shares: BTreeMap<String, TensorShard> = metadata
                 .get(SHARES_KEY)
                 .and_then(|json| serde_json::from_str(json).ok())
                 .ok_or_else(|| damaged(&file))?;
             for (name, bytes) in tensors {
                 let count = bytes.len() / size_of::<f32>();
-                let share = shares.remove(&name).unwrap_or(Share::whole(count));
+                let share = shares.remove(&name).unwrap_or(TensorShard::whole(count));
                 if !share.is_sound() || share.len() != count {
                     return Err(damaged(&file));
                 }

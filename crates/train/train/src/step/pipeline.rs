@@ -1,7 +1,7 @@
 //! Transfers between pipeline stages: activations go forward, and the loss and the gradients of the
 //! activations come back.
 
-use schwann_compiler::Excerpts;
+use schwann_compiler::SubgraphExtractor;
 use schwann_decompose::reduce::sum;
 use schwann_decompose::widen;
 use schwann_ir::ops::{BinaryFn, Receive, SendTo};
@@ -137,16 +137,18 @@ pub(crate) fn split(step: &Graph) -> Result<SplitStep<Graph>, TypeError> {
         .outputs()
         .iter()
         .partition(|port| &*port.name == SENT_FORWARD);
-    let excerpts = Excerpts::new(step);
+    let extractor = SubgraphExtractor::new(step);
     let wanted: Vec<Value> = others.iter().map(|port| port.value).collect();
-    let [early, _] = excerpts.reach([sent[0].value], |_| false);
-    let [_, saved] = excerpts.reach(wanted.iter().copied(), |value| early.contains(&value));
+    let early = extractor.dependencies([sent[0].value], |_| false).computed;
+    let saved = extractor
+        .dependencies(wanted.iter().copied(), |value| early.contains(&value))
+        .read;
     let name = |value: Value| format!("%saved.{}", value.index());
 
     let forward = Builder::new();
     let mut given = vec![sent[0].value];
     given.extend(saved.iter().copied());
-    let built = excerpts.build(
+    let built = extractor.build(
         &forward,
         &step.declare_inputs(&forward),
         Default::default(),
@@ -162,7 +164,7 @@ pub(crate) fn split(step: &Graph) -> Result<SplitStep<Graph>, TypeError> {
         .into_iter()
         .map(|value| (value, backward.input(name(value), step.ty(value).clone())))
         .collect();
-    let built = excerpts.build(&backward, &inputs, saved, &wanted)?;
+    let built = extractor.build(&backward, &inputs, saved, &wanted)?;
     for (port, x) in others.into_iter().zip(built) {
         backward.output(port.name.clone(), x);
     }

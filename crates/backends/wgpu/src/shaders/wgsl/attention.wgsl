@@ -1,4 +1,6 @@
-// A workgroup takes QUERIES queries of one head and sequence through their keys, THREADS at a time, with an online softmax. A thread scores one key, and then sums COLUMNS columns of the values. A vector holds four queries.
+// A workgroup takes QUERIES queries of one head and sequence through their keys, THREADS at a time,
+// with an online softmax. A thread scores one key, and then sums COLUMNS columns of the values. A
+// vector holds four queries.
 
 const QUERIES = 4u * QUADS;
 const TILE_K = 16u;
@@ -51,7 +53,8 @@ fn products(head: u32, rows: vec2u, thread: u32) -> array<vec4f, QUADS> {
     return sums;
 }
 
-// The score of key `j` of a sequence with `count` keys, for the query in `row`, which is `behind` places before the sequence's last query.
+// The score of key `j` of a sequence with `count` keys, for the query in `row`, which is `behind`
+// places before the sequence's last query.
 fn score(head: u32, row: u32, behind: u32, first_key: u32, j: u32, count: u32, product: f32) -> f32 {
     let added = bias(head, row, first_key + min(j, count - 1u));
     let biased = select(product * scale() + added, added, MASKING && added < -1e30);

@@ -1,4 +1,5 @@
-// Combines the values of a row's lanes, and gives the total to each. The lanes lie LANE_STRIDE apart in their workgroup.
+// Combines the values of a row's lanes, and gives the total to each. The lanes lie LANE_STRIDE
+// apart in their workgroup.
 
 var<workgroup> TOTAL_parts: array<ELEMENT, THREADS>;
 

@@ -1,6 +1,6 @@
-// Each subgroup takes a quarter of the output tile, in matrices of FRAGMENT by FRAGMENT. There are at
-// least four subgroups, whatever their size. Any more repeat the first ones, since these operations
-// allow no branch around them.
+// Each subgroup takes a quarter of the output tile, in matrices of FRAGMENT by FRAGMENT. There are
+// at least four subgroups, whatever their size. Any more repeat the first ones, since these
+// operations allow no branch around them.
 
 // Keeps the rows aligned, and in different banks.
 const PITCH = TILE_K + 8u;
@@ -9,7 +9,8 @@ var<workgroup> left_tile: array<f16, SIDE * PITCH>;
 var<workgroup> right_tile: array<f16, SIDE * PITCH>;
 var<workgroup> output_tile: array<f32, SIDE * SIDE>;
 
-// The scales of the output tile's rows and then its columns, applied to the operands before they are rounded.
+// The scales of the output tile's rows and then its columns, applied to the operands before they
+// are rounded.
 var<workgroup> line_scales: array<f32, 2u * SIDE>;
 // The bits of the largest magnitudes in the left and the right tiles.
 var<workgroup> largest: array<atomic<u32>, 2>;
@@ -42,8 +43,8 @@ fn unscaled(total: f32, row: u32, column: u32) -> f32 {
     return total * bitcast<f32>(u32(half + 127) << 23u) * bitcast<f32>(u32(exponent - half + 127) << 23u);
 }
 
-// The first attempt takes the operands as they are. If that must be right at any magnitude, and they
-// did not fit, a second one scales each row and column.
+// The first attempt takes the operands as they are. If that must be right at any magnitude, and
+// they did not fit, a second one scales each row and column.
 fn work(group: u32, thread: u32) {
     let corner = corner_of(group);
     let own = vec2(subgroup / 2u % 2u, subgroup % 2u) * (SIDE / 2u);

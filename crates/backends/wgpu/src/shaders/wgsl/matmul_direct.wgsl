@@ -1,4 +1,5 @@
-// A matmul with too few columns for a tile, such as a depthwise convolution, whose groups are adjacent in memory.
+// A matmul with too few columns for a tile, such as a depthwise convolution, whose groups are
+// adjacent in memory.
 fn work_on(i: u32) {
     let column = i % columns();
     let batch = i / columns() % batches();

@@ -1,4 +1,5 @@
-// LANES threads work on each of `count()` rows of `len()` elements. Spare threads repeat the last row, and write nothing, since all must reach the barriers.
+// LANES threads work on each of `count()` rows of `len()` elements. Spare threads repeat the last
+// row, and write nothing, since all must reach the barriers.
 
 fn lane_of(thread: u32) -> u32 { return thread / LANE_STRIDE % LANES; }
 

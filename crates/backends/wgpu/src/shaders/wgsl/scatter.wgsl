@@ -1,4 +1,5 @@
-// A thread owns one element of every PARTS-th entry, and goes through all updates. So updates of the same entry keep their order.
+// A thread owns one element of every PARTS-th entry, and goes through all updates. So updates of
+// the same entry keep their order.
 fn work_on(i: u32) {
     let element = i % width();
     for (var j = 0u; j < update_count(); j++) {

@@ -1,4 +1,4 @@
-//! Leaves out the parts of values that no output depends on.
+//! Eliminates the parts of values that no output depends on.
 //!
 //! Both passes go from the outputs to the inputs and ask what part of each value its readers need.
 //! Where they all need the same part, and the operator treats its entries separately, only that
@@ -22,7 +22,8 @@ pub(super) fn skip(graph: &Graph) -> Result<Option<Graph>, TypeError> {
     Ok(Some(slices::move_up(&packed)?.unwrap_or(packed)))
 }
 
-/// What a node computes, and what it needs for that. `None` stands for the whole of a value.
+/// The part of its result that a node computes, and the parts of its operands that it needs. `None`
+/// stands for the whole of a value.
 struct Demand<Part> {
     result: Option<Part>,
     operands: Vec<Option<Part>>,
@@ -71,7 +72,7 @@ fn demands<Part: Clone + PartialEq>(
 /// The values of a graph, as they are in its new form.
 struct Copies<'g, Part> {
     builder: &'g Builder,
-    /// Each with the part of the original that it is.
+    /// For each value, its new expression and the part of the original that this holds.
     values: Vec<Option<(Expr<'g>, Option<Part>)>>,
 }
 
@@ -106,7 +107,7 @@ impl<'g, Part: Clone> Copies<'g, Part> {
         self.builder.check()
     }
 
-    fn give_outputs(self, graph: &Graph) {
+    fn add_outputs(self, graph: &Graph) {
         for port in graph.outputs().iter() {
             self.builder
                 .output(port.name.clone(), self.get(port.value).0);

@@ -1,29 +1,29 @@
 //! Leaves out the padding of a batch of sequences.
 //!
 //! A token is live if some attention sees it as a key, or an output reads it. The live tokens of
-//! all sequences are packed into one long row, and go like that through every operator that treats
-//! tokens separately. Which they are follows from the attention bias as the model computes it, so
-//! the answer is right for any mask.
+//! all sequences are packed into one long sequence, and stay packed through every operator that
+//! treats tokens separately. Liveness follows from the attention bias as the model computes it, so
+//! the result is right for any mask.
 
 use std::collections::HashSet;
 
 use schwann_ir::ops::{Attention, BinaryFn, Comparison, Reduction, Sequences, Slice, UnaryFn};
 use schwann_ir::{Builder, DType, Dim, Expr, Graph, Node, Op, TypeError, Value};
 
-use super::tokens::{Axes, Tokens};
+use super::tokens::{Axes, LiveTokens};
 use super::{Copies, Demand, demands};
 use crate::axes::{as_slice, repeats, resized, sources};
 
 /// A node that needs only some tokens of an operand, and how to tell which.
-enum Reader {
+enum TokenReader {
     /// Attention, with its bias.
     Keys(Value),
-    /// A product with a factor for each token, as in a masked mean.
+    /// A multiplication by a weight for each token, as in a masked mean.
     Weighted(Value),
     Slice(Slice),
 }
 
-/// `None` unless some attention has dead queries.
+/// `graph` on packed tokens, or `None` unless some attention has dead queries.
 pub(super) fn pack(graph: &Graph) -> Result<Option<Graph>, TypeError> {
     let Some(batch) = Batch::of(graph) else {
         return Ok(None);
@@ -32,7 +32,8 @@ pub(super) fn pack(graph: &Graph) -> Result<Option<Graph>, TypeError> {
     let mut has_dead_queries = false;
     let demands = demands(graph, |node, needed| {
         let (demand, reader) = batch.demand(node, needed);
-        has_dead_queries |= matches!(reader, Some(Reader::Keys(_))) && demand.operands[0].is_some();
+        has_dead_queries |=
+            matches!(reader, Some(TokenReader::Keys(_))) && demand.operands[0].is_some();
         readers.extend(reader);
         demand
     });
@@ -40,10 +41,10 @@ pub(super) fn pack(graph: &Graph) -> Result<Option<Graph>, TypeError> {
         return Ok(None);
     }
 
-    // What decides on the tokens comes first.
+    // The nodes that decide which tokens are live come first.
     let builder = Builder::new();
     let mut copies = Copies::of_inputs(graph, &builder);
-    let deciding = ancestors(graph, readers.iter().filter_map(Reader::source));
+    let deciding = ancestors(graph, readers.iter().filter_map(TokenReader::source));
     let (early, late): (Vec<_>, Vec<_>) = graph
         .nodes()
         .iter()
@@ -71,7 +72,7 @@ pub(super) fn pack(graph: &Graph) -> Result<Option<Graph>, TypeError> {
         .into_iter()
         .reduce(|a, b| a.binary(BinaryFn::Or, b))
         .expect("an attention reads some");
-    let tokens = Tokens::new(live, batch.unused_symbol());
+    let tokens = LiveTokens::new(live, batch.unused_symbol());
 
     for (node, demand) in late {
         builder.set_origin(node.origin.clone());
@@ -113,7 +114,7 @@ pub(super) fn pack(graph: &Graph) -> Result<Option<Graph>, TypeError> {
             )?;
         }
     }
-    copies.give_outputs(graph);
+    copies.add_outputs(graph);
     builder.finish().map(Some)
 }
 
@@ -121,9 +122,10 @@ pub(super) fn pack(graph: &Graph) -> Result<Option<Graph>, TypeError> {
 /// from.
 struct Batch<'a> {
     graph: &'a Graph,
-    /// Their number and their length.
+    /// The number of sequences, and their padded length.
     shape: [Dim; 2],
-    /// For each value, whether a product goes into it. Only the others can decide on the tokens.
+    /// For each value, whether it depends on a matmul, a convolution or an attention. Only the
+    /// other values can decide which tokens are live.
     is_late: Vec<bool>,
 }
 
@@ -148,16 +150,16 @@ impl<'a> Batch<'a> {
         })
     }
 
-    fn demand(&self, node: &Node, needed: Option<Axes>) -> (Demand<Axes>, Option<Reader>) {
+    fn demand(&self, node: &Node, needed: Option<Axes>) -> (Demand<Axes>, Option<TokenReader>) {
         let mut demand = Demand::whole(node);
         if let Some(bias) = self.mask(node) {
             let axes = Some([Some(0), Some(self.graph.ty(bias).rank() - 2)]);
             let queries = needed.filter(|_| needed == axes);
             demand.operands[..3].copy_from_slice(&[queries, axes, axes]);
             demand.result = queries.filter(|_| self.has_packed_kernel(node));
-            return (demand, Some(Reader::Keys(bias)));
+            return (demand, Some(TokenReader::Keys(bias)));
         }
-        if let Some(demand) = needed.and_then(|axes| self.passed_on(node, axes)) {
+        if let Some(demand) = needed.and_then(|axes| self.propagate(node, axes)) {
             return (demand, None);
         }
         let Some((operand, reader)) = self.as_reader(node) else {
@@ -167,12 +169,12 @@ impl<'a> Batch<'a> {
         (demand, Some(reader))
     }
 
-    fn passed_on(&self, node: &Node, axes: Axes) -> Option<Demand<Axes>> {
+    fn propagate(&self, node: &Node, axes: Axes) -> Option<Demand<Axes>> {
         let [sequences, places] = axes.map(|axis| sources(self.graph, node, axis?));
         let part = |((&operand, sequence), place)| match (sequence, place) {
             (None, None) => Some(None),
             (Some(a), Some(b)) => (a != b).then_some(Some([sequence, place])),
-            // Such as the weights of a product, which all sequences share.
+            // Such as the weights of a matmul, which all sequences share.
             (Some(axis), None) | (None, Some(axis)) => {
                 repeats(self.graph, operand, axis).then_some(Some([sequence, place]))
             }
@@ -191,12 +193,12 @@ impl<'a> Batch<'a> {
     }
 
     /// The operand of `node` that it reads only some tokens of.
-    fn as_reader(&self, node: &Node) -> Option<(usize, Reader)> {
+    fn as_reader(&self, node: &Node) -> Option<(usize, TokenReader)> {
         let is_tokens =
             |x: Value| self.is_late[x.index()] && self.graph.ty(x).shape.starts_with(&self.shape);
         if let Some(slice) = as_slice(self.graph, node) {
             return (slice.axis == 1 && is_tokens(node.operands[0]))
-                .then_some((0, Reader::Slice(slice)));
+                .then_some((0, TokenReader::Slice(slice)));
         }
         let is_factor = |x: Value| {
             let ty = self.graph.ty(x);
@@ -209,7 +211,7 @@ impl<'a> Batch<'a> {
         let operand = (0..2).find(|&at| {
             multiplies && is_tokens(node.operands[at]) && is_factor(node.operands[1 - at])
         })?;
-        Some((operand, Reader::Weighted(node.operands[1 - operand])))
+        Some((operand, TokenReader::Weighted(node.operands[1 - operand])))
     }
 
     /// The bias of `node`, if it is an attention that may hide some tokens of this batch.
@@ -222,7 +224,8 @@ impl<'a> Batch<'a> {
         (has_tokens(1, 2) && has_tokens(2, 2) && has_tokens(3, 1)).then_some(bias)
     }
 
-    /// Any other masked attention gets its operands unpacked.
+    /// Whether `node` is an attention that can run on packed tokens. Any other masked attention
+    /// gets its operands unpacked.
     fn has_packed_kernel(&self, node: &Node) -> bool {
         self.mask(node)
             .is_some_and(|bias| repeats(self.graph, bias, self.graph.ty(bias).rank() - 2))
@@ -274,7 +277,7 @@ fn ancestors(graph: &Graph, values: impl Iterator<Item = Value>) -> HashSet<Valu
     found
 }
 
-impl Reader {
+impl TokenReader {
     fn source(&self) -> Option<Value> {
         match *self {
             Self::Keys(value) | Self::Weighted(value) => Some(value),
@@ -282,7 +285,7 @@ impl Reader {
         }
     }
 
-    /// As `bool[sequences, length]`.
+    /// The tokens that this reader needs, as `bool[sequences, length]`.
     fn tokens_read<'g>(&self, copies: &Copies<'g, Axes>, batch: &[Dim; 2]) -> Expr<'g> {
         /// A key with a bias above this leaves no weight for one that is masked.
         const VISIBLE: f64 = -1e20;

@@ -9,7 +9,8 @@ use schwann_ir::{Builder, Dim, Expr, Graph, Node, Op, TypeError};
 use super::{Copies, Demand, demands};
 use crate::axes::{as_slice, resized, sources};
 
-/// `None` if no slice gets past a product or a lookup.
+/// `graph` with its slices moved up, or `None` if no slice gets past a matmul, an attention or a
+/// lookup.
 pub(crate) fn move_up(graph: &Graph) -> Result<Option<Graph>, TypeError> {
     // A size that depends on data may not be known yet further up.
     let known: HashSet<_> = graph
@@ -26,7 +27,7 @@ pub(crate) fn move_up(graph: &Graph) -> Result<Option<Graph>, TypeError> {
     };
     let demands = demands(graph, |node, needed| {
         needed
-            .and_then(|slice| passed_on(graph, node, slice))
+            .and_then(|slice| propagate(graph, node, slice))
             .unwrap_or_else(|| {
                 let mut demand = Demand::whole(node);
                 if let Some(slice) = as_slice(graph, node).filter(can_move) {
@@ -36,7 +37,7 @@ pub(crate) fn move_up(graph: &Graph) -> Result<Option<Graph>, TypeError> {
             })
     });
 
-    // Above anything else a slice would save little, and could part a convolution from its
+    // Above anything else a slice would save little, and could separate a convolution from its
     // epilogue.
     let mut is_sliced = vec![false; graph.value_count()];
     for (node, _) in graph
@@ -91,11 +92,11 @@ pub(crate) fn move_up(graph: &Graph) -> Result<Option<Graph>, TypeError> {
             )?;
         }
     }
-    copies.give_outputs(graph);
+    copies.add_outputs(graph);
     builder.finish().map(Some)
 }
 
-fn passed_on(graph: &Graph, node: &Node, slice: Slice) -> Option<Demand<Slice>> {
+fn propagate(graph: &Graph, node: &Node, slice: Slice) -> Option<Demand<Slice>> {
     let along = |source: Option<usize>| {
         source.map(|axis| Slice {
             axis,

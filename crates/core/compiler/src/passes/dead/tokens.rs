@@ -4,24 +4,23 @@
 use schwann_ir::ops::{Attention, NonZero, Reduction, Sequences, Transpose};
 use schwann_ir::{DType, Dim, Expr};
 
-/// The axes of a value that count the sequences and the places in each. It may lack one, if it
-/// repeats along the other.
+/// The batch axis and the sequence axis of a value. It may lack one, if it repeats along the other.
 pub(super) type Axes = [Option<usize>; 2];
 
 /// The live tokens of a batch.
-pub(super) struct Tokens<'g> {
+pub(super) struct LiveTokens<'g> {
     /// `bool[sequences, length]`.
     is_live: Expr<'g>,
-    /// For each live token, its position among all.
+    /// For each live token, its position in the flattened batch.
     positions: Expr<'g>,
-    /// For each token, the last live one up to it.
+    /// For each token, the index among the live tokens of the last live one up to it.
     slots: Expr<'g>,
     /// Where each sequence starts among the live tokens, and the last ends.
     offsets: Expr<'g>,
 }
 
-impl<'g> Tokens<'g> {
-    /// `count` is a new symbol for their number.
+impl<'g> LiveTokens<'g> {
+    /// `count` is a new symbol for the number of live tokens.
     pub fn new(is_live: Expr<'g>, count: Dim) -> Self {
         let ones = is_live.cast(DType::I64);
         let all = [is_live.ty().count()];
@@ -74,7 +73,7 @@ impl<'g> Tokens<'g> {
         packed.broadcast(&shape)
     }
 
-    /// With zeros for the dead tokens.
+    /// The padded form of `packed`, with zeros for the dead tokens.
     pub fn unpack(&self, packed: Expr<'g>, axes: Axes) -> Expr<'g> {
         in_front(
             packed,

@@ -1,21 +1,24 @@
-//! Rounds the values of one weight. They are widened a few at a time, so it never exists as `f32`.
+//! Quantizes the values of one weight. They are widened a few at a time, so the whole weight never
+//! exists as `f32`.
 
 use std::array;
 use std::sync::Mutex;
-use std::thread;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use half::{bf16, f16};
 use schwann_ir::{DType, Dim, Tensor, Type};
 
-/// The rows that are rounded side by side, so that the compiler makes vectors of them.
+use super::ParallelFor;
+
+/// The number of rows that are rounded side by side, so that the loops vectorize.
 const BAND: usize = 16;
 const LONGEST_BLOCK: usize = 64;
 
 /// One number for each row of a band.
 type Lanes = [f32; BAND];
 
-/// The values that share a scale. With eight bits the error is small enough to save half of the
-/// scales.
+/// The number of values that share a scale. With eight bits the error is small enough for blocks of
+/// twice the length.
 fn block_len(bits: usize) -> usize {
     if bits == 8 {
         LONGEST_BLOCK
@@ -24,11 +27,11 @@ fn block_len(bits: usize) -> usize {
     }
 }
 
-pub(super) fn zero_code(bits: usize) -> f32 {
+pub(super) fn zero_point(bits: usize) -> f32 {
     f32::from(1_u8 << (bits - 1))
 }
 
-/// `None` unless it is `f32`, or if that would make a finite value infinite.
+/// `weight` as `bfloat16`. `None` if it is not `f32`, or if a finite value would become infinite.
 pub(super) fn to_bf16(weight: &Tensor) -> Option<Tensor> {
     let values = (weight.dtype() == DType::F32).then(|| weight.bytes().as_chunks().0)?;
     let round = |&bytes| {
@@ -42,18 +45,18 @@ pub(super) fn to_bf16(weight: &Tensor) -> Option<Tensor> {
     .ok()
 }
 
-/// A weight as rows, along which the blocks run.
+/// A weight seen as a matrix, with the blocks running along its rows.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix {
     pub is_transposed: bool,
     rows: usize,
     len: usize,
-    /// In elements, between rows and within one.
+    /// The distances in elements between rows, and between columns.
     strides: [usize; 2],
 }
 
 impl Matrix {
-    /// The axes before `split` make the rows; or, if it `is_transposed`, the others.
+    /// The axes before `split` index the rows; or the other axes do, if `is_transposed`.
     pub fn new(shape: &[usize], split: usize, is_transposed: bool) -> Self {
         let [first, rest] = [&shape[..split], &shape[split..]].map(|sizes| sizes.iter().product());
         let (rows, len, strides) = if is_transposed {
@@ -69,7 +72,7 @@ impl Matrix {
         }
     }
 
-    /// Those of its codes and scales.
+    /// The types of the codes and of the scales.
     pub fn types(self, bits: usize) -> [Type; 2] {
         let shape = [
             self.rows,
@@ -84,33 +87,35 @@ impl Matrix {
     }
 
     /// The codes and scales of `weight`. `None` unless all values are finite.
-    pub fn to_codes(self, weight: &Tensor, bits: usize, threads: usize) -> Option<Vec<Tensor>> {
+    pub fn quantize(
+        self,
+        weight: &Tensor,
+        bits: usize,
+        parallel_for: ParallelFor,
+    ) -> Option<Vec<Tensor>> {
         let blocks = self.len.div_ceil(block_len(bits));
         let bytes = block_len(bits) * bits / 8;
         let mut codes = vec![0; self.rows * blocks * bytes];
         let mut scales = vec![bf16::ZERO; self.rows * blocks];
-        let bands = codes
+        // Each band is locked once, by the thread that rounds it.
+        let bands: Vec<_> = codes
             .chunks_mut(BAND * blocks * bytes)
             .zip(scales.chunks_mut(BAND * blocks))
-            .enumerate();
-        let bands = Mutex::new(bands);
-        let work = || {
-            std::iter::from_fn(|| bands.lock().ok()?.next()).all(|(band, (codes, scales))| {
-                self.round_band(weight, band * BAND, bits, codes, scales)
-                    .is_some()
-            })
-        };
-        let is_finite = thread::scope(|scope| {
-            // Without another thread, this one does it all.
-            let others: Vec<_> = (1..threads)
-                .flat_map(|_| thread::Builder::new().spawn_scoped(scope, work))
-                .collect();
-            work()
-                && others
-                    .into_iter()
-                    .all(|other| other.join().expect("rounding does not panic"))
+            .map(Mutex::new)
+            .collect();
+        let is_finite = AtomicBool::new(true);
+        parallel_for(bands.len(), &|band| {
+            let (codes, scales) = &mut *bands[band].lock().expect("no other thread takes it");
+            if self
+                .round_band(weight, band * BAND, bits, codes, scales)
+                .is_none()
+            {
+                is_finite.store(false, Ordering::Relaxed);
+            }
         });
-        is_finite.then_some(())?;
+        if !is_finite.into_inner() {
+            return None;
+        }
         Some(vec![
             Tensor::new(&[self.rows, blocks, bytes], codes).ok()?,
             Tensor::new(&[self.rows, blocks], scales).ok()?,
@@ -126,20 +131,20 @@ impl Matrix {
         scales: &mut [bf16],
     ) -> Option<()> {
         let len = block_len(bits);
-        let half = zero_code(bits);
+        let half = zero_point(bits);
         let blocks = self.len.div_ceil(len);
         let bytes = len * bits / 8;
         for block in 0..blocks {
             let values = &mut [[0.0; BAND]; LONGEST_BLOCK][..len];
-            let start = [first_row, block * len];
+            let column = block * len;
             match weight.dtype() {
-                DType::BF16 => self.read(weight, start, values, |bytes| {
+                DType::BF16 => self.read(weight, first_row, column, values, |bytes| {
                     f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)
                 }),
-                DType::F16 => self.read(weight, start, values, |bytes| {
+                DType::F16 => self.read(weight, first_row, column, values, |bytes| {
                     f16::from_le_bytes(bytes).to_f32_const()
                 }),
-                _ => self.read(weight, start, values, f32::from_le_bytes),
+                _ => self.read(weight, first_row, column, values, f32::from_le_bytes),
             }
             values
                 .as_flattened()
@@ -147,7 +152,7 @@ impl Matrix {
                 .fold(true, |all, value| all & value.is_finite())
                 .then_some(())?;
             let chosen = best_scales(values, half);
-            let factors = chosen.map(reciprocal);
+            let inverse_scales = chosen.map(reciprocal);
             for (byte, values) in values.chunks(8 / bits).enumerate() {
                 let packed = values
                     .iter()
@@ -155,7 +160,8 @@ impl Matrix {
                     .fold([0; BAND], |high: [u32; BAND], values| {
                         // A whole number from 0 to 255 is then the lowest byte.
                         let code = |lane: usize| {
-                            (nearest(values[lane] * factors[lane], half) + half + ROUNDER).to_bits()
+                            (nearest(values[lane] * inverse_scales[lane], half) + half + ROUNDER)
+                                .to_bits()
                         };
                         array::from_fn(|lane| high[lane] << bits | code(lane) & 0xff)
                     });
@@ -170,11 +176,12 @@ impl Matrix {
         Some(())
     }
 
-    /// Fills `block` from this place on, as far as the matrix reaches.
+    /// Fills `block` from `row` and `column` on, as far as the matrix reaches.
     fn read<const SIZE: usize>(
         self,
         weight: &Tensor,
-        [row, column]: [usize; 2],
+        row: usize,
+        column: usize,
         block: &mut [Lanes],
         widen: impl Fn([u8; SIZE]) -> f32,
     ) {
@@ -187,7 +194,7 @@ impl Matrix {
     }
 }
 
-/// Adding this rounds a small number, with instructions that every CPU has for vectors.
+/// Adding this rounds a small number to an integer, with vector instructions that every CPU has.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// The nearest whole number in `-half..half`.
@@ -197,14 +204,13 @@ fn nearest(x: f32, half: f32) -> f32 {
 }
 
 fn reciprocal(scale: f32) -> f32 {
-    Some(scale.recip())
-        .filter(|factor| factor.is_finite())
-        .unwrap_or(0.0)
+    let inverse = scale.recip();
+    if inverse.is_finite() { inverse } else { 0.0 }
 }
 
-/// For each lane, the `bfloat16` that rounds its values most closely, of a few that are tried.
+/// For each lane, the `bfloat16` scale with the least squared error, of a few candidates.
 fn best_scales(block: &[Lanes], half: f32) -> Lanes {
-    // The extreme takes the negative end, which has one more step.
+    // The largest magnitude maps to the negative end, which has one more code.
     let extremes = block.iter().fold([0.0; BAND], |extremes: Lanes, values| {
         array::from_fn(|lane| {
             if values[lane].abs() > extremes[lane].abs() {
@@ -217,12 +223,12 @@ fn best_scales(block: &[Lanes], half: f32) -> Lanes {
     let mut best = [(f32::INFINITY, 0.0); BAND];
     for beyond in [-1.0, -0.5, 0.0, 0.4, 0.8] {
         let scales = extremes.map(|extreme| bf16::from_f32(extreme / -(half + beyond)).to_f32());
-        let factors = scales.map(reciprocal);
+        let inverse_scales = scales.map(reciprocal);
         let mut errors = [0.0_f32; BAND];
         for values in block {
             for lane in 0..BAND {
-                let steps = values[lane] * factors[lane];
-                errors[lane] += (steps - nearest(steps, half)).powi(2);
+                let scaled = values[lane] * inverse_scales[lane];
+                errors[lane] += (scaled - nearest(scaled, half)).powi(2);
             }
         }
         for lane in 0..BAND {

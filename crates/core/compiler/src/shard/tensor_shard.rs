@@ -10,17 +10,17 @@ use super::split::Split;
 /// Some elements of a tensor, by their row-major positions. Checkpoints store it, so its fields
 /// keep their names.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share {
-    /// The elements of the whole.
+pub struct TensorShard {
+    /// The number of elements of the whole tensor.
     pub count: usize,
-    /// Each stretch of this many has the same `runs`.
+    /// The pattern of `runs` repeats after this many elements.
     period: usize,
     runs: Vec<Range<usize>>,
-    /// Of the elements in those, the ones that it has.
+    /// Which of the elements in all the runs the shard has, counted in order.
     window: Range<usize>,
 }
 
-impl Share {
+impl TensorShard {
     /// All of `count` elements.
     pub fn whole(count: usize) -> Self {
         Self {
@@ -54,7 +54,7 @@ impl Share {
         }
     }
 
-    /// Only `part` of its elements.
+    /// The shard that has only `part` of this one's elements.
     #[must_use]
     pub fn narrowed(&self, part: Range<usize>) -> Self {
         Self {
@@ -63,22 +63,22 @@ impl Share {
         }
     }
 
-    /// The number of its elements.
+    /// The number of elements in the shard.
     pub fn len(&self) -> usize {
         self.window.len()
     }
 
-    /// Whether it has none.
+    /// Whether the shard has no elements.
     pub fn is_empty(&self) -> bool {
         self.window.is_empty()
     }
 
-    /// Whether it has all.
+    /// Whether the shard is the whole tensor.
     pub fn is_whole(&self) -> bool {
         self.len() == self.count
     }
 
-    /// Whether it makes sense, which one from a file may not.
+    /// Whether the fields are consistent, which those from a file may not be.
     pub fn is_sound(&self) -> bool {
         let bounds = self
             .runs
@@ -93,7 +93,7 @@ impl Share {
                     * (self.count / self.period.max(1))
     }
 
-    /// The stretches of the whole that it has, in order, for elements of `size` bytes.
+    /// The shard's byte ranges in the whole tensor, in order, for elements of `size` bytes.
     fn spans(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
         let periods = (0..self.count).step_by(self.period.max(1));
         let runs = periods.flat_map(|start| {
@@ -110,26 +110,26 @@ impl Share {
         clipped.filter(|span| !span.is_empty())
     }
 
-    /// Copies its elements out of the `whole`.
+    /// Copies the shard's elements from `whole` to `own`.
     pub fn take(&self, whole: &[u8], mut own: &mut [u8]) {
         for span in self.spans(whole.len() / self.count.max(1)) {
             own.split_off_mut(..span.len())
-                .expect("it has the size of the share")
+                .expect("it has the size of the shard")
                 .copy_from_slice(&whole[span]);
         }
     }
 
-    /// Copies its elements into the `whole`.
+    /// Copies the shard's elements from `own` to their places in `whole`.
     pub fn put(&self, mut own: &[u8], whole: &mut [u8]) {
         for span in self.spans(whole.len() / self.count.max(1)) {
             whole[span.clone()].copy_from_slice(
                 own.split_off(..span.len())
-                    .expect("it has the size of the share"),
+                    .expect("it has the size of the shard"),
             );
         }
     }
 
-    /// Its elements of `whole`, in `shape`. They are not copied if they follow one another.
+    /// The shard's elements of `whole`, in `shape`. They are not copied if they are contiguous.
     pub fn taken_from(&self, whole: &Tensor, shape: &[usize]) -> Tensor {
         let size = whole.dtype().size();
         let bytes = match &self.spans(size).take(2).collect::<Vec<_>>()[..] {
@@ -140,6 +140,6 @@ impl Share {
                 own.into()
             }
         };
-        Tensor::from_bytes(whole.dtype(), shape, bytes).expect("the shape is that of the share")
+        Tensor::from_bytes(whole.dtype(), shape, bytes).expect("the shape is that of the shard")
     }
 }

@@ -1,18 +1,28 @@
-//! Takes a graph apart, for parts that run at different times or on different ranks.
+//! Extracts subgraphs that run at different times or on different ranks, such as the stages of a
+//! pipeline.
 
 use std::collections::{BTreeSet, HashMap};
 
 use schwann_ir::{Builder, Expr, Graph, Node, Op, TypeError, Value};
 
-/// A graph, with the values that each part computes for itself.
-pub struct Excerpts<'a> {
+/// A graph, and which of its values pass between subgraphs. Each subgraph recomputes the others.
+pub struct SubgraphExtractor<'a> {
     graph: &'a Graph,
-    /// For each value, whether it passes from part to part. All parts have the inputs.
+    /// For each value, whether it passes from one subgraph to another. Every subgraph has the
+    /// graph's inputs.
     is_passed: Vec<bool>,
 }
 
-impl<'a> Excerpts<'a> {
-    /// Views are made again, as is whatever follows from the weights alone. So is whatever follows
+/// What a subgraph needs for its results.
+pub struct Dependencies {
+    /// The values that it computes.
+    pub computed: BTreeSet<Value>,
+    /// The values that it takes from other subgraphs.
+    pub read: BTreeSet<Value>,
+}
+
+impl<'a> SubgraphExtractor<'a> {
+    /// Views are recomputed, as is whatever follows from the weights alone. So is whatever follows
     /// from the inputs alone, since that is mostly masks and positions.
     pub fn new(graph: &'a Graph) -> Self {
         let mut has_weights = vec![false; graph.value_count()];
@@ -34,8 +44,9 @@ impl<'a> Excerpts<'a> {
                     | Op::CopyToParallelRegion(_)
             );
             for result in node.results.iter().map(|result| result.index()) {
-                (has_weights[result], has_inputs[result], is_passed[result]) =
-                    (weights, inputs, weights && inputs && !is_view);
+                has_weights[result] = weights;
+                has_inputs[result] = inputs;
+                is_passed[result] = weights && inputs && !is_view;
             }
         }
         Self { graph, is_passed }
@@ -45,13 +56,13 @@ impl<'a> Excerpts<'a> {
         self.is_passed[value.index()]
     }
 
-    /// All values that `wanted` need, as far back as those that are `given`; and the ones among
-    /// those that they need.
-    pub fn reach(
+    /// The values that `wanted` depend on, going back no further than those for which `is_given`
+    /// holds.
+    pub fn dependencies(
         &self,
         wanted: impl IntoIterator<Item = Value>,
         is_given: impl Fn(Value) -> bool,
-    ) -> [BTreeSet<Value>; 2] {
+    ) -> Dependencies {
         let mut computed = BTreeSet::new();
         let mut read = BTreeSet::new();
         let mut pending = Vec::from_iter(wanted);
@@ -67,7 +78,7 @@ impl<'a> Excerpts<'a> {
                 pending.extend(&node.operands);
             }
         }
-        [computed, read]
+        Dependencies { computed, read }
     }
 
     /// Builds `wanted` from the graph's `inputs` and from the values that are `given`.
@@ -78,7 +89,8 @@ impl<'a> Excerpts<'a> {
         given: HashMap<Value, Expr<'g>>,
         wanted: &[Value],
     ) -> Result<Vec<Expr<'g>>, TypeError> {
-        let [computed, _] = self.reach(wanted.iter().copied(), |value| given.contains_key(&value));
+        let Dependencies { computed, .. } =
+            self.dependencies(wanted.iter().copied(), |value| given.contains_key(&value));
         let mut copies = given;
         copies.extend(
             self.graph

@@ -1,4 +1,4 @@
-//! Follows a split from the result of an operator to its operands.
+//! Propagates a split from the result of an operator to its operands.
 
 use schwann_ir::ops::Sequences;
 use schwann_ir::{Graph, Node, Op};
@@ -6,8 +6,8 @@ use schwann_ir::{Graph, Node, Op};
 use super::split::{Parts, Split};
 use crate::axes::sources;
 
-/// What each operand must be split like for a rank to compute its part of `node` alone; `None` for
-/// one that it needs whole. There is no answer if the operator mixes the parts.
+/// The split of each operand that lets a rank compute its part of `node` alone, with `None` for an
+/// operand that it needs whole. Returns `None` if the operator mixes the parts.
 pub(super) fn operands_for(
     graph: &Graph,
     node: &Node,
@@ -26,11 +26,11 @@ pub(super) fn operands_for(
             vec![Some(split.reshaped(shape, operand(0))?)]
         }
         Op::Slice(slice) if slice.axis == axis && slice.step == 1 => {
-            vec![Some(split.within([
+            vec![Some(split.within(
                 slice.start.as_size()?,
                 slice.len.as_size()?,
                 operand(0)[axis].as_size()?,
-            ])?)]
+            )?)]
         }
         Op::Detach(_) => only(&|_| true),
         Op::Scatter(scatter) if scatter.axis != axis => only(&|index| index != 1),
@@ -57,7 +57,8 @@ pub(super) fn operands_for(
     })
 }
 
-/// For each value, whether it depends on a node for which `holds`; or on an input, if those count.
+/// For each value, whether it depends on a node for which `holds`, or, if `inputs_count`, on an
+/// input.
 pub(super) fn descendants(
     graph: &Graph,
     inputs_count: bool,

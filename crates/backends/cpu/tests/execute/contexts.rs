@@ -1,5 +1,5 @@
-//! What the tests run on. The GPU's back end takes the same tests, with a module of its own in
-//! place of this.
+//! The execution contexts that the tests run in. The wgpu back end runs the same tests with a
+//! module of its own in place of this one.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use schwann_cpu::Isa;
 use schwann_plan::Plan;
 use schwann_runtime::ExecutionContext;
 
-/// For each instruction set, hosts that must give the same bits.
+/// For each instruction set, contexts that must give the same bits.
 pub fn kinds() -> Vec<Vec<ExecutionContext>> {
     Isa::available()
         .into_iter()
@@ -32,7 +32,7 @@ pub fn kernels(plan: &Plan) -> Vec<String> {
         .collect()
 }
 
-/// What these hosts call a kernel of the CPU.
+/// The name that the CPU kernel has in these contexts.
 pub fn counterpart(kernel: &str) -> &str {
     kernel
 }

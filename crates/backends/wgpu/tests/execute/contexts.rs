@@ -1,4 +1,4 @@
-//! What the tests run on.
+//! The execution contexts that the tests run in.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -10,11 +10,11 @@ use schwann_runtime::{Device, ExecutionContext};
 use schwann_wgpu::Restrictions;
 
 thread_local! {
-    /// That of this thread's test.
+    /// The device of this thread's test.
     static DEVICE: RefCell<Option<Arc<dyn Device>>> = const { RefCell::new(None) };
 }
 
-/// Holds for the rest of the test.
+/// Restricts the device for the rest of the test.
 pub fn restrict(restrictions: Restrictions) -> Arc<dyn Device> {
     let device = schwann_wgpu::open_restricted(Some(0), restrictions);
     let device = device.unwrap_or_else(|error| {
@@ -61,7 +61,7 @@ pub fn kernels(plan: &Plan) -> Vec<String> {
     names.collect()
 }
 
-/// Whether it has an operator that no shader computes.
+/// Whether the graph has an operator that no shader computes.
 fn is_excused(plan: &Plan) -> bool {
     let mut steps = plan
         .program

@@ -1,4 +1,4 @@
-//! Finds the weights that can bear rounding, and the direction in which their values are summed.
+//! Finds the weights that tolerate quantization, and which of their axes is the K of a matmul.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +9,12 @@ use crate::Layer;
 use crate::axes::sources;
 use crate::precision::weight_behind;
 
-/// What the graph does with a weight. A weight with several uses has the largest.
+/// How the graph uses a weight. Of several uses, the one that sorts last counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Use {
-    /// Each sum has its own entry of the axes from `first` on.
+    /// K runs along its first axes; the axes from `first` on index the outputs.
     Columns { first: usize },
-    /// Sums run along its last axes.
+    /// K runs along its last axes.
     Rows,
     /// Its rows are looked up, as embeddings.
     Table,
@@ -36,7 +36,7 @@ pub(super) fn find_uses(graph: &Graph, uses: &mut BTreeMap<Name, Use>) {
             _ => Layer::of(graph, node)
                 .filter(|layer| layer.is_weighted)
                 .and_then(|layer| {
-                    let used = use_in_product(graph, node, &layer.name)?;
+                    let used = use_in_layer(graph, node, &layer.name)?;
                     Some((layer.name, used))
                 }),
         };
@@ -48,20 +48,20 @@ pub(super) fn find_uses(graph: &Graph, uses: &mut BTreeMap<Name, Use>) {
     }
 }
 
-fn use_in_product(graph: &Graph, product: &Node, weight: &Name) -> Option<Use> {
-    if let Op::Conv(_) = product.op {
+fn use_in_layer(graph: &Graph, layer: &Node, weight: &Name) -> Option<Use> {
+    if let Op::Conv(_) = layer.op {
         return Some(Use::Rows);
     }
-    let is_right = weight_behind(graph, product.operands[1]) == Some(weight);
-    let operand = product.operands[usize::from(is_right)];
-    let last = graph.ty(product.results[0]).rank() - 1;
-    let [depth, other] = if is_right {
+    let is_right = weight_behind(graph, layer.operands[1]) == Some(weight);
+    let operand = layer.operands[usize::from(is_right)];
+    let last = graph.ty(layer.results[0]).rank() - 1;
+    let [k_axis, other] = if is_right {
         [last - 1, last]
     } else {
         [last, last - 1]
     }
     .map(|axis| axis_in(graph, operand, axis, weight));
-    match (depth, other) {
+    match (k_axis, other) {
         (Some((axis, rank)), _) if axis + 1 < rank => Some(Use::Columns { first: axis + 1 }),
         (None, Some((first @ 1.., rank))) if first + 1 == rank => Some(Use::Columns { first }),
         (None, None) => None,
@@ -69,7 +69,7 @@ fn use_in_product(graph: &Graph, product: &Node, weight: &Name) -> Option<Use> {
     }
 }
 
-/// The axis of `weight` that becomes `axis` of `value`, and its rank.
+/// The axis of `weight` that becomes `axis` of `value`, and the rank of `weight`.
 fn axis_in(
     graph: &Graph,
     mut value: Value,

@@ -1,11 +1,12 @@
-//! Stores a model's large weights in fewer bits. The graph then computes them from what is stored.
+//! Weight-only quantization: stores a model's large weights in fewer bits, and makes the graph
+//! dequantize them.
 
 mod rounding;
 mod uses;
 
 use std::collections::BTreeMap;
 
-use rounding::{Matrix, to_bf16, zero_code};
+use rounding::{Matrix, to_bf16, zero_point};
 use schwann_ir::ops::{Cast, Dequantize, Param, Variant};
 use schwann_ir::{DType, Dim, Expr, Graph, Name, Op, Tensor, Type};
 use uses::{Use, find_uses};
@@ -20,8 +21,8 @@ pub enum WeightFormat {
     Bf16,
     /// Eight bits, with a scale for each block.
     Int8,
-    /// Four bits, with a scale for each block. Tables, whose errors no sum evens out, and the
-    /// smallest matrices keep eight.
+    /// Four bits, with a scale for each block. Embedding tables, whose errors no sum averages out,
+    /// and the smallest matrices keep eight.
     Int4,
 }
 
@@ -45,47 +46,44 @@ impl WeightFormat {
     }
 }
 
-/// `graph` with the matrices, filters and tables among its `weights` in `format`. Those change to
-/// match.
-pub fn compress(
+/// A parallel loop: `parallel_for(count, work)` calls `work` once for each index below `count`, on
+/// any threads.
+pub type ParallelFor<'a> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync));
+
+/// Converts the matrices, filters and embedding tables among `weights` to `format`, and returns the
+/// graph that reads them so. A weight that would not stay finite is left as it is.
+pub fn quantize_weights(
     graph: &Graph,
     weights: &mut BTreeMap<Name, Tensor>,
     format: WeightFormat,
-    threads: usize,
+    parallel_for: ParallelFor,
 ) -> Graph {
     let mut chosen = choose(graph, format);
-    chosen.retain(
-        |name,
-         Stored {
-             parts,
-             bits,
-             matrix,
-         }| {
-            let weight = &weights[name];
-            let rounded = match format {
-                WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
-                _ => matrix.to_codes(weight, *bits, threads),
-            };
-            schwann_os::release(weight.bytes());
-            let Some(rounded) = rounded else { return false };
-            for (part, tensor) in parts.iter().zip(rounded) {
-                weights.insert(part.name.clone(), tensor.off_heap());
-            }
-            true
-        },
-    );
-    with_stored(graph, &chosen)
+    chosen.retain(|name, stored| {
+        let weight = &weights[name];
+        let rounded = match format {
+            WeightFormat::Bf16 => to_bf16(weight).map(|rounded| vec![rounded]),
+            _ => stored.matrix.quantize(weight, stored.bits, parallel_for),
+        };
+        schwann_os::release(weight.bytes());
+        let Some(rounded) = rounded else { return false };
+        for (part, tensor) in stored.parts.iter().zip(rounded) {
+            weights.insert(part.name.clone(), tensor.off_heap());
+        }
+        true
+    });
+    with_dequantization(graph, &chosen)
 }
 
-/// The graph that [`compress`] gives if all weights are finite.
-pub fn outline_compression(graph: &Graph, format: WeightFormat) -> Graph {
-    with_stored(graph, &choose(graph, format))
+/// The graph that [`quantize_weights`] returns if all weights are finite. It needs no weights.
+pub fn quantized_graph(graph: &Graph, format: WeightFormat) -> Graph {
+    with_dequantization(graph, &choose(graph, format))
 }
 
 /// The weights that are worth storing in `format`, and how.
-fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, Stored> {
+fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, QuantizedWeight> {
     /// Smaller weights would save nothing worth their error.
-    const LEAST: usize = 4096;
+    const MIN_ELEMENTS: usize = 4096;
     let params = graph
         .all_nodes()
         .into_iter()
@@ -97,7 +95,7 @@ fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, Stored> {
     uses.retain(|name, _| {
         let ty = types[name];
         ty.rank() >= 2
-            && count(ty) >= LEAST
+            && count(ty) >= MIN_ELEMENTS
             && matches!(ty.dtype, DType::F32 | DType::F16 | DType::BF16)
     });
     let matrices = uses
@@ -142,7 +140,7 @@ fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, Stored> {
             .collect();
         saves.then_some((
             name,
-            Stored {
+            QuantizedWeight {
                 parts,
                 bits,
                 matrix,
@@ -152,22 +150,24 @@ fn choose(graph: &Graph, format: WeightFormat) -> BTreeMap<Name, Stored> {
     stored.collect()
 }
 
-fn with_stored(graph: &Graph, stored: &BTreeMap<Name, Stored>) -> Graph {
-    let decoded = graph.rewrite(&|expr| {
+fn with_dequantization(graph: &Graph, stored: &BTreeMap<Name, QuantizedWeight>) -> Graph {
+    let dequantized = graph.rewrite(&|expr| {
         let parts = expr
             .matches::<Param, 0>()
             .and_then(|(param, [])| stored.get(&param.name));
-        let decoded = parts.map(|stored| decode(expr, stored));
-        decoded
+        let dequantized = parts.map(|stored| dequantize(expr, stored));
+        dequantized
             .or_else(|| without_round_trip(expr, &|name| stored.contains_key(name)))
             .unwrap_or(expr)
     });
-    decoded.expect("the weights keep their types")
+    dequantized.expect("the weights keep their types")
 }
 
-/// A small matrix passes on as much error as a large one, and costs far less to keep wide: in a
-/// language model, the keys and values are a sixteenth of the weights and a third of the error. So
-/// the smallest twelfth keeps eight bits.
+/// The fewest elements of a matrix that gets four bits, given the `sizes` of all.
+///
+/// A small matrix causes as much error as a large one, and costs far less to keep wide: in a
+/// language model, the key and value projections are a sixteenth of the weights and a third of the
+/// error. So the smallest twelfth keeps eight bits.
 fn least_for_four_bits(mut sizes: Vec<usize>) -> usize {
     sizes.sort_unstable();
     let allowance = sizes.iter().sum::<usize>() / 12;
@@ -179,16 +179,16 @@ fn least_for_four_bits(mut sizes: Vec<usize>) -> usize {
     sizes.into_iter().find(exceeds).unwrap_or(0)
 }
 
-/// What is stored of a weight: its values, or else codes of `bits` and their scales.
-struct Stored {
+/// How a weight is stored: as `bfloat16` values, or as codes of `bits` and their scales.
+struct QuantizedWeight {
     parts: Vec<Param>,
     bits: usize,
     matrix: Matrix,
 }
 
-/// What stands for `weight`.
-fn decode<'g>(weight: Expr<'g>, stored: &Stored) -> Expr<'g> {
-    let Stored {
+/// The expression that computes `weight` from its stored parts.
+fn dequantize<'g>(weight: Expr<'g>, stored: &QuantizedWeight) -> Expr<'g> {
+    let QuantizedWeight {
         ref parts,
         bits,
         matrix,
@@ -199,7 +199,7 @@ fn decode<'g>(weight: Expr<'g>, stored: &Stored) -> Expr<'g> {
     }
     let scales = part(1).cast(DType::F32);
     let zeros = scales
-        .scalar(zero_code(bits).into())
+        .scalar(zero_point(bits).into())
         .broadcast(&scales.shape());
     let padded = weight
         .builder()
@@ -210,19 +210,18 @@ fn decode<'g>(weight: Expr<'g>, stored: &Stored) -> Expr<'g> {
         &weight.ty().count().floor_div(&padded.dim(0)),
         1,
     );
-    if matrix.is_transposed {
+    let values = if matrix.is_transposed {
         rows.transpose_matrix()
     } else {
         rows
-    }
-    .reshape(&weight.shape())
-    .cast(weight.dtype())
+    };
+    values.reshape(&weight.shape()).cast(weight.dtype())
 }
 
 /// A weight of 16 bits that the graph widens at once need not be rounded to those bits on the way.
 fn without_round_trip<'g>(
     expr: Expr<'g>,
-    is_compressed: &dyn Fn(&Name) -> bool,
+    is_quantized: &dyn Fn(&Name) -> bool,
 ) -> Option<Expr<'g>> {
     let (_, [narrow]) = expr.matches::<Cast, 1>()?;
     let (_, [wide]) = narrow
@@ -234,7 +233,7 @@ fn without_round_trip<'g>(
             (Op::Transpose(_) | Op::Reshape(_) | Op::Slice(_) | Op::Dequantize(_), operands) => {
                 source = operands[0]
             }
-            (Op::Param(codes), _) => return is_compressed(&codes.name).then_some(wide),
+            (Op::Param(codes), _) => return is_quantized(&codes.name).then_some(wide),
             _ => return None,
         }
     }

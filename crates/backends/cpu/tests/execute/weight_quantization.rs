@@ -1,6 +1,6 @@
 //! Weights that are stored in fewer bits.
 
-use schwann_compiler::{Format, WeightFormat, compress};
+use schwann_compiler::{Format, WeightFormat, quantize_weights};
 use schwann_ir::ops::{self, Dequantize};
 use schwann_ir::probe::distance;
 use schwann_ir::{DType, Dim, Expr, evaluate};
@@ -37,7 +37,7 @@ fn dequantized<'g>(
 }
 
 #[test]
-fn products_expand_their_weights() {
+fn matmuls_dequantize_their_weights() {
     for kernel in ["matmul_w16", "matmul_w"] {
         for_each_case(kernel, 40, |case| {
             let k = case.pick(&[1, 7, 64, 130, 801]);
@@ -64,7 +64,7 @@ fn products_expand_their_weights() {
 }
 
 #[test]
-fn products_of_int16_expand_their_weights_and_cannot_overflow() {
+fn int16_matmuls_dequantize_their_weights_and_cannot_overflow() {
     let int16 =
         |sample: &mut Sample| (sample.precision.weighted, sample.tolerance) = (Format::Int16, 1e-2);
     for_each_adjusted_case(
@@ -95,7 +95,7 @@ fn products_of_int16_expand_their_weights_and_cannot_overflow() {
 }
 
 #[test]
-fn codes_of_any_origin_are_decoded() {
+fn codes_of_any_origin_are_dequantized() {
     for_each_case("dequantize", 40, |case| {
         let rows = dequantized(case, 2, case.pick(&[0, 8, 200]), |shape| {
             case.input(DType::F32, shape)
@@ -137,7 +137,7 @@ fn model() -> Sample {
 }
 
 #[test]
-fn compressing_keeps_the_answer_and_shrinks_the_weights() {
+fn quantizing_keeps_the_answer_and_shrinks_the_weights() {
     let answer = |sample: &Sample| {
         evaluate(
             &sample.graph,
@@ -161,7 +161,12 @@ fn compressing_keeps_the_answer_and_shrinks_the_weights() {
     ] {
         let exact = model();
         let mut sample = model();
-        sample.graph = compress(&sample.graph, &mut sample.weights, format, 2);
+        sample.graph = quantize_weights(
+            &sample.graph,
+            &mut sample.weights,
+            format,
+            &|count, work| schwann_runtime::for_each(2, 0..count, work),
+        );
         let kernels = sample.check(format.name());
         assert_eq!(
             kernels
