@@ -48,7 +48,8 @@ pub fn best(threads: usize) -> ExecutionContext {
     }
 }
 
-/// Falling back to the CPU counts as falling back to the reference evaluator does there.
+/// The names of the kernels in `plan`. A fallback to the CPU counts as one to the reference
+/// evaluator.
 pub fn kernels(plan: &Plan) -> Vec<String> {
     let names = plan.program.segments().into_iter().flat_map(|segment| {
         segment.steps.iter().map(|step| match step.compute.name() {
