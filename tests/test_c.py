@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from onnx import helper
 
+import chat_model
 import commands
+import mock_hub
 import models
 import schwann
 from programs import needs
@@ -77,6 +79,23 @@ def test_the_interface_keeps_to_its_header(build):
     nodes = [helper.make_node("Sqrt", ["x"], ["y"], "root"), helper.make_node("Identity", ["x"], ["same"])]
     x, y, same = (models.tensor(name, ["batch", 3]) for name in ["x", "y", "same"])
     assert succeeds(build(ROOT / "tests/native/interface.c"), models.save("root.onnx", nodes, [x], [y, same])) == ""
+
+
+def test_generation_keeps_to_its_header_and_gives_the_tokens_of_python(build, llm):
+    lines = succeeds(build(ROOT / "tests/native/generation.c"), chat_model.FOLDER, DIGITS).splitlines()
+    expected = llm.generate("the cat", ignore_eos=True, max_tokens=8, logprobs=2)
+    assert [int(line.split()[0]) for line in lines] == expected.token_ids
+    assert [np.float32(line.split()[1]) for line in lines] == [token.logprob for token in expected.logprobs]
+
+
+def test_the_examples_take_hub_ids(build, example, llm, monkeypatch, tmp_path):
+    checkpoint = {path.name: path.read_bytes() for path in chat_model.FOLDER.iterdir() if path.is_file()}
+    expected = llm.chat([{"role": "user", "content": "the cat"}], max_tokens=64, temperature=0.7, seed=1)
+    with mock_hub.as_endpoint(monkeypatch, tmp_path / "home") as hub:
+        hub.publish({"model.onnx": DIGITS.read_bytes()})
+        assert "is a 7" in succeeds(example, "org/net")
+        hub.publish(checkpoint, "chat")
+        assert succeeds(build(ROOT / "examples/c/chat.c"), "org/net@chat", "the cat") == expected.text + "\n"
 
 
 def test_cpp_links_too(build):

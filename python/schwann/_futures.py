@@ -8,14 +8,15 @@ from functools import cache
 from threading import Thread
 from typing import Any
 
-from schwann._native import Doorbell, Pending
+from schwann._native import Pending, ReadyQueue
 
 Outputs = Future[dict[str, Any]]
 
 
 class _Collector:
     def __init__(self) -> None:
-        self.doorbell, self.numbers = Doorbell(), itertools.count()
+        self.ready = ReadyQueue()
+        self.numbers = itertools.count()
         self.waiting: dict[int, tuple[Pending, Outputs]] = {}
         Thread(target=self.serve, name="schwann", daemon=True).start()
 
@@ -23,7 +24,7 @@ class _Collector:
         number, future = next(self.numbers), Outputs()
         self.waiting[number] = pending, future
         future.add_done_callback(lambda _: self.forget(number))
-        self.doorbell.ring(number)
+        self.ready.push(number)
         return future
 
     def forget(self, number: int) -> None:
@@ -36,12 +37,12 @@ class _Collector:
         while True:
             # The future may be cancelled at any moment.
             with suppress(KeyError, InvalidStateError):
-                self.advance(self.doorbell.wait())
+                self.advance(self.ready.wait())
 
     def advance(self, number: int) -> None:
         pending, future = self.waiting[number]
         try:
-            outputs = pending.poll(self.doorbell, number)
+            outputs = pending.poll(self.ready, number)
         except Exception as error:  # noqa: BLE001
             future.set_exception(error)
         else:

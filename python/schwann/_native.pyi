@@ -11,11 +11,11 @@ from schwann import Chunk, Completion, Decoding, TensorInfo
 __all__ = [
     "HEADER",
     "LLM",
-    "Doorbell",
     "Error",
     "Model",
     "Pending",
     "Profiler",
+    "ReadyQueue",
     "Stream",
     "Timeout",
     "Trainer",
@@ -55,12 +55,12 @@ class TruncationWarning(UserWarning):
 
 @final
 class Pending:
-    def poll(self, doorbell: Doorbell, number: int) -> dict[str, Any] | None: ...
+    def poll(self, queue: ReadyQueue, number: int) -> dict[str, Any] | None: ...
 
 @final
-class Doorbell:
+class ReadyQueue:
     def __new__(cls) -> Self: ...
-    def ring(self, number: int) -> None: ...
+    def push(self, number: int) -> None: ...
     def wait(self) -> int: ...
 
 @final

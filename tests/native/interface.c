@@ -48,6 +48,8 @@ static void loading(const char *path) {
     FAILS(schwann_load(path, &(SchwannOption){"threads", "many"}, 1, &model), BAD_ARGUMENT, "`many`");
     FAILS(schwann_load(path, &(SchwannOption){"threads", "0"}, 1, &model), BAD_ARGUMENT, "0 threads");
     FAILS(schwann_load(path, &(SchwannOption){"operators", "no.so"}, 1, &model), BAD_MODEL, "no.so");
+    FAILS(schwann_load(path, &(SchwannOption){"max_error", "0.1"}, 1, &model), BAD_ARGUMENT, "needs samples");
+    FAILS(schwann_load(path, &(SchwannOption){"pooling", "median"}, 1, &model), BAD_ARGUMENT, "cls, max");
     CHECK(model == NULL);
 
     model = from_bytes(path);

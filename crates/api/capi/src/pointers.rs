@@ -27,8 +27,10 @@ pub fn result<T>(pointer: *mut T, what: &str) -> Outcome<*mut T> {
 /// Drops the box at `handle`, if there is one.
 pub unsafe fn free<T: ?Sized>(handle: *mut T) {
     guarded(|| {
-        // SAFETY: the caller gives it up.
-        drop((!handle.is_null()).then(|| unsafe { Box::from_raw(handle) }));
+        if !handle.is_null() {
+            // SAFETY: the caller gives it up.
+            drop(unsafe { Box::from_raw(handle) });
+        }
         Ok(())
     });
 }

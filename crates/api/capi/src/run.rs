@@ -1,6 +1,5 @@
 //! Runs, on the caller's memory.
 
-use std::ops::Range;
 use std::{ptr, slice};
 
 use schwann::plugin::SchwannTensor;
@@ -14,30 +13,32 @@ use crate::status::{Failure, Outcome, SchwannStatus, guarded};
 pub struct SchwannPending(Pending);
 
 /// The caller's memory. Nothing that holds one outlives the call that was given it.
-struct Borrowed(*mut u8, usize);
+#[derive(Clone, Copy)]
+struct Borrowed {
+    start: *mut u8,
+    length: usize,
+}
 
 // SAFETY: the caller leaves the memory alone until the call returns.
 unsafe impl Send for Borrowed {}
 
 impl AsRef<[u8]> for Borrowed {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the caller vouches for that many bytes.
-        if self.1 == 0 {
-            &[]
-        } else {
-            unsafe { slice::from_raw_parts(self.0, self.1) }
+        if self.length == 0 {
+            return &[];
         }
+        // SAFETY: the caller vouches for that many bytes.
+        unsafe { slice::from_raw_parts(self.start, self.length) }
     }
 }
 
 impl AsMut<[u8]> for Borrowed {
     fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: only outputs are written, and they overlap nothing.
-        if self.1 == 0 {
-            &mut []
-        } else {
-            unsafe { slice::from_raw_parts_mut(self.0, self.1) }
+        if self.length == 0 {
+            return &mut [];
         }
+        // SAFETY: only outputs are written, and they overlap nothing.
+        unsafe { slice::from_raw_parts_mut(self.start, self.length) }
     }
 }
 
@@ -45,12 +46,14 @@ fn bad_input(message: String) -> Failure {
     Failure(SchwannStatus::BadInput, message)
 }
 
-/// The inputs by name, in the caller's memory.
+/// The inputs by name, as tensors that borrow the caller's memory.
 unsafe fn borrow<'a>(
     inputs: *const SchwannTensor,
     count: usize,
 ) -> Outcome<Vec<(&'a str, Tensor)>> {
-    let borrow = |input: &SchwannTensor| {
+    let mut tensors = Vec::new();
+    // SAFETY: the caller vouches for that many.
+    for input in unsafe { items(inputs, count, "`inputs`") }? {
         // SAFETY: the caller vouches for a C string.
         let name = unsafe { text(input.name, "the name of an input") }?;
         let (dtype, shape, needed) = input
@@ -58,120 +61,102 @@ unsafe fn borrow<'a>(
             .map_err(|problem| bad_input(format!("input `{name}` {problem}")))?;
         let found = if input.data.is_null() { 0 } else { input.bytes };
         if found < needed {
-            return Err(bad_input(format!(
-                "input `{name}` needs {needed} bytes, and its memory has {found}"
-            )));
+            let message =
+                format!("input `{name}` needs {needed} bytes, and its memory has {found}");
+            return Err(bad_input(message));
         }
-        Ok((
-            name,
-            Tensor::from_bytes(dtype, &shape, Borrowed(input.data.cast(), needed))?,
-        ))
-    };
-    // SAFETY: the caller vouches for that many.
-    unsafe { items(inputs, count, "`inputs`") }?
-        .iter()
-        .map(borrow)
-        .collect()
+        let memory = Borrowed {
+            start: input.data.cast(),
+            length: needed,
+        };
+        tensors.push((name, Tensor::from_bytes(dtype, &shape, memory)?));
+    }
+    Ok(tensors)
 }
 
 /// The outputs that the caller asks for.
-struct Wanted<'a> {
+struct RequestedOutputs<'a> {
     first: *mut SchwannTensor,
-    outputs: Vec<(&'a str, Option<Range<*mut u8>>)>,
+    /// The name of each, and the caller's memory for it if there is any.
+    outputs: Vec<(&'a str, Option<Borrowed>)>,
 }
 
-impl<'a> Wanted<'a> {
+impl<'a> RequestedOutputs<'a> {
     unsafe fn read(first: *mut SchwannTensor, count: usize) -> Outcome<Self> {
-        let output = |output: &SchwannTensor| {
-            let start = output.data.cast::<u8>();
+        let mut outputs = Vec::new();
+        // SAFETY: the caller vouches for that many.
+        for output in unsafe { items(first, count, "`outputs`") }? {
             // SAFETY: the caller vouches for a C string.
             let name = unsafe { text(output.name, "the name of an output") }?;
-            Ok((
-                name,
-                (!start.is_null()).then(|| start..start.wrapping_add(output.bytes)),
-            ))
-        };
-        // SAFETY: the caller vouches for that many.
-        let outputs = unsafe { items(first, count, "`outputs`") }?;
-        Ok(Self {
-            first,
-            outputs: outputs.iter().map(output).collect::<Outcome<_>>()?,
-        })
+            let memory = Borrowed {
+                start: output.data.cast(),
+                length: output.bytes,
+            };
+            outputs.push((name, (!memory.start.is_null()).then_some(memory)));
+        }
+        Ok(Self { first, outputs })
     }
 
-    /// That of the outputs which have some, if none of it overlaps other memory of the run.
+    /// The memory that the caller gave for outputs. It fails if any of that overlaps an input or
+    /// another output.
     fn memory(&self, inputs: &[(&str, Tensor)]) -> Outcome<Vec<(&'a str, Borrowed)>> {
-        let lent = self
-            .outputs
-            .iter()
-            .filter_map(|(name, memory)| Some((*name, memory.clone()?)));
         let mut taken: Vec<_> = inputs
             .iter()
             .map(|(name, tensor)| (*name, tensor.as_bytes().as_ptr_range()))
             .collect();
-        let checked = lent.map(|(name, memory)| {
-            let own = memory.start.cast_const()..memory.end.cast_const();
-            if let Some((other, _)) = taken
-                .iter()
-                .find(|(_, other)| own.start.max(other.start) < own.end.min(other.end))
-            {
-                return Err(bad_input(format!(
-                    "the memory of output `{name}` overlaps that of `{other}`"
-                )));
+        let mut buffers = Vec::new();
+        for &(name, memory) in &self.outputs {
+            let Some(memory) = memory else { continue };
+            let start = memory.start.cast_const();
+            let end = start.wrapping_add(memory.length);
+            for (other, range) in &taken {
+                if start.max(range.start) < end.min(range.end) {
+                    let message =
+                        format!("the memory of output `{name}` overlaps that of `{other}`");
+                    return Err(bad_input(message));
+                }
             }
-            taken.push((name, own));
-            Ok((
-                name,
-                Borrowed(memory.start, memory.end.addr() - memory.start.addr()),
-            ))
-        });
-        checked.collect()
+            taken.push((name, start..end));
+            buffers.push((name, memory));
+        }
+        Ok(buffers)
     }
 
-    /// Describes each of `results` in its place, and puts its elements where they are not yet.
-    unsafe fn fill(&self, results: Outputs) -> Outcome {
+    /// The requested tensors among `results`, in the caller's order. Each fits its memory.
+    fn select(&self, results: Outputs) -> Outcome<Vec<Tensor>> {
         let mut results: Vec<(String, Value)> = results.into_values().collect();
-        let take = |(name, memory): &(&str, Option<Range<*mut u8>>)| {
-            let found = results
-                .iter()
-                .position(|(own, _)| own == name)
-                .map(|place| results.swap_remove(place));
-            let Some((_, Value::Tensor(tensor))) = found else {
-                return Err(bad_input(format!(
-                    "the model has no output `{name}`, or it is asked for twice"
-                )));
+        let mut tensors = Vec::new();
+        for (name, memory) in &self.outputs {
+            let index = results.iter().position(|(own, _)| own == name);
+            let Some((_, Value::Tensor(tensor))) = index.map(|index| results.swap_remove(index))
+            else {
+                let message = format!("the model has no output `{name}`, or it is asked for twice");
+                return Err(bad_input(message));
             };
-            match (
-                tensor.as_bytes().len(),
-                memory
-                    .as_ref()
-                    .map(|memory| memory.end.addr() - memory.start.addr()),
-            ) {
-                (needed, Some(found)) if found < needed => Err(bad_input(format!(
+            let needed = tensor.as_bytes().len();
+            let found = memory.map_or(needed, |memory| memory.length);
+            if found < needed {
+                return Err(bad_input(format!(
                     "output `{name}` needs {needed} bytes, and its memory has {found}"
-                ))),
-                _ => Ok(tensor),
+                )));
             }
-        };
-        for (place, tensor) in self
-            .outputs
-            .iter()
-            .map(take)
-            .collect::<Outcome<Vec<_>>>()?
-            .into_iter()
-            .enumerate()
-        {
+            tensors.push(tensor);
+        }
+        Ok(tensors)
+    }
+
+    /// Writes the type and the shape of each result to the caller's array, and its elements too
+    /// unless they were computed in place.
+    unsafe fn fill(&self, results: Outputs) -> Outcome {
+        for (index, tensor) in self.select(results)?.into_iter().enumerate() {
             // SAFETY: `read` was given that many.
-            let output = unsafe { &mut *self.first.add(place) };
-            let described = SchwannTensor::describing(
-                tensor.dtype(),
-                tensor.shape().iter().map(|&size| size as i64),
-            );
+            let output = unsafe { &mut *self.first.add(index) };
+            let shape = tensor.shape().iter().map(|&size| size as i64);
             *output = SchwannTensor {
                 name: output.name,
                 data: output.data,
                 bytes: output.bytes,
-                ..described
+                ..SchwannTensor::describing(tensor.dtype(), shape)
             };
             let bytes = tensor.as_bytes();
             if output.data.is_null() {
@@ -183,7 +168,7 @@ impl<'a> Wanted<'a> {
                 };
                 output.bytes = own.len();
             } else if !ptr::addr_eq(bytes.as_ptr(), output.data) {
-                // SAFETY: it has room, as checked above.
+                // SAFETY: `select` has checked that there is room.
                 unsafe { ptr::copy(bytes.as_ptr(), output.data.cast(), bytes.len()) };
             }
         }
@@ -208,11 +193,9 @@ pub unsafe extern "C" fn schwann_run(
     guarded(|| unsafe {
         let model = &reference(model, "`model`")?.model;
         let inputs = borrow(inputs, input_count)?;
-        let wanted = Wanted::read(outputs, output_count)?;
-        wanted.fill(model.run_into(
-            inputs.iter().map(|(name, tensor)| (*name, tensor)),
-            wanted.memory(&inputs)?,
-        )?)
+        let requested = RequestedOutputs::read(outputs, output_count)?;
+        let named = inputs.iter().map(|(name, tensor)| (*name, tensor));
+        requested.fill(model.run_into(named, requested.memory(&inputs)?)?)
     })
 }
 
@@ -229,21 +212,13 @@ pub unsafe extern "C" fn schwann_submit(
     guarded(|| unsafe {
         let model = &reference(model, "`model`")?.model;
         let pending = result(pending, "`pending`")?;
-        let copies = borrow(inputs, input_count)?
-            .into_iter()
-            .map(|(name, input)| {
-                Ok((
-                    name,
-                    Value::Tensor(Tensor::from_bytes(
-                        input.dtype(),
-                        input.shape(),
-                        input.as_bytes().to_vec(),
-                    )?),
-                ))
-            });
-        pending.write(Box::into_raw(Box::new(SchwannPending(
-            model.submit(copies.collect::<Outcome<Vec<_>>>()?),
-        ))));
+        let mut copies = Vec::new();
+        for (name, input) in borrow(inputs, input_count)? {
+            let copy = Tensor::from_bytes(input.dtype(), input.shape(), input.as_bytes().to_vec())?;
+            copies.push((name, Value::Tensor(copy)));
+        }
+        let submitted = SchwannPending(model.submit(copies));
+        pending.write(Box::into_raw(Box::new(submitted)));
         Ok(())
     })
 }
@@ -259,7 +234,7 @@ pub unsafe extern "C" fn schwann_wait(
     // SAFETY: the caller vouches for its pointers, and gives `pending` up.
     guarded(|| unsafe {
         let pending = Box::from_raw(result(pending, "`pending`")?);
-        Wanted::read(outputs, output_count)?.fill(pending.0.wait()?)
+        RequestedOutputs::read(outputs, output_count)?.fill(pending.0.wait()?)
     })
 }
 

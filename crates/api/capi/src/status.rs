@@ -10,7 +10,7 @@ use schwann::ErrorKind;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub enum SchwannStatus {
-    /// It worked.
+    /// The call succeeded.
     Ok = 0,
     /// A pointer is null, or an option or a variable of the environment cannot be used.
     BadArgument = 1,
@@ -55,14 +55,15 @@ thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
 }
 
-/// Runs the body of a function of the interface.
+/// Runs the body of an exported function. A failure or a panic becomes a status, and the message
+/// of `schwann_last_error`.
 pub fn guarded(body: impl FnOnce() -> Outcome) -> SchwannStatus {
     let Failure(status, message) = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return SchwannStatus::Ok,
         Ok(Err(failure)) => failure,
         Err(panic) => schwann::Error::from_panic(&*panic).into(),
     };
-    // It is gone while the thread ends.
+    // The variable is gone while the thread ends.
     _ = MESSAGE.try_with(|own| own.replace(c_string(&message)));
     status
 }

@@ -41,7 +41,7 @@ impl AsRef<[u8]> for Borrowed {
     }
 }
 
-/// The same, to be written to.
+/// The elements of a C-contiguous array that the trainer writes to.
 pub struct Shared(Borrowed);
 
 impl Shared {
@@ -79,7 +79,7 @@ struct Storage {
     _bytes: Vec<u8>,
 }
 
-/// The input called `name`, which is an array or a NumPy scalar.
+/// Converts the input called `name`, which is an array or a NumPy scalar.
 pub fn to_tensor(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
     let array = match value.cast::<PyUntypedArray>() {
         Ok(array)
@@ -103,7 +103,8 @@ pub fn to_tensor(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
     Tensor::from_bytes(dtype, array.shape(), borrowed).map_err(failure)
 }
 
-/// The output called `name`, as a writable and aligned array that shares memory with nothing.
+/// Converts the output called `name` to a writable and aligned array that shares memory with
+/// nothing.
 pub fn to_array<'py>(
     py: Python<'py>,
     name: &str,
@@ -166,7 +167,7 @@ fn data(array: &Bound<PyUntypedArray>) -> *mut u8 {
     }
 }
 
-/// The same values, C-contiguous and in native byte order.
+/// Copies `value` into a C-contiguous array in native byte order.
 fn plain_copy<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
     let py = value.py();
     let subject = format!("input `{name}`");

@@ -16,9 +16,9 @@ use crate::error::{failure, unsuitable};
 const MAJOR_VERSION: u32 = 1;
 const CPU: i32 = 1;
 
-/// `DLTensor`.
+/// DLPack's `DLTensor`.
 #[repr(C)]
-struct Description {
+struct DlTensor {
     data: *const u8,
     device_type: i32,
     device_id: i32,
@@ -31,9 +31,9 @@ struct Description {
     byte_offset: u64,
 }
 
-type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Description) -> c_int;
+type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int;
 
-/// `DLPackExchangeAPI`, up to the function that is used here.
+/// DLPack's `DLPackExchangeAPI`, up to the function that is used here.
 #[repr(C)]
 struct ExchangeApi {
     version: [u32; 2],
@@ -97,7 +97,7 @@ impl AsRef<[u8]> for Borrowed {
     }
 }
 
-/// The input called `name`. It is copied only if it is not contiguous.
+/// Converts the input called `name`. It is copied only if it is not contiguous.
 pub fn to_tensor(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
     if let Some(tensor) = borrow(name, value)? {
         return Ok(tensor);
@@ -113,7 +113,8 @@ pub fn to_tensor(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
     })
 }
 
-/// `None` unless the elements lie in the CPU's memory, in row-major order.
+/// Borrows a tensor's elements, or gives `None` unless they lie in the CPU's memory, in row-major
+/// order.
 fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
     static EXCHANGE: PyOnceLock<Exchange> = PyOnceLock::new();
     let py = value.py();
@@ -121,7 +122,7 @@ fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
     if !value.get_type().is_subclass(exchange.class.bind(py))? {
         return Err(unsuitable(format!("input `{name}`"), "a tensor", value));
     }
-    let mut description = MaybeUninit::<Description>::uninit();
+    let mut description = MaybeUninit::<DlTensor>::uninit();
     // SAFETY: the object is a tensor, and the GIL is held. The call fills in the description, or
     // sets an exception.
     let description = unsafe {
@@ -170,7 +171,7 @@ fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
         .map_err(failure)
 }
 
-fn element_type(description: &Description) -> Option<DType> {
+fn element_type(description: &DlTensor) -> Option<DType> {
     use DType::*;
     let family: &[DType] = match description.type_code {
         0 => &[I64, I32, I16, I8],

@@ -20,7 +20,7 @@ pyo3::create_exception!(
     "A run took longer than its timeout."
 );
 
-/// The subclass of `Error` for its kind, if there is one.
+/// Converts `error` to the subclass of `Error` for its kind, or to `Error` itself.
 pub fn from_facade(error: schwann::Error) -> PyErr {
     match error.kind() {
         ErrorKind::Timeout => Timeout::new_err(error.to_string()),

@@ -21,7 +21,7 @@ pub enum Item {
 }
 
 impl Item {
-    /// `subject` is what errors call it.
+    /// Reads one text, pair of texts or image. `subject` is what errors call `value`.
     pub fn new(subject: &str, value: &Bound<PyAny>) -> PyResult<Self> {
         if value.is_instance_of::<PyString>() {
             return text(subject, value).map(Self::Str);
@@ -55,7 +55,7 @@ impl Item {
         pixels.map(Self::Input)
     }
 
-    /// Reads its file, if it has one.
+    /// Gives the input, after reading its file if it is one.
     pub fn load(&self, reads_images: bool) -> Result<Input, String> {
         match self {
             Self::Input(input) => Ok(input.clone()),
@@ -89,8 +89,8 @@ fn read(path: &Path) -> Result<Input, String> {
     }
 }
 
-/// One of `samples`. They are read for a model that does not exist yet, so a `str` has to say by
-/// itself what it is.
+/// Reads one item of `samples`. Samples are read for a model that does not exist yet, so a `str`
+/// has to say by itself what it is.
 pub fn sample(value: &Bound<PyAny>) -> PyResult<Input> {
     const EXTENSIONS: [&str; 6] = ["bmp", "gif", "jpeg", "jpg", "png", "webp"];
     let item = Item::new("it", value)?;
@@ -138,7 +138,7 @@ pub fn text(subject: &str, value: &Bound<PyAny>) -> PyResult<String> {
     })
 }
 
-/// Whoever has one has imported Pillow.
+/// Pillow is not imported for this: whoever has one of its images has imported it.
 fn is_pil_image(value: &Bound<PyAny>) -> PyResult<bool> {
     let module = value
         .py()

@@ -111,7 +111,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("HEADER", include_str!("../../../../include/schwann.h"))?;
     module.add_class::<Model>()?;
     module.add_class::<pending::Pending>()?;
-    module.add_class::<pending::Doorbell>()?;
+    module.add_class::<pending::ReadyQueue>()?;
     module.add_class::<profiler::Profiler>()?;
     module.add_class::<llm::Llm>()?;
     module.add_class::<llm::Stream>()?;

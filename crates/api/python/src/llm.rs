@@ -153,7 +153,7 @@ fn interruptible(settings: Option<&Bound<PyDict>>) -> PyResult<(Decoding, Signal
     let signals = Signals::default();
     let watcher = signals.clone();
     Ok((
-        arguments::decoding(settings)?.cancel_when(move || watcher.check_now_and_then()),
+        arguments::decoding(settings)?.cancel_when(move || watcher.check_periodically()),
         signals,
     ))
 }
@@ -161,7 +161,7 @@ fn interruptible(settings: Option<&Bound<PyDict>>) -> PyResult<(Decoding, Signal
 /// The chunks of an answer, from `LLM.stream`.
 #[pyclass(frozen, module = "schwann")]
 pub struct Stream {
-    /// Absent once it is closed.
+    /// `None` once the stream is closed.
     chunks: Mutex<Option<schwann::Stream>>,
     signals: Signals,
 }

@@ -16,15 +16,18 @@ pub struct Pending(pub Mutex<schwann::Pending>);
 
 #[pymethods]
 impl Pending {
-    /// The outputs, once; or `None`, and then `doorbell` rings with `number` when it is worth
-    /// asking again.
+    /// Gives the outputs, once. If they are not ready it gives `None`, and `number` is pushed to
+    /// `queue` when it is worth polling again.
     fn poll<'py>(
         &self,
         py: Python<'py>,
-        doorbell: &Doorbell,
+        queue: &ReadyQueue,
         number: u64,
     ) -> PyResult<Option<Bound<'py, PyDict>>> {
-        let waker = Waker::from(Arc::new(Ring(doorbell.button.clone(), number)));
+        let waker = Waker::from(Arc::new(QueueWaker {
+            sender: queue.sender.clone(),
+            number,
+        }));
         let mut pending = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let Poll::Ready(outputs) = Pin::new(&mut *pending).poll(&mut Context::from_waker(&waker))
         else {
@@ -34,43 +37,44 @@ impl Pending {
     }
 }
 
-/// Passes numbers to a Python thread, from threads that never take the GIL.
+/// Passes the numbers of runs that are worth polling to a Python thread, from threads that never
+/// take the GIL.
 #[pyclass(frozen, module = "schwann._native")]
-pub struct Doorbell {
-    button: Sender<u64>,
-    rings: Mutex<Receiver<u64>>,
+pub struct ReadyQueue {
+    sender: Sender<u64>,
+    receiver: Mutex<Receiver<u64>>,
 }
 
 #[pymethods]
-impl Doorbell {
+impl ReadyQueue {
     #[new]
     fn new() -> Self {
-        let (button, rings) = channel();
+        let (sender, receiver) = channel();
         Self {
-            button,
-            rings: rings.into(),
+            sender,
+            receiver: receiver.into(),
         }
     }
 
-    fn ring(&self, number: u64) {
-        _ = self.button.send(number);
+    fn push(&self, number: u64) {
+        _ = self.sender.send(number);
     }
 
     fn wait(&self, py: Python) -> u64 {
         py.detach(|| {
-            self.rings
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .recv()
-                .expect("it has a button")
+            let receiver = self.receiver.lock().unwrap_or_else(PoisonError::into_inner);
+            receiver.recv().expect("the queue holds a sender")
         })
     }
 }
 
-struct Ring(Sender<u64>, u64);
+struct QueueWaker {
+    sender: Sender<u64>,
+    number: u64,
+}
 
-impl Wake for Ring {
+impl Wake for QueueWaker {
     fn wake(self: Arc<Self>) {
-        _ = self.0.send(self.1);
+        _ = self.sender.send(self.number);
     }
 }

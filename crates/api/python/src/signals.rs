@@ -8,12 +8,12 @@ use pyo3::prelude::*;
 
 use crate::error::failure;
 
-/// Clones share what they find.
+/// Polls for signals, and keeps the exception that a handler raised. Clones share that exception.
 #[derive(Clone, Default)]
-pub struct Signals(Arc<Mutex<State>>);
+pub struct Signals(Arc<Mutex<LastCheck>>);
 
 #[derive(Default)]
-struct State {
+struct LastCheck {
     checked: Option<Instant>,
     raised: Option<PyErr>,
 }
@@ -23,16 +23,16 @@ impl Signals {
     pub fn check(&self) -> bool {
         let raised = Python::attach(|py| py.check_signals()).err();
         let has_raised = raised.is_some();
-        *self.state() = State {
+        *self.state() = LastCheck {
             checked: Some(Instant::now()),
             raised,
         };
         has_raised
     }
 
-    /// For callers that ask often: getting the GIL from a busy thread takes longer than a token
-    /// does.
-    pub fn check_now_and_then(&self) -> bool {
+    /// Checks at most every 100 ms, for callers that ask often. Getting the GIL from a busy thread
+    /// takes longer than a token does.
+    pub fn check_periodically(&self) -> bool {
         const INTERVAL: Duration = Duration::from_millis(100);
         let is_due = self
             .state()
@@ -46,7 +46,7 @@ impl Signals {
         self.state().raised.take().unwrap_or_else(|| failure(error))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, LastCheck> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -9,7 +9,7 @@ use schwann::{Outputs, Tensor, Value};
 use crate::error::unsuitable;
 use crate::{arguments, arrays};
 
-/// The input called `name`.
+/// Converts the input called `name`.
 fn from_python(name: &str, object: &Bound<PyAny>) -> PyResult<Value> {
     if object.is_none() {
         Ok(Value::Absent)
@@ -23,7 +23,7 @@ fn from_python(name: &str, object: &Bound<PyAny>) -> PyResult<Value> {
     }
 }
 
-/// The output called `name`.
+/// Converts the output called `name`.
 fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'py, PyAny>> {
     let array = |tensor| arrays::to_array(py, name, tensor);
     Ok(match value {
@@ -42,15 +42,16 @@ fn to_python<'py>(py: Python<'py>, name: &str, value: Value) -> PyResult<Bound<'
 }
 
 pub fn inputs_from_python(inputs: &Bound<PyAny>) -> PyResult<Vec<(PyBackedStr, Value)>> {
-    let named =
-        arguments::dictionary("`inputs`", "a mapping from names to arrays", inputs)?.into_iter();
-    let input = |(name, object): (Bound<PyAny>, Bound<PyAny>)| {
+    let mut values = Vec::new();
+    let expected = "a mapping from names to arrays";
+    for (name, object) in arguments::dictionary("`inputs`", expected, inputs)? {
         let name: PyBackedStr = name
             .extract()
             .map_err(|_| unsuitable("the name of an input", "a str", &name))?;
-        from_python(&name, &object).map(|value| (name, value))
-    };
-    named.map(input).collect()
+        let value = from_python(&name, &object)?;
+        values.push((name, value));
+    }
+    Ok(values)
 }
 
 pub fn outputs_to_python(py: Python, outputs: Outputs) -> PyResult<Bound<PyDict>> {
@@ -61,7 +62,7 @@ pub fn outputs_to_python(py: Python, outputs: Outputs) -> PyResult<Bound<PyDict>
     Ok(objects)
 }
 
-/// `value` in memory that no array owns.
+/// Copies `value` into memory that no array owns.
 pub fn copy(value: &Value) -> Value {
     let copy = |tensor: &Tensor| {
         Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes().to_vec())

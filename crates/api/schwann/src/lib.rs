@@ -42,7 +42,7 @@ mod reopen;
 mod running;
 mod signature;
 mod source;
-mod stand_ins;
+mod synthetic_inputs;
 pub mod system;
 mod tasks;
 mod tensor;

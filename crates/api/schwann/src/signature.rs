@@ -9,6 +9,7 @@ use schwann_ir::{Container, Datum, Dim, List, MAX_SIZE, Port, Sizes, Symbol, Typ
 use crate::error::Cause;
 use crate::{Error, Tensor, Value};
 
+/// The inputs of a model's definition, with the names and the limits of their axes.
 #[derive(Clone, Copy)]
 pub(crate) struct Signature<'a>(pub &'a Definition);
 
@@ -52,21 +53,23 @@ impl<'a> Signature<'a> {
         sizes
     }
 
-    /// The values for `ports`, in their order, and the sizes that they give to its symbols.
+    /// Matches the `given` values to `ports` by name. Gives the values in the order of `ports`, and
+    /// the sizes that they bind the symbolic dimensions to.
     pub(crate) fn bind<N: AsRef<str>>(
         self,
         ports: &[Port],
         given: impl IntoIterator<Item = (N, Value)>,
     ) -> Result<(Vec<Datum>, Sizes), Error> {
         let mut slots: Vec<Option<Value>> = vec![None; ports.len()];
-        for (turn, (name, value)) in given.into_iter().enumerate() {
-            // They mostly come in order, and there may be hundreds.
-            let has_name = |&place: &usize| {
-                ports
-                    .get(place)
-                    .is_some_and(|port| *port.name == *name.as_ref())
+        for (position, (name, value)) in given.into_iter().enumerate() {
+            let has_name = |port: &Port| *port.name == *name.as_ref();
+            // Inputs mostly come in order, and there may be hundreds.
+            let index = if ports.get(position).is_some_and(has_name) {
+                Some(position)
+            } else {
+                ports.iter().position(has_name)
             };
-            let Some(place) = [turn].into_iter().chain(0..ports.len()).find(has_name) else {
+            let Some(index) = index else {
                 let known = ports.iter().map(|port| port.name.to_string()).collect();
                 return Err(Cause::UnknownInput {
                     name: name.as_ref().into(),
@@ -74,8 +77,8 @@ impl<'a> Signature<'a> {
                 }
                 .into());
             };
-            if slots[place].replace(value).is_some() {
-                return Err(Cause::RepeatedInput(ports[place].name.clone()).into());
+            if slots[index].replace(value).is_some() {
+                return Err(Cause::RepeatedInput(ports[index].name.clone()).into());
             }
         }
         let mut sizes = Sizes::default();
@@ -148,12 +151,10 @@ impl<'a> Signature<'a> {
         if !sizes.unify(&ty.shape, tensor.shape()) {
             return Err(wrong_shape(name));
         }
-        for (symbol, &found) in ty
-            .shape
-            .iter()
-            .zip(tensor.shape())
-            .filter_map(|(dim, size)| Some((dim.as_symbol()?, size)))
-        {
+        for (dim, &found) in ty.shape.iter().zip(tensor.shape()) {
+            let Some(symbol) = dim.as_symbol() else {
+                continue;
+            };
             if let Some(range) = self.limit(symbol).filter(|range| !range.contains(&found)) {
                 let axis = self.axis_name(symbol).into();
                 return Err(Cause::OutsideLimit {
@@ -168,7 +169,7 @@ impl<'a> Signature<'a> {
         Ok(())
     }
 
-    /// Such as `sequence of float32[n, 3]`.
+    /// A type as errors show it, such as `sequence of float32[n, 3]`.
     fn type_label(self, ty: &Type) -> String {
         let prefix = ty.container.map_or(String::new(), |container| {
             format!("{} of ", container_name(container))

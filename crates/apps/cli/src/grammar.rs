@@ -65,16 +65,19 @@ struct CommandLine {
 }
 
 pub fn grammar() -> clap::Command {
-    let hide =
-        |command: clap::Command, id: &&str| command.mut_arg(id, |argument| argument.hide(true));
-    LEFT_OUT
-        .iter()
-        .fold(CommandLine::command(), |all, (name, ids)| {
-            all.mut_subcommand(name, |command| ids.iter().fold(command, hide))
-        })
+    let mut grammar = CommandLine::command();
+    for (name, ids) in LEFT_OUT {
+        grammar = grammar.mut_subcommand(name, |mut command| {
+            for id in ids {
+                command = command.mut_arg(id, |argument| argument.hide(true));
+            }
+            command
+        });
+    }
+    grammar
 }
 
-/// The first of the `words` is the program.
+/// Parses a command line, whose first word is the program.
 pub fn parse(words: Vec<OsString>) -> Result<Command, clap::Error> {
     let matches = grammar().try_get_matches_from(words)?;
     for (name, ids) in LEFT_OUT {

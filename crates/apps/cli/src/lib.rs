@@ -42,7 +42,7 @@ impl fmt::Display for UsageError {
     }
 }
 
-/// A failure whose cause has been told already.
+/// A failure whose cause has been printed already.
 #[derive(Debug)]
 struct Told;
 

@@ -51,7 +51,7 @@ fn write(text: &str) -> Result<bool> {
 }
 
 /// Writes `sign` to stderr, if a person is typing the input.
-pub fn invite(sign: &'static str) {
+pub fn prompt(sign: &'static str) {
     if io::stdin().is_terminal() {
         let _ = write!(io::stderr(), "{sign}");
     }
@@ -62,7 +62,7 @@ pub fn note(line: &str) {
     notes(&[line]);
 }
 
-/// Likewise, for lines that another thread must not come between.
+/// Writes several lines to stderr, so that no other thread comes between them.
 pub fn notes(lines: &[impl AsRef<str>]) {
     let text: String = lines
         .iter()
@@ -76,7 +76,7 @@ pub fn notes(lines: &[impl AsRef<str>]) {
 pub struct Progress(ProgressBar);
 
 impl Progress {
-    /// It is hidden until [`show`](Self::show).
+    /// Makes a bar that is hidden until [`show`](Self::show).
     pub fn new() -> Self {
         Self(ProgressBar::hidden())
     }
@@ -86,7 +86,8 @@ impl Progress {
         self.0.clone()
     }
 
-    /// `total` gives the bytes that there are to read, if that can be known.
+    /// Shows the bar for reading input. `total` gives the bytes that there are to read, if that can
+    /// be known.
     pub fn show(&self, total: impl FnOnce() -> Option<u64>) {
         if SCREEN.is_hidden() {
             return;
@@ -105,7 +106,7 @@ impl Progress {
             .enable_steady_tick(Duration::from_millis(200));
     }
 
-    /// Shows it for `steps`, of which so many are `done`.
+    /// Shows the bar for `steps` steps of training, of which `done` have been taken.
     pub fn show_steps(&self, done: usize, steps: usize) {
         let style =
             ProgressStyle::with_template("{bar:30} {pos}/{len}  {elapsed}, {eta} left  {msg}");

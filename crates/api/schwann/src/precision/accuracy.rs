@@ -12,16 +12,17 @@ use crate::{Outputs, Tensor};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Accuracy {
-    /// Their number.
+    /// The number of samples.
     pub samples: usize,
     /// The relative L2 distance of the worst float output of the worst sample. It is 1 for an
     /// output that differs in its shape, or in what is not finite.
     pub error: f64,
-    /// Likewise the share of the elements that differ, if there are other outputs.
+    /// The share of differing elements in the worst integer or boolean output of the worst sample,
+    /// if the model has such outputs.
     pub mismatch_rate: Option<f64>,
     /// The share of rows whose largest score is in the same place, if an output looks like scores.
     pub top1_agreement: Option<f64>,
-    /// The time in `f32` over the time now.
+    /// The time of a run in `f32`, divided by the time at the chosen precision.
     pub speedup: f64,
     /// The layers that do most harm in the type that was asked for, the worst first.
     pub worst_layers: Vec<LayerError>,
@@ -29,7 +30,7 @@ pub struct Accuracy {
     pub max_error: Option<f64>,
     /// The instruction set that all this was measured with.
     pub isa: String,
-    /// And the release.
+    /// The release of schwann that measured it.
     pub release: String,
 }
 
@@ -37,32 +38,30 @@ pub struct Accuracy {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LayerError {
-    /// The name of its weight, or else of its node.
+    /// The name of the layer's weight, or else of its node.
     pub layer: String,
-    /// The error.
+    /// The relative L2 distance from the outputs with no narrow layer.
     pub error: f64,
 }
 
 /// The differences in the samples so far.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct ErrorStats {
     pub error: f64,
     pub mismatch_rate: Option<f64>,
-    /// Rows of scores, and those whose best is in the same place.
+    /// The number of rows of scores.
     rows: usize,
+    /// The rows whose argmax is that of the reference.
     agreeing: usize,
 }
 
-impl Tally {
-    /// `graph` is that of the model.
+impl ErrorStats {
+    /// Adds the outputs of one sample. `graph` is the graph of the reference model.
     pub(crate) fn add(&mut self, graph: &Graph, actual: Outputs, expected: Outputs) {
-        for (port, (actual, expected)) in graph
-            .outputs()
-            .iter()
-            .zip(actual.into_values().zip(expected.into_values()))
-        {
-            let actual = actual.1.into_tensors();
-            let expected = expected.1.into_tensors();
+        let pairs = actual.into_values().zip(expected.into_values());
+        for (port, ((_, actual), (_, expected))) in graph.outputs().iter().zip(pairs) {
+            let actual = actual.into_tensors();
+            let expected = expected.into_tensors();
             if actual.len() != expected.len() {
                 self.error = self.error.max(1.0);
             }
@@ -72,19 +71,17 @@ impl Tally {
                 } else if expected.dtype().is_float() {
                     self.add_floats(actual, expected, are_scores(graph, port.value));
                 } else {
-                    let differing = actual
-                        .0
-                        .ints()
-                        .into_iter()
-                        .zip(expected.0.ints())
-                        .filter(|(a, b)| a != b)
-                        .count();
-                    let rate = differing as f64 / expected.0.len().max(1) as f64;
-                    self.mismatch_rate =
-                        Some(self.mismatch_rate.map_or(rate, |worst| worst.max(rate)));
+                    self.add_integers(actual, expected);
                 }
             }
         }
+    }
+
+    fn add_integers(&mut self, actual: &Tensor, expected: &Tensor) {
+        let pairs = actual.0.ints().into_iter().zip(expected.0.ints());
+        let differing = pairs.filter(|(a, b)| a != b).count();
+        let rate = differing as f64 / expected.0.len().max(1) as f64;
+        self.mismatch_rate = Some(self.mismatch_rate.map_or(rate, |worst| worst.max(rate)));
     }
 
     fn add_floats(&mut self, actual: &Tensor, expected: &Tensor, are_scores: bool) {
@@ -96,19 +93,16 @@ impl Tally {
         let Some(&classes @ 2..) = expected.shape().last().filter(|_| are_scores) else {
             return;
         };
-        let best = |row: &[f64]| (0..classes).max_by(|&a, &b| row[a].total_cmp(&row[b]));
-        for (actual, expected) in actual
-            .0
-            .floats()
-            .chunks(classes)
-            .zip(expected.0.floats().chunks(classes))
-        {
+        let argmax = |row: &[f64]| (0..classes).max_by(|&a, &b| row[a].total_cmp(&row[b]));
+        let actual = actual.0.floats();
+        let expected = expected.0.floats();
+        for (actual, expected) in actual.chunks(classes).zip(expected.chunks(classes)) {
             self.rows += 1;
-            self.agreeing += usize::from(best(actual) == best(expected));
+            self.agreeing += usize::from(argmax(actual) == argmax(expected));
         }
     }
 
-    /// What a budget limits.
+    /// The error that a budget limits: the larger of the distance and the mismatch rate.
     pub(crate) fn worst(&self) -> f64 {
         self.error.max(self.mismatch_rate.unwrap_or(0.0))
     }
@@ -125,12 +119,12 @@ fn are_scores(graph: &Graph, mut value: Value) -> bool {
             Op::Softmax(_) | Op::MatMul(_) => return true,
             Op::Reshape(_) | Op::Cast(_) => value = node.operands[0],
             Op::Binary(binary) if binary.function == BinaryFn::Add => {
-                let is_bias = |&&x: &&Value| {
+                let is_bias = |&x: &Value| {
                     graph
                         .producer(x)
                         .is_some_and(|node| matches!(node.op, Op::Broadcast(_)))
                 };
-                let Some(bias) = node.operands.iter().position(|x| is_bias(&x)) else {
+                let Some(bias) = node.operands.iter().position(is_bias) else {
                     return false;
                 };
                 value = node.operands[1 - bias];

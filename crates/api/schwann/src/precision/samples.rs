@@ -15,20 +15,20 @@ pub(super) type Sample = Vec<(String, Tensor)>;
 #[derive(Clone)]
 pub struct Samples {
     pub(crate) count: usize,
-    source: Source,
+    source: SampleSource,
 }
 
-type Reader<T> = Arc<dyn Fn(usize) -> Result<T, String> + Send + Sync>;
+type ReadSample<T> = Arc<dyn Fn(usize) -> Result<T, String> + Send + Sync>;
 
 #[derive(Clone)]
-enum Source {
-    Tensors(Reader<Sample>),
-    Inputs(Reader<Input>),
+enum SampleSource {
+    Tensors(ReadSample<Sample>),
+    Inputs(ReadSample<Input>),
 }
 
 fn reader<T, E: fmt::Display>(
     read: impl Fn(usize) -> Result<T, E> + Send + Sync + 'static,
-) -> Reader<T> {
+) -> ReadSample<T> {
     Arc::new(move |index| read(index).map_err(|error| format!("{error:#}")))
 }
 
@@ -40,41 +40,42 @@ impl Samples {
     ) -> Self {
         Self {
             count,
-            source: Source::Tensors(reader(read)),
+            source: SampleSource::Tensors(reader(read)),
         }
     }
 
-    /// As [`Samples::new`], for texts, pairs or images. The error is then that of the embeddings or
-    /// the logits.
+    /// `count` texts, pairs or images. `read` gives the one with an index, the same each time. The
+    /// error is measured on the embeddings or the logits.
     pub fn of_inputs<E: fmt::Display>(
         count: usize,
         read: impl Fn(usize) -> Result<Input, E> + Send + Sync + 'static,
     ) -> Self {
         Self {
             count,
-            source: Source::Inputs(reader(read)),
+            source: SampleSource::Inputs(reader(read)),
         }
     }
 
-    /// Reads them all into `hasher`.
+    /// Reads every sample into `hasher`.
     pub(crate) fn hash(&self, hasher: &mut impl Hasher) -> Result<(), Cause> {
-        (0..self.count).try_for_each(|index| {
-            let outcome = match &self.source {
-                Source::Tensors(read) => read(index).map(|sample| {
-                    sample
-                        .iter()
-                        .for_each(|(name, tensor)| (index, name, &tensor.0).hash(hasher))
-                }),
-                Source::Inputs(read) => read(index).map(|input| input.contents.hash(hasher)),
-            };
-            outcome.map_err(|problem| Cause::Sample { index, problem })
-        })
+        for index in 0..self.count {
+            let unusable = |problem| Cause::Sample { index, problem };
+            match &self.source {
+                SampleSource::Tensors(read) => {
+                    for (name, tensor) in &read(index).map_err(unusable)? {
+                        (index, name, &tensor.0).hash(hasher);
+                    }
+                }
+                SampleSource::Inputs(read) => read(index).map_err(unusable)?.contents.hash(hasher),
+            }
+        }
+        Ok(())
     }
 
-    /// What measures `model` on these samples: itself, or for texts and images the model that gives
-    /// its answers.
+    /// The model whose outputs are compared: `model` itself, or for texts and images `model` with
+    /// its pooling or head.
     pub(super) fn subject<'m>(&self, model: &'m Model) -> Result<&'m Model, Error> {
-        Ok(if let Source::Inputs(_) = self.source {
+        Ok(if let SampleSource::Inputs(_) = self.source {
             &model.predictor()?.model
         } else {
             model
@@ -104,8 +105,8 @@ impl Feed<'_> {
 
     pub(super) fn read(&self, index: usize) -> Result<Sample, Error> {
         let sample = match &self.samples.source {
-            Source::Tensors(read) => read(index),
-            Source::Inputs(read) => {
+            SampleSource::Tensors(read) => read(index),
+            SampleSource::Inputs(read) => {
                 let predictor = self.model.predictor()?;
                 read(index)
                     .and_then(|input| predictor.sample(&input).map_err(|error| error.to_string()))

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use schwann_compiler::{Format, Layer, Precision};
 use schwann_ir::{Dim, Graph, Name, Op, Sizes};
 
-use super::accuracy::{Accuracy, LayerError, Tally};
+use super::accuracy::{Accuracy, ErrorStats, LayerError};
 use super::samples::{Feed, run};
 use super::with_precision;
 use crate::error::Cause;
@@ -16,13 +16,13 @@ use crate::{Error, Model, value};
 /// The share of a budget that the samples may use up. The rest is for inputs that are worse than
 /// all of them.
 const MARGIN: f64 = 0.8;
-/// The samples on which layers are compared and time is taken.
+/// The number of samples on which layers are compared and time is taken.
 const PROBES: usize = 2;
 
 pub(super) struct Tuner<'a> {
-    /// The reference.
+    /// The reference: the model in `f32`.
     pub exact: &'a Model,
-    /// With the weights as they will be stored, and all arithmetic in `f32`.
+    /// The model with the weights as they will be stored, and all arithmetic in `f32`.
     pub wide: &'a Model,
     pub samples: Feed<'a>,
 }
@@ -31,13 +31,14 @@ pub(super) struct Tuner<'a> {
 struct Candidate {
     name: Name,
     format: Format,
-    /// Its multiplications, roughly.
+    /// The layer's number of multiplications, roughly.
     work: f64,
-    /// With only this layer narrow.
+    /// The model's error with only this layer narrow.
     error: f64,
 }
 
 impl Tuner<'_> {
+    /// Compiles the model at `precision`, or as close to it as `budget` allows, and measures it.
     pub(crate) fn tune(
         &self,
         precision: Precision,
@@ -51,7 +52,7 @@ impl Tuner<'_> {
         }
         self.expect_usable_reference()?;
         let mut layers = self.candidates(&precision)?;
-        let (model, tally) = match budget {
+        let (model, stats) = match budget {
             Some(budget) => self.within(budget, precision, &mut layers)?,
             None => self.attempt(precision, f64::INFINITY)?,
         };
@@ -62,9 +63,9 @@ impl Tuner<'_> {
         });
         let accuracy = Accuracy {
             samples: self.samples.count(),
-            error: tally.error,
-            mismatch_rate: tally.mismatch_rate,
-            top1_agreement: tally.top1_agreement(),
+            error: stats.error,
+            mismatch_rate: stats.mismatch_rate,
+            top1_agreement: stats.top1_agreement(),
             speedup: self.speedup(&model)?,
             worst_layers: worst.collect(),
             max_error: budget,
@@ -78,9 +79,9 @@ impl Tuner<'_> {
     /// zero.
     fn expect_usable_reference(&self) -> Result<(), Error> {
         let [first, second] = self.samples.run(0, [self.exact; 2])?;
-        let mut tally = Tally::default();
-        tally.add(&self.exact.usual.graph, first, second);
-        if tally.worst() > 0.0 {
+        let mut stats = ErrorStats::default();
+        stats.add(&self.exact.usual.graph, first, second);
+        if stats.worst() > 0.0 {
             return Err(Cause::Unrepeatable.into());
         }
         for index in 0..self.samples.count() {
@@ -98,7 +99,8 @@ impl Tuner<'_> {
         Err(Cause::BlankSamples.into())
     }
 
-    fn with(&self, precision: Precision) -> Result<Model, Error> {
+    /// Compiles the model at `precision`.
+    fn compile(&self, precision: Precision) -> Result<Model, Error> {
         Model::assemble(
             with_precision(&self.wide.definition, precision),
             self.wide.store(),
@@ -106,24 +108,27 @@ impl Tuner<'_> {
         )
     }
 
-    /// Stops at the first sample whose error is above `limit`.
-    fn attempt(&self, precision: Precision, limit: f64) -> Result<(Model, Tally), Error> {
-        let model = self.with(precision)?;
-        let mut tally = Tally::default();
+    /// Measures the model at `precision`. It stops at the first sample whose error is above
+    /// `limit`.
+    fn attempt(&self, precision: Precision, limit: f64) -> Result<(Model, ErrorStats), Error> {
+        let model = self.compile(precision)?;
+        let mut stats = ErrorStats::default();
         for index in 0..self.samples.count() {
             let [actual, expected] = self.samples.run(index, [&model, self.exact])?;
-            tally.add(&self.exact.usual.graph, actual, expected);
-            if tally.worst() > limit {
+            stats.add(&self.exact.usual.graph, actual, expected);
+            if stats.worst() > limit {
                 break;
             }
         }
-        Ok((model, tally))
+        Ok((model, stats))
     }
 
+    /// The indices of a few samples, spread over all of them.
     fn probes(&self) -> impl Iterator<Item = usize> {
         (0..self.samples.count()).step_by(self.samples.count().div_ceil(PROBES))
     }
 
+    /// The layers that `precision` makes narrow, each with the error that it causes alone.
     fn candidates(&self, precision: &Precision) -> Result<Vec<Candidate>, Error> {
         let expected = self
             .probes()
@@ -147,16 +152,16 @@ impl Tuner<'_> {
         list_layers(&self.wide.usual.graph, &format, &size, &mut layers);
 
         for layer in layers.values_mut() {
-            let alone = self.with(Precision {
+            let alone = self.compile(Precision {
                 exceptions: [(layer.name.clone(), layer.format)].into(),
                 ..Precision::default()
             })?;
-            let mut tally = Tally::default();
+            let mut stats = ErrorStats::default();
             for (index, [expected]) in self.probes().zip(&expected) {
                 let [actual] = self.samples.run(index, [&alone])?;
-                tally.add(&self.exact.usual.graph, actual, expected.clone());
+                stats.add(&self.exact.usual.graph, actual, expected.clone());
             }
-            layer.error = tally.worst();
+            layer.error = stats.worst();
         }
         Ok(layers.into_values().collect())
     }
@@ -167,7 +172,7 @@ impl Tuner<'_> {
         budget: f64,
         mut precision: Precision,
         layers: &mut [Candidate],
-    ) -> Result<(Model, Tally), Error> {
+    ) -> Result<(Model, ErrorStats), Error> {
         // A layer that did no harm at all to a float was not really tried, as in a branch that was
         // not taken.
         let graph = &self.exact.usual.graph;
@@ -202,20 +207,21 @@ impl Tuner<'_> {
             self.attempt(widened, MARGIN * budget)
         };
 
-        // `enough` is the fewest moves that are known to do. The first try is with none.
+        // Bisects the number of moves, after a first try with none. `enough` is the fewest that are
+        // known to keep to the budget.
         let mut least = 0;
         let mut enough = moves.len() + 1;
         let mut count = 0;
         let mut best = None;
         loop {
-            let (model, tally) = after(count)?;
-            if tally.worst() <= MARGIN * budget {
+            let (model, stats) = after(count)?;
+            if stats.worst() <= MARGIN * budget {
                 enough = count;
-                best = Some((model, tally));
+                best = Some((model, stats));
             } else if count == moves.len() {
                 return Err(Cause::OverBudget {
                     budget,
-                    error: tally.worst(),
+                    error: stats.worst(),
                     weights: model.definition.weights,
                 }
                 .into());
@@ -231,21 +237,28 @@ impl Tuner<'_> {
 
     fn speedup(&self, model: &Model) -> Result<f64, Error> {
         const ROUNDS: usize = 3;
-        let mut totals = [Duration::from_nanos(1); 2];
+        let mut exact_total = Duration::from_nanos(1);
+        let mut narrow_total = Duration::from_nanos(1);
         for index in self.probes() {
             let sample = self.samples.read(index)?;
-            let mut best = [Duration::MAX; 2];
-            for turn in 0..2 * ROUNDS {
+            let time = |model| {
                 let start = Instant::now();
-                run([self.exact, model][turn % 2], &sample)?;
-                best[turn % 2] = best[turn % 2].min(start.elapsed());
+                run(model, &sample).map(|_| start.elapsed())
+            };
+            let mut exact_best = Duration::MAX;
+            let mut narrow_best = Duration::MAX;
+            for _ in 0..ROUNDS {
+                exact_best = exact_best.min(time(self.exact)?);
+                narrow_best = narrow_best.min(time(model)?);
             }
-            totals = [0, 1].map(|which| totals[which] + best[which]);
+            exact_total += exact_best;
+            narrow_total += narrow_best;
         }
-        Ok(totals[0].div_duration_f64(totals[1]))
+        Ok(exact_total.div_duration_f64(narrow_total))
     }
 }
 
+/// Adds each layer of `graph` that `format` makes narrow to `layers`, with its work.
 fn list_layers(
     graph: &Graph,
     format: &dyn Fn(&Layer) -> Format,
@@ -262,7 +275,7 @@ fn list_layers(
         };
         let result = &graph.ty(node.results[0]).shape;
         let right = &graph.ty(node.operands[1]).shape;
-        let depth = if let Op::Conv(_) = node.op {
+        let reduced = if let Op::Conv(_) = node.op {
             &right[1..]
         } else {
             &right[right.len() - 2..][..1]
@@ -274,6 +287,6 @@ fn list_layers(
             error: 0.0,
         };
         layers.entry(layer.name).or_insert(new).work +=
-            result.iter().chain(depth).map(size).product::<f64>();
+            result.iter().chain(reduced).map(size).product::<f64>();
     }
 }

@@ -48,13 +48,13 @@ impl Chat {
 
         let mut lines = io::stdin().lines();
         loop {
-            terminal::invite("> ");
+            terminal::prompt("> ");
             let Some(line) = lines
                 .next()
                 .transpose()
                 .context("cannot read standard input")?
             else {
-                terminal::invite("\n");
+                terminal::prompt("\n");
                 break;
             };
             if line.trim().is_empty() {

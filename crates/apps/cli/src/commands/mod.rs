@@ -64,9 +64,9 @@ pub enum Command {
     Cache(cache::Cache),
     /// Show the cores, the GPUs and the memory, and which processes and models use them
     Ls(ls::Ls),
-    /// Watch them live
+    /// Watch the cores, the memory and the running models live
     Top(top::Top),
-    /// Report them as lines of JSON, or to Prometheus
+    /// Report the cores, the memory and the running models as lines of JSON, or to Prometheus
     Monitor(monitor::Monitor),
     /// Write one archive for a bug report
     GatherInfo(gather_info::GatherInfo),

@@ -99,7 +99,7 @@ impl SiteArguments {
 }
 
 /// A model as it was typed, with the names that were given to it.
-struct Source {
+struct ModelArgument {
     model: PathBuf,
     names: Vec<String>,
 }
@@ -115,11 +115,11 @@ impl Serve {
         }
         let job = self.first.job()?;
         if job.as_ref().is_some_and(|job| job.rank() > 0) {
-            return sources
-                .into_iter()
-                .zip(&options)
-                .try_for_each(|(source, options)| source.open(options).map(drop))
-                .map(|()| Vec::new());
+            // Opening a model on this rank serves rank 0.
+            for (source, options) in sources.into_iter().zip(&options) {
+                source.open(options)?;
+            }
+            return Ok(Vec::new());
         }
         if let Some(job) = job {
             // No request could succeed any more, and whoever watches the job should start it again.
@@ -196,14 +196,14 @@ impl ServerArguments {
     }
 }
 
-fn sources<'a>(arguments: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Source>> {
-    let mut sources: Vec<Source> = Vec::new();
+fn sources<'a>(arguments: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<ModelArgument>> {
+    let mut sources: Vec<ModelArgument> = Vec::new();
     for argument in arguments {
         let (name, model) = match argument.to_str().and_then(|text| text.split_once('=')) {
             Some((name, model)) if !name.is_empty() && !argument.exists() => {
                 (name.into(), model.into())
             }
-            _ => (usual_name(argument)?, argument.clone()),
+            _ => (default_name(argument)?, argument.clone()),
         };
         let is_new = sources.iter().all(|source| !source.names.contains(&name));
         ensure!(
@@ -214,7 +214,7 @@ fn sources<'a>(arguments: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Sourc
         );
         match sources.iter_mut().find(|source| source.model == model) {
             Some(source) => source.names.push(name),
-            None => sources.push(Source {
+            None => sources.push(ModelArgument {
                 model,
                 names: vec![name],
             }),
@@ -229,8 +229,9 @@ pub fn cannot_listen(host: &str, port: u16, cause: &std::io::Error) -> anyhow::E
     )
 }
 
-/// A hub id as it is, and a file without its folder and extension.
-fn usual_name(model: &Path) -> Result<String> {
+/// The name that a model is served under: a hub id as it is, and a file without its folder and
+/// extension.
+fn default_name(model: &Path) -> Result<String> {
     let name = if model.exists() {
         schwann::hub::resolve(model, Purpose::Inference)?.stem
     } else {
@@ -239,7 +240,7 @@ fn usual_name(model: &Path) -> Result<String> {
     Ok(name.to_string_lossy().into())
 }
 
-impl Source {
+impl ModelArgument {
     fn open(self, options: &Options) -> Result<NamedModel> {
         let model = schwann::compile(&self.model, options)?;
         for note in model.describe().precision.notes.iter() {

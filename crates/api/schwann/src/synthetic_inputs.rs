@@ -1,4 +1,4 @@
-//! Inputs that stand in for real ones.
+//! Random inputs for timing a model when the user gives none.
 
 use schwann_ir::probe::random_tensor;
 use schwann_ir::{Dim, EvalError, Sizes};
@@ -40,26 +40,21 @@ impl Model {
         graph.inputs().iter().map(sample).collect()
     }
 
+    /// The sizes of the free axes, at the longest length that the model's requirements allow.
     fn sample_sizes(&self) -> Sizes {
-        const USUAL_LENGTH: i64 = 128;
+        const DEFAULT_LENGTH: i64 = 128;
         let graph = &self.usual.graph;
         let signature = Signature(&self.definition);
         let with_length = |length: i64| {
             let mut sizes = Sizes::default();
-            for (axis, dim) in graph
-                .inputs()
-                .iter()
-                .rev()
-                .flat_map(|port| graph.ty(port.value).shape.iter().enumerate())
-            {
-                for symbol in Dim::symbols(dim) {
+            // In reverse, so that the first input decides a symbol that several have.
+            for port in graph.inputs().iter().rev() {
+                for (axis, dim) in graph.ty(port.value).shape.iter().enumerate() {
                     let unlimited = if axis == 0 { 1 } else { length };
-                    sizes.set(
-                        symbol,
-                        signature
-                            .limit(symbol)
-                            .map_or(unlimited, |range| *range.end() as i64),
-                    );
+                    for symbol in Dim::symbols(dim) {
+                        let largest = signature.limit(symbol).map(|range| *range.end() as i64);
+                        sizes.set(symbol, largest.unwrap_or(unlimited));
+                    }
                 }
             }
             sizes
@@ -70,11 +65,11 @@ impl Model {
                 .iter()
                 .all(|(requirement, _)| requirement.holds(sizes) != Some(false))
         };
-        // If none fits, the run says what is wrong with the usual one.
-        (1..=USUAL_LENGTH)
+        // If none fits, the run says what is wrong with the default length.
+        (1..=DEFAULT_LENGTH)
             .rev()
             .map(with_length)
             .find(fit)
-            .unwrap_or_else(|| with_length(USUAL_LENGTH))
+            .unwrap_or_else(|| with_length(DEFAULT_LENGTH))
     }
 }
