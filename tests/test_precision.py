@@ -138,7 +138,7 @@ def test_a_table_of_positions_is_not_rounded():
     path, fed = models.single("Gather", {"table": table, "at": np.array([4, 127])}, ["table"])
     model = schwann.compile(path, weights="int8", auto_cast="matmult")
     assert (model.run(fed)["y"] == table[[4, 127]]).all()
-    assert all(any(part in note for note in model.precision["notes"]) for part in ["no weight", "every product"])
+    assert all(any(part in note for note in model.precision["notes"]) for part in ["no weight", "every matmul"])
 
 
 def test_a_layer_that_the_samples_do_not_reach_stays_f32():

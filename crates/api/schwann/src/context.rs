@@ -15,7 +15,7 @@ use crate::{Error, Options};
 pub(crate) const MAX_THREADS: usize = 1024;
 pub(crate) const MAX_RANKS: usize = 1024;
 
-/// The options that say where a model runs, as they were given.
+/// The options that say where a model runs.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PlacementOptions {
     pub device: DeviceChoice,
@@ -46,8 +46,8 @@ impl Options {
         })
     }
 
-    /// One for each rank of this process: its own in an MPI job, or else `count` that divide its
-    /// cores. With too few cores, each has one thread anywhere.
+    /// A context for each rank in this process: one in an MPI job, or else `count`, which divide
+    /// the cores of `whole`. With too few cores, each rank has one thread that is not pinned.
     pub(crate) fn rank_contexts(
         &self,
         whole: &ExecutionContext,
@@ -58,17 +58,17 @@ impl Options {
             .groups()
             .first()
             .map_or_else(schwann_runtime::topology::allowed, |&cores| cores.clone());
-        let context = |rank: Arc<Rank>, place: usize, sharers: usize| {
+        let context = |rank: Arc<Rank>, index: usize, sharers: usize| {
             let own = Topology::of_this_machine(&cores)
                 .split(sharers)
-                .map(|mut groups| groups.swap_remove(place));
-            let usual = own.as_ref().map_or(1, |own| {
+                .map(|mut groups| groups.swap_remove(index));
+            let default_threads = own.as_ref().map_or(1, |own| {
                 own.len()
                     .min(available_cores() / sharers)
                     .clamp(1, MAX_THREADS)
             });
             let machine = Machine {
-                threads: self.placement.threads.unwrap_or(usual),
+                threads: self.placement.threads.unwrap_or(default_threads),
                 ..whole.machine
             };
             let placement = own.map_or(whole.placement.clone(), |own| {
@@ -91,13 +91,13 @@ impl Options {
             let all = rank
                 .exchange("cores", own.as_bytes())
                 .map_err(Cause::Ranks)?;
-            let [place, sharers] = [rank.index(), rank.count()].map(|end| {
-                all[..end]
-                    .iter()
-                    .filter(|other| ***other == *own.as_bytes())
-                    .count()
-            });
-            return Ok(vec![context(rank, place, sharers)]);
+            let same_cores = |ranks: usize| {
+                let others = all[..ranks].iter();
+                others.filter(|other| ***other == *own.as_bytes()).count()
+            };
+            let index = same_cores(rank.index());
+            let sharers = same_cores(rank.count());
+            return Ok(vec![context(rank, index, sharers)]);
         }
         match count {
             1 => Ok(vec![whole.clone()]),
@@ -107,7 +107,7 @@ impl Options {
                     .into_iter()
                     .enumerate();
                 Ok(ranks
-                    .map(|(place, rank)| context(rank.into(), place, count))
+                    .map(|(index, rank)| context(rank.into(), index, count))
                     .collect())
             }
             _ => Err(Cause::RankCount(count).into()),
@@ -141,16 +141,17 @@ impl PlacementOptions {
         schwann_wgpu::open(index).map(Some).map_err(Cause::Gpu)
     }
 
-    /// Also the threads of each stage.
+    /// Divides the cores among the replicas and stages. Also gives the threads of each stage.
     fn place(&self, process: ProcessCores) -> Result<(Placement, usize), Cause> {
         let kept_to = self
             .cores
             .as_ref()
-            .map(|places| among(&process.own, places))
+            .map(|indices| select_cores(&process.own, indices))
             .transpose()?
             .or(process.preferred);
         let cores = kept_to.clone().unwrap_or(process.own);
-        let [replicas, stages] = [self.replicas, self.stages].map(|count| count.unwrap_or(1));
+        let replicas = self.replicas.unwrap_or(1);
+        let stages = self.stages.unwrap_or(1);
         let indivisible = || Cause::Indivisible {
             cores: cores.len(),
             replicas,
@@ -165,11 +166,13 @@ impl PlacementOptions {
         };
         // A cgroup's quota may allow fewer than there are cores.
         let share = available_cores() / groups.len().max(1);
-        let usual = groups
+        let default_threads = groups
             .iter()
             .map(|group| group.len())
             .fold(cores.len().min(share), usize::min);
-        let threads = self.threads.unwrap_or(usual.clamp(1, MAX_THREADS));
+        let threads = self
+            .threads
+            .unwrap_or(default_threads.clamp(1, MAX_THREADS));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Cause::Threads(threads));
         }
@@ -180,15 +183,16 @@ impl PlacementOptions {
     }
 }
 
-fn among(own: &Cores, places: &Cores) -> Result<Cores, Cause> {
-    let chosen: Option<Cores> = places
+/// The cores at `indices` in `own`, which are the process's.
+fn select_cores(own: &Cores, indices: &Cores) -> Result<Cores, Cause> {
+    let chosen: Option<Cores> = indices
         .iter()
-        .map(|&place| own.get(place).copied())
+        .map(|&index| own.get(index).copied())
         .collect();
     chosen
         .filter(|cores| !cores.is_empty())
         .ok_or_else(|| Cause::NoSuchCores {
-            asked: places.clone(),
+            asked: indices.clone(),
             own: own.len(),
         })
 }

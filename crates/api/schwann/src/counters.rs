@@ -1,4 +1,4 @@
-//! What a model tells `schwann top` and its kin.
+//! Publishes a model's identity, memory and runs for `schwann ls`, `top` and `monitor`.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -12,7 +12,7 @@ use schwann_runtime::topology::Cores;
 use crate::{Error, ErrorKind, Model};
 
 impl Model {
-    /// Starts its counters. What ran while it was compiled does not count.
+    /// Starts the model's counters. What ran while it was compiled does not count.
     pub(crate) fn published(self, path: Option<&Path>) -> Self {
         let context = &self.context;
         let definition = &self.definition;
@@ -74,22 +74,22 @@ impl Model {
     }
 }
 
-/// Its id if it is in the hub's cache, or else the last part of its path that says something.
+/// The name to show for the model at `path`: its hub id if it is in the hub's cache, or else the
+/// last part of the path that is more telling than `model` or `onnx`.
 fn name_of(path: &Path) -> String {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
-    let parts = || path.iter().rev().map(|part| part.to_string_lossy());
-    let id = parts().find_map(|part| Some(part.strip_prefix("models--")?.replacen("--", "/", 1)));
-    let own = if path.is_dir() {
-        path.file_name()
-    } else {
-        path.file_stem()
+    let mut parts: Vec<_> = path
+        .iter()
+        .rev()
+        .map(|part| part.to_string_lossy())
+        .collect();
+    if let Some(id) = parts.iter().find_map(|part| part.strip_prefix("models--")) {
+        return id.replacen("--", "/", 1);
     }
-    .unwrap_or_default()
-    .to_string_lossy();
-    let mut telling = [own]
-        .into_iter()
-        .chain(parts().skip(1))
-        .filter(|part| !["model", "onnx", "/"].contains(&&**part));
-    id.or_else(|| telling.next().map(Into::into))
-        .unwrap_or_else(|| "model".into())
+    if let Some(stem) = path.file_stem().filter(|_| !path.is_dir()) {
+        parts[0] = stem.to_string_lossy();
+    }
+    let is_telling = |part: &str| !["model", "onnx", "/"].contains(&part);
+    let name = parts.into_iter().find(|part| is_telling(part));
+    name.map_or_else(|| "model".into(), Into::into)
 }

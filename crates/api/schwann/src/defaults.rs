@@ -26,7 +26,7 @@ pub(crate) struct Defaults {
     stamps: Vec<(PathBuf, Stamp)>,
     precision: Precision,
     options: Options,
-    /// By the names that they override, the latest first.
+    /// The models that take some defaults as inputs, by those names, the most recently used first.
     models: Mutex<Vec<(BTreeSet<Name>, Arc<Model>)>>,
 }
 
@@ -70,7 +70,7 @@ impl Defaults {
         inputs: impl Iterator<Item = &'a str>,
         context: &ExecutionContext,
     ) -> Result<Option<Arc<Model>>, Error> {
-        /// Each has its own copy of the weights.
+        /// Each model has its own copy of the weights.
         const KEPT: usize = 4;
         let overridden: BTreeSet<Name> = inputs
             .filter_map(|name| self.names.get(name).cloned())
@@ -79,8 +79,8 @@ impl Defaults {
             return Ok(None);
         }
         let mut models = self.models.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(place) = models.iter().position(|(names, _)| *names == overridden) {
-            models[..=place].rotate_right(1);
+        if let Some(index) = models.iter().position(|(names, _)| *names == overridden) {
+            models[..=index].rotate_right(1);
         } else {
             let module = self.import(&overridden, context)?;
             let model = Model::from_module(

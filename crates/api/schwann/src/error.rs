@@ -1,4 +1,4 @@
-//! Errors.
+//! The one error type of the public interface, and every cause that it can have.
 
 use std::any::Any;
 use std::io;
@@ -54,40 +54,46 @@ impl Error {
         Cause::Bug(message.unwrap_or("it panicked").into()).into()
     }
 
-    /// What it is about.
+    /// What the error is about.
     pub fn kind(&self) -> ErrorKind {
         use Cause::*;
         match &*self.0 {
+            // The kind of these causes depends on the error that they hold.
             Claim(
                 schwann_runtime::topology::Error::Taken { .. }
                 | schwann_runtime::topology::Error::Registry { .. },
             ) => ErrorKind::System,
-            Ranks(schwann_comm::Error::Setting(_))
-            | RankCount(_)
+            Ranks(schwann_comm::Error::Setting(_)) => ErrorKind::Option,
+            Collective(error) => error.kind(),
+            CompileCache(error) => error.kind(),
+            Gpu(schwann_wgpu::Error::NoSuchGpu { .. }) => ErrorKind::Option,
+            Prepare(RunError::Eval(EvalError::OutOfMemory(_)) | RunError::Device(_)) => {
+                ErrorKind::System
+            }
+            Run {
+                error:
+                    RunError::Eval(EvalError::OutOfMemory(_)) | RunError::Device(_) | RunError::Ranks(_),
+                ..
+            } => ErrorKind::System,
+            Task(problem) => problem.kind(),
+            Train(error) => error.kind(),
+            Generation(failure) => crate::llm::kind_of(failure),
+
+            Ranks(_) | NoThread(_) | Write { .. } | Gpu(_) | Cache(_) => ErrorKind::System,
+            RankCount(_)
             | OtherDegree { .. }
             | SecondModel
             | OtherModel(_)
             | NothingToSplit
-            | NotWithRanks(_) => ErrorKind::Option,
-            Ranks(_)
-            | NoThread(_)
-            | Run {
-                error: RunError::Ranks(_),
-                ..
-            } => ErrorKind::System,
-            Collective(error) => error.kind(),
-            CompileCache(error) => error.kind(),
-            UnknownReportFormat(_) => ErrorKind::Option,
-            Late(_) => ErrorKind::Timeout,
-            NotANumber { .. } => ErrorKind::NotANumber,
-            Threads(_)
+            | NotWithRanks(_)
+            | UnknownReportFormat(_)
+            | Threads(_)
             | Claim(_)
             | NoSuchCores { .. }
             | Indivisible { .. }
             | NotForLanguage
             | NotOnGpu
             | FormatOnGpu(_)
-            | Gpu(schwann_wgpu::Error::NoSuchGpu { .. })
             | CacheSetting(_)
             | NamedLikeSource(_)
             | UnknownOption { .. }
@@ -102,47 +108,45 @@ impl Error {
             | UnknownAxis { .. }
             | EmptyRange { .. }
             | Contradiction { .. } => ErrorKind::Option,
-            Prepare(RunError::Eval(EvalError::OutOfMemory(_)))
-            | Run {
-                error: RunError::Eval(EvalError::OutOfMemory(_)),
-                ..
-            }
-            | Write { .. } => ErrorKind::System,
-            Gpu(_)
-            | Prepare(RunError::Device(_))
-            | Run {
-                error: RunError::Device(_),
-                ..
-            } => ErrorKind::System,
+            Timeout(_) => ErrorKind::Timeout,
+            NotANumber { .. } => ErrorKind::NotANumber,
             Import(_)
             | Artifact { .. }
             | Invalid(_)
             | Prepare(_)
             | SourceChanged(_)
-            | OverBudget { .. } => ErrorKind::Model,
+            | OverBudget { .. }
+            | Aten(_)
+            | StableHlo(_)
+            | Checkpoint(_)
+            | NotLanguage
+            | IsLanguage
+            | PlainFolder(_)
+            | ArtifactBytes(_)
+            | Library { .. }
+            | NotLoaded(_)
+            | Hub(_) => ErrorKind::Model,
             Tensor(_)
             | UnknownInput { .. }
             | RepeatedInput(_)
             | MissingInput { .. }
-            | WrongType { .. } => ErrorKind::Input,
-            Aten(_) | StableHlo(_) | Checkpoint(_) | NotLanguage | IsLanguage => ErrorKind::Model,
-            PlainFolder(_) | ArtifactBytes(_) | Library { .. } | NotLoaded(_) => ErrorKind::Model,
-            Panicked | Bug(_) => ErrorKind::Bug,
-            Hub(_) => ErrorKind::Model,
-            DownloadCancelled(_) => ErrorKind::Cancelled,
-            Overwritten(_) => ErrorKind::Overwritten,
-            UnknownOutput { .. } | NoRoom { .. } | Inseparable { .. } => ErrorKind::Input,
-            Cache(_) => ErrorKind::System,
-            Task(problem) => problem.kind(),
-            Data(_) => ErrorKind::Input,
-            Train(error) => error.kind(),
-            Generation(failure) => crate::llm::kind_of(failure),
-            NoSamples | BlankSamples | Unrepeatable | Sample { .. } => ErrorKind::Input,
-            WrongKind { .. }
+            | WrongType { .. }
+            | UnknownOutput { .. }
+            | NoRoom { .. }
+            | Inseparable { .. }
+            | Data(_)
+            | NoSamples
+            | BlankSamples
+            | Unrepeatable
+            | Sample { .. }
+            | WrongKind { .. }
             | NoSample(_)
             | WrongShape { .. }
             | OutsideLimit { .. }
             | Run { .. } => ErrorKind::Input,
+            Panicked | Bug(_) => ErrorKind::Bug,
+            DownloadCancelled(_) => ErrorKind::Cancelled,
+            Overwritten(_) => ErrorKind::Overwritten,
         }
     }
 }
@@ -399,7 +403,7 @@ pub(crate) enum Cause {
         found: usize,
     },
     #[error("the run was given up after {0:?}; give it less to do, or a longer timeout")]
-    Late(Duration),
+    Timeout(Duration),
     #[error("output `{output}` holds NaN; {cause}")]
     NotANumber { output: Name, cause: String },
     #[error("schwann or a custom operator has a bug: the run panicked")]
@@ -408,6 +412,7 @@ pub(crate) enum Cause {
     Bug(String),
 }
 
+/// Lists `names` after `introduction`, or says that there are none.
 fn choices(introduction: &str, names: &[String]) -> String {
     if names.is_empty() {
         "it has none".into()

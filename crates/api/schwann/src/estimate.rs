@@ -109,7 +109,8 @@ impl Footprint {
         let machine = options.context()?.machine;
         let format = options.precision.weights(WeightFormat::F32)?;
         let is_quantized = matches!(format, WeightFormat::Int8 | WeightFormat::Int4);
-        let (cache, precision) = language::arithmetic(is_quantized);
+        let cache = language::kv_cache_dtype(is_quantized);
+        let precision = language::default_precision(is_quantized);
         let (whole, config) =
             schwann_architectures::outline(path.as_ref(), cache).map_err(Cause::Checkpoint)?;
         let graph = first_shard(&quantized_graph(&whole, format), options.degree())?;

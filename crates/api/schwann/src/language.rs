@@ -1,4 +1,5 @@
-//! Opens language models. They are compiled like any other; their cache is the graph's state.
+//! Opens language models. They are compiled like any other model, and the KV cache is the graph's
+//! state.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -16,36 +17,36 @@ use crate::error::Cause;
 use crate::tensor_parallel::Paging;
 use crate::{Error, Model, Options, Tensor, Value};
 
-/// Its key in an artifact's metadata.
+/// The key of a language model's [`ModelConfig`] in an artifact's metadata.
 pub(crate) const MODEL_CONFIG: &str = "language";
 
-/// A model, and what feeds it tokens.
+/// A compiled language model, and the scheduler that batches tokens for it.
 pub(crate) struct Language {
     pub model: Arc<Model>,
     pub scheduler: Scheduler,
 }
 
-/// `model` was compiled from a checkpoint.
+/// Allocates the KV cache of `model`, and makes the scheduler that runs its forward pass.
 pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
     let model = Arc::new(model);
-    let card = model
+    let config = model
         .definition
         .metadata
         .get(MODEL_CONFIG)
-        .and_then(|card| serde_json::from_value::<ModelConfig>(card.clone()).ok());
-    let (card, whole) = card
+        .and_then(|config| serde_json::from_value::<ModelConfig>(config.clone()).ok());
+    let (config, whole) = config
         .zip(state_sizes(&model.definition.graph))
         .ok_or(Cause::NotLanguage)?;
     let tokens = match options.cache_tokens {
         Some(0) => return Err(Cause::EmptyCache.into()),
         Some(tokens) => tokens,
-        None => usual_cache_tokens(&card, page_bytes(&whole), model.context.device.is_some()),
+        None => default_cache_tokens(&config, page_bytes(&whole), model.context.device.is_some()),
     };
     let shared = model.usual.sharded.as_ref();
     let states = shared
         .and_then(|shared| state_sizes(&shared.graph))
         .unwrap_or(whole.clone());
-    let all_layers = page_bytes(
+    let bytes_per_page = page_bytes(
         if shared.is_some_and(|shared| shared.leader.has_all_ranks()) {
             &whole
         } else {
@@ -61,7 +62,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
         prefix_caching: options.prefix_cache.unwrap_or(true),
     };
 
-    let network = model.clone();
+    let runner = model.clone();
     let used = Mutex::new(model.context.meter.charge(MemoryCategory::KvCache));
     let forward = move |inputs: Vec<(&'static str, schwann_ir::Tensor)>,
                         cache: &mut [&mut [u8]],
@@ -74,7 +75,7 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
         let pages = slots.max().map_or(0, |last| last as usize / PAGE_SIZE + 1);
         used.lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .raise_to(pages * all_layers);
+            .raise_to(pages * bytes_per_page);
 
         let inputs = inputs
             .into_iter()
@@ -101,8 +102,8 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             mirrors: &mut mirrors,
             ..RunControl::default()
         };
-        let outputs = network.compute_paged(inputs, control, paging);
-        network.count(start, &outputs);
+        let outputs = runner.compute_paged(inputs, control, paging);
+        runner.count(start, &outputs);
         Ok(outputs
             .map_err(|error| error.to_string())?
             .get("logits")
@@ -111,20 +112,21 @@ pub(crate) fn open(model: Model, options: &Options) -> Result<Language, Error> {
             .clone())
     };
     Ok(Language {
-        scheduler: Scheduler::new(card, Box::new(forward), &cache).map_err(Cause::Cache)?,
+        scheduler: Scheduler::new(config, Box::new(forward), &cache).map_err(Cause::Cache)?,
         model,
     })
 }
 
-/// What profiles call a run of `model` on `inputs`.
+/// The name that profiles give a run of `model` on `inputs`: `prefill`, `decode`, or `run` if it is
+/// not a language model.
 pub(crate) fn phase(model: &Model, inputs: &[Datum]) -> &'static str {
     let rows = |name: &str| {
-        let place = model
+        let index = model
             .inputs
             .iter()
             .position(|port| *port.name == *name)
             .filter(|_| !model.state.is_empty())?;
-        inputs[place].tensor().ok()?.shape().first().copied()
+        inputs[index].tensor().ok()?.shape().first().copied()
     };
     match rows(DECODER.tokens).zip(rows(DECODER.page_table)) {
         Some((tokens, sequences)) if tokens + rows(ENCODER.tokens).unwrap_or(0) > sequences => {
@@ -135,23 +137,23 @@ pub(crate) fn phase(model: &Model, inputs: &[Datum]) -> &'static str {
     }
 }
 
-/// The type of the cache, unless the checkpoint decides, and the precision. Quantized weights come
-/// with `int16` arithmetic and a cache of `bfloat16`, whose errors are small beside their own.
-pub(crate) fn arithmetic(is_quantized: bool) -> (Option<DType>, Precision) {
-    let weighted = if is_quantized {
-        Format::Auto
-    } else {
-        Format::F32
-    };
-    (
-        is_quantized.then_some(DType::BF16),
-        Precision {
-            weighted,
-            ..Precision::default()
-        },
-    )
+/// The type of the KV cache, unless the checkpoint decides. Quantized weights get `bfloat16`, whose
+/// error is small beside their own.
+pub(crate) fn kv_cache_dtype(is_quantized: bool) -> Option<DType> {
+    is_quantized.then_some(DType::BF16)
 }
 
+/// The precision of a language model whose options ask for none. Quantized weights get `int16`
+/// arithmetic, whose error is small beside their own.
+pub(crate) fn default_precision(is_quantized: bool) -> Precision {
+    let mut precision = Precision::default();
+    if is_quantized {
+        precision.weighted = Format::Auto;
+    }
+    precision
+}
+
+/// Imports the checkpoint or the GGUF file at `path`, and compiles it.
 pub(crate) fn compile(
     path: &Path,
     options: &Options,
@@ -161,50 +163,37 @@ pub(crate) fn compile(
         options.precision.weights,
         Some(WeightFormat::Int8 | WeightFormat::Int4)
     );
-    let (module, card) =
-        schwann_architectures::import(path, arithmetic(quantizes).0).map_err(Cause::Checkpoint)?;
-    let (_, precision) = arithmetic(
-        quantizes
-            || module
-                .graph
-                .nodes()
-                .iter()
-                .any(|node| matches!(node.op, Op::Dequantize(_))),
-    );
-    let metadata = [(
-        MODEL_CONFIG.into(),
-        serde_json::to_value(card).expect("it is plain data"),
-    )]
-    .into();
+    let (module, config) = schwann_architectures::import(path, kv_cache_dtype(quantizes))
+        .map_err(Cause::Checkpoint)?;
+    let mut nodes = module.graph.nodes().iter();
+    let is_quantized = quantizes || nodes.any(|node| matches!(node.op, Op::Dequantize(_)));
+    let config = serde_json::to_value(config).expect("it is plain data");
+    let metadata = [(MODEL_CONFIG.into(), config)].into();
+    let precision = default_precision(is_quantized);
     Model::from_module(module, metadata, precision, options, context)
 }
 
-/// `None` unless it is the graph of a language model.
+/// The size of each tensor of the KV cache, or `None` if `graph` is not a language model's.
 pub(crate) fn state_sizes(graph: &Graph) -> Option<Vec<KvTensorSize>> {
-    let pages = graph
-        .ty(graph
-            .inputs()
-            .iter()
-            .find(|port| &*port.name == PAGE_COUNT)?
-            .value)
-        .shape
-        .get(1)?;
+    let mut inputs = graph.inputs().iter();
+    let page_count = inputs.find(|port| &*port.name == PAGE_COUNT)?;
+    let pages = graph.ty(page_count.value).shape.get(1)?;
     let mut sizes = Sizes::default();
     sizes.set(Dim::as_symbol(pages)?, 1);
     let states = graph.state().into_iter().map(|state| {
         let ty = graph.ty(state.before);
-        let [heads, tokens, width] = ty.eval_shape(&sizes).ok()?[..] else {
+        let [heads, tokens, head_dim] = ty.eval_shape(&sizes).ok()?[..] else {
             return None;
         };
         Some(KvTensorSize {
             heads,
-            page_bytes: tokens * width * ty.dtype.size(),
+            page_bytes: tokens * head_dim * ty.dtype.size(),
         })
     });
     states.collect()
 }
 
-/// The memory of one page in all of them.
+/// The memory of one page, summed over the tensors of the KV cache.
 pub(crate) fn page_bytes(states: &[KvTensorSize]) -> usize {
     states
         .iter()
@@ -213,14 +202,12 @@ pub(crate) fn page_bytes(states: &[KvTensorSize]) -> usize {
 }
 
 /// Room for several whole contexts, as far as a bounded amount of memory allows.
-fn usual_cache_tokens(card: &ModelConfig, page_bytes: usize, is_on_gpu: bool) -> usize {
+fn default_cache_tokens(config: &ModelConfig, page_bytes: usize, is_on_gpu: bool) -> usize {
     const CONTEXTS: usize = 16;
-    const LEAST: usize = 8192;
+    const MIN_TOKENS: usize = 8192;
     // A GPU commits all of it at once.
     let bytes: usize = if is_on_gpu { 512 << 20 } else { 2 << 30 };
-    (bytes / page_bytes.max(1) * PAGE_SIZE).max(LEAST).min(
-        card.context_length
-            .saturating_mul(CONTEXTS)
-            .max(2 * PAGE_SIZE),
-    )
+    let fitting = bytes / page_bytes.max(1) * PAGE_SIZE;
+    let useful = config.context_length.saturating_mul(CONTEXTS);
+    fitting.max(MIN_TOKENS).min(useful.max(2 * PAGE_SIZE))
 }

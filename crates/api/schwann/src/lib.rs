@@ -94,7 +94,7 @@ pub fn compile(model: impl AsRef<Path>, options: &Options) -> Result<Model, Erro
     })
 }
 
-/// Like [`compile`], for the contents of an artifact or of an ONNX file that has no external data.
+/// Compiles the contents of an ONNX file that has no external data, or opens those of an artifact.
 pub fn compile_bytes(
     model: impl AsRef<[u8]> + Send + 'static,
     options: &Options,
@@ -134,7 +134,7 @@ fn with_context(
     let context = options.context()?;
     let _on_its_cores = context.placement.enter();
     let (model, files) = schwann_os::watching(|| open(&context));
-    // First, since it is the cause of any other error.
+    // This is checked first, since an overwritten file is the cause of any other error.
     files.check().map_err(Cause::Overwritten)?;
     Ok(model?.published(path))
 }

@@ -33,16 +33,17 @@ pub struct Model {
     pub(crate) cached: Option<CacheInfo>,
     pub(crate) context: ExecutionContext,
     pub(crate) run_options: RunOptions,
-    /// That of its graph, which only a language model has.
+    /// The graph's state. Only a language model has any: its KV cache.
     pub(crate) state: Vec<State>,
-    /// Those of its graph, without the state.
+    /// The graph's inputs, without the state.
     pub(crate) inputs: Vec<Port>,
+    /// The graph's outputs, without the state.
     pub(crate) outputs: Vec<Port>,
-    /// What to save for.
+    /// The CPUs that [`Model::save`] packs the weights for.
     pub(crate) target: Target,
-    /// Compiled under the likeliest assumptions about sizes.
+    /// The variant that is compiled under the likeliest assumptions about sizes.
     pub(crate) usual: Arc<Variant>,
-    pub(crate) reserve: Mutex<Reserve>,
+    pub(crate) fallbacks: Mutex<Fallbacks>,
     pub(crate) defaults: Option<Defaults>,
     pub(crate) batching: Batching,
     pub(crate) _weights: Option<Charge>,
@@ -52,9 +53,9 @@ pub struct Model {
 /// The model compiled under one set of assumptions.
 pub(crate) struct Variant {
     guards: Vec<Requirement>,
-    /// After the passes.
+    /// The graph after the optimization passes.
     pub graph: Graph,
-    /// With several ranks, the leader's part.
+    /// With several ranks, this runs only rank 0's shard.
     pub executable: Executable,
     pub sharded: Option<ShardedGraph>,
 }
@@ -72,9 +73,9 @@ impl From<Store> for Weights {
     }
 }
 
-/// What is needed only when a guard of the usual variant fails. All variants share their packed
-/// weights.
-pub(crate) struct Reserve {
+/// The variants for sizes that fail a guard of the usual one, and the weights to compile more
+/// from. All variants share their packed weights.
+pub(crate) struct Fallbacks {
     weights: Weights,
     variants: Vec<Arc<Variant>>,
 }
@@ -158,7 +159,7 @@ fn specialized(definition: &Definition, witness: Option<&Sizes>) -> Result<Speci
 }
 
 impl Model {
-    /// `precision` holds unless the options ask for another.
+    /// Compiles an imported module. `precision` holds unless the options ask for another.
     pub(crate) fn from_module(
         module: Module,
         metadata: Metadata,
@@ -234,14 +235,14 @@ impl Model {
         };
         let model = options
             .precision
-            .fulfil(
+            .compile(
                 definition,
                 store,
                 context,
                 options.target_on(context),
                 assemble,
             )?
-            .for_use(options)?;
+            .with_run_options(options)?;
         if options.task_overrides.is_empty() {
             Ok(model)
         } else {
@@ -249,10 +250,10 @@ impl Model {
         }
     }
 
-    /// With the options that change nothing of what was compiled.
-    pub(crate) fn for_use(self, options: &Options) -> Result<Self, Error> {
+    /// Applies the options that change nothing of what was compiled.
+    pub(crate) fn with_run_options(self, options: &Options) -> Result<Self, Error> {
         let run_options = options.run_options;
-        // Its steps follow one another, and serve all requests at once.
+        // A language model's steps follow one another, and serve all requests at once.
         if !self.state.is_empty()
             && (self.context.placement.concurrency() > 1 || run_options.timeout.is_some())
         {
@@ -265,19 +266,19 @@ impl Model {
         })
     }
 
-    /// `names` are the inputs of `source` that have a default.
+    /// Lets runs override `names`, the inputs of `source` that have a default.
     pub(crate) fn with_defaults(
         self,
         names: BTreeSet<Name>,
         source: &Source,
         options: &Options,
     ) -> Result<Self, Error> {
-        let defaults =
-            |names| Defaults::new(names, source.clone(), &self.definition.precision, options);
+        if names.is_empty() || options.degree() != 1 {
+            return Ok(self);
+        }
+        let defaults = Defaults::new(names, source.clone(), &self.definition.precision, options)?;
         Ok(Self {
-            defaults: (!names.is_empty() && options.degree() == 1)
-                .then(|| defaults(names))
-                .transpose()?,
+            defaults: Some(defaults),
             ..self
         })
     }
@@ -300,10 +301,17 @@ impl Model {
         }
         let graph = &definition.graph;
         let state = definition.graph.state();
-        let is_passed = |port: &&Port| state.iter().all(|state| state.name != port.name);
-        let [inputs, outputs] = [graph.inputs(), graph.outputs()]
-            .map(|ports| ports.iter().filter(is_passed).cloned().collect());
-        let reserve = Mutex::new(Reserve {
+        let without_state = |ports: &[Port]| {
+            let is_state = |port: &Port| state.iter().any(|state| state.name == port.name);
+            ports
+                .iter()
+                .filter(|port| !is_state(port))
+                .cloned()
+                .collect()
+        };
+        let inputs = without_state(graph.inputs());
+        let outputs = without_state(graph.outputs());
+        let fallbacks = Mutex::new(Fallbacks {
             weights,
             variants: Vec::new(),
         });
@@ -319,7 +327,7 @@ impl Model {
             run_options: RunOptions::default(),
             target: Isa::of(context.machine).target(),
             usual,
-            reserve,
+            fallbacks,
             defaults: None,
             batching: Batching::default(),
             _weights: None,
@@ -328,7 +336,7 @@ impl Model {
 
     /// Writes the model as one artifact. An existing file is replaced in one step, or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        // It is packed for CPUs, wherever it runs now.
+        // An artifact is packed for CPUs, wherever the model runs now.
         let for_cpus = || {
             Ok::<_, Error>(
                 optimize(&specialized(&self.definition, None)?.graph).map_err(Cause::Invalid)?,
@@ -389,13 +397,14 @@ impl Model {
     /// has been overwritten in place, so that all its runs would fail. It is cheap enough for a
     /// health check.
     pub fn check_file(&self) -> Result<(), Error> {
-        Ok(self
-            .mapped_file()
-            .map_or(Ok(()), Watch::check)
-            .map_err(Cause::Overwritten)?)
+        if let Some(file) = self.mapped_file() {
+            file.check().map_err(Cause::Overwritten)?;
+        }
+        Ok(())
     }
 
-    /// An artifact of `definition`, a variation of its own, that has all that this machine needs.
+    /// Encodes the weights as this machine runs them, for the compile cache. `definition` is the
+    /// model's own, with more metadata.
     pub(crate) fn encode_as_it_runs(&self, definition: &Definition) -> Encoded {
         let read_plain = Store::read_plain(self.usual.executable.plan());
         encode(
@@ -407,10 +416,10 @@ impl Model {
     }
 
     pub(crate) fn weights(&self) -> Weights {
-        self.reserve().weights.clone()
+        self.fallbacks().weights.clone()
     }
 
-    /// With several ranks, the leader's share.
+    /// The weights, or with several ranks rank 0's shard of them.
     pub(crate) fn store(&self) -> Store {
         match self.weights() {
             Weights::Whole(store) => store,
@@ -429,8 +438,8 @@ impl Model {
         if self.usual.admits(sizes) {
             return Ok(self.usual.clone());
         }
-        let reserve = &mut *self.reserve();
-        if let Some(variant) = reserve
+        let fallbacks = &mut *self.fallbacks();
+        if let Some(variant) = fallbacks
             .variants
             .iter()
             .find(|variant| variant.admits(sizes))
@@ -445,7 +454,7 @@ impl Model {
                     .map_err(|error| self.failure(inputs, error.into()))?;
             }
         }
-        let has_room = reserve.variants.len() < MAX_VARIANTS;
+        let has_room = fallbacks.variants.len() < MAX_VARIANTS;
         let specialized = if has_room {
             specialized(&self.definition, Some(sizes))?
         } else {
@@ -454,15 +463,17 @@ impl Model {
         let variant = Variant::new(
             specialized,
             &self.definition.precision,
-            &mut reserve.weights,
+            &mut fallbacks.weights,
             &self.context,
         )?;
-        reserve.variants.push(variant.clone());
+        fallbacks.variants.push(variant.clone());
         Ok(variant)
     }
 
-    fn reserve(&self) -> MutexGuard<'_, Reserve> {
-        self.reserve.lock().unwrap_or_else(PoisonError::into_inner)
+    fn fallbacks(&self) -> MutexGuard<'_, Fallbacks> {
+        self.fallbacks
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 

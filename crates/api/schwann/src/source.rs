@@ -88,8 +88,8 @@ impl Source {
         files
     }
 
-    /// Of those, an ONNX file itself and its external data. The importer refuses data that lies
-    /// elsewhere.
+    /// The ONNX file at `path` and its external data, named as in [`Source::files`]. The importer
+    /// refuses data that lies elsewhere.
     pub(crate) fn onnx_files(path: &Path) -> impl Iterator<Item = (String, PathBuf)> {
         let data = schwann_onnx::external_files(path).unwrap_or_default();
         let data = data

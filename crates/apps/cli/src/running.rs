@@ -10,9 +10,6 @@ use schwann::{Description, OptionGroup, OptionSpec, OptionType, OptionValue, Opt
 use crate::UsageError;
 use crate::flags::{Flags, Selection};
 
-pub const DEVICE_HELP: &str =
-    "Where it runs: cpu, gpu, or gpu:N as `schwann ls` numbers them [default: cpu]";
-
 /// `--threads` also counts for compiling, and `--timeout` means something else to the server, so
 /// those two are selected elsewhere.
 struct Running;

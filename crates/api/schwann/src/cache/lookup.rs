@@ -21,9 +21,9 @@ const DEFAULTS: &str = "defaults";
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct CacheInfo {
-    /// What it is found by.
+    /// The entry's key: a digest of the source, the options and the machine.
     pub key: String,
-    /// Whether the model came from there.
+    /// Whether the model was found in the cache, and so not compiled.
     pub hit: bool,
 }
 
@@ -40,11 +40,9 @@ pub(crate) fn compile(
     let cache = Cache::from_environment().map_err(Cause::CacheSetting)?;
     let log = Log::from_environment()?;
     // If a file cannot be read, compiling says better what is wrong.
-    let Some(files) = (cache.folder.limit > 0)
-        .then(|| stamps(source).ok())
-        .flatten()
-    else {
-        return source.compile(options, context);
+    let files = match stamps(source) {
+        Ok(files) if cache.folder.limit > 0 => files,
+        _ => return source.compile(options, context),
     };
     let Some(key) = key(source, &files, options, context, &cache)? else {
         return source.compile(options, context);
@@ -77,7 +75,7 @@ pub(crate) fn compile(
             cached: Some(info(true)),
             ..model
         }
-        .for_use(options)?
+        .with_run_options(options)?
         .with_defaults(names, source, options);
     }
     let model = source.compile(options, context)?;
@@ -88,9 +86,10 @@ pub(crate) fn compile(
     })
 }
 
+/// The place of one model in the cache, whether or not it is there yet.
 struct Entry {
     folder: Folder,
-    /// Until it fails.
+    /// The shared bucket, which is given up after its first failure.
     bucket: Option<Bucket>,
     key: Key,
     label: String,
@@ -99,15 +98,15 @@ struct Entry {
 
 impl Entry {
     fn find(&mut self, context: &ExecutionContext) -> Option<Model> {
-        self.folder
-            .find(self.key)
-            .and_then(|file| self.open(&file, "the cache", context))
-            .or_else(|| {
-                let file = self.with_bucket(|entry, bucket| {
-                    bucket.download(entry.key, &entry.label, &entry.folder)
-                })??;
-                self.open(&file, &self.bucket.as_ref()?.url, context)
-            })
+        if let Some(file) = self.folder.find(self.key)
+            && let Some(model) = self.open(&file, "the cache", context)
+        {
+            return Some(model);
+        }
+        let file = self.with_bucket(|entry, bucket| {
+            bucket.download(entry.key, &entry.label, &entry.folder)
+        })??;
+        self.open(&file, &self.bucket.as_ref()?.url, context)
     }
 
     fn open(&self, file: &Path, place: &str, context: &ExecutionContext) -> Option<Model> {
@@ -135,7 +134,7 @@ impl Entry {
         model.ok()
     }
 
-    /// Whether the folder has it now.
+    /// Puts `model` in the folder and in any bucket, and tells whether the folder has it now.
     fn store(&mut self, model: &Model) -> bool {
         let mut definition = model.definition.clone();
         let defaults = model
@@ -170,18 +169,21 @@ impl Entry {
 
     fn with_bucket<T>(&mut self, work: impl FnOnce(&Self, &Bucket) -> io::Result<T>) -> Option<T> {
         let bucket = self.bucket.take()?;
-        let failed = |error| {
-            self.log
-                .warn(format!("cannot use the cache at {}: {error}", bucket.url))
-        };
-        work(self, &bucket)
-            .map_err(failed)
-            .ok()
-            .inspect(|_| self.bucket = Some(bucket))
+        match work(self, &bucket) {
+            Ok(result) => {
+                self.bucket = Some(bucket);
+                Some(result)
+            }
+            Err(error) => {
+                let warning = format!("cannot use the cache at {}: {error}", bucket.url);
+                self.log.warn(warning);
+                None
+            }
+        }
     }
 }
 
-/// Each file of `source`, by a name that does not depend on where it is.
+/// The path and the stamp of each file of `source`, by a name that does not depend on where it is.
 fn stamps(source: &Source) -> io::Result<BTreeMap<String, (PathBuf, Stamp)>> {
     source
         .files()
@@ -217,11 +219,9 @@ fn key(
         Source::Bytes(bytes) => bytes.hash(&mut digest),
         Source::Captured(program) => program.hash(&mut digest),
     }
-    options
-        .precision
-        .samples
-        .iter()
-        .try_for_each(|samples| samples.hash(&mut digest))?;
+    if let Some(samples) = &options.precision.samples {
+        samples.hash(&mut digest)?;
+    }
     Ok(Some(digest.0.finalize()))
 }
 
@@ -244,8 +244,9 @@ impl Hasher for Digest {
     }
 }
 
+/// What `schwann cache ls` and the log call the entry.
 fn label(source: &Source, options: &Options) -> String {
-    let name = match source {
+    let mut label = match source {
         Source::File(path) => std::path::absolute(path)
             .unwrap_or_else(|_| path.clone())
             .display()
@@ -253,10 +254,8 @@ fn label(source: &Source, options: &Options) -> String {
         Source::Bytes(_) => "a model from memory".into(),
         Source::Captured(_) => "a traced model".into(),
     };
-    options
-        .compiling()
-        .iter()
-        .fold(name, |label, (option, value)| {
-            format!("{label} {option}={value}")
-        })
+    for (option, value) in options.compiling() {
+        label += &format!(" {option}={value}");
+    }
+    label
 }

@@ -22,7 +22,7 @@ use crate::error::Cause;
 use crate::options::Choice;
 use crate::{Error, Model, language};
 
-/// Its key in an artifact's metadata.
+/// The key of the measured [`Accuracy`] in an artifact's metadata.
 const ACCURACY: &str = "accuracy";
 
 /// Which matmuls and convolutions round their operands.
@@ -46,10 +46,10 @@ pub(crate) struct PrecisionOptions {
 }
 
 impl PrecisionOptions {
-    /// The model that `definition` and `store` make under this request, for use on `target`. What
-    /// it leaves open stays as they have it. Unless there are samples to try it on, `assemble`
-    /// makes it.
-    pub(crate) fn fulfil(
+    /// Compiles `definition` and `store` at the precision that the options ask for, for use on
+    /// `target`. What the options leave open stays as the definition has it. Without samples the
+    /// model is made by `assemble`, and with samples by the tuner.
+    pub(crate) fn compile(
         &self,
         mut definition: Definition,
         mut store: Store,
@@ -57,15 +57,10 @@ impl PrecisionOptions {
         target: Target,
         assemble: impl FnOnce(Definition, Store) -> Result<Model, Error>,
     ) -> Result<Model, Error> {
-        let has_bytes = context.device.is_none() && target.int8_dot_type().is_some();
-        let precision = self.precision(has_bytes)?;
+        let has_fast_int8 = context.device.is_none() && target.int8_dot_type().is_some();
+        let precision = self.precision(has_fast_int8)?;
         let weights = self.weights(definition.weights)?;
-        if let Some(budget) = self.max_error {
-            (budget > 0.0 && budget.is_finite())
-                .then_some(())
-                .ok_or(Cause::Budget(budget))?;
-            self.samples.as_ref().ok_or(Cause::BudgetWithoutSamples)?;
-        }
+        self.check_budget()?;
         let exact = match &self.samples {
             Some(_) if definition.weights != WeightFormat::F32 => {
                 return Err(Cause::Compressed(definition.weights).into());
@@ -96,11 +91,8 @@ impl PrecisionOptions {
             if definition.metadata.contains_key(language::MODEL_CONFIG)
                 && definition.precision == Precision::default()
             {
-                definition.precision = language::arithmetic(matches!(
-                    weights,
-                    WeightFormat::Int8 | WeightFormat::Int4
-                ))
-                .1;
+                let is_quantized = matches!(weights, WeightFormat::Int8 | WeightFormat::Int4);
+                definition.precision = language::default_precision(is_quantized);
             }
         }
         if let Some(precision) = precision.filter(|precision| *precision != definition.precision) {
@@ -133,6 +125,14 @@ impl PrecisionOptions {
             serde_json::to_value(accuracy).expect("it is plain data"),
         );
         Ok(model)
+    }
+
+    fn check_budget(&self) -> Result<(), Cause> {
+        match self.max_error {
+            Some(budget) if !(budget > 0.0 && budget.is_finite()) => Err(Cause::Budget(budget)),
+            Some(_) if self.samples.is_none() => Err(Cause::BudgetWithoutSamples),
+            _ => Ok(()),
+        }
     }
 
     /// The precision that the options ask for, if they ask for one. `has_fast_int8` says whether
@@ -175,7 +175,7 @@ impl PrecisionOptions {
     }
 }
 
-/// Without what was measured of `definition`, which no longer holds.
+/// `definition` at another precision, and so without its measured accuracy.
 fn with_precision(definition: &Definition, precision: Precision) -> Definition {
     let mut changed = Definition {
         precision,
@@ -189,9 +189,10 @@ fn with_precision(definition: &Definition, precision: Precision) -> Definition {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PrecisionInfo {
-    /// Which products round their operands: `none`, `matmult` or `all`.
+    /// Which matmuls and convolutions round their operands: `none`, `matmult` or `all`.
     pub auto_cast: &'static str,
-    /// What they round them to; `f32` if none does. `auto` is `int16` wherever that is faster.
+    /// The type that operands are rounded to, or `f32` if none are. `auto` is `int16` wherever that
+    /// is faster.
     pub auto_cast_type: &'static str,
     /// The layers that an error budget keeps wider, each with its type.
     pub wider_layers: BTreeMap<String, &'static str>,
@@ -199,7 +200,7 @@ pub struct PrecisionInfo {
     pub weights: &'static str,
     /// What was measured on samples.
     pub accuracy: Option<Accuracy>,
-    /// What its user should know, such as that a type brings no speed on this CPU.
+    /// What the user should know, such as that a type brings no speed on this CPU.
     pub notes: Vec<String>,
 }
 
@@ -260,7 +261,7 @@ impl PrecisionInfo {
     }
 }
 
-/// The options that found nothing to work on.
+/// Notes on the options that found nothing to work on.
 fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
     fn narrows(graph: &Graph, precision: &Precision) -> bool {
         graph.nodes().iter().any(|node| {
@@ -288,7 +289,7 @@ fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
         precision.weighted != Format::F32 && !narrows(&model.usual.graph, precision);
     let stores_nothing = *weights != WeightFormat::F32 && !graph.all_nodes().iter().any(is_stored);
     let about_cast =
-        casts_nothing.then(|| "auto-cast leaves every product of this model as it is".into());
+        casts_nothing.then(|| "auto-cast leaves every matmul of this model as it is".into());
     about_cast.into_iter().chain(stores_nothing.then(|| {
         format!(
             "no weight of this model is worth storing as {}, or they are quantized already",
@@ -297,20 +298,21 @@ fn about_no_effect(model: &Model) -> impl Iterator<Item = String> {
     }))
 }
 
+/// A note if `format` brings no speed on `target`.
 fn about_speed(format: Format, target: Target) -> Option<String> {
-    let has_pairs = target.has_fast_int16();
+    let has_fast_int16 = target.has_fast_int16();
     let no_faster_than = match format {
         Format::F32 => return None,
         Format::Bf16 if target.multiplies(DotType::Bf16) => return None,
         Format::Int8 if target.int8_dot_type().is_some() => return None,
-        Format::Int16 | Format::Auto if has_pairs => return None,
+        Format::Int16 | Format::Auto if has_fast_int16 => return None,
         Format::Auto => {
             return Some(format!(
                 "on {}, nothing is faster than f32, so auto keeps to that",
                 target.name()
             ));
         }
-        Format::Int8 if has_pairs => Format::Int16,
+        Format::Int8 if has_fast_int16 => Format::Int16,
         _ => Format::F32,
     };
     Some(format!(
@@ -321,6 +323,7 @@ fn about_speed(format: Format, target: Target) -> Option<String> {
     ))
 }
 
+/// A note if `format` brings no speed on this GPU.
 fn about_speed_on_gpu(format: Format, gpu: &dyn Device) -> Option<String> {
     match (format, gpu.backend().matmul_format(format, true)) {
         (Format::F32, _) => None,
@@ -329,7 +332,7 @@ fn about_speed_on_gpu(format: Format, gpu: &dyn Device) -> Option<String> {
             Some("this GPU has no tensor cores that schwann can use, so auto keeps to f32".into())
         }
         (_, Format::F32) => Some(format!(
-            "a GPU is no faster in {}, so its products stay in f32",
+            "a GPU is no faster in {}, so its matmuls stay in f32",
             format.name()
         )),
         _ => Some(format!(

@@ -289,7 +289,7 @@ impl Model {
 
     pub(crate) fn failure(&self, inputs: &[Datum], error: RunError) -> Error {
         if error == RunError::Cancelled {
-            return Cause::Late(self.run_options.timeout.unwrap_or_default()).into();
+            return Cause::Timeout(self.run_options.timeout.unwrap_or_default()).into();
         }
         let shapes = self.inputs.iter().zip(inputs).filter_map(|(port, input)| {
             Some(format!(

@@ -6,9 +6,10 @@ use anyhow::{Result, bail};
 use clap::Args;
 use schwann::analyze::{Analysis, ModelFormat, OperatorUse, training_blockers};
 use schwann::hub::Purpose;
-use schwann::{Options, Piece};
+use schwann::{OptionGroup, OptionSpec, Options, Piece};
 use serde::Serialize;
 
+use crate::flags::{Flags, Selection};
 use crate::table::Align::{Left, Right};
 use crate::table::{self, Table};
 use crate::{arguments, terminal};
@@ -22,14 +23,21 @@ Examples:
 
 The exit code is 1 if anything blocks the model.";
 
+struct Operators;
+
+impl Selection for Operators {
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.group == OptionGroup::Operators
+    }
+}
+
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Analyze {
     #[arg(help = arguments::MODEL_HELP)]
     model: PathBuf,
-    /// Run the code of this library for its custom operators
-    #[arg(long, value_name = "LIBRARY")]
-    operators: Vec<PathBuf>,
+    #[command(flatten)]
+    operators: Flags<Operators>,
     /// Also list the operators that have no gradient
     #[arg(long)]
     train: bool,
@@ -56,10 +64,7 @@ struct SupportReport {
 impl Analyze {
     pub fn execute(&self) -> Result<Vec<String>> {
         let path = schwann::hub::resolve(&self.model, Purpose::Inference)?.path;
-        let mut options = Options::new();
-        for library in &self.operators {
-            options = options.operator_library(library);
-        }
+        let options = self.operators.add_to(Options::new())?;
         let analysis = Analysis::of(&path, &options)?;
         if let Some(note) = why_no_operators(analysis.format) {
             terminal::note(note);

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use schwann::Options;
 use schwann::train::{
     DataSummary, Dataset, Evaluation, Event, FineTuning, OptimizerKind, Schedule, Start, Summary,
 };
+use schwann::{OptionSpec, Options};
 use serde_json::json;
 
+use crate::flags::{Flags, Selection};
 use crate::parallel::ParallelArguments;
 use crate::reading::ReadingArguments;
 use crate::running::parse_count;
@@ -30,6 +31,14 @@ Examples:
   schwann train config.json --preprocessor openai-community/gpt2 --data books/ -o from-scratch --learning-rate 1e-3
   mpiexec -n 4 schwann train EleutherAI/pythia-70m --data books/ -o my-writer --tp-degree 2 --zero1
   tensorboard --logdir my-vit";
+
+struct Device;
+
+impl Selection for Device {
+    fn includes(spec: &OptionSpec) -> bool {
+        spec.name == "device"
+    }
+}
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -49,8 +58,8 @@ pub struct Train {
     /// Save after so many updates, as well as after each epoch
     #[arg(long, value_name = "N", default_value = "500", value_parser = parse_count)]
     save_every: NonZeroUsize,
-    #[arg(long, help = crate::running::DEVICE_HELP)]
-    device: Option<String>,
+    #[command(flatten)]
+    device: Flags<Device>,
     /// The most threads for each rank [default: its share of the cores]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -174,7 +183,7 @@ fn parse_amount(text: &str) -> Result<f64, &'static str> {
 impl Train {
     pub fn execute(&self) -> Result<Vec<String>> {
         let mut display = ProgressDisplay::new();
-        let summary = self.fine_tuning().run_with(|event| {
+        let summary = self.fine_tuning()?.run_with(|event| {
             display.show(event);
             ControlFlow::Continue(())
         })?;
@@ -184,7 +193,7 @@ impl Train {
         self.report(&summary)
     }
 
-    fn fine_tuning(&self) -> FineTuning {
+    fn fine_tuning(&self) -> Result<FineTuning> {
         let given = &self.hyperparameters;
         let mut run = FineTuning::new(&self.model, self.inputs.dataset(&self.data), &self.output)
             .epochs(given.epochs.get())
@@ -200,7 +209,7 @@ impl Train {
             .checkpointing(given.checkpointing)
             .save_every(self.save_every.get())
             .resume(self.resume)
-            .options(self.options())
+            .options(self.options()?)
             .parallelism(self.parallel.parallelism());
         for prefix in &given.freeze {
             run = run.freeze(prefix);
@@ -208,24 +217,22 @@ impl Train {
         if let Some(model) = &self.inputs.preprocessor {
             run = run.preprocessor(model);
         }
-        run
+        Ok(run)
     }
 
-    fn options(&self) -> Options {
+    fn options(&self) -> Result<Options> {
         let mut options = Options::new();
         if let Some(threads) = self.threads {
             options = options.threads(threads);
         }
-        if let Some(device) = &self.device {
-            options = options.device(device);
-        }
+        options = self.device.add_to(options)?;
         if let Some(scope) = &self.hyperparameters.auto_cast {
             options = options.auto_cast(scope);
         }
         if let Some(name) = &self.hyperparameters.auto_cast_type {
             options = options.auto_cast_type(name);
         }
-        options
+        Ok(options)
     }
 
     fn report(&self, summary: &Summary) -> Result<Vec<String>> {
